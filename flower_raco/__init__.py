@@ -1,0 +1,83 @@
+"""Train one model across sites with record-level differential privacy and rate constraints."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flower_raco.apps.coordinator import server_app
+    from flower_raco.apps.simulation import simulation_apps
+    from flower_raco.client.deployed import client_app
+    from flower_raco.constraints.custom import rate
+    from flower_raco.constraints.named import (
+        AccuracyParity,
+        Churn,
+        Coverage,
+        DemographicParity,
+        EqualizedOdds,
+        EqualOpportunity,
+        FalseNegativeRate,
+        FalsePositiveRate,
+        ParityRatio,
+        PositiveRate,
+        Precision,
+        Recall,
+    )
+    from flower_raco.data.adult import load_adult
+    from flower_raco.errors import DataWarning, UserError
+    from flower_raco.job.job import Job, Privacy
+    from flower_raco.local.fit import fit
+    from flower_raco.report.run import Run
+    from flower_raco.server.raco.strategy import RaCO
+
+__all__ = [
+    "AccuracyParity",
+    "Churn",
+    "Coverage",
+    "DataWarning",
+    "DemographicParity",
+    "EqualOpportunity",
+    "EqualizedOdds",
+    "FalseNegativeRate",
+    "FalsePositiveRate",
+    "Job",
+    "ParityRatio",
+    "PositiveRate",
+    "Precision",
+    "Privacy",
+    "RaCO",
+    "Recall",
+    "Run",
+    "UserError",
+    "client_app",
+    "fit",
+    "load_adult",
+    "rate",
+    "server_app",
+    "simulation_apps",
+]
+
+# A deployed site imports this package anew for every message, so each name is loaded on first use.
+_HOMES = {
+    "DataWarning": "errors",
+    "Job": "job.job",
+    "Privacy": "job.job",
+    "RaCO": "server.raco.strategy",
+    "Run": "report.run",
+    "UserError": "errors",
+    "client_app": "client.deployed",
+    "fit": "local.fit",
+    "load_adult": "data.adult",
+    "rate": "constraints.custom",
+    "server_app": "apps.coordinator",
+    "simulation_apps": "apps.simulation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'constraints.named')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

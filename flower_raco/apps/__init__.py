@@ -1,0 +1,1 @@
+"""Flower apps, for the simulation runtime and for real sites."""

@@ -1,0 +1,73 @@
+"""The ServerApp that coordinates real sites."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from flower_raco.errors import UserError
+from flower_raco.job.job import Job, JobSource, as_job
+from flower_raco.report.folder import RunFolder
+
+log = logging.getLogger("flower_raco")
+
+
+def server_app(job: JobSource) -> ServerApp:
+    """The ServerApp for a job. Its run config has `out`, `resume` and `timeout`."""
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, context: Context) -> None:
+        with run_folder(context) as folder:
+            loaded = as_job(job)
+            if loaded.federation.sites is None:
+                raise UserError("the job must say whom to wait for, in federation.sites")
+            train(loaded, grid, context, folder)
+
+    return app
+
+
+def out_path(context: Context) -> Path:
+    """A relative path starts where the SuperLink was started. `{run}` stands for the run's id."""
+    text = str(context.run_config["out"]).replace("{run}", str(context.run_id))
+    return Path(text).expanduser().absolute()
+
+
+@contextmanager
+def run_folder(context: Context) -> Iterator[RunFolder]:
+    """Claim the run's folder, and say what happens in Flower's log while it is in use."""
+    log.setLevel(logging.INFO)
+    log.handlers = list(logging.getLogger("flwr").handlers)
+    out = out_path(context)
+    try:
+        with RunFolder.claimed(out, bool(context.run_config.get("resume"))) as folder:
+            yield folder
+    except UserError as error:
+        log.error("%s", error)
+        if RunFolder(out).checkpoint.exists():
+            log.error("To go on at no new cost, add --run-config \"resume=true out='%s'\"", out)
+        raise UserError(str(error)).with_traceback(None) from None
+
+
+def train(
+    job: Job, grid: Grid, context: Context, folder: RunFolder, seed: int | None = None
+) -> None:
+    # A site loads the whole app for every message, and must not pay for the server's imports.
+    from flower_raco.server.raco.strategy import RaCO
+
+    def progress(done: int, rounds: int) -> None:
+        if done % max(rounds // 60, 1) == 0:
+            log.info("%d of %d rounds done", done, rounds)
+
+    run = RaCO.from_job(job).start(
+        grid,
+        timeout=float(context.run_config.get("timeout", 3600)),
+        out=folder,
+        resume=bool(context.run_config.get("resume")),
+        seed=seed,
+        progress=progress,
+    )
+    log.info("\n%s\nThe run is in %s", run, folder.path)

@@ -1,0 +1,87 @@
+"""The apps for Flower's simulation runtime, where one data holder runs every site.
+
+Their ClientApp reads the paths and the seed that the run config gives, so it is not for real sites.
+"""
+
+import traceback
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+
+from flwr.app import Context
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+
+from flower_raco.apps.coordinator import log, out_path, run_folder, train
+from flower_raco.client.app import site_app
+from flower_raco.client.simulated import Simulator
+from flower_raco.client.site import Site
+from flower_raco.data.adult import load_adult
+from flower_raco.data.reading import Source
+from flower_raco.errors import DataWarning, UserError
+from flower_raco.job.job import JobSource, as_job
+from flower_raco.local.holdings import Holdings
+from flower_raco.privacy.refusal import Code, Refusal
+from flower_raco.report.folder import RunFolder
+from flower_raco.server.sites import count_nodes
+
+# One Ray worker serves several sites, and loads the app anew for each message.
+_sites: dict[tuple[int, int], Site] = {}
+
+
+def simulation_apps(job: JobSource) -> tuple[ServerApp, ClientApp]:
+    """The ServerApp and ClientApp for a job. docs/flower.md lists their run config."""
+    server = ServerApp()
+
+    @server.main()
+    def main(grid: Grid, context: Context) -> None:
+        with run_folder(context) as folder:
+            holdings, simulator = _arrange(job, context, count_nodes(grid, timeout=60))
+            with warnings.catch_warnings(record=True) as caught:
+                holdings.stores(simulator)  # A mistake in the files shows here, in full.
+            for warning in caught:
+                log.warning("%s", warning.message)
+            simulator.ledger().close()
+            train(holdings.complete_job, grid, context, folder, simulator.seed)
+
+    def open_site(context: Context) -> nullcontext[Site]:
+        if "site" in context.node_config or "partition-id" not in context.node_config:
+            raise Refusal(Code.SIMULATION)
+        if (key := (context.run_id, context.node_id)) not in _sites:
+            index = int(context.node_config["partition-id"])
+            holdings, simulator = _arrange(job, context, int(context.node_config["num-partitions"]))
+            with warnings.catch_warnings(action="ignore", category=DataWarning):
+                store = holdings.store(index, simulator)
+            _sites[key] = simulator.site(index, holdings.names[index], store, simulator.ledger())
+        return nullcontext(_sites[key])
+
+    return server, site_app(open_site, lambda _, error: traceback.print_exception(error))
+
+
+def _arrange(job: JobSource, context: Context, nodes: int) -> tuple[Holdings, Simulator]:
+    config = context.run_config
+
+    def paths(key: str) -> list[Source]:
+        return [Path(p.strip()).expanduser() for p in str(config.get(key, "")).split(",") if p]
+
+    loaded = as_job(str(config.get("job", "")) or job)
+    if not (training := paths("data")):
+        if config.get("demo") is not True:
+            raise UserError("give the tables in the run config, as data='/path/a.csv,/path/b.csv'")
+        training = [load_adult()[0]]
+    wanted = loaded.federation.count or (len(training) if len(training) > 1 else nodes)
+    if wanted != nodes:
+        raise UserError(
+            f"the run has {wanted} sites and the simulation has {nodes} nodes; "
+            f'add --federation-config "num-supernodes={wanted}"'
+        )
+    seed = config.get("seed", "")
+    if seed != "" and type(seed) is not int:
+        raise UserError("the run config's seed must be a whole number")
+    split = nodes if len(training) == 1 and nodes > 1 else None
+    return (
+        Holdings(loaded, training, paths("held-out"), split),
+        Simulator(
+            loaded.data, RunFolder(out_path(context)).scratch, None if seed == "" else int(seed)
+        ),
+    )

@@ -1,0 +1,76 @@
+"""The files of a Flower app for a job. They hold no data."""
+
+import re
+from pathlib import Path
+
+from flower_raco.errors import UserError
+from flower_raco.files import write_atomically
+
+_DEPLOYED = '''\
+"""A Flower app for real sites. Each site's own site.toml says what it reads and allows."""
+
+from pathlib import Path
+
+import flower_raco
+
+server = flower_raco.server_app(Path(__file__).with_name("job.toml"))
+client = flower_raco.client_app()
+'''
+
+_SIMULATED = '''\
+"""A Flower app for simulations. Its sites read what the run config names, so never deploy it."""
+
+from pathlib import Path
+
+import flower_raco
+
+server, client = flower_raco.simulation_apps(Path(__file__).with_name("job.toml"))
+'''
+
+_PROJECT = """\
+[project]
+name = "{name}"
+version = "1.0.0"
+description = "Private training with flower-raco"
+dependencies = []  # flower-raco must be installed where Flower runs; the app installs nothing
+
+[tool.flwr.app]
+publisher = "flower-raco"
+
+[tool.flwr.app.components]
+serverapp = "app:server"
+clientapp = "app:client"
+
+[tool.flwr.app.config]
+out = "~/flower-raco-runs/{{run}}"  # on the SuperLink's host; {{run}} is the Flower run's id
+resume = false  # go on with the stopped training in `out`
+timeout = 3600  # the most seconds to wait for a site
+"""
+
+_SIMULATION_CONFIG = """\
+job = ""  # the absolute path of a job file to use instead of job.toml
+data = ""  # absolute paths, separated by commas: one for each site, or one to deal out
+held-out = ""  # likewise, for a private check on held-out records
+demo = {demo}  # train on UCI Adult if no data is given
+seed = ""  # a whole number makes the run repeatable, and so not private
+"""
+
+
+def app_files(name: str, job: str, *, simulation: bool, demo: bool = False) -> dict[str, str]:
+    """`name` is bent to what Flower allows of an app's name."""
+    name = re.sub(r"[^a-z0-9]+", "-", name.lower()).lstrip("-0123456789")[:32].strip("-") or "app"
+    config = _SIMULATION_CONFIG.format(demo=str(demo).lower()) if simulation else ""
+    return {
+        "pyproject.toml": _PROJECT.format(name=name) + config,
+        "app.py": _SIMULATED if simulation else _DEPLOYED,
+        "job.toml": job,
+    }
+
+
+def write_app(folder: Path, files: dict[str, str]) -> None:
+    """Flower ships a folder's files to every site, so the app gets a folder to itself."""
+    if folder.exists() and any(folder.iterdir()):
+        raise UserError(f"{folder} is not empty, and its files would be sent to every site")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        write_atomically(folder / name, content)

@@ -1,0 +1,32 @@
+"""`flower-raco app`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flower_raco.cli.console import Changes, JobFile, tell
+from flower_raco.errors import UserError
+
+
+def app(
+    job_file: JobFile,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the app.")],
+    simulation: Annotated[
+        bool, typer.Option("--simulation", help="For Flower's simulation, not for real sites.")
+    ] = False,
+    changes: Changes = None,
+) -> None:
+    """Write a Flower app for the job, ready for `flwr run`. It holds no data."""
+    from flower_raco.apps.template import app_files, write_app
+    from flower_raco.job.job import Job
+    from flower_raco.job.planning import make_plan
+
+    job = Job.load(job_file, changes or ())
+    if job.federation.sites is None and not simulation:
+        raise UserError(
+            f"{job_file}: real sites need [federation] with sites = [their names], or a count"
+        )
+    make_plan(job, job.federation.count or 1)
+    write_app(out, app_files(out.resolve().name, job.to_toml(), simulation=simulation))
+    tell(f"Wrote the app. Start it with: flwr run {out}")

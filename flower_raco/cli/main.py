@@ -1,0 +1,54 @@
+"""The command's entry point, where a user's mistake becomes one message and exit status 2."""
+
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from flower_raco.cli import app as app_command
+from flower_raco.cli import demo, plan, site, train, use
+from flower_raco.cli.console import tell
+from flower_raco.errors import UserError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo.demo, plan.plan, train.train, use.predict, use.evaluate, app_command.app):
+    app.command()(command)
+app.add_typer(site.app, name="site")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(version("flower-raco"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train one model across sites with differential privacy, under rate constraints."""
+
+
+def main() -> None:
+    os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+        try:
+            app(prog_name="flower-raco")
+        except UserError as error:
+            tell(f"error: {error}")
+            sys.exit(2)
+        except OSError as error:
+            tell(f"error: {error.filename or 'a file'}: {error.strerror or error}")
+            sys.exit(2)

@@ -1,0 +1,50 @@
+"""`flower-raco predict` and `evaluate`."""
+
+import json
+import math
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flower_raco.cli.console import AsJson, RunDir, show
+
+
+def predict(
+    folder: RunDir, data: Annotated[Path, typer.Argument(help="Rows with the model's features.")]
+) -> None:
+    """Print CSV with a prediction and probabilities for each row, in order."""
+    from flower_raco.report.run import Run
+
+    run = Run.load(folder)
+    table = run.predict(data)
+    table["prediction"] = table["prediction"].map({c: _as_cell(c) for c in run.job.data.classes})
+    table.to_csv(sys.stdout.buffer, index=False, lineterminator="\n", float_format="%.6g")
+
+
+def evaluate(
+    folder: RunDir,
+    data: Annotated[
+        list[Path], typer.Argument(help="Labelled rows: a file, or one for each site.")
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Print exact accuracy and constraint figures. They are outside the privacy guarantee."""
+    from flower_raco.report import text
+    from flower_raco.report.run import Run
+
+    found = Run.load(folder).evaluate(data)
+    if as_json:
+        typer.echo(json.dumps(found, indent=2))
+    else:
+        show(text.evaluation(found, ", ".join(map(str, data))))
+
+
+def _as_cell(value: object) -> str:
+    """A spreadsheet would run text such as `=1+1`; after an apostrophe it stays text."""
+    from flower_raco.data.parsing import number
+
+    text = str(value)
+    is_formula = len(text.strip()) > 1 and text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula and not math.isfinite(number(text, ".")) else text

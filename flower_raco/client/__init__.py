@@ -1,0 +1,1 @@
+"""A site: the only code that holds records during a training."""

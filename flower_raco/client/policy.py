@@ -1,0 +1,55 @@
+"""What a site's operator allows. No message can change it."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from flower_raco.privacy.plan import Plan, SiteName, Trust
+from flower_raco.privacy.refusal import Code, Refusal
+from flower_raco.protocol import Enrolment, PublicKey, Roster
+from flower_raco.settings import Settings
+
+
+class Policy(Settings):
+    trust: Annotated[tuple[Trust, ...], Field(min_length=1)] = ("local", "secure")
+    min_colluders: Annotated[int, Field(strict=True, ge=0)] = 1
+    person: str | None = None
+    peers: dict[SiteName, PublicKey] = Field(default_factory=dict)
+    trust_roster: bool = False
+
+    def check_plan(self, plan: Plan, site: str) -> None:
+        if plan.invited and site not in plan.invited:
+            raise Refusal(Code.NOT_INVITED, f"federation.sites does not name {site!r}")
+        if plan.trust not in self.trust:
+            raise Refusal(Code.TRUST, f"the site file's `trust` does not list {plan.trust!r}")
+        # Another column would tie records together in a way that the guarantee does not cover.
+        if plan.data.person != self.person:
+            detail = f"the job's person is {plan.data.person!r} and the site's is {self.person!r}"
+            raise Refusal(Code.PERSON, detail)
+        if not _leans_on_peers(plan):
+            return
+        if plan.colluders < self.min_colluders:
+            detail = f"the job allows for {plan.colluders} colluders, not {self.min_colluders}"
+            raise Refusal(Code.COLLUDERS, detail)
+        pinned = {site, *self.peers}
+        if not self.trust_roster and (len(pinned) < plan.sites or set(plan.invited) - pinned):
+            detail = f"the job has {plan.sites} sites, and the keys of some are not under [peers]"
+            raise Refusal(Code.ROSTER, detail)
+
+    def check_roster(self, roster: Roster, plan: Plan, own: Enrolment) -> None:
+        """A server that invented peers would have this site add too little noise."""
+        names, keys = [entry.site for entry in roster], {entry.key for entry in roster}
+        if not len(names) == len(set(names)) == len(keys) == plan.sites:
+            raise Refusal(
+                Code.ROSTER, "the roster repeats a name or key, or is not the plan's size"
+            )
+        if own not in roster or (plan.invited and tuple(names) != plan.invited):
+            raise Refusal(Code.ROSTER, "the roster is not that of the sites which enrolled")
+        for peer in roster:
+            unpinned_key = peer.key if self.trust_roster or not _leans_on_peers(plan) else None
+            if peer != own and peer.key != self.peers.get(peer.site, unpinned_key):
+                raise Refusal(Code.ROSTER, f"the key of {peer.site!r} is not the pinned one")
+
+
+def _leans_on_peers(plan: Plan) -> bool:
+    return plan.trust == "secure" and plan.site_share < 1

@@ -1,0 +1,125 @@
+"""What a site's operator does before a training: set the site up, and try a job against it."""
+
+import json
+import tomllib
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from flower_raco.client.site_file import SiteFile
+from flower_raco.data.encoding import encode
+from flower_raco.data.inspection import inspect
+from flower_raco.data.reading import read_table
+from flower_raco.data.schema import Schema
+from flower_raco.errors import UserError
+from flower_raco.files import secret_at, write_atomically
+from flower_raco.job.job import Job
+from flower_raco.job.planning import make_plan
+from flower_raco.privacy.ledger import Ledger, Rule
+from flower_raco.settings import FORMAT_VERSION
+
+_SITE_FILE = """\
+# This site's own rules. No message from a coordinator can change them.
+# Paths are relative to this file's folder.
+format_version = {version}
+name = {name}
+data = {data}
+{held_out}
+{person}
+ledger = "ledger.sqlite"  # the account of what was spent: back it up, and never replace it
+key = "site.key"  # secret; `flower-raco site key` prints the public half
+
+trust = ["local", "secure"]  # add "trusted" only if the coordinator may see exact sums
+min_colluders = 1  # a secure plan must hold against the coordinator with this many sites
+
+[budget]  # for all trainings together, over the life of the data
+epsilon = {epsilon!r}
+delta = {delta!r}
+
+[peers]  # each other site's line from `flower-raco site key`, got from its operator directly
+"""
+
+
+def site_file_text(
+    name: str, data: str, held_out: str | None, person: str | None, epsilon: float, delta: float
+) -> str:
+    def line(key: str, value: str | None, example: str, why: str) -> str:
+        return f"{'' if value else '# '}{key} = {quoted(value or example)}  # {why}"
+
+    return _SITE_FILE.format(
+        version=FORMAT_VERSION,
+        name=quoted(name),
+        data=quoted(data),
+        held_out=line("held_out", held_out, "test.csv", "for jobs that ask for a held-out check"),
+        person=line("person", person, "patient_id", "the column that ties one person's rows"),
+        epsilon=epsilon,
+        delta=delta,
+    )
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def create_site(path: Path, text: str, rule: Rule) -> SiteFile:
+    """Write the site file, its key and its ledger. Nothing that exists is replaced."""
+    site = SiteFile.checked(tomllib.loads(text), "the site").beside(path)
+    for file in (site.data, site.held_out):
+        if file and not file.is_file():
+            raise UserError(f"there is no file {file}")
+    for file in (path, site.ledger, site.key):
+        if file.exists():
+            raise UserError(f"{file} exists; a site is set up once, so that its ledger stays whole")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    secret_at(site.key)
+    Ledger.create(site.ledger, site.budget, rule).close()
+    write_atomically(path, text)
+    return site
+
+
+@dataclass(frozen=True)
+class Remark:
+    level: Literal["ok", "warning", "problem"]
+    text: str
+
+
+def check_job(site: SiteFile, job: Job, sites: int) -> Iterator[Remark]:
+    """All that enrolment would do, in full detail and without agreeing to anything."""
+    plan = make_plan(job, sites)
+    try:
+        site.open_key()
+        site.check_plan(plan, site.name)
+        yield Remark("ok", f"the site's rules allow trust {plan.trust!r} among {sites} sites")
+    except UserError as error:
+        yield Remark("problem", str(error))
+    try:
+        with closing(site.open_ledger()) as ledger:
+            cost, account = ledger.quote(plan), ledger.statement()
+        yield Remark(
+            "ok",
+            f"the job costs epsilon {cost:.4g} and delta {plan.delta:g}; "
+            f"epsilon {account.epsilon:.4g} of {site.budget.epsilon:g} is spent so far",
+        )
+    except UserError as error:
+        yield Remark("problem", str(error))
+    yield from _check_table(site.data, site.reading(job.data))
+    if job.federation.held_out and site.held_out:
+        yield from _check_table(site.held_out, site.reading(job.data))
+    elif job.federation.held_out:
+        yield Remark("warning", "the job has a held-out check, to which this site adds only noise")
+
+
+def _check_table(path: Path, schema: Schema) -> Iterator[Remark]:
+    try:
+        table = read_table(path, schema.names, schema.encoding)
+    except UserError as error:
+        yield Remark("problem", str(error))
+        return
+    for finding in inspect(table, schema):
+        yield Remark("problem" if finding.blocks else "warning", f"{path.name}: {finding.text}")
+    records = encode(table, schema)
+    people = f" of {records.headcount:,} people" if schema.person else ""
+    level: Literal["ok", "warning"] = "ok" if len(records) else "warning"
+    yield Remark(level, f"{path.name}: {len(records):,} usable rows{people}")

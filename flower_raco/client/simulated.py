@@ -1,0 +1,88 @@
+"""Sites that one data holder runs for themselves, in-process or in Flower's simulation."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from flower_raco.client.policy import Policy
+from flower_raco.client.site import Kind, Site
+from flower_raco.data.records import Records
+from flower_raco.data.schema import Schema
+from flower_raco.files import SECRET_BYTES, secret_at
+from flower_raco.privacy.ledger import Ledger
+from flower_raco.privacy.masks import MaskKey
+from flower_raco.privacy.plan import Plan
+from flower_raco.privacy.randomness import Randomness
+
+
+@dataclass(frozen=True)
+class InMemory:
+    training: Records
+    held_out: Records | None = None
+
+    def prepare(self, training: str, plan: Plan) -> None:
+        """The records were encoded before the training began."""
+
+    def records(self, training: str, kind: Kind) -> Records:
+        if kind == "training":
+            return self.training
+        return self.training.nobody() if self.held_out is None else self.held_out
+
+    def discard(self, training: str) -> None:
+        """Nothing was written."""
+
+
+@dataclass(frozen=True)
+class Simulator:
+    """Makes the sites of one training. With a folder, it makes the same ones again on resuming."""
+
+    schema: Schema
+    folder: Path | None
+    seed: int | None
+
+    def ledger(self) -> Ledger:
+        """One with no limit, for a holder who keeps none. It still answers repeats."""
+        if self.folder is None:
+            return Ledger(None)
+        path = self._place("ledger.sqlite")
+        return Ledger(path) if path.exists() else Ledger.create(path, None)
+
+    def site(self, index: int, name: str, store: InMemory, ledger: Ledger) -> Site:
+        # Whoever holds all the sites' data is their coordinator too, and has nobody to distrust.
+        policy = Policy(
+            trust=("local", "secure", "trusted"),
+            min_colluders=0,
+            person=self.schema.person,
+            trust_roster=True,
+        )
+        return Site(name, policy, ledger, store, MaskKey(self._secret(f"site-{index}")), self.seed)
+
+    def deal(self, records: Records, sites: int, use: Kind = "training") -> list[Records]:
+        """Give each person to a site, secretly and independently, so none displaces another."""
+        secret = Randomness(self._secret(use))
+        randomness = secret if self.seed is None else Randomness.for_use(self.seed, "deal", use)
+        homes = np.floor(randomness.uniform(records.headcount) * sites)
+        return [records.of_people(homes == site) for site in range(sites)]
+
+    def _secret(self, name: str) -> bytes:
+        if self.folder is None:
+            return secrets.token_bytes(SECRET_BYTES)
+        return secret_at(self._place(f"{name}.key"))
+
+    def _place(self, name: str) -> Path:
+        assert self.folder is not None
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        return self.folder / name
+
+
+def site_names(declared: Sequence[str], files: Sequence[Path], count: int) -> list[str]:
+    """The job's names; or else the files' own, if they differ; or else numbers."""
+    if declared:
+        return list(declared)
+    stems = [file.name.split(".")[0][:100] for file in files]
+    if len({stem for stem in stems if stem.strip() and stem.isprintable()}) == count:
+        return stems
+    return [f"{number:0{len(str(count))}}" for number in range(1, count + 1)]

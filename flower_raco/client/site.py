@@ -1,0 +1,103 @@
+"""A site's two acts: enrolling in a plan, and releasing one of its rounds."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Literal, Protocol
+
+from flower_raco.arrays import Floats
+from flower_raco.client.policy import Policy
+from flower_raco.client.statistics import Batch
+from flower_raco.data.records import Records
+from flower_raco.privacy import masks, noise
+from flower_raco.privacy.ledger import Ledger
+from flower_raco.privacy.masks import MaskKey
+from flower_raco.privacy.plan import Plan
+from flower_raco.privacy.randomness import Randomness
+from flower_raco.privacy.refusal import Code, Refusal
+from flower_raco.protocol import Enrolment, Envelope, Invitation, Query, Round
+
+Kind = Literal["training", "held_out"]
+
+
+class Store(Protocol):
+    """Where a site's encoded records are kept for the length of a training."""
+
+    def prepare(self, training: str, plan: Plan) -> None: ...
+
+    def records(self, training: str, kind: Kind) -> Records: ...
+
+    def discard(self, training: str) -> None: ...
+
+
+@dataclass(eq=False)
+class Site:
+    name: str
+    policy: Policy
+    ledger: Ledger
+    store: Store
+    key: MaskKey
+    seed: int | None = None
+    """Only simulated sites have one."""
+    _batches: dict[tuple[str, Kind], Batch] = field(default_factory=dict, init=False)
+
+    def enrol(self, message: Envelope) -> Envelope:
+        invitation = Invitation.from_bytes(message.header)
+        training, plan = invitation.training, invitation.plan
+        self.policy.check_plan(plan, self.name)
+        nonce = self.ledger.enrol(training, self.name, plan)
+        self.store.prepare(training, plan)
+        return Envelope(self._enrolment(nonce).to_bytes())
+
+    def release(self, request: Envelope) -> Envelope:
+        """The noise comes from the plan in the ledger, and the reply from the ledger's record."""
+        asked = Round.from_bytes(request.header)
+        stored_plan, nonce = self.ledger.enrolment(asked.training, self.name)
+        plan = _parsed(stored_plan)
+        if asked.number > plan.rounds:
+            raise Refusal(Code.UNPLANNED, f"the plan has no round {asked.number}")
+        self.policy.check_plan(plan, self.name)
+        self.policy.check_roster(asked.roster, plan, self._enrolment(nonce))
+
+        turn = asked.training, self.name, asked.number
+        reply = self.ledger.repeat(*turn, request.digest)
+        if reply is None:
+            vector = self._noisy_sums(plan, asked, Query.from_bytes(request.body, plan))
+            fresh = self._sealed(vector, plan, asked, request)
+            reply = self.ledger.record(*turn, asked.roster_digest, request.digest, fresh)
+        if asked.number == plan.rounds:
+            self._batches.clear()
+            self.store.discard(asked.training)
+        return Envelope(body=reply)
+
+    def _noisy_sums(self, plan: Plan, asked: Round, query: Query) -> Floats:
+        release = plan.release_in(asked.number)
+        if (key := (asked.training, release.records)) not in self._batches:
+            cells = plan.cells(tuple(entry.site for entry in asked.roster))
+            self._batches[key] = Batch(self.store.records(*key), cells, self.name)
+        randomness = Randomness.for_use(self.seed, "site", self.name, asked.number)
+        exact = noise.join(self._batches[key].sums(release, query, randomness), plan, release)
+        return noise.add_noise(exact, plan, release, plan.site_share, randomness)
+
+    def _sealed(self, vector: Floats, plan: Plan, asked: Round, request: Envelope) -> bytes:
+        """Masks depend on all that this site was told, so they cancel only if peers heard it too.
+
+        The request holds the training's id, the round, the roster and the query.
+        """
+        if not plan.is_masked:
+            return vector.astype("<f8").tobytes()
+        words = masks.to_fixed_point(vector, plan, plan.release_in(asked.number))
+        peers = [entry.key for entry in asked.roster if entry.site != self.name]
+        try:
+            masked = self.key.mask(words, peers, plan.digest + request.digest)
+        except ValueError:
+            raise Refusal(Code.ROSTER, "a peer's key is not a usable key") from None
+        return masked.astype("<u8").tobytes()
+
+    def _enrolment(self, nonce: str) -> Enrolment:
+        seeded = self.seed is not None
+        return Enrolment(site=self.name, key=self.key.public, nonce=nonce, seeded=seeded)
+
+
+@lru_cache(maxsize=4)
+def _parsed(plan: str) -> Plan:
+    return Plan.model_validate_json(plan)

@@ -1,0 +1,53 @@
+"""`site.toml`: where a deployed site's data, ledger and key are, and what it allows."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from flower_raco.client.policy import Policy
+from flower_raco.data.schema import DecimalMark, Encoding, Schema
+from flower_raco.errors import UserError
+from flower_raco.files import read_secret
+from flower_raco.privacy.ledger import Budget, Ledger
+from flower_raco.privacy.masks import MaskKey
+from flower_raco.privacy.plan import SiteName
+from flower_raco.settings import read_toml
+
+
+class SiteFile(Policy):
+    format_version: Literal[1] = 1
+    name: SiteName
+    data: Path
+    held_out: Path | None = None
+    decimal: DecimalMark | None = None
+    encoding: Encoding | None = None
+    ledger: Path = Path("ledger.sqlite")
+    key: Path = Path("site.key")
+    snapshots: Path = Path("snapshots")
+    log: Path = Path("site.log")
+    budget: Budget
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls.checked(read_toml(path), path).beside(path)
+
+    def beside(self, path: Path) -> Self:
+        """Paths in a site file are relative to its own folder."""
+        folder = path.absolute().parent
+        paths = {key: folder / value.expanduser() for key, value in self if isinstance(value, Path)}
+        return self.model_copy(update=paths)
+
+    def open_ledger(self) -> Ledger:
+        ledger = Ledger(self.ledger)
+        ledger.set_budget(self.budget)
+        return ledger
+
+    def open_key(self) -> MaskKey:
+        try:
+            return MaskKey(read_secret(self.key))
+        except OSError as error:
+            raise UserError(f"cannot read the key {self.key}: {error.strerror}") from None
+
+    def reading(self, schema: Schema) -> Schema:
+        """The job's schema, with this site's own way of writing files."""
+        own = {"decimal": self.decimal, "encoding": self.encoding}
+        return schema.model_copy(update={key: value for key, value in own.items() if value})

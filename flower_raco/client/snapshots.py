@@ -1,0 +1,72 @@
+"""A deployed site's records, encoded once at enrolment.
+
+Every message starts a new process there, so a round reads arrays and never parses a table.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+from flower_raco.client.site import Kind
+from flower_raco.client.site_file import SiteFile
+from flower_raco.data.records import Records
+from flower_raco.data.schema import Schema
+from flower_raco.errors import UserError
+from flower_raco.privacy.plan import Plan
+from flower_raco.privacy.refusal import Code, Refusal
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+LoadTable = Callable[[Path], "pd.DataFrame"]
+
+# An abandoned training leaves its snapshot behind; an older one is taken anew if it resumes.
+_TRAININGS_KEPT = 4
+
+
+@dataclass(frozen=True)
+class Snapshots:
+    site: SiteFile
+    load_table: LoadTable | None = None
+
+    def prepare(self, training: str, plan: Plan) -> None:
+        if self._path(training, "training").exists():
+            return
+        self.site.snapshots.mkdir(mode=0o700, parents=True, exist_ok=True)
+        records = self._encoded(self.site.data, plan.data)
+        if any(release.records == "held_out" for release, _ in plan.releases):
+            source = self.site.held_out
+            held_out = self._encoded(source, plan.data) if source else records.nobody()
+            held_out.save(self._path(training, "held_out"))
+        records.save(self._path(training, "training"))
+        taken = sorted(self.site.snapshots.glob("*.training"), key=lambda p: p.stat().st_mtime_ns)
+        for old in taken[:-_TRAININGS_KEPT]:
+            self.discard(old.stem)
+
+    def records(self, training: str, kind: Kind) -> Records:
+        try:
+            return Records.load(self._path(training, kind))
+        except FileNotFoundError:
+            raise Refusal(
+                Code.NOT_ENROLLED, "the snapshot is gone; resuming takes a new one"
+            ) from None
+
+    def discard(self, training: str) -> None:
+        for kind in get_args(Kind):
+            self._path(training, kind).unlink(missing_ok=True)
+
+    def _path(self, training: str, kind: Kind) -> Path:
+        return self.site.snapshots / f"{training}.{kind}"
+
+    def _encoded(self, path: Path, schema: Schema) -> Records:
+        """Odd cells never stop an enrolment, since a refusal would say that they are there."""
+        from flower_raco.data.encoding import encode
+        from flower_raco.data.reading import read_table
+
+        schema = self.site.reading(schema)
+        try:
+            source = self.load_table(path) if self.load_table else path
+            return encode(read_table(source, schema.names, schema.encoding, strict=False), schema)
+        except UserError as error:
+            raise Refusal(Code.DATA, str(error)) from None

@@ -1,0 +1,1 @@
+"""Rate constraints, as functions of a histogram. Nothing here sees a record."""

@@ -1,0 +1,127 @@
+"""The rate algebra: every constraint bounds the worst of some weighted sums of rates."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+
+from flower_raco.arrays import Floats, Mask
+from flower_raco.constraints.cells import Partition
+
+MAX_LINES = 5_000
+_MAX_ENTRIES = 20_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Rate:
+    """The share of the event `of` within the event `among`."""
+
+    of: Mask
+    among: Mask
+    what: str
+    group: str
+
+
+@dataclass(frozen=True, eq=False)
+class Line:
+    """One figure that a constraint limits: (sum of weight * rate + offset) / `over`."""
+
+    about: str
+    terms: Sequence[tuple[float, Rate]]
+    offset: float = 0.0
+    over: Rate | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A constraint's lines as arrays, over the rates that they share."""
+
+    name: str
+    bound: float
+    sign: int
+    """1 where the bound is a ceiling and -1 where it is a floor."""
+    reach: tuple[float, float]
+    """The least and the most that the constraint's figure can be."""
+    partition: Partition
+    lines: Sequence[Line]
+    rates: Sequence[Rate]
+    of: Floats = field(repr=False)
+    among: Floats = field(repr=False)
+    weights: Floats = field(repr=False)
+    over: Floats = field(repr=False)
+    offsets: Floats = field(repr=False)
+
+    def sizes(self, mass: Floats) -> Floats:
+        return np.tensordot(self.among, mass, 2)
+
+    def values(self, mass: Floats) -> Floats:
+        """Each rate, or 0 where nobody is counted."""
+        top, sizes = np.tensordot(self.of, mass, 2), self.sizes(mass)
+        return np.clip(np.divide(top, sizes, out=np.zeros_like(top), where=sizes > 0), 0, 1)
+
+    def slopes(self, values: Floats, sizes: Floats) -> Floats:
+        """How each rate changes with each entry of the histogram."""
+        return (self.of - values[:, None, None] * self.among) / sizes[:, None, None]
+
+    def figures(self, values: Floats) -> Floats:
+        """Each line's figure. A ratio to a rate of 0 counts as 1: nobody is favoured."""
+        top = self.weights @ values + self.offsets
+        bottom = np.where(self.over.any(axis=1), self.over @ values, 1.0)
+        figures: Floats = np.divide(top, bottom, out=np.ones_like(top), where=bottom > 0)
+        return figures
+
+    def linear(self, limit: float | Floats) -> tuple[Floats, Floats]:
+        """(A, c) such that a line is within its limit where `A @ rates + c <= 0`."""
+        limits = np.broadcast_to(limit, len(self.lines))
+        matrix = self.weights - limits[:, None] * self.over
+        constant = self.offsets - limits * ~self.over.any(axis=1)
+        return self.sign * matrix, self.sign * constant
+
+    @property
+    def uses(self) -> Mask:
+        """Which rates each line depends on."""
+        uses: Mask = (self.weights != 0) | (self.over != 0)
+        return uses
+
+
+def rows_from(
+    lines: Iterable[Line],
+    partition: Partition,
+    *,
+    name: str,
+    bound: float,
+    is_floor: bool,
+    reach: tuple[float, float] = (0.0, 1.0),
+) -> Rows:
+    most = min(MAX_LINES, _MAX_ENTRIES // partition.everyone.size)
+    kept = list(islice(lines, most + 1))
+    if len(kept) > most:
+        raise ValueError(
+            f"it makes more than {most:,} comparisons; merge groups, name fewer classes, "
+            'or set compare = "rest"'
+        )
+    if not kept:
+        raise ValueError("it needs at least two groups to compare")
+    used = [rate for line in kept for _, rate in line.terms] + [x.over for x in kept if x.over]
+    index = {rate: at for at, rate in enumerate(dict.fromkeys(used))}
+    weights, over = np.zeros((2, len(kept), len(index)))
+    for row, line in enumerate(kept):
+        for weight, rate in line.terms:
+            weights[row, index[rate]] += weight
+        if line.over:
+            over[row, index[line.over]] = 1
+    return Rows(
+        name=name,
+        bound=bound,
+        sign=-1 if is_floor else 1,
+        reach=reach,
+        partition=partition,
+        lines=kept,
+        rates=list(index),
+        of=np.array([rate.of & rate.among for rate in index], dtype=np.float64),
+        among=np.array([rate.among for rate in index], dtype=np.float64),
+        weights=weights,
+        over=over,
+        offsets=np.array([line.offset for line in kept]),
+    )

@@ -1,0 +1,59 @@
+"""What every constraint has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from flower_raco.constraints.algebra import Line, Rows, rows_from
+from flower_raco.constraints.cells import Cells, Partition
+from flower_raco.settings import Number, Settings
+
+
+def _as_list(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else [given]
+
+
+OneOrMore = BeforeValidator(_as_list)
+Columns = Annotated[tuple[str, ...], OneOrMore]
+
+
+class Constraint(Settings, ABC):
+    """A bound on a figure that is made of rates of the model's hard predictions."""
+
+    kind: str
+    bound: Number
+    name: str | None = None
+
+    @property
+    @abstractmethod
+    def columns(self) -> tuple[str, ...]:
+        """The group columns that its rates depend on."""
+
+    @abstractmethod
+    def lines(self, partition: Partition) -> Iterator[Line]:
+        """The figures of which the worst must be within the bound."""
+
+    @property
+    @abstractmethod
+    def is_floor(self) -> bool: ...
+
+    @property
+    def title(self) -> str:
+        return self.name or self.kind.replace("_", " ")
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        return 0.0, 1.0
+
+    def rows(self, cells: Cells) -> Rows:
+        partition = cells.partition_for(self.columns)
+        return rows_from(
+            self.lines(partition),
+            partition,
+            name=self.title,
+            bound=self.bound,
+            is_floor=self.is_floor,
+            reach=self.reach,
+        )

@@ -1,0 +1,133 @@
+"""The cells into which records are counted.
+
+A *partition* crosses the label with some group columns, and puts each record in one of its cells.
+Constraints on unrelated columns get a partition each, which adds far less noise to a group's rate
+than crossing every column would. A histogram has a row for each cell of every partition and a
+column for each predicted class.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, product
+
+import numpy as np
+
+from flower_raco.arrays import Ints, Mask
+from flower_raco.data.schema import Schema, Value
+from flower_raco.errors import suggestion
+
+SITE = "@site"
+PREDICTION = "@prediction"
+MAX_CELLS = 5_000
+
+
+class Partition:
+    """Names the events within one partition, as masks over its part of a histogram."""
+
+    def __init__(self, schema: Schema, groups: Mapping[str, Sequence[Value]], start: int) -> None:
+        self.columns = tuple(groups)
+        self.classes = schema.classes
+        self.label = schema.label
+        self.shape = (*(len(values) + 1 for values in groups.values()), len(schema.classes))
+        self.span = slice(start, start + math.prod(self.shape))
+        self._values = {**groups, schema.label: schema.classes, PREDICTION: schema.classes}
+
+    @cached_property
+    def _codes(self) -> dict[str, Ints]:
+        grid = np.indices((*self.shape, len(self.classes)))
+        return dict(zip(self._values, grid.reshape(len(grid), -1, len(self.classes)), strict=True))
+
+    @property
+    def everyone(self) -> Mask:
+        return self._codes[PREDICTION] >= 0
+
+    @property
+    def correct(self) -> Mask:
+        return np.equal(self._codes[PREDICTION], self._codes[self.label])
+
+    def where(self, column: str, *values: Value) -> Mask:
+        """The event that a column, the label or the prediction has one of these values."""
+        declared = [str(value) for value in self._values[column]]
+        for value in values:
+            if value not in self._values[column] and str(value) not in declared:
+                hint = suggestion(value, self._values[column])
+                raise ValueError(f"{value!r} is not a value of {column!r}; {hint}")
+        wanted = [
+            index
+            for index, known in enumerate(self._values[column])
+            if known in values or str(known) in map(str, values)
+        ]
+        return np.isin(self._codes[column], wanted)
+
+    def groups(self, columns: Sequence[str]) -> Iterator[tuple[str, Mask]]:
+        """Each crossing of the columns' declared categories, with its name."""
+        for values in product(*(self._values[column] for column in columns)):
+            pairs = list(zip(columns, values, strict=True))
+            name = ", ".join(f"{column.lstrip('@')} {value}" for column, value in pairs)
+            mask = np.logical_and.reduce([self.everyone, *(self.where(*pair) for pair in pairs)])
+            yield name or "everyone", mask
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    schema: Schema
+    crossings: tuple[tuple[str, ...], ...]
+    """The group columns of each partition."""
+    sites: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.count > MAX_CELLS:
+            raise ValueError(
+                f"the constraints split the records into {self.count:,} cells and the limit is "
+                f"{MAX_CELLS:,}; cross fewer columns, or merge categories"
+            )
+
+    @cached_property
+    def partitions(self) -> tuple[Partition, ...]:
+        groups = [{name: self._categories(name) for name in names} for names in self.crossings]
+        sizes = [Partition(self.schema, columns, 0).span.stop for columns in groups]
+        starts = accumulate(sizes[:-1], initial=0)
+        return tuple(Partition(self.schema, *pair) for pair in zip(groups, starts, strict=True))
+
+    @property
+    def count(self) -> int:
+        return self.partitions[-1].span.stop
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.count, len(self.schema.classes)
+
+    def partition_for(self, columns: Iterable[str]) -> Partition:
+        """The partition with these columns that has the fewest cells, and so the least noise."""
+        able = [p for p in self.partitions if set(columns) <= {*p.columns, p.label}]
+        return min(able, key=lambda partition: math.prod(partition.shape))
+
+    def locate(self, labels: Ints, codes: Mapping[str, Ints], site: str | None) -> Ints:
+        """Each record's cell in each partition, as (partitions, records)."""
+        index = self.sites.index(site) if site in self.sites else len(self.sites)
+        codes = {**codes, SITE: np.full(len(labels), index)}
+        return np.stack(
+            [
+                p.span.start + np.ravel_multi_index([*map(codes.get, p.columns), labels], p.shape)  # type: ignore[list-item]
+                for p in self.partitions
+            ]
+        )
+
+    def _categories(self, name: str) -> Sequence[Value]:
+        if name == SITE:
+            return self.sites
+        if name not in self.schema.columns:
+            hint = suggestion(name, [*self.schema.columns, SITE])
+            raise ValueError(f"{name!r} is not in [data.columns]; {hint}")
+        if not self.schema.columns[name].categories:
+            raise ValueError(f"{name!r} is a number, and groups need a column with categories")
+        return self.schema.columns[name].categories
+
+
+def crossings_for(needs: Iterable[Iterable[str]]) -> tuple[tuple[str, ...], ...]:
+    """The fewest partitions that serve these sets of columns without crossing any two of them."""
+    sets = {frozenset(columns) for columns in needs} | {frozenset[str]()}
+    widest = [columns for columns in sets if not any(columns < other for other in sets)]
+    return tuple(sorted(tuple(sorted(columns)) for columns in widest))

@@ -1,0 +1,88 @@
+"""Histograms of predictions, each with what is known of its error."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from flower_raco.arrays import Floats, Ints
+
+
+def count_sizes(cells: Ints, weights: Floats, count: int) -> Floats:
+    """The mass of each cell. `cells` has a row for each partition."""
+    return sum((np.bincount(row, weights, count) for row in cells), np.zeros(count))
+
+
+def count_predictions(
+    cells: Ints, predicted: Ints, weights: Floats, shape: tuple[int, int]
+) -> Floats:
+    """The mass of each cell that is predicted as each class."""
+    return count_sizes(cells * shape[1] + predicted, weights, shape[0] * shape[1]).reshape(shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram(ABC):
+    """Below, a stack of `tables` of coefficients stands for the sums `(table * mass).sum()`."""
+
+    mass: Floats
+
+    @abstractmethod
+    def within(self, span: slice) -> "Histogram":
+        """The rows of one partition."""
+
+    @abstractmethod
+    def errors(self, tables: Floats) -> Floats:
+        """A row for each table, whose inner products are the covariances of the sums."""
+
+    @abstractmethod
+    def variance(self, of: Floats, among: Floats) -> tuple[Floats, Floats, Floats]:
+        """(a, b, c) such that `of - r * among` has variance a - 2br + cr^2 if r is the rate."""
+
+    def total(self, tables: Floats) -> Floats:
+        return np.tensordot(tables, self.mass, 2)
+
+
+@dataclass(frozen=True, eq=False)
+class NoisyHistogram(Histogram):
+    """A released centred histogram, completed with released cell sizes."""
+
+    centred_sigma: float
+    size_sigma: float
+
+    @classmethod
+    def released(
+        cls, centred: Floats, sizes: Floats, centred_sigma: float, size_sigma: float
+    ) -> "NoisyHistogram":
+        mass = _centre(centred) + sizes[:, None] / centred.shape[1]
+        return cls(mass, centred_sigma, size_sigma)
+
+    def within(self, span: slice) -> "NoisyHistogram":
+        return NoisyHistogram(self.mass[span], self.centred_sigma, self.size_sigma)
+
+    def errors(self, tables: Floats) -> Floats:
+        centred = self.centred_sigma * _centre(tables).reshape(len(tables), -1)
+        return np.hstack([centred, self.size_sigma * tables.mean(axis=-1)])
+
+    def variance(self, of: Floats, among: Floats) -> tuple[Floats, Floats, Floats]:
+        top, bottom = self.errors(of), self.errors(among)
+        return np.vecdot(top, top), np.vecdot(top, bottom), np.vecdot(bottom, bottom)
+
+
+@dataclass(frozen=True, eq=False)
+class SampledHistogram(Histogram):
+    """Exact counts of records that are a random sample of a population."""
+
+    def within(self, span: slice) -> "SampledHistogram":
+        return SampledHistogram(self.mass[span])
+
+    def errors(self, tables: Floats) -> Floats:
+        return (tables * np.sqrt(self.mass)).reshape(len(tables), -1)
+
+    def variance(self, of: Floats, among: Floats) -> tuple[Floats, Floats, Floats]:
+        size = self.total(among)  # The binomial size * r * (1 - r), as in Wilson's interval.
+        return np.zeros_like(size), -size / 2, -size
+
+
+def _centre(tables: Floats) -> Floats:
+    centred: Floats = tables - tables.mean(axis=-1, keepdims=True)
+    return centred

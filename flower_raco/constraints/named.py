@@ -1,0 +1,214 @@
+"""The constraints that have a name. docs/constraints.md defines each in words."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import permutations
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from flower_raco.arrays import Mask
+from flower_raco.constraints.algebra import Line, Rate
+from flower_raco.constraints.base import Columns, Constraint, OneOrMore
+from flower_raco.constraints.cells import PREDICTION, Partition
+from flower_raco.data.schema import Value
+from flower_raco.settings import Number
+
+Measure = tuple[str, Mask, Mask]
+"""A rate before it is split by group: its name, its event, and among whom."""
+
+
+class Named(Constraint):
+    bound: Annotated[Number, Field(ge=0, le=1)]
+    by: Columns = ()
+    floor: ClassVar[bool] = False
+
+    @field_validator("by")
+    @classmethod
+    def _once_each(cls, by: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(by))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.by
+
+    @property
+    def is_floor(self) -> bool:
+        return self.floor
+
+    @property
+    def title(self) -> str:
+        by = " by " + " and ".join(name.lstrip("@") for name in self.by) if self.by else ""
+        return self.name or super().title + by
+
+    @abstractmethod
+    def measures(self, partition: Partition) -> Iterator[Measure]: ...
+
+    def lines(self, partition: Partition) -> Iterator[Line]:
+        """By default the bound is on each rate itself, in every group."""
+        for what, of, among in self.measures(partition):
+            for group, members in partition.groups(self.by):
+                yield Line(f"{what}: {group}", [(1, Rate(of, among & members, what, group))])
+
+
+class Compared(Named):
+    """A bound on the gap in a rate between groups."""
+
+    by: Annotated[Columns, Field(min_length=1)]
+    compare: Literal["pairs", "rest"] = "pairs"
+
+    def lines(self, partition: Partition) -> Iterator[Line]:
+        groups = list(partition.groups(self.by))
+        for what, of, among in self.measures(partition):
+            rates = [Rate(of, among & members, what, group) for group, members in groups]
+            if self.compare == "pairs":
+                yield from (self.line(*pair) for pair in permutations(rates, 2))
+                continue
+            for rate, (group, members) in zip(rates, groups, strict=True):
+                rest = Rate(of, among & ~members, what, f"all but {group}")
+                yield from (self.line(rate, rest), self.line(rest, rate))
+
+    def line(self, higher: Rate, lower: Rate) -> Line:
+        about = f"{higher.what}: {higher.group} above {lower.group}"
+        return Line(about, [(1, higher), (-1, lower)])
+
+
+class PerClass(Named):
+    """A constraint on the chosen classes: by default the second of two, or each of more."""
+
+    classes: Annotated[tuple[Value, ...], OneOrMore] = ()
+
+    def measures(self, partition: Partition) -> Iterator[Measure]:
+        for value in self.classes or _informative(partition.classes):
+            actual = partition.where(partition.label, value)
+            yield self.measure(value, partition.where(PREDICTION, value), actual)
+
+    @abstractmethod
+    def measure(self, value: Value, predicted: Mask, actual: Mask) -> Measure: ...
+
+
+class _Selection(PerClass):
+    def measure(self, value: Value, predicted: Mask, actual: Mask) -> Measure:
+        return f"rate of predicting {value}", predicted, predicted | ~predicted
+
+
+class _Recall(PerClass):
+    def measure(self, value: Value, predicted: Mask, actual: Mask) -> Measure:
+        return f"recall of {value}", predicted, actual
+
+
+class DemographicParity(Compared, _Selection):
+    """A ceiling on the gap between groups in how often a class is predicted."""
+
+    kind: Literal["demographic_parity"] = "demographic_parity"
+
+
+class EqualOpportunity(Compared, _Recall):
+    """A ceiling on the gap between groups in recall."""
+
+    kind: Literal["equal_opportunity"] = "equal_opportunity"
+
+
+class EqualizedOdds(Compared):
+    """A ceiling on the gap between groups in how often a class is predicted, within each label."""
+
+    kind: Literal["equalized_odds"] = "equalized_odds"
+
+    def measures(self, partition: Partition) -> Iterator[Measure]:
+        for label in partition.classes:
+            for value in _informative(partition.classes):
+                yield (
+                    f"rate of predicting {value} when the label is {label}",
+                    partition.where(PREDICTION, value),
+                    partition.where(partition.label, label),
+                )
+
+
+class AccuracyParity(Compared):
+    """A ceiling on the gap between groups in accuracy."""
+
+    kind: Literal["accuracy_parity"] = "accuracy_parity"
+
+    def measures(self, partition: Partition) -> Iterator[Measure]:
+        yield "accuracy", partition.correct, partition.everyone
+
+
+class ParityRatio(Compared, _Selection):
+    """A floor on the lowest selection rate over the highest, as in the four-fifths rule."""
+
+    kind: Literal["parity_ratio"] = "parity_ratio"
+    floor: ClassVar[bool] = True
+
+    def line(self, higher: Rate, lower: Rate) -> Line:
+        return Line(f"{lower.what}: {lower.group} over {higher.group}", [(1, lower)], over=higher)
+
+
+class FalseNegativeRate(PerClass):
+    """A ceiling on the share of a class's records that are predicted as another class."""
+
+    kind: Literal["false_negative_rate"] = "false_negative_rate"
+
+    def measure(self, value: Value, predicted: Mask, actual: Mask) -> Measure:
+        return f"false negative rate of {value}", ~predicted, actual
+
+
+class FalsePositiveRate(PerClass):
+    """A ceiling on the share of the other classes' records that are predicted as a class."""
+
+    kind: Literal["false_positive_rate"] = "false_positive_rate"
+
+    def measure(self, value: Value, predicted: Mask, actual: Mask) -> Measure:
+        return f"false positive rate of {value}", predicted, ~actual
+
+
+class PositiveRate(_Selection):
+    """A ceiling on how often a class is predicted."""
+
+    kind: Literal["positive_rate"] = "positive_rate"
+
+
+class Coverage(_Selection):
+    """A floor on how often a class is predicted."""
+
+    kind: Literal["coverage"] = "coverage"
+    floor: ClassVar[bool] = True
+
+
+class Recall(_Recall):
+    """A floor on the share of a class's records that are predicted as it."""
+
+    kind: Literal["recall"] = "recall"
+    floor: ClassVar[bool] = True
+
+
+class Precision(PerClass):
+    """A floor on the share of a class's predictions that are right."""
+
+    kind: Literal["precision"] = "precision"
+    floor: ClassVar[bool] = True
+
+    def measure(self, value: Value, predicted: Mask, actual: Mask) -> Measure:
+        return f"precision of {value}", actual, predicted
+
+
+class Churn(Named):
+    """A ceiling on disagreement with a column of earlier predictions."""
+
+    kind: Literal["churn"] = "churn"
+    column: str
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*self.by, self.column)
+
+    def measures(self, partition: Partition) -> Iterator[Measure]:
+        known = partition.where(self.column, *partition.classes)
+        changed = known.copy()
+        for value in partition.classes:
+            changed &= ~(partition.where(self.column, value) & partition.where(PREDICTION, value))
+        yield f"disagreement with {self.column}", changed, known
+
+
+def _informative(classes: Sequence[Value]) -> Sequence[Value]:
+    """With two classes, the rate of predicting the first is one less that of the second."""
+    return classes[1:] if len(classes) == 2 else classes

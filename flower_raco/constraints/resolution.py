@@ -1,0 +1,71 @@
+"""How finely the check's noise lets a bound be resolved, and so how far inside it to aim."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from flower_raco.arrays import Floats
+from flower_raco.constraints.algebra import Rows
+from flower_raco.constraints.histogram import NoisyHistogram
+
+DEVIATIONS = 3.5
+"""Aiming this many of the check's deviations inside a bound usually gets the verdict `met`."""
+_CUSHION = 0.002
+
+
+def room(rows: Rows) -> float:
+    """The most by which training aims inside the bound: a share of the way to a perfect figure.
+
+    Closing a small group's gap costs little accuracy, so a gap gets more than half. Where
+    predictions are the denominator, aiming further shrinks it and adds noise, so that gets less.
+    """
+    perfect = rows.reach[0] if rows.sign > 0 else rows.reach[1]
+    is_gap = rows.uses.sum(axis=1).max() > 1 and rows.reach[0] == 0
+    share = 0.25 if _counts_predictions(rows) else 0.7 if is_gap else 0.5
+    return share * abs(rows.bound - perfect)
+
+
+def _counts_predictions(rows: Rows) -> bool:
+    return bool(np.ptp(rows.among, axis=-1).any())
+
+
+def deviations(rows: Rows, check: NoisyHistogram) -> Floats:
+    """The standard deviation of the noise in each line's figure."""
+    check = check.within(rows.partition.span)
+    values = rows.values(check.mass)
+    errors = check.errors(rows.slopes(values, np.maximum(rows.sizes(check.mass), 1e-3)))
+    divisors = np.where(rows.over.any(axis=1), np.maximum(rows.over @ values, 0.01), 1.0)
+    result: Floats = np.linalg.norm(rows.linear(rows.bound)[0] @ errors, axis=1) / divisors
+    return result
+
+
+def aims(rows: Rows, check: NoisyHistogram) -> Floats:
+    """The limit that training sets itself on each line."""
+    margins: Floats = np.minimum(DEVIATIONS * deviations(rows, check) + _CUSHION, room(rows))
+    return rows.bound - rows.sign * margins
+
+
+@dataclass(frozen=True)
+class Resolution:
+    size: float
+    counted: str
+
+
+def smallest_group(rows: Rows, centred_sigma: float, size_sigma: float) -> Resolution:
+    """How many records a rate needs in its denominator for the bound to be resolved.
+
+    This is for a rate near 0 or 1, where the noise is largest, set against a much larger group.
+    """
+    check = NoisyHistogram(np.zeros(rows.of.shape[1:]), centred_sigma, size_sigma)
+    per_record = np.linalg.norm(check.errors(rows.of), axis=1)
+    if (rows.over != 0).any():
+        counted = "records predicted as the class"
+    elif _counts_predictions(rows):
+        counted = "predictions of the class"
+    elif rows.among[..., 0].reshape(len(rows.rates), -1, len(rows.partition.classes)).all(-1).any():
+        counted = "records"
+    else:
+        counted = "records with the label"
+    # A group is made of fewer cells than "the rest" is, so it has the least noise of a line.
+    noise = np.where(rows.uses, per_record, np.inf).min(axis=1).max() * np.abs(rows.weights).max()
+    return Resolution(DEVIATIONS * noise / room(rows) if room(rows) else np.inf, counted)

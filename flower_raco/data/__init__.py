@@ -1,0 +1,1 @@
+"""Tables: the public schema, reading files, and encoding each cell on its own."""

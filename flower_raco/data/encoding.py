@@ -1,0 +1,86 @@
+"""From a table to encoded records, by the schema alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from flower_raco.arrays import Floats, Ints
+from flower_raco.data import parsing
+from flower_raco.data.records import Records
+from flower_raco.data.schema import Column, Schema, Value
+
+
+def encode(table: pd.DataFrame, schema: Schema) -> Records:
+    """The rows that have a usable label and, if the job protects people, a person."""
+    labels = codes(table[schema.label], schema.classes, schema.decimal)
+    people = people_of(table, schema)
+    usable = (labels < len(schema.classes)) & pd.notna(people)
+    table = table[usable]
+    return Records(
+        inputs=encode_inputs(table, schema),
+        labels=labels[usable],
+        codes={
+            name: codes(table[name], column.categories, schema.decimal)
+            for name, column in schema.columns.items()
+            if column.categories
+        },
+        people=pd.factorize(people[usable])[0].astype(np.int64),
+    )
+
+
+def encode_inputs(table: pd.DataFrame, schema: Schema) -> Floats:
+    """Numbers scaled to [-1, 1] by their bounds, categories one-hot, and a constant 1."""
+    inputs = np.zeros((len(table), schema.width))
+    for name, slot in schema.slots.items():
+        column = schema.columns[name]
+        if column.categories:
+            hot = slot.start + codes(table[name], column.categories, schema.decimal)
+            inputs[np.arange(len(table)), hot] = 1
+        else:
+            inputs[:, slot.start] = _scaled(numbers(table[name], schema.decimal), column)
+    inputs[:, -1] = 1
+    return inputs
+
+
+def people_of(table: pd.DataFrame, schema: Schema) -> NDArray[Any]:
+    if schema.person is None:
+        return np.arange(len(table))
+    return each(table[schema.person], parsing.person, schema.decimal)
+
+
+def codes(cells: pd.Series, values: tuple[Value, ...], decimal: str) -> Ints:
+    matchers = {mark: parsing.Matcher(values, mark) for mark in {".", decimal}}
+    return each(cells, lambda text, mark: matchers[mark](text), decimal).astype(np.int64)
+
+
+def numbers(cells: pd.Series, decimal: str) -> Floats:
+    return each(cells, parsing.number, decimal).astype(np.float64)
+
+
+def each(cells: pd.Series, meaning: Callable[[str, str], Any], decimal: str) -> NDArray[Any]:
+    """Apply `meaning(text, decimal mark)` to every cell, once for each distinct one."""
+    if cells.dtype == object:
+        # Python holds 1 and True equal, so whichever came first would speak for both.
+        return np.array([meaning(*_spelled(cell, decimal)) for cell in cells], dtype=object)
+    index, distinct = pd.factorize(cells, use_na_sentinel=False)
+    meanings = [meaning(*_spelled(cell, decimal)) for cell in distinct.to_numpy()]
+    return np.array(meanings, dtype=object)[index]
+
+
+def _spelled(cell: object, decimal: str) -> tuple[str, str]:
+    """A cell's text and its decimal mark. The job's mark is for cells that arrive as text."""
+    if isinstance(cell, str):
+        return cell, decimal
+    if isinstance(cell, float | np.floating):
+        return ("" if np.isnan(cell) else str(cell + 0)), "."  # Adding 0 turns -0.0 into 0.0.
+    return ("" if cell is None or cell is pd.NA or cell is pd.NaT else str(cell)), "."
+
+
+def _scaled(values: Floats, column: Column) -> Floats:
+    assert column.min is not None
+    assert column.max is not None
+    unit = (np.clip(values, column.min, column.max) - column.min) / (column.max - column.min)
+    return np.nan_to_num(2 * unit - 1, nan=0.0)

@@ -1,0 +1,60 @@
+"""Encoded records, and the snapshot in which a site keeps them between messages."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from flower_raco.arrays import Floats, Ints, Mask, pack, unpack
+from flower_raco.files import write_atomically
+from flower_raco.settings import FORMAT_VERSION
+
+_CODES = "codes/"
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    inputs: Floats
+    labels: Ints
+    codes: dict[str, Ints]
+    """For each categorical column, the index of each row's category or of the extra slot."""
+    people: Ints
+    """Whom each row is about, numbered from 0. Without `person`, each row is someone else."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @cached_property
+    def weights(self) -> Floats:
+        """One over the person's number of rows, so that a person weighs 1 in every sum."""
+        return 1 / np.bincount(self.people)[self.people]
+
+    @property
+    def headcount(self) -> int:
+        return int(self.people.max(initial=-1)) + 1
+
+    def of_people(self, chosen: Mask) -> Self:
+        """All the rows of the chosen people."""
+        rows = np.flatnonzero(chosen[self.people])
+        renumbered = np.cumsum(chosen) - 1
+        codes = {name: column[rows] for name, column in self.codes.items()}
+        return type(self)(
+            self.inputs[rows], self.labels[rows], codes, renumbered[self.people[rows]]
+        )
+
+    def nobody(self) -> Self:
+        """No rows, in the same columns."""
+        return self.of_people(np.zeros(self.headcount, dtype=bool))
+
+    def save(self, path: Path) -> None:
+        arrays = {"inputs": self.inputs, "labels": self.labels, "people": self.people}
+        arrays |= {_CODES + name: column for name, column in self.codes.items()}
+        write_atomically(path, pack(arrays, {"format_version": str(FORMAT_VERSION)}), secret=True)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        arrays = unpack(path.read_bytes())
+        codes = {k.removeprefix(_CODES): v for k, v in arrays.items() if k.startswith(_CODES)}
+        return cls(arrays["inputs"], arrays["labels"], codes, arrays["people"])

@@ -1,0 +1,136 @@
+"""The public description of a table. Encoding needs nothing else, so it learns nothing."""
+
+import math
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from flower_raco.settings import Count, Number, Settings
+
+MAX_FEATURES = 2_000
+MAX_CLASSES = 100
+
+
+def _text_or_number(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value)
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("cannot be empty; empty cells have a slot of their own")
+    if not isinstance(value, str | int | float) or value in (math.inf, -math.inf) or value != value:
+        raise ValueError("must be text or a finite number")
+    return value
+
+
+Value = Annotated[str | int | float, BeforeValidator(_text_or_number)]
+
+
+def _distinct(values: tuple[Value, ...]) -> tuple[Value, ...]:
+    for counts in (Counter(values), Counter(str(value).strip() for value in values)):
+        for value, count in counts.items():
+            if count > 1:
+                raise ValueError(f"{value!r} is listed twice")
+    return values
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError(f'{name!r} is unknown; try "utf-8", "cp1252" or "utf-16"') from None
+    return name
+
+
+Values = Annotated[tuple[Value, ...], AfterValidator(_distinct)]
+Encoding = Annotated[str, AfterValidator(_text_encoding)]
+DecimalMark = Literal[".", ","]
+
+
+class Column(Settings):
+    """A number with public bounds, or one of some public categories."""
+
+    min: Number | None = None
+    max: Number | None = None
+    categories: Values = ()
+    feature: bool = True
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if self.categories:
+            if self.min is not None or self.max is not None:
+                raise ValueError("give either min and max, or categories, not both")
+        elif self.min is None or self.max is None:
+            raise ValueError("give both min and max, or a list of categories")
+        elif not 0 < self.max - self.min < math.inf:
+            raise ValueError("min must be below max")
+        return self
+
+    @property
+    def width(self) -> int:
+        """How many features encode it. Empty and undeclared categories share an extra slot."""
+        return len(self.categories) + 1
+
+
+class Schema(Settings):
+    """The `[data]` table of a job."""
+
+    label: str
+    classes: Values
+    columns: dict[str, Column]
+    person: str | None = None
+    rows: Annotated[Count, Field(le=10**9)] | None = None
+    decimal: DecimalMark = "."
+    encoding: Encoding = "utf-8"
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        if not 2 <= len(self.classes) <= MAX_CLASSES:
+            raise ValueError(f"classes must list between 2 and {MAX_CLASSES} values")
+        for role, name in (("label", self.label), ("person", self.person)):
+            if name in self.columns:
+                raise ValueError(f"{name!r} is the {role}; take it out of [data.columns]")
+        if self.person == self.label:
+            raise ValueError("person and label must be different columns")
+        if reserved := [name for name in self.names if name.startswith("@")]:
+            raise ValueError(f"a column's name cannot start with @, as {reserved[0]!r} does")
+        if not self.features:
+            raise ValueError("columns must declare at least one feature")
+        if self.width > MAX_FEATURES:
+            raise ValueError(
+                f"the columns encode to {self.width:,} features and the limit is "
+                f"{MAX_FEATURES:,}; declare fewer categories"
+            )
+        return self
+
+    @property
+    def names(self) -> list[str]:
+        """Every column that training reads."""
+        return [self.label, *self.columns, *([self.person] if self.person else [])]
+
+    @property
+    def features(self) -> dict[str, Column]:
+        return {name: column for name, column in self.columns.items() if column.feature}
+
+    @property
+    def slots(self) -> dict[str, slice]:
+        """Where each feature column lies in an encoded row."""
+        slots, start = {}, 0
+        for name, column in self.features.items():
+            slots[name] = slice(start, start + column.width)
+            start += column.width
+        return slots
+
+    @property
+    def width(self) -> int:
+        """The length of an encoded row, whose last entry is a constant 1."""
+        return sum(column.width for column in self.features.values()) + 1
+
+    @property
+    def radius(self) -> float:
+        """The largest norm of an encoded row."""
+        return math.sqrt(len(self.features) + 1)
+
+    @property
+    def outputs(self) -> int:
+        """Two classes need only one logit."""
+        return 1 if len(self.classes) == 2 else len(self.classes)

@@ -1,0 +1,26 @@
+"""Errors and warnings that are meant for the user to read."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A problem that the user can mend. The message names the cause."""
+
+
+class DataWarning(UserWarning):
+    """Something about a table that its holder should know. It is outside the guarantee."""
+
+
+def suggestion(word: object, choices: Iterable[object]) -> str:
+    """Point to the choice nearest to a mistaken word, or else list some."""
+    known = {str(choice).casefold(): repr(choice) for choice in choices}
+    if nearest := difflib.get_close_matches(str(word).casefold(), known, n=1):
+        return f"did you mean {known[nearest[0]]}?"
+    return f"choose from {listing(known.values())}"
+
+
+def listing(items: Iterable[str], most: int = 12) -> str:
+    names = list(items)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

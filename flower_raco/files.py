@@ -1,0 +1,46 @@
+"""Writing files so that a crash leaves the old content or the new, never a part."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from flower_raco.errors import UserError
+
+SECRET_BYTES = 32
+
+
+def write_atomically(path: Path, content: bytes | str, *, secret: bool = False) -> None:
+    with _draft(path, content.encode() if isinstance(content, str) else content, secret) as draft:
+        draft.replace(path)
+
+
+def secret_at(path: Path) -> bytes:
+    """Random bytes kept in a file for its owner alone, made by whoever asks first."""
+    if not path.exists():
+        fresh = secrets.token_bytes(SECRET_BYTES)
+        with _draft(path, fresh, secret=True) as draft, suppress(FileExistsError):
+            path.hardlink_to(draft)
+    return read_secret(path)
+
+
+def read_secret(path: Path) -> bytes:
+    content = path.read_bytes()
+    if len(content) != SECRET_BYTES:
+        raise UserError(f"{path} is not a key: it must hold exactly {SECRET_BYTES} bytes")
+    return content
+
+
+@contextmanager
+def _draft(path: Path, content: bytes, secret: bool) -> Iterator[Path]:
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    draft.touch(0o600 if secret else 0o666, exist_ok=False)
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The job: everything public about a training, and the plan that follows from it."""

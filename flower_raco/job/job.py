@@ -1,0 +1,204 @@
+"""The job file."""
+
+import math
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import tomli_w
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+
+from flower_raco.constraints import named
+from flower_raco.constraints.algebra import Rows
+from flower_raco.constraints.base import Constraint
+from flower_raco.constraints.cells import SITE, Cells, crossings_for
+from flower_raco.constraints.custom import Custom
+from flower_raco.data.schema import Schema
+from flower_raco.errors import UserError
+from flower_raco.job.raco import FewRounds, Published
+from flower_raco.privacy.plan import MAX_EPSILON, MAX_SITES, Delta, SiteName, Trust
+from flower_raco.settings import FORMAT_VERSION, Settings, choose, read_toml
+
+MAX_CONSTRAINTS = 100
+
+_CONSTRAINTS: tuple[type[Constraint], ...] = (
+    named.DemographicParity,
+    named.EqualizedOdds,
+    named.EqualOpportunity,
+    named.AccuracyParity,
+    named.ParityRatio,
+    named.FalseNegativeRate,
+    named.FalsePositiveRate,
+    named.PositiveRate,
+    named.Precision,
+    named.Recall,
+    named.Coverage,
+    named.Churn,
+    Custom,
+)
+KINDS = {kind.model_fields["kind"].default: kind for kind in _CONSTRAINTS}
+VARIANTS: dict[str, type[Settings]] = {"default": FewRounds, "published": Published}
+
+
+class Privacy(Settings):
+    """The guarantee that a job asks for. An epsilon of infinity turns the noise off."""
+
+    epsilon: Annotated[float, Field(strict=True)]
+    delta: Delta
+    trust: Trust = "secure"
+    colluders: Annotated[int, Field(strict=True, ge=0)] = 1
+
+    def __init__(self, *given: float, **settings: Any) -> None:
+        super().__init__(
+            **dict(zip(("epsilon", "delta")[: len(given)], given, strict=True)), **settings
+        )
+
+    @field_validator("epsilon")
+    @classmethod
+    def _is_in_range(cls, epsilon: float) -> float:
+        if not (1e-3 <= epsilon <= MAX_EPSILON / 10 or epsilon == math.inf):
+            raise ValueError(
+                f"must lie between 0.001 and {MAX_EPSILON // 10}, or be inf for no noise"
+            )
+        return epsilon
+
+
+class Federation(Settings):
+    sites: tuple[SiteName, ...] | int | None = None
+    held_out: bool = False
+
+    @field_validator("sites", mode="before")
+    @classmethod
+    def _names_or_count(cls, sites: Any) -> Any:
+        if isinstance(sites, list | tuple) and all(isinstance(name, str) for name in sites):
+            if len(set(sites)) < len(sites):
+                raise ValueError("a site is named twice")
+        elif sites is not None and type(sites) is not int:
+            raise ValueError("must be a list of names, or a count")
+        count = len(sites) if isinstance(sites, list | tuple) else sites
+        if count is not None and not 1 <= count <= MAX_SITES:
+            raise ValueError(f"there must be between 1 and {MAX_SITES:,} sites")
+        return sites
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.sites if isinstance(self.sites, tuple) else ()
+
+    @property
+    def count(self) -> int | None:
+        return len(self.sites) if isinstance(self.sites, tuple) else self.sites
+
+
+class Model(Settings):
+    kind: Literal["linear"] = "linear"
+
+
+class Job(Settings):
+    """A training's public description, as in a job file."""
+
+    data: Schema
+    privacy: Privacy
+    constraints: Annotated[
+        tuple[
+            Annotated[
+                SerializeAsAny[Constraint], BeforeValidator(lambda t: choose(t, "kind", KINDS))
+            ],
+            ...,
+        ],
+        Field(max_length=MAX_CONSTRAINTS),
+    ] = ()
+    federation: Federation = Federation()
+    model: Model = Model()
+    strategy: Annotated[
+        FewRounds | Published, BeforeValidator(lambda t: choose(t, "variant", VARIANTS, "default"))
+    ] = FewRounds()
+
+    @model_validator(mode="after")
+    def _constraints_fit_the_data(self) -> Self:
+        # Until the sites are known, constraints that name one are taken at their word.
+        later = not self.federation.names
+        sites = self.federation.names or ("1", "2")
+        for number, constraint in enumerate(self.constraints, 1):
+            if not (later and isinstance(constraint, Custom) and SITE in constraint.columns):
+                self._compile(number, sites, crossings_for([self._groups(constraint)]))
+        return self
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], changes: Iterable[str] = ()) -> Self:
+        """Read a job file, with changes such as `"privacy.epsilon=3"`."""
+        table = read_toml(Path(path))
+        for change in changes:
+            _apply(change, table)
+        return cls.checked(table, path)
+
+    def replace(self, **tables: Any) -> Self:
+        """A copy in which these tables, such as `constraints` or `privacy`, are replaced."""
+        return self.checked({**dict(self), **tables}, "the job")
+
+    def to_toml(self) -> str:
+        """With every default spelled out, so that it means the same to a later version."""
+        table = {"format_version": FORMAT_VERSION, **self.model_dump(exclude_none=True)}
+        table["data"]["columns"] = {
+            name: column.model_dump(exclude_defaults=True)
+            for name, column in self.data.columns.items()
+        }
+        return tomli_w.dumps(table)
+
+    @property
+    def crossings(self) -> tuple[tuple[str, ...], ...]:
+        return crossings_for(map(self._groups, self.constraints))
+
+    def rows(self, sites: Sequence[str]) -> list[Rows]:
+        """Each constraint as arrays over the cells of a training with these sites."""
+        numbers = range(1, len(self.constraints) + 1)
+        return [self._compile(number, tuple(sites), self.crossings) for number in numbers]
+
+    def _groups(self, constraint: Constraint) -> list[str]:
+        if self.data.label in getattr(constraint, "by", ()):
+            raise UserError("constraints: `by` cannot be the label; rates are split by it already")
+        return [name for name in constraint.columns if name != self.data.label]
+
+    def _compile(
+        self, number: int, sites: tuple[str, ...], crossings: tuple[tuple[str, ...], ...]
+    ) -> Rows:
+        constraint = self.constraints[number - 1]
+        try:
+            return constraint.rows(Cells(self.data, crossings, sites))
+        except ValueError as error:
+            raise UserError(f"constraints[{number}] ({constraint.kind}): {error}") from None
+
+
+JobSource = Job | Mapping[str, Any] | str | PathLike[str]
+
+
+def as_job(source: JobSource) -> Job:
+    if isinstance(source, Job | Mapping):
+        return Job.checked(source, "the job")
+    return Job.load(source)
+
+
+def _apply(change: str, table: dict[str, Any]) -> None:
+    """Set a dotted key. A number picks from a list, counting from 1; a bare word is text."""
+    key, equals, text = change.partition("=")
+    if not equals:
+        raise UserError(f"--set {change}: write KEY=VALUE, as in privacy.epsilon=3")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text.strip()
+    *steps, last = key.strip().replace("[", ".").replace("]", "").split(".")
+    place: Any = table
+    try:
+        for step in steps:
+            if isinstance(place, list):
+                place = dict(enumerate(place, 1))[int(step)]
+            else:
+                place = place.setdefault(step, {})
+        place[last] = value
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise UserError(
+            f"--set {change}: the job has no table {'.'.join(steps)!r}; lists count from 1, "
+            "as in constraints.1.bound=0.02"
+        ) from None

@@ -1,0 +1,60 @@
+"""From a job to its plan. No data is involved."""
+
+import math
+
+from flower_raco.errors import UserError
+from flower_raco.job.job import Job
+from flower_raco.job.raco import release
+from flower_raco.privacy import accounting
+from flower_raco.privacy.plan import MAX_SITES, Plan, Release, Stage, Statistic
+
+_HELD_OUT_SHARES: dict[Statistic, float] = {"sizes": 0.03, "histogram": 0.07}
+
+
+def make_plan(job: Job, sites: int) -> Plan:
+    if job.federation.count not in (None, sites):
+        raise UserError(
+            f"federation.sites asks for {job.federation.count} sites, and the run has {sites}"
+        )
+    if sites > MAX_SITES:
+        raise UserError(f"the run has {sites:,} sites and the limit is {MAX_SITES:,}")
+    privacy = job.privacy
+
+    def stages_with(multiplier: accounting.Multiplier) -> list[Stage]:
+        if not job.federation.held_out:
+            return job.strategy.stages(multiplier, bool(job.constraints))
+        # Nothing shows that a held-out record is not a training record too, so it is charged.
+        rest = 1 - sum(_HELD_OUT_SHARES.values())
+        stages = job.strategy.stages(
+            lambda share, count, rate: multiplier(rest * share, count, rate), bool(job.constraints)
+        )
+        held_out = release("held_out", _HELD_OUT_SHARES, multiplier, records="held_out")
+        return [*stages, Stage(releases=(held_out,))]
+
+    stages = accounting.calibrate(stages_with, privacy.epsilon, privacy.delta)
+    plan = {
+        "data": job.data,
+        "crossings": job.crossings,
+        "stages": stages,
+        "epsilon": None if math.isinf(privacy.epsilon) else privacy.epsilon,
+        "delta": privacy.delta,
+        "trust": privacy.trust,
+        "colluders": privacy.colluders,
+        "sites": sites,
+        "invited": job.federation.names,
+    }
+    return Plan.checked(plan, "the plan")
+
+
+def noise_of(plan: Plan, name: str = "check") -> tuple[float, float]:
+    """The noise in a check's centred histogram, and in the cell sizes that go with it."""
+    check = plan.release(name)
+    return plan.sigma(check, "histogram"), plan.sigma(_with_sizes(plan, check), "sizes")
+
+
+def _with_sizes(plan: Plan, check: Release) -> Release:
+    return next(
+        release
+        for release, _ in plan.releases
+        if release.records == check.records and any(p.statistic == "sizes" for p in release.parts)
+    )

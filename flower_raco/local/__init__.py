@@ -1,0 +1,1 @@
+"""Training in one process, with the same strategy and ClientApp as any other run."""

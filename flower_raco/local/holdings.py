@@ -1,0 +1,101 @@
+"""The tables of a data holder who runs all the sites: read, checked, and dealt out."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import pandas as pd
+
+from flower_raco.client.simulated import InMemory, Simulator, site_names
+from flower_raco.client.site import Kind
+from flower_raco.data.encoding import encode, people_of
+from flower_raco.data.inspection import read_checked
+from flower_raco.data.reading import Source, describe
+from flower_raco.data.records import Records
+from flower_raco.errors import DataWarning, UserError
+from flower_raco.job.job import Job
+from flower_raco.privacy.plan import MAX_SITES
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """One table for each site, or one table to `split` among so many sites."""
+
+    job: Job
+    training: Sequence[Source]
+    held_out: Sequence[Source] = ()
+    split: int | None = None
+
+    def __post_init__(self) -> None:
+        if not self.training:
+            raise UserError("give at least one table to train on")
+        if self.split is not None and len(self.training) > 1:
+            raise UserError("--split deals out one table; several tables are sites already")
+        if not 1 <= self.count <= MAX_SITES:
+            raise UserError(f"there must be between 1 and {MAX_SITES:,} sites, not {self.count:,}")
+        if self.job.federation.count not in (None, self.count):
+            raise UserError(
+                f"federation.sites asks for {self.job.federation.count} sites and the run has "
+                f"{self.count}; give a table for each, or split one"
+            )
+        if len(self.held_out) not in (0, len(self.training)):
+            raise UserError("give one held-out table for each training table, in the same order")
+        if self.job.federation.held_out and not self.held_out:
+            raise UserError("the job has federation.held_out; give the tables with --held-out")
+        seen = [_identity(source) for source in self.training]
+        for at, source in enumerate(self.training):
+            if seen[at] in seen[:at]:
+                raise UserError(f"{describe(source)} is given twice, and would be charged once")
+
+    @property
+    def count(self) -> int:
+        return len(self.training) if self.split is None else self.split
+
+    @property
+    def names(self) -> list[str]:
+        files = [Path(s) for s in self.training if not isinstance(s, pd.DataFrame)]
+        return site_names(self.job.federation.names, files, self.count)
+
+    @property
+    def complete_job(self) -> Job:
+        """The job, with what the tables settle about the federation."""
+        return self.job.replace(federation={"sites": self.names, "held_out": bool(self.held_out)})
+
+    def stores(self, simulator: Simulator) -> list[InMemory]:
+        training = self._records(self.training, simulator, "training")
+        if not any(map(len, training)):
+            raise UserError(f"{describe(self.training[0])} has no rows to train on")
+        if not self.held_out:
+            return [InMemory(records) for records in training]
+        held_out = self._records(self.held_out, simulator, "held_out")
+        return [InMemory(*pair) for pair in zip(training, held_out, strict=True)]
+
+    def store(self, index: int, simulator: Simulator) -> InMemory:
+        """One site's records, without reading the other sites' tables."""
+        if self.split is not None:
+            return self.stores(simulator)[index]
+        own = [tables[index] for tables in (self.training, self.held_out) if tables]
+        return InMemory(*(self._records([table], simulator, "training")[0] for table in own))
+
+    def _records(self, sources: Sequence[Source], simulator: Simulator, use: Kind) -> list[Records]:
+        schema, records, people = self.job.data, [], set[object]()
+        for source in sources:
+            table = read_checked(source, schema)
+            records.append(encode(table, schema))
+            if schema.person and len(sources) > 1:
+                here = set(people_of(table, schema)) - {None}
+                if shared := here & people:
+                    warnings.warn(
+                        f"{describe(source)}: {len(shared):,} values of {schema.person!r} are at "
+                        "another site too; if they are the same people, they are protected less",
+                        DataWarning,
+                        stacklevel=2,
+                    )
+                people |= here
+        return records if self.split is None else simulator.deal(records[0], self.split, use)
+
+
+def _identity(source: Source) -> object:
+    return Path(source).resolve() if isinstance(source, str | PathLike) else id(source)

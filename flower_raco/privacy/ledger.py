@@ -1,0 +1,279 @@
+"""A site's durable account of what it has agreed to, spent and released.
+
+It is a SQLite file because Flower's own state is lost on a restart, and is saved only after a
+reply has left. Every check shares a transaction with the write that it guards.
+"""
+
+import math
+import secrets
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import Field
+
+from flower_raco.errors import UserError
+from flower_raco.privacy import accounting
+from flower_raco.privacy.plan import MAX_EPSILON, Delta, Plan, Trust
+from flower_raco.privacy.refusal import Code, Refusal
+from flower_raco.settings import FORMAT_VERSION, Positive, Settings, require_format
+
+Rule = Literal["sum", "gaussian"]
+
+_TABLES = """
+CREATE TABLE terms (rule TEXT NOT NULL, epsilon REAL, delta REAL, mu_squared REAL);
+CREATE TABLE plans (
+    training TEXT PRIMARY KEY, plan TEXT NOT NULL,
+    epsilon REAL NOT NULL, delta REAL NOT NULL, mu_squared REAL, charged_at TEXT);
+CREATE TABLE enrolments (
+    training TEXT NOT NULL, site TEXT NOT NULL, nonce TEXT NOT NULL,
+    roster BLOB, round INTEGER NOT NULL DEFAULT 0, request BLOB, reply BLOB,
+    PRIMARY KEY (training, site));
+"""
+_ROUNDING = 1 + 1e-9
+
+
+class Budget(Settings):
+    """What a data holder may spend, over all trainings together."""
+
+    epsilon: Annotated[Positive, Field(le=MAX_EPSILON)]
+    delta: Delta
+
+
+@dataclass(frozen=True)
+class Charge:
+    training: str
+    plan: Plan
+    epsilon: float
+    charged_at: str
+    rounds: int
+    """How many of the plan's rounds have been released."""
+
+
+@dataclass(frozen=True)
+class Statement:
+    rule: Rule
+    budget: Budget | None
+    epsilon: float
+    delta: float
+    charges: list[Charge]
+
+    @property
+    def weakest_trust(self) -> Trust | None:
+        modes = [charge.plan.trust for charge in self.charges]
+        return max(modes, key=get_args(Trust).index, default=None)
+
+
+class Ledger:
+    def __init__(self, path: Path | None) -> None:
+        """Open a ledger that exists. Without a path, start one in memory that has no limit."""
+        self.name = str(path or "the ledger")
+        with self._refusing_faults():
+            address = f"{path.resolve().as_uri()}?mode=rw" if path else ":memory:"
+            self._db = sqlite3.connect(address, uri=True, timeout=60, isolation_level=None)
+            if path is None:
+                _lay_out(self._db, "sum")
+            ((version,),) = self._db.execute("PRAGMA user_version")
+            ((health,),) = self._db.execute("PRAGMA quick_check(1)")
+        if version == 0 or health != "ok":
+            raise Refusal(Code.LEDGER, f"{self.name} is damaged or is no ledger; restore it")
+        require_format(version, self.name)
+
+    @classmethod
+    def create(cls, path: Path, budget: Budget | None, rule: Rule = "sum") -> Self:
+        try:
+            path.touch(0o600, exist_ok=False)
+        except OSError as error:
+            raise UserError(f"cannot make the ledger {path}: {error.strerror}") from None
+        database = sqlite3.connect(path, isolation_level=None)
+        _lay_out(database, rule)
+        database.close()
+        ledger = cls(path)
+        if budget:
+            ledger.set_budget(budget)
+        return ledger
+
+    def close(self) -> None:
+        self._db.close()
+
+    def set_budget(self, budget: Budget) -> None:
+        """Take the limit that the ledger's owner has set. What was spent stays spent."""
+        with self._transaction():
+            if self._one("SELECT epsilon, delta FROM terms") != (budget.epsilon, budget.delta):
+                allowance = accounting.gaussian_allowance(budget.epsilon, budget.delta)
+                self._db.execute(
+                    "UPDATE terms SET epsilon = ?, delta = ?, mu_squared = ?",
+                    (budget.epsilon, budget.delta, allowance),
+                )
+
+    def quote(self, plan: Plan) -> float:
+        """The plan's epsilon as computed here, if the budget has room. Nothing is recorded."""
+        cost = _cost(plan)
+        with self._transaction():
+            self._require_room(*cost)
+        return cost[0]
+
+    def enrol(self, training: str, site: str, plan: Plan) -> str:
+        """Agree to a plan that fits, and return the site's nonce. Nothing is charged yet."""
+        cost, text = _cost(plan), plan.model_dump_json()
+        with self._transaction():
+            known = self._one("SELECT plan, charged_at FROM plans WHERE training = ?", training)
+            if known and Plan.model_validate_json(known[0]) != plan:
+                raise Refusal(Code.CHANGED, "this training was enrolled with another plan")
+            if not (known and known[1]):
+                self._require_room(*cost)
+            self._db.execute(
+                "INSERT OR IGNORE INTO plans VALUES (?, ?, ?, ?, ?, NULL)", (training, text, *cost)
+            )
+            self._db.execute(
+                "INSERT OR IGNORE INTO enrolments (training, site, nonce) VALUES (?, ?, ?)",
+                (training, site, secrets.token_hex(16)),
+            )
+        return self.enrolment(training, site)[1]
+
+    def enrolment(self, training: str, site: str) -> tuple[str, str]:
+        """The plan that a site agreed to, as JSON, and the nonce that it gave."""
+        with self._refusing_faults():
+            row = self._one(
+                "SELECT plan, nonce FROM plans JOIN enrolments USING (training) "
+                "WHERE training = ? AND site = ?",
+                training,
+                site,
+            )
+        if row is None:
+            raise Refusal(Code.NOT_ENROLLED, f"{self.name} has no training {training}")
+        return row[0], row[1]
+
+    def repeat(self, training: str, site: str, number: int, request: bytes) -> bytes | None:
+        """The stored reply if this is the latest request again, or None if it is the next one."""
+        with self._refusing_faults():
+            latest, latest_request, stored = self._one(
+                "SELECT round, request, reply FROM enrolments WHERE training = ? AND site = ?",
+                training,
+                site,
+            )
+        if number == latest and request == latest_request:
+            return bytes(stored)
+        if number <= latest:
+            raise Refusal(Code.SPENT, f"round {number} has been released already")
+        if number != latest + 1:
+            raise Refusal(Code.UNPLANNED, f"round {number} was asked for after round {latest}")
+        return None
+
+    def record(
+        self, training: str, site: str, number: int, roster: bytes, request: bytes, reply: bytes
+    ) -> bytes:
+        """Record a round's reply, and return the bytes that may leave the site.
+
+        The first round charges the whole plan and fixes the roster. If another handler answered
+        the same request first, its reply is returned instead. `roster` and `request` are digests.
+        """
+        with self._transaction():
+            if (stored := self.repeat(training, site, number, request)) is not None:
+                return stored
+            (fixed,) = self._one(
+                "SELECT roster FROM enrolments WHERE training = ? AND site = ?", training, site
+            )
+            if fixed not in (None, roster):
+                raise Refusal(Code.ROSTER, "the roster has changed since the first round")
+            self._charge(training)
+            self._db.execute(
+                "UPDATE enrolments SET roster = ?, round = ?, request = ?, reply = ? "
+                "WHERE training = ? AND site = ?",
+                (roster, number, request, reply, training, site),
+            )
+        return reply
+
+    def statement(self) -> Statement:
+        with self._transaction():
+            rule, epsilon, delta = self._one("SELECT rule, epsilon, delta FROM terms")
+            spent = self._spent()
+            rows = self._db.execute(
+                "SELECT training, plan, epsilon, charged_at, MAX(round) FROM plans "
+                "JOIN enrolments USING (training) WHERE charged_at IS NOT NULL "
+                "GROUP BY training ORDER BY charged_at, plans.rowid"
+            ).fetchall()
+        charges = [Charge(row[0], Plan.model_validate_json(row[1]), *row[2:]) for row in rows]
+        budget = None if epsilon is None else Budget(epsilon=epsilon, delta=delta)
+        if rule == "gaussian" and budget:
+            return Statement(
+                rule, budget, accounting.gaussian_epsilon(spent[2], delta), delta, charges
+            )
+        return Statement(rule, budget, spent[0], spent[1], charges)
+
+    def _charge(self, training: str) -> None:
+        *cost, charged_at = self._one(
+            "SELECT epsilon, delta, mu_squared, charged_at FROM plans WHERE training = ?", training
+        )
+        if charged_at is None:
+            self._require_room(*cost)
+            self._db.execute(
+                "UPDATE plans SET charged_at = datetime('now') WHERE training = ?", (training,)
+            )
+
+    def _require_room(self, epsilon: float, delta: float, mu_squared: float | None) -> None:
+        rule, *limits = self._one("SELECT rule, epsilon, delta, mu_squared FROM terms")
+        if limits[0] is None:
+            return
+        spent = self._spent()
+        if rule == "sum":
+            fits = all(
+                before + cost <= limit * _ROUNDING
+                for before, cost, limit in zip(spent, (epsilon, delta), limits, strict=False)
+            )
+            left = f"epsilon {limits[0] - spent[0]:.4g} and delta {limits[1] - spent[1]:.3g}"
+        elif mu_squared is None:
+            raise Refusal(Code.BUDGET, f"{self.name} takes only unsampled Gaussian releases")
+        else:
+            fits = spent[2] + mu_squared <= limits[2] * _ROUNDING
+            left = f"{1 - spent[2] / limits[2]:.1%} of its budget"
+        if not fits:
+            raise Refusal(
+                Code.BUDGET,
+                f"the plan costs epsilon {epsilon:.4g} and delta {delta:.3g}, "
+                f"and {self.name} has {left} left",
+            )
+
+    def _spent(self) -> tuple[float, float, float]:
+        spent: tuple[float, float, float] = self._one(
+            "SELECT TOTAL(epsilon), TOTAL(delta), TOTAL(mu_squared) FROM plans "
+            "WHERE charged_at IS NOT NULL"
+        )
+        return spent
+
+    def _one(self, query: str, *values: object) -> Any:
+        rows = self._db.execute(query, values).fetchall()
+        return rows[0] if rows else None
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._refusing_faults(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
+    @contextmanager
+    def _refusing_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise Refusal(Code.LEDGER, f"cannot use {self.name}: {error}") from None
+
+
+def _lay_out(database: sqlite3.Connection, rule: Rule) -> None:
+    database.executescript(_TABLES)
+    database.execute("INSERT INTO terms (rule) VALUES (?)", (rule,))
+    database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _cost(plan: Plan) -> tuple[float, float, float | None]:
+    """Epsilon, delta and mu^2, worked out from the releases and not from what the plan claims."""
+    releases = tuple(plan.releases)
+    epsilon = accounting.epsilon_of(releases, plan.delta)
+    # The slack lets two machines' accountants differ in rounding; the ledger keeps its own figure.
+    if epsilon > (plan.epsilon or math.inf) * 1.001:
+        claim = f"the plan claims epsilon {plan.epsilon:.4g} and costs {epsilon:.4g}"
+        raise Refusal(Code.NOISE, claim)
+    return epsilon, plan.delta, accounting.mu_squared(releases)

@@ -1,0 +1,177 @@
+"""The plan: every release that a training makes, and its noise. It is frozen and public."""
+
+import hashlib
+import math
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from flower_raco.constraints.cells import Cells
+from flower_raco.data.schema import Schema
+from flower_raco.settings import Count, Number, Positive, Settings, Share
+
+MAX_SITES = 1_000
+MAX_ROUNDS = 250_000
+MAX_EPSILON = 10_000
+
+Trust = Literal["local", "secure", "trusted"]
+"""From the strongest to the weakest."""
+Statistic = Literal["sizes", "moments", "gradient", "histogram", "soft_histogram"]
+
+
+def _printable(name: str) -> str:
+    if not name.strip() or not name.isprintable():
+        raise ValueError("a site's name must be printable text")
+    return name
+
+
+SiteName = Annotated[str, Field(max_length=100), AfterValidator(_printable)]
+Delta = Annotated[Number, Field(ge=1e-14, lt=1)]
+
+
+class Part(Settings):
+    """A sum over records, and its share of its release's 1 / multiplier^2."""
+
+    statistic: Statistic
+    share: Annotated[Share, Field(ge=1e-6)] = 1.0
+
+
+class Release(Settings):
+    """One Poisson sample and the sums over it, which together are one mechanism."""
+
+    name: Annotated[str, Field(pattern=r"^[a-z_]{1,30}$")]
+    parts: Annotated[tuple[Part, ...], Field(min_length=1)]
+    noise_multiplier: Annotated[Number, Field(ge=0, le=1e9)]
+    mechanism: Literal["gaussian", "laplace"] = "gaussian"
+    sample_rate: Annotated[Share, Field(ge=1e-6)] = 1.0
+    records: Literal["training", "held_out"] = "training"
+
+    @model_validator(mode="after")
+    def _is_one_mechanism(self) -> Self:
+        statistics = [part.statistic for part in self.parts]
+        if len(set(statistics)) < len(statistics):
+            raise ValueError("a statistic is listed twice")
+        if sum(part.share for part in self.parts) > 1 + 1e-12:
+            raise ValueError("the parts' shares add up to more than 1")
+        if self.mechanism == "laplace" and statistics != ["soft_histogram"]:
+            raise ValueError("only a soft histogram, on a sample of its own, takes Laplace noise")
+        return self
+
+
+class Stage(Settings):
+    """Releases that are made in turn, `count` times over."""
+
+    releases: Annotated[tuple[Release, ...], Field(min_length=1, max_length=4)]
+    count: Count = 1
+
+
+class Plan(Settings):
+    format_version: Literal[1] = 1
+    data: Schema
+    crossings: Annotated[tuple[tuple[str, ...], ...], Field(min_length=1, max_length=100)]
+    stages: Annotated[tuple[Stage, ...], Field(min_length=1, max_length=100)]
+    epsilon: Annotated[Positive, Field(le=MAX_EPSILON)] | None
+    """What the planner says that the releases cost, or None without noise. Sites check it."""
+    delta: Delta
+    trust: Trust
+    colluders: Annotated[int, Field(strict=True, ge=0)]
+    sites: Annotated[Count, Field(le=MAX_SITES)]
+    invited: tuple[SiteName, ...] = ()
+    """The sites' names, if the job gives them."""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.rounds > MAX_ROUNDS:
+            raise ValueError(f"it has {self.rounds:,} rounds and the limit is {MAX_ROUNDS:,}")
+        if self.invited and not len(self.invited) == len(set(self.invited)) == self.sites:
+            raise ValueError("it must name each of its sites once")
+        if len({release.name for release, _ in self.releases}) < len(self.releases):
+            raise ValueError("two releases have the same name")
+        _ = self.layout
+        return self
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.model_dump_json().encode()).digest()
+
+    @cached_property
+    def layout(self) -> Cells:
+        """The cells, with numbers in place of the names that sites give at enrolment."""
+        return self.cells(self.invited or tuple(map(str, range(1, self.sites + 1))))
+
+    def cells(self, sites: tuple[str, ...]) -> Cells:
+        return Cells(self.data, self.crossings, sites)
+
+    @property
+    def releases(self) -> list[tuple[Release, int]]:
+        """Each kind of release, and how often it is made."""
+        return [(release, stage.count) for stage in self.stages for release in stage.releases]
+
+    @property
+    def rounds(self) -> int:
+        return sum(count for _, count in self.releases)
+
+    def release(self, name: str) -> Release:
+        return next(release for release, _ in self.releases if release.name == name)
+
+    def release_in(self, round_number: int) -> Release:
+        """What a round releases. Rounds count from 1."""
+        index = round_number - 1
+        for stage in self.stages:
+            if 0 <= index < (length := stage.count * len(stage.releases)):
+                return stage.releases[index % len(stage.releases)]
+            index -= length
+        raise IndexError(f"the plan has no round {round_number}")
+
+    def shape(self, statistic: Statistic) -> tuple[int, ...]:
+        match statistic:
+            case "sizes":
+                return (self.layout.count,)
+            case "moments":
+                return (self.data.width, self.data.width)
+            case "gradient":
+                return (self.data.outputs, self.data.width)
+            case "histogram" | "soft_histogram":
+                return self.layout.shape
+
+    def sensitivity(self, release: Release, statistic: Statistic) -> float:
+        """The most that one person moves a sum: in L2 norm, or in L1 norm for Laplace noise."""
+        partitions = len(self.crossings)  # A record is counted once in each.
+        match statistic:
+            case "moments" | "gradient":
+                return 1.0
+            case "histogram":
+                return math.sqrt(partitions * (1 - 1 / len(self.data.classes)))
+            case "sizes" | "soft_histogram":
+                return partitions if release.mechanism == "laplace" else math.sqrt(partitions)
+
+    def scale(self, release: Release, statistic: Statistic) -> float:
+        """The deviation of the Gaussian noise, or the scale of the Laplace, that a part needs."""
+        share = next(part.share for part in release.parts if part.statistic == statistic)
+        return self.sensitivity(release, statistic) * release.noise_multiplier / math.sqrt(share)
+
+    @property
+    def site_share(self) -> float:
+        """How much of the needed noise's variance each site adds."""
+        match self.trust:
+            case "local":
+                return 1.0
+            case "secure":
+                return 1 / max(1, self.sites - self.colluders)
+            case "trusted":
+                return 0.0
+
+    @property
+    def server_share(self) -> float:
+        return 1.0 if self.trust == "trusted" else 0.0
+
+    @property
+    def is_masked(self) -> bool:
+        return self.trust == "secure" and self.sites > 1
+
+    def sigma(self, release: Release, statistic: Statistic) -> float:
+        """The standard deviation of all the noise in each coordinate of the sites' total."""
+        shares = self.sites * self.site_share + self.server_share
+        unit_variance = 2 if release.mechanism == "laplace" else 1
+        return self.scale(release, statistic) * math.sqrt(shares * unit_variance)

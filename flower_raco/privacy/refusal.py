@@ -1,0 +1,33 @@
+"""Why a site says no. Only a fixed code leaves it; the details stay in its own log."""
+
+from enum import Enum
+
+from flower_raco.errors import UserError
+
+
+class Code(Enum):
+    """Each value is the sentence that the coordinator is shown."""
+
+    NO_SITE_FILE = "it has no usable site file"
+    SIMULATION = "it is a real site, and the app is one for simulations"
+    NOT_INVITED = "the job does not name it"
+    MALFORMED = "the message was malformed or too large"
+    DATA = "its data does not fit the job; its operator can run `flower-raco site check`"
+    BUDGET = "the plan does not fit its lifetime budget"
+    NOISE = "the plan has less noise than its epsilon needs"
+    TRUST = "it does not allow this trust mode"
+    COLLUDERS = "the plan allows for fewer colluders than it requires"
+    PERSON = "the job's `person` is not the one that it protects"
+    ROSTER = "it cannot verify the roster; it must pin the key of every other site"
+    LEDGER = "its ledger cannot be used"
+    NOT_ENROLLED = "it has not enrolled in this training"
+    CHANGED = "it enrolled in this training with another plan"
+    SPENT = "it has already released this round for another request"
+    UNPLANNED = "the round is not the plan's next"
+    FAULT = "it failed; the details are in its own log"
+
+
+class Refusal(UserError):
+    def __init__(self, code: Code, detail: str = "") -> None:
+        super().__init__(detail or code.value)
+        self.code = code

@@ -1,0 +1,144 @@
+"""All that passes between the coordinator and a site, and how it is checked on arrival.
+
+The coordinator sends an `Invitation` and then one `Request` a round. A site answers with an
+`Enrolment`, a vector whose length the plan fixes, or a `Declined` that holds a fixed code.
+"""
+
+import hashlib
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from flwr.app import ConfigRecord, RecordDict
+from pydantic import Field, TypeAdapter
+from safetensors import SafetensorError
+
+from flower_raco.arrays import Floats, pack, unpack
+from flower_raco.privacy.plan import MAX_SITES, Plan, SiteName
+from flower_raco.privacy.refusal import Code, Refusal
+from flower_raco.settings import Count, Settings
+
+ENROL, RELEASE = "query.enrol", "train"
+"""Flower's message types."""
+DECLINED = 4_200
+"""The code of a Flower error whose reason is a `Declined`."""
+
+MAX_HEADER_BYTES = 4 * 2**20
+MAX_BODY_BYTES = 64 * 2**20
+LARGEST = 1e12
+"""No number in a query is larger, so that norms neither overflow nor vanish before clipping."""
+
+_RECORD = "flower-raco"
+_Token = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+PublicKey = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Header(Settings):
+    format_version: Literal[1] = 1
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json().encode()
+
+    @classmethod
+    def from_bytes(cls, text: bytes) -> Self:
+        try:
+            return cls.model_validate_json(text)
+        except ValueError as error:
+            raise Refusal(Code.MALFORMED, f"a malformed {cls.__name__}: {error}") from None
+
+
+class Invitation(Header):
+    training: _Token
+    plan: Plan
+
+
+class Enrolment(Header):
+    site: SiteName
+    key: PublicKey
+    nonce: _Token
+    seeded: bool
+
+
+class Declined(Header):
+    site: SiteName | None
+    code: Annotated[str, Field(pattern="^(" + "|".join(code.name for code in Code) + ")$")]
+
+
+Roster = Annotated[tuple[Enrolment, ...], Field(min_length=1, max_length=MAX_SITES)]
+_ROSTER: TypeAdapter[Roster] = TypeAdapter(Roster)
+
+
+class Round(Header):
+    training: _Token
+    number: Annotated[Count, Field(le=2**31)]
+    roster: Roster
+
+    @property
+    def roster_digest(self) -> bytes:
+        return hashlib.sha256(_ROSTER.dump_json(self.roster)).digest()
+
+
+@dataclass(frozen=True, eq=False)
+class Query:
+    """The public state on which a round's sums depend. None of it changes a sensitivity."""
+
+    parameters: Floats
+    prices: Floats | None = None
+    """What predicting each class costs a record in each cell."""
+    basis: Floats | None = None
+    """Rows are multiplied by this before their gradients are clipped."""
+    clip: float = 1.0
+    temperature: float = 1.0
+    sharpness: float = 1.0
+
+    def to_bytes(self) -> bytes:
+        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        return pack({k: np.asarray(v, np.float64) for k, v in given.items() if v is not None})
+
+    @classmethod
+    def from_bytes(cls, body: bytes, plan: Plan) -> Self:
+        scalars = ("clip", "temperature", "sharpness")
+        shapes = dict.fromkeys(scalars, ()) | {
+            "parameters": plan.shape("gradient"),
+            "prices": plan.shape("histogram"),
+            "basis": plan.shape("moments"),
+        }
+        try:
+            arrays = unpack(body)
+        except (SafetensorError, ValueError, TypeError, KeyError) as error:
+            raise Refusal(Code.MALFORMED, f"a malformed query: {error}") from None
+        for name in {"parameters", *scalars, *arrays}:
+            array = arrays.get(name)
+            if array is None or array.shape != shapes.get(name) or array.dtype != np.float64:
+                raise Refusal(Code.MALFORMED, f"the query's {name!r} does not fit the plan")
+            least = 1 / LARGEST if name in scalars else -LARGEST
+            if not ((least <= array) & (array <= LARGEST)).all():
+                raise Refusal(Code.MALFORMED, f"the query's {name!r} is out of range")
+        return cls(**{k: float(v) if k in scalars else v for k, v in arrays.items()})  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """A message's content. Raw bytes cost Flower far less than its array records do."""
+
+    header: bytes = b""
+    body: bytes = b""
+
+    @cached_property
+    def digest(self) -> bytes:
+        parts = hashlib.sha256(self.header).digest() + hashlib.sha256(self.body).digest()
+        return hashlib.sha256(parts).digest()
+
+    def to_content(self) -> RecordDict:
+        return RecordDict({_RECORD: ConfigRecord({"header": self.header, "body": self.body})})
+
+    @classmethod
+    def from_content(cls, content: RecordDict) -> Self:
+        record = content.get(_RECORD)
+        header, body = (record.get(key) if record else None for key in ("header", "body"))
+        if not (isinstance(header, bytes) and isinstance(body, bytes)):
+            raise Refusal(Code.MALFORMED, "the message is not one of flower-raco's")
+        if len(header) > MAX_HEADER_BYTES or len(body) > MAX_BODY_BYTES:
+            raise Refusal(Code.MALFORMED, "the message is too large")
+        return cls(header, body)

@@ -1,0 +1,1 @@
+"""What a training leaves: its model, history and report."""

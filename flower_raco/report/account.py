@@ -1,0 +1,59 @@
+"""A ledger's statement, for its owner."""
+
+from rich.console import Group
+
+from flower_raco.privacy.ledger import Statement
+from flower_raco.report.assessment import Json
+from flower_raco.report.statement import releases_of
+from flower_raco.report.text import plain, table
+
+
+def account_of(statement: Statement) -> Json:
+    return {
+        "rule": statement.rule,
+        "budget": statement.budget and statement.budget.model_dump(),
+        "spent": {"epsilon": statement.epsilon, "delta": statement.delta},
+        "weakest_trust": statement.weakest_trust,
+        "plans": [
+            {
+                "training": charge.training,
+                "charged": charge.charged_at,
+                "epsilon": charge.epsilon,
+                "delta": charge.plan.delta,
+                "trust": charge.plan.trust,
+                "sites": charge.plan.sites,
+                "colluders": charge.plan.colluders,
+                "person": charge.plan.data.person,
+                "rounds": charge.plan.rounds,
+                "rounds_released": charge.rounds,
+                "releases": releases_of(charge.plan),
+            }
+            for charge in statement.charges
+        ],
+    }
+
+
+def describe(account: Json) -> Group:
+    budget, spent = account["budget"], account["spent"]
+    limit = f"epsilon {budget['epsilon']:g}, delta {budget['delta']:g}" if budget else "no limit"
+    head = plain(f"Lifetime budget: {limit} (rule {account['rule']}).")
+    if not account["plans"]:
+        return Group(head, "Nothing is spent.")
+    rows = (
+        (
+            plan["training"][:12],
+            plan["charged"],
+            f"{plan['epsilon']:.4g}",
+            f"{plan['delta']:g}",
+            plan["trust"],
+            f"{plan['rounds_released']} of {plan['rounds']}",
+        )
+        for plan in account["plans"]
+    )
+    total = f"Spent: epsilon {spent['epsilon']:.4g}, delta {spent['delta']:.3g}"
+    return Group(
+        head,
+        plain(f"{total}; weakest trust mode: {account['weakest_trust']}.", "bold"),
+        "",
+        table(("Training", "Charged (UTC)", "Epsilon", "Delta", "Trust", "Rounds"), rows),
+    )

@@ -1,0 +1,99 @@
+"""A run's folder: who may write there, and when a run counts as finished."""
+
+import os
+import shutil
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from flower_raco.errors import UserError
+from flower_raco.files import write_atomically
+
+REPORT = "report.json"
+FILES = ("model.safetensors", "job.toml", "history.csv", "report.html", REPORT)
+"""In the order of writing: a folder that has the last is finished."""
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.safetensors"
+
+    @property
+    def scratch(self) -> Path:
+        """The keys and stored replies of simulated sites, until the run finishes."""
+        return self.path / ".sites"
+
+    @classmethod
+    @contextmanager
+    def claimed(
+        cls, out: "str | PathLike[str] | RunFolder | None", resume: bool = False
+    ) -> Iterator["RunFolder"]:
+        """Make sure, before anything is spent, that a run can be written here and ruins none."""
+        if isinstance(out, RunFolder):
+            yield out
+            return
+        if out is None:
+            raise UserError("resuming needs the folder of the stopped run")
+        folder = cls(Path(out))
+        is_new = not os.path.lexists(folder.path)
+        try:
+            with folder._locked():
+                folder._check(resume)
+                try:
+                    yield folder
+                finally:
+                    if not folder.checkpoint.exists():
+                        shutil.rmtree(folder.scratch, ignore_errors=True)
+        finally:
+            if is_new:
+                with suppress(OSError):
+                    folder.path.rmdir()
+
+    def finish(self, files: Mapping[str, bytes | str]) -> None:
+        for name in FILES:
+            write_atomically(self.path / name, files[name])
+        self.checkpoint.unlink(missing_ok=True)
+
+    def _check(self, resume: bool) -> None:
+        if (self.path / REPORT).exists():
+            raise UserError(
+                f"{self.path} holds a finished run, whose budget is spent; choose another folder"
+            )
+        if resume and not self.checkpoint.exists():
+            raise UserError(f"{self.path} holds no stopped run to resume")
+        if not resume and self.checkpoint.exists():
+            raise UserError(
+                f"{self.path} holds a stopped run; resume it at no new cost, "
+                "or choose another folder"
+            )
+        for name in () if resume else FILES:
+            if (self.path / name).exists():
+                raise UserError(f"the run would replace {self.path / name}; choose another folder")
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """SQLite's lock works on every system, and ends with the process that holds it."""
+        path = self.path / ".lock"
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        except OSError as error:
+            raise UserError(f"cannot write to {self.path}: {error.strerror}") from None
+        with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as lock:
+            try:
+                lock.execute("PRAGMA journal_mode = OFF")
+                lock.execute("BEGIN EXCLUSIVE")
+            except sqlite3.OperationalError:
+                raise UserError(f"another training is running in {self.path}") from None
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    path.unlink()

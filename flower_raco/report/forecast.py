@@ -1,0 +1,93 @@
+"""What a job will release and what it can resolve, worked out without any data."""
+
+import math
+
+from rich.console import Group, RenderableType
+
+from flower_raco.constraints.resolution import smallest_group
+from flower_raco.job.job import Job
+from flower_raco.job.planning import make_plan, noise_of
+from flower_raco.report import statement
+from flower_raco.report.assessment import Json
+from flower_raco.report.text import plain, table
+
+
+def forecast(job: Job, sites: int, rows: int | None) -> Json:
+    plan = make_plan(job, sites)
+    constraints = []
+    for each in job.rows(plan.layout.sites):
+        resolution = smallest_group(each, *noise_of(plan))
+        size = math.ceil(resolution.size) if math.isfinite(resolution.size) else None
+        constraints.append(
+            {
+                "name": each.name,
+                "bound": each.bound,
+                "smallest_group": size,
+                "of": resolution.counted,
+            }
+        )
+    return {
+        "epsilon": plan.epsilon,
+        "delta": plan.delta,
+        "trust": plan.trust,
+        "colluders": plan.colluders,
+        "person": job.data.person,
+        "sites": sites,
+        "rows": rows,
+        "exchanges": plan.rounds + 1,
+        "releases": statement.releases_of(plan),
+        "constraints": constraints,
+    }
+
+
+def describe(found: Json) -> Group:
+    cost = "NOT PRIVATE: the noise is off"
+    if found["epsilon"]:
+        unit = statement.unit(found)
+        cost = f"Epsilon {found['epsilon']:g}, delta {found['delta']:g} for each {unit}"
+    sites = f"{found['sites']} sites" if found["sites"] > 1 else "one site"
+    parts: list[RenderableType] = [
+        plain(f"{cost}; {sites}; {found['exchanges']} exchanges, enrolment included.", "bold"),
+        plain(statement.trusted(found["trust"], found["sites"], found["colluders"])),
+        "",
+        table(
+            ("Release", "Times", "Noise", "Sample rate", "Multiplier", "Sum", "Noise in the total"),
+            (row for release in found["releases"] for row in _release_rows(release)),
+        ),
+    ]
+    if found["constraints"]:
+        rows = (_resolution_row(entry, found["rows"]) for entry in found["constraints"])
+        parts += [
+            "",
+            table(("Constraint", "Bound", "Smallest group that it resolves"), rows),
+            "",
+            "A smaller group is still trained for, but its verdict will often be undecided.",
+        ]
+    return Group(*parts)
+
+
+def _release_rows(release: Json) -> list[tuple[object, ...]]:
+    head = (
+        release["name"],
+        release["count"],
+        release["mechanism"],
+        f"{release['sample_rate']:g}",
+        f"{release['noise_multiplier']:.4g}",
+    )
+    return [
+        (
+            *(("",) * 5 if at else head),
+            statement.STATISTICS[p["statistic"]],
+            f"{p['total_noise']:.4g}",
+        )
+        for at, p in enumerate(release["parts"])
+    ]
+
+
+def _resolution_row(entry: Json, rows: int | None) -> tuple[object, ...]:
+    size = entry["smallest_group"]
+    words = "none: the bound leaves no room" if size is None else f"{size:,} {entry['of']}"
+    if size and rows:
+        share = f"{size / rows:.1%} of" if size <= rows else "more than all"
+        words += f" ({share} {rows:,} rows)"
+    return entry["name"], f"{entry['bound']:g}", words

@@ -1,0 +1,138 @@
+"""A finished training: use its model, read its report, save it and open it again."""
+
+import json
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from safetensors import SafetensorError
+
+from flower_raco.arrays import Floats, pack, unpack
+from flower_raco.constraints.cells import Cells
+from flower_raco.constraints.histogram import SampledHistogram, count_predictions
+from flower_raco.data.encoding import encode, encode_inputs
+from flower_raco.data.inspection import read_checked
+from flower_raco.data.reading import Source, describe, sources_in
+from flower_raco.data.records import Records
+from flower_raco.errors import UserError
+from flower_raco.gradients import loss
+from flower_raco.job.job import Job
+from flower_raco.report import html, text
+from flower_raco.report.assessment import Json, assess_rows
+from flower_raco.report.folder import REPORT, RunFolder
+from flower_raco.report.model import from_state_dict, to_state_dict
+from flower_raco.report.plots import draw_curves
+from flower_raco.settings import FORMAT_VERSION, require_format
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_CHUNK_ROWS = 100_000
+
+
+class Run:
+    """`report` is report.json and `history` is history.csv. Both hold only released values."""
+
+    def __init__(self, job: Job, parameters: Floats, report: Json, history: pd.DataFrame) -> None:
+        self.job, self.parameters, self.report, self.history = job, parameters, report, history
+
+    def predict(self, data: Source) -> pd.DataFrame:
+        """For each row, its `prediction` and each class's probability. It needs only features."""
+        schema = self.job.data
+        table = read_checked(data, schema, list(schema.features))
+        chunks = [
+            table.iloc[at : at + _CHUNK_ROWS] for at in range(0, len(table) or 1, _CHUNK_ROWS)
+        ]
+        logits = np.hstack([self.parameters @ encode_inputs(chunk, schema).T for chunk in chunks])
+        classes = pd.Series(schema.classes, dtype=object)
+        classes = classes.infer_objects() if classes.map(type).nunique() == 1 else classes
+        shares = zip(schema.classes, loss.probabilities(logits), strict=True)
+        return pd.DataFrame(
+            {
+                "prediction": classes.iloc[loss.predictions(logits)].array,
+                **{f"probability_{value}": share for value, share in shares},
+            },
+            index=table.index,
+        )
+
+    def evaluate(self, data: Source | Sequence[Source]) -> Json:
+        """Exact figures on labelled data, with sampling intervals. They are not private.
+
+        For constraints by site, give one table for each site, in the report's order.
+        """
+        return measure(self, [labelled(source, self.job) for source in sources_in(data)])
+
+    def plot(self) -> "Figure":
+        """Draw accuracy, and each constraint's figure and multiplier, by round."""
+        from matplotlib import pyplot
+
+        figure = draw_curves(pyplot.figure(), self.history, self.report)
+        if "inline" in pyplot.get_backend():
+            pyplot.close(figure)  # A notebook would show it twice: once drawn and once returned.
+        return figure
+
+    def files(self) -> dict[str, bytes | str]:
+        version = {"format_version": str(FORMAT_VERSION)}
+        return {
+            "model.safetensors": pack(to_state_dict(self.parameters), version),
+            "job.toml": self.job.to_toml(),
+            "history.csv": self.history.to_csv(index=False, lineterminator="\n"),
+            "report.html": html.page(self.report, self.history),
+            REPORT: json.dumps(self.report, indent=2, allow_nan=False) + "\n",
+        }
+
+    def save(self, out: str | PathLike[str]) -> None:
+        """Write the run's folder. One that holds a run already is refused."""
+        with RunFolder.claimed(out) as folder:
+            folder.finish(self.files())
+
+    @staticmethod
+    def load(path: str | PathLike[str]) -> "Run":
+        folder = Path(path)
+        if not (folder / REPORT).is_file():
+            stopped = RunFolder(folder).checkpoint.exists()
+            advice = "resume its training first" if stopped else f"it has no {REPORT}"
+            raise UserError(f"{folder} holds no finished run; {advice}")
+        try:
+            report = json.loads((file := folder / REPORT).read_bytes())
+            require_format(report["format_version"], file)
+            if not all(isinstance(name, str) for name in report["site_names"]):
+                raise ValueError("site_names must be text")
+            job = Job.load(folder / "job.toml")
+            history = pd.read_csv(file := folder / "history.csv", float_precision="round_trip")
+            state = unpack((file := folder / "model.safetensors").read_bytes())
+        except UserError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+            raise UserError(f"cannot read {file}: {error!r}") from None
+        return Run(job, from_state_dict(state, job.data, file), report, history)
+
+    def __repr__(self) -> str:
+        return text.as_string(text.summary(self.report))
+
+    def _repr_html_(self) -> str:
+        return html.notebook_summary(self.report)
+
+
+def labelled(source: Source, job: Job) -> Records:
+    """A table to measure a model on."""
+    records = encode(read_checked(source, job.data), job.data)
+    if not len(records):
+        raise UserError(f"{describe(source)} has no rows")
+    return records
+
+
+def measure(run: Run, tables: Sequence[Records]) -> Json:
+    sites = tuple(run.report["site_names"])
+    cells = Cells(run.job.data, run.job.crossings, sites)
+    homes = sites if len(tables) == len(sites) else [None] * len(tables)
+    mass = np.zeros(cells.shape)
+    for records, site in zip(tables, homes, strict=True):
+        located = cells.locate(records.labels, records.codes, site)
+        predicted = loss.predictions(run.parameters @ records.inputs.T)
+        mass += count_predictions(located, predicted, records.weights, cells.shape)
+    found = assess_rows(run.job.rows(sites), SampledHistogram(mass), cells)
+    return {"format_version": FORMAT_VERSION, "private": False, "note": text.OUTSIDE, **found}

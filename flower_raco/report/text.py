@@ -1,0 +1,84 @@
+"""Results as text. Users' words pass through `Text`, so they are never read as markup."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from flower_raco.report.assessment import Json
+from flower_raco.report.statement import spent
+
+OUTSIDE = "Exact figures, outside the privacy guarantee. The intervals allow for sampling."
+_STYLES = {"met": "green", "missed": "bold red", "undecided": "yellow"}
+
+
+def plain(words: object, style: str = "") -> Text:
+    """Without control characters, which a terminal would obey."""
+    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(words)), style)
+
+
+def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for title in titles:
+        result.add_column(plain(title), overflow="fold")
+    for row in rows:
+        result.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    return result
+
+
+def figure(value: float | None) -> str:
+    return "unknown" if value is None else f"{value:.3f}"
+
+
+def interval(ends: Sequence[float]) -> str:
+    return f"{ends[0]:.3f} to {ends[1]:.3f}"
+
+
+def assessment(heading: str, found: Json) -> Group:
+    accuracy = found["accuracy"]
+    rows: list[Sequence[object]] = [
+        (
+            entry["name"],
+            f"{entry['limit']} {entry['bound']:g}",
+            figure(entry["estimate"]),
+            interval(entry["interval"]),
+            plain(entry["verdict"], _STYLES[entry["verdict"]]),
+        )
+        for entry in found["constraints"]
+    ]
+    rows.append(("accuracy", "", figure(accuracy["estimate"]), interval(accuracy["interval"]), ""))
+    advice = [f"{e['name']}: {e['advice']}" for e in found["constraints"] if e.get("advice")]
+    notes = [part for note in (*advice, *found["warnings"]) for part in ("", plain(note))]
+    titles = ("", "Bound", "Estimate", "95% interval", "Verdict")
+    return Group(plain(heading, "bold"), table(titles, rows), *notes)
+
+
+def summary(report: Json) -> Group:
+    def parts() -> Iterator[RenderableType]:
+        yield assessment("Private check on the training records", report)
+        if "held_out" in report:
+            yield ""
+            yield assessment("Private check on the held-out records", report["held_out"])
+        sites = (
+            f"{report['sites']} sites, trust {report['trust']}"
+            if report["sites"] > 1
+            else "One site"
+        )
+        yield ""
+        yield plain(spent(report), "" if report["private"] else "bold red")
+        yield plain(f"{sites}, {report['exchanges']} exchanges.")
+
+    return Group(*parts())
+
+
+def evaluation(found: Json, name: str) -> Group:
+    return Group(assessment(f"{name} ({found['records']:,} records)", found), "", OUTSIDE)
+
+
+def as_string(renderable: RenderableType) -> str:
+    console = Console(width=100, color_system=None, force_jupyter=False)
+    with console.capture() as capture:
+        console.print(renderable)
+    return "\n".join(line.rstrip() for line in capture.get().splitlines())

@@ -1,0 +1,1 @@
+"""The coordinator: it sends requests and post-processes the sums that come back."""

@@ -1,0 +1,1 @@
+"""RaCO-DP: descent in the parameters and ascent in the constraints' multipliers."""

@@ -1,0 +1,45 @@
+"""What the server makes of the survey's noisy feature moments."""
+
+import math
+
+import numpy as np
+
+from flower_raco.arrays import Floats
+from flower_raco.server.algorithm import Stateful
+
+_LEAST_FLOOR = 1e-3
+
+
+class Geometry(Stateful):
+    """The whitened space in which gradients are clipped and steps are taken."""
+
+    def __init__(self, width: int) -> None:
+        self.basis = np.eye(width)
+        self.covariance = np.eye(width)
+        self.floor = _LEAST_FLOOR
+        self.row_norm = 1.0
+        """The root mean square norm of a whitened row."""
+
+    def fit(self, moments: Floats, sigma: float) -> None:
+        """`moments` is the noisy mean of x xT, and `sigma` the noise in each of its entries.
+
+        Directions whose variance is below the noise's own largest eigenvalue, the floor, are
+        stretched no further. The basis is the symmetric root, which rounding cannot flip.
+        """
+        moments = (moments + moments.T) / 2
+        values, vectors = np.linalg.eigh(moments)
+        values = np.maximum(values, 0)
+        floor = self.floor = max(sigma * math.sqrt(2 * len(moments)), _LEAST_FLOOR)
+        self.basis = (vectors / np.sqrt(values + floor)) @ vectors.T
+        self.row_norm = math.sqrt(max((values / (values + floor)).sum(), 1))
+        mean = moments[-1]  # The last feature is a constant 1.
+        self.covariance = moments - np.outer(mean, mean) / max(mean[-1], 0.5)
+
+    def spread(self, parameters: Floats) -> float:
+        """The standard deviation, over records, of the gap between two classes' logits."""
+        outputs = len(parameters)
+        if outputs > 1:
+            parameters = (parameters - parameters.mean(axis=0)) * math.sqrt(
+                2 * outputs / (outputs - 1)
+            )
+        return math.sqrt(max(np.vecdot(parameters @ self.covariance, parameters).mean(), 0))

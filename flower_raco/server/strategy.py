@@ -1,0 +1,210 @@
+"""The Flower strategy that every algorithm shares: enrol, request, sum, checkpoint, report."""
+
+import logging
+import secrets
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from os import PathLike
+from typing import Self
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from flower_raco.arrays import Floats
+from flower_raco.constraints.algebra import Rows
+from flower_raco.errors import UserError
+from flower_raco.job.job import Job, JobSource, as_job
+from flower_raco.job.planning import make_plan
+from flower_raco.privacy import masks, noise
+from flower_raco.privacy.plan import Plan
+from flower_raco.privacy.randomness import Randomness
+from flower_raco.privacy.refusal import Refusal
+from flower_raco.protocol import LARGEST, RELEASE, Envelope, Invitation
+from flower_raco.report.build import build_run
+from flower_raco.report.folder import RunFolder
+from flower_raco.report.model import from_state_dict, to_state_dict
+from flower_raco.report.run import Run
+from flower_raco.server.algorithm import Algorithm
+from flower_raco.server.sites import SiteError, Sites, count_nodes, message_to
+from flower_raco.server.training import Charter, Training, read_checkpoint
+
+log = logging.getLogger("flower_raco")
+
+Progress = Callable[[int, int], None]
+"""Told the number of finished rounds, and of all rounds."""
+Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
+
+
+class RunResult(Run, Result):
+    """A `Run` that is also the `Result` that Flower's strategies return."""
+
+    def __init__(self, run: Run, evaluations: dict[int, MetricRecord]) -> None:
+        Run.__init__(self, run.job, run.parameters, run.report, run.history)
+        Result.__init__(self, _record(run.parameters), evaluate_metrics_serverapp=evaluations)
+
+
+class PrivateStrategy(Strategy):
+    job: Job
+    _training: Training
+    _sites: Sites
+    _seed: int | None
+
+    @classmethod
+    def from_job(cls, job: JobSource) -> Self:
+        """The strategy for a `Job`, or for the path of a job file."""
+        strategy = cls.__new__(cls)
+        strategy.job = as_job(job)
+        return strategy
+
+    @abstractmethod
+    def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm: ...
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord | None = None,
+        num_rounds: int | None = None,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Evaluate | None = None,
+        *,
+        out: str | PathLike[str] | RunFolder | None = None,
+        resume: bool = False,
+        seed: int | None = None,
+        progress: Progress | None = None,
+    ) -> RunResult:
+        """Train. With `out`, each round is checkpointed there, and the run is written there.
+
+        `timeout` is the longest wait for the sites in one exchange. `seed` fixes only the noise
+        that the server adds, in simulations; a run that has one is not private.
+        """
+        if num_rounds is not None or train_config or evaluate_config:
+            raise UserError("the plan fixes the rounds and all that sites are sent; set `steps`")
+        self._seed, evaluations = seed, {}
+        with RunFolder.claimed(out, resume) if out or resume else nullcontext() as folder:
+            training = self._enrol(grid, timeout, self._initial(initial_arrays), folder, resume)
+            rounds = training.charter.plan.rounds
+            self.summary()
+            while True:
+                if folder:
+                    training.save(folder.checkpoint)
+                done, arrays = training.finished_rounds, _record(training.algorithm.model)
+                if progress:
+                    progress(done, rounds)
+                if evaluate_fn and (metrics := evaluate_fn(done, arrays)) is not None:
+                    evaluations[done] = metrics
+                if done == rounds:
+                    break
+                messages = self.configure_train(done + 1, arrays, ConfigRecord(), grid)
+                self.aggregate_train(done + 1, self._sites.collect(messages))
+            run = self._finished()
+            if folder:
+                folder.finish(run.files())
+        return RunResult(run, evaluations)
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        """The same request for every site, made from the algorithm's own state."""
+        request, sites = self._training.request, self._training.charter.sites
+        return [message_to(self._sites.nodes[site], RELEASE, request, grid) for site in sites]
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Add up the sites' replies, in the roster's order, and take the algorithm's step."""
+        training = self._training
+        plan, release = training.charter.plan, training.release
+        pairs = zip(training.charter.sites, replies, strict=True)
+        vectors = [_vector(site, reply, plan, noise.length(plan, release)) for site, reply in pairs]
+        total = np.sum(vectors, axis=0)
+        if plan.is_masked:
+            total = masks.from_fixed_point(total, plan, release)
+        if not masks.is_plausible(total, plan, release):
+            raise SiteError(
+                f"the replies in round {server_round} do not add up to a possible total"
+            )
+        randomness = Randomness.for_use(self._seed, "server", server_round)
+        total = noise.add_noise(total, plan, release, plan.server_share, randomness)
+        training.advance(noise.split(total, plan, release))
+        return _record(training.algorithm.model), None
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Sites evaluate only through the plan's releases, so there is nothing more to ask."""
+        return []
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
+        """See `configure_evaluate`."""
+
+    def summary(self) -> None:
+        privacy = self.job.privacy
+        asked = f"epsilon {privacy.epsilon:g}, delta {privacy.delta:g}, trust {privacy.trust}"
+        log.info("%s with %s", type(self).__name__, asked)
+
+    def _initial(self, arrays: ArrayRecord | None) -> Floats:
+        schema = self.job.data
+        if not arrays:
+            return np.zeros((schema.outputs, schema.width))
+        state = {name: array.numpy() for name, array in arrays.items()}
+        parameters = from_state_dict(state, schema, "initial_arrays")
+        if np.abs(parameters).max() > LARGEST**0.5:
+            raise UserError("initial_arrays: the weights are too large to train from")
+        return parameters
+
+    def _enrol(
+        self, grid: Grid, timeout: float, initial: Floats, folder: RunFolder | None, resume: bool
+    ) -> Training:
+        job, saved = self.job, None
+        if folder and resume:
+            charter, saved = read_checkpoint(folder.checkpoint)
+            if charter.job != job:
+                raise UserError(f"the training in {folder.path} began with another job; use that")
+            invitation = Invitation(training=charter.training, plan=charter.plan)
+        else:
+            plan = make_plan(job, job.federation.count or count_nodes(grid, timeout))
+            invitation = Invitation(training=secrets.token_hex(16), plan=plan)
+        plan = invitation.plan
+        self._sites = Sites(grid, invitation, timeout, charter.roster if saved else ())
+        charter = Charter(
+            training=invitation.training, job=job, plan=plan, roster=self._sites.enrol()
+        )
+        self._training = Training(charter, self.algorithm(plan, job.rows(charter.sites), initial))
+        if saved:
+            self._training.restore(saved)
+        self._training.exchanges += 1
+        return self._training
+
+    def _finished(self) -> Run:
+        training = self._training
+        charter, algorithm = training.charter, training.algorithm
+        return build_run(
+            charter.job,
+            charter.plan,
+            charter.sites,
+            parameters=algorithm.model,
+            history=dict(zip(algorithm.columns, algorithm.history.T, strict=True)),
+            checks=training.checks(),
+            training=charter.training,
+            exchanges=training.exchanges,
+            seeded=self._seed is not None or any(entry.seeded for entry in charter.roster),
+        )
+
+
+def _record(parameters: Floats) -> ArrayRecord:
+    return ArrayRecord({name: Array(array) for name, array in to_state_dict(parameters).items()})
+
+
+def _vector(site: str, reply: Message, plan: Plan, length: int) -> Floats:
+    try:
+        body = Envelope.from_content(reply.content).body
+    except Refusal:
+        body = b""
+    if len(body) != 8 * length:
+        raise SiteError(f"site {site!r} sent a reply that does not fit the plan")
+    return np.frombuffer(body, "<u8" if plan.is_masked else "<f8")

@@ -1,0 +1,84 @@
+"""The base of all that users configure: frozen, strict about keys, and clear when refused."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from flower_raco.errors import UserError, suggestion
+
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Positive = Annotated[Number, Field(gt=0)]
+Share = Annotated[Number, Field(gt=0, le=1)]
+Count = Annotated[int, Field(strict=True, ge=1)]
+
+FORMAT_VERSION = 1
+
+# pydantic's own words for these speak of Python, not of a TOML file.
+_PLAINER = {
+    "missing": "is missing",
+    "tuple_type": "must be a list",
+    "dict_type": "must be a table",
+    "model_type": "must be a table",
+}
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, Mapping) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}; {suggestion(key, cls.model_fields)}")
+        return given
+
+    @classmethod
+    def checked(cls, given: Any, source: object) -> Self:
+        """Validate, or raise one message that names the source and the first key at fault."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = "".join(f"[{s + 1}]" if isinstance(s, int) else f".{s}" for s in first["loc"])
+            problem = _PLAINER.get(first["type"], first["msg"].removeprefix("Value error, "))
+            parts = (str(source), key.lstrip("."), problem.replace("Input should", "must"))
+            raise UserError(": ".join(filter(None, parts))) from None
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def choose(given: Any, key: str, choices: Mapping[str, type[S]], default: str = "") -> Any:
+    """Validate a table as the class that its `key` names."""
+    if not isinstance(given, Mapping):
+        return given
+    name = given.get(key, default)
+    if not isinstance(name, str) or name not in choices:
+        problem = f"unknown {key} {name!r}" if key in given else f"{key} is missing"
+        raise ValueError(f"{problem}; {suggestion(name, choices)}")
+    return choices[name].model_validate(given)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from None
+    require_format(table.pop("format_version", FORMAT_VERSION), path)
+    return table
+
+
+def require_format(version: object, source: object) -> None:
+    if str(version) != str(FORMAT_VERSION):
+        raise UserError(
+            f"{source} has format version {version}, and this flower-raco reads version "
+            f"{FORMAT_VERSION}; upgrade flower-raco"
+        )

@@ -1,0 +1,40 @@
+import os
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from flower_processes import OFFLINE
+
+os.environ.update(OFFLINE)  # Flower reads these when it is imported.
+os.environ["MPLBACKEND"] = "Agg"
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Run `flower-raco` in this process, with a temporary working directory."""
+    from flower_raco.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["flower-raco", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Outcome(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def adult():
+    from flower_raco import load_adult
+
+    return load_adult()

@@ -1,0 +1,165 @@
+"""Real Flower processes, bound to loopback and with their outside contacts turned off."""
+
+import datetime
+import ipaddress
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+OFFLINE = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "UV_OFFLINE": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+PEM = serialization.Encoding.PEM
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds, what):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.05)
+
+
+class Flower:
+    """A SuperLink and its SuperNodes. Leaving the block ends every process that it started."""
+
+    def __init__(self, folder: Path, *, simulation=False):
+        self.folder, self.simulation, self.port = folder, simulation, free_port()
+        self.processes = {}
+        home = folder / "home"
+        (home / ".flwr").mkdir(parents=True)
+        (home / "ray_bootstrap_config.yaml").write_text("{}")  # Stops Ray's cloud probes.
+        self.env = os.environ | OFFLINE
+        self.env |= {
+            "HOME": str(home),
+            "FLWR_HOME": str(home / ".flwr"),
+            "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.1",
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        }
+        security = "insecure = true" if simulation else f'root-certificates = "{folder}/ca.crt"'
+        (home / ".flwr" / "config.toml").write_text(
+            f'[superlink]\ndefault = "test"\n[superlink.test]\n'
+            f'address = "127.0.0.1:{self.port}"\n{security}\n'
+        )
+
+    def __enter__(self):
+        options = ["--insecure", "--simulation"]
+        if not self.simulation:
+            self._write_certificate()
+            options = ["--ssl-ca-certfile", "ca.crt", "--ssl-certfile", "ca.crt"]
+            options += ["--ssl-keyfile", "server.key", "--enable-supernode-auth"]
+            options += ["--database", "state.db"]
+        address = ["--host", "127.0.0.1", "--port", self.port]
+        self.start("link", "flower-superlink", *address, *options)
+        try:
+            wait_until(self._is_listening, 90, "the SuperLink")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for name in reversed(list(self.processes)):
+            self.kill(name)
+
+    def start(self, name, *command):
+        with (self.folder / f"{name}.log").open("a") as log:
+            self.processes[name] = subprocess.Popen(
+                list(map(str, command)),
+                cwd=self.folder,
+                env=self.env,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        return self.processes[name]
+
+    def kill(self, name):
+        """End a process and its descendants, some of which have process groups of their own."""
+        process = self.processes.pop(name)
+        for pid in [process.pid, *descendants(process.pid)]:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        process.wait()
+
+    def flwr(self, *arguments, timeout=600):
+        done = subprocess.run(
+            ["flwr", *map(str, arguments)],
+            cwd=self.folder,
+            env=self.env,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    def register(self, name):
+        key = ec.generate_private_key(ec.SECP384R1())
+        private = serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
+        public = serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
+        (self.folder / f"{name}.auth").write_bytes(key.private_bytes(PEM, *private))
+        (self.folder / f"{name}.pub").write_bytes(key.public_key().public_bytes(*public))
+        self.flwr("supernode", "register", f"{name}.pub", "test")
+
+    def start_node(self, name, site_file):
+        return self.start(
+            name,
+            *("flower-supernode", "--superlink", f"127.0.0.1:{self.port}"),
+            *("--host", "127.0.0.1", "--port", free_port(), "--root-certificates", "ca.crt"),
+            *("--auth-supernode-private-key", f"{name}.auth"),
+            *("--node-config", f'site="{site_file}"'),
+        )
+
+    def _is_listening(self):
+        assert self.processes["link"].poll() is None, (self.folder / "link.log").read_text()
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def _write_certificate(self):
+        key = ec.generate_private_key(ec.SECP256R1())
+        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
+        hosts = [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
+        now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+        certificate = (
+            x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+            .add_extension(x509.SubjectAlternativeName(hosts), critical=False)
+            .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
+            .sign(key, hashes.SHA256())
+        )
+        private = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        (self.folder / "ca.crt").write_bytes(certificate.public_bytes(PEM))
+        (self.folder / "server.key").write_bytes(key.private_bytes(PEM, *private))
+
+
+def descendants(root):
+    """The ids of a process's children and theirs, each with its command line."""
+    listing = subprocess.check_output(["ps", "-eww", "-o", "pid=,ppid=,args="], text=True)
+    rows = [[*line.split(None, 2), ""] for line in listing.splitlines()]
+    found = {}
+    while new := {
+        int(row[0]): row[2]
+        for row in rows
+        if int(row[1]) in {root, *found} and int(row[0]) not in found
+    }:
+        found |= new
+    return found

@@ -1,0 +1,105 @@
+"""Small made-up tables and jobs, and a federation of deployed sites on the in-process grid."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from flwr.app import Message
+
+import flower_raco
+from flower_raco import Job
+from flower_raco.client.setup import create_site, site_file_text
+from flower_raco.client.site_file import SiteFile
+from flower_raco.local.grid import InProcessGrid
+from flower_raco.protocol import Envelope
+
+PARITY = {"kind": "demographic_parity", "by": "sex", "bound": 0.05}
+COLUMNS = {
+    "score": {"min": -4, "max": 4},
+    "age": {"min": 18, "max": 80},
+    "region": {"categories": ["north", "south", "west"]},
+    "sex": {"categories": ["F", "M"]},
+}
+CLASSES = {2: ["no", "yes"], 3: ["low", "mid", "high"]}
+
+
+def table(rows=2000, seed=0, classes=2):
+    rng = np.random.default_rng(seed)
+    sex = rng.choice(["F", "M"], rows, p=[0.4, 0.6])
+    region = rng.choice(["north", "south", "west"], rows, p=[0.5, 0.3, 0.2])
+    score = rng.normal(size=rows) + 0.6 * (sex == "M")
+    age = rng.integers(18, 81, rows)
+    merit = 2 * score + (age - 49) / 20 + 0.8 * (region == "west") + rng.logistic(size=rows)
+    label = np.digitize(merit, [1.8] if classes == 2 else [-0.5, 2.2])
+    columns = {"score": score.round(3), "age": age, "region": region, "sex": sex}
+    return pd.DataFrame({**columns, "y": np.array(CLASSES[classes])[label]})
+
+
+def job(*constraints, classes=2, data=None, strategy=None, federation=None, **privacy):
+    tables = {
+        "data": {"label": "y", "classes": CLASSES[classes], "columns": COLUMNS, **(data or {})},
+        "privacy": {"epsilon": 1.0, "delta": 1e-5, **privacy},
+        "constraints": constraints,
+        "strategy": strategy or {},
+        "federation": federation or {},
+    }
+    return Job.checked(tables, "the job")
+
+
+def quick_job(*constraints, **settings):
+    return job(*(constraints or [PARITY]), strategy={"steps": 4}, **settings)
+
+
+def make_sites(folder, tables, *, epsilon=3.0, rule="sum", person=None, held_out=None):
+    """Site files, keys and ledgers for a dict of tables, with each other's keys pinned."""
+    paths = {name: folder / name / "site.toml" for name in tables}
+    for name, path in paths.items():
+        path.parent.mkdir(parents=True)
+        tables[name].to_csv(path.with_name("data.csv"), index=False)
+        test = "test.csv" if name in (held_out or {}) else None
+        if test:
+            held_out[name].to_csv(path.with_name(test), index=False)
+        create_site(path, site_file_text(name, "data.csv", test, person, epsilon, 1e-4), rule)
+    keys = {name: SiteFile.load(path).open_key().public for name, path in paths.items()}
+    for name, path in paths.items():
+        peers = "".join(f'{peer} = "{key}"\n' for peer, key in keys.items() if peer != name)
+        path.write_text(path.read_text() + peers)
+    return paths
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new, 1))
+
+
+def statement(path):
+    ledger = SiteFile.load(path).open_ledger()
+    try:
+        return ledger.statement()
+    finally:
+        ledger.close()
+
+
+class DeployedGrid(InProcessGrid):
+    """Runs the real sites' ClientApp, and keeps every message. `meddle` can stand in between."""
+
+    def __init__(self, paths, meddle=None, app=None):
+        self.paths, self.traffic = list(paths.values()), []
+        self.app = app or flower_raco.client_app()
+        self.meddle = meddle or (lambda index, message, deliver: deliver(message))
+        super().__init__(self._deliver, len(paths))
+
+    def _deliver(self, message, context):
+        index = context.node_config["partition-id"]
+        config = {"site": str(self.paths[index])} if self.paths[index] else {}
+        site = replace(context, node_config=config)
+        reply = self.meddle(index, message, lambda sent: self.app(sent, site))
+        self.traffic.append((index, message, reply))
+        return reply
+
+    def pull_messages(self, message_ids):
+        return [reply for reply in super().pull_messages(message_ids) if reply is not None]
+
+
+def with_envelope(message, envelope: Envelope):
+    return Message(content=envelope.to_content(), metadata=message.metadata)

@@ -1,0 +1,109 @@
+"""The product under Flower's own runtimes, as real processes."""
+
+import json
+import os
+import re
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from flower_raco import Run, fit
+from flower_raco.apps.template import app_files, write_app
+from flower_raco.data.adult import JOB
+from flower_raco.server.training import read_checkpoint
+
+from flower_processes import Flower, descendants, wait_until
+from helpers import PARITY, job, make_sites, statement, table
+
+APP = Path(__file__).parent.parent / "strategies" / "raco"
+NAMES = ["north", "south", "west"]
+
+
+def test_the_ready_app_is_what_the_template_writes():
+    expected = app_files("raco", JOB.read_text(), simulation=True, demo=True)
+    assert {name: (APP / name).read_text() for name in expected} == expected
+
+
+def test_a_seeded_run_on_ray_matches_the_one_in_process(tmp_path, adult):
+    with Flower(tmp_path, simulation=True) as flower:
+        log = flower.flwr(
+            *("run", APP, "--stream", "--run-config", f"seed=7 out='{tmp_path / 'run'}'"),
+            *("--federation-config", "num-supernodes=3 client-resources-num-cpus=1"),
+        )
+    assert (tmp_path / "run" / "report.json").exists(), log
+    simulated = Run.load(tmp_path / "run")
+    local = fit(JOB, adult[0], split=3, seed=7, out=tmp_path / "local")
+    np.testing.assert_allclose(simulated.parameters, local.parameters, atol=1e-6)
+    assert simulated.job == local.job
+    assert simulated.report["releases"] == local.report["releases"]
+    assert simulated.report["private"] is False
+    assert sorted(os.listdir(tmp_path / "run")) == sorted(os.listdir(tmp_path / "local"))  # noqa: PTH208
+
+
+def deploy(flower, folder, steps):
+    sites = make_sites(folder, {name: table(3000, seed) for seed, name in enumerate(NAMES)})
+    trained = job(PARITY, strategy={"steps": steps}, federation={"sites": NAMES})
+    write_app(folder / "app", app_files("app", trained.to_toml(), simulation=False))
+    for name, path in sites.items():
+        flower.register(name)
+        flower.start_node(name, path)
+    return sites
+
+
+def assert_one_whole_plan(sites, run):
+    report = json.loads((run / "report.json").read_text())
+    for path in sites.values():
+        (charge,) = statement(path).charges
+        assert charge.training == report["training"]
+        assert charge.rounds == charge.plan.rounds
+        assert not list(path.with_name("snapshots").iterdir())
+    assert (report["private"], report["trust"], report["site_names"]) == (True, "secure", NAMES)
+    return report
+
+
+def test_three_real_sites_train_with_tls_and_node_authentication(tmp_path):
+    with Flower(tmp_path) as flower:
+        sites = deploy(flower, tmp_path, steps=3)
+        log = flower.flwr("run", "app", "--stream", "--run-config", f"out='{tmp_path / 'run'}'")
+    assert (tmp_path / "run" / "report.json").exists(), log
+    report = assert_one_whole_plan(sites, tmp_path / "run")
+    assert report["exchanges"] == 6
+    assert report["accuracy"]["estimate"] > 0.75
+
+
+@pytest.mark.slow
+def test_a_training_outlives_a_killed_site_and_a_killed_coordinator(tmp_path):
+    run = tmp_path / "run"
+
+    def finished_rounds():
+        path = run / "checkpoint.safetensors"
+        return int(read_checkpoint(path)[1]["finished_rounds"]) if path.exists() else 0
+
+    def running(parent, program):
+        found = descendants(flower.processes[parent].pid)
+        return [pid for pid, command in found.items() if program in command]
+
+    with Flower(tmp_path) as flower:
+        sites = deploy(flower, tmp_path, steps=6)
+        flower.start("first", "flwr", "run", "app", "--stream", "--run-config", f"out='{run}'")
+        wait_until(lambda: finished_rounds() >= 2, 300, "two rounds")
+        wait_until(lambda: running("south", "flwr-clientapp"), 60, "a round at the site")
+        flower.kill("south")
+        first = tmp_path / "first.log"
+        wait_until(lambda: re.search("site 'south'", first.read_text()), 120, "its name in the log")
+        deadline, before = time.monotonic() + 400, finished_rounds()
+        while finished_rounds() < before + 2:  # Flower refuses the same key for about a minute.
+            assert time.monotonic() < deadline, first.read_text()
+            if "south" not in flower.processes or flower.processes["south"].poll() is not None:
+                flower.start_node("south", sites["south"])
+            time.sleep(0.2)
+
+        (coordinator,) = running("link", "flwr-serverapp")
+        os.kill(coordinator, signal.SIGKILL)
+        assert not (run / "report.json").exists()
+        log = flower.flwr("run", "app", "--stream", "--run-config", f"out='{run}' resume=true")
+    assert (run / "report.json").exists(), log
+    assert_one_whole_plan(sites, run)

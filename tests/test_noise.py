@@ -1,0 +1,169 @@
+"""What really leaves the sites. With no records, a reply is its noise and its masks alone."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from flower_raco import RaCO, fit
+from flower_raco.job.planning import make_plan
+from flower_raco.privacy import masks, noise
+from flower_raco.privacy.randomness import Randomness
+from flower_raco.protocol import Enrolment, Envelope
+from flower_raco.server.training import Training
+
+from helpers import PARITY, DeployedGrid, edit, job, make_sites, quick_job, table
+
+WIDE = {"columns": {"sex": {"categories": ["F", "M"]}, "region": {"categories": list(range(60))}}}
+BY_REGION = {"kind": "positive_rate", "by": "region", "bound": 0.5}
+UNLIKELY = 1e-6  # These tests use the operating system's randomness, as real sites do.
+
+
+def train_on_nothing(folder, monkeypatch, sites, **privacy):
+    """The plan, each site's replies by round, and the totals that the algorithm was given."""
+    paths = make_sites(folder, {f"s{at}": table(0) for at in range(sites)})
+    for path in paths.values():
+        edit(path, '"secure"]', '"secure", "trusted"]')
+    trained = job(
+        BY_REGION, data=WIDE, strategy={"steps": 25}, federation={"sites": sites}, **privacy
+    )
+    grid, totals, advance = DeployedGrid(paths), [], Training.advance
+
+    def spy(training, sums):
+        totals.append(sums)
+        advance(training, sums)
+
+    monkeypatch.setattr(Training, "advance", spy)
+    RaCO.from_job(trained).start(grid)
+    replies = [
+        [Envelope.from_content(reply.content).body for at, _, reply in grid.traffic if at == site][
+            1:
+        ]
+        for site in range(sites)
+    ]
+    return make_plan(trained, sites), replies, totals
+
+
+def by_part(plan, rounds):
+    """Each statistic's coordinates over all rounds, in units of the noise that it needs."""
+    found = {}
+    for number, sums in enumerate(rounds, 1):
+        for name, values in sums.items():
+            found.setdefault(name, []).extend(
+                values.ravel() / plan.scale(plan.release_in(number), name)
+            )
+    return {name: np.array(values) for name, values in found.items()}
+
+
+def assert_normal(values, variance):
+    assert stats.kstest(values / np.sqrt(variance), "norm").pvalue > UNLIKELY
+    tail = stats.chi2.cdf((values**2).sum() / variance, len(values))
+    assert UNLIKELY < tail < 1 - UNLIKELY
+
+
+def assert_uncorrelated(first, second):
+    assert stats.pearsonr(first, second).pvalue > UNLIKELY
+
+
+def test_local_noise_is_whole_and_independent_across_coordinates_rounds_and_sites(
+    tmp_path, monkeypatch
+):
+    plan, replies, _ = train_on_nothing(tmp_path, monkeypatch, 2, trust="local")
+    vectors = [[np.frombuffer(body) for body in site] for site in replies]
+    parts = [
+        by_part(plan, [noise.split(v, plan, plan.release_in(n)) for n, v in enumerate(site, 1)])
+        for site in vectors
+    ]
+    assert set(parts[0]) == {"sizes", "moments", "gradient", "histogram"}
+    for name, values in parts[0].items():
+        assert_normal(values, 1)
+        assert_uncorrelated(values, parts[1][name])
+        assert_uncorrelated(values[:-1], values[1:])
+        assert len(np.unique(values)) == len(values)
+    steps = np.array(vectors[0][1:-1])
+    assert_uncorrelated(steps[:-1].ravel(), steps[1:].ravel())
+
+
+@pytest.mark.parametrize(
+    ("privacy", "variance"),
+    [
+        ({"trust": "local"}, 4),
+        ({"trust": "secure"}, 4 / 3),
+        ({"trust": "secure", "colluders": 2}, 2),
+        ({"trust": "secure", "colluders": 9}, 4),
+        ({"trust": "trusted"}, 1),
+    ],
+)
+def test_the_total_has_the_planned_variance(tmp_path, monkeypatch, privacy, variance):
+    plan, _, totals = train_on_nothing(tmp_path, monkeypatch, 4, **privacy)
+    parts = by_part(plan, totals)
+    for values in [*parts.values(), np.concatenate(list(parts.values()))]:
+        assert_normal(values, variance)
+    step = plan.release("step")
+    assert plan.sigma(step, "gradient") ** 2 == pytest.approx(
+        variance * plan.scale(step, "gradient") ** 2
+    )
+
+
+def test_a_masked_reply_is_uniform_and_so_is_any_sum_short_of_the_total(tmp_path, monkeypatch):
+    _, replies, _ = train_on_nothing(tmp_path, monkeypatch, 3)
+    first, second = (np.frombuffer(b"".join(site), "<u8") for site in replies[:2])
+    between_rounds = np.diff([np.frombuffer(body, "<u8") for body in replies[0][1:-1]], axis=0)
+    for words in (first, first + second, between_rounds.ravel()):
+        assert stats.kstest(words / 2.0**64, "uniform").pvalue > UNLIKELY
+        assert stats.chisquare(np.bincount(words.view(np.uint8), minlength=256)).pvalue > UNLIKELY
+
+
+@pytest.mark.parametrize("shares", [1, 5])
+def test_shares_of_laplace_noise_add_up_to_laplace_noise(shares):
+    plan = make_plan(job(BY_REGION, data=WIDE, strategy={"variant": "published", "steps": 5}), 1)
+    release, randomness, draws = plan.release("histogram"), Randomness.for_use(0), []
+    for _ in range(40):
+        vector = np.zeros(noise.length(plan, release))
+        for _ in range(shares):
+            vector = noise.add_noise(vector, plan, release, 1 / shares, randomness)
+        draws.extend(vector / plan.scale(release, "soft_histogram"))
+    assert stats.kstest(draws, "laplace").pvalue > 0.001
+
+
+def test_large_values_pass_through_the_masks_exactly():
+    plan = make_plan(quick_job(), 3)
+    release, keys = plan.release("step"), [masks.MaskKey(bytes([n]) * 32) for n in (1, 2, 3)]
+    vectors = np.array([[3e8, -3e8, 0.123456], [3e8, -3e8, -5.0], [4e8, -4e8, 1e-6]])
+    replies = [
+        key.mask(
+            masks.to_fixed_point(v, plan, release), [k.public for k in keys if k is not key], b""
+        )
+        for key, v in zip(keys, vectors, strict=True)
+    ]
+    total = masks.from_fixed_point(np.sum(replies, axis=0), plan, release)
+    np.testing.assert_allclose(total, vectors.sum(axis=0), rtol=0, atol=1e-8)
+
+
+def test_replies_carry_nothing_but_the_planned_parts(tmp_path):
+    grid = DeployedGrid(make_sites(tmp_path, {"small": table(3), "large": table(900)}))
+    trained = quick_job(trust="local", federation={"sites": 2})
+    RaCO.from_job(trained).start(grid)
+    plan = make_plan(trained, 2)
+    for site in (0, 1):
+        contents = [reply.content for at, _, reply in grid.traffic if at == site]
+        assert all(
+            list(c) == ["flower-raco"] and set(c["flower-raco"]) == {"header", "body"}
+            for c in contents
+        )
+        enrolment, *rounds = map(Envelope.from_content, contents)
+        assert enrolment.body == b""
+        fields = Enrolment.from_bytes(enrolment.header).model_dump()
+        assert set(fields) == {"format_version", "site", "key", "nonce", "seeded"}
+        planned = [8 * noise.length(plan, plan.release_in(n + 1)) for n in range(plan.rounds)]
+        assert [(reply.header, len(reply.body)) for reply in rounds] == [(b"", n) for n in planned]
+
+
+@pytest.mark.parametrize("trust", ["local", "secure", "trusted"])
+def test_only_a_seed_repeats_a_run_and_the_report_says_so(trust):
+    np.random.seed(0)
+    runs = [
+        fit(quick_job(PARITY, trust=trust), table(), split=3, seed=s) for s in (1, 1, 2, None, None)
+    ]
+    assert [run.report["private"] for run in runs] == [False, False, False, True, True]
+    assert len({run.parameters.tobytes() for run in runs}) == 4
+    np.testing.assert_array_equal(runs[0].parameters, runs[1].parameters)

@@ -1,0 +1,154 @@
+"""Files as people save them, and the rule that no record changes how another is read."""
+
+import gzip
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from flower_raco import DataWarning, UserError
+from flower_raco.data.encoding import encode
+from flower_raco.data.inspection import read_checked
+from flower_raco.data.reading import read_table
+
+from helpers import job, table
+
+ROWS = table(40)
+CLEAN = ROWS.to_csv(index=False)
+
+
+def encoded(source, **data):
+    schema = job(data=data).data
+    records = encode(read_checked(source, schema), schema)
+    return np.column_stack([records.inputs, records.labels])
+
+
+def test_encoding_follows_the_schema_alone():
+    rows = pd.DataFrame(
+        {"score": [2, 99, None], "age": 18, "region": ["west", "?", None], "sex": "M", "y": "yes"}
+    )
+    expected = [
+        [0.5, -1, 0, 0, 1, 0, 0, 1, 0, 1],
+        [1.0, -1, 0, 0, 0, 1, 0, 1, 0, 1],
+        [0.0, -1, 0, 0, 0, 1, 0, 1, 0, 1],
+    ]
+    np.testing.assert_array_equal(encode(rows, job().data).inputs, expected)
+
+
+@pytest.mark.parametrize(
+    ("categories", "cells", "expected"),
+    [
+        ([1, 2], ["1.0", " 2", "2e0", "1.5"], [0, 1, 1, 2]),
+        (["False", "True"], [True, "TRUE", False, None], [1, 1, 0, 2]),
+        (["None", "NA"], ["None", "NA", "", None, np.nan], [0, 1, 2, 2, 2]),
+        (["a", "A"], ["A", "a", " a "], [1, 0, 0]),
+        (["01", "1"], ["1", "01", "001"], [1, 0, 2]),
+        (["caf\u00e9", "=x"], ["CAFE\u0301", "'=x"], [0, 1]),
+    ],
+)
+def test_cells_match_their_categories(categories, cells, expected):
+    schema = job(data={"columns": {"c": {"categories": categories}}}).data
+    rows = pd.DataFrame({"c": pd.Series(cells, dtype=object), "y": "no"})
+    assert list(encode(rows, schema).codes["c"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "data"),
+    [
+        ("\ufeff" + CLEAN.replace("\n", "\r\n"), {}),
+        (CLEAN.replace("\n", "\r"), {}),
+        (CLEAN.replace(",", ";"), {}),
+        (CLEAN.replace(",", "\t"), {}),
+        (CLEAN.replace(",", " , ").upper(), {}),
+        ("Export of 3 May; by age\n\n" + CLEAN.replace("\n", "\n\n", 3) + ",,,,\n", {}),
+        (CLEAN.replace("\n", ",\n"), {}),
+        (ROWS.iloc[:, ::-1].assign(note='a "b",\nc').to_csv(), {}),
+        (ROWS.to_csv(index=False, sep=";", decimal=","), {"decimal": ","}),
+        (ROWS.assign(name="Zo\u00eb").to_csv(index=False), {"encoding": "cp1252"}),
+        (CLEAN, {"encoding": "utf-16"}),
+    ],
+    ids=range(11),
+)
+def test_a_csv_however_saved_reads_as_the_clean_one(tmp_path, text, data):
+    (path := tmp_path / "rows.csv").write_bytes(text.encode(data.get("encoding", "utf-8")))
+    np.testing.assert_array_equal(encoded(path, **data), encoded(ROWS))
+
+
+def test_other_formats_read_as_the_clean_one(tmp_path):
+    (tmp_path / "rows.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
+    ROWS.to_parquet(tmp_path / "rows.parquet")
+    with pd.ExcelWriter(tmp_path / "rows.xlsx") as book:
+        pd.DataFrame({"About": ["notes"]}).to_excel(book, sheet_name="Notes")
+        ROWS.to_excel(book, sheet_name="Data", startrow=2, startcol=1, index=False)
+    for path in tmp_path.iterdir():
+        np.testing.assert_array_equal(encoded(path), encoded(ROWS))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.csv", b"", "is empty"),
+        ("a.csv", ROWS.to_csv(index=False, header=False).encode(), "no header"),
+        (
+            "a.csv",
+            CLEAN.replace("region", "regoin").encode(),
+            "no column 'region'; did you mean 'regoin'",
+        ),
+        (
+            "a.csv",
+            ROWS.assign(z=1).to_csv().replace(",z", ",age").encode(),
+            "2 columns are named 'age'",
+        ),
+        ("a.csv", (CLEAN + "1,2\n").encode(), "line 42 has 2 cells"),
+        ("a.csv", (CLEAN + "1,5,20,west,F,no\n").encode(), "line 42 has 6 cells"),
+        ("a.csv", CLEAN.replace("\n", '\n"', 1).encode(), "quote in the row at line 2"),
+        ("a.csv", CLEAN.encode() + b"1,20,\xe9,F,no\n", "`encoding`"),
+        ("a.csv", CLEAN.encode("utf-16"), "`encoding`"),
+        ("a.csv", ROWS.to_csv(sep=";", decimal=",").encode(), 'set decimal = ","'),
+        ("a.csv", ROWS.assign(age="old").to_csv().encode(), "'age' is not a number but 'old'"),
+        ("a.csv", CLEAN.replace("yes", "oui").encode(), "none of the classes .* but 'oui'"),
+        ("a.csv.gz", b"plain", "cannot read"),
+        ("a.parquet", b"plain", "cannot read"),
+        ("a.xlsx", b"plain", "cannot read"),
+    ],
+    ids=range(15),
+)
+def test_an_unusable_file_is_named_with_the_cause(tmp_path, name, content, words):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=words) as error:
+        encoded(tmp_path / name)
+    assert name in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"region": "Nord"}, "not a declared category but 'Nord'"),
+        ({"age": ROWS["age"] * 12}, "outside its bounds"),
+        ({"y": ["maybe", *ROWS["y"][1:]]}, "1 of 40 rows"),
+    ],
+)
+def test_the_holder_is_warned_of_what_does_not_fit(change, words):
+    with pytest.warns(DataWarning, match=words):
+        encoded(ROWS.assign(**change))
+
+
+@settings(max_examples=80, deadline=None, derandomize=True)
+@given(st.lists(st.text(st.characters(codec="utf-8"), max_size=8), min_size=5, max_size=5))
+def test_no_record_changes_how_another_is_read(tmp_path_factory, cells):
+    path, schema = tmp_path_factory.mktemp("rows") / "rows.csv", job().data
+    pd.concat([pd.DataFrame([cells], columns=ROWS.columns), ROWS]).to_csv(
+        path, index=False, quoting=1
+    )
+    records = encode(read_table(path, schema.names, strict=False), schema)
+    assert len(records) in (40, 41)
+    np.testing.assert_array_equal(records.inputs[-40:], encode(ROWS, schema).inputs)
+
+
+def test_a_missing_cell_does_not_round_other_peoples_ids(tmp_path):
+    ids = pd.array([2**60, 2**60 + 1, None], dtype="int64[pyarrow]")
+    ROWS.head(3).assign(id=ids).to_parquet(tmp_path / "rows.parquet")
+    schema = job(data={"person": "id"}).data
+    assert encode(read_table(tmp_path / "rows.parquet", schema.names), schema).headcount == 2

@@ -1,0 +1,110 @@
+"""report.html in a real browser, and users' text in every output."""
+
+import base64
+import io
+import os
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pandas as pd
+import pytest
+
+from flower_raco import Run, fit
+
+from helpers import COLUMNS, PARITY, job, table
+
+SCRIPT = "</td><script>document.title='run'</script>"
+GROUPS = ["[/red]$\\frac$", SCRIPT]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    rows = table(8000).replace({"no": "<b>", "yes": "=1+1", "F": GROUPS[0], "M": GROUPS[1]})
+    rows.to_csv(folder / "rows.csv", index=False)
+    data = {"classes": ["<b>", "=1+1"], "columns": COLUMNS | {"sex": {"categories": GROUPS}}}
+    named = {"kind": "recall", "by": "sex", "bound": 0.8, "name": "[bold]$\\x$ <i>\x1b[2J \u75c5"}
+    fit(job(PARITY, named, data=data), rows, held_out=rows.head(3000), out=folder / "run")
+    return folder
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
+def test_the_page_in_chromium(folder, tmp_path):
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"
+    flags += " --disable-background-networking --disable-component-update"
+    flags += " --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
+    address = (folder / "run" / "report.html").as_uri()
+    command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path}", address]
+    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    page, report = Page(dom), Run.load(folder / "run").report
+    sections = [attributes["id"] for tag, attributes in page.tags if tag == "section"]
+    assert sections == ["verdicts", "rates", "curves", "privacy"]
+    assert "<title>Training report</title>" in dom
+    assert not {"script", "b", "link", "a"} & {tag for tag, _ in page.tags}
+    assert all(
+        words in page.text for words in (SCRIPT, "<b>", "=1+1", "What is not covered", "held-out")
+    )
+    for entry in report["constraints"]:
+        assert re.search(
+            rf"{entry['estimate']:.3f}\s+[\d.]+ to [\d.]+\s+{entry['verdict']}", page.text
+        )
+    (source,) = (attributes["src"] for _, attributes in page.tags if "src" in attributes)
+    drawing = ElementTree.fromstring(
+        base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"))
+    )
+    assert "[bold]$\\x$ <i>" in "".join(drawing.itertext())
+
+
+def test_the_page_can_be_made_again_from_the_released_files_alone(folder):
+    def without_image(html):
+        return re.sub(r'src="[^"]*"', "", html)
+
+    again = Run.load(folder / "run").files()["report.html"]
+    assert without_image(again) == without_image((folder / "run" / "report.html").read_text())
+
+
+def test_labels_stay_text_in_the_terminal_and_in_a_spreadsheet(cli, folder):
+    shown = cli("evaluate", folder / "run", folder / "rows.csv").out
+    assert "[bold]$\\x$ <i>\\x1b[2J" in shown
+    predicted = pd.read_csv(io.StringIO(cli("predict", folder / "run", folder / "rows.csv").out))
+    assert set(predicted["prediction"]) == {"<b>", "'=1+1"}
+    assert set(Run.load(folder / "run").predict(folder / "rows.csv")["prediction"]) == {
+        "<b>",
+        "=1+1",
+    }
+
+
+def test_a_notebook_shows_the_summary_and_the_curves(folder):
+    run = Run.load(folder / "run")
+    summary = Page(run._repr_html_())
+    assert "Privacy spent: epsilon 1" in summary.text
+    assert "i" not in {tag for tag, _ in summary.tags}
+    assert "demographic parity by sex" in repr(run)
+    accuracy, gap, *others = run.plot().axes
+    assert list(accuracy.lines[0].get_ydata()) == list(run.history["accuracy"])
+    assert list(gap.lines[1].get_ydata()) == [0.05, 0.05]
+    assert len(others) == 3
+
+
+def test_the_page_flags_a_constant_model_and_a_seed():
+    run = fit(job({"kind": "coverage", "bound": 1.0}), table(8000), seed=0)
+    text = Page(run.files()["report.html"]).text
+    assert "The model is constant" in text
+    assert "NOT PRIVATE" in text
+    assert "This is differential privacy" not in text

@@ -1,0 +1,146 @@
+"""One person moves each sum by no more than the sensitivity that the plan charges for."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from opacus import GradSampleModule
+
+from flower_raco.client.statistics import Batch
+from flower_raco.data.encoding import encode
+from flower_raco.job.planning import make_plan
+from flower_raco.privacy.plan import Part, Release
+from flower_raco.privacy.randomness import Randomness
+from flower_raco.protocol import LARGEST, Query
+
+from helpers import CLASSES, PARITY, job, table
+
+STATISTICS = ["sizes", "moments", "gradient", "histogram", "soft_histogram"]
+EVERYTHING = Release(
+    name="all", parts=[Part(statistic=s, share=0.2) for s in STATISTICS], noise_multiplier=1.0
+)
+LAPLACE = Release(
+    name="soft", parts=[Part(statistic="soft_histogram")], noise_multiplier=1.0, mechanism="laplace"
+)
+BY_REGION = {"kind": "accuracy_parity", "by": "region", "bound": 0.1}
+
+
+def plan_for(classes, **data):
+    return make_plan(job(PARITY, BY_REGION, classes=classes, data=data), 1)
+
+
+def sums(plan, records, query, release=EVERYTHING, seed=0):
+    return Batch(records, plan.layout, "1").sums(release, query, Randomness.for_use(seed))
+
+
+def random_query(plan, seed, magnitudes=(1, 1, 1, 1, 1)):
+    rng = np.random.default_rng(seed)
+    shapes = [plan.shape(name) for name in ("gradient", "histogram", "moments")]
+    arrays = [m * rng.uniform(-1, 1, shape) for m, shape in zip(magnitudes, shapes, strict=False)]
+    query = Query(*arrays, *(max(m, 1 / LARGEST) for m in magnitudes[3:]))
+    return Query.from_bytes(query.to_bytes(), plan)
+
+
+def assert_within_sensitivity(plan, smaller, larger, query):
+    before, after = sums(plan, smaller, query), sums(plan, larger, query)
+    for name in STATISTICS:
+        assert (
+            np.linalg.norm(after[name] - before[name]) <= plan.sensitivity(EVERYTHING, name) + 1e-9
+        )
+    moved = np.abs(after["soft_histogram"] - before["soft_histogram"]).sum()
+    assert moved <= plan.sensitivity(LAPLACE, "soft_histogram") + 1e-9
+
+
+cells = st.one_of(
+    st.floats(),
+    st.text(max_size=4),
+    st.sampled_from([None, True, 1, "F", "west", "1e999", "-inf", "1,5", 10**400, "\x00"]),
+)
+magnitudes = st.tuples(*[st.sampled_from([1e-300, 1e-12, 1e-3, 1.0, 50.0, LARGEST])] * 5)
+
+
+@settings(max_examples=120, deadline=None, derandomize=True)
+@given(
+    st.sampled_from([2, 3]), st.lists(cells, min_size=4, max_size=4), magnitudes, st.integers(0, 99)
+)
+def test_no_row_and_no_query_exceeds_a_sensitivity(classes, row, sizes, seed):
+    plan, rows = plan_for(classes), table(30, seed, classes).astype(object)
+    hostile = pd.DataFrame(
+        [[*row, CLASSES[classes][seed % classes]]], columns=rows.columns, dtype=object
+    )
+    larger = encode(pd.concat([hostile, rows]), plan.data)
+    assert len(larger) == 31
+    assert_within_sensitivity(
+        plan, encode(rows, plan.data), larger, random_query(plan, seed, sizes)
+    )
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e200, 1e6])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_clipping_does_not_rely_on_the_encoding(value, classes):
+    plan = plan_for(classes)
+    larger = encode(table(20, classes=classes), plan.data)
+    larger.inputs[0, :2] = value
+    smaller = larger.of_people(np.arange(20) > 0)
+    assert_within_sensitivity(plan, smaller, larger, random_query(plan, 0))
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("name", ["sizes", "moments", "gradient", "histogram"])
+def test_a_worst_case_record_reaches_the_sensitivity(classes, name):
+    plan = plan_for(classes)
+    record = encode(table(1, classes=classes).assign(score=4, age=80), plan.data)
+    alone = sums(plan, record, replace(random_query(plan, 0), clip=1e-9))[name]
+    assert np.linalg.norm(alone) == pytest.approx(plan.sensitivity(EVERYTHING, name))
+
+
+def test_a_person_with_many_rows_weighs_as_one():
+    plan = plan_for(2, person="id")
+    others = table(40).assign(id=np.arange(40) // 3)
+    frequent = pd.concat([table(1, 5)] * 25).assign(id=["99", " 99", "99.0", "99", "99"] * 5)
+    smaller, larger = encode(others, plan.data), encode(pd.concat([others, frequent]), plan.data)
+    query = replace(random_query(plan, 0), clip=1e-6)
+    assert_within_sensitivity(plan, smaller, larger, query)
+    assert sums(plan, larger, query)["sizes"].sum() == pytest.approx(15 * len(plan.crossings))
+
+
+def test_a_sample_takes_whole_people_independently_at_the_planned_rate():
+    plan = plan_for(2, person="id")
+    records = encode(table(800).assign(id=np.arange(800) // 4), plan.data)
+    release = Release(
+        name="s", parts=[Part(statistic="sizes")], noise_multiplier=1.0, sample_rate=0.3
+    )
+    query = random_query(plan, 0)
+    drawn = np.array(
+        [sums(plan, records, query, release, s)["sizes"].sum() / 2 for s in range(400)]
+    )
+    np.testing.assert_allclose(drawn, drawn.round())
+    assert drawn.mean() == pytest.approx(200 * 0.3, rel=0.02)
+    assert drawn.var() == pytest.approx(200 * 0.3 * 0.7, rel=0.2)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_the_clipped_sum_matches_opacus(classes):
+    plan = plan_for(classes)
+    records = encode(table(50, classes=classes), plan.data)
+    query = replace(random_query(plan, 1), clip=2.0, temperature=2.0, sharpness=1.5)
+    layer = torch.nn.Linear(plan.data.width, plan.data.outputs, bias=False).double()
+    layer.weight.data = torch.tensor(query.parameters)
+    logits = GradSampleModule(layer, loss_reduction="sum")(torch.tensor(records.inputs))
+    if classes == 2:
+        logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
+    prices = torch.tensor(query.prices[Batch(records, plan.layout, "1").located].sum(axis=0))
+    fit = torch.nn.functional.cross_entropy(
+        1.5 * logits, torch.tensor(records.labels), reduction="sum"
+    )
+    (fit + (prices * torch.softmax(2 * logits, dim=1)).sum()).backward()
+    each = layer.weight.grad_sample.numpy() @ query.basis
+    norms = np.linalg.norm(each, axis=(1, 2))
+    assert norms.min() < 2 < norms.max()
+    expected = (each / np.maximum(norms, 2)[:, None, None]).sum(axis=0)
+    np.testing.assert_allclose(sums(plan, records, query)["gradient"], expected, atol=1e-10)
