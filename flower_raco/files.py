@@ -42,5 +42,9 @@ def _draft(path: Path, content: bytes, secret: bool) -> Iterator[Path]:
             file.flush()
             os.fsync(file.fileno())
         yield draft
+        if os.name == "posix":  # The new name is durable only once its folder is.
+            folder = os.open(path.parent, os.O_RDONLY)
+            os.fsync(folder)
+            os.close(folder)
     finally:
         draft.unlink(missing_ok=True)

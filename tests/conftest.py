@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from flower_processes import OFFLINE
+from simulations.flower_processes import OFFLINE
 
 os.environ.update(OFFLINE)  # Flower reads these when it is imported.
 os.environ["MPLBACKEND"] = "Agg"

@@ -255,8 +255,10 @@ def test_an_operator_sets_up_and_checks_a_site(cli):
     table(50).to_csv("rows.csv", sep=";", decimal=",")
     unfit = cli("site", "check", "job.toml", "--sites", 3)
     assert unfit.status == 2
-    assert all(words in unfit.out for words in ("[peers]", "has epsilon 2", 'decimal = ","'))
-    edit(Path("site.toml"), "ledger =", 'decimal = ","\nledger =')
+    assert all(words in unfit.out for words in ("[peers]", "has epsilon 2", 'separator = ";"'))
+    edit(Path("site.toml"), 'separator = ","', 'separator = ";"')
+    assert 'decimal = ","' in cli("site", "check", "job.toml").out
+    edit(Path("site.toml"), 'decimal = "."', 'decimal = ","')
     assert "decimal" not in cli("site", "check", "job.toml").out
 
 

@@ -34,8 +34,8 @@ def estimates(rows, *constraints, classes=2):
     return estimate_all(asked.rows([]), SampledHistogram(mass))
 
 
-def figure(rows, classes=2, **constraint):
-    return estimates(rows, {"bound": 0.5, **constraint}, classes=classes)[0].value
+def figure(rows, count=2, **constraint):
+    return estimates(rows, {"bound": 0.5, **constraint}, classes=count)[0].value
 
 
 def by_group(metric, rows, by):

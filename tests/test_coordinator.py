@@ -168,6 +168,13 @@ def test_a_bad_reply_stops_the_run_and_it_can_be_resumed(paths, tmp_path, body):
     assert all(len(statement(path).charges) == 1 for path in paths.values())
 
 
+def test_a_fully_released_training_finishes_without_its_sites(paths, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        start(DeployedGrid(paths), out=tmp_path / "run", seed=1, progress=stop_after(6))
+    run = start(DeployedGrid({}), out=tmp_path / "run", resume=True, timeout=0)
+    assert (run.report["exchanges"], run.report["private"]) == (7, False)
+
+
 def test_a_site_that_lost_its_ledger_cannot_rejoin(paths, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         start(DeployedGrid(paths), out=tmp_path / "run", progress=stop_after(2))

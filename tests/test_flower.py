@@ -14,8 +14,8 @@ from flower_raco import Run, fit
 from flower_raco.apps.template import app_files, write_app
 from flower_raco.data.adult import JOB
 from flower_raco.server.training import read_checkpoint
+from simulations.flower_processes import Flower, descendants, wait_until
 
-from flower_processes import Flower, descendants, wait_until
 from helpers import PARITY, job, make_sites, statement, table
 
 APP = Path(__file__).parent.parent / "strategies" / "raco"

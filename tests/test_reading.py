@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from flower_raco import DataWarning, UserError
 from flower_raco.data.encoding import encode
 from flower_raco.data.inspection import read_checked
-from flower_raco.data.reading import read_table
+from flower_raco.data.layout import Layout
+from flower_raco.data.reading import read_laid_out, read_table
 
 from helpers import job, table
 
@@ -104,6 +105,7 @@ def test_other_formats_read_as_the_clean_one(tmp_path):
         ("a.csv", (CLEAN + "1,2\n").encode(), "line 42 has 2 cells"),
         ("a.csv", (CLEAN + "1,5,20,west,F,no\n").encode(), "line 42 has 6 cells"),
         ("a.csv", CLEAN.replace("\n", '\n"', 1).encode(), "quote in the row at line 2"),
+        ("a.csv", (CLEAN + '1,20,"a,F,no\n1,20,b,F,no\n1,20,c",F,no\n').encode(), "line 42"),
         ("a.csv", CLEAN.encode() + b"1,20,\xe9,F,no\n", "`encoding`"),
         ("a.csv", CLEAN.encode("utf-16"), "`encoding`"),
         ("a.csv", ROWS.to_csv(sep=";", decimal=",").encode(), 'set decimal = ","'),
@@ -113,7 +115,7 @@ def test_other_formats_read_as_the_clean_one(tmp_path):
         ("a.parquet", b"plain", "cannot read"),
         ("a.xlsx", b"plain", "cannot read"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_an_unusable_file_is_named_with_the_cause(tmp_path, name, content, words):
     (tmp_path / name).write_bytes(content)
@@ -142,9 +144,20 @@ def test_no_record_changes_how_another_is_read(tmp_path_factory, cells):
     pd.concat([pd.DataFrame([cells], columns=ROWS.columns), ROWS]).to_csv(
         path, index=False, quoting=1
     )
-    records = encode(read_table(path, schema.names, strict=False), schema)
+    records = encode(read_table(path, schema.names), schema)
     assert len(records) in (40, 41)
     np.testing.assert_array_equal(records.inputs[-40:], encode(ROWS, schema).inputs)
+
+
+@settings(max_examples=80, deadline=None, derandomize=True)
+@given(st.lists(st.sampled_from([b'"', b",", b"1", b"yes", b"\xff", b"\xc3", b"\0", b" "])))
+def test_at_a_site_no_line_changes_how_another_is_read(tmp_path_factory, pieces):
+    path, schema = tmp_path_factory.mktemp("rows") / "rows.csv", job().data
+    header, body = CLEAN.encode().split(b"\n", 1)
+    path.write_bytes(b"\n".join([header, b"".join(pieces), body + b'1,20,12",F,no']))
+    records = encode(read_laid_out(path, schema.names, Layout(), "site"), schema)
+    assert len(records) in (41, 42)
+    np.testing.assert_array_equal(records.inputs[-41:-1], encode(ROWS, schema).inputs)
 
 
 def test_a_missing_cell_does_not_round_other_peoples_ids(tmp_path):

@@ -15,6 +15,7 @@ from flwr.app import ArrayRecord, Message, RecordDict
 from flower_raco import client_app, protocol
 from flower_raco.arrays import pack
 from flower_raco.client.statistics import Batch
+from flower_raco.data.records import Records
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy import masks
 from flower_raco.privacy.ledger import Ledger
@@ -333,9 +334,35 @@ def test_only_a_fixed_code_leaves_when_an_exception_holds_a_private_value(paths,
 
 def test_odd_rows_do_not_show_outside_the_site(paths):
     with paths["a"].with_name("data.csv").open("ab") as file:
-        file.write(b"nan,inf,\xff\xfe,F,yes\n1,2\n1,2,3,4,5,6,7\n,,,,\nx,y,z,w,maybe\n")
+        file.write(
+            b'"open\n' + b"nan,inf,\xff\xfe,F,yes\n1,2\n1,2,3,4,5,6,7\n,,,,\nx,y,z,w,maybe\n"
+        )
     server = Coordinator(paths).enrol()
     assert server.adds_up([server.ask(site) for site in range(3)])
+
+
+def test_a_coordinator_cannot_probe_for_a_record_with_column_names(paths):
+    paths["a"].with_name("data.csv").write_text("name,illness\nBob,flu\n")
+    for name in ("Bob", "Zed"):
+        guess = job(data={"label": name, "columns": {"flu": {"min": 0, "max": 1}}})
+        assert Coordinator(paths, guess, training=name.encode().hex() + "0" * 26).invite() == "DATA"
+
+
+def test_the_job_cannot_change_how_a_site_reads_its_file(tmp_path):
+    ids = ["\u674e\u660e", "\u738b\u82b3", "17", "17.0"]
+    paths = make_sites(tmp_path, {"a": table(4).assign(id=ids)}, person="id")
+    reading = {"person": "id", "encoding": "ascii", "decimal": ","}
+    Coordinator(paths, quick_job(data=reading)).enrol()
+    (snapshot,) = paths["a"].with_name("snapshots").iterdir()
+    assert list(Records.load(snapshot).people) == [0, 1, 2, 2]
+
+
+def test_free_enrolments_neither_pile_up_nor_displace_a_paid_training(server, paths):
+    server.ask()
+    for number in range(1, 13):
+        Coordinator(paths, quick_job(epsilon=0.1), training=f"{number:032x}").invite()
+    assert len(list(paths["a"].with_name("snapshots").iterdir())) == 1 + 8
+    assert isinstance(server.ask(number=2), Envelope)
 
 
 def test_a_site_trains_on_a_snapshot_that_only_its_owner_can_read(server, paths):
@@ -354,10 +381,11 @@ from flwr.app import Context, Message, Metadata, RecordDict
 from flower_raco.protocol import Envelope
 import app
 for number in (1, 2):
-    request = Envelope(*(pathlib.Path(f"{number}.{part}").read_bytes() for part in ("header", "body")))
+    parts = (pathlib.Path(f"{number}.{part}").read_bytes() for part in ("header", "body"))
+    content = Envelope(*parts).to_content()
     metadata = Metadata(1, "1", 1, 2, "", "", 4e9, 60, "train")
     context = Context(1, 2, {"site": sys.argv[1]}, RecordDict(), {})
-    assert app.client(Message(content=request.to_content(), metadata=metadata), context).has_content()
+    assert app.client(Message(content=content, metadata=metadata), context).has_content()
 print(*sys.modules)
 """
 

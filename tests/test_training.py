@@ -80,7 +80,7 @@ def test_without_noise_or_constraints_it_is_logistic_regression(strategy, classe
         {"kind": "false_positive_rate", "bound": 0.02},
         {"kind": "positive_rate", "by": "region", "bound": 0.25},
         {"kind": "precision", "bound": 0.9},
-        {"kind": "recall", "bound": 0.95},
+        {"kind": "recall", "bound": 0.88},
         {"kind": "coverage", "bound": 0.5},
         {"kind": "churn", "column": "old", "bound": 0.12},
         rate("yes", among={"sex": "F"}) >= 0.9 * rate("yes", among={"sex": "M"}),

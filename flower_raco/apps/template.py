@@ -24,7 +24,9 @@ from pathlib import Path
 
 import flower_raco
 
-server, client = flower_raco.simulation_apps(Path(__file__).with_name("job.toml"))
+apps = flower_raco.simulation_apps(Path(__file__).with_name("job.toml"))
+server = apps[0]  # Flower looks for each name in an assignment of its own.
+client = apps[1]
 '''
 
 _PROJECT = """\

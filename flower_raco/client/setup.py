@@ -11,7 +11,7 @@ from typing import Literal
 from flower_raco.client.site_file import SiteFile
 from flower_raco.data.encoding import encode
 from flower_raco.data.inspection import inspect
-from flower_raco.data.reading import read_table
+from flower_raco.data.reading import find_layout, read_laid_out
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.files import secret_at, write_atomically
@@ -28,6 +28,11 @@ name = {name}
 data = {data}
 {held_out}
 {person}
+separator = ","  # how the files are written; `flower-raco site check` proposes changes
+header_row = 1
+decimal = "."
+encoding = "utf-8"
+
 ledger = "ledger.sqlite"  # the account of what was spent: back it up, and never replace it
 key = "site.key"  # secret; `flower-raco site key` prints the public half
 
@@ -104,16 +109,28 @@ def check_job(site: SiteFile, job: Job, sites: int) -> Iterator[Remark]:
         )
     except UserError as error:
         yield Remark("problem", str(error))
-    yield from _check_table(site.data, site.reading(job.data))
+    yield from _check_table(site.data, site, job.data)
     if job.federation.held_out and site.held_out:
-        yield from _check_table(site.held_out, site.reading(job.data))
+        yield from _check_table(site.held_out, site, job.data)
     elif job.federation.held_out:
         yield Remark("warning", "the job has a held-out check, to which this site adds only noise")
 
 
-def _check_table(path: Path, schema: Schema) -> Iterator[Remark]:
+def _check_table(path: Path, site: SiteFile, schema: Schema) -> Iterator[Remark]:
+    schema = site.reading(schema)
     try:
-        table = read_table(path, schema.names, schema.encoding)
+        found = find_layout(path, schema.names, site.encoding)
+        changes = [
+            f"{key} = {json.dumps(value, ensure_ascii=False)}"
+            for key, value in found.model_dump(exclude_unset=True).items()
+            if value != getattr(site, key)
+        ]
+        try:
+            table = read_laid_out(path, schema.names, site, "site check")
+        except UserError:
+            if not changes:
+                raise
+            raise UserError(f"{path.name}: in the site file, set {' and '.join(changes)}") from None
     except UserError as error:
         yield Remark("problem", str(error))
         return

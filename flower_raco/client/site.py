@@ -45,6 +45,8 @@ class Site:
         training, plan = invitation.training, invitation.plan
         self.policy.check_plan(plan, self.name)
         nonce = self.ledger.enrol(training, self.name, plan)
+        for abandoned in self.ledger.expire():
+            self.store.discard(abandoned)
         self.store.prepare(training, plan)
         return Envelope(self._enrolment(nonce).to_bytes())
 

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Literal, Self
 
 from flower_raco.client.policy import Policy
-from flower_raco.data.schema import DecimalMark, Encoding, Schema
+from flower_raco.data.layout import Layout
+from flower_raco.data.schema import DecimalMark, Schema
 from flower_raco.errors import UserError
 from flower_raco.files import read_secret
 from flower_raco.privacy.ledger import Budget, Ledger
@@ -13,13 +14,14 @@ from flower_raco.privacy.plan import SiteName
 from flower_raco.settings import read_toml
 
 
-class SiteFile(Policy):
+class SiteFile(Policy, Layout):
+    """How its files are written is the site's to say. A coordinator could probe records by it."""
+
     format_version: Literal[1] = 1
     name: SiteName
     data: Path
     held_out: Path | None = None
-    decimal: DecimalMark | None = None
-    encoding: Encoding | None = None
+    decimal: DecimalMark = "."
     ledger: Path = Path("ledger.sqlite")
     key: Path = Path("site.key")
     snapshots: Path = Path("snapshots")
@@ -49,5 +51,4 @@ class SiteFile(Policy):
 
     def reading(self, schema: Schema) -> Schema:
         """The job's schema, with this site's own way of writing files."""
-        own = {"decimal": self.decimal, "encoding": self.encoding}
-        return schema.model_copy(update={key: value for key, value in own.items() if value})
+        return schema.model_copy(update={"decimal": self.decimal, "encoding": self.encoding})

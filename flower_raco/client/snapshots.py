@@ -21,9 +21,6 @@ if TYPE_CHECKING:
 
 LoadTable = Callable[[Path], "pd.DataFrame"]
 
-# An abandoned training leaves its snapshot behind; an older one is taken anew if it resumes.
-_TRAININGS_KEPT = 4
-
 
 @dataclass(frozen=True)
 class Snapshots:
@@ -40,9 +37,6 @@ class Snapshots:
             held_out = self._encoded(source, plan.data) if source else records.nobody()
             held_out.save(self._path(training, "held_out"))
         records.save(self._path(training, "training"))
-        taken = sorted(self.site.snapshots.glob("*.training"), key=lambda p: p.stat().st_mtime_ns)
-        for old in taken[:-_TRAININGS_KEPT]:
-            self.discard(old.stem)
 
     def records(self, training: str, kind: Kind) -> Records:
         try:
@@ -62,11 +56,11 @@ class Snapshots:
     def _encoded(self, path: Path, schema: Schema) -> Records:
         """Odd cells never stop an enrolment, since a refusal would say that they are there."""
         from flower_raco.data.encoding import encode
-        from flower_raco.data.reading import read_table
+        from flower_raco.data.reading import read_laid_out
 
         schema = self.site.reading(schema)
         try:
             source = self.load_table(path) if self.load_table else path
-            return encode(read_table(source, schema.names, schema.encoding, strict=False), schema)
+            return encode(read_laid_out(source, schema.names, self.site, "site"), schema)
         except UserError as error:
             raise Refusal(Code.DATA, str(error)) from None

@@ -10,7 +10,7 @@ from flower_raco.arrays import Floats, Ints
 
 def count_sizes(cells: Ints, weights: Floats, count: int) -> Floats:
     """The mass of each cell. `cells` has a row for each partition."""
-    return sum((np.bincount(row, weights, count) for row in cells), np.zeros(count))
+    return np.bincount(cells.ravel(), np.tile(weights, len(cells)), count).astype(np.float64)
 
 
 def count_predictions(

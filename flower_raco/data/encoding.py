@@ -65,8 +65,8 @@ def each(cells: pd.Series, meaning: Callable[[str, str], Any], decimal: str) -> 
     if cells.dtype == object:
         # Python holds 1 and True equal, so whichever came first would speak for both.
         return np.array([meaning(*_spelled(cell, decimal)) for cell in cells], dtype=object)
-    index, distinct = pd.factorize(cells, use_na_sentinel=False)
-    meanings = [meaning(*_spelled(cell, decimal)) for cell in distinct.to_numpy()]
+    index, distinct = pd.factorize(cells)  # Missing cells get the index -1.
+    meanings = [meaning(*_spelled(cell, decimal)) for cell in (*distinct.to_numpy(), None)]
     return np.array(meanings, dtype=object)[index]
 
 

@@ -1,60 +1,79 @@
 """From a file to a table of the job's columns, with every cell left as it was written.
 
-The separator and the header row are found from the job's own column names. Nothing is inferred
-from the records, since then one record could change how another is read.
+Nothing is inferred from the records, since then one record could change how another is read.
 """
 
 import csv
 import gzip
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal, get_args
 from zipfile import BadZipFile
 
 import pandas as pd
 
+from flower_raco.data.layout import Layout, Separator
 from flower_raco.data.parsing import folded
 from flower_raco.errors import UserError, listing, suggestion
 
 Source = pd.DataFrame | str | PathLike[str]
+Reader = Literal["holder", "site", "site check"]
+"""Who reads a CSV file.
 
-SEPARATORS = ",;\t|"
+Its holder gets an error for any flaw. A deployed site would reveal a flawed row by failing, so it
+takes each line on its own and skips the flawed ones. Its check reports what it would skip.
+"""
+
 HEADER_WITHIN = 50
 _CHUNK_ROWS = 50_000
+_PARQUET, _EXCEL = (".parquet", ".pq"), (".xlsx", ".xlsm")
 
 
-def read_table(
-    source: Source, names: Sequence[str], encoding: str = "utf-8", *, strict: bool = True
-) -> pd.DataFrame:
-    """The named columns of a data frame, or of a CSV, Parquet or Excel file.
+def read_table(source: Source, names: Sequence[str], encoding: str = "utf-8") -> pd.DataFrame:
+    """The named columns of a data frame, or of a CSV, Parquet or Excel file, for its holder."""
+    return read_laid_out(source, names, find_layout(source, names, encoding), "holder")
 
-    Unless `strict`, a ragged row is left out and an undecodable byte is replaced, so that a
-    deployed site does not reveal such a row by failing.
+
+def find_layout(source: Source, names: Sequence[str], encoding: str) -> Layout:
+    """The first header that has the most of these names.
+
+    Never call this with a coordinator's names: whether a header is found would tell it whether
+    some record holds those very words.
     """
-    try:
+    if isinstance(source, pd.DataFrame) or Path(source).suffix.lower() in _PARQUET:
+        return Layout()
+    with _naming(source, encoding):
+        candidates = list(_possible_headers(Path(source), encoding))
+        if not candidates:
+            raise UserError("the file is empty")
+        wanted = set(map(folded, names))
+        found = [len(wanted & {folded(str(cell)) for cell in cells}) for _, cells in candidates]
+        if max(found) == 0:
+            raise UserError(
+                f"no header in the first {HEADER_WITHIN} rows names the job's columns "
+                f"({listing(map(repr, names), 4)}); check the header and the `encoding` setting"
+            )
+    return candidates[found.index(max(found))][0]
+
+
+def read_laid_out(
+    source: Source, names: Sequence[str], layout: Layout, reader: Reader
+) -> pd.DataFrame:
+    with _naming(source, layout.encoding):
         if isinstance(source, pd.DataFrame):
             return _select(source, names)
         path = Path(source)
-        match path.suffix.lower():
-            case ".parquet" | ".pq":
-                return _select(pd.read_parquet(path, dtype_backend="pyarrow"), names)
-            case ".xlsx" | ".xlsm":
-                return _read_excel(path, names)
-            case _:
-                return _read_csv(path, names, encoding, strict)
-    except UserError as error:
-        raise UserError(f"{describe(source)}: {error}") from None
-    except UnicodeError:
-        raise UserError(
-            f"{source} is not {encoding} text; save it as UTF-8, or set the `encoding` "
-            '("cp1252" and "utf-16" are common) under [data] or in the site file'
-        ) from None
-    except (OSError, EOFError, ValueError, KeyError, BadZipFile, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UserError(f"cannot read {describe(source)}: {cause}") from None
+        if path.suffix.lower() in _PARQUET:
+            return _select(pd.read_parquet(path, dtype_backend="pyarrow"), names)
+        if path.suffix.lower() in _EXCEL:
+            sheet = _workbook(path, layout.sheet or 0).iloc[layout.header_row - 1 :]
+            body = sheet.iloc[1:].set_axis(sheet.iloc[:1].to_numpy().ravel(), axis=1)
+            return _select(body[(body != "").any(axis=1)], names)
+        return _read_csv(path, names, layout, reader)
 
 
 def sources_in(given: Source | Sequence[Source]) -> list[Source]:
@@ -69,92 +88,128 @@ def describe(source: Source) -> str:
     return "the data frame" if isinstance(source, pd.DataFrame) else str(source)
 
 
-def _select(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
-    return frame.iloc[:, _positions(list(frame.columns), names)].set_axis(list(names), axis=1)
+@contextmanager
+def _naming(source: Source, encoding: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{describe(source)}: {error}") from None
+    except UnicodeError:
+        raise UserError(
+            f"{source} is not {encoding} text; save it as UTF-8, or set the `encoding` "
+            '("cp1252" and "utf-16" are common) under [data] or in the site file'
+        ) from None
+    except (OSError, EOFError, ValueError, KeyError, BadZipFile, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"cannot read {describe(source)}: {cause}") from None
 
 
-def _read_excel(path: Path, names: Sequence[str]) -> pd.DataFrame:
-    sheets = pd.read_excel(
-        path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+def _possible_headers(path: Path, encoding: str) -> Iterator[tuple[Layout, Sequence[object]]]:
+    if path.suffix.lower() in _EXCEL:
+        for name, sheet in _workbook(path, None, HEADER_WITHIN).items():
+            for row, cells in enumerate(sheet.to_numpy(), 1):
+                yield Layout(sheet=name, header_row=row), cells
+        return
+    with _open(path, encoding, "strict") as file:
+        for row, line in enumerate(islice(file, HEADER_WITHIN), 1):
+            for mark in get_args(Separator):
+                yield Layout(separator=mark, header_row=row, encoding=encoding), _header(line, mark)
+
+
+def _workbook(path: Path, sheet: str | int | None, rows: int | None = None) -> Any:
+    return pd.read_excel(
+        path, sheet, header=None, nrows=rows, dtype=object, na_filter=False, engine="openpyxl"
     )
-    candidates = [
-        (sheet, row) for sheet in sheets.values() for row in range(min(len(sheet), HEADER_WITHIN))
-    ]
-    sheet, row = candidates[_best_header([list(s.iloc[r]) for s, r in candidates], names)]
-    body = sheet.iloc[row + 1 :].set_axis(list(sheet.iloc[row]), axis=1)
-    return _select(body[(body != "").any(axis=1)], names)
 
 
-def _read_csv(path: Path, names: Sequence[str], encoding: str, strict: bool) -> pd.DataFrame:
+def _open(path: Path, encoding: str, errors: str) -> IO[str]:
     csv.field_size_limit(2**31 - 1)
     opener = gzip.open if path.suffix.lower() == ".gz" else open
-    errors = "strict" if strict else "replace"
-    with opener(path, "rt", encoding=encoding, errors=errors, newline="") as file:
-        head = [line.removeprefix("\ufeff") for line in islice(file, HEADER_WITHIN)]
-        candidates = [(row, mark) for row in range(len(head)) for mark in SEPARATORS]
-        headers = [next(_split([head[row]], mark, strict=False)) for row, mark in candidates]
-        best = _best_header(headers, names)
-        (row, separator), header = candidates[best], headers[best]
+    return opener(path, "rt", encoding=encoding, errors=errors, newline="")
+
+
+def _read_csv(path: Path, names: Sequence[str], layout: Layout, reader: Reader) -> pd.DataFrame:
+    # Undecodable bytes become escapes, so that different people's ids stay different.
+    with _open(path, layout.encoding, "backslashreplace" if reader == "site" else "strict") as file:
+        header = _header(next(islice(file, layout.header_row - 1, None), ""), layout.separator)
         positions = _positions(header, names)
-        rows = _rows(chain(head[row + 1 :], file), separator, header, row + 1, strict)
-        picked = ([cells[position] for position in positions] for cells in rows)
+        picked = ([cells[at] for at in positions] for cells in _rows(file, header, layout, reader))
         chunks = iter(lambda: list(islice(picked, _CHUNK_ROWS)), [])
         frames = [pd.DataFrame(c, columns=list(names), dtype="str") for c in chain([[]], chunks)]
     return pd.concat(frames, ignore_index=True)
 
 
-def _split(lines: Iterable[str], separator: str, *, strict: bool) -> Any:
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+def _header(line: str, separator: str) -> list[str]:
+    lines = [line.removeprefix("\ufeff")]
+    return next(csv.reader(lines, delimiter=separator, skipinitialspace=True))
 
 
 def _rows(
-    lines: Iterable[str], separator: str, header: list[str], header_line: int, strict: bool
+    lines: Iterable[str], header: list[str], layout: Layout, reader: Reader
 ) -> Iterator[list[str]]:
     width = max(position for position, name in enumerate(header) if name.strip()) + 1
-    reader = _split(lines, separator, strict=True)
-    line = header_line + 1
+    split = _split_records if reader == "holder" else _split_lines
+    for offset, cells in split(lines, layout.separator, len(header)):
+        line = layout.header_row + offset
+        if cells is None:
+            flaw = f"a stray or unclosed quote in the row at line {line}"
+            flaw += "" if reader == "holder" else "; a site's CSV file must have one record a line"
+        elif not cells or (width > 1 and not any(map(str.strip, cells))):
+            continue
+        elif len(cells) >= width and not any(map(str.strip, cells[len(header) :])):
+            yield cells
+            continue
+        else:
+            flaw = (
+                f"line {line} has {len(cells)} cells where the header has {len(header)}; "
+                f"mend or remove it, and quote cells that hold {layout.separator!r}"
+            )
+        if reader != "site":
+            raise UserError(flaw)
+
+
+_Split = Iterator[tuple[int, list[str] | None]]
+"""Each row's line, counted from the header, and its cells; or None if its quotes are wrong."""
+
+
+def _split_records(lines: Iterable[str], separator: str, width: int) -> _Split:
+    """A quoted cell may span lines, unless it looks like rows that two stray quotes swallowed."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    start = 1
     try:
         for cells in reader:
-            blank = len(cells) < width if width == 1 else not any(map(str.strip, cells))
-            if blank:
-                pass
-            elif len(cells) >= width and not any(map(str.strip, cells[len(header) :])):
-                yield cells
-            elif strict:
-                raise UserError(
-                    f"line {line} has {len(cells)} cells where the header has {len(header)}; "
-                    f"mend or remove it, and quote cells that hold {separator!r}"
-                )
-            line = header_line + reader.line_num + 1
+            swallowed = reader.line_num > start and any(
+                cell.count(separator) >= width - 1 and len(cell.splitlines()) > 1 for cell in cells
+            )
+            yield start, None if swallowed else cells
+            start = reader.line_num + 1
     except csv.Error:
-        raise UserError(f"a stray or unclosed quote in the row at line {line}") from None
+        yield start, None
 
 
-def _best_header(candidates: Sequence[Sequence[object]], names: Sequence[str]) -> int:
-    """The first of the candidate rows that hold the most of the job's columns."""
-    if not candidates:
-        raise UserError("the file is empty")
-    wanted = set(map(folded, names))
-    found = [len(wanted & {folded(str(cell)) for cell in cells}) for cells in candidates]
-    if max(found) == 0:
-        raise UserError(
-            f"no header in the first {HEADER_WITHIN} rows names the job's columns "
-            f"({listing(map(repr, names), 4)}); check the header and the `encoding` setting"
-        )
-    return found.index(max(found))
+def _split_lines(lines: Iterable[str], separator: str, width: int) -> _Split:
+    for offset, line in enumerate(lines, 1):
+        yield offset, next(_split_records([line], separator, width))[1]
+
+
+def _select(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+    return frame.iloc[:, _positions(list(frame.columns), names)].set_axis(list(names), axis=1)
 
 
 def _positions(header: Sequence[object], names: Sequence[str]) -> list[int]:
     titles = [str(cell) for cell in header]
-    positions = []
+    loose = [folded(title) for title in titles]
+    positions: list[int] = []
     for name in names:
         matches = [at for at, title in enumerate(titles) if title == name] or [
-            at for at, title in enumerate(titles) if folded(title) == folded(name)
+            at for at, title in enumerate(loose) if title and title == folded(name)
         ]
         if not matches:
             spare = [title for title in titles if title not in names] or titles
             raise UserError(f"there is no column {name!r}; {suggestion(name, spare)}")
         if len(matches) > 1:
             raise UserError(f"{len(matches)} columns are named {name!r}; keep one")
+        if matches[0] in positions:
+            raise UserError(f"the job names the column {titles[matches[0]]!r} twice")
         positions += matches
     return positions

@@ -73,7 +73,7 @@ def calibrate(
 
     budget = gaussian_allowance(epsilon, delta) * (1 - 1e-9)
     best, enough, too_much = None, 0.0, math.inf
-    for _ in range(20):
+    for _ in range(25):
         stages = tuple(stages_with(_multiplier_for(budget)))
         cost = epsilon_of(tuple((r, s.count) for s in stages for r in s.releases), delta)
         if cost <= epsilon:
@@ -82,9 +82,9 @@ def calibrate(
                 break
         else:
             too_much = budget
-        # Epsilon grows about as the root of the budget. Bisect where that guess leaves the bracket.
+        # Epsilon grows about as the root of the budget. Once that guess has overshot, bisect.
         budget *= min(max(0.999 * epsilon / max(cost, 1e-12), 0.1), 10) ** 1.8
-        if not enough < budget < too_much:
+        if enough and too_much < math.inf:
             budget = math.sqrt(enough * too_much)
     if best is None:
         raise UserError(

@@ -33,6 +33,7 @@ CREATE TABLE enrolments (
     roster BLOB, round INTEGER NOT NULL DEFAULT 0, request BLOB, reply BLOB,
     PRIMARY KEY (training, site));
 """
+_UNCHARGED_KEPT = 8
 _ROUNDING = 1 + 1e-9
 
 
@@ -76,6 +77,8 @@ class Ledger:
             self._db = sqlite3.connect(address, uri=True, timeout=60, isolation_level=None)
             if path is None:
                 _lay_out(self._db, "sum")
+            # With less, a power cut could undo a commit whose reply had left.
+            self._db.execute("PRAGMA synchronous = EXTRA")
             ((version,),) = self._db.execute("PRAGMA user_version")
             ((health,),) = self._db.execute("PRAGMA quick_check(1)")
         if version == 0 or health != "ok":
@@ -134,6 +137,18 @@ class Ledger:
             )
         return self.enrolment(training, site)[1]
 
+    def expire(self) -> list[str]:
+        """Forget all but the latest uncharged trainings, since enrolling is free, and name them."""
+        with self._transaction():
+            old = self._db.execute(
+                "SELECT training FROM plans WHERE charged_at IS NULL "
+                "ORDER BY rowid DESC LIMIT -1 OFFSET ?",
+                (_UNCHARGED_KEPT,),
+            ).fetchall()
+            self._db.executemany("DELETE FROM plans WHERE training = ?", old)
+            self._db.executemany("DELETE FROM enrolments WHERE training = ?", old)
+        return [training for (training,) in old]
+
     def enrolment(self, training: str, site: str) -> tuple[str, str]:
         """The plan that a site agreed to, as JSON, and the nonce that it gave."""
         with self._refusing_faults():
@@ -150,11 +165,14 @@ class Ledger:
     def repeat(self, training: str, site: str, number: int, request: bytes) -> bytes | None:
         """The stored reply if this is the latest request again, or None if it is the next one."""
         with self._refusing_faults():
-            latest, latest_request, stored = self._one(
+            row = self._one(
                 "SELECT round, request, reply FROM enrolments WHERE training = ? AND site = ?",
                 training,
                 site,
             )
+        if row is None:
+            raise Refusal(Code.NOT_ENROLLED, f"the enrolment in {training} has expired")
+        latest, latest_request, stored = row
         if number == latest and request == latest_request:
             return bytes(stored)
         if number <= latest:

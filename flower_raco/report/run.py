@@ -102,7 +102,7 @@ class Run:
             if not all(isinstance(name, str) for name in report["site_names"]):
                 raise ValueError("site_names must be text")
             job = Job.load(folder / "job.toml")
-            history = pd.read_csv(file := folder / "history.csv", float_precision="round_trip")
+            history = pd.read_csv(file := folder / "history.csv")
             state = unpack((file := folder / "model.safetensors").read_bytes())
         except UserError:
             raise

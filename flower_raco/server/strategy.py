@@ -84,9 +84,14 @@ class PrivateStrategy(Strategy):
         """
         if num_rounds is not None or train_config or evaluate_config:
             raise UserError("the plan fixes the rounds and all that sites are sent; set `steps`")
-        self._seed, evaluations = seed, {}
+        self._seed, initial, evaluations = seed, self._initial(initial_arrays), {}
         with RunFolder.claimed(out, resume) if out or resume else nullcontext() as folder:
-            training = self._enrol(grid, timeout, self._initial(initial_arrays), folder, resume)
+            if folder and resume:
+                training = self._resume(grid, timeout, initial, folder)
+            else:
+                training = self._begin(grid, timeout, initial)
+            training.seeded |= seed is not None
+            self._training = training
             rounds = training.charter.plan.rounds
             self.summary()
             while True:
@@ -157,28 +162,28 @@ class PrivateStrategy(Strategy):
             raise UserError("initial_arrays: the weights are too large to train from")
         return parameters
 
-    def _enrol(
-        self, grid: Grid, timeout: float, initial: Floats, folder: RunFolder | None, resume: bool
-    ) -> Training:
-        job, saved = self.job, None
-        if folder and resume:
-            charter, saved = read_checkpoint(folder.checkpoint)
-            if charter.job != job:
-                raise UserError(f"the training in {folder.path} began with another job; use that")
-            invitation = Invitation(training=charter.training, plan=charter.plan)
-        else:
-            plan = make_plan(job, job.federation.count or count_nodes(grid, timeout))
-            invitation = Invitation(training=secrets.token_hex(16), plan=plan)
-        plan = invitation.plan
-        self._sites = Sites(grid, invitation, timeout, charter.roster if saved else ())
-        charter = Charter(
-            training=invitation.training, job=job, plan=plan, roster=self._sites.enrol()
-        )
-        self._training = Training(charter, self.algorithm(plan, job.rows(charter.sites), initial))
-        if saved:
-            self._training.restore(saved)
-        self._training.exchanges += 1
-        return self._training
+    def _begin(self, grid: Grid, timeout: float, initial: Floats) -> Training:
+        plan = make_plan(self.job, self.job.federation.count or count_nodes(grid, timeout))
+        training = secrets.token_hex(16)
+        self._sites = Sites(grid, Invitation(training=training, plan=plan), timeout)
+        charter = Charter(training=training, job=self.job, plan=plan, roster=self._sites.enrol())
+        algorithm = self.algorithm(plan, self.job.rows(charter.sites), initial)
+        seeded = any(entry.seeded for entry in charter.roster)
+        return Training(charter, algorithm, exchanges=1, seeded=seeded)
+
+    def _resume(self, grid: Grid, timeout: float, initial: Floats, folder: RunFolder) -> Training:
+        charter, saved = read_checkpoint(folder.checkpoint)
+        if charter.job != self.job:
+            raise UserError(f"the training in {folder.path} began with another job; use that")
+        plan = charter.plan
+        training = Training(charter, self.algorithm(plan, self.job.rows(charter.sites), initial))
+        training.restore(saved)
+        if training.finished_rounds < plan.rounds:
+            invitation = Invitation(training=charter.training, plan=plan)
+            self._sites = Sites(grid, invitation, timeout, charter.roster)
+            self._sites.enrol()
+            training.exchanges += 1
+        return training
 
     def _finished(self) -> Run:
         training = self._training
@@ -192,7 +197,7 @@ class PrivateStrategy(Strategy):
             checks=training.checks(),
             training=charter.training,
             exchanges=training.exchanges,
-            seeded=self._seed is not None or any(entry.seeded for entry in charter.roster),
+            seeded=training.seeded,
         )
 
 

@@ -41,6 +41,7 @@ class Training:
     algorithm: Algorithm
     finished_rounds: int = 0
     exchanges: int = 0
+    seeded: bool = False
     kept: Arrays = field(default_factory=dict)
     """The released sizes and histograms that the checks are read from."""
     _pending: Envelope | None = None
@@ -93,6 +94,7 @@ class Training:
             "format_version": FORMAT_VERSION,
             "finished_rounds": self.finished_rounds,
             "exchanges": self.exchanges,
+            "seeded": self.seeded,
             **{name: np.frombuffer(text, np.uint8) for name, text in texts.items()},
             **{f"kept.{name}": array for name, array in self.kept.items()},
             **{f"algorithm.{name}": array for name, array in self.algorithm.state().items()},
@@ -102,6 +104,7 @@ class Training:
     def restore(self, arrays: Arrays) -> None:
         self.finished_rounds = int(arrays["finished_rounds"])
         self.exchanges = int(arrays["exchanges"])
+        self.seeded = bool(arrays["seeded"])
         self.kept = {k.removeprefix("kept."): v for k, v in arrays.items() if k.startswith("kept.")}
         self.algorithm.restore(arrays, "algorithm.")
         if "header" in arrays:

@@ -122,7 +122,7 @@ class Dual(Stateful):
         cells = rows.among.any(axis=2)
         counted = cells @ sizes
         doubtful = counted <= 2 * self.check_noise[1] * np.sqrt(cells.sum(axis=1)) + 0.5
-        groups = cells.reshape(len(cells), -1, classes).any(axis=2)
+        groups = cells.reshape(len(rows.rates), -1, classes).any(axis=2)
         concentration = groups @ sizes.reshape(-1, classes).sum(axis=1) / np.maximum(counted, 1e-3)
         leeway = (rows.uses * concentration).max(axis=1)
         return np.where((rows.uses & doubtful).any(axis=1), 0.0, leeway)

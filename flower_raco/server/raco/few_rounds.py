@@ -25,7 +25,7 @@ CLIP = 0.8
 """The default clipping norm, as a share of a typical whitened row's norm."""
 TAIL = 0.3
 """The share of the steps whose iterates are averaged."""
-DECAY = 0.4
+DECAY = 0.8
 """The share of the learning rate that is lost over the second half of the steps."""
 
 

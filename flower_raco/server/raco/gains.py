@@ -18,7 +18,7 @@ class Gains(Stateful):
     """
 
     def __init__(self, lines: int) -> None:
-        self.values = np.ones(lines)
+        self.values: Floats = np.ones(lines)
         self.mean = np.zeros(lines)
         self.mean_square = np.zeros(lines)
 
@@ -33,5 +33,6 @@ class Gains(Stateful):
         stuck = is_active & one_sided & (steadiness > 0.75)
         swinging = is_active & wide & (steadiness < 0.3)
         grown, shrunk, relaxed = self.values * _GROW, self.values / _SHRINK, self.values**_RELAX
-        self.values = np.clip(np.select([stuck, swinging], [grown, shrunk], relaxed), _LEAST, _MOST)
-        return self.values
+        values: Floats = np.select([stuck, swinging], [grown, shrunk], relaxed).clip(_LEAST, _MOST)
+        self.values = values
+        return values

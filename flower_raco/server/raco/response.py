@@ -7,7 +7,7 @@ from scipy.special import ndtri
 
 from flower_raco.arrays import Floats
 
-LAG = 0.27
+LAG = 0.3
 """The share of a price's remaining effect that shows in each step."""
 REACH = 0.47
 """How much of the effect in theory is expected. Clipping takes some, and overshoot is safer."""

@@ -8,8 +8,10 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -26,13 +28,13 @@ OFFLINE = {
 PEM = serialization.Encoding.PEM
 
 
-def free_port():
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+        return int(probe.getsockname()[1])
 
 
-def wait_until(condition, seconds, what):
+def wait_until(condition: Callable[[], object], seconds: float, what: str) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
@@ -42,9 +44,9 @@ def wait_until(condition, seconds, what):
 class Flower:
     """A SuperLink and its SuperNodes. Leaving the block ends every process that it started."""
 
-    def __init__(self, folder: Path, *, simulation=False):
+    def __init__(self, folder: Path, *, simulation: bool = False) -> None:
         self.folder, self.simulation, self.port = folder, simulation, free_port()
-        self.processes = {}
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
         home = folder / "home"
         (home / ".flwr").mkdir(parents=True)
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # Stops Ray's cloud probes.
@@ -61,14 +63,14 @@ class Flower:
             f'address = "127.0.0.1:{self.port}"\n{security}\n'
         )
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         options = ["--insecure", "--simulation"]
         if not self.simulation:
             self._write_certificate()
             options = ["--ssl-ca-certfile", "ca.crt", "--ssl-certfile", "ca.crt"]
             options += ["--ssl-keyfile", "server.key", "--enable-supernode-auth"]
             options += ["--database", "state.db"]
-        address = ["--host", "127.0.0.1", "--port", self.port]
+        address: list[object] = ["--host", "127.0.0.1", "--port", self.port]
         self.start("link", "flower-superlink", *address, *options)
         try:
             wait_until(self._is_listening, 90, "the SuperLink")
@@ -77,11 +79,11 @@ class Flower:
             raise
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         for name in reversed(list(self.processes)):
             self.kill(name)
 
-    def start(self, name, *command):
+    def start(self, name: str, *command: object) -> None:
         with (self.folder / f"{name}.log").open("a") as log:
             self.processes[name] = subprocess.Popen(
                 list(map(str, command)),
@@ -91,9 +93,8 @@ class Flower:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        return self.processes[name]
 
-    def kill(self, name):
+    def kill(self, name: str) -> None:
         """End a process and its descendants, some of which have process groups of their own."""
         process = self.processes.pop(name)
         for pid in [process.pid, *descendants(process.pid)]:
@@ -101,9 +102,9 @@ class Flower:
                 os.kill(pid, signal.SIGKILL)
         process.wait()
 
-    def flwr(self, *arguments, timeout=600):
+    def call(self, *command: object, timeout: float = 600) -> subprocess.CompletedProcess[str]:
         done = subprocess.run(
-            ["flwr", *map(str, arguments)],
+            list(map(str, command)),
             cwd=self.folder,
             env=self.env,
             capture_output=True,
@@ -111,9 +112,13 @@ class Flower:
             timeout=timeout,
         )
         assert done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    def flwr(self, *arguments: object, timeout: float = 600) -> str:
+        done = self.call("flwr", *arguments, timeout=timeout)
         return done.stdout + done.stderr
 
-    def register(self, name):
+    def register(self, name: str) -> None:
         key = ec.generate_private_key(ec.SECP384R1())
         private = serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
         public = serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
@@ -121,8 +126,8 @@ class Flower:
         (self.folder / f"{name}.pub").write_bytes(key.public_key().public_bytes(*public))
         self.flwr("supernode", "register", f"{name}.pub", "test")
 
-    def start_node(self, name, site_file):
-        return self.start(
+    def start_node(self, name: str, site_file: Path) -> None:
+        self.start(
             name,
             *("flower-supernode", "--superlink", f"127.0.0.1:{self.port}"),
             *("--host", "127.0.0.1", "--port", free_port(), "--root-certificates", "ca.crt"),
@@ -130,12 +135,12 @@ class Flower:
             *("--node-config", f'site="{site_file}"'),
         )
 
-    def _is_listening(self):
+    def _is_listening(self) -> bool:
         assert self.processes["link"].poll() is None, (self.folder / "link.log").read_text()
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
-    def _write_certificate(self):
+    def _write_certificate(self) -> None:
         key = ec.generate_private_key(ec.SECP256R1())
         name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
         hosts = [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
@@ -151,11 +156,11 @@ class Flower:
         (self.folder / "server.key").write_bytes(key.private_bytes(PEM, *private))
 
 
-def descendants(root):
+def descendants(root: int) -> dict[int, str]:
     """The ids of a process's children and theirs, each with its command line."""
     listing = subprocess.check_output(["ps", "-eww", "-o", "pid=,ppid=,args="], text=True)
     rows = [[*line.split(None, 2), ""] for line in listing.splitlines()]
-    found = {}
+    found: dict[int, str] = {}
     while new := {
         int(row[0]): row[2]
         for row in rows

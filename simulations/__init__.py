@@ -1,0 +1,1 @@
+"""The experiments behind the figures in the docs. They use only the public API."""
