@@ -44,6 +44,7 @@ def test_encoding_follows_the_schema_alone():
         ([1, 2], ["1.0", " 2", "2e0", "1.5"], [0, 1, 1, 2]),
         (["False", "True"], [True, "TRUE", False, None], [1, 1, 0, 2]),
         (["None", "NA"], ["None", "NA", "", None, np.nan], [0, 1, 2, 2, 2]),
+        ([">50K", "a b"], [">50K.", "A_b"], [0, 1]),
         (["a", "A"], ["A", "a", " a "], [1, 0, 0]),
         (["01", "1"], ["1", "01", "001"], [1, 0, 2]),
         (["caf\u00e9", "=x"], ["CAFE\u0301", "'=x"], [0, 1]),
@@ -129,6 +130,7 @@ def test_an_unusable_file_is_named_with_the_cause(tmp_path, name, content, words
     [
         ({"region": "Nord"}, "not a declared category but 'Nord'"),
         ({"age": ROWS["age"] * 12}, "outside its bounds"),
+        ({"age": None}, "'age' is empty in every row"),
         ({"y": ["maybe", *ROWS["y"][1:]]}, "1 of 40 rows"),
     ],
 )

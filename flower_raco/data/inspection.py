@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from flower_raco.arrays import Mask
+from flower_raco.arrays import Floats, Mask
 from flower_raco.data import encoding, parsing
 from flower_raco.data.reading import Source, describe, read_table
 from flower_raco.data.schema import Column, Schema
@@ -40,10 +40,25 @@ def read_checked(
 
 
 def inspect(table: pd.DataFrame, schema: Schema) -> Iterator[Finding]:
+    featureless = np.ones(len(table), dtype=bool)
     for name, column in schema.columns.items():
-        if name in table:
-            check = _categories if column.categories else _numbers
-            yield from check(table[name], column, schema.decimal)
+        if name not in table:
+            continue
+        cells = table[name]
+        if column.categories:
+            known = encoding.codes(cells, column.categories, schema.decimal) < len(
+                column.categories
+            )
+            yield from _categories(cells, known)
+        else:
+            values = encoding.numbers(cells, schema.decimal)
+            known = ~np.isnan(values)
+            yield from _numbers(cells, values, column, schema.decimal)
+        featureless &= ~(known & column.feature)
+        if len(cells) and not known.any() and not _filled(cells).any():
+            yield Finding(f"{name!r} is empty in every row")
+    if featureless.any():
+        yield Finding(f"{_share(featureless)} have no usable feature")
     if schema.label in table:
         yield from _labels(table[schema.label], schema)
     if schema.person in table and (nobody := pd.isna(encoding.people_of(table, schema))).any():
@@ -65,9 +80,8 @@ def _labels(cells: pd.Series, schema: Schema) -> Iterator[Finding]:
         )
 
 
-def _categories(cells: pd.Series, column: Column, decimal: str) -> Iterator[Finding]:
-    extra = encoding.codes(cells, column.categories, decimal) == len(column.categories)
-    undeclared = extra & _filled(cells)
+def _categories(cells: pd.Series, known: Mask) -> Iterator[Finding]:
+    undeclared = ~known & _filled(cells)
     if undeclared.sum() > _MANY * len(cells):
         yield Finding(
             f"in {_share(undeclared)}, {cells.name!r} is not a declared category but "
@@ -75,8 +89,7 @@ def _categories(cells: pd.Series, column: Column, decimal: str) -> Iterator[Find
         )
 
 
-def _numbers(cells: pd.Series, column: Column, decimal: str) -> Iterator[Finding]:
-    values = encoding.numbers(cells, decimal)
+def _numbers(cells: pd.Series, values: Floats, column: Column, decimal: str) -> Iterator[Finding]:
     filled = _filled(cells)
     unreadable = np.isnan(values) & filled
     if unreadable.any():

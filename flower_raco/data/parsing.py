@@ -14,7 +14,7 @@ _TRUTH = {"true": 1.0, "false": 0.0}
 
 def folded(text: str) -> str:
     """Text without the differences that people do not mean: case, spacing, Unicode forms."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("_", " ").split())
 
 
 def is_missing(text: str) -> bool:
@@ -28,7 +28,7 @@ def number(text: str, decimal: str) -> float:
             return math.nan
         text = text.replace(",", ".")
     try:
-        return float(text.replace("\N{MINUS SIGN}", "-"))
+        return float(unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         return _TRUTH.get(folded(text), math.nan)
 
@@ -60,7 +60,8 @@ class Matcher:
 def _readings(text: str, decimal: str) -> tuple[Hashable, ...]:
     value = number(text, decimal)
     # A leading apostrophe is how spreadsheets, and `predict`, mark a cell as text.
-    return text.strip(), folded(text).removeprefix("'"), value if math.isfinite(value) else None
+    loose = folded(text).removeprefix("'").removesuffix(".")
+    return text.strip(), loose, value if math.isfinite(value) else None
 
 
 def _unambiguous(keys: Sequence[Hashable]) -> dict[Hashable, int]:

@@ -30,8 +30,8 @@ def advise(
         unknown = [rate for rate, known in zip(rows.rates, rates.known, strict=True) if not known]
         groups = listing(dict.fromkeys(rate.group for rate in unknown), 5)
         return (
-            f"Too few records count towards the {unknown[0].what} to tell them from none, for: "
-            f"{groups}. Merge small groups, take absent ones out of the categories"
+            f"The {unknown[0].what} rests on too few records to measure for {groups}, which the "
+            "estimate leaves out. Merge small groups, take absent ones out of the categories"
             f"{', or use a larger epsilon' if epsilon else ''}."
         )
     line, sure = estimate.doubtful, estimate.high if rows.sign > 0 else estimate.low

@@ -7,6 +7,7 @@ import numpy as np
 
 from flower_raco.arrays import Arrays, Floats
 from flower_raco.constraints.algebra import Rows
+from flower_raco.job.planning import noise_of
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.protocol import Query
@@ -68,9 +69,10 @@ class Algorithm(Stateful, ABC):
         first = self.plan.layout.partitions[0]
         accuracy = mass[first.span][first.correct].sum() / max(mass[first.span].sum(), 1e-9)
         row = [round_number, np.clip(accuracy, 0, 1)]
+        least = max(3 * noise_of(self.plan)[1], 0.5)  # A smaller group's rate would be all noise.
         for rows, each in zip(self.constraints, multipliers, strict=True):
             span = rows.partition.span
-            counted = ~(rows.uses & (rows.sizes(mass[span]) < 1)).any(axis=1)
+            counted = ~(rows.uses & (rows.sizes(mass[span]) < least)).any(axis=1)
             figures = rows.sign * rows.figures(rows.values(mass[span]))[counted]
             row += [rows.sign * figures.max() if counted.any() else np.nan, each.sum()]
         self.history = np.vstack([self.history, row])
