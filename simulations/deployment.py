@@ -16,7 +16,8 @@ from flwr.app import Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 
 @client.train()
 def train(message, context):
@@ -43,17 +44,18 @@ def run(steps: int, sites: int) -> str:
         changes = "--set", f"federation.sites={sites}", "--set", f"strategy.steps={steps}"
         for app in ("ours", "floor"):
             flower.call("flower-raco", "app", ADULT_JOB, "--out", app, *changes)
+        exchanges = json.loads(
+            flower.call("flower-raco", "plan", "ours/job.toml", "--json").stdout
+        )["exchanges"]
+        idle = _DO_NOTHING.format(sites=sites, exchanges=exchanges)
+        (folder / "floor" / "app.py").write_text(idle)
+        floor, log = _timed(flower, "floor")
+        if "all exchanges done" not in log:
+            raise SystemExit(log)
         ours, log = _timed(flower, "ours", "--run-config", f"out='{folder / 'run'}'")
         if not (folder / "run" / "report.json").exists():
             raise SystemExit(log)
         report = json.loads((folder / "run" / "report.json").read_text())
-        exchanges = report["exchanges"]
-        (folder / "floor" / "app.py").write_text(
-            _DO_NOTHING.format(sites=sites, exchanges=exchanges)
-        )
-        floor, log = _timed(flower, "floor")
-        if "all exchanges done" not in log:
-            raise SystemExit(log)
     return (
         f"{exchanges} exchanges with {sites} sites: flower-raco {ours:.0f} s, "
         f"a do-nothing app {floor:.0f} s, ratio {ours / floor:.2f}; "

@@ -152,7 +152,7 @@ def test_the_report_keeps_its_contract_and_holds_no_test_figures(cli):
         ("steps = 6", "steps = 0", "strategy.steps"),
         ("steps = 6", "dual_rate = 1", "unknown key 'dual_rate'"),
         ("steps = 6", 'name = "fedavg"', "strategy.name"),
-        ("[strategy]", "[federation]\nsites = 3\n[strategy]", "asks for 3 sites"),
+        ("[strategy]", "[federation]\nsites = 0\n[strategy]", "federation.sites"),
         ("[strategy]", "[federation]\nheld_out = true\n[strategy]", "--held-out"),
         ("[data]", "format_version = 2\n[data]", "upgrade"),
         ("[data]", "[data", "job.toml is not valid TOML"),
@@ -191,6 +191,20 @@ def test_a_mistake_in_the_job_gives_one_message(cli, nothing_spent, old, new, wo
 def test_a_mistake_in_a_command_gives_one_message(cli, nothing_spent, arguments, words):
     assert_refused(cli(*arguments), words)
     assert Path("job.toml").read_text() == JOB
+
+
+@pytest.mark.parametrize(
+    ("tables", "names"),
+    [
+        (["rows.csv"], ["rows"]),
+        (["rows.csv", "more.csv"], ["rows", "more"]),
+        ([table(9), table(9)], ["more", "rows"]),
+    ],
+)
+def test_a_job_for_real_sites_runs_in_one_process_too(tables, names):
+    job = Job.load("job.toml", ['federation.sites=["more", "rows"]'])
+    run = fit(job, tables)
+    assert (run.report["site_names"], run.job) == (names, job)
 
 
 def test_a_finished_or_running_run_is_not_overwritten(cli):

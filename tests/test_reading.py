@@ -78,6 +78,12 @@ def test_a_csv_however_saved_reads_as_the_clean_one(tmp_path, text, data):
     np.testing.assert_array_equal(encoded(path, **data), encoded(ROWS))
 
 
+def test_skipping_a_row_of_empty_cells_is_not_silent(tmp_path):
+    (path := tmp_path / "rows.csv").write_text(CLEAN.replace("\n", "\n,,,,\n", 2))
+    with pytest.warns(DataWarning, match="first at line 2"):
+        np.testing.assert_array_equal(encoded(path), encoded(ROWS))
+
+
 def test_other_formats_read_as_the_clean_one(tmp_path):
     (tmp_path / "rows.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
     ROWS.to_parquet(tmp_path / "rows.parquet")

@@ -1,7 +1,7 @@
 """The ServerApp that coordinates real sites."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -53,7 +53,12 @@ def run_folder(context: Context) -> Iterator[RunFolder]:
 
 
 def train(
-    job: Job, grid: Grid, context: Context, folder: RunFolder, seed: int | None = None
+    job: Job,
+    grid: Grid,
+    context: Context,
+    folder: RunFolder,
+    sites: Sequence[str] = (),
+    seed: int | None = None,
 ) -> None:
     # A site loads the whole app for every message, and must not pay for the server's imports.
     from flower_raco.server.raco.strategy import RaCO
@@ -67,6 +72,7 @@ def train(
         timeout=float(context.run_config.get("timeout", 3600)),
         out=folder,
         resume=bool(context.run_config.get("resume")),
+        sites=sites,
         seed=seed,
         progress=progress,
     )

@@ -42,7 +42,7 @@ def simulation_apps(job: JobSource) -> tuple[ServerApp, ClientApp]:
             for warning in caught:
                 log.warning("%s", warning.message)
             simulator.ledger().close()
-            train(holdings.complete_job, grid, context, folder, simulator.seed)
+            train(holdings.complete_job, grid, context, folder, holdings.names, simulator.seed)
 
     def open_site(context: Context) -> nullcontext[Site]:
         if "site" in context.node_config or "partition-id" not in context.node_config:

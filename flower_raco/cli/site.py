@@ -78,7 +78,7 @@ def check(
     from flower_raco.report.text import plain
 
     file, job = SiteFile.load(site), Job.load(job_file)
-    remarks = list(check_job(file, job, sites or job.federation.count or len(file.peers) + 1))
+    remarks = list(check_job(file, job, job.federation.count or sites or len(file.peers) + 1))
     styles = {"ok": "green", "warning": "yellow", "problem": "bold red"}
     show(*(plain(f"{r.level}: ", styles[r.level]) + plain(r.text) for r in remarks))
     if any(remark.level == "problem" for remark in remarks):

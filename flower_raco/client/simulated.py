@@ -79,10 +79,11 @@ class Simulator:
 
 
 def site_names(declared: Sequence[str], files: Sequence[Path], count: int) -> list[str]:
-    """The job's names; or else the files' own, if they differ; or else numbers."""
-    if declared:
-        return list(declared)
+    """The job's names, if it has as many; or else the files' own, if they differ; or numbers."""
     stems = [file.name.split(".")[0][:100] for file in files]
-    if len({stem for stem in stems if stem.strip() and stem.isprintable()}) == count:
+    usable = {stem for stem in stems if stem.strip() and stem.isprintable()}
+    if len(declared) == count and usable != set(declared):
+        return list(declared)
+    if len(usable) == count:
         return stems
     return [f"{number:0{len(str(count))}}" for number in range(1, count + 1)]

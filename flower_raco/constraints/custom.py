@@ -80,9 +80,9 @@ class Custom(Constraint):
 
     def lines(self, partition: Partition) -> Iterator[Line]:
         terms = [(term.weight, _rate(term, partition)) for term in self.terms]
-        yield Line(self.title, terms, self.offset)
+        yield Line("sum", terms, self.offset)
         if self.absolute:
-            yield Line(self.title, [(-weight, rate) for weight, rate in terms], -self.offset)
+            yield Line("sum", [(-weight, rate) for weight, rate in terms], -self.offset)
 
 
 @dataclass(frozen=True)

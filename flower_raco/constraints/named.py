@@ -48,7 +48,7 @@ class Named(Constraint):
         """By default the bound is on each rate itself, in every group."""
         for what, of, among in self.measures(partition):
             for group, members in partition.groups(self.by):
-                yield Line(f"{what}: {group}", [(1, Rate(of, among & members, what, group))])
+                yield Line(f"{what} for {group}", [(1, Rate(of, among & members, what, group))])
 
 
 class Compared(Named):
@@ -69,7 +69,7 @@ class Compared(Named):
                 yield from (self.line(rate, rest), self.line(rest, rate))
 
     def line(self, higher: Rate, lower: Rate) -> Line:
-        about = f"{higher.what}: {higher.group} above {lower.group}"
+        about = f"gap in the {higher.what}, {higher.group} above {lower.group}"
         return Line(about, [(1, higher), (-1, lower)])
 
 
@@ -140,7 +140,11 @@ class ParityRatio(Compared, _Selection):
     floor: ClassVar[bool] = True
 
     def line(self, higher: Rate, lower: Rate) -> Line:
-        return Line(f"{lower.what}: {lower.group} over {higher.group}", [(1, lower)], over=higher)
+        return Line(
+            f"ratio of the {lower.what}, {lower.group} over {higher.group}",
+            [(1, lower)],
+            over=higher,
+        )
 
 
 class FalseNegativeRate(PerClass):

@@ -5,6 +5,7 @@ Nothing is inferred from the records, since then one record could change how ano
 
 import csv
 import gzip
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ import pandas as pd
 
 from flower_raco.data.layout import Layout, Separator
 from flower_raco.data.parsing import folded
-from flower_raco.errors import UserError, listing, suggestion
+from flower_raco.errors import DataWarning, UserError, listing, suggestion
 
 Source = pd.DataFrame | str | PathLike[str]
 Reader = Literal["holder", "site", "site check"]
@@ -149,14 +150,17 @@ def _rows(
 ) -> Iterator[list[str]]:
     width = max(position for position, name in enumerate(header) if name.strip()) + 1
     split = _split_records if reader == "holder" else _split_lines
+    emptied = shifted_from = 0
     for offset, cells in split(lines, layout.separator, len(header)):
         line = layout.header_row + offset
         if cells is None:
             flaw = f"a stray or unclosed quote in the row at line {line}"
             flaw += "" if reader == "holder" else "; a site's CSV file must have one record a line"
         elif not cells or (width > 1 and not any(map(str.strip, cells))):
+            emptied = emptied or (line if len(cells) >= width else 0)
             continue
         elif len(cells) >= width and not any(map(str.strip, cells[len(header) :])):
+            shifted_from = emptied
             yield cells
             continue
         else:
@@ -166,6 +170,9 @@ def _rows(
             )
         if reader != "site":
             raise UserError(flaw)
+    if shifted_from and reader == "holder":  # Predictions then no longer line up with the lines.
+        text = f"rows whose cells are all empty are skipped, the first at line {shifted_from}"
+        warnings.warn(text, DataWarning, stacklevel=2)
 
 
 _Split = Iterator[tuple[int, list[str] | None]]

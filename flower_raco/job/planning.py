@@ -11,13 +11,14 @@ from flower_raco.privacy.plan import MAX_SITES, Plan, Release, Stage, Statistic
 _HELD_OUT_SHARES: dict[Statistic, float] = {"sizes": 0.03, "histogram": 0.07}
 
 
-def make_plan(job: Job, sites: int) -> Plan:
-    if job.federation.count not in (None, sites):
-        raise UserError(
-            f"federation.sites asks for {job.federation.count} sites, and the run has {sites}"
-        )
-    if sites > MAX_SITES:
-        raise UserError(f"the run has {sites:,} sites and the limit is {MAX_SITES:,}")
+def make_plan(job: Job, sites: int | tuple[str, ...]) -> Plan:
+    """The plan for these sites, or for so many: the job's own, if it names that number."""
+    if isinstance(sites, int):
+        count, invited = sites, job.federation.names if job.federation.count == sites else ()
+    else:
+        count, invited = len(sites), sites
+    if count > MAX_SITES:
+        raise UserError(f"the run has {count:,} sites and the limit is {MAX_SITES:,}")
     privacy = job.privacy
 
     def stages_with(multiplier: accounting.Multiplier) -> list[Stage]:
@@ -40,8 +41,8 @@ def make_plan(job: Job, sites: int) -> Plan:
         "delta": privacy.delta,
         "trust": privacy.trust,
         "colluders": privacy.colluders,
-        "sites": sites,
-        "invited": job.federation.names,
+        "sites": count,
+        "invited": invited,
     }
     return Plan.checked(plan, "the plan")
 

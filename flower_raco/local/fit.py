@@ -71,7 +71,7 @@ def fit(
         grid = InProcessGrid(site_app(open_site, lambda _, e: faults.append(e)), len(sites))
         try:
             return RaCO.from_job(job).start(
-                grid, out=folder, resume=resume, seed=seed, progress=progress
+                grid, out=folder, resume=resume, sites=holdings.names, seed=seed, progress=progress
             )
         except SiteError:
             if faults:  # The holder of the data may see the details that a site keeps to itself.

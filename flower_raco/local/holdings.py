@@ -35,15 +35,10 @@ class Holdings:
             raise UserError("--split deals out one table; several tables are sites already")
         if not 1 <= self.count <= MAX_SITES:
             raise UserError(f"there must be between 1 and {MAX_SITES:,} sites, not {self.count:,}")
-        if self.job.federation.count not in (None, self.count):
-            raise UserError(
-                f"federation.sites asks for {self.job.federation.count} sites and the run has "
-                f"{self.count}; give a table for each, or split one"
-            )
         if len(self.held_out) not in (0, len(self.training)):
             raise UserError("give one held-out table for each training table, in the same order")
         if self.job.federation.held_out and not self.held_out:
-            raise UserError("the job has federation.held_out; give the tables with --held-out")
+            raise UserError("the job has federation.held_out; give --held-out, or set it to false")
         seen = [_identity(source) for source in self.training]
         for at, source in enumerate(self.training):
             if seen[at] in seen[:at]:
@@ -60,8 +55,9 @@ class Holdings:
 
     @property
     def complete_job(self) -> Job:
-        """The job, with what the tables settle about the federation."""
-        return self.job.replace(federation={"sites": self.names, "held_out": bool(self.held_out)})
+        """The job, with the held-out check that held-out tables ask for."""
+        federation = self.job.federation.model_copy(update={"held_out": bool(self.held_out)})
+        return self.job.replace(federation=federation)
 
     def stores(self, simulator: Simulator) -> list[InMemory]:
         training = self._records(self.training, simulator, "training")

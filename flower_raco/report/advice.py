@@ -22,7 +22,7 @@ def advise(
         assert estimate.worst is not None
         cause = f"It may conflict with {listing(rivals)}. " if rivals else ""
         return (
-            f"Furthest from the bound is {rows.lines[estimate.worst].about}. {cause}"
+            f"Past the bound is the {rows.lines[estimate.worst].about}. {cause}"
             f"Try {looser} (this model reached {estimate.value:.3f})"
             f"{', loosen the others' if rivals else ''}, or add more telling features."
         )
@@ -50,6 +50,6 @@ def advise(
             f"What would help: {more}{looser}{merge}."
         )
     return (
-        f"The bound lies within the check's noise of the estimate, for {rows.lines[line].about}. "
+        f"The bound lies within the check's noise of the {rows.lines[line].about}. "
         f"{shown} A larger epsilon or {looser} would help."
     )

@@ -15,7 +15,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from flower_raco.arrays import Floats
 from flower_raco.constraints.algebra import Rows
-from flower_raco.errors import UserError
+from flower_raco.errors import UserError, listing
 from flower_raco.job.job import Job, JobSource, as_job
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy import masks, noise
@@ -74,22 +74,24 @@ class PrivateStrategy(Strategy):
         *,
         out: str | PathLike[str] | RunFolder | None = None,
         resume: bool = False,
+        sites: Sequence[str] = (),
         seed: int | None = None,
         progress: Progress | None = None,
     ) -> RunResult:
         """Train. With `out`, each round is checkpointed there, and the run is written there.
 
-        `timeout` is the longest wait for the sites in one exchange. `seed` fixes only the noise
-        that the server adds, in simulations; a run that has one is not private.
+        `timeout` is the longest wait for the sites in one exchange. `sites` names the sites in
+        place of the job. `seed` fixes only the noise that the server adds, in simulations; a run
+        that has one is not private.
         """
         if num_rounds is not None or train_config or evaluate_config:
             raise UserError("the plan fixes the rounds and all that sites are sent; set `steps`")
         self._seed, initial, evaluations = seed, self._initial(initial_arrays), {}
         with RunFolder.claimed(out, resume) if out or resume else nullcontext() as folder:
             if folder and resume:
-                training = self._resume(grid, timeout, initial, folder)
+                training = self._resume(grid, timeout, initial, tuple(sites), folder)
             else:
-                training = self._begin(grid, timeout, initial)
+                training = self._begin(grid, timeout, initial, tuple(sites))
             training.seeded |= seed is not None
             self._training = training
             rounds = training.charter.plan.rounds
@@ -162,8 +164,10 @@ class PrivateStrategy(Strategy):
             raise UserError("initial_arrays: the weights are too large to train from")
         return parameters
 
-    def _begin(self, grid: Grid, timeout: float, initial: Floats) -> Training:
-        plan = make_plan(self.job, self.job.federation.count or count_nodes(grid, timeout))
+    def _begin(
+        self, grid: Grid, timeout: float, initial: Floats, sites: tuple[str, ...]
+    ) -> Training:
+        plan = make_plan(self.job, sites or self.job.federation.count or count_nodes(grid, timeout))
         training = secrets.token_hex(16)
         self._sites = Sites(grid, Invitation(training=training, plan=plan), timeout)
         charter = Charter(training=training, job=self.job, plan=plan, roster=self._sites.enrol())
@@ -171,10 +175,14 @@ class PrivateStrategy(Strategy):
         seeded = any(entry.seeded for entry in charter.roster)
         return Training(charter, algorithm, exchanges=1, seeded=seeded)
 
-    def _resume(self, grid: Grid, timeout: float, initial: Floats, folder: RunFolder) -> Training:
+    def _resume(
+        self, grid: Grid, timeout: float, initial: Floats, sites: tuple[str, ...], folder: RunFolder
+    ) -> Training:
         charter, saved = read_checkpoint(folder.checkpoint)
         if charter.job != self.job:
             raise UserError(f"the training in {folder.path} began with another job; use that")
+        if sites and set(sites) != set(charter.sites):
+            raise UserError(f"the training in {folder.path} has the sites {listing(charter.sites)}")
         plan = charter.plan
         training = Training(charter, self.algorithm(plan, self.job.rows(charter.sites), initial))
         training.restore(saved)

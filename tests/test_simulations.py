@@ -1,0 +1,27 @@
+import os
+
+import pandas as pd
+import pytest
+
+from simulations import satisfaction
+
+needs_data = pytest.mark.skipif(
+    "FLOWER_RACO_DATA" not in os.environ, reason="needs FLOWER_RACO_DATA"
+)
+
+
+@pytest.mark.parametrize(
+    ("task", "accuracy"),
+    [
+        ("adult-precision", 0.825),
+        pytest.param("income-odds-and-misses-0.3", 0.7, marks=needs_data),
+        pytest.param("schooling-recall", 0.53, marks=needs_data),
+        pytest.param("employment-parity-3", 0.69, marks=needs_data),
+        pytest.param("parkinsons-parity-1", 0.92, marks=needs_data),
+    ],
+)
+def test_the_defaults_hold_on_real_tables(tmp_path, task, accuracy):
+    summary = satisfaction.run([task], 1, tmp_path).loc[task]
+    assert summary["within"] == 1
+    assert summary["accuracy"] > accuracy
+    assert list(pd.read_csv(tmp_path / "satisfaction.csv")["task"]) == [task]
