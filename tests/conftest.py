@@ -38,3 +38,21 @@ def adult():
     from flower_raco import load_adult
 
     return load_adult()
+
+
+@pytest.fixture
+def paths(tmp_path):
+    """Three deployed sites, each with room in its budget for one training."""
+    from by_hand import NAMES
+    from helpers import make_sites, table
+
+    return make_sites(
+        tmp_path, {name: table(200, at) for at, name in enumerate(NAMES)}, epsilon=1.5
+    )
+
+
+@pytest.fixture
+def server(paths):
+    from by_hand import Coordinator
+
+    return Coordinator(paths).enrol()

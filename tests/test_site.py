@@ -2,8 +2,6 @@
 
 import os
 import sqlite3
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,77 +10,21 @@ import numpy as np
 import pytest
 from flwr.app import ArrayRecord, Message, RecordDict
 
-from flower_raco import client_app, protocol
+from flower_raco import protocol
 from flower_raco.arrays import pack
 from flower_raco.client.statistics import Batch
-from flower_raco.data.records import Records
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy import masks
 from flower_raco.privacy.ledger import Ledger
 from flower_raco.protocol import (
     ENROL,
     RELEASE,
-    Declined,
-    Enrolment,
     Envelope,
-    Invitation,
-    Query,
-    Round,
 )
 from flower_raco.server.sites import message_to
 
-from helpers import PARITY, DeployedGrid, edit, job, make_sites, quick_job, statement, table
-
-NAMES = ("a", "b", "c")
-
-
-class Coordinator:
-    """Speaks the protocol by hand. An answer is an `Envelope`, or the code of a refusal."""
-
-    def __init__(self, paths, trained=None, training="0" * 32, app=None):
-        self.paths, self.training, self.grid = paths, training, DeployedGrid(paths, app=app)
-        self.plan = make_plan(trained or quick_job(), len(paths))
-
-    def send(self, site, kind, envelope):
-        message = message_to(self.grid.get_node_ids()[site], kind, envelope, self.grid)
-        reply = self.grid._deliver(message, self.grid._contexts[message.metadata.dst_node_id])
-        if reply.has_error():
-            return Declined.from_bytes(reply.error.reason.encode()).code
-        return Envelope.from_content(reply.content)
-
-    def invite(self, site=0, plan=None):
-        invitation = Invitation(training=self.training, plan=plan or self.plan)
-        return self.send(site, ENROL, Envelope(invitation.to_bytes()))
-
-    def enrol(self, plans=None):
-        replies = [self.invite(at, (plans or {}).get(at)) for at in range(len(self.paths))]
-        self.roster = tuple(Enrolment.from_bytes(reply.header) for reply in replies)
-        return self
-
-    def request(self, number=1, roster=None, **query):
-        header = Round(training=self.training, number=number, roster=roster or self.roster)
-        body = Query(np.zeros(self.plan.shape("gradient")), **query).to_bytes()
-        return Envelope(header.to_bytes(), body)
-
-    def ask(self, site=0, number=1, **how):
-        return self.send(site, RELEASE, self.request(number, **how))
-
-    def adds_up(self, replies):
-        words, release = [np.frombuffer(r.body, "<u8") for r in replies], self.plan.release_in(1)
-        total = masks.from_fixed_point(np.sum(words, axis=0), self.plan, release)
-        return np.abs(total).max() < 1e4
-
-
-@pytest.fixture
-def paths(tmp_path):
-    return make_sites(
-        tmp_path, {name: table(200, at) for at, name in enumerate(NAMES)}, epsilon=1.5
-    )
-
-
-@pytest.fixture
-def server(paths):
-    return Coordinator(paths).enrol()
+from by_hand import Coordinator
+from helpers import edit, job, make_sites, quick_job, statement, table
 
 
 def test_the_whole_plan_is_charged_at_the_first_release_and_not_before(server, paths):
@@ -317,99 +259,3 @@ def test_another_strategys_message_is_refused(server):
     message = Message(content=RecordDict({"arrays": ArrayRecord()}), metadata=metadata)
     (reply,) = server.grid.send_and_receive([message])
     assert "MALFORMED" in reply.error.reason
-
-
-def test_only_a_fixed_code_leaves_when_an_exception_holds_a_private_value(paths, capfd):
-    def load(path):
-        raise RuntimeError("patient 4711 is HIV positive")
-
-    server = Coordinator(paths, app=client_app(load))
-    server.invite()
-    assert (
-        server.grid.traffic[-1][2].error.reason == '{"format_version":1,"site":"a","code":"FAULT"}'
-    )
-    assert "4711" not in "".join(capfd.readouterr())
-    assert "patient 4711" in paths["a"].with_name("site.log").read_text()
-
-
-def test_odd_rows_do_not_show_outside_the_site(paths):
-    with paths["a"].with_name("data.csv").open("ab") as file:
-        file.write(
-            b'"open\n' + b"nan,inf,\xff\xfe,F,yes\n1,2\n1,2,3,4,5,6,7\n,,,,\nx,y,z,w,maybe\n"
-        )
-    server = Coordinator(paths).enrol()
-    assert server.adds_up([server.ask(site) for site in range(3)])
-
-
-def test_a_coordinator_cannot_probe_for_a_record_with_column_names(paths):
-    paths["a"].with_name("data.csv").write_text("name,illness\nBob,flu\n")
-    for name in ("Bob", "Zed"):
-        guess = job(data={"label": name, "columns": {"flu": {"min": 0, "max": 1}}})
-        assert Coordinator(paths, guess, training=name.encode().hex() + "0" * 26).invite() == "DATA"
-
-
-def test_the_job_cannot_change_how_a_site_reads_its_file(tmp_path):
-    ids = ["\u674e\u660e", "\u738b\u82b3", "17", "17.0"]
-    paths = make_sites(tmp_path, {"a": table(4).assign(id=ids)}, person="id")
-    reading = {"person": "id", "encoding": "ascii", "decimal": ","}
-    Coordinator(paths, quick_job(data=reading)).enrol()
-    (snapshot,) = paths["a"].with_name("snapshots").iterdir()
-    assert list(Records.load(snapshot).people) == [0, 1, 2, 2]
-
-
-def test_free_enrolments_neither_pile_up_nor_displace_a_paid_training(server, paths):
-    server.ask()
-    for number in range(1, 13):
-        Coordinator(paths, quick_job(epsilon=0.1), training=f"{number:032x}").invite()
-    assert len(list(paths["a"].with_name("snapshots").iterdir())) == 1 + 8
-    assert isinstance(server.ask(number=2), Envelope)
-
-
-def test_a_site_trains_on_a_snapshot_that_only_its_owner_can_read(server, paths):
-    folder = paths["a"].parent
-    (snapshot,) = (folder / "snapshots").iterdir()
-    for secret in (snapshot, snapshot.parent, folder / "site.key", folder / "ledger.sqlite"):
-        assert secret.stat().st_mode & 0o077 == 0
-    (folder / "data.csv").unlink()
-    assert all(isinstance(server.ask(number=n + 1), Envelope) for n in range(server.plan.rounds))
-    assert not snapshot.exists()
-
-
-ROUNDS_IN_A_NEW_PROCESS = """
-import pathlib, sys
-from flwr.app import Context, Message, Metadata, RecordDict
-from flower_raco.protocol import Envelope
-import app
-for number in (1, 2):
-    parts = (pathlib.Path(f"{number}.{part}").read_bytes() for part in ("header", "body"))
-    content = Envelope(*parts).to_content()
-    metadata = Metadata(1, "1", 1, 2, "", "", 4e9, 60, "train")
-    context = Context(1, 2, {"site": sys.argv[1]}, RecordDict(), {})
-    assert app.client(Message(content=content, metadata=metadata), context).has_content()
-print(*sys.modules)
-"""
-
-
-def test_a_training_round_imports_nothing_heavy(tmp_path, cli):
-    paths = make_sites(tmp_path, {name: table(50) for name in NAMES}, rule="gaussian")
-    trained = quick_job(PARITY, federation={"sites": NAMES})
-    (tmp_path / "job.toml").write_text(trained.to_toml())
-    assert cli("app", "job.toml", "--out", "app").status == 0
-    server = Coordinator(paths, trained).enrol()
-    for number in (1, 2):
-        for part in ("header", "body"):
-            (tmp_path / "app" / f"{number}.{part}").write_bytes(
-                getattr(server.request(number), part)
-            )
-    command = [sys.executable, "-c", ROUNDS_IN_A_NEW_PROCESS, paths["a"]]
-    loaded = set(subprocess.check_output(command, cwd=tmp_path / "app", text=True).split())
-    assert statement(paths["a"]).charges[0].rounds == 2
-    assert not loaded & {
-        "torch",
-        "opacus",
-        "sklearn",
-        "dp_accounting",
-        "pandas",
-        "scipy",
-        "matplotlib",
-    }
