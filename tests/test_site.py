@@ -88,6 +88,20 @@ def test_a_crash_between_charging_and_replying_releases_nothing_new(server, path
     assert server.ask().body == recorded[0]
 
 
+def test_a_plan_swapped_while_a_round_is_computed_releases_nothing(server, paths, monkeypatch):
+    cheap, sums = quick_job(epsilon=0.1), Batch.sums
+
+    def swap(*given):
+        for number in range(1, 9):
+            Coordinator(paths, cheap, training=f"{number:032x}").invite()
+        assert isinstance(Coordinator(paths, cheap).invite(), Envelope)
+        return sums(*given)
+
+    monkeypatch.setattr(Batch, "sums", swap)
+    assert server.ask() == "NOT_ENROLLED"
+    assert statement(paths["a"]).charges == []
+
+
 def weakened(plan, factor, **changes):
     table = plan.model_dump() | changes
     for stage in table["stages"]:

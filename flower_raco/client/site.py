@@ -65,7 +65,7 @@ class Site:
         if reply is None:
             vector = self._noisy_sums(plan, asked, Query.from_bytes(request.body, plan))
             fresh = self._sealed(vector, plan, asked, request)
-            reply = self.ledger.record(*turn, asked.roster_digest, request.digest, fresh)
+            reply = self.ledger.record(*turn, nonce, asked.roster_digest, request.digest, fresh)
         if asked.number == plan.rounds:
             self._batches.clear()
             self.store.discard(asked.training)

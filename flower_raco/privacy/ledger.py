@@ -182,7 +182,14 @@ class Ledger:
         return None
 
     def record(
-        self, training: str, site: str, number: int, roster: bytes, request: bytes, reply: bytes
+        self,
+        training: str,
+        site: str,
+        number: int,
+        nonce: str,
+        roster: bytes,
+        request: bytes,
+        reply: bytes,
     ) -> bytes:
         """Record a round's reply, and return the bytes that may leave the site.
 
@@ -190,6 +197,9 @@ class Ledger:
         the same request first, its reply is returned instead. `roster` and `request` are digests.
         """
         with self._transaction():
+            # Had it expired and been made anew, a cheaper plan would pay for this reply.
+            if self.enrolment(training, site)[1] != nonce:
+                raise Refusal(Code.NOT_ENROLLED, f"the enrolment in {training} has expired")
             if (stored := self.repeat(training, site, number, request)) is not None:
                 return stored
             (fixed,) = self._one(
