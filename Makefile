@@ -4,13 +4,17 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-gpu test-slow lint
 
 demo: $(VENV)/.installed
 	$(BIN)/flower-raco demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m simulations speed --device cuda
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -m slow

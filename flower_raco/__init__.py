@@ -27,10 +27,12 @@ if TYPE_CHECKING:
     from flower_raco.job.job import Job, Privacy
     from flower_raco.local.fit import fit
     from flower_raco.report.run import Run
+    from flower_raco.server.adaptive_clipping import AdaptiveClipping
     from flower_raco.server.raco.strategy import RaCO
 
 __all__ = [
     "AccuracyParity",
+    "AdaptiveClipping",
     "Churn",
     "Coverage",
     "DataWarning",
@@ -58,6 +60,7 @@ __all__ = [
 
 # A deployed site imports this package anew for every message, so each name is loaded on first use.
 _HOMES = {
+    "AdaptiveClipping": "server.adaptive_clipping",
     "DataWarning": "errors",
     "Job": "job.job",
     "Privacy": "job.job",

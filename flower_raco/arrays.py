@@ -1,5 +1,6 @@
 """Array types, and the one way in which arrays become bytes."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,17 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Arrays = dict[str, NDArray[Any]]
+Placed = Any
+"""An array where the computing is done: NumPy's, or a torch tensor on some device."""
+
+
+def namespace(array: Placed) -> Any:
+    """`numpy` or `torch`, so that one formula serves both."""
+    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
+
+
+def on_host(array: Placed) -> NDArray[Any]:
+    return array if isinstance(array, np.ndarray) else array.numpy(force=True)
 
 
 def pack(arrays: Mapping[str, Any], metadata: dict[str, str] | None = None) -> bytes:

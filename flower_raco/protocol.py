@@ -25,7 +25,7 @@ DECLINED = 4_200
 """The code of a Flower error whose reason is a `Declined`."""
 
 MAX_HEADER_BYTES = 4 * 2**20
-MAX_BODY_BYTES = 64 * 2**20
+MAX_BODY_BYTES = 256 * 2**20
 LARGEST = 1e12
 """No number in a query is larger, so that norms neither overflow nor vanish before clipping."""
 
@@ -91,6 +91,10 @@ class Query:
     clip: float = 1.0
     temperature: float = 1.0
     sharpness: float = 1.0
+    stability: float | None = None
+    """Added to each gradient's norm before it is clipped."""
+    threshold: float | None = None
+    """The clip count is of the gradients that are longer than this. By default it is `clip`."""
 
     def to_bytes(self) -> bytes:
         given = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -98,22 +102,23 @@ class Query:
 
     @classmethod
     def from_bytes(cls, body: bytes, plan: Plan) -> Self:
-        scalars = ("clip", "temperature", "sharpness")
+        needed = ("parameters", "clip", "temperature", "sharpness")
+        scalars = (*needed[1:], "stability", "threshold")
         shapes = dict.fromkeys(scalars, ()) | {
             "parameters": plan.shape("gradient"),
             "prices": plan.shape("histogram"),
-            "basis": plan.shape("moments"),
+            "basis": None if plan.network else plan.shape("moments"),
         }
         try:
             arrays = unpack(body)
         except (SafetensorError, ValueError, TypeError, KeyError) as error:
             raise Refusal(Code.MALFORMED, f"a malformed query: {error}") from None
-        for name in {"parameters", *scalars, *arrays}:
+        for name in {*needed, *arrays}:
             array = arrays.get(name)
             if array is None or array.shape != shapes.get(name) or array.dtype != np.float64:
                 raise Refusal(Code.MALFORMED, f"the query's {name!r} does not fit the plan")
             least = 1 / LARGEST if name in scalars else -LARGEST
-            if not ((least <= array) & (array <= LARGEST)).all():
+            if not least <= array.min() <= array.max() <= LARGEST:
                 raise Refusal(Code.MALFORMED, f"the query's {name!r} is out of range")
         return cls(**{k: float(v) if k in scalars else v for k, v in arrays.items()})  # type: ignore[arg-type]
 

@@ -16,6 +16,12 @@ Count = Annotated[int, Field(strict=True, ge=1)]
 
 FORMAT_VERSION = 1
 
+
+def optional(default: Any = None) -> Any:
+    """A key that is written only where it is used, so that it changes no other plan's digest."""
+    return Field(default=default, exclude_if=lambda value: value == default)
+
+
 # pydantic's own words for these speak of Python, not of a TOML file.
 _PLAINER = {
     "missing": "is missing",
@@ -49,18 +55,18 @@ class Settings(BaseModel):
             raise UserError(": ".join(filter(None, parts))) from None
 
 
-S = TypeVar("S", bound=Settings)
+Choice = TypeVar("Choice")
 
 
-def choose(given: Any, key: str, choices: Mapping[str, type[S]], default: str = "") -> Any:
-    """Validate a table as the class that its `key` names."""
-    if not isinstance(given, Mapping):
-        return given
+def pick(
+    given: Mapping[str, Any], key: str, choices: Mapping[str, Choice], default: str = ""
+) -> Choice:
+    """The choice that a table's `key` names."""
     name = given.get(key, default)
     if not isinstance(name, str) or name not in choices:
         problem = f"unknown {key} {name!r}" if key in given else f"{key} is missing"
         raise ValueError(f"{problem}; {suggestion(name, choices)}")
-    return choices[name].model_validate(given)
+    return choices[name]
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -76,9 +82,9 @@ def read_toml(path: Path) -> dict[str, Any]:
     return table
 
 
-def require_format(version: object, source: object) -> None:
-    if str(version) != str(FORMAT_VERSION):
+def require_format(version: object, source: object, latest: int = FORMAT_VERSION) -> None:
+    if str(version) not in map(str, range(1, latest + 1)):
         raise UserError(
             f"{source} has format version {version}, and this flower-raco reads version "
-            f"{FORMAT_VERSION}; upgrade flower-raco"
+            f"{latest}; upgrade flower-raco"
         )

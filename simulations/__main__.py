@@ -1,37 +1,63 @@
 """`python -m simulations NAME`."""
 
 import os
+from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from flower_raco import UserError
 from simulations.flower_processes import OFFLINE
+from simulations.runner import Runner
+from simulations.sources import Unavailable
+
+EXPERIMENTS = {
+    "satisfaction": "How often the default settings meet a bound, and at what accuracy.",
+    "clipping": "The worst class against the mean, under each clipping rule.",
+    "speed": "A private step beside Opacus's and a plain one.",
+}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-Out = Annotated[Path, typer.Option(help="Where to write the results.")]
+
+def _command(name: str) -> Callable[..., None]:
+    def command(
+        only: Annotated[list[str] | None, typer.Argument(help="Cases; by default, all.")] = None,
+        quick: Annotated[bool, typer.Option("--quick", help="A tiny form, to see it run.")] = False,
+        device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+        out: Annotated[Path, typer.Option(help="Where to write the CSV and plot.")] = Path("runs"),
+        workers: Annotated[int, typer.Option(min=1, help="Trials to run at once.")] = 1,
+        seeds: Annotated[int | None, typer.Option(min=1, help="Seeds for each point.")] = None,
+        as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    ) -> None:
+        experiment, known = import_module(f"simulations.{name}"), only or []
+        try:
+            if unknown := set(known) - set(experiment.CASES):
+                raise UserError(
+                    f"no case {min(unknown)!r}; choose from {', '.join(experiment.CASES)}"
+                )
+            runner = Runner(out, quick, device, workers, seeds)
+            summary = experiment.run(runner, known or list(experiment.CASES))
+        except (UserError, Unavailable) as error:
+            typer.echo(f"error: {error}", err=True)
+            raise typer.Exit(2) from None
+        typer.echo(summary.to_json(orient="records") if as_json else summary.to_string(index=False))
+
+    return command
 
 
-@app.command()
-def satisfaction(
-    tasks: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
-    seeds: int = 20,
-    out: Out = Path("runs"),
-) -> None:
-    """How often the default settings meet a bound, and at what accuracy."""
-    from simulations.satisfaction import run
-
-    typer.echo(run(tasks or [], seeds, out).to_string())
+for _name, _help in EXPERIMENTS.items():
+    app.command(_name, help=_help)(_command(_name))
 
 
 @app.command()
 def deployment(steps: int = 56, sites: int = 3) -> None:
     """Time the Adult job on real SuperNodes, beside a Flower app that does nothing."""
-    from simulations.deployment import run
-
-    typer.echo(run(steps, sites))
+    typer.echo(import_module("simulations.deployment").run(steps, sites))
 
 
-os.environ.update(OFFLINE)
-app()
+if __name__ == "__main__":
+    os.environ.update(OFFLINE)
+    app()

@@ -8,6 +8,7 @@ from simulations.flower_processes import OFFLINE
 
 os.environ.update(OFFLINE)  # Flower reads these when it is imported.
 os.environ["MPLBACKEND"] = "Agg"
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Tests run side by side.
 
 
 @dataclass
@@ -56,3 +57,11 @@ def server(paths):
     from by_hand import Coordinator
 
     return Coordinator(paths).enrol()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")

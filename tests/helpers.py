@@ -10,7 +10,9 @@ import flower_raco
 from flower_raco import Job
 from flower_raco.client.setup import create_site, site_file_text
 from flower_raco.client.site_file import SiteFile
+from flower_raco.client.statistics import Batch
 from flower_raco.local.grid import InProcessGrid
+from flower_raco.models.linear import Linear
 from flower_raco.protocol import Envelope
 
 PARITY = {"kind": "demographic_parity", "by": "sex", "bound": 0.05}
@@ -48,6 +50,10 @@ def job(*constraints, classes=2, data=None, strategy=None, federation=None, **pr
 
 def quick_job(*constraints, **settings):
     return job(*(constraints or [PARITY]), strategy={"steps": 4}, **settings)
+
+
+def batch_of(records, plan, model=None):
+    return Batch(records, model or Linear(plan.data), plan, plan.layout, "1")
 
 
 def make_sites(folder, tables, *, epsilon=3.0, rule="sum", person=None, held_out=None):

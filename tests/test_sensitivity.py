@@ -10,18 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from opacus import GradSampleModule
 
-from flower_raco.client.statistics import Batch
 from flower_raco.data.encoding import encode
 from flower_raco.job.planning import make_plan
+from flower_raco.privacy import noise
 from flower_raco.privacy.plan import Part, Release
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.protocol import LARGEST, Query
 
-from helpers import CLASSES, PARITY, job, table
+from helpers import CLASSES, PARITY, batch_of, job, table
 
-STATISTICS = ["sizes", "moments", "gradient", "histogram", "soft_histogram"]
+STATISTICS = ["sizes", "moments", "gradient", "clip_count", "histogram", "soft_histogram"]
 EVERYTHING = Release(
-    name="all", parts=[Part(statistic=s, share=0.2) for s in STATISTICS], noise_multiplier=1.0
+    name="all", parts=[Part(statistic=s, share=0.1) for s in STATISTICS], noise_multiplier=1.0
 )
 LAPLACE = Release(
     name="soft", parts=[Part(statistic="soft_histogram")], noise_multiplier=1.0, mechanism="laplace"
@@ -34,7 +34,8 @@ def plan_for(classes, **data):
 
 
 def sums(plan, records, query, release=EVERYTHING, seed=0):
-    return Batch(records, plan.layout, "1").sums(release, query, Randomness.for_use(seed))
+    vector = batch_of(records, plan).sums(release, query, Randomness.for_use(seed))
+    return noise.split(vector, plan, release)
 
 
 def random_query(plan, seed, magnitudes=(1, 1, 1, 1, 1)):
@@ -90,7 +91,7 @@ def test_clipping_does_not_rely_on_the_encoding(value, classes):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("name", ["sizes", "moments", "gradient", "histogram"])
+@pytest.mark.parametrize("name", ["sizes", "moments", "gradient", "clip_count", "histogram"])
 def test_a_worst_case_record_reaches_the_sensitivity(classes, name):
     plan = plan_for(classes)
     record = encode(table(1, classes=classes).assign(score=4, age=80), plan.data)
@@ -134,7 +135,7 @@ def test_the_clipped_sum_matches_opacus(classes):
     logits = GradSampleModule(layer, loss_reduction="sum")(torch.tensor(records.inputs))
     if classes == 2:
         logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
-    prices = torch.tensor(query.prices[Batch(records, plan.layout, "1").located].sum(axis=0))
+    prices = torch.tensor(query.prices[batch_of(records, plan).located].sum(axis=0))
     fit = torch.nn.functional.cross_entropy(
         1.5 * logits, torch.tensor(records.labels), reduction="sum"
     )

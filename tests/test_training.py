@@ -10,14 +10,14 @@ from fairlearn.metrics import demographic_parity_difference, false_negative_rate
 from sklearn.linear_model import LogisticRegression
 
 from flower_raco import FalseNegativeRate, Job, fit, rate
-from flower_raco.client.statistics import Batch
 from flower_raco.data.adult import JOB
 from flower_raco.data.encoding import encode
 from flower_raco.job.planning import make_plan
+from flower_raco.privacy import noise
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.server.raco.published import PublishedRaCO
 
-from helpers import COLUMNS, PARITY, job, table
+from helpers import COLUMNS, PARITY, batch_of, job, table
 
 ROWS = table(20_000)
 
@@ -221,17 +221,16 @@ def test_one_published_step_by_hand():
     )
     plan = make_plan(asked, 1)
     rows = pd.DataFrame({"x": [1, -1], "sex": ["F", "M"], "y": ["yes", "no"]})
-    batch, weight = Batch(encode(rows, asked.data), plan.layout, "1"), math.log(3) / 2
+    batch, weight = batch_of(encode(rows, asked.data), plan), math.log(3) / 2
     algorithm = PublishedRaCO(
         plan, asked.rows(["1"]), np.array([[2 * weight, 0.0]]), asked.strategy
     )
     algorithm.multipliers = np.array([1.0, 0.0])
     for number in (1, 2):
         release = plan.release_in(number).model_copy(update={"noise_multiplier": 0.0})
-        algorithm.update(
-            release, batch.sums(release, algorithm.query(release), Randomness.for_use(0)), number
-        )
+        vector = batch.sums(release, algorithm.query(release), Randomness.for_use(0))
+        algorithm.update(release, noise.split(vector, plan, release), number)
     np.testing.assert_allclose(
-        algorithm.parameters, [[weight - 0.4 * (1 / 8 + 1 / 8) / 2, 0]], atol=1e-12
+        algorithm.optimizer.parameters, [[weight - 0.4 * (1 / 8 + 1 / 8) / 2, 0]], atol=1e-12
     )
     np.testing.assert_allclose(algorithm.multipliers, [1 + 0.2 * (0.5 - 0.05), 0])

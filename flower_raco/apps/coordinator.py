@@ -61,13 +61,13 @@ def train(
     seed: int | None = None,
 ) -> None:
     # A site loads the whole app for every message, and must not pay for the server's imports.
-    from flower_raco.server.raco.strategy import RaCO
+    from flower_raco.server.strategies import strategy_for
 
     def progress(done: int, rounds: int) -> None:
         if done % max(rounds // 60, 1) == 0:
             log.info("%d of %d rounds done", done, rounds)
 
-    run = RaCO.from_job(job).start(
+    run = strategy_for(job).start(
         grid,
         timeout=float(context.run_config.get("timeout", 3600)),
         out=folder,

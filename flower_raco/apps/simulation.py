@@ -6,6 +6,7 @@ Their ClientApp reads the paths and the seed that the run config gives, so it is
 import traceback
 import warnings
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from flwr.app import Context
@@ -16,27 +17,35 @@ from flower_raco.apps.coordinator import log, out_path, run_folder, train
 from flower_raco.client.app import site_app
 from flower_raco.client.simulated import Simulator
 from flower_raco.client.site import Site
+from flower_raco.client.snapshots import LoadTable
 from flower_raco.data.adult import load_adult
 from flower_raco.data.reading import Source
 from flower_raco.errors import DataWarning, UserError
 from flower_raco.job.job import JobSource, as_job
 from flower_raco.local.holdings import Holdings
+from flower_raco.models.model import Model
 from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.report.folder import RunFolder
 from flower_raco.server.sites import count_nodes
 
 # One Ray worker serves several sites, and loads the app anew for each message.
 _sites: dict[tuple[int, int], Site] = {}
+_models: dict[int, Model] = {}
 
 
-def simulation_apps(job: JobSource) -> tuple[ServerApp, ClientApp]:
-    """The ServerApp and ClientApp for a job. docs/flower.md lists their run config."""
+def simulation_apps(
+    job: JobSource, load_table: LoadTable | None = None
+) -> tuple[ServerApp, ClientApp]:
+    """The ServerApp and ClientApp for a job. docs/flower.md lists their run config.
+
+    `load_table(path)` may replace the built-in reader for the paths in the run config.
+    """
     server = ServerApp()
 
     @server.main()
     def main(grid: Grid, context: Context) -> None:
         with run_folder(context) as folder:
-            holdings, simulator = _arrange(job, context, count_nodes(grid, timeout=60))
+            holdings, simulator = _arrange(job, load_table, context, count_nodes(grid, 60), "cpu")
             with warnings.catch_warnings(record=True) as caught:
                 holdings.stores(simulator)  # A mistake in the files shows here, in full.
             for warning in caught:
@@ -49,7 +58,12 @@ def simulation_apps(job: JobSource) -> tuple[ServerApp, ClientApp]:
             raise Refusal(Code.SIMULATION)
         if (key := (context.run_id, context.node_id)) not in _sites:
             index = int(context.node_config["partition-id"])
-            holdings, simulator = _arrange(job, context, int(context.node_config["num-partitions"]))
+            nodes = int(context.node_config["num-partitions"])
+            device = str(context.run_config.get("device", "auto"))
+            holdings, simulator = _arrange(job, load_table, context, nodes, device)
+            simulator = replace(
+                simulator, model=_models.setdefault(context.run_id, simulator.model)
+            )
             with warnings.catch_warnings(action="ignore", category=DataWarning):
                 store = holdings.store(index, simulator)
             _sites[key] = simulator.site(index, holdings.names[index], store, simulator.ledger())
@@ -58,11 +72,14 @@ def simulation_apps(job: JobSource) -> tuple[ServerApp, ClientApp]:
     return server, site_app(open_site, lambda _, error: traceback.print_exception(error))
 
 
-def _arrange(job: JobSource, context: Context, nodes: int) -> tuple[Holdings, Simulator]:
+def _arrange(
+    job: JobSource, load_table: LoadTable | None, context: Context, nodes: int, device: str
+) -> tuple[Holdings, Simulator]:
     config = context.run_config
 
     def paths(key: str) -> list[Source]:
-        return [Path(p.strip()).expanduser() for p in str(config.get(key, "")).split(",") if p]
+        given = [Path(p.strip()).expanduser() for p in str(config.get(key, "")).split(",") if p]
+        return [load_table(path) if load_table else path for path in given]
 
     loaded = as_job(str(config.get("job", "")) or job)
     if not (training := paths("data")):
@@ -79,9 +96,8 @@ def _arrange(job: JobSource, context: Context, nodes: int) -> tuple[Holdings, Si
     if seed != "" and type(seed) is not int:
         raise UserError("the run config's seed must be a whole number")
     split = nodes if len(training) == 1 and nodes > 1 else None
+    model, scratch = loaded.model.build(loaded.data, device), RunFolder(out_path(context)).scratch
     return (
         Holdings(loaded, training, paths("held-out"), split),
-        Simulator(
-            loaded.data, RunFolder(out_path(context)).scratch, None if seed == "" else int(seed)
-        ),
+        Simulator(loaded.data, scratch, None if seed == "" else int(seed), model),
     )

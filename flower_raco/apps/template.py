@@ -17,6 +17,18 @@ server = flower_raco.server_app(Path(__file__).with_name("job.toml"))
 client = flower_raco.client_app()
 '''
 
+_DEPLOYED_NETWORK = '''\
+"""A Flower app for real sites. It names their model; each site.toml says the rest."""
+
+from pathlib import Path
+
+import flower_raco
+
+job = flower_raco.Job.load(Path(__file__).with_name("job.toml"))
+server = flower_raco.server_app(job)
+client = flower_raco.client_app(make_model=job.model)
+'''
+
 _SIMULATED = '''\
 """A Flower app for simulations. Its sites read what the run config names, so never deploy it."""
 
@@ -54,17 +66,20 @@ job = ""  # the absolute path of a job file to use instead of job.toml
 data = ""  # absolute paths, separated by commas: one for each site, or one to deal out
 held-out = ""  # likewise, for a private check on held-out records
 demo = {demo}  # train on UCI Adult if no data is given
+device = "auto"  # or "cpu"; sites see a GPU only if Flower gives them a share of one
 seed = ""  # a whole number makes the run repeatable, and so not private
 """
 
 
-def app_files(name: str, job: str, *, simulation: bool, demo: bool = False) -> dict[str, str]:
+def app_files(
+    name: str, job: str, *, simulation: bool, demo: bool = False, network: bool = False
+) -> dict[str, str]:
     """`name` is bent to what Flower allows of an app's name."""
     name = re.sub(r"[^a-z0-9]+", "-", name.lower()).lstrip("-0123456789")[:32].strip("-") or "app"
     config = _SIMULATION_CONFIG.format(demo=str(demo).lower()) if simulation else ""
     return {
         "pyproject.toml": _PROJECT.format(name=name) + config,
-        "app.py": _SIMULATED if simulation else _DEPLOYED,
+        "app.py": _SIMULATED if simulation else _DEPLOYED_NETWORK if network else _DEPLOYED,
         "job.toml": job,
     }
 
@@ -76,3 +91,11 @@ def write_app(folder: Path, files: dict[str, str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         write_atomically(folder / name, content)
+
+
+def factory_source(factory: str | None) -> dict[str, str]:
+    """The factory's file, if it is in the current folder. Any other must be installed everywhere."""
+    file = Path(f"{(factory or '').partition(':')[0]}.py")
+    if file.name == "app.py":
+        raise UserError("the model's module cannot be called app, as the Flower app's own is")
+    return {file.name: file.read_text(encoding="utf-8")} if factory and file.is_file() else {}

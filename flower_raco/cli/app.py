@@ -18,7 +18,7 @@ def app(
     changes: Changes = None,
 ) -> None:
     """Write a Flower app for the job, ready for `flwr run`. It holds no data."""
-    from flower_raco.apps.template import app_files, write_app
+    from flower_raco.apps.template import app_files, factory_source, write_app
     from flower_raco.job.job import Job
     from flower_raco.job.planning import make_plan
 
@@ -28,5 +28,7 @@ def app(
             f"{job_file}: real sites need [federation] with sites = [their names], or a count"
         )
     make_plan(job, job.federation.count or 1)
-    write_app(out, app_files(out.resolve().name, job.to_toml(), simulation=simulation))
+    name, network = out.resolve().name, not job.model.is_linear
+    files = app_files(name, job.to_toml(), simulation=simulation, network=network)
+    write_app(out, files | factory_source(job.model.factory))
     tell(f"Wrote the app. Start it with: flwr run {out}")

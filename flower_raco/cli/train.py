@@ -33,6 +33,9 @@ def train(
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="Make the run repeatable, and so not private.")
     ] = None,
+    device: Annotated[
+        str, typer.Option(metavar="D", help="Where to compute: auto, cpu, cuda or cuda:N.")
+    ] = "auto",
     changes: Changes = None,
 ) -> None:
     """Train in this process. One file is centralized training; each further file is a site."""
@@ -59,6 +62,7 @@ def train(
                 ledger=ledger,
                 resume=resume,
                 seed=seed,
+                device=device,
                 progress=progress,
             )
     except KeyboardInterrupt:

@@ -2,10 +2,12 @@
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from datetime import datetime
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Context
 from flwr.clientapp import ClientApp
@@ -15,21 +17,29 @@ from flower_raco.client.site import Site
 from flower_raco.client.site_file import SiteFile
 from flower_raco.client.snapshots import LoadTable, Snapshots
 from flower_raco.errors import UserError
+from flower_raco.models.choice import MakeModel, ModelChoice
 from flower_raco.privacy.refusal import Code, Refusal
 
 
-def client_app(load_table: LoadTable | None = None) -> ClientApp:
+def client_app(
+    load_table: LoadTable | None = None, make_model: MakeModel | Mapping[str, Any] | None = None
+) -> ClientApp:
     """The app for a SuperNode that was started with `--node-config 'site="site.toml"'`.
 
-    `load_table(path)` may replace the built-in reader for the paths in the site file. It must
-    make each row of its data frame from one record alone.
+    `load_table(path)` may replace the built-in reader for the paths in the site file. It returns
+    a data frame or a data set, each of whose rows it must make from one record alone.
+
+    `make_model` is the network that the site trains unless its site file names another: a torch
+    module, a function that makes one, or a `[model]` table.
     """
+    of_app = ModelChoice.checked({} if make_model is None else make_model, "make_model")
 
     @contextmanager
     def open_site(context: Context) -> Iterator[Site]:
         file = _site_file(context)
         with closing(file.open_ledger()) as ledger:
-            yield Site(file.name, file, ledger, Snapshots(file, load_table), file.open_key())
+            store, own_model = Snapshots(file, load_table), partial(file.own_model, of_app=of_app)
+            yield Site(file.name, file, ledger, store, file.open_key(), own_model)
 
     return site_app(open_site, _log)
 

@@ -5,9 +5,11 @@ import tomllib
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from flower_raco.client.site import matching_model
 from flower_raco.client.site_file import SiteFile
 from flower_raco.data.encoding import encode
 from flower_raco.data.inspection import inspect
@@ -92,10 +94,14 @@ class Remark:
 
 def check_job(site: SiteFile, job: Job, sites: int) -> Iterator[Remark]:
     """All that enrolment would do, in full detail and without agreeing to anything."""
-    plan = make_plan(job, sites)
+    if job.model.kind == "custom":  # A job comes from the coordinator, so its factory is not run.
+        yield Remark("warning", "the job has a model of its own, which only enrolment can compare")
+        job = job.replace(model=site.model or {"kind": "mlp"})
+    plan = make_plan(job, sites, job.model.build(job.data, folder=site.folder))
     try:
         site.open_key()
         site.check_plan(plan, site.name)
+        matching_model(partial(site.own_model, of_app=job.model), plan)
         yield Remark("ok", f"the site's rules allow trust {plan.trust!r} among {sites} sites")
     except UserError as error:
         yield Remark("problem", str(error))

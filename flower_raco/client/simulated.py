@@ -12,6 +12,7 @@ from flower_raco.client.site import Kind, Site
 from flower_raco.data.records import Records
 from flower_raco.data.schema import Schema
 from flower_raco.files import SECRET_BYTES, secret_at
+from flower_raco.models.model import Model
 from flower_raco.privacy.ledger import Ledger
 from flower_raco.privacy.masks import MaskKey
 from flower_raco.privacy.plan import Plan
@@ -42,6 +43,8 @@ class Simulator:
     schema: Schema
     folder: Path | None
     seed: int | None
+    model: Model
+    """The sites take turns with one model, so memory does not grow with their number."""
 
     def ledger(self) -> Ledger:
         """One with no limit, for a holder who keeps none. It still answers repeats."""
@@ -58,7 +61,8 @@ class Simulator:
             person=self.schema.person,
             trust_roster=True,
         )
-        return Site(name, policy, ledger, store, MaskKey(self._secret(f"site-{index}")), self.seed)
+        key = MaskKey(self._secret(f"site-{index}"))
+        return Site(name, policy, ledger, store, key, lambda _: self.model, self.seed)
 
     def deal(self, records: Records, sites: int, use: Kind = "training") -> list[Records]:
         """Give each person to a site, secretly and independently, so none displaces another."""

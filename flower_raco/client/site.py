@@ -1,5 +1,6 @@
 """A site's two acts: enrolling in a plan, and releasing one of its rounds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal, Protocol
@@ -8,7 +9,9 @@ from flower_raco.arrays import Floats
 from flower_raco.client.policy import Policy
 from flower_raco.client.statistics import Batch
 from flower_raco.data.records import Records
-from flower_raco.privacy import masks, noise
+from flower_raco.errors import UserError
+from flower_raco.models.model import Model
+from flower_raco.privacy import masks
 from flower_raco.privacy.ledger import Ledger
 from flower_raco.privacy.masks import MaskKey
 from flower_raco.privacy.plan import Plan
@@ -36,6 +39,8 @@ class Site:
     ledger: Ledger
     store: Store
     key: MaskKey
+    own_model: Callable[[Plan], Model]
+    """Builds the model that the site itself names. A plan can only be compared with it."""
     seed: int | None = None
     """Only simulated sites have one."""
     _batches: dict[tuple[str, Kind], Batch] = field(default_factory=dict, init=False)
@@ -44,6 +49,7 @@ class Site:
         invitation = Invitation.from_bytes(message.header)
         training, plan = invitation.training, invitation.plan
         self.policy.check_plan(plan, self.name)
+        matching_model(self.own_model, plan)
         nonce = self.ledger.enrol(training, self.name, plan)
         for abandoned in self.ledger.expire():
             self.store.discard(abandoned)
@@ -75,10 +81,10 @@ class Site:
         release = plan.release_in(asked.number)
         if (key := (asked.training, release.records)) not in self._batches:
             cells = plan.cells(tuple(entry.site for entry in asked.roster))
-            self._batches[key] = Batch(self.store.records(*key), cells, self.name)
+            model = matching_model(self.own_model, plan)
+            self._batches[key] = Batch(self.store.records(*key), model, plan, cells, self.name)
         randomness = Randomness.for_use(self.seed, "site", self.name, asked.number)
-        exact = noise.join(self._batches[key].sums(release, query, randomness), plan, release)
-        return noise.add_noise(exact, plan, release, plan.site_share, randomness)
+        return self._batches[key].noisy_sums(release, query, randomness)
 
     def _sealed(self, vector: Floats, plan: Plan, asked: Round, request: Envelope) -> bytes:
         """Masks depend on all that this site was told, so they cancel only if peers heard it too.
@@ -98,6 +104,21 @@ class Site:
     def _enrolment(self, nonce: str) -> Enrolment:
         seeded = self.seed is not None
         return Enrolment(site=self.name, key=self.key.public, nonce=nonce, seeded=seeded)
+
+
+def matching_model(own_model: Callable[[Plan], Model], plan: Plan) -> Model:
+    try:
+        model = own_model(plan)
+        model.prepare()
+    except UserError as error:
+        raise Refusal(Code.MODEL, str(error)) from None
+    if model.blueprint != plan.network:
+        raise Refusal(
+            Code.MODEL,
+            "the site's model is not the job's: it must name the same one, with the same layers "
+            "frozen at the same values",
+        )
+    return model
 
 
 @lru_cache(maxsize=4)

@@ -8,9 +8,11 @@ from flower_raco.data.layout import Layout
 from flower_raco.data.schema import DecimalMark, Schema
 from flower_raco.errors import UserError
 from flower_raco.files import read_secret
+from flower_raco.models.choice import DeviceName, ModelChoice
+from flower_raco.models.model import Model
 from flower_raco.privacy.ledger import Budget, Ledger
 from flower_raco.privacy.masks import MaskKey
-from flower_raco.privacy.plan import SiteName
+from flower_raco.privacy.plan import Plan, SiteName
 from flower_raco.settings import read_toml
 
 
@@ -27,6 +29,13 @@ class SiteFile(Policy, Layout):
     snapshots: Path = Path("snapshots")
     log: Path = Path("site.log")
     budget: Budget
+    model: ModelChoice | None = None
+    device: DeviceName = "auto"
+    _folder: Path = Path()
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -36,7 +45,16 @@ class SiteFile(Policy, Layout):
         """Paths in a site file are relative to its own folder."""
         folder = path.absolute().parent
         paths = {key: folder / value.expanduser() for key, value in self if isinstance(value, Path)}
-        return self.model_copy(update=paths)
+        placed = self.model_copy(update=paths)
+        placed._folder = folder
+        return placed
+
+    def own_model(self, plan: Plan, of_app: ModelChoice) -> Model:
+        """The site file's network, or else the app's. Any site will train a linear model."""
+        choice = (self.model or of_app) if plan.network else ModelChoice()
+        if plan.network and choice.is_linear:
+            raise UserError("the job trains a network, and neither the app nor [model] names one")
+        return choice.build(plan.data, self.device, self._folder)
 
     def open_ledger(self) -> Ledger:
         ledger = Ledger(self.ledger)

@@ -17,9 +17,9 @@ from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.refusal import Code, Refusal
 
 if TYPE_CHECKING:
-    import pandas as pd
+    from flower_raco.data.reading import Source
 
-LoadTable = Callable[[Path], "pd.DataFrame"]
+LoadTable = Callable[[Path], "Source"]
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,15 @@ class Snapshots:
 
     def _encoded(self, path: Path, schema: Schema) -> Records:
         """Odd cells never stop an enrolment, since a refusal would say that they are there."""
+        from flower_raco.data.datasets import as_table
         from flower_raco.data.encoding import encode
         from flower_raco.data.reading import read_laid_out
 
         schema = self.site.reading(schema)
         try:
-            source = self.load_table(path) if self.load_table else path
+            source = as_table(
+                self.load_table(path) if self.load_table else path, schema, at_site=True
+            )
             return encode(read_laid_out(source, schema.names, self.site, "site"), schema)
         except UserError as error:
             raise Refusal(Code.DATA, str(error)) from None

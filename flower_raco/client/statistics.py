@@ -1,96 +1,122 @@
 """The sums over records that a site can release. `Plan.sensitivity` bounds each of them."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
-from flower_raco.arrays import Floats, Ints
+from flower_raco.arrays import Floats, Placed, namespace, on_host
 from flower_raco.constraints.cells import Cells
 from flower_raco.constraints.histogram import count_predictions, count_sizes
 from flower_raco.data.records import Records
-from flower_raco.gradients import loss
-from flower_raco.gradients.linear import Inputs
-from flower_raco.privacy.noise import Sums
-from flower_raco.privacy.plan import Release
+from flower_raco.gradients import clipping, loss
+from flower_raco.models.model import Model
+from flower_raco.privacy import noise
+from flower_raco.privacy.plan import Plan, Release, Statistic
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.protocol import Query
 
 
 class Batch:
-    """Records, with what stays the same about them from round to round."""
+    """A site's records, placed once where the model computes."""
 
-    def __init__(self, records: Records, cells: Cells, site: str) -> None:
-        self.records, self.cells, self.site = records, cells, site
-        self._whitened: tuple[Floats, Inputs] | None = None
-
-    def sums(self, release: Release, query: Query, randomness: Randomness) -> Sums:
-        """The release's exact sums, over one Poisson sample of people."""
-        batch = self
-        if release.sample_rate < 1:
-            chosen = randomness.uniform(self.records.headcount) < release.sample_rate
-            batch = Batch(self.records.of_people(chosen), self.cells, self.site)
-        # A warning about one record's numbers would say that the record is there.
+    def __init__(self, records: Records, model: Model, plan: Plan, cells: Cells, site: str) -> None:
+        self.model, self.plan, self.cells = model, plan, cells
+        self._people, self._headcount = records.people, records.headcount
         with np.errstate(all="ignore"):
-            statistics = _Statistics(batch, query)
-            return {part.statistic: getattr(statistics, part.statistic)() for part in release.parts}
+            self.inputs = model.hold(records.inputs)
+        self.labels, self.weights = model.place(records.labels), model.place(records.weights)
+        self.located = model.place(cells.locate(records.labels, records.codes, site))
 
-    @cached_property
-    def located(self) -> Ints:
-        return self.cells.locate(self.records.labels, self.records.codes, self.site)
+    def sums(self, release: Release, query: Query, randomness: Randomness) -> Floats:
+        """The release's exact sums as one vector, over one Poisson sample of people."""
+        names, total = [part.statistic for part in release.parts], None
+        seed = int(randomness.words(1)[0]) if self.plan.network else 0
+        # A warning about one record's numbers would say that the record is there.
+        with np.errstate(all="ignore"), self.model.set_to(query.parameters, seed):
+            for rows in self._sample(release.sample_rate, randomness):
+                sums = _Statistics(self, rows, query, names).joined()
+                total = sums if total is None else total + sums
+        return np.zeros(noise.length(self.plan, release)) if total is None else on_host(total)
 
-    @cached_property
-    def inputs(self) -> Inputs:
-        return Inputs(self.records.inputs)
+    def noisy_sums(self, release: Release, query: Query, randomness: Randomness) -> Floats:
+        exact = self.sums(release, query, randomness)
+        return noise.add_noise(exact, self.plan, release, self.plan.site_share, randomness)
 
-    def inputs_in(self, basis: Floats | None) -> Inputs:
-        """Rows are whitened before clipping: a matrix applied to the sum would amplify rounding."""
-        if basis is None:
-            return self.inputs
-        if self._whitened is None or not np.array_equal(self._whitened[0], basis):
-            self._whitened = basis, Inputs(self.records.inputs @ basis)
-        return self._whitened[1]
+    def _sample(self, rate: float, randomness: Randomness) -> Iterator[Placed]:
+        """The sample's rows, a micro-batch at a time."""
+        if rate == 1:
+            return self.model.micro_batches(len(self._people))
+        chosen = randomness.uniform(self._headcount) < rate
+        rows = self.model.place(np.flatnonzero(chosen[self._people]))
+        return (rows[some] for some in self.model.micro_batches(len(rows)))
 
 
 class _Statistics:
-    """One method for each statistic that a plan can name."""
+    """Over some rows, one method for each statistic that a plan can name."""
 
-    def __init__(self, batch: Batch, query: Query) -> None:
-        self._batch, self._query = batch, query
-        self._weights, self._cells = batch.records.weights, batch.cells
+    def __init__(self, batch: Batch, rows: Placed, query: Query, names: list[Statistic]) -> None:
+        self._batch, self._rows, self._query = batch, rows, query
+        self._model, self._cells = batch.model, batch.cells
+        self._weights, self._located = batch.weights[rows], batch.located[:, rows]
+        self._shares_pass = "gradient" in names and batch.model.predicts_as_it_trains
+        self._xp, self._names = namespace(self._weights), names
+
+    def joined(self) -> Placed:
+        """In double precision, whatever the model's."""
+        parts = [getattr(self, name)().ravel() for name in self._names]
+        return self._xp.concatenate([self._weights[:0], *parts])
 
     @cached_property
-    def _logits(self) -> Floats:
-        return self._query.parameters @ self._batch.records.inputs.T
+    def _inputs(self) -> Placed:
+        return self._batch.inputs[self._rows]
 
     @cached_property
-    def _finite_weights(self) -> Floats:
-        weights: Floats = self._weights * np.isfinite(self._logits).all(axis=0)
-        return weights
+    def _forward(self) -> clipping.Forward:
+        return self._model.forward(self._inputs, self._query.basis)
 
-    def sizes(self) -> Floats:
-        return count_sizes(self._batch.located, self._weights, self._cells.count)
-
-    def moments(self) -> Floats:
-        return self._batch.inputs.moments(self._weights, self._cells.schema.radius)
-
-    def gradient(self) -> Floats:
-        query, labels = self._query, self._batch.records.labels
-        table = np.zeros(self._cells.shape) if query.prices is None else query.prices
-        prices = table.T.take(self._batch.located, axis=1).sum(axis=1)
-        each = loss.logit_gradients(
-            self._logits, labels, prices, query.temperature, query.sharpness
+    @cached_property
+    def _gradients(self) -> clipping.Gradients:
+        query, labels, prices = self._query, self._batch.labels[self._rows], None
+        if query.prices is not None and query.prices.any():
+            columns = self._model.place(query.prices).T
+            prices = self._xp.stack([column[self._located].sum(0) for column in columns])
+        logits, backward = self._forward
+        return backward(
+            loss.logit_gradients(logits, labels, prices, query.temperature, query.sharpness)
         )
-        return self._batch.inputs_in(query.basis).clipped_sum(each, self._weights, query.clip)
 
-    def histogram(self) -> Floats:
+    @cached_property
+    def _logits(self) -> Placed:
+        return self._forward.logits if self._shares_pass else self._model.predict(self._inputs)
+
+    @cached_property
+    def _finite_weights(self) -> Placed:
+        return self._weights * self._xp.isfinite(self._logits).all(0)
+
+    def sizes(self) -> Placed:
+        return count_sizes(self._located, self._weights, self._cells.count)
+
+    def moments(self) -> Placed:
+        return self._inputs.moments(self._weights, self._cells.schema.radius)
+
+    def gradient(self) -> Placed:
+        query = self._query
+        return clipping.clipped_sum(
+            self._gradients, self._weights, query.clip, query.stability or 0
+        )
+
+    def clip_count(self) -> Placed:
+        threshold = self._query.threshold or self._query.clip
+        return clipping.clip_count(self._gradients, self._weights, threshold)
+
+    def histogram(self) -> Placed:
         """Hard predictions, less an equal share for each class, which lowers the sensitivity."""
         predicted, shape = loss.predictions(self._logits), self._cells.shape
-        counts = count_predictions(self._batch.located, predicted, self._finite_weights, shape)
-        centred: Floats = counts - counts.mean(axis=1, keepdims=True)
-        return centred
+        counts = count_predictions(self._located, predicted, self._finite_weights, shape)
+        return counts - counts.sum(1)[:, None] / shape[1]
 
-    def soft_histogram(self) -> Floats:
+    def soft_histogram(self) -> Placed:
         shares = loss.probabilities(self._query.temperature * self._logits)
-        masses = np.nan_to_num(shares) * self._finite_weights
-        located, count = self._batch.located, self._cells.count
-        return np.stack([count_sizes(located, mass, count) for mass in masses], axis=1)
+        masses = self._xp.nan_to_num(shares) * self._finite_weights
+        return self._xp.stack([count_sizes(self._located, m, self._cells.count) for m in masses], 1)

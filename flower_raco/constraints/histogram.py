@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flower_raco.arrays import Floats, Ints
+from flower_raco.arrays import Floats, Placed, namespace
 
 
-def count_sizes(cells: Ints, weights: Floats, count: int) -> Floats:
+def count_sizes(cells: Placed, weights: Placed, count: int) -> Placed:
     """The mass of each cell. `cells` has a row for each partition."""
-    return np.bincount(cells.ravel(), np.tile(weights, len(cells)), count).astype(np.float64)
+    xp = namespace(cells)
+    return sum(xp.bincount(partition, weights, count) for partition in cells)
 
 
 def count_predictions(
-    cells: Ints, predicted: Ints, weights: Floats, shape: tuple[int, int]
-) -> Floats:
+    cells: Placed, predicted: Placed, weights: Placed, shape: tuple[int, int]
+) -> Placed:
     """The mass of each cell that is predicted as each class."""
     return count_sizes(cells * shape[1] + predicted, weights, shape[0] * shape[1]).reshape(shape)
 

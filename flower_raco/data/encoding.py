@@ -8,16 +8,18 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from flower_raco.arrays import Floats, Ints
-from flower_raco.data import parsing
+from flower_raco.data import parsing, tensors
 from flower_raco.data.records import Records
 from flower_raco.data.schema import Column, Schema, Value
 
 
 def encode(table: pd.DataFrame, schema: Schema) -> Records:
-    """The rows that have a usable label and, if the job protects people, a person."""
+    """The rows that have a usable label, and a person and an input if the job names those."""
     labels = codes(table[schema.label], schema.classes, schema.decimal)
     people = people_of(table, schema)
     usable = (labels < len(schema.classes)) & pd.notna(people)
+    if schema.input:
+        usable &= tensors.usable(table[schema.input.column], schema.input)
     table = table[usable]
     return Records(
         inputs=encode_inputs(table, schema),
@@ -31,8 +33,10 @@ def encode(table: pd.DataFrame, schema: Schema) -> Records:
     )
 
 
-def encode_inputs(table: pd.DataFrame, schema: Schema) -> Floats:
+def encode_inputs(table: pd.DataFrame, schema: Schema) -> NDArray[Any]:
     """Numbers scaled to [-1, 1] by their bounds, categories one-hot, and a constant 1."""
+    if schema.input:
+        return tensors.stacked(table[schema.input.column], schema.input)
     inputs = np.zeros((len(table), schema.width))
     for name, slot in schema.slots.items():
         column = schema.columns[name]

@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from flower_raco.arrays import Floats, Mask
-from flower_raco.data import encoding, parsing
+from flower_raco.data import encoding, parsing, tensors
+from flower_raco.data.datasets import as_table
 from flower_raco.data.reading import Source, describe, read_table
-from flower_raco.data.schema import Column, Schema
+from flower_raco.data.schema import Column, Input, Schema
 from flower_raco.errors import DataWarning, UserError, listing
 
 # Shares of a column: a few odd cells are normal, and many mean a mistake.
@@ -29,7 +30,7 @@ def read_checked(
     source: Source, schema: Schema, names: Sequence[str] | None = None
 ) -> pd.DataFrame:
     """Read a table for its holder: warn of what is odd, and refuse what is clearly wrong."""
-    table = read_table(source, names or schema.names, schema.encoding)
+    table = read_table(as_table(source, schema), names or schema.names, schema.encoding)
     findings = list(inspect(table, schema))
     for finding in findings:
         if finding.blocks:
@@ -57,7 +58,9 @@ def inspect(table: pd.DataFrame, schema: Schema) -> Iterator[Finding]:
         featureless &= ~(known & column.feature)
         if len(cells) and not known.any() and not _filled(cells).any():
             yield Finding(f"{name!r} is empty in every row")
-    if featureless.any():
+    if schema.input:
+        yield from _inputs(table[schema.input.column], schema.input, schema.label in table)
+    elif featureless.any():
         yield Finding(f"{_share(featureless)} have no usable feature")
     if schema.label in table:
         yield from _labels(table[schema.label], schema)
@@ -77,6 +80,19 @@ def _labels(cells: pd.Series, schema: Schema) -> Iterator[Finding]:
             f"{listing(map(repr, schema.classes))} but {_examples(cells[unusable])}; "
             "such rows are left out",
             blocks=bool(unusable.all() or (lacks_a_class and _repeats(cells[misspelt]))),
+        )
+
+
+def _inputs(cells: pd.Series, spec: Input, labelled: bool) -> Iterator[Finding]:
+    """A labelled row can be left out, but every row needs its prediction."""
+    flaws = pd.Series([tensors.flaw(cell, spec) for cell in cells], dtype=object)
+    if (flawed := flaws.notna().to_numpy()).any():
+        blocks = not labelled or flawed.mean() > _MANY
+        yield Finding(
+            f"in {_share(flawed)}, the input does not fit data.input; in row "
+            f"{flawed.argmax() + 1} it {flaws[flawed].iloc[0]}"
+            + ("" if blocks else "; such rows are left out"),
+            blocks=bool(blocks),
         )
 
 

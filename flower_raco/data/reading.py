@@ -15,13 +15,16 @@ from pathlib import Path
 from typing import IO, Any, Literal, get_args
 from zipfile import BadZipFile
 
+import numpy as np
 import pandas as pd
 
+from flower_raco.data.datasets import Dataset, is_dataset
 from flower_raco.data.layout import Layout, Separator
 from flower_raco.data.parsing import folded
 from flower_raco.errors import DataWarning, UserError, listing, suggestion
 
-Source = pd.DataFrame | str | PathLike[str]
+Table = pd.DataFrame | str | PathLike[str]
+Source = Table | Dataset
 Reader = Literal["holder", "site", "site check"]
 """Who reads a CSV file.
 
@@ -31,21 +34,21 @@ takes each line on its own and skips the flawed ones. Its check reports what it 
 
 HEADER_WITHIN = 50
 _CHUNK_ROWS = 50_000
-_PARQUET, _EXCEL = (".parquet", ".pq"), (".xlsx", ".xlsm")
+_PARQUET, _EXCEL, _NUMPY = (".parquet", ".pq"), (".xlsx", ".xlsm"), (".npz",)
 
 
-def read_table(source: Source, names: Sequence[str], encoding: str = "utf-8") -> pd.DataFrame:
-    """The named columns of a data frame, or of a CSV, Parquet or Excel file, for its holder."""
+def read_table(source: Table, names: Sequence[str], encoding: str = "utf-8") -> pd.DataFrame:
+    """The named columns of a data frame, or of a CSV, Parquet, Excel or NumPy file."""
     return read_laid_out(source, names, find_layout(source, names, encoding), "holder")
 
 
-def find_layout(source: Source, names: Sequence[str], encoding: str) -> Layout:
+def find_layout(source: Table, names: Sequence[str], encoding: str) -> Layout:
     """The first header that has the most of these names.
 
     Never call this with a coordinator's names: whether a header is found would tell it whether
     some record holds those very words.
     """
-    if isinstance(source, pd.DataFrame) or Path(source).suffix.lower() in _PARQUET:
+    if isinstance(source, pd.DataFrame) or Path(source).suffix.lower() in _PARQUET + _NUMPY:
         return Layout()
     with _naming(source, encoding):
         candidates = list(_possible_headers(Path(source), encoding))
@@ -62,7 +65,7 @@ def find_layout(source: Source, names: Sequence[str], encoding: str) -> Layout:
 
 
 def read_laid_out(
-    source: Source, names: Sequence[str], layout: Layout, reader: Reader
+    source: Table, names: Sequence[str], layout: Layout, reader: Reader
 ) -> pd.DataFrame:
     with _naming(source, layout.encoding):
         if isinstance(source, pd.DataFrame):
@@ -70,6 +73,8 @@ def read_laid_out(
         path = Path(source)
         if path.suffix.lower() in _PARQUET:
             return _select(pd.read_parquet(path, dtype_backend="pyarrow"), names)
+        if path.suffix.lower() in _NUMPY:
+            return _read_arrays(path, names)
         if path.suffix.lower() in _EXCEL:
             sheet = _workbook(path, layout.sheet or 0).iloc[layout.header_row - 1 :]
             body = sheet.iloc[1:].set_axis(sheet.iloc[:1].to_numpy().ravel(), axis=1)
@@ -78,19 +83,19 @@ def read_laid_out(
 
 
 def sources_in(given: Source | Sequence[Source]) -> list[Source]:
-    sources = list(given) if isinstance(given, list | tuple) else [given]
-    for source in sources:
-        if not isinstance(source, pd.DataFrame | str | PathLike):
-            raise UserError(f"data must be data frames or paths, not {type(source).__name__}")
-    return sources  # type: ignore[return-value]
+    """A list is one source for each site, unless it holds a data set's own tuples."""
+    several = isinstance(given, list | tuple) and not (given and isinstance(given[0], tuple))
+    return list(given) if several else [given]  # type: ignore[arg-type]
 
 
 def describe(source: Source) -> str:
+    if is_dataset(source):
+        return "the data set"
     return "the data frame" if isinstance(source, pd.DataFrame) else str(source)
 
 
 @contextmanager
-def _naming(source: Source, encoding: str) -> Iterator[None]:
+def _naming(source: Table, encoding: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
@@ -121,6 +126,18 @@ def _workbook(path: Path, sheet: str | int | None, rows: int | None = None) -> A
     return pd.read_excel(
         path, sheet, header=None, nrows=rows, dtype=object, na_filter=False, engine="openpyxl"
     )
+
+
+def _read_arrays(path: Path, names: Sequence[str]) -> pd.DataFrame:
+    """Each array is a column, whose first axis counts the records."""
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        arrays = [
+            np.atleast_1d(archive[archive.files[at]]) for at in _positions(archive.files, names)
+        ]
+    if len(set(map(len, arrays))) > 1:
+        raise UserError(f"the arrays {listing(map(repr, names))} differ in length")
+    columns = [a.ravel() if a.size == len(a) else pd.Series(list(a), dtype=object) for a in arrays]
+    return pd.DataFrame(dict(zip(names, columns, strict=True)))
 
 
 def _open(path: Path, encoding: str, errors: str) -> IO[str]:

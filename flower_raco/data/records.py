@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from flower_raco.arrays import Floats, Ints, Mask, pack, unpack
 from flower_raco.files import write_atomically
@@ -16,7 +17,8 @@ _CODES = "codes/"
 
 @dataclass(frozen=True, eq=False)
 class Records:
-    inputs: Floats
+    inputs: NDArray[Any]
+    """Rows of features that end in a constant 1, or the arrays of `data.input`."""
     labels: Ints
     codes: dict[str, Ints]
     """For each categorical column, the index of each row's category or of the extra slot."""

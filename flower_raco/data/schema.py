@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from flower_raco.settings import Count, Number, Settings
+from flower_raco.settings import Count, Number, Settings, optional
 
 MAX_FEATURES = 2_000
 MAX_CLASSES = 100
+MAX_INPUT = 2**22
 
 
 def _text_or_number(value: Any) -> Any:
@@ -71,12 +73,36 @@ class Column(Settings):
         return len(self.categories) + 1
 
 
+class Input(Settings):
+    """One array for each record, such as an image or a sequence, in place of feature columns."""
+
+    shape: Annotated[tuple[Count, ...], Field(min_length=1, max_length=4)]
+    column: str = "input"
+    pixels: bool = False
+    """Whole numbers from 0 to 255, which the model sees divided by 255."""
+    vocabulary: Annotated[Count, Field(le=2**31)] | None = None
+    """Whole numbers from 0 and below this, for an embedding."""
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        if self.pixels and self.vocabulary:
+            raise ValueError("give either pixels or a vocabulary, not both")
+        if math.prod(self.shape) > MAX_INPUT:
+            raise ValueError(f"one input may hold at most {MAX_INPUT:,} numbers")
+        return self
+
+    @property
+    def dtype(self) -> str:
+        return "uint8" if self.pixels else "int64" if self.vocabulary else "float32"
+
+
 class Schema(Settings):
     """The `[data]` table of a job."""
 
     label: str
     classes: Values
-    columns: dict[str, Column]
+    columns: dict[str, Column] = Field(default_factory=dict)
+    input: Input | None = optional()
     person: str | None = None
     rows: Annotated[Count, Field(le=10**9)] | None = None
     decimal: DecimalMark = "."
@@ -93,7 +119,11 @@ class Schema(Settings):
             raise ValueError("person and label must be different columns")
         if reserved := [name for name in self.names if name.startswith("@")]:
             raise ValueError(f"a column's name cannot start with @, as {reserved[0]!r} does")
-        if not self.features:
+        if self.input and self.names.count(self.input.column) > 1:
+            raise ValueError(f"{self.input.column!r} is the input, and cannot be another column")
+        if self.input and not all(column.categories for column in self.columns.values()):
+            raise ValueError("beside an input, columns only define groups, and need categories")
+        if not self.read_by_model:
             raise ValueError("columns must declare at least one feature")
         if self.width > MAX_FEATURES:
             raise ValueError(
@@ -105,11 +135,16 @@ class Schema(Settings):
     @property
     def names(self) -> list[str]:
         """Every column that training reads."""
-        return [self.label, *self.columns, *([self.person] if self.person else [])]
+        others = [self.person, self.input.column if self.input else None]
+        return [self.label, *self.columns, *filter(None, others)]
+
+    @property
+    def read_by_model(self) -> list[str]:
+        return [self.input.column] if self.input else list(self.features)
 
     @property
     def features(self) -> dict[str, Column]:
-        return {name: column for name, column in self.columns.items() if column.feature}
+        return {name: c for name, c in self.columns.items() if c.feature and not self.input}
 
     @property
     def slots(self) -> dict[str, slice]:
@@ -120,7 +155,7 @@ class Schema(Settings):
             start += column.width
         return slots
 
-    @property
+    @cached_property
     def width(self) -> int:
         """The length of an encoded row, whose last entry is a constant 1."""
         return sum(column.width for column in self.features.values()) + 1

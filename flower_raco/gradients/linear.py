@@ -1,31 +1,56 @@
 """The closed form for linear models: a record's gradient is an outer product."""
 
-import numpy as np
+from flower_raco.arrays import Placed, namespace
+from flower_raco.gradients.clipping import Forward
 
-from flower_raco.arrays import Floats
 
-
-def row_norms(rows: Floats) -> Floats:
-    norms: Floats = np.sqrt(np.einsum("ij,ij->i", rows, rows))
-    return norms
+def row_norms(rows: Placed) -> Placed:
+    xp = namespace(rows)
+    return xp.sqrt(xp.einsum("ij,ij->i", rows, rows))
 
 
 class Inputs:
     """Input rows with their norms. A row that is not finite is zero."""
 
-    def __init__(self, values: Floats) -> None:
-        norms = row_norms(values)
-        finite = np.isfinite(norms)
-        self.values = values if finite.all() else np.where(finite[:, None], values, 0.0)
-        self.norms = np.where(finite, norms, 0.0)
+    def __init__(self, values: Placed) -> None:
+        xp, norms = namespace(values), row_norms(values)
+        finite = xp.isfinite(norms)
+        self.values = values if finite.all() else xp.where(finite[:, None], values, 0.0)
+        self.norms = xp.where(finite, norms, 0.0)
+        self._whitened: tuple[Placed, Inputs] | None = None
 
-    def clipped_sum(self, logit_gradients: Floats, weights: Floats, clip: float) -> Floats:
-        """The weighted sum of the gradients, each clipped to norm `clip` and divided by it."""
-        norms = row_norms(logit_gradients.T) * self.norms
-        scaled = logit_gradients * (weights / np.maximum(norms, clip))
-        return np.where(np.isfinite(norms), scaled, 0.0) @ self.values
+    def __getitem__(self, rows: Placed) -> "Inputs":
+        everyone = isinstance(rows, slice) and len(self.norms[rows]) == len(self.norms)
+        return self if everyone else Inputs(self.values[rows])
 
-    def moments(self, weights: Floats, radius: float) -> Floats:
+    def forward(self, parameters: Placed, basis: Placed | None = None) -> Forward:
+        """With a basis, the gradients are those of the rows times it."""
+        return Forward(parameters @ self.values.T, lambda each: _Outer(each, self._within(basis)))
+
+    def moments(self, weights: Placed, radius: float) -> Placed:
         """The weighted sum of x xT, with each x clipped to norm `radius` and divided by it."""
-        scaled = self.values * (np.sqrt(weights) / np.maximum(self.norms, radius))[:, None]
+        scaled = self.values * (weights**0.5 / self.norms.clip(min=radius))[:, None]
         return scaled.T @ scaled
+
+    def _within(self, basis: Placed | None) -> "Inputs":
+        """Rows are whitened before clipping: a matrix applied to the sum would amplify rounding."""
+        if basis is None:
+            return self
+        if self._whitened is None or not (self._whitened[0] == basis).all():
+            self._whitened = basis, Inputs(self.values @ basis)
+        return self._whitened[1]
+
+
+class _Outer:
+    def __init__(self, logit_gradients: Placed, inputs: Inputs) -> None:
+        xp, self.norms = namespace(logit_gradients), row_norms(logit_gradients.T) * inputs.norms
+        self._logit_gradients, self._inputs = logit_gradients, inputs
+        self._finite = None if (finite := xp.isfinite(self.norms)).all() else finite
+        if self._finite is not None:
+            self.norms = xp.where(finite, self.norms, xp.nan)
+
+    def sum(self, scales: Placed) -> Placed:
+        scaled = self._logit_gradients * scales
+        if self._finite is not None:
+            scaled = namespace(scales).where(self._finite, scaled, 0.0)
+        return scaled @ self._inputs.values

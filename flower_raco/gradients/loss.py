@@ -8,35 +8,39 @@ and the mean of that over records has the gradient of the Lagrangian. Arrays her
 (classes, records), since NumPy reduces slowly along a short last axis.
 """
 
-import numpy as np
-
-from flower_raco.arrays import Floats, Ints
+from flower_raco.arrays import Placed, namespace
 
 
-def probabilities(logits: Floats) -> Floats:
+def probabilities(logits: Placed) -> Placed:
     """Softmax. A single logit is that of the second of two classes."""
-    if len(logits) == 1:
-        second = 0.5 + 0.5 * np.tanh(0.5 * logits)
-        return np.concatenate([1 - second, second])
-    powers = np.exp(logits - logits.max(axis=0))
-    shares: Floats = powers / powers.sum(axis=0)
-    return shares
+    shares = _shares(logits)
+    return namespace(logits).concatenate([1 - shares, shares]) if len(logits) == 1 else shares
 
 
-def predictions(logits: Floats) -> Ints:
-    best: Ints = (logits[0] > 0 if len(logits) == 1 else logits.argmax(axis=0)).astype(np.int64)
-    return best
+def predictions(logits: Placed) -> Placed:
+    if len(logits) > 2:
+        return logits.argmax(0)
+    return 1 * (logits[-1] > (logits[0] if len(logits) == 2 else 0))
 
 
 def logit_gradients(
-    logits: Floats, labels: Ints, prices: Floats, temperature: float, sharpness: float
-) -> Floats:
+    logits: Placed, labels: Placed, prices: Placed | None, temperature: float, sharpness: float
+) -> Placed:
     """The gradient of each record's loss with respect to its logits."""
-    fitted = probabilities(sharpness * logits)
-    soft = fitted if temperature == sharpness else probabilities(temperature * logits)
-    paid = (soft * prices).sum(axis=0)
-    own = slice(-len(logits), None)
-    is_label = np.arange(len(fitted))[own, None] == labels
-    gradients: Floats = sharpness * (fitted[own] - is_label)
-    gradients += temperature * soft[own] * (prices[own] - paid)
+    xp, fitted = namespace(logits), _shares(sharpness * logits)
+    own = xp.arange(max(len(logits), 2), device=labels.device)[-len(logits) :, None]
+    gradients = sharpness * (fitted - 1.0 * (own == labels))
+    if prices is not None:
+        soft = fitted if temperature == sharpness else _shares(temperature * logits)
+        relative = prices[1:] - prices[0] if len(logits) == 1 else prices
+        gradients += temperature * soft * (relative - (soft * relative).sum(0))
     return gradients
+
+
+def _shares(logits: Placed) -> Placed:
+    """The probability of each class that has a logit."""
+    xp = namespace(logits)
+    if len(logits) == 1:
+        return 1 / (1 + xp.exp(-logits.clip(min=-700)))
+    powers = xp.exp(logits - xp.amax(logits, 0))
+    return powers / powers.sum(0)

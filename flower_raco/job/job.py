@@ -5,10 +5,17 @@ import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 import tomli_w
-from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from flower_raco.constraints import named
 from flower_raco.constraints.algebra import Rows
@@ -17,9 +24,11 @@ from flower_raco.constraints.cells import SITE, Cells, crossings_for
 from flower_raco.constraints.custom import Custom
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
-from flower_raco.job.raco import FewRounds, Published
+from flower_raco.job.strategies import settings_for
+from flower_raco.job.strategy import StrategySettings
+from flower_raco.models.choice import MakeModel, ModelChoice
 from flower_raco.privacy.plan import MAX_EPSILON, MAX_SITES, Delta, SiteName, Trust
-from flower_raco.settings import FORMAT_VERSION, Settings, choose, read_toml
+from flower_raco.settings import FORMAT_VERSION, Settings, pick, read_toml
 
 MAX_CONSTRAINTS = 100
 
@@ -39,7 +48,10 @@ _CONSTRAINTS: tuple[type[Constraint], ...] = (
     Custom,
 )
 KINDS = {kind.model_fields["kind"].default: kind for kind in _CONSTRAINTS}
-VARIANTS: dict[str, type[Settings]] = {"default": FewRounds, "published": Published}
+
+
+def _constraint(given: Any) -> Any:
+    return pick(given, "kind", KINDS).model_validate(given) if isinstance(given, Mapping) else given
 
 
 class Privacy(Settings):
@@ -91,29 +103,25 @@ class Federation(Settings):
         return len(self.sites) if isinstance(self.sites, tuple) else self.sites
 
 
-class Model(Settings):
-    kind: Literal["linear"] = "linear"
-
-
 class Job(Settings):
     """A training's public description, as in a job file."""
 
     data: Schema
     privacy: Privacy
     constraints: Annotated[
-        tuple[
-            Annotated[
-                SerializeAsAny[Constraint], BeforeValidator(lambda t: choose(t, "kind", KINDS))
-            ],
-            ...,
-        ],
+        tuple[Annotated[SerializeAsAny[Constraint], BeforeValidator(_constraint)], ...],
         Field(max_length=MAX_CONSTRAINTS),
     ] = ()
     federation: Federation = Federation()
-    model: Model = Model()
-    strategy: Annotated[
-        FewRounds | Published, BeforeValidator(lambda t: choose(t, "variant", VARIANTS, "default"))
-    ] = FewRounds()
+    model: ModelChoice = ModelChoice()
+    strategy: SerializeAsAny[StrategySettings] = Field(default={}, validate_default=True)
+
+    @field_validator("strategy", mode="plain")
+    @classmethod
+    def _fits_the_model(cls, given: Any, info: ValidationInfo) -> Any:
+        if not {"data", "model"} <= set(info.data):  # Their own errors come first.
+            return given
+        return settings_for(given, info.data["data"], info.data["model"])
 
     @model_validator(mode="after")
     def _constraints_fit_the_data(self) -> Self:
@@ -173,10 +181,13 @@ class Job(Settings):
 JobSource = Job | Mapping[str, Any] | str | PathLike[str]
 
 
-def as_job(source: JobSource) -> Job:
-    if isinstance(source, Job | Mapping):
-        return Job.checked(source, "the job")
-    return Job.load(source)
+def as_job(source: JobSource, model: MakeModel | None = None) -> Job:
+    """A model from Python takes the place of the one that the job names."""
+    job = Job.checked(source, "the job") if isinstance(source, Job | Mapping) else Job.load(source)
+    if model is None:
+        return job
+    kept = job.model.model_dump(include={"factory", "micro_batch"}, exclude_none=True)
+    return job.replace(model={**kept, "module": model})
 
 
 def _apply(change: str, table: dict[str, Any]) -> None:

@@ -4,15 +4,19 @@ import math
 
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job
-from flower_raco.job.raco import release
+from flower_raco.job.strategy import release
+from flower_raco.models.model import Model
 from flower_raco.privacy import accounting
 from flower_raco.privacy.plan import MAX_SITES, Plan, Release, Stage, Statistic
 
 _HELD_OUT_SHARES: dict[Statistic, float] = {"sizes": 0.03, "histogram": 0.07}
 
 
-def make_plan(job: Job, sites: int | tuple[str, ...]) -> Plan:
-    """The plan for these sites, or for so many: the job's own, if it names that number."""
+def make_plan(job: Job, sites: int | tuple[str, ...], model: Model | None = None) -> Plan:
+    """The plan for these sites, or for so many: the job's own, if it names that number.
+
+    `model` saves building the job's model again.
+    """
     if isinstance(sites, int):
         count, invited = sites, job.federation.names if job.federation.count == sites else ()
     else:
@@ -43,6 +47,7 @@ def make_plan(job: Job, sites: int | tuple[str, ...]) -> Plan:
         "colluders": privacy.colluders,
         "sites": count,
         "invited": invited,
+        "network": (model or job.model.build(job.data)).blueprint,
     }
     return Plan.checked(plan, "the plan")
 

@@ -16,11 +16,12 @@ from flower_raco.errors import UserError
 from flower_raco.job.job import JobSource, as_job
 from flower_raco.local.grid import InProcessGrid
 from flower_raco.local.holdings import Holdings
+from flower_raco.models.choice import MakeModel
 from flower_raco.privacy.ledger import Ledger
 from flower_raco.report.folder import RunFolder
 from flower_raco.report.run import Run
-from flower_raco.server.raco.strategy import RaCO
 from flower_raco.server.sites import SiteError
+from flower_raco.server.strategies import strategy_for
 from flower_raco.server.strategy import Progress
 
 
@@ -28,35 +29,40 @@ def fit(
     job: JobSource,
     data: Source | Sequence[Source],
     *,
+    model: MakeModel | None = None,
     out: str | PathLike[str] | None = None,
     split: int | None = None,
     held_out: Source | Sequence[Source] = (),
     ledger: str | PathLike[str] | None = None,
     resume: bool = False,
     seed: int | None = None,
+    device: str = "auto",
     progress: Progress | None = None,
 ) -> Run:
-    """Train a job on data frames or files, each of which is one site.
+    """Train a job on data frames, files or data sets, each of which is one site.
 
     Args:
         job: A `Job`, the path of a job file, or a dict of its tables.
         data: One table for centralized training, or a list with one for each site.
+        model: A torch module, or a function that makes one. It is copied, and never changed.
         out: A folder for the checkpoint and the finished run.
         split: Deal one table out to this many simulated sites.
         held_out: Tables, one for each of `data`, on which the model gets a private check too.
         ledger: The ledger to charge, which refuses a plan beyond its lifetime budget.
         resume: Go on with the stopped run in `out`, at no new privacy cost.
         seed: Makes the run repeatable, and so not private.
+        device: Where the sites compute: "auto", "cpu", "cuda" or "cuda:N".
         progress: Called with the number of finished rounds and of all rounds.
     """
-    holdings = Holdings(as_job(job), sources_in(data), sources_in(held_out), split)
+    holdings = Holdings(as_job(job, model), sources_in(data), sources_in(held_out), split)
     job = holdings.complete_job
     if ledger and (seed is not None or math.isinf(job.privacy.epsilon)):
         raise UserError("a run with a seed or without noise is not private, so no ledger takes it")
 
     with ExitStack() as stack:
         folder = stack.enter_context(RunFolder.claimed(out, resume)) if out or resume else None
-        simulator = Simulator(job.data, folder.scratch if folder else None, seed)
+        built = job.model.build(job.data, device)
+        simulator = Simulator(job.data, folder.scratch if folder else None, seed, built)
         account = Ledger(Path(ledger)) if ledger else simulator.ledger()
         stack.enter_context(closing(account))
         stores = zip(holdings.names, holdings.stores(simulator), strict=True)
@@ -70,7 +76,7 @@ def fit(
 
         grid = InProcessGrid(site_app(open_site, lambda _, e: faults.append(e)), len(sites))
         try:
-            return RaCO.from_job(job).start(
+            return strategy_for(job).start(
                 grid, out=folder, resume=resume, sites=holdings.names, seed=seed, progress=progress
             )
         except SiteError:

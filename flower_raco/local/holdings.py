@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-import pandas as pd
-
 from flower_raco.client.simulated import InMemory, Simulator, site_names
 from flower_raco.client.site import Kind
 from flower_raco.data.encoding import encode, people_of
@@ -50,7 +48,7 @@ class Holdings:
 
     @property
     def names(self) -> list[str]:
-        files = [Path(s) for s in self.training if not isinstance(s, pd.DataFrame)]
+        files = [Path(s) for s in self.training if isinstance(s, str | PathLike)]
         return site_names(self.job.federation.names, files, self.count)
 
     @property

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from importlib import import_module
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from flower_raco.privacy.plan import Plan, Release, Statistic
 from flower_raco.privacy.randomness import Randomness
 
 Sums = Mapping[Statistic, Floats]
+
+_AT_ONCE = 2**15
+"""So many draws stay in the processor's cache."""
 
 
 def add_noise(
@@ -22,32 +26,29 @@ def add_noise(
     """
     if share == 0:
         return vector
-    scales = [plan.scale(release, part.statistic) for part in release.parts]
+    xp = import_module("torch") if plan.network else np
     count = length(plan, release)
     if release.mechanism == "gaussian":
-        noise = math.sqrt(share) * randomness.normal(count)
+        noise = np.empty(count)
+        for at in range(0, count, _AT_ONCE):
+            noise[at : at + _AT_ONCE] = randomness.normal(min(_AT_ONCE, count - at), xp)
+        spread = math.sqrt(share)
     else:
-        noise = randomness.gamma(share, count) - randomness.gamma(share, count)
-    noised: Floats = vector + np.repeat(scales, _lengths(plan, release)) * noise
-    return noised
+        noise, spread = randomness.gamma(share, count) - randomness.gamma(share, count), 1.0
+    for statistic, part in split(noise, plan, release).items():
+        part *= spread * plan.scale(release, statistic)  # Each part is a view of the noise.
+    noise += vector
+    return noise
 
 
 def length(plan: Plan, release: Release) -> int:
-    return sum(_lengths(plan, release))
-
-
-def join(sums: Sums, plan: Plan, release: Release) -> Floats:
-    planned = [sums[part.statistic].reshape(plan.shape(part.statistic)) for part in release.parts]
-    return np.concatenate([array.ravel() for array in planned])
+    return sum(math.prod(plan.shape(part.statistic)) for part in release.parts)
 
 
 def split(vector: Floats, plan: Plan, release: Release) -> Sums:
-    pieces = np.split(vector, np.cumsum(_lengths(plan, release))[:-1])
-    return {
-        part.statistic: piece.reshape(plan.shape(part.statistic))
-        for part, piece in zip(release.parts, pieces, strict=True)
-    }
-
-
-def _lengths(plan: Plan, release: Release) -> list[int]:
-    return [math.prod(plan.shape(part.statistic)) for part in release.parts]
+    """Views of a release's vector, one for each part."""
+    parts, start = {}, 0
+    for part in release.parts:
+        shape = plan.shape(part.statistic)
+        parts[part.statistic] = vector[start : (start := start + math.prod(shape))].reshape(shape)
+    return parts

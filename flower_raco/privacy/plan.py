@@ -9,7 +9,8 @@ from pydantic import AfterValidator, Field, model_validator
 
 from flower_raco.constraints.cells import Cells
 from flower_raco.data.schema import Schema
-from flower_raco.settings import Count, Number, Positive, Settings, Share
+from flower_raco.models.model import Blueprint
+from flower_raco.settings import Count, Number, Positive, Settings, Share, optional
 
 MAX_SITES = 1_000
 MAX_ROUNDS = 250_000
@@ -17,7 +18,7 @@ MAX_EPSILON = 10_000
 
 Trust = Literal["local", "secure", "trusted"]
 """From the strongest to the weakest."""
-Statistic = Literal["sizes", "moments", "gradient", "histogram", "soft_histogram"]
+Statistic = Literal["sizes", "moments", "gradient", "clip_count", "histogram", "soft_histogram"]
 
 
 def _printable(name: str) -> str:
@@ -79,6 +80,8 @@ class Plan(Settings):
     sites: Annotated[Count, Field(le=MAX_SITES)]
     invited: tuple[SiteName, ...] = ()
     """The sites' names, if the job gives them."""
+    network: Blueprint | None = optional()
+    """None for the linear model."""
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -88,6 +91,10 @@ class Plan(Settings):
             raise ValueError("it must name each of its sites once")
         if len({release.name for release, _ in self.releases}) < len(self.releases):
             raise ValueError("two releases have the same name")
+        if self.data.input and not self.network:
+            raise ValueError("a linear model takes only columns")
+        if self.network and "moments" in {p.statistic for r, _ in self.releases for p in r.parts}:
+            raise ValueError("only a linear model's features have moments")
         _ = self.layout
         return self
 
@@ -131,7 +138,11 @@ class Plan(Settings):
             case "moments":
                 return (self.data.width, self.data.width)
             case "gradient":
-                return (self.data.outputs, self.data.width)
+                return (
+                    (self.network.size,) if self.network else (self.data.outputs, self.data.width)
+                )
+            case "clip_count":
+                return (1,)
             case "histogram" | "soft_histogram":
                 return self.layout.shape
 
@@ -141,6 +152,8 @@ class Plan(Settings):
         match statistic:
             case "moments" | "gradient":
                 return 1.0
+            case "clip_count":
+                return 0.5
             case "histogram":
                 return math.sqrt(partitions * (1 - 1 / len(self.data.classes)))
             case "sizes" | "soft_histogram":

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
@@ -28,14 +28,18 @@ class Randomness:
 
     def uniform(self, count: int) -> Floats:
         """Evenly spaced values, strictly between 0 and 1."""
-        values: Floats = ((self.words(count) >> np.uint64(12)) + 0.5) * 2.0**-52
+        values: Floats = (self.words(count) >> np.uint64(12)).view(np.int64) + 0.5
+        values *= 2.0**-52
         return values
 
-    def normal(self, count: int) -> Floats:
-        """By Box and Muller's method."""
-        pairs = (count + 1) // 2
-        radius, angle = np.sqrt(-2 * np.log(self.uniform(pairs))), 2 * np.pi * self.uniform(pairs)
-        return np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])[:count]
+    def normal(self, count: int, xp: Any = np) -> Floats:
+        """By Box and Muller's method. `xp` may be torch, whose sines are ten times as fast."""
+        values = self.uniform(count + count % 2)
+        first, second = xp.asarray(values, device="cpu").reshape(2, -1)
+        radius, angle = xp.sqrt(-2 * xp.log(first)), 2 * np.pi * second
+        xp.multiply(radius, xp.cos(angle), out=first)
+        xp.multiply(radius, xp.sin(angle), out=second)
+        return values[:count]
 
     def gamma(self, shape: float, count: int) -> Floats:
         from scipy.special import gammainccinv

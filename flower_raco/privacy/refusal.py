@@ -13,6 +13,7 @@ class Code(Enum):
     NOT_INVITED = "the job does not name it"
     MALFORMED = "the message was malformed or too large"
     DATA = "its data does not fit the job; its operator can run `flower-raco site check`"
+    MODEL = "its own app or site file does not name the job's model, with the same frozen weights"
     BUDGET = "the plan does not fit its lifetime budget"
     NOISE = "the plan has less noise than its epsilon needs"
     TRUST = "it does not allow this trust mode"

@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import pandas as pd
 
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Arrays, Floats
 from flower_raco.constraints.estimate import estimate_all
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.job.job import Job
@@ -27,7 +27,7 @@ def build_run(
     plan: Plan,
     sites: tuple[str, ...],
     *,
-    parameters: Floats,
+    state: Arrays,
     history: Mapping[str, Floats],
     checks: Mapping[str, NoisyHistogram],
     training: str,
@@ -41,6 +41,8 @@ def build_run(
     for at, (estimate, entry) in enumerate(zip(estimates, assessment["constraints"], strict=True)):
         rivals = _pulling(table, [rows.name for rows in constraints], besides=at)
         entry["advice"] = advise(estimate, checks["check"], plan.epsilon, rivals)
+        if entry["verdict"] == "missed" and job.strategy.name != "raco":
+            entry["advice"] = 'This strategy only measures it. Set name = "raco" to train for it.'
     report: Json = {
         "format_version": FORMAT_VERSION,
         "private": plan.epsilon is not None and not seeded,
@@ -49,6 +51,8 @@ def build_run(
         "trust": plan.trust,
         "colluders": plan.colluders,
         "person": plan.data.person,
+        "strategy": job.strategy.name,
+        "model": job.model.kind,
         "sites": plan.sites,
         "site_names": list(sites),
         "exchanges": exchanges,
@@ -57,12 +61,13 @@ def build_run(
     }
     if "held_out" in checks:
         report["held_out"] = assess_rows(constraints, checks["held_out"], cells)
+    packages = (*_PACKAGES, "torch") if plan.network else _PACKAGES
     report |= {
         "training": training,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-        "versions": {"python": platform.python_version(), **{p: version(p) for p in _PACKAGES}},
+        "versions": {"python": platform.python_version(), **{p: version(p) for p in packages}},
     }
-    return Run(job, parameters, report, table)
+    return Run(job, state, report, table)
 
 
 def _stated_epsilon(plan: Plan) -> float:

@@ -8,34 +8,66 @@ import pandas as pd
 from flower_raco.report.assessment import Json
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _INK, _BOUND = "#1f5fa8", "#b3261e"
+_NAMED_CLASSES = 10
 
 
 def draw_curves(figure: "Figure", history: pd.DataFrame, report: Json) -> "Figure":
-    """Accuracy above; then a row for each constraint, with its figure and its multiplier."""
-    constraints = report["constraints"]
-    figure.set_size_inches(9, 2.3 * (1 + len(constraints)))
+    """Accuracy and the clipping norm; each class; and each constraint with its multiplier."""
+    constraints, by_class = report["constraints"], history.filter(like="class_accuracy_")
+    above = 1 if by_class.empty else 2
+    figure.set_size_inches(9, 2.3 * (above + len(constraints)))
     figure.set_layout_engine("constrained")
-    grid = figure.add_gridspec(1 + len(constraints), 2)
+    grid = figure.add_gridspec(above + len(constraints), 2)
 
-    def panel(row: int, columns: int | slice, column: str, title: str) -> None:
+    def panel(row: int, columns: int | slice, title: str, curve: str | None = None) -> "Axes":
         axes = figure.add_subplot(grid[row, columns])
-        axes.plot(history["round"], history[column], color=_INK)
-        printable = "".join(filter(str.isprintable, title))
-        axes.set_title(
-            textwrap.fill(printable, 55, max_lines=2), loc="left", size=10, parse_math=False
-        )
+        if curve:
+            axes.plot(history["round"], history[curve], color=_INK)
+        title = textwrap.fill(_printable(title), 55, max_lines=2)
+        axes.set_title(title, loc="left", size=10, parse_math=False)
         axes.set_xlabel("round", size=9)
         axes.tick_params(labelsize=9)
         axes.spines[["top", "right"]].set_visible(False)
+        return axes
 
-    panel(0, slice(None), "accuracy", "accuracy")
-    for row, entry in enumerate(constraints, 1):
-        panel(row, 0, f"constraint_{row}", entry["name"])
+    is_clipped = "clip" in history and history["clip"].notna().any()
+    panel(0, 0 if is_clipped else slice(None), "accuracy", "accuracy")
+    if is_clipped:
+        axes = panel(0, 1, "clipping norm", "clip")
+        if history["clip"].max() > 30 * history["clip"].min():
+            axes.set_yscale("log")
+        else:
+            axes.set_ylim(0, 1.1 * history["clip"].max())
+    if not by_class.empty:
+        _draw_classes(
+            panel(1, slice(None), "accuracy of each class"), history["round"], by_class, report
+        )
+    for number, entry in enumerate(constraints, 1):
+        axes = panel(above + number - 1, 0, entry["name"], f"constraint_{number}")
         label = f"{entry['limit']} {entry['bound']:g}"
-        figure.axes[-1].axhline(entry["bound"], color=_BOUND, linestyle="--", lw=1, label=label)
-        figure.axes[-1].legend(frameon=False, fontsize=9)
-        panel(row, 1, f"multiplier_{row}", "its multiplier")
+        axes.axhline(entry["bound"], color=_BOUND, linestyle="--", lw=1, label=label)
+        axes.legend(frameon=False, fontsize=9)
+        panel(above + number - 1, 1, "its multiplier", f"multiplier_{number}")
     return figure
+
+
+def _draw_classes(axes: "Axes", rounds: pd.Series, curves: pd.DataFrame, report: Json) -> None:
+    """The classes that end worst are named, and any others are grey."""
+    worst = sorted(curves.iloc[-1].reset_index(drop=True).sort_values().index[:_NAMED_CLASSES])
+    for _, curve in curves.drop(columns=curves.columns[worst]).items():
+        axes.plot(rounds, curve, color="0.8", lw=0.8)
+    lines = [axes.plot(rounds, curves.iloc[:, at], lw=1.2)[0] for at in worst]
+    names = [_printable(str(report["classes"][at]["class"]))[:20] for at in worst]
+    legend = axes.legend(
+        lines, names, frameon=False, fontsize=8, ncols=2, loc="center left", bbox_to_anchor=(1, 0.5)
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+
+
+def _printable(text: str) -> str:
+    return "".join(filter(str.isprintable, text))

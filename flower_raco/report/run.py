@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from safetensors import SafetensorError
 
-from flower_raco.arrays import Floats, pack, unpack
+from flower_raco.arrays import Arrays, Floats, pack, unpack
 from flower_raco.constraints.cells import Cells
 from flower_raco.constraints.histogram import SampledHistogram, count_predictions
 from flower_raco.data.encoding import encode, encode_inputs
@@ -19,16 +21,19 @@ from flower_raco.data.reading import Source, describe, sources_in
 from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.gradients import loss
-from flower_raco.job.job import Job
+from flower_raco.job.job import Job, as_job
+from flower_raco.models.choice import MakeModel
+from flower_raco.models.linear import Linear
+from flower_raco.models.model import Model
 from flower_raco.report import html, text
 from flower_raco.report.assessment import Json, assess_rows
 from flower_raco.report.folder import REPORT, RunFolder
-from flower_raco.report.model import from_state_dict, to_state_dict
 from flower_raco.report.plots import draw_curves
 from flower_raco.settings import FORMAT_VERSION, require_format
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from torch import nn
 
 _CHUNK_ROWS = 100_000
 
@@ -36,23 +41,53 @@ _CHUNK_ROWS = 100_000
 class Run:
     """`report` is report.json and `history` is history.csv. Both hold only released values."""
 
-    def __init__(self, job: Job, parameters: Floats, report: Json, history: pd.DataFrame) -> None:
-        self.job, self.parameters, self.report, self.history = job, parameters, report, history
+    def __init__(
+        self, job: Job, parameters: Floats | Arrays, report: Json, history: pd.DataFrame
+    ) -> None:
+        self.job, self.report, self.history = job, report, history
+        self.state = (
+            parameters if isinstance(parameters, dict) else Linear(job.data).state(parameters)
+        )
+
+    @cached_property
+    def parameters(self) -> Floats:
+        """A linear model's weights and then its bias, or all that a network trained, in a row."""
+        return self._model.adopt(self.state, "model.safetensors")
+
+    @cached_property
+    def _model(self) -> Model:
+        """Built on first use, so that reading a report runs no factory."""
+        return self.job.model.build(self.job.data, "auto")
+
+    def module(self) -> "nn.Module":
+        """The model as a plain torch module. A table's rows reach it through `encode`."""
+        return self._model.module(self.parameters)
+
+    def encode(self, data: Source) -> NDArray[np.float32]:
+        """A table's features, as `module()` takes them."""
+        schema = self.job.data
+        if schema.input:
+            raise UserError("the model takes data.input as it is, with pixels divided by 255")
+        table = read_checked(data, schema, schema.read_by_model)
+        return encode_inputs(table, schema)[:, :-1].astype(np.float32)
+
+    def _logits(self, inputs: NDArray[Any]) -> Floats:
+        return self._model.logits(self.parameters, inputs)
 
     def predict(self, data: Source) -> pd.DataFrame:
         """For each row, its `prediction` and each class's probability. It needs only features."""
         schema = self.job.data
-        table = read_checked(data, schema, list(schema.features))
+        table = read_checked(data, schema, schema.read_by_model)
         chunks = [
             table.iloc[at : at + _CHUNK_ROWS] for at in range(0, len(table) or 1, _CHUNK_ROWS)
         ]
-        logits = np.hstack([self.parameters @ encode_inputs(chunk, schema).T for chunk in chunks])
+        logits = np.hstack([self._logits(encode_inputs(chunk, schema)) for chunk in chunks])
         classes = pd.Series(schema.classes, dtype=object)
         classes = classes.infer_objects() if classes.map(type).nunique() == 1 else classes
         shares = zip(schema.classes, loss.probabilities(logits), strict=True)
         return pd.DataFrame(
             {
-                "prediction": classes.iloc[loss.predictions(logits)].array,
+                "prediction": classes.array.take(loss.predictions(logits)),
                 **{f"probability_{value}": share for value, share in shares},
             },
             index=table.index,
@@ -77,7 +112,7 @@ class Run:
     def files(self) -> dict[str, bytes | str]:
         version = {"format_version": str(FORMAT_VERSION)}
         return {
-            "model.safetensors": pack(to_state_dict(self.parameters), version),
+            "model.safetensors": pack(self.state, version),
             "job.toml": self.job.to_toml(),
             "history.csv": self.history.to_csv(index=False, lineterminator="\n"),
             "report.html": html.page(self.report, self.history),
@@ -90,7 +125,8 @@ class Run:
             folder.finish(self.files())
 
     @staticmethod
-    def load(path: str | PathLike[str]) -> "Run":
+    def load(path: str | PathLike[str], model: MakeModel | None = None) -> "Run":
+        """A model that came from Python must be given again before the run can predict."""
         folder = Path(path)
         if not (folder / REPORT).is_file():
             stopped = RunFolder(folder).checkpoint.exists()
@@ -101,14 +137,16 @@ class Run:
             require_format(report["format_version"], file)
             if not all(isinstance(name, str) for name in report["site_names"]):
                 raise ValueError("site_names must be text")
-            job = Job.load(folder / "job.toml")
+            job = as_job(folder / "job.toml", model)
             history = pd.read_csv(file := folder / "history.csv")
             state = unpack((file := folder / "model.safetensors").read_bytes())
         except UserError:
             raise
         except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
             raise UserError(f"cannot read {file}: {error!r}") from None
-        return Run(job, from_state_dict(state, job.data, file), report, history)
+        if job.model.is_linear:
+            Linear(job.data).adopt(state, file)
+        return Run(job, state, report, history)
 
     def __repr__(self) -> str:
         return text.as_string(text.summary(self.report))
@@ -132,7 +170,7 @@ def measure(run: Run, tables: Sequence[Records]) -> Json:
     mass = np.zeros(cells.shape)
     for records, site in zip(tables, homes, strict=True):
         located = cells.locate(records.labels, records.codes, site)
-        predicted = loss.predictions(run.parameters @ records.inputs.T)
+        predicted = loss.predictions(run._logits(records.inputs))
         mass += count_predictions(located, predicted, records.weights, cells.shape)
     found = assess_rows(run.job.rows(sites), SampledHistogram(mass), cells)
     return {"format_version": FORMAT_VERSION, "private": False, "note": text.OUTSIDE, **found}

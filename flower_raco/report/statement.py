@@ -7,6 +7,7 @@ STATISTICS = {
     "sizes": "cell sizes",
     "moments": "feature moments",
     "gradient": "clipped gradient",
+    "clip_count": "count of large gradients",
     "histogram": "histogram of predictions",
     "soft_histogram": "histogram of probabilities",
 }
@@ -16,7 +17,7 @@ NOT_COVERED = (
     "each site, and a site's limits bind only code that it has checked or installed.",
     "A person who is at several sites. At k sites, their influence is k times larger under "
     "secure or trusted, and the k sites' costs add up under local.",
-    "Timing, memory use, and floating-point artefacts of the noise.",
+    "Timing, memory use, and floating-point artefacts of the sums and the noise.",
     "A schema drafted from private data, and settings chosen by looking at private results.",
     "Other trainings on the same records, which have a cost of their own.",
     "Exact figures from --test and evaluate, and what the data's holder is told about their files.",

@@ -12,16 +12,13 @@ from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.protocol import Query
 
-UNCLIPPED = 1e4
-"""How far the clipping norm is raised where noise is off, so that nothing is clipped."""
-
 
 class Stateful:
-    """A checkpoint holds every attribute that is an array, a number or itself `Stateful`."""
+    """A checkpoint holds every public attribute that is an array, a number or itself `Stateful`."""
 
     def state(self) -> Arrays:
         state: Arrays = {}
-        for name, value in vars(self).items():
+        for name, value in self._kept():
             if isinstance(value, Stateful):
                 state |= {f"{name}.{key}": array for key, array in value.state().items()}
             elif isinstance(value, np.ndarray | float | int):
@@ -29,7 +26,7 @@ class Stateful:
         return state
 
     def restore(self, state: Arrays, prefix: str = "") -> None:
-        for name, value in vars(self).items():
+        for name, value in self._kept():
             if isinstance(value, Stateful):
                 value.restore(state, f"{prefix}{name}.")
             elif isinstance(value, np.ndarray):
@@ -37,20 +34,21 @@ class Stateful:
             elif isinstance(value, float | int):
                 setattr(self, name, state[prefix + name].item())
 
+    def _kept(self) -> list[tuple[str, object]]:
+        return [(name, value) for name, value in vars(self).items() if not name.startswith("_")]
+
 
 class Algorithm(Stateful, ABC):
     """It sees only noisy totals, so nothing that it does can cost privacy."""
 
-    def __init__(self, plan: Plan, constraints: Sequence[Rows], parameters: Floats) -> None:
+    def __init__(self, plan: Plan, constraints: Sequence[Rows]) -> None:
         self.plan, self.constraints = plan, constraints
-        self.parameters = parameters
         self.history = np.zeros((0, len(self.columns)))
 
     @property
+    @abstractmethod
     def columns(self) -> list[str]:
-        numbers = range(1, len(self.constraints) + 1)
-        each = [f"{what}_{n}" for n in numbers for what in ("constraint", "multiplier")]
-        return ["round", "accuracy", *each]
+        """Those of the history."""
 
     @abstractmethod
     def query(self, release: Release) -> Query:
@@ -60,19 +58,11 @@ class Algorithm(Stateful, ABC):
     def update(self, release: Release, sums: Sums, round_number: int) -> None: ...
 
     @property
+    @abstractmethod
     def model(self) -> Floats:
         """The parameters that the training returns."""
-        return self.parameters
 
-    def note(self, round_number: int, mass: Floats, multipliers: Sequence[Floats]) -> None:
-        """Add a row to the history, from an estimate of the histogram."""
-        first = self.plan.layout.partitions[0]
-        accuracy = mass[first.span][first.correct].sum() / max(mass[first.span].sum(), 1e-9)
-        row = [round_number, np.clip(accuracy, 0, 1)]
-        least = max(3 * noise_of(self.plan)[1], 0.5)  # A smaller group's rate would be all noise.
-        for rows, each in zip(self.constraints, multipliers, strict=True):
-            span = rows.partition.span
-            counted = ~(rows.uses & (rows.sizes(mass[span]) < least)).any(axis=1)
-            figures = rows.sign * rows.figures(rows.values(mass[span]))[counted]
-            row += [rows.sign * figures.max() if counted.any() else np.nan, each.sum()]
-        self.history = np.vstack([self.history, row])
+
+def released_total(plan: Plan, sizes: Floats) -> float:
+    """The number of records by the released sizes, kept clear of zero. The true one is secret."""
+    return max(float(sizes.sum()) / len(plan.crossings), 3 * noise_of(plan)[1], 1.0)

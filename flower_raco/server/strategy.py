@@ -3,21 +3,25 @@
 import logging
 import secrets
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from os import PathLike
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Arrays, Floats
 from flower_raco.constraints.algebra import Rows
+from flower_raco.constraints.base import Constraint
+from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError, listing
-from flower_raco.job.job import Job, JobSource, as_job
+from flower_raco.job.job import Job, JobSource, Privacy, as_job
 from flower_raco.job.planning import make_plan
+from flower_raco.models.choice import MakeModel
+from flower_raco.models.model import Model
 from flower_raco.privacy import masks, noise
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
@@ -25,7 +29,6 @@ from flower_raco.privacy.refusal import Refusal
 from flower_raco.protocol import LARGEST, RELEASE, Envelope, Invitation
 from flower_raco.report.build import build_run
 from flower_raco.report.folder import RunFolder
-from flower_raco.report.model import from_state_dict, to_state_dict
 from flower_raco.report.run import Run
 from flower_raco.server.algorithm import Algorithm
 from flower_raco.server.sites import SiteError, Sites, count_nodes, message_to
@@ -42,22 +45,56 @@ class RunResult(Run, Result):
     """A `Run` that is also the `Result` that Flower's strategies return."""
 
     def __init__(self, run: Run, evaluations: dict[int, MetricRecord]) -> None:
-        Run.__init__(self, run.job, run.parameters, run.report, run.history)
-        Result.__init__(self, _record(run.parameters), evaluate_metrics_serverapp=evaluations)
+        Run.__init__(self, run.job, run.state, run.report, run.history)
+        Result.__init__(self, _record(run.state), evaluate_metrics_serverapp=evaluations)
 
 
 class PrivateStrategy(Strategy):
-    job: Job
+    """The arguments are the tables of a job file, which `from_job` takes whole instead.
+
+    `sites` and `held_out` are `[federation]`, and `settings` are the keys of `[strategy]`. `model`
+    is a torch module, a function that makes one, or the `[model]` table.
+    """
+
+    name: ClassVar[str]
+    _model: Model
     _training: Training
     _sites: Sites
     _seed: int | None
+
+    def __init__(
+        self,
+        *,
+        data: Schema | Mapping[str, Any],
+        privacy: Privacy,
+        constraints: Iterable[Constraint] = (),
+        model: MakeModel | Mapping[str, Any] | None = None,
+        sites: Sequence[str] | int | None = None,
+        held_out: bool = False,
+        **settings: Any,
+    ) -> None:
+        tables = {
+            "data": data,
+            "privacy": privacy,
+            "constraints": tuple(constraints),
+            "federation": {"sites": sites, "held_out": held_out},
+            "model": {} if model is None else model,
+            "strategy": {"name": self.name, **settings},
+        }
+        self.job = self._own(Job.checked(tables, type(self).__name__))
 
     @classmethod
     def from_job(cls, job: JobSource) -> Self:
         """The strategy for a `Job`, or for the path of a job file."""
         strategy = cls.__new__(cls)
-        strategy.job = as_job(job)
+        strategy.job = cls._own(as_job(job))
         return strategy
+
+    @classmethod
+    def _own(cls, job: Job) -> Job:
+        if job.strategy.name != cls.name:
+            raise UserError(f"the job's strategy is {job.strategy.name!r}, not {cls.name!r}")
+        return job
 
     @abstractmethod
     def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm: ...
@@ -86,6 +123,7 @@ class PrivateStrategy(Strategy):
         """
         if num_rounds is not None or train_config or evaluate_config:
             raise UserError("the plan fixes the rounds and all that sites are sent; set `steps`")
+        self._model = self.job.model.build(self.job.data)
         self._seed, initial, evaluations = seed, self._initial(initial_arrays), {}
         with RunFolder.claimed(out, resume) if out or resume else nullcontext() as folder:
             if folder and resume:
@@ -96,10 +134,11 @@ class PrivateStrategy(Strategy):
             self._training = training
             rounds = training.charter.plan.rounds
             self.summary()
+            arrays = self._arrays()
             while True:
                 if folder:
                     training.save(folder.checkpoint)
-                done, arrays = training.finished_rounds, _record(training.algorithm.model)
+                done = training.finished_rounds
                 if progress:
                     progress(done, rounds)
                 if evaluate_fn and (metrics := evaluate_fn(done, arrays)) is not None:
@@ -107,7 +146,10 @@ class PrivateStrategy(Strategy):
                 if done == rounds:
                     break
                 messages = self.configure_train(done + 1, arrays, ConfigRecord(), grid)
-                self.aggregate_train(done + 1, self._sites.collect(messages))
+                arrays = (
+                    self.aggregate_train(done + 1, self._sites.collect(messages))[0]
+                    or self._arrays()
+                )
             run = self._finished()
             if folder:
                 folder.finish(run.files())
@@ -138,7 +180,7 @@ class PrivateStrategy(Strategy):
         randomness = Randomness.for_use(self._seed, "server", server_round)
         total = noise.add_noise(total, plan, release, plan.server_share, randomness)
         training.advance(noise.split(total, plan, release))
-        return _record(training.algorithm.model), None
+        return self._arrays(), None
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -154,12 +196,14 @@ class PrivateStrategy(Strategy):
         asked = f"epsilon {privacy.epsilon:g}, delta {privacy.delta:g}, trust {privacy.trust}"
         log.info("%s with %s", type(self).__name__, asked)
 
+    def _arrays(self) -> ArrayRecord:
+        return _record(self._model.state(self._training.algorithm.model))
+
     def _initial(self, arrays: ArrayRecord | None) -> Floats:
-        schema = self.job.data
         if not arrays:
-            return np.zeros((schema.outputs, schema.width))
+            return self._model.initial()
         state = {name: array.numpy() for name, array in arrays.items()}
-        parameters = from_state_dict(state, schema, "initial_arrays")
+        parameters = self._model.adopt(state, "initial_arrays")
         if np.abs(parameters).max() > LARGEST**0.5:
             raise UserError("initial_arrays: the weights are too large to train from")
         return parameters
@@ -167,7 +211,8 @@ class PrivateStrategy(Strategy):
     def _begin(
         self, grid: Grid, timeout: float, initial: Floats, sites: tuple[str, ...]
     ) -> Training:
-        plan = make_plan(self.job, sites or self.job.federation.count or count_nodes(grid, timeout))
+        awaited = sites or self.job.federation.count or count_nodes(grid, timeout)
+        plan = make_plan(self.job, awaited, self._model)
         training = secrets.token_hex(16)
         self._sites = Sites(grid, Invitation(training=training, plan=plan), timeout)
         charter = Charter(training=training, job=self.job, plan=plan, roster=self._sites.enrol())
@@ -179,7 +224,10 @@ class PrivateStrategy(Strategy):
         self, grid: Grid, timeout: float, initial: Floats, sites: tuple[str, ...], folder: RunFolder
     ) -> Training:
         charter, saved = read_checkpoint(folder.checkpoint)
-        if charter.job != self.job:
+        if (charter.job.to_toml(), charter.plan.network) != (
+            self.job.to_toml(),
+            self._model.blueprint,
+        ):
             raise UserError(f"the training in {folder.path} began with another job; use that")
         if sites and set(sites) != set(charter.sites):
             raise UserError(f"the training in {folder.path} has the sites {listing(charter.sites)}")
@@ -197,10 +245,10 @@ class PrivateStrategy(Strategy):
         training = self._training
         charter, algorithm = training.charter, training.algorithm
         return build_run(
-            charter.job,
+            self.job,
             charter.plan,
             charter.sites,
-            parameters=algorithm.model,
+            state=self._model.state(algorithm.model),
             history=dict(zip(algorithm.columns, algorithm.history.T, strict=True)),
             checks=training.checks(),
             training=charter.training,
@@ -209,8 +257,8 @@ class PrivateStrategy(Strategy):
         )
 
 
-def _record(parameters: Floats) -> ArrayRecord:
-    return ArrayRecord({name: Array(array) for name, array in to_state_dict(parameters).items()})
+def _record(state: Arrays) -> ArrayRecord:
+    return ArrayRecord({name: Array(array) for name, array in state.items()})
 
 
 def _vector(site: str, reply: Message, plan: Plan, length: int) -> Floats:

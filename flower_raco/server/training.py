@@ -16,8 +16,10 @@ from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.protocol import Enrolment, Envelope, Query, Round
 from flower_raco.server.algorithm import Algorithm
-from flower_raco.settings import FORMAT_VERSION, Settings, require_format
+from flower_raco.server.migration import from_version_1
+from flower_raco.settings import Settings, require_format
 
+CHECKPOINT_VERSION = 2
 CHECKS = ("check", "held_out")
 """The releases that measure the finished model, whatever the algorithm."""
 
@@ -91,7 +93,7 @@ class Training:
         if self.finished_rounds < self.charter.plan.rounds:
             texts |= {"header": self.request.header, "body": self.request.body}
         arrays = {
-            "format_version": FORMAT_VERSION,
+            "format_version": CHECKPOINT_VERSION,
             "finished_rounds": self.finished_rounds,
             "exchanges": self.exchanges,
             "seeded": self.seeded,
@@ -105,16 +107,23 @@ class Training:
         self.finished_rounds = int(arrays["finished_rounds"])
         self.exchanges = int(arrays["exchanges"])
         self.seeded = bool(arrays["seeded"])
-        self.kept = {k.removeprefix("kept."): v for k, v in arrays.items() if k.startswith("kept.")}
-        self.algorithm.restore(arrays, "algorithm.")
+        self.kept = _within(arrays, "kept.")
+        state = _within(arrays, "algorithm.")
+        if arrays["format_version"] == 1:
+            state = from_version_1(state, self.algorithm.state(), self.charter.job)
+        self.algorithm.restore(state)
         if "header" in arrays:
             self._pending = Envelope(arrays["header"].tobytes(), arrays["body"].tobytes())
+
+
+def _within(arrays: Arrays, prefix: str) -> Arrays:
+    return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
 
 
 def read_checkpoint(path: Path) -> tuple[Charter, Arrays]:
     try:
         arrays = unpack(path.read_bytes())
-        require_format(arrays["format_version"], path)
+        require_format(arrays["format_version"], path, CHECKPOINT_VERSION)
         return Charter.model_validate_json(arrays["charter"].tobytes()), arrays
     except UserError:
         raise

@@ -15,7 +15,7 @@ from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.job.planning import noise_of
 from flower_raco.privacy.plan import Plan
-from flower_raco.server.algorithm import Stateful
+from flower_raco.server.algorithm import Stateful, released_total
 from flower_raco.server.raco.gains import Gains
 from flower_raco.server.raco.lagrangian import Linearised, line_count
 from flower_raco.server.raco.response import Response
@@ -48,9 +48,8 @@ class Dual(Stateful):
         """Changes of price whose effect is still to come."""
 
     def start(self, sizes: Floats) -> None:
-        noise = self.check_noise[1]
-        self.total = max(float(sizes.sum()) / len(self.plan.crossings), 3 * noise, 1.0)
-        self.sizes = np.maximum(sizes, max(0.01 * noise, 1e-3))
+        self.total = released_total(self.plan, sizes)
+        self.sizes = np.maximum(sizes, max(0.01 * self.check_noise[1], 1e-3))
 
     @property
     def mass(self) -> Floats:
@@ -62,13 +61,13 @@ class Dual(Stateful):
         growth = (1 + np.ptp(self.prices, axis=1) / 4) ** 2 - 1
         return float(np.sqrt(1 + self.sizes @ growth / self.total))
 
-    def update(self, histogram: Floats, step: int, response: Response) -> None:
-        """Take in a step's centred histogram, and set the next step's prices."""
+    def update(self, histogram: Floats, pooled: int, step: int, response: Response) -> None:
+        """Take in the mean of `pooled` centred histograms, and set the next prices."""
         release, classes = self.plan.release("step"), histogram.shape[1]
         sample_rate = release.sample_rate
-        sigma = self.plan.sigma(release, "histogram") / sample_rate
+        sigma = self.plan.sigma(release, "histogram") / sample_rate / pooled**0.5
         seen = NoisyHistogram.released(histogram / sample_rate, self.sizes, sigma, 0.0)
-        sampling = (1 / sample_rate - 1) / (4 * self.sizes)
+        sampling = (1 / sample_rate - 1) / (4 * pooled * self.sizes)
         variance = (sigma / self.sizes) ** 2 * (1 - 1 / classes) + sampling + 1e-12
 
         self.tracker.expect(response.to(response.lags * self.unfelt), response.density, step)

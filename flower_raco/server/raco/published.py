@@ -17,19 +17,21 @@ from flower_raco.job.raco import Published
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.protocol import Query
-from flower_raco.server.algorithm import UNCLIPPED, Algorithm
+from flower_raco.server.clipper import Clipper
+from flower_raco.server.descent import SMOOTHING, UNCLIPPED, ClippedDescent
 from flower_raco.server.raco.lagrangian import Linearised, by_constraint, line_count
 
-_HISTORY_SMOOTHING = 0.05
 
-
-class PublishedRaCO(Algorithm):
+class PublishedRaCO(ClippedDescent):
     def __init__(
         self, plan: Plan, constraints: Sequence[Rows], parameters: Floats, settings: Published
     ) -> None:
-        super().__init__(plan, constraints, parameters / settings.temperature)
+        # The loss sees the logits times the temperature, which only a linear model can fold in.
+        self._sharpness = 1.0 if plan.network else settings.temperature
+        super().__init__(plan, constraints, parameters / self._sharpness, settings)
         self.settings = settings
-        self.clip = settings.clip * (1 if plan.epsilon else UNCLIPPED)
+        if plan.epsilon is None and settings.clipping == "constant":
+            self.clipper = Clipper(settings, settings.clip * UNCLIPPED)
         self.multipliers = np.zeros(line_count(constraints))
         self.prices = np.zeros(plan.layout.shape)
         self.smoothed = np.zeros(plan.layout.shape)
@@ -38,27 +40,33 @@ class PublishedRaCO(Algorithm):
 
     @property
     def model(self) -> Floats:
-        """The loss saw the logits times the temperature, so those are the calibrated ones."""
-        return self.settings.temperature * self.parameters
+        return self._sharpness * self.optimizer.average
 
     def query(self, release: Release) -> Query:
-        temperature = self.settings.temperature
-        return Query(self.parameters, self.prices, None, self.clip, temperature, temperature)
+        return Query(
+            self.optimizer.parameters,
+            self.prices,
+            temperature=self.settings.temperature,
+            sharpness=self._sharpness,
+            **self.clipper.terms(),
+        )
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
         if release.name == "histogram":
             self._ascend(sums["soft_histogram"], self.plan.sigma(release, "soft_histogram"))
             return
-        mean = self.clip * sums["gradient"] / max(self.batch_size, 1.0)
-        self.parameters = self.parameters - self.settings.learning_rate * mean
+        batch_size = max(self.batch_size, 1.0)
+        mean = self.clipper.norm * sums["gradient"] / batch_size
+        self.optimizer.move(self.optimizer.direction(mean))
         whole = self.smoothed / release.sample_rate
         self.note(round_number, whole, by_constraint(self.constraints, self.multipliers))
+        self.clipper.adapt(sums, batch_size)
 
     def _ascend(self, histogram: Floats, sigma: float) -> None:
         step = len(self.history) + 1
         size = histogram[self.plan.layout.partitions[0].span].sum()
         self.batch_size += float(size - self.batch_size) / step
-        self.smoothed += (histogram - self.smoothed) * max(1 / step, _HISTORY_SMOOTHING)
+        self.smoothed += (histogram - self.smoothed) * max(1 / step, SMOOTHING)
 
         bounds = [np.full(len(rows.lines), rows.bound) for rows in self.constraints]
         linear = Linearised(self.constraints, histogram, bounds, least_size=max(sigma, 1.0))

@@ -8,17 +8,36 @@ from flower_raco.arrays import Floats
 from flower_raco.server.algorithm import Stateful
 
 _LEAST_FLOOR = 1e-3
+_USUAL_SPREAD = 2.0
 
 
 class Geometry(Stateful):
-    """The whitened space in which gradients are clipped and steps are taken."""
+    """The space in which gradients are clipped and steps are taken. A network's is its own."""
+
+    basis: Floats | None = None
+    floor = _LEAST_FLOOR
+    row_norm = 1.0
+    """The root mean square norm of a row in this space."""
+
+    def folded_back(self, direction: Floats) -> Floats:
+        return direction
+
+    def spread(self, parameters: Floats) -> float:
+        """The standard deviation, over records, of the gap between two classes' logits."""
+        return _USUAL_SPREAD
+
+
+class Whitening(Geometry):
+    basis: Floats
 
     def __init__(self, width: int) -> None:
         self.basis = np.eye(width)
         self.covariance = np.eye(width)
-        self.floor = _LEAST_FLOOR
-        self.row_norm = 1.0
-        """The root mean square norm of a whitened row."""
+        self.floor, self.row_norm = _LEAST_FLOOR, 1.0
+
+    def folded_back(self, direction: Floats) -> Floats:
+        # With a logit for each class, the gap between two of them moves twice as fast.
+        return direction @ self.basis.T / min(len(direction), 2)
 
     def fit(self, moments: Floats, sigma: float) -> None:
         """`moments` is the noisy mean of x xT, and `sigma` the noise in each of its entries.
@@ -36,7 +55,6 @@ class Geometry(Stateful):
         self.covariance = moments - np.outer(mean, mean) / max(mean[-1], 0.5)
 
     def spread(self, parameters: Floats) -> float:
-        """The standard deviation, over records, of the gap between two classes' logits."""
         outputs = len(parameters)
         if outputs > 1:
             parameters = (parameters - parameters.mean(axis=0)) * math.sqrt(

@@ -1,0 +1,37 @@
+"""What every path to per-record gradients offers, and the one place where they are clipped."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from flower_raco.arrays import Placed
+
+
+class Gradients(Protocol):
+    """One gradient for each record, in whatever form is cheapest."""
+
+    @property
+    def norms(self) -> Placed:
+        """Never below the true norms. NaN for a record whose gradient is not finite."""
+
+    def sum(self, scales: Placed) -> Placed:
+        """The sum of scale * gradient, without the records whose norm is NaN."""
+
+
+class Forward(NamedTuple):
+    """Some records' pass through a model."""
+
+    logits: Placed
+    """As (outputs, records), in double precision."""
+    backward: Callable[[Placed], Gradients]
+    """From the gradient of each record's loss with respect to its logits."""
+
+
+def clipped_sum(gradients: Gradients, weights: Placed, clip: float, stability: float = 0) -> Placed:
+    """The sum of weight * g / max(clip, |g| + stability), where no term exceeds its weight."""
+    return gradients.sum(weights / (gradients.norms + stability).clip(min=clip))
+
+
+def clip_count(gradients: Gradients, weights: Placed, threshold: float) -> Placed:
+    """Half a record's weight if its gradient is longer than the threshold, or minus half."""
+    norms = gradients.norms
+    return ((norms > threshold) * weights - (norms <= threshold) * weights).sum() / 2

@@ -1,0 +1,30 @@
+"""From the `[strategy]` table to the settings that it names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flower_raco.data.schema import Schema
+from flower_raco.job.descent import Adaptive, Descent, in_steps
+from flower_raco.job.raco import FewRounds, ForNetworks, Published
+from flower_raco.job.strategy import StrategySettings
+from flower_raco.models.choice import ModelChoice
+from flower_raco.settings import pick
+
+STRATEGIES: dict[str, dict[str, type[StrategySettings]]] = {
+    "raco": {"default": FewRounds, "published": Published},
+    "adaptive-clipping": {"default": Adaptive},
+}
+
+
+def settings_for(given: Any, schema: Schema, model: ModelChoice) -> StrategySettings:
+    """Defaults depend on the model, so settings that were made for another are made anew."""
+    if isinstance(given, StrategySettings):
+        given = given.model_dump(include={"name", "variant", *given.model_fields_set})
+    if not isinstance(given, Mapping):
+        raise ValueError("must be a table")
+    kind = pick(given, "variant", pick(given, "name", STRATEGIES, "raco"), "default")
+    if kind is FewRounds and not model.is_linear:
+        kind = ForNetworks
+    if issubclass(kind, Descent):
+        given = in_steps(dict(given), schema.rows, kind.model_fields["sample_rate"].default)
+    return kind.model_validate(given)

@@ -1,0 +1,35 @@
+"""What the settings of every strategy have in common: they say how the budget is divided."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from flower_raco.privacy.accounting import Multiplier
+from flower_raco.privacy.plan import Part, Release, Stage, Statistic
+from flower_raco.settings import Settings
+
+
+class StrategySettings(Settings, ABC):
+    name: str
+
+    @abstractmethod
+    def stages(self, multiplier: Multiplier, constrained: bool) -> list[Stage]: ...
+
+
+def release(
+    name: str,
+    shares: dict[Statistic, float],
+    multiplier: Multiplier,
+    count: int = 1,
+    sample_rate: float = 1.0,
+    **more: Any,
+) -> Release:
+    """A release whose parts take these shares of the whole budget over `count` rounds."""
+    shares = {statistic: share for statistic, share in shares.items() if share}
+    total = sum(shares.values())
+    return Release(
+        name=name,
+        parts=tuple(Part(statistic=part, share=share / total) for part, share in shares.items()),
+        noise_multiplier=multiplier(total, count, sample_rate),
+        sample_rate=sample_rate,
+        **more,
+    )

@@ -1,0 +1,1 @@
+"""The models that can be trained. Only a network, or a GPU, makes this import torch."""

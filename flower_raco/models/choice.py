@@ -1,0 +1,126 @@
+"""`[model]`: which model a job, an app or a site file names, and building it on a device."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from flower_raco.data.schema import Schema
+from flower_raco.errors import UserError
+from flower_raco.models.linear import Linear
+from flower_raco.models.model import Model
+from flower_raco.settings import Count, Settings
+
+if TYPE_CHECKING:
+    import torch
+
+MakeModel = Callable[..., Any]
+"""A torch module, or a function of no arguments that returns one."""
+
+
+def _is_a_device(name: str) -> str:
+    kind, colon, number = name.partition(":")
+    if name not in ("auto", "cpu") and not (kind == "cuda" and (number.isdecimal() or not colon)):
+        raise UserError(f'the device must be "auto", "cpu", "cuda" or "cuda:N", not {name!r}')
+    return name
+
+
+def _names_a_function(path: str) -> str:
+    module, _, function = path.partition(":")
+    if not all(name.isidentifier() for name in (*module.split("."), function)):
+        raise ValueError('must be written as "package.module:function"')
+    return path
+
+
+DeviceName = Annotated[str, AfterValidator(_is_a_device)]
+
+
+class ModelChoice(Settings):
+    kind: Literal["linear", "mlp", "cnn", "resnet16", "custom"] = "linear"
+    hidden: Annotated[tuple[Annotated[Count, Field(le=4096)], ...], Field(max_length=16)] | None = (
+        None
+    )
+    factory: Annotated[str, AfterValidator(_names_a_function)] | None = None
+    micro_batch: Count | None = None
+    module: MakeModel | None = Field(default=None, exclude=True, repr=False)
+    """Given from Python. No file or message holds it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _infer(cls, given: Any) -> Any:
+        given = {"module": given} if callable(given) else given
+        if not isinstance(given, dict):
+            return given
+        if "factory" in given or "module" in given:
+            return {"kind": "custom", **given}
+        return {"hidden": (64,), **given} if given.get("kind") == "mlp" else given
+
+    @model_validator(mode="after")
+    def _is_one_model(self) -> Self:
+        if self.kind != "custom" and (self.factory or self.module is not None):
+            raise ValueError('give either a kind or a factory; a factory\'s kind is "custom"')
+        if self.hidden is not None and self.kind != "mlp":
+            raise ValueError('only kind = "mlp" has hidden layers to set')
+        return self
+
+    @property
+    def is_linear(self) -> bool:
+        return self.kind == "linear"
+
+    def build(self, schema: Schema, device: str = "cpu", folder: Path = Path()) -> Model:
+        """A factory's module is looked for in `folder` too.
+
+        `auto` leaves a linear model on the CPU, where it trains before torch would have loaded.
+        """
+        _is_a_device(device)
+        if self.is_linear and schema.input:
+            raise UserError('data.input needs a network; set model.kind = "mlp" or another')
+        if self.is_linear and device in ("auto", "cpu"):
+            return Linear(schema)
+        from flower_raco.models.device import Device
+        from flower_raco.models.network import Network
+
+        def make(shape: tuple[int, ...]) -> "torch.nn.Module":
+            return self._make(shape, schema.outputs, folder)
+
+        if self.is_linear:
+            return Linear(schema, Device(device))
+        return Network(make, schema, Device(device), self.micro_batch)
+
+    def _make(self, shape: tuple[int, ...], outputs: int, folder: Path) -> "torch.nn.Module":
+        from torch import nn
+
+        from flower_raco.models import builtin
+
+        if self.kind == "mlp":
+            return builtin.mlp(shape, outputs, self.hidden or ())
+        if self.kind != "custom":
+            return {"cnn": builtin.cnn, "resnet16": builtin.resnet16}[self.kind](shape, outputs)
+        if self.module is None and self.factory is None:
+            raise UserError(
+                "the job's model came from Python; pass it as model=, or set model.factory"
+            )
+        try:
+            made = _imported(self.factory or "", folder) if self.module is None else self.module
+            made = made if isinstance(made, nn.Module) else made()
+        except Exception as error:
+            raise UserError(
+                f"cannot make the model {self.factory or self.module}: {error!r}"
+            ) from error
+        if not isinstance(made, nn.Module):
+            raise UserError(
+                f"the model's factory returned {type(made).__name__}, not a torch module"
+            )
+        return made
+
+
+def _imported(path: str, folder: Path) -> Any:
+    module, _, function = path.partition(":")
+    sys.path.append(place := str(folder.absolute()))  # Last, so that it hides nothing installed.
+    try:
+        return getattr(importlib.import_module(module), function)
+    finally:
+        sys.path.remove(place)

@@ -1,0 +1,62 @@
+"""Where a model computes, and the settings of torch under which it does."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from flower_raco.arrays import Placed
+from flower_raco.errors import UserError
+
+_CPU_BYTES, _GPU_BYTES = 2**25, 2**31
+
+
+class Device:
+    def __init__(self, name: str) -> None:
+        gpus = torch.cuda.device_count()
+        self.torch = torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
+        if self.torch.type == "cuda" and (self.torch.index or 0) >= gpus:
+            raise UserError(f'there is no device {name!r}: torch sees {gpus} GPUs; use "cpu"')
+        self.is_host = self.torch.type == "cpu"
+
+    @property
+    def room(self) -> int:
+        """About how many bytes a micro-batch may take."""
+        return _CPU_BYTES if self.is_host else _GPU_BYTES
+
+    def tensor(self, array: Placed) -> Tensor:
+        return torch.as_tensor(array, device=self.torch)
+
+    def place(self, array: NDArray[Any] | Tensor) -> Placed:
+        """For the small arrays around a network, on which NumPy is the faster on a CPU."""
+        if not self.is_host:
+            return self.tensor(array)
+        return array.numpy() if isinstance(array, Tensor) else array
+
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        """Full precision, no warning about a record, and the caller's generator left as it was."""
+        matmul = (
+            torch.backends.cuda.matmul
+            if self.torch.type == "cuda"
+            else torch.backends.mkldnn.matmul
+        )
+        precision, gpus = (
+            matmul.fp32_precision,
+            torch.cuda.device_count() * (self.torch.type == "cuda"),
+        )
+        with (
+            torch.random.fork_rng(range(gpus)),
+            torch.enable_grad(),
+            torch.autocast(self.torch.type, enabled=False),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            matmul.fp32_precision = "ieee"
+            try:
+                yield
+            finally:
+                matmul.fp32_precision = precision

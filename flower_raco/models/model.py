@@ -1,0 +1,105 @@
+"""What a site, the server and a finished run need of a model, whatever its kind."""
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from flower_raco.arrays import Arrays, Floats, Placed, on_host
+from flower_raco.errors import UserError
+from flower_raco.gradients.clipping import Forward
+from flower_raco.settings import Count, Settings
+
+if TYPE_CHECKING:
+    from torch import nn
+
+MAX_PARAMETERS = 30_000_000
+
+
+class Blueprint(Settings):
+    """All that a plan says of a network. It names nothing that a site could build or import."""
+
+    size: Annotated[Count, Field(le=MAX_PARAMETERS)]
+    """How many parameters are trained."""
+    digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    """Of the parameters' names and shapes, and of the values that are not trained."""
+
+
+class Model(ABC):
+    """`parameters` are the trained ones, as the one array that queries and gradients hold."""
+
+    outputs: int
+
+    @property
+    def micro_batch(self) -> int:
+        """How many records go through the model at once."""
+        return sys.maxsize
+
+    @property
+    def predicts_as_it_trains(self) -> bool:
+        """False where dropout or the like makes a training pass differ from a prediction."""
+        return True
+
+    @property
+    def blueprint(self) -> Blueprint | None:
+        return None
+
+    def prepare(self) -> None:  # noqa: B027
+        """Do now whatever could fail in a round."""
+
+    @abstractmethod
+    def initial(self) -> Floats: ...
+
+    @abstractmethod
+    def state(self, parameters: Floats) -> Arrays:
+        """The state dict of the model as a torch module."""
+
+    @abstractmethod
+    def adopt(self, state: Arrays, source: object) -> Floats:
+        """Take over a state dict's frozen values, and return its parameters."""
+
+    @abstractmethod
+    def module(self, parameters: Floats) -> "nn.Module":
+        """A plain torch module of its own, on the CPU, ready to predict."""
+
+    @abstractmethod
+    def place(self, array: NDArray[Any]) -> Placed:
+        """Move an array to where the model computes."""
+
+    @abstractmethod
+    def hold(self, inputs: NDArray[Any]) -> Placed:
+        """Encoded inputs in the form that `forward` takes. Indexing picks records from it."""
+
+    @abstractmethod
+    def set_to(self, parameters: Floats, seed: int = 0) -> AbstractContextManager[None]:
+        """The passes below run within this. `seed` decides any dropout."""
+
+    @abstractmethod
+    def forward(self, inputs: Placed, basis: Floats | None = None) -> Forward: ...
+
+    def predict(self, inputs: Placed) -> Placed:
+        """The logits of the model as it will be used."""
+        return self.forward(inputs).logits
+
+    def micro_batches(self, count: int) -> Iterator[slice]:
+        """Of about equal size, since a small remainder would cost nearly a whole pass."""
+        size = math.ceil(count / math.ceil(count / self.micro_batch)) if count else 1
+        return (slice(at, at + size) for at in range(0, count, size))
+
+    def logits(self, parameters: Floats, inputs: NDArray[Any]) -> Floats:
+        held = self.hold(inputs)
+        with self.set_to(parameters):
+            parts = [on_host(self.predict(held[rows])) for rows in self.micro_batches(len(inputs))]
+        return np.hstack(parts) if parts else np.zeros((self.outputs, 0))
+
+
+def require_finite(parameters: Floats, source: object) -> Floats:
+    if not np.isfinite(parameters).all():
+        raise UserError(f"{source} holds a weight that is not finite")
+    return parameters

@@ -1,0 +1,199 @@
+"""Any torch module as a model, on the fastest gradient path that is sure to be right for it."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from flower_raco.arrays import Arrays, Floats, Placed, on_host
+from flower_raco.data.schema import Schema
+from flower_raco.errors import UserError
+from flower_raco.gradients.clipping import Forward, Gradients
+from flower_raco.gradients.dropout import reseed
+from flower_raco.gradients.general import OneByOne, Vectorised
+from flower_raco.gradients.layered import Layered
+from flower_raco.gradients.tracing import traced
+from flower_raco.models.device import Device
+from flower_raco.models.model import MAX_PARAMETERS, Blueprint, Model, require_finite
+from flower_raco.models.vetting import tried, vet
+
+Path = Layered | OneByOne
+
+
+class Network(Model):
+    def __init__(
+        self,
+        make: Callable[[tuple[int, ...]], nn.Module],
+        schema: Schema,
+        device: Device,
+        micro_batch: int | None = None,
+    ) -> None:
+        """`make` is given one input's shape. It runs under a fixed seed, so all parties agree."""
+        self._schema, self._device, self._micro_batch = schema, device, micro_batch
+        self._shape = schema.input.shape if schema.input else (schema.width - 1,)
+        self._seed = 0
+        with self._device.settings():
+            reseed(0, device.torch)
+            module = copy.deepcopy(make(self._shape)).cpu()
+            is_double = any(parameter.dtype == torch.float64 for parameter in module.parameters())
+            self._dtype = torch.float64 if is_double else torch.float32
+            module.to(self._dtype).zero_grad()
+            examples = self._examples().cpu()
+            if any(map(is_lazy, module.parameters())):
+                tried(module, examples)
+            self.outputs, self._activations = vet(module, examples, len(schema.classes))
+        self._module = module.to(device.torch)
+        self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self._sizes = [parameter.numel() for parameter in self._trained.values()]
+        if not 1 <= sum(self._sizes) <= MAX_PARAMETERS:
+            raise UserError(
+                f"the model has {sum(self._sizes):,} parameters that are not frozen; it must have "
+                f"between 1 and {MAX_PARAMETERS:,}"
+            )
+        self._initial = require_finite(self._parameters(), "the model")
+
+    @cached_property
+    def blueprint(self) -> Blueprint:
+        digest = hashlib.sha256()
+        for name, value in (*self._module.named_parameters(), *self._module.named_buffers()):
+            digest.update(f"{name} {list(value.shape)} {name in self._trained};".encode())
+            if name not in self._trained:
+                digest.update(on_host(value).tobytes())
+        return Blueprint(size=sum(self._sizes), digest=digest.hexdigest())
+
+    def prepare(self) -> None:
+        _ = self.paths
+
+    def initial(self) -> Floats:
+        return self._initial
+
+    def state(self, parameters: Floats) -> Arrays:
+        self._load(parameters)
+        return {name: on_host(value).copy() for name, value in self._module.state_dict().items()}
+
+    def adopt(self, state: Arrays, source: object) -> Floats:
+        try:
+            self._module.load_state_dict({name: torch.tensor(a) for name, a in state.items()})
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())
+            raise UserError(f"{source} does not fit the job's model: {cause}") from None
+        vars(self).pop("blueprint", None)
+        return require_finite(self._parameters(), source)
+
+    def module(self, parameters: Floats) -> nn.Module:
+        self._load(parameters)
+        return copy.deepcopy(self._module).cpu().eval()
+
+    def place(self, array: NDArray[Any]) -> Placed:
+        return self._device.place(array)
+
+    def hold(self, inputs: NDArray[Any]) -> Tensor:
+        return self._device.tensor(
+            inputs if self._schema.input else inputs[:, :-1].astype(np.float32)
+        )
+
+    @contextmanager
+    def set_to(self, parameters: Floats, seed: int = 0) -> Iterator[None]:
+        self.prepare()  # Paths are chosen before any parameters of a server's are loaded.
+        self._load(parameters)
+        self._seed = seed
+        with self._device.settings():
+            yield
+
+    def forward(self, inputs: Tensor, basis: Floats | None = None) -> Forward:
+        logits, backward = self.paths[0].forward(self._as_seen(inputs), self._seed)
+        device = self._device
+        return Forward(
+            device.place(logits), lambda each: _Placed(backward(device.tensor(each)), device)
+        )
+
+    def predict(self, inputs: Tensor) -> Placed:
+        with torch.no_grad():
+            return self.place(self.paths[1].forward(self._as_seen(inputs), self._seed).logits)
+
+    @property
+    def predicts_as_it_trains(self) -> bool:
+        return self.paths[0] is self.paths[1]
+
+    @cached_property
+    def micro_batch(self) -> int:
+        kept = 0 if isinstance(self.paths[0], Layered) else sum(self._sizes)
+        each = self._dtype.itemsize * (3 * self._activations + 2 * kept)
+        return self._micro_batch or max(self._device.room // each, 16 if kept < 10**6 else 4)
+
+    @cached_property
+    def paths(self) -> tuple[Path, Path]:
+        """For training and for predicting."""
+        shared = {id(t): t for t in (*self._module.parameters(), *self._module.buffers())}
+        resting = copy.deepcopy(self._module, shared).eval()
+        examples = self._examples()
+        with self._device.settings():
+            training = self._fastest_path(self._module, examples)
+            if torch.equal(tried(self._module, examples), tried(resting, examples)):
+                return training, training
+            return training, self._fastest_path(resting, examples)
+
+    def _fastest_path(self, module: nn.Module, examples: Tensor) -> Path:
+        """A faster path must also agree with one record at a time, on made-up inputs."""
+
+        def outcome(path: Path) -> list[Tensor]:
+            forward = path.forward(examples, seed=0)
+            gradients = forward.backward(forward.logits.cos())
+            return [forward.logits, gradients.norms, gradients.sum(1 / (1 + gradients.norms))]
+
+        def agrees(path: Path) -> bool:
+            try:
+                pairs = zip(outcome(path), expected, strict=True)
+            except RuntimeError:
+                return False
+            return all(torch.dist(a, b) <= 2e-2 * b.norm() for a, b in pairs)
+
+        reference = OneByOne(module, self.outputs)
+        if not (expected := outcome(reference))[1].isfinite().all():
+            raise UserError("the model has no finite gradient on made-up inputs between 0 and 1")
+        graph = traced(module, examples)
+        layered = [Layered(graph, list(self._trained.values()))] if graph is not None else []
+        faster: list[Path] = [*layered, Vectorised(module, self.outputs)]
+        return next((path for path in faster if agrees(path)), reference)
+
+    def _examples(self) -> Tensor:
+        spec = self._schema.input
+        values = np.random.default_rng(0).random((5, *self._shape))
+        if spec and (end := 256 if spec.pixels else spec.vocabulary):
+            values = (values * end).astype(spec.dtype)
+            values.flat[0] = end - 1
+        return self._as_seen(self._device.tensor(values))
+
+    def _as_seen(self, inputs: Tensor) -> Tensor:
+        if inputs.dtype == torch.uint8:
+            return inputs.to(self._dtype) / 255
+        return inputs.to(self._dtype) if inputs.is_floating_point() else inputs
+
+    def _parameters(self) -> Floats:
+        return np.concatenate(
+            [on_host(p).ravel() for p in self._trained.values()], dtype=np.float64
+        )
+
+    def _load(self, parameters: Floats) -> None:
+        pieces = self._device.tensor(parameters).split_with_sizes(self._sizes)
+        for parameter, values in zip(self._trained.values(), pieces, strict=True):
+            parameter.detach().copy_(values.view(parameter.shape))
+
+
+class _Placed:
+    """A network's gradients, with their norms and sums where the site's other arrays are."""
+
+    def __init__(self, gradients: Gradients, device: Device) -> None:
+        self._gradients, self._device = gradients, device
+        self.norms = device.place(gradients.norms)
+
+    def sum(self, scales: Placed) -> Placed:
+        return self._device.place(self._gradients.sum(self._device.tensor(scales)))

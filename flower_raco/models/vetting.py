@@ -1,0 +1,106 @@
+"""Tries a network on made-up inputs, and refuses one that the guarantee cannot cover."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+from flower_raco.errors import UserError
+from flower_raco.gradients.dropout import reseed
+
+_ROUNDING = 1e-3
+
+
+class Traits(NamedTuple):
+    outputs: int
+    activations: int
+    """About how many numbers one record's pass holds."""
+
+
+def vet(module: nn.Module, examples: Tensor, classes: int) -> Traits:
+    """`examples` are five inputs. The module is left as it was."""
+    for name, layer in module.named_modules():
+        if isinstance(layer, _NormBase) and _learns_statistics(layer):
+            raise UserError(
+                f"{_named(name, layer)} takes statistics over records, which mixes them; use "
+                "torch.nn.GroupNorm or LayerNorm, or keep pretrained statistics with its .eval()"
+            )
+    probe = copy.deepcopy(module)
+    seen: list[tuple[str, Tensor]] = []
+    for name, layer in probe.named_modules():
+        layer.register_forward_hook(lambda m, _, out, at=name: seen.extend(_noted(at, m, out)))
+    logits = tried(probe, examples[:3])
+    first, seen[:] = list(seen), []
+    if not (isinstance(logits, Tensor) and logits.shape in _shapes(3, classes)):
+        found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise UserError(f"for 3 records the model must return logits [3, {classes}], not {found}")
+    _require_unchanged(module, probe)
+    if _differ(logits[1], tried(probe, examples[[3, 1, 4]])[1]):
+        pairs = zip(first, seen, strict=False)
+        culprit = next((name for (name, a), (_, b) in pairs if _is_mixed(a, b)), "the model")
+        raise UserError(
+            f"{culprit} mixes records: its output for one depends on the others in the batch, or "
+            "on earlier ones; normalise within a record, as torch.nn.GroupNorm and LayerNorm do"
+        )
+    if tried(probe, examples[:1]).numel() != logits[0].numel():
+        raise UserError("the model must work on a batch of one record too")
+    return Traits(logits[0].numel(), sum(output.numel() for _, output in first) // 3)
+
+
+def tried(module: nn.Module, inputs: Tensor) -> Any:
+    reseed(0, inputs.device)
+    try:
+        with torch.no_grad():
+            return module(inputs.clone())
+    except Exception as error:
+        raise UserError(
+            f"the model fails on the job's inputs, of shape {list(inputs.shape[1:])} and type "
+            f"{inputs.dtype}: {error}"
+        ) from error
+
+
+def _shapes(records: int, classes: int) -> list[tuple[int, ...]]:
+    """Two classes need only one logit."""
+    return [(records, classes), *([(records, 1), (records,)] if classes == 2 else [])]
+
+
+def _learns_statistics(layer: _NormBase) -> bool:
+    if isinstance(layer, _BatchNorm):
+        return layer.training or layer.running_mean is None
+    return layer.training and layer.track_running_stats
+
+
+def _require_unchanged(module: nn.Module, probe: nn.Module) -> None:
+    before, after = (dict([*m.named_parameters(), *m.named_buffers()]) for m in (module, probe))
+    for name, value in after.items():
+        if name not in before or value.shape != before[name].shape or _changed(before[name], value):
+            owner = name.rpartition(".")[0]
+            raise UserError(
+                f"{_named(owner, probe.get_submodule(owner))} changes {name!r} as records pass, "
+                "which no noise would cover; use a layer that learns by gradients alone"
+            )
+
+
+def _changed(before: Tensor, after: Tensor) -> bool:
+    return not torch.allclose(before, after, rtol=0, atol=0, equal_nan=True)
+
+
+def _noted(name: str, layer: nn.Module, output: Any) -> Iterator[tuple[str, Tensor]]:
+    first = output[0] if isinstance(output, tuple) and output else output
+    if isinstance(first, Tensor):
+        yield _named(name, layer), first.clone()
+
+
+def _is_mixed(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and one.shape[:1] == (3,) and _differ(one[1], other[1])
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    return bool((one - other).abs().max() > _ROUNDING * one.abs().max() + 1e-6)
+
+
+def _named(name: str, layer: nn.Module) -> str:
+    return f"the model's layer {name!r} ({type(layer).__name__})" if name else "the model"

@@ -1,0 +1,55 @@
+"""What the algorithms that follow clipped gradients share: an optimizer, a rule, and a history."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from flower_raco.arrays import Floats
+from flower_raco.constraints.algebra import Rows
+from flower_raco.job.descent import Descent
+from flower_raco.job.planning import noise_of
+from flower_raco.privacy.plan import Plan
+from flower_raco.server.algorithm import Algorithm
+from flower_raco.server.clipper import Clipper
+from flower_raco.server.optimizer import Optimizer
+
+UNCLIPPED = 1e4
+"""How far RaCO-DP raises the clipping norm where noise is off, so that nothing is clipped."""
+SMOOTHING = 0.05
+"""The weight of a step's histogram in the running mean that the history shows."""
+
+
+class ClippedDescent(Algorithm):
+    def __init__(
+        self, plan: Plan, constraints: Sequence[Rows], parameters: Floats, settings: Descent
+    ) -> None:
+        super().__init__(plan, constraints)
+        self.optimizer = Optimizer(settings, parameters)
+        self.clipper = Clipper(settings, settings.clip or 1.0)
+        self._least = max(3 * noise_of(plan)[1], 0.5)  # A smaller group's rate would be all noise.
+
+    @property
+    def model(self) -> Floats:
+        return self.optimizer.average
+
+    @property
+    def columns(self) -> list[str]:
+        numbers = range(1, len(self.constraints) + 1)
+        each = [f"{what}_{n}" for n in numbers for what in ("constraint", "multiplier")]
+        classes = [f"class_accuracy_{n}" for n in range(1, len(self.plan.data.classes) + 1)]
+        return ["round", "accuracy", *each, "clip", *classes]
+
+    def note(self, round_number: int, mass: Floats, multipliers: Sequence[Floats]) -> None:
+        """Add the step's row to the history, from an estimate of the histogram."""
+        classes = mass.shape[1]
+        confusion = mass[self.plan.layout.partitions[0].span].reshape(-1, classes, classes).sum(0)
+        right, sizes = confusion.diagonal(), confusion.sum(axis=1)
+        row = [round_number, min(max(right.sum() / max(sizes.sum(), 1e-9), 0), 1)]
+        for rows, each in zip(self.constraints, multipliers, strict=True):
+            span = rows.partition.span
+            counted = ~(rows.uses & (rows.sizes(mass[span]) < self._least)).any(axis=1)
+            figures = rows.sign * rows.figures(rows.values(mass[span]))[counted]
+            row += [rows.sign * figures.max() if counted.any() else np.nan, each.sum()]
+        clip = np.nan if self.clipper.settings.clipping == "automatic" else self.clipper.norm
+        recalls = (right / np.where(sizes < self._least, np.nan, sizes)).clip(0, 1)
+        self.history = np.concatenate([self.history, [[*row, clip, *recalls]]])

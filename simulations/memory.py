@@ -1,0 +1,28 @@
+"""Peak memory. On a CPU this needs Linux and glibc."""
+
+import ctypes
+import gc
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+
+def peak_bytes(work: Callable[[], object], on_gpu: bool = False) -> int:
+    """How far the work raises the memory in use, at its peak."""
+    gc.collect()
+    if on_gpu:
+        import torch
+
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    ctypes.CDLL(None).malloc_trim(0)  # Or else the work would reuse free pages unseen.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    work()
+    return _status("VmHWM") - before
+
+
+def _status(key: str) -> int:
+    return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0])

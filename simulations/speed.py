@@ -1,0 +1,217 @@
+"""A whole private step beside Opacus's and a non-private one, on the same model and batch.
+
+Our step is all that a site and the server compute in a round of `adaptive-clipping`: the clipped
+sum, the clip count, the histogram, secret noise, the update and the history. No public call stops
+there, so this module alone reaches into the package. Our round is a round of `fit`, which adds the
+messages, their checks and the ledger. Opacus is handed its batch, and draws ordinary noise.
+"""
+
+import copy
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import pandas as pd
+import torch
+from opacus import PrivacyEngine
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import flower_raco as raco
+from flower_raco.client.statistics import Batch
+from flower_raco.data.encoding import encode
+from flower_raco.data.inspection import read_checked
+from flower_raco.job.planning import make_plan
+from flower_raco.privacy import noise
+from flower_raco.privacy.randomness import Randomness
+from simulations.memory import peak_bytes
+from simulations.runner import Runner, panels, tracked
+
+Step = Callable[[], None]
+
+_TURNS = 12
+_PLANNED = 2_000
+
+
+def _mlp() -> nn.Module:
+    dense = [nn.Linear(108, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 2)]
+    return nn.Sequential(*dense)
+
+
+def _small_cnn() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 16, 8, stride=2, padding=3), nn.Tanh(), nn.MaxPool2d(2, 1)),
+        *(nn.Conv2d(16, 32, 4, stride=2), nn.Tanh(), nn.MaxPool2d(2, 1)),
+        *(nn.Flatten(), nn.Linear(512, 32), nn.Tanh(), nn.Linear(32, 10)),
+    )
+
+
+def _resnet() -> nn.Module:
+    """The built-in one, as a run hands it out."""
+    data = {"label": "y", "classes": list(range(10)), "input": {"shape": [3, 64, 64]}}
+    job = _job(data, steps=1) | {"model": {"kind": "resnet16"}}
+    return raco.fit(job, [(torch.zeros(3, 64, 64), 0)], device="cpu").module().train()
+
+
+@dataclass(frozen=True)
+class Case:
+    make: Callable[[], nn.Module]
+    shape: tuple[int, ...]
+    classes: int
+    batch: int
+    turn: int
+    """How many steps a rival takes before it is the next one's turn."""
+    gpu_batch: int | None = None
+
+
+CASES = {
+    "linear": Case(lambda: nn.Linear(108, 2), (108,), 2, 4096, turn=40),
+    "mlp": Case(_mlp, (108,), 2, 1024, turn=12),
+    "cnn": Case(_small_cnn, (1, 28, 28), 10, 256, turn=4),
+    "resnet": Case(_resnet, (3, 64, 64), 10, 64, turn=1, gpu_batch=512),
+}
+
+
+def run(runner: Runner, names: Sequence[str]) -> pd.DataFrame:
+    """Times are never taken from an earlier run."""
+    auto = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(auto if runner.device == "auto" else runner.device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise raco.UserError("torch sees no GPU")
+    with warnings.catch_warnings(action="ignore"):
+        rows = [_compare(name, device, runner.quick) for name in tracked(names, "speed")]
+    table = runner.write("speed", pd.DataFrame(rows))
+    figure, (axes,) = panels(1)
+    ratios = table[["plain_ms", "ours_ms", "round_ms"]].div(table["peer_ms"], axis=0)
+    ratios.columns = ["not private", "our step", "our round, with messages"]
+    ratios.set_axis(table["case"]).plot.bar(ax=axes, rot=0, ylabel="time over Opacus's faster mode")
+    axes.axhline(1, color="0.3", lw=1)
+    runner.draw("speed", figure)
+    return table
+
+
+def _compare(name: str, device: torch.device, quick: bool) -> dict[str, object]:
+    case = CASES[name]
+    batch = (
+        8 if quick else case.gpu_batch if device.type == "cuda" and case.gpu_batch else case.batch
+    )
+    torch.manual_seed(0)
+    module, labels = case.make(), torch.randint(case.classes, (batch,))
+    inputs = torch.randint(-100, 101, (batch, *case.shape)) / 100
+    job, source = _task(module, inputs, labels, case)
+    modes = {m: _torch_step(module, inputs, labels, device, m) for m in ("hooks", "ghost")}
+    trial = _milliseconds(modes, 1 if quick else max(case.turn // 4, 1), 1 if quick else 3, device)
+    mode = min(trial, key=trial.__getitem__)
+    plain = _torch_step(module, inputs, labels, device, None)
+    rivals = {"ours": _our_step(job, source, device), "peer": modes[mode], "plain": plain}
+    turn, turns = (1, 1) if quick else (case.turn, _TURNS)
+    times = _milliseconds(rivals, turn, turns, device)
+    times["round"] = _round_milliseconds(job, source, 3 * turn, device)
+    return {
+        "case": name,
+        "peer": f"opacus {mode}",
+        **{f"{who}_ms": round(taken, 3) for who, taken in times.items()},
+        **{
+            f"{who}_mb": round(_megabytes(step, device, min(turns, 5)), 2)
+            for who, step in rivals.items()
+        },
+    }
+
+
+def _job(data: dict[str, Any], steps: int) -> dict[str, Any]:
+    strategy = {
+        "name": "adaptive-clipping",
+        "steps": steps,
+        "sample_rate": 1.0,
+        "learning_rate": 0.01,
+    }
+    return {"data": data, "privacy": {"epsilon": 8.0, "delta": 1e-5}, "strategy": strategy}
+
+
+def _task(module: nn.Module, inputs: Tensor, labels: Tensor, case: Case) -> tuple[raco.Job, Any]:
+    """A job, and its records. The linear model's are a table."""
+    data: dict[str, Any] = {"label": "y", "classes": list(range(case.classes))}
+    if isinstance(module, nn.Linear):
+        table = pd.DataFrame(inputs.numpy()).add_prefix("x")
+        data["columns"] = {name: {"min": -1, "max": 1} for name in table.columns}
+        return raco.Job(**_job(data, _PLANNED)), table.assign(y=labels.numpy())
+    data["input"] = {"shape": case.shape}
+    return raco.Job(**_job(data, _PLANNED), model=module), TensorDataset(inputs, labels)
+
+
+def _our_step(job: raco.Job, source: Any, device: torch.device) -> Step:
+    model = job.model.build(job.data, str(device))
+    plan = make_plan(job, 1, model)
+    batch = Batch(encode(read_checked(source, job.data), job.data), model, plan, plan.layout, "1")
+    algorithm = raco.AdaptiveClipping.from_job(job).algorithm(plan, [], model.initial())
+    rounds = iter(range(1, plan.rounds))
+
+    def step() -> None:
+        release = plan.release_in(number := next(rounds))
+        vector = batch.noisy_sums(release, algorithm.query(release), Randomness.for_use(None))
+        algorithm.update(release, noise.split(vector, plan, release), number)
+
+    step()  # The first round is a survey.
+    return step
+
+
+def _torch_step(
+    module: nn.Module, inputs: Tensor, labels: Tensor, device: torch.device, mode: str | None
+) -> Step:
+    """Opacus in one of its modes, or no privacy at all."""
+    model, inputs, labels = copy.deepcopy(module).to(device), inputs.to(device), labels.to(device)
+    optimizer, loss = torch.optim.SGD(model.parameters(), lr=0.01), nn.CrossEntropyLoss()
+    if mode:
+        model, optimizer, *rest = PrivacyEngine().make_private(
+            module=model,
+            optimizer=optimizer,
+            criterion=loss,
+            data_loader=DataLoader(TensorDataset(inputs, labels), len(inputs)),
+            noise_multiplier=1.0,
+            max_grad_norm=1.0,
+            poisson_sampling=False,
+            grad_sample_mode=mode,
+        )
+        loss = rest[0] if mode == "ghost" else loss
+
+    def step() -> None:
+        loss(model(inputs), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _milliseconds(
+    rivals: dict[str, Step], turn: int, turns: int, device: torch.device
+) -> dict[str, float]:
+    """Each rival's median. They take turns, so that a busy spell falls on all of them."""
+    taken: dict[str, list[float]] = {who: [] for who in rivals}
+    for _, (who, step) in product(range(turns), rivals.items()):
+        for _ in range(turn):
+            start = _now(device)
+            step()
+            taken[who].append(_now(device) - start)
+    return {who: statistics.median(each) for who, each in taken.items()}
+
+
+def _round_milliseconds(job: raco.Job, source: Any, steps: int, device: torch.device) -> float:
+    marks: list[float] = []
+    short = job.replace(strategy=job.strategy.model_copy(update={"steps": steps}))
+    raco.fit(short, source, device=str(device), progress=lambda *_: marks.append(_now(device)))
+    return float(pd.Series(marks[1:-1]).diff().median())
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return 1000 * time.perf_counter()
+
+
+def _megabytes(step: Step, device: torch.device, repeats: int) -> float:
+    """How far a step raises the memory in use, at its peak."""
+    return statistics.median(peak_bytes(step, device.type == "cuda") for _ in range(repeats)) / 1e6

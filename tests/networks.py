@@ -1,0 +1,190 @@
+"""Small networks with the features that trip per-record gradients, and an independent reference."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from flower_raco.data.schema import Schema
+from flower_raco.models.choice import ModelChoice
+
+FLAT, IMAGE, SEQUENCE = {"shape": [6]}, {"shape": [2, 9, 9]}, {"shape": [5, 6]}
+TOKENS = {"shape": [5], "vocabulary": 7}
+
+
+class Made(nn.Module):
+    """A module from its forward function and its layers."""
+
+    def __init__(self, step, **layers):
+        super().__init__()
+        self.step = step
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def stack(*layers):
+    return nn.Sequential(*layers)
+
+
+def tied():
+    first, second = nn.Linear(6, 6), nn.Linear(6, 6)
+    second.weight = first.weight
+    return stack(first, nn.Tanh(), second, nn.Tanh(), nn.Linear(6, 3))
+
+
+def reused():
+    layer = nn.Linear(6, 6)
+    return stack(layer, nn.Tanh(), layer, nn.Linear(6, 3))
+
+
+def partly_frozen():
+    module = stack(nn.Linear(6, 5), nn.BatchNorm1d(5).eval(), nn.Tanh(), nn.Linear(5, 3))
+    module[:2].requires_grad_(False)
+    module[3].bias.requires_grad_(False)
+    return module
+
+
+def hooked():
+    module = stack(nn.Linear(6, 5), nn.Linear(5, 3))
+    module[0].register_forward_hook(lambda layer, _, output: output * layer.bias)
+    return module
+
+
+def by_hand(m, x):
+    x = functional.max_pool2d(functional.relu(m.convolution(x), inplace=True), 2)
+    x = functional.dropout(x.view(x.size(0), -1), 0.3, training=m.training)
+    return functional.log_softmax(m.dense(x), dim=1)
+
+
+def overwriting(m, x):
+    hidden = m.first(x)
+    hidden.mul_(2).relu_()
+    return m.last(hidden)
+
+
+def reading_what_was_overwritten(m, x):
+    hidden = m.first(x)
+    return m.last(m.relu(hidden) + hidden)
+
+
+def branching(m, x):
+    return m.first(x) if x.flatten()[0] > 0.5 else m.last(x)
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + x @ self.weight.T
+
+
+def two(first, last, **more):
+    return {"first": nn.Linear(*first), "last": nn.Linear(*last), **more}
+
+
+NETWORKS = {
+    "dense": (
+        FLAT,
+        "Layered",
+        lambda: stack(nn.Linear(6, 9), nn.ReLU(True), nn.Linear(9, 3, False)),
+    ),
+    "dropout": (FLAT, "Layered", lambda: stack(nn.Linear(6, 9), nn.Dropout(0.5), nn.Linear(9, 3))),
+    "frozen": (FLAT, "Layered", partly_frozen),
+    "convolutions": (
+        IMAGE,
+        "Layered",
+        lambda: stack(
+            *(nn.Conv2d(2, 24, (3, 2), padding="same"), nn.GroupNorm(2, 24), nn.ReLU(True)),
+            *(nn.Conv2d(24, 32, 3, stride=(4, 5), padding=(1, 0), dilation=(2, 1)), nn.Dropout2d()),
+            *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 3)),
+        ),
+    ),
+    "by hand": (
+        IMAGE,
+        "Layered",
+        lambda: Made(by_hand, convolution=nn.Conv2d(2, 3, 2), dense=nn.Linear(48, 3)),
+    ),
+    "sequence": (
+        SEQUENCE,
+        "Layered",
+        lambda: stack(
+            *(nn.Linear(6, 48), nn.ReLU(True), nn.Linear(48, 48), nn.LayerNorm(48)),
+            *(nn.Conv1d(5, 2, 8, 8), nn.ReLU(), nn.Flatten(), nn.Linear(12, 3)),
+        ),
+    ),
+    "tied": (FLAT, "Vectorised", tied),
+    "reused": (FLAT, "Vectorised", reused),
+    "hooked": (FLAT, "Vectorised", hooked),
+    "subclass": (FLAT, "Vectorised", lambda: Doubled(6, 3)),
+    "outside its layer": (
+        FLAT,
+        "Vectorised",
+        lambda: Made(lambda m, x: m.last(m.first(x) @ m.first.weight), **two((6, 4), (6, 3))),
+    ),
+    "in place": (FLAT, "Vectorised", lambda: Made(overwriting, **two((6, 4), (4, 3)))),
+    "aliased": (
+        FLAT,
+        "Vectorised",
+        lambda: Made(reading_what_was_overwritten, **two((6, 9), (9, 3), relu=nn.ReLU(True))),
+    ),
+    "grouped": (
+        IMAGE,
+        "Vectorised",
+        lambda: stack(nn.Conv2d(2, 4, 8, groups=2), nn.Flatten(), nn.Linear(16, 3)),
+    ),
+    "embedding": (
+        TOKENS,
+        "Vectorised",
+        lambda: stack(nn.Embedding(7, 4), nn.Dropout(0.3), nn.Flatten(), nn.Linear(20, 3)),
+    ),
+    "attention": (
+        SEQUENCE,
+        None,
+        lambda: stack(
+            nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), nn.Flatten(), nn.Linear(30, 3)
+        ),
+    ),
+    "recurrent": (
+        SEQUENCE,
+        None,
+        lambda: Made(
+            lambda m, x: m.last(m.lstm(x)[0][:, -1]),
+            lstm=nn.LSTM(6, 4, batch_first=True),
+            last=nn.Linear(4, 3),
+        ),
+    ),
+    "branching": (
+        FLAT,
+        None,
+        lambda: Made(
+            lambda m, x: torch.cat([branching(m, row[None]) for row in x]), **two((6, 3), (6, 3))
+        ),
+    ),
+}
+"""For each: its input, the path that it must take if that matters, and what makes it."""
+
+
+def schema_for(spec, classes=3):
+    return Schema(label="y", classes=list(range(classes)), input=spec)
+
+
+def built(make, spec, device="cpu", classes=3, **settings):
+    return ModelChoice(module=make, **settings).build(schema_for(spec, classes), device)
+
+
+def inputs_for(spec, count, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    if "vocabulary" in spec:
+        return torch.randint(spec["vocabulary"], (count, *spec["shape"]), generator=generator)
+    return torch.randn(count, *spec["shape"], generator=generator)
+
+
+def gradients_alone(module, inputs, labels, seed):
+    """Each record's gradient of the cross-entropy, by plain autograd, as rows."""
+    trained, rows = [p for p in module.parameters() if p.requires_grad], []
+    for one, label in zip(inputs, labels, strict=True):
+        torch.manual_seed(seed)
+        loss = functional.cross_entropy(module(one[None].clone()), label[None])
+        each = torch.autograd.grad(loss, trained, materialize_grads=True)
+        rows.append(torch.cat([gradient.flatten() for gradient in each]))
+    return torch.stack(rows).double().cpu().numpy()

@@ -1,0 +1,165 @@
+"""Every gradient path equals one record at a time, and bounds what a record adds."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from opacus import GradSampleModule
+from torch import nn
+
+from flower_raco import Job
+from flower_raco.data.encoding import encode
+from flower_raco.data.records import Records
+from flower_raco.gradients.general import OneByOne, Vectorised
+from flower_raco.gradients.pieces import Factored, Pieces
+from flower_raco.job.planning import make_plan
+from flower_raco.models.choice import ModelChoice
+from flower_raco.models.device import Device
+from flower_raco.models.linear import Linear
+from flower_raco.privacy import noise
+from flower_raco.privacy.plan import Part, Release
+from flower_raco.privacy.randomness import Randomness
+from flower_raco.protocol import Query
+
+from helpers import PARITY, batch_of, job, table
+from networks import FLAT, NETWORKS, Made, built, gradients_alone, inputs_for, schema_for
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+NAMES = ["gradient", "clip_count", "histogram", "soft_histogram", "sizes"]
+STEP = Release(name="s", parts=[Part(statistic=s, share=0.2) for s in NAMES], noise_multiplier=1.0)
+SEED = int(Randomness.for_use(0).words(1)[0])
+
+
+def sums(model, spec, inputs, labels, query, release=STEP):
+    asked = Job(
+        data=schema_for(spec), privacy={"epsilon": 1.0, "delta": 1e-5}, model={"kind": "mlp"}
+    )
+    plan = make_plan(asked.replace(strategy={"sample_rate": 1.0}), 1, model)
+    records = Records(np.asarray(inputs), np.asarray(labels), {}, np.arange(len(labels)))
+    vector = batch_of(records, plan, model).sums(release, query, Randomness.for_use(0))
+    return noise.split(vector, plan, release)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_every_path_and_micro_batch_equals_one_record_at_a_time(name, device):
+    spec, path, make = NETWORKS[name]
+    inputs, labels = inputs_for(spec, 11), torch.arange(11) % 3
+    model = built(make, spec, device)
+    module, fastest = model._module, model.paths
+    assert type(fastest[0]).__name__ == (path or type(fastest[0]).__name__)
+    each = gradients_alone(module, inputs.to(device), labels.to(device), SEED)
+    norms = np.linalg.norm(each, axis=1)
+    clip = float(np.sort(norms)[4:6].mean())
+    expected = (each / np.maximum(norms, clip)[:, None]).sum(axis=0)
+    predicted = copy.deepcopy(module).eval()(inputs.to(device)).argmax(1).cpu()
+    counts = np.bincount(3 * labels + predicted, minlength=9).reshape(3, 3)
+
+    slower = [OneByOne] + ([Vectorised] if path else [])
+    for training in [fastest[0], *(kind(module, 3) for kind in slower)]:
+        for model.micro_batch in (4, 100):
+            model.paths = training, training if fastest[0] is fastest[1] else fastest[1]
+            found = sums(model, spec, inputs, labels, Query(model.initial(), clip=clip))
+            np.testing.assert_allclose(
+                found["gradient"], expected, atol=3e-5 if device == "cpu" else 5e-3
+            )
+            assert found["clip_count"] == 0.5
+            np.testing.assert_allclose(
+                found["histogram"], counts - counts.mean(1, keepdims=True), atol=1e-9
+            )
+
+
+@pytest.mark.parametrize("kind", ["mlp", "cnn", "resnet16"])
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_the_built_in_models_take_the_fast_path_and_match_opacus(kind):
+    spec = {"shape": [3, 32, 32]}
+    model = ModelChoice(kind=kind).build(schema_for(spec))
+    inputs, labels = inputs_for(spec, 3), torch.arange(3)
+    found = sums(model, spec, inputs, labels, Query(model.initial(), clip=1e-3))["gradient"]
+    assert type(model.paths[0]).__name__ == "Layered"
+    theirs = GradSampleModule(model.module(model.initial()).train(), loss_reduction="sum")
+    nn.functional.cross_entropy(theirs(inputs), labels, reduction="sum").backward()
+    each = torch.cat([p.grad_sample.flatten(1) for p in theirs.parameters()], dim=1).double()
+    assert np.linalg.norm(found - nn.functional.normalize(each).sum(0).numpy()) < 5e-3
+
+
+@pytest.mark.parametrize(
+    "name", ["dense", "dropout", "convolutions", "sequence", "tied", "branching"]
+)
+def test_no_record_and_no_parameters_exceed_the_sensitivity(name):
+    spec, _, make = NETWORKS[name]
+    model, rng = built(make, spec), np.random.default_rng(0)
+    others, labels = inputs_for(spec, 5), torch.arange(6) % 3
+    for value in (1.0, 1e-24, 1e18, 3e38, np.nan, np.inf):
+        for size in (1, 1e-12, 1e12):
+            added = value * inputs_for(spec, 1, seed=1)
+            parameters = model.initial() * np.where(rng.random(len(model.initial())) < 0.5, size, 1)
+            query = Query(parameters, rng.normal(size=(3, 3)) * size, clip=1e-12)
+            alone = sums(model, spec, added, labels[:1], query)
+            assert np.linalg.norm(alone["gradient"]) <= 1 + 1e-5
+            assert abs(alone["clip_count"]) <= 0.5
+        query = Query(model.initial())
+        before = sums(model, spec, others, labels[1:], query)["gradient"]
+        after = sums(model, spec, torch.cat([added, others]), labels, query)["gradient"]
+        alone = sums(model, spec, added, labels[:1], query)["gradient"]
+        np.testing.assert_allclose(after - before, alone, atol=1e-5)
+
+
+def test_a_norm_is_an_upper_bound_where_terms_cancel_or_squares_underflow():
+    big = 1e7 * torch.rand(20, 1, 30, generator=torch.Generator().manual_seed(0))
+    cancelling = Factored(torch.cat([big, big, big], 1), torch.cat([big, 2 * big, -3 * big], 1))
+    vanishing = Factored(torch.full((20, 1, 3), 1e18), torch.full((20, 1, 3), 1e-24))
+    for piece in (cancelling, vanishing):
+        for record in torch.eye(20, dtype=torch.float64):
+            gradients = Pieces([piece])
+            assert 0 < gradients.sum(record / gradients.norms.clip(min=1e-12)).norm() <= 1
+
+
+def test_a_record_on_which_the_model_fails_adds_nothing_and_stops_nothing():
+    def step(m, x):
+        return m.dense(x) + m.table(x[:, 0].long())
+
+    model = built(lambda: Made(step, dense=nn.Linear(6, 3), table=nn.Embedding(2, 3)), FLAT)
+    inputs, labels = inputs_for(FLAT, 4).abs().clip(max=1), torch.arange(4) % 3
+    query = Query(model.initial())
+    expected = sums(model, FLAT, inputs[1:], labels[1:], query)
+    inputs[0, 0] = 99
+    found = sums(model, FLAT, inputs, labels, query)
+    for name in NAMES[:-1]:
+        np.testing.assert_allclose(found[name], expected[name], atol=1e-6)
+
+
+def test_an_empty_sample_gives_zeros():
+    spec, _, make = NETWORKS["convolutions"]
+    model, rare = built(make, spec), STEP.model_copy(update={"sample_rate": 1e-6})
+    found = sums(model, spec, inputs_for(spec, 3), [0, 1, 2], Query(model.initial()), rare)
+    assert len(found["gradient"]) == len(model.initial())
+    assert not any(part.any() for part in found.values())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("kind", ["linear", "mlp"])
+def test_sums_on_a_device_equal_those_on_the_host(kind, classes, device):
+    """On a CPU this takes the GPU's code, where a tensor that names no device would be `meta`."""
+    asked = job(PARITY, classes=classes).replace(model={"kind": kind})
+    host, moved = asked.model.build(asked.data), asked.model.build(asked.data, device)
+    moved = Linear(asked.data, Device(device)) if kind == "linear" else moved
+    moved.prepare()
+    moved._device.is_host = False
+    plan, rng = make_plan(asked, 1), np.random.default_rng(0)
+    query = Query(rng.normal(size=plan.shape("gradient")), rng.normal(size=plan.shape("histogram")))
+    release = STEP.model_copy(update={"sample_rate": 0.5})
+    if kind == "linear":
+        query = replace(query, basis=rng.normal(size=plan.shape("moments")))
+        release = release.model_copy(update={"parts": (*STEP.parts, Part(statistic="moments"))})
+    records = encode(table(60, classes=classes), asked.data)
+    expected = batch_of(records, plan, host).sums(release, query, Randomness.for_use(0))
+    with torch.device("meta"):
+        batch = batch_of(records, plan, moved)
+        found = batch.sums(release, query, Randomness.for_use(0))
+    assert batch.weights.device.type == device
+    np.testing.assert_allclose(found, expected, atol=1e-4)
