@@ -28,9 +28,11 @@ if TYPE_CHECKING:
     from flower_raco.local.fit import fit
     from flower_raco.report.run import Run
     from flower_raco.server.adaptive_clipping import AdaptiveClipping
+    from flower_raco.server.qop import QOP
     from flower_raco.server.raco.strategy import RaCO
 
 __all__ = [
+    "QOP",
     "AccuracyParity",
     "AdaptiveClipping",
     "Churn",
@@ -64,6 +66,7 @@ _HOMES = {
     "DataWarning": "errors",
     "Job": "job.job",
     "Privacy": "job.job",
+    "QOP": "server.qop",
     "RaCO": "server.raco.strategy",
     "Run": "report.run",
     "UserError": "errors",

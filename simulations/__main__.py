@@ -1,7 +1,8 @@
 """`python -m simulations NAME`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated
@@ -16,10 +17,29 @@ from simulations.sources import Unavailable
 EXPERIMENTS = {
     "satisfaction": "How often the default settings meet a bound, and at what accuracy.",
     "clipping": "The worst class against the mean, under each clipping rule.",
+    "tradeoff": "Accuracy against the parity gap, beside other methods and the papers.",
+    "federation": "Accuracy against the number of sites and of rounds, in each trust mode.",
+    "qop": "QOP on real tables, the paper's comparison, and its solvers.",
+    "celeba": "The ResNet-16 under a parity bound. It needs a GPU and your copy of the data.",
+    "scale": "Time and memory as the rows and the sites grow.",
     "speed": "A private step beside Opacus's and a plain one.",
 }
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except (UserError, Unavailable) as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(2) from None
+
+
+def _require_known(names: list[str], known: Collection[str]) -> None:
+    if unknown := set(names) - set(known):
+        raise UserError(f"there is no {min(unknown)!r}; choose from {', '.join(known)}")
 
 
 def _command(name: str) -> Callable[..., None]:
@@ -32,17 +52,11 @@ def _command(name: str) -> Callable[..., None]:
         seeds: Annotated[int | None, typer.Option(min=1, help="Seeds for each point.")] = None,
         as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     ) -> None:
-        experiment, known = import_module(f"simulations.{name}"), only or []
-        try:
-            if unknown := set(known) - set(experiment.CASES):
-                raise UserError(
-                    f"no case {min(unknown)!r}; choose from {', '.join(experiment.CASES)}"
-                )
+        experiment = import_module(f"simulations.{name}")
+        with _refusing():
+            _require_known(only or [], experiment.CASES)
             runner = Runner(out, quick, device, workers, seeds)
-            summary = experiment.run(runner, known or list(experiment.CASES))
-        except (UserError, Unavailable) as error:
-            typer.echo(f"error: {error}", err=True)
-            raise typer.Exit(2) from None
+            summary = experiment.run(runner, only or list(experiment.CASES))
         typer.echo(summary.to_json(orient="records") if as_json else summary.to_string(index=False))
 
     return command
@@ -50,6 +64,19 @@ def _command(name: str) -> Callable[..., None]:
 
 for _name, _help in EXPERIMENTS.items():
     app.command(_name, help=_help)(_command(_name))
+
+
+@app.command()
+def export(name: str, out: Path = Path("runs")) -> None:
+    """Write a public table as CSV files, one for each site and one to test on."""
+    loaders = import_module("simulations.tables").BY_NAME
+    with _refusing():
+        _require_known([name], loaders)
+        table = loaders[name]()
+    out.mkdir(parents=True, exist_ok=True)
+    for part, frame in [*enumerate(table.sites, 1), ("test", table.test)]:
+        frame.to_csv(out / f"{name}-{part}.csv", index=False)
+        typer.echo(out / f"{name}-{part}.csv")
 
 
 @app.command()

@@ -11,7 +11,7 @@ from simulations import images, tables
 from simulations.runner import Row, Runner, grid, panels
 
 RULES = ("bounded", "unbounded", "constant", "automatic")
-RATES = (1.0, 2.5, 5.0, 10.0)
+RATES = (1.0, 2.5, 5.0, 10.0, 20.0)
 _IMAGES = {"skewed-mnist": images.skewed_mnist, "fashion-mnist": images.fashion_mnist}
 CASES = (*_IMAGES, "adult")
 

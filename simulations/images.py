@@ -3,15 +3,18 @@
 import gzip
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
+from PIL import Image, ImageOps
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
-from simulations.sources import fetch
+from simulations.sources import Unavailable, at_hand, fetch
 
 RARE_DIGIT = 8
 
@@ -56,3 +59,38 @@ def _grey(training: _Labelled, test: _Labelled, side: int, rows: int | None) -> 
 
     data = {"label": "class", "classes": list(range(10)), "input": {"shape": [1, side, side]}}
     return Images(data, data_set(*training), data_set(*test))
+
+
+def celeba(label: str = "Smiling", group: str = "Male") -> Images:
+    """From a copy of the publisher's files, whose licence forbids passing them on."""
+    folder = at_hand("celeba")
+    if folder is None:
+        raise Unavailable(
+            "put CelebA's img_align_celeba/, list_attr_celeba.txt and list_eval_partition.txt in "
+            "celeba/, in the folder that FLOWER_RACO_DATA names"
+        )
+    attributes = pd.read_csv(folder / "list_attr_celeba.txt", sep=r"\s+", skiprows=1)[
+        [label, group]
+    ]
+    parts = pd.read_csv(folder / "list_eval_partition.txt", sep=r"\s+", header=None, index_col=0)[1]
+    data = {
+        "label": label,
+        "classes": [-1, 1],
+        "columns": {group: {"categories": [-1, 1]}},
+        "input": {"shape": [3, 64, 64], "pixels": True},
+    }
+    return Images(data, *(_Faces(folder, attributes[parts == part]) for part in (0, 2)))
+
+
+@dataclass(frozen=True)
+class _Faces:
+    folder: Path
+    attributes: pd.DataFrame
+
+    def __len__(self) -> int:
+        return len(self.attributes)
+
+    def __getitem__(self, at: int) -> tuple[Any, ...]:
+        with Image.open(self.folder / "img_align_celeba" / self.attributes.index[at]) as image:
+            pixels = np.asarray(ImageOps.fit(image.convert("RGB"), (64, 64)))
+        return pixels.transpose(2, 0, 1), *self.attributes.iloc[at]

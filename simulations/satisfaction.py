@@ -1,29 +1,27 @@
 """Trains each task over many seeds with default settings, and measures the models exactly."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cache
-from itertools import product
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
-from rich.console import Console
-from rich.progress import track
 
 import flower_raco as raco
 from simulations import tables
+from simulations.runner import Row, Runner, grid, panels
 
 
 @dataclass(frozen=True)
 class Task:
-    table: Callable[[], tables.Table]
+    table: Callable[[], Any]
     constraints: Sequence[Any]
     epsilon: float = 1.0
     trust: str = "secure"
     split: int | None = None
     strategy: dict[str, Any] = field(default_factory=dict)
+    model: str = "linear"
+    seeds: int = 20
 
 
 def _odds_and_misses(by: str, gap: float, misses: float) -> list[Any]:
@@ -34,7 +32,19 @@ def _parity(by: str, bound: float) -> list[Any]:
     return [raco.DemographicParity(by=(by,), bound=bound)]
 
 
-TASKS = {
+def _demo(table: Callable[[], tables.Table], name: str) -> Task:
+    job = raco.Job.load(tables.JOBS / f"{name}.toml")
+    return Task(lambda: replace(table(), data=job.data.model_dump()), job.constraints)
+
+
+def _mnist() -> Any:
+    from simulations.images import skewed_mnist
+
+    found = skewed_mnist(14)
+    return tables.Table(found.data, [found.training], found.test)
+
+
+CASES = {
     "adult-free": Task(tables.adult, []),
     "adult-parity": Task(tables.adult, _parity("sex", 0.05)),
     "adult-parity-10-secure": Task(tables.adult, _parity("sex", 0.05), split=10),
@@ -43,6 +53,14 @@ TASKS = {
     "adult-precision": Task(tables.adult, [raco.Precision(bound=0.85)]),
     "adult-race": Task(tables.adult, _parity("race", 0.1)),
     "adult-published": Task(tables.adult, _parity("sex", 0.05), strategy={"variant": "published"}),
+    "adult-mlp-parity": Task(tables.adult, _parity("sex", 0.05), model="mlp", seeds=10),
+    "adult-mlp-odds-and-misses": Task(
+        tables.adult, _odds_and_misses("sex", 0.05, 0.1), model="mlp", seeds=10
+    ),
+    "mnist-mlp-free": Task(_mnist, [], model="mlp", seeds=3),
+    "mnist-mlp-recall": Task(_mnist, [raco.Recall(bound=0.75)], model="mlp", seeds=5),
+    "demo-heart": _demo(tables.heart, "heart-false-negatives"),
+    "demo-employment": _demo(tables.acs_employment, "employment-parity"),
     **{
         f"income-odds-and-misses-{epsilon:g}": Task(
             tables.acs_income, _odds_and_misses("SEX", 0.08, 0.15), epsilon
@@ -64,44 +82,44 @@ TASKS = {
 }
 
 
-def run(names: Sequence[str], seeds: int, out: Path) -> pd.DataFrame:
-    if unknown := set(names) - set(TASKS):
-        raise SystemExit(f"no task {min(unknown)!r}; choose from {', '.join(TASKS)}")
-    work = list(product(names or TASKS, range(seeds)))
-    trials = pd.DataFrame(_trial(*each) for each in track(work, console=Console(stderr=True)))
-    out.mkdir(parents=True, exist_ok=True)
-    trials.to_csv(out / "satisfaction.csv", index=False)
+def run(runner: Runner, names: list[str]) -> pd.DataFrame:
+    if runner.quick and names == list(CASES):
+        names = names[1:2]
+    points = [p for name in names for p in grid(task=[name], seed=runner.seeds(CASES[name].seeds))]
+    trials = runner.sweep("satisfaction", partial(_trial, runner.device), points)
+    _draw(runner, trials.dropna(subset="excess"))
     summary = trials.groupby("task", sort=False).agg(
+        runs=("seed", "size"),
         accuracy=("accuracy", "mean"),
+        worst_class=("worst_class", "mean"),
         within=("within", "sum"),
         met=("met", "sum"),
         covered=("covered", "sum"),
         worst_excess=("excess", "max"),
     )
-    return summary.round(4)
+    return summary.round(4).reset_index()
 
 
-def _trial(name: str, seed: int) -> dict[str, object]:
-    task = TASKS[name]
-    table = _loaded(task.table)
+def _trial(device: str, task: str, seed: int) -> Row:
+    asked = CASES[task]
+    table = asked.table()
     job = {
         "data": table.data,
-        "privacy": {"epsilon": task.epsilon, "delta": 1e-5, "trust": task.trust},
-        "constraints": task.constraints,
-        "strategy": task.strategy,
+        "privacy": {"epsilon": asked.epsilon, "delta": 1e-5, "trust": asked.trust},
+        "constraints": asked.constraints,
+        "strategy": asked.strategy,
+        "model": {"kind": asked.model},
     }
-    with warnings.catch_warnings(action="ignore", category=raco.DataWarning):
-        trained = raco.fit(job, table.sites, split=task.split, seed=seed)
-        exact, tested = trained.evaluate(table.sites), trained.evaluate(table.test)
+    trained = raco.fit(job, table.sites, split=asked.split, seed=seed, device=device)
+    exact, tested = trained.evaluate(table.sites), trained.evaluate(table.test)
     pairs = list(zip(trained.report["constraints"], exact["constraints"], strict=True))
     excesses = [
         (true["estimate"] - true["bound"]) * (1 if true["limit"] == "at most" else -1)
         for _, true in pairs
     ]
     return {
-        "task": name,
-        "seed": seed,
         "accuracy": tested["accuracy"]["estimate"],
+        "worst_class": min(entry["recall"]["estimate"] for entry in tested["classes"]),
         "excess": max(excesses, default=None),
         "within": all(excess <= 0 for excess in excesses),
         "met": all(said["verdict"] == "met" for said, _ in pairs),
@@ -109,6 +127,12 @@ def _trial(name: str, seed: int) -> dict[str, object]:
     }
 
 
-@cache
-def _loaded(load: Callable[[], tables.Table]) -> tables.Table:
-    return load()
+def _draw(runner: Runner, trials: pd.DataFrame) -> None:
+    figure, (axes,) = panels(1)
+    figure.set_size_inches(8, 1.2 + 0.26 * trials["task"].nunique())
+    colours = ["#1f5fa8" if within else "#b3261e" for within in trials["within"]]
+    axes.scatter(trials["excess"], trials["task"], s=12, c=colours, alpha=0.5)
+    axes.axvline(0, color="0.3", lw=1)
+    axes.set_xlabel("achieved figure less the requested bound; right of 0 is a miss")
+    axes.invert_yaxis()
+    runner.draw("satisfaction", figure)

@@ -7,7 +7,8 @@ import pooch
 import requests
 
 PUBLISHERS = {
-    "uci": "https://archive.ics.uci.edu/ml/machine-learning-databases/",
+    "uci": "https://archive.ics.uci.edu/",
+    "census": "https://www2.census.gov/programs-surveys/acs/data/pums/",
     "mnist": "https://ossci-datasets.s3.amazonaws.com/mnist/",
     "fashion_mnist": "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
     "kaggle": "https://www.kaggle.com/api/v1/datasets/download/",
@@ -33,7 +34,7 @@ def fetch(name: str, publisher: str, address: str) -> Path:
         return local
     url, folder = PUBLISHERS[publisher] + address, cache() / Path(name).parent
     try:
-        return Path(pooch.retrieve(url, None, Path(address).name, folder))
+        return Path(pooch.retrieve(url, None, Path(name).name, folder))
     except requests.RequestException as error:
         raise Unavailable(
             f"cannot download {url} ({type(error).__name__}); "

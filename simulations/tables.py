@@ -1,9 +1,9 @@
-"""Public tables, from the folder that `FLOWER_RACO_DATA` names. docs/results.md credits them."""
+"""Public tables. docs/simulations.md credits them."""
 
-import os
 import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,24 @@ import numpy as np
 import pandas as pd
 
 import flower_raco
+from simulations import census
+from simulations.sources import at_hand, fetch
 
+JOBS = Path(__file__).parent / "jobs"
 ADULT_JOB = Path(__file__).parent.parent / "strategies" / "raco" / "job.toml"
+
+_HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
+_HOSPITAL_COLUMNS = (
+    *("age", "sex", "cp", "trestbps", "chol", "fbs", "restecg"),
+    *("thalach", "exang", "oldpeak", "slope", "ca", "thal", "num"),
+)
+_CREDIT_COLUMNS = (
+    *("ID", "LIMIT_BAL", "SEX", "EDUCATION", "MARRIAGE", "AGE"),
+    *(f"PAY_{month}" for month in (0, 2, 3, 4, 5, 6)),
+    *(f"{kind}_AMT{month}" for kind in ("BILL", "PAY") for month in range(1, 7)),
+    "default payment next month",
+)
+_CENSUS_NUMBERS = ("AGEP", "SCHL", "WKHP", "PINCP", "JWMNP", "POVPIP")
 
 
 @dataclass(frozen=True)
@@ -23,55 +39,127 @@ class Table:
     test: pd.DataFrame
 
 
+@cache
 def adult() -> Table:
     training, test = flower_raco.load_adult()
-    return Table(tomllib.loads(ADULT_JOB.read_text())["data"], [training], test)
+    return Table(_data_of(ADULT_JOB), [training], test)
 
 
+def acs(task: str, states: Iterable[str], year: int = 2018) -> Table:
+    """Any of folktables' tasks, with one site for each state."""
+    frames = [census.state_table(task, year, state) for state in states]
+    return _table(frames, census.label_of(task), _CENSUS_NUMBERS)
+
+
+@cache
 def acs_income(states: str = "KS NE IA") -> Table:
-    frames = [_census(state) for state in states.split()]
-    return _table(frames, "PINCP", numbers=["AGEP", "SCHL", "WKHP"])
+    return _table(_incomes(states), "PINCP", numbers=["AGEP", "SCHL", "WKHP"])
 
 
+@cache
 def acs_schooling(states: str = "CT NH ME") -> Table:
     """Three classes: no college, some college, and a bachelor's degree or more."""
-    frames = [_census(state) for state in states.split()]
-    frames = [frame.assign(SCHL=np.digitize(frame["SCHL"], [18, 21])) for frame in frames]
+    frames = [frame.assign(SCHL=np.digitize(frame["SCHL"], [18, 21])) for frame in _incomes(states)]
     return _table(frames, "SCHL", numbers=["AGEP", "WKHP"])
 
 
+@cache
+def acs_hours(states: str = "AL AZ NM OK WA") -> Table:
+    """A regression, on the hours worked in a week."""
+    table = _table(_incomes(states), "WKHP", numbers=["AGEP", "SCHL"])
+    return replace(
+        table, data={"label": "WKHP", "range": [1, 99], "columns": table.data["columns"]}
+    )
+
+
+@cache
 def acs_employment() -> Table:
-    frame = _read("acs_employment_2018/folk_employment_NY_2018.csv.gz")
-    return _table([frame], "ESR", numbers=["AGEP", "SCHL"])
+    return acs("ACSEmployment", ["NY"])
 
 
+@cache
+def heart() -> Table:
+    name = "heart_brfss2015/heart_disease_health_indicators_BRFSS2015"
+    address = "alexteboul/heart-disease-health-indicators-dataset"
+    frame = pd.read_csv(at_hand(f"{name}.csv.gz") or fetch(f"{name}.zip", "kaggle", address))
+    return Table(_data_of(JOBS / "heart-false-negatives.toml"), *_split([frame]))
+
+
+@cache
+def heart_hospitals() -> Table:
+    """Four real sites, with 920 patients in all."""
+
+    def hospital(name: str) -> pd.DataFrame:
+        file = f"processed.{name}.data"
+        path = fetch(
+            f"heart_uci/{file}", "uci", f"ml/machine-learning-databases/heart-disease/{file}"
+        )
+        frame = pd.read_csv(path, names=_HOSPITAL_COLUMNS, na_values="?")
+        return frame.assign(num=frame["num"] > 0)
+
+    numbers = ["age", "trestbps", "chol", "thalach", "oldpeak", "ca"]
+    return _table([hospital(name) for name in _HOSPITALS], "num", numbers)
+
+
+@cache
+def credit_default() -> Table:
+    name = "credit_default/default_of_credit_card_clients.csv"
+    path = at_hand(f"{name}.gz") or fetch(name, "uci", "static/public/350/data.csv")
+    frame = pd.read_csv(path, header=0, names=_CREDIT_COLUMNS).drop(columns="ID")
+    numbers = set(_CREDIT_COLUMNS) - {"SEX", "EDUCATION", "MARRIAGE", "PAY_0", "PAY_2"}
+    return _table([frame], _CREDIT_COLUMNS[-1], numbers)
+
+
+@cache
 def parkinsons() -> Table:
     """It has only 42 people, so its epsilon is per row."""
-    frame = _read("parkinsons/parkinsons_updrs.data.gz").drop(columns="subject#")
+    name = "parkinsons/parkinsons_updrs.data"
+    address = "ml/machine-learning-databases/parkinsons/telemonitoring/parkinsons_updrs.data"
+    frame = pd.read_csv(at_hand(f"{name}.gz") or fetch(name, "uci", address)).drop(
+        columns="subject#"
+    )
     frame["total_UPDRS"] = frame["total_UPDRS"] > 27.576
     return _table([frame], "total_UPDRS", numbers=set(frame.columns) - {"sex"})
 
 
-def _census(state: str) -> pd.DataFrame:
-    frame = _read(f"acs_income_2018/{state}.csv.gz").drop(columns="POBP")
-    return frame.assign(OCCP=frame["OCCP"] // 500)
+BY_NAME = {
+    "adult": adult,
+    "income": acs_income,
+    "hours": acs_hours,
+    "employment": acs_employment,
+    "heart": heart,
+    "heart-hospitals": heart_hospitals,
+    "credit-default": credit_default,
+    "parkinsons": parkinsons,
+}
 
 
-def _read(name: str) -> pd.DataFrame:
-    if "FLOWER_RACO_DATA" not in os.environ:
-        raise SystemExit(f"set FLOWER_RACO_DATA to the folder that holds {name}")
-    return pd.read_csv(Path(os.environ["FLOWER_RACO_DATA"], name))
+def _incomes(states: str) -> list[pd.DataFrame]:
+    """Without the place of birth, and with occupations in twenty bands."""
+    frames = (census.state_table("ACSIncome", 2018, state) for state in states.split())
+    return [frame.drop(columns="POBP").assign(OCCP=frame["OCCP"] // 500) for frame in frames]
+
+
+def _data_of(job: Path) -> dict[str, Any]:
+    data: dict[str, Any] = tomllib.loads(job.read_text())["data"]
+    return data
 
 
 def _table(frames: list[pd.DataFrame], label: str, numbers: Iterable[str]) -> Table:
-    """Every fourth row is held out. The data is public, so the schema may be read off it."""
+    """The data is public, so the schema may be read off it."""
     rows, numbers = pd.concat(frames), set(numbers)
     columns = {
         str(name): {"min": float(cells.min()), "max": float(cells.quantile(0.995))}
         if name in numbers
-        else {"categories": sorted(cells.unique().tolist())}
+        else {"categories": sorted(cells.dropna().unique().tolist())}
         for name, cells in rows.drop(columns=label).items()
+        if cells.nunique() > 1
     }
     data = {"label": label, "classes": sorted(rows[label].unique().tolist()), "columns": columns}
-    sites = [frame[frame.index % 4 != 3] for frame in frames]
-    return Table(data, sites, rows[rows.index % 4 == 3])
+    return Table(data, *_split(frames))
+
+
+def _split(frames: list[pd.DataFrame]) -> tuple[list[pd.DataFrame], pd.DataFrame]:
+    """Every fourth row is held out."""
+    rows = pd.concat(frames)
+    return [frame[frame.index % 4 != 3] for frame in frames], rows[rows.index % 4 == 3]

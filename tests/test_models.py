@@ -33,7 +33,12 @@ POINTS = {
     "constraints": [PARITY | {"bound": 0.3}],
     "strategy": QUICK,
 }
-FACTORY = "from torch import nn\n\ndef make():\n    return nn.Sequential(nn.LazyLinear(4), nn.Tanh(), nn.Linear(4, 2))\n"
+FACTORY = """
+from torch import nn
+
+def make():
+    return nn.Sequential(nn.LazyLinear(4), nn.Tanh(), nn.Linear(4, 2))
+"""
 
 
 def points(count=900, seed=0):
@@ -125,7 +130,7 @@ def test_the_holder_hears_of_inputs_that_do_not_fit():
     with pytest.raises(UserError, match=r"has the shape \[2, 3\], not \[6\]"):
         fit(POINTS, [(x.view(2, 3), y, s) for x, y, s in good], model=small)
     with pytest.raises(UserError, match=r"row 2 it has the shape \[5\]"):
-        run.predict([(torch.zeros(6),)] + [(torch.zeros(5),)] + good)
+        run.predict([(torch.zeros(6),), (torch.zeros(5),), *good])
     with pytest.raises(UserError, match="needs a network"):
         fit(POINTS, good)
 

@@ -1,9 +1,9 @@
 import os
 
-import pandas as pd
 import pytest
 
 from simulations import satisfaction
+from simulations.runner import Runner
 
 needs_data = pytest.mark.skipif(
     "FLOWER_RACO_DATA" not in os.environ, reason="needs FLOWER_RACO_DATA"
@@ -21,7 +21,6 @@ needs_data = pytest.mark.skipif(
     ],
 )
 def test_the_defaults_hold_on_real_tables(tmp_path, task, accuracy):
-    summary = satisfaction.run([task], 1, tmp_path).loc[task]
+    (summary,) = satisfaction.run(Runner(tmp_path, quick=True), [task]).to_dict("records")
     assert summary["within"] == 1
     assert summary["accuracy"] > accuracy
-    assert list(pd.read_csv(tmp_path / "satisfaction.csv")["task"]) == [task]

@@ -94,7 +94,7 @@ def write_app(folder: Path, files: dict[str, str]) -> None:
 
 
 def factory_source(factory: str | None) -> dict[str, str]:
-    """The factory's file, if it is in the current folder. Any other must be installed everywhere."""
+    """The factory's file, if it is in the current folder. Others must be installed at sites."""
     file = Path(f"{(factory or '').partition(':')[0]}.py")
     if file.name == "app.py":
         raise UserError("the model's module cannot be called app, as the Flower app's own is")

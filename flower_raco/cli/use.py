@@ -14,13 +14,19 @@ from flower_raco.cli.console import AsJson, RunDir, show
 def predict(
     folder: RunDir, data: Annotated[Path, typer.Argument(help="Rows with the model's features.")]
 ) -> None:
-    """Print CSV with a prediction and probabilities for each row, in order."""
+    """Print CSV with a prediction, and any probabilities, for each row, in order."""
     from flower_raco.report.run import Run
 
     run = Run.load(folder)
     table = run.predict(data)
-    table["prediction"] = table["prediction"].map({c: _as_cell(c) for c in run.job.data.classes})
-    table.to_csv(sys.stdout.buffer, index=False, lineterminator="\n", float_format="%.6g")
+    if classes := run.job.data.classes:
+        table["prediction"] = table["prediction"].map({c: _as_cell(c) for c in classes})
+    table.to_csv(
+        sys.stdout.buffer,
+        index=False,
+        lineterminator="\n",
+        float_format="%.6g" if classes else "%.10g",
+    )
 
 
 def evaluate(
@@ -30,7 +36,7 @@ def evaluate(
     ],
     as_json: AsJson = False,
 ) -> None:
-    """Print exact accuracy and constraint figures. They are outside the privacy guarantee."""
+    """Print exact accuracy and constraint figures, or RMSE. They are outside the guarantee."""
     from flower_raco.report import text
     from flower_raco.report.run import Run
 

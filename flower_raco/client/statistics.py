@@ -26,6 +26,9 @@ class Batch:
         with np.errstate(all="ignore"):
             self.inputs = model.hold(records.inputs)
         self.labels, self.weights = model.place(records.labels), model.place(records.weights)
+        self.targets = (
+            model.place(records.targets_within(plan.data.span)) if plan.is_lifted else None
+        )
         self.located = model.place(cells.locate(records.labels, records.codes, site))
 
     def sums(self, release: Release, query: Query, randomness: Randomness) -> Floats:
@@ -34,7 +37,7 @@ class Batch:
         seed = int(randomness.words(1)[0]) if self.plan.network else 0
         # A warning about one record's numbers would say that the record is there.
         with np.errstate(all="ignore"), self.model.set_to(query.parameters, seed):
-            for rows in self._sample(release.sample_rate, randomness):
+            for rows in self._sample(release, randomness):
                 sums = _Statistics(self, rows, query, names).joined()
                 total = sums if total is None else total + sums
         return np.zeros(noise.length(self.plan, release)) if total is None else on_host(total)
@@ -43,12 +46,21 @@ class Batch:
         exact = self.sums(release, query, randomness)
         return noise.add_noise(exact, self.plan, release, self.plan.site_share, randomness)
 
-    def _sample(self, rate: float, randomness: Randomness) -> Iterator[Placed]:
+    def _sample(self, release: Release, randomness: Randomness) -> Iterator[Placed]:
         """The sample's rows, a micro-batch at a time."""
-        if rate == 1:
+        if release.wishart and self.plan.data.person:
+            # Wishart noise hides one vector, so each person is one of their rows, at random.
+            order = np.argsort(self._people, kind="stable")
+            people, first, count = np.unique(self._people[order], True, return_counts=True)
+            chosen = order[
+                first + (count * randomness.uniform(self._headcount)[people]).astype(int)
+            ]
+        elif release.sample_rate < 1:
+            people = randomness.uniform(self._headcount) < release.sample_rate
+            chosen = np.flatnonzero(people[self._people])
+        else:
             return self.model.micro_batches(len(self._people))
-        chosen = randomness.uniform(self._headcount) < rate
-        rows = self.model.place(np.flatnonzero(chosen[self._people]))
+        rows = self.model.place(chosen)
         return (rows[some] for some in self.model.micro_batches(len(rows)))
 
 
@@ -99,6 +111,13 @@ class _Statistics:
 
     def moments(self) -> Placed:
         return self._inputs.moments(self._weights, self._cells.schema.radius)
+
+    def lifted_moments(self) -> Placed:
+        """Of z = (features, residual), each of whose two parts is within a norm of 1."""
+        assert self._batch.targets is not None
+        residuals = (self._batch.targets[self._rows] - self._logits[0]) / self._query.clip
+        bounded = self._xp.nan_to_num(residuals).clip(-1, 1)
+        return self._inputs.lifted_moments(bounded, self._cells.schema.radius)
 
     def gradient(self) -> Placed:
         query = self._query

@@ -28,11 +28,11 @@ class Partition:
 
     def __init__(self, schema: Schema, groups: Mapping[str, Sequence[Value]], start: int) -> None:
         self.columns = tuple(groups)
-        self.classes = schema.classes
+        self.classes = schema.classes or (0,)  # A regression's rows are all of one class.
         self.label = schema.label
-        self.shape = (*(len(values) + 1 for values in groups.values()), len(schema.classes))
+        self.shape = (*(len(values) + 1 for values in groups.values()), len(self.classes))
         self.span = slice(start, start + math.prod(self.shape))
-        self._values = {**groups, schema.label: schema.classes, PREDICTION: schema.classes}
+        self._values = {**groups, schema.label: self.classes, PREDICTION: self.classes}
 
     @cached_property
     def _codes(self) -> dict[str, Ints]:

@@ -15,9 +15,13 @@ from flower_raco.data.schema import Column, Schema, Value
 
 def encode(table: pd.DataFrame, schema: Schema) -> Records:
     """The rows that have a usable label, and a person and an input if the job names those."""
-    labels = codes(table[schema.label], schema.classes, schema.decimal)
-    people = people_of(table, schema)
-    usable = (labels < len(schema.classes)) & pd.notna(people)
+    people, cells = people_of(table, schema), table[schema.label]
+    if schema.range:
+        targets, labels = numbers(cells, schema.decimal), np.zeros(len(table), np.int64)
+        usable = np.isfinite(targets) & pd.notna(people)
+    else:
+        targets, labels = None, codes(cells, schema.classes, schema.decimal)
+        usable = (labels < len(schema.classes)) & pd.notna(people)
     if schema.input:
         usable &= tensors.usable(table[schema.input.column], schema.input)
     table = table[usable]
@@ -30,6 +34,7 @@ def encode(table: pd.DataFrame, schema: Schema) -> Records:
             if column.categories
         },
         people=pd.factorize(people[usable])[0].astype(np.int64),
+        targets=None if targets is None else targets[usable],
     )
 
 

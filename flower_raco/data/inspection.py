@@ -63,7 +63,7 @@ def inspect(table: pd.DataFrame, schema: Schema) -> Iterator[Finding]:
     elif featureless.any():
         yield Finding(f"{_share(featureless)} have no usable feature")
     if schema.label in table:
-        yield from _labels(table[schema.label], schema)
+        yield from (_targets if schema.range else _labels)(table[schema.label], schema)
     if schema.person in table and (nobody := pd.isna(encoding.people_of(table, schema))).any():
         text = f"{_share(nobody)} have no {schema.person!r} and are left out"
         yield Finding(text, blocks=bool(nobody.all()))
@@ -81,6 +81,14 @@ def _labels(cells: pd.Series, schema: Schema) -> Iterator[Finding]:
             "such rows are left out",
             blocks=bool(unusable.all() or (lacks_a_class and _repeats(cells[misspelt]))),
         )
+
+
+def _targets(cells: pd.Series, schema: Schema) -> Iterator[Finding]:
+    values, (low, high) = encoding.numbers(cells, schema.decimal), schema.span
+    yield from _numbers(cells, values, Column(min=low, max=high), schema.decimal)
+    if (unusable := ~np.isfinite(values)).any():
+        text = f"{_share(unusable)} have no number as {schema.label!r} and are left out"
+        yield Finding(text, blocks=bool(unusable.all()))
 
 
 def _inputs(cells: pd.Series, spec: Input, labelled: bool) -> Iterator[Finding]:

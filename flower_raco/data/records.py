@@ -24,6 +24,8 @@ class Records:
     """For each categorical column, the index of each row's category or of the extra slot."""
     people: Ints
     """Whom each row is about, numbered from 0. Without `person`, each row is someone else."""
+    targets: Floats | None = None
+    """The labels of a regression, whose rows are all of class 0."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -42,9 +44,13 @@ class Records:
         rows = np.flatnonzero(chosen[self.people])
         renumbered = np.cumsum(chosen) - 1
         codes = {name: column[rows] for name, column in self.codes.items()}
-        return type(self)(
-            self.inputs[rows], self.labels[rows], codes, renumbered[self.people[rows]]
-        )
+        targets = None if self.targets is None else self.targets[rows]
+        people = renumbered[self.people[rows]]
+        return type(self)(self.inputs[rows], self.labels[rows], codes, people, targets)
+
+    def targets_within(self, span: tuple[float, float]) -> Floats:
+        """What least squares fits: numbers clamped to the span, or two classes as its ends."""
+        return np.take(span, self.labels) if self.targets is None else self.targets.clip(*span)
 
     def nobody(self) -> Self:
         """No rows, in the same columns."""
@@ -53,10 +59,13 @@ class Records:
     def save(self, path: Path) -> None:
         arrays = {"inputs": self.inputs, "labels": self.labels, "people": self.people}
         arrays |= {_CODES + name: column for name, column in self.codes.items()}
+        arrays |= {} if self.targets is None else {"targets": self.targets}
         write_atomically(path, pack(arrays, {"format_version": str(FORMAT_VERSION)}), secret=True)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         arrays = unpack(path.read_bytes())
         codes = {k.removeprefix(_CODES): v for k, v in arrays.items() if k.startswith(_CODES)}
-        return cls(arrays["inputs"], arrays["labels"], codes, arrays["people"])
+        return cls(
+            arrays["inputs"], arrays["labels"], codes, arrays["people"], arrays.get("targets")
+        )

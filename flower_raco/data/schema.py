@@ -45,6 +45,7 @@ def _text_encoding(name: str) -> str:
 
 Values = Annotated[tuple[Value, ...], AfterValidator(_distinct)]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
+Bound = Annotated[Number, Field(ge=-1e9, le=1e9)]
 DecimalMark = Literal[".", ","]
 
 
@@ -100,7 +101,8 @@ class Schema(Settings):
     """The `[data]` table of a job."""
 
     label: str
-    classes: Values
+    classes: Values = optional(())
+    range: tuple[Bound, Bound] | None = optional()
     columns: dict[str, Column] = Field(default_factory=dict)
     input: Input | None = optional()
     person: str | None = None
@@ -110,8 +112,14 @@ class Schema(Settings):
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
-        if not 2 <= len(self.classes) <= MAX_CLASSES:
-            raise ValueError(f"classes must list between 2 and {MAX_CLASSES} values")
+        if self.range and self.classes:
+            raise ValueError("give either classes, or a range for regression, not both")
+        if self.range and self.range[1] - self.range[0] < 1e-6:
+            raise ValueError("range must be [lowest, highest]")
+        if not self.range and not 2 <= len(self.classes) <= MAX_CLASSES:
+            raise ValueError(
+                f"classes must list between 2 and {MAX_CLASSES} values; regression takes a range"
+            )
         for role, name in (("label", self.label), ("person", self.person)):
             if name in self.columns:
                 raise ValueError(f"{name!r} is the {role}; take it out of [data.columns]")
@@ -168,4 +176,9 @@ class Schema(Settings):
     @property
     def outputs(self) -> int:
         """Two classes need only one logit."""
-        return 1 if len(self.classes) == 2 else len(self.classes)
+        return 1 if len(self.classes) <= 2 else len(self.classes)
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """Of least squares' targets. Two classes are its ends, which makes a score near a logit."""
+        return self.range or (-2.0, 2.0)

@@ -32,6 +32,13 @@ class Inputs:
         scaled = self.values * (weights**0.5 / self.norms.clip(min=radius))[:, None]
         return scaled.T @ scaled
 
+    def lifted_moments(self, last: Placed, radius: float) -> Placed:
+        """The upper triangle of the sum of z zT, where z is such an x and then its `last`."""
+        xp = namespace(last)
+        lifted = xp.column_stack([self.values / self.norms.clip(min=radius)[:, None], last])
+        places = xp.arange(lifted.shape[1], device=last.device)
+        return (lifted.T @ lifted)[places[:, None] <= places]
+
     def _within(self, basis: Placed | None) -> "Inputs":
         """Rows are whitened before clipping: a matrix applied to the sum would amplify rounding."""
         if basis is None:

@@ -1,10 +1,12 @@
 """The settings of training by clipped gradients, and the strategy `adaptive-clipping`."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from flower_raco.data.schema import Schema
 from flower_raco.job.strategy import StrategySettings, release
 from flower_raco.privacy.accounting import Multiplier
 from flower_raco.privacy.plan import Stage, Statistic
@@ -21,7 +23,7 @@ Clipping = Literal["constant", "bounded", "unbounded", "automatic"]
 _COUNT_SHARE = 0.02
 
 
-class Descent(StrategySettings):
+class Descent(StrategySettings, ABC):
     steps: Steps
     sample_rate: SampleRate
 
@@ -55,6 +57,14 @@ class Descent(StrategySettings):
         if self.clip_floor and self.clipping != "bounded":
             raise ValueError('only clipping = "bounded" has a clip_floor')
         return self
+
+    def require_fit(self, schema: Schema) -> None:
+        if schema.range:
+            raise ValueError(f'{self.name} needs data.classes; for a range, use name = "qop"')
+
+    @abstractmethod
+    def stages(self, multiplier: Multiplier, constrained: bool) -> list[Stage]:
+        """How the budget is divided."""
 
     @property
     def adapts(self) -> bool:

@@ -125,6 +125,11 @@ class Job(Settings):
 
     @model_validator(mode="after")
     def _constraints_fit_the_data(self) -> Self:
+        if self.strategy.name == "qop" and self.constraints:
+            way = "take them out" + (', or use strategy.name = "raco"' if self.data.classes else "")
+            raise ValueError(f"qop takes no rate constraints; {way}")
+        if self.strategy.name == "qop" and self.federation.held_out:
+            raise ValueError("qop makes one release, and so has no held-out check")
         # Until the sites are known, constraints that name one are taken at their word.
         later = not self.federation.names
         sites = self.federation.names or ("1", "2")

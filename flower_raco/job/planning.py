@@ -1,9 +1,12 @@
 """From a job to its plan. No data is involved."""
 
 import math
+from collections.abc import Sequence
 
 from flower_raco.errors import UserError
+from flower_raco.job.descent import Descent
 from flower_raco.job.job import Job
+from flower_raco.job.qop import Lifted
 from flower_raco.job.strategy import release
 from flower_raco.models.model import Model
 from flower_raco.privacy import accounting
@@ -24,23 +27,10 @@ def make_plan(job: Job, sites: int | tuple[str, ...], model: Model | None = None
     if count > MAX_SITES:
         raise UserError(f"the run has {count:,} sites and the limit is {MAX_SITES:,}")
     privacy = job.privacy
-
-    def stages_with(multiplier: accounting.Multiplier) -> list[Stage]:
-        if not job.federation.held_out:
-            return job.strategy.stages(multiplier, bool(job.constraints))
-        # Nothing shows that a held-out record is not a training record too, so it is charged.
-        rest = 1 - sum(_HELD_OUT_SHARES.values())
-        stages = job.strategy.stages(
-            lambda share, count, rate: multiplier(rest * share, count, rate), bool(job.constraints)
-        )
-        held_out = release("held_out", _HELD_OUT_SHARES, multiplier, records="held_out")
-        return [*stages, Stage(releases=(held_out,))]
-
-    stages = accounting.calibrate(stages_with, privacy.epsilon, privacy.delta)
     plan = {
         "data": job.data,
         "crossings": job.crossings,
-        "stages": stages,
+        "stages": _stages(job),
         "epsilon": None if math.isinf(privacy.epsilon) else privacy.epsilon,
         "delta": privacy.delta,
         "trust": privacy.trust,
@@ -50,6 +40,30 @@ def make_plan(job: Job, sites: int | tuple[str, ...], model: Model | None = None
         "network": (model or job.model.build(job.data)).blueprint,
     }
     return Plan.checked(plan, "the plan")
+
+
+def _stages(job: Job) -> Sequence[Stage]:
+    strategy, privacy, constrained = job.strategy, job.privacy, bool(job.constraints)
+    if isinstance(strategy, Lifted):
+        return strategy.stages(job.data, privacy.epsilon, privacy.delta)
+    if not isinstance(strategy, Descent):
+        raise UserError(
+            "the published qop runs only in one process, on one table, with `train` or `fit`, and "
+            "enters no ledger; use the default variant"
+        )
+
+    def stages_with(multiplier: accounting.Multiplier) -> list[Stage]:
+        if not job.federation.held_out:
+            return strategy.stages(multiplier, constrained)
+        # Nothing shows that a held-out record is not a training record too, so it is charged.
+        rest = 1 - sum(_HELD_OUT_SHARES.values())
+        stages = strategy.stages(
+            lambda share, count, rate: multiplier(rest * share, count, rate), constrained
+        )
+        held_out = release("held_out", _HELD_OUT_SHARES, multiplier, records="held_out")
+        return [*stages, Stage(releases=(held_out,))]
+
+    return accounting.calibrate(stages_with, privacy.epsilon, privacy.delta)
 
 
 def noise_of(plan: Plan, name: str = "check") -> tuple[float, float]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from flower_raco.data.schema import Schema
 from flower_raco.job.descent import Adaptive, Descent, in_steps
+from flower_raco.job.qop import Conditional, Lifted
 from flower_raco.job.raco import FewRounds, ForNetworks, Published
 from flower_raco.job.strategy import StrategySettings
 from flower_raco.models.choice import ModelChoice
@@ -13,6 +14,7 @@ from flower_raco.settings import pick
 STRATEGIES: dict[str, dict[str, type[StrategySettings]]] = {
     "raco": {"default": FewRounds, "published": Published},
     "adaptive-clipping": {"default": Adaptive},
+    "qop": {"default": Lifted, "published": Conditional},
 }
 
 
@@ -22,9 +24,14 @@ def settings_for(given: Any, schema: Schema, model: ModelChoice) -> StrategySett
         given = given.model_dump(include={"name", "variant", *given.model_fields_set})
     if not isinstance(given, Mapping):
         raise ValueError("must be a table")
-    kind = pick(given, "variant", pick(given, "name", STRATEGIES, "raco"), "default")
+    usual = "qop" if schema.range else "raco"
+    kind = pick(given, "variant", pick(given, "name", STRATEGIES, usual), "default")
     if kind is FewRounds and not model.is_linear:
         kind = ForNetworks
     if issubclass(kind, Descent):
         given = in_steps(dict(given), schema.rows, kind.model_fields["sample_rate"].default)
-    return kind.model_validate(given)
+    elif not model.is_linear:
+        raise ValueError("qop fits only the linear model")
+    settings = kind.model_validate(given)
+    settings.require_fit(schema)
+    return settings

@@ -1,18 +1,18 @@
-"""What the settings of every strategy have in common: they say how the budget is divided."""
+"""What the settings of every strategy have in common."""
 
-from abc import ABC, abstractmethod
 from typing import Any
 
+from flower_raco.data.schema import Schema
 from flower_raco.privacy.accounting import Multiplier
-from flower_raco.privacy.plan import Part, Release, Stage, Statistic
+from flower_raco.privacy.plan import Part, Release, Statistic
 from flower_raco.settings import Settings
 
 
-class StrategySettings(Settings, ABC):
+class StrategySettings(Settings):
     name: str
 
-    @abstractmethod
-    def stages(self, multiplier: Multiplier, constrained: bool) -> list[Stage]: ...
+    def require_fit(self, schema: Schema) -> None:
+        """Raise a ValueError for data that this strategy cannot train on."""
 
 
 def release(

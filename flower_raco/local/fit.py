@@ -14,6 +14,8 @@ from flower_raco.client.site import Site
 from flower_raco.data.reading import Source, sources_in
 from flower_raco.errors import UserError
 from flower_raco.job.job import JobSource, as_job
+from flower_raco.job.qop import Conditional
+from flower_raco.local.conditional import fit_conditional
 from flower_raco.local.grid import InProcessGrid
 from flower_raco.local.holdings import Holdings
 from flower_raco.models.choice import MakeModel
@@ -63,6 +65,13 @@ def fit(
         folder = stack.enter_context(RunFolder.claimed(out, resume)) if out or resume else None
         built = job.model.build(job.data, device)
         simulator = Simulator(job.data, folder.scratch if folder else None, seed, built)
+        if isinstance(job.strategy, Conditional) and holdings.count == 1 and not ledger:
+            run = fit_conditional(
+                job, holdings.stores(simulator)[0].training, holdings.names[0], seed
+            )
+            if folder:
+                folder.finish(run.files())
+            return run
         account = Ledger(Path(ledger)) if ledger else simulator.ledger()
         stack.enter_context(closing(account))
         stores = zip(holdings.names, holdings.stores(simulator), strict=True)

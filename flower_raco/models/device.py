@@ -40,10 +40,10 @@ class Device:
     @contextmanager
     def settings(self) -> Iterator[None]:
         """Full precision, no warning about a record, and the caller's generator left as it was."""
-        matmul = (
+        matmul: Any = (
             torch.backends.cuda.matmul
             if self.torch.type == "cuda"
-            else torch.backends.mkldnn.matmul
+            else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
         )
         precision, gpus = (
             matmul.fp32_precision,

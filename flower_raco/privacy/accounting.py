@@ -41,6 +41,8 @@ def gaussian_epsilon(mu_squared: float, delta: float) -> float:
 @lru_cache(maxsize=256)
 def epsilon_of(releases: Counted, delta: float) -> float:
     """The epsilon of all these releases together, for adding or removing one person."""
+    if any(release.wishart for release, _ in releases):
+        return _wishart_epsilon(releases, delta)
     if any(release.noise_multiplier < 1e-3 for release, _ in releases):
         return math.inf
     if (exact := mu_squared(releases)) is not None:
@@ -92,6 +94,17 @@ def calibrate(
             "use a larger delta, fewer steps or a sample rate of 1"
         )
     return best
+
+
+def _wishart_epsilon(releases: Counted, delta: float) -> float:
+    """It is analysed only on its own."""
+    from flower_raco.privacy import wishart
+
+    release, count = releases[0]
+    if len(releases) > 1 or count > 1 or not release.wishart or release.noise_multiplier < 1e-3:
+        return math.inf
+    rows, columns = release.wishart
+    return wishart.epsilon_of(release.noise_multiplier**-2, columns - rows + 1, delta)
 
 
 def _multiplier_for(budget: float) -> Multiplier:

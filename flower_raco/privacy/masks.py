@@ -59,7 +59,8 @@ def is_plausible(total: Floats, plan: Plan, release: Release) -> bool:
 
 def _largest(plan: Plan, release: Release) -> float:
     """A row adds at most 1 to any coordinate."""
-    return MAX_ROWS + 100 * max(plan.sigma(release, part.statistic) for part in release.parts)
+    sigma = max(plan.sigma(release, part.statistic) for part in release.parts)
+    return MAX_ROWS + sigma * (100 + math.sqrt(plan.wishart_columns(release)))
 
 
 def _unit(plan: Plan, release: Release) -> float:

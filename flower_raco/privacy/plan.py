@@ -15,10 +15,13 @@ from flower_raco.settings import Count, Number, Positive, Settings, Share, optio
 MAX_SITES = 1_000
 MAX_ROUNDS = 250_000
 MAX_EPSILON = 10_000
+MAX_MOMENTS_WIDTH = 2_000
 
 Trust = Literal["local", "secure", "trusted"]
 """From the strongest to the weakest."""
-Statistic = Literal["sizes", "moments", "gradient", "clip_count", "histogram", "soft_histogram"]
+Statistic = Literal[
+    "sizes", "moments", "gradient", "clip_count", "histogram", "soft_histogram", "lifted_moments"
+]
 
 
 def _printable(name: str) -> str:
@@ -44,9 +47,11 @@ class Release(Settings):
     name: Annotated[str, Field(pattern=r"^[a-z_]{1,30}$")]
     parts: Annotated[tuple[Part, ...], Field(min_length=1)]
     noise_multiplier: Annotated[Number, Field(ge=0, le=1e9)]
-    mechanism: Literal["gaussian", "laplace"] = "gaussian"
+    mechanism: Literal["gaussian", "laplace", "wishart"] = "gaussian"
     sample_rate: Annotated[Share, Field(ge=1e-6)] = 1.0
     records: Literal["training", "held_out"] = "training"
+    wishart: tuple[Count, Annotated[Count, Field(le=100_000)]] | None = optional()
+    """The rows and columns of a standard normal G. The noise is scale^2 * G G^T."""
 
     @model_validator(mode="after")
     def _is_one_mechanism(self) -> Self:
@@ -57,6 +62,11 @@ class Release(Settings):
             raise ValueError("the parts' shares add up to more than 1")
         if self.mechanism == "laplace" and statistics != ["soft_histogram"]:
             raise ValueError("only a soft histogram, on a sample of its own, takes Laplace noise")
+        signs = self.mechanism == "wishart", bool(self.wishart), "lifted_moments" in statistics
+        if any(signs) and not (all(signs) and len(statistics) == self.sample_rate == 1):
+            raise ValueError("lifted moments, unsampled and alone, take Wishart noise and no other")
+        if self.wishart and self.wishart[1] < self.wishart[0] + 2:
+            raise ValueError("Wishart noise needs two more columns than rows")
         return self
 
 
@@ -93,8 +103,15 @@ class Plan(Settings):
             raise ValueError("two releases have the same name")
         if self.data.input and not self.network:
             raise ValueError("a linear model takes only columns")
-        if self.network and "moments" in {p.statistic for r, _ in self.releases for p in r.parts}:
-            raise ValueError("only a linear model's features have moments")
+        statistics = {part.statistic for release, _ in self.releases for part in release.parts}
+        if statistics & {"moments", "lifted_moments"} and (
+            self.network or self.data.width > MAX_MOMENTS_WIDTH
+        ):
+            raise ValueError("only a linear model on a narrow table has moments")
+        if self.data.range or "lifted_moments" in statistics:
+            rows, _ = self.release_in(1).wishart or (0, 0)
+            if (self.rounds, self.data.outputs, rows) != (1, 1, self.data.width + 1):
+                raise ValueError("least squares is one release of its own lifted moments")
         _ = self.layout
         return self
 
@@ -141,6 +158,8 @@ class Plan(Settings):
                 return (
                     (self.network.size,) if self.network else (self.data.outputs, self.data.width)
                 )
+            case "lifted_moments":  # The upper triangle: the lower would repeat its noise.
+                return (math.comb(self.data.width + 2, 2),)
             case "clip_count":
                 return (1,)
             case "histogram" | "soft_histogram":
@@ -152,6 +171,8 @@ class Plan(Settings):
         match statistic:
             case "moments" | "gradient":
                 return 1.0
+            case "lifted_moments":  # The norm of z, where a person adds z zT.
+                return math.sqrt(2)
             case "clip_count":
                 return 0.5
             case "histogram":
@@ -180,11 +201,26 @@ class Plan(Settings):
         return 1.0 if self.trust == "trusted" else 0.0
 
     @property
+    def is_lifted(self) -> bool:
+        return self.release_in(1).mechanism == "wishart"
+
+    @property
     def is_masked(self) -> bool:
         return self.trust == "secure" and self.sites > 1
 
+    def wishart_columns(self, release: Release, share: float | None = None) -> int:
+        """Those of one share of the noise, or of all. Independent Wisharts add their columns."""
+        if share is None:
+            each, own = (
+                self.wishart_columns(release, s) for s in (self.site_share, self.server_share)
+            )
+            return self.sites * each + own
+        return math.ceil(share * release.wishart[1] - 1e-9) if release.wishart else 0
+
     def sigma(self, release: Release, statistic: Statistic) -> float:
         """The standard deviation of all the noise in each coordinate of the sites' total."""
+        if release.wishart:
+            return self.scale(release, statistic) ** 2 * math.sqrt(self.wishart_columns(release))
         shares = self.sites * self.site_share + self.server_share
         unit_variance = 2 if release.mechanism == "laplace" else 1
         return self.scale(release, statistic) * math.sqrt(shares * unit_variance)

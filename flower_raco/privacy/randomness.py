@@ -28,7 +28,8 @@ class Randomness:
 
     def uniform(self, count: int) -> Floats:
         """Evenly spaced values, strictly between 0 and 1."""
-        values: Floats = (self.words(count) >> np.uint64(12)).view(np.int64) + 0.5
+        values = (self.words(count) >> np.uint64(12)).view(np.int64).astype(np.float64)
+        values += 0.5
         values *= 2.0**-52
         return values
 

@@ -1,7 +1,7 @@
 """From what a training released to its report. Nothing here has seen a record."""
 
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 
@@ -30,19 +30,12 @@ def build_run(
     state: Arrays,
     history: Mapping[str, Floats],
     checks: Mapping[str, NoisyHistogram],
+    findings: Callable[[], Json],
     training: str,
     exchanges: int,
     seeded: bool,
 ) -> Run:
     table = pd.DataFrame(history).astype({"round": int})
-    constraints, cells = job.rows(sites), plan.cells(sites)
-    estimates = estimate_all(constraints, checks["check"])
-    assessment = assess(estimates, checks["check"], cells)
-    for at, (estimate, entry) in enumerate(zip(estimates, assessment["constraints"], strict=True)):
-        rivals = _pulling(table, [rows.name for rows in constraints], besides=at)
-        entry["advice"] = advise(estimate, checks["check"], plan.epsilon, rivals)
-        if entry["verdict"] == "missed" and job.strategy.name != "raco":
-            entry["advice"] = 'This strategy only measures it. Set name = "raco" to train for it.'
     report: Json = {
         "format_version": FORMAT_VERSION,
         "private": plan.epsilon is not None and not seeded,
@@ -51,23 +44,45 @@ def build_run(
         "trust": plan.trust,
         "colluders": plan.colluders,
         "person": plan.data.person,
-        "strategy": job.strategy.name,
-        "model": job.model.kind,
         "sites": plan.sites,
         "site_names": list(sites),
         "exchanges": exchanges,
         "releases": releases_of(plan),
-        **assessment,
+        **(_checked(job, plan, sites, checks, table) if checks else findings()),
+        **provenance(job, training),
     }
-    if "held_out" in checks:
-        report["held_out"] = assess_rows(constraints, checks["held_out"], cells)
-    packages = (*_PACKAGES, "torch") if plan.network else _PACKAGES
-    report |= {
+    return Run(job, state, report, table)
+
+
+def provenance(job: Job, training: str) -> Json:
+    packages = _PACKAGES if job.model.is_linear else (*_PACKAGES, "torch")
+    return {
+        "strategy": job.strategy.name,
+        "model": job.model.kind,
         "training": training,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"python": platform.python_version(), **{p: version(p) for p in packages}},
     }
-    return Run(job, state, report, table)
+
+
+def _checked(
+    job: Job,
+    plan: Plan,
+    sites: tuple[str, ...],
+    checks: Mapping[str, NoisyHistogram],
+    history: pd.DataFrame,
+) -> Json:
+    constraints, cells = job.rows(sites), plan.cells(sites)
+    estimates = estimate_all(constraints, checks["check"])
+    assessment = assess(estimates, checks["check"], cells)
+    for at, (estimate, entry) in enumerate(zip(estimates, assessment["constraints"], strict=True)):
+        rivals = _pulling(history, [rows.name for rows in constraints], besides=at)
+        entry["advice"] = advise(estimate, checks["check"], plan.epsilon, rivals)
+        if entry["verdict"] == "missed" and job.strategy.name != "raco":
+            entry["advice"] = 'This strategy only measures it. Set name = "raco" to train for it.'
+    if "held_out" in checks:
+        assessment["held_out"] = assess_rows(constraints, checks["held_out"], cells)
+    return assessment
 
 
 def _stated_epsilon(plan: Plan) -> float:

@@ -5,14 +5,20 @@ import math
 from rich.console import Group, RenderableType
 
 from flower_raco.constraints.resolution import smallest_group
+from flower_raco.job.conditional import ConditionalPlan
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan, noise_of
+from flower_raco.job.qop import Conditional
 from flower_raco.report import statement
+from flower_raco.report.anchor import anchor_of
 from flower_raco.report.assessment import Json
 from flower_raco.report.text import plain, table
 
 
 def forecast(job: Job, sites: int, rows: int | None) -> Json:
+    if isinstance(job.strategy, Conditional) and sites == 1:
+        terms = statement.conditional_terms(ConditionalPlan(job, job.strategy, anchor_of(job)[0]))
+        return {**terms, "rows": rows, "constraints": []}
     plan = make_plan(job, sites)
     constraints = []
     for each in job.rows(plan.layout.sites):
@@ -43,15 +49,16 @@ def forecast(job: Job, sites: int, rows: int | None) -> Json:
 def describe(found: Json) -> Group:
     cost = "NOT PRIVATE: the noise is off"
     if found["epsilon"]:
-        unit = statement.unit(found)
-        cost = f"Epsilon {found['epsilon']:g}, delta {found['delta']:g} for each {unit}"
+        cost = statement.cost(found)
+        cost = cost[0].upper() + cost[1:]
     sites = f"{found['sites']} sites" if found["sites"] > 1 else "one site"
     parts: list[RenderableType] = [
         plain(f"{cost}; {sites}; {found['exchanges']} exchanges, enrolment included.", "bold"),
         plain(statement.trusted(found["trust"], found["sites"], found["colluders"])),
+        *map(plain, statement.conditions(found)),
         "",
         table(
-            ("Release", "Times", "Noise", "Sample rate", "Multiplier", "Sum", "Noise in the total"),
+            ("Release", "Times", "Noise", "Sample rate", "Its size", "Sum", "Noise in the total"),
             (row for release in found["releases"] for row in _release_rows(release)),
         ),
     ]
@@ -72,7 +79,7 @@ def _release_rows(release: Json) -> list[tuple[object, ...]]:
         release["count"],
         release["mechanism"],
         f"{release['sample_rate']:g}",
-        f"{release['noise_multiplier']:.4g}",
+        statement.noise(release),
     )
     return [
         (
@@ -81,7 +88,7 @@ def _release_rows(release: Json) -> list[tuple[object, ...]]:
             f"{p['total_noise']:.4g}",
         )
         for at, p in enumerate(release["parts"])
-    ]
+    ] or [(*head, "the model", "")]
 
 
 def _resolution_row(entry: Json, rows: int | None) -> tuple[object, ...]:

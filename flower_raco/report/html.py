@@ -13,7 +13,9 @@ from flower_raco.report.plots import draw_curves
 
 
 def page(report: Json, history: pd.DataFrame) -> str:
-    return _render("report.html", report, curves=_curves(report, history))
+    return _render(
+        "report.html", report, curves=_curves(report, history) if "accuracy" in history else ""
+    )
 
 
 def notebook_summary(report: Json) -> str:
@@ -29,6 +31,7 @@ def _render(template: str, report: Json, **more: str) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": text.figure, "interval": text.interval}
+    environment.globals |= {"text": text}
     return environment.get_template(template).render(report=report, statement=statement, **more)
 
 

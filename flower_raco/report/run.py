@@ -29,6 +29,7 @@ from flower_raco.report import html, text
 from flower_raco.report.assessment import Json, assess_rows
 from flower_raco.report.folder import REPORT, RunFolder
 from flower_raco.report.plots import draw_curves
+from flower_raco.report.regression import from_predictions
 from flower_raco.settings import FORMAT_VERSION, require_format
 
 if TYPE_CHECKING:
@@ -75,13 +76,15 @@ class Run:
         return self._model.logits(self.parameters, inputs)
 
     def predict(self, data: Source) -> pd.DataFrame:
-        """For each row, its `prediction` and each class's probability. It needs only features."""
+        """For each row, its `prediction` and any classes' probabilities. It needs only features."""
         schema = self.job.data
         table = read_checked(data, schema, schema.read_by_model)
         chunks = [
             table.iloc[at : at + _CHUNK_ROWS] for at in range(0, len(table) or 1, _CHUNK_ROWS)
         ]
         logits = np.hstack([self._logits(encode_inputs(chunk, schema)) for chunk in chunks])
+        if schema.range:
+            return pd.DataFrame({"prediction": logits[0].clip(*schema.range)}, index=table.index)
         classes = pd.Series(schema.classes, dtype=object)
         classes = classes.infer_objects() if classes.map(type).nunique() == 1 else classes
         shares = zip(schema.classes, loss.probabilities(logits), strict=True)
@@ -104,6 +107,8 @@ class Run:
         """Draw accuracy, and each constraint's figure and multiplier, by round."""
         from matplotlib import pyplot
 
+        if "accuracy" not in self.history:
+            raise UserError("qop trains in one release, so it has no curves to draw")
         figure = draw_curves(pyplot.figure(), self.history, self.report)
         if "inline" in pyplot.get_backend():
             pyplot.close(figure)  # A notebook would show it twice: once drawn and once returned.
@@ -164,6 +169,19 @@ def labelled(source: Source, job: Job) -> Records:
 
 
 def measure(run: Run, tables: Sequence[Records]) -> Json:
+    found = (_errors if run.job.data.range else _rates)(run, tables)
+    return {"format_version": FORMAT_VERSION, "private": False, "note": text.OUTSIDE, **found}
+
+
+def _errors(run: Run, tables: Sequence[Records]) -> Json:
+    predicted = np.concatenate([run._logits(each.inputs)[0] for each in tables])
+    actual, weights = (
+        np.concatenate([getattr(t, key) for t in tables]) for key in ("targets", "weights")
+    )
+    return from_predictions(predicted.clip(*run.job.data.span), actual.clip(-1e50, 1e50), weights)
+
+
+def _rates(run: Run, tables: Sequence[Records]) -> Json:
     sites = tuple(run.report["site_names"])
     cells = Cells(run.job.data, run.job.crossings, sites)
     homes = sites if len(tables) == len(sites) else [None] * len(tables)
@@ -172,5 +190,4 @@ def measure(run: Run, tables: Sequence[Records]) -> Json:
         located = cells.locate(records.labels, records.codes, site)
         predicted = loss.predictions(run._logits(records.inputs))
         mass += count_predictions(located, predicted, records.weights, cells.shape)
-    found = assess_rows(run.job.rows(sites), SampledHistogram(mass), cells)
-    return {"format_version": FORMAT_VERSION, "private": False, "note": text.OUTSIDE, **found}
+    return assess_rows(run.job.rows(sites), SampledHistogram(mass), cells)

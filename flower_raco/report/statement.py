@@ -1,12 +1,15 @@
 """The privacy statement, in the words that the terminal and the report both use."""
 
-from flower_raco.privacy.plan import Plan
+from flower_raco.job.conditional import ConditionalPlan
+from flower_raco.privacy.plan import Plan, Release
 from flower_raco.report.assessment import Json
+from flower_raco.settings import FORMAT_VERSION
 
 STATISTICS = {
     "sizes": "cell sizes",
     "moments": "feature moments",
     "gradient": "clipped gradient",
+    "lifted_moments": "moments of features and residuals",
     "clip_count": "count of large gradients",
     "histogram": "histogram of predictions",
     "soft_histogram": "histogram of probabilities",
@@ -32,7 +35,7 @@ def releases_of(plan: Plan) -> list[Json]:
             "count": count,
             "mechanism": release.mechanism,
             "sample_rate": release.sample_rate,
-            "noise_multiplier": release.noise_multiplier,
+            **_noise_terms(plan, release),
             "records": release.records,
             "parts": [
                 {
@@ -49,13 +52,70 @@ def releases_of(plan: Plan) -> list[Json]:
     ]
 
 
+def _noise_terms(plan: Plan, release: Release) -> Json:
+    if not release.wishart:
+        return {"noise_multiplier": release.noise_multiplier}
+    (dimension, columns), scale = release.wishart, plan.scale(release, "lifted_moments") ** 2
+    return {"degrees_of_freedom": columns, "scale": scale, "dimension": dimension}
+
+
+def conditional_terms(plan: ConditionalPlan) -> Json:
+    """What a report or a forecast says of the published QOP's guarantee."""
+    privacy, found = plan.job.privacy, plan.calibration
+    release = {
+        "name": "model",
+        "count": 1,
+        "mechanism": "wishart",
+        "sample_rate": 1.0,
+        "degrees_of_freedom": found.columns,
+        "scale": found.variance,
+        "dimension": found.assumed.dimension,
+        "output_noise": found.output_sigma,
+        "epsilons": list(found.epsilons),
+        "deltas": list(found.deltas),
+        "records": "training",
+        "parts": [],
+    }
+    return {
+        "format_version": FORMAT_VERSION,
+        "epsilon": privacy.epsilon,
+        "delta": privacy.delta,
+        "conditional": True,
+        "conditions": plan.conditions,
+        "trust": "local",
+        "colluders": 0,
+        "person": None,
+        "sites": 1,
+        "exchanges": 0,
+        "releases": [release],
+    }
+
+
+def noise(release: Json) -> str:
+    if release["mechanism"] != "wishart":
+        return f"multiplier {release['noise_multiplier']:.5g}"
+    output = f", then Gaussian {release['output_noise']:.4g}" if release.get("output_noise") else ""
+    return (
+        f"scale {release['scale']:.5g}, {release['degrees_of_freedom']} degrees of freedom{output}"
+    )
+
+
+def cost(report: Json) -> str:
+    conditional = "CONDITIONAL " if report.get("conditional") else ""
+    figures = f"epsilon {report['epsilon']:g}, delta {report['delta']:g}"
+    return f"{conditional}{figures} for each {unit(report)}"
+
+
 def spent(report: Json) -> str:
     if report["epsilon"] is None:
         return "NOT PRIVATE: the noise was off."
-    cost = f"epsilon {report['epsilon']:g}, delta {report['delta']:g} for each {unit(report)}"
     if not report["private"]:
-        return f"NOT PRIVATE: a seed fixed the noise. Without it, this job costs {cost}."
-    return f"Privacy spent: {cost}."
+        return f"NOT PRIVATE: a seed fixed the noise. Without it, this job costs {cost(report)}."
+    return f"Privacy spent: {cost(report)}."
+
+
+def conditions(report: Json) -> list[str]:
+    return [f"This conditional epsilon assumes: {each}" for each in report.get("conditions", [])]
 
 
 def unit(report: Json) -> str:

@@ -8,9 +8,14 @@ from rich.table import Table
 from rich.text import Text
 
 from flower_raco.report.assessment import Json
-from flower_raco.report.statement import spent
+from flower_raco.report.statement import conditions, spent
 
 OUTSIDE = "Exact figures, outside the privacy guarantee. The intervals allow for sampling."
+UNCHECKED = (
+    "QOP spends nothing on a check of its model. Any figures here are rough ones from the released "
+    "moments; measure the model with `evaluate`."
+)
+_REGRESSION = {"RMSE": "rmse", "R squared": "r_squared"}
 _STYLES = {"met": "green", "missed": "bold red", "undecided": "yellow"}
 
 
@@ -32,12 +37,18 @@ def figure(value: float | None) -> str:
     return "unknown" if value is None else f"{value:.3f}"
 
 
-def interval(ends: Sequence[float]) -> str:
-    return f"{ends[0]:.3f} to {ends[1]:.3f}"
+def interval(ends: Sequence[float] | None) -> str:
+    return f"{ends[0]:.3f} to {ends[1]:.3f}" if ends else ""
+
+
+def measures(found: Json) -> list[tuple[str, Json]]:
+    """How good the model is, as far as that was measured."""
+    if found.get("classes"):
+        return [("accuracy", found["accuracy"])]
+    return [(name, found[key]) for name, key in _REGRESSION.items() if key in found]
 
 
 def assessment(heading: str, found: Json) -> Group:
-    accuracy = found["accuracy"]
     rows: list[Sequence[object]] = [
         (
             entry["name"],
@@ -48,16 +59,21 @@ def assessment(heading: str, found: Json) -> Group:
         )
         for entry in found["constraints"]
     ]
-    rows.append(("accuracy", "", figure(accuracy["estimate"]), interval(accuracy["interval"]), ""))
+    rows += [
+        (name, "", figure(e["estimate"]), interval(e["interval"]), "")
+        for name, e in measures(found)
+    ]
     advice = [f"{e['name']}: {e['advice']}" for e in found["constraints"] if e.get("advice")]
     notes = [part for note in (*advice, *found["warnings"]) for part in ("", plain(note))]
     titles = ("", "Bound", "Estimate", "95% interval", "Verdict")
-    return Group(plain(heading, "bold"), table(titles, rows), *notes)
+    return Group(plain(heading, "bold"), *([table(titles, rows)] if rows else []), *notes)
 
 
 def summary(report: Json) -> Group:
     def parts() -> Iterator[RenderableType]:
-        yield assessment("Private check on the training records", report)
+        yield assessment(
+            "Private check on the training records" if report["classes"] else UNCHECKED, report
+        )
         if "held_out" in report:
             yield ""
             yield assessment("Private check on the held-out records", report["held_out"])
@@ -68,6 +84,7 @@ def summary(report: Json) -> Group:
         )
         yield ""
         yield plain(spent(report), "" if report["private"] else "bold red")
+        yield from map(plain, conditions(report))
         yield plain(f"{sites}, {report['exchanges']} exchanges.")
 
     return Group(*parts())

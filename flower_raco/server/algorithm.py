@@ -11,6 +11,7 @@ from flower_raco.job.planning import noise_of
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.protocol import Query
+from flower_raco.report.assessment import Json
 
 
 class Stateful:
@@ -61,6 +62,10 @@ class Algorithm(Stateful, ABC):
     @abstractmethod
     def model(self) -> Floats:
         """The parameters that the training returns."""
+
+    def findings(self) -> Json:
+        """What the report says of the model, for an algorithm whose plan has no check."""
+        raise NotImplementedError
 
 
 def released_total(plan: Plan, sizes: Floats) -> float:

@@ -99,6 +99,10 @@ class PrivateStrategy(Strategy):
     @abstractmethod
     def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm: ...
 
+    def default_start(self) -> Floats:
+        """The parameters that training starts from, without `initial_arrays`."""
+        return self._model.initial()
+
     def start(
         self,
         grid: Grid,
@@ -201,7 +205,7 @@ class PrivateStrategy(Strategy):
 
     def _initial(self, arrays: ArrayRecord | None) -> Floats:
         if not arrays:
-            return self._model.initial()
+            return self.default_start()
         state = {name: array.numpy() for name, array in arrays.items()}
         parameters = self._model.adopt(state, "initial_arrays")
         if np.abs(parameters).max() > LARGEST**0.5:
@@ -251,6 +255,7 @@ class PrivateStrategy(Strategy):
             state=self._model.state(algorithm.model),
             history=dict(zip(algorithm.columns, algorithm.history.T, strict=True)),
             checks=training.checks(),
+            findings=algorithm.findings,
             training=charter.training,
             exchanges=training.exchanges,
             seeded=training.seeded,

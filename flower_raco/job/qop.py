@@ -1,0 +1,87 @@
+"""The settings of the strategy `qop`."""
+
+import math
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from flower_raco.data.schema import Schema
+from flower_raco.job.strategy import StrategySettings
+from flower_raco.perturbation.solvers import Region
+from flower_raco.privacy.plan import MAX_MOMENTS_WIDTH, Part, Release, Stage
+from flower_raco.settings import Count, Number, Positive
+
+Size = Annotated[Positive, Field(ge=1e-6, le=1e9)]
+Amount = Annotated[Number, Field(ge=0, le=1e12)]
+
+
+class Perturbation(StrategySettings):
+    name: Literal["qop"] = "qop"
+    anchor: str | None = None
+    """The folder of an earlier run, whose model is public."""
+    l1: Amount = 0.0
+    box: Size | None = None
+
+    def require_fit(self, schema: Schema) -> None:
+        if schema.outputs > 1:
+            raise ValueError('qop fits a range or two classes; for more, use name = "raco"')
+        if schema.width > MAX_MOMENTS_WIDTH:
+            raise ValueError(f"qop takes at most {MAX_MOMENTS_WIDTH:,} encoded features")
+
+    def region(self, width: int, box: float, bias: float = math.inf) -> Region:
+        """The penalty and the box are on the weights, and not on the bias."""
+        high = np.array([*[box] * (width - 1), bias])
+        return Region(np.array([*[self.l1] * (width - 1), 0.0]), -high, high)
+
+
+class Lifted(Perturbation):
+    """One release of the moments of (features, residual), which is private for any data."""
+
+    variant: Literal["default"] = "default"
+    residual_bound: Size | None = None
+
+    def stages(self, schema: Schema, epsilon: float, delta: float) -> list[Stage]:
+        from flower_raco.privacy import wishart  # A site loads its app's job, and needs no SciPy.
+
+        dimension = schema.width + 1
+        columns, shift = dimension + 2, math.inf
+        if math.isfinite(epsilon):
+            columns, shift = wishart.calibrate(epsilon, delta, dimension)
+        moments = Release(
+            name="moments",
+            parts=(Part(statistic="lifted_moments"),),
+            mechanism="wishart",
+            noise_multiplier=shift**-0.5,
+            wishart=(dimension, columns),
+        )
+        return [Stage(releases=(moments,))]
+
+
+class Conditional(Perturbation):
+    """The paper's mechanism, whose guarantee holds only if the records can be interpolated."""
+
+    variant: Literal["published"] = "published"
+    assume_interpolation: Annotated[bool, Field(strict=True)] = False
+    anchor_distance: Amount | None = None
+    tolerance: Amount = 0.0
+    solver: Literal["accelerated", "stotos"] = "accelerated"
+    steps: Annotated[Count, Field(le=10**7)] | None = None
+
+    @model_validator(mode="after")
+    def _is_asked_for(self) -> Self:
+        if not self.assume_interpolation:
+            raise ValueError(
+                "the published qop is private only if one model fits every record exactly; set "
+                "assume_interpolation = true to assume so, or use the default variant"
+            )
+        if self.steps and self.solver != "stotos":
+            raise ValueError("the accelerated solver's steps follow from its tolerance")
+        return self
+
+    def require_fit(self, schema: Schema) -> None:
+        super().require_fit(schema)
+        if not schema.rows:
+            raise ValueError("the published qop needs the public number of rows, as data.rows")
+        if schema.person:
+            raise ValueError("the published qop protects rows, not people; use the default variant")

@@ -1,0 +1,63 @@
+"""The published QOP, for one data holder. It solves on the records, so no site runs it."""
+
+import secrets
+
+import numpy as np
+import pandas as pd
+
+from flower_raco.arrays import Floats
+from flower_raco.data.records import Records
+from flower_raco.errors import UserError
+from flower_raco.job.conditional import ConditionalPlan
+from flower_raco.job.job import Job
+from flower_raco.job.qop import Conditional
+from flower_raco.perturbation.mechanism import Perturbed, last, logistic_slope, squared_slope
+from flower_raco.perturbation.solvers import accelerated
+from flower_raco.privacy import noise
+from flower_raco.privacy.randomness import Randomness
+from flower_raco.report.anchor import anchor_of
+from flower_raco.report.build import provenance
+from flower_raco.report.regression import unchecked
+from flower_raco.report.run import Run
+from flower_raco.report.statement import conditional_terms
+
+_EXACT = 1e-30
+"""A gap of this share of the objective's range is below what double precision can tell."""
+_STOTOS_STEPS = 1_000
+
+
+def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> Run:
+    assert isinstance(job.strategy, Conditional)
+    if len(records) > (job.data.rows or 0):
+        raise UserError(f"the table has {len(records):,} usable rows, more than data.rows declares")
+    plan = ConditionalPlan(job, job.strategy, anchor_of(job)[0])
+    parameters = _released(plan, records, Randomness.for_use(seed, "qop"))
+    report = {
+        **conditional_terms(plan),
+        "private": seed is None,
+        "site_names": [site],
+        **unchecked(None),
+        **provenance(job, secrets.token_hex(16)),
+    }
+    return Run(job, parameters[None], report, pd.DataFrame({"round": [1]}))
+
+
+def _released(plan: ConditionalPlan, records: Records, randomness: Randomness) -> Floats:
+    found, settings, schema = plan.calibration, plan.settings, plan.job.data
+    curvature = found.variance * noise.wishart(schema.width, found.columns, randomness)
+    slope, targets = logistic_slope, records.labels.astype(np.float64)
+    if schema.range:
+        slope, targets = squared_slope, records.targets_within(schema.span)
+    objective = Perturbed(records.inputs, targets, slope, curvature, plan.anchor, plan.region)
+    losses = (schema.rows or 0) * plan.assumed.smoothness
+    if settings.solver == "stotos":
+        drawn = randomness.uniform(settings.steps or _STOTOS_STEPS) * len(records)
+        solution = last(objective.by_stotos(drawn.astype(np.int64), losses))
+    else:
+        # The steps come from public values, since stopping on a certificate would leak.
+        problem = objective.problem(
+            found.variance * found.least, losses + found.variance * found.largest
+        )
+        tolerance = settings.tolerance or _EXACT * problem.smoothness * plan.region.diameter**2
+        solution = last(accelerated(problem, plan.anchor), problem.steps_for(tolerance))
+    return plan.region.project(solution + found.output_sigma * randomness.normal(schema.width))

@@ -1,0 +1,1 @@
+"""The mathematics of objective perturbation: its solvers, and the published mechanism."""

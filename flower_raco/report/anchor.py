@@ -1,0 +1,32 @@
+"""The public model towards which QOP's noise pulls."""
+
+import numpy as np
+
+from flower_raco.arrays import Floats
+from flower_raco.data.schema import Schema
+from flower_raco.errors import UserError
+from flower_raco.job.job import Job
+from flower_raco.job.qop import Lifted, Perturbation
+from flower_raco.report.run import Run
+
+
+def anchor_of(job: Job) -> Floats:
+    """An earlier run's model, or else the one that predicts the middle of the range."""
+    assert isinstance(job.strategy, Perturbation)
+    if job.strategy.anchor is None:
+        return np.array([[*np.zeros(job.data.width - 1), np.mean(job.data.span)]])
+    try:
+        earlier = Run.load(job.strategy.anchor)
+    except UserError as error:
+        raise UserError(f"strategy.anchor: {error}") from None
+    if not earlier.job.model.is_linear or _encoding(earlier.job.data) != _encoding(job.data):
+        raise UserError("strategy.anchor must be a linear run with this job's features and classes")
+    if not job.data.classes:
+        return earlier.parameters
+    # A logistic model's logits are about twice the scores that least squares gives two classes.
+    is_fitted_alike = [isinstance(each.strategy, Lifted) for each in (earlier.job, job)]
+    return earlier.parameters * 2.0 ** (is_fitted_alike[0] - is_fitted_alike[1])
+
+
+def _encoding(schema: Schema) -> object:
+    return list(schema.features.items()), schema.classes

@@ -1,0 +1,104 @@
+"""Lifted QOP: least squares from one release.
+
+With x the features over their largest norm, and e a record's residual under the anchor over its
+bound, the sites release the sum of z zT for z = (x, e), with Wishart noise. Everything here is
+post-processing of that matrix.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+
+from flower_raco.arrays import Floats
+from flower_raco.constraints.algebra import Rows
+from flower_raco.job.qop import Lifted
+from flower_raco.perturbation.solvers import Problem, accelerated
+from flower_raco.privacy.noise import Sums
+from flower_raco.privacy.plan import Plan, Release
+from flower_raco.protocol import Query
+from flower_raco.report.anchor import anchor_of
+from flower_raco.report.assessment import Json
+from flower_raco.report.regression import from_moments
+from flower_raco.server.algorithm import Algorithm
+from flower_raco.server.strategy import PrivateStrategy
+
+_MOST_STEPS = 50_000
+_FLOOR = 0.75
+
+
+class QOP(PrivateStrategy):
+    """Private regression, or two classes, in one exchange after enrolment.
+
+    `initial_arrays`, if given, is the anchor.
+    """
+
+    name = "qop"
+
+    def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm:
+        assert isinstance(self.job.strategy, Lifted)
+        return LiftedQOP(plan, initial, self.job.strategy)
+
+    def default_start(self) -> Floats:
+        return anchor_of(self.job)
+
+
+class LiftedQOP(Algorithm):
+    def __init__(self, plan: Plan, anchor: Floats, settings: Lifted) -> None:
+        super().__init__(plan, ())
+        self.settings = settings
+        self.anchor = self.parameters = anchor
+        self.moments = np.zeros((plan.data.width + 1,) * 2)
+        """Of (features, residual) in their own units, less the noise's mean."""
+        low, high = plan.data.span
+        is_middle = not anchor[0, :-1].any() and anchor[0, -1] == (low + high) / 2
+        self.bound = settings.residual_bound or (high - low) / (2 if is_middle else 1)
+
+    @property
+    def columns(self) -> list[str]:
+        return ["round"]
+
+    @property
+    def model(self) -> Floats:
+        return self.parameters
+
+    def query(self, release: Release) -> Query:
+        return Query(self.anchor, clip=self.bound)
+
+    def update(self, release: Release, sums: Sums, round_number: int) -> None:
+        width, columns = self.plan.data.width, self.plan.wishart_columns(release)
+        variance = self.plan.scale(release, "lifted_moments") ** 2
+        upper = np.zeros_like(self.moments)
+        upper[np.triu_indices(width + 1)] = sums["lifted_moments"]
+        matrix = upper + np.triu(upper, 1).T - variance * columns * np.eye(width + 1)
+        units = np.array([*[self.plan.data.radius] * width, self.bound])
+        self.moments = matrix * np.outer(units, units)
+        swing = 2 * variance * math.sqrt(columns * width) * self.plan.data.radius**2
+        self.parameters = self._solve(self.moments[:-1, :-1], self.moments[:-1, -1], swing)[None]
+        self.history = np.array([[round_number]], dtype=np.float64)
+
+    def _solve(self, gram: Floats, pull: Floats, swing: float) -> Floats:
+        """`swing` is the noise's largest eigenvalue. Flatter directions stay near the anchor."""
+        values, vectors = np.linalg.eigh(gram)
+        # One-hot columns are collinear, so even without noise the matrix needs a floor.
+        values = np.maximum(values, max(_FLOOR * swing, 1e-11 * values[-1], 1e-30))
+        anchor, settings = self.anchor[0], self.settings
+        free: Floats = anchor + vectors @ (vectors.T @ pull / values)
+        if not (settings.l1 or settings.box):
+            return free
+        curvature = (vectors * values) @ vectors.T
+        region = settings.region(len(free), settings.box or math.inf)
+        problem = Problem(
+            lambda p: curvature @ (p - free), region, max(values[0], 1e-7 * values[-1]), values[-1]
+        )
+        tolerance = 1e-14 * values[-1] * self.bound**2
+        for point in islice(accelerated(problem, free), 0, _MOST_STEPS, 25):
+            if problem.gap(point) <= tolerance:
+                break
+        return point
+
+    def findings(self) -> Json:
+        noise = self.plan.sigma(self.plan.release("moments"), "lifted_moments")
+        least = 10 * noise * self.plan.data.radius**2
+        return from_moments(self.moments, self.anchor[0], self.parameters[0], least, self.plan.data)

@@ -1,0 +1,209 @@
+"""Lifted QOP: its noise, its accounting, and its fit."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import integrate, stats
+from sklearn.linear_model import Lasso
+from sklearn.metrics import r2_score, root_mean_squared_error
+
+from flower_raco import QOP, Job, Run, UserError, fit
+from flower_raco.data.adult import JOB
+from flower_raco.data.encoding import encode
+from flower_raco.job.planning import make_plan
+from flower_raco.privacy import accounting, noise, wishart
+from flower_raco.privacy.plan import Plan
+from flower_raco.privacy.randomness import Randomness
+from flower_raco.protocol import Query
+
+from by_hand import Coordinator
+from helpers import COLUMNS, PARITY, DeployedGrid, batch_of, edit, job, make_sites, statement, table
+
+NAMED = {"name": "qop"}
+
+
+def hours(rows=4000, seed=0):
+    frame = table(rows, seed)
+    jitter = np.random.default_rng(seed + 99).normal(0, 3, rows)
+    return frame.assign(
+        y=(35 + 4 * frame["score"] - 5 * (frame["region"] == "west") + jitter).round(2)
+    )
+
+
+def regression(strategy=None, data=None, **privacy):
+    schema = {"label": "y", "range": [0, 80], "columns": COLUMNS, **(data or {})}
+    privacy = {"epsilon": 1.0, "delta": 1e-5, **privacy}
+    return Job.checked({"data": schema, "privacy": privacy, "strategy": strategy or {}}, "the job")
+
+
+@pytest.mark.parametrize(
+    ("freedom", "epsilon", "delta", "shift"),
+    [(100, 1, 1e-5, 2.52448554), (50, 0.5, 0.01, 2.48732048), (1000, 1, 1e-6, 9.27630565)],
+)
+def test_the_golden_shifts(freedom, epsilon, delta, shift):
+    assert wishart.largest_shift(epsilon, freedom, delta) == pytest.approx(shift, rel=1e-6)
+    assert wishart.epsilon_of(shift, freedom, delta) == pytest.approx(epsilon, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("freedom", "epsilon", "shift"), [(10, 0.3, 1.5), (40, 1, 6), (300, 2, 30)]
+)
+def test_delta_is_the_integral_of_the_densities_excess(freedom, epsilon, shift):
+    without, within = stats.chi2(freedom).pdf, stats.chi2(freedom, loc=shift).pdf
+    x = np.linspace(0, 8 * freedom + 100, 400_001)
+    pairs = (without, within), (within, without)
+    excesses = [integrate.trapezoid((p(x) - math.exp(epsilon) * q(x)).clip(0), x) for p, q in pairs]
+    assert wishart.delta_of(epsilon, shift, freedom) == pytest.approx(max(excesses), rel=1e-4)
+
+
+@pytest.mark.parametrize("epsilon", [0.001, 1.0, 1000.0])
+def test_the_plan_costs_what_was_asked(epsilon):
+    plan = make_plan(regression(epsilon=epsilon), 1)
+    assert 0.999 * epsilon <= accounting.epsilon_of(tuple(plan.releases), 1e-5) <= epsilon
+
+
+@pytest.mark.parametrize(("trust", "honest"), [("secure", 4), ("local", 1), ("trusted", 0)])
+def test_the_shares_of_honest_sites_add_up_to_the_planned_wishart(trust, honest):
+    plan = make_plan(regression(data={"columns": {"age": COLUMNS["age"]}}, trust=trust), 5)
+    release = plan.release("moments")
+    (rows, columns), variance = release.wishart, plan.scale(release, "lifted_moments") ** 2
+    shares = [plan.site_share] * honest + [plan.server_share]
+    drawn = sum(plan.wishart_columns(release, share) for share in shares)
+    assert columns <= drawn < columns + max(honest, 1)
+    matrices = np.zeros((1500, rows, rows))
+    for at, matrix in enumerate(matrices):
+        randomness, zeros = Randomness.for_use(at), np.zeros(6)
+        total = sum(noise.add_noise(zeros, plan, release, share, randomness) for share in shares)
+        matrix[np.triu_indices(rows)] = matrix.T[np.triu_indices(rows)] = total / variance
+    # The guarantee rests on this statistic, which has all of a Wishart's entries in it.
+    z = np.array([0.6, -0.48, 0.64])
+    statistic = 1 / (z @ np.linalg.inv(matrices) @ z)
+    assert stats.kstest(statistic, stats.chi2(drawn - rows + 1).cdf).pvalue > 0.01
+    assert stats.kstest(matrices[:, 0, 0], stats.chi2(drawn).cdf).pvalue > 0.01
+
+
+@pytest.mark.parametrize("person", [None, "id"])
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
+def test_a_person_adds_one_vector_within_the_sensitivity(person, size):
+    plan = make_plan(regression(data={"person": person}), 1)
+    rows = hours(5 if person else 1).assign(id=7, y=1e300)
+    records, release = encode(rows, plan.data), plan.release("moments")
+    records.inputs[:, 0] = 50
+    query = Query(np.full((1, plan.data.width), size), clip=size)
+    matrix = np.zeros((plan.data.width + 1,) * 2)
+    matrix[np.triu_indices(len(matrix))] = batch_of(records, plan).sums(
+        release, query, Randomness.for_use(0)
+    )
+    *others, largest = np.linalg.eigvalsh(matrix, "U")
+    assert largest == pytest.approx(plan.sensitivity(release, "lifted_moments") ** 2)
+    np.testing.assert_allclose(others, 0, atol=1e-12)
+
+
+def test_a_site_refuses_a_wishart_that_it_has_not_analysed(paths):
+    server = Coordinator(paths, job(strategy=NAMED))
+    (stage,) = server.plan.stages
+    rows, columns = stage.releases[0].wishart
+    changes = [{"wishart": (1, columns)}, {"sample_rate": 0.5}, {"mechanism": "gaussian"}]
+    stages = [
+        stage.model_copy(update={"releases": (stage.releases[0].model_copy(update=c),)})
+        for c in changes
+    ]
+    for changed in [*stages, stage.model_copy(update={"count": 2})]:
+        with pytest.raises(UserError):
+            Plan.checked(server.plan.model_copy(update={"stages": (changed,)}).model_dump(), "it")
+    thinner = stage.releases[0].model_copy(update={"wishart": (rows, columns // 2)})
+    plan = server.plan.model_copy(
+        update={"stages": (stage.model_copy(update={"releases": (thinner,)}),)}
+    )
+    assert server.invite(plan=plan) == "NOISE"
+
+
+def test_as_epsilon_grows_the_fit_approaches_least_squares():
+    rows, distances = hours(), []
+    inputs = encode(rows, regression().data).inputs
+    best = inputs @ np.linalg.lstsq(inputs, rows["y"])[0]
+    for epsilon in (0.3, 3.0, 1000.0, math.inf):
+        predicted = fit(regression(epsilon=epsilon), rows, seed=0).predict(rows)["prediction"]
+        distances.append(root_mean_squared_error(predicted, best))
+    assert distances == sorted(distances, reverse=True)
+    assert distances[2] < 0.06
+    assert distances[3] < 1e-6
+
+
+def test_the_penalty_matches_the_lasso_and_the_box_holds():
+    rows = hours(500)
+    run = fit(regression({"l1": 200.0}, epsilon=math.inf), rows)
+    lasso = Lasso(200 / 500, tol=1e-10).fit(inputs := run.encode(rows).astype(float), rows["y"])
+    np.testing.assert_allclose(run.predict(rows)["prediction"], lasso.predict(inputs), atol=1e-3)
+    assert (run.state["weight"] == 0).sum() >= 5
+    assert np.abs(fit(regression({"box": 0.5}), rows).state["weight"]).max() == 0.5
+
+
+def test_an_earlier_run_as_anchor_helps_a_small_table(tmp_path):
+    fit(regression(epsilon=math.inf), hours(seed=1), out=tmp_path / "public")
+    anchored = {"anchor": str(tmp_path / "public"), "residual_bound": 8.0}
+    runs = [fit(regression(each), hours(300), seed=0) for each in ({}, anchored)]
+    plain, helped = (run.evaluate(hours(seed=2))["rmse"]["estimate"] for run in runs)
+    assert helped < 3.3 < 4 < plain
+    with pytest.raises(UserError, match="this job's features and classes"):
+        fit(job(strategy=NAMED | anchored), table(50))
+
+
+@pytest.mark.parametrize("sites", [None, 5])
+def test_adult_reaches_its_accuracy(adult, sites):
+    run = fit(Job.load(JOB).replace(constraints=(), strategy=NAMED), adult[0], split=sites, seed=0)
+    assert run.evaluate(adult[1])["accuracy"]["estimate"] >= 0.843
+
+
+@pytest.mark.parametrize("trust", ["local", "secure", "trusted"])
+def test_real_sites_train_in_two_exchanges_and_are_charged_once(tmp_path, trust):
+    paths = make_sites(tmp_path, {name: hours(6000, at) for at, name in enumerate("abc")})
+    for path in paths.values():
+        edit(path, '"local", "secure"', '"local", "secure", "trusted"')
+    run = QOP.from_job(regression(trust=trust).replace(federation={"sites": 3})).start(
+        DeployedGrid(paths)
+    )
+    assert (run.report["exchanges"], run.report["private"]) == (2, True)
+    assert run.evaluate(hours(seed=9))["rmse"]["estimate"] < 3.5
+    assert statement(paths["a"]).epsilon == pytest.approx(1, rel=1e-6)
+
+
+def test_regression_from_the_command_line(cli):
+    Path("job.toml").write_text(regression(epsilon=20.0).to_toml())
+    (rows := hours(20_000)).to_csv("a.csv", index=False)
+    assert "wishart" in cli("plan", "job.toml").out
+    trained = cli("train", "job.toml", "a.csv", "--out", "run", "--test", "a.csv", "--seed", 0)
+    assert "R squared" in trained.out
+    predicted = [float(line) for line in cli("predict", "run", "a.csv").out.splitlines()[1:]]
+    found, report = (
+        json.loads(cli("evaluate", "run", "a.csv", "--json").out),
+        Run.load("run").report,
+    )
+    assert found["rmse"]["estimate"] == pytest.approx(root_mean_squared_error(rows["y"], predicted))
+    assert found["r_squared"]["estimate"] == pytest.approx(r2_score(rows["y"], predicted))
+    assert report["rmse"]["estimate"] == pytest.approx(found["rmse"]["estimate"], rel=0.1)
+    (release,) = report["releases"]
+    freedom = release["degrees_of_freedom"] - release["dimension"] + 1
+    assert wishart.epsilon_of(2 / release["scale"], freedom, 1e-5) == pytest.approx(20)
+    assert "RMSE" in Path("run/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: job(PARITY, strategy=NAMED), "qop takes no rate constraints"),
+        (lambda: regression().replace(constraints=[PARITY]), "qop takes no rate constraints"),
+        (lambda: job(classes=3, strategy=NAMED), "a range or two classes"),
+        (lambda: regression({"name": "raco"}), 'for a range, use name = "qop"'),
+        (lambda: regression().replace(model={"kind": "mlp"}), "only the linear model"),
+        (lambda: regression(data={"classes": [0, 1]}), "either classes, or a range"),
+        (lambda: fit(regression(), pd.DataFrame(table(9))), "'y' is not a number"),
+    ],
+)
+def test_a_job_that_qop_cannot_do_is_told_so(make, words):
+    with pytest.raises(UserError, match=words):
+        make()
