@@ -23,9 +23,11 @@ if TYPE_CHECKING:
         Recall,
     )
     from flower_raco.data.adult import load_adult
-    from flower_raco.errors import DataWarning, UserError
+    from flower_raco.errors import DataWarning, PrivacyWarning, UserError
     from flower_raco.job.job import Job, Privacy
+    from flower_raco.local.estimator import RaCOClassifier
     from flower_raco.local.fit import fit
+    from flower_raco.local.series import frontier, tune
     from flower_raco.report.run import Run
     from flower_raco.server.adaptive_clipping import AdaptiveClipping
     from flower_raco.server.qop import QOP
@@ -48,16 +50,20 @@ __all__ = [
     "PositiveRate",
     "Precision",
     "Privacy",
+    "PrivacyWarning",
     "RaCO",
+    "RaCOClassifier",
     "Recall",
     "Run",
     "UserError",
     "client_app",
     "fit",
+    "frontier",
     "load_adult",
     "rate",
     "server_app",
     "simulation_apps",
+    "tune",
 ]
 
 # A deployed site imports this package anew for every message, so each name is loaded on first use.
@@ -68,10 +74,14 @@ _HOMES = {
     "Privacy": "job.job",
     "QOP": "server.qop",
     "RaCO": "server.raco.strategy",
+    "PrivacyWarning": "errors",
+    "RaCOClassifier": "local.estimator",
     "Run": "report.run",
     "UserError": "errors",
     "client_app": "client.deployed",
     "fit": "local.fit",
+    "frontier": "local.series",
+    "tune": "local.series",
     "load_adult": "data.adult",
     "rate": "constraints.custom",
     "server_app": "apps.coordinator",

@@ -12,6 +12,10 @@ class DataWarning(UserWarning):
     """Something about a table that its holder should know. It is outside the guarantee."""
 
 
+class PrivacyWarning(UserWarning):
+    """Something that must be public was read from private data."""
+
+
 def suggestion(word: object, choices: Iterable[object]) -> str:
     """Point to the choice nearest to a mistaken word, or else list some."""
     known = {str(choice).casefold(): repr(choice) for choice in choices}

@@ -24,7 +24,7 @@ ENROL, RELEASE = "query.enrol", "train"
 DECLINED = 4_200
 """The code of a Flower error whose reason is a `Declined`."""
 
-MAX_HEADER_BYTES = 4 * 2**20
+MAX_HEADER_BYTES = 16 * 2**20
 MAX_BODY_BYTES = 256 * 2**20
 LARGEST = 1e12
 """No number in a query is larger, so that norms neither overflow nor vanish before clipping."""

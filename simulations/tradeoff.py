@@ -63,9 +63,8 @@ def _trial(quick: bool, data: str, method: str, epsilon: float, bound: float, se
         encoder = raco.fit(job | {"strategy": {"steps": 1}}, training)
         chances = _reductions(encoder, training, training[label] == positive, bound, test)
     else:
-        chances = (
-            raco.fit(job, training, seed=seed).predict(test)["prediction"] == positive
-        ).to_numpy()
+        predicted = raco.fit(job, training, seed=seed).predict(test)["prediction"]
+        chances = (predicted.astype(str) == str(positive)).to_numpy()
     rates = pd.Series(chances).groupby(test["sex"].to_numpy()).mean()
     wrong = abs(1.0 * chances - (test[label] == positive).to_numpy())
     return {"error": float(wrong.mean()), "gap": float(rates.max() - rates.min())}

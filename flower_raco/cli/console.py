@@ -15,6 +15,7 @@ Changes = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in privacy.epsilon=3."),
 ]
+Device = Annotated[str, typer.Option(metavar="D", help="Where to compute: auto, cpu or cuda[:N].")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from flower_raco.cli import app as app_command
-from flower_raco.cli import demo, plan, site, train, use
+from flower_raco.cli import audit, demo, init, plan, site, train, use
 from flower_raco.cli.console import tell
 from flower_raco.errors import UserError
 
@@ -18,7 +18,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, plan.plan, train.train, use.predict, use.evaluate, app_command.app):
+for command in (
+    *(demo.demo, init.init, plan.plan, train.train, use.predict, use.evaluate),
+    *(train.frontier, train.tune, audit.audit, app_command.app),
+):
     app.command()(command)
 app.add_typer(site.app, name="site")
 

@@ -1,46 +1,125 @@
-"""`flower-raco train`."""
+"""`flower-raco train`, `frontier` and `tune`: the commands that spend a budget."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from flower_raco.cli.console import Changes, JobFile, progress_bar, show, tell
+from flower_raco.cli.console import Changes, Device, JobFile, progress_bar, show, tell
 from flower_raco.errors import UserError
+
+Data = Annotated[list[Path], typer.Argument(help="One file for each site.")]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="Where to write the run.")]
+Split = Annotated[
+    int | None, typer.Option(metavar="N", help="Deal one file out to N simulated sites.")
+]
+Test = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Print exact figures on this file; they are not private."),
+]
+Ledger = Annotated[Path | None, typer.Option(metavar="FILE", help="Charge the run to this ledger.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on with a stopped run.")]
+Seed = Annotated[
+    int | None, typer.Option(metavar="N", help="Make the run repeatable, and so not private.")
+]
 
 
 def train(
     job_file: JobFile,
-    data: Annotated[list[Path], typer.Argument(help="One file for each site.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the run.")],
-    split: Annotated[
-        int | None, typer.Option(metavar="N", help="Deal one file out to N simulated sites.")
-    ] = None,
-    test: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE", help="Print exact figures on this file; they are not private."
-        ),
-    ] = None,
+    data: Data,
+    out: Out,
+    split: Split = None,
+    test: Test = None,
     held_out: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE", help="Check privately on this file too; one for each DATA."),
     ] = None,
-    ledger: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Charge the run to this ledger.")
-    ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with a stopped run.")] = False,
-    seed: Annotated[
-        int | None, typer.Option(metavar="N", help="Make the run repeatable, and so not private.")
-    ] = None,
-    device: Annotated[
-        str, typer.Option(metavar="D", help="Where to compute: auto, cpu, cuda or cuda:N.")
-    ] = "auto",
+    ledger: Ledger = None,
+    resume: Resume = False,
+    seed: Seed = None,
+    device: Device = "auto",
     changes: Changes = None,
 ) -> None:
     """Train in this process. One file is centralized training; each further file is a site."""
-    from flower_raco.job.job import Job
     from flower_raco.local.fit import fit
+
+    act = partial(fit, data=data, split=split, held_out=held_out or (), resume=resume)
+    _spend(partial(act, seed=seed, device=device), job_file, changes, out, test, ledger)
+
+
+def frontier(
+    job_file: JobFile,
+    data: Data,
+    out: Out,
+    bounds: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="By default, four about the job's own.")
+    ] = None,
+    constraint: Annotated[int, typer.Option(metavar="N", help="Which one to move, from 1.")] = 1,
+    split: Split = None,
+    test: Test = None,
+    ledger: Ledger = None,
+    resume: Resume = False,
+    seed: Seed = None,
+    device: Device = "auto",
+    changes: Changes = None,
+) -> None:
+    """Draw the accuracy that each bound costs. All the points share the job's one epsilon."""
+    from flower_raco.local import series
+
+    try:
+        wanted = [float(bound) for bound in bounds.split(",")] if bounds else []
+    except ValueError:
+        raise UserError(f"--bounds {bounds}: write numbers, as in 0.02,0.05,0.1") from None
+    act = partial(series.frontier, data=data, bounds=wanted, constraint=constraint, split=split)
+    _spend(
+        partial(act, resume=resume, seed=seed, device=device), job_file, changes, out, test, ledger
+    )
+    tell(f"The plot is {out / 'frontier.png'}, and each bound's model is in {out / 'points'}")
+
+
+def tune(
+    job_file: JobFile,
+    data: Data,
+    out: Out,
+    tries: Annotated[
+        list[str],
+        typer.Option("--try", metavar="KEY=A,B,...", help="As in strategy.learning_rate=1,3,10."),
+    ],
+    score: Annotated[str, typer.Option(help="accuracy, mean-class or worst-class.")] = "accuracy",
+    split: Split = None,
+    test: Test = None,
+    ledger: Ledger = None,
+    resume: Resume = False,
+    seed: Seed = None,
+    device: Device = "auto",
+    changes: Changes = None,
+) -> None:
+    """Pick among settings by private scores. The whole search shares the job's one epsilon."""
+    from flower_raco.job.job import value_of
+    from flower_raco.local import series
+
+    choices: dict[str, list[Any]] = {}
+    for key, equals, values in (each.partition("=") for each in tries):
+        if not equals:
+            raise UserError(f"--try {key}: write KEY=A,B, as in strategy.learning_rate=1,3,10")
+        choices.setdefault(key.strip(), []).extend(map(value_of, values.split(",")))
+    act = partial(series.tune, data=data, choices=choices, score=score, split=split)
+    _spend(
+        partial(act, resume=resume, seed=seed, device=device), job_file, changes, out, test, ledger
+    )
+
+
+def _spend(
+    act: Callable[..., Any],
+    job_file: Path,
+    changes: list[str] | None,
+    out: Path,
+    test: Path | None,
+    ledger: Path | None,
+) -> None:
+    from flower_raco.job.job import Job
     from flower_raco.report import text
     from flower_raco.report.folder import RunFolder
     from flower_raco.report.run import labelled, measure
@@ -53,18 +132,7 @@ def train(
     tested = [labelled(test, job)] if test else []
     try:
         with progress_bar("Training") as progress:
-            run = fit(
-                job,
-                data,
-                out=out,
-                split=split,
-                held_out=held_out or (),
-                ledger=ledger,
-                resume=resume,
-                seed=seed,
-                device=device,
-                progress=progress,
-            )
+            run = act(job, out=out, ledger=ledger, progress=progress)
     except KeyboardInterrupt:
         if RunFolder(out).checkpoint.exists():
             tell("Stopped. The same command with --resume goes on at no new privacy cost.")

@@ -34,6 +34,7 @@ separator = ","  # how the files are written; `flower-raco site check` proposes 
 header_row = 1
 decimal = "."
 encoding = "utf-8"
+# date_format = "%d/%m/%Y"  # dates such as 2020-12-31 need none
 
 ledger = "ledger.sqlite"  # the account of what was spent: back it up, and never replace it
 key = "site.key"  # secret; `flower-raco site key` prints the public half

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from flower_raco.client.policy import Policy
 from flower_raco.data.layout import Layout
-from flower_raco.data.schema import DecimalMark, Schema
+from flower_raco.data.schema import DateFormat, DecimalMark, Schema
 from flower_raco.errors import UserError
 from flower_raco.files import read_secret
 from flower_raco.models.choice import DeviceName, ModelChoice
@@ -24,6 +24,7 @@ class SiteFile(Policy, Layout):
     data: Path
     held_out: Path | None = None
     decimal: DecimalMark = "."
+    date_format: DateFormat | None = None
     ledger: Path = Path("ledger.sqlite")
     key: Path = Path("site.key")
     snapshots: Path = Path("snapshots")
@@ -69,4 +70,6 @@ class SiteFile(Policy, Layout):
 
     def reading(self, schema: Schema) -> Schema:
         """The job's schema, with this site's own way of writing files."""
-        return schema.model_copy(update={"decimal": self.decimal, "encoding": self.encoding})
+        return schema.model_copy(
+            update=self.model_dump(include={"decimal", "encoding", "date_format"})
+        )

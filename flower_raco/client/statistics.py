@@ -56,8 +56,8 @@ class Batch:
                 first + (count * randomness.uniform(self._headcount)[people]).astype(int)
             ]
         elif release.sample_rate < 1:
-            people = randomness.uniform(self._headcount) < release.sample_rate
-            chosen = np.flatnonzero(people[self._people])
+            sampled = randomness.uniform(self._headcount) < release.sample_rate
+            chosen = np.flatnonzero(sampled[self._people])
         else:
             return self.model.micro_batches(len(self._people))
         rows = self.model.place(chosen)

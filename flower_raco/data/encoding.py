@@ -49,7 +49,7 @@ def encode_inputs(table: pd.DataFrame, schema: Schema) -> NDArray[Any]:
             hot = slot.start + codes(table[name], column.categories, schema.decimal)
             inputs[np.arange(len(table)), hot] = 1
         else:
-            inputs[:, slot.start] = _scaled(numbers(table[name], schema.decimal), column)
+            inputs[:, slot.start] = _scaled(measured(table[name], column, schema), column)
     inputs[:, -1] = 1
     return inputs
 
@@ -65,7 +65,17 @@ def codes(cells: pd.Series, values: tuple[Value, ...], decimal: str) -> Ints:
     return each(cells, lambda text, mark: matchers[mark](text), decimal).astype(np.int64)
 
 
+def measured(cells: pd.Series, column: Column, schema: Schema) -> Floats:
+    return days(cells, schema.date_format) if column.is_date else numbers(cells, schema.decimal)
+
+
+def days(cells: pd.Series, date_format: str | None) -> Floats:
+    return each(cells, lambda text, _: parsing.day(text, date_format), ".").astype(np.float64)
+
+
 def numbers(cells: pd.Series, decimal: str) -> Floats:
+    if cells.dtype in (np.float64, np.int64):  # Their text would read back as the same numbers.
+        return cells.to_numpy(np.float64)
     return each(cells, parsing.number, decimal).astype(np.float64)
 
 
@@ -89,7 +99,11 @@ def _spelled(cell: object, decimal: str) -> tuple[str, str]:
 
 
 def _scaled(values: Floats, column: Column) -> Floats:
-    assert column.min is not None
-    assert column.max is not None
-    unit = (np.clip(values, column.min, column.max) - column.min) / (column.max - column.min)
-    return np.nan_to_num(2 * unit - 1, nan=0.0)
+    ends = np.array(column.ends)
+    clamped = np.clip(values, *ends)
+    if column.scale == "log":
+        clamped, ends = (np.sign(each) * np.log1p(np.abs(each)) for each in (clamped, ends))
+    with np.errstate(invalid="ignore"):
+        unit = (clamped - ends[0]) / (ends[1] - ends[0])
+    scaled: Floats = np.nan_to_num(2 * unit - 1, nan=0.0).clip(-1, 1)
+    return scaled

@@ -1,6 +1,7 @@
 """How well a table fits its schema. The findings are exact, and only for the data's holder."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ from flower_raco.errors import DataWarning, UserError, listing
 # Shares of a column: a few odd cells are normal, and many mean a mistake.
 _MANY = 0.2
 _MOST = 0.5
+
+MAX_ENTRIES = 2_000_000_000
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,12 @@ def read_checked(
 
 
 def inspect(table: pd.DataFrame, schema: Schema) -> Iterator[Finding]:
+    if schema.label in table and len(table) * schema.width > MAX_ENTRIES:
+        size = f"{len(table):,} rows of {schema.width:,} encoded features"
+        yield Finding(
+            f"{size} are past the limit of {MAX_ENTRIES:,} numbers at a site", blocks=True
+        )
+        return
     featureless = np.ones(len(table), dtype=bool)
     for name, column in schema.columns.items():
         if name not in table:
@@ -52,7 +61,7 @@ def inspect(table: pd.DataFrame, schema: Schema) -> Iterator[Finding]:
             )
             yield from _categories(cells, known)
         else:
-            values = encoding.numbers(cells, schema.decimal)
+            values = encoding.measured(cells, column, schema)
             known = ~np.isnan(values)
             yield from _numbers(cells, values, column, schema.decimal)
         featureless &= ~(known & column.feature)
@@ -114,24 +123,44 @@ def _categories(cells: pd.Series, known: Mask) -> Iterator[Finding]:
 
 
 def _numbers(cells: pd.Series, values: Floats, column: Column, decimal: str) -> Iterator[Finding]:
-    filled = _filled(cells)
-    unreadable = np.isnan(values) & filled
+    unreadable = np.isnan(values)
+    unreadable[unreadable] = _filled(cells[unreadable])
     if unreadable.any():
-        other = "," if decimal == "." else "."
-        otherwise = np.isfinite(encoding.numbers(cells[unreadable], other)).sum()
-        advice = f'if "{other}" is the decimal mark, set decimal = "{other}"; if it separates '
-        yield Finding(
-            f"in {_share(unreadable)}, {cells.name!r} is not a number but "
-            f"{_examples(cells[unreadable])}; "
-            + (advice + "thousands, remove it" if otherwise else "such cells count as empty"),
-            blocks=bool(otherwise > 1 or unreadable.sum() > max(1, _MOST * filled.sum())),
+        advice = (
+            _date_advice(cells, unreadable)
+            if column.is_date
+            else _mark_advice(cells[unreadable], decimal)
         )
-    outside = (values < column.min) | (values > column.max)  # type: ignore[operator]
+        filled = unreadable.sum() + (~np.isnan(values)).sum()
+        kind = "date" if column.is_date else "number"
+        yield Finding(
+            f"in {_share(unreadable)}, {cells.name!r} is not a {kind} "
+            f"but {_examples(cells[unreadable])}; {advice or 'such cells count as empty'}",
+            blocks=bool(unreadable.sum() > max(1, 0 if advice else _MOST * filled)),
+        )
+    outside = (values < column.ends[0]) | (values > column.ends[1])
     if outside.sum() > _MANY * len(cells):
-        yield Finding(
-            f"in {_share(outside)}, {cells.name!r} lies outside its bounds "
-            f"{column.min:g} to {column.max:g}; such values are clamped"
+        low, high = (
+            f"{end:g}" if isinstance(end, float) else end for end in (column.min, column.max)
         )
+        yield Finding(
+            f"in {_share(outside)}, {cells.name!r} lies outside its bounds {low} to {high}; "
+            "such values are clamped"
+        )
+
+
+def _mark_advice(unreadable: pd.Series, decimal: str) -> str | None:
+    other = "," if decimal == "." else "."
+    if np.isfinite(encoding.numbers(unreadable, other)).sum() < min(2, len(unreadable)):
+        return None
+    advice = f'if "{other}" is the decimal mark, set decimal = "{other}"'
+    return f"{advice}; if it separates thousands, remove it"
+
+
+def _date_advice(cells: pd.Series, unreadable: Mask) -> str | None:
+    formats = parsing.date_formats(Counter(map(str, cells[_filled(cells)])))
+    able = [f for f in formats if np.isfinite(encoding.days(cells[unreadable], f)).any()]
+    return "set date_format = " + " or ".join(f'"{each}"' for each in able) if able else None
 
 
 def _filled(cells: pd.Series) -> Mask:

@@ -4,12 +4,21 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from itertools import islice
 
 from flower_raco.data.schema import Value
 
 MISSING = frozenset({"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"})
 _TRUTH = {"true": 1.0, "false": 0.0}
+
+ISO = "%Y-%m-%d"
+_DATE_FORMATS = (
+    *(ISO, "%Y/%m/%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y"),
+    *(f"%{a}{mark}%{b}{mark}%{year}" for a, b in ("dm", "md") for mark in "/.-" for year in "Yy"),
+)
 
 
 def folded(text: str) -> str:
@@ -31,6 +40,33 @@ def number(text: str, decimal: str) -> float:
         return float(unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         return _TRUTH.get(folded(text), math.nan)
+
+
+def day(text: str, date_format: str | None) -> float:
+    """The number of the cell's day, or NaN. ISO dates are never ambiguous, so they always count."""
+    for each in dict.fromkeys([date_format or ISO, ISO]):
+        if (found := _day_in(text, each)) is not None:
+            return found
+    return math.nan
+
+
+def date_formats(counts: Mapping[str, int]) -> list[str]:
+    """For a holder's eyes: the formats that read the most of these texts, if that is nearly all."""
+    sample = dict(islice(counts.items(), 0, None, len(counts) // 2000 + 1))
+    first = list(sample)[:10]
+    likely = [f for f in _DATE_FORMATS if any(_day_in(text, f) for text in first)]
+    read = {f: sum(n for text, n in sample.items() if _day_in(text, f)) for f in likely}
+    enough = max([0.95 * sum(sample.values()), *read.values()])
+    return [each for each, count in read.items() if count >= enough]
+
+
+def _day_in(text: str, date_format: str) -> int | None:
+    with suppress(ValueError):
+        dated = (
+            text.strip() if "%H" in date_format else re.sub(r"[T ]\d\d?:\d\d.*", "", text.strip())
+        )
+        return datetime.strptime(dated, date_format).toordinal()
+    return None
 
 
 def person(text: str, decimal: str) -> str | None:

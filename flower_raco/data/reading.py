@@ -7,6 +7,7 @@ import csv
 import gzip
 import warnings
 import zlib
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -17,6 +18,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 
 from flower_raco.data.datasets import Dataset, is_dataset
 from flower_raco.data.layout import Layout, Separator
@@ -33,13 +35,40 @@ takes each line on its own and skips the flawed ones. Its check reports what it 
 """
 
 HEADER_WITHIN = 50
-_CHUNK_ROWS = 50_000
+_CHUNK_CELLS = 500_000
 _PARQUET, _EXCEL, _NUMPY = (".parquet", ".pq"), (".xlsx", ".xlsm"), (".npz",)
 
 
 def read_table(source: Table, names: Sequence[str], encoding: str = "utf-8") -> pd.DataFrame:
     """The named columns of a data frame, or of a CSV, Parquet, Excel or NumPy file."""
     return read_laid_out(source, names, find_layout(source, names, encoding), "holder")
+
+
+def read_all(
+    source: str | PathLike[str], names: Sequence[str], encoding: str
+) -> tuple[pd.DataFrame, list[str], list[str]]:
+    """Every column that a job could name; these names as the file has them; and the others."""
+    path = Path(source)
+    with _naming(path, encoding):
+        if path.suffix.lower() in _PARQUET:
+            layout, header = Layout(), pyarrow.parquet.read_schema(path).names
+        else:
+            headers, wanted = list(_possible_headers(path, encoding)), set(map(folded, names))
+            if not headers:
+                raise UserError("the file is empty")
+            layout, header = max(
+                headers, key=lambda h: (_named(h[1], wanted), sum(map(bool, h[1])))
+            )
+        titles = [title for cell in header if (title := str(cell).strip())]
+        named = [titles[at] for at in _positions(titles, names)]
+    counts = Counter(map(folded, titles))
+    others = [title for title in titles if counts[folded(title)] > 1 or title.startswith("@")]
+    usable = [title for title in titles if title in named or title not in others]
+    return (
+        read_laid_out(path, usable, layout, "holder"),
+        named,
+        [t for t in others if t not in named],
+    )
 
 
 def find_layout(source: Table, names: Sequence[str], encoding: str) -> Layout:
@@ -55,7 +84,7 @@ def find_layout(source: Table, names: Sequence[str], encoding: str) -> Layout:
         if not candidates:
             raise UserError("the file is empty")
         wanted = set(map(folded, names))
-        found = [len(wanted & {folded(str(cell)) for cell in cells}) for _, cells in candidates]
+        found = [_named(cells, wanted) for _, cells in candidates]
         if max(found) == 0:
             raise UserError(
                 f"no header in the first {HEADER_WITHIN} rows names the job's columns "
@@ -103,9 +132,9 @@ def _naming(source: Table, encoding: str) -> Iterator[None]:
     except UnicodeError:
         raise UserError(
             f"{source} is not {encoding} text; save it as UTF-8, or set the `encoding` "
-            '("cp1252" and "utf-16" are common) under [data] or in the site file'
+            '("cp1252" and "utf-16" are common) under [data], in the site file, or for init'
         ) from None
-    except (OSError, EOFError, ValueError, KeyError, BadZipFile, zlib.error) as error:
+    except (OSError, EOFError, ValueError, LookupError, BadZipFile, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"cannot read {describe(source)}: {cause}") from None
 
@@ -120,6 +149,10 @@ def _possible_headers(path: Path, encoding: str) -> Iterator[tuple[Layout, Seque
         for row, line in enumerate(islice(file, HEADER_WITHIN), 1):
             for mark in get_args(Separator):
                 yield Layout(separator=mark, header_row=row, encoding=encoding), _header(line, mark)
+
+
+def _named(header: Sequence[object], wanted: set[str]) -> int:
+    return len(wanted & {folded(str(cell)) for cell in header})
 
 
 def _workbook(path: Path, sheet: str | int | None, rows: int | None = None) -> Any:
@@ -152,7 +185,7 @@ def _read_csv(path: Path, names: Sequence[str], layout: Layout, reader: Reader) 
         header = _header(next(islice(file, layout.header_row - 1, None), ""), layout.separator)
         positions = _positions(header, names)
         picked = ([cells[at] for at in positions] for cells in _rows(file, header, layout, reader))
-        chunks = iter(lambda: list(islice(picked, _CHUNK_ROWS)), [])
+        chunks = iter(lambda: list(islice(picked, max(_CHUNK_CELLS // len(names), 2_000))), [])
         frames = [pd.DataFrame(c, columns=list(names), dtype="str") for c in chain([[]], chunks)]
     return pd.concat(frames, ignore_index=True)
 
@@ -222,18 +255,20 @@ def _select(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
 
 def _positions(header: Sequence[object], names: Sequence[str]) -> list[int]:
     titles = [str(cell) for cell in header]
-    loose = [folded(title) for title in titles]
-    positions: list[int] = []
+    exact, loose = defaultdict(list), defaultdict(list)
+    for at, title in enumerate(titles):
+        exact[title].append(at)
+        loose[folded(title) if title else None].append(at)
+    positions: dict[int, str] = {}
     for name in names:
-        matches = [at for at, title in enumerate(titles) if title == name] or [
-            at for at, title in enumerate(loose) if title and title == folded(name)
-        ]
+        matches = exact[name] or loose[folded(name)]
         if not matches:
-            spare = [title for title in titles if title not in names] or titles
-            raise UserError(f"there is no column {name!r}; {suggestion(name, spare)}")
+            spare = set(titles) - set(names)
+            choices = [title for title in titles if title in spare] or titles
+            raise UserError(f"there is no column {name!r}; {suggestion(name, choices)}")
         if len(matches) > 1:
             raise UserError(f"{len(matches)} columns are named {name!r}; keep one")
         if matches[0] in positions:
-            raise UserError(f"the job names the column {titles[matches[0]]!r} twice")
-        positions += matches
-    return positions
+            raise UserError(f"the column {titles[matches[0]]!r} is named twice")
+        positions[matches[0]] = name
+    return list(positions)

@@ -1,7 +1,9 @@
 """The public description of a table. Encoding needs nothing else, so it learns nothing."""
 
 import math
+import re
 from collections import Counter
+from datetime import date, datetime
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -9,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from flower_raco.settings import Count, Number, Settings, optional
 
-MAX_FEATURES = 2_000
+MAX_FEATURES = 50_000
 MAX_CLASSES = 100
 MAX_INPUT = 2**22
 
@@ -43,19 +45,41 @@ def _text_encoding(name: str) -> str:
     return name
 
 
+def _number_or_date(value: Any) -> float | date:
+    if isinstance(value, str | date) and re.match(r"\d{4}-\d\d-\d\d", str(value)):
+        return date.fromisoformat(str(value)[:10])
+    if type(value) is not bool and isinstance(value, int | float) and abs(value) < 1e308:
+        return float(value)
+    raise ValueError("must be a finite number, or a date such as 2020-12-31")
+
+
+def _date_format(text: str) -> str:
+    day = date(2001, 2, 1)
+    try:
+        readable = datetime.strptime(day.strftime(text), text).year == day.year
+    except (ValueError, re.error):
+        readable = False
+    if not readable:
+        raise ValueError('must be a format such as "%d/%m/%Y"')
+    return text
+
+
 Values = Annotated[tuple[Value, ...], AfterValidator(_distinct)]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
 Bound = Annotated[Number, Field(ge=-1e9, le=1e9)]
+End = Annotated[float | date, BeforeValidator(_number_or_date)]
+DateFormat = Annotated[str, Field(max_length=50), AfterValidator(_date_format)]
 DecimalMark = Literal[".", ","]
 
 
 class Column(Settings):
-    """A number with public bounds, or one of some public categories."""
+    """A number or date with public bounds, or one of some public categories."""
 
-    min: Number | None = None
-    max: Number | None = None
+    min: End | None = None
+    max: End | None = None
     categories: Values = ()
     feature: bool = True
+    scale: Literal["linear", "log"] = optional("linear")
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
@@ -64,9 +88,25 @@ class Column(Settings):
                 raise ValueError("give either min and max, or categories, not both")
         elif self.min is None or self.max is None:
             raise ValueError("give both min and max, or a list of categories")
-        elif not 0 < self.max - self.min < math.inf:
+        elif type(self.min) is not type(self.max):
+            raise ValueError("min and max must both be numbers, or both dates")
+        elif not 0 < self.ends[1] - self.ends[0] < math.inf:
             raise ValueError("min must be below max")
+        if self.scale == "log" and not isinstance(self.min, float):
+            raise ValueError("only a number has a scale")
         return self
+
+    @property
+    def is_date(self) -> bool:
+        return isinstance(self.min, date)
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        """The bounds as numbers. A date is its day's number."""
+        low, high = (
+            e.toordinal() if isinstance(e, date) else e or 0.0 for e in (self.min, self.max)
+        )
+        return low, high
 
     @property
     def width(self) -> int:
@@ -109,6 +149,7 @@ class Schema(Settings):
     rows: Annotated[Count, Field(le=10**9)] | None = None
     decimal: DecimalMark = "."
     encoding: Encoding = "utf-8"
+    date_format: DateFormat | None = optional()
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -168,7 +209,7 @@ class Schema(Settings):
         """The length of an encoded row, whose last entry is a constant 1."""
         return sum(column.width for column in self.features.values()) + 1
 
-    @property
+    @cached_property
     def radius(self) -> float:
         """The largest norm of an encoded row."""
         return math.sqrt(len(self.features) + 1)

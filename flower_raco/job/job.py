@@ -50,7 +50,7 @@ _CONSTRAINTS: tuple[type[Constraint], ...] = (
 KINDS = {kind.model_fields["kind"].default: kind for kind in _CONSTRAINTS}
 
 
-def _constraint(given: Any) -> Any:
+def as_constraint(given: Any) -> Any:
     return pick(given, "kind", KINDS).model_validate(given) if isinstance(given, Mapping) else given
 
 
@@ -109,7 +109,7 @@ class Job(Settings):
     data: Schema
     privacy: Privacy
     constraints: Annotated[
-        tuple[Annotated[SerializeAsAny[Constraint], BeforeValidator(_constraint)], ...],
+        tuple[Annotated[SerializeAsAny[Constraint], BeforeValidator(as_constraint)], ...],
         Field(max_length=MAX_CONSTRAINTS),
     ] = ()
     federation: Federation = Federation()
@@ -195,15 +195,19 @@ def as_job(source: JobSource, model: MakeModel | None = None) -> Job:
     return job.replace(model={**kept, "module": model})
 
 
+def value_of(text: str) -> Any:
+    """A TOML value from the command line, where a bare word is text."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text.strip()
+
+
 def _apply(change: str, table: dict[str, Any]) -> None:
-    """Set a dotted key. A number picks from a list, counting from 1; a bare word is text."""
+    """Set a dotted key. A number picks from a list, counting from 1."""
     key, equals, text = change.partition("=")
     if not equals:
         raise UserError(f"--set {change}: write KEY=VALUE, as in privacy.epsilon=3")
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        value = text.strip()
     *steps, last = key.strip().replace("[", ".").replace("]", "").split(".")
     place: Any = table
     try:
@@ -212,7 +216,7 @@ def _apply(change: str, table: dict[str, Any]) -> None:
                 place = dict(enumerate(place, 1))[int(step)]
             else:
                 place = place.setdefault(step, {})
-        place[last] = value
+        place[last] = value_of(text)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise UserError(
             f"--set {change}: the job has no table {'.'.join(steps)!r}; lists count from 1, "

@@ -15,10 +15,15 @@ from flower_raco.privacy.plan import MAX_SITES, Plan, Release, Stage, Statistic
 _HELD_OUT_SHARES: dict[Statistic, float] = {"sizes": 0.03, "histogram": 0.07}
 
 
-def make_plan(job: Job, sites: int | tuple[str, ...], model: Model | None = None) -> Plan:
+def make_plan(
+    job: Job,
+    sites: int | tuple[str, ...],
+    model: Model | None = None,
+    stages_with: accounting.Stages | None = None,
+) -> Plan:
     """The plan for these sites, or for so many: the job's own, if it names that number.
 
-    `model` saves building the job's model again.
+    `model` saves building the job's model again. `stages_with` stands in for its strategy's.
     """
     if isinstance(sites, int):
         count, invited = sites, job.federation.names if job.federation.count == sites else ()
@@ -27,10 +32,15 @@ def make_plan(job: Job, sites: int | tuple[str, ...], model: Model | None = None
     if count > MAX_SITES:
         raise UserError(f"the run has {count:,} sites and the limit is {MAX_SITES:,}")
     privacy = job.privacy
+    stages = (
+        accounting.calibrate(stages_with, privacy.epsilon, privacy.delta)
+        if stages_with
+        else _stages(job)
+    )
     plan = {
         "data": job.data,
         "crossings": job.crossings,
-        "stages": _stages(job),
+        "stages": stages,
         "epsilon": None if math.isinf(privacy.epsilon) else privacy.epsilon,
         "delta": privacy.delta,
         "trust": privacy.trust,

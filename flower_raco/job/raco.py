@@ -50,6 +50,16 @@ class ForNetworks(FewRounds):
     moments_share: ClassVar[float] = 0.0
 
 
+class ForWideTables(FewRounds):
+    """The default where the moments would be too many to send, and mostly noise."""
+
+    steps: Steps = 112
+    optimizer: Optimizer = "adam"
+    learning_rate: Setting = 0.2
+    momentum: Fraction = 0.8
+    moments_share: ClassVar[float] = 0.0
+
+
 class Published(Descent):
     """The paper's algorithm, with a sample of its own for the histogram, and then a check."""
 

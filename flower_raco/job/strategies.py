@@ -6,9 +6,10 @@ from typing import Any
 from flower_raco.data.schema import Schema
 from flower_raco.job.descent import Adaptive, Descent, in_steps
 from flower_raco.job.qop import Conditional, Lifted
-from flower_raco.job.raco import FewRounds, ForNetworks, Published
+from flower_raco.job.raco import FewRounds, ForNetworks, ForWideTables, Published
 from flower_raco.job.strategy import StrategySettings
 from flower_raco.models.choice import ModelChoice
+from flower_raco.privacy.plan import MAX_MOMENTS_WIDTH
 from flower_raco.settings import pick
 
 STRATEGIES: dict[str, dict[str, type[StrategySettings]]] = {
@@ -21,13 +22,15 @@ STRATEGIES: dict[str, dict[str, type[StrategySettings]]] = {
 def settings_for(given: Any, schema: Schema, model: ModelChoice) -> StrategySettings:
     """Defaults depend on the model, so settings that were made for another are made anew."""
     if isinstance(given, StrategySettings):
-        given = given.model_dump(include={"name", "variant", *given.model_fields_set})
+        given = given.given
     if not isinstance(given, Mapping):
         raise ValueError("must be a table")
     usual = "qop" if schema.range else "raco"
     kind = pick(given, "variant", pick(given, "name", STRATEGIES, usual), "default")
     if kind is FewRounds and not model.is_linear:
         kind = ForNetworks
+    elif kind is FewRounds and schema.width > MAX_MOMENTS_WIDTH:
+        kind = ForWideTables
     if issubclass(kind, Descent):
         given = in_steps(dict(given), schema.rows, kind.model_fields["sample_rate"].default)
     elif not model.is_linear:

@@ -11,6 +11,11 @@ from flower_raco.settings import Settings
 class StrategySettings(Settings):
     name: str
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """The table without its defaults, which depend on the model and on one another."""
+        return self.model_dump(include={"name", "variant", *self.model_fields_set})
+
     def require_fit(self, schema: Schema) -> None:
         """Raise a ValueError for data that this strategy cannot train on."""
 

@@ -1,7 +1,7 @@
 """`fit`: the strategy and the ClientApp of any other run, joined in one process."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from os import PathLike
 from pathlib import Path
@@ -13,7 +13,7 @@ from flower_raco.client.simulated import Simulator
 from flower_raco.client.site import Site
 from flower_raco.data.reading import Source, sources_in
 from flower_raco.errors import UserError
-from flower_raco.job.job import JobSource, as_job
+from flower_raco.job.job import Job, JobSource, as_job
 from flower_raco.job.qop import Conditional
 from flower_raco.local.conditional import fit_conditional
 from flower_raco.local.grid import InProcessGrid
@@ -24,7 +24,7 @@ from flower_raco.report.folder import RunFolder
 from flower_raco.report.run import Run
 from flower_raco.server.sites import SiteError
 from flower_raco.server.strategies import strategy_for
-from flower_raco.server.strategy import Progress
+from flower_raco.server.strategy import PrivateStrategy, Progress
 
 
 def fit(
@@ -56,8 +56,40 @@ def fit(
         device: Where the sites compute: "auto", "cpu", "cuda" or "cuda:N".
         progress: Called with the number of finished rounds and of all rounds.
     """
+    return in_process(
+        strategy_for,
+        job,
+        data,
+        model=model,
+        out=out,
+        split=split,
+        held_out=held_out,
+        ledger=ledger,
+        resume=resume,
+        seed=seed,
+        device=device,
+        progress=progress,
+    )
+
+
+def in_process(
+    strategy_of: Callable[[Job], PrivateStrategy],
+    job: JobSource,
+    data: Source | Sequence[Source],
+    *,
+    model: MakeModel | None = None,
+    out: str | PathLike[str] | None = None,
+    split: int | None = None,
+    held_out: Source | Sequence[Source] = (),
+    ledger: str | PathLike[str] | None = None,
+    resume: bool = False,
+    seed: int | None = None,
+    device: str = "auto",
+    progress: Progress | None = None,
+) -> Run:
     holdings = Holdings(as_job(job, model), sources_in(data), sources_in(held_out), split)
     job = holdings.complete_job
+    strategy = strategy_of(job)
     if ledger and (seed is not None or math.isinf(job.privacy.epsilon)):
         raise UserError("a run with a seed or without noise is not private, so no ledger takes it")
 
@@ -70,7 +102,7 @@ def fit(
                 job, holdings.stores(simulator)[0].training, holdings.names[0], seed
             )
             if folder:
-                folder.finish(run.files())
+                run.save(folder)
             return run
         account = Ledger(Path(ledger)) if ledger else simulator.ledger()
         stack.enter_context(closing(account))
@@ -85,7 +117,7 @@ def fit(
 
         grid = InProcessGrid(site_app(open_site, lambda _, e: faults.append(e)), len(sites))
         try:
-            return strategy_for(job).start(
+            return strategy.start(
                 grid, out=folder, resume=resume, sites=holdings.names, seed=seed, progress=progress
             )
         except SiteError:

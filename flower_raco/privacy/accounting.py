@@ -4,6 +4,7 @@ Importing that takes seconds, so each function does it when called: a training r
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
@@ -13,6 +14,7 @@ from flower_raco.privacy.plan import Release, Stage
 Counted = tuple[tuple[Release, int], ...]
 Multiplier = Callable[[float, int, float], float]
 """The noise multiplier for a share of the budget, spent over a count of samples at a rate."""
+Stages = Callable[[Multiplier], Sequence[Stage]]
 
 _GRID_POINTS = 100_000
 
@@ -55,20 +57,17 @@ def epsilon_of(releases: Counted, delta: float) -> float:
     if plain := mu_squared(tuple(pair for pair in releases if _is_plain(pair[0]))):
         total = pld.from_gaussian_mechanism(plain**-0.5, value_discretization_interval=step)
     make = {"gaussian": pld.from_gaussian_mechanism, "laplace": pld.from_laplace_mechanism}
+    alike: Counter[tuple[str, float, float]] = Counter()
     for release, count in releases:
         if not _is_plain(release):
-            once = make[release.mechanism](
-                release.noise_multiplier,
-                sampling_prob=release.sample_rate,
-                value_discretization_interval=step,
-            )
-            total = total.compose(once.self_compose(count))
+            alike[release.mechanism, release.noise_multiplier, release.sample_rate] += count
+    for (mechanism, multiplier, rate), count in alike.items():
+        once = make[mechanism](multiplier, sampling_prob=rate, value_discretization_interval=step)
+        total = total.compose(once.self_compose(count))
     return float(total.get_epsilon_for_delta(delta))
 
 
-def calibrate(
-    stages_with: Callable[[Multiplier], Sequence[Stage]], epsilon: float, delta: float
-) -> tuple[Stage, ...]:
+def calibrate(stages_with: Stages, epsilon: float, delta: float) -> tuple[Stage, ...]:
     """The stages with the least noise that costs at most epsilon, by `epsilon_of` itself."""
     if math.isinf(epsilon):
         return tuple(stages_with(lambda share, count, rate: 0.0))

@@ -44,7 +44,7 @@ class Part(Settings):
 class Release(Settings):
     """One Poisson sample and the sums over it, which together are one mechanism."""
 
-    name: Annotated[str, Field(pattern=r"^[a-z_]{1,30}$")]
+    name: Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,29}$")]
     parts: Annotated[tuple[Part, ...], Field(min_length=1)]
     noise_multiplier: Annotated[Number, Field(ge=0, le=1e9)]
     mechanism: Literal["gaussian", "laplace", "wishart"] = "gaussian"

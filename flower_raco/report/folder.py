@@ -14,7 +14,7 @@ from flower_raco.files import write_atomically
 
 REPORT = "report.json"
 FILES = ("model.safetensors", "job.toml", "history.csv", "report.html", REPORT)
-"""In the order of writing: a folder that has the last is finished."""
+"""The report is written last, so a folder that has it is finished."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class RunFolder:
                     folder.path.rmdir()
 
     def finish(self, files: Mapping[str, bytes | str]) -> None:
-        for name in FILES:
+        self.path.mkdir(parents=True, exist_ok=True)
+        for name in sorted(files, key=lambda name: name == REPORT):
             write_atomically(self.path / name, files[name])
         self.checkpoint.unlink(missing_ok=True)
 
@@ -73,7 +74,7 @@ class RunFolder:
                 f"{self.path} holds a stopped run; resume it at no new cost, "
                 "or choose another folder"
             )
-        for name in () if resume else FILES:
+        for name in () if resume else (*FILES, "frontier.csv", "frontier.png", "points"):
             if (self.path / name).exists():
                 raise UserError(f"the run would replace {self.path / name}; choose another folder")
 

@@ -55,6 +55,29 @@ def draw_curves(figure: "Figure", history: pd.DataFrame, report: Json) -> "Figur
     return figure
 
 
+def draw_frontier(figure: "Figure", report: Json) -> "Figure":
+    """Each bound's accuracy against the figure that it reached, with both intervals."""
+    figure.set_size_inches(8, 4.5)
+    figure.set_layout_engine("constrained")
+    axes, at = figure.add_subplot(), report["frontier"]["constraint"] - 1
+    line = []
+    for point in report["frontier"]["points"]:
+        entry, accuracy = point["constraints"][at], point["accuracy"]
+        if None not in (place := (entry["estimate"], accuracy["estimate"])):
+            line.append(place)
+            axes.plot(entry["interval"], [place[1]] * 2, color=_INK, lw=1, alpha=0.5)
+            axes.plot([place[0]] * 2, accuracy["interval"], color=_INK, lw=1, alpha=0.5)
+            label = "no bound" if point["label"] == "none" else f"bound {point['label']}"
+            axes.annotate(label, place, (5, -12), textcoords="offset points", size=9)
+    axes.plot([x for x, _ in line], [y for _, y in line], "o-", color=_INK)
+    axes.set_xlabel(_printable(report["constraints"][at]["name"])[:80], parse_math=False)
+    axes.set_ylabel("accuracy")
+    axes.set_title("What each bound costs, with 95% intervals", loc="left", size=11)
+    axes.margins(0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
 def _draw_classes(axes: "Axes", rounds: pd.Series, curves: pd.DataFrame, report: Json) -> None:
     """The classes that end worst are named, and any others are grey."""
     worst = sorted(curves.iloc[-1].reset_index(drop=True).sort_values().index[:_NAMED_CLASSES])

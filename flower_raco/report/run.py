@@ -28,7 +28,7 @@ from flower_raco.models.model import Model
 from flower_raco.report import html, text
 from flower_raco.report.assessment import Json, assess_rows
 from flower_raco.report.folder import REPORT, RunFolder
-from flower_raco.report.plots import draw_curves
+from flower_raco.report.plots import draw_curves, draw_frontier
 from flower_raco.report.regression import from_predictions
 from flower_raco.settings import FORMAT_VERSION, require_format
 
@@ -46,6 +46,8 @@ class Run:
         self, job: Job, parameters: Floats | Arrays, report: Json, history: pd.DataFrame
     ) -> None:
         self.job, self.report, self.history = job, report, history
+        self.points: dict[str, Run] = {}
+        """A frontier's runs, by their bound."""
         self.state = (
             parameters if isinstance(parameters, dict) else Linear(job.data).state(parameters)
         )
@@ -104,12 +106,15 @@ class Run:
         return measure(self, [labelled(source, self.job) for source in sources_in(data)])
 
     def plot(self) -> "Figure":
-        """Draw accuracy, and each constraint's figure and multiplier, by round."""
+        """Draw accuracy, and each constraint's figure and multiplier, by round; or a frontier."""
         from matplotlib import pyplot
 
         if "accuracy" not in self.history:
             raise UserError("qop trains in one release, so it has no curves to draw")
-        figure = draw_curves(pyplot.figure(), self.history, self.report)
+        if self.points:
+            figure = draw_frontier(pyplot.figure(), self.report)
+        else:
+            figure = draw_curves(pyplot.figure(), self.history, self.report)
         if "inline" in pyplot.get_backend():
             pyplot.close(figure)  # A notebook would show it twice: once drawn and once returned.
         return figure
@@ -124,10 +129,12 @@ class Run:
             REPORT: json.dumps(self.report, indent=2, allow_nan=False) + "\n",
         }
 
-    def save(self, out: str | PathLike[str]) -> None:
+    def save(self, out: str | PathLike[str] | RunFolder) -> None:
         """Write the run's folder. One that holds a run already is refused."""
         with RunFolder.claimed(out) as folder:
-            folder.finish(self.files())
+            for label, point in self.points.items():
+                RunFolder(folder.path / "points" / label).finish(point.files())
+            folder.finish(self.files() | (html.frontier_files(self.report) if self.points else {}))
 
     @staticmethod
     def load(path: str | PathLike[str], model: MakeModel | None = None) -> "Run":
@@ -151,7 +158,11 @@ class Run:
             raise UserError(f"cannot read {file}: {error!r}") from None
         if job.model.is_linear:
             Linear(job.data).adopt(state, file)
-        return Run(job, state, report, history)
+        run = Run(job, state, report, history)
+        if "frontier" in report:
+            points = (file.parent for file in sorted(folder.glob(f"points/*/{REPORT}")))
+            run.points = {point.name: Run.load(point, model) for point in points}
+        return run
 
     def __repr__(self) -> str:
         return text.as_string(text.summary(self.report))

@@ -69,8 +69,38 @@ def assessment(heading: str, found: Json) -> Group:
     return Group(plain(heading, "bold"), *([table(titles, rows)] if rows else []), *notes)
 
 
+def trials(report: Json) -> tuple[str, list[str], list[list[str]]] | None:
+    """A frontier or a search, as a heading, titles and rows."""
+
+    def told(entry: Json) -> str:
+        return f"{figure(entry['estimate'])} ({interval(entry['interval'])})"
+
+    if frontier := report.get("frontier"):
+        at = frontier["constraint"] - 1
+        rows = [
+            [p["label"], told(entry := p["constraints"][at]), entry["verdict"], told(p["accuracy"])]
+            for p in frontier["points"]
+        ]
+        heading = f"The frontier of {report['constraints'][at]['name']}"
+        return heading, ["Bound", "Reached", "Verdict", "Accuracy"], rows
+    if search := report.get("search"):
+        rows = [
+            [
+                t["label"],
+                figure(t["score"]),
+                ", ".join(c["verdict"] for c in t["constraints"]),
+                "chosen" * t["chosen"],
+            ]
+            for t in search["trials"]
+        ]
+        return "The settings tried", ["Settings", f"Score: {search['score']}", "Verdicts", ""], rows
+    return None
+
+
 def summary(report: Json) -> Group:
     def parts() -> Iterator[RenderableType]:
+        if tried := trials(report):
+            yield from (plain(tried[0], "bold"), table(*tried[1:]), "")
         yield assessment(
             "Private check on the training records" if report["classes"] else UNCHECKED, report
         )

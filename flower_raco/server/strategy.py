@@ -22,7 +22,7 @@ from flower_raco.job.job import Job, JobSource, Privacy, as_job
 from flower_raco.job.planning import make_plan
 from flower_raco.models.choice import MakeModel
 from flower_raco.models.model import Model
-from flower_raco.privacy import masks, noise
+from flower_raco.privacy import noise
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.privacy.refusal import Refusal
@@ -31,7 +31,8 @@ from flower_raco.report.build import build_run
 from flower_raco.report.folder import RunFolder
 from flower_raco.report.run import Run
 from flower_raco.server.algorithm import Algorithm
-from flower_raco.server.sites import SiteError, Sites, count_nodes, message_to
+from flower_raco.server.sites import Sites, count_nodes, message_to
+from flower_raco.server.summing import total_of
 from flower_raco.server.training import Charter, Training, read_checkpoint
 
 log = logging.getLogger("flower_raco")
@@ -46,6 +47,7 @@ class RunResult(Run, Result):
 
     def __init__(self, run: Run, evaluations: dict[int, MetricRecord]) -> None:
         Run.__init__(self, run.job, run.state, run.report, run.history)
+        self.points = run.points
         Result.__init__(self, _record(run.state), evaluate_metrics_serverapp=evaluations)
 
 
@@ -57,6 +59,8 @@ class PrivateStrategy(Strategy):
     """
 
     name: ClassVar[str]
+    trials: tuple[str, ...] = ()
+    """The labels of a frontier's or a search's trials."""
     _model: Model
     _training: Training
     _sites: Sites
@@ -98,6 +102,9 @@ class PrivateStrategy(Strategy):
 
     @abstractmethod
     def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm: ...
+
+    def plan_for(self, sites: int | tuple[str, ...]) -> Plan:
+        return make_plan(self.job, sites, self._model)
 
     def default_start(self) -> Floats:
         """The parameters that training starts from, without `initial_arrays`."""
@@ -154,9 +161,9 @@ class PrivateStrategy(Strategy):
                     self.aggregate_train(done + 1, self._sites.collect(messages))[0]
                     or self._arrays()
                 )
-            run = self._finished()
+            run = self.finished()
             if folder:
-                folder.finish(run.files())
+                run.save(folder)
         return RunResult(run, evaluations)
 
     def configure_train(
@@ -172,17 +179,10 @@ class PrivateStrategy(Strategy):
         """Add up the sites' replies, in the roster's order, and take the algorithm's step."""
         training = self._training
         plan, release = training.charter.plan, training.release
-        pairs = zip(training.charter.sites, replies, strict=True)
-        vectors = [_vector(site, reply, plan, noise.length(plan, release)) for site, reply in pairs]
-        total = np.sum(vectors, axis=0)
-        if plan.is_masked:
-            total = masks.from_fixed_point(total, plan, release)
-        if not masks.is_plausible(total, plan, release):
-            raise SiteError(
-                f"the replies in round {server_round} do not add up to a possible total"
-            )
-        randomness = Randomness.for_use(self._seed, "server", server_round)
-        total = noise.add_noise(total, plan, release, plan.server_share, randomness)
+        bodies = dict(zip(training.charter.sites, map(_body, replies), strict=True))
+        total = total_of(
+            bodies, plan, release, Randomness.for_use(self._seed, "server", server_round)
+        )
         training.advance(noise.split(total, plan, release))
         return self._arrays(), None
 
@@ -215,11 +215,13 @@ class PrivateStrategy(Strategy):
     def _begin(
         self, grid: Grid, timeout: float, initial: Floats, sites: tuple[str, ...]
     ) -> Training:
-        awaited = sites or self.job.federation.count or count_nodes(grid, timeout)
-        plan = make_plan(self.job, awaited, self._model)
+        plan = self.plan_for(sites or self.job.federation.count or count_nodes(grid, timeout))
         training = secrets.token_hex(16)
         self._sites = Sites(grid, Invitation(training=training, plan=plan), timeout)
-        charter = Charter(training=training, job=self.job, plan=plan, roster=self._sites.enrol())
+        roster = self._sites.enrol()
+        charter = Charter(
+            training=training, job=self.job, plan=plan, roster=roster, trials=self.trials
+        )
         algorithm = self.algorithm(plan, self.job.rows(charter.sites), initial)
         seeded = any(entry.seeded for entry in charter.roster)
         return Training(charter, algorithm, exchanges=1, seeded=seeded)
@@ -228,10 +230,8 @@ class PrivateStrategy(Strategy):
         self, grid: Grid, timeout: float, initial: Floats, sites: tuple[str, ...], folder: RunFolder
     ) -> Training:
         charter, saved = read_checkpoint(folder.checkpoint)
-        if (charter.job.to_toml(), charter.plan.network) != (
-            self.job.to_toml(),
-            self._model.blueprint,
-        ):
+        began = charter.job.to_toml(), charter.plan.network, charter.trials
+        if began != (self.job.to_toml(), self._model.blueprint, self.trials):
             raise UserError(f"the training in {folder.path} began with another job; use that")
         if sites and set(sites) != set(charter.sites):
             raise UserError(f"the training in {folder.path} has the sites {listing(charter.sites)}")
@@ -245,7 +245,7 @@ class PrivateStrategy(Strategy):
             training.exchanges += 1
         return training
 
-    def _finished(self) -> Run:
+    def finished(self) -> Run:
         training = self._training
         charter, algorithm = training.charter, training.algorithm
         return build_run(
@@ -256,9 +256,7 @@ class PrivateStrategy(Strategy):
             history=dict(zip(algorithm.columns, algorithm.history.T, strict=True)),
             checks=training.checks(),
             findings=algorithm.findings,
-            training=charter.training,
-            exchanges=training.exchanges,
-            seeded=training.seeded,
+            **training.record,
         )
 
 
@@ -266,11 +264,8 @@ def _record(state: Arrays) -> ArrayRecord:
     return ArrayRecord({name: Array(array) for name, array in state.items()})
 
 
-def _vector(site: str, reply: Message, plan: Plan, length: int) -> Floats:
+def _body(reply: Message) -> bytes:
     try:
-        body = Envelope.from_content(reply.content).body
+        return Envelope.from_content(reply.content).body
     except Refusal:
-        body = b""
-    if len(body) != 8 * length:
-        raise SiteError(f"site {site!r} sent a reply that does not fit the plan")
-    return np.frombuffer(body, "<u8" if plan.is_masked else "<f8")
+        return b""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
@@ -31,6 +32,7 @@ class Charter(Settings):
     job: Job
     plan: Plan
     roster: tuple[Enrolment, ...]
+    trials: tuple[str, ...] = ()
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -51,6 +53,15 @@ class Training:
     @property
     def release(self) -> Release:
         return self.charter.plan.release_in(self.finished_rounds + 1)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What a report says of how the training went."""
+        return {
+            "training": self.charter.training,
+            "exchanges": self.exchanges,
+            "seeded": self.seeded,
+        }
 
     @property
     def request(self) -> Envelope:

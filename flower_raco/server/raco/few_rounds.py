@@ -20,7 +20,7 @@ from flower_raco.server.descent import UNCLIPPED, ClippedDescent
 from flower_raco.server.raco.dual import Dual
 from flower_raco.server.raco.lagrangian import by_constraint
 from flower_raco.server.raco.response import Response
-from flower_raco.server.raco.survey import Geometry, Whitening
+from flower_raco.server.raco.survey import Geometry, Whitening, Wide
 
 CLIP = 0.8
 """The default clipping norm, as a share of a typical whitened row's norm."""
@@ -34,7 +34,9 @@ class FewRoundRaCO(ClippedDescent):
     ) -> None:
         super().__init__(plan, constraints, parameters, settings)
         self.settings = settings
-        self.geometry = Geometry() if plan.network else Whitening(plan.data.width)
+        self.geometry = Geometry() if plan.network else Wide(plan.data.radius)
+        if settings.moments_share:
+            self.geometry = Whitening(plan.data.width)
         self.dual = Dual(plan, constraints)
         self.pooled = np.zeros(plan.layout.shape)
         """The histograms since the last dual step."""
@@ -74,8 +76,8 @@ class FewRoundRaCO(ClippedDescent):
         self.clipper = Clipper(self.settings, clip * UNCLIPPED if is_off else clip)
 
     def _ascend(self, histogram: Floats) -> None:
-        """A network answers prices more slowly, so several of its steps share one dual step."""
-        stride = max(self.settings.steps // _USUAL.steps, 1) if self.plan.network else 1
+        """Without whitening, prices take longer to tell, so several steps share a dual step."""
+        stride = 1 if self.settings.moments_share else max(self.settings.steps // _USUAL.steps, 1)
         self.pooled = self.pooled + histogram
         step, within = divmod(self.optimizer.steps, stride)
         if within == 0:
@@ -84,7 +86,7 @@ class FewRoundRaCO(ClippedDescent):
 
     def _response(self) -> Response:
         settings, dual, rate = self.settings, self.dual, self.optimizer.rate
-        if self.plan.network or settings.optimizer != "sgd":
+        if not settings.moments_share or settings.optimizer != "sgd":
             pace = _USUAL.learning_rate * rate / settings.learning_rate / (1 - _USUAL.momentum)
         else:
             pace = rate / (1 - settings.momentum)

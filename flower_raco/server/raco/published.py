@@ -52,6 +52,8 @@ class PublishedRaCO(ClippedDescent):
         )
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
+        if release.name == "survey":  # Only in a series, for the other trials and the checks.
+            return
         if release.name == "histogram":
             self._ascend(sums["soft_histogram"], self.plan.sigma(release, "soft_histogram"))
             return
@@ -63,7 +65,7 @@ class PublishedRaCO(ClippedDescent):
         self.clipper.adapt(sums, batch_size)
 
     def _ascend(self, histogram: Floats, sigma: float) -> None:
-        step = len(self.history) + 1
+        step = self.optimizer.steps + 1
         size = histogram[self.plan.layout.partitions[0].span].sum()
         self.batch_size += float(size - self.batch_size) / step
         self.smoothed += (histogram - self.smoothed) * max(1 / step, SMOOTHING)

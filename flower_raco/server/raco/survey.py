@@ -9,6 +9,7 @@ from flower_raco.server.algorithm import Stateful
 
 _LEAST_FLOOR = 1e-3
 _USUAL_SPREAD = 2.0
+_FEW_COLUMNS = 15
 
 
 class Geometry(Stateful):
@@ -25,6 +26,17 @@ class Geometry(Stateful):
     def spread(self, parameters: Floats) -> float:
         """The standard deviation, over records, of the gap between two classes' logits."""
         return _USUAL_SPREAD
+
+
+class Wide(Geometry):
+    """The features' own space. Steps shrink with the number of columns, which all move a logit."""
+
+    def __init__(self, radius: float) -> None:
+        self.row_norm = radius / 2
+        self._pace = math.pow(min(_FEW_COLUMNS / radius**2, 1), 0.75)
+
+    def folded_back(self, direction: Floats) -> Floats:
+        return self._pace * direction
 
 
 class Whitening(Geometry):

@@ -1,0 +1,173 @@
+"""A lower bound on a job's epsilon, from the measured shift and noise of each of its releases.
+
+Whole trainings are too slow to tell apart by counting. So each part's shift is measured with paired
+noise, its variance over all coordinates and many rounds, and the sample rate by counting. These
+give a Gaussian (or Laplace, or Wishart) trade-off estimate: it takes the noise to have that shape.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from flower_raco.arrays import Floats
+from flower_raco.audit import bounds
+from flower_raco.audit.canary import canaries, only_the_last, worst_query
+from flower_raco.audit.observer import Observer
+from flower_raco.errors import UserError
+from flower_raco.job.job import Job
+from flower_raco.job.planning import make_plan
+from flower_raco.privacy import accounting, noise, wishart
+from flower_raco.privacy.plan import MAX_EPSILON, Release
+
+CONFIDENCE = 0.999
+ROUNDS = 2_000
+"""For the noise of each release, unless it is long or the sites are many."""
+_MOST_NUMBERS, _MOST_REPLIES, _LEAST_ROUNDS = 2e7, 12_000, 12
+_CROWD, _CROWD_ROUNDS, _CROWD_NUMBERS = 2_000, 25, 2e9
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class Measured:
+    planned: Release
+    count: int
+    multiplier: float
+    sample_rate: float
+    columns: int = 0
+    """Of Wishart noise."""
+
+
+@dataclass(frozen=True)
+class Audit:
+    claimed_epsilon: float
+    audited_epsilon: float
+    runs: int
+    releases: list[Measured]
+
+    @property
+    def is_exceeded(self) -> bool:
+        return self.audited_epsilon > self.claimed_epsilon
+
+
+def audit(
+    job: Job,
+    sites: int,
+    device: str = "auto",
+    rounds: int = ROUNDS,
+    progress: Callable[[int, int], None] = lambda *_: None,
+) -> Audit:
+    model = job.model.build(job.data, device)
+    plan = make_plan(job, sites, model)
+    if plan.epsilon is None:
+        raise UserError("the job's noise is off, so it claims nothing that an audit could check")
+    observer = Observer(plan, model, worst_query(model))
+    # Each part has two bounds on its variance, and each release one on its rate.
+    risk = (1 - CONFIDENCE) / sum(2 * len(release.parts) + 1 for release, _ in plan.releases)
+    measured = []
+    for done, (release, count) in enumerate(plan.releases):
+        progress(done, len(plan.releases))
+        measured.append(_Probe(observer, release, rounds, risk).measured(count))
+    progress(len(measured), len(measured))
+    return Audit(
+        plan.epsilon, min(_epsilon(measured, plan.delta), MAX_EPSILON), observer.runs, measured
+    )
+
+
+def _epsilon(measured: list[Measured], delta: float) -> float:
+    if shape := (first := measured[0]).planned.wishart:
+        if first.multiplier < 1e-3 or first.columns < shape[0] + 2:
+            return math.inf
+        return wishart.epsilon_of(first.multiplier**-2, first.columns - shape[0] + 1, delta)
+    releases = [
+        (
+            m.planned.model_copy(
+                update={"noise_multiplier": m.multiplier, "sample_rate": m.sample_rate}
+            ),
+            m.count,
+        )
+        for m in measured
+        if math.isfinite(m.multiplier) and m.sample_rate
+    ]
+    return accounting.epsilon_of(tuple(releases), delta) if releases else 0.0
+
+
+class _Probe:
+    """The measurements of one release."""
+
+    def __init__(self, observer: Observer, release: Release, rounds: int, risk: float) -> None:
+        self._observer, self._plan, self._release, self._risk = (
+            observer,
+            observer.plan,
+            release,
+            risk,
+        )
+        self._length = noise.length(self._plan, release)
+        draws = math.prod(release.wishart) / 20 if release.wishart else self._length
+        most = min(rounds, _MOST_NUMBERS / draws, _MOST_REPLIES / self._plan.sites)
+        self._rounds = max(int(most), _LEAST_ROUNDS)
+
+    def measured(self, count: int) -> Measured:
+        (shift,) = self._shifts(self._release.model_copy(update={"sample_rate": 1.0}), 1, 1)
+        empty = canaries(self._plan.data, 1).nobody()
+        views = self._observer.views(self._release, empty, self._rounds, seed=None)
+        seen, known = map(np.stack, zip(*views, strict=True))
+        if self._release.wishart:
+            return self._wishart(shift, seen, known)
+        parts = self._release.parts
+        ratios = [
+            self._ratio(*(self._part(each, at) for each in (shift[None], seen, known)))
+            for at in range(len(parts))
+        ]
+        ratio = math.hypot(*ratios)
+        return Measured(self._release, count, 1 / ratio if ratio else math.inf, self._rate(shift))
+
+    def _shifts(self, release: Release, people: int, rounds: int) -> list[Floats]:
+        """What so many more people change, where both sides draw the same samples and noise."""
+        more = canaries(self._plan.data, people + 1)
+        sides = (
+            self._observer.views(release, r, rounds, seed=0) for r in (more, only_the_last(more))
+        )
+        return [one.seen - other.seen for one, other in zip(*sides, strict=True)]
+
+    def _part(self, vectors: Floats, at: int) -> Floats:
+        statistic = self._release.parts[at].statistic
+        return np.stack([noise.split(v, self._plan, self._release)[statistic] for v in vectors])
+
+    def _ratio(self, shift: Floats, seen: Floats, known: Floats) -> float:
+        """The shift over the noise's scale, in the norm that the mechanism uses."""
+        laplace = self._release.mechanism == "laplace"
+        shift = np.where(np.abs(shift[0]) > _ROUNDING * np.abs(shift).max(), np.abs(shift[0]), 0)
+        pooled = bounds.most_variance(*bounds.unexplained(seen, known), self._risk, laplace)
+        # One coordinate may have less noise than the rest, or none.
+        squares = len(seen) * seen.var(axis=0)
+        each = bounds.most_variance(squares, len(seen) - 1, self._risk / shift.size, laplace)
+        scales = np.sqrt(np.maximum(np.minimum(each, pooled), 1e-30) / (2 if laplace else 1))
+        return float(np.linalg.norm((shift / scales).ravel(), 1 if laplace else 2))
+
+    def _rate(self, shift: Floats) -> float:
+        """A crowd of like people shifts the sums once for each who is sampled."""
+        if not shift.any():
+            return 0.0
+        people = int(np.clip(_CROWD_NUMBERS / _CROWD_ROUNDS / self._length, 20, _CROWD))
+        rounds = _CROWD_ROUNDS if self._release.sample_rate < 1 else 1
+        shifts = self._shifts(self._release, people, rounds)
+        taken = sum(min(max(round(float(each @ shift / (shift @ shift))), 0), people) for each in shifts)
+        if self._release.sample_rate == 1 and taken == people:
+            return 1.0
+        return bounds.least_rate(taken, people * rounds, self._risk)
+
+    def _wishart(self, shift: Floats, seen: Floats, known: Floats) -> Measured:
+        assert self._release.wishart
+        rows = self._release.wishart[0]
+        scale, columns = bounds.wishart_terms(seen, rows, self._risk)
+        others = ~np.equal(*np.triu_indices(rows))
+        squares, freedom = bounds.unexplained(seen[:, others], known[:, others])
+        is_fresh = (
+            squares / freedom > 0.25 * np.mean(seen[:, others] ** 2) and seen.std(axis=0).all()
+        )
+        length = np.abs(shift[~others]).sum()  # The trace of z zT is |z|^2.
+        return Measured(
+            self._release, 1, math.sqrt(scale / length) if is_fresh else 0.0, 1.0, columns
+        )

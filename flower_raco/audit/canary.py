@@ -1,0 +1,40 @@
+"""Made-up records that move every sum as far as they can, and the query that makes them."""
+
+import numpy as np
+import pandas as pd
+
+from flower_raco.data.encoding import encode
+from flower_raco.data.records import Records
+from flower_raco.data.schema import Schema
+from flower_raco.models.model import Model
+from flower_raco.protocol import Query
+
+_ROWS_OF_A_PERSON = 4
+_TINY = 1e-6
+
+
+def canaries(schema: Schema, people: int) -> Records:
+    """So many people, all alike. Where the job protects people, each has several rows."""
+    cells: dict[str, object] = {schema.label: (schema.classes or schema.span)[0]}
+    cells |= {name: (c.categories or (c.max,))[0] for name, c in schema.columns.items()}
+    if spec := schema.input:
+        end = 256 if spec.pixels else spec.vocabulary or 1
+        cells[spec.column] = (end * np.random.default_rng(1).random(spec.shape)).astype(spec.dtype)
+    each = _ROWS_OF_A_PERSON if schema.person else 1
+    table = pd.DataFrame([cells] * (people * each), dtype=object)
+    if schema.person:
+        table[schema.person] = np.arange(len(table)) // each
+    return encode(table, schema)
+
+
+def only_the_last(records: Records) -> Records:
+    """Without the others, whose places stay empty, so that a seed draws the same noise."""
+    last = records.of_people(np.arange(records.headcount) == records.headcount - 1)
+    return Records(
+        last.inputs, last.labels, last.codes, last.people + records.headcount - 1, last.targets
+    )
+
+
+def worst_query(model: Model) -> Query:
+    """Every gradient and residual is far longer than this clipping norm."""
+    return Query(model.initial(), clip=_TINY)

@@ -1,0 +1,102 @@
+"""Runs real sites by the protocol, and keeps what the server and its colluders get to see."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flower_raco.arrays import Floats
+from flower_raco.client.simulated import InMemory, Simulator
+from flower_raco.client.site import Site
+from flower_raco.data.records import Records
+from flower_raco.models.model import Model
+from flower_raco.privacy import masks
+from flower_raco.privacy.plan import Plan, Release, Stage
+from flower_raco.privacy.randomness import Randomness
+from flower_raco.protocol import Enrolment, Envelope, Invitation, Query, Round
+from flower_raco.server.summing import total_of
+
+
+class View(NamedTuple):
+    """One round, as the adversary has it."""
+
+    seen: Floats
+    """The least noisy vector that holds the first site's sums."""
+    known: Floats
+    """The total of the other sites' vectors that the adversary has, or zeros."""
+
+
+class _Watched(Site):
+    """A site whose vector can be read, as a colluder's can."""
+
+    vector: Floats
+
+    @classmethod
+    def like(cls, site: Site) -> "_Watched":
+        return cls(**{f.name: getattr(site, f.name) for f in fields(site) if f.init})
+
+    def _sealed(self, vector: Floats, *rest: Any) -> bytes:
+        self.vector = vector
+        return super()._sealed(vector, *rest)
+
+
+@dataclass
+class Observer:
+    plan: Plan
+    model: Model
+    query: Query
+    runs: int = 0
+
+    def views(
+        self, release: Release, records: Records, rounds: int, seed: int | None
+    ) -> Iterator[View]:
+        """So many rounds of one release. The first site has the records, and the others none."""
+        at_once = 1 if release.wishart else rounds
+        stages = (Stage(releases=(release,), count=at_once),)
+        plan = self.plan.model_copy(update={"stages": stages, "epsilon": None})
+        for start in range(0, rounds, at_once):
+            yield from self._training(plan, records, None if seed is None else seed + start)
+
+    def _training(self, plan: Plan, records: Records, seed: int | None) -> Iterator[View]:
+        simulator, training = Simulator(plan.data, None, seed, self.model), secrets.token_hex(16)
+        stores = [InMemory(records, records), *[InMemory(records.nobody())] * (plan.sites - 1)]
+        invitation, body = (
+            Invitation(training=training, plan=plan).to_bytes(),
+            self.query.to_bytes(),
+        )
+        with closing(simulator.ledger()) as ledger:
+            sites = [
+                _Watched.like(simulator.site(at, name, stores[at], ledger))
+                for at, name in enumerate(plan.layout.sites)
+            ]
+            roster = tuple(
+                Enrolment.from_bytes(s.enrol(Envelope(invitation)).header) for s in sites
+            )
+            for number in range(1, plan.rounds + 1):
+                request = Envelope(
+                    Round(training=training, number=number, roster=roster).to_bytes(), body
+                )
+                replies = {site.name: site.release(request).body for site in sites}
+                self.runs += 1
+                randomness = Randomness.for_use(seed, "server", number)
+                yield _view(
+                    plan, sites, replies, total_of(replies, plan, plan.release_in(1), randomness)
+                )
+
+
+def _view(plan: Plan, sites: list[_Watched], replies: dict[str, bytes], total: Floats) -> View:
+    release, own, nothing = plan.release_in(1), replies[sites[0].name], np.zeros_like(total)
+    if plan.trust == "trusted":
+        return View(total, nothing)
+    if not plan.is_masked:
+        seen = np.frombuffer(own, "<f8")
+        return View(seen, total - seen)
+    colluders = sum((site.vector for site in sites[1 : 1 + plan.colluders]), nothing)
+    # Without its masks, the site's reply would stand alone with only a share of the noise.
+    bare = masks.from_fixed_point(np.frombuffer(own, "<u8"), plan, release)
+    return View(
+        bare if np.allclose(bare, sites[0].vector, atol=1e-6) else total - colluders, colluders
+    )

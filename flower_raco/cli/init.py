@@ -1,0 +1,33 @@
+"""`flower-raco init`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flower_raco.cli.console import tell
+
+
+def init(
+    data: Annotated[Path, typer.Argument(help="A table like the one to train on.")],
+    label: Annotated[str, typer.Option(metavar="COL", help="The column to predict.")],
+    positive: Annotated[
+        str | None, typer.Option(metavar="VALUE", help="Which of two classes is the positive one.")
+    ] = None,
+    group: Annotated[
+        list[str] | None, typer.Option(metavar="COL", help="Suggest a constraint by this column.")
+    ] = None,
+    drop: Annotated[list[str] | None, typer.Option(metavar="COL", help="Leave this out.")] = None,
+    encoding: Annotated[str, typer.Option(help="Of a CSV file, such as cp1252.")] = "utf-8",
+    date_format: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="Of dates, such as %d/%m/%Y.")
+    ] = None,
+) -> None:
+    """Print a first job file for a table. Check it: it is read from private data."""
+    from flower_raco.job.draft import WARNING, draft
+
+    found = draft(data, label, positive, group or (), drop or (), encoding, date_format)
+    typer.echo(found.to_toml().encode(), nl=False)
+    for note in found.notes:
+        tell(note)
+    tell(f"warning: {WARNING}")

@@ -1,0 +1,202 @@
+"""A first job file for a table, for a person to check."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from flower_raco.constraints.resolution import smallest_group
+from flower_raco.data import parsing
+from flower_raco.data.profile import Profile, Unusable
+from flower_raco.data.reading import read_all
+from flower_raco.data.schema import MAX_CLASSES
+from flower_raco.errors import UserError, listing, suggestion
+from flower_raco.job.job import Job
+from flower_raco.job.planning import make_plan, noise_of
+from flower_raco.settings import FORMAT_VERSION
+
+WARNING = (
+    "This schema was read from private data, and a job file is public. It is outside the privacy\n"
+    "guarantee until a person has checked every bound, category and class, and the number\n"
+    "of rows, against public knowledge such as a codebook."
+)
+_BOUNDS = (0.05, 0.1, 0.2)
+_NEGATIVES = {"0", "no", "n", "false", "f", "negative", "none"}
+
+
+@dataclass
+class Draft:
+    data: dict[str, Any] = field(default_factory=dict)
+    columns: dict[str, dict[str, Any]] = field(default_factory=dict)
+    constraints: list[dict[str, Any]] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def privacy(self) -> dict[str, float]:
+        return {"epsilon": 1.0, "delta": 10.0 ** -max(len(str(self.data["rows"])), 5)}
+
+    @property
+    def notes(self) -> list[str]:
+        reasons = (f"Left out {name!r}: {reason}." for name, reason in self.left_out.items())
+        return [*reasons, *self.remarks]
+
+    def job(self) -> Job:
+        data = {**self.data, "columns": self.columns}
+        tables = {"data": data, "privacy": self.privacy, "constraints": self.constraints}
+        return Job.checked(tables, "the drafted job")
+
+    def to_toml(self) -> str:
+        lines = [*_comment(WARNING.splitlines()), f"format_version = {FORMAT_VERSION}"]
+        lines += ["", "[data]", *_entries(self.data)]
+        lines += ["", "[data.columns]  # numbers are clamped; other categories count as empty"]
+        lines += [*_entries(self.columns, remarks={}), *_comment(self.notes)]
+        lines += ["", "[privacy]", *_entries(self.privacy)]
+        for constraint in self.constraints:
+            lines += ["", "[[constraints]]  # a suggestion", *_entries(constraint)]
+        return "\n".join(lines) + "\n"
+
+
+_REMARKS = {
+    "classes": "with two, the second is the positive one",
+    "range": "a regression, which the strategy qop fits",
+    "rows": "a rough public figure",
+    "epsilon": "smaller is more private",
+    "delta": "below one over the number of rows",
+    "kind": "or equalized_odds, equal_opportunity, accuracy_parity, parity_ratio",
+    "bound": "the largest gap allowed; `flower-raco plan` shows the group size that it needs",
+}
+
+
+def draft(
+    source: Path,
+    label: str,
+    positive: str | None = None,
+    groups: Sequence[str] = (),
+    dropped: Sequence[str] = (),
+    encoding: str = "utf-8",
+    date_format: str | None = None,
+) -> Draft:
+    table, (label, *named), doubled = read_all(source, [label, *groups, *dropped], encoding)
+    groups, dropped = named[: len(groups)], named[len(groups) :]
+    if table.empty:
+        raise UserError(f"{source} has no rows")
+    decimal = "," if any(Profile(table[name]).has_decimal_commas for name in table) else "."
+    profiles = {str(n): Profile(cells, decimal) for n, cells in table.items() if n not in dropped}
+    found = Draft({"label": label, **_labels(profiles.pop(label), positive)})
+    found.data["rows"] = int(float(f"{len(table):.1g}"))
+    date_format = date_format or _only_date_format(list(profiles.values()))
+    settings = {
+        "decimal": (decimal, "."),
+        "encoding": (encoding, "utf-8"),
+        "date_format": (date_format, None),
+    }
+    found.data |= {key: value for key, (value, usual) in settings.items() if value != usual}
+    found.left_out = dict.fromkeys(doubled, "its name is used twice, or starts with @")
+    for name, profile in profiles.items():
+        try:
+            found.columns[name] = _group(profile) if name in groups else profile.column(date_format)
+        except Unusable as reason:
+            found.left_out[name] = str(reason)
+            if (
+                str(reason) == "an identifier"
+                and len(profile.counts) < 0.9 * profile.counts.total()
+            ):
+                found.remarks.append(
+                    f"Values of {name!r} repeat; if it names people, set it as data.person."
+                )
+    if groups and "range" in found.data:
+        found.remarks.append("A regression takes no rate constraints, so none is suggested.")
+    elif groups:
+        _suggest(found, {name: profiles[name] for name in groups})
+    found.job()
+    return found
+
+
+def _labels(profile: Profile, positive: str | None) -> dict[str, Any]:
+    name = profile.cells.name
+    if profile.is_amount and positive is None:
+        return {"range": list(profile.bounds())}
+    classes = profile.categories(least=max(len(profile.cells) / 2000, 2))
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        raise UserError(
+            f"the label {name!r} has {len(classes)} values that are not rare, and needs between 2 "
+            f"and {MAX_CLASSES}, or else to be a number"
+        )
+    if len(classes) > 2:
+        if positive is not None:
+            raise UserError(
+                f"--positive needs two classes, and {name!r} has {listing(map(repr, classes))}"
+            )
+        return {"classes": classes}
+    if positive is None:  # A no is negative; or else the commoner class is.
+        shares = dict(zip(classes, profile.share_of(classes), strict=True))
+        return {
+            "classes": sorted(classes, key=lambda c: (str(c).lower() not in _NEGATIVES, -shares[c]))
+        }
+    if (index := parsing.Matcher(classes, ".")(positive)) == 2:
+        raise UserError(
+            f"--positive: {name!r} has no value {positive!r}; {suggestion(positive, classes)}"
+        )
+    return {"classes": [classes[1 - index], classes[index]]}
+
+
+def _group(profile: Profile) -> dict[str, Any]:
+    categories = profile.categories()
+    if profile.is_amount or not 2 <= len(categories) <= 50:
+        raise UserError(
+            f"--group {profile.cells.name}: a group column needs from 2 to 50 categories that are "
+            "not rare; put a number such as age into bands first"
+        )
+    return {"categories": categories, "feature": False}
+
+
+def _only_date_format(profiles: Sequence[Profile]) -> str | None:
+    """Where day and month could be either way round, the user must say."""
+    readings = (profile.date_formats() for profile in profiles)
+    sure = Counter(each[0] for each in readings if len(each) == 1 and each != [parsing.ISO])
+    return sure.most_common(1)[0][0] if sure else None
+
+
+def _suggest(found: Draft, groups: dict[str, Profile]) -> None:
+    """For each group column, the tightest usual bound that the budget can resolve."""
+    chosen: dict[str, float] = {}
+    for bound in _BOUNDS:
+        found.constraints = [
+            {"kind": "demographic_parity", "by": n, "bound": bound} for n in groups
+        ]
+        job = found.job()
+        noise = noise_of(make_plan(job, 1))
+        for (name, profile), rows in zip(groups.items(), job.rows(["1"]), strict=True):
+            size = profile.share_of(found.columns[name]["categories"]).min() * len(profile.cells)
+            if smallest_group(rows, *noise).size <= size:
+                chosen.setdefault(name, bound)
+    for constraint in found.constraints:
+        constraint["bound"] = chosen.get(name := constraint["by"], _BOUNDS[-1])
+        if name not in chosen:
+            found.remarks.append(f"A group of {name!r} is too small for a verdict at this epsilon.")
+    found.remarks.append(
+        "Groups are hidden from the model; take out `feature = false` to show one."
+    )
+
+
+def _entries(table: dict[str, Any], remarks: dict[str, str] = _REMARKS) -> Iterator[str]:
+    for key, value in table.items():
+        name = tomli_w.dumps({key: 0}).removesuffix(" = 0\n")
+        yield f"{name} = {_inline(value)}" + (f"  # {remarks[key]}" if key in remarks else "")
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {_inline(each)}" for key, each in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_inline, value)) + "]"
+    whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
+    return tomli_w.dumps({"v": int(value) if whole else value})[4:-1]
+
+
+def _comment(lines: Sequence[str]) -> list[str]:
+    return [f"# {line}" for line in lines]

@@ -1,0 +1,138 @@
+"""Several trainings in one plan, and so under one epsilon: a frontier, or a search of settings.
+
+They share a survey. Each then has steps and a check of its own, which carry its number. Every
+release is charged, since the server sees the losers too.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, Literal, get_args
+
+from flower_raco.errors import UserError, suggestion
+from flower_raco.job.descent import Descent
+from flower_raco.job.job import Job
+from flower_raco.job.strategy import release
+from flower_raco.privacy import accounting
+from flower_raco.privacy.plan import Plan, Release, Stage
+
+Score = Literal["accuracy", "mean-class", "worst-class"]
+
+MAX_TRIALS = 24
+_CHECK_SHARE, _FINAL_SHARE = 0.08, 0.05
+_WARM_STEPS = 0.75
+_USUAL_SLACKS = (3, 2, 1, 0.5)
+"""The default bounds of a frontier, as multiples of the way from a perfect figure to the job's."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    label: str
+    job: Job
+    weight: float = 1.0
+
+    @property
+    def settings(self) -> Descent:
+        assert isinstance(self.job.strategy, Descent)
+        return self.job.strategy
+
+
+@dataclass(frozen=True)
+class Series:
+    job: Job
+    trials: tuple[Trial, ...]
+    score: Score | None = None
+    """What a search maximises. Its winner gets a fresh check, which the choice cannot bias."""
+    constraint: int | None = None
+    """Which one a frontier moves, counting from 0. Each of its trials starts from the last."""
+
+    def __post_init__(self) -> None:
+        if not 2 <= len(self.trials) <= MAX_TRIALS:
+            raise UserError(
+                f"there must be between 2 and {MAX_TRIALS} trials, not {len(self.trials)}"
+            )
+        if not all(isinstance(trial.job.strategy, Descent) for trial in self.trials):
+            raise UserError("qop is one release, whose cost is not analysed together with others")
+        if self.job.federation.held_out:
+            raise UserError("a frontier or a search has no held-out check; turn that off")
+
+    def stages(self, multiplier: accounting.Multiplier) -> list[Stage]:
+        constrained, total = bool(self.job.constraints), sum(trial.weight for trial in self.trials)
+        alone = [
+            trial.settings.stages(multiplier, constrained)[0].releases[0] for trial in self.trials
+        ]
+        surveys = [first for first in alone if first.name == "survey"]
+        survey = max(
+            surveys or [release("survey", {"sizes": 0.05}, multiplier)], key=lambda r: len(r.parts)
+        )
+        stages = [Stage(releases=(survey,))]
+        for number, trial in enumerate(self.trials, 1):
+
+            def own(
+                share: float, count: int, rate: float, part: float = trial.weight / total
+            ) -> float:
+                return multiplier(part * share, count, rate)
+
+            steps = trial.settings.stages(own, constrained)[-2]
+            check = Stage(releases=(release("check", {"histogram": _CHECK_SHARE}, own),))
+            stages += [_renamed(stage, f"_{number}") for stage in (steps, check)]
+        final = release("check", {"histogram": _FINAL_SHARE}, multiplier)
+        return [*stages, Stage(releases=(final,))] if self.score else stages
+
+
+def own_part(plan: Plan, index: int) -> Plan:
+    """One trial's stages, under the names that they would have in a plan of their own."""
+    stages = [
+        plan.stages[0],
+        *(_renamed(s, "") for s in plan.stages[2 * index + 1 : 2 * index + 3]),
+    ]
+    return Plan(**{**{key: getattr(plan, key) for key in Plan.model_fields}, "stages": stages})
+
+
+def unnumbered(numbered: Release) -> str:
+    return numbered.name.rstrip("0123456789").removesuffix("_")
+
+
+def search(job: Job, choices: Mapping[str, Sequence[Any]], score: str) -> Series:
+    """Every combination of the choices, whose keys are such as `strategy.learning_rate`."""
+    if score not in get_args(Score):
+        raise UserError(f"unknown score {score!r}; {suggestion(score, get_args(Score))}")
+    if others := [key for key in choices if not key.startswith("strategy.")]:
+        raise UserError(
+            f"only keys of [strategy] can be tried, as in strategy.steps; not {others[0]!r}"
+        )
+    if (count := math.prod(map(len, choices.values()))) > MAX_TRIALS:
+        raise UserError(f"the choices make {count:,} trials and the limit is {MAX_TRIALS}")
+    keys, trials = [key.removeprefix("strategy.") for key in choices], []
+    for values in product(*choices.values()):
+        tried = dict(zip(keys, values, strict=True))
+        label = ", ".join(f"{key}={value}" for key, value in tried.items())
+        trials.append(Trial(label, job.replace(strategy=job.strategy.given | tried)))
+    return Series(job, tuple(trials), score=score)  # type: ignore[arg-type]
+
+
+def frontier(job: Job, bounds: Sequence[float], constraint: int) -> Series:
+    """From no bound to the tightest. `constraint` counts from 1."""
+    if job.strategy.name != "raco" or not 1 <= constraint <= len(job.constraints):
+        raise UserError(f"a frontier needs the strategy raco, and a constraint number {constraint}")
+    at = constraint - 1
+    rows = job.rows(job.federation.names or ("1", "2"))[at]
+    perfect, free = rows.reach[:: rows.sign]
+    usual = [round(perfect + slack * (rows.bound - perfect), 6) for slack in _USUAL_SLACKS]
+    wanted = {*(bounds or [b for b in usual if rows.sign * b < rows.sign * free]), free}
+    steps, trials = Trial("", job).settings.steps, list[Trial]()
+    for bound in sorted(map(float, wanted), key=lambda each: -rows.sign * each):
+        constraints: list[Any] = list(job.constraints)
+        constraints[at] = job.constraints[at].model_dump() | {"bound": bound}
+        own = math.ceil(_WARM_STEPS * steps) if trials else steps
+        point = job.replace(constraints=constraints, strategy=job.strategy.given | {"steps": own})
+        trials.append(Trial("none" if bound == free else f"{bound:g}", point, own))
+    return Series(job, tuple(trials), constraint=at)
+
+
+def _renamed(stage: Stage, suffix: str) -> Stage:
+    releases = [
+        each.model_copy(update={"name": unnumbered(each) + suffix}) for each in stage.releases
+    ]
+    return Stage(releases=tuple(releases), count=stage.count)

@@ -1,0 +1,169 @@
+"""RaCO-DP as a scikit-learn classifier, for one holder's numeric table."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_consistent_length, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from flower_raco.arrays import Floats
+from flower_raco.errors import PrivacyWarning, UserError
+from flower_raco.job.job import as_constraint
+from flower_raco.local.fit import fit
+
+_LABEL = "label"
+
+
+class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    """A differentially private classifier under rate constraints.
+
+    Args:
+        epsilon, delta: The guarantee of each call of `fit`. Calls add up.
+        constraints: Constraints, or the name of a kind, such as "equalized_odds", which is then
+            taken by all the sensitive features and limited to `bound`.
+        bounds: The public (low, high) of the features, as two numbers or two arrays.
+        classes: The public classes.
+        groups: The public categories of the sensitive feature, or of each by its name.
+        model: A torch module, a function that makes one, or a `[model]` table.
+        strategy: The `[strategy]` table of a job.
+        random_state: Makes the fit repeatable, and so not private.
+
+    Any of `bounds`, `classes` and `groups` that is missing is read from the data, with a
+    `PrivacyWarning`. After `fit`, `run_` has the report and the model.
+    """
+
+    def __init__(
+        self,
+        *,
+        epsilon: float = 1.0,
+        delta: float = 1e-5,
+        constraints: str | Sequence[Any] = (),
+        bound: float = 0.05,
+        bounds: tuple[ArrayLike, ArrayLike] | None = None,
+        classes: ArrayLike | None = None,
+        groups: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
+        model: Any = None,
+        strategy: Mapping[str, Any] | None = None,
+        device: str = "auto",
+        random_state: Any = None,
+    ) -> None:
+        self.epsilon, self.delta = epsilon, delta
+        self.constraints, self.bound = constraints, bound
+        self.bounds, self.classes, self.groups = bounds, classes, groups
+        self.model, self.strategy, self.device = model, strategy, device
+        self.random_state = random_state
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sensitive_features: Any = None) -> Self:
+        """The sensitive features define groups, and are not shown to the model."""
+        inputs, labels = validate_data(self, X, y, dtype=np.float64, ensure_all_finite="allow-nan")
+        check_classification_targets(labels)
+        check_consistent_length(labels, sensitive_features)
+        self.classes_ = np.unique(labels if self.classes is None else np.asarray(self.classes))
+        if len(self.classes_) < 2:
+            raise UserError("there is only one class; a classifier needs two")
+        table, sensitive = _features(inputs), self._sensitive(sensitive_features)
+        columns = {**self._numbers(table), **self._categories(sensitive)}
+        job = {
+            "data": {"label": _LABEL, "classes": self.classes_.tolist(), "columns": columns},
+            "privacy": {"epsilon": float(self.epsilon), "delta": float(self.delta)},
+            "constraints": self._constraints(list(sensitive)),
+            "model": {} if self.model is None else self.model,
+            "strategy": dict(self.strategy or {}),
+        }
+        seed = (
+            None
+            if self.random_state is None
+            else check_random_state(self.random_state).randint(2**31)
+        )
+        leaks = list(self._leaks(bool(sensitive)))
+        for leak in leaks:
+            warnings.warn(leak, PrivacyWarning, stacklevel=2)
+        table = table.assign(**sensitive, **{_LABEL: labels})
+        self.run_ = fit(job, table, seed=seed, device=self.device)
+        self.run_.report["warnings"] += leaks
+        return self
+
+    def predict_proba(self, X: ArrayLike) -> Floats:
+        check_is_fitted(self)
+        inputs = validate_data(
+            self, X, dtype=np.float64, ensure_all_finite="allow-nan", reset=False
+        )
+        return self.run_.predict(_features(inputs)).iloc[:, 1:].to_numpy(copy=True)
+
+    def predict(self, X: ArrayLike) -> NDArray[Any]:
+        best = self.predict_proba(X).argmax(axis=1)
+        predictions: NDArray[Any] = self.classes_[best]
+        return predictions
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _leaks(self, has_groups: bool) -> list[str]:
+        needed = ["bounds", "classes", *(["groups"] if has_groups else [])]
+        return [
+            f"`{name}` was read from the data, which is outside the privacy guarantee; give it "
+            "from public knowledge."
+            for name in needed
+            if getattr(self, name) is None
+        ]
+
+    def _numbers(self, table: pd.DataFrame) -> dict[str, Any]:
+        if self.bounds is None:
+            lows, highs = table.min().fillna(0), table.max().fillna(0)
+            ends: Any = lows, np.where(highs > lows, highs, lows + 1 + lows.abs())
+        else:
+            ends = self.bounds
+        try:
+            low, high = (
+                np.broadcast_to(np.asarray(end, float), table.shape[1]).tolist() for end in ends
+            )
+        except (ValueError, TypeError):
+            raise UserError(
+                "bounds must be (low, high): two numbers, or one of each per feature"
+            ) from None
+        return {n: {"min": a, "max": b} for n, a, b in zip(table.columns, low, high, strict=True)}
+
+    def _categories(self, sensitive: dict[str, pd.Series]) -> dict[str, Any]:
+        def of(name: str, cells: pd.Series) -> list[Any]:
+            if self.groups is None:
+                return sorted(cells.dropna().unique().tolist(), key=str)
+            given = self.groups.get(name, ()) if isinstance(self.groups, Mapping) else self.groups
+            return pd.Series(given).tolist()
+
+        return {n: {"categories": of(n, cells), "feature": False} for n, cells in sensitive.items()}
+
+    def _sensitive(self, given: Any) -> dict[str, pd.Series]:
+        """By name. A single feature takes the name that the constraints use."""
+        named = (
+            set()
+            if isinstance(self.constraints, str)
+            else {name for each in self.constraints for name in as_constraint(each).columns}
+            - {_LABEL}
+        )
+        if given is None:
+            if named:
+                raise UserError(
+                    f"a constraint is by {min(named)!r}; pass sensitive_features to fit"
+                )
+            return {}
+        frame = pd.DataFrame(given).reset_index(drop=True)
+        if frame.shape[1] == len(named) == 1:
+            return {named.pop(): frame.iloc[:, 0]}
+        return {n if isinstance(n, str) else f"sensitive_feature_{n}": c for n, c in frame.items()}
+
+    def _constraints(self, sensitive: list[str]) -> Sequence[Any]:
+        if isinstance(self.constraints, str):
+            return [{"kind": self.constraints, "by": sensitive, "bound": float(self.bound)}]
+        return self.constraints
+
+
+def _features(inputs: Floats) -> pd.DataFrame:
+    return pd.DataFrame(inputs).add_prefix("feature ")
