@@ -25,6 +25,7 @@ def optional(default: Any = None) -> Any:
 # pydantic's own words for these speak of Python, not of a TOML file.
 _PLAINER = {
     "missing": "is missing",
+    "path_type": "must be a path, in quotes",
     "tuple_type": "must be a list",
     "dict_type": "must be a table",
     "model_type": "must be a table",

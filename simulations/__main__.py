@@ -17,6 +17,7 @@ from simulations.sources import Unavailable
 EXPERIMENTS = {
     "satisfaction": "How often the default settings meet a bound, and at what accuracy.",
     "clipping": "The worst class against the mean, under each clipping rule.",
+    "tuning": "The same comparison, with the search for a learning rate charged too.",
     "tradeoff": "Accuracy against the parity gap, beside other methods and the papers.",
     "federation": "Accuracy against the number of sites and of rounds, in each trust mode.",
     "qop": "QOP on real tables, the paper's comparison, and its solvers.",

@@ -10,37 +10,51 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from flower_raco import Run, fit
+from flower_raco import Job, Run, fit
 from flower_raco.apps.template import app_files, write_app
 from flower_raco.data.adult import JOB
+from flower_raco.job.strategies import STRATEGIES
 from flower_raco.server.training import read_checkpoint
 from simulations.flower_processes import Flower, descendants, wait_until
 
 from helpers import PARITY, job, make_sites, statement, table
 
-APP = Path(__file__).parent.parent / "strategies" / "raco"
+APPS = Path(__file__).parent.parent / "strategies"
 NAMES = ["north", "south", "west"]
 
 
-def test_the_ready_app_is_what_the_template_writes():
-    expected = app_files("raco", JOB.read_text(), simulation=True, demo=True)
-    assert {name: (APP / name).read_text() for name in expected} == expected
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_each_ready_app_is_what_the_template_writes(name):
+    text = (JOB if name == "raco" else APPS / name / "job.toml").read_text()
+    expected = app_files(name, text, simulation=True, demo=True)
+    assert {file: (APPS / name / file).read_text() for file in expected} == expected
+    assert Job.load(APPS / name / "job.toml").strategy.name == name
 
 
-def test_a_seeded_run_on_ray_matches_the_one_in_process(tmp_path, adult):
+def test_seeded_runs_on_ray_match_those_in_process(tmp_path, adult):
+    nodes = "--federation-config", "num-supernodes=3 client-resources-num-cpus=1"
+    short = Job.load(
+        APPS / "adaptive-clipping" / "job.toml", ["strategy.steps=4", "strategy.sample_rate=1"]
+    )
+    (tmp_path / "short.toml").write_text(short.to_toml())
+    jobs = {name: APPS / name / "job.toml" for name in STRATEGIES} | {
+        "adaptive-clipping": tmp_path / "short.toml"
+    }
     with Flower(tmp_path, simulation=True) as flower:
-        log = flower.flwr(
-            *("run", APP, "--stream", "--run-config", f"seed=7 out='{tmp_path / 'run'}'"),
-            *("--federation-config", "num-supernodes=3 client-resources-num-cpus=1"),
-        )
-    assert (tmp_path / "run" / "report.json").exists(), log
-    simulated = Run.load(tmp_path / "run")
-    local = fit(JOB, adult[0], split=3, seed=7, out=tmp_path / "local")
-    np.testing.assert_allclose(simulated.parameters, local.parameters, atol=1e-6)
-    assert simulated.job == local.job
-    assert simulated.report["releases"] == local.report["releases"]
-    assert simulated.report["private"] is False
-    assert sorted(os.listdir(tmp_path / "run")) == sorted(os.listdir(tmp_path / "local"))  # noqa: PTH208
+        for name, path in jobs.items():
+            config = f"seed=7 job='{path}' out='{tmp_path / name}'"
+            log = flower.flwr("run", APPS / name, "--stream", "--run-config", config, *nodes)
+            assert (tmp_path / name / "report.json").exists(), log
+    for name, path in jobs.items():
+        simulated, own = Run.load(tmp_path / name), tmp_path / f"local-{name}"
+        local = fit(path, adult[0], split=3, seed=7, out=own, device="cpu")
+        np.testing.assert_allclose(simulated.parameters, local.parameters, atol=1e-6)
+        assert simulated.job == local.job
+        assert simulated.report["releases"] == local.report["releases"]
+        assert simulated.report["private"] is False
+        assert {file.name for file in (tmp_path / name).iterdir()} == {
+            file.name for file in own.iterdir()
+        }
 
 
 def deploy(flower, folder, steps):
@@ -107,3 +121,23 @@ def test_a_training_outlives_a_killed_site_and_a_killed_coordinator(tmp_path):
         log = flower.flwr("run", "app", "--stream", "--run-config", f"out='{run}' resume=true")
     assert (run / "report.json").exists(), log
     assert_one_whole_plan(sites, run)
+
+
+@pytest.mark.slow
+def test_real_sites_train_a_model_from_a_factory_and_then_qop(tmp_path):
+    source = "import torch\n\ndef make():\n    return torch.nn.Linear(9, 2)\n"
+    (tmp_path / "own_model.py").write_text(source)
+    jobs = {
+        "network": job(strategy={"steps": 2}).replace(model={"factory": "own_model:make"}),
+        "qop": job(strategy={"name": "qop"}),
+    }
+    with Flower(tmp_path) as flower:
+        sites = deploy(flower, tmp_path, steps=1)
+        for name, asked in jobs.items():
+            (tmp_path / "job.toml").write_text(asked.replace(federation={"sites": NAMES}).to_toml())
+            flower.call("flower-raco", "app", "job.toml", "--out", name)
+            log = flower.flwr(
+                "run", name, "--stream", "--run-config", f"out='{tmp_path / name}-run'"
+            )
+            assert (tmp_path / f"{name}-run" / "report.json").exists(), log
+    assert [charge.rounds for charge in statement(sites["north"]).charges] == [4, 1]

@@ -1,13 +1,26 @@
+import json
 import os
 
+import pandas as pd
 import pytest
+from PIL import Image
+from typer.testing import CliRunner
 
 from simulations import satisfaction
-from simulations.runner import Runner
+from simulations.__main__ import app
+from simulations.runner import Runner, grid
 
 needs_data = pytest.mark.skipif(
     "FLOWER_RACO_DATA" not in os.environ, reason="needs FLOWER_RACO_DATA"
 )
+
+
+def quick(*arguments):
+    result = CliRunner().invoke(
+        app, [*map(str, arguments), "--quick", "--json"], catch_exceptions=False
+    )
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
 
 
 @pytest.mark.parametrize(
@@ -24,3 +37,64 @@ def test_the_defaults_hold_on_real_tables(tmp_path, task, accuracy):
     (summary,) = satisfaction.run(Runner(tmp_path, quick=True), [task]).to_dict("records")
     assert summary["within"] == 1
     assert summary["accuracy"] > accuracy
+
+
+@pytest.mark.parametrize(
+    ("name", "cases", "plot"),
+    [
+        ("satisfaction", [], "satisfaction"),
+        ("tradeoff", ["adult"], "tradeoff-adult"),
+        ("qop", [], "qop"),
+        ("clipping", ["adult"], "clipping"),
+        pytest.param("clipping", ["skewed-mnist"], "clipping", marks=needs_data),
+        pytest.param("tuning", [], "tuning", marks=needs_data),
+        pytest.param("tradeoff", ["parkinsons"], "tradeoff-parkinsons", marks=needs_data),
+        pytest.param("federation", [], "federation", marks=needs_data),
+        pytest.param("scale", ["5"], "scale", marks=needs_data),
+    ],
+)
+def test_an_experiment_runs_in_its_tiny_form(tmp_path, name, cases, plot):
+    assert quick(name, *cases, "--out", tmp_path)
+    assert (tmp_path / f"{plot}-quick.png").exists()
+    assert all(len(pd.read_csv(file)) for file in tmp_path.glob("*.csv"))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_benchmark_prints_its_figures(tmp_path, device):
+    rows = quick("speed", "linear", "mlp", "cnn", "--device", device, "--out", tmp_path)
+    assert [row["case"] for row in rows] == ["linear", "mlp", "cnn"]
+    assert all(
+        row["peer"].startswith("opacus") and {"ours_ms", "peer_ms", "plain_ms"} < set(row)
+        for row in rows
+    )
+
+
+def test_celeba_trains_on_a_folder_laid_out_as_the_publishers(tmp_path, monkeypatch):
+    (folder := tmp_path / "celeba" / "img_align_celeba").mkdir(parents=True)
+    names = [f"{number:06}.jpg" for number in range(1, 9)]
+    for at, name in enumerate(names):
+        Image.new("RGB", (178, 218), (30 * at, 0, 0)).save(folder / name)
+    attributes = "".join(
+        f"{name} {(-1) ** at:2} {(-1) ** (at // 2):2}\n" for at, name in enumerate(names)
+    )
+    folder.with_name("list_attr_celeba.txt").write_text(f"8\nMale Smiling \n{attributes}")
+    folder.with_name("list_eval_partition.txt").write_text(
+        "".join(f"{n} {at // 4 * 2}\n" for at, n in enumerate(names))
+    )
+    monkeypatch.setenv("FLOWER_RACO_DATA", str(tmp_path))
+    assert [row["bound"] for row in quick("celeba", "0.1", "--out", tmp_path)] == ["0.1"]
+
+
+def test_an_interrupted_sweep_goes_on_where_it_stopped(tmp_path):
+    tried = []
+
+    def trial(x):
+        tried.append(x)
+        if tried == [0, 1, 2]:
+            raise KeyboardInterrupt
+        return {"y": 2 * x}
+
+    with pytest.raises(KeyboardInterrupt):
+        Runner(tmp_path).sweep("doubling", trial, grid(x=range(4)))
+    assert list(Runner(tmp_path).sweep("doubling", trial, grid(x=range(4)))["y"]) == [0, 2, 4, 6]
+    assert tried == [0, 1, 2, 2, 3]

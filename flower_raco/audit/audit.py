@@ -153,7 +153,9 @@ class _Probe:
         people = int(np.clip(_CROWD_NUMBERS / _CROWD_ROUNDS / self._length, 20, _CROWD))
         rounds = _CROWD_ROUNDS if self._release.sample_rate < 1 else 1
         shifts = self._shifts(self._release, people, rounds)
-        taken = sum(min(max(round(float(each @ shift / (shift @ shift))), 0), people) for each in shifts)
+        taken = sum(
+            min(max(round(float(each @ shift / (shift @ shift))), 0), people) for each in shifts
+        )
         if self._release.sample_rate == 1 and taken == people:
             return 1.0
         return bounds.least_rate(taken, people * rounds, self._risk)

@@ -1,7 +1,9 @@
 """`site.toml`: where a deployed site's data, ledger and key are, and what it allows."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator
 
 from flower_raco.client.policy import Policy
 from flower_raco.data.layout import Layout
@@ -13,7 +15,17 @@ from flower_raco.models.model import Model
 from flower_raco.privacy.ledger import Budget, Ledger
 from flower_raco.privacy.masks import MaskKey
 from flower_raco.privacy.plan import Plan, SiteName
+from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.settings import read_toml
+
+
+def _usable(path: Path) -> Path:
+    if "\0" in str(path) or not path.name:
+        raise ValueError("must name a file or folder")
+    return path
+
+
+Place = Annotated[Path, AfterValidator(_usable)]
 
 
 class SiteFile(Policy, Layout):
@@ -21,14 +33,14 @@ class SiteFile(Policy, Layout):
 
     format_version: Literal[1] = 1
     name: SiteName
-    data: Path
-    held_out: Path | None = None
+    data: Place
+    held_out: Place | None = None
     decimal: DecimalMark = "."
     date_format: DateFormat | None = None
-    ledger: Path = Path("ledger.sqlite")
-    key: Path = Path("site.key")
-    snapshots: Path = Path("snapshots")
-    log: Path = Path("site.log")
+    ledger: Place = Path("ledger.sqlite")
+    key: Place = Path("site.key")
+    snapshots: Place = Path("snapshots")
+    log: Place = Path("site.log")
     budget: Budget
     model: ModelChoice | None = None
     device: DeviceName = "auto"
@@ -66,7 +78,8 @@ class SiteFile(Policy, Layout):
         try:
             return MaskKey(read_secret(self.key))
         except OSError as error:
-            raise UserError(f"cannot read the key {self.key}: {error.strerror}") from None
+            detail = f"cannot read the key {self.key}: {error.strerror}"
+            raise Refusal(Code.NO_SITE_FILE, detail) from None
 
     def reading(self, schema: Schema) -> Schema:
         """The job's schema, with this site's own way of writing files."""

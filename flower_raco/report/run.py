@@ -149,12 +149,20 @@ class Run:
             require_format(report["format_version"], file)
             if not all(isinstance(name, str) for name in report["site_names"]):
                 raise ValueError("site_names must be text")
+            text.as_string(text.summary(report))  # A report that cannot be shown is damaged.
             job = as_job(folder / "job.toml", model)
             history = pd.read_csv(file := folder / "history.csv")
             state = unpack((file := folder / "model.safetensors").read_bytes())
         except UserError:
             raise
-        except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            SafetensorError,
+        ) as error:
             raise UserError(f"cannot read {file}: {error!r}") from None
         if job.model.is_linear:
             Linear(job.data).adopt(state, file)

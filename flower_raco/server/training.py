@@ -1,10 +1,13 @@
 """One training's state at the coordinator, and its checkpoint."""
 
+import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from flower_raco.arrays import Arrays, Floats, pack, unpack
@@ -112,7 +115,7 @@ class Training:
             **{f"kept.{name}": array for name, array in self.kept.items()},
             **{f"algorithm.{name}": array for name, array in self.algorithm.state().items()},
         }
-        write_atomically(path, pack(arrays))
+        write_atomically(path, pack(arrays | {"digest": _digest(arrays)}))
 
     def restore(self, arrays: Arrays) -> None:
         self.finished_rounds = int(arrays["finished_rounds"])
@@ -127,6 +130,16 @@ class Training:
             self._pending = Envelope(arrays["header"].tobytes(), arrays["body"].tobytes())
 
 
+def _digest(arrays: Mapping[str, Any]) -> NDArray[np.uint8]:
+    """A damaged state would spend the remaining rounds on a spoilt model."""
+    digest = hashlib.sha256()
+    for name in sorted(set(arrays) - {"digest"}):
+        array = np.asarray(arrays[name], order="C")
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return np.frombuffer(digest.digest(), np.uint8)
+
+
 def _within(arrays: Arrays, prefix: str) -> Arrays:
     return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
 
@@ -135,6 +148,9 @@ def read_checkpoint(path: Path) -> tuple[Charter, Arrays]:
     try:
         arrays = unpack(path.read_bytes())
         require_format(arrays["format_version"], path, CHECKPOINT_VERSION)
+        is_digested = "digest" in arrays or arrays["format_version"] != 1
+        if is_digested and not np.array_equal(arrays["digest"], _digest(arrays)):
+            raise ValueError("it is damaged")
         return Charter.model_validate_json(arrays["charter"].tobytes()), arrays
     except UserError:
         raise

@@ -1,0 +1,79 @@
+"""The scikit-learn classifier."""
+
+import warnings
+
+import numpy as np
+import pytest
+import sklearn
+import torch
+from fairlearn.metrics import demographic_parity_difference, equalized_odds_difference
+from sklearn.base import clone
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from flower_raco import DemographicParity, PrivacyWarning, RaCOClassifier, UserError
+
+from helpers import table
+
+ROWS = table(20_000)
+X, Y = ROWS[["score", "age"]].assign(male=1.0 * (ROWS["sex"] == "M")), ROWS["y"]
+PUBLIC = {"bounds": ([-4, 18, 0], [4, 80, 1]), "classes": ["no", "yes"], "groups": ["F", "M"]}
+
+
+# The checks ask for an accuracy that their few rows allow only at a large epsilon.
+@parametrize_with_checks([RaCOClassifier(epsilon=100.0, strategy={"steps": 8}, random_state=0)])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize(
+    ("constraints", "metric"),
+    [
+        ("equalized_odds", equalized_odds_difference),
+        ([DemographicParity(by="sex", bound=0.05)], demographic_parity_difference),
+    ],
+)
+def test_it_meets_a_bound_by_fairlearns_measure_without_a_warning(constraints, metric):
+    model = clone(RaCOClassifier(constraints=constraints, random_state=0, **PUBLIC))
+    with warnings.catch_warnings(action="error"):
+        model.fit(X, Y, sensitive_features=ROWS["sex"].to_numpy())
+    assert metric(Y == "yes", model.predict(X) == "yes", sensitive_features=ROWS["sex"]) <= 0.05
+    assert model.score(X, Y) > 0.78
+
+
+def test_what_is_read_from_the_data_is_warned_of_and_reported():
+    with pytest.warns(PrivacyWarning) as caught:
+        model = RaCOClassifier(constraints="demographic_parity").fit(X, Y, ROWS[["sex", "region"]])
+    said = [str(warning.message) for warning in caught]
+    assert [text.split("`")[1] for text in said] == ["bounds", "classes", "groups"]
+    assert set(said) <= set(model.run_.report["warnings"])
+    assert model.run_.report["private"]
+    with pytest.raises(UserError, match="pass sensitive_features"):
+        RaCOClassifier(constraints=[DemographicParity(by="sex", bound=0.1)], **PUBLIC).fit(X, Y)
+
+
+@pytest.mark.parametrize("routed", [False, True])
+def test_it_works_in_a_pipeline(routed):
+    model = RaCOClassifier(constraints="demographic_parity", strategy={"steps": 4}, **PUBLIC)
+    with sklearn.config_context(enable_metadata_routing=routed):
+        model = model.set_fit_request(sensitive_features=True) if routed else model
+        key = "sensitive_features" if routed else "racoclassifier__sensitive_features"
+        pipeline = make_pipeline(FunctionTransformer(np.asarray), model).fit(
+            X, Y, **{key: ROWS["sex"]}
+        )
+    assert pipeline.predict_proba(X).shape == (len(X), 2)
+    assert model.run_.report["constraints"][0]["name"] == "demographic parity by sex"
+
+
+@pytest.mark.parametrize("kind", ["linear", "mlp"])
+def test_the_model_can_be_had_as_a_plain_module(kind):
+    model = RaCOClassifier(
+        model={"kind": kind}, strategy={"steps": 3, "sample_rate": 1.0}, **PUBLIC
+    ).fit(X, Y)
+    scaled = torch.tensor(
+        ((X - [0, 49, 0.5]) / [4, 31, 0.5]).clip(-1, 1).to_numpy(), dtype=torch.float32
+    )
+    chances = model.run_.module()(scaled).sigmoid().detach()[:, 0]
+    np.testing.assert_allclose(chances, model.predict_proba(X)[:, 1], atol=1e-5)

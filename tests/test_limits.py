@@ -1,0 +1,81 @@
+"""Wide tables, the stated limits, a quick help, and Ctrl-C."""
+
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from flower_raco import Run, UserError, fit
+from flower_raco.job.planning import make_plan
+from simulations.flower_processes import wait_until
+
+from helpers import COLUMNS, PARITY, job, table
+
+MAIN = "from flower_raco.cli.main import main; main()"
+
+
+def test_a_very_wide_table_trains_without_its_moments():
+    rows = table(5000).assign(code=np.arange(5000) % 2100)
+    columns = COLUMNS | {"code": {"categories": list(range(2100))}}
+    run = fit(job(PARITY | {"bound": 0.1}, data={"columns": columns}, epsilon=3.0), rows, seed=0)
+    assert "moments" not in {
+        p["statistic"] for each in run.report["releases"] for p in each["parts"]
+    }
+    found = run.evaluate(rows)
+    assert found["accuracy"]["estimate"] > 0.78
+    assert found["constraints"][0]["estimate"] <= 0.1
+
+
+def wide(features):
+    return {"columns": COLUMNS | {"code": {"categories": list(range(features))}}}
+
+
+@pytest.mark.parametrize(
+    ("attempt", "words"),
+    [
+        (lambda: job(data=wide(50_000)), "the limit is 50,000"),
+        (lambda: job(PARITY | {"by": "code"}, data=wide(3000)), "the limit is 5,000"),
+        (lambda: job(data=wide(3000), strategy={"name": "qop"}), "at most 2,000 encoded"),
+        (lambda: job(strategy={"steps": 100_001}), "100000"),
+        (lambda: make_plan(job(), 1001), "the limit is 1,000"),
+        (
+            lambda: make_plan(job().replace(model={"kind": "mlp", "hidden": [4096] * 3}), 1),
+            "30,000,000",
+        ),
+        (
+            lambda: fit(job(data=wide(49_000)), pd.concat([table(500)] * 90).assign(code=1)),
+            "2,000,000,000",
+        ),
+    ],
+)
+def test_what_is_past_a_limit_is_refused(attempt, words):
+    with pytest.raises(UserError, match=words):
+        attempt()
+
+
+def test_help_imports_neither_torch_nor_flower():
+    command = [sys.executable, "-X", "importtime", "-c", MAIN, "--help"]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in shown.stderr.splitlines()}
+    assert "frontier" in shown.stdout
+    assert "typer" in imported
+    assert not imported & {"torch", "flwr", "pandas", "sklearn"}
+
+
+def test_ctrl_c_leaves_a_run_that_resumes(cli, tmp_path):
+    (tmp_path / "job.toml").write_text(job(PARITY, strategy={"steps": 60}).to_toml())
+    table().to_csv(tmp_path / "a.csv", index=False)
+    train = ["train", "job.toml", "a.csv", "--split", "2", "--seed", "1", "--out"]
+    handled = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {MAIN}"
+    with subprocess.Popen(
+        [sys.executable, "-c", handled, *train, "run"], stderr=subprocess.PIPE, text=True
+    ) as child:
+        wait_until((tmp_path / "run" / "checkpoint.safetensors").exists, 120, "a checkpoint")
+        child.send_signal(signal.SIGINT)
+        said = child.stderr.read()
+    assert (child.returncode, "--resume" in said, "Traceback" in said) == (130, True, False)
+    assert cli(*train, "run", "--resume").status == cli(*train, "whole").status == 0
+    np.testing.assert_array_equal(Run.load("run").parameters, Run.load("whole").parameters)
