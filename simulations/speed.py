@@ -2,7 +2,7 @@
 
 Our step is all that a site and the server compute in a round of `adaptive-clipping`: the clipped
 sum, the clip count, the histogram, secret noise, the update and the history. No public call stops
-there, so this module alone reaches into the package. Our round is a round of `fit`, which adds the
+there, so this module reaches into the package. Our round is a round of `fit`, which adds the
 messages, their checks and the ledger. Opacus is handed its batch, and draws ordinary noise.
 """
 
@@ -82,6 +82,8 @@ def run(runner: Runner, names: Sequence[str]) -> pd.DataFrame:
     device = torch.device(auto if runner.device == "auto" else runner.device)
     if device.type == "cuda" and not torch.cuda.is_available():
         raise raco.UserError("torch sees no GPU")
+    if device.index is not None:
+        torch.cuda.set_device(device)
     with warnings.catch_warnings(action="ignore"):
         rows = [_compare(name, device, runner.quick) for name in tracked(names, "speed")]
     table = runner.write("speed", pd.DataFrame(rows))
@@ -114,6 +116,9 @@ def _compare(name: str, device: torch.device, quick: bool) -> dict[str, object]:
     return {
         "case": name,
         "peer": f"opacus {mode}",
+        "leanest_peer_mb": round(
+            min(_megabytes(step, device, min(turns, 3)) for step in modes.values()), 2
+        ),
         **{f"{who}_ms": round(taken, 3) for who, taken in times.items()},
         **{
             f"{who}_mb": round(_megabytes(step, device, min(turns, 5)), 2)

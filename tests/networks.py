@@ -149,7 +149,7 @@ NETWORKS = {
         None,
         lambda: Made(
             lambda m, x: m.last(m.lstm(x)[0][:, -1]),
-            lstm=nn.LSTM(6, 4, batch_first=True),
+            lstm=nn.LSTM(6, 4, 2, batch_first=True, dropout=0.3),
             last=nn.Linear(4, 3),
         ),
     ),

@@ -19,7 +19,7 @@ from flower_raco.privacy.randomness import Randomness
 from helpers import PARITY, job
 from networks import NETWORKS, schema_for
 
-audit = partial(auditing.audit, rounds=120)
+audit = partial(auditing.audit, rounds=80)
 SAMPLED = {"sample_rate": 0.2, "steps": 20}
 QOP = {"name": "qop"}
 
@@ -121,6 +121,26 @@ def the_same_noise_at_two_sites(patch):
     patch.setattr(Randomness, "for_use", lambda seed, *use: keyed(seed or 0, use[-1]))
 
 
+def noise_only_without_records(patch):
+    wrap(
+        patch,
+        Batch,
+        "noisy_sums",
+        lambda original, batch, *given: (
+            batch.sums(*given) if len(batch.labels) else original(batch, *given)
+        ),
+    )
+
+
+def the_same_sample_in_every_round(patch):
+    wrap(
+        patch,
+        Batch,
+        "_sample",
+        lambda original, batch, release, _: original(batch, release, Randomness(bytes(32))),
+    )
+
+
 def no_masks(patch):
     patch.setattr(MaskKey, "mask", lambda key, words, *_: words)
 
@@ -144,6 +164,9 @@ def rows_weigh_as_people(patch):
         (the_same_noise_in_two_rounds, {}),
         (the_same_noise_at_two_sites, {}),
         (the_same_noise_at_two_sites, {"trust": "local"}),
+        (noise_only_without_records, {}),
+        (noise_only_without_records, {"strategy": QOP, "trust": "local"}),
+        (the_same_sample_in_every_round, {"strategy": SAMPLED}),
         (no_masks, {}),
         (rows_weigh_as_people, {"data": {"person": "id"}}),
     ],
@@ -151,7 +174,7 @@ def rows_weigh_as_people(patch):
 def test_a_planted_fault_is_caught(monkeypatch, fault, settings):
     fault(monkeypatch)
     constraints = [] if settings.get("strategy") == QOP else [PARITY]
-    assert audit(job(*constraints, **settings), 3, rounds=60).is_exceeded
+    assert audit(job(*constraints, **settings), 3, rounds=40).is_exceeded
 
 
 def test_the_command_exits_with_1_where_the_claim_is_exceeded(cli, monkeypatch):

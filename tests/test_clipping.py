@@ -9,7 +9,7 @@ import torch
 from flower_raco import AdaptiveClipping, UserError, fit
 from flower_raco.gradients import clipping
 from flower_raco.gradients.linear import Inputs
-from flower_raco.job.descent import Adaptive
+from flower_raco.job.descent import AdaptiveSettings
 from flower_raco.job.planning import make_plan
 from flower_raco.server.clipper import Clipper
 from flower_raco.server.optimizer import Optimizer
@@ -23,7 +23,7 @@ ADAPTIVE = {"name": "adaptive-clipping"}
 def test_the_mean_of_zeros_and_ones_converges_to_the_exact_result(floor):
     points, ones = np.array([0.0] * 6 + [1.0] * 4), Inputs(np.ones((10, 1)))
     rule = {"clip_floor": floor} if floor else {"clipping": "unbounded"}
-    settings = Adaptive(steps=3000, learning_rate=0.02, schedule="cosine", **rule)
+    settings = AdaptiveSettings(steps=3000, learning_rate=0.02, schedule="cosine", **rule)
     clipper, optimizer = Clipper(settings, 1.0), Optimizer(settings, np.array([[0.5]]))
     for _ in range(settings.steps):
         estimates, backward = ones.forward(optimizer.parameters)
@@ -40,11 +40,11 @@ def test_each_rule_worked_by_hand():
         Inputs(np.array([[0.0], [0.5], [4.0]])).forward(np.ones((1, 1))).backward(np.ones((1, 3)))
     )
     for rule, expected in (("constant", 0.25 + 1), ("automatic", 0.5 / 0.51 + 4 / 4.01)):
-        terms = Clipper(Adaptive(clipping=rule), 2.0).terms()
+        terms = Clipper(AdaptiveSettings(clipping=rule), 2.0).terms()
         assert clipping.clipped_sum(gradients, np.ones(3), **terms).item() == pytest.approx(
             expected
         )
-    clipper = Clipper(Adaptive(), 1.0)
+    clipper = Clipper(AdaptiveSettings(), 1.0)
     clipper.adapt({"clip_count": clipping.clip_count(gradients, np.ones(3), 2.5)}, 3)
     assert clipper.norm == pytest.approx(math.exp(0.2 * (1 / 3 - 0.5)))
 
@@ -63,7 +63,7 @@ def test_the_optimizer_matches_torch(kind, schedule):
     }[kind]
     rates = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)
     ours = Optimizer(
-        Adaptive(steps=9, learning_rate=0.3, schedule=schedule, **settings), np.ones(4)
+        AdaptiveSettings(steps=9, learning_rate=0.3, schedule=schedule, **settings), np.ones(4)
     )
     for gradient in np.random.default_rng(0).normal(size=(9, 4)):
         ours.move(ours.direction(gradient))

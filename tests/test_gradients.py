@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from flower_raco import Job
 from flower_raco.data.encoding import encode
 from flower_raco.data.records import Records
 from flower_raco.gradients.general import OneByOne, Vectorised
+from flower_raco.gradients.padded import Padded
 from flower_raco.gradients.pieces import Factored, Pieces
 from flower_raco.job.planning import make_plan
 from flower_raco.models.choice import ModelChoice
@@ -48,9 +50,9 @@ def sums(model, spec, inputs, labels, query, release=STEP):
 def test_every_path_and_micro_batch_equals_one_record_at_a_time(name, device):
     spec, path, make = NETWORKS[name]
     inputs, labels = inputs_for(spec, 11), torch.arange(11) % 3
-    model = built(make, spec, device)
+    model = built(make, spec, device, micro_batch=8)
     module, fastest = model._module, model.paths
-    assert type(fastest[0]).__name__ == (path or type(fastest[0]).__name__)
+    assert path in (None, type(fastest[0].path).__name__)
     each = gradients_alone(module, inputs.to(device), labels.to(device), SEED)
     norms = np.linalg.norm(each, axis=1)
     clip = float(np.sort(norms)[4:6].mean())
@@ -59,9 +61,13 @@ def test_every_path_and_micro_batch_equals_one_record_at_a_time(name, device):
     counts = np.bincount(3 * labels + predicted, minlength=9).reshape(3, 3)
 
     slower = [OneByOne] + ([Vectorised] if path else [])
-    for training in [fastest[0], *(kind(module, 3) for kind in slower)]:
-        for model.micro_batch in (4, 100):
-            model.paths = training, training if fastest[0] is fastest[1] else fastest[1]
+    for training in [fastest[0].path, *(kind(module, 3) for kind in slower)]:
+        for size in (4, 16):
+            padded = Padded(training, size)
+            model.paths = (
+                padded,
+                padded if fastest[0] is fastest[1] else Padded(fastest[1].path, size),
+            )
             found = sums(model, spec, inputs, labels, Query(model.initial(), clip=clip))
             np.testing.assert_allclose(
                 found["gradient"], expected, atol=3e-5 if device == "cpu" else 5e-3
@@ -79,7 +85,7 @@ def test_the_built_in_models_take_the_fast_path_and_match_opacus(kind):
     model = ModelChoice(kind=kind).build(schema_for(spec))
     inputs, labels = inputs_for(spec, 3), torch.arange(3)
     found = sums(model, spec, inputs, labels, Query(model.initial(), clip=1e-3))["gradient"]
-    assert type(model.paths[0]).__name__ == "Layered"
+    assert type(model.paths[0].path).__name__ == "Layered"
     theirs = GradSampleModule(model.module(model.initial()).train(), loss_reduction="sum")
     nn.functional.cross_entropy(theirs(inputs), labels, reduction="sum").backward()
     each = torch.cat([p.grad_sample.flatten(1) for p in theirs.parameters()], dim=1).double()
@@ -91,7 +97,7 @@ def test_the_built_in_models_take_the_fast_path_and_match_opacus(kind):
 )
 def test_no_record_and_no_parameters_exceed_the_sensitivity(name):
     spec, _, make = NETWORKS[name]
-    model, rng = built(make, spec), np.random.default_rng(0)
+    model, rng = built(make, spec, micro_batch=8), np.random.default_rng(0)
     others, labels = inputs_for(spec, 5), torch.arange(6) % 3
     for value in (1.0, 1e-24, 1e18, 3e38, np.nan, np.inf):
         for size in (1, 1e-12, 1e12):
@@ -130,6 +136,95 @@ def test_a_record_on_which_the_model_fails_adds_nothing_and_stops_nothing():
     found = sums(model, FLAT, inputs, labels, query)
     for name in NAMES[:-1]:
         np.testing.assert_allclose(found[name], expected[name], atol=1e-6)
+
+
+def cancelling(failing):
+    """Twin units with opposite, huge weights: rounding alone decides each prediction."""
+    first, last = nn.Linear(6, 250), nn.Linear(250, 3)
+    with torch.no_grad():
+        for parameter in first.parameters():
+            parameter[125:] = parameter[:125]
+        last.weight[:, 125:] = -last.weight[:, :125]
+    if not failing:
+        return nn.Sequential(first, nn.Tanh(), last)
+    return Made(
+        lambda m, x: m.last(m.first(x).tanh()) + 0 * m.table(x[:, 0].long()),
+        first=first,
+        last=last,
+        table=nn.Embedding(2, 3),
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("count", [37, 64, 203])
+def test_rounding_lets_no_record_move_the_others(count, device):
+    model = built(lambda: cancelling(False), FLAT, device, micro_batch=64)
+    assert_others_are_unmoved(model, inputs_for(FLAT, count + 1))
+
+
+def test_nor_does_a_record_on_which_the_model_fails():
+    inputs = inputs_for(FLAT, 100).abs().clip(max=1)
+    inputs[0, 0] = 99
+    assert_others_are_unmoved(built(lambda: cancelling(True), FLAT, micro_batch=64), inputs)
+
+
+def assert_others_are_unmoved(model, inputs):
+    parameters, labels = model.initial().copy(), torch.arange(len(inputs)) % 3
+    parameters[1750:2500] *= 1e9
+    query = Query(parameters, sharpness=1e3)
+    before, after = (sums(model, FLAT, inputs[at:], labels[at:], query) for at in (1, 0))
+    assert np.abs(before["histogram"]).sum() > 0
+    for name in ("gradient", "histogram"):
+        assert np.linalg.norm(after[name] - before[name]) <= 1 + 1e-4
+
+
+def test_a_path_that_rounds_by_place_gets_smaller_batches():
+    class Uneven(OneByOne):
+        def forward(self, inputs, seed):
+            logits, backward = super().forward(inputs, seed)
+            return logits * (1 + 1e-7 * (torch.arange(len(inputs)) >= 4)), backward
+
+    assert Padded.evenly(Uneven(nn.Linear(6, 3), 3), 32, inputs_for(FLAT, 2)).size == 4
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_nor_does_rounding_in_a_linear_model(classes):
+    columns = {f"x{n}": {"min": 0, "max": 1} for n in range(36)}
+    plan, rng = (
+        make_plan(job(classes=classes, data={"columns": columns}), 1),
+        np.random.default_rng(0),
+    )
+    half, weights = rng.uniform(-1, 1, (300, 18)), rng.normal(size=(plan.data.outputs, 18))
+    twins = rng.normal(size=(18, 37))
+    query = Query(
+        1e11 * np.c_[weights, -weights, np.zeros(len(weights))],
+        basis=np.r_[twins, -twins, np.zeros((1, 37))],
+        clip=1e-12,
+        sharpness=1e9,
+    )
+    records = Records(np.c_[half, half, np.ones(300)], np.arange(300) % classes, {}, np.arange(300))
+    totals = [
+        noise.split(
+            batch_of(records.of_people(np.arange(300) >= n), plan).sums(STEP, query, None),
+            plan,
+            STEP,
+        )
+        for n in range(20)
+    ]
+    for name in ("gradient", "histogram"):
+        assert (
+            np.linalg.norm(np.diff([t[name].ravel() for t in totals], axis=0), axis=1).max()
+            <= 1 + 1e-6
+        )
+
+
+def test_running_out_of_memory_stops_the_round():
+    spec, _, make = NETWORKS["tied"]
+    model = built(make, spec, micro_batch=4)
+    model.prepare()
+    model._module[1].forward = Mock(side_effect=torch.OutOfMemoryError)
+    with pytest.raises(torch.OutOfMemoryError):
+        sums(model, spec, inputs_for(spec, 3), [0, 1, 2], Query(model.initial()))
 
 
 def test_an_empty_sample_gives_zeros():

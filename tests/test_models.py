@@ -55,6 +55,11 @@ def remembering(m, x):
     return m.dense(x + last)
 
 
+def averaging(m, x):
+    m.mean = getattr(m, "mean", 0) * (1 - 1e-6) + 1e-6 * float(x.mean())
+    return m.dense(x - m.mean)
+
+
 class Centred(nn.Module):
     def forward(self, x):
         return x - x.mean(0)
@@ -78,6 +83,10 @@ class Counting(nn.Module):
         (lambda: stack(nn.Linear(6, 3), nn.Softmax(0)), r"\(Softmax\) mixes records"),
         (lambda: stack(Counting(), nn.Linear(6, 3)), r"\(Counting\) changes '0.seen'"),
         (lambda: Made(remembering, dense=nn.Linear(6, 3)), "mixes records"),
+        (lambda: Made(averaging, dense=nn.Linear(6, 3)), "remembers earlier ones"),
+        (lambda: stack(nn.Linear(6, 3), nn.Softmax(1)), "logits, not probabilities"),
+        (lambda: Made(lambda m, x: m.dense(x).detach(), dense=nn.Linear(6, 3)), "has no gradient"),
+        (lambda: nn.Linear(6, 3, device="meta"), "cannot copy the model"),
         (lambda: nn.Linear(5, 3), r"fails on the job's inputs, of shape \[6\]"),
         (lambda: nn.Linear(6, 4), r"logits \[3, 3\], not \[3, 4\]"),
         (lambda: nn.Linear(6, 3).requires_grad_(False), "0 parameters that are not frozen"),

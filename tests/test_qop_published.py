@@ -113,10 +113,12 @@ def on_a_line(rows, **settings):
     return asked, pd.DataFrame({"x": (x := np.linspace(-1, 1, rows)), "y": 3 * x + 1})
 
 
-@pytest.mark.parametrize("settings", [{}, {"solver": "stotos", "steps": 5000}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"solver": "stotos", "steps": 5000, "tolerance": 1e-5, "l1": 1.0}]
+)
 def test_the_exact_mechanism_is_pulled_a_little_towards_its_anchor(settings):
     run = fit(*on_a_line(50_000, anchor_distance=0.0, **settings), seed=0)
-    assert run.report["releases"][0]["output_noise"] == 0
+    assert (run.report["releases"][0]["output_noise"] > 0) == bool(settings)
     assert 2.5 < run.state["weight"].item() < 2.99
     assert ("StoTOS" in run.report["conditions"][-1]) == bool(settings)
 

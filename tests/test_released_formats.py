@@ -23,6 +23,9 @@ def test_a_finished_run_predicts_as_it_did_and_can_be_saved_again(stored):
     pd.testing.assert_frame_equal(run.predict(stored / "north.csv"), expected, atol=1e-7)
     run.save(stored / "again")
     assert Run.load(stored / "again").report == run.report
+    run.parameters = 2 * run.parameters
+    run.save(stored / "doubled")
+    np.testing.assert_array_equal(Run.load(stored / "doubled").parameters, run.parameters)
 
 
 @pytest.mark.parametrize("variant", ["", "-published"])

@@ -3,6 +3,11 @@
 import subprocess
 import sys
 
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
 from flower_raco import client_app
 from flower_raco.data.records import Records
 from flower_raco.protocol import (
@@ -10,7 +15,7 @@ from flower_raco.protocol import (
 )
 
 from by_hand import NAMES, Coordinator
-from helpers import PARITY, job, make_sites, quick_job, statement, table
+from helpers import PARITY, edit, job, make_sites, quick_job, statement, table
 
 
 def test_only_a_fixed_code_leaves_when_an_exception_holds_a_private_value(paths, capfd):
@@ -107,3 +112,29 @@ def test_a_training_round_imports_nothing_heavy(tmp_path, cli):
         "scipy",
         "matplotlib",
     }
+
+
+@pytest.mark.parametrize("odd_one", ["alice", "bob"])
+@pytest.mark.parametrize("kind", ["parquet", "npz"])
+def test_a_cell_that_python_cannot_hold_does_not_fail_an_enrolment(tmp_path, kind, odd_one):
+    path, names = make_sites(tmp_path, {"a": table(0)})["a"], ["alice", "bob", "carol"]
+    days = np.array([-900_000 if name == "bob" else 18_000 for name in names])
+    file = path.with_name(f"data.{kind}")
+    if kind == "npz":
+        texts = np.array(["x", "\ud800", "x"])
+        np.savez(file, name=names, day=(days * 10**9).astype("M8[D]"), note=texts, id=texts)
+    else:
+        dates, texts = (
+            pa.array(days.astype("i4")).cast(pa.date32()),
+            pa.array([b"x", b"\xff", b"x"]).view(pa.string()),
+        )
+        parquet.write_table(
+            pa.table({"name": names, "day": dates, "note": texts, "id": texts}), file
+        )
+    edit(path, "data.csv", file.name)
+    edit(path, '# person = "patient_id"', 'person = "id"')
+    columns = {"day": {"min": "2000-01-01", "max": "2030-01-01"}, "note": {"categories": ["x"]}}
+    asked = job(
+        data={"label": "name", "classes": [odd_one, "nobody"], "columns": columns, "person": "id"}
+    )
+    assert not isinstance(Coordinator({"a": path}, asked).invite(), str)

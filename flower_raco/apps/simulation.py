@@ -6,7 +6,6 @@ Their ClientApp reads the paths and the seed that the run config gives, so it is
 import traceback
 import warnings
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 
 from flwr.app import Context
@@ -30,7 +29,7 @@ from flower_raco.server.sites import count_nodes
 
 # One Ray worker serves several sites, and loads the app anew for each message.
 _sites: dict[tuple[int, int], Site] = {}
-_models: dict[int, Model] = {}
+_models: dict[tuple[int, str], Model] = {}
 
 
 def simulation_apps(
@@ -61,9 +60,6 @@ def simulation_apps(
             nodes = int(context.node_config["num-partitions"])
             device = str(context.run_config.get("device", "auto"))
             holdings, simulator = _arrange(job, load_table, context, nodes, device)
-            simulator = replace(
-                simulator, model=_models.setdefault(context.run_id, simulator.model)
-            )
             with warnings.catch_warnings(action="ignore", category=DataWarning):
                 store = holdings.store(index, simulator)
             _sites[key] = simulator.site(index, holdings.names[index], store, simulator.ledger())
@@ -96,7 +92,9 @@ def _arrange(
     if seed != "" and type(seed) is not int:
         raise UserError("the run config's seed must be a whole number")
     split = nodes if len(training) == 1 and nodes > 1 else None
-    model, scratch = loaded.model.build(loaded.data, device), RunFolder(out_path(context)).scratch
+    if (key := (context.run_id, device)) not in _models:
+        _models[key] = loaded.model.build(loaded.data, device)
+    model, scratch = _models[key], RunFolder(out_path(context)).scratch
     return (
         Holdings(loaded, training, paths("held-out"), split),
         Simulator(loaded.data, scratch, None if seed == "" else int(seed), model),

@@ -66,7 +66,7 @@ job = ""  # the absolute path of a job file to use instead of job.toml
 data = ""  # absolute paths, separated by commas: one for each site, or one to deal out
 held-out = ""  # likewise, for a private check on held-out records
 demo = {demo}  # train on UCI Adult if no data is given
-device = "auto"  # or "cpu"; sites see a GPU only if Flower gives them a share of one
+device = "auto"  # or "cpu"; a GPU needs client-resources-num-gpus in --federation-config
 seed = ""  # a whole number makes the run repeatable, and so not private
 """
 

@@ -15,16 +15,17 @@ from flower_raco.arrays import Floats
 from flower_raco.audit import bounds
 from flower_raco.audit.canary import canaries, only_the_last, worst_query
 from flower_raco.audit.observer import Observer
+from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy import accounting, noise, wishart
-from flower_raco.privacy.plan import MAX_EPSILON, Release
+from flower_raco.privacy.plan import MAX_EPSILON, Part, Release
 
 CONFIDENCE = 0.999
-ROUNDS = 2_000
+ROUNDS = 1_000
 """For the noise of each release, unless it is long or the sites are many."""
-_MOST_NUMBERS, _MOST_REPLIES, _LEAST_ROUNDS = 2e7, 12_000, 12
+_MOST_NUMBERS, _MOST_REPLIES, _LEAST_ROUNDS = 1e7, 6_000, 12
 _CROWD, _CROWD_ROUNDS, _CROWD_NUMBERS = 2_000, 25, 2e9
 _ROUNDING = 1e-6
 
@@ -63,8 +64,8 @@ def audit(
     if plan.epsilon is None:
         raise UserError("the job's noise is off, so it claims nothing that an audit could check")
     observer = Observer(plan, model, worst_query(model))
-    # Each part has two bounds on its variance, and each release one on its rate.
-    risk = (1 - CONFIDENCE) / sum(2 * len(release.parts) + 1 for release, _ in plan.releases)
+    # Each part has four bounds on its variance, and each release two on its sample.
+    risk = (1 - CONFIDENCE) / sum(4 * len(release.parts) + 2 for release, _ in plan.releases)
     measured = []
     for done, (release, count) in enumerate(plan.releases):
         progress(done, len(plan.releases))
@@ -103,25 +104,38 @@ class _Probe:
             release,
             risk,
         )
+        self._whole = release.model_copy(update={"sample_rate": 1.0})
         self._length = noise.length(self._plan, release)
         draws = math.prod(release.wishart) / 20 if release.wishart else self._length
         most = min(rounds, _MOST_NUMBERS / draws, _MOST_REPLIES / self._plan.sites)
-        self._rounds = max(int(most), _LEAST_ROUNDS)
+        self._rounds = max(int(most) // 2 * 2, _LEAST_ROUNDS)
 
     def measured(self, count: int) -> Measured:
-        (shift,) = self._shifts(self._release.model_copy(update={"sample_rate": 1.0}), 1, 1)
-        empty = canaries(self._plan.data, 1).nobody()
-        views = self._observer.views(self._release, empty, self._rounds, seed=None)
-        seen, known = map(np.stack, zip(*views, strict=True))
-        if self._release.wishart:
-            return self._wishart(shift, seen, known)
-        parts = self._release.parts
-        ratios = [
-            self._ratio(*(self._part(each, at) for each in (shift[None], seen, known)))
-            for at in range(len(parts))
+        (shift,) = self._shifts(self._whole, 1, 1)
+        record = canaries(self._plan.data, 1)
+        empty = self._watch(self._release, record.nobody())
+        # With a record there, pairs of rounds differ by their noise alone.
+        present = [
+            (each[::2] - each[1::2]) / math.sqrt(2) for each in self._watch(self._whole, record)
         ]
-        ratio = math.hypot(*ratios)
+        if len({vector.tobytes() for vector in empty[0]}) < len(empty[0]):  # Noise came twice.
+            return Measured(self._release, count, 0.0, self._release.sample_rate)
+        if self._release.wishart:
+            return self._wishart(shift, empty[0], empty[1], present[0])
+        ratio = max(
+            math.hypot(
+                *(
+                    self._ratio(*(self._part(v, part) for v in (shift[None], *view)))
+                    for part in self._release.parts
+                )
+            )
+            for view in (empty, present)
+        )
         return Measured(self._release, count, 1 / ratio if ratio else math.inf, self._rate(shift))
+
+    def _watch(self, release: Release, records: Records) -> list[Floats]:
+        views = self._observer.views(release, records, self._rounds, seed=None)
+        return [np.stack(each) for each in zip(*views, strict=True)]
 
     def _shifts(self, release: Release, people: int, rounds: int) -> list[Floats]:
         """What so many more people change, where both sides draw the same samples and noise."""
@@ -131,12 +145,13 @@ class _Probe:
         )
         return [one.seen - other.seen for one, other in zip(*sides, strict=True)]
 
-    def _part(self, vectors: Floats, at: int) -> Floats:
-        statistic = self._release.parts[at].statistic
-        return np.stack([noise.split(v, self._plan, self._release)[statistic] for v in vectors])
+    def _part(self, vectors: Floats, part: Part) -> Floats:
+        return np.stack(
+            [noise.split(v, self._plan, self._release)[part.statistic] for v in vectors]
+        )
 
     def _ratio(self, shift: Floats, seen: Floats, known: Floats) -> float:
-        """The shift over the noise's scale, in the norm that the mechanism uses."""
+        """The shift over the noise's scale. For Laplace noise, that of one coordinate."""
         laplace = self._release.mechanism == "laplace"
         shift = np.where(np.abs(shift[0]) > _ROUNDING * np.abs(shift).max(), np.abs(shift[0]), 0)
         pooled = bounds.most_variance(*bounds.unexplained(seen, known), self._risk, laplace)
@@ -144,7 +159,7 @@ class _Probe:
         squares = len(seen) * seen.var(axis=0)
         each = bounds.most_variance(squares, len(seen) - 1, self._risk / shift.size, laplace)
         scales = np.sqrt(np.maximum(np.minimum(each, pooled), 1e-30) / (2 if laplace else 1))
-        return float(np.linalg.norm((shift / scales).ravel(), 1 if laplace else 2))
+        return float(np.linalg.norm((shift / scales).ravel(), np.inf if laplace else 2))
 
     def _rate(self, shift: Floats) -> float:
         """A crowd of like people shifts the sums once for each who is sampled."""
@@ -153,22 +168,23 @@ class _Probe:
         people = int(np.clip(_CROWD_NUMBERS / _CROWD_ROUNDS / self._length, 20, _CROWD))
         rounds = _CROWD_ROUNDS if self._release.sample_rate < 1 else 1
         shifts = self._shifts(self._release, people, rounds)
-        taken = sum(
-            min(max(round(float(each @ shift / (shift @ shift))), 0), people) for each in shifts
+        taken = np.clip(
+            [round(float(each @ shift / (shift @ shift))) for each in shifts], 0, people
         )
-        if self._release.sample_rate == 1 and taken == people:
+        if taken.min() == people or bounds.is_too_steady(taken, people, self._risk):
             return 1.0
-        return bounds.least_rate(taken, people * rounds, self._risk)
+        return bounds.least_rate(int(taken.sum()), people * rounds, self._risk)
 
-    def _wishart(self, shift: Floats, seen: Floats, known: Floats) -> Measured:
+    def _wishart(self, shift: Floats, seen: Floats, known: Floats, present: Floats) -> Measured:
         assert self._release.wishart
         rows = self._release.wishart[0]
         scale, columns = bounds.wishart_terms(seen, rows, self._risk)
         others = ~np.equal(*np.triu_indices(rows))
-        squares, freedom = bounds.unexplained(seen[:, others], known[:, others])
-        is_fresh = (
-            squares / freedom > 0.25 * np.mean(seen[:, others] ** 2) and seen.std(axis=0).all()
+        pairs = (seen[:, others], known[:, others]), (present[:, others], 0 * present[:, others])
+        least = min(
+            bounds.most_variance(*bounds.unexplained(*pair), self._risk, False) for pair in pairs
         )
+        is_fresh = least > np.mean(seen[:, others] ** 2) / 2 and seen.std(axis=0).all()
         length = np.abs(shift[~others]).sum()  # The trace of z zT is |z|^2.
         return Measured(
             self._release, 1, math.sqrt(scale / length) if is_fresh else 0.0, 1.0, columns

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy.stats import beta, chi2
 
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Floats, Ints
 
 
 def most_variance(squares: float | Floats, freedom: float, risk: float, laplace: bool) -> Floats:
@@ -34,6 +34,17 @@ def unexplained(noise: Floats, known: Floats) -> tuple[float, int]:
 def least_rate(taken: int, offered: int, risk: float) -> float:
     """Clopper and Pearson's bound."""
     return float(beta.ppf(risk, taken, offered - taken + 1)) if taken else 0.0
+
+
+def is_too_steady(counts: Ints, offered: int, risk: float) -> bool:
+    """Whether samples vary too little in size to be fresh ones. A fixed sample hides nobody."""
+    mean, rounds = counts.mean(), len(counts)
+    variance = mean * (1 - mean / offered)
+    return bool(
+        variance > 2
+        and rounds > 1
+        and rounds * counts.var() < variance * chi2.ppf(risk, rounds - 1) / 2
+    )
 
 
 def wishart_terms(noise: Floats, rows: int, risk: float) -> tuple[float, int]:

@@ -36,5 +36,6 @@ def only_the_last(records: Records) -> Records:
 
 
 def worst_query(model: Model) -> Query:
-    """Every gradient and residual is far longer than this clipping norm."""
-    return Query(model.initial(), clip=_TINY)
+    """Every gradient and residual is far longer than this norm, and every prediction is sure."""
+    nudge = np.random.default_rng(0).normal(0, 1e-3, model.initial().shape)
+    return Query(model.initial() + nudge, clip=_TINY, temperature=1 / _TINY)

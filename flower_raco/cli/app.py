@@ -30,5 +30,8 @@ def app(
     make_plan(job, job.federation.count or 1)
     name, network = out.resolve().name, not job.model.is_linear
     files = app_files(name, job.to_toml(), simulation=simulation, network=network)
-    write_app(out, files | factory_source(job.model.factory))
+    write_app(out, files | (source := factory_source(job.model.factory)))
+    if job.model.factory:
+        how = f"The app holds {min(source)}; what that imports" if source else job.model.factory
+        tell(f"{how} must be installed at the coordinator and at every site.")
     tell(f"Wrote the app. Start it with: flwr run {out}")

@@ -51,7 +51,8 @@ def audit(
             ),
             f"This is a {shapes} trade-off estimate at {auditing.CONFIDENCE:.1%} confidence, from "
             f"{found.runs:,} rounds; sites: {count}, trust: {job.privacy.trust}. An audit can "
-            "find a fault, but cannot prove that there is none.",
+            "find a fault in the sites' code, but cannot prove that there is none, and it "
+            "relies on the accountant.",
         )
     if found.is_exceeded:
         raise typer.Exit(1)

@@ -121,8 +121,8 @@ def _spend(
 ) -> None:
     from flower_raco.job.job import Job
     from flower_raco.report import text
+    from flower_raco.report.evaluation import labelled
     from flower_raco.report.folder import RunFolder
-    from flower_raco.report.run import labelled, measure
 
     job = Job.load(job_file, changes or ())
     if ledger and not ledger.exists():
@@ -139,5 +139,5 @@ def _spend(
         raise
     show(text.summary(run.report))
     if tested:
-        show("", text.evaluation(measure(run, tested), str(test)))
+        show("", text.evaluation(run._measure(tested), str(test)))
     tell(f"The run is in {out}; open {out / 'report.html'}")

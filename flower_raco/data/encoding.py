@@ -1,6 +1,6 @@
 """From a table to encoded records, by the schema alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from flower_raco.arrays import Floats, Ints
 from flower_raco.data import parsing, tensors
 from flower_raco.data.records import Records
-from flower_raco.data.schema import Column, Schema, Value
+from flower_raco.data.schema import Column, Input, Schema, Value
 
 
 def encode(table: pd.DataFrame, schema: Schema) -> Records:
@@ -23,25 +23,29 @@ def encode(table: pd.DataFrame, schema: Schema) -> Records:
         targets, labels = None, codes(cells, schema.classes, schema.decimal)
         usable = (labels < len(schema.classes)) & pd.notna(people)
     if schema.input:
-        usable &= tensors.usable(table[schema.input.column], schema.input)
-    table = table[usable]
+        usable &= np.array([f is None for f in flaws(table, schema.input)], dtype=bool)
+    # Rows are dropped last, so that no fault in reading one can depend on the job's classes.
+    kept = slice(None) if usable.all() else usable
+    if schema.person:
+        numbered: dict[str, int] = {}
+        people = np.array([numbered.setdefault(name, len(numbered)) for name in people[kept]])
     return Records(
-        inputs=encode_inputs(table, schema),
-        labels=labels[usable],
+        inputs=encode_inputs(table, schema)[kept],
+        labels=labels[kept],
         codes={
-            name: codes(table[name], column.categories, schema.decimal)
+            name: codes(table[name], column.categories, schema.decimal)[kept]
             for name, column in schema.columns.items()
             if column.categories
         },
-        people=pd.factorize(people[usable])[0].astype(np.int64),
-        targets=None if targets is None else targets[usable],
+        people=people.astype(np.int64) if schema.person else np.arange(usable.sum()),
+        targets=None if targets is None else targets[kept],
     )
 
 
 def encode_inputs(table: pd.DataFrame, schema: Schema) -> NDArray[Any]:
     """Numbers scaled to [-1, 1] by their bounds, categories one-hot, and a constant 1."""
     if schema.input:
-        return tensors.stacked(table[schema.input.column], schema.input)
+        return tensors.stacked(readable(table[schema.input.column]), schema.input)
     inputs = np.zeros((len(table), schema.width))
     for name, slot in schema.slots.items():
         column = schema.columns[name]
@@ -81,12 +85,31 @@ def numbers(cells: pd.Series, decimal: str) -> Floats:
 
 def each(cells: pd.Series, meaning: Callable[[str, str], Any], decimal: str) -> NDArray[Any]:
     """Apply `meaning(text, decimal mark)` to every cell, once for each distinct one."""
-    if cells.dtype == object:
+    if cells.dtype.kind == "O" and not isinstance(
+        cells.dtype, pd.StringDtype | pd.CategoricalDtype
+    ):
         # Python holds 1 and True equal, so whichever came first would speak for both.
-        return np.array([meaning(*_spelled(cell, decimal)) for cell in cells], dtype=object)
+        return np.array(
+            [meaning(*_spelled(cell, decimal)) for cell in readable(cells)], dtype=object
+        )
     index, distinct = pd.factorize(cells)  # Missing cells get the index -1.
-    meanings = [meaning(*_spelled(cell, decimal)) for cell in (*distinct.to_numpy(), None)]
+    meanings = [meaning(*_spelled(cell, decimal)) for cell in (*readable(distinct), None)]
     return np.array(meanings, dtype=object)[index]
+
+
+def flaws(table: pd.DataFrame, spec: Input) -> list[str | None]:
+    return [tensors.flaw(cell, spec) for cell in readable(table[spec.column])]
+
+
+def readable(cells: pd.Series | pd.Index) -> Sequence[object]:
+    """As Python's values. One that has none, such as a date in the year 0, is missing."""
+    try:
+        return list(cells.to_numpy())
+    except Exception:
+        if len(cells) <= 1:
+            return [None] * len(cells)
+    halves = np.array_split(np.arange(len(cells)), 2)
+    return [cell for half in halves for cell in readable(cells.take(half))]
 
 
 def _spelled(cell: object, decimal: str) -> tuple[str, str]:

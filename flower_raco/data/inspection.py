@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from flower_raco.arrays import Floats, Mask
-from flower_raco.data import encoding, parsing, tensors
+from flower_raco.data import encoding, parsing
 from flower_raco.data.datasets import as_table
 from flower_raco.data.reading import Source, describe, read_table
 from flower_raco.data.schema import Column, Input, Schema
@@ -68,7 +68,7 @@ def inspect(table: pd.DataFrame, schema: Schema) -> Iterator[Finding]:
         if len(cells) and not known.any() and not _filled(cells).any():
             yield Finding(f"{name!r} is empty in every row")
     if schema.input:
-        yield from _inputs(table[schema.input.column], schema.input, schema.label in table)
+        yield from _inputs(table, schema.input, schema.label in table)
     elif featureless.any():
         yield Finding(f"{_share(featureless)} have no usable feature")
     if schema.label in table:
@@ -100,9 +100,9 @@ def _targets(cells: pd.Series, schema: Schema) -> Iterator[Finding]:
         yield Finding(text, blocks=bool(unusable.all()))
 
 
-def _inputs(cells: pd.Series, spec: Input, labelled: bool) -> Iterator[Finding]:
+def _inputs(table: pd.DataFrame, spec: Input, labelled: bool) -> Iterator[Finding]:
     """A labelled row can be left out, but every row needs its prediction."""
-    flaws = pd.Series([tensors.flaw(cell, spec) for cell in cells], dtype=object)
+    flaws = pd.Series(encoding.flaws(table, spec), dtype=object)
     if (flawed := flaws.notna().to_numpy()).any():
         blocks = not labelled or flawed.mean() > _MANY
         yield Finding(
@@ -158,7 +158,7 @@ def _mark_advice(unreadable: pd.Series, decimal: str) -> str | None:
 
 
 def _date_advice(cells: pd.Series, unreadable: Mask) -> str | None:
-    formats = parsing.date_formats(Counter(map(str, cells[_filled(cells)])))
+    formats = parsing.date_formats(_texts(cells[_filled(cells)]))
     able = [f for f in formats if np.isfinite(encoding.days(cells[unreadable], f)).any()]
     return "set date_format = " + " or ".join(f'"{each}"' for each in able) if able else None
 
@@ -168,7 +168,7 @@ def _filled(cells: pd.Series) -> Mask:
 
 
 def _repeats(cells: pd.Series) -> bool:
-    return bool(cells.astype(str).duplicated().any())
+    return len(_texts(cells)) < len(cells)
 
 
 def _share(rows: Mask) -> str:
@@ -176,5 +176,8 @@ def _share(rows: Mask) -> str:
 
 
 def _examples(cells: pd.Series) -> str:
-    commonest = cells.astype(str).fillna("").value_counts().index[:3]
-    return " or ".join(repr(text[:40]) for text in commonest)
+    return " or ".join(repr(text[:40]) for text, _ in _texts(cells).most_common(3))
+
+
+def _texts(cells: pd.Series) -> Counter[str]:
+    return Counter(encoding.each(cells, lambda text, _: text, "."))

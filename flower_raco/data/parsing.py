@@ -61,7 +61,7 @@ def date_formats(counts: Mapping[str, int]) -> list[str]:
 
 
 def _day_in(text: str, date_format: str) -> int | None:
-    with suppress(ValueError):
+    with suppress(ValueError, re.error):
         dated = (
             text.strip() if "%H" in date_format else re.sub(r"[T ]\d\d?:\d\d.*", "", text.strip())
         )

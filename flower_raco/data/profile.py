@@ -42,7 +42,7 @@ class Profile:
     def numbers(self) -> Floats | None:
         """The column's numbers, if nearly all its cells are."""
         values = encoding.numbers(self.cells, self.decimal)
-        values = values[np.isfinite(values)]
+        values = values[np.abs(values) < 1e300]
         return values if len(values) >= max(_NEARLY_ALL * self.counts.total(), 1) else None
 
     @property

@@ -50,6 +50,8 @@ def read_all(
     """Every column that a job could name; these names as the file has them; and the others."""
     path = Path(source)
     with _naming(path, encoding):
+        if path.suffix.lower() in _NUMPY:
+            raise UserError("init reads only tables; for arrays, write data.input by hand")
         if path.suffix.lower() in _PARQUET:
             layout, header = Layout(), pyarrow.parquet.read_schema(path).names
         else:
@@ -169,7 +171,8 @@ def _read_arrays(path: Path, names: Sequence[str]) -> pd.DataFrame:
         ]
     if len(set(map(len, arrays))) > 1:
         raise UserError(f"the arrays {listing(map(repr, names))} differ in length")
-    columns = [a.ravel() if a.size == len(a) else pd.Series(list(a), dtype=object) for a in arrays]
+    # As objects, since pandas would fail on one odd text or date.
+    columns = [pd.Series(list(a.ravel() if a.size == len(a) else a), dtype=object) for a in arrays]
     return pd.DataFrame(dict(zip(names, columns, strict=True)))
 
 

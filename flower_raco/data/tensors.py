@@ -1,12 +1,11 @@
 """The cells of `data.input`: one array for each record. Each is judged on its own."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
-from flower_raco.arrays import Mask
 from flower_raco.data.schema import Input
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -32,13 +31,10 @@ def flaw(cell: object, spec: Input) -> str | None:
     return None
 
 
-def usable(cells: pd.Series, spec: Input) -> Mask:
-    return np.array([flaw(cell, spec) is None for cell in cells], dtype=bool)
-
-
-def stacked(cells: pd.Series, spec: Input) -> NDArray[Any]:
-    """The usable cells of a column, as one array."""
-    inputs = np.empty((len(cells), *spec.shape), spec.dtype)
+def stacked(cells: Sequence[object], spec: Input) -> NDArray[Any]:
+    """As one array, in which a flawed cell is zeros."""
+    inputs = np.zeros((len(cells), *spec.shape), spec.dtype)
     for row, cell in enumerate(cells):
-        inputs[row] = np.asarray(cell).reshape(spec.shape)
+        if flaw(cell, spec) is None:
+            inputs[row] = np.asarray(cell).reshape(spec.shape)
     return inputs

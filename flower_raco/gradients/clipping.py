@@ -26,6 +26,12 @@ class Forward(NamedTuple):
     """From the gradient of each record's loss with respect to its logits."""
 
 
+class Path(Protocol):
+    """A way through a network. `seed` decides its dropout."""
+
+    def forward(self, inputs: Placed, seed: int) -> Forward: ...
+
+
 def clipped_sum(gradients: Gradients, weights: Placed, clip: float, stability: float = 0) -> Placed:
     """The sum of weight * g / max(clip, |g| + stability), where no term exceeds its weight."""
     return gradients.sum(weights / (gradients.norms + stability).clip(min=clip))

@@ -1,4 +1,4 @@
-"""The path for any network. The model only ever sees a batch of one, so it cannot mix records."""
+"""The path for any network. The model only ever sees a batch of one record."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -11,6 +11,8 @@ from flower_raco.gradients.clipping import Forward
 from flower_raco.gradients.dropout import reseed
 from flower_raco.gradients.pieces import Pieces, Whole
 
+_NO_ROOM = MemoryError, torch.OutOfMemoryError
+"""No record's fault. To go on would spend the budget on noise alone."""
 _Each = Callable[..., Sequence[Tensor]]
 """From arrays with a row for each record, to others."""
 
@@ -43,7 +45,9 @@ class OneByOne:
                 for result, value in zip(
                     results, each(*(r[at : at + 1] for r in rows)), strict=True
                 ):
-                    result[at] = value.reshape(result.shape[1])
+                    result[at] = value.to_dense().reshape(result.shape[1])
+            except _NO_ROOM:
+                raise
             except Exception:
                 for result in results:
                     result[at] = torch.nan
@@ -61,12 +65,26 @@ class Vectorised(OneByOne):
     """The same for many records at once, by `torch.func.vmap`."""
 
     def _for_all(self, each: _Each, sizes: list[int], seed: int, *rows: Tensor) -> Sequence[Tensor]:
-        reseed(seed, rows[0].device)
-        try:
-            pairs = zip(each(*rows), sizes, strict=True)
-            return [value.reshape(len(rows[0]), size) for value, size in pairs]
-        except Exception:
-            return super()._for_all(each, sizes, seed, *rows)
+        """Halving finds a failing record. The others keep the batch size, and so their rounding."""
+        count, like = len(rows[0]), self._trained[0].detach()
+        places = torch.arange(count, device=like.device)
+
+        def among(some: Tensor) -> list[Tensor]:
+            reseed(seed, like.device)
+            try:
+                found = each(*(given[some[places % len(some)]] for given in rows))
+                return [
+                    v.reshape(count, size)[: len(some)]
+                    for v, size in zip(found, sizes, strict=True)
+                ]
+            except _NO_ROOM:
+                raise
+            except Exception:
+                if len(some) == 1:
+                    return [like.new_full((1, size), torch.nan) for size in sizes]
+            return [torch.cat(pair) for pair in zip(*map(among, some.chunk(2)), strict=True)]
+
+        return among(places)
 
     def _logits(self, inputs: Tensor) -> Sequence[Tensor]:
         return [vmap(lambda one: self._module(one[None].clone()), randomness="same")(inputs)]

@@ -1,12 +1,30 @@
-"""The closed form for linear models: a record's gradient is an outer product."""
+"""The closed form for linear models: a record's gradient is an outer product.
+
+A matrix product rounds a row by its place among the others, which one more record can change. A
+server could choose weights at which that rounding decides a prediction or a gradient's direction.
+"""
+
+import numpy as np
 
 from flower_raco.arrays import Placed, namespace
 from flower_raco.gradients.clipping import Forward
+
+_CANCELLED = 1e-5
+"""A whitened row counts as at least this share of its longest possible, far above its rounding."""
 
 
 def row_norms(rows: Placed) -> Placed:
     xp = namespace(rows)
     return xp.sqrt(xp.einsum("ij,ij->i", rows, rows))
+
+
+def _logits(parameters: Placed, rows: Placed) -> Placed:
+    """Each row's by the same operations in the same order, wherever it stands."""
+    if namespace(rows) is np:
+        return np.ascontiguousarray(np.vecdot(rows[:, None], parameters).T)
+    return sum(
+        weights[:, None] * column for weights, column in zip(parameters.T, rows.T, strict=True)
+    )
 
 
 class Inputs:
@@ -25,7 +43,9 @@ class Inputs:
 
     def forward(self, parameters: Placed, basis: Placed | None = None) -> Forward:
         """With a basis, the gradients are those of the rows times it."""
-        return Forward(parameters @ self.values.T, lambda each: _Outer(each, self._within(basis)))
+        return Forward(
+            _logits(parameters, self.values), lambda each: _Outer(each, self._within(basis))
+        )
 
     def moments(self, weights: Placed, radius: float) -> Placed:
         """The weighted sum of x xT, with each x clipped to norm `radius` and divided by it."""
@@ -44,7 +64,9 @@ class Inputs:
         if basis is None:
             return self
         if self._whitened is None or not (self._whitened[0] == basis).all():
-            self._whitened = basis, Inputs(self.values @ basis)
+            whitened, longest = Inputs(self.values @ basis), self.norms * (basis**2).sum() ** 0.5
+            whitened.norms = whitened.norms.clip(min=_CANCELLED * longest)
+            self._whitened = basis, whitened
         return self._whitened[1]
 
 

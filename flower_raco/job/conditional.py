@@ -9,17 +9,18 @@ import numpy as np
 from flower_raco.arrays import Floats
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job
-from flower_raco.job.qop import Conditional
+from flower_raco.job.qop import ConditionalSettings
 from flower_raco.perturbation.calibration import Assumptions, Calibration, calibrate
 from flower_raco.perturbation.solvers import Region
 
 _LOGIT_BOX = 10.0
+_SEPARABLE = "Its margins are so wide that the logistic loss, which is never 0, is flat there."
 
 
 @dataclass(frozen=True, eq=False)
 class ConditionalPlan:
     job: Job
-    settings: Conditional
+    settings: ConditionalSettings
     anchor: Floats
 
     @cached_property
@@ -57,5 +58,6 @@ class ConditionalPlan:
             "One model minimises every record's loss at once, whichever record is replaced. "
             "A single record that breaks this can void the guarantee.",
             f"That model {place} the anchor.",
+            *([_SEPARABLE] if self.job.data.classes else []),
             *([solver] if unproven else []),
         ]

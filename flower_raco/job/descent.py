@@ -23,7 +23,7 @@ Clipping = Literal["constant", "bounded", "unbounded", "automatic"]
 _COUNT_SHARE = 0.02
 
 
-class Descent(StrategySettings, ABC):
+class DescentSettings(StrategySettings, ABC):
     steps: Steps
     sample_rate: SampleRate
 
@@ -91,10 +91,11 @@ class Descent(StrategySettings, ABC):
         ]
 
 
-class Adaptive(Descent):
+class AdaptiveSettings(DescentSettings):
     """Bounded adaptive clipping, with its authors' constants."""
 
     name: Literal["adaptive-clipping"] = "adaptive-clipping"
+    variant: Literal["default"] = "default"
     steps: Steps = 500
     sample_rate: SampleRate = 0.1
     learning_rate: Setting = 2.0

@@ -80,6 +80,8 @@ def draft(
     encoding: str = "utf-8",
     date_format: str | None = None,
 ) -> Draft:
+    if parsing.folded(label) in map(parsing.folded, [*groups, *dropped]):
+        raise UserError(f"{label!r} is the label, so it can be neither a group nor dropped")
     table, (label, *named), doubled = read_all(source, [label, *groups, *dropped], encoding)
     groups, dropped = named[: len(groups)], named[len(groups) :]
     if table.empty:

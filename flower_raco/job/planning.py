@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from flower_raco.errors import UserError
-from flower_raco.job.descent import Descent
+from flower_raco.job.descent import DescentSettings
 from flower_raco.job.job import Job
-from flower_raco.job.qop import Lifted
+from flower_raco.job.qop import LiftedSettings
 from flower_raco.job.strategy import release
 from flower_raco.models.model import Model
 from flower_raco.privacy import accounting
@@ -54,9 +54,9 @@ def make_plan(
 
 def _stages(job: Job) -> Sequence[Stage]:
     strategy, privacy, constrained = job.strategy, job.privacy, bool(job.constraints)
-    if isinstance(strategy, Lifted):
+    if isinstance(strategy, LiftedSettings):
         return strategy.stages(job.data, privacy.epsilon, privacy.delta)
-    if not isinstance(strategy, Descent):
+    if not isinstance(strategy, DescentSettings):
         raise UserError(
             "the published qop runs only in one process, on one table, with `train` or `fit`, and "
             "enters no ledger; use the default variant"

@@ -1,7 +1,7 @@
 """The settings of the strategy `qop`."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -16,7 +16,7 @@ Size = Annotated[Positive, Field(ge=1e-6, le=1e9)]
 Amount = Annotated[Number, Field(ge=0, le=1e12)]
 
 
-class Perturbation(StrategySettings):
+class PerturbationSettings(StrategySettings):
     name: Literal["qop"] = "qop"
     anchor: str | None = None
     """The folder of an earlier run, whose model is public."""
@@ -35,7 +35,7 @@ class Perturbation(StrategySettings):
         return Region(np.array([*[self.l1] * (width - 1), 0.0]), -high, high)
 
 
-class Lifted(Perturbation):
+class LiftedSettings(PerturbationSettings):
     """One release of the moments of (features, residual), which is private for any data."""
 
     variant: Literal["default"] = "default"
@@ -58,7 +58,7 @@ class Lifted(Perturbation):
         return [Stage(releases=(moments,))]
 
 
-class Conditional(Perturbation):
+class ConditionalSettings(PerturbationSettings):
     """The paper's mechanism, whose guarantee holds only if the records can be interpolated."""
 
     variant: Literal["published"] = "published"
@@ -68,6 +68,15 @@ class Conditional(Perturbation):
     solver: Literal["accelerated", "stotos"] = "accelerated"
     steps: Annotated[Count, Field(le=10**7)] | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _stotos_is_inexact(cls, given: Any) -> Any:
+        return (
+            {"tolerance": 1e-3, **given}
+            if isinstance(given, dict) and given.get("solver") == "stotos"
+            else given
+        )
+
     @model_validator(mode="after")
     def _is_asked_for(self) -> Self:
         if not self.assume_interpolation:
@@ -75,6 +84,8 @@ class Conditional(Perturbation):
                 "the published qop is private only if one model fits every record exactly; set "
                 "assume_interpolation = true to assume so, or use the default variant"
             )
+        if self.solver == "stotos" and not self.tolerance:
+            raise ValueError("StoTOS never reaches the minimum, so its tolerance must be above 0")
         if self.steps and self.solver != "stotos":
             raise ValueError("the accelerated solver's steps follow from its tolerance")
         return self

@@ -3,7 +3,7 @@
 from typing import ClassVar, Literal
 
 from flower_raco.job.descent import (
-    Descent,
+    DescentSettings,
     Fraction,
     Optimizer,
     SampleRate,
@@ -16,7 +16,7 @@ from flower_raco.privacy.accounting import Multiplier
 from flower_raco.privacy.plan import Stage
 
 
-class FewRounds(Descent):
+class FewRoundSettings(DescentSettings):
     """The default: a survey, full-batch steps in a whitened space, and a check."""
 
     name: Literal["raco"] = "raco"
@@ -38,7 +38,7 @@ class FewRounds(Descent):
         )
 
 
-class ForNetworks(FewRounds):
+class NetworkSettings(FewRoundSettings):
     """The default for a network, which has no features to whiten and needs more steps."""
 
     steps: Steps = 224
@@ -50,17 +50,17 @@ class ForNetworks(FewRounds):
     moments_share: ClassVar[float] = 0.0
 
 
-class ForWideTables(FewRounds):
+class WideSettings(FewRoundSettings):
     """The default where the moments would be too many to send, and mostly noise."""
 
     steps: Steps = 112
     optimizer: Optimizer = "adam"
-    learning_rate: Setting = 0.2
+    learning_rate: Setting = 0.06
     momentum: Fraction = 0.8
     moments_share: ClassVar[float] = 0.0
 
 
-class Published(Descent):
+class PublishedSettings(DescentSettings):
     """The paper's algorithm, with a sample of its own for the histogram, and then a check."""
 
     name: Literal["raco"] = "raco"

@@ -5,13 +5,15 @@ release is charged, since the server sees the losers too.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, Literal, get_args
 
+import numpy as np
+
 from flower_raco.errors import UserError, suggestion
-from flower_raco.job.descent import Descent
+from flower_raco.job.descent import DescentSettings
 from flower_raco.job.job import Job
 from flower_raco.job.strategy import release
 from flower_raco.privacy import accounting
@@ -33,8 +35,8 @@ class Trial:
     weight: float = 1.0
 
     @property
-    def settings(self) -> Descent:
-        assert isinstance(self.job.strategy, Descent)
+    def settings(self) -> DescentSettings:
+        assert isinstance(self.job.strategy, DescentSettings)
         return self.job.strategy
 
 
@@ -52,7 +54,7 @@ class Series:
             raise UserError(
                 f"there must be between 2 and {MAX_TRIALS} trials, not {len(self.trials)}"
             )
-        if not all(isinstance(trial.job.strategy, Descent) for trial in self.trials):
+        if not all(isinstance(trial.job.strategy, DescentSettings) for trial in self.trials):
             raise UserError("qop is one release, whose cost is not analysed together with others")
         if self.job.federation.held_out:
             raise UserError("a frontier or a search has no held-out check; turn that off")
@@ -102,11 +104,17 @@ def search(job: Job, choices: Mapping[str, Sequence[Any]], score: str) -> Series
         raise UserError(
             f"only keys of [strategy] can be tried, as in strategy.steps; not {others[0]!r}"
         )
+    for key, values in choices.items():
+        if isinstance(values, str) or not isinstance(values, Sized):
+            raise UserError(f"give a list of values to try for {key}")
     if (count := math.prod(map(len, choices.values()))) > MAX_TRIALS:
         raise UserError(f"the choices make {count:,} trials and the limit is {MAX_TRIALS}")
     keys, trials = [key.removeprefix("strategy.") for key in choices], []
     for values in product(*choices.values()):
-        tried = dict(zip(keys, values, strict=True))
+        tried = {
+            k: v.item() if isinstance(v, np.generic) else v
+            for k, v in zip(keys, values, strict=True)
+        }
         label = ", ".join(f"{key}={value}" for key, value in tried.items())
         trials.append(Trial(label, job.replace(strategy=job.strategy.given | tried)))
     return Series(job, tuple(trials), score=score)  # type: ignore[arg-type]
@@ -120,7 +128,10 @@ def frontier(job: Job, bounds: Sequence[float], constraint: int) -> Series:
     rows = job.rows(job.federation.names or ("1", "2"))[at]
     perfect, free = rows.reach[:: rows.sign]
     usual = [round(perfect + slack * (rows.bound - perfect), 6) for slack in _USUAL_SLACKS]
-    wanted = {*(bounds or [b for b in usual if rows.sign * b < rows.sign * free]), free}
+    wanted = {
+        *(np.ravel(bounds).tolist() or [b for b in usual if rows.sign * b < rows.sign * free]),
+        free,
+    }
     steps, trials = Trial("", job).settings.steps, list[Trial]()
     for bound in sorted(map(float, wanted), key=lambda each: -rows.sign * each):
         constraints: list[Any] = list(job.constraints)

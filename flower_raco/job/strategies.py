@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from flower_raco.data.schema import Schema
-from flower_raco.job.descent import Adaptive, Descent, in_steps
-from flower_raco.job.qop import Conditional, Lifted
-from flower_raco.job.raco import FewRounds, ForNetworks, ForWideTables, Published
+from flower_raco.job.descent import AdaptiveSettings, DescentSettings, in_steps
+from flower_raco.job.qop import ConditionalSettings, LiftedSettings
+from flower_raco.job.raco import FewRoundSettings, NetworkSettings, PublishedSettings, WideSettings
 from flower_raco.job.strategy import StrategySettings
 from flower_raco.models.choice import ModelChoice
 from flower_raco.privacy.plan import MAX_MOMENTS_WIDTH
 from flower_raco.settings import pick
 
 STRATEGIES: dict[str, dict[str, type[StrategySettings]]] = {
-    "raco": {"default": FewRounds, "published": Published},
-    "adaptive-clipping": {"default": Adaptive},
-    "qop": {"default": Lifted, "published": Conditional},
+    "raco": {"default": FewRoundSettings, "published": PublishedSettings},
+    "adaptive-clipping": {"default": AdaptiveSettings},
+    "qop": {"default": LiftedSettings, "published": ConditionalSettings},
 }
 
 
@@ -27,11 +27,11 @@ def settings_for(given: Any, schema: Schema, model: ModelChoice) -> StrategySett
         raise ValueError("must be a table")
     usual = "qop" if schema.range else "raco"
     kind = pick(given, "variant", pick(given, "name", STRATEGIES, usual), "default")
-    if kind is FewRounds and not model.is_linear:
-        kind = ForNetworks
-    elif kind is FewRounds and schema.width > MAX_MOMENTS_WIDTH:
-        kind = ForWideTables
-    if issubclass(kind, Descent):
+    if kind is FewRoundSettings and not model.is_linear:
+        kind = NetworkSettings
+    elif kind is FewRoundSettings and schema.width > MAX_MOMENTS_WIDTH:
+        kind = WideSettings
+    if issubclass(kind, DescentSettings):
         given = in_steps(dict(given), schema.rows, kind.model_fields["sample_rate"].default)
     elif not model.is_linear:
         raise ValueError("qop fits only the linear model")

@@ -14,7 +14,10 @@ class StrategySettings(Settings):
     @property
     def given(self) -> dict[str, Any]:
         """The table without its defaults, which depend on the model and on one another."""
-        return self.model_dump(include={"name", "variant", *self.model_fields_set})
+        table = self.model_dump(include={"name", "variant", *self.model_fields_set})
+        return {
+            key: value for key, value in table.items() if (key, value) != ("variant", "default")
+        }
 
     def require_fit(self, schema: Schema) -> None:
         """Raise a ValueError for data that this strategy cannot train on."""

@@ -10,7 +10,7 @@ from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.job.conditional import ConditionalPlan
 from flower_raco.job.job import Job
-from flower_raco.job.qop import Conditional
+from flower_raco.job.qop import ConditionalSettings
 from flower_raco.perturbation.mechanism import Perturbed, last, logistic_slope, squared_slope
 from flower_raco.perturbation.solvers import accelerated
 from flower_raco.privacy import noise
@@ -27,7 +27,7 @@ _STOTOS_STEPS = 1_000
 
 
 def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> Run:
-    assert isinstance(job.strategy, Conditional)
+    assert isinstance(job.strategy, ConditionalSettings)
     if len(records) > (job.data.rows or 0):
         raise UserError(f"the table has {len(records):,} usable rows, more than data.rows declares")
     plan = ConditionalPlan(job, job.strategy, anchor_of(job)[0])

@@ -17,7 +17,9 @@ from flower_raco.errors import PrivacyWarning, UserError
 from flower_raco.job.job import as_constraint
 from flower_raco.local.fit import fit
 
-_LABEL = "label"
+_LABEL = "the label"
+_NUMBERS = {"dtype": np.float64, "accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
+_LEAKED = "What was read from the data, and now stands in the job, is public knowledge."
 
 
 class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -43,7 +45,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         *,
         epsilon: float = 1.0,
         delta: float = 1e-5,
-        constraints: str | Sequence[Any] = (),
+        constraints: Any = (),
         bound: float = 0.05,
         bounds: tuple[ArrayLike, ArrayLike] | None = None,
         classes: ArrayLike | None = None,
@@ -61,7 +63,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def fit(self, X: ArrayLike, y: ArrayLike, sensitive_features: Any = None) -> Self:
         """The sensitive features define groups, and are not shown to the model."""
-        inputs, labels = validate_data(self, X, y, dtype=np.float64, ensure_all_finite="allow-nan")
+        inputs, labels = validate_data(self, X, y, **_NUMBERS)
         check_classification_targets(labels)
         check_consistent_length(labels, sensitive_features)
         self.classes_ = np.unique(labels if self.classes is None else np.asarray(self.classes))
@@ -74,7 +76,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             "privacy": {"epsilon": float(self.epsilon), "delta": float(self.delta)},
             "constraints": self._constraints(list(sensitive)),
             "model": {} if self.model is None else self.model,
-            "strategy": dict(self.strategy or {}),
+            "strategy": self.strategy or {},
         }
         seed = (
             None
@@ -86,14 +88,17 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             warnings.warn(leak, PrivacyWarning, stacklevel=2)
         table = table.assign(**sensitive, **{_LABEL: labels})
         self.run_ = fit(job, table, seed=seed, device=self.device)
-        self.run_.report["warnings"] += leaks
+        if leaks:
+            self.run_.report |= {
+                "conditional": True,
+                "conditions": [_LEAKED],
+                "warnings": [*self.run_.report["warnings"], *leaks],
+            }
         return self
 
     def predict_proba(self, X: ArrayLike) -> Floats:
         check_is_fitted(self)
-        inputs = validate_data(
-            self, X, dtype=np.float64, ensure_all_finite="allow-nan", reset=False
-        )
+        inputs = validate_data(self, X, **_NUMBERS, reset=False)
         return self.run_.predict(_features(inputs)).iloc[:, 1:].to_numpy(copy=True)
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
@@ -103,7 +108,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     def _leaks(self, has_groups: bool) -> list[str]:
@@ -142,28 +147,35 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def _sensitive(self, given: Any) -> dict[str, pd.Series]:
         """By name. A single feature takes the name that the constraints use."""
-        named = (
-            set()
-            if isinstance(self.constraints, str)
-            else {name for each in self.constraints for name in as_constraint(each).columns}
-            - {_LABEL}
-        )
+        named = {
+            name
+            for each in self._listed()
+            for name in (["a group"] if isinstance(each, str) else as_constraint(each).columns)
+        } - {_LABEL}
         if given is None:
             if named:
-                raise UserError(
-                    f"a constraint is by {min(named)!r}; pass sensitive_features to fit"
-                )
+                raise UserError(f"a constraint is by {min(named)}; pass sensitive_features to fit")
             return {}
+        named.discard("a group")
         frame = pd.DataFrame(given).reset_index(drop=True)
         if frame.shape[1] == len(named) == 1:
             return {named.pop(): frame.iloc[:, 0]}
         return {n if isinstance(n, str) else f"sensitive_feature_{n}": c for n, c in frame.items()}
 
-    def _constraints(self, sensitive: list[str]) -> Sequence[Any]:
-        if isinstance(self.constraints, str):
-            return [{"kind": self.constraints, "by": sensitive, "bound": float(self.bound)}]
-        return self.constraints
+    def _listed(self) -> Sequence[Any]:
+        given = () if self.constraints is None else self.constraints
+        return given if isinstance(given, list | tuple) else [given]
+
+    def _constraints(self, sensitive: list[str]) -> list[Any]:
+        return [
+            {"kind": each, "by": sensitive, "bound": float(self.bound)}
+            if isinstance(each, str)
+            else each
+            for each in self._listed()
+        ]
 
 
-def _features(inputs: Floats) -> pd.DataFrame:
-    return pd.DataFrame(inputs).add_prefix("feature ")
+def _features(inputs: Any) -> pd.DataFrame:
+    return pd.DataFrame(inputs if isinstance(inputs, np.ndarray) else inputs.toarray()).add_prefix(
+        "feature "
+    )

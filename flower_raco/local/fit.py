@@ -14,7 +14,7 @@ from flower_raco.client.site import Site
 from flower_raco.data.reading import Source, sources_in
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job, JobSource, as_job
-from flower_raco.job.qop import Conditional
+from flower_raco.job.qop import ConditionalSettings
 from flower_raco.local.conditional import fit_conditional
 from flower_raco.local.grid import InProcessGrid
 from flower_raco.local.holdings import Holdings
@@ -87,6 +87,7 @@ def in_process(
     device: str = "auto",
     progress: Progress | None = None,
 ) -> Run:
+    """`fit`, with the strategy that `strategy_of` makes for the job."""
     holdings = Holdings(as_job(job, model), sources_in(data), sources_in(held_out), split)
     job = holdings.complete_job
     strategy = strategy_of(job)
@@ -97,7 +98,7 @@ def in_process(
         folder = stack.enter_context(RunFolder.claimed(out, resume)) if out or resume else None
         built = job.model.build(job.data, device)
         simulator = Simulator(job.data, folder.scratch if folder else None, seed, built)
-        if isinstance(job.strategy, Conditional) and holdings.count == 1 and not ledger:
+        if isinstance(job.strategy, ConditionalSettings) and holdings.count == 1 and not ledger:
             run = fit_conditional(
                 job, holdings.stores(simulator)[0].training, holdings.names[0], seed
             )

@@ -29,6 +29,8 @@ class Holdings:
     def __post_init__(self) -> None:
         if not self.training:
             raise UserError("give at least one table to train on")
+        if len(self.training) > 1 and any(hasattr(source, "dtype") for source in self.training):
+            raise UserError("data must be data frames, paths or data sets; join X and y into one")
         if self.split is not None and len(self.training) > 1:
             raise UserError("--split deals out one table; several tables are sites already")
         if not 1 <= self.count <= MAX_SITES:

@@ -44,7 +44,7 @@ class ModelChoice(Settings):
         None
     )
     factory: Annotated[str, AfterValidator(_names_a_function)] | None = None
-    micro_batch: Count | None = None
+    micro_batch: Annotated[Count, Field(le=2**14)] | None = None
     module: MakeModel | None = Field(default=None, exclude=True, repr=False)
     """Given from Python. No file or message holds it."""
 
@@ -75,7 +75,7 @@ class ModelChoice(Settings):
 
         `auto` leaves a linear model on the CPU, where it trains before torch would have loaded.
         """
-        _is_a_device(device)
+        device = _is_a_device(str(device))
         if self.is_linear and schema.input:
             raise UserError('data.input needs a network; set model.kind = "mlp" or another')
         if self.is_linear and device in ("auto", "cpu"):

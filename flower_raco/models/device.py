@@ -17,7 +17,7 @@ _CPU_BYTES, _GPU_BYTES = 2**25, 2**31
 
 class Device:
     def __init__(self, name: str) -> None:
-        gpus = torch.cuda.device_count()
+        gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
         self.torch = torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
         if self.torch.type == "cuda" and (self.torch.index or 0) >= gpus:
             raise UserError(f'there is no device {name!r}: torch sees {gpus} GPUs; use "cpu"')
@@ -39,7 +39,7 @@ class Device:
 
     @contextmanager
     def settings(self) -> Iterator[None]:
-        """Full precision, no warning about a record, and the caller's generator left as it was."""
+        """Sums in full precision, no warning about a record, and the caller's generator kept."""
         matmul: Any = (
             torch.backends.cuda.matmul
             if self.torch.type == "cuda"
@@ -51,6 +51,7 @@ class Device:
         )
         with (
             torch.random.fork_rng(range(gpus)),
+            torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast(self.torch.type, enabled=False),
             warnings.catch_warnings(action="ignore"),

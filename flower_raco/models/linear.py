@@ -54,11 +54,11 @@ class Linear(Model):
         return self._device.place(array) if self._device else array
 
     def hold(self, inputs: NDArray[Any]) -> Inputs:
-        return Inputs(self.place(inputs))
+        return Inputs(self.place(np.ascontiguousarray(inputs)))
 
     @contextmanager
     def set_to(self, parameters: Floats, seed: int = 0) -> Iterator[None]:
-        self._parameters = self.place(parameters)
+        self._parameters = self.place(np.ascontiguousarray(parameters))
         yield
 
     def forward(self, inputs: Inputs, basis: Floats | None = None) -> Forward:

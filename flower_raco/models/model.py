@@ -1,6 +1,5 @@
 """What a site, the server and a finished run need of a model, whatever its kind."""
 
-import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -88,8 +87,7 @@ class Model(ABC):
         return self.forward(inputs).logits
 
     def micro_batches(self, count: int) -> Iterator[slice]:
-        """Of about equal size, since a small remainder would cost nearly a whole pass."""
-        size = math.ceil(count / math.ceil(count / self.micro_batch)) if count else 1
+        size = self.micro_batch
         return (slice(at, at + size) for at in range(0, count, size))
 
     def logits(self, parameters: Floats, inputs: NDArray[Any]) -> Floats:

@@ -16,16 +16,17 @@ from torch.nn.parameter import is_lazy
 from flower_raco.arrays import Arrays, Floats, Placed, on_host
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
-from flower_raco.gradients.clipping import Forward, Gradients
+from flower_raco.gradients.clipping import Forward, Gradients, Path
 from flower_raco.gradients.dropout import reseed
 from flower_raco.gradients.general import OneByOne, Vectorised
 from flower_raco.gradients.layered import Layered
+from flower_raco.gradients.padded import Padded
 from flower_raco.gradients.tracing import traced
 from flower_raco.models.device import Device
 from flower_raco.models.model import MAX_PARAMETERS, Blueprint, Model, require_finite
 from flower_raco.models.vetting import tried, vet
 
-Path = Layered | OneByOne
+_LARGEST_BATCH = 1024
 
 
 class Network(Model):
@@ -42,7 +43,9 @@ class Network(Model):
         self._seed = 0
         with self._device.settings():
             reseed(0, device.torch)
-            module = copy.deepcopy(make(self._shape)).cpu()
+            made = make(self._shape)
+            with _explained("cannot copy the model to the CPU"):
+                module = copy.deepcopy(made).cpu()
             is_double = any(parameter.dtype == torch.float64 for parameter in module.parameters())
             self._dtype = torch.float64 if is_double else torch.float32
             module.to(self._dtype).zero_grad()
@@ -123,29 +126,37 @@ class Network(Model):
     def predicts_as_it_trains(self) -> bool:
         return self.paths[0] is self.paths[1]
 
-    @cached_property
+    @property
     def micro_batch(self) -> int:
-        kept = 0 if isinstance(self.paths[0], Layered) else sum(self._sizes)
-        each = self._dtype.itemsize * (3 * self._activations + 2 * kept)
-        return self._micro_batch or max(self._device.room // each, 16 if kept < 10**6 else 4)
+        return min(path.size for path in self.paths)
 
     @cached_property
-    def paths(self) -> tuple[Path, Path]:
+    def paths(self) -> tuple[Padded, Padded]:
         """For training and for predicting."""
-        shared = {id(t): t for t in (*self._module.parameters(), *self._module.buffers())}
-        resting = copy.deepcopy(self._module, shared).eval()
-        examples = self._examples()
+        resting, examples = _twin(self._module).eval(), self._examples()
         with self._device.settings():
-            training = self._fastest_path(self._module, examples)
+            training = self._padded(self._module, examples)
             if torch.equal(tried(self._module, examples), tried(resting, examples)):
                 return training, training
-            return training, self._fastest_path(resting, examples)
+            with torch.no_grad():  # On a GPU, a resting recurrent layer has no backward pass.
+                return training, self._padded(resting, examples)
+
+    def _padded(self, module: nn.Module, examples: Tensor) -> Padded:
+        path = self._fastest_path(module, examples)
+        kept = 0 if isinstance(path, Layered) else sum(self._sizes)
+        each = self._dtype.itemsize * (3 * self._activations + 2 * kept)
+        fitting = 2 ** max(self._device.room // each, 16 if kept < 10**6 else 4).bit_length() // 2
+        if type(path) is OneByOne:  # It takes no batches, so padding would only waste time.
+            return Padded(path, 1)
+        return Padded.evenly(path, self._micro_batch or min(fitting, _LARGEST_BATCH), examples[:3])
 
     def _fastest_path(self, module: nn.Module, examples: Tensor) -> Path:
         """A faster path must also agree with one record at a time, on made-up inputs."""
 
         def outcome(path: Path) -> list[Tensor]:
             forward = path.forward(examples, seed=0)
+            if not torch.is_grad_enabled():
+                return [forward.logits, forward.logits]
             gradients = forward.backward(forward.logits.cos())
             return [forward.logits, gradients.norms, gradients.sum(1 / (1 + gradients.norms))]
 
@@ -158,8 +169,10 @@ class Network(Model):
 
         reference = OneByOne(module, self.outputs)
         if not (expected := outcome(reference))[1].isfinite().all():
+            with _explained("the model has no gradient"):
+                copy.deepcopy(module)(examples[:1].clone()).sum().backward()
             raise UserError("the model has no finite gradient on made-up inputs between 0 and 1")
-        graph = traced(module, examples)
+        graph = traced(_twin(module), examples)  # Tracing can leave its stand-ins in a module.
         layered = [Layered(graph, list(self._trained.values()))] if graph is not None else []
         faster: list[Path] = [*layered, Vectorised(module, self.outputs)]
         return next((path for path in faster if agrees(path)), reference)
@@ -186,6 +199,19 @@ class Network(Model):
         pieces = self._device.tensor(parameters).split_with_sizes(self._sizes)
         for parameter, values in zip(self._trained.values(), pieces, strict=True):
             parameter.detach().copy_(values.view(parameter.shape))
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UserError(f"{what}: {error}") from error
+
+
+def _twin(module: nn.Module) -> nn.Module:
+    """A copy with the very same parameters and buffers."""
+    return copy.deepcopy(module, {id(t): t for t in (*module.parameters(), *module.buffers())})
 
 
 class _Placed:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,10 @@ class Traits(NamedTuple):
 def vet(module: nn.Module, examples: Tensor, classes: int) -> Traits:
     """`examples` are five inputs. The module is left as it was."""
     for name, layer in module.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise UserError(
+                f"{_named(name, layer)} is scripted and cannot be checked; give its source"
+            )
         if isinstance(layer, _NormBase) and _learns_statistics(layer):
             raise UserError(
                 f"{_named(name, layer)} takes statistics over records, which mixes them; use "
@@ -45,6 +50,19 @@ def vet(module: nn.Module, examples: Tensor, classes: int) -> Traits:
             f"{culprit} mixes records: its output for one depends on the others in the batch, or "
             "on earlier ones; normalise within a record, as torch.nn.GroupNorm and LayerNorm do"
         )
+    if examples.is_floating_point():
+        with suppress(UserError):
+            tried(probe, 1e6 * examples[2:])
+    if not torch.equal(logits.nan_to_num(), tried(probe, examples[:3]).nan_to_num()):
+        raise UserError(
+            "the model mixes records: it remembers earlier ones, or draws random numbers that are "
+            "not torch's"
+        )
+    for name, output in first:
+        if name.endswith(("(Sigmoid)", "(Softmax)")) and torch.equal(
+            output.flatten(), logits.flatten()
+        ):
+            raise UserError(f"the model must return logits, not probabilities; take out {name}")
     if tried(probe, examples[:1]).numel() != logits[0].numel():
         raise UserError("the model must work on a batch of one record too")
     return Traits(logits[0].numel(), sum(output.numel() for _, output in first) // 3)

@@ -6,13 +6,13 @@ from flower_raco.arrays import Floats
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job
-from flower_raco.job.qop import Lifted, Perturbation
+from flower_raco.job.qop import LiftedSettings, PerturbationSettings
 from flower_raco.report.run import Run
 
 
 def anchor_of(job: Job) -> Floats:
     """An earlier run's model, or else the one that predicts the middle of the range."""
-    assert isinstance(job.strategy, Perturbation)
+    assert isinstance(job.strategy, PerturbationSettings)
     if job.strategy.anchor is None:
         return np.array([[*np.zeros(job.data.width - 1), np.mean(job.data.span)]])
     try:
@@ -24,7 +24,7 @@ def anchor_of(job: Job) -> Floats:
     if not job.data.classes:
         return earlier.parameters
     # A logistic model's logits are about twice the scores that least squares gives two classes.
-    is_fitted_alike = [isinstance(each.strategy, Lifted) for each in (earlier.job, job)]
+    is_fitted_alike = [isinstance(each.strategy, LiftedSettings) for each in (earlier.job, job)]
     return earlier.parameters * 2.0 ** (is_fitted_alike[0] - is_fitted_alike[1])
 
 

@@ -59,6 +59,7 @@ def provenance(job: Job, training: str) -> Json:
     return {
         "strategy": job.strategy.name,
         "model": job.model.kind,
+        **job.strategy.model_dump(include={"anchor"}, exclude_none=True),
         "training": training,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"python": platform.python_version(), **{p: version(p) for p in packages}},

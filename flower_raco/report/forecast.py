@@ -8,7 +8,7 @@ from flower_raco.constraints.resolution import smallest_group
 from flower_raco.job.conditional import ConditionalPlan
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan, noise_of
-from flower_raco.job.qop import Conditional
+from flower_raco.job.qop import ConditionalSettings
 from flower_raco.report import statement
 from flower_raco.report.anchor import anchor_of
 from flower_raco.report.assessment import Json
@@ -16,7 +16,7 @@ from flower_raco.report.text import plain, table
 
 
 def forecast(job: Job, sites: int, rows: int | None) -> Json:
-    if isinstance(job.strategy, Conditional) and sites == 1:
+    if isinstance(job.strategy, ConditionalSettings) and sites == 1:
         terms = statement.conditional_terms(ConditionalPlan(job, job.strategy, anchor_of(job)[0]))
         return {**terms, "rows": rows, "constraints": []}
     plan = make_plan(job, sites)

@@ -13,11 +13,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from flower_raco.arrays import Arrays, Floats, pack, unpack
-from flower_raco.constraints.cells import Cells
-from flower_raco.constraints.histogram import SampledHistogram, count_predictions
-from flower_raco.data.encoding import encode, encode_inputs
+from flower_raco.data.encoding import encode_inputs
 from flower_raco.data.inspection import read_checked
-from flower_raco.data.reading import Source, describe, sources_in
+from flower_raco.data.reading import Source, sources_in
 from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.gradients import loss
@@ -26,10 +24,10 @@ from flower_raco.models.choice import MakeModel
 from flower_raco.models.linear import Linear
 from flower_raco.models.model import Model
 from flower_raco.report import html, text
-from flower_raco.report.assessment import Json, assess_rows
+from flower_raco.report.assessment import Json
+from flower_raco.report.evaluation import labelled, measure
 from flower_raco.report.folder import REPORT, RunFolder
 from flower_raco.report.plots import draw_curves, draw_frontier
-from flower_raco.report.regression import from_predictions
 from flower_raco.settings import FORMAT_VERSION, require_format
 
 if TYPE_CHECKING:
@@ -48,14 +46,19 @@ class Run:
         self.job, self.report, self.history = job, report, history
         self.points: dict[str, Run] = {}
         """A frontier's runs, by their bound."""
-        self.state = (
+        self._state = (
             parameters if isinstance(parameters, dict) else Linear(job.data).state(parameters)
         )
 
     @cached_property
     def parameters(self) -> Floats:
         """A linear model's weights and then its bias, or all that a network trained, in a row."""
-        return self._model.adopt(self.state, "model.safetensors")
+        return self._model.adopt(self._state, "model.safetensors")
+
+    @property
+    def state(self) -> Arrays:
+        """The state dict that model.safetensors holds."""
+        return self._model.state(self.parameters) if "parameters" in vars(self) else self._state
 
     @cached_property
     def _model(self) -> Model:
@@ -103,7 +106,10 @@ class Run:
 
         For constraints by site, give one table for each site, in the report's order.
         """
-        return measure(self, [labelled(source, self.job) for source in sources_in(data)])
+        return self._measure([labelled(source, self.job) for source in sources_in(data)])
+
+    def _measure(self, tables: Sequence[Records]) -> Json:
+        return measure(self.job, tuple(self.report["site_names"]), self._logits, tables)
 
     def plot(self) -> "Figure":
         """Draw accuracy, and each constraint's figure and multiplier, by round; or a frontier."""
@@ -177,36 +183,3 @@ class Run:
 
     def _repr_html_(self) -> str:
         return html.notebook_summary(self.report)
-
-
-def labelled(source: Source, job: Job) -> Records:
-    """A table to measure a model on."""
-    records = encode(read_checked(source, job.data), job.data)
-    if not len(records):
-        raise UserError(f"{describe(source)} has no rows")
-    return records
-
-
-def measure(run: Run, tables: Sequence[Records]) -> Json:
-    found = (_errors if run.job.data.range else _rates)(run, tables)
-    return {"format_version": FORMAT_VERSION, "private": False, "note": text.OUTSIDE, **found}
-
-
-def _errors(run: Run, tables: Sequence[Records]) -> Json:
-    predicted = np.concatenate([run._logits(each.inputs)[0] for each in tables])
-    actual, weights = (
-        np.concatenate([getattr(t, key) for t in tables]) for key in ("targets", "weights")
-    )
-    return from_predictions(predicted.clip(*run.job.data.span), actual.clip(-1e50, 1e50), weights)
-
-
-def _rates(run: Run, tables: Sequence[Records]) -> Json:
-    sites = tuple(run.report["site_names"])
-    cells = Cells(run.job.data, run.job.crossings, sites)
-    homes = sites if len(tables) == len(sites) else [None] * len(tables)
-    mass = np.zeros(cells.shape)
-    for records, site in zip(tables, homes, strict=True):
-        located = cells.locate(records.labels, records.codes, site)
-        predicted = loss.predictions(run._logits(records.inputs))
-        mass += count_predictions(located, predicted, records.weights, cells.shape)
-    return assess_rows(run.job.rows(sites), SampledHistogram(mass), cells)

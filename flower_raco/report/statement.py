@@ -115,7 +115,12 @@ def spent(report: Json) -> str:
 
 
 def conditions(report: Json) -> list[str]:
-    return [f"This conditional epsilon assumes: {each}" for each in report.get("conditions", [])]
+    assumed = [f"This conditional epsilon assumes: {each}" for each in report.get("conditions", [])]
+    anchored = (
+        f"The anchor, {report.get('anchor')}, is taken to be public. If it was trained on these "
+        "records, its own privacy cost comes on top, and without one nothing is protected."
+    )
+    return [*assumed, anchored] if report.get("anchor") else assumed
 
 
 def unit(report: Json) -> str:

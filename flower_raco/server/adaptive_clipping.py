@@ -12,7 +12,7 @@ import numpy as np
 
 from flower_raco.arrays import Floats
 from flower_raco.constraints.algebra import Rows
-from flower_raco.job.descent import Adaptive
+from flower_raco.job.descent import AdaptiveSettings
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.protocol import Query
@@ -27,7 +27,7 @@ class AdaptiveClipping(PrivateStrategy):
     name = "adaptive-clipping"
 
     def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm:
-        assert isinstance(self.job.strategy, Adaptive)
+        assert isinstance(self.job.strategy, AdaptiveSettings)
         if constraints:
             text = 'adaptive-clipping only measures constraints; name = "raco" trains for them'
             warnings.warn(text, stacklevel=2)
@@ -36,7 +36,11 @@ class AdaptiveClipping(PrivateStrategy):
 
 class AdaptiveDescent(ClippedDescent):
     def __init__(
-        self, plan: Plan, constraints: Sequence[Rows], parameters: Floats, settings: Adaptive
+        self,
+        plan: Plan,
+        constraints: Sequence[Rows],
+        parameters: Floats,
+        settings: AdaptiveSettings,
     ) -> None:
         super().__init__(plan, constraints, parameters, settings)
         self.sizes = np.zeros(plan.layout.count)

@@ -9,7 +9,7 @@ The adaptive rules follow Zhao, Rehn, Heikkilä, Tajeddine and Honkela (arXiv 25
 import math
 from typing import Any
 
-from flower_raco.job.descent import Descent
+from flower_raco.job.descent import DescentSettings
 from flower_raco.privacy.noise import Sums
 from flower_raco.protocol import LARGEST
 from flower_raco.server.algorithm import Stateful
@@ -21,7 +21,7 @@ FLOOR = 0.1
 
 
 class Clipper(Stateful):
-    def __init__(self, settings: Descent, norm: float) -> None:
+    def __init__(self, settings: DescentSettings, norm: float) -> None:
         self.settings = settings
         self.floor = 0.0
         if settings.clipping == "bounded":

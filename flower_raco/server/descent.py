@@ -6,7 +6,7 @@ import numpy as np
 
 from flower_raco.arrays import Floats
 from flower_raco.constraints.algebra import Rows
-from flower_raco.job.descent import Descent
+from flower_raco.job.descent import DescentSettings
 from flower_raco.job.planning import noise_of
 from flower_raco.privacy.plan import Plan
 from flower_raco.server.algorithm import Algorithm
@@ -21,7 +21,7 @@ SMOOTHING = 0.05
 
 class ClippedDescent(Algorithm):
     def __init__(
-        self, plan: Plan, constraints: Sequence[Rows], parameters: Floats, settings: Descent
+        self, plan: Plan, constraints: Sequence[Rows], parameters: Floats, settings: DescentSettings
     ) -> None:
         super().__init__(plan, constraints)
         self.optimizer = Optimizer(settings, parameters)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from flower_raco.arrays import Floats
-from flower_raco.job.descent import Descent
+from flower_raco.job.descent import DescentSettings
 from flower_raco.server.algorithm import Stateful
 
 LATE_DECAY = 0.8
@@ -16,7 +16,7 @@ _SQUARES_MEMORY = 0.99
 class Optimizer(Stateful):
     """Nesterov's SGD or Adam, with decoupled weight decay and a mean of the last iterates."""
 
-    def __init__(self, settings: Descent, parameters: Floats) -> None:
+    def __init__(self, settings: DescentSettings, parameters: Floats) -> None:
         self.settings = settings
         self.steps = 0
         self.parameters = self.average = parameters

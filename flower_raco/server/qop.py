@@ -13,7 +13,7 @@ import numpy as np
 
 from flower_raco.arrays import Floats
 from flower_raco.constraints.algebra import Rows
-from flower_raco.job.qop import Lifted
+from flower_raco.job.qop import LiftedSettings
 from flower_raco.perturbation.solvers import Problem, accelerated
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
@@ -37,15 +37,15 @@ class QOP(PrivateStrategy):
     name = "qop"
 
     def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm:
-        assert isinstance(self.job.strategy, Lifted)
+        assert isinstance(self.job.strategy, LiftedSettings)
         return LiftedQOP(plan, initial, self.job.strategy)
 
-    def default_start(self) -> Floats:
+    def _default_start(self) -> Floats:
         return anchor_of(self.job)
 
 
 class LiftedQOP(Algorithm):
-    def __init__(self, plan: Plan, anchor: Floats, settings: Lifted) -> None:
+    def __init__(self, plan: Plan, anchor: Floats, settings: LiftedSettings) -> None:
         super().__init__(plan, ())
         self.settings = settings
         self.anchor = self.parameters = anchor

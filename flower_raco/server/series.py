@@ -25,15 +25,15 @@ from flower_raco.server.strategy import PrivateStrategy
 class SeriesStrategy(PrivateStrategy):
     def __init__(self, series: Series) -> None:
         self.series, self.job = series, series.job
-        self.trials = tuple(trial.label for trial in series.trials)
+        self._trials = tuple(trial.label for trial in series.trials)
 
-    def plan_for(self, sites: int | tuple[str, ...]) -> Plan:
+    def _plan_for(self, sites: int | tuple[str, ...]) -> Plan:
         return make_plan(self.job, sites, self._model, self.series.stages)
 
     def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm:
         return InTurn(plan, self.series, initial)
 
-    def finished(self) -> Run:
+    def _finished(self) -> Run:
         """The search's winner; or the frontier's point nearest the job's bound, with the others."""
         turns = self._training.algorithm
         assert isinstance(turns, InTurn)
@@ -57,7 +57,7 @@ class SeriesStrategy(PrivateStrategy):
 
         chosen = run(turns.chosen)
         if self.series.constraint is not None:
-            chosen.points = {label: run(index) for index, label in enumerate(self.trials)}
+            chosen.points = {label: run(index) for index, label in enumerate(self._trials)}
         return chosen
 
 

@@ -59,7 +59,7 @@ class PrivateStrategy(Strategy):
     """
 
     name: ClassVar[str]
-    trials: tuple[str, ...] = ()
+    _trials: tuple[str, ...] = ()
     """The labels of a frontier's or a search's trials."""
     _model: Model
     _training: Training
@@ -103,10 +103,10 @@ class PrivateStrategy(Strategy):
     @abstractmethod
     def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm: ...
 
-    def plan_for(self, sites: int | tuple[str, ...]) -> Plan:
+    def _plan_for(self, sites: int | tuple[str, ...]) -> Plan:
         return make_plan(self.job, sites, self._model)
 
-    def default_start(self) -> Floats:
+    def _default_start(self) -> Floats:
         """The parameters that training starts from, without `initial_arrays`."""
         return self._model.initial()
 
@@ -161,7 +161,7 @@ class PrivateStrategy(Strategy):
                     self.aggregate_train(done + 1, self._sites.collect(messages))[0]
                     or self._arrays()
                 )
-            run = self.finished()
+            run = self._finished()
             if folder:
                 run.save(folder)
         return RunResult(run, evaluations)
@@ -205,7 +205,7 @@ class PrivateStrategy(Strategy):
 
     def _initial(self, arrays: ArrayRecord | None) -> Floats:
         if not arrays:
-            return self.default_start()
+            return self._default_start()
         state = {name: array.numpy() for name, array in arrays.items()}
         parameters = self._model.adopt(state, "initial_arrays")
         if np.abs(parameters).max() > LARGEST**0.5:
@@ -215,12 +215,12 @@ class PrivateStrategy(Strategy):
     def _begin(
         self, grid: Grid, timeout: float, initial: Floats, sites: tuple[str, ...]
     ) -> Training:
-        plan = self.plan_for(sites or self.job.federation.count or count_nodes(grid, timeout))
+        plan = self._plan_for(sites or self.job.federation.count or count_nodes(grid, timeout))
         training = secrets.token_hex(16)
         self._sites = Sites(grid, Invitation(training=training, plan=plan), timeout)
         roster = self._sites.enrol()
         charter = Charter(
-            training=training, job=self.job, plan=plan, roster=roster, trials=self.trials
+            training=training, job=self.job, plan=plan, roster=roster, trials=self._trials
         )
         algorithm = self.algorithm(plan, self.job.rows(charter.sites), initial)
         seeded = any(entry.seeded for entry in charter.roster)
@@ -231,7 +231,7 @@ class PrivateStrategy(Strategy):
     ) -> Training:
         charter, saved = read_checkpoint(folder.checkpoint)
         began = charter.job.to_toml(), charter.plan.network, charter.trials
-        if began != (self.job.to_toml(), self._model.blueprint, self.trials):
+        if began != (self.job.to_toml(), self._model.blueprint, self._trials):
             raise UserError(f"the training in {folder.path} began with another job; use that")
         if sites and set(sites) != set(charter.sites):
             raise UserError(f"the training in {folder.path} has the sites {listing(charter.sites)}")
@@ -245,7 +245,7 @@ class PrivateStrategy(Strategy):
             training.exchanges += 1
         return training
 
-    def finished(self) -> Run:
+    def _finished(self) -> Run:
         training = self._training
         charter, algorithm = training.charter, training.algorithm
         return build_run(

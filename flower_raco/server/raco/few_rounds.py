@@ -11,7 +11,7 @@ import numpy as np
 
 from flower_raco.arrays import Floats
 from flower_raco.constraints.algebra import Rows
-from flower_raco.job.raco import FewRounds
+from flower_raco.job.raco import FewRoundSettings
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.protocol import Query
@@ -24,13 +24,17 @@ from flower_raco.server.raco.survey import Geometry, Whitening, Wide
 
 CLIP = 0.8
 """The default clipping norm, as a share of a typical whitened row's norm."""
-_USUAL = FewRounds()
+_USUAL = FewRoundSettings()
 """The dual step was made for these settings' number of steps and pace."""
 
 
 class FewRoundRaCO(ClippedDescent):
     def __init__(
-        self, plan: Plan, constraints: Sequence[Rows], parameters: Floats, settings: FewRounds
+        self,
+        plan: Plan,
+        constraints: Sequence[Rows],
+        parameters: Floats,
+        settings: FewRoundSettings,
     ) -> None:
         super().__init__(plan, constraints, parameters, settings)
         self.settings = settings

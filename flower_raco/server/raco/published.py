@@ -13,7 +13,7 @@ import numpy as np
 
 from flower_raco.arrays import Floats
 from flower_raco.constraints.algebra import Rows
-from flower_raco.job.raco import Published
+from flower_raco.job.raco import PublishedSettings
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.protocol import Query
@@ -24,7 +24,11 @@ from flower_raco.server.raco.lagrangian import Linearised, by_constraint, line_c
 
 class PublishedRaCO(ClippedDescent):
     def __init__(
-        self, plan: Plan, constraints: Sequence[Rows], parameters: Floats, settings: Published
+        self,
+        plan: Plan,
+        constraints: Sequence[Rows],
+        parameters: Floats,
+        settings: PublishedSettings,
     ) -> None:
         # The loss sees the logits times the temperature, which only a linear model can fold in.
         self._sharpness = 1.0 if plan.network else settings.temperature

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from flower_raco.arrays import Floats
 from flower_raco.constraints.algebra import Rows
-from flower_raco.job.raco import FewRounds, Published
+from flower_raco.job.raco import FewRoundSettings, PublishedSettings
 from flower_raco.privacy.plan import Plan
 from flower_raco.server.algorithm import Algorithm
 from flower_raco.server.raco.few_rounds import FewRoundRaCO
@@ -19,7 +19,7 @@ class RaCO(PrivateStrategy):
 
     def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm:
         settings = self.job.strategy
-        if isinstance(settings, Published):
+        if isinstance(settings, PublishedSettings):
             return PublishedRaCO(plan, constraints, initial, settings)
-        assert isinstance(settings, FewRounds)
+        assert isinstance(settings, FewRoundSettings)
         return FewRoundRaCO(plan, constraints, initial, settings)

@@ -1,0 +1,59 @@
+"""Runs a path at one batch size only, so that no record changes how another's numbers round.
+
+Kernels round by a batch's shape, and some by a row's place in it. A server could choose weights at
+which that rounding decides other records' predictions, and so multiply what one record moves.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from flower_raco.gradients.clipping import Forward, Gradients, Path
+
+
+@dataclass(frozen=True)
+class Padded:
+    path: Path
+    size: int
+
+    @classmethod
+    def evenly(cls, path: Path, size: int, examples: Tensor) -> "Padded":
+        """At the largest size, down to 1, at which copies of a record agree to the last bit."""
+        while size > 1 and not all(
+            _is_even(path, one.expand(size, *one.shape)) for one in examples
+        ):
+            size //= 2
+        return cls(path, size)
+
+    def forward(self, inputs: Tensor, seed: int) -> Forward:
+        count = len(inputs)
+        assert count <= self.size
+        if count == self.size:
+            return self.path.forward(inputs.contiguous(), seed)
+        spare = inputs[:1].expand(self.size - count, *inputs.shape[1:])
+        logits, backward = self.path.forward(torch.cat([inputs, spare]).contiguous(), seed)
+        return Forward(
+            logits[:, :count], lambda each: _First(backward(_filled(each, self.size)), count)
+        )
+
+
+class _First:
+    def __init__(self, gradients: Gradients, count: int) -> None:
+        self._gradients, self.norms = gradients, gradients.norms[:count]
+
+    def sum(self, scales: Tensor) -> Tensor:
+        total: Tensor = self._gradients.sum(_filled(scales, len(self._gradients.norms)))
+        return total
+
+
+def _filled(values: Tensor, size: int) -> Tensor:
+    return torch.nn.functional.pad(values, (0, size - values.shape[-1]))
+
+
+def _is_even(path: Path, copies: Tensor) -> bool:
+    logits, backward = path.forward(copies.contiguous(), seed=0)
+    if not torch.is_grad_enabled():
+        return bool((logits == logits[:, :1]).all())
+    norms = backward(logits[:, :1].cos().expand_as(logits).contiguous()).norms
+    return bool((logits == logits[:, :1]).all() and (norms == norms[0]).all())
