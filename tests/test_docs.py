@@ -1,5 +1,7 @@
 """The manual's own examples, run as they are written."""
 
+import gzip
+import os
 import re
 import runpy
 import shlex
@@ -21,6 +23,7 @@ from simulations.flower_processes import Flower, free_port, wait_until
 from helpers import DeployedGrid, edit, make_sites, quick_job, table
 
 ROOT = Path(__file__).parent.parent
+PYTHON_PAGES = "privacy", "constraints", "flower", "models", "usage"
 
 
 def blocks(page, language):
@@ -40,9 +43,36 @@ def test_the_readme_and_the_manuals_examples_run(cli):
     lines = "".join(blocks("README.md", "sh") + blocks("docs/usage.md", "sh")).splitlines()
     commands = [line.split(">")[0] for line in lines if line.startswith("flower-raco")]
     assert [cli(*shlex.split(line, comments=True)[1:]).status for line in commands] == [0] * 7
-    for page in ("README.md", "docs/privacy.md", "docs/constraints.md", "docs/flower.md"):
+    for page in ("README.md", "CONTRIBUTING.md", *(f"docs/{name}.md" for name in PYTHON_PAGES)):
         for code in blocks(page, "python"):
             exec(code, {})
+
+
+@pytest.mark.skipif("FLOWER_RACO_DATA" not in os.environ, reason="needs FLOWER_RACO_DATA")
+def test_the_tutorial_leads_to_a_report(tmp_path):
+    source = Path(os.environ["FLOWER_RACO_DATA"], "credit_default")
+    packed = (source / "default_of_credit_card_clients.csv.gz").read_bytes()
+    (tmp_path / "credit.csv").write_bytes(gzip.decompress(packed))
+    script = f'PATH="{Path(sys.executable).parent}:$PATH"\n' + "".join(
+        blocks("docs/tutorial.md", "sh")
+    )
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, check=True)
+    run = Run.load(tmp_path / "run")
+    gap, misses = (
+        entry["estimate"] for entry in run.evaluate(tmp_path / "credit.csv")["constraints"]
+    )
+    assert (gap < 0.06, misses < 0.42, run.report["private"]) == (True, True, True)
+    assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 30_001
+    assert (tmp_path / "frontier" / "frontier.png").exists()
+
+
+def test_every_link_leads_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "clients" / "README.md"):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
 def test_every_kind_of_constraint_is_in_the_manual():

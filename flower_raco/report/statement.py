@@ -21,7 +21,8 @@ NOT_COVERED = (
     "A person who is at several sites. At k sites, their influence is k times larger under "
     "secure or trusted, and the k sites' costs add up under local.",
     "Timing, memory use, and floating-point artefacts of the sums and the noise.",
-    "A schema drafted from private data, and settings chosen by looking at private results.",
+    "A schema drafted from private data, and settings chosen by looking at private results "
+    "outside tune. Likewise, pretrained weights.",
     "Other trainings on the same records, which have a cost of their own.",
     "Exact figures from --test and evaluate, and what the data's holder is told about their files.",
 )
