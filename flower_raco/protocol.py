@@ -74,7 +74,7 @@ class Round(Header):
     number: Annotated[Count, Field(le=2**31)]
     roster: Roster
 
-    @property
+    @cached_property
     def roster_digest(self) -> bytes:
         return hashlib.sha256(_ROSTER.dump_json(self.roster)).digest()
 

@@ -43,7 +43,8 @@ def run(runner: Runner, names: list[str]) -> pd.DataFrame:
         means.plot(ax=axes, loglog=True, style=["o-", "s-", "o-", "k--"], markersize=4)
         axes.set(xlabel="half-width of the box", ylabel="half the mean squared error")
         runner.draw("qop", figure)
-        found += [means.reset_index().melt("box", value_name="mean").set_index(["variable", "box"])]
+        ends = means.iloc[[0, len(means) // 2, -1]].reset_index()
+        found += [ends.melt("box", value_name="mean").set_index(["variable", "box"])]
     if "solvers" in names:  # Times are never taken from an earlier run.
         times = runner.write("qop-solvers", pd.DataFrame(map(_timed, runner.seeds(10))))
         found += [times.agg(["mean", "min", "max"]).T]

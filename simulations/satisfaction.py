@@ -9,6 +9,7 @@ import pandas as pd
 
 import flower_raco as raco
 from simulations import tables
+from simulations.census import INCOME_STATES
 from simulations.runner import Row, Runner, grid, panels
 
 
@@ -61,6 +62,11 @@ CASES = {
     "mnist-mlp-recall": Task(_mnist, [raco.Recall(bound=0.75)], model="mlp", seeds=5),
     "demo-heart": _demo(tables.heart, "heart-false-negatives"),
     "demo-employment": _demo(tables.acs_employment, "employment-parity"),
+    "income-nine-races": Task(
+        partial(tables.acs_income, " ".join(INCOME_STATES)),
+        [raco.DemographicParity(by=("RAC1P",), bound=0.1, compare="rest")],
+        seeds=5,
+    ),
     **{
         f"income-odds-and-misses-{epsilon:g}": Task(
             tables.acs_income, _odds_and_misses("SEX", 0.08, 0.15), epsilon

@@ -58,6 +58,12 @@ def test_a_draft_has_each_kind_of_column_and_trains_as_it_is(cli):
     trained = cli("train", "job.toml", "a.csv", "--out", "run", "--set", "strategy.steps=3")
     assert (trained.status, "warning" in trained.err) == (0, False)
 
+    loans().to_csv("b.csv", index=False, sep=";", decimal=",", date_format="%d.%m.%Y")
+    assert 'set decimal = ","' in cli("predict", "run", "b.csv").err
+    formats = "--set", "data.decimal=,", "--set", "data.date_format=%d.%m.%Y"
+    assert cli("predict", "run", "b.csv", *formats).out == cli("predict", "run", "a.csv").out
+    assert "takes only" in cli("evaluate", "run", "a.csv", "--set", "data.label=sex").err
+
 
 def test_files_as_people_save_them_give_the_same_draft_and_model(cli):
     rows = loans()
@@ -122,7 +128,7 @@ def test_logs_and_dates_are_scaled_by_their_bounds():
     }
     schema = job(data={"columns": columns, "date_format": "%m/%d/%Y"}).data
     rows = {
-        "amount": ["-5", "99", "1e9", "?"],
+        "amount": ["(5.5)", "99", "1e9", "?"],
         "day": ["1/6/2020", "2020-01-16T09:30:00", "2/1/2020 8:00", "x"],
     }
     expected = [[-1, -0.5], [0, 0.5], [1, 1], [0, 0]]

@@ -4,20 +4,30 @@ import json
 import math
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from flower_raco.cli.console import AsJson, RunDir, show
+from flower_raco.errors import UserError, listing
+
+if TYPE_CHECKING:
+    from flower_raco.report.run import Run
+
+_FORMATS = ("data.decimal", "data.date_format", "data.encoding")
+Formats = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help=f"How DATA is written: {listing(_FORMATS)}."),
+]
 
 
 def predict(
-    folder: RunDir, data: Annotated[Path, typer.Argument(help="Rows with the model's features.")]
+    folder: RunDir,
+    data: Annotated[Path, typer.Argument(help="Rows with the model's features.")],
+    formats: Formats = None,
 ) -> None:
     """Print CSV with a prediction, and any probabilities, for each row, in order."""
-    from flower_raco.report.run import Run
-
-    run = Run.load(folder)
+    run = _opened(folder, formats or [])
     table = run.predict(data)
     if classes := run.job.data.classes:
         table["prediction"] = table["prediction"].map({c: _as_cell(c) for c in classes})
@@ -34,17 +44,28 @@ def evaluate(
     data: Annotated[
         list[Path], typer.Argument(help="Labelled rows: a file, or one for each site.")
     ],
+    formats: Formats = None,
     as_json: AsJson = False,
 ) -> None:
     """Print exact accuracy and constraint figures, or RMSE. They are outside the guarantee."""
     from flower_raco.report import text
-    from flower_raco.report.run import Run
 
-    found = Run.load(folder).evaluate(data)
+    found = _opened(folder, formats or []).evaluate(data)
     if as_json:
         typer.echo(json.dumps(found, indent=2))
     else:
         show(text.evaluation(found, ", ".join(map(str, data))))
+
+
+def _opened(folder: Path, formats: list[str]) -> "Run":
+    from flower_raco.job.job import Job
+    from flower_raco.report.run import Run
+
+    if any(change.partition("=")[0].strip() not in _FORMATS for change in formats):
+        raise UserError(f"the model is trained, so --set takes only {listing(_FORMATS)}")
+    run = Run.load(folder)
+    run.job = Job.load(folder / "job.toml", formats)
+    return run
 
 
 def _as_cell(value: object) -> str:

@@ -43,11 +43,13 @@ class Policy(Settings):
             raise Refusal(
                 Code.ROSTER, "the roster repeats a name or key, or is not the plan's size"
             )
-        if own not in roster or (plan.invited and tuple(names) != plan.invited):
+        is_listed = own.site in names and roster[names.index(own.site)] == own
+        if not is_listed or (plan.invited and tuple(names) != plan.invited):
             raise Refusal(Code.ROSTER, "the roster is not that of the sites which enrolled")
+        takes_any = self.trust_roster or not _leans_on_peers(plan)
         for peer in roster:
-            unpinned_key = peer.key if self.trust_roster or not _leans_on_peers(plan) else None
-            if peer != own and peer.key != self.peers.get(peer.site, unpinned_key):
+            unpinned_key = peer.key if takes_any else None
+            if peer.site != own.site and peer.key != self.peers.get(peer.site, unpinned_key):
                 raise Refusal(Code.ROSTER, f"the key of {peer.site!r} is not the pinned one")
 
 

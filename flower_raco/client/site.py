@@ -58,7 +58,7 @@ class Site:
 
     def release(self, request: Envelope) -> Envelope:
         """The noise comes from the plan in the ledger, and the reply from the ledger's record."""
-        asked = Round.from_bytes(request.header)
+        asked = _asked(request.header)
         stored_plan, nonce = self.ledger.enrolment(asked.training, self.name)
         plan = _parsed(stored_plan)
         if asked.number > plan.rounds:
@@ -124,3 +124,9 @@ def matching_model(own_model: Callable[[Plan], Model], plan: Plan) -> Model:
 @lru_cache(maxsize=4)
 def _parsed(plan: str) -> Plan:
     return Plan.model_validate_json(plan)
+
+
+@lru_cache(maxsize=1)
+def _asked(header: bytes) -> Round:
+    """Simulated sites all get the same bytes, with a roster as long as they are many."""
+    return Round.from_bytes(header)

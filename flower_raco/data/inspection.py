@@ -133,10 +133,13 @@ def _numbers(cells: pd.Series, values: Floats, column: Column, decimal: str) -> 
         )
         filled = unreadable.sum() + (~np.isnan(values)).sum()
         kind = "date" if column.is_date else "number"
+        blocks = bool(unreadable.sum() > max(1, 0 if advice else _MOST * filled))
+        plain = "as 2020-12-31" if column.is_date else "without units or thousands separators"
+        advice = advice or (f"save it {plain}" if blocks else "such cells count as empty")
+        examples = _examples(cells[unreadable])
         yield Finding(
-            f"in {_share(unreadable)}, {cells.name!r} is not a {kind} "
-            f"but {_examples(cells[unreadable])}; {advice or 'such cells count as empty'}",
-            blocks=bool(unreadable.sum() > max(1, 0 if advice else _MOST * filled)),
+            f"in {_share(unreadable)}, {cells.name!r} is not a {kind} but {examples}; {advice}",
+            blocks,
         )
     outside = (values < column.ends[0]) | (values > column.ends[1])
     if outside.sum() > _MANY * len(cells):

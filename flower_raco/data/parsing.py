@@ -13,6 +13,8 @@ from flower_raco.data.schema import Value
 
 MISSING = frozenset({"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"})
 _TRUTH = {"true": 1.0, "false": 0.0}
+_ACCOUNTING = re.compile(r"\((\d+(?:\.\d*)?)\)|(\d+(?:\.\d*)?)-")
+"""Negative numbers as ledgers write them."""
 
 ISO = "%Y-%m-%d"
 _DATE_FORMATS = (
@@ -36,9 +38,12 @@ def number(text: str, decimal: str) -> float:
         if "." in text:  # It could separate thousands, so its meaning is unclear.
             return math.nan
         text = text.replace(",", ".")
+    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
     try:
-        return float(unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-"))
+        return float(text)
     except ValueError:
+        if owed := _ACCOUNTING.fullmatch(text.strip()):
+            return -float(owed[1] or owed[2])
         return _TRUTH.get(folded(text), math.nan)
 
 

@@ -35,7 +35,7 @@ takes each line on its own and skips the flawed ones. Its check reports what it 
 """
 
 HEADER_WITHIN = 50
-_CHUNK_CELLS = 500_000
+_CHUNK_CELLS = 100_000
 _PARQUET, _EXCEL, _NUMPY = (".parquet", ".pq"), (".xlsx", ".xlsm"), (".npz",)
 
 
