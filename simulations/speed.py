@@ -33,7 +33,6 @@ from simulations.runner import Runner, panels, tracked
 
 Step = Callable[[], None]
 
-_TURNS = 12
 _PLANNED = 2_000
 
 
@@ -65,14 +64,15 @@ class Case:
     batch: int
     turn: int
     """How many steps a rival takes before it is the next one's turn."""
+    turns: int = 12
     gpu_batch: int | None = None
 
 
 CASES = {
-    "linear": Case(lambda: nn.Linear(108, 2), (108,), 2, 4096, turn=40),
-    "mlp": Case(_mlp, (108,), 2, 1024, turn=12),
+    "linear": Case(lambda: nn.Linear(108, 2), (108,), 2, 4096, turn=40, turns=25),
+    "mlp": Case(_mlp, (108,), 2, 1024, turn=12, turns=25),
     "cnn": Case(_small_cnn, (1, 28, 28), 10, 256, turn=4),
-    "resnet": Case(_resnet, (3, 64, 64), 10, 64, turn=1, gpu_batch=512),
+    "resnet": Case(_resnet, (3, 64, 64), 10, 64, turn=1, turns=5, gpu_batch=512),
 }
 
 
@@ -107,24 +107,26 @@ def _compare(name: str, device: torch.device, quick: bool) -> dict[str, object]:
     job, source = _task(module, inputs, labels, case)
     modes = {m: _torch_step(module, inputs, labels, device, m) for m in ("hooks", "ghost")}
     trial = _milliseconds(modes, 1 if quick else max(case.turn // 4, 1), 1 if quick else 3, device)
-    mode = min(trial, key=trial.__getitem__)
-    plain = _torch_step(module, inputs, labels, device, None)
-    rivals = {"ours": _our_step(job, source, device), "peer": modes[mode], "plain": plain}
-    turn, turns = (1, 1) if quick else (case.turn, _TURNS)
-    times = _milliseconds(rivals, turn, turns, device)
-    times["round"] = _round_milliseconds(job, source, 3 * turn, device)
-    return {
-        "case": name,
-        "peer": f"opacus {mode}",
-        "leanest_peer_mb": round(
-            min(_megabytes(step, device, min(turns, 3)) for step in modes.values()), 2
-        ),
-        **{f"{who}_ms": round(taken, 3) for who, taken in times.items()},
-        **{
-            f"{who}_mb": round(_megabytes(step, device, min(turns, 5)), 2)
-            for who, step in rivals.items()
-        },
+    close = {mode: step for mode, step in modes.items() if trial[mode] < 2 * min(trial.values())}
+    ours, plain = _our_step(job, source, device), _torch_step(module, inputs, labels, device, None)
+    turn, turns = (1, 1) if quick else (case.turn, case.turns)
+    times = _milliseconds({"ours": ours, **close, "plain": plain}, turn, turns, device)
+    mode = min(close, key=times.__getitem__)
+    peaks = {
+        who: _megabytes(step, device, min(turns, 9))
+        for who, step in {"ours": ours, **close, "plain": plain}.items()
     }
+    figures = {
+        "ours_ms": times["ours"],
+        "peer_ms": times[mode],
+        "plain_ms": times["plain"],
+        "round_ms": _round_milliseconds(job, source, 3 * turn, device),
+        "ours_mb": peaks["ours"],
+        "peer_mb": peaks[mode],
+        "leanest_peer_mb": min(peaks[each] for each in close),
+        "plain_mb": peaks["plain"],
+    }
+    return {"case": name, "peer": f"opacus {mode}", **{k: round(v, 3) for k, v in figures.items()}}
 
 
 def _job(data: dict[str, Any], steps: int) -> dict[str, Any]:

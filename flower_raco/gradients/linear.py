@@ -72,7 +72,10 @@ class Inputs:
 
 class _Outer:
     def __init__(self, logit_gradients: Placed, inputs: Inputs) -> None:
-        xp, self.norms = namespace(logit_gradients), row_norms(logit_gradients.T) * inputs.norms
+        xp, self.norms = (
+            namespace(logit_gradients),
+            (logit_gradients**2).sum(0) ** 0.5 * inputs.norms,
+        )
         self._logit_gradients, self._inputs = logit_gradients, inputs
         self._finite = None if (finite := xp.isfinite(self.norms)).all() else finite
         if self._finite is not None:
