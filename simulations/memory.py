@@ -2,9 +2,14 @@
 
 import ctypes
 import gc
+import multiprocessing
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def peak_bytes(work: Callable[[], object], on_gpu: bool = False) -> int:
@@ -22,6 +27,16 @@ def peak_bytes(work: Callable[[], object], on_gpu: bool = False) -> int:
     before = _status("VmRSS")
     work()
     return _status("VmHWM") - before
+
+
+def without_spare_pages(work: Callable[[], T]) -> T:
+    """In a new process that hands freed arrays back at once, so that a peak is of live ones."""
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**15)
+    try:
+        with multiprocessing.get_context("spawn").Pool(1) as fresh:
+            return fresh.apply(work)
+    finally:
+        del os.environ["MALLOC_MMAP_THRESHOLD_"]
 
 
 def _status(key: str) -> int:

@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -28,11 +29,12 @@ from flower_raco.data.inspection import read_checked
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy import noise
 from flower_raco.privacy.randomness import Randomness
-from simulations.memory import peak_bytes
+from simulations.memory import peak_bytes, without_spare_pages
 from simulations.runner import Runner, panels, tracked
 
 Step = Callable[[], None]
 
+_MODES = ("hooks", "ghost")
 _PLANNED = 2_000
 
 
@@ -96,26 +98,30 @@ def run(runner: Runner, names: Sequence[str]) -> pd.DataFrame:
     return table
 
 
-def _compare(name: str, device: torch.device, quick: bool) -> dict[str, object]:
+def _rivals(name: str, device: torch.device, quick: bool) -> tuple[dict[str, Step], raco.Job, Any]:
     case = CASES[name]
-    batch = (
-        8 if quick else case.gpu_batch if device.type == "cuda" and case.gpu_batch else case.batch
-    )
+    batch = case.gpu_batch if device.type == "cuda" and case.gpu_batch else case.batch
     torch.manual_seed(0)
-    module, labels = case.make(), torch.randint(case.classes, (batch,))
-    inputs = torch.randint(-100, 101, (batch, *case.shape)) / 100
+    module, labels = case.make(), torch.randint(case.classes, (8 if quick else batch,))
+    inputs = torch.randint(-100, 101, (len(labels), *case.shape)) / 100
     job, source = _task(module, inputs, labels, case)
-    modes = {m: _torch_step(module, inputs, labels, device, m) for m in ("hooks", "ghost")}
-    trial = _milliseconds(modes, 1 if quick else max(case.turn // 4, 1), 1 if quick else 3, device)
-    close = {mode: step for mode, step in modes.items() if trial[mode] < 2 * min(trial.values())}
-    ours, plain = _our_step(job, source, device), _torch_step(module, inputs, labels, device, None)
-    turn, turns = (1, 1) if quick else (case.turn, case.turns)
-    times = _milliseconds({"ours": ours, **close, "plain": plain}, turn, turns, device)
-    mode = min(close, key=times.__getitem__)
-    peaks = {
-        who: _megabytes(step, device, min(turns, 9))
-        for who, step in {"ours": ours, **close, "plain": plain}.items()
+    steps = {
+        mode or "plain": _torch_step(module, inputs, labels, device, mode)
+        for mode in (*_MODES, None)
     }
+    return {"ours": _our_step(job, source, device), **steps}, job, source
+
+
+def _compare(name: str, device: torch.device, quick: bool) -> dict[str, object]:
+    rivals, job, source = _rivals(name, device, quick)
+    turn, turns = (1, 1) if quick else (CASES[name].turn, CASES[name].turns)
+    trial = _milliseconds({mode: rivals[mode] for mode in _MODES}, 1, min(turns, 3), device)
+    close = [mode for mode in _MODES if trial[mode] < 2 * min(trial.values())]
+    entered = ["ours", *close, "plain"]
+    times = _milliseconds({who: rivals[who] for who in entered}, turn, turns, device)
+    mode = min(close, key=times.__getitem__)
+    measure = partial(_megabytes, name, device, quick, entered)
+    peaks = measure() if quick or device.type == "cuda" else without_spare_pages(measure)
     figures = {
         "ours_ms": times["ours"],
         "peer_ms": times[mode],
@@ -219,6 +225,14 @@ def _now(device: torch.device) -> float:
     return 1000 * time.perf_counter()
 
 
-def _megabytes(step: Step, device: torch.device, repeats: int) -> float:
+def _megabytes(
+    name: str, device: torch.device, quick: bool, entered: list[str]
+) -> dict[str, float]:
     """How far a step raises the memory in use, at its peak."""
-    return statistics.median(peak_bytes(step, device.type == "cuda") for _ in range(repeats)) / 1e6
+    with warnings.catch_warnings(action="ignore"):
+        rivals, on_gpu = _rivals(name, device, quick)[0], device.type == "cuda"
+        peaks = {
+            who: [peak_bytes(rivals[who], on_gpu) for _ in range(1 if quick else 3)]
+            for who in entered
+        }
+    return {who: statistics.median(each) / 1e6 for who, each in peaks.items()}

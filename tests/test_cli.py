@@ -151,7 +151,7 @@ def test_the_report_keeps_its_contract_and_holds_no_test_figures(cli):
         ('["north", "south", "west"]', str(list(range(3000))), "the limit is 2,000"),
         ("steps = 6", "steps = 0", "strategy.steps"),
         ("steps = 6", "dual_rate = 1", "unknown key 'dual_rate'"),
-        ("steps = 6", 'name = "fedavg"', "strategy.name"),
+        ("steps = 6", 'name = "fedavg"', "unknown name 'fedavg'"),
         ("[strategy]", "[federation]\nsites = 0\n[strategy]", "federation.sites"),
         ("[strategy]", "[federation]\nheld_out = true\n[strategy]", "--held-out"),
         ("[data]", "format_version = 2\n[data]", "upgrade"),

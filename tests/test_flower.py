@@ -31,30 +31,23 @@ def test_each_ready_app_is_what_the_template_writes(name):
     assert Job.load(APPS / name / "job.toml").strategy.name == name
 
 
-def test_seeded_runs_on_ray_match_those_in_process(tmp_path, adult):
-    nodes = "--federation-config", "num-supernodes=3 client-resources-num-cpus=1"
-    short = Job.load(
-        APPS / "adaptive-clipping" / "job.toml", ["strategy.steps=4", "strategy.sample_rate=1"]
-    )
-    (tmp_path / "short.toml").write_text(short.to_toml())
-    jobs = {name: APPS / name / "job.toml" for name in STRATEGIES} | {
-        "adaptive-clipping": tmp_path / "short.toml"
-    }
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "raco")) for name in STRATEGIES]
+)
+def test_a_seeded_run_on_ray_matches_the_one_in_process(tmp_path, adult, name):
     with Flower(tmp_path, simulation=True) as flower:
-        for name, path in jobs.items():
-            config = f"seed=7 job='{path}' out='{tmp_path / name}'"
-            log = flower.flwr("run", APPS / name, "--stream", "--run-config", config, *nodes)
-            assert (tmp_path / name / "report.json").exists(), log
-    for name, path in jobs.items():
-        simulated, own = Run.load(tmp_path / name), tmp_path / f"local-{name}"
-        local = fit(path, adult[0], split=3, seed=7, out=own, device="cpu")
-        np.testing.assert_allclose(simulated.parameters, local.parameters, atol=1e-6)
-        assert simulated.job == local.job
-        assert simulated.report["releases"] == local.report["releases"]
-        assert simulated.report["private"] is False
-        assert {file.name for file in (tmp_path / name).iterdir()} == {
-            file.name for file in own.iterdir()
-        }
+        log = flower.flwr(
+            *("run", APPS / name, "--stream", "--run-config", f"seed=7 out='{tmp_path / 'run'}'"),
+            *("--federation-config", "num-supernodes=3 client-resources-num-cpus=1"),
+        )
+    assert (tmp_path / "run" / "report.json").exists(), log
+    simulated, own = Run.load(tmp_path / "run"), tmp_path / "local"
+    local = fit(APPS / name / "job.toml", adult[0], split=3, seed=7, out=own, device="cpu")
+    np.testing.assert_allclose(simulated.parameters, local.parameters, atol=1e-6)
+    assert simulated.job == local.job
+    assert simulated.report["releases"] == local.report["releases"]
+    assert simulated.report["private"] is False
+    assert {f.name for f in (tmp_path / "run").iterdir()} == {f.name for f in own.iterdir()}
 
 
 def deploy(flower, folder, steps):

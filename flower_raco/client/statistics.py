@@ -104,7 +104,8 @@ class _Statistics:
 
     @cached_property
     def _finite_weights(self) -> Placed:
-        return self._weights * self._xp.isfinite(self._logits).all(0)
+        finite = self._xp.isfinite(self._logits)
+        return self._weights if finite.all() else self._weights * finite.all(0)
 
     def sizes(self) -> Placed:
         return count_sizes(self._located, self._weights, self._cells.count)

@@ -91,11 +91,11 @@ class Cells:
         starts = accumulate(sizes[:-1], initial=0)
         return tuple(Partition(self.schema, *pair) for pair in zip(groups, starts, strict=True))
 
-    @property
+    @cached_property
     def count(self) -> int:
         return self.partitions[-1].span.stop
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         return self.count, len(self.schema.classes)
 

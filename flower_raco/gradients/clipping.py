@@ -40,4 +40,4 @@ def clipped_sum(gradients: Gradients, weights: Placed, clip: float, stability: f
 def clip_count(gradients: Gradients, weights: Placed, threshold: float) -> Placed:
     """Half a record's weight if its gradient is longer than the threshold, or minus half."""
     norms = gradients.norms
-    return ((norms > threshold) * weights - (norms <= threshold) * weights).sum() / 2
+    return (weights * (norms > threshold)).sum() - weights[norms >= 0].sum() / 2  # NaN is neither.

@@ -72,10 +72,9 @@ class Inputs:
 
 class _Outer:
     def __init__(self, logit_gradients: Placed, inputs: Inputs) -> None:
-        xp, self.norms = (
-            namespace(logit_gradients),
-            (logit_gradients**2).sum(0) ** 0.5 * inputs.norms,
-        )
+        xp, is_single = namespace(logit_gradients), len(logit_gradients) == 1
+        lengths = abs(logit_gradients[0]) if is_single else row_norms(logit_gradients.T)
+        self.norms = lengths * inputs.norms
         self._logit_gradients, self._inputs = logit_gradients, inputs
         self._finite = None if (finite := xp.isfinite(self.norms)).all() else finite
         if self._finite is not None:

@@ -27,20 +27,22 @@ def logit_gradients(
     logits: Placed, labels: Placed, prices: Placed | None, temperature: float, sharpness: float
 ) -> Placed:
     """The gradient of each record's loss with respect to its logits."""
-    xp, fitted = namespace(logits), _shares(sharpness * logits)
+    xp, fitted = namespace(logits), _shares(logits, sharpness)
     own = xp.arange(max(len(logits), 2), device=labels.device)[-len(logits) :, None]
     gradients = sharpness * (fitted - 1.0 * (own == labels))
     if prices is not None:
-        soft = fitted if temperature == sharpness else _shares(temperature * logits)
+        soft = fitted if temperature == sharpness else _shares(logits, temperature)
         relative = prices[1:] - prices[0] if len(logits) == 1 else prices
         gradients += temperature * soft * (relative - (soft * relative).sum(0))
     return gradients
 
 
-def _shares(logits: Placed) -> Placed:
-    """The probability of each class that has a logit."""
+def _shares(logits: Placed, factor: float = 1.0) -> Placed:
+    """The probability of each class that has a logit, from the logits times the factor."""
     xp = namespace(logits)
     if len(logits) == 1:
-        return 1 / (1 + xp.exp(-logits.clip(min=-700)))
-    powers = xp.exp(logits - xp.amax(logits, 0))
+        odds = xp.exp((-factor * logits).clip(max=700))
+        odds += 1
+        return 1 / odds
+    powers = xp.exp(factor * (logits - xp.amax(logits, 0)))
     return powers / powers.sum(0)

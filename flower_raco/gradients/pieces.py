@@ -51,12 +51,15 @@ class Factored:
         return torch.maximum(squares.abs().sqrt(), _CANCELLED * terms.sum(1)).to(terms.dtype)
 
     def sum(self, scales: Tensor) -> Tensor:
-        outputs, inputs, each = self.outputs, self.inputs, scales[:, None, None]
-        if outputs.shape[2] <= inputs.shape[2]:
-            outputs = outputs * each
-        else:
-            inputs = inputs * each
-        return self.arrange(outputs.flatten(0, 1).T @ inputs.flatten(0, 1))
+        total = self.outputs.new_zeros(self.outputs.shape[2], self.inputs.shape[2])
+        factors = self.outputs, self.inputs, scales[:, None, None]
+        # The narrower factor is scaled, and half of it at a time, so that its copy stays small.
+        for outputs, inputs, each in zip(*(factor.chunk(2) for factor in factors), strict=True):
+            if outputs.shape[2] <= inputs.shape[2]:
+                total.addmm_((outputs * each).flatten(0, 1).T, inputs.flatten(0, 1))
+            else:
+                total.addmm_(outputs.flatten(0, 1).T, (inputs * each).flatten(0, 1))
+        return self.arrange(total)
 
     def of(self, records: Tensor) -> Self:
         return replace(self, outputs=self.outputs[records], inputs=self.inputs[records])

@@ -149,21 +149,21 @@ class Plan(Settings):
         raise IndexError(f"the plan has no round {round_number}")
 
     def shape(self, statistic: Statistic) -> tuple[int, ...]:
-        match statistic:
-            case "sizes":
-                return (self.layout.count,)
-            case "moments":
-                return (self.data.width, self.data.width)
-            case "gradient":
-                return (
-                    (self.network.size,) if self.network else (self.data.outputs, self.data.width)
-                )
-            case "lifted_moments":  # The upper triangle: the lower would repeat its noise.
-                return (math.comb(self.data.width + 2, 2),)
-            case "clip_count":
-                return (1,)
-            case "histogram" | "soft_histogram":
-                return self.layout.shape
+        return self._shapes[statistic]
+
+    @cached_property
+    def _shapes(self) -> dict[Statistic, tuple[int, ...]]:
+        width, cells = self.data.width, self.layout
+        return {
+            "sizes": (cells.count,),
+            "moments": (width, width),
+            "gradient": (self.network.size,) if self.network else (self.data.outputs, width),
+            "clip_count": (1,),
+            "histogram": cells.shape,
+            "soft_histogram": cells.shape,
+            # The upper triangle, since the lower would repeat its noise.
+            "lifted_moments": (math.comb(width + 2, 2),),
+        }
 
     def sensitivity(self, release: Release, statistic: Statistic) -> float:
         """The most that one person moves a sum: in L2 norm, or in L1 norm for Laplace noise."""

@@ -36,6 +36,12 @@ def draw_curves(figure: "Figure", history: pd.DataFrame, report: Json) -> "Figur
 
     is_clipped = "clip" in history and history["clip"].notna().any()
     panel(0, 0 if is_clipped else slice(None), "accuracy", "accuracy")
+    for number, entry in enumerate(constraints, 1):
+        axes = panel(above + number - 1, 0, entry["name"], f"constraint_{number}")
+        label = f"{entry['limit']} {entry['bound']:g}"
+        axes.axhline(entry["bound"], color=_BOUND, linestyle="--", lw=1, label=label)
+        axes.legend(frameon=False, fontsize=9)
+        panel(above + number - 1, 1, "its multiplier", f"multiplier_{number}")
     if is_clipped:
         axes = panel(0, 1, "clipping norm", "clip")
         if history["clip"].max() > 30 * history["clip"].min():
@@ -46,12 +52,6 @@ def draw_curves(figure: "Figure", history: pd.DataFrame, report: Json) -> "Figur
         _draw_classes(
             panel(1, slice(None), "accuracy of each class"), history["round"], by_class, report
         )
-    for number, entry in enumerate(constraints, 1):
-        axes = panel(above + number - 1, 0, entry["name"], f"constraint_{number}")
-        label = f"{entry['limit']} {entry['bound']:g}"
-        axes.axhline(entry["bound"], color=_BOUND, linestyle="--", lw=1, label=label)
-        axes.legend(frameon=False, fontsize=9)
-        panel(above + number - 1, 1, "its multiplier", f"multiplier_{number}")
     return figure
 
 
