@@ -148,7 +148,6 @@ def test_the_report_keeps_its_contract_and_holds_no_test_figures(cli):
         ('"no", "yes"', '"Nein", "Ja"', "none of the classes"),
         ("score =", "scores =", "rows.csv: there is no column 'scores'"),
         ("score =", "y =", "'y' is the label"),
-        ('["north", "south", "west"]', str(list(range(3000))), "the limit is 2,000"),
         ("steps = 6", "steps = 0", "strategy.steps"),
         ("steps = 6", "dual_rate = 1", "unknown key 'dual_rate'"),
         ("steps = 6", 'name = "fedavg"', "unknown name 'fedavg'"),

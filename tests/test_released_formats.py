@@ -1,4 +1,4 @@
-"""Files that the first release wrote, from made-up records. Never write them anew."""
+"""Files that releases wrote, from made-up records. Never write them anew."""
 
 import shutil
 from pathlib import Path
@@ -11,10 +11,12 @@ from flower_raco import Job, RaCO, Run, fit
 
 from helpers import DeployedGrid, quick_job, statement
 
+FIXTURES = Path(__file__).parent / "fixtures"
+
 
 @pytest.fixture
 def stored(tmp_path):
-    return Path(shutil.copytree(Path(__file__).parent / "fixtures" / "format-1", tmp_path / "old"))
+    return Path(shutil.copytree(FIXTURES / "format-1", tmp_path / "old"))
 
 
 def test_a_finished_run_predicts_as_it_did_and_can_be_saved_again(stored):
@@ -46,3 +48,14 @@ def test_a_site_keeps_its_account(stored):
     assert statement(site).epsilon == pytest.approx(1)
     RaCO.from_job(quick_job(federation={"sites": 1})).start(DeployedGrid({"site": site}))
     assert statement(site).epsilon == pytest.approx(2)
+
+
+@pytest.mark.parametrize("name", ["network", "qop"])
+def test_runs_of_the_other_strategies_open_and_resume(stored, name):
+    later = Path(shutil.copytree(FIXTURES / "checkpoint-2" / name, stored / name))
+    (later / "stopped" / ".sites" / "site-0.key").write_bytes(b"site-0".ljust(32))
+    before, data = Run.load(later / "finished"), stored / "north.csv"
+    expected = pd.read_csv(later / "predictions.csv")
+    pd.testing.assert_frame_equal(before.predict(data), expected, atol=1e-5)
+    run = fit(before.job, data, out=later / "stopped", resume=True, seed=1)
+    np.testing.assert_allclose(run.parameters, before.parameters, atol=1e-4)

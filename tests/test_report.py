@@ -99,7 +99,7 @@ def test_a_notebook_shows_the_summary_and_the_curves(folder):
     accuracy, gap, *others = run.plot().axes
     assert list(accuracy.lines[0].get_ydata()) == list(run.history["accuracy"])
     assert list(gap.lines[1].get_ydata()) == [0.05, 0.05]
-    assert len(others) == 3
+    assert len(others) == 5
 
 
 def test_the_page_flags_a_constant_model_and_a_seed():
