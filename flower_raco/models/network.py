@@ -105,7 +105,7 @@ class Network(Model):
 
     @contextmanager
     def set_to(self, parameters: Floats, seed: int = 0) -> Iterator[None]:
-        self.prepare()  # Paths are chosen before any parameters of a server's are loaded.
+        self.prepare()
         self._load(parameters)
         self._seed = seed
         with self._device.settings():
@@ -132,14 +132,21 @@ class Network(Model):
 
     @cached_property
     def paths(self) -> tuple[Padded, Padded]:
-        """For training and for predicting."""
-        resting, examples = _twin(self._module).eval(), self._examples()
-        with self._device.settings():
-            training = self._padded(self._module, examples)
-            if torch.equal(tried(self._module, examples), tried(resting, examples)):
-                return training, training
-            with torch.no_grad():  # On a GPU, a resting recurrent layer has no backward pass.
-                return training, self._padded(resting, examples)
+        """For training and for predicting, chosen at made-up weights: zeros would hide a fault."""
+        loaded = self._parameters()
+        self._load(self._initial + np.random.default_rng(0).normal(0, 1e-3, len(loaded)))
+        try:
+            with self._device.settings():
+                return self._chosen_paths(self._examples())
+        finally:
+            self._load(loaded)
+
+    def _chosen_paths(self, examples: Tensor) -> tuple[Padded, Padded]:
+        resting, training = _twin(self._module).eval(), self._padded(self._module, examples)
+        if torch.equal(tried(self._module, examples), tried(resting, examples)):
+            return training, training
+        with torch.no_grad():  # On a GPU, a resting recurrent layer has no backward pass.
+            return training, self._padded(resting, examples)
 
     def _padded(self, module: nn.Module, examples: Tensor) -> Padded:
         path = self._fastest_path(module, examples)
