@@ -138,3 +138,14 @@ def test_a_cell_that_python_cannot_hold_does_not_fail_an_enrolment(tmp_path, kin
         data={"label": "name", "classes": [odd_one, "nobody"], "columns": columns, "person": "id"}
     )
     assert not isinstance(Coordinator({"a": path}, asked).invite(), str)
+
+
+def test_whether_a_site_takes_its_arrays_does_not_depend_on_which_the_job_names(tmp_path):
+    path = make_sites(tmp_path, {"a": table(0)})["a"]
+    np.savez(path.with_name("data.npz"), y=["no"] * 3, score=np.zeros(3), legend=np.zeros(2))
+    edit(path, "data.csv", "data.npz")
+    jobs = [job(data={"columns": {name: {"min": 0, "max": 1}}}) for name in ("score", "legend")]
+    answers = [
+        Coordinator({"a": path}, each, str(at) * 32).invite() for at, each in enumerate(jobs)
+    ]
+    assert answers == ["DATA", "DATA"]

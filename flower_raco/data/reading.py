@@ -105,7 +105,7 @@ def read_laid_out(
         if path.suffix.lower() in _PARQUET:
             return _select(pd.read_parquet(path, dtype_backend="pyarrow"), names)
         if path.suffix.lower() in _NUMPY:
-            return _read_arrays(path, names)
+            return _read_arrays(path, names, reader)
         if path.suffix.lower() in _EXCEL:
             sheet = _workbook(path, layout.sheet or 0).iloc[layout.header_row - 1 :]
             body = sheet.iloc[1:].set_axis(sheet.iloc[:1].to_numpy().ravel(), axis=1)
@@ -163,14 +163,16 @@ def _workbook(path: Path, sheet: str | int | None, rows: int | None = None) -> A
     )
 
 
-def _read_arrays(path: Path, names: Sequence[str]) -> pd.DataFrame:
+def _read_arrays(path: Path, names: Sequence[str], reader: Reader) -> pd.DataFrame:
     """Each array is a column, whose first axis counts the records."""
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        arrays = [
-            np.atleast_1d(archive[archive.files[at]]) for at in _positions(archive.files, names)
-        ]
-    if len(set(map(len, arrays))) > 1:
-        raise UserError(f"the arrays {listing(map(repr, names))} differ in length")
+        wanted = [archive.files[at] for at in _positions(archive.files, names)]
+        # By naming an array of another length, a coordinator could test a site's number of rows.
+        checked = wanted if reader == "holder" else archive.files
+        loaded = {name: np.atleast_1d(archive[name]) for name in checked}
+    if len(set(map(len, loaded.values()))) > 1:
+        raise UserError(f"the arrays {listing(map(repr, loaded))} differ in length")
+    arrays = [loaded[name] for name in wanted]
     # As objects, since pandas would fail on one odd text or date.
     columns = [pd.Series(list(a.ravel() if a.size == len(a) else a), dtype=object) for a in arrays]
     return pd.DataFrame(dict(zip(names, columns, strict=True)))
