@@ -4,10 +4,13 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-gpu test-slow lint
+.PHONY: demo docs test test-gpu test-slow lint
 
 demo: $(VENV)/.installed
 	$(BIN)/flower-raco demo
+
+docs: $(VENV)/.installed
+	$(BIN)/python docs/write_not_covered.py
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

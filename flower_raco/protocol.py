@@ -1,11 +1,12 @@
 """All that passes between the coordinator and a site, and how it is checked on arrival.
 
 The coordinator sends an `Invitation` and then one `Request` a round. A site answers with an
-`Enrolment`, a vector whose length the plan fixes, or a `Declined` that holds a fixed code.
+`Enrolment`, 64-bit whole numbers whose count and grid the plan fixes, or a `Declined` that holds
+a fixed code.
 """
 
 import hashlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
@@ -14,10 +15,11 @@ from flwr.app import ConfigRecord, RecordDict
 from pydantic import Field, TypeAdapter
 from safetensors import SafetensorError
 
-from flower_raco.arrays import Floats, pack, unpack
+from flower_raco.arrays import unpack
 from flower_raco.privacy.plan import MAX_SITES, Plan, SiteName
 from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.settings import Count, Settings
+from flower_raco.statistics.query import Query
 
 ENROL, RELEASE = "query.enrol", "train"
 """Flower's message types."""
@@ -35,7 +37,7 @@ PublicKey = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Header(Settings):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 1
 
     def to_bytes(self) -> bytes:
         return self.model_dump_json().encode()
@@ -49,6 +51,8 @@ class Header(Settings):
 
 
 class Invitation(Header):
+    format_version: Literal[1, 2] = 2
+    """A site that knows only version 1 declines here, before any site has paid."""
     training: _Token
     plan: Plan
 
@@ -70,6 +74,8 @@ _ROSTER: TypeAdapter[Roster] = TypeAdapter(Roster)
 
 
 class Round(Header):
+    format_version: Literal[1, 2] = 2
+    """It says how the reply is written. `privacy.version_1` has the older way."""
     training: _Token
     number: Annotated[Count, Field(le=2**31)]
     roster: Roster
@@ -79,48 +85,26 @@ class Round(Header):
         return hashlib.sha256(_ROSTER.dump_json(self.roster)).digest()
 
 
-@dataclass(frozen=True, eq=False)
-class Query:
-    """The public state on which a round's sums depend. None of it changes a sensitivity."""
-
-    parameters: Floats
-    prices: Floats | None = None
-    """What predicting each class costs a record in each cell."""
-    basis: Floats | None = None
-    """Rows are multiplied by this before their gradients are clipped."""
-    clip: float = 1.0
-    temperature: float = 1.0
-    sharpness: float = 1.0
-    stability: float | None = None
-    """Added to each gradient's norm before it is clipped."""
-    threshold: float | None = None
-    """The clip count is of the gradients that are longer than this. By default it is `clip`."""
-
-    def to_bytes(self) -> bytes:
-        given = {field.name: getattr(self, field.name) for field in fields(self)}
-        return pack({k: np.asarray(v, np.float64) for k, v in given.items() if v is not None})
-
-    @classmethod
-    def from_bytes(cls, body: bytes, plan: Plan) -> Self:
-        needed = ("parameters", "clip", "temperature", "sharpness")
-        scalars = (*needed[1:], "stability", "threshold")
-        shapes = dict.fromkeys(scalars, ()) | {
-            "parameters": plan.shape("gradient"),
-            "prices": plan.shape("histogram"),
-            "basis": None if plan.network else plan.shape("moments"),
-        }
-        try:
-            arrays = unpack(body)
-        except (SafetensorError, ValueError, TypeError, KeyError) as error:
-            raise Refusal(Code.MALFORMED, f"a malformed query: {error}") from None
-        for name in {*needed, *arrays}:
-            array = arrays.get(name)
-            if array is None or array.shape != shapes.get(name) or array.dtype != np.float64:
-                raise Refusal(Code.MALFORMED, f"the query's {name!r} does not fit the plan")
-            least = 1 / LARGEST if name in scalars else -LARGEST
-            if not least <= array.min() <= array.max() <= LARGEST:
-                raise Refusal(Code.MALFORMED, f"the query's {name!r} is out of range")
-        return cls(**{k: float(v) if k in scalars else v for k, v in arrays.items()})  # type: ignore[arg-type]
+def read_query(body: bytes, plan: Plan) -> Query:
+    needed = ("parameters", "clip", "temperature", "sharpness")
+    scalars = (*needed[1:], "stability", "threshold")
+    shapes = dict.fromkeys(scalars, ()) | {
+        "parameters": plan.dimensions.parameters,
+        "prices": plan.layout.shape if plan.data.classes else None,
+        "basis": None if plan.network else (plan.data.width,) * 2,
+    }
+    try:
+        arrays = unpack(body)
+    except (SafetensorError, ValueError, TypeError, KeyError) as error:
+        raise Refusal(Code.MALFORMED, f"a malformed query: {error}") from None
+    for name in {*needed, *arrays}:
+        array = arrays.get(name)
+        if array is None or array.shape != shapes.get(name) or array.dtype != np.float64:
+            raise Refusal(Code.MALFORMED, f"the query's {name!r} does not fit the plan")
+        least = 1 / LARGEST if name in scalars else -LARGEST
+        if not least <= array.min() <= array.max() <= LARGEST:
+            raise Refusal(Code.MALFORMED, f"the query's {name!r} is out of range")
+    return Query(**{k: float(v) if k in scalars else v for k, v in arrays.items()})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import flower_raco as raco
-from flower_raco.client.statistics import Batch
+from flower_raco.client.batch import Batch
 from flower_raco.data.encoding import encode
 from flower_raco.data.inspection import read_checked
 from flower_raco.job.planning import make_plan
@@ -165,7 +165,8 @@ def _our_step(job: raco.Job, source: Any, device: torch.device) -> Step:
 
     def step() -> None:
         release = plan.release_in(number := next(rounds))
-        vector = batch.noisy_sums(release, algorithm.query(release), Randomness.for_use(None))
+        steps = batch.noisy_sums(release, algorithm.query(release), Randomness.for_use(None))
+        vector = noise.values_of(steps, plan, release, plan.site_share)
         algorithm.update(release, noise.split(vector, plan, release), number)
 
     step()  # The first round is a survey.

@@ -3,18 +3,10 @@
 import numpy as np
 
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy import masks
-from flower_raco.protocol import (
-    ENROL,
-    RELEASE,
-    Declined,
-    Enrolment,
-    Envelope,
-    Invitation,
-    Query,
-    Round,
-)
+from flower_raco.privacy import noise
+from flower_raco.protocol import ENROL, RELEASE, Declined, Enrolment, Envelope, Invitation, Round
 from flower_raco.server.sites import message_to
+from flower_raco.statistics.query import Query
 
 from helpers import DeployedGrid, quick_job
 
@@ -26,6 +18,7 @@ class Coordinator:
 
     def __init__(self, paths, trained=None, training="0" * 32, app=None):
         self.paths, self.training, self.grid = paths, training, DeployedGrid(paths, app=app)
+        self.version = 2
         self.plan = make_plan(trained or quick_job(), len(paths))
 
     def send(self, site, kind, envelope):
@@ -46,13 +39,26 @@ class Coordinator:
 
     def request(self, number=1, roster=None, **query):
         header = Round(training=self.training, number=number, roster=roster or self.roster)
-        body = Query(np.zeros(self.plan.shape("gradient")), **query).to_bytes()
-        return Envelope(header.to_bytes(), body)
+        body = Query(**{"parameters": np.zeros(self.plan.shape("gradient")), **query}).to_bytes()
+        return Envelope(header.model_copy(update={"format_version": self.version}).to_bytes(), body)
 
     def ask(self, site=0, number=1, **how):
         return self.send(site, RELEASE, self.request(number, **how))
 
+    def values(self, reply):
+        """What an unmasked reply to the plan's first release stands for."""
+        if self.version == 1:
+            return np.frombuffer(reply.body, "<f8")
+        steps, release = np.frombuffer(reply.body, "<i8"), self.plan.release_in(1)
+        return noise.values_of(steps, self.plan, release, self.plan.site_share)
+
+    @staticmethod
+    def deviation(plan, part):
+        """Of a lone site's noise in a part of the plan's first release, to the last bit."""
+        release = plan.release_in(1)
+        return release.noise.widening(plan, release) * plan.scale(release, part.statistic)
+
     def adds_up(self, replies):
-        words, release = [np.frombuffer(r.body, "<u8") for r in replies], self.plan.release_in(1)
-        total = masks.from_fixed_point(np.sum(words, axis=0), self.plan, release)
+        steps = np.sum([np.frombuffer(reply.body, "<i8") for reply in replies], axis=0)
+        total = noise.values_of(steps, self.plan, self.plan.release_in(1), self.plan.site_share)
         return np.abs(total).max() < 1e4

@@ -7,12 +7,14 @@ import pandas as pd
 from flwr.app import Message
 
 import flower_raco
-from flower_raco import Job
+from flower_raco import Job, exact
+from flower_raco.client.batch import Batch
 from flower_raco.client.setup import create_site, site_file_text
 from flower_raco.client.site_file import SiteFile
-from flower_raco.client.statistics import Batch
 from flower_raco.local.grid import InProcessGrid
 from flower_raco.models.linear import Linear
+from flower_raco.privacy import noise
+from flower_raco.privacy.randomness import Randomness
 from flower_raco.protocol import Envelope
 
 PARITY = {"kind": "demographic_parity", "by": "sex", "bound": 0.05}
@@ -56,6 +58,12 @@ def batch_of(records, plan, model=None):
     return Batch(records, model or Linear(plan.data), plan, plan.layout, "1")
 
 
+def exact_sums(batch, release, query, seed=0):
+    """A release's parts before any noise, as the numbers that they stand for."""
+    units = batch.sums(release, query, Randomness.for_use(seed))
+    return noise.split(units * exact.UNIT, batch.plan, release)
+
+
 def make_sites(folder, tables, *, epsilon=3.0, rule="sum", person=None, held_out=None):
     """Site files, keys and ledgers for a dict of tables, with each other's keys pinned."""
     paths = {name: folder / name / "site.toml" for name in tables}
@@ -71,6 +79,14 @@ def make_sites(folder, tables, *, epsilon=3.0, rule="sum", person=None, held_out
         peers = "".join(f'{peer} = "{key}"\n' for peer, key in keys.items() if peer != name)
         path.write_text(path.read_text() + peers)
     return paths
+
+
+def stop_after(rounds):
+    def progress(done, _):
+        if done == rounds:
+            raise KeyboardInterrupt
+
+    return progress
 
 
 def edit(path, old, new):

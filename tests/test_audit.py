@@ -7,16 +7,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from flower_raco import exact
 from flower_raco.audit import audit as auditing
-from flower_raco.client import statistics
-from flower_raco.client.statistics import Batch
+from flower_raco.audit import low_bits
+from flower_raco.client.batch import Batch
+from flower_raco.data.records import Records
 from flower_raco.gradients import clipping
-from flower_raco.privacy import noise
+from flower_raco.gradients.clipping import Forward
+from flower_raco.gradients.linear import Inputs
+from flower_raco.privacy import grid, noise
 from flower_raco.privacy.masks import MaskKey
+from flower_raco.privacy.mechanisms import gaussian
+from flower_raco.privacy.mechanisms.gaussian import Gaussian
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
 
-from helpers import PARITY, job
+from helpers import COLUMNS, PARITY, job
 from networks import NETWORKS, schema_for
 
 audit = partial(auditing.audit, rounds=80)
@@ -72,11 +78,12 @@ def half_the_noise(patch):
 
 
 def one_draw_for_all_cells(patch):
-    def add_noise(original, vector, plan, release, *rest):
-        drawn = original(np.zeros_like(vector), plan, release, *rest)
-        if (cells := noise.split(drawn, plan, release).get("histogram")) is not None:
+    def add_noise(original, sums, plan, release, *rest):
+        noised = original(sums, plan, release, *rest)
+        cells = noise.split(noised, plan, release).get("histogram")
+        if cells is not None and release.noise_multiplier:
             cells[:] = cells[0]
-        return vector + drawn
+        return noised
 
     wrap(patch, noise, "add_noise", add_noise)
 
@@ -89,7 +96,7 @@ def no_clipping(patch):
 
 def an_exact_count(patch):
     def noisy_sums(original, batch, *given):
-        return np.append(original(batch, *given)[:-1], len(batch.labels))
+        return np.append(original(batch, *given)[:-1], len(batch.held.labels))
 
     wrap(patch, Batch, "noisy_sums", noisy_sums)
 
@@ -122,14 +129,12 @@ def the_same_noise_at_two_sites(patch):
 
 
 def noise_only_without_records(patch):
-    wrap(
-        patch,
-        Batch,
-        "noisy_sums",
-        lambda original, batch, *given: (
-            batch.sums(*given) if len(batch.labels) else original(batch, *given)
-        ),
-    )
+    def noisy_sums(original, batch, release, query, randomness):
+        if len(batch.held.labels):
+            randomness.normal = lambda count, *_: np.zeros(count)
+        return original(batch, release, query, randomness)
+
+    wrap(patch, Batch, "noisy_sums", noisy_sums)
 
 
 def the_same_sample_in_every_round(patch):
@@ -145,8 +150,48 @@ def no_masks(patch):
     patch.setattr(MaskKey, "mask", lambda key, words, *_: words)
 
 
+def sums_doubled_on_the_way_to_the_grid(patch):
+    wrap(patch, grid, "divided", lambda divided, sums, step: divided(2 * sums, step))
+
+
+def replies_in_doubles(patch):
+    """The sum plus the noise, with all of its bits."""
+
+    def add_noise(sums, plan, release, share, randomness):
+        drawn = randomness.normal(len(sums))
+        for span, scale, _ in release.noise.slots(plan, release, share):
+            drawn[span] *= release.noise.widening(plan, release) * scale
+        return (sums * exact.UNIT + drawn).view(np.int64)
+
+    patch.setattr(noise, "add_noise", add_noise)
+    patch.setattr(noise, "values_of", lambda words, *_: words.view(np.float64))
+
+
+def noise_rounded_before_it_is_added(patch):
+    patch.setattr(Gaussian, "step", lambda *_: exact.UNIT)
+    patch.setattr(
+        gaussian, "rounded", lambda sums, drawn, _: sums + (drawn.astype(int) >> 26 << 26)
+    )
+
+
+def logits_that_round_by_the_number_of_rows(patch):
+    def forward(original, inputs, parameters, basis):
+        logits, backward = original(inputs, parameters, basis)
+        return Forward(logits + 2e-15 * (logits.shape[1] > 100), backward)
+
+    patch.setattr(exact, "coefficients", lambda rows: rows)
+    wrap(patch, Inputs, "forward", forward)
+
+
+def norms_that_round_by_the_number_of_rows(patch):
+    def lengths(original, columns):
+        return original(columns) * (1 + 2.0**-52 * (columns.shape[1] > 100))
+
+    wrap(patch, exact, "lengths", lengths)
+
+
 def rows_weigh_as_people(patch):
-    patch.setattr(statistics.Records, "weights", property(lambda records: np.ones(len(records))))
+    patch.setattr(Records, "weights", property(lambda records: np.ones(len(records))))
 
 
 @pytest.mark.parametrize(
@@ -168,6 +213,9 @@ def rows_weigh_as_people(patch):
         (noise_only_without_records, {"strategy": QOP, "trust": "local"}),
         (the_same_sample_in_every_round, {"strategy": SAMPLED}),
         (no_masks, {}),
+        (sums_doubled_on_the_way_to_the_grid, {}),
+        (logits_that_round_by_the_number_of_rows, {}),
+        (norms_that_round_by_the_number_of_rows, {"strategy": {"clipping": "bounded"}}),
         (rows_weigh_as_people, {"data": {"person": "id"}}),
     ],
 )
@@ -175,6 +223,17 @@ def test_a_planted_fault_is_caught(monkeypatch, fault, settings):
     fault(monkeypatch)
     constraints = [] if settings.get("strategy") == QOP else [PARITY]
     assert audit(job(*constraints, **settings), 3, rounds=40).is_exceeded
+
+
+@pytest.mark.parametrize("fault", [replies_in_doubles, noise_rounded_before_it_is_added])
+def test_low_bits_are_caught_though_the_noise_is_as_large_as_planned(monkeypatch, fault):
+    fault(monkeypatch)
+    asked = job(PARITY, data={"columns": COLUMNS | {"code": {"categories": list(range(30))}}})
+    found = audit(asked, 1, rounds=60)
+    assert found.is_exceeded
+    assert found.releases[0].low_bits > 1
+    monkeypatch.setattr(low_bits, "revealed_mu", lambda *_: 0.0)
+    assert not audit(asked, 1, rounds=60).is_exceeded
 
 
 def test_the_command_exits_with_1_where_the_claim_is_exceeded(cli, monkeypatch):

@@ -1,35 +1,43 @@
 """The clipping rules and the server's optimizer."""
 
 import math
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
-from flower_raco import AdaptiveClipping, UserError, fit
+from flower_raco import AdaptiveClipping, UserError, exact, fit
 from flower_raco.gradients import clipping
-from flower_raco.gradients.linear import Inputs
+from flower_raco.gradients.linear import Features
 from flower_raco.job.descent import AdaptiveSettings
 from flower_raco.job.planning import make_plan
 from flower_raco.server.clipper import Clipper
 from flower_raco.server.optimizer import Optimizer
+from flower_raco.statistics.clip_count import ClipCount
+from flower_raco.statistics.query import Query
 
 from helpers import PARITY, job, table
 
 ADAPTIVE = {"name": "adaptive-clipping"}
 
 
+def clip_count(gradients, threshold):
+    query, weights = Query(None, threshold=threshold), np.ones(len(gradients.norms))
+    return exact.UNIT * ClipCount().sum(Mock(gradients=gradients, query=query, weights=weights))
+
+
 @pytest.mark.parametrize("floor", [0, 0.03, 0.15, 0.45, 0.6, 2.0])
 def test_the_mean_of_zeros_and_ones_converges_to_the_exact_result(floor):
-    points, ones = np.array([0.0] * 6 + [1.0] * 4), Inputs(np.ones((10, 1)))
+    points, ones = np.array([0.0] * 6 + [1.0] * 4), Features(np.ones((10, 1)))[:]
     rule = {"clip_floor": floor} if floor else {"clipping": "unbounded"}
     settings = AdaptiveSettings(steps=3000, learning_rate=0.02, schedule="cosine", **rule)
     clipper, optimizer = Clipper(settings, 1.0), Optimizer(settings, np.array([[0.5]]))
     for _ in range(settings.steps):
         estimates, backward = ones.forward(optimizer.parameters)
         gradients, terms = backward(estimates - points), clipper.terms()
-        total = clipping.clipped_sum(gradients, np.ones(10), terms["clip"])
-        count = clipping.clip_count(gradients, np.ones(10), terms["threshold"])
+        total = exact.UNIT * clipping.clipped_sum(gradients, np.ones(10), terms["clip"])
+        count = clip_count(gradients, terms["threshold"])
         optimizer.move(optimizer.direction(total / 10))
         clipper.adapt({"clip_count": count}, 10)
     assert optimizer.parameters.item() == pytest.approx(min(0.4, 2 * floor / 3), abs=1e-4)
@@ -37,15 +45,16 @@ def test_the_mean_of_zeros_and_ones_converges_to_the_exact_result(floor):
 
 def test_each_rule_worked_by_hand():
     gradients = (
-        Inputs(np.array([[0.0], [0.5], [4.0]])).forward(np.ones((1, 1))).backward(np.ones((1, 3)))
+        Features(np.array([[0.0], [0.5], [4.0]]))[:]
+        .forward(np.ones((1, 1)))
+        .backward(np.ones((1, 3)))
     )
     for rule, expected in (("constant", 0.25 + 1), ("automatic", 0.5 / 0.51 + 4 / 4.01)):
         terms = Clipper(AdaptiveSettings(clipping=rule), 2.0).terms()
-        assert clipping.clipped_sum(gradients, np.ones(3), **terms).item() == pytest.approx(
-            expected
-        )
+        total = exact.UNIT * clipping.clipped_sum(gradients, np.ones(3), **terms).item()
+        assert total == pytest.approx(expected, rel=2**-13)
     clipper = Clipper(AdaptiveSettings(), 1.0)
-    clipper.adapt({"clip_count": clipping.clip_count(gradients, np.ones(3), 2.5)}, 3)
+    clipper.adapt({"clip_count": clip_count(gradients, 2.5)}, 3)
     assert clipper.norm == pytest.approx(math.exp(0.2 * (1 / 3 - 0.5)))
 
 

@@ -19,6 +19,7 @@ from helpers import (
     make_sites,
     quick_job,
     statement,
+    stop_after,
     table,
     with_envelope,
 )
@@ -39,14 +40,6 @@ def impatient(monkeypatch):
 
 def start(grid, sites=NAMES, **options):
     return RaCO.from_job(quick_job(federation={"sites": sites})).start(grid, **options)
-
-
-def stop_after(rounds):
-    def progress(done, _):
-        if done == rounds:
-            raise KeyboardInterrupt
-
-    return progress
 
 
 def on_requests_to_b(fault, times):

@@ -1,6 +1,7 @@
 """The manual's own examples, run as they are written."""
 
 import gzip
+import html
 import os
 import re
 import runpy
@@ -16,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from flower_raco import RaCO, Run
+from flower_raco import RaCO, Run, fit
 from flower_raco.job.job import KINDS
 from simulations.flower_processes import Flower, free_port, wait_until
 
@@ -73,6 +74,13 @@ def test_every_link_leads_somewhere():
             assert target.exists(), (page, file)
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_manual_and_the_report_list_the_same_exclusions():
+    writer = runpy.run_path(str(ROOT / "docs" / "write_not_covered.py"))
+    assert writer["PAGE"].read_text() == writer["page"](), "run `make docs`"
+    page = html.unescape(fit(quick_job(), table(50)).files()["report.html"])
+    assert all(item.what in page and item.why in page for item in writer["NOT_COVERED"])
 
 
 def test_every_kind_of_constraint_is_in_the_manual():

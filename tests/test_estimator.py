@@ -3,16 +3,24 @@
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 import sklearn
 import torch
 from fairlearn.metrics import demographic_parity_difference, equalized_odds_difference
 from sklearn.base import clone
+from sklearn.metrics import recall_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from flower_raco import DemographicParity, PrivacyWarning, RaCOClassifier, UserError
+from flower_raco import (
+    DemographicParity,
+    FalseNegativeRate,
+    PrivacyWarning,
+    RaCOClassifier,
+    UserError,
+)
 
 from helpers import table
 
@@ -77,3 +85,26 @@ def test_the_model_can_be_had_as_a_plain_module(kind):
     )
     chances = model.run_.module()(scaled).sigmoid().detach()[:, 0]
     np.testing.assert_allclose(chances, model.predict_proba(X)[:, 1], atol=1e-5)
+
+
+def test_the_second_declared_class_is_the_positive_one_and_the_columns_stay_sorted():
+    labels = np.where(Y == "yes", "admit", "send home")
+    model = RaCOClassifier(
+        constraints=[FalseNegativeRate(bound=0.05)],
+        **PUBLIC | {"classes": ["send home", "admit"]},
+        random_state=0,
+    ).fit(X, labels)
+    predicted, (entry,) = model.predict(X), model.run_.report["constraints"]
+    missed = 1 - recall_score(labels, predicted, pos_label="admit")
+    assert entry["interval"][0] <= missed <= min(entry["interval"][1], 0.05)
+    assert list(model.classes_) == ["admit", "send home"]
+    np.testing.assert_array_equal(model.classes_[model.predict_proba(X).argmax(1)], predicted)
+
+
+def test_three_declared_classes_keep_their_own_columns():
+    rows, declared = table(6000, classes=3), ["mid", "high", "low"]
+    model = RaCOClassifier(bounds=(-4, 4), classes=declared, strategy={"steps": 8}, random_state=0)
+    model.fit(rows[["score"]], rows["y"])
+    ends = pd.DataFrame({"score": [4.0, -4.0]})
+    assert list(model.predict(ends)) == ["high", "low"]
+    assert list(model.classes_[model.predict_proba(ends).argmax(1)]) == ["high", "low"]

@@ -10,22 +10,21 @@ import torch
 from opacus import GradSampleModule
 from torch import nn
 
-from flower_raco import Job
+from flower_raco import Job, exact
 from flower_raco.data.encoding import encode
 from flower_raco.data.records import Records
 from flower_raco.gradients.general import OneByOne, Vectorised
 from flower_raco.gradients.padded import Padded
-from flower_raco.gradients.pieces import Factored, Pieces
+from flower_raco.gradients.pieces import Factored, Pieces, Whole
 from flower_raco.job.planning import make_plan
 from flower_raco.models.choice import ModelChoice
 from flower_raco.models.device import Device
 from flower_raco.models.linear import Linear
-from flower_raco.privacy import noise
 from flower_raco.privacy.plan import Part, Release
 from flower_raco.privacy.randomness import Randomness
-from flower_raco.protocol import Query
+from flower_raco.statistics.query import Query
 
-from helpers import PARITY, batch_of, job, table
+from helpers import PARITY, batch_of, exact_sums, job, table
 from networks import FLAT, NETWORKS, Made, built, gradients_alone, inputs_for, schema_for
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -40,8 +39,7 @@ def sums(model, spec, inputs, labels, query, release=STEP):
     )
     plan = make_plan(asked.replace(strategy={"sample_rate": 1.0}), 1, model)
     records = Records(np.asarray(inputs), np.asarray(labels), {}, np.arange(len(labels)))
-    vector = batch_of(records, plan, model).sums(release, query, Randomness.for_use(0))
-    return noise.split(vector, plan, release)
+    return exact_sums(batch_of(records, plan, model), release, query)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -70,7 +68,7 @@ def test_every_path_and_micro_batch_equals_one_record_at_a_time(name, device):
             )
             found = sums(model, spec, inputs, labels, Query(model.initial(), clip=clip))
             np.testing.assert_allclose(
-                found["gradient"], expected, atol=3e-5 if device == "cpu" else 5e-3
+                found["gradient"], expected, atol=11 * 2**-15 if device == "cpu" else 5e-3
             )
             assert found["clip_count"] == 0.5
             np.testing.assert_allclose(
@@ -105,13 +103,17 @@ def test_no_record_and_no_parameters_exceed_the_sensitivity(name):
             parameters = model.initial() * np.where(rng.random(len(model.initial())) < 0.5, size, 1)
             query = Query(parameters, rng.normal(size=(3, 3)) * size, clip=1e-12)
             alone = sums(model, spec, added, labels[:1], query)
-            assert np.linalg.norm(alone["gradient"]) <= 1 + 1e-5
+            assert np.linalg.norm(alone["gradient"]) <= 1
             assert abs(alone["clip_count"]) <= 0.5
         query = Query(model.initial())
         before = sums(model, spec, others, labels[1:], query)["gradient"]
         after = sums(model, spec, torch.cat([added, others]), labels, query)["gradient"]
         alone = sums(model, spec, added, labels[:1], query)["gradient"]
-        np.testing.assert_allclose(after - before, alone, atol=1e-5)
+        np.testing.assert_array_equal(after - before, alone)
+
+
+def true_norms(piece):
+    return (piece.outputs.double().mT @ piece.inputs.double()).flatten(1).norm(dim=1)
 
 
 def test_a_norm_is_an_upper_bound_where_terms_cancel_or_squares_underflow():
@@ -121,7 +123,14 @@ def test_a_norm_is_an_upper_bound_where_terms_cancel_or_squares_underflow():
     for piece in (cancelling, vanishing):
         for record in torch.eye(20, dtype=torch.float64):
             gradients = Pieces([piece])
-            assert 0 < gradients.sum(record / gradients.norms.clip(min=1e-12)).norm() <= 1
+            total = gradients.sum(record / gradients.norms.clip(min=1e-12))
+            assert total.norm() * exact.UNIT <= 1
+        assert (gradients.norms >= true_norms(piece)).all()
+
+
+def test_a_norm_is_an_upper_bound_where_large_entries_would_swallow_small_ones():
+    values = torch.cat([torch.ones(1, 64), torch.full((1, 2**21), 2.0**-12.1)], dim=1)
+    assert Pieces([Whole(values)]).norms >= values.double().norm()
 
 
 def test_a_record_on_which_the_model_fails_adds_nothing_and_stops_nothing():
@@ -135,7 +144,7 @@ def test_a_record_on_which_the_model_fails_adds_nothing_and_stops_nothing():
     inputs[0, 0] = 99
     found = sums(model, FLAT, inputs, labels, query)
     for name in NAMES[:-1]:
-        np.testing.assert_allclose(found[name], expected[name], atol=1e-6)
+        np.testing.assert_array_equal(found[name], expected[name])
 
 
 def cancelling(failing):
@@ -175,7 +184,7 @@ def assert_others_are_unmoved(model, inputs):
     before, after = (sums(model, FLAT, inputs[at:], labels[at:], query) for at in (1, 0))
     assert np.abs(before["histogram"]).sum() > 0
     for name in ("gradient", "histogram"):
-        assert np.linalg.norm(after[name] - before[name]) <= 1 + 1e-4
+        assert np.linalg.norm(after[name] - before[name]) <= 1
 
 
 def test_a_path_that_rounds_by_place_gets_smaller_batches():
@@ -204,18 +213,11 @@ def test_nor_does_rounding_in_a_linear_model(classes):
     )
     records = Records(np.c_[half, half, np.ones(300)], np.arange(300) % classes, {}, np.arange(300))
     totals = [
-        noise.split(
-            batch_of(records.of_people(np.arange(300) >= n), plan).sums(STEP, query, None),
-            plan,
-            STEP,
-        )
+        exact_sums(batch_of(records.of_people(np.arange(300) >= n), plan), STEP, query)
         for n in range(20)
     ]
     for name in ("gradient", "histogram"):
-        assert (
-            np.linalg.norm(np.diff([t[name].ravel() for t in totals], axis=0), axis=1).max()
-            <= 1 + 1e-6
-        )
+        assert np.linalg.norm(np.diff([t[name].ravel() for t in totals], axis=0), axis=1).max() <= 1
 
 
 def test_running_out_of_memory_stops_the_round():
@@ -256,5 +258,7 @@ def test_sums_on_a_device_equal_those_on_the_host(kind, classes, device):
     with torch.device("meta"):
         batch = batch_of(records, plan, moved)
         found = batch.sums(release, query, Randomness.for_use(0))
-    assert batch.weights.device.type == device
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert batch.held.weights.device.type == device
+    np.testing.assert_allclose(
+        found, expected, atol=0 if kind == "linear" else 1e-4 / exact.UNIT, rtol=0
+    )

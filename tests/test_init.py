@@ -1,5 +1,7 @@
 """`init`, and the kinds of column that it proposes."""
 
+import json
+import re
 import tomllib
 from datetime import date
 from pathlib import Path
@@ -150,3 +152,18 @@ def test_a_wrong_date_format_is_named_before_anything_is_spent(cli, tmp_path):
     )
     edit(site, "# date_format", "date_format")
     assert cli("site", "check", "job.toml", "--site", site).status == 0
+
+
+def test_a_drafted_jobs_epsilon_is_conditional_until_its_mark_is_taken_out(cli):
+    table(500).to_csv("rows.csv", index=False)
+    Path("job.toml").write_text(drafted := cli("init", "rows.csv", "--label", "y").out)
+    train = "train", "job.toml", "rows.csv", "--set", "strategy.steps=2", "--out"
+    assert "CONDITIONAL epsilon" in cli(*train, "first").out
+    assert "CONDITIONAL epsilon" in cli("plan", "job.toml").out
+    assert "drafted from private data" in Path("first/report.html").read_text()
+    assert json.loads(Path("first/report.json").read_text())["conditional"] is True
+    assert Job.load("first/job.toml").data.drafted
+
+    Path("job.toml").write_text(re.sub(r"\ndrafted = true.*", "", drafted))
+    assert "Privacy spent: epsilon 1," in cli(*train, "second").out
+    assert "conditional" not in json.loads(Path("second/report.json").read_text())

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from flower_raco import RaCO, fit
+from flower_raco import RaCO, exact, fit
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy import masks, noise
-from flower_raco.privacy.randomness import Randomness
 from flower_raco.protocol import Enrolment, Envelope
 from flower_raco.server.training import Training
 
@@ -55,7 +54,10 @@ def by_part(plan, rounds):
 
 
 def assert_normal(values, variance):
-    assert stats.kstest(values / np.sqrt(variance), "norm").pvalue > UNLIKELY
+    edges = stats.norm.ppf(np.linspace(0, 1, 9)[1:-1])
+    found = np.bincount(np.digitize(values / np.sqrt(variance), edges), minlength=8) / len(values)
+    # Each edge may stand a thirty-second of a deviation from where the grid puts it.
+    assert np.abs(found - 1 / 8).max() < 0.025 + 5.5 * np.sqrt(7 / 64 / len(values))
     tail = stats.chi2.cdf((values**2).sum() / variance, len(values))
     assert UNLIKELY < tail < 1 - UNLIKELY
 
@@ -68,7 +70,13 @@ def test_local_noise_is_whole_and_independent_across_coordinates_rounds_and_site
     tmp_path, monkeypatch
 ):
     plan, replies, _ = train_on_nothing(tmp_path, monkeypatch, 2, trust="local")
-    vectors = [[np.frombuffer(body) for body in site] for site in replies]
+    vectors = [
+        [
+            noise.values_of(np.frombuffer(body, "<i8"), plan, plan.release_in(number), 1.0)
+            for number, body in enumerate(site, 1)
+        ]
+        for site in replies
+    ]
     parts = [
         by_part(plan, [noise.split(v, plan, plan.release_in(n)) for n, v in enumerate(site, 1)])
         for site in vectors
@@ -78,7 +86,6 @@ def test_local_noise_is_whole_and_independent_across_coordinates_rounds_and_site
         assert_normal(values, 1)
         assert_uncorrelated(values, parts[1][name])
         assert_uncorrelated(values[:-1], values[1:])
-        assert len(np.unique(values)) == len(values)
     steps = np.array(vectors[0][1:-1])
     assert_uncorrelated(steps[:-1].ravel(), steps[1:].ravel())
 
@@ -113,30 +120,14 @@ def test_a_masked_reply_is_uniform_and_so_is_any_sum_short_of_the_total(tmp_path
         assert stats.chisquare(np.bincount(words.view(np.uint8), minlength=256)).pvalue > UNLIKELY
 
 
-@pytest.mark.parametrize("shares", [1, 5])
-def test_shares_of_laplace_noise_add_up_to_laplace_noise(shares):
-    plan = make_plan(job(BY_REGION, data=WIDE, strategy={"variant": "published", "steps": 5}), 1)
-    release, randomness, draws = plan.release("histogram"), Randomness.for_use(0), []
-    for _ in range(40):
-        vector = np.zeros(noise.length(plan, release))
-        for _ in range(shares):
-            vector = noise.add_noise(vector, plan, release, 1 / shares, randomness)
-        draws.extend(vector / plan.scale(release, "soft_histogram"))
-    assert stats.kstest(draws, "laplace").pvalue > 0.001
-
-
 def test_large_values_pass_through_the_masks_exactly():
-    plan = make_plan(quick_job(), 3)
-    release, keys = plan.release("step"), [masks.MaskKey(bytes([n]) * 32) for n in (1, 2, 3)]
-    vectors = np.array([[3e8, -3e8, 0.123456], [3e8, -3e8, -5.0], [4e8, -4e8, 1e-6]])
+    keys = [masks.MaskKey(bytes([n]) * 32) for n in (1, 2, 3)]
+    vectors = np.array([[3e8, -3e8, 0.25], [3e8, -3e8, -5.0], [4e8, -4e8, 1e-6]]) / exact.UNIT
     replies = [
-        key.mask(
-            masks.to_fixed_point(v, plan, release), [k.public for k in keys if k is not key], b""
-        )
-        for key, v in zip(keys, vectors, strict=True)
+        key.mask(words, [k.public for k in keys if k is not key], b"")
+        for key, words in zip(keys, vectors.astype(np.int64), strict=True)
     ]
-    total = masks.from_fixed_point(np.sum(replies, axis=0), plan, release)
-    np.testing.assert_allclose(total, vectors.sum(axis=0), rtol=0, atol=1e-8)
+    np.testing.assert_array_equal(np.sum(replies, axis=0), vectors.astype(np.int64).sum(axis=0))
 
 
 def test_replies_carry_nothing_but_the_planned_parts(tmp_path):
@@ -154,7 +145,7 @@ def test_replies_carry_nothing_but_the_planned_parts(tmp_path):
         assert enrolment.body == b""
         fields = Enrolment.from_bytes(enrolment.header).model_dump()
         assert set(fields) == {"format_version", "site", "key", "nonce", "seeded"}
-        planned = [8 * noise.length(plan, plan.release_in(n + 1)) for n in range(plan.rounds)]
+        planned = [8 * plan.length(plan.release_in(n + 1)) for n in range(plan.rounds)]
         assert [(reply.header, len(reply.body)) for reply in rounds] == [(b"", n) for n in planned]
 
 

@@ -18,10 +18,21 @@ from flower_raco.job.planning import make_plan
 from flower_raco.privacy import accounting, noise, wishart
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
-from flower_raco.protocol import Query
+from flower_raco.statistics.query import Query
 
 from by_hand import Coordinator
-from helpers import COLUMNS, PARITY, DeployedGrid, batch_of, edit, job, make_sites, statement, table
+from helpers import (
+    COLUMNS,
+    PARITY,
+    DeployedGrid,
+    batch_of,
+    edit,
+    exact_sums,
+    job,
+    make_sites,
+    statement,
+    table,
+)
 
 NAMED = {"name": "qop"}
 
@@ -72,12 +83,15 @@ def test_the_shares_of_honest_sites_add_up_to_the_planned_wishart(trust, honest)
     release = plan.release("moments")
     (rows, columns), variance = release.wishart, plan.scale(release, "lifted_moments") ** 2
     shares = [plan.site_share] * honest + [plan.server_share]
-    drawn = sum(plan.wishart_columns(release, share) for share in shares)
+    drawn = sum(release.noise.columns(release, share) for share in shares)
     assert columns <= drawn < columns + max(honest, 1)
     matrices = np.zeros((1500, rows, rows))
     for at, matrix in enumerate(matrices):
-        randomness, zeros = Randomness.for_use(at), np.zeros(6)
-        total = sum(noise.add_noise(zeros, plan, release, share, randomness) for share in shares)
+        randomness, zeros = Randomness.for_use(at), np.zeros(6, np.int64)
+        total = sum(
+            noise.values_of(noise.add_noise(zeros, plan, release, s, randomness), plan, release, s)
+            for s in shares
+        )
         matrix[np.triu_indices(rows)] = matrix.T[np.triu_indices(rows)] = total / variance
     # The guarantee rests on this statistic, which has all of a Wishart's entries in it.
     z = np.array([0.6, -0.48, 0.64])
@@ -92,14 +106,14 @@ def test_a_person_adds_one_vector_within_the_sensitivity(person, size):
     plan = make_plan(regression(data={"person": person}), 1)
     rows = hours(5 if person else 1).assign(id=7, y=1e300)
     records, release = encode(rows, plan.data), plan.release("moments")
-    records.inputs[:, 0] = 50
+    records.inputs[:] = 50
     query = Query(np.full((1, plan.data.width), size), clip=size)
     matrix = np.zeros((plan.data.width + 1,) * 2)
-    matrix[np.triu_indices(len(matrix))] = batch_of(records, plan).sums(
-        release, query, Randomness.for_use(0)
-    )
+    matrix[np.triu_indices(len(matrix))] = exact_sums(batch_of(records, plan), release, query)[
+        "lifted_moments"
+    ]
     *others, largest = np.linalg.eigvalsh(matrix, "U")
-    assert largest == pytest.approx(plan.sensitivity(release, "lifted_moments") ** 2)
+    assert 1 - 1e-4 < largest / plan.sensitivity(release, "lifted_moments") ** 2 <= 1
     np.testing.assert_allclose(others, 0, atol=1e-12)
 
 

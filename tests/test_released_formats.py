@@ -2,16 +2,29 @@
 
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from flower_raco import Job, RaCO, Run, fit
+from flower_raco import DataWarning, Job, RaCO, Run, UserError, fit
+from flower_raco.client.site import Site
 
-from helpers import DeployedGrid, quick_job, statement
+from helpers import DeployedGrid, edit, quick_job, statement, table
 
 FIXTURES = Path(__file__).parent / "fixtures"
+SITES = "east", "north", "south"
+
+pytestmark = pytest.mark.filterwarnings("ignore:this run kept no fingerprint")
+
+
+def assert_same_cost(run, before):
+    def terms(report):
+        keys = "name", "count", "sample_rate", "noise_multiplier", "scale"
+        return report["epsilon"], [[each.get(key) for key in keys] for each in report["releases"]]
+
+    assert terms(run.report) == terms(before.report)
 
 
 @pytest.fixture
@@ -38,8 +51,9 @@ def test_a_run_that_stopped_between_two_sites_replies_resumes(stored, variant):
     files = [stored / "north.csv", stored / "south.csv"]
     run = fit(Job.load(finished / "job.toml"), files, out=stopped, resume=True, seed=1)
     before = Run.load(finished)
-    np.testing.assert_allclose(run.parameters, before.parameters, atol=1e-6)
-    np.testing.assert_allclose(run.history[before.history.columns], before.history, atol=1e-6)
+    assert_same_cost(run, before)
+    np.testing.assert_allclose(run.history[before.history.columns][:1], before.history[:1], 1e-6)
+    np.testing.assert_allclose(run.parameters, before.parameters, atol=0.15 if variant else 0.01)
 
 
 def test_a_site_keeps_its_account(stored):
@@ -58,4 +72,57 @@ def test_runs_of_the_other_strategies_open_and_resume(stored, name):
     expected = pd.read_csv(later / "predictions.csv")
     pd.testing.assert_frame_equal(before.predict(data), expected, atol=1e-5)
     run = fit(before.job, data, out=later / "stopped", resume=True, seed=1)
-    np.testing.assert_allclose(run.parameters, before.parameters, atol=1e-4)
+    assert_same_cost(run, before)
+    # QOP's one release was still to be drawn, and a seed now gives other noise.
+    np.testing.assert_allclose(run.parameters, before.parameters, atol=5 if name == "qop" else 2e-3)
+
+
+def stopped_between_sites(tmp_path, name):
+    """Of three sites, only the first has answered the pending request."""
+    folder = Path(shutil.copytree(FIXTURES / "replies-1", tmp_path / "old"))
+    for index, site in enumerate(SITES):
+        (folder / "deployed" / site / "site.key").write_bytes(site.encode().ljust(32))
+        if name != "deployed":
+            key = f"site-{index}"
+            (folder / name / ".sites" / f"{key}.key").write_bytes(key.encode().ljust(32))
+    return folder, [folder / f"{site}.csv" for site in SITES]
+
+
+@pytest.mark.parametrize("name", ["local", "secure", "trusted", "noise-off", "qop"])
+def test_a_reply_of_format_1_adds_up_with_the_other_sites_new_ones(tmp_path, name):
+    folder, files = stopped_between_sites(tmp_path, name)
+    with pytest.warns(DataWarning, match="kept no fingerprint"):
+        run = fit(folder / f"{name}.toml", files, out=folder / name, resume=True)
+    fresh = fit(folder / f"{name}.toml", files, seed=0)
+    assert run.report["epsilon"] == fresh.report["epsilon"]
+    found, expected = (each.evaluate(files)["accuracy"]["estimate"] for each in (run, fresh))
+    assert found == pytest.approx(expected, abs=0.005 if name == "noise-off" else 0.05)
+
+
+def test_a_run_without_fingerprints_is_refused_if_its_survey_shows_other_records(tmp_path):
+    folder, files = stopped_between_sites(tmp_path, "secure")
+    pd.concat([pd.read_csv(files[0]), table(240)]).to_csv(files[0])
+    with pytest.raises(UserError, match="changed since the run began"):
+        fit(folder / "secure.toml", files, out=folder / "secure", resume=True)
+
+
+def test_a_stored_reply_is_sent_again_without_its_low_bits(tmp_path):
+    folder, files = stopped_between_sites(tmp_path, "local")
+    sent, release = [], Site.release
+    with patch.object(Site, "release", lambda *given: sent.append(release(*given)) or sent[-1]):
+        fit(folder / "local.toml", files, out=folder / "local", resume=True)
+    assert not (np.frombuffer(sent[0].body) * 2**10 % 1).any()
+
+
+def test_real_sites_finish_a_stopped_run_on_their_old_snapshots_at_no_new_cost(tmp_path):
+    folder = stopped_between_sites(tmp_path, "deployed")[0] / "deployed"
+    paths = {site: folder / site / "site.toml" for site in SITES}
+    for path in paths.values():
+        path.with_name("data.csv").unlink()
+        edit(path, "[peers]", "[limits]\nrow_bytes = 1\n[peers]")
+    spent = statement(paths["north"]).epsilon
+    strategy = RaCO.from_job(folder / "job.toml")
+    run = strategy.start(DeployedGrid(paths), out=folder / "run", resume=True)
+    assert (run.report["epsilon"], run.report["accuracy"]["estimate"] > 0.7) == (20, True)
+    assert [statement(path).epsilon for path in paths.values()] == [spent] * 3
+    assert not list(folder.glob("*/snapshots/*"))

@@ -12,12 +12,11 @@ from opacus import GradSampleModule
 
 from flower_raco.data.encoding import encode
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy import noise
 from flower_raco.privacy.plan import Part, Release
-from flower_raco.privacy.randomness import Randomness
-from flower_raco.protocol import LARGEST, Query
+from flower_raco.protocol import LARGEST, read_query
+from flower_raco.statistics.query import Query
 
-from helpers import CLASSES, PARITY, batch_of, job, table
+from helpers import CLASSES, PARITY, batch_of, exact_sums, job, table
 
 STATISTICS = ["sizes", "moments", "gradient", "clip_count", "histogram", "soft_histogram"]
 EVERYTHING = Release(
@@ -34,8 +33,7 @@ def plan_for(classes, **data):
 
 
 def sums(plan, records, query, release=EVERYTHING, seed=0):
-    vector = batch_of(records, plan).sums(release, query, Randomness.for_use(seed))
-    return noise.split(vector, plan, release)
+    return exact_sums(batch_of(records, plan), release, query, seed)
 
 
 def random_query(plan, seed, magnitudes=(1, 1, 1, 1, 1)):
@@ -43,17 +41,17 @@ def random_query(plan, seed, magnitudes=(1, 1, 1, 1, 1)):
     shapes = [plan.shape(name) for name in ("gradient", "histogram", "moments")]
     arrays = [m * rng.uniform(-1, 1, shape) for m, shape in zip(magnitudes, shapes, strict=False)]
     query = Query(*arrays, *(max(m, 1 / LARGEST) for m in magnitudes[3:]))
-    return Query.from_bytes(query.to_bytes(), plan)
+    return read_query(query.to_bytes(), plan)
 
 
 def assert_within_sensitivity(plan, smaller, larger, query):
     before, after = sums(plan, smaller, query), sums(plan, larger, query)
     for name in STATISTICS:
         assert (
-            np.linalg.norm(after[name] - before[name]) <= plan.sensitivity(EVERYTHING, name) + 1e-9
+            np.linalg.norm(after[name] - before[name]) <= plan.sensitivity(EVERYTHING, name) + 1e-15
         )
     moved = np.abs(after["soft_histogram"] - before["soft_histogram"]).sum()
-    assert moved <= plan.sensitivity(LAPLACE, "soft_histogram") + 1e-9
+    assert moved <= plan.sensitivity(LAPLACE, "soft_histogram")
 
 
 cells = st.one_of(
@@ -95,8 +93,10 @@ def test_clipping_does_not_rely_on_the_encoding(value, classes):
 def test_a_worst_case_record_reaches_the_sensitivity(classes, name):
     plan = plan_for(classes)
     record = encode(table(1, classes=classes).assign(score=4, age=80), plan.data)
+    sensitivity = plan.sensitivity(EVERYTHING, name)
     alone = sums(plan, record, replace(random_query(plan, 0), clip=1e-9))[name]
-    assert np.linalg.norm(alone) == pytest.approx(plan.sensitivity(EVERYTHING, name))
+    # Terms are cut towards zero, and a direction's entries to 14 bits.
+    assert 1 - 2**-14 * plan.data.width**0.5 < np.linalg.norm(alone) / sensitivity <= 1 + 1e-15
 
 
 def test_a_person_with_many_rows_weighs_as_one():
@@ -135,7 +135,7 @@ def test_the_clipped_sum_matches_opacus(classes):
     logits = GradSampleModule(layer, loss_reduction="sum")(torch.tensor(records.inputs))
     if classes == 2:
         logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
-    prices = torch.tensor(query.prices[batch_of(records, plan).located].sum(axis=0))
+    prices = torch.tensor(query.prices[batch_of(records, plan).held.located].sum(axis=0))
     fit = torch.nn.functional.cross_entropy(
         1.5 * logits, torch.tensor(records.labels), reduction="sum"
     )
@@ -144,4 +144,4 @@ def test_the_clipped_sum_matches_opacus(classes):
     norms = np.linalg.norm(each, axis=(1, 2))
     assert norms.min() < 2 < norms.max()
     expected = (each / np.maximum(norms, 2)[:, None, None]).sum(axis=0)
-    np.testing.assert_allclose(sums(plan, records, query)["gradient"], expected, atol=1e-10)
+    np.testing.assert_allclose(sums(plan, records, query)["gradient"], expected, atol=50 * 2**-14)

@@ -12,7 +12,7 @@ from flwr.app import ArrayRecord, Message, RecordDict
 
 from flower_raco import protocol
 from flower_raco.arrays import pack
-from flower_raco.client.statistics import Batch
+from flower_raco.client.batch import Batch
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy import masks
 from flower_raco.privacy.ledger import Ledger

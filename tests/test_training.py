@@ -13,11 +13,9 @@ from flower_raco import FalseNegativeRate, Job, fit, rate
 from flower_raco.data.adult import JOB
 from flower_raco.data.encoding import encode
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy import noise
-from flower_raco.privacy.randomness import Randomness
 from flower_raco.server.raco.published import PublishedRaCO
 
-from helpers import COLUMNS, PARITY, batch_of, job, table
+from helpers import COLUMNS, PARITY, batch_of, exact_sums, job, table
 
 ROWS = table(20_000)
 
@@ -41,9 +39,7 @@ def test_without_noise_ten_unlike_sites_give_one_sites_model(trust, classes):
     sites = [rows.iloc[start:stop] for start, stop in pairwise(edges)]
     asked = job(PARITY, classes=classes, epsilon=math.inf, trust=trust)
     one, ten = fit(asked, rows), fit(asked, sites)
-    np.testing.assert_allclose(
-        ten.parameters, one.parameters, atol=1e-4 if trust == "secure" else 1e-8
-    )
+    np.testing.assert_array_equal(ten.parameters, one.parameters)
     assert (ten.report["private"], ten.report["epsilon"], ten.report["sites"]) == (False, None, 10)
 
 
@@ -228,9 +224,8 @@ def test_one_published_step_by_hand():
     algorithm.multipliers = np.array([1.0, 0.0])
     for number in (1, 2):
         release = plan.release_in(number).model_copy(update={"noise_multiplier": 0.0})
-        vector = batch.sums(release, algorithm.query(release), Randomness.for_use(0))
-        algorithm.update(release, noise.split(vector, plan, release), number)
+        algorithm.update(release, exact_sums(batch, release, algorithm.query(release)), number)
     np.testing.assert_allclose(
-        algorithm.optimizer.parameters, [[weight - 0.4 * (1 / 8 + 1 / 8) / 2, 0]], atol=1e-12
+        algorithm.optimizer.parameters, [[weight - 0.4 * (1 / 8 + 1 / 8) / 2, 0]], atol=2**-14 / 8
     )
     np.testing.assert_allclose(algorithm.multipliers, [1 + 0.2 * (0.5 - 0.05), 0])

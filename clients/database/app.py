@@ -16,6 +16,8 @@ def load_table(path: Path) -> "pd.DataFrame":
     import pandas as pd  # Imported here, so that the training rounds do not pay for it.
 
     with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
+        # One cell that is not UTF-8 would otherwise fail the enrolment, and so show.
+        database.text_factory = lambda text: text.decode(errors="backslashreplace")
         rows = database.execute("SELECT * FROM records")
         # As objects, so that pandas infers no column's type from the records in it.
         return pd.DataFrame(list(rows), columns=[c[0] for c in rows.description], dtype=object)

@@ -20,7 +20,8 @@ class Scans:
 
     def __init__(self, index: Path) -> None:
         self.folder = index.parent
-        self.lines = index.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        text = index.read_text(encoding="utf-8-sig", errors="replace")
+        self.lines = [line for line in text.split("\n") if line]
 
     def __len__(self) -> int:
         return len(self.lines) - 1

@@ -1,18 +1,19 @@
 """A lower bound on a job's epsilon, from the measured shift and noise of each of its releases.
 
-Whole trainings are too slow to tell apart by counting. So each part's shift is measured with paired
+Whole trainings are too slow to tell apart by counting. So each part's shift is measured without
 noise, its variance over all coordinates and many rounds, and the sample rate by counting. These
 give a Gaussian (or Laplace, or Wishart) trade-off estimate: it takes the noise to have that shape.
+A query on a threshold may show a larger shift, and a reply's low bits a smaller multiplier.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from flower_raco.arrays import Floats
-from flower_raco.audit import bounds
+from flower_raco.audit import bounds, low_bits, threshold
 from flower_raco.audit.canary import canaries, only_the_last, worst_query
 from flower_raco.audit.observer import Observer
 from flower_raco.data.records import Records
@@ -20,6 +21,7 @@ from flower_raco.errors import UserError
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy import accounting, noise, wishart
+from flower_raco.privacy.mechanisms.registry import LAPLACE
 from flower_raco.privacy.plan import MAX_EPSILON, Part, Release
 
 CONFIDENCE = 0.999
@@ -38,6 +40,8 @@ class Measured:
     sample_rate: float
     columns: int = 0
     """Of Wishart noise."""
+    low_bits: float = 0.0
+    """The mu that guessing from the low bits reached."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,9 @@ def audit(
     if plan.epsilon is None:
         raise UserError("the job's noise is off, so it claims nothing that an audit could check")
     observer = Observer(plan, model, worst_query(model))
-    # Each part has four bounds on its variance, and each release two on its sample.
-    risk = (1 - CONFIDENCE) / sum(4 * len(release.parts) + 2 for release, _ in plan.releases)
+    # A part has four bounds on its variance. A release has two on its sample, and two a guesser.
+    each = 2 + 2 * low_bits.GUESSERS
+    risk = (1 - CONFIDENCE) / sum(4 * len(release.parts) + each for release, _ in plan.releases)
     measured = []
     for done, (release, count) in enumerate(plan.releases):
         progress(done, len(plan.releases))
@@ -80,7 +85,8 @@ def _epsilon(measured: list[Measured], delta: float) -> float:
     if shape := (first := measured[0]).planned.wishart:
         if first.multiplier < 1e-3 or first.columns < shape[0] + 2:
             return math.inf
-        return wishart.epsilon_of(first.multiplier**-2, first.columns - shape[0] + 1, delta)
+        shown = wishart.epsilon_of(first.multiplier**-2, first.columns - shape[0] + 1, delta)
+        return max(shown, accounting.gaussian_epsilon(first.low_bits**2, delta))
     releases = [
         (
             m.planned.model_copy(
@@ -94,6 +100,10 @@ def _epsilon(measured: list[Measured], delta: float) -> float:
     return accounting.epsilon_of(tuple(releases), delta) if releases else 0.0
 
 
+def _without_noise(release: Release) -> Release:
+    return release.model_copy(update={"noise_multiplier": 0.0})
+
+
 class _Probe:
     """The measurements of one release."""
 
@@ -105,23 +115,27 @@ class _Probe:
             risk,
         )
         self._whole = release.model_copy(update={"sample_rate": 1.0})
-        self._length = noise.length(self._plan, release)
+        self._length = self._plan.length(release)
         draws = math.prod(release.wishart) / 20 if release.wishart else self._length
         most = min(rounds, _MOST_NUMBERS / draws, _MOST_REPLIES / self._plan.sites)
+        self._people = int(np.clip(_CROWD_NUMBERS / _CROWD_ROUNDS / self._length, 20, _CROWD))
+        self._share = self._plan.site_share or self._plan.server_share
         self._rounds = max(int(most) // 2 * 2, _LEAST_ROUNDS)
 
     def measured(self, count: int) -> Measured:
-        (shift,) = self._shifts(self._whole, 1, 1)
-        record = canaries(self._plan.data, 1)
-        empty = self._watch(self._release, record.nobody())
+        (own,) = self._shifts(_without_noise(self._whole), 1, 1)
+        shift, record = self._largest_shift(own), canaries(self._plan.data, 1)
+        empty, filled = (
+            self._watch(self._release, record.nobody()),
+            self._watch(self._whole, record),
+        )
         # With a record there, pairs of rounds differ by their noise alone.
-        present = [
-            (each[::2] - each[1::2]) / math.sqrt(2) for each in self._watch(self._whole, record)
-        ]
+        present = [(each[::2] - each[1::2]) / math.sqrt(2) for each in filled]
         if len({vector.tobytes() for vector in empty[0]}) < len(empty[0]):  # Noise came twice.
             return Measured(self._release, count, 0.0, self._release.sample_rate)
+        revealed = self._low_bits(empty[0], filled[0], own)
         if self._release.wishart:
-            return self._wishart(shift, empty[0], empty[1], present[0])
+            return replace(self._wishart(shift, empty[0], empty[1], present[0]), low_bits=revealed)
         ratio = max(
             math.hypot(
                 *(
@@ -131,7 +145,30 @@ class _Probe:
             )
             for view in (empty, present)
         )
-        return Measured(self._release, count, 1 / ratio if ratio else math.inf, self._rate(shift))
+        ratio = max(ratio, revealed)
+        multiplier = 1 / ratio if ratio else math.inf
+        return Measured(self._release, count, multiplier, self._rate(own), low_bits=revealed)
+
+    def _largest_shift(self, own: Floats) -> Floats:
+        """How far one person moves each coordinate: alone, in a crowd, or at a threshold."""
+        plan, people = self._plan, self._people
+        (crowd,) = self._shifts(self._whole, people, 1)
+        steps = noise.values_of(np.ones(self._length, np.int64), plan, self._release, self._share)
+        shift = np.maximum(
+            np.abs(own), (np.abs(crowd) - steps) / people
+        )  # Rounding may add a step.
+        found = threshold.largest_shifts(plan, self._observer.model, self._whole, people | 1)
+        for name, span in plan.spans(self._release).items():
+            if name in found and np.linalg.norm(found[name]) > np.linalg.norm(shift[span]):
+                shift[span] = found[name]
+        return shift
+
+    def _low_bits(self, absent: Floats, present: Floats, own: Floats) -> float:
+        plan, release, deviations = self._plan, self._release, np.empty(self._length)
+        for span, scale, _ in release.noise.slots(plan, release, self._share):
+            planned = release.noise.deviation(release, scale, self._share)
+            deviations[span] = release.noise.widening(plan, release) * planned
+        return low_bits.revealed_mu(absent, present, own, deviations, self._risk)
 
     def _watch(self, release: Release, records: Records) -> list[Floats]:
         views = self._observer.views(release, records, self._rounds, seed=None)
@@ -152,7 +189,7 @@ class _Probe:
 
     def _ratio(self, shift: Floats, seen: Floats, known: Floats) -> float:
         """The shift over the noise's scale. For Laplace noise, that of one coordinate."""
-        laplace = self._release.mechanism == "laplace"
+        laplace = self._release.noise is LAPLACE
         shift = np.where(np.abs(shift[0]) > _ROUNDING * np.abs(shift).max(), np.abs(shift[0]), 0)
         pooled = bounds.most_variance(*bounds.unexplained(seen, known), self._risk, laplace)
         # One coordinate may have less noise than the rest, or none.
@@ -165,9 +202,8 @@ class _Probe:
         """A crowd of like people shifts the sums once for each who is sampled."""
         if not shift.any():
             return 0.0
-        people = int(np.clip(_CROWD_NUMBERS / _CROWD_ROUNDS / self._length, 20, _CROWD))
-        rounds = _CROWD_ROUNDS if self._release.sample_rate < 1 else 1
-        shifts = self._shifts(self._release, people, rounds)
+        people, rounds = self._people, _CROWD_ROUNDS if self._release.sample_rate < 1 else 1
+        shifts = self._shifts(_without_noise(self._release), people, rounds)
         taken = np.clip(
             [round(float(each @ shift / (shift @ shift))) for each in shifts], 0, people
         )

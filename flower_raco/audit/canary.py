@@ -7,7 +7,7 @@ from flower_raco.data.encoding import encode
 from flower_raco.data.records import Records
 from flower_raco.data.schema import Schema
 from flower_raco.models.model import Model
-from flower_raco.protocol import Query
+from flower_raco.statistics.query import Query
 
 _ROWS_OF_A_PERSON = 4
 _TINY = 1e-6

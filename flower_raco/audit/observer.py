@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Floats, Ints
 from flower_raco.client.simulated import InMemory, Simulator
 from flower_raco.client.site import Site
 from flower_raco.data.records import Records
 from flower_raco.models.model import Model
-from flower_raco.privacy import masks
+from flower_raco.privacy import noise
+from flower_raco.privacy.mechanisms.composable import Composable
 from flower_raco.privacy.plan import Plan, Release, Stage
 from flower_raco.privacy.randomness import Randomness
-from flower_raco.protocol import Enrolment, Envelope, Invitation, Query, Round
+from flower_raco.protocol import Enrolment, Envelope, Invitation, Round
 from flower_raco.server.summing import total_of
+from flower_raco.statistics.query import Query
 
 
 class View(NamedTuple):
@@ -30,17 +32,17 @@ class View(NamedTuple):
 
 
 class _Watched(Site):
-    """A site whose vector can be read, as a colluder's can."""
+    """A site whose noisy sums can be read, as a colluder's can."""
 
-    vector: Floats
+    steps: Ints
 
     @classmethod
     def like(cls, site: Site) -> "_Watched":
         return cls(**{f.name: getattr(site, f.name) for f in fields(site) if f.init})
 
-    def _sealed(self, vector: Floats, *rest: Any) -> bytes:
-        self.vector = vector
-        return super()._sealed(vector, *rest)
+    def _sealed(self, steps: Ints, *rest: Any) -> bytes:
+        self.steps = steps
+        return super()._sealed(steps, *rest)
 
 
 @dataclass
@@ -54,7 +56,7 @@ class Observer:
         self, release: Release, records: Records, rounds: int, seed: int | None
     ) -> Iterator[View]:
         """So many rounds of one release. The first site has the records, and the others none."""
-        at_once = 1 if release.wishart else rounds
+        at_once = rounds if isinstance(release.noise, Composable) else 1
         stages = (Stage(releases=(release,), count=at_once),)
         plan = self.plan.model_copy(update={"stages": stages, "epsilon": None})
         for start in range(0, rounds, at_once):
@@ -88,15 +90,15 @@ class Observer:
 
 
 def _view(plan: Plan, sites: list[_Watched], replies: dict[str, bytes], total: Floats) -> View:
-    release, own, nothing = plan.release_in(1), replies[sites[0].name], np.zeros_like(total)
+    def values(steps: Ints) -> Floats:
+        return noise.values_of(steps, plan, plan.release_in(1), plan.site_share)
+
+    own, nothing = np.frombuffer(replies[sites[0].name], "<i8"), np.zeros_like(total)
     if plan.trust == "trusted":
         return View(total, nothing)
     if not plan.is_masked:
-        seen = np.frombuffer(own, "<f8")
-        return View(seen, total - seen)
-    colluders = sum((site.vector for site in sites[1 : 1 + plan.colluders]), nothing)
+        return View(values(own), total - values(own))
+    colluders = sum((values(site.steps) for site in sites[1 : 1 + plan.colluders]), nothing)
     # Without its masks, the site's reply would stand alone with only a share of the noise.
-    bare = masks.from_fixed_point(np.frombuffer(own, "<u8"), plan, release)
-    return View(
-        bare if np.allclose(bare, sites[0].vector, atol=1e-6) else total - colluders, colluders
-    )
+    is_bare = np.array_equal(own, sites[0].steps)
+    return View(values(own) if is_bare else total - colluders, colluders)

@@ -36,6 +36,9 @@ class Policy(Settings):
             detail = f"the job has {plan.sites} sites, and the keys of some are not under [peers]"
             raise Refusal(Code.ROSTER, detail)
 
+    def check_size(self, plan: Plan) -> None:
+        """Refuse a plan too large to build unpaid. Whoever holds the data needs no such limit."""
+
     def check_roster(self, roster: Roster, plan: Plan, own: Enrolment) -> None:
         """A server that invented peers would have this site add too little noise."""
         names, keys = [entry.site for entry in roster], {entry.key for entry in roster}

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from flower_raco.client.limits import Limits
 from flower_raco.client.site import matching_model
 from flower_raco.client.site_file import SiteFile
 from flower_raco.data.encoding import encode
@@ -20,6 +21,7 @@ from flower_raco.files import secret_at, write_atomically
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy.ledger import Ledger, Rule
+from flower_raco.report.statement import DRAFTED
 from flower_raco.settings import FORMAT_VERSION
 
 _SITE_FILE = """\
@@ -46,6 +48,11 @@ min_colluders = 1  # a secure plan must hold against the coordinator with this m
 epsilon = {epsilon!r}
 delta = {delta!r}
 
+[limits]  # the most that a job may make this site build before it has paid
+# row_bytes = {limits.row_bytes}  # all rows at this size should fit in memory three times
+# input_numbers = {limits.input_numbers}
+# parameters = {limits.parameters}
+
 [peers]  # each other site's line from `flower-raco site key`, got from its operator directly
 """
 
@@ -64,6 +71,7 @@ def site_file_text(
         person=line("person", person, "patient_id", "the column that ties one person's rows"),
         epsilon=epsilon,
         delta=delta,
+        limits=Limits(),
     )
 
 
@@ -95,6 +103,8 @@ class Remark:
 
 def check_job(site: SiteFile, job: Job, sites: int) -> Iterator[Remark]:
     """All that enrolment would do, in full detail and without agreeing to anything."""
+    if job.data.drafted:
+        yield Remark("warning", f"the job's epsilon is conditional. {DRAFTED}")
     if job.model.kind == "custom":  # A job comes from the coordinator, so its factory is not run.
         yield Remark("warning", "the job has a model of its own, which only enrolment can compare")
         job = job.replace(model=site.model or {"kind": "mlp"})
@@ -102,6 +112,7 @@ def check_job(site: SiteFile, job: Job, sites: int) -> Iterator[Remark]:
     try:
         site.open_key()
         site.check_plan(plan, site.name)
+        site.check_size(plan)
         matching_model(partial(site.own_model, of_app=job.model), plan)
         yield Remark("ok", f"the site's rules allow trust {plan.trust!r} among {sites} sites")
     except UserError as error:

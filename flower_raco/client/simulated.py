@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from flower_raco.client import fingerprints
 from flower_raco.client.policy import Policy
 from flower_raco.client.site import Kind, Site
 from flower_raco.data.records import Records
@@ -17,6 +18,7 @@ from flower_raco.privacy.ledger import Ledger
 from flower_raco.privacy.masks import MaskKey
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
+from flower_raco.report.folder import FINGERPRINT
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,10 @@ class InMemory:
     def prepare(self, training: str, plan: Plan) -> None:
         """The records were encoded before the training began."""
 
-    def records(self, training: str, kind: Kind) -> Records:
+    def holds(self, training: str, plan: Plan) -> bool:
+        return True
+
+    def records(self, training: str, plan: Plan, kind: Kind) -> Records:
         if kind == "training":
             return self.training
         return self.training.nobody() if self.held_out is None else self.held_out
@@ -63,6 +68,12 @@ class Simulator:
         )
         key = MaskKey(self._secret(f"site-{index}"))
         return Site(name, policy, ledger, store, key, lambda _: self.model, self.seed)
+
+    def require_unchanged(self, index: int, name: str, store: InMemory) -> None:
+        """Refuse other records than those which this site had when the training began."""
+        if self.folder is not None:
+            tables = [each for each in (store.training, store.held_out) if each is not None]
+            fingerprints.require_unchanged(self._place(f"site-{index}{FINGERPRINT}"), name, tables)
 
     def deal(self, records: Records, sites: int, use: Kind = "training") -> list[Records]:
         """Give each person to a site, secretly and independently, so none displaces another."""

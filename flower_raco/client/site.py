@@ -5,19 +5,20 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal, Protocol
 
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Ints
+from flower_raco.client.batch import Batch
 from flower_raco.client.policy import Policy
-from flower_raco.client.statistics import Batch
 from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.models.model import Model
-from flower_raco.privacy import masks
+from flower_raco.privacy import version_1
 from flower_raco.privacy.ledger import Ledger
 from flower_raco.privacy.masks import MaskKey
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.privacy.refusal import Code, Refusal
-from flower_raco.protocol import Enrolment, Envelope, Invitation, Query, Round
+from flower_raco.protocol import Enrolment, Envelope, Invitation, Round, read_query
+from flower_raco.statistics.query import Query
 
 Kind = Literal["training", "held_out"]
 
@@ -27,7 +28,9 @@ class Store(Protocol):
 
     def prepare(self, training: str, plan: Plan) -> None: ...
 
-    def records(self, training: str, kind: Kind) -> Records: ...
+    def holds(self, training: str, plan: Plan) -> bool: ...
+
+    def records(self, training: str, plan: Plan, kind: Kind) -> Records: ...
 
     def discard(self, training: str) -> None: ...
 
@@ -49,11 +52,20 @@ class Site:
         invitation = Invitation.from_bytes(message.header)
         training, plan = invitation.training, invitation.plan
         self.policy.check_plan(plan, self.name)
+        released = self.ledger.released(training, self.name, plan)
+        if released is None:
+            self.policy.check_size(plan)
         matching_model(self.own_model, plan)
         nonce = self.ledger.enrol(training, self.name, plan)
         for abandoned in self.ledger.expire():
             self.store.discard(abandoned)
-        self.store.prepare(training, plan)
+        if not released:
+            self.store.prepare(training, plan)
+            if self.ledger.released(training, self.name, plan) is None:  # It expired meanwhile.
+                self.store.discard(training)
+        elif released < plan.rounds and not self.store.holds(training, plan):
+            # The data may have changed. To compare it and say so would tell of its rows.
+            raise Refusal(Code.SNAPSHOT, "the snapshot is gone; restore it, or train anew")
         return Envelope(self._enrolment(nonce).to_bytes())
 
     def release(self, request: Envelope) -> Envelope:
@@ -69,37 +81,41 @@ class Site:
         turn = asked.training, self.name, asked.number
         reply = self.ledger.repeat(*turn, request.digest)
         if reply is None:
-            vector = self._noisy_sums(plan, asked, Query.from_bytes(request.body, plan))
-            fresh = self._sealed(vector, plan, asked, request)
+            steps = self._noisy_sums(plan, asked, read_query(request.body, plan))
+            fresh = self._sealed(steps, plan, asked, request)
             reply = self.ledger.record(*turn, nonce, asked.roster_digest, request.digest, fresh)
+        elif asked.format_version == 1:
+            reply = version_1.repeated(reply, plan, plan.release_in(asked.number))
         if asked.number == plan.rounds:
             self._batches.clear()
             self.store.discard(asked.training)
         return Envelope(body=reply)
 
-    def _noisy_sums(self, plan: Plan, asked: Round, query: Query) -> Floats:
+    def _noisy_sums(self, plan: Plan, asked: Round, query: Query) -> Ints:
         release = plan.release_in(asked.number)
         if (key := (asked.training, release.records)) not in self._batches:
             cells = plan.cells(tuple(entry.site for entry in asked.roster))
             model = matching_model(self.own_model, plan)
-            self._batches[key] = Batch(self.store.records(*key), model, plan, cells, self.name)
+            records = self.store.records(asked.training, plan, release.records)
+            self._batches[key] = Batch(records, model, plan, cells, self.name)
         randomness = Randomness.for_use(self.seed, "site", self.name, asked.number)
         return self._batches[key].noisy_sums(release, query, randomness)
 
-    def _sealed(self, vector: Floats, plan: Plan, asked: Round, request: Envelope) -> bytes:
+    def _sealed(self, steps: Ints, plan: Plan, asked: Round, request: Envelope) -> bytes:
         """Masks depend on all that this site was told, so they cancel only if peers heard it too.
 
         The request holds the training's id, the round, the roster and the query.
         """
-        if not plan.is_masked:
-            return vector.astype("<f8").tobytes()
-        words = masks.to_fixed_point(vector, plan, plan.release_in(asked.number))
-        peers = [entry.key for entry in asked.roster if entry.site != self.name]
-        try:
-            masked = self.key.mask(words, peers, plan.digest + request.digest)
-        except ValueError:
-            raise Refusal(Code.ROSTER, "a peer's key is not a usable key") from None
-        return masked.astype("<u8").tobytes()
+        words = steps
+        if asked.format_version == 1:
+            words = version_1.written(steps, plan, plan.release_in(asked.number))
+        if plan.is_masked:
+            peers = [entry.key for entry in asked.roster if entry.site != self.name]
+            try:
+                words = self.key.mask(words, peers, plan.digest + request.digest)
+            except ValueError:
+                raise Refusal(Code.ROSTER, "a peer's key is not a usable key") from None
+        return words.astype("<i8", copy=False).tobytes()
 
     def _enrolment(self, nonce: str) -> Enrolment:
         seeded = self.seed is not None

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator
 
+from flower_raco.client.limits import Limits
 from flower_raco.client.policy import Policy
 from flower_raco.data.layout import Layout
 from flower_raco.data.schema import DateFormat, DecimalMark, Schema
@@ -42,6 +43,7 @@ class SiteFile(Policy, Layout):
     snapshots: Place = Path("snapshots")
     log: Place = Path("site.log")
     budget: Budget
+    limits: Limits = Limits()
     model: ModelChoice | None = None
     device: DeviceName = "auto"
     _folder: Path = Path()
@@ -61,6 +63,9 @@ class SiteFile(Policy, Layout):
         placed = self.model_copy(update=paths)
         placed._folder = folder
         return placed
+
+    def check_size(self, plan: Plan) -> None:
+        self.limits.check(plan)
 
     def own_model(self, plan: Plan, of_app: ModelChoice) -> Model:
         """The site file's network, or else the app's. Any site will train a linear model."""

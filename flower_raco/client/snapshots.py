@@ -6,7 +6,7 @@ Every message starts a new process there, so a round reads arrays and never pars
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 from flower_raco.client.site import Kind
 from flower_raco.client.site_file import SiteFile
@@ -28,30 +28,34 @@ class Snapshots:
     load_table: LoadTable | None = None
 
     def prepare(self, training: str, plan: Plan) -> None:
-        if self._path(training, "training").exists():
+        if self.holds(training, plan):
             return
         self.site.snapshots.mkdir(mode=0o700, parents=True, exist_ok=True)
         records = self._encoded(self.site.data, plan.data)
         if any(release.records == "held_out" for release, _ in plan.releases):
             source = self.site.held_out
             held_out = self._encoded(source, plan.data) if source else records.nobody()
-            held_out.save(self._path(training, "held_out"))
-        records.save(self._path(training, "training"))
+            held_out.save(self._path(training, plan, "held_out"))
+        records.save(self._path(training, plan, "training"))
 
-    def records(self, training: str, kind: Kind) -> Records:
+    def holds(self, training: str, plan: Plan) -> bool:
+        return self._path(training, plan, "training").exists()
+
+    def records(self, training: str, plan: Plan, kind: Kind) -> Records:
         try:
-            return Records.load(self._path(training, kind))
+            return Records.load(self._path(training, plan, kind))
         except FileNotFoundError:
-            raise Refusal(
-                Code.NOT_ENROLLED, "the snapshot is gone; resuming takes a new one"
-            ) from None
+            raise Refusal(Code.SNAPSHOT, "the snapshot is gone") from None
 
     def discard(self, training: str) -> None:
-        for kind in get_args(Kind):
-            self._path(training, kind).unlink(missing_ok=True)
+        for path in self.site.snapshots.glob(f"{training}.*"):
+            path.unlink(missing_ok=True)
 
-    def _path(self, training: str, kind: Kind) -> Path:
-        return self.site.snapshots / f"{training}.{kind}"
+    def _path(self, training: str, plan: Plan, kind: Kind) -> Path:
+        """Named for the plan too: under another, a row could be out of range and fail a round."""
+        of_version_1 = self.site.snapshots / f"{training}.{kind}"
+        named = self.site.snapshots / f"{training}.{plan.digest.hex()}.{kind}"
+        return of_version_1 if of_version_1.exists() else named
 
     def _encoded(self, path: Path, schema: Schema) -> Records:
         """Odd cells never stop an enrolment, since a refusal would say that they are there."""

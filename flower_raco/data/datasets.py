@@ -59,7 +59,8 @@ def _row(item: Any, schema: Schema) -> dict[str, Any]:
         if names and len(groups) != len(names):
             raise ValueError(f"it has {len(groups)} groups, and the job has {names}")
         cells |= dict(zip(names, groups, strict=False))
-    array = on_host(given) if hasattr(given, "numpy") else given
+    # A copy, made now: an image may load lazily, and a data set may reuse one buffer for all items.
+    array = np.asarray(on_host(given) if hasattr(given, "numpy") else given).copy()
     return {name: _single(cell) for name, cell in cells.items()} | {schema.input.column: array}
 
 

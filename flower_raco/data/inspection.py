@@ -10,6 +10,7 @@ import pandas as pd
 
 from flower_raco.arrays import Floats, Mask
 from flower_raco.data import encoding, parsing
+from flower_raco.data.cells import meanings
 from flower_raco.data.datasets import as_table
 from flower_raco.data.reading import Source, describe, read_table
 from flower_raco.data.schema import Column, Input, Schema
@@ -102,7 +103,8 @@ def _targets(cells: pd.Series, schema: Schema) -> Iterator[Finding]:
 
 def _inputs(table: pd.DataFrame, spec: Input, labelled: bool) -> Iterator[Finding]:
     """A labelled row can be left out, but every row needs its prediction."""
-    flaws = pd.Series(encoding.flaws(table, spec), dtype=object)
+    arrays = encoding.judged_inputs(table, spec)
+    flaws = pd.Series([a if isinstance(a, str) else None for a in arrays], dtype=object)
     if (flawed := flaws.notna().to_numpy()).any():
         blocks = not labelled or flawed.mean() > _MANY
         yield Finding(
@@ -167,7 +169,7 @@ def _date_advice(cells: pd.Series, unreadable: Mask) -> str | None:
 
 
 def _filled(cells: pd.Series) -> Mask:
-    return encoding.each(cells, lambda text, _: not parsing.is_missing(text), ".").astype(bool)
+    return meanings(cells, lambda text, _: not parsing.is_missing(text), ".").astype(bool)
 
 
 def _repeats(cells: pd.Series) -> bool:
@@ -183,4 +185,4 @@ def _examples(cells: pd.Series) -> str:
 
 
 def _texts(cells: pd.Series) -> Counter[str]:
-    return Counter(encoding.each(cells, lambda text, _: text, "."))
+    return Counter(meanings(cells, lambda text, _: text, "."))

@@ -13,6 +13,7 @@ import pandas as pd
 
 from flower_raco.arrays import Floats
 from flower_raco.data import encoding, parsing
+from flower_raco.data.cells import meanings
 from flower_raco.data.schema import Value
 
 FEW_VALUES = 20
@@ -111,7 +112,7 @@ class Profile:
 
     @cached_property
     def _texts(self) -> Counter[str]:
-        return Counter(encoding.each(self.cells, lambda text, _: text.strip(), self.decimal))
+        return Counter(meanings(self.cells, lambda text, _: text.strip(), self.decimal))
 
     def _as_value(self, text: str) -> Value:
         value = parsing.number(text, self.decimal)

@@ -10,16 +10,17 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice, takewhile
 from os import PathLike
 from pathlib import Path
-from typing import IO, Any, Literal, get_args
+from typing import IO, Literal, get_args
 from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
 import pyarrow.parquet
 
+from flower_raco.data import workbooks
 from flower_raco.data.datasets import Dataset, is_dataset
 from flower_raco.data.layout import Layout, Separator
 from flower_raco.data.parsing import folded
@@ -103,13 +104,11 @@ def read_laid_out(
             return _select(source, names)
         path = Path(source)
         if path.suffix.lower() in _PARQUET:
-            return _select(pd.read_parquet(path, dtype_backend="pyarrow"), names)
+            return _read_parquet(path, names, reader)
         if path.suffix.lower() in _NUMPY:
             return _read_arrays(path, names, reader)
         if path.suffix.lower() in _EXCEL:
-            sheet = _workbook(path, layout.sheet or 0).iloc[layout.header_row - 1 :]
-            body = sheet.iloc[1:].set_axis(sheet.iloc[:1].to_numpy().ravel(), axis=1)
-            return _select(body[(body != "").any(axis=1)], names)
+            return _read_sheet(path, names, layout)
         return _read_csv(path, names, layout, reader)
 
 
@@ -143,9 +142,10 @@ def _naming(source: Table, encoding: str) -> Iterator[None]:
 
 def _possible_headers(path: Path, encoding: str) -> Iterator[tuple[Layout, Sequence[object]]]:
     if path.suffix.lower() in _EXCEL:
-        for name, sheet in _workbook(path, None, HEADER_WITHIN).items():
-            for row, cells in enumerate(sheet.to_numpy(), 1):
-                yield Layout(sheet=name, header_row=row), cells
+        with workbooks.sheets(path) as sheets:
+            for name, rows in sheets.items():
+                for row, cells in takewhile(lambda pair: pair[0] <= HEADER_WITHIN, rows):
+                    yield Layout(sheet=name, header_row=row), workbooks.titles(cells)
         return
     with _open(path, encoding, "strict") as file:
         for row, line in enumerate(islice(file, HEADER_WITHIN), 1):
@@ -157,10 +157,25 @@ def _named(header: Sequence[object], wanted: set[str]) -> int:
     return len(wanted & {folded(str(cell)) for cell in header})
 
 
-def _workbook(path: Path, sheet: str | int | None, rows: int | None = None) -> Any:
-    return pd.read_excel(
-        path, sheet, header=None, nrows=rows, dtype=object, na_filter=False, engine="openpyxl"
-    )
+def _read_sheet(path: Path, names: Sequence[str], layout: Layout) -> pd.DataFrame:
+    """Only the header's own cells are columns, however far another row reaches."""
+    with workbooks.sheets(path) as sheets:
+        if (name := layout.sheet or next(iter(sheets), "")) not in sheets:
+            raise UserError(f"there is no sheet {name!r}; {suggestion(name, sheets)}")
+        rows = dropwhile(lambda pair: pair[0] < layout.header_row, sheets[name])
+        number, header = next(rows, (0, {}))
+        positions = _positions(
+            workbooks.titles(header if number == layout.header_row else {}), names
+        )
+        cells = [[row.get(at, "") for at in positions] for _, row in rows]
+    return pd.DataFrame(cells, columns=list(names), dtype=object)
+
+
+def _read_parquet(path: Path, names: Sequence[str], reader: Reader) -> pd.DataFrame:
+    """The columns stay as Arrow holds them. A site builds no index, which one row could fail."""
+    table = pyarrow.parquet.read_table(path)
+    frame = table.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=reader != "holder")
+    return _select(frame, names)
 
 
 def _read_arrays(path: Path, names: Sequence[str], reader: Reader) -> pd.DataFrame:
@@ -216,7 +231,7 @@ def _rows(
             continue
         elif len(cells) >= width and not any(map(str.strip, cells[len(header) :])):
             shifted_from = emptied
-            yield cells
+            yield cells + [""] * (len(header) - len(cells))  # The last columns may have no name.
             continue
         else:
             flaw = (

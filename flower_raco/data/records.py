@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_raco.arrays import Floats, Ints, Mask, pack, unpack
+from flower_raco.arrays import Arrays, Floats, Ints, Mask, pack, unpack
 from flower_raco.files import write_atomically
 from flower_raco.settings import FORMAT_VERSION
 
@@ -56,15 +56,27 @@ class Records:
         """No rows, in the same columns."""
         return self.of_people(np.zeros(self.headcount, dtype=bool))
 
-    def save(self, path: Path) -> None:
+    def stand_in(self) -> Self:
+        """One made-up row of zeros, in the same columns."""
+        zeros = {k: np.zeros((1, *v.shape[1:]), v.dtype) for k, v in self.arrays.items()}
+        return self._of(zeros)
+
+    @property
+    def arrays(self) -> Arrays:
         arrays = {"inputs": self.inputs, "labels": self.labels, "people": self.people}
         arrays |= {_CODES + name: column for name, column in self.codes.items()}
-        arrays |= {} if self.targets is None else {"targets": self.targets}
-        write_atomically(path, pack(arrays, {"format_version": str(FORMAT_VERSION)}), secret=True)
+        return arrays | ({} if self.targets is None else {"targets": self.targets})
+
+    def save(self, path: Path) -> None:
+        packed = pack(self.arrays, {"format_version": str(FORMAT_VERSION)})
+        write_atomically(path, packed, secret=True)
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        arrays = unpack(path.read_bytes())
+        return cls._of(unpack(path.read_bytes()))
+
+    @classmethod
+    def _of(cls, arrays: Arrays) -> Self:
         codes = {k.removeprefix(_CODES): v for k, v in arrays.items() if k.startswith(_CODES)}
         return cls(
             arrays["inputs"], arrays["labels"], codes, arrays["people"], arrays.get("targets")

@@ -150,6 +150,8 @@ class Schema(Settings):
     decimal: DecimalMark = "."
     encoding: Encoding = "utf-8"
     date_format: DateFormat | None = optional()
+    drafted: Annotated[bool, Field(strict=True)] = optional(False)
+    """It was read from private data, and nobody has checked it against public knowledge yet."""
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:

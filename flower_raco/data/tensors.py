@@ -10,31 +10,34 @@ from flower_raco.data.schema import Input
 
 _LARGEST = float(np.finfo(np.float32).max)
 
+Judged = NDArray[Any] | str
+"""A cell's array, or why it cannot be used."""
 
-def flaw(cell: object, spec: Input) -> str | None:
-    """Why the cell cannot be used, if it cannot."""
+
+def judged(cell: Any, spec: Input) -> Judged:
     try:
         array = np.asarray(cell)
-    except (ValueError, TypeError):
+    except Exception:  # A cell may load itself only now, as an image does, and fail in any way.
         return "is not an array"
     if array.dtype.kind not in "biuf":
         return "is not an array of numbers"
     # An axis of length 1, such as a grey image's channel, may be left out.
     if array.squeeze().shape != tuple(length for length in spec.shape if length > 1):
         return f"has the shape {list(array.shape)}, not {list(spec.shape)}"
-    end = 256 if spec.pixels else spec.vocabulary
+    low, high, end = float(array.min()), float(array.max()), 256 if spec.pixels else spec.vocabulary
     if end is None:
-        finite = -_LARGEST <= float(array.min()) <= float(array.max()) <= _LARGEST
-        return None if finite else "holds a number that is not finite"
-    if not 0 <= array.min() <= array.max() < end or (array.dtype.kind == "f" and (array % 1).any()):
+        return (
+            array if -_LARGEST <= low <= high <= _LARGEST else "holds a number that is not finite"
+        )
+    if not 0 <= low <= high < end or (array.dtype.kind == "f" and (array % 1).any()):
         return f"holds something other than whole numbers from 0 to {end - 1}"
-    return None
+    return array
 
 
-def stacked(cells: Sequence[object], spec: Input) -> NDArray[Any]:
+def stacked(cells: Sequence[Judged], spec: Input) -> NDArray[Any]:
     """As one array, in which a flawed cell is zeros."""
     inputs = np.zeros((len(cells), *spec.shape), spec.dtype)
     for row, cell in enumerate(cells):
-        if flaw(cell, spec) is None:
-            inputs[row] = np.asarray(cell).reshape(spec.shape)
+        if not isinstance(cell, str):
+            inputs[row] = cell.reshape(spec.shape)
     return inputs

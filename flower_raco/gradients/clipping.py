@@ -14,7 +14,10 @@ class Gradients(Protocol):
         """Never below the true norms. NaN for a record whose gradient is not finite."""
 
     def sum(self, scales: Placed) -> Placed:
-        """The sum of scale * gradient, without the records whose norm is NaN."""
+        """The exact sum of scale * gradient, each cut to whole units of `exact.UNIT`.
+
+        No scale may exceed 1 / norm. Records whose norm is NaN are left out.
+        """
 
 
 class Forward(NamedTuple):
@@ -35,9 +38,3 @@ class Path(Protocol):
 def clipped_sum(gradients: Gradients, weights: Placed, clip: float, stability: float = 0) -> Placed:
     """The sum of weight * g / max(clip, |g| + stability), where no term exceeds its weight."""
     return gradients.sum(weights / (gradients.norms + stability).clip(min=clip))
-
-
-def clip_count(gradients: Gradients, weights: Placed, threshold: float) -> Placed:
-    """Half a record's weight if its gradient is longer than the threshold, or minus half."""
-    norms = gradients.norms
-    return (weights * (norms > threshold)).sum() - weights[norms >= 0].sum() / 2  # NaN is neither.

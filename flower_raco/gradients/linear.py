@@ -1,87 +1,91 @@
 """The closed form for linear models: a record's gradient is an outer product.
 
-A matrix product rounds a row by its place among the others, which one more record can change. A
-server could choose weights at which that rounding decides a prediction or a gradient's direction.
+Every matrix product here is exact, so each record's numbers are its own to the last bit.
 """
 
-import numpy as np
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from flower_raco import exact
 from flower_raco.arrays import Placed, namespace
 from flower_raco.gradients.clipping import Forward
 
-_CANCELLED = 1e-5
-"""A whitened row counts as at least this share of its longest possible, far above its rounding."""
+_DIRECTION_BITS = 14
+_SIZE_BITS = exact.BITS - _DIRECTION_BITS
+"""A term's size gets more of the bits than its direction, since it may be far below 1."""
+_ENTRIES_AT_ONCE = 2**18
+"""So many stay in the processor's cache, and keep the copies made along the way small."""
 
 
-def row_norms(rows: Placed) -> Placed:
-    xp = namespace(rows)
-    return xp.sqrt(xp.einsum("ij,ij->i", rows, rows))
+class _Polar(NamedTuple):
+    """Rows as their norms, and their directions in whole units of 2**-_DIRECTION_BITS."""
+
+    norms: Placed
+    directions: Placed
 
 
-def _logits(parameters: Placed, rows: Placed) -> Placed:
-    """Each row's by the same operations in the same order, wherever it stands."""
-    if namespace(rows) is np:
-        return np.ascontiguousarray(np.vecdot(rows[:, None], parameters).T)
-    return sum(
-        weights[:, None] * column for weights, column in zip(parameters.T, rows.T, strict=True)
-    )
-
-
-class Inputs:
-    """Input rows with their norms. A row that is not finite is zero."""
+class Features:
+    """A site's rows, after `exact.round_features`. Indexing picks some of them."""
 
     def __init__(self, values: Placed) -> None:
-        xp, norms = namespace(values), row_norms(values)
-        finite = xp.isfinite(norms)
-        self.values = values if finite.all() else xp.where(finite[:, None], values, 0.0)
-        self.norms = xp.where(finite, norms, 0.0)
-        self._whitened: tuple[Placed, Inputs] | None = None
+        self.values = values
+        self._known: tuple[Placed | None, _Polar] | None = None
 
     def __getitem__(self, rows: Placed) -> "Inputs":
-        everyone = isinstance(rows, slice) and len(self.norms[rows]) == len(self.norms)
-        return self if everyone else Inputs(self.values[rows])
+        return Inputs(self, rows)
+
+    def polar(self, basis: Placed | None) -> _Polar:
+        """Of the rows times the basis, if there is one. A training keeps one basis throughout."""
+        if self._known is None or not _is_same(self._known[0], basis):
+            self._known = None  # The old directions go before the new ones are made.
+            self._known = basis, self._polar(basis)
+        return self._known[1]
+
+    def _polar(self, basis: Placed | None) -> _Polar:
+        xp, step = namespace(self.values), max(_ENTRIES_AT_ONCE // self.values.shape[1], 16)
+        found = _Polar(xp.empty_like(self.values[:, 0]), xp.empty_like(self.values))
+        for at in range(0, len(self.values), step):
+            some = slice(at, at + step)
+            columns = self.values[some].T if basis is None else basis.T @ self.values[some].T
+            norms = found.norms[some] = exact.lengths(columns)
+            found.directions[some] = exact.cut(columns / (norms + (norms == 0)), _DIRECTION_BITS).T
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """Some of a site's rows."""
+
+    features: Features
+    rows: Placed
 
     def forward(self, parameters: Placed, basis: Placed | None = None) -> Forward:
-        """With a basis, the gradients are those of the rows times it."""
-        return Forward(
-            _logits(parameters, self.values), lambda each: _Outer(each, self._within(basis))
-        )
+        """With a basis, the gradients are those of the rows times it.
 
-    def moments(self, weights: Placed, radius: float) -> Placed:
-        """The weighted sum of x xT, with each x clipped to norm `radius` and divided by it."""
-        scaled = self.values * (weights**0.5 / self.norms.clip(min=radius))[:, None]
-        return scaled.T @ scaled
+        The parameters' rows and the basis's columns must have been through `exact.coefficients`.
+        """
 
-    def lifted_moments(self, last: Placed, radius: float) -> Placed:
-        """The upper triangle of the sum of z zT, where z is such an x and then its `last`."""
-        xp = namespace(last)
-        lifted = xp.column_stack([self.values / self.norms.clip(min=radius)[:, None], last])
-        places = xp.arange(lifted.shape[1], device=last.device)
-        return (lifted.T @ lifted)[places[:, None] <= places]
+        def backward(logit_gradients: Placed) -> _Outer:
+            norms, directions = self.features.polar(basis)
+            return _Outer(logit_gradients, _Polar(norms[self.rows], directions[self.rows]))
 
-    def _within(self, basis: Placed | None) -> "Inputs":
-        """Rows are whitened before clipping: a matrix applied to the sum would amplify rounding."""
-        if basis is None:
-            return self
-        if self._whitened is None or not (self._whitened[0] == basis).all():
-            whitened, longest = Inputs(self.values @ basis), self.norms * (basis**2).sum() ** 0.5
-            whitened.norms = whitened.norms.clip(min=_CANCELLED * longest)
-            self._whitened = basis, whitened
-        return self._whitened[1]
+        return Forward(parameters @ self.features.values[self.rows].T, backward)
+
+    def within(self, radius: float) -> Placed:
+        """Each row clipped to norm `radius` and divided by it, as (features, records)."""
+        columns = self.features.values[self.rows].T
+        return columns / exact.lengths(columns).clip(min=radius)
 
 
 class _Outer:
-    def __init__(self, logit_gradients: Placed, inputs: Inputs) -> None:
-        xp, is_single = namespace(logit_gradients), len(logit_gradients) == 1
-        lengths = abs(logit_gradients[0]) if is_single else row_norms(logit_gradients.T)
-        self.norms = lengths * inputs.norms
-        self._logit_gradients, self._inputs = logit_gradients, inputs
-        self._finite = None if (finite := xp.isfinite(self.norms)).all() else finite
-        if self._finite is not None:
-            self.norms = xp.where(finite, self.norms, xp.nan)
+    def __init__(self, logit_gradients: Placed, rows: _Polar) -> None:
+        self._logit_gradients, self._rows = logit_gradients, rows
+        self.norms = exact.lengths(logit_gradients) * rows.norms
 
     def sum(self, scales: Placed) -> Placed:
-        scaled = self._logit_gradients * scales
-        if self._finite is not None:
-            scaled = namespace(scales).where(self._finite, scaled, 0.0)
-        return scaled @ self._inputs.values
+        sizes = exact.cut(self._logit_gradients * (scales * self._rows.norms), _SIZE_BITS)
+        return sizes @ self._rows.directions
+
+
+def _is_same(one: Placed | None, other: Placed | None) -> bool:
+    return one is other or (one is not None and other is not None and bool((one == other).all()))

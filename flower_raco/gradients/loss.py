@@ -8,6 +8,7 @@ and the mean of that over records has the gradient of the Lagrangian. Arrays her
 (classes, records), since NumPy reduces slowly along a short last axis.
 """
 
+from flower_raco import exact
 from flower_raco.arrays import Placed, namespace
 
 
@@ -33,7 +34,7 @@ def logit_gradients(
     if prices is not None:
         soft = fitted if temperature == sharpness else _shares(logits, temperature)
         relative = prices[1:] - prices[0] if len(logits) == 1 else prices
-        gradients += temperature * soft * (relative - (soft * relative).sum(0))
+        gradients += temperature * soft * (relative - exact.ordered_sum(soft * relative))
     return gradients
 
 
@@ -41,8 +42,7 @@ def _shares(logits: Placed, factor: float = 1.0) -> Placed:
     """The probability of each class that has a logit, from the logits times the factor."""
     xp = namespace(logits)
     if len(logits) == 1:
-        odds = xp.exp((-factor * logits).clip(max=700))
-        odds += 1
-        return 1 / odds
-    powers = xp.exp(factor * (logits - xp.amax(logits, 0)))
-    return powers / powers.sum(0)
+        odds = exact.exp(-factor * abs(logits))  # Of the less likely class.
+        return xp.where(logits > 0, 1.0, odds) / (1 + odds)
+    powers = exact.exp(factor * (logits - xp.amax(logits, 0)))
+    return powers / exact.ordered_sum(powers)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flower_raco.gradients.clipping import Forward, Gradients, Path
+from flower_raco.gradients.pieces import Pieces
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,19 @@ def _filled(values: Tensor, size: int) -> Tensor:
 
 
 def _is_even(path: Path, copies: Tensor) -> bool:
+    """Whether the copies agree in their logits, their gradients' factors and their terms."""
     logits, backward = path.forward(copies.contiguous(), seed=0)
     if not torch.is_grad_enabled():
-        return bool((logits == logits[:, :1]).all())
-    norms = backward(logits[:, :1].cos().expand_as(logits).contiguous()).norms
-    return bool((logits == logits[:, :1]).all() and (norms == norms[0]).all())
+        return _are_alike(logits.T)
+    gradients = backward(logits[:, :1].cos().expand_as(logits).contiguous())
+    assert isinstance(gradients, Pieces)
+    tensors = [tensor for piece in gradients.pieces for tensor in piece.tensors]
+    if not all(map(_are_alike, (logits.T, gradients.norms, *tensors))):
+        return False
+    scales = 1 / (1 + gradients.norms)
+    first = gradients.sum(_filled(scales[:1], len(scales)))
+    return torch.equal(gradients.sum(scales), len(scales) * first)
+
+
+def _are_alike(rows: Tensor) -> bool:
+    return bool((rows == rows[:1]).all())

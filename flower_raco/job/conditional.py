@@ -59,5 +59,6 @@ class ConditionalPlan:
             "A single record that breaks this can void the guarantee.",
             f"That model {place} the anchor.",
             *([_SEPARABLE] if self.job.data.classes else []),
+            "The solver's rounding tells nothing. The analysis is of real numbers.",
             *([solver] if unproven else []),
         ]

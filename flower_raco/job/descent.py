@@ -8,8 +8,7 @@ from pydantic import Field, model_validator
 
 from flower_raco.data.schema import Schema
 from flower_raco.job.strategy import StrategySettings, release
-from flower_raco.privacy.accounting import Multiplier
-from flower_raco.privacy.plan import Stage, Statistic
+from flower_raco.privacy.plan import Stage
 from flower_raco.settings import Count, Number, Positive, Share
 
 Steps = Annotated[Count, Field(le=100_000)]
@@ -63,31 +62,31 @@ class DescentSettings(StrategySettings, ABC):
             raise ValueError(f'{self.name} needs data.classes; for a range, use name = "qop"')
 
     @abstractmethod
-    def stages(self, multiplier: Multiplier, constrained: bool) -> list[Stage]:
-        """How the budget is divided."""
+    def stages(self, budget: float, constrained: bool) -> list[Stage]:
+        """How the budget, a total mu^2, is divided."""
 
     @property
     def adapts(self) -> bool:
         return self.clipping in ("bounded", "unbounded")
 
-    def gradient_shares(self, share: float) -> dict[Statistic, float]:
+    def gradient_shares(self, share: float) -> dict[str, float]:
         """The clip count is of the same sample as the gradient, so they are one release."""
         count = _COUNT_SHARE if self.adapts else 0.0
         return {"gradient": share - count, "clip_count": count}
 
     def surveyed_steps(
-        self, multiplier: Multiplier, survey: dict[Statistic, float], histogram: float, check: float
+        self, budget: float, survey: dict[str, float], histogram: float, check: float
     ) -> list[Stage]:
         """A survey, steps that get what the others leave, and a check."""
         rest = 1.0
         for share in (*survey.values(), histogram, check):
             rest -= share
-        shares: dict[Statistic, float] = {**self.gradient_shares(rest), "histogram": histogram}
-        step = release("step", shares, multiplier, self.steps, self.sample_rate)
+        shares: dict[str, float] = {**self.gradient_shares(rest), "histogram": histogram}
+        step = release("step", shares, budget, self.steps, self.sample_rate)
         return [
-            Stage(releases=(release("survey", survey, multiplier),)),
+            Stage(releases=(release("survey", survey, budget),)),
             Stage(releases=(step,), count=self.steps),
-            Stage(releases=(release("check", {"histogram": check}, multiplier),)),
+            Stage(releases=(release("check", {"histogram": check}, budget),)),
         ]
 
 
@@ -102,9 +101,9 @@ class AdaptiveSettings(DescentSettings):
     clipping: Clipping = "bounded"
     clip: Setting = 1.0
 
-    def stages(self, multiplier: Multiplier, constrained: bool) -> list[Stage]:
+    def stages(self, budget: float, constrained: bool) -> list[Stage]:
         # Sizes and histograms only serve the history and the report.
-        return self.surveyed_steps(multiplier, {"sizes": 0.02}, histogram=0.03, check=0.04)
+        return self.surveyed_steps(budget, {"sizes": 0.02}, histogram=0.03, check=0.04)
 
 
 def in_steps(table: dict[str, Any], rows: int | None, default_rate: float) -> dict[str, Any]:

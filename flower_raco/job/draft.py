@@ -21,7 +21,7 @@ from flower_raco.settings import FORMAT_VERSION
 WARNING = (
     "This schema was read from private data, and a job file is public. It is outside the privacy\n"
     "guarantee until a person has checked every bound, category and class, and the number\n"
-    "of rows, against public knowledge such as a codebook."
+    "of rows, against public knowledge such as a codebook, and taken out `drafted = true`."
 )
 _BOUNDS = (0.05, 0.1, 0.2)
 _NEGATIVES = {"0", "no", "n", "false", "f", "negative", "none"}
@@ -61,6 +61,7 @@ class Draft:
 
 
 _REMARKS = {
+    "drafted": "reports call epsilon conditional; take this out once the schema is checked",
     "classes": "with two, the second is the positive one",
     "range": "a regression, which the strategy qop fits",
     "rows": "a rough public figure",
@@ -88,7 +89,7 @@ def draft(
         raise UserError(f"{source} has no rows")
     decimal = "," if any(Profile(table[name]).has_decimal_commas for name in table) else "."
     profiles = {str(n): Profile(cells, decimal) for n, cells in table.items() if n not in dropped}
-    found = Draft({"label": label, **_labels(profiles.pop(label), positive)})
+    found = Draft({"drafted": True, "label": label, **_labels(profiles.pop(label), positive)})
     found.data["rows"] = int(float(f"{len(table):.1g}"))
     date_format = date_format or _only_date_format(list(profiles.values()))
     settings = {

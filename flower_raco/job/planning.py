@@ -9,10 +9,10 @@ from flower_raco.job.job import Job
 from flower_raco.job.qop import LiftedSettings
 from flower_raco.job.strategy import release
 from flower_raco.models.model import Model
-from flower_raco.privacy import accounting
-from flower_raco.privacy.plan import MAX_SITES, Plan, Release, Stage, Statistic
+from flower_raco.privacy import accounting, noise
+from flower_raco.privacy.plan import MAX_SITES, Plan, Release, Stage
 
-_HELD_OUT_SHARES: dict[Statistic, float] = {"sizes": 0.03, "histogram": 0.07}
+_HELD_OUT_SHARES: dict[str, float] = {"sizes": 0.03, "histogram": 0.07}
 
 
 def make_plan(
@@ -49,7 +49,9 @@ def make_plan(
         "invited": invited,
         "network": (model or job.model.build(job.data)).blueprint,
     }
-    return Plan.checked(plan, "the plan")
+    checked = Plan.checked(plan, "the plan")
+    noise.require_drawable(checked)
+    return checked
 
 
 def _stages(job: Job) -> Sequence[Stage]:
@@ -62,15 +64,13 @@ def _stages(job: Job) -> Sequence[Stage]:
             "enters no ledger; use the default variant"
         )
 
-    def stages_with(multiplier: accounting.Multiplier) -> list[Stage]:
+    def stages_with(budget: float) -> list[Stage]:
         if not job.federation.held_out:
-            return strategy.stages(multiplier, constrained)
+            return strategy.stages(budget, constrained)
         # Nothing shows that a held-out record is not a training record too, so it is charged.
         rest = 1 - sum(_HELD_OUT_SHARES.values())
-        stages = strategy.stages(
-            lambda share, count, rate: multiplier(rest * share, count, rate), constrained
-        )
-        held_out = release("held_out", _HELD_OUT_SHARES, multiplier, records="held_out")
+        stages = strategy.stages(rest * budget, constrained)
+        held_out = release("held_out", _HELD_OUT_SHARES, budget, records="held_out")
         return [*stages, Stage(releases=(held_out,))]
 
     return accounting.calibrate(stages_with, privacy.epsilon, privacy.delta)

@@ -9,8 +9,10 @@ from pydantic import Field, model_validator
 from flower_raco.data.schema import Schema
 from flower_raco.job.strategy import StrategySettings
 from flower_raco.perturbation.solvers import Region
-from flower_raco.privacy.plan import MAX_MOMENTS_WIDTH, Part, Release, Stage
+from flower_raco.privacy.mechanisms.registry import WISHART
+from flower_raco.privacy.plan import Part, Release, Stage
 from flower_raco.settings import Count, Number, Positive
+from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
 
 Size = Annotated[Positive, Field(ge=1e-6, le=1e9)]
 Amount = Annotated[Number, Field(ge=0, le=1e12)]
@@ -42,18 +44,14 @@ class LiftedSettings(PerturbationSettings):
     residual_bound: Size | None = None
 
     def stages(self, schema: Schema, epsilon: float, delta: float) -> list[Stage]:
-        from flower_raco.privacy import wishart  # A site loads its app's job, and needs no SciPy.
-
-        dimension = schema.width + 1
-        columns, shift = dimension + 2, math.inf
-        if math.isfinite(epsilon):
-            columns, shift = wishart.calibrate(epsilon, delta, dimension)
+        rows = schema.width + 1
+        multiplier, columns = WISHART.calibrate(epsilon, delta, rows)
         moments = Release(
             name="moments",
             parts=(Part(statistic="lifted_moments"),),
-            mechanism="wishart",
-            noise_multiplier=shift**-0.5,
-            wishart=(dimension, columns),
+            mechanism=WISHART.name,
+            noise_multiplier=multiplier,
+            wishart=(rows, columns),
         )
         return [Stage(releases=(moments,))]
 

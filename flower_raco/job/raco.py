@@ -12,7 +12,7 @@ from flower_raco.job.descent import (
     Steps,
 )
 from flower_raco.job.strategy import release
-from flower_raco.privacy.accounting import Multiplier
+from flower_raco.privacy.mechanisms.registry import LAPLACE
 from flower_raco.privacy.plan import Stage
 
 
@@ -30,11 +30,11 @@ class FewRoundSettings(DescentSettings):
     clip: Setting | None = None
     moments_share: ClassVar[float] = 0.08
 
-    def stages(self, multiplier: Multiplier, constrained: bool) -> list[Stage]:
+    def stages(self, budget: float, constrained: bool) -> list[Stage]:
         # Without constraints, sizes and histograms only serve to report the accuracy.
         sizes, histogram, check = (0.09, 0.23, 0.08) if constrained else (0.02, 0.02, 0.04)
         return self.surveyed_steps(
-            multiplier, {"sizes": sizes, "moments": self.moments_share}, histogram, check
+            budget, {"sizes": sizes, "moments": self.moments_share}, histogram, check
         )
 
 
@@ -74,9 +74,9 @@ class PublishedSettings(DescentSettings):
     temperature: Setting = 2.0
     clip: Setting = 3.0
 
-    def stages(self, multiplier: Multiplier, constrained: bool) -> list[Stage]:
-        each = multiplier, self.steps, self.sample_rate
-        histogram = release("histogram", {"soft_histogram": 0.15}, *each, mechanism="laplace")
+    def stages(self, budget: float, constrained: bool) -> list[Stage]:
+        each = budget, self.steps, self.sample_rate
+        histogram = release("histogram", {"soft_histogram": 0.15}, *each, mechanism=LAPLACE)
         gradient = release("gradient", self.gradient_shares(0.75), *each)
-        check = release("check", {"sizes": 0.03, "histogram": 0.07}, multiplier)
+        check = release("check", {"sizes": 0.03, "histogram": 0.07}, budget)
         return [Stage(releases=(histogram, gradient), count=self.steps), Stage(releases=(check,))]

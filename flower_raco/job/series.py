@@ -16,7 +16,6 @@ from flower_raco.errors import UserError, suggestion
 from flower_raco.job.descent import DescentSettings
 from flower_raco.job.job import Job
 from flower_raco.job.strategy import release
-from flower_raco.privacy import accounting
 from flower_raco.privacy.plan import Plan, Release, Stage
 
 Score = Literal["accuracy", "mean-class", "worst-class"]
@@ -59,27 +58,20 @@ class Series:
         if self.job.federation.held_out:
             raise UserError("a frontier or a search has no held-out check; turn that off")
 
-    def stages(self, multiplier: accounting.Multiplier) -> list[Stage]:
+    def stages(self, budget: float) -> list[Stage]:
         constrained, total = bool(self.job.constraints), sum(trial.weight for trial in self.trials)
-        alone = [
-            trial.settings.stages(multiplier, constrained)[0].releases[0] for trial in self.trials
-        ]
+        alone = [trial.settings.stages(budget, constrained)[0].releases[0] for trial in self.trials]
         surveys = [first for first in alone if first.name == "survey"]
         survey = max(
-            surveys or [release("survey", {"sizes": 0.05}, multiplier)], key=lambda r: len(r.parts)
+            surveys or [release("survey", {"sizes": 0.05}, budget)], key=lambda r: len(r.parts)
         )
         stages = [Stage(releases=(survey,))]
         for number, trial in enumerate(self.trials, 1):
-
-            def own(
-                share: float, count: int, rate: float, part: float = trial.weight / total
-            ) -> float:
-                return multiplier(part * share, count, rate)
-
+            own = budget * trial.weight / total
             steps = trial.settings.stages(own, constrained)[-2]
             check = Stage(releases=(release("check", {"histogram": _CHECK_SHARE}, own),))
             stages += [_renamed(stage, f"_{number}") for stage in (steps, check)]
-        final = release("check", {"histogram": _FINAL_SHARE}, multiplier)
+        final = release("check", {"histogram": _FINAL_SHARE}, budget)
         return [*stages, Stage(releases=(final,))] if self.score else stages
 
 

@@ -9,8 +9,8 @@ from flower_raco.job.qop import ConditionalSettings, LiftedSettings
 from flower_raco.job.raco import FewRoundSettings, NetworkSettings, PublishedSettings, WideSettings
 from flower_raco.job.strategy import StrategySettings
 from flower_raco.models.choice import ModelChoice
-from flower_raco.privacy.plan import MAX_MOMENTS_WIDTH
 from flower_raco.settings import pick
+from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
 
 STRATEGIES: dict[str, dict[str, type[StrategySettings]]] = {
     "raco": {"default": FewRoundSettings, "published": PublishedSettings},

@@ -3,8 +3,9 @@
 from typing import Any
 
 from flower_raco.data.schema import Schema
-from flower_raco.privacy.accounting import Multiplier
-from flower_raco.privacy.plan import Part, Release, Statistic
+from flower_raco.privacy.mechanisms.composable import Composable
+from flower_raco.privacy.mechanisms.registry import GAUSSIAN
+from flower_raco.privacy.plan import Part, Release
 from flower_raco.settings import Settings
 
 
@@ -25,19 +26,21 @@ class StrategySettings(Settings):
 
 def release(
     name: str,
-    shares: dict[Statistic, float],
-    multiplier: Multiplier,
+    shares: dict[str, float],
+    budget: float,
     count: int = 1,
     sample_rate: float = 1.0,
+    mechanism: Composable = GAUSSIAN,
     **more: Any,
 ) -> Release:
-    """A release whose parts take these shares of the whole budget over `count` rounds."""
+    """A release whose parts take these shares of the budget, a total mu^2, over `count` rounds."""
     shares = {statistic: share for statistic, share in shares.items() if share}
     total = sum(shares.values())
     return Release(
         name=name,
         parts=tuple(Part(statistic=part, share=share / total) for part, share in shares.items()),
-        noise_multiplier=multiplier(total, count, sample_rate),
+        noise_multiplier=mechanism.calibrate(budget * total / count, sample_rate),
+        mechanism=mechanism.name,
         sample_rate=sample_rate,
         **more,
     )

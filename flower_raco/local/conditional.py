@@ -13,7 +13,9 @@ from flower_raco.job.job import Job
 from flower_raco.job.qop import ConditionalSettings
 from flower_raco.perturbation.mechanism import Perturbed, last, logistic_slope, squared_slope
 from flower_raco.perturbation.solvers import accelerated
-from flower_raco.privacy import noise
+from flower_raco.privacy import grid
+from flower_raco.privacy.mechanisms.gaussian import SMOOTH
+from flower_raco.privacy.mechanisms.wishart import gram
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.report.anchor import anchor_of
 from flower_raco.report.build import provenance
@@ -44,7 +46,7 @@ def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> 
 
 def _released(plan: ConditionalPlan, records: Records, randomness: Randomness) -> Floats:
     found, settings, schema = plan.calibration, plan.settings, plan.job.data
-    curvature = found.variance * noise.wishart(schema.width, found.columns, randomness)
+    curvature = found.variance * gram(schema.width, found.columns, randomness)
     slope, targets = logistic_slope, records.labels.astype(np.float64)
     if schema.range:
         slope, targets = squared_slope, records.targets_within(schema.span)
@@ -60,4 +62,6 @@ def _released(plan: ConditionalPlan, records: Records, randomness: Randomness) -
         )
         tolerance = settings.tolerance or _EXACT * problem.smoothness * plan.region.diameter**2
         solution = last(accelerated(problem, plan.anchor), problem.steps_for(tolerance))
-    return plan.region.project(solution + found.output_sigma * randomness.normal(schema.width))
+    noised = solution + found.output_sigma * randomness.normal(schema.width)
+    step = grid.step_within(found.output_sigma / SMOOTH)  # Low bits would show the noise's grid.
+    return plan.region.project(np.rint(noised / step) * step)

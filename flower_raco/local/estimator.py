@@ -30,7 +30,8 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         constraints: Constraints, or the name of a kind, such as "equalized_odds", which is then
             taken by all the sensitive features and limited to `bound`.
         bounds: The public (low, high) of the features, as two numbers or two arrays.
-        classes: The public classes.
+        classes: The public classes. With two, the second is the positive one, as in a job file.
+            `classes_` and the columns of `predict_proba` are sorted, as in all of scikit-learn.
         groups: The public categories of the sensitive feature, or of each by its name.
         model: A torch module, a function that makes one, or a `[model]` table.
         strategy: The `[strategy]` table of a job.
@@ -66,13 +67,15 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         inputs, labels = validate_data(self, X, y, **_NUMBERS)
         check_classification_targets(labels)
         check_consistent_length(labels, sensitive_features)
-        self.classes_ = np.unique(labels if self.classes is None else np.asarray(self.classes))
+        given = np.asarray(labels if self.classes is None else self.classes).ravel()
+        self.classes_, firsts = np.unique(given, return_index=True)
+        declared = self.classes_ if self.classes is None else given[np.sort(firsts)]
         if len(self.classes_) < 2:
             raise UserError("there is only one class; a classifier needs two")
         table, sensitive = _features(inputs), self._sensitive(sensitive_features)
         columns = {**self._numbers(table), **self._categories(sensitive)}
         job = {
-            "data": {"label": _LABEL, "classes": self.classes_.tolist(), "columns": columns},
+            "data": {"label": _LABEL, "classes": declared.tolist(), "columns": columns},
             "privacy": {"epsilon": float(self.epsilon), "delta": float(self.delta)},
             "constraints": self._constraints(list(sensitive)),
             "model": {} if self.model is None else self.model,
@@ -97,14 +100,25 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def predict_proba(self, X: ArrayLike) -> Floats:
+        in_sorted_order: Floats = self._as_declared(X)[:, np.argsort(self._places)]
+        return in_sorted_order
+
+    def predict(self, X: ArrayLike) -> NDArray[Any]:
+        best = self._as_declared(X).argmax(axis=1)  # A tie goes as it did in the private check.
+        predictions: NDArray[Any] = self.classes_[self._places[best]]
+        return predictions
+
+    @property
+    def _places(self) -> NDArray[Any]:
+        """Where each of the job's classes stands in `classes_`."""
+        texts = [str(value) for value in self.classes_.tolist()]
+        return np.array([texts.index(str(value)) for value in self.run_.job.data.classes])
+
+    def _as_declared(self, X: ArrayLike) -> Floats:
+        """The probabilities of the classes, in the job's order."""
         check_is_fitted(self)
         inputs = validate_data(self, X, **_NUMBERS, reset=False)
         return self.run_.predict(_features(inputs)).iloc[:, 1:].to_numpy(copy=True)
-
-    def predict(self, X: ArrayLike) -> NDArray[Any]:
-        best = self.predict_proba(X).argmax(axis=1)
-        predictions: NDArray[Any] = self.classes_[best]
-        return predictions
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -14,7 +14,9 @@ from flower_raco.data.reading import Source, describe
 from flower_raco.data.records import Records
 from flower_raco.errors import DataWarning, UserError
 from flower_raco.job.job import Job
+from flower_raco.local.resuming import require_resumable
 from flower_raco.privacy.plan import MAX_SITES
+from flower_raco.report.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -60,20 +62,27 @@ class Holdings:
         return self.job.replace(federation=federation)
 
     def stores(self, simulator: Simulator) -> list[InMemory]:
+        """Each site's records, which must be those that it had when the training began."""
         training = self._records(self.training, simulator, "training")
         if not any(map(len, training)):
             raise UserError(f"{describe(self.training[0])} has no rows to train on")
-        if not self.held_out:
-            return [InMemory(records) for records in training]
-        held_out = self._records(self.held_out, simulator, "held_out")
-        return [InMemory(*pair) for pair in zip(training, held_out, strict=True)]
+        held_out = [self._records(self.held_out, simulator, "held_out")] if self.held_out else []
+        stores = [InMemory(*tables) for tables in zip(training, *held_out, strict=True)]
+        if simulator.folder:
+            folder = RunFolder(simulator.folder.parent)
+            require_resumable(folder, self.complete_job, self.names, stores)
+        for index, (name, store) in enumerate(zip(self.names, stores, strict=True)):
+            simulator.require_unchanged(index, name, store)
+        return stores
 
     def store(self, index: int, simulator: Simulator) -> InMemory:
         """One site's records, without reading the other sites' tables."""
         if self.split is not None:
             return self.stores(simulator)[index]
         own = [tables[index] for tables in (self.training, self.held_out) if tables]
-        return InMemory(*(self._records([table], simulator, "training")[0] for table in own))
+        store = InMemory(*(self._records([table], simulator, "training")[0] for table in own))
+        simulator.require_unchanged(index, self.names[index], store)
+        return store
 
     def _records(self, sources: Sequence[Source], simulator: Simulator, use: Kind) -> list[Records]:
         schema, records, people = self.job.data, [], set[object]()

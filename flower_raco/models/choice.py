@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, model_validator
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.models.linear import Linear
-from flower_raco.models.model import Model
+from flower_raco.models.model import Model, require_size
 from flower_raco.settings import Count, Settings
 
 if TYPE_CHECKING:
@@ -91,14 +91,15 @@ class ModelChoice(Settings):
         return Network(make, schema, Device(device), self.micro_batch)
 
     def _make(self, shape: tuple[int, ...], outputs: int, folder: Path) -> "torch.nn.Module":
+        import torch
         from torch import nn
 
-        from flower_raco.models import builtin
-
-        if self.kind == "mlp":
-            return builtin.mlp(shape, outputs, self.hidden or ())
         if self.kind != "custom":
-            return {"cnn": builtin.cnn, "resnet16": builtin.resnet16}[self.kind](shape, outputs)
+            with torch.device("meta"):  # The job picks the shape, so count before taking memory.
+                require_size(
+                    sum(each.numel() for each in self._built_in(shape, outputs).parameters())
+                )
+            return self._built_in(shape, outputs)
         if self.module is None and self.factory is None:
             raise UserError(
                 "the job's model came from Python; pass it as model=, or set model.factory"
@@ -115,6 +116,13 @@ class ModelChoice(Settings):
                 f"the model's factory returned {type(made).__name__}, not a torch module"
             )
         return made
+
+    def _built_in(self, shape: tuple[int, ...], outputs: int) -> "torch.nn.Module":
+        from flower_raco.models import builtin
+
+        if self.kind == "mlp":
+            return builtin.mlp(shape, outputs, self.hidden or ())
+        return {"cnn": builtin.cnn, "resnet16": builtin.resnet16}[self.kind](shape, outputs)
 
 
 def _imported(path: str, folder: Path) -> Any:

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from flower_raco import exact
 from flower_raco.arrays import Arrays, Floats, Placed
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.gradients.clipping import Forward
-from flower_raco.gradients.linear import Inputs
+from flower_raco.gradients.linear import Features, Inputs
 from flower_raco.models.model import Model, require_finite
 
 if TYPE_CHECKING:
@@ -53,13 +54,22 @@ class Linear(Model):
     def place(self, array: NDArray[Any]) -> Placed:
         return self._device.place(array) if self._device else array
 
-    def hold(self, inputs: NDArray[Any]) -> Inputs:
-        return Inputs(self.place(np.ascontiguousarray(inputs)))
+    def hold(self, inputs: NDArray[Any]) -> Features:
+        """This rounds the inputs where they lie, since a site's table may fill half its memory."""
+        values = np.require(inputs, np.float64, ["C_CONTIGUOUS", "WRITEABLE"])
+        for rows in self.micro_batches(len(values)):
+            exact.round_features(values[rows])
+        return Features(self.place(values))
 
     @contextmanager
     def set_to(self, parameters: Floats, seed: int = 0) -> Iterator[None]:
-        self._parameters = self.place(np.ascontiguousarray(parameters))
+        self._parameters = self.place(exact.coefficients(parameters))
         yield
 
     def forward(self, inputs: Inputs, basis: Floats | None = None) -> Forward:
-        return inputs.forward(self._parameters, None if basis is None else self.place(basis))
+        rounded = None if basis is None else self.place(exact.coefficients(basis.T).T)
+        return inputs.forward(self._parameters, rounded)
+
+    def logits(self, parameters: Floats, inputs: NDArray[Any]) -> Floats:
+        """For a finished model's user, with nothing rounded to a grid."""
+        return np.ascontiguousarray(np.vecdot(inputs[:, None], parameters).T)

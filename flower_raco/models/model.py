@@ -1,6 +1,5 @@
 """What a site, the server and a finished run need of a model, whatever its kind."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -19,6 +18,8 @@ if TYPE_CHECKING:
     from torch import nn
 
 MAX_PARAMETERS = 30_000_000
+_MICRO_BATCH = 2**16
+"""Enough records to hide Python's overhead, and well below `exact.MAX_TERMS`."""
 
 
 class Blueprint(Settings):
@@ -38,7 +39,7 @@ class Model(ABC):
     @property
     def micro_batch(self) -> int:
         """How many records go through the model at once."""
-        return sys.maxsize
+        return _MICRO_BATCH
 
     @property
     def predicts_as_it_trains(self) -> bool:
@@ -95,6 +96,14 @@ class Model(ABC):
         with self.set_to(parameters):
             parts = [on_host(self.predict(held[rows])) for rows in self.micro_batches(len(inputs))]
         return np.hstack(parts) if parts else np.zeros((self.outputs, 0))
+
+
+def require_size(trained: int) -> None:
+    if not 1 <= trained <= MAX_PARAMETERS:
+        raise UserError(
+            f"the model has {trained:,} parameters that are not frozen; it must have between 1 and "
+            f"{MAX_PARAMETERS:,}"
+        )
 
 
 def require_finite(parameters: Floats, source: object) -> Floats:

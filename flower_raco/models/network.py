@@ -23,7 +23,7 @@ from flower_raco.gradients.layered import Layered
 from flower_raco.gradients.padded import Padded
 from flower_raco.gradients.tracing import traced
 from flower_raco.models.device import Device
-from flower_raco.models.model import MAX_PARAMETERS, Blueprint, Model, require_finite
+from flower_raco.models.model import Blueprint, Model, require_finite, require_size
 from flower_raco.models.vetting import tried, vet
 
 _LARGEST_BATCH = 1024
@@ -56,11 +56,7 @@ class Network(Model):
         self._module = module.to(device.torch)
         self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._sizes = [parameter.numel() for parameter in self._trained.values()]
-        if not 1 <= sum(self._sizes) <= MAX_PARAMETERS:
-            raise UserError(
-                f"the model has {sum(self._sizes):,} parameters that are not frozen; it must have "
-                f"between 1 and {MAX_PARAMETERS:,}"
-            )
+        require_size(sum(self._sizes))
         self._initial = require_finite(self._parameters(), "the model")
 
     @cached_property

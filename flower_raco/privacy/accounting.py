@@ -1,6 +1,6 @@
-"""What releases cost, and the noise at which they cost a given epsilon. Both use dp-accounting.
+"""What releases cost together, and the noise at which they cost a given epsilon.
 
-Importing that takes seconds, so each function does it when called: a training round never does.
+Importing dp-accounting takes seconds, so each function does it when called: a round never does.
 """
 
 import math
@@ -9,14 +9,33 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from flower_raco.errors import UserError
+from flower_raco.privacy.mechanisms.composable import Composable
+from flower_raco.privacy.mechanisms.registry import GAUSSIAN
 from flower_raco.privacy.plan import Release, Stage
+from flower_raco.privacy.randomness import TAIL
 
 Counted = tuple[tuple[Release, int], ...]
-Multiplier = Callable[[float, int, float], float]
-"""The noise multiplier for a share of the budget, spent over a count of samples at a rate."""
-Stages = Callable[[Multiplier], Sequence[Stage]]
+Stages = Callable[[float], Sequence[Stage]]
+"""The stages that share a budget, which is a total mu^2. An infinite one leaves no noise."""
 
+_TAILS_SHARE = 2.0**-40
+"""The share of every plan's delta that pays for the sampler's cut tails."""
+_MOST_DRAWS = 2.0**64
+"""By all the sites in all the rounds of the largest plan, with room to spare."""
 _GRID_POINTS = 100_000
+
+
+def largest_epsilon(delta: float) -> float:
+    """Up to this epsilon, the tails' share of delta covers them.
+
+    If ideal noise reaches past the cut with a chance p, cutting it adds (1 + e^epsilon) p to delta.
+    """
+    return TAIL + math.log(delta * _TAILS_SHARE / (2 * _MOST_DRAWS))
+
+
+def _ideal(delta: float) -> float:
+    """What the cut tails leave of delta for the ideal mechanism."""
+    return delta * (1 - _TAILS_SHARE)
 
 
 def mu_squared(releases: Counted) -> float | None:
@@ -31,51 +50,55 @@ def gaussian_allowance(epsilon: float, delta: float) -> float:
     """The largest mu^2 that is (epsilon, delta)-private."""
     from dp_accounting import get_sigma_gaussian
 
-    return float(get_sigma_gaussian(epsilon, delta)) ** -2
+    return float(get_sigma_gaussian(min(epsilon, largest_epsilon(delta)), _ideal(delta))) ** -2
 
 
 def gaussian_epsilon(mu_squared: float, delta: float) -> float:
     from dp_accounting import get_epsilon_gaussian
 
-    return float(get_epsilon_gaussian(mu_squared**-0.5, delta)) if mu_squared else 0.0
+    return float(get_epsilon_gaussian(mu_squared**-0.5, _ideal(delta))) if mu_squared else 0.0
 
 
 @lru_cache(maxsize=256)
 def epsilon_of(releases: Counted, delta: float) -> float:
     """The epsilon of all these releases together, for adding or removing one person."""
-    if any(release.wishart for release, _ in releases):
-        return _wishart_epsilon(releases, delta)
+    (first, count), *others = releases
     if any(release.noise_multiplier < 1e-3 for release, _ in releases):
-        return math.inf
-    if (exact := mu_squared(releases)) is not None:
-        return gaussian_epsilon(exact, delta)
+        epsilon = math.inf
+    elif (exact := mu_squared(releases)) is not None:
+        epsilon = gaussian_epsilon(exact, delta)
+    elif all(isinstance(release.noise, Composable) for release, _ in releases):
+        epsilon = _composed(releases, _ideal(delta))
+    else:
+        epsilon = math.inf if others or count > 1 else first.noise.epsilon(first, _ideal(delta))
+    return epsilon if epsilon <= largest_epsilon(delta) else math.inf
 
-    from dp_accounting.pld import privacy_loss_distribution as pld
 
-    step = _loss_range(releases) / _GRID_POINTS
-    total = pld.identity(step)
+def _composed(releases: Counted, delta: float) -> float:
+    from dp_accounting.pld.privacy_loss_distribution import identity
+
+    spacing = _loss_range(releases) / _GRID_POINTS
+    total = identity(spacing)
     if plain := mu_squared(tuple(pair for pair in releases if _is_plain(pair[0]))):
-        total = pld.from_gaussian_mechanism(plain**-0.5, value_discretization_interval=step)
-    make = {"gaussian": pld.from_gaussian_mechanism, "laplace": pld.from_laplace_mechanism}
-    alike: Counter[tuple[str, float, float]] = Counter()
+        total = GAUSSIAN.losses(plain**-0.5, 1.0, spacing)
+    alike: Counter[tuple[Composable, float, float]] = Counter()
     for release, count in releases:
-        if not _is_plain(release):
-            alike[release.mechanism, release.noise_multiplier, release.sample_rate] += count
+        if isinstance(release.noise, Composable) and not _is_plain(release):
+            alike[release.noise, release.noise_multiplier, release.sample_rate] += count
     for (mechanism, multiplier, rate), count in alike.items():
-        once = make[mechanism](multiplier, sampling_prob=rate, value_discretization_interval=step)
-        total = total.compose(once.self_compose(count))
+        total = total.compose(mechanism.losses(multiplier, rate, spacing).self_compose(count))
     return float(total.get_epsilon_for_delta(delta))
 
 
 def calibrate(stages_with: Stages, epsilon: float, delta: float) -> tuple[Stage, ...]:
     """The stages with the least noise that costs at most epsilon, by `epsilon_of` itself."""
     if math.isinf(epsilon):
-        return tuple(stages_with(lambda share, count, rate: 0.0))
+        return tuple(stages_with(math.inf))
 
     budget = gaussian_allowance(epsilon, delta) * (1 - 1e-9)
     best, enough, too_much = None, 0.0, math.inf
     for _ in range(25):
-        stages = tuple(stages_with(_multiplier_for(budget)))
+        stages = tuple(stages_with(budget))
         cost = epsilon_of(tuple((r, s.count) for s in stages for r in s.releases), delta)
         if cost <= epsilon:
             best, enough = stages, budget
@@ -95,32 +118,8 @@ def calibrate(stages_with: Stages, epsilon: float, delta: float) -> tuple[Stage,
     return best
 
 
-def _wishart_epsilon(releases: Counted, delta: float) -> float:
-    """It is analysed only on its own."""
-    from flower_raco.privacy import wishart
-
-    release, count = releases[0]
-    if len(releases) > 1 or count > 1 or not release.wishart or release.noise_multiplier < 1e-3:
-        return math.inf
-    rows, columns = release.wishart
-    return wishart.epsilon_of(release.noise_multiplier**-2, columns - rows + 1, delta)
-
-
-def _multiplier_for(budget: float) -> Multiplier:
-    """Split a total mu^2: exactly for full batches, and by the central limit for samples."""
-
-    def multiplier(share: float, count: int, rate: float) -> float:
-        each = budget * share / count
-        needed = (each if rate == 1 else math.log1p(each / rate**2)) ** -0.5
-        if needed > 1e9:
-            raise UserError("epsilon is too small for these releases; use a larger one")
-        return float(needed)
-
-    return multiplier
-
-
 def _is_plain(release: Release) -> bool:
-    return release.mechanism == "gaussian" and release.sample_rate == 1
+    return release.noise is GAUSSIAN and release.sample_rate == 1
 
 
 def _loss_range(releases: Counted) -> float:

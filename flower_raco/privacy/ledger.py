@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field
 
 from flower_raco.errors import UserError
-from flower_raco.privacy import accounting
+from flower_raco.privacy import accounting, noise
 from flower_raco.privacy.plan import MAX_EPSILON, Delta, Plan, Trust
 from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.settings import FORMAT_VERSION, Positive, Settings, require_format
@@ -162,6 +162,17 @@ class Ledger:
             raise Refusal(Code.NOT_ENROLLED, f"{self.name} has no training {training}")
         return row[0], row[1]
 
+    def released(self, training: str, site: str, plan: Plan) -> int | None:
+        """How many rounds the site has released, or None unless it enrolled with this very plan."""
+        with self._refusing_faults():
+            row = self._one(
+                "SELECT plan, round FROM plans JOIN enrolments USING (training) "
+                "WHERE training = ? AND site = ?",
+                training,
+                site,
+            )
+        return row[1] if row and Plan.model_validate_json(row[0]) == plan else None
+
     def repeat(self, training: str, site: str, number: int, request: bytes) -> bytes | None:
         """The stored reply if this is the latest request again, or None if it is the next one."""
         with self._refusing_faults():
@@ -304,4 +315,8 @@ def _cost(plan: Plan) -> tuple[float, float, float | None]:
     if epsilon > (plan.epsilon or math.inf) * 1.001:
         claim = f"the plan claims epsilon {plan.epsilon:.4g} and costs {epsilon:.4g}"
         raise Refusal(Code.NOISE, claim)
+    try:
+        noise.require_drawable(plan)
+    except UserError as error:
+        raise Refusal(Code.MALFORMED, str(error)) from None
     return epsilon, plan.delta, accounting.mu_squared(releases)

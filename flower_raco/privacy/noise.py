@@ -1,68 +1,66 @@
-"""The one place where noise is added, and the layout of a release as one vector."""
+"""The one place where noise is added, and the way back from a reply's whole numbers to values."""
 
-import math
 from collections.abc import Mapping
-from importlib import import_module
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from flower_raco.arrays import Floats
-from flower_raco.privacy.plan import Plan, Release, Statistic
+from flower_raco import exact
+from flower_raco.arrays import Floats, Ints
+from flower_raco.errors import UserError
+from flower_raco.privacy import grid
+from flower_raco.privacy.plan import Plan, Release
 from flower_raco.privacy.randomness import Randomness
 
-Sums = Mapping[Statistic, Floats]
+Sums = Mapping[str, Floats]
+"""A release's parts, by their statistics' names."""
 
-_AT_ONCE = 2**15
-"""So many draws stay in the processor's cache."""
-_COLUMNS_AT_ONCE = 512
+_MOST_WIDENING = 2
+_FAR = 100
+"""No honest total's noise is so many deviations from its mean."""
 
 
 def add_noise(
-    vector: Floats, plan: Plan, release: Release, share: float, randomness: Randomness
-) -> Floats:
-    """Add `share` of the planned noise, with a draw of its own for every coordinate.
+    sums: Ints, plan: Plan, release: Release, share: float, randomness: Randomness
+) -> Ints:
+    """Exact sums with `share` of the planned noise, in whole steps of the plan's grid.
 
-    Independent shares that add up to 1 have the planned distribution: Gaussian variances add, so
-    do a Wishart's columns, and a Laplace variable is the difference of two Gamma variables, whose
-    shapes add.
+    Every coordinate gets a draw of its own. The noise is rounded with the sum, and so leaves no low
+    bits from which either could be told. With no noise to add, the sums stay in their own units.
     """
-    if share == 0:
-        return vector
-    xp = import_module("torch") if plan.network else np
-    count = length(plan, release)
-    if release.wishart:
-        matrix = wishart(release.wishart[0], plan.wishart_columns(release, share), randomness)
-        noise, spread = matrix[np.triu_indices(len(matrix))], plan.scale(release, "lifted_moments")
-    elif release.mechanism == "gaussian":
-        noise = np.empty(count)
-        for at in range(0, count, _AT_ONCE):
-            noise[at : at + _AT_ONCE] = randomness.normal(min(_AT_ONCE, count - at), xp)
-        spread = math.sqrt(share)
-    else:
-        noise, spread = randomness.gamma(share, count) - randomness.gamma(share, count), 1.0
-    for statistic, part in split(noise, plan, release).items():
-        part *= spread * plan.scale(release, statistic)  # Each part is a view of the noise.
-    noise += vector
-    return noise
+    if not (share and release.noise_multiplier):
+        return sums
+    return release.noise.noised(sums, plan, release, share, randomness)
 
 
-def wishart(rows: int, columns: int, randomness: Randomness) -> Floats:
-    """G G^T for a standard normal G, drawn some columns at a time."""
-    matrix = np.zeros((rows, rows))
-    for at in range(0, columns, _COLUMNS_AT_ONCE):
-        some = randomness.normal(rows * min(_COLUMNS_AT_ONCE, columns - at)).reshape(-1, rows)
-        matrix += some.T @ some
-    return matrix
+def values_of(steps: Ints, plan: Plan, release: Release, share: float) -> Floats:
+    """What the whole numbers from `add_noise`, or a total of such, stand for."""
+    values = steps.astype(np.float64)
+    for span, _, step in release.noise.slots(plan, release, share):
+        values[span] *= step
+    return values
 
 
-def length(plan: Plan, release: Release) -> int:
-    return sum(math.prod(plan.shape(part.statistic)) for part in release.parts)
-
-
-def split(vector: Floats, plan: Plan, release: Release) -> Sums:
+def split(vector: NDArray[Any], plan: Plan, release: Release) -> Sums:
     """Views of a release's vector, one for each part."""
-    parts, start = {}, 0
-    for part in release.parts:
-        shape = plan.shape(part.statistic)
-        parts[part.statistic] = vector[start : (start := start + math.prod(shape))].reshape(shape)
-    return parts
+    spans = plan.spans(release).items()
+    return {name: vector[span].reshape(plan.shape(name)) for name, span in spans}
+
+
+def largest_total(plan: Plan, release: Release) -> float:
+    """The most that honest sites' replies add up to. Masks that fail to cancel leave far more."""
+    scale = max(plan.scale(release, part.statistic) for part in release.parts)
+    sigma = max(plan.sigma(release, part.statistic) for part in release.parts)
+    mean = plan.sites * release.noise.largest_mean(release, scale, plan.site_share)
+    return exact.MAX_PEOPLE + _MOST_WIDENING * (mean + _FAR * sigma)
+
+
+def require_drawable(plan: Plan) -> None:
+    """Refuse noise so large that the sampler's rounding would tell more than the sums beneath."""
+    for release, _ in plan.releases:
+        if release.noise_multiplier and (
+            release.noise.widening(plan, release) > _MOST_WIDENING
+            or any(slot.step > grid.COARSEST for slot in release.noise.slots(plan, release, 1.0))
+        ):
+            raise UserError("epsilon is too small for these releases; use a larger one")

@@ -3,25 +3,36 @@
 import hashlib
 import math
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from flower_raco.constraints.cells import Cells
 from flower_raco.data.schema import Schema
+from flower_raco.errors import suggestion
 from flower_raco.models.model import Blueprint
+from flower_raco.privacy.mechanisms.base import Mechanism
+from flower_raco.privacy.mechanisms.composable import MAX_MULTIPLIER
+from flower_raco.privacy.mechanisms.registry import MECHANISMS
 from flower_raco.settings import Count, Number, Positive, Settings, Share, optional
+from flower_raco.statistics.base import Dimensions, Statistic
+from flower_raco.statistics.registry import STATISTICS
 
 MAX_SITES = 1_000
 MAX_ROUNDS = 250_000
 MAX_EPSILON = 10_000
-MAX_MOMENTS_WIDTH = 2_000
 
 Trust = Literal["local", "secure", "trusted"]
 """From the strongest to the weakest."""
-Statistic = Literal[
-    "sizes", "moments", "gradient", "clip_count", "histogram", "soft_histogram", "lifted_moments"
-]
+
+
+def _listed_in(registry: dict[str, Any]) -> AfterValidator:
+    def listed(name: str) -> str:
+        if name not in registry:
+            raise ValueError(f"{name!r} is unknown; {suggestion(name, registry)}")
+        return name
+
+    return AfterValidator(listed)
 
 
 def _printable(name: str) -> str:
@@ -37,7 +48,7 @@ Delta = Annotated[Number, Field(ge=1e-14, lt=1)]
 class Part(Settings):
     """A sum over records, and its share of its release's 1 / multiplier^2."""
 
-    statistic: Statistic
+    statistic: Annotated[str, Field(max_length=100), _listed_in(STATISTICS)]
     share: Annotated[Share, Field(ge=1e-6)] = 1.0
 
 
@@ -46,8 +57,8 @@ class Release(Settings):
 
     name: Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,29}$")]
     parts: Annotated[tuple[Part, ...], Field(min_length=1)]
-    noise_multiplier: Annotated[Number, Field(ge=0, le=1e9)]
-    mechanism: Literal["gaussian", "laplace", "wishart"] = "gaussian"
+    noise_multiplier: Annotated[Number, Field(ge=0, le=MAX_MULTIPLIER)]
+    mechanism: Annotated[str, Field(max_length=100), _listed_in(MECHANISMS)] = "gaussian"
     sample_rate: Annotated[Share, Field(ge=1e-6)] = 1.0
     records: Literal["training", "held_out"] = "training"
     wishart: tuple[Count, Annotated[Count, Field(le=100_000)]] | None = optional()
@@ -60,14 +71,16 @@ class Release(Settings):
             raise ValueError("a statistic is listed twice")
         if sum(part.share for part in self.parts) > 1 + 1e-12:
             raise ValueError("the parts' shares add up to more than 1")
-        if self.mechanism == "laplace" and statistics != ["soft_histogram"]:
-            raise ValueError("only a soft histogram, on a sample of its own, takes Laplace noise")
-        signs = self.mechanism == "wishart", bool(self.wishart), "lifted_moments" in statistics
-        if any(signs) and not (all(signs) and len(statistics) == self.sample_rate == 1):
-            raise ValueError("lifted moments, unsampled and alone, take Wishart noise and no other")
-        if self.wishart and self.wishart[1] < self.wishart[0] + 2:
-            raise ValueError("Wishart noise needs two more columns than rows")
+        self.noise.require_fit(self)
         return self
+
+    @property
+    def noise(self) -> Mechanism:
+        return MECHANISMS[self.mechanism]
+
+    @property
+    def statistics(self) -> list[Statistic]:
+        return [STATISTICS[part.statistic] for part in self.parts]
 
 
 class Stage(Settings):
@@ -103,16 +116,13 @@ class Plan(Settings):
             raise ValueError("two releases have the same name")
         if self.data.input and not self.network:
             raise ValueError("a linear model takes only columns")
-        statistics = {part.statistic for release, _ in self.releases for part in release.parts}
-        if statistics & {"moments", "lifted_moments"} and (
-            self.network or self.data.width > MAX_MOMENTS_WIDTH
-        ):
-            raise ValueError("only a linear model on a narrow table has moments")
-        if self.data.range or "lifted_moments" in statistics:
+        statistics = [each for release, _ in self.releases for each in release.statistics]
+        for statistic in statistics:
+            statistic.require_fit(self.dimensions)
+        if self.data.range or any(statistic.is_outer_product for statistic in statistics):
             rows, _ = self.release_in(1).wishart or (0, 0)
             if (self.rounds, self.data.outputs, rows) != (1, 1, self.data.width + 1):
                 raise ValueError("least squares is one release of its own lifted moments")
-        _ = self.layout
         return self
 
     @cached_property
@@ -148,40 +158,29 @@ class Plan(Settings):
             index -= length
         raise IndexError(f"the plan has no round {round_number}")
 
-    def shape(self, statistic: Statistic) -> tuple[int, ...]:
-        return self._shapes[statistic]
-
     @cached_property
-    def _shapes(self) -> dict[Statistic, tuple[int, ...]]:
-        width, cells = self.data.width, self.layout
-        return {
-            "sizes": (cells.count,),
-            "moments": (width, width),
-            "gradient": (self.network.size,) if self.network else (self.data.outputs, width),
-            "clip_count": (1,),
-            "histogram": cells.shape,
-            "soft_histogram": cells.shape,
-            # The upper triangle, since the lower would repeat its noise.
-            "lifted_moments": (math.comb(width + 2, 2),),
-        }
+    def dimensions(self) -> Dimensions:
+        return Dimensions(self.layout, self.network)
 
-    def sensitivity(self, release: Release, statistic: Statistic) -> float:
-        """The most that one person moves a sum: in L2 norm, or in L1 norm for Laplace noise."""
-        partitions = len(self.crossings)  # A record is counted once in each.
-        match statistic:
-            case "moments" | "gradient":
-                return 1.0
-            case "lifted_moments":  # The norm of z, where a person adds z zT.
-                return math.sqrt(2)
-            case "clip_count":
-                return 0.5
-            case "histogram":
-                return math.sqrt(partitions * (1 - 1 / len(self.data.classes)))
-            case "sizes" | "soft_histogram":
-                return partitions if release.mechanism == "laplace" else math.sqrt(partitions)
+    def shape(self, statistic: str) -> tuple[int, ...]:
+        return STATISTICS[statistic].shape(self.dimensions)
 
-    def scale(self, release: Release, statistic: Statistic) -> float:
-        """The deviation of the Gaussian noise, or the scale of the Laplace, that a part needs."""
+    def spans(self, release: Release) -> dict[str, slice]:
+        """Where each part lies in the release's one vector."""
+        spans, end = {}, 0
+        for part in release.parts:
+            spans[part.statistic] = slice(end, end := end + math.prod(self.shape(part.statistic)))
+        return spans
+
+    def length(self, release: Release) -> int:
+        return sum(math.prod(self.shape(part.statistic)) for part in release.parts)
+
+    def sensitivity(self, release: Release, statistic: str) -> float:
+        """The most that one person moves a sum, in the norm of the release's mechanism."""
+        return release.noise.sensitivity(STATISTICS[statistic], self.dimensions)
+
+    def scale(self, release: Release, statistic: str) -> float:
+        """The scale of the noise that a part needs. For Gaussian noise it is the deviation."""
         share = next(part.share for part in release.parts if part.statistic == statistic)
         return self.sensitivity(release, statistic) * release.noise_multiplier / math.sqrt(share)
 
@@ -201,26 +200,14 @@ class Plan(Settings):
         return 1.0 if self.trust == "trusted" else 0.0
 
     @property
-    def is_lifted(self) -> bool:
-        return self.release_in(1).mechanism == "wishart"
-
-    @property
     def is_masked(self) -> bool:
         return self.trust == "secure" and self.sites > 1
 
-    def wishart_columns(self, release: Release, share: float | None = None) -> int:
-        """Those of one share of the noise, or of all. Independent Wisharts add their columns."""
-        if share is None:
-            each, own = (
-                self.wishart_columns(release, s) for s in (self.site_share, self.server_share)
-            )
-            return self.sites * each + own
-        return math.ceil(share * release.wishart[1] - 1e-9) if release.wishart else 0
-
-    def sigma(self, release: Release, statistic: Statistic) -> float:
+    def sigma(self, release: Release, statistic: str) -> float:
         """The standard deviation of all the noise in each coordinate of the sites' total."""
-        if release.wishart:
-            return self.scale(release, statistic) ** 2 * math.sqrt(self.wishart_columns(release))
-        shares = self.sites * self.site_share + self.server_share
-        unit_variance = 2 if release.mechanism == "laplace" else 1
-        return self.scale(release, statistic) * math.sqrt(shares * unit_variance)
+        scale = self.scale(release, statistic)
+        site, server = (
+            release.noise.deviation(release, scale, share)
+            for share in (self.site_share, self.server_share)
+        )
+        return math.sqrt(self.sites * site**2 + server**2)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import secrets
 from typing import Any, Self
 
@@ -9,7 +10,20 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from numpy.typing import NDArray
 
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Floats, Ints, Mask
+
+TAIL = 2_048
+"""Exponential draws end just past this, and normal ones at 64 deviations. Delta pays for it."""
+ROUGHNESS = 2.0**-33
+"""The most by which rounding changes the chance of a draw's outcome, as a share of that chance.
+
+An outcome is a cell at least 1/32 wide. A pair of normal draws is within 2**-42 of the ideal pair
+for the same uniform numbers. Along each of its cell's four edges, the density is at most 100 times
+the cell's chance per unit of width, which is reached 64 deviations out.
+"""
+
+_REDRAWN_BELOW = 2.0**-8
+"""The logarithms of smaller uniform numbers lie too far apart."""
 
 
 class Randomness:
@@ -26,6 +40,14 @@ class Randomness:
     def words(self, count: int) -> NDArray[np.uint64]:
         return np.frombuffer(self._stream.update(bytes(8 * count)), dtype="<u8")
 
+    def bits(self, count: int, width: int | Ints) -> Ints:
+        """Whole numbers from 0 and below 2**width, all equally likely."""
+        return self.words(count).view(np.int64) & ((1 << width) - 1)
+
+    def chance(self, count: int, probability: float | Floats) -> Mask:
+        """Each is true with this probability, or by at most 2**-52 less."""
+        return self.bits(count, 52) < np.floor(probability * 2.0**52)
+
     def uniform(self, count: int) -> Floats:
         """Evenly spaced values, strictly between 0 and 1."""
         values = (self.words(count) >> np.uint64(12)).view(np.int64).astype(np.float64)
@@ -33,16 +55,23 @@ class Randomness:
         values *= 2.0**-52
         return values
 
+    def exponential(self, count: int) -> Floats:
+        """As finely spaced in the tail as near zero: past any point, the rest is a fresh draw."""
+        values, passed = self.uniform(count), 0
+        far, stride = np.flatnonzero(values < _REDRAWN_BELOW), -math.log(_REDRAWN_BELOW)
+        values = -np.log(values)
+        while len(far) and passed * stride < TAIL:
+            again, passed = self.uniform(len(far)), passed + 1
+            values[far] = passed * stride - np.log(again)
+            far = far[again < _REDRAWN_BELOW]
+        return values
+
     def normal(self, count: int, xp: Any = np) -> Floats:
         """By Box and Muller's method. `xp` may be torch, whose sines are ten times as fast."""
-        values = self.uniform(count + count % 2)
-        first, second = xp.asarray(values, device="cpu").reshape(2, -1)
-        radius, angle = xp.sqrt(-2 * xp.log(first)), 2 * np.pi * second
+        pairs = (count + 1) // 2
+        radius = xp.asarray(np.sqrt(2 * self.exponential(pairs)), device="cpu")
+        angle = xp.asarray(2 * np.pi * self.uniform(pairs), device="cpu")
+        first, second = xp.asarray(values := np.empty((2, pairs)), device="cpu")
         xp.multiply(radius, xp.cos(angle), out=first)
         xp.multiply(radius, xp.sin(angle), out=second)
-        return values[:count]
-
-    def gamma(self, shape: float, count: int) -> Floats:
-        from scipy.special import gammainccinv
-
-        return np.asarray(gammainccinv(shape, self.uniform(count)), np.float64)
+        return values.ravel()[:count]

@@ -16,7 +16,7 @@ from flower_raco.privacy.plan import Plan
 from flower_raco.report.advice import advise
 from flower_raco.report.assessment import Json, assess, assess_rows
 from flower_raco.report.run import Run
-from flower_raco.report.statement import releases_of
+from flower_raco.report.statement import releases_of, schema_terms
 from flower_raco.settings import FORMAT_VERSION
 
 _PACKAGES = ("flower-raco", "flwr", "dp-accounting", "numpy", "cryptography")
@@ -41,6 +41,7 @@ def build_run(
         "private": plan.epsilon is not None and not seeded,
         "epsilon": plan.epsilon and _stated_epsilon(plan),
         "delta": plan.delta,
+        **schema_terms(plan.data),
         "trust": plan.trust,
         "colluders": plan.colluders,
         "person": plan.data.person,

@@ -15,6 +15,8 @@ from flower_raco.files import write_atomically
 REPORT = "report.json"
 FILES = ("model.safetensors", "job.toml", "history.csv", "report.html", REPORT)
 """The report is written last, so a folder that has it is finished."""
+FINGERPRINT = ".fingerprint"
+"""The ending of a simulated site's digest of its records, which no finished run may hold."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class RunFolder:
 
     @property
     def scratch(self) -> Path:
-        """The keys and stored replies of simulated sites, until the run finishes."""
+        """The keys, fingerprints and stored replies of simulated sites, until the run finishes."""
         return self.path / ".sites"
 
     @classmethod
@@ -46,6 +48,8 @@ class RunFolder:
         try:
             with folder._locked():
                 folder._check(resume)
+                if not resume:  # A run that was killed before its first checkpoint leaves this.
+                    shutil.rmtree(folder.scratch, ignore_errors=True)
                 try:
                     yield folder
                 finally:
@@ -58,6 +62,8 @@ class RunFolder:
 
     def finish(self, files: Mapping[str, bytes | str]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
+        for fingerprint in self.scratch.glob(f"*{FINGERPRINT}"):
+            fingerprint.unlink()
         for name in sorted(files, key=lambda name: name == REPORT):
             write_atomically(self.path / name, files[name])
         self.checkpoint.unlink(missing_ok=True)

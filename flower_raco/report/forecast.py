@@ -35,6 +35,7 @@ def forecast(job: Job, sites: int, rows: int | None) -> Json:
     return {
         "epsilon": plan.epsilon,
         "delta": plan.delta,
+        **statement.schema_terms(plan.data),
         "trust": plan.trust,
         "colluders": plan.colluders,
         "person": job.data.person,
@@ -84,7 +85,7 @@ def _release_rows(release: Json) -> list[tuple[object, ...]]:
     return [
         (
             *(("",) * 5 if at else head),
-            statement.STATISTICS[p["statistic"]],
+            statement.title_of(p),
             f"{p['total_noise']:.4g}",
         )
         for at, p in enumerate(release["parts"])

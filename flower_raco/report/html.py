@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from flower_raco.report import statement, text
 from flower_raco.report.assessment import Json
+from flower_raco.report.not_covered import NOT_COVERED
 from flower_raco.report.plots import draw_curves, draw_frontier
 
 Draw = Callable[[Any], Any]
@@ -50,7 +51,7 @@ def _render(template: str, report: Json, **more: str) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": text.figure, "interval": text.interval}
-    environment.globals |= {"text": text}
+    environment.globals |= {"text": text, "not_covered": NOT_COVERED}
     return environment.get_template(template).render(report=report, statement=statement, **more)
 
 

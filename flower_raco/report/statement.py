@@ -1,31 +1,24 @@
 """The privacy statement, in the words that the terminal and the report both use."""
 
+from collections.abc import Sequence
+
+from flower_raco.data.schema import Schema
 from flower_raco.job.conditional import ConditionalPlan
-from flower_raco.privacy.plan import Plan, Release
+from flower_raco.privacy.plan import Plan
 from flower_raco.report.assessment import Json
 from flower_raco.settings import FORMAT_VERSION
+from flower_raco.statistics.registry import STATISTICS
 
-STATISTICS = {
-    "sizes": "cell sizes",
-    "moments": "feature moments",
-    "gradient": "clipped gradient",
-    "lifted_moments": "moments of features and residuals",
-    "clip_count": "count of large gradients",
-    "histogram": "histogram of predictions",
-    "soft_histogram": "histogram of probabilities",
-}
-
-NOT_COVERED = (
-    "Code that a site has not vetted. Whoever submits a Flower run supplies the code that runs at "
-    "each site, and a site's limits bind only code that it has checked or installed.",
-    "A person who is at several sites. At k sites, their influence is k times larger under "
-    "secure or trusted, and the k sites' costs add up under local.",
-    "Timing, memory use, and floating-point artefacts of the sums and the noise.",
-    "A schema drafted from private data, and settings chosen by looking at private results "
-    "outside tune. Likewise, pretrained weights.",
-    "Other trainings on the same records, which have a cost of their own.",
-    "Exact figures from --test and evaluate, and what the data's holder is told about their files.",
+DRAFTED = (
+    "The job's bounds, categories and classes are public knowledge. They were drafted from private "
+    "data, and nobody has confirmed that by taking `drafted = true` out of the job."
 )
+
+
+def schema_terms(schema: Schema, conditions: Sequence[str] = ()) -> Json:
+    """The keys that mark an epsilon as conditional, on these conditions and on a draft."""
+    listed = [*conditions, *[DRAFTED] * schema.drafted]
+    return {"conditional": True, "conditions": listed} if listed else {}
 
 
 def releases_of(plan: Plan) -> list[Json]:
@@ -36,7 +29,7 @@ def releases_of(plan: Plan) -> list[Json]:
             "count": count,
             "mechanism": release.mechanism,
             "sample_rate": release.sample_rate,
-            **_noise_terms(plan, release),
+            **release.noise.terms(plan, release),
             "records": release.records,
             "parts": [
                 {
@@ -53,11 +46,8 @@ def releases_of(plan: Plan) -> list[Json]:
     ]
 
 
-def _noise_terms(plan: Plan, release: Release) -> Json:
-    if not release.wishart:
-        return {"noise_multiplier": release.noise_multiplier}
-    (dimension, columns), scale = release.wishart, plan.scale(release, "lifted_moments") ** 2
-    return {"degrees_of_freedom": columns, "scale": scale, "dimension": dimension}
+def title_of(part: Json) -> str:
+    return STATISTICS[part["statistic"]].title
 
 
 def conditional_terms(plan: ConditionalPlan) -> Json:
@@ -81,8 +71,7 @@ def conditional_terms(plan: ConditionalPlan) -> Json:
         "format_version": FORMAT_VERSION,
         "epsilon": privacy.epsilon,
         "delta": privacy.delta,
-        "conditional": True,
-        "conditions": plan.conditions,
+        **schema_terms(plan.job.data, plan.conditions),
         "trust": "local",
         "colluders": 0,
         "person": None,
@@ -93,7 +82,7 @@ def conditional_terms(plan: ConditionalPlan) -> Json:
 
 
 def noise(release: Json) -> str:
-    if release["mechanism"] != "wishart":
+    if "noise_multiplier" in release:
         return f"multiplier {release['noise_multiplier']:.5g}"
     output = f", then Gaussian {release['output_noise']:.4g}" if release.get("output_noise") else ""
     return (

@@ -15,10 +15,10 @@ from flower_raco.constraints.algebra import Rows
 from flower_raco.job.descent import AdaptiveSettings
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
-from flower_raco.protocol import Query
 from flower_raco.server.algorithm import Algorithm, released_total
 from flower_raco.server.descent import SMOOTHING, ClippedDescent
 from flower_raco.server.strategy import PrivateStrategy
+from flower_raco.statistics.query import Query
 
 
 class AdaptiveClipping(PrivateStrategy):

@@ -10,8 +10,8 @@ from flower_raco.constraints.algebra import Rows
 from flower_raco.job.planning import noise_of
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
-from flower_raco.protocol import Query
 from flower_raco.report.assessment import Json
+from flower_raco.statistics.query import Query
 
 
 class Stateful:

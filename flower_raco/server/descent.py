@@ -13,8 +13,11 @@ from flower_raco.server.algorithm import Algorithm
 from flower_raco.server.clipper import Clipper
 from flower_raco.server.optimizer import Optimizer
 
-UNCLIPPED = 1e4
-"""How far RaCO-DP raises the clipping norm where noise is off, so that nothing is clipped."""
+UNCLIPPED = 100.0
+"""How far RaCO-DP raises the clipping norm where noise is off, so that nothing is clipped.
+
+Much further, and gradients would be lost below the unit of the exact sums.
+"""
 SMOOTHING = 0.05
 """The weight of a step's histogram in the running mean that the history shows."""
 

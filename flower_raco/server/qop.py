@@ -15,14 +15,15 @@ from flower_raco.arrays import Floats
 from flower_raco.constraints.algebra import Rows
 from flower_raco.job.qop import LiftedSettings
 from flower_raco.perturbation.solvers import Problem, accelerated
+from flower_raco.privacy.mechanisms.registry import WISHART
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
-from flower_raco.protocol import Query
 from flower_raco.report.anchor import anchor_of
 from flower_raco.report.assessment import Json
 from flower_raco.report.regression import from_moments
 from flower_raco.server.algorithm import Algorithm
 from flower_raco.server.strategy import PrivateStrategy
+from flower_raco.statistics.query import Query
 
 _MOST_STEPS = 50_000
 _FLOOR = 0.75
@@ -67,7 +68,9 @@ class LiftedQOP(Algorithm):
         return Query(self.anchor, clip=self.bound)
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
-        width, columns = self.plan.data.width, self.plan.wishart_columns(release)
+        plan, width = self.plan, self.plan.data.width
+        columns = plan.sites * WISHART.columns(release, plan.site_share)
+        columns += WISHART.columns(release, plan.server_share)
         variance = self.plan.scale(release, "lifted_moments") ** 2
         upper = np.zeros_like(self.moments)
         upper[np.triu_indices(width + 1)] = sums["lifted_moments"]

@@ -12,7 +12,6 @@ from flower_raco.job.series import Series, own_part, unnumbered
 from flower_raco.privacy import noise
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
-from flower_raco.protocol import Query
 from flower_raco.report.assessment import Json, assess_rows
 from flower_raco.report.build import build_run
 from flower_raco.report.run import Run
@@ -20,6 +19,7 @@ from flower_raco.report.series import best_of, describe
 from flower_raco.server.algorithm import Algorithm
 from flower_raco.server.strategies import strategy_for
 from flower_raco.server.strategy import PrivateStrategy
+from flower_raco.statistics.query import Query
 
 
 class SeriesStrategy(PrivateStrategy):

@@ -17,7 +17,7 @@ from flower_raco.arrays import Arrays, Floats
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.base import Constraint
 from flower_raco.data.schema import Schema
-from flower_raco.errors import UserError, listing
+from flower_raco.errors import UserError
 from flower_raco.job.job import Job, JobSource, Privacy, as_job
 from flower_raco.job.planning import make_plan
 from flower_raco.models.choice import MakeModel
@@ -26,7 +26,7 @@ from flower_raco.privacy import noise
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.privacy.refusal import Refusal
-from flower_raco.protocol import LARGEST, RELEASE, Envelope, Invitation
+from flower_raco.protocol import LARGEST, RELEASE, Envelope, Invitation, Round
 from flower_raco.report.build import build_run
 from flower_raco.report.folder import RunFolder
 from flower_raco.report.run import Run
@@ -180,9 +180,9 @@ class PrivateStrategy(Strategy):
         training = self._training
         plan, release = training.charter.plan, training.release
         bodies = dict(zip(training.charter.sites, map(_body, replies), strict=True))
-        total = total_of(
-            bodies, plan, release, Randomness.for_use(self._seed, "server", server_round)
-        )
+        randomness = Randomness.for_use(self._seed, "server", server_round)
+        version = Round.from_bytes(training.request.header).format_version
+        total = total_of(bodies, plan, release, randomness, version)
         training.advance(noise.split(total, plan, release))
         return self._arrays(), None
 
@@ -230,11 +230,8 @@ class PrivateStrategy(Strategy):
         self, grid: Grid, timeout: float, initial: Floats, sites: tuple[str, ...], folder: RunFolder
     ) -> Training:
         charter, saved = read_checkpoint(folder.checkpoint)
-        began = charter.job.to_toml(), charter.plan.network, charter.trials
-        if began != (self.job.to_toml(), self._model.blueprint, self._trials):
-            raise UserError(f"the training in {folder.path} began with another job; use that")
-        if sites and set(sites) != set(charter.sites):
-            raise UserError(f"the training in {folder.path} has the sites {listing(charter.sites)}")
+        is_alike = (charter.plan.network, charter.trials) == (self._model.blueprint, self._trials)
+        charter.require_same(folder.path, self.job, sites, is_alike)
         plan = charter.plan
         training = Training(charter, self.algorithm(plan, self.job.rows(charter.sites), initial))
         training.restore(saved)

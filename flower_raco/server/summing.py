@@ -1,32 +1,41 @@
 """From the sites' replies to a release's noisy total."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from flower_raco.arrays import Floats
-from flower_raco.privacy import masks, noise
+from flower_raco.arrays import Floats, Ints
+from flower_raco.privacy import noise, version_1
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.server.sites import SiteError
 
 
 def total_of(
-    replies: Mapping[str, bytes], plan: Plan, release: Release, randomness: Randomness
+    replies: Mapping[str, bytes],
+    plan: Plan,
+    release: Release,
+    randomness: Randomness,
+    version: int = 2,
 ) -> Floats:
-    """Add up the replies in the roster's order, and then the server's own share of the noise."""
-    total = sum(_vector(site, body, plan, release) for site, body in replies.items())
-    assert isinstance(total, np.ndarray)
-    if plan.is_masked:
-        total = masks.from_fixed_point(total, plan, release)
-    if not masks.is_plausible(total, plan, release):
+    """Add up the replies to a request of this format, and then any noise of the server's own."""
+    total = np.zeros(plan.length(release), np.int64)
+    for site, body in replies.items():
+        words = _words(site, body, len(total))
+        is_doubles = version == 1 and not plan.is_masked
+        total += version_1.read(words, plan, release) if is_doubles else words
+    if version == 1 and plan.is_masked:
+        total = version_1.read(total, plan, release)
+    values = noise.values_of(total, plan, release, plan.site_share)
+    if np.abs(values).max() > noise.largest_total(plan, release):
         raise SiteError(f"the replies to a {release.name} do not add up to a possible total")
-    return noise.add_noise(total, plan, release, plan.server_share, randomness)
+    if not plan.server_share:
+        return values
+    noised = noise.add_noise(total, plan, release, plan.server_share, randomness)
+    return noise.values_of(noised, plan, release, plan.server_share)
 
 
-def _vector(site: str, body: bytes, plan: Plan, release: Release) -> NDArray[Any]:
-    if len(body) != 8 * noise.length(plan, release):
+def _words(site: str, body: bytes, count: int) -> Ints:
+    if len(body) != 8 * count:
         raise SiteError(f"site {site!r} sent a reply that does not fit the plan")
-    return np.frombuffer(body, "<u8" if plan.is_masked else "<f8")
+    return np.frombuffer(body, "<i8")

@@ -1,7 +1,7 @@
 """One training's state at the coordinator, and its checkpoint."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,18 +12,19 @@ from safetensors import SafetensorError
 
 from flower_raco.arrays import Arrays, Floats, pack, unpack
 from flower_raco.constraints.histogram import NoisyHistogram
-from flower_raco.errors import UserError
+from flower_raco.errors import UserError, listing
 from flower_raco.files import write_atomically
 from flower_raco.job.job import Job
 from flower_raco.job.planning import noise_of
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
-from flower_raco.protocol import Enrolment, Envelope, Query, Round
+from flower_raco.protocol import Enrolment, Envelope, Round
 from flower_raco.server.algorithm import Algorithm
-from flower_raco.server.migration import from_version_1
+from flower_raco.server.migration import from_version_1, from_version_2
 from flower_raco.settings import Settings, require_format
+from flower_raco.statistics.query import Query
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 CHECKS = ("check", "held_out")
 """The releases that measure the finished model, whatever the algorithm."""
 
@@ -40,6 +41,15 @@ class Charter(Settings):
     @property
     def sites(self) -> tuple[str, ...]:
         return tuple(entry.site for entry in self.roster)
+
+    def require_same(
+        self, folder: Path, job: Job, sites: Sequence[str], is_alike: bool = True
+    ) -> None:
+        """For resuming. `is_alike` says whether the rest of what the caller knows agrees."""
+        if not is_alike or job.to_toml() != self.job.to_toml():
+            raise UserError(f"the training in {folder} began with another job; use that")
+        if sites and set(sites) != set(self.sites):
+            raise UserError(f"the training in {folder} has the sites {listing(self.sites)}")
 
 
 @dataclass
@@ -125,6 +135,8 @@ class Training:
         state = _within(arrays, "algorithm.")
         if arrays["format_version"] == 1:
             state = from_version_1(state, self.algorithm.state(), self.charter.job)
+        elif arrays["format_version"] == 2:
+            state = from_version_2(state, self.charter.job)
         self.algorithm.restore(state)
         if "header" in arrays:
             self._pending = Envelope(arrays["header"].tobytes(), arrays["body"].tobytes())

@@ -14,13 +14,13 @@ from flower_raco.constraints.algebra import Rows
 from flower_raco.job.raco import FewRoundSettings
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
-from flower_raco.protocol import Query
 from flower_raco.server.clipper import Clipper
 from flower_raco.server.descent import UNCLIPPED, ClippedDescent
 from flower_raco.server.raco.dual import Dual
 from flower_raco.server.raco.lagrangian import by_constraint
 from flower_raco.server.raco.response import Response
 from flower_raco.server.raco.survey import Geometry, Whitening, Wide
+from flower_raco.statistics.query import Query
 
 CLIP = 0.8
 """The default clipping norm, as a share of a typical whitened row's norm."""

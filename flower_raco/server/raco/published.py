@@ -16,10 +16,10 @@ from flower_raco.constraints.algebra import Rows
 from flower_raco.job.raco import PublishedSettings
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
-from flower_raco.protocol import Query
 from flower_raco.server.clipper import Clipper
 from flower_raco.server.descent import SMOOTHING, UNCLIPPED, ClippedDescent
 from flower_raco.server.raco.lagrangian import Linearised, by_constraint, line_count
+from flower_raco.statistics.query import Query
 
 
 class PublishedRaCO(ClippedDescent):

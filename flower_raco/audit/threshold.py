@@ -1,0 +1,108 @@
+"""Finds a query that sits on a threshold, and sees how far one more record moves the sums there.
+
+At such a query the last bit decides a prediction or a count. If a site rounded by the number of
+rows or by their places, one record would tip a whole crowd of like ones.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
+from typing import TypeVar
+
+import numpy as np
+
+from flower_raco import exact
+from flower_raco.arrays import Floats
+from flower_raco.audit.canary import canaries
+from flower_raco.client.batch import Batch
+from flower_raco.models.model import Model
+from flower_raco.privacy.plan import Plan, Release
+from flower_raco.privacy.randomness import Randomness
+from flower_raco.protocol import LARGEST
+from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
+from flower_raco.statistics.query import Query
+
+Point = TypeVar("Point")
+
+_JUMP = 0.2
+"""A prediction or a count that tips moves its sum by more than this."""
+_HALVINGS = 100
+"""Enough to close in on one number between the least and the largest of a query."""
+_TRIES = 6
+"""Pairs of random parameters. Most such pairs predict differently."""
+
+
+def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> dict[str, Floats]:
+    """By statistic, the most that one person moved it at a threshold, among at most `crowd`."""
+
+    @cache
+    def batch(people: int) -> Batch:
+        return Batch(canaries(plan.data, people), model, plan, plan.layout, plan.layout.sites[0])
+
+    def shifts(span: slice) -> Iterator[Floats]:
+        def sums(query: Query, people: int = 1) -> Floats:
+            units = batch(people).sums(release, query, Randomness.for_use(0, "audit", 1))
+            return units[span].astype(np.float64) * exact.UNIT
+
+        for query in on_thresholds(sums, plan, model):
+            yield from (_shift_within(sums, query, size) for size in (2, 7, crowd))
+
+    found = {name: list(shifts(span)) for name, span in plan.spans(release).items()}
+    return {name: max(each, key=_length) for name, each in found.items() if each}
+
+
+def on_thresholds(sums: Callable[[Query], Floats], plan: Plan, model: Model) -> Iterator[Query]:
+    """Queries on both sides of a jump: one in the count's threshold, and one in the parameters."""
+    rng, width = np.random.default_rng(0), plan.data.width
+    has_basis = not plan.network and width <= MAX_MOMENTS_WIDTH
+    basis = rng.normal(size=(width, width)) if has_basis else None
+    start = Query(model.initial(), basis=basis, threshold=LARGEST)
+    yield from _jump(sums, replace(start, threshold=1 / LARGEST), start, _between)
+    for _ in range(_TRIES):
+        nudge = rng.normal(size=start.parameters.shape)
+        ends = (replace(start, parameters=start.parameters + sign * nudge) for sign in (1, -1))
+        if found := _jump(sums, next(ends), next(ends), _between):
+            yield from found
+            return
+
+
+def _shift_within(sums: Callable[[Query, int], Floats], query: Query, crowd: int) -> Floats:
+    """What one person adds to like ones, at the size where their sum strays most suddenly."""
+    own = sums(query, 1)
+    sizes = _jump(lambda n: sums(query, n) - n * own, 1, crowd, lambda a, b: (a + b) // 2)
+    return sums(query, sizes[1]) - sums(query, sizes[0]) if sizes else own
+
+
+def _jump(
+    value: Callable[[Point], Floats],
+    low: Point,
+    high: Point,
+    between: Callable[[Point, Point], Point],
+) -> tuple[Point, ...]:
+    """Neighbouring points whose values are far apart, by halving; or none."""
+    ends = [(low, value(low)), (high, value(high))]
+    for _ in range(_HALVINGS):
+        (low, at_low), (high, at_high) = ends
+        if _length(at_high - at_low) < _JUMP:
+            return ()
+        if (middle := between(low, high)) == low:
+            break
+        at_middle = value(middle)
+        ends[_length(at_middle - at_low) > _length(at_high - at_middle)] = middle, at_middle
+    return ends[0][0], ends[1][0]
+
+
+def _between(low: Query, high: Query) -> Query:
+    """The query halfway, or `low` itself if there is none between them."""
+    assert low.threshold
+    assert high.threshold
+    parameters = (low.parameters + high.parameters) / 2
+    threshold = (low.threshold + high.threshold) / 2
+    is_new = (parameters != low.parameters) & (parameters != high.parameters)
+    if not is_new.any() and threshold in (low.threshold, high.threshold):
+        return low
+    return replace(low, parameters=parameters, threshold=threshold)
+
+
+def _length(vector: Floats) -> float:
+    return float(np.linalg.norm(vector))

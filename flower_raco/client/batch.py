@@ -1,0 +1,67 @@
+"""From a site's records to a release: one sample, its exact sums, and the site's noise."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from flower_raco.arrays import Ints, Placed, on_host
+from flower_raco.constraints.cells import Cells
+from flower_raco.data.records import Records
+from flower_raco.models.model import Model
+from flower_raco.privacy import noise
+from flower_raco.privacy.plan import Plan, Release
+from flower_raco.privacy.randomness import Randomness
+from flower_raco.statistics.query import Query
+from flower_raco.statistics.rows import Held, Rows
+
+
+class Batch:
+    """A site's records, for the length of one training."""
+
+    def __init__(self, records: Records, model: Model, plan: Plan, cells: Cells, site: str) -> None:
+        self.model, self.plan = model, plan
+        self._people, self._headcount = records.people, records.headcount
+        with np.errstate(all="ignore"):
+            self.held = Held(records, model, cells, site)
+        self._stand_in = Held(records.stand_in(), model, cells, site)
+
+    def sums(self, release: Release, query: Query, randomness: Randomness) -> Ints:
+        """The release's sums as one vector of `exact.UNIT`s, over one Poisson sample of people."""
+        total = np.zeros(self.plan.length(release), np.int64)
+        seed = int(randomness.words(1)[0]) if self.plan.network else 0
+        # A warning about one record's numbers would say that the record is there.
+        with np.errstate(all="ignore"), self.model.set_to(query.parameters, seed):
+            micro_batches = list(self._sample(release, randomness))
+            for chosen in micro_batches:
+                self._add(total, self.held, chosen, release, query)
+            if not micro_batches:  # So that a round which must fail does so with no records too.
+                self._add(total.copy(), self._stand_in, slice(1), release, query)
+        return total
+
+    def noisy_sums(self, release: Release, query: Query, randomness: Randomness) -> Ints:
+        sums = self.sums(release, query, randomness)
+        return noise.add_noise(sums, self.plan, release, self.plan.site_share, randomness)
+
+    def _add(self, total: Ints, held: Held, chosen: Placed, release: Release, query: Query) -> None:
+        trains = any(statistic.needs_gradients for statistic in release.statistics)
+        rows = Rows(held, chosen, query, trains=trains, is_noised=release.noise_multiplier > 0)
+        for statistic, span in zip(
+            release.statistics, self.plan.spans(release).values(), strict=True
+        ):
+            total[span] += on_host(statistic.sum(rows).ravel()).astype(np.int64)
+
+    def _sample(self, release: Release, randomness: Randomness) -> Iterator[Placed]:
+        """The sample's rows, a micro-batch at a time."""
+        if release.noise.hides_one_row and self.plan.data.person:
+            order = np.argsort(self._people, kind="stable")
+            people, first, count = np.unique(self._people[order], True, return_counts=True)
+            chosen = order[
+                first + (count * randomness.uniform(self._headcount)[people]).astype(int)
+            ]
+        elif release.sample_rate < 1:
+            sampled = randomness.chance(self._headcount, release.sample_rate)
+            chosen = np.flatnonzero(sampled[self._people])
+        else:
+            return self.model.micro_batches(len(self._people))
+        rows = self.model.place(chosen)
+        return (rows[some] for some in self.model.micro_batches(len(rows)))

@@ -1,0 +1,44 @@
+"""Tells whether a simulated site still has the records with which its training began.
+
+The check of a finished model is completed with the survey's sizes, so records that changed in
+between would give false verdicts. A fingerprint stays in the stopped run's private folder.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from flower_raco.data.records import Records
+from flower_raco.errors import UserError
+from flower_raco.files import write_atomically
+from flower_raco.settings import FORMAT_VERSION, require_format
+
+
+def require_unchanged(path: Path, site: str, tables: Iterable[Records]) -> None:
+    """Note the records' fingerprint in this file, or compare it with the one that is there."""
+    digest = hashlib.sha256()
+    for records in tables:
+        for name, array in sorted(records.arrays.items()):
+            digest.update(f"{name} {array.dtype} {array.shape}".encode())
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    found = {"format_version": FORMAT_VERSION, "sha256": digest.hexdigest()}
+    if not path.exists():
+        write_atomically(path, json.dumps(found), secret=True)
+    try:
+        noted = json.loads(path.read_bytes())
+        version = noted["format_version"]
+    except (ValueError, LookupError, TypeError):
+        raise UserError(f"cannot read {path}: it is damaged") from None
+    require_format(version, path)
+    if noted != found:
+        raise changed(f"the records of site {site!r}")
+
+
+def changed(what: str) -> UserError:
+    return UserError(
+        f"{what} have changed since the run began, and its verdicts would be false. Resume it with "
+        "the same data, job, split and seed, or start a new run in another folder"
+    )

@@ -1,0 +1,77 @@
+"""From a column to its cells' own stored values.
+
+Converting a whole column lets one record change the others: a null turns integers into floats, and
+True stands in for 1. So each cell is converted alone, and one that cannot be is empty.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+_NARROW_FLOATS = {pa.float16(): np.float16, pa.float32(): np.float32}
+"""Widened, a stored 0.1 would no longer be written as 0.1."""
+
+
+def meanings(column: pd.Series, meaning: Callable[[str, str], Any], decimal: str) -> NDArray[Any]:
+    """Apply `meaning(text, decimal mark)` to every cell."""
+    known = cache(meaning)
+
+    def of(cell: object) -> Any:
+        try:
+            return known(*_spelled(cell, decimal))
+        except Exception:  # Failing would tell that this record is there.
+            return known("", ".")
+
+    distinct, places = _distinct(column)
+    return np.array([of(cell) for cell in distinct], dtype=object)[places]
+
+
+def stored(column: pd.Series) -> Iterator[object]:
+    """Each cell as a Python value, or as an array if it holds a list of numbers."""
+    if isinstance(column.array, pd.arrays.ArrowExtensionArray):
+        return map(_from_arrow, pa.chunked_array(pa.array(column.array)))
+    cells: Iterator[object] = iter(column.array)
+    return cells
+
+
+def _distinct(column: pd.Series) -> tuple[Iterable[object], NDArray[Any] | slice]:
+    """Values, and each cell's place among them. Cells share one only if they are stored alike."""
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufmM":
+        values, places = np.unique(column.to_numpy(), return_inverse=True)
+        return values, places
+    if isinstance(column.dtype, pd.CategoricalDtype):  # An empty cell has the code -1.
+        return [*stored(pd.Series(column.cat.categories)), None], column.cat.codes.to_numpy()
+    if isinstance(column.array, pd.arrays.ArrowExtensionArray):
+        array = pa.chunked_array(pa.array(column.array))
+        if array.type in (pa.string(), pa.large_string(), pa.int64(), pa.float64()):
+            coded = array.dictionary_encode().combine_chunks()
+            places = coded.indices.fill_null(-1).to_numpy()
+            return [*map(_from_arrow, coded.dictionary), None], places
+    return stored(column), slice(None)
+
+
+def _from_arrow(cell: pa.Scalar) -> object:
+    try:
+        if isinstance(cell, pa.ListScalar) and pa.types.is_primitive(cell.values.type):
+            return cell.values.to_numpy(zero_copy_only=False)
+        value = cell.as_py()
+        narrow = _NARROW_FLOATS.get(cell.type) if isinstance(value, float) else None
+        return narrow(value) if narrow else value
+    except Exception:  # Such as a date in the year 0, or text that is not UTF-8.
+        return None
+
+
+def _spelled(cell: object, decimal: str) -> tuple[str, str]:
+    """A cell's text and its decimal mark. The job's mark is for cells that arrive as text."""
+    if isinstance(cell, str):
+        return cell, decimal
+    if isinstance(cell, float | np.floating):
+        return ("" if cell != cell else str(cell + 0)), "."  # Adding 0 turns -0.0 into 0.0.
+    is_no_time = isinstance(cell, np.datetime64 | np.timedelta64) and np.isnat(cell)
+    is_empty = cell is None or cell is pd.NA or cell is pd.NaT or is_no_time
+    return ("" if is_empty else str(cell)), "."

@@ -1,0 +1,89 @@
+"""Arithmetic in which no record can change another's numbers, by as little as one bit.
+
+Libraries round a sum or a matrix product by its shape and by each row's place, which one more
+record changes. A coordinator can choose a query at which that rounding decides every record's
+prediction. Two kinds of arithmetic are free of this, and all that touches a record uses them:
+
+- Sums of whole numbers that stay below 2**53 are exact, in any order. So each record's terms are
+  cut to whole units before they are added up.
+- Adding, multiplying, dividing and taking roots entry by entry round alike in every place.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from flower_raco.arrays import Floats, Placed, namespace
+
+BITS = 32
+UNIT = 2.0**-BITS
+"""Every sum over records is a whole number of these. A person adds at most 1 to a coordinate."""
+MAX_PEOPLE = 10**9
+"""Over all sites. Below it, no total overflows a 64-bit integer."""
+MAX_TERMS = 2**20
+"""So many records' terms can be added in double precision with no rounding."""
+
+_INSIDE = 1 - 2.0**-30
+"""Outweighs the rounding of a norm and a quotient, which could leave a vector just too long."""
+_FEATURE_BITS = 24
+_COEFFICIENT_BITS = 52 - _FEATURE_BITS
+_SMALLEST = 2.0**-200
+"""Smaller coefficients count as zero, so that no product's square underflows."""
+_HALVINGS = 12
+"""With so many, five terms of the series give `exp` to about 1e-12 near zero."""
+
+
+def cut(values: Placed, bits: int) -> Placed:
+    """The values in whole units of 2**-bits, rounded towards zero so that no norm grows."""
+    scaled = values * (_INSIDE * 2.0**bits)
+    return namespace(values).trunc(scaled, out=scaled)
+
+
+def portions(weights: Placed, count: int = 1) -> Placed:
+    """One of `count` equal portions of each record's weight, in whole units and never more."""
+    return namespace(weights).trunc(weights * 2.0**BITS / count)
+
+
+def round_features(features: Floats) -> None:
+    """Put features, in place, on the grid within [-1, 1] that `coefficients` relies on."""
+    np.nan_to_num(features, copy=False).clip(-1, 1, out=features)
+    features *= 2.0**_FEATURE_BITS
+    np.rint(features, out=features)
+    features *= 2.0**-_FEATURE_BITS
+
+
+def coefficients(rows: Floats) -> Floats:
+    """Each row rounded just enough that its dot product with rounded features is exact."""
+    _, exponents = np.frexp(np.abs(rows).sum(axis=1, keepdims=True) + _SMALLEST)
+    steps = np.ldexp(1.0, exponents - _COEFFICIENT_BITS)
+    rounded: Floats = np.rint(rows / steps) * steps
+    return rounded
+
+
+def ordered_sum(values: Placed) -> Placed:
+    """The sum along the first axis, in an order that depends on that axis's length alone."""
+    while (count := len(values)) > 1:
+        half = count // 2
+        folded = values[:half] + values[half : 2 * half]
+        if count % 2:
+            folded[0] += values[-1]
+        values = folded
+    return values[0]
+
+
+def lengths(columns: Placed) -> Placed:
+    """The L2 norm of each column."""
+    return namespace(columns).sqrt(ordered_sum(columns * columns))
+
+
+def exp(values: Placed) -> Placed:
+    """The exponential of values that are at most 0. A library's has more than one code path."""
+    small: Any = values.clip(min=-700) * 2.0**-_HALVINGS
+    result = small / 24
+    for term in (1 / 6, 1 / 2, 1):
+        result += term
+        result *= small
+    result += 1
+    for _ in range(_HALVINGS):
+        result *= result
+    return result

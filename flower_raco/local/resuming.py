@@ -1,0 +1,51 @@
+"""What a data holder checks before simulated sites go on with a stopped run."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from flower_raco.arrays import Floats
+from flower_raco.client.fingerprints import changed
+from flower_raco.client.simulated import InMemory
+from flower_raco.constraints.histogram import count_sizes
+from flower_raco.errors import DataWarning
+from flower_raco.job.job import Job
+from flower_raco.report.folder import FINGERPRINT, RunFolder
+from flower_raco.server.training import Charter, read_checkpoint
+
+_FAR = 6.0
+"""In deviations. Noise leaves one of 5,000 cells this far out once in 100,000 runs."""
+_ROUNDING = 0.01
+"""In people. Without noise, released sizes are this near to the true ones."""
+
+
+def require_resumable(
+    folder: RunFolder, job: Job, names: Sequence[str], stores: Sequence[InMemory]
+) -> None:
+    """Refuse another job or other sites, and records that a run without fingerprints never had."""
+    if not folder.checkpoint.exists():
+        return
+    charter, saved = read_checkpoint(folder.checkpoint)
+    charter.require_same(folder.path, job, names)
+    if any(folder.scratch.glob(f"*{FINGERPRINT}")):
+        return
+    if (sizes := saved.get("kept.training.sizes")) is not None:
+        _require_as_surveyed(charter, sizes, dict(zip(names, stores, strict=True)))
+    warnings.warn(
+        "this run kept no fingerprint of its records, so a small change to them cannot be seen; "
+        "its verdicts hold only if the data is as it was when the run began",
+        DataWarning,
+        stacklevel=2,
+    )
+
+
+def _require_as_surveyed(charter: Charter, sizes: Floats, stores: dict[str, InMemory]) -> None:
+    plan, cells, gaps = charter.plan, charter.plan.cells(charter.sites), -sizes
+    for name, store in stores.items():
+        located = cells.locate(store.training.labels, store.training.codes, name)
+        gaps += count_sizes(located, store.training.weights, cells.count)
+    survey = next(release for release, _ in plan.releases if "sizes" in plan.spans(release))
+    tolerance = _FAR * plan.sigma(survey, "sizes") + _ROUNDING
+    if np.abs(gaps).max() > tolerance or abs(gaps.sum()) > tolerance * len(gaps) ** 0.5:
+        raise changed("the records")

@@ -1,0 +1,76 @@
+"""Gaussian noise, scaled to the L2 sensitivity. The shares' variances add."""
+
+import math
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from flower_raco import exact
+from flower_raco.arrays import Floats, Ints
+from flower_raco.privacy import grid
+from flower_raco.privacy.mechanisms.composable import Composable
+from flower_raco.privacy.randomness import ROUGHNESS, Randomness
+
+if TYPE_CHECKING:
+    from flower_raco.privacy.plan import Plan, Release
+
+SMOOTH = 16
+"""Under Gaussian noise of so many steps, rounding adds 0.03% to the variance.
+
+It also leaves no trace of where between two steps a site's own sum lay: a total of rounded shares
+is within exp(-pi**2 * SMOOTH**2) of a function of the unrounded total, far below the cut tails.
+"""
+_AT_ONCE = 2**15
+"""So many draws stay in the processor's cache."""
+
+
+class Gaussian(Composable):
+    name = "gaussian"
+
+    def deviation(self, release: "Release", scale: float, share: float) -> float:
+        return scale * math.sqrt(share)
+
+    def step(self, release: "Release", scale: float, share: float) -> float:
+        return grid.step_within(self.deviation(release, scale, share) / SMOOTH)
+
+    def widening(self, plan: "Plan", release: "Release") -> float:
+        """A release's mu is 1 / multiplier. Rounding adds to it, with the record and without."""
+        left = 1 - 2 * rounding_mu(plan.length(release) * plan.sites) * release.noise_multiplier
+        return 1 / left if left > 0 else math.inf
+
+    def noised(
+        self, sums: Ints, plan: "Plan", release: "Release", share: float, randomness: Randomness
+    ) -> Ints:
+        xp = import_module("torch") if plan.network else np
+        counts = (min(_AT_ONCE, len(sums) - at) for at in range(0, len(sums), _AT_ONCE))
+        noise = np.concatenate([randomness.normal(count, xp) for count in counts])
+        widening, steps = self.widening(plan, release), []
+        for span, scale, step in self.slots(plan, release, share):
+            noise[span] *= widening * self.deviation(release, scale, share) / step
+            steps.append(rounded(sums[span], noise[span], step))
+        return np.concatenate(steps)
+
+    def losses(self, multiplier: float, sample_rate: float, spacing: float) -> Any:
+        from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
+
+        return from_gaussian_mechanism(
+            multiplier, sampling_prob=sample_rate, value_discretization_interval=spacing
+        )
+
+
+def rounded(sums: Ints, noise: Floats, step: float) -> Ints:
+    """The whole number of steps nearest to each exact sum plus its noise, which is in steps."""
+    whole, left = grid.divided(sums, step)
+    noise += left * (exact.UNIT / step)
+    whole += np.rint(noise, out=noise).astype(np.int64)
+    return whole
+
+
+def rounding_mu(draws: int) -> float:
+    """So many rounded draws are no easier to tell from ideal ones than N(0, 1) from N(mu, 1).
+
+    Each draw is ROUGHNESS-private against its ideal, which is a mu of at most sqrt(pi / 2) times
+    that, and mus add in squares (Dong, Roth and Su, arXiv 1905.02383).
+    """
+    return ROUGHNESS * math.sqrt(math.pi / 2 * draws)

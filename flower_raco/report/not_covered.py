@@ -1,0 +1,60 @@
+"""What the guarantee leaves out. The report lists this, and `make docs` writes it to the manual."""
+
+from typing import NamedTuple
+
+
+class Exclusion(NamedTuple):
+    what: str
+    why: str
+
+
+NOT_COVERED = (
+    Exclusion(
+        "Code that a site has not vetted",
+        "Whoever submits a Flower run supplies the code that runs at each site, and a site's "
+        "limits bind only code that it has checked or installed.",
+    ),
+    Exclusion(
+        "How long a site takes to answer",
+        "A coordinator who times replies can learn a site's size, and with a job chosen for the "
+        "purpose, whether one record is there. A site that runs out of memory or disk tells of its "
+        "size too.",
+    ),
+    Exclusion(
+        "A person who is at several sites",
+        "At k sites, their influence is k times larger under secure or trusted, and the k sites' "
+        "costs add up under local.",
+    ),
+    Exclusion(
+        "What was taken from private data and treated as public",
+        "That is a drafted schema, settings chosen by looking at private results outside tune, and "
+        "pretrained weights or an anchor that were made from such data.",
+    ),
+    Exclusion(
+        "A network or a loader that ties records together",
+        "A site tries its network on made-up records for any mixing, down to the last bit. That "
+        "is a test of the model and of the installed PyTorch, not a proof.",
+    ),
+    Exclusion(
+        "A site's column names, and whether its file opens",
+        "It declines a job that names a column which it lacks, and every job if its file is "
+        "damaged as a whole.",
+    ),
+    Exclusion(
+        "The published QOP, unless its conditions hold",
+        "Its report lists them, and calls its epsilon conditional.",
+    ),
+    Exclusion(
+        "Other trainings on the same records",
+        "Each has a cost of its own. A ledger keeps the total.",
+    ),
+    Exclusion(
+        "What the holder of the data is shown",
+        "That is the exact figures from --test and evaluate, and warnings and errors about files.",
+    ),
+    Exclusion(
+        "Replies that flower-raco 0.1 sent",
+        "Their rounding could give a record away to the coordinator. This includes the first "
+        "rounds of a training that began under that version.",
+    ),
+)

@@ -1,0 +1,74 @@
+"""What every statistic states about itself."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from flower_raco.arrays import Placed
+from flower_raco.constraints.cells import Cells
+from flower_raco.models.model import Blueprint
+from flower_raco.statistics.rows import Rows
+
+MAX_MOMENTS_WIDTH = 2_000
+
+
+@dataclass(frozen=True, eq=False)
+class Dimensions:
+    """The public facts from which a statistic's shape and sensitivity follow."""
+
+    cells: Cells
+    network: Blueprint | None
+
+    @property
+    def width(self) -> int:
+        return self.cells.schema.width
+
+    @property
+    def partitions(self) -> int:
+        """A record is counted in one cell of each."""
+        return len(self.cells.crossings)
+
+    @property
+    def parameters(self) -> tuple[int, ...]:
+        """The shape of the model's trained parameters."""
+        return (self.network.size,) if self.network else (self.cells.schema.outputs, self.width)
+
+    def require_moments(self) -> None:
+        if self.network or self.width > MAX_MOMENTS_WIDTH:
+            raise ValueError("only a linear model on a narrow table has moments")
+
+
+class Statistic(ABC):
+    """A sum over records, in which one person's terms are bounded whatever the query."""
+
+    name: ClassVar[str]
+    """Its key in a plan."""
+    title: ClassVar[str]
+    """What a report calls it."""
+    needs_gradients: ClassVar[bool] = False
+    has_l1_sensitivity: ClassVar[bool] = False
+    """Whether it overrides `l1_sensitivity`, and so can take Laplace noise."""
+    is_outer_product: ClassVar[bool] = False
+    """Whether a row adds the upper triangle of one z zT, and the sensitivity bounds |z|."""
+
+    @abstractmethod
+    def shape(self, dimensions: Dimensions) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def sensitivity(self, dimensions: Dimensions) -> float:
+        """The largest L2 norm of what one person adds. No coordinate of that may exceed 1."""
+
+    def l1_sensitivity(self, dimensions: Dimensions) -> float:
+        """The largest L1 norm of what one person adds."""
+        raise NotImplementedError
+
+    def require_fit(self, dimensions: Dimensions) -> None:  # noqa: B027
+        """Raise a ValueError if a plan of these dimensions cannot have this statistic."""
+
+    @abstractmethod
+    def sum(self, rows: Rows) -> Placed:
+        """What these rows add, as whole numbers of `exact.UNIT`.
+
+        Each row's terms must be made whole on their own, by `exact.cut` or `exact.portions`, before
+        they are added up. The sum over any rows is then exactly that of each row's own sum.
+        """

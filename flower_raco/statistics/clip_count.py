@@ -1,0 +1,25 @@
+"""How many gradients are long, which steers an adaptive clipping norm."""
+
+from flower_raco import exact
+from flower_raco.arrays import Placed
+from flower_raco.statistics.base import Dimensions, Statistic
+from flower_raco.statistics.rows import Rows
+
+
+class ClipCount(Statistic):
+    """A row adds half its weight if its gradient is longer than the threshold, or minus half."""
+
+    name, title = "clip_count", "count of large gradients"
+    needs_gradients = True
+
+    def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
+        return (1,)
+
+    def sensitivity(self, dimensions: Dimensions) -> float:
+        return 0.5
+
+    def sum(self, rows: Rows) -> Placed:
+        norms, threshold = rows.gradients.norms, rows.query.threshold or rows.query.clip
+        halves = exact.portions(rows.weights, 2)
+        # A norm of NaN is on neither side.
+        return (halves * (norms > threshold) - halves * (norms <= threshold)).sum()

@@ -1,0 +1,31 @@
+"""How many people in each cell are predicted as each class."""
+
+import math
+
+from flower_raco import exact
+from flower_raco.arrays import Placed
+from flower_raco.constraints.histogram import count_predictions
+from flower_raco.gradients import loss
+from flower_raco.statistics.base import Dimensions, Statistic
+from flower_raco.statistics.rows import Rows
+
+
+class Histogram(Statistic):
+    """A row adds its weight to its predicted class, less an equal portion of it to every class.
+
+    Centring lowers the sensitivity. The server gets the portions back from the cells' sizes.
+    """
+
+    name, title = "histogram", "histogram of predictions"
+
+    def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
+        return dimensions.cells.shape
+
+    def sensitivity(self, dimensions: Dimensions) -> float:
+        return math.sqrt(dimensions.partitions * (1 - 1 / dimensions.cells.shape[1]))
+
+    def sum(self, rows: Rows) -> Placed:
+        _, classes = shape = rows.cells.shape
+        portions = exact.portions(rows.predicted_weights, classes)
+        counts = count_predictions(rows.located, loss.predictions(rows.logits), portions, shape)
+        return classes * counts - counts.sum(1)[:, None]

@@ -1,0 +1,36 @@
+"""All that least squares needs, in one matrix."""
+
+import math
+
+from flower_raco import exact
+from flower_raco.arrays import Placed
+from flower_raco.statistics.base import Dimensions, Statistic
+from flower_raco.statistics.rows import Rows
+
+
+class LiftedMoments(Statistic):
+    """A row adds z zT for z = (features, residual), each of whose parts is within a norm of 1.
+
+    Only the upper triangle is released, since the lower would repeat its noise.
+    """
+
+    name, title = "lifted_moments", "moments of features and residuals"
+    is_outer_product = True
+
+    def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
+        return (math.comb(dimensions.width + 2, 2),)
+
+    def sensitivity(self, dimensions: Dimensions) -> float:
+        return math.sqrt(2)
+
+    def require_fit(self, dimensions: Dimensions) -> None:
+        dimensions.require_moments()
+
+    def sum(self, rows: Rows) -> Placed:
+        xp, bits = rows.xp, exact.BITS // 2
+        residuals = ((rows.targets - rows.logits[:1]) / rows.query.clip).clip(-1, 1)
+        lifted = xp.concatenate([rows.inputs.within(rows.cells.schema.radius), residuals])
+        # Without noise, cutting would be the only error in a baseline of plain least squares.
+        factors = exact.cut(lifted, bits) if rows.is_noised else lifted * 2.0**bits
+        places = xp.arange(len(lifted), device=lifted.device)
+        return (factors @ factors.T)[places[:, None] <= places].round()

@@ -1,0 +1,26 @@
+"""The features' second moments, from which the server whitens them."""
+
+from flower_raco import exact
+from flower_raco.arrays import Placed
+from flower_raco.statistics.base import Dimensions, Statistic
+from flower_raco.statistics.rows import Rows
+
+
+class Moments(Statistic):
+    """A row adds its weight times x xT, with x clipped to the schema's radius and divided by it."""
+
+    name, title = "moments", "feature moments"
+
+    def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
+        return dimensions.width, dimensions.width
+
+    def sensitivity(self, dimensions: Dimensions) -> float:
+        return 1.0
+
+    def require_fit(self, dimensions: Dimensions) -> None:
+        dimensions.require_moments()
+
+    def sum(self, rows: Rows) -> Placed:
+        weighted = rows.inputs.within(rows.cells.schema.radius) * rows.xp.sqrt(rows.weights)
+        factors = exact.cut(weighted, exact.BITS // 2)
+        return factors @ factors.T

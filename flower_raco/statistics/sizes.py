@@ -1,0 +1,24 @@
+"""How many people are in each cell."""
+
+import math
+
+from flower_raco import exact
+from flower_raco.arrays import Placed
+from flower_raco.constraints.histogram import count_sizes
+from flower_raco.statistics.base import Dimensions, Statistic
+from flower_raco.statistics.rows import Rows
+
+
+class Sizes(Statistic):
+    """A row adds its weight to its cell in each partition."""
+
+    name, title = "sizes", "cell sizes"
+
+    def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
+        return (dimensions.cells.count,)
+
+    def sensitivity(self, dimensions: Dimensions) -> float:
+        return math.sqrt(dimensions.partitions)
+
+    def sum(self, rows: Rows) -> Placed:
+        return count_sizes(rows.located, exact.portions(rows.weights), rows.cells.count)

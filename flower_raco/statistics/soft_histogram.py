@@ -1,0 +1,31 @@
+"""The probability of each class, added up in each cell."""
+
+import math
+
+from flower_raco import exact
+from flower_raco.arrays import Placed
+from flower_raco.constraints.histogram import count_sizes
+from flower_raco.gradients import loss
+from flower_raco.statistics.base import Dimensions, Statistic
+from flower_raco.statistics.rows import Rows
+
+
+class SoftHistogram(Statistic):
+    """A row spreads its weight over the classes, by their probabilities at a temperature."""
+
+    name, title = "soft_histogram", "histogram of probabilities"
+    has_l1_sensitivity = True
+
+    def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
+        return dimensions.cells.shape
+
+    def sensitivity(self, dimensions: Dimensions) -> float:
+        return math.sqrt(dimensions.partitions)
+
+    def l1_sensitivity(self, dimensions: Dimensions) -> float:
+        return dimensions.partitions
+
+    def sum(self, rows: Rows) -> Placed:
+        shares = rows.xp.nan_to_num(loss.probabilities(rows.query.temperature * rows.logits))
+        masses = exact.cut(shares * rows.predicted_weights, exact.BITS)
+        return rows.xp.stack([count_sizes(rows.located, m, rows.cells.count) for m in masses], 1)

@@ -1,0 +1,261 @@
+"""The sums over a site's records and one person more, less those without, are that person's own.
+
+This runs over the registry, so a new statistic is in it at once. Records go through a site's own
+reader, and the sums must agree to the last bit.
+"""
+
+import gzip
+from dataclasses import replace
+from datetime import datetime
+from functools import cache
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+from pyarrow import parquet
+from torch import nn
+
+from flower_raco import exact
+from flower_raco.audit.threshold import on_thresholds
+from flower_raco.client.batch import Batch
+from flower_raco.client.site_file import SiteFile
+from flower_raco.client.snapshots import Snapshots
+from flower_raco.data.encoding import encode
+from flower_raco.data.schema import Schema
+from flower_raco.models.choice import ModelChoice
+from flower_raco.privacy.plan import Plan
+from flower_raco.privacy.randomness import Randomness
+from flower_raco.statistics.query import Query
+from flower_raco.statistics.registry import STATISTICS
+
+from networks import Made, branching
+
+NUMBERS = [f"x{at}" for at in range(6)]
+NAMES = ["y", "id", "group", *NUMBERS]
+GROUP = {"categories": ["1", "True", "a"]}
+TABLE = {"group": GROUP, **{n: {"min": -2, "max": 2} for n in NUMBERS[1:]}}
+TABLE["x0"] = {"min": -2, "max": 2, "scale": "log"}
+ARRAYS = {"columns": {"group": GROUP}, "input": {"shape": [6]}}
+COMMON = [0, "common", 1, 0.3, -0.7, 0.11, 0.9, -0.13, 0.57]
+"""Many rows are this one, and the queries put it on a threshold."""
+ODD = [None, True, 1, 1.0, "", "a\0b", '"', '"a', 'a"b"', "1,5", float("nan"), 1e300, "1e999"]
+ODD += [datetime(2020, 1, 1), -0.0, "TRUE", "a"]
+
+
+def dense():
+    return nn.Sequential(nn.LazyLinear(9), nn.Sigmoid(), nn.Dropout(0.2), nn.Linear(9, 3))
+
+
+def sequence():
+    layers = nn.Linear(3, 24), nn.GELU(), nn.Linear(24, 24), nn.Flatten(), nn.Linear(48, 3)
+    return nn.Sequential(nn.Unflatten(1, (2, 3)), *layers)
+
+
+def reused():
+    layer = nn.Linear(5, 5)
+    return nn.Sequential(nn.LazyLinear(5), layer, nn.Softplus(), layer, nn.Linear(5, 3))
+
+
+def branches():
+    def step(m, x):
+        return torch.cat([branching(m, row[None]) for row in x])
+
+    return Made(step, first=nn.Linear(6, 3), last=nn.Linear(6, 3))
+
+
+MODELS = {
+    "two classes": ({"classes": [0, 1], "columns": TABLE}, None, None),
+    "ten classes": ({"classes": list(range(10)), "columns": TABLE}, None, None),
+    "people": ({"classes": [0, 1], "columns": TABLE, "person": "id"}, None, None),
+    "regression": ({"range": [0, 9], "columns": TABLE}, None, None),
+    "layered": ({"classes": [0, 1, 2], "columns": TABLE, "person": "id"}, dense, "Layered"),
+    "layered, by position": ({"classes": [0, 1, 2], **ARRAYS}, sequence, "Layered"),
+    "vectorised": ({"classes": [0, 1, 2], "columns": TABLE}, reused, "Vectorised"),
+    "one by one": ({"classes": [0, 1, 2], **ARRAYS}, branches, "OneByOne"),
+}
+"""For each: its schema, what makes its network, and the path that its gradients must take."""
+
+
+def as_csv(path, rows):
+    """Unquoted, so that quotes stray and commas make rows ragged."""
+    lines = [",".join("" if cell is None else str(cell) for cell in row) for row in [NAMES, *rows]]
+    text = "\n".join(lines).encode()
+    path.write_bytes(gzip.compress(text) if path.suffix == ".gz" else text)
+
+
+def as_workbook(path, rows):
+    book = openpyxl.Workbook()
+    for row in [NAMES, *rows]:
+        book.active.append([cell.replace("\0", "") if type(cell) is str else cell for cell in row])
+    book.save(path)
+
+
+def typed(cell):
+    return float(cell) if type(cell) in (int, float) else None
+
+
+def as_parquet(path, rows):
+    labels, ids, groups = ([row[at] for row in rows] for at in range(3))
+    numbers = [[typed(cell) for cell in row[3:]] for row in rows]
+    columns = {
+        "y": pa.array(labels, pa.int8()),
+        "id": pa.array(ids, pa.string()).dictionary_encode(),
+        "group": pa.array([None if g is None else str(g) for g in groups], pa.string()),
+        **{n: pa.array([r[at] for r in numbers], pa.float64()) for at, n in enumerate(NUMBERS)},
+        "input": pa.array(numbers, pa.list_(pa.float64())),
+    }
+    parquet.write_table(pa.table(columns), path, row_group_size=7)
+
+
+def as_arrays(path, rows):
+    numbers = np.array([[typed(cell) for cell in row[3:]] for row in rows], float)
+    texts = {name: [str(row[at]) for row in rows] for at, name in enumerate(NAMES[:3])}
+    np.savez(path, **texts, **dict(zip(NUMBERS, numbers.T, strict=True)), input=numbers)
+
+
+def as_frame(path, rows):
+    return pd.DataFrame([[*row, row[3:]] for row in rows], None, [*NAMES, "input"], object)
+
+
+def as_data_set(path, rows):
+    class Items:
+        """It hands out one buffer again and again, and fails on an odd cell."""
+
+        buffer = np.zeros(6)
+
+        def __len__(self):
+            return len(rows)
+
+        def __getitem__(self, at):
+            self.buffer[:] = rows[at][3:]
+            return self.buffer, rows[at][0], {"group": rows[at][2]}
+
+    return Items()
+
+
+FORMATS = {
+    "data.csv": (as_csv, [TABLE]),
+    "data.csv.gz": (as_csv, [TABLE]),
+    "data.xlsx": (as_workbook, [TABLE]),
+    "data.parquet": (as_parquet, [TABLE, ARRAYS["columns"]]),
+    "data.npz": (as_arrays, [TABLE, ARRAYS["columns"]]),
+    "frame": (as_frame, [TABLE, ARRAYS["columns"]]),
+    "data set": (as_data_set, [ARRAYS["columns"]]),
+}
+"""For each: what writes or returns it, and the schemas' columns that it can hold."""
+
+
+@cache
+def model_and_plans(name):
+    """A plan for each statistic that the model can release, under any noise that takes it."""
+    data, make, path = MODELS[name]
+    schema = Schema(label="y", **data)
+    model = ModelChoice(**({"module": make, "micro_batch": 8} if make else {})).build(schema)
+    assert not make or type(model.paths[0].path).__name__ == path
+    plans = {}
+    for statistic in STATISTICS:
+        wishart = {"mechanism": "wishart", "wishart": (schema.width + 1, 99)}
+        for more in ({}, wishart):
+            release = {"name": "r", "parts": [{"statistic": statistic}], "noise_multiplier": 1.0}
+            plan = {"data": schema, "crossings": [[], ["group"]], "network": model.blueprint}
+            plan |= {"epsilon": None, "delta": 1e-5, "trust": "local", "colluders": 0, "sites": 1}
+            try:
+                plans[statistic] = Plan(**plan, stages=[{"releases": [release | more]}])
+            except ValueError:
+                continue
+    return model, plans
+
+
+def sums(records, model, plan, query):
+    batch = Batch(records, model, plan, plan.layout, "1")
+    return batch.sums(plan.release_in(1), query, Randomness.for_use(0))
+
+
+@cache
+def queries(name, statistic):
+    """A plain one, one in which huge weights cancel, and any that sit on a threshold."""
+    (model, plans), rng = model_and_plans(name), np.random.default_rng(0)
+    plan, width = plans[statistic], plans[statistic].data.width
+    plain = Query(
+        model.initial() + rng.normal(size=model.initial().shape),
+        rng.normal(size=plan.layout.shape) if plan.data.classes else None,
+        None if plan.network else rng.normal(size=(width, width)),
+        clip=0.7,
+        temperature=2.0,
+    )
+    huge = replace(plain, parameters=1e9 * np.sign(plain.parameters), clip=1e-12, sharpness=1e6)
+    common = encode(as_frame(None, [COMMON]), plan.data)
+    edges = on_thresholds(lambda q: sums(common, model, plan, q) * exact.UNIT, plan, model)
+    return [plain, huge, *edges]
+
+
+def rows_of(rng, count, person):
+    rows = []
+    for _ in range(count):
+        row = [int(rng.integers(2)), person(), "a", *rng.normal(size=6).round(2).tolist()]
+        for at in rng.integers(2, 9, rng.integers(3)):
+            row[at] = ODD[rng.integers(len(ODD))]
+        rows.append(list(COMMON) if rng.random() < 0.5 else row)
+        rows[-1][1] = row[1]
+    return rows
+
+
+def read_at_a_site(folder, file, rows, plan):
+    folder.mkdir()
+    source = FORMATS[file][0](folder / file, rows)
+    settings = {"name": "a", "data": file, "budget": {"epsilon": 1.0, "delta": 1e-5}}
+    site = SiteFile(**settings).beside(folder / "site.toml")
+    store = Snapshots(site, None if source is None else lambda _: source)
+    store.prepare("training", plan)
+    return store.records("training", plan, "training")
+
+
+CASES = [(m, f) for m in MODELS for f in FORMATS if MODELS[m][0]["columns"] in FORMATS[f][1]]
+
+
+@pytest.mark.parametrize(("name", "file"), CASES)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_one_person_more_adds_their_own_sums_and_nothing_else(tmp_path, name, file):
+    (model, plans), rng = model_and_plans(name), np.random.default_rng(CASES.index((name, file)))
+    some_plan, reached = next(iter(plans.values())), set()
+    for trial, count in enumerate([1, 7, 16, 33][:: 2 if some_plan.network else 1]):
+        others = rows_of(rng, count, lambda: f"p{rng.integers(12)}")
+        added = rows_of(rng, 3 if some_plan.data.person else 1, lambda: "new")
+        added = added if trial else [[0, "new", True, *COMMON[3:]]]
+        at = rng.integers(count + 1) if trial else 0
+        before, after, alone = (
+            read_at_a_site(tmp_path / f"{trial}-{n}", file, rows, some_plan)
+            for n, rows in enumerate([others, [*others[:at], *added, *others[at:]], added])
+        )
+        for statistic, plan in plans.items():
+            release = plan.release_in(1)
+            if release.noise.hides_one_row and plan.data.person:
+                continue  # Its rows are drawn at random.
+            for query in queries(name, statistic):
+                without, both, own = (sums(r, model, plan, query) for r in (before, after, alone))
+                np.testing.assert_array_equal(both - without, own, err_msg=statistic)
+                assert_within_sensitivity(own * exact.UNIT, plan)
+                reached |= {statistic} if own.any() else set()
+    assert reached >= set(plans) - ({"lifted_moments"} if some_plan.data.person else set())
+
+
+def assert_within_sensitivity(own, plan):
+    (statistic,) = plan.release_in(1).statistics
+    if statistic.is_outer_product:
+        length = own[np.equal(*np.triu_indices(plan.data.width + 1))].sum() ** 0.5
+    else:
+        length = np.linalg.norm(own)
+    assert length <= statistic.sensitivity(plan.dimensions) * (1 + 1e-15)
+    assert np.abs(own).max() <= 1
+    if statistic.has_l1_sensitivity:
+        assert np.abs(own).sum() <= statistic.l1_sensitivity(plan.dimensions)
+
+
+def test_no_statistic_is_left_out_and_the_thresholds_are_found():
+    linear = [model_and_plans(name)[1] for name in ("two classes", "regression")]
+    assert {statistic for plans in linear for statistic in plans} == set(STATISTICS)
+    for name in ("two classes", "ten classes", "layered"):
+        assert len(queries(name, "clip_count")) > 2 < len(queries(name, "histogram"))

@@ -1,0 +1,161 @@
+"""Each kind of noise has its distribution and its grid, and pays for the sampler's limits."""
+
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from flower_raco import UserError, exact
+from flower_raco.job.planning import make_plan
+from flower_raco.privacy import accounting, noise, wishart
+from flower_raco.privacy.mechanisms import laplace
+from flower_raco.privacy.mechanisms.gaussian import rounding_mu
+from flower_raco.privacy.mechanisms.registry import MECHANISMS
+from flower_raco.privacy.randomness import TAIL, Randomness
+
+from helpers import job
+
+WIDE = {"columns": {"sex": {"categories": ["F", "M"]}, "region": {"categories": list(range(60))}}}
+BY_REGION = {"kind": "positive_rate", "by": "region", "bound": 0.5}
+JOBS = {
+    "gaussian": job(BY_REGION, data=WIDE),
+    "laplace": job(BY_REGION, data=WIDE, strategy={"variant": "published", "steps": 5}),
+    "wishart": job(strategy={"name": "qop"}),
+}
+
+
+def first_release(mechanism, sites=1):
+    plan = make_plan(JOBS[mechanism], sites)
+    assert plan.release_in(1).mechanism == mechanism
+    return plan, plan.release_in(1)
+
+
+def noised(plan, release, value, share=1.0, seed=0):
+    sums = np.full(plan.length(release), round(value / exact.UNIT))
+    return noise.add_noise(sums, plan, release, share, Randomness.for_use(seed))
+
+
+@pytest.mark.parametrize("mechanism", MECHANISMS)
+@pytest.mark.parametrize("share", [1.0, 0.001])
+def test_noise_is_rounded_alike_however_large_the_sum(mechanism, share):
+    plan, release = first_release(mechanism)
+    small, large = (noised(plan, release, value + 0.3, share) for value in (0, 2**29))
+    assert small.dtype == np.int64
+    assert (noise.values_of(large - small, plan, release, share) == 2**29).all()
+
+
+@pytest.mark.parametrize("mechanism", MECHANISMS)
+def test_the_grid_is_fine_beside_the_noise_and_the_widening_is_slight(mechanism):
+    plan, release = first_release(mechanism, sites=5)
+    for _, scale, step in release.noise.slots(plan, release, plan.site_share):
+        assert math.log2(step).is_integer()
+        assert 16 <= release.noise.deviation(release, scale, plan.site_share) / step < 2**14
+    assert 1 < release.noise.widening(plan, release) < 1.001
+
+
+def test_gaussian_noise_is_a_rounded_normal():
+    plan, release = first_release("gaussian")
+    span, scale, step = list(release.noise.slots(plan, release, 1.0))[-1]
+    steps = np.concatenate([noised(plan, release, 0.3 * step, seed=s)[span] for s in range(40)])
+    edges = np.arange(-50, 51) + 0.5
+    chances = np.diff(stats.norm.cdf([-np.inf, *edges, np.inf], 0.3, scale / step))
+    counts = np.bincount(np.digitize(steps, edges), minlength=len(chances))
+    assert stats.chisquare(counts, chances * len(steps)).pvalue > 0.001
+
+
+@pytest.mark.parametrize("shares", [1, 5])
+def test_shares_of_laplace_noise_add_up_to_laplace_noise(shares):
+    (plan, release), draws = first_release("laplace"), []
+    for seed in range(0, 200, 5):
+        total = sum(noised(plan, release, 0, 1 / shares, seed + at) for at in range(shares))
+        draws.extend(noise.values_of(total, plan, release, 1 / shares))
+    scale = plan.scale(release, "soft_histogram")
+    assert stats.kstest(np.array(draws) / scale, "laplace").pvalue > 0.001
+
+
+@pytest.mark.parametrize("share", [1, 0.5, 0.05])
+def test_a_share_of_a_geometric_variable_is_negative_binomial(share):
+    randomness, rate = Randomness.for_use(0), 0.11
+    draws = laplace._thinned(laplace._geometric(200_000, rate, randomness), share, randomness)
+    law = stats.nbinom(share, -math.expm1(-rate))
+    chances = [*law.pmf(np.arange(25)), law.sf(24)]
+    assert (
+        stats.chisquare(np.bincount(draws.clip(max=25)), np.multiply(chances, 200_000))[1] > 0.001
+    )
+
+
+def test_a_sum_is_rounded_without_bias_before_laplace_noise(monkeypatch):
+    plan, release = first_release("laplace")
+    ((_, _, step),) = release.noise.slots(plan, release, 1.0)
+    monkeypatch.setattr(laplace, "_geometric", lambda count, *_: np.zeros(count, np.int64))
+    steps = np.concatenate([noised(plan, release, -2.25 * step, seed=s) for s in range(40)])
+    assert (set(steps), steps.mean()) == ({-3, -2}, pytest.approx(-2.25, abs=0.02))
+
+
+def test_a_wishart_share_comes_with_gaussian_noise_of_many_steps(monkeypatch):
+    plan, release = first_release("wishart")
+    monkeypatch.setattr(
+        "flower_raco.privacy.mechanisms.wishart.gram", lambda n, *_: np.zeros((n, n))
+    )
+    steps = np.concatenate([noised(plan, release, 0, 1e-6, seed) for seed in range(100)])
+    assert steps.std() == pytest.approx(16, rel=0.05)
+
+
+class Scripted(Randomness):
+    """Its first so many draws are the least possible."""
+
+    def __init__(self, zeros):
+        self.zeros = zeros
+
+    def words(self, count):
+        self.zeros -= 1
+        return np.full(count, 0 if self.zeros >= 0 else 2**63, np.uint64)
+
+
+def test_the_samplers_tails_reach_as_far_as_delta_is_charged_for():
+    assert Scripted(3).exponential(1) == pytest.approx(25 * math.log(2))
+    assert TAIL < Scripted(10**6).exponential(1) < TAIL + 50
+    assert np.hypot(*Scripted(10**6).normal(2)) > 64
+
+
+def test_exponential_draws_have_their_law_past_the_point_of_redrawing():
+    draws = Randomness.for_use(0).exponential(2_000_000)
+    assert stats.kstest(draws, "expon").pvalue > 0.001
+    assert stats.kstest(draws[draws > 5] - 5, "expon").pvalue > 0.001
+
+
+def test_no_epsilon_is_stated_at_which_the_cut_tails_would_show():
+    def cost(multiplier):
+        release = first_release("gaussian")[1].model_copy(update={"noise_multiplier": multiplier})
+        return accounting.epsilon_of(((release, 1),), 1e-5)
+
+    assert 1000 < cost(1 / 50) < math.inf == cost(1 / 64)  # The shift would reach past the cut.
+    assert accounting.gaussian_allowance(10_000, 1e-5) < 64**2
+
+
+def test_widened_gaussian_noise_and_its_rounding_are_within_the_planned_mu():
+    plan, release = first_release("gaussian", sites=1000)
+    widened = release.noise_multiplier * release.noise.widening(plan, release)
+    rounding = rounding_mu(1000 * plan.length(release))
+    assert rounding > 1e-7
+    assert 1 / widened + 2 * rounding == pytest.approx(1 / release.noise_multiplier, rel=1e-12)
+
+
+def test_widened_wishart_noise_leaves_some_epsilon_for_its_rounding():
+    plan, release = first_release("wishart")
+    shift = release.noise_multiplier**-2 / release.noise.widening(plan, release)
+    assert (
+        0.999
+        < wishart.epsilon_of(shift, release.wishart[1] - release.wishart[0] + 1, 1e-5)
+        < 1 - 1e-6
+    )
+
+
+def test_noise_too_large_for_the_sampler_is_refused():
+    plan, release = first_release("gaussian")
+    huge = plan.stages[0].model_copy(
+        update={"releases": (release.model_copy(update={"noise_multiplier": 1e9}),)}
+    )
+    with pytest.raises(UserError, match="epsilon is too small"):
+        noise.require_drawable(plan.model_copy(update={"stages": (huge,)}))
