@@ -13,6 +13,7 @@ from torch import nn
 from flower_raco import Job, exact
 from flower_raco.data.encoding import encode
 from flower_raco.data.records import Records
+from flower_raco.gradients.clipping import Forward
 from flower_raco.gradients.general import OneByOne, Vectorised
 from flower_raco.gradients.padded import Padded
 from flower_raco.gradients.pieces import Factored, Pieces, Whole
@@ -30,6 +31,7 @@ from networks import FLAT, NETWORKS, Made, built, gradients_alone, inputs_for, s
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 NAMES = ["gradient", "clip_count", "histogram", "soft_histogram", "sizes"]
 STEP = Release(name="s", parts=[Part(statistic=s, share=0.2) for s in NAMES], noise_multiplier=1.0)
+ONLY_COUNTS = {"parts": [Part(statistic="histogram")]}
 SEED = int(Randomness.for_use(0).words(1)[0])
 
 
@@ -193,7 +195,43 @@ def test_a_path_that_rounds_by_place_gets_smaller_batches():
             logits, backward = super().forward(inputs, seed)
             return logits * (1 + 1e-7 * (torch.arange(len(inputs)) >= 4)), backward
 
-    assert Padded.evenly(Uneven(nn.Linear(6, 3), 3), 32, inputs_for(FLAT, 2)).size == 4
+    assert Padded.evenly(Uneven(nn.Linear(6, 3), 3), 30, inputs_for(FLAT, 2)).size == 4
+
+
+def test_so_does_one_that_does_it_only_to_some_records():
+    def step(m, x):
+        logits, places = m.dense(x), torch.arange(len(x))[:, None]
+        return logits + 1e-6 * (places >= 4) * (x[:, :1] < -3)
+
+    model = built(lambda: nn.Linear(6, 3), FLAT)
+    path = Mock(forward=lambda x, seed: Forward(step(Mock(dense=model._module), x).T, None))
+    with torch.no_grad():
+        assert Padded.evenly(path, 32, model._probes(model._module)).size == 4
+
+
+def test_one_row_would_displace_few_others_even_if_a_kernel_were_uneven():
+    """The kernel predicts by the place, and the labels alternate. In order, all would be tipped."""
+
+    def by_place(inputs, seed):
+        return Forward(torch.eye(3).double()[:, torch.arange(len(inputs)) % 2], None)
+
+    model, release = (
+        built(lambda: nn.Linear(6, 3), FLAT),
+        Release(**STEP.model_dump() | ONLY_COUNTS),
+    )
+    model.paths = (Padded(Mock(forward=by_place), 2),) * 2
+    before, after = (
+        sums(
+            model,
+            FLAT,
+            inputs_for(FLAT, n),
+            torch.arange(n).flip(0) % 2,
+            Query(model.initial()),
+            release,
+        )
+        for n in (400, 401)
+    )
+    assert np.linalg.norm(after["histogram"] - before["histogram"]) < 40  # Of 400, and all chance.
 
 
 @pytest.mark.parametrize("classes", [2, 3])

@@ -12,6 +12,7 @@ from flower_raco.privacy import accounting, noise, wishart
 from flower_raco.privacy.mechanisms import laplace
 from flower_raco.privacy.mechanisms.gaussian import rounding_mu
 from flower_raco.privacy.mechanisms.registry import MECHANISMS
+from flower_raco.privacy.plan import Stage
 from flower_raco.privacy.randomness import TAIL, Randomness
 
 from helpers import job
@@ -20,13 +21,16 @@ WIDE = {"columns": {"sex": {"categories": ["F", "M"]}, "region": {"categories": 
 BY_REGION = {"kind": "positive_rate", "by": "region", "bound": 0.5}
 JOBS = {
     "gaussian": job(BY_REGION, data=WIDE),
-    "laplace": job(BY_REGION, data=WIDE, strategy={"variant": "published", "steps": 5}),
+    "laplace": job(BY_REGION, data=WIDE, strategy={"variant": "published"}, epsilon=math.inf),
     "wishart": job(strategy={"name": "qop"}),
 }
 
 
 def first_release(mechanism, sites=1):
     plan = make_plan(JOBS[mechanism], sites)
+    if plan.epsilon is None:  # Calibrating Laplace noise would take seconds.
+        release = plan.release_in(1).model_copy(update={"noise_multiplier": 3.0})
+        plan = plan.model_copy(update={"stages": (Stage(releases=(release,)),)})
     assert plan.release_in(1).mechanism == mechanism
     return plan, plan.release_in(1)
 

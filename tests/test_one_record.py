@@ -10,6 +10,7 @@ from runpy import run_path
 
 import numpy as np
 import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pytest
 from PIL import Image
@@ -162,14 +163,22 @@ def test_a_true_in_a_workbook_changes_no_other_row(site):
     assert moved(site(plan, "data.xlsx", file) for file in files) == 1
 
 
-def with_a_broken_number(rows):
+def rewritten(rows, old, new):
+    """A workbook as another program might write it."""
+
     def write(path):
         workbook(rows)(whole := io.BytesIO())
         with zipfile.ZipFile(whole) as given, zipfile.ZipFile(path, "w") as changed:
-            for name in given.namelist():
-                changed.writestr(name, given.read(name).replace(b"<v>777</v>", b"<v>NaN</v>"))
+            parts = {name: given.read(name) for name in given.namelist()}
+            assert any(old in part for part in parts.values())
+            for name, part in parts.items():
+                changed.writestr(name, part.replace(old, new))
 
     return write
+
+
+def arrays(*texts):
+    return lambda path: np.savez(path, x=np.array(texts, "<u4").view("<U1"), y=[0] * len(texts))
 
 
 ROWS = [["x", "y"], [1, 0], [0, 1]]
@@ -179,10 +188,23 @@ ROWS = [["x", "y"], [1, 0], [0, 1]]
     ("column", "file", "without", "with_one"),
     [
         ("", "data.xlsx", workbook(ROWS), workbook([*ROWS, [1, 0, "call back"]])),
-        ("x", "data.xlsx", workbook(ROWS), with_a_broken_number([*ROWS, [777, 0], [1, 1]])),
+        (
+            "x",
+            "data.xlsx",
+            workbook(ROWS),
+            rewritten([*ROWS, [777, 0], [1, 1]], b">777<", b">NaN<"),
+        ),
+        ("x", "data.xlsx", workbook(ROWS), rewritten(ROWS, b'family val="2"', b'family val="34"')),
+        ("x", "data.npz", arrays(49), arrays(49, 0x110000)),
         ("", "data.csv", text("x,y,\n1,0,\n"), text("x,y,\n1,0,\n1,0\n")),
     ],
-    ids=["a note beyond the header", "a number that is none", "a row without the last comma"],
+    ids=[
+        "a note beyond the header",
+        "a number that is none",
+        "a font",
+        "a letter that is none",
+        "a row without the last comma",
+    ],
 )
 def test_no_row_decides_whether_a_site_enrols(site, column, file, without, with_one):
     plan = plan_of("sizes", columns={column: UNIT_RANGE})
@@ -202,6 +224,20 @@ def test_nor_does_a_damaged_image(site):
     server = site(plan, load=load, model=MLP)
     assert isinstance(server.invite(), Envelope)
     assert list(server.values(server.enrol().ask())) == [0, 5]
+
+
+def test_nor_does_a_date_that_overflows_in_its_time_zone(site):
+    ends = pd.Series(np.array(["2020-01-01", "9999-12-31T23:59:59"], "M8[s]")).dt.tz_localize("UTC")
+    rows = pd.DataFrame({"x": ends.dt.tz_convert("Europe/Paris"), "y": 1})
+    plan = plan_of("sizes", columns={"x": {"min": "2000-01-01", "max": "2030-01-01"}})
+    server = site(plan, load=lambda _: rows).enrol()
+    assert list(server.values(server.ask())) == [0, 2]
+
+
+def test_an_encoding_in_which_one_line_can_garble_the_next_is_refused(site):
+    server = site(plan_of("sizes", columns={"x": UNIT_RANGE}), write=text("x,y\n1,0\n"))
+    edit(server.paths["a"], '"utf-8"', '"ISO-2022-JP"')
+    assert server.invite() == "DATA"
 
 
 def test_nor_does_text_in_a_database_that_is_not_unicode(site):
@@ -234,6 +270,26 @@ def test_an_unpaid_enrolment_cannot_fill_the_disk_and_its_refusal_tells_no_count
     edit(path, "# row_bytes = 32768", "row_bytes = 392048")
     assert isinstance(server.invite(), Envelope)
     assert statement(path).charges == []
+
+
+def test_an_equal_plan_spelt_otherwise_takes_no_second_snapshot(site):
+    plans = [plan_of("sizes", columns={"x": {"categories": [one, 2]}}) for one in (1, 1.0)]
+    server = site(plans[0], write=text("x,y\n1,0\n")).enrol()
+    assert server.invite(plan=plans[1]) == "CHANGED"
+
+
+def test_token_payments_keep_no_more_snapshots_than_the_limit(site):
+    server = site(plan_of("sizes", rounds=2, columns={"x": UNIT_RANGE}), write=text("x,y\n1,0\n"))
+    edit(server.paths["a"], "# snapshots = 24", "snapshots = 2")
+    for digit in "12":
+        server.training = digit * 32
+        server.enrol().ask()
+    server.training = "3" * 32
+    assert server.invite() == "FULL"
+    server.training = "2" * 32
+    server.enrol().ask(number=2)
+    server.training = "3" * 32
+    assert isinstance(server.invite(), Envelope)
 
 
 @pytest.mark.parametrize(("shape", "code"), [([2**22], "TOO_LARGE"), ([2**16], "MODEL")])

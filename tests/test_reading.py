@@ -1,12 +1,16 @@
 """Files as people save them, and the rule that no record changes how another is read."""
 
 import gzip
+from datetime import datetime, timedelta
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from openpyxl.cell.rich_text import CellRichText, TextBlock
+from openpyxl.cell.text import InlineFont
 
 from flower_raco import DataWarning, UserError
 from flower_raco.data.encoding import encode
@@ -173,3 +177,14 @@ def test_a_missing_cell_does_not_round_other_peoples_ids(tmp_path):
     ROWS.head(3).assign(id=ids).to_parquet(tmp_path / "rows.parquet")
     schema = job(data={"person": "id"}).data
     assert encode(read_table(tmp_path / "rows.parquet", schema.names), schema).headcount == 2
+
+
+def test_a_workbooks_cells_read_as_pandas_reads_them(tmp_path):
+    book, rich = openpyxl.Workbook(), CellRichText("par", TextBlock(InlineFont(b=True), "tly bold"))
+    cells = [datetime(2020, 2, 3), timedelta(hours=30), 2.5, 3.0, True, " a_x0041_ ", rich, "=1+1"]
+    for row in [["c", "y"], *([cell, "no"] for cell in cells)]:
+        book.active.append(row)
+    book.active["A4"].number_format = "dd/mm/yy"
+    book.save(path := tmp_path / "rows.xlsx")
+    expected = pd.read_excel(path, dtype=object, na_filter=False)
+    assert list(read_table(path, ["c", "y"])["c"]) == list(expected["c"])

@@ -11,7 +11,7 @@ import pytest
 from flower_raco import DataWarning, Job, RaCO, Run, UserError, fit
 from flower_raco.client.site import Site
 
-from helpers import DeployedGrid, edit, quick_job, statement, table
+from helpers import DeployedGrid, edit, quick_job, statement, stop_after, table
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SITES = "east", "north", "south"
@@ -73,8 +73,8 @@ def test_runs_of_the_other_strategies_open_and_resume(stored, name):
     pd.testing.assert_frame_equal(before.predict(data), expected, atol=1e-5)
     run = fit(before.job, data, out=later / "stopped", resume=True, seed=1)
     assert_same_cost(run, before)
-    # QOP's one release was still to be drawn, and a seed now gives other noise.
-    np.testing.assert_allclose(run.parameters, before.parameters, atol=5 if name == "qop" else 2e-3)
+    # The rounds that were left get other noise from the seed. For QOP that is all of it.
+    np.testing.assert_allclose(run.parameters, before.parameters, atol=5 if name == "qop" else 0.1)
 
 
 def stopped_between_sites(tmp_path, name):
@@ -104,6 +104,15 @@ def test_a_run_without_fingerprints_is_refused_if_its_survey_shows_other_records
     pd.concat([pd.read_csv(files[0]), table(240)]).to_csv(files[0])
     with pytest.raises(UserError, match="changed since the run began"):
         fit(folder / "secure.toml", files, out=folder / "secure", resume=True)
+
+
+def test_it_is_warned_of_again_if_it_stops_once_more(tmp_path):
+    folder, files = stopped_between_sites(tmp_path, "secure")
+    options = {"out": folder / "secure", "resume": True}
+    with pytest.raises(KeyboardInterrupt):
+        fit(folder / "secure.toml", files, progress=stop_after(7), **options)
+    with pytest.warns(DataWarning, match="kept no fingerprint"):
+        fit(folder / "secure.toml", files, **options)
 
 
 def test_a_stored_reply_is_sent_again_without_its_low_bits(tmp_path):

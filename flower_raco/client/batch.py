@@ -61,7 +61,14 @@ class Batch:
         elif release.sample_rate < 1:
             sampled = randomness.chance(self._headcount, release.sample_rate)
             chosen = np.flatnonzero(sampled[self._people])
+        elif self.plan.network:
+            chosen = np.arange(len(self._people))
         else:
             return self.model.micro_batches(len(self._people))
+        if self.plan.network:
+            # In the file's order, one more row would shift all later ones. In a secret order it
+            # displaces just one, which limits the harm of a kernel that rounds by a row's place.
+            own = Randomness(randomness.words(4).tobytes())
+            chosen = chosen[np.argsort(own.words(len(chosen)))]
         rows = self.model.place(chosen)
         return (rows[some] for some in self.model.micro_batches(len(rows)))

@@ -23,6 +23,8 @@ class Limits(Settings):
     input_numbers: Count = 2**16
     """In one array of `data.input`. It admits colour images of 128 by 128 pixels."""
     parameters: Count = MAX_PARAMETERS
+    snapshots: Count = 24
+    """Of unfinished trainings. A token payment would otherwise keep any number of them."""
 
     def check(self, plan: Plan) -> None:
         needs = {
@@ -30,9 +32,9 @@ class Limits(Settings):
             "input_numbers": math.prod(plan.data.input.shape) if plan.data.input else 0,
             "parameters": plan.network.size if plan.network else 0,
         }
-        for key, limit in self:
-            if needs[key] > limit:
-                detail = f"the job needs {key} = {needs[key]}, and [limits] allows {limit}"
+        for key, need in needs.items():
+            if need > (limit := getattr(self, key)):
+                detail = f"the job needs {key} = {need}, and [limits] allows {limit}"
                 raise Refusal(Code.TOO_LARGE, detail)
 
 

@@ -52,6 +52,7 @@ delta = {delta!r}
 # row_bytes = {limits.row_bytes}  # all rows at this size should fit in memory three times
 # input_numbers = {limits.input_numbers}
 # parameters = {limits.parameters}
+# snapshots = {limits.snapshots}
 
 [peers]  # each other site's line from `flower-raco site key`, got from its operator directly
 """

@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+_COMMON_TYPES = pa.string(), pa.large_string(), pa.int32(), pa.int64(), pa.float64(), pa.bool_()
 _NARROW_FLOATS = {pa.float16(): np.float16, pa.float32(): np.float32}
 """Widened, a stored 0.1 would no longer be written as 0.1."""
 
@@ -33,10 +34,18 @@ def meanings(column: pd.Series, meaning: Callable[[str, str], Any], decimal: str
 
 def stored(column: pd.Series) -> Iterator[object]:
     """Each cell as a Python value, or as an array if it holds a list of numbers."""
-    if isinstance(column.array, pd.arrays.ArrowExtensionArray):
-        return map(_from_arrow, pa.chunked_array(pa.array(column.array)))
-    cells: Iterator[object] = iter(column.array)
-    return cells
+    if (array := _in_arrow(column)) is not None:
+        return map(_from_arrow, array)
+    return one_by_one(column.to_numpy() if column.dtype == object else column.array)
+
+
+def one_by_one(cells: Any) -> Iterator[object]:
+    """An array's entries. One that Python cannot hold, such as the last day of 9999, is None."""
+    for at in range(len(cells)):
+        try:
+            yield cells[at]
+        except Exception:
+            yield None
 
 
 def _distinct(column: pd.Series) -> tuple[Iterable[object], NDArray[Any] | slice]:
@@ -46,13 +55,15 @@ def _distinct(column: pd.Series) -> tuple[Iterable[object], NDArray[Any] | slice
         return values, places
     if isinstance(column.dtype, pd.CategoricalDtype):  # An empty cell has the code -1.
         return [*stored(pd.Series(column.cat.categories)), None], column.cat.codes.to_numpy()
-    if isinstance(column.array, pd.arrays.ArrowExtensionArray):
-        array = pa.chunked_array(pa.array(column.array))
-        if array.type in (pa.string(), pa.large_string(), pa.int64(), pa.float64()):
-            coded = array.dictionary_encode().combine_chunks()
-            places = coded.indices.fill_null(-1).to_numpy()
-            return [*map(_from_arrow, coded.dictionary), None], places
+    if (array := _in_arrow(column)) is not None and len(array) and array.type in _COMMON_TYPES:
+        coded = array.dictionary_encode().combine_chunks()
+        return [*map(_from_arrow, coded.dictionary), None], coded.indices.fill_null(-1).to_numpy()
     return stored(column), slice(None)
+
+
+def _in_arrow(column: pd.Series) -> "pa.ChunkedArray | None":
+    cells: Any = column.array
+    return cells.__arrow_array__() if isinstance(cells, pd.arrays.ArrowExtensionArray) else None
 
 
 def _from_arrow(cell: pa.Scalar) -> object:

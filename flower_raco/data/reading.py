@@ -3,6 +3,7 @@
 Nothing is inferred from the records, since then one record could change how another is read.
 """
 
+import codecs
 import csv
 import gzip
 import warnings
@@ -21,6 +22,7 @@ import pandas as pd
 import pyarrow.parquet
 
 from flower_raco.data import workbooks
+from flower_raco.data.cells import one_by_one
 from flower_raco.data.datasets import Dataset, is_dataset
 from flower_raco.data.layout import Layout, Separator
 from flower_raco.data.parsing import folded
@@ -36,6 +38,7 @@ takes each line on its own and skips the flawed ones. Its check reports what it 
 """
 
 HEADER_WITHIN = 50
+_ESCAPING_ENCODINGS = "iso2022", "hz", "utf-7", "unicode-esc", "raw-unicode", "idna", "punycode"
 _CHUNK_CELLS = 100_000
 _PARQUET, _EXCEL, _NUMPY = (".parquet", ".pq"), (".xlsx", ".xlsm"), (".npz",)
 
@@ -135,7 +138,15 @@ def _naming(source: Table, encoding: str) -> Iterator[None]:
             f"{source} is not {encoding} text; save it as UTF-8, or set the `encoding` "
             '("cp1252" and "utf-16" are common) under [data], in the site file, or for init'
         ) from None
-    except (OSError, EOFError, ValueError, LookupError, BadZipFile, zlib.error) as error:
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        LookupError,
+        SyntaxError,
+        BadZipFile,
+        zlib.error,
+    ) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"cannot read {describe(source)}: {cause}") from None
 
@@ -189,7 +200,8 @@ def _read_arrays(path: Path, names: Sequence[str], reader: Reader) -> pd.DataFra
         raise UserError(f"the arrays {listing(map(repr, loaded))} differ in length")
     arrays = [loaded[name] for name in wanted]
     # As objects, since pandas would fail on one odd text or date.
-    columns = [pd.Series(list(a.ravel() if a.size == len(a) else a), dtype=object) for a in arrays]
+    cells = [list(one_by_one(a.ravel() if a.size == len(a) else a)) for a in arrays]
+    columns = [pd.Series(each, dtype=object) for each in cells]
     return pd.DataFrame(dict(zip(names, columns, strict=True)))
 
 
@@ -200,6 +212,8 @@ def _open(path: Path, encoding: str, errors: str) -> IO[str]:
 
 
 def _read_csv(path: Path, names: Sequence[str], layout: Layout, reader: Reader) -> pd.DataFrame:
+    if reader != "holder" and codecs.lookup(layout.encoding).name.startswith(_ESCAPING_ENCODINGS):
+        raise UserError(f"in {layout.encoding}, one line can garble the next; save it as UTF-8")
     # Undecodable bytes become escapes, so that different people's ids stay different.
     with _open(path, layout.encoding, "backslashreplace" if reader == "site" else "strict") as file:
         header = _header(next(islice(file, layout.header_row - 1, None), ""), layout.separator)

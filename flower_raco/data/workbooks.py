@@ -1,47 +1,86 @@
 """An Excel workbook's rows, a cell at a time.
 
-openpyxl's own iterators stop at a cell that they cannot convert, and pad every row to the longest,
-so one record would decide how all are read. Its parser does neither, but is not public.
+`openpyxl.load_workbook` fails on one cell's odd font or number, and pads every row to the longest,
+so one record would decide how all are read. This uses only those of its parts that do neither.
 """
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import openpyxl
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelta_format
 from openpyxl.worksheet._reader import ROW_TAG, WorkSheetParser
-from openpyxl.xml.functions import iterparse
+from openpyxl.xml.constants import ARC_STYLE, SHARED_STRINGS, SHEET_MAIN_NS
+from openpyxl.xml.functions import fromstring, iterparse
 
 Row = dict[int, object]
 """A row's filled cells, by their column from 0."""
+Rows = Iterator[tuple[int, Row]]
+"""The rows that are not empty, with their numbers from 1."""
+
+_IN_A_SHEET = {"": SHEET_MAIN_NS}
 
 
 @contextmanager
-def sheets(path: Path) -> Iterator[dict[str, Iterator[tuple[int, Row]]]]:
-    """By each sheet's name, its rows that are not empty, with their numbers from 1."""
-    book = openpyxl.load_workbook(path, read_only=True, data_only=True, keep_links=False)
-    with closing(book):
-        yield {sheet.title: _rows(book, sheet) for sheet in book.worksheets}
+def sheets(path: Path) -> Iterator[dict[str, Rows]]:
+    """Each sheet's rows, by its name."""
+    book = ExcelReader(path, read_only=True, keep_links=False)
+    with closing(book.archive):
+        book.read_manifest()
+        book.read_workbook()
+        strings, formats = _shared_strings(book), _number_formats(book)
+
+        def rows(place: str) -> Rows:
+            with book.archive.open(place) as source:
+                yield from _Parser(source, strings, formats, book.wb.epoch).rows()
+
+        found = book.parser.find_sheets()
+        yield {each.name: rows(link.target) for each, link in found if "worksheet" in link.Type}
 
 
 def titles(header: Row) -> list[object]:
     return [header.get(at, "") for at in range(max(header, default=-1) + 1)]
 
 
-def _rows(book: Any, sheet: Any) -> Iterator[tuple[int, Row]]:
-    formats = {"date_formats": book._date_formats, "timedelta_formats": book._timedelta_formats}
-    with sheet._get_source() as source:
-        parser = _Parser(source, sheet._shared_strings, True, book.epoch, **formats)
-        for _, element in iterparse(source):
+def _shared_strings(book: ExcelReader) -> list[str]:
+    """Their text, without its fonts."""
+    if (part := book.package.find(SHARED_STRINGS)) is None:
+        return []
+    items = fromstring(book.archive.read(part.PartName[1:])).iterfind("si", _IN_A_SHEET)
+    runs = ([*item.findall("t", _IN_A_SHEET), *item.findall("r/t", _IN_A_SHEET)] for item in items)
+    # Excel escapes an underscore that would otherwise start an escape.
+    return ["".join(run.text or "" for run in each).replace("x005F_", "") for each in runs]
+
+
+def _number_formats(book: ExcelReader) -> list[str | None]:
+    """That of each cell style, which is all that tells a date from a number."""
+    if ARC_STYLE not in book.valid_files:
+        return []
+    styles = fromstring(book.archive.read(ARC_STYLE))
+    codes = {str(number): code for number, code in BUILTIN_FORMATS.items()}
+    for own in styles.iterfind("numFmts/numFmt", _IN_A_SHEET):
+        codes[own.get("numFmtId")] = own.get("formatCode")
+    return [codes.get(each.get("numFmtId")) for each in styles.iterfind("cellXfs/xf", _IN_A_SHEET)]
+
+
+class _Parser(WorkSheetParser):  # type: ignore[misc]
+    def __init__(
+        self, source: IO[bytes], strings: list[str], formats: list[str | None], epoch: object
+    ) -> None:
+        dates = {at for at, code in enumerate(formats) if is_date_format(code)}
+        spans = {at for at, code in enumerate(formats) if is_timedelta_format(code)}
+        super().__init__(source, strings, True, epoch, date_formats=dates, timedelta_formats=spans)
+
+    def rows(self) -> Rows:
+        for _, element in iterparse(self.source):
             if element.tag == ROW_TAG:
-                number, cells = parser.parse_row(element)
+                number, cells = self.parse_row(element)
                 element.clear()
                 if row := {at: value for at, value in cells if value not in (None, "")}:
                     yield number, row
 
-
-class _Parser(WorkSheetParser):  # type: ignore[misc]
     def parse_cell(self, element: Any) -> tuple[int, object]:
         try:
             cell = super().parse_cell(element)

@@ -19,10 +19,12 @@ class Padded:
     size: int
 
     @classmethod
-    def evenly(cls, path: Path, size: int, examples: Tensor) -> "Padded":
-        """At the largest size, down to 1, at which copies of a record agree to the last bit."""
+    def evenly(cls, path: Path, size: int, probes: Tensor) -> "Padded":
+        """At the largest power of two within `size` at which copies of each probe agree."""
+        size = 2 ** size.bit_length() // 2
         while size > 1 and not all(
-            _is_even(path, one.expand(size, *one.shape)) for one in examples
+            _is_even(path, one.expand(size, *one.shape), sums_too=at == 0)
+            for at, one in enumerate(probes)
         ):
             size //= 2
         return cls(path, size)
@@ -52,8 +54,8 @@ def _filled(values: Tensor, size: int) -> Tensor:
     return torch.nn.functional.pad(values, (0, size - values.shape[-1]))
 
 
-def _is_even(path: Path, copies: Tensor) -> bool:
-    """Whether the copies agree in their logits, their gradients' factors and their terms."""
+def _is_even(path: Path, copies: Tensor, sums_too: bool) -> bool:
+    """Whether the copies agree in their logits and their gradients' factors, to the last bit."""
     logits, backward = path.forward(copies.contiguous(), seed=0)
     if not torch.is_grad_enabled():
         return _are_alike(logits.T)
@@ -62,10 +64,12 @@ def _is_even(path: Path, copies: Tensor) -> bool:
     tensors = [tensor for piece in gradients.pieces for tensor in piece.tensors]
     if not all(map(_are_alike, (logits.T, gradients.norms, *tensors))):
         return False
+    if not sums_too:
+        return True
     scales = 1 / (1 + gradients.norms)
     first = gradients.sum(_filled(scales[:1], len(scales)))
     return torch.equal(gradients.sum(scales), len(scales) * first)
 
 
 def _are_alike(rows: Tensor) -> bool:
-    return bool((rows == rows[:1]).all())
+    return bool(((rows == rows[:1]) | (rows.isnan() & rows[:1].isnan())).all())

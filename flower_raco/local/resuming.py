@@ -28,16 +28,19 @@ def require_resumable(
         return
     charter, saved = read_checkpoint(folder.checkpoint)
     charter.require_same(folder.path, job, names)
-    if any(folder.scratch.glob(f"*{FINGERPRINT}")):
-        return
-    if (sizes := saved.get("kept.training.sizes")) is not None:
-        _require_as_surveyed(charter, sizes, dict(zip(names, stores, strict=True)))
-    warnings.warn(
-        "this run kept no fingerprint of its records, so a small change to them cannot be seen; "
-        "its verdicts hold only if the data is as it was when the run began",
-        DataWarning,
-        stacklevel=2,
-    )
+    taken_late = folder.scratch / "fingerprints-are-late"
+    if not any(folder.scratch.glob(f"*{FINGERPRINT}")):
+        if (sizes := saved.get("kept.training.sizes")) is not None:
+            _require_as_surveyed(charter, sizes, dict(zip(names, stores, strict=True)))
+        folder.scratch.mkdir(mode=0o700, exist_ok=True)
+        taken_late.touch()
+    if taken_late.exists():
+        warnings.warn(
+            "this run kept no fingerprint of its records, so a small change to them cannot be "
+            "seen; its verdicts hold only if the data is as it was when the run began",
+            DataWarning,
+            stacklevel=2,
+        )
 
 
 def _require_as_surveyed(charter: Charter, sizes: Floats, stores: dict[str, InMemory]) -> None:

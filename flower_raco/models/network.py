@@ -27,6 +27,8 @@ from flower_raco.models.model import Blueprint, Model, require_finite, require_s
 from flower_raco.models.vetting import tried, vet
 
 _LARGEST_BATCH = 1024
+_PROBES = 32
+"""Kernels that round by a row's place agree on many a record by luck, but not on so many."""
 
 
 class Network(Model):
@@ -151,7 +153,18 @@ class Network(Model):
         fitting = 2 ** max(self._device.room // each, 16 if kept < 10**6 else 4).bit_length() // 2
         if type(path) is OneByOne:  # It takes no batches, so padding would only waste time.
             return Padded(path, 1)
-        return Padded.evenly(path, self._micro_batch or min(fitting, _LARGEST_BATCH), examples[:3])
+        size = self._micro_batch or min(fitting, _LARGEST_BATCH)
+        return Padded.evenly(path, size, self._probes(module))
+
+    def _probes(self, module: nn.Module) -> Tensor:
+        """Made-up records of either sign and many sizes, on which the model does not fail."""
+        probes = self._examples(_PROBES)
+        if probes.is_floating_point():
+            sizes = torch.logspace(-1, 2, _PROBES - 1, device=probes.device)
+            probes[1:] = (2 * probes[1:] - 1) * sizes.view(-1, *[1] * len(self._shape))
+        with torch.no_grad():
+            logits = OneByOne(module, self.outputs).forward(probes, seed=0).logits
+        return probes[logits.isfinite().all(0)]
 
     def _fastest_path(self, module: nn.Module, examples: Tensor) -> Path:
         """A faster path must also agree with one record at a time, on made-up inputs."""
@@ -180,9 +193,9 @@ class Network(Model):
         faster: list[Path] = [*layered, Vectorised(module, self.outputs)]
         return next((path for path in faster if agrees(path)), reference)
 
-    def _examples(self) -> Tensor:
+    def _examples(self, count: int = 5) -> Tensor:
         spec = self._schema.input
-        values = np.random.default_rng(0).random((5, *self._shape))
+        values = np.random.default_rng(0).random((count, *self._shape))
         if spec and (end := 256 if spec.pixels else spec.vocabulary):
             values = (values * end).astype(spec.dtype)
             values.flat[0] = end - 1

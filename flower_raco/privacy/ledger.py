@@ -124,7 +124,7 @@ class Ledger:
         cost, text = _cost(plan), plan.model_dump_json()
         with self._transaction():
             known = self._one("SELECT plan, charged_at FROM plans WHERE training = ?", training)
-            if known and Plan.model_validate_json(known[0]) != plan:
+            if known and not _is_same(known[0], plan):
                 raise Refusal(Code.CHANGED, "this training was enrolled with another plan")
             if not (known and known[1]):
                 self._require_room(*cost)
@@ -171,7 +171,7 @@ class Ledger:
                 training,
                 site,
             )
-        return row[1] if row and Plan.model_validate_json(row[0]) == plan else None
+        return row[1] if row and _is_same(row[0], plan) else None
 
     def repeat(self, training: str, site: str, number: int, request: bytes) -> bytes | None:
         """The stored reply if this is the latest request again, or None if it is the next one."""
@@ -305,6 +305,11 @@ def _lay_out(database: sqlite3.Connection, rule: Rule) -> None:
     database.executescript(_TABLES)
     database.execute("INSERT INTO terms (rule) VALUES (?)", (rule,))
     database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _is_same(stored: str, plan: Plan) -> bool:
+    """By digest, as masks and snapshots go. Python holds 1 and 1.0 equal, and any order of keys."""
+    return Plan.model_validate_json(stored).digest == plan.digest
 
 
 def _cost(plan: Plan) -> tuple[float, float, float | None]:

@@ -163,7 +163,11 @@ class Plan(Settings):
         return Dimensions(self.layout, self.network)
 
     def shape(self, statistic: str) -> tuple[int, ...]:
-        return STATISTICS[statistic].shape(self.dimensions)
+        return self._shapes[statistic]
+
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: statistic.shape(self.dimensions) for name, statistic in STATISTICS.items()}
 
     def spans(self, release: Release) -> dict[str, slice]:
         """Where each part lies in the release's one vector."""

@@ -14,6 +14,7 @@ class Code(Enum):
     MALFORMED = "the message was malformed, too large, or from a later version of flower-raco"
     DATA = "its data does not fit the job; its operator can run `flower-raco site check`"
     TOO_LARGE = "the job's rows, inputs or model are larger than its site file's [limits]"
+    FULL = "it holds as many unfinished trainings as its site file's [limits] allow"
     MODEL = "its own app or site file does not name the job's model, with the same frozen weights"
     BUDGET = "the plan does not fit its lifetime budget"
     NOISE = "the plan has less noise than its epsilon needs"

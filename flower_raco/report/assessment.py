@@ -91,7 +91,7 @@ def _warnings(accuracy: Json, classes: Sequence[Json]) -> list[str]:
         return ["There are too few records to tell anything about the model."]
     commonest = max(classes, key=lambda entry: entry["predicted"]["estimate"])
     predicted = commonest["predicted"]
-    if predicted["estimate"] >= 1 - _NEGLIGIBLE or predicted["interval"][1] >= 1:
+    if predicted["interval"][1] >= 1 - _NEGLIGIBLE:
         return [
             f"The model is constant, as far as can be told: it predicts {commonest['class']} for "
             "all or nearly all records. A constant model meets many bounds and is of no use."
