@@ -258,12 +258,15 @@ def test_nor_does_rounding_in_a_linear_model(classes):
         assert np.linalg.norm(np.diff([t[name].ravel() for t in totals], axis=0), axis=1).max() <= 1
 
 
-def test_running_out_of_memory_stops_the_round():
+@pytest.mark.parametrize(
+    "run_out", [Mock(side_effect=torch.OutOfMemoryError), lambda _: torch.empty(2**58)]
+)
+def test_running_out_of_memory_stops_the_round(run_out):
     spec, _, make = NETWORKS["tied"]
     model = built(make, spec, micro_batch=4)
     model.prepare()
-    model._module[1].forward = Mock(side_effect=torch.OutOfMemoryError)
-    with pytest.raises(torch.OutOfMemoryError):
+    model._module[1].forward = run_out
+    with pytest.raises(RuntimeError):
         sums(model, spec, inputs_for(spec, 3), [0, 1, 2], Query(model.initial()))
 
 

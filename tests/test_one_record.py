@@ -292,6 +292,18 @@ def test_token_payments_keep_no_more_snapshots_than_the_limit(site):
     assert isinstance(server.invite(), Envelope)
 
 
+def test_nor_do_they_grow_the_ledger_without_limit(site):
+    server = site(plan_of("sizes", columns={"x": UNIT_RANGE}), write=text("x,y\n1,0\n"))
+    assert (
+        server.invite(plan=plan_of("sizes", columns={"x" + " " * 2**20: UNIT_RANGE})) == "TOO_LARGE"
+    )
+    edit(server.paths["a"], "# trainings = 250", "trainings = 1")
+    reply = server.enrol().ask()
+    assert server.enrol().ask() == reply
+    server.training = "1" * 32
+    assert server.invite() == "FULL"
+
+
 @pytest.mark.parametrize(("shape", "code"), [([2**22], "TOO_LARGE"), ([2**16], "MODEL")])
 def test_nor_can_it_make_a_site_build_a_huge_network(site, monkeypatch, shape, code):
     import torch

@@ -1,6 +1,6 @@
-"""How much a plan may make a site build before anything is paid.
+"""How much a plan may make a site build and keep, whether or not it pays.
 
-Only the plan and the site file count. A limit on the whole table would tell its number of rows.
+No record counts towards this. A limit on the whole table would tell its number of rows.
 """
 
 import math
@@ -23,14 +23,23 @@ class Limits(Settings):
     input_numbers: Count = 2**16
     """In one array of `data.input`. It admits colour images of 128 by 128 pixels."""
     parameters: Count = MAX_PARAMETERS
+    plan_bytes: Count = 2**20
+    """Of the plan as the ledger keeps it. That of 4,000 long category names takes a quarter."""
     snapshots: Count = 24
-    """Of unfinished trainings. A token payment would otherwise keep any number of them."""
+    """Of unfinished trainings. Token payments would otherwise keep any number of them."""
+    trainings: Count = 250
+    """Of charged ones. The ledger keeps the plan and the last reply of each for ever."""
 
-    def check(self, plan: Plan) -> None:
+    def check(self, plan: Plan, charged: int) -> None:
+        """`charged` is the number of trainings that the ledger has charged so far."""
+        if charged >= self.trainings:
+            detail = f"{charged} trainings are charged; [limits] needs trainings = {charged + 1}"
+            raise Refusal(Code.FULL, detail)
         needs = {
             "row_bytes": row_bytes(plan.data),
             "input_numbers": math.prod(plan.data.input.shape) if plan.data.input else 0,
             "parameters": plan.network.size if plan.network else 0,
+            "plan_bytes": len(plan.model_dump_json().encode()),
         }
         for key, need in needs.items():
             if need > (limit := getattr(self, key)):

@@ -36,7 +36,7 @@ class Policy(Settings):
             detail = f"the job has {plan.sites} sites, and the keys of some are not under [peers]"
             raise Refusal(Code.ROSTER, detail)
 
-    def check_size(self, plan: Plan) -> None:
+    def check_size(self, plan: Plan, charged: int) -> None:
         """Refuse a plan too large to build unpaid. Whoever holds the data needs no such limit."""
 
     def check_roster(self, roster: Roster, plan: Plan, own: Enrolment) -> None:

@@ -48,11 +48,13 @@ min_colluders = 1  # a secure plan must hold against the coordinator with this m
 epsilon = {epsilon!r}
 delta = {delta!r}
 
-[limits]  # the most that a job may make this site build before it has paid
+[limits]  # the most that a job may make this site build and keep
 # row_bytes = {limits.row_bytes}  # all rows at this size should fit in memory three times
 # input_numbers = {limits.input_numbers}
 # parameters = {limits.parameters}
+# plan_bytes = {limits.plan_bytes}
 # snapshots = {limits.snapshots}
+# trainings = {limits.trainings}
 
 [peers]  # each other site's line from `flower-raco site key`, got from its operator directly
 """
@@ -113,13 +115,13 @@ def check_job(site: SiteFile, job: Job, sites: int) -> Iterator[Remark]:
     try:
         site.open_key()
         site.check_plan(plan, site.name)
-        site.check_size(plan)
         matching_model(partial(site.own_model, of_app=job.model), plan)
         yield Remark("ok", f"the site's rules allow trust {plan.trust!r} among {sites} sites")
     except UserError as error:
         yield Remark("problem", str(error))
     try:
         with closing(site.open_ledger()) as ledger:
+            site.check_size(plan, ledger.charged())
             cost, account = ledger.quote(plan), ledger.statement()
         yield Remark(
             "ok",

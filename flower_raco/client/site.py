@@ -54,7 +54,7 @@ class Site:
         self.policy.check_plan(plan, self.name)
         released = self.ledger.released(training, self.name, plan)
         if released is None:
-            self.policy.check_size(plan)
+            self.policy.check_size(plan, self.ledger.charged())
         matching_model(self.own_model, plan)
         nonce = self.ledger.enrol(training, self.name, plan)
         for abandoned in self.ledger.expire():

@@ -64,8 +64,8 @@ class SiteFile(Policy, Layout):
         placed._folder = folder
         return placed
 
-    def check_size(self, plan: Plan) -> None:
-        self.limits.check(plan)
+    def check_size(self, plan: Plan, charged: int) -> None:
+        self.limits.check(plan, charged)
 
     def own_model(self, plan: Plan, of_app: ModelChoice) -> Model:
         """The site file's network, or else the app's. Any site will train a linear model."""

@@ -30,13 +30,10 @@ class Snapshots:
     def prepare(self, training: str, plan: Plan) -> None:
         if self.holds(training, plan):
             return
-        if (
-            kept := len(list(self.site.snapshots.glob("*.training")))
-        ) >= self.site.limits.snapshots:
-            detail = (
-                f"{self.site.snapshots} holds {kept} unfinished trainings; delete abandoned ones"
-            )
-            raise Refusal(Code.FULL, detail)
+        kept = len(list(self.site.snapshots.glob("*.training")))
+        if kept >= self.site.limits.snapshots:
+            advice = f"delete abandoned ones, or set snapshots = {kept + 1} under [limits]"
+            raise Refusal(Code.FULL, f"{self.site.snapshots} holds {kept} trainings; {advice}")
         self.site.snapshots.mkdir(mode=0o700, parents=True, exist_ok=True)
         records = self._encoded(self.site.data, plan.data)
         if any(release.records == "held_out" for release, _ in plan.releases):

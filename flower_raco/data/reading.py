@@ -6,6 +6,7 @@ Nothing is inferred from the records, since then one record could change how ano
 import codecs
 import csv
 import gzip
+import re
 import warnings
 import zlib
 from collections import Counter, defaultdict
@@ -38,7 +39,8 @@ takes each line on its own and skips the flawed ones. Its check reports what it 
 """
 
 HEADER_WITHIN = 50
-_ESCAPING_ENCODINGS = "iso2022", "hz", "utf-7", "unicode-esc", "raw-unicode", "idna", "punycode"
+_ESCAPING_ENCODINGS = re.compile("iso2022|hz|euc_kr|utf-7|unicode-escape|idna|punycode")
+"""In these, a sequence of bytes can reach past the end of its line."""
 _CHUNK_CELLS = 100_000
 _PARQUET, _EXCEL, _NUMPY = (".parquet", ".pq"), (".xlsx", ".xlsm"), (".npz",)
 
@@ -212,7 +214,7 @@ def _open(path: Path, encoding: str, errors: str) -> IO[str]:
 
 
 def _read_csv(path: Path, names: Sequence[str], layout: Layout, reader: Reader) -> pd.DataFrame:
-    if reader != "holder" and codecs.lookup(layout.encoding).name.startswith(_ESCAPING_ENCODINGS):
+    if reader != "holder" and _ESCAPING_ENCODINGS.search(codecs.lookup(layout.encoding).name):
         raise UserError(f"in {layout.encoding}, one line can garble the next; save it as UTF-8")
     # Undecodable bytes become escapes, so that different people's ids stay different.
     with _open(path, layout.encoding, "backslashreplace" if reader == "site" else "strict") as file:

@@ -36,8 +36,11 @@ def sheets(path: Path) -> Iterator[dict[str, Rows]]:
             with book.archive.open(place) as source:
                 yield from _Parser(source, strings, formats, book.wb.epoch).rows()
 
-        found = book.parser.find_sheets()
-        yield {each.name: rows(link.target) for each, link in found if "worksheet" in link.Type}
+        yield {
+            sheet.name: rows(link.target)
+            for sheet, link in book.parser.find_sheets()
+            if "worksheet" in link.Type and link.target in book.valid_files
+        }
 
 
 def titles(header: Row) -> list[object]:

@@ -11,8 +11,6 @@ from flower_raco.gradients.clipping import Forward
 from flower_raco.gradients.dropout import reseed
 from flower_raco.gradients.pieces import Pieces, Whole
 
-_NO_ROOM = MemoryError, torch.OutOfMemoryError
-"""No record's fault. To go on would spend the budget on noise alone."""
 _Each = Callable[..., Sequence[Tensor]]
 """From arrays with a row for each record, to others."""
 
@@ -46,9 +44,8 @@ class OneByOne:
                     results, each(*(r[at : at + 1] for r in rows)), strict=True
                 ):
                     result[at] = value.to_dense().reshape(result.shape[1])
-            except _NO_ROOM:
-                raise
-            except Exception:
+            except Exception as error:
+                _raise_if_out_of_memory(error)
                 for result in results:
                     result[at] = torch.nan
         return results
@@ -73,13 +70,11 @@ class Vectorised(OneByOne):
             reseed(seed, like.device)
             try:
                 found = each(*(given[some[places % len(some)]] for given in rows))
-                return [
-                    v.reshape(count, size)[: len(some)]
-                    for v, size in zip(found, sizes, strict=True)
-                ]
-            except _NO_ROOM:
-                raise
-            except Exception:
+                whole = [v.reshape(count, size) for v, size in zip(found, sizes, strict=True)]
+                # A view would keep a whole batch's gradients for each half.
+                return whole if len(some) == count else [v[: len(some)].clone() for v in whole]
+            except Exception as error:
+                _raise_if_out_of_memory(error)
                 if len(some) == 1:
                     return [like.new_full((1, size), torch.nan) for size in sizes]
             return [torch.cat(pair) for pair in zip(*map(among, some.chunk(2)), strict=True)]
@@ -111,3 +106,9 @@ class Vectorised(OneByOne):
             for name, parameter in layer.named_parameters(prefix, False, remove_duplicate=False)
             if parameter.requires_grad
         }
+
+
+def _raise_if_out_of_memory(error: Exception) -> None:
+    """That is no record's fault. On a CPU, torch tells it only by the words of a RuntimeError."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error):
+        raise error

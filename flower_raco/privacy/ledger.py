@@ -162,6 +162,11 @@ class Ledger:
             raise Refusal(Code.NOT_ENROLLED, f"{self.name} has no training {training}")
         return row[0], row[1]
 
+    def charged(self) -> int:
+        """How many trainings have been charged."""
+        with self._refusing_faults():
+            return int(self._one("SELECT COUNT(charged_at) FROM plans")[0])
+
     def released(self, training: str, site: str, plan: Plan) -> int | None:
         """How many rounds the site has released, or None unless it enrolled with this very plan."""
         with self._refusing_faults():

@@ -17,8 +17,12 @@ NOT_COVERED = (
     Exclusion(
         "How long a site takes to answer",
         "A coordinator who times replies can learn a site's size, and with a job chosen for the "
-        "purpose, whether one record is there. A site that runs out of memory or disk tells of its "
-        "size too.",
+        "purpose, whether one record is there.",
+    ),
+    Exclusion(
+        "A site that runs out of memory or disk",
+        "That tells of its size, or that its network failed on a record. Its limits are there to "
+        "keep every job within its means.",
     ),
     Exclusion(
         "A person who is at several sites",

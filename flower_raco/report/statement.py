@@ -11,7 +11,7 @@ from flower_raco.statistics.registry import STATISTICS
 
 DRAFTED = (
     "The job's bounds, categories and classes are public knowledge. They were drafted from private "
-    "data, and nobody has confirmed that by taking `drafted = true` out of the job."
+    'data. Once a person has checked them, take "drafted = true" out of the job.'
 )
 
 
