@@ -12,9 +12,8 @@ demo: $(VENV)/.installed
 docs: $(VENV)/.installed
 	$(BIN)/python docs/write_not_covered.py
 
-# Three workers keep two cores busy, since the tests of real Flower processes mostly wait.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu
