@@ -34,7 +34,7 @@ class OneByOne:
         return Forward(logits.T.double().contiguous(), backward)
 
     def _for_all(self, each: _Each, sizes: list[int], seed: int, *rows: Tensor) -> Sequence[Tensor]:
-        """A record on which the model fails gets NaN, and so adds nothing and stops no round."""
+        """A record on which the model fails gets NaN and adds nothing, unless memory ran out."""
         like = self._trained[0].detach()
         results = [like.new_empty((len(rows[0]), size)) for size in sizes]
         for at in range(len(rows[0])):
@@ -109,6 +109,6 @@ class Vectorised(OneByOne):
 
 
 def _raise_if_out_of_memory(error: Exception) -> None:
-    """That is no record's fault. On a CPU, torch tells it only by the words of a RuntimeError."""
+    """Going on would drop other records' terms. On a CPU, only the error's words tell it."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error):
         raise error

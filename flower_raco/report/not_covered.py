@@ -22,7 +22,8 @@ NOT_COVERED = (
     Exclusion(
         "A site that runs out of memory or disk",
         "That tells of its size, or that its network failed on a record. Its limits are there to "
-        "keep every job within its means.",
+        "keep every job within its means, but cannot bound a network that sizes an array by a "
+        "record's values: one record could then fail its rounds.",
     ),
     Exclusion(
         "A person who is at several sites",
