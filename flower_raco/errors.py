@@ -16,6 +16,11 @@ class PrivacyWarning(UserWarning):
     """Something that must be public was read from private data."""
 
 
+def printable(words: object) -> str:
+    """With control characters spelt out, since a terminal would obey them."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(words))
+
+
 def suggestion(word: object, choices: Iterable[object]) -> str:
     """Point to the choice nearest to a mistaken word, or else list some."""
     known = {str(choice).casefold(): repr(choice) for choice in choices}

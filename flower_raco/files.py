@@ -1,9 +1,10 @@
-"""Writing files so that a crash leaves the old content or the new, never a part."""
+"""Writing files so that a crash leaves the old content or the new, and locking them."""
 
 import os
 import secrets
+import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from flower_raco.errors import UserError
@@ -30,6 +31,18 @@ def read_secret(path: Path) -> bytes:
     if len(content) != SECRET_BYTES:
         raise UserError(f"{path} is not a key: it must hold exactly {SECRET_BYTES} bytes")
     return content
+
+
+@contextmanager
+def locked(path: Path, if_taken: str) -> Iterator[None]:
+    """SQLite's lock works on every system, and ends with the process that holds it."""
+    with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as lock:
+        try:
+            lock.execute("PRAGMA journal_mode = OFF")
+            lock.execute("BEGIN EXCLUSIVE")
+        except sqlite3.OperationalError:
+            raise UserError(if_taken) from None
+        yield
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """All that passes between the coordinator and a site, and how it is checked on arrival.
 
 The coordinator sends an `Invitation` and then one `Request` a round. A site answers with an
-`Enrolment`, 64-bit whole numbers whose count and grid the plan fixes, or a `Declined` that holds
-a fixed code.
+`Enrolment` and its `Terms`, with 64-bit whole numbers whose count and grid the plan fixes, or with
+a `Declined` that holds a fixed code.
 """
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from flower_raco.arrays import unpack
 from flower_raco.privacy.plan import MAX_SITES, Plan, SiteName
 from flower_raco.privacy.refusal import Code, Refusal
-from flower_raco.settings import Count, Settings
+from flower_raco.settings import Count, Number, Settings, optional
 from flower_raco.statistics.query import Query
 
 ENROL, RELEASE = "query.enrol", "train"
@@ -28,6 +28,8 @@ DECLINED = 4_200
 
 MAX_HEADER_BYTES = 16 * 2**20
 MAX_BODY_BYTES = 256 * 2**20
+PIECE_BYTES = 2**20
+"""Flower drops a message when one of its records takes 180 s to upload, so bodies go in pieces."""
 LARGEST = 1e12
 """No number in a query is larger, so that norms neither overflow nor vanish before clipping."""
 
@@ -73,12 +75,39 @@ Roster = Annotated[tuple[Enrolment, ...], Field(min_length=1, max_length=MAX_SIT
 _ROSTER: TypeAdapter[Roster] = TypeAdapter(Roster)
 
 
+class Terms(Header):
+    """What a site will ask of the roster. A coordinator checks this before any site is charged."""
+
+    pins: dict[SiteName, PublicKey] = Field(default_factory=dict)
+    needs_pins: bool = False
+    """Whether it refuses a peer whose key it has not pinned."""
+    deadline: Annotated[Number, Field(ge=0)] = 0.0
+    """The most seconds for which it holds a reply back."""
+
+    def objection(self, site: str, roster: Roster) -> str | None:
+        """Why the site that gave these terms would refuse the roster."""
+        for peer in roster:
+            pinned = self.pins.get(peer.site, None if self.needs_pins else peer.key)
+            if peer.site != site and pinned != peer.key:
+                what = "another key" if pinned else "no key"
+                return f"has {what} for {peer.site!r} under [peers]"
+        return None
+
+
 class Round(Header):
     format_version: Literal[1, 2] = 2
     """It says how the reply is written. `privacy.version_1` has the older way."""
     training: _Token
     number: Annotated[Count, Field(le=2**31)]
     roster: Roster
+    """All the sites that enrolled."""
+    left: Annotated[tuple[SiteName, ...], Field(max_length=MAX_SITES)] = optional(())
+    """Those of them that take no part in this round."""
+
+    @cached_property
+    def present(self) -> tuple[Enrolment, ...]:
+        left = set(self.left)
+        return tuple(entry for entry in self.roster if entry.site not in left)
 
     @cached_property
     def roster_digest(self) -> bytes:
@@ -113,6 +142,8 @@ class Envelope:
 
     header: bytes = b""
     body: bytes = b""
+    is_whole: bool = field(default=False, compare=False)
+    """Whether to send the body in one piece, for a coordinator of version 1."""
 
     @cached_property
     def digest(self) -> bytes:
@@ -120,14 +151,26 @@ class Envelope:
         return hashlib.sha256(parts).digest()
 
     def to_content(self) -> RecordDict:
-        return RecordDict({_RECORD: ConfigRecord({"header": self.header, "body": self.body})})
+        size = MAX_BODY_BYTES if self.is_whole else PIECE_BYTES
+        content = RecordDict(
+            {_RECORD: ConfigRecord({"header": self.header, "body": self.body[:size]})}
+        )
+        for number, start in enumerate(range(size, len(self.body), size), 1):
+            content[f"{_RECORD} {number}"] = ConfigRecord({"body": self.body[start : start + size]})
+        return content
 
     @classmethod
     def from_content(cls, content: RecordDict) -> Self:
-        record = content.get(_RECORD)
-        header, body = (record.get(key) if record else None for key in ("header", "body"))
-        if not (isinstance(header, bytes) and isinstance(body, bytes)):
-            raise Refusal(Code.MALFORMED, "the message is not one of flower-raco's")
-        if len(header) > MAX_HEADER_BYTES or len(body) > MAX_BODY_BYTES:
+        later = (f"{_RECORD} {number}" for number in range(1, len(content)))
+        header = _bytes_in(content, _RECORD, "header")
+        pieces = [_bytes_in(content, name, "body") for name in (_RECORD, *later)]
+        if len(header) > MAX_HEADER_BYTES or sum(map(len, pieces)) > MAX_BODY_BYTES:
             raise Refusal(Code.MALFORMED, "the message is too large")
-        return cls(header, body)
+        return cls(header, b"".join(pieces))
+
+
+def _bytes_in(content: RecordDict, name: str, key: str) -> bytes:
+    record = content.get(name)
+    if not (record and isinstance(value := record.get(key), bytes)):
+        raise Refusal(Code.MALFORMED, "the message is not one of flower-raco's")
+    return value

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,17 +14,23 @@ from simulations.flower_processes import OFFLINE
 from simulations.runner import Runner
 from simulations.sources import Unavailable
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 EXPERIMENTS = {
     "satisfaction": "How often the default settings meet a bound, and at what accuracy.",
     "clipping": "The worst class against the mean, under each clipping rule.",
     "tuning": "The same comparison, with the search for a learning rate charged too.",
     "tradeoff": "Accuracy against the parity gap, beside other methods and the papers.",
     "federation": "Accuracy against the number of sites and of rounds, in each trust mode.",
+    "dropouts": "A training that ten of thirty sites leave, beside one on the twenty alone.",
     "qop": "QOP on real tables, the paper's comparison, and its solvers.",
     "celeba": "The ResNet-16 under a parity bound. It needs a GPU and your copy of the data.",
     "scale": "Time and memory as the rows and the sites grow.",
     "speed": "A private step beside Opacus's and a plain one.",
 }
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -36,6 +42,10 @@ def _refusing() -> Iterator[None]:
     except (UserError, Unavailable) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(2) from None
+
+
+def _print(summary: "pd.DataFrame", as_json: bool) -> None:
+    typer.echo(summary.to_json(orient="records") if as_json else summary.to_string(index=False))
 
 
 def _require_known(names: list[str], known: Collection[str]) -> None:
@@ -51,14 +61,14 @@ def _command(name: str) -> Callable[..., None]:
         out: Annotated[Path, typer.Option(help="Where to write the CSV and plot.")] = Path("runs"),
         workers: Annotated[int, typer.Option(min=1, help="Trials to run at once.")] = 1,
         seeds: Annotated[int | None, typer.Option(min=1, help="Seeds for each point.")] = None,
-        as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+        as_json: AsJson = False,
     ) -> None:
         experiment = import_module(f"simulations.{name}")
         with _refusing():
             _require_known(only or [], experiment.CASES)
             runner = Runner(out, quick, device, workers, seeds)
             summary = experiment.run(runner, only or list(experiment.CASES))
-        typer.echo(summary.to_json(orient="records") if as_json else summary.to_string(index=False))
+        _print(summary, as_json)
 
     return command
 
@@ -81,9 +91,15 @@ def export(name: str, out: Path = Path("runs")) -> None:
 
 
 @app.command()
-def deployment(steps: int = 56, sites: int = 3) -> None:
-    """Time the Adult job on real SuperNodes, beside a Flower app that does nothing."""
-    typer.echo(import_module("simulations.deployment").run(steps, sites))
+def deployment(steps: int | None = None, sites: int = 3, as_json: AsJson = False) -> None:
+    """Time the demo's job on serving sites and on SuperNodes, beside an app that does nothing."""
+    _print(import_module("simulations.deployment").run(steps, sites), as_json)
+
+
+@app.command()
+def timing(tries: int = 200, as_json: AsJson = False) -> None:
+    """Guess from the time of a site's replies whether it holds one record."""
+    _print(import_module("simulations.timing").run(tries), as_json)
 
 
 if __name__ == "__main__":

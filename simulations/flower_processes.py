@@ -64,16 +64,10 @@ class Flower:
         )
 
     def __enter__(self) -> Self:
-        options = ["--insecure", "--simulation"]
         if not self.simulation:
             self._write_certificate()
-            options = ["--ssl-ca-certfile", "ca.crt", "--ssl-certfile", "ca.crt"]
-            options += ["--ssl-keyfile", "server.key", "--enable-supernode-auth"]
-            options += ["--database", "state.db"]
-        address: list[object] = ["--host", "127.0.0.1", "--port", self.port]
-        self.start("link", "flower-superlink", *address, *options)
         try:
-            wait_until(self._is_listening, 90, "the SuperLink")
+            self.start_link()
         except BaseException:
             self.__exit__()
             raise
@@ -82,6 +76,27 @@ class Flower:
     def __exit__(self, *_: object) -> None:
         for name in reversed(list(self.processes)):
             self.kill(name)
+
+    @property
+    def address(self) -> str:
+        return f"127.0.0.1:{self.port}"
+
+    @property
+    def link_options(self) -> tuple[object, ...]:
+        """For `flower-raco site init` and `flower-raco coordinate`."""
+        return "--superlink", self.address, "--certificate", self.folder / "ca.crt"
+
+    def start_link(self) -> None:
+        options = ["--insecure", "--simulation"]
+        if not self.simulation:
+            options = ["--ssl-ca-certfile", "ca.crt", "--ssl-certfile", "ca.crt"]
+            options += ["--ssl-keyfile", "server.key", "--enable-supernode-auth"]
+            options += ["--database", "state.db"]
+        self.start("link", "flower-superlink", "--host", "127.0.0.1", "--port", self.port, *options)
+        wait_until(self._is_listening, 90, "the SuperLink")
+
+    def log(self, name: str) -> str:
+        return (self.folder / f"{name}.log").read_text()
 
     def start(self, name: str, *command: object) -> None:
         with (self.folder / f"{name}.log").open("a") as log:
@@ -118,25 +133,24 @@ class Flower:
         done = self.call("flwr", *arguments, timeout=timeout)
         return done.stdout + done.stderr
 
-    def register(self, name: str) -> None:
-        key = ec.generate_private_key(ec.SECP384R1())
-        private = serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
-        public = serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
-        (self.folder / f"{name}.auth").write_bytes(key.private_bytes(PEM, *private))
-        (self.folder / f"{name}.pub").write_bytes(key.public_key().public_bytes(*public))
-        self.flwr("supernode", "register", f"{name}.pub", "test")
+    def register(self, site_file: Path) -> None:
+        """Admit the node key that `flower-raco site init` made."""
+        self.flwr("supernode", "register", site_file.with_name("node.pub"), "test")
+
+    def serve(self, name: str, site_file: Path) -> None:
+        self.start(name, "flower-raco", "site", "serve", "--site", site_file)
 
     def start_node(self, name: str, site_file: Path) -> None:
         self.start(
             name,
-            *("flower-supernode", "--superlink", f"127.0.0.1:{self.port}"),
+            *("flower-supernode", "--superlink", self.address),
             *("--host", "127.0.0.1", "--port", free_port(), "--root-certificates", "ca.crt"),
-            *("--auth-supernode-private-key", f"{name}.auth"),
+            *("--auth-supernode-private-key", site_file.with_name("node.key")),
             *("--node-config", f'site="{site_file}"'),
         )
 
     def _is_listening(self) -> bool:
-        assert self.processes["link"].poll() is None, (self.folder / "link.log").read_text()
+        assert self.processes["link"].poll() is None, self.log("link")
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 

@@ -165,7 +165,8 @@ def _our_step(job: raco.Job, source: Any, device: torch.device) -> Step:
 
     def step() -> None:
         release = plan.release_in(number := next(rounds))
-        steps = batch.noisy_sums(release, algorithm.query(release), Randomness.for_use(None))
+        query = algorithm.query(release)
+        steps = batch.noisy_sums(release, query, plan.site_share, Randomness.for_use(None))
         vector = noise.values_of(steps, plan, release, plan.site_share)
         algorithm.update(release, noise.split(vector, plan, release), number)
 

@@ -1,6 +1,7 @@
 """Small made-up tables and jobs, and a federation of deployed sites on the in-process grid."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,9 @@ from flwr.app import Message
 import flower_raco
 from flower_raco import Job, exact
 from flower_raco.client.batch import Batch
+from flower_raco.client.deadlines import Deadlines
+from flower_raco.client.review import Review
+from flower_raco.client.serving import Service
 from flower_raco.client.setup import create_site, site_file_text
 from flower_raco.client.site_file import SiteFile
 from flower_raco.local.grid import InProcessGrid
@@ -125,3 +129,23 @@ class DeployedGrid(InProcessGrid):
 
 def with_envelope(message, envelope: Envelope):
     return Message(content=envelope.to_content(), metadata=message.metadata)
+
+
+class Serving:
+    """Stands where a ClientApp would, with one long-lived `Service` for each site file."""
+
+    def __init__(self):
+        self.services = {}
+
+    def __call__(self, message, context):
+        path = Path(context.node_config["site"])
+        return self.services.setdefault(path, Service(path))(message)
+
+
+def approve(paths, trained, runs=1, series=None, seconds=None):
+    """Approve a job at each site. Without `seconds`, the deadlines are too short to wait for."""
+    for path in paths.values():
+        review = Review(SiteFile.load(path), trained, len(paths), series)
+        rounds = {release.name: seconds or 1e-3 for release, _ in review.plan.releases}
+        assert all(remark.level != "problem" for remark in review.of_data(to_serve=True))
+        review.approve("job.toml", runs, Deadlines(rounds=rounds, snapshot=seconds or 1e-3))

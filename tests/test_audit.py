@@ -11,6 +11,7 @@ from flower_raco import exact
 from flower_raco.audit import audit as auditing
 from flower_raco.audit import low_bits
 from flower_raco.client.batch import Batch
+from flower_raco.client.site import Site
 from flower_raco.data.records import Records
 from flower_raco.gradients import clipping
 from flower_raco.gradients.clipping import Forward
@@ -113,7 +114,7 @@ def a_higher_sample_rate(patch):
 
 
 def shares_for_more_sites(patch):
-    patch.setattr(Plan, "site_share", property(lambda plan: 1 / (plan.sites + 1)))
+    patch.setattr(Plan, "share_among", lambda plan, sites: 1 / (sites + 1))
 
 
 def the_same_noise_in_two_rounds(patch):
@@ -129,10 +130,10 @@ def the_same_noise_at_two_sites(patch):
 
 
 def noise_only_without_records(patch):
-    def noisy_sums(original, batch, release, query, randomness):
+    def noisy_sums(original, batch, release, query, share, randomness):
         if len(batch.held.labels):
             randomness.normal = lambda count, *_: np.zeros(count)
-        return original(batch, release, query, randomness)
+        return original(batch, release, query, share, randomness)
 
     wrap(patch, Batch, "noisy_sums", noisy_sums)
 
@@ -223,6 +224,29 @@ def test_a_planted_fault_is_caught(monkeypatch, fault, settings):
     fault(monkeypatch)
     constraints = [] if settings.get("strategy") == QOP else [PARITY]
     assert audit(job(*constraints, **settings), 3, rounds=40).is_exceeded
+
+
+def shares_for_all_who_enrolled(patch):
+    patch.setattr(Plan, "share_among", lambda plan, _: 1 / (plan.sites - plan.colluders))
+
+
+def a_stalled_round_answered_again(patch):
+    def release(original, site, request):
+        site.ledger._db.execute("UPDATE enrolments SET round = 0 WHERE site = ?", (site.name,))
+        return original(site, request)
+
+    wrap(patch, Site, "release", release)
+
+
+@pytest.mark.parametrize(
+    "fault", [None, shares_for_all_who_enrolled, a_stalled_round_answered_again]
+)
+def test_every_total_has_its_noise_whoever_is_said_to_have_left(monkeypatch, fault):
+    if fault:
+        fault(monkeypatch)
+    found = audit(job(PARITY, federation={"min_sites": 3}), 5, rounds=60)
+    assert found.is_exceeded == bool(fault)
+    assert found.audited_epsilon > 0.7
 
 
 @pytest.mark.parametrize("fault", [replies_in_doubles, noise_rounded_before_it_is_added])

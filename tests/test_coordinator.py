@@ -8,7 +8,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from flower_raco import DemographicParity, Privacy, RaCO, UserError, fit
 from flower_raco.protocol import RELEASE, Envelope
-from flower_raco.server import sites
+from flower_raco.server import sites, waiting
 from flower_raco.server.training import Training
 
 from helpers import (
@@ -34,7 +34,9 @@ def paths(tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(sites, "LATE_SECONDS", 0.1)
+    monkeypatch.setattr(sites, "REINVITE_SECONDS", 0.02)
+    monkeypatch.setattr(waiting, "LATE_SECONDS", 0.1)
+    monkeypatch.setattr(sites, "SLOW_BYTES_PER_SECOND", 1e9)
     monkeypatch.setattr(sites, "RESEND_SECONDS", 0.3)
 
 
@@ -197,7 +199,7 @@ def test_a_round_that_was_answered_but_not_checkpointed_is_not_drawn_again(tmp_p
     advance, seen = Training.advance, []
 
     def crash_once(training, sums):
-        if training.finished_rounds == 2:
+        if training.rota.passed == 2:
             seen.append(sums["gradient"])
             if len(seen) == 1:
                 raise KeyboardInterrupt

@@ -19,7 +19,6 @@ import pytest
 
 from flower_raco import RaCO, Run, fit
 from flower_raco.job.job import KINDS
-from simulations.flower_processes import Flower, free_port, wait_until
 
 from helpers import DeployedGrid, edit, make_sites, quick_job, table
 
@@ -94,9 +93,9 @@ def test_the_database_site_trains(tmp_path):
     paths = make_sites(tmp_path, {"a": table(0)})
     with closing(sqlite3.connect(paths["a"].with_name("records.db"))) as database:
         table(4000).to_sql("records", database)
-    edit(paths["a"], "data.csv", "records.db")
-    client = runpy.run_path(str(ROOT / "clients" / "database" / "app.py"))["client"]
-    run = RaCO.from_job(quick_job(federation={"sites": 1})).start(DeployedGrid(paths, app=client))
+    shutil.copy(ROOT / "clients" / "database" / "sqlite_loader.py", paths["a"].parent)
+    edit(paths["a"], '"data.csv"', '"records.db"\nloader = "sqlite_loader:load_table"')
+    run = RaCO.from_job(quick_job(federation={"sites": 1})).start(DeployedGrid(paths))
     assert run.report["records"] == pytest.approx(4000, abs=200)
 
 
@@ -112,40 +111,3 @@ def test_a_wheel_runs_the_demo_from_outside_the_checkout(tmp_path):
     assert shown.startswith(str(tmp_path))
     assert (tmp_path / "run" / "report.html").exists()
     assert (tmp_path / "flower_raco" / "data" / "adult" / "CREDIT.md").exists()
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("ssh-keygen"), reason="needs ssh-keygen")
-def test_the_deployment_guide_leads_to_a_model(tmp_path):
-    """Each block runs in its party's folder. Between blocks, the files to be sent are copied."""
-    parties = ["coordinator", "north", "south"]
-    for seed, party in enumerate(parties):
-        (tmp_path / party).mkdir()
-        write_loans(tmp_path / party / f"{party}.csv", seed)
-    (tmp_path / "coordinator" / "job.toml").write_text(
-        "strategy.steps = 4\n" + blocks("README.md", "toml")[0]
-    )
-    port = str(free_port())
-    script = ["set -e", f"trap 'touch {tmp_path}/done; wait' EXIT"]
-    post = "for f in ../*/*.{peer,pub,crt} ../coordinator/job.toml; do cp -u $f . || true; done"
-    for block in blocks("docs/deployment.md", "sh"):
-        party = block.split()[1]
-        mirrored = re.sub("north|south", lambda m: "south" if m[0] == "north" else "north", block)
-        for text in [block, mirrored] if party == "north" else [block]:
-            folder = "coordinator" if party == "everyone" else text.split()[1]
-            script += [f"cd {tmp_path / folder}", post]
-            if "supernode register" in text:
-                script += ["until grep -qi 'running' link.log; do sleep 1; done"]
-            script += [text.replace("8000", port).replace("9094", str(free_port()))]
-    (tmp_path / "guide.sh").write_text("\n".join(script))
-
-    flower = Flower(tmp_path)
-    (tmp_path / "home" / ".flwr" / "config.toml").unlink()
-    flower.start("guide", "bash", "guide.sh")
-    try:
-        wait_until((tmp_path / "done").exists, 600, "the guide")
-    finally:
-        flower.kill("guide")
-    log = (tmp_path / "guide.log").read_text()
-    assert log.count("Spent: epsilon 1, delta 1e-05") == 2, log
-    assert Run.load(tmp_path / "coordinator" / "run").report["site_names"] == ["north", "south"]

@@ -55,7 +55,7 @@ def deploy(flower, folder, steps):
     trained = job(PARITY, strategy={"steps": steps}, federation={"sites": NAMES})
     write_app(folder / "app", app_files("app", trained.to_toml(), simulation=False))
     for name, path in sites.items():
-        flower.register(name)
+        flower.register(path)
         flower.start_node(name, path)
     return sites
 

@@ -226,9 +226,10 @@ def test_the_image_site_trains_and_skips_a_broken_file_without_a_sign(tmp_path, 
         for name, value in (("clear", 0), ("lesion", 255)):
             Image.fromarray(value * np.eye(40, dtype=np.uint8)).save(path.with_name(f"{name}.png"))
     edit(app / "job.toml", "epsilon = 1.0", "epsilon = 50.0")
-    edit(app / "app.py", ':make"', ':make", "micro_batch": 32')  # Each message probes a batch.
+    model = {"factory": "scan_model:make", "micro_batch": 32}  # Each message probes a batch.
+    loader = runpy.run_path(str(app / "scan_loader.py"))["Scans"]
     asked = Job.load(app / "job.toml").replace(strategy={"steps": 12, "sample_rate": 0.5})
-    grid = DeployedGrid(paths, app=runpy.run_path(str(app / "app.py"))["client"])
+    grid = DeployedGrid(paths, app=client_app(loader, model))
     report = RaCO.from_job(asked).start(grid).report
     assert report["records"] == pytest.approx(798, abs=8)
     assert report["accuracy"]["estimate"] > 0.95

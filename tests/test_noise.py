@@ -1,5 +1,7 @@
 """What really leaves the sites. With no records, a reply is its noise and its masks alone."""
 
+import json
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -142,7 +144,8 @@ def test_replies_carry_nothing_but_the_planned_parts(tmp_path):
             for c in contents
         )
         enrolment, *rounds = map(Envelope.from_content, contents)
-        assert enrolment.body == b""
+        terms = json.loads(enrolment.body)
+        assert set(terms) == {"format_version", "pins", "needs_pins", "deadline"}
         fields = Enrolment.from_bytes(enrolment.header).model_dump()
         assert set(fields) == {"format_version", "site", "key", "nonce", "seeded"}
         planned = [8 * plan.length(plan.release_in(n + 1)) for n in range(plan.rounds)]

@@ -247,7 +247,8 @@ def test_nor_does_text_in_a_database_that_is_not_unicode(site):
                 "CREATE TABLE records (x, y); INSERT INTO records VALUES (CAST(x'ff' AS TEXT), 1)"
             )
 
-    load = run_path(str(Path(__file__).parents[1] / "clients/database/app.py"))["load_table"]
+    example = Path(__file__).parents[1] / "clients/database/sqlite_loader.py"
+    load = run_path(str(example))["load_table"]
     server = site(plan_of("sizes", columns={"x": UNIT_RANGE}), "records.db", write, load)
     assert isinstance(server.invite(), Envelope)
 

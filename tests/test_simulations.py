@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from simulations import satisfaction
+from simulations import satisfaction, timing
 from simulations.__main__ import app
 from simulations.runner import Runner, grid
 
@@ -98,3 +98,10 @@ def test_an_interrupted_sweep_goes_on_where_it_stopped(tmp_path):
         Runner(tmp_path).sweep("doubling", trial, grid(x=range(4)))
     assert list(Runner(tmp_path).sweep("doubling", trial, grid(x=range(4)))["y"]) == [0, 2, 4, 6]
     assert tried == [0, 1, 2, 2, 3]
+
+
+def test_the_dropouts_and_the_timing_run_in_their_tiny_forms(tmp_path):
+    (found,) = quick("dropouts", "skewed", "--out", tmp_path)
+    assert found["charged_once"] == 1
+    rows = timing.run(tries=2, rows=5, categories={"linear": 3})
+    assert rows["node"].tolist() == ["serve", "supernode"]

@@ -37,7 +37,7 @@ def test_the_whole_plan_is_charged_at_the_first_release_and_not_before(server, p
 
 def test_a_repeated_request_gets_the_same_bytes(server, paths):
     first = server.ask()
-    assert server.invite() == Envelope(server.roster[0].to_bytes())
+    assert server.invite().header == server.roster[0].to_bytes()
     assert server.ask() == first
     assert len(statement(paths["a"]).charges) == 1
 
@@ -64,8 +64,8 @@ def test_overlapping_handlers_send_one_reply(server, monkeypatch):
 
 def test_two_runs_racing_for_one_budget_cannot_both_have_it(paths, monkeypatch):
     servers = [Coordinator(paths, training=digit * 32).enrol() for digit in "12"]
-    barrier, sums = threading.Barrier(2, timeout=30), Batch.sums
-    monkeypatch.setattr(Batch, "sums", lambda *given: (barrier.wait(), sums(*given))[1])
+    barrier, begin = threading.Barrier(2, timeout=30), Ledger.begin
+    monkeypatch.setattr(Ledger, "begin", lambda *given: (barrier.wait(), begin(*given))[1])
     with ThreadPoolExecutor() as pool:
         answers = list(pool.map(Coordinator.ask, servers))
     assert answers.count("BUDGET") == 1
@@ -88,16 +88,16 @@ def test_a_crash_between_charging_and_replying_releases_nothing_new(server, path
     assert server.ask().body == recorded[0]
 
 
-def test_a_plan_swapped_while_a_round_is_computed_releases_nothing(server, paths, monkeypatch):
-    cheap, sums = quick_job(epsilon=0.1), Batch.sums
+def test_a_plan_swapped_before_a_round_begins_releases_nothing(server, paths, monkeypatch):
+    cheap, begin = quick_job(epsilon=0.1), Ledger.begin
 
     def swap(*given):
         for number in range(1, 9):
             Coordinator(paths, cheap, training=f"{number:032x}").invite()
         assert isinstance(Coordinator(paths, cheap).invite(), Envelope)
-        return sums(*given)
+        return begin(*given)
 
-    monkeypatch.setattr(Batch, "sums", swap)
+    monkeypatch.setattr(Ledger, "begin", swap)
     assert server.ask() == "NOT_ENROLLED"
     assert statement(paths["a"]).charges == []
 
@@ -192,7 +192,7 @@ def test_nothing_leaves_a_site_whose_ledger_is_full(paths, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sqlite3, "connect", full)
         assert server.ask() == "LEDGER"
-    assert statement(paths["a"]).charges == []
+    assert [charge.rounds for charge in statement(paths["a"]).charges] == [0]
     assert isinstance(server.ask(), Envelope)
 
 

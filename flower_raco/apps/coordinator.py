@@ -16,7 +16,7 @@ log = logging.getLogger("flower_raco")
 
 
 def server_app(job: JobSource) -> ServerApp:
-    """The ServerApp for a job. Its run config has `out`, `resume` and `timeout`."""
+    """The ServerApp for a job. Its run config has `out`, `resume`, `timeout` and `patience`."""
     app = ServerApp()
 
     @app.main()
@@ -62,6 +62,7 @@ def train(
 ) -> None:
     # A site loads the whole app for every message, and must not pay for the server's imports.
     from flower_raco.server.strategies import strategy_for
+    from flower_raco.server.waiting import PATIENCE_SECONDS
 
     def progress(done: int, rounds: int) -> None:
         if done % max(rounds // 60, 1) == 0:
@@ -75,5 +76,6 @@ def train(
         sites=sites,
         seed=seed,
         progress=progress,
+        patience=float(context.run_config.get("patience", PATIENCE_SECONDS)),
     )
     log.info("\n%s\nThe run is in %s", run, folder.path)

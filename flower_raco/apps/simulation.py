@@ -26,6 +26,7 @@ from flower_raco.models.model import Model
 from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.report.folder import RunFolder
 from flower_raco.server.sites import count_nodes
+from flower_raco.server.waiting import Waiting
 
 # One Ray worker serves several sites, and loads the app anew for each message.
 _sites: dict[tuple[int, int], Site] = {}
@@ -44,7 +45,9 @@ def simulation_apps(
     @server.main()
     def main(grid: Grid, context: Context) -> None:
         with run_folder(context) as folder:
-            holdings, simulator = _arrange(job, load_table, context, count_nodes(grid, 60), "cpu")
+            holdings, simulator = _arrange(
+                job, load_table, context, count_nodes(grid, Waiting(60)), "cpu"
+            )
             with warnings.catch_warnings(record=True) as caught:
                 holdings.stores(simulator)  # A mistake in the files shows here, in full.
             for warning in caught:

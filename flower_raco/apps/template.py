@@ -1,6 +1,7 @@
 """The files of a Flower app for a job. They hold no data."""
 
 import re
+import secrets
 from pathlib import Path
 
 from flower_raco.errors import UserError
@@ -52,14 +53,24 @@ dependencies = []  # flower-raco must be installed where Flower runs; the app in
 publisher = "flower-raco"
 
 [tool.flwr.app.components]
-serverapp = "app:server"
+serverapp = "{server}"
 clientapp = "app:client"
 
 [tool.flwr.app.config]
 out = "~/flower-raco-runs/{{run}}"  # on the SuperLink's host; {{run}} is the Flower run's id
 resume = false  # go on with the stopped training in `out`
 timeout = 3600  # the most seconds to wait for a site
+patience = 300  # under federation.min_sites, the seconds after which a late site is given up
 """
+
+_IDLE = '''\
+"""The coordinator of run {token} is on its own machine, so this does nothing."""
+
+from flwr.serverapp import ServerApp
+
+server = ServerApp()
+server.main()(lambda grid, context: None)
+'''
 
 _SIMULATION_CONFIG = """\
 job = ""  # the absolute path of a job file to use instead of job.toml
@@ -78,9 +89,17 @@ def app_files(
     name = re.sub(r"[^a-z0-9]+", "-", name.lower()).lstrip("-0123456789")[:32].strip("-") or "app"
     config = _SIMULATION_CONFIG.format(demo=str(demo).lower()) if simulation else ""
     return {
-        "pyproject.toml": _PROJECT.format(name=name) + config,
+        "pyproject.toml": _PROJECT.format(name=name, server="app:server") + config,
         "app.py": _SIMULATED if simulation else _DEPLOYED_NETWORK if network else _DEPLOYED,
         "job.toml": job,
+    }
+
+
+def sites_only(files: dict[str, str]) -> dict[str, str]:
+    """An app's files with an idle ServerApp, and a content that no other app has."""
+    return files | {
+        "pyproject.toml": _PROJECT.format(name="flower-raco-sites", server="idle:server"),
+        "idle.py": _IDLE.format(token=secrets.token_hex(16)),
     }
 
 

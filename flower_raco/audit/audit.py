@@ -22,7 +22,7 @@ from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy import accounting, noise, wishart
 from flower_raco.privacy.mechanisms.registry import LAPLACE
-from flower_raco.privacy.plan import MAX_EPSILON, Part, Release
+from flower_raco.privacy.plan import MAX_EPSILON, Part, Plan, Release
 
 CONFIDENCE = 0.999
 ROUNDS = 1_000
@@ -67,18 +67,29 @@ def audit(
     plan = make_plan(job, sites, model)
     if plan.epsilon is None:
         raise UserError("the job's noise is off, so it claims nothing that an audit could check")
-    observer = Observer(plan, model, worst_query(model))
+    observers = [Observer(plan, model, worst_query(model), claims) for claims in _claims(plan)]
     # A part has four bounds on its variance. A release has two on its sample, and two a guesser.
     each = 2 + 2 * low_bits.GUESSERS
     risk = (1 - CONFIDENCE) / sum(4 * len(release.parts) + each for release, _ in plan.releases)
+    risk /= len(observers)
     measured = []
     for done, (release, count) in enumerate(plan.releases):
         progress(done, len(plan.releases))
-        measured.append(_Probe(observer, release, rounds, risk).measured(count))
+        found = (_Probe(each, release, rounds, risk).measured(count) for each in observers)
+        measured.append(min(found, key=lambda each: each.multiplier))
     progress(len(measured), len(measured))
-    return Audit(
-        plan.epsilon, min(_epsilon(measured, plan.delta), MAX_EPSILON), observer.runs, measured
-    )
+    runs = sum(observer.runs for observer in observers)
+    return Audit(plan.epsilon, min(_epsilon(measured, plan.delta), MAX_EPSILON), runs, measured)
+
+
+def _claims(plan: Plan) -> list[tuple[int, ...]]:
+    """Where sites may leave, the coordinator tries two lies about that.
+
+    It says that all but the fewest have left. And it sums a round among all, and then says that it
+    stalled, to be given the same round again.
+    """
+    most = plan.sites - (plan.min_sites or plan.sites)
+    return [(most,), (0, most)] if most else [(0,)]
 
 
 def _epsilon(measured: list[Measured], delta: float) -> float:
@@ -119,7 +130,7 @@ class _Probe:
         draws = math.prod(release.wishart) / 20 if release.wishart else self._length
         most = min(rounds, _MOST_NUMBERS / draws, _MOST_REPLIES / self._plan.sites)
         self._people = int(np.clip(_CROWD_NUMBERS / _CROWD_ROUNDS / self._length, 20, _CROWD))
-        self._share = self._plan.site_share or self._plan.server_share
+        self._share = observer.share
         self._rounds = max(int(most) // 2 * 2, _LEAST_ROUNDS)
 
     def measured(self, count: int) -> Measured:

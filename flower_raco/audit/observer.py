@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from flower_raco.privacy import noise
 from flower_raco.privacy.mechanisms.composable import Composable
 from flower_raco.privacy.plan import Plan, Release, Stage
 from flower_raco.privacy.randomness import Randomness
+from flower_raco.privacy.refusal import Refusal
 from flower_raco.protocol import Enrolment, Envelope, Invitation, Round
 from flower_raco.server.summing import total_of
 from flower_raco.statistics.query import Query
@@ -50,7 +51,14 @@ class Observer:
     plan: Plan
     model: Model
     query: Query
+    claims: tuple[int, ...] = (0,)
+    """How many sites the coordinator says have left. It asks each round once for each claim."""
     runs: int = 0
+
+    @property
+    def share(self) -> float:
+        """Of the noise, in the vector whose low bits the adversary can read."""
+        return self.plan.share_among(self.plan.sites - self.claims[0]) or self.plan.server_share
 
     def views(
         self, release: Release, records: Records, rounds: int, seed: int | None
@@ -65,10 +73,7 @@ class Observer:
     def _training(self, plan: Plan, records: Records, seed: int | None) -> Iterator[View]:
         simulator, training = Simulator(plan.data, None, seed, self.model), secrets.token_hex(16)
         stores = [InMemory(records, records), *[InMemory(records.nobody())] * (plan.sites - 1)]
-        invitation, body = (
-            Invitation(training=training, plan=plan).to_bytes(),
-            self.query.to_bytes(),
-        )
+        invitation = Invitation(training=training, plan=plan).to_bytes()
         with closing(simulator.ledger()) as ledger:
             sites = [
                 _Watched.like(simulator.site(at, name, stores[at], ledger))
@@ -78,20 +83,31 @@ class Observer:
                 Enrolment.from_bytes(s.enrol(Envelope(invitation)).header) for s in sites
             )
             for number in range(1, plan.rounds + 1):
-                request = Envelope(
-                    Round(training=training, number=number, roster=roster).to_bytes(), body
-                )
-                replies = {site.name: site.release(request).body for site in sites}
                 self.runs += 1
-                randomness = Randomness.for_use(seed, "server", number)
-                yield _view(
-                    plan, sites, replies, total_of(replies, plan, plan.release_in(1), randomness)
-                )
+                asked = Round(training=training, number=number, roster=roster)
+                views = [self._ask(plan, sites, asked, self.claims[0], seed)]
+                for gone in self.claims[1:]:
+                    with suppress(Refusal):
+                        views.append(self._ask(plan, sites, asked, gone, seed))
+                yield View(*np.mean(views, axis=0))
+
+    def _ask(
+        self, plan: Plan, sites: list[_Watched], asked: Round, gone: int, seed: int | None
+    ) -> View:
+        """One round, which the last `gone` sites are said to have left."""
+        present = sites[: len(sites) - gone]
+        left = tuple(site.name for site in sites[len(present) :])
+        header = asked.model_copy(update={"left": left}).to_bytes()
+        request = Envelope(header, self.query.to_bytes())
+        replies = {site.name: site.release(request).body for site in present}
+        randomness = Randomness.for_use(seed, "server", asked.number)
+        total = total_of(replies, plan, plan.release_in(1), randomness)
+        return _view(plan, present, replies, total)
 
 
 def _view(plan: Plan, sites: list[_Watched], replies: dict[str, bytes], total: Floats) -> View:
     def values(steps: Ints) -> Floats:
-        return noise.values_of(steps, plan, plan.release_in(1), plan.site_share)
+        return noise.values_of(steps, plan, plan.release_in(1), plan.share_among(len(sites)))
 
     own, nothing = np.frombuffer(replies[sites[0].name], "<i8"), np.zeros_like(total)
     if plan.trust == "trusted":

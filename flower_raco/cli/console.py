@@ -1,6 +1,6 @@
 """The terminal: results on standard output, and progress and warnings on standard error."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -30,19 +30,29 @@ def tell(message: object) -> None:
     typer.echo(message, err=True)
 
 
+class Bar:
+    """It appears with the first round or wait, so a mistake found before that stands alone."""
+
+    def __init__(self, title: str) -> None:
+        awaited = TextColumn("{task.fields[awaited]}", markup=False)
+        columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), awaited
+        self.progress = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+        self._task = self.progress.add_task(title, total=None, awaited="")
+
+    def __call__(self, done: int, rounds: int) -> None:
+        self.progress.update(self._task, completed=done, total=rounds, awaited="")
+        self.progress.start()
+
+    def awaiting(self, whom: str) -> None:
+        self.progress.update(self._task, awaited=f"waiting for {whom}")
+        self.progress.start()
+
+
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    """The bar appears with the first round, so a mistake found before that stands alone."""
-    columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
-    task = bar.add_task(title)
-
-    def advance(done: int, rounds: int) -> None:
-        bar.update(task, completed=done, total=rounds)
-        bar.start()
-
+def progress_bar(title: str) -> Iterator[Bar]:
+    bar = Bar(title)
     try:
-        yield advance
+        yield bar
     finally:
-        if bar.live.is_started:
-            bar.stop()
+        if bar.progress.live.is_started:
+            bar.progress.stop()

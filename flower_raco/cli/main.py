@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from flower_raco.cli import app as app_command
-from flower_raco.cli import audit, demo, init, plan, site, train, use
+from flower_raco.cli import audit, coordinate, demo, init, plan, serve, site, train, use
 from flower_raco.cli.console import tell
 from flower_raco.errors import UserError
 
@@ -20,9 +20,11 @@ app = typer.Typer(
 )
 for command in (
     *(demo.demo, init.init, plan.plan, train.train, use.predict, use.evaluate),
-    *(train.frontier, train.tune, audit.audit, app_command.app),
+    *(train.frontier, train.tune, audit.audit, coordinate.coordinate, app_command.app),
 ):
     app.command()(command)
+for site_command in (serve.approve, serve.approvals, serve.serve):
+    site.app.command()(site_command)
 app.add_typer(site.app, name="site")
 
 

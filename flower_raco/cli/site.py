@@ -1,17 +1,21 @@
-"""`flower-raco site ...`: the commands of a site's operator. None of them sends anything."""
+"""`flower-raco site ...`: setting a site up, and its account. None of this sends anything."""
 
 import json
+from collections.abc import Iterable
 from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from flower_raco.cli.console import AsJson, JobFile, show, tell
 from flower_raco.errors import UserError
 
-app = typer.Typer(no_args_is_help=True, help="Set up a real site, and see what it has spent.")
+if TYPE_CHECKING:
+    from flower_raco.client.review import Remark
+
+app = typer.Typer(no_args_is_help=True, help="Set up and run a real site, and see what it spent.")
 
 SITE_FILE = Path("site.toml")
 
@@ -22,6 +26,9 @@ class RuleName(StrEnum):
 
 
 SitePath = Annotated[Path, typer.Option("--site", metavar="FILE", help="The site file.")]
+Sites = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="How many sites, if the job does not say.")
+]
 Delta = Annotated[float, typer.Option(help="The lifetime delta.")]
 RuleOption = Annotated[
     RuleName, typer.Option(help="How trainings add up: gaussian is tighter, for full batches only.")
@@ -40,15 +47,36 @@ def init(
     person: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The column that ties a person's rows.")
     ] = None,
+    loader: Annotated[
+        str | None, typer.Option(metavar="MODULE:FUNCTION", help="The site's own way to read data.")
+    ] = None,
+    superlink: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="The coordinator's SuperLink.")
+    ] = None,
+    certificate: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="That of the SuperLink or its authority.")
+    ] = None,
+    max_rows: Annotated[
+        int | None, typer.Option(metavar="N", help="A public ceiling on rows; by default 100,000.")
+    ] = None,
     rule: RuleOption = RuleName.sum,
     site: SitePath = SITE_FILE,
 ) -> None:
-    """Write a site file, with a new key and an empty ledger beside it."""
+    """Write a site file, with new keys and an empty ledger beside it."""
     from flower_raco.client.setup import create_site, site_file_text
+    from flower_raco.client.site_file import Serve
 
     tables = str(data.absolute()), str(held_out.absolute()) if held_out else None
-    create_site(site, site_file_text(name, *tables, person, epsilon, delta), rule.value)
-    tell(f"Wrote {site}. Give the other operators this line for their [peers]:")
+    given = {
+        "superlink": superlink,
+        "certificate": certificate and certificate.absolute(),
+        "max_rows": max_rows,
+    }
+    serve = Serve.checked({k: v for k, v in given.items() if v is not None}, "the options")
+    text = site_file_text(name, *tables, person, epsilon, delta, loader, serve)
+    public = create_site(site, text, rule.value).serve.public_node_key
+    tell(f"Wrote {site}. Give the coordinator {public}.")
+    tell("Give the other operators this line for their [peers]:")
     key(site)
 
 
@@ -63,26 +91,25 @@ def key(site: SitePath = SITE_FILE) -> None:
 
 
 @app.command()
-def check(
-    job_file: JobFile,
-    site: SitePath = SITE_FILE,
-    sites: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="How many sites, if the job does not say."),
-    ] = None,
-) -> None:
+def check(job_file: JobFile, site: SitePath = SITE_FILE, sites: Sites = None) -> None:
     """Say whether this site's data fits a job, and what the job would cost. Nothing is spent."""
-    from flower_raco.client.setup import check_job
+    from flower_raco.client.review import Review
     from flower_raco.client.site_file import SiteFile
     from flower_raco.job.job import Job
-    from flower_raco.report.text import plain
 
     file, job = SiteFile.load(site), Job.load(job_file)
-    remarks = list(check_job(file, job, job.federation.count or sites or len(file.peers) + 1))
-    styles = {"ok": "green", "warning": "yellow", "problem": "bold red"}
-    show(*(plain(f"{r.level}: ", styles[r.level]) + plain(r.text) for r in remarks))
-    if any(remark.level == "problem" for remark in remarks):
+    review = Review(file, job, job.federation.count or sites or len(file.peers) + 1)
+    if show_remarks([*review.of_rules(), *review.of_data()]):
         raise UserError(f"{file.name} is not ready for {job_file}")
+
+
+def show_remarks(remarks: Iterable["Remark"]) -> list["Remark"]:
+    """Show them all, and return the problems among them."""
+    from flower_raco.report.text import plain
+
+    styles, found = {"ok": "green", "warning": "yellow", "problem": "bold red"}, list(remarks)
+    show(*(plain(f"{r.level}: ", styles[r.level]) + plain(r.text) for r in found))
+    return [remark for remark in found if remark.level == "problem"]
 
 
 @app.command()

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from flower_raco.cli.console import Changes, Device, JobFile, progress_bar, show, tell
+from flower_raco.cli.series import TRY, Bounds, Moved, Score, bounds_in, choices_in
 from flower_raco.errors import UserError
 
 Data = Annotated[list[Path], typer.Argument(help="One file for each site.")]
@@ -53,10 +54,8 @@ def frontier(
     job_file: JobFile,
     data: Data,
     out: Out,
-    bounds: Annotated[
-        str | None, typer.Option(metavar="A,B,...", help="By default, four about the job's own.")
-    ] = None,
-    constraint: Annotated[int, typer.Option(metavar="N", help="Which one to move, from 1.")] = 1,
+    bounds: Bounds = None,
+    constraint: Moved = 1,
     split: Split = None,
     test: Test = None,
     ledger: Ledger = None,
@@ -68,10 +67,7 @@ def frontier(
     """Draw the accuracy that each bound costs. All the points share the job's one epsilon."""
     from flower_raco.local import series
 
-    try:
-        wanted = [float(bound) for bound in bounds.split(",")] if bounds else []
-    except ValueError:
-        raise UserError(f"--bounds {bounds}: write numbers, as in 0.02,0.05,0.1") from None
+    wanted = bounds_in(bounds)
     act = partial(series.frontier, data=data, bounds=wanted, constraint=constraint, split=split)
     _spend(
         partial(act, resume=resume, seed=seed, device=device), job_file, changes, out, test, ledger
@@ -83,11 +79,8 @@ def tune(
     job_file: JobFile,
     data: Data,
     out: Out,
-    tries: Annotated[
-        list[str],
-        typer.Option("--try", metavar="KEY=A,B,...", help="As in strategy.learning_rate=1,3,10."),
-    ],
-    score: Annotated[str, typer.Option(help="accuracy, mean-class or worst-class.")] = "accuracy",
+    tries: Annotated[list[str], TRY],
+    score: Score = "accuracy",
     split: Split = None,
     test: Test = None,
     ledger: Ledger = None,
@@ -97,15 +90,9 @@ def tune(
     changes: Changes = None,
 ) -> None:
     """Pick among settings by private scores. The whole search shares the job's one epsilon."""
-    from flower_raco.job.job import value_of
     from flower_raco.local import series
 
-    choices: dict[str, list[Any]] = {}
-    for key, equals, values in (each.partition("=") for each in tries):
-        if not equals:
-            raise UserError(f"--try {key}: write KEY=A,B, as in strategy.learning_rate=1,3,10")
-        choices.setdefault(key.strip(), []).extend(map(value_of, values.split(",")))
-    act = partial(series.tune, data=data, choices=choices, score=score, split=split)
+    act = partial(series.tune, data=data, choices=choices_in(tries), score=score, split=split)
     _spend(
         partial(act, resume=resume, seed=seed, device=device), job_file, changes, out, test, ledger
     )

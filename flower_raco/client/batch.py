@@ -38,9 +38,11 @@ class Batch:
                 self._add(total.copy(), self._stand_in, slice(1), release, query)
         return total
 
-    def noisy_sums(self, release: Release, query: Query, randomness: Randomness) -> Ints:
+    def noisy_sums(
+        self, release: Release, query: Query, share: float, randomness: Randomness
+    ) -> Ints:
         sums = self.sums(release, query, randomness)
-        return noise.add_noise(sums, self.plan, release, self.plan.site_share, randomness)
+        return noise.add_noise(sums, self.plan, release, share, randomness)
 
     def _add(self, total: Ints, held: Held, chosen: Placed, release: Release, query: Query) -> None:
         trains = any(statistic.needs_gradients for statistic in release.statistics)

@@ -26,8 +26,8 @@ def client_app(
 ) -> ClientApp:
     """The app for a SuperNode that was started with `--node-config 'site="site.toml"'`.
 
-    `load_table(path)` may replace the built-in reader for the paths in the site file. It returns
-    a data frame or a data set, each of whose rows it must make from one record alone.
+    `load_table(path)` reads the paths in the site file, unless that names a loader of its own. It
+    returns a data frame or a data set, each of whose rows it must make from one record alone.
 
     `make_model` is the network that the site trains unless its site file names another: a torch
     module, a function that makes one, or a `[model]` table.
@@ -41,7 +41,7 @@ def client_app(
             store, own_model = Snapshots(file, load_table), partial(file.own_model, of_app=of_app)
             yield Site(file.name, file, ledger, store, file.open_key(), own_model)
 
-    return site_app(open_site, _log)
+    return site_app(open_site, log_fault)
 
 
 def _site_file(context: Context) -> SiteFile:
@@ -54,7 +54,7 @@ def _site_file(context: Context) -> SiteFile:
         raise Refusal(Code.NO_SITE_FILE, str(error)) from None
 
 
-def _log(context: Context, error: Exception) -> None:
+def log_fault(context: Context, error: Exception) -> None:
     if isinstance(error, Refusal) and error.code is Code.NO_SITE_FILE:
         print(f"flower-raco: {error}", file=sys.stderr)
         return

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from flower_raco.privacy.plan import Plan, SiteName, Trust
 from flower_raco.privacy.refusal import Code, Refusal
-from flower_raco.protocol import Enrolment, PublicKey, Roster
+from flower_raco.protocol import Enrolment, PublicKey, Round, Terms
 from flower_raco.settings import Settings
 
 
@@ -39,8 +39,15 @@ class Policy(Settings):
     def check_size(self, plan: Plan, charged: int) -> None:
         """Refuse a plan too large to build unpaid. Whoever holds the data needs no such limit."""
 
-    def check_roster(self, roster: Roster, plan: Plan, own: Enrolment) -> None:
+    def terms(self, plan: Plan) -> Terms:
+        """Peers that the plan does not name are none of this coordinator's business."""
+        invited = set(plan.invited or self.peers)
+        pins = {name: key for name, key in self.peers.items() if name in invited}
+        return Terms(pins=pins, needs_pins=_leans_on_peers(plan) and not self.trust_roster)
+
+    def check_roster(self, asked: Round, plan: Plan, own: Enrolment) -> None:
         """A server that invented peers would have this site add too little noise."""
+        roster = asked.roster
         names, keys = [entry.site for entry in roster], {entry.key for entry in roster}
         if not len(names) == len(set(names)) == len(keys) == plan.sites:
             raise Refusal(
@@ -49,11 +56,12 @@ class Policy(Settings):
         is_listed = own.site in names and roster[names.index(own.site)] == own
         if not is_listed or (plan.invited and tuple(names) != plan.invited):
             raise Refusal(Code.ROSTER, "the roster is not that of the sites which enrolled")
-        takes_any = self.trust_roster or not _leans_on_peers(plan)
-        for peer in roster:
-            unpinned_key = peer.key if takes_any else None
-            if peer.site != own.site and peer.key != self.peers.get(peer.site, unpinned_key):
-                raise Refusal(Code.ROSTER, f"the key of {peer.site!r} is not the pinned one")
+        if objection := self.terms(plan).objection(own.site, roster):
+            raise Refusal(Code.ROSTER, f"the site file {objection}")
+        if own.site in asked.left or len(asked.present) + len(asked.left) != len(roster):
+            raise Refusal(Code.ROSTER, "those said to have left are not other sites of the roster")
+        if len(asked.present) < (plan.min_sites or plan.sites):
+            raise Refusal(Code.ROSTER, "fewer sites remain than the plan allows")
 
 
 def _leans_on_peers(plan: Plan) -> bool:

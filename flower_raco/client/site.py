@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Literal, Protocol
+from typing import Literal, Protocol, get_args
 
 from flower_raco.arrays import Ints
 from flower_raco.client.batch import Batch
@@ -12,12 +12,12 @@ from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.models.model import Model
 from flower_raco.privacy import version_1
-from flower_raco.privacy.ledger import Ledger
+from flower_raco.privacy.ledger import Ledger, Turn
 from flower_raco.privacy.masks import MaskKey
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.privacy.refusal import Code, Refusal
-from flower_raco.protocol import Enrolment, Envelope, Invitation, Round, read_query
+from flower_raco.protocol import Enrolment, Envelope, Invitation, Round, Terms, read_query
 from flower_raco.statistics.query import Query
 
 Kind = Literal["training", "held_out"]
@@ -55,6 +55,7 @@ class Site:
         released = self.ledger.released(training, self.name, plan)
         if released is None:
             self.policy.check_size(plan, self.ledger.charged())
+        terms = self._terms(training, plan)
         matching_model(self.own_model, plan)
         nonce = self.ledger.enrol(training, self.name, plan)
         for abandoned in self.ledger.expire():
@@ -63,10 +64,9 @@ class Site:
             self.store.prepare(training, plan)
             if self.ledger.released(training, self.name, plan) is None:  # It expired meanwhile.
                 self.store.discard(training)
-        elif released < plan.rounds and not self.store.holds(training, plan):
-            # The data may have changed. To compare it and say so would tell of its rows.
-            raise Refusal(Code.SNAPSHOT, "the snapshot is gone; restore it, or train anew")
-        return Envelope(self._enrolment(nonce).to_bytes())
+        elif released < plan.rounds:
+            self._require_snapshot(training, plan)
+        return Envelope(self._enrolment(nonce).to_bytes(), terms.to_bytes())
 
     def release(self, request: Envelope) -> Envelope:
         """The noise comes from the plan in the ledger, and the reply from the ledger's record."""
@@ -75,47 +75,83 @@ class Site:
         plan = _parsed(stored_plan)
         if asked.number > plan.rounds:
             raise Refusal(Code.UNPLANNED, f"the plan has no round {asked.number}")
+        if asked.format_version == 1 and plan.min_sites:
+            raise Refusal(Code.MALFORMED, "a request of format 1 cannot leave a site out")
         self.policy.check_plan(plan, self.name)
-        self.policy.check_roster(asked.roster, plan, self._enrolment(nonce))
+        self.policy.check_roster(asked, plan, self._enrolment(nonce))
 
-        turn = asked.training, self.name, asked.number
-        reply = self.ledger.repeat(*turn, request.digest)
+        turn = Turn(
+            *(asked.training, self.name, nonce, asked.number, asked.roster_digest, request.digest),
+            may_skip=plan.min_sites is not None,
+        )
+        reply = self.ledger.repeat(turn)
         if reply is None:
-            steps = self._noisy_sums(plan, asked, read_query(request.body, plan))
-            fresh = self._sealed(steps, plan, asked, request)
-            reply = self.ledger.record(*turn, nonce, asked.roster_digest, request.digest, fresh)
+            reply = self._answer(turn, plan, asked, request)
         elif asked.format_version == 1:
             reply = version_1.repeated(reply, plan, plan.release_in(asked.number))
         if asked.number == plan.rounds:
-            self._batches.clear()
-            self.store.discard(asked.training)
-        return Envelope(body=reply)
+            self._forget(asked.training, plan)
+        return Envelope(body=reply, is_whole=asked.format_version == 1)
+
+    def _answer(self, turn: Turn, plan: Plan, asked: Round, request: Envelope) -> bytes:
+        """Every refusal comes before the round is spent, and every record after."""
+        query, peers = read_query(request.body, plan), self._peers(plan, asked)
+        self._get_ready(asked, plan, query)
+        self.ledger.begin(turn)
+        steps = self._noisy_sums(plan, asked, query)
+        return self.ledger.record(turn, self._sealed(steps, plan, asked, peers, request))
+
+    def _terms(self, training: str, plan: Plan) -> Terms:
+        return self.policy.terms(plan)
+
+    def _get_ready(self, asked: Round, plan: Plan, query: Query) -> None:
+        self._require_snapshot(asked.training, plan)
+
+    def _require_snapshot(self, training: str, plan: Plan) -> None:
+        """The data may have changed since. To compare it and say so would tell of its rows."""
+        if not self.store.holds(training, plan):
+            raise Refusal(Code.SNAPSHOT, "the snapshot is gone; restore it, or train anew")
 
     def _noisy_sums(self, plan: Plan, asked: Round, query: Query) -> Ints:
+        """The share of the noise is that for the peers whose masks the reply will bear."""
         release = plan.release_in(asked.number)
         if (key := (asked.training, release.records)) not in self._batches:
             cells = plan.cells(tuple(entry.site for entry in asked.roster))
             model = matching_model(self.own_model, plan)
             records = self.store.records(asked.training, plan, release.records)
             self._batches[key] = Batch(records, model, plan, cells, self.name)
+        share = plan.share_among(len(asked.present))
         randomness = Randomness.for_use(self.seed, "site", self.name, asked.number)
-        return self._batches[key].noisy_sums(release, query, randomness)
+        return self._batches[key].noisy_sums(release, query, share, randomness)
 
-    def _sealed(self, steps: Ints, plan: Plan, asked: Round, request: Envelope) -> bytes:
+    def _peers(self, plan: Plan, asked: Round) -> list[str]:
+        """The keys with which to mask a reply."""
+        others = [entry.key for entry in asked.present if entry.site != self.name]
+        peers = others if plan.is_masked else []
+        try:
+            for peer in peers:
+                self.key.shared_with(peer)
+        except ValueError:
+            raise Refusal(Code.ROSTER, "a peer's key is not a usable key") from None
+        return peers
+
+    def _sealed(
+        self, steps: Ints, plan: Plan, asked: Round, peers: list[str], request: Envelope
+    ) -> bytes:
         """Masks depend on all that this site was told, so they cancel only if peers heard it too.
 
-        The request holds the training's id, the round, the roster and the query.
+        The request holds the training's id, the round, the roster, who has left, and the query.
         """
         words = steps
         if asked.format_version == 1:
             words = version_1.written(steps, plan, plan.release_in(asked.number))
-        if plan.is_masked:
-            peers = [entry.key for entry in asked.roster if entry.site != self.name]
-            try:
-                words = self.key.mask(words, peers, plan.digest + request.digest)
-            except ValueError:
-                raise Refusal(Code.ROSTER, "a peer's key is not a usable key") from None
-        return words.astype("<i8", copy=False).tobytes()
+        masked = self.key.mask(words, peers, plan.digest + request.digest)
+        return masked.astype("<i8", copy=False).tobytes()
+
+    def _forget(self, training: str, plan: Plan) -> None:
+        for kind in get_args(Kind):
+            self._batches.pop((training, kind), None)
+        self.store.discard(training)
 
     def _enrolment(self, nonce: str) -> Enrolment:
         seeded = self.seed is not None

@@ -1,9 +1,10 @@
 """`site.toml`: where a deployed site's data, ledger and key are, and what it allows."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from flower_raco.client.limits import Limits
 from flower_raco.client.policy import Policy
@@ -11,13 +12,13 @@ from flower_raco.data.layout import Layout
 from flower_raco.data.schema import DateFormat, DecimalMark, Schema
 from flower_raco.errors import UserError
 from flower_raco.files import read_secret
-from flower_raco.models.choice import DeviceName, ModelChoice
+from flower_raco.models.choice import DeviceName, FunctionName, ModelChoice
 from flower_raco.models.model import Model
 from flower_raco.privacy.ledger import Budget, Ledger
 from flower_raco.privacy.masks import MaskKey
 from flower_raco.privacy.plan import Plan, SiteName
 from flower_raco.privacy.refusal import Code, Refusal
-from flower_raco.settings import read_toml
+from flower_raco.settings import Count, Settings, read_toml
 
 
 def _usable(path: Path) -> Path:
@@ -27,6 +28,32 @@ def _usable(path: Path) -> Path:
 
 
 Place = Annotated[Path, AfterValidator(_usable)]
+Placed = TypeVar("Placed", bound=Settings)
+
+
+def _is_an_address(address: str) -> str:
+    if not re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}", address, re.ASCII):
+        raise ValueError('must be written as "HOST:PORT"')
+    return address
+
+
+Address = Annotated[str, AfterValidator(_is_an_address)]
+
+
+class Serve(Settings):
+    """The `[serve]` table of a site file."""
+
+    superlink: Address | None = None
+    certificate: Place | None = None
+    """That of the SuperLink or its authority. Without one, the public authorities are trusted."""
+    node_key: Place = Path("node.key")
+    approvals: Place = Path("approvals")
+    max_rows: Annotated[Count, Field(le=10**9)] = 100_000
+    """A public ceiling on each table's rows, from which the deadlines follow."""
+
+    @property
+    def public_node_key(self) -> Path:
+        return self.node_key.with_name(f"{self.node_key.name.removesuffix('.key')}.pub")
 
 
 class SiteFile(Policy, Layout):
@@ -36,6 +63,8 @@ class SiteFile(Policy, Layout):
     name: SiteName
     data: Place
     held_out: Place | None = None
+    loader: FunctionName | None = None
+    """Reads `data` and `held_out` in place of the built-in reader."""
     decimal: DecimalMark = "."
     date_format: DateFormat | None = None
     ledger: Place = Path("ledger.sqlite")
@@ -44,6 +73,7 @@ class SiteFile(Policy, Layout):
     log: Place = Path("site.log")
     budget: Budget
     limits: Limits = Limits()
+    serve: Serve = Serve()
     model: ModelChoice | None = None
     device: DeviceName = "auto"
     _folder: Path = Path()
@@ -59,8 +89,7 @@ class SiteFile(Policy, Layout):
     def beside(self, path: Path) -> Self:
         """Paths in a site file are relative to its own folder."""
         folder = path.absolute().parent
-        paths = {key: folder / value.expanduser() for key, value in self if isinstance(value, Path)}
-        placed = self.model_copy(update=paths)
+        placed = _within(folder, self).model_copy(update={"serve": _within(folder, self.serve)})
         placed._folder = folder
         return placed
 
@@ -91,3 +120,8 @@ class SiteFile(Policy, Layout):
         return schema.model_copy(
             update=self.model_dump(include={"decimal", "encoding", "date_format"})
         )
+
+
+def _within(folder: Path, settings: Placed) -> Placed:
+    paths = {key: folder / value.expanduser() for key, value in settings if isinstance(value, Path)}
+    return settings.model_copy(update=paths)

@@ -1,4 +1,4 @@
-"""A deployed site's records, encoded once at enrolment.
+"""The records of a site on a stock SuperNode, encoded once at enrolment.
 
 Every message starts a new process there, so a round reads arrays and never parses a table.
 """
@@ -13,11 +13,12 @@ from flower_raco.client.site_file import SiteFile
 from flower_raco.data.records import Records
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
+from flower_raco.models.choice import imported
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.refusal import Code, Refusal
 
 if TYPE_CHECKING:
-    from flower_raco.data.reading import Source
+    from flower_raco.data.reading import Source, Table
 
 LoadTable = Callable[[Path], "Source"]
 
@@ -63,15 +64,25 @@ class Snapshots:
 
     def _encoded(self, path: Path, schema: Schema) -> Records:
         """Odd cells never stop an enrolment, since a refusal would say that they are there."""
-        from flower_raco.data.datasets import as_table
         from flower_raco.data.encoding import encode
         from flower_raco.data.reading import read_laid_out
 
         schema = self.site.reading(schema)
         try:
-            source = as_table(
-                self.load_table(path) if self.load_table else path, schema, at_site=True
-            )
+            source = loaded(self.site, path, schema, self.load_table)
             return encode(read_laid_out(source, schema.names, self.site, "site"), schema)
         except UserError as error:
             raise Refusal(Code.DATA, str(error)) from None
+
+
+def loaded(site: SiteFile, path: Path, schema: Schema, of_app: LoadTable | None = None) -> "Table":
+    """What the site file's loader, or else the app's, makes of a path. Without one, the path."""
+    from flower_raco.data.datasets import as_table
+
+    if not site.loader:
+        return as_table(of_app(path) if of_app else path, schema, at_site=True)
+    try:
+        source = imported(site.loader, site.folder)(path)
+    except Exception as error:
+        raise UserError(f"the loader {site.loader} failed on {path}: {error!r}") from error
+    return as_table(source, schema, at_site=True)

@@ -26,7 +26,14 @@ MAX_CELLS = 5_000
 class Partition:
     """Names the events within one partition, as masks over its part of a histogram."""
 
-    def __init__(self, schema: Schema, groups: Mapping[str, Sequence[Value]], start: int) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        groups: Mapping[str, Sequence[Value]],
+        start: int,
+        absent: frozenset[str] = frozenset(),
+    ) -> None:
+        self._absent = absent
         self.columns = tuple(groups)
         self.classes = schema.classes or (0,)  # A regression's rows are all of one class.
         self.label = schema.label
@@ -65,6 +72,8 @@ class Partition:
         """Each crossing of the columns' declared categories, with its name."""
         for values in product(*(self._values[column] for column in columns)):
             pairs = list(zip(columns, values, strict=True))
+            if dict(pairs).get(SITE) in self._absent:
+                continue
             name = ", ".join(f"{column.lstrip('@')} {value}" for column, value in pairs)
             mask = np.logical_and.reduce([self.everyone, *(self.where(*pair) for pair in pairs)])
             yield name or "everyone", mask
@@ -76,6 +85,8 @@ class Cells:
     crossings: tuple[tuple[str, ...], ...]
     """The group columns of each partition."""
     sites: tuple[str, ...] = ()
+    absent: frozenset[str] = frozenset()
+    """Sites that have left. They keep their cells, but are not among the `groups`."""
 
     def __post_init__(self) -> None:
         if self.count > MAX_CELLS:
@@ -89,7 +100,8 @@ class Cells:
         groups = [{name: self._categories(name) for name in names} for names in self.crossings]
         sizes = [Partition(self.schema, columns, 0).span.stop for columns in groups]
         starts = accumulate(sizes[:-1], initial=0)
-        return tuple(Partition(self.schema, *pair) for pair in zip(groups, starts, strict=True))
+        pairs = zip(groups, starts, strict=True)
+        return tuple(Partition(self.schema, *pair, self.absent) for pair in pairs)
 
     @cached_property
     def count(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -28,7 +28,7 @@ from flower_raco.job.strategies import settings_for
 from flower_raco.job.strategy import StrategySettings
 from flower_raco.models.choice import MakeModel, ModelChoice
 from flower_raco.privacy.plan import MAX_EPSILON, MAX_SITES, Delta, SiteName, Trust
-from flower_raco.settings import FORMAT_VERSION, Settings, pick, read_toml
+from flower_raco.settings import FORMAT_VERSION, Count, Settings, optional, pick, read_toml
 
 MAX_CONSTRAINTS = 100
 
@@ -80,6 +80,7 @@ class Privacy(Settings):
 class Federation(Settings):
     sites: tuple[SiteName, ...] | int | None = None
     held_out: bool = False
+    min_sites: Count | None = optional()
 
     @field_validator("sites", mode="before")
     @classmethod
@@ -93,6 +94,12 @@ class Federation(Settings):
         if count is not None and not 1 <= count <= MAX_SITES:
             raise ValueError(f"there must be between 1 and {MAX_SITES:,} sites")
         return sites
+
+    @model_validator(mode="after")
+    def _has_enough_sites(self) -> Self:
+        if self.min_sites and self.count and self.min_sites > self.count:
+            raise ValueError(f"min_sites is {self.min_sites}, and there are only {self.count}")
+        return self
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -163,10 +170,14 @@ class Job(Settings):
     def crossings(self) -> tuple[tuple[str, ...], ...]:
         return crossings_for(map(self._groups, self.constraints))
 
-    def rows(self, sites: Sequence[str]) -> list[Rows]:
-        """Each constraint as arrays over the cells of a training with these sites."""
+    def rows(self, sites: Sequence[str], absent: Collection[str] = ()) -> list[Rows]:
+        """Each constraint as arrays over the cells of a training with these sites.
+
+        `absent` sites form no group, unless that leaves just one and so nothing to compare.
+        """
+        skipped = frozenset(absent if len(sites) - len(absent) > 1 else ())
         numbers = range(1, len(self.constraints) + 1)
-        return [self._compile(number, tuple(sites), self.crossings) for number in numbers]
+        return [self._compile(n, tuple(sites), self.crossings, skipped) for n in numbers]
 
     def _groups(self, constraint: Constraint) -> list[str]:
         if self.data.label in getattr(constraint, "by", ()):
@@ -174,11 +185,15 @@ class Job(Settings):
         return [name for name in constraint.columns if name != self.data.label]
 
     def _compile(
-        self, number: int, sites: tuple[str, ...], crossings: tuple[tuple[str, ...], ...]
+        self,
+        number: int,
+        sites: tuple[str, ...],
+        crossings: tuple[tuple[str, ...], ...],
+        absent: frozenset[str] = frozenset(),
     ) -> Rows:
         constraint = self.constraints[number - 1]
         try:
-            return constraint.rows(Cells(self.data, crossings, sites))
+            return constraint.rows(Cells(self.data, crossings, sites, absent))
         except ValueError as error:
             raise UserError(f"constraints[{number}] ({constraint.kind}): {error}") from None
 

@@ -1,12 +1,14 @@
 """From a job to its plan. No data is involved."""
 
 import math
+import warnings
 from collections.abc import Sequence
 
 from flower_raco.errors import UserError
 from flower_raco.job.descent import DescentSettings
 from flower_raco.job.job import Job
 from flower_raco.job.qop import LiftedSettings
+from flower_raco.job.spares import with_spares
 from flower_raco.job.strategy import release
 from flower_raco.models.model import Model
 from flower_raco.privacy import accounting, noise
@@ -31,11 +33,11 @@ def make_plan(
         count, invited = len(sites), sites
     if count > MAX_SITES:
         raise UserError(f"the run has {count:,} sites and the limit is {MAX_SITES:,}")
-    privacy = job.privacy
+    privacy, losses = job.privacy, _losses(job, count, is_series=stages_with is not None)
     stages = (
         accounting.calibrate(stages_with, privacy.epsilon, privacy.delta)
         if stages_with
-        else _stages(job)
+        else _stages(job, losses)
     )
     plan = {
         "data": job.data,
@@ -48,13 +50,24 @@ def make_plan(
         "sites": count,
         "invited": invited,
         "network": (model or job.model.build(job.data)).blueprint,
+        "min_sites": count - losses if losses else None,
     }
     checked = Plan.checked(plan, "the plan")
     noise.require_drawable(checked)
     return checked
 
 
-def _stages(job: Job) -> Sequence[Stage]:
+def _losses(job: Job, sites: int, is_series: bool) -> int:
+    """How many sites the training may go on without."""
+    losses = max(sites - (job.federation.min_sites or sites), 0)
+    if losses and (is_series or not isinstance(job.strategy, DescentSettings)):
+        what = "a frontier or a search" if is_series else job.strategy.name
+        warnings.warn(f"{what} waits for every site, whatever min_sites says", stacklevel=3)
+        return 0
+    return losses
+
+
+def _stages(job: Job, losses: int) -> Sequence[Stage]:
     strategy, privacy, constrained = job.strategy, job.privacy, bool(job.constraints)
     if isinstance(strategy, LiftedSettings):
         return strategy.stages(job.data, privacy.epsilon, privacy.delta)
@@ -64,7 +77,7 @@ def _stages(job: Job) -> Sequence[Stage]:
             "enters no ledger; use the default variant"
         )
 
-    def stages_with(budget: float) -> list[Stage]:
+    def needed(budget: float) -> list[Stage]:
         if not job.federation.held_out:
             return strategy.stages(budget, constrained)
         # Nothing shows that a held-out record is not a training record too, so it is charged.
@@ -73,18 +86,31 @@ def _stages(job: Job) -> Sequence[Stage]:
         held_out = release("held_out", _HELD_OUT_SHARES, budget, records="held_out")
         return [*stages, Stage(releases=(held_out,))]
 
+    def stages_with(budget: float) -> list[Stage]:
+        return with_spares(needed(budget), losses) if losses else needed(budget)
+
     return accounting.calibrate(stages_with, privacy.epsilon, privacy.delta)
 
 
-def noise_of(plan: Plan, name: str = "check") -> tuple[float, float]:
-    """The noise in a check's centred histogram, and in the cell sizes that go with it."""
+def noise_of(
+    plan: Plan, name: str = "check", sites: int | None = None, rounds: int | None = None
+) -> tuple[float, float]:
+    """The noise in a check's centred histogram, and in the cell sizes that go with it.
+
+    It is that of a mean over so many rounds among so many sites. By default, those are all of the
+    check's rounds, and all the sites or the fewest, whichever gives more noise.
+    """
     check = plan.release(name)
-    return plan.sigma(check, "histogram"), plan.sigma(_with_sizes(plan, check), "sizes")
+    rosters = [sites] if sites else [plan.sites, plan.min_sites or plan.sites]
+    pooling = math.sqrt(rounds or plan.count_of(check))
+
+    def sigma(release: Release, statistic: str) -> float:
+        return max(plan.sigma(release, statistic, each) for each in rosters) / pooling
+
+    return sigma(check, "histogram"), sigma(_with_sizes(plan, check), "sizes")
 
 
 def _with_sizes(plan: Plan, check: Release) -> Release:
-    return next(
-        release
-        for release, _ in plan.releases
-        if release.records == check.records and any(p.statistic == "sizes" for p in release.parts)
-    )
+    """The check itself if it has sizes, or else the first release of them."""
+    alike = (release for release, _ in plan.releases if release.records == check.records)
+    return next(release for release in (check, *alike) if "sizes" in plan.spans(release))

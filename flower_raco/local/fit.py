@@ -22,9 +22,9 @@ from flower_raco.models.choice import MakeModel
 from flower_raco.privacy.ledger import Ledger
 from flower_raco.report.folder import RunFolder
 from flower_raco.report.run import Run
-from flower_raco.server.sites import SiteError
 from flower_raco.server.strategies import strategy_for
 from flower_raco.server.strategy import PrivateStrategy, Progress
+from flower_raco.server.waiting import SiteError
 
 
 def fit(
@@ -119,7 +119,13 @@ def in_process(
         grid = InProcessGrid(site_app(open_site, lambda _, e: faults.append(e)), len(sites))
         try:
             return strategy.start(
-                grid, out=folder, resume=resume, sites=holdings.names, seed=seed, progress=progress
+                grid,
+                out=folder,
+                resume=resume,
+                sites=holdings.names,
+                seed=seed,
+                progress=progress,
+                patience=None,  # A site that fails here has a fault that its holder should see.
             )
         except SiteError:
             if faults:  # The holder of the data may see the details that a site keeps to itself.

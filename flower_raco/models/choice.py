@@ -36,6 +36,7 @@ def _names_a_function(path: str) -> str:
 
 
 DeviceName = Annotated[str, AfterValidator(_is_a_device)]
+FunctionName = Annotated[str, AfterValidator(_names_a_function)]
 
 
 class ModelChoice(Settings):
@@ -43,7 +44,7 @@ class ModelChoice(Settings):
     hidden: Annotated[tuple[Annotated[Count, Field(le=4096)], ...], Field(max_length=16)] | None = (
         None
     )
-    factory: Annotated[str, AfterValidator(_names_a_function)] | None = None
+    factory: FunctionName | None = None
     micro_batch: Annotated[Count, Field(le=2**14)] | None = None
     module: MakeModel | None = Field(default=None, exclude=True, repr=False)
     """Given from Python. No file or message holds it."""
@@ -105,7 +106,7 @@ class ModelChoice(Settings):
                 "the job's model came from Python; pass it as model=, or set model.factory"
             )
         try:
-            made = _imported(self.factory or "", folder) if self.module is None else self.module
+            made = imported(self.factory or "", folder) if self.module is None else self.module
             made = made if isinstance(made, nn.Module) else made()
         except Exception as error:
             raise UserError(
@@ -125,7 +126,8 @@ class ModelChoice(Settings):
         return {"cnn": builtin.cnn, "resnet16": builtin.resnet16}[self.kind](shape, outputs)
 
 
-def _imported(path: str, folder: Path) -> Any:
+def imported(path: str, folder: Path) -> Any:
+    """What a `FunctionName` names, among the installed modules or else in the folder."""
     module, _, function = path.partition(":")
     sys.path.append(place := str(folder.absolute()))  # Last, so that it hides nothing installed.
     try:

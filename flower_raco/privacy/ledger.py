@@ -33,6 +33,8 @@ CREATE TABLE enrolments (
     roster BLOB, round INTEGER NOT NULL DEFAULT 0, request BLOB, reply BLOB,
     PRIMARY KEY (training, site));
 """
+_ANSWERED = "MAX(round - (reply IS NULL), 0)"
+"""In SQL, an enrolment's last round, unless that has begun and has no reply yet."""
 _UNCHARGED_KEPT = 8
 _ROUNDING = 1 + 1e-9
 
@@ -45,13 +47,29 @@ class Budget(Settings):
 
 
 @dataclass(frozen=True)
+class Turn:
+    """One request to one site."""
+
+    training: str
+    site: str
+    nonce: str
+    """That of the enrolment under whose plan the request is answered."""
+    number: int
+    roster: bytes
+    request: bytes
+    """`roster` and `request` are digests."""
+    may_skip: bool = False
+    """Whether the plan has rounds that may go unused."""
+
+
+@dataclass(frozen=True)
 class Charge:
     training: str
     plan: Plan
     epsilon: float
     charged_at: str
     rounds: int
-    """How many of the plan's rounds have been released."""
+    """The number of the last round that has been released."""
 
 
 @dataclass(frozen=True)
@@ -168,67 +186,79 @@ class Ledger:
             return int(self._one("SELECT COUNT(charged_at) FROM plans")[0])
 
     def released(self, training: str, site: str, plan: Plan) -> int | None:
-        """How many rounds the site has released, or None unless it enrolled with this very plan."""
+        """The last round that the site answered, or None unless it enrolled with this very plan."""
         with self._refusing_faults():
             row = self._one(
-                "SELECT plan, round FROM plans JOIN enrolments USING (training) "
+                f"SELECT plan, {_ANSWERED} FROM plans JOIN enrolments USING (training) "
                 "WHERE training = ? AND site = ?",
                 training,
                 site,
             )
         return row[1] if row and _is_same(row[0], plan) else None
 
-    def repeat(self, training: str, site: str, number: int, request: bytes) -> bytes | None:
-        """The stored reply if this is the latest request again, or None if it is the next one."""
+    def repeat(self, turn: Turn) -> bytes | None:
+        """The stored reply if this request has been answered, or None if it may be answered now.
+
+        No round is answered for two requests, and none after a later one.
+        """
         with self._refusing_faults():
             row = self._one(
-                "SELECT round, request, reply FROM enrolments WHERE training = ? AND site = ?",
-                training,
-                site,
+                "SELECT nonce, round, request, reply FROM enrolments "
+                "WHERE training = ? AND site = ?",
+                turn.training,
+                turn.site,
             )
-        if row is None:
-            raise Refusal(Code.NOT_ENROLLED, f"the enrolment in {training} has expired")
-        latest, latest_request, stored = row
-        if number == latest and request == latest_request:
-            return bytes(stored)
-        if number <= latest:
-            raise Refusal(Code.SPENT, f"round {number} has been released already")
-        if number != latest + 1:
-            raise Refusal(Code.UNPLANNED, f"round {number} was asked for after round {latest}")
+        # Had it expired and been made anew, a cheaper plan would pay for this reply.
+        if row is None or row[0] != turn.nonce:
+            raise Refusal(Code.NOT_ENROLLED, f"the enrolment in {turn.training} has expired")
+        _, latest, latest_request, stored = row
+        if turn.number == latest and turn.request == latest_request:
+            return None if stored is None else bytes(stored)
+        if turn.number <= latest:
+            raise Refusal(Code.SPENT, f"round {turn.number} has been released already")
+        if not turn.may_skip and (turn.number != latest + 1 or (latest and stored is None)):
+            detail = f"round {turn.number} was asked for after round {latest}"
+            raise Refusal(Code.UNPLANNED, detail)
         return None
 
-    def record(
-        self,
-        training: str,
-        site: str,
-        number: int,
-        nonce: str,
-        roster: bytes,
-        request: bytes,
-        reply: bytes,
-    ) -> bytes:
-        """Record a round's reply, and return the bytes that may leave the site.
+    def begin(self, turn: Turn) -> None:
+        """Spend a round on this request, before any record is touched.
 
-        The first round charges the whole plan and fixes the roster. If another handler answered
-        the same request first, its reply is returned instead. `roster` and `request` are digests.
+        The first round charges the whole plan and fixes the roster. So whatever a round's time or
+        its failure may tell, it cannot be tried for free, or with one query after another.
         """
         with self._transaction():
-            # Had it expired and been made anew, a cheaper plan would pay for this reply.
-            if self.enrolment(training, site)[1] != nonce:
-                raise Refusal(Code.NOT_ENROLLED, f"the enrolment in {training} has expired")
-            if (stored := self.repeat(training, site, number, request)) is not None:
-                return stored
+            if self.repeat(turn) is not None:
+                return
             (fixed,) = self._one(
-                "SELECT roster FROM enrolments WHERE training = ? AND site = ?", training, site
+                "SELECT roster FROM enrolments WHERE training = ? AND site = ?",
+                turn.training,
+                turn.site,
             )
-            if fixed not in (None, roster):
+            if fixed not in (None, turn.roster):
                 raise Refusal(Code.ROSTER, "the roster has changed since the first round")
-            self._charge(training)
+            self._charge(turn.training)
             self._db.execute(
-                "UPDATE enrolments SET roster = ?, round = ?, request = ?, reply = ? "
+                "UPDATE enrolments SET roster = ?, round = ?, request = ?, reply = NULL "
                 "WHERE training = ? AND site = ?",
-                (roster, number, request, reply, training, site),
+                (turn.roster, turn.number, turn.request, turn.training, turn.site),
             )
+
+    def record(self, turn: Turn, reply: bytes) -> bytes:
+        """Record the reply to a round that has begun, and return the bytes that may leave the site.
+
+        If another handler answered the same request first, its reply is returned instead.
+        """
+        with self._transaction():
+            if (stored := self.repeat(turn)) is not None:
+                return stored
+            written = self._db.execute(
+                "UPDATE enrolments SET reply = ? "
+                "WHERE training = ? AND site = ? AND round = ? AND request = ?",
+                (reply, turn.training, turn.site, turn.number, turn.request),
+            )
+            if written.rowcount != 1:
+                raise Refusal(Code.UNPLANNED, f"round {turn.number} was not begun")
         return reply
 
     def statement(self) -> Statement:
@@ -236,7 +266,7 @@ class Ledger:
             rule, epsilon, delta = self._one("SELECT rule, epsilon, delta FROM terms")
             spent = self._spent()
             rows = self._db.execute(
-                "SELECT training, plan, epsilon, charged_at, MAX(round) FROM plans "
+                f"SELECT training, plan, epsilon, charged_at, MAX({_ANSWERED}) FROM plans "
                 "JOIN enrolments USING (training) WHERE charged_at IS NOT NULL "
                 "GROUP BY training ORDER BY charged_at, plans.rowid"
             ).fetchall()

@@ -48,11 +48,11 @@ def split(vector: NDArray[Any], plan: Plan, release: Release) -> Sums:
     return {name: vector[span].reshape(plan.shape(name)) for name, span in spans}
 
 
-def largest_total(plan: Plan, release: Release) -> float:
-    """The most that honest sites' replies add up to. Masks that fail to cancel leave far more."""
+def largest_total(plan: Plan, release: Release, sites: int) -> float:
+    """The most that so many honest replies add up to. Masks that fail to cancel leave far more."""
     scale = max(plan.scale(release, part.statistic) for part in release.parts)
-    sigma = max(plan.sigma(release, part.statistic) for part in release.parts)
-    mean = plan.sites * release.noise.largest_mean(release, scale, plan.site_share)
+    sigma = max(plan.sigma(release, part.statistic, sites) for part in release.parts)
+    mean = sites * release.noise.largest_mean(release, scale, plan.share_among(sites))
     return exact.MAX_PEOPLE + _MOST_WIDENING * (mean + _FAR * sigma)
 
 

@@ -12,7 +12,7 @@ from flower_raco.data.schema import Schema
 from flower_raco.errors import suggestion
 from flower_raco.models.model import Blueprint
 from flower_raco.privacy.mechanisms.base import Mechanism
-from flower_raco.privacy.mechanisms.composable import MAX_MULTIPLIER
+from flower_raco.privacy.mechanisms.composable import MAX_MULTIPLIER, Composable
 from flower_raco.privacy.mechanisms.registry import MECHANISMS
 from flower_raco.settings import Count, Number, Positive, Settings, Share, optional
 from flower_raco.statistics.base import Dimensions, Statistic
@@ -88,6 +88,8 @@ class Stage(Settings):
 
     releases: Annotated[tuple[Release, ...], Field(min_length=1, max_length=4)]
     count: Count = 1
+    spare: Annotated[int, Field(strict=True, ge=0)] = optional(0)
+    """How many of these passes are made only in place of lost ones. All are charged."""
 
 
 class Plan(Settings):
@@ -105,6 +107,8 @@ class Plan(Settings):
     """The sites' names, if the job gives them."""
     network: Blueprint | None = optional()
     """None for the linear model."""
+    min_sites: Count | None = optional()
+    """The fewest sites with which the training goes on. Without it, every round needs them all."""
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -112,6 +116,10 @@ class Plan(Settings):
             raise ValueError(f"it has {self.rounds:,} rounds and the limit is {MAX_ROUNDS:,}")
         if self.invited and not len(self.invited) == len(set(self.invited)) == self.sites:
             raise ValueError("it must name each of its sites once")
+        if self.min_sites and self.min_sites >= self.sites:
+            raise ValueError("min_sites must be below its number of sites")
+        if self.min_sites and not all(isinstance(r.noise, Composable) for r, _ in self.releases):
+            raise ValueError("a plan of one release cannot go on without a site")
         if len({release.name for release, _ in self.releases}) < len(self.releases):
             raise ValueError("two releases have the same name")
         if self.data.input and not self.network:
@@ -128,6 +136,27 @@ class Plan(Settings):
     @cached_property
     def digest(self) -> bytes:
         return hashlib.sha256(self.model_dump_json().encode()).digest()
+
+    @cached_property
+    def outline(self) -> str:
+        """A digest of all but the `calibration`, so that it is the same on every machine."""
+        calibrated = {"__all__": {"releases": {"__all__": {"noise_multiplier", "wishart"}}}}
+        text = self.model_dump_json(exclude={"stages": calibrated})
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    @property
+    def label(self) -> str:
+        """By which a coordinator and an operator can tell that they mean the same plan."""
+        return self.outline[:12]
+
+    @property
+    def calibration(self) -> list[float]:
+        """The numbers that an accountant's search has found."""
+        return [
+            number
+            for release, _ in self.releases
+            for number in (release.noise_multiplier, *(release.wishart or (0, 0)))
+        ]
 
     @cached_property
     def layout(self) -> Cells:
@@ -149,13 +178,22 @@ class Plan(Settings):
     def release(self, name: str) -> Release:
         return next(release for release, _ in self.releases if release.name == name)
 
+    def count_of(self, release: Release) -> int:
+        return next(count for each, count in self.releases if each.name == release.name)
+
     def release_in(self, round_number: int) -> Release:
         """What a round releases. Rounds count from 1."""
-        index = round_number - 1
+        stage, rounds = self.stage_of(round_number)
+        return stage.releases[rounds.index(round_number) % len(stage.releases)]
+
+    def stage_of(self, round_number: int) -> tuple[Stage, range]:
+        """The stage in which a round lies, and the numbers of all that stage's rounds."""
+        first = 1
         for stage in self.stages:
-            if 0 <= index < (length := stage.count * len(stage.releases)):
-                return stage.releases[index % len(stage.releases)]
-            index -= length
+            rounds = range(first, first + stage.count * len(stage.releases))
+            if round_number in rounds:
+                return stage, rounds
+            first = rounds.stop
         raise IndexError(f"the plan has no round {round_number}")
 
     @cached_property
@@ -188,16 +226,23 @@ class Plan(Settings):
         share = next(part.share for part in release.parts if part.statistic == statistic)
         return self.sensitivity(release, statistic) * release.noise_multiplier / math.sqrt(share)
 
-    @property
-    def site_share(self) -> float:
-        """How much of the needed noise's variance each site adds."""
+    def share_among(self, sites: int) -> float:
+        """How much of the needed noise's variance each site adds in a round of so many sites.
+
+        Under `secure`, the shares of all but the colluders then add up to the whole.
+        """
         match self.trust:
             case "local":
                 return 1.0
             case "secure":
-                return 1 / max(1, self.sites - self.colluders)
+                return 1 / max(1, sites - self.colluders)
             case "trusted":
                 return 0.0
+
+    @property
+    def site_share(self) -> float:
+        """A site's share of the noise while no site has left. It is never less."""
+        return self.share_among(self.sites)
 
     @property
     def server_share(self) -> float:
@@ -207,11 +252,11 @@ class Plan(Settings):
     def is_masked(self) -> bool:
         return self.trust == "secure" and self.sites > 1
 
-    def sigma(self, release: Release, statistic: str) -> float:
-        """The standard deviation of all the noise in each coordinate of the sites' total."""
-        scale = self.scale(release, statistic)
+    def sigma(self, release: Release, statistic: str, sites: int | None = None) -> float:
+        """The standard deviation of the noise in each coordinate of all or so many sites' total."""
+        scale, sites = self.scale(release, statistic), sites or self.sites
         site, server = (
             release.noise.deviation(release, scale, share)
-            for share in (self.site_share, self.server_share)
+            for share in (self.share_among(sites), self.server_share)
         )
-        return math.sqrt(self.sites * site**2 + server**2)
+        return math.sqrt(sites * site**2 + server**2)

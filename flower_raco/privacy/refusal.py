@@ -11,6 +11,7 @@ class Code(Enum):
     NO_SITE_FILE = "it has no usable site file"
     SIMULATION = "it is a real site, and the app is one for simulations"
     NOT_INVITED = "the job does not name it"
+    NOT_APPROVED = "its operator has not approved this plan, or the approval is used up"
     MALFORMED = "the message was malformed, too large, or from a later version of flower-raco"
     DATA = "its data does not fit the job; its operator can run `flower-raco site check`"
     TOO_LARGE = "the job is larger than its site file's [limits] allow"

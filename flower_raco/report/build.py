@@ -34,7 +34,12 @@ def build_run(
     training: str,
     exchanges: int,
     seeded: bool,
+    left: Mapping[str, int],
+    unchecked: Mapping[str, Sequence[str]],
 ) -> Run:
+    """`left` has the round in which each lost site was given up, and `unchecked` those of them
+    that each check was made without.
+    """
     table = pd.DataFrame(history).astype({"round": int})
     report: Json = {
         "format_version": FORMAT_VERSION,
@@ -47,9 +52,10 @@ def build_run(
         "person": plan.data.person,
         "sites": plan.sites,
         "site_names": list(sites),
+        **_departures(plan, left),
         "exchanges": exchanges,
         "releases": releases_of(plan),
-        **(_checked(job, plan, sites, checks, table) if checks else findings()),
+        **(_checked(job, plan, sites, checks, unchecked, table) if checks else findings()),
         **provenance(job, training),
     }
     return Run(job, state, report, table)
@@ -72,9 +78,14 @@ def _checked(
     plan: Plan,
     sites: tuple[str, ...],
     checks: Mapping[str, NoisyHistogram],
+    unchecked: Mapping[str, Sequence[str]],
     history: pd.DataFrame,
 ) -> Json:
-    constraints, cells = job.rows(sites), plan.cells(sites)
+    def about(check: str) -> Json:
+        checked = [site for site in sites if site not in unchecked.get(check, ())]
+        return {"checked_sites": checked} if plan.min_sites else {}
+
+    constraints, cells = job.rows(sites, unchecked.get("check", ())), plan.cells(sites)
     estimates = estimate_all(constraints, checks["check"])
     assessment = assess(estimates, checks["check"], cells)
     for at, (estimate, entry) in enumerate(zip(estimates, assessment["constraints"], strict=True)):
@@ -83,8 +94,17 @@ def _checked(
         if entry["verdict"] == "missed" and job.strategy.name != "raco":
             entry["advice"] = 'This strategy only measures it. Set name = "raco" to train for it.'
     if "held_out" in checks:
-        assessment["held_out"] = assess_rows(constraints, checks["held_out"], cells)
-    return assessment
+        rows = job.rows(sites, unchecked.get("held_out", ()))
+        assessment["held_out"] = assess_rows(rows, checks["held_out"], cells) | about("held_out")
+    return assessment | about("check")
+
+
+def _departures(plan: Plan, left: Mapping[str, int]) -> Json:
+    departures = [
+        {"site": site, "round": number, "release": plan.release_in(number).name}
+        for site, number in sorted(left.items(), key=lambda pair: pair[1])
+    ]
+    return {"min_sites": plan.min_sites, "left": departures} if plan.min_sites else {}
 
 
 def _stated_epsilon(plan: Plan) -> float:

@@ -2,15 +2,14 @@
 
 import os
 import shutil
-import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
 from flower_raco.errors import UserError
-from flower_raco.files import write_atomically
+from flower_raco.files import locked, write_atomically
 
 REPORT = "report.json"
 FILES = ("model.safetensors", "job.toml", "history.csv", "report.html", REPORT)
@@ -86,19 +85,13 @@ class RunFolder:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """SQLite's lock works on every system, and ends with the process that holds it."""
         path = self.path / ".lock"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             path.touch()
         except OSError as error:
             raise UserError(f"cannot write to {self.path}: {error.strerror}") from None
-        with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as lock:
-            try:
-                lock.execute("PRAGMA journal_mode = OFF")
-                lock.execute("BEGIN EXCLUSIVE")
-            except sqlite3.OperationalError:
-                raise UserError(f"another training is running in {self.path}") from None
+        with locked(path, f"another training is running in {self.path}"):
             try:
                 yield
             finally:

@@ -42,6 +42,7 @@ def forecast(job: Job, sites: int, rows: int | None) -> Json:
         "sites": sites,
         "rows": rows,
         "exchanges": plan.rounds + 1,
+        **({"min_sites": plan.min_sites} if plan.min_sites else {}),
         "releases": statement.releases_of(plan),
         "constraints": constraints,
     }
@@ -53,9 +54,13 @@ def describe(found: Json) -> Group:
         cost = statement.cost(found)
         cost = cost[0].upper() + cost[1:]
     sites = f"{found['sites']} sites" if found["sites"] > 1 else "one site"
+    most = "up to " if "min_sites" in found else ""
     parts: list[RenderableType] = [
-        plain(f"{cost}; {sites}; {found['exchanges']} exchanges, enrolment included.", "bold"),
+        plain(
+            f"{cost}; {sites}; {most}{found['exchanges']} exchanges, enrolment included.", "bold"
+        ),
         plain(statement.trusted(found["trust"], found["sites"], found["colluders"])),
+        *([plain(statement.leaving(found["min_sites"]))] if "min_sites" in found else []),
         *map(plain, statement.conditions(found)),
         "",
         table(

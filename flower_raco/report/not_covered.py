@@ -10,14 +10,18 @@ class Exclusion(NamedTuple):
 
 NOT_COVERED = (
     Exclusion(
-        "Code that a site has not vetted",
-        "Whoever submits a Flower run supplies the code that runs at each site, and a site's "
-        "limits bind only code that it has checked or installed.",
+        "A site on a stock SuperNode",
+        "It runs whatever code the coordinator sends. Even with ours, the time of its replies can "
+        "tell its size, and with a job chosen for the purpose, whether one record is there.",
     ),
     Exclusion(
-        "How long a site takes to answer",
-        "A coordinator who times replies can learn a site's size, and with a job chosen for the "
-        "purpose, whether one record is there.",
+        "A serving site's overruns, and the load on its machine",
+        "A missed deadline, which the site logs, tells that a round's work was long. Someone who "
+        "shares the machine, or can time another of its services, may see when it is busy.",
+    ),
+    Exclusion(
+        "What an operator decides or says",
+        "That includes whether a job is approved, and the ceiling on the site's rows.",
     ),
     Exclusion(
         "A site that runs out of memory or disk",
@@ -42,7 +46,7 @@ NOT_COVERED = (
     ),
     Exclusion(
         "A site's column names, and whether its file opens",
-        "It declines a job that names a column which it lacks, and every job if its file is "
+        "It takes no part in a job that names a column which it lacks, nor in any if its file is "
         "damaged as a whole.",
     ),
     Exclusion(

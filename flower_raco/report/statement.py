@@ -113,6 +113,30 @@ def conditions(report: Json) -> list[str]:
     return [*assumed, anchored] if report.get("anchor") else assumed
 
 
+def leaving(min_sites: int) -> str:
+    return (
+        f"The training may go on with as few as {min_sites} of the sites, and its spare rounds are "
+        "charged whether or not they are used. Every total keeps all of its noise. Totals from "
+        "before and after a site leaves show that site's own sums, under that noise."
+    )
+
+
+def departures(report: Json) -> list[str]:
+    """Who left and when, and whom the verdicts are then about. Nothing, if no site left."""
+    if not report.get("left"):
+        return []
+
+    def about(what: str, found: Json) -> str:
+        checked = found["checked_sites"]
+        return f"{what} about the records of {len(checked)} of the sites: {', '.join(checked)}."
+
+    when = (f"{e['site']} in round {e['round']} ({e['release']})" for e in report["left"])
+    said = [f"Sites that left: {', '.join(when)}.", about("The verdicts are", report)]
+    if "held_out" in report and report["held_out"]["checked_sites"] != report["checked_sites"]:
+        said.append(about("Those on held-out data are", report["held_out"]))
+    return said
+
+
 def unit(report: Json) -> str:
     return "person" if report["person"] else "record"
 

@@ -7,8 +7,9 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from flower_raco.errors import printable
 from flower_raco.report.assessment import Json
-from flower_raco.report.statement import conditions, spent
+from flower_raco.report.statement import conditions, departures, spent
 
 OUTSIDE = "Exact figures, outside the privacy guarantee. The intervals allow for sampling."
 UNCHECKED = (
@@ -20,8 +21,7 @@ _STYLES = {"met": "green", "missed": "bold red", "undecided": "yellow"}
 
 
 def plain(words: object, style: str = "") -> Text:
-    """Without control characters, which a terminal would obey."""
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(words)), style)
+    return Text(printable(words), style)
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -113,6 +113,7 @@ def summary(report: Json) -> Group:
             else "One site"
         )
         yield ""
+        yield from (plain(sentence, "yellow") for sentence in departures(report))
         yield plain(spent(report), "" if report["private"] else "bold red")
         yield from map(plain, conditions(report))
         yield plain(f"{sites}, {report['exchanges']} exchanges.")

@@ -50,9 +50,12 @@ class AdaptiveDescent(ClippedDescent):
     def query(self, release: Release) -> Query:
         return Query(self.optimizer.parameters, **self.clipper.terms())
 
+    def recount(self, sizes: Floats) -> None:
+        self.sizes, self.total = sizes, released_total(self.plan, sizes)
+
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
         if release.name == "survey":
-            self.sizes, self.total = sums["sizes"], released_total(self.plan, sums["sizes"])
+            self.recount(sums["sizes"])
             return
         batch_size = release.sample_rate * self.total
         self.optimizer.move(self.optimizer.direction(sums["gradient"] / batch_size))

@@ -58,6 +58,9 @@ class Algorithm(Stateful, ABC):
     @abstractmethod
     def update(self, release: Release, sums: Sums, round_number: int) -> None: ...
 
+    def recount(self, sizes: Floats) -> None:
+        """Take in newer sizes of the cells than the survey's, where sites may leave."""
+
     @property
     @abstractmethod
     def model(self) -> Floats:

@@ -1,8 +1,8 @@
-"""The coordinator's side of an exchange: finding the sites, and waiting for every one."""
+"""The coordinator's side of an exchange: finding the sites, and collecting their replies."""
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -10,22 +10,22 @@ from flwr.app import DEFAULT_TTL, Message, Metadata
 from flwr.app.message import make_message
 from flwr.serverapp import Grid
 
-from flower_raco.errors import UserError, listing
 from flower_raco.privacy.refusal import Code, Refusal
-from flower_raco.protocol import DECLINED, ENROL, Declined, Enrolment, Envelope, Invitation
+from flower_raco.protocol import DECLINED, ENROL, Declined, Enrolment, Envelope, Invitation, Terms
+from flower_raco.server.waiting import SiteError, Stalled, Wait, Waiting, named
 
 log = logging.getLogger("flower_raco")
 Key = TypeVar("Key")
 
-POLL_SECONDS = 0.05
-LATE_SECONDS = 30.0
-"""How often a wait is reported, and a failed message sent again."""
 RESEND_SECONDS = 300.0
+"""A site that gives no deadline may well be at work for so long."""
+OVERDUE_SECONDS = 10.0
+"""A site that is silent so long past its deadline has probably lost the request."""
+SLOW_BYTES_PER_SECOND = 10e3
+"""A request is not sent again while it and its reply could still be on so slow a line."""
+REINVITE_SECONDS = 3.0
+"""How soon a site is asked again that was lost, or whose operator has not approved yet."""
 SETTLE_SECONDS = 2.0
-
-
-class SiteError(UserError):
-    """A site declined, or did not answer in time. The training can be resumed."""
 
 
 def message_to(node: int, kind: str, envelope: Envelope, grid: Grid) -> Message:
@@ -36,10 +36,10 @@ def message_to(node: int, kind: str, envelope: Envelope, grid: Grid) -> Message:
         return make_message(metadata, envelope.to_content())
 
 
-def count_nodes(grid: Grid, timeout: float) -> int:
+def count_nodes(grid: Grid, waiting: Waiting) -> int:
     """How many nodes are connected, once that has stopped changing."""
     seen, since = 0, time.monotonic()
-    for _ in _Wait(timeout).polls(lambda: "any site"):
+    for _ in Wait(waiting).polls(lambda: "any site"):
         if (count := len(list(grid.get_node_ids()))) != seen:
             seen, since = count, time.monotonic()
         elif seen and time.monotonic() - since >= SETTLE_SECONDS:
@@ -53,21 +53,31 @@ class Sites:
 
     grid: Grid
     invitation: Invitation
-    timeout: float
+    waiting: Waiting
     roster: tuple[Enrolment, ...] = ()
     """Empty until the first enrolment, and fixed from then on."""
+    left: set[str] = field(default_factory=set)
+    """The sites that have been given up."""
     nodes: dict[str, int] = field(default_factory=dict)
     _enrolled: dict[str, Enrolment] = field(default_factory=dict)
+    _terms: dict[str, Terms] = field(default_factory=dict)
+    _unapproved: set[str] = field(default_factory=set)
     _invited: dict[int, float] = field(default_factory=dict)
+    """When each node may be invited again."""
     _invitations: dict[str, int] = field(default_factory=dict)
+    _declined: dict[str, Code] = field(default_factory=dict)
 
-    def enrol(self) -> tuple[Enrolment, ...]:
-        """Invite every node that connects until all the sites have enrolled. Nothing is spent."""
-        plan = self.invitation.plan
-        for _ in _Wait(self.timeout).polls(self._absent):
+    def enrol(self, may_lose: int = 0) -> tuple[Enrolment, ...]:
+        """Invite every node that connects until all the sites have enrolled. Nothing is spent.
+
+        On resuming, up to `may_lose` of them may be given up.
+        """
+        plan, wait = self.invitation.plan, Wait(self.waiting)
+        for _ in wait.polls(self._awaited_to_enrol):
             self._look_for_sites()
-            if len(self.nodes) >= plan.sites:
+            if len(self.nodes) >= plan.sites - len(self.left):
                 break
+            self._give_up_if_due(self._absent, may_lose, wait)
         if not self._expected and self._has_spare_nodes():
             raise SiteError(
                 f"more nodes are connected than the {plan.sites} of federation.sites; "
@@ -75,42 +85,78 @@ class Sites:
             )
         order = plan.invited or sorted(self._enrolled)
         self.roster = self.roster or tuple(self._enrolled[name] for name in order)
+        for site, terms in self._terms.items():
+            if objection := terms.objection(site, self.roster):
+                raise SiteError(f"{named([site])} {objection}; no site has been charged for this")
         return self.roster
 
-    def collect(self, messages: Sequence[Message]) -> list[Message]:
+    def collect(self, messages: Sequence[Message], may_lose: int = 0) -> list[Message]:
         """Send each site the same request and return the replies, in the roster's order.
 
         A site gives a repeated request its stored reply, so sending one again costs nothing.
         Flower's own `send_and_receive` would sleep for seconds between its polls.
         """
         request = Envelope.from_content(messages[0].content)
-        kind = messages[0].metadata.message_type
-        names = [entry.site for entry in self.roster]
+        kind, names = messages[0].metadata.message_type, self._expected
         sent = self._push(dict(zip(names, messages, strict=True)))
-        due = dict.fromkeys(names, time.monotonic() + RESEND_SECONDS)
+        due = {name: self._due(name, request) for name in names}
         nodes, replies = dict(self.nodes), dict[str, Message]()
-        wait = _Wait(self.timeout)
-        for _ in wait.polls(lambda: _named([name for name in names if name not in replies])):
+        wait = Wait(self.waiting, max(self._terms[name].deadline for name in names))
+
+        def missing() -> list[str]:
+            return [name for name in names if name not in replies]
+
+        for _ in wait.polls(lambda: named(missing())):
             for reply in self.grid.pull_messages(list(sent)):
                 name = sent.pop(reply.metadata.reply_to_message_id)
                 if reply.has_content():
                     replies[name] = reply
+                    wait.heard()
                 elif (code := _declined(reply)[1]) is not None:
-                    raise SiteError(f"{_named([name])} declined: {code.value}")
+                    self._declined[name] = code
                 else:
-                    log.warning("%s was lost (Flower error %d)", _named([name]), reply.error.code)
-                    due[name] = time.monotonic() + LATE_SECONDS / 6
-            if len(replies) == len(names):
+                    log.warning("%s was lost (Flower error %d)", named([name]), reply.error.code)
+                    due[name] = time.monotonic() + REINVITE_SECONDS
+            if not (silent := missing()):
                 break
-            if wait.is_late or len(sent) + len(replies) < len(names):
+            self._give_up_if_due(silent, may_lose, wait)
+            overdue = {name for name in silent if time.monotonic() > due[name]}
+            if wait.is_late or overdue or len(sent) < len(silent):
                 self._look_for_sites()
                 connected = set(self.grid.get_node_ids())
-                for name in set(names) - set(replies):
-                    node = self.nodes[name]
-                    if node in connected and (node != nodes[name] or time.monotonic() > due[name]):
+                for name in silent:
+                    if (node := self.nodes[name]) in connected and (
+                        node != nodes[name] or name in overdue
+                    ):
                         sent |= self._push({name: message_to(node, kind, request, self.grid)})
-                        nodes[name], due[name] = node, time.monotonic() + RESEND_SECONDS
+                        nodes[name], due[name] = node, self._due(name, request)
+        self._declined.clear()
         return [replies[name] for name in names]
+
+    def _due(self, site: str, request: Envelope) -> float:
+        """When to send a request again, if the site has not answered by then."""
+        deadline = self._terms[site].deadline
+        at_work = deadline + OVERDUE_SECONDS if deadline else RESEND_SECONDS
+        return time.monotonic() + at_work + 2 * len(request.body) / SLOW_BYTES_PER_SECOND
+
+    def _give_up_if_due(self, missing: Sequence[str], may_lose: int, wait: Wait) -> None:
+        """Raise `Stalled` if the training should go on without the missing sites.
+
+        A site that declines has left, unless the training cannot do without it.
+        """
+        declined = [site for site in missing if site in self._declined]
+        may_lose = 0 if self.waiting.patience is None else may_lose
+        is_over = wait.is_past_patience or len(declined) == len(missing)
+        if len(declined) > may_lose or (declined and is_over and len(missing) > may_lose):
+            raise SiteError(f"{named(declined[:1])} declined: {self._declined[declined[0]].value}")
+        if is_over and 0 < len(missing) <= may_lose:
+            for site in missing:
+                why = self._declined[site].value if site in declined else "it has not answered"
+                log.warning("going on without %s: %s", named([site]), why)
+                if site in self.nodes:
+                    self._invited[self.nodes.pop(site)] = float("inf")
+            self.left.update(missing)
+            raise Stalled(missing)
 
     def _push(self, messages: Mapping[Key, Message]) -> dict[str, Key]:
         ids = self.grid.push_messages(list(messages.values()))
@@ -135,14 +181,16 @@ class Sites:
 
     def _admit(self, node: int, reply: Message, connected: set[int]) -> None:
         try:
-            entry = Enrolment.from_bytes(Envelope.from_content(reply.content).header)
+            answer = Envelope.from_content(reply.content)
+            entry = Enrolment.from_bytes(answer.header)
+            terms = Terms.from_bytes(answer.body) if answer.body else Terms()
         except Refusal:
             raise SiteError(f"node {node} sent a malformed enrolment") from None
         if self._expected and entry.site not in self._expected:
             self._invited[node] = float("inf")
         elif self.roster and entry not in self.roster:
             raise SiteError(
-                f"{_named([entry.site])} is not as it enrolled: its key or ledger has changed, "
+                f"{named([entry.site])} is not as it enrolled: its key or ledger has changed, "
                 "or the seed was left out or added"
             )
         elif not self.roster and self._enrolled.get(entry.site, entry) != entry:
@@ -151,6 +199,8 @@ class Sites:
             if (former := self.nodes.get(entry.site, node)) != node and former in connected:
                 self._invited[former] = float("inf")
             self.nodes[entry.site], self._enrolled[entry.site] = node, entry
+            self._terms[entry.site] = terms
+            self._unapproved.discard(entry.site)
 
     def _note_failure(self, node: int, reply: Message) -> None:
         name, code = _declined(reply)
@@ -159,46 +209,50 @@ class Sites:
             self._invited[node] = float("inf")
         elif code is None:
             log.warning("node %d was lost (Flower error %d)", node, reply.error.code)
-            self._invited[node] = time.monotonic() + LATE_SECONDS
+            self._invited[node] = time.monotonic() + REINVITE_SECONDS
         elif name is None and self._has_spare_nodes():
             log.warning("node %d declined: %s", node, code.value)
+        elif name is None:
+            raise SiteError(f"node {node} declined: {code.value}")
+        elif self.roster:
+            self._declined[name] = code
+        elif code is Code.NOT_APPROVED:
+            self._await_approval(name, node)
         else:
-            who = f"node {node}" if name is None else _named([name])
-            raise SiteError(f"{who} declined: {code.value}")
+            raise SiteError(f"{named([name])} declined: {code.value}")
+
+    def _await_approval(self, site: str, node: int) -> None:
+        if site not in self._unapproved:
+            log.warning(
+                "%s is waiting for its operator to approve plan %s, with `flower-raco site "
+                "approve` on the same job and options",
+                named([site]),
+                self.invitation.plan.label,
+            )
+        self._unapproved.add(site)
+        self._invited[node] = time.monotonic() + REINVITE_SECONDS
 
     def _has_spare_nodes(self) -> bool:
         return len(list(self.grid.get_node_ids())) > self.invitation.plan.sites
 
     @property
-    def _expected(self) -> tuple[str, ...]:
-        return self.invitation.plan.invited or tuple(entry.site for entry in self.roster)
-
-    def _absent(self) -> str:
-        if self._expected:
-            return _named([name for name in self._expected if name not in self.nodes])
-        return f"{self.invitation.plan.sites - len(self.nodes)} more of the sites"
-
-
-class _Wait:
-    def __init__(self, timeout: float) -> None:
-        self._start, self._timeout = time.monotonic(), timeout
-        self._reports = 0
+    def _expected(self) -> list[str]:
+        """The sites that take part, if their names are known yet."""
+        names = self.invitation.plan.invited or (entry.site for entry in self.roster)
+        return [name for name in names if name not in self.left]
 
     @property
-    def is_late(self) -> bool:
-        return self._reports > 0
+    def _absent(self) -> list[str]:
+        return [name for name in self._expected if name not in self.nodes]
 
-    def polls(self, awaited: Callable[[], str]) -> Iterator[None]:
-        """Yield until the caller stops, naming now and then whom it waits for."""
-        while True:
-            yield
-            waited = time.monotonic() - self._start
-            if waited > self._timeout:
-                raise SiteError(f"no answer from {awaited()} in {self._timeout:g} s")
-            if waited > (self._reports + 1) * LATE_SECONDS:
-                self._reports += 1
-                log.warning("waiting for %s (%.0f s)", awaited(), waited)
-            time.sleep(min(POLL_SECONDS + waited / 40, 1.0))
+    def _awaited_to_enrol(self) -> str:
+        plan, unapproved = self.invitation.plan, sorted(self._unapproved)
+        others = [name for name in self._absent if name not in unapproved]
+        unknown = 0 if self._expected else plan.sites - len(self.nodes) - len(unapproved)
+        parts = [f"{named(unapproved)} (plan {plan.label} is not approved)"] if unapproved else []
+        parts += [named(others)] if others else []
+        parts += [f"{unknown} more of the sites"] if unknown > 0 else []
+        return " and ".join(parts)
 
 
 def _declined(reply: Message) -> tuple[str | None, Code | None]:
@@ -210,7 +264,3 @@ def _declined(reply: Message) -> tuple[str | None, Code | None]:
     except Refusal:
         return None, Code.FAULT
     return declined.site, Code[declined.code]
-
-
-def _named(sites: Sequence[str]) -> str:
-    return ("site " if len(sites) == 1 else "sites ") + listing(map(repr, sites))

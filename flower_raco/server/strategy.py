@@ -34,6 +34,7 @@ from flower_raco.server.algorithm import Algorithm
 from flower_raco.server.sites import Sites, count_nodes, message_to
 from flower_raco.server.summing import total_of
 from flower_raco.server.training import Charter, Training, read_checkpoint
+from flower_raco.server.waiting import PATIENCE_SECONDS, Stalled, Waiting
 
 log = logging.getLogger("flower_raco")
 
@@ -54,8 +55,8 @@ class RunResult(Run, Result):
 class PrivateStrategy(Strategy):
     """The arguments are the tables of a job file, which `from_job` takes whole instead.
 
-    `sites` and `held_out` are `[federation]`, and `settings` are the keys of `[strategy]`. `model`
-    is a torch module, a function that makes one, or the `[model]` table.
+    `sites`, `min_sites` and `held_out` are `[federation]`, and `settings` are the keys of
+    `[strategy]`. `model` is a torch module, a function that makes one, or the `[model]` table.
     """
 
     name: ClassVar[str]
@@ -74,6 +75,7 @@ class PrivateStrategy(Strategy):
         constraints: Iterable[Constraint] = (),
         model: MakeModel | Mapping[str, Any] | None = None,
         sites: Sequence[str] | int | None = None,
+        min_sites: int | None = None,
         held_out: bool = False,
         **settings: Any,
     ) -> None:
@@ -81,7 +83,7 @@ class PrivateStrategy(Strategy):
             "data": data,
             "privacy": privacy,
             "constraints": tuple(constraints),
-            "federation": {"sites": sites, "held_out": held_out},
+            "federation": {"sites": sites, "min_sites": min_sites, "held_out": held_out},
             "model": {} if model is None else model,
             "strategy": {"name": self.name, **settings},
         }
@@ -125,22 +127,28 @@ class PrivateStrategy(Strategy):
         sites: Sequence[str] = (),
         seed: int | None = None,
         progress: Progress | None = None,
+        patience: float | None = PATIENCE_SECONDS,
+        on_wait: Callable[[str], None] | None = None,
     ) -> RunResult:
         """Train. With `out`, each round is checkpointed there, and the run is written there.
 
         `timeout` is the longest wait for the sites in one exchange. `sites` names the sites in
         place of the job. `seed` fixes only the noise that the server adds, in simulations; a run
         that has one is not private.
+
+        Under `min_sites`, a site is given up when it declines a round or is `patience` seconds
+        late; with None, never. `on_wait` is told again and again who is awaited.
         """
         if num_rounds is not None or train_config or evaluate_config:
             raise UserError("the plan fixes the rounds and all that sites are sent; set `steps`")
         self._model = self.job.model.build(self.job.data)
         self._seed, initial, evaluations = seed, self._initial(initial_arrays), {}
+        waiting = Waiting(timeout, patience, on_wait)
         with RunFolder.claimed(out, resume) if out or resume else nullcontext() as folder:
             if folder and resume:
-                training = self._resume(grid, timeout, initial, tuple(sites), folder)
+                training = self._resume(grid, waiting, initial, tuple(sites), folder)
             else:
-                training = self._begin(grid, timeout, initial, tuple(sites))
+                training = self._begin(grid, waiting, initial, tuple(sites))
             training.seeded |= seed is not None
             self._training = training
             rounds = training.charter.plan.rounds
@@ -149,7 +157,7 @@ class PrivateStrategy(Strategy):
             while True:
                 if folder:
                     training.save(folder.checkpoint)
-                done = training.finished_rounds
+                done = training.rota.passed
                 if progress:
                     progress(done, rounds)
                 if evaluate_fn and (metrics := evaluate_fn(done, arrays)) is not None:
@@ -157,10 +165,12 @@ class PrivateStrategy(Strategy):
                 if done == rounds:
                     break
                 messages = self.configure_train(done + 1, arrays, ConfigRecord(), grid)
-                arrays = (
-                    self.aggregate_train(done + 1, self._sites.collect(messages))[0]
-                    or self._arrays()
-                )
+                try:
+                    replies = self._sites.collect(messages, training.rota.may_lose)
+                except Stalled as stalled:
+                    training.give_up(stalled.sites)
+                else:
+                    arrays = self.aggregate_train(done + 1, replies)[0] or self._arrays()
             run = self._finished()
             if folder:
                 run.save(folder)
@@ -170,7 +180,7 @@ class PrivateStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         """The same request for every site, made from the algorithm's own state."""
-        request, sites = self._training.request, self._training.charter.sites
+        request, sites = self._training.request, self._training.present
         return [message_to(self._sites.nodes[site], RELEASE, request, grid) for site in sites]
 
     def aggregate_train(
@@ -178,8 +188,8 @@ class PrivateStrategy(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Add up the sites' replies, in the roster's order, and take the algorithm's step."""
         training = self._training
-        plan, release = training.charter.plan, training.release
-        bodies = dict(zip(training.charter.sites, map(_body, replies), strict=True))
+        plan, release = training.charter.plan, training.rota.release
+        bodies = dict(zip(training.present, map(_body, replies), strict=True))
         randomness = Randomness.for_use(self._seed, "server", server_round)
         version = Round.from_bytes(training.request.header).format_version
         total = total_of(bodies, plan, release, randomness, version)
@@ -213,21 +223,27 @@ class PrivateStrategy(Strategy):
         return parameters
 
     def _begin(
-        self, grid: Grid, timeout: float, initial: Floats, sites: tuple[str, ...]
+        self, grid: Grid, waiting: Waiting, initial: Floats, sites: tuple[str, ...]
     ) -> Training:
-        plan = self._plan_for(sites or self.job.federation.count or count_nodes(grid, timeout))
+        plan = self._plan_for(sites or self.job.federation.count or count_nodes(grid, waiting))
         training = secrets.token_hex(16)
-        self._sites = Sites(grid, Invitation(training=training, plan=plan), timeout)
+        self._sites = Sites(grid, Invitation(training=training, plan=plan), waiting)
         roster = self._sites.enrol()
         charter = Charter(
             training=training, job=self.job, plan=plan, roster=roster, trials=self._trials
         )
         algorithm = self.algorithm(plan, self.job.rows(charter.sites), initial)
-        seeded = any(entry.seeded for entry in charter.roster)
-        return Training(charter, algorithm, exchanges=1, seeded=seeded)
+        begun = Training(charter, algorithm)
+        begun.exchanges, begun.seeded = 1, any(entry.seeded for entry in charter.roster)
+        return begun
 
     def _resume(
-        self, grid: Grid, timeout: float, initial: Floats, sites: tuple[str, ...], folder: RunFolder
+        self,
+        grid: Grid,
+        waiting: Waiting,
+        initial: Floats,
+        sites: tuple[str, ...],
+        folder: RunFolder,
     ) -> Training:
         charter, saved = read_checkpoint(folder.checkpoint)
         is_alike = (charter.plan.network, charter.trials) == (self._model.blueprint, self._trials)
@@ -235,11 +251,14 @@ class PrivateStrategy(Strategy):
         plan = charter.plan
         training = Training(charter, self.algorithm(plan, self.job.rows(charter.sites), initial))
         training.restore(saved)
-        if training.finished_rounds < plan.rounds:
+        if not training.rota.is_over:
             invitation = Invitation(training=charter.training, plan=plan)
-            self._sites = Sites(grid, invitation, timeout, charter.roster)
-            self._sites.enrol()
-            training.exchanges += 1
+            self._sites = Sites(grid, invitation, waiting, charter.roster, set(training.left))
+            try:
+                self._sites.enrol(training.rota.may_lose)
+                training.exchanges += 1
+            except Stalled as stalled:
+                training.give_up(stalled.sites)
         return training
 
     def _finished(self) -> Run:

@@ -8,7 +8,7 @@ from flower_raco.arrays import Floats, Ints
 from flower_raco.privacy import noise, version_1
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.privacy.randomness import Randomness
-from flower_raco.server.sites import SiteError
+from flower_raco.server.waiting import SiteError
 
 
 def total_of(
@@ -26,8 +26,8 @@ def total_of(
         total += version_1.read(words, plan, release) if is_doubles else words
     if version == 1 and plan.is_masked:
         total = version_1.read(total, plan, release)
-    values = noise.values_of(total, plan, release, plan.site_share)
-    if np.abs(values).max() > noise.largest_total(plan, release):
+    values = noise.values_of(total, plan, release, plan.share_among(len(replies)))
+    if np.abs(values).max() > noise.largest_total(plan, release, len(replies)):
         raise SiteError(f"the replies to a {release.name} do not add up to a possible total")
     if not plan.server_share:
         return values

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
-from flower_raco.arrays import Arrays, Floats, pack, unpack
+from flower_raco.arrays import Arrays, pack, unpack
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.errors import UserError, listing
 from flower_raco.files import write_atomically
 from flower_raco.job.job import Job
 from flower_raco.job.planning import noise_of
+from flower_raco.job.spares import HALVED
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.protocol import Enrolment, Envelope, Round
 from flower_raco.server.algorithm import Algorithm
+from flower_raco.server.census import Census
 from flower_raco.server.migration import from_version_1, from_version_2
+from flower_raco.server.rota import Rota
 from flower_raco.settings import Settings, require_format
 from flower_raco.statistics.query import Query
 
@@ -52,20 +54,26 @@ class Charter(Settings):
             raise UserError(f"the training in {folder} has the sites {listing(self.sites)}")
 
 
-@dataclass
 class Training:
-    charter: Charter
-    algorithm: Algorithm
-    finished_rounds: int = 0
-    exchanges: int = 0
-    seeded: bool = False
-    kept: Arrays = field(default_factory=dict)
-    """The released sizes and histograms that the checks are read from."""
-    _pending: Envelope | None = None
+    def __init__(self, charter: Charter, algorithm: Algorithm) -> None:
+        self.charter, self.algorithm = charter, algorithm
+        self.rota = Rota(charter.plan, np.zeros(len(charter.roster), np.int64))
+        self.census = Census(charter.plan.cells(charter.sites))
+        self.exchanges, self.seeded = 0, False
+        self.kept: Arrays = {}
+        """What the checks are read from, and a release's first half until the second comes."""
+        self._pending: Envelope | None = None
 
     @property
-    def release(self) -> Release:
-        return self.charter.plan.release_in(self.finished_rounds + 1)
+    def left(self) -> dict[str, int]:
+        """The sites that have been given up, each with the round in which that was."""
+        rounds = zip(self.charter.sites, self.rota.left_in.tolist(), strict=True)
+        return {site: number for site, number in rounds if number}
+
+    @property
+    def present(self) -> list[str]:
+        left = self.left
+        return [site for site in self.charter.sites if site not in left]
 
     @property
     def record(self) -> dict[str, Any]:
@@ -74,61 +82,112 @@ class Training:
             "training": self.charter.training,
             "exchanges": self.exchanges,
             "seeded": self.seeded,
+            "left": self.left,
+            "unchecked": {name: self._absent_from(name) for name in CHECKS if name in self.kept},
         }
 
     @property
     def request(self) -> Envelope:
         """The next request. It is kept as bytes, since sites answer only an exact repeat."""
         if self._pending is None:
-            charter, is_check = self.charter, self.release.name in CHECKS
-            query = Query(self.algorithm.model) if is_check else self.algorithm.query(self.release)
-            number = self.finished_rounds + 1
-            header = Round(training=charter.training, number=number, roster=charter.roster)
+            charter, release = self.charter, self.rota.release
+            is_check = release.name in CHECKS
+            query = Query(self.algorithm.model) if is_check else self.algorithm.query(release)
+            header = Round(
+                training=charter.training,
+                number=self.rota.number,
+                roster=charter.roster,
+                left=tuple(self.left),
+            )
             self._pending = Envelope(header.to_bytes(), query.to_bytes())
         return self._pending
 
     def advance(self, sums: Sums) -> None:
-        release = self.release
-        if "sizes" in sums:
-            self.kept[f"{release.records}.sizes"] = sums["sizes"]
-        if release.name in CHECKS:
-            self.kept[release.name] = sums["histogram"]
+        """Take in the total of the round at hand."""
+        plan, release, number = self.charter.plan, self.rota.release, self.rota.number
+        if plan.min_sites and "sizes" in sums and release.name not in CHECKS:
+            sigma = plan.sigma(release, "sizes", len(self.present))
+            self.census.observe(sums["sizes"], sigma, release.sample_rate)
+            self.algorithm.recount(self.census.sizes.copy())
+        ends_stage = self.rota.count_answer()
+        self.exchanges, self._pending = self.exchanges + 1, None
+        if release.name not in HALVED:
+            self.algorithm.update(release, sums, number)
+        elif not ends_stage:
+            self.kept |= {f"half.{part}": values for part, values in sums.items()}
+        elif first := self._first_half():
+            mean = {part: (first[part] + values) / 2 for part, values in sums.items()}
+            self._take_whole(release, mean, number, rounds=2)
         else:
-            self.algorithm.update(release, sums, self.finished_rounds + 1)
-        self.finished_rounds += 1
-        self.exchanges += 1
-        self._pending = None
+            self._take_whole(release, sums, number, rounds=1)
+
+    def give_up(self, sites: Sequence[str]) -> None:
+        """Leave the round at hand unsummed, and go on without these sites."""
+        release, number = self.rota.release, self.rota.number
+        if first := self._first_half():
+            self._take_whole(release, first, number - 1, rounds=1)
+        self.census.lose(list(sites), len(sites) / len(self.present))
+        self.algorithm.recount(self.census.sizes.copy())
+        self.rota.give_up(map(self.charter.sites.index, sites))
+        self.exchanges, self._pending = self.exchanges + 1, None
 
     def checks(self) -> dict[str, NoisyHistogram]:
         plan = self.charter.plan
 
-        def sizes(name: str) -> Floats:
-            return self.kept[f"{plan.release(name).records}.sizes"]
+        def check(name: str) -> NoisyHistogram:
+            sites = plan.sites - len(self._absent_from(name))
+            noise = noise_of(plan, name, sites, int(self.kept.get(f"{name}.rounds", 1)))
+            sizes = self.kept[f"{plan.release(name).records}.sizes"]
+            return NoisyHistogram.released(self.kept[name], sizes, *noise)
 
-        return {
-            name: NoisyHistogram.released(self.kept[name], sizes(name), *noise_of(plan, name))
-            for name in CHECKS
-            if name in self.kept
-        }
+        return {name: check(name) for name in CHECKS if name in self.kept}
+
+    def _first_half(self) -> Arrays:
+        half = _within(self.kept, "half.")
+        self.kept = {key: array for key, array in self.kept.items() if not key.startswith("half.")}
+        return half
+
+    def _take_whole(self, release: Release, sums: Sums, number: int, rounds: int) -> None:
+        """A survey or a check, as the mean of so many rounds that end with this one."""
+        if "sizes" in sums:
+            self.kept[f"{release.records}.sizes"] = sums["sizes"]
+        if release.name in CHECKS:
+            self.kept[release.name] = sums["histogram"]
+            self.kept[f"{release.name}.rounds"] = np.asarray(rounds)
+            self.kept[f"{release.name}.number"] = np.asarray(number)
+        else:
+            self.algorithm.update(release, sums, number)
+
+    def _absent_from(self, check: str) -> list[str]:
+        return [site for site, left in self.left.items() if left <= self.kept[f"{check}.number"]]
 
     def save(self, path: Path) -> None:
         """The checkpoint holds only what the coordinator has seen or worked out."""
         texts = {"charter": self.charter.model_dump_json().encode()}
-        if self.finished_rounds < self.charter.plan.rounds:
+        if not self.rota.is_over:
             texts |= {"header": self.request.header, "body": self.request.body}
         arrays = {
             "format_version": CHECKPOINT_VERSION,
-            "finished_rounds": self.finished_rounds,
+            "finished_rounds": self.rota.passed,
+            "answered": self.rota.answered,
+            "left_in": self.rota.left_in,
             "exchanges": self.exchanges,
             "seeded": self.seeded,
             **{name: np.frombuffer(text, np.uint8) for name, text in texts.items()},
             **{f"kept.{name}": array for name, array in self.kept.items()},
+            **{f"census.{name}": array for name, array in self.census.state().items()},
             **{f"algorithm.{name}": array for name, array in self.algorithm.state().items()},
         }
         write_atomically(path, pack(arrays | {"digest": _digest(arrays)}))
 
     def restore(self, arrays: Arrays) -> None:
-        self.finished_rounds = int(arrays["finished_rounds"])
+        self.rota.passed = int(arrays["finished_rounds"])
+        if self.charter.plan.min_sites:  # Earlier formats have no such plans.
+            self.rota.answered, self.rota.left_in = (
+                int(arrays["answered"]),
+                arrays["left_in"].copy(),
+            )
+            self.census.restore(arrays, "census.")
         self.exchanges = int(arrays["exchanges"])
         self.seeded = bool(arrays["seeded"])
         self.kept = _within(arrays, "kept.")

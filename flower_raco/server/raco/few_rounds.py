@@ -70,11 +70,15 @@ class FewRoundRaCO(ClippedDescent):
         )
         self.clipper.adapt(sums, batch_size)
 
+    def recount(self, sizes: Floats) -> None:
+        self.dual.start(sizes)
+
     def _survey(self, release: Release, sums: Sums) -> None:
         self.dual.start(sums["sizes"])
         if isinstance(self.geometry, Whitening):
             unit = self.plan.data.radius**2 / self.dual.total
-            self.geometry.fit(unit * sums["moments"], unit * self.plan.sigma(release, "moments"))
+            sigma = self.plan.sigma(release, "moments") / self.plan.count_of(release) ** 0.5
+            self.geometry.fit(unit * sums["moments"], unit * sigma)
         clip = self.settings.clip or CLIP * self.geometry.row_norm
         is_off = self.plan.epsilon is None and self.settings.clipping == "constant"
         self.clipper = Clipper(self.settings, clip * UNCLIPPED if is_off else clip)

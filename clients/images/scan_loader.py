@@ -1,4 +1,4 @@
-"""A Flower app whose sites hold images, and train a model of their own.
+"""The loader of a site that holds images.
 
 A site's `data` is a CSV file with the columns `file`, `finding` and `sex`, beside its images.
 """
@@ -9,8 +9,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-
-import flower_raco
 
 SIDE = 32
 
@@ -31,7 +29,3 @@ class Scans:
         with Image.open(self.folder / row["file"]) as image:
             pixels = np.asarray(image.convert("L").resize((SIDE, SIDE)))
         return pixels, row["finding"], {"sex": row["sex"]}
-
-
-server = flower_raco.server_app(Path(__file__).with_name("job.toml"))
-client = flower_raco.client_app(Scans, {"factory": "scan_model:make"})

@@ -1,0 +1,95 @@
+"""The commands of an operator whose site runs only its own code: approve, approvals and serve."""
+
+import json
+import shlex
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from flower_raco.cli import series
+from flower_raco.cli.console import AsJson, Changes, JobFile, show, tell
+from flower_raco.cli.site import SITE_FILE, SitePath, Sites, show_remarks
+from flower_raco.errors import UserError
+
+
+def approve(
+    job_file: JobFile,
+    command: series.Which = series.Command.train,
+    bounds: series.Bounds = None,
+    constraint: series.Moved = 1,
+    tries: series.Tries = None,
+    score: series.Score = "accuracy",
+    changes: Changes = None,
+    runs: Annotated[int, typer.Option(min=1, metavar="N", help="Each run is charged.")] = 1,
+    sites: Sites = None,
+    anyway: Annotated[bool, typer.Option("--anyway", help="Despite problems in rows.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask at a terminal.")] = False,
+    site: SitePath = SITE_FILE,
+) -> None:
+    """Show what a job asks, check the data, and let `site serve` take part. Nothing is spent."""
+    from flower_raco.client.review import Review
+    from flower_raco.client.site_file import SiteFile
+    from flower_raco.job.job import Job
+    from flower_raco.report import proposal
+
+    file, job = SiteFile.load(site), Job.load(job_file, changes or ())
+    trials = series.series_of(job, command, bounds, constraint, tries, score)
+    review = Review(file, job, job.federation.count or sites or len(file.peers) + 1, trials)
+    show(proposal.describe(job, review.plan, review.model, file.peers, file.name))
+    refused = f"{job_file} is not approved"
+    if show_remarks(review.of_rules(to_serve=True)):
+        raise UserError(refused)
+    deadlines = review.deadlines()
+    if problems := show_remarks(review.of_data(to_serve=True)):
+        if not all(problem.can_be_overruled for problem in problems):
+            raise UserError(refused)
+        if not anyway:
+            raise UserError(
+                f"{refused}; mend the data, or add --anyway. Do not tell the coordinator why: "
+                "what is said of the rows is outside the guarantee"
+            )
+    slowest, times = max(deadlines.rounds.values()), "one run" if runs == 1 else f"{runs} runs"
+    show(f"A round will take up to {slowest:.2g} s, as for {file.serve.max_rows:,} rows.")
+    if not yes and sys.stdin.isatty() and not typer.confirm(f"Approve it for {times}?", err=True):
+        raise UserError(refused)
+    words = series.as_typed(command, bounds, constraint, tries, score, changes)
+    approval = review.approve(shlex.join([job_file.name, *words]), runs, deadlines)
+    tell(f"Approved plan {review.plan.label} for {times}, as approval {approval.name}.")
+
+
+def approvals(
+    withdraw: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Delete one with its snapshot, and end its training."),
+    ] = None,
+    site: SitePath = SITE_FILE,
+    as_json: AsJson = False,
+) -> None:
+    """List what has been approved and how much of it is used, or withdraw an approval."""
+    from flower_raco.client.approvals import Approvals
+    from flower_raco.client.site_file import SiteFile
+    from flower_raco.report.text import table
+
+    kept = Approvals(SiteFile.load(site).serve.approvals)
+    if withdraw is not None:
+        kept.withdraw(withdraw)
+        tell(f"Withdrew {withdraw}. What a training under it was charged stays spent.")
+        return
+    found = [approval.summary for approval in kept.all()]
+    if as_json:
+        typer.echo(json.dumps(found, indent=2))
+    elif found:
+        titles = [key.replace("_", " ").capitalize() for key in found[0]]
+        show(table(titles, (list(each.values()) for each in found)))
+    else:
+        tell("Nothing is approved.")
+
+
+def serve(site: SitePath = SITE_FILE) -> None:
+    """Join the SuperLink and answer approved plans, until stopped. No app is fetched or run."""
+    from flower_raco.client import node
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    node.serve(site)

@@ -1,0 +1,141 @@
+"""How long a serving site takes over a round, whatever its records are.
+
+A deadline follows from the plan, a public ceiling on rows, and this machine's speed on made-up
+rows. No record has a part in it.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from flower_raco.client.batch import Batch
+from flower_raco.client.limits import row_bytes
+from flower_raco.data.records import Records
+from flower_raco.data.schema import Schema
+from flower_raco.models.model import Model
+from flower_raco.privacy.plan import Plan, Release
+from flower_raco.privacy.randomness import Randomness
+from flower_raco.settings import Positive, Settings
+from flower_raco.statistics.query import Query
+
+ROOM = 4
+"""A deadline is so many times the work on a full table, to allow for a busy machine."""
+PAUSE_SECONDS = 0.2
+"""On top of that, for a process that the system sets aside for a moment."""
+DISK_BYTES_PER_SECOND = 25e6
+"""A snapshot is read and prepared at least this fast, also from a slow disk."""
+_TELLING_SECONDS = 0.3
+"""A trial that takes this long is well clear of the clock's noise."""
+_TRIAL_BYTES = 2**28
+
+
+class Deadlines(Settings):
+    """In seconds."""
+
+    rounds: dict[str, Positive]
+    """For each of the plan's releases, by its name."""
+    snapshot: Positive
+    """For loading the snapshot into memory, and again for deleting it."""
+
+    @property
+    def longest(self) -> float:
+        """Of a round that has to do all of these."""
+        return max(self.rounds.values()) + 2 * self.snapshot
+
+
+def deadlines_for(plan: Plan, model: Model, ceiling: int) -> Deadlines:
+    """Time each kind of release on made-up rows, and scale that to the ceiling on rows."""
+    timed: dict[object, float] = {}
+    rounds = {}
+    for release, _ in plan.releases:
+        # One person may hold most of the rows, so a sample of people can be nearly all of them.
+        worst = release.model_copy(update={"sample_rate": 1.0}) if plan.data.person else release
+        kind = worst.parts, worst.mechanism, worst.sample_rate
+        if kind not in timed:
+            timed[kind] = _seconds_for(plan, model, worst, ceiling)
+        rounds[release.name] = PAUSE_SECONDS + ROOM * timed[kind]
+    reading = ceiling * _bytes_of_a_row(plan.data) / DISK_BYTES_PER_SECOND
+    return Deadlines(rounds=rounds, snapshot=PAUSE_SECONDS + reading)
+
+
+def takes_a_basis(plan: Plan) -> bool:
+    """Only a plan that releases moments can whiten, so no other's deadlines allow for that."""
+    return any("moments" in plan.spans(release) for release, _ in plan.releases)
+
+
+@contextmanager
+def lasting(seconds: float, on_overrun: Callable[[], None]) -> Iterator[None]:
+    """Make the block take exactly so long, also if it fails. Each overrun doubles the time.
+
+    This is the part of the guarantee that hides how long the work on the records took.
+    """
+    start = time.monotonic()
+
+    def wait() -> None:
+        deadline = seconds
+        while (left := start + deadline - time.monotonic()) < 0:
+            deadline *= 2
+            on_overrun()
+        time.sleep(left)
+
+    try:
+        yield
+    except Exception:  # But not an operator's signal to stop, after which no reply leaves.
+        wait()
+        raise
+    wait()
+
+
+def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int) -> float:
+    """Try more and more rows, until their work outweighs what any round costs."""
+    query = _costliest_query(plan, model)
+
+    def trial(rows: int) -> float:
+        # A new batch has nothing cached, just as when a coordinator sends a new basis.
+        batch = Batch(_made_up(plan.data, rows), model, plan, plan.layout, plan.layout.sites[0])
+        start = time.monotonic()
+        batch.noisy_sums(release, query, plan.site_share, Randomness.for_use(None))
+        return time.monotonic() - start
+
+    most = min(ceiling, max(_TRIAL_BYTES // _bytes_of_a_row(plan.data), 1))
+    rows, seconds = 1, min(trial(1), trial(1))
+    telling = max(_TELLING_SECONDS, 4 * seconds)
+    while rows < most and seconds < telling:
+        rows = min(4 * rows, most)
+        seconds = trial(rows)
+    return seconds * ceiling / rows
+
+
+def _costliest_query(plan: Plan, model: Model) -> Query:
+    draw = np.random.default_rng(0).normal
+    return Query(
+        model.initial() + draw(0, 1e-3, model.initial().shape),
+        prices=draw(size=plan.layout.shape) if plan.data.classes else None,
+        basis=draw(size=(plan.data.width,) * 2) if takes_a_basis(plan) else None,
+    )
+
+
+def _made_up(schema: Schema, rows: int) -> Records:
+    random = np.random.default_rng(0)
+    if spec := schema.input:
+        end = 256 if spec.pixels else spec.vocabulary or 1
+        inputs = (end * random.random((rows, *spec.shape), np.float32)).astype(spec.dtype)
+    else:
+        inputs = random.random((rows, schema.width))
+    codes = {
+        name: random.integers(column.width, size=rows)
+        for name, column in schema.columns.items()
+        if column.categories
+    }
+    labels = random.integers(len(schema.classes) or 1, size=rows)
+    targets = random.uniform(*schema.span, rows) if schema.range else None
+    return Records(inputs, labels, codes, np.arange(rows), targets)
+
+
+def _bytes_of_a_row(schema: Schema) -> int:
+    spec = schema.input
+    of_input = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize if spec else 0
+    return row_bytes(schema) + of_input

@@ -1,0 +1,107 @@
+"""`flower-raco site serve`: the loop that keeps a site on its SuperLink."""
+
+import logging
+import ssl
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+
+from flower_raco.client.fleet import Line, NotAdmitted
+from flower_raco.client.node_key import node_key
+from flower_raco.client.serving import Service, log
+from flower_raco.client.site_file import Serve, SiteFile
+from flower_raco.errors import UserError, printable
+from flower_raco.files import locked
+
+BUSY_POLL_SECONDS = 0.1
+IDLE_POLL_SECONDS = 1.0
+"""Each poll costs the SuperLink some milliseconds, so a site polls fast only during a training."""
+BUSY_SECONDS = 10.0
+"""For so long after its last reply, a site expects another round."""
+RETRY_SECONDS = 2.0
+
+
+def serve(path: Path) -> None:
+    """Answer the SuperLink's messages until interrupted. It is safe to be killed at any moment."""
+    file = SiteFile.load(path)
+    if not (address := file.serve.superlink):
+        raise UserError(f'{path}: serving needs superlink = "HOST:PORT" under [serve]')
+    file.open_ledger().close()
+    file.open_key()
+    line, trouble = _line_of(address, file.serve), ""
+
+    def before_silence(seconds: float) -> None:
+        with suppress(httpx.HTTPError):  # The reply is recorded, and sent when it is asked again.
+            line.stay_online(seconds)
+
+    service = Service(path.absolute(), before_silence)
+    file.serve.approvals.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with locked(file.serve.approvals / ".lock", f"another process is serving {path}"):
+        _log_to(file.log)
+        log.info("serving as %s", file.name)
+        try:
+            while True:
+                try:
+                    with line.joined() as node:
+                        log.info("joined the SuperLink at %s as node %d", address, node)
+                        trouble = ""
+                        _answer_all(line, service)
+                except Exception as error:  # Joining anew tells the coordinator to ask again.
+                    if trouble != (trouble := _explained(error, file.serve)):
+                        log.warning("%s; trying again", trouble)
+                time.sleep(RETRY_SECONDS)
+        except KeyboardInterrupt:
+            log.info("stopped")
+
+
+def _line_of(address: str, settings: Serve) -> Line:
+    key, id_file = node_key(settings), settings.approvals / ".node-id"
+    try:
+        return Line(address, settings.certificate, key, id_file)
+    except (OSError, ssl.SSLError) as error:
+        raise UserError(f"cannot use the certificate {settings.certificate}: {error}") from None
+
+
+def _answer_all(line: Line, service: Service) -> None:
+    busy_until = 0.0
+    while True:
+        if message := line.receive():
+            try:
+                line.send(service(message))
+            except httpx.HTTPStatusError:
+                log.warning("the SuperLink did not take a reply, as when its run has ended")
+            busy_until = time.monotonic() + BUSY_SECONDS
+        time.sleep(BUSY_POLL_SECONDS if time.monotonic() < busy_until else IDLE_POLL_SECONDS)
+
+
+def _explained(error: Exception, settings: Serve) -> str:
+    if isinstance(error, NotAdmitted):
+        return (
+            f"the SuperLink does not admit this node: the coordinator must register "
+            f"{settings.public_node_key.name}, and the clocks must agree within 5 s"
+        )
+    if isinstance(error, httpx.TransportError):
+        return f"no line to the SuperLink at {settings.superlink}: {error}"
+    if isinstance(error, httpx.HTTPStatusError):
+        return f"the SuperLink answered {error.response.status_code}"
+    return f"dropped a message: {error}"
+
+
+class _OneLine(logging.Formatter):
+    """A coordinator's words cannot start a line of their own, or steer a terminal."""
+
+    longest = 500
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record)[: self.longest])
+
+
+def _log_to(path: Path) -> None:
+    path.touch(0o600)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    log.handlers = [logging.StreamHandler(), logging.FileHandler(path, encoding="utf-8")]
+    for handler in log.handlers:
+        handler.setFormatter(_OneLine("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S%z"))

@@ -1,0 +1,139 @@
+"""Trying a job against a site's rules and its data, in full detail, for the operator alone."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import pandas as pd
+
+from flower_raco.client.approvals import Approval, Approvals
+from flower_raco.client.deadlines import Deadlines, deadlines_for
+from flower_raco.client.site import Kind, matching_model
+from flower_raco.client.site_file import SiteFile
+from flower_raco.client.snapshots import loaded
+from flower_raco.data.encoding import encode
+from flower_raco.data.inspection import inspect
+from flower_raco.data.reading import Table, find_layout, read_laid_out
+from flower_raco.data.records import Records
+from flower_raco.errors import UserError
+from flower_raco.job.job import Job
+from flower_raco.job.planning import make_plan
+from flower_raco.job.series import Series
+from flower_raco.models.choice import ModelChoice
+from flower_raco.report.statement import DRAFTED
+
+
+@dataclass(frozen=True)
+class Remark:
+    level: Literal["ok", "warning", "problem"]
+    text: str
+    can_be_overruled: bool = False
+    """Whether it is a problem of some rows, with which a training would still run."""
+
+
+class Review:
+    """Nothing is agreed to before `approve`. A job's own factory is never run: it is not ours."""
+
+    def __init__(self, site: SiteFile, job: Job, sites: int, series: Series | None = None) -> None:
+        self.site, self.job = site, job
+        self.model = job.model
+        if job.model.kind == "custom":
+            self.model = site.model or ModelChoice.checked({"kind": "mlp"}, "a stand-in")
+        built = self.model.build(job.data, folder=site.folder)
+        self.plan = make_plan(job, sites, built, series.stages if series else None)
+        self._records: dict[Kind, Records] = {}
+
+    def of_rules(self, to_serve: bool = False) -> Iterator[Remark]:
+        """Whether the site file and the ledger allow the plan. No data is read."""
+        site, plan = self.site, self.plan
+        if self.job.data.drafted:
+            yield Remark("warning", f"the job's epsilon is conditional. {DRAFTED}")
+        if self.job.model.kind == "custom" and to_serve and not site.model:
+            yield Remark("problem", "the job has a model of its own; name your copy under [model]")
+        elif self.job.model.kind == "custom":
+            text = "the job has a model of its own, which only enrolment can compare"
+            yield Remark("warning", text)
+        try:
+            site.open_key()
+            site.check_plan(plan, site.name)
+            matching_model(partial(site.own_model, of_app=self.model), plan)
+            text = f"the site's rules allow trust {plan.trust!r} among {plan.sites} sites"
+            yield Remark("ok", text)
+        except UserError as error:
+            yield Remark("problem", str(error))
+        try:
+            with closing(site.open_ledger()) as ledger:
+                site.check_size(plan, ledger.charged())
+                cost, account = ledger.quote(plan), ledger.statement()
+            yield Remark(
+                "ok",
+                f"the job costs epsilon {cost:.4g} and delta {plan.delta:g}; "
+                f"epsilon {account.epsilon:.4g} of {site.budget.epsilon:g} is spent so far",
+            )
+        except UserError as error:
+            yield Remark("problem", str(error))
+
+    def deadlines(self) -> Deadlines:
+        """Call this before `of_data`, so that not even the memory in use depends on the records."""
+        model = matching_model(partial(self.site.own_model, of_app=self.model), self.plan)
+        return deadlines_for(self.plan, model, self.site.serve.max_rows)
+
+    def of_data(self, to_serve: bool = False) -> Iterator[Remark]:
+        """Read and encode the site's tables."""
+        site = self.site
+        yield from self._of_table("training", site.data, to_serve)
+        if self.job.federation.held_out and site.held_out:
+            yield from self._of_table("held_out", site.held_out, to_serve)
+        elif self.job.federation.held_out:
+            text = "the job has a held-out check, to which this site adds only noise"
+            yield Remark("warning", text)
+
+    def approve(self, title: str, runs: int, deadlines: Deadlines) -> Approval:
+        """Store the plan with the records that `of_data` has read."""
+        snapshots = dict(self._records)
+        if self.job.federation.held_out:
+            snapshots.setdefault("held_out", snapshots["training"].nobody())
+        approvals = Approvals(self.site.serve.approvals)
+        return approvals.add(title, self.plan, self.model, runs, deadlines, snapshots)
+
+    def _of_table(self, kind: Kind, path: Path, to_serve: bool) -> Iterator[Remark]:
+        site, schema = self.site, self.site.reading(self.job.data)
+        try:
+            source = loaded(site, path, schema)
+            table, flaw = self._read(source, path.name)
+        except UserError as error:
+            yield Remark("problem", str(error))
+            return
+        if flaw:
+            yield Remark("problem", flaw, can_be_overruled=True)
+        if to_serve and len(table) > site.serve.max_rows:
+            advice = "set max_rows under [serve] to a round number well above that"
+            yield Remark("problem", f"{path.name} has {len(table):,} rows; {advice}")
+            return
+        for finding in inspect(table, schema):
+            level: Literal["problem", "warning"] = "problem" if finding.blocks else "warning"
+            yield Remark(level, f"{path.name}: {finding.text}", can_be_overruled=True)
+        records = self._records[kind] = encode(table, schema)
+        people = f" of {records.headcount:,} people" if schema.person else ""
+        text = f"{path.name}: {len(records):,} usable rows{people}"
+        yield Remark("ok" if len(records) else "warning", text)
+
+    def _read(self, source: Table, name: str) -> tuple[pd.DataFrame, str | None]:
+        """The table as any site reads it, and the first flawed line that such reading passes."""
+        site, names = self.site, self.job.data.names
+        found = find_layout(source, names, site.encoding)
+        changes = [
+            f"{key} = {json.dumps(value, ensure_ascii=False)}"
+            for key, value in found.model_dump(exclude_unset=True).items()
+            if value != getattr(site, key)
+        ]
+        try:
+            return read_laid_out(source, names, site, "site check"), None
+        except UserError as error:
+            if changes:
+                raise UserError(f"{name}: in the site file, set {' and '.join(changes)}") from None
+            return read_laid_out(source, names, site, "site"), str(error)

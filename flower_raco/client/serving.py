@@ -1,0 +1,153 @@
+"""A site in one long-lived process, which answers only approved plans, and each by a deadline."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from flwr.app import Context, Message, RecordDict
+
+from flower_raco.arrays import Ints
+from flower_raco.client.app import answer
+from flower_raco.client.approvals import Approval, Approvals
+from flower_raco.client.batch import Batch
+from flower_raco.client.deadlines import lasting, takes_a_basis
+from flower_raco.client.deployed import log_fault
+from flower_raco.client.site import Kind, Site, matching_model
+from flower_raco.client.site_file import SiteFile
+from flower_raco.errors import UserError
+from flower_raco.models.model import Model
+from flower_raco.privacy.ledger import Ledger
+from flower_raco.privacy.plan import Plan
+from flower_raco.privacy.refusal import Code, Refusal
+from flower_raco.protocol import Envelope, Invitation, Round, Terms
+from flower_raco.statistics.query import Query
+
+log = logging.getLogger("flower_raco.site")
+
+
+@dataclass
+class Service:
+    """Answers messages one at a time. The site file is read anew for each, so edits take effect."""
+
+    path: Path
+    before_silence: Callable[[float], None] = lambda seconds: None
+    """Told for how many seconds the process is about to be busy."""
+    batches: dict[tuple[str, Kind], Batch] = field(default_factory=dict, init=False)
+    """The records of the training that was answered last."""
+    _model: tuple[object, Model] | None = field(default=None, init=False)
+    _last_refusal: str = field(default="", init=False)
+
+    def __call__(self, message: Message) -> Message:
+        context = Context(message.metadata.run_id, 0, {"site": str(self.path)}, RecordDict(), {})
+        reply = answer(self._open_site, self._note_fault, message, context)
+        if reply.has_content():
+            self._last_refusal = ""
+        return reply
+
+    def model_for(self, approval: Approval, file: SiteFile) -> Model:
+        """Building and vetting a network takes seconds, so the latest one is kept."""
+        key = approval.name, file.model, file.device
+        if self._model is None or self._model[0] != key:
+            self._model = key, file.own_model(approval.grant.plan, approval.grant.model)
+        return self._model[1]
+
+    @contextmanager
+    def _open_site(self, context: Context) -> Iterator[Site]:
+        file = SiteFile.load(self.path)
+        with closing(file.open_ledger()) as ledger:
+            yield _ServingSite(self, file, ledger)
+
+    def _note_fault(self, context: Context, error: Exception) -> None:
+        """A coordinator asks again and again while it waits for an approval."""
+        if not isinstance(error, UserError):
+            log.error("failed with %r; the site's log has the traceback", error)
+            log_fault(context, error)
+        elif str(error) != self._last_refusal:
+            log.warning("declined: %s", error)
+        self._last_refusal = str(error)
+
+
+class _ServingSite(Site):
+    """Whatever takes a time that depends on the records happens within `_deadline`."""
+
+    store: Approvals
+    _approval: Approval
+    """That of the message at hand."""
+
+    def __init__(self, service: Service, file: SiteFile, ledger: Ledger) -> None:
+        def own_model(plan: Plan) -> Model:
+            return service.model_for(self._approval, file)
+
+        approvals = Approvals(file.serve.approvals)
+        super().__init__(file.name, file, ledger, approvals, file.open_key(), own_model)
+        self._service, self._batches = service, service.batches
+
+    def enrol(self, message: Envelope) -> Envelope:
+        reply, invitation = super().enrol(message), Invitation.from_bytes(message.header)
+        names = invitation.training[:12], invitation.plan.label, self._approval.name
+        log.info("enrolled in training %s, with plan %s under approval %s", *names)
+        return reply
+
+    def release(self, request: Envelope) -> Envelope:
+        reply, asked = super().release(request), Round.from_bytes(request.header)
+        without = f", without {', '.join(asked.left)}" if asked.left else ""
+        log.info("answered round %d of training %s%s", asked.number, asked.training[:12], without)
+        return reply
+
+    def _terms(self, training: str, plan: Plan) -> Terms:
+        self._find_approval(training, plan)
+        longest = self._stretched(self._approval.grant.deadlines.longest)
+        return super()._terms(training, plan).model_copy(update={"deadline": longest})
+
+    def _get_ready(self, asked: Round, plan: Plan, query: Query) -> None:
+        self._find_approval(asked.training, plan)
+        if query.basis is not None and not takes_a_basis(plan):
+            raise Refusal(Code.MALFORMED, "the query's 'basis' does not fit the plan")
+        super()._get_ready(asked, plan, query)
+        matching_model(self.own_model, plan)
+        self._approval.begin(asked.training)
+
+    def _noisy_sums(self, plan: Plan, asked: Round, query: Query) -> Ints:
+        release, deadlines = plan.release_in(asked.number), self._approval.grant.deadlines
+        seconds = deadlines.rounds[release.name]
+        if (asked.training, release.records) not in self._batches:
+            seconds += deadlines.snapshot
+        with self._deadline(seconds):
+            if any(training != asked.training for training, _ in self._batches):
+                self._batches.clear()
+            return super()._noisy_sums(plan, asked, query)
+
+    def _forget(self, training: str, plan: Plan) -> None:
+        approval = self.store.of_training(training)
+        if approval and training not in approval.use.finished:
+            self._approval = approval
+            with self._deadline(approval.grant.deadlines.snapshot):
+                super()._forget(training, plan)
+            log.info("finished training %s", training[:12])
+
+    def _find_approval(self, training: str, plan: Plan) -> None:
+        """A new approval has new records, on which a training that has begun cannot go on."""
+        self._approval = self.store.for_training(training, plan)
+        has_begun = self.ledger.released(training, self.name, plan)
+        if has_begun and training not in self._approval.use.begun:
+            detail = f"training {training[:12]} began on a SuperNode, or under a withdrawn approval"
+            raise Refusal(Code.SNAPSHOT, detail)
+
+    @contextmanager
+    def _deadline(self, usual: float) -> Iterator[None]:
+        def on_overrun() -> None:
+            self._approval.count_overrun()
+            log.warning(
+                "overran a deadline, which the coordinator can see; it is now %.3g s",
+                self._stretched(usual),
+            )
+
+        seconds = self._stretched(usual)
+        self._service.before_silence(seconds)
+        with lasting(seconds, on_overrun):
+            yield
+
+    def _stretched(self, seconds: float) -> float:
+        return float(seconds * 2**self._approval.use.overruns)

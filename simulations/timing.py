@@ -1,0 +1,116 @@
+"""Guesses from the time of a site's reply whether it holds one record.
+
+The job's classes are "Alice" and a name that nobody has, so the site works on one row or on none.
+The clock is read right around the site's own code, with none of a network's jitter to hide in.
+"""
+
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from scipy.stats import binomtest
+
+from flower_raco import Job, client_app
+from flower_raco.arrays import Floats
+from flower_raco.client.review import Review
+from flower_raco.client.serving import Service
+from flower_raco.client.setup import create_site, site_file_text
+from flower_raco.client.site_file import Serve, SiteFile
+from flower_raco.local.grid import InProcessGrid
+from flower_raco.protocol import ENROL, RELEASE, Enrolment, Envelope, Invitation, Round
+from flower_raco.server.sites import message_to
+from flower_raco.statistics.query import Query
+from simulations.runner import Row, tracked
+
+CATEGORIES = {"linear": 1_990, "mlp": 2_000}
+ROWS = 5_000
+_LESSONS = 20
+"""Rounds of each site, with and without her, from which the guesser learns its threshold."""
+
+Answer = Callable[[Message], Message]
+
+
+def run(tries: int, rows: int = ROWS, categories: dict[str, int] = CATEGORIES) -> pd.DataFrame:
+    """A SuperNode's site has no deadlines, and shows that the guesser works."""
+    found = []
+    for model, count in categories.items():
+        for node in ("serve", "supernode"):
+            with tempfile.TemporaryDirectory() as folder:
+                timers = _timers(Path(folder), _job(model, count, tries), rows, node)
+                found.append({"model": model, "node": node, **_guessed(timers, tries)})
+    return pd.DataFrame(found).round(3)
+
+
+def _job(model: str, categories: int, tries: int) -> Job:
+    columns = {"g": {"categories": list(range(categories))}}
+    tables = {
+        "data": {"label": "name", "classes": ["Alice", "none"], "columns": columns},
+        "privacy": {"epsilon": 0.1, "delta": 1e-5},
+        "model": {"kind": model},
+        "strategy": {"steps": tries + _LESSONS, "sample_rate": 1.0},
+    }
+    return Job.checked(tables, "the job")
+
+
+def _timers(folder: Path, job: Job, rows: int, node: str) -> list[Callable[[], float]]:
+    """For a site without her and one with her, a function that times its next round."""
+    others = "name,g\n" + "".join(f"p{at},{at % 3}\n" for at in range(rows))
+    timers, deadlines = [], None
+    for name, her in (("absent", ""), ("joined", "Alice,1\n")):
+        path = folder / name / "site.toml"
+        path.parent.mkdir()
+        path.with_name("data.csv").write_text(others + her)
+        serve = Serve(max_rows=rows + 1)
+        create_site(path, site_file_text("a", "data.csv", None, None, 1, 1e-4, None, serve), "sum")
+        review = Review(SiteFile.load(path), job, 1)
+        deadlines = deadlines or review.deadlines()  # They are public, and the same in both worlds.
+        list(review.of_data())
+        review.approve(name, 1, deadlines)
+        timers.append(_timer(Service(path) if node == "serve" else _as_app(path, job), review))
+    return timers
+
+
+def _as_app(path: Path, job: Job) -> Answer:
+    app = client_app(make_model=job.model.model_dump(exclude_none=True))
+    return lambda message: app(message, Context(1, 2, {"site": str(path)}, RecordDict(), {}))
+
+
+def _timer(answer: Answer, review: Review) -> Callable[[], float]:
+    plan, training, grid = review.plan, "0" * 32, InProcessGrid(ClientApp(), 1)
+    invitation = Envelope(Invitation(training=training, plan=plan).to_bytes())
+    enrolled = Envelope.from_content(answer(message_to(2, ENROL, invitation, grid)).content)
+    roster, numbers = (Enrolment.from_bytes(enrolled.header),), iter(range(1, plan.rounds))
+    query = Query(review.model.build(plan.data).initial()).to_bytes()
+
+    def timed() -> float:
+        header = Round(training=training, number=next(numbers), roster=roster).to_bytes()
+        message = message_to(2, RELEASE, Envelope(header, query), grid)
+        start = time.perf_counter()
+        reply = answer(message)
+        seconds = time.perf_counter() - start
+        assert reply.has_content(), reply.error
+        return seconds
+
+    timed()  # The survey.
+    return timed
+
+
+def _guessed(timers: list[Callable[[], float]], tries: int) -> Row:
+    lessons: Floats = np.array([[timer() for timer in timers] for _ in range(_LESSONS)])
+    without, with_her = np.median(lessons, axis=0)
+    is_there = np.random.default_rng().permutation(tries) % 2
+    seconds = np.array([timers[secret]() for secret in tracked(is_there, "timing")])
+    guesses = np.abs(seconds - with_her) < np.abs(seconds - without)
+    right = int((guesses == is_there).sum())
+    return {
+        "tries": tries,
+        "right": right,
+        "p_value": binomtest(right, tries).pvalue,
+        "ms_without": 1e3 * np.median(seconds[is_there == 0]),
+        "ms_with": 1e3 * np.median(seconds[is_there == 1]),
+    }

@@ -1,0 +1,100 @@
+"""A serving site's replies leave at set times. The clock here is made up, so nothing is timed."""
+
+import numpy as np
+import pytest
+
+from flower_raco.client import deadlines
+from flower_raco.client.approvals import Approvals
+from flower_raco.client.batch import Batch
+from flower_raco.data.records import Records
+from flower_raco.privacy.refusal import Code
+from flower_raco.protocol import Terms
+
+from by_hand import Coordinator
+from helpers import Serving, approve, make_sites, quick_job, statement, table
+
+
+class Clock:
+    """Time passes only while the site works on its records or sleeps."""
+
+    def __init__(self, monkeypatch):
+        self.now, self.work, self.fault = 0.0, 0.0, None
+        monkeypatch.setattr(deadlines, "time", self)
+        for owner, name in ((Batch, "sums"), (Records, "load"), (Approvals, "discard")):
+            monkeypatch.setattr(owner, name, self._slowed(getattr(owner, name)))
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+    def time_of(self, act, work):
+        start, self.work = self.now, work
+        self.last = act()
+        return self.now - start
+
+    def _slowed(self, function):
+        def slowed(*given):
+            self.now += self.work
+            if self.fault:
+                raise self.fault
+            return function(*given)
+
+        return slowed
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch)
+
+
+@pytest.fixture
+def server(tmp_path):
+    paths = make_sites(tmp_path, {"a": table(50)})
+    approve(paths, quick_job(), seconds=10.0)
+    return Coordinator(paths, app=Serving()).enrol()
+
+
+@pytest.mark.parametrize("work", [0.0, 3.0, 9.75])
+def test_every_round_takes_its_deadline_whatever_the_work(server, clock, work):
+    times = [clock.time_of(lambda n=n: server.ask(number=n), work) for n in range(1, 7)]
+    assert times == [20, 10, 10, 10, 10, 20]  # With the snapshot's loading, and its deletion.
+    assert clock.time_of(lambda: server.ask(number=6), work) == 0
+
+
+def test_an_overrun_is_logged_and_doubles_the_deadline_also_after_a_restart(server, clock, caplog):
+    server.ask()
+    assert clock.time_of(lambda: server.ask(number=2), 10.25) == 20
+    assert clock.time_of(lambda: server.ask(number=3), 0) == 20
+    assert caplog.text.count("overran a deadline") == 1
+    server.grid.app.services.clear()
+    assert clock.time_of(lambda: server.ask(number=4), 0) == 40
+    assert Terms.from_bytes(server.invite().body).deadline == 60
+
+
+def test_a_round_that_fails_takes_as_long_and_is_spent(server, clock):
+    clock.fault = MemoryError()
+    assert clock.time_of(server.ask, 1.0) == 20
+    assert clock.last == Code.FAULT.name
+    assert len(statement(server.paths["a"]).charges) == 1
+    clock.fault = None
+    assert server.ask(clip=2.0) == Code.SPENT.name
+    assert server.ask().body
+
+
+def test_a_basis_is_refused_where_no_deadline_allows_for_one(tmp_path):
+    published = quick_job().replace(strategy={"variant": "published", "steps": 2})
+    paths = make_sites(tmp_path, {"a": table(50)})
+    approve(paths, published)
+    server = Coordinator(paths, published, app=Serving()).enrol()
+    assert server.ask(basis=np.eye(server.plan.data.width)) == Code.MALFORMED.name
+    assert not statement(paths["a"]).charges
+
+
+def test_deadlines_grow_with_the_ceiling_and_leave_room(server, monkeypatch):
+    clock, model = Clock(monkeypatch), quick_job().model.build(server.plan.data)
+    monkeypatch.setattr(Batch, "noisy_sums", lambda b, *_: clock.sleep(1e-4 * len(b.held.labels)))
+    for ceiling in (1_000, 10**7):
+        found = deadlines.deadlines_for(server.plan, model, ceiling)
+        assert found.rounds["step"] == pytest.approx(0.2 + 4 * 1e-4 * ceiling)
