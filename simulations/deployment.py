@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 import flower_raco
+from flower_raco.client.approvals import Approvals
 from simulations.flower_processes import Flower, wait_until
 from simulations.tables import ADULT_JOB
 
@@ -77,6 +78,12 @@ def set_up(flower: Flower, tables: Mapping[str, pd.DataFrame], *options: object)
     return files
 
 
+def overruns_in(folder: Path) -> int:
+    """Of all the sites that have a folder in this one."""
+    kept = (Approvals(each) for each in folder.glob("*/approvals"))
+    return sum(approval.use.overruns for each in kept for approval in each.all())
+
+
 def _timed(flower: Flower, node: str, changes: list[str]) -> dict[str, object]:
     start, options = time.perf_counter(), ("--out", "run", *changes, *flower.link_options)
     flower.call("flower-raco", "coordinate", ADULT_JOB, *options, timeout=7200)
@@ -86,6 +93,7 @@ def _timed(flower: Flower, node: str, changes: list[str]) -> dict[str, object]:
         "node": node,
         "exchanges": report["exchanges"],
         "verdict": report["constraints"][0]["verdict"],
+        "overruns": overruns_in(flower.folder),
         "seconds": seconds,
     }
 

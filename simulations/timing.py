@@ -25,6 +25,7 @@ from flower_raco.local.grid import InProcessGrid
 from flower_raco.protocol import ENROL, RELEASE, Enrolment, Envelope, Invitation, Round
 from flower_raco.server.sites import message_to
 from flower_raco.statistics.query import Query
+from simulations.deployment import overruns_in
 from simulations.runner import Row, tracked
 
 CATEGORIES = {"linear": 1_990, "mlp": 2_000}
@@ -42,7 +43,8 @@ def run(tries: int, rows: int = ROWS, categories: dict[str, int] = CATEGORIES) -
         for node in ("serve", "supernode"):
             with tempfile.TemporaryDirectory() as folder:
                 timers = _timers(Path(folder), _job(model, count, tries), rows, node)
-                found.append({"model": model, "node": node, **_guessed(timers, tries)})
+                guessed, overruns = _guessed(timers, tries), overruns_in(Path(folder))
+                found.append({"model": model, "node": node, **guessed, "overruns": overruns})
     return pd.DataFrame(found).round(3)
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -15,6 +17,7 @@ from flower_raco.client.review import Review
 from flower_raco.client.serving import Service
 from flower_raco.client.setup import create_site, site_file_text
 from flower_raco.client.site_file import SiteFile
+from flower_raco.client.worker import Worker, calculator_for
 from flower_raco.local.grid import InProcessGrid
 from flower_raco.models.linear import Linear
 from flower_raco.privacy import noise
@@ -131,15 +134,36 @@ def with_envelope(message, envelope: Envelope):
     return Message(content=envelope.to_content(), metadata=message.metadata)
 
 
+class InProcessWorker(Worker):
+    """Does a worker's sums without a process, which takes a second or more to start."""
+
+    is_alive = True
+
+    def __init__(self, file, grant):
+        self.loaded, calculator, asked = set(), calculator_for(file, grant), []
+
+        def recv():
+            try:
+                return calculator.noisy_sums(*asked.pop())
+            except Exception as error:
+                raise EOFError from error
+
+        self._line = SimpleNamespace(send=asked.append, recv=recv)
+
+    def stop(self, wait=True):
+        self.is_alive = False
+
+
 class Serving:
     """Stands where a ClientApp would, with one long-lived `Service` for each site file."""
 
-    def __init__(self):
-        self.services = {}
+    def __init__(self, worker=InProcessWorker):
+        self.services, self.worker = {}, worker
 
     def __call__(self, message, context):
         path = Path(context.node_config["site"])
-        return self.services.setdefault(path, Service(path))(message)
+        with patch("flower_raco.client.serving.Worker", self.worker):
+            return self.services.setdefault(path, Service(path))(message)
 
 
 def approve(paths, trained, runs=1, series=None, seconds=None):

@@ -1,5 +1,6 @@
 """An operator's approvals: the commands, and what a serving site does with and without one."""
 
+import encodings
 import json
 import shutil
 import sys
@@ -12,6 +13,7 @@ from flower_raco import RaCO, UserError
 from flower_raco.client.approvals import Approvals
 from flower_raco.job import series
 from flower_raco.privacy.refusal import Code
+from flower_raco.protocol import ENROL, Envelope, Invitation
 from flower_raco.server import sites as server_sites
 from flower_raco.server.series import SeriesStrategy
 
@@ -81,8 +83,7 @@ def test_at_a_terminal_the_operator_can_say_no(cli, site, monkeypatch):
     [
         (["--set", "privacy.epsilon=5"], "has epsilon 3"),
         (["--set", "privacy.trust=trusted"], "`trust`"),
-        (["--set", "data.label=outcome", "--anyway"], "outcome"),
-        (["--set", 'data.classes=["good", "bad"]'], "--anyway"),
+        (["--set", "data.label=outcome"], "outcome"),
         (["--set", 'model={factory="os:abort"}'], "[model]"),
         (["--bounds", "0.1"], "frontier"),
         (["tune"], "--try"),
@@ -96,11 +97,20 @@ def test_a_job_that_does_not_fit_is_not_approved(cli, site, options, cause):
 
 def test_a_table_above_the_ceiling_is_not_approved_whichever_rows_the_job_uses(cli, site):
     edit(site["a"], "max_rows = 2000", "max_rows = 1499")
-    options = "--set", 'data.classes=["good", "bad"]', "--anyway"
+    options = "--set", 'data.classes=["good", "bad"]'
     shown = cli("site", "approve", "job.toml", *options)
     assert (shown.status, "max_rows" in shown.out) == (2, True)
     edit(site["a"], "max_rows = 1499", "max_rows = 1500")
     assert cli("site", "approve", "job.toml", *options).status == 0
+
+
+@pytest.mark.parametrize("her", ["", "0,30,west,F,Alice\n", '0,"30,west,F,Alice\n'])
+def test_no_row_decides_an_approval(cli, site, her):
+    with Path("data.csv").open("a") as file:
+        file.write(her)
+    shown = cli("site", "approve", "job.toml", "--set", 'data.classes=["Alice", "none"]')
+    assert (shown.status, "problem: " in shown.out, "worthless" in shown.err) == (0, True, True)
+    assert len(approvals_of(site["a"]).all()) == 1
 
 
 def test_a_frontier_and_a_search_each_need_their_own_approval(cli, site):
@@ -176,6 +186,43 @@ def test_two_enrolments_cannot_share_one_run(tmp_path):
     assert second.ask().body
     assert first.ask() == Code.NOT_APPROVED.name
     assert len(statement(paths["a"]).charges) == 1
+
+
+def test_a_run_that_the_budget_refuses_is_not_counted(tmp_path):
+    paths = make_sites(tmp_path, {"a": table(200)}, epsilon=1.5)
+    approve(paths, quick_job(), runs=2)
+    first, second = (Coordinator(paths, training=c * 32, app=Serving()).enrol() for c in "01")
+    assert (bool(first.ask().body), second.ask()) == (True, Code.BUDGET.name)
+    assert approvals_of(paths["a"]).all()[0].summary["runs_left"] == 1
+
+
+def test_withdrawn_records_do_not_stay_in_memory(tmp_path):
+    paths = make_sites(tmp_path, {"a": table(200)})
+    approve(paths, quick_job())
+    server, kept = Coordinator(paths, app=Serving()).enrol(), approvals_of(paths["a"])
+    server.ask()
+    kept.withdraw(kept.all()[0].name)
+    assert server.ask(number=2) == Code.NOT_APPROVED.name
+    assert not server.grid.app.services[paths["a"]].workers
+
+
+@pytest.mark.parametrize("app", [None, Serving()], ids=["supernode", "serve"])
+def test_a_renamed_site_does_not_answer_a_paid_plan_again(tmp_path, app):
+    paths = make_sites(tmp_path, {"a": table(200)})
+    approve(paths, quick_job())
+    server = Coordinator(paths, app=app).enrol()
+    server.ask()
+    edit(paths["a"], 'name = "a"', 'name = "b"')
+    assert server.invite() == Code.CHANGED.name
+
+
+@pytest.mark.parametrize("name", ["bz2", "no such codec"])
+def test_an_invitation_makes_a_site_look_up_no_codec(paths, name):
+    server = Coordinator(paths, app=Serving())
+    header = Invitation(training="0" * 32, plan=server.plan).to_bytes()
+    cached = set(encodings._cache)
+    assert server.send(0, ENROL, Envelope(header.replace(b"utf-8", name.encode()))) == "MALFORMED"
+    assert not {key for key in set(encodings._cache) - cached if "utf" not in key}
 
 
 def test_serving_opens_no_data_file_and_reads_the_snapshot_once(paths):

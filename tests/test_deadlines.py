@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from flower_raco.client import deadlines
-from flower_raco.client.approvals import Approvals
+from flower_raco.client.approvals import Approval
 from flower_raco.client.batch import Batch
+from flower_raco.client.worker import Worker
 from flower_raco.data.records import Records
 from flower_raco.privacy.refusal import Code
 from flower_raco.protocol import Terms
@@ -20,7 +21,7 @@ class Clock:
     def __init__(self, monkeypatch):
         self.now, self.work, self.fault = 0.0, 0.0, None
         monkeypatch.setattr(deadlines, "time", self)
-        for owner, name in ((Batch, "sums"), (Records, "load"), (Approvals, "discard")):
+        for owner, name in ((Batch, "sums"), (Records, "load"), (Approval, "finish")):
             monkeypatch.setattr(owner, name, self._slowed(getattr(owner, name)))
 
     def monotonic(self):
@@ -81,6 +82,31 @@ def test_a_round_that_fails_takes_as_long_and_is_spent(server, clock):
     clock.fault = None
     assert server.ask(clip=2.0) == Code.SPENT.name
     assert server.ask().body
+
+
+def test_an_overrun_that_cannot_be_recorded_still_waits(server, clock, monkeypatch):
+    server.ask()
+    monkeypatch.setattr(Approval, "count_overrun", lambda _: 1 / 0)
+    assert clock.time_of(lambda: server.ask(number=2), 13.25) == 20
+
+
+def test_the_process_that_reads_messages_never_holds_a_record(tmp_path, monkeypatch):
+    paths = make_sites(tmp_path, {"a": table(5000)})
+    approve(paths, quick_job(), seconds=0.05)
+    monkeypatch.setattr(Records, "load", None)
+    server = Coordinator(paths, app=Serving(Worker)).enrol()
+    workers = server.grid.app.services[paths["a"]].workers
+    assert server.values(server.ask())[:6].sum() == pytest.approx(5000, abs=300)
+
+    (snapshot,) = paths["a"].parent.glob("approvals/*/training")
+    whole = snapshot.read_bytes()
+    snapshot.write_bytes(b"damaged")
+    next(iter(workers.values())).stop()
+    assert server.ask(number=2) == Code.FAULT.name
+    assert "round 2" in paths["a"].with_name("site.log").read_text()
+    snapshot.write_bytes(whole)
+    assert all(server.ask(number=number).body for number in range(2, 7))
+    assert not workers
 
 
 def test_a_basis_is_refused_where_no_deadline_allows_for_one(tmp_path):

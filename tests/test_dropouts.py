@@ -12,6 +12,7 @@ from flower_raco.job.planning import make_plan
 from flower_raco.privacy import noise
 from flower_raco.privacy.refusal import Code
 from flower_raco.protocol import RELEASE, Envelope, Round
+from flower_raco.server import sites
 from flower_raco.server.strategies import strategy_for
 from simulations import dropouts
 
@@ -142,6 +143,18 @@ def test_resuming_does_not_wait_for_a_site_that_is_gone(paths, tmp_path, stop):
         start(paths, out=tmp_path / "run", progress=stop_after(stop))
     run = start({name: paths[name] for name in "abc"}, out=tmp_path / "run", resume=True)
     assert [(each["site"], each["round"]) for each in run.report["left"]] == [("d", stop + 1)]
+
+
+def test_a_lost_request_is_sent_again_before_its_site_is_given_up(paths, monkeypatch):
+    monkeypatch.setattr(sites, "OVERDUE_SECONDS", 0)
+    dropped = []
+
+    def meddle(index, message, deliver):
+        if index == 3 and message.metadata.message_type == RELEASE and not dropped:
+            return dropped.append(message)
+        return deliver(message)
+
+    assert start(paths, meddle, patience=4, timeout=60).report["left"] == []
 
 
 def test_a_site_that_declines_has_left_with_no_wait(paths):

@@ -26,7 +26,7 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.superlink.grid import HttpGrid
 
 from flower_raco.apps.template import sites_only
-from flower_raco.client.fleet import Arrival
+from flower_raco.client.fleet import TIMEOUT, Arrival
 from flower_raco.errors import UserError
 
 _TRIES = 10
@@ -39,6 +39,7 @@ class _Grid(HttpGrid):
     def __init__(self, address: str, certificate: bytes | None, token: str) -> None:
         super().__init__(address, False, certificate, token=token)
         self._retry_invoker = None  # type: ignore[assignment]
+        self._runtime_client._client.timeout = TIMEOUT
         self._arriving: dict[str, tuple[Metadata, Arrival]] = {}
         """By the id of the message that each answers, which the SuperLink has then forgotten."""
 

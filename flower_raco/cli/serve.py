@@ -13,6 +13,12 @@ from flower_raco.cli.console import AsJson, Changes, JobFile, show, tell
 from flower_raco.cli.site import SITE_FILE, SitePath, Sites, show_remarks
 from flower_raco.errors import UserError
 
+_OF_ROWS = (
+    "warning: a training on these rows may be worthless. That does not stop the approval, since "
+    "the coordinator could then learn of one record by whether you take part. If the file is at "
+    "fault, mend it and approve again, and withdraw any earlier approval."
+)
+
 
 def approve(
     job_file: JobFile,
@@ -24,7 +30,6 @@ def approve(
     changes: Changes = None,
     runs: Annotated[int, typer.Option(min=1, metavar="N", help="Each run is charged.")] = 1,
     sites: Sites = None,
-    anyway: Annotated[bool, typer.Option("--anyway", help="Despite problems in rows.")] = False,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask at a terminal.")] = False,
     site: SitePath = SITE_FILE,
 ) -> None:
@@ -38,22 +43,21 @@ def approve(
     trials = series.series_of(job, command, bounds, constraint, tries, score)
     review = Review(file, job, job.federation.count or sites or len(file.peers) + 1, trials)
     show(proposal.describe(job, review.plan, review.model, file.peers, file.name))
-    refused = f"{job_file} is not approved"
+    refused, asks = UserError(f"{job_file} is not approved"), sys.stdin.isatty() and not yes
     if show_remarks(review.of_rules(to_serve=True)):
-        raise UserError(refused)
+        raise refused
     deadlines = review.deadlines()
-    if problems := show_remarks(review.of_data(to_serve=True)):
-        if not all(problem.can_be_overruled for problem in problems):
-            raise UserError(refused)
-        if not anyway:
-            raise UserError(
-                f"{refused}; mend the data, or add --anyway. Do not tell the coordinator why: "
-                "what is said of the rows is outside the guarantee"
-            )
     slowest, times = max(deadlines.rounds.values()), "one run" if runs == 1 else f"{runs} runs"
-    show(f"A round will take up to {slowest:.2g} s, as for {file.serve.max_rows:,} rows.")
-    if not yes and sys.stdin.isatty() and not typer.confirm(f"Approve it for {times}?", err=True):
-        raise UserError(refused)
+    show(f"A round will take up to {slowest:.1f} s, as for {file.serve.max_rows:,} rows.")
+    if asks and not typer.confirm(f"Approve it for {times}?", err=True):
+        raise refused
+    problems = show_remarks(review.of_data(to_serve=True))
+    if not all(problem.is_of_rows for problem in problems):
+        raise refused
+    if problems:
+        tell(_OF_ROWS)
+        if asks and not typer.confirm("Approve it with the rows as they are?", True, err=True):
+            raise refused
     words = series.as_typed(command, bounds, constraint, tries, score, changes)
     approval = review.approve(shlex.join([job_file.name, *words]), runs, deadlines)
     tell(f"Approved plan {review.plan.label} for {times}, as approval {approval.name}.")

@@ -13,7 +13,7 @@ from typing import Literal, TypeVar, get_args
 from pydantic import Field
 
 from flower_raco.client.deadlines import Deadlines
-from flower_raco.client.site import Kind
+from flower_raco.client.store import Kind
 from flower_raco.data.records import Records
 from flower_raco.errors import UserError, suggestion
 from flower_raco.files import write_atomically
@@ -184,12 +184,12 @@ class Approvals:
         return all(approval.snapshot(kind).exists() for kind in kinds)
 
     def records(self, training: str, plan: Plan, kind: Kind) -> Records:
-        return Records.load(self.for_training(training, plan).snapshot(kind))
+        if approval := self.of_training(training):
+            return Records.load(approval.snapshot(kind))
+        raise Refusal(Code.SNAPSHOT, "the training's approval has been withdrawn")
 
     def discard(self, training: str) -> None:
-        """An enrolment that expires has begun nothing, and leaves its approval as it was."""
-        if (approval := self.of_training(training)) and training not in approval.use.finished:
-            approval.finish(training)
+        """An enrolment that expires leaves its approval as it was."""
 
 
 @lru_cache(maxsize=1024)

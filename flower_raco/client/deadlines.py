@@ -75,11 +75,16 @@ def lasting(seconds: float, on_overrun: Callable[[], None]) -> Iterator[None]:
     start = time.monotonic()
 
     def wait() -> None:
-        deadline = seconds
+        deadline, failure = seconds, None
         while (left := start + deadline - time.monotonic()) < 0:
             deadline *= 2
-            on_overrun()
+            try:
+                on_overrun()
+            except Exception as error:  # To fail at once would show just how long the work took.
+                failure = error
         time.sleep(left)
+        if failure:
+            raise failure
 
     try:
         yield

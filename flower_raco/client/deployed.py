@@ -58,11 +58,12 @@ def log_fault(context: Context, error: Exception) -> None:
     if isinstance(error, Refusal) and error.code is Code.NO_SITE_FILE:
         print(f"flower-raco: {error}", file=sys.stderr)
         return
+    write_fault(_site_file(context).log, f"run {context.run_id}", error)
+
+
+def write_fault(path: Path, where: str, error: Exception) -> None:
     expected = isinstance(error, UserError)
     details = f"refused: {error}\n" if expected else "".join(traceback.format_exception(error))
-    path = _site_file(context).log
     path.touch(0o600)
     with path.open("a", encoding="utf-8") as log:
-        log.write(
-            f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S%z} run {context.run_id} {details}"
-        )
+        log.write(f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S%z} {where} {details}")

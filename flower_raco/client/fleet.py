@@ -40,12 +40,21 @@ _MOST_OBJECTS = _OBJECTS_OF_ONE_PIECE + MAX_BODY_BYTES // PIECE_BYTES
 _MOST_BYTES = MAX_HEADER_BYTES + MAX_BODY_BYTES
 _PIECE_SECONDS = 180.0
 """The longest that the SuperLink waits for one object."""
+TIMEOUT = httpx.Timeout(30.0, read=_PIECE_SECONDS, write=_PIECE_SECONDS)
+"""On a slow line, a piece may still be on its way when Flower's own 30 s have passed."""
 _MOST_ARRIVING = 2
 """A message whose sender was killed never arrives whole, and later ones displace it."""
 
 
 class NotAdmitted(Exception):
     """The SuperLink does not know the node's key, or has another node online with it."""
+
+
+def _require_small(response: httpx.Response) -> None:
+    """Before a response is read, so that a SuperLink cannot fill the site's memory."""
+    length = int(response.headers.get("content-length", _MOST_BYTES + 1))
+    if length > _MOST_BYTES or {"content-encoding", "transfer-encoding"} & set(response.headers):
+        raise ValueError("the SuperLink's response is too large, or does not state its size")
 
 
 class Arrival:
@@ -65,10 +74,8 @@ class Arrival:
     def fetch(self, before_a_piece: Callable[[int], None] = lambda count: None) -> Message | None:
         """Take the parts that are there. Flower's own way would sleep for seconds on the others."""
         for name in self._names - set(self._parts):
-            if (
-                len(self._names) > _MOST_OBJECTS
-                or sum(map(len, self._parts.values())) > _MOST_BYTES
-            ):
+            received = sum(map(len, self._parts.values()))
+            if len(self._names) > _MOST_OBJECTS or received > _MOST_BYTES:
                 raise ValueError("the message is too large")
             before_a_piece(len(self._names))
             try:
@@ -92,7 +99,10 @@ class Line:
         signer = NodeAuthHttpInterceptor(key, key.public_key())
         roots = str(certificate) if certificate else None
         self._client = FleetHttpClient.from_server_address(address, False, roots, [signer])
-        self._client._client.follow_redirects = False  # They could lead into the site's network.
+        http = self._client._client
+        http.follow_redirects = False  # They could lead into the site's network.
+        http.headers["accept-encoding"] = "identity"
+        http.timeout, http.event_hooks = TIMEOUT, {"response": [_require_small]}
         self._public, self._id_file = public_key_to_bytes(key.public_key()), id_file
         self._node, self._online_until = Node(), 0.0
         self._arriving: deque[Arrival] = deque(maxlen=_MOST_ARRIVING)

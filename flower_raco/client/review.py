@@ -11,12 +11,13 @@ from typing import Literal
 import pandas as pd
 
 from flower_raco.client.approvals import Approval, Approvals
+from flower_raco.client.calculator import matching_model
 from flower_raco.client.deadlines import Deadlines, deadlines_for
-from flower_raco.client.site import Kind, matching_model
 from flower_raco.client.site_file import SiteFile
 from flower_raco.client.snapshots import loaded
+from flower_raco.client.store import Kind
 from flower_raco.data.encoding import encode
-from flower_raco.data.inspection import inspect
+from flower_raco.data.inspection import MAX_ENTRIES, inspect
 from flower_raco.data.reading import Table, find_layout, read_laid_out
 from flower_raco.data.records import Records
 from flower_raco.errors import UserError
@@ -31,8 +32,8 @@ from flower_raco.report.statement import DRAFTED
 class Remark:
     level: Literal["ok", "warning", "problem"]
     text: str
-    can_be_overruled: bool = False
-    """Whether it is a problem of some rows, with which a training would still run."""
+    is_of_rows: bool = False
+    """Whether what the rows hold has decided it. Then it must not decide an approval."""
 
 
 class Review:
@@ -57,6 +58,9 @@ class Review:
         elif self.job.model.kind == "custom":
             text = "the job has a model of its own, which only enrolment can compare"
             yield Remark("warning", text)
+        if to_serve and site.serve.max_rows * plan.data.width > MAX_ENTRIES:
+            size = f"max_rows of {plan.data.width:,} encoded features"
+            yield Remark("problem", f"{size} are past the limit of {MAX_ENTRIES:,} numbers")
         try:
             site.open_key()
             site.check_plan(plan, site.name)
@@ -109,14 +113,14 @@ class Review:
             yield Remark("problem", str(error))
             return
         if flaw:
-            yield Remark("problem", flaw, can_be_overruled=True)
+            yield Remark("problem", flaw, is_of_rows=True)
         if to_serve and len(table) > site.serve.max_rows:
             advice = "set max_rows under [serve] to a round number well above that"
             yield Remark("problem", f"{path.name} has {len(table):,} rows; {advice}")
             return
         for finding in inspect(table, schema):
             level: Literal["problem", "warning"] = "problem" if finding.blocks else "warning"
-            yield Remark(level, f"{path.name}: {finding.text}", can_be_overruled=True)
+            yield Remark(level, f"{path.name}: {finding.text}", is_of_rows=True)
         records = self._records[kind] = encode(table, schema)
         people = f" of {records.headcount:,} people" if schema.person else ""
         text = f"{path.name}: {len(records):,} usable rows{people}"

@@ -11,11 +11,11 @@ from flwr.app import Context, Message, RecordDict
 from flower_raco.arrays import Ints
 from flower_raco.client.app import answer
 from flower_raco.client.approvals import Approval, Approvals
-from flower_raco.client.batch import Batch
 from flower_raco.client.deadlines import lasting, takes_a_basis
 from flower_raco.client.deployed import log_fault
-from flower_raco.client.site import Kind, Site, matching_model
+from flower_raco.client.site import Site
 from flower_raco.client.site_file import SiteFile
+from flower_raco.client.worker import Worker
 from flower_raco.errors import UserError
 from flower_raco.models.model import Model
 from flower_raco.privacy.ledger import Ledger
@@ -26,6 +26,9 @@ from flower_raco.statistics.query import Query
 
 log = logging.getLogger("flower_raco.site")
 
+_VETTING_SECONDS = 300.0
+"""Building and vetting a large network can take so long. No record has a part in that."""
+
 
 @dataclass
 class Service:
@@ -34,9 +37,8 @@ class Service:
     path: Path
     before_silence: Callable[[float], None] = lambda seconds: None
     """Told for how many seconds the process is about to be busy."""
-    batches: dict[tuple[str, Kind], Batch] = field(default_factory=dict, init=False)
-    """The records of the training that was answered last."""
-    _model: tuple[object, Model] | None = field(default=None, init=False)
+    workers: dict[tuple[str, str], Worker] = field(default_factory=dict, init=False)
+    """By the name of an approval, and the site's settings with which each was started."""
     _last_refusal: str = field(default="", init=False)
 
     def __call__(self, message: Message) -> Message:
@@ -46,16 +48,24 @@ class Service:
             self._last_refusal = ""
         return reply
 
-    def model_for(self, approval: Approval, file: SiteFile) -> Model:
-        """Building and vetting a network takes seconds, so the latest one is kept."""
-        key = approval.name, file.model, file.device
-        if self._model is None or self._model[0] != key:
-            self._model = key, file.own_model(approval.grant.plan, approval.grant.model)
-        return self._model[1]
+    def worker_for(self, approval: Approval, file: SiteFile) -> Worker:
+        key = approval.name, repr((file.name, file.model, file.device, file.serve.approvals))
+        if not (key in self.workers and self.workers[key].is_alive):
+            self.before_silence(_VETTING_SECONDS if approval.grant.plan.network else 0.0)
+            self.workers[key] = Worker(file, approval.grant)
+        return self.workers[key]
+
+    def stop_workers(self, chosen: Callable[[str, Worker], object], wait: bool = True) -> None:
+        """Stop those for which `chosen`, given an approval's name and its worker, is true."""
+        for key, worker in list(self.workers.items()):
+            if chosen(key[0], worker):
+                self.workers.pop(key).stop(wait)
 
     @contextmanager
     def _open_site(self, context: Context) -> Iterator[Site]:
         file = SiteFile.load(self.path)
+        approved = {each.name for each in Approvals(file.serve.approvals).all()}
+        self.stop_workers(lambda name, _: name not in approved, wait=False)
         with closing(file.open_ledger()) as ledger:
             yield _ServingSite(self, file, ledger)
 
@@ -74,15 +84,13 @@ class _ServingSite(Site):
 
     store: Approvals
     _approval: Approval
-    """That of the message at hand."""
+    _worker: Worker
+    """Both are those of the message at hand."""
 
     def __init__(self, service: Service, file: SiteFile, ledger: Ledger) -> None:
-        def own_model(plan: Plan) -> Model:
-            return service.model_for(self._approval, file)
-
-        approvals = Approvals(file.serve.approvals)
+        approvals, own_model = Approvals(file.serve.approvals), _only_in_a_worker
         super().__init__(file.name, file, ledger, approvals, file.open_key(), own_model)
-        self._service, self._batches = service, service.batches
+        self._service, self._file = service, file
 
     def enrol(self, message: Envelope) -> Envelope:
         reply, invitation = super().enrol(message), Invitation.from_bytes(message.header)
@@ -101,30 +109,35 @@ class _ServingSite(Site):
         longest = self._stretched(self._approval.grant.deadlines.longest)
         return super()._terms(training, plan).model_copy(update={"deadline": longest})
 
+    def _require_model(self, plan: Plan) -> None:
+        self._worker = self._service.worker_for(self._approval, self._file)
+
     def _get_ready(self, asked: Round, plan: Plan, query: Query) -> None:
         self._find_approval(asked.training, plan)
         if query.basis is not None and not takes_a_basis(plan):
             raise Refusal(Code.MALFORMED, "the query's 'basis' does not fit the plan")
         super()._get_ready(asked, plan, query)
-        matching_model(self.own_model, plan)
-        self._approval.begin(asked.training)
+        self._require_model(plan)
+        if asked.training not in self._approval.use.begun:
+            self.ledger.quote(plan)  # A run that the budget refuses is not counted.
+            self._approval.begin(asked.training)
 
     def _noisy_sums(self, plan: Plan, asked: Round, query: Query) -> Ints:
         release, deadlines = plan.release_in(asked.number), self._approval.grant.deadlines
-        seconds = deadlines.rounds[release.name]
-        if (asked.training, release.records) not in self._batches:
+        seconds, worker = deadlines.rounds[release.name], self._worker
+        if (asked.training, release.records) not in worker.loaded:
             seconds += deadlines.snapshot
         with self._deadline(seconds):
-            if any(training != asked.training for training, _ in self._batches):
-                self._batches.clear()
-            return super()._noisy_sums(plan, asked, query)
+            self._service.stop_workers(lambda _, other: other.loaded and other is not worker)
+            return worker.noisy_sums(plan, asked, query)
 
     def _forget(self, training: str, plan: Plan) -> None:
         approval = self.store.of_training(training)
         if approval and training not in approval.use.finished:
             self._approval = approval
             with self._deadline(approval.grant.deadlines.snapshot):
-                super()._forget(training, plan)
+                self._service.stop_workers(lambda name, _: name == approval.name)
+                approval.finish(training)
             log.info("finished training %s", training[:12])
 
     def _find_approval(self, training: str, plan: Plan) -> None:
@@ -151,3 +164,7 @@ class _ServingSite(Site):
 
     def _stretched(self, seconds: float) -> float:
         return float(seconds * 2**self._approval.use.overruns)
+
+
+def _only_in_a_worker(plan: Plan) -> Model:
+    raise RuntimeError("the process that reads messages builds no model")

@@ -9,7 +9,8 @@ import numpy as np
 
 from flower_raco.client import fingerprints
 from flower_raco.client.policy import Policy
-from flower_raco.client.site import Kind, Site
+from flower_raco.client.site import Site
+from flower_raco.client.store import Kind
 from flower_raco.data.records import Records
 from flower_raco.data.schema import Schema
 from flower_raco.files import SECRET_BYTES, secret_at

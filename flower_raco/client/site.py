@@ -1,38 +1,21 @@
 """A site's two acts: enrolling in a plan, and releasing one of its rounds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal, Protocol, get_args
 
 from flower_raco.arrays import Ints
-from flower_raco.client.batch import Batch
+from flower_raco.client.calculator import Calculator, matching_model
 from flower_raco.client.policy import Policy
-from flower_raco.data.records import Records
-from flower_raco.errors import UserError
+from flower_raco.client.store import Store
 from flower_raco.models.model import Model
 from flower_raco.privacy import version_1
 from flower_raco.privacy.ledger import Ledger, Turn
 from flower_raco.privacy.masks import MaskKey
 from flower_raco.privacy.plan import Plan
-from flower_raco.privacy.randomness import Randomness
 from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.protocol import Enrolment, Envelope, Invitation, Round, Terms, read_query
 from flower_raco.statistics.query import Query
-
-Kind = Literal["training", "held_out"]
-
-
-class Store(Protocol):
-    """Where a site's encoded records are kept for the length of a training."""
-
-    def prepare(self, training: str, plan: Plan) -> None: ...
-
-    def holds(self, training: str, plan: Plan) -> bool: ...
-
-    def records(self, training: str, plan: Plan, kind: Kind) -> Records: ...
-
-    def discard(self, training: str) -> None: ...
 
 
 @dataclass(eq=False)
@@ -46,7 +29,9 @@ class Site:
     """Builds the model that the site itself names. A plan can only be compared with it."""
     seed: int | None = None
     """Only simulated sites have one."""
-    _batches: dict[tuple[str, Kind], Batch] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        self._calculator = Calculator(self.name, self.store, self.own_model, self.seed)
 
     def enrol(self, message: Envelope) -> Envelope:
         invitation = Invitation.from_bytes(message.header)
@@ -56,7 +41,7 @@ class Site:
         if released is None:
             self.policy.check_size(plan, self.ledger.charged())
         terms = self._terms(training, plan)
-        matching_model(self.own_model, plan)
+        self._require_model(plan)
         nonce = self.ledger.enrol(training, self.name, plan)
         for abandoned in self.ledger.expire():
             self.store.discard(abandoned)
@@ -104,6 +89,9 @@ class Site:
     def _terms(self, training: str, plan: Plan) -> Terms:
         return self.policy.terms(plan)
 
+    def _require_model(self, plan: Plan) -> None:
+        matching_model(self.own_model, plan)
+
     def _get_ready(self, asked: Round, plan: Plan, query: Query) -> None:
         self._require_snapshot(asked.training, plan)
 
@@ -113,16 +101,7 @@ class Site:
             raise Refusal(Code.SNAPSHOT, "the snapshot is gone; restore it, or train anew")
 
     def _noisy_sums(self, plan: Plan, asked: Round, query: Query) -> Ints:
-        """The share of the noise is that for the peers whose masks the reply will bear."""
-        release = plan.release_in(asked.number)
-        if (key := (asked.training, release.records)) not in self._batches:
-            cells = plan.cells(tuple(entry.site for entry in asked.roster))
-            model = matching_model(self.own_model, plan)
-            records = self.store.records(asked.training, plan, release.records)
-            self._batches[key] = Batch(records, model, plan, cells, self.name)
-        share = plan.share_among(len(asked.present))
-        randomness = Randomness.for_use(self.seed, "site", self.name, asked.number)
-        return self._batches[key].noisy_sums(release, query, share, randomness)
+        return self._calculator.noisy_sums(plan, asked, query)
 
     def _peers(self, plan: Plan, asked: Round) -> list[str]:
         """The keys with which to mask a reply."""
@@ -149,28 +128,12 @@ class Site:
         return masked.astype("<i8", copy=False).tobytes()
 
     def _forget(self, training: str, plan: Plan) -> None:
-        for kind in get_args(Kind):
-            self._batches.pop((training, kind), None)
+        self._calculator.forget()
         self.store.discard(training)
 
     def _enrolment(self, nonce: str) -> Enrolment:
         seeded = self.seed is not None
         return Enrolment(site=self.name, key=self.key.public, nonce=nonce, seeded=seeded)
-
-
-def matching_model(own_model: Callable[[Plan], Model], plan: Plan) -> Model:
-    try:
-        model = own_model(plan)
-        model.prepare()
-    except UserError as error:
-        raise Refusal(Code.MODEL, str(error)) from None
-    if model.blueprint != plan.network:
-        raise Refusal(
-            Code.MODEL,
-            "the site's model is not the job's: it must name the same one, with the same layers "
-            "frozen at the same values",
-        )
-    return model
 
 
 @lru_cache(maxsize=4)

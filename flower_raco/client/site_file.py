@@ -105,6 +105,7 @@ class SiteFile(Policy, Layout):
 
     def open_ledger(self) -> Ledger:
         ledger = Ledger(self.ledger)
+        ledger.is_shared = False  # Under a new name, the site would answer a paid plan again.
         ledger.set_budget(self.budget)
         return ledger
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flower_raco.client.site import Kind
 from flower_raco.client.site_file import SiteFile
+from flower_raco.client.store import Kind
 from flower_raco.data.records import Records
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError

@@ -1,10 +1,14 @@
 """The public description of a table. Encoding needs nothing else, so it learns nothing."""
 
+import encodings
 import math
 import re
 from collections import Counter
+from contextlib import suppress
 from datetime import date, datetime
+from encodings.aliases import aliases
 from functools import cached_property
+from pkgutil import iter_modules
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -37,12 +41,17 @@ def _distinct(values: tuple[Value, ...]) -> tuple[Value, ...]:
     return values
 
 
+_CODECS = {m.name for m in iter_modules(encodings.__path__) if not m.name.endswith("_codec")}
+
+
 def _text_encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError:
-        raise ValueError(f'{name!r} is unknown; try "utf-8", "cp1252" or "utf-16"') from None
-    return name
+    """Python keeps every name that it is asked for, so a peer's is not looked up unless listed."""
+    spelt = encodings.normalize_encoding(name).lower()
+    if (codec := aliases.get(spelt, spelt)) in _CODECS:
+        with suppress(LookupError):
+            "a".encode(codec)
+            return name
+    raise ValueError(f'{name!r} is unknown; try "utf-8", "cp1252" or "utf-16"')
 
 
 def _number_or_date(value: Any) -> float | date:

@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 from flower_raco.client.simulated import InMemory, Simulator, site_names
-from flower_raco.client.site import Kind
+from flower_raco.client.store import Kind
 from flower_raco.data.encoding import encode, people_of
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.reading import Source, describe

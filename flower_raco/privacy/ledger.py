@@ -90,6 +90,8 @@ class Ledger:
     def __init__(self, path: Path | None) -> None:
         """Open a ledger that exists. Without a path, start one in memory that has no limit."""
         self.name = str(path or "the ledger")
+        self.is_shared = True
+        """Whether several sites, with records of their own, may enrol in one training."""
         with self._refusing_faults():
             address = f"{path.resolve().as_uri()}?mode=rw" if path else ":memory:"
             self._db = sqlite3.connect(address, uri=True, timeout=60, isolation_level=None)
@@ -144,6 +146,9 @@ class Ledger:
             known = self._one("SELECT plan, charged_at FROM plans WHERE training = ?", training)
             if known and not _is_same(known[0], plan):
                 raise Refusal(Code.CHANGED, "this training was enrolled with another plan")
+            others = "SELECT site FROM enrolments WHERE training = ? AND site != ?"
+            if not self.is_shared and (other := self._one(others, training, site)):
+                raise Refusal(Code.CHANGED, f"this training was enrolled as site {other[0]!r}")
             if not (known and known[1]):
                 self._require_room(*cost)
             self._db.execute(

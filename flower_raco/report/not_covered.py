@@ -16,7 +16,8 @@ NOT_COVERED = (
     ),
     Exclusion(
         "A serving site's overruns, and the load on its machine",
-        "A missed deadline, which the site logs, tells that a round's work was long. Someone who "
+        "A missed deadline, which the site logs, tells that a round's work was long. With some "
+        "networks, a coordinator can bring that about for records of its choice. Someone who "
         "shares the machine, or can time another of its services, may see when it is busy.",
     ),
     Exclusion(

@@ -58,6 +58,8 @@ class Sites:
     """Empty until the first enrolment, and fixed from then on."""
     left: set[str] = field(default_factory=set)
     """The sites that have been given up."""
+    held_back: float = 0.0
+    """The most seconds that a site may keep a reply, were it to overrun its deadline once."""
     nodes: dict[str, int] = field(default_factory=dict)
     _enrolled: dict[str, Enrolment] = field(default_factory=dict)
     _terms: dict[str, Terms] = field(default_factory=dict)
@@ -72,7 +74,7 @@ class Sites:
 
         On resuming, up to `may_lose` of them may be given up.
         """
-        plan, wait = self.invitation.plan, Wait(self.waiting)
+        plan, wait = self.invitation.plan, Wait(self.waiting, self.held_back)
         for _ in wait.polls(self._awaited_to_enrol):
             self._look_for_sites()
             if len(self.nodes) >= plan.sites - len(self.left):
@@ -101,7 +103,7 @@ class Sites:
         sent = self._push(dict(zip(names, messages, strict=True)))
         due = {name: self._due(name, request) for name in names}
         nodes, replies = dict(self.nodes), dict[str, Message]()
-        wait = Wait(self.waiting, max(self._terms[name].deadline for name in names))
+        wait = Wait(self.waiting, self.held_back)
 
         def missing() -> list[str]:
             return [name for name in names if name not in replies]
@@ -134,10 +136,14 @@ class Sites:
         return [replies[name] for name in names]
 
     def _due(self, site: str, request: Envelope) -> float:
-        """When to send a request again, if the site has not answered by then."""
+        """When to send a request again, if the site has not answered: well before giving it up."""
         deadline = self._terms[site].deadline
-        at_work = deadline + OVERDUE_SECONDS if deadline else RESEND_SECONDS
-        return time.monotonic() + at_work + 2 * len(request.body) / SLOW_BYTES_PER_SECOND
+        grace = OVERDUE_SECONDS if deadline else RESEND_SECONDS
+        grace += 2 * len(request.body) / SLOW_BYTES_PER_SECOND
+        waiting = self.waiting
+        limit = waiting.patience if self.invitation.plan.min_sites else None
+        in_time = max(min(limit or waiting.timeout, waiting.timeout) / 2, OVERDUE_SECONDS)
+        return time.monotonic() + deadline + min(grace, in_time)
 
     def _give_up_if_due(self, missing: Sequence[str], may_lose: int, wait: Wait) -> None:
         """Raise `Stalled` if the training should go on without the missing sites.
@@ -200,6 +206,7 @@ class Sites:
                 self._invited[former] = float("inf")
             self.nodes[entry.site], self._enrolled[entry.site] = node, entry
             self._terms[entry.site] = terms
+            self.held_back = max(self.held_back, 2 * terms.deadline)
             self._unapproved.discard(entry.site)
 
     def _note_failure(self, node: int, reply: Message) -> None:

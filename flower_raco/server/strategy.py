@@ -235,6 +235,7 @@ class PrivateStrategy(Strategy):
         algorithm = self.algorithm(plan, self.job.rows(charter.sites), initial)
         begun = Training(charter, algorithm)
         begun.exchanges, begun.seeded = 1, any(entry.seeded for entry in charter.roster)
+        begun.held_back = self._sites.held_back
         return begun
 
     def _resume(
@@ -253,7 +254,8 @@ class PrivateStrategy(Strategy):
         training.restore(saved)
         if not training.rota.is_over:
             invitation = Invitation(training=charter.training, plan=plan)
-            self._sites = Sites(grid, invitation, waiting, charter.roster, set(training.left))
+            left, held_back = set(training.left), training.held_back
+            self._sites = Sites(grid, invitation, waiting, charter.roster, left, held_back)
             try:
                 self._sites.enrol(training.rota.may_lose)
                 training.exchanges += 1

@@ -60,6 +60,8 @@ class Training:
         self.rota = Rota(charter.plan, np.zeros(len(charter.roster), np.int64))
         self.census = Census(charter.plan.cells(charter.sites))
         self.exchanges, self.seeded = 0, False
+        self.held_back = 0.0
+        """As `Sites` has it. On resuming, a site may be within a deadline and unable to say so."""
         self.kept: Arrays = {}
         """What the checks are read from, and a release's first half until the second comes."""
         self._pending: Envelope | None = None
@@ -173,6 +175,7 @@ class Training:
             "left_in": self.rota.left_in,
             "exchanges": self.exchanges,
             "seeded": self.seeded,
+            "held_back": self.held_back,
             **{name: np.frombuffer(text, np.uint8) for name, text in texts.items()},
             **{f"kept.{name}": array for name, array in self.kept.items()},
             **{f"census.{name}": array for name, array in self.census.state().items()},
@@ -190,6 +193,7 @@ class Training:
             self.census.restore(arrays, "census.")
         self.exchanges = int(arrays["exchanges"])
         self.seeded = bool(arrays["seeded"])
+        self.held_back = float(arrays.get("held_back", 0.0))
         self.kept = _within(arrays, "kept.")
         state = _within(arrays, "algorithm.")
         if arrays["format_version"] == 1:

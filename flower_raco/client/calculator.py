@@ -1,0 +1,58 @@
+"""All of a round's work on the records: loading them once, summing, and adding the noise."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from flower_raco.arrays import Ints
+from flower_raco.client.batch import Batch
+from flower_raco.client.store import Kind, Store
+from flower_raco.errors import UserError
+from flower_raco.models.model import Model
+from flower_raco.privacy.plan import Plan
+from flower_raco.privacy.randomness import Randomness
+from flower_raco.privacy.refusal import Code, Refusal
+from flower_raco.protocol import Round
+from flower_raco.statistics.query import Query
+
+
+@dataclass
+class Calculator:
+    """It keeps the records of one training in memory: the one that it was last asked about."""
+
+    site: str
+    store: Store
+    own_model: Callable[[Plan], Model]
+    seed: int | None = None
+    _batches: dict[tuple[str, Kind], Batch] = field(default_factory=dict, init=False)
+
+    def noisy_sums(self, plan: Plan, asked: Round, query: Query) -> Ints:
+        """The share of the noise is that for the peers whose masks the reply will bear."""
+        release = plan.release_in(asked.number)
+        if any(training != asked.training for training, _ in self._batches):
+            self.forget()
+        if (key := (asked.training, release.records)) not in self._batches:
+            cells = plan.cells(tuple(entry.site for entry in asked.roster))
+            model = matching_model(self.own_model, plan)
+            records = self.store.records(asked.training, plan, release.records)
+            self._batches[key] = Batch(records, model, plan, cells, self.site)
+        share = plan.share_among(len(asked.present))
+        randomness = Randomness.for_use(self.seed, "site", self.site, asked.number)
+        return self._batches[key].noisy_sums(release, query, share, randomness)
+
+    def forget(self) -> None:
+        self._batches.clear()
+
+
+def matching_model(own_model: Callable[[Plan], Model], plan: Plan) -> Model:
+    try:
+        model = own_model(plan)
+        model.prepare()
+    except UserError as error:
+        raise Refusal(Code.MODEL, str(error)) from None
+    if model.blueprint != plan.network:
+        raise Refusal(
+            Code.MODEL,
+            "the site's model is not the job's: it must name the same one, with the same layers "
+            "frozen at the same values",
+        )
+    return model
