@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pandas as pd
@@ -137,10 +136,8 @@ def with_envelope(message, envelope: Envelope):
 class InProcessWorker(Worker):
     """Does a worker's sums without a process, which takes a second or more to start."""
 
-    is_alive = True
-
-    def __init__(self, file, grant):
-        self.loaded, calculator, asked = set(), calculator_for(file, grant), []
+    def _start(self, file, grant):
+        calculator, asked, ends = calculator_for(file, grant), [], []
 
         def recv():
             try:
@@ -148,10 +145,8 @@ class InProcessWorker(Worker):
             except Exception as error:
                 raise EOFError from error
 
-        self._line = SimpleNamespace(send=asked.append, recv=recv)
-
-    def stop(self, wait=True):
-        self.is_alive = False
+        self._line = Mock(send=asked.append, recv=recv)
+        self._process = Mock(kill=lambda: ends.append(1), is_alive=lambda: not ends)
 
 
 class Serving:

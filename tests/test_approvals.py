@@ -104,10 +104,12 @@ def test_a_table_above_the_ceiling_is_not_approved_whichever_rows_the_job_uses(c
     assert cli("site", "approve", "job.toml", *options).status == 0
 
 
-@pytest.mark.parametrize("her", ["", "0,30,west,F,Alice\n", '0,"30,west,F,Alice\n'])
+@pytest.mark.parametrize(
+    "her", [b"", b"0,30,west,F,Alice\n", b'0,"30,west,F,Alice\n', b"0,\xff,,,\n"]
+)
 def test_no_row_decides_an_approval(cli, site, her):
-    with Path("data.csv").open("a") as file:
-        file.write(her)
+    header, rows = Path("data.csv").read_bytes().split(b"\n", 1)
+    Path("data.csv").write_bytes(header + b"\n" + her + rows)
     shown = cli("site", "approve", "job.toml", "--set", 'data.classes=["Alice", "none"]')
     assert (shown.status, "problem: " in shown.out, "worthless" in shown.err) == (0, True, True)
     assert len(approvals_of(site["a"]).all()) == 1
@@ -203,7 +205,7 @@ def test_withdrawn_records_do_not_stay_in_memory(tmp_path):
     server.ask()
     kept.withdraw(kept.all()[0].name)
     assert server.ask(number=2) == Code.NOT_APPROVED.name
-    assert not server.grid.app.services[paths["a"]].workers
+    assert not server.grid.app.services[paths["a"]].worker
 
 
 @pytest.mark.parametrize("app", [None, Serving()], ids=["supernode", "serve"])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from flower_raco.client import deadlines
-from flower_raco.client.approvals import Approval
+from flower_raco.client.approvals import Approval, Approvals
 from flower_raco.client.batch import Batch
 from flower_raco.client.worker import Worker
 from flower_raco.data.records import Records
@@ -84,6 +84,13 @@ def test_a_round_that_fails_takes_as_long_and_is_spent(server, clock):
     assert server.ask().body
 
 
+def test_records_leave_memory_within_a_deadline_after_a_withdrawal(server, clock):
+    server.ask()
+    kept = Approvals(server.paths["a"].with_name("approvals"))
+    kept.withdraw(kept.all()[0].name)
+    assert [clock.time_of(server.invite, 0) for _ in range(2)] == [10, 0]
+
+
 def test_an_overrun_that_cannot_be_recorded_still_waits(server, clock, monkeypatch):
     server.ask()
     monkeypatch.setattr(Approval, "count_overrun", lambda _: 1 / 0)
@@ -95,18 +102,18 @@ def test_the_process_that_reads_messages_never_holds_a_record(tmp_path, monkeypa
     approve(paths, quick_job(), seconds=0.05)
     monkeypatch.setattr(Records, "load", None)
     server = Coordinator(paths, app=Serving(Worker)).enrol()
-    workers = server.grid.app.services[paths["a"]].workers
+    service = server.grid.app.services[paths["a"]]
     assert server.values(server.ask())[:6].sum() == pytest.approx(5000, abs=300)
 
     (snapshot,) = paths["a"].parent.glob("approvals/*/training")
     whole = snapshot.read_bytes()
     snapshot.write_bytes(b"damaged")
-    next(iter(workers.values())).stop()
+    service.worker.stop()
     assert server.ask(number=2) == Code.FAULT.name
     assert "round 2" in paths["a"].with_name("site.log").read_text()
     snapshot.write_bytes(whole)
     assert all(server.ask(number=number).body for number in range(2, 7))
-    assert not workers
+    assert not service.worker._process.is_alive()
 
 
 def test_a_basis_is_refused_where_no_deadline_allows_for_one(tmp_path):

@@ -1,5 +1,7 @@
 """The terminal: results on standard output, and progress and warnings on standard error."""
 
+import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +22,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a ta
 
 
 def show(*renderables: RenderableType) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal's encoding may lack a user's words.
+        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(highlight=False, markup=False, emoji=False)
     console.width = console.width if console.is_terminal else 100
     for renderable in renderables:

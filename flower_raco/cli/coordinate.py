@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,7 @@ import typer
 
 from flower_raco.cli import series
 from flower_raco.cli.console import Changes, JobFile, progress_bar, show, tell
-from flower_raco.cli.train import Out, Resume
+from flower_raco.cli.train import Out, Resume, tell_of_points
 from flower_raco.errors import UserError, printable
 
 
@@ -69,11 +70,15 @@ def coordinate(
             raise
     show(text.summary(run.report))
     tell(f"The run is in {out}; open {out / 'report.html'}")
+    if run.points:
+        tell_of_points(out)
 
 
 class _Teller(logging.Handler):
+    """It prints above the progress bar, where `tell` would write into the bar's line."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        tell(printable(record.getMessage()))
+        print(printable(record.getMessage()), file=sys.stderr)
 
 
 @contextmanager

@@ -72,6 +72,10 @@ def frontier(
     _spend(
         partial(act, resume=resume, seed=seed, device=device), job_file, changes, out, test, ledger
     )
+    tell_of_points(out)
+
+
+def tell_of_points(out: Path) -> None:
     tell(f"The plot is {out / 'frontier.png'}, and each bound's model is in {out / 'points'}")
 
 

@@ -71,8 +71,16 @@ class Approval:
         return self.folder.name
 
     @property
+    def is_withdrawn(self) -> bool:
+        return not (self.folder / _GRANT).exists()
+
+    @property
     def use(self) -> Use:
         return _read(Use, self.folder / _USE)
+
+    def stretched(self, seconds: float) -> float:
+        """A deadline, doubled for each overrun so far."""
+        return seconds if self.is_withdrawn else math.ldexp(seconds, self.use.overruns)
 
     @property
     def summary(self) -> dict[str, object]:

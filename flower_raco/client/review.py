@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -129,15 +129,17 @@ class Review:
     def _read(self, source: Table, name: str) -> tuple[pd.DataFrame, str | None]:
         """The table as any site reads it, and the first flawed line that such reading passes."""
         site, names = self.site, self.job.data.names
-        found = find_layout(source, names, site.encoding)
-        changes = [
-            f"{key} = {json.dumps(value, ensure_ascii=False)}"
-            for key, value in found.model_dump(exclude_unset=True).items()
-            if value != getattr(site, key)
-        ]
         try:
             return read_laid_out(source, names, site, "site check"), None
-        except UserError as error:
-            if changes:
-                raise UserError(f"{name}: in the site file, set {' and '.join(changes)}") from None
-            return read_laid_out(source, names, site, "site"), str(error)
+        except UserError as flaw:
+            with suppress(UserError):
+                return read_laid_out(source, names, site, "site"), str(flaw)
+            found = find_layout(source, names, site.encoding)
+            changes = [
+                f"{key} = {json.dumps(value, ensure_ascii=False)}"
+                for key, value in found.model_dump(exclude_unset=True).items()
+                if value != getattr(site, key)
+            ]
+            if not changes:
+                raise
+            raise UserError(f"{name}: in the site file, set {' and '.join(changes)}") from None

@@ -37,8 +37,7 @@ class Service:
     path: Path
     before_silence: Callable[[float], None] = lambda seconds: None
     """Told for how many seconds the process is about to be busy."""
-    workers: dict[tuple[str, str], Worker] = field(default_factory=dict, init=False)
-    """By the name of an approval, and the site's settings with which each was started."""
+    worker: Worker | None = field(default=None, init=False)
     _last_refusal: str = field(default="", init=False)
 
     def __call__(self, message: Message) -> Message:
@@ -49,23 +48,39 @@ class Service:
         return reply
 
     def worker_for(self, approval: Approval, file: SiteFile) -> Worker:
-        key = approval.name, repr((file.name, file.model, file.device, file.serve.approvals))
-        if not (key in self.workers and self.workers[key].is_alive):
+        """There is one at a time, so that a coordinator cannot fill the memory with them."""
+        if not (self.worker and self.worker.serves(approval, file)):
+            self._dismiss_worker()
             self.before_silence(_VETTING_SECONDS if approval.grant.plan.network else 0.0)
-            self.workers[key] = Worker(file, approval.grant)
-        return self.workers[key]
+            self.worker = Worker(approval, file)
+        return self.worker
 
-    def stop_workers(self, chosen: Callable[[str, Worker], object], wait: bool = True) -> None:
-        """Stop those for which `chosen`, given an approval's name and its worker, is true."""
-        for key, worker in list(self.workers.items()):
-            if chosen(key[0], worker):
-                self.workers.pop(key).stop(wait)
+    @contextmanager
+    def deadline(self, approval: Approval, usual: float) -> Iterator[None]:
+        """Whatever takes a time that depends on the records must happen within this."""
+
+        def on_overrun() -> None:
+            log.warning("overran a deadline of %.3g s, which the coordinator can see", seconds)
+            approval.count_overrun()
+
+        seconds = approval.stretched(usual)
+        self.before_silence(seconds)
+        with lasting(seconds, on_overrun):
+            yield
+
+    def _dismiss_worker(self) -> None:
+        if (worker := self.worker) and worker.loaded:
+            with self.deadline(worker.approval, worker.approval.grant.deadlines.snapshot):
+                worker.stop()
+        elif worker:
+            worker.stop()
+        self.worker = None
 
     @contextmanager
     def _open_site(self, context: Context) -> Iterator[Site]:
         file = SiteFile.load(self.path)
-        approved = {each.name for each in Approvals(file.serve.approvals).all()}
-        self.stop_workers(lambda name, _: name not in approved, wait=False)
+        if self.worker and self.worker.approval.is_withdrawn:
+            self._dismiss_worker()
         with closing(file.open_ledger()) as ledger:
             yield _ServingSite(self, file, ledger)
 
@@ -80,7 +95,7 @@ class Service:
 
 
 class _ServingSite(Site):
-    """Whatever takes a time that depends on the records happens within `_deadline`."""
+    """It takes its plans and records from approvals, and leaves the sums to a worker."""
 
     store: Approvals
     _approval: Approval
@@ -106,7 +121,7 @@ class _ServingSite(Site):
 
     def _terms(self, training: str, plan: Plan) -> Terms:
         self._find_approval(training, plan)
-        longest = self._stretched(self._approval.grant.deadlines.longest)
+        longest = self._approval.stretched(self._approval.grant.deadlines.longest)
         return super()._terms(training, plan).model_copy(update={"deadline": longest})
 
     def _require_model(self, plan: Plan) -> None:
@@ -124,19 +139,18 @@ class _ServingSite(Site):
 
     def _noisy_sums(self, plan: Plan, asked: Round, query: Query) -> Ints:
         release, deadlines = plan.release_in(asked.number), self._approval.grant.deadlines
-        seconds, worker = deadlines.rounds[release.name], self._worker
-        if (asked.training, release.records) not in worker.loaded:
+        seconds = deadlines.rounds[release.name]
+        if (asked.training, release.records) not in self._worker.loaded:
             seconds += deadlines.snapshot
-        with self._deadline(seconds):
-            self._service.stop_workers(lambda _, other: other.loaded and other is not worker)
-            return worker.noisy_sums(plan, asked, query)
+        with self._service.deadline(self._approval, seconds):
+            return self._worker.noisy_sums(plan, asked, query)
 
     def _forget(self, training: str, plan: Plan) -> None:
-        approval = self.store.of_training(training)
+        approval, worker = self.store.of_training(training), self._service.worker
         if approval and training not in approval.use.finished:
-            self._approval = approval
-            with self._deadline(approval.grant.deadlines.snapshot):
-                self._service.stop_workers(lambda name, _: name == approval.name)
+            with self._service.deadline(approval, approval.grant.deadlines.snapshot):
+                if worker and worker.approval.name == approval.name:
+                    worker.stop()
                 approval.finish(training)
             log.info("finished training %s", training[:12])
 
@@ -147,23 +161,6 @@ class _ServingSite(Site):
         if has_begun and training not in self._approval.use.begun:
             detail = f"training {training[:12]} began on a SuperNode, or under a withdrawn approval"
             raise Refusal(Code.SNAPSHOT, detail)
-
-    @contextmanager
-    def _deadline(self, usual: float) -> Iterator[None]:
-        def on_overrun() -> None:
-            self._approval.count_overrun()
-            log.warning(
-                "overran a deadline, which the coordinator can see; it is now %.3g s",
-                self._stretched(usual),
-            )
-
-        seconds = self._stretched(usual)
-        self._service.before_silence(seconds)
-        with lasting(seconds, on_overrun):
-            yield
-
-    def _stretched(self, seconds: float) -> float:
-        return float(seconds * 2**self._approval.use.overruns)
 
 
 def _only_in_a_worker(plan: Plan) -> Model:

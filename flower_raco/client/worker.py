@@ -12,7 +12,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from flower_raco.arrays import Ints
-from flower_raco.client.approvals import Approvals, Grant
+from flower_raco.client.approvals import Approval, Approvals, Grant
 from flower_raco.client.calculator import Calculator, matching_model
 from flower_raco.client.deployed import write_fault
 from flower_raco.client.site_file import SiteFile
@@ -26,9 +26,13 @@ from flower_raco.statistics.query import Query
 class Worker:
     """It serves one approval. Starting it builds and vets the model, and touches no record."""
 
-    def __init__(self, file: SiteFile, grant: Grant) -> None:
+    def __init__(self, approval: Approval, file: SiteFile) -> None:
+        self.approval, self._settings = approval, _settings(file)
         self.loaded: set[tuple[str, Kind]] = set()
         """The tables in its memory, by training."""
+        self._start(file, approval.grant)
+
+    def _start(self, file: SiteFile, grant: Grant) -> None:
         self._line, theirs = multiprocessing.Pipe()
         spawning = multiprocessing.get_context("spawn")
         self._process = spawning.Process(target=_work, args=(theirs, file, grant), daemon=True)
@@ -38,9 +42,9 @@ class Worker:
             self.stop()
             raise Refusal(Code.MODEL, objection)
 
-    @property
-    def is_alive(self) -> bool:
-        return self._process.is_alive()
+    def serves(self, approval: Approval, file: SiteFile) -> bool:
+        is_same = (approval.folder, _settings(file)) == (self.approval.folder, self._settings)
+        return is_same and self._process.is_alive()
 
     def noisy_sums(self, plan: Plan, asked: Round, query: Query) -> Ints:
         """Any failure ends the process, so that one kind cannot be told from another."""
@@ -54,12 +58,17 @@ class Worker:
             raise Refusal(Code.FAULT, "a round failed or was killed; see the site's log") from None
         return steps
 
-    def stop(self, wait: bool = True) -> None:
-        """Waiting takes as long as its memory takes to free, so do that only within a deadline."""
+    def stop(self) -> None:
+        """This takes as long as its memory takes to free, so a loaded one needs a deadline."""
         self._line.close()
         self._process.kill()
-        if wait:
-            self._process.join()
+        self._process.join()
+        self.loaded = set()
+
+
+def _settings(file: SiteFile) -> object:
+    """Those that a worker is started with."""
+    return file.name, file.model, file.device
 
 
 def calculator_for(file: SiteFile, grant: Grant) -> Calculator:
@@ -83,5 +92,6 @@ def _work(line: Connection, file: SiteFile, grant: Grant) -> None:
                 steps = calculator.noisy_sums(*asked)
             except Exception as error:
                 write_fault(file.log, f"round {asked[1].number}", error)
+                line.close()  # Exiting takes longer than a short round's deadline.
                 return
             line.send(steps)

@@ -11,7 +11,16 @@ from flwr.app.message import make_message
 from flwr.serverapp import Grid
 
 from flower_raco.privacy.refusal import Code, Refusal
-from flower_raco.protocol import DECLINED, ENROL, Declined, Enrolment, Envelope, Invitation, Terms
+from flower_raco.protocol import (
+    DECLINED,
+    ENROL,
+    PIECE_BYTES,
+    Declined,
+    Enrolment,
+    Envelope,
+    Invitation,
+    Terms,
+)
 from flower_raco.server.waiting import SiteError, Stalled, Wait, Waiting, named
 
 log = logging.getLogger("flower_raco")
@@ -103,7 +112,7 @@ class Sites:
         sent = self._push(dict(zip(names, messages, strict=True)))
         due = {name: self._due(name, request) for name in names}
         nodes, replies = dict(self.nodes), dict[str, Message]()
-        wait = Wait(self.waiting, self.held_back)
+        wait = Wait(self.waiting, self.held_back + _in_transit(request))
 
         def missing() -> list[str]:
             return [name for name in names if name not in replies]
@@ -139,11 +148,11 @@ class Sites:
         """When to send a request again, if the site has not answered: well before giving it up."""
         deadline = self._terms[site].deadline
         grace = OVERDUE_SECONDS if deadline else RESEND_SECONDS
-        grace += 2 * len(request.body) / SLOW_BYTES_PER_SECOND
+        grace += 2 * (len(request.body) % PIECE_BYTES) / SLOW_BYTES_PER_SECOND
         waiting = self.waiting
         limit = waiting.patience if self.invitation.plan.min_sites else None
         in_time = max(min(limit or waiting.timeout, waiting.timeout) / 2, OVERDUE_SECONDS)
-        return time.monotonic() + deadline + min(grace, in_time)
+        return time.monotonic() + deadline + _in_transit(request) + min(grace, in_time)
 
     def _give_up_if_due(self, missing: Sequence[str], may_lose: int, wait: Wait) -> None:
         """Raise `Stalled` if the training should go on without the missing sites.
@@ -260,6 +269,11 @@ class Sites:
         parts += [named(others)] if others else []
         parts += [f"{unknown} more of the sites"] if unknown > 0 else []
         return " and ".join(parts)
+
+
+def _in_transit(request: Envelope) -> float:
+    """The seconds that a large request and its reply may take, in which no site counts as late."""
+    return 2 * (len(request.body) // PIECE_BYTES) * PIECE_BYTES / SLOW_BYTES_PER_SECOND
 
 
 def _declined(reply: Message) -> tuple[str | None, Code | None]:
