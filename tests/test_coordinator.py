@@ -136,6 +136,14 @@ def test_a_dropped_site_is_named_and_asked_again(paths, impatient, caplog, fault
     assert [charge.rounds for charge in statement(paths["b"]).charges] == [6]
 
 
+def test_a_request_that_is_sent_again_gets_time_of_its_own_to_travel(paths, impatient, monkeypatch):
+    extensions = []
+    monkeypatch.setattr(sites, "_in_transit", lambda request: 0.01)
+    monkeypatch.setattr(waiting.Wait, "extend", lambda _, seconds: extensions.append(seconds))
+    start(DeployedGrid(paths, on_requests_to_b(lose_the_node, times=3)))
+    assert extensions == [0.01, 0, 0]  # Or a site that keeps failing would never be given up.
+
+
 def test_a_site_that_returns_as_another_node_is_found(paths, impatient):
     grid = DeployedGrid({**paths, "b again": paths["b"]})
     first, b, third, b_again = grid.get_node_ids()

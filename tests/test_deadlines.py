@@ -91,6 +91,17 @@ def test_records_leave_memory_within_a_deadline_after_a_withdrawal(server, clock
     assert [clock.time_of(server.invite, 0) for _ in range(2)] == [10, 0]
 
 
+def test_a_withdrawal_keeps_the_doubled_deadline_and_fails_no_message(server, clock, monkeypatch):
+    assert clock.time_of(server.ask, 15) == 40
+    kept = Approvals(server.paths["a"].with_name("approvals"))
+    kept.withdraw(kept.all()[0].name)
+    monkeypatch.setattr(Worker, "stop", lambda _: clock.sleep(25))
+    service = server.grid.app.services[server.paths["a"]]
+    service.before_silence = (announced := []).append
+    assert (clock.time_of(server.invite, 0), announced) == (40, [20])
+    assert clock.last == Code.NOT_APPROVED.name
+
+
 def test_an_overrun_that_cannot_be_recorded_still_waits(server, clock, monkeypatch):
     server.ask()
     monkeypatch.setattr(Approval, "count_overrun", lambda _: 1 / 0)

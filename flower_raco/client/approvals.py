@@ -78,10 +78,6 @@ class Approval:
     def use(self) -> Use:
         return _read(Use, self.folder / _USE)
 
-    def stretched(self, seconds: float) -> float:
-        """A deadline, doubled for each overrun so far."""
-        return seconds if self.is_withdrawn else math.ldexp(seconds, self.use.overruns)
-
     @property
     def summary(self) -> dict[str, object]:
         """What `site approvals` lists."""
@@ -113,7 +109,8 @@ class Approval:
             self.snapshot(kind).unlink(missing_ok=True)
 
     def count_overrun(self) -> None:
-        self._note(overruns=self.use.overruns + 1)
+        if not self.is_withdrawn:
+            self._note(overruns=self.use.overruns + 1)
 
     def _note(self, **changes: object) -> None:
         use = self.use.model_copy(update=changes)

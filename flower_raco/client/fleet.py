@@ -42,6 +42,8 @@ _PIECE_SECONDS = 180.0
 """The longest that the SuperLink waits for one object."""
 TIMEOUT = httpx.Timeout(30.0, read=_PIECE_SECONDS, write=_PIECE_SECONDS)
 """On a slow line, a piece may still be on its way when Flower's own 30 s have passed."""
+_OFFLINE_SECONDS = 2.0
+"""A node gets its old id back, so a coordinator learns of a restart only by finding it offline."""
 _MOST_ARRIVING = 2
 """A message whose sender was killed never arrives whole, and later ones displace it."""
 
@@ -115,6 +117,7 @@ class Line:
         """
         if self._id_file.exists():
             self._sign_off(int(self._id_file.read_text()))
+            time.sleep(_OFFLINE_SECONDS)
         interval = constant.HEARTBEAT_DEFAULT_INTERVAL
         request = fleet.ActivateNodeRequest(public_key=self._public, heartbeat_interval=interval)
         try:

@@ -1,6 +1,8 @@
 """A site in one long-lived process, which answers only approved plans, and each by a deadline."""
 
 import logging
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -39,6 +41,8 @@ class Service:
     """Told for how many seconds the process is about to be busy."""
     worker: Worker | None = field(default=None, init=False)
     _last_refusal: str = field(default="", init=False)
+    _overruns: Counter[str] = field(default_factory=Counter, init=False)
+    """By approval. A withdrawn one has no file to keep them, and may still have a worker."""
 
     def __call__(self, message: Message) -> Message:
         context = Context(message.metadata.run_id, 0, {"site": str(self.path)}, RecordDict(), {})
@@ -55,15 +59,22 @@ class Service:
             self.worker = Worker(approval, file)
         return self.worker
 
+    def stretched(self, approval: Approval, usual: float) -> float:
+        """A deadline, doubled for each of the approval's overruns so far."""
+        if not approval.is_withdrawn:
+            self._overruns |= Counter({approval.name: approval.use.overruns})
+        return math.ldexp(usual, self._overruns[approval.name])
+
     @contextmanager
     def deadline(self, approval: Approval, usual: float) -> Iterator[None]:
         """Whatever takes a time that depends on the records must happen within this."""
 
         def on_overrun() -> None:
             log.warning("overran a deadline of %.3g s, which the coordinator can see", seconds)
+            self._overruns[approval.name] += 1
             approval.count_overrun()
 
-        seconds = approval.stretched(usual)
+        seconds = self.stretched(approval, usual)
         self.before_silence(seconds)
         with lasting(seconds, on_overrun):
             yield
@@ -121,7 +132,7 @@ class _ServingSite(Site):
 
     def _terms(self, training: str, plan: Plan) -> Terms:
         self._find_approval(training, plan)
-        longest = self._approval.stretched(self._approval.grant.deadlines.longest)
+        longest = self._service.stretched(self._approval, self._approval.grant.deadlines.longest)
         return super()._terms(training, plan).model_copy(update={"deadline": longest})
 
     def _require_model(self, plan: Plan) -> None:

@@ -112,7 +112,7 @@ class Sites:
         sent = self._push(dict(zip(names, messages, strict=True)))
         due = {name: self._due(name, request) for name in names}
         nodes, replies = dict(self.nodes), dict[str, Message]()
-        wait = Wait(self.waiting, self.held_back + _in_transit(request))
+        wait, resent = Wait(self.waiting, self.held_back + _in_transit(request)), set[str]()
 
         def missing() -> list[str]:
             return [name for name in names if name not in replies]
@@ -141,6 +141,8 @@ class Sites:
                     ):
                         sent |= self._push({name: message_to(node, kind, request, self.grid)})
                         nodes[name], due[name] = node, self._due(name, request)
+                        wait.extend(0.0 if name in resent else _in_transit(request))
+                        resent.add(name)
         self._declined.clear()
         return [replies[name] for name in names]
 

@@ -57,6 +57,9 @@ class Wait:
         """Wait afresh after a reply, since fetching a large one can itself take minutes."""
         self._start = max(self._start, time.monotonic() - self._held_back)
 
+    def extend(self, seconds: float) -> None:
+        self._start += seconds
+
     def polls(self, awaited: Callable[[], str]) -> Iterator[None]:
         """Yield until the caller stops, naming now and then whom it waits for."""
         began, timeout = time.monotonic(), self._waiting.timeout
