@@ -1,7 +1,7 @@
 """Arithmetic in which no record can change another's numbers, by as little as one bit.
 
 Libraries round a sum or a matrix product by its shape and by each row's place, which one more
-record changes. A coordinator can choose a query at which that rounding decides every record's
+record changes. A coordinator can choose a broadcast at which that rounding decides every record's
 prediction. Two kinds of arithmetic are free of this, and all that touches a record uses them:
 
 - Sums of whole numbers that stay below 2**53 are exact, in any order. So each record's terms are
@@ -55,8 +55,8 @@ def round_features(features: Floats) -> None:
 def coefficients(rows: Floats) -> Floats:
     """Each row rounded just enough that its dot product with rounded features is exact."""
     _, exponents = np.frexp(np.abs(rows).sum(axis=1, keepdims=True) + _SMALLEST)
-    steps = np.ldexp(1.0, exponents - _COEFFICIENT_BITS)
-    rounded: Floats = np.rint(rows / steps) * steps
+    ticks = np.ldexp(1.0, exponents - _COEFFICIENT_BITS)
+    rounded: Floats = np.rint(rows / ticks) * ticks
     return rounded
 
 

@@ -19,7 +19,7 @@ from flower_raco.arrays import unpack
 from flower_raco.privacy.plan import MAX_SITES, Plan, SiteName
 from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.settings import Count, Number, Settings, optional
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 ENROL, RELEASE = "query.enrol", "train"
 """Flower's message types."""
@@ -31,7 +31,7 @@ MAX_BODY_BYTES = 256 * 2**20
 PIECE_BYTES = 2**20
 """Flower drops a message when one of its records takes 180 s to upload, so bodies go in pieces."""
 LARGEST = 1e12
-"""No number in a query is larger, so that norms neither overflow nor vanish before clipping."""
+"""No number in a broadcast is larger, so that norms neither overflow nor vanish before clipping."""
 
 _RECORD = "flower-raco"
 _Token = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
@@ -114,26 +114,26 @@ class Round(Header):
         return hashlib.sha256(_ROSTER.dump_json(self.roster)).digest()
 
 
-def read_query(body: bytes, plan: Plan) -> Query:
+def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
     needed = ("parameters", "clip", "temperature", "sharpness")
     scalars = (*needed[1:], "stability", "threshold")
     shapes = dict.fromkeys(scalars, ()) | {
         "parameters": plan.dimensions.parameters,
-        "prices": plan.layout.shape if plan.data.classes else None,
+        "prices": plan.strata.shape if plan.data.classes else None,
         "basis": None if plan.network else (plan.data.width,) * 2,
     }
     try:
         arrays = unpack(body)
     except (SafetensorError, ValueError, TypeError, KeyError) as error:
-        raise Refusal(Code.MALFORMED, f"a malformed query: {error}") from None
+        raise Refusal(Code.MALFORMED, f"a malformed broadcast: {error}") from None
     for name in {*needed, *arrays}:
         array = arrays.get(name)
         if array is None or array.shape != shapes.get(name) or array.dtype != np.float64:
-            raise Refusal(Code.MALFORMED, f"the query's {name!r} does not fit the plan")
+            raise Refusal(Code.MALFORMED, f"the broadcast's {name!r} does not fit the plan")
         least = 1 / LARGEST if name in scalars else -LARGEST
         if not least <= array.min() <= array.max() <= LARGEST:
-            raise Refusal(Code.MALFORMED, f"the query's {name!r} is out of range")
-    return Query(**{k: float(v) if k in scalars else v for k, v in arrays.items()})  # type: ignore[arg-type]
+            raise Refusal(Code.MALFORMED, f"the broadcast's {name!r} is out of range")
+    return Broadcast(**{k: float(v) if k in scalars else v for k, v in arrays.items()})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

@@ -159,14 +159,14 @@ def _task(module: nn.Module, inputs: Tensor, labels: Tensor, case: Case) -> tupl
 def _our_step(job: raco.Job, source: Any, device: torch.device) -> Step:
     model = job.model.build(job.data, str(device))
     plan = make_plan(job, 1, model)
-    batch = Batch(encode(read_checked(source, job.data), job.data), model, plan, plan.layout, "1")
+    batch = Batch(encode(read_checked(source, job.data), job.data), model, plan, plan.strata, "1")
     algorithm = raco.AdaptiveClipping.from_job(job).algorithm(plan, [], model.initial())
     rounds = iter(range(1, plan.rounds))
 
     def step() -> None:
         release = plan.release_in(number := next(rounds))
-        query = algorithm.query(release)
-        steps = batch.noisy_sums(release, query, plan.site_share, Randomness.for_use(None))
+        broadcast = algorithm.broadcast(release)
+        steps = batch.noisy_sums(release, broadcast, plan.site_share, Randomness.for_use(None))
         vector = noise.values_of(steps, plan, release, plan.site_share)
         algorithm.update(release, noise.split(vector, plan, release), number)
 

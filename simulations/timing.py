@@ -24,7 +24,7 @@ from flower_raco.client.site_file import Serve, SiteFile
 from flower_raco.local.grid import InProcessGrid
 from flower_raco.protocol import ENROL, RELEASE, Enrolment, Envelope, Invitation, Round
 from flower_raco.server.sites import message_to
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 from simulations.deployment import overruns_in
 from simulations.runner import Row, tracked
 
@@ -87,11 +87,11 @@ def _timer(answer: Answer, review: Review) -> Callable[[], float]:
     invitation = Envelope(Invitation(training=training, plan=plan).to_bytes())
     enrolled = Envelope.from_content(answer(message_to(2, ENROL, invitation, grid)).content)
     roster, numbers = (Enrolment.from_bytes(enrolled.header),), iter(range(1, plan.rounds))
-    query = Query(review.model.build(plan.data).initial()).to_bytes()
+    broadcast = Broadcast(review.model.build(plan.data).initial()).to_bytes()
 
     def timed() -> float:
         header = Round(training=training, number=next(numbers), roster=roster).to_bytes()
-        message = message_to(2, RELEASE, Envelope(header, query), grid)
+        message = message_to(2, RELEASE, Envelope(header, broadcast), grid)
         start = time.perf_counter()
         reply = answer(message)
         seconds = time.perf_counter() - start

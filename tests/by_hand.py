@@ -6,7 +6,7 @@ from flower_raco.job.planning import make_plan
 from flower_raco.privacy import noise
 from flower_raco.protocol import ENROL, RELEASE, Declined, Enrolment, Envelope, Invitation, Round
 from flower_raco.server.sites import message_to
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 from helpers import DeployedGrid, quick_job
 
@@ -37,9 +37,11 @@ class Coordinator:
         self.roster = tuple(Enrolment.from_bytes(reply.header) for reply in replies)
         return self
 
-    def request(self, number=1, roster=None, **query):
+    def request(self, number=1, roster=None, **broadcast):
         header = Round(training=self.training, number=number, roster=roster or self.roster)
-        body = Query(**{"parameters": np.zeros(self.plan.shape("gradient")), **query}).to_bytes()
+        body = Broadcast(
+            **{"parameters": np.zeros(self.plan.shape("gradient")), **broadcast}
+        ).to_bytes()
         return Envelope(header.model_copy(update={"format_version": self.version}).to_bytes(), body)
 
     def ask(self, site=0, number=1, **how):

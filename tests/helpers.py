@@ -61,12 +61,12 @@ def quick_job(*constraints, **settings):
 
 
 def batch_of(records, plan, model=None):
-    return Batch(records, model or Linear(plan.data), plan, plan.layout, "1")
+    return Batch(records, model or Linear(plan.data), plan, plan.strata, "1")
 
 
-def exact_sums(batch, release, query, seed=0):
+def exact_sums(batch, release, broadcast, seed=0):
     """A release's parts before any noise, as the numbers that they stand for."""
-    units = batch.sums(release, query, Randomness.for_use(seed))
+    units = batch.sums(release, broadcast, Randomness.for_use(seed))
     return noise.split(units * exact.UNIT, batch.plan, release)
 
 

@@ -28,7 +28,7 @@ from flower_raco.data.schema import Schema
 from flower_raco.models.choice import ModelChoice
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 from flower_raco.statistics.registry import STATISTICS
 
 from networks import Made, branching
@@ -40,7 +40,7 @@ TABLE = {"group": GROUP, **{n: {"min": -2, "max": 2} for n in NUMBERS[1:]}}
 TABLE["x0"] = {"min": -2, "max": 2, "scale": "log"}
 ARRAYS = {"columns": {"group": GROUP}, "input": {"shape": [6]}}
 COMMON = [0, "common", 1, 0.3, -0.7, 0.11, 0.9, -0.13, 0.57]
-"""Many rows are this one, and the queries put it on a threshold."""
+"""Many rows are this one, and the broadcasts put it on a threshold."""
 ODD = [None, True, 1, 1.0, "", "a\0b", '"', '"a', 'a"b"', "1,5", float("nan"), 1e300, "1e999"]
 ODD += [datetime(2020, 1, 1), -0.0, "TRUE", "a"]
 
@@ -169,19 +169,19 @@ def model_and_plans(name):
     return model, plans
 
 
-def sums(records, model, plan, query):
-    batch = Batch(records, model, plan, plan.layout, "1")
-    return batch.sums(plan.release_in(1), query, Randomness.for_use(0))
+def sums(records, model, plan, broadcast):
+    batch = Batch(records, model, plan, plan.strata, "1")
+    return batch.sums(plan.release_in(1), broadcast, Randomness.for_use(0))
 
 
 @cache
-def queries(name, statistic):
+def broadcasts(name, statistic):
     """A plain one, one in which huge weights cancel, and any that sit on a threshold."""
     (model, plans), rng = model_and_plans(name), np.random.default_rng(0)
     plan, width = plans[statistic], plans[statistic].data.width
-    plain = Query(
+    plain = Broadcast(
         model.initial() + rng.normal(size=model.initial().shape),
-        rng.normal(size=plan.layout.shape) if plan.data.classes else None,
+        rng.normal(size=plan.strata.shape) if plan.data.classes else None,
         None if plan.network else rng.normal(size=(width, width)),
         clip=0.7,
         temperature=2.0,
@@ -234,8 +234,10 @@ def test_one_person_more_adds_their_own_sums_and_nothing_else(tmp_path, name, fi
             release = plan.release_in(1)
             if release.noise.hides_one_row and plan.data.person:
                 continue  # Its rows are drawn at random.
-            for query in queries(name, statistic):
-                without, both, own = (sums(r, model, plan, query) for r in (before, after, alone))
+            for broadcast in broadcasts(name, statistic):
+                without, both, own = (
+                    sums(r, model, plan, broadcast) for r in (before, after, alone)
+                )
                 np.testing.assert_array_equal(both - without, own, err_msg=statistic)
                 assert_within_sensitivity(own * exact.UNIT, plan)
                 reached |= {statistic} if own.any() else set()
@@ -258,4 +260,4 @@ def test_no_statistic_is_left_out_and_the_thresholds_are_found():
     linear = [model_and_plans(name)[1] for name in ("two classes", "regression")]
     assert {statistic for plans in linear for statistic in plans} == set(STATISTICS)
     for name in ("two classes", "ten classes", "layered"):
-        assert len(queries(name, "clip_count")) > 2 < len(queries(name, "histogram"))
+        assert len(broadcasts(name, "clip_count")) > 2 < len(broadcasts(name, "histogram"))

@@ -130,10 +130,10 @@ def the_same_noise_at_two_sites(patch):
 
 
 def noise_only_without_records(patch):
-    def noisy_sums(original, batch, release, query, share, randomness):
+    def noisy_sums(original, batch, release, broadcast, share, randomness):
         if len(batch.held.labels):
             randomness.normal = lambda count, *_: np.zeros(count)
-        return original(batch, release, query, share, randomness)
+        return original(batch, release, broadcast, share, randomness)
 
     wrap(patch, Batch, "noisy_sums", noisy_sums)
 

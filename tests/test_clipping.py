@@ -14,8 +14,8 @@ from flower_raco.job.descent import AdaptiveSettings
 from flower_raco.job.planning import make_plan
 from flower_raco.server.clipper import Clipper
 from flower_raco.server.optimizer import Optimizer
+from flower_raco.statistics.broadcast import Broadcast
 from flower_raco.statistics.clip_count import ClipCount
-from flower_raco.statistics.query import Query
 
 from helpers import PARITY, job, table
 
@@ -23,8 +23,10 @@ ADAPTIVE = {"name": "adaptive-clipping"}
 
 
 def clip_count(gradients, threshold):
-    query, weights = Query(None, threshold=threshold), np.ones(len(gradients.norms))
-    return exact.UNIT * ClipCount().sum(Mock(gradients=gradients, query=query, weights=weights))
+    broadcast, weights = Broadcast(None, threshold=threshold), np.ones(len(gradients.norms))
+    return exact.UNIT * ClipCount().sum(
+        Mock(gradients=gradients, broadcast=broadcast, weights=weights)
+    )
 
 
 @pytest.mark.parametrize("floor", [0, 0.03, 0.15, 0.45, 0.6, 2.0])

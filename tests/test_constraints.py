@@ -8,9 +8,9 @@ from fairlearn import metrics as fair
 from sklearn import metrics
 
 from flower_raco import Job, UserError, rate
-from flower_raco.constraints.cells import Cells
 from flower_raco.constraints.estimate import estimate_all
 from flower_raco.constraints.histogram import SampledHistogram, count_predictions
+from flower_raco.constraints.strata import Strata
 from flower_raco.data.encoding import encode
 
 from helpers import CLASSES, COLUMNS, job, table
@@ -28,9 +28,9 @@ def sample(classes=2):
 def estimates(rows, *constraints, classes=2):
     old = {"old": {"categories": CLASSES[classes][::-1], "feature": False}}
     asked = job(*constraints, classes=classes, data={"columns": COLUMNS | old})
-    records, cells = encode(rows, asked.data), Cells(asked.data, asked.crossings)
-    located = cells.locate(records.labels, records.codes, None)
-    mass = count_predictions(located, rows["guess"].to_numpy(), records.weights, cells.shape)
+    records, strata = encode(rows, asked.data), Strata(asked.data, asked.crossings)
+    located = strata.locate(records.labels, records.codes, None)
+    mass = count_predictions(located, rows["guess"].to_numpy(), records.weights, strata.shape)
     return estimate_all(asked.rows([]), SampledHistogram(mass))
 
 

@@ -23,7 +23,7 @@ from flower_raco.models.device import Device
 from flower_raco.models.linear import Linear
 from flower_raco.privacy.plan import Part, Release
 from flower_raco.privacy.randomness import Randomness
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 from helpers import PARITY, batch_of, exact_sums, job, table
 from networks import FLAT, NETWORKS, Made, built, gradients_alone, inputs_for, schema_for
@@ -35,13 +35,13 @@ ONLY_COUNTS = {"parts": [Part(statistic="histogram")]}
 SEED = int(Randomness.for_use(0).words(1)[0])
 
 
-def sums(model, spec, inputs, labels, query, release=STEP):
+def sums(model, spec, inputs, labels, broadcast, release=STEP):
     asked = Job(
         data=schema_for(spec), privacy={"epsilon": 1.0, "delta": 1e-5}, model={"kind": "mlp"}
     )
     plan = make_plan(asked.replace(strategy={"sample_rate": 1.0}), 1, model)
     records = Records(np.asarray(inputs), np.asarray(labels), {}, np.arange(len(labels)))
-    return exact_sums(batch_of(records, plan, model), release, query)
+    return exact_sums(batch_of(records, plan, model), release, broadcast)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -68,7 +68,7 @@ def test_every_path_and_micro_batch_equals_one_record_at_a_time(name, device):
                 padded,
                 padded if fastest[0] is fastest[1] else Padded(fastest[1].path, size),
             )
-            found = sums(model, spec, inputs, labels, Query(model.initial(), clip=clip))
+            found = sums(model, spec, inputs, labels, Broadcast(model.initial(), clip=clip))
             np.testing.assert_allclose(
                 found["gradient"], expected, atol=11 * 2**-15 if device == "cpu" else 5e-3
             )
@@ -84,7 +84,7 @@ def test_the_built_in_models_take_the_fast_path_and_match_opacus(kind):
     spec = {"shape": [3, 32, 32]}
     model = ModelChoice(kind=kind).build(schema_for(spec))
     inputs, labels = inputs_for(spec, 3), torch.arange(3)
-    found = sums(model, spec, inputs, labels, Query(model.initial(), clip=1e-3))["gradient"]
+    found = sums(model, spec, inputs, labels, Broadcast(model.initial(), clip=1e-3))["gradient"]
     assert type(model.paths[0].path).__name__ == "Layered"
     theirs = GradSampleModule(model.module(model.initial()).train(), loss_reduction="sum")
     nn.functional.cross_entropy(theirs(inputs), labels, reduction="sum").backward()
@@ -103,14 +103,14 @@ def test_no_record_and_no_parameters_exceed_the_sensitivity(name):
         for size in (1, 1e-12, 1e12):
             added = value * inputs_for(spec, 1, seed=1)
             parameters = model.initial() * np.where(rng.random(len(model.initial())) < 0.5, size, 1)
-            query = Query(parameters, rng.normal(size=(3, 3)) * size, clip=1e-12)
-            alone = sums(model, spec, added, labels[:1], query)
+            broadcast = Broadcast(parameters, rng.normal(size=(3, 3)) * size, clip=1e-12)
+            alone = sums(model, spec, added, labels[:1], broadcast)
             assert np.linalg.norm(alone["gradient"]) <= 1
             assert abs(alone["clip_count"]) <= 0.5
-        query = Query(model.initial())
-        before = sums(model, spec, others, labels[1:], query)["gradient"]
-        after = sums(model, spec, torch.cat([added, others]), labels, query)["gradient"]
-        alone = sums(model, spec, added, labels[:1], query)["gradient"]
+        broadcast = Broadcast(model.initial())
+        before = sums(model, spec, others, labels[1:], broadcast)["gradient"]
+        after = sums(model, spec, torch.cat([added, others]), labels, broadcast)["gradient"]
+        alone = sums(model, spec, added, labels[:1], broadcast)["gradient"]
         np.testing.assert_array_equal(after - before, alone)
 
 
@@ -141,10 +141,10 @@ def test_a_record_on_which_the_model_fails_adds_nothing_and_stops_nothing():
 
     model = built(lambda: Made(step, dense=nn.Linear(6, 3), table=nn.Embedding(2, 3)), FLAT)
     inputs, labels = inputs_for(FLAT, 4).abs().clip(max=1), torch.arange(4) % 3
-    query = Query(model.initial())
-    expected = sums(model, FLAT, inputs[1:], labels[1:], query)
+    broadcast = Broadcast(model.initial())
+    expected = sums(model, FLAT, inputs[1:], labels[1:], broadcast)
     inputs[0, 0] = 99
-    found = sums(model, FLAT, inputs, labels, query)
+    found = sums(model, FLAT, inputs, labels, broadcast)
     for name in NAMES[:-1]:
         np.testing.assert_array_equal(found[name], expected[name])
 
@@ -182,8 +182,8 @@ def test_nor_does_a_record_on_which_the_model_fails():
 def assert_others_are_unmoved(model, inputs):
     parameters, labels = model.initial().copy(), torch.arange(len(inputs)) % 3
     parameters[1750:2500] *= 1e9
-    query = Query(parameters, sharpness=1e3)
-    before, after = (sums(model, FLAT, inputs[at:], labels[at:], query) for at in (1, 0))
+    broadcast = Broadcast(parameters, sharpness=1e3)
+    before, after = (sums(model, FLAT, inputs[at:], labels[at:], broadcast) for at in (1, 0))
     assert np.abs(before["histogram"]).sum() > 0
     for name in ("gradient", "histogram"):
         assert np.linalg.norm(after[name] - before[name]) <= 1
@@ -226,7 +226,7 @@ def test_one_row_would_displace_few_others_even_if_a_kernel_were_uneven():
             FLAT,
             inputs_for(FLAT, n),
             torch.arange(n).flip(0) % 2,
-            Query(model.initial()),
+            Broadcast(model.initial()),
             release,
         )
         for n in (400, 401)
@@ -243,7 +243,7 @@ def test_nor_does_rounding_in_a_linear_model(classes):
     )
     half, weights = rng.uniform(-1, 1, (300, 18)), rng.normal(size=(plan.data.outputs, 18))
     twins = rng.normal(size=(18, 37))
-    query = Query(
+    broadcast = Broadcast(
         1e11 * np.c_[weights, -weights, np.zeros(len(weights))],
         basis=np.r_[twins, -twins, np.zeros((1, 37))],
         clip=1e-12,
@@ -251,7 +251,7 @@ def test_nor_does_rounding_in_a_linear_model(classes):
     )
     records = Records(np.c_[half, half, np.ones(300)], np.arange(300) % classes, {}, np.arange(300))
     totals = [
-        exact_sums(batch_of(records.of_people(np.arange(300) >= n), plan), STEP, query)
+        exact_sums(batch_of(records.of_people(np.arange(300) >= n), plan), STEP, broadcast)
         for n in range(20)
     ]
     for name in ("gradient", "histogram"):
@@ -267,13 +267,13 @@ def test_running_out_of_memory_stops_the_round(run_out):
     model.prepare()
     model._module[1].forward = run_out
     with pytest.raises(RuntimeError):
-        sums(model, spec, inputs_for(spec, 3), [0, 1, 2], Query(model.initial()))
+        sums(model, spec, inputs_for(spec, 3), [0, 1, 2], Broadcast(model.initial()))
 
 
 def test_an_empty_sample_gives_zeros():
     spec, _, make = NETWORKS["convolutions"]
     model, rare = built(make, spec), STEP.model_copy(update={"sample_rate": 1e-6})
-    found = sums(model, spec, inputs_for(spec, 3), [0, 1, 2], Query(model.initial()), rare)
+    found = sums(model, spec, inputs_for(spec, 3), [0, 1, 2], Broadcast(model.initial()), rare)
     assert len(found["gradient"]) == len(model.initial())
     assert not any(part.any() for part in found.values())
 
@@ -289,16 +289,18 @@ def test_sums_on_a_device_equal_those_on_the_host(kind, classes, device):
     moved.prepare()
     moved._device.is_host = False
     plan, rng = make_plan(asked, 1), np.random.default_rng(0)
-    query = Query(rng.normal(size=plan.shape("gradient")), rng.normal(size=plan.shape("histogram")))
+    broadcast = Broadcast(
+        rng.normal(size=plan.shape("gradient")), rng.normal(size=plan.shape("histogram"))
+    )
     release = STEP.model_copy(update={"sample_rate": 0.5})
     if kind == "linear":
-        query = replace(query, basis=rng.normal(size=plan.shape("moments")))
+        broadcast = replace(broadcast, basis=rng.normal(size=plan.shape("moments")))
         release = release.model_copy(update={"parts": (*STEP.parts, Part(statistic="moments"))})
     records = encode(table(60, classes=classes), asked.data)
-    expected = batch_of(records, plan, host).sums(release, query, Randomness.for_use(0))
+    expected = batch_of(records, plan, host).sums(release, broadcast, Randomness.for_use(0))
     with torch.device("meta"):
         batch = batch_of(records, plan, moved)
-        found = batch.sums(release, query, Randomness.for_use(0))
+        found = batch.sums(release, broadcast, Randomness.for_use(0))
     assert batch.held.weights.device.type == device
     np.testing.assert_allclose(
         found, expected, atol=0 if kind == "linear" else 1e-4 / exact.UNIT, rtol=0

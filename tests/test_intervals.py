@@ -43,7 +43,7 @@ def setting(constraints, records, classes=2, alike=False):
     asked = job(*constraints, classes=classes, data={"columns": COLUMNS | old})
     plan, rng = make_plan(asked, 1), np.random.default_rng(0)
     tables = []
-    for partition in plan.layout.partitions:
+    for partition in plan.strata.partitions:
         shares = {(): [1], ("region",): [0.7, 0.25, 0.05, 0]}.get(partition.columns)
         shares = np.array(shares or [1 / (classes + 1)] * (classes + 1))
         confusion = 2 * np.eye(classes) + rng.random(

@@ -52,20 +52,20 @@ def test_noise_is_rounded_alike_however_large_the_sum(mechanism, share):
 @pytest.mark.parametrize("mechanism", MECHANISMS)
 def test_the_grid_is_fine_beside_the_noise_and_the_widening_is_slight(mechanism):
     plan, release = first_release(mechanism, sites=5)
-    for _, scale, step in release.noise.slots(plan, release, plan.site_share):
-        assert math.log2(step).is_integer()
-        assert 16 <= release.noise.deviation(release, scale, plan.site_share) / step < 2**14
+    for _, scale, tick in release.noise.slots(plan, release, plan.site_share):
+        assert math.log2(tick).is_integer()
+        assert 16 <= release.noise.deviation(release, scale, plan.site_share) / tick < 2**14
     assert 1 < release.noise.widening(plan, release) < 1.001
 
 
 def test_gaussian_noise_is_a_rounded_normal():
     plan, release = first_release("gaussian")
-    span, scale, step = list(release.noise.slots(plan, release, 1.0))[-1]
-    steps = np.concatenate([noised(plan, release, 0.3 * step, seed=s)[span] for s in range(40)])
+    span, scale, tick = list(release.noise.slots(plan, release, 1.0))[-1]
+    ticks = np.concatenate([noised(plan, release, 0.3 * tick, seed=s)[span] for s in range(40)])
     edges = np.arange(-50, 51) + 0.5
-    chances = np.diff(stats.norm.cdf([-np.inf, *edges, np.inf], 0.3, scale / step))
-    counts = np.bincount(np.digitize(steps, edges), minlength=len(chances))
-    assert stats.chisquare(counts, chances * len(steps)).pvalue > 0.001
+    chances = np.diff(stats.norm.cdf([-np.inf, *edges, np.inf], 0.3, scale / tick))
+    counts = np.bincount(np.digitize(ticks, edges), minlength=len(chances))
+    assert stats.chisquare(counts, chances * len(ticks)).pvalue > 0.001
 
 
 @pytest.mark.parametrize("shares", [1, 5])
@@ -91,19 +91,19 @@ def test_a_share_of_a_geometric_variable_is_negative_binomial(share):
 
 def test_a_sum_is_rounded_without_bias_before_laplace_noise(monkeypatch):
     plan, release = first_release("laplace")
-    ((_, _, step),) = release.noise.slots(plan, release, 1.0)
+    ((_, _, tick),) = release.noise.slots(plan, release, 1.0)
     monkeypatch.setattr(laplace, "_geometric", lambda count, *_: np.zeros(count, np.int64))
-    steps = np.concatenate([noised(plan, release, -2.25 * step, seed=s) for s in range(40)])
-    assert (set(steps), steps.mean()) == ({-3, -2}, pytest.approx(-2.25, abs=0.02))
+    ticks = np.concatenate([noised(plan, release, -2.25 * tick, seed=s) for s in range(40)])
+    assert (set(ticks), ticks.mean()) == ({-3, -2}, pytest.approx(-2.25, abs=0.02))
 
 
-def test_a_wishart_share_comes_with_gaussian_noise_of_many_steps(monkeypatch):
+def test_a_wishart_share_comes_with_gaussian_noise_of_many_ticks(monkeypatch):
     plan, release = first_release("wishart")
     monkeypatch.setattr(
         "flower_raco.privacy.mechanisms.wishart.gram", lambda n, *_: np.zeros((n, n))
     )
-    steps = np.concatenate([noised(plan, release, 0, 1e-6, seed) for seed in range(100)])
-    assert steps.std() == pytest.approx(16, rel=0.05)
+    ticks = np.concatenate([noised(plan, release, 0, 1e-6, seed) for seed in range(100)])
+    assert ticks.std() == pytest.approx(16, rel=0.05)
 
 
 class Scripted(Randomness):

@@ -79,8 +79,8 @@ def workbook(rows):
     return write
 
 
-def moved(servers, **query):
-    one, other = (server.values(server.enrol().ask(**query)) for server in servers)
+def moved(servers, **broadcast):
+    one, other = (server.values(server.enrol().ask(**broadcast)) for server in servers)
     return np.linalg.norm(one - other)
 
 
@@ -131,12 +131,12 @@ def test_one_record_moves_the_clip_count_by_a_half_at_any_threshold(site, featur
         files = [text(",".join([*names, "y\n"]) + line * count) for count in (rows, rows + 1)]
         fewer, more = (site(plan, write=file).enrol() for file in files)
         basis = rng.normal(size=(features + 1,) * 2) if classes == 2 else None
-        query = {"parameters": rng.normal(size=plan.shape("gradient")), "basis": basis}
+        broadcast = {"parameters": rng.normal(size=plan.shape("gradient")), "basis": basis}
         low, high, number = 1e-9, 1e3, 0
         while low < (middle := (low + high) / 2) < high:
             number += 1
             counts = [
-                each.values(each.ask(number=number, threshold=middle, **query)).item()
+                each.values(each.ask(number=number, threshold=middle, **broadcast)).item()
                 for each in (fewer, more)
             ]
             assert abs(counts[1] - counts[0]) == 0.5

@@ -18,7 +18,7 @@ from flower_raco.job.planning import make_plan
 from flower_raco.privacy import accounting, noise, wishart
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 from by_hand import Coordinator
 from helpers import (
@@ -107,9 +107,9 @@ def test_a_person_adds_one_vector_within_the_sensitivity(person, size):
     rows = hours(5 if person else 1).assign(id=7, y=1e300)
     records, release = encode(rows, plan.data), plan.release("moments")
     records.inputs[:] = 50
-    query = Query(np.full((1, plan.data.width), size), clip=size)
+    broadcast = Broadcast(np.full((1, plan.data.width), size), clip=size)
     matrix = np.zeros((plan.data.width + 1,) * 2)
-    matrix[np.triu_indices(len(matrix))] = exact_sums(batch_of(records, plan), release, query)[
+    matrix[np.triu_indices(len(matrix))] = exact_sums(batch_of(records, plan), release, broadcast)[
         "lifted_moments"
     ]
     *others, largest = np.linalg.eigvalsh(matrix, "U")

@@ -13,8 +13,8 @@ from opacus import GradSampleModule
 from flower_raco.data.encoding import encode
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy.plan import Part, Release
-from flower_raco.protocol import LARGEST, read_query
-from flower_raco.statistics.query import Query
+from flower_raco.protocol import LARGEST, read_broadcast
+from flower_raco.statistics.broadcast import Broadcast
 
 from helpers import CLASSES, PARITY, batch_of, exact_sums, job, table
 
@@ -32,20 +32,20 @@ def plan_for(classes, **data):
     return make_plan(job(PARITY, BY_REGION, classes=classes, data=data), 1)
 
 
-def sums(plan, records, query, release=EVERYTHING, seed=0):
-    return exact_sums(batch_of(records, plan), release, query, seed)
+def sums(plan, records, broadcast, release=EVERYTHING, seed=0):
+    return exact_sums(batch_of(records, plan), release, broadcast, seed)
 
 
-def random_query(plan, seed, magnitudes=(1, 1, 1, 1, 1)):
+def random_broadcast(plan, seed, magnitudes=(1, 1, 1, 1, 1)):
     rng = np.random.default_rng(seed)
     shapes = [plan.shape(name) for name in ("gradient", "histogram", "moments")]
     arrays = [m * rng.uniform(-1, 1, shape) for m, shape in zip(magnitudes, shapes, strict=False)]
-    query = Query(*arrays, *(max(m, 1 / LARGEST) for m in magnitudes[3:]))
-    return read_query(query.to_bytes(), plan)
+    broadcast = Broadcast(*arrays, *(max(m, 1 / LARGEST) for m in magnitudes[3:]))
+    return read_broadcast(broadcast.to_bytes(), plan)
 
 
-def assert_within_sensitivity(plan, smaller, larger, query):
-    before, after = sums(plan, smaller, query), sums(plan, larger, query)
+def assert_within_sensitivity(plan, smaller, larger, broadcast):
+    before, after = sums(plan, smaller, broadcast), sums(plan, larger, broadcast)
     for name in STATISTICS:
         assert (
             np.linalg.norm(after[name] - before[name]) <= plan.sensitivity(EVERYTHING, name) + 1e-15
@@ -66,7 +66,7 @@ magnitudes = st.tuples(*[st.sampled_from([1e-300, 1e-12, 1e-3, 1.0, 50.0, LARGES
 @given(
     st.sampled_from([2, 3]), st.lists(cells, min_size=4, max_size=4), magnitudes, st.integers(0, 99)
 )
-def test_no_row_and_no_query_exceeds_a_sensitivity(classes, row, sizes, seed):
+def test_no_row_and_no_broadcast_exceeds_a_sensitivity(classes, row, sizes, seed):
     plan, rows = plan_for(classes), table(30, seed, classes).astype(object)
     hostile = pd.DataFrame(
         [[*row, CLASSES[classes][seed % classes]]], columns=rows.columns, dtype=object
@@ -74,7 +74,7 @@ def test_no_row_and_no_query_exceeds_a_sensitivity(classes, row, sizes, seed):
     larger = encode(pd.concat([hostile, rows]), plan.data)
     assert len(larger) == 31
     assert_within_sensitivity(
-        plan, encode(rows, plan.data), larger, random_query(plan, seed, sizes)
+        plan, encode(rows, plan.data), larger, random_broadcast(plan, seed, sizes)
     )
 
 
@@ -85,7 +85,7 @@ def test_clipping_does_not_rely_on_the_encoding(value, classes):
     larger = encode(table(20, classes=classes), plan.data)
     larger.inputs[0, :2] = value
     smaller = larger.of_people(np.arange(20) > 0)
-    assert_within_sensitivity(plan, smaller, larger, random_query(plan, 0))
+    assert_within_sensitivity(plan, smaller, larger, random_broadcast(plan, 0))
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -94,7 +94,7 @@ def test_a_worst_case_record_reaches_the_sensitivity(classes, name):
     plan = plan_for(classes)
     record = encode(table(1, classes=classes).assign(score=4, age=80), plan.data)
     sensitivity = plan.sensitivity(EVERYTHING, name)
-    alone = sums(plan, record, replace(random_query(plan, 0), clip=1e-9))[name]
+    alone = sums(plan, record, replace(random_broadcast(plan, 0), clip=1e-9))[name]
     # Terms are cut towards zero, and a direction's entries to 14 bits.
     assert 1 - 2**-14 * plan.data.width**0.5 < np.linalg.norm(alone) / sensitivity <= 1 + 1e-15
 
@@ -104,9 +104,9 @@ def test_a_person_with_many_rows_weighs_as_one():
     others = table(40).assign(id=np.arange(40) // 3)
     frequent = pd.concat([table(1, 5)] * 25).assign(id=["99", " 99", "99.0", "99", "99"] * 5)
     smaller, larger = encode(others, plan.data), encode(pd.concat([others, frequent]), plan.data)
-    query = replace(random_query(plan, 0), clip=1e-6)
-    assert_within_sensitivity(plan, smaller, larger, query)
-    assert sums(plan, larger, query)["sizes"].sum() == pytest.approx(15 * len(plan.crossings))
+    broadcast = replace(random_broadcast(plan, 0), clip=1e-6)
+    assert_within_sensitivity(plan, smaller, larger, broadcast)
+    assert sums(plan, larger, broadcast)["sizes"].sum() == pytest.approx(15 * len(plan.crossings))
 
 
 def test_a_sample_takes_whole_people_independently_at_the_planned_rate():
@@ -115,9 +115,9 @@ def test_a_sample_takes_whole_people_independently_at_the_planned_rate():
     release = Release(
         name="s", parts=[Part(statistic="sizes")], noise_multiplier=1.0, sample_rate=0.3
     )
-    query = random_query(plan, 0)
+    broadcast = random_broadcast(plan, 0)
     drawn = np.array(
-        [sums(plan, records, query, release, s)["sizes"].sum() / 2 for s in range(400)]
+        [sums(plan, records, broadcast, release, s)["sizes"].sum() / 2 for s in range(400)]
     )
     np.testing.assert_allclose(drawn, drawn.round())
     assert drawn.mean() == pytest.approx(200 * 0.3, rel=0.02)
@@ -129,19 +129,21 @@ def test_a_sample_takes_whole_people_independently_at_the_planned_rate():
 def test_the_clipped_sum_matches_opacus(classes):
     plan = plan_for(classes)
     records = encode(table(50, classes=classes), plan.data)
-    query = replace(random_query(plan, 1), clip=2.0, temperature=2.0, sharpness=1.5)
+    broadcast = replace(random_broadcast(plan, 1), clip=2.0, temperature=2.0, sharpness=1.5)
     layer = torch.nn.Linear(plan.data.width, plan.data.outputs, bias=False).double()
-    layer.weight.data = torch.tensor(query.parameters)
+    layer.weight.data = torch.tensor(broadcast.parameters)
     logits = GradSampleModule(layer, loss_reduction="sum")(torch.tensor(records.inputs))
     if classes == 2:
         logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
-    prices = torch.tensor(query.prices[batch_of(records, plan).held.located].sum(axis=0))
+    prices = torch.tensor(broadcast.prices[batch_of(records, plan).held.located].sum(axis=0))
     fit = torch.nn.functional.cross_entropy(
         1.5 * logits, torch.tensor(records.labels), reduction="sum"
     )
     (fit + (prices * torch.softmax(2 * logits, dim=1)).sum()).backward()
-    each = layer.weight.grad_sample.numpy() @ query.basis
+    each = layer.weight.grad_sample.numpy() @ broadcast.basis
     norms = np.linalg.norm(each, axis=(1, 2))
     assert norms.min() < 2 < norms.max()
     expected = (each / np.maximum(norms, 2)[:, None, None]).sum(axis=0)
-    np.testing.assert_allclose(sums(plan, records, query)["gradient"], expected, atol=50 * 2**-14)
+    np.testing.assert_allclose(
+        sums(plan, records, broadcast)["gradient"], expected, atol=50 * 2**-14
+    )

@@ -224,7 +224,7 @@ def test_one_published_step_by_hand():
     algorithm.multipliers = np.array([1.0, 0.0])
     for number in (1, 2):
         release = plan.release_in(number).model_copy(update={"noise_multiplier": 0.0})
-        algorithm.update(release, exact_sums(batch, release, algorithm.query(release)), number)
+        algorithm.update(release, exact_sums(batch, release, algorithm.broadcast(release)), number)
     np.testing.assert_allclose(
         algorithm.optimizer.parameters, [[weight - 0.4 * (1 / 8 + 1 / 8) / 2, 0]], atol=2**-14 / 8
     )

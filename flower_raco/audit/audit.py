@@ -3,7 +3,7 @@
 Whole trainings are too slow to tell apart by counting. So each part's shift is measured without
 noise, its variance over all coordinates and many rounds, and the sample rate by counting. These
 give a Gaussian (or Laplace, or Wishart) trade-off estimate: it takes the noise to have that shape.
-A query on a threshold may show a larger shift, and a reply's low bits a smaller multiplier.
+A broadcast on a threshold may show a larger shift, and a reply's low bits a smaller noise multiplier.
 """
 
 import math
@@ -14,7 +14,7 @@ import numpy as np
 
 from flower_raco.arrays import Floats
 from flower_raco.audit import bounds, low_bits, threshold
-from flower_raco.audit.canary import canaries, only_the_last, worst_query
+from flower_raco.audit.canary import canaries, only_the_last, worst_broadcast
 from flower_raco.audit.observer import Observer
 from flower_raco.data.records import Records
 from flower_raco.errors import UserError
@@ -36,7 +36,7 @@ _ROUNDING = 1e-6
 class Measured:
     planned: Release
     count: int
-    multiplier: float
+    noise_multiplier: float
     sample_rate: float
     columns: int = 0
     """Of Wishart noise."""
@@ -67,7 +67,7 @@ def audit(
     plan = make_plan(job, sites, model)
     if plan.epsilon is None:
         raise UserError("the job's noise is off, so it claims nothing that an audit could check")
-    observers = [Observer(plan, model, worst_query(model), claims) for claims in _claims(plan)]
+    observers = [Observer(plan, model, worst_broadcast(model), claims) for claims in _claims(plan)]
     # A part has four bounds on its variance. A release has two on its sample, and two a guesser.
     each = 2 + 2 * low_bits.GUESSERS
     risk = (1 - CONFIDENCE) / sum(4 * len(release.parts) + each for release, _ in plan.releases)
@@ -76,7 +76,7 @@ def audit(
     for done, (release, count) in enumerate(plan.releases):
         progress(done, len(plan.releases))
         found = (_Probe(each, release, rounds, risk).measured(count) for each in observers)
-        measured.append(min(found, key=lambda each: each.multiplier))
+        measured.append(min(found, key=lambda each: each.noise_multiplier))
     progress(len(measured), len(measured))
     runs = sum(observer.runs for observer in observers)
     return Audit(plan.epsilon, min(_epsilon(measured, plan.delta), MAX_EPSILON), runs, measured)
@@ -94,19 +94,19 @@ def _claims(plan: Plan) -> list[tuple[int, ...]]:
 
 def _epsilon(measured: list[Measured], delta: float) -> float:
     if shape := (first := measured[0]).planned.wishart:
-        if first.multiplier < 1e-3 or first.columns < shape[0] + 2:
+        if first.noise_multiplier < 1e-3 or first.columns < shape[0] + 2:
             return math.inf
-        shown = wishart.epsilon_of(first.multiplier**-2, first.columns - shape[0] + 1, delta)
+        shown = wishart.epsilon_of(first.noise_multiplier**-2, first.columns - shape[0] + 1, delta)
         return max(shown, accounting.gaussian_epsilon(first.low_bits**2, delta))
     releases = [
         (
             m.planned.model_copy(
-                update={"noise_multiplier": m.multiplier, "sample_rate": m.sample_rate}
+                update={"noise_multiplier": m.noise_multiplier, "sample_rate": m.sample_rate}
             ),
             m.count,
         )
         for m in measured
-        if math.isfinite(m.multiplier) and m.sample_rate
+        if math.isfinite(m.noise_multiplier) and m.sample_rate
     ]
     return accounting.epsilon_of(tuple(releases), delta) if releases else 0.0
 
@@ -157,17 +157,17 @@ class _Probe:
             for view in (empty, present)
         )
         ratio = max(ratio, revealed)
-        multiplier = 1 / ratio if ratio else math.inf
-        return Measured(self._release, count, multiplier, self._rate(own), low_bits=revealed)
+        noise_multiplier = 1 / ratio if ratio else math.inf
+        return Measured(self._release, count, noise_multiplier, self._rate(own), low_bits=revealed)
 
     def _largest_shift(self, own: Floats) -> Floats:
         """How far one person moves each coordinate: alone, in a crowd, or at a threshold."""
         plan, people = self._plan, self._people
         (crowd,) = self._shifts(self._whole, people, 1)
-        steps = noise.values_of(np.ones(self._length, np.int64), plan, self._release, self._share)
+        ticks = noise.values_of(np.ones(self._length, np.int64), plan, self._release, self._share)
         shift = np.maximum(
-            np.abs(own), (np.abs(crowd) - steps) / people
-        )  # Rounding may add a step.
+            np.abs(own), (np.abs(crowd) - ticks) / people
+        )  # Rounding may add a tick.
         found = threshold.largest_shifts(plan, self._observer.model, self._whole, people | 1)
         for name, span in plan.spans(self._release).items():
             if name in found and np.linalg.norm(found[name]) > np.linalg.norm(shift[span]):

@@ -1,4 +1,4 @@
-"""Made-up records that move every sum as far as they can, and the query that makes them."""
+"""Made-up records that move every sum as far as they can, and the broadcast that makes them."""
 
 import numpy as np
 import pandas as pd
@@ -7,7 +7,7 @@ from flower_raco.data.encoding import encode
 from flower_raco.data.records import Records
 from flower_raco.data.schema import Schema
 from flower_raco.models.model import Model
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 _ROWS_OF_A_PERSON = 4
 _TINY = 1e-6
@@ -35,7 +35,7 @@ def only_the_last(records: Records) -> Records:
     )
 
 
-def worst_query(model: Model) -> Query:
+def worst_broadcast(model: Model) -> Broadcast:
     """Every gradient and residual is far longer than this norm, and every prediction is sure."""
     nudge = np.random.default_rng(0).normal(0, 1e-3, model.initial().shape)
-    return Query(model.initial() + nudge, clip=_TINY, temperature=1 / _TINY)
+    return Broadcast(model.initial() + nudge, clip=_TINY, temperature=1 / _TINY)

@@ -20,7 +20,7 @@ from flower_raco.privacy.randomness import Randomness
 from flower_raco.privacy.refusal import Refusal
 from flower_raco.protocol import Enrolment, Envelope, Invitation, Round
 from flower_raco.server.summing import total_of
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 
 class View(NamedTuple):
@@ -35,22 +35,22 @@ class View(NamedTuple):
 class _Watched(Site):
     """A site whose noisy sums can be read, as a colluder's can."""
 
-    steps: Ints
+    ticks: Ints
 
     @classmethod
     def like(cls, site: Site) -> "_Watched":
         return cls(**{f.name: getattr(site, f.name) for f in fields(site) if f.init})
 
-    def _sealed(self, steps: Ints, *rest: Any) -> bytes:
-        self.steps = steps
-        return super()._sealed(steps, *rest)
+    def _sealed(self, ticks: Ints, *rest: Any) -> bytes:
+        self.ticks = ticks
+        return super()._sealed(ticks, *rest)
 
 
 @dataclass
 class Observer:
     plan: Plan
     model: Model
-    query: Query
+    broadcast: Broadcast
     claims: tuple[int, ...] = (0,)
     """How many sites the coordinator says have left. It asks each round once for each claim."""
     runs: int = 0
@@ -77,7 +77,7 @@ class Observer:
         with closing(simulator.ledger()) as ledger:
             sites = [
                 _Watched.like(simulator.site(at, name, stores[at], ledger))
-                for at, name in enumerate(plan.layout.sites)
+                for at, name in enumerate(plan.strata.sites)
             ]
             roster = tuple(
                 Enrolment.from_bytes(s.enrol(Envelope(invitation)).header) for s in sites
@@ -98,7 +98,7 @@ class Observer:
         present = sites[: len(sites) - gone]
         left = tuple(site.name for site in sites[len(present) :])
         header = asked.model_copy(update={"left": left}).to_bytes()
-        request = Envelope(header, self.query.to_bytes())
+        request = Envelope(header, self.broadcast.to_bytes())
         replies = {site.name: site.release(request).body for site in present}
         randomness = Randomness.for_use(seed, "server", asked.number)
         total = total_of(replies, plan, plan.release_in(1), randomness)
@@ -106,15 +106,15 @@ class Observer:
 
 
 def _view(plan: Plan, sites: list[_Watched], replies: dict[str, bytes], total: Floats) -> View:
-    def values(steps: Ints) -> Floats:
-        return noise.values_of(steps, plan, plan.release_in(1), plan.share_among(len(sites)))
+    def values(ticks: Ints) -> Floats:
+        return noise.values_of(ticks, plan, plan.release_in(1), plan.share_among(len(sites)))
 
     own, nothing = np.frombuffer(replies[sites[0].name], "<i8"), np.zeros_like(total)
     if plan.trust == "trusted":
         return View(total, nothing)
     if not plan.is_masked:
         return View(values(own), total - values(own))
-    colluders = sum((values(site.steps) for site in sites[1 : 1 + plan.colluders]), nothing)
+    colluders = sum((values(site.ticks) for site in sites[1 : 1 + plan.colluders]), nothing)
     # Without its masks, the site's reply would stand alone with only a share of the noise.
-    is_bare = np.array_equal(own, sites[0].steps)
+    is_bare = np.array_equal(own, sites[0].ticks)
     return View(values(own) if is_bare else total - colluders, colluders)

@@ -1,6 +1,6 @@
-"""Finds a query that sits on a threshold, and sees how far one more record moves the sums there.
+"""Finds a broadcast that sits on a threshold, and sees how far a record moves the sums there.
 
-At such a query the last bit decides a prediction or a count. If a site rounded by the number of
+At such a broadcast the last bit decides a prediction or a count. If a site rounded by the number of
 rows or by their places, one record would tip a whole crowd of like ones.
 """
 
@@ -20,14 +20,14 @@ from flower_raco.privacy.plan import Plan, Release
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.protocol import LARGEST
 from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 Point = TypeVar("Point")
 
 _JUMP = 0.2
 """A prediction or a count that tips moves its sum by more than this."""
 _HALVINGS = 100
-"""Enough to close in on one number between the least and the largest of a query."""
+"""Enough to close in on one number between the least and the largest of a broadcast."""
 _TRIES = 6
 """Pairs of random parameters. Most such pairs predict differently."""
 
@@ -37,26 +37,28 @@ def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> di
 
     @cache
     def batch(people: int) -> Batch:
-        return Batch(canaries(plan.data, people), model, plan, plan.layout, plan.layout.sites[0])
+        return Batch(canaries(plan.data, people), model, plan, plan.strata, plan.strata.sites[0])
 
     def shifts(span: slice) -> Iterator[Floats]:
-        def sums(query: Query, people: int = 1) -> Floats:
-            units = batch(people).sums(release, query, Randomness.for_use(0, "audit", 1))
+        def sums(broadcast: Broadcast, people: int = 1) -> Floats:
+            units = batch(people).sums(release, broadcast, Randomness.for_use(0, "audit", 1))
             return units[span].astype(np.float64) * exact.UNIT
 
-        for query in on_thresholds(sums, plan, model):
-            yield from (_shift_within(sums, query, size) for size in (2, 7, crowd))
+        for broadcast in on_thresholds(sums, plan, model):
+            yield from (_shift_within(sums, broadcast, size) for size in (2, 7, crowd))
 
     found = {name: list(shifts(span)) for name, span in plan.spans(release).items()}
     return {name: max(each, key=_length) for name, each in found.items() if each}
 
 
-def on_thresholds(sums: Callable[[Query], Floats], plan: Plan, model: Model) -> Iterator[Query]:
-    """Queries on both sides of a jump: one in the count's threshold, and one in the parameters."""
+def on_thresholds(
+    sums: Callable[[Broadcast], Floats], plan: Plan, model: Model
+) -> Iterator[Broadcast]:
+    """Broadcasts on both sides of a jump: one in the count's threshold, one in the parameters."""
     rng, width = np.random.default_rng(0), plan.data.width
     has_basis = not plan.network and width <= MAX_MOMENTS_WIDTH
     basis = rng.normal(size=(width, width)) if has_basis else None
-    start = Query(model.initial(), basis=basis, threshold=LARGEST)
+    start = Broadcast(model.initial(), basis=basis, threshold=LARGEST)
     yield from _jump(sums, replace(start, threshold=1 / LARGEST), start, _between)
     for _ in range(_TRIES):
         nudge = rng.normal(size=start.parameters.shape)
@@ -66,11 +68,13 @@ def on_thresholds(sums: Callable[[Query], Floats], plan: Plan, model: Model) -> 
             return
 
 
-def _shift_within(sums: Callable[[Query, int], Floats], query: Query, crowd: int) -> Floats:
+def _shift_within(
+    sums: Callable[[Broadcast, int], Floats], broadcast: Broadcast, crowd: int
+) -> Floats:
     """What one person adds to like ones, at the size where their sum strays most suddenly."""
-    own = sums(query, 1)
-    sizes = _jump(lambda n: sums(query, n) - n * own, 1, crowd, lambda a, b: (a + b) // 2)
-    return sums(query, sizes[1]) - sums(query, sizes[0]) if sizes else own
+    own = sums(broadcast, 1)
+    sizes = _jump(lambda n: sums(broadcast, n) - n * own, 1, crowd, lambda a, b: (a + b) // 2)
+    return sums(broadcast, sizes[1]) - sums(broadcast, sizes[0]) if sizes else own
 
 
 def _jump(
@@ -92,8 +96,8 @@ def _jump(
     return ends[0][0], ends[1][0]
 
 
-def _between(low: Query, high: Query) -> Query:
-    """The query halfway, or `low` itself if there is none between them."""
+def _between(low: Broadcast, high: Broadcast) -> Broadcast:
+    """The broadcast halfway, or `low` itself if there is none between them."""
     assert low.threshold
     assert high.threshold
     parameters = (low.parameters + high.parameters) / 2

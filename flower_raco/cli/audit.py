@@ -36,7 +36,12 @@ def audit(
             (m.planned.name, m.count, *(f"{each:.4g}" for each in figures))
             for m in found.releases
             for figures in [
-                (m.planned.noise_multiplier, m.multiplier, m.planned.sample_rate, m.sample_rate)
+                (
+                    m.planned.noise_multiplier,
+                    m.noise_multiplier,
+                    m.planned.sample_rate,
+                    m.sample_rate,
+                )
             ]
         )
         verdict = "EXCEEDS" if found.is_exceeded else "is within"

@@ -5,48 +5,52 @@ from collections.abc import Iterator
 import numpy as np
 
 from flower_raco.arrays import Ints, Placed, on_host
-from flower_raco.constraints.cells import Cells
+from flower_raco.constraints.strata import Strata
 from flower_raco.data.records import Records
 from flower_raco.models.model import Model
 from flower_raco.privacy import noise
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.privacy.randomness import Randomness
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 from flower_raco.statistics.rows import Held, Rows
 
 
 class Batch:
     """A site's records, for the length of one training."""
 
-    def __init__(self, records: Records, model: Model, plan: Plan, cells: Cells, site: str) -> None:
+    def __init__(
+        self, records: Records, model: Model, plan: Plan, strata: Strata, site: str
+    ) -> None:
         self.model, self.plan = model, plan
         self._people, self._headcount = records.people, records.headcount
         with np.errstate(all="ignore"):
-            self.held = Held(records, model, cells, site)
-        self._stand_in = Held(records.stand_in(), model, cells, site)
+            self.held = Held(records, model, strata, site)
+        self._stand_in = Held(records.stand_in(), model, strata, site)
 
-    def sums(self, release: Release, query: Query, randomness: Randomness) -> Ints:
+    def sums(self, release: Release, broadcast: Broadcast, randomness: Randomness) -> Ints:
         """The release's sums as one vector of `exact.UNIT`s, over one Poisson sample of people."""
         total = np.zeros(self.plan.length(release), np.int64)
         seed = int(randomness.words(1)[0]) if self.plan.network else 0
         # A warning about one record's numbers would say that the record is there.
-        with np.errstate(all="ignore"), self.model.set_to(query.parameters, seed):
+        with np.errstate(all="ignore"), self.model.set_to(broadcast.parameters, seed):
             micro_batches = list(self._sample(release, randomness))
             for chosen in micro_batches:
-                self._add(total, self.held, chosen, release, query)
+                self._add(total, self.held, chosen, release, broadcast)
             if not micro_batches:  # So that a round which must fail does so with no records too.
-                self._add(total.copy(), self._stand_in, slice(1), release, query)
+                self._add(total.copy(), self._stand_in, slice(1), release, broadcast)
         return total
 
     def noisy_sums(
-        self, release: Release, query: Query, share: float, randomness: Randomness
+        self, release: Release, broadcast: Broadcast, share: float, randomness: Randomness
     ) -> Ints:
-        sums = self.sums(release, query, randomness)
+        sums = self.sums(release, broadcast, randomness)
         return noise.add_noise(sums, self.plan, release, share, randomness)
 
-    def _add(self, total: Ints, held: Held, chosen: Placed, release: Release, query: Query) -> None:
+    def _add(
+        self, total: Ints, held: Held, chosen: Placed, release: Release, broadcast: Broadcast
+    ) -> None:
         trains = any(statistic.needs_gradients for statistic in release.statistics)
-        rows = Rows(held, chosen, query, trains=trains, is_noised=release.noise_multiplier > 0)
+        rows = Rows(held, chosen, broadcast, trains=trains, is_noised=release.noise_multiplier > 0)
         for statistic, span in zip(
             release.statistics, self.plan.spans(release).values(), strict=True
         ):

@@ -12,7 +12,7 @@ from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.protocol import Round
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 
 @dataclass
@@ -25,19 +25,19 @@ class Calculator:
     seed: int | None = None
     _batches: dict[tuple[str, Kind], Batch] = field(default_factory=dict, init=False)
 
-    def noisy_sums(self, plan: Plan, asked: Round, query: Query) -> Ints:
+    def noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
         """The share of the noise is that for the peers whose masks the reply will bear."""
         release = plan.release_in(asked.number)
         if any(training != asked.training for training, _ in self._batches):
             self.forget()
         if (key := (asked.training, release.records)) not in self._batches:
-            cells = plan.cells(tuple(entry.site for entry in asked.roster))
+            strata = plan.strata_of(tuple(entry.site for entry in asked.roster))
             model = matching_model(self.own_model, plan)
             records = self.store.records(asked.training, plan, release.records)
-            self._batches[key] = Batch(records, model, plan, cells, self.site)
+            self._batches[key] = Batch(records, model, plan, strata, self.site)
         share = plan.share_among(len(asked.present))
         randomness = Randomness.for_use(self.seed, "site", self.site, asked.number)
-        return self._batches[key].noisy_sums(release, query, share, randomness)
+        return self._batches[key].noisy_sums(release, broadcast, share, randomness)
 
     def forget(self) -> None:
         self._batches.clear()

@@ -19,7 +19,7 @@ from flower_raco.models.model import Model
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.settings import Positive, Settings
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 ROOM = 4
 """A deadline is so many times the work on a full table, to allow for a busy machine."""
@@ -96,13 +96,13 @@ def lasting(seconds: float, on_overrun: Callable[[], None]) -> Iterator[None]:
 
 def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int) -> float:
     """Try more and more rows, until their work outweighs what any round costs."""
-    query = _costliest_query(plan, model)
+    broadcast = _costliest_broadcast(plan, model)
 
     def trial(rows: int) -> float:
         # A new batch has nothing cached, just as when a coordinator sends a new basis.
-        batch = Batch(_made_up(plan.data, rows), model, plan, plan.layout, plan.layout.sites[0])
+        batch = Batch(_made_up(plan.data, rows), model, plan, plan.strata, plan.strata.sites[0])
         start = time.monotonic()
-        batch.noisy_sums(release, query, plan.site_share, Randomness.for_use(None))
+        batch.noisy_sums(release, broadcast, plan.site_share, Randomness.for_use(None))
         return time.monotonic() - start
 
     most = min(ceiling, max(_TRIAL_BYTES // _bytes_of_a_row(plan.data), 1))
@@ -114,11 +114,11 @@ def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int) -> fl
     return seconds * ceiling / rows
 
 
-def _costliest_query(plan: Plan, model: Model) -> Query:
+def _costliest_broadcast(plan: Plan, model: Model) -> Broadcast:
     draw = np.random.default_rng(0).normal
-    return Query(
+    return Broadcast(
         model.initial() + draw(0, 1e-3, model.initial().shape),
-        prices=draw(size=plan.layout.shape) if plan.data.classes else None,
+        prices=draw(size=plan.strata.shape) if plan.data.classes else None,
         basis=draw(size=(plan.data.width,) * 2) if takes_a_basis(plan) else None,
     )
 

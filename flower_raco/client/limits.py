@@ -30,7 +30,7 @@ class Limits(Settings):
     trainings: Count = 250
     """Of charged ones. The ledger keeps the plan and the last reply of each for ever."""
 
-    def check(self, plan: Plan, charged: int) -> None:
+    def require_within(self, plan: Plan, charged: int) -> None:
         """`charged` is the number of trainings that the ledger has charged so far."""
         if charged >= self.trainings:
             detail = f"{charged} trainings are charged; [limits] needs trainings = {charged + 1}"

@@ -17,7 +17,7 @@ class Policy(Settings):
     peers: dict[SiteName, PublicKey] = Field(default_factory=dict)
     trust_roster: bool = False
 
-    def check_plan(self, plan: Plan, site: str) -> None:
+    def require_allowed(self, plan: Plan, site: str) -> None:
         if plan.invited and site not in plan.invited:
             raise Refusal(Code.NOT_INVITED, f"federation.sites does not name {site!r}")
         if plan.trust not in self.trust:
@@ -36,7 +36,7 @@ class Policy(Settings):
             detail = f"the job has {plan.sites} sites, and the keys of some are not under [peers]"
             raise Refusal(Code.ROSTER, detail)
 
-    def check_size(self, plan: Plan, charged: int) -> None:
+    def require_small(self, plan: Plan, charged: int) -> None:
         """Refuse a plan too large to build unpaid. Whoever holds the data needs no such limit."""
 
     def terms(self, plan: Plan) -> Terms:
@@ -45,7 +45,7 @@ class Policy(Settings):
         pins = {name: key for name, key in self.peers.items() if name in invited}
         return Terms(pins=pins, needs_pins=_leans_on_peers(plan) and not self.trust_roster)
 
-    def check_roster(self, asked: Round, plan: Plan, own: Enrolment) -> None:
+    def require_roster(self, asked: Round, plan: Plan, own: Enrolment) -> None:
         """A server that invented peers would have this site add too little noise."""
         roster = asked.roster
         names, keys = [entry.site for entry in roster], {entry.key for entry in roster}

@@ -63,7 +63,7 @@ class Review:
             yield Remark("problem", f"{size} are past the limit of {MAX_ENTRIES:,} numbers")
         try:
             site.open_key()
-            site.check_plan(plan, site.name)
+            site.require_allowed(plan, site.name)
             matching_model(partial(site.own_model, of_app=self.model), plan)
             text = f"the site's rules allow trust {plan.trust!r} among {plan.sites} sites"
             yield Remark("ok", text)
@@ -71,7 +71,7 @@ class Review:
             yield Remark("problem", str(error))
         try:
             with closing(site.open_ledger()) as ledger:
-                site.check_size(plan, ledger.charged())
+                site.require_small(plan, ledger.charged())
                 cost, account = ledger.quote(plan), ledger.statement()
             yield Remark(
                 "ok",

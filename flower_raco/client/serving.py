@@ -24,7 +24,7 @@ from flower_raco.privacy.ledger import Ledger
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.protocol import Envelope, Invitation, Round, Terms
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 log = logging.getLogger("flower_raco.site")
 
@@ -138,23 +138,23 @@ class _ServingSite(Site):
     def _require_model(self, plan: Plan) -> None:
         self._worker = self._service.worker_for(self._approval, self._file)
 
-    def _get_ready(self, asked: Round, plan: Plan, query: Query) -> None:
+    def _get_ready(self, asked: Round, plan: Plan, broadcast: Broadcast) -> None:
         self._find_approval(asked.training, plan)
-        if query.basis is not None and not takes_a_basis(plan):
-            raise Refusal(Code.MALFORMED, "the query's 'basis' does not fit the plan")
-        super()._get_ready(asked, plan, query)
+        if broadcast.basis is not None and not takes_a_basis(plan):
+            raise Refusal(Code.MALFORMED, "the broadcast's 'basis' does not fit the plan")
+        super()._get_ready(asked, plan, broadcast)
         self._require_model(plan)
         if asked.training not in self._approval.use.begun:
             self.ledger.quote(plan)  # A run that the budget refuses is not counted.
             self._approval.begin(asked.training)
 
-    def _noisy_sums(self, plan: Plan, asked: Round, query: Query) -> Ints:
+    def _noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
         release, deadlines = plan.release_in(asked.number), self._approval.grant.deadlines
         seconds = deadlines.rounds[release.name]
         if (asked.training, release.records) not in self._worker.loaded:
             seconds += deadlines.snapshot
         with self._service.deadline(self._approval, seconds):
-            return self._worker.noisy_sums(plan, asked, query)
+            return self._worker.noisy_sums(plan, asked, broadcast)
 
     def _forget(self, training: str, plan: Plan) -> None:
         approval, worker = self.store.of_training(training), self._service.worker

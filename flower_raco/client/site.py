@@ -14,8 +14,8 @@ from flower_raco.privacy.ledger import Ledger, Turn
 from flower_raco.privacy.masks import MaskKey
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.refusal import Code, Refusal
-from flower_raco.protocol import Enrolment, Envelope, Invitation, Round, Terms, read_query
-from flower_raco.statistics.query import Query
+from flower_raco.protocol import Enrolment, Envelope, Invitation, Round, Terms, read_broadcast
+from flower_raco.statistics.broadcast import Broadcast
 
 
 @dataclass(eq=False)
@@ -36,10 +36,10 @@ class Site:
     def enrol(self, message: Envelope) -> Envelope:
         invitation = Invitation.from_bytes(message.header)
         training, plan = invitation.training, invitation.plan
-        self.policy.check_plan(plan, self.name)
+        self.policy.require_allowed(plan, self.name)
         released = self.ledger.released(training, self.name, plan)
         if released is None:
-            self.policy.check_size(plan, self.ledger.charged())
+            self.policy.require_small(plan, self.ledger.charged())
         terms = self._terms(training, plan)
         self._require_model(plan)
         nonce = self.ledger.enrol(training, self.name, plan)
@@ -62,8 +62,8 @@ class Site:
             raise Refusal(Code.UNPLANNED, f"the plan has no round {asked.number}")
         if asked.format_version == 1 and plan.min_sites:
             raise Refusal(Code.MALFORMED, "a request of format 1 cannot leave a site out")
-        self.policy.check_plan(plan, self.name)
-        self.policy.check_roster(asked, plan, self._enrolment(nonce))
+        self.policy.require_allowed(plan, self.name)
+        self.policy.require_roster(asked, plan, self._enrolment(nonce))
 
         turn = Turn(
             *(asked.training, self.name, nonce, asked.number, asked.roster_digest, request.digest),
@@ -80,11 +80,11 @@ class Site:
 
     def _answer(self, turn: Turn, plan: Plan, asked: Round, request: Envelope) -> bytes:
         """Every refusal comes before the round is spent, and every record after."""
-        query, peers = read_query(request.body, plan), self._peers(plan, asked)
-        self._get_ready(asked, plan, query)
+        broadcast, peers = read_broadcast(request.body, plan), self._peers(plan, asked)
+        self._get_ready(asked, plan, broadcast)
         self.ledger.begin(turn)
-        steps = self._noisy_sums(plan, asked, query)
-        return self.ledger.record(turn, self._sealed(steps, plan, asked, peers, request))
+        ticks = self._noisy_sums(plan, asked, broadcast)
+        return self.ledger.record(turn, self._sealed(ticks, plan, asked, peers, request))
 
     def _terms(self, training: str, plan: Plan) -> Terms:
         return self.policy.terms(plan)
@@ -92,7 +92,7 @@ class Site:
     def _require_model(self, plan: Plan) -> None:
         matching_model(self.own_model, plan)
 
-    def _get_ready(self, asked: Round, plan: Plan, query: Query) -> None:
+    def _get_ready(self, asked: Round, plan: Plan, broadcast: Broadcast) -> None:
         self._require_snapshot(asked.training, plan)
 
     def _require_snapshot(self, training: str, plan: Plan) -> None:
@@ -100,8 +100,8 @@ class Site:
         if not self.store.holds(training, plan):
             raise Refusal(Code.SNAPSHOT, "the snapshot is gone; restore it, or train anew")
 
-    def _noisy_sums(self, plan: Plan, asked: Round, query: Query) -> Ints:
-        return self._calculator.noisy_sums(plan, asked, query)
+    def _noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
+        return self._calculator.noisy_sums(plan, asked, broadcast)
 
     def _peers(self, plan: Plan, asked: Round) -> list[str]:
         """The keys with which to mask a reply."""
@@ -115,15 +115,15 @@ class Site:
         return peers
 
     def _sealed(
-        self, steps: Ints, plan: Plan, asked: Round, peers: list[str], request: Envelope
+        self, ticks: Ints, plan: Plan, asked: Round, peers: list[str], request: Envelope
     ) -> bytes:
         """Masks depend on all that this site was told, so they cancel only if peers heard it too.
 
-        The request holds the training's id, the round, the roster, who has left, and the query.
+        The request holds the training's id, the round, the roster, who has left, and the broadcast.
         """
-        words = steps
+        words = ticks
         if asked.format_version == 1:
-            words = version_1.written(steps, plan, plan.release_in(asked.number))
+            words = version_1.written(ticks, plan, plan.release_in(asked.number))
         masked = self.key.mask(words, peers, plan.digest + request.digest)
         return masked.astype("<i8", copy=False).tobytes()
 

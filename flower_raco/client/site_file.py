@@ -93,8 +93,8 @@ class SiteFile(Policy, Layout):
         placed._folder = folder
         return placed
 
-    def check_size(self, plan: Plan, charged: int) -> None:
-        self.limits.check(plan, charged)
+    def require_small(self, plan: Plan, charged: int) -> None:
+        self.limits.require_within(plan, charged)
 
     def own_model(self, plan: Plan, of_app: ModelChoice) -> Model:
         """The site file's network, or else the app's. Any site will train a linear model."""

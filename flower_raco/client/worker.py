@@ -20,7 +20,7 @@ from flower_raco.client.store import Kind
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.protocol import Round
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 
 class Worker:
@@ -46,17 +46,17 @@ class Worker:
         is_same = (approval.folder, _settings(file)) == (self.approval.folder, self._settings)
         return is_same and self._process.is_alive()
 
-    def noisy_sums(self, plan: Plan, asked: Round, query: Query) -> Ints:
+    def noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
         """Any failure ends the process, so that one kind cannot be told from another."""
         self.loaded = {each for each in self.loaded if each[0] == asked.training}
         self.loaded.add((asked.training, plan.release_in(asked.number).records))
         try:
-            self._line.send((plan, asked, query))
-            steps: Ints = self._line.recv()
+            self._line.send((plan, asked, broadcast))
+            ticks: Ints = self._line.recv()
         except (EOFError, OSError):
             self.stop()
             raise Refusal(Code.FAULT, "a round failed or was killed; see the site's log") from None
-        return steps
+        return ticks
 
     def stop(self) -> None:
         """This takes as long as its memory takes to free, so a loaded one needs a deadline."""
@@ -89,9 +89,9 @@ def _work(line: Connection, file: SiteFile, grant: Grant) -> None:
         while True:
             asked = line.recv()
             try:
-                steps = calculator.noisy_sums(*asked)
+                ticks = calculator.noisy_sums(*asked)
             except Exception as error:
                 write_fault(file.log, f"round {asked[1].number}", error)
                 line.close()  # Exiting takes longer than a short round's deadline.
                 return
-            line.send(steps)
+            line.send(ticks)

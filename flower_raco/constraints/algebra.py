@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from flower_raco.arrays import Floats, Mask
-from flower_raco.constraints.cells import Partition
+from flower_raco.constraints.strata import Partition
 
 MAX_LINES = 5_000
 _MAX_ENTRIES = 20_000_000

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from flower_raco.constraints.algebra import Line, Rows, rows_from
-from flower_raco.constraints.cells import Cells, Partition
+from flower_raco.constraints.strata import Partition, Strata
 from flower_raco.settings import Number, Settings
 
 
@@ -47,8 +47,8 @@ class Constraint(Settings, ABC):
     def reach(self) -> tuple[float, float]:
         return 0.0, 1.0
 
-    def rows(self, cells: Cells) -> Rows:
-        partition = cells.partition_for(self.columns)
+    def rows(self, strata: Strata) -> Rows:
+        partition = strata.partition_for(self.columns)
         return rows_from(
             self.lines(partition),
             partition,

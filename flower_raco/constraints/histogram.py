@@ -8,17 +8,17 @@ import numpy as np
 from flower_raco.arrays import Floats, Placed, namespace
 
 
-def count_sizes(cells: Placed, weights: Placed, count: int) -> Placed:
-    """The mass of each cell. `cells` has a row for each partition."""
-    xp = namespace(cells)
-    return sum(xp.bincount(partition, weights, count) for partition in cells)
+def count_sizes(strata: Placed, weights: Placed, count: int) -> Placed:
+    """The mass of each stratum. `strata` has a row for each partition."""
+    xp = namespace(strata)
+    return sum(xp.bincount(partition, weights, count) for partition in strata)
 
 
 def count_predictions(
-    cells: Placed, predicted: Placed, weights: Placed, shape: tuple[int, int]
+    strata: Placed, predicted: Placed, weights: Placed, shape: tuple[int, int]
 ) -> Placed:
-    """The mass of each cell that is predicted as each class."""
-    return count_sizes(cells * shape[1] + predicted, weights, shape[0] * shape[1]).reshape(shape)
+    """The mass of each stratum that is predicted as each class."""
+    return count_sizes(strata * shape[1] + predicted, weights, shape[0] * shape[1]).reshape(shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class Histogram(ABC):
 
 @dataclass(frozen=True, eq=False)
 class NoisyHistogram(Histogram):
-    """A released centred histogram, completed with released cell sizes."""
+    """A released centred histogram, completed with released stratum sizes."""
 
     centred_sigma: float
     size_sigma: float

@@ -66,6 +66,6 @@ def smallest_group(rows: Rows, centred_sigma: float, size_sigma: float) -> Resol
         counted = "records"
     else:
         counted = "records with the label"
-    # A group is made of fewer cells than "the rest" is, so it has the least noise of a line.
+    # A group is made of fewer strata than "the rest" is, so it has the least noise of a line.
     noise = np.where(rows.uses, per_record, np.inf).min(axis=1).max() * np.abs(rows.weights).max()
     return Resolution(DEVIATIONS * noise / room(rows) if room(rows) else np.inf, counted)

@@ -20,8 +20,8 @@ from pydantic import (
 from flower_raco.constraints import named
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.base import Constraint
-from flower_raco.constraints.cells import SITE, Cells, crossings_for
 from flower_raco.constraints.custom import Custom
+from flower_raco.constraints.strata import SITE, Strata, crossings_for
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.job.strategies import settings_for
@@ -171,7 +171,7 @@ class Job(Settings):
         return crossings_for(map(self._groups, self.constraints))
 
     def rows(self, sites: Sequence[str], absent: Collection[str] = ()) -> list[Rows]:
-        """Each constraint as arrays over the cells of a training with these sites.
+        """Each constraint as arrays over the strata of a training with these sites.
 
         `absent` sites form no group, unless that leaves just one and so nothing to compare.
         """
@@ -193,7 +193,7 @@ class Job(Settings):
     ) -> Rows:
         constraint = self.constraints[number - 1]
         try:
-            return constraint.rows(Cells(self.data, crossings, sites, absent))
+            return constraint.rows(Strata(self.data, crossings, sites, absent))
         except ValueError as error:
             raise UserError(f"constraints[{number}] ({constraint.kind}): {error}") from None
 

@@ -95,7 +95,7 @@ def _stages(job: Job, losses: int) -> Sequence[Stage]:
 def noise_of(
     plan: Plan, name: str = "check", sites: int | None = None, rounds: int | None = None
 ) -> tuple[float, float]:
-    """The noise in a check's centred histogram, and in the cell sizes that go with it.
+    """The noise in a check's centred histogram, and in the stratum sizes that go with it.
 
     It is that of a mean over so many rounds among so many sites. By default, those are all of the
     check's rounds, and all the sites or the fewest, whichever gives more noise.

@@ -45,12 +45,12 @@ class LiftedSettings(PerturbationSettings):
 
     def stages(self, schema: Schema, epsilon: float, delta: float) -> list[Stage]:
         rows = schema.width + 1
-        multiplier, columns = WISHART.calibrate(epsilon, delta, rows)
+        noise_multiplier, columns = WISHART.calibrate(epsilon, delta, rows)
         moments = Release(
             name="moments",
             parts=(Part(statistic="lifted_moments"),),
             mechanism=WISHART.name,
-            noise_multiplier=multiplier,
+            noise_multiplier=noise_multiplier,
             wishart=(rows, columns),
         )
         return [Stage(releases=(moments,))]

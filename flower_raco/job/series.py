@@ -75,7 +75,7 @@ class Series:
         return [*stages, Stage(releases=(final,))] if self.score else stages
 
 
-def own_part(plan: Plan, index: int) -> Plan:
+def trial_plan(plan: Plan, index: int) -> Plan:
     """One trial's stages, under the names that they would have in a plan of their own."""
     stages = [
         plan.stages[0],

@@ -63,5 +63,5 @@ def _released(plan: ConditionalPlan, records: Records, randomness: Randomness) -
         tolerance = settings.tolerance or _EXACT * problem.smoothness * plan.region.diameter**2
         solution = last(accelerated(problem, plan.anchor), problem.steps_for(tolerance))
     noised = solution + found.output_sigma * randomness.normal(schema.width)
-    step = grid.step_within(found.output_sigma / SMOOTH)  # Low bits would show the noise's grid.
-    return plan.region.project(np.rint(noised / step) * step)
+    tick = grid.tick_within(found.output_sigma / SMOOTH)  # Low bits would show the noise's grid.
+    return plan.region.project(np.rint(noised / tick) * tick)

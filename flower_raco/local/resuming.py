@@ -15,7 +15,7 @@ from flower_raco.report.folder import FINGERPRINT, RunFolder
 from flower_raco.server.training import Charter, read_checkpoint
 
 _FAR = 6.0
-"""In deviations. Noise leaves one of 5,000 cells this far out once in 100,000 runs."""
+"""In deviations. Noise leaves one of 5,000 strata this far out once in 100,000 runs."""
 _ROUNDING = 0.01
 """In people. Without noise, released sizes are this near to the true ones."""
 
@@ -44,10 +44,10 @@ def require_resumable(
 
 
 def _require_as_surveyed(charter: Charter, sizes: Floats, stores: dict[str, InMemory]) -> None:
-    plan, cells, gaps = charter.plan, charter.plan.cells(charter.sites), -sizes
+    plan, strata, gaps = charter.plan, charter.plan.strata_of(charter.sites), -sizes
     for name, store in stores.items():
-        located = cells.locate(store.training.labels, store.training.codes, name)
-        gaps += count_sizes(located, store.training.weights, cells.count)
+        located = strata.locate(store.training.labels, store.training.codes, name)
+        gaps += count_sizes(located, store.training.weights, strata.count)
     survey = next(release for release, _ in plan.releases if "sizes" in plan.spans(release))
     tolerance = _FAR * plan.sigma(survey, "sizes") + _ROUNDING
     if np.abs(gaps).max() > tolerance or abs(gaps.sum()) > tolerance * len(gaps) ** 0.5:

@@ -32,7 +32,7 @@ class Blueprint(Settings):
 
 
 class Model(ABC):
-    """`parameters` are the trained ones, as the one array that queries and gradients hold."""
+    """`parameters` are the trained ones, as the one array that broadcasts and gradients hold."""
 
     outputs: int
 

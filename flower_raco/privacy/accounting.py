@@ -39,7 +39,7 @@ def _ideal(delta: float) -> float:
 
 
 def mu_squared(releases: Counted) -> float | None:
-    """Unsampled Gaussians compose exactly into one, with this 1 / multiplier^2. Else None."""
+    """Unsampled Gaussians compose exactly into one, with this 1 / noise_multiplier^2. Else None."""
     if not all(_is_plain(release) and release.noise_multiplier for release, _ in releases):
         return None
     return sum(count / release.noise_multiplier**2 for release, count in releases)
@@ -85,8 +85,8 @@ def _composed(releases: Counted, delta: float) -> float:
     for release, count in releases:
         if isinstance(release.noise, Composable) and not _is_plain(release):
             alike[release.noise, release.noise_multiplier, release.sample_rate] += count
-    for (mechanism, multiplier, rate), count in alike.items():
-        total = total.compose(mechanism.losses(multiplier, rate, spacing).self_compose(count))
+    for (mechanism, noise_multiplier, rate), count in alike.items():
+        total = total.compose(mechanism.losses(noise_multiplier, rate, spacing).self_compose(count))
     return float(total.get_epsilon_for_delta(delta))
 
 

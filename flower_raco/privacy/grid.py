@@ -1,4 +1,4 @@
-"""The grids on which replies lie. Each step is a power of two, and a whole number of units."""
+"""The grids on which replies lie. Each tick is a power of two, and a whole number of units."""
 
 import math
 
@@ -6,23 +6,23 @@ from flower_raco import exact
 from flower_raco.arrays import Ints
 
 COARSEST = 2.0**30
-"""A step of more units than this holds would not fit a 64-bit integer."""
+"""A tick of more units than this holds would not fit a 64-bit integer."""
 
 
-def step_within(limit: float) -> float:
-    """The largest step that is at most the limit, or else the exact sums' own unit."""
+def tick_within(limit: float) -> float:
+    """The largest tick that is at most the limit, or else the exact sums' own unit."""
     return math.ldexp(0.5, math.frexp(max(limit, exact.UNIT))[1])
 
 
-def width_of(step: float) -> int:
-    """How many of an exact sum's low bits lie below the step."""
-    return math.frexp(step / exact.UNIT)[1] - 1
+def width_of(tick: float) -> int:
+    """How many of an exact sum's low bits lie below the tick."""
+    return math.frexp(tick / exact.UNIT)[1] - 1
 
 
-def divided(sums: Ints, step: float) -> tuple[Ints, Ints]:
-    """Exact sums as whole steps, and the units that are left over.
+def divided(sums: Ints, tick: float) -> tuple[Ints, Ints]:
+    """Exact sums as whole ticks, and the units that are left over.
 
     Noise meets only what is left over, so it is rounded alike however large the sum.
     """
-    width = width_of(step)
+    width = width_of(tick)
     return sums >> width, sums & ((1 << width) - 1)

@@ -230,7 +230,7 @@ class Ledger:
         """Spend a round on this request, before any record is touched.
 
         The first round charges the whole plan and fixes the roster. So whatever a round's time or
-        its failure may tell, it cannot be tried for free, or with one query after another.
+        its failure may tell, it cannot be tried for free, or with one broadcast after another.
         """
         with self._transaction():
             if self.repeat(turn) is not None:
@@ -323,8 +323,8 @@ class Ledger:
         )
         return spent
 
-    def _one(self, query: str, *values: object) -> Any:
-        rows = self._db.execute(query, values).fetchall()
+    def _one(self, broadcast: str, *values: object) -> Any:
+        rows = self._db.execute(broadcast, values).fetchall()
         return rows[0] if rows else None
 
     @contextmanager

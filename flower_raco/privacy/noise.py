@@ -24,7 +24,7 @@ _FAR = 100
 def add_noise(
     sums: Ints, plan: Plan, release: Release, share: float, randomness: Randomness
 ) -> Ints:
-    """Exact sums with `share` of the planned noise, in whole steps of the plan's grid.
+    """Exact sums with `share` of the planned noise, in whole ticks of the plan's grid.
 
     Every coordinate gets a draw of its own. The noise is rounded with the sum, and so leaves no low
     bits from which either could be told. With no noise to add, the sums stay in their own units.
@@ -34,11 +34,11 @@ def add_noise(
     return release.noise.noised(sums, plan, release, share, randomness)
 
 
-def values_of(steps: Ints, plan: Plan, release: Release, share: float) -> Floats:
+def values_of(ticks: Ints, plan: Plan, release: Release, share: float) -> Floats:
     """What the whole numbers from `add_noise`, or a total of such, stand for."""
-    values = steps.astype(np.float64)
-    for span, _, step in release.noise.slots(plan, release, share):
-        values[span] *= step
+    values = ticks.astype(np.float64)
+    for span, _, tick in release.noise.slots(plan, release, share):
+        values[span] *= tick
     return values
 
 
@@ -61,6 +61,6 @@ def require_drawable(plan: Plan) -> None:
     for release, _ in plan.releases:
         if release.noise_multiplier and (
             release.noise.widening(plan, release) > _MOST_WIDENING
-            or any(slot.step > grid.COARSEST for slot in release.noise.slots(plan, release, 1.0))
+            or any(slot.tick > grid.COARSEST for slot in release.noise.slots(plan, release, 1.0))
         ):
             raise UserError("epsilon is too small for these releases; use a larger one")

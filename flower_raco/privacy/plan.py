@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from flower_raco.constraints.cells import Cells
+from flower_raco.constraints.strata import Strata
 from flower_raco.data.schema import Schema
 from flower_raco.errors import suggestion
 from flower_raco.models.model import Blueprint
 from flower_raco.privacy.mechanisms.base import Mechanism
-from flower_raco.privacy.mechanisms.composable import MAX_MULTIPLIER, Composable
+from flower_raco.privacy.mechanisms.composable import MAX_NOISE_MULTIPLIER, Composable
 from flower_raco.privacy.mechanisms.registry import MECHANISMS
 from flower_raco.settings import Count, Number, Positive, Settings, Share, optional
 from flower_raco.statistics.base import Dimensions, Statistic
@@ -46,7 +46,7 @@ Delta = Annotated[Number, Field(ge=1e-14, lt=1)]
 
 
 class Part(Settings):
-    """A sum over records, and its share of its release's 1 / multiplier^2."""
+    """A sum over records, and its share of its release's 1 / noise_multiplier^2."""
 
     statistic: Annotated[str, Field(max_length=100), _listed_in(STATISTICS)]
     share: Annotated[Share, Field(ge=1e-6)] = 1.0
@@ -57,7 +57,7 @@ class Release(Settings):
 
     name: Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,29}$")]
     parts: Annotated[tuple[Part, ...], Field(min_length=1)]
-    noise_multiplier: Annotated[Number, Field(ge=0, le=MAX_MULTIPLIER)]
+    noise_multiplier: Annotated[Number, Field(ge=0, le=MAX_NOISE_MULTIPLIER)]
     mechanism: Annotated[str, Field(max_length=100), _listed_in(MECHANISMS)] = "gaussian"
     sample_rate: Annotated[Share, Field(ge=1e-6)] = 1.0
     records: Literal["training", "held_out"] = "training"
@@ -159,12 +159,12 @@ class Plan(Settings):
         ]
 
     @cached_property
-    def layout(self) -> Cells:
-        """The cells, with numbers in place of the names that sites give at enrolment."""
-        return self.cells(self.invited or tuple(map(str, range(1, self.sites + 1))))
+    def strata(self) -> Strata:
+        """The strata, with numbers in place of the names that sites give at enrolment."""
+        return self.strata_of(self.invited or tuple(map(str, range(1, self.sites + 1))))
 
-    def cells(self, sites: tuple[str, ...]) -> Cells:
-        return Cells(self.data, self.crossings, sites)
+    def strata_of(self, sites: tuple[str, ...]) -> Strata:
+        return Strata(self.data, self.crossings, sites)
 
     @property
     def releases(self) -> list[tuple[Release, int]]:
@@ -198,7 +198,7 @@ class Plan(Settings):
 
     @cached_property
     def dimensions(self) -> Dimensions:
-        return Dimensions(self.layout, self.network)
+        return Dimensions(self.strata, self.network)
 
     def shape(self, statistic: str) -> tuple[int, ...]:
         return self._shapes[statistic]

@@ -17,9 +17,9 @@ TAIL = 2_048
 ROUGHNESS = 2.0**-33
 """The most by which rounding changes the chance of a draw's outcome, as a share of that chance.
 
-An outcome is a cell at least 1/64 wide. A pair of normal draws is within 2**-42 of the ideal pair
-for the same uniform numbers. Along each of its cell's four edges, the density is at most 100 times
-the cell's chance per unit of width, which is reached 64 deviations out.
+An outcome is a bin at least 1/64 wide. A pair of normal draws is within 2**-42 of the ideal pair
+for the same uniform numbers. Along each of its bin's four edges, the density is at most 100 times
+the bin's chance per unit of width, which is reached 64 deviations out.
 """
 
 _REDRAWN_BELOW = 2.0**-8

@@ -15,28 +15,28 @@ from flower_raco.privacy import noise
 from flower_raco.privacy.plan import Plan, Release
 
 
-def written(steps: Ints, plan: Plan, release: Release) -> Ints:
-    """A site's whole steps, as the 64-bit words of format 1."""
-    values = noise.values_of(steps, plan, release, plan.site_share)
+def written(ticks: Ints, plan: Plan, release: Release) -> Ints:
+    """A site's whole ticks, as the 64-bit words of format 1."""
+    values = noise.values_of(ticks, plan, release, plan.site_share)
     if plan.is_masked:
         return np.rint(values / _unit(plan, release)).astype(np.int64)
     return values.view(np.int64)
 
 
 def read(words: Ints, plan: Plan, release: Release) -> Ints:
-    """An unmasked reply of format 1, or a total of masked ones, in whole steps."""
+    """An unmasked reply of format 1, or a total of masked ones, in whole ticks."""
     values = words * _unit(plan, release) if plan.is_masked else words.view(np.float64)
-    steps = noise.values_of(np.ones_like(words), plan, release, plan.site_share)
+    ticks = noise.values_of(np.ones_like(words), plan, release, plan.site_share)
     with np.errstate(all="ignore"):  # Whatever is no number fails the check of the total.
-        return np.rint(values / steps).astype(np.int64)
+        return np.rint(values / ticks).astype(np.int64)
 
 
 def repeated(stored: bytes, plan: Plan, release: Release) -> bytes:
     """A stored reply, without the low bits that an earlier version left in an unmasked one."""
     if plan.is_masked:
         return stored
-    steps = read(np.frombuffer(stored, "<i8"), plan, release)
-    return written(steps, plan, release).astype("<i8").tobytes()
+    ticks = read(np.frombuffer(stored, "<i8"), plan, release)
+    return written(ticks, plan, release).astype("<i8").tobytes()
 
 
 def _unit(plan: Plan, release: Release) -> float:

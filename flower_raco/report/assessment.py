@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from flower_raco.constraints.algebra import Line, Rate, Rows, rows_from
-from flower_raco.constraints.cells import PREDICTION, Cells
 from flower_raco.constraints.estimate import (
     Estimate,
     RateIntervals,
@@ -13,20 +12,21 @@ from flower_raco.constraints.estimate import (
     z_score,
 )
 from flower_raco.constraints.histogram import Histogram
+from flower_raco.constraints.strata import PREDICTION, Strata
 
 Json = dict[str, Any]
 
 _NEGLIGIBLE = 0.002
 
 
-def assess(estimates: Sequence[Estimate], histogram: Histogram, cells: Cells) -> Json:
-    overall = _overall(cells)
+def assess(estimates: Sequence[Estimate], histogram: Histogram, strata: Strata) -> Json:
+    overall = _overall(strata)
     intervals = rate_intervals(overall, histogram.within(overall.partition.span), z_score(1))
     accuracy, *rest = (_figure(intervals, at) for at in range(len(overall.rates)))
     classes = [
         {"class": value, "share": share, "predicted": predicted, "recall": recall}
         for value, share, predicted, recall in zip(
-            cells.schema.classes, rest[::3], rest[1::3], rest[2::3], strict=True
+            strata.schema.classes, rest[::3], rest[1::3], rest[2::3], strict=True
         )
     ]
     return {
@@ -38,12 +38,12 @@ def assess(estimates: Sequence[Estimate], histogram: Histogram, cells: Cells) ->
     }
 
 
-def assess_rows(constraints: Sequence[Rows], histogram: Histogram, cells: Cells) -> Json:
-    return assess(estimate_all(constraints, histogram), histogram, cells)
+def assess_rows(constraints: Sequence[Rows], histogram: Histogram, strata: Strata) -> Json:
+    return assess(estimate_all(constraints, histogram), histogram, strata)
 
 
-def _overall(cells: Cells) -> Rows:
-    partition = cells.partition_for([])
+def _overall(strata: Strata) -> Rows:
+    partition = strata.partition_for([])
     events = [(partition.correct, partition.everyone)]
     for value in partition.classes:
         actual = partition.where(partition.label, value)

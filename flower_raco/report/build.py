@@ -85,9 +85,9 @@ def _checked(
         checked = [site for site in sites if site not in unchecked.get(check, ())]
         return {"checked_sites": checked} if plan.min_sites else {}
 
-    constraints, cells = job.rows(sites, unchecked.get("check", ())), plan.cells(sites)
+    constraints, strata = job.rows(sites, unchecked.get("check", ())), plan.strata_of(sites)
     estimates = estimate_all(constraints, checks["check"])
-    assessment = assess(estimates, checks["check"], cells)
+    assessment = assess(estimates, checks["check"], strata)
     for at, (estimate, entry) in enumerate(zip(estimates, assessment["constraints"], strict=True)):
         rivals = _pulling(history, [rows.name for rows in constraints], besides=at)
         entry["advice"] = advise(estimate, checks["check"], plan.epsilon, rivals)
@@ -95,7 +95,7 @@ def _checked(
             entry["advice"] = 'This strategy only measures it. Set name = "raco" to train for it.'
     if "held_out" in checks:
         rows = job.rows(sites, unchecked.get("held_out", ()))
-        assessment["held_out"] = assess_rows(rows, checks["held_out"], cells) | about("held_out")
+        assessment["held_out"] = assess_rows(rows, checks["held_out"], strata) | about("held_out")
     return assessment | about("check")
 
 

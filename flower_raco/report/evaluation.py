@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from flower_raco.arrays import Floats
-from flower_raco.constraints.cells import Cells
 from flower_raco.constraints.histogram import SampledHistogram, count_predictions
+from flower_raco.constraints.strata import Strata
 from flower_raco.data.encoding import encode
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.reading import Source, describe
@@ -46,10 +46,10 @@ def _errors(job: Job, logits: Sequence[Floats], tables: Sequence[Records]) -> Js
 def _rates(
     job: Job, sites: tuple[str, ...], logits: Sequence[Floats], tables: Sequence[Records]
 ) -> Json:
-    cells = Cells(job.data, job.crossings, sites)
+    strata = Strata(job.data, job.crossings, sites)
     homes = sites if len(tables) == len(sites) else [None] * len(tables)
-    mass = np.zeros(cells.shape)
+    mass = np.zeros(strata.shape)
     for records, own, site in zip(tables, logits, homes, strict=True):
-        located = cells.locate(records.labels, records.codes, site)
-        mass += count_predictions(located, loss.predictions(own), records.weights, cells.shape)
-    return assess_rows(job.rows(sites), SampledHistogram(mass), cells)
+        located = strata.locate(records.labels, records.codes, site)
+        mass += count_predictions(located, loss.predictions(own), records.weights, strata.shape)
+    return assess_rows(job.rows(sites), SampledHistogram(mass), strata)

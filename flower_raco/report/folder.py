@@ -46,7 +46,7 @@ class RunFolder:
         is_new = not os.path.lexists(folder.path)
         try:
             with folder._locked():
-                folder._check(resume)
+                folder._require_free(resume)
                 if not resume:  # A run that was killed before its first checkpoint leaves this.
                     shutil.rmtree(folder.scratch, ignore_errors=True)
                 try:
@@ -67,7 +67,7 @@ class RunFolder:
             write_atomically(self.path / name, files[name])
         self.checkpoint.unlink(missing_ok=True)
 
-    def _check(self, resume: bool) -> None:
+    def _require_free(self, resume: bool) -> None:
         if (self.path / REPORT).exists():
             raise UserError(
                 f"{self.path} holds a finished run, whose budget is spent; choose another folder"

@@ -21,7 +21,7 @@ def forecast(job: Job, sites: int, rows: int | None) -> Json:
         return {**terms, "rows": rows, "constraints": []}
     plan = make_plan(job, sites)
     constraints = []
-    for each in job.rows(plan.layout.sites):
+    for each in job.rows(plan.strata.sites):
         resolution = smallest_group(each, *noise_of(plan))
         size = math.ceil(resolution.size) if math.isfinite(resolution.size) else None
         constraints.append(

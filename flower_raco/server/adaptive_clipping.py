@@ -18,7 +18,7 @@ from flower_raco.privacy.plan import Plan, Release
 from flower_raco.server.algorithm import Algorithm, released_total
 from flower_raco.server.descent import SMOOTHING, ClippedDescent
 from flower_raco.server.strategy import PrivateStrategy
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 
 class AdaptiveClipping(PrivateStrategy):
@@ -43,12 +43,12 @@ class AdaptiveDescent(ClippedDescent):
         settings: AdaptiveSettings,
     ) -> None:
         super().__init__(plan, constraints, parameters, settings)
-        self.sizes = np.zeros(plan.layout.count)
+        self.sizes = np.zeros(plan.strata.count)
         self.total = 1.0
-        self.smoothed = np.zeros(plan.layout.shape)
+        self.smoothed = np.zeros(plan.strata.shape)
 
-    def query(self, release: Release) -> Query:
-        return Query(self.optimizer.parameters, **self.clipper.terms())
+    def broadcast(self, release: Release) -> Broadcast:
+        return Broadcast(self.optimizer.parameters, **self.clipper.terms())
 
     def recount(self, sizes: Floats) -> None:
         self.sizes, self.total = sizes, released_total(self.plan, sizes)

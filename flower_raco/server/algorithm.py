@@ -1,4 +1,4 @@
-"""What a training algorithm is: it forms each query from its state, and updates that from sums."""
+"""What a training algorithm is."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from flower_raco.job.planning import noise_of
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.report.assessment import Json
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 
 class Stateful:
@@ -52,14 +52,14 @@ class Algorithm(Stateful, ABC):
         """Those of the history."""
 
     @abstractmethod
-    def query(self, release: Release) -> Query:
+    def broadcast(self, release: Release) -> Broadcast:
         """The state that the sites need for this release."""
 
     @abstractmethod
     def update(self, release: Release, sums: Sums, round_number: int) -> None: ...
 
     def recount(self, sizes: Floats) -> None:
-        """Take in newer sizes of the cells than the survey's, where sites may leave."""
+        """Take in newer sizes of the strata than the survey's, where sites may leave."""
 
     @property
     @abstractmethod

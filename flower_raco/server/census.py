@@ -3,7 +3,7 @@
 import numpy as np
 
 from flower_raco.arrays import Floats, Mask
-from flower_raco.constraints.cells import SITE, Cells
+from flower_raco.constraints.strata import SITE, Strata
 from flower_raco.server.algorithm import Stateful
 
 _UNKNOWN = 1e30
@@ -11,12 +11,12 @@ _UNKNOWN = 1e30
 
 
 class Census(Stateful):
-    """A Kalman filter for each cell's size."""
+    """A Kalman filter for each stratum's size."""
 
-    def __init__(self, cells: Cells) -> None:
-        self._cells = cells
-        self.sizes = np.zeros(cells.count)
-        self.variance = np.full(cells.count, _UNKNOWN)
+    def __init__(self, strata: Strata) -> None:
+        self._strata = strata
+        self.sizes = np.zeros(strata.count)
+        self.variance = np.full(strata.count, _UNKNOWN)
 
     def observe(self, sizes: Floats, sigma: float, sample_rate: float) -> None:
         """Take in the released sizes of one sample, whose noise has this deviation."""
@@ -30,9 +30,9 @@ class Census(Stateful):
         """Allow for the loss of these sites, which were this share of those that took part.
 
         The doubt that is added is that of a group which lies wholly at one site, not known which.
-        A cell of a named site is simply emptied.
+        A stratum of a named site is simply emptied.
         """
-        for partition in self._cells.partitions:
+        for partition in self._strata.partitions:
             sizes, variance = self.sizes[partition.span], self.variance[partition.span]
             if SITE in partition.columns:
                 theirs: Mask = partition.where(SITE, *sites)[:, 0]

@@ -29,7 +29,7 @@ class Clipper(Stateful):
         self.norm = max(norm, self.floor)
 
     def terms(self, scale: float = 1.0) -> dict[str, Any]:
-        """The fields of a `Query`, for a loss that is `scale` times its usual size."""
+        """The fields of a `Broadcast`, for a loss that is `scale` times its usual size."""
         if self.settings.clipping == "automatic":
             return {"clip": 1 / LARGEST, "stability": STABILITY * scale}
         terms = {"clip": self.norm * scale}

@@ -23,7 +23,7 @@ from flower_raco.report.assessment import Json
 from flower_raco.report.regression import from_moments
 from flower_raco.server.algorithm import Algorithm
 from flower_raco.server.strategy import PrivateStrategy
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 _MOST_STEPS = 50_000
 _FLOOR = 0.75
@@ -64,8 +64,8 @@ class LiftedQOP(Algorithm):
     def model(self) -> Floats:
         return self.parameters
 
-    def query(self, release: Release) -> Query:
-        return Query(self.anchor, clip=self.bound)
+    def broadcast(self, release: Release) -> Broadcast:
+        return Broadcast(self.anchor, clip=self.bound)
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
         plan, width = self.plan, self.plan.data.width

@@ -8,7 +8,7 @@ from flower_raco.arrays import Arrays, Floats
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.job.planning import make_plan, noise_of
-from flower_raco.job.series import Series, own_part, unnumbered
+from flower_raco.job.series import Series, trial_plan, unnumbered
 from flower_raco.privacy import noise
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release
@@ -19,7 +19,7 @@ from flower_raco.report.series import best_of, describe
 from flower_raco.server.algorithm import Algorithm
 from flower_raco.server.strategies import strategy_for
 from flower_raco.server.strategy import PrivateStrategy
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 
 class SeriesStrategy(PrivateStrategy):
@@ -63,11 +63,14 @@ class SeriesStrategy(PrivateStrategy):
 
 class InTurn(Algorithm):
     def __init__(self, plan: Plan, series: Series, initial: Floats) -> None:
-        self._series, self._parts = series, [own_part(plan, at) for at in range(len(series.trials))]
+        self._series, self._parts = (
+            series,
+            [trial_plan(plan, at) for at in range(len(series.trials))],
+        )
         self.initial, self.index = initial, 0
         self.survey = np.zeros(0)
         self.models = np.zeros((0, *initial.shape))
-        self.checks = np.zeros((0, *plan.layout.shape))
+        self.checks = np.zeros((0, *plan.strata.shape))
         self.plan = plan
         self.current = self._trial()
         super().__init__(plan, ())
@@ -86,10 +89,10 @@ class InTurn(Algorithm):
     def chosen(self) -> int:
         return best_of(self._series, self.assessments())
 
-    def query(self, release: Release) -> Query:
+    def broadcast(self, release: Release) -> Broadcast:
         if (name := unnumbered(release)) in ("survey", "check"):
-            return Query(self.current.model)
-        return self.current.query(self.current.plan.release(name))
+            return Broadcast(self.current.model)
+        return self.current.broadcast(self.current.plan.release(name))
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
         if (name := unnumbered(release)) == "survey":
@@ -110,9 +113,9 @@ class InTurn(Algorithm):
         return NoisyHistogram.released(self.checks[index], sizes, *noise_of(self._parts[index]))
 
     def assessments(self) -> list[Json]:
-        cells = self.plan.layout
+        strata = self.plan.strata
         return [
-            assess_rows(trial.job.rows(cells.sites), self.check_of(at), cells)
+            assess_rows(trial.job.rows(strata.sites), self.check_of(at), strata)
             for at, trial in enumerate(self._series.trials)
         ]
 
@@ -122,7 +125,7 @@ class InTurn(Algorithm):
 
     def _trial(self) -> Algorithm:
         job = self._series.trials[self.index].job
-        rows = job.rows(self.plan.layout.sites)
+        rows = job.rows(self.plan.strata.sites)
         return strategy_for(job).algorithm(self._parts[self.index], rows, self.initial)
 
     def _begin(self) -> None:

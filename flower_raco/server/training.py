@@ -24,7 +24,7 @@ from flower_raco.server.census import Census
 from flower_raco.server.migration import from_version_1, from_version_2
 from flower_raco.server.rota import Rota
 from flower_raco.settings import Settings, require_format
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 CHECKPOINT_VERSION = 3
 CHECKS = ("check", "held_out")
@@ -58,7 +58,7 @@ class Training:
     def __init__(self, charter: Charter, algorithm: Algorithm) -> None:
         self.charter, self.algorithm = charter, algorithm
         self.rota = Rota(charter.plan, np.zeros(len(charter.roster), np.int64))
-        self.census = Census(charter.plan.cells(charter.sites))
+        self.census = Census(charter.plan.strata_of(charter.sites))
         self.exchanges, self.seeded = 0, False
         self.held_back = 0.0
         """As `Sites` has it. On resuming, a site may be within a deadline and unable to say so."""
@@ -94,14 +94,16 @@ class Training:
         if self._pending is None:
             charter, release = self.charter, self.rota.release
             is_check = release.name in CHECKS
-            query = Query(self.algorithm.model) if is_check else self.algorithm.query(release)
+            broadcast = (
+                Broadcast(self.algorithm.model) if is_check else self.algorithm.broadcast(release)
+            )
             header = Round(
                 training=charter.training,
                 number=self.rota.number,
                 roster=charter.roster,
                 left=tuple(self.left),
             )
-            self._pending = Envelope(header.to_bytes(), query.to_bytes())
+            self._pending = Envelope(header.to_bytes(), broadcast.to_bytes())
         return self._pending
 
     def advance(self, sums: Sums) -> None:

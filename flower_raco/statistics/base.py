@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from flower_raco.arrays import Placed
-from flower_raco.constraints.cells import Cells
+from flower_raco.constraints.strata import Strata
 from flower_raco.models.model import Blueprint
 from flower_raco.statistics.rows import Rows
 
@@ -16,22 +16,22 @@ MAX_MOMENTS_WIDTH = 2_000
 class Dimensions:
     """The public facts from which a statistic's shape and sensitivity follow."""
 
-    cells: Cells
+    strata: Strata
     network: Blueprint | None
 
     @property
     def width(self) -> int:
-        return self.cells.schema.width
+        return self.strata.schema.width
 
     @property
     def partitions(self) -> int:
-        """A record is counted in one cell of each."""
-        return len(self.cells.crossings)
+        """A record is counted in one stratum of each."""
+        return len(self.strata.crossings)
 
     @property
     def parameters(self) -> tuple[int, ...]:
         """The shape of the model's trained parameters."""
-        return (self.network.size,) if self.network else (self.cells.schema.outputs, self.width)
+        return (self.network.size,) if self.network else (self.strata.schema.outputs, self.width)
 
     def require_moments(self) -> None:
         if self.network or self.width > MAX_MOMENTS_WIDTH:
@@ -39,7 +39,7 @@ class Dimensions:
 
 
 class Statistic(ABC):
-    """A sum over records, in which one person's terms are bounded whatever the query."""
+    """A sum over records, in which one person's terms are bounded whatever the broadcast."""
 
     name: ClassVar[str]
     """Its key in a plan."""

@@ -19,7 +19,7 @@ class ClipCount(Statistic):
         return 0.5
 
     def sum(self, rows: Rows) -> Placed:
-        norms, threshold = rows.gradients.norms, rows.query.threshold or rows.query.clip
+        norms, threshold = rows.gradients.norms, rows.broadcast.threshold or rows.broadcast.clip
         halves = exact.portions(rows.weights, 2)
         # A norm of NaN is on neither side.
         return (halves * (norms > threshold) - halves * (norms <= threshold)).sum()

@@ -7,7 +7,7 @@ from flower_raco.statistics.rows import Rows
 
 
 class Gradient(Statistic):
-    """A row adds its weight times its gradient, clipped to the query's norm and divided by it."""
+    """A row adds its weight times its gradient, clipped to a norm and divided by that norm."""
 
     name, title = "gradient", "clipped gradient"
     needs_gradients = True
@@ -19,5 +19,7 @@ class Gradient(Statistic):
         return 1.0
 
     def sum(self, rows: Rows) -> Placed:
-        query = rows.query
-        return clipping.clipped_sum(rows.gradients, rows.weights, query.clip, query.stability or 0)
+        broadcast = rows.broadcast
+        return clipping.clipped_sum(
+            rows.gradients, rows.weights, broadcast.clip, broadcast.stability or 0
+        )

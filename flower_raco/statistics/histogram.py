@@ -1,4 +1,4 @@
-"""How many people in each cell are predicted as each class."""
+"""How many people in each stratum are predicted as each class."""
 
 import math
 
@@ -13,19 +13,19 @@ from flower_raco.statistics.rows import Rows
 class Histogram(Statistic):
     """A row adds its weight to its predicted class, less an equal portion of it to every class.
 
-    Centring lowers the sensitivity. The server gets the portions back from the cells' sizes.
+    Centring lowers the sensitivity. The server gets the portions back from the strata's sizes.
     """
 
     name, title = "histogram", "histogram of predictions"
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
-        return dimensions.cells.shape
+        return dimensions.strata.shape
 
     def sensitivity(self, dimensions: Dimensions) -> float:
-        return math.sqrt(dimensions.partitions * (1 - 1 / dimensions.cells.shape[1]))
+        return math.sqrt(dimensions.partitions * (1 - 1 / dimensions.strata.shape[1]))
 
     def sum(self, rows: Rows) -> Placed:
-        _, classes = shape = rows.cells.shape
+        _, classes = shape = rows.strata.shape
         portions = exact.portions(rows.predicted_weights, classes)
         counts = count_predictions(rows.located, loss.predictions(rows.logits), portions, shape)
         return classes * counts - counts.sum(1)[:, None]

@@ -28,8 +28,8 @@ class LiftedMoments(Statistic):
 
     def sum(self, rows: Rows) -> Placed:
         xp, bits = rows.xp, exact.BITS // 2
-        residuals = ((rows.targets - rows.logits[:1]) / rows.query.clip).clip(-1, 1)
-        lifted = xp.concatenate([rows.inputs.within(rows.cells.schema.radius), residuals])
+        residuals = ((rows.targets - rows.logits[:1]) / rows.broadcast.clip).clip(-1, 1)
+        lifted = xp.concatenate([rows.inputs.within(rows.strata.schema.radius), residuals])
         # Without noise, cutting would be the only error in a baseline of plain least squares.
         factors = exact.cut(lifted, bits) if rows.is_noised else lifted * 2.0**bits
         places = xp.arange(len(lifted), device=lifted.device)

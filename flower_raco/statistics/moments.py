@@ -21,6 +21,6 @@ class Moments(Statistic):
         dimensions.require_moments()
 
     def sum(self, rows: Rows) -> Placed:
-        weighted = rows.inputs.within(rows.cells.schema.radius) * rows.xp.sqrt(rows.weights)
+        weighted = rows.inputs.within(rows.strata.schema.radius) * rows.xp.sqrt(rows.weights)
         factors = exact.cut(weighted, exact.BITS // 2)
         return factors @ factors.T

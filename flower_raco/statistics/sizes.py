@@ -1,4 +1,4 @@
-"""How many people are in each cell."""
+"""How many people are in each stratum."""
 
 import math
 
@@ -10,15 +10,15 @@ from flower_raco.statistics.rows import Rows
 
 
 class Sizes(Statistic):
-    """A row adds its weight to its cell in each partition."""
+    """A row adds its weight to its stratum in each partition."""
 
     name, title = "sizes", "cell sizes"
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
-        return (dimensions.cells.count,)
+        return (dimensions.strata.count,)
 
     def sensitivity(self, dimensions: Dimensions) -> float:
         return math.sqrt(dimensions.partitions)
 
     def sum(self, rows: Rows) -> Placed:
-        return count_sizes(rows.located, exact.portions(rows.weights), rows.cells.count)
+        return count_sizes(rows.located, exact.portions(rows.weights), rows.strata.count)

@@ -1,4 +1,4 @@
-"""The probability of each class, added up in each cell."""
+"""The probability of each class, added up in each stratum."""
 
 import math
 
@@ -17,7 +17,7 @@ class SoftHistogram(Statistic):
     has_l1_sensitivity = True
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
-        return dimensions.cells.shape
+        return dimensions.strata.shape
 
     def sensitivity(self, dimensions: Dimensions) -> float:
         return math.sqrt(dimensions.partitions)
@@ -26,6 +26,6 @@ class SoftHistogram(Statistic):
         return dimensions.partitions
 
     def sum(self, rows: Rows) -> Placed:
-        shares = rows.xp.nan_to_num(loss.probabilities(rows.query.temperature * rows.logits))
+        shares = rows.xp.nan_to_num(loss.probabilities(rows.broadcast.temperature * rows.logits))
         masses = exact.cut(shares * rows.predicted_weights, exact.BITS)
-        return rows.xp.stack([count_sizes(rows.located, m, rows.cells.count) for m in masses], 1)
+        return rows.xp.stack([count_sizes(rows.located, m, rows.strata.count) for m in masses], 1)

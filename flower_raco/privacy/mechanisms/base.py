@@ -19,7 +19,7 @@ class Slot(NamedTuple):
     """Where the part lies in the release's vector."""
     scale: float
     """Of the whole of its noise."""
-    step: float
+    tick: float
     """Of its grid."""
 
 
@@ -54,8 +54,8 @@ class Mechanism(ABC):
         return 0.0
 
     @abstractmethod
-    def step(self, release: "Release", scale: float, share: float) -> float:
-        """The step of a part's grid under one share of the noise. Without any, `exact.UNIT`."""
+    def tick(self, release: "Release", scale: float, share: float) -> float:
+        """The tick of a part's grid under one share of the noise. Without any, `exact.UNIT`."""
 
     @abstractmethod
     def widening(self, plan: "Plan", release: "Release") -> float:
@@ -65,7 +65,7 @@ class Mechanism(ABC):
     def noised(
         self, sums: Ints, plan: "Plan", release: "Release", share: float, randomness: Randomness
     ) -> Ints:
-        """Exact sums with one share of the noise, in whole steps of each part's grid."""
+        """Exact sums with one share of the noise, in whole ticks of each part's grid."""
 
     def epsilon(self, release: "Release", delta: float) -> float:
         """What the release costs as a plan's only one. A `Composable` states its losses instead."""
@@ -78,4 +78,4 @@ class Mechanism(ABC):
     def slots(self, plan: "Plan", release: "Release", share: float) -> Iterator[Slot]:
         for statistic, span in plan.spans(release).items():
             scale = plan.scale(release, statistic)
-            yield Slot(span, scale, self.step(release, scale, share))
+            yield Slot(span, scale, self.tick(release, scale, share))

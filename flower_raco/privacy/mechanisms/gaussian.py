@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from flower_raco.privacy.plan import Plan, Release
 
 SMOOTH = 16
-"""Under Gaussian noise of so many steps, rounding adds 0.03% to the variance.
+"""Under Gaussian noise of so many ticks, rounding adds 0.03% to the variance.
 
-It also leaves no trace of where between two steps a site's own sum lay: a total of rounded shares
+It also leaves no trace of where between two ticks a site's own sum lay: a total of rounded shares
 is within exp(-pi**2 * SMOOTH**2) of a function of the unrounded total, far below the cut tails.
 """
 _AT_ONCE = 2**15
@@ -31,11 +31,11 @@ class Gaussian(Composable):
     def deviation(self, release: "Release", scale: float, share: float) -> float:
         return scale * math.sqrt(share)
 
-    def step(self, release: "Release", scale: float, share: float) -> float:
-        return grid.step_within(self.deviation(release, scale, share) / SMOOTH)
+    def tick(self, release: "Release", scale: float, share: float) -> float:
+        return grid.tick_within(self.deviation(release, scale, share) / SMOOTH)
 
     def widening(self, plan: "Plan", release: "Release") -> float:
-        """A release's mu is 1 / multiplier. Rounding adds to it, with the record and without."""
+        """A release's mu is 1 / noise_multiplier. Rounding adds to it, with the record and without."""
         left = 1 - 2 * rounding_mu(plan.length(release) * plan.sites) * release.noise_multiplier
         return 1 / left if left > 0 else math.inf
 
@@ -45,24 +45,24 @@ class Gaussian(Composable):
         xp = import_module("torch") if plan.network else np
         counts = (min(_AT_ONCE, len(sums) - at) for at in range(0, len(sums), _AT_ONCE))
         noise = np.concatenate([randomness.normal(count, xp) for count in counts])
-        widening, steps = self.widening(plan, release), []
-        for span, scale, step in self.slots(plan, release, share):
-            noise[span] *= widening * self.deviation(release, scale, share) / step
-            steps.append(rounded(sums[span], noise[span], step))
-        return np.concatenate(steps)
+        widening, ticks = self.widening(plan, release), []
+        for span, scale, tick in self.slots(plan, release, share):
+            noise[span] *= widening * self.deviation(release, scale, share) / tick
+            ticks.append(rounded(sums[span], noise[span], tick))
+        return np.concatenate(ticks)
 
-    def losses(self, multiplier: float, sample_rate: float, spacing: float) -> Any:
+    def losses(self, noise_multiplier: float, sample_rate: float, spacing: float) -> Any:
         from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
 
         return from_gaussian_mechanism(
-            multiplier, sampling_prob=sample_rate, value_discretization_interval=spacing
+            noise_multiplier, sampling_prob=sample_rate, value_discretization_interval=spacing
         )
 
 
-def rounded(sums: Ints, noise: Floats, step: float) -> Ints:
-    """The whole number of steps nearest to each exact sum plus its noise, which is in steps."""
-    whole, left = grid.divided(sums, step)
-    noise += left * (exact.UNIT / step)
+def rounded(sums: Ints, noise: Floats, tick: float) -> Ints:
+    """The whole number of ticks nearest to each exact sum plus its noise, which is in ticks."""
+    whole, left = grid.divided(sums, tick)
+    noise += left * (exact.UNIT / tick)
     whole += np.rint(noise, out=noise).astype(np.int64)
     return whole
 

@@ -2,7 +2,7 @@
 
 A share of it is mostly a spike at zero, so rounding a noisy share would show the sum beneath. The
 sum is therefore rounded first, up or down at random and without bias, and the noise is drawn in
-whole steps. A share is the difference of two Pólya variables, whose shapes add, and so the total
+whole ticks. A share is the difference of two Pólya variables, whose shapes add, and so the total
 has discrete Laplace noise. The logarithm of each outcome's chance then changes by at most
 1 / scale for each unit by which the sum moves, and no such release tells more than a Laplace one.
 """
@@ -21,7 +21,7 @@ from flower_raco.statistics.base import Dimensions, Statistic
 if TYPE_CHECKING:
     from flower_raco.privacy.plan import Plan, Release
 
-_STEPS_IN_A_SCALE = 2**12
+_TICKS_IN_A_SCALE = 2**12
 """At least. Rounding the sum then costs about 0.01% more noise."""
 
 
@@ -41,38 +41,38 @@ class Laplace(Composable):
     def deviation(self, release: "Release", scale: float, share: float) -> float:
         return scale * math.sqrt(2 * share)
 
-    def step(self, release: "Release", scale: float, share: float) -> float:
-        return grid.step_within(scale / _STEPS_IN_A_SCALE if share else 0)
+    def tick(self, release: "Release", scale: float, share: float) -> float:
+        return grid.tick_within(scale / _TICKS_IN_A_SCALE if share else 0)
 
     def widening(self, plan: "Plan", release: "Release") -> float:
-        """With the draws' roughness, chances may fall by a factor of 1 + step / scale a step."""
-        ((_, scale, step),) = self.slots(plan, release, 1.0)
-        return step / scale / (math.log1p(step / scale) - 4 * plan.sites * ROUGHNESS)
+        """With the draws' roughness, chances may fall by a factor of 1 + tick / scale a tick."""
+        ((_, scale, tick),) = self.slots(plan, release, 1.0)
+        return tick / scale / (math.log1p(tick / scale) - 4 * plan.sites * ROUGHNESS)
 
     def noised(
         self, sums: Ints, plan: "Plan", release: "Release", share: float, randomness: Randomness
     ) -> Ints:
-        ((_, scale, step),) = self.slots(plan, release, share)
-        whole, left = grid.divided(sums, step)
-        whole += randomness.bits(len(sums), grid.width_of(step)) < left
-        rate = step / (scale * self.widening(plan, release))
+        ((_, scale, tick),) = self.slots(plan, release, share)
+        whole, left = grid.divided(sums, tick)
+        whole += randomness.bits(len(sums), grid.width_of(tick)) < left
+        rate = tick / (scale * self.widening(plan, release))
         draws = _geometric(2 * len(sums), rate, randomness)
         up, down = _thinned(draws, share, randomness).reshape(2, -1)
         noised: Ints = whole + up - down
         return noised
 
-    def losses(self, multiplier: float, sample_rate: float, spacing: float) -> Any:
+    def losses(self, noise_multiplier: float, sample_rate: float, spacing: float) -> Any:
         from dp_accounting.pld.privacy_loss_distribution import from_laplace_mechanism
 
         return from_laplace_mechanism(
-            multiplier, sampling_prob=sample_rate, value_discretization_interval=spacing
+            noise_multiplier, sampling_prob=sample_rate, value_discretization_interval=spacing
         )
 
 
 def _geometric(count: int, rate: float, randomness: Randomness) -> Ints:
     """Whole numbers k with chances in proportion to exp(-rate * k).
 
-    Their bits are independent. The low ones are drawn singly, so that no outcome is a narrow cell.
+    Their bits are independent. The low ones are drawn singly, so that no outcome is a narrow bin.
     """
     width = max(math.ceil(-math.log2(rate)), 0)
     powers = 1 << np.arange(width)

@@ -20,7 +20,7 @@ from flower_raco.privacy.randomness import TAIL, Randomness
 if TYPE_CHECKING:
     from flower_raco.privacy.plan import Plan, Release
 
-_STEPS_IN_A_DEVIATION = 32 * gaussian.SMOOTH
+_TICKS_IN_A_DEVIATION = 32 * gaussian.SMOOTH
 """At least. The Gaussian noise then adds at most 0.1% to the variance."""
 _COLUMNS_AT_ONCE = 512
 _PRODUCT_ERROR = 2.0**-40
@@ -41,7 +41,7 @@ class Wishart(Mechanism):
             raise ValueError("Wishart noise needs two more columns than rows")
 
     def calibrate(self, epsilon: float, delta: float, rows: int) -> tuple[float, int]:
-        """The multiplier and the columns at which one release costs epsilon."""
+        """The noise multiplier and the columns at which one release costs epsilon."""
         from flower_raco.privacy import wishart
 
         if math.isinf(epsilon):
@@ -64,13 +64,13 @@ class Wishart(Mechanism):
     def largest_mean(self, release: "Release", scale: float, share: float) -> float:
         return scale**2 * self.columns(release, share)
 
-    def step(self, release: "Release", scale: float, share: float) -> float:
-        return grid.step_within(self.deviation(release, scale, share) / _STEPS_IN_A_DEVIATION)
+    def tick(self, release: "Release", scale: float, share: float) -> float:
+        return grid.tick_within(self.deviation(release, scale, share) / _TICKS_IN_A_DEVIATION)
 
     def widening(self, plan: "Plan", release: "Release") -> float:
         columns = self.columns(release, plan.site_share or plan.server_share)
         longest = (math.sqrt(columns) + math.sqrt(2 * TAIL)) ** 2
-        smoothing = gaussian.SMOOTH * math.sqrt(columns) / (2 * _STEPS_IN_A_DEVIATION)
+        smoothing = gaussian.SMOOTH * math.sqrt(columns) / (2 * _TICKS_IN_A_DEVIATION)
         draws = plan.length(release) * plan.sites
         mu = _PRODUCT_ERROR * longest / smoothing * math.sqrt(draws) + gaussian.rounding_mu(draws)
         # Wider noise is rounded more coarsely too. `require_drawable` refuses more than twice it.
@@ -79,11 +79,11 @@ class Wishart(Mechanism):
     def noised(
         self, sums: Ints, plan: "Plan", release: "Release", share: float, randomness: Randomness
     ) -> Ints:
-        ((_, scale, step),), rows = self.slots(plan, release, share), _shape(release)[0]
+        ((_, scale, tick),), rows = self.slots(plan, release, share), _shape(release)[0]
         noise = gram(rows, self.columns(release, share), randomness)[np.triu_indices(rows)]
-        noise *= self.widening(plan, release) * scale**2 / step
+        noise *= self.widening(plan, release) * scale**2 / tick
         noise += gaussian.SMOOTH * randomness.normal(len(sums))
-        return gaussian.rounded(sums, noise, step)
+        return gaussian.rounded(sums, noise, tick)
 
     def terms(self, plan: "Plan", release: "Release") -> dict[str, Any]:
         (rows, columns), ((_, scale, _),) = _shape(release), self.slots(plan, release, 1.0)

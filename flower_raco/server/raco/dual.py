@@ -32,12 +32,12 @@ _RIDGE = 0.05
 
 
 class Dual(Stateful):
-    """A multiplier here is the highest price that its line puts on any cell."""
+    """A multiplier here is the highest price that its line puts on any stratum."""
 
     def __init__(self, plan: Plan, constraints: Sequence[Rows]) -> None:
         self.plan, self.constraints = plan, constraints
         self.check_noise = noise_of(plan)
-        shape, lines = plan.layout.shape, line_count(constraints)
+        shape, lines = plan.strata.shape, line_count(constraints)
         self.sizes = np.ones(shape[0])
         self.total = 1.0
         self.tracker = Tracker(shape)
@@ -103,7 +103,7 @@ class Dual(Stateful):
         self.unfelt = self.unfelt + np.tensordot(moves, shapes, 1)
 
     def _limits(self, shapes: Floats, multipliers: Floats, caps: Floats) -> tuple[Floats, Floats]:
-        """How far down and up each multiplier may move. Lines that price one cell share its cap."""
+        """How far down and up each multiplier may move. Lines on one stratum share its cap."""
         flat, prices = shapes.reshape(len(shapes), -1), self.prices.ravel()
         footprint = np.repeat(self.sizes, shapes.shape[-1]) * flat**2 + 1e-30
         step = STEP * (1 + footprint @ np.abs(prices) / footprint.sum(axis=1))
@@ -118,10 +118,10 @@ class Dual(Stateful):
         A line with a group that may well be empty gets no price at all.
         """
         sizes, classes = self.sizes[rows.partition.span], len(rows.partition.classes)
-        cells = rows.among.any(axis=2)
-        counted = cells @ sizes
-        doubtful = counted <= 2 * self.check_noise[1] * np.sqrt(cells.sum(axis=1)) + 0.5
-        groups = cells.reshape(len(rows.rates), -1, classes).any(axis=2)
+        strata = rows.among.any(axis=2)
+        counted = strata @ sizes
+        doubtful = counted <= 2 * self.check_noise[1] * np.sqrt(strata.sum(axis=1)) + 0.5
+        groups = strata.reshape(len(rows.rates), -1, classes).any(axis=2)
         concentration = groups @ sizes.reshape(-1, classes).sum(axis=1) / np.maximum(counted, 1e-3)
         leeway = (rows.uses * concentration).max(axis=1)
         return np.where((rows.uses & doubtful).any(axis=1), 0.0, leeway)

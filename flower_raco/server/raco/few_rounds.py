@@ -1,6 +1,6 @@
 """The default RaCO-DP: the same Lagrangian, arranged to need few rounds and no tuning.
 
-A survey gives the cells' sizes and, for a linear model, a whitening basis. Each step then releases
+A survey gives the strata's sizes and, for a linear model, a whitening basis. Each step then releases
 a gradient and a histogram of hard predictions together, and the result is the mean of the last
 iterates.
 """
@@ -20,7 +20,7 @@ from flower_raco.server.raco.dual import Dual
 from flower_raco.server.raco.lagrangian import by_constraint
 from flower_raco.server.raco.response import Response
 from flower_raco.server.raco.survey import Geometry, Whitening, Wide
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 CLIP = 0.8
 """The default clipping norm, as a share of a typical whitened row's norm."""
@@ -42,14 +42,14 @@ class FewRoundRaCO(ClippedDescent):
         if settings.moments_share:
             self.geometry = Whitening(plan.data.width)
         self.dual = Dual(plan, constraints)
-        self.pooled = np.zeros(plan.layout.shape)
+        self.pooled = np.zeros(plan.strata.shape)
         """The histograms since the last dual step."""
 
-    def query(self, release: Release) -> Query:
+    def broadcast(self, release: Release) -> Broadcast:
         if release.name == "survey":
-            return Query(self.optimizer.parameters)
+            return Broadcast(self.optimizer.parameters)
         # Clipping at a larger norm, and not multiplying back, is scaling the loss down.
-        return Query(
+        return Broadcast(
             self.optimizer.parameters,
             self.dual.prices,
             self.geometry.basis,

@@ -19,7 +19,7 @@ from flower_raco.privacy.plan import Plan, Release
 from flower_raco.server.clipper import Clipper
 from flower_raco.server.descent import SMOOTHING, UNCLIPPED, ClippedDescent
 from flower_raco.server.raco.lagrangian import Linearised, by_constraint, line_count
-from flower_raco.statistics.query import Query
+from flower_raco.statistics.broadcast import Broadcast
 
 
 class PublishedRaCO(ClippedDescent):
@@ -37,8 +37,8 @@ class PublishedRaCO(ClippedDescent):
         if plan.epsilon is None and settings.clipping == "constant":
             self.clipper = Clipper(settings, settings.clip * UNCLIPPED)
         self.multipliers = np.zeros(line_count(constraints))
-        self.prices = np.zeros(plan.layout.shape)
-        self.smoothed = np.zeros(plan.layout.shape)
+        self.prices = np.zeros(plan.strata.shape)
+        self.smoothed = np.zeros(plan.strata.shape)
         self.batch_size = 0.0
         """The mean released size of a sample. The true one never leaves the sites."""
 
@@ -46,8 +46,8 @@ class PublishedRaCO(ClippedDescent):
     def model(self) -> Floats:
         return self._sharpness * self.optimizer.average
 
-    def query(self, release: Release) -> Query:
-        return Query(
+    def broadcast(self, release: Release) -> Broadcast:
+        return Broadcast(
             self.optimizer.parameters,
             self.prices,
             temperature=self.settings.temperature,
@@ -70,7 +70,7 @@ class PublishedRaCO(ClippedDescent):
 
     def _ascend(self, histogram: Floats, sigma: float) -> None:
         step = self.optimizer.steps + 1
-        size = histogram[self.plan.layout.partitions[0].span].sum()
+        size = histogram[self.plan.strata.partitions[0].span].sum()
         self.batch_size += float(size - self.batch_size) / step
         self.smoothed += (histogram - self.smoothed) * max(1 / step, SMOOTHING)
 

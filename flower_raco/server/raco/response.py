@@ -1,4 +1,4 @@
-"""How the cells' prediction rates answer a change of prices, by a rough model of the scores."""
+"""How the strata's prediction rates answer a change of prices, by a rough model of the scores."""
 
 import math
 
@@ -12,16 +12,16 @@ LAG = 0.3
 REACH = 0.47
 """How much of the effect in theory is expected. Clipping takes some, and overshoot is safer."""
 OWN = 0.12
-"""How much of a cell's movement is its own, and not its group's."""
+"""How much of a stratum's movement is its own, and not its group's."""
 _EXTREME = 0.03
 _LEAST_SPREAD = 0.2
 
 
 class Response:
-    """Takes each cell's logits as normal, with the spread that the survey's moments imply.
+    """Takes each stratum's logits as normal, with the spread that the survey's moments imply.
 
     A price pushes on a record by the slope of its softmax. The model cannot see labels, so the
-    cells of a group mostly move together. A rate then changes by the density of logits at the
+    strata of a group mostly move together. A rate then changes by the density of logits at the
     decision boundary, which is many times higher for a weak model than for a sure one.
     """
 
@@ -33,7 +33,7 @@ class Response:
         groups = _by_group(self._sizes)
         self.lags = LAG * np.minimum(1.3 * groups / (groups + floor), 1) ** 0.8
         self._gain = REACH * step_size / LAG
-        within = max(0.8 * spread, _LEAST_SPREAD)  # A cell varies less than all the records do.
+        within = max(0.8 * spread, _LEAST_SPREAD)  # A stratum varies less than all the records do.
         centre = within * ndtri(np.clip(rates, _EXTREME, 1 - _EXTREME))
         self.density = _normal_density(centre, within)
         self._slope = _normal_density(centre, math.hypot(within, 1.7))  # A logistic's is 1.7.
@@ -48,7 +48,7 @@ class Response:
 
 
 def _by_group(tables: Floats) -> Floats:
-    """For each cell, the sum over the cells that differ from it only in their label."""
+    """For each stratum, the sum over the strata that differ from it only in their label."""
     classes = tables.shape[-1]
     grouped = tables.reshape(*tables.shape[:-2], -1, classes, classes)
     return np.repeat(grouped.sum(axis=-2), classes, axis=-2)

@@ -1,4 +1,4 @@
-"""A running estimate of each cell's prediction rates, from the rounds' noisy histograms."""
+"""A running estimate of each stratum's prediction rates, from the rounds' noisy histograms."""
 
 import numpy as np
 
@@ -8,18 +8,19 @@ from flower_raco.server.algorithm import Stateful
 WARM_UP = 3
 """For so many steps the model moves too fast for old histograms to tell anything."""
 PRIOR = 0.14
-"""How far a cell's rate is thought to lie from that of its label, before any evidence."""
+"""How far a stratum's rate is thought to lie from that of its label, before any evidence."""
 DRIFT = 0.06
-"""How far a cell's logits wander in a step."""
+"""How far a stratum's logits wander in a step."""
 MISMATCH = 1.3
 """The error of an expected change, relative to its size."""
 
 
 class Tracker(Stateful):
-    """A Kalman filter for each cell.
+    """A Kalman filter for each stratum.
 
-    A large cell follows its latest histogram. A small one averages many, and moves with the other
-    cells of its label until its own evidence says otherwise, so its noise does not steer the model.
+    A large stratum follows its latest histogram. A small one averages many, and moves with the
+    other strata of its label until its own evidence says otherwise, so that its noise does not
+    steer the model.
     """
 
     def __init__(self, shape: tuple[int, int]) -> None:
@@ -44,7 +45,7 @@ class Tracker(Stateful):
         self.variance = (1 - gain[:, 0]) * self.variance
 
     def _by_label(self, values: Floats, noise_variance: Floats, prior_weight: float) -> Floats:
-        """For each cell, the mean over the cells of its label, weighted by their precision."""
+        """For each stratum, the mean over the strata of its label, weighted by their precision."""
         classes = values.shape[1]
         weights = (1 / (self.variance + noise_variance)).reshape(-1, classes, 1)
         total = (weights * values.reshape(-1, classes, classes)).sum(axis=0)

@@ -1,4 +1,4 @@
-"""What the coordinator chooses in each round."""
+"""What the coordinator chooses in each round, and sends to every site."""
 
 from dataclasses import dataclass, fields
 
@@ -8,12 +8,12 @@ from flower_raco.arrays import Floats, pack
 
 
 @dataclass(frozen=True, eq=False)
-class Query:
+class Broadcast:
     """The public state on which a round's sums depend. None of it changes a sensitivity."""
 
     parameters: Floats
     prices: Floats | None = None
-    """What predicting each class costs a record in each cell."""
+    """What predicting each class costs a record in each stratum."""
     basis: Floats | None = None
     """Rows are multiplied by this before their gradients are clipped."""
     clip: float = 1.0

@@ -1,8 +1,8 @@
-"""The cells into which records are counted.
+"""The strata into which records are counted.
 
-A *partition* crosses the label with some group columns, and puts each record in one of its cells.
+A *partition* crosses the label with some group columns, and puts each record in one of its strata.
 Constraints on unrelated columns get a partition each, which adds far less noise to a group's rate
-than crossing every column would. A histogram has a row for each cell of every partition and a
+than crossing every column would. A histogram has a row for each stratum of every partition and a
 column for each predicted class.
 """
 
@@ -20,7 +20,7 @@ from flower_raco.errors import suggestion
 
 SITE = "@site"
 PREDICTION = "@prediction"
-MAX_CELLS = 5_000
+MAX_STRATA = 5_000
 
 
 class Partition:
@@ -80,19 +80,19 @@ class Partition:
 
 
 @dataclass(frozen=True, eq=False)
-class Cells:
+class Strata:
     schema: Schema
     crossings: tuple[tuple[str, ...], ...]
     """The group columns of each partition."""
     sites: tuple[str, ...] = ()
     absent: frozenset[str] = frozenset()
-    """Sites that have left. They keep their cells, but are not among the `groups`."""
+    """Sites that have left. They keep their strata, but are not among the `groups`."""
 
     def __post_init__(self) -> None:
-        if self.count > MAX_CELLS:
+        if self.count > MAX_STRATA:
             raise ValueError(
                 f"the constraints split the records into {self.count:,} cells and the limit is "
-                f"{MAX_CELLS:,}; cross fewer columns, or merge categories"
+                f"{MAX_STRATA:,}; cross fewer columns, or merge categories"
             )
 
     @cached_property
@@ -112,12 +112,12 @@ class Cells:
         return self.count, len(self.schema.classes)
 
     def partition_for(self, columns: Iterable[str]) -> Partition:
-        """The partition with these columns that has the fewest cells, and so the least noise."""
+        """The partition with these columns that has the fewest strata, and so the least noise."""
         able = [p for p in self.partitions if set(columns) <= {*p.columns, p.label}]
         return min(able, key=lambda partition: math.prod(partition.shape))
 
     def locate(self, labels: Ints, codes: Mapping[str, Ints], site: str | None) -> Ints:
-        """Each record's cell in each partition, as (partitions, records)."""
+        """Each record's stratum in each partition, as (partitions, records)."""
         index = self.sites.index(site) if site in self.sites else len(self.sites)
         codes = {**codes, SITE: np.full(len(labels), index)}
         return np.stack(
