@@ -1,7 +1,8 @@
 """Array types, and the one way in which arrays become bytes."""
 
+import hashlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,3 +34,23 @@ def pack(arrays: Mapping[str, Any], metadata: dict[str, str] | None = None) -> b
 
 def unpack(packed: bytes) -> Arrays:
     return safetensors.numpy.load(packed)
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    """The arrays with a prefix and a dot before each name."""
+    return {f"{prefix}.{name}": array for name, array in arrays.items()}
+
+
+def within(arrays: Arrays, prefix: str) -> Arrays:
+    """The arrays that `under` gave this prefix, by their own names."""
+    start = f"{prefix}."
+    return {name.removeprefix(start): a for name, a in arrays.items() if name.startswith(start)}
+
+
+def digest_of(named: Iterable[tuple[str, NDArray[Any]]]) -> bytes:
+    """The SHA-256 of these arrays' names, types, shapes and contents, in the order given."""
+    digest = hashlib.sha256()
+    for name, array in named:
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.digest()

@@ -19,7 +19,7 @@ from flower_raco.arrays import unpack
 from flower_raco.privacy.plan import MAX_SITES, Plan, SiteName
 from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.settings import Count, Number, Settings, optional
-from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.statistics.broadcast import LARGEST, Broadcast
 
 ENROL, RELEASE = "query.enrol", "train"
 """Flower's message types."""
@@ -30,9 +30,6 @@ MAX_HEADER_BYTES = 16 * 2**20
 MAX_BODY_BYTES = 256 * 2**20
 PIECE_BYTES = 2**20
 """Flower drops a message when one of its records takes 180 s to upload, so bodies go in pieces."""
-LARGEST = 1e12
-"""No number in a broadcast is larger, so that norms neither overflow nor vanish before clipping."""
-
 _RECORD = "flower-raco"
 _Token = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 PublicKey = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -115,6 +112,7 @@ class Round(Header):
 
 
 def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
+    """Refuse a broadcast whose shapes or numbers lie outside what the sensitivities allow for."""
     needed = ("parameters", "clip", "temperature", "sharpness")
     scalars = (*needed[1:], "stability", "threshold")
     shapes = dict.fromkeys(scalars, ()) | {
@@ -126,6 +124,8 @@ def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
         arrays = unpack(body)
     except (SafetensorError, ValueError, TypeError, KeyError) as error:
         raise Refusal(Code.MALFORMED, f"a malformed broadcast: {error}") from None
+    if not plan.network:  # A coordinator could send the same zeros, so this gives it nothing new.
+        arrays.setdefault("parameters", np.zeros(plan.dimensions.parameters))
     for name in {*needed, *arrays}:
         array = arrays.get(name)
         if array is None or array.shape != shapes.get(name) or array.dtype != np.float64:

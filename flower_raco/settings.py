@@ -32,16 +32,10 @@ _PLAINER = {
 }
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
+class Validated(BaseModel):
+    """A frozen model whose faults can be told in a user's words."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, Mapping) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}; {suggestion(key, cls.model_fields)}")
-        return given
+    model_config = ConfigDict(frozen=True)
 
     @classmethod
     def checked(cls, given: Any, source: object) -> Self:
@@ -54,6 +48,20 @@ class Settings(BaseModel):
             problem = _PLAINER.get(first["type"], first["msg"].removeprefix("Value error, "))
             parts = (str(source), key.lstrip("."), problem.replace("Input should", "must"))
             raise UserError(": ".join(filter(None, parts))) from None
+
+
+class Settings(Validated):
+    """The base of every table that a user or a peer writes. It refuses a key that it lacks."""
+
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, Mapping) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}; {suggestion(key, cls.model_fields)}")
+        return given
 
 
 Choice = TypeVar("Choice")

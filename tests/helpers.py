@@ -164,7 +164,7 @@ class Serving:
 def approve(paths, trained, runs=1, series=None, seconds=None):
     """Approve a job at each site. Without `seconds`, the deadlines are too short to wait for."""
     for path in paths.values():
-        review = Review(SiteFile.load(path), trained, len(paths), series)
+        review = Review(SiteFile.load(path), trained, len(paths), series and series.stages)
         rounds = {release.name: seconds or 1e-3 for release, _ in review.plan.releases}
         assert all(remark.level != "problem" for remark in review.of_data(to_serve=True))
         review.approve("job.toml", runs, Deadlines(rounds=rounds, snapshot=seconds or 1e-3))

@@ -11,11 +11,11 @@ import pytest
 
 from flower_raco import RaCO, UserError
 from flower_raco.client.approvals import Approvals
-from flower_raco.job import series
 from flower_raco.privacy.refusal import Code
 from flower_raco.protocol import ENROL, Envelope, Invitation
+from flower_raco.series import trials as series
+from flower_raco.series.turns import SeriesStrategy
 from flower_raco.server import sites as server_sites
-from flower_raco.server.series import SeriesStrategy
 
 from by_hand import NAMES, Coordinator
 from helpers import (

@@ -229,7 +229,7 @@ def test_a_ledger_keeps_one_holders_lifetime_budget_through_a_stop(cli, monkeypa
     charged = (*TRAIN, "--ledger", "budget.sqlite", "--split", 3)
     assert_refused(cli(*charged, "--seed", 1), "not private")
     with monkeypatch.context() as patch:
-        patch.setattr("flower_raco.server.strategy.build_run", lambda *_, **__: sys.exit(9))
+        patch.setattr("flower_raco.server.strategy.build_report", lambda *_, **__: sys.exit(9))
         assert cli(*charged).status == 9
     assert_refused(cli(*charged), "holds a stopped run")
     assert cli(*charged, "--resume").status == 0

@@ -10,12 +10,12 @@ import torch
 from flower_raco import AdaptiveClipping, UserError, exact, fit
 from flower_raco.gradients import clipping
 from flower_raco.gradients.linear import Features
-from flower_raco.job.descent import AdaptiveSettings
 from flower_raco.job.planning import make_plan
-from flower_raco.server.clipper import Clipper
-from flower_raco.server.optimizer import Optimizer
 from flower_raco.statistics.broadcast import Broadcast
 from flower_raco.statistics.clip_count import ClipCount
+from flower_raco.strategies.adaptive_clipping import AdaptiveSettings
+from flower_raco.strategies.clipper import Clipper
+from flower_raco.strategies.optimizer import Optimizer
 
 from helpers import PARITY, job, table
 

@@ -9,7 +9,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from flower_raco import DemographicParity, Privacy, RaCO, UserError, fit
 from flower_raco.protocol import RELEASE, Envelope
 from flower_raco.server import sites, waiting
-from flower_raco.server.training import Training
+from flower_raco.server.rounds import Rounds
 
 from helpers import (
     PARITY,
@@ -204,7 +204,7 @@ def test_a_resumed_run_is_the_run_that_was_never_stopped(tmp_path, variant, stop
 
 
 def test_a_round_that_was_answered_but_not_checkpointed_is_not_drawn_again(tmp_path, monkeypatch):
-    advance, seen = Training.advance, []
+    advance, seen = Rounds.advance, []
 
     def crash_once(training, sums):
         if training.rota.passed == 2:
@@ -213,7 +213,7 @@ def test_a_round_that_was_answered_but_not_checkpointed_is_not_drawn_again(tmp_p
                 raise KeyboardInterrupt
         advance(training, sums)
 
-    monkeypatch.setattr(Training, "advance", crash_once)
+    monkeypatch.setattr(Rounds, "advance", crash_once)
     with pytest.raises(KeyboardInterrupt):
         fit(quick_job(), table(), split=3, out=tmp_path)
     with pytest.raises(UserError, match="another job"):

@@ -12,7 +12,7 @@ from test_docs import blocks, write_loans
 
 from flower_raco import Run
 from flower_raco.apps.template import app_files, write_app
-from flower_raco.server.training import read_checkpoint
+from flower_raco.server.checkpoint import read_checkpoint
 from simulations.flower_processes import Flower, wait_until
 
 from helpers import PARITY, approve, edit, job, make_sites, statement, table

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 from flower_raco import RaCO, Run, fit
-from flower_raco.job.job import KINDS
+from flower_raco.constraints.registry import CONSTRAINTS
 
 from helpers import DeployedGrid, edit, make_sites, quick_job, table
 
@@ -85,7 +85,9 @@ def test_the_manual_and_the_report_list_the_same_exclusions():
 def test_every_kind_of_constraint_is_in_the_manual():
     page = (ROOT / "docs" / "constraints.md").read_text()
     assert all(
-        f"`{kind}` | `{cls.__name__}`" in page for kind, cls in KINDS.items() if kind != "custom"
+        f"`{kind}` | `{cls.__name__}`" in page
+        for kind, cls in CONSTRAINTS.items()
+        if kind != "custom"
     )
 
 

@@ -13,8 +13,8 @@ import pytest
 from flower_raco import Job, Run, fit
 from flower_raco.apps.template import app_files, write_app
 from flower_raco.data.adult import JOB
-from flower_raco.job.strategies import STRATEGIES
-from flower_raco.server.training import read_checkpoint
+from flower_raco.server.checkpoint import read_checkpoint
+from flower_raco.strategies.registry import STRATEGIES
 from simulations.flower_processes import Flower, descendants, wait_until
 
 from helpers import PARITY, job, make_sites, statement, table
@@ -22,8 +22,10 @@ from helpers import PARITY, job, make_sites, statement, table
 APPS = Path(__file__).parent.parent / "strategies"
 NAMES = ["north", "south", "west"]
 
+NAMES = [name for name, variant in STRATEGIES if variant == "default"]
 
-@pytest.mark.parametrize("name", STRATEGIES)
+
+@pytest.mark.parametrize("name", NAMES)
 def test_each_ready_app_is_what_the_template_writes(name):
     text = (JOB if name == "raco" else APPS / name / "job.toml").read_text()
     expected = app_files(name, text, simulation=True, demo=True)
@@ -32,7 +34,7 @@ def test_each_ready_app_is_what_the_template_writes(name):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "raco")) for name in STRATEGIES]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "raco")) for name in NAMES]
 )
 def test_a_seeded_run_on_ray_matches_the_one_in_process(tmp_path, adult, name):
     with Flower(tmp_path, simulation=True) as flower:

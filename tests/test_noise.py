@@ -10,7 +10,7 @@ from flower_raco import RaCO, exact, fit
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy import masks, noise
 from flower_raco.protocol import Enrolment, Envelope
-from flower_raco.server.training import Training
+from flower_raco.server.rounds import Rounds
 
 from helpers import PARITY, DeployedGrid, edit, job, make_sites, quick_job, table
 
@@ -27,13 +27,13 @@ def train_on_nothing(folder, monkeypatch, sites, **privacy):
     trained = job(
         BY_REGION, data=WIDE, strategy={"steps": 25}, federation={"sites": sites}, **privacy
     )
-    grid, totals, advance = DeployedGrid(paths), [], Training.advance
+    grid, totals, advance = DeployedGrid(paths), [], Rounds.advance
 
     def spy(training, sums):
         totals.append(sums)
         advance(training, sums)
 
-    monkeypatch.setattr(Training, "advance", spy)
+    monkeypatch.setattr(Rounds, "advance", spy)
     RaCO.from_job(trained).start(grid)
     replies = [
         [Envelope.from_content(reply.content).body for at, _, reply in grid.traffic if at == site][

@@ -80,7 +80,7 @@ def test_the_plan_costs_what_was_asked(epsilon):
 @pytest.mark.parametrize(("trust", "honest"), [("secure", 4), ("local", 1), ("trusted", 0)])
 def test_the_shares_of_honest_sites_add_up_to_the_planned_wishart(trust, honest):
     plan = make_plan(regression(data={"columns": {"age": COLUMNS["age"]}}, trust=trust), 5)
-    release = plan.release("moments")
+    release = plan.release("step")
     (rows, columns), variance = release.wishart, plan.scale(release, "lifted_moments") ** 2
     shares = [plan.site_share] * honest + [plan.server_share]
     drawn = sum(release.noise.columns(release, share) for share in shares)
@@ -105,7 +105,7 @@ def test_the_shares_of_honest_sites_add_up_to_the_planned_wishart(trust, honest)
 def test_a_person_adds_one_vector_within_the_sensitivity(person, size):
     plan = make_plan(regression(data={"person": person}), 1)
     rows = hours(5 if person else 1).assign(id=7, y=1e300)
-    records, release = encode(rows, plan.data), plan.release("moments")
+    records, release = encode(rows, plan.data), plan.release("step")
     records.inputs[:] = 50
     broadcast = Broadcast(np.full((1, plan.data.width), size), clip=size)
     matrix = np.zeros((plan.data.width + 1,) * 2)

@@ -13,8 +13,8 @@ from opacus import GradSampleModule
 from flower_raco.data.encoding import encode
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy.plan import Part, Release
-from flower_raco.protocol import LARGEST, read_broadcast
-from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.protocol import read_broadcast
+from flower_raco.statistics.broadcast import LARGEST, Broadcast
 
 from helpers import CLASSES, PARITY, batch_of, exact_sums, job, table
 

@@ -13,7 +13,7 @@ from flower_raco import FalseNegativeRate, Job, fit, rate
 from flower_raco.data.adult import JOB
 from flower_raco.data.encoding import encode
 from flower_raco.job.planning import make_plan
-from flower_raco.server.raco.published import PublishedRaCO
+from flower_raco.strategies.raco.published import PublishedRaCO
 
 from helpers import COLUMNS, PARITY, batch_of, exact_sums, job, table
 
@@ -219,7 +219,7 @@ def test_one_published_step_by_hand():
     rows = pd.DataFrame({"x": [1, -1], "sex": ["F", "M"], "y": ["yes", "no"]})
     batch, weight = batch_of(encode(rows, asked.data), plan), math.log(3) / 2
     algorithm = PublishedRaCO(
-        plan, asked.rows(["1"]), np.array([[2 * weight, 0.0]]), asked.strategy
+        asked.strategy, plan, asked.rows(["1"]), np.array([[2 * weight, 0.0]])
     )
     algorithm.multipliers = np.array([1.0, 0.0])
     for number in (1, 2):

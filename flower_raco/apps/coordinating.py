@@ -10,9 +10,9 @@ import httpx
 from flower_raco.apps.link import grid_at
 from flower_raco.apps.template import app_files, factory_source
 from flower_raco.errors import UserError
+from flower_raco.options import Progress
 from flower_raco.report.folder import RunFolder
-from flower_raco.report.run import Run
-from flower_raco.server.strategy import PrivateStrategy, Progress
+from flower_raco.server.coordinator import Coordinator, Found
 from flower_raco.server.waiting import Waiting
 
 log = logging.getLogger("flower_raco")
@@ -21,15 +21,15 @@ RETRY_SECONDS = 2.0
 
 
 def coordinate(
-    strategy: PrivateStrategy,
+    coordinator: Coordinator[Found],
     address: str,
     certificate: Path | None,
     folder: RunFolder,
     waiting: Waiting,
     progress: Progress,
-) -> Run:
-    """Begin the training, or go on from the folder's checkpoint if it has one."""
-    job, roots = strategy.job, _roots(certificate)
+) -> Found:
+    """Begin the plan's rounds, or go on from the folder's checkpoint if it has one."""
+    job, roots = coordinator.job, _roots(certificate)
     app = app_files("app", job.to_toml(), simulation=False, network=not job.model.is_linear)
     app |= factory_source(job.model.factory)
     lost_at, has_joined = None, False
@@ -43,15 +43,7 @@ def coordinate(
         try:
             with grid_at(address, roots, app) as grid:
                 has_joined = True
-                return strategy.start(
-                    grid,
-                    timeout=waiting.timeout,
-                    out=folder,
-                    resume=folder.checkpoint.exists(),
-                    progress=on_progress,
-                    patience=waiting.patience,
-                    on_wait=waiting.on_wait,
-                )
+                return coordinator.run(grid, waiting, folder, progress=on_progress)
         except httpx.HTTPError as error:
             if lost_at is None and has_joined:
                 log.warning("lost the SuperLink (%s); trying again", _cause(error))

@@ -3,7 +3,7 @@
 Whole trainings are too slow to tell apart by counting. So each part's shift is measured without
 noise, its variance over all coordinates and many rounds, and the sample rate by counting. These
 give a Gaussian (or Laplace, or Wishart) trade-off estimate: it takes the noise to have that shape.
-A broadcast on a threshold may show a larger shift, and a reply's low bits a smaller noise multiplier.
+A broadcast on a threshold may show a larger shift, and a reply's low bits less noise.
 """
 
 import math

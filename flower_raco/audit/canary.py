@@ -16,7 +16,7 @@ _TINY = 1e-6
 def canaries(schema: Schema, people: int) -> Records:
     """So many people, all alike. Where the job protects people, each has several rows."""
     cells: dict[str, object] = {schema.label: (schema.classes or schema.span)[0]}
-    cells |= {name: (c.categories or (c.max,))[0] for name, c in schema.columns.items()}
+    cells |= {name: column.extreme for name, column in schema.columns.items()}
     if spec := schema.input:
         end = 256 if spec.pixels else spec.vocabulary or 1
         cells[spec.column] = (end * np.random.default_rng(1).random(spec.shape)).astype(spec.dtype)

@@ -18,9 +18,8 @@ from flower_raco.client.batch import Batch
 from flower_raco.models.model import Model
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.privacy.randomness import Randomness
-from flower_raco.protocol import LARGEST
 from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
-from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.statistics.broadcast import LARGEST, Broadcast
 
 Point = TypeVar("Point")
 

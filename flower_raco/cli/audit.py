@@ -5,19 +5,21 @@ from typing import Annotated
 
 import typer
 
-from flower_raco.cli.console import AsJson, Changes, Device, JobFile, progress_bar, show
+from flower_raco.cli.console import AsJson, Changes, JobFile, flag, progress_bar, show
+from flower_raco.options import spelt_out
 
 _USUAL_SITES = 3
 
 
+@spelt_out([flag("device")])
 def audit(
     job_file: JobFile,
     sites: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="By default the job's sites, or three.")
     ] = None,
-    device: Device = "auto",
     changes: Changes = None,
     as_json: AsJson = False,
+    **options: str,
 ) -> None:
     """Measure the job's epsilon on made-up records. Exits with 1 if it exceeds the claim."""
     from flower_raco.audit import audit as auditing
@@ -27,7 +29,7 @@ def audit(
     job = Job.load(job_file, changes or ())
     with progress_bar("Auditing") as progress:
         count = sites or job.federation.count or _USUAL_SITES
-        found = auditing.audit(job, count, device, progress=progress)
+        found = auditing.audit(job, count, options["device"], progress=progress)
     if as_json:
         keys = "claimed_epsilon", "audited_epsilon", "runs"
         typer.echo(json.dumps({key: getattr(found, key) for key in keys}, indent=2))

@@ -4,6 +4,7 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated
 
@@ -11,14 +12,22 @@ import typer
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from flower_raco.options import OPTIONS
+
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.")]
 RunDir = Annotated[Path, typer.Argument(metavar="DIR", help="A finished run's folder.")]
 Changes = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in privacy.epsilon=3."),
 ]
-Device = Annotated[str, typer.Option(metavar="D", help="Where to compute: auto, cpu or cuda[:N].")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+
+def flag(name: str) -> Parameter:
+    """One of the shared options as a command's parameter."""
+    (default, kind, metavar, text), spelt = OPTIONS[name], "--" + name.replace("_", "-")
+    annotation = Annotated[kind, typer.Option(spelt, metavar=metavar, help=text)]  # type: ignore[valid-type]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default or None, annotation=annotation)
 
 
 def show(*renderables: RenderableType) -> None:

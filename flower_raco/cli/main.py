@@ -18,11 +18,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    *(demo.demo, init.init, plan.plan, train.train, use.predict, use.evaluate),
-    *(train.frontier, train.tune, audit.audit, coordinate.coordinate, app_command.app),
-):
+for command in (demo.demo, init.init, plan.plan):
     app.command()(command)
+for name, text in train.SPENDING.items():
+    app.command(name, help=text)(train.spending(name))
+for other in (use.predict, use.evaluate, audit.audit, coordinate.coordinate, app_command.app):
+    app.command()(other)
 for site_command in (serve.approve, serve.approvals, serve.serve):
     site.app.command()(site_command)
 app.add_typer(site.app, name="site")

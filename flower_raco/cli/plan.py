@@ -26,6 +26,6 @@ def plan(
     job = Job.load(job_file, changes or ())
     found = forecast(job, sites or job.federation.count or 1, rows or job.data.rows)
     if as_json:
-        typer.echo(json.dumps(found, indent=2))
+        typer.echo(json.dumps(found.as_json(), indent=2))
     else:
         show(describe(found))

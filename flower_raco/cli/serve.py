@@ -1,17 +1,17 @@
 """The commands of an operator whose site runs only its own code: approve, approvals and serve."""
 
 import json
-import shlex
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from flower_raco.cli import series
-from flower_raco.cli.console import AsJson, Changes, JobFile, show, tell
+from flower_raco.cli.console import AsJson, show, tell
 from flower_raco.cli.site import SITE_FILE, SitePath, Sites, show_remarks
+from flower_raco.cli.task import WORDS, Task
 from flower_raco.errors import UserError
+from flower_raco.options import spelt_out
 
 _OF_ROWS = (
     "warning: a training on these rows may be worthless. That does not stop the approval, since "
@@ -20,30 +20,24 @@ _OF_ROWS = (
 )
 
 
+@spelt_out(WORDS.values())
 def approve(
-    job_file: JobFile,
-    command: series.Which = series.Command.train,
-    bounds: series.Bounds = None,
-    constraint: series.Moved = 1,
-    tries: series.Tries = None,
-    score: series.Score = "accuracy",
-    changes: Changes = None,
     runs: Annotated[int, typer.Option(min=1, metavar="N", help="Each run is charged.")] = 1,
     sites: Sites = None,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask at a terminal.")] = False,
     site: SitePath = SITE_FILE,
+    **given: Any,
 ) -> None:
     """Show what a job asks, check the data, and let `site serve` take part. Nothing is spent."""
     from flower_raco.client.review import Review
     from flower_raco.client.site_file import SiteFile
-    from flower_raco.job.job import Job
     from flower_raco.report import proposal
 
-    file, job = SiteFile.load(site), Job.load(job_file, changes or ())
-    trials = series.series_of(job, command, bounds, constraint, tries, score)
-    review = Review(file, job, job.federation.count or sites or len(file.peers) + 1, trials)
+    file, task = SiteFile.load(site), Task(**given)
+    job = task.job()
+    review = Review(file, job, sites, task.coordinator(job).stages)
     show(proposal.describe(job, review.plan, review.model, file.peers, file.name))
-    refused, asks = UserError(f"{job_file} is not approved"), sys.stdin.isatty() and not yes
+    refused, asks = UserError(f"{task.job_file} is not approved"), sys.stdin.isatty() and not yes
     if show_remarks(review.of_rules(to_serve=True)):
         raise refused
     deadlines = review.deadlines()
@@ -58,8 +52,7 @@ def approve(
         tell(_OF_ROWS)
         if asks and not typer.confirm("Approve it with the rows as they are?", True, err=True):
             raise refused
-    words = series.as_typed(command, bounds, constraint, tries, score, changes)
-    approval = review.approve(shlex.join([job_file.name, *words]), runs, deadlines)
+    approval = review.approve(task.as_typed(), runs, deadlines)
     tell(f"Approved plan {review.plan.label} for {times}, as approval {approval.name}.")
 
 

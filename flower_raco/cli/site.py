@@ -98,7 +98,7 @@ def check(job_file: JobFile, site: SitePath = SITE_FILE, sites: Sites = None) ->
     from flower_raco.job.job import Job
 
     file, job = SiteFile.load(site), Job.load(job_file)
-    review = Review(file, job, job.federation.count or sites or len(file.peers) + 1)
+    review = Review(file, job, sites)
     if show_remarks([*review.of_rules(), *review.of_data()]):
         raise UserError(f"{file.name} is not ready for {job_file}")
 

@@ -1,7 +1,6 @@
 """`flower-raco predict` and `evaluate`."""
 
 import json
-import math
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -27,10 +26,12 @@ def predict(
     formats: Formats = None,
 ) -> None:
     """Print CSV with a prediction, and any probabilities, for each row, in order."""
+    from flower_raco.report.text import as_cell
+
     run = _opened(folder, formats or [])
     table = run.predict(data)
     if classes := run.job.data.classes:
-        table["prediction"] = table["prediction"].map({c: _as_cell(c) for c in classes})
+        table["prediction"] = table["prediction"].map({c: as_cell(c) for c in classes})
     table.to_csv(
         sys.stdout.buffer,
         index=False,
@@ -48,13 +49,14 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Print exact accuracy and constraint figures, or RMSE. They are outside the guarantee."""
+    from flower_raco.assessment.model import Assessment
     from flower_raco.report import text
 
     found = _opened(folder, formats or []).evaluate(data)
     if as_json:
         typer.echo(json.dumps(found, indent=2))
     else:
-        show(text.evaluation(found, ", ".join(map(str, data))))
+        show(text.evaluation(Assessment(**found), ", ".join(map(str, data))))
 
 
 def _opened(folder: Path, formats: list[str]) -> "Run":
@@ -66,12 +68,3 @@ def _opened(folder: Path, formats: list[str]) -> "Run":
     run = Run.load(folder)
     run.job = Job.load(folder / "job.toml", formats)
     return run
-
-
-def _as_cell(value: object) -> str:
-    """A spreadsheet would run text such as `=1+1`; after an apostrophe it stays text."""
-    from flower_raco.data.parsing import number
-
-    text = str(value)
-    is_formula = len(text.strip()) > 1 and text.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if is_formula and not math.isfinite(number(text, ".")) else text

@@ -4,13 +4,11 @@ The check of a finished model is completed with the survey's sizes, so records t
 between would give false verdicts. A fingerprint stays in the stopped run's private folder.
 """
 
-import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-
+from flower_raco.arrays import digest_of
 from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.files import write_atomically
@@ -19,12 +17,8 @@ from flower_raco.settings import FORMAT_VERSION, require_format
 
 def require_unchanged(path: Path, site: str, tables: Iterable[Records]) -> None:
     """Note the records' fingerprint in this file, or compare it with the one that is there."""
-    digest = hashlib.sha256()
-    for records in tables:
-        for name, array in sorted(records.arrays.items()):
-            digest.update(f"{name} {array.dtype} {array.shape}".encode())
-            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    found = {"format_version": FORMAT_VERSION, "sha256": digest.hexdigest()}
+    digest = digest_of(pair for records in tables for pair in sorted(records.arrays.items()))
+    found = {"format_version": FORMAT_VERSION, "sha256": digest.hex()}
     if not path.exists():
         write_atomically(path, json.dumps(found), secret=True)
     try:

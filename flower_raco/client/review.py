@@ -23,9 +23,9 @@ from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
-from flower_raco.job.series import Series
 from flower_raco.models.choice import ModelChoice
-from flower_raco.report.statement import DRAFTED
+from flower_raco.privacy.accounting import Stages
+from flower_raco.report.guarantee import DRAFTED
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,17 @@ class Remark:
 class Review:
     """Nothing is agreed to before `approve`. A job's own factory is never run: it is not ours."""
 
-    def __init__(self, site: SiteFile, job: Job, sites: int, series: Series | None = None) -> None:
+    def __init__(
+        self, site: SiteFile, job: Job, sites: int | None, stages: Stages | None = None
+    ) -> None:
+        """`sites` is for a job that gives no count, and `stages` for all but a single training."""
         self.site, self.job = site, job
         self.model = job.model
         if job.model.kind == "custom":
             self.model = site.model or ModelChoice.checked({"kind": "mlp"}, "a stand-in")
         built = self.model.build(job.data, folder=site.folder)
-        self.plan = make_plan(job, sites, built, series.stages if series else None)
+        count = job.federation.count or sites or len(site.peers) + 1
+        self.plan = make_plan(job, count, built, stages)
         self._records: dict[Kind, Records] = {}
 
     def of_rules(self, to_serve: bool = False) -> Iterator[Remark]:

@@ -1,8 +1,9 @@
 """Setting a site up: its file, its keys and its ledger."""
 
-import json
 import tomllib
 from pathlib import Path
+
+import tomlkit
 
 from flower_raco.client.limits import Limits
 from flower_raco.client.node_key import node_key
@@ -85,7 +86,7 @@ def site_file_text(
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return tomlkit.string(text).as_string()
 
 
 def create_site(path: Path, text: str, rule: Rule) -> SiteFile:

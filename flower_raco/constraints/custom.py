@@ -11,7 +11,7 @@ from flower_raco.arrays import Mask
 from flower_raco.constraints.algebra import Line, Rate
 from flower_raco.constraints.base import Constraint, OneOrMore
 from flower_raco.constraints.strata import PREDICTION, Partition
-from flower_raco.data.schema import Value
+from flower_raco.data.values import Value
 from flower_raco.errors import UserError
 from flower_raco.settings import Number, Settings
 

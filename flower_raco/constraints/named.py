@@ -11,7 +11,7 @@ from flower_raco.arrays import Mask
 from flower_raco.constraints.algebra import Line, Rate
 from flower_raco.constraints.base import Columns, Constraint, OneOrMore
 from flower_raco.constraints.strata import PREDICTION, Partition
-from flower_raco.data.schema import Value
+from flower_raco.data.values import Value
 from flower_raco.settings import Number
 
 Measure = tuple[str, Mask, Mask]

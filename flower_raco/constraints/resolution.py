@@ -1,6 +1,6 @@
 """How finely the check's noise lets a bound be resolved, and so how far inside it to aim."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,8 +45,7 @@ def aims(rows: Rows, check: NoisyHistogram) -> Floats:
     return rows.bound - rows.sign * margins
 
 
-@dataclass(frozen=True)
-class Resolution:
+class Resolution(NamedTuple):
     size: float
     counted: str
 

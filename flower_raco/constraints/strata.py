@@ -15,7 +15,8 @@ from itertools import accumulate, product
 import numpy as np
 
 from flower_raco.arrays import Ints, Mask
-from flower_raco.data.schema import Schema, Value
+from flower_raco.data.schema import Schema
+from flower_raco.data.values import Value
 from flower_raco.errors import suggestion
 
 SITE = "@site"

@@ -1,6 +1,5 @@
 """From a table to encoded records, by the schema alone."""
 
-import math
 from itertools import compress
 from typing import Any
 
@@ -11,8 +10,10 @@ from numpy.typing import NDArray
 from flower_raco.arrays import Floats, Ints
 from flower_raco.data import parsing, tensors
 from flower_raco.data.cells import meanings, stored
+from flower_raco.data.columns.base import Column
 from flower_raco.data.records import Records
-from flower_raco.data.schema import Column, Input, Schema, Value
+from flower_raco.data.schema import Input, Schema
+from flower_raco.data.values import Value
 
 
 def encode(table: pd.DataFrame, schema: Schema) -> Records:
@@ -50,17 +51,13 @@ def encode(table: pd.DataFrame, schema: Schema) -> Records:
 
 
 def encode_inputs(table: pd.DataFrame, schema: Schema) -> NDArray[Any]:
-    """Numbers scaled to [-1, 1] by their bounds, categories one-hot, and a constant 1."""
+    """Each feature column as its kind encodes it, and then a constant 1."""
     if schema.input:
         return tensors.stacked(judged_inputs(table, schema.input), schema.input)
     inputs = np.zeros((len(table), schema.width))
     for name, slot in schema.slots.items():
         column = schema.columns[name]
-        if column.categories:
-            hot = slot.start + codes(table[name], column.categories, schema.decimal)
-            inputs[np.arange(len(table)), hot] = 1
-        else:
-            inputs[:, slot.start] = _scaled(measured(table[name], column, schema), column)
+        column.encode(parsed(table[name], column, schema), inputs[:, slot])
     inputs[:, -1] = 1
     return inputs
 
@@ -72,12 +69,14 @@ def people_of(table: pd.DataFrame, schema: Schema) -> NDArray[Any]:
 
 
 def codes(cells: pd.Series, values: tuple[Value, ...], decimal: str) -> Ints:
-    matchers = {mark: parsing.Matcher(values, mark) for mark in {".", decimal}}
-    return meanings(cells, lambda text, mark: matchers[mark](text), decimal).astype(np.int64)
+    return meanings(cells, parsing.matching(values, decimal), decimal).astype(np.int64)
 
 
-def measured(cells: pd.Series, column: Column, schema: Schema) -> Floats:
-    return days(cells, schema.date_format) if column.is_date else numbers(cells, schema.decimal)
+def parsed(cells: pd.Series, column: Column, schema: Schema) -> NDArray[Any]:
+    """What each cell means to its kind of column."""
+    if (parser := column.parser(schema)) is parsing.number:
+        return numbers(cells, schema.decimal)
+    return meanings(cells, parser, schema.decimal)
 
 
 def days(cells: pd.Series, date_format: str | None) -> Floats:
@@ -92,19 +91,3 @@ def numbers(cells: pd.Series, decimal: str) -> Floats:
 
 def judged_inputs(table: pd.DataFrame, spec: Input) -> list[tensors.Judged]:
     return [tensors.judged(cell, spec) for cell in stored(table[spec.column])]
-
-
-def _scaled(values: Floats, column: Column) -> Floats:
-    ends = np.array(column.ends)
-    clamped = np.clip(values, *ends)
-    if column.scale == "log":
-        clamped, ends = _signed_log(clamped), _signed_log(ends)
-    with np.errstate(invalid="ignore"):
-        unit = (clamped - ends[0]) / (ends[1] - ends[0])
-    scaled: Floats = np.nan_to_num(2 * unit - 1, nan=0.0).clip(-1, 1)
-    return scaled
-
-
-def _signed_log(values: Floats) -> Floats:
-    """A value at a time, since NumPy picks its code for a logarithm by the whole array."""
-    return np.copysign(np.fromiter(map(math.log1p, np.abs(values)), np.float64), values)

@@ -11,9 +11,11 @@ import pandas as pd
 from flower_raco.arrays import Floats, Mask
 from flower_raco.data import encoding, parsing
 from flower_raco.data.cells import meanings
+from flower_raco.data.columns.date import Dated
+from flower_raco.data.columns.number import Numeric
 from flower_raco.data.datasets import as_table
 from flower_raco.data.reading import Source, describe, read_table
-from flower_raco.data.schema import Column, Input, Schema
+from flower_raco.data.schema import Input, Schema
 from flower_raco.errors import DataWarning, UserError, listing
 
 # Shares of a column: a few odd cells are normal, and many mean a mistake.
@@ -56,15 +58,15 @@ def inspect(table: pd.DataFrame, schema: Schema) -> Iterator[Finding]:
         if name not in table:
             continue
         cells = table[name]
-        if column.categories:
-            known = encoding.codes(cells, column.categories, schema.decimal) < len(
-                column.categories
+        values = encoding.parsed(cells, column, schema)
+        known = column.is_known(values)
+        if isinstance(column, Numeric):
+            yield from _numbers(cells, values.astype(np.float64), column, schema.decimal)
+        elif (odd := ~known & _filled(cells)).sum() > _MANY * len(cells):
+            yield Finding(
+                f"in {_share(odd)}, {name!r} is not {column.expected} but "
+                f"{_examples(cells[odd])}; such cells count as empty"
             )
-            yield from _categories(cells, known)
-        else:
-            values = encoding.measured(cells, column, schema)
-            known = ~np.isnan(values)
-            yield from _numbers(cells, values, column, schema.decimal)
         featureless &= ~(known & column.feature)
         if len(cells) and not known.any() and not _filled(cells).any():
             yield Finding(f"{name!r} is empty in every row")
@@ -95,7 +97,7 @@ def _labels(cells: pd.Series, schema: Schema) -> Iterator[Finding]:
 
 def _targets(cells: pd.Series, schema: Schema) -> Iterator[Finding]:
     values, (low, high) = encoding.numbers(cells, schema.decimal), schema.span
-    yield from _numbers(cells, values, Column(min=low, max=high), schema.decimal)
+    yield from _numbers(cells, values, Numeric(min=low, max=high), schema.decimal)
     if (unusable := ~np.isfinite(values)).any():
         text = f"{_share(unusable)} have no number as {schema.label!r} and are left out"
         yield Finding(text, blocks=bool(unusable.all()))
@@ -115,34 +117,18 @@ def _inputs(table: pd.DataFrame, spec: Input, labelled: bool) -> Iterator[Findin
         )
 
 
-def _categories(cells: pd.Series, known: Mask) -> Iterator[Finding]:
-    undeclared = ~known & _filled(cells)
-    if undeclared.sum() > _MANY * len(cells):
-        yield Finding(
-            f"in {_share(undeclared)}, {cells.name!r} is not a declared category but "
-            f"{_examples(cells[undeclared])}; such cells count as empty"
-        )
-
-
-def _numbers(cells: pd.Series, values: Floats, column: Column, decimal: str) -> Iterator[Finding]:
+def _numbers(cells: pd.Series, values: Floats, column: Numeric, decimal: str) -> Iterator[Finding]:
     unreadable = np.isnan(values)
     unreadable[unreadable] = _filled(cells[unreadable])
     if unreadable.any():
-        advice = (
-            _date_advice(cells, unreadable)
-            if column.is_date
-            else _mark_advice(cells[unreadable], decimal)
-        )
+        is_date, odd = isinstance(column, Dated), cells[unreadable]
+        advice = _date_advice(cells, unreadable) if is_date else _mark_advice(odd, decimal)
         filled = unreadable.sum() + (~np.isnan(values)).sum()
-        kind = "date" if column.is_date else "number"
         blocks = bool(unreadable.sum() > max(1, 0 if advice else _MOST * filled))
-        plain = "as 2020-12-31" if column.is_date else "without units or thousands separators"
+        plain = "as 2020-12-31" if is_date else "without units or thousands separators"
         advice = advice or (f"save it {plain}" if blocks else "such cells count as empty")
-        examples = _examples(cells[unreadable])
-        yield Finding(
-            f"in {_share(unreadable)}, {cells.name!r} is not a {kind} but {examples}; {advice}",
-            blocks,
-        )
+        text = f"in {_share(unreadable)}, {cells.name!r} is not {column.expected}"
+        yield Finding(f"{text} but {_examples(odd)}; {advice}", blocks)
     outside = (values < column.ends[0]) | (values > column.ends[1])
     if outside.sum() > _MANY * len(cells):
         low, high = (

@@ -4,12 +4,12 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import islice
 
-from flower_raco.data.schema import Value
+from flower_raco.data.values import Value
 
 MISSING = frozenset({"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"})
 _TRUTH = {"true": 1.0, "false": 0.0}
@@ -79,6 +79,12 @@ def person(text: str, decimal: str) -> str | None:
     if is_missing(text):
         return None
     return re.sub(rf"^(\d+){re.escape(decimal)}0*$", r"\1", text.strip())
+
+
+def matching(values: Sequence[Value], decimal: str) -> Callable[[str, str], int]:
+    """From a cell's text and decimal mark to its index among the values, or the one after."""
+    matchers = {mark: Matcher(values, mark) for mark in {".", decimal}}
+    return lambda text, mark: matchers[mark](text)
 
 
 class Matcher:

@@ -3,42 +3,23 @@
 import encodings
 import math
 import re
-from collections import Counter
 from contextlib import suppress
 from datetime import date, datetime
 from encodings.aliases import aliases
 from functools import cached_property
 from pkgutil import iter_modules
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
 
+from flower_raco.data.columns.base import Column
+from flower_raco.data.columns.registry import as_column
+from flower_raco.data.values import Values
 from flower_raco.settings import Count, Number, Settings, optional
 
 MAX_FEATURES = 50_000
 MAX_CLASSES = 100
 MAX_INPUT = 2**22
-
-
-def _text_or_number(value: Any) -> Any:
-    if isinstance(value, bool):
-        return str(value)
-    if isinstance(value, str) and not value.strip():
-        raise ValueError("cannot be empty; empty cells have a slot of their own")
-    if not isinstance(value, str | int | float) or value in (math.inf, -math.inf) or value != value:
-        raise ValueError("must be text or a finite number")
-    return value
-
-
-Value = Annotated[str | int | float, BeforeValidator(_text_or_number)]
-
-
-def _distinct(values: tuple[Value, ...]) -> tuple[Value, ...]:
-    for counts in (Counter(values), Counter(str(value).strip() for value in values)):
-        for value, count in counts.items():
-            if count > 1:
-                raise ValueError(f"{value!r} is listed twice")
-    return values
 
 
 _CODECS = {m.name for m in iter_modules(encodings.__path__) if not m.name.endswith("_codec")}
@@ -54,14 +35,6 @@ def _text_encoding(name: str) -> str:
     raise ValueError(f'{name!r} is unknown; try "utf-8", "cp1252" or "utf-16"')
 
 
-def _number_or_date(value: Any) -> float | date:
-    if isinstance(value, str | date) and re.match(r"\d{4}-\d\d-\d\d", str(value)):
-        return date.fromisoformat(str(value)[:10])
-    if type(value) is not bool and isinstance(value, int | float) and abs(value) < 1e308:
-        return float(value)
-    raise ValueError("must be a finite number, or a date such as 2020-12-31")
-
-
 def _date_format(text: str) -> str:
     day = date(2001, 2, 1)
     try:
@@ -73,54 +46,11 @@ def _date_format(text: str) -> str:
     return text
 
 
-Values = Annotated[tuple[Value, ...], AfterValidator(_distinct)]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
 Bound = Annotated[Number, Field(ge=-1e9, le=1e9)]
-End = Annotated[float | date, BeforeValidator(_number_or_date)]
 DateFormat = Annotated[str, Field(max_length=50), AfterValidator(_date_format)]
 DecimalMark = Literal[".", ","]
-
-
-class Column(Settings):
-    """A number or date with public bounds, or one of some public categories."""
-
-    min: End | None = None
-    max: End | None = None
-    categories: Values = ()
-    feature: bool = True
-    scale: Literal["linear", "log"] = optional("linear")
-
-    @model_validator(mode="after")
-    def _is_one_kind(self) -> Self:
-        if self.categories:
-            if self.min is not None or self.max is not None:
-                raise ValueError("give either min and max, or categories, not both")
-        elif self.min is None or self.max is None:
-            raise ValueError("give both min and max, or a list of categories")
-        elif type(self.min) is not type(self.max):
-            raise ValueError("min and max must both be numbers, or both dates")
-        elif not 0 < self.ends[1] - self.ends[0] < math.inf:
-            raise ValueError("min must be below max")
-        if self.scale == "log" and not isinstance(self.min, float):
-            raise ValueError("only a number has a scale")
-        return self
-
-    @property
-    def is_date(self) -> bool:
-        return isinstance(self.min, date)
-
-    @property
-    def ends(self) -> tuple[float, float]:
-        """The bounds as numbers. A date is its day's number."""
-        low, high = (
-            e.toordinal() if isinstance(e, date) else e or 0.0 for e in (self.min, self.max)
-        )
-        return low, high
-
-    @property
-    def width(self) -> int:
-        """How many features encode it. Empty and undeclared categories share an extra slot."""
-        return len(self.categories) + 1
+AnyColumn = Annotated[SerializeAsAny[Column], BeforeValidator(as_column)]
 
 
 class Input(Settings):
@@ -152,7 +82,7 @@ class Schema(Settings):
     label: str
     classes: Values = optional(())
     range: tuple[Bound, Bound] | None = optional()
-    columns: dict[str, Column] = Field(default_factory=dict)
+    columns: dict[str, AnyColumn] = Field(default_factory=dict)
     input: Input | None = optional()
     person: str | None = None
     rows: Annotated[Count, Field(le=10**9)] | None = None
@@ -223,7 +153,7 @@ class Schema(Settings):
     @cached_property
     def radius(self) -> float:
         """The largest norm of an encoded row."""
-        return math.sqrt(len(self.features) + 1)
+        return math.sqrt(sum(column.radius**2 for column in self.features.values()) + 1)
 
     @property
     def outputs(self) -> int:

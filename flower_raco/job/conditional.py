@@ -9,9 +9,9 @@ import numpy as np
 from flower_raco.arrays import Floats
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job
-from flower_raco.job.qop import ConditionalSettings
 from flower_raco.perturbation.calibration import Assumptions, Calibration, calibrate
 from flower_raco.perturbation.solvers import Region
+from flower_raco.strategies.qop_settings import ConditionalSettings
 
 _LOGIT_BOX = 10.0
 _SEPARABLE = "Its margins are so wide that the logistic loss, which is never 0, is flat there."

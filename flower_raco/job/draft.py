@@ -1,21 +1,24 @@
 """A first job file for a table, for a person to check."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import tomli_w
+import tomlkit
+from tomlkit.items import Table
 
 from flower_raco.constraints.resolution import smallest_group
 from flower_raco.data import parsing
-from flower_raco.data.profile import Profile, Unusable
+from flower_raco.data.columns.base import Unusable
+from flower_raco.data.profile import Profile
 from flower_raco.data.reading import read_all
 from flower_raco.data.schema import MAX_CLASSES
 from flower_raco.errors import UserError, listing, suggestion
 from flower_raco.job.job import Job
-from flower_raco.job.planning import make_plan, noise_of
+from flower_raco.job.planning import make_plan
+from flower_raco.privacy.budget import noise_of
 from flower_raco.settings import FORMAT_VERSION
 
 WARNING = (
@@ -23,6 +26,7 @@ WARNING = (
     "guarantee until a person has checked every bound, category and class, and the number\n"
     "of rows, against public knowledge such as a codebook, and taken out `drafted = true`."
 )
+Commented = TypeVar("Commented", Table, tomlkit.TOMLDocument)
 _BOUNDS = (0.05, 0.1, 0.2)
 _NEGATIVES = {"0", "no", "n", "false", "f", "negative", "none"}
 
@@ -50,16 +54,21 @@ class Draft:
         return Job.checked(tables, "the drafted job")
 
     def to_toml(self) -> str:
-        lines = [*_comment(WARNING.splitlines()), f"format_version = {FORMAT_VERSION}"]
-        lines += ["", "[data]", *_entries(self.data)]
-        lines += ["", "[data.columns]  # numbers are clamped; other categories count as empty"]
-        lines += [*_entries(self.columns, remarks={}), *_comment(self.notes)]
-        lines += ["", "[privacy]", *_entries(self.privacy)]
+        job = _with_comments(tomlkit.document(), WARNING.splitlines())
+        job["format_version"] = FORMAT_VERSION
+        columns = _with_comments(_table(self.columns, {}), self.notes).comment(_ON_COLUMNS)
+        job["data"], job["privacy"] = (
+            _table(self.data).add("columns", columns),
+            _table(self.privacy),
+        )
         for constraint in self.constraints:
-            lines += ["", "[[constraints]]  # a suggestion", *_entries(constraint)]
-        return "\n".join(lines) + "\n"
+            job.setdefault("constraints", tomlkit.aot()).append(
+                _table(constraint).comment("a suggestion")
+            )
+        return job.as_string()
 
 
+_ON_COLUMNS = "numbers are clamped; other categories count as empty"
 _REMARKS = {
     "drafted": "reports call epsilon conditional; take this out once the schema is checked",
     "classes": "with two, the second is the positive one",
@@ -101,7 +110,11 @@ def draft(
     found.left_out = dict.fromkeys(doubled, "its name is used twice, or starts with @")
     for name, profile in profiles.items():
         try:
-            found.columns[name] = _group(profile) if name in groups else profile.column(date_format)
+            found.columns[name] = (
+                _group(profile)
+                if name in groups
+                else replace(profile, date_format=date_format).column()
+            )
         except Unusable as reason:
             found.left_out[name] = str(reason)
             if (
@@ -186,20 +199,26 @@ def _suggest(found: Draft, groups: dict[str, Profile]) -> None:
     )
 
 
-def _entries(table: dict[str, Any], remarks: dict[str, str] = _REMARKS) -> Iterator[str]:
-    for key, value in table.items():
-        name = tomli_w.dumps({key: 0}).removesuffix(" = 0\n")
-        yield f"{name} = {_inline(value)}" + (f"  # {remarks[key]}" if key in remarks else "")
+def _table(entries: dict[str, Any], remarks: dict[str, str] = _REMARKS) -> Table:
+    table = tomlkit.table()
+    for key, value in entries.items():
+        item = tomlkit.item(_plain(value))
+        table[key] = item.comment(remarks[key]) if key in remarks else item
+    return table
 
 
-def _inline(value: Any) -> str:
+def _plain(value: Any) -> Any:
+    """A value as a person would write it: a table on one line, and 17.0 as 17."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {_inline(each)}" for key, each in value.items()) + " }"
+        (table := tomlkit.inline_table()).update({key: _plain(each) for key, each in value.items()})
+        return table
     if isinstance(value, list):
-        return "[" + ", ".join(map(_inline, value)) + "]"
-    whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
-    return tomli_w.dumps({"v": int(value) if whole else value})[4:-1]
+        return [_plain(each) for each in value]
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
+    return int(value) if is_whole else value
 
 
-def _comment(lines: Sequence[str]) -> list[str]:
-    return [f"# {line}" for line in lines]
+def _with_comments(place: Commented, lines: Sequence[str]) -> Commented:
+    for line in lines:
+        place.add(tomlkit.comment(line))
+    return place

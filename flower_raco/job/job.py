@@ -17,41 +17,26 @@ from pydantic import (
     model_validator,
 )
 
-from flower_raco.constraints import named
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.base import Constraint
 from flower_raco.constraints.custom import Custom
+from flower_raco.constraints.registry import CONSTRAINTS
 from flower_raco.constraints.strata import SITE, Strata, crossings_for
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
-from flower_raco.job.strategies import settings_for
-from flower_raco.job.strategy import StrategySettings
 from flower_raco.models.choice import MakeModel, ModelChoice
 from flower_raco.privacy.plan import MAX_EPSILON, MAX_SITES, Delta, SiteName, Trust
 from flower_raco.settings import FORMAT_VERSION, Count, Settings, optional, pick, read_toml
+from flower_raco.strategies.base import StrategySettings
+from flower_raco.strategies.registry import settings_for
 
 MAX_CONSTRAINTS = 100
 
-_CONSTRAINTS: tuple[type[Constraint], ...] = (
-    named.DemographicParity,
-    named.EqualizedOdds,
-    named.EqualOpportunity,
-    named.AccuracyParity,
-    named.ParityRatio,
-    named.FalseNegativeRate,
-    named.FalsePositiveRate,
-    named.PositiveRate,
-    named.Precision,
-    named.Recall,
-    named.Coverage,
-    named.Churn,
-    Custom,
-)
-KINDS = {kind.model_fields["kind"].default: kind for kind in _CONSTRAINTS}
-
 
 def as_constraint(given: Any) -> Any:
-    return pick(given, "kind", KINDS).model_validate(given) if isinstance(given, Mapping) else given
+    """The constraint that a table describes. Anything else is left for pydantic to judge."""
+    is_table = isinstance(given, Mapping)
+    return pick(given, "kind", CONSTRAINTS).model_validate(given) if is_table else given
 
 
 class Privacy(Settings):

@@ -3,17 +3,20 @@
 import math
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from flower_raco.errors import UserError
-from flower_raco.job.descent import DescentSettings
 from flower_raco.job.job import Job
-from flower_raco.job.qop import LiftedSettings
 from flower_raco.job.spares import with_spares
-from flower_raco.job.strategy import release
 from flower_raco.models.model import Model
 from flower_raco.privacy import accounting, noise
-from flower_raco.privacy.plan import MAX_SITES, Plan, Release, Stage
+from flower_raco.privacy.budget import release
+from flower_raco.privacy.plan import MAX_SITES, Plan, Role, Stage
+from flower_raco.strategies.descent_settings import DescentSettings
+from flower_raco.strategies.qop import LiftedSettings
+from flower_raco.strategies.qop_settings import ConditionalSettings
 
+_HELD_OUT: dict[str, Any] = {"name": "held_out", "records": "held_out"}
 _HELD_OUT_SHARES: dict[str, float] = {"sizes": 0.03, "histogram": 0.07}
 
 
@@ -33,7 +36,7 @@ def make_plan(
         count, invited = len(sites), sites
     if count > MAX_SITES:
         raise UserError(f"the run has {count:,} sites and the limit is {MAX_SITES:,}")
-    privacy, losses = job.privacy, _losses(job, count, is_series=stages_with is not None)
+    privacy, losses = job.privacy, _losses(job, count, is_composite=stages_with is not None)
     stages = (
         accounting.calibrate(stages_with, privacy.epsilon, privacy.delta)
         if stages_with
@@ -57,11 +60,11 @@ def make_plan(
     return checked
 
 
-def _losses(job: Job, sites: int, is_series: bool) -> int:
+def _losses(job: Job, sites: int, is_composite: bool) -> int:
     """How many sites the training may go on without."""
     losses = max(sites - (job.federation.min_sites or sites), 0)
-    if losses and (is_series or not isinstance(job.strategy, DescentSettings)):
-        what = "a frontier or a search" if is_series else job.strategy.name
+    if losses and (is_composite or not isinstance(job.strategy, DescentSettings)):
+        what = "a frontier, a search or a query" if is_composite else job.strategy.name
         warnings.warn(f"{what} waits for every site, whatever min_sites says", stacklevel=3)
         return 0
     return losses
@@ -70,8 +73,8 @@ def _losses(job: Job, sites: int, is_series: bool) -> int:
 def _stages(job: Job, losses: int) -> Sequence[Stage]:
     strategy, privacy, constrained = job.strategy, job.privacy, bool(job.constraints)
     if isinstance(strategy, LiftedSettings):
-        return strategy.stages(job.data, privacy.epsilon, privacy.delta)
-    if not isinstance(strategy, DescentSettings):
+        return strategy.only_stage(job.data, privacy.epsilon, privacy.delta)
+    if isinstance(strategy, ConditionalSettings):
         raise UserError(
             "the published qop runs only in one process, on one table, with `train` or `fit`, and "
             "enters no ledger; use the default variant"
@@ -83,34 +86,10 @@ def _stages(job: Job, losses: int) -> Sequence[Stage]:
         # Nothing shows that a held-out record is not a training record too, so it is charged.
         rest = 1 - sum(_HELD_OUT_SHARES.values())
         stages = strategy.stages(rest * budget, constrained)
-        held_out = release("held_out", _HELD_OUT_SHARES, budget, records="held_out")
+        held_out = release(Role.CHECK, _HELD_OUT_SHARES, budget, **_HELD_OUT)
         return [*stages, Stage(releases=(held_out,))]
 
     def stages_with(budget: float) -> list[Stage]:
         return with_spares(needed(budget), losses) if losses else needed(budget)
 
     return accounting.calibrate(stages_with, privacy.epsilon, privacy.delta)
-
-
-def noise_of(
-    plan: Plan, name: str = "check", sites: int | None = None, rounds: int | None = None
-) -> tuple[float, float]:
-    """The noise in a check's centred histogram, and in the stratum sizes that go with it.
-
-    It is that of a mean over so many rounds among so many sites. By default, those are all of the
-    check's rounds, and all the sites or the fewest, whichever gives more noise.
-    """
-    check = plan.release(name)
-    rosters = [sites] if sites else [plan.sites, plan.min_sites or plan.sites]
-    pooling = math.sqrt(rounds or plan.count_of(check))
-
-    def sigma(release: Release, statistic: str) -> float:
-        return max(plan.sigma(release, statistic, each) for each in rosters) / pooling
-
-    return sigma(check, "histogram"), sigma(_with_sizes(plan, check), "sizes")
-
-
-def _with_sizes(plan: Plan, check: Release) -> Release:
-    """The check itself if it has sizes, or else the first release of them."""
-    alike = (release for release, _ in plan.releases if release.records == check.records)
-    return next(release for release in (check, *alike) if "sizes" in plan.spans(release))

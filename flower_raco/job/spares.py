@@ -7,10 +7,7 @@ back on, and the sizes of the groups must be measured again for the sites that r
 import math
 from collections.abc import Sequence
 
-from flower_raco.privacy.plan import Part, Release, Stage
-
-HALVED = ("survey", "check", "held_out")
-"""These are made as two halves, each with half of the budget. Either will do alone."""
+from flower_raco.privacy.plan import Part, Release, Role, Stage
 
 _MOST_SPARE = 0.25
 """Of the steps. Unused spare ones are paid for too, and further losses only end the steps early."""
@@ -21,12 +18,13 @@ _STEP_SIZES = 0.5
 def with_spares(stages: Sequence[Stage], losses: int) -> list[Stage]:
     """The stages of a training that may lose so many sites. They take more of the budget."""
     return [
-        _halved(stage) if stage.releases[0].name in HALVED else _lengthened(stage, losses)
+        _lengthened(stage, losses) if stage.role is Role.STEP else _halved(stage)
         for stage in stages
     ]
 
 
 def _halved(stage: Stage) -> Stage:
+    """A survey or a check as two halves, each with half of the budget. Either will do alone."""
     whole = _with_sizes(stage.releases[0], 1.0)
     half = whole.model_copy(update={"noise_multiplier": math.sqrt(2) * whole.noise_multiplier})
     return Stage(releases=(half,), count=2)

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 from flower_raco.arrays import Floats
+from flower_raco.assessment.regression import unchecked
 from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.job.conditional import ConditionalPlan
 from flower_raco.job.job import Job
-from flower_raco.job.qop import ConditionalSettings
 from flower_raco.perturbation.mechanism import Perturbed, last, logistic_slope, squared_slope
 from flower_raco.perturbation.solvers import accelerated
 from flower_raco.privacy import grid
@@ -19,9 +19,10 @@ from flower_raco.privacy.mechanisms.wishart import gram
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.report.anchor import anchor_of
 from flower_raco.report.build import provenance
-from flower_raco.report.regression import unchecked
+from flower_raco.report.guarantee import conditional_guarantee
+from flower_raco.report.model import Report
 from flower_raco.report.run import Run
-from flower_raco.report.statement import conditional_terms
+from flower_raco.strategies.qop_settings import ConditionalSettings
 
 _EXACT = 1e-30
 """A gap of this share of the objective's range is below what double precision can tell."""
@@ -34,14 +35,9 @@ def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> 
         raise UserError(f"the table has {len(records):,} usable rows, more than data.rows declares")
     plan = ConditionalPlan(job, job.strategy, anchor_of(job)[0])
     parameters = _released(plan, records, Randomness.for_use(seed, "qop"))
-    report = {
-        **conditional_terms(plan),
-        "private": seed is None,
-        "site_names": [site],
-        **unchecked(None),
-        **provenance(job, secrets.token_hex(16)),
-    }
-    return Run(job, parameters[None], report, pd.DataFrame({"round": [1]}))
+    facts = {"private": seed is None, "site_names": [site]} | provenance(job, secrets.token_hex(16))
+    report = Report(**conditional_guarantee(plan).given, **unchecked(None).given, **facts)
+    return Run(job, parameters[None], report.as_json(), pd.DataFrame({"round": [1]}))
 
 
 def _released(plan: ConditionalPlan, records: Records, randomness: Randomness) -> Floats:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
-from os import PathLike
 from pathlib import Path
+from typing import Unpack, cast
 
 from flwr.app import Context
 
@@ -14,33 +14,21 @@ from flower_raco.client.site import Site
 from flower_raco.data.reading import Source, sources_in
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job, JobSource, as_job
-from flower_raco.job.qop import ConditionalSettings
 from flower_raco.local.conditional import fit_conditional
 from flower_raco.local.grid import InProcessGrid
 from flower_raco.local.holdings import Holdings
-from flower_raco.models.choice import MakeModel
+from flower_raco.options import KEYWORDS, Options, spelt_out, with_defaults
 from flower_raco.privacy.ledger import Ledger
 from flower_raco.report.folder import RunFolder
 from flower_raco.report.run import Run
+from flower_raco.server.coordinator import Coordinator, Found
 from flower_raco.server.strategies import strategy_for
-from flower_raco.server.strategy import PrivateStrategy, Progress
-from flower_raco.server.waiting import SiteError
+from flower_raco.server.waiting import SiteError, Waiting
+from flower_raco.strategies.qop_settings import ConditionalSettings
 
 
-def fit(
-    job: JobSource,
-    data: Source | Sequence[Source],
-    *,
-    model: MakeModel | None = None,
-    out: str | PathLike[str] | None = None,
-    split: int | None = None,
-    held_out: Source | Sequence[Source] = (),
-    ledger: str | PathLike[str] | None = None,
-    resume: bool = False,
-    seed: int | None = None,
-    device: str = "auto",
-    progress: Progress | None = None,
-) -> Run:
+@spelt_out(KEYWORDS)
+def fit(job: JobSource, data: Source | Sequence[Source], **options: Unpack[Options]) -> Run:
     """Train a job on data frames, files or data sets, each of which is one site.
 
     Args:
@@ -56,77 +44,51 @@ def fit(
         device: Where the sites compute: "auto", "cpu", "cuda" or "cuda:N".
         progress: Called with the number of finished rounds and of all rounds.
     """
-    return in_process(
-        strategy_for,
-        job,
-        data,
-        model=model,
-        out=out,
-        split=split,
-        held_out=held_out,
-        ledger=ledger,
-        resume=resume,
-        seed=seed,
-        device=device,
-        progress=progress,
-    )
+    return in_process(strategy_for, job, data, options)
 
 
 def in_process(
-    strategy_of: Callable[[Job], PrivateStrategy],
-    job: JobSource,
+    coordinator_of: Callable[[Job], Coordinator[Found]],
+    source: JobSource,
     data: Source | Sequence[Source],
-    *,
-    model: MakeModel | None = None,
-    out: str | PathLike[str] | None = None,
-    split: int | None = None,
-    held_out: Source | Sequence[Source] = (),
-    ledger: str | PathLike[str] | None = None,
-    resume: bool = False,
-    seed: int | None = None,
-    device: str = "auto",
-    progress: Progress | None = None,
-) -> Run:
-    """`fit`, with the strategy that `strategy_of` makes for the job."""
-    holdings = Holdings(as_job(job, model), sources_in(data), sources_in(held_out), split)
-    job = holdings.complete_job
-    strategy = strategy_of(job)
+    given: Options,
+) -> Found:
+    """Run the plan of the coordinator that is made for the job, on sites in this process."""
+    options = with_defaults(given)
+    out, resume, ledger, seed = (
+        options["out"],
+        options["resume"],
+        options["ledger"],
+        options["seed"],
+    )
+    tables = sources_in(data), sources_in(options["held_out"])
+    holdings = Holdings(as_job(source, options["model"]), *tables, options["split"])
+    coordinator = coordinator_of(holdings.complete_job)
+    job, names = coordinator.job, holdings.names
     if ledger and (seed is not None or math.isinf(job.privacy.epsilon)):
         raise UserError("a run with a seed or without noise is not private, so no ledger takes it")
-
     with ExitStack() as stack:
         folder = stack.enter_context(RunFolder.claimed(out, resume)) if out or resume else None
-        built = job.model.build(job.data, device)
+        built = job.model.build(job.data, options["device"])
         simulator = Simulator(job.data, folder.scratch if folder else None, seed, built)
-        if isinstance(job.strategy, ConditionalSettings) and holdings.count == 1 and not ledger:
-            run = fit_conditional(
-                job, holdings.stores(simulator)[0].training, holdings.names[0], seed
-            )
+        is_conditional = isinstance(job.strategy, ConditionalSettings) and not coordinator.stages
+        if is_conditional and holdings.count == 1 and not ledger:
+            run = fit_conditional(job, holdings.stores(simulator)[0].training, names[0], seed)
             if folder:
                 run.save(folder)
-            return run
+            return cast(Found, run)
         account = Ledger(Path(ledger)) if ledger else simulator.ledger()
         stack.enter_context(closing(account))
-        stores = zip(holdings.names, holdings.stores(simulator), strict=True)
-        sites = [
-            simulator.site(at, name, store, account) for at, (name, store) in enumerate(stores)
-        ]
+        stores = enumerate(holdings.stores(simulator))
+        sites = [simulator.site(at, names[at], store, account) for at, store in stores]
         faults: list[Exception] = []
 
         def open_site(context: Context) -> nullcontext[Site]:
             return nullcontext(sites[int(context.node_config["partition-id"])])
 
         grid = InProcessGrid(site_app(open_site, lambda _, e: faults.append(e)), len(sites))
-        try:
-            return strategy.start(
-                grid,
-                out=folder,
-                resume=resume,
-                sites=holdings.names,
-                seed=seed,
-                progress=progress,
-                patience=None,  # A site that fails here has a fault that its holder should see.
-            )
+        try:  # No site is given up: one that fails here has a fault that its holder should see.
+            return coordinator.run(grid, Waiting(), folder, names, seed, options["progress"])
         except SiteError:
             if faults:  # The holder of the data may see the details that a site keeps to itself.
                 raise faults[0] from None

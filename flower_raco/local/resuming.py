@@ -12,7 +12,7 @@ from flower_raco.constraints.histogram import count_sizes
 from flower_raco.errors import DataWarning
 from flower_raco.job.job import Job
 from flower_raco.report.folder import FINGERPRINT, RunFolder
-from flower_raco.server.training import Charter, read_checkpoint
+from flower_raco.server.checkpoint import Charter, read_checkpoint
 
 _FAR = 6.0
 """In deviations. Noise leaves one of 5,000 strata this far out once in 100,000 runs."""
@@ -26,11 +26,11 @@ def require_resumable(
     """Refuse another job or other sites, and records that a run without fingerprints never had."""
     if not folder.checkpoint.exists():
         return
-    charter, saved = read_checkpoint(folder.checkpoint)
+    charter, state = read_checkpoint(folder.checkpoint)
     charter.require_same(folder.path, job, names)
     taken_late = folder.scratch / "fingerprints-are-late"
     if not any(folder.scratch.glob(f"*{FINGERPRINT}")):
-        if (sizes := saved.get("kept.training.sizes")) is not None:
+        if (sizes := state.get("analysis.kept.training.sizes")) is not None:
             _require_as_surveyed(charter, sizes, dict(zip(names, stores, strict=True)))
         folder.scratch.mkdir(mode=0o700, exist_ok=True)
         taken_late.touch()

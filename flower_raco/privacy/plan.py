@@ -2,10 +2,13 @@
 
 import hashlib
 import math
+import re
+from collections.abc import Callable, Mapping
+from enum import StrEnum
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_serializer, model_validator
 
 from flower_raco.constraints.strata import Strata
 from flower_raco.data.schema import Schema
@@ -26,7 +29,7 @@ Trust = Literal["local", "secure", "trusted"]
 """From the strongest to the weakest."""
 
 
-def _listed_in(registry: dict[str, Any]) -> AfterValidator:
+def _listed_in(registry: Mapping[str, Any]) -> AfterValidator:
     def listed(name: str) -> str:
         if name not in registry:
             raise ValueError(f"{name!r} is unknown; {suggestion(name, registry)}")
@@ -43,6 +46,24 @@ def _printable(name: str) -> str:
 
 SiteName = Annotated[str, Field(max_length=100), AfterValidator(_printable)]
 Delta = Annotated[Number, Field(ge=1e-14, lt=1)]
+
+
+class Role(StrEnum):
+    """What the coordinator does with a release. It makes no difference to a site or to the cost."""
+
+    SURVEY = "survey"
+    """It describes the records, and needs no model."""
+    STEP = "step"
+    """It moves the model."""
+    CHECK = "check"
+    """It measures a finished model."""
+
+
+def _implied_by(name: object) -> dict[str, Any]:
+    """Version 0.1 wrote a release's role and trial only into its name, as in "check_2"."""
+    stem, trial = re.fullmatch(r"(?s)(.*?)(?:_(\d\d?))?", str(name)[:30]).groups("0")  # type: ignore[union-attr]
+    roles = {"survey": Role.SURVEY, "check": Role.CHECK, "held_out": Role.CHECK}
+    return {"role": roles.get(stem, Role.STEP), "trial": int(trial)}
 
 
 class Part(Settings):
@@ -63,6 +84,20 @@ class Release(Settings):
     records: Literal["training", "held_out"] = "training"
     wishart: tuple[Count, Annotated[Count, Field(le=100_000)]] | None = optional()
     """The rows and columns of a standard normal G. The noise is scale^2 * G G^T."""
+    role: Role = Role.STEP
+    trial: Annotated[int, Field(strict=True, ge=0, lt=100)] = 0
+    """In a frontier or a search, the trial that it serves, from 1. The plan's own have 0."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_what_is_implied(cls, given: Any) -> Any:
+        return _implied_by(given.get("name")) | given if isinstance(given, dict) else given
+
+    @model_serializer(mode="wrap")
+    def _write_only_the_rest(self, write: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """A stored plan must keep its digest, on which the masks and the ledgers depend."""
+        implied = _implied_by(self.name).items()
+        return {key: value for key, value in write(self).items() if (key, value) not in implied}
 
     @model_validator(mode="after")
     def _is_one_mechanism(self) -> Self:
@@ -80,7 +115,7 @@ class Release(Settings):
 
     @property
     def statistics(self) -> list[Statistic]:
-        return [STATISTICS[part.statistic] for part in self.parts]
+        return [STATISTICS[part.statistic]() for part in self.parts]
 
 
 class Stage(Settings):
@@ -90,6 +125,10 @@ class Stage(Settings):
     count: Count = 1
     spare: Annotated[int, Field(strict=True, ge=0)] = optional(0)
     """How many of these passes are made only in place of lost ones. All are charged."""
+
+    @property
+    def role(self) -> Role:
+        return self.releases[0].role
 
 
 class Plan(Settings):
@@ -175,8 +214,10 @@ class Plan(Settings):
     def rounds(self) -> int:
         return sum(count for _, count in self.releases)
 
-    def release(self, name: str) -> Release:
-        return next(release for release, _ in self.releases if release.name == name)
+    def release(self, role: Role, records: str = "training") -> Release:
+        """The plan's own first release that has this role, on these records."""
+        wanted = role, records, 0
+        return next(r for r, _ in self.releases if (r.role, r.records, r.trial) == wanted)
 
     def count_of(self, release: Release) -> int:
         return next(count for each, count in self.releases if each.name == release.name)
@@ -205,7 +246,7 @@ class Plan(Settings):
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: statistic.shape(self.dimensions) for name, statistic in STATISTICS.items()}
+        return {name: kind().shape(self.dimensions) for name, kind in STATISTICS.items()}
 
     def spans(self, release: Release) -> dict[str, slice]:
         """Where each part lies in the release's one vector."""
@@ -219,7 +260,7 @@ class Plan(Settings):
 
     def sensitivity(self, release: Release, statistic: str) -> float:
         """The most that one person moves a sum, in the norm of the release's mechanism."""
-        return release.noise.sensitivity(STATISTICS[statistic], self.dimensions)
+        return release.noise.sensitivity(STATISTICS[statistic](), self.dimensions)
 
     def scale(self, release: Release, statistic: str) -> float:
         """The scale of the noise that a part needs. For Gaussian noise it is the deviation."""

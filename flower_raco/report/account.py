@@ -2,9 +2,9 @@
 
 from rich.console import Group
 
+from flower_raco.assessment.model import Json
 from flower_raco.privacy.ledger import Statement
-from flower_raco.report.assessment import Json
-from flower_raco.report.statement import releases_of
+from flower_raco.report.guarantee import guarantee_of
 from flower_raco.report.text import plain, table
 
 
@@ -26,7 +26,7 @@ def account_of(statement: Statement) -> Json:
                 "person": charge.plan.data.person,
                 "rounds": charge.plan.rounds,
                 "rounds_released": charge.rounds,
-                "releases": releases_of(charge.plan),
+                "releases": guarantee_of(charge.plan).as_json()["releases"],
             }
             for charge in statement.charges
         ],

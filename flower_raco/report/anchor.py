@@ -6,8 +6,9 @@ from flower_raco.arrays import Floats
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job
-from flower_raco.job.qop import LiftedSettings, PerturbationSettings
 from flower_raco.report.run import Run
+from flower_raco.strategies.qop import LiftedSettings
+from flower_raco.strategies.qop_settings import PerturbationSettings
 
 
 def anchor_of(job: Job) -> Floats:

@@ -1,67 +1,73 @@
 """From what a training released to its report. Nothing here has seen a record."""
 
 import platform
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
+from typing import NamedTuple
 
 import pandas as pd
 
-from flower_raco.arrays import Arrays, Floats
+from flower_raco.assessment.advice import advise
+from flower_raco.assessment.model import Assessment, Json
+from flower_raco.assessment.rates import assess
 from flower_raco.constraints.estimate import estimate_all
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.job.job import Job
 from flower_raco.privacy.accounting import epsilon_of
 from flower_raco.privacy.plan import Plan
-from flower_raco.report.advice import advise
-from flower_raco.report.assessment import Json, assess, assess_rows
-from flower_raco.report.run import Run
-from flower_raco.report.statement import releases_of, schema_terms
+from flower_raco.report.guarantee import Guarantee, guarantee_of
+from flower_raco.report.model import Departure, Report
 from flower_raco.settings import FORMAT_VERSION
 
 _PACKAGES = ("flower-raco", "flwr", "dp-accounting", "numpy", "cryptography")
 
 
-def build_run(
-    job: Job,
-    plan: Plan,
-    sites: tuple[str, ...],
-    *,
-    state: Arrays,
-    history: Mapping[str, Floats],
-    checks: Mapping[str, NoisyHistogram],
-    findings: Callable[[], Json],
-    training: str,
-    exchanges: int,
-    seeded: bool,
-    left: Mapping[str, int],
-    unchecked: Mapping[str, Sequence[str]],
-) -> Run:
-    """`left` has the round in which each lost site was given up, and `unchecked` those of them
-    that each check was made without.
-    """
-    table = pd.DataFrame(history).astype({"round": int})
-    report: Json = {
+class Conduct(NamedTuple):
+    """How a plan's rounds went."""
+
+    training: str
+    plan: Plan
+    sites: tuple[str, ...]
+    exchanges: int
+    seeded: bool
+    left: Mapping[str, int]
+    """The sites that were given up, each with the round in which that was."""
+
+
+class Check(NamedTuple):
+    """What a check released, and the sites that it was made without."""
+
+    histogram: NoisyHistogram
+    absent: Sequence[str] = ()
+
+
+def guarantee_kept(conduct: Conduct) -> Guarantee:
+    """A plan's guarantee once it has run. Its epsilon is never less than the accountant's."""
+    plan = conduct.plan
+    facts = {
         "format_version": FORMAT_VERSION,
-        "private": plan.epsilon is not None and not seeded,
-        "epsilon": plan.epsilon and _stated_epsilon(plan),
-        "delta": plan.delta,
-        **schema_terms(plan.data),
-        "trust": plan.trust,
-        "colluders": plan.colluders,
-        "person": plan.data.person,
-        "sites": plan.sites,
-        "site_names": list(sites),
-        **_departures(plan, left),
-        "exchanges": exchanges,
-        "releases": releases_of(plan),
-        **(_checked(job, plan, sites, checks, unchecked, table) if checks else findings()),
-        **provenance(job, training),
+        "private": plan.epsilon is not None and not conduct.seeded,
+        "epsilon": plan.epsilon and max(plan.epsilon, epsilon_of(tuple(plan.releases), plan.delta)),
+        "site_names": list(conduct.sites),
+        "exchanges": conduct.exchanges,
     }
-    return Run(job, state, report, table)
+    return guarantee_of(plan).model_copy(update=facts)
+
+
+def build_report(job: Job, conduct: Conduct, findings: Json) -> Report:
+    """`findings` are the fields that tell of the model."""
+    plan, given = conduct.plan, guarantee_kept(conduct).given
+    if plan.min_sites:
+        given["left"] = [
+            Departure(site=site, round=number, release=plan.release_in(number).name)
+            for site, number in sorted(conduct.left.items(), key=lambda pair: pair[1])
+        ]
+    return Report(**given, **findings, **provenance(job, conduct.training))
 
 
 def provenance(job: Job, training: str) -> Json:
+    """The fields of a report that say what made it, and when."""
     packages = _PACKAGES if job.model.is_linear else (*_PACKAGES, "torch")
     return {
         "strategy": job.strategy.name,
@@ -73,45 +79,30 @@ def provenance(job: Job, training: str) -> Json:
     }
 
 
-def _checked(
-    job: Job,
-    plan: Plan,
-    sites: tuple[str, ...],
-    checks: Mapping[str, NoisyHistogram],
-    unchecked: Mapping[str, Sequence[str]],
-    history: pd.DataFrame,
+def findings_of(
+    job: Job, conduct: Conduct, checks: Mapping[str, Check], history: pd.DataFrame
 ) -> Json:
-    def about(check: str) -> Json:
-        checked = [site for site in sites if site not in unchecked.get(check, ())]
-        return {"checked_sites": checked} if plan.min_sites else {}
+    """The fields of a report that the checks give. Those are keyed by the records that they saw."""
+    plan, sites = conduct.plan, conduct.sites
 
-    constraints, strata = job.rows(sites, unchecked.get("check", ())), plan.strata_of(sites)
-    estimates = estimate_all(constraints, checks["check"])
-    assessment = assess(estimates, checks["check"], strata)
-    for at, (estimate, entry) in enumerate(zip(estimates, assessment["constraints"], strict=True)):
-        rivals = _pulling(history, [rows.name for rows in constraints], besides=at)
-        entry["advice"] = advise(estimate, checks["check"], plan.epsilon, rivals)
-        if entry["verdict"] == "missed" and job.strategy.name != "raco":
-            entry["advice"] = 'This strategy only measures it. Set name = "raco" to train for it.'
-    if "held_out" in checks:
-        rows = job.rows(sites, unchecked.get("held_out", ()))
-        assessment["held_out"] = assess_rows(rows, checks["held_out"], strata) | about("held_out")
-    return assessment | about("check")
+    def assessed(check: Check, advises: bool) -> Assessment:
+        estimates = estimate_all(job.rows(sites, check.absent), check.histogram)
+        found = assess(estimates, check.histogram, plan.strata_of(sites)).given
+        for at, ruling in enumerate(found["constraints"] if advises else ()):
+            rivals = _pulling(history, [each.rows.name for each in estimates], besides=at)
+            advice = advise(estimates[at], check.histogram, plan.epsilon, rivals)
+            if ruling.verdict == "missed" and job.strategy.name != "raco":
+                advice = 'This strategy only measures it. Set name = "raco" to train for it.'
+            found["constraints"][at] = ruling.model_copy(update={"advice": advice})
+        if plan.min_sites:
+            found["checked_sites"] = [site for site in sites if site not in check.absent]
+        return Assessment(**found)
 
-
-def _departures(plan: Plan, left: Mapping[str, int]) -> Json:
-    departures = [
-        {"site": site, "round": number, "release": plan.release_in(number).name}
-        for site, number in sorted(left.items(), key=lambda pair: pair[1])
-    ]
-    return {"min_sites": plan.min_sites, "left": departures} if plan.min_sites else {}
-
-
-def _stated_epsilon(plan: Plan) -> float:
-    """What was asked for, which calibration stays just under; never less than the cost."""
-    return max(plan.epsilon or 0.0, epsilon_of(tuple(plan.releases), plan.delta))
+    held_out = {"held_out": assessed(checks["held_out"], False)} if "held_out" in checks else {}
+    return assessed(checks["training"], True).given | held_out
 
 
 def _pulling(history: pd.DataFrame, names: Sequence[str], besides: int) -> list[str]:
+    """The other constraints whose multipliers were above zero when the training ended."""
     last = history.iloc[-1]
     return [n for at, n in enumerate(names) if at != besides and last[f"multiplier_{at + 1}"] > 0]

@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 
 from flower_raco.arrays import Floats
+from flower_raco.assessment.model import Assessment
+from flower_raco.assessment.rates import assess_rows
+from flower_raco.assessment.regression import from_predictions
 from flower_raco.constraints.histogram import SampledHistogram, count_predictions
 from flower_raco.constraints.strata import Strata
 from flower_raco.data.encoding import encode
@@ -15,10 +18,6 @@ from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.gradients import loss
 from flower_raco.job.job import Job
-from flower_raco.report import text
-from flower_raco.report.assessment import Json, assess_rows
-from flower_raco.report.regression import from_predictions
-from flower_raco.settings import FORMAT_VERSION
 
 
 def labelled(source: Source, job: Job) -> Records:
@@ -31,13 +30,13 @@ def labelled(source: Source, job: Job) -> Records:
 
 def measure(
     job: Job, sites: tuple[str, ...], logits: Callable[[Any], Floats], tables: Sequence[Records]
-) -> Json:
+) -> Assessment:
+    """How the model that gives these logits does on the tables, of which each may be a site's."""
     each = [logits(records.inputs) for records in tables]
-    found = _errors(job, each, tables) if job.data.range else _rates(job, sites, each, tables)
-    return {"format_version": FORMAT_VERSION, "private": False, "note": text.OUTSIDE, **found}
+    return _errors(job, each, tables) if job.data.range else _rates(job, sites, each, tables)
 
 
-def _errors(job: Job, logits: Sequence[Floats], tables: Sequence[Records]) -> Json:
+def _errors(job: Job, logits: Sequence[Floats], tables: Sequence[Records]) -> Assessment:
     predicted = np.hstack(logits)[0].clip(*job.data.span)
     actual = np.concatenate([records.targets_within((-1e50, 1e50)) for records in tables])
     return from_predictions(predicted, actual, np.concatenate([each.weights for each in tables]))
@@ -45,7 +44,7 @@ def _errors(job: Job, logits: Sequence[Floats], tables: Sequence[Records]) -> Js
 
 def _rates(
     job: Job, sites: tuple[str, ...], logits: Sequence[Floats], tables: Sequence[Records]
-) -> Json:
+) -> Assessment:
     strata = Strata(job.data, job.crossings, sites)
     homes = sites if len(tables) == len(sites) else [None] * len(tables)
     mass = np.zeros(strata.shape)

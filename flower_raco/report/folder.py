@@ -11,7 +11,7 @@ from pathlib import Path
 from flower_raco.errors import UserError
 from flower_raco.files import locked, write_atomically
 
-REPORT = "report.json"
+REPORT, ANSWER = "report.json", "answer.csv"
 FILES = ("model.safetensors", "job.toml", "history.csv", "report.html", REPORT)
 """The report is written last, so a folder that has it is finished."""
 FINGERPRINT = ".fingerprint"
@@ -79,7 +79,7 @@ class RunFolder:
                 f"{self.path} holds a stopped run; resume it at no new cost, "
                 "or choose another folder"
             )
-        for name in () if resume else (*FILES, "frontier.csv", "frontier.png", "points"):
+        for name in () if resume else (*FILES, "frontier.csv", "frontier.png", "points", ANSWER):
             if (self.path / name).exists():
                 raise UserError(f"the run would replace {self.path / name}; choose another folder")
 

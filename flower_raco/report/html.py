@@ -3,46 +3,46 @@
 import base64
 import io
 import warnings
-from collections.abc import Callable
-from typing import Any
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from flower_raco.report import statement, text
-from flower_raco.report.assessment import Json
+from flower_raco.assessment.model import Estimated
+from flower_raco.report import text
+from flower_raco.report.model import Report
 from flower_raco.report.not_covered import NOT_COVERED
-from flower_raco.report.plots import draw_curves, draw_frontier
-
-Draw = Callable[[Any], Any]
-"""Draws on a Matplotlib figure, and returns it."""
-
-
-def page(report: Json, history: pd.DataFrame) -> str:
-    curves = _embedded(lambda f: draw_curves(f, history, report)) if "accuracy" in history else ""
-    frontier = _embedded(lambda f: draw_frontier(f, report)) if "frontier" in report else ""
-    return _render("report.html", report, curves=curves, frontier=frontier)
+from flower_raco.report.plots.base import Plot
+from flower_raco.report.plots.frontier import FrontierPlot
+from flower_raco.report.plots.registry import PLOTS
 
 
-def frontier_files(report: Json) -> dict[str, bytes | str]:
-    at, rows = report["frontier"]["constraint"] - 1, []
-    for point in report["frontier"]["points"]:
-        entry, accuracy = point["constraints"][at], point["accuracy"]
-        figures = entry["estimate"], *entry["interval"], entry["verdict"]
-        rows.append((entry["bound"], *figures, accuracy["estimate"], *accuracy["interval"]))
+def page(report: Report, history: pd.DataFrame) -> str:
+    plots = {name: kind(report, history) for name, kind in PLOTS.items()}
+    shown = {name: plot for name, plot in plots.items() if plot.applies}
+    return _render("report.html", report, plots=shown, frontier=FrontierPlot(report, history))
+
+
+def frontier_files(report: Report) -> dict[str, bytes | str]:
+    """A frontier's table and its plot, which stand beside the report."""
+
+    def told(found: Estimated) -> list[float | None]:
+        return [found.estimate, *(found.interval or ())]
+
+    reached = report.frontier.reached if report.frontier else []
+    rows = [(at.bound, *told(at), at.verdict, *told(point.accuracy)) for point, at in reached]
     columns = "bound estimate low high verdict accuracy accuracy_low accuracy_high"
-    table = pd.DataFrame(rows, columns=columns.split()).to_csv(index=False, lineterminator="\n")
+    table = pd.DataFrame(rows, columns=columns.split())
     return {
-        "frontier.csv": table,
-        "frontier.png": _image(lambda f: draw_frontier(f, report), "png"),
+        "frontier.csv": table.to_csv(index=False, lineterminator="\n"),
+        "frontier.png": _image(FrontierPlot(report, table), "png"),
     }
 
 
-def notebook_summary(report: Json) -> str:
+def notebook_summary(report: Report) -> str:
     return _render("summary.html", report)
 
 
-def _render(template: str, report: Json, **more: str) -> str:
+def _render(template: str, report: Report, **more: object) -> str:
     environment = Environment(
         loader=PackageLoader("flower_raco.report"),
         autoescape=True,
@@ -50,17 +50,17 @@ def _render(template: str, report: Json, **more: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": text.figure, "interval": text.interval}
+    environment.filters |= {"figure": text.figure, "interval": text.interval, "image": _embedded}
     environment.globals |= {"text": text, "not_covered": NOT_COVERED}
-    return environment.get_template(template).render(report=report, statement=statement, **more)
+    return environment.get_template(template).render(report=report, **more)
 
 
-def _embedded(draw: Draw) -> str:
-    """As an image, where no text can become part of the page."""
-    return "data:image/svg+xml;base64," + base64.b64encode(_image(draw, "svg")).decode()
+def _embedded(plot: Plot) -> str:
+    """A plot as the address of an image, in which no user's text can become part of the page."""
+    return "data:image/svg+xml;base64," + base64.b64encode(_image(plot, "svg")).decode()
 
 
-def _image(draw: Draw, kind: str) -> bytes:
+def _image(plot: Plot, kind: str) -> bytes:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -68,5 +68,6 @@ def _image(draw: Draw, kind: str) -> bytes:
     # The browser draws the text, so a glyph that Matplotlib's own font lacks does not matter.
     with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
-        draw(Figure()).savefig(image, format=kind, dpi=130)
+        plot.draw(figure := Figure())
+        figure.savefig(image, format=kind, dpi=130)
     return image.getvalue()

@@ -4,15 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from rich.console import Group
 
-from flower_raco.data.schema import Column, Schema
+from flower_raco.data.schema import Schema
 from flower_raco.job.job import Job
 from flower_raco.models.choice import ModelChoice
 from flower_raco.privacy.plan import Plan
-from flower_raco.report import statement
+from flower_raco.report.guarantee import guarantee_of
 from flower_raco.report.text import plain, table
-
-_MOST_SHOWN = 100
-"""Of a column's categories. The job file has them all."""
 
 
 def describe(job: Job, plan: Plan, model: ModelChoice, pins: Mapping[str, str], own: str) -> Group:
@@ -36,20 +33,13 @@ def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
     groups = {name for crossing in plan.crossings for name in crossing}
     for name, column in schema.columns.items():
         uses = ["feature"] * column.feature + ["groups"] * (name in groups)
-        yield name, ", ".join(uses) or "unused", _values(column)
+        yield name, ", ".join(uses) or "unused", column.summary
 
 
 def _labels(schema: Schema) -> str:
     if schema.classes:
         return ", ".join(map(repr, schema.classes))
     return "{:g} to {:g}".format(*schema.span)
-
-
-def _values(column: Column) -> str:
-    if not column.categories:
-        return f"{column.min} to {column.max}"
-    more = len(column.categories) - _MOST_SHOWN
-    return _listed(column.categories[:_MOST_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _terms(
@@ -66,12 +56,11 @@ def _terms(
         yield "Peers", ", ".join(known) or "none"
     else:
         yield "Peers", f"{plan.sites - 1}, unnamed; keys are pinned for {_listed(pins) or 'none'}"
-    yield "Trust", statement.trusted(plan.trust, plan.sites, plan.colluders)
+    guarantee = guarantee_of(plan)
+    yield "Trust", guarantee.trusted
     if plan.min_sites:
-        yield "Leaving", statement.leaving(plan.min_sites)
-    unit = "person" if plan.data.person else "record"
-    cost = f"epsilon {plan.epsilon:g}, delta {plan.delta:g} for each {unit}" if plan.epsilon else ""
-    yield "Cost", f"{cost or 'NOT PRIVATE: the noise is off'}; {plan.rounds:,} rounds"
+        yield "Leaving", guarantee.leaving
+    yield "Cost", f"{guarantee.cost}; {plan.rounds:,} rounds"
 
 
 def _listed(values: Iterable[object]) -> str:

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from rich.console import Group
 from safetensors import SafetensorError
 
 from flower_raco.arrays import Arrays, Floats, pack, unpack
+from flower_raco.assessment.model import Assessment, Json
 from flower_raco.data.encoding import encode_inputs
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.reading import Source, sources_in
@@ -24,10 +26,11 @@ from flower_raco.models.choice import MakeModel
 from flower_raco.models.linear import Linear
 from flower_raco.models.model import Model
 from flower_raco.report import html, text
-from flower_raco.report.assessment import Json
 from flower_raco.report.evaluation import labelled, measure
 from flower_raco.report.folder import REPORT, RunFolder
-from flower_raco.report.plots import draw_curves, draw_frontier
+from flower_raco.report.model import Report
+from flower_raco.report.plots.curves import Curves
+from flower_raco.report.plots.frontier import FrontierPlot
 from flower_raco.settings import FORMAT_VERSION, require_format
 
 if TYPE_CHECKING:
@@ -59,6 +62,11 @@ class Run:
     def state(self) -> Arrays:
         """The state dict that model.safetensors holds."""
         return self._model.state(self.parameters) if "parameters" in vars(self) else self._state
+
+    @property
+    def _typed(self) -> Report:
+        """The model of which `report` is the JSON, with any change that a user made to that."""
+        return Report.model_validate(self.report)
 
     @cached_property
     def _model(self) -> Model:
@@ -106,9 +114,10 @@ class Run:
 
         For constraints by site, give one table for each site, in the report's order.
         """
-        return self._measure([labelled(source, self.job) for source in sources_in(data)])
+        found = self._measure([labelled(source, self.job) for source in sources_in(data)]).as_json()
+        return {"format_version": FORMAT_VERSION, "private": False, "note": text.OUTSIDE, **found}
 
-    def _measure(self, tables: Sequence[Records]) -> Json:
+    def _measure(self, tables: Sequence[Records]) -> Assessment:
         return measure(self.job, tuple(self.report["site_names"]), self._logits, tables)
 
     def plot(self) -> "Figure":
@@ -117,10 +126,8 @@ class Run:
 
         if "accuracy" not in self.history:
             raise UserError("qop trains in one release, so it has no curves to draw")
-        if self.points:
-            figure = draw_frontier(pyplot.figure(), self.report)
-        else:
-            figure = draw_curves(pyplot.figure(), self.history, self.report)
+        kind = FrontierPlot if self.points else Curves
+        kind(self._typed, self.history).draw(figure := pyplot.figure())
         if "inline" in pyplot.get_backend():
             pyplot.close(figure)  # A notebook would show it twice: once drawn and once returned.
         return figure
@@ -131,7 +138,7 @@ class Run:
             "model.safetensors": pack(self.state, version),
             "job.toml": self.job.to_toml(),
             "history.csv": self.history.to_csv(index=False, lineterminator="\n"),
-            "report.html": html.page(self.report, self.history),
+            "report.html": html.page(self._typed, self.history),
             REPORT: json.dumps(self.report, indent=2, allow_nan=False) + "\n",
         }
 
@@ -140,7 +147,7 @@ class Run:
         with RunFolder.claimed(out) as folder:
             for label, point in self.points.items():
                 RunFolder(folder.path / "points" / label).finish(point.files())
-            folder.finish(self.files() | (html.frontier_files(self.report) if self.points else {}))
+            folder.finish(self.files() | (html.frontier_files(self._typed) if self.points else {}))
 
     @staticmethod
     def load(path: str | PathLike[str], model: MakeModel | None = None) -> "Run":
@@ -153,22 +160,13 @@ class Run:
         try:
             report = json.loads((file := folder / REPORT).read_bytes())
             require_format(report["format_version"], file)
-            if not all(isinstance(name, str) for name in report["site_names"]):
-                raise ValueError("site_names must be text")
-            text.as_string(text.summary(report))  # A report that cannot be shown is damaged.
+            text.trials(Report.checked(report, f"cannot read {file}"))
             job = as_job(folder / "job.toml", model)
             history = pd.read_csv(file := folder / "history.csv")
             state = unpack((file := folder / "model.safetensors").read_bytes())
         except UserError:
             raise
-        except (
-            OSError,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-            SafetensorError,
-        ) as error:
+        except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
             raise UserError(f"cannot read {file}: {error!r}") from None
         if job.model.is_linear:
             Linear(job.data).adopt(state, file)
@@ -179,7 +177,10 @@ class Run:
         return run
 
     def __repr__(self) -> str:
-        return text.as_string(text.summary(self.report))
+        return text.as_string(self)
+
+    def __rich__(self) -> Group:
+        return Group(*text.summary(self._typed))
 
     def _repr_html_(self) -> str:
-        return html.notebook_summary(self.report)
+        return html.notebook_summary(self._typed)

@@ -1,5 +1,6 @@
 """Results as text. Users' words pass through `Text`, so they are never read as markup."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
@@ -7,16 +8,18 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from flower_raco.assessment.model import Assessment, Estimated
+from flower_raco.data.parsing import number
 from flower_raco.errors import printable
-from flower_raco.report.assessment import Json
-from flower_raco.report.statement import conditions, departures, spent
+from flower_raco.report.guarantee import Guarantee
+from flower_raco.report.model import Report, Tried
 
 OUTSIDE = "Exact figures, outside the privacy guarantee. The intervals allow for sampling."
+CHECKED = "Private check on the training records"
 UNCHECKED = (
     "QOP spends nothing on a check of its model. Any figures here are rough ones from the released "
     "moments; measure the model with `evaluate`."
 )
-_REGRESSION = {"RMSE": "rmse", "R squared": "r_squared"}
 _STYLES = {"met": "green", "missed": "bold red", "undecided": "yellow"}
 
 
@@ -41,88 +44,64 @@ def interval(ends: Sequence[float] | None) -> str:
     return f"{ends[0]:.3f} to {ends[1]:.3f}" if ends else ""
 
 
-def measures(found: Json) -> list[tuple[str, Json]]:
-    """How good the model is, as far as that was measured."""
-    if found.get("classes"):
-        return [("accuracy", found["accuracy"])]
-    return [(name, found[key]) for name, key in _REGRESSION.items() if key in found]
+def assessment(heading: str, found: Assessment) -> Group:
+    """A table of the verdicts and the model's measures, and then any advice and warnings."""
 
+    def told(found: Estimated) -> tuple[str, str]:
+        return figure(found.estimate), interval(found.interval)
 
-def assessment(heading: str, found: Json) -> Group:
     rows: list[Sequence[object]] = [
-        (
-            entry["name"],
-            f"{entry['limit']} {entry['bound']:g}",
-            figure(entry["estimate"]),
-            interval(entry["interval"]),
-            plain(entry["verdict"], _STYLES[entry["verdict"]]),
-        )
-        for entry in found["constraints"]
+        (c.name, f"{c.limit} {c.bound:g}", *told(c), plain(c.verdict, _STYLES[c.verdict]))
+        for c in found.constraints
     ]
-    rows += [
-        (name, "", figure(e["estimate"]), interval(e["interval"]), "")
-        for name, e in measures(found)
-    ]
-    advice = [f"{e['name']}: {e['advice']}" for e in found["constraints"] if e.get("advice")]
-    notes = [part for note in (*advice, *found["warnings"]) for part in ("", plain(note))]
+    rows += [(name, "", *told(measure), "") for name, measure in found.measures.items()]
+    advice = [f"{each.name}: {each.advice}" for each in found.constraints if each.advice]
+    notes = [line for note in (*advice, *found.warnings) for line in ("", plain(note))]
     titles = ("", "Bound", "Estimate", "95% interval", "Verdict")
     return Group(plain(heading, "bold"), *([table(titles, rows)] if rows else []), *notes)
 
 
-def trials(report: Json) -> tuple[str, list[str], list[list[str]]] | None:
+def trials(report: Report) -> tuple[str, list[str], list[list[str]]] | None:
     """A frontier or a search, as a heading, titles and rows."""
 
-    def told(entry: Json) -> str:
-        return f"{figure(entry['estimate'])} ({interval(entry['interval'])})"
+    def told(found: Estimated) -> str:
+        return f"{figure(found.estimate)} ({interval(found.interval)})"
 
-    if frontier := report.get("frontier"):
-        at = frontier["constraint"] - 1
-        rows = [
-            [p["label"], told(entry := p["constraints"][at]), entry["verdict"], told(p["accuracy"])]
-            for p in frontier["points"]
-        ]
-        heading = f"The frontier of {report['constraints'][at]['name']}"
+    def verdicts(trial: Tried) -> str:
+        return ", ".join(ruling.verdict for ruling in trial.constraints)
+
+    if frontier := report.frontier:
+        rows = [[p.label, told(at), at.verdict, told(p.accuracy)] for p, at in frontier.reached]
+        heading = f"The frontier of {report.constraints[frontier.constraint - 1].name}"
         return heading, ["Bound", "Reached", "Verdict", "Accuracy"], rows
-    if search := report.get("search"):
-        rows = [
-            [
-                t["label"],
-                figure(t["score"]),
-                ", ".join(c["verdict"] for c in t["constraints"]),
-                "chosen" * t["chosen"],
-            ]
-            for t in search["trials"]
-        ]
-        return "The settings tried", ["Settings", f"Score: {search['score']}", "Verdicts", ""], rows
+    if search := report.search:
+        rows = [[t.label, figure(t.score), verdicts(t), "chosen" * t.chosen] for t in search.trials]
+        return "The settings tried", ["Settings", f"Score: {search.score}", "Verdicts", ""], rows
     return None
 
 
-def summary(report: Json) -> Group:
-    def parts() -> Iterator[RenderableType]:
-        if tried := trials(report):
-            yield from (plain(tried[0], "bold"), table(*tried[1:]), "")
-        yield assessment(
-            "Private check on the training records" if report["classes"] else UNCHECKED, report
-        )
-        if "held_out" in report:
-            yield ""
-            yield assessment("Private check on the held-out records", report["held_out"])
-        sites = (
-            f"{report['sites']} sites, trust {report['trust']}"
-            if report["sites"] > 1
-            else "One site"
-        )
-        yield ""
-        yield from (plain(sentence, "yellow") for sentence in departures(report))
-        yield plain(spent(report), "" if report["private"] else "bold red")
-        yield from map(plain, conditions(report))
-        yield plain(f"{sites}, {report['exchanges']} exchanges.")
-
-    return Group(*parts())
+def summary(report: Report) -> Iterator[RenderableType]:
+    """The report as the terminal shows it."""
+    if tried := trials(report):
+        yield from (plain(tried[0], "bold"), table(*tried[1:]), "")
+    yield assessment(CHECKED if report.has_rates else UNCHECKED, report)
+    if report.held_out:
+        yield from ("", assessment("Private check on the held-out records", report.held_out))
+    yield ""
+    yield from (plain(sentence, "yellow") for sentence in report.departures)
+    yield from spending(report)
 
 
-def evaluation(found: Json, name: str) -> Group:
-    return Group(assessment(f"{name} ({found['records']:,} records)", found), "", OUTSIDE)
+def spending(found: Guarantee) -> Iterator[Text]:
+    """What a run has cost, and on which assumptions."""
+    yield plain(found.spent, "" if found.private else "bold red")
+    yield from map(plain, found.assumptions)
+    sites = f"{found.sites} sites, trust {found.trust}" if found.sites > 1 else "One site"
+    yield plain(f"{sites}, {found.exchanges} exchanges.")
+
+
+def evaluation(found: Assessment, name: str) -> Group:
+    return Group(assessment(f"{name} ({found.records:,} records)", found), "", OUTSIDE)
 
 
 def as_string(renderable: RenderableType) -> str:
@@ -130,3 +109,10 @@ def as_string(renderable: RenderableType) -> str:
     with console.capture() as capture:
         console.print(renderable)
     return "\n".join(line.rstrip() for line in capture.get().splitlines())
+
+
+def as_cell(value: object) -> str:
+    """A value for a CSV file. Without an apostrophe, a spreadsheet would run text like `=1+1`."""
+    text = str(value)
+    is_formula = len(text.strip()) > 1 and text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula and not math.isfinite(number(text, ".")) else text

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from flower_raco.analysis import Stateful, saved
 from flower_raco.arrays import Floats, Mask
 from flower_raco.constraints.strata import SITE, Strata
-from flower_raco.server.algorithm import Stateful
 
 _UNKNOWN = 1e30
 """The variance of a size of which nothing has been released."""
@@ -12,6 +12,9 @@ _UNKNOWN = 1e30
 
 class Census(Stateful):
     """A Kalman filter for each stratum's size."""
+
+    sizes: Floats = saved("sizes")
+    variance: Floats = saved("variance")
 
     def __init__(self, strata: Strata) -> None:
         self._strata = strata

@@ -1,20 +1,41 @@
-"""An algorithm's state, from the checkpoints of earlier formats."""
+"""From the checkpoints of formats 1 and 2, which only trainings wrote, to today's state."""
 
 import math
 
 import numpy as np
 
-from flower_raco.arrays import Arrays
-from flower_raco.job.descent import DescentSettings
+from flower_raco.arrays import Arrays, under, within
 from flower_raco.job.job import Job
-from flower_raco.server.descent import UNCLIPPED
-from flower_raco.server.raco.few_rounds import CLIP
+from flower_raco.strategies.descent import UNCLIPPED
+from flower_raco.strategies.descent_settings import DescentSettings
+from flower_raco.strategies.raco.few_rounds import CLIP
 
+_ALGORITHM = "analysis.algorithm"
 _UNCLIPPED_IN_VERSION_2 = 1e4
 
 
-def from_version_1(old: Arrays, fresh: Arrays, job: Job) -> Arrays:
-    """Linear RaCO-DP under constant clipping. `fresh` is the state of one that has not begun."""
+def renamed(old: Arrays) -> Arrays:
+    """The arrays under today's names. The algorithm's own stay as they are until `completed`."""
+    of_training = {k: v for k, v in old.items() if k.startswith(("kept.", "algorithm."))}
+    moved = under("analysis", of_training) | {"rota.passed": old["finished_rounds"]}
+    pending: Arrays = {name: old[name] for name in ("header", "body") if name in old}
+    return old | moved | under("request", pending)
+
+
+def completed(old: Arrays, fresh: Arrays, job: Job) -> Arrays:
+    """`fresh` is the state of the same training before it began, and fills in what is new."""
+    own, unbegun = (within(each, _ALGORITHM) for each in (old, fresh))
+    if old["format_version"] == 1:
+        own = _from_version_1(own, unbegun, job)
+    elif old["format_version"] == 2:
+        own = _from_version_2(own, job)
+    else:
+        return old
+    return fresh | old | under(_ALGORITHM, own)
+
+
+def _from_version_1(old: Arrays, fresh: Arrays, job: Job) -> Arrays:
+    """That format knew only linear RaCO-DP under constant clipping."""
     assert isinstance(job.strategy, DescentSettings)
     history = old["history"]
     unrecorded = np.full((len(history), fresh["history"].shape[1] - history.shape[1]), np.nan)
@@ -31,7 +52,7 @@ def from_version_1(old: Arrays, fresh: Arrays, job: Job) -> Arrays:
     }
 
 
-def from_version_2(old: Arrays, job: Job) -> Arrays:
+def _from_version_2(old: Arrays, job: Job) -> Arrays:
     """Where the noise was off, RaCO-DP's clipping norm was too large for exact sums."""
     settings = job.strategy
     is_raised = isinstance(settings, DescentSettings) and settings.clipping == "constant"

@@ -1,13 +1,31 @@
-"""The strategy that a job names."""
+"""The strategies under the names that Flower's users import."""
 
 from flower_raco.job.job import Job
-from flower_raco.server.adaptive_clipping import AdaptiveClipping
-from flower_raco.server.qop import QOP
-from flower_raco.server.raco.strategy import RaCO
 from flower_raco.server.strategy import PrivateStrategy
 
-_BY_NAME = {kind.name: kind for kind in (RaCO, AdaptiveClipping, QOP)}
+
+class RaCO(PrivateStrategy):
+    """Differentially private training under rate constraints. With none, it is DP-SGD."""
+
+    name = "raco"
+
+
+class AdaptiveClipping(PrivateStrategy):
+    """Private training in which small classes keep their voice as most gradients shrink."""
+
+    name = "adaptive-clipping"
+
+
+class QOP(PrivateStrategy):
+    """Private regression, or two classes, in one exchange after enrolment.
+
+    `initial_arrays`, if given, is the anchor.
+    """
+
+    name = "qop"
 
 
 def strategy_for(job: Job) -> PrivateStrategy:
-    return _BY_NAME[job.strategy.name].from_job(job)
+    """A strategy that trains the job. It needs no class of its own, which only names it in logs."""
+    named = {kind.name: kind for kind in (RaCO, AdaptiveClipping, QOP)}
+    return named.get(job.strategy.name, PrivateStrategy).from_job(job)

@@ -29,7 +29,7 @@ class Stalled(Exception):
 
 @dataclass(frozen=True)
 class Waiting:
-    timeout: float
+    timeout: float = 3600
     """The most seconds to wait in one exchange, beyond the sites' own deadlines."""
     patience: float | None = None
     """Likewise, before giving up a site where the plan allows that. With None, none is."""

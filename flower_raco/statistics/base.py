@@ -41,8 +41,6 @@ class Dimensions:
 class Statistic(ABC):
     """A sum over records, in which one person's terms are bounded whatever the broadcast."""
 
-    name: ClassVar[str]
-    """Its key in a plan."""
     title: ClassVar[str]
     """What a report calls it."""
     needs_gradients: ClassVar[bool] = False

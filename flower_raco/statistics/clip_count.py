@@ -9,7 +9,7 @@ from flower_raco.statistics.rows import Rows
 class ClipCount(Statistic):
     """A row adds half its weight if its gradient is longer than the threshold, or minus half."""
 
-    name, title = "clip_count", "count of large gradients"
+    title = "count of large gradients"
     needs_gradients = True
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:

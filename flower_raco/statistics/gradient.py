@@ -9,7 +9,7 @@ from flower_raco.statistics.rows import Rows
 class Gradient(Statistic):
     """A row adds its weight times its gradient, clipped to a norm and divided by that norm."""
 
-    name, title = "gradient", "clipped gradient"
+    title = "clipped gradient"
     needs_gradients = True
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ class Histogram(Statistic):
     Centring lowers the sensitivity. The server gets the portions back from the strata's sizes.
     """
 
-    name, title = "histogram", "histogram of predictions"
+    title = "histogram of predictions"
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return dimensions.strata.shape

@@ -14,7 +14,7 @@ class LiftedMoments(Statistic):
     Only the upper triangle is released, since the lower would repeat its noise.
     """
 
-    name, title = "lifted_moments", "moments of features and residuals"
+    title = "moments of features and residuals"
     is_outer_product = True
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from flower_raco.statistics.rows import Rows
 class Moments(Statistic):
     """A row adds its weight times x xT, with x clipped to the schema's radius and divided by it."""
 
-    name, title = "moments", "feature moments"
+    title = "feature moments"
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return dimensions.width, dimensions.width

@@ -12,7 +12,7 @@ from flower_raco.statistics.rows import Rows
 class Sizes(Statistic):
     """A row adds its weight to its stratum in each partition."""
 
-    name, title = "sizes", "cell sizes"
+    title = "cell sizes"
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return (dimensions.strata.count,)

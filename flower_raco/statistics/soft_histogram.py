@@ -13,7 +13,7 @@ from flower_raco.statistics.rows import Rows
 class SoftHistogram(Statistic):
     """A row spreads its weight over the classes, by their probabilities at a temperature."""
 
-    name, title = "soft_histogram", "histogram of probabilities"
+    title = "histogram of probabilities"
     has_l1_sensitivity = True
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:

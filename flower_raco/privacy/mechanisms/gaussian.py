@@ -35,7 +35,7 @@ class Gaussian(Composable):
         return grid.tick_within(self.deviation(release, scale, share) / SMOOTH)
 
     def widening(self, plan: "Plan", release: "Release") -> float:
-        """A release's mu is 1 / noise_multiplier. Rounding adds to it, with the record and without."""
+        """A release's mu is 1 / noise_multiplier. Rounding adds to it on both neighbours."""
         left = 1 - 2 * rounding_mu(plan.length(release) * plan.sites) * release.noise_multiplier
         return 1 / left if left > 0 else math.inf
 

@@ -1,0 +1,91 @@
+"""An assessment as typed data. Its keys are those of report.json and of `evaluate`."""
+
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from flower_raco.settings import Validated
+
+Json = dict[str, Any]
+
+
+class Reported(Validated):
+    """The base of all that a report holds. Its JSON has just the keys that it was given."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The fields that were set, from which to build a larger model."""
+        return {name: value for name, value in self if name in self.model_fields_set}
+
+    def as_json(self) -> Json:
+        return self.model_dump(exclude_unset=True)
+
+
+class Estimated(Reported):
+    """A number with its 95% interval. Either is None where it cannot be told."""
+
+    estimate: float | None
+    interval: list[float] | None
+
+
+class GroupRate(Estimated):
+    """One of the rates of which a constraint's figure is made."""
+
+    rate: str
+    group: str
+    size: int
+
+
+class Ruling(Estimated):
+    """A constraint's figure, and the verdict on it."""
+
+    name: str
+    limit: Literal["at most", "at least"]
+    bound: float
+    verdict: Literal["met", "missed", "undecided"]
+    worst: str | None
+    """Which of the constraint's comparisons gives the figure."""
+    rates: list[GroupRate] = Field(default_factory=list)
+    advice: str | None = None
+
+
+class ClassRates(Reported):
+    """How often a class is the label, is predicted, and is predicted where it is the label."""
+
+    value: str | int | float = Field(alias="class")
+    share: Estimated
+    predicted: Estimated
+    recall: Estimated
+
+
+class Assessment(Reported):
+    """All that is known of one model on one set of records."""
+
+    records: int | None
+    accuracy: Estimated = Estimated(estimate=None, interval=None)
+    constraints: list[Ruling]
+    classes: list[ClassRates] = Field(default_factory=list)
+    warnings: list[str]
+    rmse: Estimated | None = None
+    r_squared: Estimated | None = None
+    checked_sites: list[str] = Field(default_factory=list)
+    """Whose records these are, where sites may leave."""
+
+    @property
+    def has_rates(self) -> bool:
+        """Whether predictions were counted, which they are not for least squares."""
+        return bool(self.classes)
+
+    @property
+    def met(self) -> int:
+        return sum(ruling.verdict == "met" for ruling in self.constraints)
+
+    @property
+    def measures(self) -> dict[str, Estimated]:
+        """How good the model is, by each measure that was taken."""
+        if self.has_rates:
+            return {"accuracy": self.accuracy}
+        errors = {"RMSE": self.rmse, "R squared": self.r_squared}
+        return {name: error for name, error in errors.items() if error}

@@ -1,0 +1,106 @@
+"""What a histogram says of a model: its accuracy, its constraints, and whether it is trivial."""
+
+from collections.abc import Sequence
+
+from flower_raco.assessment.model import Assessment, ClassRates, Estimated, GroupRate, Ruling
+from flower_raco.constraints.algebra import Line, Rate, Rows, rows_from
+from flower_raco.constraints.estimate import (
+    Estimate,
+    RateIntervals,
+    estimate_all,
+    rate_intervals,
+    z_score,
+)
+from flower_raco.constraints.histogram import Histogram
+from flower_raco.constraints.strata import PREDICTION, Strata
+
+_NEGLIGIBLE = 0.002
+"""A share of the records so small that a model which differs by it is no different in use."""
+
+
+def assess(estimates: Sequence[Estimate], histogram: Histogram, strata: Strata) -> Assessment:
+    """Add the accuracy and each class's rates to the constraints' estimates."""
+    overall = _overall(strata)
+    intervals = rate_intervals(overall, histogram.within(overall.partition.span), z_score(1))
+    accuracy, *rest = (_estimated(intervals, at) for at in range(len(overall.rates)))
+    classes = [
+        ClassRates(value=value, share=share, predicted=predicted, recall=recall)
+        for value, share, predicted, recall in zip(
+            strata.schema.classes, rest[::3], rest[1::3], rest[2::3], strict=True
+        )
+    ]
+    return Assessment(
+        records=_size(intervals, 0),
+        accuracy=accuracy,
+        constraints=[_ruling(estimate) for estimate in estimates],
+        classes=classes,
+        warnings=_warnings(accuracy, classes),
+    )
+
+
+def assess_rows(constraints: Sequence[Rows], histogram: Histogram, strata: Strata) -> Assessment:
+    """Assess a model by the histogram of its predictions."""
+    return assess(estimate_all(constraints, histogram), histogram, strata)
+
+
+def _overall(strata: Strata) -> Rows:
+    """The accuracy, and then three rates for each class, in the form of a constraint."""
+    partition = strata.partition_for([])
+    events = [(partition.correct, partition.everyone)]
+    for value in partition.classes:
+        actual = partition.where(partition.label, value)
+        predicted = partition.where(PREDICTION, value)
+        events += [
+            (actual, partition.everyone),
+            (predicted, partition.everyone),
+            (predicted, actual),
+        ]
+    lines = [Line("", [(1, Rate(of, among, "", ""))]) for of, among in events]
+    return rows_from(lines, partition, name="", bound=1, is_floor=False)
+
+
+def _estimated(rates: RateIntervals, at: int) -> Estimated:
+    estimate = rates.values[at] if rates.known[at] else None
+    return Estimated(estimate=estimate, interval=[rates.low[at], rates.high[at]])
+
+
+def _size(rates: RateIntervals, at: int) -> int:
+    return max(round(float(rates.sizes[at])), 0)
+
+
+def _ruling(estimate: Estimate) -> Ruling:
+    rows, rates = estimate.rows, estimate.rates
+
+    def of_group(at: int, rate: Rate) -> GroupRate:
+        figure = _estimated(rates, at).given
+        return GroupRate(rate=rate.what, group=rate.group, size=_size(rates, at), **figure)
+
+    return Ruling(
+        name=rows.name,
+        limit="at most" if rows.sign > 0 else "at least",
+        bound=rows.bound,
+        estimate=estimate.value,
+        interval=[estimate.low, estimate.high],
+        verdict=estimate.verdict,
+        worst=None if estimate.worst is None else rows.lines[estimate.worst].about,
+        rates=[of_group(at, rate) for at, rate in enumerate(rows.rates)],
+    )
+
+
+def _warnings(accuracy: Estimated, classes: Sequence[ClassRates]) -> list[str]:
+    if accuracy.estimate is None:
+        return ["There are too few records to tell anything about the model."]
+    commonest = max(classes, key=lambda each: each.predicted.estimate or 0)
+    if max(commonest.predicted.interval or [0]) >= 1 - _NEGLIGIBLE:
+        return [
+            f"The model is constant, as far as can be told: it predicts {commonest.value} for "
+            "all or nearly all records. A constant model meets many bounds and is of no use."
+        ]
+    majority = max(classes, key=lambda each: each.share.estimate or 0)
+    if accuracy.estimate <= (share := majority.share.estimate or 0) + _NEGLIGIBLE:
+        return [
+            f"The model's accuracy is no better than that of always predicting "
+            f"{majority.value}, the majority class ({share:.3f}). "
+            "A bound that favours a rare class can require this."
+        ]
+    return []

@@ -1,0 +1,96 @@
+"""What every kind of column states about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import model_validator
+
+from flower_raco.arrays import Floats, Mask
+from flower_raco.data.values import End, Values
+from flower_raco.settings import Settings, optional
+
+if TYPE_CHECKING:
+    from flower_raco.data.profile import Profile
+    from flower_raco.data.schema import Schema
+
+FEW_VALUES = 20
+"""Whole numbers with no more values than this are taken for codes."""
+TAIL = 0.005
+"""The share of a column that a draft may leave outside each bound, or in a rare category."""
+Parser = Callable[[str, str], Any]
+"""From one cell's text and its decimal mark to what the cell means."""
+
+
+class Unusable(Exception):
+    """Why `init` leaves a column out."""
+
+
+class Column(Settings, ABC):
+    """One entry of `[data.columns]`.
+
+    The keys here stand in the plan of every kind, since stored plans must keep their digests. A
+    kind declares the ones that it uses again, and any others of its own.
+    """
+
+    min: End | None = None
+    max: End | None = None
+    categories: Values = ()
+    feature: bool = True
+    scale: Literal["linear", "log"] = optional("linear")
+
+    expected: ClassVar[str]
+    """What its cells should be, as in "a number", for warnings."""
+    radius: ClassVar[float] = 1.0
+    """The largest L2 norm of those features."""
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if self.categories and (self.min, self.max) != (None, None):
+            raise ValueError("give either min and max, or categories, not both")
+        if self.scale == "log" and not isinstance(self.min, float):
+            raise ValueError("only a number has a scale")
+        return self
+
+    @classmethod
+    @abstractmethod
+    def claims(cls, given: Mapping[str, Any]) -> bool:
+        """Whether an entry of `[data.columns]` is meant to be of this kind."""
+
+    @classmethod
+    @abstractmethod
+    def draft(cls, profile: "Profile") -> dict[str, Any] | None:
+        """The entry that `init` proposes for a column, or None if that is not of this kind."""
+
+    @property
+    def width(self) -> int:
+        """How many features encode it."""
+        return 1
+
+    @property
+    @abstractmethod
+    def summary(self) -> str:
+        """Its public values, for an operator who is asked to approve a job."""
+
+    @property
+    @abstractmethod
+    def extreme(self) -> object:
+        """A cell whose features are as long as any, for the audit's made-up records."""
+
+    @abstractmethod
+    def parser(self, schema: "Schema") -> Parser:
+        """It sees one cell at a time, which is what keeps one record from changing another."""
+
+    def is_known(self, parsed: NDArray[Any]) -> Mask:
+        """Which of the parsed cells mean something. By default, the others are NaN."""
+        return ~np.isnan(parsed.astype(np.float64))
+
+    @abstractmethod
+    def encode(self, parsed: NDArray[Any], features: Floats) -> None:
+        """Fill in `features`, which are zeros with a row for each parsed cell.
+
+        Each must lie within [-1, 1], and depend on its own cell alone, to the last bit. The exact
+        sums rest on both.
+        """

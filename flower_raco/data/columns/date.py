@@ -1,0 +1,44 @@
+"""A date with public bounds."""
+
+from collections.abc import Mapping
+from datetime import date
+from typing import TYPE_CHECKING, Any, ClassVar, cast
+
+import numpy as np
+
+from flower_raco.data import parsing
+from flower_raco.data.columns.base import TAIL, Parser, Unusable
+from flower_raco.data.columns.number import Numeric
+
+if TYPE_CHECKING:
+    from flower_raco.data.profile import Profile
+    from flower_raco.data.schema import Schema
+
+
+class Dated(Numeric):
+    """The number of its day, which is then clamped and scaled as any number is."""
+
+    expected: ClassVar[str] = "a date"
+
+    @classmethod
+    def claims(cls, given: Mapping[str, Any]) -> bool:
+        return isinstance(given.get("min"), str | date)
+
+    @classmethod
+    def draft(cls, profile: "Profile") -> dict[str, Any] | None:
+        if not (formats := profile.date_formats()):
+            return None
+        if not {profile.date_format, parsing.ISO} & set(formats):
+            raise Unusable(f"dates; give --date-format {' or '.join(formats)}")
+        ends = np.nanquantile(profile.days(), [TAIL, 1 - TAIL])
+        first, last = (date.fromordinal(int(end)) for end in ends)
+        if first == last:
+            raise Unusable("constant, or nearly")
+        return {"min": date(first.year, 1, 1), "max": date(last.year, 12, 31)}
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        return cast(date, self.min).toordinal(), cast(date, self.max).toordinal()
+
+    def parser(self, schema: "Schema") -> Parser:
+        return lambda text, _: parsing.day(text, schema.date_format)

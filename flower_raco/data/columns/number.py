@@ -1,0 +1,94 @@
+"""A number with public bounds."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import model_validator
+
+from flower_raco.arrays import Floats
+from flower_raco.data import parsing
+from flower_raco.data.columns.base import FEW_VALUES, TAIL, Column, Parser, Unusable
+
+if TYPE_CHECKING:
+    from flower_raco.data.profile import Profile
+    from flower_raco.data.schema import Schema
+
+_SKEW = 8
+"""An amount whose upper bound is so many times its median is drafted on a log scale."""
+
+
+class Numeric(Column):
+    """Clamped to its bounds and scaled to [-1, 1]. An empty cell is the middle."""
+
+    expected: ClassVar[str] = "a number"
+
+    @model_validator(mode="after")
+    def _has_bounds(self) -> Self:
+        if self.min is None or self.max is None:
+            raise ValueError("give both min and max, or a list of categories")
+        if type(self.min) is not type(self.max):
+            raise ValueError("min and max must both be numbers, or both dates")
+        if not 0 < self.ends[1] - self.ends[0] < math.inf:
+            raise ValueError("min must be below max")
+        return self
+
+    @classmethod
+    def claims(cls, given: Mapping[str, Any]) -> bool:
+        return True
+
+    @classmethod
+    def draft(cls, profile: "Profile") -> dict[str, Any] | None:
+        if (values := profile.numbers) is None:
+            return None
+        if _are_serial(values):
+            raise Unusable("an identifier")
+        if profile.mixes_marks:
+            raise Unusable("numbers with thousands separators or mixed decimal marks")
+        (low, high), (first, middle) = profile.bounds(), np.quantile(values, [0.1, 0.5])
+        if first < 0 or high < 100 or high <= _SKEW * middle:
+            return {"min": low, "max": high}
+        least = np.quantile(values, TAIL)
+        low = 10.0 ** math.floor(math.log10(least)) if least >= 1 else 0.0
+        return {"min": low, "max": high, "scale": "log"}
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        """The bounds, as the numbers that `parser` gives."""
+        return cast(tuple[float, float], (self.min, self.max))
+
+    @property
+    def summary(self) -> str:
+        return f"{self.min} to {self.max}"
+
+    @property
+    def extreme(self) -> object:
+        return self.max
+
+    def parser(self, schema: "Schema") -> Parser:
+        return parsing.number
+
+    def encode(self, parsed: NDArray[Any], features: Floats) -> None:
+        ends = np.array(self.ends)
+        clamped = np.clip(parsed.astype(np.float64), *ends)
+        if self.scale == "log":
+            clamped, ends = _signed_log(clamped), _signed_log(ends)
+        with np.errstate(invalid="ignore"):
+            unit = (clamped - ends[0]) / (ends[1] - ends[0])
+        features[:, 0] = np.nan_to_num(2 * unit - 1, nan=0.0).clip(-1, 1)
+
+
+def _signed_log(values: Floats) -> Floats:
+    """A value at a time, since NumPy picks its code for a logarithm by the whole array."""
+    return np.copysign(np.fromiter(map(math.log1p, np.abs(values)), np.float64), values)
+
+
+def _are_serial(values: Floats) -> bool:
+    """Whether they are distinct whole numbers that have few gaps, or all one great length."""
+    if (values % 1).any() or not len(np.unique(values)) == len(values) > FEW_VALUES:
+        return False
+    least, most = int(values.min()), int(values.max())
+    same_length = least >= 1e5 and len(str(least)) == len(str(most))
+    return most - least < 3 * len(values) or (same_length and len(values) > 1000)

@@ -1,0 +1,58 @@
+"""From shares of a budget to releases, and from a plan to the noise that its check will have."""
+
+import math
+from typing import Any
+
+from flower_raco.privacy.mechanisms.composable import Composable
+from flower_raco.privacy.mechanisms.registry import GAUSSIAN
+from flower_raco.privacy.plan import Part, Plan, Release, Role
+
+
+def release(
+    role: Role,
+    shares: dict[str, float],
+    budget: float,
+    count: int = 1,
+    sample_rate: float = 1.0,
+    mechanism: Composable = GAUSSIAN,
+    **more: Any,
+) -> Release:
+    """A release whose parts take these shares of the budget, a total mu^2, over `count` rounds.
+
+    `more` are other fields of a `Release`. Its name, which only reports show, is by default its
+    role.
+    """
+    shares = {statistic: share for statistic, share in shares.items() if share}
+    total = sum(shares.values())
+    return Release(
+        role=role,
+        parts=tuple(Part(statistic=part, share=share / total) for part, share in shares.items()),
+        noise_multiplier=mechanism.calibrate(budget * total / count, sample_rate),
+        mechanism=mechanism.name,
+        sample_rate=sample_rate,
+        **{"name": role.value, **more},
+    )
+
+
+def noise_of(
+    plan: Plan, records: str = "training", sites: int | None = None, rounds: int | None = None
+) -> tuple[float, float]:
+    """The noise in a check's centred histogram, and in the stratum sizes that go with it.
+
+    It is that of a mean over so many rounds among so many sites. By default, those are all of the
+    check's rounds, and all the sites or the fewest, whichever gives more noise.
+    """
+    check = plan.release(Role.CHECK, records)
+    rosters = [sites] if sites else [plan.sites, plan.min_sites or plan.sites]
+    pooling = math.sqrt(rounds or plan.count_of(check))
+
+    def sigma(release: Release, statistic: str) -> float:
+        return max(plan.sigma(release, statistic, each) for each in rosters) / pooling
+
+    return sigma(check, "histogram"), sigma(_with_sizes(plan, check), "sizes")
+
+
+def _with_sizes(plan: Plan, check: Release) -> Release:
+    """The check itself if it has sizes, or else the first release of them."""
+    alike = (release for release, _ in plan.releases if release.records == check.records)
+    return next(release for release in (check, *alike) if "sizes" in plan.spans(release))

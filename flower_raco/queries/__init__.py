@@ -1,0 +1,1 @@
+"""Private queries: plans that answer with a table, and train no model."""

@@ -1,0 +1,1 @@
+"""The plots of a report: one class for each, listed in `registry`."""

@@ -1,0 +1,86 @@
+"""The curves of a training, drawn from its history."""
+
+import textwrap
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from flower_raco.report.model import Report
+from flower_raco.report.plots.base import INK, Plot, legible
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_BOUND = "#b3261e"
+_NAMED_CLASSES = 10
+
+
+class Curves(Plot):
+    """Accuracy and the clipping norm; each class; and each constraint with its multiplier."""
+
+    title = "Training, by round"
+    alt = (
+        "Accuracy, the clipping norm, each class's accuracy, each constraint's figure and its "
+        "multiplier, by round"
+    )
+    note = (
+        "Estimates from each round's noisy histogram, for the model as it was then. A multiplier "
+        "shows how hard its constraint pulls on the model. The verdicts come from a separate check "
+        "of the final model."
+    )
+
+    @property
+    def applies(self) -> bool:
+        return "accuracy" in self.history
+
+    def draw(self, figure: "Figure") -> None:
+        report, history = self.report, self.history
+        constraints, by_class = report.constraints, history.filter(like="class_accuracy_")
+        above = 1 if by_class.empty else 2
+        figure.set_size_inches(9, 2.3 * (above + len(constraints)))
+        figure.set_layout_engine("constrained")
+        grid = figure.add_gridspec(above + len(constraints), 2)
+
+        def panel(row: int, columns: int | slice, title: str, curve: str | None = None) -> "Axes":
+            axes = figure.add_subplot(grid[row, columns])
+            if curve:
+                axes.plot(history["round"], history[curve], color=INK)
+            title = textwrap.fill(legible(title), 55, max_lines=2)
+            axes.set_title(title, loc="left", size=10, parse_math=False)
+            axes.set_xlabel("round", size=9)
+            axes.tick_params(labelsize=9)
+            axes.spines[["top", "right"]].set_visible(False)
+            return axes
+
+        is_clipped = "clip" in history and history["clip"].notna().any()
+        panel(0, 0 if is_clipped else slice(None), "accuracy", "accuracy")
+        for number, entry in enumerate(constraints, 1):
+            axes = panel(above + number - 1, 0, entry.name, f"constraint_{number}")
+            label = f"{entry.limit} {entry.bound:g}"
+            axes.axhline(entry.bound, color=_BOUND, linestyle="--", lw=1, label=label)
+            axes.legend(frameon=False, fontsize=9)
+            panel(above + number - 1, 1, "its multiplier", f"multiplier_{number}")
+        if is_clipped:
+            axes = panel(0, 1, "clipping norm", "clip")
+            if history["clip"].max() > 30 * history["clip"].min():
+                axes.set_yscale("log")
+            else:
+                axes.set_ylim(0, 1.1 * history["clip"].max())
+        if not by_class.empty:
+            axes = panel(1, slice(None), "accuracy of each class")
+            _draw_classes(axes, history["round"], by_class, report)
+
+
+def _draw_classes(axes: "Axes", rounds: pd.Series, curves: pd.DataFrame, report: Report) -> None:
+    """The classes that end worst are named, and any others are grey."""
+    worst = sorted(curves.iloc[-1].reset_index(drop=True).sort_values().index[:_NAMED_CLASSES])
+    for _, curve in curves.drop(columns=curves.columns[worst]).items():
+        axes.plot(rounds, curve, color="0.8", lw=0.8)
+    lines = [axes.plot(rounds, curves.iloc[:, at], lw=1.2)[0] for at in worst]
+    names = [legible(str(report.classes[at].value))[:20] for at in worst]
+    legend = axes.legend(
+        lines, names, frameon=False, fontsize=8, ncols=2, loc="center left", bbox_to_anchor=(1, 0.5)
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)

@@ -1,0 +1,50 @@
+"""`frontier` and `tune` as functions, which run in this process."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from flower_raco.data.reading import Source
+from flower_raco.job.job import JobSource
+from flower_raco.local.fit import in_process
+from flower_raco.options import KEYWORDS, Options, spelt_out
+from flower_raco.report.run import Run
+from flower_raco.series import trials
+from flower_raco.series.turns import SeriesStrategy
+
+
+@spelt_out(KEYWORDS)
+def frontier(
+    job: JobSource,
+    data: Source | Sequence[Source],
+    bounds: Sequence[float] = (),
+    *,
+    constraint: int = 1,
+    **options: Unpack[Options],
+) -> Run:
+    """Train without one constraint, and then under each of its bounds, from loose to tight.
+
+    The result is the run nearest to the job's own bound. Its `points` are all the runs, by bound,
+    and its report has their figures under "frontier". `options` are those of `fit`.
+    """
+    return in_process(
+        lambda job: SeriesStrategy(trials.frontier(job, bounds, constraint)), job, data, options
+    )
+
+
+@spelt_out(KEYWORDS)
+def tune(
+    job: JobSource,
+    data: Source | Sequence[Source],
+    choices: Mapping[str, Sequence[Any]],
+    *,
+    score: str = "accuracy",
+    **options: Unpack[Options],
+) -> Run:
+    """Try each combination of choices, such as `{"strategy.learning_rate": [1, 3, 10]}`.
+
+    The result is the best run, whose report lists all under "search". `score` is "accuracy",
+    "mean-class" or "worst-class". `options` are those of `fit`.
+    """
+    return in_process(
+        lambda job: SeriesStrategy(trials.search(job, choices, score)), job, data, options
+    )

@@ -1,0 +1,142 @@
+"""The trials of a frontier or of a search of settings, and how they divide the budget.
+
+They share a survey. Each then has steps and a check of its own, which carry its number. Every
+release is charged, since the server sees the losers too.
+"""
+
+import math
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from flower_raco.errors import UserError, suggestion
+from flower_raco.job.job import Job
+from flower_raco.privacy.budget import release
+from flower_raco.privacy.plan import Plan, Role, Stage
+from flower_raco.strategies.descent_settings import DescentSettings
+
+Score = Literal["accuracy", "mean-class", "worst-class"]
+
+MAX_TRIALS = 24
+_SURVEY_SHARE, _CHECK_SHARE, _FINAL_SHARE = 0.05, 0.08, 0.05
+"""Of the budget: for sizes that no trial asks for, a trial's check, and the winner's fresh one."""
+_WARM_STEPS = 0.75
+"""A frontier's later trials start from the one before, and need only this share of the steps."""
+_USUAL_SLACKS = (3, 2, 1, 0.5)
+"""The default bounds of a frontier, as multiples of the way from a perfect figure to the job's."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    label: str
+    job: Job
+    weight: float = 1.0
+
+    @property
+    def settings(self) -> DescentSettings:
+        assert isinstance(self.job.strategy, DescentSettings)
+        return self.job.strategy
+
+
+@dataclass(frozen=True)
+class Series:
+    job: Job
+    trials: tuple[Trial, ...]
+    score: Score | None = None
+    """What a search maximises. Its winner gets a fresh check, which the choice cannot bias."""
+    constraint: int | None = None
+    """Which one a frontier moves, counting from 0. Each of its trials starts from the last."""
+
+    def __post_init__(self) -> None:
+        if not 2 <= len(self.trials) <= MAX_TRIALS:
+            raise UserError(
+                f"there must be between 2 and {MAX_TRIALS} trials, not {len(self.trials)}"
+            )
+        if not all(isinstance(trial.job.strategy, DescentSettings) for trial in self.trials):
+            raise UserError("qop is one release, whose cost is not analysed together with others")
+        if self.job.federation.held_out:
+            raise UserError("a frontier or a search has no held-out check; turn that off")
+
+    def stages(self, budget: float) -> list[Stage]:
+        """The fullest of the trials' surveys, each trial's steps and check, and any final check."""
+        constrained, total = bool(self.job.constraints), sum(trial.weight for trial in self.trials)
+
+        def stages_of(trial: Trial, role: Role, share: float) -> list[Stage]:
+            return [each for each in trial.settings.stages(share, constrained) if each.role is role]
+
+        surveys = [each for trial in self.trials for each in stages_of(trial, Role.SURVEY, budget)]
+        least = Stage(releases=(release(Role.SURVEY, {"sizes": _SURVEY_SHARE}, budget),))
+        stages = [max(surveys or [least], key=lambda survey: len(survey.releases[0].parts))]
+        for number, trial in enumerate(self.trials, 1):
+            own = budget * trial.weight / total
+            check = Stage(releases=(release(Role.CHECK, {"histogram": _CHECK_SHARE}, own),))
+            stages += [_of_trial(s, number) for s in (*stages_of(trial, Role.STEP, own), check)]
+        final = release(Role.CHECK, {"histogram": _FINAL_SHARE}, budget)
+        return [*stages, Stage(releases=(final,))] if self.score else stages
+
+
+def trial_plan(plan: Plan, number: int) -> Plan:
+    """The survey and the stages of one trial, counting from 1, as a plan of their own."""
+    survey = [stage for stage in plan.stages if stage.role is Role.SURVEY]
+    own = [_of_trial(stage, 0) for stage in plan.stages if stage.releases[0].trial == number]
+    return Plan(
+        **{**{key: getattr(plan, key) for key in Plan.model_fields}, "stages": survey + own}
+    )
+
+
+def search(job: Job, choices: Mapping[str, Sequence[Any]], score: str) -> Series:
+    """Every combination of the choices, whose keys are such as `strategy.learning_rate`."""
+    if score not in get_args(Score):
+        raise UserError(f"unknown score {score!r}; {suggestion(score, get_args(Score))}")
+    if others := [key for key in choices if not key.startswith("strategy.")]:
+        raise UserError(
+            f"only keys of [strategy] can be tried, as in strategy.steps; not {others[0]!r}"
+        )
+    for key, values in choices.items():
+        if isinstance(values, str) or not isinstance(values, Sized):
+            raise UserError(f"give a list of values to try for {key}")
+    if (count := math.prod(map(len, choices.values()))) > MAX_TRIALS:
+        raise UserError(f"the choices make {count:,} trials and the limit is {MAX_TRIALS}")
+    keys, trials = [key.removeprefix("strategy.") for key in choices], []
+    for values in product(*choices.values()):
+        tried = {
+            k: v.item() if isinstance(v, np.generic) else v
+            for k, v in zip(keys, values, strict=True)
+        }
+        label = ", ".join(f"{key}={value}" for key, value in tried.items())
+        trials.append(Trial(label, job.replace(strategy=job.strategy.given | tried)))
+    return Series(job, tuple(trials), score=score)  # type: ignore[arg-type]
+
+
+def frontier(job: Job, bounds: Sequence[float], constraint: int) -> Series:
+    """From no bound to the tightest. `constraint` counts from 1."""
+    if job.strategy.name != "raco" or not 1 <= constraint <= len(job.constraints):
+        raise UserError(f"a frontier needs the strategy raco, and a constraint number {constraint}")
+    at = constraint - 1
+    rows = job.rows(job.federation.names or ("1", "2"))[at]
+    perfect, free = rows.reach[:: rows.sign]
+    usual = [round(perfect + slack * (rows.bound - perfect), 6) for slack in _USUAL_SLACKS]
+    wanted = {
+        *(np.ravel(bounds).tolist() or [b for b in usual if rows.sign * b < rows.sign * free]),
+        free,
+    }
+    steps, trials = Trial("", job).settings.steps, list[Trial]()
+    for bound in sorted(map(float, wanted), key=lambda each: -rows.sign * each):
+        constraints: list[Any] = list(job.constraints)
+        constraints[at] = job.constraints[at].model_dump() | {"bound": bound}
+        own = math.ceil(_WARM_STEPS * steps) if trials else steps
+        point = job.replace(constraints=constraints, strategy=job.strategy.given | {"steps": own})
+        trials.append(Trial("none" if bound == free else f"{bound:g}", point, own))
+    return Series(job, tuple(trials), constraint=at)
+
+
+def _of_trial(stage: Stage, number: int) -> Stage:
+    """A stage for the trial with this number, which its releases' names then end in."""
+    suffix = f"_{number}" if number else ""
+    releases = [
+        r.model_copy(update={"trial": number, "name": r.name + suffix}) for r in stage.releases
+    ]
+    return Stage(releases=tuple(releases), count=stage.count)

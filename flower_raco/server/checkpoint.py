@@ -1,0 +1,68 @@
+"""The file from which a stopped run goes on. It holds only what the coordinator has seen."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+
+from flower_raco.arrays import Arrays, digest_of, pack, unpack
+from flower_raco.errors import UserError, listing
+from flower_raco.files import write_atomically
+from flower_raco.job.job import Job
+from flower_raco.privacy.plan import Plan
+from flower_raco.protocol import Enrolment
+from flower_raco.server.migration import renamed
+from flower_raco.settings import Settings, require_format
+
+CHECKPOINT_VERSION = 3
+
+
+class Charter(Settings):
+    """What was fixed at enrolment."""
+
+    training: str
+    job: Job
+    plan: Plan
+    roster: tuple[Enrolment, ...]
+    trials: tuple[str, ...] = ()
+    """The labels of a frontier's or a search's trials, or the name of a query."""
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return tuple(entry.site for entry in self.roster)
+
+    def require_same(
+        self, folder: Path, job: Job, sites: Sequence[str], is_alike: bool = True
+    ) -> None:
+        """For resuming. `is_alike` says whether the rest of what the caller knows agrees."""
+        if not is_alike or job.to_toml() != self.job.to_toml():
+            raise UserError(f"the training in {folder} began with another job; use that")
+        if sites and set(sites) != set(self.sites):
+            raise UserError(f"the training in {folder} has the sites {listing(self.sites)}")
+
+
+def write_checkpoint(path: Path, charter: Charter, state: Arrays) -> None:
+    text = np.frombuffer(charter.model_dump_json().encode(), np.uint8)
+    arrays = state | {"charter": text, "format_version": np.asarray(CHECKPOINT_VERSION)}
+    write_atomically(path, pack(arrays | {"digest": np.frombuffer(_digest(arrays), np.uint8)}))
+
+
+def read_checkpoint(path: Path) -> tuple[Charter, Arrays]:
+    """A checkpoint of any released format, with its arrays under today's names."""
+    try:
+        arrays = unpack(path.read_bytes())
+        require_format(version := arrays["format_version"], path, CHECKPOINT_VERSION)
+        if ("digest" in arrays or version != 1) and arrays["digest"].tobytes() != _digest(arrays):
+            raise ValueError("it is damaged")
+        charter = Charter.model_validate_json(arrays["charter"].tobytes())
+        return charter, arrays if version == CHECKPOINT_VERSION else renamed(arrays)
+    except UserError:
+        raise
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        raise UserError(f"cannot read the checkpoint {path}: {error}") from None
+
+
+def _digest(arrays: Arrays) -> bytes:
+    """A damaged state would spend the remaining rounds on a spoilt model."""
+    return digest_of((name, arrays[name]) for name in sorted(set(arrays) - {"digest"}))

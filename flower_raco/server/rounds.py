@@ -1,0 +1,66 @@
+"""The state of any plan's rounds at the coordinator: all that a checkpoint holds."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from flower_raco.analysis import Analysis, Stateful, saved
+from flower_raco.arrays import Arrays
+from flower_raco.privacy.noise import Sums
+from flower_raco.protocol import Envelope, Round
+from flower_raco.report.build import Conduct
+from flower_raco.server.checkpoint import Charter, write_checkpoint
+from flower_raco.server.rota import Rota
+
+
+class Rounds(Stateful):
+    """Forms each request from the analysis, and hands it each total."""
+
+    rota: Rota = saved("rota")
+    analysis: Analysis = saved("analysis")
+    exchanges: int = saved("exchanges", 1)
+    seeded: bool = saved("seeded")
+    held_back: float = saved("held_back", 0.0)
+    """The longest that a site may hold a reply. One that is doing so cannot be asked for it."""
+    _pending: Arrays = saved("request")
+    """The next request's bytes, since sites answer only an exact repeat."""
+
+    def __init__(self, charter: Charter, rota: Rota, analysis: Analysis) -> None:
+        self.charter, self.rota, self.analysis, self._pending = charter, rota, analysis, {}
+        self.seeded = any(entry.seeded for entry in charter.roster)
+
+    @property
+    def conduct(self) -> Conduct:
+        """What a report says of how the rounds went."""
+        training, plan, rota = self.charter.training, self.charter.plan, self.rota
+        return Conduct(training, plan, rota.sites, self.exchanges, self.seeded, rota.left)
+
+    def request(self) -> Envelope:
+        """The request of the round at hand, which is the same however often it is asked for."""
+        if not self._pending:
+            training, roster, left = self.charter.training, self.charter.roster, self.rota.left
+            header = Round(training=training, number=self.rota.number, roster=roster, left=(*left,))
+            body = self.analysis.broadcast(self.rota.release)
+            texts = {"header": header.to_bytes(), "body": body.to_bytes()}
+            self._pending = {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}
+        return Envelope(self._pending["header"].tobytes(), self._pending["body"].tobytes())
+
+    def advance(self, sums: Sums) -> None:
+        """Take in the total of the round at hand."""
+        release, number = self.rota.release, self.rota.number
+        self.rota.count_answer()
+        self.exchanges, self._pending = self.exchanges + 1, {}
+        self.analysis.update(release, sums, number)
+
+    def give_up(self, sites: Sequence[str]) -> None:
+        """Leave the round at hand unsummed, and go on without these sites."""
+        self.analysis.lose(sites)
+        self.rota.give_up(sites)
+        self.exchanges, self._pending = self.exchanges + 1, {}
+
+    def save(self, path: Path) -> None:
+        """Write a checkpoint, with the next request in it before any site is sent that."""
+        if not self.rota.is_over:
+            self.request()
+        write_checkpoint(path, self.charter, self.state())

@@ -1,0 +1,89 @@
+"""What every strategy has: its table of a job file, and the algorithm that follows from that."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from flower_raco.analysis import Analysis, saved
+from flower_raco.arrays import Floats
+from flower_raco.assessment.model import Assessment
+from flower_raco.constraints.algebra import Rows
+from flower_raco.data.schema import Schema
+from flower_raco.models.choice import ModelChoice
+from flower_raco.privacy.budget import noise_of
+from flower_raco.privacy.plan import Plan, Stage
+from flower_raco.settings import Settings
+
+
+class StrategySettings(Settings):
+    """The `[strategy]` table of a job."""
+
+    name: str
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The table without its defaults, which depend on the model and on one another."""
+        table = self.model_dump(include={"name", "variant", *self.model_fields_set})
+        return {
+            key: value for key, value in table.items() if (key, value) != ("variant", "default")
+        }
+
+    @classmethod
+    def read(
+        cls, given: Mapping[str, Any], schema: Schema, model: ModelChoice
+    ) -> "StrategySettings":
+        """Validate the table, with the defaults that suit the data and the model."""
+        return cls.model_validate(given)
+
+    def stages(self, budget: float, constrained: bool) -> list[Stage]:
+        """How the budget, a total mu^2, is divided among the releases."""
+        raise NotImplementedError
+
+    @property
+    def algorithm(self) -> type["Algorithm"]:
+        raise NotImplementedError
+
+    def require_fit(self, schema: Schema) -> None:
+        """Raise a ValueError for data that this strategy cannot train on."""
+
+
+class Algorithm(Analysis):
+    """Trains a model from noisy totals. It never sees a record, or Flower."""
+
+    history: Floats = saved("history")
+    """One row for each step, with the `columns`."""
+
+    def __init__(
+        self, settings: StrategySettings, plan: Plan, constraints: Sequence[Rows], initial: Floats
+    ) -> None:
+        self.settings, self.plan, self.constraints = settings, plan, constraints
+        self.prepare(initial)
+        self.history = np.zeros((0, len(self.columns)))
+
+    @abstractmethod
+    def prepare(self, initial: Floats) -> None:
+        """Set up the state of a training that starts from these parameters."""
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the history's columns."""
+        return ["round"]
+
+    @property
+    @abstractmethod
+    def model(self) -> Floats:
+        """The parameters that the training returns."""
+
+    def recount(self, sizes: Floats) -> None:
+        """Take in newer sizes of the strata than the survey's, where sites may leave."""
+
+    def findings(self) -> Assessment:
+        """What the report says of the model, for an algorithm whose plan has no check."""
+        raise NotImplementedError
+
+
+def released_total(plan: Plan, sizes: Floats) -> float:
+    """The number of records by the released sizes, kept clear of zero. The true one is secret."""
+    return max(float(sizes.sum()) / len(plan.crossings), 3 * noise_of(plan)[1], 1.0)

@@ -1,0 +1,116 @@
+"""The settings of training by clipped gradients."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from flower_raco.data.schema import Schema
+from flower_raco.models.choice import ModelChoice
+from flower_raco.privacy.budget import release
+from flower_raco.privacy.plan import Role, Stage
+from flower_raco.settings import Count, Number, Positive, Share
+from flower_raco.strategies.base import StrategySettings
+
+Steps = Annotated[Count, Field(le=100_000)]
+SampleRate = Annotated[Share, Field(ge=1e-6)]
+Setting = Annotated[Positive, Field(ge=1e-6, le=1e4)]
+Fraction = Annotated[Number, Field(ge=0, lt=1)]
+OptimizerName = Literal["sgd", "adam"]
+Schedule = Literal["constant", "cosine", "late"]
+Clipping = Literal["constant", "bounded", "unbounded", "automatic"]
+
+_COUNT_SHARE = 0.02
+"""Of the budget. One number needs little, beside a whole gradient."""
+
+
+class DescentSettings(StrategySettings):
+    """What the strategies that follow clipped gradients have in common."""
+
+    steps: Steps
+    sample_rate: SampleRate
+
+    optimizer: OptimizerName = "sgd"
+    learning_rate: Setting
+    momentum: Fraction = 0.0
+    weight_decay: Fraction = 0.0
+    schedule: Schedule = "late"
+    average: Fraction = 0.0
+    """The share of the steps, at the end, whose iterates are averaged."""
+
+    clipping: Clipping = "constant"
+    clip: Setting | None = 1.0
+    clip_floor: Setting | None = None
+    clip_target: Annotated[Fraction, Field(gt=0)] = 0.5
+    clip_threshold: Setting = 2.5
+    clip_rate: Annotated[Setting, Field(le=10)] = 0.2
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rates_follow_the_optimizer(cls, given: Any) -> Any:
+        """A rate that suits one optimizer is a hundred times off for the other."""
+        chosen = given.get("optimizer") if isinstance(given, dict) else None
+        if chosen not in ("sgd", "adam") or chosen == cls.model_fields["optimizer"].default:
+            return given
+        rate, momentum = (0.02, 0.9) if chosen == "adam" else (2.0, 0.3)
+        return {"learning_rate": rate, "momentum": momentum, **given}
+
+    @model_validator(mode="after")
+    def _floor_is_used(self) -> Self:
+        if self.clip_floor and self.clipping != "bounded":
+            raise ValueError('only clipping = "bounded" has a clip_floor')
+        return self
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any], schema: Schema, model: ModelChoice) -> StrategySettings:
+        usual_rate = cls.model_fields["sample_rate"].default
+        return cls.model_validate(in_steps(dict(given), schema.rows, usual_rate))
+
+    def require_fit(self, schema: Schema) -> None:
+        if schema.range:
+            raise ValueError(f'{self.name} needs data.classes; for a range, use name = "qop"')
+
+    @property
+    def adapts(self) -> bool:
+        return self.clipping in ("bounded", "unbounded")
+
+    def gradient_shares(self, share: float) -> dict[str, float]:
+        """The clip count is of the same sample as the gradient, so they are one release."""
+        count = _COUNT_SHARE if self.adapts else 0.0
+        return {"gradient": share - count, "clip_count": count}
+
+    def surveyed_steps(
+        self, budget: float, survey: dict[str, float], histogram: float, check: float
+    ) -> list[Stage]:
+        """A survey, steps that get what the others leave, and a check."""
+        rest = 1.0
+        for share in (*survey.values(), histogram, check):
+            rest -= share
+        shares: dict[str, float] = {**self.gradient_shares(rest), "histogram": histogram}
+        step = release(Role.STEP, shares, budget, self.steps, self.sample_rate)
+        return [
+            Stage(releases=(release(Role.SURVEY, survey, budget),)),
+            Stage(releases=(step,), count=self.steps),
+            Stage(releases=(release(Role.CHECK, {"histogram": check}, budget),)),
+        ]
+
+
+def in_steps(table: dict[str, Any], rows: int | None, default_rate: float) -> dict[str, Any]:
+    """`batch_size` and `epochs` as a rate and steps. The true number of rows would be published."""
+    table = dict(table)
+    for key, plain in (("batch_size", "sample_rate"), ("epochs", "steps")):
+        if key not in table:
+            continue
+        value, rate = table.pop(key), table.get("sample_rate", default_rate)
+        if plain in table:
+            raise ValueError(f"give either {key} or {plain}, not both")
+        if not all(type(each) in (int, float) and 1e-9 < each < 1e12 for each in (value, rate)):
+            raise ValueError(f"{key} and the sample rate must be positive numbers")
+        if key == "epochs":
+            table[plain] = math.ceil(round(value / rate, 6))
+        elif rows:
+            table[plain] = min(value / rows, 1.0)
+        else:
+            raise ValueError("batch_size needs a public estimate of the rows, as data.rows")
+    return table
