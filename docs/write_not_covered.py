@@ -10,7 +10,7 @@ HEADING = "## What is not covered\n\n"
 
 
 def page() -> str:
-    items = (f"- **{item.what}.** {item.why}" for item in NOT_COVERED)
+    items = (f"- **{what}.** {why}" for what, why in NOT_COVERED.items())
     lines = (textwrap.fill(i, 100, subsequent_indent="  ", break_on_hyphens=False) for i in items)
     return PAGE.read_text().partition(HEADING)[0] + HEADING + "\n".join(lines) + "\n"
 

@@ -1,6 +1,7 @@
 """Errors and warnings that are meant for the user to read."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 
 
@@ -14,6 +15,11 @@ class DataWarning(UserWarning):
 
 class PrivacyWarning(UserWarning):
     """Something that must be public was read from private data."""
+
+
+def warn_of_data(text: str) -> None:
+    """Tell the holder of a table about it. No site that a coordinator can hear calls this."""
+    warnings.warn(text, DataWarning, stacklevel=3)
 
 
 def printable(words: object) -> str:

@@ -79,7 +79,7 @@ def test_the_manual_and_the_report_list_the_same_exclusions():
     writer = runpy.run_path(str(ROOT / "docs" / "write_not_covered.py"))
     assert writer["PAGE"].read_text() == writer["page"](), "run `make docs`"
     page = html.unescape(fit(quick_job(), table(50)).files()["report.html"])
-    assert all(item.what in page and item.why in page for item in writer["NOT_COVERED"])
+    assert all(what in page and why in page for what, why in writer["NOT_COVERED"].items())
 
 
 def test_every_kind_of_constraint_is_in_the_manual():

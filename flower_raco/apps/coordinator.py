@@ -23,8 +23,7 @@ def server_app(job: JobSource) -> ServerApp:
     def main(grid: Grid, context: Context) -> None:
         with run_folder(context) as folder:
             loaded = as_job(job)
-            if loaded.federation.sites is None:
-                raise UserError("the job must say whom to wait for, in federation.sites")
+            loaded.federation.require_sites("the job")
             train(loaded, grid, context, folder)
 
     return app
@@ -62,20 +61,13 @@ def train(
 ) -> None:
     # A site loads the whole app for every message, and must not pay for the server's imports.
     from flower_raco.server.strategies import strategy_for
-    from flower_raco.server.waiting import PATIENCE_SECONDS
+    from flower_raco.server.waiting import PATIENCE_SECONDS, Waiting
 
     def progress(done: int, rounds: int) -> None:
         if done % max(rounds // 60, 1) == 0:
             log.info("%d of %d rounds done", done, rounds)
 
-    run = strategy_for(job).start(
-        grid,
-        timeout=float(context.run_config.get("timeout", 3600)),
-        out=folder,
-        resume=bool(context.run_config.get("resume")),
-        sites=sites,
-        seed=seed,
-        progress=progress,
-        patience=float(context.run_config.get("patience", PATIENCE_SECONDS)),
-    )
+    config = {"timeout": Waiting.timeout, "patience": PATIENCE_SECONDS, **context.run_config}
+    waiting = Waiting(float(config["timeout"]), float(config["patience"]))
+    run = strategy_for(job).run(grid, waiting, folder, sites, seed, progress)
     log.info("\n%s\nThe run is in %s", run, folder.path)

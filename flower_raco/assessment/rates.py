@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from flower_raco.assessment.model import Assessment, ClassRates, Estimated, GroupRate, Ruling
-from flower_raco.constraints.algebra import Line, Rate, Rows, rows_from
+from flower_raco.constraints.algebra import Line, Rate, Rows
 from flower_raco.constraints.estimate import (
     Estimate,
     RateIntervals,
@@ -23,12 +23,8 @@ def assess(estimates: Sequence[Estimate], histogram: Histogram, strata: Strata) 
     overall = _overall(strata)
     intervals = rate_intervals(overall, histogram.within(overall.partition.span), z_score(1))
     accuracy, *rest = (_estimated(intervals, at) for at in range(len(overall.rates)))
-    classes = [
-        ClassRates(value=value, share=share, predicted=predicted, recall=recall)
-        for value, share, predicted, recall in zip(
-            strata.schema.classes, rest[::3], rest[1::3], rest[2::3], strict=True
-        )
-    ]
+    each = zip(strata.schema.classes, rest[::3], rest[1::3], rest[2::3], strict=True)
+    classes = [ClassRates(value=v, share=s, predicted=p, recall=r) for v, s, p, r in each]
     return Assessment(
         records=_size(intervals, 0),
         accuracy=accuracy,
@@ -46,17 +42,13 @@ def assess_rows(constraints: Sequence[Rows], histogram: Histogram, strata: Strat
 def _overall(strata: Strata) -> Rows:
     """The accuracy, and then three rates for each class, in the form of a constraint."""
     partition = strata.partition_for([])
-    events = [(partition.correct, partition.everyone)]
+    everyone = partition.everyone
+    events = [(partition.correct, everyone)]
     for value in partition.classes:
         actual = partition.where(partition.label, value)
         predicted = partition.where(PREDICTION, value)
-        events += [
-            (actual, partition.everyone),
-            (predicted, partition.everyone),
-            (predicted, actual),
-        ]
-    lines = [Line("", [(1, Rate(of, among, "", ""))]) for of, among in events]
-    return rows_from(lines, partition, name="", bound=1, is_floor=False)
+        events += [(actual, everyone), (predicted, everyone), (predicted, actual)]
+    return Rows([Line("", [(1, Rate(of, among, "", ""))]) for of, among in events], partition)
 
 
 def _estimated(rates: RateIntervals, at: int) -> Estimated:

@@ -43,6 +43,17 @@ class Measured:
     low_bits: float = 0.0
     """The mu that guessing from the low bits reached."""
 
+    @property
+    def figures(self) -> tuple[float, ...]:
+        """The noise multiplier and the sample rate, each as planned and as measured."""
+        planned = self.planned
+        return (
+            planned.noise_multiplier,
+            self.noise_multiplier,
+            planned.sample_rate,
+            self.sample_rate,
+        )
+
 
 @dataclass(frozen=True)
 class Audit:
@@ -98,16 +109,11 @@ def _epsilon(measured: list[Measured], delta: float) -> float:
             return math.inf
         shown = wishart.epsilon_of(first.noise_multiplier**-2, first.columns - shape[0] + 1, delta)
         return max(shown, accounting.gaussian_epsilon(first.low_bits**2, delta))
-    releases = [
-        (
-            m.planned.model_copy(
-                update={"noise_multiplier": m.noise_multiplier, "sample_rate": m.sample_rate}
-            ),
-            m.count,
-        )
-        for m in measured
-        if math.isfinite(m.noise_multiplier) and m.sample_rate
-    ]
+    releases = []
+    for m in measured:
+        if math.isfinite(m.noise_multiplier) and m.sample_rate:
+            found = {"noise_multiplier": m.noise_multiplier, "sample_rate": m.sample_rate}
+            releases.append((m.planned.model_copy(update=found), m.count))
     return accounting.epsilon_of(tuple(releases), delta) if releases else 0.0
 
 
@@ -119,12 +125,8 @@ class _Probe:
     """The measurements of one release."""
 
     def __init__(self, observer: Observer, release: Release, rounds: int, risk: float) -> None:
-        self._observer, self._plan, self._release, self._risk = (
-            observer,
-            observer.plan,
-            release,
-            risk,
-        )
+        self._observer, self._plan = observer, observer.plan
+        self._release, self._risk = release, risk
         self._whole = release.model_copy(update={"sample_rate": 1.0})
         self._length = self._plan.length(release)
         draws = math.prod(release.wishart) / 20 if release.wishart else self._length
@@ -136,10 +138,8 @@ class _Probe:
     def measured(self, count: int) -> Measured:
         (own,) = self._shifts(_without_noise(self._whole), 1, 1)
         shift, record = self._largest_shift(own), canaries(self._plan.data, 1)
-        empty, filled = (
-            self._watch(self._release, record.nobody()),
-            self._watch(self._whole, record),
-        )
+        empty = self._watch(self._release, record.nobody())
+        filled = self._watch(self._whole, record)
         # With a record there, pairs of rounds differ by their noise alone.
         present = [(each[::2] - each[1::2]) / math.sqrt(2) for each in filled]
         if len({vector.tobytes() for vector in empty[0]}) < len(empty[0]):  # Noise came twice.
@@ -147,16 +147,12 @@ class _Probe:
         revealed = self._low_bits(empty[0], filled[0], own)
         if self._release.wishart:
             return replace(self._wishart(shift, empty[0], empty[1], present[0]), low_bits=revealed)
-        ratio = max(
-            math.hypot(
-                *(
-                    self._ratio(*(self._part(v, part) for v in (shift[None], *view)))
-                    for part in self._release.parts
-                )
-            )
-            for view in (empty, present)
-        )
-        ratio = max(ratio, revealed)
+
+        def ratio_in(view: list[Floats]) -> float:
+            parts = ([self._part(v, p) for v in (shift[None], *view)] for p in self._release.parts)
+            return math.hypot(*(self._ratio(*part) for part in parts))
+
+        ratio = max(ratio_in(empty), ratio_in(present), revealed)
         noise_multiplier = 1 / ratio if ratio else math.inf
         return Measured(self._release, count, noise_multiplier, self._rate(own), low_bits=revealed)
 
@@ -165,9 +161,8 @@ class _Probe:
         plan, people = self._plan, self._people
         (crowd,) = self._shifts(self._whole, people, 1)
         ticks = noise.values_of(np.ones(self._length, np.int64), plan, self._release, self._share)
-        shift = np.maximum(
-            np.abs(own), (np.abs(crowd) - ticks) / people
-        )  # Rounding may add a tick.
+        of_crowd = (np.abs(crowd) - ticks) / people  # Rounding may add a tick.
+        shift = np.maximum(np.abs(own), of_crowd)
         found = threshold.largest_shifts(plan, self._observer.model, self._whole, people | 1)
         for name, span in plan.spans(self._release).items():
             if name in found and np.linalg.norm(found[name]) > np.linalg.norm(shift[span]):

@@ -40,11 +40,9 @@ def is_too_steady(counts: Ints, offered: int, risk: float) -> bool:
     """Whether samples vary too little in size to be fresh ones. A fixed sample hides nobody."""
     mean, rounds = counts.mean(), len(counts)
     variance = mean * (1 - mean / offered)
-    return bool(
-        variance > 2
-        and rounds > 1
-        and rounds * counts.var() < variance * chi2.ppf(risk, rounds - 1) / 2
-    )
+    if variance <= 2 or rounds <= 1:
+        return False
+    return bool(rounds * counts.var() < variance * chi2.ppf(risk, rounds - 1) / 2)
 
 
 def wishart_terms(noise: Floats, rows: int, risk: float) -> tuple[float, int]:

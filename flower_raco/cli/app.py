@@ -3,17 +3,14 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from flower_raco.cli.console import Changes, JobFile, tell
-from flower_raco.errors import UserError
+from flower_raco.cli.console import Changes, JobFile, option, tell
 
 
 def app(
     job_file: JobFile,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the app.")],
+    out: Annotated[Path, option("DIR", "A new folder for the app.")],
     simulation: Annotated[
-        bool, typer.Option("--simulation", help="For Flower's simulation, not for real sites.")
+        bool, option(None, "For Flower's simulation, not for real sites.", "--simulation")
     ] = False,
     changes: Changes = None,
 ) -> None:
@@ -23,10 +20,8 @@ def app(
     from flower_raco.job.planning import make_plan
 
     job = Job.load(job_file, changes or ())
-    if job.federation.sites is None and not simulation:
-        raise UserError(
-            f"{job_file}: real sites need [federation] with sites = [their names], or a count"
-        )
+    if not simulation:
+        job.federation.require_sites(job_file)
     make_plan(job, job.federation.count or 1)
     name, network = out.resolve().name, not job.model.is_linear
     files = app_files(name, job.to_toml(), simulation=simulation, network=network)

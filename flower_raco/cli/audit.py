@@ -1,11 +1,19 @@
 """`flower-raco audit`."""
 
-import json
 from typing import Annotated
 
 import typer
 
-from flower_raco.cli.console import AsJson, Changes, JobFile, flag, progress_bar, show
+from flower_raco.cli.console import (
+    AsJson,
+    Changes,
+    JobFile,
+    flag,
+    option,
+    progress_bar,
+    show,
+    show_json,
+)
 from flower_raco.options import spelt_out
 
 _USUAL_SITES = 3
@@ -15,7 +23,7 @@ _USUAL_SITES = 3
 def audit(
     job_file: JobFile,
     sites: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="By default the job's sites, or three.")
+        int | None, option("N", "By default the job's sites, or three.", min=1)
     ] = None,
     changes: Changes = None,
     as_json: AsJson = False,
@@ -32,30 +40,17 @@ def audit(
         found = auditing.audit(job, count, options["device"], progress=progress)
     if as_json:
         keys = "claimed_epsilon", "audited_epsilon", "runs"
-        typer.echo(json.dumps({key: getattr(found, key) for key in keys}, indent=2))
+        show_json({key: getattr(found, key) for key in keys})
     else:
-        rows = (
-            (m.planned.name, m.count, *(f"{each:.4g}" for each in figures))
-            for m in found.releases
-            for figures in [
-                (
-                    m.planned.noise_multiplier,
-                    m.noise_multiplier,
-                    m.planned.sample_rate,
-                    m.sample_rate,
-                )
-            ]
-        )
+        rows = ((m.planned.name, m.count, *(f"{x:.4g}" for x in m.figures)) for m in found.releases)
         verdict = "EXCEEDS" if found.is_exceeded else "is within"
         shapes = " and ".join(dict.fromkeys(m.planned.mechanism.title() for m in found.releases))
+        claim = f"which {verdict} the claim of {found.claimed_epsilon:g}"
+        style = "bold red" if found.is_exceeded else "bold"
         show(
             table(("Release", "Times", "Multiplier", "At most", "Sample rate", "At least"), rows),
             "",
-            plain(
-                f"Epsilon is at least {found.audited_epsilon:.4g}, which {verdict} the claim of "
-                f"{found.claimed_epsilon:g}.",
-                "bold red" if found.is_exceeded else "bold",
-            ),
+            plain(f"Epsilon is at least {found.audited_epsilon:.4g}, {claim}.", style),
             f"This is a {shapes} trade-off estimate at {auditing.CONFIDENCE:.1%} confidence, from "
             f"{found.runs:,} rounds; sites: {count}, trust: {job.privacy.trust}. An audit can "
             "find a fault in the sites' code, but cannot prove that there is none, and it "

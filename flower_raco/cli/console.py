@@ -1,12 +1,13 @@
 """The terminal: results on standard output, and progress and warnings on standard error."""
 
 import io
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from inspect import Parameter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console, RenderableType
@@ -14,11 +15,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from flower_raco.options import OPTIONS
 
+
+def option(metavar: str | None, text: str, *spelt: str, **more: Any) -> Any:
+    """A flag whose value the help calls `metavar`. By default it is spelt as its parameter is."""
+    return typer.Option(*spelt, metavar=metavar, help=text, **more)
+
+
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.")]
 RunDir = Annotated[Path, typer.Argument(metavar="DIR", help="A finished run's folder.")]
 Changes = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in privacy.epsilon=3."),
+    list[str] | None, option("KEY=VALUE", "Change a key, as in privacy.epsilon=3.", "--set")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
@@ -26,7 +32,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a ta
 def flag(name: str) -> Parameter:
     """One of the shared options as a command's parameter."""
     (default, kind, metavar, text), spelt = OPTIONS[name], "--" + name.replace("_", "-")
-    annotation = Annotated[kind, typer.Option(spelt, metavar=metavar, help=text)]  # type: ignore[valid-type]
+    annotation = Annotated[kind, option(metavar, text, spelt)]  # type: ignore[valid-type]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default or None, annotation=annotation)
 
 
@@ -37,6 +43,10 @@ def show(*renderables: RenderableType) -> None:
     console.width = console.width if console.is_terminal else 100
     for renderable in renderables:
         console.print(renderable)
+
+
+def show_json(found: object) -> None:
+    typer.echo(json.dumps(found, indent=2))
 
 
 def tell(message: object) -> None:

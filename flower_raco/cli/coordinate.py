@@ -8,28 +8,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
-from flower_raco.cli.console import flag, progress_bar, show
+from flower_raco.cli.console import flag, option, progress_bar, show
 from flower_raco.cli.task import WORDS, Task
 from flower_raco.cli.train import Out, resumable, tell_where
-from flower_raco.errors import UserError, printable
+from flower_raco.errors import printable
 from flower_raco.options import spelt_out
 
 
 @spelt_out([*WORDS.values(), flag("resume")])
 def coordinate(
     out: Out,
-    superlink: Annotated[str, typer.Option(metavar="HOST:PORT", help="The SuperLink to use.")],
+    superlink: Annotated[str, option("HOST:PORT", "The SuperLink to use.")],
     certificate: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="That of the SuperLink or its authority.")
+        Path | None, option("FILE", "That of the SuperLink or its authority.")
     ] = None,
-    timeout: Annotated[
-        float, typer.Option(min=0, metavar="S", help="Stop if a site is so many seconds late.")
-    ] = 3600,
+    timeout: Annotated[float, option("S", "Stop if a site is so many seconds late.", min=0)] = 3600,
     patience: Annotated[
-        float,
-        typer.Option(min=0, metavar="S", help="Under min_sites, give up one that is so late."),
+        float, option("S", "Under min_sites, give up one that is so late.", min=0)
     ] = 300,
     **given: Any,
 ) -> None:
@@ -42,9 +37,7 @@ def coordinate(
     resume, task = bool(given.pop("resume")), Task(**given)
     Serve.checked({"superlink": superlink}, "the options")
     job = task.job()
-    if job.federation.sites is None:
-        advice = "real sites need [federation] with sites = [their names], or a count"
-        raise UserError(f"{task.job_file}: {advice}")
+    job.federation.require_sites(task.job_file)
     coordinator = task.coordinator(job)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (

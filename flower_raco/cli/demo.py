@@ -3,17 +3,14 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from flower_raco.cli.console import progress_bar, show, tell
+from flower_raco.cli.console import option, progress_bar, show, tell
 
 _SITES = 5
 
 
 def demo(
     out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Keep the constrained run, its job and its report here."),
+        Path | None, option("DIR", "Keep the constrained run, its job and its report here.")
     ] = None,
 ) -> None:
     """Train on UCI Adult over five simulated sites, with and without a fairness constraint."""

@@ -5,23 +5,21 @@ from typing import Annotated
 
 import typer
 
-from flower_raco.cli.console import tell
+from flower_raco.cli.console import option, tell
 
 
 def init(
     data: Annotated[Path, typer.Argument(help="A table like the one to train on.")],
-    label: Annotated[str, typer.Option(metavar="COL", help="The column to predict.")],
+    label: Annotated[str, option("COL", "The column to predict.")],
     positive: Annotated[
-        str | None, typer.Option(metavar="VALUE", help="Which of two classes is the positive one.")
+        str | None, option("VALUE", "Which of two classes is the positive one.")
     ] = None,
     group: Annotated[
-        list[str] | None, typer.Option(metavar="COL", help="Suggest a constraint by this column.")
+        list[str] | None, option("COL", "Suggest a constraint by this column.")
     ] = None,
-    drop: Annotated[list[str] | None, typer.Option(metavar="COL", help="Leave this out.")] = None,
+    drop: Annotated[list[str] | None, option("COL", "Leave this out.")] = None,
     encoding: Annotated[str, typer.Option(help="Of a CSV file, such as cp1252.")] = "utf-8",
-    date_format: Annotated[
-        str | None, typer.Option(metavar="FORMAT", help="Of dates, such as %d/%m/%Y.")
-    ] = None,
+    date_format: Annotated[str | None, option("FORMAT", "Of dates, such as %d/%m/%Y.")] = None,
 ) -> None:
     """Print a first job file for a table. Check it: it is read from private data."""
     from flower_raco.job.draft import WARNING, draft

@@ -1,21 +1,14 @@
 """`flower-raco plan`."""
 
-import json
 from typing import Annotated
 
-import typer
-
-from flower_raco.cli.console import AsJson, Changes, JobFile, show
+from flower_raco.cli.console import AsJson, Changes, JobFile, option, show, show_json
 
 
 def plan(
     job_file: JobFile,
-    rows: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="A public estimate of all sites' rows.")
-    ] = None,
-    sites: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="How many sites will take part.")
-    ] = None,
+    rows: Annotated[int | None, option("N", "A public estimate of all sites' rows.", min=1)] = None,
+    sites: Annotated[int | None, option("N", "How many sites will take part.", min=1)] = None,
     changes: Changes = None,
     as_json: AsJson = False,
 ) -> None:
@@ -26,6 +19,6 @@ def plan(
     job = Job.load(job_file, changes or ())
     found = forecast(job, sites or job.federation.count or 1, rows or job.data.rows)
     if as_json:
-        typer.echo(json.dumps(found.as_json(), indent=2))
+        show_json(found.as_json())
     else:
         show(describe(found))

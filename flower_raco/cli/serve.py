@@ -1,13 +1,12 @@
 """The commands of an operator whose site runs only its own code: approve, approvals and serve."""
 
-import json
 import signal
 import sys
 from typing import Annotated, Any
 
 import typer
 
-from flower_raco.cli.console import AsJson, show, tell
+from flower_raco.cli.console import AsJson, option, show, show_json, tell
 from flower_raco.cli.site import SITE_FILE, SitePath, Sites, show_remarks
 from flower_raco.cli.task import WORDS, Task
 from flower_raco.errors import UserError
@@ -22,7 +21,7 @@ _OF_ROWS = (
 
 @spelt_out(WORDS.values())
 def approve(
-    runs: Annotated[int, typer.Option(min=1, metavar="N", help="Each run is charged.")] = 1,
+    runs: Annotated[int, option("N", "Each run is charged.", min=1)] = 1,
     sites: Sites = None,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask at a terminal.")] = False,
     site: SitePath = SITE_FILE,
@@ -58,8 +57,7 @@ def approve(
 
 def approvals(
     withdraw: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Delete one with its snapshot, and end its training."),
+        str | None, option("NAME", "Delete one with its snapshot, and end its training.")
     ] = None,
     site: SitePath = SITE_FILE,
     as_json: AsJson = False,
@@ -76,7 +74,7 @@ def approvals(
         return
     found = [approval.summary for approval in kept.all()]
     if as_json:
-        typer.echo(json.dumps(found, indent=2))
+        show_json(found)
     elif found:
         titles = [key.replace("_", " ").capitalize() for key in found[0]]
         show(table(titles, (list(each.values()) for each in found)))

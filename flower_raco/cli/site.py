@@ -1,6 +1,5 @@
 """`flower-raco site ...`: setting a site up, and its account. None of this sends anything."""
 
-import json
 from collections.abc import Iterable
 from contextlib import closing
 from enum import StrEnum
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flower_raco.cli.console import AsJson, JobFile, show, tell
+from flower_raco.cli.console import AsJson, JobFile, option, show, show_json, tell
 from flower_raco.errors import UserError
 
 if TYPE_CHECKING:
@@ -25,10 +24,8 @@ class RuleName(StrEnum):
     gaussian = "gaussian"
 
 
-SitePath = Annotated[Path, typer.Option("--site", metavar="FILE", help="The site file.")]
-Sites = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="How many sites, if the job does not say.")
-]
+SitePath = Annotated[Path, option("FILE", "The site file.", "--site")]
+Sites = Annotated[int | None, option("N", "How many sites, if the job does not say.", min=1)]
 Delta = Annotated[float, typer.Option(help="The lifetime delta.")]
 RuleOption = Annotated[
     RuleName, typer.Option(help="How trainings add up: gaussian is tighter, for full batches only.")
@@ -38,26 +35,20 @@ RuleOption = Annotated[
 @app.command()
 def init(
     name: Annotated[str, typer.Option(help="The site's name, as jobs list it.")],
-    data: Annotated[Path, typer.Option(metavar="FILE", help="The site's table.")],
+    data: Annotated[Path, option("FILE", "The site's table.")],
     epsilon: Annotated[float, typer.Option(help="The lifetime epsilon.")],
     delta: Delta = 1e-4,
-    held_out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A table to test on.")
-    ] = None,
-    person: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The column that ties a person's rows.")
-    ] = None,
+    held_out: Annotated[Path | None, option("FILE", "A table to test on.")] = None,
+    person: Annotated[str | None, option("COLUMN", "The column that ties a person's rows.")] = None,
     loader: Annotated[
-        str | None, typer.Option(metavar="MODULE:FUNCTION", help="The site's own way to read data.")
+        str | None, option("MODULE:FUNCTION", "The site's own way to read data.")
     ] = None,
-    superlink: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="The coordinator's SuperLink.")
-    ] = None,
+    superlink: Annotated[str | None, option("HOST:PORT", "The coordinator's SuperLink.")] = None,
     certificate: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="That of the SuperLink or its authority.")
+        Path | None, option("FILE", "That of the SuperLink or its authority.")
     ] = None,
     max_rows: Annotated[
-        int | None, typer.Option(metavar="N", help="A public ceiling on rows; by default 100,000.")
+        int | None, option("N", "A public ceiling on rows; by default 100,000.")
     ] = None,
     rule: RuleOption = RuleName.sum,
     site: SitePath = SITE_FILE,
@@ -119,7 +110,7 @@ def ledger(
     ] = None,
     site: SitePath = SITE_FILE,
     new: Annotated[
-        bool, typer.Option("--new", help="Make FILE, for `train --ledger`; needs --epsilon.")
+        bool, option(None, "Make FILE, for `train --ledger`; needs --epsilon.", "--new")
     ] = False,
     epsilon: Annotated[float | None, typer.Option(help="The lifetime epsilon.")] = None,
     delta: Delta = 1e-4,
@@ -139,6 +130,6 @@ def ledger(
     with closing(Ledger(file) if file else SiteFile.load(site).open_ledger()) as opened:
         account = account_of(opened.statement())
     if as_json:
-        typer.echo(json.dumps(account, indent=2))
+        show_json(account)
     else:
         show(describe(account))

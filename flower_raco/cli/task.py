@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from flower_raco.cli.console import Changes, JobFile
+from flower_raco.cli.console import Changes, JobFile, option
 from flower_raco.errors import UserError, suggestion
 from flower_raco.queries.registry import QUERIES
 
@@ -18,13 +18,9 @@ if TYPE_CHECKING:
 
 COMMANDS = ("train", "frontier", "tune", *QUERIES)
 _WHICH = typer.Argument(metavar=f"[{'|'.join(COMMANDS)}]", help="What is done with the job.")
-_BOUNDS = typer.Option(
-    metavar="A,B,...", help="A frontier's; by default, four about the job's own."
-)
-_MOVED = typer.Option(metavar="N", help="Which one a frontier moves, from 1.")
-_TRY = typer.Option(
-    "--try", metavar="KEY=A,B,...", help="What tune tries, as in strategy.learning_rate=1,3,10."
-)
+_BOUNDS = option("A,B,...", "A frontier's; by default, four about the job's own.")
+_MOVED = option("N", "Which one a frontier moves, from 1.")
+_TRY = option("KEY=A,B,...", "What tune tries, as in strategy.learning_rate=1,3,10.", "--try")
 _SCORE = typer.Option(help="For tune: accuracy, mean-class or worst-class.")
 
 

@@ -8,14 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from flower_raco.cli.console import flag, progress_bar, show, tell
+from flower_raco.cli.console import flag, option, progress_bar, show, tell
 from flower_raco.cli.task import WORDS, Task
 from flower_raco.errors import UserError
 from flower_raco.options import OPTIONS, spelt_out
 from flower_raco.queries.registry import QUERIES
 
-Out = Annotated[Path, typer.Option(metavar="DIR", help="Where to write the run.")]
-_TEST = typer.Option(metavar="FILE", help="Print exact figures on this file; they are not private.")
+Out = Annotated[Path, option("DIR", "Where to write the run.")]
+_TEST = option("FILE", "Print exact figures on this file; they are not private.")
 
 SPENDING = {
     "train": "Train in this process. One file is centralized training; "

@@ -1,13 +1,12 @@
 """`flower-raco predict` and `evaluate`."""
 
-import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flower_raco.cli.console import AsJson, RunDir, show
+from flower_raco.cli.console import AsJson, RunDir, option, show, show_json
 from flower_raco.errors import UserError, listing
 
 if TYPE_CHECKING:
@@ -15,8 +14,7 @@ if TYPE_CHECKING:
 
 _FORMATS = ("data.decimal", "data.date_format", "data.encoding")
 Formats = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help=f"How DATA is written: {listing(_FORMATS)}."),
+    list[str] | None, option("KEY=VALUE", f"How DATA is written: {listing(_FORMATS)}.", "--set")
 ]
 
 
@@ -32,12 +30,8 @@ def predict(
     table = run.predict(data)
     if classes := run.job.data.classes:
         table["prediction"] = table["prediction"].map({c: as_cell(c) for c in classes})
-    table.to_csv(
-        sys.stdout.buffer,
-        index=False,
-        lineterminator="\n",
-        float_format="%.6g" if classes else "%.10g",
-    )
+    digits = "%.6g" if classes else "%.10g"
+    table.to_csv(sys.stdout.buffer, index=False, lineterminator="\n", float_format=digits)
 
 
 def evaluate(
@@ -54,7 +48,7 @@ def evaluate(
 
     found = _opened(folder, formats or []).evaluate(data)
     if as_json:
-        typer.echo(json.dumps(found, indent=2))
+        show_json(found)
     else:
         show(text.evaluation(Assessment(**found), ", ".join(map(str, data))))
 

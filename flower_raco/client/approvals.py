@@ -35,7 +35,7 @@ class Grant(Settings):
     format_version: Literal[1] = 1
     title: str
     """The job's file, the command and its options."""
-    approved_at: datetime
+    approved_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     plan: Plan
     model: ModelChoice
     """The built-in network that the job names, if any. One of the site file's takes its place."""
@@ -128,20 +128,8 @@ class Approvals:
         found = (Approval(file.parent, _grant(file)) for file in self.folder.glob(f"*/{_GRANT}"))
         return sorted(found, key=lambda approval: approval.grant.approved_at)
 
-    def add(
-        self,
-        title: str,
-        plan: Plan,
-        model: ModelChoice,
-        runs: int,
-        deadlines: Deadlines,
-        snapshots: Mapping[Kind, Records],
-    ) -> Approval:
+    def add(self, grant: Grant, snapshots: Mapping[Kind, Records]) -> Approval:
         """The grant is written last, so an approval that has one is whole."""
-        now = datetime.now(UTC)
-        grant = Grant(
-            title=title, approved_at=now, plan=plan, model=model, runs=runs, deadlines=deadlines
-        )
         approval = Approval(self.folder / secrets.token_hex(4), grant)
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         approval.folder.mkdir(mode=0o700)

@@ -1,6 +1,5 @@
 """Trying a job against a site's rules and its data, in full detail, for the operator alone."""
 
-import json
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -9,8 +8,9 @@ from pathlib import Path
 from typing import Literal
 
 import pandas as pd
+import tomlkit
 
-from flower_raco.client.approvals import Approval, Approvals
+from flower_raco.client.approvals import Approval, Approvals, Grant
 from flower_raco.client.calculator import matching_model
 from flower_raco.client.deadlines import Deadlines, deadlines_for
 from flower_raco.client.site_file import SiteFile
@@ -77,10 +77,9 @@ class Review:
             with closing(site.open_ledger()) as ledger:
                 site.require_small(plan, ledger.charged())
                 cost, account = ledger.quote(plan), ledger.statement()
+            spent = f"epsilon {account.epsilon:.4g} of {site.budget.epsilon:g} is spent so far"
             yield Remark(
-                "ok",
-                f"the job costs epsilon {cost:.4g} and delta {plan.delta:g}; "
-                f"epsilon {account.epsilon:.4g} of {site.budget.epsilon:g} is spent so far",
+                "ok", f"the job costs epsilon {cost:.4g} and delta {plan.delta:g}; {spent}"
             )
         except UserError as error:
             yield Remark("problem", str(error))
@@ -105,8 +104,8 @@ class Review:
         snapshots = dict(self._records)
         if self.job.federation.held_out:
             snapshots.setdefault("held_out", snapshots["training"].nobody())
-        approvals = Approvals(self.site.serve.approvals)
-        return approvals.add(title, self.plan, self.model, runs, deadlines, snapshots)
+        grant = Grant(title=title, plan=self.plan, model=self.model, runs=runs, deadlines=deadlines)
+        return Approvals(self.site.serve.approvals).add(grant, snapshots)
 
     def _of_table(self, kind: Kind, path: Path, to_serve: bool) -> Iterator[Remark]:
         site, schema = self.site, self.site.reading(self.job.data)
@@ -140,7 +139,7 @@ class Review:
                 return read_laid_out(source, names, site, "site"), str(flaw)
             found = find_layout(source, names, site.encoding)
             changes = [
-                f"{key} = {json.dumps(value, ensure_ascii=False)}"
+                f"{key} = {tomlkit.item(value).as_string()}"
                 for key, value in found.model_dump(exclude_unset=True).items()
                 if value != getattr(site, key)
             ]

@@ -21,6 +21,9 @@ from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.report.folder import FINGERPRINT
 
+_OPEN = Policy(trust=("local", "secure", "trusted"), min_colluders=0, trust_roster=True)
+"""Whoever holds all the sites' data is their coordinator too, and has nobody to distrust."""
+
 
 @dataclass(frozen=True)
 class InMemory:
@@ -60,13 +63,7 @@ class Simulator:
         return Ledger(path) if path.exists() else Ledger.create(path, None)
 
     def site(self, index: int, name: str, store: InMemory, ledger: Ledger) -> Site:
-        # Whoever holds all the sites' data is their coordinator too, and has nobody to distrust.
-        policy = Policy(
-            trust=("local", "secure", "trusted"),
-            min_colluders=0,
-            person=self.schema.person,
-            trust_roster=True,
-        )
+        policy = _OPEN.model_copy(update={"person": self.schema.person})
         key = MaskKey(self._secret(f"site-{index}"))
         return Site(name, policy, ledger, store, key, lambda _: self.model, self.seed)
 

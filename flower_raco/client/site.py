@@ -65,10 +65,8 @@ class Site:
         self.policy.require_allowed(plan, self.name)
         self.policy.require_roster(asked, plan, self._enrolment(nonce))
 
-        turn = Turn(
-            *(asked.training, self.name, nonce, asked.number, asked.roster_digest, request.digest),
-            may_skip=plan.min_sites is not None,
-        )
+        digests, may_skip = (asked.roster_digest, request.digest), plan.min_sites is not None
+        turn = Turn(asked.training, self.name, nonce, asked.number, *digests, may_skip)
         reply = self.ledger.repeat(turn)
         if reply is None:
             reply = self._answer(turn, plan, asked, request)

@@ -1,7 +1,7 @@
 """The rate algebra: every constraint bounds the worst of some weighted sums of rates."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
@@ -33,24 +33,42 @@ class Line:
     over: Rate | None = None
 
 
-@dataclass(frozen=True, eq=False)
 class Rows:
     """A constraint's lines as arrays, over the rates that they share."""
 
-    name: str
-    bound: float
-    sign: int
-    """1 where the bound is a ceiling and -1 where it is a floor."""
-    reach: tuple[float, float]
-    """The least and the most that the constraint's figure can be."""
-    partition: Partition
-    lines: Sequence[Line]
-    rates: Sequence[Rate]
-    of: Floats = field(repr=False)
-    among: Floats = field(repr=False)
-    weights: Floats = field(repr=False)
-    over: Floats = field(repr=False)
-    offsets: Floats = field(repr=False)
+    def __init__(
+        self,
+        lines: Iterable[Line],
+        partition: Partition,
+        name: str = "",
+        bound: float = 1.0,
+        is_floor: bool = False,
+        reach: tuple[float, float] = (0.0, 1.0),
+    ) -> None:
+        self.partition, self.name, self.bound = partition, name, bound
+        self.sign = -1 if is_floor else 1
+        """1 where the bound is a ceiling and -1 where it is a floor."""
+        self.reach = reach
+        """The least and the most that the constraint's figure can be."""
+        most = min(MAX_LINES, _MAX_ENTRIES // partition.everyone.size)
+        self.lines = kept = list(islice(lines, most + 1))
+        if len(kept) > most:
+            advice = 'merge groups, name fewer classes, or set compare = "rest"'
+            raise ValueError(f"it makes more than {most:,} comparisons; {advice}")
+        if not kept:
+            raise ValueError("it needs at least two groups to compare")
+        used = [rate for line in kept for _, rate in line.terms] + [x.over for x in kept if x.over]
+        index = {rate: at for at, rate in enumerate(dict.fromkeys(used))}
+        self.rates, self.offsets = list(index), np.array([line.offset for line in kept])
+        self.of = np.array([rate.of & rate.among for rate in index], dtype=np.float64)
+        self.among = np.array([rate.among for rate in index], dtype=np.float64)
+        self.weights: Floats = np.zeros((len(kept), len(index)))
+        self.over = np.zeros_like(self.weights)
+        for row, line in enumerate(kept):
+            for weight, rate in line.terms:
+                self.weights[row, index[rate]] += weight
+            if line.over:
+                self.over[row, index[line.over]] = 1
 
     def sizes(self, mass: Floats) -> Floats:
         return np.tensordot(self.among, mass, 2)
@@ -83,45 +101,3 @@ class Rows:
         """Which rates each line depends on."""
         uses: Mask = (self.weights != 0) | (self.over != 0)
         return uses
-
-
-def rows_from(
-    lines: Iterable[Line],
-    partition: Partition,
-    *,
-    name: str,
-    bound: float,
-    is_floor: bool,
-    reach: tuple[float, float] = (0.0, 1.0),
-) -> Rows:
-    most = min(MAX_LINES, _MAX_ENTRIES // partition.everyone.size)
-    kept = list(islice(lines, most + 1))
-    if len(kept) > most:
-        raise ValueError(
-            f"it makes more than {most:,} comparisons; merge groups, name fewer classes, "
-            'or set compare = "rest"'
-        )
-    if not kept:
-        raise ValueError("it needs at least two groups to compare")
-    used = [rate for line in kept for _, rate in line.terms] + [x.over for x in kept if x.over]
-    index = {rate: at for at, rate in enumerate(dict.fromkeys(used))}
-    weights, over = np.zeros((2, len(kept), len(index)))
-    for row, line in enumerate(kept):
-        for weight, rate in line.terms:
-            weights[row, index[rate]] += weight
-        if line.over:
-            over[row, index[line.over]] = 1
-    return Rows(
-        name=name,
-        bound=bound,
-        sign=-1 if is_floor else 1,
-        reach=reach,
-        partition=partition,
-        lines=kept,
-        rates=list(index),
-        of=np.array([rate.of & rate.among for rate in index], dtype=np.float64),
-        among=np.array([rate.among for rate in index], dtype=np.float64),
-        weights=weights,
-        over=over,
-        offsets=np.array([line.offset for line in kept]),
-    )

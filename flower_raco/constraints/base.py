@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from flower_raco.constraints.algebra import Line, Rows, rows_from
+from flower_raco.constraints.algebra import Line, Rows
 from flower_raco.constraints.strata import Partition, Strata
 from flower_raco.settings import Number, Settings
 
@@ -49,11 +49,5 @@ class Constraint(Settings, ABC):
 
     def rows(self, strata: Strata) -> Rows:
         partition = strata.partition_for(self.columns)
-        return rows_from(
-            self.lines(partition),
-            partition,
-            name=self.title,
-            bound=self.bound,
-            is_floor=self.is_floor,
-            reach=self.reach,
-        )
+        lines = self.lines(partition)
+        return Rows(lines, partition, self.title, self.bound, self.is_floor, self.reach)

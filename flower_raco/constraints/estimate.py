@@ -34,8 +34,8 @@ class RateIntervals:
 
     def spread(self, matrix: Floats) -> Floats:
         """How far above its estimate each row of `matrix @ rates` may be."""
-        steps = matrix * np.where(matrix > 0, self.high - self.values, self.values - self.low)
-        spread: Floats = np.sqrt(np.maximum(np.vecdot(steps @ self.correlation, steps), 0))
+        reaches = matrix * np.where(matrix > 0, self.high - self.values, self.values - self.low)
+        spread: Floats = np.sqrt(np.maximum(np.vecdot(reaches @ self.correlation, reaches), 0))
         return spread
 
 

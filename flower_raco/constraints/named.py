@@ -117,11 +117,9 @@ class EqualizedOdds(Compared):
     def measures(self, partition: Partition) -> Iterator[Measure]:
         for label in partition.classes:
             for value in _informative(partition.classes):
-                yield (
-                    f"rate of predicting {value} when the label is {label}",
-                    partition.where(PREDICTION, value),
-                    partition.where(partition.label, label),
-                )
+                what = f"rate of predicting {value} when the label is {label}"
+                predicted = partition.where(PREDICTION, value)
+                yield what, predicted, partition.where(partition.label, label)
 
 
 class AccuracyParity(Compared):
@@ -140,11 +138,8 @@ class ParityRatio(Compared, _Selection):
     floor: ClassVar[bool] = True
 
     def line(self, higher: Rate, lower: Rate) -> Line:
-        return Line(
-            f"ratio of the {lower.what}, {lower.group} over {higher.group}",
-            [(1, lower)],
-            over=higher,
-        )
+        about = f"ratio of the {lower.what}, {lower.group} over {higher.group}"
+        return Line(about, [(1, lower)], over=higher)
 
 
 class FalseNegativeRate(PerClass):

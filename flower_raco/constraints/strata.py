@@ -62,11 +62,8 @@ class Partition:
             if value not in self._values[column] and str(value) not in declared:
                 hint = suggestion(value, self._values[column])
                 raise ValueError(f"{value!r} is not a value of {column!r}; {hint}")
-        wanted = [
-            index
-            for index, known in enumerate(self._values[column])
-            if known in values or str(known) in map(str, values)
-        ]
+        texts, known = set(map(str, values)), enumerate(self._values[column])
+        wanted = [index for index, value in known if value in values or str(value) in texts]
         return np.isin(self._codes[column], wanted)
 
     def groups(self, columns: Sequence[str]) -> Iterator[tuple[str, Mask]]:
@@ -121,12 +118,8 @@ class Strata:
         """Each record's stratum in each partition, as (partitions, records)."""
         index = self.sites.index(site) if site in self.sites else len(self.sites)
         codes = {**codes, SITE: np.full(len(labels), index)}
-        return np.stack(
-            [
-                p.span.start + np.ravel_multi_index([*map(codes.get, p.columns), labels], p.shape)  # type: ignore[list-item]
-                for p in self.partitions
-            ]
-        )
+        places = [([*(codes[name] for name in p.columns), labels], p) for p in self.partitions]
+        return np.stack([p.span.start + np.ravel_multi_index(at, p.shape) for at, p in places])
 
     def _categories(self, name: str) -> Sequence[Value]:
         if name == SITE:

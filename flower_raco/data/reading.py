@@ -7,7 +7,6 @@ import codecs
 import csv
 import gzip
 import re
-import warnings
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,7 +26,7 @@ from flower_raco.data.cells import one_by_one
 from flower_raco.data.datasets import Dataset, is_dataset
 from flower_raco.data.layout import Layout, Separator
 from flower_raco.data.parsing import folded
-from flower_raco.errors import DataWarning, UserError, listing, suggestion
+from flower_raco.errors import UserError, listing, suggestion, warn_of_data
 
 Table = pd.DataFrame | str | PathLike[str]
 Source = Table | Dataset
@@ -41,6 +40,8 @@ takes each line on its own and skips the flawed ones. Its check reports what it 
 HEADER_WITHIN = 50
 _ESCAPING_ENCODINGS = re.compile("iso2022|hz|euc_kr|utf-7|unicode-escape|idna|punycode")
 """In these, a sequence of bytes can reach past the end of its line."""
+_UNREADABLE = OSError, EOFError, ValueError, LookupError, SyntaxError, BadZipFile, zlib.error
+"""What the libraries raise for a damaged file."""
 _CHUNK_CELLS = 100_000
 _PARQUET, _EXCEL, _NUMPY = (".parquet", ".pq"), (".xlsx", ".xlsm"), (".npz",)
 
@@ -72,11 +73,8 @@ def read_all(
     counts = Counter(map(folded, titles))
     others = [title for title in titles if counts[folded(title)] > 1 or title.startswith("@")]
     usable = [title for title in titles if title in named or title not in others]
-    return (
-        read_laid_out(path, usable, layout, "holder"),
-        named,
-        [t for t in others if t not in named],
-    )
+    table = read_laid_out(path, usable, layout, "holder")
+    return table, named, [title for title in others if title not in named]
 
 
 def find_layout(source: Table, names: Sequence[str], encoding: str) -> Layout:
@@ -140,15 +138,7 @@ def _naming(source: Table, encoding: str) -> Iterator[None]:
             f"{source} is not {encoding} text; save it as UTF-8, or set the `encoding` "
             '("cp1252" and "utf-16" are common) under [data], in the site file, or for init'
         ) from None
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        LookupError,
-        SyntaxError,
-        BadZipFile,
-        zlib.error,
-    ) as error:
+    except _UNREADABLE as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"cannot read {describe(source)}: {cause}") from None
 
@@ -258,7 +248,7 @@ def _rows(
             raise UserError(flaw)
     if shifted_from and reader == "holder":  # Predictions then no longer line up with the lines.
         text = f"rows whose cells are all empty are skipped, the first at line {shifted_from}"
-        warnings.warn(text, DataWarning, stacklevel=2)
+        warn_of_data(text)
 
 
 _Split = Iterator[tuple[int, list[str] | None]]

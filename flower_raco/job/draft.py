@@ -14,7 +14,7 @@ from flower_raco.data import parsing
 from flower_raco.data.columns.base import Unusable
 from flower_raco.data.profile import Profile
 from flower_raco.data.reading import read_all
-from flower_raco.data.schema import MAX_CLASSES
+from flower_raco.data.schema import MAX_CLASSES, Schema
 from flower_raco.errors import UserError, listing, suggestion
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
@@ -27,6 +27,8 @@ WARNING = (
     "of rows, against public knowledge such as a codebook, and taken out `drafted = true`."
 )
 Commented = TypeVar("Commented", Table, tomlkit.TOMLDocument)
+_DISTINCT = 0.9
+"""With fewer values than this share of the rows, an identifier may tie several rows together."""
 _BOUNDS = (0.05, 0.1, 0.2)
 _NEGATIVES = {"0", "no", "n", "false", "f", "negative", "none"}
 
@@ -57,10 +59,8 @@ class Draft:
         job = _with_comments(tomlkit.document(), WARNING.splitlines())
         job["format_version"] = FORMAT_VERSION
         columns = _with_comments(_table(self.columns, {}), self.notes).comment(_ON_COLUMNS)
-        job["data"], job["privacy"] = (
-            _table(self.data).add("columns", columns),
-            _table(self.privacy),
-        )
+        job["data"] = _table(self.data).add("columns", columns)
+        job["privacy"] = _table(self.privacy)
         for constraint in self.constraints:
             job.setdefault("constraints", tomlkit.aot()).append(
                 _table(constraint).comment("a suggestion")
@@ -101,29 +101,19 @@ def draft(
     found = Draft({"drafted": True, "label": label, **_labels(profiles.pop(label), positive)})
     found.data["rows"] = int(float(f"{len(table):.1g}"))
     date_format = date_format or _only_date_format(list(profiles.values()))
-    settings = {
-        "decimal": (decimal, "."),
-        "encoding": (encoding, "utf-8"),
-        "date_format": (date_format, None),
-    }
-    found.data |= {key: value for key, (value, usual) in settings.items() if value != usual}
+    settings = {"decimal": decimal, "encoding": encoding, "date_format": date_format}
+    found.data |= {k: v for k, v in settings.items() if v != Schema.model_fields[k].default}
     found.left_out = dict.fromkeys(doubled, "its name is used twice, or starts with @")
     for name, profile in profiles.items():
         try:
-            found.columns[name] = (
-                _group(profile)
-                if name in groups
-                else replace(profile, date_format=date_format).column()
-            )
+            dated = replace(profile, date_format=date_format)
+            found.columns[name] = _group(profile) if name in groups else dated.column()
         except Unusable as reason:
             found.left_out[name] = str(reason)
-            if (
-                str(reason) == "an identifier"
-                and len(profile.counts) < 0.9 * profile.counts.total()
-            ):
-                found.remarks.append(
-                    f"Values of {name!r} repeat; if it names people, set it as data.person."
-                )
+            repeats = len(profile.counts) < _DISTINCT * profile.counts.total()
+            if str(reason) == "an identifier" and repeats:
+                advice = "if it names people, set it as data.person"
+                found.remarks.append(f"Values of {name!r} repeat; {advice}.")
     if groups and "range" in found.data:
         found.remarks.append("A regression takes no rate constraints, so none is suggested.")
     elif groups:

@@ -86,6 +86,12 @@ class Federation(Settings):
             raise ValueError(f"min_sites is {self.min_sites}, and there are only {self.count}")
         return self
 
+    def require_sites(self, source: object) -> None:
+        """Real sites come online at their own pace, so only the job can say whom to wait for."""
+        if self.sites is None:
+            needed = "[federation] with sites = [their names], or a count"
+            raise UserError(f"{source}: real sites need {needed}")
+
     @property
     def names(self) -> tuple[str, ...]:
         return self.sites if isinstance(self.sites, tuple) else ()

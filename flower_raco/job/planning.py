@@ -37,11 +37,7 @@ def make_plan(
     if count > MAX_SITES:
         raise UserError(f"the run has {count:,} sites and the limit is {MAX_SITES:,}")
     privacy, losses = job.privacy, _losses(job, count, is_composite=stages_with is not None)
-    stages = (
-        accounting.calibrate(stages_with, privacy.epsilon, privacy.delta)
-        if stages_with
-        else _stages(job, losses)
-    )
+    stages = _stages(job, losses, stages_with)
     plan = {
         "data": job.data,
         "crossings": job.crossings,
@@ -70,8 +66,10 @@ def _losses(job: Job, sites: int, is_composite: bool) -> int:
     return losses
 
 
-def _stages(job: Job, losses: int) -> Sequence[Stage]:
+def _stages(job: Job, losses: int, instead: accounting.Stages | None) -> Sequence[Stage]:
     strategy, privacy, constrained = job.strategy, job.privacy, bool(job.constraints)
+    if instead:
+        return accounting.calibrate(instead, privacy.epsilon, privacy.delta)
     if isinstance(strategy, LiftedSettings):
         return strategy.only_stage(job.data, privacy.epsilon, privacy.delta)
     if isinstance(strategy, ConditionalSettings):

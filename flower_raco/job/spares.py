@@ -17,10 +17,7 @@ _STEP_SIZES = 0.5
 
 def with_spares(stages: Sequence[Stage], losses: int) -> list[Stage]:
     """The stages of a training that may lose so many sites. They take more of the budget."""
-    return [
-        _lengthened(stage, losses) if stage.role is Role.STEP else _halved(stage)
-        for stage in stages
-    ]
+    return [_lengthened(s, losses) if s.role is Role.STEP else _halved(s) for s in stages]
 
 
 def _halved(stage: Stage) -> Stage:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +23,7 @@ _NUMBERS = {"dtype": np.float64, "accept_sparse": "csr", "ensure_all_finite": "a
 _LEAKED = "What was read from the data, and now stands in the job, is public knowledge."
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """A differentially private classifier under rate constraints.
 
@@ -41,26 +43,17 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     `PrivacyWarning`. After `fit`, `run_` has the report and the model.
     """
 
-    def __init__(
-        self,
-        *,
-        epsilon: float = 1.0,
-        delta: float = 1e-5,
-        constraints: Any = (),
-        bound: float = 0.05,
-        bounds: tuple[ArrayLike, ArrayLike] | None = None,
-        classes: ArrayLike | None = None,
-        groups: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
-        model: Any = None,
-        strategy: Mapping[str, Any] | None = None,
-        device: str = "auto",
-        random_state: Any = None,
-    ) -> None:
-        self.epsilon, self.delta = epsilon, delta
-        self.constraints, self.bound = constraints, bound
-        self.bounds, self.classes, self.groups = bounds, classes, groups
-        self.model, self.strategy, self.device = model, strategy, device
-        self.random_state = random_state
+    epsilon: float = 1.0
+    delta: float = 1e-5
+    constraints: Any = ()
+    bound: float = 0.05
+    bounds: tuple[ArrayLike, ArrayLike] | None = None
+    classes: ArrayLike | None = None
+    groups: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None
+    model: Any = None
+    strategy: Mapping[str, Any] | None = None
+    device: str = "auto"
+    random_state: Any = None
 
     def fit(self, X: ArrayLike, y: ArrayLike, sensitive_features: Any = None) -> Self:
         """The sensitive features define groups, and are not shown to the model."""
@@ -81,11 +74,8 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             "model": {} if self.model is None else self.model,
             "strategy": self.strategy or {},
         }
-        seed = (
-            None
-            if self.random_state is None
-            else check_random_state(self.random_state).randint(2**31)
-        )
+        state = self.random_state
+        seed = None if state is None else check_random_state(state).randint(2**31)
         leaks = list(self._leaks(bool(sensitive)))
         for leak in leaks:
             warnings.warn(leak, PrivacyWarning, stacklevel=2)
@@ -127,12 +117,9 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def _leaks(self, has_groups: bool) -> list[str]:
         needed = ["bounds", "classes", *(["groups"] if has_groups else [])]
-        return [
-            f"`{name}` was read from the data, which is outside the privacy guarantee; give it "
-            "from public knowledge."
-            for name in needed
-            if getattr(self, name) is None
-        ]
+        why = "was read from the data, which is outside the privacy guarantee"
+        missing = [name for name in needed if getattr(self, name) is None]
+        return [f"`{name}` {why}; give it from public knowledge." for name in missing]
 
     def _numbers(self, table: pd.DataFrame) -> dict[str, Any]:
         if self.bounds is None:
@@ -181,15 +168,10 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return given if isinstance(given, list | tuple) else [given]
 
     def _constraints(self, sensitive: list[str]) -> list[Any]:
-        return [
-            {"kind": each, "by": sensitive, "bound": float(self.bound)}
-            if isinstance(each, str)
-            else each
-            for each in self._listed()
-        ]
+        terms = {"by": sensitive, "bound": float(self.bound)}
+        return [{"kind": c, **terms} if isinstance(c, str) else c for c in self._listed()]
 
 
 def _features(inputs: Any) -> pd.DataFrame:
-    return pd.DataFrame(inputs if isinstance(inputs, np.ndarray) else inputs.toarray()).add_prefix(
-        "feature "
-    )
+    dense = inputs if isinstance(inputs, np.ndarray) else inputs.toarray()
+    return pd.DataFrame(dense).add_prefix("feature ")

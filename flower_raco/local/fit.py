@@ -55,12 +55,8 @@ def in_process(
 ) -> Found:
     """Run the plan of the coordinator that is made for the job, on sites in this process."""
     options = with_defaults(given)
-    out, resume, ledger, seed = (
-        options["out"],
-        options["resume"],
-        options["ledger"],
-        options["seed"],
-    )
+    out, resume = options["out"], options["resume"]
+    ledger, seed = options["ledger"], options["seed"]
     tables = sources_in(data), sources_in(options["held_out"])
     holdings = Holdings(as_job(source, options["model"]), *tables, options["split"])
     coordinator = coordinator_of(holdings.complete_job)

@@ -1,6 +1,5 @@
 """The tables of a data holder who runs all the sites: read, checked, and dealt out."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -12,7 +11,7 @@ from flower_raco.data.encoding import encode, people_of
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.reading import Source, describe
 from flower_raco.data.records import Records
-from flower_raco.errors import DataWarning, UserError
+from flower_raco.errors import UserError, warn_of_data
 from flower_raco.job.job import Job
 from flower_raco.local.resuming import require_resumable
 from flower_raco.privacy.plan import MAX_SITES
@@ -92,11 +91,9 @@ class Holdings:
             if schema.person and len(sources) > 1:
                 here = set(people_of(table, schema)) - {None}
                 if shared := here & people:
-                    warnings.warn(
+                    warn_of_data(
                         f"{describe(source)}: {len(shared):,} values of {schema.person!r} are at "
-                        "another site too; if they are the same people, they are protected less",
-                        DataWarning,
-                        stacklevel=2,
+                        "another site too; if they are the same people, they are protected less"
                     )
                 people |= here
         return records if self.split is None else simulator.deal(records[0], self.split, use)

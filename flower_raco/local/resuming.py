@@ -1,6 +1,5 @@
 """What a data holder checks before simulated sites go on with a stopped run."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +8,7 @@ from flower_raco.arrays import Floats
 from flower_raco.client.fingerprints import changed
 from flower_raco.client.simulated import InMemory
 from flower_raco.constraints.histogram import count_sizes
-from flower_raco.errors import DataWarning
+from flower_raco.errors import warn_of_data
 from flower_raco.job.job import Job
 from flower_raco.report.folder import FINGERPRINT, RunFolder
 from flower_raco.server.checkpoint import Charter, read_checkpoint
@@ -35,11 +34,9 @@ def require_resumable(
         folder.scratch.mkdir(mode=0o700, exist_ok=True)
         taken_late.touch()
     if taken_late.exists():
-        warnings.warn(
+        warn_of_data(
             "this run kept no fingerprint of its records, so a small change to them cannot be "
-            "seen; its verdicts hold only if the data is as it was when the run began",
-            DataWarning,
-            stacklevel=2,
+            "seen; its verdicts hold only if the data is as it was when the run began"
         )
 
 

@@ -1,6 +1,6 @@
 """`[model]`: which model a job, an app or a site file names, and building it on a device."""
 
-import importlib
+import pkgutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -35,15 +35,14 @@ def _names_a_function(path: str) -> str:
     return path
 
 
+Width = Annotated[Count, Field(le=4096)]
 DeviceName = Annotated[str, AfterValidator(_is_a_device)]
 FunctionName = Annotated[str, AfterValidator(_names_a_function)]
 
 
 class ModelChoice(Settings):
     kind: Literal["linear", "mlp", "cnn", "resnet16", "custom"] = "linear"
-    hidden: Annotated[tuple[Annotated[Count, Field(le=4096)], ...], Field(max_length=16)] | None = (
-        None
-    )
+    hidden: Annotated[tuple[Width, ...], Field(max_length=16)] | None = None
     factory: FunctionName | None = None
     micro_batch: Annotated[Count, Field(le=2**14)] | None = None
     module: MakeModel | None = Field(default=None, exclude=True, repr=False)
@@ -97,25 +96,21 @@ class ModelChoice(Settings):
 
         if self.kind != "custom":
             with torch.device("meta"):  # The job picks the shape, so count before taking memory.
-                require_size(
-                    sum(each.numel() for each in self._built_in(shape, outputs).parameters())
-                )
+                counted = self._built_in(shape, outputs).parameters()
+            require_size(sum(each.numel() for each in counted))
             return self._built_in(shape, outputs)
         if self.module is None and self.factory is None:
-            raise UserError(
-                "the job's model came from Python; pass it as model=, or set model.factory"
-            )
+            advice = "pass it as model=, or set model.factory"
+            raise UserError(f"the job's model came from Python; {advice}")
         try:
             made = imported(self.factory or "", folder) if self.module is None else self.module
             made = made if isinstance(made, nn.Module) else made()
         except Exception as error:
-            raise UserError(
-                f"cannot make the model {self.factory or self.module}: {error!r}"
-            ) from error
+            source = self.factory or self.module
+            raise UserError(f"cannot make the model {source}: {error!r}") from error
         if not isinstance(made, nn.Module):
-            raise UserError(
-                f"the model's factory returned {type(made).__name__}, not a torch module"
-            )
+            kind = type(made).__name__
+            raise UserError(f"the model's factory returned {kind}, not a torch module")
         return made
 
     def _built_in(self, shape: tuple[int, ...], outputs: int) -> "torch.nn.Module":
@@ -128,9 +123,8 @@ class ModelChoice(Settings):
 
 def imported(path: str, folder: Path) -> Any:
     """What a `FunctionName` names, among the installed modules or else in the folder."""
-    module, _, function = path.partition(":")
     sys.path.append(place := str(folder.absolute()))  # Last, so that it hides nothing installed.
     try:
-        return getattr(importlib.import_module(module), function)
+        return pkgutil.resolve_name(path)
     finally:
         sys.path.remove(place)

@@ -40,15 +40,9 @@ class Device:
     @contextmanager
     def settings(self) -> Iterator[None]:
         """Sums in full precision, no warning about a record, and the caller's generator kept."""
-        matmul: Any = (
-            torch.backends.cuda.matmul
-            if self.torch.type == "cuda"
-            else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-        )
-        precision, gpus = (
-            matmul.fp32_precision,
-            torch.cuda.device_count() * (self.torch.type == "cuda"),
-        )
+        backends: Any = torch.backends
+        matmul = (backends.mkldnn if self.is_host else backends.cuda).matmul
+        precision, gpus = matmul.fp32_precision, 0 if self.is_host else torch.cuda.device_count()
         with (
             torch.random.fork_rng(range(gpus)),
             torch.inference_mode(False),

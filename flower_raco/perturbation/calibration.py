@@ -54,10 +54,8 @@ class Calibration:
     @property
     def spread(self) -> float:
         first, _, third, _ = self.deltas
-        return (
-            _quantile(third + first * (1 - third), self.assumed.dimension, self.columns)
-            - self.least
-        )
+        chance = third + first * (1 - third)
+        return _quantile(chance, self.assumed.dimension, self.columns) - self.least
 
     @property
     def largest(self) -> float:
@@ -68,11 +66,8 @@ class Calibration:
     @cached_property
     def variance(self) -> float:
         spare = self.columns - self.assumed.dimension + 4 * _RANK + 5
-        return (
-            2
-            * self.assumed.smoothness
-            * max((1 + spare / self.least) / self.epsilons[0], 1 / self.spread)
-        )
+        needed = max((1 + spare / self.least) / self.epsilons[0], 1 / self.spread)
+        return 2 * self.assumed.smoothness * needed
 
     @property
     def output_sigma(self) -> float:
@@ -80,12 +75,8 @@ class Calibration:
             return 0.0
         solver = math.sqrt(2 * self.assumed.tolerance / (self.least * self.variance))
         anchor = self.largest * self.assumed.distance / self.least
-        return (
-            2
-            / self.epsilons[1]
-            * math.sqrt(2 * math.log(1.25 / self.deltas[1]))
-            * (solver + anchor)
-        )
+        classical = 2 / self.epsilons[1] * math.sqrt(2 * math.log(1.25 / self.deltas[1]))
+        return classical * (solver + anchor)
 
 
 @lru_cache(maxsize=8)
@@ -101,10 +92,8 @@ def calibrate(
             first, third = delta * _shares(point[1:3])
             return Calibration(assumed, columns, (epsilon, 0), (first, 0, third, 0))
         output = min(epsilon * _shares(point[1:3])[1], 1)  # Its formula holds only up to 1.
-        first, second, third, fourth = delta * _shares(point[3:])
-        return Calibration(
-            assumed, columns, (epsilon - output, output), (first, second, third, fourth)
-        )
+        deltas = tuple(delta * _shares(point[3:]))
+        return Calibration(assumed, columns, (epsilon - output, output), deltas)
 
     def log_risk(point: Floats) -> float:
         found = at(point)
@@ -129,12 +118,8 @@ def _shares(scores: Floats) -> Floats:
 def _quantile(chance: float, dimension: int, columns: int) -> float:
     """The Q with A * P(k, Q / 2) = chance, where P is the regularised lower gamma function."""
     k, log_gamma = (columns - dimension + 1) / 2, math.lgamma
-    log_a = (
-        log_gamma(0.5)
-        + log_gamma((columns + 1) / 2)
-        - log_gamma(dimension / 2)
-        - log_gamma(k + 0.5)
-    )
+    log_above = log_gamma(0.5) + log_gamma((columns + 1) / 2)
+    log_a = log_above - log_gamma(dimension / 2) - log_gamma(k + 0.5)
 
     def excess(log_half: float) -> float:
         half = math.exp(log_half)

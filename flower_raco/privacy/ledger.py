@@ -174,13 +174,7 @@ class Ledger:
 
     def enrolment(self, training: str, site: str) -> tuple[str, str]:
         """The plan that a site agreed to, as JSON, and the nonce that it gave."""
-        with self._refusing_faults():
-            row = self._one(
-                "SELECT plan, nonce FROM plans JOIN enrolments USING (training) "
-                "WHERE training = ? AND site = ?",
-                training,
-                site,
-            )
+        row = self._enrolled("plan, nonce", training, site)
         if row is None:
             raise Refusal(Code.NOT_ENROLLED, f"{self.name} has no training {training}")
         return row[0], row[1]
@@ -192,13 +186,7 @@ class Ledger:
 
     def released(self, training: str, site: str, plan: Plan) -> int | None:
         """The last round that the site answered, or None unless it enrolled with this very plan."""
-        with self._refusing_faults():
-            row = self._one(
-                f"SELECT plan, {_ANSWERED} FROM plans JOIN enrolments USING (training) "
-                "WHERE training = ? AND site = ?",
-                training,
-                site,
-            )
+        row = self._enrolled(f"plan, {_ANSWERED}", training, site)
         return row[1] if row and _is_same(row[0], plan) else None
 
     def repeat(self, turn: Turn) -> bytes | None:
@@ -206,13 +194,7 @@ class Ledger:
 
         No round is answered for two requests, and none after a later one.
         """
-        with self._refusing_faults():
-            row = self._one(
-                "SELECT nonce, round, request, reply FROM enrolments "
-                "WHERE training = ? AND site = ?",
-                turn.training,
-                turn.site,
-            )
+        row = self._enrolled("nonce, round, request, reply", turn.training, turn.site)
         # Had it expired and been made anew, a cheaper plan would pay for this reply.
         if row is None or row[0] != turn.nonce:
             raise Refusal(Code.NOT_ENROLLED, f"the enrolment in {turn.training} has expired")
@@ -235,11 +217,7 @@ class Ledger:
         with self._transaction():
             if self.repeat(turn) is not None:
                 return
-            (fixed,) = self._one(
-                "SELECT roster FROM enrolments WHERE training = ? AND site = ?",
-                turn.training,
-                turn.site,
-            )
+            (fixed,) = self._enrolled("roster", turn.training, turn.site)
             if fixed not in (None, turn.roster):
                 raise Refusal(Code.ROSTER, "the roster has changed since the first round")
             self._charge(turn.training)
@@ -278,9 +256,7 @@ class Ledger:
         charges = [Charge(row[0], Plan.model_validate_json(row[1]), *row[2:]) for row in rows]
         budget = None if epsilon is None else Budget(epsilon=epsilon, delta=delta)
         if rule == "gaussian" and budget:
-            return Statement(
-                rule, budget, accounting.gaussian_epsilon(spent[2], delta), delta, charges
-            )
+            spent = accounting.gaussian_epsilon(spent[2], delta), delta, spent[2]
         return Statement(rule, budget, spent[0], spent[1], charges)
 
     def _charge(self, training: str) -> None:
@@ -310,11 +286,8 @@ class Ledger:
             fits = spent[2] + mu_squared <= limits[2] * _ROUNDING
             left = f"{1 - spent[2] / limits[2]:.1%} of its budget"
         if not fits:
-            raise Refusal(
-                Code.BUDGET,
-                f"the plan costs epsilon {epsilon:.4g} and delta {delta:.3g}, "
-                f"and {self.name} has {left} left",
-            )
+            costs = f"the plan costs epsilon {epsilon:.4g} and delta {delta:.3g}"
+            raise Refusal(Code.BUDGET, f"{costs}, and {self.name} has {left} left")
 
     def _spent(self) -> tuple[float, float, float]:
         spent: tuple[float, float, float] = self._one(
@@ -323,8 +296,14 @@ class Ledger:
         )
         return spent
 
-    def _one(self, broadcast: str, *values: object) -> Any:
-        rows = self._db.execute(broadcast, values).fetchall()
+    def _enrolled(self, columns: str, training: str, site: str) -> Any:
+        """These columns of a site's enrolment and its plan, or None."""
+        source = "plans JOIN enrolments USING (training) WHERE training = ? AND site = ?"
+        with self._refusing_faults():
+            return self._one(f"SELECT {columns} FROM {source}", training, site)
+
+    def _one(self, sql: str, *values: object) -> Any:
+        rows = self._db.execute(sql, values).fetchall()
         return rows[0] if rows else None
 
     @contextmanager

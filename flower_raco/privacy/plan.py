@@ -191,11 +191,8 @@ class Plan(Settings):
     @property
     def calibration(self) -> list[float]:
         """The numbers that an accountant's search has found."""
-        return [
-            number
-            for release, _ in self.releases
-            for number in (release.noise_multiplier, *(release.wishart or (0, 0)))
-        ]
+        found = ((r.noise_multiplier, *(r.wishart or (0, 0))) for r, _ in self.releases)
+        return [number for numbers in found for number in numbers]
 
     @cached_property
     def strata(self) -> Strata:

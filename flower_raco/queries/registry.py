@@ -7,4 +7,4 @@ from flower_raco.registry import Registry
 if TYPE_CHECKING:
     from flower_raco.queries.base import Query  # noqa: F401
 
-QUERIES = Registry[str, "Query"](__package__, {})
+QUERIES = Registry[str, "Query"](__package__)

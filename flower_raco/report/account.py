@@ -39,17 +39,7 @@ def describe(account: Json) -> Group:
     head = plain(f"Lifetime budget: {limit} (rule {account['rule']}).")
     if not account["plans"]:
         return Group(head, "Nothing is spent.")
-    rows = (
-        (
-            plan["training"][:12],
-            plan["charged"],
-            f"{plan['epsilon']:.4g}",
-            f"{plan['delta']:g}",
-            plan["trust"],
-            f"{plan['rounds_released']} of {plan['rounds']}",
-        )
-        for plan in account["plans"]
-    )
+    rows = map(_row, account["plans"])
     total = f"Spent: epsilon {spent['epsilon']:.4g}, delta {spent['delta']:.3g}"
     return Group(
         head,
@@ -57,3 +47,9 @@ def describe(account: Json) -> Group:
         "",
         table(("Training", "Charged (UTC)", "Epsilon", "Delta", "Trust", "Rounds"), rows),
     )
+
+
+def _row(plan: Json) -> tuple[str, ...]:
+    cost = f"{plan['epsilon']:.4g}", f"{plan['delta']:g}"
+    rounds = f"{plan['rounds_released']} of {plan['rounds']}"
+    return plan["training"][:12], plan["charged"], *cost, plan["trust"], rounds

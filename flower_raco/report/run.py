@@ -101,13 +101,9 @@ class Run:
         classes = pd.Series(schema.classes, dtype=object)
         classes = classes.infer_objects() if classes.map(type).nunique() == 1 else classes
         shares = zip(schema.classes, loss.probabilities(logits), strict=True)
-        return pd.DataFrame(
-            {
-                "prediction": classes.array.take(loss.predictions(logits)),
-                **{f"probability_{value}": share for value, share in shares},
-            },
-            index=table.index,
-        )
+        columns = {f"probability_{value}": share for value, share in shares}
+        predictions = classes.array.take(loss.predictions(logits))
+        return pd.DataFrame({"prediction": predictions, **columns}, index=table.index)
 
     def evaluate(self, data: Source | Sequence[Source]) -> Json:
         """Exact figures on labelled data, with sampling intervals. They are not private.

@@ -102,10 +102,8 @@ def search(job: Job, choices: Mapping[str, Sequence[Any]], score: str) -> Series
         raise UserError(f"the choices make {count:,} trials and the limit is {MAX_TRIALS}")
     keys, trials = [key.removeprefix("strategy.") for key in choices], []
     for values in product(*choices.values()):
-        tried = {
-            k: v.item() if isinstance(v, np.generic) else v
-            for k, v in zip(keys, values, strict=True)
-        }
+        plain = (value.item() if isinstance(value, np.generic) else value for value in values)
+        tried = dict(zip(keys, plain, strict=True))
         label = ", ".join(f"{key}={value}" for key, value in tried.items())
         trials.append(Trial(label, job.replace(strategy=job.strategy.given | tried)))
     return Series(job, tuple(trials), score=score)  # type: ignore[arg-type]
@@ -119,10 +117,8 @@ def frontier(job: Job, bounds: Sequence[float], constraint: int) -> Series:
     rows = job.rows(job.federation.names or ("1", "2"))[at]
     perfect, free = rows.reach[:: rows.sign]
     usual = [round(perfect + slack * (rows.bound - perfect), 6) for slack in _USUAL_SLACKS]
-    wanted = {
-        *(np.ravel(bounds).tolist() or [b for b in usual if rows.sign * b < rows.sign * free]),
-        free,
-    }
+    binding = [bound for bound in usual if rows.sign * bound < rows.sign * free]
+    wanted = {*(np.ravel(bounds).tolist() or binding), free}
     steps, trials = Trial("", job).settings.steps, list[Trial]()
     for bound in sorted(map(float, wanted), key=lambda each: -rows.sign * each):
         constraints: list[Any] = list(job.constraints)

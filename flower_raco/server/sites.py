@@ -10,17 +10,9 @@ from flwr.app import DEFAULT_TTL, Message, Metadata
 from flwr.app.message import make_message
 from flwr.serverapp import Grid
 
+from flower_raco import protocol
 from flower_raco.privacy.refusal import Code, Refusal
-from flower_raco.protocol import (
-    DECLINED,
-    ENROL,
-    PIECE_BYTES,
-    Declined,
-    Enrolment,
-    Envelope,
-    Invitation,
-    Terms,
-)
+from flower_raco.protocol import Declined, Enrolment, Envelope, Invitation, Terms
 from flower_raco.server.waiting import SiteError, Stalled, Wait, Waiting, named
 
 log = logging.getLogger("flower_raco")
@@ -150,7 +142,7 @@ class Sites:
         """When to send a request again, if the site has not answered: well before giving it up."""
         deadline = self._terms[site].deadline
         grace = OVERDUE_SECONDS if deadline else RESEND_SECONDS
-        grace += 2 * (len(request.body) % PIECE_BYTES) / SLOW_BYTES_PER_SECOND
+        grace += 2 * (len(request.body) % protocol.PIECE_BYTES) / SLOW_BYTES_PER_SECOND
         waiting = self.waiting
         limit = waiting.patience if self.invitation.plan.min_sites else None
         in_time = max(min(limit or waiting.timeout, waiting.timeout) / 2, OVERDUE_SECONDS)
@@ -186,7 +178,7 @@ class Sites:
         if new:
             envelope = Envelope(self.invitation.to_bytes())
             self._invitations |= self._push(
-                {n: message_to(n, ENROL, envelope, self.grid) for n in new}
+                {n: message_to(n, protocol.ENROL, envelope, self.grid) for n in new}
             )
             self._invited |= dict.fromkeys(new, now + RESEND_SECONDS)
         for reply in self.grid.pull_messages(list(self._invitations)) if self._invitations else ():
@@ -241,12 +233,9 @@ class Sites:
 
     def _await_approval(self, site: str, node: int) -> None:
         if site not in self._unapproved:
-            log.warning(
-                "%s is waiting for its operator to approve plan %s, with `flower-raco site "
-                "approve` on the same job and options",
-                named([site]),
-                self.invitation.plan.label,
-            )
+            what = f"its operator to approve plan {self.invitation.plan.label}"
+            how = "with `flower-raco site approve` on the same job and options"
+            log.warning("%s is waiting for %s, %s", named([site]), what, how)
         self._unapproved.add(site)
         self._invited[node] = time.monotonic() + REINVITE_SECONDS
 
@@ -275,12 +264,17 @@ class Sites:
 
 def _in_transit(request: Envelope) -> float:
     """The seconds that a large request and its reply may take, in which no site counts as late."""
-    return 2 * (len(request.body) // PIECE_BYTES) * PIECE_BYTES / SLOW_BYTES_PER_SECOND
+    return (
+        2
+        * (len(request.body) // protocol.PIECE_BYTES)
+        * protocol.PIECE_BYTES
+        / SLOW_BYTES_PER_SECOND
+    )
 
 
 def _declined(reply: Message) -> tuple[str | None, Code | None]:
     """Who declined and why; or nothing, if the error is Flower's."""
-    if reply.error.code != DECLINED:
+    if reply.error.code != protocol.DECLINED:
         return None, None
     try:
         declined = Declined.from_bytes((reply.error.reason or "").encode())

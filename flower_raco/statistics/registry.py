@@ -3,15 +3,11 @@
 from flower_raco.registry import Registry
 from flower_raco.statistics.base import Statistic
 
-STATISTICS = Registry[str, Statistic](
-    __package__,
-    {
-        "sizes": ".sizes:Sizes",
-        "moments": ".moments:Moments",
-        "gradient": ".gradient:Gradient",
-        "clip_count": ".clip_count:ClipCount",
-        "histogram": ".histogram:Histogram",
-        "soft_histogram": ".soft_histogram:SoftHistogram",
-        "lifted_moments": ".lifted_moments:LiftedMoments",
-    },
-)
+STATISTICS = Registry[str, Statistic](__package__)
+STATISTICS["sizes"] = ".sizes:Sizes"
+STATISTICS["moments"] = ".moments:Moments"
+STATISTICS["gradient"] = ".gradient:Gradient"
+STATISTICS["clip_count"] = ".clip_count:ClipCount"
+STATISTICS["histogram"] = ".histogram:Histogram"
+STATISTICS["soft_histogram"] = ".soft_histogram:SoftHistogram"
+STATISTICS["lifted_moments"] = ".lifted_moments:LiftedMoments"

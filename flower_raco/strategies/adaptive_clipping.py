@@ -14,16 +14,11 @@ from flower_raco.analysis import saved
 from flower_raco.arrays import Floats
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Release, Role, Stage
+from flower_raco.settings import SampleRate, Setting, Steps
 from flower_raco.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm, released_total
 from flower_raco.strategies.descent import SMOOTHING, ClippedDescent
-from flower_raco.strategies.descent_settings import (
-    Clipping,
-    DescentSettings,
-    SampleRate,
-    Setting,
-    Steps,
-)
+from flower_raco.strategies.descent_settings import Clipping, DescentSettings
 
 
 class AdaptiveSettings(DescentSettings):

@@ -10,13 +10,14 @@ from flower_raco.data.schema import Schema
 from flower_raco.models.choice import ModelChoice
 from flower_raco.privacy.budget import release
 from flower_raco.privacy.plan import Role, Stage
-from flower_raco.settings import Count, Number, Positive, Share
+from flower_raco.settings import (
+    Fraction,
+    SampleRate,
+    Setting,
+    Steps,
+)
 from flower_raco.strategies.base import StrategySettings
 
-Steps = Annotated[Count, Field(le=100_000)]
-SampleRate = Annotated[Share, Field(ge=1e-6)]
-Setting = Annotated[Positive, Field(ge=1e-6, le=1e4)]
-Fraction = Annotated[Number, Field(ge=0, lt=1)]
 OptimizerName = Literal["sgd", "adam"]
 Schedule = Literal["constant", "cosine", "late"]
 Clipping = Literal["constant", "bounded", "unbounded", "automatic"]
@@ -89,11 +90,9 @@ class DescentSettings(StrategySettings):
             rest -= share
         shares: dict[str, float] = {**self.gradient_shares(rest), "histogram": histogram}
         step = release(Role.STEP, shares, budget, self.steps, self.sample_rate)
-        return [
-            Stage(releases=(release(Role.SURVEY, survey, budget),)),
-            Stage(releases=(step,), count=self.steps),
-            Stage(releases=(release(Role.CHECK, {"histogram": check}, budget),)),
-        ]
+        first = Stage(releases=(release(Role.SURVEY, survey, budget),))
+        last = Stage(releases=(release(Role.CHECK, {"histogram": check}, budget),))
+        return [first, Stage(releases=(step,), count=self.steps), last]
 
 
 def in_steps(table: dict[str, Any], rows: int | None, default_rate: float) -> dict[str, Any]:

@@ -47,14 +47,11 @@ class Optimizer(Stateful):
             self.velocity = momentum * self.velocity + gradient
         if self.settings.optimizer == "sgd":
             return gradient + momentum * self.velocity if momentum else gradient
-        mean = (
-            self.velocity * ((1 - momentum) / (1 - momentum**self.steps)) if momentum else gradient
-        )
+        unbiased = (1 - momentum) / (1 - momentum**self.steps)
+        mean = self.velocity * unbiased if momentum else gradient
         self.squares = _SQUARES_MEMORY * self.squares + (1 - _SQUARES_MEMORY) * gradient**2
-        direction: Floats = mean / (
-            np.sqrt(self.squares / (1 - _SQUARES_MEMORY**self.steps)) + 1e-8
-        )
-        return direction
+        spread: Floats = np.sqrt(self.squares / (1 - _SQUARES_MEMORY**self.steps))
+        return mean / (spread + 1e-8)
 
     def move(self, direction: Floats) -> None:
         settings = self.settings

@@ -56,11 +56,8 @@ class ConditionalSettings(PerturbationSettings):
     @model_validator(mode="before")
     @classmethod
     def _stotos_is_inexact(cls, given: Any) -> Any:
-        return (
-            {"tolerance": 1e-3, **given}
-            if isinstance(given, dict) and given.get("solver") == "stotos"
-            else given
-        )
+        is_stotos = isinstance(given, dict) and given.get("solver") == "stotos"
+        return {"tolerance": 1e-3, **given} if is_stotos else given
 
     @model_validator(mode="after")
     def _is_asked_for(self) -> Self:

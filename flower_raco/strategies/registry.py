@@ -9,16 +9,12 @@ from flower_raco.registry import Registry
 from flower_raco.settings import pick
 from flower_raco.strategies.base import StrategySettings
 
-STRATEGIES = Registry[tuple[str, str], StrategySettings](
-    __package__,
-    {
-        ("raco", "default"): ".raco.few_rounds:FewRoundSettings",
-        ("raco", "published"): ".raco.published:PublishedSettings",
-        ("adaptive-clipping", "default"): ".adaptive_clipping:AdaptiveSettings",
-        ("qop", "default"): ".qop:LiftedSettings",
-        ("qop", "published"): ".qop_settings:ConditionalSettings",
-    },
-)
+STRATEGIES = Registry[tuple[str, str], StrategySettings](__package__)
+STRATEGIES["raco", "default"] = ".raco.few_rounds:FewRoundSettings"
+STRATEGIES["raco", "published"] = ".raco.published:PublishedSettings"
+STRATEGIES["adaptive-clipping", "default"] = ".adaptive_clipping:AdaptiveSettings"
+STRATEGIES["qop", "default"] = ".qop:LiftedSettings"
+STRATEGIES["qop", "published"] = ".qop_settings:ConditionalSettings"
 
 
 def settings_for(given: Any, schema: Schema, model: ModelChoice) -> StrategySettings:

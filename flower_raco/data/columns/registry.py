@@ -6,14 +6,10 @@ from typing import Any
 from flower_raco.data.columns.base import Column
 from flower_raco.registry import Registry
 
-COLUMNS = Registry[str, Column](
-    __package__,
-    {
-        "number": ".number:Numeric",
-        "category": ".category:Categorical",
-        "date": ".date:Dated",
-    },
-)
+COLUMNS = Registry[str, Column](__package__)
+COLUMNS["number"] = ".number:Numeric"
+COLUMNS["category"] = ".category:Categorical"
+COLUMNS["date"] = ".date:Dated"
 
 
 def as_column(given: Any) -> Any:

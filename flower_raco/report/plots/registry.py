@@ -3,4 +3,5 @@
 from flower_raco.registry import Registry
 from flower_raco.report.plots.base import Plot
 
-PLOTS = Registry[str, Plot](__package__, {"curves": ".curves:Curves"})
+PLOTS = Registry[str, Plot](__package__)
+PLOTS["curves"] = ".curves:Curves"

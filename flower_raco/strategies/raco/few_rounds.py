@@ -16,19 +16,13 @@ from flower_raco.data.schema import Schema
 from flower_raco.models.choice import ModelChoice
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Release, Role, Stage
+from flower_raco.settings import Fraction, SampleRate, Setting, Steps
 from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
 from flower_raco.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm, StrategySettings
 from flower_raco.strategies.clipper import Clipper
 from flower_raco.strategies.descent import UNCLIPPED, ClippedDescent
-from flower_raco.strategies.descent_settings import (
-    DescentSettings,
-    Fraction,
-    OptimizerName,
-    SampleRate,
-    Setting,
-    Steps,
-)
+from flower_raco.strategies.descent_settings import DescentSettings, OptimizerName
 from flower_raco.strategies.raco.dual import Dual
 from flower_raco.strategies.raco.lagrangian import by_constraint
 from flower_raco.strategies.raco.response import Response

@@ -17,17 +17,12 @@ from flower_raco.privacy.budget import release
 from flower_raco.privacy.mechanisms.registry import LAPLACE
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Release, Role, Stage
+from flower_raco.settings import SampleRate, Setting, Steps
 from flower_raco.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm
 from flower_raco.strategies.clipper import Clipper
 from flower_raco.strategies.descent import SMOOTHING, UNCLIPPED, ClippedDescent
-from flower_raco.strategies.descent_settings import (
-    DescentSettings,
-    SampleRate,
-    Schedule,
-    Setting,
-    Steps,
-)
+from flower_raco.strategies.descent_settings import DescentSettings, Schedule
 from flower_raco.strategies.raco.lagrangian import Linearised, by_constraint, line_count
 
 
