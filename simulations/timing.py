@@ -1,12 +1,13 @@
 """Guesses from the time of a site's reply whether it holds one record.
 
-The job's classes are "Alice" and a name that nobody has, so the site works on one row or on none.
-The clock is read right around the site's own code, with none of a network's jitter to hide in.
+The job's classes are "Alice" and "none", so it picks which of the site's rows count. Either no
+other does, or as many as fill a network's micro-batch, so that hers starts another. The clock is
+read right around the site's own code, with none of a line's jitter to hide in.
 """
 
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from scipy.stats import binomtest
 
 from flower_raco import Job, client_app
 from flower_raco.arrays import Floats
+from flower_raco.client.deadlines import takes_a_basis
 from flower_raco.client.review import Review
 from flower_raco.client.serving import Service
 from flower_raco.client.setup import create_site, site_file_text
@@ -28,23 +30,29 @@ from flower_raco.statistics.broadcast import Broadcast
 from simulations.deployment import overruns_in
 from simulations.runner import Row, tracked
 
-CATEGORIES = {"linear": 1_990, "mlp": 2_000}
-ROWS = 5_000
+CASES = (("linear", 1_990, False), ("mlp", 2_000, False), ("mlp", 2_000, True))
+"""Each is a model, its column's categories, and whether the other rows fill a micro-batch."""
+ROWS = 1_024
+"""A low ceiling on rows makes the deadlines tight."""
 _LESSONS = 20
 """Rounds of each site, with and without her, from which the guesser learns its threshold."""
 
 Answer = Callable[[Message], Message]
 
 
-def run(tries: int, rows: int = ROWS, categories: dict[str, int] = CATEGORIES) -> pd.DataFrame:
-    """A SuperNode's site has no deadlines, and shows that the guesser works."""
+def run(
+    tries: int, rows: int = ROWS, cases: Sequence[tuple[str, int, bool]] = CASES
+) -> pd.DataFrame:
+    """A SuperNode's site has no deadlines, and shows where the guesser works."""
     found = []
-    for model, count in categories.items():
+    for model, categories, is_filled in cases:
+        job = _job(model, categories, tries)
+        others = job.model.build(job.data).micro_batch if is_filled else 0
         for node in ("serve", "supernode"):
-            with tempfile.TemporaryDirectory() as folder:
-                timers = _timers(Path(folder), _job(model, count, tries), rows, node)
-                guessed, overruns = _guessed(timers, tries), overruns_in(Path(folder))
-                found.append({"model": model, "node": node, **guessed, "overruns": overruns})
+            with tempfile.TemporaryDirectory() as name:
+                guessed = _guessed(_timers(Path(name), job, rows, others, node), tries)
+                case = {"model": model, "other_rows": others, "node": node}
+                found.append({**case, **guessed, "overruns": overruns_in(Path(name))})
     return pd.DataFrame(found).round(3)
 
 
@@ -59,9 +67,12 @@ def _job(model: str, categories: int, tries: int) -> Job:
     return Job.checked(tables, "the job")
 
 
-def _timers(folder: Path, job: Job, rows: int, node: str) -> list[Callable[[], float]]:
+def _timers(
+    folder: Path, job: Job, rows: int, counted: int, node: str
+) -> list[Callable[[], float]]:
     """For a site without her and one with her, a function that times its next round."""
-    others = "name,g\n" + "".join(f"p{at},{at % 3}\n" for at in range(rows))
+    names = ["none" if at < counted else f"p{at}" for at in range(rows)]
+    others = "name,g\n" + "".join(f"{name},{at % 3}\n" for at, name in enumerate(names))
     timers, deadlines = [], None
     for name, her in (("absent", ""), ("joined", "Alice,1\n")):
         path = folder / name / "site.toml"
@@ -87,7 +98,8 @@ def _timer(answer: Answer, review: Review) -> Callable[[], float]:
     invitation = Envelope(Invitation(training=training, plan=plan).to_bytes())
     enrolled = Envelope.from_content(answer(message_to(2, ENROL, invitation, grid)).content)
     roster, numbers = (Enrolment.from_bytes(enrolled.header),), iter(range(1, plan.rounds))
-    broadcast = Broadcast(review.model.build(plan.data).initial()).to_bytes()
+    basis = np.ones((plan.data.width,) * 2) if takes_a_basis(plan) else None
+    broadcast = Broadcast(review.model.build(plan.data).initial(), basis=basis).to_bytes()
 
     def timed() -> float:
         header = Round(training=training, number=next(numbers), roster=roster).to_bytes()

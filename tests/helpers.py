@@ -1,5 +1,6 @@
 """Small made-up tables and jobs, and a federation of deployed sites on the in-process grid."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock, patch
@@ -23,6 +24,7 @@ from flower_raco.privacy import noise
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.protocol import Envelope
 
+ROOT = Path(__file__).parent.parent
 PARITY = {"kind": "demographic_parity", "by": "sex", "bound": 0.05}
 COLUMNS = {
     "score": {"min": -4, "max": 4},
@@ -58,6 +60,16 @@ def job(*constraints, classes=2, data=None, strategy=None, federation=None, **pr
 
 def quick_job(*constraints, **settings):
     return job(*(constraints or [PARITY]), strategy={"steps": 4}, **settings)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def write_loans(path, seed):
+    rows = table(8000, seed).rename(columns={"y": "default"})
+    housing = np.where(rows["region"] == "north", "own", "rent")
+    rows.assign(income=(100_000 - 25_000 * rows["score"]).round(), housing=housing).to_csv(path)
 
 
 def batch_of(records, plan, model=None):

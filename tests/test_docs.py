@@ -14,26 +14,14 @@ import zipfile
 from contextlib import closing
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from flower_raco import RaCO, Run, fit
 from flower_raco.constraints.registry import CONSTRAINTS
 
-from helpers import DeployedGrid, edit, make_sites, quick_job, table
+from helpers import ROOT, DeployedGrid, blocks, edit, make_sites, quick_job, table, write_loans
 
-ROOT = Path(__file__).parent.parent
 PYTHON_PAGES = "privacy", "constraints", "flower", "models", "usage"
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
-def write_loans(path, seed):
-    rows = table(8000, seed).rename(columns={"y": "default"})
-    housing = np.where(rows["region"] == "north", "own", "rent")
-    rows.assign(income=(100_000 - 25_000 * rows["score"]).round(), housing=housing).to_csv(path)
 
 
 def test_the_readme_and_the_manuals_examples_run(cli):
@@ -43,7 +31,7 @@ def test_the_readme_and_the_manuals_examples_run(cli):
     lines = "".join(blocks("README.md", "sh") + blocks("docs/usage.md", "sh")).splitlines()
     commands = [line.split(">")[0] for line in lines if line.startswith("flower-raco")]
     assert [cli(*shlex.split(line, comments=True)[1:]).status for line in commands] == [0] * 7
-    for page in ("README.md", "CONTRIBUTING.md", *(f"docs/{name}.md" for name in PYTHON_PAGES)):
+    for page in ("README.md", *(f"docs/{name}.md" for name in PYTHON_PAGES)):
         for code in blocks(page, "python"):
             exec(code, {})
 

@@ -27,6 +27,15 @@ def assert_same_cost(run, before):
     assert terms(run.report) == terms(before.report)
 
 
+def assert_as_sound(run, before, data, within):
+    """The rounds that were left get other noise, and a later algorithm may use them otherwise."""
+    found, expected = (each.evaluate(data) for each in (run, before))
+    if run.job.data.classes:
+        assert found["accuracy"]["estimate"] > expected["accuracy"]["estimate"] - within
+    else:
+        assert found["rmse"]["estimate"] < expected["rmse"]["estimate"] * (1 + within)
+
+
 @pytest.fixture
 def stored(tmp_path):
     return Path(shutil.copytree(FIXTURES / "format-1", tmp_path / "old"))
@@ -53,7 +62,7 @@ def test_a_run_that_stopped_between_two_sites_replies_resumes(stored, variant):
     before = Run.load(finished)
     assert_same_cost(run, before)
     np.testing.assert_allclose(run.history[before.history.columns][:1], before.history[:1], 1e-6)
-    np.testing.assert_allclose(run.parameters, before.parameters, atol=0.15 if variant else 0.01)
+    assert_as_sound(run, before, files, within=0.03)
 
 
 def test_a_site_keeps_its_account(stored):
@@ -73,8 +82,7 @@ def test_runs_of_the_other_strategies_open_and_resume(stored, name):
     pd.testing.assert_frame_equal(before.predict(data), expected, atol=1e-5)
     run = fit(before.job, data, out=later / "stopped", resume=True, seed=1)
     assert_same_cost(run, before)
-    # The rounds that were left get other noise from the seed. For QOP that is all of it.
-    np.testing.assert_allclose(run.parameters, before.parameters, atol=5 if name == "qop" else 0.1)
+    assert_as_sound(run, before, data, within=0.05)
 
 
 def stopped_between_sites(tmp_path, name):

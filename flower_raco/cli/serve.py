@@ -33,8 +33,8 @@ def approve(
     from flower_raco.report import proposal
 
     file, task = SiteFile.load(site), Task(**given)
-    job = task.job()
-    review = Review(file, job, sites, task.coordinator(job).stages)
+    coordinator = task.coordinator(task.job())
+    review = Review(file, job := coordinator.job, sites, coordinator.stages)
     show(proposal.describe(job, review.plan, review.model, file.peers, file.name))
     refused, asks = UserError(f"{task.job_file} is not approved"), sys.stdin.isatty() and not yes
     if show_remarks(review.of_rules(to_serve=True)):

@@ -37,8 +37,9 @@ class Asking(Coordinator[Answer]):
     """The coordinator of the query with this name. It runs on any grid, in process or not."""
 
     def __init__(self, name: str, job: Job) -> None:
-        self.job, self._kind, self._trials = job, QUERIES[name], (name,)
-        self.stages = partial(self._kind.stages, job)
+        self.job = job.replace(model={}, strategy={})  # No site builds a network for a query.
+        self._kind, self._trials = QUERIES[name], (name,)
+        self.stages = partial(self._kind.stages, self.job)
 
     def _analysis(self, rota: Rota) -> Analysis:
         self._query = self._kind(rota.plan, rota.sites)

@@ -8,14 +8,13 @@ import signal
 from pathlib import Path
 
 import pytest
-from test_docs import blocks, write_loans
 
 from flower_raco import Run
 from flower_raco.apps.template import app_files, write_app
 from flower_raco.server.checkpoint import read_checkpoint
 from simulations.flower_processes import Flower, wait_until
 
-from helpers import PARITY, approve, edit, job, make_sites, statement, table
+from helpers import PARITY, approve, blocks, edit, job, make_sites, statement, table, write_loans
 
 NAMES = ["north", "south"]
 

@@ -21,7 +21,7 @@ from flower_raco.protocol import ENROL, RELEASE, Envelope, Invitation
 
 from helpers import COLUMNS, PARITY, job, quick_job, statement
 
-FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 ODD = [
     *(0, -1, 1.5, 2**62, 1e308, 1e-320, float("inf"), float("nan"), True, date(2020, 1, 1)),
     *("", "x", "\x00", "@site", "%", "2020-13-45", [], [[]], [1, 1], ["a", 2], {}, {"kind": 1}),

@@ -19,7 +19,7 @@ from simulations.flower_processes import Flower, descendants, wait_until
 
 from helpers import PARITY, job, make_sites, statement, table
 
-APPS = Path(__file__).parent.parent / "strategies"
+APPS = Path(__file__).parents[2] / "strategies"
 NAMES = ["north", "south", "west"]
 
 NAMES = [name for name, variant in STRATEGIES if variant == "default"]

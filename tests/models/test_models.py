@@ -20,7 +20,7 @@ from flower_raco.server.strategy import PrivateStrategy
 from helpers import PARITY, DeployedGrid, edit, job, make_sites, statement, table
 from networks import FLAT, Made, built, stack
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 QUICK = {"steps": 12, "sample_rate": 1.0, "learning_rate": 0.1}
 POINTS = {
     "data": {

@@ -32,7 +32,7 @@ from helpers import (
     table,
 )
 
-CLIENTS = Path(__file__).parent.parent / "clients"
+CLIENTS = Path(__file__).parents[2] / "clients"
 JOB = quick_job(federation={"sites": NAMES})
 
 

@@ -247,7 +247,7 @@ def test_nor_does_text_in_a_database_that_is_not_unicode(site):
                 "CREATE TABLE records (x, y); INSERT INTO records VALUES (CAST(x'ff' AS TEXT), 1)"
             )
 
-    example = Path(__file__).parents[1] / "clients/database/sqlite_loader.py"
+    example = Path(__file__).parents[2] / "clients/database/sqlite_loader.py"
     load = run_path(str(example))["load_table"]
     server = site(plan_of("sizes", columns={"x": UNIT_RANGE}), "records.db", write, load)
     assert isinstance(server.invite(), Envelope)

@@ -1,0 +1,50 @@
+"""What the guarantee asks of every kind of column, whatever its cells hold."""
+
+from datetime import date
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from flower_raco.data.columns.registry import COLUMNS
+from flower_raco.data.encoding import encode_inputs
+from flower_raco.data.schema import Schema
+
+ENTRIES = {
+    "number": {"min": -5, "max": 1e6, "scale": "log"},
+    "category": {"categories": ["a", 1, 2.5]},
+    "date": {"min": date(2000, 1, 1), "max": date(2030, 1, 1)},
+}
+CELLS = [
+    None,
+    "",
+    "a",
+    "1",
+    1,
+    2.5,
+    True,
+    -1e308,
+    "inf",
+    "nan",
+    "1e999",
+    "2020-02-30",
+    "2020-02-03",
+]
+
+
+@pytest.mark.parametrize("kind", COLUMNS)
+def test_a_cell_is_encoded_alone_and_within_the_radius(kind):
+    schema = Schema(label="y", classes=[0, 1], columns={"x": ENTRIES[kind]})
+    column = schema.columns["x"]
+    assert type(column) is COLUMNS[kind]
+
+    def encoded(cells):
+        return encode_inputs(pd.DataFrame({"x": pd.Series(cells, dtype=object)}), schema)[:, :-1]
+
+    cells = [*CELLS, b"\xff", [1], column.extreme]
+    together = encoded(cells)
+    np.testing.assert_array_equal(together, np.vstack([encoded([cell]) for cell in cells]))
+    lengths = np.linalg.norm(together, axis=1)
+    assert np.abs(together).max() <= 1
+    assert (lengths.max(), lengths[-1]) == pytest.approx((column.radius, column.radius))
+    assert Schema.model_validate_json(schema.model_dump_json()) == schema

@@ -1,0 +1,34 @@
+"""A release's role is its own, and stored plans that imply it by a name keep their digests."""
+
+import json
+
+import pytest
+
+from flower_raco.job.planning import make_plan
+from flower_raco.privacy.plan import Plan, Release, Role
+
+from helpers import quick_job
+
+
+@pytest.mark.parametrize(
+    ("name", "role", "trial"),
+    [
+        ("survey", Role.SURVEY, 0),
+        ("gradient_12", Role.STEP, 12),
+        ("check_2", Role.CHECK, 2),
+        ("held_out", Role.CHECK, 0),
+    ],
+)
+def test_a_stored_release_gets_its_role_and_is_written_as_it_was(name, role, trial):
+    release = Release(name=name, parts=[{"statistic": "sizes"}], noise_multiplier=1.0)
+    assert (release.role, release.trial) == (role, trial)
+    assert not {"role", "trial"} & set(json.loads(release.model_dump_json()))
+
+
+def test_a_release_is_found_by_its_role_under_any_name_and_in_any_place():
+    stored = json.loads(make_plan(quick_job(), 1).model_dump_json())
+    for stage, name, role in zip(stored["stages"], ["check", "a", "survey_3"], Role, strict=True):
+        stage["releases"][0] |= {"name": name, "role": role, "trial": 0}
+    stored["stages"].reverse()
+    plan = Plan.model_validate_json(Plan.model_validate(stored).model_dump_json())
+    assert [plan.release(role).name for role in Role] == ["check", "a", "survey_3"]

@@ -1,0 +1,169 @@
+"""The recipes of CONTRIBUTING.md as they are written, with each file outside the package."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from fairlearn.metrics import MetricFrame
+from sklearn.metrics import precision_score
+
+from flower_raco import Run, UserError, fit
+from flower_raco.constraints.registry import CONSTRAINTS
+from flower_raco.data.columns.registry import COLUMNS
+from flower_raco.data.encoding import encode
+from flower_raco.job.planning import make_plan
+from flower_raco.local.fit import in_process
+from flower_raco.queries.asking import Asking
+from flower_raco.queries.registry import QUERIES
+from flower_raco.report.plots.registry import PLOTS
+from flower_raco.server.strategies import strategy_for
+from flower_raco.server.waiting import Waiting
+from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.statistics.registry import STATISTICS
+from flower_raco.strategies.registry import STRATEGIES
+
+import helpers
+from helpers import DeployedGrid, Serving, batch_of, exact_sums, job, make_sites, stop_after, table
+
+GUIDE = (helpers.ROOT / "CONTRIBUTING.md").read_text()
+RECIPES = re.findall(r"```python\n# \S*/(\w+)\.py\n(.*?)```\n\nThe line is `(.*?)`", GUIDE, re.S)
+REGISTRIES = {
+    "STATISTICS": STATISTICS,
+    "QUERIES": QUERIES,
+    "COLUMNS": COLUMNS,
+    "CONSTRAINTS": CONSTRAINTS,
+    "STRATEGIES": STRATEGIES,
+    "PLOTS": PLOTS,
+}
+
+
+@pytest.fixture
+def add(tmp_path, monkeypatch):
+    """Write the named recipes' files, and run their lines."""
+    monkeypatch.syspath_prepend(tmp_path)
+    for registry in REGISTRIES.values():
+        monkeypatch.setattr(registry, "data", dict(registry.data))
+
+    def add(*names):
+        chosen = [recipe for recipe in RECIPES if recipe[0] in names]
+        for name, code, _ in chosen:
+            (tmp_path / f"{name}.py").write_text(code)
+        lines = "\n".join(line.replace('".', '"') for _, _, line in chosen)
+        exec(lines, dict(REGISTRIES))
+        return lines
+
+    return add
+
+
+def test_every_registry_has_a_recipe_and_every_line_a_class_of_its_name():
+    assert [line.partition("[")[0] for _, _, line in RECIPES] == list(REGISTRIES)
+    assert all(kind.__doc__ for each in REGISTRIES.values() for kind in each.values())
+    assert all(kind.model_fields["kind"].default == key for key, kind in CONSTRAINTS.items())
+    for key, kind in STRATEGIES.items():
+        assert (kind.model_fields["name"].default, kind.model_fields["variant"].default) == key
+
+
+def test_a_statistic(add):
+    add("feature_sums", "means")
+    plan = make_plan(job(), 1, stages_with=Asking("means", job()).stages)
+
+    def sums(rows):
+        batch, zeros = batch_of(encode(rows, plan.data), plan), np.zeros((1, plan.data.width))
+        return exact_sums(batch, plan.release_in(1), Broadcast(zeros))["feature_sums"]
+
+    rows = table(50)
+    expected = encode(rows, plan.data).inputs.sum(axis=0) / plan.data.radius
+    np.testing.assert_allclose(sums(rows), expected, atol=1e-5)
+    np.testing.assert_array_equal(sums(rows) - sums(rows[1:]), sums(rows[:1]))
+
+
+def mean_age(answer):
+    return 49 + 31 * answer.set_index("column").loc["age", "mean"]
+
+
+def test_a_query_resumes_and_needs_no_model(add, tmp_path):
+    add("feature_sums", "means")
+    rows, options = table(9000), {"out": tmp_path / "answer", "split": 3}
+    with pytest.raises(KeyboardInterrupt):
+        in_process(lambda j: Asking("means", j), job(), rows, options | {"progress": stop_after(1)})
+    with pytest.raises(UserError, match="another job"):
+        fit(job(), rows, resume=True, **options)
+    network = job().replace(model={"kind": "mlp"})
+    answer = in_process(lambda j: Asking("means", j), network, rows, options | {"resume": True})
+    assert mean_age(answer.table) == pytest.approx(rows["age"].mean(), abs=0.3)
+    assert (answer.guarantee.epsilon, answer.guarantee.exchanges) == (1, 2)
+
+
+def test_a_query_is_a_command_and_is_approved_and_charged_at_a_serving_site(add, tmp_path):
+    lines = add("feature_sums", "means")
+    homes = "queries.registry import QUERIES", "statistics.registry import STATISTICS"
+    start = "".join(f"from flower_raco.{home}\n" for home in homes) + lines
+    code = f"{start}\nfrom flower_raco.cli.main import main\nmain()"
+
+    def command(*words):
+        subprocess.run(
+            [sys.executable, "-c", code, *words], cwd=tmp_path, check=True, env=os.environ
+        )
+
+    rows, asked = table(9000), job(federation={"sites": ["a"]})
+    paths = make_sites(tmp_path, {"a": rows})
+    helpers.edit(paths["a"], "max_rows = 100000", "max_rows = 10000")
+    (tmp_path / "job.toml").write_text(asked.to_toml())
+    command("means", "job.toml", "a/data.csv", "--out", "answer")
+    written = pd.read_csv(tmp_path / "answer" / "answer.csv")
+    assert mean_age(written) == pytest.approx(rows["age"].mean(), abs=0.3)
+    (released,) = json.loads(Path(tmp_path, "answer", "report.json").read_text())["releases"]
+    assert [part["statistic"] for part in released["parts"]] == ["feature_sums"]
+
+    command("site", "approve", "job.toml", "means", "--site", paths["a"])
+    grid = DeployedGrid(paths, app=Serving())
+    with pytest.raises(UserError, match="not approved"):
+        strategy_for(asked).run(grid, Waiting(0), None)
+    answer = Asking("means", asked).run(grid, Waiting(), None)
+    assert mean_age(answer.table) == pytest.approx(rows["age"].mean(), abs=0.3)
+    assert helpers.statement(paths["a"]).epsilon == pytest.approx(1, abs=1e-3)
+
+
+def test_a_column_kind(add, cli):
+    add("cycle")
+    hours = np.random.default_rng(0).uniform(0, 24, 6000).round(2)
+    rows = pd.DataFrame({"hour": hours, "y": np.where(np.abs(hours - 12) > 8, "yes", "no")})
+    rows.to_csv("night.csv", index=False)
+    drafted = cli("init", "night.csv", "--label", "y").out
+    assert "period = 24" in drafted
+    Path("job.toml").write_text(drafted)
+    assert cli("train", "job.toml", "night.csv", "--out", "run", "--seed", 0).status == 0
+    assert Run.load("run").evaluate(rows)["accuracy"]["estimate"] > 0.95  # A line reaches 0.83.
+
+
+def test_a_constraint(add):
+    add("predictive_parity")
+    rows = table(8000)
+    run = fit(job({"kind": "predictive_parity", "by": "sex", "bound": 0.1}), rows, seed=0)
+    labels, predicted = rows["y"] == "yes", run.predict(rows)["prediction"] == "yes"
+    groups = {"y_true": labels, "y_pred": predicted, "sensitive_features": rows["sex"]}
+    gap = MetricFrame(metrics=precision_score, **groups).difference()
+    assert run.evaluate(rows)["constraints"][0]["estimate"] == pytest.approx(gap)
+    assert gap < 0.1
+
+
+def test_a_strategy_trains_and_resumes(add, tmp_path):
+    add("signs")
+    signs, rows, options = job(strategy={"name": "signs"}), table(6000), {"split": 2, "seed": 0}
+    with pytest.raises(KeyboardInterrupt):
+        fit(signs, rows, out=tmp_path / "run", progress=stop_after(9), **options)
+    resumed = fit(signs, rows, out=tmp_path / "run", resume=True, **options)
+    pd.testing.assert_frame_equal(resumed.history, fit(signs, rows, **options).history)
+    assert Run.load(tmp_path / "run").evaluate(rows)["accuracy"]["estimate"] > 0.78
+
+
+def test_a_plot(add):
+    add("shares")
+    page = fit(helpers.quick_job(), table()).files()["report.html"]
+    assert re.search(r'<section id="shares">\s*<h2>Classes by share</h2>\s*<img src="data:', page)
