@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack, cast
 
@@ -61,14 +62,14 @@ def in_process(
     holdings = Holdings(as_job(source, options["model"]), *tables, options["split"])
     coordinator = coordinator_of(holdings.complete_job)
     job, names = coordinator.job, holdings.names
+    holdings = replace(holdings, job=job)
     if ledger and (seed is not None or math.isinf(job.privacy.epsilon)):
         raise UserError("a run with a seed or without noise is not private, so no ledger takes it")
     with ExitStack() as stack:
         folder = stack.enter_context(RunFolder.claimed(out, resume)) if out or resume else None
         built = job.model.build(job.data, options["device"])
         simulator = Simulator(job.data, folder.scratch if folder else None, seed, built)
-        is_conditional = isinstance(job.strategy, ConditionalSettings) and not coordinator.stages
-        if is_conditional and holdings.count == 1 and not ledger:
+        if isinstance(job.strategy, ConditionalSettings) and holdings.count == 1 and not ledger:
             run = fit_conditional(job, holdings.stores(simulator)[0].training, names[0], seed)
             if folder:
                 run.save(folder)

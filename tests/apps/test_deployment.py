@@ -76,7 +76,7 @@ def test_a_killed_site_superlink_and_coordinator_each_resume_with_one_charge(tmp
 
     def finished_rounds():
         path = run / "checkpoint.safetensors"
-        return int(read_checkpoint(path)[1]["finished_rounds"]) if path.exists() else 0
+        return int(read_checkpoint(path)[1]["rota.passed"]) if path.exists() else 0
 
     def two_more_rounds():
         goal = finished_rounds() + 2

@@ -169,7 +169,7 @@ def replies_in_doubles(patch):
 
 
 def noise_rounded_before_it_is_added(patch):
-    patch.setattr(Gaussian, "step", lambda *_: exact.UNIT)
+    patch.setattr(Gaussian, "tick", lambda *_: exact.UNIT)
     patch.setattr(
         gaussian, "rounded", lambda sums, drawn, _: sums + (drawn.astype(int) >> 26 << 26)
     )
