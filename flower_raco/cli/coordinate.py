@@ -5,10 +5,10 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated, Any
 
 from flower_raco.cli.console import flag, option, progress_bar, show
+from flower_raco.cli.site import Certificate
 from flower_raco.cli.task import WORDS, Task
 from flower_raco.cli.train import Out, resumable, tell_where
 from flower_raco.errors import printable
@@ -19,9 +19,7 @@ from flower_raco.options import spelt_out
 def coordinate(
     out: Out,
     superlink: Annotated[str, option("HOST:PORT", "The SuperLink to use.")],
-    certificate: Annotated[
-        Path | None, option("FILE", "That of the SuperLink or its authority.")
-    ] = None,
+    certificate: Certificate = None,
     timeout: Annotated[float, option("S", "Stop if a site is so many seconds late.", min=0)] = 3600,
     patience: Annotated[
         float, option("S", "Under min_sites, give up one that is so late.", min=0)

@@ -25,6 +25,7 @@ class RuleName(StrEnum):
 
 
 SitePath = Annotated[Path, option("FILE", "The site file.", "--site")]
+Certificate = Annotated[Path | None, option("FILE", "That of the SuperLink or its authority.")]
 Sites = Annotated[int | None, option("N", "How many sites, if the job does not say.", min=1)]
 Delta = Annotated[float, typer.Option(help="The lifetime delta.")]
 RuleOption = Annotated[
@@ -44,9 +45,7 @@ def init(
         str | None, option("MODULE:FUNCTION", "The site's own way to read data.")
     ] = None,
     superlink: Annotated[str | None, option("HOST:PORT", "The coordinator's SuperLink.")] = None,
-    certificate: Annotated[
-        Path | None, option("FILE", "That of the SuperLink or its authority.")
-    ] = None,
+    certificate: Certificate = None,
     max_rows: Annotated[
         int | None, option("N", "A public ceiling on rows; by default 100,000.")
     ] = None,

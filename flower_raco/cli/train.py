@@ -15,7 +15,9 @@ from flower_raco.options import OPTIONS, spelt_out
 from flower_raco.queries.registry import QUERIES
 
 Out = Annotated[Path, option("DIR", "Where to write the run.")]
+Data = Annotated[list[Path], typer.Argument(help="One file for each site.")]
 _TEST = option("FILE", "Print exact figures on this file; they are not private.")
+Test = Annotated[Path | None, _TEST]
 
 SPENDING = {
     "train": "Train in this process. One file is centralized training; "
@@ -38,29 +40,20 @@ _ONLY_FOR = {
 
 def spending(command: str) -> Callable[..., None]:
     """The function behind one of the commands, with the parameters that suit it."""
-
-    def spend(
-        *,
-        data: Annotated[list[Path], typer.Argument(help="One file for each site.")],
-        out: Out,
-        test: Annotated[Path | None, _TEST] = None,
-        **given: Any,
-    ) -> None:
-        task = Task(command=command, **{name: given.pop(name) for name in WORDS if name in given})
-        _spend(task, data, out, test, {name: v for name, v in given.items() if v is not None})
-
-    *own, _ = signature(spend).parameters.values()
+    _, *own, _ = signature(_spend).parameters.values()
     every = [*WORDS.values(), *own, *(flag(name) for name in OPTIONS if OPTIONS[name].flag)]
     suited = [each for each in every if command in _ONLY_FOR.get(each.name, SPENDING)]
-    return spelt_out(suited)(lambda **given: spend(**given))
+    return spelt_out(suited)(lambda **given: _spend(command, **given))
 
 
-def _spend(task: Task, data: list[Path], out: Path, test: Path | None, options: Any) -> None:
+def _spend(command: str, /, *, data: Data, out: Out, test: Test = None, **given: Any) -> None:
     from flower_raco.local.fit import in_process
     from flower_raco.report import text
     from flower_raco.report.evaluation import labelled
 
+    task = Task(command=command, **{name: given.pop(name) for name in WORDS if name in given})
     job = task.job()
+    options: Any = {name: value for name, value in given.items() if value is not None}
     if (ledger := options.get("ledger")) and not ledger.exists():
         advice = "make one with `flower-raco site ledger --new`"
         raise UserError(f"there is no ledger {ledger}; {advice}")

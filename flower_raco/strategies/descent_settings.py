@@ -10,12 +10,7 @@ from flower_raco.data.schema import Schema
 from flower_raco.models.choice import ModelChoice
 from flower_raco.privacy.budget import release
 from flower_raco.privacy.plan import Role, Stage
-from flower_raco.settings import (
-    Fraction,
-    SampleRate,
-    Setting,
-    Steps,
-)
+from flower_raco.settings import Fraction, SampleRate, Setting, Steps
 from flower_raco.strategies.base import StrategySettings
 
 OptimizerName = Literal["sgd", "adam"]
