@@ -17,20 +17,26 @@ from flower_raco.arrays import Floats, Placed, namespace
 
 BITS = 32
 UNIT = 2.0**-BITS
-"""Every sum over records is a whole number of these. A person adds at most 1 to a coordinate."""
+"""The unit in which every sum over records is a whole number.
+
+A person adds at most 1, which is 2**BITS units, to a coordinate.
+"""
 MAX_PEOPLE = 10**9
-"""Over all sites. Below it, no total overflows a 64-bit integer."""
+"""The limit on people over all sites. Below it, no total overflows a 64-bit integer."""
 MAX_TERMS = 2**20
-"""So many records' terms can be added in double precision with no rounding."""
+"""The most records whose terms can be added in double precision with no rounding."""
 
 _INSIDE = 1 - 2.0**-30
-"""Outweighs the rounding of a norm and a quotient, which could leave a vector just too long."""
+"""A factor just below 1, by which `cut` shrinks values.
+
+It outweighs the rounding of a norm and a quotient, which could leave a vector just too long.
+"""
 _FEATURE_BITS = 24
 _COEFFICIENT_BITS = 52 - _FEATURE_BITS
 _SMALLEST = 2.0**-200
-"""Smaller coefficients count as zero, so that no product's square underflows."""
+"""A floor on a row's size in `coefficients`, so that no product's square underflows."""
 _HALVINGS = 12
-"""With so many, five terms of the series give `exp` to about 1e-12 near zero."""
+"""How often `exp` halves its argument. Five terms of the series are then right to about 1e-12."""
 
 
 def cut(values: Placed, bits: int) -> Placed:
@@ -45,7 +51,7 @@ def portions(weights: Placed, count: int = 1) -> Placed:
 
 
 def round_features(features: Floats) -> None:
-    """Put features, in place, on the grid within [-1, 1] that `coefficients` relies on."""
+    """Clamp features to [-1, 1] and round them, in place, as `coefficients` requires."""
     np.nan_to_num(features, copy=False).clip(-1, 1, out=features)
     features *= 2.0**_FEATURE_BITS
     np.rint(features, out=features)
@@ -53,7 +59,10 @@ def round_features(features: Floats) -> None:
 
 
 def coefficients(rows: Floats) -> Floats:
-    """Each row rounded just enough that its dot product with rounded features is exact."""
+    """Each row rounded just enough that its dot product with rounded features is exact.
+
+    A record's logits then do not depend on its place in a matrix product, or on the other rows.
+    """
     _, exponents = np.frexp(np.abs(rows).sum(axis=1, keepdims=True) + _SMALLEST)
     ticks = np.ldexp(1.0, exponents - _COEFFICIENT_BITS)
     rounded: Floats = np.rint(rows / ticks) * ticks
@@ -72,12 +81,15 @@ def ordered_sum(values: Placed) -> Placed:
 
 
 def lengths(columns: Placed) -> Placed:
-    """The L2 norm of each column."""
+    """The L2 norm of each column, rounded alike however many columns there are."""
     return namespace(columns).sqrt(ordered_sum(columns * columns))
 
 
 def exp(values: Placed) -> Placed:
-    """The exponential of values that are at most 0. A library's has more than one code path."""
+    """The exponential of values that are at most 0, rounded alike in every place.
+
+    A library's exponential has more than one code path, and picks one by the array.
+    """
     small: Any = values.clip(min=-700) * 2.0**-_HALVINGS
     result = small / 24
     for term in (1 / 6, 1 / 2, 1):

@@ -1,8 +1,8 @@
 """All that passes between the coordinator and a site, and how it is checked on arrival.
 
-The coordinator sends an `Invitation` and then one `Request` a round. A site answers with an
-`Enrolment` and its `Terms`, with 64-bit whole numbers whose count and grid the plan fixes, or with
-a `Declined` that holds a fixed code.
+The coordinator sends an `Invitation`, and then in each round a `Round` with a broadcast. A site
+answers with an `Enrolment` and its `Terms`, with 64-bit whole numbers whose count and ticks the
+plan fixes, or with a `Declined` that holds a fixed code.
 """
 
 import hashlib
@@ -36,6 +36,8 @@ PublicKey = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Header(Settings):
+    """The JSON part of a message. A malformed one is refused with a fixed code."""
+
     format_version: Literal[1, 2] = 1
 
     def to_bytes(self) -> bytes:
@@ -50,13 +52,17 @@ class Header(Settings):
 
 
 class Invitation(Header):
+    """The coordinator's request that a site enrol in a plan."""
+
     format_version: Literal[1, 2] = 2
-    """A site that knows only version 1 declines here, before any site has paid."""
+    """A site that knows only version 1 declines the invitation, before any site has paid."""
     training: _Token
     plan: Plan
 
 
 class Enrolment(Header):
+    """A site's answer to an invitation, which becomes its entry in the roster."""
+
     site: SiteName
     key: PublicKey
     nonce: _Token
@@ -64,6 +70,8 @@ class Enrolment(Header):
 
 
 class Declined(Header):
+    """A site's refusal. It holds the site's name and a fixed code, and no details."""
+
     site: SiteName | None
     code: Annotated[str, Field(pattern="^(" + "|".join(code.name for code in Code) + ")$")]
 
@@ -77,12 +85,12 @@ class Terms(Header):
 
     pins: dict[SiteName, PublicKey] = Field(default_factory=dict)
     needs_pins: bool = False
-    """Whether it refuses a peer whose key it has not pinned."""
+    """Whether the site refuses a peer whose key it has not pinned."""
     deadline: Annotated[Number, Field(ge=0)] = 0.0
-    """The most seconds for which it holds a reply back."""
+    """The site's longest deadline, in seconds."""
 
     def objection(self, site: str, roster: Roster) -> str | None:
-        """Why the site that gave these terms would refuse the roster."""
+        """Why the site that gave these terms would refuse the roster, or None."""
         for peer in roster:
             pinned = self.pins.get(peer.site, None if self.needs_pins else peer.key)
             if peer.site != site and pinned != peer.key:
@@ -92,14 +100,16 @@ class Terms(Header):
 
 
 class Round(Header):
+    """The header of a round's request, whose body is the broadcast."""
+
     format_version: Literal[1, 2] = 2
-    """It says how the reply is written. `privacy.version_1` has the older way."""
+    """The format in which to write the reply. `privacy.version_1` has format 1."""
     training: _Token
     number: Annotated[Count, Field(le=2**31)]
     roster: Roster
     """All the sites that enrolled."""
     left: Annotated[tuple[SiteName, ...], Field(max_length=MAX_SITES)] = optional(())
-    """Those of them that take no part in this round."""
+    """The names of the enrolled sites that take no part in this round."""
 
     @cached_property
     def present(self) -> tuple[Enrolment, ...]:
@@ -112,7 +122,10 @@ class Round(Header):
 
 
 def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
-    """Refuse a broadcast whose shapes or numbers lie outside what the sensitivities allow for."""
+    """Parse a broadcast, and refuse shapes or numbers that the sensitivities do not allow for.
+
+    The refusal depends on the body and the plan alone, and so on no record.
+    """
     needed = ("parameters", "clip", "temperature", "sharpness")
     scalars = (*needed[1:], "stability", "threshold")
     shapes = dict.fromkeys(scalars, ()) | {
