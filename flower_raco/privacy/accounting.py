@@ -15,18 +15,22 @@ from flower_raco.privacy.plan import Release, Stage
 from flower_raco.privacy.randomness import TAIL
 
 Counted = tuple[tuple[Release, int], ...]
+"""Releases, each with the number of times that it is made."""
 Stages = Callable[[float], Sequence[Stage]]
-"""The stages that share a budget, which is a total mu^2. An infinite one leaves no noise."""
+"""A function from a budget, which is a total mu^2, to the stages that share it.
+
+An infinite budget leaves no noise.
+"""
 
 _TAILS_SHARE = 2.0**-40
 """The share of every plan's delta that pays for the sampler's cut tails."""
 _MOST_DRAWS = 2.0**64
-"""By all the sites in all the rounds of the largest plan, with room to spare."""
+"""A generous bound on the draws of noise by all sites in all rounds of the largest plan."""
 _GRID_POINTS = 100_000
 
 
 def largest_epsilon(delta: float) -> float:
-    """Up to this epsilon, the tails' share of delta covers them.
+    """The largest epsilon at which the tails' share of delta pays for the sampler's cut tails.
 
     If ideal noise reaches past the cut with a chance p, cutting it adds (1 + e^epsilon) p to delta.
     """
@@ -39,7 +43,10 @@ def _ideal(delta: float) -> float:
 
 
 def mu_squared(releases: Counted) -> float | None:
-    """Unsampled Gaussians compose exactly into one, with this 1 / noise_multiplier^2. Else None."""
+    """The releases' total 1 / noise_multiplier^2, or None unless all are unsampled Gaussians.
+
+    Such releases compose exactly into one Gaussian mechanism. A release without noise gives None.
+    """
     if not all(_is_plain(release) and release.noise_multiplier for release, _ in releases):
         return None
     return sum(count / release.noise_multiplier**2 for release, count in releases)
@@ -54,6 +61,7 @@ def gaussian_allowance(epsilon: float, delta: float) -> float:
 
 
 def gaussian_epsilon(mu_squared: float, delta: float) -> float:
+    """The epsilon of one Gaussian mechanism with this mu^2, after paying for the cut tails."""
     from dp_accounting import get_epsilon_gaussian
 
     return float(get_epsilon_gaussian(mu_squared**-0.5, _ideal(delta))) if mu_squared else 0.0
@@ -61,7 +69,11 @@ def gaussian_epsilon(mu_squared: float, delta: float) -> float:
 
 @lru_cache(maxsize=256)
 def epsilon_of(releases: Counted, delta: float) -> float:
-    """The epsilon of all these releases together, for adding or removing one person."""
+    """The epsilon of all these releases together, for adding or removing one person.
+
+    Both the planner and each site's ledger call this. It is infinite for releases that it cannot
+    account for.
+    """
     (first, count), *others = releases
     if any(release.noise_multiplier < 1e-3 for release, _ in releases):
         epsilon = math.inf
@@ -75,6 +87,7 @@ def epsilon_of(releases: Counted, delta: float) -> float:
 
 
 def _composed(releases: Counted, delta: float) -> float:
+    """The releases' epsilon, by composing their privacy loss distributions."""
     from dp_accounting.pld.privacy_loss_distribution import identity
 
     spacing = _loss_range(releases) / _GRID_POINTS
@@ -123,9 +136,10 @@ def _is_plain(release: Release) -> bool:
 
 
 def _loss_range(releases: Counted) -> float:
-    """Roughly how far the privacy loss ranges. A grid scaled to it bounds time and memory.
+    """Roughly how far the privacy loss ranges.
 
-    The accountant rounds against the user, so a poor guess costs accuracy and never privacy.
+    The accountant's spacing is scaled to this, which bounds time and memory. It rounds against the
+    user, so a poor guess costs accuracy and never privacy.
     """
     spread = single = 0.0
     for release, count in releases:

@@ -37,9 +37,9 @@ def release(
 def noise_of(
     plan: Plan, records: str = "training", sites: int | None = None, rounds: int | None = None
 ) -> tuple[float, float]:
-    """The noise in a check's centred histogram, and in the stratum sizes that go with it.
+    """The deviations of the noise in a check's centred histogram and in its strata's sizes.
 
-    It is that of a mean over so many rounds among so many sites. By default, those are all of the
+    They are those of a mean over `rounds` rounds among `sites` sites. The defaults are all of the
     check's rounds, and all the sites or the fewest, whichever gives more noise.
     """
     check = plan.release(Role.CHECK, records)
@@ -53,6 +53,6 @@ def noise_of(
 
 
 def _with_sizes(plan: Plan, check: Release) -> Release:
-    """The check itself if it has sizes, or else the first release of them."""
+    """The check if it has the strata's sizes, or else the first release that has them."""
     alike = (release for release, _ in plan.releases if release.records == check.records)
     return next(release for release in (check, *alike) if "sizes" in plan.spans(release))

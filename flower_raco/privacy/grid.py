@@ -1,4 +1,4 @@
-"""The grids on which replies lie. Each tick is a power of two, and a whole number of units."""
+"""The ticks in which replies count. Each is a power of two, and a whole number of `exact.UNIT`."""
 
 import math
 
@@ -6,7 +6,7 @@ from flower_raco import exact
 from flower_raco.arrays import Ints
 
 COARSEST = 2.0**30
-"""A tick of more units than this holds would not fit a 64-bit integer."""
+"""The largest tick allowed. A larger one, counted in units, could overflow a 64-bit integer."""
 
 
 def tick_within(limit: float) -> float:

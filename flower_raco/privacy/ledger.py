@@ -1,7 +1,8 @@
 """A site's durable account of what it has agreed to, spent and released.
 
-It is a SQLite file because Flower's own state is lost on a restart, and is saved only after a
-reply has left. Every check shares a transaction with the write that it guards.
+The ledger is a SQLite file, because Flower saves its own state only after a reply has left, and
+loses it on a restart. Every condition is tested in the same transaction as the write that it
+guards.
 """
 
 import math
@@ -34,7 +35,7 @@ CREATE TABLE enrolments (
     PRIMARY KEY (training, site));
 """
 _ANSWERED = "MAX(round - (reply IS NULL), 0)"
-"""In SQL, an enrolment's last round, unless that has begun and has no reply yet."""
+"""SQL for an enrolment's last round, less one if that round has begun and has no reply yet."""
 _UNCHARGED_KEPT = 8
 _ROUNDING = 1 + 1e-9
 
@@ -53,17 +54,20 @@ class Turn:
     training: str
     site: str
     nonce: str
-    """That of the enrolment under whose plan the request is answered."""
+    """The nonce of the enrolment under whose plan the request is answered."""
     number: int
     roster: bytes
+    """A digest of the roster."""
     request: bytes
-    """`roster` and `request` are digests."""
+    """A digest of the whole request."""
     may_skip: bool = False
     """Whether the plan has rounds that may go unused."""
 
 
 @dataclass(frozen=True)
 class Charge:
+    """One training that the ledger has charged."""
+
     training: str
     plan: Plan
     epsilon: float
@@ -74,6 +78,8 @@ class Charge:
 
 @dataclass(frozen=True)
 class Statement:
+    """A ledger's budget, the total that it has spent, and each charge."""
+
     rule: Rule
     budget: Budget | None
     epsilon: float
@@ -87,6 +93,8 @@ class Statement:
 
 
 class Ledger:
+    """Keeps a site within its lifetime budget, and lets it answer each round only once."""
+
     def __init__(self, path: Path | None) -> None:
         """Open a ledger that exists. Without a path, start one in memory that has no limit."""
         self.name = str(path or "the ledger")
@@ -161,7 +169,10 @@ class Ledger:
         return self.enrolment(training, site)[1]
 
     def expire(self) -> list[str]:
-        """Forget all but the latest uncharged trainings, since enrolling is free, and name them."""
+        """Forget all but the latest uncharged trainings, and return the forgotten ones' ids.
+
+        Enrolling is free, so a coordinator could otherwise fill the ledger.
+        """
         with self._transaction():
             old = self._db.execute(
                 "SELECT training FROM plans WHERE charged_at IS NULL "
@@ -260,6 +271,7 @@ class Ledger:
         return Statement(rule, budget, spent[0], spent[1], charges)
 
     def _charge(self, training: str) -> None:
+        """Charge a training's whole plan, once, or refuse it if the budget has no room."""
         *cost, charged_at = self._one(
             "SELECT epsilon, delta, mu_squared, charged_at FROM plans WHERE training = ?", training
         )
@@ -270,6 +282,7 @@ class Ledger:
             )
 
     def _require_room(self, epsilon: float, delta: float, mu_squared: float | None) -> None:
+        """Refuse a cost that, added by the ledger's rule to what is spent, exceeds the budget."""
         rule, *limits = self._one("SELECT rule, epsilon, delta, mu_squared FROM terms")
         if limits[0] is None:
             return
@@ -327,12 +340,18 @@ def _lay_out(database: sqlite3.Connection, rule: Rule) -> None:
 
 
 def _is_same(stored: str, plan: Plan) -> bool:
-    """By digest, as masks and snapshots go. Python holds 1 and 1.0 equal, and any order of keys."""
+    """Whether a stored plan has this plan's digest, on which masks and snapshots depend.
+
+    Comparing with == would not do: it holds 1 and 1.0 equal, and any order of keys.
+    """
     return Plan.model_validate_json(stored).digest == plan.digest
 
 
 def _cost(plan: Plan) -> tuple[float, float, float | None]:
-    """Epsilon, delta and mu^2, worked out from the releases and not from what the plan claims."""
+    """Epsilon, delta and mu^2, worked out from the releases and not from what the plan claims.
+
+    This refuses a plan that costs more than it claims, or whose noise cannot be drawn.
+    """
     releases = tuple(plan.releases)
     epsilon = accounting.epsilon_of(releases, plan.delta)
     # The slack lets two machines' accountants differ in rounding; the ledger keeps its own figure.

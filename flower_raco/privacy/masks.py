@@ -12,7 +12,7 @@ from flower_raco.privacy.randomness import Randomness
 
 
 class MaskKey:
-    """A site's long-term X25519 key."""
+    """A site's long-term X25519 key, from which it derives the masks on its replies."""
 
     def __init__(self, secret: bytes) -> None:
         self._private = X25519PrivateKey.from_private_bytes(secret)
@@ -20,14 +20,18 @@ class MaskKey:
         self.public = self._private.public_key().public_bytes_raw().hex()
 
     def shared_with(self, peer: str) -> bytes:
-        """Raises ValueError for a key whose shared secret anyone could guess."""
+        """The secret shared with a peer's key. Raises ValueError if anyone could guess it."""
         if peer not in self._shared:
             public = X25519PublicKey.from_public_bytes(bytes.fromhex(peer))
             self._shared[peer] = self._private.exchange(public)
         return self._shared[peer]
 
     def mask(self, words: Ints, peers: Iterable[str], context: bytes) -> Ints:
-        """Add one stream for each peer, which subtracts the same if it has the same `context`."""
+        """Mask a reply with one ChaCha20 stream for each peer, modulo 2**64.
+
+        Of each pair of sites, one adds the stream and the other subtracts it. The two cancel only
+        if both sites have the same `context`.
+        """
         for peer in peers:
             pair = "".join(sorted([self.public, peer])).encode()
             derive = HKDF(SHA256(), 32, salt=None, info=b"flower-raco mask 1" + pair + context)

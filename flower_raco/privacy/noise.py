@@ -14,17 +14,17 @@ from flower_raco.privacy.plan import Plan, Release
 from flower_raco.privacy.randomness import Randomness
 
 Sums = Mapping[str, Floats]
-"""A release's parts, by their statistics' names."""
+"""The values of a release's parts, by their statistics' names."""
 
 _MOST_WIDENING = 2
 _FAR = 100
-"""No honest total's noise is so many deviations from its mean."""
+"""A number of deviations from its mean that no honest total's noise reaches."""
 
 
 def add_noise(
     sums: Ints, plan: Plan, release: Release, share: float, randomness: Randomness
 ) -> Ints:
-    """Exact sums with `share` of the planned noise, in whole ticks of the plan's grid.
+    """Add `share` of the planned noise to exact sums, and return them in whole ticks.
 
     Every coordinate gets a draw of its own. The noise is rounded with the sum, and so leaves no low
     bits from which either could be told. With no noise to add, the sums stay in their own units.
@@ -35,7 +35,7 @@ def add_noise(
 
 
 def values_of(ticks: Ints, plan: Plan, release: Release, share: float) -> Floats:
-    """What the whole numbers from `add_noise`, or a total of such, stand for."""
+    """Convert the whole ticks from `add_noise`, or a total of them, to real values."""
     values = ticks.astype(np.float64)
     for span, _, tick in release.noise.slots(plan, release, share):
         values[span] *= tick
@@ -49,7 +49,10 @@ def split(vector: NDArray[Any], plan: Plan, release: Release) -> Sums:
 
 
 def largest_total(plan: Plan, release: Release, sites: int) -> float:
-    """The most that so many honest replies add up to. Masks that fail to cancel leave far more."""
+    """The most that a coordinate can be in a total of honest replies from `sites` sites.
+
+    Masks that fail to cancel leave far more.
+    """
     scale = max(plan.scale(release, part.statistic) for part in release.parts)
     sigma = max(plan.sigma(release, part.statistic, sites) for part in release.parts)
     mean = sites * release.noise.largest_mean(release, scale, plan.share_among(sites))

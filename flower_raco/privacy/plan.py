@@ -26,7 +26,7 @@ MAX_ROUNDS = 250_000
 MAX_EPSILON = 10_000
 
 Trust = Literal["local", "secure", "trusted"]
-"""From the strongest to the weakest."""
+"""The trust modes, from the strongest to the weakest."""
 
 
 def _listed_in(registry: Mapping[str, Any]) -> AfterValidator:
@@ -52,15 +52,18 @@ class Role(StrEnum):
     """What the coordinator does with a release. It makes no difference to a site or to the cost."""
 
     SURVEY = "survey"
-    """It describes the records, and needs no model."""
+    """The release describes the records, and needs no model."""
     STEP = "step"
-    """It moves the model."""
+    """The release serves to move the model."""
     CHECK = "check"
-    """It measures a finished model."""
+    """The release measures a finished model."""
 
 
 def _implied_by(name: object) -> dict[str, Any]:
-    """Version 0.1 wrote a release's role and trial only into its name, as in "check_2"."""
+    """The role and the trial that a release's name implies, as "check_2" does.
+
+    Plans of version 0.1 hold them only in the name.
+    """
     stem, trial = re.fullmatch(r"(?s)(.*?)(?:_(\d\d?))?", str(name)[:30]).groups("0")  # type: ignore[union-attr]
     roles = {"survey": Role.SURVEY, "check": Role.CHECK, "held_out": Role.CHECK}
     return {"role": roles.get(stem, Role.STEP), "trial": int(trial)}
@@ -86,7 +89,7 @@ class Release(Settings):
     """The rows and columns of a standard normal G. The noise is scale^2 * G G^T."""
     role: Role = Role.STEP
     trial: Annotated[int, Field(strict=True, ge=0, lt=100)] = 0
-    """In a frontier or a search, the trial that it serves, from 1. The plan's own have 0."""
+    """The trial of a frontier or a search that it serves, from 1. The plan's own have 0."""
 
     @model_validator(mode="before")
     @classmethod
@@ -95,7 +98,10 @@ class Release(Settings):
 
     @model_serializer(mode="wrap")
     def _write_only_the_rest(self, write: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        """A stored plan must keep its digest, on which the masks and the ledgers depend."""
+        """Leave out a role or a trial that the name implies.
+
+        A stored plan must keep its digest, on which the masks and the ledgers depend.
+        """
         implied = _implied_by(self.name).items()
         return {key: value for key, value in write(self).items() if (key, value) not in implied}
 
@@ -124,7 +130,7 @@ class Stage(Settings):
     releases: Annotated[tuple[Release, ...], Field(min_length=1, max_length=4)]
     count: Count = 1
     spare: Annotated[int, Field(strict=True, ge=0)] = optional(0)
-    """How many of these passes are made only in place of lost ones. All are charged."""
+    """How many of the `count` passes are made only in place of lost ones. All are charged."""
 
     @property
     def role(self) -> Role:
@@ -132,6 +138,8 @@ class Stage(Settings):
 
 
 class Plan(Settings):
+    """Every release that a run may make, with its noise, fixed before a record is touched."""
+
     format_version: Literal[1] = 1
     data: Schema
     crossings: Annotated[tuple[tuple[str, ...], ...], Field(min_length=1, max_length=100)]
@@ -145,7 +153,7 @@ class Plan(Settings):
     invited: tuple[SiteName, ...] = ()
     """The sites' names, if the job gives them."""
     network: Blueprint | None = optional()
-    """None for the linear model."""
+    """The network that is trained, or None for the linear model."""
     min_sites: Count | None = optional()
     """The fewest sites with which the training goes on. Without it, every round needs them all."""
 
@@ -185,12 +193,12 @@ class Plan(Settings):
 
     @property
     def label(self) -> str:
-        """By which a coordinator and an operator can tell that they mean the same plan."""
+        """A short id by which a coordinator and an operator tell that they mean one plan."""
         return self.outline[:12]
 
     @property
     def calibration(self) -> list[float]:
-        """The numbers that an accountant's search has found."""
+        """The numbers that calibration found: each release's noise multiplier and G's shape."""
         found = ((r.noise_multiplier, *(r.wishart or (0, 0))) for r, _ in self.releases)
         return [number for numbers in found for number in numbers]
 
@@ -220,7 +228,7 @@ class Plan(Settings):
         return next(count for each, count in self.releases if each.name == release.name)
 
     def release_in(self, round_number: int) -> Release:
-        """What a round releases. Rounds count from 1."""
+        """The release that a round makes. Rounds count from 1."""
         stage, rounds = self.stage_of(round_number)
         return stage.releases[rounds.index(round_number) % len(stage.releases)]
 
@@ -291,7 +299,7 @@ class Plan(Settings):
         return self.trust == "secure" and self.sites > 1
 
     def sigma(self, release: Release, statistic: str, sites: int | None = None) -> float:
-        """The standard deviation of the noise in each coordinate of all or so many sites' total."""
+        """The deviation of the noise in a coordinate of the total of `sites` sites, or all."""
         scale, sites = self.scale(release, statistic), sites or self.sites
         site, server = (
             release.noise.deviation(release, scale, share)

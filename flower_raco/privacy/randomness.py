@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 from flower_raco.arrays import Floats, Ints, Mask
 
 TAIL = 2_048
-"""Exponential draws end just past this, and normal ones at 64 deviations. Delta pays for it."""
+"""Where the sampler's tails end, which a share of delta pays for.
+
+Exponential draws end just past this, and normal ones at 64 deviations.
+"""
 ROUGHNESS = 2.0**-33
 """The most by which rounding changes the chance of a draw's outcome, as a share of that chance.
 
@@ -23,16 +26,21 @@ the bin's chance per unit of width, which is reached 64 deviations out.
 """
 
 _REDRAWN_BELOW = 2.0**-8
-"""The logarithms of smaller uniform numbers lie too far apart."""
+"""`exponential` redraws uniform numbers below this, whose logarithms lie too far apart."""
 
 
 class Randomness:
+    """One ChaCha20 stream, and the draws from it that make samples, noise and masks."""
+
     def __init__(self, key: bytes) -> None:
         self._stream = Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor()
 
     @classmethod
     def for_use(cls, seed: int | None, *use: str | int) -> Self:
-        """Keyed by the operating system; or by a seed and its use, which is not private."""
+        """A stream keyed by the operating system.
+
+        With a seed, it is keyed by that and by `use`, and is not private.
+        """
         if seed is None:
             return cls(secrets.token_bytes(32))
         return cls(hashlib.sha256(json.dumps([int(seed), *use]).encode()).digest())
@@ -45,18 +53,21 @@ class Randomness:
         return self.words(count).view(np.int64) & ((1 << width) - 1)
 
     def chance(self, count: int, probability: float | Floats) -> Mask:
-        """Each is true with this probability, or by at most 2**-52 less."""
+        """Draw booleans, each true with this probability, or with at most 2**-52 less."""
         return self.bits(count, 52) < np.floor(probability * 2.0**52)
 
     def uniform(self, count: int) -> Floats:
-        """Evenly spaced values, strictly between 0 and 1."""
+        """Draw uniformly from 2**52 evenly spaced values, strictly between 0 and 1."""
         values = (self.words(count) >> np.uint64(12)).view(np.int64).astype(np.float64)
         values += 0.5
         values *= 2.0**-52
         return values
 
     def exponential(self, count: int) -> Floats:
-        """As finely spaced in the tail as near zero: past any point, the rest is a fresh draw."""
+        """Draw standard exponential values, as finely spaced in the tail as near zero.
+
+        Past any point, the rest of a value is a fresh draw. The tail ends just past `TAIL`.
+        """
         values, passed = self.uniform(count), 0
         far, stride = np.flatnonzero(values < _REDRAWN_BELOW), -math.log(_REDRAWN_BELOW)
         values = -np.log(values)
@@ -67,7 +78,10 @@ class Randomness:
         return values
 
     def normal(self, count: int, xp: Any = np) -> Floats:
-        """By Box and Muller's method. `xp` may be torch, whose sines are ten times as fast."""
+        """Draw standard normal values, by Box and Muller's method.
+
+        `xp` may be torch, whose sines are ten times as fast.
+        """
         pairs = (count + 1) // 2
         radius = xp.asarray(np.sqrt(2 * self.exponential(pairs)), device="cpu")
         angle = xp.asarray(2 * np.pi * self.uniform(pairs), device="cpu")

@@ -6,7 +6,7 @@ from flower_raco.errors import UserError
 
 
 class Code(Enum):
-    """Each value is the sentence that the coordinator is shown."""
+    """The reasons to decline. Each value is the sentence that the coordinator is shown."""
 
     NO_SITE_FILE = "it has no usable site file"
     SIMULATION = "it is a real site, and the app is one for simulations"
@@ -33,6 +33,8 @@ class Code(Enum):
 
 
 class Refusal(UserError):
+    """An error whose `code` may leave the site, and whose detail is for its own log."""
+
     def __init__(self, code: Code, detail: str = "") -> None:
         super().__init__(detail or code.value)
         self.code = code

@@ -2,7 +2,7 @@
 
 A training that stopped under that format repeats its last request, which some sites may have
 answered already. The others' masks cancel only in the same form. Such a reply holds the very values
-that a newer one would, on the same grid, and so tells no more.
+that one of format 2 would, rounded to the same ticks, and so tells no more.
 """
 
 import math
@@ -27,7 +27,7 @@ def read(words: Ints, plan: Plan, release: Release) -> Ints:
     """An unmasked reply of format 1, or a total of masked ones, in whole ticks."""
     values = words * _unit(plan, release) if plan.is_masked else words.view(np.float64)
     ticks = noise.values_of(np.ones_like(words), plan, release, plan.site_share)
-    with np.errstate(all="ignore"):  # Whatever is no number fails the check of the total.
+    with np.errstate(all="ignore"):  # Whatever is no number fails the bound on the total.
         return np.rint(values / ticks).astype(np.int64)
 
 

@@ -18,7 +18,10 @@ _BEYOND = 8
 
 
 def delta_of(epsilon: float, shift: float, freedom: int) -> float:
-    """The worse of adding and removing. A term that underflows only makes it larger."""
+    """The delta at this epsilon, for the worse of adding and removing a record.
+
+    A term that underflows only makes it larger.
+    """
     half = freedom / 2 - 1
 
     def crossing(loss: float) -> float:
@@ -37,18 +40,22 @@ def delta_of(epsilon: float, shift: float, freedom: int) -> float:
 
 
 def epsilon_of(shift: float, freedom: int, delta: float) -> float:
+    """The least epsilon at which `delta_of` is within delta, or infinity if over 1e5."""
     if delta_of(1e5, shift, freedom) > delta:
         return math.inf
     return _boundary(lambda epsilon: delta_of(epsilon, shift, freedom) <= delta, 1e5, 1e-9)
 
 
 def largest_shift(epsilon: float, freedom: int, delta: float) -> float:
+    """The largest shift, and so the least noise, that is (epsilon, delta)-private."""
     return _boundary(lambda shift: delta_of(epsilon, shift, freedom) <= delta, 1e-30, 1e6)
 
 
 @lru_cache(maxsize=8)
 def calibrate(epsilon: float, delta: float, dimension: int) -> tuple[int, float]:
-    """The columns and the shift. Any pair that `delta_of` allows would be as private.
+    """Choose G's columns and the shift for an (epsilon, delta)-private release.
+
+    Any pair that `delta_of` allows would be as private.
 
     The noise's mean is a ridge, which the server can subtract. More columns than give the least
     ridge leave smaller swings about it, though with little gain past a few times as many.
@@ -65,7 +72,7 @@ def calibrate(epsilon: float, delta: float, dimension: int) -> tuple[int, float]
 
 
 def _boundary(holds: Callable[[float], bool], inside: float, outside: float) -> float:
-    """By bisection, a point at the boundary where it still holds."""
+    """Bisect between `inside` and `outside` for the last point at which `holds` is true."""
     for _ in range(56):
         middle = math.sqrt(inside * outside)
         inside, outside = (middle, outside) if holds(middle) else (inside, middle)

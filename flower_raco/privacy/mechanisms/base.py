@@ -18,9 +18,9 @@ class Slot(NamedTuple):
     span: slice
     """Where the part lies in the release's vector."""
     scale: float
-    """Of the whole of its noise."""
+    """The scale of the part's whole noise, and not of one share."""
     tick: float
-    """Of its grid."""
+    """The tick in which the party's reply counts this part."""
 
 
 class Mechanism(ABC):
@@ -32,7 +32,7 @@ class Mechanism(ABC):
     """
 
     name: ClassVar[str]
-    """Its key in a plan."""
+    """The name by which a plan refers to the mechanism."""
     hides_one_row: ClassVar[bool] = False
     """Whether a person must be represented by one of their rows."""
 
@@ -42,7 +42,7 @@ class Mechanism(ABC):
             raise ValueError("lifted moments, unsampled and alone, take Wishart noise and no other")
 
     def sensitivity(self, statistic: Statistic, dimensions: Dimensions) -> float:
-        """In the norm by which this mechanism's noise is scaled."""
+        """A statistic's sensitivity, in the norm by which this mechanism's noise is scaled."""
         return statistic.sensitivity(dimensions)
 
     @abstractmethod
@@ -55,7 +55,7 @@ class Mechanism(ABC):
 
     @abstractmethod
     def tick(self, release: "Release", scale: float, share: float) -> float:
-        """The tick of a part's grid under one share of the noise. Without any, `exact.UNIT`."""
+        """A part's tick under one share of the noise. Without noise, it is `exact.UNIT`."""
 
     @abstractmethod
     def widening(self, plan: "Plan", release: "Release") -> float:
@@ -65,7 +65,7 @@ class Mechanism(ABC):
     def noised(
         self, sums: Ints, plan: "Plan", release: "Release", share: float, randomness: Randomness
     ) -> Ints:
-        """Exact sums with one share of the noise, in whole ticks of each part's grid."""
+        """Draw one share of the noise, add it to exact sums, and return whole ticks."""
 
     def epsilon(self, release: "Release", delta: float) -> float:
         """What the release costs as a plan's only one. A `Composable` states its losses instead."""

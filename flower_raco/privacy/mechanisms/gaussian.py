@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from flower_raco.privacy.plan import Plan, Release
 
 SMOOTH = 16
-"""Under Gaussian noise of so many ticks, rounding adds 0.03% to the variance.
+"""The least deviation of a share, in ticks. Rounding then adds 0.03% to the variance.
 
 It also leaves no trace of where between two ticks a site's own sum lay: a total of rounded shares
 is within exp(-pi**2 * SMOOTH**2) of a function of the unrounded total, far below the cut tails.
 """
 _AT_ONCE = 2**15
-"""So many draws stay in the processor's cache."""
+"""How many draws are made at a time, so that they stay in the processor's cache."""
 
 
 class Gaussian(Composable):
@@ -35,13 +35,17 @@ class Gaussian(Composable):
         return grid.tick_within(self.deviation(release, scale, share) / SMOOTH)
 
     def widening(self, plan: "Plan", release: "Release") -> float:
-        """A release's mu is 1 / noise_multiplier. Rounding adds to it on both neighbours."""
+        """The factor on the planned noise that pays for the sampler's rounding.
+
+        A release's mu is 1 / noise_multiplier. Rounding adds to it on both neighbours.
+        """
         left = 1 - 2 * rounding_mu(plan.length(release) * plan.sites) * release.noise_multiplier
         return 1 / left if left > 0 else math.inf
 
     def noised(
         self, sums: Ints, plan: "Plan", release: "Release", share: float, randomness: Randomness
     ) -> Ints:
+        """Add a normal draw of its own to each coordinate, and round to the nearest tick."""
         xp = import_module("torch") if plan.network else np
         counts = (min(_AT_ONCE, len(sums) - at) for at in range(0, len(sums), _AT_ONCE))
         noise = np.concatenate([randomness.normal(count, xp) for count in counts])
@@ -68,9 +72,10 @@ def rounded(sums: Ints, noise: Floats, tick: float) -> Ints:
 
 
 def rounding_mu(draws: int) -> float:
-    """So many rounded draws are no easier to tell from ideal ones than N(0, 1) from N(mu, 1).
+    """A bound mu on what the sampler's rounding tells over this many draws.
 
-    Each draw is ROUGHNESS-private against its ideal, which is a mu of at most sqrt(pi / 2) times
-    that, and mus add in squares (Dong, Roth and Su, arXiv 1905.02383).
+    The rounded draws are no easier to tell from ideal ones than N(0, 1) from N(mu, 1). Each draw is
+    ROUGHNESS-private against its ideal, which is a mu of at most sqrt(pi / 2) times that, and mus
+    add in squares (Dong, Roth and Su, arXiv 1905.02383).
     """
     return ROUGHNESS * math.sqrt(math.pi / 2 * draws)

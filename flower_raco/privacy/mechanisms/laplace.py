@@ -22,7 +22,10 @@ if TYPE_CHECKING:
     from flower_raco.privacy.plan import Plan, Release
 
 _TICKS_IN_A_SCALE = 2**12
-"""At least. Rounding the sum then costs about 0.01% more noise."""
+"""The fewest ticks in one scale of the noise.
+
+Rounding the sum then costs about 0.01% more noise.
+"""
 
 
 class Laplace(Composable):
@@ -45,13 +48,17 @@ class Laplace(Composable):
         return grid.tick_within(scale / _TICKS_IN_A_SCALE if share else 0)
 
     def widening(self, plan: "Plan", release: "Release") -> float:
-        """With the draws' roughness, chances may fall by a factor of 1 + tick / scale a tick."""
+        """The factor on the planned noise that pays for rounding the sum and the draws.
+
+        With the draws' roughness, chances may fall by a factor of 1 + tick / scale a tick.
+        """
         ((_, scale, tick),) = self.slots(plan, release, 1.0)
         return tick / scale / (math.log1p(tick / scale) - 4 * plan.sites * ROUGHNESS)
 
     def noised(
         self, sums: Ints, plan: "Plan", release: "Release", share: float, randomness: Randomness
     ) -> Ints:
+        """Round each sum to a tick at random, and add a difference of two Pólya draws."""
         ((_, scale, tick),) = self.slots(plan, release, share)
         whole, left = grid.divided(sums, tick)
         whole += randomness.bits(len(sums), grid.width_of(tick)) < left
@@ -70,7 +77,7 @@ class Laplace(Composable):
 
 
 def _geometric(count: int, rate: float, randomness: Randomness) -> Ints:
-    """Whole numbers k with chances in proportion to exp(-rate * k).
+    """Draw whole numbers k with chances in proportion to exp(-rate * k).
 
     Their bits are independent. The low ones are drawn singly, so that no outcome is a narrow bin.
     """
@@ -83,7 +90,7 @@ def _geometric(count: int, rate: float, randomness: Randomness) -> Ints:
 
 
 def _thinned(counts: Ints, share: float, randomness: Randomness) -> Ints:
-    """From geometric variables to Pólya ones of this shape, in whole numbers throughout.
+    """Turn geometric variables into Pólya ones of shape `share`, in whole numbers throughout.
 
     A geometric variable is a Poisson sum of pieces, which are as long as the cycles of a random
     permutation of it. Keeping each piece with some chance leaves a Pólya variable of that shape.

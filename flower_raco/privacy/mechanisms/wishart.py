@@ -21,7 +21,10 @@ if TYPE_CHECKING:
     from flower_raco.privacy.plan import Plan, Release
 
 _TICKS_IN_A_DEVIATION = 32 * gaussian.SMOOTH
-"""At least. The Gaussian noise then adds at most 0.1% to the variance."""
+"""The fewest ticks in a share's deviation.
+
+The Gaussian noise then adds at most 0.1% to the variance.
+"""
 _COLUMNS_AT_ONCE = 512
 _PRODUCT_ERROR = 2.0**-40
 """The most by which an entry of G G^T is off, over the largest squared norm of a row of G."""
@@ -68,6 +71,7 @@ class Wishart(Mechanism):
         return grid.tick_within(self.deviation(release, scale, share) / _TICKS_IN_A_DEVIATION)
 
     def widening(self, plan: "Plan", release: "Release") -> float:
+        """The factor on the noise's variance that pays for rounding G G^T and the draws."""
         columns = self.columns(release, plan.site_share or plan.server_share)
         longest = (math.sqrt(columns) + math.sqrt(2 * TAIL)) ** 2
         smoothing = gaussian.SMOOTH * math.sqrt(columns) / (2 * _TICKS_IN_A_DEVIATION)
@@ -79,6 +83,7 @@ class Wishart(Mechanism):
     def noised(
         self, sums: Ints, plan: "Plan", release: "Release", share: float, randomness: Randomness
     ) -> Ints:
+        """Add one share's G G^T and a little Gaussian noise, and round to the nearest tick."""
         ((_, scale, tick),), rows = self.slots(plan, release, share), _shape(release)[0]
         noise = gram(rows, self.columns(release, share), randomness)[np.triu_indices(rows)]
         noise *= self.widening(plan, release) * scale**2 / tick
