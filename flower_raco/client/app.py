@@ -23,7 +23,10 @@ def site_app(open_site: OpenSite, on_fault: OnFault) -> ClientApp:
 
 
 def answer(open_site: OpenSite, on_fault: OnFault, message: Message, context: Context) -> Message:
-    """`on_fault` gets the details of whatever went wrong, for the site's own eyes."""
+    """Answer one message, and turn any exception into a fixed code that holds no detail.
+
+    `on_fault` gets the details of whatever went wrong, for the site's own eyes.
+    """
     name = None
     try:
         with open_site(context) as site:

@@ -24,7 +24,10 @@ from flower_raco.settings import Count, Settings
 
 _GRANT, _USE = "approval.json", "use.json"
 _TOLERANCE = 0.01
-"""Two machines may calibrate a little differently. The ledger works out the cost anyway."""
+"""The relative difference allowed between a plan's calibration and the approved one.
+
+Two machines may calibrate a little differently. The ledger works out the cost anyway.
+"""
 
 Stored = TypeVar("Stored", bound=Settings)
 
@@ -55,10 +58,11 @@ class Use(Settings):
 
     format_version: Literal[1] = 1
     begun: tuple[str, ...] = ()
+    """The ids of the trainings that have begun under the approval."""
     finished: tuple[str, ...] = ()
-    """Both list trainings' ids."""
+    """The ids of the trainings that have finished."""
     overruns: int = Field(default=0, ge=0)
-    """Each has doubled the deadlines."""
+    """How many overruns there have been. Each has doubled the deadlines."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,7 @@ class Approval:
             self._note(begun=(*begun, training))
 
     def finish(self, training: str) -> None:
-        """Delete the snapshot, unless another run needs it."""
+        """Note a training as finished, and delete the snapshot unless another run needs it."""
         finished = (*self.use.finished, training)
         self._note(finished=finished)
         for kind in get_args(Kind) if len(finished) >= self.grant.runs else ():
@@ -124,12 +128,12 @@ class Approvals:
     folder: Path
 
     def all(self) -> list[Approval]:
-        """The oldest first."""
+        """Every approval, the oldest first."""
         found = (Approval(file.parent, _grant(file)) for file in self.folder.glob(f"*/{_GRANT}"))
         return sorted(found, key=lambda approval: approval.grant.approved_at)
 
     def add(self, grant: Grant, snapshots: Mapping[Kind, Records]) -> Approval:
-        """The grant is written last, so an approval that has one is whole."""
+        """Store an approval. The grant is written last, so an approval that has one is whole."""
         approval = Approval(self.folder / secrets.token_hex(4), grant)
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         approval.folder.mkdir(mode=0o700)
@@ -157,7 +161,11 @@ class Approvals:
         return next((each for each in self.all() if training in each.use.begun), None)
 
     def for_training(self, training: str, plan: Plan) -> Approval:
-        """That of a training which has begun, or else the latest one with a run left."""
+        """The approval under which a training began, or else the latest with a run left.
+
+        Only one that covers the plan counts. Without any, the plan is refused, and no record is
+        read.
+        """
         covering = [each for each in reversed(self.all()) if each.grant.covers(plan)]
         own = [each for each in covering if training in each.use.begun]
         unused = [each for each in covering if len(each.use.begun) < each.grant.runs]
@@ -182,7 +190,7 @@ class Approvals:
         raise Refusal(Code.SNAPSHOT, "the training's approval has been withdrawn")
 
     def discard(self, training: str) -> None:
-        """An enrolment that expires leaves its approval as it was."""
+        """Do nothing: an enrolment that expires leaves its approval as it was."""
 
 
 @lru_cache(maxsize=1024)

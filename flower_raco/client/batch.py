@@ -28,7 +28,11 @@ class Batch:
         self._stand_in = Held(records.stand_in(), model, strata, site)
 
     def sums(self, release: Release, broadcast: Broadcast, randomness: Randomness) -> Ints:
-        """The release's sums as one vector of `exact.UNIT`s, over one Poisson sample of people."""
+        """The release's sums as one vector of `exact.UNIT`s, over one Poisson sample of people.
+
+        The sample is drawn afresh in each call. An empty one is computed on a made-up row, whose
+        sums are dropped, so that an error cannot tell that it was empty.
+        """
         total = np.zeros(self.plan.length(release), np.int64)
         seed = int(randomness.words(1)[0]) if self.plan.network else 0
         # A warning about one record's numbers would say that the record is there.
@@ -43,6 +47,7 @@ class Batch:
     def noisy_sums(
         self, release: Release, broadcast: Broadcast, share: float, randomness: Randomness
     ) -> Ints:
+        """The release's sums with `share` of the planned noise added, in whole ticks."""
         sums = self.sums(release, broadcast, randomness)
         return noise.add_noise(sums, self.plan, release, share, randomness)
 
@@ -57,7 +62,11 @@ class Batch:
             total[span] += on_host(statistic.sum(rows).ravel()).astype(np.int64)
 
     def _sample(self, release: Release, randomness: Randomness) -> Iterator[Placed]:
-        """The sample's rows, a micro-batch at a time."""
+        """Draw the release's sample, and give its rows a micro-batch at a time.
+
+        Each person is taken whole and independently, at the sample rate. Under a mechanism that
+        hides only one row, each person gives one row at random instead.
+        """
         if release.noise.hides_one_row and self.plan.data.person:
             order = np.argsort(self._people, kind="stable")
             people, first, count = np.unique(self._people[order], True, return_counts=True)

@@ -17,7 +17,7 @@ from flower_raco.statistics.broadcast import Broadcast
 
 @dataclass
 class Calculator:
-    """It keeps the records of one training in memory: the one that it was last asked about."""
+    """Computes a site's noisy sums. It holds only the latest training's records in memory."""
 
     site: str
     store: Store
@@ -26,7 +26,11 @@ class Calculator:
     _batches: dict[tuple[str, Kind], Batch] = field(default_factory=dict, init=False)
 
     def noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
-        """The share of the noise is that for the peers whose masks the reply will bear."""
+        """One round's sums with this site's share of the noise, in whole ticks.
+
+        The share follows from the sites that are present, whose masks the reply will bear. Without
+        a seed, the sample and the noise come from a stream that is keyed anew for the round.
+        """
         release = plan.release_in(asked.number)
         if any(training != asked.training for training, _ in self._batches):
             self.forget()
@@ -44,6 +48,7 @@ class Calculator:
 
 
 def matching_model(own_model: Callable[[Plan], Model], plan: Plan) -> Model:
+    """Build the site's own model, and refuse the plan unless its blueprint is the same."""
     try:
         model = own_model(plan)
         model.prepare()

@@ -22,32 +22,35 @@ from flower_raco.settings import Positive, Settings
 from flower_raco.statistics.broadcast import Broadcast
 
 ROOM = 4
-"""A deadline is so many times the work on a full table, to allow for a busy machine."""
+"""The factor from the work on a full table to its deadline, to allow for a busy machine."""
 PAUSE_SECONDS = 0.2
-"""On top of that, for a process that the system sets aside for a moment."""
+"""The time added to each deadline, for a process that the system sets aside for a moment."""
 DISK_BYTES_PER_SECOND = 25e6
-"""A snapshot is read and prepared at least this fast, also from a slow disk."""
+"""The least speed assumed for reading and preparing a snapshot, also from a slow disk."""
 _TELLING_SECONDS = 0.3
-"""A trial that takes this long is well clear of the clock's noise."""
+"""How long a timing must take to be well clear of the clock's noise."""
 _TRIAL_BYTES = 2**28
 
 
 class Deadlines(Settings):
-    """In seconds."""
+    """The times, in seconds, that a serving site takes over its work on an approval's records."""
 
     rounds: dict[str, Positive]
-    """For each of the plan's releases, by its name."""
+    """The deadline of a round of each of the plan's releases, by the release's name."""
     snapshot: Positive
-    """For loading the snapshot into memory, and again for deleting it."""
+    """The deadline for loading the snapshot into memory, and again for deleting it."""
 
     @property
     def longest(self) -> float:
-        """Of a round that has to do all of these."""
+        """The time of the slowest round, if it also loads and deletes the snapshot."""
         return max(self.rounds.values()) + 2 * self.snapshot
 
 
 def deadlines_for(plan: Plan, model: Model, ceiling: int) -> Deadlines:
-    """Time each kind of release on made-up rows, and scale that to the ceiling on rows."""
+    """Time each kind of release on made-up rows, and scale that to the ceiling on rows.
+
+    No record is read, so a deadline tells nothing of the records.
+    """
     timed: dict[object, float] = {}
     rounds = {}
     for release, _ in plan.releases:
@@ -62,13 +65,16 @@ def deadlines_for(plan: Plan, model: Model, ceiling: int) -> Deadlines:
 
 
 def takes_a_basis(plan: Plan) -> bool:
-    """Only a plan that releases moments can whiten, so no other's deadlines allow for that."""
+    """Whether the plan releases moments, without which it cannot whiten by a basis.
+
+    Only such a plan's deadlines allow for a basis in the broadcast.
+    """
     return any("moments" in plan.spans(release) for release, _ in plan.releases)
 
 
 @contextmanager
 def lasting(seconds: float, on_overrun: Callable[[], None]) -> Iterator[None]:
-    """Make the block take exactly so long, also if it fails. Each overrun doubles the time.
+    """Make the block take exactly `seconds`, also if it fails. Each overrun doubles the time.
 
     This is the part of the guarantee that hides how long the work on the records took.
     """
@@ -95,7 +101,10 @@ def lasting(seconds: float, on_overrun: Callable[[], None]) -> Iterator[None]:
 
 
 def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int) -> float:
-    """Try more and more rows, until their work outweighs what any round costs."""
+    """Estimate how long a release takes on `ceiling` rows.
+
+    It times more and more made-up rows, until their work outweighs what any round costs.
+    """
     broadcast = _costliest_broadcast(plan, model)
 
     def trial(rows: int) -> float:

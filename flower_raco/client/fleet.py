@@ -35,17 +35,23 @@ from flower_raco.files import write_atomically
 from flower_raco.protocol import MAX_BODY_BYTES, MAX_HEADER_BYTES, PIECE_BYTES
 
 _OBJECTS_OF_ONE_PIECE = 3
-"""A message, its content, and one record."""
+"""Flower's objects in a message of one piece: the message, its content, and a `ConfigRecord`."""
 _MOST_OBJECTS = _OBJECTS_OF_ONE_PIECE + MAX_BODY_BYTES // PIECE_BYTES
 _MOST_BYTES = MAX_HEADER_BYTES + MAX_BODY_BYTES
 _PIECE_SECONDS = 180.0
 """The longest that the SuperLink waits for one object."""
 TIMEOUT = httpx.Timeout(30.0, read=_PIECE_SECONDS, write=_PIECE_SECONDS)
-"""On a slow line, a piece may still be on its way when Flower's own 30 s have passed."""
+"""The time limits of a request. On a slow line, a piece may take longer than Flower's own 30 s."""
 _OFFLINE_SECONDS = 2.0
-"""A node gets its old id back, so a coordinator learns of a restart only by finding it offline."""
+"""How long a restarted node stays offline.
+
+A node gets its old id back, so a coordinator learns of a restart only by finding it offline.
+"""
 _MOST_ARRIVING = 2
-"""A message whose sender was killed never arrives whole, and later ones displace it."""
+"""How many incomplete messages are kept.
+
+A message whose sender was killed never arrives whole, and later ones displace it.
+"""
 
 
 class NotAdmitted(Exception):
@@ -53,14 +59,14 @@ class NotAdmitted(Exception):
 
 
 def _require_small(response: httpx.Response) -> None:
-    """Before a response is read, so that a SuperLink cannot fill the site's memory."""
+    """Refuse a large or unsized response unread, so that a SuperLink cannot fill the memory."""
     length = int(response.headers.get("content-length", _MOST_BYTES + 1))
     if length > _MOST_BYTES or {"content-encoding", "transfer-encoding"} & set(response.headers):
         raise ValueError("the SuperLink's response is too large, or does not state its size")
 
 
 class Arrival:
-    """A message that has been announced, and whose parts its sender may still be uploading."""
+    """A message that has been announced, and whose objects its sender may still be uploading."""
 
     def __init__(
         self, client: FleetHttpClient | RuntimeHttpClient, node: Node, run: int, tree: ObjectTree
@@ -74,7 +80,10 @@ class Arrival:
         )
 
     def fetch(self, before_a_piece: Callable[[int], None] = lambda count: None) -> Message | None:
-        """Take the parts that are there. Flower's own way would sleep for seconds on the others."""
+        """Pull the objects that are there, and return the message if it is whole.
+
+        Flower's own way would sleep for seconds on the missing ones.
+        """
         for name in self._names - set(self._parts):
             received = sum(map(len, self._parts.values()))
             if len(self._names) > _MOST_OBJECTS or received > _MOST_BYTES:
@@ -93,7 +102,10 @@ class Arrival:
 
 
 class Line:
-    """It has no thread for heartbeats, whose delays would show when the site is at work."""
+    """A node's connection to a SuperLink, over which it receives messages and replies.
+
+    It has no thread for heartbeats, whose delays would show when the site is at work.
+    """
 
     def __init__(
         self, address: str, certificate: Path | None, key: EllipticCurvePrivateKey, id_file: Path
@@ -133,7 +145,7 @@ class Line:
             self._sign_off(node)
 
     def stay_online(self, seconds: float = 0.0) -> None:
-        """Send a heartbeat, unless the last one will outlast this silence."""
+        """Send a heartbeat, unless the last one will outlast a silence of `seconds`."""
         wanted = seconds + constant.HEARTBEAT_DEFAULT_INTERVAL
         if time.monotonic() + wanted > self._online_until:
             interval = min(wanted, constant.HEARTBEAT_MAX_INTERVAL)
@@ -142,7 +154,10 @@ class Line:
             self._client.SendNodeHeartbeat(request)
 
     def receive(self) -> Message | None:
-        """A message that has arrived whole. One that never will cannot hold up the next."""
+        """A message that has arrived whole, or None.
+
+        One that never will cannot hold up the next.
+        """
         self.stay_online()
         pulled = self._client.PullMessages(fleet.PullMessagesRequest(node=self._node))
         for bare, tree in zip(pulled.messages_list, pulled.message_object_trees, strict=True):

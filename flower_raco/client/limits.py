@@ -12,26 +12,41 @@ from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.settings import Count, Settings
 
 _BESIDE_THE_COLUMNS = 4
-"""A row's constant feature, class, target and person."""
+"""The numbers in a row beside its columns: the constant feature, class, target and person."""
 
 
 class Limits(Settings):
     """The `[limits]` table of a site file."""
 
     row_bytes: Count = 2**15
-    """Of one row's encoded columns. It admits the widest table that has a survey, twice over."""
+    """The most bytes in one row's encoded columns.
+
+    The default admits the widest table that has a survey, twice over.
+    """
     input_numbers: Count = 2**16
-    """In one array of `data.input`. It admits colour images of 128 by 128 pixels."""
+    """The most numbers in one array of `data.input`.
+
+    The default admits colour images of 128 by 128 pixels.
+    """
     parameters: Count = MAX_PARAMETERS
     plan_bytes: Count = 2**20
-    """Of the plan as the ledger keeps it. That of 4,000 long category names takes a quarter."""
+    """The most bytes in a plan as the ledger keeps it.
+
+    A plan with 4,000 long category names takes a quarter of the default.
+    """
     snapshots: Count = 24
-    """Of unfinished trainings. Token payments would otherwise keep any number of them."""
+    """The most snapshots of unfinished trainings.
+
+    Token payments would otherwise keep any number of them.
+    """
     trainings: Count = 250
-    """Of charged ones. The ledger keeps the plan and the last reply of each for ever."""
+    """The most charged trainings. The ledger keeps the plan and last reply of each for ever."""
 
     def require_within(self, plan: Plan, charged: int) -> None:
-        """`charged` is the number of trainings that the ledger has charged so far."""
+        """Refuse a plan that is past a limit. No record has a say in this.
+
+        `charged` is the number of trainings that the ledger has charged so far.
+        """
         if charged >= self.trainings:
             detail = f"{charged} trainings are charged; [limits] needs trainings = {charged + 1}"
             raise Refusal(Code.FULL, detail)
@@ -48,6 +63,9 @@ class Limits(Settings):
 
 
 def row_bytes(schema: Schema) -> int:
-    """At most. A hidden column's categories count too, since reading has to hold them."""
+    """The most bytes that one row's encoded columns take.
+
+    A hidden column's categories count too, since reading has to hold them.
+    """
     numbers = sum(column.width + bool(column.categories) for column in schema.columns.values())
     return 8 * (numbers + _BESIDE_THE_COLUMNS)

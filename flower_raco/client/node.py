@@ -19,7 +19,7 @@ BUSY_POLL_SECONDS = 0.1
 IDLE_POLL_SECONDS = 1.0
 """Each poll costs the SuperLink some milliseconds, so a site polls fast only during a training."""
 BUSY_SECONDS = 10.0
-"""For so long after its last reply, a site expects another round."""
+"""How long after its last reply a site expects another round."""
 RETRY_SECONDS = 2.0
 
 
@@ -90,7 +90,7 @@ def _explained(error: Exception, settings: Serve) -> str:
 
 
 class _OneLine(logging.Formatter):
-    """A coordinator's words cannot start a line of their own, or steer a terminal."""
+    """A log format in which a coordinator's words cannot start a line or steer a terminal."""
 
     longest = 500
 

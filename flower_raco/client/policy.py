@@ -18,6 +18,10 @@ class Policy(Settings):
     trust_roster: bool = False
 
     def require_allowed(self, plan: Plan, site: str) -> None:
+        """Refuse a plan whose sites, trust mode, person or colluders the policy does not allow.
+
+        Only the plan and the policy decide this, and no record.
+        """
         if plan.invited and site not in plan.invited:
             raise Refusal(Code.NOT_INVITED, f"federation.sites does not name {site!r}")
         if plan.trust not in self.trust:
@@ -40,13 +44,19 @@ class Policy(Settings):
         """Refuse a plan too large to build unpaid. Whoever holds the data needs no such limit."""
 
     def terms(self, plan: Plan) -> Terms:
-        """Peers that the plan does not name are none of this coordinator's business."""
+        """What this site will ask of the roster: its pins, and whether every peer needs one.
+
+        Peers that the plan does not name are none of this coordinator's business.
+        """
         invited = set(plan.invited or self.peers)
         pins = {name: key for name, key in self.peers.items() if name in invited}
         return Terms(pins=pins, needs_pins=_leans_on_peers(plan) and not self.trust_roster)
 
     def require_roster(self, asked: Round, plan: Plan, own: Enrolment) -> None:
-        """A server that invented peers would have this site add too little noise."""
+        """Refuse a roster, or a list of who has left, that the plan or the pins rule out.
+
+        A server that invented peers would have this site add too little noise.
+        """
         roster = asked.roster
         names, keys = [entry.site for entry in roster], {entry.key for entry in roster}
         if not len(names) == len(set(names)) == len(keys) == plan.sites:
@@ -65,4 +75,5 @@ class Policy(Settings):
 
 
 def _leans_on_peers(plan: Plan) -> bool:
+    """Whether a site adds less than all of the noise, and relies on its peers for the rest."""
     return plan.trust == "secure" and plan.site_share < 1

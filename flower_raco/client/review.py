@@ -33,16 +33,22 @@ class Remark:
     level: Literal["ok", "warning", "problem"]
     text: str
     is_of_rows: bool = False
-    """Whether what the rows hold has decided it. Then it must not decide an approval."""
+    """Whether the remark depends on what the rows hold. If so, it must not decide an approval."""
 
 
 class Review:
-    """Nothing is agreed to before `approve`. A job's own factory is never run: it is not ours."""
+    """One job, tried against one site's rules and data before its operator approves it.
+
+    Nothing is agreed to before `approve`. A job's own factory is never run: it is not the site's.
+    """
 
     def __init__(
         self, site: SiteFile, job: Job, sites: int | None, stages: Stages | None = None
     ) -> None:
-        """`sites` is for a job that gives no count, and `stages` for all but a single training."""
+        """Make the job's plan.
+
+        `sites` is for a job that gives no count, and `stages` for all but a single training.
+        """
         self.site, self.job = site, job
         self.model = job.model
         if job.model.kind == "custom":
@@ -85,7 +91,10 @@ class Review:
             yield Remark("problem", str(error))
 
     def deadlines(self) -> Deadlines:
-        """Call this before `of_data`, so that not even the memory in use depends on the records."""
+        """Fix the plan's deadlines, by timing made-up rows.
+
+        Call this before `of_data`, so that not even the memory in use depends on the records.
+        """
         model = matching_model(partial(self.site.own_model, of_app=self.model), self.plan)
         return deadlines_for(self.plan, model, self.site.serve.max_rows)
 

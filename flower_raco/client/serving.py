@@ -29,7 +29,7 @@ from flower_raco.statistics.broadcast import Broadcast
 log = logging.getLogger("flower_raco.site")
 
 _VETTING_SECONDS = 300.0
-"""Building and vetting a large network can take so long. No record has a part in that."""
+"""How long building and vetting a large network may take. No record has a part in that."""
 
 
 @dataclass
@@ -38,11 +38,14 @@ class Service:
 
     path: Path
     before_silence: Callable[[float], None] = lambda seconds: None
-    """Told for how many seconds the process is about to be busy."""
+    """Called with the number of seconds for which the process is about to be busy."""
     worker: Worker | None = field(default=None, init=False)
     _last_refusal: str = field(default="", init=False)
     _overruns: Counter[str] = field(default_factory=Counter, init=False)
-    """By approval. A withdrawn one has no file to keep them, and may still have a worker."""
+    """The number of overruns, by approval's name.
+
+    A withdrawn approval has no file to keep them, and may still have a worker.
+    """
 
     def __call__(self, message: Message) -> Message:
         context = Context(message.metadata.run_id, 0, {"site": str(self.path)}, RecordDict(), {})
@@ -52,7 +55,10 @@ class Service:
         return reply
 
     def worker_for(self, approval: Approval, file: SiteFile) -> Worker:
-        """There is one at a time, so that a coordinator cannot fill the memory with them."""
+        """The approval's worker, started in place of any other.
+
+        There is one at a time, so that a coordinator cannot fill the memory with them.
+        """
         if not (self.worker and self.worker.serves(approval, file)):
             self._dismiss_worker()
             self.before_silence(_VETTING_SECONDS if approval.grant.plan.network else 0.0)
@@ -67,7 +73,10 @@ class Service:
 
     @contextmanager
     def deadline(self, approval: Approval, usual: float) -> Iterator[None]:
-        """Whatever takes a time that depends on the records must happen within this."""
+        """Make the block last until its deadline, and count any overrun against the approval.
+
+        Whatever takes a time that depends on the records must happen within this.
+        """
 
         def on_overrun() -> None:
             log.warning("overran a deadline of %.3g s, which the coordinator can see", seconds)
@@ -80,6 +89,7 @@ class Service:
             yield
 
     def _dismiss_worker(self) -> None:
+        """Stop the worker, within a deadline if it holds records."""
         if (worker := self.worker) and worker.loaded:
             with self.deadline(worker.approval, worker.approval.grant.deadlines.snapshot):
                 worker.stop()
@@ -96,7 +106,10 @@ class Service:
             yield _ServingSite(self, file, ledger)
 
     def _note_fault(self, context: Context, error: Exception) -> None:
-        """A coordinator asks again and again while it waits for an approval."""
+        """Log an error, but not the same refusal twice running.
+
+        A coordinator asks again and again while it waits for an approval.
+        """
         if not isinstance(error, UserError):
             log.error("failed with %r; the site's log has the traceback", error)
             log_fault(context, error)
@@ -106,12 +119,12 @@ class Service:
 
 
 class _ServingSite(Site):
-    """It takes its plans and records from approvals, and leaves the sums to a worker."""
+    """A site that takes its plans and records from approvals, and leaves the sums to a worker."""
 
     store: Approvals
     _approval: Approval
     _worker: Worker
-    """Both are those of the message at hand."""
+    """`_approval` and `_worker` are those of the message at hand."""
 
     def __init__(self, service: Service, file: SiteFile, ledger: Ledger) -> None:
         approvals, own_model = Approvals(file.serve.approvals), _only_in_a_worker
@@ -149,6 +162,7 @@ class _ServingSite(Site):
             self._approval.begin(asked.training)
 
     def _noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
+        """Have the worker compute the round, and return only when its deadline has passed."""
         release, deadlines = plan.release_in(asked.number), self._approval.grant.deadlines
         seconds = deadlines.rounds[release.name]
         if (asked.training, release.records) not in self._worker.loaded:
@@ -157,6 +171,7 @@ class _ServingSite(Site):
             return self._worker.noisy_sums(plan, asked, broadcast)
 
     def _forget(self, training: str, plan: Plan) -> None:
+        """Stop a finished training's worker and close its run, within a deadline."""
         approval, worker = self.store.of_training(training), self._service.worker
         if approval and training not in approval.use.finished:
             with self._service.deadline(approval, approval.grant.deadlines.snapshot):
@@ -166,7 +181,10 @@ class _ServingSite(Site):
             log.info("finished training %s", training[:12])
 
     def _find_approval(self, training: str, plan: Plan) -> None:
-        """A new approval has new records, on which a training that has begun cannot go on."""
+        """Find the training's approval, and refuse a training that began outside it.
+
+        A new approval has new records, on which a training that has begun cannot go on.
+        """
         self._approval = self.store.for_training(training, plan)
         has_begun = self.ledger.released(training, self.name, plan)
         if has_begun and training not in self._approval.use.begun:

@@ -22,16 +22,21 @@ from flower_raco.privacy.randomness import Randomness
 from flower_raco.report.folder import FINGERPRINT
 
 _OPEN = Policy(trust=("local", "secure", "trusted"), min_colluders=0, trust_roster=True)
-"""Whoever holds all the sites' data is their coordinator too, and has nobody to distrust."""
+"""The policy of a simulated site, which allows every trust mode and roster.
+
+Whoever holds all the sites' data is their coordinator too, and has nobody to distrust.
+"""
 
 
 @dataclass(frozen=True)
 class InMemory:
+    """A simulated site's `Store`: records that are already encoded."""
+
     training: Records
     held_out: Records | None = None
 
     def prepare(self, training: str, plan: Plan) -> None:
-        """The records were encoded before the training began."""
+        """Do nothing: the records were encoded before the training began."""
 
     def holds(self, training: str, plan: Plan) -> bool:
         return True
@@ -42,7 +47,7 @@ class InMemory:
         return self.training.nobody() if self.held_out is None else self.held_out
 
     def discard(self, training: str) -> None:
-        """Nothing was written."""
+        """Do nothing, since nothing was written."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class Simulator:
     """The sites take turns with one model, so memory does not grow with their number."""
 
     def ledger(self) -> Ledger:
-        """One with no limit, for a holder who keeps none. It still answers repeats."""
+        """A ledger with no budget, for a holder who keeps none. It still answers repeats."""
         if self.folder is None:
             return Ledger(None)
         path = self._place("ledger.sqlite")

@@ -20,6 +20,8 @@ from flower_raco.statistics.broadcast import Broadcast
 
 @dataclass(eq=False)
 class Site:
+    """One site, which answers a coordinator under its operator's policy and its ledger."""
+
     name: str
     policy: Policy
     ledger: Ledger
@@ -28,12 +30,16 @@ class Site:
     own_model: Callable[[Plan], Model]
     """Builds the model that the site itself names. A plan can only be compared with it."""
     seed: int | None = None
-    """Only simulated sites have one."""
+    """A seed for samples and noise, which makes them not private. Only simulated sites have one."""
 
     def __post_init__(self) -> None:
         self._calculator = Calculator(self.name, self.store, self.own_model, self.seed)
 
     def enrol(self, message: Envelope) -> Envelope:
+        """Agree to an invitation's plan if the policy and the budget allow it.
+
+        Nothing is charged.
+        """
         invitation = Invitation.from_bytes(message.header)
         training, plan = invitation.training, invitation.plan
         self.policy.require_allowed(plan, self.name)
@@ -54,7 +60,11 @@ class Site:
         return Envelope(self._enrolment(nonce).to_bytes(), terms.to_bytes())
 
     def release(self, request: Envelope) -> Envelope:
-        """The noise comes from the plan in the ledger, and the reply from the ledger's record."""
+        """Answer a round's request, or repeat the stored reply to the very same request.
+
+        The noise follows from the plan in the ledger, and a reply leaves only once the ledger has
+        recorded it.
+        """
         asked = _asked(request.header)
         stored_plan, nonce = self.ledger.enrolment(asked.training, self.name)
         plan = _parsed(stored_plan)
@@ -77,7 +87,10 @@ class Site:
         return Envelope(body=reply, is_whole=asked.format_version == 1)
 
     def _answer(self, turn: Turn, plan: Plan, asked: Round, request: Envelope) -> bytes:
-        """Every refusal comes before the round is spent, and every record after."""
+        """Spend the round in the ledger, then compute, mask and record its reply.
+
+        The request is checked before the round is spent, and records are touched only after.
+        """
         broadcast, peers = read_broadcast(request.body, plan), self._peers(plan, asked)
         self._get_ready(asked, plan, broadcast)
         self.ledger.begin(turn)
@@ -94,7 +107,11 @@ class Site:
         self._require_snapshot(asked.training, plan)
 
     def _require_snapshot(self, training: str, plan: Plan) -> None:
-        """The data may have changed since. To compare it and say so would tell of its rows."""
+        """Refuse to go on without the training's snapshot.
+
+        The data may have changed since it was taken. To compare the two and say so would tell of
+        the rows.
+        """
         if not self.store.holds(training, plan):
             raise Refusal(Code.SNAPSHOT, "the snapshot is gone; restore it, or train anew")
 
@@ -115,9 +132,11 @@ class Site:
     def _sealed(
         self, ticks: Ints, plan: Plan, asked: Round, peers: list[str], request: Envelope
     ) -> bytes:
-        """Masks depend on all that this site was told, so they cancel only if peers heard it too.
+        """Mask the noisy sums, and return them as the reply's bytes.
 
-        The request holds the training's id, the round, the roster, who has left, and the broadcast.
+        The masks depend on the plan and the whole request, so they cancel only if the peers were
+        told the same. The request holds the training's id, the round, the roster, who has left, and
+        the broadcast.
         """
         words = ticks
         if asked.format_version == 1:
@@ -141,5 +160,8 @@ def _parsed(plan: str) -> Plan:
 
 @lru_cache(maxsize=1)
 def _asked(header: bytes) -> Round:
-    """Simulated sites all get the same bytes, with a roster as long as they are many."""
+    """Parse a round's header, once for all the simulated sites.
+
+    They all get the same bytes, with a roster as long as they are many.
+    """
     return Round.from_bytes(header)

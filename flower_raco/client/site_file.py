@@ -45,7 +45,10 @@ class Serve(Settings):
 
     superlink: Address | None = None
     certificate: Place | None = None
-    """That of the SuperLink or its authority. Without one, the public authorities are trusted."""
+    """The certificate of the SuperLink or its authority.
+
+    Without one, the public authorities are trusted.
+    """
     node_key: Place = Path("node.key")
     approvals: Place = Path("approvals")
     max_rows: Annotated[Count, Field(le=10**9)] = 100_000
@@ -57,14 +60,17 @@ class Serve(Settings):
 
 
 class SiteFile(Policy, Layout):
-    """How its files are written is the site's to say. A coordinator could probe records by it."""
+    """A deployed site's settings: its policy, its paths, and how its files are written.
+
+    How they are written is the site's to say, since a coordinator could probe records by it.
+    """
 
     format_version: Literal[1] = 1
     name: SiteName
     data: Place
     held_out: Place | None = None
     loader: FunctionName | None = None
-    """Reads `data` and `held_out` in place of the built-in reader."""
+    """A function that reads `data` and `held_out` in place of the built-in reader."""
     decimal: DecimalMark = "."
     date_format: DateFormat | None = None
     ledger: Place = Path("ledger.sqlite")
@@ -87,7 +93,7 @@ class SiteFile(Policy, Layout):
         return cls.checked(read_toml(path), path).beside(path)
 
     def beside(self, path: Path) -> Self:
-        """Paths in a site file are relative to its own folder."""
+        """A copy whose relative paths start from the folder of the site file at `path`."""
         folder = path.absolute().parent
         placed = _within(folder, self).model_copy(update={"serve": _within(folder, self.serve)})
         placed._folder = folder

@@ -25,6 +25,8 @@ LoadTable = Callable[[Path], "Source"]
 
 @dataclass(frozen=True)
 class Snapshots:
+    """A SuperNode's `Store`: files of encoded records, one set for each training."""
+
     site: SiteFile
     load_table: LoadTable | None = None
 
@@ -57,13 +59,19 @@ class Snapshots:
             path.unlink(missing_ok=True)
 
     def _path(self, training: str, plan: Plan, kind: Kind) -> Path:
-        """Named for the plan too: under another, a row could be out of range and fail a round."""
+        """The path of a snapshot, which is named for the plan as well as the training.
+
+        Under another plan, a row could be out of range and fail a round.
+        """
         of_version_1 = self.site.snapshots / f"{training}.{kind}"
         named = self.site.snapshots / f"{training}.{plan.digest.hex()}.{kind}"
         return of_version_1 if of_version_1.exists() else named
 
     def _encoded(self, path: Path, schema: Schema) -> Records:
-        """Odd cells never stop an enrolment, since a refusal would say that they are there."""
+        """Read and encode a table as the site file lays it out.
+
+        Odd cells never stop an enrolment, since a refusal would say that they are there.
+        """
         from flower_raco.data.encoding import encode
         from flower_raco.data.reading import read_laid_out
 

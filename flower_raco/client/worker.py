@@ -24,12 +24,15 @@ from flower_raco.statistics.broadcast import Broadcast
 
 
 class Worker:
-    """It serves one approval. Starting it builds and vets the model, and touches no record."""
+    """A process that holds one approval's records and computes their noisy sums.
+
+    Starting it builds and vets the model, and touches no record.
+    """
 
     def __init__(self, approval: Approval, file: SiteFile) -> None:
         self.approval, self._settings = approval, _settings(file)
         self.loaded: set[tuple[str, Kind]] = set()
-        """The tables in its memory, by training."""
+        """The tables in the process's memory, each as its training's id and its kind."""
         self._start(file, approval.grant)
 
     def _start(self, file: SiteFile, grant: Grant) -> None:
@@ -47,7 +50,10 @@ class Worker:
         return is_same and self._process.is_alive()
 
     def noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
-        """Any failure ends the process, so that one kind cannot be told from another."""
+        """Have the process compute one round's noisy sums.
+
+        Any failure ends the process, so that one kind cannot be told from another.
+        """
         self.loaded = {each for each in self.loaded if each[0] == asked.training}
         self.loaded.add((asked.training, plan.release_in(asked.number).records))
         try:
@@ -59,7 +65,11 @@ class Worker:
         return ticks
 
     def stop(self) -> None:
-        """This takes as long as its memory takes to free, so a loaded one needs a deadline."""
+        """Kill the process.
+
+        Freeing its memory takes a time that depends on the records, so a loaded worker must be
+        stopped within a deadline.
+        """
         self._line.close()
         self._process.kill()
         self._process.join()
@@ -67,7 +77,7 @@ class Worker:
 
 
 def _settings(file: SiteFile) -> object:
-    """Those that a worker is started with."""
+    """The settings of a site file that a worker is started with."""
     return file.name, file.model, file.device
 
 
