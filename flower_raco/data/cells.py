@@ -15,11 +15,15 @@ from numpy.typing import NDArray
 
 _COMMON_TYPES = pa.string(), pa.large_string(), pa.int32(), pa.int64(), pa.float64(), pa.bool_()
 _NARROW_FLOATS = {pa.float16(): np.float16, pa.float32(): np.float32}
-"""Widened, a stored 0.1 would no longer be written as 0.1."""
+"""NumPy's types for Arrow's narrow floats. Widened, a stored 0.1 would not be written as 0.1."""
 
 
 def meanings(column: pd.Series, meaning: Callable[[str, str], Any], decimal: str) -> NDArray[Any]:
-    """Apply `meaning(text, decimal mark)` to every cell."""
+    """Apply `meaning(text, decimal mark)` to every cell.
+
+    Each cell is converted alone, and one that fails counts as empty, so no record changes another
+    or stops the reading.
+    """
     known = cache(meaning)
 
     def of(cell: object) -> Any:
@@ -49,7 +53,10 @@ def one_by_one(cells: Any) -> Iterator[object]:
 
 
 def _distinct(column: pd.Series) -> tuple[Iterable[object], NDArray[Any] | slice]:
-    """Values, and each cell's place among them. Cells share one only if they are stored alike."""
+    """A column's values, and each cell's index among them.
+
+    Cells share a value only if they are stored alike.
+    """
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufmM":
         values, places = np.unique(column.to_numpy(), return_inverse=True)
         return values, places

@@ -26,7 +26,10 @@ def is_dataset(source: object) -> bool:
 def as_table(
     source: Any, schema: Schema, at_site: bool = False
 ) -> "pd.DataFrame | str | PathLike[str]":
-    """Frames and paths pass through. A site skips an item that fails, or it would reveal it."""
+    """Turn a data set into a table. Data frames and paths pass through.
+
+    A site skips an item that fails to load, since an error would reveal that item.
+    """
     if isinstance(source, pd.DataFrame | str | PathLike):
         return source
     if not (schema.input and isinstance(source, Dataset)):
@@ -48,7 +51,10 @@ def as_table(
 
 
 def _row(item: Any, schema: Schema) -> dict[str, Any]:
-    """Groups are a mapping by column, or values in the order of the job's columns."""
+    """One item's cells, by column.
+
+    Its groups are a mapping by column, or values in the order of the job's columns.
+    """
     assert schema.input
     given, *rest = item if isinstance(item, tuple | list) else (item,)
     cells = dict(zip([schema.label], rest, strict=False))
@@ -59,13 +65,16 @@ def _row(item: Any, schema: Schema) -> dict[str, Any]:
         if names and len(groups) != len(names):
             raise ValueError(f"it has {len(groups)} groups, and the job has {names}")
         cells |= dict(zip(names, groups, strict=False))
-    # A copy, made now: an image may load lazily, and a data set may reuse one buffer for all items.
+    # Copied at once: an image may load lazily, and a data set may reuse one buffer for all items.
     array = np.asarray(on_host(given) if hasattr(given, "numpy") else given).copy()
     return {name: _single(cell) for name, cell in cells.items()} | {schema.input.column: array}
 
 
 def _single(given: Any) -> Any:
-    """Several values, such as a one-hot label, stay together and so match no class."""
+    """A label or a group as one cell.
+
+    Several values, such as a one-hot label, stay together and so match no class.
+    """
     values = _values(given)
     return values[0] if len(values) == 1 else str(values)
 

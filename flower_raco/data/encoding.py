@@ -17,7 +17,11 @@ from flower_raco.data.values import Value
 
 
 def encode(table: pd.DataFrame, schema: Schema) -> Records:
-    """The rows that have a usable label, and a person and an input if the job names those."""
+    """Encode the rows that have a usable label, and a person and an input if the job has those.
+
+    Nothing is fitted: a row's features depend on its own cells and the schema alone. Unusable rows
+    are left out without an error.
+    """
     people, cells = people_of(table, schema), table[schema.label]
     if schema.range:
         targets, labels = numbers(cells, schema.decimal), np.zeros(len(table), np.int64)
@@ -51,7 +55,7 @@ def encode(table: pd.DataFrame, schema: Schema) -> Records:
 
 
 def encode_inputs(table: pd.DataFrame, schema: Schema) -> NDArray[Any]:
-    """Each feature column as its kind encodes it, and then a constant 1."""
+    """The model's inputs: each row's encoded features and a constant 1, or its array."""
     if schema.input:
         return tensors.stacked(judged_inputs(table, schema.input), schema.input)
     inputs = np.zeros((len(table), schema.width))
@@ -69,6 +73,7 @@ def people_of(table: pd.DataFrame, schema: Schema) -> NDArray[Any]:
 
 
 def codes(cells: pd.Series, values: tuple[Value, ...], decimal: str) -> Ints:
+    """Each cell's index among the values, or the index after the last if it is none of them."""
     return meanings(cells, parsing.matching(values, decimal), decimal).astype(np.int64)
 
 

@@ -18,7 +18,7 @@ from flower_raco.data.reading import Source, describe, read_table
 from flower_raco.data.schema import Input, Schema
 from flower_raco.errors import DataWarning, UserError, listing
 
-# Shares of a column: a few odd cells are normal, and many mean a mistake.
+# Fractions of a column's cells: a few odd ones are normal, and many mean a mistake.
 _MANY = 0.2
 _MOST = 0.5
 
@@ -104,7 +104,10 @@ def _targets(cells: pd.Series, schema: Schema) -> Iterator[Finding]:
 
 
 def _inputs(table: pd.DataFrame, spec: Input, labelled: bool) -> Iterator[Finding]:
-    """A labelled row can be left out, but every row needs its prediction."""
+    """Findings on arrays that do not fit `data.input`.
+
+    A labelled row can be left out, but every row of an unlabelled table needs its prediction.
+    """
     arrays = encoding.judged_inputs(table, spec)
     flaws = pd.Series([a if isinstance(a, str) else None for a in arrays], dtype=object)
     if (flawed := flaws.notna().to_numpy()).any():

@@ -14,7 +14,7 @@ from flower_raco.data.values import Value
 MISSING = frozenset({"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"})
 _TRUTH = {"true": 1.0, "false": 0.0}
 _ACCOUNTING = re.compile(r"\((\d+(?:\.\d*)?)\)|(\d+(?:\.\d*)?)-")
-"""Negative numbers as ledgers write them."""
+"""Negative numbers as bookkeepers write them: (12) or 12-."""
 
 ISO = "%Y-%m-%d"
 _DATE_FORMATS = (
@@ -56,7 +56,10 @@ def day(text: str, date_format: str | None) -> float:
 
 
 def date_formats(counts: Mapping[str, int]) -> list[str]:
-    """For a holder's eyes: the formats that read the most of these texts, if that is nearly all."""
+    """The formats that read the most of these texts, if that is nearly all of them.
+
+    This looks at a whole column, so it is only for the data's holder.
+    """
     sample = dict(islice(counts.items(), 0, None, len(counts) // 2000 + 1))
     first = list(sample)[:10]
     likely = [f for f in _DATE_FORMATS if any(_day_in(text, f) for text in first)]
@@ -82,7 +85,10 @@ def person(text: str, decimal: str) -> str | None:
 
 
 def matching(values: Sequence[Value], decimal: str) -> Callable[[str, str], int]:
-    """From a cell's text and decimal mark to its index among the values, or the one after."""
+    """A function from a cell's text and decimal mark to its index among the values.
+
+    A cell that matches none gets the index after the last.
+    """
     matchers = {mark: Matcher(values, mark) for mark in {".", decimal}}
     return lambda text, mark: matchers[mark](text)
 

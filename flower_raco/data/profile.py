@@ -30,19 +30,22 @@ class Profile:
 
     @cached_property
     def counts(self) -> Counter[str]:
-        """Of the texts that are not missing."""
+        """How often each text occurs in the column, leaving out those that mean missing."""
         return Counter({t: n for t, n in self._texts.items() if not parsing.is_missing(t)})
 
     @cached_property
     def numbers(self) -> Floats | None:
-        """The column's numbers, if nearly all its cells are."""
+        """The column's numbers if nearly all its filled cells are numbers, or else None."""
         values = encoding.numbers(self.cells, self.decimal)
         values = values[np.abs(values) < 1e300]
         return values if len(values) >= max(_NEARLY_ALL * self.counts.total(), 1) else None
 
     @property
     def has_decimal_commas(self) -> bool:
-        """Commas that could all separate thousands are no evidence."""
+        """Whether the column reads as numbers only with a decimal comma.
+
+        Commas that could all separate thousands are no evidence.
+        """
         marked = [text for text in self.counts if "," in text and not _THOUSANDS.fullmatch(text)]
         return (
             bool(marked) and self.numbers is None and Profile(self.cells, ",").numbers is not None
@@ -60,7 +63,7 @@ class Profile:
 
     @property
     def mixes_marks(self) -> bool:
-        """Whether some of its numbers can be read only with the other decimal mark."""
+        """Whether some of the column's numbers can be read only with the other decimal mark."""
         other = encoding.numbers(self.cells, "," if self.decimal == "." else ".")
         own = encoding.numbers(self.cells, self.decimal)
         return bool((np.isfinite(other) & np.isnan(own)).sum() > 1)
@@ -71,7 +74,7 @@ class Profile:
         return parsing.folded(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(self.cells.name)))
 
     def column(self) -> dict[str, Any]:
-        """Its entry in `[data.columns]`, from the first kind of column that knows it."""
+        """The column's entry in `[data.columns]`, from the first kind that can draft one."""
         if not self.counts:
             raise Unusable("empty")
         if _NAMES_SOMEONE.search(self.name) and len(self.counts) > FEW_VALUES:
@@ -79,7 +82,7 @@ class Profile:
         return next(filter(None, (kind.draft(self) for kind in reversed([*COLUMNS.values()]))))
 
     def categories(self, least: float | None = None) -> list[Value]:
-        """Those that are not rare, each in its commonest spelling."""
+        """The column's values that are not rare, each in its commonest spelling."""
         rows = len(self.cells)
         least = least or max(min(10, rows / 20), TAIL * rows, 2)
         # Among words, None is one of them; and among two-letter codes, so is NA.
@@ -99,7 +102,7 @@ class Profile:
         return np.bincount(codes, minlength=len(values) + 1)[:-1] / len(codes)
 
     def bounds(self) -> tuple[float, float]:
-        """Round figures about all but the most extreme numbers."""
+        """Round bounds that enclose all but the column's most extreme numbers."""
         assert self.numbers is not None
         low, high = np.quantile(self.numbers, [TAIL, 1 - TAIL])
         if low == high:

@@ -34,12 +34,13 @@ Reader = Literal["holder", "site", "site check"]
 """Who reads a CSV file.
 
 Its holder gets an error for any flaw. A deployed site would reveal a flawed row by failing, so it
-takes each line on its own and skips the flawed ones. Its check reports what it would skip.
+takes each line on its own and skips the flawed ones. The command `site check` reports what the site
+would skip.
 """
 
 HEADER_WITHIN = 50
 _ESCAPING_ENCODINGS = re.compile("iso2022|hz|euc_kr|utf-7|unicode-escape|idna|punycode")
-"""In these, a sequence of bytes can reach past the end of its line."""
+"""The encodings in which a sequence of bytes can reach past the end of its line."""
 _UNREADABLE = OSError, EOFError, ValueError, LookupError, SyntaxError, BadZipFile, zlib.error
 """What the libraries raise for a damaged file."""
 _CHUNK_CELLS = 100_000
@@ -54,7 +55,11 @@ def read_table(source: Table, names: Sequence[str], encoding: str = "utf-8") -> 
 def read_all(
     source: str | PathLike[str], names: Sequence[str], encoding: str
 ) -> tuple[pd.DataFrame, list[str], list[str]]:
-    """Every column that a job could name; these names as the file has them; and the others."""
+    """Read a file for `init`.
+
+    Returns a table of every column that a job could name, `names` as the file spells them, and the
+    titles of the columns that were left out.
+    """
     path = Path(source)
     with _naming(path, encoding):
         if path.suffix.lower() in _NUMPY:
@@ -78,7 +83,7 @@ def read_all(
 
 
 def find_layout(source: Table, names: Sequence[str], encoding: str) -> Layout:
-    """The first header that has the most of these names.
+    """The layout of the file's first header that has the most of these names.
 
     Never call this with a coordinator's names: whether a header is found would tell it whether
     some record holds those very words.
@@ -102,6 +107,7 @@ def find_layout(source: Table, names: Sequence[str], encoding: str) -> Layout:
 def read_laid_out(
     source: Table, names: Sequence[str], layout: Layout, reader: Reader
 ) -> pd.DataFrame:
+    """Read the named columns under a given layout, so that no record decides the layout."""
     with _naming(source, layout.encoding):
         if isinstance(source, pd.DataFrame):
             return _select(source, names)
@@ -116,7 +122,10 @@ def read_laid_out(
 
 
 def sources_in(given: Source | Sequence[Source]) -> list[Source]:
-    """A list is one source for each site, unless it holds a data set's own tuples."""
+    """The sources as a list.
+
+    A list is one source for each site, unless it holds a data set's own tuples.
+    """
     several = isinstance(given, list | tuple) and not (given and isinstance(given[0], tuple))
     return list(given) if several else [given]  # type: ignore[arg-type]
 
@@ -161,7 +170,10 @@ def _named(header: Sequence[object], wanted: set[str]) -> int:
 
 
 def _read_sheet(path: Path, names: Sequence[str], layout: Layout) -> pd.DataFrame:
-    """Only the header's own cells are columns, however far another row reaches."""
+    """Read the named columns of an Excel sheet.
+
+    Only the header's own cells are columns, however far another row reaches.
+    """
     with workbooks.sheets(path) as sheets:
         if (name := layout.sheet or next(iter(sheets), "")) not in sheets:
             raise UserError(f"there is no sheet {name!r}; {suggestion(name, sheets)}")
@@ -175,14 +187,17 @@ def _read_sheet(path: Path, names: Sequence[str], layout: Layout) -> pd.DataFram
 
 
 def _read_parquet(path: Path, names: Sequence[str], reader: Reader) -> pd.DataFrame:
-    """The columns stay as Arrow holds them. A site builds no index, which one row could fail."""
+    """Read the named columns of a Parquet file.
+
+    The columns stay as Arrow holds them. A site builds no index, which one row could fail.
+    """
     table = pyarrow.parquet.read_table(path)
     frame = table.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=reader != "holder")
     return _select(frame, names)
 
 
 def _read_arrays(path: Path, names: Sequence[str], reader: Reader) -> pd.DataFrame:
-    """Each array is a column, whose first axis counts the records."""
+    """Read a NumPy archive. Each array is a column, whose first axis counts the records."""
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         wanted = [archive.files[at] for at in _positions(archive.files, names)]
         # By naming an array of another length, a coordinator could test a site's number of rows.
@@ -204,6 +219,10 @@ def _open(path: Path, encoding: str, errors: str) -> IO[str]:
 
 
 def _read_csv(path: Path, names: Sequence[str], layout: Layout, reader: Reader) -> pd.DataFrame:
+    """Read the named columns of a CSV file as text.
+
+    A site refuses an encoding in which one line can garble the next, whatever the file holds.
+    """
     if reader != "holder" and _ESCAPING_ENCODINGS.search(codecs.lookup(layout.encoding).name):
         raise UserError(f"in {layout.encoding}, one line can garble the next; save it as UTF-8")
     # Undecodable bytes become escapes, so that different people's ids stay different.
@@ -224,6 +243,7 @@ def _header(line: str, separator: str) -> list[str]:
 def _rows(
     lines: Iterable[str], header: list[str], layout: Layout, reader: Reader
 ) -> Iterator[list[str]]:
+    """The cells of each sound row. A site skips a flawed row; other readers get an error."""
     width = max(position for position, name in enumerate(header) if name.strip()) + 1
     split = _split_records if reader == "holder" else _split_lines
     emptied = shifted_from = 0
@@ -256,7 +276,10 @@ _Split = Iterator[tuple[int, list[str] | None]]
 
 
 def _split_records(lines: Iterable[str], separator: str, width: int) -> _Split:
-    """A quoted cell may span lines, unless it looks like rows that two stray quotes swallowed."""
+    """Split CSV text into rows.
+
+    A quoted cell may span lines, unless it looks like rows that two stray quotes swallowed.
+    """
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     start = 1
     try:
@@ -271,6 +294,7 @@ def _split_records(lines: Iterable[str], separator: str, width: int) -> _Split:
 
 
 def _split_lines(lines: Iterable[str], separator: str, width: int) -> _Split:
+    """Parse each line alone, so that a stray quote in one record cannot swallow another."""
     for offset, line in enumerate(lines, 1):
         yield offset, next(_split_records([line], separator, width))[1]
 

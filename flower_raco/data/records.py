@@ -17,6 +17,8 @@ _CODES = "codes/"
 
 @dataclass(frozen=True, eq=False)
 class Records:
+    """A table's usable rows, encoded as arrays with one entry for each row."""
+
     inputs: NDArray[Any]
     """Rows of features that end in a constant 1, or the arrays of `data.input`."""
     labels: Ints
@@ -32,7 +34,10 @@ class Records:
 
     @cached_property
     def weights(self) -> Floats:
-        """One over the person's number of rows, so that a person weighs 1 in every sum."""
+        """Each row's weight: one over its person's number of rows.
+
+        A person so weighs 1 in every sum, which bounds what they add however many rows they have.
+        """
         return 1 / np.bincount(self.people)[self.people]
 
     @property
@@ -53,7 +58,7 @@ class Records:
         return np.take(span, self.labels) if self.targets is None else self.targets.clip(*span)
 
     def nobody(self) -> Self:
-        """No rows, in the same columns."""
+        """Records with the same columns and no rows."""
         return self.of_people(np.zeros(self.headcount, dtype=bool))
 
     def stand_in(self) -> Self:

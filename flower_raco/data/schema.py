@@ -26,7 +26,10 @@ _CODECS = {m.name for m in iter_modules(encodings.__path__) if not m.name.endswi
 
 
 def _text_encoding(name: str) -> str:
-    """Python keeps every name that it is asked for, so a peer's is not looked up unless listed."""
+    """Validate the name of a text encoding.
+
+    Python keeps every name that it is asked for, so a peer's is not looked up unless listed.
+    """
     spelt = encodings.normalize_encoding(name).lower()
     if (codec := aliases.get(spelt, spelt)) in _CODECS:
         with suppress(LookupError):
@@ -59,9 +62,9 @@ class Input(Settings):
     shape: Annotated[tuple[Count, ...], Field(min_length=1, max_length=4)]
     column: str = "input"
     pixels: bool = False
-    """Whole numbers from 0 to 255, which the model sees divided by 255."""
+    """Whether the entries are whole numbers from 0 to 255, which the model sees divided by 255."""
     vocabulary: Annotated[Count, Field(le=2**31)] | None = None
-    """Whole numbers from 0 and below this, for an embedding."""
+    """For an embedding, the number of tokens. Entries are whole numbers from 0 and below it."""
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -90,7 +93,7 @@ class Schema(Settings):
     encoding: Encoding = "utf-8"
     date_format: DateFormat | None = optional()
     drafted: Annotated[bool, Field(strict=True)] = optional(False)
-    """It was read from private data, and nobody has checked it against public knowledge yet."""
+    """Whether the schema was read from private data and not yet compared with public facts."""
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -157,10 +160,13 @@ class Schema(Settings):
 
     @property
     def outputs(self) -> int:
-        """Two classes need only one logit."""
+        """How many outputs a linear or built-in model has. Two classes need only one logit."""
         return 1 if len(self.classes) <= 2 else len(self.classes)
 
     @property
     def span(self) -> tuple[float, float]:
-        """Of least squares' targets. Two classes are its ends, which makes a score near a logit."""
+        """The range of least squares' targets.
+
+        Two classes are its ends, which makes a score near a logit.
+        """
         return self.range or (-2.0, 2.0)

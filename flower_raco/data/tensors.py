@@ -15,9 +15,10 @@ Judged = NDArray[Any] | str
 
 
 def judged(cell: Any, spec: Input) -> Judged:
+    """The cell's array if it fits `data.input`, or else the reason why it does not."""
     try:
         array = np.asarray(cell)
-    except Exception:  # A cell may load itself only now, as an image does, and fail in any way.
+    except Exception:  # A cell may load itself only here, as an image does, and fail in any way.
         return "is not an array"
     if array.dtype.kind not in "biuf":
         return "is not an array of numbers"
@@ -35,7 +36,7 @@ def judged(cell: Any, spec: Input) -> Judged:
 
 
 def stacked(cells: Sequence[Judged], spec: Input) -> NDArray[Any]:
-    """As one array, in which a flawed cell is zeros."""
+    """The cells as one array, in which a flawed cell is zeros."""
     inputs = np.zeros((len(cells), *spec.shape), spec.dtype)
     for row, cell in enumerate(cells):
         if not isinstance(cell, str):

@@ -1,7 +1,7 @@
 """An Excel workbook's rows, a cell at a time.
 
 `openpyxl.load_workbook` fails on one cell's odd font or number, and pads every row to the longest,
-so one record would decide how all are read. This uses only those of its parts that do neither.
+so one record would decide how all are read. This module uses only what in openpyxl does neither.
 """
 
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ def titles(header: Row) -> list[object]:
 
 
 def _shared_strings(book: ExcelReader) -> list[str]:
-    """Their text, without its fonts."""
+    """The text of the workbook's shared strings, without their fonts."""
     if (part := book.package.find(SHARED_STRINGS)) is None:
         return []
     items = fromstring(book.archive.read(part.PartName[1:])).iterfind("si", _IN_A_SHEET)
@@ -58,7 +58,7 @@ def _shared_strings(book: ExcelReader) -> list[str]:
 
 
 def _number_formats(book: ExcelReader) -> list[str | None]:
-    """That of each cell style, which is all that tells a date from a number."""
+    """The number format of each cell style, which is all that tells a date from a number."""
     if ARC_STYLE not in book.valid_files:
         return []
     styles = fromstring(book.archive.read(ARC_STYLE))
@@ -85,6 +85,7 @@ class _Parser(WorkSheetParser):  # type: ignore[misc]
                     yield number, row
 
     def parse_cell(self, element: Any) -> tuple[int, object]:
+        """A cell's column and value. One that fails counts as empty, and stops no other."""
         try:
             cell = super().parse_cell(element)
         except Exception:  # Such as a number that another program wrote as NaN.

@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from flower_raco.data.schema import Schema
 
 FEW_VALUES = 20
-"""Whole numbers with no more values than this are taken for codes."""
+"""A column of whole numbers with no more distinct values than this is taken for codes."""
 TAIL = 0.005
 """The share of a column that a draft may leave outside each bound, or in a rare category."""
 Parser = Callable[[str, str], Any]
-"""From one cell's text and its decimal mark to what the cell means."""
+"""A function from one cell's text and its decimal mark to what the cell means."""
 
 
 class Unusable(Exception):
@@ -42,9 +42,9 @@ class Column(Settings, ABC):
     scale: Literal["linear", "log"] = optional("linear")
 
     expected: ClassVar[str]
-    """What its cells should be, as in "a number", for warnings."""
+    """What the column's cells should be, as in "a number", for warnings."""
     radius: ClassVar[float] = 1.0
-    """The largest L2 norm of those features."""
+    """The largest L2 norm of the features that encode one cell."""
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
@@ -66,13 +66,13 @@ class Column(Settings, ABC):
 
     @property
     def width(self) -> int:
-        """How many features encode it."""
+        """How many features encode one cell."""
         return 1
 
     @property
     @abstractmethod
     def summary(self) -> str:
-        """Its public values, for an operator who is asked to approve a job."""
+        """The column's public values, for an operator who is asked to approve a job."""
 
     @property
     @abstractmethod
@@ -81,7 +81,10 @@ class Column(Settings, ABC):
 
     @abstractmethod
     def parser(self, schema: "Schema") -> Parser:
-        """It sees one cell at a time, which is what keeps one record from changing another."""
+        """The function that parses one of the column's cells.
+
+        It sees one cell at a time, which is what keeps one record from changing another.
+        """
 
     def is_known(self, parsed: NDArray[Any]) -> Mask:
         """Which of the parsed cells mean something. By default, the others are NaN."""

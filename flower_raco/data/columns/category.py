@@ -1,4 +1,4 @@
-"""One of some public categories."""
+"""The kind of column whose cells are each one of some public categories."""
 
 import re
 from collections.abc import Mapping, Sized
@@ -18,11 +18,14 @@ if TYPE_CHECKING:
 
 _NAMES_A_PLACE = re.compile(r"\b(zip|zipcode|postcode|postal)\b")
 _MOST_SHOWN = 100
-"""An operator is shown so many categories. The job file has them all."""
+"""The most categories that an operator is shown. The job file has them all."""
 
 
 class Categorical(Column):
-    """One-hot, with an extra slot that empty and undeclared cells share. It can define groups."""
+    """A column of categories, which can define groups.
+
+    It is encoded one-hot, with an extra slot that empty and undeclared cells share.
+    """
 
     expected: ClassVar[str] = "a declared category"
 

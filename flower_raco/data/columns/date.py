@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Dated(Numeric):
-    """The number of its day, which is then clamped and scaled as any number is."""
+    """A column of dates. Each is read as its day's number, then clamped and scaled as one."""
 
     expected: ClassVar[str] = "a date"
 

@@ -21,7 +21,10 @@ _SKEW = 8
 
 
 class Numeric(Column):
-    """Clamped to its bounds and scaled to [-1, 1]. An empty cell is the middle."""
+    """A column of numbers, each clamped to the public bounds and scaled to [-1, 1].
+
+    An empty cell is encoded as 0, the middle.
+    """
 
     expected: ClassVar[str] = "a number"
 
@@ -81,12 +84,15 @@ class Numeric(Column):
 
 
 def _signed_log(values: Floats) -> Floats:
-    """A value at a time, since NumPy picks its code for a logarithm by the whole array."""
+    """sign(x) * log(1 + |x|), taken a value at a time so that no record changes another.
+
+    NumPy picks its code for a logarithm by the whole array.
+    """
     return np.copysign(np.fromiter(map(math.log1p, np.abs(values)), np.float64), values)
 
 
 def _are_serial(values: Floats) -> bool:
-    """Whether they are distinct whole numbers that have few gaps, or all one great length."""
+    """Whether the values are distinct whole numbers with few gaps, or all of one great length."""
     if (values % 1).any() or not len(np.unique(values)) == len(values) > FEW_VALUES:
         return False
     least, most = int(values.min()), int(values.max())
