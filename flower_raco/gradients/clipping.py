@@ -11,7 +11,7 @@ class Gradients(Protocol):
 
     @property
     def norms(self) -> Placed:
-        """Never below the true norms. NaN for a record whose gradient is not finite."""
+        """An upper bound on each gradient's L2 norm, or NaN if the gradient is not finite."""
 
     def sum(self, scales: Placed) -> Placed:
         """The exact sum of scale * gradient, each cut to whole units of `exact.UNIT`.
@@ -24,17 +24,20 @@ class Forward(NamedTuple):
     """Some records' pass through a model."""
 
     logits: Placed
-    """As (outputs, records), in double precision."""
+    """The logits, as (outputs, records), in double precision."""
     backward: Callable[[Placed], Gradients]
-    """From the gradient of each record's loss with respect to its logits."""
+    """Gives the records' gradients, from those of their losses with respect to their logits."""
 
 
 class Path(Protocol):
-    """A way through a network. `seed` decides its dropout."""
+    """A way to run a network and get per-record gradients. `seed` decides its dropout."""
 
     def forward(self, inputs: Placed, seed: int) -> Forward: ...
 
 
 def clipped_sum(gradients: Gradients, weights: Placed, clip: float, stability: float = 0) -> Placed:
-    """The sum of weight * g / max(clip, |g| + stability), where no term exceeds its weight."""
+    """The sum of weight * g / max(clip, |g| + stability) over the records, in whole units.
+
+    No term's norm exceeds its weight, which bounds what one person adds to the gradient.
+    """
     return gradients.sum(weights / (gradients.norms + stability).clip(min=clip))

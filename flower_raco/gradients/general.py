@@ -12,11 +12,14 @@ from flower_raco.gradients.dropout import reseed
 from flower_raco.gradients.pieces import Pieces, Whole
 
 _Each = Callable[..., Sequence[Tensor]]
-"""From arrays with a row for each record, to others."""
+"""A function from arrays with a row for each record to other such arrays."""
 
 
 class OneByOne:
-    """The reference for the other paths, and the last resort."""
+    """Runs the network on one record at a time, so that none is in a batch with another.
+
+    It is the reference for the other paths, and the last resort.
+    """
 
     def __init__(self, module: nn.Module, outputs: int) -> None:
         self._module, self._outputs = module, outputs
@@ -34,7 +37,10 @@ class OneByOne:
         return Forward(logits.T.double().contiguous(), backward)
 
     def _for_all(self, each: _Each, sizes: list[int], seed: int, *rows: Tensor) -> Sequence[Tensor]:
-        """A record on which the model fails gets NaN and adds nothing, unless memory ran out."""
+        """Apply `each` to every record alone.
+
+        A record on which the model fails gets NaN and adds nothing, unless memory ran out.
+        """
         like = self._trained[0].detach()
         results = [like.new_empty((len(rows[0]), size)) for size in sizes]
         for at in range(len(rows[0])):
@@ -59,10 +65,13 @@ class OneByOne:
 
 
 class Vectorised(OneByOne):
-    """The same for many records at once, by `torch.func.vmap`."""
+    """Runs the network on many batches of one record at once, by `torch.func.vmap`."""
 
     def _for_all(self, each: _Each, sizes: list[int], seed: int, *rows: Tensor) -> Sequence[Tensor]:
-        """Halving finds a failing record. The others keep the batch size, and so their rounding."""
+        """Apply `each` to all records, and give NaN to those on which the model fails.
+
+        Halving finds a failing record. The others keep the batch size, and so their rounding.
+        """
         count, like = len(rows[0]), self._trained[0].detach()
         places = torch.arange(count, device=like.device)
 
@@ -98,7 +107,10 @@ class Vectorised(OneByOne):
 
     @cached_property
     def _places(self) -> dict[str, int]:
-        """Each layer's own parameters, once. torch's tying fails to restore a reused layer."""
+        """Each trained parameter's index, under its name in each layer that owns it.
+
+        A reused layer is listed once, since torch's tying fails to restore it.
+        """
         index = {id(parameter): at for at, parameter in enumerate(self._trained)}
         return {
             name: index[id(parameter)]
@@ -109,6 +121,9 @@ class Vectorised(OneByOne):
 
 
 def _raise_if_out_of_memory(error: Exception) -> None:
-    """Going on would drop other records' terms. On a CPU, only the error's words tell it."""
+    """Raise the error again if memory ran out, since going on would drop other records' terms.
+
+    On a CPU, only the error's words tell it.
+    """
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error):
         raise error

@@ -15,7 +15,10 @@ from flower_raco.gradients.tracing import DROPOUT, step_of
 
 
 class Layered:
-    """Works on a traced copy of the steps, and so leaves no hook on the model."""
+    """Gets per-record gradients from each layer's input and the gradient at its output.
+
+    It works on a traced copy of the network, and so leaves no hook on the model.
+    """
 
     def __init__(self, graph: fx.GraphModule, trained: Sequence[nn.Parameter]) -> None:
         self._calls: list[tuple[Tensor, GradientEdge]] = []
@@ -73,7 +76,7 @@ class _Watched(nn.Module):
 
 
 def _is_spent(graph: fx.GraphModule, node: fx.Node) -> bool:
-    """Whether the one step that takes this output may overwrite it, which saves memory."""
+    """Whether the one operation that takes this output may overwrite it, which saves memory."""
     return len(node.users) == 1 and step_of(graph, node) is _Watched and node.meta["is_whole"]
 
 

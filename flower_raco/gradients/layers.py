@@ -9,7 +9,7 @@ from torch.nn import functional
 from flower_raco.gradients.pieces import Piece, Whole, outer_products
 
 Formula = Callable[[Any, Tensor, Tensor], Piece]
-"""From a layer, its input and the gradient at its output."""
+"""Gives a parameter's per-record gradients from its layer, input and output's gradient."""
 
 
 def _by_position(values: Tensor, width: int) -> Tensor:
@@ -35,7 +35,10 @@ def _dense_bias(layer: nn.Linear, given: Tensor, back: Tensor) -> Piece:
 
 
 def _convolution_weight(layer: nn.Conv2d, given: Tensor, back: Tensor) -> Piece:
-    """A convolution is a dense layer over patches, which copy fastest with channels last."""
+    """The per-record gradients of a convolution's weight.
+
+    A convolution is a dense layer over patches, which copy fastest with channels last.
+    """
     margins = layer._reversed_padding_repeated_twice
     patches = given.movedim(1, -1)
     if any(margins):
@@ -78,7 +81,10 @@ _FORMULAS: dict[type[nn.Module], dict[str, Formula]] = {
 
 
 def formulas_for(layer: nn.Module) -> dict[str, Formula] | None:
-    """By parameter, or None for a layer that is not known. A subclass could compute anything."""
+    """A layer's formulas by parameter name, or None for a layer that is not known.
+
+    A subclass is not known, since it could compute anything.
+    """
     unusual = getattr(layer, "groups", 1) != 1 or getattr(layer, "padding_mode", "zeros") != "zeros"
     is_plain = not unusual or not any(p.requires_grad for p in layer.parameters())
     return _FORMULAS.get(type(layer)) if is_plain else None

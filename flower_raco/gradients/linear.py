@@ -12,9 +12,9 @@ from flower_raco.gradients.clipping import Forward
 
 _DIRECTION_BITS = 14
 _SIZE_BITS = exact.BITS - _DIRECTION_BITS
-"""A term's size gets more of the bits than its direction, since it may be far below 1."""
+"""The bits of a term's size. It gets more than the direction, since it may be far below 1."""
 _ENTRIES_AT_ONCE = 2**18
-"""So many stay in the processor's cache, and keep the copies made along the way small."""
+"""How many entries are worked on at a time, to stay in the cache and keep copies small."""
 
 
 class _Polar(NamedTuple):
@@ -35,7 +35,10 @@ class Features:
         return Inputs(self, rows)
 
     def polar(self, basis: Placed | None) -> _Polar:
-        """Of the rows times the basis, if there is one. A training keeps one basis throughout."""
+        """The norms and directions of the rows, times the basis if there is one.
+
+        The last result is cached, since a training keeps one basis throughout.
+        """
         if self._known is None or not _is_same(self._known[0], basis):
             self._known = None  # The old directions go before the new ones are made.
             self._known = basis, self._polar(basis)
@@ -60,7 +63,9 @@ class Inputs:
     rows: Placed
 
     def forward(self, parameters: Placed, basis: Placed | None = None) -> Forward:
-        """With a basis, the gradients are those of the rows times it.
+        """The rows' pass through the linear model.
+
+        With a basis, the gradients are those of the rows times it.
 
         The parameters' rows and the basis's columns must have been through `exact.coefficients`.
         """
@@ -72,17 +77,23 @@ class Inputs:
         return Forward(parameters @ self.features.values[self.rows].T, backward)
 
     def within(self, radius: float) -> Placed:
-        """Each row clipped to norm `radius` and divided by it, as (features, records)."""
+        """Each row clipped to norm `radius` and divided by it, as (features, records).
+
+        This bounds what a row adds to the moments.
+        """
         columns = self.features.values[self.rows].T
         return columns / exact.lengths(columns).clip(min=radius)
 
 
 class _Outer:
+    """Per-record gradients, each the outer product of a logit gradient and a row."""
+
     def __init__(self, logit_gradients: Placed, rows: _Polar) -> None:
         self._logit_gradients, self._rows = logit_gradients, rows
         self.norms = exact.lengths(logit_gradients) * rows.norms
 
     def sum(self, scales: Placed) -> Placed:
+        """The exact sum of scale * gradient. Each record's factors are cut to whole units first."""
         sizes = exact.cut(self._logit_gradients * (scales * self._rows.norms), _SIZE_BITS)
         return sizes @ self._rows.directions
 

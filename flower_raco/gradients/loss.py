@@ -13,7 +13,7 @@ from flower_raco.arrays import Placed, namespace
 
 
 def probabilities(logits: Placed) -> Placed:
-    """Softmax. A single logit is that of the second of two classes."""
+    """The softmax of the logits. A single logit is that of the second of two classes."""
     shares = _shares(logits)
     return namespace(logits).concatenate([1 - shares, shares]) if len(logits) == 1 else shares
 

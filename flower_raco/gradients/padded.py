@@ -15,12 +15,17 @@ from flower_raco.gradients.pieces import Pieces
 
 @dataclass(frozen=True)
 class Padded:
+    """A path that always runs at `size` rows, so that rounding cannot depend on their number."""
+
     path: Path
     size: int
 
     @classmethod
     def evenly(cls, path: Path, size: int, probes: Tensor) -> "Padded":
-        """At the largest power of two within `size` at which copies of each probe agree."""
+        """Pad a path to the largest power of two within `size` at which it rounds evenly.
+
+        That is, copies of each probe agree to the last bit in every place of the batch.
+        """
         size = 2 ** size.bit_length() // 2
         while size > 1 and not all(
             _is_even(path, one.expand(size, *one.shape), sums_too=at == 0)
@@ -42,6 +47,8 @@ class Padded:
 
 
 class _First:
+    """The gradients of a padded batch's real records. The padding adds zero."""
+
     def __init__(self, gradients: Gradients, count: int) -> None:
         self._gradients, self.norms = gradients, gradients.norms[:count]
 

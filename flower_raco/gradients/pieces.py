@@ -16,16 +16,20 @@ from torch import Tensor
 from flower_raco import exact
 
 _BLOCK = 2**10
-"""No more squares than this are added in a network's own precision."""
+"""The most squares that are added in a network's own precision."""
 _ROOM = 1 + 2.0**-14
-"""Twice what such a sum can lose of a norm in single precision. The rest covers the scaling."""
+"""The factor by which a norm is raised, so that it stays an upper bound.
+
+It is twice what a sum of `_BLOCK` squares can lose of a norm in single precision. The rest covers
+the scaling.
+"""
 _ENTRIES_AT_ONCE = 2**17
-"""So many terms stay in the processor's cache."""
+"""How many terms are worked on at a time, so that they stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
 class Whole:
-    """The gradients themselves, as (records, entries)."""
+    """One parameter's per-record gradients in full, as (records, entries)."""
 
     values: Tensor
     arrange: Callable[[Tensor], Tensor] = torch.flatten
@@ -49,7 +53,10 @@ class Whole:
 
 @dataclass(frozen=True)
 class Factored:
-    """Sums over positions of outer products, with both factors as (records, positions, width)."""
+    """One parameter's per-record gradients, each a sum of outer products over positions.
+
+    Both factors are laid out as (records, positions, width).
+    """
 
     outputs: Tensor
     inputs: Tensor
@@ -61,6 +68,7 @@ class Factored:
 
     @property
     def norms(self) -> Tensor:
+        """An upper bound on each record's norm, which allows for rounding and cancelling."""
         terms = self._lengths[0] * self._lengths[1]
         if (positions := self.inputs.shape[1]) == 1:
             return terms[:, 0]
@@ -89,7 +97,11 @@ class Factored:
         return _norms(self.outputs), _norms(self.inputs)
 
     def _sum_of_products(self, scales: Tensor) -> Tensor:
-        """Each factor gets the root of its term's length, and half of the bits."""
+        """The exact sum of the scaled outer products, for a single position.
+
+        Each factor gets the root of its term's length and half of the bits, and is cut towards
+        zero.
+        """
         roots = (scales[:, None] * self._lengths[0] * self._lengths[1] * 2.0**exact.BITS).sqrt()
         stretches = [(roots / each).to(self.inputs.dtype) for each in self._lengths]
         total = roots.new_zeros(self.outputs.shape[2], self.inputs.shape[2])
@@ -108,7 +120,7 @@ Piece = Whole | Factored
 def outer_products(
     outputs: Tensor, inputs: Tensor, arrange: Callable[[Tensor], Tensor] = torch.flatten
 ) -> Piece:
-    """Left as factors where those are much smaller than the gradients."""
+    """Each record's sum of outer products, left as factors where those are much smaller."""
     (positions, rows), columns = outputs.shape[1:], inputs.shape[2]
     if positions == 1 or 4 * positions * (rows + columns) <= rows * columns:
         return Factored(outputs, inputs, arrange)
@@ -116,6 +128,8 @@ def outer_products(
 
 
 class Pieces:
+    """A network's per-record gradients. A record whose norm is not finite adds zero."""
+
     def __init__(self, pieces: Sequence[Piece]) -> None:
         self.pieces = pieces
         norms = exact.lengths(torch.stack([piece.norms for piece in pieces]))
@@ -135,7 +149,10 @@ class Pieces:
 
 
 def _sum_of_terms(gradients: Callable[[slice], Tensor], entries: int, scales: Tensor) -> Tensor:
-    """In whole units. `gradients` gives those of some records, as (records, entries)."""
+    """The exact sum of scale * gradient, with each record's terms cut to whole units.
+
+    `gradients` gives those of some records, as (records, entries).
+    """
     total, stretches = scales.new_zeros(entries), scales[:, None] * 2.0**exact.BITS
     for some in _blocks(len(scales), entries, scales):
         each = gradients(some)
@@ -145,14 +162,14 @@ def _sum_of_terms(gradients: Callable[[slice], Tensor], entries: int, scales: Te
 
 
 def _blocks(records: int, entries: int, like: Tensor) -> list[slice]:
-    """A power of two of the records at a time. A GPU gains nothing from small blocks."""
+    """Slices that each take a power of two of the records. A GPU gains nothing from small ones."""
     room = _ENTRIES_AT_ONCE if like.is_cpu else _ENTRIES_AT_ONCE**2 // 2**8
     size = 2 ** max(room // entries, 1).bit_length() // 2
     return [slice(at, at + size) for at in range(0, records, size)]
 
 
 def _norms(rows: Tensor) -> Tensor:
-    """Along the last axis, in double precision, and never below the truth."""
+    """Upper bounds on the L2 norms along the last axis, in double precision."""
     width = rows.shape[-1]
     whole = (width - 1) // _BLOCK * _BLOCK
     norms: Tensor = torch.linalg.vector_norm(rows[..., whole:], dim=-1).double()

@@ -1,4 +1,4 @@
-"""Tells whether a network is made only of steps that are known to treat each record alone."""
+"""Tells whether a network is made only of operations that are known to treat each record alone."""
 
 import copy
 import operator
@@ -31,7 +31,11 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 
 def traced(module: nn.Module, examples: Tensor) -> fx.GraphModule | None:
-    """The module's steps, none of them in place, if each trained parameter is used exactly once."""
+    """The module as a graph with no operation in place, or None if `Layered` cannot take it.
+
+    Every operation must be known to treat each record alone, and each trained parameter must be
+    used exactly once.
+    """
     if any("forward" in vars(m) or any(getattr(m, h) for h in _HOOKS) for m in module.modules()):
         return None
     try:
@@ -48,7 +52,7 @@ def traced(module: nn.Module, examples: Tensor) -> fx.GraphModule | None:
 
 
 def step_of(graph: Any, node: fx.Node) -> Any:
-    """A layer's class, a function, or a method's name."""
+    """The operation at a node: a layer's class, a function, or a method's name."""
     return type(graph.get_submodule(node.target)) if node.op == "call_module" else node.target
 
 
@@ -66,7 +70,7 @@ def _leave_inputs_alone(graph: fx.GraphModule, node: fx.Node) -> None:
 
 
 def _keeps_records_apart(graph: fx.GraphModule, examples: Tensor) -> bool:
-    """Every step is a known one, and leaves the records along the first axis."""
+    """Whether every operation is a known one, and leaves the records along the first axis."""
     run = fx.Interpreter(graph, garbage_collect_values=False)
     run.run(examples)
     for node, value in run.env.items():
