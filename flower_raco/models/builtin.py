@@ -18,7 +18,7 @@ def mlp(shape: Shape, outputs: int, hidden: Sequence[int]) -> nn.Sequential:
 
 
 def cnn(shape: Shape, outputs: int) -> nn.Sequential:
-    """As in Zhao, Rehn, Heikkilä, Tajeddine and Honkela (arXiv 2506.01396)."""
+    """The CNN of Zhao, Rehn, Heikkilä, Tajeddine and Honkela (arXiv 2506.01396)."""
     channels, *sides = _image(shape, least=13)
     layers: list[nn.Module] = []
     for given in (channels, 64):
@@ -41,7 +41,7 @@ def resnet16(shape: Shape, outputs: int) -> nn.Sequential:
 
 
 class _Residual(nn.Module):
-    """Where it widens, it also halves the image."""
+    """A residual block of two convolutions. One that widens also halves the image's sides."""
 
     def __init__(self, given: int, width: int) -> None:
         super().__init__()

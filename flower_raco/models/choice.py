@@ -46,7 +46,7 @@ class ModelChoice(Settings):
     factory: FunctionName | None = None
     micro_batch: Annotated[Count, Field(le=2**14)] | None = None
     module: MakeModel | None = Field(default=None, exclude=True, repr=False)
-    """Given from Python. No file or message holds it."""
+    """A module, or a function that makes one, given from Python. No file or message holds it."""
 
     @model_validator(mode="before")
     @classmethod
@@ -71,7 +71,7 @@ class ModelChoice(Settings):
         return self.kind == "linear"
 
     def build(self, schema: Schema, device: str = "cpu", folder: Path = Path()) -> Model:
-        """A factory's module is looked for in `folder` too.
+        """Build the model on a device. A factory's module is looked for in `folder` too.
 
         `auto` leaves a linear model on the CPU, where it trains before torch would have loaded.
         """

@@ -32,14 +32,20 @@ class Device:
         return torch.as_tensor(array, device=self.torch)
 
     def place(self, array: NDArray[Any] | Tensor) -> Placed:
-        """For the small arrays around a network, on which NumPy is the faster on a CPU."""
+        """Move one of the small arrays around a network to the GPU, or to NumPy on a CPU.
+
+        NumPy is faster than torch on them there.
+        """
         if not self.is_host:
             return self.tensor(array)
         return array.numpy() if isinstance(array, Tensor) else array
 
     @contextmanager
     def settings(self) -> Iterator[None]:
-        """Sums in full precision, no warning about a record, and the caller's generator kept."""
+        """Run torch with full-precision matrix products, and no warning to tell of a record.
+
+        The caller's random generator is restored afterwards.
+        """
         backends: Any = torch.backends
         matmul = (backends.mkldnn if self.is_host else backends.cuda).matmul
         precision, gpus = matmul.fp32_precision, 0 if self.is_host else torch.cuda.device_count()

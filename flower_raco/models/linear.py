@@ -22,8 +22,10 @@ if TYPE_CHECKING:
 
 
 class Linear(Model):
+    """A linear model whose matrix products are exact, so each record's logits are its own."""
+
     def __init__(self, schema: Schema, device: "Device | None" = None) -> None:
-        """Without a device it computes with NumPy."""
+        """Without a device, the model computes with NumPy."""
         self._shape, self._device = (schema.outputs, schema.width), device
         self.outputs = schema.outputs
 
@@ -55,7 +57,10 @@ class Linear(Model):
         return self._device.place(array) if self._device else array
 
     def hold(self, inputs: NDArray[Any]) -> Features:
-        """This rounds the inputs where they lie, since a site's table may fill half its memory."""
+        """Round the inputs so that products with them are exact, and place them.
+
+        They are rounded where they lie, since a site's table may fill half its memory.
+        """
         values = np.require(inputs, np.float64, ["C_CONTIGUOUS", "WRITEABLE"])
         for rows in self.micro_batches(len(values)):
             exact.round_features(values[rows])
@@ -71,5 +76,5 @@ class Linear(Model):
         return inputs.forward(self._parameters, rounded)
 
     def logits(self, parameters: Floats, inputs: NDArray[Any]) -> Floats:
-        """For a finished model's user, with nothing rounded to a grid."""
+        """The logits for a finished model's user, from unrounded features and parameters."""
         return np.ascontiguousarray(np.vecdot(inputs[:, None], parameters).T)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 MAX_PARAMETERS = 30_000_000
 _MICRO_BATCH = 2**16
-"""Enough records to hide Python's overhead, and well below `exact.MAX_TERMS`."""
+"""The default micro-batch: enough to hide Python's overhead, and well below `exact.MAX_TERMS`."""
 
 
 class Blueprint(Settings):
@@ -28,11 +28,14 @@ class Blueprint(Settings):
     size: Annotated[Count, Field(le=MAX_PARAMETERS)]
     """How many parameters are trained."""
     digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-    """Of the parameters' names and shapes, and of the values that are not trained."""
+    """A digest of the parameters' names and shapes, and of the values that are not trained."""
 
 
 class Model(ABC):
-    """`parameters` are the trained ones, as the one array that broadcasts and gradients hold."""
+    """A linear model or a network, as sites and the coordinator use it.
+
+    `parameters` are the trained ones, as the one array that broadcasts and gradients hold.
+    """
 
     outputs: int
 
@@ -51,7 +54,7 @@ class Model(ABC):
         return None
 
     def prepare(self) -> None:  # noqa: B027
-        """Do now whatever could fail in a round."""
+        """Do beforehand whatever could fail in a round."""
 
     @abstractmethod
     def initial(self) -> Floats: ...
@@ -78,7 +81,10 @@ class Model(ABC):
 
     @abstractmethod
     def set_to(self, parameters: Floats, seed: int = 0) -> AbstractContextManager[None]:
-        """The passes below run within this. `seed` decides any dropout."""
+        """Set the parameters for the block's `forward` and `predict`.
+
+        `seed` decides any dropout.
+        """
 
     @abstractmethod
     def forward(self, inputs: Placed, basis: Floats | None = None) -> Forward: ...

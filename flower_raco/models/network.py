@@ -28,10 +28,15 @@ from flower_raco.models.vetting import tried, vet
 
 _LARGEST_BATCH = 1024
 _PROBES = 32
-"""Kernels that round by a row's place agree on many a record by luck, but not on so many."""
+"""How many made-up records test a batch size for even rounding.
+
+Kernels that round by a row's place agree on many a record by luck, but not on so many.
+"""
 
 
 class Network(Model):
+    """A torch module that is vetted for mixing records, and run at a fixed, padded batch size."""
+
     def __init__(
         self,
         make: Callable[[tuple[int, ...]], nn.Module],
@@ -130,7 +135,10 @@ class Network(Model):
 
     @cached_property
     def paths(self) -> tuple[Padded, Padded]:
-        """For training and for predicting, chosen at made-up weights: zeros would hide a fault."""
+        """The paths for training and for predicting.
+
+        They are chosen at made-up weights, since zeros would hide a fault.
+        """
         loaded = self._parameters()
         self._load(self._initial + np.random.default_rng(0).normal(0, 1e-3, len(loaded)))
         try:
@@ -167,7 +175,7 @@ class Network(Model):
         return probes[logits.isfinite().all(0)]
 
     def _fastest_path(self, module: nn.Module, examples: Tensor) -> Path:
-        """A faster path must also agree with one record at a time, on made-up inputs."""
+        """The fastest path that agrees with one record at a time, on made-up inputs."""
 
         def outcome(path: Path) -> list[Tensor]:
             forward = path.forward(examples, seed=0)

@@ -22,7 +22,11 @@ class Traits(NamedTuple):
 
 
 def vet(module: nn.Module, examples: Tensor, classes: int) -> Traits:
-    """`examples` are five inputs. The module is left as it was."""
+    """Refuse a module that is seen to mix records, to remember them, or to give no logits.
+
+    This is a test on `examples`, which are five made-up inputs, and no proof. The module is left as
+    it was.
+    """
     for name, layer in module.named_modules():
         if isinstance(layer, torch.jit.ScriptModule):
             raise UserError(
@@ -69,6 +73,7 @@ def vet(module: nn.Module, examples: Tensor, classes: int) -> Traits:
 
 
 def tried(module: nn.Module, inputs: Tensor) -> Any:
+    """The module's output for these inputs, under a fixed seed. A failure is a `UserError`."""
     reseed(0, inputs.device)
     try:
         with torch.no_grad():
@@ -81,7 +86,7 @@ def tried(module: nn.Module, inputs: Tensor) -> Any:
 
 
 def _shapes(records: int, classes: int) -> list[tuple[int, ...]]:
-    """Two classes need only one logit."""
+    """The shapes that a model's logits may have. Two classes need only one logit."""
     return [(records, classes), *([(records, 1), (records,)] if classes == 2 else [])]
 
 
@@ -92,6 +97,7 @@ def _learns_statistics(layer: _NormBase) -> bool:
 
 
 def _require_unchanged(module: nn.Module, probe: nn.Module) -> None:
+    """Refuse a model whose parameters or buffers changed as records passed, with no noise."""
     before, after = (dict([*m.named_parameters(), *m.named_buffers()]) for m in (module, probe))
     for name, value in after.items():
         if name not in before or value.shape != before[name].shape or _changed(before[name], value):
