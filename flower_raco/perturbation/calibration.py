@@ -15,19 +15,21 @@ from scipy.special import hyp1f1, softmax
 from flower_raco.arrays import Floats
 
 _RANK = 1
-"""Of a record's Hessian, in a linear model."""
+"""The rank of one record's Hessian in a linear model."""
 _LEAST_SHARE = 1e-3
 
 
 @dataclass(frozen=True)
 class Assumptions:
+    """What the published guarantee takes as given about the loss and the solver."""
+
     dimension: int
     smoothness: float
-    """Of one record's loss."""
+    """The most curvature of one record's loss."""
     tolerance: float = 0.0
     """How far the solver may stop above the minimum."""
     distance: float = 0.0
-    """From the anchor to the point that minimises every record's loss."""
+    """The distance from the anchor to the point that minimises every record's loss."""
 
     @property
     def is_exact(self) -> bool:
@@ -36,19 +38,22 @@ class Assumptions:
 
 @dataclass(frozen=True)
 class Calibration:
-    """The objective gains variance / 2 * |G^T (parameters - anchor)|^2, with G standard normal."""
+    """The noise of the published mechanism, for one split of epsilon and delta.
+
+    The objective gains variance / 2 * |G^T (parameters - anchor)|^2, with G standard normal.
+    """
 
     assumed: Assumptions
     columns: int
-    """Of G."""
+    """The number of columns of G."""
     epsilons: tuple[float, float]
-    """For the curvature, and for the noise on the output."""
+    """The epsilons spent on the curvature, and on the noise on the output."""
     deltas: tuple[float, float, float, float]
-    """For the curvature, the output, and the least and the largest eigenvalue of G G^T."""
+    """The deltas for the curvature, the output, and G G^T's least and largest eigenvalue."""
 
     @cached_property
     def least(self) -> float:
-        """The least eigenvalue of G G^T is below this only with the third delta's chance."""
+        """A lower bound on the eigenvalues of G G^T, which fails with the third delta's chance."""
         return _quantile(self.deltas[2], self.assumed.dimension, self.columns)
 
     @property
@@ -59,18 +64,23 @@ class Calibration:
 
     @property
     def largest(self) -> float:
-        """Likewise above, with the fourth's. Without that, it only sets the solver's step."""
+        """An upper bound on the eigenvalues of G G^T, which fails with the fourth delta's chance.
+
+        Where that delta is 0, the bound only sets the solver's step size.
+        """
         tail = 2 * math.log(2 / ((self.deltas[3] or 1e-30) * (1 - self.deltas[2])))
         return (self.columns**0.5 + self.assumed.dimension**0.5 + tail**0.5) ** 2  # type: ignore[no-any-return]
 
     @cached_property
     def variance(self) -> float:
+        """The factor on G G^T that the first epsilon and delta require."""
         spare = self.columns - self.assumed.dimension + 4 * _RANK + 5
         needed = max((1 + spare / self.least) / self.epsilons[0], 1 / self.spread)
         return 2 * self.assumed.smoothness * needed
 
     @property
     def output_sigma(self) -> float:
+        """The deviation of the noise on the result, which covers an inexact solver or anchor."""
         if self.assumed.is_exact:
             return 0.0
         solver = math.sqrt(2 * self.assumed.tolerance / (self.least * self.variance))
@@ -83,7 +93,7 @@ class Calibration:
 def calibrate(
     assumed: Assumptions, epsilon: float, delta: float, rows: int, l1: float, diameter: float
 ) -> Calibration:
-    """The columns and the splits that minimise the paper's bound on the excess risk."""
+    """Choose G's columns and the budget's splits to minimise the paper's bound on excess risk."""
     dimension = assumed.dimension
 
     def at(point: Floats) -> Calibration:

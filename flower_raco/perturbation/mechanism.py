@@ -13,7 +13,7 @@ from flower_raco.arrays import Floats, Ints
 from flower_raco.perturbation.solvers import Problem, Region, stotos
 
 Slope = Callable[[Floats, Floats], Floats]
-"""Of each record's loss by its score, from the scores and the targets."""
+"""The derivative of each record's loss by its score, from the scores and the targets."""
 
 
 def squared_slope(scores: Floats, targets: Floats) -> Floats:
@@ -44,7 +44,10 @@ class Perturbed:
         return Problem(self.gradient, self.region, convexity, smoothness)
 
     def by_stotos(self, drawn: Ints, smoothness: float) -> Iterator[Floats]:
-        """One step for each drawn record. `smoothness` is that of the records' losses together."""
+        """The iterates of `stotos`, one for each drawn record.
+
+        `smoothness` is that of the records' losses together.
+        """
 
         def gradient(row: int, parameters: Floats) -> Floats:
             slope = self.slope(self.inputs[row] @ parameters, self.targets[row])

@@ -13,7 +13,7 @@ Gradient = Callable[[Floats], Floats]
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """The part that is not smooth: each coordinate's L1 weight and bounds."""
+    """What is not smooth in the objective: each coordinate's L1 weight and bounds."""
 
     l1: Floats
     low: Floats
@@ -35,18 +35,22 @@ class Problem:
     gradient: Gradient
     region: Region
     convexity: float
+    """The least curvature of the smooth function."""
     smoothness: float
-    """The least and the most curvature of the smooth part."""
+    """The most curvature of the smooth function."""
 
     def gap(self, point: Floats) -> float:
-        """A certificate: with s the shortest subgradient, F - min F <= |s|^2 / (2 convexity)."""
+        """An upper bound on how far the objective F at a point lies above its minimum.
+
+        With s the shortest subgradient, F - min F <= |s|^2 / (2 convexity).
+        """
         slope, (l1, low, high) = self.gradient(point), vars(self.region).values()
         least = np.where(point <= low, -np.inf, slope + np.where(point > 0, l1, -l1))
         most = np.where(point >= high, np.inf, slope + np.where(point < 0, -l1, l1))
         return float(np.sum(np.clip(0, least, most) ** 2) / (2 * self.convexity))
 
     def steps_for(self, tolerance: float) -> int:
-        """So many iterates of `accelerated` come within the tolerance, whatever the records."""
+        """How many iterates of `accelerated` reach the tolerance, whatever the records."""
         reach = self.smoothness * self.region.diameter**2 / tolerance
         return 1 + math.ceil(math.sqrt(self.smoothness / self.convexity) * math.log(max(reach, 1)))
 
