@@ -25,7 +25,7 @@ class Dimensions:
 
     @property
     def partitions(self) -> int:
-        """A record is counted in one stratum of each."""
+        """The number of partitions into strata. A record is counted in one stratum of each."""
         return len(self.strata.crossings)
 
     @property
@@ -42,10 +42,10 @@ class Statistic(ABC):
     """A sum over records, in which one person's terms are bounded whatever the broadcast."""
 
     title: ClassVar[str]
-    """What a report calls it."""
+    """What a report calls the statistic."""
     needs_gradients: ClassVar[bool] = False
     has_l1_sensitivity: ClassVar[bool] = False
-    """Whether it overrides `l1_sensitivity`, and so can take Laplace noise."""
+    """Whether the class overrides `l1_sensitivity`, and so can take Laplace noise."""
     is_outer_product: ClassVar[bool] = False
     """Whether a row adds the upper triangle of one z zT, and the sensitivity bounds |z|."""
 

@@ -7,7 +7,7 @@ import numpy as np
 from flower_raco.arrays import Floats, pack
 
 LARGEST = 1e12
-"""No number in a broadcast is larger, so that norms neither overflow nor vanish before clipping."""
+"""The limit on a broadcast's numbers, so that norms neither overflow nor vanish before clipping."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,18 +15,18 @@ class Broadcast:
     """The public state on which a round's sums depend. None of it changes a sensitivity."""
 
     parameters: Floats = field(default_factory=lambda: np.zeros(0))
-    """The model's. Sums that need no model may go without."""
+    """The model's trained parameters. Sums that need no model may go without."""
     prices: Floats | None = None
-    """What predicting each class costs a record in each stratum."""
+    """What predicting each class adds to the loss of a record in each stratum."""
     basis: Floats | None = None
-    """Rows are multiplied by this before their gradients are clipped."""
+    """A matrix by which rows are multiplied before their gradients are clipped."""
     clip: float = 1.0
     temperature: float = 1.0
     sharpness: float = 1.0
     stability: float | None = None
-    """Added to each gradient's norm before it is clipped."""
+    """A constant that is added to each gradient's norm before it is clipped."""
     threshold: float | None = None
-    """The clip count is of the gradients that are longer than this. By default it is `clip`."""
+    """The norm above which the clip count takes a gradient as long. By default it is `clip`."""
 
     def to_bytes(self) -> bytes:
         given = {each.name: getattr(self, each.name) for each in fields(self)}

@@ -7,7 +7,10 @@ from flower_raco.statistics.rows import Rows
 
 
 class ClipCount(Statistic):
-    """A row adds half its weight if its gradient is longer than the threshold, or minus half."""
+    """A row adds half its weight if its gradient is longer than the threshold, or minus half.
+
+    One person so moves the count by at most 1/2.
+    """
 
     title = "count of large gradients"
     needs_gradients = True

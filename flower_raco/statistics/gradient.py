@@ -1,4 +1,4 @@
-"""The gradient of the loss, with each row's clipped."""
+"""The gradient of the loss, summed over rows after each row's gradient is clipped."""
 
 from flower_raco.arrays import Placed
 from flower_raco.gradients import clipping
@@ -7,7 +7,10 @@ from flower_raco.statistics.rows import Rows
 
 
 class Gradient(Statistic):
-    """A row adds its weight times its gradient, clipped to a norm and divided by that norm."""
+    """A row adds its weight times its gradient, clipped to a norm and divided by that norm.
+
+    One person so moves the sum by at most 1 in L2 norm, whatever the broadcast.
+    """
 
     title = "clipped gradient"
     needs_gradients = True

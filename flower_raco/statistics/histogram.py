@@ -13,7 +13,9 @@ from flower_raco.statistics.rows import Rows
 class Histogram(Statistic):
     """A row adds its weight to its predicted class, less an equal portion of it to every class.
 
-    Centring lowers the sensitivity. The server gets the portions back from the strata's sizes.
+    With P partitions and K classes, one person so moves the sum by at most sqrt(P (1 - 1/K)) in L2
+    norm. Centring lowers that sensitivity. The server gets the portions back from the strata's
+    sizes.
     """
 
     title = "histogram of predictions"

@@ -9,9 +9,10 @@ from flower_raco.statistics.rows import Rows
 
 
 class LiftedMoments(Statistic):
-    """A row adds z zT for z = (features, residual), each of whose parts is within a norm of 1.
+    """A row adds z zT for z = (features, residual), each scaled and clipped to a norm of 1.
 
-    Only the upper triangle is released, since the lower would repeat its noise.
+    So |z| is at most sqrt(2). Rows are not weighted: the sample holds one row for each person. Only
+    the upper triangle is released, since the lower would repeat its noise.
     """
 
     title = "moments of features and residuals"

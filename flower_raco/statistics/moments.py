@@ -7,7 +7,10 @@ from flower_raco.statistics.rows import Rows
 
 
 class Moments(Statistic):
-    """A row adds its weight times x xT, with x clipped to the schema's radius and divided by it."""
+    """A row adds its weight times x xT, with x clipped to the schema's radius and divided by it.
+
+    One person so moves the sum by at most 1 in L2 norm.
+    """
 
     title = "feature moments"
 

@@ -39,7 +39,7 @@ class Rows:
         self._shares_pass = trains and held.model.predicts_as_it_trains
         self.broadcast, self.strata, self.is_noised = broadcast, held.strata, is_noised
         self.weights = held.weights[chosen]
-        """Those of one person's rows add up to at most 1."""
+        """Each row's weight. The weights of one person's rows add up to at most 1."""
         self.located = held.located[:, chosen]
         """Each row's stratum in each partition."""
         self.xp = namespace(self.weights)
@@ -50,7 +50,7 @@ class Rows:
 
     @property
     def targets(self) -> Placed:
-        """What least squares fits."""
+        """Each row's target for least squares."""
         return self._held.targets[self._chosen]
 
     @cached_property
@@ -59,7 +59,7 @@ class Rows:
 
     @cached_property
     def predicted_weights(self) -> Placed:
-        """The weights, with zero for a row whose logits are not finite."""
+        """The weights, with zero for a row whose logits are not finite, so that it adds nothing."""
         finite = self.xp.isfinite(self.logits)
         return self.weights if finite.all() else self.weights * finite.all(0)
 

@@ -10,7 +10,10 @@ from flower_raco.statistics.rows import Rows
 
 
 class Sizes(Statistic):
-    """A row adds its weight to its stratum in each partition."""
+    """A row adds its weight to its stratum in each partition.
+
+    With P partitions, one person so moves the sum by at most sqrt(P) in L2 norm.
+    """
 
     title = "cell sizes"
 

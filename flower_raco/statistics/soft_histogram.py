@@ -11,7 +11,10 @@ from flower_raco.statistics.rows import Rows
 
 
 class SoftHistogram(Statistic):
-    """A row spreads its weight over the classes, by their probabilities at a temperature."""
+    """A row spreads its weight over the classes, by their probabilities at a temperature.
+
+    With P partitions, one person so moves the sum by at most sqrt(P) in L2 norm, and P in L1.
+    """
 
     title = "histogram of probabilities"
     has_l1_sensitivity = True
