@@ -1,4 +1,4 @@
-"""What uses a plan's rounds, and how it declares the state that a checkpoint keeps of it."""
+"""The base of every analysis, and the way to declare the state that a checkpoint keeps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def saved(key: str, default: float | None = None) -> Any:
 
 
 class Stateful:
-    """An object whose attributes that are declared with `saved` outlast a stop. No others do."""
+    """An object of which a checkpoint keeps just the attributes that are declared with `saved`."""
 
     checkpoint_keys: ClassVar[dict[str, str]] = {}
 
@@ -59,7 +59,7 @@ class Stateful:
 
 
 class Analysis(Stateful, ABC):
-    """It says what each round broadcasts, and takes in the round's total.
+    """A training or a query: it forms each round's broadcast, and takes in the round's total.
 
     It sees only noisy totals, so nothing that it does can cost privacy.
     """

@@ -18,7 +18,7 @@ Placed = Any
 
 
 def namespace(array: Placed) -> Any:
-    """`numpy` or `torch`, so that one formula serves both."""
+    """The module that the array belongs to, `numpy` or `torch`, so that one formula serves both."""
     return np if isinstance(array, np.ndarray) else sys.modules["torch"]
 
 

@@ -10,11 +10,11 @@ class UserError(ValueError):
 
 
 class DataWarning(UserWarning):
-    """Something about a table that its holder should know. It is outside the guarantee."""
+    """A warning about a table, for its holder. What it tells is outside the guarantee."""
 
 
 class PrivacyWarning(UserWarning):
-    """Something that must be public was read from private data."""
+    """A warning that something which must be public was read from private data."""
 
 
 def warn_of_data(text: str) -> None:
@@ -23,7 +23,7 @@ def warn_of_data(text: str) -> None:
 
 
 def printable(words: object) -> str:
-    """With control characters spelt out, since a terminal would obey them."""
+    """The words with their control characters spelt out, since a terminal would obey those."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(words))
 
 

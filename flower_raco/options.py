@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from flower_raco.models.choice import MakeModel
 
 Progress = Callable[[int, int], None]
-"""Told the number of finished rounds, and of all rounds."""
+"""A callback that is given the number of finished rounds, and the number of all rounds."""
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -33,7 +33,7 @@ _SEED = Option(None, int, "N", "Make the run repeatable, and so not private.")
 
 
 class Options(TypedDict, total=False):
-    """The docstring of `fit` says what each means."""
+    """The keyword options of a run in this process. The docstring of `fit` explains each."""
 
     model: Annotated["MakeModel | None", Option()]
     out: Annotated[str | PathLike[str] | None, Option()]
@@ -51,14 +51,14 @@ KEYWORDS = [Parameter(k, Parameter.KEYWORD_ONLY, default=v.default) for k, v in 
 
 
 def with_defaults(given: Options) -> Options:
-    """Every option's value. A misspelt one is refused, since a lost `ledger` would go uncharged."""
+    """Fill in the defaults. A misspelt option is refused: a lost `ledger` would go uncharged."""
     if unknown := sorted(set(given) - set(OPTIONS)):
         raise TypeError(f"there is no option {unknown[0]!r}; {suggestion(unknown[0], OPTIONS)}")
     return cast(Options, {name: given.get(name, each.default) for name, each in OPTIONS.items()})
 
 
 def spelt_out(keywords: Iterable[Parameter]) -> Callable[[Function], Function]:
-    """Show these in place of a function's `**options`, for `help` and for the command line."""
+    """Show these keywords in place of a function's `**options`, to `help` and the commands."""
 
     def decorate(function: Function) -> Function:
         *own, _ = (written := signature(function)).parameters.values()

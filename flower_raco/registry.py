@@ -9,7 +9,7 @@ Kind = TypeVar("Kind")
 
 
 class Registry(UserDict[Key, Any], Generic[Key, Kind]):
-    """Takes each class's home, `"module:Class"`, and gives the class, imported on first use.
+    """A table that is given `"module:Class"` for each key, and imports the class on first use.
 
     A module that starts with a dot is within `package`. A job or a message can only pick a key, so
     neither can make a site import anything that is not listed.

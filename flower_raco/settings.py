@@ -1,4 +1,4 @@
-"""The base of all that users configure: frozen, strict about keys, and clear when refused."""
+"""The base classes of all settings, which are frozen, strict about keys, and clear when refused."""
 
 import tomllib
 from collections.abc import Mapping
@@ -23,11 +23,11 @@ FORMAT_VERSION = 1
 
 
 def optional(default: Any = None) -> Any:
-    """A key that is written only where it is used, so that it changes no other plan's digest."""
+    """A field that is left out of dumps at its default, so that adding it changes no digest."""
     return Field(default=default, exclude_if=lambda value: value == default)
 
 
-# pydantic's own words for these speak of Python, not of a TOML file.
+# pydantic's own messages for these errors speak of Python, not of a TOML file.
 _PLAINER = {
     "missing": "is missing",
     "path_type": "must be a path, in quotes",
@@ -56,7 +56,7 @@ class Validated(BaseModel):
 
 
 class Settings(Validated):
-    """The base of every table that a user or a peer writes. It refuses a key that it lacks."""
+    """The base of every table that a user or a peer writes. It refuses unknown keys."""
 
     model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
 
