@@ -74,7 +74,7 @@ class Rows:
         return np.tensordot(self.among, mass, 2)
 
     def values(self, mass: Floats) -> Floats:
-        """Each rate, or 0 where nobody is counted."""
+        """The value of each rate in a histogram, or 0 where its denominator is empty."""
         top, sizes = np.tensordot(self.of, mass, 2), self.sizes(mass)
         return np.clip(np.divide(top, sizes, out=np.zeros_like(top), where=sizes > 0), 0, 1)
 

@@ -1,4 +1,4 @@
-"""What every constraint has."""
+"""The base class of every constraint."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -29,11 +29,11 @@ class Constraint(Settings, ABC):
     @property
     @abstractmethod
     def columns(self) -> tuple[str, ...]:
-        """The group columns that its rates depend on."""
+        """The group columns on which the constraint's rates depend."""
 
     @abstractmethod
     def lines(self, partition: Partition) -> Iterator[Line]:
-        """The figures of which the worst must be within the bound."""
+        """The figures that the constraint limits. The worst of them must be within the bound."""
 
     @property
     @abstractmethod
@@ -45,6 +45,7 @@ class Constraint(Settings, ABC):
 
     @property
     def reach(self) -> tuple[float, float]:
+        """The least and the most that the constraint's figure can be."""
         return 0.0, 1.0
 
     def rows(self, strata: Strata) -> Rows:

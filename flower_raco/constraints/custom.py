@@ -16,7 +16,7 @@ from flower_raco.errors import UserError
 from flower_raco.settings import Number, Settings
 
 Event = dict[str, Annotated[tuple[Value, ...], OneOrMore, Field(min_length=1)]]
-"""That each named column has one of its listed values."""
+"""The event that each named column has one of its listed values."""
 
 
 class Term(Settings):

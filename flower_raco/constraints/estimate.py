@@ -47,9 +47,9 @@ class Estimate:
     low: float
     high: float
     worst: int | None
-    """The line that has the estimate."""
+    """The index of the line whose figure is the estimate, or None if no line can be measured."""
     doubtful: int
-    """The line that may be furthest past the bound."""
+    """The index of the line that may be furthest past the bound."""
 
     @property
     def verdict(self) -> Verdict:
@@ -98,7 +98,7 @@ def estimate(rows: Rows, histogram: Histogram, claims: int = 1) -> Estimate:
 
 
 def rate_intervals(rows: Rows, histogram: Histogram, z: float) -> RateIntervals:
-    """For each rate, the r for which `of - r * among` is within z deviations of zero."""
+    """Each rate's interval: all r for which `of - r * among` is within z deviations of zero."""
     top, sizes = histogram.total(rows.of), histogram.total(rows.among)
     a, b, c = histogram.variance(rows.of, rows.among)
     square, cross = sizes**2 - z**2 * c, top * sizes - z**2 * b

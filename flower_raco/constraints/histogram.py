@@ -9,7 +9,7 @@ from flower_raco.arrays import Floats, Placed, namespace
 
 
 def count_sizes(strata: Placed, weights: Placed, count: int) -> Placed:
-    """The mass of each stratum. `strata` has a row for each partition."""
+    """The summed weight in each stratum. `strata` locates the records, a row per partition."""
     xp = namespace(strata)
     return sum(xp.bincount(partition, weights, count) for partition in strata)
 
@@ -23,13 +23,16 @@ def count_predictions(
 
 @dataclass(frozen=True, eq=False)
 class Histogram(ABC):
-    """Below, a stack of `tables` of coefficients stands for the sums `(table * mass).sum()`."""
+    """The mass of each stratum that is predicted as each class, with a model of its error.
+
+    Methods take a stack of `tables` of coefficients, each for the sum `(table * mass).sum()`.
+    """
 
     mass: Floats
 
     @abstractmethod
     def within(self, span: slice) -> "Histogram":
-        """The rows of one partition."""
+        """The histogram of just one partition's strata."""
 
     @abstractmethod
     def errors(self, tables: Floats) -> Floats:

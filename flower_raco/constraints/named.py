@@ -15,7 +15,7 @@ from flower_raco.data.values import Value
 from flower_raco.settings import Number
 
 Measure = tuple[str, Mask, Mask]
-"""A rate before it is split by group: its name, its event, and among whom."""
+"""A rate before it is split by group: its name, its event, and the records that it is among."""
 
 
 class Named(Constraint):
@@ -45,7 +45,7 @@ class Named(Constraint):
     def measures(self, partition: Partition) -> Iterator[Measure]: ...
 
     def lines(self, partition: Partition) -> Iterator[Line]:
-        """By default the bound is on each rate itself, in every group."""
+        """A line for each rate in each group, so that the bound is on the rate itself."""
         for what, of, among in self.measures(partition):
             for group, members in partition.groups(self.by):
                 yield Line(f"{what} for {group}", [(1, Rate(of, among & members, what, group))])
@@ -209,5 +209,5 @@ class Churn(Named):
 
 
 def _informative(classes: Sequence[Value]) -> Sequence[Value]:
-    """With two classes, the rate of predicting the first is one less that of the second."""
+    """The classes worth a rate: of two, only the second, since the first's rate follows from it."""
     return classes[1:] if len(classes) == 2 else classes

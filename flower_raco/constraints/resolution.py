@@ -9,7 +9,7 @@ from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.histogram import NoisyHistogram
 
 DEVIATIONS = 3.5
-"""Aiming this many of the check's deviations inside a bound usually gets the verdict `met`."""
+"""How many of the check's deviations to aim inside a bound, which usually gets `met`."""
 _CUSHION = 0.002
 
 
@@ -54,6 +54,8 @@ def smallest_group(rows: Rows, centred_sigma: float, size_sigma: float) -> Resol
     """How many records a rate needs in its denominator for the bound to be resolved.
 
     This is for a rate near 0 or 1, where the noise is largest, set against a much larger group.
+
+    `centred_sigma` and `size_sigma` are the noise in the check's histogram and sizes.
     """
     check = NoisyHistogram(np.zeros(rows.of.shape[1:]), centred_sigma, size_sigma)
     per_record = np.linalg.norm(check.errors(rows.of), axis=1)

@@ -25,7 +25,7 @@ MAX_STRATA = 5_000
 
 
 class Partition:
-    """Names the events within one partition, as masks over its part of a histogram."""
+    """The strata of the label and some group columns. Events are masks over their histogram."""
 
     def __init__(
         self,
@@ -79,12 +79,14 @@ class Partition:
 
 @dataclass(frozen=True, eq=False)
 class Strata:
+    """All the strata of a training, in one or more partitions. They follow from public values."""
+
     schema: Schema
     crossings: tuple[tuple[str, ...], ...]
     """The group columns of each partition."""
     sites: tuple[str, ...] = ()
     absent: frozenset[str] = frozenset()
-    """Sites that have left. They keep their strata, but are not among the `groups`."""
+    """The sites that have left. They keep their strata, but `Partition.groups` skips them."""
 
     def __post_init__(self) -> None:
         if self.count > MAX_STRATA:
@@ -115,7 +117,10 @@ class Strata:
         return min(able, key=lambda partition: math.prod(partition.shape))
 
     def locate(self, labels: Ints, codes: Mapping[str, Ints], site: str | None) -> Ints:
-        """Each record's stratum in each partition, as (partitions, records)."""
+        """Each record's stratum in each partition, as (partitions, records).
+
+        The sensitivities of the sizes and histograms rest on a record having just one in each.
+        """
         index = self.sites.index(site) if site in self.sites else len(self.sites)
         codes = {**codes, SITE: np.full(len(labels), index)}
         places = [([*(codes[name] for name in p.columns), labels], p) for p in self.partitions]
