@@ -1,4 +1,4 @@
-"""For a constraint that is not `met`: which group is the cause, and what would help."""
+"""Advice on a constraint that is not `met`: which group is the cause, and what would help."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,10 @@ from flower_raco.errors import listing
 def advise(
     estimate: Estimate, check: NoisyHistogram, epsilon: float | None, rivals: Sequence[str]
 ) -> str | None:
-    """`rivals` are the other constraints that were pulling on the model when training ended."""
+    """Say why a constraint is not `met` and what would help, or return None if it is met.
+
+    `rivals` are the other constraints that were pulling on the model when training ended.
+    """
     rows, rates = estimate.rows, estimate.rates
     looser = "a larger bound" if rows.sign > 0 else "a smaller bound"
     if estimate.verdict == "met":

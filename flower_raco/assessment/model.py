@@ -71,7 +71,7 @@ class Assessment(Reported):
     rmse: Estimated | None = None
     r_squared: Estimated | None = None
     checked_sites: list[str] = Field(default_factory=list)
-    """Whose records these are, where sites may leave."""
+    """The sites whose records the check measured. It is set only where sites may leave."""
 
     @property
     def has_rates(self) -> bool:
@@ -84,7 +84,7 @@ class Assessment(Reported):
 
     @property
     def measures(self) -> dict[str, Estimated]:
-        """How good the model is, by each measure that was taken."""
+        """The measures of the model's quality that were taken, by name."""
         if self.has_rates:
             return {"accuracy": self.accuracy}
         errors = {"RMSE": self.rmse, "R squared": self.r_squared}

@@ -40,7 +40,7 @@ def assess_rows(constraints: Sequence[Rows], histogram: Histogram, strata: Strat
 
 
 def _overall(strata: Strata) -> Rows:
-    """The accuracy, and then three rates for each class, in the form of a constraint."""
+    """The accuracy, then each class's share, prediction rate and recall, as a constraint's rows."""
     partition = strata.partition_for([])
     everyone = partition.everyone
     events = [(partition.correct, everyone)]
