@@ -19,6 +19,8 @@ _SEPARABLE = "Its margins are so wide that the logistic loss, which is never 0, 
 
 @dataclass(frozen=True, eq=False)
 class ConditionalPlan:
+    """The noise of the published QOP for a job, and the conditions under which it is private."""
+
     job: Job
     settings: ConditionalSettings
     anchor: Floats
@@ -32,7 +34,10 @@ class ConditionalPlan:
 
     @cached_property
     def assumed(self) -> Assumptions:
-        """Without `anchor_distance`, the minimiser may be anywhere in the box."""
+        """What the calibration assumes of the loss, the solver and the minimiser.
+
+        Without `anchor_distance`, the minimiser may be anywhere in the box.
+        """
         schema, distance = self.job.data, self.settings.anchor_distance
         farthest = float(np.linalg.norm(np.abs(self.anchor) + self.region.high))
         smoothness = schema.radius**2 / (4 if schema.classes else 1)

@@ -90,6 +90,11 @@ def draft(
     encoding: str = "utf-8",
     date_format: str | None = None,
 ) -> Draft:
+    """Draft a job from a table. Its schema is read from private data, outside the guarantee.
+
+    The job is marked `drafted`, so reports call its epsilon conditional until a person has checked
+    it.
+    """
     if parsing.folded(label) in map(parsing.folded, [*groups, *dropped]):
         raise UserError(f"{label!r} is the label, so it can be neither a group nor dropped")
     table, (label, *named), doubled = read_all(source, [label, *groups, *dropped], encoding)
@@ -161,14 +166,14 @@ def _group(profile: Profile) -> dict[str, Any]:
 
 
 def _only_date_format(profiles: Sequence[Profile]) -> str | None:
-    """Where day and month could be either way round, the user must say."""
+    """The non-ISO date format that most columns leave no doubt of, or None if none does."""
     readings = (profile.date_formats() for profile in profiles)
     sure = Counter(each[0] for each in readings if len(each) == 1 and each != [parsing.ISO])
     return sure.most_common(1)[0][0] if sure else None
 
 
 def _suggest(found: Draft, groups: dict[str, Profile]) -> None:
-    """For each group column, the tightest usual bound that the budget can resolve."""
+    """Suggest parity for each group column, at the tightest usual bound the budget resolves."""
     chosen: dict[str, float] = {}
     for bound in _BOUNDS:
         found.constraints = [

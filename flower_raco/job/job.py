@@ -1,4 +1,4 @@
-"""The job file."""
+"""The job file: its tables as settings, and how it is read, changed and written."""
 
 import math
 import tomllib
@@ -87,7 +87,7 @@ class Federation(Settings):
         return self
 
     def require_sites(self, source: object) -> None:
-        """Real sites come online at their own pace, so only the job can say whom to wait for."""
+        """Refuse a job that does not say which real sites, or how many, to wait for."""
         if self.sites is None:
             needed = "[federation] with sites = [their names], or a count"
             raise UserError(f"{source}: real sites need {needed}")
@@ -149,7 +149,7 @@ class Job(Settings):
         return self.checked({**dict(self), **tables}, "the job")
 
     def to_toml(self) -> str:
-        """With every default spelled out, so that it means the same to a later version."""
+        """The job file's text, with defaults spelt out so that a later version reads it alike."""
         table = {"format_version": FORMAT_VERSION, **self.model_dump(exclude_none=True)}
         table["data"]["columns"] = {
             name: column.model_dump(exclude_defaults=True)
@@ -193,7 +193,7 @@ JobSource = Job | Mapping[str, Any] | str | PathLike[str]
 
 
 def as_job(source: JobSource, model: MakeModel | None = None) -> Job:
-    """A model from Python takes the place of the one that the job names."""
+    """The job from a `Job`, its tables or a path. `model` replaces the one that the job names."""
     job = Job.checked(source, "the job") if isinstance(source, Job | Mapping) else Job.load(source)
     if model is None:
         return job

@@ -26,9 +26,11 @@ def make_plan(
     model: Model | None = None,
     stages_with: accounting.Stages | None = None,
 ) -> Plan:
-    """The plan for these sites, or for so many: the job's own, if it names that number.
+    """Fix every release of a run, with noise that is calibrated to the job's epsilon and delta.
 
-    `model` saves building the job's model again. `stages_with` stands in for its strategy's.
+    `sites` is the sites' names or their number. A number invites the job's own sites, if it names
+    that many. `model` saves building the job's model again. `stages_with` divides the budget in
+    place of the job's strategy.
     """
     if isinstance(sites, int):
         count, invited = sites, job.federation.names if job.federation.count == sites else ()
@@ -67,6 +69,10 @@ def _losses(job: Job, sites: int, is_composite: bool) -> int:
 
 
 def _stages(job: Job, losses: int, instead: accounting.Stages | None) -> Sequence[Stage]:
+    """Divide the budget among the stages, and calibrate them together to the job's epsilon.
+
+    The calibration includes any held-out check and any spare rounds.
+    """
     strategy, privacy, constrained = job.strategy, job.privacy, bool(job.constraints)
     if instead:
         return accounting.calibrate(instead, privacy.epsilon, privacy.delta)

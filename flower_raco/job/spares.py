@@ -1,7 +1,7 @@
 """What a plan needs so that its training can go on without some sites. All of it is charged.
 
 A stalled round is given up, and never asked again. So every release needs another round to fall
-back on, and the sizes of the groups must be measured again for the sites that remain.
+back on, and the sizes of the strata must be measured again for the sites that remain.
 """
 
 import math
@@ -10,18 +10,28 @@ from collections.abc import Sequence
 from flower_raco.privacy.plan import Part, Release, Role, Stage
 
 _MOST_SPARE = 0.25
-"""Of the steps. Unused spare ones are paid for too, and further losses only end the steps early."""
+"""The most spare steps, as a share of the steps.
+
+Unused spares are paid for too, and further losses only end the steps early.
+"""
 _STEP_SIZES = 0.5
-"""The budget of a step's sizes, over that of its histogram. Steps pool theirs; a check cannot."""
+"""The budget of a step's sizes, as a multiple of its histogram's.
+
+It is less than a check's, since the steps pool their sizes and a check cannot.
+"""
 
 
 def with_spares(stages: Sequence[Stage], losses: int) -> list[Stage]:
-    """The stages of a training that may lose so many sites. They take more of the budget."""
+    """Add the spare rounds and the sizes that a training needs to lose so many sites.
+
+    The result costs more than `stages`. The caller calibrates it as a whole, so the job's epsilon
+    covers every spare.
+    """
     return [_lengthened(s, losses) if s.role is Role.STEP else _halved(s) for s in stages]
 
 
 def _halved(stage: Stage) -> Stage:
-    """A survey or a check as two halves, each with half of the budget. Either will do alone."""
+    """Split a survey or a check into two rounds of half its budget. Either will do alone."""
     whole = _with_sizes(stage.releases[0], 1.0)
     half = whole.model_copy(update={"noise_multiplier": math.sqrt(2) * whole.noise_multiplier})
     return Stage(releases=(half,), count=2)
@@ -34,7 +44,10 @@ def _lengthened(stage: Stage, losses: int) -> Stage:
 
 
 def _with_sizes(release: Release, ratio: float) -> Release:
-    """Add the sizes of the groups to a histogram, which keeps its noise as the other parts do."""
+    """Add the strata's sizes to a release of a histogram, at `ratio` times that part's budget.
+
+    The other parts keep their noise, so the noise multiplier falls and the release costs more.
+    """
     shares = {part.statistic: part.share for part in release.parts}
     if "sizes" in shares or "histogram" not in shares:
         return release
