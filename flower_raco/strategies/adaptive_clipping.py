@@ -33,6 +33,7 @@ class AdaptiveSettings(DescentSettings):
     clip: Setting = 1.0
 
     def stages(self, budget: float, constrained: bool) -> list[Stage]:
+        """Divide the budget so that nearly all of it goes to the gradients."""
         # Sizes and histograms only serve the history and the report.
         return self.surveyed_steps(budget, {"sizes": 0.02}, histogram=0.03, check=0.04)
 

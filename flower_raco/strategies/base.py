@@ -38,7 +38,10 @@ class StrategySettings(Settings):
         return cls.model_validate(given)
 
     def stages(self, budget: float, constrained: bool) -> list[Stage]:
-        """How the budget, a total mu^2, is divided among the releases."""
+        """Divide the budget, a total mu^2, among the strategy's releases.
+
+        `make_plan` picks the budget at which the accountant finds them within the job's epsilon.
+        """
         raise NotImplementedError
 
     @property
@@ -53,7 +56,7 @@ class Algorithm(Analysis):
     """Trains a model from noisy totals. It never sees a record, or Flower."""
 
     history: Floats = saved("history")
-    """One row for each step, with the `columns`."""
+    """The training's history: a row for each step, with the `columns`."""
 
     def __init__(
         self, settings: StrategySettings, plan: Plan, constraints: Sequence[Rows], initial: Floats

@@ -42,7 +42,10 @@ class Clipper(Stateful):
         return {name: _sendable(value) for name, value in terms.items()}
 
     def adapt(self, sums: Sums, batch_size: float) -> None:
-        """`batch_size` is the expected one, from released sizes."""
+        """Move the norm by a step's noisy clip count, if the rule is adaptive.
+
+        `batch_size` is the expected size of a sample, by the released sizes.
+        """
         if (settings := self.settings).adapts:
             large = min(max(0.5 + sums["clip_count"].item() / batch_size, 0), 1)
             moved = self.norm * math.exp(settings.clip_rate * (large - settings.clip_target))

@@ -1,4 +1,4 @@
-"""What the algorithms that follow clipped gradients share: an optimizer, a rule, and a history."""
+"""What the algorithms that follow clipped gradients share: optimizer, clipper and history."""
 
 from collections.abc import Sequence
 

@@ -18,7 +18,7 @@ Schedule = Literal["constant", "cosine", "late"]
 Clipping = Literal["constant", "bounded", "unbounded", "automatic"]
 
 _COUNT_SHARE = 0.02
-"""Of the budget. One number needs little, beside a whole gradient."""
+"""The clip count's share of the budget. One number needs little, beside a whole gradient."""
 
 
 class DescentSettings(StrategySettings):
@@ -45,7 +45,10 @@ class DescentSettings(StrategySettings):
     @model_validator(mode="before")
     @classmethod
     def _rates_follow_the_optimizer(cls, given: Any) -> Any:
-        """A rate that suits one optimizer is a hundred times off for the other."""
+        """Give another optimizer its own default learning rate and momentum.
+
+        A rate that suits one optimizer is a hundred times off for the other.
+        """
         chosen = given.get("optimizer") if isinstance(given, dict) else None
         if chosen not in ("sgd", "adam") or chosen == cls.model_fields["optimizer"].default:
             return given
@@ -72,14 +75,21 @@ class DescentSettings(StrategySettings):
         return self.clipping in ("bounded", "unbounded")
 
     def gradient_shares(self, share: float) -> dict[str, float]:
-        """The clip count is of the same sample as the gradient, so they are one release."""
+        """Split a share of the budget between the gradient and, if needed, the clip count.
+
+        The two are of the same sample, so they are parts of one release.
+        """
         count = _COUNT_SHARE if self.adapts else 0.0
         return {"gradient": share - count, "clip_count": count}
 
     def surveyed_steps(
         self, budget: float, survey: dict[str, float], histogram: float, check: float
     ) -> list[Stage]:
-        """A survey, steps that get what the others leave, and a check."""
+        """Divide the budget among a survey, the steps and a check.
+
+        The other arguments are shares of the budget: of the survey's parts, of all the steps'
+        histograms, and of the check. The steps' gradients and clip counts get the rest.
+        """
         rest = 1.0
         for share in (*survey.values(), histogram, check):
             rest -= share
@@ -91,7 +101,10 @@ class DescentSettings(StrategySettings):
 
 
 def in_steps(table: dict[str, Any], rows: int | None, default_rate: float) -> dict[str, Any]:
-    """`batch_size` and `epochs` as a rate and steps. The true number of rows would be published."""
+    """Turn a table's `batch_size` and `epochs` into `sample_rate` and `steps`.
+
+    `rows` is the job's public estimate, since the plan would publish a true number of rows.
+    """
     table = dict(table)
     for key, plain in (("batch_size", "sample_rate"), ("epochs", "steps")):
         if key not in table:

@@ -25,7 +25,7 @@ from flower_raco.strategies.base import Algorithm
 from flower_raco.strategies.qop_settings import PerturbationSettings, Size
 
 _MOST_STEPS = 50_000
-"""The solver's limit, where a penalty or a box leaves no closed form."""
+"""The most iterations of the solver, which runs where a penalty or a box leaves no closed form."""
 _FLOOR = 0.75
 """No curvature counts as less than this share of the noise's largest eigenvalue."""
 
@@ -37,7 +37,10 @@ class LiftedSettings(PerturbationSettings):
     residual_bound: Size | None = None
 
     def only_stage(self, schema: Schema, epsilon: float, delta: float) -> list[Stage]:
-        """Wishart noise is calibrated to epsilon itself, and composes with no other release."""
+        """The plan's one release, which takes the whole of epsilon and delta.
+
+        Wishart noise is calibrated to epsilon itself, and composes with no other release.
+        """
         rows = schema.width + 1
         noise_multiplier, columns = WISHART.calibrate(epsilon, delta, rows)
         moments = Release(
@@ -62,7 +65,7 @@ class LiftedQOP(Algorithm):
     moments: Floats = saved("moments")
     """The second moments of (features, residual) in their own units, less the noise's mean."""
     bound: float = saved("bound")
-    """Residuals are clamped to this."""
+    """The magnitude to which sites clamp each record's residual."""
 
     def prepare(self, initial: Floats) -> None:
         self.anchor = self.parameters = initial
@@ -93,7 +96,10 @@ class LiftedQOP(Algorithm):
         self.history = np.array([[round_number]], dtype=np.float64)
 
     def _solve(self, gram: Floats, pull: Floats, swing: float) -> Floats:
-        """`swing` is the noise's largest eigenvalue. Flatter directions stay near the anchor."""
+        """The parameters that minimise the released squared error, under any penalty and box.
+
+        `swing` is the noise's largest eigenvalue. Directions flatter than it stay near the anchor.
+        """
         values, vectors = np.linalg.eigh(gram)
         # One-hot columns are collinear, so even without noise the matrix needs a floor.
         values = np.maximum(values, max(_FLOOR * swing, 1e-11 * values[-1], 1e-30))

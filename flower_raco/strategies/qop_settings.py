@@ -38,7 +38,7 @@ class PerturbationSettings(StrategySettings):
             raise ValueError(f"qop takes at most {MAX_MOMENTS_WIDTH:,} encoded features")
 
     def region(self, width: int, box: float, bias: float = math.inf) -> Region:
-        """The penalty and the box are on the weights, and not on the bias."""
+        """The L1 penalty and the box, which are on the weights. `bias` bounds the bias alone."""
         high = np.array([*[box] * (width - 1), bias])
         return Region(np.array([*[self.l1] * (width - 1), 0.0]), -high, high)
 

@@ -1,6 +1,6 @@
-"""The default variant's dual step, which has about fifty rounds to find the multipliers.
+"""The default variant's dual update, which has about fifty rounds to find the multipliers.
 
-Plain ascent needs a rate for each constraint and table. This takes Newton steps instead: it
+Plain ascent needs a rate for each constraint and table. This uses Newton's method instead: it
 forecasts where the rates will settle under the present prices, and moves all the multipliers
 together to where the forecast meets every aim.
 """
@@ -23,17 +23,23 @@ from flower_raco.strategies.raco.response import Response
 from flower_raco.strategies.raco.tracker import WARM_UP, Tracker
 
 STEP = 0.28
-"""The most that a step moves a line's prices, as a share of the loss that they add to."""
+"""The most that an update moves a line's prices, as a share of the loss that they add to."""
 CAP = 30.0
 """The highest price, averaged over a group. Bounds that conflict stop here."""
 NOISY_CAP = 0.15
-"""Over the noise in a line's measurement, a lower cap: noise must not flip a whole small group."""
+"""A second cap on a line's price, once divided by the noise in the line's measurement.
+
+It keeps noise from flipping a whole small group.
+"""
 _MOST_LINES = 200
 _RIDGE = 0.05
 
 
 class Dual(Stateful):
-    """A multiplier here is the highest price that its line puts on any stratum."""
+    """The constraints' multipliers and the prices that follow, updated from noisy histograms.
+
+    Each multiplier is scaled to be the highest price that its line puts on any stratum.
+    """
 
     sizes: Floats = saved("sizes")
     total: float = saved("total", 1.0)
@@ -42,7 +48,7 @@ class Dual(Stateful):
     multipliers: Floats = saved("multipliers")
     prices: Floats = saved("prices")
     unfelt: Floats = saved("unfelt")
-    """Changes of price whose effect is still to come."""
+    """The changes of price whose effect on the rates is still to come."""
 
     def __init__(self, plan: Plan, constraints: Sequence[Rows]) -> None:
         self.plan, self.constraints = plan, constraints

@@ -33,7 +33,7 @@ CLIP = 0.8
 
 
 class FewRoundSettings(DescentSettings):
-    """The default: a survey, full-batch steps in a whitened space, and a check."""
+    """The settings of the default RaCO-DP: a survey, whitened full-batch steps, and a check."""
 
     name: Literal["raco"] = "raco"
     variant: Literal["default"] = "default"
@@ -59,6 +59,7 @@ class FewRoundSettings(DescentSettings):
         return FewRoundRaCO
 
     def stages(self, budget: float, constrained: bool) -> list[Stage]:
+        """Divide the budget, with more for sizes and histograms where there are constraints."""
         # Without constraints, sizes and histograms only serve to report the accuracy.
         sizes, histogram, check = (0.09, 0.23, 0.08) if constrained else (0.02, 0.02, 0.04)
         return self.surveyed_steps(
@@ -67,7 +68,7 @@ class FewRoundSettings(DescentSettings):
 
 
 class NetworkSettings(FewRoundSettings):
-    """The default for a network, which has no features to whiten and needs more steps."""
+    """The default settings for a network, which has no features to whiten and needs more steps."""
 
     steps: Steps = 224
     sample_rate: SampleRate = 0.25
@@ -79,7 +80,7 @@ class NetworkSettings(FewRoundSettings):
 
 
 class WideSettings(FewRoundSettings):
-    """The default where the moments would be too many to send, and mostly noise."""
+    """The default settings where the moments would be too many to send, and mostly noise."""
 
     steps: Steps = 112
     optimizer: OptimizerName = "adam"
@@ -89,7 +90,7 @@ class WideSettings(FewRoundSettings):
 
 
 _USUAL = FewRoundSettings()
-"""The dual step was made for these settings' number of steps and pace."""
+"""The settings whose number of steps and pace the dual update was tuned for."""
 
 
 class FewRoundRaCO(ClippedDescent):
@@ -97,7 +98,7 @@ class FewRoundRaCO(ClippedDescent):
     geometry: Geometry = saved("geometry")
     dual: Dual = saved("dual")
     pooled: Floats = saved("pooled")
-    """The histograms since the last dual step."""
+    """The sum of the histograms since the last dual update."""
 
     def prepare(self, initial: Floats) -> None:
         super().prepare(initial)
@@ -146,7 +147,10 @@ class FewRoundRaCO(ClippedDescent):
         self.clipper = Clipper(self.settings, clip * UNCLIPPED if is_off else clip)
 
     def _ascend(self, histogram: Floats) -> None:
-        """Without whitening, prices take longer to tell, so several steps share a dual step."""
+        """Pool a step's histogram, and update the multipliers when that is due.
+
+        Without whitening, prices take longer to tell, so several steps share one dual update.
+        """
         stride = 1 if self.settings.moments_share else max(self.settings.steps // _USUAL.steps, 1)
         self.pooled = self.pooled + histogram
         step, within = divmod(self.optimizer.steps, stride)

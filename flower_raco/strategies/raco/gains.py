@@ -11,10 +11,10 @@ _LEAST, _MOST = 0.3, 16.0
 
 
 class Gains(Stateful):
-    """Factors on the lines' dual steps.
+    """A factor for each line, by which the moves of its multiplier are scaled.
 
     A line that stays on one side of its aim answers less than was thought, as when its groups are
-    hidden from the model, and its steps grow. One that swings from side to side takes smaller ones.
+    hidden from the model, and its moves grow. One that swings from side to side makes smaller ones.
     """
 
     values: Floats = saved("values")
@@ -27,7 +27,7 @@ class Gains(Stateful):
         self.mean_square = np.zeros(lines)
 
     def adapt(self, excess: Floats, noise: Floats, active: Ints) -> Floats:
-        """Take in each line's measured excess, and the deviation of the noise in that."""
+        """Update and return the gains, from each line's excess and its noise's deviation."""
         self.mean += _MEMORY * (excess - self.mean)
         self.mean_square += _MEMORY * (excess**2 - self.mean_square)
         steadiness = self.mean**2 / np.maximum(self.mean_square, 1e-30)

@@ -52,7 +52,7 @@ class Linearised:
         return self.excess + np.concatenate(changes), np.concatenate(noises)
 
     def prices(self, multipliers: Floats, total: float) -> Floats:
-        """The table that splits the Lagrangian by record: total * sum of multiplier * slope."""
+        """The prices, which split the Lagrangian by record: total * sum of multiplier * slope."""
         active = np.flatnonzero(multipliers)
         return total * np.tensordot(multipliers[active], self.slopes(active), 1)
 

@@ -41,6 +41,7 @@ class PublishedSettings(DescentSettings):
     clip: Setting = 3.0
 
     def stages(self, budget: float, constrained: bool) -> list[Stage]:
+        """Divide the budget among the steps' Laplace histograms, their gradients, and a check."""
         each = budget, self.steps, self.sample_rate
         histogram = release(Role.STEP, {"soft_histogram": 0.15}, *each, LAPLACE, name="histogram")
         gradient = release(Role.STEP, self.gradient_shares(0.75), *each, name="gradient")
@@ -59,7 +60,7 @@ class PublishedRaCO(ClippedDescent):
     smoothed: Floats = saved("smoothed")
     """A running mean of the histograms, for the history."""
     batch_size: float = saved("batch_size", 0.0)
-    """The mean released size of a sample. The true one never leaves the sites."""
+    """The mean size of a sample, by the noisy histograms. The true one never leaves the sites."""
 
     def prepare(self, initial: Floats) -> None:
         plan, settings = self.plan, self.settings
@@ -85,7 +86,7 @@ class PublishedRaCO(ClippedDescent):
         )
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
-        if release.role is Role.SURVEY:  # Only in a series, for the other trials and the checks.
+        if release.role is Role.SURVEY:  # Only a series has one, for other trials and the checks.
             return
         if "soft_histogram" in sums:
             self._ascend(sums["soft_histogram"], self.plan.sigma(release, "soft_histogram"))

@@ -10,7 +10,10 @@ from flower_raco.arrays import Floats
 LAG = 0.3
 """The share of a price's remaining effect that shows in each step."""
 REACH = 0.47
-"""How much of the effect in theory is expected. Clipping takes some, and overshoot is safer."""
+"""The share of a price's effect in theory that is expected in practice.
+
+Clipping takes some of the effect, and overshoot is safer.
+"""
 OWN = 0.12
 """How much of a stratum's movement is its own, and not its group's."""
 _EXTREME = 0.03
@@ -18,11 +21,12 @@ _LEAST_SPREAD = 0.2
 
 
 class Response:
-    """Takes each stratum's logits as normal, with the spread that the survey's moments imply.
+    """A model of how prices move the rates, which takes each stratum's logits as normal.
 
-    A price pushes on a record by the slope of its softmax. The model cannot see labels, so the
-    strata of a group mostly move together. A rate then changes by the density of logits at the
-    decision boundary, which is many times higher for a weak model than for a sure one.
+    Their spread is the one that the survey's moments imply. A price pushes on a record by the slope
+    of its softmax. The model cannot see labels, so the strata of a group mostly move together. A
+    rate then changes by the density of logits at the decision boundary, which is many times higher
+    for a weak model than for a sure one.
     """
 
     def __init__(
@@ -36,7 +40,8 @@ class Response:
         within = max(0.8 * spread, _LEAST_SPREAD)  # A stratum varies less than all the records do.
         centre = within * ndtri(np.clip(rates, _EXTREME, 1 - _EXTREME))
         self.density = _normal_density(centre, within)
-        self._slope = _normal_density(centre, math.hypot(within, 1.7))  # A logistic's is 1.7.
+        # The logistic function is close to the CDF of a normal whose deviation is 1.7.
+        self._slope = _normal_density(centre, math.hypot(within, 1.7))
 
     def to(self, prices: Floats) -> Floats:
         """The change in the rates once these changes of price have had their whole effect."""

@@ -13,7 +13,10 @@ _FEW_COLUMNS = 15
 
 
 class Geometry(Stateful):
-    """The space in which gradients are clipped and steps are taken. A network's is its own."""
+    """The space in which gradients are clipped and steps are taken.
+
+    This base class is the parameters' own space, which a network uses.
+    """
 
     basis: Floats | None = None
     floor = _LEAST_FLOOR
@@ -56,7 +59,7 @@ class Whitening(Geometry):
         return direction @ self.basis.T / min(len(direction), 2)
 
     def fit(self, moments: Floats, sigma: float) -> None:
-        """`moments` is the noisy mean of x xT, and `sigma` the noise in each of its entries.
+        """Find the whitening basis from the noisy mean of x xT, whose entries have noise `sigma`.
 
         Directions whose variance is below the noise's own largest eigenvalue, the floor, are
         stretched no further. The basis is the symmetric root, which rounding cannot flip.

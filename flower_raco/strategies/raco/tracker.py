@@ -6,7 +6,7 @@ from flower_raco.analysis import Stateful, saved
 from flower_raco.arrays import Floats
 
 WARM_UP = 3
-"""For so many steps the model moves too fast for old histograms to tell anything."""
+"""The number of first steps, in which the model moves too fast for old histograms to tell."""
 PRIOR = 0.14
 """How far a stratum's rate is thought to lie from that of its label, before any evidence."""
 DRIFT = 0.06
@@ -16,7 +16,7 @@ MISMATCH = 1.3
 
 
 class Tracker(Stateful):
-    """A Kalman filter for each stratum.
+    """A Kalman filter for each stratum's prediction rates.
 
     A large stratum follows its latest histogram. A small one averages many, and moves with the
     other strata of its label until its own evidence says otherwise, so that its noise does not
@@ -31,7 +31,7 @@ class Tracker(Stateful):
         self.variance = np.ones(shape[0])
 
     def expect(self, change: Floats, density: Floats, step: int) -> None:
-        """Move by what the prices should do in this step, and grow less sure."""
+        """Move the rates by what the prices should do in this step, and raise their variance."""
         self.rates = self.rates + change
         wander = density.max(axis=1) ** 2 * (DRIFT**2 + 1 / step**2)
         self.variance = self.variance + wander + (MISMATCH * np.abs(change).max(axis=1)) ** 2
