@@ -1,4 +1,4 @@
-"""The sizes of the groups at the sites that remain, pooled from all the sizes released so far."""
+"""The strata's sizes at the sites that remain, pooled from all the sizes released so far."""
 
 import numpy as np
 

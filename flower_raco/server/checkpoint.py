@@ -19,7 +19,7 @@ CHECKPOINT_VERSION = 3
 
 
 class Charter(Settings):
-    """What was fixed at enrolment."""
+    """What is fixed at enrolment for the whole run: its id, job, plan and roster."""
 
     training: str
     job: Job
@@ -35,7 +35,10 @@ class Charter(Settings):
     def require_same(
         self, folder: Path, job: Job, sites: Sequence[str], is_alike: bool = True
     ) -> None:
-        """For resuming. `is_alike` says whether the rest of what the caller knows agrees."""
+        """Refuse to resume with another job or other sites.
+
+        `is_alike` says whether all else that the caller knows of the run agrees.
+        """
         if not is_alike or job.to_toml() != self.job.to_toml():
             raise UserError(f"the training in {folder} began with another job; use that")
         if sites and set(sites) != set(self.sites):
@@ -49,7 +52,7 @@ def write_checkpoint(path: Path, charter: Charter, state: Arrays) -> None:
 
 
 def read_checkpoint(path: Path) -> tuple[Charter, Arrays]:
-    """A checkpoint of any released format, with its arrays under today's names."""
+    """Read a checkpoint of any format, with its arrays under their current names."""
     try:
         arrays = unpack(path.read_bytes())
         require_format(version := arrays["format_version"], path, CHECKPOINT_VERSION)
@@ -64,5 +67,5 @@ def read_checkpoint(path: Path) -> tuple[Charter, Arrays]:
 
 
 def _digest(arrays: Arrays) -> bytes:
-    """A damaged state would spend the remaining rounds on a spoilt model."""
+    """A checksum of the arrays, since a damaged state would waste the remaining rounds."""
     return digest_of((name, arrays[name]) for name in sorted(set(arrays) - {"digest"}))

@@ -41,13 +41,16 @@ Found = TypeVar("Found", bound=Outcome)
 
 
 class Coordinator(Strategy, Generic[Found]):
-    """A subclass says which plan it runs, which analysis uses the totals, and what comes of it."""
+    """The Flower strategy that takes a plan through its rounds.
+
+    A subclass says which plan it runs, which analysis uses the totals, and what comes of it.
+    """
 
     job: Job
     stages: Stages | None = None
     """How the budget is divided, if not as the job's strategy would."""
     _trials: tuple[str, ...] = ()
-    """What the job and the sites leave open of a run's identity, for resuming."""
+    """The trials' labels or the query's name, which must be the same when a run is resumed."""
 
     @abstractmethod
     def _analysis(self, rota: Rota) -> Analysis: ...
@@ -57,7 +60,7 @@ class Coordinator(Strategy, Generic[Found]):
         """What the analysis has found, once the rounds are over."""
 
     def _arrays(self) -> ArrayRecord:
-        """The model as it is now, for Flower's hooks. Only a training has one."""
+        """The current model, for Flower's hooks. Only a training has one."""
         return ArrayRecord()
 
     def _prepare(self) -> None:
@@ -76,6 +79,8 @@ class Coordinator(Strategy, Generic[Found]):
         """Run the plan, or go on from the folder's checkpoint if it has one.
 
         `sites` names the sites in place of the job. `seed` fixes the noise that the server adds.
+
+        With a folder, each request is checkpointed before it is sent, so resuming costs no privacy.
         """
         self._seed = seed
         self._prepare()
@@ -131,7 +136,7 @@ class Coordinator(Strategy, Generic[Found]):
         return []
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
-        """See `configure_evaluate`."""
+        """Do nothing, since `configure_evaluate` asks the sites for nothing."""
 
     def summary(self) -> None:
         privacy = self.job.privacy
@@ -143,6 +148,7 @@ class Coordinator(Strategy, Generic[Found]):
         return Rounds(charter, rota, self._analysis(rota))
 
     def _begin(self, grid: Grid, waiting: Waiting, sites: tuple[str, ...]) -> Rounds:
+        """Fix the plan, and enrol the sites in it under a fresh id. Nothing is spent yet."""
         job, training = self.job, secrets.token_hex(16)
         invited = sites or job.federation.count or count_nodes(grid, waiting)
         plan = make_plan(job, invited, self._model, self.stages)
@@ -156,6 +162,7 @@ class Coordinator(Strategy, Generic[Found]):
     def _resume(
         self, grid: Grid, waiting: Waiting, sites: tuple[str, ...], folder: RunFolder
     ) -> Rounds:
+        """Restore a stopped run with its id, plan and pending request, so no site pays again."""
         charter, state = read_checkpoint(folder.checkpoint)
         is_alike = (charter.plan.network, charter.trials) == (self._model.blueprint, self._trials)
         charter.require_same(folder.path, self.job, sites, is_alike)

@@ -1,4 +1,4 @@
-"""From the checkpoints of formats 1 and 2, which only trainings wrote, to today's state."""
+"""Converts checkpoints of formats 1 and 2, which only trainings wrote, to the current format."""
 
 import math
 
@@ -15,7 +15,7 @@ _UNCLIPPED_IN_VERSION_2 = 1e4
 
 
 def renamed(old: Arrays) -> Arrays:
-    """The arrays under today's names. The algorithm's own stay as they are until `completed`."""
+    """The arrays under their current names. The algorithm's own are left for `completed`."""
     of_training = {k: v for k, v in old.items() if k.startswith(("kept.", "algorithm."))}
     moved = under("analysis", of_training) | {"rota.passed": old["finished_rounds"]}
     pending: Arrays = {name: old[name] for name in ("header", "body") if name in old}
@@ -23,7 +23,10 @@ def renamed(old: Arrays) -> Arrays:
 
 
 def completed(old: Arrays, fresh: Arrays, job: Job) -> Arrays:
-    """`fresh` is the state of the same training before it began, and fills in what is new."""
+    """A checkpoint's state, with what an older format lacks filled in from `fresh`.
+
+    `fresh` is the state of the same training before its first round.
+    """
     own, unbegun = (within(each, _ALGORITHM) for each in (old, fresh))
     if old["format_version"] == 1:
         own = _from_version_1(own, unbegun, job)
@@ -35,7 +38,7 @@ def completed(old: Arrays, fresh: Arrays, job: Job) -> Arrays:
 
 
 def _from_version_1(old: Arrays, fresh: Arrays, job: Job) -> Arrays:
-    """That format knew only linear RaCO-DP under constant clipping."""
+    """Convert an algorithm's state from format 1: always linear RaCO-DP with constant clipping."""
     assert isinstance(job.strategy, DescentSettings)
     history = old["history"]
     unrecorded = np.full((len(history), fresh["history"].shape[1] - history.shape[1]), np.nan)
@@ -53,7 +56,10 @@ def _from_version_1(old: Arrays, fresh: Arrays, job: Job) -> Arrays:
 
 
 def _from_version_2(old: Arrays, job: Job) -> Arrays:
-    """Where the noise was off, RaCO-DP's clipping norm was too large for exact sums."""
+    """Convert an algorithm's state from format 2.
+
+    Where the noise is off, that format's clipping norm for RaCO-DP is too large for exact sums.
+    """
     settings = job.strategy
     is_raised = isinstance(settings, DescentSettings) and settings.clipping == "constant"
     if not (is_raised and settings.name == "raco" and math.isinf(job.privacy.epsilon)):

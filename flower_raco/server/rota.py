@@ -10,7 +10,11 @@ from flower_raco.privacy.plan import Plan, Release
 
 
 class Rota(Stateful):
-    """Rounds only go forward. One that is given up or not needed is skipped for good."""
+    """The run's place in its plan, and the sites that remain.
+
+    Rounds only go forward: one that is given up or not needed is skipped for good, so no round is
+    put to two different sets of sites.
+    """
 
     passed: int = saved("passed", 0)
     """The number of rounds that have been answered or skipped."""
@@ -45,7 +49,7 @@ class Rota(Stateful):
 
     @property
     def may_lose(self) -> int:
-        """How many sites can be given up in this round. None, if a release would never be made."""
+        """How many sites can be given up in this round: 0 if a release would then go unmade."""
         stage, rounds = self.plan.stage_of(self.number)
         width = len(stage.releases)
         if not self.plan.min_sites or not (self.answered >= width or self.number + width in rounds):

@@ -15,16 +15,19 @@ from flower_raco.server.rota import Rota
 
 
 class Rounds(Stateful):
-    """Forms each request from the analysis, and hands it each total."""
+    """Forms each round's request from the analysis, and hands the analysis each total."""
 
     rota: Rota = saved("rota")
     analysis: Analysis = saved("analysis")
     exchanges: int = saved("exchanges", 1)
     seeded: bool = saved("seeded")
     held_back: float = saved("held_back", 0.0)
-    """The longest that a site may hold a reply. One that is doing so cannot be asked for it."""
+    """The most seconds that a site may hold a reply back.
+
+    It is saved because a site that is holding one cannot be asked for its deadline.
+    """
     _pending: Arrays = saved("request")
-    """The next request's bytes, since sites answer only an exact repeat."""
+    """The next request's bytes, since a site repeats its reply only for the very same request."""
 
     def __init__(self, charter: Charter, rota: Rota, analysis: Analysis) -> None:
         self.charter, self.rota, self.analysis, self._pending = charter, rota, analysis, {}
@@ -37,7 +40,10 @@ class Rounds(Stateful):
         return Conduct(training, plan, rota.sites, self.exchanges, self.seeded, rota.left)
 
     def request(self) -> Envelope:
-        """The request of the round at hand, which is the same however often it is asked for."""
+        """The request of the round at hand, which is the same however often it is asked for.
+
+        A site answers an exact repeat from its ledger, so asking again costs no privacy.
+        """
         if not self._pending:
             training, roster, left = self.charter.training, self.charter.roster, self.rota.left
             header = Round(training=training, number=self.rota.number, roster=roster, left=(*left,))
@@ -60,7 +66,10 @@ class Rounds(Stateful):
         self.exchanges, self._pending = self.exchanges + 1, {}
 
     def save(self, path: Path) -> None:
-        """Write a checkpoint, with the next request in it before any site is sent that."""
+        """Write a checkpoint that holds the next request, before any site is sent that.
+
+        A resumed run then repeats the request byte for byte, which is why resuming is free.
+        """
         if not self.rota.is_over:
             self.request()
         write_checkpoint(path, self.charter, self.state())

@@ -19,13 +19,13 @@ log = logging.getLogger("flower_raco")
 Key = TypeVar("Key")
 
 RESEND_SECONDS = 300.0
-"""A site that gives no deadline may well be at work for so long."""
+"""How long to wait before asking again a node that has given no deadline, and may be at work."""
 OVERDUE_SECONDS = 10.0
-"""A site that is silent so long past its deadline has probably lost the request."""
+"""How long past its deadline a site may be silent before its request is taken to be lost."""
 SLOW_BYTES_PER_SECOND = 10e3
-"""A request is not sent again while it and its reply could still be on so slow a line."""
+"""The slowest line that is allowed for. A request is not resent while it could be in transit."""
 REINVITE_SECONDS = 3.0
-"""How soon a site is asked again that was lost, or whose operator has not approved yet."""
+"""How soon to ask again a site that was lost, or whose operator has not approved yet."""
 SETTLE_SECONDS = 2.0
 
 
@@ -50,13 +50,13 @@ def count_nodes(grid: Grid, waiting: Waiting) -> int:
 
 @dataclass
 class Sites:
-    """Which node each site is. Node ids are random and may change, so names are what count."""
+    """The sites of one run and their nodes. Node ids may change, so sites are known by name."""
 
     grid: Grid
     invitation: Invitation
     waiting: Waiting
     roster: tuple[Enrolment, ...] = ()
-    """Empty until the first enrolment, and fixed from then on."""
+    """The sites' enrolments: empty until all have enrolled, and fixed from then on."""
     left: set[str] = field(default_factory=set)
     """The sites that have been given up."""
     held_back: float = 0.0
@@ -73,7 +73,8 @@ class Sites:
     def enrol(self, may_lose: int = 0) -> tuple[Enrolment, ...]:
         """Invite every node that connects until all the sites have enrolled. Nothing is spent.
 
-        On resuming, up to `may_lose` of them may be given up.
+        The roster is held against each site's pinned keys, so that a wrong pin is found before any
+        site pays. On resuming, up to `may_lose` sites may be given up.
         """
         plan, wait = self.invitation.plan, Wait(self.waiting, self.held_back)
         for _ in wait.polls(self._awaited_to_enrol):
@@ -273,7 +274,7 @@ def _in_transit(request: Envelope) -> float:
 
 
 def _declined(reply: Message) -> tuple[str | None, Code | None]:
-    """Who declined and why; or nothing, if the error is Flower's."""
+    """The site that declined and its code, or two Nones if the error is Flower's own."""
     if reply.error.code != protocol.DECLINED:
         return None, None
     try:

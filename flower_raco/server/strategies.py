@@ -26,6 +26,6 @@ class QOP(PrivateStrategy):
 
 
 def strategy_for(job: Job) -> PrivateStrategy:
-    """A strategy that trains the job. It needs no class of its own, which only names it in logs."""
+    """The Flower strategy that trains the job. A class of its own only names it in logs."""
     named = {kind.name: kind for kind in (RaCO, AdaptiveClipping, QOP)}
     return named.get(job.strategy.name, PrivateStrategy).from_job(job)

@@ -46,14 +46,15 @@ class RunResult(Run, Result):
 
 
 class PrivateStrategy(Coordinator[RunResult]):
-    """The arguments are the tables of a job file, which `from_job` takes whole instead.
+    """A Flower strategy that trains a job with differential privacy.
 
-    `sites`, `min_sites` and `held_out` are `[federation]`, and `settings` are the keys of
-    `[strategy]`. `model` is a torch module, a function that makes one, or the `[model]` table.
+    The arguments are the tables of a job file, which `from_job` takes whole instead. `sites`,
+    `min_sites` and `held_out` are `[federation]`, and `settings` are the keys of `[strategy]`.
+    `model` is a torch module, a function that makes one, or the `[model]` table.
     """
 
     name: ClassVar[str] = ""
-    """The strategy that its jobs must name. Without one, it takes any job."""
+    """The `strategy.name` that this class's jobs must have. If it is empty, any job will do."""
     _initial_arrays: ArrayRecord | None = None
 
     def __init__(
@@ -169,7 +170,7 @@ class PrivateStrategy(Coordinator[RunResult]):
     def _run_of(
         self, job: Job, model: Floats, history: pd.DataFrame, checks: dict[str, Check], **more: Any
     ) -> RunResult:
-        """A finished model with its report, of which `more` are further fields."""
+        """A finished model with its report. `more` are further fields of the report."""
         conduct, history = self._rounds.conduct, history.astype({"round": int})
         if checks:
             findings = findings_of(job, conduct, checks, history)

@@ -18,7 +18,11 @@ def total_of(
     randomness: Randomness,
     version: int = 2,
 ) -> Floats:
-    """Add up the replies to a request of this format, and then any noise of the server's own."""
+    """Add up the replies to a request of this format version, which cancels any masks.
+
+    Under `trusted` the sites add no noise, so all of it is added here, and only the noisy total is
+    returned.
+    """
     total = np.zeros(plan.length(release), np.int64)
     for site, body in replies.items():
         words = _words(site, body, len(total))

@@ -1,4 +1,4 @@
-"""A training, as one user of the rounds: an algorithm, and the checks of its model."""
+"""A training as an analysis: an algorithm, and the checks of its model."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,7 @@ class Training(Analysis):
     algorithm: Algorithm = saved("algorithm")
     census: Census = saved("census")
     kept: Arrays = saved("kept")
-    """What the checks are read from, and a release's first half until the second comes."""
+    """The sums that the checks are read from, and a release's first half until its second comes."""
 
     def __init__(self, rota: Rota, algorithm: Algorithm) -> None:
         self.plan, self._rota, self.algorithm = rota.plan, rota, algorithm
@@ -86,5 +86,5 @@ class Training(Analysis):
 
 
 def _is_final_check(release: Release) -> bool:
-    """Whether it measures the model that the training returns, and not that of one trial."""
+    """Whether a release checks the model that the training returns, and not one trial's."""
     return release.role is Role.CHECK and not release.trial

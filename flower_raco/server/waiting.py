@@ -11,9 +11,9 @@ log = logging.getLogger("flower_raco")
 
 POLL_SECONDS = 0.05
 LATE_SECONDS = 30.0
-"""How often a wait is reported."""
+"""The time between warnings that sites are still awaited."""
 PATIENCE_SECONDS = 300.0
-"""Long enough to restart a site's machine. A site that is given up cannot come back."""
+"""The default wait before a late site is given up for good: enough to restart its machine."""
 
 
 class SiteError(UserError):
@@ -21,7 +21,7 @@ class SiteError(UserError):
 
 
 class Stalled(Exception):
-    """These sites have not answered, and the training can go on without them."""
+    """Raised when the training is to go on without `sites`, which are late or have declined."""
 
     def __init__(self, sites: Iterable[str]) -> None:
         self.sites = tuple(sites)
@@ -32,13 +32,16 @@ class Waiting:
     timeout: float = 3600
     """The most seconds to wait in one exchange, beyond the sites' own deadlines."""
     patience: float | None = None
-    """Likewise, before giving up a site where the plan allows that. With None, none is."""
+    """The seconds that a site may be late before it is given up, if the plan allows that.
+
+    With None, no site is given up.
+    """
     on_wait: Callable[[str], None] | None = None
-    """Told at every poll whom the coordinator waits for."""
+    """A callback that is told at every poll whom the coordinator waits for."""
 
 
 class Wait:
-    """That of one exchange. `held_back` is for how many seconds sites keep their replies."""
+    """The clock of one exchange. `held_back` is for how many seconds sites keep their replies."""
 
     def __init__(self, waiting: Waiting, held_back: float = 0.0) -> None:
         self._waiting, self._held_back, self._start = waiting, held_back, time.monotonic()
