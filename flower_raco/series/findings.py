@@ -9,7 +9,11 @@ from flower_raco.series.trials import Series
 
 
 def best_of(series: Series, assessments: Sequence[Assessment]) -> int:
-    """A search puts its bounds before its score. A frontier's is nearest to the job's own bound."""
+    """The index of the trial to return, which is chosen from released checks alone.
+
+    A search ranks by its bounds first and then by its score. A frontier takes the trial whose bound
+    is nearest to the job's own.
+    """
 
     def rank(index: int) -> tuple[float, ...]:
         rulings = assessments[index].constraints
@@ -22,7 +26,7 @@ def best_of(series: Series, assessments: Sequence[Assessment]) -> int:
 
 
 def describe(series: Series, assessments: Sequence[Assessment], chosen: int) -> Json:
-    """The field that the report of each trial gains."""
+    """The `search` or `frontier` field that is added to each trial's report."""
 
     def tried(index: int, found: Assessment) -> Tried:
         brief = [

@@ -25,6 +25,8 @@ def frontier(
 
     The result is the run nearest to the job's own bound. Its `points` are all the runs, by bound,
     and its report has their figures under "frontier". `options` are those of `fit`.
+
+    All the trials are in one plan, so together they cost the job's epsilon.
     """
     return in_process(
         lambda job: SeriesStrategy(trials.frontier(job, bounds, constraint)), job, data, options
@@ -44,6 +46,8 @@ def tune(
 
     The result is the best run, whose report lists all under "search". `score` is "accuracy",
     "mean-class" or "worst-class". `options` are those of `fit`.
+
+    All the trials are in one plan, so together they cost the job's epsilon.
     """
     return in_process(
         lambda job: SeriesStrategy(trials.search(job, choices, score)), job, data, options

@@ -22,7 +22,10 @@ Score = Literal["accuracy", "mean-class", "worst-class"]
 
 MAX_TRIALS = 24
 _SURVEY_SHARE, _CHECK_SHARE, _FINAL_SHARE = 0.05, 0.08, 0.05
-"""Of the budget: for sizes that no trial asks for, a trial's check, and the winner's fresh one."""
+"""Shares of the budget: for a survey if no trial has one, a trial's check, and the winner's.
+
+A trial's check takes its share from that trial's own budget.
+"""
 _WARM_STEPS = 0.75
 """A frontier's later trials start from the one before, and need only this share of the steps."""
 _USUAL_SLACKS = (3, 2, 1, 0.5)
@@ -46,9 +49,9 @@ class Series:
     job: Job
     trials: tuple[Trial, ...]
     score: Score | None = None
-    """What a search maximises. Its winner gets a fresh check, which the choice cannot bias."""
+    """What a search maximises. The winner gets a fresh check, which the choice cannot bias."""
     constraint: int | None = None
-    """Which one a frontier moves, counting from 0. Each of its trials starts from the last."""
+    """The constraint whose bound a frontier moves, counting from 0, or None for a search."""
 
     def __post_init__(self) -> None:
         if not 2 <= len(self.trials) <= MAX_TRIALS:
@@ -61,7 +64,11 @@ class Series:
             raise UserError("a frontier or a search has no held-out check; turn that off")
 
     def stages(self, budget: float) -> list[Stage]:
-        """The fullest of the trials' surveys, each trial's steps and check, and any final check."""
+        """Divide the budget among the trials by their weights, so that every trial is charged.
+
+        The stages are the fullest of the trials' surveys, each trial's steps and check, and a
+        search's final check. Their shares need not add up to 1: `make_plan` calibrates the whole.
+        """
         constrained, total = bool(self.job.constraints), sum(trial.weight for trial in self.trials)
 
         def stages_of(trial: Trial, role: Role, share: float) -> list[Stage]:
@@ -88,7 +95,7 @@ def trial_plan(plan: Plan, number: int) -> Plan:
 
 
 def search(job: Job, choices: Mapping[str, Sequence[Any]], score: str) -> Series:
-    """Every combination of the choices, whose keys are such as `strategy.learning_rate`."""
+    """A series with a trial for each combination of choices, keyed like `strategy.steps`."""
     if score not in get_args(Score):
         raise UserError(f"unknown score {score!r}; {suggestion(score, get_args(Score))}")
     if others := [key for key in choices if not key.startswith("strategy.")]:
@@ -110,7 +117,10 @@ def search(job: Job, choices: Mapping[str, Sequence[Any]], score: str) -> Series
 
 
 def frontier(job: Job, bounds: Sequence[float], constraint: int) -> Series:
-    """From no bound to the tightest. `constraint` counts from 1."""
+    """A series whose trials go from no bound to the tightest, each starting from the last.
+
+    `constraint` is the one whose bound moves, counting from 1.
+    """
     if job.strategy.name != "raco" or not 1 <= constraint <= len(job.constraints):
         raise UserError(f"a frontier needs the strategy raco, and a constraint number {constraint}")
     at = constraint - 1
@@ -130,7 +140,7 @@ def frontier(job: Job, bounds: Sequence[float], constraint: int) -> Series:
 
 
 def _of_trial(stage: Stage, number: int) -> Stage:
-    """A stage for the trial with this number, which its releases' names then end in."""
+    """The stage with its releases marked and named as those of this trial, or of none for 0."""
     suffix = f"_{number}" if number else ""
     releases = [
         r.model_copy(update={"trial": number, "name": r.name + suffix}) for r in stage.releases

@@ -24,6 +24,8 @@ from flower_raco.strategies.base import Algorithm
 
 
 class SeriesStrategy(PrivateStrategy):
+    """The Flower strategy that runs all of a series' trials in one plan, under one epsilon."""
+
     def __init__(self, series: Series) -> None:
         self.series, self.job, self.stages = series, series.job, series.stages
         self._trials = tuple(trial.label for trial in series.trials)
@@ -56,7 +58,7 @@ class InTurn(Algorithm):
     initial: Floats = saved("initial")
     survey: Floats = saved("survey")
     index: int = saved("index", 0)
-    """Of the trial at hand, counting from 0."""
+    """The index of the trial at hand, counting from 0."""
     current: Algorithm = saved("current")
     models: Floats = saved("models")
     checks: Floats = saved("checks")
