@@ -1,4 +1,4 @@
-"""What every query states about itself."""
+"""The base class of every query."""
 
 from abc import abstractmethod
 
@@ -10,7 +10,7 @@ from flower_raco.privacy.plan import Plan, Stage
 
 
 class Query(Analysis):
-    """Turns the noisy totals of its own releases into a table.
+    """An analysis that turns the noisy totals of its own releases into a table.
 
     It costs the job's epsilon under the job's trust mode, and each site charges it like any plan.
     Its sums are over the job's columns and, where the job has constraints, their groups.
@@ -22,7 +22,7 @@ class Query(Analysis):
     @classmethod
     @abstractmethod
     def stages(cls, job: Job, budget: float) -> list[Stage]:
-        """Its releases, among which the budget, a total mu^2, is divided."""
+        """Divide the budget, a total mu^2, among the query's releases."""
 
     @abstractmethod
     def table(self) -> pd.DataFrame:
