@@ -25,11 +25,15 @@ from flower_raco.report.run import Run
 from flower_raco.strategies.qop_settings import ConditionalSettings
 
 _EXACT = 1e-30
-"""A gap of this share of the objective's range is below what double precision can tell."""
+"""The default tolerance, as a share of the objective's range: below what doubles can tell."""
 _STOTOS_STEPS = 1_000
 
 
 def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> Run:
+    """Train by the published QOP, whose epsilon is conditional and enters no ledger.
+
+    A table with more rows than `data.rows` is refused, since the noise is calibrated to that.
+    """
     assert isinstance(job.strategy, ConditionalSettings)
     if len(records) > (job.data.rows or 0):
         raise UserError(f"the table has {len(records):,} usable rows, more than data.rows declares")
@@ -41,6 +45,10 @@ def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> 
 
 
 def _released(plan: ConditionalPlan, records: Records, randomness: Randomness) -> Floats:
+    """The private model: the minimiser under Wishart curvature, with Gaussian noise added.
+
+    This draws all of the published QOP's noise, and rounds the result to whole ticks.
+    """
     found, settings, schema = plan.calibration, plan.settings, plan.job.data
     curvature = found.variance * gram(schema.width, found.columns, randomness)
     slope, targets = logistic_slope, records.labels.astype(np.float64)
@@ -52,12 +60,12 @@ def _released(plan: ConditionalPlan, records: Records, randomness: Randomness) -
         drawn = randomness.uniform(settings.steps or _STOTOS_STEPS) * len(records)
         solution = last(objective.by_stotos(drawn.astype(np.int64), losses))
     else:
-        # The steps come from public values, since stopping on a certificate would leak.
+        # The iteration count comes from public values, since stopping on a certificate would leak.
         problem = objective.problem(
             found.variance * found.least, losses + found.variance * found.largest
         )
         tolerance = settings.tolerance or _EXACT * problem.smoothness * plan.region.diameter**2
         solution = last(accelerated(problem, plan.anchor), problem.steps_for(tolerance))
     noised = solution + found.output_sigma * randomness.normal(schema.width)
-    tick = grid.tick_within(found.output_sigma / SMOOTH)  # Low bits would show the noise's grid.
+    tick = grid.tick_within(found.output_sigma / SMOOTH)  # Low bits could give the noise away.
     return plan.region.project(np.rint(noised / tick) * tick)

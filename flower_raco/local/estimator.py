@@ -56,7 +56,10 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     random_state: Any = None
 
     def fit(self, X: ArrayLike, y: ArrayLike, sensitive_features: Any = None) -> Self:
-        """The sensitive features define groups, and are not shown to the model."""
+        """Train the model, at a cost of (epsilon, delta) for each call.
+
+        The sensitive features define groups, and are not shown to the model.
+        """
         inputs, labels = validate_data(self, X, y, **_NUMBERS)
         check_classification_targets(labels)
         check_consistent_length(labels, sensitive_features)
@@ -147,7 +150,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return {n: {"categories": of(n, cells), "feature": False} for n, cells in sensitive.items()}
 
     def _sensitive(self, given: Any) -> dict[str, pd.Series]:
-        """By name. A single feature takes the name that the constraints use."""
+        """The sensitive features by name. A single one takes the name that the constraints use."""
         named = {
             name
             for each in self._listed()

@@ -54,7 +54,11 @@ def in_process(
     data: Source | Sequence[Source],
     given: Options,
 ) -> Found:
-    """Run the plan of the coordinator that is made for the job, on sites in this process."""
+    """Run the plan of the coordinator that is made for the job, on sites in this process.
+
+    The sites charge the plan to the `ledger` option's file, if there is one. A run with a seed or
+    without noise is refused a ledger, since it is not private.
+    """
     options = with_defaults(given)
     out, resume = options["out"], options["resume"]
     ledger, seed = options["ledger"], options["seed"]

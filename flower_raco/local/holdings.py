@@ -20,7 +20,11 @@ from flower_raco.report.folder import RunFolder
 
 @dataclass(frozen=True)
 class Holdings:
-    """One table for each site, or one table to `split` among so many sites."""
+    """One table for each site, or one table to `split` among so many sites.
+
+    A training table that is given twice is refused, since its records would count twice and be
+    charged once.
+    """
 
     job: Job
     training: Sequence[Source]
@@ -84,6 +88,11 @@ class Holdings:
         return store
 
     def _records(self, sources: Sequence[Source], simulator: Simulator, use: Kind) -> list[Records]:
+        """Each site's records, from its own table or dealt out from the one table under `split`.
+
+        `Simulator.deal` places each person independently, so that none displaces another. A person
+        who is in several tables is protected less, of which the holder is warned.
+        """
         schema, records, people = self.job.data, [], set[object]()
         for source in sources:
             table = read_checked(source, schema)

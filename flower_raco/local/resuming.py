@@ -1,4 +1,4 @@
-"""What a data holder checks before simulated sites go on with a stopped run."""
+"""What a data holder verifies before simulated sites go on with a stopped run."""
 
 from collections.abc import Sequence
 
@@ -14,15 +14,22 @@ from flower_raco.report.folder import FINGERPRINT, RunFolder
 from flower_raco.server.checkpoint import Charter, read_checkpoint
 
 _FAR = 6.0
-"""In deviations. Noise leaves one of 5,000 strata this far out once in 100,000 runs."""
+"""How many deviations a stratum's size may lie from the survey's before records count as changed.
+
+Noise leaves one of 5,000 strata this far out once in 100,000 runs.
+"""
 _ROUNDING = 0.01
-"""In people. Without noise, released sizes are this near to the true ones."""
+"""How far a released size may lie from the true one without any noise, in people."""
 
 
 def require_resumable(
     folder: RunFolder, job: Job, names: Sequence[str], stores: Sequence[InMemory]
 ) -> None:
-    """Refuse another job or other sites, and records that a run without fingerprints never had."""
+    """Refuse to resume with another job or other sites.
+
+    If the stopped run kept no fingerprints, also refuse records whose strata's sizes are far from
+    its survey's, and otherwise warn that a small change cannot be seen.
+    """
     if not folder.checkpoint.exists():
         return
     charter, state = read_checkpoint(folder.checkpoint)
