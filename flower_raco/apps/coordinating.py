@@ -1,4 +1,4 @@
-"""A training on real sites from the coordinator's own machine, which outlasts a lost SuperLink."""
+"""Runs a plan on real sites from the coordinator's own machine, and outlasts a lost SuperLink."""
 
 import logging
 import ssl
@@ -28,7 +28,11 @@ def coordinate(
     waiting: Waiting,
     progress: Progress,
 ) -> Found:
-    """Begin the plan's rounds, or go on from the folder's checkpoint if it has one."""
+    """Begin the plan's rounds, or go on from the folder's checkpoint if it has one.
+
+    A lost SuperLink is joined again, and the run resumes from its checkpoint at no new privacy
+    cost.
+    """
     job, roots = coordinator.job, _roots(certificate)
     app = app_files("app", job.to_toml(), simulation=False, network=not job.model.is_linear)
     app |= factory_source(job.model.factory)

@@ -30,7 +30,10 @@ def server_app(job: JobSource) -> ServerApp:
 
 
 def out_path(context: Context) -> Path:
-    """A relative path starts where the SuperLink was started. `{run}` stands for the run's id."""
+    """The run's folder, from `out` in the run config.
+
+    A relative path starts where the SuperLink was started. `{run}` stands for the run's id.
+    """
     text = str(context.run_config["out"]).replace("{run}", str(context.run_id))
     return Path(text).expanduser().absolute()
 

@@ -28,18 +28,21 @@ from flower_raco.client.fleet import TIMEOUT, Arrival
 from flower_raco.errors import UserError
 
 _TRIES = 10
-"""The SuperLink's own executor, if it has one, now and then takes a task first."""
+"""How many runs to start at most, since the SuperLink's own executor may take a task first."""
 
 
 class _Grid(HttpGrid):
-    """A lost line raises an error here, where Flower's own grid would try for ever."""
+    """Flower's HTTP grid, except that a lost line raises an error and is not retried for ever."""
 
     def __init__(self, address: str, certificate: bytes | None, token: str) -> None:
         super().__init__(address, False, certificate, token=token)
         self._retry_invoker = None  # type: ignore[assignment]
         self._runtime_client._client.timeout = TIMEOUT
         self._arriving: dict[str, tuple[Metadata, Arrival]] = {}
-        """By the id of the message that each answers, which the SuperLink has then forgotten."""
+        """The replies that are still arriving, by the id of the message that each answers.
+
+        The SuperLink has forgotten those ids by then.
+        """
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         """The replies that have arrived whole. A slow or killed site holds up no other's."""
@@ -58,7 +61,7 @@ class _Grid(HttpGrid):
         return replies
 
     def beat(self) -> bool:
-        """If the run has ended, the next exchange finds that out."""
+        """Send a heartbeat, and say if it arrived. An ended run shows at the next exchange."""
         try:
             self._runtime_client.SendTaskHeartbeat(runtime.SendTaskHeartbeatRequest())
         except httpx.HTTPError:
@@ -75,7 +78,7 @@ def _fetched(metadata: Metadata, arrival: Arrival) -> Message | None:
 
 @contextmanager
 def grid_at(address: str, certificate: bytes | None, app: Mapping[str, str]) -> Iterator[HttpGrid]:
-    """A new run's grid. Only stock SuperNodes run the ClientApp in `app`."""
+    """Start a Flower run, and yield its grid. Only stock SuperNodes run the ClientApp in `app`."""
     with closing(_Grid(address, certificate, _own_task(address, certificate, app))) as grid:
         client = grid._runtime_client
         grid.set_run(run_from_proto(client.PullTaskInput(runtime.PullTaskInputRequest()).run))

@@ -85,7 +85,7 @@ seed = ""  # a whole number makes the run repeatable, and so not private
 def app_files(
     name: str, job: str, *, simulation: bool, demo: bool = False, network: bool = False
 ) -> dict[str, str]:
-    """`name` is bent to what Flower allows of an app's name."""
+    """The text of each file of an app, by file name. `name` is bent to what Flower allows."""
     name = re.sub(r"[^a-z0-9]+", "-", name.lower()).lstrip("-0123456789")[:32].strip("-") or "app"
     config = _SIMULATION_CONFIG.format(demo=str(demo).lower()) if simulation else ""
     return {
@@ -104,7 +104,7 @@ def sites_only(files: dict[str, str]) -> dict[str, str]:
 
 
 def write_app(folder: Path, files: dict[str, str]) -> None:
-    """Flower ships a folder's files to every site, so the app gets a folder to itself."""
+    """Write an app's files into an empty folder, since Flower ships all of it to every site."""
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty, and its files would be sent to every site")
     folder.mkdir(parents=True, exist_ok=True)
@@ -113,7 +113,10 @@ def write_app(folder: Path, files: dict[str, str]) -> None:
 
 
 def factory_source(factory: str | None) -> dict[str, str]:
-    """The factory's file, if it is in the current folder. Others must be installed at sites."""
+    """The model factory's source by file name, if it is in the current folder.
+
+    Any other factory must be installed at the sites.
+    """
     file = Path(f"{(factory or '').partition(':')[0]}.py")
     if file.name == "app.py":
         raise UserError("the model's module cannot be called app, as the Flower app's own is")
