@@ -56,7 +56,7 @@ def guarantee_kept(conduct: Conduct) -> Guarantee:
 
 
 def build_report(job: Job, conduct: Conduct, findings: Json) -> Report:
-    """`findings` are the fields that tell of the model."""
+    """The report of a finished training. `findings` are the fields that tell of the model."""
     plan, given = conduct.plan, guarantee_kept(conduct).given
     if plan.min_sites:
         given["left"] = [
@@ -82,7 +82,7 @@ def provenance(job: Job, training: str) -> Json:
 def findings_of(
     job: Job, conduct: Conduct, checks: Mapping[str, Check], history: pd.DataFrame
 ) -> Json:
-    """The fields of a report that the checks give. Those are keyed by the records that they saw."""
+    """The fields of a report that come from the checks, which are keyed by the records they saw."""
     plan, sites = conduct.plan, conduct.sites
 
     def assessed(check: Check, advises: bool) -> Assessment:

@@ -21,7 +21,7 @@ from flower_raco.job.job import Job
 
 
 def labelled(source: Source, job: Job) -> Records:
-    """A table to measure a model on."""
+    """Read and encode a table to measure a model on, and refuse an empty one."""
     records = encode(read_checked(source, job.data), job.data)
     if not len(records):
         raise UserError(f"{describe(source)} has no rows")

@@ -13,7 +13,7 @@ from flower_raco.files import locked, write_atomically
 
 REPORT, ANSWER = "report.json", "answer.csv"
 FILES = ("model.safetensors", "job.toml", "history.csv", "report.html", REPORT)
-"""The report is written last, so a folder that has it is finished."""
+"""The files of a finished run. The report is written last, so a folder that has it is finished."""
 FINGERPRINT = ".fingerprint"
 """The ending of a simulated site's digest of its records, which no finished run may hold."""
 
@@ -28,7 +28,7 @@ class RunFolder:
 
     @property
     def scratch(self) -> Path:
-        """The keys, fingerprints and stored replies of simulated sites, until the run finishes."""
+        """The folder of simulated sites' keys, fingerprints and replies, until the run finishes."""
         return self.path / ".sites"
 
     @classmethod
@@ -60,6 +60,10 @@ class RunFolder:
                     folder.path.rmdir()
 
     def finish(self, files: Mapping[str, bytes | str]) -> None:
+        """Write the files, with the report last, and then delete the checkpoint.
+
+        Fingerprints are exact digests of records, so they are deleted before anything is written.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         for fingerprint in self.scratch.glob(f"*{FINGERPRINT}"):
             fingerprint.unlink()

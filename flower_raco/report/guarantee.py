@@ -65,11 +65,11 @@ class Guarantee(Reported):
 
     format_version: int = FORMAT_VERSION
     private: bool = True
-    """False where the noise was off, or a seed fixed it."""
+    """Whether the guarantee holds at all: False if the noise was off, or a seed fixed it."""
     epsilon: float | None
     delta: float
     neighbours: Literal["add_or_remove", "replace"]
-    """How the two data sets differ that epsilon keeps alike: by one person, in this way."""
+    """How neighbouring data sets differ: one record or person is added or removed, or replaced."""
     conditional: bool = False
     conditions: list[str] = Field(default_factory=list)
     anchor: str | None = None
@@ -85,7 +85,10 @@ class Guarantee(Reported):
     @model_validator(mode="before")
     @classmethod
     def _with_neighbours(cls, given: Any) -> Any:
-        """Version 0.1 did not write them. Only its published QOP, with no exchange, replaced."""
+        """Fill in `neighbours` for a report of version 0.1, which lacks it.
+
+        There only the published QOP, which has no exchange, is for replacing a record.
+        """
         return {"neighbours": "add_or_remove" if given.get("exchanges") else "replace", **given}
 
     @property
@@ -124,7 +127,7 @@ class Guarantee(Reported):
 
     @property
     def leaving(self) -> str:
-        """What `min_sites` means, for a plan that has it."""
+        """The sentences that explain `min_sites`, for a plan that has it."""
         return (
             f"The training may go on with as few as {self.min_sites} of the sites, and its spare "
             "rounds are charged whether or not they are used. Every total keeps all of its noise. "
@@ -134,7 +137,7 @@ class Guarantee(Reported):
 
     @property
     def trusted(self) -> str:
-        """Who must be trusted, and with what."""
+        """The sentences that say who must be trusted, and with what."""
         if self.trust == "trusted":
             return (
                 "The server is trusted: it sees each site's exact sums and adds the noise. "

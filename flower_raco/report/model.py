@@ -26,7 +26,7 @@ class Tried(Reported):
 
 class Frontier(Reported):
     constraint: int
-    """The one whose bound moves, counting from 1."""
+    """The constraint whose bound moves, counting from 1."""
     points: list[Tried]
 
     @property
@@ -57,7 +57,7 @@ class Report(Assessment, Guarantee):
 
     @property
     def departures(self) -> list[str]:
-        """Who left and when, and whom the verdicts are then about. Nothing, if no site left."""
+        """Sentences on which sites left and whom the verdicts are about, if any site left."""
 
         def about(what: str, sites: list[str]) -> str:
             return f"{what} about the records of {len(sites)} of the sites: {', '.join(sites)}."

@@ -31,4 +31,4 @@ NOT_COVERED = {
     "Replies that flower-raco 0.1 sent": "Their rounding could give a record away to the "
     "coordinator. This includes the first rounds of a training that began under that version.",
 }
-"""Each thing, and why."""
+"""Each thing that the guarantee does not cover, with its explanation."""

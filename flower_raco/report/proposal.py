@@ -13,7 +13,7 @@ from flower_raco.report.text import plain, table
 
 
 def describe(job: Job, plan: Plan, model: ModelChoice, pins: Mapping[str, str], own: str) -> Group:
-    """`pins` are the peers' keys that the site called `own` has pinned."""
+    """Tables of a plan's columns and terms. `pins` are the keys that the site `own` has pinned."""
     return Group(
         plain(f"Plan {plan.label}", "bold"),
         table(("Column", "Used as", "Values"), _columns(plan)),

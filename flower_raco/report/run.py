@@ -41,7 +41,10 @@ _CHUNK_ROWS = 100_000
 
 
 class Run:
-    """`report` is report.json and `history` is history.csv. Both hold only released values."""
+    """A finished training: its model, report and history.
+
+    `report` is report.json and `history` is history.csv. Both hold only released values.
+    """
 
     def __init__(
         self, job: Job, parameters: Floats | Arrays, report: Json, history: pd.DataFrame
@@ -65,12 +68,12 @@ class Run:
 
     @property
     def _typed(self) -> Report:
-        """The model of which `report` is the JSON, with any change that a user made to that."""
+        """`report` as a typed `Report`, with any change that a user has made to it."""
         return Report.model_validate(self.report)
 
     @cached_property
     def _model(self) -> Model:
-        """Built on first use, so that reading a report runs no factory."""
+        """The job's model. It is built on first use, so that reading a report runs no factory."""
         return self.job.model.build(self.job.data, "auto")
 
     def module(self) -> "nn.Module":
@@ -89,7 +92,7 @@ class Run:
         return self._model.logits(self.parameters, inputs)
 
     def predict(self, data: Source) -> pd.DataFrame:
-        """For each row, its `prediction` and any classes' probabilities. It needs only features."""
+        """Each row's `prediction` and any classes' probabilities. `data` needs only features."""
         schema = self.job.data
         table = read_checked(data, schema, schema.read_by_model)
         chunks = [
@@ -147,7 +150,10 @@ class Run:
 
     @staticmethod
     def load(path: str | PathLike[str], model: MakeModel | None = None) -> "Run":
-        """A model that came from Python must be given again before the run can predict."""
+        """Open the folder of a finished run.
+
+        A model that came from Python must be given again as `model` before the run can predict.
+        """
         folder = Path(path)
         if not (folder / REPORT).is_file():
             stopped = RunFolder(folder).checkpoint.exists()

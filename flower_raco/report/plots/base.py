@@ -1,4 +1,4 @@
-"""What every plot of a report states about itself."""
+"""The base class of every plot of a report."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -22,9 +22,9 @@ class Plot(ABC):
     history: pd.DataFrame
 
     title: ClassVar[str]
-    """The heading of its section of the page."""
+    """The heading of the plot's section of the page."""
     alt: ClassVar[str]
-    """What it shows, for a reader who cannot see it."""
+    """What the plot shows, for a reader who cannot see it."""
     note: ClassVar[str]
 
     @property

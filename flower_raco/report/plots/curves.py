@@ -17,7 +17,7 @@ _NAMED_CLASSES = 10
 
 
 class Curves(Plot):
-    """Accuracy and the clipping norm; each class; and each constraint with its multiplier."""
+    """Plots by round of accuracy, the clipping norm, and each class, constraint and multiplier."""
 
     title = "Training, by round"
     alt = (
@@ -73,7 +73,7 @@ class Curves(Plot):
 
 
 def _draw_classes(axes: "Axes", rounds: pd.Series, curves: pd.DataFrame, report: Report) -> None:
-    """The classes that end worst are named, and any others are grey."""
+    """Draw each class's accuracy. Those that end worst are named, and any others are grey."""
     worst = sorted(curves.iloc[-1].reset_index(drop=True).sort_values().index[:_NAMED_CLASSES])
     for _, curve in curves.drop(columns=curves.columns[worst]).items():
         axes.plot(rounds, curve, color="0.8", lw=0.8)
