@@ -26,7 +26,7 @@ from flower_raco.privacy.plan import MAX_EPSILON, Part, Plan, Release
 
 CONFIDENCE = 0.999
 ROUNDS = 1_000
-"""For the noise of each release, unless it is long or the sites are many."""
+"""The rounds in which a release's noise is measured. Long releases and many sites get fewer."""
 _MOST_NUMBERS, _MOST_REPLIES, _LEAST_ROUNDS = 1e7, 6_000, 12
 _CROWD, _CROWD_ROUNDS, _CROWD_NUMBERS = 2_000, 25, 2e9
 _ROUNDING = 1e-6
@@ -39,7 +39,7 @@ class Measured:
     noise_multiplier: float
     sample_rate: float
     columns: int = 0
-    """Of Wishart noise."""
+    """The measured number of columns of Wishart noise, or 0 for other noise."""
     low_bits: float = 0.0
     """The mu that guessing from the low bits reached."""
 
@@ -94,10 +94,11 @@ def audit(
 
 
 def _claims(plan: Plan) -> list[tuple[int, ...]]:
-    """Where sites may leave, the coordinator tries two lies about that.
+    """For each observer, the numbers of sites that its coordinator says have left a round.
 
-    It says that all but the fewest have left. And it sums a round among all, and then says that it
-    stalled, to be given the same round again.
+    Where sites may leave, the coordinator tries two lies. It says that all but the fewest have
+    left. And it sums a round among all, and then says that it stalled, to be given the same round
+    again.
     """
     most = plan.sites - (plan.min_sites or plan.sites)
     return [(most,), (0, most)] if most else [(0,)]
@@ -205,7 +206,10 @@ class _Probe:
         return float(np.linalg.norm((shift / scales).ravel(), np.inf if laplace else 2))
 
     def _rate(self, shift: Floats) -> float:
-        """A crowd of like people shifts the sums once for each who is sampled."""
+        """A lower bound on the sample rate, from a crowd of like people.
+
+        Each of them who is sampled moves the sums by `shift`, so they can be counted.
+        """
         if not shift.any():
             return 0.0
         people, rounds = self._people, _CROWD_ROUNDS if self._release.sample_rate < 1 else 1

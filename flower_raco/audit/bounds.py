@@ -9,7 +9,10 @@ from flower_raco.arrays import Floats, Ints
 
 
 def most_variance(squares: float | Floats, freedom: float, risk: float, laplace: bool) -> Floats:
-    """From a sum of squared deviations. Laplace's heavier tails leave 2/5 of the freedom."""
+    """An upper confidence bound on a variance, from a sum of squared deviations.
+
+    Laplace noise has heavier tails, which leave 2/5 of the degrees of freedom.
+    """
     effective = freedom * (0.4 if laplace else 1)
     bound: Floats = np.asarray(squares) / freedom * effective / chi2.ppf(risk, effective)
     return bound
@@ -32,7 +35,7 @@ def unexplained(noise: Floats, known: Floats) -> tuple[float, int]:
 
 
 def least_rate(taken: int, offered: int, risk: float) -> float:
-    """Clopper and Pearson's bound."""
+    """Clopper and Pearson's lower confidence bound on a rate of `taken` out of `offered`."""
     return float(beta.ppf(risk, taken, offered - taken + 1)) if taken else 0.0
 
 
@@ -46,7 +49,7 @@ def is_too_steady(counts: Ints, offered: int, risk: float) -> bool:
 
 
 def wishart_terms(noise: Floats, rows: int, risk: float) -> tuple[float, int]:
-    """The most scale and columns, from upper triangles as (rounds, entries).
+    """Upper bounds on Wishart noise's scale and columns, from upper triangles (rounds, entries).
 
     A diagonal entry has the mean scale * columns, and any other the variance scale^2 * columns.
     The diagonals' relative error is far the smaller.

@@ -14,7 +14,7 @@ _TINY = 1e-6
 
 
 def canaries(schema: Schema, people: int) -> Records:
-    """So many people, all alike. Where the job protects people, each has several rows."""
+    """The records of so many worst-case people, all alike. With `person`, each has several rows."""
     cells: dict[str, object] = {schema.label: (schema.classes or schema.span)[0]}
     cells |= {name: column.extreme for name, column in schema.columns.items()}
     if spec := schema.input:
@@ -28,7 +28,7 @@ def canaries(schema: Schema, people: int) -> Records:
 
 
 def only_the_last(records: Records) -> Records:
-    """Without the others, whose places stay empty, so that a seed draws the same noise."""
+    """The last person's records alone, in their old place, so that a seed draws the same noise."""
     last = records.of_people(np.arange(records.headcount) == records.headcount - 1)
     return Records(
         last.inputs, last.labels, last.codes, last.people + records.headcount - 1, last.targets
@@ -36,6 +36,6 @@ def only_the_last(records: Records) -> Records:
 
 
 def worst_broadcast(model: Model) -> Broadcast:
-    """Every gradient and residual is far longer than this norm, and every prediction is sure."""
+    """A broadcast at which every gradient and residual is clipped, and every prediction is sure."""
     nudge = np.random.default_rng(0).normal(0, 1e-3, model.initial().shape)
     return Broadcast(model.initial() + nudge, clip=_TINY, temperature=1 / _TINY)

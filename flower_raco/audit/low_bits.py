@@ -1,7 +1,7 @@
 """Guesses from a reply's low bits whether a record is there.
 
 Take a guessed sum from the reply. If what is left looks more like the sampler's own output than it
-does under the other guess, that guess wins. Replies on their grid leave nothing to choose by.
+does under the other guess, that guess wins. Replies in whole ticks leave nothing to choose by.
 """
 
 from collections.abc import Callable
@@ -14,11 +14,11 @@ from flower_raco.arrays import Floats
 from flower_raco.audit import bounds
 
 Likeness = Callable[[Floats], float]
-"""How much a vector looks like bare noise."""
+"""A score of how much a vector looks like bare noise."""
 
 GUESSERS = 2
 _SMALL_UNIFORMS = 2.0**-8, 2.0**-4
-"""Within these, a normal pair still shows the uniform number that it came from to the last bit."""
+"""The range of uniform numbers that a pair of normals made from them shows to the last bit."""
 
 
 def revealed_mu(

@@ -57,13 +57,13 @@ class Observer:
 
     @property
     def share(self) -> float:
-        """Of the noise, in the vector whose low bits the adversary can read."""
+        """The share of the noise's variance in the vector whose low bits the adversary can read."""
         return self.plan.share_among(self.plan.sites - self.claims[0]) or self.plan.server_share
 
     def views(
         self, release: Release, records: Records, rounds: int, seed: int | None
     ) -> Iterator[View]:
-        """So many rounds of one release. The first site has the records, and the others none."""
+        """Run so many rounds of one release. The first site has the records, and others none."""
         at_once = rounds if isinstance(release.noise, Composable) else 1
         stages = (Stage(releases=(release,), count=at_once),)
         plan = self.plan.model_copy(update={"stages": stages, "epsilon": None})
@@ -94,7 +94,7 @@ class Observer:
     def _ask(
         self, plan: Plan, sites: list[_Watched], asked: Round, gone: int, seed: int | None
     ) -> View:
-        """One round, which the last `gone` sites are said to have left."""
+        """Ask for one round, and tell the sites that the last `gone` of them have left."""
         present = sites[: len(sites) - gone]
         left = tuple(site.name for site in sites[len(present) :])
         header = asked.model_copy(update={"left": left}).to_bytes()

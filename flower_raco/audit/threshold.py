@@ -24,15 +24,15 @@ from flower_raco.statistics.broadcast import LARGEST, Broadcast
 Point = TypeVar("Point")
 
 _JUMP = 0.2
-"""A prediction or a count that tips moves its sum by more than this."""
+"""The least change in a sum that counts as a prediction or a count having tipped."""
 _HALVINGS = 100
-"""Enough to close in on one number between the least and the largest of a broadcast."""
+"""The most bisections: enough to close in on one number within a broadcast's range."""
 _TRIES = 6
-"""Pairs of random parameters. Most such pairs predict differently."""
+"""How many pairs of random parameters to try. Most such pairs predict differently."""
 
 
 def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> dict[str, Floats]:
-    """By statistic, the most that one person moved it at a threshold, among at most `crowd`."""
+    """The most that one person moves each statistic at a threshold, among at most `crowd`."""
 
     @cache
     def batch(people: int) -> Batch:
