@@ -2,11 +2,10 @@
 
 import os
 import secrets
+import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from flower_raco.errors import UserError
 
@@ -36,12 +35,16 @@ def read_secret(path: Path) -> bytes:
 
 @contextmanager
 def locked(path: Path, if_taken: str) -> Iterator[None]:
-    """Hold a lock that ends with this process, or raise a UserError with the text `if_taken`."""
-    try:
-        held = FileLock(path).acquire(timeout=0)
-    except Timeout:
-        raise UserError(if_taken) from None
-    with held:
+    """Hold a lock that ends with this process, or raise a UserError with the text `if_taken`.
+
+    It is SQLite's lock, which every release takes. A lock of another kind would not exclude them.
+    """
+    with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as lock:
+        try:
+            lock.execute("PRAGMA journal_mode = OFF")
+            lock.execute("BEGIN EXCLUSIVE")
+        except sqlite3.OperationalError:
+            raise UserError(if_taken) from None
         yield
 
 

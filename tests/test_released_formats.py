@@ -1,6 +1,8 @@
 """Files that releases wrote, from made-up records. Never write them anew."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 from unittest.mock import patch
 
@@ -143,3 +145,11 @@ def test_real_sites_finish_a_stopped_run_on_their_old_snapshots_at_no_new_cost(t
     assert (run.report["epsilon"], run.report["accuracy"]["estimate"] > 0.7) == (20, True)
     assert [statement(path).epsilon for path in paths.values()] == [spent] * 3
     assert not list(folder.glob("*/snapshots/*"))
+
+
+def test_a_folder_that_version_0_1_has_locked_is_left_alone(tmp_path):
+    with closing(sqlite3.connect(tmp_path / ".lock", isolation_level=None)) as older:
+        older.execute("PRAGMA journal_mode = OFF")
+        older.execute("BEGIN EXCLUSIVE")
+        with pytest.raises(UserError, match="another training"):
+            fit(quick_job(), table(50), out=tmp_path)

@@ -1,6 +1,6 @@
 """An assessment as typed data. Its keys are those of report.json and of `evaluate`."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -27,7 +27,7 @@ class Estimated(Reported):
     """A number with its 95% interval. Either is None where it cannot be told."""
 
     estimate: float | None
-    interval: list[float] | None
+    interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None
 
 
 class GroupRate(Estimated):

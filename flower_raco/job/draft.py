@@ -60,7 +60,7 @@ class Draft:
         job["format_version"] = FORMAT_VERSION
         columns = _with_comments(_table(self.columns, {}), self.notes).comment(_ON_COLUMNS)
         job["data"] = _table(self.data).add("columns", columns)
-        job["privacy"] = _table(self.privacy)
+        job["privacy"] = _table(self.privacy).add(tomlkit.nl())
         for constraint in self.constraints:
             job.setdefault("constraints", tomlkit.aot()).append(
                 _table(constraint).comment("a suggestion")

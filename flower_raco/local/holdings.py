@@ -23,7 +23,7 @@ class Holdings:
     """One table for each site, or one table to `split` among so many sites.
 
     A training table that is given twice is refused, since its records would count twice and be
-    charged once.
+    charged once. For the same reason, a held-out table serves only the first site that names it.
     """
 
     job: Job
@@ -44,10 +44,8 @@ class Holdings:
             raise UserError("give one held-out table for each training table, in the same order")
         if self.job.federation.held_out and not self.held_out:
             raise UserError("the job has federation.held_out; give --held-out, or set it to false")
-        seen = [_identity(source) for source in self.training]
-        for at, source in enumerate(self.training):
-            if seen[at] in seen[:at]:
-                raise UserError(f"{describe(source)} is given twice, and would be charged once")
+        if repeats := [self.training[at] for at in _repeats(self.training)]:
+            raise UserError(f"{describe(repeats[0])} is given twice, and would be charged once")
 
     @property
     def count(self) -> int:
@@ -71,6 +69,9 @@ class Holdings:
             raise UserError(f"{describe(self.training[0])} has no rows to train on")
         held_out = [self._records(self.held_out, simulator, "held_out")] if self.held_out else []
         stores = [InMemory(*tables) for tables in zip(training, *held_out, strict=True)]
+        for at in _repeats(self.held_out):
+            warn_of_data(f"{describe(self.held_out[at])} is held out twice, and counts only once")
+            stores[at] = InMemory(training[at])
         if simulator.folder:
             folder = RunFolder(simulator.folder.parent)
             require_resumable(folder, self.complete_job, self.names, stores)
@@ -79,8 +80,8 @@ class Holdings:
         return stores
 
     def store(self, index: int, simulator: Simulator) -> InMemory:
-        """One site's records, without reading the other sites' tables."""
-        if self.split is not None:
+        """One site's records, without reading the other sites' tables unless they share one."""
+        if self.split is not None or _repeats(self.held_out):
             return self.stores(simulator)[index]
         own = [tables[index] for tables in (self.training, self.held_out) if tables]
         store = InMemory(*(self._records([table], simulator, "training")[0] for table in own))
@@ -108,5 +109,7 @@ class Holdings:
         return records if self.split is None else simulator.deal(records[0], self.split, use)
 
 
-def _identity(source: Source) -> object:
-    return Path(source).resolve() if isinstance(source, str | PathLike) else id(source)
+def _repeats(sources: Sequence[Source]) -> list[int]:
+    """The places of the tables that stand earlier in the list too."""
+    seen = [Path(s).resolve() if isinstance(s, str | PathLike) else id(s) for s in sources]
+    return [at for at, each in enumerate(seen) if each in seen[:at]]

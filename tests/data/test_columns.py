@@ -48,3 +48,16 @@ def test_a_cell_is_encoded_alone_and_within_the_radius(kind):
     assert np.abs(together).max() <= 1
     assert (lengths.max(), lengths[-1]) == pytest.approx((column.radius, column.radius))
     assert Schema.model_validate_json(schema.model_dump_json()) == schema
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"max": 5}, "give both min and max"),
+        (ENTRIES["category"], "only a number has a scale"),
+        (ENTRIES["date"], "only a number has a scale"),
+    ],
+)
+def test_a_faulty_entry_with_a_scale_is_told_its_own_fault(entry, message):
+    with pytest.raises(ValueError, match=message):
+        Schema(label="y", classes=[0, 1], columns={"x": entry | {"scale": "log"}})

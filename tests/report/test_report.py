@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import os
 import re
 import shutil
@@ -12,9 +13,9 @@ from xml.etree import ElementTree
 import pandas as pd
 import pytest
 
-from flower_raco import Run, fit
+from flower_raco import Run, UserError, fit
 
-from helpers import COLUMNS, PARITY, job, table
+from helpers import COLUMNS, PARITY, job, quick_job, table
 
 SCRIPT = "</td><script>document.title='run'</script>"
 GROUPS = ["[/red]$\\frac$", SCRIPT]
@@ -108,3 +109,11 @@ def test_the_page_flags_a_constant_model_and_a_seed():
     assert "The model is constant" in text
     assert "NOT PRIVATE" in text
     assert "This is differential privacy" not in text
+
+
+def test_a_report_with_half_an_interval_is_refused(tmp_path):
+    report = fit(quick_job(), table(200), out=tmp_path).report
+    report["accuracy"]["interval"].pop()
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    with pytest.raises(UserError, match="interval"):
+        Run.load(tmp_path)

@@ -50,7 +50,7 @@ class Column(Settings, ABC):
     def _is_one_kind(self) -> Self:
         if self.categories and (self.min, self.max) != (None, None):
             raise ValueError("give either min and max, or categories, not both")
-        if self.scale == "log" and not isinstance(self.min, float):
+        if self.scale == "log" and (self.categories or not isinstance(self.min, float | None)):
             raise ValueError("only a number has a scale")
         return self
 
