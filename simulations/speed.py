@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import flower_raco as raco
-from flower_raco.client.batch import Batch
+from flower_raco.client.cohort import Cohort
 from flower_raco.data.encoding import encode
 from flower_raco.data.inspection import read_checked
 from flower_raco.job.planning import make_plan
@@ -159,14 +159,14 @@ def _task(module: nn.Module, inputs: Tensor, labels: Tensor, case: Case) -> tupl
 def _our_step(job: raco.Job, source: Any, device: torch.device) -> Step:
     model = job.model.build(job.data, str(device))
     plan = make_plan(job, 1, model)
-    batch = Batch(encode(read_checked(source, job.data), job.data), model, plan, plan.strata, "1")
+    cohort = Cohort(encode(read_checked(source, job.data), job.data), model, plan, plan.strata, "1")
     algorithm = raco.AdaptiveClipping.from_job(job).algorithm(plan, [], model.initial())
     rounds = iter(range(1, plan.rounds))
 
     def step() -> None:
         release = plan.release_in(number := next(rounds))
         broadcast = algorithm.broadcast(release)
-        steps = batch.noisy_sums(release, broadcast, plan.site_share, Randomness.for_use(None))
+        steps = cohort.noisy_sums(release, broadcast, plan.site_share, Randomness.for_use(None))
         vector = noise.values_of(steps, plan, release, plan.site_share)
         algorithm.update(release, noise.split(vector, plan, release), number)
 

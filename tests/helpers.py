@@ -11,7 +11,7 @@ from flwr.app import Message
 
 import flower_raco
 from flower_raco import Job, exact
-from flower_raco.client.batch import Batch
+from flower_raco.client.cohort import Cohort
 from flower_raco.client.deadlines import Deadlines
 from flower_raco.client.review import Review
 from flower_raco.client.serving import Service
@@ -72,14 +72,14 @@ def write_loans(path, seed):
     rows.assign(income=(100_000 - 25_000 * rows["score"]).round(), housing=housing).to_csv(path)
 
 
-def batch_of(records, plan, model=None):
-    return Batch(records, model or Linear(plan.data), plan, plan.strata, "1")
+def cohort_of(records, plan, model=None):
+    return Cohort(records, model or Linear(plan.data), plan, plan.strata, "1")
 
 
-def exact_sums(batch, release, broadcast, seed=0):
+def exact_sums(cohort, release, broadcast, seed=0):
     """A release's parts before any noise, as the numbers that they stand for."""
-    units = batch.sums(release, broadcast, Randomness.for_use(seed))
-    return noise.split(units * exact.UNIT, batch.plan, release)
+    units = cohort.sums(release, broadcast, Randomness.for_use(seed))
+    return noise.split(units * exact.UNIT, cohort.plan, release)
 
 
 def make_sites(folder, tables, *, epsilon=3.0, rule="sum", person=None, held_out=None):

@@ -14,7 +14,7 @@ import numpy as np
 from flower_raco import exact
 from flower_raco.arrays import Floats
 from flower_raco.audit.canary import canaries
-from flower_raco.client.batch import Batch
+from flower_raco.client.cohort import Cohort
 from flower_raco.models.model import Model
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.privacy.randomness import Randomness
@@ -35,12 +35,12 @@ def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> di
     """The most that one person moves each statistic at a threshold, among at most `crowd`."""
 
     @cache
-    def batch(people: int) -> Batch:
-        return Batch(canaries(plan.data, people), model, plan, plan.strata, plan.strata.sites[0])
+    def cohort(people: int) -> Cohort:
+        return Cohort(canaries(plan.data, people), model, plan, plan.strata, plan.strata.sites[0])
 
     def shifts(span: slice) -> Iterator[Floats]:
         def sums(broadcast: Broadcast, people: int = 1) -> Floats:
-            units = batch(people).sums(release, broadcast, Randomness.for_use(0, "audit", 1))
+            units = cohort(people).sums(release, broadcast, Randomness.for_use(0, "audit", 1))
             return units[span].astype(np.float64) * exact.UNIT
 
         for broadcast in on_thresholds(sums, plan, model):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from flower_raco.arrays import Ints
-from flower_raco.client.batch import Batch
+from flower_raco.client.cohort import Cohort
 from flower_raco.client.store import Kind, Store
 from flower_raco.errors import UserError
 from flower_raco.models.model import Model
@@ -23,7 +23,7 @@ class Calculator:
     store: Store
     own_model: Callable[[Plan], Model]
     seed: int | None = None
-    _batches: dict[tuple[str, Kind], Batch] = field(default_factory=dict, init=False)
+    _cohorts: dict[tuple[str, Kind], Cohort] = field(default_factory=dict, init=False)
 
     def noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
         """One round's sums with this site's share of the noise, in whole ticks.
@@ -32,19 +32,19 @@ class Calculator:
         a seed, the sample and the noise come from a stream that is keyed anew for the round.
         """
         release = plan.release_in(asked.number)
-        if any(training != asked.training for training, _ in self._batches):
+        if any(training != asked.training for training, _ in self._cohorts):
             self.forget()
-        if (key := (asked.training, release.records)) not in self._batches:
+        if (key := (asked.training, release.records)) not in self._cohorts:
             strata = plan.strata_of(tuple(entry.site for entry in asked.roster))
             model = matching_model(self.own_model, plan)
             records = self.store.records(asked.training, plan, release.records)
-            self._batches[key] = Batch(records, model, plan, strata, self.site)
+            self._cohorts[key] = Cohort(records, model, plan, strata, self.site)
         share = plan.share_among(len(asked.present))
         randomness = Randomness.for_use(self.seed, "site", self.site, asked.number)
-        return self._batches[key].noisy_sums(release, broadcast, share, randomness)
+        return self._cohorts[key].noisy_sums(release, broadcast, share, randomness)
 
     def forget(self) -> None:
-        self._batches.clear()
+        self._cohorts.clear()
 
 
 def matching_model(own_model: Callable[[Plan], Model], plan: Plan) -> Model:

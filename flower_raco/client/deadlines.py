@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from flower_raco.client.batch import Batch
+from flower_raco.client.cohort import Cohort
 from flower_raco.client.limits import row_bytes
 from flower_raco.data.records import Records
 from flower_raco.data.schema import Schema
@@ -29,7 +29,7 @@ DISK_BYTES_PER_SECOND = 25e6
 """The least speed assumed for reading and preparing a snapshot, also from a slow disk."""
 _TELLING_SECONDS = 0.3
 """How long a timing must take to be well clear of the clock's noise."""
-_TRIAL_BYTES = 2**28
+_REHEARSAL_BYTES = 2**28
 
 
 class Deadlines(Settings):
@@ -107,19 +107,19 @@ def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int) -> fl
     """
     broadcast = _costliest_broadcast(plan, model)
 
-    def trial(rows: int) -> float:
-        # A new batch has nothing cached, just as when a coordinator sends a new basis.
-        batch = Batch(_made_up(plan.data, rows), model, plan, plan.strata, plan.strata.sites[0])
+    def rehearse(rows: int) -> float:
+        # A new cohort has nothing cached, just as when a coordinator sends a new basis.
+        cohort = Cohort(_made_up(plan.data, rows), model, plan, plan.strata, plan.strata.sites[0])
         start = time.monotonic()
-        batch.noisy_sums(release, broadcast, plan.site_share, Randomness.for_use(None))
+        cohort.noisy_sums(release, broadcast, plan.site_share, Randomness.for_use(None))
         return time.monotonic() - start
 
-    most = min(ceiling, max(_TRIAL_BYTES // _bytes_of_a_row(plan.data), 1))
-    rows, seconds = 1, min(trial(1), trial(1))
+    most = min(ceiling, max(_REHEARSAL_BYTES // _bytes_of_a_row(plan.data), 1))
+    rows, seconds = 1, min(rehearse(1), rehearse(1))
     telling = max(_TELLING_SECONDS, 4 * seconds)
     while rows < most and seconds < telling:
         rows = min(4 * rows, most)
-        seconds = trial(rows)
+        seconds = rehearse(rows)
     return seconds * ceiling / rows
 
 

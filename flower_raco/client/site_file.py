@@ -28,7 +28,7 @@ def _usable(path: Path) -> Path:
 
 
 Place = Annotated[Path, AfterValidator(_usable)]
-Placed = TypeVar("Placed", bound=Settings)
+Located = TypeVar("Located", bound=Settings)
 
 
 def _is_an_address(address: str) -> str:
@@ -129,6 +129,6 @@ class SiteFile(Policy, Layout):
         )
 
 
-def _within(folder: Path, settings: Placed) -> Placed:
+def _within(folder: Path, settings: Located) -> Located:
     paths = {key: folder / value.expanduser() for key, value in settings if isinstance(value, Path)}
     return settings.model_copy(update=paths)

@@ -13,7 +13,7 @@ import pandas as pd
 from flower_raco.arrays import Floats
 from flower_raco.data import encoding, parsing
 from flower_raco.data.cells import meanings
-from flower_raco.data.columns.base import FEW_VALUES, TAIL, Unusable
+from flower_raco.data.columns.base import FEW_VALUES, RARE, Unusable
 from flower_raco.data.columns.registry import COLUMNS
 from flower_raco.data.values import Value
 
@@ -84,7 +84,7 @@ class Profile:
     def categories(self, least: float | None = None) -> list[Value]:
         """The column's values that are not rare, each in its commonest spelling."""
         rows = len(self.cells)
-        least = least or max(min(10, rows / 20), TAIL * rows, 2)
+        least = least or max(min(10, rows / 20), RARE * rows, 2)
         # Among words, None is one of them; and among two-letter codes, so is NA.
         words = ["None", "none", *(["NA"] if all(len(t) == 2 for t in self.counts) else [])]
         texts = self.counts + Counter({w: self._texts[w] for w in words if self.numbers is None})
@@ -104,7 +104,7 @@ class Profile:
     def bounds(self) -> tuple[float, float]:
         """Round bounds that enclose all but the column's most extreme numbers."""
         assert self.numbers is not None
-        low, high = np.quantile(self.numbers, [TAIL, 1 - TAIL])
+        low, high = np.quantile(self.numbers, [RARE, 1 - RARE])
         if low == high:
             low, high = self.numbers.min(), self.numbers.max()
         digits = math.ceil(-math.log10((high - low) / 4)) if high - low > 1e-300 else 0

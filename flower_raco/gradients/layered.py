@@ -11,7 +11,7 @@ from flower_raco.gradients.clipping import Forward
 from flower_raco.gradients.dropout import SharedDropout, reseed
 from flower_raco.gradients.layers import formulas_for
 from flower_raco.gradients.pieces import Pieces
-from flower_raco.gradients.tracing import DROPOUT, step_of
+from flower_raco.gradients.tracing import DROPOUT, operation_of
 
 
 class Layered:
@@ -24,13 +24,13 @@ class Layered:
         self._calls: list[tuple[Tensor, GradientEdge]] = []
         layers = []
         for node in graph.graph.nodes:
-            if step_of(graph, node) in DROPOUT:
+            if operation_of(graph, node) in DROPOUT:
                 _replace(graph, node, SharedDropout(_callee(graph, node)))
             elif node.op == "call_module" and formulas_for(layer := _callee(graph, node)):
                 is_trained = any(parameter.requires_grad for parameter in layer.parameters())
                 layers += [layer] if is_trained else []
                 _replace(graph, node, _Watched(layer, self._calls.append if is_trained else None))
-            elif step_of(graph, node) is nn.ReLU and _is_spent(graph, node.all_input_nodes[0]):
+            elif operation_of(graph, node) is nn.ReLU and _is_spent(graph, node.all_input_nodes[0]):
                 _replace(graph, node, nn.ReLU(inplace=True))
         graph.recompile()
         self._graph = graph
@@ -77,13 +77,13 @@ class _Watched(nn.Module):
 
 def _is_spent(graph: fx.GraphModule, node: fx.Node) -> bool:
     """Whether the one operation that takes this output may overwrite it, which saves memory."""
-    return len(node.users) == 1 and step_of(graph, node) is _Watched and node.meta["is_whole"]
+    return len(node.users) == 1 and operation_of(graph, node) is _Watched and node.meta["is_whole"]
 
 
 def _callee(graph: fx.GraphModule, node: fx.Node) -> Any:
     return graph.get_submodule(str(node.target)) if node.op == "call_module" else node.target
 
 
-def _replace(graph: fx.GraphModule, node: fx.Node, step: nn.Module) -> None:
-    node.op, node.target = "call_module", f"step_{node.name}"
-    graph.add_module(node.target, step)
+def _replace(graph: fx.GraphModule, node: fx.Node, operation: nn.Module) -> None:
+    node.op, node.target = "call_module", f"operation_{node.name}"
+    graph.add_module(node.target, operation)

@@ -51,7 +51,7 @@ def traced(module: nn.Module, examples: Tensor) -> fx.GraphModule | None:
     return graph if sure and once_each else None
 
 
-def step_of(graph: Any, node: fx.Node) -> Any:
+def operation_of(graph: Any, node: fx.Node) -> Any:
     """The operation at a node: a layer's class, a function, or a method's name."""
     return type(graph.get_submodule(node.target)) if node.op == "call_module" else node.target
 
@@ -74,11 +74,12 @@ def _keeps_records_apart(graph: fx.GraphModule, examples: Tensor) -> bool:
     run = fx.Interpreter(graph, garbage_collect_values=False)
     run.run(examples)
     for node, value in run.env.items():
-        step, given = step_of(graph, node), [run.env[each] for each in node.all_input_nodes]
+        given = [run.env[each] for each in node.all_input_nodes]
         node.meta["is_whole"] = isinstance(value, Tensor) and not value._is_view()
         tensors = [each for each in given if isinstance(each, Tensor)]
         if not isinstance(value, Tensor):  # The number of records may only serve to reshape.
-            if step not in _SIZING or any(user.target not in _RESHAPING for user in node.users):
+            only_reshapes = all(user.target in _RESHAPING for user in node.users)
+            if operation_of(graph, node) not in _SIZING or not only_reshapes:
                 return False
         elif (
             len(value) != len(examples)
@@ -90,14 +91,14 @@ def _keeps_records_apart(graph: fx.GraphModule, examples: Tensor) -> bool:
 
 
 def _is_known(graph: fx.GraphModule, node: fx.Node, value: Tensor) -> bool:
-    step = step_of(graph, node)
+    operation = operation_of(graph, node)
     layer = graph.get_submodule(str(node.target)) if node.op == "call_module" else None
-    if step in _SOFTMAX:
+    if operation in _SOFTMAX:
         axis: Any = getattr(layer, "dim", node.kwargs.get("dim"))
         return axis is not None and bool(axis % value.ndim)
-    if layer is not None and step in (nn.BatchNorm1d, nn.BatchNorm2d):
+    if layer is not None and operation in (nn.BatchNorm1d, nn.BatchNorm2d):
         frozen = not any(parameter.requires_grad for parameter in layer.parameters())
         return frozen and not layer.training and layer.running_mean is not None
     if layer is not None and formulas_for(layer):
         return True
-    return node.op != "get_attr" and step in _WITHIN_A_RECORD and "out" not in node.kwargs
+    return node.op != "get_attr" and operation in _WITHIN_A_RECORD and "out" not in node.kwargs

@@ -54,5 +54,5 @@ def _with_sizes(release: Release, ratio: float) -> Release:
     shares["sizes"] = ratio * shares["histogram"]
     total = sum(shares.values())
     parts = tuple(Part(statistic=name, share=share / total) for name, share in shares.items())
-    multiplier = release.noise_multiplier / math.sqrt(total)
-    return release.model_copy(update={"parts": parts, "noise_multiplier": multiplier})
+    lowered = release.noise_multiplier / math.sqrt(total)
+    return release.model_copy(update={"parts": parts, "noise_multiplier": lowered})

@@ -26,7 +26,7 @@ from flower_raco.strategies.qop_settings import ConditionalSettings
 
 _EXACT = 1e-30
 """The default tolerance, as a share of the objective's range: below what doubles can tell."""
-_STOTOS_STEPS = 1_000
+_STOTOS_ITERATIONS = 1_000
 
 
 def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> Run:
@@ -57,7 +57,7 @@ def _released(plan: ConditionalPlan, records: Records, randomness: Randomness) -
     objective = Perturbed(records.inputs, targets, slope, curvature, plan.anchor, plan.region)
     losses = (schema.rows or 0) * plan.assumed.smoothness
     if settings.solver == "stotos":
-        drawn = randomness.uniform(settings.steps or _STOTOS_STEPS) * len(records)
+        drawn = randomness.uniform(settings.steps or _STOTOS_ITERATIONS) * len(records)
         solution = last(objective.by_stotos(drawn.astype(np.int64), losses))
     else:
         # The iteration count comes from public values, since stopping on a certificate would leak.

@@ -7,7 +7,7 @@ from typing import ClassVar
 from flower_raco.arrays import Placed
 from flower_raco.constraints.strata import Strata
 from flower_raco.models.model import Blueprint
-from flower_raco.statistics.rows import Rows
+from flower_raco.statistics.micro_batch import MicroBatch
 
 MAX_MOMENTS_WIDTH = 2_000
 
@@ -64,7 +64,7 @@ class Statistic(ABC):
         """Raise a ValueError if a plan of these dimensions cannot have this statistic."""
 
     @abstractmethod
-    def sum(self, rows: Rows) -> Placed:
+    def sum(self, rows: MicroBatch) -> Placed:
         """What these rows add, as whole numbers of `exact.UNIT`.
 
         Each row's terms must be made whole on their own, by `exact.cut` or `exact.portions`, before

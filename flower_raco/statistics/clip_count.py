@@ -3,7 +3,7 @@
 from flower_raco import exact
 from flower_raco.arrays import Placed
 from flower_raco.statistics.base import Dimensions, Statistic
-from flower_raco.statistics.rows import Rows
+from flower_raco.statistics.micro_batch import MicroBatch
 
 
 class ClipCount(Statistic):
@@ -21,7 +21,7 @@ class ClipCount(Statistic):
     def sensitivity(self, dimensions: Dimensions) -> float:
         return 0.5
 
-    def sum(self, rows: Rows) -> Placed:
+    def sum(self, rows: MicroBatch) -> Placed:
         norms, threshold = rows.gradients.norms, rows.broadcast.threshold or rows.broadcast.clip
         halves = exact.portions(rows.weights, 2)
         # A norm of NaN is on neither side.

@@ -3,7 +3,7 @@
 from flower_raco.arrays import Placed
 from flower_raco.gradients import clipping
 from flower_raco.statistics.base import Dimensions, Statistic
-from flower_raco.statistics.rows import Rows
+from flower_raco.statistics.micro_batch import MicroBatch
 
 
 class Gradient(Statistic):
@@ -21,7 +21,7 @@ class Gradient(Statistic):
     def sensitivity(self, dimensions: Dimensions) -> float:
         return 1.0
 
-    def sum(self, rows: Rows) -> Placed:
+    def sum(self, rows: MicroBatch) -> Placed:
         broadcast = rows.broadcast
         return clipping.clipped_sum(
             rows.gradients, rows.weights, broadcast.clip, broadcast.stability or 0

@@ -7,7 +7,7 @@ from flower_raco.arrays import Placed
 from flower_raco.constraints.histogram import count_predictions
 from flower_raco.gradients import loss
 from flower_raco.statistics.base import Dimensions, Statistic
-from flower_raco.statistics.rows import Rows
+from flower_raco.statistics.micro_batch import MicroBatch
 
 
 class Histogram(Statistic):
@@ -26,7 +26,7 @@ class Histogram(Statistic):
     def sensitivity(self, dimensions: Dimensions) -> float:
         return math.sqrt(dimensions.partitions * (1 - 1 / dimensions.strata.shape[1]))
 
-    def sum(self, rows: Rows) -> Placed:
+    def sum(self, rows: MicroBatch) -> Placed:
         _, classes = shape = rows.strata.shape
         portions = exact.portions(rows.predicted_weights, classes)
         counts = count_predictions(rows.located, loss.predictions(rows.logits), portions, shape)

@@ -5,7 +5,7 @@ import math
 from flower_raco import exact
 from flower_raco.arrays import Placed
 from flower_raco.statistics.base import Dimensions, Statistic
-from flower_raco.statistics.rows import Rows
+from flower_raco.statistics.micro_batch import MicroBatch
 
 
 class LiftedMoments(Statistic):
@@ -27,7 +27,7 @@ class LiftedMoments(Statistic):
     def require_fit(self, dimensions: Dimensions) -> None:
         dimensions.require_moments()
 
-    def sum(self, rows: Rows) -> Placed:
+    def sum(self, rows: MicroBatch) -> Placed:
         xp, bits = rows.xp, exact.BITS // 2
         residuals = ((rows.targets - rows.logits[:1]) / rows.broadcast.clip).clip(-1, 1)
         lifted = xp.concatenate([rows.inputs.within(rows.strata.schema.radius), residuals])

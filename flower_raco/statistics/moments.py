@@ -3,7 +3,7 @@
 from flower_raco import exact
 from flower_raco.arrays import Placed
 from flower_raco.statistics.base import Dimensions, Statistic
-from flower_raco.statistics.rows import Rows
+from flower_raco.statistics.micro_batch import MicroBatch
 
 
 class Moments(Statistic):
@@ -23,7 +23,7 @@ class Moments(Statistic):
     def require_fit(self, dimensions: Dimensions) -> None:
         dimensions.require_moments()
 
-    def sum(self, rows: Rows) -> Placed:
+    def sum(self, rows: MicroBatch) -> Placed:
         weighted = rows.inputs.within(rows.strata.schema.radius) * rows.xp.sqrt(rows.weights)
         factors = exact.cut(weighted, exact.BITS // 2)
         return factors @ factors.T

@@ -6,7 +6,7 @@ from flower_raco import exact
 from flower_raco.arrays import Placed
 from flower_raco.constraints.histogram import count_sizes
 from flower_raco.statistics.base import Dimensions, Statistic
-from flower_raco.statistics.rows import Rows
+from flower_raco.statistics.micro_batch import MicroBatch
 
 
 class Sizes(Statistic):
@@ -23,5 +23,5 @@ class Sizes(Statistic):
     def sensitivity(self, dimensions: Dimensions) -> float:
         return math.sqrt(dimensions.partitions)
 
-    def sum(self, rows: Rows) -> Placed:
+    def sum(self, rows: MicroBatch) -> Placed:
         return count_sizes(rows.located, exact.portions(rows.weights), rows.strata.count)

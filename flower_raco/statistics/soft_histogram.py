@@ -7,7 +7,7 @@ from flower_raco.arrays import Placed
 from flower_raco.constraints.histogram import count_sizes
 from flower_raco.gradients import loss
 from flower_raco.statistics.base import Dimensions, Statistic
-from flower_raco.statistics.rows import Rows
+from flower_raco.statistics.micro_batch import MicroBatch
 
 
 class SoftHistogram(Statistic):
@@ -28,7 +28,7 @@ class SoftHistogram(Statistic):
     def l1_sensitivity(self, dimensions: Dimensions) -> float:
         return dimensions.partitions
 
-    def sum(self, rows: Rows) -> Placed:
+    def sum(self, rows: MicroBatch) -> Placed:
         shares = rows.xp.nan_to_num(loss.probabilities(rows.broadcast.temperature * rows.logits))
         masses = exact.cut(shares * rows.predicted_weights, exact.BITS)
         return rows.xp.stack([count_sizes(rows.located, m, rows.strata.count) for m in masses], 1)

@@ -24,7 +24,7 @@ from flower_raco.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm
 from flower_raco.strategies.qop_settings import PerturbationSettings, Size
 
-_MOST_STEPS = 50_000
+_MOST_ITERATIONS = 50_000
 """The most iterations of the solver, which runs where a penalty or a box leaves no closed form."""
 _FLOOR = 0.75
 """No curvature counts as less than this share of the noise's largest eigenvalue."""
@@ -113,7 +113,7 @@ class LiftedQOP(Algorithm):
             lambda p: curvature @ (p - free), region, max(values[0], 1e-7 * values[-1]), values[-1]
         )
         tolerance = 1e-14 * values[-1] * self.bound**2
-        for point in islice(accelerated(problem, free), 0, _MOST_STEPS, 25):
+        for point in islice(accelerated(problem, free), 0, _MOST_ITERATIONS, 25):
             if problem.gap(point) <= tolerance:
                 break
         return point

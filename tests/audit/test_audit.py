@@ -10,7 +10,7 @@ import pytest
 from flower_raco import exact
 from flower_raco.audit import audit as auditing
 from flower_raco.audit import low_bits
-from flower_raco.client.batch import Batch
+from flower_raco.client.cohort import Cohort
 from flower_raco.client.site import Site
 from flower_raco.data.records import Records
 from flower_raco.gradients import clipping
@@ -99,7 +99,7 @@ def an_exact_count(patch):
     def noisy_sums(original, batch, *given):
         return np.append(original(batch, *given)[:-1], len(batch.held.labels))
 
-    wrap(patch, Batch, "noisy_sums", noisy_sums)
+    wrap(patch, Cohort, "noisy_sums", noisy_sums)
 
 
 def a_higher_sample_rate(patch):
@@ -110,7 +110,7 @@ def a_higher_sample_rate(patch):
             *rest,
         )
 
-    wrap(patch, Batch, "sums", sums)
+    wrap(patch, Cohort, "sums", sums)
 
 
 def shares_for_more_sites(patch):
@@ -135,13 +135,13 @@ def noise_only_without_records(patch):
             randomness.normal = lambda count, *_: np.zeros(count)
         return original(batch, release, broadcast, share, randomness)
 
-    wrap(patch, Batch, "noisy_sums", noisy_sums)
+    wrap(patch, Cohort, "noisy_sums", noisy_sums)
 
 
 def the_same_sample_in_every_round(patch):
     wrap(
         patch,
-        Batch,
+        Cohort,
         "_sample",
         lambda original, batch, release, _: original(batch, release, Randomness(bytes(32))),
     )

@@ -5,7 +5,7 @@ import pytest
 
 from flower_raco.client import deadlines
 from flower_raco.client.approvals import Approval, Approvals
-from flower_raco.client.batch import Batch
+from flower_raco.client.cohort import Cohort
 from flower_raco.client.worker import Worker
 from flower_raco.data.records import Records
 from flower_raco.privacy.refusal import Code
@@ -21,7 +21,7 @@ class Clock:
     def __init__(self, monkeypatch):
         self.now, self.work, self.fault = 0.0, 0.0, None
         monkeypatch.setattr(deadlines, "time", self)
-        for owner, name in ((Batch, "sums"), (Records, "load"), (Approval, "finish")):
+        for owner, name in ((Cohort, "sums"), (Records, "load"), (Approval, "finish")):
             monkeypatch.setattr(owner, name, self._slowed(getattr(owner, name)))
 
     def monotonic(self):
@@ -138,7 +138,7 @@ def test_a_basis_is_refused_where_no_deadline_allows_for_one(tmp_path):
 
 def test_deadlines_grow_with_the_ceiling_and_leave_room(server, monkeypatch):
     clock, model = Clock(monkeypatch), quick_job().model.build(server.plan.data)
-    monkeypatch.setattr(Batch, "noisy_sums", lambda b, *_: clock.sleep(1e-4 * len(b.held.labels)))
+    monkeypatch.setattr(Cohort, "noisy_sums", lambda b, *_: clock.sleep(1e-4 * len(b.held.labels)))
     for ceiling in (1_000, 10**7):
         found = deadlines.deadlines_for(server.plan, model, ceiling)
         assert found.rounds["step"] == pytest.approx(0.2 + 4 * 1e-4 * ceiling)

@@ -12,7 +12,7 @@ from flwr.app import ArrayRecord, Message, RecordDict
 
 from flower_raco import protocol
 from flower_raco.arrays import pack
-from flower_raco.client.batch import Batch
+from flower_raco.client.cohort import Cohort
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy import masks
 from flower_raco.privacy.ledger import Ledger
@@ -54,8 +54,8 @@ def test_a_spent_or_unplanned_round_is_refused(server):
 
 
 def test_overlapping_handlers_send_one_reply(server, monkeypatch):
-    barrier, sums = threading.Barrier(2, timeout=30), Batch.sums
-    monkeypatch.setattr(Batch, "sums", lambda *given: (barrier.wait(), sums(*given))[1])
+    barrier, sums = threading.Barrier(2, timeout=30), Cohort.sums
+    monkeypatch.setattr(Cohort, "sums", lambda *given: (barrier.wait(), sums(*given))[1])
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(lambda _: server.ask(), range(2))
     assert isinstance(first, Envelope)

@@ -25,7 +25,7 @@ from flower_raco.privacy.plan import Part, Release
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.statistics.broadcast import Broadcast
 
-from helpers import PARITY, batch_of, exact_sums, job, table
+from helpers import PARITY, cohort_of, exact_sums, job, table
 from networks import FLAT, NETWORKS, Made, built, gradients_alone, inputs_for, schema_for
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -41,7 +41,7 @@ def sums(model, spec, inputs, labels, broadcast, release=STEP):
     )
     plan = make_plan(asked.replace(strategy={"sample_rate": 1.0}), 1, model)
     records = Records(np.asarray(inputs), np.asarray(labels), {}, np.arange(len(labels)))
-    return exact_sums(batch_of(records, plan, model), release, broadcast)
+    return exact_sums(cohort_of(records, plan, model), release, broadcast)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -251,7 +251,7 @@ def test_nor_does_rounding_in_a_linear_model(classes):
     )
     records = Records(np.c_[half, half, np.ones(300)], np.arange(300) % classes, {}, np.arange(300))
     totals = [
-        exact_sums(batch_of(records.of_people(np.arange(300) >= n), plan), STEP, broadcast)
+        exact_sums(cohort_of(records.of_people(np.arange(300) >= n), plan), STEP, broadcast)
         for n in range(20)
     ]
     for name in ("gradient", "histogram"):
@@ -297,9 +297,9 @@ def test_sums_on_a_device_equal_those_on_the_host(kind, classes, device):
         broadcast = replace(broadcast, basis=rng.normal(size=plan.shape("moments")))
         release = release.model_copy(update={"parts": (*STEP.parts, Part(statistic="moments"))})
     records = encode(table(60, classes=classes), asked.data)
-    expected = batch_of(records, plan, host).sums(release, broadcast, Randomness.for_use(0))
+    expected = cohort_of(records, plan, host).sums(release, broadcast, Randomness.for_use(0))
     with torch.device("meta"):
-        batch = batch_of(records, plan, moved)
+        batch = cohort_of(records, plan, moved)
         found = batch.sums(release, broadcast, Randomness.for_use(0))
     assert batch.held.weights.device.type == device
     np.testing.assert_allclose(

@@ -20,7 +20,7 @@ from torch import nn
 
 from flower_raco import exact
 from flower_raco.audit.threshold import on_thresholds
-from flower_raco.client.batch import Batch
+from flower_raco.client.cohort import Cohort
 from flower_raco.client.site_file import SiteFile
 from flower_raco.client.snapshots import Snapshots
 from flower_raco.data.encoding import encode
@@ -170,8 +170,8 @@ def model_and_plans(name):
 
 
 def sums(records, model, plan, broadcast):
-    batch = Batch(records, model, plan, plan.strata, "1")
-    return batch.sums(plan.release_in(1), broadcast, Randomness.for_use(0))
+    cohort = Cohort(records, model, plan, plan.strata, "1")
+    return cohort.sums(plan.release_in(1), broadcast, Randomness.for_use(0))
 
 
 @cache

@@ -16,7 +16,7 @@ from flower_raco.privacy.plan import Part, Release
 from flower_raco.protocol import read_broadcast
 from flower_raco.statistics.broadcast import LARGEST, Broadcast
 
-from helpers import CLASSES, PARITY, batch_of, exact_sums, job, table
+from helpers import CLASSES, PARITY, cohort_of, exact_sums, job, table
 
 STATISTICS = ["sizes", "moments", "gradient", "clip_count", "histogram", "soft_histogram"]
 EVERYTHING = Release(
@@ -33,7 +33,7 @@ def plan_for(classes, **data):
 
 
 def sums(plan, records, broadcast, release=EVERYTHING, seed=0):
-    return exact_sums(batch_of(records, plan), release, broadcast, seed)
+    return exact_sums(cohort_of(records, plan), release, broadcast, seed)
 
 
 def random_broadcast(plan, seed, magnitudes=(1, 1, 1, 1, 1)):
@@ -135,7 +135,7 @@ def test_the_clipped_sum_matches_opacus(classes):
     logits = GradSampleModule(layer, loss_reduction="sum")(torch.tensor(records.inputs))
     if classes == 2:
         logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
-    prices = torch.tensor(broadcast.prices[batch_of(records, plan).held.located].sum(axis=0))
+    prices = torch.tensor(broadcast.prices[cohort_of(records, plan).held.located].sum(axis=0))
     fit = torch.nn.functional.cross_entropy(
         1.5 * logits, torch.tensor(records.labels), reduction="sum"
     )

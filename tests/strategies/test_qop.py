@@ -25,7 +25,7 @@ from helpers import (
     COLUMNS,
     PARITY,
     DeployedGrid,
-    batch_of,
+    cohort_of,
     edit,
     exact_sums,
     job,
@@ -109,7 +109,7 @@ def test_a_person_adds_one_vector_within_the_sensitivity(person, size):
     records.inputs[:] = 50
     broadcast = Broadcast(np.full((1, plan.data.width), size), clip=size)
     matrix = np.zeros((plan.data.width + 1,) * 2)
-    matrix[np.triu_indices(len(matrix))] = exact_sums(batch_of(records, plan), release, broadcast)[
+    matrix[np.triu_indices(len(matrix))] = exact_sums(cohort_of(records, plan), release, broadcast)[
         "lifted_moments"
     ]
     *others, largest = np.linalg.eigvalsh(matrix, "U")

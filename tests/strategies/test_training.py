@@ -15,7 +15,7 @@ from flower_raco.data.encoding import encode
 from flower_raco.job.planning import make_plan
 from flower_raco.strategies.raco.published import PublishedRaCO
 
-from helpers import COLUMNS, PARITY, batch_of, exact_sums, job, table
+from helpers import COLUMNS, PARITY, cohort_of, exact_sums, job, table
 
 ROWS = table(20_000)
 
@@ -217,7 +217,7 @@ def test_one_published_step_by_hand():
     )
     plan = make_plan(asked, 1)
     rows = pd.DataFrame({"x": [1, -1], "sex": ["F", "M"], "y": ["yes", "no"]})
-    batch, weight = batch_of(encode(rows, asked.data), plan), math.log(3) / 2
+    batch, weight = cohort_of(encode(rows, asked.data), plan), math.log(3) / 2
     algorithm = PublishedRaCO(
         asked.strategy, plan, asked.rows(["1"]), np.array([[2 * weight, 0.0]])
     )

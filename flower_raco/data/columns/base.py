@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 FEW_VALUES = 20
 """A column of whole numbers with no more distinct values than this is taken for codes."""
-TAIL = 0.005
+RARE = 0.005
 """The share of a column that a draft may leave outside each bound, or in a rare category."""
 Parser = Callable[[str, str], Any]
 """A function from one cell's text and its decimal mark to what the cell means."""

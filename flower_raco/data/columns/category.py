@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from flower_raco.arrays import Floats, Mask
 from flower_raco.data import parsing
-from flower_raco.data.columns.base import FEW_VALUES, TAIL, Column, Parser, Unusable
+from flower_raco.data.columns.base import FEW_VALUES, RARE, Column, Parser, Unusable
 from flower_raco.errors import listing
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Categorical(Column):
         shares = profile.share_of(categories) if categories else np.zeros(0)
         if shares.sum() * len(profile.cells) < profile.counts.total() / 2:
             raise Unusable(profile.kind_of_text())
-        if shares.max() > 1 - TAIL:
+        if shares.max() > 1 - RARE:
             raise Unusable("constant, or nearly")
         return {"categories": categories}
 

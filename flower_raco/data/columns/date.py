@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 import numpy as np
 
 from flower_raco.data import parsing
-from flower_raco.data.columns.base import TAIL, Parser, Unusable
+from flower_raco.data.columns.base import RARE, Parser, Unusable
 from flower_raco.data.columns.number import Numeric
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Dated(Numeric):
             return None
         if not {profile.date_format, parsing.ISO} & set(formats):
             raise Unusable(f"dates; give --date-format {' or '.join(formats)}")
-        ends = np.nanquantile(profile.days(), [TAIL, 1 - TAIL])
+        ends = np.nanquantile(profile.days(), [RARE, 1 - RARE])
         first, last = (date.fromordinal(int(end)) for end in ends)
         if first == last:
             raise Unusable("constant, or nearly")

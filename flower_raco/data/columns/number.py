@@ -10,7 +10,7 @@ from pydantic import model_validator
 
 from flower_raco.arrays import Floats
 from flower_raco.data import parsing
-from flower_raco.data.columns.base import FEW_VALUES, TAIL, Column, Parser, Unusable
+from flower_raco.data.columns.base import FEW_VALUES, RARE, Column, Parser, Unusable
 
 if TYPE_CHECKING:
     from flower_raco.data.profile import Profile
@@ -53,7 +53,7 @@ class Numeric(Column):
         (low, high), (first, middle) = profile.bounds(), np.quantile(values, [0.1, 0.5])
         if first < 0 or high < 100 or high <= _SKEW * middle:
             return {"min": low, "max": high}
-        least = np.quantile(values, TAIL)
+        least = np.quantile(values, RARE)
         low = 10.0 ** math.floor(math.log10(least)) if least >= 1 else 0.0
         return {"min": low, "max": high, "scale": "log"}
 

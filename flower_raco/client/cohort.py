@@ -12,10 +12,10 @@ from flower_raco.privacy import noise
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.statistics.broadcast import Broadcast
-from flower_raco.statistics.rows import Held, Rows
+from flower_raco.statistics.micro_batch import Held, MicroBatch
 
 
-class Batch:
+class Cohort:
     """A site's records, for the length of one training."""
 
     def __init__(
@@ -55,10 +55,9 @@ class Batch:
         self, total: Ints, held: Held, chosen: Placed, release: Release, broadcast: Broadcast
     ) -> None:
         trains = any(statistic.needs_gradients for statistic in release.statistics)
-        rows = Rows(held, chosen, broadcast, trains=trains, is_noised=release.noise_multiplier > 0)
-        for statistic, span in zip(
-            release.statistics, self.plan.spans(release).values(), strict=True
-        ):
+        is_noised, spans = release.noise_multiplier > 0, self.plan.spans(release).values()
+        rows = MicroBatch(held, chosen, broadcast, trains=trains, is_noised=is_noised)
+        for statistic, span in zip(release.statistics, spans, strict=True):
             total[span] += on_host(statistic.sum(rows).ravel()).astype(np.int64)
 
     def _sample(self, release: Release, randomness: Randomness) -> Iterator[Placed]:

@@ -25,7 +25,7 @@ class Held:
         return self.model.place(self._records.targets_within(self.strata.schema.span))
 
 
-class Rows:
+class MicroBatch:
     """One micro-batch under one broadcast. The last axis of each array runs over the rows.
 
     `trains` says whether the release needs gradients, whose pass may then give the logits too.
