@@ -45,9 +45,8 @@ def simulation_apps(
     @server.main()
     def main(grid: Grid, context: Context) -> None:
         with run_folder(context) as folder:
-            holdings, simulator = _arrange(
-                job, load_table, context, count_nodes(grid, Waiting(60)), "cpu"
-            )
+            nodes = count_nodes(grid, Waiting(60))
+            holdings, simulator = _arrange(job, load_table, context, nodes, "cpu")
             with warnings.catch_warnings(record=True) as caught:
                 holdings.stores(simulator)  # A mistake in the files shows here, in full.
             for warning in caught:
@@ -77,8 +76,10 @@ def _arrange(
     config = context.run_config
 
     def paths(key: str) -> list[Source]:
+        """A file that is named twice gives one table twice, so that `Holdings` sees the repeat."""
         given = [Path(p.strip()).expanduser() for p in str(config.get(key, "")).split(",") if p]
-        return [load_table(path) if load_table else path for path in given]
+        tables = {path.resolve(): load_table(path) if load_table else path for path in given}
+        return [tables[path.resolve()] for path in given]
 
     loaded = as_job(str(config.get("job", "")) or job)
     if not (training := paths("data")):

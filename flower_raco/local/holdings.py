@@ -95,10 +95,11 @@ class Holdings:
         who is in several tables is protected less, of which the holder is warned.
         """
         schema, records, people = self.job.data, [], set[object]()
-        for source in sources:
+        repeats = _repeats(sources)
+        for at, source in enumerate(sources):
             table = read_checked(source, schema)
             records.append(encode(table, schema))
-            if schema.person and len(sources) > 1:
+            if schema.person and len(sources) > 1 and at not in repeats:
                 here = set(people_of(table, schema)) - {None}
                 if shared := here & people:
                     warn_of_data(

@@ -9,7 +9,8 @@ from flower_raco.statistics.micro_batch import MicroBatch
 class Gradient(Statistic):
     """A row adds its weight times its gradient, clipped to a norm and divided by that norm.
 
-    One person so moves the sum by at most 1 in L2 norm, whatever the broadcast.
+    One person so moves the sum by at most 1 in L2 norm, whatever the broadcast, provided that the
+    model keeps records apart.
     """
 
     title = "clipped gradient"
