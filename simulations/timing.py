@@ -7,17 +7,18 @@ read right around the site's own code, with none of a line's jitter to hide in.
 
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from scipy.stats import binomtest
 
-from flower_raco import Job, client_app
+from flower_raco import Job
 from flower_raco.arrays import Floats
+from flower_raco.client.approvals import Approval
 from flower_raco.client.deadlines import takes_a_basis
 from flower_raco.client.review import Review
 from flower_raco.client.serving import Service
@@ -37,21 +38,27 @@ ROWS = 1_024
 _LESSONS = 20
 """Rounds of each site, with and without her, from which the guesser learns its threshold."""
 
-Answer = Callable[[Message], Message]
+
+class Hasty(Service):
+    """The control: a serving site that replies as soon as its work is done."""
+
+    @contextmanager
+    def deadline(self, approval: Approval, usual: float) -> Iterator[None]:
+        yield
 
 
 def run(
     tries: int, rows: int = ROWS, cases: Sequence[tuple[str, int, bool]] = CASES
 ) -> pd.DataFrame:
-    """A SuperNode's site has no deadlines, and shows where the guesser works."""
+    """Two rows for each case: with deadlines, and without, to show where the guesser works."""
     found = []
     for model, categories, is_filled in cases:
         job = _job(model, categories, tries)
         others = job.model.build(job.data).micro_batch if is_filled else 0
-        for node in ("serve", "supernode"):
+        for service in (Service, Hasty):
             with tempfile.TemporaryDirectory() as name:
-                guessed = _guessed(_timers(Path(name), job, rows, others, node), tries)
-                case = {"model": model, "other_rows": others, "node": node}
+                guessed = _guessed(_timers(Path(name), job, rows, others, service), tries)
+                case = {"model": model, "other_rows": others, "deadlines": service is Service}
                 found.append({**case, **guessed, "overruns": overruns_in(Path(name))})
     return pd.DataFrame(found).round(3)
 
@@ -68,7 +75,7 @@ def _job(model: str, categories: int, tries: int) -> Job:
 
 
 def _timers(
-    folder: Path, job: Job, rows: int, counted: int, node: str
+    folder: Path, job: Job, rows: int, counted: int, service: type[Service]
 ) -> list[Callable[[], float]]:
     """For a site without her and one with her, a function that times its next round."""
     names = ["none" if at < counted else f"p{at}" for at in range(rows)]
@@ -84,16 +91,11 @@ def _timers(
         deadlines = deadlines or review.deadlines()  # They are public, and the same in both worlds.
         list(review.of_data())
         review.approve(name, 1, deadlines)
-        timers.append(_timer(Service(path) if node == "serve" else _as_app(path, job), review))
+        timers.append(_timer(service(path), review))
     return timers
 
 
-def _as_app(path: Path, job: Job) -> Answer:
-    app = client_app(make_model=job.model.model_dump(exclude_none=True))
-    return lambda message: app(message, Context(1, 2, {"site": str(path)}, RecordDict(), {}))
-
-
-def _timer(answer: Answer, review: Review) -> Callable[[], float]:
+def _timer(answer: Service, review: Review) -> Callable[[], float]:
     plan, training, grid = review.plan, "0" * 32, InProcessGrid(ClientApp(), 1)
     invitation = Envelope(Invitation(training=training, plan=plan).to_bytes())
     enrolled = Envelope.from_content(answer(message_to(2, ENROL, invitation, grid)).content)

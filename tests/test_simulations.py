@@ -104,4 +104,4 @@ def test_the_dropouts_and_the_timing_run_in_their_tiny_forms(tmp_path):
     (found,) = quick("dropouts", "skewed", "--out", tmp_path)
     assert found["charged_once"] == 1
     rows = timing.run(tries=2, rows=5, cases=[("linear", 3, False)])
-    assert rows["node"].tolist() == ["serve", "supernode"]
+    assert rows["deadlines"].tolist() == [True, False]
