@@ -3,6 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ Arrays = dict[str, NDArray[Any]]
 Placed = Any
 """An array where the computing is done: NumPy's, or a torch tensor on some device."""
 
+_ROWS_AT_ONCE = 256
+"""How many rows `digest_of` converts at a time. So many of the widest table take 100 MB."""
+
 
 def namespace(array: Placed) -> Any:
     """The module that the array belongs to, `numpy` or `torch`, so that one formula serves both."""
@@ -24,6 +28,15 @@ def namespace(array: Placed) -> Any:
 
 def on_host(array: Placed) -> NDArray[Any]:
     return array if isinstance(array, np.ndarray) else array.numpy(force=True)
+
+
+def add_at(totals: Placed, places: Placed, terms: Placed) -> None:
+    """Add each row of terms to that row of totals, at places that may repeat."""
+    if isinstance(totals, np.ndarray):
+        for total, each in zip(totals, terms, strict=True):
+            np.add.at(total, places, each)
+    else:
+        totals.index_add_(1, places, terms)
 
 
 def pack(arrays: Mapping[str, Any], metadata: dict[str, str] | None = None) -> bytes:
@@ -47,10 +60,18 @@ def within(arrays: Arrays, prefix: str) -> Arrays:
     return {name.removeprefix(start): a for name, a in arrays.items() if name.startswith(start)}
 
 
-def digest_of(named: Iterable[tuple[str, NDArray[Any]]]) -> bytes:
-    """The SHA-256 of these arrays' names, types, shapes and contents, in the order given."""
+def digest_of(named: Iterable[tuple[str, Any]]) -> bytes:
+    """The SHA-256 of these arrays' names, types, shapes and contents, in the order given.
+
+    An array may be anything whose slices NumPy can convert. It is never converted whole.
+    """
     digest = hashlib.sha256()
     for name, array in named:
-        digest.update(f"{name} {array.dtype} {array.shape}".encode())
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        is_plain = isinstance(array, np.ndarray | np.generic)
+        first = array if is_plain else np.asarray(array[:0])
+        shape = first.shape if is_plain else (len(array), *first.shape[1:])
+        digest.update(f"{name} {first.dtype} {shape}".encode())
+        starts = () if is_plain else range(0, len(array), _ROWS_AT_ONCE)
+        for piece in chain([first], (array[at : at + _ROWS_AT_ONCE] for at in starts)):
+            digest.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
     return digest.digest()

@@ -25,14 +25,14 @@ MAX_PEOPLE = 10**9
 """The limit on people over all sites. Below it, no total overflows a 64-bit integer."""
 MAX_TERMS = 2**20
 """The most records whose terms can be added in double precision with no rounding."""
+FEATURE_BITS = 24
+"""The bits to which a linear model's features are rounded. Its coefficients get the rest."""
 
 _INSIDE = 1 - 2.0**-30
 """A factor just below 1, by which `cut` shrinks values.
 
 It outweighs the rounding of a norm and a quotient, which could leave a vector just too long.
 """
-_FEATURE_BITS = 24
-_COEFFICIENT_BITS = 52 - _FEATURE_BITS
 _SMALLEST = 2.0**-200
 """A floor on a row's size in `coefficients`, so that no product's square underflows."""
 _HALVINGS = 12
@@ -50,23 +50,28 @@ def portions(weights: Placed, count: int = 1) -> Placed:
     return namespace(weights).trunc(weights * 2.0**BITS / count)
 
 
+def rounded(values: Placed, bits: int) -> Placed:
+    """The nearest whole multiples of 2**-bits."""
+    scaled = values * 2.0**bits
+    namespace(values).round(scaled, out=scaled)
+    scaled *= 2.0**-bits
+    return scaled
+
+
 def round_features(features: Floats) -> None:
     """Clamp features to [-1, 1] and round them, in place, as `coefficients` requires."""
-    np.nan_to_num(features, copy=False).clip(-1, 1, out=features)
-    features *= 2.0**_FEATURE_BITS
-    np.rint(features, out=features)
-    features *= 2.0**-_FEATURE_BITS
+    features[:] = rounded(np.nan_to_num(features, copy=False).clip(-1, 1), FEATURE_BITS)
 
 
-def coefficients(rows: Floats) -> Floats:
+def coefficients(rows: Floats, feature_bits: int = FEATURE_BITS) -> Floats:
     """Each row rounded just enough that its dot product with rounded features is exact.
 
     A record's logits then do not depend on its place in a matrix product, or on the other rows.
     """
     _, exponents = np.frexp(np.abs(rows).sum(axis=1, keepdims=True) + _SMALLEST)
-    ticks = np.ldexp(1.0, exponents - _COEFFICIENT_BITS)
-    rounded: Floats = np.rint(rows / ticks) * ticks
-    return rounded
+    ticks = np.ldexp(1.0, exponents - (52 - feature_bits))
+    nearest: Floats = np.rint(rows / ticks) * ticks
+    return nearest
 
 
 def ordered_sum(values: Placed) -> Placed:

@@ -24,7 +24,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import flower_raco as raco
 from flower_raco.client.cohort import Cohort
-from flower_raco.data.encoding import encode
 from flower_raco.data.inspection import read_checked
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy import noise
@@ -159,7 +158,7 @@ def _task(module: nn.Module, inputs: Tensor, labels: Tensor, case: Case) -> tupl
 def _our_step(job: raco.Job, source: Any, device: torch.device) -> Step:
     model = job.model.build(job.data, str(device))
     plan = make_plan(job, 1, model)
-    cohort = Cohort(encode(read_checked(source, job.data), job.data), model, plan, plan.strata, "1")
+    cohort = Cohort(read_checked(source, job.data).records(), model, plan, plan.strata, "1")
     algorithm = raco.AdaptiveClipping.from_job(job).algorithm(plan, [], model.initial())
     rounds = iter(range(1, plan.rounds))
 

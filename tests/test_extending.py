@@ -78,7 +78,7 @@ def test_a_statistic(add):
         return exact_sums(batch, plan.release_in(1), Broadcast(zeros))["feature_sums"]
 
     rows = table(50)
-    expected = encode(rows, plan.data).inputs.sum(axis=0) / plan.data.radius
+    expected = encode(rows, plan.data).inputs.dense().sum(axis=0) / plan.data.radius
     np.testing.assert_allclose(sums(rows), expected, atol=1e-5)
     np.testing.assert_array_equal(sums(rows) - sums(rows[1:]), sums(rows[:1]))
 

@@ -27,22 +27,35 @@ class Cohort:
             self.held = Held(records, model, strata, site)
         self._stand_in = Held(records.stand_in(), model, strata, site)
 
-    def sums(self, release: Release, broadcast: Broadcast, randomness: Randomness) -> Ints:
-        """The release's sums as one vector of `exact.UNIT`s, over one Poisson sample of people.
+    def exact_sums(
+        self, release: Release, broadcast: Broadcast, randomness: Randomness
+    ) -> list[Ints]:
+        """Each part's exact sum over one Poisson sample of people, before any basis is applied.
 
         The sample is drawn afresh in each call. An empty one is computed on a made-up row, whose
         sums are dropped, so that an error cannot tell that it was empty.
         """
-        total = np.zeros(self.plan.length(release), np.int64)
         seed = int(randomness.words(1)[0]) if self.plan.network else 0
+        is_set = self.model.set_to(broadcast.parameters, seed, broadcast.basis)
         # A warning about one record's numbers would say that the record is there.
-        with np.errstate(all="ignore"), self.model.set_to(broadcast.parameters, seed):
+        with np.errstate(all="ignore"), is_set:
             micro_batches = list(self._sample(release, randomness))
-            for chosen in micro_batches:
-                self._add(total, self.held, chosen, release, broadcast)
             if not micro_batches:  # So that a round which must fail does so with no records too.
-                self._add(total.copy(), self._stand_in, slice(1), release, broadcast)
-        return total
+                return [0 * each for each in _sums(self._stand_in, slice(1), release, broadcast)]
+            first, *others = micro_batches
+            totals = list(_sums(self.held, first, release, broadcast))
+            for chosen in others:
+                sums = _sums(self.held, chosen, release, broadcast)
+                for total, each in zip(totals, sums, strict=True):
+                    total += each
+        return totals
+
+    def sums(self, release: Release, broadcast: Broadcast, randomness: Randomness) -> Ints:
+        """The release's finished sums, as one vector of `exact.UNIT`s."""
+        parts = zip(
+            release.statistics, self.exact_sums(release, broadcast, randomness), strict=True
+        )
+        return np.concatenate([part.finished(total, self.model).ravel() for part, total in parts])
 
     def noisy_sums(
         self, release: Release, broadcast: Broadcast, share: float, randomness: Randomness
@@ -50,15 +63,6 @@ class Cohort:
         """The release's sums with `share` of the planned noise added, in whole ticks."""
         sums = self.sums(release, broadcast, randomness)
         return noise.add_noise(sums, self.plan, release, share, randomness)
-
-    def _add(
-        self, total: Ints, held: Held, chosen: Placed, release: Release, broadcast: Broadcast
-    ) -> None:
-        trains = any(statistic.needs_gradients for statistic in release.statistics)
-        is_noised, spans = release.noise_multiplier > 0, self.plan.spans(release).values()
-        rows = MicroBatch(held, chosen, broadcast, trains=trains, is_noised=is_noised)
-        for statistic, span in zip(release.statistics, spans, strict=True):
-            total[span] += on_host(statistic.sum(rows).ravel()).astype(np.int64)
 
     def _sample(self, release: Release, randomness: Randomness) -> Iterator[Placed]:
         """Draw the release's sample, and give its rows a micro-batch at a time.
@@ -86,3 +90,12 @@ class Cohort:
             chosen = chosen[np.argsort(own.words(len(chosen)))]
         rows = self.model.place(chosen)
         return (rows[some] for some in self.model.micro_batches(len(rows)))
+
+
+def _sums(held: Held, chosen: Placed, release: Release, broadcast: Broadcast) -> Iterator[Ints]:
+    """What one micro-batch adds to each of the release's parts."""
+    trains = any(statistic.needs_gradients for statistic in release.statistics)
+    is_noised = release.noise_multiplier > 0
+    rows = MicroBatch(held, chosen, broadcast, trains=trains, is_noised=is_noised)
+    for statistic in release.statistics:
+        yield on_host(rows.xp.atleast_1d(statistic.sum(rows))).astype(np.int64)

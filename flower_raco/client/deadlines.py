@@ -11,9 +11,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from flower_raco.arrays import Floats
 from flower_raco.client.cohort import Cohort
 from flower_raco.client.limits import row_bytes
-from flower_raco.data.records import Records
+from flower_raco.data.features import rows_of
+from flower_raco.data.records import Encoded, Records
 from flower_raco.data.schema import Schema
 from flower_raco.models.model import Model
 from flower_raco.privacy.plan import Plan, Release
@@ -103,16 +105,21 @@ def lasting(seconds: float, on_overrun: Callable[[], None]) -> Iterator[None]:
 def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int) -> float:
     """Estimate how long a release takes on `ceiling` rows.
 
-    It times more and more made-up rows, until their work outweighs what any round costs.
+    It times more and more made-up rows, until their work outweighs what any round costs. Unlike
+    rows miss the processor's cache, and like ones queue to add to the same sums, so a table's
+    rehearsal takes the slower of the two.
     """
-    broadcast = _costliest_broadcast(plan, model)
 
-    def rehearse(rows: int) -> float:
-        # A new cohort has nothing cached, just as when a coordinator sends a new basis.
-        cohort = Cohort(_made_up(plan.data, rows), model, plan, plan.strata, plan.strata.sites[0])
-        start = time.monotonic()
+    def timed(records: Records) -> float:
+        # Nothing is cached for a new cohort and a new basis.
+        cohort = Cohort(records, model, plan, plan.strata, plan.strata.sites[0])
+        broadcast, start = _costliest_broadcast(plan, model), time.monotonic()
         cohort.noisy_sums(release, broadcast, plan.site_share, Randomness.for_use(None))
         return time.monotonic() - start
+
+    def rehearse(rows: int) -> float:
+        kinds = [False] if plan.network else [False, True]
+        return max(timed(_made_up(plan.data, rows, are_alike)) for are_alike in kinds)
 
     most = min(ceiling, max(_REHEARSAL_BYTES // _bytes_of_a_row(plan.data), 1))
     rows, seconds = 1, min(rehearse(1), rehearse(1))
@@ -124,7 +131,7 @@ def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int) -> fl
 
 
 def _costliest_broadcast(plan: Plan, model: Model) -> Broadcast:
-    draw = np.random.default_rng(0).normal
+    draw = np.random.default_rng().normal
     return Broadcast(
         model.initial() + draw(0, 1e-3, model.initial().shape),
         prices=draw(size=plan.strata.shape) if plan.data.classes else None,
@@ -132,19 +139,25 @@ def _costliest_broadcast(plan: Plan, model: Model) -> Broadcast:
     )
 
 
-def _made_up(schema: Schema, rows: int) -> Records:
-    random = np.random.default_rng(0)
+def _made_up(schema: Schema, rows: int, are_alike: bool) -> Records:
+    """Records that are stored just as a site's own: all different, or all the same."""
+    random, distinct = np.random.default_rng(0), 1 if are_alike else rows
+    codes = {
+        name: np.resize(random.integers(column.width, size=distinct), rows)
+        for name, column in schema.columns.items()
+        if column.categories
+    }
+    inputs: Encoded
     if spec := schema.input:
         end = 256 if spec.pixels else spec.vocabulary or 1
         inputs = (end * random.random((rows, *spec.shape), np.float32)).astype(spec.dtype)
     else:
-        inputs = random.random((rows, schema.width))
-    codes = {
-        name: random.integers(column.width, size=rows)
-        for name, column in schema.columns.items()
-        if column.categories
-    }
-    labels = random.integers(len(schema.classes) or 1, size=rows)
+
+        def features(name: str, slots: Floats) -> None:
+            slots[:] = random.uniform(-1, 1, (distinct, slots.shape[1]))
+
+        inputs = rows_of(schema, rows, codes, features)
+    labels = np.resize(random.integers(len(schema.classes) or 1, size=distinct), rows)
     targets = random.uniform(*schema.span, rows) if schema.range else None
     return Records(inputs, labels, codes, np.arange(rows), targets)
 

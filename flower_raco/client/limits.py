@@ -21,7 +21,7 @@ class Limits(Settings):
     row_bytes: Count = 2**15
     """The most bytes in one row's encoded columns.
 
-    The default admits the widest table that has a survey, twice over.
+    The default admits 4,000 columns of numbers, or 2,700 of categories.
     """
     input_numbers: Count = 2**16
     """The most numbers in one array of `data.input`.
@@ -65,7 +65,7 @@ class Limits(Settings):
 def row_bytes(schema: Schema) -> int:
     """The most bytes that one row's encoded columns take.
 
-    A hidden column's categories count too, since reading has to hold them.
+    A column of categories takes its code and its feature's place, however many it declares.
     """
-    numbers = sum(column.width + bool(column.categories) for column in schema.columns.values())
-    return 8 * (numbers + _BESIDE_THE_COLUMNS)
+    columns = schema.columns.values()
+    return sum(12 if c.categories else 8 * c.width for c in columns) + 8 * _BESIDE_THE_COLUMNS

@@ -16,8 +16,8 @@ from flower_raco.client.deadlines import Deadlines, deadlines_for
 from flower_raco.client.site_file import SiteFile
 from flower_raco.client.snapshots import loaded
 from flower_raco.client.store import Kind
-from flower_raco.data.encoding import encode
-from flower_raco.data.inspection import MAX_ENTRIES, inspect
+from flower_raco.data.encoding import Parsed
+from flower_raco.data.inspection import MAX_KEPT, inspect
 from flower_raco.data.reading import Table, find_layout, read_laid_out
 from flower_raco.data.records import Records
 from flower_raco.errors import UserError
@@ -68,9 +68,9 @@ class Review:
         elif self.job.model.kind == "custom":
             text = "the job has a model of its own, which only enrolment can compare"
             yield Remark("warning", text)
-        if to_serve and site.serve.max_rows * plan.data.width > MAX_ENTRIES:
-            size = f"max_rows of {plan.data.width:,} encoded features"
-            yield Remark("problem", f"{size} are past the limit of {MAX_ENTRIES:,} numbers")
+        if to_serve and site.serve.max_rows * plan.data.kept > MAX_KEPT:
+            size = f"max_rows of {plan.data.kept:,} numbers"
+            yield Remark("problem", f"{size} are past the limit of {MAX_KEPT:,} numbers")
         try:
             site.open_key()
             site.require_allowed(plan, site.name)
@@ -130,10 +130,10 @@ class Review:
             advice = "set max_rows under [serve] to a round number well above that"
             yield Remark("problem", f"{path.name} has {len(table):,} rows; {advice}")
             return
-        for finding in inspect(table, schema):
+        for finding in inspect(parsed := Parsed(table, schema)):
             level: Literal["problem", "warning"] = "problem" if finding.blocks else "warning"
             yield Remark(level, f"{path.name}: {finding.text}", is_of_rows=True)
-        records = self._records[kind] = encode(table, schema)
+        records = self._records[kind] = parsed.records()
         people = f" of {records.headcount:,} people" if schema.person else ""
         text = f"{path.name}: {len(records):,} usable rows{people}"
         yield Remark("ok" if len(records) else "warning", text)

@@ -18,8 +18,10 @@ _NARROW_FLOATS = {pa.float16(): np.float16, pa.float32(): np.float32}
 """NumPy's types for Arrow's narrow floats. Widened, a stored 0.1 would not be written as 0.1."""
 
 
-def meanings(column: pd.Series, meaning: Callable[[str, str], Any], decimal: str) -> NDArray[Any]:
-    """Apply `meaning(text, decimal mark)` to every cell.
+def meanings(
+    column: pd.Series, meaning: Callable[[str, str], Any], decimal: str, dtype: type = object
+) -> NDArray[Any]:
+    """Apply `meaning(text, decimal mark)` to every cell, for an array of type `dtype`.
 
     Each cell is converted alone, and one that fails counts as empty, so no record changes another
     or stops the reading.
@@ -33,7 +35,7 @@ def meanings(column: pd.Series, meaning: Callable[[str, str], Any], decimal: str
             return known("", ".")
 
     distinct, places = _distinct(column)
-    return np.array([of(cell) for cell in distinct], dtype=object)[places]
+    return np.array([of(cell) for cell in distinct], dtype=dtype)[places]
 
 
 def stored(column: pd.Series) -> Iterator[object]:

@@ -14,15 +14,18 @@ from flower_raco.data.cells import meanings
 from flower_raco.data.columns.date import Dated
 from flower_raco.data.columns.number import Numeric
 from flower_raco.data.datasets import as_table
+from flower_raco.data.encoding import Parsed
 from flower_raco.data.reading import Source, describe, read_table
-from flower_raco.data.schema import Input, Schema
+from flower_raco.data.schema import Schema
+from flower_raco.data.tensors import Judged
 from flower_raco.errors import DataWarning, UserError, listing
 
 # Fractions of a column's cells: a few odd ones are normal, and many mean a mistake.
 _MANY = 0.2
 _MOST = 0.5
 
-MAX_ENTRIES = 2_000_000_000
+MAX_KEPT = 2_000_000_000
+"""The most features that a site's encoded rows may keep in all, which take up to 16 GB."""
 
 
 @dataclass(frozen=True)
@@ -32,37 +35,33 @@ class Finding:
     """Whether a result from this table would be worthless, so that nothing should be spent."""
 
 
-def read_checked(
-    source: Source, schema: Schema, names: Sequence[str] | None = None
-) -> pd.DataFrame:
+def read_checked(source: Source, schema: Schema, names: Sequence[str] | None = None) -> Parsed:
     """Read a table for its holder: warn of what is odd, and refuse what is clearly wrong."""
     table = read_table(as_table(source, schema), names or schema.names, schema.encoding)
-    findings = list(inspect(table, schema))
+    findings = list(inspect(parsed := Parsed(table, schema)))
     for finding in findings:
         if finding.blocks:
             raise UserError(f"{describe(source)}: {finding.text}")
     for finding in findings:
         warnings.warn(f"{describe(source)}: {finding.text}", DataWarning, stacklevel=3)
-    return table
+    return parsed
 
 
-def inspect(table: pd.DataFrame, schema: Schema) -> Iterator[Finding]:
-    if schema.label in table and len(table) * schema.width > MAX_ENTRIES:
-        size = f"{len(table):,} rows of {schema.width:,} encoded features"
-        yield Finding(
-            f"{size} are past the limit of {MAX_ENTRIES:,} numbers at a site", blocks=True
-        )
+def inspect(parsed: Parsed) -> Iterator[Finding]:
+    table, schema = parsed.table, parsed.schema
+    if schema.label in table and len(table) * schema.kept > MAX_KEPT:
+        size = f"{len(table):,} rows of {schema.kept:,} numbers"
+        yield Finding(f"{size} are past the limit of {MAX_KEPT:,} numbers at a site", blocks=True)
         return
     featureless = np.ones(len(table), dtype=bool)
     for name, column in schema.columns.items():
         if name not in table:
             continue
-        cells = table[name]
-        values = encoding.parsed(cells, column, schema)
+        cells, values = table[name], parsed.column(name)
         known = column.is_known(values)
         if isinstance(column, Numeric):
-            yield from _numbers(cells, values.astype(np.float64), column, schema.decimal)
-        elif (odd := ~known & _filled(cells)).sum() > _MANY * len(cells):
+            yield from _numbers(cells, values, column, schema.decimal)
+        elif (odd := _filled_among(cells, ~known)).sum() > _MANY * len(cells):
             yield Finding(
                 f"in {_share(odd)}, {name!r} is not {column.expected} but "
                 f"{_examples(cells[odd])}; such cells count as empty"
@@ -71,21 +70,21 @@ def inspect(table: pd.DataFrame, schema: Schema) -> Iterator[Finding]:
         if len(cells) and not known.any() and not _filled(cells).any():
             yield Finding(f"{name!r} is empty in every row")
     if schema.input:
-        yield from _inputs(table, schema.input, schema.label in table)
+        yield from _inputs(parsed.arrays, schema.label in table)
     elif featureless.any():
         yield Finding(f"{_share(featureless)} have no usable feature")
     if schema.label in table:
-        yield from (_targets if schema.range else _labels)(table[schema.label], schema)
-    if schema.person in table and (nobody := pd.isna(encoding.people_of(table, schema))).any():
+        yield from (_targets if schema.range else _labels)(table[schema.label], parsed)
+    if schema.person in table and (nobody := pd.isna(parsed.people)).any():
         text = f"{_share(nobody)} have no {schema.person!r} and are left out"
         yield Finding(text, blocks=bool(nobody.all()))
 
 
-def _labels(cells: pd.Series, schema: Schema) -> Iterator[Finding]:
-    labels = encoding.codes(cells, schema.classes, schema.decimal)
+def _labels(cells: pd.Series, parsed: Parsed) -> Iterator[Finding]:
+    labels, schema = parsed.labels, parsed.schema
     unusable = labels == len(schema.classes)
     if unusable.any():
-        misspelt = _filled(cells) & unusable
+        misspelt = _filled_among(cells, unusable)
         lacks_a_class = len(np.unique(labels[~unusable])) < len(schema.classes)
         yield Finding(
             f"in {_share(unusable)}, {schema.label!r} is none of the classes "
@@ -95,20 +94,20 @@ def _labels(cells: pd.Series, schema: Schema) -> Iterator[Finding]:
         )
 
 
-def _targets(cells: pd.Series, schema: Schema) -> Iterator[Finding]:
-    values, (low, high) = encoding.numbers(cells, schema.decimal), schema.span
+def _targets(cells: pd.Series, parsed: Parsed) -> Iterator[Finding]:
+    schema = parsed.schema
+    values, (low, high) = parsed.targets, schema.span
     yield from _numbers(cells, values, Numeric(min=low, max=high), schema.decimal)
     if (unusable := ~np.isfinite(values)).any():
         text = f"{_share(unusable)} have no number as {schema.label!r} and are left out"
         yield Finding(text, blocks=bool(unusable.all()))
 
 
-def _inputs(table: pd.DataFrame, spec: Input, labelled: bool) -> Iterator[Finding]:
+def _inputs(arrays: Sequence[Judged], labelled: bool) -> Iterator[Finding]:
     """Findings on arrays that do not fit `data.input`.
 
     A labelled row can be left out, but every row of an unlabelled table needs its prediction.
     """
-    arrays = encoding.judged_inputs(table, spec)
     flaws = pd.Series([a if isinstance(a, str) else None for a in arrays], dtype=object)
     if (flawed := flaws.notna().to_numpy()).any():
         blocks = not labelled or flawed.mean() > _MANY
@@ -121,8 +120,7 @@ def _inputs(table: pd.DataFrame, spec: Input, labelled: bool) -> Iterator[Findin
 
 
 def _numbers(cells: pd.Series, values: Floats, column: Numeric, decimal: str) -> Iterator[Finding]:
-    unreadable = np.isnan(values)
-    unreadable[unreadable] = _filled(cells[unreadable])
+    unreadable = _filled_among(cells, np.isnan(values))
     if unreadable.any():
         is_date, odd = isinstance(column, Dated), cells[unreadable]
         advice = _date_advice(cells, unreadable) if is_date else _mark_advice(odd, decimal)
@@ -158,7 +156,15 @@ def _date_advice(cells: pd.Series, unreadable: Mask) -> str | None:
 
 
 def _filled(cells: pd.Series) -> Mask:
-    return meanings(cells, lambda text, _: not parsing.is_missing(text), ".").astype(bool)
+    return meanings(cells, lambda text, _: not parsing.is_missing(text), ".", bool)
+
+
+def _filled_among(cells: pd.Series, chosen: Mask) -> Mask:
+    """Which cells are both chosen and filled. Only the chosen ones are looked at."""
+    filled = chosen.copy()
+    if chosen.any():
+        filled[chosen] = _filled(cells[chosen])
+    return filled
 
 
 def _repeats(cells: pd.Series) -> bool:

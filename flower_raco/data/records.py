@@ -1,26 +1,32 @@
 """Encoded records, and the snapshot in which a site keeps them between messages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import safe_open
 
-from flower_raco.arrays import Arrays, Floats, Ints, Mask, pack, unpack
+from flower_raco.arrays import Arrays, Floats, Ints, Mask, pack, under, within
+from flower_raco.data.rows import Rows
 from flower_raco.files import write_atomically
-from flower_raco.settings import FORMAT_VERSION
+from flower_raco.settings import require_format
 
-_CODES = "codes/"
+SNAPSHOT_VERSION = 2
+"""The format of a snapshot. Version 1 kept every feature of a table's rows."""
+_CODES, _ROWS = "codes/", "rows"
+
+Encoded = Rows | NDArray[Any]
+"""A table's rows of features, each ending in a constant 1, or the arrays of `data.input`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Records:
     """A table's usable rows, encoded as arrays with one entry for each row."""
 
-    inputs: NDArray[Any]
-    """Rows of features that end in a constant 1, or the arrays of `data.input`."""
+    inputs: Encoded
     labels: Ints
     codes: dict[str, Ints]
     """For each categorical column, the index of each row's category or of the extra slot."""
@@ -63,26 +69,47 @@ class Records:
 
     def stand_in(self) -> Self:
         """One made-up row of zeros, in the same columns."""
-        zeros = {k: np.zeros((1, *v.shape[1:]), v.dtype) for k, v in self.arrays.items()}
-        return self._of(zeros)
+
+        def zeros(array: NDArray[Any]) -> NDArray[Any]:
+            return np.zeros((1, *array.shape[1:]), array.dtype)
+
+        if isinstance(rows := self.inputs, Rows):
+            entries = zeros(rows.places.T).T, zeros(rows.values.T).T
+            inputs: Encoded = Rows(rows.width, zeros(rows.numbers), rows.numbers_at, *entries)
+        else:
+            inputs = zeros(rows)
+        codes = {name: zeros(column) for name, column in self.codes.items()}
+        targets = None if self.targets is None else zeros(self.targets)
+        return type(self)(inputs, zeros(self.labels), codes, zeros(self.people), targets)
 
     @property
-    def arrays(self) -> Arrays:
-        arrays = {"inputs": self.inputs, "labels": self.labels, "people": self.people}
+    def annotations(self) -> Arrays:
+        """All the arrays but the inputs, by their names in a snapshot."""
+        arrays: Arrays = {"labels": self.labels, "people": self.people}
         arrays |= {_CODES + name: column for name, column in self.codes.items()}
         return arrays | ({} if self.targets is None else {"targets": self.targets})
 
+    @property
+    def arrays(self) -> Arrays:
+        """All the arrays, by their names in a snapshot."""
+        if not isinstance(self.inputs, Rows):
+            return self.annotations | {"inputs": self.inputs}
+        kept = {each.name: np.asarray(getattr(self.inputs, each.name)) for each in fields(Rows)}
+        return self.annotations | under(_ROWS, kept)
+
     def save(self, path: Path) -> None:
-        packed = pack(self.arrays, {"format_version": str(FORMAT_VERSION)})
+        packed = pack(self.arrays, {"format_version": str(SNAPSHOT_VERSION)})
         write_atomically(path, packed, secret=True)
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls._of(unpack(path.read_bytes()))
-
-    @classmethod
-    def _of(cls, arrays: Arrays) -> Self:
+        with safe_open(path, "numpy") as file:
+            require_format(file.metadata()["format_version"], path, SNAPSHOT_VERSION)
+            arrays: Arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        inputs: Encoded
+        if kept := within(arrays, _ROWS):
+            inputs = Rows(int(kept.pop("width")), **kept)
+        elif (inputs := arrays["inputs"]).dtype == np.float64:  # No `data.input` is of this type.
+            inputs = Rows.of_numbers(inputs)
         codes = {k.removeprefix(_CODES): v for k, v in arrays.items() if k.startswith(_CODES)}
-        return cls(
-            arrays["inputs"], arrays["labels"], codes, arrays["people"], arrays.get("targets")
-        )
+        return cls(inputs, arrays["labels"], codes, arrays["people"], arrays.get("targets"))

@@ -154,6 +154,11 @@ class Schema(Settings):
         return sum(column.width for column in self.features.values()) + 1
 
     @cached_property
+    def kept(self) -> int:
+        """How many features an encoded row keeps: one for a category, and all the others."""
+        return sum(1 if c.categories else c.width for c in self.features.values()) + 1
+
+    @cached_property
     def radius(self) -> float:
         """The largest norm of an encoded row."""
         return math.sqrt(sum(column.radius**2 for column in self.features.values()) + 1)

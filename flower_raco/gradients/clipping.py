@@ -14,7 +14,7 @@ class Gradients(Protocol):
         """An upper bound on each gradient's L2 norm, or NaN if the gradient is not finite."""
 
     def sum(self, scales: Placed) -> Placed:
-        """The exact sum of scale * gradient, each cut to whole units of `exact.UNIT`.
+        """The exact sum of scale * gradient, each cut to whole numbers, for `Model.finished`.
 
         No scale may exceed 1 / norm. Records whose norm is NaN are left out.
         """
@@ -36,7 +36,7 @@ class Path(Protocol):
 
 
 def clipped_sum(gradients: Gradients, weights: Placed, clip: float, stability: float = 0) -> Placed:
-    """The sum of weight * g / max(clip, |g| + stability) over the records, in whole units.
+    """The sum of weight * g / max(clip, |g| + stability) over the records, in whole numbers.
 
     No term's norm exceeds its weight, which bounds what one person adds to the gradient.
     """

@@ -7,6 +7,7 @@ import pandas as pd
 
 from flower_raco.arrays import Floats
 from flower_raco.assessment.regression import unchecked
+from flower_raco.data.inspection import MAX_KEPT
 from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.job.conditional import ConditionalPlan
@@ -37,6 +38,9 @@ def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> 
     assert isinstance(job.strategy, ConditionalSettings)
     if len(records) > (job.data.rows or 0):
         raise UserError(f"the table has {len(records):,} usable rows, more than data.rows declares")
+    if len(records) * job.data.width > MAX_KEPT:  # Its solvers take the rows with their zeros.
+        size = f"{len(records):,} rows of {job.data.width:,} encoded features"
+        raise UserError(f"{size} are past the published qop's limit of {MAX_KEPT:,} numbers")
     plan = ConditionalPlan(job, job.strategy, anchor_of(job)[0])
     parameters = _released(plan, records, Randomness.for_use(seed, "qop"))
     facts = {"private": seed is None, "site_names": [site]} | provenance(job, secrets.token_hex(16))
@@ -54,7 +58,8 @@ def _released(plan: ConditionalPlan, records: Records, randomness: Randomness) -
     slope, targets = logistic_slope, records.labels.astype(np.float64)
     if schema.range:
         slope, targets = squared_slope, records.targets_within(schema.span)
-    objective = Perturbed(records.inputs, targets, slope, curvature, plan.anchor, plan.region)
+    inputs = np.asarray(records.inputs)
+    objective = Perturbed(inputs, targets, slope, curvature, plan.anchor, plan.region)
     losses = (schema.rows or 0) * plan.assumed.smoothness
     if settings.solver == "stotos":
         drawn = randomness.uniform(settings.steps or _STOTOS_ITERATIONS) * len(records)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from flower_raco.client.simulated import InMemory, Simulator, site_names
 from flower_raco.client.store import Kind
-from flower_raco.data.encoding import encode, people_of
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.reading import Source, describe
 from flower_raco.data.records import Records
@@ -97,10 +96,10 @@ class Holdings:
         schema, records, people = self.job.data, [], set[object]()
         repeats = _repeats(sources)
         for at, source in enumerate(sources):
-            table = read_checked(source, schema)
-            records.append(encode(table, schema))
+            parsed = read_checked(source, schema)
+            records.append(parsed.records())
             if schema.person and len(sources) > 1 and at not in repeats:
-                here = set(people_of(table, schema)) - {None}
+                here = set(parsed.people) - {None}
                 if shared := here & people:
                     warn_of_data(
                         f"{describe(source)}: {len(shared):,} values of {schema.person!r} are at "

@@ -8,9 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flower_raco import exact
-from flower_raco.arrays import Arrays, Floats, Placed
+from flower_raco.arrays import Arrays, Floats, Ints, Placed
+from flower_raco.data.records import Encoded
+from flower_raco.data.rows import Rows
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
+from flower_raco.gradients.basis import Basis, MatrixBasis
 from flower_raco.gradients.clipping import Forward
 from flower_raco.gradients.linear import Features, Inputs
 from flower_raco.models.model import Model, require_finite
@@ -28,6 +31,9 @@ class Linear(Model):
         """Without a device, the model computes with NumPy."""
         self._shape, self._device = (schema.outputs, schema.width), device
         self.outputs = schema.outputs
+        self.basis = Basis()
+        """The basis that was set last. It is the same object for as long as its matrix is."""
+        self._matrix: Floats | None = None
 
     def initial(self) -> Floats:
         return np.zeros(self._shape)
@@ -56,25 +62,41 @@ class Linear(Model):
     def place(self, array: NDArray[Any]) -> Placed:
         return self._device.place(array) if self._device else array
 
-    def hold(self, inputs: NDArray[Any]) -> Features:
+    def hold(self, inputs: Encoded) -> Features:
         """Round the inputs so that products with them are exact, and place them.
 
         They are rounded where they lie, since a site's table may fill half its memory.
         """
-        values = np.require(inputs, np.float64, ["C_CONTIGUOUS", "WRITEABLE"])
-        for rows in self.micro_batches(len(values)):
-            exact.round_features(values[rows])
-        return Features(self.place(values))
+        assert isinstance(inputs, Rows)
+        rows = inputs.mapped(lambda kept: np.require(kept, np.float64, ["C", "WRITEABLE"]))
+        for kept in (rows.numbers.reshape(-1), rows.values.reshape(-1)):
+            for some in self.micro_batches(len(kept)):
+                exact.round_features(kept[some])
+        return Features(rows.placed(lambda array: self.place(np.ascontiguousarray(array))))
 
     @contextmanager
-    def set_to(self, parameters: Floats, seed: int = 0) -> Iterator[None]:
+    def set_to(
+        self, parameters: Floats, seed: int = 0, basis: Floats | None = None
+    ) -> Iterator[None]:
         self._parameters = self.place(exact.coefficients(parameters))
+        if not _is_same(basis, self._matrix):
+            self.basis = Basis() if basis is None else MatrixBasis(basis, self.place)
+            self._matrix = None if basis is None else basis.copy()
         yield
 
-    def forward(self, inputs: Inputs, basis: Floats | None = None) -> Forward:
-        rounded = None if basis is None else self.place(exact.coefficients(basis.T).T)
-        return inputs.forward(self._parameters, rounded)
+    def forward(self, inputs: Inputs) -> Forward:
+        return inputs.forward(self._parameters, self.basis)
 
-    def logits(self, parameters: Floats, inputs: NDArray[Any]) -> Floats:
+    def finished(self, total: Ints) -> Ints:
+        return self.basis.applied(total)
+
+    def logits(self, parameters: Floats, inputs: Encoded) -> Floats:
         """The logits for a finished model's user, from unrounded features and parameters."""
-        return np.ascontiguousarray(np.vecdot(inputs[:, None], parameters).T)
+        assert isinstance(inputs, Rows)
+        of_numbers = np.vecdot(inputs.numbers[:, None], parameters[:, inputs.numbers_at])
+        logits: Floats = inputs.add_entries(np.ascontiguousarray(of_numbers.T), parameters)
+        return logits
+
+
+def _is_same(one: Floats | None, other: Floats | None) -> bool:
+    return one is other if one is None or other is None else np.array_equal(one, other)

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from flower_raco.arrays import Arrays, Floats, Placed, on_host
+from flower_raco.arrays import Arrays, Floats, Ints, Placed, on_host
+from flower_raco.data.records import Encoded
 from flower_raco.errors import UserError
 from flower_raco.gradients.clipping import Forward
 from flower_raco.settings import Count, Settings
@@ -76,18 +77,27 @@ class Model(ABC):
         """Move an array to where the model computes."""
 
     @abstractmethod
-    def hold(self, inputs: NDArray[Any]) -> Placed:
+    def hold(self, inputs: Encoded) -> Placed:
         """Encoded inputs in the form that `forward` takes. Indexing picks records from it."""
 
     @abstractmethod
-    def set_to(self, parameters: Floats, seed: int = 0) -> AbstractContextManager[None]:
+    def set_to(
+        self, parameters: Floats, seed: int = 0, basis: Floats | None = None
+    ) -> AbstractContextManager[None]:
         """Set the parameters for the block's `forward` and `predict`.
 
-        `seed` decides any dropout.
+        `seed` decides any dropout. A linear model's gradients are those of its rows times `basis`.
         """
 
     @abstractmethod
-    def forward(self, inputs: Placed, basis: Floats | None = None) -> Forward: ...
+    def forward(self, inputs: Placed) -> Forward: ...
+
+    def finished(self, total: Ints) -> Ints:
+        """The exact total of all micro-batches' gradients, in whole `exact.UNIT`s.
+
+        It is in the space of the basis that was set last.
+        """
+        return total
 
     def predict(self, inputs: Placed) -> Placed:
         """The logits of the model as it will be used."""
@@ -97,7 +107,7 @@ class Model(ABC):
         size = self.micro_batch
         return (slice(at, at + size) for at in range(0, count, size))
 
-    def logits(self, parameters: Floats, inputs: NDArray[Any]) -> Floats:
+    def logits(self, parameters: Floats, inputs: Encoded) -> Floats:
         held = self.hold(inputs)
         with self.set_to(parameters):
             parts = [on_host(self.predict(held[rows])) for rows in self.micro_batches(len(inputs))]

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from flower_raco.arrays import Arrays, Floats, Placed, on_host
+from flower_raco.data.records import Encoded
+from flower_raco.data.rows import Rows
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.gradients.clipping import Forward, Gradients, Path
@@ -101,27 +103,29 @@ class Network(Model):
     def place(self, array: NDArray[Any]) -> Placed:
         return self._device.place(array)
 
-    def hold(self, inputs: NDArray[Any]) -> Tensor:
-        return self._device.tensor(
-            inputs if self._schema.input else inputs[:, :-1].astype(np.float32)
-        )
+    def hold(self, inputs: Encoded) -> Tensor | Rows:
+        if isinstance(inputs, Rows):
+            return inputs.mapped(lambda kept: kept.astype(np.float32)).placed(self.place)
+        return self._device.tensor(inputs)
 
     @contextmanager
-    def set_to(self, parameters: Floats, seed: int = 0) -> Iterator[None]:
+    def set_to(
+        self, parameters: Floats, seed: int = 0, basis: Floats | None = None
+    ) -> Iterator[None]:
         self.prepare()
         self._load(parameters)
         self._seed = seed
         with self._device.settings():
             yield
 
-    def forward(self, inputs: Tensor, basis: Floats | None = None) -> Forward:
+    def forward(self, inputs: Tensor | Rows) -> Forward:
         logits, backward = self.paths[0].forward(self._as_seen(inputs), self._seed)
         device = self._device
         return Forward(
             device.place(logits), lambda each: _Placed(backward(device.tensor(each)), device)
         )
 
-    def predict(self, inputs: Tensor) -> Placed:
+    def predict(self, inputs: Tensor | Rows) -> Placed:
         with torch.no_grad():
             return self.place(self.paths[1].forward(self._as_seen(inputs), self._seed).logits)
 
@@ -209,7 +213,9 @@ class Network(Model):
             values.flat[0] = end - 1
         return self._as_seen(self._device.tensor(values))
 
-    def _as_seen(self, inputs: Tensor) -> Tensor:
+    def _as_seen(self, inputs: Tensor | Rows) -> Tensor:
+        if isinstance(inputs, Rows):  # Only a micro-batch is ever dense. It needs no constant.
+            inputs = self._device.tensor(inputs.dense())[:, :-1].contiguous()
         if inputs.dtype == torch.uint8:
             return inputs.to(self._dtype) / 255
         return inputs.to(self._dtype) if inputs.is_floating_point() else inputs

@@ -11,7 +11,6 @@ from flower_raco.assessment.rates import assess_rows
 from flower_raco.assessment.regression import from_predictions
 from flower_raco.constraints.histogram import SampledHistogram, count_predictions
 from flower_raco.constraints.strata import Strata
-from flower_raco.data.encoding import encode
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.reading import Source, describe
 from flower_raco.data.records import Records
@@ -22,7 +21,7 @@ from flower_raco.job.job import Job
 
 def labelled(source: Source, job: Job) -> Records:
     """Read and encode a table to measure a model on, and refuse an empty one."""
-    records = encode(read_checked(source, job.data), job.data)
+    records = read_checked(source, job.data).records()
     if not len(records):
         raise UserError(f"{describe(source)} has no rows")
     return records

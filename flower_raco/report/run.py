@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -15,10 +15,9 @@ from safetensors import SafetensorError
 
 from flower_raco.arrays import Arrays, Floats, pack, unpack
 from flower_raco.assessment.model import Assessment, Json
-from flower_raco.data.encoding import encode_inputs
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.reading import Source, sources_in
-from flower_raco.data.records import Records
+from flower_raco.data.records import Encoded, Records
 from flower_raco.errors import UserError
 from flower_raco.gradients import loss
 from flower_raco.job.job import Job, as_job
@@ -85,20 +84,19 @@ class Run:
         schema = self.job.data
         if schema.input:
             raise UserError("the model takes data.input as it is, with pixels divided by 255")
-        table = read_checked(data, schema, schema.read_by_model)
-        return encode_inputs(table, schema)[:, :-1].astype(np.float32)
+        rows = read_checked(data, schema, schema.read_by_model).inputs()
+        return np.ascontiguousarray(np.asarray(rows, np.float32)[:, :-1])
 
-    def _logits(self, inputs: NDArray[Any]) -> Floats:
+    def _logits(self, inputs: Encoded) -> Floats:
         return self._model.logits(self.parameters, inputs)
 
     def predict(self, data: Source) -> pd.DataFrame:
         """Each row's `prediction` and any classes' probabilities. `data` needs only features."""
         schema = self.job.data
-        table = read_checked(data, schema, schema.read_by_model)
-        chunks = [
-            table.iloc[at : at + _CHUNK_ROWS] for at in range(0, len(table) or 1, _CHUNK_ROWS)
-        ]
-        logits = np.hstack([self._logits(encode_inputs(chunk, schema)) for chunk in chunks])
+        parsed = read_checked(data, schema, schema.read_by_model)
+        table = parsed.table
+        chunks = (slice(at, at + _CHUNK_ROWS) for at in range(0, len(table) or 1, _CHUNK_ROWS))
+        logits = np.hstack([self._logits(parsed.inputs(chunk)) for chunk in chunks])
         if schema.range:
             return pd.DataFrame({"prediction": logits[0].clip(*schema.range)}, index=table.index)
         classes = pd.Series(schema.classes, dtype=object)

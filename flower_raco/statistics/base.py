@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from flower_raco.arrays import Placed
+from flower_raco.arrays import Ints, Placed
 from flower_raco.constraints.strata import Strata
-from flower_raco.models.model import Blueprint
+from flower_raco.models.model import Blueprint, Model
 from flower_raco.statistics.micro_batch import MicroBatch
 
 MAX_MOMENTS_WIDTH = 2_000
@@ -65,8 +65,15 @@ class Statistic(ABC):
 
     @abstractmethod
     def sum(self, rows: MicroBatch) -> Placed:
-        """What these rows add, as whole numbers of `exact.UNIT`.
+        """What these rows add, as whole numbers: of `exact.UNIT`, unless `finished` converts them.
 
         Each row's terms must be made whole on their own, by `exact.cut` or `exact.portions`, before
         they are added up. The sum over any rows is then exactly that of each row's own sum.
         """
+
+    def finished(self, total: Ints, model: Model) -> Ints:
+        """The total of `sum` over all micro-batches, in the statistic's shape and in units.
+
+        If this rounds, `sum` must have left room for that within the sensitivity.
+        """
+        return total

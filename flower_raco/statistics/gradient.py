@@ -1,7 +1,8 @@
 """The gradient of the loss, summed over rows after each row's gradient is clipped."""
 
-from flower_raco.arrays import Placed
+from flower_raco.arrays import Ints, Placed
 from flower_raco.gradients import clipping
+from flower_raco.models.model import Model
 from flower_raco.statistics.base import Dimensions, Statistic
 from flower_raco.statistics.micro_batch import MicroBatch
 
@@ -27,3 +28,6 @@ class Gradient(Statistic):
         return clipping.clipped_sum(
             rows.gradients, rows.weights, broadcast.clip, broadcast.stability or 0
         )
+
+    def finished(self, total: Ints, model: Model) -> Ints:
+        return model.finished(total)

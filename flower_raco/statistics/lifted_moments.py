@@ -29,9 +29,9 @@ class LiftedMoments(Statistic):
 
     def sum(self, rows: MicroBatch) -> Placed:
         xp, bits = rows.xp, exact.BITS // 2
-        residuals = ((rows.targets - rows.logits[:1]) / rows.broadcast.clip).clip(-1, 1)
-        lifted = xp.concatenate([rows.inputs.within(rows.strata.schema.radius), residuals])
+        residuals = ((rows.targets - rows.logits[0]) / rows.broadcast.clip).clip(-1, 1)
+        lifted = rows.inputs.within(rows.strata.schema.radius).beside(residuals)
         # Without noise, cutting would be the only error in a baseline of plain least squares.
-        factors = exact.cut(lifted, bits) if rows.is_noised else lifted * 2.0**bits
-        places = xp.arange(len(lifted), device=lifted.device)
-        return (factors @ factors.T)[places[:, None] <= places].round()
+        moments = lifted.cut(bits).moments() if rows.is_noised else lifted.moments() * 4.0**bits
+        places = xp.arange(lifted.width, device=moments.device)
+        return moments[places[:, None] <= places].round()

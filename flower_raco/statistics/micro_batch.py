@@ -76,4 +76,4 @@ class MicroBatch:
 
     @cached_property
     def _forward(self) -> clipping.Forward:
-        return self._model.forward(self.inputs, self.broadcast.basis)
+        return self._model.forward(self.inputs)

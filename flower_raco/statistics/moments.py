@@ -24,6 +24,5 @@ class Moments(Statistic):
         dimensions.require_moments()
 
     def sum(self, rows: MicroBatch) -> Placed:
-        weighted = rows.inputs.within(rows.strata.schema.radius) * rows.xp.sqrt(rows.weights)
-        factors = exact.cut(weighted, exact.BITS // 2)
-        return factors @ factors.T
+        within = rows.inputs.within(rows.strata.schema.radius)
+        return within.scaled(rows.xp.sqrt(rows.weights)).cut(exact.BITS // 2).moments()

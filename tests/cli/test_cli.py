@@ -13,7 +13,7 @@ import torch
 import flower_raco
 from flower_raco import Job, Run, fit
 from flower_raco.client.site import Site
-from flower_raco.data.encoding import encode_inputs
+from flower_raco.data.encoding import Parsed
 from flower_raco.report.folder import FILES, RunFolder
 
 from helpers import edit, table
@@ -85,7 +85,7 @@ def test_train_predict_and_evaluate(cli):
 
     layer = torch.nn.Linear(5, 1).double()
     layer.load_state_dict(safetensors.torch.load_file("run/model.safetensors"))
-    inputs = torch.tensor(encode_inputs(rows, Job.load("job.toml").data)[:, :-1])
+    inputs = torch.tensor(Parsed(rows, Job.load("job.toml").data).inputs().dense()[:, :-1])
     np.testing.assert_allclose(
         layer(inputs).sigmoid().detach()[:, 0], predicted["probability_yes"], atol=1e-5
     )

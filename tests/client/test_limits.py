@@ -5,16 +5,18 @@ import subprocess
 import sys
 
 import numpy as np
-import pandas as pd
 import pytest
 
 from flower_raco import Run, UserError, fit
+from flower_raco.client.limits import row_bytes
+from flower_raco.data.inspection import read_checked
 from flower_raco.job.planning import make_plan
 from simulations.flower_processes import wait_until
 
 from helpers import COLUMNS, PARITY, job, table
 
 MAIN = "from flower_raco.cli.main import main; main()"
+PUBLISHED_QOP = {"name": "qop", "variant": "published", "assume_interpolation": True}
 
 
 def test_a_very_wide_table_trains_without_its_moments():
@@ -33,6 +35,10 @@ def wide(features):
     return {"columns": COLUMNS | {"code": {"categories": list(range(features))}}}
 
 
+def many(rows):
+    return table(1).assign(code=1).iloc[np.zeros(rows, int)]
+
+
 @pytest.mark.parametrize(
     ("attempt", "words"),
     [
@@ -46,7 +52,9 @@ def wide(features):
             "30,000,000",
         ),
         (
-            lambda: fit(job(data=wide(49_000)), pd.concat([table(500)] * 90).assign(code=1)),
+            lambda: fit(
+                job(data=wide(1_900) | {"rows": 2_000_000}, strategy=PUBLISHED_QOP), many(1_100_000)
+            ),
             "2,000,000,000",
         ),
     ],
@@ -54,6 +62,15 @@ def wide(features):
 def test_what_is_past_a_limit_is_refused(attempt, words):
     with pytest.raises(UserError, match=words):
         attempt()
+
+
+def test_the_limit_on_a_table_counts_its_columns_and_not_their_categories(monkeypatch):
+    monkeypatch.setattr("flower_raco.data.inspection.MAX_KEPT", 600)
+    schema = job(data=wide(49_000)).data
+    stored = read_checked(many(100), schema).records().arrays.values()
+    assert sum(array.nbytes for array in stored) <= 100 * row_bytes(schema) == 100 * 84
+    with pytest.raises(UserError, match="101 rows of 6 numbers are past the limit of 600"):
+        read_checked(many(101), schema)
 
 
 def test_help_imports_neither_torch_nor_flower():

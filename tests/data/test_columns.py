@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from flower_raco.data.columns.registry import COLUMNS
-from flower_raco.data.encoding import encode_inputs
+from flower_raco.data.encoding import Parsed
 from flower_raco.data.schema import Schema
 
 ENTRIES = {
@@ -39,7 +39,8 @@ def test_a_cell_is_encoded_alone_and_within_the_radius(kind):
     assert type(column) is COLUMNS[kind]
 
     def encoded(cells):
-        return encode_inputs(pd.DataFrame({"x": pd.Series(cells, dtype=object)}), schema)[:, :-1]
+        rows = pd.DataFrame({"x": pd.Series(cells, dtype=object)})
+        return Parsed(rows, schema).inputs().dense()[:, :-1]
 
     cells = [*CELLS, b"\xff", [1], column.extreme]
     together = encoded(cells)

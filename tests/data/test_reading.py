@@ -26,7 +26,7 @@ CLEAN = ROWS.to_csv(index=False)
 
 def encoded(source, **data):
     schema = job(data=data).data
-    records = encode(read_checked(source, schema), schema)
+    records = read_checked(source, schema).records()
     return np.column_stack([records.inputs, records.labels])
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from flower_raco import Job, exact
 from flower_raco.data.encoding import encode
 from flower_raco.data.records import Records
+from flower_raco.data.rows import Rows
 from flower_raco.gradients.clipping import Forward
 from flower_raco.gradients.general import OneByOne, Vectorised
 from flower_raco.gradients.padded import Padded
@@ -249,7 +250,8 @@ def test_nor_does_rounding_in_a_linear_model(classes):
         clip=1e-12,
         sharpness=1e9,
     )
-    records = Records(np.c_[half, half, np.ones(300)], np.arange(300) % classes, {}, np.arange(300))
+    rows = Rows.of_numbers(np.c_[half, half, np.ones(300)])
+    records = Records(rows, np.arange(300) % classes, {}, np.arange(300))
     totals = [
         exact_sums(cohort_of(records.of_people(np.arange(300) >= n), plan), STEP, broadcast)
         for n in range(20)

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from flower_raco import Job, UserError, fit
-from flower_raco.data.encoding import encode_inputs
+from flower_raco.data.encoding import Parsed
 
 from helpers import edit, job, make_sites, table
 
@@ -135,7 +135,7 @@ def test_logs_and_dates_are_scaled_by_their_bounds():
     }
     expected = [[-1, -0.5], [0, 0.5], [1, 1], [0, 0]]
     np.testing.assert_allclose(
-        encode_inputs(pd.DataFrame(rows), schema)[:, :2], expected, atol=1e-12
+        Parsed(pd.DataFrame(rows), schema).inputs().dense()[:, :2], expected, atol=1e-12
     )
 
 

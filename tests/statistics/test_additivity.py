@@ -174,6 +174,11 @@ def sums(records, model, plan, broadcast):
     return cohort.sums(plan.release_in(1), broadcast, Randomness.for_use(0))
 
 
+def exact_sum(records, model, plan, broadcast):
+    cohort = Cohort(records, model, plan, plan.strata, "1")
+    return cohort.exact_sums(plan.release_in(1), broadcast, Randomness.for_use(0))[0]
+
+
 @cache
 def broadcasts(name, statistic):
     """A plain one, one in which huge weights cancel, and any that sit on a threshold."""
@@ -236,10 +241,10 @@ def test_one_person_more_adds_their_own_sums_and_nothing_else(tmp_path, name, fi
                 continue  # Its rows are drawn at random.
             for broadcast in broadcasts(name, statistic):
                 without, both, own = (
-                    sums(r, model, plan, broadcast) for r in (before, after, alone)
+                    exact_sum(r, model, plan, broadcast) for r in (before, after, alone)
                 )
                 np.testing.assert_array_equal(both - without, own, err_msg=statistic)
-                assert_within_sensitivity(own * exact.UNIT, plan)
+                assert_within_sensitivity(sums(alone, model, plan, broadcast) * exact.UNIT, plan)
                 reached |= {statistic} if own.any() else set()
     assert reached >= set(plans) - ({"lifted_moments"} if some_plan.data.person else set())
 

@@ -83,7 +83,7 @@ def test_no_row_and_no_broadcast_exceeds_a_sensitivity(classes, row, sizes, seed
 def test_clipping_does_not_rely_on_the_encoding(value, classes):
     plan = plan_for(classes)
     larger = encode(table(20, classes=classes), plan.data)
-    larger.inputs[0, :2] = value
+    larger.inputs.numbers[0, :2] = value
     smaller = larger.of_people(np.arange(20) > 0)
     assert_within_sensitivity(plan, smaller, larger, random_broadcast(plan, 0))
 
@@ -132,7 +132,7 @@ def test_the_clipped_sum_matches_opacus(classes):
     broadcast = replace(random_broadcast(plan, 1), clip=2.0, temperature=2.0, sharpness=1.5)
     layer = torch.nn.Linear(plan.data.width, plan.data.outputs, bias=False).double()
     layer.weight.data = torch.tensor(broadcast.parameters)
-    logits = GradSampleModule(layer, loss_reduction="sum")(torch.tensor(records.inputs))
+    logits = GradSampleModule(layer, loss_reduction="sum")(torch.tensor(records.inputs.dense()))
     if classes == 2:
         logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
     prices = torch.tensor(broadcast.prices[cohort_of(records, plan).held.located].sum(axis=0))

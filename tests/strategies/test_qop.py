@@ -106,7 +106,7 @@ def test_a_person_adds_one_vector_within_the_sensitivity(person, size):
     plan = make_plan(regression(data={"person": person}), 1)
     rows = hours(5 if person else 1).assign(id=7, y=1e300)
     records, release = encode(rows, plan.data), plan.release("step")
-    records.inputs[:] = 50
+    records.inputs.numbers[:] = 50
     broadcast = Broadcast(np.full((1, plan.data.width), size), clip=size)
     matrix = np.zeros((plan.data.width + 1,) * 2)
     matrix[np.triu_indices(len(matrix))] = exact_sums(cohort_of(records, plan), release, broadcast)[
@@ -138,7 +138,7 @@ def test_a_site_refuses_a_wishart_that_it_has_not_analysed(paths):
 
 def test_as_epsilon_grows_the_fit_approaches_least_squares():
     rows, distances = hours(), []
-    inputs = encode(rows, regression().data).inputs
+    inputs = encode(rows, regression().data).inputs.dense()
     best = inputs @ np.linalg.lstsq(inputs, rows["y"])[0]
     for epsilon in (0.3, 3.0, 1000.0, math.inf):
         predicted = fit(regression(epsilon=epsilon), rows, seed=0).predict(rows)["prediction"]

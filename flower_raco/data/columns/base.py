@@ -43,6 +43,8 @@ class Column(Settings, ABC):
 
     expected: ClassVar[str]
     """What the column's cells should be, as in "a number", for warnings."""
+    parsed_type: ClassVar[type] = object
+    """The type of the array that holds what `parser` gives. A plain number's is the fastest."""
     radius: ClassVar[float] = 1.0
     """The largest L2 norm of the features that encode one cell."""
 
@@ -90,10 +92,11 @@ class Column(Settings, ABC):
         """Which of the parsed cells mean something. By default, the others are NaN."""
         return ~np.isnan(parsed.astype(np.float64))
 
-    @abstractmethod
     def encode(self, parsed: NDArray[Any], features: Floats) -> None:
         """Fill in `features`, which are zeros with a row for each parsed cell.
 
         Each must lie within [-1, 1], and depend on its own cell alone, to the last bit. The exact
-        sums rest on both.
+        sums rest on both. A column with categories is not asked: its rows keep only the index of
+        the one feature that is 1.
         """
+        raise NotImplementedError

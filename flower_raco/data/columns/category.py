@@ -28,6 +28,7 @@ class Categorical(Column):
     """
 
     expected: ClassVar[str] = "a declared category"
+    parsed_type: ClassVar[type] = np.int64
 
     @classmethod
     def claims(cls, given: Mapping[str, Any]) -> bool:
@@ -62,10 +63,7 @@ class Categorical(Column):
         return parsing.matching(self.categories, schema.decimal)
 
     def is_known(self, parsed: NDArray[Any]) -> Mask:
-        return parsed.astype(np.int64) < len(self.categories)
-
-    def encode(self, parsed: NDArray[Any], features: Floats) -> None:
-        features[np.arange(len(parsed)), parsed.astype(np.int64)] = 1
+        return parsed < len(self.categories)
 
 
 def _are_codes(values: Floats) -> bool:

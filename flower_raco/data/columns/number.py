@@ -27,6 +27,7 @@ class Numeric(Column):
     """
 
     expected: ClassVar[str] = "a number"
+    parsed_type: ClassVar[type] = np.float64
 
     @model_validator(mode="after")
     def _has_bounds(self) -> Self:
