@@ -127,7 +127,7 @@ def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
     The refusal depends on the body and the plan alone, and so on no record.
     """
     needed = ("parameters", "clip", "temperature", "sharpness")
-    scalars = (*needed[1:], "stability", "threshold")
+    scalars = (*needed[1:], "stability", "threshold", "row_norm")
     shapes = dict.fromkeys(scalars, ()) | {
         "parameters": plan.dimensions.parameters,
         "prices": plan.strata.shape if plan.data.classes else None,

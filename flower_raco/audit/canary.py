@@ -36,6 +36,6 @@ def only_the_last(records: Records) -> Records:
 
 
 def worst_broadcast(model: Model) -> Broadcast:
-    """A broadcast at which every gradient and residual is clipped, and every prediction is sure."""
+    """A broadcast at which all that can be clipped is, and every prediction is sure."""
     nudge = np.random.default_rng(0).normal(0, 1e-3, model.initial().shape)
-    return Broadcast(model.initial() + nudge, clip=_TINY, temperature=1 / _TINY)
+    return Broadcast(model.initial() + nudge, clip=_TINY, temperature=1 / _TINY, row_norm=_TINY)

@@ -16,9 +16,9 @@ from flower_raco.arrays import Floats
 from flower_raco.audit.canary import canaries
 from flower_raco.client.cohort import Cohort
 from flower_raco.models.model import Model
-from flower_raco.privacy.plan import Plan, Release
+from flower_raco.privacy.plan import Part, Plan, Release
 from flower_raco.privacy.randomness import Randomness
-from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
+from flower_raco.statistics.base import MAX_MOMENTS_WIDTH, Statistic
 from flower_raco.statistics.broadcast import LARGEST, Broadcast
 
 Point = TypeVar("Point")
@@ -29,6 +29,10 @@ _HALVINGS = 100
 """The most bisections: enough to close in on one number within a broadcast's range."""
 _TRIES = 6
 """How many pairs of random parameters to try. Most such pairs predict differently."""
+_ASIDE = 0.1
+"""How far a pair's middle lies from the initial parameters, at which all classes may tie."""
+_TEMPERATURE = 1e3
+"""A temperature at which a tie outlasts the logits' rounding, and no third class is near it."""
 
 
 def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> dict[str, Floats]:
@@ -38,15 +42,28 @@ def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> di
     def cohort(people: int) -> Cohort:
         return Cohort(canaries(plan.data, people), model, plan, plan.strata, plan.strata.sites[0])
 
-    def shifts(span: slice) -> Iterator[Floats]:
+    def summing(release: Release, name: str) -> Callable[..., Floats]:
         def sums(broadcast: Broadcast, people: int = 1) -> Floats:
             units = cohort(people).sums(release, broadcast, Randomness.for_use(0, "audit", 1))
-            return units[span].astype(np.float64) * exact.UNIT
+            return units[plan.spans(release)[name]].astype(np.float64) * exact.UNIT
 
-        for broadcast in on_thresholds(sums, plan, model):
+        return sums
+
+    @cache
+    def on_boundary() -> list[Broadcast]:
+        """Broadcasts at which two classes tie, so that a nearness is as long as it can be."""
+        counting = release.model_copy(update={"parts": (Part(statistic="histogram"),)})
+        found = on_thresholds(summing(counting, "histogram"), plan, model)
+        return [replace(each, temperature=_TEMPERATURE, row_norm=1 / LARGEST) for each in found]
+
+    def shifts(name: str, statistic: Statistic) -> Iterator[Floats]:
+        sums = summing(release, name)
+        edges = on_boundary() if statistic.needs_nearness else on_thresholds(sums, plan, model)
+        for broadcast in edges:
             yield from (_shift_within(sums, broadcast, size) for size in (2, 7, crowd))
 
-    found = {name: list(shifts(span)) for name, span in plan.spans(release).items()}
+    parts = zip(plan.spans(release), release.statistics, strict=True)
+    found = {name: list(shifts(name, statistic)) for name, statistic in parts}
     return {name: max(each, key=_length) for name, each in found.items() if each}
 
 
@@ -60,8 +77,9 @@ def on_thresholds(
     start = Broadcast(model.initial(), basis=basis, threshold=LARGEST)
     yield from _jump(sums, replace(start, threshold=1 / LARGEST), start, _between)
     for _ in range(_TRIES):
-        nudge = rng.normal(size=start.parameters.shape)
-        ends = (replace(start, parameters=start.parameters + sign * nudge) for sign in (1, -1))
+        nudge, aside = rng.normal(size=(2, *start.parameters.shape))
+        middle = start.parameters + _ASIDE * aside
+        ends = (replace(start, parameters=middle + sign * nudge) for sign in (1, -1))
         if found := _jump(sums, next(ends), next(ends), _between):
             yield from found
             return

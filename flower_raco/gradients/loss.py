@@ -8,8 +8,13 @@ and the mean of that over records has the gradient of the Lagrangian. Arrays her
 (classes, records), since NumPy reduces slowly along a short last axis.
 """
 
+import math
+
 from flower_raco import exact
 from flower_raco.arrays import Placed, namespace
+
+LONGEST_NEARNESS = math.sqrt(2)
+"""The limit on the norm of a nearness with more than two classes: that of a tie between two."""
 
 
 def probabilities(logits: Placed) -> Placed:
@@ -22,6 +27,17 @@ def predictions(logits: Placed) -> Placed:
     if len(logits) > 2:
         return logits.argmax(0)
     return 1 * (logits[-1] > (logits[0] if len(logits) == 2 else 0))
+
+
+def nearness(logits: Placed) -> Placed:
+    """4 p (1 - p) for each class's probability p. It is 1 where a class ties with one other.
+
+    Two classes share one such number. More are scaled down to a norm of `LONGEST_NEARNESS`, which
+    ties among three to five would exceed. Logits that give no probabilities get zeros.
+    """
+    shares = _shares(logits)[1:] if len(logits) == 2 else _shares(logits)
+    near = namespace(logits).nan_to_num(4 * shares * (1 - shares))
+    return near if len(near) == 1 else near / (exact.lengths(near) / LONGEST_NEARNESS).clip(min=1)
 
 
 def logit_gradients(

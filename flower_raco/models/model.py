@@ -93,7 +93,7 @@ class Model(ABC):
     def forward(self, inputs: Placed) -> Forward: ...
 
     def finished(self, total: Ints) -> Ints:
-        """The exact total of all micro-batches' gradients, in whole `exact.UNIT`s.
+        """The exact total of all micro-batches' gradients or slopes, in whole `exact.UNIT`s.
 
         It is in the space of the basis that was set last.
         """

@@ -24,6 +24,10 @@ class Dimensions:
         return self.strata.schema.width
 
     @property
+    def outputs(self) -> int:
+        return self.strata.schema.outputs
+
+    @property
     def partitions(self) -> int:
         """The number of partitions into strata. A record is counted in one stratum of each."""
         return len(self.strata.crossings)
@@ -31,7 +35,7 @@ class Dimensions:
     @property
     def parameters(self) -> tuple[int, ...]:
         """The shape of the model's trained parameters."""
-        return (self.network.size,) if self.network else (self.strata.schema.outputs, self.width)
+        return (self.network.size,) if self.network else (self.outputs, self.width)
 
     def require_moments(self) -> None:
         if self.network or self.width > MAX_MOMENTS_WIDTH:
@@ -44,6 +48,8 @@ class Statistic(ABC):
     title: ClassVar[str]
     """What a report calls the statistic."""
     needs_gradients: ClassVar[bool] = False
+    needs_nearness: ClassVar[bool] = False
+    """Whether a row's terms follow its nearness, so that the audit must seek a boundary."""
     has_l1_sensitivity: ClassVar[bool] = False
     """Whether the class overrides `l1_sensitivity`, and so can take Laplace noise."""
     is_outer_product: ClassVar[bool] = False

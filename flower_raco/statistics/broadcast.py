@@ -27,6 +27,8 @@ class Broadcast:
     """A constant that is added to each gradient's norm before it is clipped."""
     threshold: float | None = None
     """The norm above which the clip count takes a gradient as long. By default it is `clip`."""
+    row_norm: float | None = None
+    """The norm to which the slopes clip a row times the basis. By default it is 1."""
 
     def to_bytes(self) -> bytes:
         given = {each.name: getattr(self, each.name) for each in fields(self)}

@@ -7,6 +7,9 @@ from flower_raco.arrays import Placed, namespace
 from flower_raco.constraints.strata import Strata
 from flower_raco.data.records import Records
 from flower_raco.gradients import clipping, loss
+from flower_raco.gradients.basis import Whitened
+from flower_raco.gradients.linear import Inputs
+from flower_raco.models.linear import Linear
 from flower_raco.models.model import Model
 from flower_raco.statistics.broadcast import Broadcast
 
@@ -62,6 +65,18 @@ class MicroBatch:
         """The weights, with zero for a row whose logits are not finite, so that it adds nothing."""
         finite = self.xp.isfinite(self.logits)
         return self.weights if finite.all() else self.weights * finite.all(0)
+
+    @cached_property
+    def nearness(self) -> Placed:
+        """Each row's nearness at the broadcast's temperature, as (the schema's outputs, rows)."""
+        return loss.nearness(self.broadcast.temperature * self.logits)
+
+    @property
+    def whitened(self) -> Whitened:
+        """A linear model's rows, with their norms under the broadcast's basis."""
+        assert isinstance(self._model, Linear)
+        inputs: Inputs = self.inputs
+        return inputs.whitened(self._model.basis)
 
     @cached_property
     def gradients(self) -> clipping.Gradients:

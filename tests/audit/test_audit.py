@@ -180,7 +180,7 @@ def logits_that_round_by_the_number_of_rows(patch):
         logits, backward = original(inputs, parameters, basis)
         return Forward(logits + 2e-15 * (logits.shape[1] > 100), backward)
 
-    patch.setattr(exact, "coefficients", lambda rows: rows)
+    patch.setattr(exact, "coefficients", lambda rows, *_: rows)
     wrap(patch, Inputs, "forward", forward)
 
 

@@ -297,7 +297,8 @@ def test_sums_on_a_device_equal_those_on_the_host(kind, classes, device):
     release = STEP.model_copy(update={"sample_rate": 0.5})
     if kind == "linear":
         broadcast = replace(broadcast, basis=rng.normal(size=plan.shape("moments")))
-        release = release.model_copy(update={"parts": (*STEP.parts, Part(statistic="moments"))})
+        more = (Part(statistic=name) for name in ("moments", "near_count", "slopes"))
+        release = release.model_copy(update={"parts": (*STEP.parts, *more)})
     records = encode(table(60, classes=classes), asked.data)
     expected = cohort_of(records, plan, host).sums(release, broadcast, Randomness.for_use(0))
     with torch.device("meta"):

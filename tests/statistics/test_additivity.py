@@ -190,11 +190,13 @@ def broadcasts(name, statistic):
         None if plan.network else rng.normal(size=(width, width)),
         clip=0.7,
         temperature=2.0,
+        row_norm=9.0,
     )
     huge = replace(plain, parameters=1e9 * np.sign(plain.parameters), clip=1e-12, sharpness=1e6)
     common = encode(as_frame(None, [COMMON]), plan.data)
     edges = on_thresholds(lambda q: sums(common, model, plan, q) * exact.UNIT, plan, model)
-    return [plain, huge, *edges]
+    soft = [replace(plain, temperature=0.01)] if STATISTICS[statistic].needs_nearness else []
+    return [plain, huge, *edges, *soft]
 
 
 def rows_of(rng, count, person):

@@ -21,7 +21,7 @@ from flower_raco.statistics.broadcast import LARGEST, Broadcast
 
 from helpers import PARITY, cohort_of, exact_sums, job, table
 
-NAMES = ["gradient"]
+NAMES = ["gradient", "slopes"]
 STEP = Release(name="s", parts=[Part(statistic=s, share=0.5) for s in NAMES], noise_multiplier=1.0)
 CROWD = 2**30 - 2
 
@@ -59,7 +59,7 @@ def test_one_record_moves_the_finished_sums_within_the_sensitivity(classes, is_d
     reached = dict.fromkeys(NAMES, 0.0)
     for basis in hostile_bases(coarse(records.inputs).dense()[0]):
         parameters = 1e-3 * rng.normal(size=plan.shape("gradient"))
-        sent = Broadcast(parameters, basis=basis, clip=1 / LARGEST)
+        sent = Broadcast(parameters, basis=basis, clip=1 / LARGEST, row_norm=1 / LARGEST)
         broadcast = read_broadcast(sent.to_bytes(), plan)
         before, after = (exact_sums(each, STEP, broadcast) for each in (smaller, larger))
         own = alone.exact_sums(STEP, broadcast, Randomness.for_use(0))

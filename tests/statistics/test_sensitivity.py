@@ -19,6 +19,7 @@ from flower_raco.statistics.broadcast import LARGEST, Broadcast
 from helpers import CLASSES, PARITY, cohort_of, exact_sums, job, table
 
 STATISTICS = ["sizes", "moments", "gradient", "clip_count", "histogram", "soft_histogram"]
+STATISTICS += ["near_count", "slopes"]
 EVERYTHING = Release(
     name="all", parts=[Part(statistic=s, share=0.1) for s in STATISTICS], noise_multiplier=1.0
 )
@@ -41,7 +42,7 @@ def random_broadcast(plan, seed, magnitudes=(1, 1, 1, 1, 1)):
     shapes = [plan.shape(name) for name in ("gradient", "histogram", "moments")]
     arrays = [m * rng.uniform(-1, 1, shape) for m, shape in zip(magnitudes, shapes, strict=False)]
     broadcast = Broadcast(*arrays, *(max(m, 1 / LARGEST) for m in magnitudes[3:]))
-    return read_broadcast(broadcast.to_bytes(), plan)
+    return read_broadcast(replace(broadcast, row_norm=broadcast.clip).to_bytes(), plan)
 
 
 def assert_within_sensitivity(plan, smaller, larger, broadcast):

@@ -1,0 +1,48 @@
+"""How each stratum's predictions would answer a move of a linear model."""
+
+import math
+
+from flower_raco.arrays import Ints, Placed
+from flower_raco.gradients.loss import LONGEST_NEARNESS
+from flower_raco.models.model import Model
+from flower_raco.statistics.base import Dimensions, Statistic
+from flower_raco.statistics.micro_batch import MicroBatch
+
+MAX_SLOPES = 2**20
+"""The most numbers in the slopes, which a site sums anew for each micro-batch and partition."""
+
+
+class Slopes(Statistic):
+    """A row adds weight * nearness zT / max(row_norm, |z|) to its stratum in each partition.
+
+    Here z is the row times the basis, if there is one. With P partitions, one person so moves the
+    sum by at most sqrt(P) in L2 norm, or by sqrt(2 P) with more than two classes.
+    """
+
+    title = "slopes of the predictions"
+    needs_nearness = True
+
+    def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
+        return dimensions.strata.count, dimensions.outputs, dimensions.width
+
+    def sensitivity(self, dimensions: Dimensions) -> float:
+        longest = 1.0 if dimensions.outputs == 1 else LONGEST_NEARNESS
+        return longest * math.sqrt(dimensions.partitions)
+
+    def require_fit(self, dimensions: Dimensions) -> None:
+        if dimensions.network:
+            raise ValueError("only a linear model has slopes")
+        if (size := math.prod(self.shape(dimensions))) > MAX_SLOPES:
+            raise ValueError(f"the slopes have {size:,} numbers and the limit is {MAX_SLOPES:,}")
+
+    def sum(self, rows: MicroBatch) -> Placed:
+        whitened = rows.whitened
+        clipped = whitened.norms.clip(min=rows.broadcast.row_norm or 1)
+        sizes = rows.nearness * (rows.predicted_weights / clipped)
+        total = 0
+        for strata in rows.located:
+            total += whitened.sum(sizes, strata, rows.strata.count)
+        return total
+
+    def finished(self, total: Ints, model: Model) -> Ints:
+        return model.finished(total).swapaxes(0, 1)
