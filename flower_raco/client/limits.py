@@ -65,7 +65,8 @@ class Limits(Settings):
 def row_bytes(schema: Schema) -> int:
     """The most bytes that one row's encoded columns take.
 
-    A column of categories takes its code and its feature's place, however many it declares.
+    A column of categories takes its code and its feature's place, however many it declares. A curve
+    takes the places and values of two hats.
     """
-    columns = schema.columns.values()
-    return sum(12 if c.categories else 8 * c.width for c in columns) + 8 * _BESIDE_THE_COLUMNS
+    own = sum(12 if column.categories else 8 * column.width for column in schema.columns.values())
+    return own + 24 * len(schema.curves) + 8 * _BESIDE_THE_COLUMNS

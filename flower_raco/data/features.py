@@ -6,7 +6,7 @@ import numpy as np
 
 from flower_raco.arrays import Floats, Ints
 from flower_raco.data.rows import Rows
-from flower_raco.data.schema import Schema
+from flower_raco.data.schema import PIECES, Schema
 
 
 def rows_of(
@@ -28,8 +28,20 @@ def rows_of(
         numbers_at += range(starts[name], starts[name] + column.width)
     numbers[:, -1] = 1
 
-    places = np.empty((len(one_hot), count), np.int32)
-    for at, name in enumerate(one_hot):
+    curves = schema.curves
+    places = np.empty((2 * len(curves) + len(one_hot), count), np.int32)
+    values = np.empty((2 * len(curves), count))
+    for at, name in enumerate(curves):
+        pair, start = slice(2 * at, 2 * at + 2), starts[name]
+        piece, along = _piece_of(numbers[:, numbers_at.index(start)])
+        places[pair], values[pair] = (start + 1 + piece, start + 2 + piece), (1 - along, along)
+    for at, name in enumerate(one_hot, len(values)):
         places[at] = starts[name] + codes[name]
-    values = np.empty((0, count))
     return Rows(schema.width, numbers, np.array([*numbers_at, schema.width - 1]), places, values)
+
+
+def _piece_of(features: Floats) -> tuple[Ints, Floats]:
+    """The piece of [-1, 1] in which each feature lies, and how far along it, from 0 to 1."""
+    position = (features + 1) * (PIECES / 2)
+    piece = position.astype(np.int64).clip(max=PIECES - 1)
+    return piece, position - piece

@@ -13,6 +13,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
 
 from flower_raco.data.columns.base import Column
+from flower_raco.data.columns.number import Numeric
 from flower_raco.data.columns.registry import as_column
 from flower_raco.data.values import Values
 from flower_raco.settings import Count, Number, Settings, optional
@@ -20,6 +21,11 @@ from flower_raco.settings import Count, Number, Settings, optional
 MAX_FEATURES = 50_000
 MAX_CLASSES = 100
 MAX_INPUT = 2**22
+PIECES = 8
+"""The equal pieces of a number's range, on each of which its curve is straight.
+
+More would follow a curve more closely, but each is one more parameter with noise of its own.
+"""
 
 
 _CODECS = {m.name for m in iter_modules(encodings.__path__) if not m.name.endswith("_codec")}
@@ -94,6 +100,8 @@ class Schema(Settings):
     date_format: DateFormat | None = optional()
     drafted: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether the schema was read from private data and not yet compared with public facts."""
+    additive: Annotated[bool, Field(strict=True)] = optional(False)
+    """Whether numbers and dates have `curves`. A job sets this from its model's kind."""
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -122,6 +130,7 @@ class Schema(Settings):
             raise ValueError(
                 f"the columns encode to {self.width:,} features and the limit is "
                 f"{MAX_FEATURES:,}; declare fewer categories"
+                + (", or use the linear model" if self.curves else "")
             )
         return self
 
@@ -140,28 +149,40 @@ class Schema(Settings):
         return {name: c for name, c in self.columns.items() if c.feature and not self.input}
 
     @property
+    def curves(self) -> list[str]:
+        """The columns whose one feature is followed by a hat function for each end of a piece.
+
+        A hat is 1 at its end, and falls to 0 at the next on either side. So at most two are not 0,
+        and they add up to 1.
+        """
+        features = self.features.items() if self.additive else ()
+        return [name for name, column in features if isinstance(column, Numeric)]
+
+    @property
     def slots(self) -> dict[str, slice]:
         """Where each feature column lies in an encoded row."""
-        slots, start = {}, 0
+        slots, start, curves = {}, 0, set(self.curves)
         for name, column in self.features.items():
-            slots[name] = slice(start, start + column.width)
-            start += column.width
+            slots[name] = slice(start, start + column.width + (PIECES + 1) * (name in curves))
+            start = slots[name].stop
         return slots
 
     @cached_property
     def width(self) -> int:
         """The length of an encoded row, whose last entry is a constant 1."""
-        return sum(column.width for column in self.features.values()) + 1
+        return sum(slot.stop - slot.start for slot in self.slots.values()) + 1
 
     @cached_property
     def kept(self) -> int:
-        """How many features an encoded row keeps: one for a category, and all the others."""
-        return sum(1 if c.categories else c.width for c in self.features.values()) + 1
+        """How many features a row keeps: one for a category, two hats of a curve, and the rest."""
+        own = sum(1 if column.categories else column.width for column in self.features.values())
+        return own + 2 * len(self.curves) + 1
 
     @cached_property
     def radius(self) -> float:
         """The largest norm of an encoded row."""
-        return math.sqrt(sum(column.radius**2 for column in self.features.values()) + 1)
+        own = sum(column.radius**2 for column in self.features.values())
+        return math.sqrt(own + len(self.curves) + 1)
 
     @property
     def outputs(self) -> int:

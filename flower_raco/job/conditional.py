@@ -30,7 +30,8 @@ class ConditionalPlan:
         schema = self.job.data
         reach = max(map(abs, schema.range)) if schema.range else _LOGIT_BOX
         box = self.settings.box or reach
-        return self.settings.region(schema.width, box, reach + box * len(schema.features))
+        effects = len(schema.features) + len(schema.curves)  # Each adds at most `box` to a score.
+        return self.settings.region(schema.width, box, reach + box * effects)
 
     @cached_property
     def assumed(self) -> Assumptions:

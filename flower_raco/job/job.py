@@ -114,6 +114,21 @@ class Job(Settings):
     model: ModelChoice = ModelChoice()
     strategy: SerializeAsAny[StrategySettings] = Field(default={}, validate_default=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _curves_follow_the_model(cls, given: Any) -> Any:
+        """Set `data.additive` from the model's kind, since a site encodes by the schema alone."""
+        if not isinstance(given, Mapping):
+            return given
+        data, model = given.get("data"), given.get("model")
+        kind = model.get("kind") if isinstance(model, Mapping) else getattr(model, "kind", None)
+        additive = kind == "additive"
+        if isinstance(data, Schema) and data.additive != additive:
+            data = {key: getattr(data, key) for key in Schema.model_fields}
+        if not isinstance(data, Mapping):
+            return given
+        return {**given, "data": {**data, "additive": additive}}
+
     @field_validator("strategy", mode="plain")
     @classmethod
     def _fits_the_model(cls, given: Any, info: ValidationInfo) -> Any:
@@ -142,6 +157,8 @@ class Job(Settings):
         table = read_toml(Path(path))
         for change in changes:
             _apply(change, table)
+        if isinstance(table.get("data"), Mapping) and "additive" in table["data"]:
+            raise UserError(f'{path}: data: for curves, set model.kind = "additive" instead')
         return cls.checked(table, path)
 
     def replace(self, **tables: Any) -> Self:
@@ -151,6 +168,7 @@ class Job(Settings):
     def to_toml(self) -> str:
         """The job file's text, with defaults spelt out so that a later version reads it alike."""
         table = {"format_version": FORMAT_VERSION, **self.model_dump(exclude_none=True)}
+        table["data"].pop("additive", None)  # The model's kind says it.
         table["data"]["columns"] = {
             name: column.model_dump(exclude_defaults=True)
             for name, column in self.data.columns.items()

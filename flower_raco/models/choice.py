@@ -41,7 +41,7 @@ FunctionName = Annotated[str, AfterValidator(_names_a_function)]
 
 
 class ModelChoice(Settings):
-    kind: Literal["linear", "mlp", "cnn", "resnet16", "custom"] = "linear"
+    kind: Literal["linear", "additive", "mlp", "cnn", "resnet16", "custom"] = "linear"
     hidden: Annotated[tuple[Width, ...], Field(max_length=16)] | None = None
     factory: FunctionName | None = None
     micro_batch: Annotated[Count, Field(le=2**14)] | None = None
@@ -68,7 +68,8 @@ class ModelChoice(Settings):
 
     @property
     def is_linear(self) -> bool:
-        return self.kind == "linear"
+        """Whether the model is linear in its features, among which are any curves' hats."""
+        return self.kind in ("linear", "additive")
 
     def build(self, schema: Schema, device: str = "cpu", folder: Path = Path()) -> Model:
         """Build the model on a device. A factory's module is looked for in `folder` too.

@@ -21,7 +21,8 @@ def anchor_of(job: Job) -> Floats:
     except UserError as error:
         raise UserError(f"strategy.anchor: {error}") from None
     if not earlier.job.model.is_linear or _encoding(earlier.job.data) != _encoding(job.data):
-        raise UserError("strategy.anchor must be a linear run with this job's features and classes")
+        kind = "an additive" if job.data.additive else "a linear"
+        raise UserError(f"strategy.anchor must be {kind} run with this job's features and classes")
     if not job.data.classes:
         return earlier.parameters
     # A logistic model's logits are about twice the scores that least squares gives two classes.
@@ -30,4 +31,4 @@ def anchor_of(job: Job) -> Floats:
 
 
 def _encoding(schema: Schema) -> object:
-    return list(schema.features.items()), schema.classes
+    return list(schema.features.items()), schema.curves, schema.classes

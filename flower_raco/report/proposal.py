@@ -31,8 +31,13 @@ def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
     if spec := schema.input:
         yield spec.column, "input", f"arrays of shape {list(spec.shape)}"
     groups = {name for crossing in plan.crossings for name in crossing}
+    curves = set(schema.curves)
     for name, column in schema.columns.items():
-        uses = ["feature"] * column.feature + ["groups"] * (name in groups)
+        uses = (
+            ["feature"] * column.feature
+            + ["curve"] * (name in curves)
+            + ["groups"] * (name in groups)
+        )
         yield name, ", ".join(uses) or "unused", column.summary
 
 

@@ -89,9 +89,10 @@ print(*sys.modules)
 """
 
 
-def test_a_training_round_imports_nothing_heavy(tmp_path, cli):
+@pytest.mark.parametrize("kind", ["linear", "additive"])
+def test_a_training_round_imports_nothing_heavy(tmp_path, cli, kind):
     paths = make_sites(tmp_path, {name: table(50) for name in NAMES}, rule="gaussian")
-    trained = quick_job(PARITY, federation={"sites": NAMES})
+    trained = quick_job(PARITY, federation={"sites": NAMES}).replace(model={"kind": kind})
     (tmp_path / "job.toml").write_text(trained.to_toml())
     assert cli("app", "job.toml", "--out", "app").status == 0
     server = Coordinator(paths, trained).enrol()

@@ -282,12 +282,12 @@ def test_an_empty_sample_gives_zeros():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("kind", ["linear", "mlp"])
+@pytest.mark.parametrize("kind", ["linear", "additive", "mlp"])
 def test_sums_on_a_device_equal_those_on_the_host(kind, classes, device):
     """On a CPU this takes the GPU's code, where a tensor that names no device would be `meta`."""
     asked = job(PARITY, classes=classes).replace(model={"kind": kind})
     host, moved = asked.model.build(asked.data), asked.model.build(asked.data, device)
-    moved = Linear(asked.data, Device(device)) if kind == "linear" else moved
+    moved = Linear(asked.data, Device(device)) if kind != "mlp" else moved
     moved.prepare()
     moved._device.is_host = False
     plan, rng = make_plan(asked, 1), np.random.default_rng(0)
@@ -295,7 +295,7 @@ def test_sums_on_a_device_equal_those_on_the_host(kind, classes, device):
         rng.normal(size=plan.shape("gradient")), rng.normal(size=plan.shape("histogram"))
     )
     release = STEP.model_copy(update={"sample_rate": 0.5})
-    if kind == "linear":
+    if kind != "mlp":
         broadcast = replace(broadcast, basis=rng.normal(size=plan.shape("moments")))
         more = (Part(statistic=name) for name in ("moments", "near_count", "slopes"))
         release = release.model_copy(update={"parts": (*STEP.parts, *more)})
@@ -306,5 +306,5 @@ def test_sums_on_a_device_equal_those_on_the_host(kind, classes, device):
         found = batch.sums(release, broadcast, Randomness.for_use(0))
     assert batch.held.weights.device.type == device
     np.testing.assert_allclose(
-        found, expected, atol=0 if kind == "linear" else 1e-4 / exact.UNIT, rtol=0
+        found, expected, atol=0 if kind != "mlp" else 1e-4 / exact.UNIT, rtol=0
     )

@@ -70,6 +70,7 @@ MODELS = {
     "two classes": ({"classes": [0, 1], "columns": TABLE}, None, None),
     "ten classes": ({"classes": list(range(10)), "columns": TABLE}, None, None),
     "people": ({"classes": [0, 1], "columns": TABLE, "person": "id"}, None, None),
+    "additive": ({"classes": [0, 1, 2], "columns": TABLE, "additive": True}, None, None),
     "regression": ({"range": [0, 9], "columns": TABLE}, None, None),
     "layered": ({"classes": [0, 1, 2], "columns": TABLE, "person": "id"}, dense, "Layered"),
     "layered, by position": ({"classes": [0, 1, 2], **ARRAYS}, sequence, "Layered"),
@@ -221,6 +222,7 @@ def read_at_a_site(folder, file, rows, plan):
 
 
 CASES = [(m, f) for m in MODELS for f in FORMATS if MODELS[m][0]["columns"] in FORMATS[f][1]]
+CASES = [case for case in CASES if case[0] != "additive"] + [("additive", "data.csv")]
 
 
 @pytest.mark.parametrize(("name", "file"), CASES)

@@ -44,15 +44,17 @@ def coarse(rows):
     return rows.mapped(lambda kept: exact.rounded(kept, DIGIT_BITS))
 
 
-@pytest.mark.parametrize("is_dense", [False, True])
+@pytest.mark.parametrize("form", ["compact", "dense", "additive"])
 @pytest.mark.parametrize("classes", [2, 3])
-def test_one_record_moves_the_finished_sums_within_the_sensitivity(classes, is_dense, monkeypatch):
+def test_one_record_moves_the_finished_sums_within_the_sensitivity(classes, form, monkeypatch):
     """Also among a billion like records, whose exact sum is a multiple of the one's."""
     monkeypatch.setattr(Linear, "micro_batch", 16)
-    plan, rng = make_plan(job(PARITY, classes=classes), 1), np.random.default_rng(1)
+    asked = job(PARITY, classes=classes)
+    plan = make_plan(asked.replace(model={"kind": form}) if form == "additive" else asked, 1)
+    rng = np.random.default_rng(1)
     rows = pd.concat([table(1, 5, classes)] * 20 + [table(20, 0, classes)])
     records, model = encode(rows, plan.data), Linear(plan.data)
-    if is_dense:
+    if form == "dense":
         records = replace(records, inputs=Rows.of_numbers(records.inputs.dense()))
     groups = np.arange(40) >= 0, np.arange(40) > 0, np.arange(40) == 0
     larger, smaller, alone = (cohort_of(records.of_people(g), plan, model) for g in groups)
@@ -72,7 +74,7 @@ def test_one_record_moves_the_finished_sums_within_the_sensitivity(classes, is_d
 
 
 def test_no_norm_is_too_low_and_no_total_is_rounded_early():
-    rows = coarse(encode(table(4), job().data).inputs)
+    rows = coarse(encode(table(2), job().replace(model={"kind": "additive"}).data).inputs)
     as_fractions = np.vectorize(Fraction, [object])
     total = np.random.default_rng(0).integers(-(2**44), 2**44, (2, 1, rows.width))
     # The high digit is huge along the first row, which some of the bases annihilate.
