@@ -9,12 +9,12 @@ import gzip
 import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, dropwhile, islice, takewhile
+from itertools import dropwhile, islice, takewhile
 from os import PathLike
 from pathlib import Path
-from typing import IO, Literal, get_args
+from typing import IO, get_args
 from zipfile import BadZipFile
 
 import numpy as np
@@ -24,26 +24,19 @@ import pyarrow.parquet
 from flower_raco.data import workbooks
 from flower_raco.data.cells import one_by_one
 from flower_raco.data.datasets import Dataset, is_dataset
+from flower_raco.data.delimited import Body, Reader, split_header
 from flower_raco.data.layout import Layout, Separator
 from flower_raco.data.parsing import folded
-from flower_raco.errors import UserError, listing, suggestion, warn_of_data
+from flower_raco.errors import UserError, listing, suggestion
 
 Table = pd.DataFrame | str | PathLike[str]
 Source = Table | Dataset
-Reader = Literal["holder", "site", "site check"]
-"""Who reads a CSV file.
-
-Its holder gets an error for any flaw. A deployed site would reveal a flawed row by failing, so it
-takes each line on its own and skips the flawed ones. The command `site check` reports what the site
-would skip.
-"""
 
 HEADER_WITHIN = 50
 _ESCAPING_ENCODINGS = re.compile("iso2022|hz|euc_kr|utf-7|unicode-escape|idna|punycode")
 """The encodings in which a sequence of bytes can reach past the end of its line."""
 _UNREADABLE = OSError, EOFError, ValueError, LookupError, SyntaxError, BadZipFile, zlib.error
 """What the libraries raise for a damaged file."""
-_CHUNK_CELLS = 100_000
 _PARQUET, _EXCEL, _NUMPY = (".parquet", ".pq"), (".xlsx", ".xlsm"), (".npz",)
 
 
@@ -162,7 +155,8 @@ def _possible_headers(path: Path, encoding: str) -> Iterator[tuple[Layout, Seque
     with _open(path, encoding, "strict") as file:
         for row, line in enumerate(islice(file, HEADER_WITHIN), 1):
             for mark in get_args(Separator):
-                yield Layout(separator=mark, header_row=row, encoding=encoding), _header(line, mark)
+                layout = Layout(separator=mark, header_row=row, encoding=encoding)
+                yield layout, split_header(line, mark)
 
 
 def _named(header: Sequence[object], wanted: set[str]) -> int:
@@ -227,76 +221,11 @@ def _read_csv(path: Path, names: Sequence[str], layout: Layout, reader: Reader) 
         raise UserError(f"in {layout.encoding}, one line can garble the next; save it as UTF-8")
     # Undecodable bytes become escapes, so that different people's ids stay different.
     with _open(path, layout.encoding, "backslashreplace" if reader == "site" else "strict") as file:
-        header = _header(next(islice(file, layout.header_row - 1, None), ""), layout.separator)
-        positions = _positions(header, names)
-        picked = ([cells[at] for at in positions] for cells in _rows(file, header, layout, reader))
-        chunks = iter(lambda: list(islice(picked, max(_CHUNK_CELLS // len(names), 2_000))), [])
-        frames = [pd.DataFrame(c, columns=list(names), dtype="str") for c in chain([[]], chunks)]
-    return pd.concat(frames, ignore_index=True)
-
-
-def _header(line: str, separator: str) -> list[str]:
-    lines = [line.removeprefix("\ufeff")]
-    return next(csv.reader(lines, delimiter=separator, skipinitialspace=True))
-
-
-def _rows(
-    lines: Iterable[str], header: list[str], layout: Layout, reader: Reader
-) -> Iterator[list[str]]:
-    """The cells of each sound row. A site skips a flawed row; other readers get an error."""
-    width = max(position for position, name in enumerate(header) if name.strip()) + 1
-    split = _split_records if reader == "holder" else _split_lines
-    emptied = shifted_from = 0
-    for offset, cells in split(lines, layout.separator, len(header)):
-        line = layout.header_row + offset
-        if cells is None:
-            flaw = f"a stray or unclosed quote in the row at line {line}"
-            flaw += "" if reader == "holder" else "; a site's CSV file must have one record a line"
-        elif not cells or (width > 1 and not any(map(str.strip, cells))):
-            emptied = emptied or (line if len(cells) >= width else 0)
-            continue
-        elif len(cells) >= width and not any(map(str.strip, cells[len(header) :])):
-            shifted_from = emptied
-            yield cells + [""] * (len(header) - len(cells))  # The last columns may have no name.
-            continue
-        else:
-            flaw = (
-                f"line {line} has {len(cells)} cells where the header has {len(header)}; "
-                f"mend or remove it, and quote cells that hold {layout.separator!r}"
-            )
-        if reader != "site":
-            raise UserError(flaw)
-    if shifted_from and reader == "holder":  # Predictions then no longer line up with the lines.
-        text = f"rows whose cells are all empty are skipped, the first at line {shifted_from}"
-        warn_of_data(text)
-
-
-_Split = Iterator[tuple[int, list[str] | None]]
-"""Each row's line, counted from the header, and its cells; or None if its quotes are wrong."""
-
-
-def _split_records(lines: Iterable[str], separator: str, width: int) -> _Split:
-    """Split CSV text into rows.
-
-    A quoted cell may span lines, unless it looks like rows that two stray quotes swallowed.
-    """
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    start = 1
-    try:
-        for cells in reader:
-            swallowed = reader.line_num > start and any(
-                cell.count(separator) >= width - 1 and len(cell.splitlines()) > 1 for cell in cells
-            )
-            yield start, None if swallowed else cells
-            start = reader.line_num + 1
-    except csv.Error:
-        yield start, None
-
-
-def _split_lines(lines: Iterable[str], separator: str, width: int) -> _Split:
-    """Parse each line alone, so that a stray quote in one record cannot swallow another."""
-    for offset, line in enumerate(lines, 1):
-        yield offset, next(_split_records([line], separator, width))[1]
+        line = next(islice(file, layout.header_row - 1, None), "")
+        positions = _positions(header := split_header(line, layout.separator), names)
+        table = Body(file, header, layout, reader).columns(positions)
+    columns = (pd.array(column, dtype="str") for column in table.columns)
+    return pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
 
 
 def _select(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:

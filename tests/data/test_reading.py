@@ -1,6 +1,8 @@
 """Files as people save them, and the rule that no record changes how another is read."""
 
+import csv
 import gzip
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -13,6 +15,7 @@ from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
 
 from flower_raco import DataWarning, UserError
+from flower_raco.data import delimited
 from flower_raco.data.encoding import encode
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.layout import Layout
@@ -170,6 +173,52 @@ def test_at_a_site_no_line_changes_how_another_is_read(tmp_path_factory, pieces)
     records = encode(read_laid_out(path, schema.names, Layout(), "site"), schema)
     assert len(records) in (41, 42)
     np.testing.assert_array_equal(records.inputs[-41:-1], encode(ROWS, schema).inputs)
+
+
+CELLS = [
+    "a",
+    " b",
+    "",
+    " ",
+    '"q"',
+    '"x,y"',
+    '" s"',
+    '"a""b"',
+    "\ufeffz",
+    "long\0" * 9,
+    "\u2003",
+    "NA",
+]
+
+
+@pytest.mark.parametrize("block", [40, 2**20])
+@pytest.mark.parametrize("reader", ["holder", "site"])
+@pytest.mark.filterwarnings("ignore:rows whose cells are all empty")
+def test_rows_are_those_of_pythons_reader_in_any_block(tmp_path, monkeypatch, reader, block):
+    monkeypatch.setattr(delimited, "_BLOCK", block)
+    monkeypatch.setattr(delimited, "_BLOCK_PER_COLUMN", 1)
+    odd = ['"1\n2\n3"'] if reader == "holder" else ['"open', "1,2"]
+    rng = np.random.default_rng(0)
+    lines = [
+        ",".join(rng.choice(np.array(CELLS + odd, object), 3)) + rng.choice(["\n", "\r\n", "\r"])
+        for _ in range(400)
+    ]
+    (path := tmp_path / "rows.csv").write_bytes(("a,b,c\n" + "".join(lines)).encode())
+    expected = []
+    for line in lines:
+        with suppress(csv.Error):
+            cells = next(csv.reader([line], skipinitialspace=True, strict=True))
+            if len(cells) >= 3 and "".join(cells).strip() and not "".join(cells[3:]).strip():
+                expected.append([cells[2], cells[0]])
+    assert read_laid_out(path, ["c", "a"], Layout(), reader).to_numpy().tolist() == expected
+
+
+def test_a_flaw_is_found_at_its_line_after_cells_that_span_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "_BLOCK", 8)
+    monkeypatch.setattr(delimited, "_BLOCK_PER_COLUMN", 1)
+    (path := tmp_path / "rows.csv").write_text("a,b,c\n" + '1,2,"x\ny\nz\nw"\n1,2,3\n' * 4 + "1\n")
+    with pytest.raises(UserError, match="line 22 has 1 cells"):
+        read_table(path, ["a"])
 
 
 def test_a_missing_cell_does_not_round_other_peoples_ids(tmp_path):
