@@ -26,10 +26,12 @@ EXPERIMENTS = {
     "dropouts": "A training that ten of thirty sites leave, beside one on the twenty alone.",
     "qop": "QOP on real tables, the paper's comparison, and its solvers.",
     "celeba": "The ResNet-16 under a parity bound. It needs a GPU and your copy of the data.",
-    "scale": "Time and memory as the rows and the sites grow.",
     "speed": "A private step beside Opacus's and a plain one.",
 }
 
+Cases = Annotated[list[str] | None, typer.Argument(help="Cases; by default, all.")]
+Quick = Annotated[bool, typer.Option("--quick", help="A tiny form, to see it run.")]
+Out = Annotated[Path, typer.Option(help="Where to write the CSV and plot.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -55,10 +57,10 @@ def _require_known(names: list[str], known: Collection[str]) -> None:
 
 def _command(name: str) -> Callable[..., None]:
     def command(
-        only: Annotated[list[str] | None, typer.Argument(help="Cases; by default, all.")] = None,
-        quick: Annotated[bool, typer.Option("--quick", help="A tiny form, to see it run.")] = False,
+        only: Cases = None,
+        quick: Quick = False,
         device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-        out: Annotated[Path, typer.Option(help="Where to write the CSV and plot.")] = Path("runs"),
+        out: Out = Path("runs"),
         workers: Annotated[int, typer.Option(min=1, help="Trials to run at once.")] = 1,
         seeds: Annotated[int | None, typer.Option(min=1, help="Seeds for each point.")] = None,
         as_json: AsJson = False,
@@ -75,6 +77,22 @@ def _command(name: str) -> Callable[..., None]:
 
 for _name, _help in EXPERIMENTS.items():
     app.command(_name, help=_help)(_command(_name))
+
+
+@app.command()
+def scale(
+    only: Cases = None,
+    quick: Quick = False,
+    out: Out = Path("runs"),
+    peer: Annotated[Path | None, typer.Option(help="Another checkout to measure too.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """CPU time and peak memory of whole trainings, as the rows, sites and categories grow."""
+    experiment = import_module("simulations.scale")
+    with _refusing():
+        _require_known(only or [], experiment.CASES)
+        summary = experiment.run(Runner(out, quick), only or list(experiment.CASES), peer)
+    _print(summary, as_json)
 
 
 @app.command()

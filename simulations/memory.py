@@ -39,5 +39,10 @@ def without_spare_pages(work: Callable[[], T]) -> T:
         del os.environ["MALLOC_MMAP_THRESHOLD_"]
 
 
+def bytes_in(status: str, key: str) -> int:
+    """An amount of memory in the text of a process's `/proc/self/status`."""
+    return 1024 * int(re.findall(rf"{key}:\s*(\d+)", status)[0])
+
+
 def _status(key: str) -> int:
-    return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return bytes_in(Path("/proc/self/status").read_text(), key)
