@@ -30,6 +30,13 @@ def on_host(array: Placed) -> NDArray[Any]:
     return array if isinstance(array, np.ndarray) else array.numpy(force=True)
 
 
+def take(array: Placed, places: Placed, axis: int) -> Placed:
+    """The entries at these places along an axis. It is faster than indexing, and keeps C order."""
+    if isinstance(array, np.ndarray):
+        return array.take(places.astype(np.intp, copy=False), axis)
+    return array.index_select(axis, places)
+
+
 def add_at(totals: Placed, places: Placed, terms: Placed) -> None:
     """Add each row of terms to that row of totals, at places that may repeat."""
     if isinstance(totals, np.ndarray):

@@ -39,9 +39,9 @@ _HALVINGS = 12
 """How often `exp` halves its argument. Five terms of the series are then right to about 1e-12."""
 
 
-def cut(values: Placed, bits: int) -> Placed:
-    """The values in whole units of 2**-bits, rounded towards zero so that no norm grows."""
-    scaled = values * (_INSIDE * 2.0**bits)
+def cut(values: Placed, bits: int, factors: Placed = 1.0) -> Placed:
+    """Values times factors, in whole units of 2**-bits, cut towards zero so that no norm grows."""
+    scaled = values * (factors * (_INSIDE * 2.0**bits))
     return namespace(values).trunc(scaled, out=scaled)
 
 

@@ -1,11 +1,15 @@
 """A table of the classes of one kind, in which adding one takes one line."""
 
 from collections import UserDict
+from functools import cache
 from importlib import import_module
 from typing import Any, Generic, TypeVar, cast
 
 Key = TypeVar("Key")
 Kind = TypeVar("Kind")
+
+_imported = cache(import_module)
+"""A round looks up a dozen classes, and `import_module` is slow even for a loaded module."""
 
 
 class Registry(UserDict[Key, Any], Generic[Key, Kind]):
@@ -20,4 +24,4 @@ class Registry(UserDict[Key, Any], Generic[Key, Kind]):
 
     def __getitem__(self, key: Key) -> type[Kind]:
         module, name = self.data[key].split(":")
-        return cast(type[Kind], getattr(import_module(module, self._package), name))
+        return cast(type[Kind], getattr(_imported(module, self._package), name))

@@ -164,7 +164,9 @@ def _plain_rows(
         pyarrow.csv.ParseOptions(delimiter=separator, invalid_row_handler=set_aside),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, _TEXT), include_columns=names),
     )
-    return pa.table([pc.ascii_ltrim(column, " ") for column in table.columns], names), is_plain
+    if b" " in text:  # Python's reader skips the spaces with which a cell starts.
+        table = pa.table([pc.ascii_ltrim(column, " ") for column in table.columns], names)
+    return table, is_plain
 
 
 def _table(rows: list[list[str]], positions: Sequence[int]) -> pa.Table:

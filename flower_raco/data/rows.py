@@ -9,7 +9,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from flower_raco import exact
-from flower_raco.arrays import Placed, add_at, namespace
+from flower_raco.arrays import Placed, add_at, namespace, take
+
+_CACHED = 2**16
+"""How many numbers stay in a processor's own cache from one product to the next."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +117,8 @@ class Rows:
     def add_entries(self, products: Placed, matrix: Placed) -> Placed:
         """Complete the numbers' part of `times` with that of the entries, in place."""
         for places, values in self._entries():
-            products += matrix[:, places] if values is None else matrix[:, places] * values
+            picked = take(matrix, places, 1)
+            products += picked if values is None else picked * values
         return products
 
     def sum(self, factors: Placed, strata: Placed | None = None, count: int = 1) -> Placed:
@@ -125,9 +129,12 @@ class Rows:
         """
         xp, shape = namespace(factors), (len(factors), count, self.width)
         total = xp.zeros(shape, dtype=factors.dtype, device=factors.device)
-        if len(self.numbers_at):
-            for stratum, rows in [(0, slice(None))] if strata is None else _members(strata):
-                total[:, stratum, self.numbers_at] = _product(factors[:, rows], self.numbers[rows])
+        if strata is None:
+            total[:, 0, self.numbers_at] = _product(factors, self.numbers)
+        elif len(self.numbers_at):
+            for stratum, rows in _members(strata):
+                own = take(factors, rows, 1), take(self.numbers, rows, 0)
+                total[:, stratum, self.numbers_at] = _product(*own)
         flat = total.reshape(len(factors), -1)
         starts = None if strata is None else strata * self.width
         for places, values in self._entries():
@@ -165,5 +172,13 @@ def _members(strata: Placed) -> Iterator[tuple[int, Placed]]:
 
 
 def _product(left: Placed, right: Placed) -> Placed:
-    """left @ right. BLAS is three times as fast on two vectors as on a matrix of two rows."""
-    return (left[:, None] @ right)[:, 0] if len(left) == 2 else left @ right
+    """left @ right.
+
+    BLAS is slow on a matrix of two rows. Two vectors, on blocks that stay in the processor's cache,
+    cost little more than one.
+    """
+    if len(left) != 2 or not isinstance(left, np.ndarray):
+        return left @ right
+    step = max(_CACHED // right.shape[1], 1)
+    blocks = (slice(at, at + step) for at in range(0, len(right), step))
+    return sum((left[:, None, block] @ right[block])[:, 0] for block in blocks)

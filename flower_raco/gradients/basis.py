@@ -1,21 +1,8 @@
-"""Summing rows in the space of a broadcast's basis, without ever multiplying a row by it.
-
-A row times a basis has no zeros. So a site takes only each row's norm in that space, sums the rows
-as they are, and applies the basis to the sum. Whatever the basis, one person moves the result by no
-more than the norms of their terms add up to:
-
-1. A term is size * x, for a row x and a size that is cut towards zero. Under the basis its norm is
-   at most |size| * norm, since `Basis.norms` errs only upwards.
-2. The terms are whole numbers, kept as two digits, and their sum over all the rows is exact.
-3. `Basis.applied` multiplies that sum's digits exactly, and rounds only in adding up the products.
-   With fewer than 2**30 people, that moves the result by under 2**-21 of a sensitivity. Its cut to
-   whole units moves it by under 2**-20, as no sum has 2**23 coordinates.
-4. `_ROOM` shortens every term by more than those can come to on two neighbouring data sets.
-"""
+"""Summing rows in the space in which they are clipped: the features' own, or that of a basis."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -25,10 +12,13 @@ from flower_raco.arrays import Floats, Ints, Placed, namespace
 from flower_raco.data.rows import Rows
 
 DIGIT_BITS = exact.BITS // 2
-"""The bits of a summed row's features, and of each of a size's two digits.
+"""Under a basis, the bits of a summed row's features, and of each of a size's two digits.
 
 Their product is then no larger than any other statistic's term.
 """
+_DIRECTION_BITS = 14
+_SIZE_BITS = exact.BITS - _DIRECTION_BITS
+"""The bits of a term's norm. It gets more than the direction, since it may be far below 1."""
 _ROOM = 1 - 2.0**-18
 """The factor on every term that leaves room within the sensitivity for the rounding of the sum."""
 _FLOOR_BITS = 14
@@ -39,58 +29,115 @@ A size is at most one over a norm, so this bounds it. A basis of width 2,000 wit
 """
 _DOUBT = 2.0**-50
 """Eight times the rounding of a double: twice what each feature can add to a norm's error."""
+_KEPT_AT_ONCE = 2**18
+"""How many of the rows' kept features have their norms taken at a time, to keep copies small."""
+_LEAST_ROWS_AT_ONCE = 2**10
+"""So many rows outweigh the work on the basis that each batch of them repeats."""
+
+
+@dataclass(frozen=True, eq=False)
+class Whitened:
+    """Rows in the form in which a basis sums them. Indexing picks some of them."""
+
+    basis: "Basis"
+    rows: Rows
+    norms: Placed
+    """A bound on each row's norm in the basis's space, which depends on that row alone."""
+
+    def __getitem__(self, rows: Placed) -> "Whitened":
+        return Whitened(self.basis, self.rows[rows], self.norms[rows])
+
+    def sum(self, sizes: Placed, strata: Placed | None = None, count: int = 1) -> Placed:
+        """For each row of sizes, the exact sum of size * row in each of `count` strata.
+
+        No size may exceed 1 / norm. The total over all micro-batches is for `Basis.applied`.
+        """
+        return self.basis.sum(self, sizes, strata, count)
 
 
 class Basis:
-    """The space in which rows are clipped. This base class is the features' own space."""
+    """The space in which rows are clipped. This base class is the features' own space.
 
-    floor = 1.0
-    """The least norm that a row is taken to have, which is a power of two."""
+    Here each coordinate of a term is cut towards zero, and the exact sum needs nothing more.
+    """
 
-    def norms(self, rows: Rows) -> Placed:
-        """A bound on each row's norm in this space, which depends on that row alone.
+    def whitened(self, rows: Rows) -> Whitened:
+        """The rows' norms, with their directions in place of all features that are not just 1."""
+        norms = _in_batches(Rows.lengths, rows).clip(min=1)
+        numbers = exact.cut(rows.numbers, _DIRECTION_BITS, 1 / norms[:, None])
+        values = exact.cut(rows.values, _DIRECTION_BITS, 1 / norms)
+        return Whitened(self, replace(rows, numbers=numbers, values=values), norms)
 
-        The rows' features must be whole multiples of 2**-DIGIT_BITS.
-        """
-        return rows.lengths().clip(min=self.floor)
+    def sum(self, whitened: Whitened, sizes: Placed, strata: Placed | None, count: int) -> Placed:
+        """`Whitened.sum`, as (rows of sizes, count, width)."""
+        rest, ones = whitened.rows.parted()
+        total = rest.sum(exact.cut(sizes, _SIZE_BITS, whitened.norms), strata, count)
+        if len(ones.places):
+            total += ones.sum(exact.cut(sizes, exact.BITS), strata, count)
+        return total
 
     def applied(self, total: Ints) -> Ints:
-        """A total of `Whitened.sum`s, taken into this space, in whole `exact.UNIT`s."""
-        high, low = total
-        whole: Ints = high + (low >> DIGIT_BITS)
-        return whole
+        """A total of `sum`s in this space, as (rows of sizes, count, width) in `exact.UNIT`s."""
+        return total
 
 
 class MatrixBasis(Basis):
-    """The space of the rows times a matrix."""
+    """The space of the rows times a matrix.
+
+    A row times a matrix has no zeros. So a site takes only its norm, sums the rows as they are, and
+    applies the matrix to the sum. Whatever the matrix, one person moves the result by no more than
+    their terms' |size| * norm add up to:
+
+    1. A term is size * x, for a row x and a size that is cut towards zero. Times the matrix, its
+       norm is at most |size| * norm, since a norm errs only upwards.
+    2. The terms are whole numbers, kept as two digits, and their sum over all the rows is exact.
+    3. `applied` multiplies that sum's digits exactly, and rounds only in adding up the products.
+       With fewer than 2**30 people, that moves the result by under 2**-21 of a sensitivity. Its cut
+       to whole units moves it by under 2**-20, as no sum has 2**23 coordinates.
+    4. `_ROOM` shortens the terms by more than those can come to on two neighbouring data sets.
+    """
 
     def __init__(self, matrix: Floats, place: Callable[[Floats], Placed]) -> None:
         rounded = exact.coefficients(matrix.T).T
         _, exponent = math.frexp(np.abs(rounded).sum(axis=0).max())
         self.floor = math.ldexp(0.5, exponent - _FLOOR_BITS)
+        """The least norm that a row is taken to have, which is a power of two."""
         # In units of the floor, a huge or a tiny matrix is like any other.
         self._matrix, self._place = rounded / self.floor, place
 
-    def norms(self, rows: Rows) -> Placed:
-        if len(rows.places):
-            norms = namespace(rows.numbers).sqrt(self._squares(rows))
-        else:
-            norms = exact.lengths(self._placed.T @ rows.dense().T)
-        return norms.clip(min=1) * self.floor
+    def whitened(self, rows: Rows) -> Whitened:
+        """The rows rounded to whole multiples of 2**-DIGIT_BITS, with the norms of just those."""
+        coarse = rows.mapped(lambda kept: exact.rounded(kept, DIGIT_BITS))
+        return Whitened(self, coarse, _in_batches(self._norms, coarse).clip(min=1) * self.floor)
+
+    def sum(self, whitened: Whitened, sizes: Placed, strata: Placed | None, count: int) -> Placed:
+        """`Whitened.sum`, as a high and a low digit: (2, rows of sizes, count, width)."""
+        xp, (rest, ones), base = namespace(sizes), whitened.rows.parted(), 2.0**DIGIT_BITS
+        whole = exact.cut(sizes, exact.BITS, _ROOM * self.floor)
+        high = xp.trunc(whole / base) * base
+        total = rest.sum(xp.concatenate([high, (whole - high) * base]), strata, count)
+        if len(ones.places):  # Their terms are whole already, and need no low digit.
+            total[: len(sizes)] += ones.sum(whole, strata, count)
+        return total.reshape(2, len(sizes), count, -1)
 
     def applied(self, total: Ints) -> Ints:
-        whole, bits = super().applied(total), exact.FEATURE_BITS
-        mask, fraction = (1 << bits) - 1, total[1] & ((1 << DIGIT_BITS) - 1)
+        (high, low), bits = total, exact.FEATURE_BITS
+        whole, fraction = high + (low >> DIGIT_BITS), low % 2**DIGIT_BITS
 
         def times(digit: Ints) -> Floats:
             return digit.reshape(-1, len(self._matrix)).astype(np.float64) @ self._matrix
 
         # From the top down, each partial sum is close to the result, so no rounding is amplified.
         result = times(whole >> 2 * bits)
-        for digit in (whole >> bits) & mask, whole & mask:
+        for digit in (whole >> bits) % 2**bits, whole % 2**bits:
             result = result * 2.0**bits + times(digit)
         result += times(fraction) * 2.0**-DIGIT_BITS
         return result.astype(np.int64).reshape(whole.shape)
+
+    def _norms(self, rows: Rows) -> Placed:
+        if len(rows.places):
+            return namespace(rows.numbers).sqrt(self._squares(rows))
+        return exact.lengths(self._placed.T @ rows.dense().T)
 
     def _squares(self, rows: Rows) -> Placed:
         """A bound on x G xT for each row x, where G is the matrix times its transpose.
@@ -127,27 +174,9 @@ class MatrixBasis(Basis):
         return self._place(self._gram_on_host)
 
 
-@dataclass(frozen=True, eq=False)
-class Whitened:
-    """Rows whose features are whole multiples of 2**-DIGIT_BITS, and their norms under a basis."""
-
-    rows: Rows
-    norms: Placed
-    basis: Basis
-
-    def __getitem__(self, rows: Placed) -> "Whitened":
-        return Whitened(self.rows[rows], self.norms[rows], self.basis)
-
-    def sum(self, sizes: Placed, strata: Placed | None = None, count: int = 1) -> Placed:
-        """For each row of sizes, the exact sum of size * row in each of `count` strata.
-
-        No size may exceed 1 / norm. The result is for `Basis.applied`, and is a high and a low
-        digit, as (2, rows of sizes, count, width).
-        """
-        xp, (rest, ones), base = namespace(sizes), self.rows.parted(), 2.0**DIGIT_BITS
-        whole = exact.cut(sizes * (_ROOM * self.basis.floor), exact.BITS)
-        high = xp.trunc(whole / base) * base
-        total = rest.sum(xp.concatenate([high, (whole - high) * base]), strata, count)
-        if len(ones.places):  # Their terms are whole already, and need no low digit.
-            total[: len(sizes)] += ones.sum(whole, strata, count)
-        return total.reshape(2, len(sizes), count, -1)
+def _in_batches(norms_of: Callable[[Rows], Placed], rows: Rows) -> Placed:
+    norms = namespace(rows.numbers).empty_like(rows.numbers[:, 0])
+    step = max(_KEPT_AT_ONCE // (len(rows.numbers_at) + len(rows.places)), _LEAST_ROWS_AT_ONCE)
+    for at in range(0, len(rows), step):
+        norms[at : at + step] = norms_of(rows[at : at + step])
+    return norms

@@ -7,15 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from flower_raco import exact
-from flower_raco.arrays import Placed, namespace
+from flower_raco.arrays import Placed
 from flower_raco.data.rows import Rows
-from flower_raco.gradients.basis import DIGIT_BITS, Basis, Whitened
+from flower_raco.gradients.basis import Basis, Whitened
 from flower_raco.gradients.clipping import Forward
-
-_KEPT_AT_ONCE = 2**18
-"""How many of the rows' kept features are worked on at a time, to keep copies small."""
-_LEAST_ROWS_AT_ONCE = 2**10
-"""So many rows outweigh the work on the basis that each batch of them repeats."""
 
 
 class Features:
@@ -34,18 +29,9 @@ class Features:
         The last result is cached, since a training keeps one basis throughout.
         """
         if self._known is None or self._known.basis is not basis:
-            rows = self._coarse
-            norms = namespace(rows.numbers).empty_like(rows.numbers[:, 0])
-            kept = len(rows.numbers_at) + len(rows.places)
-            step = max(_KEPT_AT_ONCE // kept, _LEAST_ROWS_AT_ONCE)
-            for at in range(0, len(rows), step):
-                norms[at : at + step] = basis.norms(rows[at : at + step])
-            self._known = Whitened(rows, norms, basis)
+            self._known = None  # The old copy of the rows goes before the new one is made.
+            self._known = basis.whitened(self.rows)
         return self._known
-
-    @cached_property
-    def _coarse(self) -> Rows:
-        return self.rows.mapped(lambda kept: exact.rounded(kept, DIGIT_BITS))
 
 
 @dataclass(frozen=True, eq=False)

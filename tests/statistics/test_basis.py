@@ -11,7 +11,7 @@ from flower_raco import exact
 from flower_raco.data.encoding import encode
 from flower_raco.data.rows import Rows
 from flower_raco.data.schema import Schema
-from flower_raco.gradients.basis import DIGIT_BITS, MatrixBasis, Whitened
+from flower_raco.gradients.basis import DIGIT_BITS, MatrixBasis
 from flower_raco.job.planning import make_plan
 from flower_raco.models.linear import Linear
 from flower_raco.privacy.plan import Part, Release
@@ -82,7 +82,7 @@ def test_no_norm_is_too_low_and_no_total_is_rounded_early():
     for matrix in hostile_bases(rows.dense()[0]):
         basis, rounded = MatrixBasis(matrix, np.asarray), exact.coefficients(matrix.T).T
         true = ((as_fractions(rows.dense()) @ as_fractions(rounded)) ** 2).sum(axis=1)
-        assert (as_fractions(basis.norms(rows)) ** 2 >= true * Fraction(1 - 2**-50)).all()
+        assert (as_fractions(basis.whitened(rows).norms) ** 2 >= true * Fraction(1 - 2**-50)).all()
         high, low = total.astype(object)
         whole = (high + low * Fraction(1, 2**DIGIT_BITS)) @ as_fractions(rounded / basis.floor)
         assert (abs(basis.applied(total) - whole) <= 1.01 + abs(whole) / 2**51).all()
@@ -98,7 +98,7 @@ def test_an_honest_basis_of_the_greatest_width_loses_nothing_to_the_floor():
     matrix = 32 * (spread - np.outer(row, row @ spread) / 2) + 0.1 * np.outer(row, row) / 2
     basis = MatrixBasis(matrix, np.asarray)
     assert basis.floor < 0.1
-    whitened = Whitened(rows, basis.norms(rows), basis)
+    whitened = basis.whitened(rows)
     term = basis.applied(whitened.sum(1 / whitened.norms[None]).astype(np.int64)) * exact.UNIT
     assert whitened.norms == pytest.approx(0.1 * 2**0.5, rel=1e-3)
     assert np.linalg.norm(term) == pytest.approx(1, abs=1e-5)

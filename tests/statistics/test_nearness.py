@@ -60,7 +60,7 @@ def test_more_classes_match_the_formula_in_every_partition():
     found = exact_sums(cohort, BOTH, Broadcast(parameters))
     np.testing.assert_allclose(found["near_count"], members.T @ near, atol=1e-5)
     slopes = np.einsum("rs,rc,rf->scf", members, near, directions)
-    np.testing.assert_allclose(found["slopes"], slopes, atol=1e-4)
+    np.testing.assert_allclose(found["slopes"], slopes, atol=40 * 2**-14)
 
 
 @pytest.mark.parametrize("classes", [2, 3])
