@@ -26,7 +26,7 @@ def assess(estimates: Sequence[Estimate], histogram: Histogram, strata: Strata) 
     each = zip(strata.schema.classes, rest[::3], rest[1::3], rest[2::3], strict=True)
     classes = [ClassRates(value=v, share=s, predicted=p, recall=r) for v, s, p, r in each]
     return Assessment(
-        records=_size(intervals, 0),
+        records=max(round(float(intervals.sizes[0]) / overall.partition.weight), 0),
         accuracy=accuracy,
         constraints=[_ruling(estimate) for estimate in estimates],
         classes=classes,
@@ -41,7 +41,7 @@ def assess_rows(constraints: Sequence[Rows], histogram: Histogram, strata: Strat
 
 def _overall(strata: Strata) -> Rows:
     """The accuracy, then each class's share, prediction rate and recall, as a constraint's rows."""
-    partition = strata.partition_for([])
+    partition = strata.partition_for([strata.schema.label])
     everyone = partition.everyone
     events = [(partition.correct, everyone)]
     for value in partition.classes:

@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 
 from flower_raco.arrays import Floats, Mask
+from flower_raco.constraints.histogram import Histogram
 from flower_raco.constraints.strata import Partition
 
 MAX_LINES = 5_000
@@ -44,7 +45,10 @@ class Rows:
         bound: float = 1.0,
         is_floor: bool = False,
         reach: tuple[float, float] = (0.0, 1.0),
+        on_population: bool = False,
     ) -> None:
+        self.on_population = on_population
+        """Whether the bound is on new records from the same source as the training records."""
         self.partition, self.name, self.bound = partition, name, bound
         self.sign = -1 if is_floor else 1
         """1 where the bound is a ceiling and -1 where it is a floor."""
@@ -69,6 +73,11 @@ class Rows:
                 self.weights[row, index[rate]] += weight
             if line.over:
                 self.over[row, index[line.over]] = 1
+
+    def judged_by(self, histogram: Histogram) -> Histogram:
+        """A histogram's part for this constraint, with the error that bears on its verdict."""
+        own = histogram.within(self.partition.span)
+        return own.of_population() if self.on_population else own
 
     def sizes(self, mass: Floats) -> Floats:
         return np.tensordot(self.among, mass, 2)

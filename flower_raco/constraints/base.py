@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
 from flower_raco.constraints.algebra import Line, Rows
 from flower_raco.constraints.strata import Partition, Strata
-from flower_raco.settings import Number, Settings
+from flower_raco.settings import Number, Settings, optional
 
 
 def _as_list(given: Any) -> Any:
@@ -25,6 +25,8 @@ class Constraint(Settings, ABC):
     kind: str
     bound: Number
     name: str | None = None
+    on: Literal["records", "population"] = optional("records")
+    """Whether the bound is on the training records, or on new records from the same source."""
 
     @property
     @abstractmethod
@@ -39,6 +41,10 @@ class Constraint(Settings, ABC):
     @abstractmethod
     def is_floor(self) -> bool: ...
 
+    def reads(self, label: str) -> bool:
+        """Whether any of the constraint's rates may depend on the label, which has this name."""
+        return True
+
     @property
     def title(self) -> str:
         return self.name or self.kind.replace("_", " ")
@@ -50,5 +56,5 @@ class Constraint(Settings, ABC):
 
     def rows(self, strata: Strata) -> Rows:
         partition = strata.partition_for(self.columns)
-        lines = self.lines(partition)
-        return Rows(lines, partition, self.title, self.bound, self.is_floor, self.reach)
+        terms = self.title, self.bound, self.is_floor, self.reach
+        return Rows(self.lines(partition), partition, *terms, on_population=self.on == "population")

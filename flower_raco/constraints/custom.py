@@ -61,6 +61,9 @@ class Custom(Constraint):
         named = (column for term in self.terms for column in (*term.of, *term.among))
         return tuple(dict.fromkeys(column for column in named if column != PREDICTION))
 
+    def reads(self, label: str) -> bool:
+        return label in self.columns
+
     @property
     def is_floor(self) -> bool:
         return self.floor

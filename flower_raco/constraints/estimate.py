@@ -71,7 +71,7 @@ def estimate_all(constraints: Sequence[Rows], histogram: Histogram) -> list[Esti
 
 
 def estimate(rows: Rows, histogram: Histogram, claims: int = 1) -> Estimate:
-    histogram = histogram.within(rows.partition.span)
+    histogram = rows.judged_by(histogram)
     # The truly worst line alone decides whether the figure is worse than stated. Any line can
     # make it look worse than it is, so the other side allows for the number of lines.
     rates = rate_intervals(rows, histogram, z_score(claims))

@@ -1,7 +1,7 @@
 """Histograms of predictions, each with what is known of its error."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,9 +9,13 @@ from flower_raco.arrays import Floats, Placed, namespace
 
 
 def count_sizes(strata: Placed, weights: Placed, count: int) -> Placed:
-    """The summed weight in each stratum. `strata` locates the records, a row per partition."""
+    """The summed weight in each stratum.
+
+    `strata` locates the records, with a row for each partition. `weights` may have such rows too.
+    """
     xp = namespace(strata)
-    return sum(xp.bincount(partition, weights, count) for partition in strata)
+    pairs = zip(strata, xp.broadcast_to(weights, strata.shape), strict=True)
+    return sum(xp.bincount(places, each, count) for places, each in pairs)
 
 
 def count_predictions(
@@ -42,6 +46,10 @@ class Histogram(ABC):
     def variance(self, of: Floats, among: Floats) -> tuple[Floats, Floats, Floats]:
         """(a, b, c) such that `of - r * among` has variance a - 2br + cr^2 if r is the rate."""
 
+    def of_population(self) -> "Histogram":
+        """The same counts, with the error that they have as a guide to new records."""
+        return self
+
     def total(self, tables: Floats) -> Floats:
         return np.tensordot(tables, self.mass, 2)
 
@@ -52,16 +60,26 @@ class NoisyHistogram(Histogram):
 
     centred_sigma: float
     size_sigma: float
+    widening: float = 1.0
+    """The factor on sampling error that allows for the model having been fitted to the records."""
 
     @classmethod
     def released(
-        cls, centred: Floats, sizes: Floats, centred_sigma: float, size_sigma: float
+        cls,
+        centred: Floats,
+        sizes: Floats,
+        centred_sigma: float,
+        size_sigma: float,
+        widening: float = 1.0,
     ) -> "NoisyHistogram":
         mass = _centre(centred) + sizes[:, None] / centred.shape[1]
-        return cls(mass, centred_sigma, size_sigma)
+        return cls(mass, centred_sigma, size_sigma, widening)
 
     def within(self, span: slice) -> "NoisyHistogram":
-        return NoisyHistogram(self.mass[span], self.centred_sigma, self.size_sigma)
+        return replace(self, mass=self.mass[span])
+
+    def of_population(self) -> "Histogram":
+        return NoisySample(self.mass, self)
 
     def errors(self, tables: Floats) -> Floats:
         centred = self.centred_sigma * _centre(tables).reshape(len(tables), -1)
@@ -85,6 +103,27 @@ class SampledHistogram(Histogram):
     def variance(self, of: Floats, among: Floats) -> tuple[Floats, Floats, Floats]:
         size = self.total(among)  # The binomial size * r * (1 - r), as in Wilson's interval.
         return np.zeros_like(size), -size / 2, -size
+
+
+@dataclass(frozen=True, eq=False)
+class NoisySample(Histogram):
+    """A released histogram of records that are a sample of a population. The two errors add."""
+
+    released: NoisyHistogram
+
+    @property
+    def _sample(self) -> SampledHistogram:
+        return SampledHistogram(self.released.widening**2 * np.maximum(self.mass, 0))
+
+    def within(self, span: slice) -> "NoisySample":
+        return NoisySample(self.mass[span], self.released.within(span))
+
+    def errors(self, tables: Floats) -> Floats:
+        return np.hstack([self.released.errors(tables), self._sample.errors(tables)])
+
+    def variance(self, of: Floats, among: Floats) -> tuple[Floats, Floats, Floats]:
+        a, b, c = np.add(self.released.variance(of, among), self._sample.variance(of, among))
+        return a, b, c
 
 
 def _centre(tables: Floats) -> Floats:

@@ -73,23 +73,35 @@ class Compared(Named):
         return Line(about, [(1, higher), (-1, lower)])
 
 
-class PerClass(Named):
+class _OnClasses(Named):
     """A constraint on the chosen classes: by default the second of two, or each of more."""
 
     classes: Annotated[tuple[Value, ...], OneOrMore] = ()
 
+    def chosen(self, partition: Partition) -> Sequence[Value]:
+        return self.classes or _informative(partition.classes)
+
+
+class _Selection(_OnClasses):
+    def reads(self, label: str) -> bool:
+        return False
+
     def measures(self, partition: Partition) -> Iterator[Measure]:
-        for value in self.classes or _informative(partition.classes):
+        for value in self.chosen(partition):
+            predicted = partition.where(PREDICTION, value)
+            yield f"rate of predicting {value}", predicted, partition.everyone
+
+
+class PerClass(_OnClasses):
+    """A constraint on a rate that sets predicting each chosen class against being of it."""
+
+    def measures(self, partition: Partition) -> Iterator[Measure]:
+        for value in self.chosen(partition):
             actual = partition.where(partition.label, value)
             yield self.measure(value, partition.where(PREDICTION, value), actual)
 
     @abstractmethod
     def measure(self, value: Value, predicted: Mask, actual: Mask) -> Measure: ...
-
-
-class _Selection(PerClass):
-    def measure(self, value: Value, predicted: Mask, actual: Mask) -> Measure:
-        return f"rate of predicting {value}", predicted, predicted | ~predicted
 
 
 class _Recall(PerClass):
@@ -199,6 +211,9 @@ class Churn(Named):
     @property
     def columns(self) -> tuple[str, ...]:
         return (*self.by, self.column)
+
+    def reads(self, label: str) -> bool:
+        return self.column == label
 
     def measures(self, partition: Partition) -> Iterator[Measure]:
         known = partition.where(self.column, *partition.classes)

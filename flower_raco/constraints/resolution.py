@@ -10,7 +10,8 @@ from flower_raco.constraints.histogram import NoisyHistogram
 
 DEVIATIONS = 3.5
 """How many of the check's deviations to aim inside a bound, which usually gets `met`."""
-_CUSHION = 0.002
+CUSHION = 0.002
+"""How much further inside to aim, since even without noise the last steps do not land exactly."""
 
 
 def room(rows: Rows) -> float:
@@ -30,18 +31,18 @@ def _counts_predictions(rows: Rows) -> bool:
 
 
 def deviations(rows: Rows, check: NoisyHistogram) -> Floats:
-    """The standard deviation of the noise in each line's figure."""
-    check = check.within(rows.partition.span)
-    values = rows.values(check.mass)
-    errors = check.errors(rows.slopes(values, np.maximum(rows.sizes(check.mass), 1e-3)))
+    """The standard deviation of the error in each line's figure, as the check will find it."""
+    own = rows.judged_by(check)
+    values = rows.values(own.mass)
+    errors = own.errors(rows.slopes(values, np.maximum(rows.sizes(own.mass), 1e-3)))
     divisors = np.where(rows.over.any(axis=1), np.maximum(rows.over @ values, 0.01), 1.0)
     result: Floats = np.linalg.norm(rows.linear(rows.bound)[0] @ errors, axis=1) / divisors
     return result
 
 
-def aims(rows: Rows, check: NoisyHistogram) -> Floats:
+def aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
     """The limit that training sets itself on each line."""
-    margins: Floats = np.minimum(DEVIATIONS * deviations(rows, check) + _CUSHION, room(rows))
+    margins: Floats = np.minimum(DEVIATIONS * deviations(rows, check) + cushion, room(rows))
     return rows.bound - rows.sign * margins
 
 

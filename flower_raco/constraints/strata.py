@@ -2,19 +2,20 @@
 
 A *partition* crosses the label with some group columns, and puts each record in one of its strata.
 Constraints on unrelated columns get a partition each, which adds far less noise to a group's rate
-than crossing every column would. A histogram has a row for each stratum of every partition and a
-column for each predicted class.
+than crossing every column would. Where no constraint reads the label, the label too may get a
+partition of its own. A histogram has a row for each stratum of every partition and a column for
+each predicted class.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, product
+from itertools import product
 
 import numpy as np
 
-from flower_raco.arrays import Ints, Mask
+from flower_raco.arrays import Floats, Ints, Mask
 from flower_raco.data.schema import Schema
 from flower_raco.data.values import Value
 from flower_raco.errors import suggestion
@@ -22,6 +23,11 @@ from flower_raco.errors import suggestion
 SITE = "@site"
 PREDICTION = "@prediction"
 MAX_STRATA = 5_000
+LABEL_WEIGHT = 1 / 3
+"""What a record counts for in a partition of the label alone, which serves no constraint.
+
+It raises the other partitions' noise by 5% at most, where crossing them with two classes adds 41%.
+"""
 
 
 class Partition:
@@ -33,19 +39,37 @@ class Partition:
         groups: Mapping[str, Sequence[Value]],
         start: int,
         absent: frozenset[str] = frozenset(),
+        *,
+        by_label: bool = True,
+        weight: float = 1.0,
     ) -> None:
         self._absent = absent
+        self.weight = weight
+        """What a record counts for here. Rates do not depend on it, but their noise does."""
         self.columns = tuple(groups)
         self.classes = schema.classes or (0,)  # A regression's rows are all of one class.
         self.label = schema.label
-        self.shape = (*(len(values) + 1 for values in groups.values()), len(self.classes))
+        labels = {schema.label: self.classes} if by_label else {}
+        self.shape = (*(len(each) + 1 for each in groups.values()), *map(len, labels.values()))
+        self.split_by = (*groups, *labels)
+        self.labels = len(self.classes) if by_label else 1
+        """How many strata each group has, side by side."""
         self.span = slice(start, start + math.prod(self.shape))
-        self._values = {**groups, schema.label: self.classes, PREDICTION: self.classes}
+        self._values = {**groups, **labels, PREDICTION: self.classes}
 
     @cached_property
     def _codes(self) -> dict[str, Ints]:
         grid = np.indices((*self.shape, len(self.classes)))
         return dict(zip(self._values, grid.reshape(len(grid), -1, len(self.classes)), strict=True))
+
+    def confusion(self, mass: Floats) -> Floats:
+        """A whole histogram's mass by label and prediction, if this partition has the labels."""
+        confusion: Floats = mass[self.span].reshape(-1, self.labels, mass.shape[1]).sum(axis=0)
+        return confusion
+
+    def codes(self, column: str) -> Ints:
+        """The index of each stratum's value in a group column, or of its label."""
+        return self._codes[column][:, 0]
 
     @property
     def everyone(self) -> Mask:
@@ -87,8 +111,12 @@ class Strata:
     sites: tuple[str, ...] = ()
     absent: frozenset[str] = frozenset()
     """The sites that have left. They keep their strata, but `Partition.groups` skips them."""
+    label_apart: bool = False
+    """Whether the label has the first partition to itself, and is crossed with no group."""
 
     def __post_init__(self) -> None:
+        if self.label_apart and not all(self.crossings):
+            raise ValueError("the label can stand apart only from group columns")
         if self.count > MAX_STRATA:
             raise ValueError(
                 f"the constraints split the records into {self.count:,} cells and the limit is "
@@ -97,11 +125,18 @@ class Strata:
 
     @cached_property
     def partitions(self) -> tuple[Partition, ...]:
-        groups = [{name: self._categories(name) for name in names} for names in self.crossings]
-        sizes = [Partition(self.schema, columns, 0).span.stop for columns in groups]
-        starts = accumulate(sizes[:-1], initial=0)
-        pairs = zip(groups, starts, strict=True)
-        return tuple(Partition(self.schema, *pair, self.absent) for pair in pairs)
+        """The partitions in the order of their strata. The first is always split by label."""
+        found = [Partition(self.schema, {}, 0, weight=LABEL_WEIGHT)] if self.label_apart else []
+        for names in self.crossings:
+            groups = {name: self._categories(name) for name in names}
+            start, by_label = found[-1].span.stop if found else 0, not self.label_apart
+            found.append(Partition(self.schema, groups, start, self.absent, by_label=by_label))
+        return tuple(found)
+
+    @property
+    def weights(self) -> list[float]:
+        """What a record counts for in each partition."""
+        return [partition.weight for partition in self.partitions]
 
     @cached_property
     def count(self) -> int:
@@ -112,9 +147,9 @@ class Strata:
         return self.count, len(self.schema.classes)
 
     def partition_for(self, columns: Iterable[str]) -> Partition:
-        """The partition with these columns that has the fewest strata, and so the least noise."""
-        able = [p for p in self.partitions if set(columns) <= {*p.columns, p.label}]
-        return min(able, key=lambda partition: math.prod(partition.shape))
+        """The partition that is split by these columns and has the least noise."""
+        able = [p for p in self.partitions if set(columns) <= set(p.split_by)]
+        return min(able, key=lambda partition: math.prod(partition.shape) / partition.weight**2)
 
     def locate(self, labels: Ints, codes: Mapping[str, Ints], site: str | None) -> Ints:
         """Each record's stratum in each partition, as (partitions, records).
@@ -122,8 +157,8 @@ class Strata:
         The sensitivities of the sizes and histograms rest on a record having just one in each.
         """
         index = self.sites.index(site) if site in self.sites else len(self.sites)
-        codes = {**codes, SITE: np.full(len(labels), index)}
-        places = [([*(codes[name] for name in p.columns), labels], p) for p in self.partitions]
+        codes = {**codes, SITE: np.full(len(labels), index), self.schema.label: labels}
+        places = [([codes[name] for name in p.split_by], p) for p in self.partitions]
         return np.stack([p.span.start + np.ravel_multi_index(at, p.shape) for at, p in places])
 
     def _categories(self, name: str) -> Sequence[Value]:

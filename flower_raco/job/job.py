@@ -148,7 +148,7 @@ class Job(Settings):
         sites = self.federation.names or ("1", "2")
         for number, constraint in enumerate(self.constraints, 1):
             if not (later and isinstance(constraint, Custom) and SITE in constraint.columns):
-                self._compile(number, sites, crossings_for([self._groups(constraint)]))
+                self._compile(number, crossings_for([self._groups(constraint)]), sites)
         return self
 
     @classmethod
@@ -179,14 +179,17 @@ class Job(Settings):
     def crossings(self) -> tuple[tuple[str, ...], ...]:
         return crossings_for(map(self._groups, self.constraints))
 
-    def rows(self, sites: Sequence[str], absent: Collection[str] = ()) -> list[Rows]:
+    def rows(
+        self, sites: Sequence[str], absent: Collection[str] = (), label_apart: bool = False
+    ) -> list[Rows]:
         """Each constraint as arrays over the strata of a training with these sites.
 
         `absent` sites form no group, unless that leaves just one and so nothing to compare.
+        `label_apart` is as the training's plan has it.
         """
         skipped = frozenset(absent if len(sites) - len(absent) > 1 else ())
-        numbers = range(1, len(self.constraints) + 1)
-        return [self._compile(n, tuple(sites), self.crossings, skipped) for n in numbers]
+        layout = self.crossings, tuple(sites), skipped, label_apart
+        return [self._compile(n, *layout) for n in range(1, len(self.constraints) + 1)]
 
     def _groups(self, constraint: Constraint) -> list[str]:
         if self.data.label in getattr(constraint, "by", ()):
@@ -196,13 +199,14 @@ class Job(Settings):
     def _compile(
         self,
         number: int,
-        sites: tuple[str, ...],
         crossings: tuple[tuple[str, ...], ...],
+        sites: tuple[str, ...],
         absent: frozenset[str] = frozenset(),
+        label_apart: bool = False,
     ) -> Rows:
         constraint = self.constraints[number - 1]
         try:
-            return constraint.rows(Strata(self.data, crossings, sites, absent))
+            return constraint.rows(Strata(self.data, crossings, sites, absent, label_apart))
         except ValueError as error:
             raise UserError(f"constraints[{number}] ({constraint.kind}): {error}") from None
 

@@ -5,13 +5,16 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from flower_raco.constraints.strata import Strata
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job
 from flower_raco.job.spares import with_spares
 from flower_raco.models.model import Model
 from flower_raco.privacy import accounting, noise
-from flower_raco.privacy.budget import release
-from flower_raco.privacy.plan import MAX_SITES, Plan, Role, Stage
+from flower_raco.privacy.budget import release, shares_of, with_shares
+from flower_raco.privacy.plan import MAX_SITES, Plan, Role, Stage, numbered
+from flower_raco.statistics.base import Dimensions
+from flower_raco.statistics.slopes import MAX_SLOPES, Slopes
 from flower_raco.strategies.descent_settings import DescentSettings
 from flower_raco.strategies.qop import LiftedSettings
 from flower_raco.strategies.qop_settings import ConditionalSettings
@@ -39,7 +42,10 @@ def make_plan(
     if count > MAX_SITES:
         raise UserError(f"the run has {count:,} sites and the limit is {MAX_SITES:,}")
     privacy, losses = job.privacy, _losses(job, count, is_composite=stages_with is not None)
-    stages = _stages(job, losses, stages_with)
+    network = (model or job.model.build(job.data)).blueprint
+    label_apart = stages_with is None and _label_stands_apart(job)
+    strata = Strata(job.data, job.crossings, invited or numbered(count), label_apart=label_apart)
+    stages = _stages(job, losses, stages_with, Dimensions(strata, network))
     plan = {
         "data": job.data,
         "crossings": job.crossings,
@@ -50,12 +56,19 @@ def make_plan(
         "colluders": privacy.colluders,
         "sites": count,
         "invited": invited,
-        "network": (model or job.model.build(job.data)).blueprint,
+        "network": network,
         "min_sites": count - losses if losses else None,
+        "label_apart": label_apart,
     }
     checked = Plan.checked(plan, "the plan")
     noise.require_drawable(checked)
     return checked
+
+
+def _label_stands_apart(job: Job) -> bool:
+    """Whether the groups are better counted without their labels, which no constraint reads."""
+    is_read = any(constraint.reads(job.data.label) for constraint in job.constraints)
+    return job.strategy.sets_label_apart and all(job.crossings) and not is_read
 
 
 def _losses(job: Job, sites: int, is_composite: bool) -> int:
@@ -68,14 +81,23 @@ def _losses(job: Job, sites: int, is_composite: bool) -> int:
     return losses
 
 
-def _stages(job: Job, losses: int, instead: accounting.Stages | None) -> Sequence[Stage]:
+def _stages(
+    job: Job, losses: int, instead: accounting.Stages | None, dimensions: Dimensions
+) -> Sequence[Stage]:
     """Divide the budget among the stages, and calibrate them together to the job's epsilon.
 
     The calibration includes any held-out check and any spare rounds.
     """
     strategy, privacy, constrained = job.strategy, job.privacy, bool(job.constraints)
+
+    def calibrated(stages_with: accounting.Stages) -> Sequence[Stage]:
+        def sendable(budget: float) -> list[Stage]:
+            return [_without_excess_slopes(stage, dimensions) for stage in stages_with(budget)]
+
+        return accounting.calibrate(sendable, privacy.epsilon, privacy.delta)
+
     if instead:
-        return accounting.calibrate(instead, privacy.epsilon, privacy.delta)
+        return calibrated(instead)
     if isinstance(strategy, LiftedSettings):
         return strategy.only_stage(job.data, privacy.epsilon, privacy.delta)
     if isinstance(strategy, ConditionalSettings):
@@ -96,4 +118,12 @@ def _stages(job: Job, losses: int, instead: accounting.Stages | None) -> Sequenc
     def stages_with(budget: float) -> list[Stage]:
         return with_spares(needed(budget), losses) if losses else needed(budget)
 
-    return accounting.calibrate(stages_with, privacy.epsilon, privacy.delta)
+    return calibrated(stages_with)
+
+
+def _without_excess_slopes(stage: Stage, dimensions: Dimensions) -> Stage:
+    """The stage without its slopes, if they are too many to send. So many would be mere noise."""
+    if math.prod(Slopes().shape(dimensions)) <= MAX_SLOPES:
+        return stage
+    releases = (with_shares(each, shares_of(each) | {"slopes": 0.0}) for each in stage.releases)
+    return stage.model_copy(update={"releases": tuple(releases)})

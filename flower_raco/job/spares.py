@@ -7,7 +7,8 @@ back on, and the sizes of the strata must be measured again for the sites that r
 import math
 from collections.abc import Sequence
 
-from flower_raco.privacy.plan import Part, Release, Role, Stage
+from flower_raco.privacy.budget import shares_of, with_shares
+from flower_raco.privacy.plan import Release, Role, Stage
 
 _MOST_SPARE = 0.25
 """The most spare steps, as a share of the steps.
@@ -48,11 +49,7 @@ def _with_sizes(release: Release, ratio: float) -> Release:
 
     The other parts keep their noise, so the noise multiplier falls and the release costs more.
     """
-    shares = {part.statistic: part.share for part in release.parts}
+    shares = shares_of(release)
     if "sizes" in shares or "histogram" not in shares:
         return release
-    shares["sizes"] = ratio * shares["histogram"]
-    total = sum(shares.values())
-    parts = tuple(Part(statistic=name, share=share / total) for name, share in shares.items())
-    lowered = release.noise_multiplier / math.sqrt(total)
-    return release.model_copy(update={"parts": parts, "noise_multiplier": lowered})
+    return with_shares(release, shares | {"sizes": ratio * shares["histogram"]})

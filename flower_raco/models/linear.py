@@ -1,5 +1,6 @@
 """The linear model. Its parameters are a matrix whose last column is the bias."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,10 @@ class Linear(Model):
         self.basis = Basis()
         """The basis that was set last. It is the same object for as long as its matrix is."""
         self._matrix: Floats | None = None
+
+    @property
+    def biases(self) -> Ints:
+        return np.arange(math.prod(self._shape)).reshape(self._shape)[:, -1]
 
     def initial(self) -> Floats:
         return np.zeros(self._shape)

@@ -54,6 +54,14 @@ class Model(ABC):
     def blueprint(self) -> Blueprint | None:
         return None
 
+    @property
+    @abstractmethod
+    def biases(self) -> Ints:
+        """The flat places of the parameters that each add to one class's logit alone.
+
+        Of two classes only the second has one here. A model without such parameters has none.
+        """
+
     def prepare(self) -> None:  # noqa: B027
         """Do beforehand whatever could fail in a round."""
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from flower_raco.arrays import Arrays, Floats, Placed, on_host
+from flower_raco.arrays import Arrays, Floats, Ints, Placed, on_host
 from flower_raco.data.records import Encoded
 from flower_raco.data.rows import Rows
 from flower_raco.data.schema import Schema
@@ -76,6 +76,27 @@ class Network(Model):
             if name not in self._trained:
                 digest.update(on_host(value).tobytes())
         return Blueprint(size=sum(self._sizes), digest=digest.hexdigest())
+
+    @cached_property
+    def biases(self) -> Ints:
+        """The last trained tensor, if adding to it moves the gaps between logits as a bias does."""
+        places = np.arange(len(self._initial))[-self.outputs :]
+        if self._sizes[-1] != self.outputs:
+            return places[:0]
+        loaded, shifted, shift = (
+            self._parameters(),
+            self._initial.copy(),
+            1.0 + np.arange(len(places)),
+        )
+        shifted[places] += shift
+        resting, examples, logits = _twin(self._module).eval(), self._examples(), []
+        for parameters in (self._initial, shifted):
+            self._load(parameters)
+            logits.append(on_host(tried(resting, examples)).reshape(len(examples), -1))
+        self._load(loaded)
+        missed = logits[1] - logits[0] - shift
+        is_bias = np.allclose(np.diff(missed) if self.outputs > 1 else missed, 0, atol=1e-3)
+        return places[-self._schema.outputs :] if is_bias else places[:0]
 
     def prepare(self) -> None:
         _ = self.paths

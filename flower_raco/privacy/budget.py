@@ -34,6 +34,24 @@ def release(
     )
 
 
+def shares_of(release: Release) -> dict[str, float]:
+    return {part.statistic: part.share for part in release.parts}
+
+
+def with_shares(release: Release, shares: dict[str, float]) -> Release:
+    """The release with these parts, whose shares are of what it costs now. A share of 0 is none.
+
+    A part that keeps its share keeps its noise, so the release costs more or less than it did.
+    """
+    shares = {statistic: share for statistic, share in shares.items() if share}
+    if shares == shares_of(release):
+        return release
+    total = sum(shares.values())
+    parts = tuple(Part(statistic=name, share=share / total) for name, share in shares.items())
+    multiplier = release.noise_multiplier / math.sqrt(total)
+    return release.model_copy(update={"parts": parts, "noise_multiplier": multiplier})
+
+
 def noise_of(
     plan: Plan, records: str = "training", sites: int | None = None, rounds: int | None = None
 ) -> tuple[float, float]:

@@ -48,6 +48,11 @@ SiteName = Annotated[str, Field(max_length=100), AfterValidator(_printable)]
 Delta = Annotated[Number, Field(ge=1e-14, lt=1)]
 
 
+def numbered(sites: int) -> tuple[str, ...]:
+    """Numbers to stand for the names of so many sites, until they give their own."""
+    return tuple(map(str, range(1, sites + 1)))
+
+
 class Role(StrEnum):
     """What the coordinator does with a release. It makes no difference to a site or to the cost."""
 
@@ -156,6 +161,8 @@ class Plan(Settings):
     """The network that is trained, or None for the linear model."""
     min_sites: Count | None = optional()
     """The fewest sites with which the training goes on. Without it, every round needs them all."""
+    label_apart: Annotated[bool, Field(strict=True)] = optional(False)
+    """Whether the label has a partition of its own, and is crossed with none of the `crossings`."""
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -205,10 +212,10 @@ class Plan(Settings):
     @cached_property
     def strata(self) -> Strata:
         """The strata, with numbers in place of the names that sites give at enrolment."""
-        return self.strata_of(self.invited or tuple(map(str, range(1, self.sites + 1))))
+        return self.strata_of(self.invited or numbered(self.sites))
 
     def strata_of(self, sites: tuple[str, ...]) -> Strata:
-        return Strata(self.data, self.crossings, sites)
+        return Strata(self.data, self.crossings, sites, label_apart=self.label_apart)
 
     @property
     def releases(self) -> list[tuple[Release, int]]:

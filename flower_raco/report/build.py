@@ -86,7 +86,7 @@ def findings_of(
     plan, sites = conduct.plan, conduct.sites
 
     def assessed(check: Check, advises: bool) -> Assessment:
-        estimates = estimate_all(job.rows(sites, check.absent), check.histogram)
+        estimates = estimate_all(job.rows(sites, check.absent, plan.label_apart), check.histogram)
         found = assess(estimates, check.histogram, plan.strata_of(sites)).given
         for at, ruling in enumerate(found["constraints"] if advises else ()):
             rivals = _pulling(history, [each.rows.name for each in estimates], besides=at)

@@ -1,26 +1,29 @@
 """Runs the trials of a frontier or a search one after another, as one training."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from flower_raco.analysis import saved
-from flower_raco.arrays import Arrays, Floats
+from flower_raco.arrays import Arrays, Floats, Ints
 from flower_raco.assessment.model import Assessment
 from flower_raco.assessment.rates import assess_rows
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.histogram import NoisyHistogram
+from flower_raco.job.job import Job
 from flower_raco.privacy import noise
 from flower_raco.privacy.budget import noise_of
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release, Role
 from flower_raco.report.build import Check
 from flower_raco.series.findings import best_of, describe
-from flower_raco.series.trials import Series, trial_plan
+from flower_raco.series.trials import Series, Trial, trial_plan
+from flower_raco.server.migration import with_earlier_defaults
 from flower_raco.server.strategy import PrivateStrategy, RunResult
 from flower_raco.statistics.broadcast import Broadcast
-from flower_raco.strategies.base import Algorithm
+from flower_raco.strategies.base import Algorithm, released_total
 
 
 class SeriesStrategy(PrivateStrategy):
@@ -31,8 +34,21 @@ class SeriesStrategy(PrivateStrategy):
         self._trials = tuple(trial.label for trial in series.trials)
 
     def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm:
-        self._turns = InTurn(self.series, plan, initial)
+        self._turns = InTurn(self.series, plan, initial, self._model.biases)
         return self._turns
+
+    def _revert_to(self, job: Job, plan: Plan) -> None:
+        """Give each trial the earlier defaults too, and the steps that the plan has for it."""
+
+        def reverted(number: int, trial: Trial) -> Trial:
+            begun = with_earlier_defaults(trial.job)
+            steps = next(s.count for s in trial_plan(plan, number).stages if s.role is Role.STEP)
+            return replace(
+                trial, job=begun.replace(strategy=begun.strategy.given | {"steps": steps})
+            )
+
+        trials = tuple(reverted(*each) for each in enumerate(self.series.trials, 1))
+        self.job, self.series = job, replace(self.series, job=job, trials=trials)
 
     def _outcome(self) -> RunResult:
         """The search's winner; or the frontier's point nearest the job's bound, with the others."""
@@ -63,10 +79,10 @@ class InTurn(Algorithm):
     models: Floats = saved("models")
     checks: Floats = saved("checks")
 
-    def __init__(self, series: Series, plan: Plan, initial: Floats) -> None:
+    def __init__(self, series: Series, plan: Plan, initial: Floats, biases: Ints) -> None:
         self._series = series
         self._plans = [trial_plan(plan, at + 1) for at in range(len(series.trials))]
-        super().__init__(series.job.strategy, plan, (), initial)
+        super().__init__(series.job.strategy, plan, (), initial, biases)
 
     def prepare(self, initial: Floats) -> None:
         self.initial, self.survey = initial, np.zeros(0)
@@ -83,6 +99,10 @@ class InTurn(Algorithm):
         is_over = len(self.models) == len(self._plans)
         model: Floats = self.models[self.chosen] if is_over else self.current.model
         return model
+
+    @property
+    def freedom(self) -> float:
+        return self.current.freedom
 
     @property
     def chosen(self) -> int:
@@ -108,7 +128,8 @@ class InTurn(Algorithm):
 
     def check_of(self, index: int) -> NoisyHistogram:
         sizes = self._surveyed["sizes"]
-        return NoisyHistogram.released(self.checks[index], sizes, *noise_of(self._plans[index]))
+        errors = *noise_of(self._plans[index]), self.widening(released_total(self.plan, sizes))
+        return NoisyHistogram.released(self.checks[index], sizes, *errors)
 
     def assessments(self) -> list[Assessment]:
         strata = self.plan.strata
@@ -124,7 +145,8 @@ class InTurn(Algorithm):
     def _trial(self) -> Algorithm:
         job = self._series.trials[self.index].job
         rows = job.rows(self.plan.strata.sites)
-        return job.strategy.algorithm(job.strategy, self._plans[self.index], rows, self.initial)
+        plan = self._plans[self.index]
+        return job.strategy.algorithm(job.strategy, plan, rows, self.initial, self.biases)
 
     def _begin(self) -> None:
         self.current.update(self.plan.release(Role.SURVEY), self._surveyed, 1)

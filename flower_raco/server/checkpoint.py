@@ -12,10 +12,12 @@ from flower_raco.files import write_atomically
 from flower_raco.job.job import Job
 from flower_raco.privacy.plan import Plan
 from flower_raco.protocol import Enrolment
-from flower_raco.server.migration import renamed
+from flower_raco.server.migration import renamed, with_earlier_defaults
 from flower_raco.settings import Settings, require_format
 
-CHECKPOINT_VERSION = 3
+CHECKPOINT_VERSION = 4
+_RENAMED_IN = 3
+"""The format since which the arrays have their current names."""
 
 
 class Charter(Settings):
@@ -34,15 +36,19 @@ class Charter(Settings):
 
     def require_same(
         self, folder: Path, job: Job, sites: Sequence[str], is_alike: bool = True
-    ) -> None:
-        """Refuse to resume with another job or other sites.
+    ) -> Job:
+        """Refuse to resume with another job or other sites, and return the job as it began.
 
+        That is the job itself, or the job with the defaults of the version that began it.
         `is_alike` says whether all else that the caller knows of the run agrees.
         """
-        if not is_alike or job.to_toml() != self.job.to_toml():
+        readings = job, with_earlier_defaults(job)
+        begun = next((each for each in readings if each.to_toml() == self.job.to_toml()), None)
+        if not (is_alike and begun):
             raise UserError(f"the training in {folder} began with another job; use that")
         if sites and set(sites) != set(self.sites):
             raise UserError(f"the training in {folder} has the sites {listing(self.sites)}")
+        return begun
 
 
 def write_checkpoint(path: Path, charter: Charter, state: Arrays) -> None:
@@ -59,7 +65,7 @@ def read_checkpoint(path: Path) -> tuple[Charter, Arrays]:
         if ("digest" in arrays or version != 1) and arrays["digest"].tobytes() != _digest(arrays):
             raise ValueError("it is damaged")
         charter = Charter.model_validate_json(arrays["charter"].tobytes())
-        return charter, arrays if version == CHECKPOINT_VERSION else renamed(arrays)
+        return charter, arrays if version >= _RENAMED_IN else renamed(arrays)
     except UserError:
         raise
     except (OSError, SafetensorError, KeyError, ValueError) as error:

@@ -16,6 +16,7 @@ from flower_raco.job.planning import make_plan
 from flower_raco.options import Progress
 from flower_raco.privacy import noise
 from flower_raco.privacy.accounting import Stages
+from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.privacy.refusal import Refusal
 from flower_raco.protocol import RELEASE, Envelope, Invitation, Round
@@ -143,6 +144,10 @@ class Coordinator(Strategy, Generic[Found]):
         asked = f"epsilon {privacy.epsilon:g}, delta {privacy.delta:g}, trust {privacy.trust}"
         log.info("%s with %s", type(self).__name__, asked)
 
+    def _revert_to(self, job: Job, plan: Plan) -> None:
+        """Go on with the job as an earlier version read it, when it began this plan."""
+        self.job = job
+
     def _rounds_of(self, charter: Charter) -> Rounds:
         rota = Rota(charter.plan, charter.sites)
         return Rounds(charter, rota, self._analysis(rota))
@@ -165,7 +170,8 @@ class Coordinator(Strategy, Generic[Found]):
         """Restore a stopped run with its id, plan and pending request, so no site pays again."""
         charter, state = read_checkpoint(folder.checkpoint)
         is_alike = (charter.plan.network, charter.trials) == (self._model.blueprint, self._trials)
-        charter.require_same(folder.path, self.job, sites, is_alike)
+        if (begun := charter.require_same(folder.path, self.job, sites, is_alike)) is not self.job:
+            self._revert_to(begun, charter.plan)
         rounds = self._rounds_of(charter)
         rounds.restore(completed(state, rounds.state(), charter.job))
         if not rounds.rota.is_over:

@@ -1,4 +1,7 @@
-"""Converts checkpoints of formats 1 and 2, which only trainings wrote, to the current format."""
+"""Converts checkpoints of formats 1 and 2, which only trainings wrote, to format 3.
+
+Format 4 differs from that only in the state of RaCO-DP, which `raco/earlier.py` converts.
+"""
 
 import math
 
@@ -8,10 +11,18 @@ from flower_raco.arrays import Arrays, under, within
 from flower_raco.job.job import Job
 from flower_raco.strategies.descent import UNCLIPPED
 from flower_raco.strategies.descent_settings import DescentSettings
+from flower_raco.strategies.raco import earlier
 from flower_raco.strategies.raco.few_rounds import CLIP
 
 _ALGORITHM = "analysis.algorithm"
 _UNCLIPPED_IN_VERSION_2 = 1e4
+
+
+def with_earlier_defaults(job: Job) -> Job:
+    """The job as version 0.2 and before read it, where its strategy's defaults were others."""
+    given = job.strategy.given
+    defaults = earlier.defaults_of(job.strategy)
+    return job.replace(strategy=defaults | given) if defaults else job
 
 
 def renamed(old: Arrays) -> Arrays:

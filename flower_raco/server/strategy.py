@@ -94,7 +94,8 @@ class PrivateStrategy(Coordinator[RunResult]):
 
     def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm:
         """The algorithm that the job's settings name, before its first round."""
-        return self.job.strategy.algorithm(self.job.strategy, plan, constraints, initial)
+        settings = self.job.strategy
+        return settings.algorithm(settings, plan, constraints, initial, self._model.biases)
 
     def start(
         self,
@@ -155,7 +156,8 @@ class PrivateStrategy(Coordinator[RunResult]):
         return parameters
 
     def _analysis(self, rota: Rota) -> Analysis:
-        algorithm = self.algorithm(rota.plan, self.job.rows(rota.sites), self._initial)
+        constraints = self.job.rows(rota.sites, label_apart=rota.plan.label_apart)
+        algorithm = self.algorithm(rota.plan, constraints, self._initial)
         self._training = Training(rota, algorithm)
         return self._training
 

@@ -14,7 +14,7 @@ from flower_raco.report.build import Check
 from flower_raco.server.census import Census
 from flower_raco.server.rota import Rota
 from flower_raco.statistics.broadcast import Broadcast
-from flower_raco.strategies.base import Algorithm
+from flower_raco.strategies.base import Algorithm, released_total
 
 
 class Training(Analysis):
@@ -68,7 +68,9 @@ class Training(Analysis):
         rounds = int(kept.get(f"{name}.rounds", 1))
         sigmas = noise_of(self.plan, release.records, self.plan.sites - len(absent), rounds)
         sizes = kept[f"{release.records}.sizes"]
-        return Check(NoisyHistogram.released(kept[name], sizes, *sigmas), absent)
+        was_fitted = release.records == "training"
+        widening = self.algorithm.widening(released_total(self.plan, sizes)) if was_fitted else 1.0
+        return Check(NoisyHistogram.released(kept[name], sizes, *sigmas, widening), absent)
 
     def _first_half(self) -> Arrays:
         return {part: self.kept.pop(f"half.{part}") for part in within(self.kept, "half")}

@@ -28,9 +28,12 @@ class Dimensions:
         return self.strata.schema.outputs
 
     @property
-    def partitions(self) -> int:
-        """The number of partitions into strata. A record is counted in one stratum of each."""
-        return len(self.strata.crossings)
+    def partitions(self) -> float:
+        """The number of partitions into strata, each counted as the square of its weight.
+
+        A record is counted in one stratum of each, so a sum's squared sensitivity grows by this.
+        """
+        return sum(weight**2 for weight in self.strata.weights)
 
     @property
     def parameters(self) -> tuple[int, ...]:

@@ -28,6 +28,6 @@ class Histogram(Statistic):
 
     def sum(self, rows: MicroBatch) -> Placed:
         _, classes = shape = rows.strata.shape
-        portions = exact.portions(rows.predicted_weights, classes)
+        portions = exact.portions(rows.by_partition(rows.predicted_weights), classes)
         counts = count_predictions(rows.located, loss.predictions(rows.logits), portions, shape)
         return classes * counts - counts.sum(1)[:, None]

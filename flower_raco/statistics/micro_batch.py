@@ -47,6 +47,10 @@ class MicroBatch:
         """Each row's stratum in each partition."""
         self.xp = namespace(self.weights)
 
+    def by_partition(self, weights: Placed) -> Placed:
+        """What rows of these weights count for in each partition, as (partitions, rows)."""
+        return self.xp.stack([weights * each for each in self.strata.weights])
+
     @cached_property
     def inputs(self) -> Placed:
         return self._held.inputs[self._chosen]

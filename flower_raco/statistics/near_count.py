@@ -4,6 +4,7 @@ import math
 
 from flower_raco import exact
 from flower_raco.arrays import Placed
+from flower_raco.constraints.histogram import count_sizes
 from flower_raco.gradients.loss import LONGEST_NEARNESS
 from flower_raco.statistics.base import Dimensions, Statistic
 from flower_raco.statistics.micro_batch import MicroBatch
@@ -29,9 +30,5 @@ class NearCount(Statistic):
 
     def sum(self, rows: MicroBatch) -> Placed:
         centred = rows.nearness - 0.5 if len(rows.nearness) == 1 else rows.nearness
-        terms = exact.cut(centred * rows.predicted_weights, exact.BITS)
-        total = 0
-        for strata in rows.located:
-            counts = [rows.xp.bincount(strata, each, rows.strata.count) for each in terms]
-            total += rows.xp.stack(counts, 1)
-        return total
+        terms = exact.cut(centred[:, None] * rows.by_partition(rows.predicted_weights), exact.BITS)
+        return rows.xp.stack([count_sizes(rows.located, t, rows.strata.count) for t in terms], 1)

@@ -24,4 +24,5 @@ class Sizes(Statistic):
         return math.sqrt(dimensions.partitions)
 
     def sum(self, rows: MicroBatch) -> Placed:
-        return count_sizes(rows.located, exact.portions(rows.weights), rows.strata.count)
+        portions = exact.portions(rows.by_partition(rows.weights))
+        return count_sizes(rows.located, portions, rows.strata.count)

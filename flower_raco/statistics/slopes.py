@@ -38,10 +38,9 @@ class Slopes(Statistic):
     def sum(self, rows: MicroBatch) -> Placed:
         whitened = rows.whitened
         clipped = whitened.norms.clip(min=rows.broadcast.row_norm or 1)
-        sizes = rows.nearness * (rows.predicted_weights / clipped)
-        total = 0
-        for strata in rows.located:
-            total += whitened.sum(sizes, strata, rows.strata.count)
+        scales, total = rows.by_partition(rows.predicted_weights / clipped), 0
+        for strata, each in zip(rows.located, scales, strict=True):
+            total += whitened.sum(rows.nearness * each, strata, rows.strata.count)
         return total
 
     def finished(self, total: Ints, model: Model) -> Ints:

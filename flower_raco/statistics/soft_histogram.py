@@ -26,9 +26,9 @@ class SoftHistogram(Statistic):
         return math.sqrt(dimensions.partitions)
 
     def l1_sensitivity(self, dimensions: Dimensions) -> float:
-        return dimensions.partitions
+        return sum(dimensions.strata.weights)
 
     def sum(self, rows: MicroBatch) -> Placed:
         shares = rows.xp.nan_to_num(loss.probabilities(rows.broadcast.temperature * rows.logits))
-        masses = exact.cut(shares * rows.predicted_weights, exact.BITS)
+        masses = exact.cut(shares[:, None] * rows.by_partition(rows.predicted_weights), exact.BITS)
         return rows.xp.stack([count_sizes(rows.located, m, rows.strata.count) for m in masses], 1)

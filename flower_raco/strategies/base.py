@@ -1,5 +1,6 @@
 """What every strategy has: its table of a job file, and the algorithm that follows from that."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from flower_raco.analysis import Analysis, saved
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Floats, Ints
 from flower_raco.assessment.model import Assessment
 from flower_raco.constraints.algebra import Rows
+from flower_raco.constraints.optimism import widening_for
 from flower_raco.data.schema import Schema
 from flower_raco.models.choice import ModelChoice
 from flower_raco.privacy.budget import noise_of
@@ -48,6 +50,11 @@ class StrategySettings(Settings):
     def algorithm(self) -> type["Algorithm"]:
         raise NotImplementedError
 
+    @property
+    def sets_label_apart(self) -> bool:
+        """Whether to count the label apart from the groups, where no constraint reads it."""
+        return False
+
     def require_fit(self, schema: Schema) -> None:
         """Raise a ValueError for data that this strategy cannot train on."""
 
@@ -59,8 +66,15 @@ class Algorithm(Analysis):
     """The training's history: a row for each step, with the `columns`."""
 
     def __init__(
-        self, settings: StrategySettings, plan: Plan, constraints: Sequence[Rows], initial: Floats
+        self,
+        settings: StrategySettings,
+        plan: Plan,
+        constraints: Sequence[Rows],
+        initial: Floats,
+        biases: Ints | None = None,
     ) -> None:
+        """`biases` are the model's own: see `Model.biases`."""
+        self.biases = np.zeros(0, np.int64) if biases is None else biases
         self.settings, self.plan, self.constraints = settings, plan, constraints
         self.prepare(initial)
         self.history = np.zeros((0, len(self.columns)))
@@ -82,6 +96,20 @@ class Algorithm(Analysis):
     def recount(self, sizes: Floats) -> None:
         """Take in newer sizes of the strata than the survey's, where sites may leave."""
 
+    @property
+    def freedom(self) -> float:
+        """How many numbers the model is in effect free to fit to its records.
+
+        Under noise, a network fits about as many as a linear model of its inputs would.
+        """
+        schema = self.plan.data
+        linear = schema.outputs * (math.prod(schema.input.shape) if schema.input else schema.width)
+        return min(linear, math.prod(self.plan.dimensions.parameters))
+
+    def widening(self, records: float) -> float:
+        """The factor on sampling error that allows for fitting the model to so many records."""
+        return widening_for(self.freedom, records)
+
     def findings(self) -> Assessment:
         """What the report says of the model, for an algorithm whose plan has no check."""
         raise NotImplementedError
@@ -89,4 +117,4 @@ class Algorithm(Analysis):
 
 def released_total(plan: Plan, sizes: Floats) -> float:
     """The number of records by the released sizes, kept clear of zero. The true one is secret."""
-    return max(float(sizes.sum()) / len(plan.crossings), 3 * noise_of(plan)[1], 1.0)
+    return max(float(sizes.sum()) / sum(plan.strata.weights), 3 * noise_of(plan)[1], 1.0)

@@ -46,8 +46,7 @@ class ClippedDescent(Algorithm):
 
     def note(self, round_number: int, mass: Floats, multipliers: Sequence[Floats]) -> None:
         """Add the step's row to the history, from an estimate of the histogram."""
-        classes = mass.shape[1]
-        confusion = mass[self.plan.strata.partitions[0].span].reshape(-1, classes, classes).sum(0)
+        confusion = self.plan.strata.partitions[0].confusion(mass)
         right, sizes = confusion.diagonal(), confusion.sum(axis=1)
         row = [round_number, min(max(right.sum() / max(sizes.sum(), 1e-9), 0), 1)]
         for rows, each in zip(self.constraints, multipliers, strict=True):

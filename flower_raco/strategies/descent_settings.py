@@ -83,17 +83,18 @@ class DescentSettings(StrategySettings):
         return {"gradient": share - count, "clip_count": count}
 
     def surveyed_steps(
-        self, budget: float, survey: dict[str, float], histogram: float, check: float
+        self, budget: float, survey: dict[str, float], histogram: float, check: float, **more: float
     ) -> list[Stage]:
         """Divide the budget among a survey, the steps and a check.
 
         The other arguments are shares of the budget: of the survey's parts, of all the steps'
-        histograms, and of the check. The steps' gradients and clip counts get the rest.
+        histograms, of the check, and of any `more` statistics in the steps. The steps' gradients
+        and clip counts get the rest.
         """
         rest = 1.0
-        for share in (*survey.values(), histogram, check):
+        for share in (*survey.values(), histogram, check, *more.values()):
             rest -= share
-        shares: dict[str, float] = {**self.gradient_shares(rest), "histogram": histogram}
+        shares: dict[str, float] = {**self.gradient_shares(rest), "histogram": histogram, **more}
         step = release(Role.STEP, shares, budget, self.steps, self.sample_rate)
         first = Stage(releases=(release(Role.SURVEY, survey, budget),))
         last = Stage(releases=(release(Role.CHECK, {"histogram": check}, budget),))

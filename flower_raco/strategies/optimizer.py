@@ -1,11 +1,12 @@
 """The server's optimizer. It sees only noisy gradients, so no choice here costs privacy."""
 
+import copy
 import math
 
 import numpy as np
 
 from flower_raco.analysis import Stateful, saved
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Floats, Ints
 from flower_raco.strategies.descent_settings import DescentSettings
 
 LATE_DECAY = 0.8
@@ -39,6 +40,17 @@ class Optimizer(Stateful):
         }
         return settings.learning_rate * share[settings.schedule]
 
+    def preview(self, gradient: Floats) -> tuple[Floats, Floats]:
+        """The move that this gradient would make, and how far each entry of it moves that.
+
+        Nothing changes. Weight decay is left out, and so is a gradient's effect on Adam's squares.
+        """
+        trial, momentum = copy.copy(self), self.settings.momentum
+        move = -trial.direction(gradient) * trial.rate
+        if self.settings.optimizer == "sgd":
+            return move, np.full(move.shape, trial.rate * (1 + momentum))
+        return move, trial.rate * trial._unbiased / trial._spread
+
     def direction(self, gradient: Floats) -> Floats:
         """Begin a step. The caller may map its direction to another space before `move`."""
         self.steps += 1
@@ -47,11 +59,24 @@ class Optimizer(Stateful):
             self.velocity = momentum * self.velocity + gradient
         if self.settings.optimizer == "sgd":
             return gradient + momentum * self.velocity if momentum else gradient
-        unbiased = (1 - momentum) / (1 - momentum**self.steps)
-        mean = self.velocity * unbiased if momentum else gradient
+        mean = self.velocity * self._unbiased if momentum else gradient
         self.squares = _SQUARES_MEMORY * self.squares + (1 - _SQUARES_MEMORY) * gradient**2
-        spread: Floats = np.sqrt(self.squares / (1 - _SQUARES_MEMORY**self.steps))
-        return mean / (spread + 1e-8)
+        return mean / self._spread
+
+    @property
+    def _unbiased(self) -> float:
+        """What turns Adam's velocity into a mean of the gradients."""
+        return (1 - self.settings.momentum) / (1 - self.settings.momentum**self.steps)
+
+    @property
+    def _spread(self) -> Floats:
+        """The root of Adam's mean of the gradients' squares."""
+        return np.sqrt(self.squares / (1 - _SQUARES_MEMORY**self.steps)) + 1e-8
+
+    def shift(self, places: Ints, amounts: Floats) -> None:
+        """Add to some of the parameters, by their places in a flat array, outside any step."""
+        self.parameters = self.parameters.copy()
+        self.parameters.flat[places] += amounts
 
     def move(self, direction: Floats) -> None:
         settings = self.settings

@@ -10,7 +10,7 @@ from flower_raco.settings import pick
 from flower_raco.strategies.base import StrategySettings
 
 STRATEGIES = Registry[tuple[str, str], StrategySettings](__package__)
-STRATEGIES["raco", "default"] = ".raco.few_rounds:FewRoundSettings"
+STRATEGIES["raco", "default"] = ".raco.settings:FewRoundSettings"
 STRATEGIES["raco", "published"] = ".raco.published:PublishedSettings"
 STRATEGIES["adaptive-clipping", "default"] = ".adaptive_clipping:AdaptiveSettings"
 STRATEGIES["qop", "default"] = ".qop:LiftedSettings"

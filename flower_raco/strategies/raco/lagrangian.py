@@ -6,7 +6,6 @@ import numpy as np
 
 from flower_raco.arrays import Floats, Ints
 from flower_raco.constraints.algebra import Rows
-from flower_raco.constraints.histogram import NoisyHistogram
 
 
 class Linearised:
@@ -38,18 +37,10 @@ class Linearised:
         centred: Floats = slopes - slopes.mean(axis=-1, keepdims=True)
         return centred
 
-    def measure(self, seen: NoisyHistogram) -> tuple[Floats, Floats]:
-        """Each line's excess in a histogram, and the deviation of the noise in that."""
-        changes, noises = [], []
-        for rows, matrix, slopes in zip(
-            self._constraints, self._matrices, self._slopes, strict=True
-        ):
-            own = seen.within(rows.partition.span)
-            changes.append(
-                matrix @ np.tensordot(slopes, own.mass - self._mass[rows.partition.span], 2)
-            )
-            noises.append(np.linalg.norm(matrix @ own.errors(slopes), axis=1))
-        return self.excess + np.concatenate(changes), np.concatenate(noises)
+    def change(self, moved: Floats) -> Floats:
+        """How each line's excess changes if the histogram changes so."""
+        each = zip(self._constraints, self._matrices, self._slopes, strict=True)
+        return np.concatenate([m @ np.tensordot(s, moved[r.partition.span], 2) for r, m, s in each])
 
     def prices(self, multipliers: Floats, total: float) -> Floats:
         """The prices, which split the Lagrangian by record: total * sum of multiplier * slope."""

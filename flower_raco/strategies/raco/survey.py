@@ -1,6 +1,7 @@
 """What the server makes of the survey's noisy feature moments."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -8,8 +9,9 @@ from flower_raco.analysis import Stateful, saved
 from flower_raco.arrays import Floats
 
 _LEAST_FLOOR = 1e-3
-_USUAL_SPREAD = 2.0
+"""The least floor. One-hot columns are collinear, so even exact moments need one."""
 _FEW_COLUMNS = 15
+"""The number of columns up to which a wide table takes whole steps."""
 
 
 class Geometry(Stateful):
@@ -19,16 +21,12 @@ class Geometry(Stateful):
     """
 
     basis: Floats | None = None
-    floor = _LEAST_FLOOR
     row_norm = 1.0
     """The root mean square norm of a row in this space."""
 
     def folded_back(self, direction: Floats) -> Floats:
+        """The change of the parameters that an optimizer's direction in this space stands for."""
         return direction
-
-    def spread(self, parameters: Floats) -> float:
-        """The standard deviation, over records, of the gap between two classes' logits."""
-        return _USUAL_SPREAD
 
 
 class Wide(Geometry):
@@ -46,37 +44,40 @@ class Whitening(Geometry):
     """The space in which the features' second moments are about the identity."""
 
     basis: Floats = saved("basis")
-    covariance: Floats = saved("covariance")
-    floor: float = saved("floor", _LEAST_FLOOR)
+    mean: Floats = saved("mean")
+    """The mean row, before it is whitened."""
     row_norm: float = saved("row_norm", 1.0)
 
-    def __init__(self, width: int) -> None:
-        self.basis = np.eye(width)
-        self.covariance = np.eye(width)
+    def __init__(self, outputs: int, width: int) -> None:
+        self.basis, self.mean = np.eye(width), np.eye(1, width, width - 1)[0]
+        self.pace = 1 / min(outputs, 2)
+        """The share of a step that is taken: a gap between two logits moves twice as far as one."""
 
     def folded_back(self, direction: Floats) -> Floats:
-        # With a logit for each class, the gap between two of them moves twice as fast.
-        return direction @ self.basis.T / min(len(direction), 2)
+        return self.pace * direction @ self.basis.T
+
+    def whitened(self, parameters: Floats) -> Floats:
+        """The parameters that give the same logits from whitened rows."""
+        return parameters @ self._inverse
+
+    @cached_property
+    def _inverse(self) -> Floats:
+        return np.linalg.inv(self.basis.T)
 
     def fit(self, moments: Floats, sigma: float) -> None:
         """Find the whitening basis from the noisy mean of x xT, whose entries have noise `sigma`.
 
-        Directions whose variance is below the noise's own largest eigenvalue, the floor, are
-        stretched no further. The basis is the symmetric root, which rounding cannot flip.
+        Directions whose variance is below the `floor_of` the noise are stretched no further. The
+        basis is the symmetric root, which rounding cannot flip.
         """
         moments = (moments + moments.T) / 2
         values, vectors = np.linalg.eigh(moments)
-        values = np.maximum(values, 0)
-        floor = self.floor = max(sigma * math.sqrt(2 * len(moments)), _LEAST_FLOOR)
+        values, floor = np.maximum(values, 0), floor_of(sigma, len(moments))
         self.basis = (vectors / np.sqrt(values + floor)) @ vectors.T
         self.row_norm = math.sqrt(max((values / (values + floor)).sum(), 1))
-        mean = moments[-1]  # The last feature is a constant 1.
-        self.covariance = moments - np.outer(mean, mean) / max(mean[-1], 0.5)
+        self.mean = np.append(moments[-1, :-1].clip(-1, 1), 1)  # The last feature is a constant 1.
 
-    def spread(self, parameters: Floats) -> float:
-        outputs = len(parameters)
-        if outputs > 1:
-            parameters = (parameters - parameters.mean(axis=0)) * math.sqrt(
-                2 * outputs / (outputs - 1)
-            )
-        return math.sqrt(max(np.vecdot(parameters @ self.covariance, parameters).mean(), 0))
+
+def floor_of(sigma: float, width: int) -> float:
+    """The largest eigenvalue of the noise in mean moments whose entries have noise `sigma`."""
+    return max(sigma * math.sqrt(2 * width), _LEAST_FLOOR)

@@ -1,0 +1,95 @@
+"""The settings of the default RaCO-DP, for each kind of model, and how they divide the budget."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from flower_raco.data.schema import Schema
+from flower_raco.models.choice import ModelChoice
+from flower_raco.privacy.plan import Stage
+from flower_raco.settings import Fraction, SampleRate, Setting, Steps
+from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
+from flower_raco.strategies.base import Algorithm, StrategySettings
+from flower_raco.strategies.descent_settings import DescentSettings, OptimizerName, Schedule
+
+SHARES = {
+    "sizes": 0.06,
+    "moments": 0.08,
+    "histogram": 0.22,
+    "near_count": 0.03,
+    "slopes": 0.09,
+    "check": 0.08,
+}
+"""The shares of the budget beside the gradient's. Counts get much, since small groups need it."""
+FREE_SHARES = {"sizes": 0.02, "moments": 0.08, "histogram": 0.02, "check": 0.04}
+"""The shares where there is no constraint, and counts only serve to report the accuracy."""
+
+
+class FewRoundSettings(DescentSettings):
+    """The settings of the default RaCO-DP: a survey, whitened full-batch steps, and a check."""
+
+    name: Literal["raco"] = "raco"
+    variant: Literal["default"] = "default"
+    steps: Steps = 17
+    sample_rate: SampleRate = 1.0
+    learning_rate: Setting = 4.5
+    momentum: Fraction = 0.3
+    average: Fraction = 0.3
+    temperature: Setting = 1.7
+    clip: Setting | None = None
+    whitens: ClassVar[bool] = True
+    """Whether the survey has the features' moments, and the steps their slopes."""
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any], schema: Schema, model: ModelChoice) -> StrategySettings:
+        if cls is FewRoundSettings and not model.is_linear:
+            kind = PerceptronSettings if model.kind == "mlp" else NetworkSettings
+            return kind.read(given, schema, model)
+        if cls is FewRoundSettings and schema.width > MAX_MOMENTS_WIDTH:
+            return WideSettings.read(given, schema, model)
+        return super().read(given, schema, model)
+
+    @property
+    def algorithm(self) -> type[Algorithm]:
+        from flower_raco.strategies.raco.few_rounds import FewRoundRaCO
+
+        return FewRoundRaCO
+
+    @property
+    def sets_label_apart(self) -> bool:
+        return True
+
+    def stages(self, budget: float, constrained: bool) -> list[Stage]:
+        """Divide the budget by `SHARES`, or without constraints by `FREE_SHARES`."""
+        shares = dict(SHARES if constrained else FREE_SHARES)
+        if not self.whitens:
+            shares |= {"moments": 0.0, "slopes": 0.0}
+        survey = {statistic: shares.pop(statistic) for statistic in ("sizes", "moments")}
+        return self.surveyed_steps(budget, survey, **shares)
+
+
+class WideSettings(FewRoundSettings):
+    """The default settings where the moments would be too many to send, and mostly noise."""
+
+    steps: Steps = 77
+    optimizer: OptimizerName = "adam"
+    learning_rate: Setting = 0.15
+    momentum: Fraction = 0.5
+    schedule: Schedule = "cosine"
+    average: Fraction = 0.15
+    whitens: ClassVar[bool] = False
+
+
+class PerceptronSettings(WideSettings):
+    """The default settings for the built-in MLP, which is shallow enough for long steps."""
+
+    learning_rate: Setting = 0.06
+    clip: Setting | None = 4.0
+
+
+class NetworkSettings(PerceptronSettings):
+    """The default settings for any other network, which may be deep, and so takes short steps."""
+
+    steps: Steps = 224
+    sample_rate: SampleRate = 0.25
+    learning_rate: Setting = 0.025
+    momentum: Fraction = 0.8
