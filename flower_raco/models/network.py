@@ -83,12 +83,8 @@ class Network(Model):
         places = np.arange(len(self._initial))[-self.outputs :]
         if self._sizes[-1] != self.outputs:
             return places[:0]
-        loaded, shifted, shift = (
-            self._parameters(),
-            self._initial.copy(),
-            1.0 + np.arange(len(places)),
-        )
-        shifted[places] += shift
+        loaded, shifted = self._parameters(), self._initial.copy()
+        shifted[places] += (shift := 1.0 + np.arange(self.outputs))
         resting, examples, logits = _twin(self._module).eval(), self._examples(), []
         for parameters in (self._initial, shifted):
             self._load(parameters)

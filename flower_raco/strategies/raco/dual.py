@@ -99,7 +99,7 @@ def leeway_of(rows: Rows, check: NoisyHistogram) -> Floats:
     sizes, strata = check.mass[partition.span].sum(axis=1), rows.among.any(axis=2)
     counted = strata @ sizes
     may_be_empty = counted <= EMPTY * check.size_sigma * np.sqrt(strata.sum(axis=1)) + 0.5
-    groups = strata.reshape(len(strata), -1, partition.labels).any(axis=2)
+    groups = strata.reshape(len(rows.rates), -1, partition.labels).any(axis=2)
     rarity = groups @ sizes.reshape(-1, partition.labels).sum(axis=1) / np.maximum(counted, 0.5)
     return np.where((rows.uses & may_be_empty).any(axis=1), 0.0, (rows.uses * rarity).max(axis=1))
 

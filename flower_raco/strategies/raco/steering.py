@@ -31,7 +31,8 @@ class Situation:
 
     def counted(self, won: Floats) -> Floats:
         """The change in the histogram if each logit wins this share of each stratum."""
-        return self.sizes[:, None] * np.einsum("scl,...sl->...sc", self._transfers, won)
+        shares: Floats = np.einsum("scl,...sl->...sc", self._transfers, won)
+        return self.sizes[:, None] * shares
 
     def paid(self, prices: Floats) -> Floats:
         """What a record of each stratum adds in price when each logit wins it."""

@@ -62,7 +62,7 @@ class Whitening(Geometry):
 
     @cached_property
     def _inverse(self) -> Floats:
-        return np.linalg.inv(self.basis.T)
+        return np.linalg.inv(self.basis.T).astype(np.float64)
 
     def fit(self, moments: Floats, sigma: float) -> None:
         """Find the whitening basis from the noisy mean of x xT, whose entries have noise `sigma`.
