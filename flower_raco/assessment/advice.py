@@ -41,15 +41,21 @@ def advise(
     side = "at most" if rows.sign > 0 else "at least"
     shown = f"The check shows that the figure is {side} {sure:.3f}."
     needed = resolution.DEVIATIONS * resolution.deviations(rows, check)[line]
-    if epsilon and needed > (room := resolution.room(rows)):
-        smallest = int(np.argmin(np.where(rows.uses[line], rates.sizes, np.inf)))
-        rate = rows.rates[smallest]
+    room = resolution.room(rows)
+    smallest = int(np.argmin(np.where(rows.uses[line], rates.sizes, np.inf)))
+    rate = rows.rates[smallest]
+    merge = ", or merging small groups" if rate.group != "everyone" else ""
+    rests = f"{rate.group}, whose {rate.what} rests on about {rates.sizes[smallest]:,.0f} records"
+    if rows.on_population and needed > room:
+        return (
+            f"Too little can be said of new records for {rests}. {shown} What would help: more "
+            f"records{', a larger epsilon' if epsilon else ''}, {looser}{merge}."
+        )
+    if epsilon and needed > room:
         # The noise falls a little more slowly than epsilon grows.
         more = f"an epsilon of about {epsilon * (needed / room) ** 1.15:.2g}, " if room else ""
-        merge = ", or merging small groups" if rate.group != "everyone" else ""
         return (
-            f"The budget cannot resolve this bound for {rate.group}, whose {rate.what} rests on "
-            f"about {rates.sizes[smallest]:,.0f} records. {shown} "
+            f"The budget cannot resolve this bound for {rests}. {shown} "
             f"What would help: {more}{looser}{merge}."
         )
     return (

@@ -45,10 +45,19 @@ class Ruling(Estimated):
     limit: Literal["at most", "at least"]
     bound: float
     verdict: Literal["met", "missed", "undecided"]
+    on: Literal["records", "population"] | None = None
+    """Whom the verdict is about: the records that were measured, or new ones from their source.
+
+    A report of version 0.2 or before does not say, and its verdicts are about the records.
+    """
     worst: str | None
     """Which of the constraint's comparisons gives the figure."""
     rates: list[GroupRate] = Field(default_factory=list)
     advice: str | None = None
+
+    @property
+    def about(self) -> str:
+        return "new records" if self.on == "population" else "these records"
 
 
 class ClassRates(Reported):

@@ -74,6 +74,7 @@ def _ruling(estimate: Estimate) -> Ruling:
         estimate=estimate.value,
         interval=[estimate.low, estimate.high],
         verdict=estimate.verdict,
+        on="population" if estimate.on_population else "records",
         worst=None if estimate.worst is None else rows.lines[estimate.worst].about,
         rates=[of_group(at, rate) for at, rate in enumerate(rows.rates)],
     )

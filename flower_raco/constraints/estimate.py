@@ -50,6 +50,8 @@ class Estimate:
     """The index of the line whose figure is the estimate, or None if no line can be measured."""
     doubtful: int
     """The index of the line that may be furthest past the bound."""
+    on_population: bool
+    """Whether the interval allows for sampling, and so is about new records."""
 
     @property
     def verdict(self) -> Verdict:
@@ -94,7 +96,7 @@ def estimate(rows: Rows, histogram: Histogram, claims: int = 1) -> Estimate:
         value = float(np.clip(figures[worst], *rows.reach))
         ends.append(value)
     doubtful = int(np.argmax(most_excess(rows.bound)))
-    return Estimate(rows, rates, value, min(ends), max(ends), worst, doubtful)
+    return Estimate(rows, rates, value, min(ends), max(ends), worst, doubtful, histogram.is_sample)
 
 
 def rate_intervals(rows: Rows, histogram: Histogram, z: float) -> RateIntervals:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -33,6 +34,8 @@ class Histogram(ABC):
     """
 
     mass: Floats
+    is_sample: ClassVar[bool] = True
+    """Whether the error includes that of sampling the records from a population."""
 
     @abstractmethod
     def within(self, span: slice) -> "Histogram":
@@ -58,6 +61,7 @@ class Histogram(ABC):
 class NoisyHistogram(Histogram):
     """A released centred histogram, completed with released stratum sizes."""
 
+    is_sample: ClassVar[bool] = False
     centred_sigma: float
     size_sigma: float
     widening: float = 1.0

@@ -51,12 +51,15 @@ class Resolution(NamedTuple):
     counted: str
 
 
-def smallest_group(rows: Rows, centred_sigma: float, size_sigma: float) -> Resolution:
+def smallest_group(
+    rows: Rows, centred_sigma: float, size_sigma: float, widening: float = 1.0
+) -> Resolution:
     """How many records a rate needs in its denominator for the bound to be resolved.
 
     This is for a rate near 0 or 1, where the noise is largest, set against a much larger group.
 
-    `centred_sigma` and `size_sigma` are the noise in the check's histogram and sizes.
+    `centred_sigma` and `size_sigma` are the noise in the check's histogram and sizes. A bound on
+    the population also needs room for sampling error, times `widening`.
     """
     check = NoisyHistogram(np.zeros(rows.of.shape[1:]), centred_sigma, size_sigma)
     per_record = np.linalg.norm(check.errors(rows.of), axis=1)
@@ -64,10 +67,21 @@ def smallest_group(rows: Rows, centred_sigma: float, size_sigma: float) -> Resol
         counted = "records predicted as the class"
     elif _counts_predictions(rows):
         counted = "predictions of the class"
-    elif rows.among[..., 0].reshape(len(rows.rates), -1, len(rows.partition.classes)).all(-1).any():
+    elif rows.among[..., 0].reshape(len(rows.rates), -1, rows.partition.labels).all(-1).any():
         counted = "records"
     else:
         counted = "records with the label"
     # A group is made of fewer strata than "the rest" is, so it has the least noise of a line.
-    noise = np.where(rows.uses, per_record, np.inf).min(axis=1).max() * np.abs(rows.weights).max()
-    return Resolution(DEVIATIONS * noise / room(rows) if room(rows) else np.inf, counted)
+    noise = np.where(rows.uses, per_record, np.inf).min(axis=1).max()
+    if not (allowed := (room(rows) / DEVIATIONS / np.abs(rows.weights).max()) ** 2):
+        return Resolution(np.inf, counted)
+    # The size at which (noise / size)^2 + sampling / size is the variance that is allowed.
+    sampling = widening**2 * _record_variance(rows) if rows.on_population else 0.0
+    size = (sampling + np.sqrt(sampling**2 + 4 * allowed * noise**2)) / (2 * allowed)
+    return Resolution(size, counted)
+
+
+def _record_variance(rows: Rows) -> float:
+    """The variance of one record's outcome: at the bound if that is on a rate, or else the most."""
+    is_rate = rows.uses.sum(axis=1).max() == 1 and rows.reach == (0, 1)
+    return rows.bound * (1 - rows.bound) if is_rate else 0.25

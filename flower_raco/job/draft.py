@@ -9,16 +9,16 @@ from typing import Any, TypeVar
 import tomlkit
 from tomlkit.items import Table
 
-from flower_raco.constraints.resolution import smallest_group
 from flower_raco.data import parsing
 from flower_raco.data.columns.base import Unusable
+from flower_raco.data.columns.number import Numeric
 from flower_raco.data.profile import Profile
 from flower_raco.data.reading import read_all
 from flower_raco.data.schema import MAX_CLASSES, Schema
 from flower_raco.errors import UserError, listing, suggestion
+from flower_raco.job.capacity import resolutions, rows_for_curves
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.budget import noise_of
 from flower_raco.settings import FORMAT_VERSION
 
 WARNING = (
@@ -38,6 +38,7 @@ class Draft:
     data: dict[str, Any] = field(default_factory=dict)
     columns: dict[str, dict[str, Any]] = field(default_factory=dict)
     constraints: list[dict[str, Any]] = field(default_factory=list)
+    model: dict[str, str] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
 
@@ -53,7 +54,7 @@ class Draft:
     def job(self) -> Job:
         data = {**self.data, "columns": self.columns}
         tables = {"data": data, "privacy": self.privacy, "constraints": self.constraints}
-        return Job.checked(tables, "the drafted job")
+        return Job.checked(tables | {"model": self.model}, "the drafted job")
 
     def to_toml(self) -> str:
         job = _with_comments(tomlkit.document(), WARNING.splitlines())
@@ -61,6 +62,8 @@ class Draft:
         columns = _with_comments(_table(self.columns, {}), self.notes).comment(_ON_COLUMNS)
         job["data"] = _table(self.data).add("columns", columns)
         job["privacy"] = _table(self.privacy).add(tomlkit.nl())
+        if self.model:
+            job["model"] = _table(self.model, {"kind": _ON_CURVES}).add(tomlkit.nl())
         for constraint in self.constraints:
             job.setdefault("constraints", tomlkit.aot()).append(
                 _table(constraint).comment("a suggestion")
@@ -69,6 +72,7 @@ class Draft:
 
 
 _ON_COLUMNS = "numbers are clamped; other categories count as empty"
+_ON_CURVES = 'a curve for each number; "linear" gives straight lines'
 _REMARKS = {
     "drafted": "reports call epsilon conditional; take this out once the schema is checked",
     "classes": "with two, the second is the positive one",
@@ -78,6 +82,7 @@ _REMARKS = {
     "delta": "below one over the number of rows",
     "kind": "or equalized_odds, equal_opportunity, accuracy_parity, parity_ratio",
     "bound": "the largest gap allowed; `flower-raco plan` shows the group size that it needs",
+    "on": 'new records from the same source; "records" means only the training records',
 }
 
 
@@ -119,6 +124,10 @@ def draft(
             if str(reason) == "an identifier" and repeats:
                 advice = "if it names people, set it as data.person"
                 found.remarks.append(f"Values of {name!r} repeat; {advice}.")
+    job = found.job()
+    has_numbers = any(isinstance(column, Numeric) for column in job.data.features.values())
+    if has_numbers and rows_for_curves(job, sites=1) <= found.data["rows"]:
+        found.model = {"kind": "additive"}
     if groups and "range" in found.data:
         found.remarks.append("A regression takes no rate constraints, so none is suggested.")
     elif groups:
@@ -177,13 +186,14 @@ def _suggest(found: Draft, groups: dict[str, Profile]) -> None:
     chosen: dict[str, float] = {}
     for bound in _BOUNDS:
         found.constraints = [
-            {"kind": "demographic_parity", "by": n, "bound": bound} for n in groups
+            {"kind": "demographic_parity", "by": name, "bound": bound, "on": "population"}
+            for name in groups
         ]
         job = found.job()
-        noise = noise_of(make_plan(job, 1))
-        for (name, profile), rows in zip(groups.items(), job.rows(["1"]), strict=True):
+        needs = resolutions(job, make_plan(job, 1), job.data.rows)
+        for (name, profile), needed in zip(groups.items(), needs, strict=True):
             size = profile.share_of(found.columns[name]["categories"]).min() * len(profile.cells)
-            if smallest_group(rows, *noise).size <= size:
+            if needed.size <= size:
                 chosen.setdefault(name, bound)
     for constraint in found.constraints:
         constraint["bound"] = chosen.get(name := constraint["by"], _BOUNDS[-1])

@@ -1,15 +1,16 @@
 """What a job will release and what it can resolve, worked out without any data."""
 
 import math
+from collections.abc import Iterator
+from typing import Literal
 
 from rich.console import Group, RenderableType
 
 from flower_raco.assessment.model import Reported
-from flower_raco.constraints.resolution import smallest_group
+from flower_raco.job.capacity import resolutions, rows_for_curves
 from flower_raco.job.conditional import ConditionalPlan
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.budget import noise_of
 from flower_raco.report.anchor import anchor_of
 from flower_raco.report.guarantee import (
     Guarantee,
@@ -28,23 +29,39 @@ class Resolved(Reported):
     bound: float
     smallest_group: int | None
     of: str
+    on: Literal["records", "population"]
 
 
 class Forecast(Guarantee):
     rows: int | None
     constraints: list[Resolved]
+    warnings: list[str]
 
 
 def forecast(job: Job, sites: int, rows: int | None) -> Forecast:
     if isinstance(job.strategy, ConditionalSettings) and sites == 1:
         terms = conditional_guarantee(ConditionalPlan(job, job.strategy, anchor_of(job)[0]))
-        return Forecast(**terms.given, rows=rows, constraints=[])
+        return Forecast(**terms.given, rows=rows, constraints=[], warnings=[])
     plan, resolved = make_plan(job, sites), []
-    for each in job.rows(plan.strata.sites):
-        size, of = smallest_group(each, *noise_of(plan))
+    for asked, (size, of) in zip(job.constraints, resolutions(job, plan, rows), strict=True):
         whole = math.ceil(size) if math.isfinite(size) else None
-        resolved.append(Resolved(name=each.name, bound=each.bound, smallest_group=whole, of=of))
-    return Forecast(**guarantee_of(plan).given, rows=rows, constraints=resolved)
+        named = {"name": asked.title, "bound": asked.bound, "on": asked.on}
+        resolved.append(Resolved(**named, smallest_group=whole, of=of))
+    warnings = list(_warnings(job, sites, rows))
+    return Forecast(**guarantee_of(plan).given, rows=rows, constraints=resolved, warnings=warnings)
+
+
+def _warnings(job: Job, sites: int, rows: int | None) -> Iterator[str]:
+    if not rows and any(constraint.on == "population" for constraint in job.constraints):
+        yield "With few rows and many features, new records need larger groups; give --rows."
+    if not job.data.curves:
+        return
+    needed, instead = rows_for_curves(job, sites), 'model.kind = "linear" is likely to do better'
+    if math.isinf(needed):
+        yield f"The additive model has too many features to whiten here, so {instead}."
+    elif needed > (rows or 1):
+        least = f"The additive model needs about {float(f'{needed:.2g}'):,.0f} rows at this budget."
+        yield f"{least} With {f'{rows:,}' if rows else 'fewer'}, {instead}."
 
 
 def describe(found: Forecast) -> Group:
@@ -64,10 +81,11 @@ def describe(found: Forecast) -> Group:
         rows = (_resolution_row(resolved, found.rows) for resolved in found.constraints)
         parts += [
             "",
-            table(("Constraint", "Bound", "Smallest group that it resolves"), rows),
+            table(("Constraint", "Bound", "About", "Smallest group that it resolves"), rows),
             "",
             "A smaller group is still trained for, but its verdict will often be undecided.",
         ]
+    parts += [line for text in found.warnings for line in ("", plain(f"Warning: {text}", "yellow"))]
     return Group(*parts)
 
 
@@ -81,8 +99,9 @@ def _release_rows(release: ReleaseTerms) -> list[tuple[object, ...]]:
 
 def _resolution_row(resolved: Resolved, rows: int | None) -> tuple[object, ...]:
     size = resolved.smallest_group
+    about = "new records" if resolved.on == "population" else "training records"
     words = "none: the bound leaves no room" if size is None else f"{size:,} {resolved.of}"
     if size and rows:
         share = f"{size / rows:.1%} of" if size <= rows else "more than all"
         words += f" ({share} {rows:,} rows)"
-    return resolved.name, f"{resolved.bound:g}", words
+    return resolved.name, f"{resolved.bound:g}", about, words

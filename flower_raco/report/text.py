@@ -51,13 +51,13 @@ def assessment(heading: str, found: Assessment) -> Group:
         return figure(found.estimate), interval(found.interval)
 
     rows: list[Sequence[object]] = [
-        (c.name, f"{c.limit} {c.bound:g}", *told(c), plain(c.verdict, _STYLES[c.verdict]))
+        (c.name, f"{c.limit} {c.bound:g}", *told(c), plain(c.verdict, _STYLES[c.verdict]), c.about)
         for c in found.constraints
     ]
-    rows += [(name, "", *told(measure), "") for name, measure in found.measures.items()]
+    rows += [(name, "", *told(measure), "", "") for name, measure in found.measures.items()]
     advice = [f"{each.name}: {each.advice}" for each in found.constraints if each.advice]
     notes = [line for note in (*advice, *found.warnings) for line in ("", plain(note))]
-    titles = ("", "Bound", "Estimate", "95% interval", "Verdict")
+    titles = ("", "Bound", "Estimate", "95% interval", "Verdict", "About" * bool(found.constraints))
     return Group(plain(heading, "bold"), *([table(titles, rows)] if rows else []), *notes)
 
 

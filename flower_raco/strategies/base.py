@@ -98,13 +98,8 @@ class Algorithm(Analysis):
 
     @property
     def freedom(self) -> float:
-        """How many numbers the model is in effect free to fit to its records.
-
-        Under noise, a network fits about as many as a linear model of its inputs would.
-        """
-        schema = self.plan.data
-        linear = schema.outputs * (math.prod(schema.input.shape) if schema.input else schema.width)
-        return min(linear, math.prod(self.plan.dimensions.parameters))
+        """How many numbers the model is in effect free to fit to its records."""
+        return freedom_of(self.plan)
 
     def widening(self, records: float) -> float:
         """The factor on sampling error that allows for fitting the model to so many records."""
@@ -113,6 +108,16 @@ class Algorithm(Analysis):
     def findings(self) -> Assessment:
         """What the report says of the model, for an algorithm whose plan has no check."""
         raise NotImplementedError
+
+
+def freedom_of(plan: Plan) -> int:
+    """How many numbers a plan's model can fit to its records.
+
+    Under noise, a network fits about as many as a linear model of its inputs would.
+    """
+    schema = plan.data
+    linear = schema.outputs * (math.prod(schema.input.shape) if schema.input else schema.width)
+    return min(linear, math.prod(plan.dimensions.parameters))
 
 
 def released_total(plan: Plan, sizes: Floats) -> float:

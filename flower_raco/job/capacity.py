@@ -1,0 +1,62 @@
+"""What model and what bounds a job's budget and rows can carry, worked out without any data."""
+
+import math
+
+from flower_raco.constraints.optimism import widening_for
+from flower_raco.constraints.resolution import Resolution, smallest_group
+from flower_raco.job.job import Job
+from flower_raco.job.planning import make_plan
+from flower_raco.privacy.budget import noise_of
+from flower_raco.privacy.plan import Plan
+from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
+from flower_raco.strategies.base import freedom_of
+from flower_raco.strategies.qop import LiftedSettings
+from flower_raco.strategies.raco.survey import floor_of
+
+CURVES_FLOOR = 1.0
+"""The highest whitening floor at which curves are worth their noise.
+
+No feature has a variance above 1, so past this floor the noise outweighs every one of them.
+"""
+
+
+def rows_for_curves(job: Job, sites: int) -> float:
+    """The fewest rows with which the job's budget carries the additive model, or infinity.
+
+    A strategy that releases no moments is judged by those that the default one would.
+    """
+    strategy = job.strategy.given if isinstance(job.strategy, LiftedSettings) else {}
+    one_each = job.federation.model_copy(update={"min_sites": None})
+    try:
+        additive = job.replace(model={"kind": "additive"}, strategy=strategy, federation=one_each)
+    except ValueError:  # The curves take it past a limit on features.
+        return math.inf
+    if additive.data.width > MAX_MOMENTS_WIDTH:
+        return math.inf
+    return _floor(make_plan(additive, sites), rows=1) / CURVES_FLOOR
+
+
+def resolutions(job: Job, plan: Plan, rows: int | None) -> list[Resolution]:
+    """The smallest group that each constraint resolves. Without `rows`, overfitting is left out."""
+    widening = widening_for(_most_freedom(plan, rows), rows) if rows else 1.0
+    constraints = job.rows(plan.strata.sites, label_apart=plan.label_apart)
+    return [smallest_group(each, *noise_of(plan), widening) for each in constraints]
+
+
+def _most_freedom(plan: Plan, rows: int) -> float:
+    """A bound on how many numbers a training of so many rows will be free to fit.
+
+    Whitening frees the most where the features' variance is spread evenly.
+    """
+    if "moments" not in plan.spans(plan.release_in(1)):
+        return freedom_of(plan)
+    variance = plan.data.radius**2 / plan.data.width
+    return freedom_of(plan) * variance / (variance + _floor(plan, rows))
+
+
+def _floor(plan: Plan, rows: int) -> float:
+    """The whitening floor of a plan whose first release has moments."""
+    release = plan.release_in(1)
+    (moments,) = (name for name in plan.spans(release) if name.endswith("moments"))
+    sigma = plan.sigma(release, moments) / math.sqrt(plan.count_of(release))
+    return floor_of(plan.data.radius**2 * sigma / rows, plan.data.width)
