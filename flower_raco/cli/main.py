@@ -1,5 +1,7 @@
 """The command's entry point, where a user's mistake becomes one message and exit status 2."""
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -11,6 +13,9 @@ from flower_raco.cli import app as app_command
 from flower_raco.cli import audit, coordinate, demo, init, plan, serve, site, train, use
 from flower_raco.cli.console import tell
 from flower_raco.errors import UserError
+
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+"""At Python's own 700, searching the libraries for cycles as they load takes half a second."""
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -48,6 +53,8 @@ def _options(
 
 def main() -> None:
     os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # Or Python would search all the libraries for cycles as it exits.
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
         try:
