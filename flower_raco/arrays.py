@@ -34,7 +34,7 @@ def take(array: Placed, places: Placed, axis: int) -> Placed:
     """The entries at these places along an axis. It is faster than indexing, and keeps C order."""
     if isinstance(array, np.ndarray):
         return array.take(places.astype(np.intp, copy=False), axis)
-    return array.index_select(axis, places)
+    return array[(slice(None),) * axis + (places,)]
 
 
 def add_at(totals: Placed, places: Placed, terms: Placed) -> None:

@@ -94,8 +94,8 @@ class Cohort:
 
 def _sums(held: Held, chosen: Placed, release: Release, broadcast: Broadcast) -> Iterator[Ints]:
     """What one micro-batch adds to each of the release's parts."""
-    trains = any(statistic.needs_gradients for statistic in release.statistics)
-    is_noised = release.noise_multiplier > 0
+    statistics, is_noised = release.statistics, release.noise_multiplier > 0
+    trains = any(statistic.needs_gradients for statistic in statistics)
     rows = MicroBatch(held, chosen, broadcast, trains=trains, is_noised=is_noised)
-    for statistic in release.statistics:
-        yield on_host(rows.xp.atleast_1d(statistic.sum(rows))).astype(np.int64)
+    for statistic in statistics:
+        yield on_host(statistic.sum(rows)).astype(np.int64)

@@ -150,7 +150,7 @@ def _plain_rows(
     if not is_plain.any():
         return _table([], positions), is_plain
     candidates, names = np.flatnonzero(is_plain), [str(at) for at in positions]
-    text = "".join(compress(lines, is_plain.tolist())).encode()
+    text = "".join(lines if is_plain.all() else compress(lines, is_plain.tolist())).encode()
 
     def set_aside(ragged: pyarrow.csv.InvalidRow) -> str:
         is_plain[candidates[ragged.number - 1]] = False

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from flower_raco import exact
-from flower_raco.arrays import Floats, Ints, Placed, namespace
+from flower_raco.arrays import Floats, Ints, Placed, namespace, take
 from flower_raco.data.rows import Rows
 
 DIGIT_BITS = exact.BITS // 2
@@ -114,7 +114,7 @@ class MatrixBasis(Basis):
         """`Whitened.sum`, as a high and a low digit: (2, rows of sizes, count, width)."""
         xp, (rest, ones), base = namespace(sizes), whitened.rows.parted(), 2.0**DIGIT_BITS
         whole = exact.cut(sizes, exact.BITS, _ROOM * self.floor)
-        high = xp.trunc(whole / base) * base
+        high = xp.trunc(whole * (1 / base)) * base
         total = rest.sum(xp.concatenate([high, (whole - high) * base]), strata, count)
         if len(ones.places):  # Their terms are whole already, and need no low digit.
             total[: len(sizes)] += ones.sum(whole, strata, count)
@@ -154,7 +154,10 @@ class MatrixBasis(Basis):
         products = rows.times(self._place(first)) + rows.times(self._place(second))
         squares = exact.ordered_sum(products * rows.numbers.T)
         for at, places in enumerate(rows.places):
-            terms = gram[places, rows.places[: at + 1]] * values[: at + 1]
+            terms = (
+                take(gram.reshape(-1), places * rows.width + rows.places[: at + 1], 0)
+                * values[: at + 1]
+            )
             terms[at] /= 2
             squares += 2 * values[at] * exact.ordered_sum(terms)
         spans = xp.abs(rows.numbers).sum(1) + xp.abs(values).sum(0)

@@ -9,6 +9,7 @@ and the mean of that over records has the gradient of the Lagrangian. Arrays her
 """
 
 import math
+from collections.abc import Callable
 
 from flower_raco import exact
 from flower_raco.arrays import Placed, namespace
@@ -17,10 +18,20 @@ LONGEST_NEARNESS = math.sqrt(2)
 """The limit on the norm of a nearness with more than two classes: that of a tie between two."""
 
 
+def shares(logits: Placed, factor: float = 1.0) -> Placed:
+    """The probability of each class that has a logit, from the logits times the factor."""
+    xp = namespace(logits)
+    if len(logits) == 1:
+        odds = exact.exp(-factor * abs(logits))  # Of the less likely class.
+        return xp.maximum(odds, logits > 0) / (1 + odds)
+    powers = exact.exp(factor * (logits - xp.amax(logits, 0)))
+    return powers / exact.ordered_sum(powers)
+
+
 def probabilities(logits: Placed) -> Placed:
     """The softmax of the logits. A single logit is that of the second of two classes."""
-    shares = _shares(logits)
-    return namespace(logits).concatenate([1 - shares, shares]) if len(logits) == 1 else shares
+    found = shares(logits)
+    return namespace(logits).concatenate([1 - found, found]) if len(logits) == 1 else found
 
 
 def predictions(logits: Placed) -> Placed:
@@ -29,36 +40,34 @@ def predictions(logits: Placed) -> Placed:
     return 1 * (logits[-1] > (logits[0] if len(logits) == 2 else 0))
 
 
-def nearness(logits: Placed) -> Placed:
-    """4 p (1 - p) for each class's probability p. It is 1 where a class ties with one other.
+def nearness(soft: Placed) -> Placed:
+    """4 p (1 - p) for each of the `shares` p. It is 1 where a class ties with one other.
 
-    Two classes share one such number. More are scaled down to a norm of `LONGEST_NEARNESS`, which
-    ties among three to five would exceed. Logits that give no probabilities get zeros.
+    Two classes have one such number. More are scaled down to a norm of `LONGEST_NEARNESS`, which
+    ties among three to five would exceed. Shares that are not numbers get zeros.
     """
-    shares = _shares(logits)[1:] if len(logits) == 2 else _shares(logits)
-    near = namespace(logits).nan_to_num(4 * shares * (1 - shares))
+    xp, soft = namespace(soft), soft[1:] if len(soft) == 2 else soft
+    near = 4 * soft * (1 - soft)
+    near[xp.isnan(near)] = 0
     return near if len(near) == 1 else near / (exact.lengths(near) / LONGEST_NEARNESS).clip(min=1)
 
 
 def logit_gradients(
-    logits: Placed, labels: Placed, prices: Placed | None, temperature: float, sharpness: float
+    shares_at: Callable[[float], Placed],
+    labels: Placed,
+    prices: Placed | None,
+    temperature: float,
+    sharpness: float,
 ) -> Placed:
-    """The gradient of each record's loss with respect to its logits."""
-    xp, fitted = namespace(logits), _shares(logits, sharpness)
-    own = xp.arange(max(len(logits), 2), device=labels.device)[-len(logits) :, None]
+    """The gradient of each record's loss with respect to its logits.
+
+    `shares_at` gives the logits' `shares` at a factor.
+    """
+    xp, fitted = namespace(labels), shares_at(sharpness)
+    own = xp.arange(max(len(fitted), 2), device=labels.device)[-len(fitted) :, None]
     gradients = sharpness * (fitted - 1.0 * (own == labels))
     if prices is not None:
-        soft = fitted if temperature == sharpness else _shares(logits, temperature)
-        relative = prices[1:] - prices[0] if len(logits) == 1 else prices
+        soft = shares_at(temperature)
+        relative = prices[1:] - prices[0] if len(fitted) == 1 else prices
         gradients += temperature * soft * (relative - exact.ordered_sum(soft * relative))
     return gradients
-
-
-def _shares(logits: Placed, factor: float = 1.0) -> Placed:
-    """The probability of each class that has a logit, from the logits times the factor."""
-    xp = namespace(logits)
-    if len(logits) == 1:
-        odds = exact.exp(-factor * abs(logits))  # Of the less likely class.
-        return xp.where(logits > 0, 1.0, odds) / (1 + odds)
-    powers = exact.exp(factor * (logits - xp.amax(logits, 0)))
-    return powers / exact.ordered_sum(powers)

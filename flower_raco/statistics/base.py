@@ -71,7 +71,7 @@ class Statistic(ABC):
 
     @abstractmethod
     def sum(self, rows: MicroBatch) -> Placed:
-        """What these rows add, as whole numbers: of `exact.UNIT`, unless `finished` converts them.
+        """What these rows add, as an array of whole numbers: `exact.UNIT`s, but see `finished`.
 
         Each row's terms must be made whole on their own, by `exact.cut` or `exact.portions`, before
         they are added up. The sum over any rows is then exactly that of each row's own sum.

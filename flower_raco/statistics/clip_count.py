@@ -25,4 +25,4 @@ class ClipCount(Statistic):
         norms, threshold = rows.gradients.norms, rows.broadcast.threshold or rows.broadcast.clip
         halves = exact.portions(rows.weights, 2)
         # A norm of NaN is on neither side.
-        return (halves * (norms > threshold) - halves * (norms <= threshold)).sum()
+        return (halves * (norms > threshold) - halves * (norms <= threshold)).sum().reshape(1)

@@ -39,13 +39,14 @@ class MicroBatch:
         self, held: Held, chosen: Placed, broadcast: Broadcast, *, trains: bool, is_noised: bool
     ) -> None:
         self._held, self._chosen, self._model = held, chosen, held.model
-        self._shares_pass = trains and held.model.predicts_as_it_trains
+        self._has_one_pass = trains and held.model.predicts_as_it_trains
         self.broadcast, self.strata, self.is_noised = broadcast, held.strata, is_noised
         self.weights = held.weights[chosen]
         """Each row's weight. The weights of one person's rows add up to at most 1."""
         self.located = held.located[:, chosen]
         """Each row's stratum in each partition."""
         self.xp = namespace(self.weights)
+        self._shares: dict[float, Placed] = {}
 
     @cached_property
     def inputs(self) -> Placed:
@@ -58,7 +59,7 @@ class MicroBatch:
 
     @cached_property
     def logits(self) -> Placed:
-        return self._forward.logits if self._shares_pass else self._model.predict(self.inputs)
+        return self._forward.logits if self._has_one_pass else self._model.predict(self.inputs)
 
     @cached_property
     def predicted_weights(self) -> Placed:
@@ -69,7 +70,10 @@ class MicroBatch:
     @cached_property
     def nearness(self) -> Placed:
         """Each row's nearness at the broadcast's temperature, as (the schema's outputs, rows)."""
-        return loss.nearness(self.broadcast.temperature * self.logits)
+        temperature = self.broadcast.temperature
+        if self._has_one_pass:
+            return loss.nearness(self._shares_at(temperature))
+        return loss.nearness(loss.shares(self.logits, temperature))
 
     @property
     def whitened(self) -> Whitened:
@@ -84,10 +88,16 @@ class MicroBatch:
         if broadcast.prices is not None and broadcast.prices.any():
             columns = self._model.place(broadcast.prices).T
             prices = self.xp.stack([exact.ordered_sum(each[self.located]) for each in columns])
-        logits, backward = self._forward
-        return backward(
-            loss.logit_gradients(logits, labels, prices, broadcast.temperature, broadcast.sharpness)
+        factors = broadcast.temperature, broadcast.sharpness
+        return self._forward.backward(
+            loss.logit_gradients(self._shares_at, labels, prices, *factors)
         )
+
+    def _shares_at(self, factor: float) -> Placed:
+        """The training pass's `loss.shares` at a factor, worked out once for each."""
+        if factor not in self._shares:
+            self._shares[factor] = loss.shares(self._forward.logits, factor)
+        return self._shares[factor]
 
     @cached_property
     def _forward(self) -> clipping.Forward:

@@ -75,7 +75,8 @@ def test_logits_that_are_not_finite_add_nothing(classes, monkeypatch):
 
 
 def test_a_networks_two_logits_have_one_nearness():
-    assert loss.nearness(np.array([[1.0], [1 + math.log(3)]])).tolist() == [[pytest.approx(0.75)]]
+    soft = loss.shares(np.array([[1.0], [1 + math.log(3)]]))
+    assert loss.nearness(soft).tolist() == [[pytest.approx(0.75)]]
 
 
 @pytest.mark.parametrize(
