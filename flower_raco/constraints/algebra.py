@@ -106,6 +106,11 @@ class Rows:
         return self.sign * matrix, self.sign * constant
 
     @property
+    def compares(self) -> bool:
+        """Whether any line is made of more than one rate."""
+        return bool(self.uses.sum(axis=1).max() > 1)
+
+    @property
     def uses(self) -> Mask:
         """Which rates each line depends on."""
         uses: Mask = (self.weights != 0) | (self.over != 0)

@@ -10,8 +10,6 @@ from flower_raco.constraints.histogram import NoisyHistogram
 
 DEVIATIONS = 3.5
 """How many of the check's deviations to aim inside a bound, which usually gets `met`."""
-CUSHION = 0.002
-"""How much further inside to aim, since even without noise the last steps do not land exactly."""
 
 
 def room(rows: Rows) -> float:
@@ -21,7 +19,7 @@ def room(rows: Rows) -> float:
     predictions are the denominator, aiming further shrinks it and adds noise, so that gets less.
     """
     perfect = rows.reach[0] if rows.sign > 0 else rows.reach[1]
-    is_gap = rows.uses.sum(axis=1).max() > 1 and rows.reach[0] == 0
+    is_gap = rows.compares and rows.reach[0] == 0
     share = 0.25 if _counts_predictions(rows) else 0.7 if is_gap else 0.5
     return share * abs(rows.bound - perfect)
 
@@ -83,5 +81,5 @@ def smallest_group(
 
 def _record_variance(rows: Rows) -> float:
     """The variance of one record's outcome: at the bound if that is on a rate, or else the most."""
-    is_rate = rows.uses.sum(axis=1).max() == 1 and rows.reach == (0, 1)
+    is_rate = not rows.compares and rows.reach == (0, 1)
     return rows.bound * (1 - rows.bound) if is_rate else 0.25

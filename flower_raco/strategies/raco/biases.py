@@ -21,8 +21,11 @@ LAG = 3.5
 """About how many steps a model takes to learn a shift that only some records share."""
 MOMENTUM = 2.0
 """For how many more steps the latest change in the gaps between strata is expected to go on."""
-CAUTION = Caution(closing=0.7, stride=0.3, cushion=0.007)
-"""Short strides keep a multiplier from running far ahead of a model that is still learning."""
+CAUTION = Caution(closing=0.7, stride=0.3, cushion=0.007, gap_cushion=0.011)
+"""Short strides keep a multiplier from running far ahead of a model that is still learning.
+
+The gradients' noise makes rates wander, and gaps the most, since no bias can bring those back.
+"""
 PACED_STEPS = 77
 """The number of steps that `CAUTION` is for. A longer training moves less in each."""
 _LEAST_TOLD = 0.02
@@ -39,7 +42,9 @@ class ByBiases(Steering):
         """`biases` are the places of the logits' biases among the parameters, if they have any."""
         self._strata, self._biases, self.expected = strata, biases, np.zeros(0)
         pace = min(PACED_STEPS / steps, 1)
-        self._caution = Caution(pace * CAUTION.closing, pace * CAUTION.stride, CAUTION.cushion)
+        self._caution = CAUTION._replace(
+            closing=pace * CAUTION.closing, stride=pace * CAUTION.stride
+        )
 
     def steer(self, now: Situation, dual: Dual, optimizer: Optimizer, gradient: Floats) -> Steered:
         near = now.sizes[:, None] * now.densities

@@ -39,6 +39,11 @@ class Caution(NamedTuple):
     """The most that a multiplier moves, as a share of itself plus the root of its leeway."""
     cushion: float
     """How far inside a bound to aim, beyond the check's noise, for the steps' own error."""
+    gap_cushion: float
+    """The same for a bound on a gap or a ratio between rates."""
+
+    def cushion_for(self, rows: Rows) -> float:
+        return self.gap_cushion if rows.compares else self.cushion
 
 
 class Dual(Stateful):
@@ -68,7 +73,7 @@ class Dual(Stateful):
         `coming` is its change if no multiplier moves. `answer` gives the further change for each
         of a stack of changes of prices.
         """
-        aims = [resolution.aims(rows, check, caution.cushion) for rows in self._constraints]
+        aims = [resolution.aims(r, check, caution.cushion_for(r)) for r in self._constraints]
         linear = Linearised(self._constraints, check.mass, aims, max(check.size_sigma, 1.0))
         wanted = caution.closing * linear.excess + linear.change(coming)
         leeway = np.concatenate([leeway_of(rows, check) for rows in self._constraints])

@@ -11,7 +11,7 @@ import numpy as np
 from flower_raco.arrays import Arrays, Floats
 from flower_raco.strategies.base import StrategySettings
 from flower_raco.strategies.raco.boundary import LEAST_DENSITY
-from flower_raco.strategies.raco.settings import FewRoundSettings, PerceptronSettings
+from flower_raco.strategies.raco.settings import FewRoundSettings, NetworkSettings
 
 _ANY = {"schedule": "late", "average": 0.3, "temperature": 1.0}
 _LINEAR = {"steps": 56, "learning_rate": 2.75, "momentum": 0.3}
@@ -30,7 +30,7 @@ def defaults_of(settings: StrategySettings) -> dict[str, Any]:
     """The keys whose defaults were others, with the values that they had."""
     if not isinstance(settings, FewRoundSettings):
         return {}
-    is_network = isinstance(settings, PerceptronSettings)
+    is_network = isinstance(settings, NetworkSettings)
     defaults = _ANY | (_NETWORK if is_network else _LINEAR if settings.whitens else _WIDE)
     if settings.optimizer != type(settings).model_fields["optimizer"].default:
         del defaults["learning_rate"], defaults["momentum"]  # They follow the optimizer.

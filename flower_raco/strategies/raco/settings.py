@@ -41,9 +41,11 @@ class FewRoundSettings(DescentSettings):
 
     @classmethod
     def read(cls, given: Mapping[str, Any], schema: Schema, model: ModelChoice) -> StrategySettings:
-        if cls is FewRoundSettings and not model.is_linear:
-            kind = PerceptronSettings if model.kind == "mlp" else NetworkSettings
+        if cls is FewRoundSettings and model.kind == "mlp":
+            kind = ArrayPerceptronSettings if schema.input else PerceptronSettings
             return kind.read(given, schema, model)
+        if cls is FewRoundSettings and not model.is_linear:
+            return NetworkSettings.read(given, schema, model)
         if cls is FewRoundSettings and schema.width > MAX_MOMENTS_WIDTH:
             return WideSettings.read(given, schema, model)
         return super().read(given, schema, model)
@@ -72,24 +74,33 @@ class WideSettings(FewRoundSettings):
 
     steps: Steps = 77
     optimizer: OptimizerName = "adam"
-    learning_rate: Setting = 0.15
+    learning_rate: Setting = 0.1
     momentum: Fraction = 0.5
-    schedule: Schedule = "cosine"
-    average: Fraction = 0.15
     whitens: ClassVar[bool] = False
 
 
-class PerceptronSettings(WideSettings):
-    """The default settings for the built-in MLP, which is shallow enough for long steps."""
-
-    learning_rate: Setting = 0.06
-    clip: Setting | None = 4.0
-
-
-class NetworkSettings(PerceptronSettings):
-    """The default settings for any other network, which may be deep, and so takes short steps."""
+class NetworkSettings(WideSettings):
+    """The default settings for a network that may be deep, and so takes many short steps."""
 
     steps: Steps = 224
     sample_rate: SampleRate = 0.25
-    learning_rate: Setting = 0.025
-    momentum: Fraction = 0.8
+    learning_rate: Setting = 0.02
+    momentum: Fraction = 0.9
+    clip: Setting | None = 4.0
+
+
+class PerceptronSettings(NetworkSettings):
+    """The default settings for the built-in MLP on a table. It is shallow, and takes long steps."""
+
+    steps: Steps = 77
+    sample_rate: SampleRate = 1.0
+    learning_rate: Setting = 0.03
+    momentum: Fraction = 0.5
+
+
+class ArrayPerceptronSettings(PerceptronSettings):
+    """The default settings for the built-in MLP on arrays, from which it has more to learn."""
+
+    learning_rate: Setting = 0.06
+    schedule: Schedule = "cosine"
+    average: Fraction = 0.15

@@ -8,7 +8,6 @@ import numpy as np
 
 from flower_raco.analysis import saved
 from flower_raco.arrays import Floats
-from flower_raco.constraints.resolution import CUSHION
 from flower_raco.constraints.strata import Strata
 from flower_raco.strategies.optimizer import Optimizer
 from flower_raco.strategies.raco.boundary import RunningMean
@@ -16,8 +15,8 @@ from flower_raco.strategies.raco.dual import Caution, Dual
 from flower_raco.strategies.raco.steering import Situation, Steered, Steering
 from flower_raco.strategies.raco.survey import Whitening
 
-CAUTION = Caution(closing=0.7, stride=1.0, cushion=CUSHION)
-"""The slopes may be off by a third, so a step that closed a whole excess would often overshoot."""
+CAUTION = Caution(closing=0.7, stride=1.0, cushion=0.002, gap_cushion=0.002)
+"""The slopes are inexact, so a step that closed a whole excess would often overshoot."""
 
 
 class BySlopes(Steering):

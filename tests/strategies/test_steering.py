@@ -1,0 +1,229 @@
+"""Each part of the default variant's step, on numbers that can be worked by hand."""
+
+import math
+
+import numpy as np
+import pytest
+
+from flower_raco.constraints.histogram import NoisyHistogram
+from flower_raco.data.encoding import encode
+from flower_raco.job.planning import make_plan
+from flower_raco.privacy.plan import Role
+from flower_raco.strategies.optimizer import Optimizer
+from flower_raco.strategies.raco import biases, slopes
+from flower_raco.strategies.raco.boundary import Boundary, RunningMean
+from flower_raco.strategies.raco.dual import Caution, Dual, leeway_of, solve_in_box
+from flower_raco.strategies.raco.steering import Situation
+from flower_raco.strategies.raco.survey import Whitening, Wide, floor_of
+from flower_raco.strategies.raco.tracker import Tracker
+
+from helpers import PARITY, cohort_of, exact_sums, job, table
+
+ONE_NUMBER = {"columns": {"score": {"min": -1, "max": 1}}}
+AT_MOST_A_FIFTH = {"kind": "positive_rate", "bound": 0.2}
+EVEN = np.array([[300.0, 200.0], [300.0, 200.0]])
+"""A thousand records by label and prediction. Two fifths of each label are predicted `yes`."""
+
+
+def parts_for(constraint, data=ONE_NUMBER, **settings):
+    asked = job(constraint, data=data, **settings)
+    plan = make_plan(asked, 1)
+    return asked, plan.strata, asked.rows(["1"], label_apart=plan.label_apart)
+
+
+def situation(mass, density=0.25):
+    sizes = mass.sum(axis=1)
+    densities = np.broadcast_to(density, (len(mass), 1))
+    return Situation(NoisyHistogram(mass, 0, 0), sizes, sizes.sum(), densities, 0.25, 1.0)
+
+
+def test_the_filter_weighs_a_histogram_against_its_own_doubt():
+    tracker = Tracker((1, 2))
+    tracker.observe(np.array([[0.6, 0.4]]), np.array([0.0011]))
+    tracker.expect(np.array([[-0.08, 0.08]]), pace=1.0)
+    # The histogram's 0.0011, half of the change of 0.08 squared, and a drift of 0.03 squared.
+    assert tracker.variance == pytest.approx(0.0011 + 0.0016 + 0.0009)
+    tracker.observe(np.array([[0.4, 0.6]]), np.array([0.0072]))
+    assert tracker.rates[0, 1] == pytest.approx(0.48 + (0.6 - 0.48) / 3)
+
+
+def test_a_running_mean_is_plain_at_first_and_then_favours_the_latest():
+    running = RunningMean((1,))
+    for value in (2.0, 4.0, 13.0):
+        running.add(np.array([value]), np.ones(1))
+    assert running.mean == pytest.approx(0.65 * 3 + 0.35 * 13)
+    assert running.variance == pytest.approx(0.65**2 / 2 + 0.35**2)
+
+
+@pytest.mark.parametrize(
+    ("start", "nearness", "expected"),
+    [(2, 0.45, 2), (2, 0.54, 2 * 1.2**0.7), (2, 1, 2.8), (2, 0, 2 / 1.4), (1, 0, 1), (19, 1, 20)],
+)
+def test_the_temperature_goes_towards_the_wanted_nearness(start, nearness, expected):
+    boundary = Boundary(parts_for(AT_MOST_A_FIFTH)[1], start)
+    boundary.observe(np.full((2, 1), 100 * (nearness - 0.5)), 0.0, np.full(2, 100.0))
+    assert boundary.temperature == pytest.approx(expected)
+
+
+def test_a_noisy_density_is_drawn_towards_its_labels_and_none_is_zero():
+    strata = parts_for({**PARITY, "kind": "equalized_odds"}, data=None)[1]
+    boundary, sizes = Boundary(strata, 4.0), np.full(6, 100.0)
+    nearness = np.array([0.3, 0.0, 0.7, 0.0, 0.5, 0.0])[:, None]
+    boundary.observe(100 * (nearness - 0.5), 20.0, sizes)
+    # The first label's density is 0.5. Its groups may differ by 0.4 of that, as much as the noise.
+    np.testing.assert_allclose(boundary.densities(sizes)[:, 0], [0.4, 0.01, 0.6, 0.01, 0.5, 0.01])
+
+
+def test_a_class_wins_its_records_from_the_others_by_their_densities():
+    now = Situation(None, np.array([100.0]), 100.0, np.array([[0.1, 0.3, 0.1]]), 0.25, 1.0)
+    np.testing.assert_allclose(now.counted(np.array([[0.08, 0, 0]])), [[8, -6, -2]])
+    assert now.paid(np.array([[1.0, 0.0, 2.0]]))[0, 0] == pytest.approx(1 - 2 / 4)
+
+
+def test_slopes_keep_what_stands_above_the_noise():
+    matrix = np.zeros((2, 8))
+    matrix[0, 0], matrix[1, 1] = 10, 3
+    # Noise adds 2 + 8 to a squared singular value, and a signal of root 16 is assumed.
+    kept = np.abs(slopes.above_noise(matrix))
+    np.testing.assert_allclose(kept.diagonal(), [10 * 90 / 100, 3 * 4 / 9])
+
+
+def test_unmeasured_slopes_are_the_density_times_the_mean_row_in_the_stratums_own_group():
+    data = {"columns": {"score": {"min": -1, "max": 1}, "sex": {"categories": ["F", "M"]}}}
+    strata, whitening = parts_for(PARITY, data)[1], Whitening(1, 5)
+    whitening.mean = np.array([0.2, 0.4, 0.6, 0, 1])
+    found = slopes.BySlopes(strata, whitening, False).estimate(np.full((5, 1), 0.5))[:, 0]
+    expected = [[0.2, 0.4, 0.6, 0, 1], [0.2, 1, 0, 0, 1], [0.2, 0, 1, 0, 1]]
+    np.testing.assert_allclose(found[1:4], 0.5 * np.array(expected))
+
+
+def test_a_move_along_the_parameters_flips_nothing():
+    across = slopes.across(np.array([[3.0, 4.0]]), np.array([[3.0 + 4, 4.0 - 3]]))
+    np.testing.assert_allclose(across, [[4, -3]])
+
+
+def test_the_box_holds_one_move_and_the_other_makes_up_for_it():
+    effects, wanted = np.array([[2.0, 1.0], [1.0, 2.0]]), np.array([9.0, 5.0])
+    moves = solve_in_box(effects, wanted, np.zeros(2), np.array([1.0, 9.0]))
+    np.testing.assert_allclose(moves, [1, (5 - 1) / (2 * 1.02)])
+
+
+def test_a_rare_label_has_leeway_and_a_group_that_may_be_empty_has_none():
+    _, _, (rows,) = parts_for({"kind": "recall", "bound": 0.5})
+    mass = np.array([[950.0, 0], [50, 0]])
+    assert leeway_of(rows, NoisyHistogram(mass, 0, 24)) == pytest.approx(20)
+    assert leeway_of(rows, NoisyHistogram(mass, 0, 25)) == 0
+
+
+def test_a_multiplier_that_has_no_effect_doubles_until_the_cap():
+    _, strata, rows = parts_for(AT_MOST_A_FIFTH)
+    dual, reached = Dual(rows, strata.shape), []
+    for _ in range(6):
+        dual.ascend(NoisyHistogram(EVEN, 0, 0), 0 * EVEN, np.zeros_like, Caution(0.7, 1, 0, 0))
+        reached += list(dual.multipliers)
+    assert reached == pytest.approx([1, 3, 7, 15, 30, 30])
+    np.testing.assert_allclose(dual.prices, [[-15, 15], [-15, 15]])
+
+
+def test_one_step_by_slopes_closes_seven_tenths_of_the_excess():
+    """Two fifths are predicted `yes`, and the aim is 0.2 less the cushion: an excess of 0.202.
+
+    A unit of the bias wins a quarter of the records. The step would raise the bias by 0.04 and so
+    the rate by 0.01. A price of 1 has the gradient 1 there, and so takes a quarter off the rate.
+    """
+    settings = {"learning_rate": 1.0, "momentum": 0.0, "schedule": "constant"}
+    asked, strata, rows = parts_for(AT_MOST_A_FIFTH, strategy=settings)
+    steering, dual = slopes.BySlopes(strata, Whitening(1, 2), False), Dual(rows, strata.shape)
+    optimizer = Optimizer(asked.strategy, np.array([[5.0, 0.0]]))
+    gradient, change = steering.steer(situation(EVEN), dual, optimizer, np.array([[0.3, -0.04]]))
+    multiplier = (0.7 * 0.202 + 0.01) / (0.25 * 1.02)
+    assert dual.multipliers == pytest.approx(multiplier)
+    np.testing.assert_allclose(gradient, [[0.3, multiplier - 0.04]])
+    assert change[:, 1].sum() == pytest.approx(1000 * (0.01 - multiplier / 4))
+
+
+@pytest.mark.parametrize(
+    ("places", "steps", "multiplier"),
+    [([1], 77, 0.7 * 0.207), ([1], 154, 0.35 * 0.207), ([], 77, 0.7 * 0.207 / 3.5)],
+)
+def test_one_step_by_biases_shifts_them_at_once(places, steps, multiplier):
+    """A price of 1 shifts logits by 4, and so moves a rate by 1 where the density is a quarter.
+
+    A model with no bias has to learn the shift, so its multiplier moves more slowly.
+    """
+    asked, strata, rows = parts_for(AT_MOST_A_FIFTH)
+    steering, dual = biases.ByBiases(strata, np.array(places, int), steps), Dual(rows, strata.shape)
+    optimizer = Optimizer(asked.strategy, np.zeros(2))
+    steering.steer(situation(EVEN), dual, optimizer, np.zeros(2))
+    assert dual.multipliers == pytest.approx(multiplier / 1.02)
+    np.testing.assert_allclose(optimizer.parameters, [0, -4 * multiplier / 1.02 * len(places)])
+
+
+def test_a_gap_that_is_growing_is_expected_to_go_on():
+    """The gap is 0.1 and its aim 0.039. It has just grown by 0.02, and no bias can close it."""
+    asked = job(PARITY)
+    strata = make_plan(asked.replace(strategy={"variant": "published"}), 1).strata
+    dual = Dual(asked.rows(["1"]), strata.shape)
+    steering = biases.ByBiases(strata, np.array([0]), 77)
+
+    def with_gap(gap):
+        rates = np.repeat([0.4 - gap / 2, 0.4 + gap / 2, 0.4], 2)
+        return np.repeat([500, 500, 1e-9], 2)[:, None] * np.column_stack([1 - rates, rates])
+
+    steering.expected = with_gap(0.08)
+    steering.steer(situation(with_gap(0.1)), dual, Optimizer(asked.strategy, np.zeros(1)), None)
+    # A price of 1 moves each group's rate by 1, and the lag makes that count 3.5 times.
+    assert dual.multipliers.sum() == pytest.approx((0.7 * 0.061 + 2 * 0.02) / (2 * 3.5 * 1.02))
+
+
+def test_predictions_tell_all_of_the_labels_or_none_or_a_share():
+    confusions = [[5, 0], [0, 9]], [[6, 3], [2, 1]], [[4, 1], [1, 4]]
+    told = [biases.share_told(np.array(each)) for each in confusions]
+    assert told == pytest.approx([1, 0, 0.6**2], abs=1e-6)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_a_preview_is_the_step_that_follows_it(optimizer):
+    moving = Optimizer(job(strategy={"optimizer": optimizer}).strategy, np.zeros(2))
+    moving.move(moving.direction(np.array([1.0, -2.0])))
+    before, gradient = moving.parameters, np.array([0.0, 3.0])
+    (move, gain), nudged = moving.preview(gradient), moving.preview(gradient + 1e-6)[0]
+    moving.move(moving.direction(gradient))
+    np.testing.assert_allclose(moving.parameters, before + move)
+    assert (move[0] - nudged[0]) / 1e-6 == pytest.approx(gain[0], rel=1e-4)
+
+
+def test_whitening_stretches_no_direction_past_the_noise():
+    whitening = Whitening(1, 2)
+    whitening.fit(np.diag([0.0, 0.96]), sigma=0.02)
+    np.testing.assert_allclose(whitening.basis, np.diag([1 / 0.2, 1]))
+    assert (floor_of(0.02, 2), floor_of(0, 2)) == pytest.approx((0.04, 0.001))
+    assert Wide(math.sqrt(240)).folded_back(1.0) == pytest.approx(16**-0.75)
+
+
+def surveyed(asked, rows):
+    plan = make_plan(asked, 1)
+    cohort = cohort_of(encode(rows, asked.data), plan)
+    constraints = asked.rows(["1"], label_apart=plan.label_apart)
+    algorithm = asked.strategy.algorithm(asked.strategy, plan, constraints, cohort.model.initial())
+    survey = plan.release(Role.SURVEY)
+    algorithm.update(survey, exact_sums(cohort, survey, algorithm.broadcast(survey)), 1)
+    return algorithm, cohort, plan.release(Role.STEP)
+
+
+def test_the_clipping_norm_grows_with_what_the_prices_pull():
+    rows = table(1000).assign(y=["yes"] * 100 + ["no"] * 900)
+    algorithm, _, step = surveyed(job({"kind": "recall", "bound": 0.9}), rows)
+    plain = algorithm.broadcast(step).clip
+    assert plain == pytest.approx(0.8 * algorithm.geometry.row_norm)
+    algorithm.dual.prices = np.array([[0, 0], [4.5, -4.5]])
+    # A tenth of the records have gradients ten times as long.
+    assert algorithm.broadcast(step).clip / plain == pytest.approx((0.9 + 10) / (0.9 + 1))
+
+
+def test_the_first_two_of_seventeen_steps_set_no_price():
+    algorithm, cohort, step = surveyed(job({"kind": "recall", "bound": 0.99}), table(2000))
+    for number in (2, 3, 4):
+        assert not algorithm.dual.prices.any()
+        algorithm.update(step, exact_sums(cohort, step, algorithm.broadcast(step)), number)
+    assert algorithm.dual.prices.any()
