@@ -2,7 +2,7 @@
 
 import math
 
-OPTIMISM = 0.25
+OPTIMISM = 1.0
 """The allowance for each free number, in a rate's sampling deviations, times the root of the rows.
 
 Fitting flips the predictions of about as many records as it has free numbers, so a rate's optimism

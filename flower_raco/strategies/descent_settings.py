@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -42,6 +42,12 @@ class DescentSettings(StrategySettings):
     clip_threshold: Setting = 2.5
     clip_rate: Annotated[Setting, Field(le=10)] = 0.2
 
+    rates: ClassVar[Mapping[str, Mapping[str, float]]] = {
+        "adam": {"learning_rate": 0.02, "momentum": 0.9},
+        "sgd": {"learning_rate": 2.0, "momentum": 0.3},
+    }
+    """The defaults for each optimizer, where a job picks it in place of the usual one."""
+
     @model_validator(mode="before")
     @classmethod
     def _rates_follow_the_optimizer(cls, given: Any) -> Any:
@@ -52,8 +58,7 @@ class DescentSettings(StrategySettings):
         chosen = given.get("optimizer") if isinstance(given, dict) else None
         if chosen not in ("sgd", "adam") or chosen == cls.model_fields["optimizer"].default:
             return given
-        rate, momentum = (0.02, 0.9) if chosen == "adam" else (2.0, 0.3)
-        return {"learning_rate": rate, "momentum": momentum, **given}
+        return {**cls.rates[chosen], **given}
 
     @model_validator(mode="after")
     def _floor_is_used(self) -> Self:
