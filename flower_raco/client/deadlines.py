@@ -62,7 +62,7 @@ def deadlines_for(plan: Plan, model: Model, ceiling: int) -> Deadlines:
         if kind not in timed:
             timed[kind] = _seconds_for(plan, model, worst, ceiling)
         rounds[release.name] = PAUSE_SECONDS + ROOM * timed[kind]
-    reading = ceiling * _bytes_of_a_row(plan.data) / DISK_BYTES_PER_SECOND
+    reading = ceiling * _bytes_of_a_row(plan) / DISK_BYTES_PER_SECOND
     return Deadlines(rounds=rounds, snapshot=PAUSE_SECONDS + reading)
 
 
@@ -121,7 +121,7 @@ def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int) -> fl
         kinds = [False] if plan.network else [False, True]
         return max(timed(_made_up(plan.data, rows, are_alike)) for are_alike in kinds)
 
-    most = min(ceiling, max(_REHEARSAL_BYTES // _bytes_of_a_row(plan.data), 1))
+    most = min(ceiling, max(_REHEARSAL_BYTES // _bytes_of_a_row(plan), 1))
     rows, seconds = 1, min(rehearse(1), rehearse(1))
     telling = max(_TELLING_SECONDS, 4 * seconds)
     while rows < most and seconds < telling:
@@ -162,7 +162,8 @@ def _made_up(schema: Schema, rows: int, are_alike: bool) -> Records:
     return Records(inputs, labels, codes, np.arange(rows), targets)
 
 
-def _bytes_of_a_row(schema: Schema) -> int:
-    spec = schema.input
+def _bytes_of_a_row(plan: Plan) -> int:
+    """The bytes of a row in its snapshot, and of its stratum in each partition."""
+    spec = plan.data.input
     of_input = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize if spec else 0
-    return row_bytes(schema) + of_input
+    return row_bytes(plan.data) + of_input + 8 * len(plan.crossings)

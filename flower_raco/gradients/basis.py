@@ -63,9 +63,10 @@ class Basis:
 
     def whitened(self, rows: Rows) -> Whitened:
         """The rows' norms, with their directions in place of all features that are not just 1."""
-        norms = _in_batches(Rows.lengths, rows).clip(min=1)
-        numbers = exact.cut(rows.numbers, _DIRECTION_BITS, 1 / norms[:, None])
-        values = exact.cut(rows.values, _DIRECTION_BITS, 1 / norms)
+        norms = _in_batches(Rows.lengths, rows)
+        scales = 1 / (norms + (norms == 0))
+        numbers = exact.cut(rows.numbers, _DIRECTION_BITS, scales[:, None])
+        values = exact.cut(rows.values, _DIRECTION_BITS, scales)
         return Whitened(self, replace(rows, numbers=numbers, values=values), norms)
 
     def sum(self, whitened: Whitened, sizes: Placed, strata: Placed | None, count: int) -> Placed:

@@ -1,5 +1,7 @@
 """A serving site's replies leave at set times. The clock here is made up, so nothing is timed."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,10 @@ from flower_raco.client import deadlines
 from flower_raco.client.approvals import Approval, Approvals
 from flower_raco.client.cohort import Cohort
 from flower_raco.client.worker import Worker
+from flower_raco.data.encoding import encode
 from flower_raco.data.records import Records
+from flower_raco.gradients.basis import MatrixBasis
+from flower_raco.job.planning import make_plan
 from flower_raco.privacy.refusal import Code
 from flower_raco.protocol import Terms
 
@@ -134,6 +139,21 @@ def test_a_basis_is_refused_where_no_deadline_allows_for_one(tmp_path):
     server = Coordinator(paths, published, app=Serving()).enrol()
     assert server.ask(basis=np.eye(server.plan.data.width)) == Code.MALFORMED.name
     assert not statement(paths["a"]).charges
+
+
+def test_a_rehearsal_has_rows_like_real_ones_and_nothing_cached(monkeypatch):
+    asked = quick_job().replace(model={"kind": "additive"})
+    model, seen, whitened = asked.model.build(asked.data), [], MatrixBasis.whitened
+    monkeypatch.setattr(
+        MatrixBasis, "whitened", lambda *given: seen.append(given) or whitened(*given)
+    )
+    monkeypatch.setattr(deadlines, "_TELLING_SECONDS", math.inf)
+    deadlines.deadlines_for(make_plan(asked, 1), model, 16)
+    assert len({id(basis) for basis, _ in seen}) == len(seen)
+    real, full = encode(table(16), asked.data).inputs, [r for _, r in seen if len(r) == 16]
+    for rows in full:
+        assert (rows.places.shape, rows.values.shape) == (real.places.shape, real.values.shape)
+    assert {len(np.unique(rows.dense(), axis=0)) for rows in full} == {1, 16}
 
 
 def test_deadlines_grow_with_the_ceiling_and_leave_room(server, monkeypatch):

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from flower_raco import AdaptiveClipping, UserError, exact, fit
+from flower_raco.data.rows import Rows
 from flower_raco.gradients import clipping
+from flower_raco.gradients.basis import Basis
 from flower_raco.gradients.linear import Features
 from flower_raco.job.planning import make_plan
 from flower_raco.statistics.broadcast import Broadcast
@@ -31,24 +33,25 @@ def clip_count(gradients, threshold):
 
 @pytest.mark.parametrize("floor", [0, 0.03, 0.15, 0.45, 0.6, 2.0])
 def test_the_mean_of_zeros_and_ones_converges_to_the_exact_result(floor):
-    points, ones = np.array([0.0] * 6 + [1.0] * 4), Features(np.ones((10, 1)))[:]
+    points, ones = np.array([0.0] * 6 + [1.0] * 4), Features(Rows.of_numbers(np.ones((10, 1))))[:]
+    basis = Basis()
     rule = {"clip_floor": floor} if floor else {"clipping": "unbounded"}
     settings = AdaptiveSettings(steps=3000, learning_rate=0.02, schedule="cosine", **rule)
     clipper, optimizer = Clipper(settings, 1.0), Optimizer(settings, np.array([[0.5]]))
     for _ in range(settings.steps):
-        estimates, backward = ones.forward(optimizer.parameters)
+        estimates, backward = ones.forward(optimizer.parameters, basis)
         gradients, terms = backward(estimates - points), clipper.terms()
         total = exact.UNIT * clipping.clipped_sum(gradients, np.ones(10), terms["clip"])
         count = clip_count(gradients, terms["threshold"])
-        optimizer.move(optimizer.direction(total / 10))
+        optimizer.move(optimizer.direction(total[:, 0] / 10))
         clipper.adapt({"clip_count": count}, 10)
     assert optimizer.parameters.item() == pytest.approx(min(0.4, 2 * floor / 3), abs=1e-4)
 
 
 def test_each_rule_worked_by_hand():
     gradients = (
-        Features(np.array([[0.0], [0.5], [4.0]]))[:]
-        .forward(np.ones((1, 1)))
+        Features(Rows.of_numbers(np.array([[0.0], [0.5], [4.0]])))[:]
+        .forward(np.ones((1, 1)), Basis())
         .backward(np.ones((1, 3)))
     )
     for rule, expected in (("constant", 0.25 + 1), ("automatic", 0.5 / 0.51 + 4 / 4.01)):
