@@ -3,6 +3,7 @@
 import shutil
 import sqlite3
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -10,8 +11,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from flower_raco import DataWarning, Job, RaCO, Run, UserError, fit
+from flower_raco import DataWarning, Job, RaCO, Run, UserError, fit, frontier
 from flower_raco.client.site import Site
+from flower_raco.server.checkpoint import read_checkpoint
 
 from helpers import DeployedGrid, edit, quick_job, statement, stop_after, table
 
@@ -153,3 +155,28 @@ def test_a_folder_that_version_0_1_has_locked_is_left_alone(tmp_path):
         older.execute("BEGIN EXCLUSIVE")
         with pytest.raises(UserError, match="another training"):
             fit(quick_job(), table(50), out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "train", "steps"),
+    [("train", fit, 56), ("frontier", partial(frontier, bounds=[0.05]), 42)],
+)
+def test_a_job_that_left_its_steps_to_earlier_defaults_finishes_on_them(
+    tmp_path, name, train, steps
+):
+    """The run stops once more on the way, and so is also resumed from today's checkpoint."""
+    folder = Path(shutil.copytree(FIXTURES / "checkpoint-3", tmp_path / "old"))
+    (folder / name / ".sites" / "site-0.key").write_bytes(b"site-0".ljust(32))
+    charter, state = read_checkpoint(folder / name / "checkpoint.safetensors")
+    given = folder / "job.toml", folder / "rows.csv"
+    options = {"out": folder / name, "resume": True, "seed": 1}
+    with pytest.raises(UserError, match="began with another job"):
+        train(Job.load(given[0], ["strategy.steps=17"]), given[1], **options)
+    with pytest.raises(KeyboardInterrupt):
+        train(*given, progress=stop_after(state["rota.passed"] + 9), **options)
+    run = train(*given, **options)
+    assert (run.report["training"], len(run.history)) == (charter.training, steps)
+    assert Run.load(folder / name).job.strategy.learning_rate == 2.75
+    found = run.evaluate(given[1])
+    assert found["constraints"][0]["estimate"] <= 0.05
+    assert found["accuracy"]["estimate"] > 0.77

@@ -31,6 +31,8 @@ DISK_BYTES_PER_SECOND = 25e6
 """The least speed assumed for reading and preparing a snapshot, also from a slow disk."""
 _TELLING_SECONDS = 0.3
 """How long a timing must take to be well clear of the clock's noise."""
+_LEAST_SAMPLED = 32
+"""The fewest rows that a rehearsal's sample has on average, so that none is empty by chance."""
 _REHEARSAL_BYTES = 2**28
 
 
@@ -56,11 +58,9 @@ def deadlines_for(plan: Plan, model: Model, ceiling: int) -> Deadlines:
     timed: dict[object, float] = {}
     rounds = {}
     for release, _ in plan.releases:
-        # One person may hold most of the rows, so a sample of people can be nearly all of them.
-        worst = release.model_copy(update={"sample_rate": 1.0}) if plan.data.person else release
-        kind = worst.parts, worst.mechanism, worst.sample_rate
+        kind = release.parts, release.mechanism, release.sample_rate
         if kind not in timed:
-            timed[kind] = _seconds_for(plan, model, worst, ceiling)
+            timed[kind] = _seconds_for(plan, model, release, ceiling)
         rounds[release.name] = PAUSE_SECONDS + ROOM * timed[kind]
     reading = ceiling * _bytes_of_a_row(plan) / DISK_BYTES_PER_SECOND
     return Deadlines(rounds=rounds, snapshot=PAUSE_SECONDS + reading)
@@ -114,7 +114,8 @@ def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int) -> fl
         # Nothing is cached for a new cohort and a new basis.
         cohort = Cohort(records, model, plan, plan.strata, plan.strata.sites[0])
         broadcast, start = _costliest_broadcast(plan, model), time.monotonic()
-        cohort.noisy_sums(release, broadcast, plan.site_share, Randomness.for_use(None))
+        costliest = _costliest_sample(plan, release, len(records))
+        cohort.noisy_sums(costliest, broadcast, plan.site_share, Randomness.for_use(None))
         return time.monotonic() - start
 
     def rehearse(rows: int) -> float:
@@ -130,12 +131,26 @@ def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int) -> fl
     return seconds * ceiling / rows
 
 
+def _costliest_sample(plan: Plan, release: Release, rows: int) -> Release:
+    """The release at a sample rate that costs as much on so many rows as any real sample could.
+
+    A sample is never empty, since its first row has a linear model whiten all the others. One
+    person may hold most of the rows, so a sample of people can be nearly all of them. The rate
+    stays below 1, as picking rows costs more than taking them all.
+    """
+    if release.sample_rate == 1:
+        return release
+    rate = 1.0 if plan.data.person else max(release.sample_rate, _LEAST_SAMPLED / rows)
+    return release.model_copy(update={"sample_rate": min(rate, math.nextafter(1, 0))})
+
+
 def _costliest_broadcast(plan: Plan, model: Model) -> Broadcast:
     draw = np.random.default_rng().normal
     return Broadcast(
         model.initial() + draw(0, 1e-3, model.initial().shape),
         prices=draw(size=plan.strata.shape) if plan.data.classes else None,
         basis=draw(size=(plan.data.width,) * 2) if takes_a_basis(plan) else None,
+        temperature=2.0,  # Unlike the sharpness, so that probabilities are worked out twice.
     )
 
 
@@ -166,4 +181,4 @@ def _bytes_of_a_row(plan: Plan) -> int:
     """The bytes of a row in its snapshot, and of its stratum in each partition."""
     spec = plan.data.input
     of_input = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize if spec else 0
-    return row_bytes(plan.data) + of_input + 8 * len(plan.crossings)
+    return row_bytes(plan.data) + of_input + 8 * len(plan.strata.partitions)

@@ -53,7 +53,7 @@ class Limits(Settings):
         needs = {
             "row_bytes": row_bytes(plan.data),
             "input_numbers": math.prod(plan.data.input.shape) if plan.data.input else 0,
-            "parameters": plan.network.size if plan.network else 0,
+            "parameters": math.prod(plan.dimensions.parameters),
             "plan_bytes": len(plan.model_dump_json().encode()),
         }
         for key, need in needs.items():

@@ -56,6 +56,10 @@ class Custom(Constraint):
         """The same constraint, with the name that reports will give it."""
         return self.model_copy(update={"name": name})
 
+    def for_population(self) -> Self:
+        """The same constraint, on new records from the same source as the training records."""
+        return self.model_copy(update={"on": "population"})
+
     @property
     def columns(self) -> tuple[str, ...]:
         named = (column for term in self.terms for column in (*term.of, *term.among))

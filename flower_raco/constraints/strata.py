@@ -26,7 +26,7 @@ MAX_STRATA = 5_000
 LABEL_WEIGHT = 1 / 3
 """What a record counts for in a partition of the label alone, which serves no constraint.
 
-It raises the other partitions' noise by 5% at most, where crossing them with two classes adds 41%.
+It adds about 5% to the Gaussian noise of a group's rate, where crossing two classes adds 41%.
 """
 
 

@@ -70,13 +70,15 @@ class Body:
     def _block(self, lines: list[str], positions: Sequence[int]) -> pa.Table:
         first, following = self._lines_read + 1, 0
         plain, is_plain = _plain_rows(lines, self.layout.separator, len(self.header), positions)
-        is_used, others, others_at = is_plain.copy(), [], []
+        is_used = is_plain.copy()
+        others, others_at = [], []
         for at in np.flatnonzero(~is_plain).tolist():
             if at < following:  # It lies within a quoted cell.
                 continue
             rest = chain((lines[each] for each in range(at, len(lines))), self.file)
             cells, count = self._split(rest if self.reader == "holder" else [lines[at]])
-            is_used[at : (following := at + count)] = False
+            following = at + count
+            is_used[at:following] = False
             if self._is_sound(cells, first + at):
                 assert cells
                 others.append([cells[each] if each < len(cells) else "" for each in positions])

@@ -25,7 +25,7 @@ _MANY = 0.2
 _MOST = 0.5
 
 MAX_KEPT = 2_000_000_000
-"""The most features that a site's encoded rows may keep in all, which take up to 16 GB."""
+"""The most features that a site's encoded rows may keep in all, which take up to 40 GB."""
 
 
 @dataclass(frozen=True)

@@ -179,6 +179,6 @@ def _product(left: Placed, right: Placed) -> Placed:
     """
     if len(left) != 2 or not isinstance(left, np.ndarray):
         return left @ right
-    step = max(_CACHED // right.shape[1], 1)
+    step = max(_CACHED // max(right.shape[1], 1), 1)
     blocks = (slice(at, at + step) for at in range(0, len(right), step))
     return sum((left[:, None, block] @ right[block])[:, 0] for block in blocks)

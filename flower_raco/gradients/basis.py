@@ -91,7 +91,7 @@ class MatrixBasis(Basis):
 
     1. A term is size * x, for a row x and a size that is cut towards zero. Times the matrix, its
        norm is at most |size| * norm, since a norm errs only upwards.
-    2. The terms are whole numbers, kept as two digits, and their sum over all the rows is exact.
+    2. The terms are whole numbers, kept as two digits, and their sum is exact below 2**31 rows.
     3. `applied` multiplies that sum's digits exactly, and rounds only in adding up the products.
        With fewer than 2**30 people, that moves the result by under 2**-21 of a sensitivity. Its cut
        to whole units moves it by under 2**-20, as no sum has 2**23 coordinates.
@@ -147,13 +147,15 @@ class MatrixBasis(Basis):
         adds all that their rounding could have lost.
         """
         xp, gram, values = namespace(rows.numbers), self._gram, rows.all_values()
-        # A number meets each entry twice. In two pieces, G's products are exact and lose nothing.
-        of_numbers = 2 * self._gram_on_host[numbers_at := rows.numbers_at.tolist()]
+        numbers_at = rows.numbers_at.tolist()
+        of_numbers = 2 * self._gram_on_host[numbers_at]  # A number meets each entry twice.
         of_numbers[:, numbers_at] /= 2
+        # In two pieces, G's products are exact. `_DOUBT` covers what the pieces leave out.
         first = exact.coefficients(of_numbers, DIGIT_BITS)
         second = exact.coefficients(of_numbers - first, DIGIT_BITS)
         products = rows.times(self._place(first)) + rows.times(self._place(second))
         squares = exact.ordered_sum(products * rows.numbers.T)
+        # A message holds no basis so wide that these 32-bit places could overflow.
         for at, places in enumerate(rows.places):
             terms = (
                 take(gram.reshape(-1), places * rows.width + rows.places[: at + 1], 0)

@@ -86,9 +86,10 @@ class Network(Model):
         loaded, shifted = self._parameters(), self._initial.copy()
         shifted[places] += (shift := 1.0 + np.arange(self.outputs))
         resting, examples, logits = _twin(self._module).eval(), self._examples(), []
-        for parameters in (self._initial, shifted):
-            self._load(parameters)
-            logits.append(on_host(tried(resting, examples)).reshape(len(examples), -1))
+        with self._device.settings():
+            for parameters in (self._initial, shifted):
+                self._load(parameters)
+                logits.append(on_host(tried(resting, examples)).reshape(len(examples), -1))
         self._load(loaded)
         missed = logits[1] - logits[0] - shift
         is_bias = np.allclose(np.diff(missed) if self.outputs > 1 else missed, 0, atol=1e-3)

@@ -127,8 +127,8 @@ class InTurn(Algorithm):
         super().restore(state)
 
     def check_of(self, index: int) -> NoisyHistogram:
-        sizes = self._surveyed["sizes"]
-        errors = *noise_of(self._plans[index]), self.widening(released_total(self.plan, sizes))
+        sizes, plan = self._surveyed["sizes"], self._plans[index]
+        errors = *noise_of(plan), self.widening(released_total(plan, sizes))
         return NoisyHistogram.released(self.checks[index], sizes, *errors)
 
     def assessments(self) -> list[Assessment]:

@@ -4,6 +4,7 @@ import logging
 import secrets
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Generic, Protocol, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -13,6 +14,7 @@ from flwr.serverapp.strategy import Strategy
 from flower_raco.analysis import Analysis
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
+from flower_raco.models.model import Model
 from flower_raco.options import Progress
 from flower_raco.privacy import noise
 from flower_raco.privacy.accounting import Stages
@@ -64,9 +66,13 @@ class Coordinator(Strategy, Generic[Found]):
         """The current model, for Flower's hooks. Only a training has one."""
         return ArrayRecord()
 
+    @cached_property
+    def _model(self) -> Model:
+        return self.job.model.build(self.job.data)
+
     def _prepare(self) -> None:
         """Do whatever could fail on the job alone, before any site is invited."""
-        self._model = self.job.model.build(self.job.data)
+        self._model = self.job.model.build(self.job.data)  # An earlier run may have changed it.
 
     def run(
         self,

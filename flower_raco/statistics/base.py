@@ -28,10 +28,11 @@ class Dimensions:
         return self.strata.schema.outputs
 
     @property
-    def partitions(self) -> float:
-        """The number of partitions into strata, each counted as the square of its weight.
+    def squared_weights(self) -> float:
+        """The sum of the partitions' squared weights, which the statistics call P.
 
         A record is counted in one stratum of each, so a sum's squared sensitivity grows by this.
+        Most partitions weigh 1, and P is then their number.
         """
         return sum(weight**2 for weight in self.strata.weights)
 

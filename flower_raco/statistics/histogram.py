@@ -13,9 +13,9 @@ from flower_raco.statistics.micro_batch import MicroBatch
 class Histogram(Statistic):
     """A row adds its weight to its predicted class, less an equal portion of it to every class.
 
-    With P partitions and K classes, one person so moves the sum by at most sqrt(P (1 - 1/K)) in L2
-    norm. Centring lowers that sensitivity. The server gets the portions back from the strata's
-    sizes.
+    With P the `squared_weights` and K classes, one person so moves the sum by at most sqrt(P (1 -
+    1/K)) in L2 norm. Centring lowers that sensitivity. The server gets the portions back from the
+    strata's sizes.
     """
 
     title = "histogram of predictions"
@@ -24,7 +24,7 @@ class Histogram(Statistic):
         return dimensions.strata.shape
 
     def sensitivity(self, dimensions: Dimensions) -> float:
-        return math.sqrt(dimensions.partitions * (1 - 1 / dimensions.strata.shape[1]))
+        return math.sqrt(dimensions.squared_weights * (1 - 1 / dimensions.strata.shape[1]))
 
     def sum(self, rows: MicroBatch) -> Placed:
         _, classes = shape = rows.strata.shape

@@ -4,6 +4,7 @@ from functools import cached_property
 
 from flower_raco import exact
 from flower_raco.arrays import Placed, namespace
+from flower_raco.constraints.histogram import count_sizes
 from flower_raco.constraints.strata import Strata
 from flower_raco.data.records import Records
 from flower_raco.gradients import clipping, loss
@@ -51,6 +52,15 @@ class MicroBatch:
     def by_partition(self, weights: Placed) -> Placed:
         """What rows of these weights count for in each partition, as (partitions, rows)."""
         return self.xp.stack([weights * each for each in self.strata.weights])
+
+    def by_stratum(self, values: Placed) -> Placed:
+        """For each row of values, their exact sum in each stratum, as (strata, rows of values).
+
+        Each is weighted by its record's `predicted_weights`, and by the partition.
+        """
+        weights, count = self.by_partition(self.predicted_weights), self.strata.count
+        terms = (exact.cut(each * weights, exact.BITS) for each in values)
+        return self.xp.stack([count_sizes(self.located, each, count) for each in terms], 1)
 
     @cached_property
     def inputs(self) -> Placed:

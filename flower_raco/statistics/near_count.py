@@ -2,9 +2,7 @@
 
 import math
 
-from flower_raco import exact
 from flower_raco.arrays import Placed
-from flower_raco.constraints.histogram import count_sizes
 from flower_raco.gradients.loss import LONGEST_NEARNESS
 from flower_raco.statistics.base import Dimensions, Statistic
 from flower_raco.statistics.micro_batch import MicroBatch
@@ -14,8 +12,8 @@ class NearCount(Statistic):
     """A row adds its weight times its nearness to its stratum in each partition.
 
     With two classes the nearness is one number from 0 to 1, and is centred by taking 1/2 from it.
-    With P partitions, one person so moves the sum by at most sqrt(P) / 2 in L2 norm. With more
-    classes it is not centred, and they move the sum by at most sqrt(2 P).
+    With P the `squared_weights`, one person so moves the sum by at most sqrt(P) / 2 in L2 norm.
+    With more classes it is not centred, and they move the sum by at most sqrt(2 P).
     """
 
     title = "count near the boundary"
@@ -26,9 +24,8 @@ class NearCount(Statistic):
 
     def sensitivity(self, dimensions: Dimensions) -> float:
         longest = 0.5 if dimensions.outputs == 1 else LONGEST_NEARNESS
-        return longest * math.sqrt(dimensions.partitions)
+        return longest * math.sqrt(dimensions.squared_weights)
 
     def sum(self, rows: MicroBatch) -> Placed:
         centred = rows.nearness - 0.5 if len(rows.nearness) == 1 else rows.nearness
-        terms = exact.cut(centred[:, None] * rows.by_partition(rows.predicted_weights), exact.BITS)
-        return rows.xp.stack([count_sizes(rows.located, t, rows.strata.count) for t in terms], 1)
+        return rows.by_stratum(centred)

@@ -12,7 +12,7 @@ from flower_raco.statistics.micro_batch import MicroBatch
 class Sizes(Statistic):
     """A row adds its weight to its stratum in each partition.
 
-    With P partitions, one person so moves the sum by at most sqrt(P) in L2 norm.
+    With P the `squared_weights`, one person so moves the sum by at most sqrt(P) in L2 norm.
     """
 
     title = "cell sizes"
@@ -21,7 +21,7 @@ class Sizes(Statistic):
         return (dimensions.strata.count,)
 
     def sensitivity(self, dimensions: Dimensions) -> float:
-        return math.sqrt(dimensions.partitions)
+        return math.sqrt(dimensions.squared_weights)
 
     def sum(self, rows: MicroBatch) -> Placed:
         portions = exact.portions(rows.by_partition(rows.weights))

@@ -15,8 +15,8 @@ MAX_SLOPES = 2**20
 class Slopes(Statistic):
     """A row adds weight * nearness zT / max(row_norm, |z|) to its stratum in each partition.
 
-    Here z is the row times the basis, if there is one. With P partitions, one person so moves the
-    sum by at most sqrt(P) in L2 norm, or by sqrt(2 P) with more than two classes.
+    Here z is the row times the basis, if there is one. With P the `squared_weights`, one person so
+    moves the sum by at most sqrt(P) in L2 norm, or by sqrt(2 P) with more than two classes.
     """
 
     title = "slopes of the predictions"
@@ -27,7 +27,7 @@ class Slopes(Statistic):
 
     def sensitivity(self, dimensions: Dimensions) -> float:
         longest = 1.0 if dimensions.outputs == 1 else LONGEST_NEARNESS
-        return longest * math.sqrt(dimensions.partitions)
+        return longest * math.sqrt(dimensions.squared_weights)
 
     def require_fit(self, dimensions: Dimensions) -> None:
         if dimensions.network:
@@ -38,10 +38,11 @@ class Slopes(Statistic):
     def sum(self, rows: MicroBatch) -> Placed:
         whitened = rows.whitened
         clipped = whitened.norms.clip(min=rows.broadcast.row_norm or 1)
-        scales, total = rows.by_partition(rows.predicted_weights / clipped), 0
-        for strata, each in zip(rows.located, scales, strict=True):
-            total += whitened.sum(rows.nearness * each, strata, rows.strata.count)
-        return total
+        scales = rows.by_partition(rows.predicted_weights / clipped)
+        return sum(
+            whitened.sum(rows.nearness * each, strata, rows.strata.count)
+            for strata, each in zip(rows.located, scales, strict=True)
+        )
 
     def finished(self, total: Ints, model: Model) -> Ints:
         return model.finished(total).swapaxes(0, 1)

@@ -2,9 +2,7 @@
 
 import math
 
-from flower_raco import exact
 from flower_raco.arrays import Placed
-from flower_raco.constraints.histogram import count_sizes
 from flower_raco.gradients import loss
 from flower_raco.statistics.base import Dimensions, Statistic
 from flower_raco.statistics.micro_batch import MicroBatch
@@ -13,7 +11,8 @@ from flower_raco.statistics.micro_batch import MicroBatch
 class SoftHistogram(Statistic):
     """A row spreads its weight over the classes, by their probabilities at a temperature.
 
-    With P partitions, one person so moves the sum by at most sqrt(P) in L2 norm, and P in L1.
+    With P the `squared_weights`, one person so moves the sum by at most sqrt(P) in L2 norm, and by
+    the sum of the weights in L1.
     """
 
     title = "histogram of probabilities"
@@ -23,12 +22,11 @@ class SoftHistogram(Statistic):
         return dimensions.strata.shape
 
     def sensitivity(self, dimensions: Dimensions) -> float:
-        return math.sqrt(dimensions.partitions)
+        return math.sqrt(dimensions.squared_weights)
 
     def l1_sensitivity(self, dimensions: Dimensions) -> float:
         return sum(dimensions.strata.weights)
 
     def sum(self, rows: MicroBatch) -> Placed:
         shares = rows.xp.nan_to_num(loss.probabilities(rows.broadcast.temperature * rows.logits))
-        masses = exact.cut(shares[:, None] * rows.by_partition(rows.predicted_weights), exact.BITS)
-        return rows.xp.stack([count_sizes(rows.located, m, rows.strata.count) for m in masses], 1)
+        return rows.by_stratum(shares)

@@ -252,7 +252,9 @@ def test_every_total_has_its_noise_whoever_is_said_to_have_left(monkeypatch, fau
 @pytest.mark.parametrize("fault", [replies_in_doubles, noise_rounded_before_it_is_added])
 def test_low_bits_are_caught_though_the_noise_is_as_large_as_planned(monkeypatch, fault):
     fault(monkeypatch)
-    asked = job(PARITY, data={"columns": COLUMNS | {"code": {"categories": list(range(30))}}})
+    # Only the coordinates that a record moves can give it away, so it needs many.
+    codes = {f"code{number}": {"categories": list(range(5))} for number in range(6)}
+    asked = job(PARITY, data={"columns": COLUMNS | codes})
     found = audit(asked, 1, rounds=60)
     assert found.is_exceeded
     assert found.releases[0].low_bits > 1

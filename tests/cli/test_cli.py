@@ -281,7 +281,7 @@ def test_the_demo_shows_both_runs(cli):
     assert float(free[1]) > 0.12 > 0.07 > float(fair[1])
     assert float(fair[0]) > 0.82
     assert "two runs on public data" in shown.out
-    assert "58/58" in shown.err
+    assert "19/19" in shown.err
     assert Run.load("run").report["private"]
 
 

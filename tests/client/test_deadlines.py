@@ -17,7 +17,7 @@ from flower_raco.privacy.refusal import Code
 from flower_raco.protocol import Terms
 
 from by_hand import Coordinator
-from helpers import Serving, approve, make_sites, quick_job, statement, table
+from helpers import Serving, approve, job, make_sites, quick_job, statement, table
 
 
 class Clock:
@@ -119,7 +119,7 @@ def test_the_process_that_reads_messages_never_holds_a_record(tmp_path, monkeypa
     monkeypatch.setattr(Records, "load", None)
     server = Coordinator(paths, app=Serving(Worker)).enrol()
     service = server.grid.app.services[paths["a"]]
-    assert server.values(server.ask())[:6].sum() == pytest.approx(5000, abs=300)
+    assert server.values(server.ask())[2:5].sum() == pytest.approx(5000, abs=300)
 
     (snapshot,) = paths["a"].parent.glob("approvals/*/training")
     whole = snapshot.read_bytes()
@@ -162,3 +162,21 @@ def test_deadlines_grow_with_the_ceiling_and_leave_room(server, monkeypatch):
     for ceiling in (1_000, 10**7):
         found = deadlines.deadlines_for(server.plan, model, ceiling)
         assert found.rounds["step"] == pytest.approx(0.2 + 4 * 1e-4 * ceiling)
+
+
+@pytest.mark.parametrize(("person", "rate", "least"), [(None, 1e-6, 1), ("id", 0.01, 256)])
+def test_a_rehearsal_picks_as_many_rows_as_a_real_sample_may(monkeypatch, person, rate, least):
+    asked = job(data={"person": person}, strategy={"steps": 2, "sample_rate": rate})
+    plan, picked, sample = make_plan(asked, 1), [], Cohort._sample
+
+    def watched(cohort, release, randomness):
+        batches = list(sample(cohort, release, randomness))
+        if release.name == "step":
+            picked.append(sum(map(len, batches)))
+        return batches
+
+    monkeypatch.setattr(Cohort, "_sample", watched)
+    monkeypatch.setattr(deadlines, "_TELLING_SECONDS", math.inf)
+    deadlines.deadlines_for(plan, asked.model.build(asked.data), ceiling=256)
+    assert min(picked) >= 1
+    assert picked[-1] >= least

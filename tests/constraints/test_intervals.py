@@ -115,6 +115,6 @@ def test_a_group_of_the_planned_size_is_resolved_and_a_much_smaller_one_is_not(s
     def with_rate(missed):
         return np.array([[9000, 1000], [positives * missed, positives * (1 - missed)]])
 
-    (aim,) = resolution.aims(rows, NoisyHistogram(with_rate(0.1), *noise))
+    (aim,) = resolution.aims(rows, NoisyHistogram(with_rate(0.1), *noise), cushion=0.002)
     verdicts = [estimate(rows, noised(with_rate(aim), noise, rng)).verdict for _ in range(TRIALS)]
     assert least <= verdicts.count("met") / TRIALS <= most

@@ -233,3 +233,20 @@ def test_the_image_site_trains_and_skips_a_broken_file_without_a_sign(tmp_path, 
     report = RaCO.from_job(asked).start(grid).report
     assert report["records"] == pytest.approx(798, abs=8)
     assert report["accuracy"]["estimate"] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("classes", "last", "from_the_end"),
+    [
+        (2, [nn.Linear(4, 1)], [1]),
+        (2, [nn.Linear(4, 2)], [1]),
+        (3, [nn.Linear(4, 3), nn.LogSoftmax(1)], [3, 2, 1]),
+        (3, [nn.Linear(4, 3), nn.Tanh()], []),
+        (3, [nn.Linear(4, 3, bias=False)], []),
+    ],
+)
+def test_a_networks_output_biases_are_found_if_it_has_them(classes, last, from_the_end):
+    asked = job(classes=classes)
+    module = nn.Sequential(nn.Linear(asked.data.width - 1, 4), nn.Dropout(), *last)
+    model = asked.replace(model=module).model.build(asked.data)
+    assert (len(model.initial()) - model.biases).tolist() == from_the_end

@@ -57,15 +57,15 @@ def start(paths, meddle=None, trained=None, **options):
 
 def test_ten_of_thirty_sites_leave_and_the_model_is_that_of_the_twenty():
     found = dropouts._trial(quick=False, case="even", seed=0)
-    assert (found["within"], found["charged_once"], found["exchanges"] <= 71) == (True, True, True)
+    assert (found["within"], found["charged_once"], found["exchanges"] <= 32) == (True, True, True)
     assert found["accuracy"] > found["alone"] - 0.005
 
 
 def test_only_a_plan_that_may_lose_sites_has_more_rounds():
     usual = make_plan(job(PARITY), 30)
     assert make_plan(job(PARITY, federation={"min_sites": 30}), 30) == usual
-    assert (usual.rounds, "min_sites" in usual.model_dump_json()) == (58, False)
-    assert make_plan(job(PARITY, federation={"min_sites": 20}), 30).rounds == 2 + 56 + 10 + 2
+    assert (usual.rounds, "min_sites" in usual.model_dump_json()) == (19, False)
+    assert make_plan(job(PARITY, federation={"min_sites": 20}), 30).rounds == 2 + 17 + 5 + 2
 
 
 def test_with_no_loss_the_spare_rounds_are_not_made(paths):

@@ -78,6 +78,8 @@ MODELS = {
     "one by one": ({"classes": [0, 1, 2], **ARRAYS}, branches, "OneByOne"),
 }
 """For each: its schema, what makes its network, and the path that its gradients must take."""
+LABEL_APART = "ten classes", "people", "vectorised"
+"""The models whose plans give the label a partition of its own, in which a record weighs less."""
 
 
 def as_csv(path, rows):
@@ -162,6 +164,8 @@ def model_and_plans(name):
         for more in ({}, wishart):
             release = {"name": "r", "parts": [{"statistic": statistic}], "noise_multiplier": 1.0}
             plan = {"data": schema, "crossings": [[], ["group"]], "network": model.blueprint}
+            if name in LABEL_APART:
+                plan |= {"crossings": [["group"]], "label_apart": True}
             plan |= {"epsilon": None, "delta": 1e-5, "trust": "local", "colluders": 0, "sites": 1}
             try:
                 plans[statistic] = Plan(**plan, stages=[{"releases": [release | more]}])

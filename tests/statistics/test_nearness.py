@@ -13,7 +13,7 @@ from flower_raco.data.encoding import encode
 from flower_raco.gradients import loss
 from flower_raco.job.planning import make_plan
 from flower_raco.models.linear import Linear
-from flower_raco.privacy.plan import Part, Release, Stage
+from flower_raco.privacy.plan import Part, Plan, Release, Stage
 from flower_raco.statistics.broadcast import Broadcast
 
 from helpers import PARITY, cohort_of, exact_sums, job, table
@@ -38,9 +38,11 @@ def test_two_classes_by_hand():
     basis = np.array([[3.0, 3.0], [0.0, 1.0]])  # It takes (0, 1) to itself, and (1, 1) to (3, 4).
     broadcast = Broadcast(parameters, basis=basis, temperature=2.0, row_norm=2.0)
     found = exact_sums(cohort_of(encode(rows, plan.data), plan), BOTH, broadcast)
-    np.testing.assert_allclose(found["near_count"].T, [[0, 0.5, 0.25, 0, 0, 0]], atol=1e-8)
-    slopes = np.zeros((6, 1, 2))
-    slopes[1], slopes[2] = (0, 1 / 2), (0.75 * 3 / 5, 0.75 * 4 / 5)
+    # The strata are no and yes, in which a record counts for a third, and then F, M and neither.
+    near = [0.25 / 3, 0.5 / 3, 0.5, 0.25, 0]
+    np.testing.assert_allclose(found["near_count"][:, 0], near, atol=1e-8)
+    first, second = np.array([0, 1 / 2]), 0.75 * np.array([3 / 5, 4 / 5])
+    slopes = np.array([second / 3, first / 3, first, second, [0, 0]])[:, None]
     np.testing.assert_allclose(found["slopes"], slopes, atol=2e-5)
 
 
@@ -106,8 +108,10 @@ def test_slopes_are_for_a_linear_model_and_not_too_many():
     with pytest.raises(UserError, match="only a linear model has slopes"):
         planned(job().replace(model={"kind": "mlp"}))
     columns = {"sex": {"categories": list(range(15))}, "code": {"categories": list(range(32_751))}}
+    wide = planned(job(PARITY, data={"columns": columns}))
+    assert list(wide.spans(wide.release_in(1))) == ["near_count"]
     with pytest.raises(UserError, match="1,048,608 numbers and the limit is 1,048,576"):
-        planned(job(PARITY, data={"columns": columns}))
+        Plan.checked(wide.model_dump() | {"stages": [stage(1.0)]}, "a peer's plan")
 
 
 def test_a_broadcast_without_a_row_norm_has_the_bytes_that_earlier_sites_read():

@@ -39,8 +39,17 @@ def test_without_noise_ten_unlike_sites_give_one_sites_model(trust, classes):
     sites = [rows.iloc[start:stop] for start, stop in pairwise(edges)]
     asked = job(PARITY, classes=classes, epsilon=math.inf, trust=trust)
     one, ten = fit(asked, rows), fit(asked, sites)
-    np.testing.assert_array_equal(ten.parameters, one.parameters)
+    # Each site rounds once, after it has applied the basis to its exact sum.
+    np.testing.assert_allclose(ten.parameters, one.parameters, rtol=0, atol=1e-6)
     assert (ten.report["private"], ten.report["epsilon"], ten.report["sites"]) == (False, None, 10)
+
+
+def test_without_a_basis_the_spread_over_sites_changes_no_bit():
+    rows = table(600)
+    strategy = {"variant": "published", "sample_rate": 1.0, "steps": 10}
+    asked = job(PARITY, epsilon=math.inf, strategy=strategy)
+    one, three = fit(asked, rows), fit(asked, [rows[:1], rows[1:250], rows[250:]])
+    np.testing.assert_array_equal(three.parameters, one.parameters)
 
 
 @pytest.mark.parametrize(
@@ -57,9 +66,10 @@ def test_without_noise_or_constraints_it_is_logistic_regression(strategy, classe
         job(classes=classes, epsilon=math.inf, strategy=strategy),
     )
     records = encode(rows, asked.data)
-    expected = LogisticRegression(C=1e6, max_iter=2000).fit(records.inputs, records.labels)
+    features = records.inputs.dense()
+    expected = LogisticRegression(C=1e6, max_iter=2000).fit(features, records.labels)
     found = fit(asked, rows).predict(rows).iloc[:, -1]
-    assert np.abs(found - expected.predict_proba(records.inputs)[:, -1]).mean() < 0.01
+    assert np.abs(found - expected.predict_proba(features)[:, -1]).mean() < 0.01
 
 
 @pytest.mark.parametrize(
@@ -92,7 +102,7 @@ def test_the_defaults_meet_a_bound_that_a_free_model_misses(constraint):
     assert excesses(free, rows)[0] > 0.005
     assert excesses(run, rows)[0] <= 0
     assert accuracy(run, rows) > 0.72
-    assert run.report["exchanges"] == 59
+    assert run.report["exchanges"] == 20
 
 
 def test_several_bounds_on_three_classes():
@@ -229,3 +239,27 @@ def test_one_published_step_by_hand():
         algorithm.optimizer.parameters, [[weight - 0.4 * (1 / 8 + 1 / 8) / 2, 0]], atol=2**-14 / 8
     )
     np.testing.assert_allclose(algorithm.multipliers, [1 + 0.2 * (0.5 - 0.05), 0])
+
+
+@pytest.mark.parametrize("model", ["linear", "mlp"])
+def test_a_recall_floor_on_a_rare_label_that_is_hard_to_tell_among_people(model):
+    """A free model predicts nobody as `yes`, so at first no record is near the boundary."""
+    rng, rows = np.random.default_rng(0), table(12_000)
+    is_rare = rng.random(len(rows)) < 0.05 * np.exp(0.5 * rows["score"])
+    rows = rows.assign(y=np.where(is_rare, "yes", "no"), id=rng.integers(9000, size=len(rows)))
+    asked = job({"kind": "recall", "bound": 0.6}, data={"person": "id"}, epsilon=3.0)
+    run = fit(asked.replace(model={"kind": model}), rows, seed=0)
+    assert excesses(run, rows)[0] <= 0
+    assert accuracy(run, rows) > 0.5
+
+
+def test_groups_are_counted_without_labels_only_where_no_constraint_reads_them():
+    def apart(*constraints, **settings):
+        return make_plan(job(*constraints, **settings), 1).label_apart
+
+    of_women = rate("yes", among={"sex": "F"}) <= 0.3
+    assert apart(PARITY, {"kind": "coverage", "bound": 0.1}, of_women)
+    assert not apart(PARITY, {"kind": "recall", "bound": 0.5})
+    assert not apart(rate("yes", among={"sex": "F", "y": "no"}) <= 0.3)
+    assert not apart({"kind": "coverage", "bound": 0.1})
+    assert not apart(PARITY, strategy={"variant": "published", "sample_rate": 1.0})

@@ -10,6 +10,7 @@ import numpy as np
 
 from flower_raco.arrays import Arrays, Floats
 from flower_raco.strategies.base import StrategySettings
+from flower_raco.strategies.descent_settings import DescentSettings
 from flower_raco.strategies.raco.boundary import LEAST_DENSITY
 from flower_raco.strategies.raco.settings import FewRoundSettings, NetworkSettings
 
@@ -33,7 +34,7 @@ def defaults_of(settings: StrategySettings) -> dict[str, Any]:
     is_network = isinstance(settings, NetworkSettings)
     defaults = _ANY | (_NETWORK if is_network else _LINEAR if settings.whitens else _WIDE)
     if settings.optimizer != type(settings).model_fields["optimizer"].default:
-        del defaults["learning_rate"], defaults["momentum"]  # They follow the optimizer.
+        defaults |= DescentSettings.rates[settings.optimizer]
     return defaults
 
 

@@ -36,6 +36,7 @@ class FewRoundSettings(DescentSettings):
     average: Fraction = 0.3
     temperature: Setting = 1.7
     clip: Setting | None = None
+    rates: ClassVar = {**DescentSettings.rates, "adam": {"learning_rate": 0.3, "momentum": 0.5}}
     whitens: ClassVar[bool] = True
     """Whether the survey has the features' moments, and the steps their slopes."""
 

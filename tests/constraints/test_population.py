@@ -1,0 +1,96 @@
+"""Bounds on new records from the same source as the training records."""
+
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+from flower_raco import FalseNegativeRate, Run, UserError, fit, rate
+from flower_raco.constraints import resolution
+from flower_raco.constraints.estimate import MISS, estimate
+from flower_raco.constraints.histogram import NoisyHistogram
+from flower_raco.constraints.optimism import widening_for
+from flower_raco.report.forecast import forecast
+
+from helpers import PARITY, job, table
+
+MISSES = {"kind": "false_negative_rate", "bound": 0.2}
+NEW = {"on": "population"}
+
+
+def test_without_noise_or_fitting_the_interval_is_wilsons():
+    (rows,) = job(MISSES | NEW).rows([])
+    found = estimate(rows, NoisyHistogram(np.array([[50.0, 9.0], [3.0, 37.0]]), 0, 0))
+    expected = binomtest(3, 40).proportion_ci(1 - MISS, method="wilson")
+    assert (found.low, found.high) == pytest.approx(expected)
+
+
+def test_noise_sampling_and_fitting_add_up_by_hand():
+    """Of 400 with the label, half are missed. Thirty numbers were fitted to 900 records.
+
+    The count of misses has noise of 30, and sampling error of 10, which the fitting doubles.
+    """
+    check = NoisyHistogram(np.full((2, 2), 200.0), 30 * 2**0.5, 0, widening_for(30, 900))
+    plain, new = job(MISSES, MISSES | NEW).rows([])
+    assert resolution.deviations(plain, check) == pytest.approx(30 / 400)
+    assert resolution.deviations(new, check) == pytest.approx((30**2 + 20**2) ** 0.5 / 400)
+
+
+def test_noisy_samples_intervals_cover_the_population():
+    (rows,), rng = job(PARITY | NEW).rows([]), np.random.default_rng(0)
+    shares = np.array([[0.25, 0.03], [0.05, 0.07], [0.25, 0.1], [0.05, 0.2], [0, 0], [0, 0]])
+    gap, covered = 0.3 / 0.6 - 0.1 / 0.4, 0
+    for _ in range(300):
+        mass = rng.multinomial(1500, shares.ravel()).reshape(6, 2)
+        centred, sizes = mass + rng.normal(0, 5, (6, 2)), mass.sum(1) + rng.normal(0, 8, 6)
+        found = estimate(rows, NoisyHistogram.released(centred, sizes, 5, 8))
+        covered += found.low <= gap <= found.high
+    assert 285 <= covered < 300
+
+
+def test_a_model_that_could_overfit_keeps_its_bound_on_new_records():
+    """A hundred codes that mean nothing give the model much to fit to 1,500 rows."""
+
+    def rows(count, seed):
+        return table(count, seed).assign(code=np.random.default_rng(seed).integers(100, size=count))
+
+    columns = {"score": {"min": -4, "max": 4}, "code": {"categories": list(range(100))}}
+    others, misses = rows(20_000, 99), {}
+    for on in ("records", "population"):
+        asked = job(MISSES | {"on": on}, data={"columns": columns}, epsilon=100.0)
+        runs = [fit(asked, rows(1500, seed), seed=seed) for seed in range(3)]
+        misses[on] = [run.evaluate(others)["constraints"][0]["estimate"] for run in runs]
+    assert max(misses["population"]) <= 0.2 < min(misses["records"])
+    for run, missed in zip(runs, misses["population"], strict=True):
+        low, high = run.report["constraints"][0]["interval"]
+        assert low <= missed <= high
+
+
+def test_the_report_says_whom_each_verdict_is_about(tmp_path):
+    own = (rate("yes") <= 0.9).for_population()
+    asked = job(PARITY, FalseNegativeRate(bound=0.5, on="population"), own, strategy={"steps": 4})
+    fit(asked, table(), out=tmp_path, seed=0)
+    run = Run.load(tmp_path)
+    assert [each["on"] for each in run.report["constraints"]] == ["records", *["population"] * 2]
+    assert run.job.constraints == asked.constraints
+    assert (str(run).count("these records"), str(run).count("  new records")) == (1, 2)
+    assert (tmp_path / "report.html").read_text().count("<td>new records</td>") == 2
+    with pytest.raises(UserError, match="must be 'records' or 'population'"):
+        job(MISSES | {"on": "everyone"})
+
+
+def test_a_group_too_small_to_speak_for_new_records_is_told_to_grow():
+    run = fit(job(PARITY | NEW | {"bound": 0.02}, epsilon=100.0), table(), seed=0)
+    (entry,) = run.report["constraints"]
+    assert (entry["verdict"], "more records" in entry["advice"]) == ("undecided", True)
+
+
+def test_the_plan_gives_the_group_size_by_hand():
+    """Without noise, 3.5 deviations of a rate of 0.2 must fit into half of that bound."""
+    asked = job(MISSES | NEW, epsilon=float("inf"))
+    found = forecast(asked, sites=1, rows=None)
+    assert found.constraints[0].smallest_group == pytest.approx(0.2 * 0.8 * (3.5 / 0.1) ** 2, abs=1)
+    assert "give --rows" in found.warnings[0]
+    # All ten features are free, and a hundred rows double the sampling error.
+    few = forecast(asked, sites=1, rows=100).as_json()
+    assert few["constraints"][0]["smallest_group"] == pytest.approx(4 * 196, abs=3)
+    assert (few["constraints"][0]["on"], few["warnings"]) == ("population", [])

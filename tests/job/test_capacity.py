@@ -1,0 +1,50 @@
+"""Where the budget and the rows can carry the additive model."""
+
+import math
+import tomllib
+
+import pytest
+from dp_accounting import get_sigma_gaussian
+
+from flower_raco.job.capacity import rows_for_curves
+from flower_raco.report.forecast import forecast
+
+from helpers import PARITY, job, table
+
+
+def additive(*constraints, **settings):
+    return job(*constraints, **settings).replace(model={"kind": "additive"})
+
+
+def test_the_rows_that_curves_need_by_hand():
+    """A row has 28 features and a squared norm of up to 7. The moments get 8% of the budget."""
+    sigma = get_sigma_gaussian(1, 1e-5) / math.sqrt(0.08)
+    assert rows_for_curves(job(PARITY), 1) == pytest.approx(7 * sigma * math.sqrt(2 * 28), 1e-3)
+
+
+@pytest.mark.parametrize("name", ["raco", "adaptive-clipping", "qop"])
+def test_the_plan_warns_of_curves_that_would_be_noise(name):
+    asked = additive(strategy={"name": name})
+    assert forecast(asked, 1, rows=100_000).warnings == []
+    assert "With 100, model.kind" in forecast(asked, 1, rows=100).warnings[0]
+    assert "With fewer" in forecast(asked, 1, rows=None).warnings[0]
+    assert forecast(job(strategy={"name": name}), 1, rows=100).warnings == []
+
+
+def test_the_plan_warns_of_curves_too_many_to_whiten(cli, tmp_path):
+    columns = {f"x{number}": {"min": 0, "max": 1} for number in range(201)}
+    (tmp_path / "wide.toml").write_text(additive(data={"columns": columns}).to_toml())
+    assert "too many features" in cli("plan", tmp_path / "wide.toml", "--rows", 10**8).out
+
+
+@pytest.mark.parametrize(
+    ("rows", "dropped", "kind"),
+    [(5000, [], "additive"), (300, [], None), (5000, ["score", "age"], None)],
+)
+def test_init_drafts_curves_where_they_are_carried_and_bounds_on_new_records(
+    cli, rows, dropped, kind
+):
+    table(rows).drop(columns=dropped).to_csv("a.csv", index=False)
+    draft = tomllib.loads(cli("init", "a.csv", "--label", "y", "--group", "sex").out)
+    assert draft.get("model", {}).get("kind") == kind
+    assert draft["constraints"][0]["on"] == "population"
