@@ -45,8 +45,11 @@ class Rows:
         bound: float = 1.0,
         is_floor: bool = False,
         reach: tuple[float, float] = (0.0, 1.0),
+        *,
         on_population: bool = False,
+        reads_label: bool = True,
     ) -> None:
+        self.reads_label = reads_label
         self.on_population = on_population
         """Whether the bound is on new records from the same source as the training records."""
         self.partition, self.name, self.bound = partition, name, bound
@@ -77,7 +80,7 @@ class Rows:
     def judged_by(self, histogram: Histogram) -> Histogram:
         """A histogram's part for this constraint, with the error that bears on its verdict."""
         own = histogram.within(self.partition.span)
-        return own.of_population() if self.on_population else own
+        return own.of_population(self.reads_label) if self.on_population else own
 
     def sizes(self, mass: Floats) -> Floats:
         return np.tensordot(self.among, mass, 2)

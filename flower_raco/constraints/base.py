@@ -56,5 +56,13 @@ class Constraint(Settings, ABC):
 
     def rows(self, strata: Strata) -> Rows:
         partition = strata.partition_for(self.columns)
-        terms = self.title, self.bound, self.is_floor, self.reach
-        return Rows(self.lines(partition), partition, *terms, on_population=self.on == "population")
+        return Rows(
+            self.lines(partition),
+            partition,
+            self.title,
+            self.bound,
+            self.is_floor,
+            self.reach,
+            on_population=self.on == "population",
+            reads_label=self.reads(partition.label),
+        )

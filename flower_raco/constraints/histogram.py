@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from flower_raco.arrays import Floats, Placed, namespace
+from flower_raco.constraints.optimism import widening_for
 
 
 def count_sizes(strata: Placed, weights: Placed, count: int) -> Placed:
@@ -49,8 +50,8 @@ class Histogram(ABC):
     def variance(self, of: Floats, among: Floats) -> tuple[Floats, Floats, Floats]:
         """(a, b, c) such that `of - r * among` has variance a - 2br + cr^2 if r is the rate."""
 
-    def of_population(self) -> "Histogram":
-        """The same counts, with the error that they have as a guide to new records."""
+    def of_population(self, reads_label: bool) -> "Histogram":
+        """The same counts, with the error that they have as a guide to new records' rates."""
         return self
 
     def total(self, tables: Floats) -> Floats:
@@ -64,8 +65,8 @@ class NoisyHistogram(Histogram):
     is_sample: ClassVar[bool] = False
     centred_sigma: float
     size_sigma: float
-    widening: float = 1.0
-    """The factor on sampling error that allows for the model having been fitted to the records."""
+    fit: float = 0.0
+    """How closely the model was fitted to these very records, as `optimism.fit_of` gives it."""
 
     @classmethod
     def released(
@@ -74,16 +75,16 @@ class NoisyHistogram(Histogram):
         sizes: Floats,
         centred_sigma: float,
         size_sigma: float,
-        widening: float = 1.0,
+        fit: float = 0.0,
     ) -> "NoisyHistogram":
         mass = _centre(centred) + sizes[:, None] / centred.shape[1]
-        return cls(mass, centred_sigma, size_sigma, widening)
+        return cls(mass, centred_sigma, size_sigma, fit)
 
     def within(self, span: slice) -> "NoisyHistogram":
         return replace(self, mass=self.mass[span])
 
-    def of_population(self) -> "Histogram":
-        return NoisySample(self.mass, self)
+    def of_population(self, reads_label: bool) -> "Histogram":
+        return NoisySample(self.mass, self, widening_for(self.fit, reads_label))
 
     def errors(self, tables: Floats) -> Floats:
         centred = self.centred_sigma * _centre(tables).reshape(len(tables), -1)
@@ -114,13 +115,15 @@ class NoisySample(Histogram):
     """A released histogram of records that are a sample of a population. The two errors add."""
 
     released: NoisyHistogram
+    widening: float
+    """The factor on the sampling error."""
 
     @property
     def _sample(self) -> SampledHistogram:
-        return SampledHistogram(self.released.widening**2 * np.maximum(self.mass, 0))
+        return SampledHistogram(self.widening**2 * np.maximum(self.mass, 0))
 
     def within(self, span: slice) -> "NoisySample":
-        return NoisySample(self.mass[span], self.released.within(span))
+        return NoisySample(self.mass[span], self.released.within(span), self.widening)
 
     def errors(self, tables: Floats) -> Floats:
         return np.hstack([self.released.errors(tables), self._sample.errors(tables)])

@@ -1,16 +1,27 @@
-"""How much better a model's rates look on the records that it was fitted to than on new ones."""
+"""How much better a model's rates look on the records that it was fitted to than on new ones.
+
+Fitting flips the predictions of about as many records as it has free numbers. So a rate's optimism
+grows with their count over the records, while its sampling error falls with the root of the
+records. The ratio of the two is the *fit*, and the allowance is a multiple of it.
+"""
 
 import math
 
-OPTIMISM = 1.0
-"""The allowance for each free number, in a rate's sampling deviations, times the root of the rows.
+WITH_LABELS = 1.5
+"""How much sampling error is widened for each unit of fit, where a rate depends on the labels.
 
-Fitting flips the predictions of about as many records as it has free numbers, so a rate's optimism
-grows with their count over the rows, while its sampling error falls with the root of the rows.
-The factor is measured, on tables with few rows and many features.
+With little noise, such a rate's optimism was measured at up to 3 deviations for each unit, and an
+interval reaches over 2 deviations.
 """
+WITHOUT_LABELS = 0.5
+"""The same for other rates, in which records that are flipped either way mostly cancel."""
 
 
-def widening_for(freedom: float, records: float) -> float:
-    """The factor on sampling error that allows for fitting `freedom` numbers to so many records."""
-    return 1 + OPTIMISM * freedom / math.sqrt(max(records, 1))
+def fit_of(freedom: float, records: float) -> float:
+    """How closely a model with so many free numbers can be fitted to so many records."""
+    return freedom / math.sqrt(max(records, 1))
+
+
+def widening_for(fit: float, reads_label: bool) -> float:
+    """The factor on a rate's sampling error that allows for this fit."""
+    return 1 + (WITH_LABELS if reads_label else WITHOUT_LABELS) * fit

@@ -7,6 +7,7 @@ import numpy as np
 from flower_raco.arrays import Floats
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.histogram import NoisyHistogram
+from flower_raco.constraints.optimism import widening_for
 
 DEVIATIONS = 3.5
 """How many of the check's deviations to aim inside a bound, which usually gets `met`."""
@@ -50,14 +51,14 @@ class Resolution(NamedTuple):
 
 
 def smallest_group(
-    rows: Rows, centred_sigma: float, size_sigma: float, widening: float = 1.0
+    rows: Rows, centred_sigma: float, size_sigma: float, fit: float = 0.0
 ) -> Resolution:
     """How many records a rate needs in its denominator for the bound to be resolved.
 
     This is for a rate near 0 or 1, where the noise is largest, set against a much larger group.
 
     `centred_sigma` and `size_sigma` are the noise in the check's histogram and sizes. A bound on
-    the population also needs room for sampling error, times `widening`.
+    the population also needs room for sampling error, and for the model's `fit`.
     """
     check = NoisyHistogram(np.zeros(rows.of.shape[1:]), centred_sigma, size_sigma)
     per_record = np.linalg.norm(check.errors(rows.of), axis=1)
@@ -74,6 +75,7 @@ def smallest_group(
     if not (allowed := (room(rows) / DEVIATIONS / np.abs(rows.weights).max()) ** 2):
         return Resolution(np.inf, counted)
     # The size at which (noise / size)^2 + sampling / size is the variance that is allowed.
+    widening = widening_for(fit, rows.reads_label)
     sampling = widening**2 * _record_variance(rows) if rows.on_population else 0.0
     size = (sampling + np.sqrt(sampling**2 + 4 * allowed * noise**2)) / (2 * allowed)
     return Resolution(size, counted)

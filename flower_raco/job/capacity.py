@@ -2,7 +2,7 @@
 
 import math
 
-from flower_raco.constraints.optimism import widening_for
+from flower_raco.constraints.optimism import fit_of
 from flower_raco.constraints.resolution import Resolution, smallest_group
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
@@ -38,9 +38,9 @@ def rows_for_curves(job: Job, sites: int) -> float:
 
 def resolutions(job: Job, plan: Plan, rows: int | None) -> list[Resolution]:
     """The smallest group that each constraint resolves. Without `rows`, overfitting is left out."""
-    widening = widening_for(_most_freedom(plan, rows), rows) if rows else 1.0
+    fit = fit_of(_most_freedom(plan, rows), rows) if rows else 0.0
     constraints = job.rows(plan.strata.sites, label_apart=plan.label_apart)
-    return [smallest_group(each, *noise_of(plan), widening) for each in constraints]
+    return [smallest_group(each, *noise_of(plan), fit) for each in constraints]
 
 
 def _most_freedom(plan: Plan, rows: int) -> float:

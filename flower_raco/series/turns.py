@@ -12,6 +12,7 @@ from flower_raco.assessment.model import Assessment
 from flower_raco.assessment.rates import assess_rows
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.histogram import NoisyHistogram
+from flower_raco.constraints.optimism import fit_of
 from flower_raco.job.job import Job
 from flower_raco.privacy import noise
 from flower_raco.privacy.budget import noise_of
@@ -128,7 +129,7 @@ class InTurn(Algorithm):
 
     def check_of(self, index: int) -> NoisyHistogram:
         sizes, plan = self._surveyed["sizes"], self._plans[index]
-        errors = *noise_of(plan), self.widening(released_total(plan, sizes))
+        errors = *noise_of(plan), fit_of(self.freedom, released_total(plan, sizes))
         return NoisyHistogram.released(self.checks[index], sizes, *errors)
 
     def assessments(self) -> list[Assessment]:

@@ -7,6 +7,7 @@ import numpy as np
 from flower_raco.analysis import Analysis, saved
 from flower_raco.arrays import Arrays, under, within
 from flower_raco.constraints.histogram import NoisyHistogram
+from flower_raco.constraints.optimism import fit_of
 from flower_raco.privacy.budget import noise_of
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Release, Role
@@ -68,9 +69,9 @@ class Training(Analysis):
         rounds = int(kept.get(f"{name}.rounds", 1))
         sigmas = noise_of(self.plan, release.records, self.plan.sites - len(absent), rounds)
         sizes = kept[f"{release.records}.sizes"]
-        was_fitted = release.records == "training"
-        widening = self.algorithm.widening(released_total(self.plan, sizes)) if was_fitted else 1.0
-        return Check(NoisyHistogram.released(kept[name], sizes, *sigmas, widening), absent)
+        freedom = self.algorithm.freedom if release.records == "training" else 0
+        fit = fit_of(freedom, released_total(self.plan, sizes))
+        return Check(NoisyHistogram.released(kept[name], sizes, *sigmas, fit), absent)
 
     def _first_half(self) -> Arrays:
         return {part: self.kept.pop(f"half.{part}") for part in within(self.kept, "half")}

@@ -11,7 +11,6 @@ from flower_raco.analysis import Analysis, saved
 from flower_raco.arrays import Floats, Ints
 from flower_raco.assessment.model import Assessment
 from flower_raco.constraints.algebra import Rows
-from flower_raco.constraints.optimism import widening_for
 from flower_raco.data.schema import Schema
 from flower_raco.models.choice import ModelChoice
 from flower_raco.privacy.budget import noise_of
@@ -100,10 +99,6 @@ class Algorithm(Analysis):
     def freedom(self) -> float:
         """How many numbers the model is in effect free to fit to its records."""
         return freedom_of(self.plan)
-
-    def widening(self, records: float) -> float:
-        """The factor on sampling error that allows for fitting the model to so many records."""
-        return widening_for(self.freedom, records)
 
     def findings(self) -> Assessment:
         """What the report says of the model, for an algorithm whose plan has no check."""

@@ -8,7 +8,7 @@ from flower_raco import FalseNegativeRate, Run, UserError, fit, rate
 from flower_raco.constraints import resolution
 from flower_raco.constraints.estimate import MISS, estimate
 from flower_raco.constraints.histogram import NoisyHistogram
-from flower_raco.constraints.optimism import widening_for
+from flower_raco.constraints.optimism import fit_of
 from flower_raco.report.forecast import forecast
 
 from helpers import PARITY, job, table
@@ -25,14 +25,20 @@ def test_without_noise_or_fitting_the_interval_is_wilsons():
 
 
 def test_noise_sampling_and_fitting_add_up_by_hand():
-    """Of 400 with the label, half are missed. Thirty numbers were fitted to 900 records.
+    """Of 400 with the label, half are missed. Twenty numbers were fitted to 900 records.
 
     The count of misses has noise of 30, and sampling error of 10, which the fitting doubles.
     """
-    check = NoisyHistogram(np.full((2, 2), 200.0), 30 * 2**0.5, 0, widening_for(30, 900))
+    check = NoisyHistogram(np.full((2, 2), 200.0), 30 * 2**0.5, 0, fit_of(20, 900))
     plain, new = job(MISSES, MISSES | NEW).rows([])
     assert resolution.deviations(plain, check) == pytest.approx(30 / 400)
     assert resolution.deviations(new, check) == pytest.approx((30**2 + 20**2) ** 0.5 / 400)
+
+
+def test_a_rate_that_reads_no_label_is_widened_less():
+    (rows,) = job({"kind": "positive_rate", "bound": 0.5} | NEW).rows([])
+    check = NoisyHistogram(np.full((2, 2), 100.0), 0, 0, fit=2.0)
+    assert resolution.deviations(rows, check) == pytest.approx(2 * 0.5 / 400**0.5)
 
 
 def test_noisy_samples_intervals_cover_the_population():
@@ -90,7 +96,7 @@ def test_the_plan_gives_the_group_size_by_hand():
     found = forecast(asked, sites=1, rows=None)
     assert found.constraints[0].smallest_group == pytest.approx(0.2 * 0.8 * (3.5 / 0.1) ** 2, abs=1)
     assert "give --rows" in found.warnings[0]
-    # All ten features are free, and a hundred rows double the sampling error.
+    # All ten features are free, which with a hundred rows widens the sampling error 2.5 times.
     few = forecast(asked, sites=1, rows=100).as_json()
-    assert few["constraints"][0]["smallest_group"] == pytest.approx(4 * 196, abs=3)
+    assert few["constraints"][0]["smallest_group"] == pytest.approx(2.5**2 * 196, abs=5)
     assert (few["constraints"][0]["on"], few["warnings"]) == ("population", [])

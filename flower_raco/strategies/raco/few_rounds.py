@@ -12,6 +12,7 @@ import numpy as np
 from flower_raco.analysis import saved
 from flower_raco.arrays import Arrays, Floats
 from flower_raco.constraints.histogram import NoisyHistogram
+from flower_raco.constraints.optimism import fit_of
 from flower_raco.privacy.budget import noise_of
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Release, Role
@@ -156,5 +157,5 @@ class FewRoundRaCO(ClippedDescent):
             densities = self.boundary.densities(self.sizes)
         else:
             densities = earlier.guessed_densities(mass, self.plan.data.outputs)
-        check = NoisyHistogram(mass, *noise_of(self.plan), self.widening(self.total))
+        check = NoisyHistogram(mass, *noise_of(self.plan), fit_of(self.freedom, self.total))
         return Situation(check, self.sizes, self.total, densities, unit, self._growth(1))
