@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 EXPERIMENTS = {
     "satisfaction": "How often the default settings meet a bound, and at what accuracy.",
+    "population": "Whether bounds and intervals hold on new records, with few rows to train on.",
+    "models": "The linear and additive models, beside DP-EBM and models that are not private.",
     "clipping": "The worst class against the mean, under each clipping rule.",
     "tuning": "The same comparison, with the search for a learning rate charged too.",
     "tradeoff": "Accuracy against the parity gap, beside other methods and the papers.",

@@ -1,5 +1,6 @@
 """Trains each task over many seeds with default settings, and measures the models exactly."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 import flower_raco as raco
+from flower_raco.report.forecast import forecast
 from simulations import tables
 from simulations.census import INCOME_STATES
 from simulations.runner import Row, Runner, grid, panels
@@ -45,6 +47,16 @@ def _mnist() -> Any:
     return tables.Table(found.data, [found.training], found.test)
 
 
+_MORE: dict[str, tuple[Callable[[], Any], list[Any]]] = {
+    "diabetes-odds-and-misses": (tables.diabetes, _odds_and_misses("gender", 0.05, 0.4)),
+    "marriage-odds": (tables.acs_marriage, [raco.EqualizedOdds(by=("SEX",), bound=0.06)]),
+    "screening-opportunity-and-misses": (
+        tables.heart_diabetes,
+        [raco.EqualOpportunity(by=("Sex",), bound=0.04), raco.FalseNegativeRate(bound=0.25)],
+    ),
+}
+"""Tasks that are each run at three epsilons."""
+
 CASES = {
     "adult-free": Task(tables.adult, []),
     "adult-parity": Task(tables.adult, _parity("sex", 0.05)),
@@ -54,12 +66,14 @@ CASES = {
     "adult-precision": Task(tables.adult, [raco.Precision(bound=0.85)]),
     "adult-race": Task(tables.adult, _parity("race", 0.1)),
     "adult-published": Task(tables.adult, _parity("sex", 0.05), strategy={"variant": "published"}),
-    "adult-mlp-parity": Task(tables.adult, _parity("sex", 0.05), model="mlp", seeds=10),
+    "adult-additive-parity": Task(tables.adult, _parity("sex", 0.05), model="additive"),
+    "adult-mlp-parity": Task(tables.adult, _parity("sex", 0.05), model="mlp"),
     "adult-mlp-odds-and-misses": Task(
-        tables.adult, _odds_and_misses("sex", 0.05, 0.1), model="mlp", seeds=10
+        tables.adult, _odds_and_misses("sex", 0.05, 0.1), model="mlp"
     ),
+    "diabetes-mlp-recall": Task(tables.diabetes, [raco.Recall(bound=0.6)], model="mlp"),
     "mnist-mlp-free": Task(_mnist, [], model="mlp", seeds=3),
-    "mnist-mlp-recall": Task(_mnist, [raco.Recall(bound=0.75)], model="mlp", seeds=5),
+    "mnist-mlp-recall": Task(_mnist, [raco.Recall(bound=0.75)], model="mlp"),
     "demo-heart": _demo(tables.heart, "heart-false-negatives"),
     "demo-employment": _demo(tables.acs_employment, "employment-parity"),
     "income-nine-races": Task(
@@ -85,6 +99,11 @@ CASES = {
         f"parkinsons-parity-{epsilon:g}": Task(tables.parkinsons, _parity("sex", 0.04), epsilon)
         for epsilon in (0.3, 1.0, 3.0)
     },
+    **{
+        f"{name}-{epsilon:g}": Task(table, constraints, epsilon)
+        for name, (table, constraints) in _MORE.items()
+        for epsilon in (0.3, 1.0, 3.0)
+    },
 }
 
 
@@ -98,10 +117,12 @@ def run(runner: Runner, names: list[str]) -> pd.DataFrame:
         runs=("seed", "size"),
         accuracy=("accuracy", "mean"),
         worst_class=("worst_class", "mean"),
+        resolved=("resolved", "all"),
         within=("within", "sum"),
         met=("met", "sum"),
         covered=("covered", "sum"),
         worst_excess=("excess", "max"),
+        exchanges=("exchanges", "max"),
     )
     return summary.round(4).reset_index()
 
@@ -118,14 +139,28 @@ def _trial(device: str, task: str, seed: int) -> Row:
     }
     trained = raco.fit(job, table.sites, split=asked.split, seed=seed, device=device)
     exact, tested = trained.evaluate(table.sites), trained.evaluate(table.test)
+    needs = forecast(trained.job, trained.report["sites"], rows=None).constraints
+    smallest = [min(rate["size"] for rate in each["rates"]) for each in exact["constraints"]]
+    return {
+        "accuracy": tested["accuracy"]["estimate"],
+        "worst_class": min(entry["recall"]["estimate"] for entry in tested["classes"]),
+        "exchanges": trained.report["exchanges"],
+        "resolved": all(
+            size >= (need.smallest_group or math.inf)
+            for size, need in zip(smallest, needs, strict=True)
+        ),
+        **judged(trained, exact),
+    }
+
+
+def judged(trained: raco.Run, exact: Row) -> Row:
+    """How a run's bounds, verdicts and intervals fare against the figures from `evaluate`."""
     pairs = list(zip(trained.report["constraints"], exact["constraints"], strict=True))
     excesses = [
         (true["estimate"] - true["bound"]) * (1 if true["limit"] == "at most" else -1)
         for _, true in pairs
     ]
     return {
-        "accuracy": tested["accuracy"]["estimate"],
-        "worst_class": min(entry["recall"]["estimate"] for entry in tested["classes"]),
         "excess": max(excesses, default=None),
         "within": all(excess <= 0 for excess in excesses),
         "met": all(said["verdict"] == "met" for said, _ in pairs),

@@ -28,6 +28,14 @@ _CREDIT_COLUMNS = (
     *(f"{kind}_AMT{month}" for kind in ("BILL", "PAY") for month in range(1, 7)),
     "default payment next month",
 )
+_DIABETES_NUMBERS = (
+    *("time_in_hospital", "num_lab_procedures", "num_procedures", "num_medications"),
+    *("number_outpatient", "number_emergency", "number_inpatient", "number_diagnoses"),
+)
+_DIABETES_CODES = (
+    *("race", "gender", "age", "admission_type_id", "discharge_disposition_id"),
+    *("admission_source_id", "A1Cresult", "insulin", "metformin", "change", "diabetesMed"),
+)
 _CENSUS_NUMBERS = ("AGEP", "SCHL", "WKHP", "PINCP", "JWMNP", "POVPIP")
 
 
@@ -54,6 +62,31 @@ def acs(task: str, states: Iterable[str], year: int = 2018) -> Table:
 @cache
 def acs_income(states: str = "KS NE IA") -> Table:
     return _table(_incomes(states), "PINCP", numbers=["AGEP", "SCHL", "WKHP"])
+
+
+@cache
+def acs_income_in_full(states: str = "PA VA") -> Table:
+    """With every occupation and place of birth, which makes about 800 features."""
+    frames = [census.state_table("ACSIncome", 2018, state) for state in states.split()]
+    return _table(frames, "PINCP", numbers=["AGEP", "SCHL", "WKHP"])
+
+
+@cache
+def acs_marriage(states: str = "MN WI") -> Table:
+    """Three classes: married, never married, and the rest. The household's ties are left out."""
+    frames = [
+        frame.drop(columns="RELP").assign(MAR=frame["MAR"].map({1: 0, 5: 1}).fillna(2).astype(int))
+        for frame in _incomes(states)
+    ]
+    return _table(frames, "MAR", numbers=["AGEP", "SCHL", "WKHP"])
+
+
+@cache
+def heart_diabetes() -> Table:
+    """The heart survey's first 60,000 rows, with diabetes of any stage as the label."""
+    rows = pd.concat([*heart().sites, heart().test]).sort_index().head(60_000)
+    numbers = ["BMI", "GenHlth", "MentHlth", "PhysHlth", "Age", "Education", "Income"]
+    return _table([rows.assign(Diabetes=rows["Diabetes"] > 0)], "Diabetes", numbers)
 
 
 @cache
@@ -122,6 +155,20 @@ def parkinsons() -> Table:
     return _table([frame], "total_UPDRS", numbers=set(frame.columns) - {"sex"})
 
 
+@cache
+def diabetes() -> Table:
+    """Readmission within 30 days. Every fourth patient is held out, with all of their visits."""
+    name = "diabetes_130/diabetic_data.csv"
+    path = at_hand(f"{name}.gz") or fetch(name, "uci", "static/public/296/data.csv")
+    columns = [*_DIABETES_NUMBERS, *_DIABETES_CODES, "readmitted", "patient_nbr"]
+    frame = pd.read_csv(path, usecols=columns, na_values="?")
+    frame["readmitted"] = frame["readmitted"] == "<30"
+    frame["gender"] = frame["gender"].where(frame["gender"].isin(["Female", "Male"]))
+    data = _table([frame.drop(columns="patient_nbr")], "readmitted", _DIABETES_NUMBERS).data
+    is_held_out = frame["patient_nbr"].rank(method="dense") % 4 == 3
+    return Table(data | {"person": "patient_nbr"}, [frame[~is_held_out]], frame[is_held_out])
+
+
 BY_NAME = {
     "adult": adult,
     "income": acs_income,
@@ -131,6 +178,7 @@ BY_NAME = {
     "heart-hospitals": heart_hospitals,
     "credit-default": credit_default,
     "parkinsons": parkinsons,
+    "diabetes": diabetes,
 }
 
 

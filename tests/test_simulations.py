@@ -45,6 +45,8 @@ def test_the_defaults_hold_on_real_tables(tmp_path, task, accuracy):
         ("satisfaction", [], "satisfaction"),
         ("tradeoff", ["adult"], "tradeoff-adult"),
         ("qop", [], "qop"),
+        ("population", ["adult-additive-misses"], "population"),
+        ("models", ["adult"], "models"),
         ("clipping", ["adult"], "clipping"),
         pytest.param("clipping", ["skewed-mnist"], "clipping", marks=needs_data),
         pytest.param("tuning", [], "tuning", marks=needs_data),
