@@ -134,6 +134,11 @@ class Strata:
         return tuple(found)
 
     @property
+    def crossed(self) -> slice:
+        """The strata of the `crossings`: all but those of a label that stands apart."""
+        return slice(self.partitions[-len(self.crossings)].span.start, self.count)
+
+    @property
     def weights(self) -> list[float]:
         """What a record counts for in each partition."""
         return [partition.weight for partition in self.partitions]

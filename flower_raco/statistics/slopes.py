@@ -13,21 +13,23 @@ MAX_SLOPES = 2**20
 
 
 class Slopes(Statistic):
-    """A row adds weight * nearness zT / max(row_norm, |z|) to its stratum in each partition.
+    """A row adds weight * nearness zT / max(row_norm, |z|) to its stratum in each crossing.
 
-    Here z is the row times the basis, if there is one. With P the `squared_weights`, one person so
-    moves the sum by at most sqrt(P) in L2 norm, or by sqrt(2 P) with more than two classes.
+    Here z is the row times the basis, if there is one. With C crossings, one person so moves the
+    sum by at most sqrt(C) in L2 norm, or by sqrt(2 C) with more than two classes. A label that
+    stands apart serves no constraint, and has no slopes.
     """
 
     title = "slopes of the predictions"
     needs_nearness = True
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
-        return dimensions.strata.count, dimensions.outputs, dimensions.width
+        crossed = dimensions.strata.crossed
+        return crossed.stop - crossed.start, dimensions.outputs, dimensions.width
 
     def sensitivity(self, dimensions: Dimensions) -> float:
         longest = 1.0 if dimensions.outputs == 1 else LONGEST_NEARNESS
-        return longest * math.sqrt(dimensions.squared_weights)
+        return longest * math.sqrt(len(dimensions.strata.crossings))
 
     def require_fit(self, dimensions: Dimensions) -> None:
         if dimensions.network:
@@ -38,11 +40,10 @@ class Slopes(Statistic):
     def sum(self, rows: MicroBatch) -> Placed:
         whitened = rows.whitened
         clipped = whitened.norms.clip(min=rows.broadcast.row_norm or 1)
-        scales = rows.by_partition(rows.predicted_weights / clipped)
-        return sum(
-            whitened.sum(rows.nearness * each, strata, rows.strata.count)
-            for strata, each in zip(rows.located, scales, strict=True)
-        )
+        sizes = rows.nearness * (rows.predicted_weights / clipped)
+        crossed = rows.strata.crossed
+        located = rows.located[-len(rows.strata.crossings) :] - crossed.start
+        return sum(whitened.sum(sizes, each, crossed.stop - crossed.start) for each in located)
 
     def finished(self, total: Ints, model: Model) -> Ints:
         return model.finished(total).swapaxes(0, 1)

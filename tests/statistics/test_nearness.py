@@ -42,7 +42,7 @@ def test_two_classes_by_hand():
     near = [0.25 / 3, 0.5 / 3, 0.5, 0.25, 0]
     np.testing.assert_allclose(found["near_count"][:, 0], near, atol=1e-8)
     first, second = np.array([0, 1 / 2]), 0.75 * np.array([3 / 5, 4 / 5])
-    slopes = np.array([second / 3, first / 3, first, second, [0, 0]])[:, None]
+    slopes = np.array([first, second, [0, 0]])[:, None]
     np.testing.assert_allclose(found["slopes"], slopes, atol=2e-5)
 
 

@@ -32,7 +32,7 @@ class FewRoundSettings(DescentSettings):
     steps: Steps = 17
     sample_rate: SampleRate = 1.0
     learning_rate: Setting = 4.5
-    momentum: Fraction = 0.3
+    momentum: Fraction = 0.4
     average: Fraction = 0.3
     temperature: Setting = 1.7
     clip: Setting | None = None

@@ -9,6 +9,8 @@ import numpy as np
 from flower_raco.analysis import saved
 from flower_raco.arrays import Floats
 from flower_raco.constraints.strata import Strata
+from flower_raco.statistics.base import Dimensions
+from flower_raco.statistics.slopes import Slopes
 from flower_raco.strategies.optimizer import Optimizer
 from flower_raco.strategies.raco.boundary import RunningMean
 from flower_raco.strategies.raco.dual import Caution, Dual
@@ -25,12 +27,13 @@ class BySlopes(Steering):
     measured: RunningMean = saved("measured")
 
     def __init__(self, strata: Strata, whitening: Whitening, is_measured: bool) -> None:
-        self._strata, self._whitening, schema = strata, whitening, strata.schema
-        self.measured = RunningMean((strata.count, schema.outputs, schema.width * is_measured))
+        self._strata, self._whitening = strata, whitening
+        shape = Slopes().shape(Dimensions(strata, network=None))
+        self.measured = RunningMean(shape if is_measured else (0,))
 
     def observe(self, slopes: Floats, sigma: float, sizes: Floats, unit: float) -> None:
         """Take in a step's slopes. `unit` is the slope of its softmax at a nearness of 1."""
-        factors = unit * self._whitening.row_norm / sizes
+        factors = unit * self._whitening.row_norm / sizes[self._strata.crossed]
         self.measured.add(factors[:, None, None] * slopes, factors * sigma)
 
     def steer(self, now: Situation, dual: Dual, optimizer: Optimizer, gradient: Floats) -> Steered:
@@ -59,13 +62,13 @@ class BySlopes(Steering):
         It starts from the slopes of a stratum of typical rows, and adds what the measured ones
         show above their noise.
         """
-        prior = densities[:, :, None] * self._typical_rows()[:, None, :]
-        if not self.measured.count:
-            return prior
-        sigmas = np.sqrt(self.measured.variance + 1e-30)[:, None, None]
-        surprise = ((self.measured.mean - prior) / sigmas).reshape(-1, prior.shape[-1])
-        estimate: Floats = prior + sigmas * above_noise(surprise).reshape(prior.shape)
-        return estimate
+        slopes: Floats = densities[:, :, None] * self._typical_rows()[:, None, :]
+        if self.measured.count:
+            crossed, sigmas = self._strata.crossed, np.sqrt(self.measured.variance + 1e-30)
+            surprise = (self.measured.mean - slopes[crossed]) / sigmas[:, None, None]
+            kept = above_noise(surprise.reshape(-1, slopes.shape[-1])).reshape(surprise.shape)
+            slopes[crossed] += sigmas[:, None, None] * kept
+        return slopes
 
     def _typical_rows(self) -> Floats:
         """For each stratum the mean row, with any features of its own groups set, and whitened."""
