@@ -17,13 +17,13 @@ ROWS = 1_000
 
 def run(runner: Runner, names: list[str]) -> pd.DataFrame:
     few = slice(2 if runner.quick else None)
-    steps = [4 if runner.quick else 56]
+    steps = [4 if runner.quick else 17]
     cases = {
         "sites": grid(trust=TRUST[few], sites=[1, 2, 5, 10, 20, 46][few], steps=steps),
         "rounds": grid(
             trust=["secure"],
             sites=[2 if runner.quick else 20],
-            steps=[4, 8, 16, 28, 56, 112, 224][few],
+            steps=[4, 8, 12, 17, 28, 56, 112][few],
         ),
         "hospitals": grid(trust=TRUST[few], sites=[4], steps=steps),
     }

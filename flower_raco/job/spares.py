@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from flower_raco.privacy.budget import shares_of, with_shares
 from flower_raco.privacy.plan import Release, Role, Stage
 
-_MOST_SPARE = 0.25
+_MOST_SPARE = 0.6
 """The most spare steps, as a share of the steps.
 
-Unused spares are paid for too, and further losses only end the steps early.
+Unused spares are paid for too, and further losses only end the steps early. But a training of few
+steps cannot do without many of them.
 """
 _STEP_SIZES = 0.5
 """The budget of a step's sizes, as a multiple of its histogram's.

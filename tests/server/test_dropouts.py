@@ -65,7 +65,7 @@ def test_only_a_plan_that_may_lose_sites_has_more_rounds():
     usual = make_plan(job(PARITY), 30)
     assert make_plan(job(PARITY, federation={"min_sites": 30}), 30) == usual
     assert (usual.rounds, "min_sites" in usual.model_dump_json()) == (19, False)
-    assert make_plan(job(PARITY, federation={"min_sites": 20}), 30).rounds == 2 + 17 + 5 + 2
+    assert make_plan(job(PARITY, federation={"min_sites": 20}), 30).rounds == 2 + 17 + 10 + 2
 
 
 def test_with_no_loss_the_spare_rounds_are_not_made(paths):
