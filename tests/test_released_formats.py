@@ -14,6 +14,7 @@ import pytest
 from flower_raco import DataWarning, Job, RaCO, Run, UserError, fit, frontier
 from flower_raco.client.site import Site
 from flower_raco.server.checkpoint import read_checkpoint
+from flower_raco.server.migration import with_earlier_defaults
 
 from helpers import DeployedGrid, edit, quick_job, statement, stop_after, table
 
@@ -180,3 +181,25 @@ def test_a_job_that_left_its_steps_to_earlier_defaults_finishes_on_them(
     found = run.evaluate(given[1])
     assert found["constraints"][0]["estimate"] <= 0.05
     assert found["accuracy"]["estimate"] > 0.77
+
+
+@pytest.mark.parametrize(
+    ("model", "strategy", "earlier"),
+    [
+        ("linear", {"optimizer": "adam"}, (56, 1, 0.02, 0.9)),
+        ("mlp", {"epochs": 5}, (20, 0.25, 0.02, 0.9)),
+        ("mlp", {"optimizer": "sgd", "momentum": 0.1}, (224, 0.25, 2, 0.1)),
+    ],
+)
+def test_settings_that_follow_from_others_are_read_as_earlier_versions_did(
+    model, strategy, earlier
+):
+    asked = quick_job().replace(model={"kind": model}, strategy=strategy)
+    read = with_earlier_defaults(asked).strategy
+    assert (read.steps, read.sample_rate, read.learning_rate, read.momentum) == earlier
+
+
+def test_a_network_given_later_does_not_inherit_the_linear_models_rate_for_adam():
+    linear = quick_job().replace(strategy={"optimizer": "adam"})
+    network = linear.replace(model={"factory": "networks:stack"})
+    assert (linear.strategy.learning_rate, network.strategy.learning_rate) == (0.3, 0.02)

@@ -132,9 +132,9 @@ def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int) -> fl
 
 
 def _costliest_sample(plan: Plan, release: Release, rows: int) -> Release:
-    """The release at a sample rate that costs as much on so many rows as any real sample could.
+    """The release at the sample rate at which to rehearse it on so many rows.
 
-    A sample is never empty, since its first row has a linear model whiten all the others. One
+    The sample must not be empty, since its first row has a linear model whiten all the others. One
     person may hold most of the rows, so a sample of people can be nearly all of them. The rate
     stays below 1, as picking rows costs more than taking them all.
     """

@@ -152,9 +152,12 @@ class Strata:
         return self.count, len(self.schema.classes)
 
     def partition_for(self, columns: Iterable[str]) -> Partition:
-        """The partition that is split by these columns and has the least noise."""
+        """The partition with these columns that has the fewest strata, and so the least noise.
+
+        That of a label which stands apart serves only where no other will.
+        """
         able = [p for p in self.partitions if set(columns) <= set(p.split_by)]
-        return min(able, key=lambda partition: math.prod(partition.shape) / partition.weight**2)
+        return min(able, key=lambda partition: (-partition.weight, math.prod(partition.shape)))
 
     def locate(self, labels: Ints, codes: Mapping[str, Ints], site: str | None) -> Ints:
         """Each record's stratum in each partition, as (partitions, records).

@@ -51,7 +51,7 @@ def _require_as_surveyed(charter: Charter, sizes: Floats, stores: dict[str, InMe
     plan, strata, gaps = charter.plan, charter.plan.strata_of(charter.sites), -sizes
     for name, store in stores.items():
         located = strata.locate(store.training.labels, store.training.codes, name)
-        gaps += count_sizes(located, store.training.weights, strata.count)
+        gaps += count_sizes(located, np.outer(strata.weights, store.training.weights), strata.count)
     survey = next(release for release, _ in plan.releases if "sizes" in plan.spans(release))
     tolerance = _FAR * plan.sigma(survey, "sizes") + _ROUNDING
     if np.abs(gaps).max() > tolerance or abs(gaps.sum()) > tolerance * len(gaps) ** 0.5:

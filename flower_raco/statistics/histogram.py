@@ -13,9 +13,9 @@ from flower_raco.statistics.micro_batch import MicroBatch
 class Histogram(Statistic):
     """A row adds its weight to its predicted class, less an equal portion of it to every class.
 
-    With P the `squared_weights` and K classes, one person so moves the sum by at most sqrt(P (1 -
-    1/K)) in L2 norm. Centring lowers that sensitivity. The server gets the portions back from the
-    strata's sizes.
+    That is scaled by each partition's weight, and P is the sum of those weights' squares. With K
+    classes, one person so moves the sum by at most sqrt(P (1 - 1/K)) in L2 norm. Centring lowers
+    that sensitivity. The server gets the portions back from the strata's sizes.
     """
 
     title = "histogram of predictions"

@@ -11,9 +11,10 @@ from flower_raco.statistics.micro_batch import MicroBatch
 class NearCount(Statistic):
     """A row adds its weight times its nearness to its stratum in each partition.
 
-    With two classes the nearness is one number from 0 to 1, and is centred by taking 1/2 from it.
-    With P the `squared_weights`, one person so moves the sum by at most sqrt(P) / 2 in L2 norm.
-    With more classes it is not centred, and they move the sum by at most sqrt(2 P).
+    That is scaled by each partition's weight, and P is the sum of those weights' squares. With two
+    classes the nearness is one number from 0 to 1, and is centred by taking 1/2 from it. One person
+    so moves the sum by at most sqrt(P) / 2 in L2 norm. With more classes it is not centred, and
+    they move the sum by at most sqrt(2 P).
     """
 
     title = "count near the boundary"

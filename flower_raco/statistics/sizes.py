@@ -12,7 +12,8 @@ from flower_raco.statistics.micro_batch import MicroBatch
 class Sizes(Statistic):
     """A row adds its weight to its stratum in each partition.
 
-    With P the `squared_weights`, one person so moves the sum by at most sqrt(P) in L2 norm.
+    That is scaled by each partition's weight, and P is the sum of those weights' squares. One
+    person so moves the sum by at most sqrt(P) in L2 norm.
     """
 
     title = "cell sizes"

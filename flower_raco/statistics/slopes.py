@@ -15,8 +15,8 @@ MAX_SLOPES = 2**20
 class Slopes(Statistic):
     """A row adds weight * nearness zT / max(row_norm, |z|) to its stratum in each crossing.
 
-    Here z is the row times the basis, if there is one. With C crossings, one person so moves the
-    sum by at most sqrt(C) in L2 norm, or by sqrt(2 C) with more than two classes. A label that
+    Here z is the row times the basis, if there is one. With Q crossings, one person so moves the
+    sum by at most sqrt(Q) in L2 norm, or by sqrt(2 Q) with more than two classes. A label that
     stands apart serves no constraint, and has no slopes.
     """
 

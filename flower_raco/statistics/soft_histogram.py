@@ -11,8 +11,9 @@ from flower_raco.statistics.micro_batch import MicroBatch
 class SoftHistogram(Statistic):
     """A row spreads its weight over the classes, by their probabilities at a temperature.
 
-    With P the `squared_weights`, one person so moves the sum by at most sqrt(P) in L2 norm, and by
-    the sum of the weights in L1.
+    That is scaled by each partition's weight, and P is the sum of those weights' squares. One
+    person so moves the sum by at most sqrt(P) in L2 norm, and by the sum of the partitions' weights
+    in L1.
     """
 
     title = "histogram of probabilities"

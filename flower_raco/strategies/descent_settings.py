@@ -69,7 +69,10 @@ class DescentSettings(StrategySettings):
     @classmethod
     def read(cls, given: Mapping[str, Any], schema: Schema, model: ModelChoice) -> StrategySettings:
         usual_rate = cls.model_fields["sample_rate"].default
-        return cls.model_validate(in_steps(dict(given), schema.rows, usual_rate))
+        settings = cls.model_validate(in_steps(dict(given), schema.rows, usual_rate))
+        # Rates that only follow the optimizer are defaults, which another model has of its own.
+        settings.model_fields_set.difference_update({"learning_rate", "momentum"} - set(given))
+        return settings
 
     def require_fit(self, schema: Schema) -> None:
         if schema.range:

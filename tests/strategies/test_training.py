@@ -263,3 +263,12 @@ def test_groups_are_counted_without_labels_only_where_no_constraint_reads_them()
     assert not apart(rate("yes", among={"sex": "F", "y": "no"}) <= 0.3)
     assert not apart({"kind": "coverage", "bound": 0.1})
     assert not apart(PARITY, strategy={"variant": "published", "sample_rate": 1.0})
+
+
+def test_a_bound_on_everyone_is_counted_in_full_beside_many_groups():
+    columns = COLUMNS | {"sex": {"categories": ["F", "M", *range(20)]}}
+    asked = job(PARITY, {"kind": "coverage", "bound": 0.1}, data={"columns": columns}, epsilon=10.0)
+    _, overall = fit(asked.replace(strategy={"steps": 2}), table(3000), seed=0).report[
+        "constraints"
+    ]
+    assert overall["rates"][0]["size"] == pytest.approx(3000, abs=50)

@@ -44,7 +44,10 @@ class FewRoundSettings(DescentSettings):
     def read(cls, given: Mapping[str, Any], schema: Schema, model: ModelChoice) -> StrategySettings:
         if cls is FewRoundSettings and model.kind == "mlp":
             kind = ArrayPerceptronSettings if schema.input else PerceptronSettings
-            return kind.read(given, schema, model)
+            # Epochs of whole batches would be too few steps, so they are of the usual samples.
+            is_in_epochs = "epochs" in given and "batch_size" not in given
+            sampled = {"sample_rate": NetworkSettings().sample_rate} if is_in_epochs else {}
+            return kind.read(sampled | dict(given), schema, model)
         if cls is FewRoundSettings and not model.is_linear:
             return NetworkSettings.read(given, schema, model)
         if cls is FewRoundSettings and schema.width > MAX_MOMENTS_WIDTH:
@@ -77,6 +80,7 @@ class WideSettings(FewRoundSettings):
     optimizer: OptimizerName = "adam"
     learning_rate: Setting = 0.1
     momentum: Fraction = 0.5
+    rates: ClassVar = DescentSettings.rates
     whitens: ClassVar[bool] = False
 
 
