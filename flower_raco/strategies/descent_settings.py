@@ -15,6 +15,7 @@ from flower_raco.strategies.base import StrategySettings
 
 OptimizerName = Literal["sgd", "adam"]
 Schedule = Literal["constant", "cosine", "late"]
+Rates = Mapping[OptimizerName, Mapping[str, float]]
 Clipping = Literal["constant", "bounded", "unbounded", "automatic"]
 
 _COUNT_SHARE = 0.02
@@ -42,7 +43,7 @@ class DescentSettings(StrategySettings):
     clip_threshold: Setting = 2.5
     clip_rate: Annotated[Setting, Field(le=10)] = 0.2
 
-    rates: ClassVar[Mapping[str, Mapping[str, float]]] = {
+    rates: ClassVar[Rates] = {
         "adam": {"learning_rate": 0.02, "momentum": 0.9},
         "sgd": {"learning_rate": 2.0, "momentum": 0.3},
     }

@@ -9,7 +9,7 @@ from flower_raco.privacy.plan import Stage
 from flower_raco.settings import Fraction, SampleRate, Setting, Steps
 from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
 from flower_raco.strategies.base import Algorithm, StrategySettings
-from flower_raco.strategies.descent_settings import DescentSettings, OptimizerName, Schedule
+from flower_raco.strategies.descent_settings import DescentSettings, OptimizerName, Rates, Schedule
 
 SHARES = {
     "sizes": 0.06,
@@ -36,7 +36,10 @@ class FewRoundSettings(DescentSettings):
     average: Fraction = 0.3
     temperature: Setting = 1.7
     clip: Setting | None = None
-    rates: ClassVar = {**DescentSettings.rates, "adam": {"learning_rate": 0.3, "momentum": 0.5}}
+    rates: ClassVar[Rates] = {
+        **DescentSettings.rates,
+        "adam": {"learning_rate": 0.3, "momentum": 0.5},
+    }
     whitens: ClassVar[bool] = True
     """Whether the survey has the features' moments, and the steps their slopes."""
 
@@ -80,7 +83,7 @@ class WideSettings(FewRoundSettings):
     optimizer: OptimizerName = "adam"
     learning_rate: Setting = 0.1
     momentum: Fraction = 0.5
-    rates: ClassVar = DescentSettings.rates
+    rates: ClassVar[Rates] = DescentSettings.rates
     whitens: ClassVar[bool] = False
 
 
