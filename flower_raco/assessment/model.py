@@ -1,8 +1,8 @@
 """An assessment as typed data. Its keys are those of report.json and of `evaluate`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from flower_raco.settings import Validated
 
@@ -69,6 +69,35 @@ class ClassRates(Reported):
     recall: Estimated
 
 
+class ClassScores(Reported):
+    """What the histogram of one class's scores says, with an entry for each bin."""
+
+    value: str | int | float = Field(alias="class")
+    log_odds: list[float]
+    """The log-odds of the risk at the bin's score. They rise from bin to bin."""
+    rows: list[float]
+    """The fitted number of rows."""
+    released: Annotated[list[list[float]], Field(min_length=2, max_length=2)]
+    """The noisy counts of the rows with another label, and of those with this one."""
+
+
+class Calibration(Reported):
+    """The curves that turn scores into risks: straight between the bins, and flat beyond them."""
+
+    scores: Annotated[list[float], Field(min_length=2)]
+    """The score that stands for each bin."""
+    noise: float
+    """The deviation of the noise in a released count."""
+    classes: Annotated[list[ClassScores], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _has_every_bin(self) -> Self:
+        lists = (each for c in self.classes for each in (c.log_odds, c.rows, *c.released))
+        if any(len(each) != len(self.scores) for each in lists):
+            raise ValueError("each list must have an entry for each of the scores")
+        return self
+
+
 class Assessment(Reported):
     """All that is known of one model on one set of records."""
 
@@ -77,6 +106,11 @@ class Assessment(Reported):
     constraints: list[Ruling]
     classes: list[ClassRates] = Field(default_factory=list)
     warnings: list[str]
+    confusion: list[list[int]] | None = None
+    """How many records of each label are predicted as each class."""
+    auc: Estimated | None = None
+    calibration: Calibration | None = None
+    calibration_error: Estimated | None = None
     rmse: Estimated | None = None
     r_squared: Estimated | None = None
     checked_sites: list[str] = Field(default_factory=list)
@@ -94,7 +128,11 @@ class Assessment(Reported):
     @property
     def measures(self) -> dict[str, Estimated]:
         """The measures of the model's quality that were taken, by name."""
-        if self.has_rates:
-            return {"accuracy": self.accuracy}
-        errors = {"RMSE": self.rmse, "R squared": self.r_squared}
-        return {name: error for name, error in errors.items() if error}
+        measures = {
+            "accuracy": self.accuracy if self.has_rates else None,
+            "AUC": self.auc,
+            "calibration error": self.calibration_error,
+            "RMSE": self.rmse,
+            "R squared": self.r_squared,
+        }
+        return {name: measure for name, measure in measures.items() if measure}

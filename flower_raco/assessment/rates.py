@@ -25,12 +25,14 @@ def assess(estimates: Sequence[Estimate], histogram: Histogram, strata: Strata) 
     accuracy, *rest = (_estimated(intervals, at) for at in range(len(overall.rates)))
     each = zip(strata.schema.classes, rest[::3], rest[1::3], rest[2::3], strict=True)
     classes = [ClassRates(value=v, share=s, predicted=p, recall=r) for v, s, p, r in each]
+    confusion = overall.partition.confusion(histogram.mass) / overall.partition.weight
     return Assessment(
         records=max(round(float(intervals.sizes[0]) / overall.partition.weight), 0),
         accuracy=accuracy,
         constraints=[_ruling(estimate) for estimate in estimates],
         classes=classes,
         warnings=_warnings(accuracy, classes),
+        confusion=confusion.round().clip(min=0).astype(int).tolist(),
     )
 
 

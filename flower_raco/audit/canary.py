@@ -9,7 +9,8 @@ from flower_raco.data.schema import Schema
 from flower_raco.models.model import Model
 from flower_raco.statistics.broadcast import Broadcast
 
-_ROWS_OF_A_PERSON = 4
+_ROWS_OF_A_PERSON = 8
+"""Enough rows for a person to weigh as much as anyone can, in the histogram of scores too."""
 _TINY = 1e-6
 
 

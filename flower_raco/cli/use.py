@@ -16,18 +16,20 @@ _FORMATS = ("data.decimal", "data.date_format", "data.encoding")
 Formats = Annotated[
     list[str] | None, option("KEY=VALUE", f"How DATA is written: {listing(_FORMATS)}.", "--set")
 ]
+_RISK = typer.Option("--risk", help="Add calibrated risks. Verdicts hold only for prediction.")
 
 
 def predict(
     folder: RunDir,
     data: Annotated[Path, typer.Argument(help="Rows with the model's features.")],
     formats: Formats = None,
+    risk: Annotated[bool, _RISK] = False,
 ) -> None:
     """Print CSV with a prediction, and any probabilities, for each row, in order."""
     from flower_raco.report.text import as_cell
 
     run = _opened(folder, formats or [])
-    table = run.predict(data)
+    table = run.predict(data, risk=risk)
     if classes := run.job.data.classes:
         table["prediction"] = table["prediction"].map({c: as_cell(c) for c in classes})
     digits = "%.6g" if classes else "%.10g"

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from flower_raco.constraints.strata import Strata
+from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job
 from flower_raco.job.spares import with_spares
 from flower_raco.models.model import Model
 from flower_raco.privacy import accounting, noise
 from flower_raco.privacy.budget import release, shares_of, with_shares
-from flower_raco.privacy.plan import MAX_SITES, Plan, Role, Stage, numbered
+from flower_raco.privacy.plan import MAX_SITES, Plan, Release, Role, Stage, numbered
 from flower_raco.statistics.base import Dimensions
 from flower_raco.statistics.slopes import MAX_SLOPES, Slopes
 from flower_raco.strategies.descent_settings import DescentSettings
@@ -21,6 +22,10 @@ from flower_raco.strategies.qop_settings import ConditionalSettings
 
 _HELD_OUT: dict[str, Any] = {"name": "held_out", "records": "held_out"}
 _HELD_OUT_SHARES: dict[str, float] = {"sizes": 0.03, "histogram": 0.07}
+_SCORES = 0.3
+"""The budget of a check's scores, as a multiple of its histogram's: about 2% of the whole."""
+_SCORES_OF_PEOPLE = 1.5
+"""The same with `person`, where a row counts for less in the scores."""
 
 
 def make_plan(
@@ -92,7 +97,8 @@ def _stages(
 
     def calibrated(stages_with: accounting.Stages) -> Sequence[Stage]:
         def sendable(budget: float) -> list[Stage]:
-            return [_without_excess_slopes(stage, dimensions) for stage in stages_with(budget)]
+            stages = _with_scores(stages_with(budget), job.data)
+            return [_without_excess_slopes(stage, dimensions) for stage in stages]
 
         return accounting.calibrate(sendable, privacy.epsilon, privacy.delta)
 
@@ -119,6 +125,24 @@ def _stages(
         return with_spares(needed(budget), losses) if losses else needed(budget)
 
     return calibrated(stages_with)
+
+
+def _with_scores(stages: Sequence[Stage], schema: Schema) -> list[Stage]:
+    """Add a histogram of scores to the check of each model that is returned.
+
+    That is the final check. A frontier has none, and returns the model of every trial.
+    """
+    checks = [s.releases[0] for s in stages if s.role is Role.CHECK]
+    checks = [r for r in checks if r.records == "training" and "histogram" in shares_of(r)]
+    chosen = [check for check in checks if not check.trial] or checks
+    ratio = _SCORES_OF_PEOPLE if schema.person else _SCORES
+
+    def scored(release: Release) -> Release:
+        shares = shares_of(release)
+        more = {"scores": ratio * shares["histogram"]} if release in chosen else {}
+        return with_shares(release, shares | more)
+
+    return [s.model_copy(update={"releases": tuple(map(scored, s.releases))}) for s in stages]
 
 
 def _without_excess_slopes(stage: Stage, dimensions: Dimensions) -> Stage:

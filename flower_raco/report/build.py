@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from flower_raco.arrays import Floats
 from flower_raco.assessment.advice import advise
+from flower_raco.assessment.calibration import calibrated
 from flower_raco.assessment.model import Assessment, Json
 from flower_raco.assessment.rates import assess
 from flower_raco.constraints.estimate import estimate_all
 from flower_raco.constraints.histogram import NoisyHistogram
+from flower_raco.constraints.optimism import widening_for
 from flower_raco.job.job import Job
 from flower_raco.privacy.accounting import epsilon_of
 from flower_raco.privacy.plan import Plan
@@ -35,11 +38,19 @@ class Conduct(NamedTuple):
     """The sites that were given up, each with the round in which that was."""
 
 
+class NoisyScores(NamedTuple):
+    """A released histogram of scores, and the deviation of its noise."""
+
+    counts: Floats
+    sigma: float
+
+
 class Check(NamedTuple):
     """What a check released, and the sites that it was made without."""
 
     histogram: NoisyHistogram
     absent: Sequence[str] = ()
+    scores: NoisyScores | None = None
 
 
 def guarantee_kept(conduct: Conduct) -> Guarantee:
@@ -94,6 +105,9 @@ def findings_of(
             if ruling.verdict == "missed" and job.strategy.name != "raco":
                 advice = 'This strategy only measures it. Set name = "raco" to train for it.'
             found["constraints"][at] = ruling.model_copy(update={"advice": advice})
+        if check.scores:
+            widening = widening_for(check.histogram.fit, reads_label=True)
+            found["calibration"], found["auc"] = calibrated(*check.scores, job.data, widening)
         if plan.min_sites:
             found["checked_sites"] = [site for site in sites if site not in check.absent]
         return Assessment(**found)

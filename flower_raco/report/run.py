@@ -14,7 +14,8 @@ from rich.console import Group
 from safetensors import SafetensorError
 
 from flower_raco.arrays import Arrays, Floats, pack, unpack
-from flower_raco.assessment.model import Assessment, Json
+from flower_raco.assessment.calibration import risks_of, scores_of
+from flower_raco.assessment.model import Assessment, Calibration, Json
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.reading import Source, sources_in
 from flower_raco.data.records import Encoded, Records
@@ -90,9 +91,30 @@ class Run:
     def _logits(self, inputs: Encoded) -> Floats:
         return self._model.logits(self.parameters, inputs)
 
-    def predict(self, data: Source) -> pd.DataFrame:
-        """Each row's `prediction` and any classes' probabilities. `data` needs only features."""
-        schema = self.job.data
+    @property
+    def _calibration(self) -> Calibration:
+        if calibration := self._typed.calibration:
+            return calibration
+        if self.job.strategy.name == "qop":
+            raise UserError("this run has no calibration, since qop makes no check of its model")
+        raise UserError("this run has no calibration, as it is older than those; train it again")
+
+    def risk(self, data: Source) -> "pd.Series[float] | pd.DataFrame":
+        """Each row's calibrated chance of the second class, as a series named `risk`.
+
+        With more classes it is a table, with a column `risk_CLASS` for each. The verdicts are about
+        `prediction`, and do not hold for a threshold of your own on the risk.
+        """
+        table = self.predict(data, risk=True).filter(regex="^risk")
+        return table.get("risk", table)
+
+    def predict(self, data: Source, *, risk: bool = False) -> pd.DataFrame:
+        """Each row's `prediction` and any classes' probabilities. `data` needs only features.
+
+        The probabilities are the model's own, which constraints shift. `risk` adds the columns of
+        `Run.risk`, which are calibrated.
+        """
+        schema, calibration = self.job.data, self._calibration if risk else None
         parsed = read_checked(data, schema, schema.read_by_model)
         table = parsed.table
         chunks = (slice(at, at + _CHUNK_ROWS) for at in range(0, len(table) or 1, _CHUNK_ROWS))
@@ -103,6 +125,11 @@ class Run:
         classes = classes.infer_objects() if classes.map(type).nunique() == 1 else classes
         shares = zip(schema.classes, loss.probabilities(logits), strict=True)
         columns = {f"probability_{value}": share for value, share in shares}
+        if calibration:
+            names = (
+                [f"risk_{value}" for value in schema.classes] if schema.outputs > 1 else ["risk"]
+            )
+            columns |= dict(zip(names, risks_of(calibration, scores_of(logits)), strict=True))
         predictions = classes.array.take(loss.predictions(logits))
         return pd.DataFrame({"prediction": predictions, **columns}, index=table.index)
 
@@ -115,7 +142,7 @@ class Run:
         return {"format_version": FORMAT_VERSION, "private": False, "note": text.OUTSIDE, **found}
 
     def _measure(self, tables: Sequence[Records]) -> Assessment:
-        return measure(self.job, tuple(self.report["site_names"]), self._logits, tables)
+        return measure(self.job, self._typed, self._logits, tables)
 
     def plot(self) -> "Figure":
         """Draw accuracy, and each constraint's figure and multiplier, by round; or a frontier."""

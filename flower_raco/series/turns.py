@@ -55,11 +55,13 @@ class SeriesStrategy(PrivateStrategy):
         """The search's winner; or the frontier's point nearest the job's bound, with the others."""
         turns = self._turns
         found = describe(self.series, turns.assessments(), turns.chosen)
+        releases = [r for r, _ in turns.plan.releases if r.role is Role.CHECK and r.trial]
 
         def run(index: int) -> RunResult:
             rows = turns.history[turns.history[:, 0] == index, 1:]
             history = pd.DataFrame(rows, columns=turns.current.columns)
-            checks = self._training.checks() or {"training": Check(turns.check_of(index))}
+            own = Check(turns.check_of(index), scores=self._training.scores(releases[index]))
+            checks = self._training.checks() or {"training": own}
             job = self.series.trials[index].job
             return self._run_of(job, turns.models[index], history, checks, **found)
 

@@ -11,7 +11,7 @@ from flower_raco.constraints.optimism import fit_of
 from flower_raco.privacy.budget import noise_of
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Release, Role
-from flower_raco.report.build import Check
+from flower_raco.report.build import Check, NoisyScores
 from flower_raco.server.census import Census
 from flower_raco.server.rota import Rota
 from flower_raco.statistics.broadcast import Broadcast
@@ -71,7 +71,15 @@ class Training(Analysis):
         sizes = kept[f"{release.records}.sizes"]
         freedom = self.algorithm.freedom if release.records == "training" else 0
         fit = fit_of(freedom, released_total(self.plan, sizes))
-        return Check(NoisyHistogram.released(kept[name], sizes, *sigmas, fit), absent)
+        histogram = NoisyHistogram.released(kept[name], sizes, *sigmas, fit)
+        return Check(histogram, absent, self.scores(release, len(absent), rounds))
+
+    def scores(self, check: Release, absent: int = 0, rounds: int = 1) -> NoisyScores | None:
+        """A check's histogram of scores, if it has one. It lacks so many `absent` sites."""
+        if (counts := self.kept.get(f"{check.name}.scores")) is None:
+            return None
+        sigma = self.plan.sigma(check, "scores", self.plan.sites - absent)
+        return NoisyScores(counts, sigma / rounds**0.5)
 
     def _first_half(self) -> Arrays:
         return {part: self.kept.pop(f"half.{part}") for part in within(self.kept, "half")}
@@ -80,6 +88,8 @@ class Training(Analysis):
         """Take in a survey or a check, as the mean of so many rounds that end with this one."""
         if "sizes" in sums:
             self.kept[f"{release.records}.sizes"] = sums["sizes"]
+        if "scores" in sums:
+            self.kept[f"{release.name}.scores"] = sums["scores"]
         if _is_final_check(release):
             self.kept[release.name] = sums["histogram"]
             self.kept[f"{release.name}.rounds"] = np.asarray(rounds)

@@ -2,6 +2,8 @@
 
 from functools import cached_property
 
+import numpy as np
+
 from flower_raco import exact
 from flower_raco.arrays import Placed, namespace
 from flower_raco.constraints.histogram import count_sizes
@@ -27,6 +29,18 @@ class Held:
     @cached_property
     def targets(self) -> Placed:
         return self.model.place(self._records.targets_within(self.strata.schema.span))
+
+    @cached_property
+    def weights_by_label(self) -> Placed:
+        """With two classes, 1 over the L2 norm of the counts of each row's person in the two.
+
+        With more classes they are the plain weights, which are no larger for any split into two.
+        """
+        people, labels = self._records.people, self._records.labels
+        if len(self.strata.schema.classes) != 2:
+            return self.weights
+        counts = np.stack([np.bincount(people, labels == label) for label in (0, 1)])
+        return self.model.place(1 / exact.lengths(counts[:, people]))
 
 
 class MicroBatch:
@@ -66,6 +80,15 @@ class MicroBatch:
     def inputs(self) -> Placed:
         return self._held.inputs[self._chosen]
 
+    @cached_property
+    def labels(self) -> Placed:
+        return self._held.labels[self._chosen]
+
+    @property
+    def weights_by_label(self) -> Placed:
+        """Weights for a sum that keeps one label's rows apart from the others: see `Held`."""
+        return self._held.weights_by_label[self._chosen]
+
     @property
     def targets(self) -> Placed:
         """Each row's target for least squares."""
@@ -98,13 +121,13 @@ class MicroBatch:
 
     @cached_property
     def gradients(self) -> clipping.Gradients:
-        broadcast, labels, prices = self.broadcast, self._held.labels[self._chosen], None
+        broadcast, prices = self.broadcast, None
         if broadcast.prices is not None and broadcast.prices.any():
             columns = self._model.place(broadcast.prices).T
             prices = self.xp.stack([exact.ordered_sum(each[self.located]) for each in columns])
         factors = broadcast.temperature, broadcast.sharpness
         return self._forward.backward(
-            loss.logit_gradients(self._shares_at, labels, prices, *factors)
+            loss.logit_gradients(self._shares_at, self.labels, prices, *factors)
         )
 
     def _shares_at(self, factor: float) -> Placed:

@@ -1,0 +1,60 @@
+"""How many rows of each label have a score in each bin."""
+
+import math
+
+import numpy as np
+
+from flower_raco import exact
+from flower_raco.arrays import Placed
+from flower_raco.gradients import loss
+from flower_raco.statistics.base import Dimensions, Statistic
+from flower_raco.statistics.micro_batch import MicroBatch
+
+_ABOVE_ZERO = np.array([0.5, 1.25, 2, 2.75, 3.5, 4.5, 6, 8])
+EDGES = np.concatenate([-_ABOVE_ZERO[::-1], [0], _ABOVE_ZERO])
+"""The scores at which one bin ends and the next begins. A score is a probability's log-odds.
+
+Finer bins would each hold fewer rows under the same noise. They widen where a model is sure.
+"""
+_BINS = len(EDGES) + 1
+_PROBABILITIES = tuple(1 / (1 + math.exp(-edge)) for edge in EDGES)
+ROWS_OF_A_PERSON = 5
+"""How many of one person's rows with the same label count in full. Any more share their weight.
+
+A risk is that of a row, and people with many rows are seldom like the others. But the noise,
+counted in rows, grows in line with this number.
+"""
+
+
+class Scores(Statistic):
+    """For each class that has a logit, a row adds to one bin, by whether that class is its label.
+
+    A person has some rows with the label and some without, which never share a bin. Each row weighs
+    at most 1 over the L2 norm of those two counts. With L logits, the person so moves the sum by at
+    most sqrt(L) in L2 norm.
+    """
+
+    title = "histogram of scores by label"
+
+    def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
+        return dimensions.outputs, 2, _BINS
+
+    def sensitivity(self, dimensions: Dimensions) -> float:
+        return math.sqrt(dimensions.outputs)
+
+    def sum(self, rows: MicroBatch) -> Placed:
+        schema, probabilities = rows.strata.schema, loss.probabilities(rows.logits)
+        weights = rows.weights_by_label.clip(max=row_weight(schema.person))
+        terms = exact.cut(weights * (rows.predicted_weights > 0), exact.BITS)
+
+        def counts_for(label: int) -> Placed:
+            bins = sum(probabilities[label] > edge for edge in _PROBABILITIES)
+            return rows.xp.bincount(bins + _BINS * (rows.labels == label), terms, 2 * _BINS)
+
+        scored = range(len(probabilities))[-schema.outputs :]
+        return rows.xp.stack([counts_for(label).reshape(2, _BINS) for label in scored])
+
+
+def row_weight(person: str | None) -> float:
+    """What a row counts for, unless its person has more than `ROWS_OF_A_PERSON`."""
+    return 1 / ROWS_OF_A_PERSON if person else 1.0
