@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from flower_raco.cli import app as app_command
-from flower_raco.cli import audit, coordinate, demo, init, plan, serve, site, train, use
+from flower_raco.cli import audit, coordinate, demo, export, init, plan, serve, site, train, use
 from flower_raco.cli.console import tell
 from flower_raco.errors import UserError
 
@@ -27,7 +27,9 @@ for command in (demo.demo, init.init, plan.plan):
     app.command()(command)
 for name, text in train.SPENDING.items():
     app.command(name, help=text)(train.spending(name))
-for other in (use.predict, use.evaluate, audit.audit, coordinate.coordinate, app_command.app):
+for using in (use.predict, use.evaluate, export.export):
+    app.command()(using)
+for other in (audit.audit, coordinate.coordinate, app_command.app):
     app.command()(other)
 for site_command in (serve.approve, serve.approvals, serve.serve):
     site.app.command()(site_command)

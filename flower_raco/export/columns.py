@@ -1,0 +1,86 @@
+"""From a table's columns to weighted sums of their features, as `data/features.py` lays out."""
+
+from collections.abc import Mapping
+from datetime import date
+
+import numpy as np
+
+from flower_raco.arrays import Floats
+from flower_raco.data.columns.category import Categorical
+from flower_raco.data.columns.date import Dated
+from flower_raco.data.columns.number import Numeric
+from flower_raco.data.schema import PIECES, Schema
+from flower_raco.errors import UserError
+from flower_raco.export.graph import ML, Graph, Name
+from flower_raco.export.spellings import spellings
+
+_EPOCH = float(date(1970, 1, 1).toordinal())
+"""The day from which a date's input counts, as in NumPy, Arrow and Parquet."""
+
+
+def weighted_sums(
+    graph: Graph, schema: Schema, inputs: Mapping[str, str], weight: Floats, bias: Floats
+) -> Name:
+    """Declare the columns' inputs, and apply a dense layer to their features, as [n, outputs].
+
+    `inputs` has each column's name in the graph. A category picks its weights, so that nothing is
+    ever one-hot.
+    """
+    total: Name | Floats = bias
+    slots, curves = schema.slots, set(schema.curves)
+    for name, column in schema.features.items():
+        weights = weight.T[slots[name]]
+        # Types are compared exactly, since a subclass may encode in another way.
+        if type(column) is Categorical:
+            codes = _codes(graph, graph.input(inputs[name], object), column, schema.decimal)
+            term = graph.node("Gather", weights, codes)
+        elif type(column) is Numeric or type(column) is Dated:
+            feature = _feature(graph, graph.input(inputs[name], np.float64), column)
+            features = _with_hats(graph, feature) if name in curves else feature
+            term = graph.node("MatMul", features, weights)
+        else:
+            raise UserError(
+                f"cannot export the column {name!r}, whose kind is {type(column).__name__}; "
+                "only numbers, dates and categories can be"
+            )
+        total = graph.node("Add", total, term)
+    assert isinstance(total, Name)  # A schema has at least one feature.
+    return total
+
+
+def _codes(graph: Graph, cells: Name, column: Categorical, decimal: str) -> Name:
+    """Each cell's index among the categories, or the index after the last."""
+    table = spellings(column.categories, decimal)
+    return graph.node(
+        "LabelEncoder",
+        cells,
+        domain=ML,
+        keys_strings=list(table),
+        values_int64s=list(table.values()),
+        default_int64=len(column.categories),
+    )
+
+
+def _feature(graph: Graph, cells: Name, column: Numeric) -> Name:
+    """A number or a date, clamped and scaled to [-1, 1], as [n, 1]. NaN becomes 0."""
+    low, high = ends = np.array(column.ends, np.float64)
+    if isinstance(column, Dated):
+        days = graph.node("Clip", graph.node("Add", cells, _EPOCH), low, high)
+        # The cast drops the time of day. Older runtimes have no Floor for doubles.
+        values = graph.cast(graph.cast(days, np.int64), np.float64)
+    else:
+        values = graph.node("Clip", cells, low, high)
+    if column.scale == "log":
+        size = graph.node("Log", graph.node("Add", graph.node("Abs", values), 1.0))
+        values = graph.node("Mul", graph.node("Sign", values), size)
+        low, high = np.copysign(np.log1p(np.abs(ends)), ends)
+    doubled = graph.node("Div", graph.node("Sub", values, low), (high - low) / 2)
+    is_known = graph.node("Equal", cells, cells)  # Older runtimes have no IsNaN for doubles.
+    return graph.reshaped(graph.node("Where", is_known, graph.node("Sub", doubled, 1.0), 0.0), 1)
+
+
+def _with_hats(graph: Graph, feature: Name) -> Name:
+    """A feature and then its hats, which are 1 at an end of a piece and 0 at all other ends."""
+    away = graph.node("Abs", graph.node("Sub", feature, np.linspace(-1, 1, PIECES + 1)))
+    heights = graph.node("Sub", 1.0, graph.node("Mul", away, PIECES / 2))
+    return graph.node("Concat", feature, graph.node("Clip", heights, 0.0), axis=1)
