@@ -34,13 +34,9 @@ def network_logits(
 
 
 def _arrays(graph: Graph, name: str, spec: Input) -> Name:
-    """`data.input` as a network sees it. A row with a number that is not finite becomes zeros."""
-    given, zero = graph.cast(graph.input(name, spec.dtype, spec.shape), np.float32), np.float32(0)
-    if spec.pixels:
-        return graph.node("Div", given, _BRIGHTEST)
-    axes = np.arange(len(spec.shape), dtype=np.int64) + 1
-    zero_or_nan = graph.node("ReduceSum", graph.node("Sub", given, given), axes)
-    return graph.node("Where", graph.node("Equal", zero_or_nan, zero), given, zero)
+    """Declare `data.input`, and give it as a network sees it."""
+    given = graph.cast(graph.input(name, spec.dtype, spec.shape), np.float32)
+    return graph.node("Div", given, _BRIGHTEST) if spec.pixels else given
 
 
 def _applied(graph: Graph, layer: nn.Module, tensor: Name, example: Tensor) -> Name:
