@@ -19,8 +19,10 @@ from .data.adult import load_adult as load_adult
 from .errors import DataWarning as DataWarning
 from .errors import PrivacyWarning as PrivacyWarning
 from .errors import UserError as UserError
+from .export.writing import export_onnx as export_onnx
 from .job.job import Job as Job
 from .job.job import Privacy as Privacy
+from .local.adapting import adapt as adapt
 from .local.estimator import RaCOClassifier as RaCOClassifier
 from .local.fit import fit as fit
 from .report.run import Run as Run

@@ -11,6 +11,7 @@ from flower_raco.errors import suggestion
 if TYPE_CHECKING:
     from flower_raco.data.reading import Source
     from flower_raco.models.choice import MakeModel
+    from flower_raco.report.run import Run
 
 Progress = Callable[[int, int], None]
 """A callback that is given the number of finished rounds, and the number of all rounds."""
@@ -24,10 +25,13 @@ class Option(NamedTuple):
     flag: Any = None
     metavar: str | None = None
     help: str = ""
+    spelt: str | None = None
+    """The flag, if it is not the option's own name."""
 
 
 _SPLIT = Option(None, int, "N", "Deal one file out to N simulated sites.")
 _HELD_OUT = Option((), list[Path], "FILE", "Check privately on this file too; one for each DATA.")
+_START = Option(None, Path, "RUN", "Start from this run's weights and prices.", "--from")
 _LEDGER = Option(None, Path, "FILE", "Charge the run to this ledger.")
 _SEED = Option(None, int, "N", "Make the run repeatable, and so not private.")
 
@@ -39,6 +43,7 @@ class Options(TypedDict, total=False):
     out: Annotated[str | PathLike[str] | None, Option()]
     split: Annotated[int | None, _SPLIT]
     held_out: Annotated["Source | Sequence[Source]", _HELD_OUT]
+    start: Annotated["Run | str | PathLike[str] | None", _START]
     ledger: Annotated[str | PathLike[str] | None, _LEDGER]
     resume: Annotated[bool, Option(False, bool, None, "Go on with a stopped run.")]
     seed: Annotated[int | None, _SEED]

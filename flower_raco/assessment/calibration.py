@@ -1,10 +1,12 @@
 """From scores to risks: a rising curve that is fitted to the released histogram of scores."""
 
+from statistics import fmean
+
 import numpy as np
 from scipy.optimize import isotonic_regression, least_squares
 from scipy.special import expit, logsumexp
 
-from flower_raco.arrays import Floats, Mask
+from flower_raco.arrays import Floats, Ints, Mask
 from flower_raco.assessment.model import Calibration, ClassScores, Estimated
 from flower_raco.assessment.ranking import area_of, mean_area
 from flower_raco.data.schema import Schema
@@ -38,6 +40,12 @@ def scores_of(logits: Floats) -> Floats:
         return logits if len(logits) == 1 else logits[1:] - logits[:1]
     others = (logsumexp(np.delete(logits, at, axis=0), axis=0) for at in range(len(logits)))
     return logits - np.stack(list(others))
+
+
+def own_labels(labels: Ints, scored: int) -> Mask:
+    """For each of so many classes that have a score, which rows have it as their label."""
+    is_own: Mask = np.arange(max(scored, 2))[-scored:, None] == labels
+    return is_own
 
 
 def risks_of(calibration: Calibration, scores: Floats) -> Floats:
@@ -77,8 +85,22 @@ def calibrated(
         classes.append(ClassScores(value=value, **{k: v.tolist() for k, v in numbers.items()}))
     auc = mean_area(rough)
     if auc.interval:
-        auc = Estimated(estimate=np.clip(np.mean(fitted), *auc.interval), interval=auc.interval)
+        low, high = auc.interval
+        auc = Estimated(estimate=min(max(fmean(fitted), low), high), interval=auc.interval)
     return Calibration(scores=MIDDLES.tolist(), noise=sigma / unit, classes=classes), auc
+
+
+def recounted(calibration: Calibration, logits: Floats, labels: Ints) -> Calibration:
+    """The same curves, with the exact counts of these rows in place of the released ones."""
+    scores, classes = scores_of(logits), []
+    for own, each, is_own in zip(
+        calibration.classes, scores, own_labels(labels, len(scores)), strict=True
+    ):
+        bins = np.searchsorted(EDGES, each)
+        counts = np.stack([np.bincount(bins, kind, len(MIDDLES)) for kind in (~is_own, is_own)])
+        exact = {"rows": counts.sum(axis=0).tolist(), "released": counts.tolist()}
+        classes.append(own.model_copy(update=exact))
+    return Calibration(scores=calibration.scores, noise=0.0, classes=classes)
 
 
 def spread(log_odds: Floats, rows: Floats) -> Floats:

@@ -42,7 +42,9 @@ def exact_auc(scores: Floats, is_own: Mask) -> Estimated:
     areas = []
     for each, own in zip(scores, is_own, strict=True):
         values, places = np.unique(each, return_inverse=True)
-        counts = np.stack([np.bincount(places, kind, len(values)) for kind in (~own, own)])
+        counts = np.stack([np.bincount(places, kind, len(values)) for kind in (~own, own)]).astype(
+            float
+        )
         areas.append(area_of(counts, counts))
     return mean_area([area._replace(tied=0) for area in areas if area])
 

@@ -31,7 +31,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a ta
 
 def flag(name: str) -> Parameter:
     """One of the shared options as a command's parameter."""
-    (default, kind, metavar, text), spelt = OPTIONS[name], "--" + name.replace("_", "-")
+    default, kind, metavar, text, spelt = OPTIONS[name]
+    spelt = spelt or "--" + name.replace("_", "-")
     annotation = Annotated[kind, option(metavar, text, spelt)]  # type: ignore[valid-type]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default or None, annotation=annotation)
 

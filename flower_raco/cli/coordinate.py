@@ -11,11 +11,12 @@ from flower_raco.cli.console import flag, option, progress_bar, show
 from flower_raco.cli.site import Certificate
 from flower_raco.cli.task import WORDS, Task
 from flower_raco.cli.train import Out, resumable, tell_where
-from flower_raco.errors import printable
+from flower_raco.constraints.strata import NO_EARLIER_MODEL
+from flower_raco.errors import UserError, printable
 from flower_raco.options import spelt_out
 
 
-@spelt_out([*WORDS.values(), flag("resume")])
+@spelt_out([*WORDS.values(), flag("start"), flag("resume")])
 def coordinate(
     out: Out,
     superlink: Annotated[str, option("HOST:PORT", "The SuperLink to use.")],
@@ -32,11 +33,16 @@ def coordinate(
     from flower_raco.report.folder import RunFolder
     from flower_raco.server.waiting import Waiting
 
-    resume, task = bool(given.pop("resume")), Task(**given)
+    resume, start = bool(given.pop("resume")), given.pop("start")
+    task = Task(**given)
     Serve.checked({"superlink": superlink}, "the options")
     job = task.job()
     job.federation.require_sites(task.job_file)
     coordinator = task.coordinator(job)
+    if job.needs_start:
+        raise UserError(NO_EARLIER_MODEL)
+    if start:
+        coordinator.start_from(start)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         RunFolder.claimed(out, resume) as folder,

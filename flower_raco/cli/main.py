@@ -10,7 +10,19 @@ from typing import Annotated
 import typer
 
 from flower_raco.cli import app as app_command
-from flower_raco.cli import audit, coordinate, demo, export, init, plan, serve, site, train, use
+from flower_raco.cli import (
+    audit,
+    compare,
+    coordinate,
+    demo,
+    export,
+    init,
+    plan,
+    serve,
+    site,
+    train,
+    use,
+)
 from flower_raco.cli.console import tell
 from flower_raco.errors import UserError
 
@@ -27,7 +39,7 @@ for command in (demo.demo, init.init, plan.plan):
     app.command()(command)
 for name, text in train.SPENDING.items():
     app.command(name, help=text)(train.spending(name))
-for using in (use.predict, use.evaluate, export.export):
+for using in (use.predict, use.evaluate, compare.compare, use.adapt, export.export):
     app.command()(using)
 for other in (audit.audit, coordinate.coordinate, app_command.app):
     app.command()(other)

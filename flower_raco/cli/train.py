@@ -31,7 +31,7 @@ SPENDING = {
 _ONLY_FOR = {
     **dict.fromkeys(["bounds", "constraint"], ("frontier",)),
     **dict.fromkeys(["tries", "score"], ("tune",)),
-    "held_out": ("train",),
+    **dict.fromkeys(["held_out", "start"], ("train",)),
     "test": ("train", "frontier", "tune"),
     "command": (),
 }

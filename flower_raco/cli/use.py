@@ -1,4 +1,4 @@
-"""`flower-raco predict` and `evaluate`."""
+"""`flower-raco predict`, `evaluate` and `adapt`, which read a holder's file with a finished run."""
 
 import sys
 from pathlib import Path
@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flower_raco.cli.console import AsJson, RunDir, option, show, show_json
+from flower_raco.cli.console import AsJson, RunDir, option, show, show_json, tell
+from flower_raco.cli.train import Out
 from flower_raco.errors import UserError, listing
 
 if TYPE_CHECKING:
@@ -53,6 +54,19 @@ def evaluate(
         show_json(found)
     else:
         show(text.evaluation(Assessment(**found), ", ".join(map(str, data))))
+
+
+def adapt(
+    folder: RunDir,
+    data: Annotated[Path, typer.Argument(help="The site's own labelled rows.")],
+    out: Out,
+    formats: Formats = None,
+) -> None:
+    """Fit a shared model to one site's own records. The result is outside the guarantee."""
+    from flower_raco.local import adapting
+
+    show(adapting.adapt(_opened(folder, formats or []), data, out))
+    tell(f"The site's own run is in {out}; open {out / 'report.html'}")
 
 
 def _opened(folder: Path, formats: list[str]) -> "Run":

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 
 from flower_raco.client.limits import Limits
 from flower_raco.client.policy import Policy
+from flower_raco.constraints.strata import NO_EARLIER_MODEL, START
 from flower_raco.data.layout import Layout
 from flower_raco.data.schema import DateFormat, DecimalMark, Schema
 from flower_raco.errors import UserError
@@ -98,6 +99,11 @@ class SiteFile(Policy, Layout):
         placed = _within(folder, self).model_copy(update={"serve": _within(folder, self.serve)})
         placed._folder = folder
         return placed
+
+    def require_allowed(self, plan: Plan, site: str) -> None:
+        if any(START in crossing for crossing in plan.crossings):
+            raise Refusal(Code.DATA, NO_EARLIER_MODEL)
+        super().require_allowed(plan, site)
 
     def require_small(self, plan: Plan, charged: int) -> None:
         self.limits.require_within(plan, charged)

@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 from flower_raco.arrays import Mask
 from flower_raco.constraints.algebra import Line, Rate
 from flower_raco.constraints.base import Columns, Constraint, OneOrMore
-from flower_raco.constraints.strata import PREDICTION, Partition
+from flower_raco.constraints.strata import PREDICTION, START, Partition
 from flower_raco.data.values import Value
 from flower_raco.settings import Number
 
@@ -203,10 +203,13 @@ class Precision(PerClass):
 
 
 class Churn(Named):
-    """A ceiling on disagreement with a column of earlier predictions."""
+    """A ceiling on disagreement with a column of earlier predictions.
+
+    By default they are those of the run from which the training starts.
+    """
 
     kind: Literal["churn"] = "churn"
-    column: str
+    column: str = START
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -220,7 +223,8 @@ class Churn(Named):
         changed = known.copy()
         for value in partition.classes:
             changed &= ~(partition.where(self.column, value) & partition.where(PREDICTION, value))
-        yield f"disagreement with {self.column}", changed, known
+        earlier = "the earlier model" if self.column == START else self.column
+        yield f"disagreement with {earlier}", changed, known
 
 
 def _informative(classes: Sequence[Value]) -> Sequence[Value]:

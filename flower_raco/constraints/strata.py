@@ -21,6 +21,9 @@ from flower_raco.data.values import Value
 from flower_raco.errors import suggestion
 
 SITE = "@site"
+START = "@start"
+"""The group column of what the run from which a training starts predicts."""
+NO_EARLIER_MODEL = "a real site has no earlier model; give the churn a column of its predictions"
 PREDICTION = "@prediction"
 MAX_STRATA = 5_000
 LABEL_WEIGHT = 1 / 3
@@ -172,6 +175,8 @@ class Strata:
     def _categories(self, name: str) -> Sequence[Value]:
         if name == SITE:
             return self.sites
+        if name == START:
+            return self.schema.classes
         if name not in self.schema.columns:
             hint = suggestion(name, [*self.schema.columns, SITE])
             raise ValueError(f"{name!r} is not in [data.columns]; {hint}")

@@ -1,6 +1,6 @@
 """Encoded records, and the snapshot in which a site keeps them between messages."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -58,6 +58,10 @@ class Records:
         targets = None if self.targets is None else self.targets[rows]
         people = renumbered[self.people[rows]]
         return type(self)(self.inputs[rows], self.labels[rows], codes, people, targets)
+
+    def with_codes(self, column: str, codes: Ints) -> Self:
+        """The same records, with one more column that defines groups."""
+        return replace(self, codes={**self.codes, column: codes})
 
     def targets_within(self, span: tuple[float, float]) -> Floats:
         """What least squares fits: numbers clamped to the span, or two classes as its ends."""

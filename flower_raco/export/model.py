@@ -58,7 +58,8 @@ def _logits(graph: Graph, run: Run, inputs: Mapping[str, str]) -> Name:
 
 
 def _metadata(schema: Schema, report: Report, inputs: Mapping[str, str]) -> dict[str, str]:
-    about = {"training": report.training, "privacy": report.spent, "inputs": json.dumps(inputs)}
+    privacy = " ".join([report.spent, *report.assumptions])
+    about = {"training": report.training, "privacy": privacy, "inputs": json.dumps(inputs)}
     if schema.range:
         return about | {"range": json.dumps(schema.range)}
     return about | {"classes": json.dumps(schema.classes), "verdicts": _VERDICTS}

@@ -13,7 +13,7 @@ from flower_raco.arrays import on_host
 from flower_raco.data.schema import Input, Schema
 from flower_raco.export.columns import weighted_sums
 from flower_raco.export.graph import Graph, Name
-from flower_raco.models.builtin import _Residual
+from flower_raco.models.builtin import Residual
 
 _BRIGHTEST = np.float32(255)
 
@@ -47,7 +47,7 @@ def _applied(graph: Graph, layer: nn.Module, tensor: Name, example: Tensor) -> N
             for each in layer:
                 tensor, example = _applied(graph, each, tensor, example), each(example)
             return tensor
-        case _Residual():
+        case Residual():
             paths = (_applied(graph, way, tensor, example) for way in (layer.body, layer.shortcut))
             return graph.node("Relu", graph.node("Add", *paths))
         case nn.Identity():

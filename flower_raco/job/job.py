@@ -21,7 +21,7 @@ from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.base import Constraint
 from flower_raco.constraints.custom import Custom
 from flower_raco.constraints.registry import CONSTRAINTS
-from flower_raco.constraints.strata import SITE, Strata, crossings_for
+from flower_raco.constraints.strata import SITE, START, Strata, crossings_for
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.models.choice import MakeModel, ModelChoice
@@ -31,6 +31,8 @@ from flower_raco.strategies.base import StrategySettings
 from flower_raco.strategies.registry import settings_for
 
 MAX_CONSTRAINTS = 100
+Words = Annotated[str, Field(strict=True, max_length=2_000)]
+"""What a job says of itself, for its report."""
 
 
 def as_constraint(given: Any) -> Any:
@@ -104,6 +106,9 @@ class Federation(Settings):
 class Job(Settings):
     """A training's public description, as in a job file."""
 
+    title: Words | None = optional()
+    purpose: Words | None = optional()
+    owner: Words | None = optional()
     data: Schema
     privacy: Privacy
     constraints: Annotated[
@@ -178,6 +183,11 @@ class Job(Settings):
     @property
     def crossings(self) -> tuple[tuple[str, ...], ...]:
         return crossings_for(map(self._groups, self.constraints))
+
+    @property
+    def needs_start(self) -> bool:
+        """Whether a constraint compares with the predictions of the run that it starts from."""
+        return any(START in crossing for crossing in self.crossings)
 
     def rows(
         self, sites: Sequence[str], absent: Collection[str] = (), label_apart: bool = False

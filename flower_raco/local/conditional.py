@@ -12,6 +12,7 @@ from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.job.conditional import ConditionalPlan
 from flower_raco.job.job import Job
+from flower_raco.models.linear import Linear
 from flower_raco.perturbation.mechanism import Perturbed, last, logistic_slope, squared_slope
 from flower_raco.perturbation.solvers import accelerated
 from flower_raco.privacy import grid
@@ -43,9 +44,11 @@ def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> 
         raise UserError(f"{size} are past the published qop's limit of {MAX_KEPT:,} numbers")
     plan = ConditionalPlan(job, job.strategy, anchor_of(job)[0])
     parameters = _released(plan, records, Randomness.for_use(seed, "qop"))
-    facts = {"private": seed is None, "site_names": [site]} | provenance(job, secrets.token_hex(16))
+    state = Linear(job.data).state(parameters[None])
+    facts = provenance(job, state, secrets.token_hex(16))
+    facts |= {"private": seed is None, "site_names": [site]}
     report = Report(**conditional_guarantee(plan).given, **unchecked(None).given, **facts)
-    return Run(job, parameters[None], report.as_json(), pd.DataFrame({"round": [1]}))
+    return Run(job, state, report.as_json(), pd.DataFrame({"round": [1]}))
 
 
 def _released(plan: ConditionalPlan, records: Records, randomness: Randomness) -> Floats:

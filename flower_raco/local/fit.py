@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Unpack, cast
 
@@ -39,6 +40,7 @@ def fit(job: JobSource, data: Source | Sequence[Source], **options: Unpack[Optio
         out: A folder for the checkpoint and the finished run.
         split: Deal one table out to this many simulated sites.
         held_out: Tables, one for each of `data`, on which the model gets a private check too.
+        start: An earlier run, or its folder, whose weights and prices the training starts from.
         ledger: The ledger to charge, which refuses a plan beyond its lifetime budget.
         resume: Go on with the stopped run in `out`, at no new privacy cost.
         seed: Makes the run repeatable, and so not private.
@@ -66,12 +68,17 @@ def in_process(
     holdings = Holdings(as_job(source, options["model"]), *tables, options["split"])
     coordinator = coordinator_of(holdings.complete_job)
     job, names = coordinator.job, holdings.names
+    start = None if options["start"] is None else coordinator.start_from(options["start"])
     holdings = replace(holdings, job=job)
     if ledger and (seed is not None or math.isinf(job.privacy.epsilon)):
         raise UserError("a run with a seed or without noise is not private, so no ledger takes it")
     with ExitStack() as stack:
         folder = stack.enter_context(RunFolder.claimed(out, resume)) if out or resume else None
         built = job.model.build(job.data, options["device"])
+        if start and job.needs_start:
+            holdings = replace(
+                holdings, earlier=partial(built.predictions, start.parameters(built))
+            )
         simulator = Simulator(job.data, folder.scratch if folder else None, seed, built)
         if isinstance(job.strategy, ConditionalSettings) and holdings.count == 1 and not ledger:
             run = fit_conditional(job, holdings.stores(simulator)[0].training, names[0], seed)

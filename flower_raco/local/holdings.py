@@ -1,15 +1,17 @@
 """The tables of a data holder who runs all the sites: read, checked, and dealt out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
+from flower_raco.arrays import Ints
 from flower_raco.client.simulated import InMemory, Simulator, site_names
 from flower_raco.client.store import Kind
+from flower_raco.constraints.strata import START
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.reading import Source, describe
-from flower_raco.data.records import Records
+from flower_raco.data.records import Encoded, Records
 from flower_raco.errors import UserError, warn_of_data
 from flower_raco.job.job import Job
 from flower_raco.local.resuming import require_resumable
@@ -29,6 +31,8 @@ class Holdings:
     training: Sequence[Source]
     held_out: Sequence[Source] = ()
     split: int | None = None
+    earlier: Callable[[Encoded], Ints] | None = None
+    """What the run that the training starts from predicts, where a constraint needs that."""
 
     def __post_init__(self) -> None:
         if not self.training:
@@ -97,7 +101,8 @@ class Holdings:
         repeats = _repeats(sources)
         for at, source in enumerate(sources):
             parsed = read_checked(source, schema)
-            records.append(parsed.records())
+            own = parsed.records()
+            records.append(own.with_codes(START, self.earlier(own.inputs)) if self.earlier else own)
             if schema.person and len(sources) > 1 and at not in repeats:
                 here = set(parsed.people) - {None}
                 if shared := here & people:

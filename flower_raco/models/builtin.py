@@ -33,14 +33,14 @@ def resnet16(shape: Shape, outputs: int) -> nn.Sequential:
     return nn.Sequential(
         _convolution(_image(shape, least=8)[0], widths[0], 3, stride=2),
         nn.ReLU(),
-        *(_Residual(*pair) for pair in pairwise(widths)),
+        *(Residual(*pair) for pair in pairwise(widths)),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
         nn.Linear(widths[-1], outputs),
     )
 
 
-class _Residual(nn.Module):
+class Residual(nn.Module):
     """A residual block of two convolutions. One that widens also halves the image's sides."""
 
     def __init__(self, given: int, width: int) -> None:

@@ -12,6 +12,7 @@ from pydantic import Field
 from flower_raco.arrays import Arrays, Floats, Ints, Placed, on_host
 from flower_raco.data.records import Encoded
 from flower_raco.errors import UserError
+from flower_raco.gradients import loss
 from flower_raco.gradients.clipping import Forward
 from flower_raco.settings import Count, Settings
 
@@ -116,6 +117,16 @@ class Model(ABC):
         return (slice(at, at + size) for at in range(0, count, size))
 
     def logits(self, parameters: Floats, inputs: Encoded) -> Floats:
+        """The logits for a finished model's user."""
+        return self._site_logits(parameters, inputs)
+
+    def predictions(self, parameters: Floats, inputs: Encoded) -> Ints:
+        """Each record's predicted class, worked out as a site would: from that record alone."""
+        parts = (np.arange(*rows.indices(len(inputs))) for rows in self.micro_batches(len(inputs)))
+        found = [loss.predictions(self._site_logits(parameters, inputs[rows])) for rows in parts]
+        return np.concatenate([np.zeros(0, np.int64), *found])
+
+    def _site_logits(self, parameters: Floats, inputs: Encoded) -> Floats:
         held = self.hold(inputs)
         with self.set_to(parameters):
             parts = [on_host(self.predict(held[rows])) for rows in self.micro_batches(len(inputs))]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Arrays, Floats
 from flower_raco.assessment.advice import advise
 from flower_raco.assessment.calibration import calibrated
 from flower_raco.assessment.model import Assessment, Json
@@ -19,6 +19,7 @@ from flower_raco.constraints.optimism import widening_for
 from flower_raco.job.job import Job
 from flower_raco.privacy.accounting import epsilon_of
 from flower_raco.privacy.plan import Plan
+from flower_raco.report.digests import digests_of
 from flower_raco.report.guarantee import Guarantee, guarantee_of
 from flower_raco.report.model import Departure, Report
 from flower_raco.settings import FORMAT_VERSION
@@ -66,21 +67,25 @@ def guarantee_kept(conduct: Conduct) -> Guarantee:
     return guarantee_of(plan).model_copy(update=facts)
 
 
-def build_report(job: Job, conduct: Conduct, findings: Json) -> Report:
+def build_report(job: Job, state: Arrays, conduct: Conduct, findings: Json) -> Report:
     """The report of a finished training. `findings` are the fields that tell of the model."""
     plan, given = conduct.plan, guarantee_kept(conduct).given
+    if "start" in findings and (more := findings["start"].conditions):
+        given |= {"conditional": True, "conditions": [*given.get("conditions", ()), *more]}
     if plan.min_sites:
         given["left"] = [
             Departure(site=site, round=number, release=plan.release_in(number).name)
             for site, number in sorted(conduct.left.items(), key=lambda pair: pair[1])
         ]
-    return Report(**given, **findings, **provenance(job, conduct.training))
+    return Report(**given, **findings, **provenance(job, state, conduct.training))
 
 
-def provenance(job: Job, training: str) -> Json:
+def provenance(job: Job, state: Arrays, training: str) -> Json:
     """The fields of a report that say what made it, and when."""
     packages = _PACKAGES if job.model.is_linear else (*_PACKAGES, "torch")
     return {
+        **job.model_dump(include={"title", "purpose", "owner"}),
+        "digests": digests_of(job, state),
         "strategy": job.strategy.name,
         "model": job.model.kind,
         **job.strategy.model_dump(include={"anchor"}, exclude_none=True),

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from flower_raco.arrays import Floats
-from flower_raco.assessment.calibration import calibration_error, risks_of, scores_of
-from flower_raco.assessment.model import Assessment, Estimated, Json
+from flower_raco.arrays import Floats, Ints
+from flower_raco.assessment.calibration import calibration_error, own_labels, risks_of, scores_of
+from flower_raco.assessment.model import Assessment, Calibration, Estimated, Json
 from flower_raco.assessment.ranking import exact_auc
 from flower_raco.assessment.rates import assess_rows
 from flower_raco.assessment.regression import from_predictions
@@ -19,7 +19,6 @@ from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.gradients import loss
 from flower_raco.job.job import Job
-from flower_raco.report.model import Report
 
 
 def labelled(source: Source, job: Job) -> Records:
@@ -31,23 +30,27 @@ def labelled(source: Source, job: Job) -> Records:
 
 
 def measure(
-    job: Job, report: Report, logits: Callable[[Any], Floats], tables: Sequence[Records]
+    job: Job,
+    sites: tuple[str, ...],
+    calibration: Calibration | None,
+    logits: Callable[[Any], Floats],
+    tables: Sequence[Records],
 ) -> Assessment:
     """How the model that gives these logits does on the tables, of which each may be a site's."""
     each = [logits(records.inputs) for records in tables]
     if job.data.range:
         return _errors(job, each, tables)
-    rates = _rates(job, tuple(report.site_names), each, tables)
-    return Assessment(**rates.given, **_of_scores(job, report, np.hstack(each), tables))
+    labels = np.concatenate([records.labels for records in tables])
+    ranked = _of_scores(scores_of(np.hstack(each)), labels, calibration)
+    return Assessment(**_rates(job, sites, each, tables).given, **ranked)
 
 
-def _of_scores(job: Job, report: Report, logits: Floats, tables: Sequence[Records]) -> Json:
+def _of_scores(scores: Floats, labels: Ints, calibration: Calibration | None) -> Json:
     """The AUC, and the calibration error if the run has risks. Every row counts alike."""
-    scores, labels = scores_of(logits), np.concatenate([records.labels for records in tables])
-    is_own = np.arange(len(job.data.classes))[-len(scores) :, None] == labels
+    is_own = own_labels(labels, len(scores))
     found = {"auc": exact_auc(scores, is_own)}
-    if report.calibration:
-        error = calibration_error(risks_of(report.calibration, scores), is_own)
+    if calibration:
+        error = calibration_error(risks_of(calibration, scores), is_own)
         found["calibration_error"] = Estimated(estimate=error, interval=None)
     return found
 

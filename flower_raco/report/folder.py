@@ -1,5 +1,6 @@
 """A run's folder: who may write there, and when a run counts as finished."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -8,12 +9,17 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
+from flower_raco.assessment.model import Json
 from flower_raco.errors import UserError
 from flower_raco.files import locked, write_atomically
+from flower_raco.report.model import Report
+from flower_raco.settings import require_format
 
 REPORT, ANSWER = "report.json", "answer.csv"
 FILES = ("model.safetensors", "job.toml", "history.csv", "report.html", REPORT)
 """The files of a finished run. The report is written last, so a folder that has it is finished."""
+START_MODEL = "start.safetensors"
+"""The model that a training started from. A run keeps it if its churn is measured against that."""
 FINGERPRINT = ".fingerprint"
 """The ending of a simulated site's digest of its records, which no finished run may hold."""
 
@@ -59,6 +65,22 @@ class RunFolder:
                 with suppress(OSError):
                     folder.path.rmdir()
 
+    def report(self) -> Json:
+        """The finished run's report.json, once it is found to be whole."""
+        if not (file := self.path / REPORT).is_file():
+            stopped = self.checkpoint.exists()
+            advice = "resume its training first" if stopped else f"it has no {REPORT}"
+            raise UserError(f"{self.path} holds no finished run; {advice}")
+        try:
+            report: Json = json.loads(file.read_bytes())
+            require_format(report["format_version"], file)
+        except UserError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise UserError(f"cannot read {file}: {error!r}") from None
+        Report.checked(report, f"cannot read {file}")
+        return report
+
     def finish(self, files: Mapping[str, bytes | str]) -> None:
         """Write the files, with the report last, and then delete the checkpoint.
 
@@ -83,7 +105,8 @@ class RunFolder:
                 f"{self.path} holds a stopped run; resume it at no new cost, "
                 "or choose another folder"
             )
-        for name in () if resume else (*FILES, "frontier.csv", "frontier.png", "points", ANSWER):
+        others = START_MODEL, "frontier.csv", "frontier.png", "points", ANSWER
+        for name in () if resume else (*FILES, *others):
             if (self.path / name).exists():
                 raise UserError(f"the run would replace {self.path / name}; choose another folder")
 

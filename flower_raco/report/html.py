@@ -1,4 +1,4 @@
-"""report.html: one page that needs nothing else, made from the report and the history alone."""
+"""report.html: one page that needs nothing else, made from a run's own files alone."""
 
 import base64
 import io
@@ -7,19 +7,42 @@ import warnings
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from flower_raco.arrays import Floats
 from flower_raco.assessment.model import Estimated
-from flower_raco.report import text
+from flower_raco.data.schema import Schema
+from flower_raco.job.job import Job
+from flower_raco.report import charts, text
+from flower_raco.report.brief import Brief
+from flower_raco.report.effects import effects_of
 from flower_raco.report.model import Report
 from flower_raco.report.not_covered import NOT_COVERED
 from flower_raco.report.plots.base import Plot
 from flower_raco.report.plots.frontier import FrontierPlot
 from flower_raco.report.plots.registry import PLOTS
 
+_MOST_EXPLAINED = 5
+"""The most classes whose effects the page shows. Each takes about a sheet of paper."""
 
-def page(report: Report, history: pd.DataFrame) -> str:
+
+def page(job: Job, report: Report, history: pd.DataFrame, linear: Floats | None) -> str:
+    """The page of a run. `linear` is the parameters of a linear or an additive model."""
     plots = {name: kind(report, history) for name, kind in PLOTS.items()}
     shown = {name: plot for name, plot in plots.items() if plot.applies}
-    return _render("report.html", report, plots=shown, frontier=FrontierPlot(report, history))
+    return _render(
+        "report.html",
+        report,
+        brief=Brief(job, report),
+        effects={} if linear is None else _effects(job.data, linear),
+        plots=shown,
+        frontier=FrontierPlot(report, history),
+    )
+
+
+def _effects(schema: Schema, parameters: Floats) -> dict[object, list[charts.Chart | charts.Bars]]:
+    """The charts of the columns' effects, by the class whose score they add to."""
+    effects = list(effects_of(schema, parameters))
+    scored = schema.classes[-schema.outputs :][:_MOST_EXPLAINED] or [schema.label]
+    return {value: charts.effect_charts(effects, at) for at, value in enumerate(scored)}
 
 
 def frontier_files(report: Report) -> dict[str, bytes | str]:
@@ -51,7 +74,7 @@ def _render(template: str, report: Report, **more: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": text.figure, "interval": text.interval, "image": _embedded}
-    environment.globals |= {"text": text, "not_covered": NOT_COVERED}
+    environment.globals |= {"text": text, "charts": charts, "not_covered": NOT_COVERED}
     return environment.get_template(template).render(report=report, **more)
 
 

@@ -1,5 +1,7 @@
 """A training's report as typed data. report.json, the page and the terminal are views of it."""
 
+from typing import Annotated
+
 from pydantic import Field
 
 from flower_raco.assessment.model import Assessment, Estimated, Reported, Ruling
@@ -40,10 +42,59 @@ class Search(Reported):
     trials: list[Tried]
 
 
+class Digests(Reported):
+    """The SHA-256 of a run's job.toml and model.safetensors, as `sha256sum` prints them."""
+
+    job: str
+    model: str
+
+
+class Origin(Reported):
+    """An earlier run, from whose model a training started or a site's own was adapted."""
+
+    run: str | None
+    """The name of its folder, if it was read from one."""
+    training: str
+    digest: str
+    """The digest of its model."""
+    private: bool
+    """Whether it and every run behind it was private."""
+    conditional: bool
+    epsilon: float | None
+    delta: float
+    total_epsilon: float | None
+    """The sum of its epsilon and those of the runs that it started from in turn."""
+    total_delta: float
+    share: float = 1.0
+    """The say that the new records had in the new model, beside the earlier ones."""
+
+    @property
+    def conditions(self) -> list[str]:
+        """What a run that starts from this one assumes, if this one's guarantee may not hold."""
+        if self.private and not self.conditional:
+            return []
+        held = ", or the conditions of that run's epsilon hold" if self.private else ""
+        return [f"No record is also in {self.title}{held}."]
+
+    @property
+    def title(self) -> str:
+        named = f"the run {self.run!r}" if self.run else "an earlier run"
+        return f"{named} (training {self.training[:12]})"
+
+
 class Report(Assessment, Guarantee):
     """The guarantee, the model's assessment on the training records, and how the training went."""
 
     private: bool
+    title: str | None = None
+    purpose: str | None = None
+    owner: str | None = None
+    digests: Digests | None = None
+    start: Origin | None = None
+    adapted: Origin | None = None
+    """The shared run, if this is one site's own version of it."""
+    multipliers: dict[str, Annotated[float, Field(ge=0, le=1e12)]] = Field(default_factory=dict)
+    """The multipliers that ended above zero, by their lines, for a later run to start from."""
     site_names: list[str]
     held_out: Assessment | None = None
     left: list[Departure] = Field(default_factory=list)
@@ -54,6 +105,48 @@ class Report(Assessment, Guarantee):
     versions: dict[str, str]
     frontier: Frontier | None = None
     search: Search | None = None
+
+    def as_origin(self, name: str | None, digest: str) -> Origin:
+        """This run, as a later one's report names it."""
+        is_private = self.private and (self.start is None or self.start.private)
+        epsilon, delta = self.totals
+        own = self.model_dump(include={"training", "epsilon", "delta", "conditional"})
+        totals = {"total_epsilon": epsilon if is_private else None, "total_delta": delta}
+        return Origin(run=name, digest=digest, private=is_private, **own, **totals)
+
+    @property
+    def totals(self) -> tuple[float, float]:
+        """The epsilon and delta of someone who is in this run and in all those behind it."""
+        own = self.epsilon or 0.0
+        if not self.start:
+            return own, self.delta
+        return own + (self.start.total_epsilon or 0), self.delta + self.start.total_delta
+
+    @property
+    def spent(self) -> str:
+        if not self.adapted:
+            return super().spent
+        return (
+            f"NOT PRIVATE: this is {self.adapted.title}, fitted to one site's exact records. It is "
+            "that site's own, and outside the guarantee. Keep it as you keep those records."
+        )
+
+    @property
+    def assumptions(self) -> list[str]:
+        if not (start := self.start):
+            return super().assumptions
+        said = f"The training started from {start.title}, which "
+        if not start.private:
+            said += "was NOT PRIVATE. This model does not protect that run's records."
+        else:
+            said += f"cost epsilon {start.epsilon:g}, delta {start.delta:g}."
+        if start.private and self.private:
+            runs = "both" if start.total_epsilon == start.epsilon else "these and the runs before"
+            epsilon, delta = self.totals
+            said += (
+                f" For anyone in {runs}, the costs add up to epsilon {epsilon:g}, delta {delta:g}."
+            )
+        return [*super().assumptions, said]
 
     @property
     def departures(self) -> list[str]:

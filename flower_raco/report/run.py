@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from rich.console import Group
 from safetensors import SafetensorError
 
-from flower_raco.arrays import Arrays, Floats, pack, unpack
+from flower_raco.arrays import Arrays, Floats, unpack
 from flower_raco.assessment.calibration import risks_of, scores_of
 from flower_raco.assessment.model import Assessment, Calibration, Json
+from flower_raco.constraints.strata import START
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.reading import Source, sources_in
 from flower_raco.data.records import Encoded, Records
@@ -26,12 +27,14 @@ from flower_raco.models.choice import MakeModel
 from flower_raco.models.linear import Linear
 from flower_raco.models.model import Model
 from flower_raco.report import html, text
+from flower_raco.report.digests import model_file
+from flower_raco.report.effects import effects_table
 from flower_raco.report.evaluation import labelled, measure
-from flower_raco.report.folder import REPORT, RunFolder
+from flower_raco.report.folder import REPORT, START_MODEL, RunFolder
 from flower_raco.report.model import Report
 from flower_raco.report.plots.curves import Curves
 from flower_raco.report.plots.frontier import FrontierPlot
-from flower_raco.settings import FORMAT_VERSION, require_format
+from flower_raco.settings import FORMAT_VERSION
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,6 +55,10 @@ class Run:
         self.job, self.report, self.history = job, report, history
         self.points: dict[str, Run] = {}
         """A frontier's runs, by their bound."""
+        self._name: str | None = None
+        """The name of the folder that the run was read from."""
+        self._earlier: Arrays | None = None
+        """The state of the model that the training started from, if a constraint needs that."""
         self._state = (
             parameters if isinstance(parameters, dict) else Linear(job.data).state(parameters)
         )
@@ -142,14 +149,33 @@ class Run:
         return {"format_version": FORMAT_VERSION, "private": False, "note": text.OUTSIDE, **found}
 
     def _measure(self, tables: Sequence[Records]) -> Assessment:
-        return measure(self.job, self._typed, self._logits, tables)
+        if self._earlier:
+            earlier = partial(
+                self._model.predictions, self._model.adopt(self._earlier, START_MODEL)
+            )
+            tables = [each.with_codes(START, earlier(each.inputs)) for each in tables]
+        report = self._typed
+        return measure(self.job, tuple(report.site_names), report.calibration, self._logits, tables)
+
+    def effects(self) -> pd.DataFrame:
+        """What each column adds to the model's score, in rows of `column`, `value` and `effect`.
+
+        A number has rows across its range, with no effect at the middle. Categories have a mean
+        effect of 0, and the value None stands for empty and undeclared cells. With more than two
+        classes, `class` says whose score it is. For a regression, the score is the prediction.
+        """
+        if not self.job.model.is_linear:
+            raise UserError("in a network the columns act together, so none has its own effect")
+        return effects_table(self.job.data, self.parameters)
 
     def plot(self) -> "Figure":
         """Draw accuracy, and each constraint's figure and multiplier, by round; or a frontier."""
         from matplotlib import pyplot
 
         if "accuracy" not in self.history:
-            raise UserError("qop trains in one release, so it has no curves to draw")
+            raise UserError(
+                "this run was made without steps, as qop is, so it has no curves to draw"
+            )
         kind = FrontierPlot if self.points else Curves
         kind(self._typed, self.history).draw(figure := pyplot.figure())
         if "inline" in pyplot.get_backend():
@@ -157,12 +183,13 @@ class Run:
         return figure
 
     def files(self) -> dict[str, bytes | str]:
-        version = {"format_version": str(FORMAT_VERSION)}
+        linear = self.parameters if self.job.model.is_linear else None
         return {
-            "model.safetensors": pack(self.state, version),
+            **({START_MODEL: model_file(self._earlier)} if self._earlier else {}),
+            "model.safetensors": model_file(self.state),
             "job.toml": self.job.to_toml(),
             "history.csv": self.history.to_csv(index=False, lineterminator="\n"),
-            "report.html": html.page(self._typed, self.history),
+            "report.html": html.page(self.job, self._typed, self.history, linear),
             REPORT: json.dumps(self.report, indent=2, allow_nan=False) + "\n",
         }
 
@@ -180,24 +207,23 @@ class Run:
         A model that came from Python must be given again as `model` before the run can predict.
         """
         folder = Path(path)
-        if not (folder / REPORT).is_file():
-            stopped = RunFolder(folder).checkpoint.exists()
-            advice = "resume its training first" if stopped else f"it has no {REPORT}"
-            raise UserError(f"{folder} holds no finished run; {advice}")
+        report = RunFolder(folder).report()
         try:
-            report = json.loads((file := folder / REPORT).read_bytes())
-            require_format(report["format_version"], file)
-            text.trials(Report.checked(report, f"cannot read {file}"))
+            file = folder / REPORT
+            text.trials(Report.model_validate(report))
             job = as_job(folder / "job.toml", model)
             history = pd.read_csv(file := folder / "history.csv")
             state = unpack((file := folder / "model.safetensors").read_bytes())
+            file = folder / START_MODEL
+            earlier = unpack(file.read_bytes()) if job.needs_start else None
         except UserError:
             raise
         except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
             raise UserError(f"cannot read {file}: {error!r}") from None
         if job.model.is_linear:
-            Linear(job.data).adopt(state, file)
+            Linear(job.data).adopt(state, folder / "model.safetensors")
         run = Run(job, state, report, history)
+        run._name, run._earlier = folder.resolve().name, earlier
         if "frontier" in report:
             points = (file.parent for file in sorted(folder.glob(f"points/*/{REPORT}")))
             run.points = {point.name: Run.load(point, model) for point in points}

@@ -20,6 +20,7 @@ UNCHECKED = (
     "QOP spends nothing on a check of its model. Any figures here are rough ones from the released "
     "moments; measure the model with `evaluate`."
 )
+ADAPTED = "Exact figures on the site's own records, to which the model was fitted"
 _STYLES = {"met": "green", "missed": "bold red", "undecided": "yellow"}
 
 
@@ -80,11 +81,16 @@ def trials(report: Report) -> tuple[str, list[str], list[list[str]]] | None:
     return None
 
 
+def heading(report: Report) -> str:
+    """Where a report's figures come from."""
+    return ADAPTED if report.adapted else CHECKED if report.has_rates else UNCHECKED
+
+
 def summary(report: Report) -> Iterator[RenderableType]:
     """The report as the terminal shows it."""
     if tried := trials(report):
         yield from (plain(tried[0], "bold"), table(*tried[1:]), "")
-    yield assessment(CHECKED if report.has_rates else UNCHECKED, report)
+    yield assessment(heading(report), report)
     if report.held_out:
         yield from ("", assessment("Private check on the held-out records", report.held_out))
     yield ""

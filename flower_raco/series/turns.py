@@ -21,6 +21,7 @@ from flower_raco.privacy.plan import Plan, Release, Role
 from flower_raco.report.build import Check
 from flower_raco.series.findings import best_of, describe
 from flower_raco.series.trials import Series, Trial, trial_plan
+from flower_raco.server.coordinator import Coordinator
 from flower_raco.server.migration import with_earlier_defaults
 from flower_raco.server.strategy import PrivateStrategy, RunResult
 from flower_raco.statistics.broadcast import Broadcast
@@ -33,6 +34,8 @@ class SeriesStrategy(PrivateStrategy):
     def __init__(self, series: Series) -> None:
         self.series, self.job, self.stages = series, series.job, series.stages
         self._trials = tuple(trial.label for trial in series.trials)
+
+    start_from = Coordinator.start_from
 
     def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm:
         self._turns = InTurn(self.series, plan, initial, self._model.biases)

@@ -12,8 +12,9 @@ from flower_raco.files import write_atomically
 from flower_raco.job.job import Job
 from flower_raco.privacy.plan import Plan
 from flower_raco.protocol import Enrolment
+from flower_raco.report.model import Origin
 from flower_raco.server.migration import renamed, with_earlier_defaults
-from flower_raco.settings import Settings, require_format
+from flower_raco.settings import Settings, optional, require_format
 
 CHECKPOINT_VERSION = 4
 _RENAMED_IN = 3
@@ -29,6 +30,7 @@ class Charter(Settings):
     roster: tuple[Enrolment, ...]
     trials: tuple[str, ...] = ()
     """The labels of a frontier's or a search's trials, or the name of a query."""
+    start: Origin | None = optional()
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -49,6 +51,13 @@ class Charter(Settings):
         if sites and set(sites) != set(self.sites):
             raise UserError(f"the training in {folder} has the sites {listing(self.sites)}")
         return begun
+
+    def require_start(self, folder: Path, start: Origin | None) -> None:
+        """Refuse to resume from another earlier run than the one that the training started from."""
+        if self.start and not (start and start.digest == self.start.digest):
+            raise UserError(f"the training in {folder} started from {self.start.title}; give that")
+        if start and not self.start:
+            raise UserError(f"the training in {folder} started from no earlier run; give none")
 
 
 def write_checkpoint(path: Path, charter: Charter, state: Arrays) -> None:

@@ -12,6 +12,8 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from flower_raco.analysis import Analysis
+from flower_raco.assessment.model import Json
+from flower_raco.errors import UserError
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
 from flower_raco.models.model import Model
@@ -23,6 +25,8 @@ from flower_raco.privacy.randomness import Randomness
 from flower_raco.privacy.refusal import Refusal
 from flower_raco.protocol import RELEASE, Envelope, Invitation, Round
 from flower_raco.report.folder import RunFolder
+from flower_raco.report.model import Origin
+from flower_raco.report.start import RunSource, Start
 from flower_raco.server.checkpoint import Charter, read_checkpoint
 from flower_raco.server.migration import completed
 from flower_raco.server.rota import Rota
@@ -54,6 +58,15 @@ class Coordinator(Strategy, Generic[Found]):
     """How the budget is divided, if not as the job's strategy would."""
     _trials: tuple[str, ...] = ()
     """The trials' labels or the query's name, which must be the same when a run is resumed."""
+    _start: Start | None = None
+
+    def start_from(self, source: RunSource) -> Start:
+        """Have the next run start from an earlier one's weights and prices."""
+        raise UserError("only a single training can start from an earlier run")
+
+    @property
+    def _origin(self) -> Origin | None:
+        return self._start.origin if self._start else None
 
     @abstractmethod
     def _analysis(self, rota: Rota) -> Analysis: ...
@@ -165,7 +178,8 @@ class Coordinator(Strategy, Generic[Found]):
         plan = make_plan(job, invited, self._model, self.stages)
         self._sites = Sites(grid, Invitation(training=training, plan=plan), waiting)
         roster = self._sites.enrol()
-        charter = Charter(training=training, job=job, plan=plan, roster=roster, trials=self._trials)
+        fixed: Json = {"trials": self._trials, "start": self._origin}
+        charter = Charter(training=training, job=job, plan=plan, roster=roster, **fixed)
         rounds = self._rounds_of(charter)
         rounds.held_back = self._sites.held_back
         return rounds
@@ -175,6 +189,7 @@ class Coordinator(Strategy, Generic[Found]):
     ) -> Rounds:
         """Restore a stopped run with its id, plan and pending request, so no site pays again."""
         charter, state = read_checkpoint(folder.checkpoint)
+        charter.require_start(folder.path, self._origin)
         is_alike = (charter.plan.network, charter.trials) == (self._model.blueprint, self._trials)
         if (begun := charter.require_same(folder.path, self.job, sites, is_alike)) is not self.job:
             self._revert_to(begun, charter.plan)

@@ -26,6 +26,7 @@ from flower_raco.report.anchor import anchor_of
 from flower_raco.report.build import Check, build_report, findings_of
 from flower_raco.report.folder import RunFolder
 from flower_raco.report.run import Run
+from flower_raco.report.start import RunSource, Start
 from flower_raco.server.coordinator import Coordinator
 from flower_raco.server.rota import Rota
 from flower_raco.server.training import Training
@@ -92,6 +93,13 @@ class PrivateStrategy(Coordinator[RunResult]):
             raise UserError(f"the job's strategy is {job.strategy.name!r}, not {cls.name!r}")
         return job
 
+    def start_from(self, source: RunSource) -> Start:
+        if isinstance(self.job.strategy, PerturbationSettings):
+            raise UserError("qop takes no steps; give the earlier run as strategy.anchor instead")
+        self._start = Start.of(source)
+        self._start.require_fit(self.job)
+        return self._start
+
     def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm:
         """The algorithm that the job's settings name, before its first round."""
         settings = self.job.strategy
@@ -142,22 +150,28 @@ class PrivateStrategy(Coordinator[RunResult]):
 
     def _prepare(self) -> None:
         super()._prepare()
+        if self.job.needs_start and not self._start:
+            raise UserError("a churn needs a `column`, or an earlier run to start from (--from)")
         self._initial = self._adopted(self._initial_arrays)
+        if np.abs(self._initial).max() > LARGEST**0.5 and (self._initial_arrays or self._start):
+            raise UserError("the initial weights are too large to train from")
 
     def _adopted(self, arrays: ArrayRecord | None) -> Floats:
-        """The parameters to start from: those given, or else QOP's anchor or the model's own."""
+        """The parameters to start from: any that are given, QOP's anchor, or the model's own."""
+        if self._start and arrays:
+            raise UserError("give either initial_arrays or a run to start from, not both")
+        if self._start:
+            return self._start.parameters(self._model)
         if not arrays:
             is_anchored = isinstance(self.job.strategy, PerturbationSettings)
             return anchor_of(self.job) if is_anchored else self._model.initial()
         state = {name: array.numpy() for name, array in arrays.items()}
-        parameters = self._model.adopt(state, "initial_arrays")
-        if np.abs(parameters).max() > LARGEST**0.5:
-            raise UserError("initial_arrays: the weights are too large to train from")
-        return parameters
+        return self._model.adopt(state, "initial_arrays")
 
     def _analysis(self, rota: Rota) -> Analysis:
         constraints = self.job.rows(rota.sites, label_apart=rota.plan.label_apart)
         algorithm = self.algorithm(rota.plan, constraints, self._initial)
+        algorithm.inheritance = self._start.inheritance(self.job) if self._start else None
         self._training = Training(rota, algorithm)
         return self._training
 
@@ -167,7 +181,12 @@ class PrivateStrategy(Coordinator[RunResult]):
     def _outcome(self) -> RunResult:
         algorithm = self._training.algorithm
         history = pd.DataFrame(algorithm.history, columns=algorithm.columns)
-        return self._run_of(self.job, algorithm.model, history, self._training.checks())
+        more: Json = {"multipliers": algorithm.named_multipliers}
+        if start := self._rounds.charter.start:
+            more["start"] = start.model_copy(update={"share": algorithm.share})
+        run = self._run_of(self.job, algorithm.model, history, self._training.checks(), **more)
+        run._earlier = self._model.state(self._initial) if self.job.needs_start else None
+        return run
 
     def _run_of(
         self, job: Job, model: Floats, history: pd.DataFrame, checks: dict[str, Check], **more: Any
@@ -178,8 +197,9 @@ class PrivateStrategy(Coordinator[RunResult]):
             findings = findings_of(job, conduct, checks, history)
         else:
             findings = self._training.algorithm.findings().given
-        report = build_report(job, conduct, findings | more)
-        return RunResult(job, self._model.state(model), report.as_json(), history)
+        state = self._model.state(model)
+        report = build_report(job, state, conduct, findings | more)
+        return RunResult(job, state, report.as_json(), history)
 
 
 def _record(state: Arrays) -> ArrayRecord:

@@ -16,6 +16,7 @@ from flower_raco.models.choice import ModelChoice
 from flower_raco.privacy.budget import noise_of
 from flower_raco.privacy.plan import Plan, Stage
 from flower_raco.settings import Settings
+from flower_raco.strategies.inheritance import Inheritance
 
 
 class StrategySettings(Settings):
@@ -63,6 +64,8 @@ class Algorithm(Analysis):
 
     history: Floats = saved("history")
     """The training's history: a row for each step, with the `columns`."""
+    inheritance: Inheritance | None = None
+    """What the run that this one starts from left, beside its weights."""
 
     def __init__(
         self,
@@ -99,6 +102,16 @@ class Algorithm(Analysis):
     def freedom(self) -> float:
         """How many numbers the model is in effect free to fit to its records."""
         return freedom_of(self.plan)
+
+    @property
+    def share(self) -> float:
+        """The say that this training's records have, beside those of the run it starts from."""
+        return 1.0
+
+    @property
+    def named_multipliers(self) -> dict[str, float]:
+        """What a later training may inherit: the multipliers above zero, by their lines' names."""
+        return {}
 
     def findings(self) -> Assessment:
         """What the report says of the model, for an algorithm whose plan has no check."""

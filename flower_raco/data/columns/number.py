@@ -83,6 +83,14 @@ class Numeric(Column):
             unit = (clamped - ends[0]) / (ends[1] - ends[0])
         features[:, 0] = np.nan_to_num(2 * unit - 1, nan=0.0).clip(-1, 1)
 
+    def decode(self, features: Floats) -> list[object]:
+        """The values that encode to these features."""
+        ends = _signed_log(np.array(self.ends)) if self.scale == "log" else self.ends
+        values = np.interp(features, [-1, 1], ends)
+        if self.scale == "log":
+            values = np.copysign(np.expm1(np.abs(values)), values).clip(*self.ends)
+        return list(values.tolist())
+
 
 def _signed_log(values: Floats) -> Floats:
     """sign(x) * log(1 + |x|), taken a value at a time so that no record changes another.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flower_raco.analysis import Stateful, saved
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Floats, Ints
 from flower_raco.constraints import resolution
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.histogram import NoisyHistogram
@@ -60,6 +60,17 @@ class Dual(Stateful):
         self._constraints = constraints
         self.multipliers, self.prices = np.zeros(line_count(constraints)), np.zeros(shape)
 
+    def reprice(self, check: NoisyHistogram) -> None:
+        """Find the prices of multipliers that were set from outside, at this histogram."""
+        if not self.multipliers.any():
+            return
+        bounds = [np.full(len(rows.lines), rows.bound) for rows in self._constraints]
+        linear = Linearised(self._constraints, check.mass, bounds, max(check.size_sigma, 1.0))
+        leeway = np.concatenate([leeway_of(rows, check) for rows in self._constraints])
+        self.multipliers = np.minimum(self.multipliers, CAP * leeway)
+        lines = np.flatnonzero(self.multipliers)
+        self.prices = np.tensordot(self.multipliers[lines], _shapes(linear, lines)[0], 1)
+
     def ascend(
         self,
         check: NoisyHistogram,
@@ -80,9 +91,7 @@ class Dual(Stateful):
         by_urgency = np.argsort(np.where(self.multipliers > 0, -np.inf, -wanted), kind="stable")
         lines = by_urgency[leeway[by_urgency] > 0][:_MOST_LINES]
 
-        slopes, held = linear.slopes(lines), self.multipliers[lines]
-        widest = np.maximum(np.ptp(slopes, axis=2).max(axis=1), 1e-30)
-        shapes = slopes / widest[:, None, None]
+        (shapes, widest), held = _shapes(linear, lines), self.multipliers[lines]
         effects = -np.tensordot(shapes, answer(shapes), ([1, 2], [1, 2]))
         reach = caution.stride * (np.sqrt(leeway[lines]) + held)
         low = -np.minimum(held, reach)
@@ -93,6 +102,13 @@ class Dual(Stateful):
         self.multipliers[lines] = held + moves
         self.prices = np.tensordot(held + moves, shapes, 1)
         return np.tensordot(moves, shapes, 1)
+
+
+def _shapes(linear: Linearised, lines: Ints) -> tuple[Floats, Floats]:
+    """The prices that each line makes at a multiplier of 1, and its slopes' ratio to those."""
+    slopes = linear.slopes(lines)
+    widest = np.maximum(np.ptp(slopes, axis=2).max(axis=1), 1e-30)
+    return slopes / widest[:, None, None], widest
 
 
 def leeway_of(rows: Rows, check: NoisyHistogram) -> Floats:

@@ -24,7 +24,7 @@ from flower_raco.strategies.raco import earlier
 from flower_raco.strategies.raco.biases import ByBiases
 from flower_raco.strategies.raco.boundary import Boundary
 from flower_raco.strategies.raco.dual import Dual
-from flower_raco.strategies.raco.lagrangian import by_constraint
+from flower_raco.strategies.raco.lagrangian import by_constraint, line_names
 from flower_raco.strategies.raco.settings import FewRoundSettings
 from flower_raco.strategies.raco.slopes import BySlopes
 from flower_raco.strategies.raco.steering import Situation, Steering
@@ -33,6 +33,8 @@ from flower_raco.strategies.raco.tracker import UNKNOWN, Tracker
 
 CLIP = 0.8
 """The default clipping norm, as a share of a typical whitened row's norm."""
+CURVATURE = 0.13
+"""The loss's usual curvature in the whitened space. The default steps are of one over this."""
 WARM_UP = 1 / 12
 """The share of the steps, at the start, in which the model moves too fast to be steered."""
 
@@ -50,6 +52,7 @@ class FewRoundRaCO(ClippedDescent):
     def prepare(self, initial: Floats) -> None:
         super().prepare(initial)
         plan, settings, strata = self.plan, self.settings, self.plan.strata
+        self._initial = initial
         self._parts = plan.spans(plan.release(Role.STEP))
         self.sizes, self.tracker = np.ones(strata.count), Tracker(strata.shape)
         self.boundary = Boundary(strata, settings.temperature)
@@ -70,6 +73,15 @@ class FewRoundRaCO(ClippedDescent):
         whitened = self.plan.data.outputs * self.geometry.row_norm**2
         return whitened if self.settings.whitens else super().freedom
 
+    @property
+    def share(self) -> float:
+        return self.inheritance.share(self.total, self.plan.epsilon) if self.inheritance else 1.0
+
+    @property
+    def named_multipliers(self) -> dict[str, float]:
+        named = zip(line_names(self.constraints), self.dual.multipliers.tolist(), strict=True)
+        return {name: multiplier for name, multiplier in named if multiplier > 0}
+
     def broadcast(self, release: Release) -> Broadcast:
         if release.role is Role.SURVEY:
             return Broadcast(self.optimizer.parameters)
@@ -88,7 +100,7 @@ class FewRoundRaCO(ClippedDescent):
             return
         batch_size = release.sample_rate * self.total
         scale = self.clipper.norm * self._clip_scale / self._growth(1)
-        gradient = scale * sums["gradient"] / batch_size
+        gradient = self._tempered(scale * sums["gradient"] / batch_size)
         mass = self._filtered(release, sums["histogram"])
         if self.constraints and self.optimizer.steps >= math.ceil(WARM_UP * self.settings.steps):
             now = self._situation(release, sums, mass)
@@ -97,7 +109,9 @@ class FewRoundRaCO(ClippedDescent):
             self.tracker.expect(change / self.sizes[:, None], pace)
         else:
             self.tracker.doubt(UNKNOWN)
-        self.optimizer.move(self.geometry.folded_back(self.optimizer.direction(gradient)))
+            self.dual.reprice(self._check(mass))
+        direction = self.geometry.folded_back(self.optimizer.direction(gradient))
+        self.optimizer.move(direction if self.settings.whitens else self.share * direction)
         self.note(round_number, mass, by_constraint(self.constraints, self.dual.multipliers))
         self.clipper.adapt(sums, batch_size)
 
@@ -106,6 +120,18 @@ class FewRoundRaCO(ClippedDescent):
         # The rates of the records that have gone may have been anything.
         self.tracker.doubt(((kept - self.sizes) / (2 * kept)) ** 2)
         self.sizes, self.total = kept, released_total(self.plan, sizes)
+
+    def _tempered(self, gradient: Floats) -> Floats:
+        """The gradient of the new records' share of the loss, and of the earlier ones' share.
+
+        The earlier records' loss is taken to be a bowl about the weights that they left. It is
+        known only in the whitened space. Elsewhere, the steps are shortened instead.
+        """
+        if not (self.inheritance and isinstance(self.geometry, Whitening)):
+            return gradient
+        away = self.geometry.whitened(self.optimizer.parameters - self._initial)
+        pull = CURVATURE * away / self.geometry.pace / self._growth(1)
+        return self.share * gradient + (1 - self.share) * pull
 
     def _growth(self, power: int) -> float:
         """The mean over the records of a power of the factor by which prices grow a gradient."""
@@ -130,6 +156,14 @@ class FewRoundRaCO(ClippedDescent):
         clip = self.settings.clip or CLIP * self.geometry.row_norm
         is_off = self.plan.epsilon is None and self.settings.clipping == "constant"
         self.clipper = Clipper(self.settings, clip * UNCLIPPED if is_off else clip)
+        if self.inheritance:
+            left, names = self.inheritance.multipliers, line_names(self.constraints)
+            self.dual.multipliers = np.array([left.get(name, 0.0) for name in names])
+            self.dual.reprice(self._check(self.sizes[:, None] * self.tracker.rates))
+
+    def _check(self, mass: Floats) -> NoisyHistogram:
+        """This histogram, with the errors that the final check will have."""
+        return NoisyHistogram(mass, *noise_of(self.plan), fit_of(self.freedom, self.total))
 
     def _filtered(self, release: Release, histogram: Floats) -> Floats:
         """The best estimate of the present histogram, given this step's centred one."""
@@ -157,5 +191,5 @@ class FewRoundRaCO(ClippedDescent):
             densities = self.boundary.densities(self.sizes)
         else:
             densities = earlier.guessed_densities(mass, self.plan.data.outputs)
-        check = NoisyHistogram(mass, *noise_of(self.plan), fit_of(self.freedom, self.total))
-        return Situation(check, self.sizes, self.total, densities, unit, self._growth(1))
+        loss_scale = self._growth(1) / (self.share if self.settings.whitens else 1)
+        return Situation(self._check(mass), self.sizes, self.total, densities, unit, loss_scale)

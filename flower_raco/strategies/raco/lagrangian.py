@@ -53,5 +53,10 @@ def by_constraint(constraints: Sequence[Rows], per_line: Floats) -> list[Floats]
     return np.split(per_line, ends)[:-1]
 
 
+def line_names(constraints: Sequence[Rows]) -> list[str]:
+    """A name for each line, which it has in any training with that constraint at any bound."""
+    return [f"{rows.name}: {line.about}" for rows in constraints for line in rows.lines]
+
+
 def line_count(constraints: Sequence[Rows]) -> int:
     return sum(len(rows.lines) for rows in constraints)

@@ -1,0 +1,28 @@
+"""`flower-raco compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flower_raco.cli.console import AsJson, show, show_json
+
+_NOTE = "Each figure is of its run's own records, with its 95% interval. Comparing costs nothing."
+
+
+def compare(
+    folders: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Finished runs.")],
+    as_json: AsJson = False,
+) -> None:
+    """Set runs side by side, from their reports. It reads no data and costs no privacy."""
+    from flower_raco.report import text
+    from flower_raco.report.comparison import side_by_side
+    from flower_raco.report.folder import RunFolder
+    from flower_raco.report.model import Report
+
+    names, reports = list(map(str, folders)), [RunFolder(each).report() for each in folders]
+    if as_json:
+        show_json([{"run": name, **report} for name, report in zip(names, reports, strict=True)])
+        return
+    table = side_by_side(names, [Report.model_validate(report) for report in reports])
+    show(text.table(["", *names], table.itertuples()), "", _NOTE)

@@ -1,0 +1,127 @@
+"""The report's first screen, in sentences for a reader who knows no statistics."""
+
+import math
+from dataclasses import dataclass
+
+from flower_raco.assessment.model import Ruling
+from flower_raco.constraints.base import Constraint
+from flower_raco.errors import listing
+from flower_raco.job.job import Job
+from flower_raco.report.model import Report
+
+_MODELS = {
+    "linear": "A linear model",
+    "additive": "An additive model",
+    "custom": "The job's own neural network",
+}
+_REQUIREMENTS = {
+    "demographic_parity": "How often {value} is predicted may differ by at most {bound} between "
+    "groups by {by}.",
+    "equal_opportunity": "The share of true {value} cases that are found may differ by at most "
+    "{bound} between groups by {by}.",
+    "equalized_odds": "Each kind of mistake may differ in its rate by at most {bound} between "
+    "groups by {by}.",
+    "accuracy_parity": "How often the model is right may differ by at most {bound} between groups "
+    "by {by}.",
+    "parity_ratio": "Of the groups by {by}, each must get the prediction {value} at least {bound} "
+    "as often as any other.",
+    "false_negative_rate": "At most {bound} of the true {value} cases may be missed{each}.",
+    "false_positive_rate": "At most {bound} of the cases that are not {value} may be predicted as "
+    "that{each}.",
+    "positive_rate": "At most {bound} of all cases may be predicted as {value}{each}.",
+    "coverage": "At least {bound} of all cases must be predicted as {value}{each}.",
+    "recall": "At least {bound} of the true {value} cases must be found{each}.",
+    "precision": "At least {bound} of the predictions of {value} must be right{each}.",
+    "churn": "At most {bound} of the predictions may differ from the earlier ones{each}.",
+}
+_GAPS = "demographic_parity", "equal_opportunity", "equalized_odds", "accuracy_parity"
+_VERDICTS = {
+    "met": "It holds",
+    "missed": "It does not hold",
+    "undecided": "It is too close to tell whether it holds",
+}
+_WHOM = {"population": "new cases from the same source", "records": "the records it was trained on"}
+
+
+@dataclass(frozen=True)
+class Brief:
+    job: Job
+    report: Report
+
+    @property
+    def trained(self) -> str:
+        schema = self.job.data
+        model = _MODELS.get(self.report.model, "A neural network")
+        outcomes = f" ({listing(map(str, schema.classes), 6)})" if schema.classes else ""
+        columns = listing(schema.read_by_model, 6)
+        return f"{model} that predicts {schema.label}{outcomes} from {columns}."
+
+    @property
+    def data(self) -> str:
+        report = self.report
+        unit = "people" if report.person else "records"
+        count = f"About {report.records:,} {unit}" if report.records else f"The {unit}"
+        sites = f"{report.sites} sites" if report.sites > 1 else "one site"
+        return f"{count} at {sites}: {listing(report.site_names, 10)}."
+
+    @property
+    def requirements(self) -> list[tuple[str, str]]:
+        """Each constraint's verdict, and the sentences that say what it asks and how it fared."""
+        pairs = zip(self.job.constraints, self.report.constraints, strict=False)
+        return [(r.verdict, f"{self._asked(c, r)} {_found(c, r)}") for c, r in pairs]
+
+    @property
+    def quality(self) -> str:
+        report, said = self.report, []
+        if report.has_rates and (accuracy := report.accuracy.estimate) is not None:
+            said.append(f"Its prediction is right about {100 * accuracy:.0f} times in 100.")
+        if report.auc and report.auc.estimate is not None:
+            said.append(
+                "Of two cases, one with an outcome and one without, it gives the first the higher "
+                f"risk about {100 * report.auc.estimate:.0f} times in 100, where guessing gets 50."
+            )
+        if report.rmse and report.rmse.estimate is not None:
+            said.append(f"A prediction is typically off by about {report.rmse.estimate:.3g}.")
+        return " ".join(said)
+
+    @property
+    def privacy(self) -> str:
+        """What epsilon means, as a limit on guessing whether someone took part."""
+        report = self.report
+        if not report.private or report.epsilon is None:
+            return "Nothing limits what this model or this report may reveal about anyone."
+        best = (1 + report.delta * math.exp(-report.epsilon)) / (1 + math.exp(-report.epsilon))
+        whose = "one person's records were" if report.person else "one record was"
+        seen = "the model and this report" if report.trust == "trusted" else "all that was sent"
+        times = math.ceil(1000 * best) / 10
+        return (
+            f"Suppose that someone knows all the other records, sees {seen}, and wants to learn "
+            f"whether {whose} used. If that was a coin toss to them before, they can now guess "
+            f"right at most {times:g} times in 100."
+            + (" That holds only under the conditions on this page." if report.conditional else "")
+        )
+
+    def _asked(self, constraint: Constraint, ruling: Ruling) -> str:
+        if constraint.kind not in _REQUIREMENTS:
+            return f"The figure “{ruling.name}” must be {ruling.limit} {ruling.bound:g}."
+        schema = self.job.data
+        chosen = getattr(constraint, "classes", ()) or schema.classes[-schema.outputs :]
+        value = f"“{chosen[0]}”" if len(chosen) == 1 else "“X”"
+        by = " and ".join(name.lstrip("@") for name in getattr(constraint, "by", ()))
+        each, bound = f", in each group by {by}" if by else "", _amount(constraint, ruling.bound)
+        said = _REQUIREMENTS[constraint.kind].format(value=value, by=by, each=each, bound=bound)
+        has_several = len(chosen) > 1 and "{value}" in _REQUIREMENTS[constraint.kind]
+        return f"For each X of {listing(map(str, chosen), 6)}: {said}" if has_several else said
+
+
+def _found(constraint: Constraint, ruling: Ruling) -> str:
+    said = f"{_VERDICTS[ruling.verdict]} for {_WHOM[ruling.on or 'records']}"
+    if ruling.estimate is None:
+        return f"{said}."
+    return f"{said}: the figure is about {_amount(constraint, round(ruling.estimate, 3))}."
+
+
+def _amount(constraint: Constraint, figure: float) -> str:
+    if constraint.kind not in _REQUIREMENTS:
+        return f"{figure:g}"
+    return f"{100 * figure:g}" + (" percentage points" if constraint.kind in _GAPS else "%")

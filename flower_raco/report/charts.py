@@ -1,0 +1,138 @@
+"""The page's small charts as plain data, which its template draws.
+
+A page may have dozens, and Matplotlib would take longer over them than the training does.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from flower_raco.arrays import Floats
+from flower_raco.assessment.calibration import spread
+from flower_raco.assessment.model import Calibration, ClassRates, ClassScores
+from flower_raco.data.columns.number import Numeric
+from flower_raco.report.effects import POINTS, Effect
+
+_INKS = "#1f5fa8", "#c25e00", "#2a7f45", "#8a4fb0", "#b3261e", "#0b7f8a", "#7a6a00", "#555"
+"""The colours of the classes' lines. Any further classes are left out of the charts."""
+_QUARTERS = [(share, f"{share:g}") for share in (0, 0.25, 0.5, 0.75, 1)]
+_CLEAR = 4.0
+"""How many deviations of the noise a count must exceed before a share of it is drawn."""
+MOST_COLUMNS, MOST_BARS = 24, 10
+"""How many columns' effects the page shows, and how many categories of each."""
+
+
+class Line(NamedTuple):
+    """Points whose coordinates run from 0 to 1 across a chart."""
+
+    ink: str
+    x: Floats
+    y: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Chart:
+    title: str
+    x_title: str
+    y_title: str
+    lines: Sequence[Line]
+    dots: Sequence[Line] = ()
+    guide: tuple[float, float] | None = None
+    """The heights of a dashed line at the left and the right."""
+    x_ticks: Sequence[tuple[float, str]] = field(default_factory=_QUARTERS.copy)
+    y_ticks: Sequence[tuple[float, str]] = field(default_factory=_QUARTERS.copy)
+
+
+class Bar(NamedTuple):
+    category: object
+    amount: float
+    length: float
+    """The amount as a share of the page's scale, from -1 to 1."""
+
+
+class Bars(NamedTuple):
+    title: str
+    bars: list[Bar]
+    omitted: int
+
+
+def inked(calibration: Calibration) -> list[tuple[str, ClassScores]]:
+    return list(zip(_INKS, calibration.classes, strict=False))
+
+
+def score_charts(calibration: Calibration, rates: Sequence[ClassRates]) -> list[Chart]:
+    """The ROC and precision-recall curves, with a dot at the prediction, and the calibration."""
+    roc, precision, outcomes = list[Line](), list[Line](), list[Line]()
+    for ink, scores in inked(calibration):
+        log_odds = np.array(scores.log_odds)
+        others, own = spread(log_odds, np.array(scores.rows))[:, ::-1].cumsum(axis=1)
+        if min(others[-1], own[-1]) <= 0:
+            continue
+        roc.append(Line(ink, np.append(0, others / others[-1]), np.append(0, own / own[-1])))
+        is_clear = others + own > _CLEAR * calibration.noise
+        precision.append(
+            Line(ink, own[is_clear] / own[-1], own[is_clear] / (others + own)[is_clear])
+        )
+        sizes = np.sum(scores.released, axis=0)
+        is_clear = sizes > _CLEAR * calibration.noise
+        shares = np.array(scores.released[1])[is_clear] / sizes[is_clear]
+        outcomes.append(Line(ink, expit(log_odds[is_clear]), shares.clip(0, 1)))
+    recall = rates[-1].recall.estimate if len(rates) == 2 else None
+    at_roc, at_precision = (
+        _at_recall(lines, recall, axis) for lines, axis in ((roc, 1), (precision, 0))
+    )
+    return [
+        Chart("ROC curve", "false positive rate", "recall", roc, at_roc, (0, 1)),
+        Chart("Precision against recall", "recall", "precision", precision, at_precision),
+        Chart("Calibration", "risk", "share with the label", (), outcomes, (0, 1)),
+    ]
+
+
+def _at_recall(lines: Iterable[Line], recall: float | None, axis: int) -> list[Line]:
+    """The point of each line at which its recall, on this axis, is that of the predictions."""
+    found = ((line, (line.x, line.y)[axis]) for line in lines if recall and len(line.x))
+    return [
+        Line(line.ink, *(np.interp([recall or 0], along, each) for each in (line.x, line.y)))
+        for line, along in found
+    ]
+
+
+def effect_charts(effects: Sequence[Effect], output: int) -> list[Chart | Bars]:
+    """The widest effects on one output, all on one scale: curves for numbers, and else bars."""
+
+    def declared(effect: Effect) -> Floats:
+        amounts: Floats = effect.amounts[output, : len(effect.column.categories) or None]
+        return amounts
+
+    shown = sorted(effects, key=lambda effect: -np.ptp(declared(effect)))[:MOST_COLUMNS]
+    reach = max((float(np.abs(declared(effect)).max()) for effect in shown), default=0) or 1.0
+    return [
+        _curve(effect.name, effect.column, declared(effect), reach)
+        if isinstance(effect.column, Numeric)
+        else _bars(effect, declared(effect), reach)
+        for effect in shown
+    ]
+
+
+def _curve(name: str, column: Numeric, amounts: Floats, reach: float) -> Chart:
+    line = Line(_INKS[0], (POINTS + 1) / 2, (amounts / reach + 1) / 2)
+    places = np.linspace(0, 1, 3 if not isinstance(column.min, float) else 5)
+    labels = map(_short, column.decode(2 * places - 1))
+    across = list(zip(places.tolist(), labels, strict=True))
+    up = [(0.0, _short(-reach)), (0.5, "0"), (1.0, _short(reach))]
+    scale = "on a log scale" if column.scale == "log" else ""
+    return Chart(name, scale, "effect", [line], guide=(0.5, 0.5), x_ticks=across, y_ticks=up)
+
+
+def _bars(effect: Effect, amounts: Floats, reach: float) -> Bars:
+    widest = np.sort(np.argsort(-np.abs(amounts), kind="stable")[:MOST_BARS])
+    bars = [Bar(effect.values[at], amounts[at], amounts[at] / reach) for at in widest]
+    return Bars(effect.name, bars, len(amounts) - len(bars))
+
+
+def _short(value: object) -> str:
+    """A date as it is, or a number to three digits."""
+    return f"{float(f'{value:.3g}'):,g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,60 @@
+"""What a linear or additive model has learnt: each column's effect, in the column's own units."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from flower_raco.arrays import Floats
+from flower_raco.data.columns.base import Column
+from flower_raco.data.columns.number import Numeric
+from flower_raco.data.schema import PIECES, Schema
+
+_ENDS = np.linspace(-1, 1, PIECES + 1)
+"""The features at which the pieces of a curve end."""
+POINTS = np.linspace(-1, 1, 4 * PIECES + 1)
+"""The features at which a number's effect is given. They include the ends of every piece."""
+
+
+@dataclass(frozen=True, eq=False)
+class Effect:
+    """What a column adds to each of the model's outputs, at some of its values."""
+
+    name: str
+    column: Column
+    values: list[object]
+    """A number's values at the `POINTS`; or the categories, and then None for all other cells."""
+    amounts: Floats
+    """The effects as (outputs, values): 0 at a number's middle, or in the categories' mean."""
+
+
+def effects_of(schema: Schema, parameters: Floats) -> Iterator[Effect]:
+    """The effect of each number, date and category. Only gaps between several classes count."""
+    weights = parameters - parameters.mean(axis=0) if len(parameters) > 1 else parameters
+    curves = set(schema.curves)
+    for name, slot in schema.slots.items():
+        column, own = schema.columns[name], weights[:, slot]
+        if column.categories:
+            centred = own - own[:, :-1].mean(axis=1, keepdims=True)
+            yield Effect(name, column, [*column.categories, None], centred)
+        elif isinstance(column, Numeric):
+            amounts = own[:, :1] * POINTS
+            if name in curves:
+                amounts += [np.interp(POINTS, _ENDS, hats) for hats in own[:, 1:]]
+            middle = amounts[:, [len(POINTS) // 2]]
+            yield Effect(name, column, column.decode(POINTS), amounts - middle)
+
+
+def effects_table(schema: Schema, parameters: Floats) -> pd.DataFrame:
+    """The effects as rows of `column`, `value` and `effect`, and with more classes `class`."""
+    classes = schema.classes if schema.outputs > 1 else [None]
+    rows = [
+        (effect.name, value, of, amount)
+        for effect in effects_of(schema, parameters)
+        for of, amounts in zip(classes, effect.amounts, strict=True)
+        for value, amount in zip(effect.values, amounts, strict=True)
+    ]
+    table = pd.DataFrame(rows, columns=["column", "value", "class", "effect"], dtype=object)
+    table = table.astype({"column": str, "effect": float})
+    return table if schema.outputs > 1 else table.drop(columns="class")

@@ -1,0 +1,79 @@
+"""The earlier run from which a training starts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from os import PathLike
+
+from flower_raco.arrays import Floats
+from flower_raco.constraints.named import Churn
+from flower_raco.data.schema import Schema
+from flower_raco.errors import UserError, listing
+from flower_raco.job.job import Job
+from flower_raco.models.model import Model
+from flower_raco.report.digests import digests_of
+from flower_raco.report.model import Origin
+from flower_raco.report.run import Run
+from flower_raco.strategies.inheritance import Inheritance, worth_of
+
+RunSource = Run | str | PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    """A finished run, and what a later run's report says of it."""
+
+    run: Run
+    origin: Origin
+
+    @classmethod
+    def of(cls, source: RunSource) -> "Start":
+        run = source if isinstance(source, Run) else Run.load(source)
+        return cls(run, run._typed.as_origin(run._name, digests_of(run.job, run.state).model))
+
+    def require_fit(self, job: Job) -> None:
+        """Refuse a job whose model reads or predicts anything else, and name each difference."""
+        if found := list(_differences(self.run.job, job)):
+            raise UserError(f"cannot start from {self.origin.title}: {'; '.join(found[:10])}")
+
+    def parameters(self, model: Model) -> Floats:
+        """The run's weights, as the parameters of the job's model."""
+        blueprint = model.blueprint
+        parameters = model.adopt(self.run.state, "the earlier run's model")
+        if model.blueprint != blueprint:
+            raise UserError("the earlier run's frozen weights are not those of the job's model")
+        return parameters
+
+    def inheritance(self, job: Job) -> Inheritance:
+        """What a training of this job takes over, beside the weights."""
+        report = self.run._typed
+        share = report.start.share if report.start else 1.0
+        worth = worth_of(report.records or 0, report.epsilon) / share
+        return Inheritance(report.multipliers, worth, _bounds(job) != _bounds(self.run.job))
+
+
+def _bounds(job: Job) -> set[tuple[str, float]]:
+    """The bounds that make a model move. One on churn only holds it where it is."""
+    return {(each.title, each.bound) for each in job.constraints if not isinstance(each, Churn)}
+
+
+def _differences(earlier: Job, job: Job) -> Iterator[str]:
+    """How two jobs' models differ in what they read and predict. Group columns may differ."""
+    for key in ("label", "classes", "range", "input"):
+        was, now = (each.data.model_dump().get(key) for each in (earlier, job))
+        if was != now:
+            yield f"data.{key} was {was!r} and is {now!r}"
+    if earlier.model.kind != job.model.kind:
+        yield f"model.kind was {earlier.model.kind!r} and is {job.model.kind!r}"
+    yield from _feature_differences(earlier.data, job.data)
+
+
+def _feature_differences(earlier: Schema, schema: Schema) -> Iterator[str]:
+    was, now = earlier.features, schema.features
+    yield from (f"the feature {name!r} is gone" for name in was if name not in now)
+    yield from (f"the feature {name!r} is new" for name in now if name not in was)
+    for name in (name for name in was if name in now and was[name] != now[name]):
+        scales = [f" on a {each[name].scale} scale" for each in (was, now)]
+        first, second = scales if scales[0] != scales[1] else ("", "")
+        yield f"{name!r} was [{was[name].summary}]{first} and is [{now[name].summary}]{second}"
+    if set(was) == set(now) and list(was) != list(now):
+        yield f"the features stood in the order [{listing(was, len(was))}]"
