@@ -29,7 +29,7 @@ Loss = Callable[[Floats, Ints], tuple[float, Floats]]
 
 
 def cross_entropy(logits: Floats, labels: Ints) -> Loss:
-    """The loss of a change to logits of shape (rows, outputs). A lone one is of the second class."""
+    """The loss of a change to logits, as (rows, outputs). A lone one is of the second class."""
     classes = max(logits.shape[1], 2)
 
     def loss(change: Floats, rows: Ints) -> tuple[float, Floats]:
