@@ -14,6 +14,7 @@ import zipfile
 from contextlib import closing
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from flower_raco import RaCO, Run, fit
@@ -37,21 +38,22 @@ def test_the_readme_and_the_manuals_examples_run(cli):
 
 
 @pytest.mark.skipif("FLOWER_RACO_DATA" not in os.environ, reason="needs FLOWER_RACO_DATA")
-def test_the_tutorial_leads_to_a_report(tmp_path):
-    source = Path(os.environ["FLOWER_RACO_DATA"], "credit_default")
-    packed = (source / "default_of_credit_card_clients.csv.gz").read_bytes()
-    (tmp_path / "credit.csv").write_bytes(gzip.decompress(packed))
+def test_the_tutorial_leads_from_the_raw_file_to_the_export(tmp_path):
+    packed = Path(os.environ["FLOWER_RACO_DATA"], "diabetes_130/diabetic_data.csv.gz").read_bytes()
+    (tmp_path / "diabetic_data.csv").write_bytes(gzip.decompress(packed))
     script = f'PATH="{Path(sys.executable).parent}:$PATH"\n' + "".join(
         blocks("docs/tutorial.md", "sh")
     )
     subprocess.run(["bash", "-ec", script], cwd=tmp_path, check=True)
     run = Run.load(tmp_path / "run")
-    gap, misses = (
-        entry["estimate"] for entry in run.evaluate(tmp_path / "credit.csv")["constraints"]
+    recall, gap = (
+        each["estimate"] for each in run.evaluate(tmp_path / "visits.csv")["constraints"]
     )
-    assert (gap < 0.06, misses < 0.42, run.report["private"]) == (True, True, True)
-    assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 30_001
-    assert (tmp_path / "frontier" / "frontier.png").exists()
+    assert (recall > 0.6, gap < 0.1, run.report["private"]) == (True, True, True)
+    later, predicted = (pd.read_csv(tmp_path / name) for name in ("next.csv", "predictions.csv"))
+    assert predicted["risk"].mean() == pytest.approx(later["readmitted"].eq("yes").mean(), abs=0.03)
+    assert (tmp_path / "readmission.onnx").exists()
+    assert Run.load(tmp_path / "run-2").report["start"]["run"] == "run"
 
 
 def test_every_link_leads_somewhere():

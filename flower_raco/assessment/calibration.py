@@ -78,8 +78,8 @@ def calibrated(
         shares = np.stack([expit(-log_odds), expit(log_odds)])
         rows = _sizes(counts, shares)
         variances = sigma**2 + widening**2 * rows * shares
-        if rows.any() and (area := area_of(counts, variances)):
-            rough.append(area)
+        if (area := area_of(counts, variances)) and (smooth := area_of(rows * shares, variances)):
+            rough.append(area._replace(tied=smooth.tied))
             fitted.append(_area_under(log_odds, rows))
         numbers = {"log_odds": log_odds, "rows": rows / unit, "released": counts / unit}
         classes.append(ClassScores(value=value, **{k: v.tolist() for k, v in numbers.items()}))

@@ -34,7 +34,7 @@ def area_of(counts: Floats, variances: Floats) -> Area | None:
     below = shares.cumsum(axis=1) - shares / 2
     value = float(own @ below[0])
     pulls = (np.stack([1 - below[1], below[0]]) - value) / totals
-    return Area(value, math.sqrt((pulls**2 * variances).sum()), max(float(own @ others), 0))
+    return Area(value, math.sqrt((pulls**2 * variances).sum()), float(own @ others))
 
 
 def exact_auc(scores: Floats, is_own: Mask) -> Estimated:

@@ -24,7 +24,7 @@ _HELD_OUT: dict[str, Any] = {"name": "held_out", "records": "held_out"}
 _HELD_OUT_SHARES: dict[str, float] = {"sizes": 0.03, "histogram": 0.07}
 _SCORES = 0.3
 """The budget of a check's scores, as a multiple of its histogram's: about 2% of the whole."""
-_SCORES_OF_PEOPLE = 1.5
+_SCORES_OF_PEOPLE = 2.0
 """The same with `person`, where a row counts for less in the scores."""
 
 

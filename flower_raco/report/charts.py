@@ -13,12 +13,15 @@ from scipy.special import expit
 from flower_raco.arrays import Floats
 from flower_raco.assessment.calibration import spread
 from flower_raco.assessment.model import Calibration, ClassRates, ClassScores
+from flower_raco.data.columns.date import Dated
 from flower_raco.data.columns.number import Numeric
 from flower_raco.report.effects import POINTS, Effect
 
 _INKS = "#1f5fa8", "#c25e00", "#2a7f45", "#8a4fb0", "#b3261e", "#0b7f8a", "#7a6a00", "#555"
 """The colours of the classes' lines. Any further classes are left out of the charts."""
 _QUARTERS = [(share, f"{share:g}") for share in (0, 0.25, 0.5, 0.75, 1)]
+_TOPS = 0.04, 0.2, 0.4, 0.6, 1.0
+"""Where an axis of risks may end, so that its quarters are round."""
 _CLEAR = 4.0
 """How many deviations of the noise a count must exceed before a share of it is drawn."""
 MOST_COLUMNS, MOST_BARS = 24, 10
@@ -87,8 +90,17 @@ def score_charts(calibration: Calibration, rates: Sequence[ClassRates]) -> list[
     return [
         Chart("ROC curve", "false positive rate", "recall", roc, at_roc, (0, 1)),
         Chart("Precision against recall", "recall", "precision", precision, at_precision),
-        Chart("Calibration", "risk", "share with the label", (), outcomes, (0, 1)),
+        _calibration(outcomes),
     ]
+
+
+def _calibration(outcomes: Sequence[Line]) -> Chart:
+    """The outcomes against the risks, on axes that end where those do."""
+    highest = max((np.max([dots.x, dots.y], initial=0) for dots in outcomes), default=1)
+    top = next(end for end in _TOPS if highest <= end)
+    dots = [Line(each.ink, each.x / top, each.y / top) for each in outcomes]
+    ticks = [(share, f"{share * top:g}") for share, _ in _QUARTERS]
+    return Chart("Calibration", "risk", "share with the label", (), dots, (0, 1), ticks, ticks)
 
 
 def _at_recall(lines: Iterable[Line], recall: float | None, axis: int) -> list[Line]:
@@ -119,12 +131,26 @@ def effect_charts(effects: Sequence[Effect], output: int) -> list[Chart | Bars]:
 
 def _curve(name: str, column: Numeric, amounts: Floats, reach: float) -> Chart:
     line = Line(_INKS[0], (POINTS + 1) / 2, (amounts / reach + 1) / 2)
-    places = np.linspace(0, 1, 3 if not isinstance(column.min, float) else 5)
-    labels = map(_short, column.decode(2 * places - 1))
-    across = list(zip(places.tolist(), labels, strict=True))
     up = [(0.0, _short(-reach)), (0.5, "0"), (1.0, _short(reach))]
     scale = "on a log scale" if column.scale == "log" else ""
-    return Chart(name, scale, "effect", [line], guide=(0.5, 0.5), x_ticks=across, y_ticks=up)
+    return Chart(
+        name, scale, "effect", [line], guide=(0.5, 0.5), x_ticks=_ticks(column), y_ticks=up
+    )
+
+
+def _ticks(column: Numeric) -> list[tuple[float, str]]:
+    """Round numbers along a plain scale, or else the values at its ends and its middle."""
+    from matplotlib.ticker import MaxNLocator
+
+    low, high = column.ends
+    if isinstance(column, Dated) or column.scale == "log":
+        return list(
+            zip((0, 0.5, 1), map(_short, column.decode(np.array([-1.0, 0, 1]))), strict=True)
+        )
+    numbers = MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(low, high)
+    return [
+        ((each - low) / (high - low), f"{each:,.10g}") for each in numbers if low <= each <= high
+    ]
 
 
 def _bars(effect: Effect, amounts: Floats, reach: float) -> Bars:
@@ -135,4 +161,4 @@ def _bars(effect: Effect, amounts: Floats, reach: float) -> Bars:
 
 def _short(value: object) -> str:
     """A date as it is, or a number to three digits."""
-    return f"{float(f'{value:.3g}'):,g}" if isinstance(value, float) else str(value)
+    return f"{float(f'{value:.3g}'):,.10g}" if isinstance(value, float) else str(value)

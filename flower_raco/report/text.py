@@ -103,7 +103,7 @@ def spending(found: Guarantee) -> Iterator[Text]:
     yield plain(found.spent, "" if found.private else "bold red")
     yield from map(plain, found.assumptions)
     sites = f"{found.sites} sites, trust {found.trust}" if found.sites > 1 else "One site"
-    yield plain(f"{sites}, {found.exchanges} exchanges.")
+    yield plain(f"{sites}, {found.exchanges} exchanges." if found.releases else "")
 
 
 def evaluation(found: Assessment, name: str) -> Group:

@@ -55,7 +55,8 @@ def test_the_page_in_chromium(folder, tmp_path):
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     page, report = Page(dom), Run.load(folder / "run").report
     sections = [attributes["id"] for tag, attributes in page.tags if tag == "section"]
-    assert sections == ["verdicts", "rates", "curves", "privacy"]
+    expected = "brief verdicts scores confusion rates effects curves privacy signing"
+    assert sections == expected.split()
     assert "<title>Training report</title>" in dom
     assert not {"script", "b", "link", "a"} & {tag for tag, _ in page.tags}
     assert all(
