@@ -14,7 +14,7 @@ class DataWarning(UserWarning):
 
 
 class PrivacyWarning(UserWarning):
-    """A warning that something which must be public was read from private data."""
+    """A warning that something which must be public came from private data."""
 
 
 def warn_of_data(text: str) -> None:

@@ -20,7 +20,7 @@ def test_help_shows_every_option_with_its_default(function):
 def test_fit_describes_every_option_and_train_has_its_flag(cli):
     flags = cli("train", "--help").out
     for name in set(OPTIONS) - {"model", "progress"}:
-        assert f"--{name.replace('_', '-')} " in flags
+        assert f"--{'from' if name == 'start' else name.replace('_', '-')} " in flags
     assert all(f"{name}: " in fit.__doc__ for name in OPTIONS)
 
 

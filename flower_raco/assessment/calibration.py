@@ -90,17 +90,26 @@ def calibrated(
     return Calibration(scores=MIDDLES.tolist(), noise=sigma / unit, classes=classes), auc
 
 
-def recounted(calibration: Calibration, logits: Floats, labels: Ints) -> Calibration:
-    """The same curves, with the exact counts of these rows in place of the released ones."""
-    scores, classes = scores_of(logits), []
-    for own, each, is_own in zip(
-        calibration.classes, scores, own_labels(labels, len(scores)), strict=True
-    ):
-        bins = np.searchsorted(EDGES, each)
-        counts = np.stack([np.bincount(bins, kind, len(MIDDLES)) for kind in (~is_own, is_own)])
-        exact = {"rows": counts.sum(axis=0).tolist(), "released": counts.tolist()}
-        classes.append(own.model_copy(update=exact))
-    return Calibration(scores=calibration.scores, noise=0.0, classes=classes)
+def exact_counts(logits: Floats, labels: Ints) -> Floats:
+    """The histogram of these rows' scores with no noise, for their holder."""
+    scores = scores_of(logits)
+    places = np.searchsorted(EDGES, scores) + len(MIDDLES) * own_labels(labels, len(scores))
+    counts = [np.bincount(each, minlength=2 * len(MIDDLES)) for each in places]
+    return np.array(counts, float).reshape(len(scores), 2, -1)
+
+
+def own_calibration(counts: Floats, schema: Schema, kept: Calibration | None) -> Calibration:
+    """A calibration with these exact counts. Its curves are those `kept`, or else fitted anew."""
+    classes = [
+        ClassScores(
+            value=value,
+            log_odds=kept.classes[at].log_odds if kept else _curve(own, _LEAST_NOISE).tolist(),
+            rows=own.sum(axis=0).tolist(),
+            released=own.tolist(),
+        )
+        for at, (value, own) in enumerate(zip(schema.classes[-len(counts) :], counts, strict=True))
+    ]
+    return Calibration(scores=MIDDLES.tolist(), noise=0.0, classes=classes)
 
 
 def spread(log_odds: Floats, rows: Floats) -> Floats:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, FiniteFloat, model_validator
 
 from flower_raco.settings import Validated
 
@@ -73,9 +73,9 @@ class ClassScores(Reported):
     """What the histogram of one class's scores says, with an entry for each bin."""
 
     value: str | int | float = Field(alias="class")
-    log_odds: list[float]
+    log_odds: list[FiniteFloat]
     """The log-odds of the risk at the bin's score. They rise from bin to bin."""
-    rows: list[float]
+    rows: list[FiniteFloat]
     """The fitted number of rows."""
     released: Annotated[list[list[float]], Field(min_length=2, max_length=2)]
     """The noisy counts of the rows with another label, and of those with this one."""
@@ -84,7 +84,7 @@ class ClassScores(Reported):
 class Calibration(Reported):
     """The curves that turn scores into risks: straight between the bins, and flat beyond them."""
 
-    scores: Annotated[list[float], Field(min_length=2)]
+    scores: Annotated[list[FiniteFloat], Field(min_length=2)]
     """The score that stands for each bin."""
     noise: float
     """The deviation of the noise in a released count."""

@@ -17,10 +17,10 @@ def compare(
     """Set runs side by side, from their reports. It reads no data and costs no privacy."""
     from flower_raco.report import text
     from flower_raco.report.comparison import side_by_side
-    from flower_raco.report.folder import RunFolder
     from flower_raco.report.model import Report
+    from flower_raco.report.stored import report_in
 
-    names, reports = list(map(str, folders)), [RunFolder(each).report() for each in folders]
+    names, reports = list(map(str, folders)), list(map(report_in, folders))
     if as_json:
         show_json([{"run": name, **report} for name, report in zip(names, reports, strict=True)])
         return

@@ -11,7 +11,6 @@ from flower_raco.cli.console import flag, option, progress_bar, show
 from flower_raco.cli.site import Certificate
 from flower_raco.cli.task import WORDS, Task
 from flower_raco.cli.train import Out, resumable, tell_where
-from flower_raco.constraints.strata import NO_EARLIER_MODEL
 from flower_raco.errors import UserError, printable
 from flower_raco.options import spelt_out
 
@@ -30,6 +29,7 @@ def coordinate(
     """Train on real sites through a SuperLink, and write the run on this machine."""
     from flower_raco.apps import coordinating
     from flower_raco.client.site_file import Serve
+    from flower_raco.constraints.strata import NO_EARLIER_MODEL
     from flower_raco.report.folder import RunFolder
     from flower_raco.server.waiting import Waiting
 

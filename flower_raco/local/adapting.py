@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.special import logit
 
 from flower_raco.arrays import Floats
-from flower_raco.assessment.calibration import recounted, risks_of, scores_of
+from flower_raco.assessment.calibration import exact_counts, own_calibration, risks_of, scores_of
 from flower_raco.assessment.model import Calibration, Json
 from flower_raco.client.simulated import site_names
 from flower_raco.constraints.strata import SITE, START
@@ -43,6 +43,8 @@ def adapt(run: RunSource, data: Source, out: str | PathLike[str] | None = None) 
     start = Start.of(run)
     if not start.run.job.model.is_linear:
         raise UserError("only a linear or an additive model can be adapted, and this is a network")
+    if start.run.job.constraints and not start.run._typed.calibration:
+        raise UserError("the run has no calibration, so adapting it would undo its constraints")
     job = _for_one_site(start.run.job)
     with RunFolder.claimed(out) if out else nullcontext() as folder:
         records = labelled(data, job)
@@ -73,9 +75,17 @@ def _change(shared: Run, records: Records) -> Floats:
         unit = float(np.sqrt(np.mean(residuals**2))) or 1.0
         loss = squared_error(residuals[:, None] / unit)
     else:
-        calibrated, slope = _calibrated(logits, shared._typed.calibration)
-        loss, unit = cross_entropy(calibrated.T, records.labels), 1 / slope
+        fitted, slope = _calibrated(logits, _kept_calibration(shared))
+        loss, unit = cross_entropy(fitted.T, records.labels), 1 / slope
     return unit * Refit.of(records.inputs, loss, schema.outputs).best_change(records.people)
+
+
+def _kept_calibration(shared: Run) -> Calibration | None:
+    """The shared calibration, if it is needed to tell a constraint's shift from the site's own.
+
+    Otherwise its noise would only harm the fit.
+    """
+    return shared._typed.calibration if shared.job.constraints else None
 
 
 def _calibrated(logits: Floats, calibration: Calibration | None) -> tuple[Floats, float]:
@@ -99,7 +109,10 @@ def _calibrated(logits: Floats, calibration: Calibration | None) -> tuple[Floats
 def _report(job: Job, start: Start, parameters: Floats, records: Records, site: str) -> Report:
     model, shared = Linear(job.data), start.run._typed
     logits = model.logits(parameters, records.inputs)
-    calibration = shared.calibration and recounted(shared.calibration, logits, records.labels)
+    calibration = None
+    if job.data.classes:
+        counts = exact_counts(logits, records.labels)
+        calibration = own_calibration(counts, job.data, _kept_calibration(start.run))
     found = measure(job, (site,), calibration, lambda _: logits, [records])
     alone: Json = {
         "format_version": FORMAT_VERSION,

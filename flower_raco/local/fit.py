@@ -23,6 +23,7 @@ from flower_raco.options import KEYWORDS, Options, spelt_out, with_defaults
 from flower_raco.privacy.ledger import Ledger
 from flower_raco.report.folder import RunFolder
 from flower_raco.report.run import Run
+from flower_raco.server.checkpoint import read_checkpoint
 from flower_raco.server.coordinator import Coordinator, Found
 from flower_raco.server.strategies import strategy_for
 from flower_raco.server.waiting import SiteError, Waiting
@@ -75,6 +76,9 @@ def in_process(
     with ExitStack() as stack:
         folder = stack.enter_context(RunFolder.claimed(out, resume)) if out or resume else None
         built = job.model.build(job.data, options["device"])
+        if folder and folder.checkpoint.exists():  # Or another start would pass for other records.
+            charter, _ = read_checkpoint(folder.checkpoint)
+            charter.require_start(folder.path, start.origin if start else None)
         if start and job.needs_start:
             holdings = replace(
                 holdings, earlier=partial(built.predictions, start.parameters(built))

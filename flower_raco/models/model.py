@@ -121,10 +121,14 @@ class Model(ABC):
         return self._site_logits(parameters, inputs)
 
     def predictions(self, parameters: Floats, inputs: Encoded) -> Ints:
-        """Each record's predicted class, worked out as a site would: from that record alone."""
-        parts = (np.arange(*rows.indices(len(inputs))) for rows in self.micro_batches(len(inputs)))
-        found = [loss.predictions(self._site_logits(parameters, inputs[rows])) for rows in parts]
-        return np.concatenate([np.zeros(0, np.int64), *found])
+        """Each record's predicted class, worked out as a site would: from that record alone.
+
+        As at a site, the records go in a random order, so that none decides another's place.
+        """
+        order, found = np.random.default_rng().permutation(len(inputs)), np.zeros(len(inputs), int)
+        for rows in (order[some] for some in self.micro_batches(len(order))):
+            found[rows] = loss.predictions(self._site_logits(parameters, inputs[rows]))
+        return found
 
     def _site_logits(self, parameters: Floats, inputs: Encoded) -> Floats:
         held = self.hold(inputs)

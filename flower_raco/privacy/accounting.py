@@ -109,6 +109,9 @@ def calibrate(stages_with: Stages, epsilon: float, delta: float) -> tuple[Stage,
         return tuple(stages_with(math.inf))
 
     budget = gaussian_allowance(epsilon, delta) * (1 - 1e-9)
+    # Unsampled Gaussians add up exactly, so one look tells how far their shares are from 1.
+    if spent := mu_squared(tuple((r, s.count) for s in stages_with(budget) for r in s.releases)):
+        budget *= budget / spent
     best, enough, too_much = None, 0.0, math.inf
     for _ in range(25):
         stages = tuple(stages_with(budget))

@@ -15,16 +15,13 @@ _MODELS = {
     "custom": "The job's own neural network",
 }
 _REQUIREMENTS = {
-    "demographic_parity": "How often {value} is predicted may differ by at most {bound} between "
-    "groups by {by}.",
+    "demographic_parity": "How often {value} is predicted may differ by at most {bound} {between}.",
     "equal_opportunity": "The share of true {value} cases that are found may differ by at most "
-    "{bound} between groups by {by}.",
-    "equalized_odds": "Each kind of mistake may differ in its rate by at most {bound} between "
-    "groups by {by}.",
-    "accuracy_parity": "How often the model is right may differ by at most {bound} between groups "
-    "by {by}.",
+    "{bound} {between}.",
+    "equalized_odds": "Each kind of mistake may differ in its rate by at most {bound} {between}.",
+    "accuracy_parity": "How often the model is right may differ by at most {bound} {between}.",
     "parity_ratio": "Of the groups by {by}, each must get the prediction {value} at least {bound} "
-    "as often as any other.",
+    "as often as {other}.",
     "false_negative_rate": "At most {bound} of the true {value} cases may be missed{each}.",
     "false_positive_rate": "At most {bound} of the cases that are not {value} may be predicted as "
     "that{each}.",
@@ -90,16 +87,18 @@ class Brief:
         report = self.report
         if not report.private or report.epsilon is None:
             return "Nothing limits what this model or this report may reveal about anyone."
-        best = (1 + report.delta * math.exp(-report.epsilon)) / (1 + math.exp(-report.epsilon))
         whose = "one person's records were" if report.person else "one record was"
         seen = "the model and this report" if report.trust == "trusted" else "all that was sent"
-        times = math.ceil(1000 * best) / 10
-        return (
+        said = (
             f"Suppose that someone knows all the other records, sees {seen}, and wants to learn "
             f"whether {whose} used. If that was a coin toss to them before, they can now guess "
-            f"right at most {times:g} times in 100."
-            + (" That holds only under the conditions on this page." if report.conditional else "")
+            f"right at most {_best_guess(report.epsilon, report.delta):g} times in 100."
         )
+        if report.start:
+            total = report.total
+            limit = f"{_best_guess(total.epsilon, total.delta):g} times" if total else "not known"
+            said += f" For anyone who was in an earlier run behind this one, the limit is {limit}."
+        return said + " That holds only under the conditions on this page." * report.conditional
 
     def _asked(self, constraint: Constraint, ruling: Ruling) -> str:
         if constraint.kind not in _REQUIREMENTS:
@@ -109,9 +108,21 @@ class Brief:
         value = f"“{chosen[0]}”" if len(chosen) == 1 else "“X”"
         by = " and ".join(name.lstrip("@") for name in getattr(constraint, "by", ()))
         each, bound = f", in each group by {by}" if by else "", _amount(constraint, ruling.bound)
-        said = _REQUIREMENTS[constraint.kind].format(value=value, by=by, each=each, bound=bound)
+        words = {"between": f"between groups by {by}", "other": "any other"}
+        if getattr(constraint, "compare", None) == "rest":
+            between = f"between each group by {by} and everyone else"
+            words = {"between": between, "other": "everyone else does, and the reverse"}
+        words |= {"value": value, "by": by, "each": each, "bound": bound}
+        said = _REQUIREMENTS[constraint.kind].format(**words)
         has_several = len(chosen) > 1 and "{value}" in _REQUIREMENTS[constraint.kind]
         return f"For each X of {listing(map(str, chosen), 6)}: {said}" if has_several else said
+
+
+def _best_guess(epsilon: float, delta: float) -> float:
+    """The most times in 100 that a guess between two equally likely neighbours is right."""
+    return (
+        math.ceil(1000 * min((1 + delta * math.exp(-epsilon)) / (1 + math.exp(-epsilon)), 1)) / 10
+    )
 
 
 def _found(constraint: Constraint, ruling: Ruling) -> str:

@@ -1,6 +1,5 @@
 """A run's folder: who may write there, and when a run counts as finished."""
 
-import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -9,11 +8,8 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from flower_raco.assessment.model import Json
 from flower_raco.errors import UserError
 from flower_raco.files import locked, write_atomically
-from flower_raco.report.model import Report
-from flower_raco.settings import require_format
 
 REPORT, ANSWER = "report.json", "answer.csv"
 FILES = ("model.safetensors", "job.toml", "history.csv", "report.html", REPORT)
@@ -64,22 +60,6 @@ class RunFolder:
             if is_new:
                 with suppress(OSError):
                     folder.path.rmdir()
-
-    def report(self) -> Json:
-        """The finished run's report.json, once it is found to be whole."""
-        if not (file := self.path / REPORT).is_file():
-            stopped = self.checkpoint.exists()
-            advice = "resume its training first" if stopped else f"it has no {REPORT}"
-            raise UserError(f"{self.path} holds no finished run; {advice}")
-        try:
-            report: Json = json.loads(file.read_bytes())
-            require_format(report["format_version"], file)
-        except UserError:
-            raise
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise UserError(f"cannot read {file}: {error!r}") from None
-        Report.checked(report, f"cannot read {file}")
-        return report
 
     def finish(self, files: Mapping[str, bytes | str]) -> None:
         """Write the files, with the report last, and then delete the checkpoint.

@@ -1,11 +1,12 @@
 """A training's report as typed data. report.json, the page and the terminal are views of it."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from flower_raco.assessment.model import Assessment, Estimated, Reported, Ruling
 from flower_raco.report.guarantee import Guarantee
+from flower_raco.report.origin import Cost, Origin
 
 
 class Departure(Reported):
@@ -49,39 +50,6 @@ class Digests(Reported):
     model: str
 
 
-class Origin(Reported):
-    """An earlier run, from whose model a training started or a site's own was adapted."""
-
-    run: str | None
-    """The name of its folder, if it was read from one."""
-    training: str
-    digest: str
-    """The digest of its model."""
-    private: bool
-    """Whether it and every run behind it was private."""
-    conditional: bool
-    epsilon: float | None
-    delta: float
-    total_epsilon: float | None
-    """The sum of its epsilon and those of the runs that it started from in turn."""
-    total_delta: float
-    share: float = 1.0
-    """The say that the new records had in the new model, beside the earlier ones."""
-
-    @property
-    def conditions(self) -> list[str]:
-        """What a run that starts from this one assumes, if this one's guarantee may not hold."""
-        if self.private and not self.conditional:
-            return []
-        held = ", or the conditions of that run's epsilon hold" if self.private else ""
-        return [f"No record is also in {self.title}{held}."]
-
-    @property
-    def title(self) -> str:
-        named = f"the run {self.run!r}" if self.run else "an earlier run"
-        return f"{named} (training {self.training[:12]})"
-
-
 class Report(Assessment, Guarantee):
     """The guarantee, the model's assessment on the training records, and how the training went."""
 
@@ -106,21 +74,30 @@ class Report(Assessment, Guarantee):
     frontier: Frontier | None = None
     search: Search | None = None
 
-    def as_origin(self, name: str | None, digest: str) -> Origin:
-        """This run, as a later one's report names it."""
-        is_private = self.private and (self.start is None or self.start.private)
-        epsilon, delta = self.totals
-        own = self.model_dump(include={"training", "epsilon", "delta", "conditional"})
-        totals = {"total_epsilon": epsilon if is_private else None, "total_delta": delta}
-        return Origin(run=name, digest=digest, private=is_private, **own, **totals)
+    @model_validator(mode="after")
+    def _has_a_cost(self) -> Self:
+        if self.private and self.epsilon is None:
+            raise ValueError("it is said to be private, and has no epsilon")
+        return self
 
     @property
-    def totals(self) -> tuple[float, float]:
-        """The epsilon and delta of someone who is in this run and in all those behind it."""
-        own = self.epsilon or 0.0
-        if not self.start:
-            return own, self.delta
-        return own + (self.start.total_epsilon or 0), self.delta + self.start.total_delta
+    def total(self) -> Cost | None:
+        """The cost to someone who is in this run and in all behind it, if those costs add up."""
+        if not self.private or self.epsilon is None:
+            return None
+        own = Cost(**self.model_dump(include=set(Cost.model_fields)))
+        return own.plus(self.start.total) if self.start else own
+
+    def as_origin(self, name: str | None, digest: str) -> Origin:
+        """This run, as a later one's report names it."""
+        return Origin(
+            **self.model_dump(include={"training", "epsilon", "delta"}),
+            run=name,
+            digest=digest,
+            private=self.private and (self.start is None or self.start.private),
+            conditional=self.conditional or bool(self.anchor),
+            total=self.total,
+        )
 
     @property
     def spent(self) -> str:
@@ -133,20 +110,8 @@ class Report(Assessment, Guarantee):
 
     @property
     def assumptions(self) -> list[str]:
-        if not (start := self.start):
-            return super().assumptions
-        said = f"The training started from {start.title}, which "
-        if not start.private:
-            said += "was NOT PRIVATE. This model does not protect that run's records."
-        else:
-            said += f"cost epsilon {start.epsilon:g}, delta {start.delta:g}."
-        if start.private and self.private:
-            runs = "both" if start.total_epsilon == start.epsilon else "these and the runs before"
-            epsilon, delta = self.totals
-            said += (
-                f" For anyone in {runs}, the costs add up to epsilon {epsilon:g}, delta {delta:g}."
-            )
-        return [*super().assumptions, said]
+        started = [self.start.told(self.total, self.private)] if self.start else []
+        return [*super().assumptions, *started]
 
     @property
     def departures(self) -> list[str]:

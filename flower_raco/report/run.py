@@ -34,6 +34,7 @@ from flower_raco.report.folder import REPORT, START_MODEL, RunFolder
 from flower_raco.report.model import Report
 from flower_raco.report.plots.curves import Curves
 from flower_raco.report.plots.frontier import FrontierPlot
+from flower_raco.report.stored import report_in
 from flower_raco.settings import FORMAT_VERSION
 
 if TYPE_CHECKING:
@@ -207,11 +208,13 @@ class Run:
         A model that came from Python must be given again as `model` before the run can predict.
         """
         folder = Path(path)
-        report = RunFolder(folder).report()
+        report = report_in(folder)
         try:
             file = folder / REPORT
-            text.trials(Report.model_validate(report))
+            text.trials(typed := Report.model_validate(report))
             job = as_job(folder / "job.toml", model)
+            if typed.calibration and len(typed.calibration.classes) != job.data.outputs:
+                raise ValueError("its calibration is not of the job's classes")
             history = pd.read_csv(file := folder / "history.csv")
             state = unpack((file := folder / "model.safetensors").read_bytes())
             file = folder / START_MODEL

@@ -11,7 +11,7 @@ from flower_raco.errors import UserError, listing
 from flower_raco.job.job import Job
 from flower_raco.models.model import Model
 from flower_raco.report.digests import digests_of
-from flower_raco.report.model import Origin
+from flower_raco.report.origin import Origin
 from flower_raco.report.run import Run
 from flower_raco.strategies.inheritance import Inheritance, worth_of
 

@@ -12,7 +12,7 @@ from flower_raco.files import write_atomically
 from flower_raco.job.job import Job
 from flower_raco.privacy.plan import Plan
 from flower_raco.protocol import Enrolment
-from flower_raco.report.model import Origin
+from flower_raco.report.origin import Origin
 from flower_raco.server.migration import renamed, with_earlier_defaults
 from flower_raco.settings import Settings, optional, require_format
 

@@ -25,7 +25,7 @@ from flower_raco.privacy.randomness import Randomness
 from flower_raco.privacy.refusal import Refusal
 from flower_raco.protocol import RELEASE, Envelope, Invitation, Round
 from flower_raco.report.folder import RunFolder
-from flower_raco.report.model import Origin
+from flower_raco.report.origin import Origin
 from flower_raco.report.start import RunSource, Start
 from flower_raco.server.checkpoint import Charter, read_checkpoint
 from flower_raco.server.migration import completed

@@ -1,5 +1,6 @@
 """A training as a Flower strategy, whatever its algorithm."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from os import PathLike
@@ -17,7 +18,7 @@ from flower_raco.assessment.model import Json
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.base import Constraint
 from flower_raco.data.schema import Schema
-from flower_raco.errors import UserError
+from flower_raco.errors import PrivacyWarning, UserError
 from flower_raco.job.job import Job, JobSource, Privacy, as_job
 from flower_raco.models.choice import MakeModel
 from flower_raco.options import Progress
@@ -98,6 +99,9 @@ class PrivateStrategy(Coordinator[RunResult]):
             raise UserError("qop takes no steps; give the earlier run as strategy.anchor instead")
         self._start = Start.of(source)
         self._start.require_fit(self.job)
+        if not self._start.origin.private:
+            told = f"{self._start.origin.title} is not private, and every site is sent its weights"
+            warnings.warn(told, PrivacyWarning, stacklevel=2)
         return self._start
 
     def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm:

@@ -17,8 +17,8 @@ def additive(*constraints, **settings):
 
 
 def test_the_rows_that_curves_need_by_hand():
-    """A row has 28 features and a squared norm of up to 7. The moments get 8% of the budget."""
-    sigma = get_sigma_gaussian(1, 1e-5) / math.sqrt(0.08)
+    """A row has 28 features and a squared norm of up to 7. The moments get 8 parts of 102.4."""
+    sigma = get_sigma_gaussian(1, 1e-5) / math.sqrt(0.08 / 1.024)
     assert rows_for_curves(job(PARITY), 1) == pytest.approx(7 * sigma * math.sqrt(2 * 28), 1e-3)
 
 

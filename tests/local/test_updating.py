@@ -1,6 +1,7 @@
 """Living with a model: starting from it, comparing runs, and adapting it to a site."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
-from flower_raco import RaCO, Run, UserError, adapt, fit, frontier
+from flower_raco import PrivacyWarning, RaCO, Run, UserError, adapt, fit, frontier
 from flower_raco.client.site_file import SiteFile
 from flower_raco.data.rows import Rows
 from flower_raco.job.planning import make_plan
@@ -59,7 +60,10 @@ def test_the_report_adds_up_a_chain_of_runs_and_compare_sets_them_side_by_side(f
     assert "add up to epsilon 1.5, delta 2e-05" in " ".join(second.out.split())
     third = fit(quick_job(RECALL, epsilon=0.25), NEW, start="summer")
     assert (third.report["start"]["epsilon"], third.report["epsilon"]) == (0.5, 0.25)
-    assert "add up to epsilon 1.75, delta 3e-05" in third.files()["report.html"]
+    page = third.files()["report.html"]
+    assert "add up to epsilon 1.75, delta 3e-05" in page
+    assert "at most 56.3 times in 100. For anyone who was in an earlier run" in page
+    assert "the limit is 85.2 times" in page
 
     Path("summer/model.safetensors").unlink()  # Only the reports are read.
     shown = cli("compare", first, "summer").out
@@ -69,12 +73,40 @@ def test_the_report_adds_up_a_chain_of_runs_and_compare_sets_them_side_by_side(f
     assert "holds no finished run" in cli("compare", first, "autumn").err
 
 
-def test_a_start_that_was_not_private_makes_the_epsilon_conditional():
-    seeded = fit(quick_job(), NEW, seed=0)
-    second = fit(quick_job(), NEW, start=seeded)
-    for run in (second, fit(quick_job(), NEW, start=second)):
-        assert run.report["conditional"]
-        assert "NOT PRIVATE" in str(run)
+def test_a_start_that_was_not_private_makes_every_later_epsilon_conditional():
+    run = fit(quick_job(), NEW, seed=0)
+    for _ in range(2):
+        with pytest.warns(PrivacyWarning, match="every site is sent its weights"):
+            run = fit(quick_job(), NEW, start=run)
+        assert "or in any run behind it" in run.report["conditions"][0]
+        assert "NOT PRIVATE" in run._typed.assumptions[-1]
+
+
+def test_an_anchor_behind_the_start_makes_the_epsilon_conditional(first):
+    anchored = fit(job(strategy={"name": "qop", "anchor": str(first)}), NEW)
+    assert fit(quick_job(), NEW, start=anchored).report["conditional"]
+
+
+def test_costs_for_a_record_and_for_a_person_are_not_added_up(first):
+    run = fit(quick_job(data={"person": "id"}), NEW.assign(id=NEW.index), start=first)
+    page = run.files()["report.html"]
+    assert ("not added up" in page, "the limit is not known" in page) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda report: report.update(epsilon=None),
+        lambda report: report["calibration"]["classes"].extend(report["calibration"]["classes"]),
+        lambda report: report["calibration"]["classes"][0]["log_odds"].pop(),
+    ],
+)
+def test_a_damaged_report_is_no_start(first, tmp_path, damage):
+    report = json.loads((shutil.copytree(first, tmp_path / "run") / "report.json").read_text())
+    damage(report)
+    (tmp_path / "run" / "report.json").write_text(json.dumps(report))
+    with pytest.raises(UserError, match="cannot read"):
+        fit(job(), NEW, start=tmp_path / "run")
 
 
 @pytest.mark.parametrize(
@@ -96,9 +128,9 @@ def test_a_schema_that_differs_is_refused_before_anything_is_spent(
 
 
 def test_what_cannot_start_from_a_run_says_so(first):
-    with pytest.raises(UserError, match="model.kind was 'linear'"):
+    with pytest.raises(UserError, match=r"model\.kind was 'linear'"):
         fit(job().replace(model={"kind": "additive"}), NEW, start=first)
-    with pytest.raises(UserError, match="strategy.anchor"):
+    with pytest.raises(UserError, match=r"strategy\.anchor"):
         fit(job(strategy={"name": "qop"}), NEW, start=first)
     with pytest.raises(UserError, match="only a single training"):
         frontier(quick_job(), NEW, start=first)
@@ -135,7 +167,7 @@ def test_a_stopped_run_resumes_only_from_its_own_start(first, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         fit(asked, NEW, start=first, progress=stop_after(3), **options)
     with pytest.raises(UserError, match="started from the run 'spring'"):
-        fit(asked, NEW, start=whole, resume=True, **options)
+        fit(asked, NEW, start=fit(asked, NEW, start=first), resume=True, **options)
     resumed = fit(asked, NEW, start=first, resume=True, **options)
     np.testing.assert_array_equal(resumed.parameters, whole.parameters)
 
@@ -186,3 +218,12 @@ def test_adapting_three_classes_and_a_regression():
     shared = fit(job(data=data, strategy={"name": "qop"}), table(10_000), seed=0)
     mean = adapt(shared, own).predict(own)["prediction"].mean()
     assert mean == pytest.approx(own["score"].mean(), abs=0.02)
+
+
+def test_a_noisy_calibration_does_not_spoil_an_unconstrained_model():
+    own, test = table(1500, 4, classes=3), table(5000, 5, classes=3)
+    for seed in range(3):
+        shared = fit(job(classes=3), table(1500, classes=3), seed=seed)
+        before, after = (run.evaluate(test) for run in (shared, adapt(shared, own)))
+        assert after["accuracy"]["estimate"] > before["accuracy"]["estimate"] - 0.005
+        assert after["calibration_error"]["estimate"] < 0.03

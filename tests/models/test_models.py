@@ -165,7 +165,7 @@ def test_a_factory_trains_resumes_and_predicts_from_the_command_line(cli, monkey
     Path("own_model.py").write_text(FACTORY)
     asked = job(PARITY).replace(model={"factory": "own_model:make"}, strategy=QUICK)
     Path("job.toml").write_text(asked.to_toml())
-    table().to_csv("a.csv", index=False)
+    table(100).to_csv("a.csv", index=False)
     train = "train", "job.toml", "a.csv", "--seed", 1, "--split", 2, "--device", "cpu", "--out"
     assert cli(*train, "whole").status == 0
 

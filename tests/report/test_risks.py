@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 from flower_raco import Run, UserError, fit, frontier
 from flower_raco.assessment.calibration import MIDDLES, calibrated, risks_of
 from flower_raco.assessment.ranking import exact_auc
+from flower_raco.constraints.estimate import z_score
 from flower_raco.statistics.scores import EDGES
 
 from helpers import ROOT, job, quick_job, table
@@ -101,7 +102,7 @@ def test_the_exact_auc_by_hand():
     # Of the four pairs, one is tied and the others are in order.
     found = exact_auc(np.array([[1.0, 2, 2, 3]]), np.array([[False, False, True, True]]))
     assert found.estimate == 0.875
-    assert found.interval == pytest.approx([0.875 - 1.96 * 0.125, 1], abs=1e-4)
+    assert found.interval == pytest.approx([0.875 - z_score(1) * 0.125, 1], abs=1e-4)
     assert exact_auc(np.array([[1.0, 2]]), np.array([[True, True]])).estimate is None
 
 
@@ -112,12 +113,12 @@ def test_every_point_of_a_frontier_has_risks():
 
 
 def test_an_older_run_says_that_it_has_no_calibration(cli):
-    (report,) = (ROOT / "tests" / "fixtures" / "format-1").glob("*/report.json")
-    shutil.copytree(report.parent, "old")
-    TEST[:50].to_csv("test.csv", index=False)
+    stored = ROOT / "tests" / "fixtures" / "format-1"
+    shutil.copytree(stored / "finished", "old")
+    shutil.copy(stored / "north.csv", "test.csv")
     refused = cli("predict", "old", "test.csv", "--risk")
     assert (refused.status, refused.out, "has no calibration" in refused.err) == (2, "", True)
-    exact = Run.load("old").evaluate(TEST)
+    exact = Run.load("old").evaluate("test.csv")
     assert ("auc" in exact, "calibration_error" in exact) == (True, False)
     with pytest.raises(UserError, match="no calibration, since qop"):
         fit(job(strategy={"name": "qop"}), TEST).risk(TEST)

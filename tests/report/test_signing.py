@@ -59,10 +59,10 @@ def test_the_confusion_table_without_noise_is_scikit_learns():
 @pytest.mark.parametrize("classes", [2, 3])
 def test_effects_are_what_a_value_does_to_the_score(kind, classes):
     rows = table(500, classes=classes)
-    rows = rows.assign(pay=10 ** rows["score"], day=pd.to_datetime(rows["age"] * 100, unit="D"))
+    rows = rows.assign(pay=10 ** rows["score"], day=pd.to_datetime(rows["age"], unit="D"))
     more = {
         "pay": {"min": -10, "max": 1000, "scale": "log"},
-        "day": {"min": date(1975, 1, 1), "max": date(1975, 2, 2)},
+        "day": {"min": date(1970, 1, 1), "max": date(1970, 4, 7)},
     }
     asked = job(classes=classes, data={"columns": COLUMNS | more}, strategy={"steps": 2})
     run = fit(asked.replace(model={"kind": kind}), rows, seed=0)
@@ -84,3 +84,9 @@ def test_a_network_has_no_effects():
     with pytest.raises(UserError, match="act together"):
         run.effects()
     assert 'id="effects"' not in run.files()["report.html"]
+
+
+def test_a_gap_to_the_rest_is_not_told_as_one_between_groups():
+    run = fit(quick_job(PARITY | {"by": "region", "compare": "rest"}), table(100))
+    ((_, said),) = Brief(run.job, run._typed).requirements
+    assert "between each group by region and everyone else" in said

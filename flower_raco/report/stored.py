@@ -1,0 +1,27 @@
+"""Reads a finished run's report from its folder."""
+
+import json
+from pathlib import Path
+
+from flower_raco.assessment.model import Json
+from flower_raco.errors import UserError
+from flower_raco.report.folder import REPORT, RunFolder
+from flower_raco.report.model import Report
+from flower_raco.settings import require_format
+
+
+def report_in(folder: Path) -> Json:
+    """The folder's report.json, once it is found to be whole."""
+    if not (file := folder / REPORT).is_file():
+        stopped = RunFolder(folder).checkpoint.exists()
+        advice = "resume its training first" if stopped else f"it has no {REPORT}"
+        raise UserError(f"{folder} holds no finished run; {advice}")
+    try:
+        report: Json = json.loads(file.read_bytes())
+        require_format(report["format_version"], file)
+    except UserError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UserError(f"cannot read {file}: {error!r}") from None
+    Report.checked(report, f"cannot read {file}")
+    return report
