@@ -29,9 +29,10 @@ def test_the_readme_and_the_manuals_examples_run(cli):
     Path("job.toml").write_text(blocks("README.md", "toml")[0])
     for seed, name in enumerate(["north", "south", "new", "test"]):
         write_loans(f"{name}.csv", seed)
-    lines = "".join(blocks("README.md", "sh") + blocks("docs/usage.md", "sh")).splitlines()
+    pages = "README.md", "docs/usage.md", "docs/risks.md", "docs/updating.md"
+    lines = "".join(block for page in pages for block in blocks(page, "sh")).splitlines()
     commands = [line.split(">")[0] for line in lines if line.startswith("flower-raco")]
-    assert [cli(*shlex.split(line, comments=True)[1:]).status for line in commands] == [0] * 7
+    assert [cli(*shlex.split(line, comments=True)[1:]).status for line in commands] == [0] * 12
     for page in ("README.md", *(f"docs/{name}.md" for name in PYTHON_PAGES)):
         for code in blocks(page, "python"):
             exec(code, {})

@@ -25,9 +25,10 @@ NOT_COVERED = {
     "column which it lacks, nor in any if its file is damaged as a whole.",
     "The published QOP, unless its conditions hold": "Its report lists them, and calls its epsilon "
     "conditional.",
-    "Other trainings on the same records": "Each has a cost of its own. A ledger keeps the total.",
+    "Other trainings on the same records": "Each has a cost of its own, as has a run that this one "
+    "started from. A ledger keeps the total.",
     "What the holder of the data is shown": "That is the exact figures from --test and evaluate, "
-    "and warnings and errors about files.",
+    "a model from adapt, and warnings and errors about files.",
     "Replies that flower-raco 0.1 sent": "Their rounding could give a record away to the "
     "coordinator. This includes the first rounds of a training that began under that version.",
 }
