@@ -29,7 +29,8 @@ def job_for(case: str) -> dict[str, Any]:
 def tested(trained: raco.Run, test: pd.DataFrame) -> Row:
     """The exact AUC of the risks, and their mean gap to the outcomes over tenths of the rows."""
     schema = trained.job.data
-    is_positive = test[schema.label].astype(str) == str(schema.classes[1])
+    labels, positive = test[schema.label], schema.classes[1]
+    is_positive = labels.isin([positive]) | (labels.astype(str) == positive)
     rows = pd.DataFrame({"risk": trained.risk(test), "is": is_positive})
     tenths = rows.groupby(pd.qcut(rows["risk"].rank(method="first"), 10).to_numpy()).mean()
     gap = (tenths["risk"] - tenths["is"]).abs().mean()

@@ -20,11 +20,13 @@ BEND = 0.2
 
 A model that was fitted by cross-entropy has a curve that is close to straight.
 """
-DOUBT = np.array([3.0, 0.7])
+DOUBT = 0.5, 0.25
 """How far the curve's height and slope at a score of 0 are expected to lie from 0 and 1.
 
 With no counts to speak of, a risk is so the model's own probability.
 """
+DOUBT_IF_PRICED = 3.0, 0.4
+"""The same for a model whose scores a constraint's prices have shifted and stretched."""
 _LEAST_SLOPE = 0.01
 """A floor on the curve's slope, so that risks keep the order of the scores."""
 _LEAST_NOISE = 0.5
@@ -65,7 +67,7 @@ def calibration_error(risks: Floats, is_own: Mask) -> float:
 
 
 def calibrated(
-    released: Floats, sigma: float, schema: Schema, widening: float
+    released: Floats, sigma: float, schema: Schema, widening: float, is_priced: bool
 ) -> tuple[Calibration, Estimated]:
     """The calibration and the AUC that follow from a histogram of scores with noise `sigma`.
 
@@ -74,7 +76,7 @@ def calibrated(
     """
     unit, classes, fitted, rough = row_weight(schema.person), [], [], []
     for value, counts in zip(schema.classes[-schema.outputs :], released, strict=True):
-        log_odds = _curve(counts, max(sigma, _LEAST_NOISE))
+        log_odds = _curve(counts, max(sigma, _LEAST_NOISE), DOUBT_IF_PRICED if is_priced else DOUBT)
         shares = np.stack([expit(-log_odds), expit(log_odds)])
         rows = _sizes(counts, shares)
         variances = sigma**2 + widening**2 * rows * shares
@@ -103,7 +105,9 @@ def own_calibration(counts: Floats, schema: Schema, kept: Calibration | None) ->
     classes = [
         ClassScores(
             value=value,
-            log_odds=kept.classes[at].log_odds if kept else _curve(own, _LEAST_NOISE).tolist(),
+            log_odds=kept.classes[at].log_odds
+            if kept
+            else _curve(own, _LEAST_NOISE, DOUBT).tolist(),
             rows=own.sum(axis=0).tolist(),
             released=own.tolist(),
         )
@@ -129,7 +133,7 @@ def _area_under(log_odds: Floats, rows: Floats) -> float:
     return area.value if area else 0.5
 
 
-def _curve(counts: Floats, sigma: float) -> Floats:
+def _curve(counts: Floats, sigma: float, doubt: tuple[float, float]) -> Floats:
     """The likeliest log-odds of the class in each bin, given the counts of other and own rows."""
     others, own = counts
     sizes, widths, middle = (others + own).clip(min=0), np.diff(MIDDLES), len(MIDDLES) // 2 - 1
@@ -144,7 +148,7 @@ def _curve(counts: Floats, sigma: float) -> Floats:
         variance = sigma**2 * (risk**2 + (1 - risk) ** 2) + sizes * risk * (1 - risk)
         misfit = (own * (1 - risk) - others * risk) / np.sqrt(variance)
         bends = np.diff(slopes) / (BEND * np.sqrt((widths[1:] + widths[:-1]) / 2))
-        return np.concatenate([misfit, bends, [guess[0], slopes[middle] - 1] / DOUBT])
+        return np.concatenate([misfit, bends, np.divide([guess[0], slopes[middle] - 1], doubt)])
 
     least = np.array([-np.inf, *[_LEAST_SLOPE] * len(widths)])
     unchanged = np.array([0.0, *np.ones(len(widths))])

@@ -101,7 +101,7 @@ class Calibration(Reported):
 class Assessment(Reported):
     """All that is known of one model on one set of records."""
 
-    records: int | None
+    records: Annotated[int, Field(ge=0, le=2**63)] | None
     accuracy: Estimated = Estimated(estimate=None, interval=None)
     constraints: list[Ruling]
     classes: list[ClassRates] = Field(default_factory=list)

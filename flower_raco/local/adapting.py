@@ -21,7 +21,7 @@ from flower_raco.errors import UserError, warn_of_data
 from flower_raco.job.job import Job
 from flower_raco.local.refitting import Refit, cross_entropy, squared_error
 from flower_raco.models.linear import Linear
-from flower_raco.report.build import provenance
+from flower_raco.report.build import provenance, was_priced
 from flower_raco.report.evaluation import labelled, measure
 from flower_raco.report.folder import RunFolder
 from flower_raco.report.model import Report
@@ -29,7 +29,7 @@ from flower_raco.report.run import Run
 from flower_raco.report.start import RunSource, Start
 from flower_raco.settings import FORMAT_VERSION
 
-_LEAST_SLOPE = 0.1
+_LEAST_SLOPE = 0.3
 """A floor on how fast the risk's log-odds rise with the score, by which a change is divided."""
 
 
@@ -43,7 +43,7 @@ def adapt(run: RunSource, data: Source, out: str | PathLike[str] | None = None) 
     start = Start.of(run)
     if not start.run.job.model.is_linear:
         raise UserError("only a linear or an additive model can be adapted, and this is a network")
-    if start.run.job.constraints and not start.run._typed.calibration:
+    if _is_shifted(start.run) and not start.run._typed.calibration:
         raise UserError("the run has no calibration, so adapting it would undo its constraints")
     job = _for_one_site(start.run.job)
     with RunFolder.claimed(out) if out else nullcontext() as folder:
@@ -85,7 +85,12 @@ def _kept_calibration(shared: Run) -> Calibration | None:
 
     Otherwise its noise would only harm the fit.
     """
-    return shared._typed.calibration if shared.job.constraints else None
+    return shared._typed.calibration if _is_shifted(shared) else None
+
+
+def _is_shifted(run: Run) -> bool:
+    """Whether a constraint may have shifted the run's scores. An adapted run has no history."""
+    return bool(run.job.constraints) if run._typed.adapted else was_priced(run.history)
 
 
 def _calibrated(logits: Floats, calibration: Calibration | None) -> tuple[Floats, float]:

@@ -87,18 +87,24 @@ class Brief:
         report = self.report
         if not report.private or report.epsilon is None:
             return "Nothing limits what this model or this report may reveal about anyone."
-        whose = "one person's records were" if report.person else "one record was"
+        secret = "whether one person's records were" if report.person else "whether one record was"
+        if report.neighbours == "replace":
+            secret = "which of two possible records was"
         seen = "the model and this report" if report.trust == "trusted" else "all that was sent"
-        said = (
+        said = [
             f"Suppose that someone knows all the other records, sees {seen}, and wants to learn "
-            f"whether {whose} used. If that was a coin toss to them before, they can now guess "
-            f"right at most {_best_guess(report.epsilon, report.delta):g} times in 100."
-        )
+            f"{secret} used. If that was a coin toss to them before, they can now guess right at "
+            f"most {_best_guess(report.epsilon, report.delta):g} times in 100."
+        ]
         if report.start:
-            total = report.total
-            limit = f"{_best_guess(total.epsilon, total.delta):g} times" if total else "not known"
-            said += f" For anyone who was in an earlier run behind this one, the limit is {limit}."
-        return said + " That holds only under the conditions on this page." * report.conditional
+            limit = "the limit is not known" if report.start.private else "there is no limit"
+            if total := report.total:
+                times = _best_guess(total.epsilon, total.delta)
+                limit = f"the limit is {times:g} times, against those whom none of the runs trusted"
+            said.append(f"For anyone who was in an earlier run behind this one, {limit}.")
+        if report.conditional or report.anchor:
+            said.append("That holds only under the conditions on this page.")
+        return " ".join(said)
 
     def _asked(self, constraint: Constraint, ruling: Ruling) -> str:
         if constraint.kind not in _REQUIREMENTS:

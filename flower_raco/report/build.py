@@ -112,13 +112,20 @@ def findings_of(
             found["constraints"][at] = ruling.model_copy(update={"advice": advice})
         if check.scores:
             widening = widening_for(check.histogram.fit, reads_label=True)
-            found["calibration"], found["auc"] = calibrated(*check.scores, job.data, widening)
+            found["calibration"], found["auc"] = calibrated(
+                *check.scores, job.data, widening, was_priced(history)
+            )
         if plan.min_sites:
             found["checked_sites"] = [site for site in sites if site not in check.absent]
         return Assessment(**found)
 
     held_out = {"held_out": assessed(checks["held_out"], False)} if "held_out" in checks else {}
     return assessed(checks["training"], True).given | held_out
+
+
+def was_priced(history: pd.DataFrame) -> bool:
+    """Whether a constraint's multiplier was ever above zero, and so may have shifted the scores."""
+    return bool((history.filter(like="multiplier_") > 0).any(axis=None))
 
 
 def _pulling(history: pd.DataFrame, names: Sequence[str], besides: int) -> list[str]:

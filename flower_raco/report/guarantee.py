@@ -1,7 +1,7 @@
 """A plan's guarantee as typed data, with the sentences in which every view states it."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -17,6 +17,13 @@ DRAFTED = (
     'data. Once a person has checked them, take "drafted = true" out of the job.'
 )
 _NEIGHBOURS = {"add_or_remove": "adding or removing", "replace": "replacing"}
+Spent = Annotated[float, Field(ge=0, le=1e12)]
+"""An epsilon or a delta, as a stored report must have it."""
+
+
+def require_cost(is_private: bool, epsilon: float | None) -> None:
+    if is_private and epsilon is None:
+        raise ValueError("it is said to be private, and has no epsilon")
 
 
 class PartTerms(Reported):
@@ -66,8 +73,8 @@ class Guarantee(Reported):
     format_version: int = FORMAT_VERSION
     private: bool = True
     """Whether the guarantee holds at all: False if the noise was off, or a seed fixed it."""
-    epsilon: float | None
-    delta: float
+    epsilon: Spent | None
+    delta: Spent
     neighbours: Literal["add_or_remove", "replace"]
     """How neighbouring data sets differ: one record or person is added or removed, or replaced."""
     conditional: bool = False

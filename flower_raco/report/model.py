@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from flower_raco.assessment.model import Assessment, Estimated, Reported, Ruling
-from flower_raco.report.guarantee import Guarantee
+from flower_raco.report.guarantee import Guarantee, require_cost
 from flower_raco.report.origin import Cost, Origin
 
 
@@ -76,8 +76,7 @@ class Report(Assessment, Guarantee):
 
     @model_validator(mode="after")
     def _has_a_cost(self) -> Self:
-        if self.private and self.epsilon is None:
-            raise ValueError("it is said to be private, and has no epsilon")
+        require_cost(self.private, self.epsilon)
         return self
 
     @property

@@ -1,17 +1,18 @@
 """What a report says of the earlier run behind its model, and of what the two cost together."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from flower_raco.assessment.model import Reported
+from flower_raco.report.guarantee import Spent, require_cost
 
 
 class Cost(Reported):
     """An epsilon and a delta, with the data sets that they keep alike."""
 
-    epsilon: float
-    delta: float
+    epsilon: Spent
+    delta: Spent
     person: str | None
     neighbours: str
 
@@ -35,12 +36,17 @@ class Origin(Reported):
     """Whether it and every run behind it was private."""
     conditional: bool
     """Whether its guarantee, or that of a run behind it, rests on something unchecked."""
-    epsilon: float | None
-    delta: float
+    epsilon: Spent | None
+    delta: Spent
     total: Cost | None
     """The cost of it and the runs behind it, if those add up."""
     share: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The say that the new records had in the new model, beside the earlier ones."""
+
+    @model_validator(mode="after")
+    def _has_a_cost(self) -> Self:
+        require_cost(self.private, self.epsilon)
+        return self
 
     @property
     def title(self) -> str:
@@ -53,7 +59,7 @@ class Origin(Reported):
         if self.private and not self.conditional:
             return []
         held = ", or else all that their reports assume is true" if self.private else ""
-        return [f"No record is also in {self.title} or in any run behind it{held}."]
+        return [f"Nobody in this run is also in {self.title} or in any run behind it{held}."]
 
     def told(self, total: Cost | None, is_private: bool) -> str:
         """The sentences on this origin, for a run that is private or not and has this `total`."""
@@ -68,8 +74,8 @@ class Origin(Reported):
             return said
         if not (total and self.total):
             return (
-                f"{said} Anyone in both bears both costs. They are not added up here, since this "
-                "run and those behind it do not all protect the same unit in the same way."
+                f"{said} Anyone in several of this run and those behind it bears the cost of each: "
+                "see their reports. Those are not added up here, as they protect different units."
             )
         runs = "both" if self.total.epsilon == self.epsilon else "these and the runs before"
         return (

@@ -99,6 +99,9 @@ def test_costs_for_a_record_and_for_a_person_are_not_added_up(first):
     "damage",
     [
         lambda report: report.update(epsilon=None),
+        lambda report: report.update(epsilon=-0.5),
+        lambda report: report.update(delta=float("inf")),
+        lambda report: report.update(records=10**400),
         lambda report: report["calibration"]["classes"].extend(report["calibration"]["classes"]),
         lambda report: report["calibration"]["classes"][0]["log_odds"].pop(),
     ],
@@ -224,8 +227,9 @@ def test_adapting_three_classes_and_a_regression():
 
 def test_a_noisy_calibration_does_not_spoil_an_unconstrained_model():
     own, test = table(1500, 4, classes=3), table(5000, 5, classes=3)
-    for seed in range(3):
-        shared = fit(job(classes=3), table(1500, classes=3), seed=seed)
+    slack = {"kind": "demographic_parity", "by": "sex", "bound": 1.0}
+    for seed, constraints in enumerate([[], [], [slack]]):
+        shared = fit(job(*constraints, classes=3), table(1500, classes=3), seed=seed)
         before, after = (run.evaluate(test) for run in (shared, adapt(shared, own)))
         assert after["accuracy"]["estimate"] > before["accuracy"]["estimate"] - 0.005
         assert after["calibration_error"]["estimate"] < 0.03

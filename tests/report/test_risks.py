@@ -84,7 +84,9 @@ def test_a_known_curve_is_found_and_the_intervals_cover():
         scores, labels = sample(30_000)
         places = np.searchsorted(EDGES, scores) + len(MIDDLES) * labels
         counts = np.bincount(places, minlength=2 * len(MIDDLES)).reshape(1, 2, -1)
-        calibration, auc = calibrated(rng.normal(counts, 25), 25, schema, widening=1)
+        calibration, auc = calibrated(
+            rng.normal(counts, 25), 25, schema, widening=1, is_priced=True
+        )
         covered += auc.interval[0] <= truth <= auc.interval[1]
         assert auc.estimate == pytest.approx(truth, abs=0.025)
         assert np.abs(risks_of(calibration, scores[None]) - expit(0.6 * scores - 2)).mean() < 0.012
@@ -92,7 +94,9 @@ def test_a_known_curve_is_found_and_the_intervals_cover():
 
 
 def test_with_nothing_to_count_a_risk_is_the_probability():
-    calibration, auc = calibrated(np.zeros((1, 2, len(MIDDLES))), 25, job().data, widening=1)
+    calibration, auc = calibrated(
+        np.zeros((1, 2, len(MIDDLES))), 25, job().data, widening=1, is_priced=True
+    )
     assert auc.estimate is None
     scores = np.linspace(-5, 5, 11)[None]
     np.testing.assert_allclose(risks_of(calibration, scores), expit(scores))
