@@ -37,7 +37,6 @@ _VERDICTS = {
     "missed": "It does not hold",
     "undecided": "It is too close to tell whether it holds",
 }
-_WHOM = {"population": "new cases from the same source", "records": "the records it was trained on"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class Brief:
     def requirements(self) -> list[tuple[str, str]]:
         """Each constraint's verdict, and the sentences that say what it asks and how it fared."""
         pairs = zip(self.job.constraints, self.report.constraints, strict=False)
-        return [(r.verdict, f"{self._asked(c, r)} {_found(c, r)}") for c, r in pairs]
+        return [(r.verdict, f"{self._asked(c, r)} {self._found(c, r)}") for c, r in pairs]
 
     @property
     def quality(self) -> str:
@@ -106,6 +105,15 @@ class Brief:
             said.append("That holds only under the conditions on this page.")
         return " ".join(said)
 
+    def _found(self, constraint: Constraint, ruling: Ruling) -> str:
+        # An adapted run's intervals do not allow for its fit, and so promise nothing of new cases.
+        is_of_new = ruling.on == "population" and not self.report.adapted
+        whom = "new cases from the same source" if is_of_new else "the records it was trained on"
+        said = f"{_VERDICTS[ruling.verdict]} for {whom}"
+        if ruling.estimate is None:
+            return f"{said}."
+        return f"{said}: the figure is about {_amount(constraint, round(ruling.estimate, 3))}."
+
     def _asked(self, constraint: Constraint, ruling: Ruling) -> str:
         if constraint.kind not in _REQUIREMENTS:
             return f"The figure “{ruling.name}” must be {ruling.limit} {ruling.bound:g}."
@@ -129,13 +137,6 @@ def _best_guess(epsilon: float, delta: float) -> float:
     return (
         math.ceil(1000 * min((1 + delta * math.exp(-epsilon)) / (1 + math.exp(-epsilon)), 1)) / 10
     )
-
-
-def _found(constraint: Constraint, ruling: Ruling) -> str:
-    said = f"{_VERDICTS[ruling.verdict]} for {_WHOM[ruling.on or 'records']}"
-    if ruling.estimate is None:
-        return f"{said}."
-    return f"{said}: the figure is about {_amount(constraint, round(ruling.estimate, 3))}."
 
 
 def _amount(constraint: Constraint, figure: float) -> str:
