@@ -21,7 +21,7 @@ from flower_raco.errors import UserError, warn_of_data
 from flower_raco.job.job import Job
 from flower_raco.local.refitting import Refit, cross_entropy, squared_error
 from flower_raco.models.linear import Linear
-from flower_raco.report.build import provenance, was_priced
+from flower_raco.report.build import provenance
 from flower_raco.report.evaluation import labelled, measure
 from flower_raco.report.folder import RunFolder
 from flower_raco.report.model import Report
@@ -43,12 +43,12 @@ def adapt(run: RunSource, data: Source, out: str | PathLike[str] | None = None) 
     start = Start.of(run)
     if not start.run.job.model.is_linear:
         raise UserError("only a linear or an additive model can be adapted, and this is a network")
-    if _is_shifted(start.run) and not start.run._typed.calibration:
+    if start.origin.priced and not start.run._typed.calibration:
         raise UserError("the run has no calibration, so adapting it would undo its constraints")
     job = _for_one_site(start.run.job)
     with RunFolder.claimed(out) if out else nullcontext() as folder:
         records = labelled(data, job)
-        parameters = start.run.parameters + _change(start.run, records)
+        parameters = start.run.parameters + _change(start, records)
         (name,) = site_names((), [Path(data)] if isinstance(data, str | PathLike) else [], 1)
         report = _report(job, start, parameters, records, name)
         adapted = Run(job, parameters, report.as_json(), pd.DataFrame({"round": [1]}))
@@ -66,31 +66,26 @@ def _for_one_site(job: Job) -> Job:
     return job.replace(constraints=kept, federation={})
 
 
-def _change(shared: Run, records: Records) -> Floats:
+def _change(start: Start, records: Records) -> Floats:
     """What the site's records add to the shared parameters."""
-    schema, logits = shared.job.data, shared._logits(records.inputs)
+    schema, logits = start.run.job.data, start.run._logits(records.inputs)
     assert isinstance(records.inputs, Rows)
     if schema.range:
         residuals = records.targets_within(schema.span) - logits[0]
         unit = float(np.sqrt(np.mean(residuals**2))) or 1.0
         loss = squared_error(residuals[:, None] / unit)
     else:
-        fitted, slope = _calibrated(logits, _kept_calibration(shared))
+        fitted, slope = _calibrated(logits, _kept_calibration(start))
         loss, unit = cross_entropy(fitted.T, records.labels), 1 / slope
     return unit * Refit.of(records.inputs, loss, schema.outputs).best_change(records.people)
 
 
-def _kept_calibration(shared: Run) -> Calibration | None:
+def _kept_calibration(start: Start) -> Calibration | None:
     """The shared calibration, if it is needed to tell a constraint's shift from the site's own.
 
     Otherwise its noise would only harm the fit.
     """
-    return shared._typed.calibration if _is_shifted(shared) else None
-
-
-def _is_shifted(run: Run) -> bool:
-    """Whether a constraint may have shifted the run's scores. An adapted run has no history."""
-    return bool(run.job.constraints) if run._typed.adapted else was_priced(run.history)
+    return start.run._typed.calibration if start.origin.priced else None
 
 
 def _calibrated(logits: Floats, calibration: Calibration | None) -> tuple[Floats, float]:
@@ -117,7 +112,7 @@ def _report(job: Job, start: Start, parameters: Floats, records: Records, site: 
     calibration = None
     if job.data.classes:
         counts = exact_counts(logits, records.labels)
-        calibration = own_calibration(counts, job.data, _kept_calibration(start.run))
+        calibration = own_calibration(counts, job.data, _kept_calibration(start))
     found = measure(job, (site,), calibration, lambda _: logits, [records])
     alone: Json = {
         "format_version": FORMAT_VERSION,
@@ -132,6 +127,7 @@ def _report(job: Job, start: Start, parameters: Floats, records: Records, site: 
         "site_names": [site],
         "exchanges": 0,
         "releases": [],
+        "priced": start.origin.priced,
     }
     made = provenance(job, model.state(parameters), secrets.token_hex(16))
     return Report(**alone, **found.given, **made, adapted=start.origin, calibration=calibration)

@@ -96,10 +96,13 @@ def provenance(job: Job, state: Arrays, training: str) -> Json:
 
 
 def findings_of(
-    job: Job, conduct: Conduct, checks: Mapping[str, Check], history: pd.DataFrame
+    job: Job, conduct: Conduct, checks: Mapping[str, Check], history: pd.DataFrame, more: Json
 ) -> Json:
-    """The fields of a report that come from the checks, which are keyed by the records they saw."""
-    plan, sites = conduct.plan, conduct.sites
+    """The fields of a report that come from the checks, which are keyed by the records they saw.
+
+    `more` are the report's other fields, which tell what the model began from.
+    """
+    plan, sites, priced = conduct.plan, conduct.sites, _was_priced(history, more)
 
     def assessed(check: Check, advises: bool) -> Assessment:
         estimates = estimate_all(job.rows(sites, check.absent, plan.label_apart), check.histogram)
@@ -113,19 +116,23 @@ def findings_of(
         if check.scores:
             widening = widening_for(check.histogram.fit, reads_label=True)
             found["calibration"], found["auc"] = calibrated(
-                *check.scores, job.data, widening, was_priced(history)
+                *check.scores, job.data, widening, priced
             )
         if plan.min_sites:
             found["checked_sites"] = [site for site in sites if site not in check.absent]
         return Assessment(**found)
 
     held_out = {"held_out": assessed(checks["held_out"], False)} if "held_out" in checks else {}
-    return assessed(checks["training"], True).given | held_out
+    return assessed(checks["training"], True).given | held_out | {"priced": priced}
 
 
-def was_priced(history: pd.DataFrame) -> bool:
-    """Whether a constraint's multiplier was ever above zero, and so may have shifted the scores."""
-    return bool((history.filter(like="multiplier_") > 0).any(axis=None))
+def _was_priced(history: pd.DataFrame, more: Json) -> bool:
+    """Whether a multiplier was ever above zero, or the model began from one that may have had one.
+
+    A frontier's points each begin from the last.
+    """
+    is_inherited = "frontier" in more or ("start" in more and more["start"].priced)
+    return is_inherited or bool((history.filter(like="multiplier_") > 0).any(axis=None))
 
 
 def _pulling(history: pd.DataFrame, names: Sequence[str], besides: int) -> list[str]:

@@ -63,6 +63,8 @@ class Report(Assessment, Guarantee):
     """The shared run, if this is one site's own version of it."""
     multipliers: dict[str, Annotated[float, Field(ge=0, le=1e12)]] = Field(default_factory=dict)
     """The multipliers that ended above zero, by their lines, for a later run to start from."""
+    priced: bool | None = None
+    """Whether a constraint's prices may have shifted the scores. Older reports do not say."""
     site_names: list[str]
     held_out: Assessment | None = None
     left: list[Departure] = Field(default_factory=list)
@@ -96,6 +98,7 @@ class Report(Assessment, Guarantee):
             private=self.private and (self.start is None or self.start.private),
             conditional=self.conditional or bool(self.anchor),
             total=self.total,
+            priced=bool(self.constraints) if self.priced is None else self.priced,
         )
 
     @property

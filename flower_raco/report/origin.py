@@ -40,6 +40,8 @@ class Origin(Reported):
     delta: Spent
     total: Cost | None
     """The cost of it and the runs behind it, if those add up."""
+    priced: bool = False
+    """Whether a constraint's prices may have shifted its scores."""
     share: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The say that the new records had in the new model, beside the earlier ones."""
 
@@ -75,7 +77,7 @@ class Origin(Reported):
         if not (total and self.total):
             return (
                 f"{said} Anyone in several of this run and those behind it bears the cost of each: "
-                "see their reports. Those are not added up here, as they protect different units."
+                "see their reports. Those are not added up here, as they differ in kind."
             )
         runs = "both" if self.total.epsilon == self.epsilon else "these and the runs before"
         return (

@@ -198,7 +198,7 @@ class PrivateStrategy(Coordinator[RunResult]):
         """A finished model with its report. `more` are further fields of the report."""
         conduct, history = self._rounds.conduct, history.astype({"round": int})
         if checks:
-            findings = findings_of(job, conduct, checks, history)
+            findings = findings_of(job, conduct, checks, history, more)
         else:
             findings = self._training.algorithm.findings().given
         state = self._model.state(model)

@@ -233,3 +233,11 @@ def test_a_noisy_calibration_does_not_spoil_an_unconstrained_model():
         before, after = (run.evaluate(test) for run in (shared, adapt(shared, own)))
         assert after["accuracy"]["estimate"] > before["accuracy"]["estimate"] - 0.005
         assert after["calibration_error"]["estimate"] < 0.03
+
+
+def test_adapting_keeps_a_shift_that_was_inherited(first):
+    second = fit(job(), table(3000, seed=6), start=first, seed=0)
+    own = adapt(second, table(1000, seed=7))
+    before, after = (r.evaluate(TEST)["classes"][1]["recall"]["estimate"] for r in (second, own))
+    assert after == pytest.approx(before, abs=0.04)
+    assert own.report["priced"]
