@@ -30,6 +30,13 @@ def on_host(array: Placed) -> NDArray[Any]:
     return array if isinstance(array, np.ndarray) else array.numpy(force=True)
 
 
+def as_array(given: Any) -> NDArray[Any]:
+    """Anything that NumPy converts, or a tensor. NumPy has no bfloat16, so that is widened."""
+    if not hasattr(given, "numpy"):
+        return np.asarray(given)
+    return on_host(given.float() if str(given.dtype) == "torch.bfloat16" else given)
+
+
 def take(array: Placed, places: Placed, axis: int) -> Placed:
     """The entries at these places along an axis. It is faster than indexing, and keeps C order."""
     if isinstance(array, np.ndarray):
@@ -44,6 +51,13 @@ def add_at(totals: Placed, places: Placed, terms: Placed) -> None:
             np.add.at(total, places, each)
     else:
         totals.index_add_(1, places, terms)
+
+
+def added(total: Placed | None, whole: Placed) -> Placed:
+    """These whole numbers as 64-bit integers, added in place to any earlier total."""
+    xp = namespace(whole)
+    whole = xp.asarray(whole, dtype=xp.int64, device=whole.device)
+    return whole if total is None else xp.add(total, whole, out=total)
 
 
 def pack(arrays: Mapping[str, Any], metadata: dict[str, str] | None = None) -> bytes:

@@ -2,7 +2,8 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(ValueError):
@@ -25,6 +26,15 @@ def warn_of_data(text: str) -> None:
 def printable(words: object) -> str:
     """The words with their control characters spelt out, since a terminal would obey those."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(words))
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Turn any failure of a user's own code into a `UserError` that starts with these words."""
+    try:
+        yield
+    except Exception as error:
+        raise UserError(f"{what}: {error}") from error
 
 
 def suggestion(word: object, choices: Iterable[object]) -> str:

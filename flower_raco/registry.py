@@ -3,13 +3,17 @@
 from collections import UserDict
 from functools import cache
 from importlib import import_module
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 Key = TypeVar("Key")
 Kind = TypeVar("Kind")
 
-_imported = cache(import_module)
-"""A round looks up a dozen classes, and `import_module` is slow even for a loaded module."""
+
+@cache
+def _imported(path: str, package: str | None) -> Any:
+    """A round looks up a dozen classes, and `import_module` is slow even for a loaded module."""
+    module, name = path.split(":")
+    return getattr(import_module(module, package), name)
 
 
 class Registry(UserDict[Key, Any], Generic[Key, Kind]):
@@ -23,5 +27,5 @@ class Registry(UserDict[Key, Any], Generic[Key, Kind]):
         self._package, self.data = package, {}
 
     def __getitem__(self, key: Key) -> type[Kind]:
-        module, name = self.data[key].split(":")
-        return cast(type[Kind], getattr(_imported(module, self._package), name))
+        kind: type[Kind] = _imported(self.data[key], self._package)
+        return kind

@@ -11,7 +11,6 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
@@ -20,7 +19,7 @@ import pandas as pd
 import torch
 from opacus import PrivacyEngine
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
 import flower_raco as raco
 from flower_raco.client.cohort import Cohort
@@ -30,51 +29,12 @@ from flower_raco.privacy import noise
 from flower_raco.privacy.randomness import Randomness
 from simulations.memory import peak_bytes, without_spare_pages
 from simulations.runner import Runner, panels, tracked
+from simulations.speed_cases import CASES, Batch
 
 Step = Callable[[], None]
 
 _MODES = ("hooks", "ghost")
 _PLANNED = 2_000
-
-
-def _mlp() -> nn.Module:
-    dense = [nn.Linear(108, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 2)]
-    return nn.Sequential(*dense)
-
-
-def _small_cnn() -> nn.Module:
-    return nn.Sequential(
-        *(nn.Conv2d(1, 16, 8, stride=2, padding=3), nn.Tanh(), nn.MaxPool2d(2, 1)),
-        *(nn.Conv2d(16, 32, 4, stride=2), nn.Tanh(), nn.MaxPool2d(2, 1)),
-        *(nn.Flatten(), nn.Linear(512, 32), nn.Tanh(), nn.Linear(32, 10)),
-    )
-
-
-def _resnet() -> nn.Module:
-    """The built-in one, as a run hands it out."""
-    data = {"label": "y", "classes": list(range(10)), "input": {"shape": [3, 64, 64]}}
-    job = _job(data, steps=1) | {"model": {"kind": "resnet16"}}
-    return raco.fit(job, [(torch.zeros(3, 64, 64), 0)], device="cpu").module().train()
-
-
-@dataclass(frozen=True)
-class Case:
-    make: Callable[[], nn.Module]
-    shape: tuple[int, ...]
-    classes: int
-    batch: int
-    turn: int
-    """How many steps a rival takes before it is the next one's turn."""
-    turns: int = 12
-    gpu_batch: int | None = None
-
-
-CASES = {
-    "linear": Case(lambda: nn.Linear(108, 2), (108,), 2, 4096, turn=40, turns=25),
-    "mlp": Case(_mlp, (108,), 2, 1024, turn=12, turns=25),
-    "cnn": Case(_small_cnn, (1, 28, 28), 10, 256, turn=4),
-    "resnet": Case(_resnet, (3, 64, 64), 10, 64, turn=1, turns=5, gpu_batch=512),
-}
 
 
 def run(runner: Runner, names: Sequence[str]) -> pd.DataFrame:
@@ -99,13 +59,13 @@ def run(runner: Runner, names: Sequence[str]) -> pd.DataFrame:
 
 def _rivals(name: str, device: torch.device, quick: bool) -> tuple[dict[str, Step], raco.Job, Any]:
     case = CASES[name]
-    batch = case.gpu_batch if device.type == "cuda" and case.gpu_batch else case.batch
+    size = case.gpu_batch if device.type == "cuda" and case.gpu_batch else case.batch
     torch.manual_seed(0)
-    module, labels = case.make(), torch.randint(case.classes, (8 if quick else batch,))
-    inputs = torch.randint(-100, 101, (len(labels), *case.shape)) / 100
-    job, source = _task(module, inputs, labels, case)
+    module, labels = case.make(quick), torch.randint(case.classes, (8 if quick else size,))
+    batch = case.inputs(len(labels))
+    job, source = _task(module, batch, labels, case.classes)
     steps = {
-        mode or "plain": _torch_step(module, inputs, labels, device, mode)
+        mode or "plain": _torch_step(module, batch, labels, device, mode)
         for mode in (*_MODES, None)
     }
     return {"ours": _our_step(job, source, device), **steps}, job, source
@@ -131,6 +91,7 @@ def _compare(name: str, device: torch.device, quick: bool) -> dict[str, object]:
         "leanest_peer_mb": min(peaks[each] for each in close),
         "plain_mb": peaks["plain"],
     }
+    figures = {"times_as_fast": times[mode] / times["ours"], **figures}
     return {"case": name, "peer": f"opacus {mode}", **{k: round(v, 3) for k, v in figures.items()}}
 
 
@@ -144,15 +105,20 @@ def _job(data: dict[str, Any], steps: int) -> dict[str, Any]:
     return {"data": data, "privacy": {"epsilon": 8.0, "delta": 1e-5}, "strategy": strategy}
 
 
-def _task(module: nn.Module, inputs: Tensor, labels: Tensor, case: Case) -> tuple[raco.Job, Any]:
+def _task(module: nn.Module, batch: Batch, labels: Tensor, classes: int) -> tuple[raco.Job, Any]:
     """A job, and its records. The linear model's are a table."""
-    data: dict[str, Any] = {"label": "y", "classes": list(range(case.classes))}
+    data: dict[str, Any] = {"label": "y", "classes": list(range(classes))}
     if isinstance(module, nn.Linear):
-        table = pd.DataFrame(inputs.numpy()).add_prefix("x")
+        table = pd.DataFrame(batch["input"].numpy()).add_prefix("x")
         data["columns"] = {name: {"min": -1, "max": 1} for name in table.columns}
         return raco.Job(**_job(data, _PLANNED)), table.assign(y=labels.numpy())
-    data["input"] = {"shape": case.shape}
-    return raco.Job(**_job(data, _PLANNED), model=module), TensorDataset(inputs, labels)
+    arrays = [
+        {"column": name, "shape": array.shape[1:]}
+        | ({} if array.is_floating_point() else {"vocabulary": int(array.max()) + 1})
+        for name, array in batch.items()
+    ]
+    data["input"] = arrays if len(arrays) > 1 else arrays[0]
+    return raco.Job(**_job(data, _PLANNED), model=module), StackDataset(**batch, y=labels)
 
 
 def _our_step(job: raco.Job, source: Any, device: torch.device) -> Step:
@@ -174,17 +140,22 @@ def _our_step(job: raco.Job, source: Any, device: torch.device) -> Step:
 
 
 def _torch_step(
-    module: nn.Module, inputs: Tensor, labels: Tensor, device: torch.device, mode: str | None
+    module: nn.Module, batch: Batch, labels: Tensor, device: torch.device, mode: str | None
 ) -> Step:
     """Opacus in one of its modes, or no privacy at all."""
-    model, inputs, labels = copy.deepcopy(module).to(device), inputs.to(device), labels.to(device)
-    optimizer, loss = torch.optim.SGD(model.parameters(), lr=0.01), nn.CrossEntropyLoss()
+    model, labels = copy.deepcopy(module).to(device), labels.to(device)
+    given = {name: array.to(device) for name, array in batch.items()}
+    if "input_ids" in given:  # Opacus needs every layer's input to have a row for each record.
+        places = torch.arange(given["input_ids"].shape[1], device=device)
+        given["position_ids"] = places.repeat(len(labels), 1)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, loss = torch.optim.SGD(trained, lr=0.01), nn.CrossEntropyLoss()
     if mode:
         model, optimizer, *rest = PrivacyEngine().make_private(
             module=model,
             optimizer=optimizer,
             criterion=loss,
-            data_loader=DataLoader(TensorDataset(inputs, labels), len(inputs)),
+            data_loader=DataLoader(TensorDataset(labels), len(labels)),
             noise_multiplier=1.0,
             max_grad_norm=1.0,
             poisson_sampling=False,
@@ -193,7 +164,8 @@ def _torch_step(
         loss = rest[0] if mode == "ghost" else loss
 
     def step() -> None:
-        loss(model(inputs), labels).backward()
+        logits = model(given["input"]) if "input" in given else model(**given).logits
+        loss(logits, labels).backward()
         optimizer.step()
         optimizer.zero_grad()
 

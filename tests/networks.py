@@ -112,41 +112,41 @@ NETWORKS = {
             *(nn.Conv1d(5, 2, 8, 8), nn.ReLU(), nn.Flatten(), nn.Linear(12, 3)),
         ),
     ),
-    "tied": (FLAT, "Vectorised", tied),
-    "reused": (FLAT, "Vectorised", reused),
-    "hooked": (FLAT, "Vectorised", hooked),
-    "subclass": (FLAT, "Vectorised", lambda: Doubled(6, 3)),
+    "tied": (FLAT, "Layered", tied),
+    "reused": (FLAT, "Layered", reused),
+    "hooked": (FLAT, "Layered", hooked),
+    "subclass": (FLAT, "Layered", lambda: Doubled(6, 3)),
     "outside its layer": (
         FLAT,
-        "Vectorised",
+        "Layered",
         lambda: Made(lambda m, x: m.last(m.first(x) @ m.first.weight), **two((6, 4), (6, 3))),
     ),
-    "in place": (FLAT, "Vectorised", lambda: Made(overwriting, **two((6, 4), (4, 3)))),
+    "in place": (FLAT, "Layered", lambda: Made(overwriting, **two((6, 4), (4, 3)))),
     "aliased": (
         FLAT,
-        "Vectorised",
+        "Layered",
         lambda: Made(reading_what_was_overwritten, **two((6, 9), (9, 3), relu=nn.ReLU(True))),
     ),
     "grouped": (
         IMAGE,
-        "Vectorised",
+        "Layered",
         lambda: stack(nn.Conv2d(2, 4, 8, groups=2), nn.Flatten(), nn.Linear(16, 3)),
     ),
     "embedding": (
         TOKENS,
-        "Vectorised",
+        "Layered",
         lambda: stack(nn.Embedding(7, 4), nn.Dropout(0.3), nn.Flatten(), nn.Linear(20, 3)),
     ),
     "attention": (
         SEQUENCE,
-        None,
+        "Layered",
         lambda: stack(
             nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), nn.Flatten(), nn.Linear(30, 3)
         ),
     ),
     "recurrent": (
         SEQUENCE,
-        None,
+        "Layered",
         lambda: Made(
             lambda m, x: m.last(m.lstm(x)[0][:, -1]),
             lstm=nn.LSTM(6, 4, 2, batch_first=True, dropout=0.3),

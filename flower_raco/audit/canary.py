@@ -19,9 +19,8 @@ def canaries(schema: Schema, people: int) -> Records:
     """The records of so many worst-case people, all alike. With `person`, each has several rows."""
     cells: dict[str, object] = {schema.label: (schema.classes or schema.span)[0]}
     cells |= {name: column.extreme for name, column in schema.columns.items()}
-    if spec := schema.input:
-        end = 256 if spec.pixels else spec.vocabulary or 1
-        cells[spec.column] = (end * np.random.default_rng(1).random(spec.shape)).astype(spec.dtype)
+    for spec in schema.inputs.arrays if schema.inputs else ():
+        cells[spec.column] = spec.made_up(np.random.default_rng(1), 1)[0]
     each = _ROWS_OF_A_PERSON if schema.person else 1
     table = pd.DataFrame([cells] * (people * each), dtype=object)
     if schema.person:

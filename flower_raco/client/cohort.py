@@ -1,6 +1,6 @@
 """From a site's records to a release: one sample, its exact sums, and the site's noise."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -41,14 +41,8 @@ class Cohort:
         with np.errstate(all="ignore"), is_set:
             micro_batches = list(self._sample(release, randomness))
             if not micro_batches:  # So that a round which must fail does so with no records too.
-                return [0 * each for each in _sums(self._stand_in, slice(1), release, broadcast)]
-            first, *others = micro_batches
-            totals = list(_sums(self.held, first, release, broadcast))
-            for chosen in others:
-                sums = _sums(self.held, chosen, release, broadcast)
-                for total, each in zip(totals, sums, strict=True):
-                    total += each
-        return totals
+                return [0 * each for each in _sums(self._stand_in, [slice(1)], release, broadcast)]
+            return _sums(self.held, micro_batches, release, broadcast)
 
     def sums(self, release: Release, broadcast: Broadcast, randomness: Randomness) -> Ints:
         """The release's finished sums, as one vector of `exact.UNIT`s."""
@@ -92,10 +86,16 @@ class Cohort:
         return (rows[some] for some in self.model.micro_batches(len(rows)))
 
 
-def _sums(held: Held, chosen: Placed, release: Release, broadcast: Broadcast) -> Iterator[Ints]:
-    """What one micro-batch adds to each of the release's parts."""
+def _sums(
+    held: Held, micro_batches: Iterable[Placed], release: Release, broadcast: Broadcast
+) -> list[Ints]:
+    """What some micro-batches add to each of the release's parts."""
     statistics, is_noised = release.statistics, release.noise_multiplier > 0
     trains = any(statistic.needs_gradients for statistic in statistics)
-    rows = MicroBatch(held, chosen, broadcast, trains=trains, is_noised=is_noised)
-    for statistic in statistics:
-        yield on_host(statistic.sum(rows)).astype(np.int64)
+    totals: list[Placed | None] = [None] * len(statistics)
+    for chosen in micro_batches:
+        rows = MicroBatch(held, chosen, broadcast, trains=trains, is_noised=is_noised)
+        totals = [
+            each.added_to(total, rows) for each, total in zip(statistics, totals, strict=True)
+        ]
+    return [on_host(total) for total in totals]

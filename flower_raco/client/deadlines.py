@@ -163,9 +163,8 @@ def _made_up(schema: Schema, rows: int, are_alike: bool) -> Records:
         if column.categories
     }
     inputs: Encoded
-    if spec := schema.input:
-        end = 256 if spec.pixels else spec.vocabulary or 1
-        inputs = (end * random.random((rows, *spec.shape), np.float32)).astype(spec.dtype)
+    if schema.inputs:
+        inputs = schema.inputs.made_up(random, rows)
     else:
 
         def features(name: str, slots: Floats) -> None:
@@ -179,6 +178,6 @@ def _made_up(schema: Schema, rows: int, are_alike: bool) -> Records:
 
 def _bytes_of_a_row(plan: Plan) -> int:
     """The bytes of a row in its snapshot, and of its stratum in each partition."""
-    spec = plan.data.input
+    spec = plan.data.inputs
     of_input = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize if spec else 0
     return row_bytes(plan.data) + of_input + 8 * len(plan.strata.partitions)

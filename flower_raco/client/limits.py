@@ -24,7 +24,7 @@ class Limits(Settings):
     The default admits 4,000 columns of numbers, or 2,700 of categories.
     """
     input_numbers: Count = 2**16
-    """The most numbers in one array of `data.input`.
+    """The most numbers in one record's arrays of `data.input`.
 
     The default admits colour images of 128 by 128 pixels.
     """
@@ -52,7 +52,7 @@ class Limits(Settings):
             raise Refusal(Code.FULL, detail)
         needs = {
             "row_bytes": row_bytes(plan.data),
-            "input_numbers": math.prod(plan.data.input.shape) if plan.data.input else 0,
+            "input_numbers": math.prod(plan.data.inputs.shape) if plan.data.inputs else 0,
             "parameters": math.prod(plan.dimensions.parameters),
             "plan_bytes": len(plan.model_dump_json().encode()),
         }

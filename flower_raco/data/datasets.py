@@ -1,15 +1,17 @@
-"""From a PyTorch data set of (input, label, groups) to a table with one row for each item."""
+"""From a PyTorch data set of tuples or dicts to a table with one row for each item."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
 
-from flower_raco.arrays import on_host
+from flower_raco.arrays import as_array
 from flower_raco.data.schema import Schema
-from flower_raco.errors import UserError
+from flower_raco.errors import UserError, suggestion, warn_of_data
+
+_MASK = "attention_mask"
 
 
 @runtime_checkable
@@ -24,11 +26,12 @@ def is_dataset(source: object) -> bool:
 
 
 def as_table(
-    source: Any, schema: Schema, at_site: bool = False
+    source: Any, schema: Schema, needed: Sequence[str] = (), at_site: bool = False
 ) -> "pd.DataFrame | str | PathLike[str]":
     """Turn a data set into a table. Data frames and paths pass through.
 
-    A site skips an item that fails to load, since an error would reveal that item.
+    An item that is a dict must have the `needed` columns. A site skips an item that fails to load,
+    since an error would reveal that item.
     """
     if isinstance(source, pd.DataFrame | str | PathLike):
         return source
@@ -40,34 +43,64 @@ def as_table(
     rows = []
     for index in range(len(source)):
         try:
-            rows.append(_row(source[index], schema))
+            rows.append(_row(item := source[index], schema, needed))
         except Exception as error:
             if not at_site:
                 raise UserError(f"cannot read item {index} of the data set: {error}") from error
+    if rows and not at_site:
+        _warn_of_unused_mask(item, schema)
     columns = {
         n: np.fromiter((row.get(n) for row in rows), object, len(rows)) for n in schema.names
     }
     return pd.DataFrame(columns, dtype=object)
 
 
-def _row(item: Any, schema: Schema) -> dict[str, Any]:
+def _row(item: Any, schema: Schema, needed: Sequence[str]) -> dict[str, Any]:
     """One item's cells, by column.
 
-    Its groups are a mapping by column, or values in the order of the job's columns.
+    A dict has them all by name. A tuple has its inputs, its label and then its groups.
     """
-    assert schema.input
-    given, *rest = item if isinstance(item, tuple | list) else (item,)
-    cells = dict(zip([schema.label], rest, strict=False))
-    if len(rest) == 2 and isinstance(rest[1], Mapping):
-        cells = {**rest[1], **cells}
-    elif groups := [each for value in rest[1:] for each in _values(value)]:
-        names = schema.names[1:-1]
-        if names and len(groups) != len(names):
-            raise ValueError(f"it has {len(groups)} groups, and the job has {names}")
-        cells |= dict(zip(names, groups, strict=False))
+    columns = schema.read_by_model
+    if isinstance(item, Mapping):
+        _require(item, needed)
+        given, cells = item, {name: item[name] for name in schema.names if name in item}
+    else:
+        given, *rest = item if isinstance(item, tuple | list) else (item,)
+        cells = _label_and_groups(rest, schema)
+    if not isinstance(given, Mapping):
+        if len(columns) > 1 and not (
+            isinstance(given, tuple | list) and len(given) == len(columns)
+        ):
+            raise ValueError(f"its input must be a dict or a tuple of the job's {columns}")
+        given = dict(zip(columns, given if len(columns) > 1 else [given], strict=True))
+    _require(given, columns)
     # Copied at once: an image may load lazily, and a data set may reuse one buffer for all items.
-    array = np.asarray(on_host(given) if hasattr(given, "numpy") else given).copy()
-    return {name: _single(cell) for name, cell in cells.items()} | {schema.input.column: array}
+    arrays = {name: as_array(given[name]).copy() for name in columns}
+    return {name: _single(cell) for name, cell in cells.items() if name not in arrays} | arrays
+
+
+def _label_and_groups(given: Sequence[Any], schema: Schema) -> dict[str, Any]:
+    """The groups are a mapping by column, or values in the order of the job's columns."""
+    cells = dict(zip([schema.label], given, strict=False))
+    if len(given) == 2 and isinstance(given[1], Mapping):
+        return {**given[1], **cells}
+    groups = [each for value in given[1:] for each in _values(value)]
+    names = schema.names[1 : -len(schema.read_by_model)]
+    if groups and names and len(groups) != len(names):
+        raise ValueError(f"it has {len(groups)} groups, and the job has {names}")
+    return cells | dict(zip(names, groups, strict=False))
+
+
+def _require(item: Mapping[str, Any], names: Sequence[str]) -> None:
+    if missing := [name for name in names if name not in item]:
+        raise ValueError(f"it has no {missing[0]!r}; {suggestion(missing[0], list(item))}")
+
+
+def _warn_of_unused_mask(item: Any, schema: Schema) -> None:
+    """A model that is not given its padding mask reads the padding as text, and trains worse."""
+    given = item[0] if isinstance(item, tuple | list) else item
+    if isinstance(given, Mapping) and _MASK in given and _MASK not in schema.read_by_model:
+        warn_of_data(f"the items have an {_MASK!r} that the model never gets; add it to data.input")
 
 
 def _single(given: Any) -> Any:

@@ -58,15 +58,16 @@ class Parsed:
 
     @cached_property
     def arrays(self) -> list[tensors.Judged]:
-        """Each row's array of `data.input`, or why it cannot be used."""
-        spec = self.schema.input
-        assert spec
-        return [tensors.judged(cell, spec) for cell in stored(self.table[spec.column])]
+        """Each row's arrays of `data.input`, or why they cannot be used."""
+        inputs = self.schema.inputs
+        assert inputs
+        rows = zip(*(stored(self.table[name]) for name in inputs.columns), strict=True)
+        return [tensors.judged(cells, inputs) for cells in rows]
 
     def inputs(self, chosen: slice = slice(None)) -> Encoded:
         """The model's inputs: each row's encoded features and a constant 1, or its array."""
-        if self.schema.input:
-            return tensors.stacked(self.arrays[chosen], self.schema.input)
+        if self.schema.inputs:
+            return tensors.stacked(self.arrays[chosen], self.schema.inputs)
         columns = self.schema.features
         parsed = {name: self.column(name)[chosen] for name in columns}
 
@@ -91,8 +92,8 @@ class Parsed:
             usable &= np.array([not isinstance(array, str) for array in self.arrays], dtype=bool)
         kept = slice(None) if usable.all() else usable
         inputs: Encoded
-        if schema.input:  # Only the site's own arrays take room, whatever shape the job declares.
-            inputs = tensors.stacked(list(compress(self.arrays, usable)), schema.input)
+        if schema.inputs:  # Only the site's own arrays take room, whatever shape the job declares.
+            inputs = tensors.stacked(list(compress(self.arrays, usable)), schema.inputs)
         else:
             inputs = self.inputs()[kept]
         if schema.person:

@@ -37,7 +37,8 @@ class Finding:
 
 def read_checked(source: Source, schema: Schema, names: Sequence[str] | None = None) -> Parsed:
     """Read a table for its holder: warn of what is odd, and refuse what is clearly wrong."""
-    table = read_table(as_table(source, schema), names or schema.names, schema.encoding)
+    names = names or schema.names
+    table = read_table(as_table(source, schema, names), names, schema.encoding)
     findings = list(inspect(parsed := Parsed(table, schema)))
     for finding in findings:
         if finding.blocks:
@@ -113,7 +114,7 @@ def _inputs(arrays: Sequence[Judged], labelled: bool) -> Iterator[Finding]:
         blocks = not labelled or flawed.mean() > _MANY
         yield Finding(
             f"in {_share(flawed)}, the input does not fit data.input; in row "
-            f"{flawed.argmax() + 1} it {flaws[flawed].iloc[0]}"
+            f"{flawed.argmax() + 1} {flaws[flawed].iloc[0]}"
             + ("" if blocks else "; such rows are left out"),
             blocks=bool(blocks),
         )

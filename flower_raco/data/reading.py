@@ -9,7 +9,7 @@ import gzip
 import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import dropwhile, islice, takewhile
 from os import PathLike
@@ -117,10 +117,11 @@ def read_laid_out(
 def sources_in(given: Source | Sequence[Source]) -> list[Source]:
     """The sources as a list.
 
-    A list is one source for each site, unless it holds a data set's own tuples.
+    A list is one source for each site, unless it holds a data set's own tuples or dicts.
     """
-    several = isinstance(given, list | tuple) and not (given and isinstance(given[0], tuple))
-    return list(given) if several else [given]  # type: ignore[arg-type]
+    if isinstance(given, list | tuple) and not (given and isinstance(given[0], tuple | Mapping)):
+        return list(given)
+    return [given]
 
 
 def describe(source: Source) -> str:

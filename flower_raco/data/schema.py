@@ -15,12 +15,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, mod
 from flower_raco.data.columns.base import Column
 from flower_raco.data.columns.number import Numeric
 from flower_raco.data.columns.registry import as_column
+from flower_raco.data.inputs import Inputs, OneOrSeveral
 from flower_raco.data.values import Values
 from flower_raco.settings import Count, Number, Settings, optional
 
 MAX_FEATURES = 50_000
 MAX_CLASSES = 100
-MAX_INPUT = 2**22
 PIECES = 8
 """The equal pieces of a number's range, on each of which its curve is straight.
 
@@ -62,29 +62,6 @@ DecimalMark = Literal[".", ","]
 AnyColumn = Annotated[SerializeAsAny[Column], BeforeValidator(as_column)]
 
 
-class Input(Settings):
-    """One array for each record, such as an image or a sequence, in place of feature columns."""
-
-    shape: Annotated[tuple[Count, ...], Field(min_length=1, max_length=4)]
-    column: str = "input"
-    pixels: bool = False
-    """Whether the entries are whole numbers from 0 to 255, which the model sees divided by 255."""
-    vocabulary: Annotated[Count, Field(le=2**31)] | None = None
-    """For an embedding, the number of tokens. Entries are whole numbers from 0 and below it."""
-
-    @model_validator(mode="after")
-    def _is_usable(self) -> Self:
-        if self.pixels and self.vocabulary:
-            raise ValueError("give either pixels or a vocabulary, not both")
-        if math.prod(self.shape) > MAX_INPUT:
-            raise ValueError(f"one input may hold at most {MAX_INPUT:,} numbers")
-        return self
-
-    @property
-    def dtype(self) -> str:
-        return "uint8" if self.pixels else "int64" if self.vocabulary else "float32"
-
-
 class Schema(Settings):
     """The `[data]` table of a job."""
 
@@ -92,7 +69,7 @@ class Schema(Settings):
     classes: Values = optional(())
     range: tuple[Bound, Bound] | None = optional()
     columns: dict[str, AnyColumn] = Field(default_factory=dict)
-    input: Input | None = optional()
+    input: OneOrSeveral | None = optional()
     person: str | None = None
     rows: Annotated[Count, Field(le=10**9)] | None = None
     decimal: DecimalMark = "."
@@ -120,8 +97,11 @@ class Schema(Settings):
             raise ValueError("person and label must be different columns")
         if reserved := [name for name in self.names if name.startswith("@")]:
             raise ValueError(f"a column's name cannot start with @, as {reserved[0]!r} does")
-        if self.input and self.names.count(self.input.column) > 1:
-            raise ValueError(f"{self.input.column!r} is the input, and cannot be another column")
+        if self.inputs:
+            self.inputs.require_usable()
+        for name in self.inputs.columns if self.inputs else ():
+            if self.names.count(name) > 1:
+                raise ValueError(f"{name!r} is the input, and cannot be another column")
         if self.input and not all(column.categories for column in self.columns.values()):
             raise ValueError("beside an input, columns only define groups, and need categories")
         if not self.read_by_model:
@@ -137,12 +117,16 @@ class Schema(Settings):
     @property
     def names(self) -> list[str]:
         """Every column that training reads."""
-        others = [self.person, self.input.column if self.input else None]
-        return [self.label, *self.columns, *filter(None, others)]
+        arrays = self.inputs.columns if self.inputs else []
+        return [self.label, *self.columns, *filter(None, [self.person, *arrays])]
+
+    @property
+    def inputs(self) -> Inputs | None:
+        return Inputs.of(self.input) if self.input else None
 
     @property
     def read_by_model(self) -> list[str]:
-        return [self.input.column] if self.input else list(self.features)
+        return self.inputs.columns if self.inputs else list(self.features)
 
     @property
     def features(self) -> dict[str, Column]:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from flower_raco.arrays import on_host
-from flower_raco.data.schema import Input, Schema
+from flower_raco.data.inputs import Input
+from flower_raco.data.schema import Schema
 from flower_raco.export.columns import weighted_sums
 from flower_raco.export.graph import Graph, Name
 from flower_raco.models.builtin import Residual
@@ -22,7 +23,7 @@ def network_logits(
     graph: Graph, schema: Schema, inputs: Mapping[str, str], module: nn.Module
 ) -> Name:
     """Declare a built-in network's inputs, and give its logits as doubles of shape [n, outputs]."""
-    if spec := schema.input:
+    if isinstance(spec := schema.input, Input):  # A built-in network takes no list of them.
         tensor, shape = _arrays(graph, inputs[spec.column], spec), spec.shape
     else:  # Only the MLP takes a table. Its first dense layer is applied as a linear model is.
         _flatten, dense, *others = module.children()

@@ -13,10 +13,11 @@ class Gradients(Protocol):
     def norms(self) -> Placed:
         """An upper bound on each gradient's L2 norm, or NaN if the gradient is not finite."""
 
-    def sum(self, scales: Placed) -> Placed:
+    def sum(self, scales: Placed, onto: Placed | None = None) -> Placed:
         """The exact sum of scale * gradient, each cut to whole numbers, for `Model.finished`.
 
-        No scale may exceed 1 / norm. Records whose norm is NaN are left out.
+        No scale may exceed 1 / norm. Records whose norm is NaN are left out. With `onto`, which is
+        an earlier such sum, this one is added to that in place.
         """
 
 
@@ -29,15 +30,15 @@ class Forward(NamedTuple):
     """Gives the records' gradients, from those of their losses with respect to their logits."""
 
 
-class Path(Protocol):
-    """A way to run a network and get per-record gradients. `seed` decides its dropout."""
-
-    def forward(self, inputs: Placed, seed: int) -> Forward: ...
-
-
-def clipped_sum(gradients: Gradients, weights: Placed, clip: float, stability: float = 0) -> Placed:
+def clipped_sum(
+    gradients: Gradients,
+    weights: Placed,
+    clip: float,
+    stability: float = 0,
+    onto: Placed | None = None,
+) -> Placed:
     """The sum of weight * g / max(clip, |g| + stability) over the records, in whole numbers.
 
     No term's norm exceeds its weight, which bounds what one person adds to the gradient.
     """
-    return gradients.sum(weights / (gradients.norms + stability).clip(min=clip))
+    return gradients.sum(weights / (gradients.norms + stability).clip(min=clip), onto)

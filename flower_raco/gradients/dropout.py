@@ -4,22 +4,27 @@ With masks of its own, a record's gradient would depend on its place among the o
 whether they are there. Shared masks just belong to the round's model, and need not be secret.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
-class SharedDropout(nn.Module):
-    """Dropout with one mask for all records, so that a record's place does not decide its mask."""
+def shared_dropout(stacked: Tensor, like: Tensor, rate: float) -> tuple[Tensor]:
+    """Dropout with the mask that one record would draw, whose layout in memory is as in `like`."""
+    ones = torch.empty_like(torch.empty_strided(like.shape, like.stride(), device="meta"))
+    ones = torch.ones_like(ones, dtype=stacked.dtype, device=stacked.device)
+    return (stacked * torch.nn.functional.dropout(ones, rate),)
 
-    def __init__(self, dropout: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.dropout = dropout
 
-    def forward(self, given: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
-        return given * self.dropout(given.new_ones((1, *given.shape[1:])), *arguments, **keywords)
+def replaying(count: int, device: torch.device) -> Iterator[int]:
+    """Count from 0, and have each turn draw the random numbers that the first one draws."""
+    is_host = device.type == "cpu"
+    generator = torch.default_generator if is_host else torch.cuda.default_generators[device.index]
+    state = generator.get_state()
+    for turn in range(count):
+        generator.set_state(state)
+        yield turn
 
 
 def reseed(seed: int, device: torch.device) -> None:

@@ -1,89 +1,140 @@
-"""The path for networks of known layers: one backward pass, as far as the layers' outputs."""
+"""The path for networks that have a trace: one backward pass, as far as the trained layers."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from flower_raco.gradients import batching
+from flower_raco.gradients.batching import Operation, aten, data_of, kind_of
 from flower_raco.gradients.clipping import Forward
-from flower_raco.gradients.dropout import SharedDropout, reseed
+from flower_raco.gradients.dropout import reseed
 from flower_raco.gradients.layers import formulas_for
-from flower_raco.gradients.pieces import Pieces
-from flower_raco.gradients.tracing import DROPOUT, operation_of
+from flower_raco.gradients.path import Called, Path
+from flower_raco.gradients.pieces import Piece, Pieces, Whole, with_biases
+from flower_raco.gradients.tracing import Trace, arguments_of
+
+_Noted = dict[fx.Node, tuple[Tensor, GradientEdge]]
+"""For a layer or a copied parameter: its input, and where to ask for its output's gradient."""
 
 
-class Layered:
-    """Gets per-record gradients from each layer's input and the gradient at its output.
+@dataclass
+class _Step:
+    node: fx.Node
+    operation: Operation | None = None
+    """How the node is applied to a batch, which the first pass finds out."""
+    spent: list[fx.Node] = field(default_factory=list)
+    """The nodes whose values no later step needs."""
 
-    It works on a traced copy of the network, and so leaves no hook on the model.
+
+class Layered(Path):
+    """Runs a trace on a batch, and gets each parameter's per-record gradients in its cheapest way.
+
+    A parameter that one known layer uses has a formula. Any other is *copied*: each record gets a
+    view of its own, whose gradient is that record's. Nothing below those has a backward pass.
     """
 
-    def __init__(self, graph: fx.GraphModule, trained: Sequence[nn.Parameter]) -> None:
-        self._calls: list[tuple[Tensor, GradientEdge]] = []
-        layers = []
-        for node in graph.graph.nodes:
-            if operation_of(graph, node) in DROPOUT:
-                _replace(graph, node, SharedDropout(_callee(graph, node)))
-            elif node.op == "call_module" and formulas_for(layer := _callee(graph, node)):
-                is_trained = any(parameter.requires_grad for parameter in layer.parameters())
-                layers += [layer] if is_trained else []
-                _replace(graph, node, _Watched(layer, self._calls.append if is_trained else None))
-            elif operation_of(graph, node) is nn.ReLU and _is_spent(graph, node.all_input_nodes[0]):
-                _replace(graph, node, nn.ReLU(inplace=True))
-        graph.recompile()
-        self._graph = graph
-        owners = {
-            id(parameter): (at, layer, (formulas_for(layer) or {})[name])
-            for at, layer in enumerate(layers)
-            for name, parameter in layer.named_parameters()
+    def __init__(self, called: Called, outputs: int, trace: Trace) -> None:
+        super().__init__(called, outputs)
+        self._trace, places = trace, {id(p): at for at, p in enumerate(self.trained)}
+        trained = {
+            n: places[id(t)] for n, t in trace.tensors.items() if n.users and id(t) in places
         }
-        self._formulas = [owners[id(parameter)] for parameter in trained]
+        self._layers = _known_layers(trace, trained)
+        by_formula = {weight for layer in self._layers for weight in formulas_for(layer)}
+        self._copied = {node: at for node, at in trained.items() if node not in by_formula}
+        self._formulas: dict[int, tuple[fx.Node, Callable[[Tensor, Tensor], Piece]]] = {
+            trained[weight]: (layer, partial(formula, arguments_of(layer)))
+            for layer in self._layers
+            for weight, formula in formulas_for(layer).items()
+            if weight in trained
+        }
+        self._own = {*trace.inputs, *self._copied}
+        for node in trace.operations:
+            if node in self._layers or batching.is_own(node, self._own):
+                self._own.add(node)
+        self._steps = _steps_of(trace)
+
+    @property
+    def whole_entries(self) -> int:
+        return sum(self.trained[at].numel() for at in set(self._copied.values()))
 
     def forward(self, inputs: Tensor, seed: int) -> Forward:
         reseed(seed, inputs.device)
-        self._calls.clear()
-        logits = self._graph.forward(inputs).reshape(len(inputs), -1)
-        calls, self._calls[:] = list(self._calls), []
+        count, noted, copies = len(inputs), _Noted(), dict[int, Tensor]()
+        values: dict[fx.Node, Any] = dict(self._trace.tensors)
+        values |= zip(self._trace.inputs, self.called.arguments(inputs), strict=True)
+        for node, at in self._copied.items():  # Tied parameters have several nodes, and one copy.
+            values[node] = copies.setdefault(at, batching.stacked(self.trained[at], count))
+        for step in self._steps:
+            values[step.node] = self._applied(step, values, count, noted)
+            for node in step.spent:
+                del values[node]
+        logits = values[self._trace.logits].reshape(count, -1)
 
         def backward(logit_gradients: Tensor) -> Pieces:
-            at_logits, edges = logit_gradients.T.to(logits.dtype), [edge for _, edge in calls]
-            backs = torch.autograd.grad(logits, edges, at_logits)
-            pieces = [
-                formula(layer, calls[at][0], backs[at]) for at, layer, formula in self._formulas
-            ]
-            calls.clear()
-            return Pieces(pieces)
+            edges = [*(edge for _, edge in noted.values()), *copies.values()]
+            at_logits = logit_gradients.T.to(logits.dtype)
+            found = torch.autograd.grad(logits, edges, at_logits, allow_unused=True)
+            backs = dict(zip([*noted, *copies], found, strict=True))
+            pieces = [self._piece(at, noted, backs, count) for at in range(len(self.trained))]
+            noted.clear()
+            return Pieces(with_biases(pieces))
 
         return Forward(logits.detach().T.double().contiguous(), backward)
 
-
-class _Watched(nn.Module):
-    """Reports a layer's input, and where to ask for the gradient at its output."""
-
-    def __init__(self, layer: nn.Module, report: Callable[[Any], None] | None) -> None:
-        super().__init__()
-        self.layer, self.report = layer, report
-
-    def forward(self, given: Tensor) -> Tensor:
-        output: Tensor = self.layer(given)
-        if isinstance(self.layer, nn.Conv2d):  # Pooling and convolving are much faster this way.
+    def _applied(self, step: _Step, values: dict[fx.Node, Any], count: int, noted: _Noted) -> Any:
+        node, own = step.node, self._own
+        given = {each: values[each] for each in node.all_input_nodes}
+        if node in self._layers and (data := data_of(node)) not in own:  # Such as positions.
+            given[data], own = batching.stacked(given[data], count), own | {data}
+        if step.operation is None:
+            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+                step.operation = self._operation(node, own, list(given.values()))
+        output = step.operation(*given.values())
+        if kind_of(node) is aten.conv2d and output.ndim == 4:  # Pooling is much faster this way.
             output = output.contiguous(memory_format=torch.channels_last)
-        if self.report and output.requires_grad:
-            self.report((given.detach(), get_gradient_edge(output)))
+        if node in self._layers and output.requires_grad:
+            noted[node] = given[data_of(node)].detach(), get_gradient_edge(output)
         return output
 
+    def _operation(self, node: fx.Node, own: set[fx.Node], values: Sequence[Any]) -> Operation:
+        if kind_of(node) is aten.relu and len((source := node.all_input_nodes[0]).users) == 1:
+            is_fresh = kind_of(source) in (aten.linear, aten.conv2d, aten.group_norm)
+            if is_fresh and not values[0]._is_view():
+                return torch.relu_
+        return batching.batched(node, own, values)
 
-def _is_spent(graph: fx.GraphModule, node: fx.Node) -> bool:
-    """Whether the one operation that takes this output may overwrite it, which saves memory."""
-    return len(node.users) == 1 and operation_of(graph, node) is _Watched and node.meta["is_whole"]
+    def _piece(self, at: int, noted: _Noted, backs: dict[Any, Any], count: int) -> Piece:
+        layer, formula = self._formulas.get(at, (None, None))
+        if (back := backs.get(layer or at)) is None:  # The logits do not depend on it.
+            return Whole(self.trained[at].new_zeros(1, 1).expand(count, self.trained[at].numel()))
+        return (
+            formula(noted[layer][0], back) if layer and formula else Whole(back.reshape(count, -1))
+        )
 
 
-def _callee(graph: fx.GraphModule, node: fx.Node) -> Any:
-    return graph.get_submodule(str(node.target)) if node.op == "call_module" else node.target
+def _known_layers(trace: Trace, trained: dict[fx.Node, int]) -> set[fx.Node]:
+    """The layers with a trained weight, all of whose weights are frozen or used nowhere else."""
+    uses = Counter(at for node, at in trained.items() for _ in node.users)
+    layers = set()
+    for node in trace.operations:
+        weights = formulas_for(node)
+        are_plain = (w in trace.tensors and uses[trained.get(w, -1)] <= 1 for w in weights)
+        if any(weight in trained for weight in weights) and all(are_plain):
+            layers.add(node)
+    return layers
 
 
-def _replace(graph: fx.GraphModule, node: fx.Node, operation: nn.Module) -> None:
-    node.op, node.target = "call_module", f"operation_{node.name}"
-    graph.add_module(node.target, operation)
+def _steps_of(trace: Trace) -> list[_Step]:
+    steps = [_Step(node) for node in trace.operations]
+    last_use = {given: step for step in steps for given in step.node.all_input_nodes}
+    for node, step in last_use.items():
+        if node is not trace.logits:
+            step.spent.append(node)
+    return steps

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from flower_raco import exact
-from flower_raco.arrays import Placed
+from flower_raco.arrays import Placed, added
 from flower_raco.data.rows import Rows
 from flower_raco.gradients.basis import Basis, Whitened
 from flower_raco.gradients.clipping import Forward
@@ -70,5 +70,5 @@ class _Outer:
         self._logit_gradients, self._rows = logit_gradients, rows
         self.norms = exact.lengths(logit_gradients) * rows.norms
 
-    def sum(self, scales: Placed) -> Placed:
-        return self._rows.sum(self._logit_gradients * scales)
+    def sum(self, scales: Placed, onto: Placed | None = None) -> Placed:
+        return added(onto, self._rows.sum(self._logit_gradients * scales))

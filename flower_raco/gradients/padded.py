@@ -9,7 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flower_raco.gradients.clipping import Forward, Gradients, Path
+from flower_raco.gradients.clipping import Forward, Gradients
+from flower_raco.gradients.failures import forward_despite_failures
+from flower_raco.gradients.path import Path
 from flower_raco.gradients.pieces import Pieces
 
 
@@ -38,9 +40,10 @@ class Padded:
         count = len(inputs)
         assert count <= self.size
         if count == self.size:
-            return self.path.forward(inputs.contiguous(), seed)
+            return forward_despite_failures(self.path, inputs.contiguous(), seed)
         spare = inputs[:1].expand(self.size - count, *inputs.shape[1:])
-        logits, backward = self.path.forward(torch.cat([inputs, spare]).contiguous(), seed)
+        filled = torch.cat([inputs, spare]).contiguous()
+        logits, backward = forward_despite_failures(self.path, filled, seed)
         return Forward(
             logits[:, :count], lambda each: _First(backward(_filled(each, self.size)), count)
         )
@@ -52,8 +55,8 @@ class _First:
     def __init__(self, gradients: Gradients, count: int) -> None:
         self._gradients, self.norms = gradients, gradients.norms[:count]
 
-    def sum(self, scales: Tensor) -> Tensor:
-        total: Tensor = self._gradients.sum(_filled(scales, len(self._gradients.norms)))
+    def sum(self, scales: Tensor, onto: Tensor | None = None) -> Tensor:
+        total: Tensor = self._gradients.sum(_filled(scales, len(self._gradients.norms)), onto)
         return total
 
 

@@ -1,104 +1,105 @@
-"""Tells whether a network is made only of operations that are known to treat each record alone."""
+"""What a network does to a batch of one record, as a fixed list of torch's own operations.
 
-import copy
-import operator
+A trace has no branch, keeps nothing from one pass to the next, and overwrites nothing. It never
+sees a second record, so no code of the network's author can mix two.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
+from io import StringIO
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn import functional
-
-from flower_raco.gradients.layers import formulas_for
-
-DROPOUT: set[Any] = {nn.Dropout, nn.Dropout1d, nn.Dropout2d, functional.dropout}
-_RESHAPING = {"view", "reshape", torch.reshape, operator.getitem}
-_SIZING = {"size", getattr, operator.getitem}
-_WITHIN_A_RECORD = {
-    *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Softplus),
-    *(nn.Tanh, nn.Sigmoid, nn.Hardswish, nn.Identity, nn.Flatten, nn.Unflatten),
-    *(nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool1d, nn.AvgPool2d),
-    *(nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d),
-    *(functional.relu, functional.leaky_relu, functional.elu, functional.gelu, functional.silu),
-    *(functional.max_pool2d, functional.avg_pool2d, functional.adaptive_avg_pool2d),
-    *(torch.relu, torch.tanh, torch.sigmoid, torch.flatten, torch.add, torch.reshape),
-    *(operator.add, operator.sub, operator.mul, operator.truediv),
-    *("relu", "tanh", "sigmoid", "flatten", "view", "reshape", "contiguous"),
-    *("mean", "squeeze", "unsqueeze"),
-    *DROPOUT,
-}
-_SOFTMAX = {nn.LogSoftmax, functional.log_softmax}
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+from torch.autograd.function import BackwardCFunction
+from torch.export.graph_signature import InputKind, OutputKind
 
 
-def traced(module: nn.Module, examples: Tensor) -> fx.GraphModule | None:
-    """The module as a graph with no operation in place, or None if `Layered` cannot take it.
+@dataclass(frozen=True)
+class Trace:
+    operations: list[fx.Node]
+    inputs: list[fx.Node]
+    logits: fx.Node
+    tensors: dict[fx.Node, Tensor]
+    """The network's own parameters, buffers and constants, by the nodes that stand for them."""
 
-    Every operation must be known to treat each record alone, and each trained parameter must be
-    used exactly once.
+
+def traced(module: nn.Module, example: list[Tensor]) -> Trace | None:
+    """The module's trace on one record's inputs, or None if it has none.
+
+    A network has none if it branches on a record's values, or has a backward pass of its own.
     """
-    if any("forward" in vars(m) or any(getattr(m, h) for h in _HOOKS) for m in module.modules()):
-        return None
     try:
-        graph = fx.symbolic_trace(nn.Sequential(module))
-        for node in graph.graph.nodes:
-            _leave_inputs_alone(graph, node)
-        sure = all(_keeps_records_apart(graph, examples[:count]) for count in (1, 2, 3))
+        if _has_own_backward(module(*(each.clone() for each in example))):
+            return None
+        with _silence():
+            program = torch.export.export(module, tuple(example)).run_decompositions({})
     except Exception:  # Tracing runs the user's code on stand-ins, which may fail in any way.
         return None
-    layers = [graph.get_submodule(n.target) for n in graph.graph.find_nodes(op="call_module")]
-    used = sorted(id(p) for layer in layers for p in layer.parameters() if p.requires_grad)
-    once_each = used == sorted(id(p) for p in module.parameters() if p.requires_grad)
-    return graph if sure and once_each else None
+    graph, signature = program.graph, program.graph_signature
+    named = {
+        **program.constants,
+        **dict(module.named_parameters(remove_duplicate=False)),
+        **dict(module.named_buffers(remove_duplicate=False)),
+    }
+    given = list(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+    results = zip(graph.output_node().args[0], signature.output_specs, strict=True)  # type: ignore[arg-type]
+    (logits,) = (node for node, spec in results if spec.kind is OutputKind.USER_OUTPUT)
+    inputs = [node for node, spec in given if spec.kind is InputKind.USER_INPUT]
+    tensors: dict[fx.Node, Any] = {
+        n: named.get(s.target or "") for n, s in given if n not in inputs
+    }
+    operations = [node for node in graph.nodes if node.op != "placeholder" and _counts(node)]
+    is_plain = all(node.op == "call_function" and _has_fixed_shape(node) for node in operations)
+    is_whole = all(isinstance(tensor, Tensor) for tensor in tensors.values())
+    return Trace(operations, inputs, logits, tensors) if is_plain and is_whole else None
 
 
-def operation_of(graph: Any, node: fx.Node) -> Any:
-    """The operation at a node: a layer's class, a function, or a method's name."""
-    return type(graph.get_submodule(node.target)) if node.op == "call_module" else node.target
+def arguments_of(node: fx.Node) -> dict[str, Any]:
+    """An operation's arguments by their names, with the defaults filled in."""
+    declared = node.target._schema.arguments  # type: ignore[union-attr]
+    given = dict(zip((each.name for each in declared), node.args, strict=False)) | node.kwargs
+    return {each.name: given.get(each.name, each.default_value) for each in declared}
 
 
-def _leave_inputs_alone(graph: fx.GraphModule, node: fx.Node) -> None:
-    if node.kwargs.get("inplace"):
-        node.update_kwarg("inplace", False)
-    if node.op == "call_method" and node.target == "view":
-        node.target = "reshape"  # It works in any memory layout.
-    if node.op == "call_module" and getattr(
-        graph.get_submodule(str(node.target)), "inplace", False
-    ):
-        layer: Any = copy.copy(graph.get_submodule(str(node.target)))
-        layer.inplace = False
-        graph.set_submodule(str(node.target), layer)
+def shape_of(node: fx.Node) -> tuple[int, ...]:
+    """The shape of a node's tensor in a batch of one record."""
+    return tuple(node.meta["val"].shape)
 
 
-def _keeps_records_apart(graph: fx.GraphModule, examples: Tensor) -> bool:
-    """Whether every operation is a known one, and leaves the records along the first axis."""
-    run = fx.Interpreter(graph, garbage_collect_values=False)
-    run.run(examples)
-    for node, value in run.env.items():
-        given = [run.env[each] for each in node.all_input_nodes]
-        node.meta["is_whole"] = isinstance(value, Tensor) and not value._is_view()
-        tensors = [each for each in given if isinstance(each, Tensor)]
-        if not isinstance(value, Tensor):  # The number of records may only serve to reshape.
-            only_reshapes = all(user.target in _RESHAPING for user in node.users)
-            if operation_of(graph, node) not in _SIZING or not only_reshapes:
-                return False
-        elif (
-            len(value) != len(examples)
-            or len({each.ndim for each in tensors}) > 1
-            or (node.op not in ("placeholder", "output") and not _is_known(graph, node, value))
-        ):
-            return False
-    return True
+def _counts(node: fx.Node) -> bool:
+    """Whether a node computes something. The others are the output, and checks of types."""
+    return node.op != "output" and node.target is not torch.ops.aten._assert_tensor_metadata.default
 
 
-def _is_known(graph: fx.GraphModule, node: fx.Node, value: Tensor) -> bool:
-    operation = operation_of(graph, node)
-    layer = graph.get_submodule(str(node.target)) if node.op == "call_module" else None
-    if operation in _SOFTMAX:
-        axis: Any = getattr(layer, "dim", node.kwargs.get("dim"))
-        return axis is not None and bool(axis % value.ndim)
-    if layer is not None and operation in (nn.BatchNorm1d, nn.BatchNorm2d):
-        frozen = not any(parameter.requires_grad for parameter in layer.parameters())
-        return frozen and not layer.training and layer.running_mean is not None
-    if layer is not None and formulas_for(layer):
-        return True
-    return node.op != "get_attr" and operation in _WITHIN_A_RECORD and "out" not in node.kwargs
+def _has_fixed_shape(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    values = value if isinstance(value, list | tuple) else [value]
+    return all(
+        each is None or (isinstance(each, Tensor) and all(type(n) is int for n in each.shape))
+        for each in values
+    )
+
+
+def _has_own_backward(logits: Tensor) -> bool:
+    """Whether a custom function or a hook has a say in the gradient, which a trace would lose."""
+    seen, waiting = set(), [logits.grad_fn]
+    while waiting:
+        if (step := waiting.pop()) is not None and step not in seen:
+            seen.add(step)
+            waiting += (earlier for earlier, _ in step.next_functions)
+    return any(isinstance(step, BackwardCFunction) for step in seen)
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """Keep torch from printing a graph that it could not finish. There are other paths."""
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with redirect_stderr(StringIO()):
+            yield
+    finally:
+        logging.disable(level)

@@ -79,6 +79,10 @@ class ModelChoice(Settings):
         device = _is_a_device(str(device))
         if self.is_linear and schema.input:
             raise UserError('data.input needs a network; set model.kind = "mlp" or another')
+        if self.kind != "custom" and isinstance(schema.input, tuple):
+            raise UserError(
+                "a list in data.input needs a model of your own, which takes each by name"
+            )
         if self.is_linear and device in ("auto", "cpu"):
             return Linear(schema)
         from flower_raco.models.device import Device

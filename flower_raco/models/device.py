@@ -2,17 +2,23 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flower_raco.arrays import Placed
 from flower_raco.errors import UserError
 
 _CPU_BYTES, _GPU_BYTES = 2**25, 2**31
+_REUSED_BYTES = 2**25 - 2**14
+"""Once it has freed a block of this size, glibc reuses smaller ones and does not map each anew.
+
+Fresh pages can take a quarter of a small network's step.
+"""
 
 
 class Device:
@@ -22,6 +28,8 @@ class Device:
         if self.torch.type == "cuda" and (self.torch.index or 0) >= gpus:
             raise UserError(f'there is no device {name!r}: torch sees {gpus} GPUs; use "cpu"')
         self.is_host = self.torch.type == "cpu"
+        if self.is_host:
+            torch.empty(_REUSED_BYTES, dtype=torch.uint8, device="cpu")
 
     @property
     def room(self) -> int:
@@ -44,7 +52,8 @@ class Device:
     def settings(self) -> Iterator[None]:
         """Run torch with full-precision matrix products, and no warning to tell of a record.
 
-        The caller's random generator is restored afterwards.
+        A GPU's fused attention adds in no fixed order, so it is not used. The caller's random
+        generator is restored afterwards.
         """
         backends: Any = torch.backends
         matmul = (backends.mkldnn if self.is_host else backends.cuda).matmul
@@ -54,6 +63,7 @@ class Device:
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast(self.torch.type, enabled=False),
+            nullcontext() if self.is_host else sdpa_kernel(SDPBackend.MATH),
             warnings.catch_warnings(action="ignore"),
         ):
             matmul.fp32_precision = "ieee"

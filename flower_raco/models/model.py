@@ -89,6 +89,10 @@ class Model(ABC):
     def hold(self, inputs: Encoded) -> Placed:
         """Encoded inputs in the form that `forward` takes. Indexing picks records from it."""
 
+    def picked(self, held: Placed, rows: Placed) -> Placed:
+        """These records of the held ones."""
+        return held[rows]
+
     @abstractmethod
     def set_to(
         self, parameters: Floats, seed: int = 0, basis: Floats | None = None

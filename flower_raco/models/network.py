@@ -17,23 +17,15 @@ from flower_raco.arrays import Arrays, Floats, Ints, Placed, on_host
 from flower_raco.data.records import Encoded
 from flower_raco.data.rows import Rows
 from flower_raco.data.schema import Schema
-from flower_raco.errors import UserError
-from flower_raco.gradients.clipping import Forward, Gradients, Path
+from flower_raco.errors import UserError, explained
+from flower_raco.gradients.clipping import Forward, Gradients
 from flower_raco.gradients.dropout import reseed
-from flower_raco.gradients.general import OneByOne, Vectorised
-from flower_raco.gradients.layered import Layered
 from flower_raco.gradients.padded import Padded
-from flower_raco.gradients.tracing import traced
+from flower_raco.models.calling import called, inputs_of
 from flower_raco.models.device import Device
 from flower_raco.models.model import Blueprint, Model, require_finite, require_size
-from flower_raco.models.vetting import tried, vet
-
-_LARGEST_BATCH = 1024
-_PROBES = 32
-"""How many made-up records test a batch size for even rounding.
-
-Kernels that round by a row's place agree on many a record by luck, but not on so many.
-"""
+from flower_raco.models.paths import Chooser, twin
+from flower_raco.models.vetting import examples_for, tried, vet
 
 
 class Network(Model):
@@ -47,22 +39,19 @@ class Network(Model):
         micro_batch: int | None = None,
     ) -> None:
         """`make` is given one input's shape. It runs under a fixed seed, so all parties agree."""
-        self._schema, self._device, self._micro_batch = schema, device, micro_batch
-        self._shape = schema.input.shape if schema.input else (schema.width - 1,)
+        self._schema, self._device, self._inputs = schema, device, inputs_of(schema)
         self._seed = 0
         with self._device.settings():
             reseed(0, device.torch)
-            made = make(self._shape)
-            with _explained("cannot copy the model to the CPU"):
+            made = make(self._inputs.shape)
+            with explained("cannot copy the model to the CPU"):
                 module = copy.deepcopy(made).cpu()
-            is_double = any(parameter.dtype == torch.float64 for parameter in module.parameters())
-            self._dtype = torch.float64 if is_double else torch.float32
-            module.to(self._dtype).zero_grad()
-            examples = self._examples().cpu()
+            self._called, examples = called(module, self._inputs), examples_for(self._inputs)
             if any(map(is_lazy, module.parameters())):
-                tried(module, examples)
-            self.outputs, self._activations = vet(module, examples, len(schema.classes))
-        self._module = module.to(device.torch)
+                tried(self._called, torch.from_numpy(examples))
+            traits = vet(self._called, self._inputs, len(schema.classes))
+        self.outputs, self._module = traits.outputs, module.to(device.torch)
+        self._chooser = Chooser(self._inputs, traits, device, micro_batch)
         self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._sizes = [parameter.numel() for parameter in self._trained.values()]
         require_size(sum(self._sizes))
@@ -85,7 +74,8 @@ class Network(Model):
             return places[:0]
         loaded, shifted = self._parameters(), self._initial.copy()
         shifted[places] += (shift := 1.0 + np.arange(self.outputs))
-        resting, examples, logits = _twin(self._module).eval(), self._examples(), []
+        resting, logits = twin(self._called).eval(), []
+        examples = self._device.tensor(examples_for(self._inputs))
         with self._device.settings():
             for parameters in (self._initial, shifted):
                 self._load(parameters)
@@ -126,6 +116,11 @@ class Network(Model):
             return inputs.mapped(lambda kept: kept.astype(np.float32)).placed(self.place)
         return self._device.tensor(inputs)
 
+    def picked(self, held: Tensor | Rows, rows: Placed) -> Tensor | Rows:
+        if isinstance(held, Rows) or isinstance(rows, slice):
+            return held[rows]
+        return held.index_select(0, self._device.tensor(rows))  # Indexing is far slower.
+
     @contextmanager
     def set_to(
         self, parameters: Floats, seed: int = 0, basis: Floats | None = None
@@ -137,7 +132,7 @@ class Network(Model):
             yield
 
     def forward(self, inputs: Tensor | Rows) -> Forward:
-        logits, backward = self.paths[0].forward(self._as_seen(inputs), self._seed)
+        logits, backward = self.paths[0].forward(self._as_stored(inputs), self._seed)
         device = self._device
         return Forward(
             device.place(logits), lambda each: _Placed(backward(device.tensor(each)), device)
@@ -145,7 +140,7 @@ class Network(Model):
 
     def predict(self, inputs: Tensor | Rows) -> Placed:
         with torch.no_grad():
-            return self.place(self.paths[1].forward(self._as_seen(inputs), self._seed).logits)
+            return self.place(self.paths[1].forward(self._as_stored(inputs), self._seed).logits)
 
     @property
     def predicts_as_it_trains(self) -> bool:
@@ -165,78 +160,14 @@ class Network(Model):
         self._load(self._initial + np.random.default_rng(0).normal(0, 1e-3, len(loaded)))
         try:
             with self._device.settings():
-                return self._chosen_paths(self._examples())
+                return self._chooser.paths(self._called)
         finally:
             self._load(loaded)
 
-    def _chosen_paths(self, examples: Tensor) -> tuple[Padded, Padded]:
-        resting, training = _twin(self._module).eval(), self._padded(self._module, examples)
-        if torch.equal(tried(self._module, examples), tried(resting, examples)):
-            return training, training
-        with torch.no_grad():  # On a GPU, a resting recurrent layer has no backward pass.
-            return training, self._padded(resting, examples)
-
-    def _padded(self, module: nn.Module, examples: Tensor) -> Padded:
-        path = self._fastest_path(module, examples)
-        kept = 0 if isinstance(path, Layered) else sum(self._sizes)
-        each = self._dtype.itemsize * (3 * self._activations + 2 * kept)
-        fitting = 2 ** max(self._device.room // each, 16 if kept < 10**6 else 4).bit_length() // 2
-        if type(path) is OneByOne:  # It takes no batches, so padding would only waste time.
-            return Padded(path, 1)
-        size = self._micro_batch or min(fitting, _LARGEST_BATCH)
-        return Padded.evenly(path, size, self._probes(module))
-
-    def _probes(self, module: nn.Module) -> Tensor:
-        """Made-up records of either sign and many sizes, on which the model does not fail."""
-        probes = self._examples(_PROBES)
-        if probes.is_floating_point():
-            sizes = torch.logspace(-1, 2, _PROBES - 1, device=probes.device)
-            probes[1:] = (2 * probes[1:] - 1) * sizes.view(-1, *[1] * len(self._shape))
-        with torch.no_grad():
-            logits = OneByOne(module, self.outputs).forward(probes, seed=0).logits
-        return probes[logits.isfinite().all(0)]
-
-    def _fastest_path(self, module: nn.Module, examples: Tensor) -> Path:
-        """The fastest path that agrees with one record at a time, on made-up inputs."""
-
-        def outcome(path: Path) -> list[Tensor]:
-            forward = path.forward(examples, seed=0)
-            if not torch.is_grad_enabled():
-                return [forward.logits, forward.logits]
-            gradients = forward.backward(forward.logits.cos())
-            return [forward.logits, gradients.norms, gradients.sum(1 / (1 + gradients.norms))]
-
-        def agrees(path: Path) -> bool:
-            try:
-                pairs = zip(outcome(path), expected, strict=True)
-            except RuntimeError:
-                return False
-            return all(torch.dist(a, b) <= 2e-2 * b.norm() for a, b in pairs)
-
-        reference = OneByOne(module, self.outputs)
-        if not (expected := outcome(reference))[1].isfinite().all():
-            with _explained("the model has no gradient"):
-                copy.deepcopy(module)(examples[:1].clone()).sum().backward()
-            raise UserError("the model has no finite gradient on made-up inputs between 0 and 1")
-        graph = traced(_twin(module), examples)  # Tracing can leave its stand-ins in a module.
-        layered = [Layered(graph, list(self._trained.values()))] if graph is not None else []
-        faster: list[Path] = [*layered, Vectorised(module, self.outputs)]
-        return next((path for path in faster if agrees(path)), reference)
-
-    def _examples(self, count: int = 5) -> Tensor:
-        spec = self._schema.input
-        values = np.random.default_rng(0).random((count, *self._shape))
-        if spec and (end := 256 if spec.pixels else spec.vocabulary):
-            values = (values * end).astype(spec.dtype)
-            values.flat[0] = end - 1
-        return self._as_seen(self._device.tensor(values))
-
-    def _as_seen(self, inputs: Tensor | Rows) -> Tensor:
+    def _as_stored(self, inputs: Tensor | Rows) -> Tensor:
         if isinstance(inputs, Rows):  # Only a micro-batch is ever dense. It needs no constant.
-            inputs = self._device.tensor(inputs.dense())[:, :-1].contiguous()
-        if inputs.dtype == torch.uint8:
-            return inputs.to(self._dtype) / 255
-        return inputs.to(self._dtype) if inputs.is_floating_point() else inputs
+            return self._device.tensor(inputs.dense())[:, :-1]
+        return inputs
 
     def _parameters(self) -> Floats:
         return np.concatenate(
@@ -249,19 +180,6 @@ class Network(Model):
             parameter.detach().copy_(values.view(parameter.shape))
 
 
-@contextmanager
-def _explained(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise UserError(f"{what}: {error}") from error
-
-
-def _twin(module: nn.Module) -> nn.Module:
-    """A copy with the very same parameters and buffers."""
-    return copy.deepcopy(module, {id(t): t for t in (*module.parameters(), *module.buffers())})
-
-
 class _Placed:
     """A network's gradients, with their norms and sums where the site's other arrays are."""
 
@@ -269,5 +187,7 @@ class _Placed:
         self._gradients, self._device = gradients, device
         self.norms = device.place(gradients.norms)
 
-    def sum(self, scales: Placed) -> Placed:
-        return self._device.place(self._gradients.sum(self._device.tensor(scales)))
+    def sum(self, scales: Placed, onto: Placed | None = None) -> Placed:
+        device = self._device
+        total = None if onto is None else device.tensor(onto)
+        return device.place(self._gradients.sum(device.tensor(scales), total))

@@ -5,12 +5,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+from flower_raco.data.inputs import Inputs
 from flower_raco.errors import UserError
 from flower_raco.gradients.dropout import reseed
+from flower_raco.gradients.path import Called
 
 _ROUNDING = 1e-3
 
@@ -21,12 +25,21 @@ class Traits(NamedTuple):
     """About how many numbers one record's pass holds."""
 
 
-def vet(module: nn.Module, examples: Tensor, classes: int) -> Traits:
-    """Refuse a module that is seen to mix records, to remember them, or to give no logits.
+def examples_for(inputs: Inputs, count: int = 5) -> NDArray[Any]:
+    """Made-up records, among whose whole numbers are the largest that the job allows."""
+    examples = inputs.made_up(np.random.default_rng(0), count)
+    for spec, array in zip(inputs.arrays, inputs.apart(examples), strict=True):
+        if spec.end:
+            array.flat[0] = spec.end - 1
+    return examples
 
-    This is a test on `examples`, which are five made-up inputs, and no proof. The module is left as
-    it was.
+
+def vet(network: Called, inputs: Inputs, classes: int) -> Traits:
+    """Refuse a network that is seen to mix records, to remember them, or to give no logits.
+
+    This is a test on made-up inputs, and no proof. The network is left as it was.
     """
+    module, examples = network.module, torch.from_numpy(examples_for(inputs))
     for name, layer in module.named_modules():
         if isinstance(layer, torch.jit.ScriptModule):
             raise UserError(
@@ -37,16 +50,16 @@ def vet(module: nn.Module, examples: Tensor, classes: int) -> Traits:
                 f"{_named(name, layer)} takes statistics over records, which mixes them; use "
                 "torch.nn.GroupNorm or LayerNorm, or keep pretrained statistics with its .eval()"
             )
-    probe = copy.deepcopy(module)
+    probe = copy.deepcopy(network)
     seen: list[tuple[str, Tensor]] = []
-    for name, layer in probe.named_modules():
+    for name, layer in probe.module.named_modules():
         layer.register_forward_hook(lambda m, _, out, at=name: seen.extend(_noted(at, m, out)))
     logits = tried(probe, examples[:3])
     first, seen[:] = list(seen), []
     if not (isinstance(logits, Tensor) and logits.shape in _shapes(3, classes)):
         found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
         raise UserError(f"for 3 records the model must return logits [3, {classes}], not {found}")
-    _require_unchanged(module, probe)
+    _require_unchanged(module, probe.module)
     if _differ(logits[1], tried(probe, examples[[3, 1, 4]])[1]):
         pairs = zip(first, seen, strict=False)
         culprit = next((name for (name, a), (_, b) in pairs if _is_mixed(a, b)), "the model")
@@ -72,16 +85,19 @@ def vet(module: nn.Module, examples: Tensor, classes: int) -> Traits:
     return Traits(logits[0].numel(), sum(output.numel() for _, output in first) // 3)
 
 
-def tried(module: nn.Module, inputs: Tensor) -> Any:
-    """The module's output for these inputs, under a fixed seed. A failure is a `UserError`."""
+def tried(network: Called, inputs: Tensor) -> Any:
+    """The network's output for these inputs, under a fixed seed. A failure is a `UserError`."""
     reseed(0, inputs.device)
     try:
         with torch.no_grad():
-            return module(inputs.clone())
+            return network.logits(inputs)
     except Exception as error:
+        given = [
+            f"of shape {list(a.shape[1:])} and type {a.dtype}" for a in network.arguments(inputs)
+        ]
+        named = [f"{name!r} {each}" for name, each in zip(network.names, given, strict=False)]
         raise UserError(
-            f"the model fails on the job's inputs, of shape {list(inputs.shape[1:])} and type "
-            f"{inputs.dtype}: {error}"
+            f"the model fails on the job's inputs, {', '.join(named or given)}: {error}"
         ) from error
 
 

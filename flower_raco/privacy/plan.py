@@ -260,15 +260,19 @@ class Plan(Settings):
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: kind().shape(self.dimensions) for name, kind in STATISTICS.items()}
 
-    def spans(self, release: Release) -> dict[str, slice]:
+    def spans(self, release: Release) -> Mapping[str, slice]:
         """Where each part lies in the release's one vector."""
         spans, end = {}, 0
         for part in release.parts:
-            spans[part.statistic] = slice(end, end := end + math.prod(self.shape(part.statistic)))
+            spans[part.statistic] = slice(end, end := end + self._lengths[part.statistic])
         return spans
 
     def length(self, release: Release) -> int:
-        return sum(math.prod(self.shape(part.statistic)) for part in release.parts)
+        return sum(self._lengths[part.statistic] for part in release.parts)
+
+    @cached_property
+    def _lengths(self) -> dict[str, int]:
+        return {name: math.prod(shape) for name, shape in self._shapes.items()}
 
     def sensitivity(self, release: Release, statistic: str) -> float:
         """The most that one person moves a sum, in the norm of the release's mechanism."""

@@ -25,6 +25,7 @@ for the same uniform numbers. Along each of its bin's four edges, the density is
 the bin's chance per unit of width, which is reached 64 deviations out.
 """
 
+_ONE = np.float64(1).view(np.uint64)
 _REDRAWN_BELOW = 2.0**-8
 """`exponential` redraws uniform numbers below this, whose logarithms lie too far apart."""
 
@@ -58,19 +59,21 @@ class Randomness:
 
     def uniform(self, count: int) -> Floats:
         """Draw uniformly from 2**52 evenly spaced values, strictly between 0 and 1."""
-        values = (self.words(count) >> np.uint64(12)).view(np.int64).astype(np.float64)
-        values += 0.5
-        values *= 2.0**-52
+        bits = self.words(count) >> np.uint64(12)
+        bits |= _ONE  # They are now the fraction of a double between 1 and 2.
+        values = bits.view(np.float64)
+        values -= 1 - 2.0**-53
         return values
 
-    def exponential(self, count: int) -> Floats:
+    def exponential(self, count: int, xp: Any = np) -> Floats:
         """Draw standard exponential values, as finely spaced in the tail as near zero.
 
         Past any point, the rest of a value is a fresh draw. The tail ends just past `TAIL`.
         """
         values, passed = self.uniform(count), 0
         far, stride = np.flatnonzero(values < _REDRAWN_BELOW), -math.log(_REDRAWN_BELOW)
-        values = -np.log(values)
+        xp.log(logs := xp.asarray(values, device="cpu"), out=logs)
+        np.negative(values, out=values)
         while len(far) and passed * stride < TAIL:
             again, passed = self.uniform(len(far)), passed + 1
             values[far] = passed * stride - np.log(again)
@@ -80,12 +83,14 @@ class Randomness:
     def normal(self, count: int, xp: Any = np) -> Floats:
         """Draw standard normal values, by Box and Muller's method.
 
-        `xp` may be torch, whose sines are ten times as fast.
+        `xp` may be torch, whose sines and logarithms are several times as fast.
         """
         pairs = (count + 1) // 2
-        radius = xp.asarray(np.sqrt(2 * self.exponential(pairs)), device="cpu")
-        angle = xp.asarray(2 * np.pi * self.uniform(pairs), device="cpu")
+        radius, angle = self.exponential(pairs, xp), self.uniform(pairs)
+        radius += radius
+        angle *= 2 * np.pi
         first, second = xp.asarray(values := np.empty((2, pairs)), device="cpu")
-        xp.multiply(radius, xp.cos(angle), out=first)
-        xp.multiply(radius, xp.sin(angle), out=second)
+        xp.cos(xp.asarray(angle, device="cpu"), out=first)
+        xp.sin(xp.asarray(angle, device="cpu"), out=second)
+        values *= np.sqrt(radius, out=radius)
         return values.ravel()[:count]

@@ -28,7 +28,7 @@ def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
     yield schema.label, "label", _labels(schema)
     if schema.person:
         yield schema.person, "person", "ties a person's rows, and never leaves the site"
-    if spec := schema.input:
+    for spec in schema.inputs.arrays if schema.inputs else ():
         yield spec.column, "input", f"arrays of shape {list(spec.shape)}"
     groups = {name for crossing in plan.crossings for name in crossing}
     curves = set(schema.curves)

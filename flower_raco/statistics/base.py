@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from flower_raco.arrays import Ints, Placed
+from flower_raco.arrays import Ints, Placed, added
 from flower_raco.constraints.strata import Strata
 from flower_raco.models.model import Blueprint, Model
 from flower_raco.statistics.micro_batch import MicroBatch
@@ -80,6 +80,10 @@ class Statistic(ABC):
         Each row's terms must be made whole on their own, by `exact.cut` or `exact.portions`, before
         they are added up. The sum over any rows is then exactly that of each row's own sum.
         """
+
+    def added_to(self, total: Placed | None, rows: MicroBatch) -> Placed:
+        """The total of the earlier micro-batches, if any, with these rows' `sum` added in place."""
+        return added(total, self.sum(rows))
 
     def finished(self, total: Ints, model: Model) -> Ints:
         """The total of `sum` over all micro-batches, in the statistic's shape and in units.

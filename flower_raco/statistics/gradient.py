@@ -24,10 +24,12 @@ class Gradient(Statistic):
         return 1.0
 
     def sum(self, rows: MicroBatch) -> Placed:
-        broadcast = rows.broadcast
-        return clipping.clipped_sum(
-            rows.gradients, rows.weights, broadcast.clip, broadcast.stability or 0
-        )
+        return self.added_to(None, rows)
+
+    def added_to(self, total: Placed | None, rows: MicroBatch) -> Placed:
+        """Add straight to the total, since a network's may have millions of entries."""
+        clip, stability = rows.broadcast.clip, rows.broadcast.stability or 0
+        return clipping.clipped_sum(rows.gradients, rows.weights, clip, stability, total)
 
     def finished(self, total: Ints, model: Model) -> Ints:
         return model.finished(total)

@@ -46,7 +46,8 @@ class Held:
 class MicroBatch:
     """One micro-batch under one broadcast. The last axis of each array runs over the rows.
 
-    `trains` says whether the release needs gradients, whose pass may then give the logits too.
+    `trains` says whether the release needs gradients, whose pass may then give the logits too. It
+    does even under dropout if there are no prices, since the predictions then steer nothing.
     `is_noised` is false only in a run that claims no privacy.
     """
 
@@ -54,7 +55,9 @@ class MicroBatch:
         self, held: Held, chosen: Placed, broadcast: Broadcast, *, trains: bool, is_noised: bool
     ) -> None:
         self._held, self._chosen, self._model = held, chosen, held.model
-        self._has_one_pass = trains and held.model.predicts_as_it_trains
+        self._has_one_pass = trains and (
+            held.model.predicts_as_it_trains or broadcast.prices is None
+        )
         self.broadcast, self.strata, self.is_noised = broadcast, held.strata, is_noised
         self.weights = held.weights[chosen]
         """Each row's weight. The weights of one person's rows add up to at most 1."""
@@ -78,7 +81,7 @@ class MicroBatch:
 
     @cached_property
     def inputs(self) -> Placed:
-        return self._held.inputs[self._chosen]
+        return self._model.picked(self._held.inputs, self._chosen)
 
     @cached_property
     def labels(self) -> Placed:

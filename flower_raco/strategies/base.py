@@ -124,7 +124,7 @@ def freedom_of(plan: Plan) -> int:
     Under noise, a network fits about as many as a linear model of its inputs would.
     """
     schema = plan.data
-    linear = schema.outputs * (math.prod(schema.input.shape) if schema.input else schema.width)
+    linear = schema.outputs * (math.prod(schema.inputs.shape) if schema.inputs else schema.width)
     return min(linear, math.prod(plan.dimensions.parameters))
 
 

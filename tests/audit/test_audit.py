@@ -91,7 +91,7 @@ def one_draw_for_all_cells(patch):
 
 def no_clipping(patch):
     patch.setattr(
-        clipping, "clipped_sum", lambda gradients, weights, clip, _: gradients.sum(weights / clip)
+        clipping, "clipped_sum", lambda each, weights, clip, _, onto: each.sum(weights / clip, onto)
     )
 
 

@@ -17,6 +17,7 @@ from flower_raco.data.rows import Rows
 from flower_raco.gradients.clipping import Forward
 from flower_raco.gradients.general import OneByOne, Vectorised
 from flower_raco.gradients.padded import Padded
+from flower_raco.gradients.path import Called
 from flower_raco.gradients.pieces import Factored, Pieces, Whole
 from flower_raco.job.planning import make_plan
 from flower_raco.models.choice import ModelChoice
@@ -33,6 +34,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 NAMES = ["gradient", "clip_count", "histogram", "soft_histogram", "sizes"]
 STEP = Release(name="s", parts=[Part(statistic=s, share=0.2) for s in NAMES], noise_multiplier=1.0)
 ONLY_COUNTS = {"parts": [Part(statistic="histogram")]}
+NO_VMAP = "attention", "recurrent", "branching", "own backward"
 SEED = int(Randomness.for_use(0).words(1)[0])
 
 
@@ -61,15 +63,16 @@ def test_every_path_and_micro_batch_equals_one_record_at_a_time(name, device):
     predicted = copy.deepcopy(module).eval()(inputs.to(device)).argmax(1).cpu()
     counts = np.bincount(3 * labels + predicted, minlength=9).reshape(3, 3)
 
-    slower = [OneByOne] + ([Vectorised] if path else [])
-    for training in [fastest[0].path, *(kind(module, 3) for kind in slower)]:
+    slower = [OneByOne] + ([] if name in NO_VMAP else [Vectorised])
+    for training in [fastest[0].path, *(kind(model._called, 3) for kind in slower)]:
         for size in (4, 16):
             padded = Padded(training, size)
             model.paths = (
                 padded,
                 padded if fastest[0] is fastest[1] else Padded(fastest[1].path, size),
             )
-            found = sums(model, spec, inputs, labels, Broadcast(model.initial(), clip=clip))
+            broadcast = Broadcast(model.initial(), prices=np.zeros((3, 3)), clip=clip)
+            found = sums(model, spec, inputs, labels, broadcast)
             np.testing.assert_allclose(
                 found["gradient"], expected, atol=11 * 2**-15 if device == "cpu" else 5e-3
             )
@@ -127,7 +130,7 @@ def test_a_norm_is_an_upper_bound_where_terms_cancel_or_squares_underflow():
         for record in torch.eye(20, dtype=torch.float64):
             gradients = Pieces([piece])
             total = gradients.sum(record / gradients.norms.clip(min=1e-12))
-            assert total.norm() * exact.UNIT <= 1
+            assert total.double().norm() * exact.UNIT <= 1
         assert (gradients.norms >= true_norms(piece)).all()
 
 
@@ -196,7 +199,7 @@ def test_a_path_that_rounds_by_place_gets_smaller_batches():
             logits, backward = super().forward(inputs, seed)
             return logits * (1 + 1e-7 * (torch.arange(len(inputs)) >= 4)), backward
 
-    assert Padded.evenly(Uneven(nn.Linear(6, 3), 3), 30, inputs_for(FLAT, 2)).size == 4
+    assert Padded.evenly(Uneven(Called(nn.Linear(6, 3)), 3), 30, inputs_for(FLAT, 2)).size == 4
 
 
 def test_so_does_one_that_does_it_only_to_some_records():
@@ -207,7 +210,7 @@ def test_so_does_one_that_does_it_only_to_some_records():
     model = built(lambda: nn.Linear(6, 3), FLAT)
     path = Mock(forward=lambda x, seed: Forward(step(Mock(dense=model._module), x).T, None))
     with torch.no_grad():
-        assert Padded.evenly(path, 32, model._probes(model._module)).size == 4
+        assert Padded.evenly(path, 32, model._chooser.probes(model._called)).size == 4
 
 
 def test_one_row_would_displace_few_others_even_if_a_kernel_were_uneven():
@@ -267,7 +270,7 @@ def test_running_out_of_memory_stops_the_round(run_out):
     spec, _, make = NETWORKS["tied"]
     model = built(make, spec, micro_batch=4)
     model.prepare()
-    model._module[1].forward = run_out
+    model.paths[0].path._steps[1].operation = run_out
     with pytest.raises(RuntimeError):
         sums(model, spec, inputs_for(spec, 3), [0, 1, 2], Broadcast(model.initial()))
 

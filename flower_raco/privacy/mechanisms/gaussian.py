@@ -21,7 +21,7 @@ SMOOTH = 16
 It also leaves no trace of where between two ticks a site's own sum lay: a total of rounded shares
 is within exp(-pi**2 * SMOOTH**2) of a function of the unrounded total, far below the cut tails.
 """
-_AT_ONCE = 2**15
+_AT_ONCE = 2**17
 """How many draws are made at a time, so that they stay in the processor's cache."""
 
 
@@ -47,13 +47,17 @@ class Gaussian(Composable):
     ) -> Ints:
         """Add a normal draw of its own to each coordinate, and round to the nearest tick."""
         xp = import_module("torch") if plan.network else np
-        counts = (min(_AT_ONCE, len(sums) - at) for at in range(0, len(sums), _AT_ONCE))
-        noise = np.concatenate([randomness.normal(count, xp) for count in counts])
-        widening, ticks = self.widening(plan, release), []
-        for span, scale, tick in self.slots(plan, release, share):
-            noise[span] *= widening * self.deviation(release, scale, share) / tick
-            ticks.append(rounded(sums[span], noise[span], tick))
-        return np.concatenate(ticks)
+        widening, slots = self.widening(plan, release), list(self.slots(plan, release, share))
+        ticks = np.zeros_like(sums)
+        for start in range(0, len(sums), _AT_ONCE):
+            some = slice(start, start + _AT_ONCE)
+            noise = randomness.normal(len(sums[some]), xp)
+            for span, scale, tick in slots:
+                part = slice(max(span.start - start, 0), max(span.stop - start, 0))
+                if len(own := noise[part]):
+                    own *= widening * self.deviation(release, scale, share) / tick
+                    ticks[some][part] = rounded(sums[some][part], own, tick)
+        return ticks
 
     def losses(self, noise_multiplier: float, sample_rate: float, spacing: float) -> Any:
         from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism

@@ -87,7 +87,7 @@ class FewRoundRaCO(ClippedDescent):
             return Broadcast(self.optimizer.parameters)
         return Broadcast(
             self.optimizer.parameters,
-            self.dual.prices / self.boundary.unit,
+            self.dual.prices / self.boundary.unit if self.constraints else None,
             self.geometry.basis,
             temperature=self.boundary.temperature,
             row_norm=self.geometry.row_norm if "slopes" in self._parts else None,
