@@ -16,10 +16,15 @@ from torch import Tensor, fx
 from torch.func import vmap
 from torch.utils._pytree import tree_map_only
 
-from flower_raco.gradients.dropout import replaying, shared_dropout
-from flower_raco.gradients.tracing import arguments_of, shape_of
-
-aten = torch.ops.aten
+from flower_raco.gradients.dropout import replaying
+from flower_raco.gradients.nodes import (
+    arguments_of,
+    aten,
+    data_of,
+    is_entry_by_entry,
+    kind_of,
+    shape_of,
+)
 
 Operation = Callable[..., Any]
 """A function of the values of a node's `all_input_nodes`."""
@@ -40,11 +45,6 @@ _OF_SHAPE_ALONE = {
     *(aten.rand_like, aten.randn_like),
 }
 """Operations that read no value of their input. All records share what they give."""
-
-
-def kind_of(node: fx.Node) -> Any:
-    """A node's operation, whichever of its overloads it is."""
-    return getattr(node.target, "overloadpacket", node.target)
 
 
 def is_own(node: fx.Node, own: Container[fx.Node]) -> bool:
@@ -82,8 +82,6 @@ def batched(node: fx.Node, own: Container[fx.Node], values: Sequence[Any]) -> Op
     if kind in _RESHAPING and node.target is not aten.view.dtype:
         shape = _stacked(torch.empty(1, *shape_of(node), device="meta")).shape[1:]
         return lambda given: given.reshape(len(given), *shape)
-    if kind is aten.native_dropout and node.args[2] and not _keeps_mask(node):
-        return partial(shared_dropout, like=inputs[0].meta["val"], rate=node.args[1])
     if _takes_a_batch(node, own):
         return alone(node)
     lifted = partial(_vectorised, node, own)
@@ -104,24 +102,13 @@ def _takes_a_batch(node: fx.Node, own: Container[fx.Node]) -> bool:
     if kind is aten.scaled_dot_product_attention:
         are_own = all(arguments[name] in own for name in ("query", "key", "value"))
         return are_own and ranks == {4} and not arguments["dropout_p"]
-    if torch.Tag.pointwise in node.target.tags and isinstance(node.meta["val"], Tensor):
-        is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-        shape = shape_of(node)
-        return ranks == {len(shape)} and shape[0] == 1 and not is_random
+    if is_entry_by_entry(node):
+        return ranks == {len(shape_of(node))} and shape_of(node)[0] == 1
     if given != [data_of(node)]:
         return False
     if kind is aten.layer_norm:
         return min(ranks) > len(arguments["normalized_shape"])
     return kind is aten.embedding or min(ranks) in _BATCH_RANKS.get(kind, ())
-
-
-def data_of(node: fx.Node) -> Any:
-    """The argument of a layer that is its input, and not one of its weights."""
-    return node.args[1 if kind_of(node) in (aten.embedding, aten.addmm) else 0]
-
-
-def _keeps_mask(dropout: fx.Node) -> bool:
-    return any(user.args[1:] != (0,) for user in dropout.users)
 
 
 def _vectorised(node: fx.Node, own: Container[fx.Node], *values: Any) -> Any:

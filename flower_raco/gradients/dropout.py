@@ -4,17 +4,22 @@ With masks of its own, a record's gradient would depend on its place among the o
 whether they are there. Shared masks just belong to the round's model, and need not be secret.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 
-def shared_dropout(stacked: Tensor, like: Tensor, rate: float) -> tuple[Tensor]:
-    """Dropout with the mask that one record would draw, whose layout in memory is as in `like`."""
-    ones = torch.empty_like(torch.empty_strided(like.shape, like.stride(), device="meta"))
-    ones = torch.ones_like(ones, dtype=stacked.dtype, device=stacked.device)
-    return (stacked * torch.nn.functional.dropout(ones, rate),)
+def mask_for(
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    rate: float,
+) -> Tensor:
+    """The factors by which dropout would multiply one record's tensor of this layout."""
+    like = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    return torch.nn.functional.dropout(torch.ones_like(like), rate)
 
 
 def replaying(count: int, device: torch.device) -> Iterator[int]:

@@ -11,13 +11,14 @@ from torch import Tensor, fx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from flower_raco.gradients import batching
-from flower_raco.gradients.batching import Operation, aten, data_of, kind_of
+from flower_raco.gradients.batching import Operation
 from flower_raco.gradients.clipping import Forward
 from flower_raco.gradients.dropout import reseed
 from flower_raco.gradients.layers import formulas_for
+from flower_raco.gradients.nodes import arguments_of, aten, data_of, kind_of
 from flower_raco.gradients.path import Called, Path
 from flower_raco.gradients.pieces import Piece, Pieces, Whole, with_biases
-from flower_raco.gradients.tracing import Trace, arguments_of
+from flower_raco.gradients.tracing import Trace
 
 _Noted = dict[fx.Node, tuple[Tensor, GradientEdge]]
 """For a layer or a copied parameter: its input, and where to ask for its output's gradient."""

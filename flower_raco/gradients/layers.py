@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from flower_raco.gradients.batching import aten, kind_of
+from flower_raco.gradients.nodes import arguments_of, aten, kind_of, shape_of
 from flower_raco.gradients.pieces import Looked, Piece, Whole, outer_products
-from flower_raco.gradients.tracing import arguments_of, shape_of
 
 Call = Mapping[str, Any]
 """A layer's arguments by name, as in the trace."""

@@ -16,6 +16,8 @@ from torch import Tensor, fx, nn
 from torch.autograd.function import BackwardCFunction
 from torch.export.graph_signature import InputKind, OutputKind
 
+from flower_raco.gradients.rewriting import rewrite
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -39,6 +41,9 @@ def traced(module: nn.Module, example: list[Tensor]) -> Trace | None:
     except Exception:  # Tracing runs the user's code on stand-ins, which may fail in any way.
         return None
     graph, signature = program.graph, program.graph_signature
+    if not all(map(_has_fixed_shape, graph.nodes)) or graph.find_nodes(op="get_attr"):
+        return None
+    rewrite(graph)
     named = {
         **program.constants,
         **dict(module.named_parameters(remove_duplicate=False)),
@@ -51,27 +56,9 @@ def traced(module: nn.Module, example: list[Tensor]) -> Trace | None:
     tensors: dict[fx.Node, Any] = {
         n: named.get(s.target or "") for n, s in given if n not in inputs
     }
-    operations = [node for node in graph.nodes if node.op != "placeholder" and _counts(node)]
-    is_plain = all(node.op == "call_function" and _has_fixed_shape(node) for node in operations)
+    operations = [node for node in graph.nodes if node.op == "call_function"]
     is_whole = all(isinstance(tensor, Tensor) for tensor in tensors.values())
-    return Trace(operations, inputs, logits, tensors) if is_plain and is_whole else None
-
-
-def arguments_of(node: fx.Node) -> dict[str, Any]:
-    """An operation's arguments by their names, with the defaults filled in."""
-    declared = node.target._schema.arguments  # type: ignore[union-attr]
-    given = dict(zip((each.name for each in declared), node.args, strict=False)) | node.kwargs
-    return {each.name: given.get(each.name, each.default_value) for each in declared}
-
-
-def shape_of(node: fx.Node) -> tuple[int, ...]:
-    """The shape of a node's tensor in a batch of one record."""
-    return tuple(node.meta["val"].shape)
-
-
-def _counts(node: fx.Node) -> bool:
-    """Whether a node computes something. The others are the output, and checks of types."""
-    return node.op != "output" and node.target is not torch.ops.aten._assert_tensor_metadata.default
+    return Trace(operations, inputs, logits, tensors) if is_whole else None
 
 
 def _has_fixed_shape(node: fx.Node) -> bool:

@@ -20,6 +20,10 @@ from flower_raco.models.device import Device
 from flower_raco.models.vetting import Traits, examples_for, tried
 
 _LARGEST_BATCH = 1024
+_EFFICIENT_BATCH = 32
+"""With fewer records, the work that each batch does once for every parameter begins to tell."""
+_MOST_BYTES = 2**30
+"""How far a batch may outgrow the device's room in order to be efficient."""
 _PROBES = 32
 """How many made-up records test a batch size for even rounding.
 
@@ -58,9 +62,10 @@ class Chooser:
 
     def _fitting(self, path: Path) -> int:
         """How many records' activations and whole gradients fit the device's room."""
-        kept = path.whole_entries
-        each = path.trained[0].itemsize * (3 * self.traits.activations + 2 * kept)
-        return min(max(self.device.room // each, 16 if kept < 10**6 else 4), _LARGEST_BATCH)
+        numbers = 3 * self.traits.activations + 2 * path.whole_entries
+        each = path.trained[0].itemsize * numbers
+        efficient = min(_EFFICIENT_BATCH, _MOST_BYTES // each)
+        return min(max(self.device.room // each, efficient, 1), _LARGEST_BATCH)
 
     def probes(self, network: Called) -> Tensor:
         """Made-up records of either sign and many sizes, on which the network does not fail."""

@@ -48,7 +48,7 @@ class Gaussian(Composable):
         """Add a normal draw of its own to each coordinate, and round to the nearest tick."""
         xp = import_module("torch") if plan.network else np
         widening, slots = self.widening(plan, release), list(self.slots(plan, release, share))
-        ticks = np.zeros_like(sums)
+        ticks = np.zeros(len(sums), np.int64)
         for start in range(0, len(sums), _AT_ONCE):
             some = slice(start, start + _AT_ONCE)
             noise = randomness.normal(len(sums[some]), xp)

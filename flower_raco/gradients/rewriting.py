@@ -1,0 +1,103 @@
+"""Changes to a trace that leave its logits as they are, and make it cheaper to run on a batch."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from flower_raco.gradients.dropout import mask_for
+from flower_raco.gradients.nodes import (
+    arguments_of,
+    aten,
+    data_of,
+    is_entry_by_entry,
+    kind_of,
+    shape_of,
+)
+
+
+def rewrite(graph: fx.Graph) -> None:
+    for check in _nodes(graph, aten._assert_tensor_metadata.default):
+        graph.erase_node(check)
+    for dropout in _nodes(graph, aten.native_dropout.default):
+        _draw_mask_apart(dropout)
+    for pick in _nodes(graph, aten.select.int):
+        _skip_other_positions(pick)
+
+
+def _draw_mask_apart(dropout: fx.Node) -> None:
+    """Make dropout a product with a mask that no record has a part in, and that all share."""
+    given: Any
+    given, rate, is_on = dropout.args
+    if not is_on or any(user.args[1:] != (0,) for user in dropout.users):
+        return
+    like = given.meta["val"]
+    layout = tuple(like.shape), like.stride(), like.dtype, like.device
+    mask = _before(dropout, mask_for, (*layout, rate), shape_of(given))
+    product = _before(dropout, aten.mul.Tensor, (given, mask), shape_of(given))
+    for user in list(dropout.users):
+        user.replace_all_uses_with(product)
+        dropout.graph.erase_node(user)
+    dropout.graph.erase_node(dropout)
+
+
+def _skip_other_positions(pick: fx.Node) -> None:
+    """Where one position of a sequence is picked, have the layers before that work on it alone.
+
+    A transformer classifies by its first token, so most of its last block is of no use elsewhere.
+    """
+    source: Any
+    axis: Any
+    place: Any
+    source, axis, place = pick.args
+    shape = shape_of(source)
+    axis, place = axis % len(shape) - len(shape), place % shape[axis]  # Counted from the last axis.
+    if axis in (-1, -len(shape)):
+        return
+
+    def is_long(node: fx.Node) -> bool:
+        return shape_of(node)[axis:][:1] == (shape[axis],) and len(shape_of(node)) >= -axis
+
+    narrowed = {pick}
+    for node in reversed(pick.graph.nodes):
+        serves_the_pick = node.users and narrowed.issuperset(node.users)
+        if serves_the_pick and _by_position(node, axis) and len(shape_of(node)) == len(shape):
+            narrowed |= {node} if is_long(node) else set()
+    for node in narrowed - {pick}:
+        for given in filter(is_long, set(_by_position(node, axis)) - narrowed):
+            arguments = given, axis, place, place + 1
+            node.replace_input_with(
+                given, _before(node, aten.slice.Tensor, arguments, _one(given, axis))
+            )
+    for node in narrowed - {pick}:
+        node.meta["val"] = torch.empty(_one(node, axis), device="meta")
+    if source in narrowed:
+        pick.update_arg(2, 0)
+
+
+def _by_position(node: fx.Node, axis: int) -> list[fx.Node]:
+    """If an operation treats each position along an axis alone, its inputs that may have that."""
+    if is_entry_by_entry(node):
+        return node.all_input_nodes
+    is_norm = (
+        kind_of(node) is aten.layer_norm and len(arguments_of(node)["normalized_shape"]) < -axis
+    )
+    is_dense = kind_of(node) is aten.linear and len(shape_of(arguments_of(node)["weight"])) == 2
+    has_plain_weights = all(each.op == "placeholder" for each in node.all_input_nodes[1:])
+    return [data_of(node)] if (is_norm or is_dense) and has_plain_weights else []
+
+
+def _one(node: fx.Node, axis: int) -> tuple[int, ...]:
+    """The node's shape, with one position along an axis that is counted from the last."""
+    return (*shape_of(node)[:axis], 1, *shape_of(node)[axis + 1 :])
+
+
+def _before(node: fx.Node, target: Any, arguments: Any, shape: tuple[int, ...]) -> fx.Node:
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(target, arguments)
+    new.meta["val"] = torch.empty(shape, device="meta")
+    return new
+
+
+def _nodes(graph: fx.Graph, target: Any) -> list[fx.Node]:
+    return list(graph.find_nodes(op="call_function", target=target))
