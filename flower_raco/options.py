@@ -33,6 +33,7 @@ _SPLIT = Option(None, int, "N", "Deal one file out to N simulated sites.")
 _HELD_OUT = Option((), list[Path], "FILE", "Check privately on this file too; one for each DATA.")
 _START = Option(None, Path, "RUN", "Start from this run's weights and prices.", "--from")
 _LEDGER = Option(None, Path, "FILE", "Charge the run to this ledger.")
+_IMAGES = Option(None, Path, "DIR", "Where images' paths lead from; by default, DATA's folder.")
 _SEED = Option(None, int, "N", "Make the run repeatable, and so not private.")
 
 
@@ -43,6 +44,7 @@ class Options(TypedDict, total=False):
     out: Annotated[str | PathLike[str] | None, Option()]
     split: Annotated[int | None, _SPLIT]
     held_out: Annotated["Source | Sequence[Source]", _HELD_OUT]
+    images: Annotated[str | PathLike[str] | None, _IMAGES]
     start: Annotated["Run | str | PathLike[str] | None", _START]
     ledger: Annotated[str | PathLike[str] | None, _LEDGER]
     resume: Annotated[bool, Option(False, bool, None, "Go on with a stopped run.")]

@@ -19,7 +19,7 @@ import pandas as pd
 import torch
 from opacus import PrivacyEngine
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, StackDataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import flower_raco as raco
 from flower_raco.client.cohort import Cohort
@@ -118,7 +118,8 @@ def _task(module: nn.Module, batch: Batch, labels: Tensor, classes: int) -> tupl
         for name, array in batch.items()
     ]
     data["input"] = arrays if len(arrays) > 1 else arrays[0]
-    return raco.Job(**_job(data, _PLANNED), model=module), StackDataset(**batch, y=labels)
+    items = [{n: array[at] for n, array in batch.items()} | {"y": y} for at, y in enumerate(labels)]
+    return raco.Job(**_job(data, _PLANNED), model=module), items
 
 
 def _our_step(job: raco.Job, source: Any, device: torch.device) -> Step:

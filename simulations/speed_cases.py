@@ -70,7 +70,8 @@ def _lora(toy: bool) -> nn.Module:
     load = transformers.AutoModelForSequenceClassification.from_pretrained
     encoder: Any = _transformer(toy) if toy else load(ENCODER)
     model: nn.Module = peft.get_peft_model(encoder, peft.LoraConfig(task_type="SEQ_CLS", r=8))
-    return model.train()
+    model.train()
+    return model
 
 
 CASES = {

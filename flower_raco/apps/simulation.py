@@ -18,6 +18,7 @@ from flower_raco.client.simulated import Simulator
 from flower_raco.client.site import Site
 from flower_raco.client.snapshots import LoadTable
 from flower_raco.data.adult import load_adult
+from flower_raco.data.embedding import Embedder
 from flower_raco.data.reading import Source
 from flower_raco.errors import DataWarning, UserError
 from flower_raco.job.job import JobSource, as_job
@@ -99,7 +100,10 @@ def _arrange(
     if (key := (context.run_id, device)) not in _models:
         _models[key] = loaded.model.build(loaded.data, device)
     model, scratch = _models[key], RunFolder(out_path(context)).scratch
+    images = Path(str(config["images"])).expanduser() if config.get("images") else None
+    # The ServerApp notes the digests of the sites' records, so all embed on one kind of device.
+    embedder = Embedder(images, str(config.get("device", "auto")).replace("auto", "cpu"))
     return (
-        Holdings(loaded, training, paths("held-out"), split),
+        Holdings(loaded, training, paths("held-out"), split, embedder),
         Simulator(loaded.data, scratch, None if seed == "" else int(seed), model),
     )

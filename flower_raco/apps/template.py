@@ -76,6 +76,7 @@ _SIMULATION_CONFIG = """\
 job = ""  # the absolute path of a job file to use instead of job.toml
 data = ""  # absolute paths, separated by commas: one for each site, or one to deal out
 held-out = ""  # likewise, for a private check on held-out records
+images = ""  # the folder from which images' paths lead; by default, each file's own
 demo = {demo}  # train on UCI Adult if no data is given
 device = "auto"  # or "cpu"; a GPU needs client-resources-num-gpus in --federation-config
 seed = ""  # a whole number makes the run repeatable, and so not private

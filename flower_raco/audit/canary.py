@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 
 from flower_raco.constraints.strata import START
-from flower_raco.data.encoding import encode
+from flower_raco.data.embedding import Embedder
+from flower_raco.data.encoding import Parsed
 from flower_raco.data.records import Records
 from flower_raco.data.schema import Schema
 from flower_raco.models.model import Model
@@ -25,7 +26,11 @@ def canaries(schema: Schema, people: int) -> Records:
     table = pd.DataFrame([cells] * (people * each), dtype=object)
     if schema.person:
         table[schema.person] = np.arange(len(table)) // each
-    return encode(table, schema).with_codes(START, np.zeros(len(table), np.int64))
+    return (
+        Parsed(table, schema, Embedder(cache=None))
+        .records()
+        .with_codes(START, np.zeros(len(table), np.int64))
+    )
 
 
 def only_the_last(records: Records) -> Records:

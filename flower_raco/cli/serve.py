@@ -33,7 +33,7 @@ def approve(
     from flower_raco.report import proposal
 
     file, task = SiteFile.load(site), Task(**given)
-    coordinator = task.coordinator(task.job())
+    coordinator = task.coordinator(task.job(file.embedder(may_download=True)))
     review = Review(file, job := coordinator.job, sites, coordinator.stages)
     show(proposal.describe(job, review.plan, review.model, file.peers, file.name))
     refused, asks = UserError(f"{task.job_file} is not approved"), sys.stdin.isatty() and not yes

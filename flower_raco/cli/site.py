@@ -87,8 +87,8 @@ def check(job_file: JobFile, site: SitePath = SITE_FILE, sites: Sites = None) ->
     from flower_raco.client.site_file import SiteFile
     from flower_raco.job.job import Job
 
-    file, job = SiteFile.load(site), Job.load(job_file)
-    review = Review(file, job, sites)
+    file = SiteFile.load(site)
+    review = Review(file, Job.load(job_file, embedder=file.embedder(may_download=True)), sites)
     if show_remarks([*review.of_rules(), *review.of_data()]):
         raise UserError(f"{file.name} is not ready for {job_file}")
 

@@ -13,6 +13,7 @@ from flower_raco.errors import UserError, suggestion
 from flower_raco.queries.registry import QUERIES
 
 if TYPE_CHECKING:
+    from flower_raco.data.embedding import Embedder
     from flower_raco.job.job import Job
     from flower_raco.server.coordinator import Coordinator
 
@@ -48,10 +49,10 @@ class Task:
         if self.command == "tune" and not self.tries:
             raise UserError("tune needs --try, as in --try strategy.learning_rate=1,3,10")
 
-    def job(self) -> "Job":
+    def job(self, embedder: "Embedder | None" = None) -> "Job":
         from flower_raco.job.job import Job
 
-        return Job.load(self.job_file, self.changes or ())
+        return Job.load(self.job_file, self.changes or (), embedder=embedder)
 
     def coordinator(self, job: "Job") -> "Coordinator[Any]":
         from flower_raco.queries.asking import Asking

@@ -57,7 +57,7 @@ def _spend(command: str, /, *, data: Data, out: Out, test: Test = None, **given:
     if (ledger := options.get("ledger")) and not ledger.exists():
         advice = "make one with `flower-raco site ledger --new`"
         raise UserError(f"there is no ledger {ledger}; {advice}")
-    tested = [labelled(test, job)] if test else []
+    tested = [labelled(test, job, options.get("images"), options["device"])] if test else []
     with resumable(out, KeyboardInterrupt), progress_bar("Training") as bar:
         outcome = in_process(task.coordinator, job, data, options | {"out": out, "progress": bar})
     show(outcome)

@@ -9,6 +9,7 @@ import typer
 from flower_raco.cli.console import AsJson, RunDir, option, show, show_json, tell
 from flower_raco.cli.train import Out
 from flower_raco.errors import UserError, listing
+from flower_raco.options import OPTIONS
 
 if TYPE_CHECKING:
     from flower_raco.report.run import Run
@@ -17,6 +18,7 @@ _FORMATS = ("data.decimal", "data.date_format", "data.encoding")
 Formats = Annotated[
     list[str] | None, option("KEY=VALUE", f"How DATA is written: {listing(_FORMATS)}.", "--set")
 ]
+Images = Annotated[Path | None, option("DIR", OPTIONS["images"].help)]
 _RISK = typer.Option("--risk", help="Add calibrated risks. Verdicts hold only for prediction.")
 
 
@@ -24,13 +26,14 @@ def predict(
     folder: RunDir,
     data: Annotated[Path, typer.Argument(help="Rows with the model's features.")],
     formats: Formats = None,
+    images: Images = None,
     risk: Annotated[bool, _RISK] = False,
 ) -> None:
     """Print CSV with a prediction, and any probabilities, for each row, in order."""
     from flower_raco.report.text import as_cell
 
     run = _opened(folder, formats or [])
-    table = run.predict(data, risk=risk)
+    table = run.predict(data, risk=risk, images=images)
     if classes := run.job.data.classes:
         table["prediction"] = table["prediction"].map({c: as_cell(c) for c in classes})
     digits = "%.6g" if classes else "%.10g"
@@ -43,13 +46,14 @@ def evaluate(
         list[Path], typer.Argument(help="Labelled rows: a file, or one for each site.")
     ],
     formats: Formats = None,
+    images: Images = None,
     as_json: AsJson = False,
 ) -> None:
     """Print exact accuracy and constraint figures, or RMSE. They are outside the guarantee."""
     from flower_raco.assessment.model import Assessment
     from flower_raco.report import text
 
-    found = _opened(folder, formats or []).evaluate(data)
+    found = _opened(folder, formats or []).evaluate(data, images=images)
     if as_json:
         show_json(found)
     else:
@@ -61,11 +65,12 @@ def adapt(
     data: Annotated[Path, typer.Argument(help="The site's own labelled rows.")],
     out: Out,
     formats: Formats = None,
+    images: Images = None,
 ) -> None:
     """Fit a shared model to one site's own records. The result is outside the guarantee."""
     from flower_raco.local import adapting
 
-    show(adapting.adapt(_opened(folder, formats or []), data, out))
+    show(adapting.adapt(_opened(folder, formats or []), data, out, images=images))
     tell(f"The site's own run is in {out}; open {out / 'report.html'}")
 
 

@@ -56,6 +56,7 @@ class Review:
         built = self.model.build(job.data, folder=site.folder)
         count = job.federation.count or sites or len(site.peers) + 1
         self.plan = make_plan(job, count, built, stages)
+        self._embedder = site.embedder(may_download=True)
         self._records: dict[Kind, Records] = {}
 
     def of_rules(self, to_serve: bool = False) -> Iterator[Remark]:
@@ -75,6 +76,7 @@ class Review:
             site.open_key()
             site.require_allowed(plan, site.name)
             matching_model(partial(site.own_model, of_app=self.model), plan)
+            self._embedder.require_ready(plan.data)
             text = f"the site's rules allow trust {plan.trust!r} among {plan.sites} sites"
             yield Remark("ok", text)
         except UserError as error:
@@ -119,6 +121,7 @@ class Review:
     def _of_table(self, kind: Kind, path: Path, to_serve: bool) -> Iterator[Remark]:
         site, schema = self.site, self.site.reading(self.job.data)
         try:
+            self._embedder.require_ready(schema)
             source = loaded(site, path, schema)
             table, flaw = self._read(source, path.name)
         except UserError as error:
@@ -130,7 +133,7 @@ class Review:
             advice = "set max_rows under [serve] to a round number well above that"
             yield Remark("problem", f"{path.name} has {len(table):,} rows; {advice}")
             return
-        for finding in inspect(parsed := Parsed(table, schema)):
+        for finding in inspect(parsed := Parsed(table, schema, self._embedder)):
             level: Literal["problem", "warning"] = "problem" if finding.blocks else "warning"
             yield Remark(level, f"{path.name}: {finding.text}", is_of_rows=True)
         records = self._records[kind] = parsed.records()

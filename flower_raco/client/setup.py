@@ -27,6 +27,8 @@ header_row = 1
 decimal = "."
 encoding = "utf-8"
 # date_format = "%d/%m/%Y"  # dates such as 2020-12-31 need none
+# encoders = ["sentence-transformers/all-MiniLM-L6-v2"]  # those that may embed text or images here
+# images = "scans"  # the folder below which the paths in a column of images lead
 
 ledger = "ledger.sqlite"  # the account of what was spent: back it up, and never replace it
 key = "site.key"  # secret; `flower-raco site key` prints the public half

@@ -4,11 +4,13 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from flower_raco.client.limits import Limits
 from flower_raco.client.policy import Policy
 from flower_raco.constraints.strata import NO_EARLIER_MODEL, START
+from flower_raco.data.columns.pretrained import EncoderName
+from flower_raco.data.embedding import Embedder
 from flower_raco.data.layout import Layout
 from flower_raco.data.schema import DateFormat, DecimalMark, Schema
 from flower_raco.errors import UserError
@@ -39,6 +41,11 @@ def _is_an_address(address: str) -> str:
 
 
 Address = Annotated[str, AfterValidator(_is_an_address)]
+
+
+def _by_name(encoders: object) -> object:
+    """In a list of encoders, each stands for itself."""
+    return {str(name): name for name in encoders} if isinstance(encoders, list) else encoders
 
 
 class Serve(Settings):
@@ -82,6 +89,12 @@ class SiteFile(Policy, Layout):
     limits: Limits = Limits()
     serve: Serve = Serve()
     model: ModelChoice | None = None
+    encoders: Annotated[dict[EncoderName, EncoderName], BeforeValidator(_by_name)] = Field({})
+    """For each encoder that a job may name, its name on the hub or its folder here."""
+    images: Place | None = None
+    """The folder below which images' paths lead."""
+    cache: Place | None = None
+    """A folder in which embeddings are kept from one job to the next."""
     device: DeviceName = "auto"
     _folder: Path = Path()
 
@@ -114,6 +127,14 @@ class SiteFile(Policy, Layout):
         if plan.network and choice.is_linear:
             raise UserError("the job trains a network, and neither the app nor [model] names one")
         return choice.build(plan.data, self.device, self._folder)
+
+    def embedder(self, *, may_download: bool) -> Embedder:
+        """How the site embeds. Only its operator's own commands may download, and no message."""
+        folders = {
+            name: self._folder / Path(own).expanduser() for name, own in self.encoders.items()
+        }
+        approved = self.encoders | {name: str(f) for name, f in folders.items() if f.is_dir()}
+        return Embedder(self.images, self.device, self.cache, approved, may_download)
 
     def open_ledger(self) -> Ledger:
         ledger = Ledger(self.ledger)

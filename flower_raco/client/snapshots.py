@@ -72,13 +72,18 @@ class Snapshots:
 
         Odd cells never stop an enrolment, since a refusal would say that they are there.
         """
-        from flower_raco.data.encoding import encode
+        from flower_raco.data.encoding import Parsed
         from flower_raco.data.reading import read_laid_out
 
-        schema = self.site.reading(schema)
+        schema, embedder = self.site.reading(schema), self.site.embedder(may_download=False)
+        try:
+            embedder.require_ready(schema)
+        except UserError as error:
+            raise Refusal(Code.ENCODER, str(error)) from None
         try:
             source = loaded(self.site, path, schema, self.load_table)
-            return encode(read_laid_out(source, schema.names, self.site, "site"), schema)
+            table = read_laid_out(source, schema.names, self.site, "site")
+            return Parsed(table, schema, embedder).records()
         except UserError as error:
             raise Refusal(Code.DATA, str(error)) from None
 

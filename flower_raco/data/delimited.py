@@ -6,9 +6,10 @@ others. Which of the two reads a line at a site depends on that line alone.
 """
 
 import csv
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, compress
+from itertools import chain, compress, starmap
 from typing import IO, Literal
 
 import numpy as np
@@ -48,6 +49,8 @@ class Body:
     header: list[str]
     layout: Layout
     reader: Reader
+    is_spaced: bool = False
+    """Whether a space follows a separator in the header."""
 
     def __post_init__(self) -> None:
         self._width = max(at for at, name in enumerate(self.header) if name.strip()) + 1
@@ -97,16 +100,27 @@ class Body:
 
         A quoted cell may span lines, unless it looks like rows that two stray quotes swallowed.
         """
-        mark, marks = self.layout.separator, len(self.header) - 1
+        mark = self.layout.separator
         rows = csv.reader(lines, delimiter=mark, skipinitialspace=True, strict=True)
         try:
             cells = next(rows)
         except csv.Error:
             return None, 1
-        swallowed = rows.line_num > 1 and any(
-            cell.count(mark) >= marks and len(cell.splitlines()) > 1 for cell in cells
-        )
+        swallowed = rows.line_num > 1 and any(starmap(self._looks_like_rows, enumerate(cells)))
         return None if swallowed else cells, rows.line_num
+
+    def _looks_like_rows(self, place: int, cell: str) -> bool:
+        """Whether a cell's lines are just the rest of its row, whole rows, and the start of one.
+
+        A separator with a space after it belongs to a sentence, unless the header has such too.
+        """
+        mark, marks = self.layout.separator, len(self.header) - 1
+        bare = cell if self.is_spaced else cell.replace(f"{mark} ", "_")
+        if len(lines := re.split(r"\r\n?|\n", bare)) == 1:
+            return False
+        first, *between, last = lines
+        are_whole = all(line.count(mark) == marks for line in between if line.strip())
+        return are_whole and (first.count(mark), last.count(mark)) == (marks - place, place)
 
     def _is_sound(self, cells: list[str] | None, line: int) -> bool:
         """Whether a row counts. A flaw in it is an error for all but a site."""

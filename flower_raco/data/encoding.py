@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from flower_raco.arrays import Floats, Ints
 from flower_raco.data import parsing, tensors
 from flower_raco.data.cells import meanings, stored
+from flower_raco.data.columns.pretrained import Pretrained
+from flower_raco.data.embedding import Embedder
 from flower_raco.data.features import rows_of
 from flower_raco.data.records import Encoded, Records
 from flower_raco.data.schema import Schema
@@ -27,13 +29,16 @@ class Parsed:
 
     table: pd.DataFrame
     schema: Schema
+    embedder: Embedder = field(default_factory=Embedder)
     _columns: dict[str, NDArray[Any]] = field(default_factory=dict, init=False)
 
     def column(self, name: str) -> NDArray[Any]:
         """What each cell of one of `[data.columns]` means to its kind of column."""
         if name not in self._columns:
             cells, column, mark = self.table[name], self.schema.columns[name], self.schema.decimal
-            if (parser := column.parser(self.schema)) is parsing.number:
+            if isinstance(column, Pretrained):
+                self._columns[name] = self.embedder.embeddings(column, cells, self.schema)
+            elif (parser := column.parser(self.schema)) is parsing.number:
                 self._columns[name] = numbers(cells, mark)
             else:
                 self._columns[name] = meanings(cells, parser, mark, column.parsed_type)

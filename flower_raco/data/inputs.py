@@ -52,7 +52,7 @@ class Input(Settings):
         """So many arrays that fit. Entries that need not be whole lie between 0 and 1."""
         shape = count, *self.shape
         if self.end:
-            return random.integers(self.end, size=shape, dtype=self.dtype)  # type: ignore[call-overload, no-any-return]
+            return random.integers(self.end, size=shape, dtype=self.dtype)
         return random.random(shape, np.float32)
 
 

@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,9 @@ from flower_raco.data import encoding, parsing
 from flower_raco.data.cells import meanings
 from flower_raco.data.columns.date import Dated
 from flower_raco.data.columns.number import Numeric
+from flower_raco.data.columns.pretrained import Picture
 from flower_raco.data.datasets import as_table
+from flower_raco.data.embedding import Embedder
 from flower_raco.data.encoding import Parsed
 from flower_raco.data.reading import Source, describe, read_table
 from flower_raco.data.schema import Schema
@@ -35,11 +38,16 @@ class Finding:
     """Whether a result from this table would be worthless, so that nothing should be spent."""
 
 
-def read_checked(source: Source, schema: Schema, names: Sequence[str] | None = None) -> Parsed:
+def read_checked(
+    source: Source,
+    schema: Schema,
+    names: Sequence[str] | None = None,
+    embedder: Embedder | None = None,
+) -> Parsed:
     """Read a table for its holder: warn of what is odd, and refuse what is clearly wrong."""
-    names = names or schema.names
+    names, embedder = names or schema.names, (embedder or Embedder()).beside(source)
     table = read_table(as_table(source, schema, names), names, schema.encoding)
-    findings = list(inspect(parsed := Parsed(table, schema)))
+    findings = list(inspect(parsed := Parsed(table, schema, embedder)))
     for finding in findings:
         if finding.blocks:
             raise UserError(f"{describe(source)}: {finding.text}")
@@ -62,6 +70,8 @@ def inspect(parsed: Parsed) -> Iterator[Finding]:
         known = column.is_known(values)
         if isinstance(column, Numeric):
             yield from _numbers(cells, values, column, schema.decimal)
+        elif isinstance(column, Picture):
+            yield from _images(cells, known, parsed.embedder.images)
         elif (odd := _filled_among(cells, ~known)).sum() > _MANY * len(cells):
             yield Finding(
                 f"in {_share(odd)}, {name!r} is not {column.expected} but "
@@ -118,6 +128,19 @@ def _inputs(arrays: Sequence[Judged], labelled: bool) -> Iterator[Finding]:
             + ("" if blocks else "; such rows are left out"),
             blocks=bool(blocks),
         )
+
+
+def _images(cells: pd.Series, known: Mask, folder: object) -> Iterator[Finding]:
+    if (unread := _filled_among(cells, ~known)).any():
+        blocks = bool(unread.sum() > max(known.sum(), 1))
+        where = (
+            f"paths lead from {Path(str(folder)).absolute()}" if folder else "no folder is named"
+        )
+        advice = (
+            f"{where}; name the right one as `images`" if blocks else "such cells count as empty"
+        )
+        text = f"in {_share(unread)}, {cells.name!r} is no image that can be read"
+        yield Finding(f"{text}, as with {_examples(cells[unread])}; {advice}", blocks)
 
 
 def _numbers(cells: pd.Series, values: Floats, column: Numeric, decimal: str) -> Iterator[Finding]:

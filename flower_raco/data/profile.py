@@ -3,8 +3,10 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,13 @@ from flower_raco.data.values import Value
 
 _NEARLY_ALL = 0.95
 _NAMES_SOMEONE = re.compile(r"\b(id|uuid|guid|ssn|mrn|index|unnamed|phone)\b|#$")
+_HOLDS_NAMES = re.compile(r"(name|\b(author|doctor|physician|contact|address|e-?mail))s?$")
+_PARTICLES = {"al", "bin", "da", "de", "del", "della", "der", "di", "dos", "du", "la", "van", "von"}
+"""The words of people's names that have no capital."""
+_WORDS_OF_A_NAME, _LEAST_WORDS = 7, 4
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]{8}")
+"""More characters than a name has, of a script that puts no spaces between words."""
+_SAMPLE = 500
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 
 
@@ -122,13 +131,40 @@ class Profile:
             return text
         return int(value) if value.is_integer() else value
 
+    @cached_property
+    def is_mostly_rare(self) -> bool:
+        """Whether under half of the filled cells have a value that could be a category."""
+        common = self.share_of(categories).sum() if (categories := self.categories()) else 0
+        return bool(common * len(self.cells) < self.counts.total() / 2)
+
+    def mostly(self, test: Callable[[str], object]) -> bool:
+        """Whether over half of the column's first distinct texts pass a test."""
+        texts = list(islice(self.counts, _SAMPLE))
+        return sum(bool(test(text)) for text in texts) > len(texts) / 2
+
+    @property
+    def is_prose(self) -> bool:
+        """Whether the cells are mostly sentences. People's names are not, however long."""
+        is_text = self.mostly(lambda t: len(t.split()) >= _LEAST_WORDS or _UNSPACED.search(t))
+        return is_text and not self._holds_names and self.is_mostly_rare and not self.date_formats()
+
+    @property
+    def _holds_names(self) -> bool:
+        def is_name(text: str) -> bool:
+            words = [word for word in text.split() if word not in _PARTICLES]
+            has_capitals = any(map(str.isupper, text)) and not any(map(str.islower, words))
+            return 1 < len(words) <= _WORDS_OF_A_NAME and has_capitals
+
+        return bool(_HOLDS_NAMES.search(self.name)) or self.mostly(is_name)
+
     def kind_of_text(self) -> str:
         """Why a column of mostly rare values is of no use."""
-        texts = list(self.counts)[:500]
-        if sum(bool(re.fullmatch(r"\W*\d[\d,.' ]*\W*", text)) for text in texts) > len(texts) / 2:
+        if self.mostly(re.compile(r"\W*\d[\d,.' ]*\W*").fullmatch):
             return (
                 "numbers with thousands separators, units or mixed decimal marks; save them plain"
             )
-        if sum(" " in text for text in texts) > len(texts) / 2:
+        if self._holds_names:
+            return "an identifier"
+        if self.mostly(lambda text: " " in text):
             return "free text"
         return "an identifier" if len(self.counts) > self.counts.total() / 2 else "only rare values"

@@ -224,7 +224,8 @@ def _read_csv(path: Path, names: Sequence[str], layout: Layout, reader: Reader) 
     with _open(path, layout.encoding, "backslashreplace" if reader == "site" else "strict") as file:
         line = next(islice(file, layout.header_row - 1, None), "")
         positions = _positions(header := split_header(line, layout.separator), names)
-        table = Body(file, header, layout, reader).columns(positions)
+        is_spaced = f"{layout.separator} " in line
+        table = Body(file, header, layout, reader, is_spaced).columns(positions)
     columns = (pd.array(column, dtype="str") for column in table.columns)
     return pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
 

@@ -20,7 +20,7 @@ from flower_raco.data.values import Values
 from flower_raco.settings import Count, Number, Settings, optional
 
 MAX_FEATURES = 50_000
-MAX_CLASSES = 100
+MAX_CLASSES = 1_000
 PIECES = 8
 """The equal pieces of a number's range, on each of which its curve is straight.
 
@@ -88,7 +88,7 @@ class Schema(Settings):
             raise ValueError("range must be [lowest, highest]")
         if not self.range and not 2 <= len(self.classes) <= MAX_CLASSES:
             raise ValueError(
-                f"classes must list between 2 and {MAX_CLASSES} values; regression takes a range"
+                f"classes must list between 2 and {MAX_CLASSES:,} values; regression takes a range"
             )
         for role, name in (("label", self.label), ("person", self.person)):
             if name in self.columns:

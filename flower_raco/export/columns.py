@@ -41,7 +41,7 @@ def weighted_sums(
         else:
             raise UserError(
                 f"cannot export the column {name!r}, whose kind is {type(column).__name__}; "
-                "only numbers, dates and categories can be"
+                "only numbers, dates and categories can be, so use `Run.encode` and `Run.module`"
             )
         total = graph.node("Add", total, term)
     assert isinstance(total, Name)  # A schema has at least one feature.

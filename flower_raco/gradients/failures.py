@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from flower_raco.device import unless_failing
 from flower_raco.gradients.clipping import Forward, Gradients
 from flower_raco.gradients.path import Path
 
@@ -23,8 +24,10 @@ def forward_despite_failures(path: Path, inputs: Tensor, seed: int) -> Forward:
         found, failed = _sifted(lambda rows: gradients_of(rows, logit_gradients), inputs)
         return _Without(found, failed, sum(parameter.numel() for parameter in path.trained))
 
-    if (whole := _tried(lambda: path.forward(inputs, seed))) is not None:
-        return Forward(whole.logits, lambda g: _tried(lambda: whole.backward(g)) or sifted(g))
+    if (whole := unless_failing(lambda: path.forward(inputs, seed))) is not None:
+        return Forward(
+            whole.logits, lambda g: unless_failing(lambda: whole.backward(g)) or sifted(g)
+        )
     logits, failed = _sifted(lambda rows: path.forward(inputs[rows], seed).logits, inputs)
     if logits is None:
         logits = inputs.new_zeros(path.outputs, len(inputs), dtype=torch.float64)
@@ -40,26 +43,12 @@ def _sifted(work: Callable[[Tensor], Found], inputs: Tensor) -> tuple[Found | No
     places = torch.arange(len(inputs), device=inputs.device)
 
     def failing(some: Tensor) -> Tensor:
-        if _tried(lambda: work(some[places % len(some)])) is not None:
+        if unless_failing(lambda: work(some[places % len(some)])) is not None:
             return some[:0]
         return some if len(some) == 1 else torch.cat([failing(half) for half in some.chunk(2)])
 
     failed = torch.isin(places, failing(places))
     return None if failed.all() else work(torch.where(failed, places[~failed][0], places)), failed
-
-
-def _tried(work: Callable[[], Found]) -> Found | None:
-    """What the work gives, or None if it fails.
-
-    If memory ran out the error is raised, since going on would drop other records' terms. On a
-    CPU, only the error's words tell that.
-    """
-    try:
-        return work()
-    except Exception as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error):
-            raise
-        return None
 
 
 @dataclass(frozen=True)

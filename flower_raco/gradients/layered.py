@@ -79,7 +79,7 @@ class Layered(Path):
         logits = values[self._trace.logits].reshape(count, -1)
 
         def backward(logit_gradients: Tensor) -> Pieces:
-            edges = [*(edge for _, edge in noted.values()), *copies.values()]
+            edges: list[Any] = [*(edge for _, edge in noted.values()), *copies.values()]
             at_logits = logit_gradients.T.to(logits.dtype)
             found = torch.autograd.grad(logits, edges, at_logits, allow_unused=True)
             backs = dict(zip([*noted, *copies], found, strict=True))

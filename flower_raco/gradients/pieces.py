@@ -133,8 +133,8 @@ class Outer:
             for factor, stretch in zip(self.tensors, stretches, strict=True)
         )
         # Two products of half the records each are faster than one.
-        halves = math.gcd(len(left), 2), -1
-        products = (left.unflatten(0, halves).mT @ right.unflatten(0, halves)).sum(0)
+        halves = math.gcd(len(left), 2), len(left) // math.gcd(len(left), 2), -1
+        products = (left.reshape(halves).mT @ right.reshape(halves)).sum(0)
         _add(total[: products.numel()], self.arrange(products).long())
         if self.has_bias:
             _add(total[products.numel() :], (stretches[1].trunc().double() @ left).long())
@@ -258,7 +258,7 @@ def _add_terms(
             more = terms(slice(at, at + step)).int()
             whole[: len(more)] += more
         few = math.gcd(len(whole), _TERMS_IN_32_BITS)
-        sums = whole.unflatten(0, (-1, few)).sum(1, dtype=torch.int32) if few > 1 else whole
+        sums = whole.reshape(-1, few, piece.entries).sum(1, dtype=torch.int32) if few > 1 else whole
         _add(total, piece.arrange(sums.sum(0) if len(sums) > 1 else sums[0]), _UNITS_OF_A_TERM)
 
 

@@ -50,7 +50,7 @@ def traced(module: nn.Module, example: list[Tensor]) -> Trace | None:
         **dict(module.named_buffers(remove_duplicate=False)),
     }
     given = list(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
-    results = zip(graph.output_node().args[0], signature.output_specs, strict=True)  # type: ignore[arg-type]
+    results = zip(graph.output_node().args[0], signature.output_specs, strict=True)
     (logits,) = (node for node, spec in results if spec.kind is OutputKind.USER_OUTPUT)
     inputs = [node for node, spec in given if spec.kind is InputKind.USER_INPUT]
     tensors: dict[fx.Node, Any] = {

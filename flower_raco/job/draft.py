@@ -29,6 +29,8 @@ WARNING = (
 Commented = TypeVar("Commented", Table, tomlkit.TOMLDocument)
 _DISTINCT = 0.9
 """With fewer values than this share of the rows, an identifier may tie several rows together."""
+_RARE_CLASS, _RARE_BESIDE_THE_MEAN = 1 / 2000, 1 / 20
+"""A label is taken for a slip if it has less of the rows, and less of a mean label's rows."""
 _BOUNDS = (0.05, 0.1, 0.2)
 _NEGATIVES = {"0", "no", "n", "false", "f", "negative", "none"}
 
@@ -40,6 +42,8 @@ class Draft:
     constraints: list[dict[str, Any]] = field(default_factory=list)
     model: dict[str, str] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
+    proposals: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Entries for columns that are left out, which the job has as comments."""
     remarks: list[str] = field(default_factory=list)
 
     @property
@@ -49,17 +53,22 @@ class Draft:
     @property
     def notes(self) -> list[str]:
         reasons = (f"Left out {name!r}: {reason}." for name, reason in self.left_out.items())
-        return [*reasons, *self.remarks]
+        return [*reasons, *self.remarks, *([_ON_PROPOSALS] if self.proposals else [])]
 
     def job(self) -> Job:
-        data = {**self.data, "columns": self.columns}
+        """The job. If it has only proposals for features, a number stands in for the first."""
+        has_feature = any(column.get("feature", True) for column in self.columns.values())
+        stand_ins = [] if has_feature else list(self.proposals)[:1]
+        data = {**self.data, "columns": self.columns | {n: {"min": 0, "max": 1} for n in stand_ins}}
         tables = {"data": data, "privacy": self.privacy, "constraints": self.constraints}
         return Job.checked(tables | {"model": self.model}, "the drafted job")
 
     def to_toml(self) -> str:
         job = _with_comments(tomlkit.document(), WARNING.splitlines())
         job["format_version"] = FORMAT_VERSION
-        columns = _with_comments(_table(self.columns, {}), self.notes).comment(_ON_COLUMNS)
+        proposed = [tomlkit.dumps({n: _plain(e)}).strip() for n, e in self.proposals.items()]
+        columns = _with_comments(_table(self.columns, {}), self.notes + proposed)
+        columns.comment(_ON_COLUMNS)
         job["data"] = _table(self.data).add("columns", columns)
         job["privacy"] = _table(self.privacy).add(tomlkit.nl())
         if self.model:
@@ -72,6 +81,7 @@ class Draft:
 
 
 _ON_COLUMNS = "numbers are clamped; other categories count as empty"
+_ON_PROPOSALS = "To use text or images, take the # off their line and get the extra `pretrained`."
 _ON_CURVES = 'a curve for each number; "linear" gives straight lines'
 _REMARKS = {
     "drafted": "reports call epsilon conditional; take this out once the schema is checked",
@@ -120,12 +130,13 @@ def draft(
             found.columns[name] = _group(profile) if name in groups else dated.column()
         except Unusable as reason:
             found.left_out[name] = str(reason)
+            found.proposals |= {name: reason.proposal} if reason.proposal else {}
             repeats = len(profile.counts) < _DISTINCT * profile.counts.total()
             if str(reason) == "an identifier" and repeats:
                 advice = "if it names people, set it as data.person"
                 found.remarks.append(f"Values of {name!r} repeat; {advice}.")
     job = found.job()
-    has_numbers = any(isinstance(column, Numeric) for column in job.data.features.values())
+    has_numbers = any(isinstance(job.data.columns[name], Numeric) for name in found.columns)
     if has_numbers and rows_for_curves(job, sites=1) <= found.data["rows"]:
         found.model = {"kind": "additive"}
     if groups and "range" in found.data:
@@ -140,11 +151,12 @@ def _labels(profile: Profile, positive: str | None) -> dict[str, Any]:
     name = profile.cells.name
     if profile.is_amount and positive is None:
         return {"range": list(profile.bounds())}
-    classes = profile.categories(least=max(len(profile.cells) / 2000, 2))
+    rare_share = min(_RARE_CLASS, _RARE_BESIDE_THE_MEAN / max(len(profile.counts), 1))
+    classes = profile.categories(least=max(rare_share * len(profile.cells), 2))
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise UserError(
             f"the label {name!r} has {len(classes)} values that are not rare, and needs between 2 "
-            f"and {MAX_CLASSES}, or else to be a number"
+            f"and {MAX_CLASSES:,}, or else to be a number"
         )
     if len(classes) > 2:
         if positive is not None:

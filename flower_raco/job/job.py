@@ -22,6 +22,7 @@ from flower_raco.constraints.base import Constraint
 from flower_raco.constraints.custom import Custom
 from flower_raco.constraints.registry import CONSTRAINTS
 from flower_raco.constraints.strata import SITE, START, Strata, crossings_for
+from flower_raco.data.embedding import Embedder
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.models.choice import MakeModel, ModelChoice
@@ -134,6 +135,12 @@ class Job(Settings):
             return given
         return {**given, "data": {**data, "additive": additive}}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _encoders_are_pinned(cls, given: Any) -> Any:
+        """Read the encoders that the job only names. A plan, which a message holds, never does."""
+        return Embedder().pinned(given)
+
     @field_validator("strategy", mode="plain")
     @classmethod
     def _fits_the_model(cls, given: Any, info: ValidationInfo) -> Any:
@@ -157,14 +164,23 @@ class Job(Settings):
         return self
 
     @classmethod
-    def load(cls, path: str | PathLike[str], changes: Iterable[str] = ()) -> Self:
-        """Read a job file, with changes such as `"privacy.epsilon=3"`."""
+    def load(
+        cls,
+        path: str | PathLike[str],
+        changes: Iterable[str] = (),
+        *,
+        embedder: Embedder | None = None,
+    ) -> Self:
+        """Read a job file, with changes such as `"privacy.epsilon=3"`.
+
+        A real site gives its `embedder`, so that only encoders which it has approved are read.
+        """
         table = read_toml(Path(path))
         for change in changes:
             _apply(change, table)
         if isinstance(table.get("data"), Mapping) and "additive" in table["data"]:
             raise UserError(f'{path}: data: for curves, set model.kind = "additive" instead')
-        return cls.checked(table, path)
+        return cls.checked(embedder.pinned(table) if embedder else table, path)
 
     def replace(self, **tables: Any) -> Self:
         """A copy in which these tables, such as `constraints` or `privacy`, are replaced."""

@@ -14,6 +14,7 @@ from flower_raco.assessment.calibration import exact_counts, own_calibration, ri
 from flower_raco.assessment.model import Calibration, Json
 from flower_raco.client.simulated import site_names
 from flower_raco.constraints.strata import SITE, START
+from flower_raco.data.embedding import Folder
 from flower_raco.data.reading import Source
 from flower_raco.data.records import Records
 from flower_raco.data.rows import Rows
@@ -33,7 +34,9 @@ _LEAST_SLOPE = 0.3
 """A floor on how fast the risk's log-odds rise with the score, by which a change is divided."""
 
 
-def adapt(run: RunSource, data: Source, out: str | PathLike[str] | None = None) -> Run:
+def adapt(
+    run: RunSource, data: Source, out: str | PathLike[str] | None = None, *, images: Folder = None
+) -> Run:
     """Fit a shared linear or additive model to one site's records, pulled towards its weights.
 
     The result is NOT PRIVATE: it is fitted and measured on exact records, for their holder alone.
@@ -47,7 +50,7 @@ def adapt(run: RunSource, data: Source, out: str | PathLike[str] | None = None) 
         raise UserError("the run has no calibration, so adapting it would undo its constraints")
     job = _for_one_site(start.run.job)
     with RunFolder.claimed(out) if out else nullcontext() as folder:
-        records = labelled(data, job)
+        records = labelled(data, job, images)
         parameters = start.run.parameters + _change(start, records)
         (name,) = site_names((), [Path(data)] if isinstance(data, str | PathLike) else [], 1)
         report = _report(job, start, parameters, records, name)

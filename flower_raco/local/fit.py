@@ -13,6 +13,7 @@ from flwr.app import Context
 from flower_raco.client.app import site_app
 from flower_raco.client.simulated import Simulator
 from flower_raco.client.site import Site
+from flower_raco.data.embedding import Embedder
 from flower_raco.data.reading import Source, sources_in
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job, JobSource, as_job
@@ -41,6 +42,7 @@ def fit(job: JobSource, data: Source | Sequence[Source], **options: Unpack[Optio
         out: A folder for the checkpoint and the finished run.
         split: Deal one table out to this many simulated sites.
         held_out: Tables, one for each of `data`, on which the model gets a private check too.
+        images: The folder from which images' paths lead. By default it is each file's own.
         start: An earlier run, or its folder, whose weights and prices the training starts from.
         ledger: The ledger to charge, which refuses a plan beyond its lifetime budget.
         resume: Go on with the stopped run in `out`, at no new privacy cost.
@@ -66,7 +68,8 @@ def in_process(
     out, resume = options["out"], options["resume"]
     ledger, seed = options["ledger"], options["seed"]
     tables = sources_in(data), sources_in(options["held_out"])
-    holdings = Holdings(as_job(source, options["model"]), *tables, options["split"])
+    embedder = Embedder(options["images"], options["device"])
+    holdings = Holdings(as_job(source, options["model"]), *tables, options["split"], embedder)
     coordinator = coordinator_of(holdings.complete_job)
     job, names = coordinator.job, holdings.names
     start = None if options["start"] is None else coordinator.start_from(options["start"])

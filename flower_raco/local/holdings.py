@@ -1,7 +1,7 @@
 """The tables of a data holder who runs all the sites: read, checked, and dealt out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from flower_raco.arrays import Ints
 from flower_raco.client.simulated import InMemory, Simulator, site_names
 from flower_raco.client.store import Kind
 from flower_raco.constraints.strata import START
+from flower_raco.data.embedding import Embedder
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.reading import Source, describe
 from flower_raco.data.records import Encoded, Records
@@ -31,6 +32,7 @@ class Holdings:
     training: Sequence[Source]
     held_out: Sequence[Source] = ()
     split: int | None = None
+    embedder: Embedder = field(default_factory=Embedder)
     earlier: Callable[[Encoded], Ints] | None = None
     """What the run that the training starts from predicts, where a constraint needs that."""
 
@@ -100,7 +102,7 @@ class Holdings:
         schema, records, people = self.job.data, [], set[object]()
         repeats = _repeats(sources)
         for at, source in enumerate(sources):
-            parsed = read_checked(source, schema)
+            parsed = read_checked(source, schema, embedder=self.embedder)
             own = parsed.records()
             records.append(own.with_codes(START, self.earlier(own.inputs)) if self.earlier else own)
             if schema.person and len(sources) > 1 and at not in repeats:

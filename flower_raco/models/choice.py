@@ -85,7 +85,7 @@ class ModelChoice(Settings):
             )
         if self.is_linear and device in ("auto", "cpu"):
             return Linear(schema)
-        from flower_raco.models.device import Device
+        from flower_raco.device import Device
         from flower_raco.models.network import Network
 
         def make(shape: tuple[int, ...]) -> "torch.nn.Module":

@@ -22,7 +22,7 @@ from flower_raco.models.model import Model, require_finite
 if TYPE_CHECKING:
     import torch
 
-    from flower_raco.models.device import Device
+    from flower_raco.device import Device
 
 
 class Linear(Model):

@@ -17,12 +17,12 @@ from flower_raco.arrays import Arrays, Floats, Ints, Placed, on_host
 from flower_raco.data.records import Encoded
 from flower_raco.data.rows import Rows
 from flower_raco.data.schema import Schema
+from flower_raco.device import Device
 from flower_raco.errors import UserError, explained
 from flower_raco.gradients.clipping import Forward, Gradients
 from flower_raco.gradients.dropout import reseed
 from flower_raco.gradients.padded import Padded
 from flower_raco.models.calling import called, inputs_of
-from flower_raco.models.device import Device
 from flower_raco.models.model import Blueprint, Model, require_finite, require_size
 from flower_raco.models.paths import Chooser, twin
 from flower_raco.models.vetting import examples_for, tried, vet

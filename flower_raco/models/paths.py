@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from flower_raco.data.inputs import Inputs
+from flower_raco.device import Device
 from flower_raco.errors import UserError, explained
 from flower_raco.gradients.general import OneByOne, Vectorised
 from flower_raco.gradients.layered import Layered
 from flower_raco.gradients.padded import Padded
 from flower_raco.gradients.path import Called, Path
 from flower_raco.gradients.tracing import traced
-from flower_raco.models.device import Device
 from flower_raco.models.vetting import Traits, examples_for, tried
 
 _LARGEST_BATCH = 1024

@@ -13,6 +13,7 @@ from flower_raco.assessment.rates import assess_rows
 from flower_raco.assessment.regression import from_predictions
 from flower_raco.constraints.histogram import SampledHistogram, count_predictions
 from flower_raco.constraints.strata import Strata
+from flower_raco.data.embedding import Embedder, Folder
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.reading import Source, describe
 from flower_raco.data.records import Records
@@ -21,9 +22,9 @@ from flower_raco.gradients import loss
 from flower_raco.job.job import Job
 
 
-def labelled(source: Source, job: Job) -> Records:
+def labelled(source: Source, job: Job, images: Folder = None, device: str = "auto") -> Records:
     """Read and encode a table to measure a model on, and refuse an empty one."""
-    records = read_checked(source, job.data).records()
+    records = read_checked(source, job.data, embedder=Embedder(images, device)).records()
     if not len(records):
         raise UserError(f"{describe(source)} has no rows")
     return records

@@ -17,6 +17,7 @@ from flower_raco.arrays import Arrays, Floats, unpack
 from flower_raco.assessment.calibration import risks_of, scores_of
 from flower_raco.assessment.model import Assessment, Calibration, Json
 from flower_raco.constraints.strata import START
+from flower_raco.data.embedding import Embedder, Folder
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.reading import Source, sources_in
 from flower_raco.data.records import Encoded, Records
@@ -88,12 +89,12 @@ class Run:
         """The model as a plain torch module. A table's rows reach it through `encode`."""
         return self._model.module(self.parameters)
 
-    def encode(self, data: Source) -> NDArray[np.float32]:
+    def encode(self, data: Source, *, images: Folder = None) -> NDArray[np.float32]:
         """A table's features, as `module()` takes them."""
         schema = self.job.data
         if schema.input:
             raise UserError("the model takes data.input as it is, with pixels divided by 255")
-        rows = read_checked(data, schema, schema.read_by_model).inputs()
+        rows = read_checked(data, schema, schema.read_by_model, Embedder(images)).inputs()
         return np.ascontiguousarray(np.asarray(rows, np.float32)[:, :-1])
 
     def _logits(self, inputs: Encoded) -> Floats:
@@ -107,23 +108,23 @@ class Run:
             raise UserError("this run has no calibration, since qop makes no check of its model")
         raise UserError("this run has no calibration, as it is older than those; train it again")
 
-    def risk(self, data: Source) -> "pd.Series[float] | pd.DataFrame":
+    def risk(self, data: Source, *, images: Folder = None) -> "pd.Series[float] | pd.DataFrame":
         """Each row's calibrated chance of the second class, as a series named `risk`.
 
         With more classes it is a table, with a column `risk_CLASS` for each. The verdicts are about
         `prediction`, and do not hold for a threshold of your own on the risk.
         """
-        table = self.predict(data, risk=True).filter(regex="^risk")
+        table = self.predict(data, risk=True, images=images).filter(regex="^risk")
         return table.get("risk", table)
 
-    def predict(self, data: Source, *, risk: bool = False) -> pd.DataFrame:
+    def predict(self, data: Source, *, risk: bool = False, images: Folder = None) -> pd.DataFrame:
         """Each row's `prediction` and any classes' probabilities. `data` needs only features.
 
         The probabilities are the model's own, which constraints shift. `risk` adds the columns of
-        `Run.risk`, which are calibrated.
+        `Run.risk`, which are calibrated. `images` is as for `fit`.
         """
         schema, calibration = self.job.data, self._calibration if risk else None
-        parsed = read_checked(data, schema, schema.read_by_model)
+        parsed = read_checked(data, schema, schema.read_by_model, Embedder(images))
         table = parsed.table
         chunks = (slice(at, at + _CHUNK_ROWS) for at in range(0, len(table) or 1, _CHUNK_ROWS))
         logits = np.hstack([self._logits(parsed.inputs(chunk)) for chunk in chunks])
@@ -141,12 +142,13 @@ class Run:
         predictions = classes.array.take(loss.predictions(logits))
         return pd.DataFrame({"prediction": predictions, **columns}, index=table.index)
 
-    def evaluate(self, data: Source | Sequence[Source]) -> Json:
+    def evaluate(self, data: Source | Sequence[Source], *, images: Folder = None) -> Json:
         """Exact figures on labelled data, with sampling intervals. They are not private.
 
         For constraints by site, give one table for each site, in the report's order.
         """
-        found = self._measure([labelled(source, self.job) for source in sources_in(data)]).as_json()
+        tables = [labelled(source, self.job, images) for source in sources_in(data)]
+        found = self._measure(tables).as_json()
         return {"format_version": FORMAT_VERSION, "private": False, "note": text.OUTSIDE, **found}
 
     def _measure(self, tables: Sequence[Records]) -> Assessment:

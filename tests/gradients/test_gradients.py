@@ -14,6 +14,7 @@ from flower_raco import Job, exact
 from flower_raco.data.encoding import encode
 from flower_raco.data.records import Records
 from flower_raco.data.rows import Rows
+from flower_raco.device import Device
 from flower_raco.gradients.clipping import Forward
 from flower_raco.gradients.general import OneByOne, Vectorised
 from flower_raco.gradients.padded import Padded
@@ -21,7 +22,6 @@ from flower_raco.gradients.path import Called
 from flower_raco.gradients.pieces import Factored, Pieces, Whole
 from flower_raco.job.planning import make_plan
 from flower_raco.models.choice import ModelChoice
-from flower_raco.models.device import Device
 from flower_raco.models.linear import Linear
 from flower_raco.privacy.plan import Part, Release
 from flower_raco.privacy.randomness import Randomness

@@ -25,7 +25,11 @@ Parser = Callable[[str, str], Any]
 
 
 class Unusable(Exception):
-    """Why `init` leaves a column out."""
+    """Why `init` leaves a column out, and any entry for it that the user may choose to put in."""
+
+    def __init__(self, reason: str, proposal: dict[str, Any] | None = None) -> None:
+        super().__init__(reason)
+        self.proposal = proposal
 
 
 class Column(Settings, ABC):

@@ -39,11 +39,10 @@ class Categorical(Column):
         values = profile.numbers
         if not (values is None or _NAMES_A_PLACE.search(profile.name) or _are_codes(values)):
             return None
-        categories = profile.categories()
-        shares = profile.share_of(categories) if categories else np.zeros(0)
-        if shares.sum() * len(profile.cells) < profile.counts.total() / 2:
+        if profile.is_mostly_rare:
             raise Unusable(profile.kind_of_text())
-        if shares.max() > 1 - RARE:
+        categories = profile.categories()
+        if profile.share_of(categories).max() > 1 - RARE:
             raise Unusable("constant, or nearly")
         return {"categories": categories}
 

@@ -10,6 +10,8 @@ COLUMNS = Registry[str, Column](__package__)
 COLUMNS["number"] = ".number:Numeric"
 COLUMNS["category"] = ".category:Categorical"
 COLUMNS["date"] = ".date:Dated"
+COLUMNS["text"] = ".pretrained:Text"
+COLUMNS["image"] = ".pretrained:Picture"
 
 
 def as_column(given: Any) -> Any:

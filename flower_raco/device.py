@@ -1,9 +1,9 @@
 """Where a model computes, and the settings of torch under which it does."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -12,6 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flower_raco.arrays import Placed
 from flower_raco.errors import UserError
+
+Found = TypeVar("Found")
 
 _CPU_BYTES, _GPU_BYTES = 2**25, 2**31
 _REUSED_BYTES = 2**25 - 2**14
@@ -71,3 +73,17 @@ class Device:
                 yield
             finally:
                 matmul.fp32_precision = precision
+
+
+def unless_failing(work: Callable[[], Found]) -> Found | None:
+    """What some work on records gives, or None if it fails, since an error would tell of them.
+
+    If memory ran out the error is raised, since going on would drop sound records too. On a CPU,
+    only the error's words tell that.
+    """
+    try:
+        return work()
+    except Exception as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error):
+            raise
+        return None
