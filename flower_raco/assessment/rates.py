@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from flower_raco.assessment.model import Assessment, ClassRates, Estimated, GroupRate, Ruling
-from flower_raco.constraints.algebra import Line, Rate, Rows
+from flower_raco.constraints.algebra import Rate, Rates, Rows
 from flower_raco.constraints.estimate import (
     Estimate,
     RateIntervals,
@@ -12,7 +14,7 @@ from flower_raco.constraints.estimate import (
     z_score,
 )
 from flower_raco.constraints.histogram import Histogram
-from flower_raco.constraints.strata import PREDICTION, Strata
+from flower_raco.constraints.strata import Partition, Strata
 
 _NEGLIGIBLE = 0.002
 """A share of the records so small that a model which differs by it is no different in use."""
@@ -20,14 +22,14 @@ _NEGLIGIBLE = 0.002
 
 def assess(estimates: Sequence[Estimate], histogram: Histogram, strata: Strata) -> Assessment:
     """Add the accuracy and each class's rates to the constraints' estimates."""
-    overall = _overall(strata)
-    intervals = rate_intervals(overall, histogram.within(overall.partition.span), z_score(1))
-    accuracy, *rest = (_estimated(intervals, at) for at in range(len(overall.rates)))
-    each = zip(strata.schema.classes, rest[::3], rest[1::3], rest[2::3], strict=True)
-    classes = [ClassRates(value=v, share=s, predicted=p, recall=r) for v, s, p, r in each]
-    confusion = overall.partition.confusion(histogram.mass) / overall.partition.weight
+    partition = strata.partition_for([strata.schema.label])
+    own, right = histogram.within(partition.span), Rates([(partition.correct, partition.everyone)])
+    intervals = rate_intervals(right, own, z_score(1))
+    accuracy = _estimated(intervals, 0)
+    classes = [_of_class(at, partition, own) for at in range(len(partition.classes))]
+    confusion = partition.confusion(histogram.mass) / partition.weight
     return Assessment(
-        records=max(round(float(intervals.sizes[0]) / overall.partition.weight), 0),
+        records=max(round(float(intervals.sizes[0]) / partition.weight), 0),
         accuracy=accuracy,
         constraints=[_ruling(estimate) for estimate in estimates],
         classes=classes,
@@ -41,16 +43,15 @@ def assess_rows(constraints: Sequence[Rows], histogram: Histogram, strata: Strat
     return assess(estimate_all(constraints, histogram), histogram, strata)
 
 
-def _overall(strata: Strata) -> Rows:
-    """The accuracy, then each class's share, prediction rate and recall, as a constraint's rows."""
-    partition = strata.partition_for([strata.schema.label])
-    everyone = partition.everyone
-    events = [(partition.correct, everyone)]
-    for value in partition.classes:
-        actual = partition.where(partition.label, value)
-        predicted = partition.where(PREDICTION, value)
-        events += [(actual, everyone), (predicted, everyone), (predicted, actual)]
-    return Rows([Line("", [(1, Rate(of, among, "", ""))]) for of, among in events], partition)
+def _of_class(at: int, partition: Partition, histogram: Histogram) -> ClassRates:
+    """A class's share, prediction rate and recall. The other labels' strata count as one."""
+    stratum, prediction = np.indices((2, len(partition.classes)))
+    actual, predicted, everyone = stratum == 0, prediction == at, stratum >= 0
+    rates = Rates([(actual, everyone), (predicted, everyone), (predicted, actual)])
+    merged = histogram.merged(partition.codes(partition.label) == at)
+    intervals = rate_intervals(rates, merged, z_score(1))
+    share, rate, recall = (_estimated(intervals, each) for each in range(3))
+    return ClassRates(value=partition.classes[at], share=share, predicted=rate, recall=recall)
 
 
 def _estimated(rates: RateIntervals, at: int) -> Estimated:

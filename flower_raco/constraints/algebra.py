@@ -34,7 +34,28 @@ class Line:
     over: Rate | None = None
 
 
-class Rows:
+class Rates:
+    """Some rates, as the tables of their events over a histogram: (rates, strata, classes)."""
+
+    def __init__(self, events: Iterable[tuple[Mask, Mask]]) -> None:
+        """Each rate is the share of its first event within its second."""
+        of, among = np.array([*zip(*events, strict=True)])
+        self.of, self.among = (of & among).astype(np.float64), among.astype(np.float64)
+
+    def sizes(self, mass: Floats) -> Floats:
+        return np.tensordot(self.among, mass, 2)
+
+    def values(self, mass: Floats) -> Floats:
+        """The value of each rate in a histogram, or 0 where its denominator is empty."""
+        top, sizes = np.tensordot(self.of, mass, 2), self.sizes(mass)
+        return np.clip(np.divide(top, sizes, out=np.zeros_like(top), where=sizes > 0), 0, 1)
+
+    def slopes(self, values: Floats, sizes: Floats) -> Floats:
+        """How each rate changes with each entry of the histogram."""
+        return (self.of - values[:, None, None] * self.among) / sizes[:, None, None]
+
+
+class Rows(Rates):
     """A constraint's lines as arrays, over the rates that they share."""
 
     def __init__(
@@ -67,8 +88,7 @@ class Rows:
         used = [rate for line in kept for _, rate in line.terms] + [x.over for x in kept if x.over]
         index = {rate: at for at, rate in enumerate(dict.fromkeys(used))}
         self.rates, self.offsets = list(index), np.array([line.offset for line in kept])
-        self.of = np.array([rate.of & rate.among for rate in index], dtype=np.float64)
-        self.among = np.array([rate.among for rate in index], dtype=np.float64)
+        super().__init__((rate.of, rate.among) for rate in index)
         self.weights: Floats = np.zeros((len(kept), len(index)))
         self.over = np.zeros_like(self.weights)
         for row, line in enumerate(kept):
@@ -81,18 +101,6 @@ class Rows:
         """A histogram's part for this constraint, with the error that bears on its verdict."""
         own = histogram.within(self.partition.span)
         return own.of_population(self.reads_label) if self.on_population else own
-
-    def sizes(self, mass: Floats) -> Floats:
-        return np.tensordot(self.among, mass, 2)
-
-    def values(self, mass: Floats) -> Floats:
-        """The value of each rate in a histogram, or 0 where its denominator is empty."""
-        top, sizes = np.tensordot(self.of, mass, 2), self.sizes(mass)
-        return np.clip(np.divide(top, sizes, out=np.zeros_like(top), where=sizes > 0), 0, 1)
-
-    def slopes(self, values: Floats, sizes: Floats) -> Floats:
-        """How each rate changes with each entry of the histogram."""
-        return (self.of - values[:, None, None] * self.among) / sizes[:, None, None]
 
     def figures(self, values: Floats) -> Floats:
         """Each line's figure. A ratio to a rate of 0 counts as 1: nobody is favoured."""

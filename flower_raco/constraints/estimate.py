@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from flower_raco.arrays import Floats, Mask
-from flower_raco.constraints.algebra import Rows
+from flower_raco.constraints.algebra import Rates, Rows
 from flower_raco.constraints.histogram import Histogram
 
 # Half of the 5% that the intervals may miss is kept back, since combining them is approximate.
@@ -99,7 +99,7 @@ def estimate(rows: Rows, histogram: Histogram, claims: int = 1) -> Estimate:
     return Estimate(rows, rates, value, min(ends), max(ends), worst, doubtful, histogram.is_sample)
 
 
-def rate_intervals(rows: Rows, histogram: Histogram, z: float) -> RateIntervals:
+def rate_intervals(rows: Rates, histogram: Histogram, z: float) -> RateIntervals:
     """Each rate's interval: all r for which `of - r * among` is within z deviations of zero."""
     top, sizes = histogram.total(rows.of), histogram.total(rows.among)
     a, b, c = histogram.variance(rows.of, rows.among)

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from flower_raco.arrays import Floats, Placed, namespace
+from flower_raco.arrays import Floats, Mask, Placed, namespace
 from flower_raco.constraints.optimism import widening_for
 
 
@@ -50,6 +50,10 @@ class Histogram(ABC):
     def variance(self, of: Floats, among: Floats) -> tuple[Floats, Floats, Floats]:
         """(a, b, c) such that `of - r * among` has variance a - 2br + cr^2 if r is the rate."""
 
+    def merged(self, chosen: Mask) -> "Histogram":
+        """The histogram of just two strata: the chosen ones together, and all the others."""
+        raise NotImplementedError
+
     def of_population(self, reads_label: bool) -> "Histogram":
         """The same counts, with the error that they have as a guide to new records' rates."""
         return self
@@ -67,6 +71,8 @@ class NoisyHistogram(Histogram):
     size_sigma: float
     fit: float = 0.0
     """How closely the model was fitted to these very records, as `optimism.fit_of` gives it."""
+    merges: Floats | float = 1.0
+    """How many released strata each of these stands for, if they were `merged`."""
 
     @classmethod
     def released(
@@ -83,10 +89,15 @@ class NoisyHistogram(Histogram):
     def within(self, span: slice) -> "NoisyHistogram":
         return replace(self, mass=self.mass[span])
 
+    def merged(self, chosen: Mask) -> "NoisyHistogram":
+        both = np.array([chosen, ~chosen], np.float64)
+        return replace(self, mass=both @ self.mass, merges=both.sum(axis=1, keepdims=True))
+
     def of_population(self, reads_label: bool) -> "Histogram":
         return NoisySample(self.mass, self, widening_for(self.fit, reads_label))
 
     def errors(self, tables: Floats) -> Floats:
+        tables = tables * np.sqrt(self.merges)
         centred = self.centred_sigma * _centre(tables).reshape(len(tables), -1)
         return np.hstack([centred, self.size_sigma * tables.mean(axis=-1)])
 
@@ -101,6 +112,9 @@ class SampledHistogram(Histogram):
 
     def within(self, span: slice) -> "SampledHistogram":
         return SampledHistogram(self.mass[span])
+
+    def merged(self, chosen: Mask) -> "SampledHistogram":
+        return SampledHistogram(np.array([chosen, ~chosen], np.float64) @ self.mass)
 
     def errors(self, tables: Floats) -> Floats:
         return (tables * np.sqrt(self.mass)).reshape(len(tables), -1)

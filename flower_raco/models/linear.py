@@ -17,7 +17,7 @@ from flower_raco.errors import UserError
 from flower_raco.gradients.basis import Basis, MatrixBasis
 from flower_raco.gradients.clipping import Forward
 from flower_raco.gradients.linear import Features, Inputs
-from flower_raco.models.model import Model, require_finite
+from flower_raco.models.model import Model, require_finite, require_size
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +32,7 @@ class Linear(Model):
         """Without a device, the model computes with NumPy."""
         self._shape, self._device = (schema.outputs, schema.width), device
         self.outputs = schema.outputs
+        require_size(math.prod(self._shape))
         self.basis = Basis()
         """The basis that was set last. It is the same object for as long as its matrix is."""
         self._matrix: Floats | None = None

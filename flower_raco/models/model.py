@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 MAX_PARAMETERS = 30_000_000
 _MICRO_BATCH = 2**16
 """The default micro-batch: enough to hide Python's overhead, and well below `exact.MAX_TERMS`."""
+_LOGITS_AT_ONCE = 2**20
+"""With many classes a micro-batch is smaller, so that an array of its logits stays at 8 MB."""
 
 
 class Blueprint(Settings):
@@ -44,7 +46,7 @@ class Model(ABC):
     @property
     def micro_batch(self) -> int:
         """How many records go through the model at once."""
-        return _MICRO_BATCH
+        return min(_MICRO_BATCH, _LOGITS_AT_ONCE // self.outputs)
 
     @property
     def predicts_as_it_trains(self) -> bool:

@@ -16,7 +16,7 @@ from flower_raco.report.origin import Origin
 from flower_raco.server.migration import renamed, with_earlier_defaults
 from flower_raco.settings import Settings, optional, require_format
 
-CHECKPOINT_VERSION = 4
+CHECKPOINT_VERSION = 5
 _RENAMED_IN = 3
 """The format since which the arrays have their current names."""
 

@@ -1,6 +1,6 @@
 """Converts checkpoints of formats 1 and 2, which only trainings wrote, to format 3.
 
-Format 4 differs from that only in the state of RaCO-DP, which `raco/earlier.py` converts.
+Formats 4 and 5 differ from that only in the state of RaCO-DP, which `raco/earlier.py` converts.
 """
 
 import math
@@ -38,6 +38,7 @@ def completed(old: Arrays, fresh: Arrays, job: Job) -> Arrays:
 
     `fresh` is the state of the same training before its first round.
     """
+    fresh = {key: value for key, value in fresh.items() if not key.endswith(".boldness")}
     own, unbegun = (within(each, _ALGORITHM) for each in (old, fresh))
     if old["format_version"] == 1:
         own = _from_version_1(own, unbegun, job)

@@ -39,7 +39,7 @@ class Pretrained(Column):
     """The key that names the encoder, and says what it takes."""
     proposed: ClassVar[str]
     """The encoder that `init` proposes: a small one, under an open licence."""
-    radius: ClassVar[float] = 2.0
+    radius: ClassVar[float] = 3.0
     """The length of an embedding. It is longer than the constant feature, which would else take
     half of what the survey can tell."""
 

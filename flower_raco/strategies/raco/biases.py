@@ -87,6 +87,6 @@ def share_told(confusion: Floats) -> float:
 
     A model can shift one label's logits apart from another's only as far as it can tell them apart.
     """
-    counts = confusion + 1e-9
+    counts = confusion.clip(min=0) + 1e-9
     agreement = (counts**2 / np.outer(counts.sum(axis=1), counts.sum(axis=0))).sum()
     return float((agreement - 1) / (len(counts) - 1))

@@ -40,6 +40,7 @@ def defaults_of(settings: StrategySettings) -> dict[str, Any]:
 
 def converted(state: Arrays, fresh: Arrays) -> Arrays:
     """An algorithm's saved state in today's form. `fresh` is its state before the first round."""
+    state = {"geometry.boldness": np.asarray(1.0)} | state  # It is new in format 5.
     if "dual.total" not in state:
         return state
     # Prices were counted as sites get them, and a multiplier was half the gap between two.

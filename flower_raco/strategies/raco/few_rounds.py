@@ -28,13 +28,15 @@ from flower_raco.strategies.raco.lagrangian import by_constraint, line_names
 from flower_raco.strategies.raco.settings import FewRoundSettings
 from flower_raco.strategies.raco.slopes import BySlopes
 from flower_raco.strategies.raco.steering import Situation, Steering
-from flower_raco.strategies.raco.survey import Geometry, Whitening, Wide
+from flower_raco.strategies.raco.survey import Geometry, Whitening, Wide, boldness_for
 from flower_raco.strategies.raco.tracker import UNKNOWN, Tracker
 
 CLIP = 0.8
 """The default clipping norm, as a share of a typical whitened row's norm."""
 CURVATURE = 0.13
 """The loss's usual curvature in the whitened space. The default steps are of one over this."""
+LOGIT_NOISE = 0.4
+"""The most noise that prices may make a step put into a typical logit. More undoes the model."""
 WARM_UP = 1 / 12
 """The share of the steps, at the start, in which the model moves too fast to be steered."""
 
@@ -60,7 +62,11 @@ class FewRoundRaCO(ClippedDescent):
         self.geometry = Geometry() if plan.network else Wide(plan.data.radius)
         self.steering = ByBiases(strata, self.biases, settings.steps)
         if settings.whitens:
-            self.geometry = whitening = Whitening(*initial.shape)
+            is_bold = settings.has_default_steps and plan.epsilon is not None
+            boldness = (
+                boldness_for(len(plan.data.classes), bool(self.constraints)) if is_bold else 1.0
+            )
+            self.geometry = whitening = Whitening(len(initial), plan.data.width, boldness)
             if "near_count" in self._parts:
                 self.steering = BySlopes(strata, whitening, "slopes" in self._parts)
 
@@ -143,9 +149,16 @@ class FewRoundRaCO(ClippedDescent):
         """The factor on the clipping norm, so that clipping does not take the prices away.
 
         It is the mean growth, with each record weighted by its own. A high price on a few records
-        so counts as much as it pulls.
+        so counts as much as it pulls. But the noise grows by what this exceeds the plain mean, so
+        in a whitened space it stops where a step's noise in a logit reaches `LOGIT_NOISE`.
         """
-        return self._growth(2) / self._growth(1)
+        wanted, space = self._growth(2) / self._growth(1), self.geometry
+        sigma = self.plan.sigma(self.plan.release(Role.STEP), "gradient")
+        if not (isinstance(space, Whitening) and self.settings.has_default_steps and sigma):
+            return wanted
+        in_gradient = sigma * self.clipper.norm / (self.settings.sample_rate * self.total)
+        in_logit = self.settings.learning_rate * space.pace * in_gradient * space.row_norm
+        return min(wanted, self._growth(1) * max(LOGIT_NOISE / in_logit, 1))
 
     def _survey(self, release: Release, sums: Sums) -> None:
         self.recount(sums["sizes"])
@@ -153,7 +166,7 @@ class FewRoundRaCO(ClippedDescent):
             unit = self.plan.data.radius**2 / self.total
             sigma = self.plan.sigma(release, "moments") / self.plan.count_of(release) ** 0.5
             self.geometry.fit(unit * sums["moments"], unit * sigma)
-        clip = self.settings.clip or CLIP * self.geometry.row_norm
+        clip = self.settings.clip or CLIP * self.geometry.row_norm / self.geometry.boldness
         is_off = self.plan.epsilon is None and self.settings.clipping == "constant"
         self.clipper = Clipper(self.settings, clip * UNCLIPPED if is_off else clip)
         if self.inheritance:
@@ -172,7 +185,8 @@ class FewRoundRaCO(ClippedDescent):
         seen = NoisyHistogram.released(histogram / rate, sizes, sigma, 0.0)
         noise = (sigma / sizes) ** 2 * (1 - 1 / classes) + (1 / rate - 1) / (4 * sizes)
         self.tracker.observe(seen.mass / sizes[:, None], noise + 1e-12)
-        rates = self.tracker.rates.clip(0, 1)
+        # Clipping each of many classes' noisy rates at 0 would take that mass from the true ones.
+        rates = self.tracker.rates.clip(0, 1) if classes == 2 else self.tracker.rates
         mass: Floats = sizes[:, None] * rates / rates.sum(axis=1, keepdims=True)
         return mass
 

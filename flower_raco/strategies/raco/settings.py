@@ -64,6 +64,12 @@ class FewRoundSettings(DescentSettings):
         return FewRoundRaCO
 
     @property
+    def has_default_steps(self) -> bool:
+        """Whether the job leaves the length of the steps and the clipping to the strategy."""
+        keys, fields = ("optimizer", "learning_rate", "clipping", "clip"), type(self).model_fields
+        return all(getattr(self, key) == fields[key].default for key in keys)
+
+    @property
     def sets_label_apart(self) -> bool:
         return True
 

@@ -13,6 +13,9 @@ from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.strategies.optimizer import Optimizer
 from flower_raco.strategies.raco.dual import Dual
 
+_OF_ONE_LOGIT = np.array([-1.0, 1.0])
+"""What two classes gain for each record that their one logit wins."""
+
 
 @dataclass(frozen=True, eq=False)
 class Situation:
@@ -30,27 +33,30 @@ class Situation:
     """What the Lagrangian is divided by, so that prices do not lengthen the steps."""
 
     def counted(self, won: Floats) -> Floats:
-        """The change in the histogram if each logit wins this share of each stratum."""
-        shares: Floats = np.einsum("scl,...sl->...sc", self._transfers, won)
-        return self.sizes[:, None] * shares
-
-    def paid(self, prices: Floats) -> Floats:
-        """What a record of each stratum adds in price when each logit wins it."""
-        paid: Floats = np.einsum("...sc,scl->...sl", prices, self._transfers)
-        return paid
-
-    @cached_property
-    def _transfers(self) -> Floats:
-        """What each class gains for each record that a logit wins, as (strata, classes, logits).
+        """The change in the histogram if each logit wins this share of each stratum.
 
         A class takes its gains from the others in proportion to their densities. A single logit
         is that of the second of two classes.
         """
-        strata, logits = self.densities.shape
-        if logits == 1:
-            return np.broadcast_to([[-1.0], [1.0]], (strata, 2, 1))
-        others = self.densities.sum(axis=1, keepdims=True) - self.densities
-        return np.where(np.eye(logits), 1.0, -self.densities[:, :, None] / others[:, None, :])
+        if self.densities.shape[1] == 1:
+            return self.sizes[:, None] * won * _OF_ONE_LOGIT
+        taken = won / self._others
+        lost: Floats = self.densities * (taken.sum(axis=-1, keepdims=True) - taken)
+        return self.sizes[:, None] * (won - lost)
+
+    def paid(self, prices: Floats) -> Floats:
+        """What a record of each stratum adds in price when each logit wins it."""
+        if self.densities.shape[1] == 1:
+            return prices[..., 1:] - prices[..., :1]
+        weighted = prices * self.densities
+        spared: Floats = (weighted.sum(axis=-1, keepdims=True) - weighted) / self._others
+        return prices - spared
+
+    @cached_property
+    def _others(self) -> Floats:
+        """For each stratum and logit, the other logits' densities together."""
+        others: Floats = self.densities.sum(axis=1, keepdims=True) - self.densities
+        return others
 
 
 class Steered(NamedTuple):

@@ -12,6 +12,12 @@ _LEAST_FLOOR = 1e-3
 """The least floor. One-hot columns are collinear, so even exact moments need one."""
 _FEW_COLUMNS = 15
 """The number of columns up to which a wide table takes whole steps."""
+_FEW_CLASSES, _FEW_UNDER_CONSTRAINTS = 3, 10
+"""Up to so many classes take the plain steps. Harder clipping dulls prices, so it begins later."""
+_MOST_BOLDNESS = 4.0
+"""More gained nothing, on 77 classes."""
+_LONGER = 1.5
+"""The power of the boldness by which steps grow. A clipped record's pull so grows by its root."""
 
 
 class Geometry(Stateful):
@@ -23,6 +29,8 @@ class Geometry(Stateful):
     basis: Floats | None = None
     row_norm = 1.0
     """The root mean square norm of a row in this space."""
+    boldness = 1.0
+    """What the clipping norm is divided by, for steps that are longer by more: `boldness_for`."""
 
     def folded_back(self, direction: Floats) -> Floats:
         """The change of the parameters that an optimizer's direction in this space stands for."""
@@ -47,11 +55,16 @@ class Whitening(Geometry):
     mean: Floats = saved("mean")
     """The mean row, before it is whitened."""
     row_norm: float = saved("row_norm", 1.0)
+    boldness: float = saved("boldness", 1.0)
 
-    def __init__(self, outputs: int, width: int) -> None:
+    def __init__(self, outputs: int, width: int, boldness: float = 1.0) -> None:
         self.basis, self.mean = np.eye(width), np.eye(1, width, width - 1)[0]
-        self.pace = 1 / min(outputs, 2)
-        """The share of a step that is taken: a gap between two logits moves twice as far as one."""
+        self._outputs, self.boldness = outputs, boldness
+
+    @property
+    def pace(self) -> float:
+        """The factor on a step. A gap between two logits moves twice as far as one logit does."""
+        return math.pow(self.boldness, _LONGER) / min(self._outputs, 2)
 
     def folded_back(self, direction: Floats) -> Floats:
         return self.pace * direction @ self.basis.T
@@ -76,6 +89,16 @@ class Whitening(Geometry):
         self.basis = (vectors / np.sqrt(values + floor)) @ vectors.T
         self.row_norm = math.sqrt(max((values / (values + floor)).sum(), 1))
         self.mean = np.append(moments[-1, :-1].clip(-1, 1), 1)  # The last feature is a constant 1.
+
+
+def boldness_for(classes: int, constrained: bool) -> float:
+    """How much harder to clip, and so how much further to step, than with few classes.
+
+    Each of many classes is unlikely, so the loss is flat and the model has far to go. Long steps
+    then leave most gradients far below the usual clipping norm, whose noise would drown them.
+    """
+    few = _FEW_UNDER_CONSTRAINTS if constrained else _FEW_CLASSES
+    return min(math.sqrt(max(classes / few, 1)), _MOST_BOLDNESS)
 
 
 def floor_of(sigma: float, width: int) -> float:
