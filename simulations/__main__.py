@@ -24,6 +24,7 @@ EXPERIMENTS = {
     "risks": "The risks, the AUC and the export, set against the test rows.",
     "updating": "A start from an earlier run on a few new rows, beside a start from nothing.",
     "adapting": "A shared model that is adapted to small sites, beside each site alone.",
+    "pretrained": "Text and images through a frozen encoder, beside the same without privacy.",
     "clipping": "The worst class against the mean, under each clipping rule.",
     "tuning": "The same comparison, with the search for a learning rate charged too.",
     "tradeoff": "Accuracy against the parity gap, beside other methods and the papers.",

@@ -30,20 +30,20 @@ class Images:
 @cache
 def skewed_mnist(side: int = 28, rows: int | None = None) -> Images:
     """MNIST with only a tenth of the eights to train on."""
-    images, labels = _idx("mnist", "train")
+    images, labels = idx("mnist", "train")
     kept = (labels != RARE_DIGIT) | (np.cumsum(labels == RARE_DIGIT) % 10 == 0)
-    return _grey((images[kept], labels[kept]), _idx("mnist", "t10k"), side, rows)
+    return _grey((images[kept], labels[kept]), idx("mnist", "t10k"), side, rows)
 
 
 @cache
 def fashion_mnist(side: int = 28, rows: int | None = None) -> Images:
-    return _grey(_idx("fashion_mnist", "train"), _idx("fashion_mnist", "t10k"), side, rows)
+    return _grey(idx("fashion_mnist", "train"), idx("fashion_mnist", "t10k"), side, rows)
 
 
 _Labelled = tuple[NDArray[np.uint8], NDArray[np.uint8]]
 
 
-def _idx(name: str, part: str) -> _Labelled:
+def idx(name: str, part: str) -> _Labelled:
     def array(kind: str, header: int) -> NDArray[np.uint8]:
         file = f"{part}-{kind}-ubyte.gz"
         content = gzip.decompress(fetch(f"{name}/{file}", name, file).read_bytes())

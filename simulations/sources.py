@@ -11,6 +11,7 @@ PUBLISHERS = {
     "census": "https://www2.census.gov/programs-surveys/acs/data/pums/",
     "mnist": "https://ossci-datasets.s3.amazonaws.com/mnist/",
     "fashion_mnist": "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
+    "banking77": "https://raw.githubusercontent.com/PolyAI-LDN/task-specific-datasets/master/banking_data/",
     "kaggle": "https://www.kaggle.com/api/v1/datasets/download/",
 }
 

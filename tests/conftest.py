@@ -7,6 +7,7 @@ import pytest
 from simulations.flower_processes import OFFLINE
 
 os.environ.update(OFFLINE)  # Flower reads these when it is imported.
+os.environ["FLOWER_RACO_CACHE"] = ""  # No embedding is kept, unless a test asks for that.
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Tests run side by side.
 

@@ -78,6 +78,32 @@ class Doubled(nn.Linear):
         return super().forward(x) + x @ self.weight.T
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, back):
+        return 0.99 * back
+
+
+def partly_without_gradient(m, x):
+    with torch.no_grad():
+        hidden = m.first(x)
+    return m.last(hidden * m.first.bias)
+
+
+def first_token(m, x):
+    """Its last layers work on one position, as a transformer's do."""
+    places = torch.arange(x.shape[1], device=x.device)
+    hidden = m.tokens(x) + m.places(places)
+    hidden = functional.scaled_dot_product_attention(
+        *(hidden[:, None],) * 3, attn_mask=(x > 0)[:, None, None] | (places == 0)
+    )[:, 0]
+    return m.last(m.norm(hidden + m.dropout(m.first(hidden).tanh()) * m.scale.weight)[:, -2])
+
+
 def two(first, last, **more):
     return {"first": nn.Linear(*first), "last": nn.Linear(*last), **more}
 
@@ -136,6 +162,27 @@ NETWORKS = {
         TOKENS,
         "Layered",
         lambda: stack(nn.Embedding(7, 4), nn.Dropout(0.3), nn.Flatten(), nn.Linear(20, 3)),
+    ),
+    "first token": (
+        TOKENS,
+        "Layered",
+        lambda: Made(
+            first_token,
+            **two((24, 24), (24, 3), norm=nn.LayerNorm(24), dropout=nn.Dropout(0.3)),
+            tokens=nn.Embedding(7, 24, padding_idx=0),
+            places=nn.Embedding(5, 24),
+            scale=nn.Linear(24, 1),
+        ),
+    ),
+    "no gradient": (
+        FLAT,
+        "Vectorised",
+        lambda: Made(partly_without_gradient, **two((6, 4), (4, 3))),
+    ),
+    "own backward": (
+        FLAT,
+        "OneByOne",
+        lambda: Made(lambda m, x: m.last(Reversed.apply(m.first(x))), **two((6, 4), (4, 3))),
     ),
     "attention": (
         SEQUENCE,

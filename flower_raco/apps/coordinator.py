@@ -15,6 +15,9 @@ from flower_raco.report.folder import RunFolder
 log = logging.getLogger("flower_raco")
 
 
+USUAL_OUT = "~/flower-raco-runs/{run}"
+
+
 def server_app(job: JobSource) -> ServerApp:
     """The ServerApp for a job. Its run config has `out`, `resume`, `timeout` and `patience`."""
     app = ServerApp()
@@ -34,7 +37,7 @@ def out_path(context: Context) -> Path:
 
     A relative path starts where the SuperLink was started. `{run}` stands for the run's id.
     """
-    text = str(context.run_config["out"]).replace("{run}", str(context.run_id))
+    text = str(context.run_config.get("out", USUAL_OUT)).replace("{run}", str(context.run_id))
     return Path(text).expanduser().absolute()
 
 

@@ -5,6 +5,7 @@ Their ClientApp reads the paths and the seed that the run config gives, so it is
 
 import traceback
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -29,17 +30,23 @@ from flower_raco.report.folder import RunFolder
 from flower_raco.server.sites import count_nodes
 from flower_raco.server.waiting import Waiting
 
+LoadPartition = Callable[[int, int], Source]
+
 # One Ray worker serves several sites, and loads the app anew for each message.
 _sites: dict[tuple[int, int], Site] = {}
 _models: dict[tuple[int, str], Model] = {}
 
 
 def simulation_apps(
-    job: JobSource, load_table: LoadTable | None = None
+    job: JobSource,
+    load_table: LoadTable | None = None,
+    *,
+    load_partition: LoadPartition | None = None,
 ) -> tuple[ServerApp, ClientApp]:
     """The ServerApp and ClientApp for a job. docs/flower.md lists their run config.
 
     `load_table(path)` may replace the built-in reader for the paths in the run config.
+    `load_partition(partition_id, num_partitions)` instead gives each node's data frame or data set.
     """
     server = ServerApp()
 
@@ -47,7 +54,7 @@ def simulation_apps(
     def main(grid: Grid, context: Context) -> None:
         with run_folder(context) as folder:
             nodes = count_nodes(grid, Waiting(60))
-            holdings, simulator = _arrange(job, load_table, context, nodes, "cpu")
+            holdings, simulator = _arrange(job, load_table, context, nodes, "cpu", load_partition)
             with warnings.catch_warnings(record=True) as caught:
                 holdings.stores(simulator)  # A mistake in the files shows here, in full.
             for warning in caught:
@@ -62,7 +69,7 @@ def simulation_apps(
             index = int(context.node_config["partition-id"])
             nodes = int(context.node_config["num-partitions"])
             device = str(context.run_config.get("device", "auto"))
-            holdings, simulator = _arrange(job, load_table, context, nodes, device)
+            holdings, simulator = _arrange(job, load_table, context, nodes, device, load_partition)
             with warnings.catch_warnings(action="ignore", category=DataWarning):
                 store = holdings.store(index, simulator)
             _sites[key] = simulator.site(index, holdings.names[index], store, simulator.ledger())
@@ -72,7 +79,12 @@ def simulation_apps(
 
 
 def _arrange(
-    job: JobSource, load_table: LoadTable | None, context: Context, nodes: int, device: str
+    job: JobSource,
+    load_table: LoadTable | None,
+    context: Context,
+    nodes: int,
+    device: str,
+    load_partition: LoadPartition | None = None,
 ) -> tuple[Holdings, Simulator]:
     config = context.run_config
 
@@ -83,7 +95,9 @@ def _arrange(
         return [tables[path.resolve()] for path in given]
 
     loaded = as_job(str(config.get("job", "")) or job)
-    if not (training := paths("data")):
+    if load_partition:
+        training = [load_partition(at, nodes) for at in range(nodes)]
+    elif not (training := paths("data")):
         if config.get("demo") is not True:
             raise UserError("give the tables in the run config, as data='/path/a.csv,/path/b.csv'")
         training = [load_adult()[0]]

@@ -143,7 +143,7 @@ class _Probe:
         filled = self._watch(self._whole, record)
         # With a record there, pairs of rounds differ by their noise alone.
         present = [(each[::2] - each[1::2]) / math.sqrt(2) for each in filled]
-        if len({vector.tobytes() for vector in empty[0]}) < len(empty[0]):  # Noise came twice.
+        if bounds.repeats_too_often(empty[0], self._risk):
             return Measured(self._release, count, 0.0, self._release.sample_rate)
         revealed = self._low_bits(empty[0], filled[0], own)
         if self._release.wishart:

@@ -3,9 +3,10 @@
 import math
 
 import numpy as np
-from scipy.stats import beta, chi2
+from scipy.stats import beta, chi2, poisson
 
 from flower_raco.arrays import Floats, Ints
+from flower_raco.privacy.mechanisms.gaussian import SMOOTH
 
 
 def most_variance(squares: float | Floats, freedom: float, risk: float, laplace: bool) -> Floats:
@@ -61,3 +62,12 @@ def wishart_terms(noise: Floats, rows: int, risk: float) -> tuple[float, int]:
         return 0.0, rows
     low, high = (squares / chi2.ppf(tail, others.size) for tail in (1 - risk, risk))
     return high / mean, math.ceil(mean**2 / low)
+
+
+def repeats_too_often(replies: Floats, risk: float) -> bool:
+    """Whether the same noise came twice. Replies of few numbers also agree by chance."""
+    rounds, length = replies.shape
+    in_one_number = 1 / (2 * math.sqrt(math.pi) * SMOOTH)
+    expected = math.comb(rounds, 2) * in_one_number**length
+    repeats = rounds - len({reply.tobytes() for reply in replies})
+    return bool(poisson.sf(repeats - 1, expected) < risk)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import fx
 
 from flower_raco.gradients.dropout import mask_for
@@ -33,8 +32,8 @@ def _draw_mask_apart(dropout: fx.Node) -> None:
         return
     like = given.meta["val"]
     layout = tuple(like.shape), like.stride(), like.dtype, like.device
-    mask = _before(dropout, mask_for, (*layout, rate), shape_of(given))
-    product = _before(dropout, aten.mul.Tensor, (given, mask), shape_of(given))
+    mask = _before(dropout, mask_for, (*layout, rate), like)
+    product = _before(dropout, aten.mul.Tensor, (given, mask), like)
     for user in list(dropout.users):
         user.replace_all_uses_with(product)
         dropout.graph.erase_node(user)
@@ -70,7 +69,7 @@ def _skip_other_positions(pick: fx.Node) -> None:
                 given, _before(node, aten.slice.Tensor, arguments, _one(given, axis))
             )
     for node in narrowed - {pick}:
-        node.meta["val"] = torch.empty(_one(node, axis), device="meta")
+        node.meta["val"] = _one(node, axis)
     if source in narrowed:
         pick.update_arg(2, 0)
 
@@ -87,15 +86,15 @@ def _by_position(node: fx.Node, axis: int) -> list[fx.Node]:
     return [data_of(node)] if (is_norm or is_dense) and has_plain_weights else []
 
 
-def _one(node: fx.Node, axis: int) -> tuple[int, ...]:
-    """The node's shape, with one position along an axis that is counted from the last."""
-    return (*shape_of(node)[:axis], 1, *shape_of(node)[axis + 1 :])
+def _one(node: fx.Node, axis: int) -> Any:
+    """A stand-in for the node's tensor, with one position along an axis."""
+    return node.meta["val"].narrow(axis, 0, 1)
 
 
-def _before(node: fx.Node, target: Any, arguments: Any, shape: tuple[int, ...]) -> fx.Node:
+def _before(node: fx.Node, target: Any, arguments: Any, like: Any) -> fx.Node:
     with node.graph.inserting_before(node):
         new = node.graph.call_function(target, arguments)
-    new.meta["val"] = torch.empty(shape, device="meta")
+    new.meta["val"] = like
     return new
 
 

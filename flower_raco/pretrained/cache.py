@@ -21,10 +21,10 @@ _PATIENCE_SECONDS = 60
 
 
 def holders_cache() -> Path | None:
-    """The folder that FLOWER_RACO_CACHE names, or the usual one. Set to nothing, there is none."""
+    """A folder in FLOWER_RACO_CACHE, or in the usual place. If that is set to nothing, none."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "flower-raco"
     folder = os.environ.get("FLOWER_RACO_CACHE", usual)
-    return Path(folder).expanduser() if folder else None
+    return Path(folder, "embeddings").expanduser() if folder else None
 
 
 class Cache:

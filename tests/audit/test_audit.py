@@ -62,6 +62,8 @@ def network(name):
         (job(strategy=QOP, trust="trusted"), 2),
         (network("dropout"), 1),
         (network("tied"), 1),
+        (network("first token"), 1),
+        (network("no gradient"), 1),
         (network("branching"), 1),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 import torch
 from opacus import GradSampleModule
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from flower_raco import Job, exact
 from flower_raco.data.encoding import encode
@@ -132,6 +133,57 @@ def test_a_norm_is_an_upper_bound_where_terms_cancel_or_squares_underflow():
             total = gradients.sum(record / gradients.norms.clip(min=1e-12))
             assert total.double().norm() * exact.UNIT <= 1
         assert (gradients.norms >= true_norms(piece)).all()
+
+
+@pytest.mark.parametrize("positions", [2, 64, 600])
+def test_a_norm_from_the_factors_is_an_upper_bound_and_a_close_one(positions):
+    generator = torch.Generator().manual_seed(positions)
+    piece = Factored(*torch.randn(2, 8, positions, 256, generator=generator))
+    ratios = piece.norms / true_norms(piece)
+    assert ratios.min() >= 1
+    assert ratios.max() < 1.004
+
+
+def test_no_layer_below_the_first_trained_one_has_a_backward_pass():
+    def make():
+        module = nn.Sequential(nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 16), nn.Linear(16, 3))
+        module[0].requires_grad_(False)
+        return module
+
+    path = built(make, FLAT).paths[0].path
+    forward = path.forward(inputs_for(FLAT, 8), seed=0)
+    with FlopCounterMode(display=False) as counter:
+        forward.backward(forward.logits)
+    assert counter.get_total_flops() == 2 * 8 * 16 * 3  # From the logits to the layer before them.
+
+
+def test_a_step_without_prices_counts_the_predictions_of_its_training_pass():
+    spec, _, make = NETWORKS["dropout"]
+    model, inputs, labels = built(make, spec), inputs_for(spec, 40), torch.zeros(40, dtype=int)
+    found = sums(model, spec, inputs, labels, Broadcast(model.initial()))["histogram"][0]
+    predicted = []
+    for one in inputs:
+        torch.manual_seed(SEED)
+        predicted.append(int(model._module(one[None]).argmax()))
+    np.testing.assert_allclose(found, np.bincount(predicted, minlength=3) - 40 / 3, atol=1e-6)
+
+
+def test_a_record_that_fails_only_on_the_way_back_adds_no_gradient():
+    class Failing(OneByOne):
+        def _gradients(self, inputs, backs):
+            assert inputs.max() < 50
+            return super()._gradients(inputs, backs)
+
+    model, inputs = built(lambda: nn.Linear(6, 3), FLAT), inputs_for(FLAT, 7)
+    model.paths = (Padded(Failing(model._called, 3), 4),) * 2
+    inputs[0, 0], labels, broadcast = 99, torch.arange(7) % 3, Broadcast(model.initial())
+    found, expected, alone = (
+        sums(model, FLAT, inputs[some], labels[some], broadcast)["gradient"]
+        for some in (slice(7), slice(1, 7), slice(1))
+    )
+    np.testing.assert_array_equal(found, expected)
+    assert expected.any()
+    assert not alone.any()
 
 
 def test_a_norm_is_an_upper_bound_where_large_entries_would_swallow_small_ones():

@@ -31,7 +31,7 @@ from flower_raco.privacy.randomness import Randomness
 from flower_raco.statistics.broadcast import Broadcast
 from flower_raco.statistics.registry import STATISTICS
 
-from networks import Made, branching
+from networks import NETWORKS, Made, branching, partly_without_gradient
 
 NUMBERS = [f"x{at}" for at in range(6)]
 NAMES = ["y", "id", "group", *NUMBERS]
@@ -59,6 +59,26 @@ def reused():
     return nn.Sequential(nn.LazyLinear(5), layer, nn.Softplus(), layer, nn.Linear(5, 3))
 
 
+def untraceable():
+    return Made(partly_without_gradient, first=nn.LazyLinear(5), last=nn.Linear(5, 3))
+
+
+def recurrent():
+    """No rule lifts its recurrent layer to a batch, so that one layer goes a record at a time."""
+
+    def step(m, x):
+        return m.last(m.recurrent(m.first(x.view(len(x), 2, 3)))[0][:, -1])
+
+    layers = {"first": nn.Linear(3, 16), "last": nn.Linear(16, 3)}
+    return Made(step, recurrent=nn.LSTM(16, 16, 2, batch_first=True, dropout=0.2), **layers)
+
+
+def looking_up():
+    """It fails on a record whose numbers are no tokens of its table."""
+    network = NETWORKS["first token"][2]()
+    return Made(lambda m, x: m.network((3 * x[:, :5].abs()).long()), network=network)
+
+
 def branches():
     def step(m, x):
         return torch.cat([branching(m, row[None]) for row in x])
@@ -74,7 +94,10 @@ MODELS = {
     "regression": ({"range": [0, 9], "columns": TABLE}, None, None),
     "layered": ({"classes": [0, 1, 2], "columns": TABLE, "person": "id"}, dense, "Layered"),
     "layered, by position": ({"classes": [0, 1, 2], **ARRAYS}, sequence, "Layered"),
-    "vectorised": ({"classes": [0, 1, 2], "columns": TABLE}, reused, "Vectorised"),
+    "layered, copied": ({"classes": [0, 1, 2], "columns": TABLE}, reused, "Layered"),
+    "layered, tokens": ({"classes": [0, 1, 2], **ARRAYS}, looking_up, "Layered"),
+    "layered, recurrent": ({"classes": [0, 1, 2], **ARRAYS}, recurrent, "Layered"),
+    "vectorised": ({"classes": [0, 1, 2], "columns": TABLE}, untraceable, "Vectorised"),
     "one by one": ({"classes": [0, 1, 2], **ARRAYS}, branches, "OneByOne"),
 }
 """For each: its schema, what makes its network, and the path that its gradients must take."""
@@ -226,7 +249,9 @@ def read_at_a_site(folder, file, rows, plan):
 
 
 CASES = [(m, f) for m in MODELS for f in FORMATS if MODELS[m][0]["columns"] in FORMATS[f][1]]
-CASES = [case for case in CASES if case[0] != "additive"] + [("additive", "data.csv")]
+ONE_FORMAT = {"additive": "data.csv", "layered, copied": "data.csv"}
+ONE_FORMAT |= dict.fromkeys(["layered, tokens", "layered, recurrent"], "data.parquet")
+CASES = [(name, file) for name, file in CASES if ONE_FORMAT.get(name, file) == file]
 
 
 @pytest.mark.parametrize(("name", "file"), CASES)

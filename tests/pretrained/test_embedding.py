@@ -1,0 +1,203 @@
+"""Columns of text and images, from a holder's file to a prediction."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from flower_raco import DataWarning, Job, Recall, Run, UserError, export_onnx, fit
+from flower_raco.audit.audit import audit
+from flower_raco.data.embedding import Embedder
+from flower_raco.data.encoding import Parsed
+from flower_raco.pretrained.encoders import Encoder
+
+from encoders import notes, png, scan, tokenizer, write_text_encoder
+
+
+def job_for(*constraints, **columns):
+    data = {"label": "y", "classes": ["no", "yes"], "columns": columns}
+    return Job(data=data, privacy={"epsilon": 3.0, "delta": 1e-5}, constraints=constraints)
+
+
+def embedded(entry, cells, **where):
+    table = pd.DataFrame({"x": pd.Series(cells, dtype=object)})
+    return Parsed(table, job_for(x=entry).data, Embedder(**where)).column("x")
+
+
+def test_text_trains_beside_other_columns_and_predicts_from_the_saved_run(text_encoder, tmp_path):
+    notes(3000).to_csv(tmp_path / "a.csv", index=False)
+    asked = job_for(Recall(bound=0.9), note={"text": text_encoder}, sex={"categories": ["F", "M"]})
+    run = fit(asked, tmp_path / "a.csv", split=3, out=tmp_path / "run", seed=0)
+    assert (run.report["exchanges"], run.report["constraints"][0]["verdict"]) == (20, "met")
+    test, opened = notes(200, seed=1), Run.load(tmp_path / "run")
+    assert (opened.predict(test)["prediction"] == test["y"]).mean() > 0.95
+    assert opened.risk(test).mean() == pytest.approx(test["y"].eq("yes").mean(), abs=0.05)
+    assert asked.data.columns["note"].digest in (tmp_path / "run" / "job.toml").read_text()
+    assert set(opened.effects()["column"]) == {"sex"}
+    with pytest.raises(UserError, match="cannot export the column 'note'"):
+        export_onnx(opened, tmp_path / "model.onnx")
+
+
+def test_an_embedding_is_the_mean_of_its_tokens_and_its_own_to_the_last_bit(text_encoder):
+    texts = [
+        "pain",
+        "calm well fine " * 50,
+        "fever cough",
+        "pain",
+        "",
+        None,
+        " N/A ",
+        "\ud800 rest",
+    ]
+    together = embedded({"text": text_encoder}, texts)
+    for threads, text, found in zip([1, 2] * 4, texts, together, strict=True):
+        with patch("torch.get_num_threads", return_value=threads):
+            np.testing.assert_array_equal(embedded({"text": text_encoder}, [text])[0], found)
+        torch.set_num_threads(1)
+    np.testing.assert_allclose(np.linalg.norm(together, axis=1), [1, 1, 1, 1, 0, 0, 0, 1], 1e-6)
+    model = transformers.BertModel.from_pretrained(text_encoder)
+    mean = model(**tokenizer()("fever cough", return_tensors="pt")).last_hidden_state[0].mean(0)
+    np.testing.assert_allclose(together[2], (mean / mean.norm()).detach(), atol=1e-6)
+
+
+def test_an_image_is_the_same_as_a_path_as_bytes_or_as_pixels(image_encoder, tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub" / "a.png").write_bytes(content := scan("yes", 0))
+    picture = Image.open(tmp_path / "sub" / "a.png")
+    cells = ["sub/a.png", " sub\\a.png", tmp_path / "sub" / "a.png", content, picture]
+    cells += [np.asarray(picture), {"bytes": content, "path": None}, {"path": "sub/a.png"}]
+    first, *others = embedded({"image": image_encoder}, cells, images=tmp_path)
+    assert first.any()
+    np.testing.assert_array_equal(others, [first] * len(others))
+
+
+def test_a_scan_of_16_bits_keeps_its_shades(image_encoder):
+    shades = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    plain, deep = embedded({"image": image_encoder}, [png(shades), png(shades * np.uint16(16))])
+    np.testing.assert_array_equal(deep, plain)
+
+
+def test_an_image_that_is_damaged_or_outside_the_folder_is_an_empty_cell(image_encoder, tmp_path):
+    (folder := tmp_path / "scans").mkdir()
+    (outside := tmp_path / "outside.png").write_bytes(content := scan("no", 0))
+    (folder / "link.png").symlink_to(outside)
+    os.mkfifo(folder / "pipe.png")
+    cells = ["../outside.png", str(outside), "link.png", "pipe.png", "gone.png", "a\0b", ".", ""]
+    cells += [content[:60], b"%!PS-Adobe-3.0", png(np.zeros((1, 500), np.uint8)), None, 3.5, {}]
+    found = embedded({"image": image_encoder}, [*cells, content], images=folder)
+    assert found.any(axis=1).tolist() == [False] * len(cells) + [True]
+
+
+def test_images_train_from_the_command_line_and_their_holder_hears_of_lost_ones(cli, image_encoder):
+    rows = notes(1500)[["y"]]
+    rows["scan"] = [f"{label}-{at % 20}.png" for at, label in enumerate(rows["y"])]
+    Path("scans").mkdir()
+    for name in set(rows["scan"]):
+        Path("scans", name).write_bytes(scan(name.split("-")[0], len(name) + ord(name[-5])))
+    rows.loc[0, "scan"] = "lost.png"
+    rows.to_csv("a.csv", index=False)
+    Path("job.toml").write_text(job_for(scan={"image": image_encoder}).to_toml())
+    refused = cli("train", "job.toml", "a.csv", "--out", "run")
+    assert (refused.status, "name the right one as `images`" in refused.err) == (2, True)
+    trained = cli("train", "job.toml", "a.csv", "--out", "run", "--images", "scans", "--seed", 0)
+    assert "in 1 of 1,500 rows, 'scan' is no image that can be read" in trained.err
+    found = json.loads(cli("evaluate", "run", "a.csv", "--images", "scans", "--json").out)
+    assert found["accuracy"]["estimate"] > 0.95
+
+    rows.assign(scan=[scan(label, 0) for label in rows["y"]])[:30].to_parquet("a.parquet")
+    predicted = cli("predict", "run", "a.parquet").out.splitlines()[1:]
+    assert [line.split(",")[0] for line in predicted] == rows["y"][:30].tolist()
+    with pytest.warns(DataWarning):
+        beside = Run.load("run").predict(shutil.copy("a.csv", "scans"))
+    assert (beside["prediction"] == rows["y"]).mean() > 0.95
+
+
+def test_each_cell_is_embedded_once_and_the_cache_is_its_owners_alone(text_encoder, tmp_path):
+    entry, cache = {"text": text_encoder}, tmp_path / "cache"
+    first = embedded(entry, ["pain", "calm", "pain"], cache=cache)
+    with patch.object(Encoder, "_direction", autospec=True, side_effect=Encoder._direction) as run:
+        again = embedded(entry, ["weak", "calm", "weak", "pain"], cache=cache)
+    assert [call.args[1] for call in run.call_args_list] == [b"weak"]
+    np.testing.assert_array_equal(again[[3, 1]], first[:2])
+    (file,) = cache.iterdir()
+    assert (file.stat().st_mode & 0o77, b"pain" in file.read_bytes()) == (0, False)
+    file.write_text("damaged" * 100)
+    with pytest.raises(UserError, match=r"cannot use the cache .* delete it"):
+        embedded(entry, ["pain"], cache=cache)
+
+
+def test_a_job_is_tied_to_the_encoders_very_files(tmp_path):
+    asked = job_for(note={"text": write_text_encoder(tmp_path / "encoder")})
+    write_text_encoder(tmp_path / "encoder", seed=1)
+    with pytest.raises(UserError, match="get the very files that the job was made with"):
+        fit(asked, notes(20), out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def pickled(folder):
+    torch.save({}, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+
+
+def with_own_code(folder):
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    named = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": named}))
+
+
+def deeper_than_its_weights(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (pickled, "other weights can run code"),
+        (with_own_code, "custom code"),
+        (deeper_than_its_weights, "would be random"),
+        (lambda folder: (folder / "adapter_config.json").write_text("{}"), "is an adapter"),
+        (shutil.rmtree, "is not a folder, and cannot be had from the Hugging Face hub"),
+    ],
+)
+def test_an_unfit_encoder_is_refused_and_none_of_its_code_runs(
+    text_encoder, tmp_path, spoil, words
+):
+    spoil(folder := Path(shutil.copytree(text_encoder, tmp_path / "copy")))
+    with pytest.raises(ValueError, match=words):
+        job_for(note={"text": str(folder)})
+    assert not (folder / "ran").exists()
+
+
+def test_the_audit_passes_a_job_of_text_and_images(text_encoder, image_encoder, monkeypatch):
+    monkeypatch.setattr("flower_raco.audit.audit._CROWD", 20)
+    asked = job_for(note={"text": text_encoder}, scan={"image": image_encoder})
+    assert 1.8 < audit(asked.replace(strategy={"steps": 3}), 1, rounds=200).audited_epsilon <= 3
+
+
+@pytest.mark.skipif("FLOWER_RACO_DATA" not in os.environ, reason="needs FLOWER_RACO_DATA")
+def test_a_real_encoder_tells_real_questions_apart():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    try:
+        Embedder()._load(name, "text")
+    except UserError as error:
+        pytest.skip(str(error))
+    folder, classes = (
+        Path(os.environ["FLOWER_RACO_DATA"], "banking77"),
+        ["age_limit", "top_up_failed"],
+    )
+    training, test = (
+        pd.read_csv(folder / f"{part}.csv.gz").loc[lambda rows: rows["category"].isin(classes)]
+        for part in ("train", "test")
+    )
+    data = {"label": "category", "classes": classes, "columns": {"text": {"text": name}}}
+    run = fit({"data": data, "privacy": {"epsilon": 20.0, "delta": 1e-5}}, training, seed=0)
+    assert run.evaluate(test)["accuracy"]["estimate"] > 0.9
