@@ -78,12 +78,15 @@ class Device:
 def unless_failing(work: Callable[[], Found]) -> Found | None:
     """What some work on records gives, or None if it fails, since an error would tell of them.
 
-    If memory ran out the error is raised, since going on would drop sound records too. On a CPU,
-    only the error's words tell that.
+    If memory ran out or a GPU broke down, the error is raised, since going on would drop sound
+    records too. On a CPU, only the error's words tell that.
     """
     try:
         return work()
     except Exception as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error):
+        kinds = MemoryError, torch.OutOfMemoryError, torch.AcceleratorError
+        # Errors of other kinds may quote a cell, whose words must decide nothing.
+        words = str(error) if type(error) is RuntimeError else ""
+        if isinstance(error, kinds) or "CPUAllocator" in words:
             raise
         return None

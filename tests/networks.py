@@ -174,6 +174,25 @@ NETWORKS = {
             scale=nn.Linear(24, 1),
         ),
     ),
+    "two texts": (
+        TOKENS,
+        "Layered",
+        lambda: Made(
+            lambda m, x: m.last(m.table(x[:, :2]).sum(1) * m.table(x[:, 2:]).sum(1)),
+            table=nn.Embedding(7, 4, padding_idx=0),
+            last=nn.Linear(4, 3),
+        ),
+    ),
+    "resting batch norm": (
+        IMAGE,
+        "Layered",
+        lambda: stack(nn.Conv2d(2, 4, 8), nn.BatchNorm2d(4).eval(), nn.Flatten(), nn.Linear(16, 3)),
+    ),
+    "one position": (
+        SEQUENCE,
+        "Layered",
+        lambda: Made(lambda m, x: m.last(m.first(x).relu()[:, 0]), **two((6, 16), (16, 3))),
+    ),
     "no gradient": (
         FLAT,
         "Vectorised",

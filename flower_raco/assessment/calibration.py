@@ -4,7 +4,7 @@ from statistics import fmean
 
 import numpy as np
 from scipy.optimize import isotonic_regression, least_squares
-from scipy.special import expit, logsumexp
+from scipy.special import expit
 
 from flower_raco.arrays import Floats, Ints, Mask
 from flower_raco.assessment.model import Calibration, ClassScores, Estimated
@@ -40,8 +40,11 @@ def scores_of(logits: Floats) -> Floats:
     """The log-odds of each class's probability. Of two classes, only the second has a score."""
     if len(logits) <= 2:
         return logits if len(logits) == 1 else logits[1:] - logits[:1]
-    others = (logsumexp(np.delete(logits, at, axis=0), axis=0) for at in range(len(logits)))
-    return logits - np.stack(list(others))
+    none = np.full_like(logits[:1], -np.inf)
+    before = np.logaddexp.accumulate(np.concatenate([none, logits[:-1]]))
+    after = np.logaddexp.accumulate(np.concatenate([none, logits[:0:-1]]))[::-1]
+    scores: Floats = logits - np.logaddexp(before, after)
+    return scores
 
 
 def own_labels(labels: Ints, scored: int) -> Mask:

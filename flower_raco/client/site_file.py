@@ -91,7 +91,7 @@ class SiteFile(Policy, Layout):
     model: ModelChoice | None = None
     encoders: Annotated[dict[EncoderName, EncoderName], BeforeValidator(_by_name)] = Field({})
     """For each encoder that a job may name, its name on the hub or its folder here."""
-    images: Place | None = None
+    images: Path | None = None
     """The folder below which images' paths lead."""
     cache: Place | None = None
     """A folder in which embeddings are kept from one job to the next."""

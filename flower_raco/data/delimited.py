@@ -9,7 +9,7 @@ import csv
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, compress, starmap
+from itertools import chain, compress
 from typing import IO, Literal
 
 import numpy as np
@@ -58,6 +58,8 @@ class Body:
         self._lines_read = self.layout.header_row
         self._first_empty = self._last_sound = 0
         """The lines of the first row whose cells are all empty, and of the last sound row."""
+        self._first_doubtful = 0
+        """The line of the first cell that was taken for sentences, and could be rows."""
 
     def columns(self, positions: Sequence[int]) -> pa.Table:
         """These cells of each sound row. A site skips a flawed row; other readers get an error."""
@@ -68,6 +70,8 @@ class Body:
         # Predictions no longer line up with the lines after one that is skipped.
         if self.reader == "holder" and 0 < (line := self._first_empty) < self._last_sound:
             warn_of_data(f"rows whose cells are all empty are skipped, the first at line {line}")
+        if line := self._first_doubtful:
+            warn_of_data(f"a quoted cell at line {line} is read as text, though it looks like rows")
         return pa.concat_tables(blocks)
 
     def _block(self, lines: list[str], positions: Sequence[int]) -> pa.Table:
@@ -79,7 +83,7 @@ class Body:
             if at < following:  # It lies within a quoted cell.
                 continue
             rest = chain((lines[each] for each in range(at, len(lines))), self.file)
-            cells, count = self._split(rest if self.reader == "holder" else [lines[at]])
+            cells, count = self._split(rest if self.reader == "holder" else [lines[at]], first + at)
             following = at + count
             is_used[at:following] = False
             if self._is_sound(cells, first + at):
@@ -95,7 +99,7 @@ class Body:
         both = pa.concat_tables([plain.filter(is_used[is_plain]), _table(others, positions)])
         return both.take(np.argsort(starts))
 
-    def _split(self, lines: Iterable[str]) -> tuple[list[str] | None, int]:
+    def _split(self, lines: Iterable[str], line: int) -> tuple[list[str] | None, int]:
         """The first row's cells, or None if its quotes are wrong, and how many lines it takes.
 
         A quoted cell may span lines, unless it looks like rows that two stray quotes swallowed.
@@ -106,21 +110,25 @@ class Body:
             cells = next(rows)
         except csv.Error:
             return None, 1
-        swallowed = rows.line_num > 1 and any(starmap(self._looks_like_rows, enumerate(cells)))
-        return None if swallowed else cells, rows.line_num
+        for place, cell in enumerate(cells if rows.line_num > 1 else ()):
+            if self._looks_like_rows(place, cell, in_sentences=not self.is_spaced):
+                return None, rows.line_num
+            if self._looks_like_rows(place, cell, in_sentences=False):
+                self._first_doubtful = self._first_doubtful or line
+        return cells, rows.line_num
 
-    def _looks_like_rows(self, place: int, cell: str) -> bool:
+    def _looks_like_rows(self, place: int, cell: str, in_sentences: bool) -> bool:
         """Whether a cell's lines are just the rest of its row, whole rows, and the start of one.
 
-        A separator with a space after it belongs to a sentence, unless the header has such too.
+        With `in_sentences`, a separator with a space after it does not count in the first or last.
         """
         mark, marks = self.layout.separator, len(self.header) - 1
-        bare = cell if self.is_spaced else cell.replace(f"{mark} ", "_")
-        if len(lines := re.split(r"\r\n?|\n", bare)) == 1:
+        if len(lines := re.split(r"\r\n?|\n", cell)) == 1:
             return False
         first, *between, last = lines
-        are_whole = all(line.count(mark) == marks for line in between if line.strip())
-        return are_whole and (first.count(mark), last.count(mark)) == (marks - place, place)
+        ends = [end.count(mark) - in_sentences * end.count(f"{mark} ") for end in (first, last)]
+        are_whole = all(line.count(mark) >= marks for line in between if line.strip())
+        return are_whole and ends == [marks - place, place]
 
     def _is_sound(self, cells: list[str] | None, line: int) -> bool:
         """Whether a row counts. A flaw in it is an error for all but a site."""

@@ -94,7 +94,6 @@ class Embedder:
 
     def _image(self, cell: Any) -> bytes:
         """The file that a cell holds or leads to. An error would tell that this record is there."""
-        from flower_raco.device import unless_failing
         from flower_raco.pretrained.images import as_file
 
         def content(cell: Any) -> bytes:
@@ -104,7 +103,10 @@ class Embedder:
                 return self._file(str(cell).strip().replace("\\", "/"))
             return cell if isinstance(cell, bytes) else as_file(cell)
 
-        return unless_failing(lambda: content(cell)) or b""
+        try:
+            return content(cell)
+        except Exception:
+            return b""
 
     def _file(self, name: str) -> bytes:
         if self.images is None:

@@ -21,11 +21,11 @@ from flower_raco.data.values import Value
 
 _NEARLY_ALL = 0.95
 _NAMES_SOMEONE = re.compile(r"\b(id|uuid|guid|ssn|mrn|index|unnamed|phone)\b|#$")
-_HOLDS_NAMES = re.compile(r"(name|\b(author|doctor|physician|contact|address|e-?mail))s?$")
-_PARTICLES = {"al", "bin", "da", "de", "del", "della", "der", "di", "dos", "du", "la", "van", "von"}
-"""The words of people's names that have no capital."""
-_WORDS_OF_A_NAME, _LEAST_WORDS = 7, 4
-_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]{8}")
+_HOLDS_NAMES = re.compile(r"name|nombre|\b(nom|naam|address|e-?mail)\b|(author|doctor|contact)s?$")
+_LEAST_WORDS, _WORDS_OF_A_NAME = 4, 7
+"""A sentence has at least the first many words. Past the second, it needs no punctuation."""
+_PUNCTUATED = re.compile(r"[.!?\u061f]\W*$|\u3002")
+_UNSPACED = re.compile("[\u0e00-\u0eff]{40}|[\u3040-\u9fff]{12}")
 """More characters than a name has, of a script that puts no spaces between words."""
 _SAMPLE = 500
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
@@ -145,17 +145,12 @@ class Profile:
     @property
     def is_prose(self) -> bool:
         """Whether the cells are mostly sentences. People's names are not, however long."""
-        is_text = self.mostly(lambda t: len(t.split()) >= _LEAST_WORDS or _UNSPACED.search(t))
-        return is_text and not self._holds_names and self.is_mostly_rare and not self.date_formats()
+        is_text = self.mostly(_is_a_sentence) and not self._holds_names
+        return is_text and self.is_mostly_rare and not self.date_formats()
 
     @property
     def _holds_names(self) -> bool:
-        def is_name(text: str) -> bool:
-            words = [word for word in text.split() if word not in _PARTICLES]
-            has_capitals = any(map(str.isupper, text)) and not any(map(str.islower, words))
-            return 1 < len(words) <= _WORDS_OF_A_NAME and has_capitals
-
-        return bool(_HOLDS_NAMES.search(self.name)) or self.mostly(is_name)
+        return bool(_HOLDS_NAMES.search(self.name)) or self.mostly(_is_a_name)
 
     def kind_of_text(self) -> str:
         """Why a column of mostly rare values is of no use."""
@@ -168,3 +163,19 @@ class Profile:
         if self.mostly(lambda text: " " in text):
             return "free text"
         return "an identifier" if len(self.counts) > self.counts.total() / 2 else "only rare values"
+
+
+def _is_a_name(text: str) -> bool:
+    """Whether a text is a few words, most of them with a capital or a digit, as a name is."""
+    words = text.split()
+    marked = sum(word[0].isupper() or word[0].isdigit() for word in words)
+    return 1 < len(words) <= _WORDS_OF_A_NAME and marked > len(words) / 2
+
+
+def _is_a_sentence(text: str) -> bool:
+    """Whether a text is too long for a name, or has a sentence's capital or punctuation."""
+    words = len(text.split())
+    is_marked = (text[0].isupper() and not _is_a_name(text)) or _PUNCTUATED.search(text)
+    return bool(
+        words > _WORDS_OF_A_NAME or (words >= _LEAST_WORDS and is_marked) or _UNSPACED.search(text)
+    )

@@ -45,6 +45,8 @@ _OF_SHAPE_ALONE = {
     *(aten.rand_like, aten.randn_like),
 }
 """Operations that read no value of their input. All records share what they give."""
+_NEVER_LIFTED = {aten.embedding, aten._embedding_bag, aten.embedding_bag}
+"""To look up in each record's own table, `vmap` joins them all, and an index can cross over."""
 
 
 def is_own(node: fx.Node, own: Container[fx.Node]) -> bool:
@@ -84,6 +86,8 @@ def batched(node: fx.Node, own: Container[fx.Node], values: Sequence[Any]) -> Op
         return lambda given: given.reshape(len(given), *shape)
     if _takes_a_batch(node, own):
         return alone(node)
+    if kind in _NEVER_LIFTED:
+        return partial(_one_by_one, node, own)
     lifted = partial(_vectorised, node, own)
     with suppress(RuntimeError):
         lifted(*values)
@@ -96,6 +100,8 @@ def _takes_a_batch(node: fx.Node, own: Container[fx.Node]) -> bool:
     kind, given = kind_of(node), [each for each in node.all_input_nodes if each in own]
     if not isinstance(node.target, torch._ops.OpOverload):
         return False
+    if kind is aten.embedding:
+        return given == [data_of(node)] and len(shape_of(given[0])) > 0
     if any(shape_of(each)[:1] != (1,) for each in given):
         return False
     ranks, arguments = {len(shape_of(each)) for each in given}, arguments_of(node)
@@ -108,7 +114,7 @@ def _takes_a_batch(node: fx.Node, own: Container[fx.Node]) -> bool:
         return False
     if kind is aten.layer_norm:
         return min(ranks) > len(arguments["normalized_shape"])
-    return kind is aten.embedding or min(ranks) in _BATCH_RANKS.get(kind, ())
+    return min(ranks) in _BATCH_RANKS.get(kind, ())
 
 
 def _vectorised(node: fx.Node, own: Container[fx.Node], *values: Any) -> Any:

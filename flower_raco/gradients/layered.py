@@ -20,6 +20,8 @@ from flower_raco.gradients.path import Called, Path
 from flower_raco.gradients.pieces import Piece, Pieces, Whole, with_biases
 from flower_raco.gradients.tracing import Trace
 
+_FRESH = aten.linear, aten.conv2d, aten.group_norm
+"""Layers whose output is a new tensor, which their backward pass does not read."""
 _Noted = dict[fx.Node, tuple[Tensor, GradientEdge]]
 """For a layer or a copied parameter: its input, and where to ask for its output's gradient."""
 
@@ -105,10 +107,9 @@ class Layered(Path):
         return output
 
     def _operation(self, node: fx.Node, own: set[fx.Node], values: Sequence[Any]) -> Operation:
-        if kind_of(node) is aten.relu and len((source := node.all_input_nodes[0]).users) == 1:
-            is_fresh = kind_of(source) in (aten.linear, aten.conv2d, aten.group_norm)
-            if is_fresh and not values[0]._is_view():
-                return torch.relu_
+        source = node.all_input_nodes[0] if kind_of(node) is aten.relu else None
+        if source and len(source.users) == 1 and kind_of(source) in _FRESH:
+            return _relu_in_place
         return batching.batched(node, own, values)
 
     def _piece(self, at: int, noted: _Noted, backs: dict[Any, Any], count: int) -> Piece:
@@ -118,6 +119,11 @@ class Layered(Path):
         return (
             formula(noted[layer][0], back) if layer and formula else Whole(back.reshape(count, -1))
         )
+
+
+def _relu_in_place(fresh: Tensor) -> Tensor:
+    """It saves memory. But overwriting a view would bypass where its gradient is asked for."""
+    return fresh.relu() if fresh._is_view() else fresh.relu_()
 
 
 def _known_layers(trace: Trace, trained: dict[fx.Node, int]) -> set[fx.Node]:

@@ -218,7 +218,8 @@ class Pieces:
     """A network's per-record gradients. A record whose norm is not finite adds zero."""
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
-        self.pieces = pieces
+        # Leaving a record out copies a piece. Another layout would then round the others anew.
+        self.pieces = pieces = [piece.changed(Tensor.contiguous) for piece in pieces]
         norms = exact.lengths(torch.stack([piece.norms for piece in pieces]))
         # A gradient this long could overflow as it is formed, so its record is left out.
         longest = math.sqrt(torch.finfo(pieces[0].tensors[0].dtype).max)
@@ -229,7 +230,7 @@ class Pieces:
         if not (finite := self.norms.isfinite()).all():  # A scale of zero would leave NaN as it is.
 
             def zeroed(rows: Tensor) -> Tensor:
-                return torch.where(finite.view(-1, *[1] * (rows.ndim - 1)), rows, 0)
+                return rows.clone().masked_fill_(~finite.view(-1, *[1] * (rows.ndim - 1)), 0)
 
             pieces, scales = [piece.changed(zeroed) for piece in pieces], zeroed(scales)
         total = scales.new_zeros(sum(sizes), dtype=torch.int64) if onto is None else onto
@@ -274,16 +275,19 @@ def _norms_by_products(outputs: Tensor, inputs: Tensor) -> Tensor:
     have lost is added: of those dot products, and of the gradient itself once it is formed.
     """
     positions, widths = inputs.shape[1], outputs.shape[2] + inputs.shape[2]
-    if positions * widths * torch.finfo(inputs.dtype).eps > _MOST_DOUBT:
+    own = torch.finfo(inputs.dtype)
+    if positions * widths * own.eps > _MOST_DOUBT:
         outputs, inputs = outputs.double(), inputs.double()
-    limits, products = torch.finfo(inputs.dtype), [(f @ f.mT).double() for f in (outputs, inputs)]
-    doubt = (widths + 2) * limits.eps / 2 * _ROOM + positions**2 * 2.0**-52
-    # With the floor, `doubt` also covers products that are too small to be represented.
-    floor = math.sqrt(2 * limits.tiny / limits.eps)
+    products = [(factor @ factor.mT).double() for factor in (outputs, inputs)]
+    doubt = (widths + 2) * torch.finfo(inputs.dtype).eps / 2 * _ROOM + positions**2 * 2.0**-52
+    # With the floor, `doubt` also covers products that are too small to be represented. And since
+    # no factor counts as shorter, the other cannot overflow when it is scaled by 1 / norm.
+    floor = math.sqrt(2 * own.tiny / own.eps)
     lengths = [each.diagonal(dim1=1, dim2=2).sqrt() + floor for each in products]
     terms = (1 + 2 * doubt) * (lengths[0] * lengths[1]).sum(1)
     squares = (products[0] * products[1]).sum((1, 2)).abs() + doubt * terms**2
-    return _ROOM * squares.sqrt() + positions * torch.finfo(torch.float32).eps * terms
+    in_forming = positions * torch.finfo(torch.float32).eps * terms
+    return _ROOM * squares.sqrt() + in_forming + math.sqrt(own.tiny)
 
 
 def _norms(rows: Tensor) -> Tensor:

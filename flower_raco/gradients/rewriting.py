@@ -20,6 +20,8 @@ def rewrite(graph: fx.Graph) -> None:
         graph.erase_node(check)
     for dropout in _nodes(graph, aten.native_dropout.default):
         _draw_mask_apart(dropout)
+    for norm in _nodes(graph, aten._native_batch_norm_legit_no_training.default):
+        _scale_apart(norm)
     for pick in _nodes(graph, aten.select.int):
         _skip_other_positions(pick)
 
@@ -38,6 +40,26 @@ def _draw_mask_apart(dropout: fx.Node) -> None:
         user.replace_all_uses_with(product)
         dropout.graph.erase_node(user)
     dropout.graph.erase_node(dropout)
+
+
+def _scale_apart(norm: fx.Node) -> None:
+    """Apply a resting batch norm's trained weight and bias after it, as plain arithmetic."""
+    weight: Any
+    bias: Any
+    _, weight, bias, *_ = norm.args
+    if not (weight and bias and weight.meta["val"].requires_grad) or len(norm.users) != 1:
+        return
+    (plain,) = norm.users
+    users, like = list(plain.users), plain.meta["val"]
+    shape, result, following = [-1, *[1] * (like.ndim - 2)], plain, plain.next
+    for operation, given in ((aten.mul.Tensor, weight), (aten.add.Tensor, bias)):
+        by_channel = _before(
+            following, aten.view.default, (given, shape), given.meta["val"].view(shape)
+        )
+        result = _before(following, operation, (result, by_channel), like)
+    for user in users:
+        user.replace_input_with(plain, result)
+    norm.args = (norm.args[0], None, None, *norm.args[3:])
 
 
 def _skip_other_positions(pick: fx.Node) -> None:

@@ -71,6 +71,21 @@ class ModelChoice(Settings):
         """Whether the model is linear in its features, among which are any curves' hats."""
         return self.kind in ("linear", "additive")
 
+    @property
+    def fine_tuned_share(self) -> float | None:
+        """For a model of transformers, peft or timm, the share of its parameters that is trained.
+
+        Any other has None, as has a function that makes one, since that is not called here.
+        """
+        module: Any = self.module
+        layers = module.modules() if hasattr(module, "_modules") else ()
+        if not any(hasattr(m, "save_pretrained") or hasattr(m, "pretrained_cfg") for m in layers):
+            return None
+        sizes = [(each.numel(), each.requires_grad) for each in module.parameters()]
+        return float(
+            sum(size * is_trained for size, is_trained in sizes) / sum(n for n, _ in sizes)
+        )
+
     def build(self, schema: Schema, device: str = "cpu", folder: Path = Path()) -> Model:
         """Build the model on a device. A factory's module is looked for in `folder` too.
 

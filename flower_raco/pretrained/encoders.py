@@ -28,8 +28,6 @@ from flower_raco.pretrained import files, images
 MAX_TOKENS = 512
 _CHARACTERS_OF_A_TOKEN = 100
 """A text is cut to so many characters for each token that counts, so that no cell takes long."""
-_MOST_ELONGATED = 100
-"""The limit on an image's ratio of sides. Scaling its short side up multiplies the long one."""
 _INERT: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
 Embedding = NDArray[np.float32]
@@ -111,6 +109,8 @@ class TextEncoder(Encoder):
 
     def _prepare(self, folder: Path) -> None:
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_INERT)
+        if len(self._tokenizer) <= len(self._tokenizer.all_special_tokens):
+            raise UserError("it has no tokenizer; save that too, with `save_pretrained`")
         self._turn = Lock()  # A tokenizer keeps its settings from call to call.
         limits = (
             files.settings_in(folder, files.SENTENCES).get("max_seq_length"),
@@ -141,9 +141,7 @@ class ImageEncoder(Encoder):
         self._processor = load(folder, backend="pil", **_INERT)
 
     def _vector(self, content: bytes) -> Tensor:
-        if max((image := images.decoded(content)).size) > _MOST_ELONGATED * min(image.size):
-            raise ValueError("the image is a mere line")
-        pixels = self._processor(image, return_tensors="pt")["pixel_values"]
+        pixels = self._processor(images.decoded(content), return_tensors="pt")["pixel_values"]
         model = getattr(self._model, "vision_model", self._model)
         output = model(pixel_values=pixels.to(self._device.torch))
         pooled = output.get("pooler_output") if self._has_pooler else None

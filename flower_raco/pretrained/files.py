@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 from flower_raco.errors import UserError
 
 CONFIG, SENTENCES, POOLING = "config.json", "sentence_bert_config.json", "1_Pooling/config.json"
-_WEIGHTS = "model.safetensors", "model-*.safetensors", "model.safetensors.index.json"
+_INDEX = "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors", "model-*.safetensors", _INDEX
 _OF_TOKENS = "tokenizer*", "vocab.*", "merges.txt", "*.model", "*tokens*.json"
 _FILES = CONFIG, SENTENCES, POOLING, "*processor_config.json", *_WEIGHTS, *_OF_TOKENS
 """The patterns of the files that decide an embedding. No others are downloaded."""
@@ -22,6 +24,8 @@ def folder_of(name: str, may_download: bool) -> Path:
     """
     if (folder := Path(name).expanduser()).is_dir():
         return folder.absolute()
+    if name.startswith((".", "~")) or folder.is_absolute():
+        raise UserError(f"there is no folder {folder.absolute()} with the encoder {name!r}")
     from huggingface_hub import snapshot_download
 
     model, _, revision = name.partition("@")
@@ -45,6 +49,10 @@ def require_inert(folder: Path) -> None:
     """Refuse an encoder whose loading could run code, or read files that no digest covers."""
     if not (_has_weights(folder) and (folder / CONFIG).is_file()):
         raise UserError(f"it needs {CONFIG} and model.safetensors; other weights can run code")
+    shards = settings_in(folder, _INDEX).get("weight_map", {}).values()
+    are_covered = all(re.fullmatch(r"model-[\w-]+\.safetensors", str(name)) for name in shards)
+    if not are_covered or "transformers_weights" in settings_in(folder):
+        raise UserError("it names other files for its weights; save it anew with `save_pretrained`")
     if (folder / "adapter_config.json").exists() or "quantization_config" in settings_in(folder):
         raise UserError("it is an adapter or is quantized; save it whole, with `save_pretrained`")
 

@@ -237,3 +237,16 @@ def test_a_workbooks_cells_read_as_pandas_reads_them(tmp_path):
     book.save(path := tmp_path / "rows.xlsx")
     expected = pd.read_excel(path, dtype=object, na_filter=False)
     assert list(read_table(path, ["c", "y"])["c"]) == list(expected["c"])
+
+
+def test_a_letter_may_span_lines_and_hold_commas(tmp_path):
+    letter = "Dear all,\nthanks, and, well, goodbye,\nA"
+    (path := tmp_path / "a.csv").write_text(f'note,y\n"{letter}",no\nplain,yes\n')
+    assert read_table(path, ["note", "y"])["note"].tolist() == [letter, "plain"]
+    path.write_text('note,y\n"Hello, you\n",no\n')
+    with pytest.warns(DataWarning, match="line 2 is read as text, though it looks like rows"):
+        assert len(read_table(path, ["note", "y"])) == 1
+    for rows in ('1,"x,no\n2, z,yes\n3,w",no', '1,"x,no\n2,z,yes,\n3,w",no'):
+        path.write_text(f"a,b,y\n{rows}\n4,q,no\n")
+        with pytest.raises(UserError, match="stray or unclosed quote"):
+            read_table(path, ["a", "y"])

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from itertools import product
 from unittest.mock import Mock
 
 import numpy as np
@@ -66,7 +67,7 @@ def test_every_path_and_micro_batch_equals_one_record_at_a_time(name, device):
 
     slower = [OneByOne] + ([] if name in NO_VMAP else [Vectorised])
     for training in [fastest[0].path, *(kind(model._called, 3) for kind in slower)]:
-        for size in (4, 16):
+        for size in (1, 4, 16):
             padded = Padded(training, size)
             model.paths = (
                 padded,
@@ -142,6 +143,46 @@ def test_a_norm_from_the_factors_is_an_upper_bound_and_a_close_one(positions):
     ratios = piece.norms / true_norms(piece)
     assert ratios.min() >= 1
     assert ratios.max() < 1.004
+
+
+@pytest.mark.parametrize("positions", [2, 300])
+def test_no_factor_overflows_as_it_is_scaled(positions):
+    generator = torch.Generator().manual_seed(0)
+    for sizes in product([0, 1e-44, 1e-25, 1, 1e19, 1e31], repeat=2):
+        factors = (size * torch.randn(1, positions, 256, generator=generator) for size in sizes)
+        gradients = Pieces([Factored(*factors)])
+        assert gradients.sum(1 / gradients.norms).double().norm() * exact.UNIT <= 1, sizes
+
+
+def assert_adds_just_its_own(model, spec, inputs):
+    labels, broadcast = torch.arange(len(inputs)) % 3, Broadcast(model.initial())
+    both, others, own = (
+        sums(model, spec, inputs[some], labels[some], broadcast)["gradient"]
+        for some in (slice(None), slice(1, None), slice(1))
+    )
+    np.testing.assert_array_equal(both - others, own)
+    assert others.any()
+
+
+def test_no_index_reaches_another_records_copy_of_a_table():
+    def step(m, x):
+        return m.last(m.table(x[:, 0].long()) * m.table(x[:, 1].long()))
+
+    model = built(lambda: Made(step, table=nn.Embedding(10, 16), last=nn.Linear(16, 3)), FLAT)
+    inputs = inputs_for(FLAT, 9).abs()
+    inputs[0] = 13
+    assert_adds_just_its_own(model, FLAT, inputs)
+
+
+def test_leaving_a_record_out_rounds_no_other_anew():
+    def step(m, x):
+        return m.last(m.first(x).relu()[:, :, -1])
+
+    spec = {"shape": [5, 6]}
+    model = built(lambda: Made(step, first=nn.Conv1d(5, 64, 3), last=nn.Linear(64, 3)), spec)
+    inputs = inputs_for(spec, 64)
+    inputs[0] = 3e38
+    assert_adds_just_its_own(model, spec, inputs)
 
 
 def test_no_layer_below_the_first_trained_one_has_a_backward_pass():

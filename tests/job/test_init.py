@@ -167,3 +167,27 @@ def test_a_drafted_jobs_epsilon_is_conditional_until_its_mark_is_taken_out(cli):
     Path("job.toml").write_text(re.sub(r"\ndrafted = true.*", "", drafted))
     assert "Privacy spent: epsilon 1," in cli(*train, "second").out
     assert "conditional" not in json.loads(Path("second/report.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("title", "shape", "proposed"),
+    [
+        ("note", "The patient felt {} after the {}.", "text"),
+        ("note", "PATIENT FELT {} AFTER THE {} AND WAS SENT HOME", "text"),
+        ("scan", "scans/{}-{}.PNG", "image"),
+        ("scan", "https://example.org/{}/{}.jpg", None),
+        ("who", "Ana do A{} e B{}", None),
+        ("who", "Baker, Mrs. John A{} (Mary B{})", None),
+        ("who", "maria jose {} {}", None),
+        ("name_of_patient", "The patient felt {} after the {}.", None),
+        ("where", "12 North A{} Street B{}", None),
+    ],
+)
+def test_text_and_images_are_proposed_in_a_comment_and_names_are_not(cli, title, shape, proposed):
+    words = np.random.default_rng(0).choice(list("abcdefghij"), (200, 2, 6))
+    cells = [shape.format(*map("".join, pair)) for pair in words]
+    pd.DataFrame({title: cells, "x": range(0, 2000, 10), "y": [0, 1] * 100}).to_csv("a.csv")
+    text = cli("init", "a.csv", "--label", "y").out
+    found = tomllib.loads(text.replace(f"# {title} =", f"{title} ="))["data"]["columns"]
+    assert title not in tomllib.loads(text)["data"]["columns"]
+    assert list(found.get(title, [None])) == [proposed]

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from io import BytesIO
 from pathlib import Path
 from unittest.mock import patch
 
@@ -85,6 +86,12 @@ def test_a_scan_of_16_bits_keeps_its_shades(image_encoder):
     np.testing.assert_array_equal(deep, plain)
 
 
+def test_a_drawing_on_nothing_is_seen_on_white(image_encoder):
+    ink = np.eye(16, dtype=np.uint8) * 255
+    cells = [png(np.dstack([0 * ink] * 3 + [ink])), png(255 - ink)]
+    np.testing.assert_array_equal(*embedded({"image": image_encoder}, cells))
+
+
 def test_an_image_that_is_damaged_or_outside_the_folder_is_an_empty_cell(image_encoder, tmp_path):
     (folder := tmp_path / "scans").mkdir()
     (outside := tmp_path / "outside.png").write_bytes(content := scan("no", 0))
@@ -92,6 +99,9 @@ def test_an_image_that_is_damaged_or_outside_the_folder_is_an_empty_cell(image_e
     os.mkfifo(folder / "pipe.png")
     cells = ["../outside.png", str(outside), "link.png", "pipe.png", "gone.png", "a\0b", ".", ""]
     cells += [content[:60], b"%!PS-Adobe-3.0", png(np.zeros((1, 500), np.uint8)), None, 3.5, {}]
+    Image.new("RGBA", (4, 1)).save(bitmap := BytesIO(), "BMP")
+    too_wide = bitmap.getvalue()[:18] + (2**26).to_bytes(4, "little") + bitmap.getvalue()[22:]
+    cells += [too_wide, "CPUAllocator " + "x" * 300]  # Their errors tell of memory.
     found = embedded({"image": image_encoder}, [*cells, content], images=folder)
     assert found.any(axis=1).tolist() == [False] * len(cells) + [True]
 
@@ -153,6 +163,15 @@ def with_own_code(folder):
     (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": named}))
 
 
+def weights_by_another_name(folder):
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "w.bin"}}')
+
+
+def without_a_tokenizer(folder):
+    for file in [*folder.glob("tokenizer*"), *folder.glob("vocab*")]:
+        file.unlink()
+
+
 def deeper_than_its_weights(folder):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
@@ -165,7 +184,9 @@ def deeper_than_its_weights(folder):
         (with_own_code, "custom code"),
         (deeper_than_its_weights, "would be random"),
         (lambda folder: (folder / "adapter_config.json").write_text("{}"), "is an adapter"),
-        (shutil.rmtree, "is not a folder, and cannot be had from the Hugging Face hub"),
+        (weights_by_another_name, "names other files for its weights"),
+        (without_a_tokenizer, "has no tokenizer"),
+        (shutil.rmtree, "there is no folder"),
     ],
 )
 def test_an_unfit_encoder_is_refused_and_none_of_its_code_runs(

@@ -128,6 +128,12 @@ def test_lora_learns_from_unpadded_items_and_leaves_the_encoder_as_it_was(tmp_pa
         assert torch.equal(before.float(), after) != before.requires_grad, name
 
 
+def test_the_default_steps_suit_how_much_of_a_pretrained_model_is_trained():
+    models = bert(), frozen_vit(), nn.Linear(8, 2)
+    found = [job_for(TOKENS, model).strategy for model in models]
+    assert [(s.steps, s.learning_rate) for s in found] == [(77, 0.002), (77, 0.02), (224, 0.02)]
+
+
 def test_the_audit_passes_lora(monkeypatch):
     monkeypatch.setattr("flower_raco.audit.audit._CROWD", 20)
     assert 5 < audit(job_for(TOKENS, lora().eval(), steps=3), 1, rounds=100).audited_epsilon <= 8

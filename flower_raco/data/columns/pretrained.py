@@ -114,7 +114,7 @@ class Picture(Pretrained):
 
     @classmethod
     def _describes(cls, profile: "Profile") -> bool:
-        return profile.mostly(_IMAGE_FILE.search)
+        return profile.mostly(lambda text: _IMAGE_FILE.search(text) and "://" not in text)
 
     @property
     def extreme(self) -> object:

@@ -22,6 +22,8 @@ SHARES = {
 """The shares of the budget beside the gradient's. Counts get much, since small groups need it."""
 FREE_SHARES = {"sizes": 0.02, "moments": 0.08, "histogram": 0.02, "check": 0.04}
 """The shares where there is no constraint, and counts only serve to report the accuracy."""
+_ADAPTERS_SHARE = 0.1
+"""A model that trains no more of its parameters than this is taken to train adapters or a head."""
 
 
 class FewRoundSettings(DescentSettings):
@@ -51,6 +53,11 @@ class FewRoundSettings(DescentSettings):
             is_in_epochs = "epochs" in given and "batch_size" not in given
             sampled = {"sample_rate": NetworkSettings().sample_rate} if is_in_epochs else {}
             return kind.read(sampled | dict(given), schema, model)
+        if cls is FewRoundSettings and (share := model.fine_tuned_share) is not None:
+            is_adapter = share <= _ADAPTERS_SHARE
+            return (AdapterSettings if is_adapter else FineTuningSettings).read(
+                given, schema, model
+            )
         if cls is FewRoundSettings and not model.is_linear:
             return NetworkSettings.read(given, schema, model)
         if cls is FewRoundSettings and schema.width > MAX_MOMENTS_WIDTH:
@@ -101,6 +108,20 @@ class NetworkSettings(WideSettings):
     learning_rate: Setting = 0.02
     momentum: Fraction = 0.9
     clip: Setting | None = 4.0
+
+
+class AdapterSettings(NetworkSettings):
+    """The default settings for adapters or a head on a pretrained model, whose passes are dear."""
+
+    steps: Steps = 77
+    sample_rate: SampleRate = 0.125
+    clip: Setting | None = 1.0
+
+
+class FineTuningSettings(AdapterSettings):
+    """The default settings where most of a pretrained model is trained, and must move gently."""
+
+    learning_rate: Setting = 0.002
 
 
 class PerceptronSettings(NetworkSettings):
