@@ -12,7 +12,8 @@ NOT_COVERED = {
     "on the site's rows.",
     "A site that runs out of memory or disk": "That tells of its size, or that its network failed "
     "on a record. Its limits are there to keep every job within its means, but cannot bound a "
-    "network that sizes an array by a record's values: one record could then fail its rounds.",
+    "network that sizes an array by a record's values, or on a GPU computes an index from them: "
+    "one record could then fail its rounds.",
     "A person who is at several sites": "At k sites, their influence is k times larger under "
     "secure or trusted, and the k sites' costs add up under local.",
     "What was taken from private data and treated as public": "That is a drafted schema, settings "

@@ -19,7 +19,7 @@ from flower_raco.privacy.randomness import Randomness
 from flower_raco.statistics.broadcast import Broadcast
 
 from encoders import SIZES, VOCABULARY, bert_config, notes, tokenizer
-from helpers import cohort_of, exact_sums
+from helpers import blocks, cohort_of, exact_sums
 
 TOKENS = [
     {"column": "input_ids", "shape": [8], "vocabulary": len(VOCABULARY), "pad": 0},
@@ -126,6 +126,14 @@ def test_lora_learns_from_unpadded_items_and_leaves_the_encoder_as_it_was(tmp_pa
     assert [int(logits_of(trained, item, TOKENS).argmax()) for item in test] == predicted.tolist()
     for (name, before), after in zip(model.named_parameters(), trained.parameters(), strict=True):
         assert torch.equal(before.float(), after) != before.requires_grad, name
+
+
+def test_the_manuals_example_runs(text_encoder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    notes(20).to_csv("notes.csv")
+    (code,) = blocks("docs/pretrained.md", "python")
+    exec(code.replace("sentence-transformers/all-MiniLM-L6-v2", text_encoder), {})
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
 
 
 def test_the_default_steps_suit_how_much_of_a_pretrained_model_is_trained():
