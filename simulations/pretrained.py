@@ -61,10 +61,15 @@ def _task(case: str, quick: bool) -> Task:
             at_hand(f"banking77/{part}.csv.gz") or fetch(f"{case}/{part}.csv", case, f"{part}.csv")
             for part in ("train", "test")
         ]
-        data = {"label": "category", "classes": sorted(set(pd.read_csv(files[1])["category"]))}
+        data: dict[str, Any] = {
+            "label": "category",
+            "classes": sorted(set(pd.read_csv(files[1])["category"])),
+        }
         tables = [pd.read_csv(f).sample(_QUICK_ROWS, random_state=0) if quick else f for f in files]
         floor = raco.Recall(bound=0.85, classes=("card_payment_not_recognised", "pending_transfer"))
-        return Task(data | {"columns": {"text": {"text": Text.proposed}}}, *tables, floor=floor)
+        return Task(
+            data | {"columns": {"text": {"text": Text.proposed}}}, tables[0], tables[1], floor
+        )
 
     def table(part: str, rows: int) -> pd.DataFrame:
         pixels, labels = images.idx("fashion_mnist", part)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +59,7 @@ def _transformer(toy: bool) -> nn.Module:
 
     sizes: dict[str, Any] = _BERT_TOY if toy else _BERT_MINI
     config = transformers.BertConfig(vocab_size=_VOCABULARY, num_attention_heads=4, **sizes)
-    return transformers.BertForSequenceClassification(config).train()
+    return cast(nn.Module, transformers.BertForSequenceClassification(config).train())
 
 
 def _lora(toy: bool) -> nn.Module:
@@ -69,9 +69,8 @@ def _lora(toy: bool) -> nn.Module:
 
     load = transformers.AutoModelForSequenceClassification.from_pretrained
     encoder: Any = _transformer(toy) if toy else load(ENCODER)
-    model: nn.Module = peft.get_peft_model(encoder, peft.LoraConfig(task_type="SEQ_CLS", r=8))
-    model.train()
-    return model
+    model = peft.get_peft_model(encoder, peft.LoraConfig(task_type="SEQ_CLS", r=8))
+    return cast(nn.Module, model.train())
 
 
 CASES = {

@@ -40,7 +40,8 @@ class Rates:
     def __init__(self, events: Iterable[tuple[Mask, Mask]]) -> None:
         """Each rate is the share of its first event within its second."""
         of, among = np.array([*zip(*events, strict=True)])
-        self.of, self.among = (of & among).astype(np.float64), among.astype(np.float64)
+        self.of: Floats = (of & among).astype(np.float64)
+        self.among: Floats = among.astype(np.float64)
 
     def sizes(self, mass: Floats) -> Floats:
         return np.tensordot(self.among, mass, 2)

@@ -120,13 +120,13 @@ class Body:
     def _looks_like_rows(self, place: int, cell: str, in_sentences: bool) -> bool:
         """Whether a cell's lines are just the rest of its row, whole rows, and the start of one.
 
-        With `in_sentences`, a separator with a space after it does not count in the first or last.
+        With `in_sentences`, a separator before white space does not count in the first or last.
         """
         mark, marks = self.layout.separator, len(self.header) - 1
         if len(lines := re.split(r"\r\n?|\n", cell)) == 1:
             return False
         first, *between, last = lines
-        ends = [end.count(mark) - in_sentences * end.count(f"{mark} ") for end in (first, last)]
+        ends = [e.count(mark) - in_sentences * e.count(f"{mark} ") for e in (f"{first} ", last)]
         are_whole = all(line.count(mark) >= marks for line in between if line.strip())
         return are_whole and ends == [marks - place, place]
 

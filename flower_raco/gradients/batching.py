@@ -45,8 +45,20 @@ _OF_SHAPE_ALONE = {
     *(aten.rand_like, aten.randn_like),
 }
 """Operations that read no value of their input. All records share what they give."""
-_NEVER_LIFTED = {aten.embedding, aten._embedding_bag, aten.embedding_bag}
-"""To look up in each record's own table, `vmap` joins them all, and an index can cross over."""
+_INDICES = {"index", "indices", "offsets", "target", "sorter"}
+"""The names that torch gives to arguments whose entries are places in another tensor."""
+_INDEXING_APART = {aten.index, aten.index_select, aten.gather, aten.scatter, aten.index_put}
+"""The operations with such an argument whose rule in `vmap` keeps each index within its record."""
+
+
+def may_cross(operation: Any) -> bool:
+    """Whether, under `vmap`, one record's index could reach into another record's tensor.
+
+    Some of its rules join all the records' tensors into one, and shift each record's indices.
+    """
+    declared = operation._schema.arguments
+    has_indices = any(a.name in _INDICES and "Tensor" in str(a.type) for a in declared)
+    return has_indices and operation.overloadpacket not in _INDEXING_APART
 
 
 def is_own(node: fx.Node, own: Container[fx.Node]) -> bool:
@@ -86,7 +98,7 @@ def batched(node: fx.Node, own: Container[fx.Node], values: Sequence[Any]) -> Op
         return lambda given: given.reshape(len(given), *shape)
     if _takes_a_batch(node, own):
         return alone(node)
-    if kind in _NEVER_LIFTED:
+    if may_cross(node.target):
         return partial(_one_by_one, node, own)
     lifted = partial(_vectorised, node, own)
     with suppress(RuntimeError):

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from flower_raco.gradients.batching import may_cross
 from flower_raco.gradients.clipping import Forward
 from flower_raco.gradients.dropout import reseed
+from flower_raco.gradients.nodes import aten
 from flower_raco.gradients.path import Path
 from flower_raco.gradients.pieces import Pieces, Whole
 
@@ -51,6 +55,12 @@ class OneByOne(Path):
 class Vectorised(OneByOne):
     """Runs the network on many batches of one record at once, by `torch.func.vmap`."""
 
+    def keeps_apart(self, example: Tensor) -> bool:
+        """Whether a record's pass has no operation in which `vmap` could let records cross."""
+        with torch.no_grad(), _Watch(self.called) as watch:
+            self.called.logits(example)
+        return not watch.has_crossing
+
     def _for_all(self, each: _Each, seed: int, *rows: Tensor) -> Sequence[Tensor]:
         reseed(seed, self.device)
         return [values.reshape(len(rows[0]), -1) for values in each(*rows)]
@@ -82,3 +92,17 @@ class Vectorised(OneByOne):
             for name, parameter in layer.named_parameters(prefix, False, remove_duplicate=False)
             if parameter.requires_grad
         }
+
+
+class _Watch(TorchDispatchMode):
+    """Notes any operation that `may_cross`, but for a look-up in a table that all records share."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._shared = {id(tensor) for tensor in (*network.parameters(), *network.buffers())}
+        self.has_crossing = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_shared = func is aten.embedding.default and id(args[0]) in self._shared
+        self.has_crossing |= may_cross(func) and not is_shared
+        return func(*args, **(kwargs or {}))

@@ -39,11 +39,12 @@ class Padded:
     def forward(self, inputs: Tensor, seed: int) -> Forward:
         count = len(inputs)
         assert count <= self.size
-        if count == self.size:
-            return forward_despite_failures(self.path, inputs.contiguous(), seed)
+        # Always a new tensor, since where one starts in memory can change its rounding too.
         spare = inputs[:1].expand(self.size - count, *inputs.shape[1:])
         filled = torch.cat([inputs, spare]).contiguous()
-        logits, backward = forward_despite_failures(self.path, filled, seed)
+        logits, backward = whole = forward_despite_failures(self.path, filled, seed)
+        if count == self.size:
+            return whole
         return Forward(
             logits[:, :count], lambda each: _First(backward(_filled(each, self.size)), count)
         )

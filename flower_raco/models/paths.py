@@ -102,7 +102,8 @@ class Chooser:
         example, outputs = network.arguments(self._examples[:1].clone()), self.traits.outputs
         if trace := traced(twin(network), example):  # Tracing can leave stand-ins in a module.
             yield Layered(network, outputs, trace)
-        yield Vectorised(network, outputs)
+        if (lifted := Vectorised(network, outputs)).keeps_apart(self._examples[:1]):
+            yield lifted
 
     def _outcome(self, path: Path) -> list[Tensor]:
         forward = path.forward(self._examples, seed=0)

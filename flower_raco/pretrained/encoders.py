@@ -72,7 +72,9 @@ class Encoder(ABC):
 
         def embedding(content: bytes) -> Embedding:
             found = unless_failing(lambda: self._direction(content))
-            return np.zeros(self.size, np.float32) if found is None else found
+            if found is None or len(found) != self.size:  # Some models pool by an image's shape.
+                return np.zeros(self.size, np.float32)
+            return found
 
         with self._alone() as threads, ThreadPoolExecutor(threads) as pool:
             return list(pool.map(embedding, contents))
@@ -126,6 +128,8 @@ class TextEncoder(Encoder):
             given = self._tokenizer(
                 text, truncation=True, max_length=self._tokens, return_tensors="pt"
             )
+        if given["input_ids"].max() >= len(self._model.get_input_embeddings().weight):
+            raise ValueError("a token is not in the table, which on a GPU would end the process")
         states: Tensor = self._model(**given.to(self._device.torch)).last_hidden_state[0]
         return states[0] if self._takes_first else states.mean(0)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from flower_raco import Job
 from flower_raco.data.columns.registry import COLUMNS
 from flower_raco.data.encoding import Parsed
 from flower_raco.data.schema import Schema
@@ -33,8 +34,10 @@ CELLS = [
 
 
 @pytest.mark.parametrize("kind", COLUMNS)
-def test_a_cell_is_encoded_alone_and_within_the_radius(kind):
-    schema = Schema(label="y", classes=[0, 1], columns={"x": ENTRIES[kind]})
+def test_a_cell_is_encoded_alone_and_within_the_radius(kind, request):
+    entry = ENTRIES.get(kind) or {kind: request.getfixturevalue(f"{kind}_encoder")}
+    data = {"label": "y", "classes": [0, 1], "columns": {"x": entry}}
+    schema = Job(data=data, privacy={"epsilon": 1.0, "delta": 1e-5}).data
     column = schema.columns["x"]
     assert type(column) is COLUMNS[kind]
 
@@ -47,7 +50,9 @@ def test_a_cell_is_encoded_alone_and_within_the_radius(kind):
     np.testing.assert_array_equal(together, np.vstack([encoded([cell]) for cell in cells]))
     lengths = np.linalg.norm(together, axis=1)
     assert np.abs(together).max() <= 1
-    assert (lengths.max(), lengths[-1]) == pytest.approx((column.radius, column.radius))
+    assert lengths.max() <= column.radius * (1 + 1e-6)
+    is_clamped = kind not in ENTRIES  # So few numbers make some of an embedding's large.
+    assert lengths[-1] == pytest.approx(column.radius, rel=0.1 if is_clamped else 1e-6)
     assert Schema.model_validate_json(schema.model_dump_json()) == schema
 
 

@@ -240,7 +240,7 @@ def test_a_workbooks_cells_read_as_pandas_reads_them(tmp_path):
 
 
 def test_a_letter_may_span_lines_and_hold_commas(tmp_path):
-    letter = "Dear all,\nthanks, and, well, goodbye,\nA"
+    letter = "Dear all,\nthanks, and, well, goodbye,\nA, B"
     (path := tmp_path / "a.csv").write_text(f'note,y\n"{letter}",no\nplain,yes\n')
     assert read_table(path, ["note", "y"])["note"].tolist() == [letter, "plain"]
     path.write_text('note,y\n"Hello, you\n",no\n')

@@ -168,9 +168,36 @@ def test_no_index_reaches_another_records_copy_of_a_table():
     def step(m, x):
         return m.last(m.table(x[:, 0].long()) * m.table(x[:, 1].long()))
 
-    model = built(lambda: Made(step, table=nn.Embedding(10, 16), last=nn.Linear(16, 3)), FLAT)
+    model = built(
+        lambda: Made(step, table=nn.Embedding(10, 16), last=nn.Linear(16, 3)), FLAT, micro_batch=8
+    )
     inputs = inputs_for(FLAT, 9).abs()
     inputs[0] = 13
+    assert_adds_just_its_own(model, FLAT, inputs)
+
+
+def filling(m, x):
+    return m.last(m.first(x).index_fill(1, x[0, :1].long(), 0.0))
+
+
+def in_its_own_table(m, x):
+    with torch.no_grad():  # So that it has no trace.
+        hidden = m.first(x)
+    tables = (hidden * m.first.bias).view(-1, 4, 4)
+    rows = [nn.functional.embedding(r[0].long(), t) for r, t in zip(x, tables, strict=True)]
+    return m.last(torch.stack(rows).repeat(1, 4))
+
+
+@pytest.mark.parametrize(("step", "index"), [(filling, -1), (in_its_own_table, 5)])
+def test_nor_any_other_tensor_of_another_record(step, index):
+    def by_rows(m, x):
+        return torch.cat([step(m, row[None]) for row in x])
+
+    model = built(
+        lambda: Made(by_rows, first=nn.Linear(6, 16), last=nn.Linear(16, 3)), FLAT, micro_batch=8
+    )
+    inputs = inputs_for(FLAT, 9).abs()
+    inputs[0] = index
     assert_adds_just_its_own(model, FLAT, inputs)
 
 

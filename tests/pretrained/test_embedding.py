@@ -167,6 +167,11 @@ def weights_by_another_name(folder):
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "w.bin"}}')
 
 
+def with_another_configuration(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"configuration_files": ["a.json"]}))
+
+
 def without_a_tokenizer(folder):
     for file in [*folder.glob("tokenizer*"), *folder.glob("vocab*")]:
         file.unlink()
@@ -185,6 +190,7 @@ def deeper_than_its_weights(folder):
         (deeper_than_its_weights, "would be random"),
         (lambda folder: (folder / "adapter_config.json").write_text("{}"), "is an adapter"),
         (weights_by_another_name, "names other files for its weights"),
+        (with_another_configuration, "names other files"),
         (without_a_tokenizer, "has no tokenizer"),
         (shutil.rmtree, "there is no folder"),
     ],

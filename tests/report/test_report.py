@@ -10,6 +10,7 @@ import subprocess
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -118,3 +119,17 @@ def test_a_report_with_half_an_interval_is_refused(tmp_path):
     (tmp_path / "report.json").write_text(json.dumps(report))
     with pytest.raises(UserError, match="interval"):
         Run.load(tmp_path)
+
+
+def test_a_thousand_classes_are_assessed_as_by_hand():
+    labels = np.arange(3000) % 1000
+    rows = pd.DataFrame({"x": labels // 250, "y": labels})
+    data = {"classes": list(range(1000)), "columns": {"x": {"categories": [0, 1, 2, 3]}}}
+    run = fit(job(data=data, strategy={"steps": 2}), rows, seed=0)
+    predicted, found = run.predict(rows)["prediction"], run.evaluate(rows)["classes"]
+    for value in {*predicted, 999}:
+        is_predicted, entry = predicted == value, found[value]
+        assert entry["predicted"]["estimate"] == pytest.approx(is_predicted.mean())
+        assert entry["recall"]["estimate"] == pytest.approx(is_predicted[labels == value].mean())
+    with pytest.raises(UserError, match="between 2 and 1,000"):
+        job(data=data | {"classes": list(range(1001))})

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from flower_raco.constraints.histogram import NoisyHistogram
@@ -227,3 +228,16 @@ def test_the_first_two_of_seventeen_steps_set_no_price():
         assert not algorithm.dual.prices.any()
         algorithm.update(step, exact_sums(cohort, step, algorithm.broadcast(step)), number)
     assert algorithm.dual.prices.any()
+
+
+def test_a_floor_on_two_of_forty_classes_is_met_without_undoing_the_model():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(40, size=12_000)
+    rows = pd.DataFrame(0.9 * rng.normal(size=(40, 20))[labels] + rng.normal(size=(12_000, 20)))
+    rows = rows.add_prefix("x").assign(y=labels)
+    columns = {name: {"min": -4, "max": 4} for name in rows.columns[:-1]}
+    data = {"label": "y", "classes": list(range(40)), "columns": columns}
+    floor = {"kind": "recall", "bound": 0.9, "classes": [3, 7]}
+    found = fit(job(floor, data=data, epsilon=3.0), rows, seed=0).evaluate(rows)
+    assert found["constraints"][0]["estimate"] >= 0.9
+    assert found["accuracy"]["estimate"] > 0.75

@@ -13,7 +13,7 @@ from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.strategies.optimizer import Optimizer
 from flower_raco.strategies.raco.dual import Dual
 
-_OF_ONE_LOGIT = np.array([-1.0, 1.0])
+_OF_ONE_LOGIT: Floats = np.array([-1.0, 1.0])
 """What two classes gain for each record that their one logit wins."""
 
 
@@ -41,8 +41,9 @@ class Situation:
         if self.densities.shape[1] == 1:
             return self.sizes[:, None] * won * _OF_ONE_LOGIT
         taken = won / self._others
-        lost: Floats = self.densities * (taken.sum(axis=-1, keepdims=True) - taken)
-        return self.sizes[:, None] * (won - lost)
+        lost = self.densities * (taken.sum(axis=-1, keepdims=True) - taken)
+        change: Floats = self.sizes[:, None] * (won - lost)
+        return change
 
     def paid(self, prices: Floats) -> Floats:
         """What a record of each stratum adds in price when each logit wins it."""
