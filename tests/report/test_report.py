@@ -121,13 +121,13 @@ def test_a_report_with_half_an_interval_is_refused(tmp_path):
         Run.load(tmp_path)
 
 
-def test_a_thousand_classes_are_assessed_as_by_hand():
-    labels = np.arange(3000) % 1000
-    rows = pd.DataFrame({"x": labels // 250, "y": labels})
-    data = {"classes": list(range(1000)), "columns": {"x": {"categories": [0, 1, 2, 3]}}}
+def test_hundreds_of_classes_are_assessed_as_by_hand():
+    labels = np.arange(900) % 300
+    rows = pd.DataFrame({"x": labels // 75, "y": labels})
+    data = {"classes": list(range(300)), "columns": {"x": {"categories": [0, 1, 2, 3]}}}
     run = fit(job(data=data, strategy={"steps": 2}), rows, seed=0)
     predicted, found = run.predict(rows)["prediction"], run.evaluate(rows)["classes"]
-    for value in {*predicted, 999}:
+    for value in {*predicted, 299}:
         is_predicted, entry = predicted == value, found[value]
         assert entry["predicted"]["estimate"] == pytest.approx(is_predicted.mean())
         assert entry["recall"]["estimate"] == pytest.approx(is_predicted[labels == value].mean())

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from flower_raco import fit
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.data.encoding import encode
 from flower_raco.job.planning import make_plan
