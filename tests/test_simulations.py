@@ -66,8 +66,8 @@ def test_an_experiment_runs_in_its_tiny_form(tmp_path, name, cases, plot):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_benchmark_prints_its_figures(tmp_path, device):
-    rows = quick("speed", "linear", "cnn", "lora", "--device", device, "--out", tmp_path)
-    assert [row["case"] for row in rows] == ["linear", "cnn", "lora"]
+    rows = quick("speed", "linear", "mlp", "lora", "--device", device, "--out", tmp_path)
+    assert [row["case"] for row in rows] == ["linear", "mlp", "lora"]
     assert all(
         row["peer"].startswith("opacus") and {"ours_ms", "peer_ms", "plain_ms"} < set(row)
         for row in rows

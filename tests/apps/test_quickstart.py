@@ -59,6 +59,7 @@ seed = 0
 def app(tmp_path, monkeypatch):
     (package := tmp_path / "app" / "pytorchexample").mkdir(parents=True)
     (code,), (components,) = (blocks("docs/quickstart.md", kind) for kind in ("python", "toml"))
+    code = code.replace("model=Net,", 'model=Net, strategy={"steps": 80},')  # As the page offers.
     for name, text in {"__init__.py": "", "task.py": TASK, "private.py": code}.items():
         (package / name).write_text(text)
     package.with_name("pyproject.toml").write_text(PROJECT + components)

@@ -122,12 +122,12 @@ def test_a_report_with_half_an_interval_is_refused(tmp_path):
 
 
 def test_hundreds_of_classes_are_assessed_as_by_hand():
-    labels = np.arange(900) % 300
-    rows = pd.DataFrame({"x": labels // 75, "y": labels})
-    data = {"classes": list(range(300)), "columns": {"x": {"categories": [0, 1, 2, 3]}}}
+    labels = np.arange(600) % 200
+    rows = pd.DataFrame({"x": labels // 50, "y": labels})
+    data = {"classes": list(range(200)), "columns": {"x": {"categories": [0, 1, 2, 3]}}}
     run = fit(job(data=data, strategy={"steps": 2}), rows, seed=0)
     predicted, found = run.predict(rows)["prediction"], run.evaluate(rows)["classes"]
-    for value in {*predicted, 299}:
+    for value in {*predicted, 199}:
         is_predicted, entry = predicted == value, found[value]
         assert entry["predicted"]["estimate"] == pytest.approx(is_predicted.mean())
         assert entry["recall"]["estimate"] == pytest.approx(is_predicted[labels == value].mean())

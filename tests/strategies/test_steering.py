@@ -215,12 +215,15 @@ def surveyed(asked, rows):
 
 def test_the_clipping_norm_grows_with_what_the_prices_pull():
     rows = table(1000).assign(y=["yes"] * 100 + ["no"] * 900)
-    algorithm, _, step = surveyed(job({"kind": "recall", "bound": 0.9}), rows)
-    plain = algorithm.broadcast(step).clip
+    noisy, _, noisy_step = surveyed(job({"kind": "recall", "bound": 0.9}, epsilon=0.1), rows)
+    algorithm, _, step = surveyed(job({"kind": "recall", "bound": 0.9}, epsilon=100.0), rows)
+    plain, quiet = algorithm.broadcast(step).clip, noisy.broadcast(noisy_step).clip
     assert plain == pytest.approx(0.8 * algorithm.geometry.row_norm)
-    algorithm.dual.prices = np.array([[0, 0], [4.5, -4.5]])
+    algorithm.dual.prices = noisy.dual.prices = np.array([[0, 0], [4.5, -4.5]])
     # A tenth of the records have gradients ten times as long.
     assert algorithm.broadcast(step).clip / plain == pytest.approx((0.9 + 10) / (0.9 + 1))
+    # Where a step is noisy already, it grows no more than the step is shortened.
+    assert noisy.broadcast(noisy_step).clip / quiet == pytest.approx(noisy._growth(1))
 
 
 def test_the_first_two_of_seventeen_steps_set_no_price():

@@ -90,6 +90,8 @@ class Pretrained(Column):
 
 
 class Text(Pretrained):
+    """A column of free text."""
+
     text: EncoderName
 
     takes: ClassVar[str] = "text"
@@ -106,6 +108,8 @@ class Text(Pretrained):
 
 
 class Picture(Pretrained):
+    """A column of images, each a path or a file's bytes."""
+
     image: EncoderName
 
     takes: ClassVar[str] = "image"
