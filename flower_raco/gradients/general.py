@@ -15,7 +15,10 @@ from flower_raco.gradients.dropout import reseed
 from flower_raco.gradients.nodes import aten
 from flower_raco.gradients.path import Path
 from flower_raco.gradients.pieces import Pieces, Whole
+from flower_raco.gradients.tracing import has_own_backward
 
+_BRANCHING = aten._local_scalar_dense, aten.is_nonzero, aten.equal, aten.allclose
+"""The operations that hand a tensor's value to Python, which may then take another way."""
 _Each = Callable[..., Sequence[Tensor]]
 """A function from arrays with a row for each record to other such arrays."""
 
@@ -56,10 +59,13 @@ class Vectorised(OneByOne):
     """Runs the network on many batches of one record at once, by `torch.func.vmap`."""
 
     def keeps_apart(self, example: Tensor) -> bool:
-        """Whether a record's pass has no operation in which `vmap` could let records cross."""
-        with torch.no_grad(), _Watch(self.called) as watch:
-            self.called.logits(example)
-        return not watch.has_crossing
+        """Whether no pass can have an operation in which `vmap` could let records cross.
+
+        One pass tells that only if it takes no branch, and if torch itself makes the way back.
+        """
+        with _Watch(self.called) as watch:
+            logits = self.called.logits(example)
+        return not (watch.is_in_doubt or has_own_backward(logits))
 
     def _for_all(self, each: _Each, seed: int, *rows: Tensor) -> Sequence[Tensor]:
         reseed(seed, self.device)
@@ -95,14 +101,14 @@ class Vectorised(OneByOne):
 
 
 class _Watch(TorchDispatchMode):
-    """Notes any operation that `may_cross`, but for a look-up in a table that all records share."""
+    """Notes branching, and any operation that `may_cross` but for a look-up in a shared table."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._shared = {id(tensor) for tensor in (*network.parameters(), *network.buffers())}
-        self.has_crossing = False
+        self.is_in_doubt = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_shared = func is aten.embedding.default and id(args[0]) in self._shared
-        self.has_crossing |= may_cross(func) and not is_shared
+        self.is_in_doubt |= func.overloadpacket in _BRANCHING or (may_cross(func) and not is_shared)
         return func(*args, **(kwargs or {}))

@@ -34,7 +34,7 @@ def traced(module: nn.Module, example: list[Tensor]) -> Trace | None:
     A network has none if it branches on a record's values, or has a backward pass of its own.
     """
     try:
-        if _has_own_backward(module(*(each.clone() for each in example))):
+        if has_own_backward(module(*(each.clone() for each in example))):
             return None
         with _silence():
             program = torch.export.export(module, tuple(example)).run_decompositions({})
@@ -70,7 +70,7 @@ def _has_fixed_shape(node: fx.Node) -> bool:
     )
 
 
-def _has_own_backward(logits: Tensor) -> bool:
+def has_own_backward(logits: Tensor) -> bool:
     """Whether a custom function or a hook has a say in the gradient, which a trace would lose."""
     seen, waiting = set(), [logits.grad_fn]
     while waiting:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flower_raco.data.inputs import Inputs
-from flower_raco.device import Device
+from flower_raco.device import Device, unless_failing
 from flower_raco.errors import UserError, explained
 from flower_raco.gradients.general import OneByOne, Vectorised
 from flower_raco.gradients.layered import Layered
@@ -102,7 +102,8 @@ class Chooser:
         example, outputs = network.arguments(self._examples[:1].clone()), self.traits.outputs
         if trace := traced(twin(network), example):  # Tracing can leave stand-ins in a module.
             yield Layered(network, outputs, trace)
-        if (lifted := Vectorised(network, outputs)).keeps_apart(self._examples[:1]):
+        lifted = Vectorised(network, outputs)
+        if unless_failing(lambda: lifted.keeps_apart(self._examples[:1])):
             yield lifted
 
     def _outcome(self, path: Path) -> list[Tensor]:

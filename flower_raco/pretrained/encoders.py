@@ -4,6 +4,7 @@ In a batch, a cell's neighbours would decide its padding, its place and the kern
 """
 
 import hashlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -128,7 +129,7 @@ class TextEncoder(Encoder):
             given = self._tokenizer(
                 text, truncation=True, max_length=self._tokens, return_tensors="pt"
             )
-        if given["input_ids"].max() >= len(self._model.get_input_embeddings().weight):
+        if given["input_ids"].max() >= getattr(self._model.config, "vocab_size", math.inf):
             raise ValueError("a token is not in the table, which on a GPU would end the process")
         states: Tensor = self._model(**given.to(self._device.torch)).last_hidden_state[0]
         return states[0] if self._takes_first else states.mean(0)

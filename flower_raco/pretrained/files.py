@@ -15,7 +15,7 @@ _WEIGHTS = "model.safetensors", "model-*.safetensors", _INDEX
 _OF_TOKENS = "tokenizer*", "vocab.*", "merges.txt", "*.model", "*tokens*.json"
 _FILES = CONFIG, SENTENCES, POOLING, "*processor_config.json", *_WEIGHTS, *_OF_TOKENS
 """The patterns of the files that decide an embedding. No others are downloaded."""
-_REDIRECTS = {"transformers_weights", "configuration_files"}
+_REDIRECTS = {"transformers_weights", "configuration_files", "fast_tokenizer_files"}
 """The keys by which a configuration has other files loaded."""
 
 
@@ -53,8 +53,9 @@ def require_inert(folder: Path) -> None:
         raise UserError(f"it needs {CONFIG} and model.safetensors; other weights can run code")
     shards = settings_in(folder, _INDEX).get("weight_map", {}).values()
     are_covered = all(re.fullmatch(r"model-[\w-]+\.safetensors", str(name)) for name in shards)
-    if not are_covered or _REDIRECTS & set(settings_in(folder)):
-        raise UserError("it names other files for its weights; save it anew with `save_pretrained`")
+    keys = {*settings_in(folder), *settings_in(folder, "tokenizer_config.json")}
+    if not are_covered or _REDIRECTS & keys:
+        raise UserError("it names other files for its parts; save it anew with `save_pretrained`")
     if (folder / "adapter_config.json").exists() or "quantization_config" in settings_in(folder):
         raise UserError("it is an adapter or is quantized; save it whole, with `save_pretrained`")
 

@@ -30,7 +30,7 @@ from flower_raco.privacy.randomness import Randomness
 from flower_raco.statistics.broadcast import Broadcast
 
 from helpers import PARITY, cohort_of, exact_sums, job, table
-from networks import FLAT, NETWORKS, Made, built, gradients_alone, inputs_for, schema_for
+from networks import FLAT, NETWORKS, Made, Reversed, built, gradients_alone, inputs_for, schema_for
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 NAMES = ["gradient", "clip_count", "histogram", "soft_histogram", "sizes"]
@@ -199,6 +199,21 @@ def test_nor_any_other_tensor_of_another_record(step, index):
     inputs = inputs_for(FLAT, 9).abs()
     inputs[0] = index
     assert_adds_just_its_own(model, FLAT, inputs)
+
+
+def test_vmap_is_not_trusted_with_a_way_that_one_pass_does_not_show():
+    def plain(m, x):
+        return m.dense(x)
+
+    def by_a_weight(m, x):
+        return m.dense(x) if m.dense.bias[0] < 9 else -m.dense(x)
+
+    def with_its_own_backward(m, x):
+        return Reversed.apply(m.dense(x))
+
+    for step in (plain, by_a_weight, with_its_own_backward):
+        path = Vectorised(Called(Made(step, dense=nn.Linear(6, 3))), 3)
+        assert path.keeps_apart(inputs_for(FLAT, 1)) == (step is plain)
 
 
 def test_leaving_a_record_out_rounds_no_other_anew():

@@ -172,6 +172,10 @@ def with_another_configuration(folder):
     (folder / "config.json").write_text(json.dumps(config | {"configuration_files": ["a.json"]}))
 
 
+def with_another_tokenizer(folder):
+    (folder / "tokenizer_config.json").write_text('{"fast_tokenizer_files": ["a.json"]}')
+
+
 def without_a_tokenizer(folder):
     for file in [*folder.glob("tokenizer*"), *folder.glob("vocab*")]:
         file.unlink()
@@ -189,8 +193,9 @@ def deeper_than_its_weights(folder):
         (with_own_code, "custom code"),
         (deeper_than_its_weights, "would be random"),
         (lambda folder: (folder / "adapter_config.json").write_text("{}"), "is an adapter"),
-        (weights_by_another_name, "names other files for its weights"),
+        (weights_by_another_name, "names other files"),
         (with_another_configuration, "names other files"),
+        (with_another_tokenizer, "names other files"),
         (without_a_tokenizer, "has no tokenizer"),
         (shutil.rmtree, "there is no folder"),
     ],
