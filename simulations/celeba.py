@@ -30,7 +30,7 @@ def _trial(runner: Runner, bound: str, seed: int) -> Row:
         "constraints": [
             raco.DemographicParity(by=("Male",), bound=1 if bound == "free" else float(bound))
         ],
-        "model": {"kind": "resnet16"},
+        "model": {"kind": "resnet16", "micro_batch": 2 if runner.quick else None},
         "strategy": {"steps": 1, "sample_rate": 1.0}
         if runner.quick
         else {"steps": 448, "sample_rate": 0.05, "learning_rate": 0.002},
