@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flower_raco.gradients.batching import may_cross
@@ -19,6 +20,8 @@ from flower_raco.gradients.tracing import has_own_backward
 
 _BRANCHING = aten._local_scalar_dense, aten.is_nonzero, aten.equal, aten.allclose
 """The operations that hand a tensor's value to Python, which may then take another way."""
+_UNSEEN = {"tolist", "numpy", "__array__", "register_hook", "grad_fn"}
+"""A tensor's attributes that hand out its values or its gradient without any operation."""
 _Each = Callable[..., Sequence[Tensor]]
 """A function from arrays with a row for each record to other such arrays."""
 
@@ -61,11 +64,14 @@ class Vectorised(OneByOne):
     def keeps_apart(self, example: Tensor) -> bool:
         """Whether no pass can have an operation in which `vmap` could let records cross.
 
-        One pass tells that only if it takes no branch, and if torch itself makes the way back.
+        A pass tells that only if it takes no branch, and if torch itself makes the way back. The
+        logits are worked out with no gradient, so that pass is watched too.
         """
-        with _Watch(self.called) as watch:
+        with _Watch(self.called) as watch, _Peeking() as peeking:
             logits = self.called.logits(example)
-        return not (watch.is_in_doubt or has_own_backward(logits))
+            with torch.no_grad():
+                self.called.logits(example)
+        return not (watch.is_in_doubt or peeking.is_seen or has_own_backward(logits))
 
     def _for_all(self, each: _Each, seed: int, *rows: Tensor) -> Sequence[Tensor]:
         reseed(seed, self.device)
@@ -110,5 +116,17 @@ class _Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_shared = func is aten.embedding.default and id(args[0]) in self._shared
-        self.is_in_doubt |= func.overloadpacket in _BRANCHING or (may_cross(func) and not is_shared)
+        shows = func.overloadpacket in _BRANCHING or torch.Tag.dynamic_output_shape in func.tags
+        self.is_in_doubt |= shows or (may_cross(func) and not is_shared)
+        return func(*args, **(kwargs or {}))
+
+
+class _Peeking(TorchFunctionMode):
+    """Notes any use of the `_UNSEEN` attributes, which `_Watch` is not told of."""
+
+    is_seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = func.__self__ if func.__name__ == "__get__" else func  # A property's getter.
+        self.is_seen |= getattr(named, "__name__", "") in _UNSEEN
         return func(*args, **(kwargs or {}))

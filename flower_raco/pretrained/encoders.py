@@ -114,6 +114,8 @@ class TextEncoder(Encoder):
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_INERT)
         if len(self._tokenizer) <= len(self._tokenizer.all_special_tokens):
             raise UserError("it has no tokenizer; save that too, with `save_pretrained`")
+        files.require_covered(folder, self._tokenizer.vocab_files_names.values())
+        self._vocabulary = getattr(self._model.config.get_text_config(), "vocab_size", math.inf)
         self._turn = Lock()  # A tokenizer keeps its settings from call to call.
         limits = (
             files.settings_in(folder, files.SENTENCES).get("max_seq_length"),
@@ -129,7 +131,7 @@ class TextEncoder(Encoder):
             given = self._tokenizer(
                 text, truncation=True, max_length=self._tokens, return_tensors="pt"
             )
-        if given["input_ids"].max() >= getattr(self._model.config, "vocab_size", math.inf):
+        if given["input_ids"].max() >= self._vocabulary:
             raise ValueError("a token is not in the table, which on a GPU would end the process")
         states: Tensor = self._model(**given.to(self._device.torch)).last_hidden_state[0]
         return states[0] if self._takes_first else states.mean(0)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,16 @@ from flower_raco.errors import UserError
 CONFIG, SENTENCES, POOLING = "config.json", "sentence_bert_config.json", "1_Pooling/config.json"
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = "model.safetensors", "model-*.safetensors", _INDEX
-_OF_TOKENS = "tokenizer*", "vocab.*", "merges.txt", "*.model", "*tokens*.json"
+_OF_TOKENS = "tokenizer*", "*vocab.*", "merges.txt", "*.codes", "*.model", "*tokens*.json"
 _FILES = CONFIG, SENTENCES, POOLING, "*processor_config.json", *_WEIGHTS, *_OF_TOKENS
 """The patterns of the files that decide an embedding. No others are downloaded."""
-_REDIRECTS = {"transformers_weights", "configuration_files", "fast_tokenizer_files"}
+_REDIRECTS = {
+    "transformers_weights",
+    "configuration_files",
+    "fast_tokenizer_files",
+    "vocab",
+    "merges",
+}
 """The keys by which a configuration has other files loaded."""
 
 
@@ -60,14 +67,24 @@ def require_inert(folder: Path) -> None:
         raise UserError("it is an adapter or is quantized; save it whole, with `save_pretrained`")
 
 
+def require_covered(folder: Path, names: Iterable[str]) -> None:
+    """Refuse an encoder that has one of these files, if no digest covers it."""
+    if others := {name for name in names if (folder / name).exists()} - set(_covered(folder)):
+        raise UserError(f"its tokenizer reads {min(others)}; save it as a tokenizer.json")
+
+
 def digest_of(folder: Path) -> str:
     """The SHA-256 of a list of the files' own SHA-256s and names, as `sha256sum` prints it."""
     lines = []
-    for name in sorted({f.relative_to(folder).as_posix() for p in _FILES for f in folder.glob(p)}):
-        if (folder / name).is_file():
-            with (folder / name).open("rb") as file:
-                lines.append(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n")
+    for name in _covered(folder):
+        with (folder / name).open("rb") as file:
+            lines.append(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n")
     return hashlib.sha256("".join(lines).encode()).hexdigest()
+
+
+def _covered(folder: Path) -> list[str]:
+    found = {file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()}
+    return sorted(file.relative_to(folder).as_posix() for file in found)
 
 
 def settings_in(folder: Path, name: str = CONFIG) -> dict[str, Any]:

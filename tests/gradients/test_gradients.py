@@ -211,7 +211,23 @@ def test_vmap_is_not_trusted_with_a_way_that_one_pass_does_not_show():
     def with_its_own_backward(m, x):
         return Reversed.apply(m.dense(x))
 
-    for step in (plain, by_a_weight, with_its_own_backward):
+    def by_a_list(m, x):
+        return m.dense(x) * (m.dense.bias.tolist()[0] < 9)
+
+    def by_a_shape(m, x):
+        return m.dense(x) + len((m.dense.bias > 9).nonzero())
+
+    def by_the_mode(m, x):
+        filled = m.dense(x).index_fill
+        return m.dense(x) if torch.is_grad_enabled() else filled(1, x[0, :1].long() * 0, 0.0)
+
+    def hooked(m, x):
+        if (logits := m.dense(x)).requires_grad:
+            logits.register_hook(torch.neg)
+        return logits
+
+    unsure = by_a_weight, with_its_own_backward, by_a_list, by_a_shape, by_the_mode, hooked
+    for step in (plain, *unsure):
         path = Vectorised(Called(Made(step, dense=nn.Linear(6, 3))), 3)
         assert path.keeps_apart(inputs_for(FLAT, 1)) == (step is plain)
 

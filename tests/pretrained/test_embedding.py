@@ -176,6 +176,10 @@ def with_another_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text('{"fast_tokenizer_files": ["a.json"]}')
 
 
+def with_another_vocabulary(folder):
+    (folder / "tokenizer_config.json").write_text('{"vocab": "a.txt"}')
+
+
 def without_a_tokenizer(folder):
     for file in [*folder.glob("tokenizer*"), *folder.glob("vocab*")]:
         file.unlink()
@@ -196,6 +200,7 @@ def deeper_than_its_weights(folder):
         (weights_by_another_name, "names other files"),
         (with_another_configuration, "names other files"),
         (with_another_tokenizer, "names other files"),
+        (with_another_vocabulary, "names other files"),
         (without_a_tokenizer, "has no tokenizer"),
         (shutil.rmtree, "there is no folder"),
     ],
