@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 export PATH := $(BIN):$(PATH)
+# pip compiles nothing, so without a cache each of the tests' processes would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo docs test test-gpu test-slow lint
 
@@ -12,8 +14,9 @@ demo: $(VENV)/.installed
 docs: $(VENV)/.installed
 	$(BIN)/python docs/write_not_covered.py
 
+# Three workers fill two cores, since the tests of real sites often wait.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu

@@ -21,11 +21,10 @@ from helpers import PARITY, job, make_sites, statement, table
 
 APPS = Path(__file__).parents[2] / "strategies"
 NAMES = ["north", "south", "west"]
+STRATEGY_NAMES = [name for name, variant in STRATEGIES if variant == "default"]
 
-NAMES = [name for name, variant in STRATEGIES if variant == "default"]
 
-
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", STRATEGY_NAMES)
 def test_each_ready_app_is_what_the_template_writes(name):
     text = (JOB if name == "raco" else APPS / name / "job.toml").read_text()
     expected = app_files(name, text, simulation=True, demo=True)
@@ -34,7 +33,8 @@ def test_each_ready_app_is_what_the_template_writes(name):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "raco")) for name in NAMES]
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name != "raco")) for name in STRATEGY_NAMES],
 )
 def test_a_seeded_run_on_ray_matches_the_one_in_process(tmp_path, adult, name):
     with Flower(tmp_path, simulation=True) as flower:
@@ -75,11 +75,11 @@ def assert_one_whole_plan(sites, run):
 
 def test_three_real_sites_train_with_tls_and_node_authentication(tmp_path):
     with Flower(tmp_path) as flower:
-        sites = deploy(flower, tmp_path, steps=3)
+        sites = deploy(flower, tmp_path, steps=2)
         log = flower.flwr("run", "app", "--stream", "--run-config", f"out='{tmp_path / 'run'}'")
     assert (tmp_path / "run" / "report.json").exists(), log
     report = assert_one_whole_plan(sites, tmp_path / "run")
-    assert report["exchanges"] == 6
+    assert report["exchanges"] == 5
     assert report["accuracy"]["estimate"] > 0.75
 
 

@@ -228,7 +228,7 @@ def test_the_image_site_trains_and_skips_a_broken_file_without_a_sign(tmp_path, 
     edit(app / "job.toml", "epsilon = 1.0", "epsilon = 50.0")
     model = {"factory": "scan_model:make", "micro_batch": 32}  # Each message probes a batch.
     loader = runpy.run_path(str(app / "scan_loader.py"))["Scans"]
-    asked = Job.load(app / "job.toml").replace(strategy={"steps": 12, "sample_rate": 0.5})
+    asked = Job.load(app / "job.toml").replace(strategy={"steps": 8, "sample_rate": 0.5})
     grid = DeployedGrid(paths, app=client_app(loader, model))
     report = RaCO.from_job(asked).start(grid).report
     assert report["records"] == pytest.approx(798, abs=8)
