@@ -22,9 +22,12 @@ Fraction = Annotated[Number, Field(ge=0, lt=1)]
 FORMAT_VERSION = 1
 
 
-def optional(default: Any = None) -> Any:
-    """A field that is left out of dumps at its default, so that adding it changes no digest."""
-    return Field(default=default, exclude_if=lambda value: value == default)
+def optional(default: Any = None, key: str | None = None) -> Any:
+    """A field that is left out of dumps at its default, so that adding it changes no digest.
+
+    `key` is what files call it, if Python cannot.
+    """
+    return Field(default=default, alias=key, exclude_if=lambda value: value == default)
 
 
 # pydantic's own messages for these errors speak of Python, not of a TOML file.
@@ -58,14 +61,15 @@ class Validated(BaseModel):
 class Settings(Validated):
     """The base of every table that a user or a peer writes. It refuses unknown keys."""
 
-    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants", serialize_by_alias=True)
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:
+        known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in given if isinstance(given, Mapping) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}; {suggestion(key, cls.model_fields)}")
+            if key not in known:
+                raise ValueError(f"unknown key {key!r}; {suggestion(key, known)}")
         return given
 
 

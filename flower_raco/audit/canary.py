@@ -8,6 +8,7 @@ from flower_raco.data.embedding import Embedder
 from flower_raco.data.encoding import Parsed
 from flower_raco.data.records import Records
 from flower_raco.data.schema import Schema
+from flower_raco.data.specimens import specimens
 from flower_raco.models.model import Model
 from flower_raco.statistics.broadcast import Broadcast
 
@@ -18,8 +19,10 @@ _TINY = 1e-6
 
 def canaries(schema: Schema, people: int) -> Records:
     """The records of so many worst-case people, all alike. With `person`, each has several rows."""
-    cells: dict[str, object] = {schema.label: (schema.classes or schema.span)[0]}
-    cells |= {name: column.extreme for name, column in schema.columns.items()}
+    cells: dict[str, object] = {schema.label: specimens(schema.classes or schema.span)[0]}
+    # A category's features are as long for any cell, so a number has the say on a shared column.
+    entries = sorted(schema.columns.items(), key=lambda entry: not entry[1].categories)
+    cells |= {column.reads(name): column.extreme for name, column in entries}
     for spec in schema.inputs.arrays if schema.inputs else ():
         cells[spec.column] = spec.made_up(np.random.default_rng(1), 1)[0]
     each = _ROWS_OF_A_PERSON if schema.person else 1

@@ -1,6 +1,7 @@
 """`flower-raco predict`, `evaluate` and `adapt`, which read a holder's file with a finished run."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +13,7 @@ from flower_raco.errors import UserError, listing
 from flower_raco.options import OPTIONS
 
 if TYPE_CHECKING:
+    from flower_raco.data.reading import Table
     from flower_raco.report.run import Run
 
 _FORMATS = ("data.decimal", "data.date_format", "data.encoding")
@@ -19,6 +21,7 @@ Formats = Annotated[
     list[str] | None, option("KEY=VALUE", f"How DATA is written: {listing(_FORMATS)}.", "--set")
 ]
 Images = Annotated[Path | None, option("DIR", OPTIONS["images"].help)]
+Site = Annotated[Path | None, option("FILE", "Read DATA as this site file says.", "--site")]
 _RISK = typer.Option("--risk", help="Add calibrated risks. Verdicts hold only for prediction.")
 
 
@@ -27,13 +30,15 @@ def predict(
     data: Annotated[Path, typer.Argument(help="Rows with the model's features.")],
     formats: Formats = None,
     images: Images = None,
+    site: Site = None,
     risk: Annotated[bool, _RISK] = False,
 ) -> None:
     """Print CSV with a prediction, and any probabilities, for each row, in order."""
     from flower_raco.report.text import as_cell
 
     run = _opened(folder, formats or [])
-    table = run.predict(data, risk=risk, images=images)
+    (rows,), images = _as_at(site, run, [data], run.job.data.read_by_model, images)
+    table = run.predict(rows, risk=risk, images=images)
     if classes := run.job.data.classes:
         table["prediction"] = table["prediction"].map({c: as_cell(c) for c in classes})
     digits = "%.6g" if classes else "%.10g"
@@ -47,13 +52,16 @@ def evaluate(
     ],
     formats: Formats = None,
     images: Images = None,
+    site: Site = None,
     as_json: AsJson = False,
 ) -> None:
     """Print exact accuracy and constraint figures, or RMSE. They are outside the guarantee."""
     from flower_raco.assessment.model import Assessment
     from flower_raco.report import text
 
-    found = _opened(folder, formats or []).evaluate(data, images=images)
+    run = _opened(folder, formats or [])
+    tables, images = _as_at(site, run, data, run.job.data.names, images)
+    found = run.evaluate(tables, images=images)
     if as_json:
         show_json(found)
     else:
@@ -66,11 +74,14 @@ def adapt(
     out: Out,
     formats: Formats = None,
     images: Images = None,
+    site: Site = None,
 ) -> None:
     """Fit a shared model to one site's own records. The result is outside the guarantee."""
     from flower_raco.local import adapting
 
-    show(adapting.adapt(_opened(folder, formats or []), data, out, images=images))
+    run = _opened(folder, formats or [])
+    (rows,), images = _as_at(site, run, [data], run.job.data.names, images)
+    show(adapting.adapt(run, rows, out, images=images))
     tell(f"The site's own run is in {out}; open {out / 'report.html'}")
 
 
@@ -83,3 +94,16 @@ def _opened(folder: Path, formats: list[str]) -> "Run":
     run = Run.load(folder)
     run.job = Job.load(folder / "job.toml", formats)
     return run
+
+
+def _as_at(
+    site: Path | None, run: "Run", data: list[Path], names: list[str], images: Path | None
+) -> tuple["Sequence[Table]", Path | None]:
+    """The tables and the folder of images. With a site file, the run reads them as that says."""
+    from flower_raco.client.site_file import SiteFile
+
+    if site is None:
+        return data, images
+    file = SiteFile.load(site)
+    run.job = run.job.replace(data=file.reading(run.job.data))
+    return [file.read(path, names, "holder") for path in data], images or file.images

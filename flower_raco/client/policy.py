@@ -17,6 +17,10 @@ class Policy(Settings):
     peers: dict[SiteName, PublicKey] = Field(default_factory=dict)
     trust_roster: bool = False
 
+    def own_name(self, name: str) -> str:
+        """What the site's own files call one of a job's columns."""
+        return name
+
     def require_allowed(self, plan: Plan, site: str) -> None:
         """Refuse a plan whose sites, trust mode, person or colluders the policy does not allow.
 
@@ -27,8 +31,8 @@ class Policy(Settings):
         if plan.trust not in self.trust:
             raise Refusal(Code.TRUST, f"the site file's `trust` does not list {plan.trust!r}")
         # Another column would tie records together in a way that the guarantee does not cover.
-        if plan.data.person != self.person:
-            detail = f"the job's person is {plan.data.person!r} and the site's is {self.person!r}"
+        if (person := plan.data.person and self.own_name(plan.data.person)) != self.person:
+            detail = f"the job's person is {person!r} and the site's is {self.person!r}"
             raise Refusal(Code.PERSON, detail)
         if not _leans_on_peers(plan):
             return

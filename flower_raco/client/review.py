@@ -18,7 +18,7 @@ from flower_raco.client.snapshots import loaded
 from flower_raco.client.store import Kind
 from flower_raco.data.encoding import Parsed
 from flower_raco.data.inspection import MAX_KEPT, inspect
-from flower_raco.data.reading import Table, find_layout, read_laid_out
+from flower_raco.data.reading import Table, find_layout
 from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job
@@ -133,7 +133,7 @@ class Review:
             advice = "set max_rows under [serve] to a round number well above that"
             yield Remark("problem", f"{path.name} has {len(table):,} rows; {advice}")
             return
-        for finding in inspect(parsed := Parsed(table, schema, self._embedder)):
+        for finding in dict.fromkeys(inspect(parsed := Parsed(table, schema, self._embedder))):
             level: Literal["problem", "warning"] = "problem" if finding.blocks else "warning"
             yield Remark(level, f"{path.name}: {finding.text}", is_of_rows=True)
         records = self._records[kind] = parsed.records()
@@ -145,11 +145,11 @@ class Review:
         """The table as any site reads it, and the first flawed line that such reading passes."""
         site, names = self.site, self.job.data.names
         try:
-            return read_laid_out(source, names, site, "site check"), None
+            return site.read(source, names, "site check"), None
         except UserError as flaw:
             with suppress(UserError):
-                return read_laid_out(source, names, site, "site"), str(flaw)
-            found = find_layout(source, names, site.encoding)
+                return site.read(source, names, "site"), str(flaw)
+            found = find_layout(source, list(map(site.own_name, names)), site.encoding)
             changes = [
                 f"{key} = {tomlkit.item(value).as_string()}"
                 for key, value in found.model_dump(exclude_unset=True).items()

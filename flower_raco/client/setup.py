@@ -45,6 +45,9 @@ delta = {delta!r}
 {certificate}
 max_rows = {serve.max_rows}  # a round number above the table's rows; the coordinator can tell it
 
+[columns]  # where this site's files have other names or spellings than the jobs
+# sex = {{ from = "Geschlecht", spellings = {{ Female = ["w"], Male = ["m"] }} }}
+
 [limits]  # the most that a job may make this site build and keep
 # row_bytes = {limits.row_bytes}  # all rows at this size should fit in memory three times
 # input_numbers = {limits.input_numbers}

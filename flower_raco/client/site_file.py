@@ -1,12 +1,14 @@
 """`site.toml`: where a deployed site's data, ledger and key are, and what it allows."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from flower_raco.client.limits import Limits
+from flower_raco.client.own_columns import NameOrEntry, OwnColumn
 from flower_raco.client.policy import Policy
 from flower_raco.constraints.strata import NO_EARLIER_MODEL, START
 from flower_raco.data.columns.pretrained import EncoderName
@@ -22,6 +24,12 @@ from flower_raco.privacy.masks import MaskKey
 from flower_raco.privacy.plan import Plan, SiteName
 from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.settings import Count, Settings, read_toml
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from flower_raco.data.delimited import Reader
+    from flower_raco.data.reading import Table
 
 
 def _usable(path: Path) -> Path:
@@ -81,6 +89,8 @@ class SiteFile(Policy, Layout):
     """A function that reads `data` and `held_out` in place of the built-in reader."""
     decimal: DecimalMark = "."
     date_format: DateFormat | None = None
+    columns: dict[str, NameOrEntry] = Field({})
+    """The site's own names and spellings, under the names that jobs use."""
     ledger: Place = Path("ledger.sqlite")
     key: Place = Path("site.key")
     snapshots: Place = Path("snapshots")
@@ -148,6 +158,24 @@ class SiteFile(Policy, Layout):
         except OSError as error:
             detail = f"cannot read the key {self.key}: {error.strerror}"
             raise Refusal(Code.NO_SITE_FILE, detail) from None
+
+    def own_name(self, name: str) -> str:
+        source = self.columns.get(name, OwnColumn()).source
+        return name if source is None else source
+
+    def read(self, source: "Table", names: Sequence[str], reader: "Reader") -> "pd.DataFrame":
+        """A job's columns of one of the site's tables, under the job's names and spellings.
+
+        The person's ids are never respelt, since that could only join people or lose them.
+        """
+        from flower_raco.data.reading import read_laid_out
+
+        table = read_laid_out(source, list(map(self.own_name, names)), self, reader)
+        table = table.set_axis(list(names), axis=1)
+        for name in names:
+            if name in self.columns and self.own_name(name) != self.person:
+                table[name] = self.columns[name].respelt(table[name], self.decimal)
+        return table
 
     def reading(self, schema: Schema) -> Schema:
         """The job's schema, with this site's own way of writing files."""

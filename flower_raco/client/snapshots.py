@@ -73,7 +73,6 @@ class Snapshots:
         Odd cells never stop an enrolment, since a refusal would say that they are there.
         """
         from flower_raco.data.encoding import Parsed
-        from flower_raco.data.reading import read_laid_out
 
         schema, embedder = self.site.reading(schema), self.site.embedder(may_download=False)
         try:
@@ -82,7 +81,7 @@ class Snapshots:
             raise Refusal(Code.ENCODER, str(error)) from None
         try:
             source = loaded(self.site, path, schema, self.load_table)
-            table = read_laid_out(source, schema.names, self.site, "site")
+            table = self.site.read(source, schema.names, "site")
             return Parsed(table, schema, embedder).records()
         except UserError as error:
             raise Refusal(Code.DATA, str(error)) from None
@@ -90,12 +89,18 @@ class Snapshots:
 
 def loaded(site: SiteFile, path: Path, schema: Schema, of_app: LoadTable | None = None) -> "Table":
     """What the site file's loader, or else the app's, makes of a path. Without one, the path."""
+    import pandas as pd
+
     from flower_raco.data.datasets import as_table
 
     if not site.loader:
-        return as_table(of_app(path) if of_app else path, schema, at_site=True)
-    try:
-        source = imported(site.loader, site.folder)(path)
-    except Exception as error:
-        raise UserError(f"the loader {site.loader} failed on {path}: {error!r}") from error
-    return as_table(source, schema, at_site=True)
+        source = of_app(path) if of_app else path
+    else:
+        try:
+            source = imported(site.loader, site.folder)(path)
+        except Exception as error:
+            raise UserError(f"the loader {site.loader} failed on {path}: {error!r}") from error
+    table = as_table(source, schema, at_site=True)
+    if isinstance(table, pd.DataFrame) and table is not source:  # Its items had the job's names.
+        return table.rename(columns=site.own_name)
+    return table

@@ -35,7 +35,8 @@ class Parsed:
     def column(self, name: str) -> NDArray[Any]:
         """What each cell of one of `[data.columns]` means to its kind of column."""
         if name not in self._columns:
-            cells, column, mark = self.table[name], self.schema.columns[name], self.schema.decimal
+            column, mark = self.schema.columns[name], self.schema.decimal
+            cells = self.table[column.reads(name)]
             if isinstance(column, Pretrained):
                 self._columns[name] = self.embedder.embeddings(column, cells, self.schema)
             elif (parser := column.parser(self.schema)) is parsing.number:

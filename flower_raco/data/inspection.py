@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from flower_raco.arrays import Floats, Mask
+from flower_raco.arrays import Floats, Ints, Mask
 from flower_raco.data import encoding, parsing
 from flower_raco.data.cells import meanings
 from flower_raco.data.columns.date import Dated
@@ -21,6 +21,7 @@ from flower_raco.data.encoding import Parsed
 from flower_raco.data.reading import Source, describe, read_table
 from flower_raco.data.schema import Schema
 from flower_raco.data.tensors import Judged
+from flower_raco.data.values import Bands, Gathered, Value, told
 from flower_raco.errors import DataWarning, UserError, listing
 
 # Fractions of a column's cells: a few odd ones are normal, and many mean a mistake.
@@ -47,7 +48,7 @@ def read_checked(
     """Read a table for its holder: warn of what is odd, and refuse what is clearly wrong."""
     names, embedder = names or schema.names, (embedder or Embedder()).beside(source)
     table = read_table(as_table(source, schema, names), names, schema.encoding)
-    findings = list(inspect(parsed := Parsed(table, schema, embedder)))
+    findings = dict.fromkeys(inspect(parsed := Parsed(table, schema, embedder)))
     for finding in findings:
         if finding.blocks:
             raise UserError(f"{describe(source)}: {finding.text}")
@@ -64,22 +65,25 @@ def inspect(parsed: Parsed) -> Iterator[Finding]:
         return
     featureless = np.ones(len(table), dtype=bool)
     for name, column in schema.columns.items():
-        if name not in table:
+        if (source := column.reads(name)) not in table:
             continue
-        cells, values = table[name], parsed.column(name)
+        cells, values = table[source], parsed.column(name)
         known = column.is_known(values)
         if isinstance(column, Numeric):
             yield from _numbers(cells, values, column, schema.decimal)
+        elif isinstance(column.categories, Bands):
+            yield from _banded(cells, column.categories, schema.decimal)
         elif isinstance(column, Picture):
             yield from _images(cells, known, parsed.embedder.images)
         elif (odd := _filled_among(cells, ~known)).sum() > _MANY * len(cells):
             yield Finding(
-                f"in {_share(odd)}, {name!r} is not {column.expected} but "
+                f"in {_share(odd)}, {source!r} is not {column.expected} but "
                 f"{_examples(cells[odd])}; such cells count as empty"
             )
+        yield from _swallowed(source, values, column.categories)
         featureless &= ~(known & column.feature)
         if len(cells) and not known.any() and not _filled(cells).any():
-            yield Finding(f"{name!r} is empty in every row")
+            yield Finding(f"{source!r} is empty in every row")
     if schema.input:
         yield from _inputs(parsed.arrays, schema.label in table)
     elif featureless.any():
@@ -94,15 +98,37 @@ def inspect(parsed: Parsed) -> Iterator[Finding]:
 def _labels(cells: pd.Series, parsed: Parsed) -> Iterator[Finding]:
     labels, schema = parsed.labels, parsed.schema
     unusable = labels == len(schema.classes)
+    if isinstance(schema.classes, Bands):
+        yield from _banded(cells, schema.classes, schema.decimal)
+    yield from _swallowed(schema.label, labels, schema.classes)
     if unusable.any():
         misspelt = _filled_among(cells, unusable)
         lacks_a_class = len(np.unique(labels[~unusable])) < len(schema.classes)
         yield Finding(
             f"in {_share(unusable)}, {schema.label!r} is none of the classes "
-            f"{listing(map(repr, schema.classes))} but {_examples(cells[unusable])}; "
+            f"{listing(told(schema.classes))} but {_examples(cells[unusable])}; "
             "such rows are left out",
             blocks=bool(unusable.all() or (lacks_a_class and _repeats(cells[misspelt]))),
         )
+
+
+def _swallowed(name: str, codes: Ints, values: Sequence[Value]) -> Iterator[Finding]:
+    """A misspelt value leaves no cell unknown if another name takes the rest, so it is told of."""
+    if isinstance(values, Gathered) and values.rest is not None and (codes == values.rest).any():
+        counts = np.bincount(codes, minlength=len(values))
+        if absent := [each for each, count in zip(told(values), counts, strict=False) if not count]:
+            yield Finding(
+                f"no cell of {name!r} is {listing(absent, 4)}; check the spelling, since "
+                f"{values[values.rest]!r} takes all the rest"
+            )
+
+
+def _banded(cells: pd.Series, bands: Bands, decimal: str) -> Iterator[Finding]:
+    values = encoding.numbers(cells, decimal)
+    yield from _unreadable(cells, values, Numeric, decimal)
+    if (below := values < bands.starts[0]).any():
+        where = f"below its first band, which starts at {bands.starts[0]:g}"
+        yield Finding(f"in {_share(below)}, {cells.name!r} lies {where}; such cells count as empty")
 
 
 def _targets(cells: pd.Series, parsed: Parsed) -> Iterator[Finding]:
@@ -143,17 +169,23 @@ def _images(cells: pd.Series, known: Mask, folder: object) -> Iterator[Finding]:
         yield Finding(f"{text}, as with {_examples(cells[unread])}; {advice}", blocks)
 
 
-def _numbers(cells: pd.Series, values: Floats, column: Numeric, decimal: str) -> Iterator[Finding]:
+def _unreadable(
+    cells: pd.Series, values: Floats, kind: type[Numeric], decimal: str
+) -> Iterator[Finding]:
     unreadable = _filled_among(cells, np.isnan(values))
     if unreadable.any():
-        is_date, odd = isinstance(column, Dated), cells[unreadable]
+        is_date, odd = issubclass(kind, Dated), cells[unreadable]
         advice = _date_advice(cells, unreadable) if is_date else _mark_advice(odd, decimal)
         filled = unreadable.sum() + (~np.isnan(values)).sum()
         blocks = bool(unreadable.sum() > max(1, 0 if advice else _MOST * filled))
         plain = "as 2020-12-31" if is_date else "without units or thousands separators"
         advice = advice or (f"save it {plain}" if blocks else "such cells count as empty")
-        text = f"in {_share(unreadable)}, {cells.name!r} is not {column.expected}"
+        text = f"in {_share(unreadable)}, {cells.name!r} is not {kind.expected}"
         yield Finding(f"{text} but {_examples(odd)}; {advice}", blocks)
+
+
+def _numbers(cells: pd.Series, values: Floats, column: Numeric, decimal: str) -> Iterator[Finding]:
+    yield from _unreadable(cells, values, type(column), decimal)
     outside = (values < column.ends[0]) | (values > column.ends[1])
     if outside.sum() > _MANY * len(cells):
         low, high = (

@@ -3,13 +3,14 @@
 import math
 import re
 import unicodedata
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import islice
 
-from flower_raco.data.values import Value
+from flower_raco.data.values import Bands, Gathered, Value
 
 MISSING = frozenset({"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"})
 _TRUTH = {"true": 1.0, "false": 0.0}
@@ -40,7 +41,7 @@ def number(text: str, decimal: str) -> float:
         text = text.replace(",", ".")
     text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
     try:
-        return float(text)
+        return float(text.replace("_", "?"))  # Python would read the code 18_24 as 1824.
     except ValueError:
         if owed := _ACCOUNTING.fullmatch(text.strip()):
             return -float(owed[1] or owed[2])
@@ -89,8 +90,15 @@ def matching(values: Sequence[Value], decimal: str) -> Callable[[str, str], int]
 
     A cell that matches none gets the index after the last.
     """
+    if isinstance(values, Bands):
+        starts = values.starts
+        return lambda text, mark: _band(number(text, mark), starts)
     matchers = {mark: Matcher(values, mark) for mark in {".", decimal}}
     return lambda text, mark: matchers[mark](text)
+
+
+def _band(value: float, starts: Sequence[float]) -> int:
+    return bisect_right(starts, value) - 1 if value >= starts[0] else len(starts)
 
 
 class Matcher:
@@ -98,16 +106,22 @@ class Matcher:
 
     def __init__(self, values: Sequence[Value], decimal: str) -> None:
         self._decimal = decimal
-        self._extra = len(values)
-        readings = [_readings(str(value), ".") for value in values]
-        self._lookups = [_unambiguous(keys) for keys in zip(*readings, strict=True)]
+        self.rest = self._extra = len(values)
+        """The index that a filled cell gets if it matches no value."""
+        self.listed = [(value, index) for index, value in enumerate(values)]
+        """Each value that a cell can match, with the index that the cell then gets."""
+        if isinstance(values, Gathered):
+            self.listed = values.listed
+            self.rest = self._extra if values.rest is None else values.rest
+        readings = [[(key, at) for key in _readings(str(value), ".")] for value, at in self.listed]
+        self._lookups = [_unambiguous(pairs) for pairs in zip(*readings, strict=True)]
 
     def __call__(self, text: str) -> int:
         """The index of the cell's value, or the index after the last if it has none."""
-        for lookup, key in zip(self._lookups, _readings(text, self._decimal), strict=True):
+        for lookup, key in zip(self._lookups, _readings(text, self._decimal), strict=False):
             if key is not None and key in lookup:
                 return lookup[key]
-        return self._extra
+        return self._extra if is_missing(text) else self.rest
 
 
 def _readings(text: str, decimal: str) -> tuple[Hashable, ...]:
@@ -117,6 +131,7 @@ def _readings(text: str, decimal: str) -> tuple[Hashable, ...]:
     return text.strip(), loose, value if math.isfinite(value) else None
 
 
-def _unambiguous(keys: Sequence[Hashable]) -> dict[Hashable, int]:
-    counts = Counter(keys)
-    return {key: index for index, key in enumerate(keys) if counts[key] == 1}
+def _unambiguous(pairs: Sequence[tuple[Hashable, int]]) -> dict[Hashable, int]:
+    """The keys that lead to only one index."""
+    counts = Counter(key for key, _ in set(pairs))
+    return {key: index for key, index in pairs if counts[key] == 1}

@@ -16,7 +16,7 @@ from flower_raco.data.columns.base import Column
 from flower_raco.data.columns.number import Numeric
 from flower_raco.data.columns.registry import as_column
 from flower_raco.data.inputs import Inputs, OneOrSeveral
-from flower_raco.data.values import Values
+from flower_raco.data.values import Banding, Bands, Values
 from flower_raco.settings import Count, Number, Settings, optional
 
 MAX_FEATURES = 50_000
@@ -66,7 +66,9 @@ class Schema(Settings):
     """The `[data]` table of a job."""
 
     label: str
-    classes: Values = optional(())
+    classes: Values = Field((), exclude_if=lambda values: not values or isinstance(values, Bands))
+    bands: Banding = optional(())
+    """The bands into which the label's number is cut. They are then the `classes` too."""
     range: tuple[Bound, Bound] | None = optional()
     columns: dict[str, AnyColumn] = Field(default_factory=dict)
     input: OneOrSeveral | None = optional()
@@ -79,6 +81,15 @@ class Schema(Settings):
     """Whether the schema was read from private data and not yet compared with public facts."""
     additive: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether numbers and dates have `curves`. A job sets this from its model's kind."""
+    for_query: Annotated[bool, Field(strict=True)] = optional(False)
+    """Whether the records note what each number's cell held, which the queries' sums need."""
+
+    @model_validator(mode="after")
+    def _takes_its_bands(self) -> Self:
+        if self.bands and (self.range or self.classes not in ((), self.bands)):
+            raise ValueError("the label's bands are its classes; take out `classes` or `range`")
+        vars(self)["classes"] = self.bands or self.classes
+        return self
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -93,14 +104,19 @@ class Schema(Settings):
         for role, name in (("label", self.label), ("person", self.person)):
             if name in self.columns:
                 raise ValueError(f"{name!r} is the {role}; take it out of [data.columns]")
+            readers = (entry for entry, column in self.columns.items() if column.source == name)
+            if name is not None and not (self.for_query and role == "label"):
+                for entry in readers:
+                    raise ValueError(f"{entry!r} cannot be from {name!r}, which is the {role}")
         if self.person == self.label:
             raise ValueError("person and label must be different columns")
-        if reserved := [name for name in self.names if name.startswith("@")]:
+        if reserved := [name for name in (*self.names, *self.columns) if name.startswith("@")]:
             raise ValueError(f"a column's name cannot start with @, as {reserved[0]!r} does")
         if self.inputs:
             self.inputs.require_usable()
         for name in self.inputs.columns if self.inputs else ():
-            if self.names.count(name) > 1:
+            others = self.label, self.person, *self.columns, *self.sources.values()
+            if name in others or self.read_by_model.count(name) > 1:
                 raise ValueError(f"{name!r} is the input, and cannot be another column")
         if self.input and not all(column.categories for column in self.columns.values()):
             raise ValueError("beside an input, columns only define groups, and need categories")
@@ -115,10 +131,16 @@ class Schema(Settings):
         return self
 
     @property
+    def sources(self) -> dict[str, str]:
+        """For each entry of `columns`, the table's column that it reads."""
+        return {name: column.reads(name) for name, column in self.columns.items()}
+
+    @property
     def names(self) -> list[str]:
-        """Every column that training reads."""
+        """Every column of a table that training reads."""
         arrays = self.inputs.columns if self.inputs else []
-        return [self.label, *self.columns, *filter(None, [self.person, *arrays])]
+        others = filter(None, [self.person, *arrays])
+        return list(dict.fromkeys([self.label, *self.sources.values(), *others]))
 
     @property
     def inputs(self) -> Inputs | None:
@@ -126,7 +148,8 @@ class Schema(Settings):
 
     @property
     def read_by_model(self) -> list[str]:
-        return self.inputs.columns if self.inputs else list(self.features)
+        sources = (column.reads(name) for name, column in self.features.items())
+        return self.inputs.columns if self.inputs else list(dict.fromkeys(sources))
 
     @property
     def features(self) -> dict[str, Column]:

@@ -2,14 +2,18 @@
 
 from collections.abc import Mapping
 from datetime import date
+from typing import cast
 
 import numpy as np
 
 from flower_raco.arrays import Floats
+from flower_raco.data import parsing
+from flower_raco.data.columns.base import Column
 from flower_raco.data.columns.category import Categorical
 from flower_raco.data.columns.date import Dated
 from flower_raco.data.columns.number import Numeric
 from flower_raco.data.schema import PIECES, Schema
+from flower_raco.data.values import Bands
 from flower_raco.errors import UserError
 from flower_raco.export.graph import ML, Graph, Name
 from flower_raco.export.spellings import spellings
@@ -28,37 +32,79 @@ def weighted_sums(
     """
     total: Name | Floats = bias
     slots, curves = schema.slots, set(schema.curves)
+    declared = {
+        source: (graph.input(inputs[source], dtype), dtype)
+        for source, dtype in _types_of_inputs(schema).items()
+    }
     for name, column in schema.features.items():
-        weights = weight.T[slots[name]]
-        # Types are compared exactly, since a subclass may encode in another way.
-        if type(column) is Categorical:
-            codes = _codes(graph, graph.input(inputs[name], object), column, schema.decimal)
-            term = graph.node("Gather", weights, codes)
-        elif type(column) is Numeric or type(column) is Dated:
-            feature = _feature(graph, graph.input(inputs[name], np.float64), column)
+        weights, (cells, dtype) = weight.T[slots[name]], declared[column.reads(name)]
+        if isinstance(column, Numeric):
+            feature = _feature(graph, cells, column)
             features = _with_hats(graph, feature) if name in curves else feature
             term = graph.node("MatMul", features, weights)
+        elif dtype is object:
+            term = graph.node("Gather", weights, _codes(graph, cells, column, schema.decimal))
         else:
-            raise UserError(
-                f"cannot export the column {name!r}, whose kind is {type(column).__name__}; "
-                "only numbers, dates and categories can be, so use `Run.encode` and `Run.module`"
-            )
+            term = graph.node("Gather", weights, _codes_of_numbers(graph, cells, column))
         total = graph.node("Add", total, term)
     assert isinstance(total, Name)  # A schema has at least one feature.
     return total
 
 
-def _codes(graph: Graph, cells: Name, column: Categorical, decimal: str) -> Name:
-    """Each cell's index among the categories, or the index after the last."""
-    table = spellings(column.categories, decimal)
+def _types_of_inputs(schema: Schema) -> dict[str, type]:
+    """The type of each column that the model reads: a double if any entry takes it for one."""
+    readings: dict[str, set[type]] = {source: set() for source in schema.read_by_model}
+    for name, column in schema.features.items():
+        # Types are compared exactly, since a subclass may encode in another way.
+        if type(column) not in (Categorical, Numeric, Dated):
+            raise UserError(
+                f"cannot export the column {name!r}, whose kind is {type(column).__name__}; "
+                "only numbers, dates and categories can be, so use `Run.encode` and `Run.module`"
+            )
+        is_banded = isinstance(column.categories, Bands)
+        readings[column.reads(name)].add(Numeric if is_banded else type(column))
+    for source, kinds in readings.items():
+        if Dated in kinds and len(kinds) > 1:
+            raise UserError(
+                f"cannot export {source!r}, which is read as a date and as another kind"
+            )
+    return {
+        name: object if kinds == {Categorical} else np.float64 for name, kinds in readings.items()
+    }
+
+
+def _codes(graph: Graph, cells: Name, column: Column, decimal: str) -> Name:
+    """Each text's index among the categories, or the index after the last."""
+    table, other = spellings(column.categories, decimal)
     return graph.node(
         "LabelEncoder",
         cells,
         domain=ML,
         keys_strings=list(table),
         values_int64s=list(table.values()),
-        default_int64=len(column.categories),
+        default_int64=other,
     )
+
+
+def _codes_of_numbers(graph: Graph, cells: Name, column: Column) -> Name:
+    """Each number's index among the bands or the categories, or the index after the last."""
+    values, extra = column.categories, np.int64(len(column.categories))
+    codes: Name | np.int64 = extra
+    if isinstance(values, Bands):
+        tests = [("GreaterOrEqual", start, at) for at, start in enumerate(values.starts)]
+    else:
+        index_of = parsing.Matcher(values, ".")
+        numbers = [parsing.number(str(value), ".") for value, _ in index_of.listed]
+        if not np.isfinite(numbers).all():
+            raise UserError(
+                f"cannot export the categories {column.summary}, since their column is read as a "
+                "number too, and they are not all numbers"
+            )
+        tests = [("GreaterOrEqual", -np.inf, index_of.rest)]
+        tests += [("Equal", number, index_of(repr(number))) for number in numbers]
+    for test, number, index in tests:  # NaN passes none, and a later one has the last word.
+        codes = graph.node("Where", graph.node(test, cells, number), np.int64(index), codes)
+    return cast(Name, codes)
 
 
 def _feature(graph: Graph, cells: Name, column: Numeric) -> Name:

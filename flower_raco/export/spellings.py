@@ -19,13 +19,15 @@ _DECIMALS = (0, 1, 2)
 _TRUTH = {0.0: "false", 1.0: "true"}
 
 
-def spellings(categories: Sequence[Value], decimal: str) -> dict[str, int]:
-    """The index of the category for each listed text that `predict` matches with one."""
+def spellings(categories: Sequence[Value], decimal: str) -> tuple[dict[str, int], int]:
+    """The index that `predict` gives each listed text, and the index for all other texts."""
     index_of = parsing.Matcher(categories, decimal)
-    forms = {form for value in ("", *categories) for form in _forms(str(value), decimal)}
-    cased = {case(form) for form in forms for case in _CASES}
-    found = {text: at for text in sorted(cased) if (at := index_of(text)) < len(categories)}
-    return {padding.format(text): at for text, at in found.items() for padding in _PADDINGS}
+    values = *parsing.MISSING, *(str(value) for value, _ in index_of.listed)
+    forms = {form for value in values for form in _forms(value, decimal)}
+    cased = {case(form) for form in forms for case in _CASES} | {"NaN"}
+    found = {text: at for text in sorted(cased) if (at := index_of(text)) != index_of.rest}
+    padded = {padding.format(text): at for text, at in found.items() for padding in _PADDINGS}
+    return padded, index_of.rest
 
 
 def _forms(declared: str, decimal: str) -> Iterator[str]:

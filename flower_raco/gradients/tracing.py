@@ -71,7 +71,7 @@ def _has_fixed_shape(node: fx.Node) -> bool:
 
 
 def has_own_backward(logits: Tensor) -> bool:
-    """Whether a custom function or a module's hook has a say in the gradient, which a trace would lose."""
+    """Whether a custom function or a module's hook shapes the gradient, which a trace loses."""
     seen, waiting = set(), [logits.grad_fn]
     while waiting:
         if (step := waiting.pop()) is not None and step not in seen:

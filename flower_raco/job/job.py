@@ -180,6 +180,8 @@ class Job(Settings):
             _apply(change, table)
         if isinstance(table.get("data"), Mapping) and "additive" in table["data"]:
             raise UserError(f'{path}: data: for curves, set model.kind = "additive" instead')
+        if isinstance(table.get("data"), Mapping) and "for_query" in table["data"]:
+            raise UserError(f"{path}: data: take out for_query, which a query sets itself")
         return cls.checked(embedder.pinned(table) if embedder else table, path)
 
     def replace(self, **tables: Any) -> Self:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from rich.console import Group
 
 from flower_raco.data.schema import Schema
+from flower_raco.data.values import told
 from flower_raco.job.job import Job
 from flower_raco.models.choice import ModelChoice
 from flower_raco.privacy.plan import Plan
@@ -38,12 +39,13 @@ def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
             + ["curve"] * (name in curves)
             + ["groups"] * (name in groups)
         )
-        yield name, ", ".join(uses) or "unused", column.summary
+        source = "" if column.source is None else f", from {column.source}"
+        yield name + source, ", ".join(uses) or "unused", column.summary
 
 
 def _labels(schema: Schema) -> str:
     if schema.classes:
-        return ", ".join(map(repr, schema.classes))
+        return ", ".join(told(schema.classes))
     return "{:g} to {:g}".format(*schema.span)
 
 

@@ -59,7 +59,7 @@ def _bounds(job: Job) -> set[tuple[str, float]]:
 def _differences(earlier: Job, job: Job) -> Iterator[str]:
     """How two jobs' models differ in what they read and predict. Group columns may differ."""
     for key in ("label", "classes", "range", "input"):
-        was, now = (each.data.model_dump().get(key) for each in (earlier, job))
+        was, now = (_declared(each.data, key) for each in (earlier, job))
         if was != now:
             yield f"data.{key} was {was!r} and is {now!r}"
     if earlier.model.kind != job.model.kind:
@@ -67,11 +67,19 @@ def _differences(earlier: Job, job: Job) -> Iterator[str]:
     yield from _feature_differences(earlier.data, job.data)
 
 
+def _declared(schema: Schema, key: str) -> object:
+    """A key's value. Recoded classes keep their order, which their table would not compare."""
+    return schema.classes if key == "classes" else schema.model_dump().get(key)
+
+
 def _feature_differences(earlier: Schema, schema: Schema) -> Iterator[str]:
     was, now = earlier.features, schema.features
     yield from (f"the feature {name!r} is gone" for name in was if name not in now)
     yield from (f"the feature {name!r} is new" for name in now if name not in was)
     for name in (name for name in was if name in now and was[name] != now[name]):
+        if (old := was[name].reads(name)) != (new := now[name].reads(name)):
+            yield f"{name!r} was from {old!r} and is from {new!r}"
+            continue
         scales = [f" on a {each[name].scale} scale" for each in (was, now)]
         first, second = scales if scales[0] != scales[1] else ("", "")
         yield f"{name!r} was [{was[name].summary}]{first} and is [{now[name].summary}]{second}"

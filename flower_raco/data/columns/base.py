@@ -44,6 +44,8 @@ class Column(Settings, ABC):
     categories: Values = ()
     feature: bool = True
     scale: Literal["linear", "log"] = optional("linear")
+    source: str | None = optional(key="from")
+    """The table's column that the entry reads, if that is not the one of its own name."""
 
     expected: ClassVar[str]
     """What the column's cells should be, as in "a number", for warnings."""
@@ -59,6 +61,10 @@ class Column(Settings, ABC):
         if self.scale == "log" and (self.categories or not isinstance(self.min, float | None)):
             raise ValueError("only a number has a scale")
         return self
+
+    def reads(self, name: str) -> str:
+        """The table's column that the entry reads, if it stands under this name."""
+        return name if self.source is None else self.source
 
     @classmethod
     @abstractmethod

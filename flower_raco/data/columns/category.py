@@ -2,15 +2,19 @@
 
 import re
 from collections.abc import Mapping, Sized
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field, model_validator
 
 from flower_raco.arrays import Floats, Mask
 from flower_raco.data import parsing
 from flower_raco.data.columns.base import FEW_VALUES, RARE, Column, Parser, Unusable
+from flower_raco.data.specimens import specimens
+from flower_raco.data.values import Banding, Bands, Values, told
 from flower_raco.errors import listing
+from flower_raco.settings import optional
 
 if TYPE_CHECKING:
     from flower_raco.data.profile import Profile
@@ -27,12 +31,27 @@ class Categorical(Column):
     It is encoded one-hot, with an extra slot that empty and undeclared cells share.
     """
 
+    categories: Values = Field((), exclude_if=lambda values: isinstance(values, Bands))
+    bands: Banding = optional(())
+    """The bands into which a number is cut. They are then the `categories` too."""
+
     expected: ClassVar[str] = "a declared category"
     parsed_type: ClassVar[type] = np.int64
 
+    @model_validator(mode="after")
+    def _takes_its_bands(self) -> Self:
+        is_more = self.categories not in ((), self.bands) or (self.min, self.max) != (None, None)
+        if self.bands and (is_more or self.scale == "log"):
+            raise ValueError(
+                "bands stand alone; to read the column twice, add an entry with `from`"
+            )
+        vars(self)["categories"] = self.bands or self.categories
+        return self
+
     @classmethod
     def claims(cls, given: Mapping[str, Any]) -> bool:
-        return not isinstance(listed := given.get("categories", ()), Sized) or len(listed) > 0
+        listed = given.get("categories", ())
+        return "bands" in given or not isinstance(listed, Sized) or len(listed) > 0
 
     @classmethod
     def draft(cls, profile: "Profile") -> dict[str, Any] | None:
@@ -52,11 +71,11 @@ class Categorical(Column):
 
     @property
     def summary(self) -> str:
-        return listing(map(repr, self.categories), _MOST_SHOWN)
+        return listing(told(self.categories), _MOST_SHOWN)
 
     @property
     def extreme(self) -> object:
-        return self.categories[0]
+        return specimens(self.categories)[0]
 
     def parser(self, schema: "Schema") -> Parser:
         return parsing.matching(self.categories, schema.decimal)
