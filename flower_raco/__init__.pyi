@@ -25,6 +25,8 @@ from .job.job import Privacy as Privacy
 from .local.adapting import adapt as adapt
 from .local.estimator import RaCOClassifier as RaCOClassifier
 from .local.fit import fit as fit
+from .queries.running import describe as describe
+from .queries.running import synthesize as synthesize
 from .report.run import Run as Run
 from .series.running import frontier as frontier
 from .series.running import tune as tune

@@ -19,6 +19,7 @@ from flower_raco.arrays import unpack
 from flower_raco.privacy.plan import MAX_SITES, Plan, SiteName
 from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.settings import Count, Number, Settings, optional
+from flower_raco.statistics.bins import EDGES
 from flower_raco.statistics.broadcast import LARGEST, Broadcast
 
 ENROL, RELEASE = "query.enrol", "train"
@@ -133,6 +134,8 @@ def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
         "prices": plan.strata.shape if plan.data.classes else None,
         "basis": None if plan.network else (plan.data.width,) * 2,
     }
+    if plan.data.for_query and (numbers := plan.shape("bins")[0]):
+        shapes["edges"] = numbers, EDGES
     try:
         arrays = unpack(body)
     except (SafetensorError, ValueError, TypeError, KeyError) as error:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
@@ -12,6 +13,9 @@ from flower_raco.errors import UserError
 from flower_raco.job.job import Job, JobSource, as_job
 from flower_raco.report.folder import RunFolder
 
+if TYPE_CHECKING:
+    from flower_raco.server.coordinator import Coordinator
+
 log = logging.getLogger("flower_raco")
 
 
@@ -19,7 +23,7 @@ USUAL_OUT = "~/flower-raco-runs/{run}"
 
 
 def server_app(job: JobSource) -> ServerApp:
-    """The ServerApp for a job. Its run config has `out`, `resume`, `timeout` and `patience`."""
+    """The ServerApp for a job. docs/flower.md lists its run config."""
     app = ServerApp()
 
     @app.main()
@@ -27,7 +31,7 @@ def server_app(job: JobSource) -> ServerApp:
         with run_folder(context) as folder:
             loaded = as_job(job)
             loaded.federation.require_sites("the job")
-            train(loaded, grid, context, folder)
+            carry_out(coordinator_for(loaded, context), grid, context, folder)
 
     return app
 
@@ -57,16 +61,26 @@ def run_folder(context: Context) -> Iterator[RunFolder]:
         raise UserError(str(error)).with_traceback(None) from None
 
 
-def train(
-    job: Job,
+def coordinator_for(job: Job, context: Context) -> "Coordinator[Any]":
+    """The job's strategy, or the coordinator of the query that the run config names."""
+    # A site loads the whole app for every message, and must not pay for the server's imports.
+    if query := str(context.run_config.get("query", "")):
+        from flower_raco.queries.asking import Asking
+
+        return Asking(query, job)
+    from flower_raco.server.strategies import strategy_for
+
+    return strategy_for(job)
+
+
+def carry_out(
+    coordinator: "Coordinator[Any]",
     grid: Grid,
     context: Context,
     folder: RunFolder,
     sites: Sequence[str] = (),
     seed: int | None = None,
 ) -> None:
-    # A site loads the whole app for every message, and must not pay for the server's imports.
-    from flower_raco.server.strategies import strategy_for
     from flower_raco.server.waiting import PATIENCE_SECONDS, Waiting
 
     def progress(done: int, rounds: int) -> None:
@@ -75,5 +89,5 @@ def train(
 
     config = {"timeout": Waiting.timeout, "patience": PATIENCE_SECONDS, **context.run_config}
     waiting = Waiting(float(config["timeout"]), float(config["patience"]))
-    run = strategy_for(job).run(grid, waiting, folder, sites, seed, progress)
+    run = coordinator.run(grid, waiting, folder, sites, seed, progress)
     log.info("\n%s\nThe run is in %s", run, folder.path)

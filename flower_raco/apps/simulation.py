@@ -13,7 +13,7 @@ from flwr.app import Context
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from flower_raco.apps.coordinator import log, out_path, run_folder, train
+from flower_raco.apps.coordinator import carry_out, coordinator_for, log, out_path, run_folder
 from flower_raco.client.app import site_app
 from flower_raco.client.simulated import Simulator
 from flower_raco.client.site import Site
@@ -22,7 +22,7 @@ from flower_raco.data.adult import load_adult
 from flower_raco.data.embedding import Embedder
 from flower_raco.data.reading import Source
 from flower_raco.errors import DataWarning, UserError
-from flower_raco.job.job import JobSource, as_job
+from flower_raco.job.job import Job, JobSource, as_job
 from flower_raco.local.holdings import Holdings
 from flower_raco.models.model import Model
 from flower_raco.privacy.refusal import Code, Refusal
@@ -60,7 +60,9 @@ def simulation_apps(
             for warning in caught:
                 log.warning("%s", warning.message)
             simulator.ledger().close()
-            train(holdings.complete_job, grid, context, folder, holdings.names, simulator.seed)
+            own = _job(job, context) if context.run_config.get("query") else holdings.complete_job
+            coordinator = coordinator_for(own, context)
+            carry_out(coordinator, grid, context, folder, holdings.names, simulator.seed)
 
     def open_site(context: Context) -> nullcontext[Site]:
         if "site" in context.node_config or "partition-id" not in context.node_config:
@@ -76,6 +78,10 @@ def simulation_apps(
         return nullcontext(_sites[key])
 
     return server, site_app(open_site, lambda _, error: traceback.print_exception(error))
+
+
+def _job(job: JobSource, context: Context) -> Job:
+    return as_job(str(context.run_config.get("job", "")) or job)
 
 
 def _arrange(
@@ -94,7 +100,11 @@ def _arrange(
         tables = {path.resolve(): load_table(path) if load_table else path for path in given}
         return [tables[path.resolve()] for path in given]
 
-    loaded = as_job(str(config.get("job", "")) or job)
+    loaded = _job(job, context)
+    if config.get("query"):
+        if config.get("held-out"):
+            raise UserError("a query holds out no records; take `held-out` out of the run config")
+        loaded = coordinator_for(loaded, context).job
     if load_partition:
         training = [load_partition(at, nodes) for at in range(nodes)]
     elif not (training := paths("data")):

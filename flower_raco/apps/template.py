@@ -58,6 +58,7 @@ clientapp = "app:client"
 
 [tool.flwr.app.config]
 out = "~/flower-raco-runs/{{run}}"  # on the SuperLink's host; {{run}} is the Flower run's id
+query = ""  # "describe" or "synthesize", in place of a training
 resume = false  # go on with the stopped training in `out`
 timeout = 3600  # the most seconds to wait for a site
 patience = 300  # under federation.min_sites, the seconds after which a late site is given up

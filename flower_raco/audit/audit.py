@@ -73,9 +73,11 @@ def audit(
     device: str = "auto",
     rounds: int = ROUNDS,
     progress: Callable[[int, int], None] = lambda *_: None,
+    stages: accounting.Stages | None = None,
 ) -> Audit:
+    """Audit a job's training, or the plan of a query's job and `stages`."""
     model = job.model.build(job.data, device)
-    plan = make_plan(job, sites, model)
+    plan = make_plan(job, sites, model, stages)
     if plan.epsilon is None:
         raise UserError("the job's noise is off, so it claims nothing that an audit could check")
     observers = [Observer(plan, model, worst_broadcast(model), claims) for claims in _claims(plan)]

@@ -22,6 +22,7 @@ _USUAL_SITES = 3
 @spelt_out([flag("device")])
 def audit(
     job_file: JobFile,
+    query: Annotated[str | None, typer.Argument(help="A query to audit, such as describe.")] = None,
     sites: Annotated[
         int | None, option("N", "By default the job's sites, or three.", min=1)
     ] = None,
@@ -32,12 +33,15 @@ def audit(
     """Measure the job's epsilon on made-up records. Exits with 1 if it exceeds the claim."""
     from flower_raco.audit import audit as auditing
     from flower_raco.job.job import Job
+    from flower_raco.queries.asking import Asking
     from flower_raco.report.text import plain, table
 
     job = Job.load(job_file, changes or ())
+    asking = Asking(query, job) if query else None
+    job, stages = (asking.job, asking.stages) if asking else (job, None)
     with progress_bar("Auditing") as progress:
         count = sites or job.federation.count or _USUAL_SITES
-        found = auditing.audit(job, count, options["device"], progress=progress)
+        found = auditing.audit(job, count, options["device"], progress=progress, stages=stages)
     if as_json:
         keys = "claimed_epsilon", "audited_epsilon", "runs"
         show_json({key: getattr(found, key) for key in keys})

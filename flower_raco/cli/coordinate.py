@@ -39,7 +39,7 @@ def coordinate(
     job = task.job()
     job.federation.require_sites(task.job_file)
     coordinator = task.coordinator(job)
-    if job.needs_start:
+    if coordinator.job.needs_start:
         raise UserError(NO_EARLIER_MODEL)
     if start:
         coordinator.start_from(start)
@@ -48,7 +48,7 @@ def coordinate(
         RunFolder.claimed(out, resume) as folder,
         _telling_the_log(),
         resumable(out, BaseException),
-        progress_bar("Training") as bar,
+        progress_bar(task.doing) as bar,
     ):
         waiting = Waiting(timeout, patience, bar.awaiting)
         outcome = coordinating.coordinate(coordinator, superlink, certificate, folder, waiting, bar)

@@ -12,10 +12,10 @@ def init(
     data: Annotated[Path, typer.Argument(help="A table like the one to train on.")],
     label: Annotated[str, option("COL", "The column to predict.")],
     positive: Annotated[
-        str | None, option("VALUE", "Which of two classes is the positive one.")
+        str | None, option("VALUE", "The positive class. All others become the negative one.")
     ] = None,
     group: Annotated[
-        list[str] | None, option("COL", "Suggest a constraint by this column.")
+        list[str] | None, option("COL", "Suggest a constraint by this column, or its bands.")
     ] = None,
     drop: Annotated[list[str] | None, option("COL", "Leave this out.")] = None,
     encoding: Annotated[str, typer.Option(help="Of a CSV file, such as cp1252.")] = "utf-8",

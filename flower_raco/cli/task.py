@@ -10,7 +10,7 @@ import typer
 
 from flower_raco.cli.console import Changes, JobFile, option
 from flower_raco.errors import UserError, suggestion
-from flower_raco.queries.registry import QUERIES
+from flower_raco.queries.registry import MAX_ROWS, QUERIES
 
 if TYPE_CHECKING:
     from flower_raco.data.embedding import Embedder
@@ -22,6 +22,7 @@ _WHICH = typer.Argument(metavar=f"[{'|'.join(COMMANDS)}]", help="What is done wi
 _BOUNDS = option("A,B,...", "A frontier's; by default, four about the job's own.")
 _MOVED = option("N", "Which one a frontier moves, from 1.")
 _TRY = option("KEY=A,B,...", "What tune tries, as in strategy.learning_rate=1,3,10.", "--try")
+_ROWS = option("N", "For synthesize; by default, the released count.", min=1, max=MAX_ROWS)
 _SCORE = typer.Option(help="For tune: accuracy, mean-class or worst-class.")
 
 
@@ -35,6 +36,7 @@ class Task:
     constraint: Annotated[int, _MOVED] = 1
     tries: Annotated[list[str] | None, _TRY] = None
     score: Annotated[str, _SCORE] = "accuracy"
+    rows: Annotated[int | None, _ROWS] = None
     changes: Changes = None
 
     def __post_init__(self) -> None:
@@ -46,6 +48,8 @@ class Task:
             raise UserError("--bounds and --constraint need the word frontier after the job")
         if self.command != "tune" and (self.tries or self.score != "accuracy"):
             raise UserError("--try and --score need the word tune after the job")
+        if self.command != "synthesize" and self.rows:
+            raise UserError("--rows needs the word synthesize after the job")
         if self.command == "tune" and not self.tries:
             raise UserError("tune needs --try, as in --try strategy.learning_rate=1,3,10")
 
@@ -64,7 +68,19 @@ class Task:
             return SeriesStrategy(frontier(job, self._bounds(), self.constraint))
         if self.command == "tune":
             return SeriesStrategy(search(job, self._choices(), self.score))
-        return strategy_for(job) if self.command == "train" else Asking(self.command, job)
+        if self.command in QUERIES:
+            return Asking(self.command, job, **self.settings)
+        return strategy_for(job)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a query is told about its answer."""
+        return {"rows": self.rows} if self.rows else {}
+
+    @property
+    def doing(self) -> str:
+        """The title of the progress bar."""
+        return "Asking" if self.command in QUERIES else "Training"
 
     def as_typed(self) -> str:
         words = [] if self.command == "train" else [self.command]

@@ -26,6 +26,9 @@ SPENDING = {
     "All the points share the job's one epsilon.",
     "tune": "Pick among settings by private scores. The whole search shares the job's one epsilon.",
     **dict.fromkeys(QUERIES, "Answer this private query, at the cost of the job's epsilon."),
+    "describe": "Find quantiles, shares and groups' sizes privately, and write the job with tight "
+    "bounds. It costs the job's epsilon.",
+    "synthesize": "Write a private synthetic table to rehearse on. It costs the job's epsilon.",
 }
 """Each command's help."""
 _ONLY_FOR = {
@@ -33,6 +36,7 @@ _ONLY_FOR = {
     **dict.fromkeys(["tries", "score"], ("tune",)),
     **dict.fromkeys(["held_out", "start"], ("train",)),
     "test": ("train", "frontier", "tune"),
+    "rows": ("synthesize",),
     "command": (),
 }
 """The parameters that not every one of these commands has."""
@@ -48,6 +52,7 @@ def spending(command: str) -> Callable[..., None]:
 
 def _spend(command: str, /, *, data: Data, out: Out, test: Test = None, **given: Any) -> None:
     from flower_raco.local.fit import in_process
+    from flower_raco.queries.running import ask
     from flower_raco.report import text
     from flower_raco.report.evaluation import labelled
 
@@ -58,8 +63,12 @@ def _spend(command: str, /, *, data: Data, out: Out, test: Test = None, **given:
         advice = "make one with `flower-raco site ledger --new`"
         raise UserError(f"there is no ledger {ledger}; {advice}")
     tested = [labelled(test, job, options.get("images"), options["device"])] if test else []
-    with resumable(out, KeyboardInterrupt), progress_bar("Training") as bar:
-        outcome = in_process(task.coordinator, job, data, options | {"out": out, "progress": bar})
+    with resumable(out, KeyboardInterrupt), progress_bar(task.doing) as bar:
+        options |= {"out": out, "progress": bar}
+        if command in QUERIES:
+            outcome: Any = ask(command, job, data, options, **task.settings)
+        else:
+            outcome = in_process(task.coordinator, job, data, options)
     show(outcome)
     if tested:
         show("", text.evaluation(outcome._measure(tested), str(test)))
@@ -81,7 +90,8 @@ def resumable(out: Path, stop: type[BaseException]) -> Iterator[None]:
 
 def tell_where(task: Task, out: Path) -> None:
     if task.command in QUERIES:
-        tell(f"The answer is in {out}")
+        page = out / "report.html"
+        tell(f"The answer is in {out}" + f"; open {page}" * page.exists())
     else:
         tell(f"The run is in {out}; open {out / 'report.html'}")
     if task.command == "frontier":

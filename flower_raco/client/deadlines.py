@@ -158,9 +158,8 @@ def _made_up(schema: Schema, rows: int, are_alike: bool) -> Records:
     """Records that are stored just as a site's own: all different, or all the same."""
     random, distinct = np.random.default_rng(0), 1 if are_alike else rows
     codes = {
-        name: np.resize(random.integers(column.width, size=distinct), rows)
-        for name, column in schema.columns.items()
-        if column.categories
+        name: np.resize(random.integers(count, size=distinct), rows)
+        for name, count in schema.coded.items()
     }
     inputs: Encoded
     if schema.inputs:

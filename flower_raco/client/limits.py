@@ -68,5 +68,5 @@ def row_bytes(schema: Schema) -> int:
     A column of categories takes its code and its feature's place, however many it declares. A curve
     takes the places and values of two hats.
     """
-    own = sum(12 if column.categories else 8 * column.width for column in schema.columns.values())
-    return own + 24 * len(schema.curves) + 8 * _BESIDE_THE_COLUMNS
+    own = sum(4 if column.categories else 8 * column.width for column in schema.columns.values())
+    return own + 8 * len(schema.coded) + 24 * len(schema.curves) + 8 * _BESIDE_THE_COLUMNS

@@ -1,5 +1,6 @@
 """From a table to encoded records, by the schema alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from flower_raco.arrays import Floats, Ints
 from flower_raco.data import parsing, tensors
 from flower_raco.data.cells import meanings, stored
+from flower_raco.data.columns.number import forms_of
 from flower_raco.data.columns.pretrained import Pretrained
 from flower_raco.data.embedding import Embedder
 from flower_raco.data.features import rows_of
@@ -82,6 +84,10 @@ class Parsed:
 
         return rows_of(self.schema, len(self.table.index[chosen]), parsed, fill)
 
+    def _codes(self, name: str) -> Ints:
+        parsed = self.column(name)
+        return parsed if self.schema.columns[name].categories else forms_of(parsed)
+
     def records(self) -> Records:
         """Encode the rows that have a usable label, and a person and an input if the job has those.
 
@@ -108,7 +114,7 @@ class Parsed:
         return Records(
             inputs=inputs,
             labels=labels[kept],
-            codes={n: self.column(n)[kept] for n, c in schema.columns.items() if c.categories},
+            codes={name: self._codes(name)[kept] for name in schema.coded},
             people=people.astype(np.int64) if schema.person else np.arange(usable.sum()),
             targets=self.targets[kept] if schema.range else None,
         )
@@ -118,7 +124,7 @@ def encode(table: pd.DataFrame, schema: Schema) -> Records:
     return Parsed(table, schema).records()
 
 
-def codes(cells: pd.Series, values: tuple[Value, ...], decimal: str) -> Ints:
+def codes(cells: pd.Series, values: Sequence[Value], decimal: str) -> Ints:
     """Each cell's index among the values, or the index after the last if it is none of them."""
     return meanings(cells, parsing.matching(values, decimal), decimal, np.int64)
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -20,7 +20,16 @@ from flower_raco.data.columns.registry import COLUMNS
 from flower_raco.data.values import Value
 
 _NEARLY_ALL = 0.95
-_NAMES_SOMEONE = re.compile(r"\b(id|uuid|guid|ssn|mrn|index|unnamed|phone)\b|#$")
+_PERSON = "patient|person|customer|cust|client|member|subject|user|employee|student|participant"
+_NUMBERED = "id|nbr|no|nr|num|number|key|ref|code|#"
+_NUMBERS_PEOPLE = re.compile(rf"^({_PERSON}) ?({_NUMBERED})?$|\b(ssn|mrn)\b")
+_IDENTIFIES = re.compile(r"\b(uuid|guid|index|unnamed|phone)\b|^id$|#$")
+_NUMBERS_THINGS = re.compile(r".\b(nbr|no|nr|number|key|ref)\.?$")
+_MOST_CODES, _ROWS_OF_A_CODE = 100, 20
+"""An id with at most so many values, each in so many rows on average, lists kinds of thing."""
+_PERSONAL_NAME = re.compile(
+    rf"^((first|last|given|family|middle|full|sur|fore|maiden|nick|{_PERSON})('?s)? ?)?name$"
+)
 _HOLDS_NAMES = re.compile(r"name|nombre|\b(nom|naam|address|e-?mail)\b|(author|doctor|contact)s?$")
 _LEAST_WORDS, _WORDS_OF_A_NAME = 4, 7
 """A sentence has at least the first many words. Past the second, it needs no punctuation."""
@@ -82,11 +91,36 @@ class Profile:
         """The column's name as plain words."""
         return parsing.folded(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(self.cells.name)))
 
+    @property
+    def numbers_people(self) -> bool:
+        """Whether the column is named as one that tells people apart, as `patient_nbr` is."""
+        return bool(_NUMBERS_PEOPLE.search(self.name))
+
+    @property
+    def is_named_as_codes(self) -> bool:
+        """Whether the column is named as an id, and has few enough values to list kinds."""
+        few = min(_MOST_CODES, len(self.cells) / _ROWS_OF_A_CODE)
+        return "id" in self.name.split() and len(self.counts) <= few
+
+    @property
+    def _is_named_as_an_identifier(self) -> bool:
+        if _PERSONAL_NAME.search(self.name) and self.numbers is None:
+            return self.name != "name" or len(self.counts) > FEW_VALUES
+        if len(self.counts) <= FEW_VALUES:
+            return False
+        if self.numbers_people or _IDENTIFIES.search(self.name):
+            return True
+        if "id" in self.name.split():
+            return not self.is_named_as_codes
+        is_whole = self.numbers is None or not (self.numbers % 1).any()
+        seldom_repeats = len(self.counts) > self.counts.total() / _ROWS_OF_A_CODE
+        return bool(_NUMBERS_THINGS.search(self.name)) and is_whole and seldom_repeats
+
     def column(self) -> dict[str, Any]:
         """The column's entry in `[data.columns]`, from the first kind that can draft one."""
         if not self.counts:
             raise Unusable("empty")
-        if _NAMES_SOMEONE.search(self.name) and len(self.counts) > FEW_VALUES:
+        if self._is_named_as_an_identifier:
             raise Unusable("an identifier")
         return next(filter(None, (kind.draft(self) for kind in reversed([*COLUMNS.values()]))))
 
@@ -106,8 +140,8 @@ class Profile:
         common = [value for value, count in counts.items() if count >= least]
         return sorted(common, key=lambda value: (isinstance(value, str), value))
 
-    def share_of(self, values: list[Value]) -> Floats:
-        codes = encoding.codes(self.cells, tuple(values), self.decimal)
+    def share_of(self, values: Sequence[Value]) -> Floats:
+        codes = encoding.codes(self.cells, values, self.decimal)
         return np.bincount(codes, minlength=len(values) + 1)[:-1] / len(codes)
 
     def bounds(self) -> tuple[float, float]:

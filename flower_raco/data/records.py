@@ -29,7 +29,7 @@ class Records:
     inputs: Encoded
     labels: Ints
     codes: dict[str, Ints]
-    """For each categorical column, the index of each row's category or of the extra slot."""
+    """Each row's code in each of the schema's `coded` columns, such as its category's index."""
     people: Ints
     """Whom each row is about, numbered from 0. Without `person`, each row is someone else."""
     targets: Floats | None = None

@@ -8,12 +8,12 @@ from datetime import date, datetime
 from encodings.aliases import aliases
 from functools import cached_property
 from pkgutil import iter_modules
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
 
 from flower_raco.data.columns.base import Column
-from flower_raco.data.columns.number import Numeric
+from flower_raco.data.columns.number import FORMS, Numeric
 from flower_raco.data.columns.registry import as_column
 from flower_raco.data.inputs import Inputs, OneOrSeveral
 from flower_raco.data.values import Banding, Bands, Values
@@ -130,6 +130,11 @@ class Schema(Settings):
             )
         return self
 
+    def as_table(self) -> dict[str, Any]:
+        """The keys that have a value, from which to make a changed schema."""
+        given = {key: getattr(self, key) for key in type(self).model_fields}
+        return {key: value for key, value in given.items() if value not in (None, ())}
+
     @property
     def sources(self) -> dict[str, str]:
         """For each entry of `columns`, the table's column that it reads."""
@@ -154,6 +159,18 @@ class Schema(Settings):
     @property
     def features(self) -> dict[str, Column]:
         return {name: c for name, c in self.columns.items() if c.feature and not self.input}
+
+    @property
+    def coded(self) -> dict[str, int]:
+        """The columns for which a record keeps a code, each with how many codes it has.
+
+        A category's code is its index. For a query, a number's is one of the `FORMS`.
+        """
+        return {
+            name: column.width if column.categories else len(FORMS)
+            for name, column in self.columns.items()
+            if column.categories or (self.for_query and isinstance(column, Numeric))
+        }
 
     @property
     def curves(self) -> list[str]:

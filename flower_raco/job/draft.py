@@ -4,21 +4,23 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+import numpy as np
 import tomlkit
-from tomlkit.items import Table
 
 from flower_raco.data import parsing
-from flower_raco.data.columns.base import Unusable
+from flower_raco.data.columns.base import FEW_VALUES, Unusable
 from flower_raco.data.columns.number import Numeric
 from flower_raco.data.profile import Profile
 from flower_raco.data.reading import read_all
 from flower_raco.data.schema import MAX_CLASSES, Schema
-from flower_raco.errors import UserError, listing, suggestion
+from flower_raco.data.values import REST
+from flower_raco.errors import UserError, suggestion
 from flower_raco.job.capacity import resolutions, rows_for_curves
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
+from flower_raco.job.writing import plain, table_of, with_comments
 from flower_raco.settings import FORMAT_VERSION
 
 WARNING = (
@@ -26,7 +28,6 @@ WARNING = (
     "guarantee until a person has checked every bound, category and class, and the number\n"
     "of rows, against public knowledge such as a codebook, and taken out `drafted = true`."
 )
-Commented = TypeVar("Commented", Table, tomlkit.TOMLDocument)
 _DISTINCT = 0.9
 """With fewer values than this share of the rows, an identifier may tie several rows together."""
 _RARE_CLASS, _RARE_BESIDE_THE_MEAN = 1 / 2000, 1 / 20
@@ -64,18 +65,18 @@ class Draft:
         return Job.checked(tables | {"model": self.model}, "the drafted job")
 
     def to_toml(self) -> str:
-        job = _with_comments(tomlkit.document(), WARNING.splitlines())
+        job = with_comments(tomlkit.document(), WARNING.splitlines())
         job["format_version"] = FORMAT_VERSION
-        proposed = [tomlkit.dumps({n: _plain(e)}).strip() for n, e in self.proposals.items()]
-        columns = _with_comments(_table(self.columns, {}), self.notes + proposed)
+        proposed = [tomlkit.dumps({n: plain(e)}).strip() for n, e in self.proposals.items()]
+        columns = with_comments(table_of(self.columns), self.notes + proposed)
         columns.comment(_ON_COLUMNS)
-        job["data"] = _table(self.data).add("columns", columns)
-        job["privacy"] = _table(self.privacy).add(tomlkit.nl())
+        job["data"] = table_of(self.data, _REMARKS).add("columns", columns)
+        job["privacy"] = table_of(self.privacy, _REMARKS).add(tomlkit.nl())
         if self.model:
-            job["model"] = _table(self.model, {"kind": _ON_CURVES}).add(tomlkit.nl())
+            job["model"] = table_of(self.model, {"kind": _ON_CURVES}).add(tomlkit.nl())
         for constraint in self.constraints:
             job.setdefault("constraints", tomlkit.aot()).append(
-                _table(constraint).comment("a suggestion")
+                table_of(constraint, _REMARKS).comment("a suggestion")
             )
         return job.as_string()
 
@@ -87,6 +88,7 @@ _REMARKS = {
     "drafted": "reports call epsilon conditional; take this out once the schema is checked",
     "classes": "with two, the second is the positive one",
     "range": "a regression, which the strategy qop fits",
+    "person": "all the rows with one value of this are protected together",
     "rows": "a rough public figure",
     "epsilon": "smaller is more private",
     "delta": "below one over the number of rows",
@@ -124,17 +126,21 @@ def draft(
     settings = {"decimal": decimal, "encoding": encoding, "date_format": date_format}
     found.data |= {k: v for k, v in settings.items() if v != Schema.model_fields[k].default}
     found.left_out = dict.fromkeys(doubled, "its name is used twice, or starts with @")
+    grouped: dict[str, Profile] = {}
     for name, profile in profiles.items():
+        if name in groups and not profile.is_amount:
+            found.columns[name], grouped[name] = _group(profile), profile
+            continue
         try:
-            dated = replace(profile, date_format=date_format)
-            found.columns[name] = _group(profile) if name in groups else dated.column()
+            found.columns[name] = replace(profile, date_format=date_format).column()
         except Unusable as reason:
-            found.left_out[name] = str(reason)
-            found.proposals |= {name: reason.proposal} if reason.proposal else {}
-            repeats = len(profile.counts) < _DISTINCT * profile.counts.total()
-            if str(reason) == "an identifier" and repeats:
-                advice = "if it names people, set it as data.person"
-                found.remarks.append(f"Values of {name!r} repeat; {advice}.")
+            _leave_out(found, name, profile, reason)
+        if name in groups:
+            banded = f"{name}_band"
+            while banded in table:
+                banded += "_"
+            found.columns[banded], grouped[banded] = _banded(profile), profile
+            found.remarks.append(f"{banded!r} cuts {name!r} near its thirds; choose your own cuts.")
     job = found.job()
     has_numbers = any(isinstance(job.data.columns[name], Numeric) for name in found.columns)
     if has_numbers and rows_for_curves(job, sites=1) <= found.data["rows"]:
@@ -142,9 +148,25 @@ def draft(
     if groups and "range" in found.data:
         found.remarks.append("A regression takes no rate constraints, so none is suggested.")
     elif groups:
-        _suggest(found, {name: profiles[name] for name in groups})
+        _suggest(found, grouped)
     found.job()
     return found
+
+
+def _leave_out(found: Draft, name: str, profile: Profile, reason: Unusable) -> None:
+    """Note why a column is no feature. An identifier that repeats may tie a person's rows."""
+    found.left_out[name] = str(reason)
+    found.proposals |= {name: reason.proposal} if reason.proposal else {}
+    distinct, filled = len(profile.counts), profile.counts.total()
+    if str(reason) != "an identifier" or distinct == filled:
+        return
+    is_whole = filled == len(profile.cells)  # A row without its person would be left out.
+    if profile.numbers_people and is_whole and "person" not in found.data:
+        found.data["person"] = name
+        found.remarks.append(f"Values of {name!r} repeat, so it is proposed as data.person.")
+    elif profile.numbers_people or distinct < _DISTINCT * filled:
+        advice = "if it names people, set it as data.person"
+        found.remarks.append(f"Values of {name!r} repeat; {advice}.")
 
 
 def _labels(profile: Profile, positive: str | None) -> dict[str, Any]:
@@ -158,32 +180,42 @@ def _labels(profile: Profile, positive: str | None) -> dict[str, Any]:
             f"the label {name!r} has {len(classes)} values that are not rare, and needs between 2 "
             f"and {MAX_CLASSES:,}, or else to be a number"
         )
-    if len(classes) > 2:
-        if positive is not None:
-            raise UserError(
-                f"--positive needs two classes, and {name!r} has {listing(map(repr, classes))}"
-            )
+    if len(classes) > 2 and positive is None:
         return {"classes": classes}
     if positive is None:  # A no is negative; or else the commoner class is.
         shares = dict(zip(classes, profile.share_of(classes), strict=True))
         return {
             "classes": sorted(classes, key=lambda c: (str(c).lower() not in _NEGATIVES, -shares[c]))
         }
-    if (index := parsing.Matcher(classes, ".")(positive)) == 2:
+    if (index := parsing.Matcher(classes, ".")(positive)) == len(classes):
         raise UserError(
             f"--positive: {name!r} has no value {positive!r}; {suggestion(positive, classes)}"
         )
-    return {"classes": [classes[1 - index], classes[index]]}
+    chosen, others = classes[index], classes[:index] + classes[index + 1 :]
+    if len(others) == 1:
+        return {"classes": [*others, chosen]}
+    return {"classes": {"no": others if len(others) <= FEW_VALUES else REST, "yes": [chosen]}}
 
 
 def _group(profile: Profile) -> dict[str, Any]:
-    categories = profile.categories()
-    if profile.is_amount or not 2 <= len(categories) <= 50:
+    if not 2 <= len(categories := profile.categories()) <= 50:
         raise UserError(
-            f"--group {profile.cells.name}: a group column needs from 2 to 50 categories that are "
-            "not rare; put a number such as age into bands first"
+            f"--group {profile.cells.name}: a group column needs numbers, or from 2 to 50 "
+            "categories that are not rare"
         )
     return {"categories": categories, "feature": False}
+
+
+def _banded(profile: Profile) -> dict[str, Any]:
+    """A group column that cuts a number at round values near its thirds."""
+    numbers = profile.numbers
+    assert numbers is not None
+    above = numbers[numbers > numbers.min()]  # A cut at the least would leave a band empty.
+    thirds = np.maximum(np.quantile(numbers, [1 / 3, 2 / 3], method="lower"), above.min())
+    digits = -int(np.floor(np.log10(np.ptp(thirds) or np.ptp(numbers))))
+    rounded = (round(cut, digits) for cut in thirds.tolist())
+    cuts = sorted({cut for cut in rounded if numbers.min() < cut <= numbers.max()})
+    return {"from": profile.cells.name, "bands": cuts or [float(thirds[0])], "feature": False}
 
 
 def _only_date_format(profiles: Sequence[Profile]) -> str | None:
@@ -204,7 +236,7 @@ def _suggest(found: Draft, groups: dict[str, Profile]) -> None:
         job = found.job()
         needs = resolutions(job, make_plan(job, 1), job.data.rows)
         for (name, profile), needed in zip(groups.items(), needs, strict=True):
-            size = profile.share_of(found.columns[name]["categories"]).min() * len(profile.cells)
+            size = profile.share_of(job.data.columns[name].categories).min() * len(profile.cells)
             if needed.size <= size:
                 chosen.setdefault(name, bound)
     for constraint in found.constraints:
@@ -214,28 +246,3 @@ def _suggest(found: Draft, groups: dict[str, Profile]) -> None:
     found.remarks.append(
         "Groups are hidden from the model; take out `feature = false` to show one."
     )
-
-
-def _table(entries: dict[str, Any], remarks: dict[str, str] = _REMARKS) -> Table:
-    table = tomlkit.table()
-    for key, value in entries.items():
-        item = tomlkit.item(_plain(value))
-        table[key] = item.comment(remarks[key]) if key in remarks else item
-    return table
-
-
-def _plain(value: Any) -> Any:
-    """A value as a person would write it: a table on one line, and 17.0 as 17."""
-    if isinstance(value, dict):
-        (table := tomlkit.inline_table()).update({key: _plain(each) for key, each in value.items()})
-        return table
-    if isinstance(value, list):
-        return [_plain(each) for each in value]
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
-    return int(value) if is_whole else value
-
-
-def _with_comments(place: Commented, lines: Sequence[str]) -> Commented:
-    for line in lines:
-        place.add(tomlkit.comment(line))
-    return place

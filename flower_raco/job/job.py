@@ -27,7 +27,15 @@ from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.models.choice import MakeModel, ModelChoice
 from flower_raco.privacy.plan import MAX_EPSILON, MAX_SITES, Delta, SiteName, Trust
-from flower_raco.settings import FORMAT_VERSION, Count, Settings, optional, pick, read_toml
+from flower_raco.settings import (
+    FORMAT_VERSION,
+    Count,
+    Positive,
+    Settings,
+    optional,
+    pick,
+    read_toml,
+)
 from flower_raco.strategies.base import StrategySettings
 from flower_raco.strategies.registry import settings_for
 
@@ -104,12 +112,22 @@ class Federation(Settings):
         return len(self.sites) if isinstance(self.sites, tuple) else self.sites
 
 
+class Described(Settings):
+    """A run of `describe` from which a job's bounds came. Without an epsilon it was not private."""
+
+    id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+    epsilon: Annotated[Positive, Field(le=2 * MAX_EPSILON)] | None = None
+    delta: Delta
+    person: str | None = None
+
+
 class Job(Settings):
     """A training's public description, as in a job file."""
 
     title: Words | None = optional()
     purpose: Words | None = optional()
     owner: Words | None = optional()
+    descriptions: tuple[Described, ...] = optional(())
     data: Schema
     privacy: Privacy
     constraints: Annotated[
@@ -130,7 +148,7 @@ class Job(Settings):
         kind = model.get("kind") if isinstance(model, Mapping) else getattr(model, "kind", None)
         additive = kind == "additive"
         if isinstance(data, Schema) and data.additive != additive:
-            data = {key: getattr(data, key) for key in Schema.model_fields}
+            data = data.as_table()
         if not isinstance(data, Mapping):
             return given
         return {**given, "data": {**data, "additive": additive}}

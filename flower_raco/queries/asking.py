@@ -1,44 +1,30 @@
-"""Takes a query through its rounds, and writes its answer."""
+"""Takes a query through its rounds."""
 
-import json
-from dataclasses import dataclass
 from functools import partial
-
-import pandas as pd
-from rich.console import Group
+from typing import Any
 
 from flower_raco.analysis import Analysis
+from flower_raco.errors import UserError, suggestion
 from flower_raco.job.job import Job
+from flower_raco.queries.answer import Answer
 from flower_raco.queries.registry import QUERIES
-from flower_raco.report import text
-from flower_raco.report.build import guarantee_kept
-from flower_raco.report.folder import ANSWER, REPORT, RunFolder
-from flower_raco.report.guarantee import Guarantee
+from flower_raco.report.build import build_query_report
 from flower_raco.server.coordinator import Coordinator
 from flower_raco.server.rota import Rota
 
 
-@dataclass(frozen=True, eq=False)
-class Answer:
-    table: pd.DataFrame
-    guarantee: Guarantee
-
-    def save(self, out: RunFolder) -> None:
-        cells = self.table.rename(columns=text.as_cell).map(text.as_cell)
-        table = cells.to_csv(index=False, lineterminator="\n")
-        out.finish({ANSWER: table, REPORT: json.dumps(self.guarantee.as_json(), indent=2) + "\n"})
-
-    def __rich__(self) -> Group:
-        table = text.table(list(self.table.columns), self.table.itertuples(index=False))
-        return Group(table, "", *text.spending(self.guarantee))
-
-
 class Asking(Coordinator[Answer]):
-    """The coordinator of the query with this name. It runs on any grid, in process or not."""
+    """The coordinator of the query with this name. It runs on any grid, in process or not.
 
-    def __init__(self, name: str, job: Job) -> None:
-        self.job = job.replace(model={}, strategy={})  # No site builds a network for a query.
+    `settings` go to the query's `answer`, and change no plan.
+    """
+
+    def __init__(self, name: str, job: Job, **settings: Any) -> None:
+        if name not in QUERIES:
+            raise UserError(f"unknown query {name!r}; {suggestion(name, QUERIES)}")
         self._kind, self._trials = QUERIES[name], (name,)
+        self._given, self._settings = job, settings
+        self.job = self._kind.asked(job)
         self.stages = partial(self._kind.stages, self.job)
 
     def _analysis(self, rota: Rota) -> Analysis:
@@ -46,4 +32,5 @@ class Asking(Coordinator[Answer]):
         return self._query
 
     def _outcome(self) -> Answer:
-        return Answer(self._query.table(), guarantee_kept(self._rounds.conduct))
+        report = build_query_report(self._given, self._trials[0], self._rounds.conduct)
+        return self._query.answer(self._given, report, **self._settings)

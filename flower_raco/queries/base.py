@@ -5,8 +5,11 @@ from abc import abstractmethod
 import pandas as pd
 
 from flower_raco.analysis import Analysis
+from flower_raco.constraints.strata import START
 from flower_raco.job.job import Job
 from flower_raco.privacy.plan import Plan, Stage
+from flower_raco.queries.answer import Answer
+from flower_raco.report.model import QueryReport
 
 
 class Query(Analysis):
@@ -20,10 +23,21 @@ class Query(Analysis):
         self.plan, self.strata = plan, plan.strata_of(sites)
 
     @classmethod
+    def asked(cls, job: Job) -> Job:
+        """The job as the sites are asked it. They build no network, and hold out no records."""
+        federation = job.federation.model_copy(update={"held_out": False})
+        askable = [each for each in job.constraints if START not in each.columns]
+        return job.replace(model={}, strategy={}, federation=federation, constraints=askable)
+
+    @classmethod
     @abstractmethod
     def stages(cls, job: Job, budget: float) -> list[Stage]:
-        """Divide the budget, a total mu^2, among the query's releases."""
+        """Divide the budget, a total mu^2, among the releases of the `asked` job."""
 
     @abstractmethod
     def table(self) -> pd.DataFrame:
         """The answer, once every round's total has been taken in."""
+
+    def answer(self, job: Job, report: QueryReport) -> Answer:
+        """What is written and shown, for the job as its user gave it."""
+        return Answer(self.table(), report)

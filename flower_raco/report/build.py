@@ -21,7 +21,7 @@ from flower_raco.privacy.accounting import epsilon_of
 from flower_raco.privacy.plan import Plan
 from flower_raco.report.digests import digests_of
 from flower_raco.report.guarantee import Guarantee, guarantee_of
-from flower_raco.report.model import Departure, Report
+from flower_raco.report.model import Departure, QueryReport, Report
 from flower_raco.settings import FORMAT_VERSION
 
 _PACKAGES = ("flower-raco", "flwr", "dp-accounting", "numpy", "cryptography")
@@ -80,15 +80,25 @@ def build_report(job: Job, state: Arrays, conduct: Conduct, findings: Json) -> R
     return Report(**given, **findings, **provenance(job, state, conduct.training))
 
 
+def build_query_report(job: Job, query: str, conduct: Conduct) -> QueryReport:
+    given = guarantee_kept(conduct).given | _making(job, conduct.training, _PACKAGES)
+    return QueryReport(**given, query=query)
+
+
 def provenance(job: Job, state: Arrays, training: str) -> Json:
-    """The fields of a report that say what made it, and when."""
-    packages = _PACKAGES if job.model.is_linear else (*_PACKAGES, "torch")
+    """The fields of a training's report that say what made it, and when."""
     return {
-        **job.model_dump(include={"title", "purpose", "owner"}),
+        **_making(job, training, _PACKAGES if job.model.is_linear else (*_PACKAGES, "torch")),
         "digests": digests_of(job, state),
         "strategy": job.strategy.name,
         "model": job.model.kind,
         **job.strategy.model_dump(include={"anchor"}, exclude_none=True),
+    }
+
+
+def _making(job: Job, training: str, packages: Sequence[str]) -> Json:
+    return {
+        **job.model_dump(include={"title", "purpose", "owner", "descriptions"}),
         "training": training,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"python": platform.python_version(), **{p: version(p) for p in packages}},

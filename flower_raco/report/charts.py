@@ -16,6 +16,7 @@ from flower_raco.assessment.model import Calibration, ClassRates, ClassScores
 from flower_raco.data.columns.date import Dated
 from flower_raco.data.columns.number import Numeric
 from flower_raco.report.effects import POINTS, Effect
+from flower_raco.report.text import short
 
 _INKS = "#1f5fa8", "#c25e00", "#2a7f45", "#8a4fb0", "#b3261e", "#0b7f8a", "#7a6a00", "#555"
 """The colours of the classes' lines. Any further classes are left out of the charts."""
@@ -134,11 +135,11 @@ def _curve(name: str, column: Numeric, amounts: Floats, reach: float) -> Chart:
     up = [(0.0, _short(-reach)), (0.5, "0"), (1.0, _short(reach))]
     scale = "on a log scale" if column.scale == "log" else ""
     return Chart(
-        name, scale, "effect", [line], guide=(0.5, 0.5), x_ticks=_ticks(column), y_ticks=up
+        name, scale, "effect", [line], guide=(0.5, 0.5), x_ticks=ticks_of(column), y_ticks=up
     )
 
 
-def _ticks(column: Numeric) -> list[tuple[float, str]]:
+def ticks_of(column: Numeric) -> list[tuple[float, str]]:
     """Round numbers along a plain scale, or else the values at its ends and its middle."""
     from matplotlib.ticker import MaxNLocator
 
@@ -161,4 +162,4 @@ def _bars(effect: Effect, amounts: Floats, reach: float) -> Bars:
 
 def _short(value: object) -> str:
     """A date as it is, or a number to three digits."""
-    return f"{float(f'{value:.3g}'):,.10g}" if isinstance(value, float) else str(value)
+    return short(float(f"{value:.3g}") if isinstance(value, float) else value)

@@ -11,9 +11,12 @@ from pathlib import Path
 from flower_raco.errors import UserError
 from flower_raco.files import locked, write_atomically
 
-REPORT, ANSWER = "report.json", "answer.csv"
-FILES = ("model.safetensors", "job.toml", "history.csv", "report.html", REPORT)
+REPORT, PAGE, JOB, ANSWER = "report.json", "report.html", "job.toml", "answer.csv"
+FILES = ("model.safetensors", JOB, "history.csv", PAGE, REPORT)
 """The files of a finished run. The report is written last, so a folder that has it is finished."""
+SYNTHETIC, COMPONENTS = "synthetic.csv", "components.csv"
+COVARIANCE, COVARIANCE_NOISE = "covariance.csv", "covariance_noise.csv"
+_OF_QUERIES = ANSWER, SYNTHETIC, COMPONENTS, COVARIANCE, COVARIANCE_NOISE
 START_MODEL = "start.safetensors"
 """The model that a training started from. A run keeps it if its churn is measured against that."""
 FINGERPRINT = ".fingerprint"
@@ -85,7 +88,7 @@ class RunFolder:
                 f"{self.path} holds a stopped run; resume it at no new cost, "
                 "or choose another folder"
             )
-        others = START_MODEL, "frontier.csv", "frontier.png", "points", ANSWER
+        others = START_MODEL, "frontier.csv", "frontier.png", "points", *_OF_QUERIES
         for name in () if resume else (*FILES, *others):
             if (self.path / name).exists():
                 raise UserError(f"the run would replace {self.path / name}; choose another folder")

@@ -1,13 +1,14 @@
 """A plan's guarantee as typed data, with the sentences in which every view states it."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, model_validator
 
 from flower_raco.assessment.model import Json, Reported
 from flower_raco.data.schema import Schema
 from flower_raco.job.conditional import ConditionalPlan
+from flower_raco.job.job import Described
 from flower_raco.privacy.plan import Plan, Release, Trust
 from flower_raco.settings import FORMAT_VERSION
 from flower_raco.statistics.registry import STATISTICS
@@ -80,6 +81,7 @@ class Guarantee(Reported):
     conditional: bool = False
     conditions: list[str] = Field(default_factory=list)
     anchor: str | None = None
+    descriptions: list[Described] = Field(default_factory=list)
     trust: Trust
     colluders: int
     person: str | None
@@ -88,6 +90,8 @@ class Guarantee(Reported):
     min_sites: int | None = None
     exchanges: int
     releases: list[ReleaseTerms]
+
+    covered: ClassVar[str] = "the model, the history and this report"
 
     @model_validator(mode="before")
     @classmethod
@@ -124,13 +128,42 @@ class Guarantee(Reported):
 
     @property
     def assumptions(self) -> list[str]:
-        """What must be true for epsilon to hold, and nothing has checked."""
+        """What must be true for epsilon to hold, and nothing has checked; and what it omits."""
         assumed = [f"This conditional epsilon assumes: {each}" for each in self.conditions]
         anchored = (
             f"The anchor, {self.anchor}, is taken to be public. If it was trained on these "
             "records, its own privacy cost comes on top, and without one nothing is protected."
         )
-        return [*assumed, anchored] if self.anchor else assumed
+        return [*assumed, *[anchored] * bool(self.anchor), *self._described()]
+
+    def _described(self) -> Iterator[str]:
+        """The sentences on the descriptions that the job came from, and on what they add."""
+        for each in self.descriptions:
+            cost = f"cost epsilon {each.epsilon or 0:g}, delta {each.delta:g}"
+            cost = cost if each.epsilon else "was NOT PRIVATE"
+            yield f"The job's bounds came from the description {each.id[:12]}, which {cost}."
+        alike = [each for each in self.descriptions if each.epsilon and each.person == self.person]
+        if self.private and self.epsilon and alike and alike == self.descriptions:
+            epsilon = self.epsilon + sum(each.epsilon or 0 for each in alike)
+            delta = self.delta + sum(each.delta for each in alike)
+            yield (
+                f"For anyone who was described too, that and this run add up to epsilon "
+                f"{epsilon:g}, delta {delta:g}."
+            )
+
+    @property
+    def coverage(self) -> str:
+        """What the epsilon covers, for a privacy officer."""
+        if self.conditional:
+            holds = "only if the conditions above hold, and nothing has checked them"
+            return f"It is differential privacy {holds}."
+        covered = self.covered + ", and every bit that left a site" * (self.trust != "trusted")
+        return f"This is differential privacy, and it covers {covered}." if self.private else ""
+
+    @property
+    def had_enrolment(self) -> bool:
+        """Whether sites enrolled and charged their ledgers. For the published QOP, none does."""
+        return self.exchanges > 0
 
     @property
     def leaving(self) -> str:

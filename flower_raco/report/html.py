@@ -14,6 +14,7 @@ from flower_raco.job.job import Job
 from flower_raco.report import charts, text
 from flower_raco.report.brief import Brief
 from flower_raco.report.effects import effects_of
+from flower_raco.report.guarantee import Guarantee
 from flower_raco.report.model import Report
 from flower_raco.report.not_covered import NOT_COVERED
 from flower_raco.report.plots.base import Plot
@@ -28,7 +29,7 @@ def page(job: Job, report: Report, history: pd.DataFrame, linear: Floats | None)
     """The page of a run. `linear` is the parameters of a linear or an additive model."""
     plots = {name: kind(report, history) for name, kind in PLOTS.items()}
     shown = {name: plot for name, plot in plots.items() if plot.applies}
-    return _render(
+    return render(
         "report.html",
         report,
         brief=Brief(job, report),
@@ -62,10 +63,10 @@ def frontier_files(report: Report) -> dict[str, bytes | str]:
 
 
 def notebook_summary(report: Report) -> str:
-    return _render("summary.html", report)
+    return render("summary.html", report)
 
 
-def _render(template: str, report: Report, **more: object) -> str:
+def render(template: str, report: Guarantee, **more: object) -> str:
     environment = Environment(
         loader=PackageLoader("flower_raco.report"),
         autoescape=True,

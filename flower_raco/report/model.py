@@ -1,6 +1,6 @@
 """A training's report as typed data. report.json, the page and the terminal are views of it."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -128,17 +128,17 @@ class Report(Assessment, Guarantee):
             said.append(about("Those on held-out data are", self.held_out.checked_sites))
         return said if self.left else []
 
-    @property
-    def coverage(self) -> str:
-        """What the epsilon covers, for a privacy officer."""
-        if self.conditional:
-            holds = "only if the conditions above hold, and nothing has checked them"
-            return f"It is differential privacy {holds}."
-        covered = "the model, the history and this report"
-        covered += "" if self.trust == "trusted" else ", and every bit that left a site"
-        return f"This is differential privacy, and it covers {covered}." if self.private else ""
 
-    @property
-    def had_enrolment(self) -> bool:
-        """Whether sites enrolled and charged their ledgers. For the published QOP, none does."""
-        return self.exchanges > 0
+class QueryReport(Guarantee):
+    """A query's guarantee, and what made its answer."""
+
+    query: str
+    title: str | None = None
+    purpose: str | None = None
+    owner: str | None = None
+    training: str
+    """The id under which each site's ledger has charged the query."""
+    finished: str
+    versions: dict[str, str]
+
+    covered: ClassVar[str] = "every file of this answer"

@@ -23,5 +23,7 @@ def report_in(folder: Path) -> Json:
         raise
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise UserError(f"cannot read {file}: {error!r}") from None
+    if "query" in report:
+        raise UserError(f"{folder} holds the answer of a query, and no trained model")
     Report.checked(report, f"cannot read {file}")
     return report

@@ -41,6 +41,11 @@ def figure(value: float | None) -> str:
     return "unknown" if value is None else f"{value:.3f}"
 
 
+def short(value: object) -> str:
+    """A number with its thousands marked and no needless zeros, or anything else as it is."""
+    return f"{value:,.12g}" if isinstance(value, int | float) else str(value)
+
+
 def interval(ends: Sequence[float] | None) -> str:
     return f"{ends[0]:.3f} to {ends[1]:.3f}" if ends else ""
 

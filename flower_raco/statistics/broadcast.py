@@ -29,6 +29,8 @@ class Broadcast:
     """The norm above which the clip count takes a gradient as long. By default it is `clip`."""
     row_norm: float | None = None
     """The norm to which the slopes clip a row times the basis. By default it is 1."""
+    edges: Floats | None = None
+    """For each number, the features at which one of its bins ends and the next begins."""
 
     def to_bytes(self) -> bytes:
         given = {each.name: getattr(self, each.name) for each in fields(self)}

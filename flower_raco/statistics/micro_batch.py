@@ -31,6 +31,11 @@ class Held:
         return self.model.place(self._records.targets_within(self.strata.schema.span))
 
     @cached_property
+    def codes(self) -> Placed:
+        codes = self._records.codes
+        return self.model.place(np.stack([codes[name] for name in self.strata.schema.coded]))
+
+    @cached_property
     def weights_by_label(self) -> Placed:
         """With two classes, 1 over the L2 norm of the counts of each row's person in the two.
 
@@ -86,6 +91,11 @@ class MicroBatch:
     @cached_property
     def labels(self) -> Placed:
         return self._held.labels[self._chosen]
+
+    @cached_property
+    def codes(self) -> Placed:
+        """Each row's code in each of the schema's `coded` columns, as (columns, rows)."""
+        return self._held.codes[:, self._chosen]
 
     @property
     def weights_by_label(self) -> Placed:

@@ -89,7 +89,7 @@ def test_a_training_outlives_a_killed_site_and_a_killed_coordinator(tmp_path):
 
     def finished_rounds():
         path = run / "checkpoint.safetensors"
-        return int(read_checkpoint(path)[1]["finished_rounds"]) if path.exists() else 0
+        return int(read_checkpoint(path)[1]["rota.passed"]) if path.exists() else 0
 
     def running(parent, program):
         found = descendants(flower.processes[parent].pid)

@@ -56,7 +56,8 @@ class Categorical(Column):
     @classmethod
     def draft(cls, profile: "Profile") -> dict[str, Any] | None:
         values = profile.numbers
-        if not (values is None or _NAMES_A_PLACE.search(profile.name) or _are_codes(values)):
+        is_named_so = _NAMES_A_PLACE.search(profile.name) or profile.is_named_as_codes
+        if not (values is None or is_named_so or _are_codes(values)):
             return None
         if profile.is_mostly_rare:
             raise Unusable(profile.kind_of_text())

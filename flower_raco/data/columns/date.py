@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 
-from flower_raco.arrays import Floats
 from flower_raco.data import parsing
 from flower_raco.data.columns.base import RARE, Parser, Unusable
 from flower_raco.data.columns.number import Numeric
@@ -44,5 +43,5 @@ class Dated(Numeric):
     def parser(self, schema: "Schema") -> Parser:
         return lambda text, _: parsing.day(text, schema.date_format)
 
-    def decode(self, features: Floats) -> list[object]:
-        return [date.fromordinal(round(day)) for day in np.interp(features, [-1, 1], self.ends)]
+    def cell_of(self, value: float) -> object:
+        return date.fromordinal(round(value))

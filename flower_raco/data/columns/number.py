@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import model_validator
 
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Floats, Ints
 from flower_raco.data import parsing
 from flower_raco.data.columns.base import FEW_VALUES, RARE, Column, Parser, Unusable
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _SKEW = 8
 """An amount whose upper bound is so many times its median is drafted on a log scale."""
+WHOLE, FRACTION, EMPTY = FORMS = range(3)
+"""What a number's cell can hold, which its feature does not tell. A query's records note it."""
 
 
 class Numeric(Column):
@@ -75,21 +77,38 @@ class Numeric(Column):
         return parsing.number
 
     def encode(self, parsed: NDArray[Any], features: Floats) -> None:
+        features[:, 0] = self.features_of(parsed.astype(np.float64))
+
+    def features_of(self, values: Floats) -> Floats:
         ends = np.array(self.ends)
-        clamped = np.clip(parsed.astype(np.float64), *ends)
+        clamped = np.clip(values, *ends)
         if self.scale == "log":
             clamped, ends = _signed_log(clamped), _signed_log(ends)
         with np.errstate(invalid="ignore"):
             unit = (clamped - ends[0]) / (ends[1] - ends[0])
-        features[:, 0] = np.nan_to_num(2 * unit - 1, nan=0.0).clip(-1, 1)
+        features: Floats = np.nan_to_num(2 * unit - 1, nan=0.0).clip(-1, 1)
+        return features
 
-    def decode(self, features: Floats) -> list[object]:
-        """The values that encode to these features."""
+    def values_at(self, features: Floats) -> Floats:
+        """The numbers that encode to these features."""
         ends = _signed_log(np.array(self.ends)) if self.scale == "log" else self.ends
-        values = np.interp(features, [-1, 1], ends)
+        values: Floats = np.interp(features, [-1, 1], ends)
         if self.scale == "log":
             values = np.copysign(np.expm1(np.abs(values)), values).clip(*self.ends)
-        return list(values.tolist())
+        return values
+
+    def cell_of(self, value: float) -> object:
+        """What a cell holds if `parser` gives this number."""
+        return value
+
+    def decode(self, features: Floats) -> list[object]:
+        """The cells that encode to these features."""
+        return list(map(self.cell_of, self.values_at(features).tolist()))
+
+
+def forms_of(values: Floats) -> Ints:
+    """Each parsed number's place among the `FORMS`."""
+    return np.select([np.isnan(values), values == np.floor(values)], [EMPTY, WHOLE], FRACTION)
 
 
 def _signed_log(values: Floats) -> Floats:

@@ -1,0 +1,1 @@
+"""The query that fits a synthetic table to private moments."""

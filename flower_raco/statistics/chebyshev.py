@@ -1,0 +1,150 @@
+"""A table's mixed moments of degree one and two, by label, to which another table can be fitted.
+
+Each cell stands for a *block* of terms whose L2 norm is at most 1. A category's is one-hot. A
+number's holds weighted Chebyshev polynomials of its feature, and last a term that is 1 in place of
+them all if the cell is empty. Matching such moments is due to Wang et al. (2016) and Musco et al.
+(2025).
+"""
+
+import math
+from abc import abstractmethod
+from functools import lru_cache
+from typing import ClassVar
+
+import numpy as np
+
+from flower_raco import exact
+from flower_raco.arrays import Floats, Ints, Placed, namespace
+from flower_raco.data.rows import Rows
+from flower_raco.data.schema import Schema
+from flower_raco.statistics.base import MAX_MOMENTS_WIDTH, Dimensions
+from flower_raco.statistics.micro_batch import MicroBatch
+from flower_raco.statistics.of_columns import OfColumns, end_to_end, numbers_in, numbers_of
+
+MAX_MOMENTS = 2_000_000
+"""The most numbers in one of these sums. Fitting a table to more would take many minutes."""
+
+
+def _unit(squares: Floats) -> tuple[float, ...]:
+    return tuple(math.sqrt(each / squares.sum()) for each in squares)
+
+
+class OfBlocks(OfColumns):
+    """A sum for each label, over the blocks of its rows."""
+
+    weights: ClassVar[tuple[float, ...]]
+    """The factor on each polynomial, from degree 1. Their squares add up to 1."""
+
+    def spans(self, schema: Schema) -> list[slice]:
+        """Where each column's block lies among a row's terms."""
+        columns = schema.columns.values()
+        return end_to_end(c.width if c.categories else len(self.weights) + 1 for c in columns)
+
+    def blocks(self, features: Placed, are_filled: Placed) -> Placed:
+        """Numbers' blocks, along a new last axis. Each is worked out from its own feature alone."""
+        xp = namespace(features)
+        lower, polynomial, terms = xp.ones_like(features), features, []
+        for weight in self.weights:
+            terms.append(weight * polynomial.clip(-1, 1) * are_filled)
+            lower, polynomial = polynomial, 2 * features * polynomial - lower
+        return xp.stack([*terms, xp.ones_like(features) * ~are_filled], -1)
+
+    def require_fit(self, dimensions: Dimensions) -> None:
+        super().require_fit(dimensions)
+        terms, size = (
+            self.spans(dimensions.strata.schema)[-1].stop,
+            math.prod(self.shape(dimensions)),
+        )
+        if not 0 < size <= MAX_MOMENTS or (terms > MAX_MOMENTS_WIDTH and isinstance(self, Pairs)):
+            raise ValueError(
+                f"the columns and classes have {size:,} {self.title} over {terms:,} terms, and the "
+                f"limits are {MAX_MOMENTS:,} and {MAX_MOMENTS_WIDTH:,}; gather categories, or "
+                "declare fewer columns"
+            )
+
+    def sum(self, rows: MicroBatch) -> Placed:
+        xp, schema, terms, total = rows.xp, rows.strata.schema, self._terms(rows), None
+        for label in range(len(schema.classes)):
+            (chosen,) = xp.where(rows.labels == label)
+            if total is None or len(chosen):
+                own = self._of_label(terms[chosen], rows.weights[chosen], schema)
+                total = xp.stack([0 * own] * len(schema.classes)) if total is None else total
+                total[label] = own
+        return total
+
+    @abstractmethod
+    def _of_label(self, terms: Rows, weights: Placed, schema: Schema) -> Placed:
+        """The exact sum over some rows that have one label."""
+
+    def _terms(self, rows: MicroBatch) -> Rows:
+        """The rows' blocks, end to end."""
+        xp, schema, device = rows.xp, rows.strata.schema, rows.weights.device
+        spans, numbers = self.spans(schema), numbers_of(schema)
+        features, are_filled = numbers_in(rows)
+        blocks = self.blocks(features.T, are_filled.T)
+        blocks_at = [at for number in numbers for at in range(spans[-1].stop)[spans[number]]]
+        one_hot = sorted(set(range(len(spans))) - set(numbers))
+        starts = xp.asarray([spans[at].start for at in one_hot], dtype=xp.int64, device=device)
+        return Rows(
+            width=spans[-1].stop,
+            numbers=blocks.reshape(len(rows.weights), len(blocks_at)),
+            numbers_at=xp.asarray(blocks_at, dtype=xp.int64, device=device),
+            places=rows.codes[one_hot] + starts[:, None],
+            values=features[:0],
+        )
+
+
+class Singles(OfBlocks):
+    """A row adds its weight times each of its blocks to its label's sums.
+
+    With C columns, one person so moves the sum by at most sqrt(C) in L2 norm.
+    """
+
+    title = "moments of single columns"
+    weights = _unit(1 / np.arange(1, 25))
+    """The higher degrees place a number's lumps. They move it less far, and weigh less."""
+
+    def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
+        schema = dimensions.strata.schema
+        return len(schema.classes), max((span.stop for span in self.spans(schema)), default=0)
+
+    def sensitivity(self, dimensions: Dimensions) -> float:
+        return math.sqrt(len(dimensions.strata.schema.columns))
+
+    def _of_label(self, terms: Rows, weights: Placed, schema: Schema) -> Placed:
+        ones = namespace(weights).ones_like(weights)
+        return terms.scaled(weights).cut(exact.BITS).sum(ones[None])[0, 0]
+
+
+class Pairs(OfBlocks):
+    """For each two columns, a row adds its weight times their blocks' outer product.
+
+    With P pairs of columns, one person so moves the sum by at most sqrt(P) in L2 norm.
+    """
+
+    title = "moments of pairs of columns"
+    weights = _unit(np.array([6.0, 2.0, 1.0]))
+    """Degree 1 gives the covariance, on which a linear model rests, so it weighs the most."""
+
+    def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
+        schema = dimensions.strata.schema
+        widths = [span.stop - span.start for span in self.spans(schema)]
+        return len(schema.classes), (sum(widths) ** 2 - sum(each**2 for each in widths)) // 2
+
+    def sensitivity(self, dimensions: Dimensions) -> float:
+        return math.sqrt(math.comb(len(dimensions.strata.schema.columns), 2))
+
+    def places(self, schema: Schema) -> Ints:
+        """Where each of a label's sums lies in the flat matrix of all products of two terms."""
+        return _across(tuple(span.stop - span.start for span in self.spans(schema)))
+
+    def _of_label(self, terms: Rows, weights: Placed, schema: Schema) -> Placed:
+        xp = namespace(weights)
+        products = terms.scaled(xp.sqrt(weights)).cut(exact.BITS // 2).moments()
+        return products.ravel()[xp.asarray(self.places(schema), device=weights.device)]
+
+
+@lru_cache(maxsize=1)
+def _across(widths: tuple[int, ...]) -> Ints:
+    columns = np.repeat(np.arange(len(widths)), widths)
+    return np.flatnonzero(columns[:, None] < columns)
