@@ -25,6 +25,7 @@ EXPERIMENTS = {
     "updating": "A start from an earlier run on a few new rows, beside a start from nothing.",
     "adapting": "A shared model that is adapted to small sites, beside each site alone.",
     "pretrained": "Text and images through a frozen encoder, beside the same without privacy.",
+    "queries": "A described job and a synthetic table, beside a well-written job on real rows.",
     "clipping": "The worst class against the mean, under each clipping rule.",
     "tuning": "The same comparison, with the search for a learning rate charged too.",
     "tradeoff": "Accuracy against the parity gap, beside other methods and the papers.",

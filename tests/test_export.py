@@ -288,3 +288,18 @@ def test_the_manuals_example_runs(made_up):
     export_onnx(run, "model.onnx")
     exec(blocks("docs/export.md", "python")[0], names := {})
     np.testing.assert_allclose(names["risk"], run.risk(names["rows"]), rtol=0, atol=1e-9)
+
+
+def test_recoded_columns_go_in_raw(made_up):
+    columns = COLUMNS | {
+        "region": {"categories": {"up": ["north", "n"], "elsewhere": "*"}},
+        "band": {"from": "age", "bands": {"young": 20, "old": 50}},
+        "round": {"from": "age", "categories": {"tens": [20, 30, "40"], "other": "*"}},
+        "sign": {"from": "extra", "bands": [0]},
+    }
+    rows = table(400).assign(extra=np.resize([-1, 0, np.nan, 2], 400))
+    rows["region"] = np.resize(["North", "n", "west", "?", "", "NA", None, "zzz"], 400)
+    rows["age"] = rows["age"].where(rows.index % 7 > 0)
+    run = made_up(columns=columns)
+    assert [each.name for each in served(run).get_inputs()] == [*COLUMNS, "extra"]
+    assert_agrees(run, rows)

@@ -21,20 +21,32 @@ def commented_toml(
     file["format_version"] = FORMAT_VERSION
     file.update(job.model_dump(include={"title", "purpose", "owner"}))
     data = job.data.model_dump(exclude_defaults=True, exclude={"additive"})
-    columns = table_of(data.pop("columns"), on_columns)
+    entries = {name: _in_order(entry) for name, entry in data.pop("columns").items()}
+    columns = table_of(entries, on_columns)
     file["data"] = table_of(data).add("columns", columns)
     tables = {name: _set_in(getattr(job, name)) for name in ("privacy", "federation", "model")}
     is_usual = job.strategy.given == {"name": "raco"}
     for name, table in (tables | {"strategy": {} if is_usual else job.strategy.given}).items():
         if table := {key: value for key, value in table.items() if value is not None}:
-            file[name] = table_of(table)
+            file[name] = table_of(table).add(tomlkit.nl())
     for at, constraint in enumerate(job.constraints):
-        table = {"kind": constraint.kind, **_set_in(constraint)}
+        table = _in_order({"kind": constraint.kind, **_set_in(constraint)})
         remarks = {"bound": on_constraints[at]} if at in on_constraints else {}
-        file.setdefault("constraints", tomlkit.aot()).append(table_of(table, remarks))
+        entry = table_of(table, remarks)
+        is_last = (
+            at == len(job.constraints) - 1
+        )  # Between the others, tomlkit leaves a line itself.
+        file.setdefault("constraints", tomlkit.aot()).append(
+            entry.add(tomlkit.nl()) if is_last else entry
+        )
     for each in job.descriptions:
         file.setdefault("descriptions", tomlkit.aot()).append(table_of(_set_in(each)))
     return file.as_string()
+
+
+def _in_order(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """What an entry is about, and then how it is used."""
+    return dict(sorted(entry.items(), key=lambda pair: pair[0] in ("feature", "bound", "on")))
 
 
 def _set_in(settings: Settings) -> dict[str, Any]:

@@ -63,6 +63,11 @@ class Counted:
     counts: Floats
     sigma: float
 
+    def bears_out(self, people: float) -> bool:
+        """Whether a number clearly has filled cells, and a histogram of so many found most."""
+        filled = self.counts[WHOLE] + self.counts[FRACTION]
+        return bool(CLEAR * self.sigma * 2**0.5 < filled < 2 * people)
+
     @property
     def is_whole(self) -> bool:
         """Whether a number is clearly whole in most cells, and cannot be told to be less so."""

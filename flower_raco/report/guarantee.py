@@ -134,7 +134,11 @@ class Guarantee(Reported):
             f"The anchor, {self.anchor}, is taken to be public. If it was trained on these "
             "records, its own privacy cost comes on top, and without one nothing is protected."
         )
-        return [*assumed, *[anchored] * bool(self.anchor), *self._described()]
+        return [
+            *assumed,
+            *[anchored] * bool(self.anchor),
+            *filter(None, [" ".join(self._described())]),
+        ]
 
     def _described(self) -> Iterator[str]:
         """The sentences on the descriptions that the job came from, and on what they add."""

@@ -110,6 +110,24 @@ def test_a_killed_site_superlink_and_coordinator_each_resume_with_one_charge(tmp
         assert (charge.training, charge.rounds) == (report["training"], charge.plan.rounds)
 
 
+@pytest.mark.slow
+def test_serving_sites_are_described_and_then_synthesized(tmp_path):
+    asked = job(PARITY, federation={"sites": NAMES})
+    with Flower(tmp_path) as flower:
+        sites = set_up(flower, NAMES, asked)
+        for name, path in sites.items():
+            flower.serve(name, path)
+        for file, query in (("job.toml", "describe"), ("describe/job.toml", "synthesize")):
+            for path in sites.values():
+                flower.call("flower-raco", "site", "approve", file, query, "--site", path)
+            flower.call(
+                "flower-raco", "coordinate", file, query, "--out", query, *flower.link_options
+            )
+    made = (tmp_path / "synthesize" / "synthetic.csv").read_text().splitlines()
+    assert len(made) == pytest.approx(6000, abs=400)
+    assert [len(statement(path).charges) for path in sites.values()] == [2, 2]
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -22,6 +22,8 @@ from flower_raco.privacy.mechanisms import gaussian
 from flower_raco.privacy.mechanisms.gaussian import Gaussian
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
+from flower_raco.queries.asking import Asking
+from flower_raco.statistics.registry import STATISTICS
 
 from helpers import COLUMNS, PARITY, job
 from networks import NETWORKS, schema_for
@@ -69,6 +71,21 @@ def network(name):
 )
 def test_an_honest_job_passes_and_the_audit_has_teeth(asked, sites):
     assert 0.7 <= audit(asked, sites).audited_epsilon <= 1
+
+
+@pytest.mark.parametrize(("query", "person"), [("describe", None), ("synthesize", "id")])
+def test_so_does_a_query(query, person):
+    gathered = {"from": "region", "categories": {"north": ["north"], "elsewhere": "*"}}
+    columns = COLUMNS | {"area": gathered, "band": {"from": "age", "bands": [40]}}
+    asking = Asking(query, job(PARITY, data={"columns": columns, "person": person}))
+    assert 0.7 <= audit(asking.job, 3, stages=asking.stages).audited_epsilon <= 1
+
+
+@pytest.mark.parametrize("statistic", ["counts", "bins", "singles", "pairs"])
+def test_a_querys_sum_with_half_its_sensitivity_is_caught(monkeypatch, statistic):
+    wrap(monkeypatch, STATISTICS[statistic], "sensitivity", lambda own, *given: own(*given) / 2)
+    asking = Asking("describe" if statistic in ("counts", "bins") else "synthesize", job())
+    assert audit(asking.job, 1, stages=asking.stages).is_exceeded
 
 
 def wrap(patch, owner, name, change):

@@ -106,12 +106,43 @@ def test_the_user_says_what_a_file_cannot(cli):
     for options, words in [
         (("--label", "scor"), "did you mean 'score'"),
         (("--label", "y", "--positive", "maybe"), "no value 'maybe'"),
-        (("--label", "y", "--group", "score"), "into bands"),
-        (("--label", "region", "--positive", "west"), "needs two classes"),
+        (("--label", "y", "--group", "day"), "from 2 to 50 categories"),
         (("--label", "y", "--encoding", "klingon"), "klingon"),
     ]:
         result = cli("init", "a.csv", *options)
         assert (result.status, result.out, words in result.err) == (2, "", True), result.err
+
+
+def test_a_draft_gathers_classes_and_cuts_a_numeric_group_into_bands(cli):
+    table(3000).to_csv("a.csv", index=False)
+    text = cli("init", "a.csv", "--label", "region", "--positive", "West", "--group", "age").out
+    draft = tomllib.loads(text)
+    assert draft["data"]["classes"] == {"no": ["north", "south"], "yes": ["west"]}
+    columns = draft["data"]["columns"]
+    assert columns["age_band"] == {"from": "age", "bands": [40, 60], "feature": False}
+    assert ("min" in columns["age"], draft["constraints"][0]["by"]) == (True, "age_band")
+    Path("job.toml").write_text(text)
+    assert (
+        cli("train", "job.toml", "a.csv", "--out", "run", "--set", "strategy.steps=2").status == 0
+    )
+
+
+def test_identifiers_and_names_are_dropped_and_codes_are_not(cli):
+    rng = np.random.default_rng(0)
+    table(3000).assign(
+        patient_nbr=rng.integers(10**8, size=2000)[rng.integers(2000, size=3000)],
+        order_no=rng.integers(10**5, size=3000),
+        FirstName=rng.choice(["Ana", "Bo", "Cy"], 3000),
+        product_name=rng.choice(["Tea", "Rice"], 3000),
+        ward_id=rng.integers(30, size=3000),
+        number_of_visits=rng.integers(900, size=3000),
+        cohort=rng.choice(["18_24", "25_34", "65_99"], 3000),
+    ).to_csv("a.csv", index=False)
+    data = tomllib.loads(cli("init", "a.csv", "--label", "y").out)["data"]
+    columns = data["columns"]
+    assert list(columns)[4:] == ["product_name", "ward_id", "number_of_visits", "cohort"]
+    assert columns["cohort"]["categories"] == ["18_24", "25_34", "65_99"]
+    assert (data["person"], columns["ward_id"]["categories"]) == ("patient_nbr", list(range(30)))
 
 
 def test_users_text_stays_text_in_a_draft(cli):

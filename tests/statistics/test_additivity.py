@@ -28,7 +28,9 @@ from flower_raco.data.schema import Schema
 from flower_raco.models.choice import ModelChoice
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
+from flower_raco.statistics.bins import EDGES
 from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.statistics.of_columns import OfColumns
 from flower_raco.statistics.registry import STATISTICS
 
 from networks import NETWORKS, Made, branching, partly_without_gradient
@@ -38,6 +40,10 @@ NAMES = ["y", "id", "group", *NUMBERS]
 GROUP = {"categories": ["1", "True", "a"]}
 TABLE = {"group": GROUP, **{n: {"min": -2, "max": 2} for n in NUMBERS[1:]}}
 TABLE["x0"] = {"min": -2, "max": 2, "scale": "log"}
+RECODED = TABLE | {
+    "band": {"from": "x1", "bands": [-0.7, 0.5]},
+    "gathered": {"from": "group", "categories": {"one": [1, "a"], "rest": "*"}},
+}
 ARRAYS = {"columns": {"group": GROUP}, "input": {"shape": [6]}}
 COMMON = [0, "common", 1, 0.3, -0.7, 0.11, 0.9, -0.13, 0.57]
 """Many rows are this one, and the broadcasts put it on a threshold."""
@@ -92,6 +98,12 @@ MODELS = {
     "people": ({"classes": [0, 1], "columns": TABLE, "person": "id"}, None, None),
     "additive": ({"classes": [0, 1, 2], "columns": TABLE, "additive": True}, None, None),
     "regression": ({"range": [0, 9], "columns": TABLE}, None, None),
+    "query": ({"classes": {"0": [0], "1": "*"}, "columns": RECODED, "for_query": True}, None, None),
+    "query of people": (
+        {"classes": [0, 1, 2], "columns": TABLE, "person": "id", "for_query": True},
+        None,
+        None,
+    ),
     "layered": ({"classes": [0, 1, 2], "columns": TABLE, "person": "id"}, dense, "Layered"),
     "layered, by position": ({"classes": [0, 1, 2], **ARRAYS}, sequence, "Layered"),
     "layered, copied": ({"classes": [0, 1, 2], "columns": TABLE}, reused, "Layered"),
@@ -194,6 +206,10 @@ def model_and_plans(name):
                 plans[statistic] = Plan(**plan, stages=[{"releases": [release | more]}])
             except ValueError:
                 continue
+    if schema.for_query:  # The other statistics have their turn on the other models.
+        plans = {
+            name: plan for name, plan in plans.items() if issubclass(STATISTICS[name], OfColumns)
+        }
     return model, plans
 
 
@@ -224,6 +240,9 @@ def broadcasts(name, statistic):
     common = encode(as_frame(None, [COMMON]), plan.data)
     edges = on_thresholds(lambda q: sums(common, model, plan, q) * exact.UNIT, plan, model)
     soft = [replace(plain, temperature=0.01)] if STATISTICS[statistic].needs_nearness else []
+    if statistic == "bins":  # Edges in no order, some of them just at the common row's features.
+        at_common = exact.rounded(common.inputs.numbers[0, :-1, None], exact.FEATURE_BITS)
+        edges = [replace(plain, edges=at_common + rng.integers(-1, 2, (6, EDGES)) * 0.3)]
     return [plain, huge, *edges, *soft]
 
 
@@ -242,6 +261,8 @@ def read_at_a_site(folder, file, rows, plan):
     folder.mkdir()
     source = FORMATS[file][0](folder / file, rows)
     settings = {"name": "a", "data": file, "budget": {"epsilon": 1.0, "delta": 1e-5}}
+    if plan.data.for_query:
+        settings["columns"] = {"x2": {"spellings": {"0.5": ["a", 1], "NA": [0.11]}}}
     site = SiteFile(**settings).beside(folder / "site.toml")
     store = Snapshots(site, None if source is None else lambda _: source)
     store.prepare("training", plan)
@@ -249,7 +270,8 @@ def read_at_a_site(folder, file, rows, plan):
 
 
 CASES = [(m, f) for m in MODELS for f in FORMATS if MODELS[m][0]["columns"] in FORMATS[f][1]]
-ONE_FORMAT = {"additive": "data.csv", "layered, copied": "data.csv"}
+CASES += [("query", file) for file in ("data.csv", "data.xlsx", "data.parquet", "frame")]
+ONE_FORMAT = {"additive": "data.csv", "layered, copied": "data.csv", "query of people": "data.csv"}
 ONE_FORMAT |= dict.fromkeys(["layered, tokens", "layered, recurrent"], "data.parquet")
 CASES = [(name, file) for name, file in CASES if ONE_FORMAT.get(name, file) == file]
 
@@ -295,7 +317,7 @@ def assert_within_sensitivity(own, plan):
 
 
 def test_no_statistic_is_left_out_and_the_thresholds_are_found():
-    linear = [model_and_plans(name)[1] for name in ("two classes", "regression")]
+    linear = [model_and_plans(name)[1] for name in ("two classes", "regression", "query")]
     assert {statistic for plans in linear for statistic in plans} == set(STATISTICS)
     for name in ("two classes", "ten classes", "layered"):
         assert len(broadcasts(name, "clip_count")) > 2 < len(broadcasts(name, "histogram"))

@@ -29,13 +29,24 @@ def tightened(own: Numeric, found: Binned, is_whole: bool) -> Numeric | None:
                 break
     else:
         return None
-    bounds = {"min": own.cell_of(low), "max": own.cell_of(high)}
-    linear, log = (own.model_copy(update=bounds | {"scale": each}) for each in ("linear", "log"))
-    if isinstance(own, Dated):
-        return linear
+    linear = _between(own, low, high, "linear")
     quartiles = rounded(found.quantiles(_QUARTILES), ends, 6, is_whole)
-    plain, logged = (np.ptp(each.features_of(quartiles)) / 2 for each in (linear, log))
-    return log if plain < _CRAMPED and logged > max(_ROOMIER * plain, _CRAMPED / 2) else linear
+    if isinstance(own, Dated) or (plain := np.ptp(linear.features_of(quartiles)) / 2) >= _CRAMPED:
+        return linear
+    # On a log scale each bound needs digits of its own, since a small one matters as much.
+    least, most = np.clip(
+        [float(f"{end:.2g}") * (abs(end) >= 1) for end in ends], *own.ends
+    ).tolist()
+    if least >= most:
+        return linear
+    log = _between(own, least, most, "log")
+    is_roomier = np.ptp(log.features_of(quartiles)) / 2 > max(_ROOMIER * plain, _CRAMPED / 2)
+    return log if is_roomier else linear
+
+
+def _between(own: Numeric, low: float, high: float, scale: str) -> Numeric:
+    ends = {"min": own.cell_of(low + 0.0), "max": own.cell_of(high + 0.0)}
+    return own.model_copy(update=ends | {"scale": scale})
 
 
 def rounded(values: Floats, ends: Floats, digits: int, is_whole: bool) -> Floats:

@@ -35,7 +35,8 @@ class Description(Answer):
             found=found,
             levels=LEVELS,
             bounds=dict(self._bounds()),
-            remarks=list(self._remarks()),
+            warnings=self._warnings,
+            remarks=revision.on_columns,
             columns=list(self._charts()),
         )
         return super().files() | {JOB: revision.to_toml(), PAGE: page}
@@ -57,7 +58,9 @@ class Description(Answer):
         return [
             text.plain(f"About {found.records.people:,.0f} {unit}", "bold"),
             text.table(("Column", "New bounds", "Median", "Empty"), rows),
-            *(line for remark in self._remarks() for line in ("", text.plain(remark))),
+            "",
+            *(text.plain(f"{name}: {each}.") for name, each in self._revision.on_columns.items()),
+            *(text.plain(each, "yellow") for each in self._warnings),
         ]
 
     def _bounds(self) -> Iterator[tuple[str, str]]:
@@ -65,11 +68,10 @@ class Description(Answer):
             is_log = column.scale == "log" and name in self.job.data.columns
             yield name, f"{text.short(column.min)} to {text.short(column.max)}" + ", log" * is_log
 
-    def _remarks(self) -> Iterator[str]:
-        revision = self._revision
-        for at, remark in revision.on_constraints.items():
-            yield f"The bound on {self.job.constraints[at].title} is {remark}."
-        yield from (f"{name}: {remark}." for name, remark in revision.on_columns.items())
+    @property
+    def _warnings(self) -> list[str]:
+        remarks = self._revision.on_constraints.items()
+        return [f"The bound on {self.job.constraints[at].title} is {each}." for at, each in remarks]
 
     def _charts(self) -> Iterator[Chart | charts.Shares]:
         found = self._revision.found

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.optimize import isotonic_regression
 
 from flower_raco.arrays import Floats, Mask
 from flower_raco.data.columns.number import Numeric
@@ -49,15 +50,18 @@ class Binned:
 
     @cached_property
     def total(self) -> float:
-        return float(self._masses.sum())
+        """How many people the occupied bins hold."""
+        return max(float(self.counts[self.occupied].sum()), 0)
 
-    @property
-    def _masses(self) -> Floats:
-        return np.where(self.occupied, self.counts.clip(min=0), 0)
+    @cached_property
+    def _shares(self) -> Floats:
+        """The share of the cells below each edge. Noise can make a count negative, but not this."""
+        below = (self.counts * self.occupied).cumsum()[:-1] / self.total
+        rising: Floats = isotonic_regression(below).x.clip(0, 1)
+        return rising
 
     def shares_below(self, values: Floats) -> Floats:
-        shares = self._masses.cumsum()[:-1] / self.total
-        found: Floats = np.interp(self.column.features_of(values), self.edges, shares)
+        found: Floats = np.interp(self.column.features_of(values), self.edges, self._shares)
         return found
 
     def quantiles(self, levels: Floats) -> Floats:
@@ -65,8 +69,7 @@ class Binned:
 
         None is beyond the outermost edges, since the bins there may reach a million times too far.
         """
-        shares = self._masses.cumsum()[:-1] / self.total
-        return self.column.values_at(np.interp(levels, shares, self.edges))
+        return self.column.values_at(np.interp(levels, self._shares, self.edges))
 
     @property
     def doubt(self) -> float:
@@ -84,7 +87,8 @@ class Binned:
             return self.sent
         borders = nodes[np.diff(chosen, prepend=False, append=False)]
         wanted = np.clip(self.total // (_DEVIATIONS_IN_A_BIN * self.sigma), _FEWEST_EDGES, EDGES)
-        pull = np.append(0, np.sqrt(self._masses + self.sigma) * chosen * (np.diff(nodes) > 0))
+        roots = np.sqrt(self.counts.clip(min=0) + self.sigma)
+        pull = np.append(0, roots * chosen * (np.diff(nodes) > 0))
         levels = np.linspace(0, pull.sum(), max(int(wanted) - len(borders), 0) + 2)[1:-1]
         edges = np.append(borders, np.interp(levels, pull.cumsum(), nodes))
         if is_whole:  # Between whole numbers, with the outermost moved outwards.

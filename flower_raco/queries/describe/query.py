@@ -84,10 +84,12 @@ class Describe(Query):
         return Description(found.table(), report, Revision(job, found, report))
 
     def _findings(self) -> Findings:
-        binned: dict[str, Binned] = {}
-        for number in range(1, len(self.bins) + 1):  # A round that found nothing changes nothing.
-            binned |= {name: each for name, each in self._binned(number).items() if each.total}
-        return Findings(self.strata, self.sizes, self._sigma(1, "sizes"), self._counted(), binned)
+        counts, binned = self._counted(), dict[str, Binned]()
+        for number in range(1, len(self.bins) + 1):  # The latest round that found a number counts.
+            found = self._binned(number).items()
+            binned |= {name: each for name, each in found if counts[name].bears_out(each.total)}
+        in_order = {name: binned[name] for name in counts if name in binned}
+        return Findings(self.strata, self.sizes, self._sigma(1, "sizes"), counts, in_order)
 
     def _counted(self) -> dict[str, Counted]:
         return counted(self.plan.data, self.counts, self._sigma(1, "counts"))

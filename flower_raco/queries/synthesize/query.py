@@ -137,7 +137,7 @@ def _cramped(table: pd.DataFrame, schema: Schema) -> Iterator[str]:
     parsed = Parsed(table.head(_JUDGED_ROWS), schema)
     for name, column in schema.columns.items():
         if isinstance(column, Numeric) and np.isfinite(values := parsed.column(name)).any():
-            ends = np.nanquantile(values, [0.03, 0.97])
+            ends = np.nanquantile(values, [0.015, 0.985])
             if np.ptp(column.features_of(ends)) < 2 * _SLIVER:
                 yield column.reads(name)
 
