@@ -44,7 +44,8 @@ def run(runner: Runner, names: list[str]) -> pd.DataFrame:
         figures |= {gap: (gap, "mean"), f"{gap}_furthest": (gap, furthest)}
     figures |= {"variance": ("variance", "mean"), "least_variance": ("variance", "min")}
     figures |= {"auc": ("auc", "mean"), "synthetic_auc": ("synthetic_auc", "mean")}
-    return trials.groupby("case", sort=False).agg(**figures).round(4).reset_index()
+    summary: pd.DataFrame = trials.groupby("case", sort=False).agg(**figures)
+    return summary.round(4).reset_index()
 
 
 def _trial(case: str, seed: int) -> Row:

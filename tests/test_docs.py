@@ -10,6 +10,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import tomllib
 import zipfile
 from contextlib import closing
 from pathlib import Path
@@ -18,21 +19,24 @@ import pandas as pd
 import pytest
 
 from flower_raco import RaCO, Run, fit
+from flower_raco.client.site_file import SiteFile
 from flower_raco.constraints.registry import CONSTRAINTS
+from flower_raco.data.schema import Schema
 
 from helpers import ROOT, DeployedGrid, blocks, edit, make_sites, quick_job, table, write_loans
 
-PYTHON_PAGES = "privacy", "constraints", "flower", "models", "usage"
+PYTHON_PAGES = "privacy", "constraints", "flower", "models", "usage", "queries"
 
 
-def test_the_readme_and_the_manuals_examples_run(cli):
+def test_the_readme_and_the_manuals_examples_run(cli, monkeypatch):
+    monkeypatch.setattr("flower_raco.queries.synthesize.mixture._STEPS", 20)
     Path("job.toml").write_text(blocks("README.md", "toml")[0])
     for seed, name in enumerate(["north", "south", "new", "test"]):
         write_loans(f"{name}.csv", seed)
-    pages = "README.md", "docs/usage.md", "docs/risks.md", "docs/updating.md"
+    pages = "README.md", "docs/usage.md", "docs/risks.md", "docs/updating.md", "docs/queries.md"
     lines = "".join(block for page in pages for block in blocks(page, "sh")).splitlines()
     commands = [line.split(">")[0] for line in lines if line.startswith("flower-raco")]
-    assert [cli(*shlex.split(line, comments=True)[1:]).status for line in commands] == [0] * 12
+    assert [cli(*shlex.split(line, comments=True)[1:]).status for line in commands] == [0] * 16
     for page in ("README.md", *(f"docs/{name}.md" for name in PYTHON_PAGES)):
         for code in blocks(page, "python"):
             exec(code, {})
@@ -52,9 +56,20 @@ def test_the_tutorial_leads_from_the_raw_file_to_the_export(tmp_path):
     )
     assert (recall > 0.6, gap < 0.1, run.report["private"]) == (True, True, True)
     later, predicted = (pd.read_csv(tmp_path / name) for name in ("next.csv", "predictions.csv"))
-    assert predicted["risk"].mean() == pytest.approx(later["readmitted"].eq("yes").mean(), abs=0.03)
+    assert predicted["risk"].mean() == pytest.approx(later["readmitted"].eq("<30").mean(), abs=0.03)
     assert (tmp_path / "readmission.onnx").exists()
     assert Run.load(tmp_path / "run-2").report["start"]["run"] == "run"
+
+
+def test_the_examples_of_recoding_are_read():
+    job, site = (tomllib.loads(block) for block in blocks("docs/jobs.md", "toml")[1:])
+    assert Schema(**job["data"]).names == ["readmitted", "payer", "age"]
+    file = SiteFile(name="a", data="a.csv", budget={"epsilon": 1.0, "delta": 1e-5}, **site)
+    own = pd.DataFrame({"Geschlecht": ["W", "x"], "income": [5, -999]})
+    assert file.read(own, ["sex", "income"], "site").to_numpy().tolist() == [
+        ["Female", 5],
+        ["x", "NA"],
+    ]
 
 
 def test_every_link_leads_somewhere():

@@ -135,7 +135,7 @@ class Rows:
             for stratum, rows in _members(strata):
                 own = take(factors, rows, 1), take(self.numbers, rows, 0)
                 total[:, stratum, self.numbers_at] = _product(*own)
-        flat = total.reshape(len(factors), -1)
+        flat = total.reshape(len(factors), count * self.width)
         starts = None if strata is None else strata * self.width
         for places, values in self._entries():
             terms = factors if values is None else factors * values

@@ -20,7 +20,7 @@ from flower_raco.gradients.tracing import has_own_backward
 
 _BRANCHING = aten._local_scalar_dense, aten.is_nonzero, aten.equal, aten.allclose
 """The operations that hand a tensor's value to Python, which may then take another way."""
-_UNSEEN = {"tolist", "numpy", "__array__", "register_hook", "grad_fn"}
+_UNSEEN = {"tolist", "numpy", "__array__", "__dlpack__", "register_hook", "grad_fn"}
 """A tensor's attributes that hand out its values or its gradient without any operation."""
 _Each = Callable[..., Sequence[Tensor]]
 """A function from arrays with a row for each record to other such arrays."""

@@ -61,7 +61,9 @@ def require_inert(folder: Path) -> None:
     shards = settings_in(folder, _INDEX).get("weight_map", {}).values()
     are_covered = all(re.fullmatch(r"model-[\w-]+\.safetensors", str(name)) for name in shards)
     keys = {*settings_in(folder), *settings_in(folder, "tokenizer_config.json")}
-    if not are_covered or _REDIRECTS & keys:
+    # A tokenizer takes every key of this file as an argument, a path included.
+    special = settings_in(folder, "special_tokens_map.json")
+    if not are_covered or _REDIRECTS & keys or not all(re.search("_tokens?$", k) for k in special):
         raise UserError("it names other files for its parts; save it anew with `save_pretrained`")
     if (folder / "adapter_config.json").exists() or "quantization_config" in settings_in(folder):
         raise UserError("it is an adapter or is quantized; save it whole, with `save_pretrained`")

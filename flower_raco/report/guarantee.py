@@ -146,14 +146,23 @@ class Guarantee(Reported):
             cost = f"cost epsilon {each.epsilon or 0:g}, delta {each.delta:g}"
             cost = cost if each.epsilon else "was NOT PRIVATE"
             yield f"The job's bounds came from the description {each.id[:12]}, which {cost}."
-        alike = [each for each in self.descriptions if each.epsilon and each.person == self.person]
-        if self.private and self.epsilon and alike and alike == self.descriptions:
-            epsilon = self.epsilon + sum(each.epsilon or 0 for each in alike)
-            delta = self.delta + sum(each.delta for each in alike)
+        if not (self.private and self.epsilon and self.descriptions):
+            return
+        are_alike = all(each.epsilon and each.person == self.person for each in self.descriptions)
+        if are_alike and self._adds_to_descriptions:
+            epsilon = self.epsilon + sum(each.epsilon or 0 for each in self.descriptions)
+            delta = self.delta + sum(each.delta for each in self.descriptions)
             yield (
-                f"For anyone who was described too, that and this run add up to epsilon "
-                f"{epsilon:g}, delta {delta:g}."
+                f"For anyone who was described too, the costs add up to epsilon {epsilon:g}, delta "
+                f"{delta:g}. That holds against those whom none of the runs trusted."
             )
+        else:
+            yield "For anyone who was described too, that comes on top of all that is said here."
+
+    @property
+    def _adds_to_descriptions(self) -> bool:
+        """Whether this cost is of a description's kind, and no other run is behind it."""
+        return self.neighbours == "add_or_remove"
 
     @property
     def coverage(self) -> str:

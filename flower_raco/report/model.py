@@ -116,6 +116,10 @@ class Report(Assessment, Guarantee):
         return [*super().assumptions, *started]
 
     @property
+    def _adds_to_descriptions(self) -> bool:
+        return super()._adds_to_descriptions and not (self.start or self.anchor)
+
+    @property
     def departures(self) -> list[str]:
         """Sentences on which sites left and whom the verdicts are about, if any site left."""
 

@@ -17,12 +17,14 @@ from flower_raco import exact
 from flower_raco.arrays import Floats, Ints, Placed, namespace
 from flower_raco.data.rows import Rows
 from flower_raco.data.schema import Schema
-from flower_raco.statistics.base import MAX_MOMENTS_WIDTH, Dimensions
+from flower_raco.statistics.base import Dimensions
 from flower_raco.statistics.micro_batch import MicroBatch
 from flower_raco.statistics.of_columns import OfColumns, end_to_end, numbers_in, numbers_of
 
-MAX_MOMENTS = 2_000_000
-"""The most numbers in one of these sums. Fitting a table to more would take many minutes."""
+MAX_PRODUCTS = 8_000_000
+"""The limit on the classes times the square of a row's terms. A fit to more takes many minutes."""
+_TERMS_AT_ONCE = 2**20
+"""How many numbers' terms are formed at a time. A row has many more than it has features."""
 
 
 def _unit(squares: Floats) -> tuple[float, ...]:
@@ -51,45 +53,47 @@ class OfBlocks(OfColumns):
 
     def require_fit(self, dimensions: Dimensions) -> None:
         super().require_fit(dimensions)
-        terms, size = (
-            self.spans(dimensions.strata.schema)[-1].stop,
-            math.prod(self.shape(dimensions)),
-        )
-        if not 0 < size <= MAX_MOMENTS or (terms > MAX_MOMENTS_WIDTH and isinstance(self, Pairs)):
+        schema = dimensions.strata.schema
+        terms, classes = Pairs().spans(schema)[-1].stop, len(schema.classes)
+        if terms > (most := math.isqrt(MAX_PRODUCTS // max(classes, 2))):
             raise ValueError(
-                f"the columns and classes have {size:,} {self.title} over {terms:,} terms, and the "
-                f"limits are {MAX_MOMENTS:,} and {MAX_MOMENTS_WIDTH:,}; gather categories, or "
-                "declare fewer columns"
+                f"the columns make {terms:,} terms, and with {classes:,} classes the limit is "
+                f"{most:,}; gather categories, or declare fewer columns"
             )
+        if not math.prod(self.shape(dimensions)):
+            raise ValueError("one column makes no pair")
 
     def sum(self, rows: MicroBatch) -> Placed:
-        xp, schema, terms, total = rows.xp, rows.strata.schema, self._terms(rows), None
-        for label in range(len(schema.classes)):
-            (chosen,) = xp.where(rows.labels == label)
-            if total is None or len(chosen):
-                own = self._of_label(terms[chosen], rows.weights[chosen], schema)
-                total = xp.stack([0 * own] * len(schema.classes)) if total is None else total
-                total[label] = own
+        xp, schema, (features, are_filled) = rows.xp, rows.strata.schema, numbers_in(rows)
+        shape = self.shape(Dimensions(rows.strata, None))
+        total = xp.zeros(shape, dtype=rows.weights.dtype, device=rows.weights.device)
+        step = _TERMS_AT_ONCE // (len(features) * len(self.weights) + len(rows.codes))
+        for label in range(len(total)):
+            (own,) = xp.where(rows.labels == label)
+            for some in (own[at : at + step] for at in range(0, len(own), step)):
+                terms = self._terms(
+                    schema, features[:, some], are_filled[:, some], rows.codes[:, some]
+                )
+                total[label] += self._of_label(terms, rows.weights[some], schema)
         return total
 
     @abstractmethod
     def _of_label(self, terms: Rows, weights: Placed, schema: Schema) -> Placed:
         """The exact sum over some rows that have one label."""
 
-    def _terms(self, rows: MicroBatch) -> Rows:
-        """The rows' blocks, end to end."""
-        xp, schema, device = rows.xp, rows.strata.schema, rows.weights.device
+    def _terms(self, schema: Schema, features: Placed, are_filled: Placed, codes: Placed) -> Rows:
+        """Some rows' blocks, end to end."""
+        xp, device = namespace(features), features.device
         spans, numbers = self.spans(schema), numbers_of(schema)
-        features, are_filled = numbers_in(rows)
         blocks = self.blocks(features.T, are_filled.T)
         blocks_at = [at for number in numbers for at in range(spans[-1].stop)[spans[number]]]
         one_hot = sorted(set(range(len(spans))) - set(numbers))
         starts = xp.asarray([spans[at].start for at in one_hot], dtype=xp.int64, device=device)
         return Rows(
             width=spans[-1].stop,
-            numbers=blocks.reshape(len(rows.weights), len(blocks_at)),
+            numbers=blocks.reshape(codes.shape[1], len(blocks_at)),
             numbers_at=xp.asarray(blocks_at, dtype=xp.int64, device=device),
-            places=rows.codes[one_hot] + starts[:, None],
+            places=codes[one_hot] + starts[:, None],
             values=features[:0],
         )
 

@@ -97,7 +97,7 @@ def test_a_training_names_its_description_and_both_are_charged(cli):
     Path("job.toml").write_text(asked.replace(title="<b>\n[[x").to_toml())
     cli("site", "ledger", "budget.sqlite", "--new", "--epsilon", 2.5)
     charged = "a.csv", "--ledger", "budget.sqlite", "--out"
-    assert "18 to 80" in cli("describe", "job.toml", *charged, "found").out
+    assert "New bounds" in cli("describe", "job.toml", *charged, "found").out
     assert "<b>" not in Path("found/report.html").read_text()
     revised = Job.load("found/job.toml")
     assert (revised.title, revised.constraints) == ("<b>\n[[x", asked.constraints)
@@ -107,6 +107,8 @@ def test_a_training_names_its_description_and_both_are_charged(cli):
     assert "add up to epsilon 2, delta 2e-05" in Path("run/report.html").read_text()
     report = json.loads(Path("run/report.json").read_text())
     assert (report["descriptions"][0]["id"], "conditional" in report) == (own, False)
+    later = cli("train", "found/job.toml", "a.csv", "--from", "run", "--out", "later").out
+    assert "described too, that comes on top" in " ".join(later.split())
     assert "budget" in cli("describe", "job.toml", *charged, "again").err
     assert "answer of a query" in cli("predict", "found", "a.csv").err
     assert "would replace" in cli("describe", "job.toml", "a.csv", "--out", ".").err

@@ -1,5 +1,6 @@
 """`synthesize`, beside NumPy's moments and scikit-learn's components and models."""
 
+import tracemalloc
 from datetime import date
 from pathlib import Path
 
@@ -112,7 +113,13 @@ def test_the_holder_hears_of_wide_bounds_and_few_rows():
 @pytest.mark.parametrize("query", [describe, synthesize])
 @pytest.mark.parametrize(
     ("names", "rows", "epsilon"),
-    [(COLUMNS, 2, 0.001), (["sex"], 40, 1.0), (["score"], 3, np.inf), (COLUMNS, 500, 1000.0)],
+    [
+        (COLUMNS, 2, 0.001),
+        (["sex"], 40, 1.0),
+        (["sex", "region"], 40, 1.0),
+        (["score"], 3, np.inf),
+        (COLUMNS, 500, 1000.0),
+    ],
 )
 def test_any_size_and_budget_gives_whole_files(monkeypatch, tmp_path, query, names, rows, epsilon):
     monkeypatch.setattr(mixture, "_STEPS", 5)
@@ -120,6 +127,18 @@ def test_any_size_and_budget_gives_whole_files(monkeypatch, tmp_path, query, nam
     found = query(asked, table(rows), out=tmp_path / "out", seed=1)
     assert ("NOT PRIVATE" in repr(found), len(found.table) > 0) == (True, True)
     assert "nan" not in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_a_wide_tables_terms_are_formed_a_few_rows_at_a_time():
+    columns = {f"x{at}": {"from": "age", "min": 0, "max": 100} for at in range(200)}
+    asking = Asking("synthesize", job(data={"columns": columns}))
+    plan = make_plan(asking.job, 1, stages_with=asking.stages)
+    cohort = cohort_of(encode(table(3000), plan.data), plan)
+    tracemalloc.start()
+    exact_sums(cohort, plan.release_in(1), Broadcast(cohort.model.initial()))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 3000 * 200 * 25 * 8  # What one copy of all the rows' terms would take.
 
 
 def test_too_much_is_refused_before_anything_is_spent():

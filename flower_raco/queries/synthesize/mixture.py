@@ -26,7 +26,7 @@ _SPREAD = 0.2
 """How far apart the kinds' tilts start, so that they can part ways."""
 _STEEPNESS = 3.0
 """The factor on a number's tilts. Closely tied numbers need kinds that are narrow in each."""
-_TILT_PRIOR, _LABEL_PRIOR = 10.0, 2.0
+_TILT_PRIOR, _LABEL_PRIOR = 50.0, 12.0
 """The precisions of the priors on the mean kind's tilts, and on a category's logit by label.
 
 Without them, noise makes rare categories tell the label, and a rehearsal flatters.

@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 
 _SHARES = {"sizes": 0.01, "counts": 0.03, "singles": 0.26, "pairs": 0.7}
 """The parts' shares of the budget. The counts only say which numbers are whole, or ever empty."""
-_MUCH_NOISE = 0.005
-"""The noise in a moment, as a share of the people, past which rehearsals flattered by points."""
+_MUCH_NOISE = 0.0035
+"""The noise in a moment, as a share of the people, past which rehearsals flattered by 0.02."""
 _SLIVER, _JUDGED_ROWS = 0.1, 10_000
 """The polynomials cannot tell apart cells that lie within this share of a range."""
 
