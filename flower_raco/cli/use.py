@@ -36,7 +36,7 @@ def predict(
     """Print CSV with a prediction, and any probabilities, for each row, in order."""
     from flower_raco.report.text import as_cell
 
-    run = _opened(folder, formats or [])
+    run = _opened(folder, formats or [], site)
     (rows,), images = _as_at(site, run, [data], run.job.data.read_by_model, images)
     table = run.predict(rows, risk=risk, images=images)
     if classes := run.job.data.classes:
@@ -59,7 +59,7 @@ def evaluate(
     from flower_raco.assessment.model import Assessment
     from flower_raco.report import text
 
-    run = _opened(folder, formats or [])
+    run = _opened(folder, formats or [], site)
     tables, images = _as_at(site, run, data, run.job.data.names, images)
     found = run.evaluate(tables, images=images)
     if as_json:
@@ -79,18 +79,20 @@ def adapt(
     """Fit a shared model to one site's own records. The result is outside the guarantee."""
     from flower_raco.local import adapting
 
-    run = _opened(folder, formats or [])
+    run = _opened(folder, formats or [], site)
     (rows,), images = _as_at(site, run, [data], run.job.data.names, images)
     show(adapting.adapt(run, rows, out, images=images))
     tell(f"The site's own run is in {out}; open {out / 'report.html'}")
 
 
-def _opened(folder: Path, formats: list[str]) -> "Run":
+def _opened(folder: Path, formats: list[str], site: Path | None) -> "Run":
     from flower_raco.job.job import Job
     from flower_raco.report.run import Run
 
     if any(change.partition("=")[0].strip() not in _FORMATS for change in formats):
         raise UserError(f"the model is trained, so --set takes only {listing(_FORMATS)}")
+    if formats and site:
+        raise UserError("the site file says how DATA is written; change that, in place of --set")
     run = Run.load(folder)
     run.job = Job.load(folder / "job.toml", formats)
     return run

@@ -27,8 +27,6 @@ class OwnColumn(Settings):
         from flower_raco.data import encoding, parsing
         from flower_raco.data.cells import stored
 
-        if not self.spellings:
-            return cells
         words = [
             word.replace(".", decimal) if np.isfinite(parsing.number(word, ".")) else word
             for word in map(str, self.spellings)

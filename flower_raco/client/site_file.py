@@ -14,6 +14,7 @@ from flower_raco.constraints.strata import NO_EARLIER_MODEL, START
 from flower_raco.data.columns.pretrained import EncoderName
 from flower_raco.data.embedding import Embedder
 from flower_raco.data.layout import Layout
+from flower_raco.data.parsing import title_key
 from flower_raco.data.schema import DateFormat, DecimalMark, Schema
 from flower_raco.errors import UserError
 from flower_raco.files import read_secret
@@ -160,21 +161,27 @@ class SiteFile(Policy, Layout):
             raise Refusal(Code.NO_SITE_FILE, detail) from None
 
     def own_name(self, name: str) -> str:
-        source = self.columns.get(name, OwnColumn()).source
+        source = self._column(name).source
         return name if source is None else source
+
+    def _column(self, name: str) -> OwnColumn:
+        """The entry for one of a job's columns, which is found as loosely as a file's header is."""
+        alike = (own for key, own in self.columns.items() if title_key(key) == title_key(name))
+        return self.columns.get(name) or next(alike, OwnColumn())
 
     def read(self, source: "Table", names: Sequence[str], reader: "Reader") -> "pd.DataFrame":
         """A job's columns of one of the site's tables, under the job's names and spellings.
 
         The person's ids are never respelt, since that could only join people or lose them.
         """
-        from flower_raco.data.reading import read_laid_out
+        from flower_raco.data.reading import READ_FROM, describe, read_laid_out
 
         table = read_laid_out(source, list(map(self.own_name, names)), self, reader)
         table = table.set_axis(list(names), axis=1)
         for name in names:
-            if name in self.columns and self.own_name(name) != self.person:
-                table[name] = self.columns[name].respelt(table[name], self.decimal)
+            if (own := self._column(name)).spellings and self.own_name(name) != self.person:
+                table[name] = own.respelt(table[name], self.decimal)
+        table.attrs[READ_FROM] = describe(source)
         return table
 
     def reading(self, schema: Schema) -> Schema:

@@ -85,7 +85,9 @@ class Rows(Rates):
             advice = 'merge groups, name fewer classes, or set compare = "rest"'
             raise ValueError(f"it makes more than {most:,} comparisons; {advice}")
         if not kept:
-            raise ValueError("it needs at least two groups to compare")
+            raise ValueError(
+                "it needs at least two groups to compare; by site, give several files or --split"
+            )
         used = [rate for line in kept for _, rate in line.terms] + [x.over for x in kept if x.over]
         index = {rate: at for at, rate in enumerate(dict.fromkeys(used))}
         self.rates, self.offsets = list(index), np.array([line.offset for line in kept])

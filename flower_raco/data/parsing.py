@@ -29,6 +29,11 @@ def folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("_", " ").split())
 
 
+def title_key(text: str) -> str:
+    """What two names of one column share. An apostrophe is how a spreadsheet marks text."""
+    return folded(text).removeprefix("'")
+
+
 def is_missing(text: str) -> bool:
     return folded(text) in MISSING
 

@@ -26,13 +26,15 @@ from flower_raco.data.cells import one_by_one
 from flower_raco.data.datasets import Dataset, is_dataset
 from flower_raco.data.delimited import Body, Reader, split_header
 from flower_raco.data.layout import Layout, Separator
-from flower_raco.data.parsing import folded
+from flower_raco.data.parsing import title_key
 from flower_raco.errors import UserError, listing, suggestion
 
 Table = pd.DataFrame | str | PathLike[str]
 Source = Table | Dataset
 
 HEADER_WITHIN = 50
+READ_FROM = "flower_raco.read_from"
+"""The key among a data frame's `attrs` under which messages find the file that it came from."""
 _ESCAPING_ENCODINGS = re.compile("iso2022|hz|euc_kr|utf-7|unicode-escape|idna|punycode")
 """The encodings in which a sequence of bytes can reach past the end of its line."""
 _UNREADABLE = OSError, EOFError, ValueError, LookupError, SyntaxError, BadZipFile, zlib.error
@@ -60,7 +62,7 @@ def read_all(
         if path.suffix.lower() in _PARQUET:
             layout, header = Layout(), pyarrow.parquet.read_schema(path).names
         else:
-            headers, wanted = list(_possible_headers(path, encoding)), set(map(folded, names))
+            headers, wanted = list(_possible_headers(path, encoding)), set(map(title_key, names))
             if not headers:
                 raise UserError("the file is empty")
             layout, header = max(
@@ -68,8 +70,8 @@ def read_all(
             )
         titles = [title for cell in header if (title := str(cell).strip())]
         named = [titles[at] for at in _positions(titles, names)]
-    counts = Counter(map(folded, titles))
-    others = [title for title in titles if counts[folded(title)] > 1 or title.startswith("@")]
+    counts = Counter(map(title_key, titles))
+    others = [title for title in titles if counts[title_key(title)] > 1 or title.startswith("@")]
     usable = [title for title in titles if title in named or title not in others]
     table = read_laid_out(path, usable, layout, "holder")
     return table, named, [title for title in others if title not in named]
@@ -87,7 +89,7 @@ def find_layout(source: Table, names: Sequence[str], encoding: str) -> Layout:
         candidates = list(_possible_headers(Path(source), encoding))
         if not candidates:
             raise UserError("the file is empty")
-        wanted = set(map(folded, names))
+        wanted = set(map(title_key, names))
         found = [_named(cells, wanted) for _, cells in candidates]
         if max(found) == 0:
             raise UserError(
@@ -127,7 +129,9 @@ def sources_in(given: Source | Sequence[Source]) -> list[Source]:
 def describe(source: Source) -> str:
     if is_dataset(source):
         return "the data set"
-    return "the data frame" if isinstance(source, pd.DataFrame) else str(source)
+    if isinstance(source, pd.DataFrame):
+        return str(source.attrs.get(READ_FROM, "the data frame"))
+    return str(source)
 
 
 @contextmanager
@@ -161,7 +165,7 @@ def _possible_headers(path: Path, encoding: str) -> Iterator[tuple[Layout, Seque
 
 
 def _named(header: Sequence[object], wanted: set[str]) -> int:
-    return len(wanted & {folded(str(cell)) for cell in header})
+    return len(wanted & {title_key(str(cell)) for cell in header})
 
 
 def _read_sheet(path: Path, names: Sequence[str], layout: Layout) -> pd.DataFrame:
@@ -239,10 +243,10 @@ def _positions(header: Sequence[object], names: Sequence[str]) -> list[int]:
     exact, loose = defaultdict(list), defaultdict(list)
     for at, title in enumerate(titles):
         exact[title].append(at)
-        loose[folded(title) if title else None].append(at)
+        loose[title_key(title) if title else None].append(at)
     positions: dict[int, str] = {}
     for name in names:
-        matches = exact[name] or loose[folded(name)]
+        matches = exact[name] or loose[title_key(name)]
         if not matches:
             spare = set(titles) - set(names)
             choices = [title for title in titles if title in spare] or titles

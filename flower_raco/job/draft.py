@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +84,7 @@ class Draft:
 
 _ON_COLUMNS = "numbers are clamped; other categories count as empty"
 _ON_PROPOSALS = "To use text or images, take the # off their line and get the extra `pretrained`."
+_ON_AMOUNTS = "; leave out --positive, and put `bands` in place of the job's `range`"
 _ON_CURVES = 'a curve for each number; "linear" gives straight lines'
 _REMARKS = {
     "drafted": "reports call epsilon conditional; take this out once the schema is checked",
@@ -140,7 +142,7 @@ def draft(
             while banded in table:
                 banded += "_"
             found.columns[banded], grouped[banded] = _banded(profile), profile
-            found.remarks.append(f"{banded!r} cuts {name!r} near its thirds; choose your own cuts.")
+            found.remarks.append(f"{banded!r} cuts {name!r} into bands; choose your own cuts.")
     job = found.job()
     has_numbers = any(isinstance(job.data.columns[name], Numeric) for name in found.columns)
     if has_numbers and rows_for_curves(job, sites=1) <= found.data["rows"]:
@@ -178,7 +180,8 @@ def _labels(profile: Profile, positive: str | None) -> dict[str, Any]:
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise UserError(
             f"the label {name!r} has {len(classes)} values that are not rare, and needs between 2 "
-            f"and {MAX_CLASSES:,}, or else to be a number"
+            f"and {MAX_CLASSES:,}"
+            + (_ON_AMOUNTS if profile.is_amount else ", or else to be a number")
         )
     if len(classes) > 2 and positive is None:
         return {"classes": classes}
@@ -213,9 +216,11 @@ def _banded(profile: Profile) -> dict[str, Any]:
     above = numbers[numbers > numbers.min()]  # A cut at the least would leave a band empty.
     thirds = np.maximum(np.quantile(numbers, [1 / 3, 2 / 3], method="lower"), above.min())
     digits = -int(np.floor(np.log10(np.ptp(thirds) or np.ptp(numbers))))
-    rounded = (round(cut, digits) for cut in thirds.tolist())
-    cuts = sorted({cut for cut in rounded if numbers.min() < cut <= numbers.max()})
-    return {"from": profile.cells.name, "bands": cuts or [float(thirds[0])], "feature": False}
+    for places in count(digits):  # With more digits only where every rounded cut is of no use.
+        rounded = (round(cut, places) for cut in thirds.tolist())
+        if cuts := sorted({cut for cut in rounded if numbers.min() < cut <= numbers.max()}):
+            break
+    return {"from": profile.cells.name, "bands": cuts, "feature": False}
 
 
 def _only_date_format(profiles: Sequence[Profile]) -> str | None:

@@ -22,6 +22,7 @@ _REDIRECTS = {
     "fast_tokenizer_files",
     "vocab",
     "merges",
+    "init_inputs",
 }
 """The keys by which a configuration has other files loaded."""
 
@@ -60,7 +61,8 @@ def require_inert(folder: Path) -> None:
         raise UserError(f"it needs {CONFIG} and model.safetensors; other weights can run code")
     shards = settings_in(folder, _INDEX).get("weight_map", {}).values()
     are_covered = all(re.fullmatch(r"model-[\w-]+\.safetensors", str(name)) for name in shards)
-    keys = {*settings_in(folder), *settings_in(folder, "tokenizer_config.json")}
+    settings = settings_in(folder), settings_in(folder, "tokenizer_config.json")
+    keys = {key for each in settings for key, value in each.items() if value != []}
     # A tokenizer takes every key of this file as an argument, a path included.
     special = settings_in(folder, "special_tokens_map.json")
     if not are_covered or _REDIRECTS & keys or not all(re.search("_tokens?$", k) for k in special):

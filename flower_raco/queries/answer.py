@@ -47,6 +47,7 @@ def as_csv(table: pd.DataFrame, decimal: str = ".") -> str:
     cells = table.copy()
     for name in table.select_dtypes(exclude="number"):
         cells[name] = table[name].map(text.as_cell, na_action="ignore")
-    return cells.rename(columns=text.as_cell).to_csv(
+    titles = [text.as_cell(" ".join(str(name).split())) for name in cells]  # Each on one line.
+    return cells.set_axis(titles, axis=1).to_csv(
         index=False, lineterminator="\n", sep="," if decimal == "." else ";", decimal=decimal
     )

@@ -25,6 +25,8 @@ _TOPS = 0.04, 0.2, 0.4, 0.6, 1.0
 """Where an axis of risks may end, so that its quarters are round."""
 _CLEAR = 4.0
 """How many deviations of the noise a count must exceed before a share of it is drawn."""
+_WIDEST_TICKED = 1e300
+"""Matplotlib's search for round ticks overflows on a wider range."""
 MOST_COLUMNS, MOST_BARS = 24, 10
 """How many columns' effects the page shows, and how many categories of each."""
 
@@ -144,7 +146,7 @@ def ticks_of(column: Numeric) -> list[tuple[float, str]]:
     from matplotlib.ticker import MaxNLocator
 
     low, high = column.ends
-    if isinstance(column, Dated) or column.scale == "log":
+    if isinstance(column, Dated) or column.scale == "log" or high - low > _WIDEST_TICKED:
         return list(
             zip((0, 0.5, 1), map(_short, column.decode(np.array([-1.0, 0, 1]))), strict=True)
         )

@@ -39,16 +39,17 @@ class Forecast(Guarantee):
 
 
 def forecast(job: Job, sites: int, rows: int | None) -> Forecast:
+    public = {"rows": rows, **job.model_dump(include={"descriptions"})}
     if isinstance(job.strategy, ConditionalSettings) and sites == 1:
         terms = conditional_guarantee(ConditionalPlan(job, job.strategy, anchor_of(job)[0]))
-        return Forecast(**terms.given, rows=rows, constraints=[], warnings=[])
+        return Forecast(**terms.given, **public, constraints=[], warnings=[])
     plan, resolved = make_plan(job, sites), []
     for asked, (size, of) in zip(job.constraints, resolutions(job, plan, rows), strict=True):
         whole = math.ceil(size) if math.isfinite(size) else None
         named = {"name": asked.title, "bound": asked.bound, "on": asked.on}
         resolved.append(Resolved(**named, smallest_group=whole, of=of))
     warnings = list(_warnings(job, sites, rows))
-    return Forecast(**guarantee_of(plan).given, rows=rows, constraints=resolved, warnings=warnings)
+    return Forecast(**guarantee_of(plan).given, **public, constraints=resolved, warnings=warnings)
 
 
 def _warnings(job: Job, sites: int, rows: int | None) -> Iterator[str]:

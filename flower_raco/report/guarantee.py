@@ -153,8 +153,9 @@ class Guarantee(Reported):
             epsilon = self.epsilon + sum(each.epsilon or 0 for each in self.descriptions)
             delta = self.delta + sum(each.delta for each in self.descriptions)
             yield (
-                f"For anyone who was described too, the costs add up to epsilon {epsilon:g}, delta "
-                f"{delta:g}. That holds against those whom none of the runs trusted."
+                f"For anyone who was described too, that and this run add up to epsilon "
+                f"{epsilon:g}, delta {delta:g}. That holds against those whom none of the "
+                "runs trusted."
             )
         else:
             yield "For anyone who was described too, that comes on top of all that is said here."

@@ -131,7 +131,7 @@ OWN = """[columns]
 age = "Alter"
 id = "Nummer"
 y = { from = "Befund", spellings = { yes = ["ja", "J"], no = ["nein"] } }
-score = { spellings = { NA = [-999], "0.5" = ["halb"] } }
+SCORE = { spellings = { NA = [-999], "0.5" = ["halb"] } }
 """
 
 

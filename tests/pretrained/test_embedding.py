@@ -184,6 +184,10 @@ def with_a_path_among_its_tokens(folder):
     (folder / "special_tokens_map.json").write_text('{"vocab_file": "a.txt"}')
 
 
+def with_a_path_as_an_argument(folder):
+    (folder / "tokenizer_config.json").write_text('{"init_inputs": ["a.txt"]}')
+
+
 def without_a_tokenizer(folder):
     for file in [*folder.glob("tokenizer*"), *folder.glob("vocab*")]:
         file.unlink()
@@ -206,6 +210,7 @@ def deeper_than_its_weights(folder):
         (with_another_tokenizer, "names other files"),
         (with_another_vocabulary, "names other files"),
         (with_a_path_among_its_tokens, "names other files"),
+        (with_a_path_as_an_argument, "names other files"),
         (without_a_tokenizer, "has no tokenizer"),
         (shutil.rmtree, "there is no folder"),
     ],

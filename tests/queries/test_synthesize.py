@@ -141,9 +141,23 @@ def test_a_wide_tables_terms_are_formed_a_few_rows_at_a_time():
     assert peak < 3000 * 200 * 25 * 8  # What one copy of all the rows' terms would take.
 
 
+@pytest.mark.usefixtures("briefly")
+def test_odd_names_are_read_back_and_a_band_out_of_reach_is_told_of(tmp_path):
+    names = {"age": "+/- d", "score": "Blood\npressure"}
+    columns = {new: COLUMNS[old] for old, new in names.items()}
+    columns["old"] = {"from": "+/- d", "bands": [85], "feature": False}
+    asked = job(data={"columns": columns}, strategy={"steps": 2})
+    made = synthesize(asked, table(8000).rename(columns=names), out=tmp_path / "made", seed=0)
+    assert made.warnings == ["A band of 'old' lies beyond the bounds of '+/- d', and has no rows."]
+    assert fit(asked, tmp_path / "made" / "synthetic.csv").report["records"] > 7000
+
+
 def test_too_much_is_refused_before_anything_is_spent():
     with pytest.raises(UserError, match="rows must be"):
         synthesize(job(), table(), rows=10**9)
+    polish = {"encoding": "cp1252", "columns": {"region": {"categories": ["north", "Łódź"]}}}
+    with pytest.raises(UserError, match="cannot hold 'Łódź'"):
+        synthesize(job(data=polish), table())
     many = {name: {"categories": list(range(1500))} for name in ("score", "age")}
     with pytest.raises(UserError, match="gather categories"):
         synthesize(job(data={"columns": many}), table(50).assign(score=1))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,7 +15,8 @@ from flower_raco.data.columns.number import Numeric
 from flower_raco.data.encoding import Parsed
 from flower_raco.data.schema import Schema
 from flower_raco.data.specimens import specimens
-from flower_raco.errors import listing
+from flower_raco.data.values import Bands
+from flower_raco.errors import UserError, listing
 from flower_raco.job.job import Job
 from flower_raco.privacy.budget import release
 from flower_raco.privacy.noise import Sums
@@ -50,6 +52,7 @@ class Synthesize(Query):
 
     @classmethod
     def asked(cls, job: Job) -> Job:
+        _require_writable(job.data)
         return super().asked(job.replace(**with_columns(job, finest(job.data), constraints=())))
 
     @classmethod
@@ -83,12 +86,12 @@ class Synthesize(Query):
             found.table,
             found.covariance,
             found.covariance_noise,
-            list(self._warnings(table, [name for name in job.data.names if name not in table])),
+            [*self._warnings(table), *_not_copied(job.data, schema)],
             schema,
             self._mixture.misfit,
         )
 
-    def _warnings(self, table: pd.DataFrame, empty: list[str]) -> Iterator[str]:
+    def _warnings(self, table: pd.DataFrame) -> Iterator[str]:
         moments, schema = self._moments, self.plan.data
         noise = max(moments.pair_sigma, moments.single_sigma) * (len(moments.sizes) / 2) ** 0.5
         if noise > _MUCH_NOISE * moments.sizes.sum():
@@ -101,8 +104,6 @@ class Synthesize(Query):
                 f"The cells of {listing(map(repr, cramped))} fill a sliver of their bounds, and "
                 "are poorly copied. `describe` finds tight bounds."
             )
-        if empty:
-            yield f"Text and images are not copied, so {listing(map(repr, empty))} is left empty."
 
     @cached_property
     def _mixture(self) -> "Mixture":
@@ -130,6 +131,36 @@ class Synthesize(Query):
         only = self.plan.release_in(1)
         sigma = self.plan.sigma(only, statistic) if statistic in self.plan.spans(only) else 0
         return max(sigma, LEAST_NOISE)
+
+
+def _require_writable(schema: Schema) -> None:
+    columns = (column.categories for column in schema.columns.values())
+    for word in chain(schema.names, *map(specimens, (schema.classes, *columns))):
+        try:
+            str(word).encode(schema.encoding)
+        except UnicodeError:
+            raise UserError(
+                f"synthetic.csv cannot hold {word!r} in the job's encoding, {schema.encoding}; "
+                'save the files as UTF-8, and set encoding = "utf-8"'
+            ) from None
+
+
+def _not_copied(given: Schema, asked: Schema) -> Iterator[str]:
+    """Warnings on the job's entries that the sites were not asked about."""
+    copied = {source: name for name, source in asked.sources.items()}
+    for name, column in given.columns.items():
+        if name in asked.columns:
+            continue
+        if (other := copied.get(column.reads(name))) is None:
+            yield f"Text and images are not copied, so {column.reads(name)!r} is left empty."
+            continue
+        own, bands = asked.columns[other], column.categories
+        if not (isinstance(own, Numeric) and isinstance(bands, Bands)):
+            yield f"{name!r} is not copied on its own, and follows only from {other!r}."
+        elif not all(own.ends[0] < cut <= own.ends[1] for cut in bands.starts[1:]):
+            yield f"A band of {name!r} lies beyond the bounds of {other!r}, and has no rows."
+        if column.feature:
+            yield f"The components and the covariance leave out {name!r}."
 
 
 def _cramped(table: pd.DataFrame, schema: Schema) -> Iterator[str]:

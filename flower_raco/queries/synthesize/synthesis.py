@@ -47,7 +47,7 @@ class Synthesis(Answer):
         )
         matrices = {COVARIANCE: self.covariance, COVARIANCE_NOISE: self.covariance_noise}
         return {
-            SYNTHETIC: as_csv(self.table, schema.decimal).encode(schema.encoding, "replace"),
+            SYNTHETIC: as_csv(self.table, schema.decimal).encode(schema.encoding),
             COMPONENTS: as_csv(self.components.round(6)),
             **{
                 name: as_csv(m.round(6).reset_index(names="(feature)"))
