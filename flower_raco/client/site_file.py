@@ -14,7 +14,7 @@ from flower_raco.constraints.strata import NO_EARLIER_MODEL, START
 from flower_raco.data.columns.pretrained import EncoderName
 from flower_raco.data.embedding import Embedder
 from flower_raco.data.layout import Layout
-from flower_raco.data.parsing import title_key
+from flower_raco.data.parsing import folded
 from flower_raco.data.schema import DateFormat, DecimalMark, Schema
 from flower_raco.errors import UserError
 from flower_raco.files import read_secret
@@ -165,9 +165,13 @@ class SiteFile(Policy, Layout):
         return name if source is None else source
 
     def _column(self, name: str) -> OwnColumn:
-        """The entry for one of a job's columns, which is found as loosely as a file's header is."""
-        alike = (own for key, own in self.columns.items() if title_key(key) == title_key(name))
-        return self.columns.get(name) or next(alike, OwnColumn())
+        """The entry for one of a job's columns.
+
+        One without `from` names a column of the file too, and so is found as loosely as a header.
+        """
+        alike = (own for key, own in self.columns.items() if folded(key) == folded(name))
+        in_place = (own for own in alike if own.source is None)
+        return self.columns.get(name) or next(in_place, OwnColumn())
 
     def read(self, source: "Table", names: Sequence[str], reader: "Reader") -> "pd.DataFrame":
         """A job's columns of one of the site's tables, under the job's names and spellings.

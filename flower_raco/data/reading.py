@@ -26,7 +26,7 @@ from flower_raco.data.cells import one_by_one
 from flower_raco.data.datasets import Dataset, is_dataset
 from flower_raco.data.delimited import Body, Reader, split_header
 from flower_raco.data.layout import Layout, Separator
-from flower_raco.data.parsing import title_key
+from flower_raco.data.parsing import folded, title_key
 from flower_raco.errors import UserError, listing, suggestion
 
 Table = pd.DataFrame | str | PathLike[str]
@@ -70,8 +70,8 @@ def read_all(
             )
         titles = [title for cell in header if (title := str(cell).strip())]
         named = [titles[at] for at in _positions(titles, names)]
-    counts = Counter(map(title_key, titles))
-    others = [title for title in titles if counts[title_key(title)] > 1 or title.startswith("@")]
+    counts = Counter(map(folded, titles))
+    others = [title for title in titles if counts[folded(title)] > 1 or title.startswith("@")]
     usable = [title for title in titles if title in named or title not in others]
     table = read_laid_out(path, usable, layout, "holder")
     return table, named, [title for title in others if title not in named]
@@ -243,10 +243,10 @@ def _positions(header: Sequence[object], names: Sequence[str]) -> list[int]:
     exact, loose = defaultdict(list), defaultdict(list)
     for at, title in enumerate(titles):
         exact[title].append(at)
-        loose[title_key(title) if title else None].append(at)
+        loose[folded(title) if title else None].append(at)
     positions: dict[int, str] = {}
     for name in names:
-        matches = exact[name] or loose[title_key(name)]
+        matches = exact[name] or loose[folded(name)] or loose["'" + folded(name)]
         if not matches:
             spare = set(titles) - set(names)
             choices = [title for title in titles if title in spare] or titles

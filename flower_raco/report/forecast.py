@@ -40,6 +40,7 @@ class Forecast(Guarantee):
 
 def forecast(job: Job, sites: int, rows: int | None) -> Forecast:
     public = {"rows": rows, **job.model_dump(include={"descriptions"})}
+    public |= job.strategy.model_dump(include={"anchor"}, exclude_none=True)
     if isinstance(job.strategy, ConditionalSettings) and sites == 1:
         terms = conditional_guarantee(ConditionalPlan(job, job.strategy, anchor_of(job)[0]))
         return Forecast(**terms.given, **public, constraints=[], warnings=[])

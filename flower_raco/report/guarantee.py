@@ -163,7 +163,7 @@ class Guarantee(Reported):
     @property
     def _adds_to_descriptions(self) -> bool:
         """Whether this cost is of a description's kind, and no other run is behind it."""
-        return self.neighbours == "add_or_remove"
+        return self.neighbours == "add_or_remove" and not self.anchor
 
     @property
     def coverage(self) -> str:

@@ -117,7 +117,7 @@ class Report(Assessment, Guarantee):
 
     @property
     def _adds_to_descriptions(self) -> bool:
-        return super()._adds_to_descriptions and not (self.start or self.anchor)
+        return super()._adds_to_descriptions and not self.start
 
     @property
     def departures(self) -> list[str]:

@@ -160,6 +160,13 @@ def test_a_site_maps_its_own_names_and_spellings(cli, tmp_path):
         assert (at_site.status, at_site.out) == (0, cli(*command, "run", "clean.csv").out)
 
 
+def test_an_entry_takes_over_no_other_column():
+    budget = {"epsilon": 1.0, "delta": 1e-5}
+    site = SiteFile(name="a", data="a.csv", budget=budget, columns={"T": "Temp"})
+    own = pd.DataFrame({"Temp": [37], "t": [5], "'a": [1], "a": [2]})
+    assert site.read(own, ["T", "t", "A"], "site").iloc[0].tolist() == [37, 5, 2]
+
+
 def test_no_name_leads_round_the_sites_own_person(tmp_path):
     paths = make_sites(tmp_path, {"a": table(50).assign(id=1, visit=range(50))}, person="id")
     edit(paths["a"], "[columns]", '[columns]\nid = "visit"\n')

@@ -158,6 +158,9 @@ def test_too_much_is_refused_before_anything_is_spent():
     polish = {"encoding": "cp1252", "columns": {"region": {"categories": ["north", "Łódź"]}}}
     with pytest.raises(UserError, match="cannot hold 'Łódź'"):
         synthesize(job(data=polish), table())
+    alike = dict.fromkeys(["a b", "a  b"], COLUMNS["age"])
+    with pytest.raises(UserError, match="but for spacing"):
+        synthesize(job(data={"columns": alike}), table())
     many = {name: {"categories": list(range(1500))} for name in ("score", "age")}
     with pytest.raises(UserError, match="gather categories"):
         synthesize(job(data={"columns": many}), table(50).assign(score=1))

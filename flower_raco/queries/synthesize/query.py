@@ -1,5 +1,6 @@
 """The one round of `synthesize`."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
@@ -134,6 +135,9 @@ class Synthesize(Query):
 
 
 def _require_writable(schema: Schema) -> None:
+    for title, count in Counter(" ".join(name.split()) for name in schema.names).items():
+        if count > 1:
+            raise UserError(f"{count} columns are named {title!r} but for spacing; rename one")
     columns = (column.categories for column in schema.columns.values())
     for word in chain(schema.names, *map(specimens, (schema.classes, *columns))):
         try:
