@@ -27,6 +27,11 @@ With no counts to speak of, a risk is so the model's own probability.
 """
 DOUBT_IF_PRICED = 3.0, 0.4
 """The same for a model whose scores a constraint's prices have shifted and stretched."""
+_FEW_ROWS = 10
+"""Classes with fewer rows each than so many deviations of the noise share one curve.
+
+Curves of their own would follow the noise, and be worse than none.
+"""
 _LEAST_SLOPE = 0.01
 """A floor on the curve's slope, so that risks keep the order of the scores."""
 _LEAST_NOISE = 0.5
@@ -78,8 +83,10 @@ def calibrated(
     new rows: `widening` is the factor on the sampling error that allows for overfitting.
     """
     unit, classes, fitted, rough = row_weight(schema.person), [], [], []
-    for value, counts in zip(schema.classes[-schema.outputs :], released, strict=True):
-        log_odds = _curve(counts, max(sigma, _LEAST_NOISE), DOUBT_IF_PRICED if is_priced else DOUBT)
+    curves = _curves(released, max(sigma, _LEAST_NOISE), is_priced)
+    for value, counts, log_odds in zip(
+        schema.classes[-schema.outputs :], released, curves, strict=True
+    ):
         shares = np.stack([expit(-log_odds), expit(log_odds)])
         rows = _sizes(counts, shares)
         variances = sigma**2 + widening**2 * rows * shares
@@ -134,6 +141,14 @@ def _area_under(log_odds: Floats, rows: Floats) -> float:
     counts = spread(log_odds, rows)
     area = area_of(counts, counts)
     return area.value if area else 0.5
+
+
+def _curves(released: Floats, sigma: float, is_priced: bool) -> list[Floats]:
+    """Each scored class's curve. Prices shift classes apart, but hardly move a shared curve."""
+    count = len(released)
+    if count > 1 and released[:, 1].sum() < _FEW_ROWS * sigma * count:
+        return [_curve(released.sum(axis=0), sigma * count**0.5, DOUBT)] * count
+    return [_curve(each, sigma, DOUBT_IF_PRICED if is_priced else DOUBT) for each in released]
 
 
 def _curve(counts: Floats, sigma: float, doubt: tuple[float, float]) -> Floats:

@@ -32,6 +32,8 @@ _REQUIREMENTS = {
     "churn": "At most {bound} of the predictions may differ from the earlier ones{each}.",
 }
 _GAPS = "demographic_parity", "equal_opportunity", "equalized_odds", "accuracy_parity"
+_TOO_WIDE = 0.5
+"""An AUC whose interval is so wide could be guessing or perfect, so no sentence tells of it."""
 _VERDICTS = {
     "met": "It holds",
     "missed": "It does not hold",
@@ -71,7 +73,8 @@ class Brief:
         report, said = self.report, []
         if report.has_rates and (accuracy := report.accuracy.estimate) is not None:
             said.append(f"Its prediction is right about {100 * accuracy:.0f} times in 100.")
-        if report.auc and report.auc.estimate is not None:
+        low, high = (report.auc and report.auc.interval) or (0, 0)
+        if report.auc and report.auc.estimate is not None and high - low < _TOO_WIDE:
             said.append(
                 "Of two cases, one with an outcome and one without, it gives the first the higher "
                 f"risk about {100 * report.auc.estimate:.0f} times in 100, where guessing gets 50."

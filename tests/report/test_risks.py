@@ -6,12 +6,18 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import expit
+from scipy.special import expit, softmax
 from sklearn.calibration import calibration_curve
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import log_loss, roc_auc_score
 
 from flower_raco import Run, UserError, fit, frontier
-from flower_raco.assessment.calibration import MIDDLES, calibrated, risks_of
+from flower_raco.assessment.calibration import (
+    MIDDLES,
+    calibrated,
+    exact_counts,
+    risks_of,
+    scores_of,
+)
 from flower_raco.assessment.ranking import exact_auc
 from flower_raco.constraints.estimate import z_score
 from flower_raco.statistics.scores import EDGES
@@ -126,3 +132,14 @@ def test_an_older_run_says_that_it_has_no_calibration(cli):
     assert ("auc" in exact, "calibration_error" in exact) == (True, False)
     with pytest.raises(UserError, match="no calibration, since qop"):
         fit(job(strategy={"name": "qop"}), TEST).risk(TEST)
+
+
+def test_many_small_classes_get_risks_no_worse_than_their_probabilities():
+    rng, count = np.random.default_rng(0), 60
+    logits = 3 * rng.normal(size=(count, 9000))
+    labels = (logits + rng.gumbel(size=logits.shape)).argmax(0)  # So the softmax is calibrated.
+    schema = job(data={"classes": list(range(count))}).data
+    released = rng.normal(exact_counts(logits, labels), 100)
+    calibration, _ = calibrated(released, 100, schema, 1.0, is_priced=False)
+    risks = risks_of(calibration, scores_of(logits))
+    assert log_loss(labels, risks.T) < log_loss(labels, softmax(logits, 0).T) + 0.03
