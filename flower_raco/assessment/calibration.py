@@ -27,10 +27,11 @@ With no counts to speak of, a risk is so the model's own probability.
 """
 DOUBT_IF_PRICED = 3.0, 0.4
 """The same for a model whose scores a constraint's prices have shifted and stretched."""
-_FEW_ROWS = 10
-"""Classes with fewer rows each than so many deviations of the noise share one curve.
+_MANY_CLASSES, _FEW_ROWS = 10, 10
+"""So many classes share one curve, if each has fewer rows than so many deviations of the noise.
 
-Curves of their own would follow the noise, and be worse than none.
+Curves of their own would follow the noise, and be worse than none. Fewer classes keep theirs, since
+only those can undo what a price did to one class.
 """
 _LEAST_SLOPE = 0.01
 """A floor on the curve's slope, so that risks keep the order of the scores."""
@@ -146,7 +147,7 @@ def _area_under(log_odds: Floats, rows: Floats) -> float:
 def _curves(released: Floats, sigma: float, is_priced: bool) -> list[Floats]:
     """Each scored class's curve. Prices shift classes apart, but hardly move a shared curve."""
     count = len(released)
-    if count > 1 and released[:, 1].sum() < _FEW_ROWS * sigma * count:
+    if count >= _MANY_CLASSES and released[:, 1].sum() < _FEW_ROWS * sigma * count:
         return [_curve(released.sum(axis=0), sigma * count**0.5, DOUBT)] * count
     return [_curve(each, sigma, DOUBT_IF_PRICED if is_priced else DOUBT) for each in released]
 

@@ -14,7 +14,7 @@ from flower_raco.constraints.strata import NO_EARLIER_MODEL, START
 from flower_raco.data.columns.pretrained import EncoderName
 from flower_raco.data.embedding import Embedder
 from flower_raco.data.layout import Layout
-from flower_raco.data.parsing import folded
+from flower_raco.data.parsing import title_key
 from flower_raco.data.schema import DateFormat, DecimalMark, Schema
 from flower_raco.errors import UserError
 from flower_raco.files import read_secret
@@ -161,17 +161,21 @@ class SiteFile(Policy, Layout):
             raise Refusal(Code.NO_SITE_FILE, detail) from None
 
     def own_name(self, name: str) -> str:
-        source = self._column(name).source
+        source = self.columns.get(name, OwnColumn()).source
         return name if source is None else source
 
-    def _column(self, name: str) -> OwnColumn:
-        """The entry for one of a job's columns.
+    def _column(self, name: str, names: Sequence[str]) -> OwnColumn:
+        """The entry for one of a job's columns, which are `names`.
 
-        One without `from` names a column of the file too, and so is found as loosely as a header.
+        One that renames nothing is found as loosely as a header, unless it is another's own.
         """
-        alike = (own for key, own in self.columns.items() if folded(key) == folded(name))
-        in_place = (own for own in alike if own.source is None)
-        return self.columns.get(name) or next(in_place, OwnColumn())
+        alike = (
+            own
+            for key, own in self.columns.items()
+            if key not in names
+            and title_key(key) == title_key(own.source or key) == title_key(name)
+        )
+        return self.columns.get(name) or next(alike, OwnColumn())
 
     def read(self, source: "Table", names: Sequence[str], reader: "Reader") -> "pd.DataFrame":
         """A job's columns of one of the site's tables, under the job's names and spellings.
@@ -183,7 +187,7 @@ class SiteFile(Policy, Layout):
         table = read_laid_out(source, list(map(self.own_name, names)), self, reader)
         table = table.set_axis(list(names), axis=1)
         for name in names:
-            if (own := self._column(name)).spellings and self.own_name(name) != self.person:
+            if (own := self._column(name, names)).spellings and self.own_name(name) != self.person:
                 table[name] = own.respelt(table[name], self.decimal)
         table.attrs[READ_FROM] = describe(source)
         return table
