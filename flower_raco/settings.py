@@ -1,11 +1,15 @@
 """The base classes of all settings, which are frozen, strict about keys, and clear when refused."""
 
+import re
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from flower_raco.errors import UserError, suggestion
 
@@ -18,8 +22,18 @@ Steps = Annotated[Count, Field(le=100_000)]
 SampleRate = Annotated[Share, Field(ge=1e-6)]
 Setting = Annotated[Positive, Field(ge=1e-6, le=1e4)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
+Name = Annotated[str, BeforeValidator(lambda given: str(given) if type(given) is int else given)]
+"""A column's name. A data frame's columns may be numbered."""
 
 FORMAT_VERSION = 1
+MAX_FILE_BYTES = 2**23
+"""The most bytes in a job or a site file. 50,000 long category names take half."""
+MAX_DEPTH = 32
+"""How deep tables and lists may lie within one another. A custom constraint needs eight."""
+_TOO_DEEP = f"tables and lists are nested past the limit of {MAX_DEPTH} levels"
+_PART_OF_A_KEY = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""
+_DEEP_KEY = re.compile(rf"(?<![\w\\-])(?:{_PART_OF_A_KEY}){{{MAX_DEPTH}}}")
+"""A key with too many dots. The parser would take memory by the square of their number."""
 
 
 def optional(default: Any = None, key: str | None = None) -> Any:
@@ -66,11 +80,30 @@ class Settings(Validated):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:
+        given = in_plain_python(given)
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in given if isinstance(given, Mapping) else ():
             if key not in known:
                 raise ValueError(f"unknown key {key!r}; {suggestion(key, known)}")
         return given
+
+
+def in_plain_python(given: Any, depth: int = 0) -> Any:
+    """Settings with NumPy's and pandas's values as Python's own. Deep nesting is refused."""
+    if depth > MAX_DEPTH:
+        raise ValueError(_TOO_DEEP)
+    if type(given) in (str, int, float):
+        return given
+    if isinstance(given, dict):
+        return {in_plain_python(k): in_plain_python(v, depth + 1) for k, v in given.items()}
+    if type(given) in (list, tuple) or (hasattr(given, "tolist") and np.ndim(given)):
+        items = [in_plain_python(each, depth + 1) for each in given]
+        return tuple(items) if type(given) is tuple else items
+    if isinstance(given, np.floating):  # Widened, a 0.1 in single precision would not be 0.1.
+        return float(str(given))
+    if isinstance(given, np.datetime64) or type(given).__name__ == "Interval":  # As from `pd.cut`.
+        return str(given)
+    return given.item() if isinstance(given, np.generic | np.ndarray) else given
 
 
 Choice = TypeVar("Choice")
@@ -89,15 +122,29 @@ def pick(
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise ValueError(f"it is past the limit of {MAX_FILE_BYTES // 2**20} MiB")
+        table = parse_toml(TextIOWrapper(BytesIO(content), "utf-8-sig").read())
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}") from None
+    except ValueError as error:
+        raise UserError(f"cannot read {path}: {error}") from None
     require_format(table.pop("format_version", FORMAT_VERSION), path)
     return table
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """The tables of a TOML text. Any fault in it, deep nesting too, is a ValueError."""
+    with suppress(RecursionError):
+        if not _DEEP_KEY.search(text):
+            return dict(in_plain_python(tomllib.loads(text)))
+    raise ValueError(_TOO_DEEP)
 
 
 def require_format(version: object, source: object, latest: int = FORMAT_VERSION) -> None:

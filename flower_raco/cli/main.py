@@ -25,6 +25,7 @@ from flower_raco.cli import (
 )
 from flower_raco.cli.console import tell
 from flower_raco.errors import UserError
+from flower_raco.shortage import shortage
 
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 """At Python's own 700, searching the libraries for cycles as they load takes half a second."""
@@ -73,9 +74,17 @@ def main() -> None:
         warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
         try:
             app(prog_name="flower-raco")
-        except UserError as error:
-            tell(f"error: {error}")
+        except Exception as error:
+            if (text := _in_words(error)) is None:
+                raise
+            tell(f"error: {text}")
             sys.exit(2)
-        except OSError as error:
-            tell(f"error: {error.filename or 'a file'}: {error.strerror or error}")
-            sys.exit(2)
+
+
+def _in_words(error: Exception) -> str | None:
+    """What a user can do something about, or None for a fault of this program."""
+    if lack := shortage(error):
+        return lack
+    if isinstance(error, OSError):
+        return f"{error.filename or 'a file'}: {error.strerror or error}"
+    return str(error) if isinstance(error, UserError) else None

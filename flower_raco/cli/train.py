@@ -13,6 +13,7 @@ from flower_raco.cli.task import WORDS, Task
 from flower_raco.errors import UserError
 from flower_raco.options import OPTIONS, spelt_out
 from flower_raco.queries.registry import QUERIES
+from flower_raco.shortage import shortage
 
 Out = Annotated[Path, option("DIR", "Where to write the run.")]
 Data = Annotated[list[Path], typer.Argument(help="One file for each site.")]
@@ -77,13 +78,13 @@ def _spend(command: str, /, *, data: Data, out: Out, test: Test = None, **given:
 
 @contextmanager
 def resumable(out: Path, stop: type[BaseException]) -> Iterator[None]:
-    """If the block stops in this way and leaves a checkpoint, say how to go on."""
+    """If the block stops in this way, or for lack of memory or disk, say how to go on."""
     from flower_raco.report.folder import RunFolder
 
     try:
         yield
-    except stop:
-        if RunFolder(out).checkpoint.exists():
+    except BaseException as error:
+        if (isinstance(error, stop) or shortage(error)) and RunFolder(out).checkpoint.exists():
             tell("Stopped. The same command with --resume goes on at no new privacy cost.")
         raise
 

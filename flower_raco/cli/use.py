@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from flower_raco.data.reading import Table
     from flower_raco.report.run import Run
 
-_FORMATS = ("data.decimal", "data.date_format", "data.encoding")
+_FORMATS = ("data.decimal", "data.thousands", "data.date_format", "data.encoding", "data.header")
 Formats = Annotated[
     list[str] | None, option("KEY=VALUE", f"How DATA is written: {listing(_FORMATS)}.", "--set")
 ]

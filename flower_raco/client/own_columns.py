@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import BeforeValidator
 
+from flower_raco.data.marks import PLAIN, Marks
 from flower_raco.data.values import Gathering
 from flower_raco.settings import Settings, optional
 
@@ -19,7 +20,7 @@ class OwnColumn(Settings):
     spellings: Gathering = optional(())
     """For some values that jobs use, what the site's files have in their place."""
 
-    def respelt(self, cells: "pd.Series", decimal: str) -> "pd.Series":
+    def respelt(self, cells: "pd.Series", marks: Marks) -> "pd.Series":
         """The column in a job's spellings. Each cell is looked up alone, and others stay."""
         import numpy as np
         import pandas as pd
@@ -28,10 +29,10 @@ class OwnColumn(Settings):
         from flower_raco.data.cells import stored
 
         words = [
-            word.replace(".", decimal) if np.isfinite(parsing.number(word, ".")) else word
+            word.replace(".", marks.decimal) if np.isfinite(parsing.number(word, PLAIN)) else word
             for word in map(str, self.spellings)
         ]
-        codes = encoding.codes(cells, self.spellings, decimal).tolist()
+        codes = encoding.codes(cells, self.spellings, marks).tolist()
         pairs = zip(codes, stored(cells), strict=True)
         each = (words[code] if code < len(words) else cell for code, cell in pairs)
         return pd.Series(np.fromiter(each, object, len(cells)), cells.index, object)

@@ -16,6 +16,7 @@ from flower_raco.client.deadlines import Deadlines, deadlines_for
 from flower_raco.client.site_file import SiteFile
 from flower_raco.client.snapshots import loaded
 from flower_raco.client.store import Kind
+from flower_raco.data.archives import TooLarge
 from flower_raco.data.encoding import Parsed
 from flower_raco.data.inspection import MAX_KEPT, inspect
 from flower_raco.data.reading import Table, find_layout
@@ -135,7 +136,7 @@ class Review:
             return
         for finding in dict.fromkeys(inspect(parsed := Parsed(table, schema, self._embedder))):
             level: Literal["problem", "warning"] = "problem" if finding.blocks else "warning"
-            yield Remark(level, f"{path.name}: {finding.text}", is_of_rows=True)
+            yield Remark(level, f"{path.name}: {finding.told('in the site file')}", is_of_rows=True)
         records = self._records[kind] = parsed.records()
         people = f" of {records.headcount:,} people" if schema.person else ""
         text = f"{path.name}: {len(records):,} usable rows{people}"
@@ -146,14 +147,16 @@ class Review:
         site, names = self.site, self.job.data.names
         try:
             return site.read(source, names, "site check"), None
+        except TooLarge:
+            raise
         except UserError as flaw:
             with suppress(UserError):
                 return site.read(source, names, "site"), str(flaw)
-            found = find_layout(source, list(map(site.own_name, names)), site.encoding)
+            found = find_layout(source, list(map(site.own_name, names)), site.encoding, site.header)
             changes = [
                 f"{key} = {tomlkit.item(value).as_string()}"
-                for key, value in found.model_dump(exclude_unset=True).items()
-                if value != getattr(site, key)
+                for key, value in found
+                if key in found.model_fields_set and value != getattr(site, key)
             ]
             if not changes:
                 raise

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from flower_raco.client.limits import Limits
 from flower_raco.client.own_columns import NameOrEntry, OwnColumn
@@ -14,8 +14,9 @@ from flower_raco.constraints.strata import NO_EARLIER_MODEL, START
 from flower_raco.data.columns.pretrained import EncoderName
 from flower_raco.data.embedding import Embedder
 from flower_raco.data.layout import Layout
+from flower_raco.data.marks import DecimalMark, Marks, Thousands
 from flower_raco.data.parsing import title_key
-from flower_raco.data.schema import DateFormat, DecimalMark, Schema
+from flower_raco.data.schema import DateFormat, Schema
 from flower_raco.errors import UserError
 from flower_raco.files import read_secret
 from flower_raco.models.choice import DeviceName, FunctionName, ModelChoice
@@ -89,6 +90,7 @@ class SiteFile(Policy, Layout):
     loader: FunctionName | None = None
     """A function that reads `data` and `held_out` in place of the built-in reader."""
     decimal: DecimalMark = "."
+    thousands: Thousands | None = None
     date_format: DateFormat | None = None
     columns: dict[str, NameOrEntry] = Field({})
     """The site's own names and spellings, under the names that jobs use."""
@@ -108,6 +110,11 @@ class SiteFile(Policy, Layout):
     """A folder in which embeddings are kept from one job to the next."""
     device: DeviceName = "auto"
     _folder: Path = Path()
+
+    @model_validator(mode="after")
+    def _has_two_marks(self) -> Self:
+        Marks.of(self.decimal, self.thousands)
+        return self
 
     @property
     def folder(self) -> Path:
@@ -188,15 +195,14 @@ class SiteFile(Policy, Layout):
         table = table.set_axis(list(names), axis=1)
         for name in names:
             if (own := self._column(name, names)).spellings and self.own_name(name) != self.person:
-                table[name] = own.respelt(table[name], self.decimal)
+                table[name] = own.respelt(table[name], Marks.of(self.decimal, self.thousands))
         table.attrs[READ_FROM] = describe(source)
         return table
 
     def reading(self, schema: Schema) -> Schema:
         """The job's schema, with this site's own way of writing files."""
-        return schema.model_copy(
-            update=self.model_dump(include={"decimal", "encoding", "date_format"})
-        )
+        own = {"decimal", "thousands", "encoding", "header", "date_format"}
+        return schema.model_copy(update=self.model_dump(include=own))
 
 
 def _within(folder: Path, settings: Located) -> Located:

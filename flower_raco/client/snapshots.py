@@ -91,7 +91,7 @@ def loaded(site: SiteFile, path: Path, schema: Schema, of_app: LoadTable | None 
     """What the site file's loader, or else the app's, makes of a path. Without one, the path."""
     import pandas as pd
 
-    from flower_raco.data.datasets import as_table
+    from flower_raco.data.datasets import as_table, is_dataset
 
     if not site.loader:
         source = of_app(path) if of_app else path
@@ -101,6 +101,6 @@ def loaded(site: SiteFile, path: Path, schema: Schema, of_app: LoadTable | None 
         except Exception as error:
             raise UserError(f"the loader {site.loader} failed on {path}: {error!r}") from error
     table = as_table(source, schema, at_site=True)
-    if isinstance(table, pd.DataFrame) and table is not source:  # Its items had the job's names.
+    if isinstance(table, pd.DataFrame) and is_dataset(source):  # Its items had the job's names.
         return table.rename(columns=site.own_name)
     return table

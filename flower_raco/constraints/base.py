@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 from flower_raco.constraints.algebra import Line, Rows
 from flower_raco.constraints.strata import Partition, Strata
-from flower_raco.settings import Number, Settings, optional
+from flower_raco.settings import Name, Number, Settings, optional
 
 
 def _as_list(given: Any) -> Any:
@@ -16,7 +16,7 @@ def _as_list(given: Any) -> Any:
 
 
 OneOrMore = BeforeValidator(_as_list)
-Columns = Annotated[tuple[str, ...], OneOrMore]
+Columns = Annotated[tuple[Name, ...], OneOrMore]
 
 
 class Constraint(Settings, ABC):

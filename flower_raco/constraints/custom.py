@@ -13,9 +13,9 @@ from flower_raco.constraints.base import Constraint, OneOrMore
 from flower_raco.constraints.strata import PREDICTION, Partition
 from flower_raco.data.values import Value
 from flower_raco.errors import UserError
-from flower_raco.settings import Number, Settings
+from flower_raco.settings import Name, Number, Settings
 
-Event = dict[str, Annotated[tuple[Value, ...], OneOrMore, Field(min_length=1)]]
+Event = dict[Name, Annotated[tuple[Value, ...], OneOrMore, Field(min_length=1)]]
 """The event that each named column has one of its listed values."""
 
 

@@ -11,17 +11,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-_COMMON_TYPES = pa.string(), pa.large_string(), pa.int32(), pa.int64(), pa.float64(), pa.bool_()
+from flower_raco.data.marks import PLAIN, Marks
+
+MAX_CELL = 2**20
+"""The most characters in a cell, which is a long book's. A longer one counts as empty."""
+_TEXT_TYPES = pa.string(), pa.large_string()
+_COMMON_TYPES = *_TEXT_TYPES, pa.int32(), pa.int64(), pa.float64(), pa.bool_()
 _NARROW_FLOATS = {pa.float16(): np.float16, pa.float32(): np.float32}
 """NumPy's types for Arrow's narrow floats. Widened, a stored 0.1 would not be written as 0.1."""
 
 
 def meanings(
-    column: pd.Series, meaning: Callable[[str, str], Any], decimal: str, dtype: type = object
+    column: pd.Series, meaning: Callable[[str, Marks], Any], marks: Marks, dtype: type = object
 ) -> NDArray[Any]:
-    """Apply `meaning(text, decimal mark)` to every cell, for an array of type `dtype`.
+    """Apply `meaning(text, marks)` to every cell, for an array of type `dtype`.
 
     Each cell is converted alone, and one that fails counts as empty, so no record changes another
     or stops the reading.
@@ -30,12 +36,26 @@ def meanings(
 
     def of(cell: object) -> Any:
         try:
-            return known(*_spelled(cell, decimal))
+            return known(*_spelled(cell, marks))
         except Exception:  # Failing would tell that this record is there.
-            return known("", ".")
+            return known("", PLAIN)
 
     distinct, places = _distinct(column)
     return np.array([of(cell) for cell in distinct], dtype=dtype)[places]
+
+
+def texts_in(column: pd.Series) -> Iterator[str]:
+    """The column's cells that are stored as text. One that repeats may be given only once."""
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
+        return iter(())
+    return (cell for cell in _distinct(column)[0] if isinstance(cell, str))
+
+
+def longest_text(column: pd.Series) -> int:
+    """How many characters the column's longest text has."""
+    if (array := _in_arrow(column)) is not None and array.type in _TEXT_TYPES:
+        return int(pc.max(pc.utf8_length(array)).as_py() or 0)
+    return max(map(len, texts_in(column)), default=0)
 
 
 def stored(column: pd.Series) -> Iterator[object]:
@@ -86,12 +106,12 @@ def _from_arrow(cell: pa.Scalar) -> object:
         return None
 
 
-def _spelled(cell: object, decimal: str) -> tuple[str, str]:
-    """A cell's text and its decimal mark. The job's mark is for cells that arrive as text."""
+def _spelled(cell: object, marks: Marks) -> tuple[str, Marks]:
+    """A cell's text and its marks. The job's marks are for cells that arrive as text."""
     if isinstance(cell, str):
-        return cell, decimal
+        return (cell if len(cell) <= MAX_CELL else ""), marks
     if isinstance(cell, float | np.floating):
-        return ("" if cell != cell else str(cell + 0)), "."  # Adding 0 turns -0.0 into 0.0.
+        return ("" if cell != cell else str(cell + 0)), PLAIN  # Adding 0 turns -0.0 into 0.0.
     is_no_time = isinstance(cell, np.datetime64 | np.timedelta64) and np.isnat(cell)
     is_empty = cell is None or cell is pd.NA or cell is pd.NaT or is_no_time
-    return ("" if is_empty else str(cell)), "."
+    return ("" if is_empty else str(cell)), PLAIN

@@ -1,11 +1,12 @@
-"""From a PyTorch data set of tuples or dicts to a table with one row for each item."""
+"""From another library's table, or a PyTorch data set of tuples or dicts, to a data frame."""
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from flower_raco.arrays import as_array
 from flower_raco.data.schema import Schema
@@ -22,19 +23,32 @@ class Dataset(Protocol):
 
 
 def is_dataset(source: object) -> bool:
-    return not isinstance(source, pd.DataFrame | str | PathLike)
+    return not (isinstance(source, pd.DataFrame | str | PathLike) or _is_in_arrow(source))
+
+
+def as_frame(source: Any) -> Any:
+    """A polars frame or an Arrow table as a pandas frame of the same cells. All else passes."""
+    if not _is_in_arrow(source):
+        return source
+    return pa.table(source).to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+
+
+def _is_in_arrow(source: object) -> bool:
+    """Whether something is a table, and not one column, that offers its cells as Arrow's."""
+    is_table = hasattr(source, "__arrow_c_stream__") and hasattr(source, "schema")
+    return is_table and not isinstance(source, pd.DataFrame | pd.Series)
 
 
 def as_table(
     source: Any, schema: Schema, needed: Sequence[str] = (), at_site: bool = False
 ) -> "pd.DataFrame | str | PathLike[str]":
-    """Turn a data set into a table. Data frames and paths pass through.
+    """Turn a data set or an Arrow table into a data frame. Data frames and paths pass through.
 
     An item that is a dict must have the `needed` columns. A site skips an item that fails to load,
     since an error would reveal that item.
     """
-    if isinstance(source, pd.DataFrame | str | PathLike):
-        return source
+    if not is_dataset(source):
+        return cast("pd.DataFrame | str | PathLike[str]", as_frame(source))
     if not (schema.input and isinstance(source, Dataset)):
         raise UserError(
             f"data must be data frames or paths, not {type(source).__name__}; a data set needs a "

@@ -7,8 +7,9 @@ others. Which of the two reads a line at a site depends on that line alone.
 
 import csv
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, compress
 from typing import IO, Literal
 
@@ -19,6 +20,7 @@ import pyarrow.csv
 
 from flower_raco.arrays import Mask
 from flower_raco.data.layout import Layout
+from flower_raco.data.schema import MAX_COLUMNS
 from flower_raco.errors import UserError, warn_of_data
 
 Reader = Literal["holder", "site", "site check"]
@@ -29,6 +31,8 @@ takes each line on its own and skips the flawed ones. The command `site check` r
 would skip.
 """
 
+MAX_LINE = 2**26
+"""The most characters in a line, and in a quoted cell that spans lines."""
 _BLOCK = 2**20
 """About how many characters are read at a time, and the most bytes in a plain line."""
 _BLOCK_PER_COLUMN = 2**12
@@ -36,16 +40,32 @@ _BLOCK_PER_COLUMN = 2**12
 _TEXT = pa.large_string()
 
 
+def lines_of(file: IO[str], reader: Reader = "holder") -> Iterator[str]:
+    """A file's lines. One that is too long is an error, or at a site a blank line."""
+    csv.field_size_limit(MAX_LINE)
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+        if len(line) <= MAX_LINE:
+            yield line if number > 1 else line.removeprefix("\ufeff")
+            continue
+        if reader != "site":
+            raise UserError(f"line {number} is past the limit of {MAX_LINE:,} characters")
+        while line and line[-1] not in "\r\n":
+            line = file.readline(MAX_LINE)
+        yield "\n"
+
+
 def split_header(line: str, separator: str) -> list[str]:
+    if line.count(separator) >= MAX_COLUMNS:
+        raise UserError(f"it is past the limit of {MAX_COLUMNS:,} columns; save only those needed")
     lines = [line.removeprefix("\ufeff")]
     return next(csv.reader(lines, delimiter=separator, skipinitialspace=True))
 
 
 @dataclass
 class Body:
-    """The lines of an open file that follow its header."""
+    """The lines of a file that follow its header."""
 
-    file: IO[str]
+    lines: Iterator[str]
     header: list[str]
     layout: Layout
     reader: Reader
@@ -55,7 +75,7 @@ class Body:
     def __post_init__(self) -> None:
         self._width = max(at for at, name in enumerate(self.header) if name.strip()) + 1
         """The cells that a row must have. The last columns may have no name, and be left out."""
-        self._lines_read = self.layout.header_row
+        self._lines_read = self.layout.header_row - bool(self.layout.header)
         self._first_empty = self._last_sound = 0
         """The lines of the first row whose cells are all empty, and of the last sound row."""
         self._first_doubtful = 0
@@ -65,7 +85,7 @@ class Body:
         """These cells of each sound row. A site skips a flawed row; other readers get an error."""
         size = max(_BLOCK, _BLOCK_PER_COLUMN * len(self.header))
         blocks = [_table([], positions)]
-        while lines := self.file.readlines(size):
+        while lines := self._next_lines(size):
             blocks.append(self._block(lines, positions))
         # Predictions no longer line up with the lines after one that is skipped.
         if self.reader == "holder" and 0 < (line := self._first_empty) < self._last_sound:
@@ -73,6 +93,15 @@ class Body:
         if line := self._first_doubtful:
             warn_of_data(f"a quoted cell at line {line} is read as text, though it looks like rows")
         return pa.concat_tables(blocks)
+
+    def _next_lines(self, size: int) -> list[str]:
+        """The next lines, up to the one with which they reach so many characters."""
+        lines = []
+        for line in self.lines:
+            lines.append(line)
+            if (size := size - len(line)) <= 0:
+                break
+        return lines
 
     def _block(self, lines: list[str], positions: Sequence[int]) -> pa.Table:
         first, following = self._lines_read + 1, 0
@@ -82,7 +111,7 @@ class Body:
         for at in np.flatnonzero(~is_plain).tolist():
             if at < following:  # It lies within a quoted cell.
                 continue
-            rest = chain((lines[each] for each in range(at, len(lines))), self.file)
+            rest = chain((lines[each] for each in range(at, len(lines))), self.lines)
             cells, count = self._split(rest if self.reader == "holder" else [lines[at]], first + at)
             following = at + count
             is_used[at:following] = False
@@ -135,7 +164,9 @@ class Body:
         count = len(self.header)
         if cells is None:
             flaw = f"a stray or unclosed quote in the row at line {line}"
-            if self.reader != "holder":
+            if self.reader == "holder":
+                flaw += "; mend it, or use Parquet or Excel if a cell's lines do look like rows"
+            else:
                 flaw += "; a site's CSV file must have one record a line"
         elif not cells or (self._width > 1 and not any(map(str.strip, cells))):
             self._first_empty = self._first_empty or (line if len(cells) >= self._width else 0)

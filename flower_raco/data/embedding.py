@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flower_raco.data.columns.pretrained import Picture, Pretrained, Text
+from flower_raco.data.marks import PLAIN
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.pretrained import cache, files
@@ -89,7 +90,7 @@ class Embedder:
 
         if isinstance(column, Picture):
             return map(self._image, stored(cells))
-        texts = meanings(cells, column.parser(schema), ".")
+        texts = meanings(cells, column.parser(schema), PLAIN)
         return (text.encode(errors="replace") for text in texts)
 
     def _image(self, cell: Any) -> bytes:

@@ -17,6 +17,7 @@ from flower_raco.data.columns.number import forms_of
 from flower_raco.data.columns.pretrained import Pretrained
 from flower_raco.data.embedding import Embedder
 from flower_raco.data.features import rows_of
+from flower_raco.data.marks import PLAIN, Marks
 from flower_raco.data.records import Encoded, Records
 from flower_raco.data.schema import Schema
 from flower_raco.data.values import Value
@@ -37,32 +38,32 @@ class Parsed:
     def column(self, name: str) -> NDArray[Any]:
         """What each cell of one of `[data.columns]` means to its kind of column."""
         if name not in self._columns:
-            column, mark = self.schema.columns[name], self.schema.decimal
+            column, marks = self.schema.columns[name], self.schema.marks
             cells = self.table[column.reads(name)]
             if isinstance(column, Pretrained):
                 self._columns[name] = self.embedder.embeddings(column, cells, self.schema)
             elif (parser := column.parser(self.schema)) is parsing.number:
-                self._columns[name] = numbers(cells, mark)
+                self._columns[name] = numbers(cells, marks)
             else:
-                self._columns[name] = meanings(cells, parser, mark, column.parsed_type)
+                self._columns[name] = meanings(cells, parser, marks, column.parsed_type)
         return self._columns[name]
 
     @cached_property
     def labels(self) -> Ints:
         """Each row's class, as by `codes`."""
-        return codes(self.table[self.schema.label], self.schema.classes, self.schema.decimal)
+        return codes(self.table[self.schema.label], self.schema.classes, self.schema.marks)
 
     @cached_property
     def targets(self) -> Floats:
         """Each row's label as a number, or NaN."""
-        return numbers(self.table[self.schema.label], self.schema.decimal)
+        return numbers(self.table[self.schema.label], self.schema.marks)
 
     @cached_property
     def people(self) -> NDArray[Any]:
         """Whom each row is about, or None. Without `person`, each row is someone else."""
         if self.schema.person is None:
             return np.arange(len(self.table))
-        return meanings(self.table[self.schema.person], parsing.person, self.schema.decimal)
+        return meanings(self.table[self.schema.person], parsing.person, self.schema.marks)
 
     @cached_property
     def arrays(self) -> list[tensors.Judged]:
@@ -124,16 +125,16 @@ def encode(table: pd.DataFrame, schema: Schema) -> Records:
     return Parsed(table, schema).records()
 
 
-def codes(cells: pd.Series, values: Sequence[Value], decimal: str) -> Ints:
+def codes(cells: pd.Series, values: Sequence[Value], marks: Marks) -> Ints:
     """Each cell's index among the values, or the index after the last if it is none of them."""
-    return meanings(cells, parsing.matching(values, decimal), decimal, np.int64)
+    return meanings(cells, parsing.matching(values, marks), marks, np.int64)
 
 
 def days(cells: pd.Series, date_format: str | None) -> Floats:
-    return meanings(cells, lambda text, _: parsing.day(text, date_format), ".", np.float64)
+    return meanings(cells, lambda text, _: parsing.day(text, date_format), PLAIN, np.float64)
 
 
-def numbers(cells: pd.Series, decimal: str) -> Floats:
+def numbers(cells: pd.Series, marks: Marks) -> Floats:
     if cells.dtype in (np.float64, np.int64):  # Their text would read back as the same numbers.
         return cells.to_numpy(np.float64)
-    return meanings(cells, parsing.number, decimal, np.float64)
+    return meanings(cells, parsing.number, marks, np.float64)

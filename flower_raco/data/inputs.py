@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
 from flower_raco.arrays import Placed
-from flower_raco.settings import Count, Settings, optional
+from flower_raco.settings import Count, Name, Settings, optional
 
 MAX_INPUT = 2**22
 MAX_ARRAYS = 16
@@ -23,7 +23,7 @@ class Input(Settings):
     """One array for each record, such as an image or a sequence."""
 
     shape: Annotated[tuple[Count, ...], Field(min_length=1, max_length=4)]
-    column: str = "input"
+    column: Name = "input"
     pixels: bool = False
     """Whether the entries are whole numbers from 0 to 255, which the model sees divided by 255."""
     vocabulary: Annotated[Count, Field(le=2**31)] | None = None

@@ -10,6 +10,7 @@ from contextlib import suppress
 from datetime import datetime
 from itertools import islice
 
+from flower_raco.data.marks import PLAIN, Marks, in_ascii
 from flower_raco.data.values import Bands, Gathered, Value
 
 MISSING = frozenset({"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"})
@@ -38,13 +39,13 @@ def is_missing(text: str) -> bool:
     return folded(text) in MISSING
 
 
-def number(text: str, decimal: str) -> float:
+def number(text: str, marks: Marks) -> float:
     """The cell's number, or NaN."""
-    if decimal == ",":
+    text = marks.ungrouped(in_ascii(text))
+    if marks.decimal == ",":
         if "." in text:  # It could separate thousands, so its meaning is unclear.
             return math.nan
         text = text.replace(",", ".")
-    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
     try:
         return float(text.replace("_", "?"))  # Python would read the code 18_24 as 1824.
     except ValueError:
@@ -83,23 +84,23 @@ def _day_in(text: str, date_format: str) -> int | None:
     return None
 
 
-def person(text: str, decimal: str) -> str | None:
+def person(text: str, marks: Marks) -> str | None:
     """Who the row is about. `17` and `17.0` are one person; letter case tells people apart."""
     if is_missing(text):
         return None
-    return re.sub(rf"^(\d+){re.escape(decimal)}0*$", r"\1", text.strip())
+    return re.sub(rf"^(\d+){re.escape(marks.decimal)}0*$", r"\1", marks.ungrouped(text).strip())
 
 
-def matching(values: Sequence[Value], decimal: str) -> Callable[[str, str], int]:
-    """A function from a cell's text and decimal mark to its index among the values.
+def matching(values: Sequence[Value], marks: Marks) -> Callable[[str, Marks], int]:
+    """A function from a cell's text and marks to its index among the values.
 
     A cell that matches none gets the index after the last.
     """
     if isinstance(values, Bands):
         starts = values.starts
-        return lambda text, mark: _band(number(text, mark), starts)
-    matchers = {mark: Matcher(values, mark) for mark in {".", decimal}}
-    return lambda text, mark: matchers[mark](text)
+        return lambda text, own: _band(number(text, own), starts)
+    matchers = {each: Matcher(values, each) for each in {PLAIN, marks}}
+    return lambda text, own: matchers[own](text)
 
 
 def _band(value: float, starts: Sequence[float]) -> int:
@@ -109,8 +110,8 @@ def _band(value: float, starts: Sequence[float]) -> int:
 class Matcher:
     """Finds a cell among declared values: by exact text, else by folded text, else by number."""
 
-    def __init__(self, values: Sequence[Value], decimal: str) -> None:
-        self._decimal = decimal
+    def __init__(self, values: Sequence[Value], marks: Marks = PLAIN) -> None:
+        self._marks = marks
         self.rest = self._extra = len(values)
         """The index that a filled cell gets if it matches no value."""
         self.listed = [(value, index) for index, value in enumerate(values)]
@@ -118,19 +119,19 @@ class Matcher:
         if isinstance(values, Gathered):
             self.listed = values.listed
             self.rest = self._extra if values.rest is None else values.rest
-        readings = [[(key, at) for key in _readings(str(value), ".")] for value, at in self.listed]
+        readings = [[(key, at) for key in _readings(str(each), PLAIN)] for each, at in self.listed]
         self._lookups = [_unambiguous(pairs) for pairs in zip(*readings, strict=True)]
 
     def __call__(self, text: str) -> int:
         """The index of the cell's value, or the index after the last if it has none."""
-        for lookup, key in zip(self._lookups, _readings(text, self._decimal), strict=False):
+        for lookup, key in zip(self._lookups, _readings(text, self._marks), strict=False):
             if key is not None and key in lookup:
                 return lookup[key]
         return self._extra if is_missing(text) else self.rest
 
 
-def _readings(text: str, decimal: str) -> tuple[Hashable, ...]:
-    value = number(text, decimal)
+def _readings(text: str, marks: Marks) -> tuple[Hashable, ...]:
+    value = number(text, marks)
     # A leading apostrophe is how spreadsheets, and `predict`, mark a cell as text.
     loose = folded(text).removeprefix("'").removesuffix(".")
     return text.strip(), loose, value if math.isfinite(value) else None

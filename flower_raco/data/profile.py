@@ -13,10 +13,11 @@ import numpy as np
 import pandas as pd
 
 from flower_raco.arrays import Floats
-from flower_raco.data import encoding, parsing
+from flower_raco.data import encoding, notation, parsing
 from flower_raco.data.cells import meanings
 from flower_raco.data.columns.base import FEW_VALUES, RARE, Unusable
 from flower_raco.data.columns.registry import COLUMNS
+from flower_raco.data.marks import EVERY, PLAIN, Marks
 from flower_raco.data.values import Value
 
 _NEARLY_ALL = 0.95
@@ -36,14 +37,14 @@ _LEAST_WORDS, _WORDS_OF_A_NAME = 4, 7
 _PUNCTUATED = re.compile(r"[.!?\u061f]\W*$|\u3002")
 _UNSPACED = re.compile("[\u0e00-\u0eff]{40}|[\u3040-\u9fff]{12}")
 """More characters than a name has, of a script that puts no spaces between words."""
-_SAMPLE = 500
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_SAMPLE, _START = 500, 1000
+"""A column's kind of text is judged by so many of its texts, each by its first characters."""
 
 
 @dataclass(frozen=True, eq=False)
 class Profile:
     cells: pd.Series
-    decimal: str = "."
+    marks: Marks = PLAIN
     date_format: str | None = None
 
     @cached_property
@@ -54,20 +55,9 @@ class Profile:
     @cached_property
     def numbers(self) -> Floats | None:
         """The column's numbers if nearly all its filled cells are numbers, or else None."""
-        values = encoding.numbers(self.cells, self.decimal)
+        values = encoding.numbers(self.cells, self.marks)
         values = values[np.abs(values) < 1e300]
         return values if len(values) >= max(_NEARLY_ALL * self.counts.total(), 1) else None
-
-    @property
-    def has_decimal_commas(self) -> bool:
-        """Whether the column reads as numbers only with a decimal comma.
-
-        Commas that could all separate thousands are no evidence.
-        """
-        marked = [text for text in self.counts if "," in text and not _THOUSANDS.fullmatch(text)]
-        return (
-            bool(marked) and self.numbers is None and Profile(self.cells, ",").numbers is not None
-        )
 
     @property
     def is_amount(self) -> bool:
@@ -81,10 +71,9 @@ class Profile:
 
     @property
     def mixes_marks(self) -> bool:
-        """Whether some of the column's numbers can be read only with the other decimal mark."""
-        other = encoding.numbers(self.cells, "," if self.decimal == "." else ".")
-        own = encoding.numbers(self.cells, self.decimal)
-        return bool((np.isfinite(other) & np.isnan(own)).sum() > 1)
+        """Whether some of the column's numbers can be read only with other marks."""
+        odd = self.cells[np.isnan(encoding.numbers(self.cells, self.marks))]
+        return any(np.isfinite(encoding.numbers(odd, each)).sum() > 1 for each in EVERY)
 
     @property
     def name(self) -> str:
@@ -141,7 +130,7 @@ class Profile:
         return sorted(common, key=lambda value: (isinstance(value, str), value))
 
     def share_of(self, values: Sequence[Value]) -> Floats:
-        codes = encoding.codes(self.cells, values, self.decimal)
+        codes = encoding.codes(self.cells, values, self.marks)
         return np.bincount(codes, minlength=len(values) + 1)[:-1] / len(codes)
 
     def bounds(self) -> tuple[float, float]:
@@ -157,10 +146,10 @@ class Profile:
 
     @cached_property
     def _texts(self) -> Counter[str]:
-        return Counter(meanings(self.cells, lambda text, _: text.strip(), self.decimal))
+        return Counter(meanings(self.cells, lambda text, _: text.strip(), self.marks))
 
     def _as_value(self, text: str) -> Value:
-        value = parsing.number(text, self.decimal)
+        value = parsing.number(text, self.marks)
         if self.numbers is None or not math.isfinite(value) or text.isalpha():
             return text
         return int(value) if value.is_integer() else value
@@ -174,7 +163,7 @@ class Profile:
     def mostly(self, test: Callable[[str], object]) -> bool:
         """Whether over half of the column's first distinct texts pass a test."""
         texts = list(islice(self.counts, _SAMPLE))
-        return sum(bool(test(text)) for text in texts) > len(texts) / 2
+        return sum(bool(test(text[:_START])) for text in texts) > len(texts) / 2
 
     @property
     def is_prose(self) -> bool:
@@ -186,12 +175,18 @@ class Profile:
     def _holds_names(self) -> bool:
         return bool(_HOLDS_NAMES.search(self.name)) or self.mostly(_is_a_name)
 
+    def kind_of_figures(self) -> str:
+        """Why a column that looks like numbers cannot be read as such."""
+        texts = notation.doubtful(self.cells, Marks(","))
+        if texts and self.marks == PLAIN:
+            ways = "give --thousands , or --decimal ,"
+            return f'numbers such as {texts[0]!r}, whose "," could separate thousands; {ways}'
+        return "numbers with units, or with other marks than the rest; save them plain"
+
     def kind_of_text(self) -> str:
         """Why a column of mostly rare values is of no use."""
-        if self.mostly(re.compile(r"\W*\d[\d,.' ]*\W*").fullmatch):
-            return (
-                "numbers with thousands separators, units or mixed decimal marks; save them plain"
-            )
+        if self.mostly(notation.is_figures):
+            return self.kind_of_figures()
         if self._holds_names:
             return "an identifier"
         if self.mostly(lambda text: " " in text):

@@ -8,7 +8,7 @@ from datetime import date, datetime
 from encodings.aliases import aliases
 from functools import cached_property
 from pkgutil import iter_modules
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
 
@@ -16,10 +16,13 @@ from flower_raco.data.columns.base import Column
 from flower_raco.data.columns.number import FORMS, Numeric
 from flower_raco.data.columns.registry import as_column
 from flower_raco.data.inputs import Inputs, OneOrSeveral
+from flower_raco.data.marks import DecimalMark, Marks, Thousands
 from flower_raco.data.values import Banding, Bands, Values
-from flower_raco.settings import Count, Number, Settings, optional
+from flower_raco.settings import Count, Name, Number, Settings, optional
 
 MAX_FEATURES = 50_000
+MAX_COLUMNS = 2 * MAX_FEATURES
+"""The most columns in a file, those that the job ignores included."""
 MAX_CLASSES = 1_000
 PIECES = 8
 """The equal pieces of a number's range, on each of which its curve is straight.
@@ -58,24 +61,27 @@ def _date_format(text: str) -> str:
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
 Bound = Annotated[Number, Field(ge=-1e9, le=1e9)]
 DateFormat = Annotated[str, Field(max_length=50), AfterValidator(_date_format)]
-DecimalMark = Literal[".", ","]
+Header = Annotated[tuple[Name, ...], Field(max_length=MAX_COLUMNS)]
+"""The names of a file's columns in order, where the file itself has none."""
 AnyColumn = Annotated[SerializeAsAny[Column], BeforeValidator(as_column)]
 
 
 class Schema(Settings):
     """The `[data]` table of a job."""
 
-    label: str
+    label: Name
     classes: Values = Field((), exclude_if=lambda values: not values or isinstance(values, Bands))
     bands: Banding = optional(())
     """The bands into which the label's number is cut. They are then the `classes` too."""
     range: tuple[Bound, Bound] | None = optional()
-    columns: dict[str, AnyColumn] = Field(default_factory=dict)
+    columns: dict[Name, AnyColumn] = Field(default_factory=dict)
     input: OneOrSeveral | None = optional()
-    person: str | None = None
+    person: Name | None = None
     rows: Annotated[Count, Field(le=10**9)] | None = None
     decimal: DecimalMark = "."
+    thousands: Thousands | None = optional()
     encoding: Encoding = "utf-8"
+    header: Header = optional(())
     date_format: DateFormat | None = optional()
     drafted: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether the schema was read from private data and not yet compared with public facts."""
@@ -93,6 +99,7 @@ class Schema(Settings):
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
+        Marks.of(self.decimal, self.thousands)
         if self.range and self.classes:
             raise ValueError("give either classes, or a range for regression, not both")
         if self.range and self.range[1] - self.range[0] < 1e-6:
@@ -134,6 +141,10 @@ class Schema(Settings):
         """The keys that have a value, from which to make a changed schema."""
         given = {key: getattr(self, key) for key in type(self).model_fields}
         return {key: value for key, value in given.items() if value not in (None, ())}
+
+    @property
+    def marks(self) -> Marks:
+        return Marks.of(self.decimal, self.thousands)
 
     @property
     def sources(self) -> dict[str, str]:

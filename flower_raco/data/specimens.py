@@ -24,6 +24,6 @@ def specimens(values: Sequence[Value]) -> list[Value]:
 
 def _of_the_rest(values: Gathered) -> Value:
     """The name that takes the rest, or another word if that name is a listed value."""
-    index_of = Matcher(values, ".")
+    index_of = Matcher(values)
     words = chain([values[index_of.rest]], (f"other {number}" for number in count(1)))
     return next(word for word in words if index_of(str(word)) == index_of.rest)

@@ -7,13 +7,18 @@ so one record would decide how all are read. This module uses only what in openp
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelta_format
 from openpyxl.worksheet._reader import ROW_TAG, WorkSheetParser
 from openpyxl.xml.constants import ARC_STYLE, SHARED_STRINGS, SHEET_MAIN_NS
 from openpyxl.xml.functions import fromstring, iterparse
+
+from flower_raco.data.archives import TooLarge
+
+SUFFIXES = ".xlsx", ".xlsm"
+MAX_SHEETS = 1_000
 
 Row = dict[int, object]
 """A row's filled cells, by their column from 0."""
@@ -23,28 +28,36 @@ Rows = Iterator[tuple[int, Row]]
 _IN_A_SHEET = {"": SHEET_MAIN_NS}
 
 
+class Sheet(NamedTuple):
+    rows: Rows
+    is_hidden: bool
+
+
 @contextmanager
-def sheets(path: Path) -> Iterator[dict[str, Rows]]:
-    """Each sheet's rows, by its name."""
+def sheets(path: Path) -> Iterator[dict[str, Sheet]]:
+    """Each sheet by its name, with the visible ones first."""
     book = ExcelReader(path, read_only=True, keep_links=False)
     with closing(book.archive):
         book.read_manifest()
         book.read_workbook()
+        if len(book.parser.sheets) > MAX_SHEETS:
+            raise TooLarge(f"it has over {MAX_SHEETS:,} sheets; save the one that you need alone")
         strings, formats = _shared_strings(book), _number_formats(book)
 
         def rows(place: str) -> Rows:
             with book.archive.open(place) as source:
                 yield from _Parser(source, strings, formats, book.wb.epoch).rows()
 
-        yield {
-            sheet.name: rows(link.target)
+        found = [
+            (sheet.name, Sheet(rows(link.target), sheet.state != "visible"))
             for sheet, link in book.parser.find_sheets()
             if "worksheet" in link.Type and link.target in book.valid_files
-        }
+        ]
+        yield dict(sorted(found, key=lambda pair: pair[1].is_hidden))
 
 
-def titles(header: Row) -> list[object]:
-    return [header.get(at, "") for at in range(max(header, default=-1) + 1)]
+def titles(header: Row) -> list[str]:
+    return [str(header.get(at, "")) for at in range(max(header, default=-1) + 1)]
 
 
 def _shared_strings(book: ExcelReader) -> list[str]:

@@ -12,6 +12,7 @@ from flower_raco.data.columns.base import Column
 from flower_raco.data.columns.category import Categorical
 from flower_raco.data.columns.date import Dated
 from flower_raco.data.columns.number import Numeric
+from flower_raco.data.marks import PLAIN, Marks
 from flower_raco.data.schema import PIECES, Schema
 from flower_raco.data.values import Bands
 from flower_raco.errors import UserError
@@ -43,7 +44,7 @@ def weighted_sums(
             features = _with_hats(graph, feature) if name in curves else feature
             term = graph.node("MatMul", features, weights)
         elif dtype is object:
-            term = graph.node("Gather", weights, _codes(graph, cells, column, schema.decimal))
+            term = graph.node("Gather", weights, _codes(graph, cells, column, schema.marks))
         else:
             term = graph.node("Gather", weights, _codes_of_numbers(graph, cells, column))
         total = graph.node("Add", total, term)
@@ -73,9 +74,9 @@ def _types_of_inputs(schema: Schema) -> dict[str, type]:
     }
 
 
-def _codes(graph: Graph, cells: Name, column: Column, decimal: str) -> Name:
+def _codes(graph: Graph, cells: Name, column: Column, marks: Marks) -> Name:
     """Each text's index among the categories, or the index after the last."""
-    table, other = spellings(column.categories, decimal)
+    table, other = spellings(column.categories, marks)
     return graph.node(
         "LabelEncoder",
         cells,
@@ -93,8 +94,8 @@ def _codes_of_numbers(graph: Graph, cells: Name, column: Column) -> Name:
     if isinstance(values, Bands):
         tests = [("GreaterOrEqual", start, at) for at, start in enumerate(values.starts)]
     else:
-        index_of = parsing.Matcher(values, ".")
-        numbers = [parsing.number(str(value), ".") for value, _ in index_of.listed]
+        index_of = parsing.Matcher(values)
+        numbers = [parsing.number(str(value), PLAIN) for value, _ in index_of.listed]
         if not np.isfinite(numbers).all():
             raise UserError(
                 f"cannot export the categories {column.summary}, since their column is read as a "

@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from flower_raco.data import parsing
+from flower_raco.data.marks import PLAIN, Marks
 from flower_raco.data.values import Value
 
 _CASES = (str, str.lower, str.upper, str.title, str.capitalize)
@@ -19,23 +20,24 @@ _DECIMALS = (0, 1, 2)
 _TRUTH = {0.0: "false", 1.0: "true"}
 
 
-def spellings(categories: Sequence[Value], decimal: str) -> tuple[dict[str, int], int]:
+def spellings(categories: Sequence[Value], marks: Marks) -> tuple[dict[str, int], int]:
     """The index that `predict` gives each listed text, and the index for all other texts."""
-    index_of = parsing.Matcher(categories, decimal)
+    index_of = parsing.Matcher(categories, marks)
     values = *parsing.MISSING, *(str(value) for value, _ in index_of.listed)
-    forms = {form for value in values for form in _forms(value, decimal)}
+    forms = {form for value in values for form in _forms(value, marks)}
     cased = {case(form) for form in forms for case in _CASES} | {"NaN"}
     found = {text: at for text in sorted(cased) if (at := index_of(text)) != index_of.rest}
     padded = {padding.format(text): at for text, at in found.items() for padding in _PADDINGS}
     return padded, index_of.rest
 
 
-def _forms(declared: str, decimal: str) -> Iterator[str]:
+def _forms(declared: str, marks: Marks) -> Iterator[str]:
     text = declared.strip()
     yield from (declared, text, text.replace("_", " "), text.replace(" ", "_"))
     yield from (unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
-    if math.isfinite(number := parsing.number(text, ".")):
-        written = (repr(number), *(f"{number:.{places}f}" for places in _DECIMALS))
-        yield from (each.replace(".", decimal) for each in written)
+    if math.isfinite(number := parsing.number(text, PLAIN)):
+        written = (f"{number:{comma}.{places}f}" for places in _DECIMALS for comma in ("", ","))
+        as_marked = str.maketrans({".": marks.decimal, ",": marks.thousands})
+        yield from (each.translate(as_marked) for each in (repr(number), *written))
         if number in _TRUTH:
             yield _TRUTH[number]

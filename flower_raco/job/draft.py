@@ -1,18 +1,20 @@
 """A first job file for a table, for a person to check."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import tomlkit
 
-from flower_raco.data import parsing
+from flower_raco.data import notation, parsing
 from flower_raco.data.columns.base import FEW_VALUES, Unusable
 from flower_raco.data.columns.number import Numeric
+from flower_raco.data.marks import EVERY, PLAIN, Marks
 from flower_raco.data.profile import Profile
 from flower_raco.data.reading import read_all
 from flower_raco.data.schema import MAX_CLASSES, Schema
@@ -108,6 +110,10 @@ def draft(
     dropped: Sequence[str] = (),
     encoding: str = "utf-8",
     date_format: str | None = None,
+    *,
+    decimal: str | None = None,
+    thousands: str | None = None,
+    header: Sequence[str] = (),
 ) -> Draft:
     """Draft a job from a table. Its schema is read from private data, outside the guarantee.
 
@@ -116,16 +122,24 @@ def draft(
     """
     if parsing.folded(label) in map(parsing.folded, [*groups, *dropped]):
         raise UserError(f"{label!r} is the label, so it can be neither a group nor dropped")
-    table, (label, *named), doubled = read_all(source, [label, *groups, *dropped], encoding)
+    asked = [label, *groups, *dropped]
+    table, (label, *named), doubled = read_all(source, asked, encoding, header)
     groups, dropped = named[: len(groups)], named[len(groups) :]
     if table.empty:
         raise UserError(f"{source} has no rows")
-    decimal = "," if any(Profile(table[name]).has_decimal_commas for name in table) else "."
-    profiles = {str(n): Profile(cells, decimal) for n, cells in table.items() if n not in dropped}
+    kept = {str(name): cells for name, cells in table.items() if name not in dropped}
+    marks = _marks(kept.values(), decimal, thousands)
+    profiles = {name: Profile(cells, marks) for name, cells in kept.items()}
     found = Draft({"drafted": True, "label": label, **_labels(profiles.pop(label), positive)})
     found.data["rows"] = int(float(f"{len(table):.1g}"))
     date_format = date_format or _only_date_format(list(profiles.values()))
-    settings = {"decimal": decimal, "encoding": encoding, "date_format": date_format}
+    settings = {
+        "decimal": marks.decimal,
+        "thousands": marks.thousands or thousands,
+        "encoding": encoding,
+        "header": tuple(header),
+        "date_format": date_format,
+    }
     found.data |= {k: v for k, v in settings.items() if v != Schema.model_fields[k].default}
     found.left_out = dict.fromkeys(doubled, "its name is used twice, or starts with @")
     grouped: dict[str, Profile] = {}
@@ -144,6 +158,7 @@ def draft(
             found.columns[banded], grouped[banded] = _banded(profile), profile
             found.remarks.append(f"{banded!r} cuts {name!r} into bands; choose your own cuts.")
     job = found.job()
+    found.remarks += _doubts(job.data, kept) if job.data.thousands is None else []
     has_numbers = any(isinstance(job.data.columns[name], Numeric) for name in found.columns)
     if has_numbers and rows_for_curves(job, sites=1) <= found.data["rows"]:
         found.model = {"kind": "additive"}
@@ -153,6 +168,35 @@ def draft(
         _suggest(found, grouped)
     found.job()
     return found
+
+
+def _marks(columns: Iterable[pd.Series], decimal: str | None, thousands: str | None) -> Marks:
+    """The marks that read the most of a table's numbers, among those that the user allows.
+
+    Commas that could all separate thousands are not guessed at, so their columns are left out.
+    """
+    allowed = [
+        m for m in EVERY if decimal in (None, m.decimal) and thousands in (None, m.thousands)
+    ]
+    if not allowed:
+        raise UserError(
+            "--decimal takes a point or a comma, and --thousands the other, a space, an apostrophe "
+            'or ""'
+        )
+    figures = [cells for cells in columns if Profile(cells).mostly(notation.is_figures)]
+    best = notation.best_marks(figures, allowed)
+    return PLAIN if Marks(",") in best and Marks(".", ",") in best else best[0]
+
+
+def _doubts(schema: Schema, table: Mapping[str, pd.Series]) -> Iterator[str]:
+    """Remarks on the columns in which the decimal mark could separate thousands."""
+    mark = schema.decimal
+    for name in schema.names:
+        if name in table and (texts := notation.doubtful(table[name], schema.marks)):
+            yield (
+                f'In {name!r}, the "{mark}" of {texts[0]!r} is taken for a decimal mark. If it is '
+                f"a thousands separator, give --thousands {mark} or save the column without it."
+            )
 
 
 def _leave_out(found: Draft, name: str, profile: Profile, reason: Unusable) -> None:
@@ -190,7 +234,7 @@ def _labels(profile: Profile, positive: str | None) -> dict[str, Any]:
         return {
             "classes": sorted(classes, key=lambda c: (str(c).lower() not in _NEGATIVES, -shares[c]))
         }
-    if (index := parsing.Matcher(classes, ".")(positive)) == len(classes):
+    if (index := parsing.Matcher(classes)(positive)) == len(classes):
         raise UserError(
             f"--positive: {name!r} has no value {positive!r}; {suggestion(positive, classes)}"
         )

@@ -1,7 +1,6 @@
 """The job file: its tables as settings, and how it is read, changed and written."""
 
 import math
-import tomllib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -33,6 +32,7 @@ from flower_raco.settings import (
     Positive,
     Settings,
     optional,
+    parse_toml,
     pick,
     read_toml,
 )
@@ -272,9 +272,9 @@ def as_job(source: JobSource, model: MakeModel | None = None) -> Job:
 def value_of(text: str) -> Any:
     """A TOML value from the command line, where a bare word is text."""
     try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return text.strip()
+        return parse_toml(f"value = {text}")["value"]
+    except ValueError:
+        return text.strip() or text
 
 
 def _apply(change: str, table: dict[str, Any]) -> None:

@@ -14,9 +14,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from flower_raco.arrays import Floats
-from flower_raco.errors import PrivacyWarning, UserError
+from flower_raco.data.cells import stored
+from flower_raco.data.datasets import as_frame
+from flower_raco.errors import PrivacyWarning, UserError, suggestion
 from flower_raco.job.job import as_constraint
 from flower_raco.local.fit import fit
+from flower_raco.settings import in_plain_python
 
 _LABEL = "the label"
 _NUMBERS = {"dtype": np.float64, "accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
@@ -34,7 +37,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         bounds: The public (low, high) of the features, as two numbers or two arrays.
         classes: The public classes. With two, the second is the positive one, as in a job file.
             `classes_` and the columns of `predict_proba` are sorted, as in all of scikit-learn.
-        groups: The public categories of the sensitive feature, or of each by its name.
+        groups: The public categories of the sensitive feature, or of each by its name or place.
         model: A torch module, a function that makes one, or a `[model]` table.
         strategy: The `[strategy]` table of a job.
         random_state: Makes the fit repeatable, and so not private.
@@ -62,13 +65,13 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """
         inputs, labels = validate_data(self, X, y, **_NUMBERS)
         check_classification_targets(labels)
-        check_consistent_length(labels, sensitive_features)
         given = np.asarray(labels if self.classes is None else self.classes).ravel()
         self.classes_, firsts = np.unique(given, return_index=True)
         declared = self.classes_ if self.classes is None else given[np.sort(firsts)]
         if len(self.classes_) < 2:
             raise UserError("there is only one class; a classifier needs two")
         table, sensitive = _features(inputs), self._sensitive(sensitive_features)
+        check_consistent_length(labels, *sensitive.values())
         columns = {**self._numbers(table), **self._categories(sensitive)}
         job = {
             "data": {"label": _LABEL, "classes": declared.tolist(), "columns": columns},
@@ -141,16 +144,28 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return {n: {"min": a, "max": b} for n, a, b in zip(table.columns, low, high, strict=True)}
 
     def _categories(self, sensitive: dict[str, pd.Series]) -> dict[str, Any]:
-        def of(name: str, cells: pd.Series) -> list[Any]:
-            if self.groups is None:
-                return sorted(cells.dropna().unique().tolist(), key=str)
-            given = self.groups.get(name, ()) if isinstance(self.groups, Mapping) else self.groups
-            return pd.Series(given).tolist()
-
-        return {n: {"categories": of(n, cells), "feature": False} for n, cells in sensitive.items()}
+        declared: Any = in_plain_python(self.groups)
+        if declared is None:
+            found = (cells.drop_duplicates().dropna() for cells in sensitive.values())
+            each = [sorted(in_plain_python(list(stored(cells))), key=str) for cells in found]
+        elif isinstance(declared, Mapping):
+            by_name = {_name_of(key): values for key, values in declared.items()}
+            if missing := [name for name in sensitive if name not in by_name]:
+                raise UserError(f"groups has no {missing[0]!r}; {suggestion(missing[0], by_name)}")
+            each = [by_name[name] for name in sensitive]
+        elif len(declared) == len(sensitive) and all(isinstance(g, list | tuple) for g in declared):
+            each = declared
+        else:
+            each = [list(declared)] * len(sensitive)
+        pairs = zip(sensitive, each, strict=True)
+        return {name: {"categories": values, "feature": False} for name, values in pairs}
 
     def _sensitive(self, given: Any) -> dict[str, pd.Series]:
-        """The sensitive features by name. A single one takes the name that the constraints use."""
+        """The sensitive features by name.
+
+        A single one takes the name that the constraints use, and an array's columns take the names
+        in `groups`, in order.
+        """
         named = {
             name
             for each in self._listed()
@@ -161,10 +176,17 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 raise UserError(f"a constraint is by {min(named)}; pass sensitive_features to fit")
             return {}
         named.discard("a group")
-        frame = pd.DataFrame(given).reset_index(drop=True)
-        if frame.shape[1] == len(named) == 1:
-            return {named.pop(): frame.iloc[:, 0]}
-        return {n if isinstance(n, str) else f"sensitive_feature_{n}": c for n, c in frame.items()}
+        columns = given if isinstance(given, Mapping) else pd.DataFrame(as_frame(given))
+        # Rows are matched by their place, as in all of scikit-learn, and never by an index.
+        cells = [pd.Series(each).reset_index(drop=True) for _, each in columns.items()]
+        names: list[Any] = list(columns)
+        if len(cells) == len(named) == 1:
+            return {named.pop(): cells[0]}
+        declared = list(self.groups) if isinstance(self.groups, Mapping) else []
+        is_array = names == list(range(len(declared)))
+        if is_array and set(map(_name_of, names)) != set(map(_name_of, declared)):
+            names = declared
+        return dict(zip(map(_name_of, names), cells, strict=True))
 
     def _listed(self) -> Sequence[Any]:
         given = () if self.constraints is None else self.constraints
@@ -173,6 +195,10 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _constraints(self, sensitive: list[str]) -> list[Any]:
         terms = {"by": sensitive, "bound": float(self.bound)}
         return [{"kind": c, **terms} if isinstance(c, str) else c for c in self._listed()]
+
+
+def _name_of(column: object) -> str:
+    return column if isinstance(column, str) else f"sensitive_feature_{column}"
 
 
 def _features(inputs: Any) -> pd.DataFrame:

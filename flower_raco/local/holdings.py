@@ -100,9 +100,10 @@ class Holdings:
         who is in several tables is protected less, of which the holder is warned.
         """
         schema, records, people = self.job.data, [], set[object]()
-        repeats = _repeats(sources)
+        repeats, scratch = _repeats(sources), simulator.folder
+        is_resumed = scratch is not None and RunFolder(scratch.parent).checkpoint.exists()
         for at, source in enumerate(sources):
-            parsed = read_checked(source, schema, embedder=self.embedder)
+            parsed = read_checked(source, schema, embedder=self.embedder, is_resumed=is_resumed)
             own = parsed.records()
             records.append(own.with_codes(START, self.earlier(own.inputs)) if self.earlier else own)
             if schema.person and len(sources) > 1 and at not in repeats:

@@ -21,7 +21,7 @@ def report_in(folder: Path) -> Json:
         require_format(report["format_version"], file)
     except UserError:
         raise
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise UserError(f"cannot read {file}: {error!r}") from None
     if "query" in report:
         raise UserError(f"{folder} holds the answer of a query, and no trained model")

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from flower_raco.assessment.model import Assessment, Estimated
+from flower_raco.data.marks import PLAIN
 from flower_raco.data.parsing import number
 from flower_raco.errors import printable
 from flower_raco.report.guarantee import Guarantee
@@ -126,4 +127,4 @@ def as_cell(value: object) -> str:
     """A value for a CSV file. Without an apostrophe, a spreadsheet would run text like `=1+1`."""
     text = str(value)
     is_formula = len(text.strip()) > 1 and text.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if is_formula and not math.isfinite(number(text, ".")) else text
+    return f"'{text}" if is_formula and not math.isfinite(number(text, PLAIN)) else text

@@ -45,7 +45,7 @@ class Charter(Settings):
         `is_alike` says whether all else that the caller knows of the run agrees.
         """
         readings = job, with_earlier_defaults(job)
-        begun = next((each for each in readings if each.to_toml() == self.job.to_toml()), None)
+        begun = next((each for each in readings if _fixed(each) == _fixed(self.job)), None)
         if not (is_alike and begun):
             raise UserError(f"the training in {folder} began with another job; use that")
         if sites and set(sites) != set(self.sites):
@@ -58,6 +58,12 @@ class Charter(Settings):
             raise UserError(f"the training in {folder} started from {self.start.title}; give that")
         if start and not self.start:
             raise UserError(f"the training in {folder} started from no earlier run; give none")
+
+
+def _fixed(job: Job) -> str:
+    """What a resumed run must keep. It may lower the micro-batch, on which no release depends."""
+    model = job.model.model_copy(update={"micro_batch": None})
+    return job.model_copy(update={"model": model}).to_toml()
 
 
 def write_checkpoint(path: Path, charter: Charter, state: Arrays) -> None:

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from pydantic import model_validator
 
 from flower_raco.arrays import Floats, Mask
+from flower_raco.data.marks import Marks
 from flower_raco.data.values import End, Values
-from flower_raco.settings import Settings, optional
+from flower_raco.settings import Name, Settings, optional
 
 if TYPE_CHECKING:
     from flower_raco.data.profile import Profile
@@ -20,8 +21,8 @@ FEW_VALUES = 20
 """A column of whole numbers with no more distinct values than this is taken for codes."""
 RARE = 0.005
 """The share of a column that a draft may leave outside each bound, or in a rare category."""
-Parser = Callable[[str, str], Any]
-"""A function from one cell's text and its decimal mark to what the cell means."""
+Parser = Callable[[str, Marks], Any]
+"""A function from one cell's text and its file's marks to what the cell means."""
 
 
 class Unusable(Exception):
@@ -44,7 +45,7 @@ class Column(Settings, ABC):
     categories: Values = ()
     feature: bool = True
     scale: Literal["linear", "log"] = optional("linear")
-    source: str | None = optional(key="from")
+    source: Name | None = optional(key="from")
     """The table's column that the entry reads, if that is not the one of its own name."""
 
     expected: ClassVar[str]

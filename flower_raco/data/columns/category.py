@@ -79,7 +79,7 @@ class Categorical(Column):
         return specimens(self.categories)[0]
 
     def parser(self, schema: "Schema") -> Parser:
-        return parsing.matching(self.categories, schema.decimal)
+        return parsing.matching(self.categories, schema.marks)
 
     def is_known(self, parsed: NDArray[Any]) -> Mask:
         return parsed < len(self.categories)

@@ -52,7 +52,7 @@ class Numeric(Column):
         if _are_serial(values):
             raise Unusable("an identifier")
         if profile.mixes_marks:
-            raise Unusable("numbers with thousands separators or mixed decimal marks")
+            raise Unusable(profile.kind_of_figures())
         (low, high), (first, middle) = profile.bounds(), np.quantile(values, [0.1, 0.5])
         if first < 0 or high < 100 or high <= _SKEW * middle:
             return {"min": low, "max": high}

@@ -1,0 +1,83 @@
+"""The kinds of file that name their own columns, and so need no layout: Parquet, NumPy and ARFF."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet
+
+from flower_raco.data import archives
+from flower_raco.data.cells import one_by_one
+from flower_raco.data.delimited import Reader
+from flower_raco.data.headers import positions_of
+from flower_raco.errors import UserError, listing
+
+NUMPY, _ARFF = ".npz", ".arff"
+SUFFIXES = ".parquet", ".pq", NUMPY, _ARFF
+
+
+def read(path: Path, names: Sequence[str], encoding: str, reader: Reader) -> pd.DataFrame:
+    """A table that has at least the named columns, if the file has them."""
+    if path.suffix.lower() == NUMPY:
+        return _read_arrays(path, names, reader)
+    if path.suffix.lower() == _ARFF:
+        return _read_arff(path, encoding, reader)
+    return _read_parquet(path, reader)
+
+
+def _read_parquet(path: Path, reader: Reader) -> pd.DataFrame:
+    """The columns stay as Arrow holds them. A site builds no index, which one row could fail."""
+    if reader != "site" and path.is_file():
+        file = pyarrow.parquet.read_metadata(path)
+        groups = [file.row_group(at) for at in range(file.num_row_groups)]
+        cells = sum(g.column(at).num_values for g in groups for at in range(g.num_columns))
+        size = max(cells, sum(group.total_byte_size for group in groups))
+        archives.require_modest(path, size, "save it as CSV")
+    table = pyarrow.parquet.read_table(path)
+    frame: pd.DataFrame = table.to_pandas(
+        types_mapper=pd.ArrowDtype, ignore_metadata=reader != "holder"
+    )
+    return frame
+
+
+def _read_arrays(path: Path, names: Sequence[str], reader: Reader) -> pd.DataFrame:
+    """Read a NumPy archive. Each array is a column, whose first axis counts the records."""
+    if reader != "site":
+        archives.require_modest_parts(path)
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        wanted = [archive.files[at] for at in positions_of(names, archive.files)]
+        # By naming an array of another length, a coordinator could test a site's number of rows.
+        checked = wanted if reader == "holder" else archive.files
+        loaded = {name: np.atleast_1d(archive[name]) for name in checked}
+    if len(set(map(len, loaded.values()))) > 1:
+        raise UserError(f"the arrays {listing(map(repr, loaded))} differ in length")
+    arrays = [loaded[name] for name in wanted]
+    if reader != "site":  # An array of empty rows can have any length, and take no room.
+        archives.require_modest(path, max(map(len, arrays)), "save it as CSV")
+    # As objects, since pandas would fail on one odd text or date.
+    cells = [list(one_by_one(a.ravel() if a.size == len(a) else a)) for a in arrays]
+    columns = [pd.Series(each, dtype=object) for each in cells]
+    return pd.DataFrame(dict(zip(names, columns, strict=True)))
+
+
+def _read_arff(path: Path, encoding: str, reader: Reader) -> pd.DataFrame:
+    """Read Weka's format with SciPy. One odd row fails the whole file, so no site may."""
+    from scipy.io.arff import ArffError, loadarff
+
+    if reader != "holder":
+        raise UserError("in ARFF, one row can stop all others from being read; save it as CSV")
+    with archives.opened(path, encoding) as file:
+        try:
+            rows, described = loadarff(file)
+        except UnicodeDecodeError:
+            raise
+        except (ArffError, NotImplementedError, ValueError, IndexError, StopIteration) as error:
+            raise UserError(
+                f"cannot read it as ARFF ({error!r:.200}); save it as CSV if it has strings, "
+                "sparse rows or accents"
+            ) from None
+    columns = {name: rows[name] for name in described.names()}
+    return pd.DataFrame(
+        {k: v.astype(str) if v.dtype.kind == "S" else v for k, v in columns.items()}
+    )
