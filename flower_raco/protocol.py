@@ -7,7 +7,7 @@ plan fixes, or with a `Declined` that holds a fixed code.
 
 import hashlib
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -92,7 +92,7 @@ class Terms(Header):
 
     def objection(self, site: str, roster: Roster) -> str | None:
         """Why the site that gave these terms would refuse the roster, or None."""
-        for peer in roster:
+        for peer in roster if self.pins or self.needs_pins else ():
             pinned = self.pins.get(peer.site, None if self.needs_pins else peer.key)
             if peer.site != site and pinned != peer.key:
                 what = "another key" if pinned else "no key"
@@ -116,6 +116,21 @@ class Round(Header):
     def present(self) -> tuple[Enrolment, ...]:
         left = set(self.left)
         return tuple(entry for entry in self.roster if entry.site not in left)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(entry.site for entry in self.roster)
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        """Where each site stands among those that are present."""
+        return {entry.site: at for at, entry in enumerate(self.present)}
+
+    @cached_property
+    def has_repeats(self) -> bool:
+        """Whether the roster has a name or a key twice."""
+        keys = {entry.key for entry in self.roster}
+        return not len(self.roster) == len(set(self.names)) == len(keys)
 
     @cached_property
     def roster_digest(self) -> bytes:
@@ -163,8 +178,7 @@ class Envelope:
 
     @cached_property
     def digest(self) -> bytes:
-        parts = hashlib.sha256(self.header).digest() + hashlib.sha256(self.body).digest()
-        return hashlib.sha256(parts).digest()
+        return _digest(self.header, self.body)
 
     def to_content(self) -> RecordDict:
         size = MAX_BODY_BYTES if self.is_whole else PIECE_BYTES
@@ -183,6 +197,12 @@ class Envelope:
         if len(header) > MAX_HEADER_BYTES or sum(map(len, pieces)) > MAX_BODY_BYTES:
             raise Refusal(Code.MALFORMED, "the message is too large")
         return cls(header, b"".join(pieces))
+
+
+@lru_cache(maxsize=1)
+def _digest(header: bytes, body: bytes) -> bytes:
+    """A message's digest, taken once for all the simulated sites that get the same."""
+    return hashlib.sha256(hashlib.sha256(header).digest() + hashlib.sha256(body).digest()).digest()
 
 
 def _bytes_in(content: RecordDict, name: str, key: str) -> bytes:

@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
 from flower_raco.errors import UserError, suggestion
 
@@ -79,8 +87,8 @@ class Settings(Validated):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, given: Any) -> Any:
-        given = in_plain_python(given)
+    def _refuse_unknown_keys(cls, given: Any, info: ValidationInfo) -> Any:
+        given = in_plain_python(given) if info.mode == "python" else given
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in given if isinstance(given, Mapping) else ():
             if key not in known:

@@ -35,7 +35,7 @@ class Calculator:
         if any(training != asked.training for training, _ in self._cohorts):
             self.forget()
         if (key := (asked.training, release.records)) not in self._cohorts:
-            strata = plan.strata_of(tuple(entry.site for entry in asked.roster))
+            strata = plan.strata_of(asked.names)
             model = matching_model(self.own_model, plan)
             records = self.store.records(asked.training, plan, release.records)
             self._cohorts[key] = Cohort(records, model, plan, strata, self.site)

@@ -52,7 +52,7 @@ class Policy(Settings):
 
         Peers that the plan does not name are none of this coordinator's business.
         """
-        invited = set(plan.invited or self.peers)
+        invited = plan.invited or self.peers
         pins = {name: key for name, key in self.peers.items() if name in invited}
         return Terms(pins=pins, needs_pins=_leans_on_peers(plan) and not self.trust_roster)
 
@@ -62,18 +62,17 @@ class Policy(Settings):
         A server that invented peers would have this site add too little noise.
         """
         roster = asked.roster
-        names, keys = [entry.site for entry in roster], {entry.key for entry in roster}
-        if not len(names) == len(set(names)) == len(keys) == plan.sites:
+        if asked.has_repeats or len(roster) != plan.sites:
             raise Refusal(
                 Code.ROSTER, "the roster repeats a name or key, or is not the plan's size"
             )
-        is_listed = own.site in names and roster[names.index(own.site)] == own
-        if not is_listed or (plan.invited and tuple(names) != plan.invited):
-            raise Refusal(Code.ROSTER, "the roster is not that of the sites which enrolled")
+        is_present = own.site in asked.places and asked.present[asked.places[own.site]] == own
+        if not is_present or (plan.invited and asked.names != plan.invited):
+            raise Refusal(Code.ROSTER, "the sites present are not among those which enrolled")
         if objection := self.terms(plan).objection(own.site, roster):
             raise Refusal(Code.ROSTER, f"the site file {objection}")
-        if own.site in asked.left or len(asked.present) + len(asked.left) != len(roster):
-            raise Refusal(Code.ROSTER, "those said to have left are not other sites of the roster")
+        if len(asked.present) + len(asked.left) != len(roster):
+            raise Refusal(Code.ROSTER, "those said to have left are not sites of the roster")
         if len(asked.present) < (plan.min_sites or plan.sites):
             raise Refusal(Code.ROSTER, "fewer sites remain than the plan allows")
 

@@ -1,9 +1,10 @@
 """Sites that one data holder runs for themselves, in-process or in Flower's simulation."""
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from flower_raco.privacy.ledger import Ledger
 from flower_raco.privacy.masks import MaskKey
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
+from flower_raco.protocol import Enrolment, Round
 from flower_raco.report.folder import FINGERPRINT
 
 _OPEN = Policy(trust=("local", "secure", "trusted"), min_colluders=0, trust_roster=True)
@@ -26,6 +28,23 @@ _OPEN = Policy(trust=("local", "secure", "trusted"), min_colluders=0, trust_rost
 
 Whoever holds all the sites' data is their coordinator too, and has nobody to distrust.
 """
+
+
+_RING = "masked-in-a-ring"
+"""The file whose presence says that a run's sites are `InARing`."""
+
+
+class InARing(Site):
+    """A site of a run in one process, which shares masks only with its neighbours in the roster.
+
+    That process holds every record, so masks hide nothing from it, and one for every pair would
+    take time by the square of the sites. These two keep a reply that stays in a ledger from being
+    read alone, with only its share of the noise. They do not hold against neighbours who collude.
+    """
+
+    def _partners(self, asked: Round) -> Iterable[Enrolment]:
+        at, present = asked.places[self.name], asked.present
+        return {present[at - 1], present[(at + 1) % len(present)]} - {present[at]}
 
 
 @dataclass(frozen=True)
@@ -59,6 +78,17 @@ class Simulator:
     seed: int | None
     model: Model
     """The sites take turns with one model, so memory does not grow with their number."""
+    in_a_ring: bool = False
+    """Whether the sites are `InARing`. Those of a run that began so always are."""
+
+    def in_one_process(self, is_resumed: bool) -> Self:
+        """The same, for sites that all run in this process.
+
+        A resumed run keeps the masks that it began with, which its stored replies bear.
+        """
+        if self.folder is not None and not is_resumed:
+            self._place(_RING).touch()
+        return replace(self, in_a_ring=not is_resumed)
 
     def ledger(self) -> Ledger:
         """A ledger with no budget, for a holder who keeps none. It still answers repeats."""
@@ -70,7 +100,9 @@ class Simulator:
     def site(self, index: int, name: str, store: InMemory, ledger: Ledger) -> Site:
         policy = _OPEN.model_copy(update={"person": self.schema.person})
         key = MaskKey(self._secret(f"site-{index}"))
-        return Site(name, policy, ledger, store, key, lambda _: self.model, self.seed)
+        began_so = self.folder is not None and (self.folder / _RING).exists()
+        kind = InARing if self.in_a_ring or began_so else Site
+        return kind(name, policy, ledger, store, key, lambda _: self.model, self.seed)
 
     def require_unchanged(self, index: int, name: str, store: InMemory) -> None:
         """Refuse other records than those which this site had when the training began."""

@@ -1,6 +1,6 @@
 """A site's two acts: enrolling in a plan, and releasing one of its rounds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -120,14 +120,17 @@ class Site:
 
     def _peers(self, plan: Plan, asked: Round) -> list[str]:
         """The keys with which to mask a reply."""
-        others = [entry.key for entry in asked.present if entry.site != self.name]
-        peers = others if plan.is_masked else []
+        peers = [entry.key for entry in self._partners(asked)] if plan.is_masked else []
         try:
             for peer in peers:
                 self.key.shared_with(peer)
         except ValueError:
             raise Refusal(Code.ROSTER, "a peer's key is not a usable key") from None
         return peers
+
+    def _partners(self, asked: Round) -> Iterable[Enrolment]:
+        """The sites with which this one shares a mask: all the others that are present."""
+        return (entry for entry in asked.present if entry.site != self.name)
 
     def _sealed(
         self, ticks: Ints, plan: Plan, asked: Round, peers: list[str], request: Envelope

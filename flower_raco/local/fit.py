@@ -87,6 +87,7 @@ def in_process(
                 holdings, earlier=partial(built.predictions, start.parameters(built))
             )
         simulator = Simulator(job.data, folder.scratch if folder else None, seed, built)
+        simulator = simulator.in_one_process(is_resumed=resume)
         if isinstance(job.strategy, ConditionalSettings) and holdings.count == 1 and not ledger:
             run = fit_conditional(job, holdings.stores(simulator)[0].training, names[0], seed)
             if folder:

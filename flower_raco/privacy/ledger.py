@@ -344,7 +344,9 @@ def _is_same(stored: str, plan: Plan) -> bool:
 
     Comparing with == would not do: it holds 1 and 1.0 equal, and any order of keys.
     """
-    return Plan.model_validate_json(stored).digest == plan.digest
+    return (
+        stored == plan.model_dump_json() or Plan.model_validate_json(stored).digest == plan.digest
+    )
 
 
 def _cost(plan: Plan) -> tuple[float, float, float | None]:
