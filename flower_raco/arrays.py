@@ -63,11 +63,18 @@ def added(total: Placed | None, whole: Placed) -> Placed:
 def pack(arrays: Mapping[str, Any], metadata: dict[str, str] | None = None) -> bytes:
     # safetensors copies an array's memory as it lies, whatever its strides.
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    _require_room(2 * sum(array.nbytes for array in contiguous.values()))
     return safetensors.numpy.save(contiguous, metadata)
 
 
 def unpack(packed: bytes) -> Arrays:
+    _require_room(len(packed))
     return safetensors.numpy.load(packed)
+
+
+def _require_room(size: int) -> None:
+    """Raise MemoryError unless so many bytes are to be had. safetensors would end the process."""
+    np.empty(size, np.uint8)
 
 
 def under(prefix: str, arrays: Arrays) -> Arrays:

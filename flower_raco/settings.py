@@ -59,6 +59,7 @@ _PLAINER = {
     "tuple_type": "must be a list",
     "dict_type": "must be a table",
     "model_type": "must be a table",
+    "too_long": "may have at most {max_length:,} entries",
 }
 
 
@@ -75,7 +76,8 @@ class Validated(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             key = "".join(f"[{s + 1}]" if isinstance(s, int) else f".{s}" for s in first["loc"])
-            problem = _PLAINER.get(first["type"], first["msg"].removeprefix("Value error, "))
+            plainer = _PLAINER.get(first["type"], "").format(**first.get("ctx", {}))
+            problem = plainer or first["msg"].removeprefix("Value error, ")
             parts = (str(source), key.lstrip("."), problem.replace("Input should", "must"))
             raise UserError(": ".join(filter(None, parts))) from None
 

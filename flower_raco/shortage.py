@@ -2,12 +2,14 @@
 
 import errno
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _MEMORY = (
-    "memory ran out; use fewer rows, columns or categories, or for a network lower "
-    "model.micro_batch"
+    "memory ran out. Free some, or lower model.micro_batch for a network; or start anew with fewer "
+    "rows, columns, categories or parameters."
 )
-_DISK = "the disk is full; free some space, or write to another disk"
+_DISK = "the disk is full. Free some space, or start anew on another disk."
 _OF_TORCH = "CPUAllocator", "std::bad_alloc", "CUDA out of memory"
 """The words by which torch's errors tell that memory ran out. On a CPU, nothing else does."""
 
@@ -25,6 +27,17 @@ def shortage(error: BaseException | None) -> str | None:
             return _DISK
         error = error.__cause__ or error.__context__
     return None
+
+
+@contextmanager
+def advising() -> Iterator[None]:
+    """If memory or disk runs out in the block, add what to do to the error's notes."""
+    try:
+        yield
+    except Exception as error:
+        if advice := shortage(error):
+            error.add_note(advice)
+        raise
 
 
 def _number(error: BaseException) -> int | None:

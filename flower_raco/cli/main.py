@@ -84,7 +84,7 @@ def main() -> None:
 def _in_words(error: Exception) -> str | None:
     """What a user can do something about, or None for a fault of this program."""
     if lack := shortage(error):
-        return lack
+        return " ".join(dict.fromkeys([lack, *getattr(error, "__notes__", ())]))
     if isinstance(error, OSError):
         return f"{error.filename or 'a file'}: {error.strerror or error}"
     return str(error) if isinstance(error, UserError) else None

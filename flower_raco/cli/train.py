@@ -84,8 +84,12 @@ def resumable(out: Path, stop: type[BaseException]) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if (isinstance(error, stop) or shortage(error)) and RunFolder(out).checkpoint.exists():
-            tell("Stopped. The same command with --resume goes on at no new privacy cost.")
+        advice = "The same command with --resume goes on at no new privacy cost."
+        if RunFolder(out).checkpoint.exists():
+            if shortage(error):
+                error.add_note(advice)
+            elif isinstance(error, stop):
+                tell(f"Stopped. {advice}")
         raise
 
 

@@ -15,6 +15,8 @@ from flower_raco.data.values import Value
 from flower_raco.errors import UserError
 from flower_raco.settings import Name, Number, Settings
 
+MAX_TERMS = 5_000
+
 Event = dict[Name, Annotated[tuple[Value, ...], OneOrMore, Field(min_length=1)]]
 """The event that each named column has one of its listed values."""
 
@@ -33,7 +35,7 @@ class Custom(Constraint):
     """A bound on a weighted sum of rates, or on its absolute value."""
 
     kind: Literal["custom"] = "custom"
-    terms: Annotated[tuple[Term, ...], Field(min_length=1)]
+    terms: Annotated[tuple[Term, ...], Field(min_length=1, max_length=MAX_TERMS)]
     offset: Number = 0.0
     absolute: bool = False
     floor: bool = False

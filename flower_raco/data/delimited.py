@@ -37,6 +37,7 @@ _BLOCK = 2**20
 """About how many characters are read at a time, and the most bytes in a plain line."""
 _BLOCK_PER_COLUMN = 2**12
 """The least characters in a block for each column, so that a wide file's blocks have many rows."""
+_BLANK = frozenset(["\n", "\r\n", "\r"])
 _TEXT = pa.large_string()
 
 
@@ -109,7 +110,7 @@ class Body:
         is_used = is_plain.copy()
         others, others_at = [], []
         for at in np.flatnonzero(~is_plain).tolist():
-            if at < following:  # It lies within a quoted cell.
+            if at < following or lines[at] in _BLANK:  # The first lies within a quoted cell.
                 continue
             rest = chain((lines[each] for each in range(at, len(lines))), self.lines)
             cells, count = self._split(rest if self.reader == "holder" else [lines[at]], first + at)

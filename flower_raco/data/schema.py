@@ -3,6 +3,7 @@
 import encodings
 import math
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date, datetime
 from encodings.aliases import aliases
@@ -10,7 +11,14 @@ from functools import cached_property
 from pkgutil import iter_modules
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    field_validator,
+    model_validator,
+)
 
 from flower_raco.data.columns.base import Column
 from flower_raco.data.columns.number import FORMS, Numeric
@@ -89,6 +97,13 @@ class Schema(Settings):
     """Whether numbers and dates have `curves`. A job sets this from its model's kind."""
     for_query: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether the records note what each number's cell held, which the queries' sums need."""
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _are_not_too_many(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and len(given) > MAX_COLUMNS:
+            raise ValueError(f"there are {len(given):,}, and the limit is {MAX_COLUMNS:,}")
+        return given
 
     @model_validator(mode="after")
     def _takes_its_bands(self) -> Self:

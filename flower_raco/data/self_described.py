@@ -53,8 +53,9 @@ def _read_arrays(path: Path, names: Sequence[str], reader: Reader) -> pd.DataFra
     if len(set(map(len, loaded.values()))) > 1:
         raise UserError(f"the arrays {listing(map(repr, loaded))} differ in length")
     arrays = [loaded[name] for name in wanted]
-    if reader != "site":  # An array of empty rows can have any length, and take no room.
-        archives.require_modest(path, max(map(len, arrays)), "save it as CSV")
+    # Such an array can have any length, and take no room.
+    if hollow := [n for n, a in zip(names, arrays, strict=True) if 0 in (*a.shape[1:], a.itemsize)]:
+        raise UserError(f"the rows of the array {hollow[0]!r} hold nothing; leave it out")
     # As objects, since pandas would fail on one odd text or date.
     cells = [list(one_by_one(a.ravel() if a.size == len(a) else a)) for a in arrays]
     columns = [pd.Series(each, dtype=object) for each in cells]

@@ -17,7 +17,7 @@ from flower_raco.data.columns.number import Numeric
 from flower_raco.data.marks import EVERY, PLAIN, Marks
 from flower_raco.data.profile import Profile
 from flower_raco.data.reading import read_all
-from flower_raco.data.schema import MAX_CLASSES, Schema
+from flower_raco.data.schema import MAX_CLASSES, MAX_FEATURES, Schema
 from flower_raco.data.values import REST
 from flower_raco.errors import UserError, suggestion
 from flower_raco.job.capacity import resolutions, rows_for_curves
@@ -127,6 +127,8 @@ def draft(
     groups, dropped = named[: len(groups)], named[len(groups) :]
     if table.empty:
         raise UserError(f"{source} has no rows")
+    if table.shape[1] > MAX_FEATURES:
+        raise UserError(f"{source} has over {MAX_FEATURES:,} columns; save only those needed")
     kept = {str(name): cells for name, cells in table.items() if name not in dropped}
     marks = _marks(kept.values(), decimal, thousands)
     profiles = {name: Profile(cells, marks) for name, cells in kept.items()}

@@ -28,6 +28,7 @@ from flower_raco.server.checkpoint import read_checkpoint
 from flower_raco.server.coordinator import Coordinator, Found
 from flower_raco.server.strategies import strategy_for
 from flower_raco.server.waiting import SiteError, Waiting
+from flower_raco.shortage import advising
 from flower_raco.strategies.qop_settings import ConditionalSettings
 
 
@@ -53,6 +54,7 @@ def fit(job: JobSource, data: Source | Sequence[Source], **options: Unpack[Optio
     return in_process(strategy_for, job, data, options)
 
 
+@advising()
 def in_process(
     coordinator_of: Callable[[Job], Coordinator[Found]],
     source: JobSource,
@@ -106,6 +108,6 @@ def in_process(
         try:  # No site is given up: one that fails here has a fault that its holder should see.
             return coordinator.run(grid, Waiting(), folder, names, seed, options["progress"])
         except SiteError:
-            if faults:  # The holder of the data may see the details that a site keeps to itself.
-                raise faults[0] from None
-            raise
+            if not faults:
+                raise
+        raise faults[0]  # The holder of the data may see the details that a site keeps to itself.
