@@ -25,8 +25,8 @@ from flower_raco.data.findings import (
 from flower_raco.data.marks import Marks
 from flower_raco.data.values import Bands
 
-SLIVER = 0.05
-"""Numbers that span less of their bounds than this differ too little to stand out from noise."""
+SLIVER = 0.1
+"""A column that spans less of its bounds than this is all but lost to a model of 2,000 rows."""
 _ROWS_OF_A_SLIVER = 20
 """Fewer rows may lie close together by chance."""
 _NO_CHANCE = 5
