@@ -1,5 +1,6 @@
 """Files that releases wrote, from made-up records. Never write them anew."""
 
+import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -11,12 +12,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from flower_raco import DataWarning, Job, RaCO, Run, UserError, fit, frontier
+from flower_raco import DataWarning, Job, RaCO, Run, UserError, describe, fit, frontier, synthesize
 from flower_raco.client.site import Site
+from flower_raco.pretrained import cache
+from flower_raco.report.model import QueryReport
 from flower_raco.server.checkpoint import read_checkpoint
 from flower_raco.server.migration import with_earlier_defaults
 
-from helpers import DeployedGrid, edit, quick_job, statement, stop_after, table
+from helpers import DeployedGrid, Serving, edit, quick_job, statement, stop_after, table
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SITES = "east", "north", "south"
@@ -203,3 +206,69 @@ def test_a_network_given_later_does_not_inherit_the_linear_models_rate_for_adam(
     linear = quick_job().replace(strategy={"optimizer": "adam"})
     network = linear.replace(model={"factory": "networks:stack"})
     assert (linear.strategy.learning_rate, network.strategy.learning_rate) == (0.3, 0.02)
+
+
+def copied(tmp_path, version):
+    """The fixtures of a checkpoint's format, with the keys that their sites had."""
+    folder = Path(shutil.copytree(FIXTURES / f"checkpoint-{version}", tmp_path / "old"))
+    for scratch in folder.glob("*/.sites"):
+        for name in ("training", *(f"site-{at}" for at in range(5))):
+            (scratch / f"{name}.key").write_bytes(name.encode().ljust(32))
+    return folder
+
+
+@pytest.mark.parametrize("version", [4, 5])
+@pytest.mark.filterwarnings("error:this run kept no fingerprint")
+def test_five_sites_of_which_two_had_replied_finish_with_the_masks_they_began_with(
+    tmp_path, version
+):
+    folder = copied(tmp_path, version)
+    charter, _ = read_checkpoint(folder / "stopped" / "checkpoint.safetensors")
+    rows = folder / "rows.csv"
+    run = fit(folder / "job.toml", rows, split=5, out=folder / "stopped", resume=True)
+    assert (run.report["training"], run.report["epsilon"]) == (charter.training, 20)
+    assert run.evaluate(rows)["accuracy"]["estimate"] > 0.7
+
+
+@pytest.mark.parametrize(("query", "column"), [(describe, "column"), (synthesize, "region")])
+def test_a_stopped_query_finishes(tmp_path, query, column):
+    folder = copied(tmp_path, 5)
+    out = folder / f"stopped-{query.__name__}"
+    charter, _ = read_checkpoint(out / "checkpoint.safetensors")
+    answer = query(folder / "job.toml", folder / "rows.csv", out=out, resume=True)
+    assert answer.report["training"] == charter.training
+    assert answer.table[column].nunique() > 1
+
+
+def test_a_run_with_curves_risks_a_start_and_a_description_opens_whole(tmp_path):
+    folder = copied(tmp_path, 5)
+    run, rows = Run.load(folder / "finished"), pd.read_csv(folder / "rows.csv")
+    expected = pd.read_csv(folder / "predictions.csv")
+    pd.testing.assert_frame_equal(run.predict(rows.head(20), risk=True), expected, atol=1e-6)
+    assert run.evaluate(rows)["constraints"][0]["estimate"] <= 0.1
+    assert run.job.descriptions == Job.load(folder / "described" / "job.toml").descriptions != ()
+    run.save(folder / "again")
+    assert Run.load(folder / "again").report == run.report
+
+
+@pytest.mark.parametrize("name", ["described", "synthesized"])
+def test_a_querys_report_is_read_whole(name):
+    stored = json.loads((FIXTURES / "checkpoint-5" / name / "report.json").read_bytes())
+    assert QueryReport.model_validate(stored).as_json() == stored
+
+
+def test_a_serving_site_finishes_on_its_approval_and_snapshot(tmp_path):
+    folder = copied(tmp_path, 5)
+    (site := folder / "serving" / "a" / "site.toml").with_name("site.key").write_bytes(
+        b"a".ljust(32)
+    )
+    spent, grid = statement(site).epsilon, DeployedGrid({"a": site}, app=Serving())
+    job = Job.load(folder / "job.toml", ['federation.sites=["a"]'])
+    run = RaCO.from_job(job).start(grid, out=folder / "serving" / "run", resume=True)
+    assert run.evaluate(folder / "rows.csv")["accuracy"]["estimate"] > 0.7
+    assert statement(site).epsilon == spent
+
+
+def test_a_cache_keeps_its_embeddings(tmp_path):
+    with cache.opened(copied(tmp_path, 5) / "embeddings", "made-up") as known:
+        assert known.get(b"cell").tolist() == [0.5, -0.25]

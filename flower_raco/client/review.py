@@ -18,6 +18,7 @@ from flower_raco.client.snapshots import loaded
 from flower_raco.client.store import Kind
 from flower_raco.data.archives import TooLarge
 from flower_raco.data.encoding import Parsed
+from flower_raco.data.findings import Finding
 from flower_raco.data.inspection import MAX_KEPT, inspect
 from flower_raco.data.reading import Table, find_layout
 from flower_raco.data.records import Records
@@ -124,7 +125,7 @@ class Review:
         try:
             self._embedder.require_ready(schema)
             source = loaded(site, path, schema)
-            table, flaw = self._read(source, path.name)
+            table, flaw = self._read(source, path.name, to_serve)
         except UserError as error:
             yield Remark("problem", str(error))
             return
@@ -134,7 +135,8 @@ class Review:
             advice = "set max_rows under [serve] to a round number well above that"
             yield Remark("problem", f"{path.name} has {len(table):,} rows; {advice}")
             return
-        for finding in dict.fromkeys(inspect(parsed := Parsed(table, schema, self._embedder))):
+        parsed = Parsed(table, schema, self._embedder)
+        for finding in _findings(parsed):
             level: Literal["problem", "warning"] = "problem" if finding.blocks else "warning"
             yield Remark(level, f"{path.name}: {finding.told('in the site file')}", is_of_rows=True)
         records = self._records[kind] = parsed.records()
@@ -142,22 +144,43 @@ class Review:
         text = f"{path.name}: {len(records):,} usable rows{people}"
         yield Remark("ok" if len(records) else "warning", text)
 
-    def _read(self, source: Table, name: str) -> tuple[pd.DataFrame, str | None]:
-        """The table as any site reads it, and the first flawed line that such reading passes."""
+    def _read(self, source: Table, name: str, to_serve: bool) -> tuple[pd.DataFrame, str | None]:
+        """The table as any site reads it, and the first flaw that such reading passes.
+
+        A file that is too large is such a flaw when approving, since one record can make it so.
+        """
         site, names = self.site, self.job.data.names
         try:
             return site.read(source, names, "site check"), None
-        except TooLarge:
-            raise
         except UserError as flaw:
-            with suppress(UserError):
-                return site.read(source, names, "site"), str(flaw)
-            found = find_layout(source, list(map(site.own_name, names)), site.encoding, site.header)
-            changes = [
-                f"{key} = {tomlkit.item(value).as_string()}"
-                for key, value in found
-                if key in found.model_fields_set and value != getattr(site, key)
-            ]
-            if not changes:
+            if isinstance(flaw, TooLarge) and not to_serve:
                 raise
-            raise UserError(f"{name}: in the site file, set {' and '.join(changes)}") from None
+            try:
+                table = site.read(source, names, "site")
+            except UserError:
+                raise UserError(self._proposal(source, name) or str(flaw)) from None
+            # Without a header, the wrong separator fails only the rows.
+            with suppress(UserError):
+                if site.header and (proposal := self._proposal(source, name)):
+                    return table, proposal
+            return table, str(flaw)
+
+    def _proposal(self, source: Table, name: str) -> str | None:
+        """What to change in the site file, if the table is laid out otherwise than that says."""
+        site = self.site
+        names = list(map(site.own_name, self.job.data.names))
+        found = find_layout(source, names, site.encoding, site.header)
+        changes = [
+            f"{key} = {tomlkit.item(value).as_string()}"
+            for key, value in found
+            if key in found.model_fields_set and value != getattr(site, key)
+        ]
+        return f"{name}: in the site file, set {' and '.join(changes)}" if changes else None
+
+
+def _findings(parsed: Parsed) -> list[Finding]:
+    """What inspection finds. If that fails, a row may be the cause, so it must stop nothing."""
+    try:
+        return list(dict.fromkeys(inspect(parsed)))
+    except Exception as error:
+        return [Finding(f"its rows could not be checked: {error!r}", blocks=True)]

@@ -20,6 +20,8 @@ MAX_CELL = 2**20
 """The most characters in a cell, which is a long book's. A longer one counts as empty."""
 _TEXT_TYPES = pa.string(), pa.large_string()
 _COMMON_TYPES = *_TEXT_TYPES, pa.int32(), pa.int64(), pa.float64(), pa.bool_()
+_IN_PLACE_OF_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+"""Polars keeps text as views, from which Arrow cannot pick rows."""
 _NARROW_FLOATS = {pa.float16(): np.float16, pa.float32(): np.float32}
 """NumPy's types for Arrow's narrow floats. Widened, a stored 0.1 would not be written as 0.1."""
 
@@ -42,6 +44,23 @@ def meanings(
 
     distinct, places = _distinct(column)
     return np.array([of(cell) for cell in distinct], dtype=dtype)[places]
+
+
+def frame_of(table: pa.Table, with_index: bool = False) -> pd.DataFrame:
+    """An Arrow table as a data frame whose columns stay as Arrow holds them."""
+
+    def without_views(kind: pa.DataType) -> pa.DataType:
+        if pa.types.is_dictionary(kind):
+            return pa.dictionary(kind.index_type, without_views(kind.value_type))
+        return _IN_PLACE_OF_VIEWS.get(kind, kind)
+
+    for at, field in enumerate(table.schema):
+        if (kind := without_views(field.type)) != field.type:
+            table = table.set_column(at, field.with_type(kind), table.column(at).cast(kind))
+    frame: pd.DataFrame = table.to_pandas(
+        types_mapper=pd.ArrowDtype, ignore_metadata=not with_index
+    )
+    return frame
 
 
 def texts_in(column: pd.Series) -> Iterator[str]:

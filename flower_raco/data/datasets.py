@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from flower_raco.arrays import as_array
+from flower_raco.data.cells import frame_of
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError, suggestion, warn_of_data
 
@@ -28,9 +29,7 @@ def is_dataset(source: object) -> bool:
 
 def as_frame(source: Any) -> Any:
     """A polars frame or an Arrow table as a pandas frame of the same cells. All else passes."""
-    if not _is_in_arrow(source):
-        return source
-    return pa.table(source).to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+    return frame_of(pa.table(source)) if _is_in_arrow(source) else source
 
 
 def _is_in_arrow(source: object) -> bool:

@@ -46,7 +46,7 @@ def lines_of(file: IO[str], reader: Reader = "holder") -> Iterator[str]:
     csv.field_size_limit(MAX_LINE)
     for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
         if len(line) <= MAX_LINE:
-            yield line if number > 1 else line.removeprefix("\ufeff")
+            yield line
             continue
         if reader != "site":
             raise UserError(f"line {number} is past the limit of {MAX_LINE:,} characters")

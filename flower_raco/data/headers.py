@@ -22,12 +22,14 @@ class Candidate:
     """One of a file's first rows, as a layout would split it."""
 
     layout: Layout
-    width: int
-    """How many cells it has, up to the last that is filled."""
     named: int
     """How many of the wanted names it has."""
     filled: int
-    is_hidden: bool = False
+    width: int
+    """How many cells it has, up to the last that is filled."""
+    cells: int
+    """How many cells it has in all. A sheet's rows have as many as are asked for."""
+    is_hidden: bool
 
 
 def layout_of(
@@ -41,11 +43,12 @@ def layout_of(
     Never call this with a coordinator's names: whether a header is found would tell it whether
     some record holds those very words.
     """
-    wanted = set(map(title_key, names))
+    wanted = set(map(title_key, (*names, *header)))
     if not (candidates := list(_candidates(path, encoding, wanted))):
         raise UserError("the file is empty")
     best = max(candidates, key=lambda c: (c.named, not c.is_hidden, c.filled * widest))
-    if header and 2 * best.named <= len(wanted):
+    # A record may hold a column's name, as a label `spam` does, but is not made of names.
+    if header and 2 * best.named <= best.filled and best.named < max(len(names), 2):
         return _without_header(candidates, header)
     if not best.named:
         fullest = max(candidates, key=lambda each: each.filled).layout
@@ -101,35 +104,45 @@ def positions_of(names: Sequence[str], header: Sequence[object]) -> list[int]:
 
 
 def _without_header(candidates: Sequence[Candidate], header: Sequence[str]) -> Layout:
-    """The layout whose rows best fit the listed columns, from the first of those rows."""
-    visible = [each for each in candidates if each.filled and not each.is_hidden]
-    fullest = max(visible, key=lambda each: (each.width == len(header), each.filled), default=None)
-    if fullest is None or fullest.width != len(header):
-        width = fullest.width if fullest else 0
+    """The layout under which the most rows fit the listed columns, from its first record.
+
+    A comma loses a tie, since decimal commas can make as many cells as semicolons do.
+    """
+    kinds: dict[tuple[str, str | None], list[Candidate]] = defaultdict(list)
+    for each in candidates:
+        if each.filled and not each.is_hidden:
+            kinds[each.layout.separator, each.layout.sheet].append(each)
+
+    def fitting(rows: Sequence[Candidate]) -> int:
+        return sum(row.width <= len(header) <= row.cells for row in rows)
+
+    rows = max(kinds.values(), key=lambda r: (fitting(r), r[0].layout.separator != ","), default=[])
+    if not fitting(rows):
+        width = max((each.width for each in candidates), default=0)
         raise UserError(f"`header` lists {len(header)} columns, and the rows have {width} cells")
-    kind = fullest.layout.separator, fullest.layout.sheet
-    alike = [each for each in visible if (each.layout.separator, each.layout.sheet) == kind]
-    first = next(each for each in alike if each.width > 1 or len(header) == 1)
-    if first is not alike[0]:
+    first = next(row for row in rows if row.cells >= min(len(header), 2))
+    if first is not rows[0]:
         warn_of_data(f"the rows above row {first.layout.header_row} are skipped as titles")
     return first.layout.model_copy(update={"header": tuple(header)})
 
 
 def _candidates(path: Path, encoding: str, wanted: set[str]) -> Iterator[Candidate]:
-    def judged(layout: Layout, cells: workbooks.Row, is_hidden: bool = False) -> Candidate:
-        named = len(wanted & {title_key(str(cell)) for cell in cells.values()})
-        return Candidate(layout, max(cells, default=-1) + 1, named, len(cells), is_hidden)
+    def judged(layout: Layout, row: workbooks.Row, cells: int, is_hidden: bool) -> Candidate:
+        named = len(wanted & {title_key(str(cell)) for cell in row.values()})
+        return Candidate(layout, named, len(row), max(row, default=-1) + 1, cells, is_hidden)
 
     if path.suffix.lower() in workbooks.SUFFIXES:
         archives.require_modest_parts(path)
         with workbooks.sheets(path) as sheets:
-            for name, sheet in sheets.items():
-                for row, cells in takewhile(lambda pair: pair[0] <= HEADER_WITHIN, sheet.rows):
-                    yield judged(Layout(sheet=name, header_row=row), cells, sheet.is_hidden)
+            for name, (rows, is_hidden) in sheets.items():
+                for at, row in takewhile(lambda pair: pair[0] <= HEADER_WITHIN, rows):
+                    yield judged(Layout(sheet=name, header_row=at), row, MAX_COLUMNS, is_hidden)
         return
     with archives.opened(path, encoding) as file:
-        for row, line in enumerate(islice(lines_of(file), HEADER_WITHIN), 1):
+        for at, line in enumerate(islice(lines_of(file), HEADER_WITHIN), 1):
             for mark in get_args(Separator):
-                if row == 1 or line.count(mark) < MAX_COLUMNS:
-                    cells = {at: c for at, c in enumerate(split_header(line, mark)) if c.strip()}
-                    yield judged(Layout(separator=mark, header_row=row, encoding=encoding), cells)
+                if at == 1 or line.count(mark) < MAX_COLUMNS:
+                    cells = split_header(line, mark)
+                    row = {place: cell for place, cell in enumerate(cells) if cell.strip()}
+                    layout = Layout(separator=mark, header_row=at, encoding=encoding)
+                    yield judged(layout, row, len(cells), is_hidden=False)

@@ -4,12 +4,15 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import pandas as pd
 
-from flower_raco.data import parsing
+from flower_raco.data import encoding, parsing
 from flower_raco.data.cells import texts_in
 from flower_raco.data.marks import EVERY, PLAIN, Marks
 
+NEARLY_ALL = 0.95
+"""The share of a column's cells that must be numbers, for it to be one of numbers."""
 _FIGURES = re.compile(r"\W*\d[\d\W]*")
 _SAMPLE = 1000
 """How many of a column's plain numbers are tried, and how many of its others."""
@@ -21,18 +24,26 @@ def is_figures(text: str) -> bool:
 
 
 def best_marks(columns: Iterable[pd.Series], among: Sequence[Marks] = EVERY) -> list[Marks]:
-    """The marks that read the most of these columns' numbers, less those with a needless one."""
-    texts = [text for cells in columns for text in _sample(cells)]
-    read = {marks: sum(_is_read(text, marks) for text in texts) for marks in among}
-    best = [marks for marks in among if read[marks] == max(read.values())]
+    """The marks that read the most of these columns, less those with a needless separator.
+
+    A column counts only if nearly all its figures are read. The number of those settles a tie.
+    """
+    samples = [sample for cells in columns if (sample := _sample(cells))]
+
+    def score(marks: Marks) -> tuple[int, int]:
+        counts = ((sum(_is_read(text, marks) for text in each), len(each)) for each in samples)
+        whole = [read for read, tried in counts if read >= NEARLY_ALL * tried]
+        return len(whole), sum(whole)
+
+    scores = {marks: score(marks) for marks in among}
+    best = [marks for marks in among if scores[marks] == max(scores.values())]
     return [each for each in best if not (each.thousands and Marks(each.decimal) in best)]
 
 
-def readers_of(cells: pd.Series, least: int) -> list[Marks]:
-    """The marks under which at least so many of these cells' texts are numbers."""
-    texts = _sample(cells)
-    least = max(min(least, len(texts)), 1)
-    return [marks for marks in EVERY if sum(_is_read(text, marks) for text in texts) >= least]
+def readers_of(odd: pd.Series, least: int) -> list[Marks]:
+    """The marks under which at least so many of a column's unreadable cells are numbers."""
+    some = odd.head(_SAMPLE)
+    return [marks for marks in EVERY if np.isfinite(encoding.numbers(some, marks)).sum() >= least]
 
 
 def doubtful(cells: pd.Series, marks: Marks) -> list[str]:

@@ -131,7 +131,7 @@ class NumberChecks:
 
     def _mark_advice(self, odd: pd.Series) -> str | None:
         """What to do about cells that other marks would read, if there are such."""
-        if not (able := notation.readers_of(odd, least=2)):
+        if not (able := notation.readers_of(odd, least=min(2, len(odd)))):
             return None
         best = [each for each in notation.best_marks(self._numeric_columns) if each in able]
         if Marks(",") in best and Marks(".", ",") in best:

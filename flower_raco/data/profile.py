@@ -17,10 +17,10 @@ from flower_raco.data import encoding, notation, parsing
 from flower_raco.data.cells import meanings
 from flower_raco.data.columns.base import FEW_VALUES, RARE, Unusable
 from flower_raco.data.columns.registry import COLUMNS
-from flower_raco.data.marks import EVERY, PLAIN, Marks
+from flower_raco.data.findings import filled_among
+from flower_raco.data.marks import PLAIN, Marks
 from flower_raco.data.values import Value
 
-_NEARLY_ALL = 0.95
 _PERSON = "patient|person|customer|cust|client|member|subject|user|employee|student|participant"
 _NUMBERED = "id|nbr|no|nr|num|number|key|ref|code|#"
 _NUMBERS_PEOPLE = re.compile(rf"^({_PERSON}) ?({_NUMBERED})?$|\b(ssn|mrn)\b")
@@ -57,7 +57,7 @@ class Profile:
         """The column's numbers if nearly all its filled cells are numbers, or else None."""
         values = encoding.numbers(self.cells, self.marks)
         values = values[np.abs(values) < 1e300]
-        return values if len(values) >= max(_NEARLY_ALL * self.counts.total(), 1) else None
+        return values if len(values) >= max(notation.NEARLY_ALL * self.counts.total(), 1) else None
 
     @property
     def is_amount(self) -> bool:
@@ -72,8 +72,10 @@ class Profile:
     @property
     def mixes_marks(self) -> bool:
         """Whether some of the column's numbers can be read only with other marks."""
-        odd = self.cells[np.isnan(encoding.numbers(self.cells, self.marks))]
-        return any(np.isfinite(encoding.numbers(odd, each)).sum() > 1 for each in EVERY)
+        odd = self.cells[
+            filled_among(self.cells, np.isnan(encoding.numbers(self.cells, self.marks)))
+        ]
+        return bool(notation.readers_of(odd, least=2))
 
     @property
     def name(self) -> str:

@@ -140,8 +140,11 @@ def _naming(source: Table, encoding: str) -> Iterator[None]:
                 f"{name} is not {encoding} text; save it as UTF-8, or set the `encoding` "
                 '("cp1252" and "utf-16" are common) under [data], in the site file, or for init'
             )
+        elif isinstance(error, OSError) and error.strerror:
+            text = f"cannot read {name}: {error.strerror}"
         else:
-            text = f"cannot read {name}: {getattr(error, 'strerror', None) or error}"
+            advice = "check that it is whole, and of the kind that its ending says"
+            text = f"cannot read {name}: {str(error).rstrip('.')}; {advice}"
         raise UserError(text) from None
 
 
@@ -176,7 +179,9 @@ def _read_csv(path: Path, names: Sequence[str], layout: Layout, reader: Reader) 
     # Undecodable bytes become escapes, so that different people's ids stay different.
     errors = "backslashreplace" if reader == "site" else "strict"
     with archives.opened(path, layout.encoding, errors) as file:
-        lines = islice(lines_of(file, reader), layout.header_row - 1, None)
+        lines: Iterator[str] = islice(lines_of(file, reader), layout.header_row - 1, None)
+        if layout.header:  # Any record could be the first, which may bear a byte-order mark.
+            lines = (each.lstrip("\ufeff") for each in lines)
         line = "" if layout.header else next(lines, "")
         header = list(layout.header) or split_header(line, layout.separator)
         is_spaced = f"{layout.separator} " in line

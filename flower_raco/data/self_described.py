@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow.parquet
 
 from flower_raco.data import archives
-from flower_raco.data.cells import one_by_one
+from flower_raco.data.cells import frame_of, one_by_one
 from flower_raco.data.delimited import Reader
 from flower_raco.data.headers import positions_of
 from flower_raco.errors import UserError, listing
@@ -27,18 +27,14 @@ def read(path: Path, names: Sequence[str], encoding: str, reader: Reader) -> pd.
 
 
 def _read_parquet(path: Path, reader: Reader) -> pd.DataFrame:
-    """The columns stay as Arrow holds them. A site builds no index, which one row could fail."""
+    """Read a Parquet file. A site builds no index, which one row could fail."""
     if reader != "site" and path.is_file():
         file = pyarrow.parquet.read_metadata(path)
         groups = [file.row_group(at) for at in range(file.num_row_groups)]
         cells = sum(g.column(at).num_values for g in groups for at in range(g.num_columns))
         size = max(cells, sum(group.total_byte_size for group in groups))
         archives.require_modest(path, size, "save it as CSV")
-    table = pyarrow.parquet.read_table(path)
-    frame: pd.DataFrame = table.to_pandas(
-        types_mapper=pd.ArrowDtype, ignore_metadata=reader != "holder"
-    )
-    return frame
+    return frame_of(pyarrow.parquet.read_table(path), with_index=reader == "holder")
 
 
 def _read_arrays(path: Path, names: Sequence[str], reader: Reader) -> pd.DataFrame:

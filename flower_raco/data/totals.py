@@ -40,8 +40,8 @@ def total_rows(parsed: Parsed) -> Iterator[Finding]:
             numbers.append((values, column.ends))
         elif column.categories:
             known = column.is_known(values)
-            odd = filled_among(cells, ~known)
-            is_titled[odd] |= meanings(cells[odd], _is_a_title, PLAIN, bool)
+            if (odd := filled_among(cells, ~known)).any():
+                is_titled[odd] |= meanings(cells[odd], _is_a_title, PLAIN, bool)
             is_described |= known | odd
             has_categories = True
     is_bare = ~is_described & has_categories

@@ -161,6 +161,9 @@ def draft(
             found.remarks.append(f"{banded!r} cuts {name!r} into bands; choose your own cuts.")
     job = found.job()
     found.remarks += _doubts(job.data, kept) if job.data.thousands is None else []
+    if marks.thousands and thousands is None:
+        guess = f'"{marks.thousands}" is taken to separate thousands'
+        found.remarks.append(f'{guess}; if it does not, give --thousands "".')
     has_numbers = any(isinstance(job.data.columns[name], Numeric) for name in found.columns)
     if has_numbers and rows_for_curves(job, sites=1) <= found.data["rows"]:
         found.model = {"kind": "additive"}
@@ -185,9 +188,19 @@ def _marks(columns: Iterable[pd.Series], decimal: str | None, thousands: str | N
             "--decimal takes a point or a comma, and --thousands the other, a space, an apostrophe "
             'or ""'
         )
-    figures = [cells for cells in columns if Profile(cells).mostly(notation.is_figures)]
-    best = notation.best_marks(figures, allowed)
+    best = notation.best_marks(filter(_has_amounts, columns), allowed)
     return PLAIN if Marks(",") in best and Marks(".", ",") in best else best[0]
+
+
+def _has_amounts(cells: pd.Series) -> bool:
+    """Whether a column has figures and, under the marks that suit it best, is no identifier."""
+    if not Profile(cells).mostly(notation.is_figures):
+        return False
+    try:
+        Profile(cells, notation.best_marks([cells])[0]).column()
+    except Unusable as reason:
+        return str(reason) != "an identifier"
+    return True
 
 
 def _doubts(schema: Schema, table: Mapping[str, pd.Series]) -> Iterator[str]:

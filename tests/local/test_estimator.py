@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import polars
 import pytest
 import sklearn
 import torch
@@ -108,3 +109,34 @@ def test_three_declared_classes_keep_their_own_columns():
     ends = pd.DataFrame({"score": [4.0, -4.0]})
     assert list(model.predict(ends)) == ["high", "low"]
     assert list(model.classes_[model.predict_proba(ends).argmax(1)]) == ["high", "low"]
+
+
+FEW = ROWS.head(600).assign(years=lambda rows: pd.cut(rows["age"], [20, 40, 80]))
+BANDS = list(FEW["years"].cat.categories)
+AS_TEXT = FEW[["sex", "years"]].astype({"years": object}).map(str, na_action="ignore")
+BY_NAME = {"sex": ["F", "M"], "years": ["(20, 40]", "(40, 80]"]}
+
+
+def fitted(sensitive, groups):
+    settings = PUBLIC | {"groups": groups, "strategy": {"steps": 3}, "random_state": 0}
+    model = RaCOClassifier(constraints="demographic_parity", **settings)
+    return model.fit(X.head(600), FEW["y"], sensitive_features=sensitive).run_.parameters
+
+
+@pytest.mark.parametrize(
+    ("sensitive", "groups"),
+    [
+        ({"sex": FEW["sex"].set_axis(FEW.index[::-1]), "years": FEW["years"].array}, BY_NAME),
+        (AS_TEXT.to_numpy(), BY_NAME),
+        (AS_TEXT.to_numpy(), list(BY_NAME.values())),
+        (AS_TEXT.to_numpy(), {1: BY_NAME["years"], 0: np.array(["F", "M"])}),
+        (FEW[["sex", "years"]], {"sex": ["F", "M"], "years": FEW["years"].cat.categories}),
+        (FEW[["sex", "years"]], {"sex": ["F", "M"], "years": BANDS}),
+        (FEW[["sex", "years"]], None),
+        (polars.from_pandas(AS_TEXT), BY_NAME),
+    ],
+    ids=range(8),
+)
+@pytest.mark.filterwarnings("ignore::flower_raco.PrivacyWarning", "error::flower_raco.DataWarning")
+def test_groups_in_any_form_are_those_of_a_pandas_frame(sensitive, groups):
+    np.testing.assert_array_equal(fitted(sensitive, groups), fitted(AS_TEXT, BY_NAME))

@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 from flower_raco import DataWarning, Job, Run, UserError, fit
 from flower_raco.audit.audit import audit
@@ -185,3 +186,19 @@ def test_the_holder_is_told_what_an_item_lacks_or_has_in_vain():
         fit(job_for(MIXED[1:2], nn.Embedding(5, 2)), [{"words": [1], "y": 0}])
     with pytest.raises(ValueError, match="lists the column 'input_ids' twice"):
         job_for(TOKENS[:1] * 2, bert())
+
+
+def test_a_padding_mask_adds_no_arithmetic_and_keeps_the_fast_path():
+    def cost(spec):
+        asked = job_for(spec, bert())
+        model = asked.model.build(asked.data)
+        records = read_checked(items_for(TOKENS, 16), asked.data).records()
+        plan = make_plan(asked, 1, model)
+        with FlopCounterMode(display=False) as counter:
+            exact_sums(
+                cohort_of(records, plan, model), plan.release(Role.STEP), Broadcast(model.initial())
+            )
+        return type(model.paths[0].path), model.paths[0].size, counter.get_total_flops()
+
+    with pytest.warns(DataWarning, match="attention_mask"):
+        assert cost(TOKENS) == cost(TOKENS[:1])
