@@ -33,6 +33,7 @@ EXPERIMENTS = {
     "dropouts": "A training that ten of thirty sites leave, beside one on the twenty alone.",
     "qop": "QOP on real tables, the paper's comparison, and its solvers.",
     "celeba": "The ResNet-16 under a parity bound. It needs a GPU and your copy of the data.",
+    "many_sites": "A step's time in one process, beside that with a mask for every pair of sites.",
     "speed": "A private step beside Opacus's and a plain one.",
 }
 

@@ -106,8 +106,9 @@ def test_an_interrupted_sweep_goes_on_where_it_stopped(tmp_path):
     assert tried == [0, 1, 2, 2, 3]
 
 
-def test_the_dropouts_and_the_timing_run_in_their_tiny_forms(tmp_path):
+def test_the_dropouts_and_the_timings_run_in_their_tiny_forms(tmp_path):
     (found,) = quick("dropouts", "skewed", "--out", tmp_path)
     assert found["charged_once"] == 1
+    assert quick("many_sites", "100", "--out", tmp_path)[0]["ratio"] > 0
     rows = timing.run(tries=2, rows=5, cases=[("linear", 3, False)])
     assert rows["deadlines"].tolist() == [True, False]
