@@ -142,7 +142,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     except UnicodeError:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}") from None
+        order = "" if path.suffix == ".toml" else "; is it the file that you meant here?"
+        raise UserError(f"{path} is not valid TOML: {error}{order}") from None
     except ValueError as error:
         raise UserError(f"cannot read {path}: {error}") from None
     require_format(table.pop("format_version", FORMAT_VERSION), path)

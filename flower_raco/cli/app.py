@@ -1,5 +1,6 @@
 """`flower-raco app`."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -29,4 +30,6 @@ def app(
     if job.model.factory:
         how = f"The app holds {min(source)}; what that imports" if source else job.model.factory
         tell(f"{how} must be installed at the coordinator and at every site.")
+    if simulation and not find_spec("ray"):
+        tell('A simulation needs Ray first: pip install "flower-raco[simulation]"')
     tell(f"Wrote the app. Start it with: flwr run {out}")

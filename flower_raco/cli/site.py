@@ -126,6 +126,8 @@ def ledger(
     if file and new:
         budget = Budget.checked({"epsilon": epsilon, "delta": delta}, "the budget")
         Ledger.create(file, budget, rule.value).close()
+    if file and not file.exists():
+        raise UserError(f"there is no ledger {file}; to make one, add --new and --epsilon")
     with closing(Ledger(file) if file else SiteFile.load(site).open_ledger()) as opened:
         account = account_of(opened.statement())
     if as_json:

@@ -122,6 +122,9 @@ class SiteFile(Policy, Layout):
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        if not path.exists():
+            advice = "name yours with --site, or make one with `flower-raco site init`"
+            raise UserError(f"there is no site file {path}; {advice}")
         return cls.checked(read_toml(path), path).beside(path)
 
     def beside(self, path: Path) -> Self:

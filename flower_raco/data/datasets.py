@@ -50,8 +50,8 @@ def as_table(
         return cast("pd.DataFrame | str | PathLike[str]", as_frame(source))
     if not (schema.input and isinstance(source, Dataset)):
         raise UserError(
-            f"data must be data frames or paths, not {type(source).__name__}; a data set needs a "
-            "length, items by index, and a job with data.input"
+            f"data must be data frames or paths, not {type(source).__name__}; make a data frame of "
+            "it. A data set needs a length, items by index, and a job with data.input"
         )
     rows = []
     for index in range(len(source)):

@@ -140,6 +140,8 @@ def _naming(source: Table, encoding: str) -> Iterator[None]:
                 f"{name} is not {encoding} text; save it as UTF-8, or set the `encoding` "
                 '("cp1252" and "utf-16" are common) under [data], in the site file, or for init'
             )
+        elif isinstance(error, IsADirectoryError):
+            text = f"{name} is a folder; name the files in it"
         elif isinstance(error, OSError) and error.strerror:
             text = f"cannot read {name}: {error.strerror}"
         else:

@@ -14,7 +14,8 @@ def report_in(folder: Path) -> Json:
     """The folder's report.json, once it is found to be whole."""
     if not (file := folder / REPORT).is_file():
         stopped = RunFolder(folder).checkpoint.exists()
-        advice = "resume its training first" if stopped else f"it has no {REPORT}"
+        elsewhere = f"it has no {REPORT}; give the folder that was a training's --out"
+        advice = "resume its training first" if stopped else elsewhere
         raise UserError(f"{folder} holds no finished run; {advice}")
     try:
         report: Json = json.loads(file.read_bytes())
