@@ -40,8 +40,8 @@ MAX_DEPTH = 32
 """How deep tables and lists may lie within one another. A custom constraint needs eight."""
 _TOO_DEEP = f"tables and lists are nested past the limit of {MAX_DEPTH} levels"
 _PART_OF_A_KEY = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""
-_DEEP_KEY = re.compile(rf"(?<![\w\\-])(?:{_PART_OF_A_KEY}){{{MAX_DEPTH}}}")
-"""A key with too many dots. The parser would take memory by the square of their number."""
+_DEEP_KEY = re.compile(rf"(?<![\w\\-])(?:{_PART_OF_A_KEY}){{{2 * MAX_DEPTH}}}")
+"""A key with far too many dots, for which the parser would take memory by their number squared."""
 
 
 def optional(default: Any = None, key: str | None = None) -> Any:
@@ -113,7 +113,7 @@ def in_plain_python(given: Any, depth: int = 0) -> Any:
         return float(str(given))
     if isinstance(given, np.datetime64) or type(given).__name__ == "Interval":  # As from `pd.cut`.
         return str(given)
-    return given.item() if isinstance(given, np.generic | np.ndarray) else given
+    return given.tolist() if hasattr(given, "tolist") else given
 
 
 Choice = TypeVar("Choice")

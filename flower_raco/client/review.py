@@ -1,5 +1,6 @@
 """Trying a job against a site's rules and its data, in full detail, for the operator alone."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import tomlkit
 from flower_raco.client.approvals import Approval, Approvals, Grant
 from flower_raco.client.calculator import matching_model
 from flower_raco.client.deadlines import Deadlines, deadlines_for
+from flower_raco.client.setup import quoted
 from flower_raco.client.site_file import SiteFile
 from flower_raco.client.snapshots import loaded
 from flower_raco.client.store import Kind
@@ -131,6 +133,8 @@ class Review:
             return
         if flaw:
             yield Remark("problem", flaw, is_of_rows=True)
+        if site.header and (doubt := self._doubt_of_header(source)):
+            yield Remark("problem", f"{path.name}: {doubt}", is_of_rows=True)
         if to_serve and len(table) > site.serve.max_rows:
             advice = "set max_rows under [serve] to a round number well above that"
             yield Remark("problem", f"{path.name} has {len(table):,} rows; {advice}")
@@ -159,11 +163,18 @@ class Review:
                 table = site.read(source, names, "site")
             except UserError:
                 raise UserError(self._proposal(source, name) or str(flaw)) from None
-            # Without a header, the wrong separator fails only the rows.
-            with suppress(UserError):
-                if site.header and (proposal := self._proposal(source, name)):
-                    return table, proposal
             return table, str(flaw)
+
+    def _doubt_of_header(self, source: Table) -> str | None:
+        """Why the site file's `header` may not suit the table, which is read by it all the same."""
+        site = self.site
+        with suppress(UserError), warnings.catch_warnings(action="ignore"):
+            found = find_layout(source, site.header, site.encoding, site.header)
+            if not found.header:
+                return "it seems to name its own columns; if so, take `header` out of the site file"
+            if found.sheet is None and found.separator != site.separator:
+                return f"in the site file, set separator = {quoted(found.separator)}"
+        return None
 
     def _proposal(self, source: Table, name: str) -> str | None:
         """What to change in the site file, if the table is laid out otherwise than that says."""

@@ -16,6 +16,7 @@ MAX_UNPACKED, MAX_RATIO = 2**28, 200
 """A file may unpack to so many bytes, or to so many times its size. Real tables reach about 30."""
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _ZIP = ".zip"
+_NOT_CSV = ".arff", ".npz", ".parquet", ".xls", ".xlsx"
 _AT_ONCE = 2**24
 
 
@@ -57,6 +58,8 @@ def require_modest(path: Path, unpacked: int, advice: str) -> None:
 @contextmanager
 def _unpacking(path: Path) -> Iterator[IO[bytes]]:
     if (suffix := path.suffix.lower()) != _ZIP:
+        if suffix in _OPENERS:
+            _require_csv(path.stem)
         with _OPENERS.get(suffix, open)(path, "rb") as file:
             yield file
         return
@@ -66,5 +69,11 @@ def _unpacking(path: Path) -> Iterator[IO[bytes]]:
         if len(names) != 1:
             held = f"{len(names):,} files" + f" ({listing(map(repr, names), 4)})" * bool(names)
             raise UserError(f"the archive holds {held}; unpack it, and give the table itself")
+        _require_csv(names[0])
         with archive.open(names[0]) as file:
             yield file
+
+
+def _require_csv(name: str) -> None:
+    if name.lower().endswith(_NOT_CSV):
+        raise UserError(f"only CSV is read from a compressed file; unpack {name!r}")

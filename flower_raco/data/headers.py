@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice, takewhile
+from dataclasses import dataclass, replace
+from itertools import dropwhile, islice, takewhile
 from pathlib import Path
 from typing import get_args
 
@@ -28,7 +28,7 @@ class Candidate:
     width: int
     """How many cells it has, up to the last that is filled."""
     cells: int
-    """How many cells it has in all. A sheet's rows have as many as are asked for."""
+    """How many cells it has in all. A sheet's row has its sheet's width, unless it is a title."""
     is_hidden: bool
 
 
@@ -49,7 +49,7 @@ def layout_of(
     best = max(candidates, key=lambda c: (c.named, not c.is_hidden, c.filled * widest))
     # A record may hold a column's name, as a label `spam` does, but is not made of names.
     if header and 2 * best.named <= best.filled and best.named < max(len(names), 2):
-        return _without_header(candidates, header)
+        return _chosen(path, _first_records(candidates, header))
     if not best.named:
         fullest = max(candidates, key=lambda each: each.filled).layout
         raise UserError(
@@ -57,15 +57,19 @@ def layout_of(
             f"{suggestion(names[0], titles_of(path, fullest))} (for a file with no header, list "
             "its columns as `header` under [data], or give init --header)"
         )
-    sheet = best.layout.sheet
-    shown = (each for each in candidates if each.named == best.named and not each.is_hidden)
-    alike = dict.fromkeys(each.layout.sheet for each in shown)
-    if best.is_hidden:
+    return _chosen(path, [best, *(each for each in candidates if each.named == best.named)])
+
+
+def _chosen(path: Path, able: Sequence[Candidate]) -> Layout:
+    """The first of these layouts. Its holder hears if it is hidden, or another sheet would do."""
+    sheet = able[0].layout.sheet
+    visible = dict.fromkeys(each.layout.sheet for each in able if not each.is_hidden)
+    if able[0].is_hidden:
         warn_of_data(f"{path}: the hidden sheet {sheet!r} is read, since it has the columns")
-    elif len(alike) > 1:
-        sheets = listing(map(repr, alike), 4)
+    elif len(visible) > 1:
+        sheets = listing(map(repr, visible), 4)
         warn_of_data(f"{path}: the sheets {sheets} all have the columns; only {sheet!r} is read")
-    return best.layout
+    return able[0].layout
 
 
 def titles_of(path: Path, layout: Layout) -> list[str]:
@@ -103,27 +107,27 @@ def positions_of(names: Sequence[str], header: Sequence[object]) -> list[int]:
     return list(positions)
 
 
-def _without_header(candidates: Sequence[Candidate], header: Sequence[str]) -> Layout:
-    """The layout under which the most rows fit the listed columns, from its first record.
+def _first_records(candidates: Sequence[Candidate], header: Sequence[str]) -> list[Candidate]:
+    """For each separator or sheet whose rows mostly fit the listed columns, its first record.
 
-    A comma loses a tie, since decimal commas can make as many cells as semicolons do.
+    A comma comes last, since decimal commas can make as many cells as semicolons do.
     """
     kinds: dict[tuple[str, str | None], list[Candidate]] = defaultdict(list)
-    for each in candidates:
-        if each.filled and not each.is_hidden:
+    for each in sorted(candidates, key=lambda each: each.layout.separator == ","):
+        if each.filled:
             kinds[each.layout.separator, each.layout.sheet].append(each)
-
-    def fitting(rows: Sequence[Candidate]) -> int:
-        return sum(row.width <= len(header) <= row.cells for row in rows)
-
-    rows = max(kinds.values(), key=lambda r: (fitting(r), r[0].layout.separator != ","), default=[])
-    if not fitting(rows):
-        width = max((each.width for each in candidates), default=0)
+    firsts: list[Candidate] = []
+    for rows in kinds.values():
+        records = list(dropwhile(lambda row: row.cells == 1, rows))
+        if 2 * sum(row.width <= len(header) <= row.cells for row in records) > len(records):
+            if not firsts and len(records) < len(rows):
+                warn_of_data(f"the rows above row {records[0].layout.header_row} are skipped")
+            layout = records[0].layout.model_copy(update={"header": tuple(header)})
+            firsts.append(replace(records[0], layout=layout))
+    if not firsts:
+        width = max(each.width for each in candidates)
         raise UserError(f"`header` lists {len(header)} columns, and the rows have {width} cells")
-    first = next(row for row in rows if row.cells >= min(len(header), 2))
-    if first is not rows[0]:
-        warn_of_data(f"the rows above row {first.layout.header_row} are skipped as titles")
-    return first.layout.model_copy(update={"header": tuple(header)})
+    return firsts
 
 
 def _candidates(path: Path, encoding: str, wanted: set[str]) -> Iterator[Candidate]:
@@ -135,8 +139,11 @@ def _candidates(path: Path, encoding: str, wanted: set[str]) -> Iterator[Candida
         archives.require_modest_parts(path)
         with workbooks.sheets(path) as sheets:
             for name, (rows, is_hidden) in sheets.items():
-                for at, row in takewhile(lambda pair: pair[0] <= HEADER_WITHIN, rows):
-                    yield judged(Layout(sheet=name, header_row=at), row, MAX_COLUMNS, is_hidden)
+                firsts = dict(takewhile(lambda pair: pair[0] <= HEADER_WITHIN, rows))
+                width = max((max(row) + 1 for row in firsts.values()), default=0)
+                for at, row in firsts.items():
+                    layout = Layout(sheet=name, header_row=at)
+                    yield judged(layout, row, width if len(row) > 1 else 1, is_hidden)
         return
     with archives.opened(path, encoding) as file:
         for at, line in enumerate(islice(lines_of(file), HEADER_WITHIN), 1):

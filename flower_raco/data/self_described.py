@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import arff
 import numpy as np
 import pandas as pd
 import pyarrow.parquet
 
 from flower_raco.data import archives
 from flower_raco.data.cells import frame_of, one_by_one
-from flower_raco.data.delimited import Reader
+from flower_raco.data.delimited import Reader, lines_of
 from flower_raco.data.headers import positions_of
 from flower_raco.errors import UserError, listing
 
@@ -59,22 +60,13 @@ def _read_arrays(path: Path, names: Sequence[str], reader: Reader) -> pd.DataFra
 
 
 def _read_arff(path: Path, encoding: str, reader: Reader) -> pd.DataFrame:
-    """Read Weka's format with SciPy. One odd row fails the whole file, so no site may."""
-    from scipy.io.arff import ArffError, loadarff
-
+    """Read Weka's format. One odd row fails the whole file, so no site may."""
     if reader != "holder":
         raise UserError("in ARFF, one row can stop all others from being read; save it as CSV")
     with archives.opened(path, encoding) as file:
         try:
-            rows, described = loadarff(file)
-        except UnicodeDecodeError:
-            raise
-        except (ArffError, NotImplementedError, ValueError, IndexError, StopIteration) as error:
-            raise UserError(
-                f"cannot read it as ARFF ({error!r:.200}); save it as CSV if it has strings, "
-                "sparse rows or accents"
-            ) from None
-    columns = {name: rows[name] for name in described.names()}
-    return pd.DataFrame(
-        {k: v.astype(str) if v.dtype.kind == "S" else v for k, v in columns.items()}
-    )
+            found = arff.load(line.removeprefix("\ufeff") for line in lines_of(file))
+        except arff.ArffException as error:
+            advice = "mend that line, or save the file as CSV, as one with dates must be"
+            raise UserError(f"cannot read it as ARFF: {str(error)[:200]} Either {advice}") from None
+    return pd.DataFrame(found["data"], None, [name for name, _ in found["attributes"]], object)

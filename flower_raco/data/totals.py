@@ -4,15 +4,17 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 
-from flower_raco.arrays import Floats, Mask
-from flower_raco.data import parsing
+from flower_raco.arrays import Floats, Ints, Mask
+from flower_raco.data import encoding, parsing
 from flower_raco.data.cells import meanings
 from flower_raco.data.columns.date import Dated
 from flower_raco.data.columns.number import Numeric
 from flower_raco.data.encoding import Parsed
-from flower_raco.data.findings import Finding, filled_among
+from flower_raco.data.findings import Finding
 from flower_raco.data.marks import PLAIN
+from flower_raco.data.values import Bands
 from flower_raco.errors import listing
 
 _TITLE = re.compile(r"(grand |sub-? ?)?(totals?|totale|totaal|sum|summe|gesamt|average|mean):?")
@@ -29,45 +31,72 @@ def total_rows(parsed: Parsed) -> Iterator[Finding]:
     The cell that says so is seldom in a column that the job reads, so the numbers are asked too.
     """
     schema, table = parsed.schema, parsed.table
-    numbers = [(parsed.targets, schema.span)] if schema.range and schema.label in table else []
-    is_titled, is_described = np.zeros((2, len(table)), bool)
-    has_categories = False
-    for name, column in schema.columns.items():
-        if column.reads(name) not in table or isinstance(column, Dated):
-            continue
-        cells, values = table[column.reads(name)], parsed.column(name)
-        if isinstance(column, Numeric):
-            numbers.append((values, column.ends))
-        elif column.categories:
-            known = column.is_known(values)
-            if (odd := filled_among(cells, ~known)).any():
-                is_titled[odd] |= meanings(cells[odd], _is_a_title, PLAIN, bool)
-            is_described |= known | odd
-            has_categories = True
-    is_bare = ~is_described & has_categories
-    votes = np.zeros(len(table), np.int64)
-    for values, (_, high) in numbers:
-        is_summary = _sums_up(values, or_averages=is_bare) | is_bare & (values > high)
+    if schema.input or len(table) <= 2 * _NEAR_AN_END:
+        return
+    ends = np.r_[:_NEAR_AN_END, -_NEAR_AN_END:0]
+    is_bare, votes = _have_no_category(parsed), np.zeros(len(table), np.int64)
+    for values, far_above in _numbers(parsed):
+        is_summary = is_bare & (values > far_above)
+        is_summary[ends] |= _sum_up(values, ends, or_average=is_bare[ends])
         votes += np.where(is_summary, 1, np.where(np.isnan(values), 0, -1))
-    if len(rows := np.flatnonzero(is_titled | (votes > 0)) + 1):
+    is_total = votes > 0
+    for _, cells in table.items():
+        is_total[ends] |= _are_titles(cells, ends)
+    if len(rows := np.flatnonzero(is_total) + 1):
         which = "row {} looks like a total" if len(rows) == 1 else "rows {} look like totals"
         which = which.format(listing(map(str, rows), 4))
         yield Finding(f"below the header, {which} of other rows; take out any that is no record")
 
 
-def _is_a_title(text: str, _: object) -> bool:
-    return bool(_TITLE.fullmatch(parsing.folded(text)))
+def _numbers(parsed: Parsed) -> Iterator[tuple[Floats, float]]:
+    """Each column of numbers, with a value that is above its bounds by their own width."""
+    schema, table = parsed.schema, parsed.table
+    if schema.label in table and (schema.range or schema.bands):
+        low, high = schema.range or (0, np.inf)
+        yield parsed.targets, 2 * high - low
+    for name, column in schema.columns.items():
+        if column.reads(name) not in table or isinstance(column, Dated):
+            continue
+        if isinstance(column, Numeric):
+            yield parsed.column(name), 2 * column.ends[1] - column.ends[0]
+        elif isinstance(column.categories, Bands):
+            yield encoding.numbers(table[column.reads(name)], schema.marks), np.inf
 
 
-def _sums_up(values: Floats, or_averages: Mask) -> Mask:
-    """Which values near either end are the sum of the others or, in some rows, their mean."""
-    known, found = values[np.isfinite(values)], np.zeros(len(values), bool)
+def _have_no_category(parsed: Parsed) -> Mask:
+    """Which rows have none of the declared categories, if the job declares any."""
+    known = [
+        column.is_known(parsed.column(name))
+        for name, column in parsed.schema.columns.items()
+        if column.categories
+        and not isinstance(column.categories, Bands)
+        and column.reads(name) in parsed.table
+    ]
+    return ~np.any(known, axis=0) if known else np.zeros(len(parsed.table), bool)
+
+
+def _are_titles(cells: pd.Series, ends: Ints) -> Mask:
+    """Which of the cells at the ends say Total or the like. A word of many rows is a value."""
+
+    def is_a_title(text: str, _: object) -> bool:
+        return bool(_TITLE.fullmatch(parsing.folded(text)))
+
+    found: Mask = meanings(cells.iloc[ends], is_a_title, PLAIN, bool)
+    return found & (found.any() and meanings(cells, is_a_title, PLAIN, bool).sum() <= _NEAR_AN_END)
+
+
+def _sum_up(values: Floats, ends: Ints, or_average: Mask) -> Mask:
+    """Which values at the ends are the sum of the others or, in some rows, their mean.
+
+    One other value at an end may be left out, since a row of means often follows one of sums.
+    """
+    known, own = values[np.isfinite(values)], values[ends]
     if np.count_nonzero(known) <= _LEAST_SUMMED or known.min() == known.max():
-        return found
-    ends = np.r_[:_NEAR_AN_END, -_NEAR_AN_END:0]
+        return np.zeros(len(ends), bool)
     with np.errstate(all="ignore"):
-        own, total = values[ends], known.sum()
-        is_sum = np.isclose(total - own, own, _ROUNDING, 0)
-        is_mean = np.isclose(total / len(known), own, _ROUNDING, 0.005) & or_averages[ends]
-    found[ends] = (is_sum | is_mean) & np.isfinite(own) & (own != 0)
+        others = known.sum() - own - np.append(own, 0)[:, None]
+        np.fill_diagonal(others, np.nan)
+        is_sum = np.isclose(others, own, _ROUNDING, 0).any(axis=0)
+        is_mean = np.isclose(known.mean(), own, _ROUNDING, 0.005) & or_average
+    found: Mask = (is_sum | is_mean) & np.isfinite(own) & (own != 0)
     return found

@@ -144,7 +144,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return {n: {"min": a, "max": b} for n, a, b in zip(table.columns, low, high, strict=True)}
 
     def _categories(self, sensitive: dict[str, pd.Series]) -> dict[str, Any]:
-        declared: Any = in_plain_python(self.groups)
+        declared: Any = self.groups
         if declared is None:
             found = (cells.drop_duplicates().dropna() for cells in sensitive.values())
             each = [sorted(in_plain_python(list(stored(cells))), key=str) for cells in found]
@@ -153,12 +153,14 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             if missing := [name for name in sensitive if name not in by_name]:
                 raise UserError(f"groups has no {missing[0]!r}; {suggestion(missing[0], by_name)}")
             each = [by_name[name] for name in sensitive]
-        elif len(declared) == len(sensitive) and all(isinstance(g, list | tuple) for g in declared):
-            each = declared
         else:
-            each = [list(declared)] * len(sensitive)
+            listed = in_plain_python(list(declared))
+            is_nested = all(isinstance(own, list | tuple | range) for own in listed)
+            each = (
+                listed if is_nested and len(listed) == len(sensitive) else [listed] * len(sensitive)
+            )
         pairs = zip(sensitive, each, strict=True)
-        return {name: {"categories": values, "feature": False} for name, values in pairs}
+        return {name: {"categories": list(values), "feature": False} for name, values in pairs}
 
     def _sensitive(self, given: Any) -> dict[str, pd.Series]:
         """The sensitive features by name.

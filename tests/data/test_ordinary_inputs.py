@@ -67,11 +67,20 @@ def test_compressed_files_and_arff_read_as_the_clean_one(tmp_path):
         assert_reads_as_clean(path)
 
 
+def test_arff_is_read_as_weka_quotes_it(tmp_path):
+    header = "@relation r\n@attribute 'the use' string\n@attribute n real\n@data\n"
+    (path := tmp_path / "a.arff").write_text(f"{header}radio,1\n'Zo\u00eb\\'s car', ?\n", "utf-8")
+    found = read_laid_out(path, ["the use", "n"], Layout(), "holder")
+    assert found.to_numpy().tolist() == [["radio", 1], ["Zo\u00eb's car", None]]
+
+
 def test_what_is_not_read_says_what_to_do(tmp_path):
     with pytest.raises(UserError, match=r"2 files \('a.csv', 'b.csv'\); unpack it"):
         assert_reads_as_clean(zipped(tmp_path / "a.zip", {"a.csv": CLEAN, "b.csv": CLEAN}))
-    (arff := tmp_path / "a.arff").write_text(ARFF.replace("{F,M}", "string"))
-    with pytest.raises(UserError, match="save it as CSV if it has strings"):
+    with pytest.raises(UserError, match=r"unpack 'a\.arff'"):
+        assert_reads_as_clean(zipped(tmp_path / "a.zip", {"a.arff": ARFF}))
+    (arff := tmp_path / "a.arff").write_text(ARFF + "1,2,west,F,no,7\n")
+    with pytest.raises(UserError, match=r"line 69.* save the file as CSV"):
         assert_reads_as_clean(arff)
     arff.write_text(ARFF)
     with pytest.raises(UserError, match="one row can stop all others"):
@@ -118,6 +127,18 @@ def test_a_files_own_header_comes_before_the_listed_one(tmp_path):
         assert_reads_as_clean(path, header=HEADER)
 
 
+def test_a_sheet_without_a_header_is_found_by_its_width(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "a.xlsx") as book:
+        ROWS[["age"]].to_excel(book, sheet_name="Notes", index=False, header=False)
+        ROWS.to_excel(book, sheet_name="Data", index=False, header=False, startrow=1)
+        book.sheets["Data"]["A1"] = "An export"
+    with pytest.warns(DataWarning, match="rows above row 2 are skipped"):
+        assert_reads_as_clean(path, header=HEADER)
+    for header in ([*HEADER, "more"], HEADER[:2]):
+        with pytest.raises(UserError, match="the rows have 5 cells"):
+            find_layout(path, ["age"], "utf-8", header)
+
+
 def test_init_and_a_site_take_the_columns_of_a_file_without_a_header(cli, tmp_path):
     (site,) = make_sites(tmp_path, {"a": ROWS}).values()
     ROWS.to_csv(data := site.with_name("data.csv"), index=False, header=False)
@@ -130,6 +151,8 @@ def test_init_and_a_site_take_the_columns_of_a_file_without_a_header(cli, tmp_pa
     assert "60 usable rows" in cli("site", "check", "job.toml", "--site", site).out
     data.write_text(data.read_text().replace(",", ";"))
     assert 'set separator = ";"' in cli("site", "check", "job.toml", "--site", site).out
+    data.write_text(CLEAN)
+    assert "name its own columns" in cli("site", "check", "job.toml", "--site", site).out
 
 
 def test_a_hidden_sheet_is_read_only_if_no_visible_one_will_do(cli, tmp_path):
@@ -149,16 +172,34 @@ def test_a_hidden_sheet_is_read_only_if_no_visible_one_will_do(cli, tmp_path):
     [
         (ROWS[["score", "age"]].sum().round(2).to_dict(), ["score", "age"]),
         (ROWS[["score", "age"]].mean().round(2).to_dict(), ["score", "age", "sex"]),
-        ({"score": 9, "age": 600}, ["score", "age", "sex"]),
+        ({"score": 30, "age": 600}, ["score", "age", "sex"]),
         ({"region": "Grand Total", "age": 30}, ["region", "age"]),
+        ({"score": "Average", "age": 30}, ["score", "age"]),
     ],
-    ids=["sum", "mean", "subtotal", "title"],
+    ids=["sum", "mean", "subtotal", "title", "title in place of a number"],
 )
 def test_a_row_of_totals_is_named(extra, names):
     schema = job(data={"columns": {name: COLUMNS[name] for name in names}}).data
     read_checked(ROWS, schema, names)
-    with pytest.warns(DataWarning, match="row 61 looks like a total"):
+    with pytest.warns(DataWarning) as caught:
         read_checked(pd.concat([ROWS, pd.DataFrame([extra])]), schema, names)
+    assert "row 61 looks like a total" in str(caught[-1].message)
+
+
+def test_a_sum_is_found_in_bands_and_above_a_mean_and_ordinary_rows_are_not():
+    banded = job(data={"columns": {"age": {"bands": [40]}}}).data
+    ages = pd.DataFrame({"age": [*ROWS["age"], ROWS["age"].sum(), ROWS["age"].mean()]})
+    with pytest.warns(DataWarning, match="row 61 looks like a total"):
+        read_checked(ages, banded, ["age"])
+    odd = ROWS.assign(region=["Average"] * 6 + [*ROWS["region"][6:]], age=[95, *ROWS["age"][1:]])
+    schema = job(data={"columns": {name: COLUMNS[name] for name in ("age", "region")}}).data
+    assert len(read_checked(odd, schema).table) == 60
+
+
+def test_a_draft_of_a_few_weeks_dates_is_no_sliver(cli):
+    ROWS.assign(day=pd.date_range("2024-02-03", periods=20).repeat(3)).to_csv("a.csv", index=False)
+    drafted = tomllib.loads(cli("init", "a.csv", "--label", "y").out)["data"]["columns"]["day"]
+    assert list(map(str, drafted.values())) == ["2024-02-01", "2024-02-29"]
 
 
 def test_numbers_in_a_sliver_of_their_bounds_are_named_in_training_and_in_use(cli):

@@ -140,3 +140,9 @@ def fitted(sensitive, groups):
 @pytest.mark.filterwarnings("ignore::flower_raco.PrivacyWarning", "error::flower_raco.DataWarning")
 def test_groups_in_any_form_are_those_of_a_pandas_frame(sensitive, groups):
     np.testing.assert_array_equal(fitted(sensitive, groups), fitted(AS_TEXT, BY_NAME))
+
+
+def test_the_groups_of_one_column_may_be_any_iterable():
+    codes = FEW["age"] % 2
+    for groups in (torch.arange(2), range(2), iter([0, 1])):
+        np.testing.assert_array_equal(fitted(codes, groups), fitted(codes, [0, 1]))

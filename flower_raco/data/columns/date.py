@@ -1,5 +1,6 @@
 """A date with public bounds."""
 
+from calendar import monthrange
 from collections.abc import Mapping
 from datetime import date
 from typing import TYPE_CHECKING, Any, ClassVar, cast
@@ -13,6 +14,9 @@ from flower_raco.data.columns.number import Numeric
 if TYPE_CHECKING:
     from flower_raco.data.profile import Profile
     from flower_raco.data.schema import Schema
+
+_QUARTER = 92
+"""Dates within fewer days would fill a sliver of whole years, so their draft has whole months."""
 
 
 class Dated(Numeric):
@@ -34,6 +38,9 @@ class Dated(Numeric):
         first, last = (date.fromordinal(int(end)) for end in ends)
         if first == last:
             raise Unusable("constant, or nearly")
+        if (last - first).days < _QUARTER:
+            month_end = last.replace(day=monthrange(last.year, last.month)[1])
+            return {"min": first.replace(day=1), "max": month_end}
         return {"min": date(first.year, 1, 1), "max": date(last.year, 12, 31)}
 
     @property
