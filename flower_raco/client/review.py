@@ -134,7 +134,7 @@ class Review:
         if flaw:
             yield Remark("problem", flaw, is_of_rows=True)
         if site.header and (doubt := self._doubt_of_header(source)):
-            yield Remark("problem", f"{path.name}: {doubt}", is_of_rows=True)
+            yield Remark("warning", f"{path.name}: {doubt}", is_of_rows=True)
         if to_serve and len(table) > site.serve.max_rows:
             advice = "set max_rows under [serve] to a round number well above that"
             yield Remark("problem", f"{path.name} has {len(table):,} rows; {advice}")
@@ -170,9 +170,10 @@ class Review:
         site = self.site
         with suppress(UserError), warnings.catch_warnings(action="ignore"):
             found = find_layout(source, site.header, site.encoding, site.header)
-            if not found.header:
+            is_laid_out = "header_row" in found.model_fields_set
+            if is_laid_out and not found.header and found.header_row >= site.header_row:
                 return "it seems to name its own columns; if so, take `header` out of the site file"
-            if found.sheet is None and found.separator != site.separator:
+            if is_laid_out and found.sheet is None and found.separator != site.separator:
                 return f"in the site file, set separator = {quoted(found.separator)}"
         return None
 

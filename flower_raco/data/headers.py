@@ -110,24 +110,26 @@ def positions_of(names: Sequence[str], header: Sequence[object]) -> list[int]:
 def _first_records(candidates: Sequence[Candidate], header: Sequence[str]) -> list[Candidate]:
     """For each separator or sheet whose rows mostly fit the listed columns, its first record.
 
-    A comma comes last, since decimal commas can make as many cells as semicolons do.
+    Sheets keep their order. Separators go by how many rows fit, and a comma loses a tie, since
+    decimal commas can make as many cells as semicolons do.
     """
     kinds: dict[tuple[str, str | None], list[Candidate]] = defaultdict(list)
     for each in sorted(candidates, key=lambda each: each.layout.separator == ","):
         if each.filled:
             kinds[each.layout.separator, each.layout.sheet].append(each)
-    firsts: list[Candidate] = []
+    able = []
     for rows in kinds.values():
-        records = list(dropwhile(lambda row: row.cells == 1, rows))
-        if 2 * sum(row.width <= len(header) <= row.cells for row in records) > len(records):
-            if not firsts and len(records) < len(rows):
-                warn_of_data(f"the rows above row {records[0].layout.header_row} are skipped")
-            layout = records[0].layout.model_copy(update={"header": tuple(header)})
-            firsts.append(replace(records[0], layout=layout))
-    if not firsts:
+        records = list(dropwhile(lambda row: row.cells == 1 < len(header), rows))
+        if 2 * (fitting := sum(r.width <= len(header) <= r.cells for r in records)) > len(records):
+            able.append((0 if rows[0].layout.sheet else fitting, rows[0], records[0]))
+    if not able:
         width = max(each.width for each in candidates)
         raise UserError(f"`header` lists {len(header)} columns, and the rows have {width} cells")
-    return firsts
+    able.sort(key=lambda each: -each[0])
+    if (first := able[0][2]) is not able[0][1]:
+        warn_of_data(f"the rows above row {first.layout.header_row} are skipped")
+    listed = {"header": tuple(header)}
+    return [replace(row, layout=row.layout.model_copy(update=listed)) for *_, row in able]
 
 
 def _candidates(path: Path, encoding: str, wanted: set[str]) -> Iterator[Candidate]:

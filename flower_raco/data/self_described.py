@@ -1,9 +1,11 @@
 """The kinds of file that name their own columns, and so need no layout: Parquet, NumPy and ARFF."""
 
+import csv
+import re
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
-import arff
 import numpy as np
 import pandas as pd
 import pyarrow.parquet
@@ -16,6 +18,7 @@ from flower_raco.errors import UserError, listing
 
 NUMPY, _ARFF = ".npz", ".arff"
 SUFFIXES = ".parquet", ".pq", NUMPY, _ARFF
+_ATTRIBUTE = re.compile(r"""@attribute\s+(?:'([^']*)'|"([^"]*)"|([^\s{]+))""", re.IGNORECASE)
 
 
 def read(path: Path, names: Sequence[str], encoding: str, reader: Reader) -> pd.DataFrame:
@@ -60,13 +63,31 @@ def _read_arrays(path: Path, names: Sequence[str], reader: Reader) -> pd.DataFra
 
 
 def _read_arff(path: Path, encoding: str, reader: Reader) -> pd.DataFrame:
-    """Read Weka's format. One odd row fails the whole file, so no site may."""
+    """Read Weka's format: its attributes' names, and its rows as CSV with single quotes.
+
+    The libraries for it convert cells by their declared types, and so cut or drop some without a
+    word. One odd row fails the whole file, so no site may read it.
+    """
     if reader != "holder":
         raise UserError("in ARFF, one row can stop all others from being read; save it as CSV")
     with archives.opened(path, encoding) as file:
-        try:
-            found = arff.load(line.removeprefix("\ufeff") for line in lines_of(file))
-        except arff.ArffException as error:
-            advice = "mend that line, or save the file as CSV, as one with dates must be"
-            raise UserError(f"cannot read it as ARFF: {str(error)[:200]} Either {advice}") from None
-    return pd.DataFrame(found["data"], None, [name for name, _ in found["attributes"]], object)
+        lines = enumerate((line.lstrip("\ufeff").strip() for line in lines_of(file)), 1)
+        header = takewhile(lambda pair: not pair[1].lower().startswith("@data"), lines)
+        names = [
+            "".join(found.groups("")) for _, line in header if (found := _ATTRIBUTE.match(line))
+        ]
+        rows = [_arff_row(line, len(names), at) for at, line in lines if line and line[0] != "%"]
+    if not names:
+        raise UserError("it has no @attribute line, so it is not ARFF; give it its own ending")
+    return pd.DataFrame(rows, columns=names, dtype="str")
+
+
+def _arff_row(line: str, count: int, number: int) -> list[str]:
+    quote = min("'\"", key=lambda mark: (line + "'\"").index(mark))  # Whichever comes first.
+    cells = next(csv.reader([line], quotechar=quote, escapechar="\\", skipinitialspace=True))
+    if len(cells) != count or line[0] == "{":
+        raise UserError(
+            f"line {number} is not {count} cells between commas; mend it, or save the file as CSV "
+            "if its rows are sparse or have weights"
+        )
+    return cells

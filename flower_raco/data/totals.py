@@ -1,7 +1,7 @@
 """Rows that sum other rows up, as a spreadsheet's last often does, for the data's holder."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from flower_raco.data.columns.number import Numeric
 from flower_raco.data.encoding import Parsed
 from flower_raco.data.findings import Finding
 from flower_raco.data.marks import PLAIN
-from flower_raco.data.values import Bands
+from flower_raco.data.values import Bands, Value
 from flower_raco.errors import listing
 
 _TITLE = re.compile(r"(grand |sub-? ?)?(totals?|totale|totaal|sum|summe|gesamt|average|mean):?")
@@ -22,6 +22,8 @@ _NEAR_AN_END = 3
 """How many of the first and of the last rows are compared with all the others."""
 _LEAST_SUMMED = 5
 """With fewer numbers that are not 0, one may be the sum of the others by chance."""
+_STANDS_OUT = 1.5
+"""A sum of so many positive numbers is nearly always this many times the largest."""
 _ROUNDING = 1e-4
 
 
@@ -31,17 +33,18 @@ def total_rows(parsed: Parsed) -> Iterator[Finding]:
     The cell that says so is seldom in a column that the job reads, so the numbers are asked too.
     """
     schema, table = parsed.schema, parsed.table
-    if schema.input or len(table) <= 2 * _NEAR_AN_END:
+    if schema.input or len(table) <= _NEAR_AN_END:
         return
     ends = np.r_[:_NEAR_AN_END, -_NEAR_AN_END:0]
     is_bare, votes = _have_no_category(parsed), np.zeros(len(table), np.int64)
     for values, far_above in _numbers(parsed):
-        is_summary = is_bare & (values > far_above)
-        is_summary[ends] |= _sum_up(values, ends, or_average=is_bare[ends])
-        votes += np.where(is_summary, 1, np.where(np.isnan(values), 0, -1))
+        says = np.where(np.isnan(values), 0, np.where(is_bare & (values > far_above), 1, -1))
+        says[ends] = np.maximum(says[ends], _sum_up(values, ends, or_average=is_bare[ends]))
+        votes += says
     is_total = votes > 0
+    declared = [schema.classes, *(column.categories for column in schema.columns.values())]
     for _, cells in table.items():
-        is_total[ends] |= _are_titles(cells, ends)
+        is_total |= _are_titles(cells, declared)
     if len(rows := np.flatnonzero(is_total) + 1):
         which = "row {} looks like a total" if len(rows) == 1 else "rows {} look like totals"
         which = which.format(listing(map(str, rows), 4))
@@ -75,28 +78,35 @@ def _have_no_category(parsed: Parsed) -> Mask:
     return ~np.any(known, axis=0) if known else np.zeros(len(parsed.table), bool)
 
 
-def _are_titles(cells: pd.Series, ends: Ints) -> Mask:
-    """Which of the cells at the ends say Total or the like. A word of many rows is a value."""
+def _are_titles(cells: pd.Series, declared: Iterable[Sequence[Value]]) -> Mask:
+    """Which cells say Total or the like, in a word that an end has and few other rows do."""
 
-    def is_a_title(text: str, _: object) -> bool:
-        return bool(_TITLE.fullmatch(parsing.folded(text)))
+    def title(text: str, _: object) -> str:
+        return word if _TITLE.fullmatch(word := parsing.folded(text)) else ""
 
-    found: Mask = meanings(cells.iloc[ends], is_a_title, PLAIN, bool)
-    return found & (found.any() and meanings(cells, is_a_title, PLAIN, bool).sum() <= _NEAR_AN_END)
+    ends = cells.iloc[:_NEAR_AN_END], cells.iloc[-_NEAR_AN_END:]
+    found = np.zeros(len(cells), bool)
+    if words := {word for end in ends for word in meanings(end, title, PLAIN) if word}:
+        titles = meanings(cells, title, PLAIN)
+        listed = (value for values in declared for value, _ in parsing.Matcher(values).listed)
+        for word in words - {parsing.folded(str(value)) for value in listed}:
+            found |= (is_word := titles == word) & (is_word.sum() <= _NEAR_AN_END)
+    return found
 
 
-def _sum_up(values: Floats, ends: Ints, or_average: Mask) -> Mask:
-    """Which values at the ends are the sum of the others or, in some rows, their mean.
+def _sum_up(values: Floats, ends: Ints, or_average: Mask) -> Ints:
+    """For each value at the ends, 1 if it is the others' sum, or in some rows their mean, or -1.
 
-    One other value at an end may be left out, since a row of means often follows one of sums.
+    Signed numbers add up to one of their own by chance, so a sum that is no larger than they gets
+    0. One other value at an end may be left out, since a row of means often follows one of sums.
     """
     known, own = values[np.isfinite(values)], values[ends]
     if np.count_nonzero(known) <= _LEAST_SUMMED or known.min() == known.max():
-        return np.zeros(len(ends), bool)
+        return np.full(len(ends), -1)
     with np.errstate(all="ignore"):
         others = known.sum() - own - np.append(own, 0)[:, None]
         np.fill_diagonal(others, np.nan)
-        is_sum = np.isclose(others, own, _ROUNDING, 0).any(axis=0)
+        is_sum = np.isclose(others, own, _ROUNDING, 0).any(axis=0) & np.isfinite(own)
         is_mean = np.isclose(known.mean(), own, _ROUNDING, 0.005) & or_average
-    found: Mask = (is_sum | is_mean) & np.isfinite(own) & (own != 0)
-    return found
+    is_largest = abs(own) > _STANDS_OUT * np.partition(abs(known), -2)[-2]
+    return np.select([is_mean | is_sum & is_largest, is_sum], [1, 0], -1)

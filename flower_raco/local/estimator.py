@@ -160,7 +160,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 listed if is_nested and len(listed) == len(sensitive) else [listed] * len(sensitive)
             )
         pairs = zip(sensitive, each, strict=True)
-        return {name: {"categories": list(values), "feature": False} for name, values in pairs}
+        return {name: {"categories": values, "feature": False} for name, values in pairs}
 
     def _sensitive(self, given: Any) -> dict[str, pd.Series]:
         """The sensitive features by name.

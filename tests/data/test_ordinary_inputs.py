@@ -14,9 +14,11 @@ import pytest
 
 import flower_raco as raco
 from flower_raco import DataWarning, Job, UserError, fit
+from flower_raco.data.encoding import Parsed
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.layout import Layout
 from flower_raco.data.reading import find_layout, read_laid_out
+from flower_raco.data.totals import total_rows
 
 from helpers import COLUMNS, edit, job, make_sites, quick_job, table
 
@@ -68,10 +70,10 @@ def test_compressed_files_and_arff_read_as_the_clean_one(tmp_path):
 
 
 def test_arff_is_read_as_weka_quotes_it(tmp_path):
-    header = "@relation r\n@attribute 'the use' string\n@attribute n real\n@data\n"
-    (path := tmp_path / "a.arff").write_text(f"{header}radio,1\n'Zo\u00eb\\'s car', ?\n", "utf-8")
+    header = "@relation r\n@attribute 'the use' string\n@attribute\tn integer\n@data\n"
+    (path := tmp_path / "a.arff").write_text(f"{header}radio,2.7\n'Zo\u00eb\\'s car', ?\n", "utf-8")
     found = read_laid_out(path, ["the use", "n"], Layout(), "holder")
-    assert found.to_numpy().tolist() == [["radio", 1], ["Zo\u00eb's car", None]]
+    assert found.to_numpy().tolist() == [["radio", "2.7"], ["Zo\u00eb's car", "?"]]
 
 
 def test_what_is_not_read_says_what_to_do(tmp_path):
@@ -108,10 +110,17 @@ def test_a_job_can_list_the_columns_of_a_file_without_a_header(tmp_path, separat
     [
         ("1,2,ham\n3,4,spam\n", [["1", "ham"], ["3", "spam"]]),
         ("1,5;2,5;ham\n3,5;4,5;ham\n", [["1,5", "ham"], ["3,5", "ham"]]),
+        ("1,2,ham\n3,4,ham\n5;6;7,8,ham\n", [["1", "ham"], ["3", "ham"], ["5;6;7", "ham"]]),
         ("1,,\n3,4,\n", [["1", ""], ["3", ""]]),
         ("\ufeff1,2,ham\n\ufeff3,4,ham\n", [["1", "ham"], ["3", "ham"]]),
     ],
-    ids=["a name as a label", "decimal commas", "an empty last column", "two exports joined"],
+    ids=[
+        "a name as a label",
+        "decimal commas",
+        "stray semicolons",
+        "an empty last column",
+        "two exports joined",
+    ],
 )
 def test_every_row_of_a_file_without_a_header_is_a_record(tmp_path, text, expected):
     (path := tmp_path / "a.csv").write_text(text, "utf-8")
@@ -194,6 +203,14 @@ def test_a_sum_is_found_in_bands_and_above_a_mean_and_ordinary_rows_are_not():
     odd = ROWS.assign(region=["Average"] * 6 + [*ROWS["region"][6:]], age=[95, *ROWS["age"][1:]])
     schema = job(data={"columns": {name: COLUMNS[name] for name in ("age", "region")}}).data
     assert len(read_checked(odd, schema).table) == 60
+
+
+def test_signed_numbers_and_declared_words_make_no_total():
+    columns = {"x": {"min": -2, "max": 2}, "c": {"categories": ["Good", "Average"]}}
+    schema, rng = job(data={"columns": columns}).data, np.random.default_rng(0)
+    for _ in range(50):
+        rows = pd.DataFrame({"x": rng.integers(-2, 3, 12), "c": ["Average", *["Good"] * 11]})
+        assert not list(total_rows(Parsed(rows, schema)))
 
 
 def test_a_draft_of_a_few_weeks_dates_is_no_sliver(cli):
