@@ -108,4 +108,7 @@ def _as_at(
         return data, images
     file = SiteFile.load(site)
     run.job = run.job.replace(data=file.reading(run.job.data))
-    return [file.read(path, names, "holder") for path in data], images or file.images
+    try:
+        return [file.read(path, names, "holder") for path in data], images or file.images
+    except UserError as error:
+        raise UserError(f"{error} (as {site} lays it out; `site check` proposes changes)") from None
