@@ -6,13 +6,15 @@ export PATH := $(BIN):$(PATH)
 # pip compiles nothing, so without a cache each of the tests' processes would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-gpu test-slow lint
+.PHONY: demo docs install-dev test test-gpu test-slow lint
 
 demo: $(VENV)/.installed
 	$(BIN)/flower-raco demo
 
 docs: $(VENV)/.installed
 	$(BIN)/python docs/write_not_covered.py
+
+install-dev: $(VENV)/.installed-dev
 
 # Three workers fill two cores, since the tests of real sites often wait.
 test: $(VENV)/.installed-dev

@@ -65,10 +65,17 @@ def test_an_experiment_runs_in_its_tiny_form(tmp_path, name, cases, plot):
     assert all(len(pd.read_csv(file)) for file in tmp_path.glob("*.csv"))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_benchmark_prints_its_figures(tmp_path, device):
-    rows = quick("speed", "linear", "mlp", "lora", "--device", device, "--out", tmp_path)
-    assert [row["case"] for row in rows] == ["linear", "mlp", "lora"]
+@pytest.mark.parametrize(
+    ("device", "cases"),
+    [
+        ("cpu", ["linear", "mlp"]),
+        pytest.param("cpu", ["lora"], marks=pytest.mark.slow),
+        pytest.param("cuda", ["linear", "mlp", "lora"], marks=pytest.mark.gpu),
+    ],
+)
+def test_the_benchmark_prints_its_figures(tmp_path, device, cases):
+    rows = quick("speed", *cases, "--device", device, "--out", tmp_path)
+    assert [row["case"] for row in rows] == cases
     assert all(
         row["peer"].startswith("opacus") and {"ours_ms", "peer_ms", "plain_ms"} < set(row)
         for row in rows

@@ -52,9 +52,10 @@ def test_a_seeded_run_on_ray_matches_the_one_in_process(tmp_path, adult, name):
     assert {f.name for f in (tmp_path / "run").iterdir()} == {f.name for f in own.iterdir()}
 
 
-def deploy(flower, folder, steps):
-    sites = make_sites(folder, {name: table(3000, seed) for seed, name in enumerate(NAMES)})
-    trained = job(PARITY, strategy={"steps": steps}, federation={"sites": NAMES})
+def deploy(flower, folder, steps, names=NAMES):
+    tables = {name: table(9000 // len(names), seed) for seed, name in enumerate(names)}
+    sites = make_sites(folder, tables)
+    trained = job(PARITY, strategy={"steps": steps}, federation={"sites": names})
     write_app(folder / "app", app_files("app", trained.to_toml(), simulation=False))
     for name, path in sites.items():
         flower.register(path)
@@ -69,13 +70,14 @@ def assert_one_whole_plan(sites, run):
         assert charge.training == report["training"]
         assert charge.rounds == charge.plan.rounds
         assert not list(path.with_name("snapshots").iterdir())
-    assert (report["private"], report["trust"], report["site_names"]) == (True, "secure", NAMES)
+    assert (report["private"], report["trust"], report["site_names"]) == (True, "secure", [*sites])
     return report
 
 
-def test_three_real_sites_train_with_tls_and_node_authentication(tmp_path):
+@pytest.mark.parametrize("count", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_supernodes_train_with_tls_and_node_authentication(tmp_path, count):
     with Flower(tmp_path) as flower:
-        sites = deploy(flower, tmp_path, steps=2)
+        sites = deploy(flower, tmp_path, steps=2, names=NAMES[:count])
         log = flower.flwr("run", "app", "--stream", "--run-config", f"out='{tmp_path / 'run'}'")
     assert (tmp_path / "run" / "report.json").exists(), log
     report = assert_one_whole_plan(sites, tmp_path / "run")

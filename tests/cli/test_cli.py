@@ -169,7 +169,7 @@ def test_a_mistake_in_the_job_gives_one_message(cli, nothing_spent, old, new, wo
     [
         (("train", "none.toml", "rows.csv", "--out", "run"), "none.toml"),
         (("train", "job.toml", "none.csv", "--out", "run"), "none.csv"),
-        (("train", "job.toml", ".", "--out", "run"), "cannot read ."),
+        (("train", "job.toml", ".", "--out", "run"), ". is a folder"),
         (("train", "job.toml", "rows.csv", "--out", "rows.csv/run"), "cannot write"),
         (("train", "job.toml", "rows.csv", "--out", "."), "would replace job.toml"),
         ((*TRAIN, "./rows.csv"), "given twice"),
