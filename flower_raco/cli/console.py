@@ -4,7 +4,7 @@ import io
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
@@ -79,4 +79,5 @@ def progress_bar(title: str) -> Iterator[Bar]:
         yield bar
     finally:
         if bar.progress.live.is_started:
-            bar.progress.stop()
+            with suppress(IndexError):  # Ctrl-C came while the bar was starting.
+                bar.progress.stop()

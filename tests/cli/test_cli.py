@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ import torch
 
 import flower_raco
 from flower_raco import Job, Run, fit
+from flower_raco.cli.console import progress_bar
 from flower_raco.client.site import Site
 from flower_raco.data.encoding import Parsed
 from flower_raco.report.folder import FILES, RunFolder
@@ -302,3 +304,11 @@ def test_the_public_names_are_those_of_the_first_release_and_four_more():
     frontier load_adult rate server_app simulation_apps tune"""
     later = {"adapt", "describe", "export_onnx", "synthesize"}
     assert set(flower_raco.__all__) == {*first.split(), *later}
+
+
+def test_ctrl_c_while_the_bar_starts_stays_an_interrupt(monkeypatch):
+    monkeypatch.setattr(
+        "rich.console.Console.push_render_hook", Mock(side_effect=KeyboardInterrupt)
+    )
+    with pytest.raises(KeyboardInterrupt), progress_bar("Training") as bar:
+        bar(0, 5)

@@ -93,6 +93,6 @@ def test_ctrl_c_leaves_a_run_that_resumes(cli, tmp_path):
         wait_until((tmp_path / "run" / "checkpoint.safetensors").exists, 120, "a checkpoint")
         child.send_signal(signal.SIGINT)
         said = child.stderr.read()
-    assert (child.returncode, "--resume" in said, "Traceback" in said) == (130, True, False)
+    assert (child.returncode, "--resume" in said, "Traceback" in said) == (130, True, False), said
     assert cli(*train, "run", "--resume").status == cli(*train, "whole").status == 0
     np.testing.assert_array_equal(Run.load("run").parameters, Run.load("whole").parameters)
