@@ -2,9 +2,9 @@
 
 import os
 import secrets
-import sqlite3
+import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from flower_raco.errors import UserError
@@ -35,16 +35,14 @@ def read_secret(path: Path) -> bytes:
 
 @contextmanager
 def locked(path: Path, if_taken: str) -> Iterator[None]:
-    """Hold a lock that ends with this process, or raise a UserError with the text `if_taken`.
+    """Hold a lock that ends with this process, or raise a UserError with the text `if_taken`."""
+    import filelock  # It takes a tenth of a second, which a SuperNode would pay in every round.
 
-    It is SQLite's lock, which every release takes. A lock of another kind would not exclude them.
-    """
-    with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as lock:
-        try:
-            lock.execute("PRAGMA journal_mode = OFF")
-            lock.execute("BEGIN EXCLUSIVE")
-        except sqlite3.OperationalError:
-            raise UserError(if_taken) from None
+    try:
+        lock = filelock.FileLock(path).acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(if_taken) from None
+    with lock:
         yield
 
 
@@ -56,11 +54,21 @@ def _draft(path: Path, content: bytes, secret: bool) -> Iterator[Path]:
         with draft.open("wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            _sync(file.fileno())
         yield draft
         if os.name == "posix":  # The new name is durable only once its folder is.
             folder = os.open(path.parent, os.O_RDONLY)
-            os.fsync(folder)
+            _sync(folder)
             os.close(folder)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _sync(descriptor: int) -> None:
+    """Wait until a file is on the disk. On macOS, `fsync` leaves it in the drive's own cache."""
+    os.fsync(descriptor)
+    if sys.platform == "darwin":
+        import fcntl
+
+        with suppress(OSError):  # A network share has no such call, and no cache that it reaches.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)

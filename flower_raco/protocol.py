@@ -6,17 +6,19 @@ plan fixes, or with a `Declined` that holds a fixed code.
 """
 
 import hashlib
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from flwr.app import ConfigRecord, RecordDict
-from pydantic import Field, TypeAdapter
+from pydantic import Field, TypeAdapter, model_validator
 from safetensors import SafetensorError
 
 from flower_raco.arrays import unpack
-from flower_raco.privacy.plan import MAX_SITES, Plan, SiteName
+from flower_raco.errors import listing
+from flower_raco.privacy.plan import MAX_SITES, Plan, PlanAsText, SiteName
 from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.settings import Count, Number, Settings, optional
 from flower_raco.statistics.bins import EDGES
@@ -39,7 +41,7 @@ PublicKey = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 class Header(Settings):
     """The JSON part of a message. A malformed one is refused with a fixed code."""
 
-    format_version: Literal[1, 2] = 1
+    format_version: Annotated[int, Field(strict=True, ge=1, le=1)] = 1
 
     def to_bytes(self) -> bytes:
         return self.model_dump_json().encode()
@@ -55,10 +57,9 @@ class Header(Settings):
 class Invitation(Header):
     """The coordinator's request that a site enrol in a plan."""
 
-    format_version: Literal[1, 2] = 2
-    """A site that knows only version 1 declines the invitation, before any site has paid."""
+    format_version: Literal[3] = 3
     training: _Token
-    plan: Plan
+    plan: PlanAsText
 
 
 class Enrolment(Header):
@@ -81,30 +82,69 @@ Roster = Annotated[tuple[Enrolment, ...], Field(min_length=1, max_length=MAX_SIT
 _ROSTER: TypeAdapter[Roster] = TypeAdapter(Roster)
 
 
+class Pin(Settings):
+    """A peer's public keys, as its line under a site file's `[peers]` gives them."""
+
+    key: PublicKey
+    """The key that the peer uses on a stock SuperNode, where a coordinator's app can read it."""
+    serving: PublicKey | None = optional()
+    """The key that only the peer's `site serve` uses."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_one_key(cls, given: Any) -> Any:
+        return {"key": given} if isinstance(given, str) else given
+
+
 class Terms(Header):
     """What a site will ask of the roster. A coordinator checks this before any site is charged."""
 
-    pins: dict[SiteName, PublicKey] = Field(default_factory=dict)
+    pins: dict[SiteName, Pin] = Field(default_factory=dict)
     needs_pins: bool = False
     """Whether the site refuses a peer whose key it has not pinned."""
+    most_exposed: Annotated[int, Field(strict=True, ge=0)] | None = None
+    """How many peers may use a key that the coordinator could know. None sets no limit."""
+    on_supernode: bool = False
+    """Whether the site itself runs on a stock SuperNode."""
     deadline: Annotated[Number, Field(ge=0)] = 0.0
     """The site's longest deadline, in seconds."""
 
-    def objection(self, site: str, roster: Roster) -> str | None:
-        """Why the site that gave these terms would refuse the roster, or None."""
-        for peer in roster if self.pins or self.needs_pins else ():
-            pinned = self.pins.get(peer.site, None if self.needs_pins else peer.key)
-            if peer.site != site and pinned != peer.key:
-                what = "another key" if pinned else "no key"
-                return f"has {what} for {peer.site!r} under [peers]"
-        return None
+    def objection(self, site: str, roster: Roster, supernodes: Collection[str] = ()) -> str | None:
+        """Say why the site that gave these terms would refuse the roster, or return None.
+
+        Args:
+            site: The name of that site.
+            roster: The enrolments of all the sites.
+            supernodes: The sites that say they are SuperNodes. This counts for peers without pins.
+        """
+        if not (self.pins or self.needs_pins or supernodes):
+            return None
+        exposed = []
+        for peer in (entry for entry in roster if entry.site != site):
+            pin = self.pins.get(peer.site)
+            if pin is None and self.needs_pins:
+                return f"has no key for {peer.site!r} under [peers]"
+            if pin is not None and peer.key not in (pin.key, pin.serving):
+                return f"has another key for {peer.site!r} under [peers]"
+            if peer.site in supernodes or (pin is not None and peer.key != pin.serving):
+                exposed.append(peer.site)
+        return self.objection_to_exposed(exposed)
+
+    def objection_to_exposed(self, peers: Sequence[str]) -> str | None:
+        """Say why these peers, which have no serving keys, are too many, or return None."""
+        if self.most_exposed is None or len(peers) <= self.most_exposed:
+            return None
+        return (
+            f"counts {listing(peers)} among the colluders, since a coordinator can read the key of "
+            "a site that does not serve. Have them run `site serve` and pin their lines from "
+            f"`site key`, or raise privacy.colluders by {len(peers) - self.most_exposed}"
+        )
 
 
 class Round(Header):
     """The header of a round's request, whose body is the broadcast."""
 
-    format_version: Literal[1, 2] = 2
-    """The format in which to write the reply. `privacy.version_1` has format 1."""
+    format_version: Literal[2] = 2
     training: _Token
     number: Annotated[Count, Field(le=2**31)]
     roster: Roster
@@ -173,15 +213,13 @@ class Envelope:
 
     header: bytes = b""
     body: bytes = b""
-    is_whole: bool = field(default=False, compare=False)
-    """Whether to send the body in one piece, for a coordinator of version 1."""
 
     @cached_property
     def digest(self) -> bytes:
         return _digest(self.header, self.body)
 
     def to_content(self) -> RecordDict:
-        size = MAX_BODY_BYTES if self.is_whole else PIECE_BYTES
+        size = PIECE_BYTES
         content = RecordDict(
             {_RECORD: ConfigRecord({"header": self.header, "body": self.body[:size]})}
         )

@@ -45,7 +45,7 @@ _DEEP_KEY = re.compile(rf"(?<![\w\\-])(?:{_PART_OF_A_KEY}){{{2 * MAX_DEPTH}}}")
 
 
 def optional(default: Any = None, key: str | None = None) -> Any:
-    """A field that is left out of dumps at its default, so that adding it changes no digest.
+    """A field that files and messages leave out while it has its default.
 
     `key` is what files call it, if Python cannot.
     """

@@ -18,7 +18,6 @@ class Coordinator:
 
     def __init__(self, paths, trained=None, training="0" * 32, app=None):
         self.paths, self.training, self.grid = paths, training, DeployedGrid(paths, app=app)
-        self.version = 2
         self.plan = make_plan(trained or quick_job(), len(paths))
 
     def send(self, site, kind, envelope):
@@ -42,15 +41,13 @@ class Coordinator:
         body = Broadcast(
             **{"parameters": np.zeros(self.plan.shape("gradient")), **broadcast}
         ).to_bytes()
-        return Envelope(header.model_copy(update={"format_version": self.version}).to_bytes(), body)
+        return Envelope(header.to_bytes(), body)
 
     def ask(self, site=0, number=1, **how):
         return self.send(site, RELEASE, self.request(number, **how))
 
     def values(self, reply):
         """What an unmasked reply to the plan's first release stands for."""
-        if self.version == 1:
-            return np.frombuffer(reply.body, "<f8")
         steps, release = np.frombuffer(reply.body, "<i8"), self.plan.release_in(1)
         return noise.values_of(steps, self.plan, release, self.plan.site_share)
 

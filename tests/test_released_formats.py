@@ -1,52 +1,51 @@
 """Files that releases wrote, from made-up records. Never write them anew."""
 
+import hashlib
 import json
 import shutil
 import sqlite3
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from flower_raco import DataWarning, Job, RaCO, Run, UserError, describe, fit, frontier, synthesize
-from flower_raco.client.site import Site
+from flower_raco import Job, RaCO, Run, UserError, describe, fit, frontier, synthesize, tune
+from flower_raco.arrays import pack, unpack
+from flower_raco.data.inspection import read_checked
+from flower_raco.data.records import Records
 from flower_raco.pretrained import cache
+from flower_raco.privacy.plan import Plan
 from flower_raco.report.model import QueryReport
 from flower_raco.server.checkpoint import read_checkpoint
-from flower_raco.server.migration import with_earlier_defaults
+from flower_raco.strategies.raco.settings import FewRoundSettings
 
-from helpers import DeployedGrid, Serving, edit, quick_job, statement, stop_after, table
+from helpers import DeployedGrid, Serving, quick_job, statement, stop_after, table
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SITES = "east", "north", "south"
 
-pytestmark = pytest.mark.filterwarnings("ignore:this run kept no fingerprint")
+
+def copied(tmp_path, name):
+    """A folder of fixtures, with the keys that its sites had."""
+    folder = Path(shutil.copytree(FIXTURES / name, tmp_path / "old"))
+    for scratch in folder.glob("*/.sites"):
+        for key in ("training", *(f"site-{at}" for at in range(5))):
+            (scratch / f"{key}.key").write_bytes(key.encode().ljust(32))
+    for site in folder.rglob("site.toml"):
+        site.with_name("site.key").write_bytes(site.parent.name.encode().ljust(32))
+    return folder
 
 
-def assert_same_cost(run, before):
-    def terms(report):
-        keys = "name", "count", "sample_rate", "noise_multiplier", "scale"
-        return report["epsilon"], [[each.get(key) for key in keys] for each in report["releases"]]
-
-    assert terms(run.report) == terms(before.report)
-
-
-def assert_as_sound(run, before, data, within):
-    """The rounds that were left get other noise, and a later algorithm may use them otherwise."""
-    found, expected = (each.evaluate(data) for each in (run, before))
-    if run.job.data.classes:
-        assert found["accuracy"]["estimate"] > expected["accuracy"]["estimate"] - within
-    else:
-        assert found["rmse"]["estimate"] < expected["rmse"]["estimate"] * (1 + within)
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture
 def stored(tmp_path):
-    return Path(shutil.copytree(FIXTURES / "format-1", tmp_path / "old"))
+    return copied(tmp_path, "format-1")
 
 
 def test_a_finished_run_predicts_as_it_did_and_can_be_saved_again(stored):
@@ -60,146 +59,178 @@ def test_a_finished_run_predicts_as_it_did_and_can_be_saved_again(stored):
     np.testing.assert_array_equal(Run.load(stored / "doubled").parameters, run.parameters)
 
 
-@pytest.mark.parametrize("variant", ["", "-published"])
-def test_a_run_that_stopped_between_two_sites_replies_resumes(stored, variant):
-    stopped, finished = stored / f"stopped{variant}", stored / f"finished{variant}"
-    for name in ("site-0", "site-1"):
-        (stopped / ".sites" / f"{name}.key").write_bytes(name.encode().ljust(32))
-    files = [stored / "north.csv", stored / "south.csv"]
-    run = fit(Job.load(finished / "job.toml"), files, out=stopped, resume=True, seed=1)
-    before = Run.load(finished)
-    assert_same_cost(run, before)
-    np.testing.assert_allclose(run.history[before.history.columns][:1], before.history[:1], 1e-6)
-    assert_as_sound(run, before, files, within=0.03)
-
-
 def test_a_site_keeps_its_account(stored):
     site = stored / "site" / "site.toml"
-    site.with_name("site.key").write_bytes(bytes(range(32)))
     assert statement(site).epsilon == pytest.approx(1)
     RaCO.from_job(quick_job(federation={"sites": 1})).start(DeployedGrid({"site": site}))
     assert statement(site).epsilon == pytest.approx(2)
 
 
-@pytest.mark.parametrize("name", ["network", "qop"])
-def test_runs_of_the_other_strategies_open_and_resume(stored, name):
-    later = Path(shutil.copytree(FIXTURES / "checkpoint-2" / name, stored / name))
-    (later / "stopped" / ".sites" / "site-0.key").write_bytes(b"site-0".ljust(32))
-    before, data = Run.load(later / "finished"), stored / "north.csv"
-    expected = pd.read_csv(later / "predictions.csv")
-    pd.testing.assert_frame_equal(before.predict(data), expected, atol=1e-5)
-    run = fit(before.job, data, out=later / "stopped", resume=True, seed=1)
-    assert_same_cost(run, before)
-    assert_as_sound(run, before, data, within=0.05)
+@pytest.mark.parametrize(("name", "within"), [("network", 1e-5), ("qop", 1e-7)])
+def test_runs_of_the_other_strategies_predict_as_they_did(name, within):
+    folder = FIXTURES / "checkpoint-2" / name
+    found = Run.load(folder / "finished").predict(FIXTURES / "format-1" / "north.csv")
+    pd.testing.assert_frame_equal(found, pd.read_csv(folder / "predictions.csv"), atol=within)
 
 
-def stopped_between_sites(tmp_path, name):
-    """Of three sites, only the first has answered the pending request."""
-    folder = Path(shutil.copytree(FIXTURES / "replies-1", tmp_path / "old"))
-    for index, site in enumerate(SITES):
-        (folder / "deployed" / site / "site.key").write_bytes(site.encode().ljust(32))
-        if name != "deployed":
-            key = f"site-{index}"
-            (folder / name / ".sites" / f"{key}.key").write_bytes(key.encode().ljust(32))
-    return folder, [folder / f"{site}.csv" for site in SITES]
+@pytest.mark.parametrize("ledger", sorted(FIXTURES.rglob("ledger.sqlite")), ids=lambda _: "")
+def test_a_ledgers_plans_open_and_have_the_digests_of_their_bytes(ledger):
+    with closing(sqlite3.connect(f"{ledger.as_uri()}?immutable=1", uri=True)) as database:
+        texts = [text for (text,) in database.execute("SELECT plan FROM plans")]
+    assert texts
+    for text in texts:
+        assert Plan.from_text(text).digest == hashlib.sha256(text.encode()).digest()
 
 
-@pytest.mark.parametrize("name", ["local", "secure", "trusted", "noise-off", "qop"])
-def test_a_reply_of_format_1_adds_up_with_the_other_sites_new_ones(tmp_path, name):
-    folder, files = stopped_between_sites(tmp_path, name)
-    with pytest.warns(DataWarning, match="kept no fingerprint"):
-        run = fit(folder / f"{name}.toml", files, out=folder / name, resume=True)
-    fresh = fit(folder / f"{name}.toml", files, seed=0)
-    assert run.report["epsilon"] == fresh.report["epsilon"]
-    found, expected = (each.evaluate(files)["accuracy"]["estimate"] for each in (run, fresh))
-    assert found == pytest.approx(expected, abs=0.005 if name == "noise-off" else 0.05)
+ABANDONED = {
+    "format-1/stopped": ("algorithm.average", 1, 4),
+    "format-1/stopped-published": ("algorithm.parameters", 2, 2),
+    "checkpoint-2/network/stopped": ("algorithm.optimizer.average", 1, 2),
+    "checkpoint-2/qop/stopped": ("algorithm.parameters", 1, 0),
+    "replies-1/noise-off": ("algorithm.optimizer.average", 1, 1),
+    "replies-1/deployed/run": ("algorithm.optimizer.average", 1, 3),
+    "checkpoint-3/train": ("analysis.algorithm.optimizer.average", 1, 11),
+    "checkpoint-3/frontier": ("analysis.algorithm.current.optimizer.average", 1, 8),
+    "checkpoint-4/stopped": ("analysis.algorithm.optimizer.average", 1, 5),
+}
+"""For each stopped run that cannot be resumed: its weights' key, their factor, and its steps."""
 
 
-def test_a_run_without_fingerprints_is_refused_if_its_survey_shows_other_records(tmp_path):
-    folder, files = stopped_between_sites(tmp_path, "secure")
-    pd.concat([pd.read_csv(files[0]), table(240)]).to_csv(files[0])
-    with pytest.raises(UserError, match="changed since the run began"):
-        fit(folder / "secure.toml", files, out=folder / "secure", resume=True)
+@pytest.mark.parametrize("name", ABANDONED)
+def test_a_run_that_is_too_old_to_resume_opens_with_its_model_and_cost(tmp_path, name):
+    key, factor, steps = ABANDONED[name]
+    arrays = unpack((FIXTURES / name / "checkpoint.safetensors").read_bytes())
+    charter = json.loads(arrays["charter"].tobytes())
+    run = Run.load(FIXTURES / name)
+    np.testing.assert_array_equal(run.parameters, factor * arrays[key])
+    assert (len(run.history), run.report["constraints"]) == (steps, [])
+    assert run.report["training"] == charter["training"]
+    assert (run.report["epsilon"] or 0) == pytest.approx(charter["plan"]["epsilon"] or 0, 1e-3)
+    assert run.report["private"] == (bool(run.report["epsilon"]) and not arrays["seeded"])
+    assert "no verdicts" in " ".join(repr(run).split())
+    run.save(tmp_path / "kept")
+    rows = table(50)
+    pd.testing.assert_frame_equal(Run.load(tmp_path / "kept").predict(rows), run.predict(rows))
 
 
-def test_it_is_warned_of_again_if_it_stops_once_more(tmp_path):
-    folder, files = stopped_between_sites(tmp_path, "secure")
-    options = {"out": folder / "secure", "resume": True}
-    with pytest.raises(KeyboardInterrupt):
-        fit(folder / "secure.toml", files, progress=stop_after(7), **options)
-    with pytest.warns(DataWarning, match="kept no fingerprint"):
-        fit(folder / "secure.toml", files, **options)
+@pytest.mark.parametrize("variant", ["", "-published"])
+def test_its_history_is_the_start_of_the_finished_runs(variant):
+    stopped, finished = (
+        Run.load(FIXTURES / "format-1" / f"{name}{variant}") for name in ("stopped", "finished")
+    )
+    pd.testing.assert_frame_equal(stopped.history, finished.history[: len(stopped.history)])
 
 
-def test_a_stored_reply_is_sent_again_without_its_low_bits(tmp_path):
-    folder, files = stopped_between_sites(tmp_path, "local")
-    sent, release = [], Site.release
-    with patch.object(Site, "release", lambda *given: sent.append(release(*given)) or sent[-1]):
-        fit(folder / "local.toml", files, out=folder / "local", resume=True)
-    assert not (np.frombuffer(sent[0].body) * 2**10 % 1).any()
+def test_it_is_not_resumed_or_changed_but_predicts_and_is_a_start(cli, tmp_path):
+    folder = copied(tmp_path, "checkpoint-4")
+    job, rows, stopped = folder / "job.toml", folder / "rows.csv", folder / "stopped"
+    before = contents(stopped)
+    refused = cli("train", job, rows, "--split", 5, "--out", stopped, "--resume")
+    assert (refused.status, "flower-raco 0.5" in refused.err) == (2, True)
+    assert cli("predict", stopped, rows, "--out", "predicted.csv").status == 0
+    assert (pd.read_csv("predicted.csv")["prediction"] == pd.read_csv(rows)["y"]).mean() > 0.7
+    assert cli("train", job, rows, "--from", stopped, "--out", "next").status == 0
+    assert Run.load("next").report["start"]["total"]["epsilon"] == pytest.approx(20)
+    assert contents(stopped) == before
 
 
-def test_real_sites_finish_a_stopped_run_on_their_old_snapshots_at_no_new_cost(tmp_path):
-    folder = stopped_between_sites(tmp_path, "deployed")[0] / "deployed"
-    paths = {site: folder / site / "site.toml" for site in SITES}
-    for path in paths.values():
-        path.with_name("data.csv").unlink()
-        edit(path, "[peers]", "[limits]\nrow_bytes = 1\n[peers]")
-    spent = statement(paths["north"]).epsilon
-    strategy = RaCO.from_job(folder / "job.toml")
-    run = strategy.start(DeployedGrid(paths), out=folder / "run", resume=True)
-    assert (run.report["epsilon"], run.report["accuracy"]["estimate"] > 0.7) == (20, True)
-    assert [statement(path).epsilon for path in paths.values()] == [spent] * 3
-    assert not list(folder.glob("*/snapshots/*"))
+def test_its_network_must_be_the_one_that_was_trained():
+    import torch
+
+    run = Run.load(FIXTURES / "checkpoint-2/network/stopped", lambda: torch.nn.Linear(9, 2))
+    with pytest.raises(UserError, match="not those that were trained"):
+        run.predict(table(5))
 
 
-def test_a_folder_that_version_0_1_has_locked_is_left_alone(tmp_path):
-    with closing(sqlite3.connect(tmp_path / ".lock", isolation_level=None)) as older:
-        older.execute("PRAGMA journal_mode = OFF")
-        older.execute("BEGIN EXCLUSIVE")
-        with pytest.raises(UserError, match="another training"):
-            fit(quick_job(), table(50), out=tmp_path)
+STOPPED = {
+    "train": (partial(fit, split=3), []),
+    "frontier": (partial(frontier, bounds=[0.1]), []),
+    "tune": (partial(tune, choices={"strategy.optimizer": ["sgd", "adam"]}), []),
+    "network": (fit, ['model.kind="mlp"', "model.hidden=[4]"]),
+    "large-delta": (fit, ["privacy.delta=0.01"]),
+}
 
 
-@pytest.mark.parametrize(
-    ("name", "train", "steps"),
-    [("train", fit, 56), ("frontier", partial(frontier, bounds=[0.05]), 42)],
-)
-def test_a_job_that_left_its_steps_to_earlier_defaults_finishes_on_them(
-    tmp_path, name, train, steps
-):
-    """The run stops once more on the way, and so is also resumed from today's checkpoint."""
-    folder = Path(shutil.copytree(FIXTURES / "checkpoint-3", tmp_path / "old"))
-    (folder / name / ".sites" / "site-0.key").write_bytes(b"site-0".ljust(32))
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_finishes_its_plan_also_if_it_stops_again(tmp_path, name):
+    folder, (train, changes) = copied(tmp_path, "release-0.5"), STOPPED[name]
     charter, state = read_checkpoint(folder / name / "checkpoint.safetensors")
-    given = folder / "job.toml", folder / "rows.csv"
-    options = {"out": folder / name, "resume": True, "seed": 1}
-    with pytest.raises(UserError, match="began with another job"):
-        train(Job.load(given[0], ["strategy.steps=17"]), given[1], **options)
+    given = Job.load(folder / "job.toml", changes), folder / "rows.csv"
+    options = {"out": folder / name, "resume": True}
     with pytest.raises(KeyboardInterrupt):
-        train(*given, progress=stop_after(state["rota.passed"] + 9), **options)
+        train(*given, progress=stop_after(state["rota.passed"] + 2), **options)
     run = train(*given, **options)
-    assert (run.report["training"], len(run.history)) == (charter.training, steps)
-    assert Run.load(folder / name).job.strategy.learning_rate == 2.75
-    found = run.evaluate(given[1])
+    assert (run.report["training"], run.report["epsilon"]) == (charter.training, 20)
+    assert run.evaluate(given[1])["accuracy"]["estimate"] > 0.7
+
+
+@pytest.mark.parametrize("name", ["train", "frontier"])
+def test_it_keeps_its_stored_settings_when_the_defaults_change(tmp_path, monkeypatch, name):
+    class Changed(FewRoundSettings):
+        steps: int = 5
+        learning_rate: float = 1.0
+
+    monkeypatch.setattr(FewRoundSettings, "read", lambda given, *_: Changed.model_validate(given))
+    folder, (train, _) = copied(tmp_path, "release-0.5"), STOPPED[name]
+    rows, options = folder / "rows.csv", {"out": folder / name, "resume": True}
+    assert Job.load(folder / "job.toml").strategy.steps == 5
+    with pytest.raises(UserError, match="began with another job"):
+        train(Job.load(folder / "job.toml", ["strategy.steps=5"]), rows, **options)
+    run = train(folder / "job.toml", rows, **options)
+    assert run.job.strategy.learning_rate == 4.5
+    assert len(run.history) == run.job.strategy.steps == (17 if name == "train" else 13)
+
+
+@pytest.mark.parametrize("kind", ["serving", "supernodes"])
+def test_three_real_sites_of_which_one_had_replied_finish_at_no_new_cost(tmp_path, kind):
+    folder = copied(tmp_path, "release-0.5")
+    paths = {site: folder / kind / site / "site.toml" for site in SITES}
+    job = Job.load(folder / "job.toml").replace(federation={"sites": SITES})
+    grid = DeployedGrid(paths, app=Serving() if kind == "serving" else None)
+    run = RaCO.from_job(job).start(grid, out=folder / kind / "run", resume=True)
+    assert run.evaluate(folder / "rows.csv")["accuracy"]["estimate"] > 0.7
+    assert [statement(path).epsilon for path in paths.values()] == pytest.approx([20] * 3, 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*none of the classes")
+def test_a_fingerprint_of_dense_rows_knows_its_records_and_no_others(tmp_path):
+    folder, began = copied(tmp_path, "release-0.5"), FIXTURES / "snapshot-1"
+    rows, job = pd.read_csv(began / "rows.csv"), began / "job.toml"
+    options = {"held_out": began / "held-out.csv", "out": folder / "continued", "resume": True}
+    rows.assign(age=[*rows["age"][:-1], 18.5]).to_csv(tmp_path / "rows.csv")
+    with pytest.raises(UserError, match="changed since the run began"):
+        fit(job, tmp_path / "rows.csv", **options)
+    assert fit(job, began / "rows.csv", **options).report["epsilon"] == 20
+
+
+@pytest.mark.filterwarnings("ignore:.*none of the classes")
+def test_a_serving_site_finishes_on_a_snapshot_of_dense_rows(tmp_path):
+    folder, began = copied(tmp_path, "release-0.5") / "continued-serving", FIXTURES / "snapshot-1"
+    site, job = folder / "a" / "site.toml", Job.load(began / "serving" / "job.toml")
+    (snapshot,) = folder.glob("a/approvals/*/training")
+    fresh = read_checked(began / "rows.csv", job.data).records()
+    np.testing.assert_array_equal(Records.load(snapshot).inputs, fresh.inputs)
+    spent, grid = statement(site).epsilon, DeployedGrid({"a": site}, app=Serving())
+    run = RaCO.from_job(job).start(grid, out=folder / "run", resume=True)
+    assert run.report["accuracy"]["estimate"] > 0.7
+    assert statement(site).epsilon == spent
+
+
+def test_a_stored_plan_without_near_counts_is_finished_by_the_current_algorithm(tmp_path):
+    folder, began = copied(tmp_path, "release-0.5"), FIXTURES / "checkpoint-3"
+    options = {"out": folder / "continued-long", "resume": True, "seed": 1}
+    run = fit(began / "job.toml", began / "rows.csv", **options)
+    found = run.evaluate(began / "rows.csv")
+    assert (len(run.history), run.job.strategy.learning_rate) == (56, 2.75)
     assert found["constraints"][0]["estimate"] <= 0.05
     assert found["accuracy"]["estimate"] > 0.77
 
 
-@pytest.mark.parametrize(
-    ("model", "strategy", "earlier"),
-    [
-        ("linear", {"optimizer": "adam"}, (56, 1, 0.02, 0.9)),
-        ("mlp", {"epochs": 5}, (20, 0.25, 0.02, 0.9)),
-        ("mlp", {"optimizer": "sgd", "momentum": 0.1}, (224, 0.25, 2, 0.1)),
-    ],
-)
-def test_settings_that_follow_from_others_are_read_as_earlier_versions_did(
-    model, strategy, earlier
-):
-    asked = quick_job().replace(model={"kind": model}, strategy=strategy)
-    read = with_earlier_defaults(asked).strategy
-    assert (read.steps, read.sample_rate, read.learning_rate, read.momentum) == earlier
+def test_a_later_snapshot_is_not_misread(tmp_path):
+    path = tmp_path / "training"
+    path.write_bytes(pack({"a": np.zeros(1)}, {"format_version": "3"}))
+    with pytest.raises(UserError, match="format version 3"):
+        Records.load(path)
 
 
 def test_a_network_given_later_does_not_inherit_the_linear_models_rate_for_adam():
@@ -208,21 +239,8 @@ def test_a_network_given_later_does_not_inherit_the_linear_models_rate_for_adam(
     assert (linear.strategy.learning_rate, network.strategy.learning_rate) == (0.3, 0.02)
 
 
-def copied(tmp_path, version):
-    """The fixtures of a checkpoint's format, with the keys that their sites had."""
-    folder = Path(shutil.copytree(FIXTURES / f"checkpoint-{version}", tmp_path / "old"))
-    for scratch in folder.glob("*/.sites"):
-        for name in ("training", *(f"site-{at}" for at in range(5))):
-            (scratch / f"{name}.key").write_bytes(name.encode().ljust(32))
-    return folder
-
-
-@pytest.mark.parametrize("version", [4, 5])
-@pytest.mark.filterwarnings("error:this run kept no fingerprint")
-def test_five_sites_of_which_two_had_replied_finish_with_the_masks_they_began_with(
-    tmp_path, version
-):
-    folder = copied(tmp_path, version)
+def test_five_sites_of_which_two_had_replied_finish_with_the_masks_they_began_with(tmp_path):
+    folder = copied(tmp_path, "checkpoint-5")
     charter, _ = read_checkpoint(folder / "stopped" / "checkpoint.safetensors")
     rows = folder / "rows.csv"
     run = fit(folder / "job.toml", rows, split=5, out=folder / "stopped", resume=True)
@@ -232,7 +250,7 @@ def test_five_sites_of_which_two_had_replied_finish_with_the_masks_they_began_wi
 
 @pytest.mark.parametrize(("query", "column"), [(describe, "column"), (synthesize, "region")])
 def test_a_stopped_query_finishes(tmp_path, query, column):
-    folder = copied(tmp_path, 5)
+    folder = copied(tmp_path, "checkpoint-5")
     out = folder / f"stopped-{query.__name__}"
     charter, _ = read_checkpoint(out / "checkpoint.safetensors")
     answer = query(folder / "job.toml", folder / "rows.csv", out=out, resume=True)
@@ -241,7 +259,7 @@ def test_a_stopped_query_finishes(tmp_path, query, column):
 
 
 def test_a_run_with_curves_risks_a_start_and_a_description_opens_whole(tmp_path):
-    folder = copied(tmp_path, 5)
+    folder = copied(tmp_path, "checkpoint-5")
     run, rows = Run.load(folder / "finished"), pd.read_csv(folder / "rows.csv")
     expected = pd.read_csv(folder / "predictions.csv")
     pd.testing.assert_frame_equal(run.predict(rows.head(20), risk=True), expected, atol=1e-6)
@@ -258,10 +276,8 @@ def test_a_querys_report_is_read_whole(name):
 
 
 def test_a_serving_site_finishes_on_its_approval_and_snapshot(tmp_path):
-    folder = copied(tmp_path, 5)
-    (site := folder / "serving" / "a" / "site.toml").with_name("site.key").write_bytes(
-        b"a".ljust(32)
-    )
+    folder = copied(tmp_path, "checkpoint-5")
+    site = folder / "serving" / "a" / "site.toml"
     spent, grid = statement(site).epsilon, DeployedGrid({"a": site}, app=Serving())
     job = Job.load(folder / "job.toml", ['federation.sites=["a"]'])
     run = RaCO.from_job(job).start(grid, out=folder / "serving" / "run", resume=True)
@@ -270,5 +286,5 @@ def test_a_serving_site_finishes_on_its_approval_and_snapshot(tmp_path):
 
 
 def test_a_cache_keeps_its_embeddings(tmp_path):
-    with cache.opened(copied(tmp_path, 5) / "embeddings", "made-up") as known:
+    with cache.opened(copied(tmp_path, "checkpoint-5") / "embeddings", "made-up") as known:
         assert known.get(b"cell").tolist() == [0.5, -0.25]

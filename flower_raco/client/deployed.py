@@ -39,7 +39,9 @@ def client_app(
         file = _site_file(context)
         with closing(file.open_ledger()) as ledger:
             store, own_model = Snapshots(file, load_table), partial(file.own_model, of_app=of_app)
-            yield Site(file.name, file, ledger, store, file.open_key(), own_model)
+            yield Site(
+                file.name, file, ledger, store, file.open_key(), own_model, on_supernode=True
+            )
 
     return site_app(open_site, log_fault)
 

@@ -54,7 +54,7 @@ class Limits(Settings):
             "row_bytes": row_bytes(plan.data),
             "input_numbers": math.prod(plan.data.inputs.shape) if plan.data.inputs else 0,
             "parameters": math.prod(plan.dimensions.parameters),
-            "plan_bytes": len(plan.model_dump_json().encode()),
+            "plan_bytes": len(plan.text.encode()),
         }
         for key, need in needs.items():
             if need > (limit := getattr(self, key)):

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from flower_raco.privacy.plan import Plan, SiteName, Trust
 from flower_raco.privacy.refusal import Code, Refusal
-from flower_raco.protocol import Enrolment, PublicKey, Round, Terms
+from flower_raco.protocol import Enrolment, Pin, Round, Terms
 from flower_raco.settings import Settings
 
 
@@ -14,7 +14,7 @@ class Policy(Settings):
     trust: Annotated[tuple[Trust, ...], Field(min_length=1)] = ("local", "secure")
     min_colluders: Annotated[int, Field(strict=True, ge=0)] = 1
     person: str | None = None
-    peers: dict[SiteName, PublicKey] = Field(default_factory=dict)
+    peers: dict[SiteName, Pin] = Field(default_factory=dict)
     trust_roster: bool = False
 
     def own_name(self, name: str) -> str:
@@ -53,11 +53,36 @@ class Policy(Settings):
         Peers that the plan does not name are none of this coordinator's business.
         """
         invited = plan.invited or self.peers
-        pins = {name: key for name, key in self.peers.items() if name in invited}
+        pins = {name: pin for name, pin in self.peers.items() if name in invited}
         return Terms(pins=pins, needs_pins=_leans_on_peers(plan) and not self.trust_roster)
 
-    def require_roster(self, asked: Round, plan: Plan, own: Enrolment) -> None:
-        """Refuse a roster, or a list of who has left, that the plan or the pins rule out.
+    def serving_terms(self, plan: Plan) -> Terms:
+        """The `terms` of a serving site, which counts each peer that does not serve as a colluder.
+
+        A coordinator can read such a peer's key, and so take its masks and its noise off a total.
+        """
+        spare = plan.colluders - self.min_colluders if _leans_on_peers(plan) else None
+        return self.terms(plan).model_copy(update={"most_exposed": spare})
+
+    def require_serving_peers(self, plan: Plan, site: str) -> None:
+        """Refuse a plan whose peers, going by their pins, are sure to break the `serving_terms`.
+
+        Args:
+            plan: A plan that `require_allowed` accepts.
+            site: This site's name.
+        """
+        terms = self.serving_terms(plan)
+        pins = {name: pin for name, pin in terms.pins.items() if name != site}
+        exposed = [name for name, pin in pins.items() if not pin.serving]
+        if not plan.invited:  # The plan's peers may be any of those pinned, or others on trust.
+            needed = 0 if self.trust_roster else plan.sites - 1 - (len(pins) - len(exposed))
+            exposed = exposed[: max(needed, 0)]
+        objection = terms.objection_to_exposed(exposed)
+        if objection:
+            raise Refusal(Code.COLLUDERS, f"this site {objection}")
+
+    def require_roster(self, asked: Round, plan: Plan, own: Enrolment, terms: Terms) -> None:
+        """Refuse a roster, or a list of who has left, that the plan or the terms rule out.
 
         A server that invented peers would have this site add too little noise.
         """
@@ -69,8 +94,8 @@ class Policy(Settings):
         is_present = own.site in asked.places and asked.present[asked.places[own.site]] == own
         if not is_present or (plan.invited and asked.names != plan.invited):
             raise Refusal(Code.ROSTER, "the sites present are not among those which enrolled")
-        if objection := self.terms(plan).objection(own.site, roster):
-            raise Refusal(Code.ROSTER, f"the site file {objection}")
+        if objection := terms.objection(own.site, roster):
+            raise Refusal(Code.ROSTER, f"this site {objection}")
         if len(asked.present) + len(asked.left) != len(roster):
             raise Refusal(Code.ROSTER, "those said to have left are not sites of the roster")
         if len(asked.present) < (plan.min_sites or plan.sites):

@@ -9,7 +9,6 @@ from flower_raco.client.calculator import Calculator, matching_model
 from flower_raco.client.policy import Policy
 from flower_raco.client.store import Store
 from flower_raco.models.model import Model
-from flower_raco.privacy import version_1
 from flower_raco.privacy.ledger import Ledger, Turn
 from flower_raco.privacy.masks import MaskKey
 from flower_raco.privacy.plan import Plan
@@ -31,6 +30,8 @@ class Site:
     """Builds the model that the site itself names. A plan can only be compared with it."""
     seed: int | None = None
     """A seed for samples and noise, which makes them not private. Only simulated sites have one."""
+    on_supernode: bool = False
+    """Whether the site runs on a stock SuperNode, which the report then says."""
 
     def __post_init__(self) -> None:
         self._calculator = Calculator(self.name, self.store, self.own_model, self.seed)
@@ -70,21 +71,18 @@ class Site:
         plan = _parsed(stored_plan)
         if asked.number > plan.rounds:
             raise Refusal(Code.UNPLANNED, f"the plan has no round {asked.number}")
-        if asked.format_version == 1 and plan.min_sites:
-            raise Refusal(Code.MALFORMED, "a request of format 1 cannot leave a site out")
         self.policy.require_allowed(plan, self.name)
-        self.policy.require_roster(asked, plan, self._enrolment(nonce))
+        terms = self._roster_terms(asked.training, plan)
+        self.policy.require_roster(asked, plan, self._enrolment(nonce), terms)
 
         digests, may_skip = (asked.roster_digest, request.digest), plan.min_sites is not None
         turn = Turn(asked.training, self.name, nonce, asked.number, *digests, may_skip)
         reply = self.ledger.repeat(turn)
         if reply is None:
             reply = self._answer(turn, plan, asked, request)
-        elif asked.format_version == 1:
-            reply = version_1.repeated(reply, plan, plan.release_in(asked.number))
         if asked.number == plan.rounds:
             self._forget(asked.training, plan)
-        return Envelope(body=reply, is_whole=asked.format_version == 1)
+        return Envelope(body=reply)
 
     def _answer(self, turn: Turn, plan: Plan, asked: Round, request: Envelope) -> bytes:
         """Spend the round in the ledger, then compute, mask and record its reply.
@@ -98,6 +96,11 @@ class Site:
         return self.ledger.record(turn, self._sealed(ticks, plan, asked, peers, request))
 
     def _terms(self, training: str, plan: Plan) -> Terms:
+        return self._roster_terms(training, plan).model_copy(
+            update={"on_supernode": self.on_supernode}
+        )
+
+    def _roster_terms(self, training: str, plan: Plan) -> Terms:
         return self.policy.terms(plan)
 
     def _require_model(self, plan: Plan) -> None:
@@ -141,10 +144,7 @@ class Site:
         told the same. The request holds the training's id, the round, the roster, who has left, and
         the broadcast.
         """
-        words = ticks
-        if asked.format_version == 1:
-            words = version_1.written(ticks, plan, plan.release_in(asked.number))
-        masked = self.key.mask(words, peers, plan.digest + request.digest)
+        masked = self.key.mask(ticks, peers, plan.digest + request.digest)
         return masked.astype("<i8", copy=False).tobytes()
 
     def _forget(self, training: str, plan: Plan) -> None:
@@ -158,7 +158,7 @@ class Site:
 
 @lru_cache(maxsize=4)
 def _parsed(plan: str) -> Plan:
-    return Plan.model_validate_json(plan)
+    return Plan.from_text(plan)
 
 
 @lru_cache(maxsize=1)

@@ -100,13 +100,12 @@ class Ledger:
         self.name = str(path or "the ledger")
         self.is_shared = True
         """Whether several sites, with records of their own, may enrol in one training."""
+        if path and not path.is_file():
+            raise Refusal(Code.LEDGER, f"there is no ledger {path}; restore it")
         with self._refusing_faults():
-            address = f"{path.resolve().as_uri()}?mode=rw" if path else ":memory:"
-            self._db = sqlite3.connect(address, uri=True, timeout=60, isolation_level=None)
+            self._db = _connect(path)
             if path is None:
                 _lay_out(self._db, "sum")
-            # With less, a power cut could undo a commit whose reply had left.
-            self._db.execute("PRAGMA synchronous = EXTRA")
             ((version,),) = self._db.execute("PRAGMA user_version")
             ((health,),) = self._db.execute("PRAGMA quick_check(1)")
         if version == 0 or health != "ok":
@@ -119,7 +118,7 @@ class Ledger:
             path.touch(0o600, exist_ok=False)
         except OSError as error:
             raise UserError(f"cannot make the ledger {path}: {error.strerror}") from None
-        database = sqlite3.connect(path, isolation_level=None)
+        database = _connect(path)
         _lay_out(database, rule)
         database.close()
         ledger = cls(path)
@@ -149,10 +148,10 @@ class Ledger:
 
     def enrol(self, training: str, site: str, plan: Plan) -> str:
         """Agree to a plan that fits, and return the site's nonce. Nothing is charged yet."""
-        cost, text = _cost(plan), plan.model_dump_json()
+        cost = _cost(plan)
         with self._transaction():
             known = self._one("SELECT plan, charged_at FROM plans WHERE training = ?", training)
-            if known and not _is_same(known[0], plan):
+            if known and known[0] != plan.text:
                 raise Refusal(Code.CHANGED, "this training was enrolled with another plan")
             others = "SELECT site FROM enrolments WHERE training = ? AND site != ?"
             if not self.is_shared and (other := self._one(others, training, site)):
@@ -160,7 +159,8 @@ class Ledger:
             if not (known and known[1]):
                 self._require_room(*cost)
             self._db.execute(
-                "INSERT OR IGNORE INTO plans VALUES (?, ?, ?, ?, ?, NULL)", (training, text, *cost)
+                "INSERT OR IGNORE INTO plans VALUES (?, ?, ?, ?, ?, NULL)",
+                (training, plan.text, *cost),
             )
             self._db.execute(
                 "INSERT OR IGNORE INTO enrolments (training, site, nonce) VALUES (?, ?, ?)",
@@ -198,7 +198,12 @@ class Ledger:
     def released(self, training: str, site: str, plan: Plan) -> int | None:
         """The last round that the site answered, or None unless it enrolled with this very plan."""
         row = self._enrolled(f"plan, {_ANSWERED}", training, site)
-        return row[1] if row and _is_same(row[0], plan) else None
+        return row[1] if row and row[0] == plan.text else None
+
+    def has_begun(self, training: str, site: str) -> bool:
+        """Whether the site has been charged for the training, which has fixed its roster."""
+        row = self._enrolled("roster", training, site)
+        return row is not None and row[0] is not None
 
     def repeat(self, turn: Turn) -> bytes | None:
         """The stored reply if this request has been answered, or None if it may be answered now.
@@ -264,7 +269,7 @@ class Ledger:
                 "JOIN enrolments USING (training) WHERE charged_at IS NOT NULL "
                 "GROUP BY training ORDER BY charged_at, plans.rowid"
             ).fetchall()
-        charges = [Charge(row[0], Plan.model_validate_json(row[1]), *row[2:]) for row in rows]
+        charges = [Charge(row[0], Plan.from_text(row[1]), *row[2:]) for row in rows]
         budget = None if epsilon is None else Budget(epsilon=epsilon, delta=delta)
         if rule == "gaussian" and budget:
             spent = accounting.gaussian_epsilon(spent[2], delta), delta, spent[2]
@@ -333,20 +338,22 @@ class Ledger:
             raise Refusal(Code.LEDGER, f"cannot use {self.name}: {error}") from None
 
 
+def _connect(path: Path | None) -> sqlite3.Connection:
+    """Open a database whose commits outlast a power cut, since a reply leaves after each.
+
+    The path is not given as a URI, in which SQLite refuses the host of a Windows network path.
+    """
+    address = path.absolute() if path else ":memory:"
+    database = sqlite3.connect(address, timeout=60, isolation_level=None)
+    database.execute("PRAGMA synchronous = EXTRA")
+    database.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync stops at the drive's cache.
+    return database
+
+
 def _lay_out(database: sqlite3.Connection, rule: Rule) -> None:
     database.executescript(_TABLES)
     database.execute("INSERT INTO terms (rule) VALUES (?)", (rule,))
     database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-
-
-def _is_same(stored: str, plan: Plan) -> bool:
-    """Whether a stored plan has this plan's digest, on which masks and snapshots depend.
-
-    Comparing with == would not do: it holds 1 and 1.0 equal, and any order of keys.
-    """
-    return (
-        stored == plan.model_dump_json() or Plan.model_validate_json(stored).digest == plan.digest
-    )
 
 
 def _cost(plan: Plan) -> tuple[float, float, float | None]:

@@ -2,14 +2,14 @@
 
 import hashlib
 import math
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from enum import StrEnum
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_serializer, model_validator
+from pydantic import AfterValidator, Field, PlainSerializer, PlainValidator, model_validator
 
+from flower_raco import upgrade
 from flower_raco.constraints.strata import Strata
 from flower_raco.data.schema import Schema
 from flower_raco.errors import suggestion
@@ -17,7 +17,7 @@ from flower_raco.models.model import Blueprint
 from flower_raco.privacy.mechanisms.base import Mechanism
 from flower_raco.privacy.mechanisms.composable import MAX_NOISE_MULTIPLIER, Composable
 from flower_raco.privacy.mechanisms.registry import MECHANISMS
-from flower_raco.settings import Count, Number, Positive, Settings, Share, optional
+from flower_raco.settings import Count, Number, Positive, Settings, Share
 from flower_raco.statistics.base import Dimensions, Statistic
 from flower_raco.statistics.registry import STATISTICS
 
@@ -64,16 +64,6 @@ class Role(StrEnum):
     """The release measures a finished model."""
 
 
-def _implied_by(name: object) -> dict[str, Any]:
-    """The role and the trial that a release's name implies, as "check_2" does.
-
-    Plans of version 0.1 hold them only in the name.
-    """
-    stem, trial = re.fullmatch(r"(?s)(.*?)(?:_(\d\d?))?", str(name)[:30]).groups("0")  # type: ignore[union-attr]
-    roles = {"survey": Role.SURVEY, "check": Role.CHECK, "held_out": Role.CHECK}
-    return {"role": roles.get(stem, Role.STEP), "trial": int(trial)}
-
-
 class Part(Settings):
     """A sum over records, and its share of its release's 1 / noise_multiplier^2."""
 
@@ -90,25 +80,11 @@ class Release(Settings):
     mechanism: Annotated[str, Field(max_length=100), _listed_in(MECHANISMS)] = "gaussian"
     sample_rate: Annotated[Share, Field(ge=1e-6)] = 1.0
     records: Literal["training", "held_out"] = "training"
-    wishart: tuple[Count, Annotated[Count, Field(le=100_000)]] | None = optional()
+    wishart: tuple[Count, Annotated[Count, Field(le=100_000)]] | None = None
     """The rows and columns of a standard normal G. The noise is scale^2 * G G^T."""
     role: Role = Role.STEP
     trial: Annotated[int, Field(strict=True, ge=0, lt=100)] = 0
     """The trial of a frontier or a search that it serves, from 1. The plan's own have 0."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_what_is_implied(cls, given: Any) -> Any:
-        return _implied_by(given.get("name")) | given if isinstance(given, dict) else given
-
-    @model_serializer(mode="wrap")
-    def _write_only_the_rest(self, write: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        """Leave out a role or a trial that the name implies.
-
-        A stored plan must keep its digest, on which the masks and the ledgers depend.
-        """
-        implied = _implied_by(self.name).items()
-        return {key: value for key, value in write(self).items() if (key, value) not in implied}
 
     @model_validator(mode="after")
     def _is_one_mechanism(self) -> Self:
@@ -134,7 +110,7 @@ class Stage(Settings):
 
     releases: Annotated[tuple[Release, ...], Field(min_length=1, max_length=4)]
     count: Count = 1
-    spare: Annotated[int, Field(strict=True, ge=0)] = optional(0)
+    spare: Annotated[int, Field(strict=True, ge=0)] = 0
     """How many of the `count` passes are made only in place of lost ones. All are charged."""
 
     @property
@@ -145,7 +121,7 @@ class Stage(Settings):
 class Plan(Settings):
     """Every release that a run may make, with its noise, fixed before a record is touched."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     data: Schema
     crossings: Annotated[tuple[tuple[str, ...], ...], Field(min_length=1, max_length=100)]
     stages: Annotated[tuple[Stage, ...], Field(min_length=1, max_length=100)]
@@ -157,12 +133,17 @@ class Plan(Settings):
     sites: Annotated[Count, Field(le=MAX_SITES)]
     invited: tuple[SiteName, ...] = ()
     """The sites' names, if the job gives them."""
-    network: Blueprint | None = optional()
+    network: Blueprint | None = None
     """The network that is trained, or None for the linear model."""
-    min_sites: Count | None = optional()
+    min_sites: Count | None = None
     """The fewest sites with which the training goes on. Without it, every round needs them all."""
-    label_apart: Annotated[bool, Field(strict=True)] = optional(False)
+    label_apart: Annotated[bool, Field(strict=True)] = False
     """Whether the label has a partition of its own, and is crossed with none of the `crossings`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, given: Any) -> Any:
+        return upgrade.plan(given)
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -187,9 +168,31 @@ class Plan(Settings):
                 raise ValueError("least squares is one release of its own lifted moments")
         return self
 
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        """Parse a plan that was sent or stored, and keep its `text` as it is.
+
+        Args:
+            text: The plan's JSON.
+        """
+        plan = cls.model_validate_json(text)
+        vars(plan)["text"] = text
+        return plan
+
+    @cached_property
+    def text(self) -> str:
+        """The plan's JSON. It is written once, and then sent and stored unchanged."""
+        return self.model_dump_json()
+
     @cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(self.model_dump_json().encode()).digest()
+        """The SHA-256 of `text`, on which masks and the names of snapshots depend."""
+        return hashlib.sha256(self.text.encode()).digest()
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Copy the plan with the fields in `update` replaced, and without its cached `text`."""
+        fields = {name: getattr(self, name) for name in type(self).model_fields}
+        return self.model_construct(**{**fields, **(update or {})})
 
     @cached_property
     def outline(self) -> str:
@@ -317,3 +320,13 @@ class Plan(Settings):
             for share in (self.share_among(sites), self.server_share)
         )
         return math.sqrt(sites * site**2 + server**2)
+
+
+def _from_text(given: Plan | str) -> Plan:
+    if not isinstance(given, Plan | str):
+        raise ValueError("must be a plan's JSON, as text")
+    return given if isinstance(given, Plan) else Plan.from_text(given)
+
+
+PlanAsText = Annotated[Plan, PlainValidator(_from_text), PlainSerializer(lambda plan: plan.text)]
+"""A plan within a message or a checkpoint. It is held as text, so that it keeps its digest."""

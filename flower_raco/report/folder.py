@@ -1,5 +1,6 @@
 """A run's folder: who may write there, and when a run counts as finished."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -51,6 +52,7 @@ class RunFolder:
         is_new = not os.path.lexists(folder.path)
         try:
             with folder._locked():
+                folder._clear_after_kill()
                 folder._require_free(resume)
                 if not resume:  # A run that was killed before its first checkpoint leaves this.
                     shutil.rmtree(folder.scratch, ignore_errors=True)
@@ -67,14 +69,24 @@ class RunFolder:
     def finish(self, files: Mapping[str, bytes | str]) -> None:
         """Write the files, with the report last, and then delete the checkpoint.
 
-        Fingerprints are exact digests of records, so they are deleted before anything is written.
+        The simulated sites have no round left to answer, so their secrets are deleted first.
         """
         self.path.mkdir(parents=True, exist_ok=True)
-        for fingerprint in self.scratch.glob(f"*{FINGERPRINT}"):
-            fingerprint.unlink()
+        shutil.rmtree(self.scratch, ignore_errors=True)
         for name in sorted(files, key=lambda name: name == REPORT):
             write_atomically(self.path / name, files[name])
         self.checkpoint.unlink(missing_ok=True)
+
+    def _clear_after_kill(self) -> None:
+        """Delete what a kill left beside a finished run: its checkpoint and its sites' secrets."""
+        try:
+            training = json.loads((self.path / REPORT).read_bytes())["training"].encode()
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return
+        # Beside another run's report, a checkpoint is still paid for and unfinished.
+        if not self.checkpoint.exists() or training in self.checkpoint.read_bytes():
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.checkpoint.unlink(missing_ok=True)
 
     def _require_free(self, resume: bool) -> None:
         if (self.path / REPORT).exists():

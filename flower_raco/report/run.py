@@ -28,6 +28,7 @@ from flower_raco.models.choice import MakeModel
 from flower_raco.models.linear import Linear
 from flower_raco.models.model import Model
 from flower_raco.report import html, text
+from flower_raco.report.abandoned import is_abandoned, read_abandoned
 from flower_raco.report.digests import model_file
 from flower_raco.report.effects import effects_table
 from flower_raco.report.evaluation import labelled, measure
@@ -106,7 +107,7 @@ class Run:
             return calibration
         if self.job.strategy.name == "qop":
             raise UserError("this run has no calibration, since qop makes no check of its model")
-        raise UserError("this run has no calibration, as it is older than those; train it again")
+        raise UserError("this run has no calibration; train it again to get calibrated risks")
 
     def risk(self, data: Source, *, images: Folder = None) -> "pd.Series[float] | pd.DataFrame":
         """Each row's calibrated chance of the second class, as a series named `risk`.
@@ -205,11 +206,15 @@ class Run:
 
     @staticmethod
     def load(path: str | PathLike[str], model: MakeModel | None = None) -> "Run":
-        """Open the folder of a finished run.
+        """Open the folder of a finished run, or of a stopped one that is too old to resume.
 
-        A model that came from Python must be given again as `model` before the run can predict.
+        Args:
+            path: The run's folder.
+            model: A model that came from Python, which the run needs again before it can predict.
         """
         folder = Path(path)
+        if is_abandoned(folder):
+            return _AbandonedRun(folder, model)
         report = report_in(folder)
         try:
             file = folder / REPORT
@@ -242,3 +247,21 @@ class Run:
 
     def _repr_html_(self) -> str:
         return html.notebook_summary(self._typed)
+
+
+class _AbandonedRun(Run):
+    """A stopped training that cannot be resumed: its model so far and its cost, and no verdicts."""
+
+    def __init__(self, folder: Path, model: MakeModel | None) -> None:
+        found = read_abandoned(folder)
+        super().__init__(as_job(found.job, model), {}, found.report.as_json(), found.history)
+        self._name, self._blueprint = folder.resolve().name, found.blueprint
+        self.parameters = found.parameters
+
+    @cached_property
+    def _model(self) -> Model:
+        """The job's model. A checkpoint lacks frozen weights, so they must be the model's own."""
+        model = self.job.model.build(self.job.data, "auto")
+        if model.blueprint != self._blueprint:
+            raise UserError("the model's layers or frozen weights are not those that were trained")
+        return model

@@ -5,8 +5,9 @@ release is charged, since the server sees the losers too.
 """
 
 import math
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any, Literal, get_args
 
@@ -48,6 +49,8 @@ class Trial:
 class Series:
     job: Job
     trials: tuple[Trial, ...]
+    for_job: Callable[[Job], "Series"]
+    """Makes the same series of another job, such as the one that a stopped run has stored."""
     score: Score | None = None
     """What a search maximises. The winner gets a fresh check, which the choice cannot bias."""
     constraint: int | None = None
@@ -89,9 +92,7 @@ def trial_plan(plan: Plan, number: int) -> Plan:
     """The survey and the stages of one trial, counting from 1, as a plan of their own."""
     survey = [stage for stage in plan.stages if stage.role is Role.SURVEY]
     own = [_of_trial(stage, 0) for stage in plan.stages if stage.releases[0].trial == number]
-    return Plan(
-        **{**{key: getattr(plan, key) for key in Plan.model_fields}, "stages": survey + own}
-    )
+    return plan.model_copy(update={"stages": (*survey, *own)})
 
 
 def search(job: Job, choices: Mapping[str, Sequence[Any]], score: str) -> Series:
@@ -113,7 +114,8 @@ def search(job: Job, choices: Mapping[str, Sequence[Any]], score: str) -> Series
         tried = dict(zip(keys, plain, strict=True))
         label = ", ".join(f"{key}={value}" for key, value in tried.items())
         trials.append(Trial(label, job.replace(strategy=job.strategy.given | tried)))
-    return Series(job, tuple(trials), score=score)  # type: ignore[arg-type]
+    for_job = partial(search, choices=choices, score=score)
+    return Series(job, tuple(trials), for_job, score=score)  # type: ignore[arg-type]
 
 
 def frontier(job: Job, bounds: Sequence[float], constraint: int) -> Series:
@@ -136,7 +138,8 @@ def frontier(job: Job, bounds: Sequence[float], constraint: int) -> Series:
         own = math.ceil(_WARM_STEPS * steps) if trials else steps
         point = job.replace(constraints=constraints, strategy=job.strategy.given | {"steps": own})
         trials.append(Trial("none" if bound == free else f"{bound:g}", point, own))
-    return Series(job, tuple(trials), constraint=at)
+    for_job = partial(frontier, bounds=bounds, constraint=constraint)
+    return Series(job, tuple(trials), for_job, constraint=at)
 
 
 def _of_trial(stage: Stage, number: int) -> Stage:

@@ -1,7 +1,6 @@
 """Runs the trials of a frontier or a search one after another, as one training."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -20,9 +19,8 @@ from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Plan, Release, Role
 from flower_raco.report.build import Check
 from flower_raco.series.findings import best_of, describe
-from flower_raco.series.trials import Series, Trial, trial_plan
+from flower_raco.series.trials import Series, trial_plan
 from flower_raco.server.coordinator import Coordinator
-from flower_raco.server.migration import with_earlier_defaults
 from flower_raco.server.strategy import PrivateStrategy, RunResult
 from flower_raco.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm, released_total
@@ -41,18 +39,9 @@ class SeriesStrategy(PrivateStrategy):
         self._turns = InTurn(self.series, plan, initial, self._model.biases)
         return self._turns
 
-    def _revert_to(self, job: Job, plan: Plan) -> None:
-        """Give each trial the earlier defaults too, and the steps that the plan has for it."""
-
-        def reverted(number: int, trial: Trial) -> Trial:
-            begun = with_earlier_defaults(trial.job)
-            steps = next(s.count for s in trial_plan(plan, number).stages if s.role is Role.STEP)
-            return replace(
-                trial, job=begun.replace(strategy=begun.strategy.given | {"steps": steps})
-            )
-
-        trials = tuple(reverted(*each) for each in enumerate(self.series.trials, 1))
-        self.job, self.series = job, replace(self.series, job=job, trials=trials)
+    def _use_job(self, job: Job) -> None:
+        self.series = self.series.for_job(job)
+        self.job = self.series.job
 
     def _outcome(self) -> RunResult:
         """The search's winner; or the frontier's point nearest the job's bound, with the others."""

@@ -4,21 +4,23 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError
+from pydantic import BaseModel
 
-from flower_raco.arrays import Arrays, digest_of, pack, unpack
+from flower_raco import upgrade
+from flower_raco.arrays import Arrays, pack
 from flower_raco.errors import UserError, listing
 from flower_raco.files import write_atomically
 from flower_raco.job.job import Job
-from flower_raco.privacy.plan import Plan
+from flower_raco.privacy.plan import PlanAsText
 from flower_raco.protocol import Enrolment
 from flower_raco.report.origin import Origin
-from flower_raco.server.migration import renamed, with_earlier_defaults
-from flower_raco.settings import Settings, optional, require_format
+from flower_raco.report.stored import CHECKPOINT_VERSION, checkpoint_arrays, checksum
+from flower_raco.settings import Settings, optional
 
-CHECKPOINT_VERSION = 5
-_RENAMED_IN = 3
-"""The format since which the arrays have their current names."""
+_FREE_ON_RESUMING = {"module", "micro_batch"}
+"""The keys of `[model]` that a resumed run takes from its caller. No release depends on them."""
+_ALWAYS_COMPARED = {"kind", "name", "variant"}
+"""The keys that say what a job asks for also where it leaves them out."""
 
 
 class Charter(Settings):
@@ -26,7 +28,7 @@ class Charter(Settings):
 
     training: str
     job: Job
-    plan: Plan
+    plan: PlanAsText
     roster: tuple[Enrolment, ...]
     trials: tuple[str, ...] = ()
     """The labels of a frontier's or a search's trials, or the name of a query."""
@@ -36,21 +38,29 @@ class Charter(Settings):
     def sites(self) -> tuple[str, ...]:
         return tuple(entry.site for entry in self.roster)
 
-    def require_same(
-        self, folder: Path, job: Job, sites: Sequence[str], is_alike: bool = True
-    ) -> Job:
-        """Refuse to resume with another job or other sites, and return the job as it began.
+    def job_to_resume(self, folder: Path, job: Job) -> Job:
+        """Return the job as the run began it, or refuse a job that states anything else.
 
-        That is the job itself, or the job with the defaults of the version that began it.
-        `is_alike` says whether all else that the caller knows of the run agrees.
+        A key that the job leaves out keeps its stored value, whatever its default has become.
+
+        Args:
+            folder: The run's folder, for the message.
+            job: The job that the user gave for resuming.
         """
-        readings = job, with_earlier_defaults(job)
-        begun = next((each for each in readings if _fixed(each) == _fixed(self.job)), None)
-        if not (is_alike and begun):
-            raise UserError(f"the training in {folder} began with another job; use that")
+        if not _agrees(dict(job), dict(self.job)):
+            raise another_job(folder)
+        model = self.job.model.model_copy(
+            update={key: getattr(job.model, key) for key in _FREE_ON_RESUMING}
+        )
+        # The trials of a search take their own defaults for the keys that are not given.
+        current = job.strategy.model_dump()
+        changed = {key: value for key, value in self.job.strategy if current.get(key) != value}
+        return self.job.replace(model=model, strategy=job.strategy.given | changed)
+
+    def require_sites(self, folder: Path, sites: Sequence[str]) -> None:
+        """Refuse to resume with other sites, if the caller names any."""
         if sites and set(sites) != set(self.sites):
             raise UserError(f"the training in {folder} has the sites {listing(self.sites)}")
-        return begun
 
     def require_start(self, folder: Path, start: Origin | None) -> None:
         """Refuse to resume from another earlier run than the one that the training started from."""
@@ -60,33 +70,42 @@ class Charter(Settings):
             raise UserError(f"the training in {folder} started from no earlier run; give none")
 
 
-def _fixed(job: Job) -> str:
-    """What a resumed run must keep. It may lower the micro-batch, on which no release depends."""
-    model = job.model.model_copy(update={"micro_batch": None})
-    return job.model_copy(update={"model": model}).to_toml()
+def another_job(folder: Path) -> UserError:
+    return UserError(f"the training in {folder} began with another job; use that")
+
+
+def _agrees(given: object, stored: object) -> bool:
+    """Whether every value that some settings state is the stored one, and in the same order."""
+    if isinstance(given, BaseModel) and isinstance(stored, BaseModel):
+        keys = given.model_fields_set | (_ALWAYS_COMPARED & set(type(given).model_fields))
+        return all(
+            _agrees(getattr(given, key), getattr(stored, key, None))
+            for key in keys - _FREE_ON_RESUMING
+        )
+    if isinstance(given, dict) and isinstance(stored, dict):
+        return _agrees(tuple(given.items()), tuple(stored.items()))
+    if isinstance(given, tuple) and isinstance(stored, tuple):
+        return len(given) == len(stored) and all(map(_agrees, given, stored))
+    return given == stored
 
 
 def write_checkpoint(path: Path, charter: Charter, state: Arrays) -> None:
     text = np.frombuffer(charter.model_dump_json().encode(), np.uint8)
     arrays = state | {"charter": text, "format_version": np.asarray(CHECKPOINT_VERSION)}
-    write_atomically(path, pack(arrays | {"digest": np.frombuffer(_digest(arrays), np.uint8)}))
+    write_atomically(path, pack(arrays | {"digest": np.frombuffer(checksum(arrays), np.uint8)}))
 
 
 def read_checkpoint(path: Path) -> tuple[Charter, Arrays]:
-    """Read a checkpoint of any format, with its arrays under their current names."""
+    """Read the checkpoint of a run that is to be resumed, as its charter and its state."""
+    arrays = checkpoint_arrays(path)
+    if arrays["format_version"] < upgrade.FIRST_RESUMABLE_CHECKPOINT:
+        raise UserError(
+            f"the run in {path.parent} was stopped by an earlier version, and this one cannot "
+            f"resume it. {upgrade.FINISHES_OLDER_CHECKPOINTS} can finish it at no new cost. Its "
+            "model so far can be used as it is, with `predict` or as a start for --from."
+        )
     try:
-        arrays = unpack(path.read_bytes())
-        require_format(version := arrays["format_version"], path, CHECKPOINT_VERSION)
-        if ("digest" in arrays or version != 1) and arrays["digest"].tobytes() != _digest(arrays):
-            raise ValueError("it is damaged")
-        charter = Charter.model_validate_json(arrays["charter"].tobytes())
-        return charter, arrays if version >= _RENAMED_IN else renamed(arrays)
-    except UserError:
-        raise
-    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        arrays = upgrade.checkpoint(arrays)
+        return Charter.model_validate_json(arrays["charter"].tobytes()), arrays
+    except (KeyError, ValueError) as error:
         raise UserError(f"cannot read the checkpoint {path}: {error}") from None
-
-
-def _digest(arrays: Arrays) -> bytes:
-    """A checksum of the arrays, since a damaged state would waste the remaining rounds."""
-    return digest_of((name, arrays[name]) for name in sorted(set(arrays) - {"digest"}))

@@ -20,15 +20,13 @@ from flower_raco.models.model import Model
 from flower_raco.options import Progress
 from flower_raco.privacy import noise
 from flower_raco.privacy.accounting import Stages
-from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.privacy.refusal import Refusal
-from flower_raco.protocol import RELEASE, Envelope, Invitation, Round
+from flower_raco.protocol import RELEASE, Envelope, Invitation
 from flower_raco.report.folder import RunFolder
 from flower_raco.report.origin import Origin
 from flower_raco.report.start import RunSource, Start
-from flower_raco.server.checkpoint import Charter, read_checkpoint
-from flower_raco.server.migration import completed
+from flower_raco.server.checkpoint import Charter, another_job, read_checkpoint
 from flower_raco.server.rota import Rota
 from flower_raco.server.rounds import Rounds
 from flower_raco.server.sites import Sites, count_nodes, message_to
@@ -63,6 +61,22 @@ class Coordinator(Strategy, Generic[Found]):
     def start_from(self, source: RunSource) -> Start:
         """Have the next run start from an earlier one's weights and prices."""
         raise UserError("only a single training can start from an earlier run")
+
+    def continue_run(self, folder: RunFolder) -> None:
+        """Take over the job of a stopped run, or refuse if that run is of another job or start.
+
+        Args:
+            folder: The run's folder. If it has no checkpoint, nothing changes.
+        """
+        if folder.checkpoint.exists():
+            charter, _ = read_checkpoint(folder.checkpoint)
+            charter.require_start(folder.path, self._origin)
+            if charter.trials != self._trials:
+                raise another_job(folder.path)
+            self._use_job(charter.job_to_resume(folder.path, self.job))
+
+    def _use_job(self, job: Job) -> None:
+        self.job = job
 
     @property
     def _origin(self) -> Origin | None:
@@ -103,6 +117,8 @@ class Coordinator(Strategy, Generic[Found]):
         With a folder, each request is checkpointed before it is sent, so resuming costs no privacy.
         """
         self._seed = seed
+        if folder:
+            self.continue_run(folder)
         self._prepare()
         if folder and folder.checkpoint.exists():
             rounds = self._rounds = self._resume(grid, waiting, tuple(sites), folder)
@@ -144,8 +160,7 @@ class Coordinator(Strategy, Generic[Found]):
         rota = self._rounds.rota
         bodies = dict(zip(rota.present, map(_body, replies), strict=True))
         randomness = Randomness.for_use(self._seed, "server", server_round)
-        version = Round.from_bytes(self._rounds.request().header).format_version
-        total = total_of(bodies, rota.plan, rota.release, randomness, version)
+        total = total_of(bodies, rota.plan, rota.release, randomness)
         self._rounds.advance(noise.split(total, rota.plan, rota.release))
         return self._arrays(), None
 
@@ -163,10 +178,6 @@ class Coordinator(Strategy, Generic[Found]):
         asked = f"epsilon {privacy.epsilon:g}, delta {privacy.delta:g}, trust {privacy.trust}"
         log.info("%s with %s", type(self).__name__, asked)
 
-    def _revert_to(self, job: Job, plan: Plan) -> None:
-        """Go on with the job as an earlier version read it, when it began this plan."""
-        self.job = job
-
     def _rounds_of(self, charter: Charter) -> Rounds:
         rota = Rota(charter.plan, charter.sites)
         return Rounds(charter, rota, self._analysis(rota))
@@ -182,6 +193,7 @@ class Coordinator(Strategy, Generic[Found]):
         charter = Charter(training=training, job=job, plan=plan, roster=roster, **fixed)
         rounds = self._rounds_of(charter)
         rounds.held_back = self._sites.held_back
+        rounds.note_supernodes(self._sites.supernodes)
         return rounds
 
     def _resume(
@@ -189,12 +201,11 @@ class Coordinator(Strategy, Generic[Found]):
     ) -> Rounds:
         """Restore a stopped run with its id, plan and pending request, so no site pays again."""
         charter, state = read_checkpoint(folder.checkpoint)
-        charter.require_start(folder.path, self._origin)
-        is_alike = (charter.plan.network, charter.trials) == (self._model.blueprint, self._trials)
-        if (begun := charter.require_same(folder.path, self.job, sites, is_alike)) is not self.job:
-            self._revert_to(begun, charter.plan)
+        charter.require_sites(folder.path, sites)
+        if charter.plan.network != self._model.blueprint:
+            raise another_job(folder.path)
         rounds = self._rounds_of(charter)
-        rounds.restore(completed(state, rounds.state(), charter.job))
+        rounds.restore(state)
         if not rounds.rota.is_over:
             invitation = Invitation(training=charter.training, plan=charter.plan)
             left, held_back = set(rounds.rota.left), rounds.held_back
@@ -204,6 +215,7 @@ class Coordinator(Strategy, Generic[Found]):
                 rounds.exchanges += 1
             except Stalled as stalled:
                 rounds.give_up(stalled.sites)
+            rounds.note_supernodes(self._sites.supernodes)
         return rounds
 
 

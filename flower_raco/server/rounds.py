@@ -1,12 +1,12 @@
 """The state of any plan's rounds at the coordinator: all that a checkpoint holds."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from flower_raco.analysis import Analysis, Stateful, saved
-from flower_raco.arrays import Arrays
+from flower_raco.arrays import Arrays, Mask
 from flower_raco.privacy.noise import Sums
 from flower_raco.protocol import Envelope, Round
 from flower_raco.report.build import Conduct
@@ -26,12 +26,19 @@ class Rounds(Stateful):
 
     It is saved because a site that is holding one cannot be asked for its deadline.
     """
+    on_supernode: Mask = saved("on_supernode")
+    """For each site, whether it has run on a stock SuperNode."""
     _pending: Arrays = saved("request")
     """The next request's bytes, since a site repeats its reply only for the very same request."""
 
     def __init__(self, charter: Charter, rota: Rota, analysis: Analysis) -> None:
         self.charter, self.rota, self.analysis, self._pending = charter, rota, analysis, {}
         self.seeded = any(entry.seeded for entry in charter.roster)
+        self.on_supernode = np.zeros(len(charter.roster), bool)
+
+    def note_supernodes(self, sites: Collection[str]) -> None:
+        """Remember for the report that these sites have enrolled from stock SuperNodes."""
+        self.on_supernode |= [site in sites for site in self.rota.sites]
 
     @property
     def conduct(self) -> Conduct:

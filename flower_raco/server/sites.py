@@ -70,6 +70,11 @@ class Sites:
     _invitations: dict[str, int] = field(default_factory=dict)
     _declined: dict[str, Code] = field(default_factory=dict)
 
+    @property
+    def supernodes(self) -> set[str]:
+        """The enrolled sites that say that they run on stock SuperNodes."""
+        return {site for site, terms in self._terms.items() if terms.on_supernode}
+
     def enrol(self, may_lose: int = 0) -> tuple[Enrolment, ...]:
         """Invite every node that connects until all the sites have enrolled. Nothing is spent.
 
@@ -89,8 +94,9 @@ class Sites:
             )
         order = plan.invited or sorted(self._enrolled)
         self.roster = self.roster or tuple(self._enrolled[name] for name in order)
+        supernodes = self.supernodes
         for site, terms in self._terms.items():
-            if objection := terms.objection(site, self.roster):
+            if objection := terms.objection(site, self.roster, supernodes):
                 raise SiteError(f"{named([site])} {objection}; no site has been charged for this")
         return self.roster
 
@@ -193,7 +199,7 @@ class Sites:
         try:
             answer = Envelope.from_content(reply.content)
             entry = Enrolment.from_bytes(answer.header)
-            terms = Terms.from_bytes(answer.body) if answer.body else Terms()
+            terms = Terms.from_bytes(answer.body)
         except Refusal:
             raise SiteError(f"node {node} sent a malformed enrolment") from None
         if self._expected and entry.site not in self._expected:

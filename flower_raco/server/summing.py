@@ -5,31 +5,23 @@ from collections.abc import Mapping
 import numpy as np
 
 from flower_raco.arrays import Floats, Ints
-from flower_raco.privacy import noise, version_1
+from flower_raco.privacy import noise
 from flower_raco.privacy.plan import Plan, Release
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.server.waiting import SiteError
 
 
 def total_of(
-    replies: Mapping[str, bytes],
-    plan: Plan,
-    release: Release,
-    randomness: Randomness,
-    version: int = 2,
+    replies: Mapping[str, bytes], plan: Plan, release: Release, randomness: Randomness
 ) -> Floats:
-    """Add up the replies to a request of this format version, which cancels any masks.
+    """Add up the sites' replies, which cancels any masks.
 
     Under `trusted` the sites add no noise, so all of it is added here, and only the noisy total is
     returned.
     """
     total = np.zeros(plan.length(release), np.int64)
     for site, body in replies.items():
-        words = _words(site, body, len(total))
-        is_doubles = version == 1 and not plan.is_masked
-        total += version_1.read(words, plan, release) if is_doubles else words
-    if version == 1 and plan.is_masked:
-        total = version_1.read(total, plan, release)
+        total += _words(site, body, len(total))
     values = noise.values_of(total, plan, release, plan.share_among(len(replies)))
     if np.abs(values).max() > noise.largest_total(plan, release, len(replies)):
         raise SiteError(f"the replies to a {release.name} do not add up to a possible total")

@@ -84,8 +84,7 @@ def moved(servers, **broadcast):
     return np.linalg.norm(one - other)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_guess_from_the_low_bits_is_at_chance(site, version):
+def test_a_guess_from_the_low_bits_is_at_chance(site):
     """Take a guessed sum off, undo Box and Muller's method, and look for the uniforms' grid."""
     columns = COLUMNS | {"code": {"categories": list(range(12))}}
     default = make_plan(job(PARITY, data={"columns": columns}, trust="local"), 1)
@@ -112,7 +111,6 @@ def test_a_guess_from_the_low_bits_is_at_chance(site, version):
     right = 0
     for truth, file in enumerate(files):
         server = site(repeated, write=file).enrol()
-        server.version = version
         for number in range(1, tries + 1):
             reply = server.values(server.ask(number=number))
             right += np.argmin([distance(reply - each) for each in sums]) == truth

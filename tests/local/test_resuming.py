@@ -1,9 +1,14 @@
 """A stopped run finishes on the records with which it began, or says why it cannot."""
 
+import shutil
+from unittest.mock import patch
+
 import pandas as pd
 import pytest
 
 from flower_raco import RaCO, UserError, fit
+from flower_raco.files import write_atomically
+from flower_raco.report.folder import FILES
 
 from helpers import DeployedGrid, job, make_sites, statement, stop_after, table
 
@@ -65,3 +70,50 @@ def test_a_real_site_finishes_on_its_snapshot_and_never_takes_another(tmp_path):
     run = strategy.start(DeployedGrid(paths), out=tmp_path / "run", resume=True)
     assert run.report["records"] == pytest.approx(600, abs=200)
     assert len(statement(path).charges) == 1
+
+
+def test_a_run_whose_fingerprints_are_gone_is_not_resumed_on_trust(tmp_path):
+    stopped(tmp_path)
+    (tmp_path / ".sites" / "site-0.fingerprint").unlink()
+    with pytest.raises(UserError, match="lacks the fingerprints"):
+        fit(JOB, ROWS, out=tmp_path, resume=True)
+
+
+def killed_after_writing(name, folder, copy):
+    """Train, and copy the folder as a kill would leave it just after this file is written."""
+
+    def write(path, content):
+        write_atomically(path, content)
+        if path.name == name:
+            shutil.copytree(folder, copy)
+
+    with patch("flower_raco.report.folder.write_atomically", write):
+        return fit(JOB, ROWS, out=folder, split=2)
+
+
+def test_a_kill_just_after_the_report_leaves_no_key_and_resuming_clears_the_rest(tmp_path):
+    killed_after_writing("report.json", tmp_path / "run", killed := tmp_path / "killed")
+    assert not (killed / ".sites").exists()
+    with pytest.raises(UserError, match="holds a finished run"):
+        fit(JOB, ROWS, out=killed, resume=True, split=2)
+    assert sorted(file.name for file in killed.iterdir()) == sorted(FILES)
+
+
+def test_a_kill_before_the_report_is_resumed_to_the_same_model(tmp_path):
+    run = killed_after_writing("job.toml", tmp_path / "run", killed := tmp_path / "killed")
+    again = fit(JOB, ROWS, out=killed, resume=True, split=2)
+    assert again.report["digests"] == run.report["digests"]
+    assert sorted(file.name for file in killed.iterdir()) == sorted(FILES)
+
+
+@pytest.mark.parametrize("is_the_same_run", [True, False])
+def test_only_a_finished_runs_own_keys_and_checkpoint_are_cleared(tmp_path, is_the_same_run):
+    stopped(tmp_path / "left")
+    shutil.copytree(tmp_path / "left", tmp_path / "run")
+    out = tmp_path / ("run" if is_the_same_run else "other")
+    fit(JOB, ROWS, out=out, resume=is_the_same_run)
+    shutil.copytree(out, tmp_path / "left", dirs_exist_ok=True)
+    with pytest.raises(UserError, match="holds a finished run"):
+        fit(JOB, ROWS, out=tmp_path / "left", resume=True)
+    left = {file.name for file in (tmp_path / "left").iterdir()} - set(FILES)
+    assert left == (set() if is_the_same_run else {".sites", "checkpoint.safetensors"})

@@ -1,11 +1,11 @@
-"""A release's role is its own, and stored plans that imply it by a name keep their digests."""
+"""A release's role is its own, and a stored plan that implies it by a name gets that one."""
 
 import json
 
 import pytest
 
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.plan import Plan, Release, Role
+from flower_raco.privacy.plan import Plan, Role
 
 from helpers import quick_job
 
@@ -19,10 +19,12 @@ from helpers import quick_job
         ("held_out", Role.CHECK, 0),
     ],
 )
-def test_a_stored_release_gets_its_role_and_is_written_as_it_was(name, role, trial):
-    release = Release(name=name, parts=[{"statistic": "sizes"}], noise_multiplier=1.0)
-    assert (release.role, release.trial) == (role, trial)
-    assert not {"role", "trial"} & set(json.loads(release.model_dump_json()))
+def test_a_stored_release_gets_the_role_that_its_name_implies(name, role, trial):
+    release = {"name": name, "parts": [{"statistic": "sizes"}], "noise_multiplier": 1.0}
+    stored = json.loads(make_plan(quick_job(), 1).text)
+    text = json.dumps(stored | {"format_version": 1, "stages": [{"releases": [release]}]})
+    plan = Plan.from_text(text)
+    assert (plan.release_in(1).role, plan.release_in(1).trial, plan.text) == (role, trial, text)
 
 
 def test_a_release_is_found_by_its_role_under_any_name_and_in_any_place():

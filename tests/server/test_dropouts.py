@@ -64,7 +64,7 @@ def test_ten_of_thirty_sites_leave_and_the_model_is_that_of_the_twenty():
 def test_only_a_plan_that_may_lose_sites_has_more_rounds():
     usual = make_plan(job(PARITY), 30)
     assert make_plan(job(PARITY, federation={"min_sites": 30}), 30) == usual
-    assert (usual.rounds, "min_sites" in usual.model_dump_json()) == (19, False)
+    assert (usual.rounds, usual.min_sites) == (19, None)
     assert make_plan(job(PARITY, federation={"min_sites": 20}), 30).rounds == 2 + 17 + 10 + 2
 
 

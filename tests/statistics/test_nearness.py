@@ -114,5 +114,5 @@ def test_slopes_are_for_a_linear_model_and_not_too_many():
         Plan.checked(wide.model_dump() | {"stages": [stage(1.0)]}, "a peer's plan")
 
 
-def test_a_broadcast_without_a_row_norm_has_the_bytes_that_earlier_sites_read():
+def test_a_broadcast_sends_only_what_is_set():
     assert set(unpack(Broadcast().to_bytes())) == {"clip", "temperature", "sharpness"}

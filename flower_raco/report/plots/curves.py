@@ -37,7 +37,8 @@ class Curves(Plot):
     def draw(self, figure: "Figure") -> None:
         report, history = self.report, self.history
         constraints, by_class = report.constraints, history.filter(like="class_accuracy_")
-        above = 1 if by_class.empty else 2
+        has_classes = bool(report.classes) and not by_class.empty
+        above = 2 if has_classes else 1
         figure.set_size_inches(9, 2.3 * (above + len(constraints)))
         figure.set_layout_engine("constrained")
         grid = figure.add_gridspec(above + len(constraints), 2)
@@ -67,7 +68,7 @@ class Curves(Plot):
                 axes.set_yscale("log")
             else:
                 axes.set_ylim(0, 1.1 * history["clip"].max())
-        if not by_class.empty:
+        if has_classes:
             axes = panel(1, slice(None), "accuracy of each class")
             _draw_classes(axes, history["round"], by_class, report)
 

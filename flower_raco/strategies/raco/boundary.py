@@ -76,6 +76,8 @@ class Boundary(Stateful):
     def densities(self, sizes: Floats) -> Floats:
         """The densities as (strata, logits). A noisy one is drawn towards that of its label."""
         measured = self.measured.mean
+        if not self.measured.count:  # The plan has no near counts.
+            return np.full(measured.shape, self.unit * NEAR)
         usual = weighted_means(self._strata, measured, sizes[:, None], over="groups")
         spread = (UNLIKE * usual) ** 2 + 1e-30
         trust = spread / (spread + self.measured.variance[:, None])

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from flower_raco.analysis import saved
-from flower_raco.arrays import Arrays, Floats
+from flower_raco.arrays import Floats
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.constraints.optimism import fit_of
 from flower_raco.privacy.budget import noise_of
@@ -20,7 +20,6 @@ from flower_raco.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import released_total
 from flower_raco.strategies.clipper import Clipper
 from flower_raco.strategies.descent import UNCLIPPED, ClippedDescent
-from flower_raco.strategies.raco import earlier
 from flower_raco.strategies.raco.biases import ByBiases
 from flower_raco.strategies.raco.boundary import Boundary
 from flower_raco.strategies.raco.dual import Dual
@@ -69,9 +68,6 @@ class FewRoundRaCO(ClippedDescent):
             self.geometry = whitening = Whitening(len(initial), plan.data.width, boldness)
             if "near_count" in self._parts:
                 self.steering = BySlopes(strata, whitening, "slopes" in self._parts)
-
-    def restore(self, state: Arrays) -> None:
-        super().restore(earlier.converted(state, self.state()))
 
     @property
     def freedom(self) -> float:
@@ -202,8 +198,6 @@ class FewRoundRaCO(ClippedDescent):
             self.steering.observe(*of_everyone("slopes"), unit)
         if "near_count" in sums:
             self.boundary.observe(*of_everyone("near_count"))
-            densities = self.boundary.densities(self.sizes)
-        else:
-            densities = earlier.guessed_densities(mass, self.plan.data.outputs)
+        densities = self.boundary.densities(self.sizes)
         loss_scale = self._growth(1) / (self.share if self.settings.whitens else 1)
         return Situation(self._check(mass), self.sizes, self.total, densities, unit, loss_scale)

@@ -1,0 +1,156 @@
+"""One-way migrations of stored files, so that all other code knows one format of each.
+
+Each function takes plain data as a file holds it, and returns it in the current format. Job files,
+site files, ledgers and approvals need no migration beyond that of the plans within them.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flower_raco.arrays import Arrays, Floats, under, within
+
+Json = dict[str, Any]
+
+FIRST_RESUMABLE_CHECKPOINT = 5
+"""The oldest format of checkpoint whose run can be finished. See `abandoned_training`."""
+FINISHES_OLDER_CHECKPOINTS = "flower-raco 0.5 (commit df0fece)"
+
+_ROLES = {"survey": "survey", "check": "check", "held_out": "check"}
+"""The role that a release's name implied in a plan of format 1. Any other name was a step's."""
+
+
+def plan(stored: Any) -> Any:
+    """Bring a plan from format 1, which left out a role or a trial that the name implied, to 2.
+
+    Args:
+        stored: The plan's JSON as a dict. Anything else is returned as it is, for validation.
+    """
+    if not isinstance(stored, dict) or stored.get("format_version") != 1:
+        return stored
+    try:
+        stages = [
+            stage | {"releases": [_with_role(release) for release in stage["releases"]]}
+            for stage in stored["stages"]
+        ]
+    except (LookupError, TypeError):
+        raise ValueError("its stages are malformed") from None
+    return stored | {"format_version": 2, "stages": stages}
+
+
+def _with_role(release: Json) -> Json:
+    numbered = re.fullmatch(r"(.*)_(\d\d?)", release["name"])
+    stem, trial = numbered.groups() if numbered else (release["name"], "0")
+    return {"role": _ROLES.get(stem, "step"), "trial": int(trial)} | release
+
+
+def report(stored: Json) -> Json:
+    """Add the keys that a training's report may lack, with the values that they had in effect.
+
+    Args:
+        stored: The content of report.json.
+    """
+    # Only the published QOP, which has no exchange, protects against replacing a record.
+    neighbours = "add_or_remove" if stored.get("exchanges") else "replace"
+    return {"neighbours": neighbours, "priced": bool(stored.get("constraints"))} | stored
+
+
+def snapshot(arrays: Arrays) -> Arrays:
+    """Bring a snapshot from format 1, which kept every feature of a table's rows, to 2.
+
+    Args:
+        arrays: The arrays in the snapshot's file.
+    """
+    dense = arrays.get("inputs")
+    if dense is None or dense.dtype != np.float64:  # No `data.input` is of this type.
+        return arrays
+    count, width = dense.shape
+    rows: Arrays = {
+        "width": np.asarray(width),
+        "numbers": dense,
+        "numbers_at": np.arange(width),
+        "places": np.zeros((0, count), np.int32),
+        "values": np.zeros((0, count)),
+    }
+    return {name: array for name, array in arrays.items() if name != "inputs"} | under("rows", rows)
+
+
+def fingerprinted_in_format_1(arrays: Arrays, inputs: object) -> Mapping[str, object]:
+    """The arrays that a fingerprint of format 1 is a digest of. One that matches is written anew.
+
+    Args:
+        arrays: A table's arrays, as a snapshot holds them.
+        inputs: The same table's inputs, which NumPy can convert to a dense matrix.
+    """
+    kept = {name: array for name, array in arrays.items() if not name.startswith("rows.")}
+    return kept | {"inputs": inputs}
+
+
+def checkpoint(arrays: Arrays) -> Arrays:
+    """Bring a checkpoint from format 5 to 6, which keeps the plan as text and notes SuperNodes.
+
+    Args:
+        arrays: The arrays in the checkpoint's file.
+    """
+    if arrays["format_version"] != 5:
+        return arrays
+    charter = arrays["charter"].tobytes().decode()
+    # The plan follows the job. Its very bytes are kept, since the sites' masks depend on them.
+    _, after_job = json.JSONDecoder().raw_decode(charter, charter.index("{", 1))
+    start = charter.index("{", after_job)
+    _, end = json.JSONDecoder().raw_decode(charter, start)
+    charter = charter[:start] + json.dumps(charter[start:end]) + charter[end:]
+    return arrays | {
+        "format_version": np.asarray(6),
+        "charter": np.frombuffer(charter.encode(), np.uint8),
+        "on_supernode": np.zeros(len(arrays["rota.left_in"]), bool),
+    }
+
+
+@dataclass(frozen=True)
+class AbandonedTraining:
+    """What is left of a stopped training whose checkpoint is too old to be resumed."""
+
+    charter: Json
+    """The training's id, job, plan and roster, and any run that it started from."""
+    parameters: Floats
+    """The model so far. In a frontier or a search, it is that of the trial at hand."""
+    history: Json
+    """The columns of that model's history."""
+    exchanges: int
+    seeded: bool
+
+
+def abandoned_training(arrays: Arrays) -> AbandonedTraining:
+    """Read a checkpoint of formats 1 to 4, all of which only trainings wrote.
+
+    Args:
+        arrays: The arrays in the checkpoint's file.
+    """
+    charter = json.loads(arrays["charter"].tobytes())
+    job, strategy = charter["job"], charter["job"]["strategy"]
+    state = within(arrays, "analysis.algorithm") or within(arrays, "algorithm")
+    if charter.get("trials"):
+        label = charter["trials"][
+            int(state["index"])
+        ]  # A search's is like "temperature=2, clip=1".
+        strategy = strategy | dict(re.findall(r"(\w+)=([^,]+)", label))
+        state = within(state, "current")
+    parameters = next(
+        state[k] for k in ("optimizer.average", "average", "parameters") if k in state
+    )
+    is_published_raco = (strategy["name"], strategy["variant"]) == ("raco", "published")
+    if is_published_raco and not charter["plan"].get("network"):
+        # That algorithm keeps a linear model's weights divided by its temperature.
+        parameters = parameters * float(strategy.get("temperature", 1))
+    names = ["round", "accuracy"]
+    for number in range(1, len(job["constraints"]) + 1):
+        names += [f"constraint_{number}", f"multiplier_{number}"]
+    names += ["clip", *(f"class_accuracy_{at + 1}" for at in range(state["history"].shape[1]))]
+    history = dict(zip(names, state["history"].T, strict=False))
+    exchanges, seeded = int(arrays["exchanges"]), bool(arrays["seeded"])
+    return AbandonedTraining(charter, parameters, history, exchanges, seeded)
