@@ -13,6 +13,8 @@ from flower_raco.perturbation.calibration import Assumptions, Calibration, calib
 from flower_raco.perturbation.solvers import Region
 from flower_raco.strategies.qop_settings import ConditionalSettings
 
+_PAPERS_DELTA = 0.01
+"""The delta of the paper's experiments, which is allowed so that they can be repeated."""
 _LOGIT_BOX = 10.0
 _SEPARABLE = "Its margins are so wide that the logistic loss, which is never 0, is flat there."
 
@@ -50,6 +52,11 @@ class ConditionalPlan:
         privacy, rows = self.job.privacy, self.job.data.rows or 0
         if math.isinf(privacy.epsilon):
             raise UserError("the published qop always has noise; use the default variant")
+        if privacy.delta > _PAPERS_DELTA:
+            raise UserError(
+                f"privacy.delta is {privacy.delta:g}, and the limit for the published qop is its "
+                f"paper's {_PAPERS_DELTA:g}. Use a delta below one over the number of people"
+            )
         l1, diameter = self.settings.l1, self.region.diameter
         return calibrate(self.assumed, privacy.epsilon, privacy.delta, rows, l1, diameter)
 

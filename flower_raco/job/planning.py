@@ -34,11 +34,30 @@ def make_plan(
     model: Model | None = None,
     stages_with: accounting.Stages | None = None,
 ) -> Plan:
-    """Fix every release of a run, with noise that is calibrated to the job's epsilon and delta.
+    """Fix every release of a new run, with noise that is calibrated to the job's epsilon and delta.
 
-    `sites` is the sites' names or their number. A number invites the job's own sites, if it names
-    that many. `model` saves building the job's model again. `stages_with` divides the budget in
-    place of the job's strategy.
+    Args:
+        job: The job to plan. It is refused if its delta is too large.
+        sites: The sites' names or their number. A number invites the job's own sites, if it names
+            that many.
+        model: The job's model, which saves building it again.
+        stages_with: Divides the budget in place of the job's strategy.
+    """
+    plan = hypothetical_plan(job, sites, model, stages_with)
+    accounting.require_small_delta(plan)
+    noise.require_drawable(plan)
+    return plan
+
+
+def hypothetical_plan(
+    job: Job,
+    sites: int | tuple[str, ...],
+    model: Model | None = None,
+    stages_with: accounting.Stages | None = None,
+) -> Plan:
+    """The plan that a job would have, for estimating its noise. It is not checked as fit to run.
+
+    The arguments are those of `make_plan`.
     """
     if isinstance(sites, int):
         count, invited = sites, job.federation.names if job.federation.count == sites else ()
@@ -65,9 +84,7 @@ def make_plan(
         "min_sites": count - losses if losses else None,
         "label_apart": label_apart,
     }
-    checked = Plan.checked(plan, "the plan")
-    noise.require_drawable(checked)
-    return checked
+    return Plan.checked(plan, "the plan")
 
 
 def _label_stands_apart(job: Job) -> bool:
@@ -81,7 +98,7 @@ def _losses(job: Job, sites: int, is_composite: bool) -> int:
     losses = max(sites - (job.federation.min_sites or sites), 0)
     if losses and (is_composite or not isinstance(job.strategy, DescentSettings)):
         what = "a frontier, a search or a query" if is_composite else job.strategy.name
-        warnings.warn(f"{what} waits for every site, whatever min_sites says", stacklevel=3)
+        warnings.warn(f"{what} waits for every site, whatever min_sites says", stacklevel=4)
         return 0
     return losses
 

@@ -11,7 +11,7 @@ from functools import lru_cache
 from flower_raco.errors import UserError
 from flower_raco.privacy.mechanisms.composable import Composable
 from flower_raco.privacy.mechanisms.registry import GAUSSIAN
-from flower_raco.privacy.plan import Release, Stage
+from flower_raco.privacy.plan import Plan, Release, Stage
 from flower_raco.privacy.randomness import TAIL
 
 Counted = tuple[tuple[Release, int], ...]
@@ -21,6 +21,13 @@ Stages = Callable[[float], Sequence[Stage]]
 
 An infinite budget leaves no noise.
 """
+
+MAX_DELTA = 1e-3
+"""The largest delta of a new plan. Above it, even a tiny epsilon can stand for little noise."""
+USUAL_DELTA = 1e-5
+"""The delta at which most published epsilons are stated, and so can be compared."""
+MIN_NOISE_MULTIPLIER = 1e-3
+"""A release with less noise than this counts as having none, and its epsilon is infinite."""
 
 _TAILS_SHARE = 2.0**-40
 """The share of every plan's delta that pays for the sampler's cut tails."""
@@ -75,7 +82,7 @@ def epsilon_of(releases: Counted, delta: float) -> float:
     account for.
     """
     (first, count), *others = releases
-    if any(release.noise_multiplier < 1e-3 for release, _ in releases):
+    if any(release.noise_multiplier < MIN_NOISE_MULTIPLIER for release, _ in releases):
         epsilon = math.inf
     elif (exact := mu_squared(releases)) is not None:
         epsilon = gaussian_epsilon(exact, delta)
@@ -84,6 +91,33 @@ def epsilon_of(releases: Counted, delta: float) -> float:
     else:
         epsilon = math.inf if others or count > 1 else first.noise.epsilon(first, _ideal(delta))
     return epsilon if epsilon <= largest_epsilon(delta) else math.inf
+
+
+def require_small_delta(plan: Plan) -> None:
+    """Refuse a plan whose delta is so large that its epsilon would mislead.
+
+    Call this where a plan is made or first agreed to, and not where a stored one is read. A plan
+    without any noise passes, since it has no epsilon. The releases decide that, and not the epsilon
+    that the plan claims.
+
+    Args:
+        plan: Any valid plan, from this machine or from a coordinator.
+
+    Raises:
+        UserError: If delta is above `MAX_DELTA`. The message gives the epsilon that the same noise
+            has at `USUAL_DELTA`.
+    """
+    releases = tuple(plan.releases)
+    has_noise = any(release.noise_multiplier for release, _ in releases)
+    if plan.delta <= MAX_DELTA or not has_noise:
+        return
+    epsilon = epsilon_of(releases, USUAL_DELTA)
+    same_noise = f"epsilon {epsilon:.3g}" if math.isfinite(epsilon) else "no finite epsilon"
+    raise UserError(
+        f"privacy.delta is {plan.delta:g} and the limit is {MAX_DELTA:g}, since a large delta "
+        f"makes epsilon look smaller than it is: at delta {USUAL_DELTA:g}, the same noise has "
+        f"{same_noise}. Use a delta below one over the number of people"
+    )
 
 
 def _composed(releases: Counted, delta: float) -> float:
@@ -129,7 +163,7 @@ def calibrate(stages_with: Stages, epsilon: float, delta: float) -> tuple[Stage,
     if best is None:
         raise UserError(
             f"no noise was found that gives epsilon {epsilon:g} at delta {delta:g}; "
-            "use a larger delta, fewer steps or a sample rate of 1"
+            f"use fewer steps, a sample rate of 1, or a larger delta of at most {MAX_DELTA:g}"
         )
     return best
 

@@ -11,7 +11,7 @@ from flower_raco.data.columns.number import Numeric
 from flower_raco.errors import listing
 from flower_raco.job.capacity import resolutions
 from flower_raco.job.job import Described, Job
-from flower_raco.job.planning import make_plan
+from flower_raco.job.planning import hypothetical_plan
 from flower_raco.job.writing import commented_toml
 from flower_raco.queries.columns import CLEAR, label_entry, readable
 from flower_raco.queries.describe.bounds import tightened
@@ -82,7 +82,8 @@ class Revision:
             self.job.replace(constraints=[*asked.values()], **linear),
             self.found.strata.sites,
         )
-        needs = resolutions(job, make_plan(job, sites), max(round(self.found.records.people), 1))
+        people = max(round(self.found.records.people), 1)
+        needs = resolutions(job, hypothetical_plan(job, sites), people)
         remarks = {}
         for at, rows, (needed, counted) in zip(asked, job.rows(sites), needs, strict=True):
             size, group = self._smallest(rows)
