@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from flower_raco.cli.console import AsJson, option, show, show_json, tell
-from flower_raco.cli.site import SITE_FILE, SitePath, Sites, show_remarks
+from flower_raco.cli.site import SITE_FILE, SitePath, Sites, show_cost, show_remarks
 from flower_raco.cli.task import WORDS, Task
 from flower_raco.errors import UserError
 from flower_raco.options import spelt_out
@@ -39,6 +39,7 @@ def approve(
     refused, asks = UserError(f"{task.job_file} is not approved"), sys.stdin.isatty() and not yes
     if show_remarks(review.of_rules(to_serve=True)):
         raise refused
+    show_cost(review, runs)
     deadlines = review.deadlines()
     slowest, times = max(deadlines.rounds.values()), "one run" if runs == 1 else f"{runs} runs"
     show(f"A round will take up to {slowest:.1f} s, as for {file.serve.max_rows:,} rows.")

@@ -12,7 +12,7 @@ from flower_raco.cli.console import AsJson, JobFile, option, show, show_json, te
 from flower_raco.errors import UserError
 
 if TYPE_CHECKING:
-    from flower_raco.client.review import Remark
+    from flower_raco.client.review import Remark, Review
 
 app = typer.Typer(no_args_is_help=True, help="Set up and run a real site, and see what it spent.")
 
@@ -86,11 +86,25 @@ def check(job_file: JobFile, site: SitePath = SITE_FILE, sites: Sites = None) ->
     from flower_raco.client.review import Review
     from flower_raco.client.site_file import SiteFile
     from flower_raco.job.job import Job
+    from flower_raco.report import proposal
 
     file = SiteFile.load(site)
     review = Review(file, Job.load(job_file, embedder=file.embedder(may_download=True)), sites)
-    if show_remarks([*review.of_rules(), *review.of_data()]):
+    show(proposal.releases(review.plan))
+    problems = show_remarks(review.of_rules())
+    if not problems:
+        show_cost(review)
+    problems += show_remarks(review.of_data())
+    if problems:
         raise UserError(f"{file.name} is not ready for {job_file}")
+
+
+def show_cost(review: "Review", runs: int = 1) -> None:
+    """Show what so many runs of the reviewed plan would take of the site's budget."""
+    from flower_raco.report import quote
+
+    with closing(review.site.open_ledger()) as opened:
+        show("", quote.describe(opened, review.plan, runs))
 
 
 def show_remarks(remarks: Iterable["Remark"]) -> list["Remark"]:

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from rich.console import Group
+from rich.text import Text
 
 from flower_raco.data.schema import Schema
 from flower_raco.data.values import told
+from flower_raco.errors import listing
 from flower_raco.job.job import Job
 from flower_raco.models.choice import ModelChoice
 from flower_raco.privacy.plan import Plan
@@ -14,14 +16,58 @@ from flower_raco.report.text import plain, table
 
 
 def describe(job: Job, plan: Plan, model: ModelChoice, pins: Mapping[str, str], own: str) -> Group:
-    """Tables of a plan's columns and terms. `pins` are the keys that the site `own` has pinned."""
+    """Tables of a plan's columns, terms and releases.
+
+    Args:
+        job: The job from which the plan was made.
+        plan: What the site would agree to.
+        model: The model that the site would run.
+        pins: The keys that the site has pinned, by their sites' names.
+        own: The site's name.
+    """
     return Group(
         plain(f"Plan {plan.label}", "bold"),
         table(("Column", "Used as", "Values"), _columns(plan)),
         "",
-        table(("Term", "In this plan"), _terms(job, plan, model, pins, own)),
+        table(("Term", "In this plan"), _terms(plan, model, _peers(plan, pins, own))),
+        "",
+        releases(plan),
+        plain(_not_binding(job)),
         "",
     )
+
+
+def releases(plan: Plan) -> Group:
+    """A table of every sum that the plan asks for, and a sentence on the held-out table."""
+    rows: list[tuple[object, ...]] = []
+    terms = guarantee_of(plan).releases
+    for release in terms:
+        noise = f"{release.mechanism.capitalize()}, {release.noise}"
+        rate = f"{100 * release.sample_rate:g}%"
+        sums = "\n".join(part.title for part in release.parts)
+        records = "HELD-OUT" if release.records == "held_out" else "training"
+        rows.append((release.name, f"{release.count:,}", records, rate, Text(sums), noise))
+    readers = [release.name for release in terms if release.records == "held_out"]
+    held_out = "The plan does not read the held-out table."
+    if readers:
+        held_out = f"The plan also reads any held-out table, in the release {_listed(readers)}."
+    return Group(
+        table(("Release", "Times", "Table", "Sample", "Sums", "Noise"), rows),
+        "",
+        plain(held_out, "bold" if readers else ""),
+        "",
+    )
+
+
+def _not_binding(job: Job) -> str:
+    """The sentences on what the job says but the plan does not hold."""
+    said = (
+        "An approval binds the coordinator to the tables above, and to nothing else in the job. "
+        "Within these releases it can use any strategy, constraints or bounds, and this site "
+        "cannot tell."
+    )
+    titles = dict.fromkeys(constraint.title for constraint in job.constraints)
+    return f"{said} The job says that it aims at {listing(titles)}." if titles else said
 
 
 def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
@@ -49,25 +95,25 @@ def _labels(schema: Schema) -> str:
     return "{:g} to {:g}".format(*schema.span)
 
 
-def _terms(
-    job: Job, plan: Plan, model: ModelChoice, pins: Mapping[str, str], own: str
-) -> Iterator[tuple[str, str]]:
+def _terms(plan: Plan, model: ModelChoice, peers: str) -> Iterator[tuple[str, str]]:
     size = f", {plan.network.size:,} trained parameters" if plan.network else ""
-    yield "Model", f"{model.factory or model.kind}{size}; strategy {job.strategy.name}"
-    for constraint in job.constraints:
-        limit = "at least" if constraint.is_floor else "at most"
-        yield "Requirement", f"{constraint.title}, {limit} {constraint.bound:g}"
-    if plan.invited:
-        peers = [name for name in plan.invited if name != own]
-        known = (f"{name} ({'key pinned' if name in pins else 'no key'})" for name in peers)
-        yield "Peers", ", ".join(known) or "none"
-    else:
-        yield "Peers", f"{plan.sites - 1}, unnamed; keys are pinned for {_listed(pins) or 'none'}"
+    yield "Model", f"{model.factory or model.kind}{size}"
+    yield "Peers", peers
     guarantee = guarantee_of(plan)
     yield "Trust", guarantee.trusted
     if plan.min_sites:
         yield "Leaving", guarantee.leaving
-    yield "Cost", f"{guarantee.cost}; {plan.rounds:,} rounds"
+    yield "Protects", f"each {guarantee.unit}"
+    yield "Rounds", f"{plan.rounds:,}"
+
+
+def _peers(plan: Plan, pins: Mapping[str, str], own: str) -> str:
+    """The plan's other sites, and whether the site `own` has pinned the key of each."""
+    if not plan.invited:
+        return f"{plan.sites - 1}, unnamed; keys are pinned for {_listed(pins) or 'none'}"
+    peers = [name for name in plan.invited if name != own]
+    known = (f"{name} ({'key pinned' if name in pins else 'no key'})" for name in peers)
+    return ", ".join(known) or "none"
 
 
 def _listed(values: Iterable[object]) -> str:
