@@ -31,7 +31,7 @@ def model_of(run: Run) -> onnx.ModelProto:
     inputs = _input_names(schema.read_by_model, output_names(schema, report.calibration))
     add_outputs(graph, _logits(graph, run, inputs), schema, report.calibration)
     if schema.classes and not report.calibration:
-        why = "qop makes no check" if run.job.strategy.name == "qop" else "it is older than those"
+        why = "qop makes no check" if run.job.strategy.name == "qop" else "it was saved without one"
         _warn(f"the file has no `risk` output: this run has no calibration, since {why}")
     model = graph.model(producer_name="flower-raco", producer_version=version("flower-raco"))
     onnx.helper.set_model_props(model, _metadata(schema, report, inputs))

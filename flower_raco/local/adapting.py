@@ -133,4 +133,7 @@ def _report(job: Job, start: Start, parameters: Floats, records: Records, site: 
         "priced": start.origin.priced,
     }
     made = provenance(job, model.state(parameters), secrets.token_hex(16))
-    return Report(**alone, **found.given, **made, adapted=start.origin, calibration=calibration)
+    if shared.anchor_run:
+        made["anchor_run"] = shared.anchor_run
+    report = Report(**alone, **found.given, **made, adapted=start.origin, calibration=calibration)
+    return report.completed()

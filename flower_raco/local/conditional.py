@@ -19,7 +19,7 @@ from flower_raco.privacy import grid
 from flower_raco.privacy.mechanisms.gaussian import SMOOTH
 from flower_raco.privacy.mechanisms.wishart import gram
 from flower_raco.privacy.randomness import Randomness
-from flower_raco.report.anchor import anchor_of
+from flower_raco.report.anchor import anchor_fields, anchor_of
 from flower_raco.report.build import provenance
 from flower_raco.report.guarantee import conditional_guarantee
 from flower_raco.report.model import Report
@@ -46,9 +46,9 @@ def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> 
     parameters = _released(plan, records, Randomness.for_use(seed, "qop"))
     state = Linear(job.data).state(parameters[None])
     facts = provenance(job, state, secrets.token_hex(16))
-    facts |= {"private": seed is None, "site_names": [site]}
+    facts |= {"private": seed is None, "site_names": [site]} | anchor_fields(job)
     report = Report(**conditional_guarantee(plan).given, **unchecked(None).given, **facts)
-    return Run(job, state, report.as_json(), pd.DataFrame({"round": [1]}))
+    return Run(job, state, report.completed().as_json(), pd.DataFrame({"round": [1]}))
 
 
 def _released(plan: ConditionalPlan, records: Records, randomness: Randomness) -> Floats:

@@ -32,5 +32,6 @@ class Asking(Coordinator[Answer]):
         return self._query
 
     def _outcome(self) -> Answer:
-        report = build_query_report(self._given, self._trials[0], self._rounds.conduct)
+        name, conduct = self._trials[0], self._rounds.conduct
+        report = build_query_report(self._given, name, conduct, self._query.people())
         return self._query.answer(self._given, report, **self._settings)

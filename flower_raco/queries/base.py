@@ -38,6 +38,10 @@ class Query(Analysis):
     def table(self) -> pd.DataFrame:
         """The answer, once every round's total has been taken in."""
 
+    def people(self) -> float | None:
+        """The released number of people, against which the report judges delta, if there is one."""
+        return None
+
     def answer(self, job: Job, report: QueryReport) -> Answer:
         """What is written and shown, for the job as its user gave it."""
         return Answer(self.table(), report)

@@ -3,10 +3,12 @@
 import numpy as np
 
 from flower_raco.arrays import Floats
+from flower_raco.assessment.model import Json
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job
 from flower_raco.report.run import Run
+from flower_raco.report.start import Start
 from flower_raco.strategies.qop import LiftedSettings
 from flower_raco.strategies.qop_settings import PerturbationSettings
 
@@ -28,6 +30,20 @@ def anchor_of(job: Job) -> Floats:
     # A logistic model's logits are about twice the scores that least squares gives two classes.
     is_fitted_alike = [isinstance(each.strategy, LiftedSettings) for each in (earlier.job, job)]
     return earlier.parameters * 2.0 ** (is_fitted_alike[0] - is_fitted_alike[1])
+
+
+def anchor_fields(job: Job) -> Json:
+    """The fields of a report that name the job's anchor and its cost, if the job has one.
+
+    An anchor that cannot be read is reported without a cost. That is no error here, since the
+    training may have been paid for already.
+    """
+    if not isinstance(job.strategy, PerturbationSettings) or job.strategy.anchor is None:
+        return {}
+    try:
+        return {"anchor": job.strategy.anchor, "anchor_run": Start.of(job.strategy.anchor).origin}
+    except UserError:
+        return {"anchor": job.strategy.anchor}
 
 
 def _encoding(schema: Schema) -> object:

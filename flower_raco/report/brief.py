@@ -93,18 +93,21 @@ class Brief:
         if report.neighbours == "replace":
             secret = "which of two possible records was"
         seen = "the model and this report" if report.trust == "trusted" else "all that was sent"
+        times = _best_guess(report.stated.epsilon, report.stated.delta)
+        if report.counted:
+            seen += " as well as what the runs behind this one released"
         said = [
             f"Suppose that someone knows all the other records, sees {seen}, and wants to learn "
             f"{secret} used. If that was a coin toss to them before, they can now guess right at "
-            f"most {_best_guess(report.epsilon, report.delta):g} times in 100."
+            f"most {times:g} times in 100."
         ]
-        if report.start:
-            limit = "the limit is not known" if report.start.private else "there is no limit"
-            if total := report.total:
-                times = _best_guess(total.epsilon, total.delta)
-                limit = f"the limit is {times:g} times, against those whom none of the runs trusted"
-            said.append(f"For anyone who was in an earlier run behind this one, {limit}.")
-        if report.conditional or report.anchor:
+        if report.counted:
+            said.append("That holds against those whom none of the runs trusted.")
+        if report.uncounted:
+            is_limited = all(each.private for each in report.uncounted)
+            limit = "the limit is not known" if is_limited else "there is no limit"
+            said.append(f"For anyone who is in what is not counted, {limit}.")
+        if report.conditional or (report.anchor and not report.anchor_run):
             said.append("That holds only under the conditions on this page.")
         return " ".join(said)
 

@@ -19,9 +19,11 @@ from flower_raco.constraints.optimism import widening_for
 from flower_raco.job.job import Job
 from flower_raco.privacy.accounting import epsilon_of
 from flower_raco.privacy.plan import Plan
+from flower_raco.report.anchor import anchor_fields
 from flower_raco.report.digests import digests_of
 from flower_raco.report.guarantee import Guarantee, guarantee_of
 from flower_raco.report.model import Departure, QueryReport, Report
+from flower_raco.report.small_delta import with_small_delta
 from flower_raco.settings import FORMAT_VERSION
 
 _PACKAGES = ("flower-raco", "flwr", "dp-accounting", "numpy", "cryptography")
@@ -70,19 +72,21 @@ def guarantee_kept(conduct: Conduct) -> Guarantee:
 def build_report(job: Job, state: Arrays, conduct: Conduct, findings: Json) -> Report:
     """The report of a finished training. `findings` are the fields that tell of the model."""
     plan, given = conduct.plan, guarantee_kept(conduct).given
-    if "start" in findings and (more := findings["start"].conditions):
-        given |= {"conditional": True, "conditions": [*given.get("conditions", ()), *more]}
     if plan.min_sites:
         given["left"] = [
             Departure(site=site, round=number, release=plan.release_in(number).name)
             for site, number in sorted(conduct.left.items(), key=lambda pair: pair[1])
         ]
-    return Report(**given, **findings, **provenance(job, state, conduct.training))
+    made = provenance(job, state, conduct.training) | anchor_fields(job)
+    report = Report(**given, **findings, **made).completed()
+    held_out = report.held_out.records if report.held_out else None
+    return with_small_delta(report, plan, (report.records or 0) + (held_out or 0))
 
 
-def build_query_report(job: Job, query: str, conduct: Conduct) -> QueryReport:
+def build_query_report(job: Job, query: str, conduct: Conduct, people: float | None) -> QueryReport:
+    """The report of a finished query. `people` is the number that it released, if any."""
     given = guarantee_kept(conduct).given | _making(job, conduct.training, _PACKAGES)
-    return QueryReport(**given, query=query)
+    return with_small_delta(QueryReport(**given, query=query).completed(), conduct.plan, people)
 
 
 def provenance(job: Job, state: Arrays, training: str) -> Json:

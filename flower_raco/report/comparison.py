@@ -25,6 +25,10 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
     yield "training", report.training[:12]
     yield "model", f"{report.model}, {'adapted' if report.adapted else report.strategy}"
     yield "privacy", report.cost if report.private else "NOT PRIVATE"
+    if report.private and report.counted:
+        yield "this run alone", report.own.figures
+    if report.private and report.at_small_delta:
+        yield "at a smaller delta", report.restated
     if origin := report.start or report.adapted:
         yield "started from", origin.run or origin.training[:12]
     yield "sites", f"{report.sites}, trust {report.trust}" if report.sites > 1 else "1"

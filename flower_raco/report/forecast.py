@@ -11,13 +11,14 @@ from flower_raco.job.capacity import resolutions, rows_for_curves
 from flower_raco.job.conditional import ConditionalPlan
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
-from flower_raco.report.anchor import anchor_of
+from flower_raco.report.anchor import anchor_fields, anchor_of
 from flower_raco.report.guarantee import (
     Guarantee,
     ReleaseTerms,
     conditional_guarantee,
     guarantee_of,
 )
+from flower_raco.report.small_delta import with_small_delta
 from flower_raco.report.text import plain, table
 from flower_raco.strategies.qop_settings import ConditionalSettings
 
@@ -39,18 +40,19 @@ class Forecast(Guarantee):
 
 
 def forecast(job: Job, sites: int, rows: int | None) -> Forecast:
-    public = {"rows": rows, **job.model_dump(include={"descriptions"})}
-    public |= job.strategy.model_dump(include={"anchor"}, exclude_none=True)
+    public = {"rows": rows, **job.model_dump(include={"descriptions"}), **anchor_fields(job)}
     if isinstance(job.strategy, ConditionalSettings) and sites == 1:
         terms = conditional_guarantee(ConditionalPlan(job, job.strategy, anchor_of(job)[0]))
-        return Forecast(**terms.given, **public, constraints=[], warnings=[])
+        return Forecast(**terms.given, **public, constraints=[], warnings=[]).completed()
     plan, resolved = make_plan(job, sites), []
     for asked, (size, of) in zip(job.constraints, resolutions(job, plan, rows), strict=True):
         whole = math.ceil(size) if math.isfinite(size) else None
         named = {"name": asked.title, "bound": asked.bound, "on": asked.on}
         resolved.append(Resolved(**named, smallest_group=whole, of=of))
     warnings = list(_warnings(job, sites, rows))
-    return Forecast(**guarantee_of(plan).given, **public, constraints=resolved, warnings=warnings)
+    found = Forecast(**guarantee_of(plan).given, **public, constraints=resolved, warnings=warnings)
+    people = None if job.data.person else rows
+    return with_small_delta(found.completed(), plan, people)
 
 
 def _warnings(job: Job, sites: int, rows: int | None) -> Iterator[str]:

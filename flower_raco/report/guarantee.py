@@ -1,15 +1,20 @@
 """A plan's guarantee as typed data, with the sentences in which every view states it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from flower_raco.assessment.model import Json, Reported
 from flower_raco.data.schema import Schema
+from flower_raco.errors import listing
 from flower_raco.job.conditional import ConditionalPlan
 from flower_raco.job.job import Described
-from flower_raco.privacy.plan import Plan, Release, Trust
+from flower_raco.privacy.accounting import MIN_NOISE_MULTIPLIER
+from flower_raco.privacy.mechanisms.composable import MAX_NOISE_MULTIPLIER
+from flower_raco.privacy.plan import MAX_ROUNDS, Plan, Release, Trust
+from flower_raco.report.costs import AtSmallDelta, Cost, Expense, Spent, distinct, tally
+from flower_raco.report.origin import Origin
 from flower_raco.settings import FORMAT_VERSION
 from flower_raco.statistics.registry import STATISTICS
 
@@ -18,13 +23,8 @@ DRAFTED = (
     'data. Once a person has checked them, take "drafted = true" out of the job.'
 )
 _NEIGHBOURS = {"add_or_remove": "adding or removing", "replace": "replacing"}
-Spent = Annotated[float, Field(ge=0, le=1e12)]
-"""An epsilon or a delta, as a stored report must have it."""
-
-
-def require_cost(is_private: bool, epsilon: float | None) -> None:
-    if is_private and epsilon is None:
-        raise ValueError("it is said to be private, and has no epsilon")
+_MOST_NAMED = 6
+"""The most runs and descriptions that one sentence names. report.json lists them all."""
 
 
 class PartTerms(Reported):
@@ -75,12 +75,18 @@ class Guarantee(Reported):
     private: bool = True
     """Whether the guarantee holds at all: False if the noise was off, or a seed fixed it."""
     epsilon: Spent | None
+    """The cost of this run's own releases. The sentences below state the total instead."""
     delta: Spent
+    stored_total: Cost | None = Field(default=None, alias="total")
+    """`total`, as `completed` writes it to report.json for programs. No view reads it."""
+    at_small_delta: AtSmallDelta | None = None
     neighbours: Literal["add_or_remove", "replace"]
     """How neighbouring data sets differ: one record or person is added or removed, or replaced."""
     conditional: bool = False
     conditions: list[str] = Field(default_factory=list)
     anchor: str | None = None
+    anchor_run: Origin | None = None
+    """The run in the folder `anchor`."""
     descriptions: list[Described] = Field(default_factory=list)
     trust: Trust
     colluders: int
@@ -112,11 +118,82 @@ class Guarantee(Reported):
         return f"{_NEIGHBOURS[self.neighbours]} one {self.unit} at one site"
 
     @property
+    def origins(self) -> dict[str, Origin]:
+        """The earlier runs that this one used directly, by the words that introduce each."""
+        return {"The anchor is": self.anchor_run} if self.anchor_run else {}
+
+    @property
+    def behind(self) -> list[Expense]:
+        """Every description and earlier run on which this one depends, each once."""
+        expenses = [Expense.of_description(each) for each in self.descriptions]
+        for origin in self.origins.values():
+            expenses += origin.all_expenses
+        if self.anchor and not self.anchor_run:
+            expenses.append(Expense(kind="anchor", id=self.anchor, private=True, cost=None))
+        return distinct(expenses)
+
+    @property
+    def own(self) -> Cost:
+        """The cost of this run's own releases, which must have noise."""
+        return Cost(**self.model_dump(include=set(Cost.model_fields)))
+
+    @property
+    def counted(self) -> list[Expense]:
+        """The expenses behind this run whose costs add to its own."""
+        if self.epsilon is None:
+            return []
+        own = self.own
+        return [each for each in self.behind if each.cost and each.cost.adds_to(own)]
+
+    @property
+    def uncounted(self) -> list[Expense]:
+        """The expenses that were not private, protect another unit, or have no known cost."""
+        counted = set(self.counted)
+        return [each for each in self.behind if each not in counted]
+
+    @property
+    def stated(self) -> Cost:
+        """The figure that every sentence uses: this run's cost and all that adds to it."""
+        return self.own.plus([each.cost for each in self.counted if each.cost])
+
+    @property
+    def total(self) -> Cost | None:
+        """The cost to someone who is in this run and in all behind it, if one figure covers it."""
+        is_whole = self.private and self.epsilon is not None and not self.uncounted
+        return self.stated if is_whole else None
+
+    @property
+    def mu_squared(self) -> float | None:
+        """The releases' total 1 / noise_multiplier^2, if all are unsampled Gaussians."""
+        total = 0.0
+        for release in self.releases:
+            multiplier = release.noise_multiplier or 0.0
+            is_plain = release.mechanism == "gaussian" and release.sample_rate == 1
+            is_possible = MIN_NOISE_MULTIPLIER <= multiplier <= MAX_NOISE_MULTIPLIER
+            if not (is_plain and is_possible and 1 <= release.count <= MAX_ROUNDS):
+                return None
+            total += release.count / multiplier**2
+        return total or None
+
+    def completed(self) -> Self:
+        """A copy with the total, and with the conditions that the earlier runs bring."""
+        update: Json = {"stored_total": self.total}
+        inherited = [each for origin in self.origins.values() for each in origin.conditions]
+        if inherited and self.epsilon is not None:
+            update |= {"conditional": True, "conditions": [*self.conditions, *inherited]}
+        return self.model_copy(update=update)
+
+    @property
     def cost(self) -> str:
         if self.epsilon is None:
             return "NOT PRIVATE: the noise is off"
         conditional = "CONDITIONAL " if self.conditional else ""
-        return f"{conditional}epsilon {self.epsilon:g}, delta {self.delta:g} for each {self.unit}"
+        said = f"{conditional}{self.stated.figures} for each {self.unit}"
+        if self.counted:
+            said += f", in total with {tally(self.counted)}"
+        if self.uncounted:
+            said += f", not counting {tally(self.uncounted)}"
+        return said
 
     @property
     def spent(self) -> str:
@@ -128,42 +205,84 @@ class Guarantee(Reported):
 
     @property
     def assumptions(self) -> list[str]:
-        """What must be true for epsilon to hold, and nothing has checked; and what it omits."""
+        """What must be true for epsilon to hold, what it is made of, and what it omits."""
         assumed = [f"This conditional epsilon assumes: {each}" for each in self.conditions]
-        anchored = (
-            f"The anchor, {self.anchor}, is taken to be public. If it was trained on these "
-            "records, its own privacy cost comes on top, and without one nothing is protected."
-        )
-        return [
-            *assumed,
-            *[anchored] * bool(self.anchor),
-            *filter(None, [" ".join(self._described())]),
-        ]
-
-    def _described(self) -> Iterator[str]:
-        """The sentences on the descriptions that the job came from, and on what they add."""
-        for each in self.descriptions:
-            cost = f"cost epsilon {each.epsilon or 0:g}, delta {each.delta:g}"
-            cost = cost if each.epsilon else "was NOT PRIVATE"
-            yield f"The job's bounds came from the description {each.id[:12]}, which {cost}."
-        if not (self.private and self.epsilon and self.descriptions):
-            return
-        are_alike = all(each.epsilon and each.person == self.person for each in self.descriptions)
-        if are_alike and self._adds_to_descriptions:
-            epsilon = self.epsilon + sum(each.epsilon or 0 for each in self.descriptions)
-            delta = self.delta + sum(each.delta for each in self.descriptions)
-            yield (
-                f"For anyone who was described too, that and this run add up to epsilon "
-                f"{epsilon:g}, delta {delta:g}. That holds against those whom none of the "
-                "runs trusted."
-            )
-        else:
-            yield "For anyone who was described too, that comes on top of all that is said here."
+        return [*assumed, *filter(None, [self.large_delta, self.breakdown])]
 
     @property
-    def _adds_to_descriptions(self) -> bool:
-        """Whether this cost is of a description's kind, and no other run is behind it."""
-        return self.neighbours == "add_or_remove" and not self.anchor
+    def breakdown(self) -> str:
+        """The sentences on what is behind this run, and on how the total comes about."""
+        sentences = list(self._named())
+        if self.private and self.epsilon is not None:
+            sentences += self._added_up()
+        return " ".join(sentences)
+
+    def _named(self) -> Iterator[str]:
+        described = distinct([Expense.of_description(each) for each in self.descriptions])
+        for each in described:
+            yield f"The job's bounds came from {each.title}, which {each.outcome}."
+        for opening, origin in self.origins.items():
+            yield origin.told(opening)
+            further = [each for each in origin.expenses[1:] if each not in described]
+            if further:
+                named = (f"{each.title} ({each.outcome})" for each in further)
+                yield f"Further back: {listing(named, _MOST_NAMED)}."
+        if self.anchor and not self.anchor_run:
+            yield (
+                f"The anchor, {self.anchor}, is taken to be public. If it was trained on these "
+                "records, its own privacy cost comes on top, and without one nothing is protected."
+            )
+
+    def _added_up(self) -> Iterator[str]:
+        described = {Expense.of_description(each) for each in self.descriptions}
+        if any(described.intersection(origin.expenses) for origin in self.origins.values()):
+            yield "A description that both used counts once."
+        if self.counted:
+            yield (
+                f"This run itself costs {self.own.figures}. For anyone who is in each of them, the "
+                f"costs add up to {self.stated.figures}. That holds against those whom none of "
+                "the runs trusted."
+            )
+        for each in self.counted:
+            if each.kind == "chain":
+                yield (
+                    f"No list was saved of what is behind the training {each.id[:12]}. If it used "
+                    "a description or an anchor that is not named here, that comes on top."
+                )
+        other_kinds = [each.title for each in self.uncounted if each.private]
+        if other_kinds:
+            yield (
+                f"For anyone in {listing(other_kinds, _MOST_NAMED)}, more comes on top. It is not "
+                "added up here, since it is not known or protects another unit."
+            )
+        exposed = [each.title for each in self.uncounted if not each.private]
+        if exposed:
+            yield f"No epsilon holds for anyone in {listing(exposed, _MOST_NAMED)}."
+
+    @property
+    def restated(self) -> str:
+        """The cost that `at_small_delta` gives, in words."""
+        small = self.at_small_delta
+        assert small
+        epsilon, scope = small.total_epsilon, ""
+        if self.counted and epsilon is None:
+            epsilon, scope = small.epsilon, " in this run alone, and what is behind it comes on top"
+        elif self.counted:
+            scope = " in total"
+        figure = "no finite epsilon" if epsilon is None else f"epsilon {epsilon:g}"
+        return f"{figure} at delta {small.delta:g}{scope}"
+
+    @property
+    def large_delta(self) -> str:
+        """The sentences that restate epsilon, if delta is too large for the number of people."""
+        if not (self.at_small_delta and self.private):
+            return ""
+        people = "people" if self.person else "records"
+        return (
+            f"Delta {self.stated.delta:g} is not below one over the number of {people} (about "
+            f"{self.at_small_delta.people:,}), so it does not rule out that one of them is "
+            f"exposed. The same noise has {self.restated}."
+        )
 
     @property
     def coverage(self) -> str:
@@ -171,8 +290,11 @@ class Guarantee(Reported):
         if self.conditional:
             holds = "only if the conditions above hold, and nothing has checked them"
             return f"It is differential privacy {holds}."
+        if not self.private:
+            return ""
         covered = self.covered + ", and every bit that left a site" * (self.trust != "trusted")
-        return f"This is differential privacy, and it covers {covered}." if self.private else ""
+        whom = " for anyone who is in nothing that it leaves out" if self.uncounted else ""
+        return f"This is differential privacy{whom}, and it covers {covered}."
 
     @property
     def had_enrolment(self) -> bool:

@@ -5,8 +5,9 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field, model_validator
 
 from flower_raco.assessment.model import Assessment, Estimated, Reported, Ruling
-from flower_raco.report.guarantee import Guarantee, require_cost
-from flower_raco.report.origin import Cost, Origin
+from flower_raco.report.costs import Expense, require_cost
+from flower_raco.report.guarantee import Guarantee
+from flower_raco.report.origin import Origin
 
 
 class Departure(Reported):
@@ -82,22 +83,34 @@ class Report(Assessment, Guarantee):
         return self
 
     @property
-    def total(self) -> Cost | None:
-        """The cost to someone who is in this run and in all behind it, if those costs add up."""
-        if not self.private or self.epsilon is None:
-            return None
-        own = Cost(**self.model_dump(include=set(Cost.model_fields)))
-        return own.plus(self.start.total) if self.start else own
+    def origins(self) -> dict[str, Origin]:
+        if self.adapted:
+            return {"The shared model is that of": self.adapted}
+        started = {"The training started from": self.start} if self.start else {}
+        return super().origins | started
 
     def as_origin(self, name: str | None, digest: str) -> Origin:
-        """This run, as a later one's report names it."""
+        """This run, as a later one's report names it.
+
+        Args:
+            name: The name of the run's folder, if it has one.
+            digest: The digest of the run's model.
+        """
+        itself = Expense(
+            kind="run",
+            id=self.training,
+            private=self.private,
+            cost=self.own if self.private else None,
+            mu_squared=self.mu_squared if self.private else None,
+        )
         return Origin(
             **self.model_dump(include={"training", "epsilon", "delta"}),
             run=name,
             digest=digest,
-            private=self.private and (self.start is None or self.start.private),
+            private=self.private and all(each.private for each in self.origins.values()),
             conditional=self.conditional or bool(self.anchor),
             total=self.total,
+            expenses=[itself, *self.behind],
             priced=bool(self.constraints) if self.priced is None else self.priced,
         )
 
@@ -109,15 +122,6 @@ class Report(Assessment, Guarantee):
             f"NOT PRIVATE: this is {self.adapted.title}, fitted to one site's exact records. It is "
             "that site's own, and outside the guarantee. Keep it as you keep those records."
         )
-
-    @property
-    def assumptions(self) -> list[str]:
-        started = [self.start.told(self.total, self.private)] if self.start else []
-        return [*super().assumptions, *started]
-
-    @property
-    def _adds_to_descriptions(self) -> bool:
-        return super()._adds_to_descriptions and not self.start
 
     @property
     def departures(self) -> list[str]:

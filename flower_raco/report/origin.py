@@ -1,31 +1,15 @@
-"""What a report says of the earlier run behind its model, and of what the two cost together."""
+"""What a report says of an earlier run behind its model."""
 
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from flower_raco.assessment.model import Reported
-from flower_raco.report.guarantee import Spent, require_cost
-
-
-class Cost(Reported):
-    """An epsilon and a delta, with the data sets that they keep alike."""
-
-    epsilon: Spent
-    delta: Spent
-    person: str | None
-    neighbours: str
-
-    def plus(self, other: "Cost | None") -> "Cost | None":
-        """The cost of both, or None if the other is unknown or protects another unit."""
-        if not other or (other.person, other.neighbours) != (self.person, self.neighbours):
-            return None
-        sums = {"epsilon": self.epsilon + other.epsilon, "delta": self.delta + other.delta}
-        return self.model_copy(update=sums)
+from flower_raco.report.costs import Cost, Expense, Spent, require_cost
 
 
 class Origin(Reported):
-    """An earlier run, from whose model a training started or a site's own was adapted."""
+    """An earlier run that a training started from or was anchored to, or that a site adapted."""
 
     run: str | None
     """The name of its folder, if it was read from one."""
@@ -39,7 +23,9 @@ class Origin(Reported):
     epsilon: Spent | None
     delta: Spent
     total: Cost | None
-    """The cost of it and the runs behind it, if those add up."""
+    """The cost of it and of everything behind it, if those add up."""
+    expenses: list[Expense] = Field(default_factory=list)
+    """The run itself and everything behind it, each once. A stored report may lack this list."""
     priced: bool = False
     """Whether a constraint's prices may have shifted its scores."""
     share: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -56,31 +42,33 @@ class Origin(Reported):
         return f"{named} (training {self.training[:12]})"
 
     @property
+    def all_expenses(self) -> list[Expense]:
+        """The listed expenses, or without a list, one that stands for the whole chain of runs."""
+        cost = self.total if self.private else None
+        chain = Expense(kind="chain", id=self.training, private=self.private, cost=cost)
+        return self.expenses or [chain]
+
+    @property
     def conditions(self) -> list[str]:
-        """What a run that starts from this one assumes, if this one's guarantee may not hold."""
+        """What a run that depends on this one assumes, if this one's guarantee may not hold."""
         if self.private and not self.conditional:
             return []
         held = ", or else all that their reports assume is true" if self.private else ""
         return [f"Nobody in this run is also in {self.title} or in any run behind it{held}."]
 
-    def told(self, total: Cost | None, is_private: bool) -> str:
-        """The sentences on this origin, for a run that is private or not and has this `total`."""
-        said = f"The training started from {self.title}"
+    def told(self, opening: str) -> str:
+        """The sentences that name this run and its own cost.
+
+        Args:
+            opening: The words before the run's name, such as "The training started from".
+        """
+        said = f"{opening} {self.title}"
         if not self.private:
             return (
                 f"{said}. That, or a run behind it, was NOT PRIVATE. Neither this model nor any "
                 "start.safetensors beside it protects that run's records."
             )
-        said += f", which cost epsilon {self.epsilon:g}, delta {self.delta:g}."
-        if not is_private:
-            return said
-        if not (total and self.total):
-            return (
-                f"{said} Anyone in several of this run and those behind it bears the cost of each: "
-                "see their reports. Those are not added up here, as they differ in kind."
-            )
-        runs = "both" if self.total.epsilon == self.epsilon else "these and the runs before"
-        return (
-            f"{said} For anyone in {runs}, the costs add up to epsilon {total.epsilon:g}, delta "
-            f"{total.delta:g}. That holds against those whom none of the runs trusted."
-        )
+        said += f", which itself cost epsilon {self.epsilon:g}, delta {self.delta:g}"
+        if self.total and self.total.epsilon != self.epsilon:
+            said += f", and with what is behind it {self.total.figures}"
+        return f"{said}."

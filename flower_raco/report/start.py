@@ -28,7 +28,11 @@ class Start:
     @classmethod
     def of(cls, source: RunSource) -> "Start":
         run = source if isinstance(source, Run) else Run.load(source)
-        return cls(run, run._typed.as_origin(run._name, digests_of(run.job, run.state).model))
+        report = run._typed
+        # A description that only the job lists is behind the run too. Repeats count once.
+        descriptions = [*report.descriptions, *run.job.descriptions]
+        report = report.model_copy(update={"descriptions": descriptions})
+        return cls(run, report.as_origin(run._name, digests_of(run.job, run.state).model))
 
     def require_fit(self, job: Job) -> None:
         """Refuse a job whose model reads or predicts anything else, and name each difference."""

@@ -64,8 +64,7 @@ def test_the_report_adds_up_a_chain_of_runs_and_compare_sets_them_side_by_side(f
     assert (third.report["start"]["epsilon"], third.report["epsilon"]) == (0.5, 0.25)
     page = third.files()["report.html"]
     assert "add up to epsilon 1.75, delta 3e-05" in page
-    assert "at most 56.3 times in 100. For anyone who was in an earlier run" in page
-    assert "the limit is 85.2 times" in page
+    assert "at most 85.2 times in 100" in page
 
     Path("summer/model.safetensors").unlink()  # Only the reports are read.
     shown = cli("compare", first, "summer").out

@@ -108,7 +108,7 @@ def test_a_training_names_its_description_and_both_are_charged(cli):
     report = json.loads(Path("run/report.json").read_text())
     assert (report["descriptions"][0]["id"], "conditional" in report) == (own, False)
     later = cli("train", "found/job.toml", "a.csv", "--from", "run", "--out", "later").out
-    assert "described too, that comes on top" in " ".join(later.split())
+    assert "Privacy spent: epsilon 3, delta 3e-05" in " ".join(later.split())
     assert "budget" in cli("describe", "job.toml", *charged, "again").err
     assert "answer of a query" in cli("predict", "found", "a.csv").err
     assert "would replace" in cli("describe", "job.toml", "a.csv", "--out", ".").err

@@ -79,6 +79,9 @@ class Describe(Query):
     def table(self) -> pd.DataFrame:
         return self._findings().table()
 
+    def people(self) -> float:
+        return self._findings().records.people
+
     def answer(self, job: Job, report: QueryReport) -> Description:
         found = self._findings()
         return Description(found.table(), report, Revision(job, found, report))

@@ -77,6 +77,9 @@ class Synthesize(Query):
             cells[schema.person] = np.char.add("synthetic-", np.arange(1, rows + 1).astype(str))
         return pd.DataFrame(cells).convert_dtypes()
 
+    def people(self) -> float:
+        return float(self._moments.sizes.sum())
+
     def answer(self, job: Job, report: QueryReport, rows: int | None = None) -> Synthesis:
         schema, table = self.plan.data, self.table(rows)
         features = [name for name in schema.columns if name in job.data.features]
