@@ -45,11 +45,8 @@ class Ruling(Estimated):
     limit: Literal["at most", "at least"]
     bound: float
     verdict: Literal["met", "missed", "undecided"]
-    on: Literal["records", "population"] | None = None
-    """Whom the verdict is about: the records that were measured, or new ones from their source.
-
-    A report of version 0.2 or before does not say, and its verdicts are about the records.
-    """
+    on: Literal["records", "population"] = "records"
+    """Whom the verdict is about: the records that were measured, or new ones from their source."""
     worst: str | None
     """Which of the constraint's comparisons gives the figure."""
     rates: list[GroupRate] = Field(default_factory=list)

@@ -35,7 +35,8 @@ def approve(
     file, task = SiteFile.load(site), Task(**given)
     coordinator = task.coordinator(task.job(file.embedder(may_download=True)))
     review = Review(file, job := coordinator.job, sites, coordinator.stages)
-    show(proposal.describe(job, review.plan, review.model, file.peers, file.name))
+    pins = {name: pin.serving is not None for name, pin in file.peers.items()}
+    show(proposal.describe(job, review.plan, review.model, pins, file.name))
     refused, asks = UserError(f"{task.job_file} is not approved"), sys.stdin.isatty() and not yes
     if show_remarks(review.of_rules(to_serve=True)):
         raise refused

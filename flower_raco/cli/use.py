@@ -86,7 +86,6 @@ def adapt(
 
 
 def _opened(folder: Path, formats: list[str], site: Path | None) -> "Run":
-    from flower_raco.job.job import Job
     from flower_raco.report.run import Run
 
     if any(change.partition("=")[0].strip() not in _FORMATS for change in formats):
@@ -94,7 +93,8 @@ def _opened(folder: Path, formats: list[str], site: Path | None) -> "Run":
     if formats and site:
         raise UserError("the site file says how DATA is written; change that, in place of --set")
     run = Run.load(folder)
-    run.job = Job.load(folder / "job.toml", formats)
+    if formats:
+        run.job = run.job.with_changes(formats)
     return run
 
 

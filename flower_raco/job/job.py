@@ -202,6 +202,14 @@ class Job(Settings):
             raise UserError(f"{path}: data: take out for_query, which a query sets itself")
         return cls.checked(embedder.pinned(table) if embedder else table, path)
 
+    def with_changes(self, changes: Iterable[str]) -> Self:
+        """A copy with changes such as `"privacy.epsilon=3"`, as `load` takes them."""
+        table = parse_toml(self.to_toml())
+        del table["format_version"]
+        for change in changes:
+            _apply(change, table)
+        return self.checked(table, "the job")
+
     def replace(self, **tables: Any) -> Self:
         """A copy in which these tables, such as `constraints` or `privacy`, are replaced."""
         return self.checked({**dict(self), **tables}, "the job")

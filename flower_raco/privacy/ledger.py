@@ -156,6 +156,8 @@ class Ledger:
             others = "SELECT site FROM enrolments WHERE training = ? AND site != ?"
             if not self.is_shared and (other := self._one(others, training, site)):
                 raise Refusal(Code.CHANGED, f"this training was enrolled as site {other[0]!r}")
+            if not known:
+                _require_small_delta(plan)
             if not (known and known[1]):
                 self._require_room(*cost)
             self._db.execute(
@@ -354,6 +356,13 @@ def _lay_out(database: sqlite3.Connection, rule: Rule) -> None:
     database.executescript(_TABLES)
     database.execute("INSERT INTO terms (rule) VALUES (?)", (rule,))
     database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _require_small_delta(plan: Plan) -> None:
+    try:
+        accounting.require_small_delta(plan)
+    except UserError as error:
+        raise Refusal(Code.DELTA, str(error)) from None
 
 
 def _cost(plan: Plan) -> tuple[float, float, float | None]:

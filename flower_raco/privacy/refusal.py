@@ -20,6 +20,7 @@ class Code(Enum):
     ENCODER = "it has not approved the job's encoder, or lacks its very files"
     BUDGET = "the plan does not fit its lifetime budget"
     NOISE = "the plan has less noise than its epsilon needs"
+    DELTA = "the plan's delta is too large"
     TRUST = "it does not allow this trust mode"
     COLLUDERS = "the plan allows for fewer colluders than it requires"
     PERSON = "the job's `person` is not the one that it protects"

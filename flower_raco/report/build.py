@@ -39,6 +39,8 @@ class Conduct(NamedTuple):
     seeded: bool
     left: Mapping[str, int]
     """The sites that were given up, each with the round in which that was."""
+    supernodes: tuple[str, ...] = ()
+    """The sites that ran on stock SuperNodes."""
 
 
 class NoisyScores(NamedTuple):
@@ -66,6 +68,8 @@ def guarantee_kept(conduct: Conduct) -> Guarantee:
         "site_names": list(conduct.sites),
         "exchanges": conduct.exchanges,
     }
+    if conduct.supernodes:
+        facts["supernodes"] = list(conduct.supernodes)
     return guarantee_of(plan).model_copy(update=facts)
 
 

@@ -1,9 +1,9 @@
 """A plan's guarantee as typed data, with the sentences in which every view states it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field
 
 from flower_raco.assessment.model import Json, Reported
 from flower_raco.data.schema import Schema
@@ -12,7 +12,7 @@ from flower_raco.job.conditional import ConditionalPlan
 from flower_raco.job.job import Described
 from flower_raco.privacy.accounting import MIN_NOISE_MULTIPLIER
 from flower_raco.privacy.mechanisms.composable import MAX_NOISE_MULTIPLIER
-from flower_raco.privacy.plan import MAX_ROUNDS, Plan, Release, Trust
+from flower_raco.privacy.plan import MAX_ROUNDS, MAX_SITES, Plan, Release, Trust
 from flower_raco.report.costs import AtSmallDelta, Cost, Expense, Spent, distinct, tally
 from flower_raco.report.origin import Origin
 from flower_raco.settings import FORMAT_VERSION
@@ -93,20 +93,13 @@ class Guarantee(Reported):
     person: str | None
     sites: int
     site_names: list[str] = Field(default_factory=list)
+    supernodes: list[str] = Field(default_factory=list)
+    """The sites that ran on stock SuperNodes."""
     min_sites: int | None = None
     exchanges: int
     releases: list[ReleaseTerms]
 
     covered: ClassVar[str] = "the model, the history and this report"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_neighbours(cls, given: Any) -> Any:
-        """Fill in `neighbours` for a report of version 0.1, which lacks it.
-
-        There only the published QOP, which has no exchange, is for replacing a record.
-        """
-        return {"neighbours": "add_or_remove" if given.get("exchanges") else "replace", **given}
 
     @property
     def unit(self) -> str:
@@ -207,7 +200,25 @@ class Guarantee(Reported):
     def assumptions(self) -> list[str]:
         """What must be true for epsilon to hold, what it is made of, and what it omits."""
         assumed = [f"This conditional epsilon assumes: {each}" for each in self.conditions]
-        return [*assumed, *filter(None, [self.large_delta, self.breakdown])]
+        return [*assumed, *filter(None, [self.exposure, self.large_delta, self.breakdown])]
+
+    @property
+    def exposure(self) -> str:
+        """The sentences on the sites that ran on stock SuperNodes, if any did."""
+        if not self.supernodes:
+            return ""
+        said = (
+            f"On a stock SuperNode, and so not serving: {listing(self.supernodes, MAX_SITES)}. "
+            "There the coordinator's app can read the records and the keys, so the guarantee for "
+            "those records rests on the coordinator."
+        )
+        shares_noise = self.trust == "secure" and self.sites - self.colluders > 1
+        if shares_noise and len(self.supernodes) < self.sites:
+            said += (
+                f" For the serving sites, they count among the {self.colluders} sites that may "
+                "collude."
+            )
+        return said
 
     @property
     def breakdown(self) -> str:

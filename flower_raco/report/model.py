@@ -1,9 +1,10 @@
 """A training's report as typed data. report.json, the page and the terminal are views of it."""
 
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from flower_raco import upgrade
 from flower_raco.assessment.model import Assessment, Estimated, Reported, Ruling
 from flower_raco.report.costs import Expense, require_cost
 from flower_raco.report.guarantee import Guarantee
@@ -64,8 +65,10 @@ class Report(Assessment, Guarantee):
     """The shared run, if this is one site's own version of it."""
     multipliers: dict[str, Annotated[float, Field(ge=0, le=1e12)]] = Field(default_factory=dict)
     """The multipliers that ended above zero, by their lines, for a later run to start from."""
-    priced: bool | None = None
-    """Whether a constraint's prices may have shifted the scores. Older reports do not say."""
+    priced: bool
+    """Whether a constraint's prices may have shifted the scores."""
+    stopped: bool = False
+    """Whether the training was stopped before its end, and so has no check of its model."""
     site_names: list[str]
     held_out: Assessment | None = None
     left: list[Departure] = Field(default_factory=list)
@@ -76,6 +79,11 @@ class Report(Assessment, Guarantee):
     versions: dict[str, str]
     frontier: Frontier | None = None
     search: Search | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, given: Any) -> Any:
+        return upgrade.report(given) if isinstance(given, dict) else given
 
     @model_validator(mode="after")
     def _has_a_cost(self) -> Self:
@@ -111,7 +119,7 @@ class Report(Assessment, Guarantee):
             conditional=self.conditional or bool(self.anchor),
             total=self.total,
             expenses=[itself, *self.behind],
-            priced=bool(self.constraints) if self.priced is None else self.priced,
+            priced=self.priced,
         )
 
     @property

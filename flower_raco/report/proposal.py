@@ -15,14 +15,14 @@ from flower_raco.report.guarantee import guarantee_of
 from flower_raco.report.text import plain, table
 
 
-def describe(job: Job, plan: Plan, model: ModelChoice, pins: Mapping[str, str], own: str) -> Group:
+def describe(job: Job, plan: Plan, model: ModelChoice, pins: Mapping[str, bool], own: str) -> Group:
     """Tables of a plan's columns, terms and releases.
 
     Args:
         job: The job from which the plan was made.
         plan: What the site would agree to.
         model: The model that the site would run.
-        pins: The keys that the site has pinned, by their sites' names.
+        pins: For each peer that the site has pinned, whether that is with a serving key.
         own: The site's name.
     """
     return Group(
@@ -107,13 +107,17 @@ def _terms(plan: Plan, model: ModelChoice, peers: str) -> Iterator[tuple[str, st
     yield "Rounds", f"{plan.rounds:,}"
 
 
-def _peers(plan: Plan, pins: Mapping[str, str], own: str) -> str:
-    """The plan's other sites, and whether the site `own` has pinned the key of each."""
+def _peers(plan: Plan, pins: Mapping[str, bool], own: str) -> str:
+    """The plan's other sites, and what the site `own` has pinned for each."""
+
+    def pinned(name: str) -> str:
+        if name not in pins:
+            return f"{name} (no key)"
+        return f"{name} (key pinned, {'serves' if pins[name] else 'may be a SuperNode'})"
+
     if not plan.invited:
-        return f"{plan.sites - 1}, unnamed; keys are pinned for {_listed(pins) or 'none'}"
-    peers = [name for name in plan.invited if name != own]
-    known = (f"{name} ({'key pinned' if name in pins else 'no key'})" for name in peers)
-    return ", ".join(known) or "none"
+        return f"{plan.sites - 1}, unnamed; known are {', '.join(map(pinned, pins)) or 'none'}"
+    return ", ".join(pinned(name) for name in plan.invited if name != own) or "none"
 
 
 def _listed(values: Iterable[object]) -> str:

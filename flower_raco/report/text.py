@@ -21,6 +21,7 @@ UNCHECKED = (
     "QOP spends nothing on a check of its model. Any figures here are rough ones from the released "
     "moments; measure the model with `evaluate`."
 )
+STOPPED = "An unfinished training. Measure its model with `evaluate`."
 ADAPTED = "Exact figures on the site's own records, to which the model was fitted"
 _STYLES = {"met": "green", "missed": "bold red", "undecided": "yellow"}
 
@@ -89,6 +90,8 @@ def trials(report: Report) -> tuple[str, list[str], list[list[str]]] | None:
 
 def heading(report: Report) -> str:
     """Where a report's figures come from."""
+    if report.stopped:
+        return STOPPED
     return ADAPTED if report.adapted else CHECKED if report.has_rates else UNCHECKED
 
 

@@ -1,6 +1,7 @@
 """The state of any plan's rounds at the coordinator: all that a checkpoint holds."""
 
 from collections.abc import Collection, Sequence
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +45,10 @@ class Rounds(Stateful):
     def conduct(self) -> Conduct:
         """What a report says of how the rounds went."""
         training, plan, rota = self.charter.training, self.charter.plan, self.rota
-        return Conduct(training, plan, rota.sites, self.exchanges, self.seeded, rota.left)
+        supernodes = tuple(compress(rota.sites, self.on_supernode))
+        return Conduct(
+            training, plan, rota.sites, self.exchanges, self.seeded, rota.left, supernodes
+        )
 
     def request(self) -> Envelope:
         """The request of the round at hand, which is the same however often it is asked for.

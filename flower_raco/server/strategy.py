@@ -186,8 +186,8 @@ class PrivateStrategy(Coordinator[RunResult]):
         algorithm = self._training.algorithm
         history = pd.DataFrame(algorithm.history, columns=algorithm.columns)
         more: Json = {"multipliers": algorithm.named_multipliers}
-        if start := self._rounds.charter.start:
-            more["start"] = start.model_copy(update={"share": algorithm.share})
+        if self._origin:
+            more["start"] = self._origin.model_copy(update={"share": algorithm.share})
         run = self._run_of(self.job, algorithm.model, history, self._training.checks(), **more)
         run._earlier = self._model.state(self._initial) if self.job.needs_start else None
         return run
