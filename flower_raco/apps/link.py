@@ -61,12 +61,15 @@ class _Grid(HttpGrid):
         return replies
 
     def beat(self) -> bool:
-        """Send a heartbeat, and say if it arrived. An ended run shows at the next exchange."""
+        """Send a heartbeat, and say if it was accepted. Flower soon repeats one that was not.
+
+        An error would end the thread that sends them. An ended run shows at the next exchange.
+        """
         try:
-            self._runtime_client.SendTaskHeartbeat(runtime.SendTaskHeartbeatRequest())
-        except httpx.HTTPError:
+            response = self._runtime_client.SendTaskHeartbeat(runtime.SendTaskHeartbeatRequest())
+        except (httpx.HTTPError, ValueError):  # The latter is a garbled response.
             return False
-        return True
+        return response.success
 
 
 def _fetched(metadata: Metadata, arrival: Arrival) -> Message | None:

@@ -145,13 +145,34 @@ class Line:
             self._sign_off(node)
 
     def stay_online(self, seconds: float = 0.0) -> None:
-        """Send a heartbeat, unless the last one will outlast a silence of `seconds`."""
-        wanted = seconds + constant.HEARTBEAT_DEFAULT_INTERVAL
-        if time.monotonic() + wanted > self._online_until:
-            interval = min(wanted, constant.HEARTBEAT_MAX_INTERVAL)
-            self._online_until = time.monotonic() + constant.HEARTBEAT_PATIENCE * interval
-            request = SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=interval)
-            self._client.SendNodeHeartbeat(request)
+        """Send a heartbeat, unless the last one that was accepted will outlast a silence.
+
+        Args:
+            seconds: How long the node is about to be silent.
+
+        Raises:
+            NotAdmitted: If the SuperLink answers that it does not know the node.
+        """
+        now, wanted = time.monotonic(), seconds + constant.HEARTBEAT_DEFAULT_INTERVAL
+        if now + wanted <= self._online_until:
+            return
+        interval = min(wanted, constant.HEARTBEAT_MAX_INTERVAL)
+        request = SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=interval)
+        self._online_until = 0.0  # If this heartbeat fails, the next poll sends another.
+        if not self._client.SendNodeHeartbeat(request).success:
+            raise NotAdmitted
+        self._online_until = now + constant.HEARTBEAT_PATIENCE * interval
+
+    def before_silence(self, seconds: float) -> None:
+        """Try to stay online during some work, which a failed heartbeat must not stop.
+
+        The next poll sends a heartbeat again, and raises any failure that lasts.
+
+        Args:
+            seconds: How long the work may take.
+        """
+        with suppress(httpx.HTTPError, NotAdmitted, ValueError):  # The last is a garbled response.
+            self.stay_online(seconds)
 
     def receive(self) -> Message | None:
         """A message that has arrived whole, or None.
@@ -190,7 +211,7 @@ class Line:
             push(name, parts[name].deflate())
 
     def _before_a_piece(self, count: int) -> None:
-        self.stay_online(_PIECE_SECONDS if count > _OBJECTS_OF_ONE_PIECE else 0.0)
+        self.before_silence(_PIECE_SECONDS if count > _OBJECTS_OF_ONE_PIECE else 0.0)
 
     def _sign_off(self, node: int) -> None:
         with suppress(httpx.HTTPError):
