@@ -1,11 +1,24 @@
-"""The plans that a site's operator has approved, each in a folder with its snapshot."""
+"""The plans that a site's operator has approved, each in a folder with its snapshot.
+
+Only the latest approval of a plan can begin a run. So the one atomic write of a new grant both
+approves the new records and replaces the earlier approvals, and a kill leaves the old or the new.
+
+The operator's commands and the serving process share no lock, since a wait for one could show how
+long a snapshot takes to write or delete. Instead, each writes first and then reads what the other
+writes, so that at least one sees the other:
+
+- `Approvals.add` writes the grant, and then keeps the snapshots of trainings that have begun.
+- `Approval.begin` notes the training, and then takes that back if there is a later grant.
+- `Approval.finish` notes the training, and then deletes the snapshot if there is a later grant.
+"""
 
 import math
 import secrets
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal, TypeVar, get_args
@@ -23,6 +36,10 @@ from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.settings import Count, Settings
 
 _GRANT, _USE = "approval.json", "use.json"
+_PENDING = "pending.json"
+"""The grant of an approval whose snapshots are still being written."""
+_REPLACED = "replaced"
+"""An empty file that keeps an approval replaced, also once its successor is withdrawn."""
 _TOLERANCE = 0.01
 """The relative difference allowed between a plan's calibration and the approved one.
 
@@ -45,12 +62,16 @@ class Grant(Settings):
     runs: Count
     deadlines: Deadlines
 
-    def covers(self, plan: Plan) -> bool:
+    def covers(self, plan: Plan, tolerance: float = _TOLERANCE) -> bool:
         """Whether the plan is the approved one, but for the last digits of its noise."""
         return plan.outline == self.plan.outline and all(
-            math.isclose(one, other, rel_tol=_TOLERANCE)
+            math.isclose(one, other, rel_tol=tolerance)
             for one, other in zip(plan.calibration, self.plan.calibration, strict=True)
         )
+
+    def overlaps(self, plan: Plan) -> bool:
+        """Whether this grant and a grant of `plan` could both cover one training."""
+        return self.covers(plan, 2 * _TOLERANCE)
 
 
 class Use(Settings):
@@ -79,8 +100,41 @@ class Approval:
         return not (self.folder / _GRANT).exists()
 
     @property
+    def is_replaced(self) -> bool:
+        """Whether the plan has been approved again since."""
+        has_successor = any(
+            _age_order(other) > _age_order(self) and other.grant.overlaps(self.grant.plan)
+            for other in _readable(self.folder.parent)
+        )
+        # The file is looked for last, since it is written before a successor is withdrawn.
+        return has_successor or (self.folder / _REPLACED).exists()
+
+    @property
     def use(self) -> Use:
-        return _read(Use, self.folder / _USE)
+        try:
+            return _read(Use, self.folder / _USE)
+        except UserError:
+            if self.is_withdrawn:  # Another process has deleted the approval since it was listed.
+                return Use()
+            raise
+
+    @property
+    def runs_left(self) -> int:
+        """How many more trainings may begin."""
+        unused = self.grant.runs - len(self.use.begun)
+        return 0 if not unused or self.is_replaced or self.is_withdrawn else unused
+
+    @property
+    def has_needless_snapshot(self) -> bool:
+        """Whether a snapshot is stored that no training can use any more."""
+        return any(self.snapshot(kind).exists() for kind in get_args(Kind)) and self._is_over
+
+    @property
+    def _is_over(self) -> bool:
+        if self.runs_left:
+            return False
+        use = self.use  # This is read last, so that it holds every training that could begin.
+        return set(use.begun) <= set(use.finished)
 
     @property
     def summary(self) -> dict[str, object]:
@@ -92,7 +146,7 @@ class Approval:
             "plan": grant.plan.label,
             "epsilon": grant.plan.epsilon,
             "approved": f"{grant.approved_at.astimezone():%Y-%m-%d %H:%M}",
-            "runs_left": grant.runs - len(use.begun),
+            "runs_left": self.runs_left,
             "unfinished": len(use.begun) - len(use.finished),
             "overruns": use.overruns,
         }
@@ -100,17 +154,46 @@ class Approval:
     def snapshot(self, kind: Kind) -> Path:
         return self.folder / kind
 
-    def begin(self, training: str) -> None:
-        """Count a run, and tie the training to this approval's snapshot for good."""
-        if training not in (begun := self.use.begun):
-            self._note(begun=(*begun, training))
+    def begin(self, training: str) -> bool:
+        """Count a run, and tie the training to this approval's snapshot for good.
+
+        Args:
+            training: The training's id.
+
+        Returns:
+            False if the approval has been replaced or withdrawn, in which case nothing is counted.
+        """
+        begun = self.use.begun
+        if training in begun:
+            return True
+        if not self.runs_left:
+            return False
+        self._note(begun=(*begun, training))
+        if self.is_replaced or self.is_withdrawn:
+            self._note(begun=begun)
+            return False
+        return True
 
     def finish(self, training: str) -> None:
         """Note a training as finished, and delete the snapshot unless another run needs it."""
-        finished = (*self.use.finished, training)
-        self._note(finished=finished)
-        for kind in get_args(Kind) if len(finished) >= self.grant.runs else ():
-            self.snapshot(kind).unlink(missing_ok=True)
+        self._note(finished=(*self.use.finished, training))
+        self.tidy()
+
+    def tidy(self) -> None:
+        """Make a replacement permanent, and delete what no training can use any more.
+
+        An approval under which a training began stays without its snapshot, so that the training's
+        last reply can be repeated. The time that this takes depends on the records.
+        """
+        if self.is_replaced and not (self.folder / _REPLACED).exists():
+            self._write(_REPLACED, "")
+        if not self._is_over:
+            return
+        if self.use.begun:
+            for kind in get_args(Kind):
+                self.snapshot(kind).unlink(missing_ok=True)
+        else:
+            _delete(self.folder)
 
     def count_overrun(self) -> None:
         if not self.is_withdrawn:
@@ -118,7 +201,14 @@ class Approval:
 
     def _note(self, **changes: object) -> None:
         use = self.use.model_copy(update=changes)
-        write_atomically(self.folder / _USE, use.model_dump_json(), secret=True)
+        self._write(_USE, use.model_dump_json())
+
+    def _write(self, name: str, content: str) -> None:
+        try:
+            write_atomically(self.folder / name, content, secret=True)
+        except FileNotFoundError:
+            if not self.is_withdrawn:
+                raise
 
 
 @dataclass(frozen=True)
@@ -129,51 +219,93 @@ class Approvals:
 
     def all(self) -> list[Approval]:
         """Every approval, the oldest first."""
-        found = (Approval(file.parent, _grant(file)) for file in self.folder.glob(f"*/{_GRANT}"))
-        return sorted(found, key=lambda approval: approval.grant.approved_at)
+        found = []
+        for file in _grant_files(self.folder):
+            try:
+                found.append(Approval(file.parent, _grant(file)))
+            except UserError:
+                if file.exists():  # Otherwise another process has just deleted the approval.
+                    raise
+        return sorted(found, key=_age_order)
+
+    def replaced_by(self, plan: Plan) -> list[Approval]:
+        """Find the approvals whose remaining runs a new approval would take away.
+
+        Args:
+            plan: The plan that is about to be approved.
+
+        Returns:
+            Those approvals, the oldest first. `runs_left` says what each loses.
+        """
+        return [each for each in self.all() if each.grant.overlaps(plan) and each.runs_left]
 
     def add(self, grant: Grant, snapshots: Mapping[Kind, Records]) -> Approval:
-        """Store an approval. The grant is written last, so an approval that has one is whole."""
-        approval = Approval(self.folder / secrets.token_hex(4), grant)
+        """Store an approval in place of the plan's earlier ones.
+
+        Those lose their remaining runs. Their snapshots are deleted, at once or when the trainings
+        that have begun on them finish. The grant is written last, so an approval that has one is
+        whole.
+
+        Args:
+            grant: What the operator agreed to.
+            snapshots: The encoded records of each table that the plan reads.
+
+        Returns:
+            The new approval.
+        """
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        approval.folder.mkdir(mode=0o700)
+        self._delete_unfinished_attempts(grant.plan)
+        folder = self.folder / secrets.token_hex(4)
+        folder.mkdir(mode=0o700)
         try:
+            write_atomically(folder / _PENDING, grant.model_dump_json(), secret=True)
             for kind, records in snapshots.items():
-                records.save(approval.snapshot(kind))
-            write_atomically(approval.folder / _USE, Use().model_dump_json(), secret=True)
-            write_atomically(approval.folder / _GRANT, grant.model_dump_json(), secret=True)
+                records.save(folder / kind)
+            write_atomically(folder / _USE, Use().model_dump_json(), secret=True)
+            grant = self._dated_last(grant)
+            write_atomically(folder / _GRANT, grant.model_dump_json(), secret=True)
         except BaseException:
-            shutil.rmtree(approval.folder)
+            _delete(folder)
             raise
-        return approval
+        (folder / _PENDING).unlink(missing_ok=True)
+        self._tidy()
+        return Approval(folder, grant)
 
     def withdraw(self, name: str) -> None:
-        """Delete an approval with its snapshot, also a damaged or half-written one."""
-        names = [folder.name for folder in self.folder.glob("*/")]
+        """Delete an approval with its snapshot, also a damaged or half-written one.
+
+        The approvals that it replaced stay replaced.
+        """
+        names = [folder.name for folder in _folders(self.folder)]
         if name not in names:
             hint = suggestion(name, names) if names else "there are none"
             raise UserError(f"there is no approval {name!r}; {hint}")
-        (self.folder / name / _GRANT).unlink(missing_ok=True)
-        shutil.rmtree(self.folder / name)
+        self._tidy()
+        _delete(self.folder / name)
 
     def of_training(self, training: str) -> Approval | None:
         """The approval under which a training has begun."""
         return next((each for each in self.all() if training in each.use.begun), None)
 
     def for_training(self, training: str, plan: Plan) -> Approval:
-        """The approval under which a training began, or else the latest with a run left.
+        """The approval under which a training began, or else the latest, if it has a run left.
 
         Only one that covers the plan counts. Without any, the plan is refused, and no record is
         read.
         """
-        covering = [each for each in reversed(self.all()) if each.grant.covers(plan)]
-        own = [each for each in covering if training in each.use.begun]
-        unused = [each for each in covering if len(each.use.begun) < each.grant.runs]
-        if not (own or unused):
-            why = "its approval is used up" if covering else "it is not approved"
-            advice = "to take part, run `flower-raco site approve` on its job"
-            raise Refusal(Code.NOT_APPROVED, f"plan {plan.label}: {why}; {advice}")
-        return (own or unused)[0]
+        listed = self.all()
+        covering = [each for each in reversed(listed) if each.grant.covers(plan)]
+        for approval in covering:
+            if training in approval.use.begun:
+                return approval
+        for approval in covering:
+            if approval.runs_left:
+                return approval
+        if {each.name for each in self.all()} - {each.name for each in listed}:
+            return self.for_training(training, plan)  # A successor has come since the listing.
+        why = "its approval is used up" if covering else "it is not approved"
+        advice = "to take part, run `flower-raco site approve` on its job"
+        raise Refusal(Code.NOT_APPROVED, f"plan {plan.label}: {why}; {advice}")
 
     def prepare(self, training: str, plan: Plan) -> None:
         if not self.holds(training, plan):
@@ -182,7 +314,10 @@ class Approvals:
     def holds(self, training: str, plan: Plan) -> bool:
         approval = self.for_training(training, plan)
         kinds = {release.records for release, _ in plan.releases}
-        return all(approval.snapshot(kind).exists() for kind in kinds)
+        if all(approval.snapshot(kind).exists() for kind in kinds):
+            return True
+        was_just_replaced = self.for_training(training, plan).name != approval.name
+        return was_just_replaced and self.holds(training, plan)
 
     def records(self, training: str, plan: Plan, kind: Kind) -> Records:
         if approval := self.of_training(training):
@@ -191,6 +326,67 @@ class Approvals:
 
     def discard(self, training: str) -> None:
         """Do nothing: an enrolment that expires leaves its approval as it was."""
+
+    def _dated_last(self, grant: Grant) -> Grant:
+        """Date a grant after all others of its plan, even if the clock has been set back."""
+        dates = [
+            each.grant.approved_at + timedelta(microseconds=1)
+            for each in _readable(self.folder)
+            if each.grant.overlaps(grant.plan)
+        ]
+        return grant.model_copy(update={"approved_at": max([grant.approved_at, *dates])})
+
+    def _delete_unfinished_attempts(self, plan: Plan) -> None:
+        """Delete the snapshots that a killed `add` of this plan has left."""
+        for folder in _folders(self.folder):
+            with suppress(UserError):
+                is_of_plan = _read(Grant, folder / _PENDING).overlaps(plan)
+                if is_of_plan and not (folder / _GRANT).exists():
+                    _delete(folder)
+
+    def _tidy(self) -> None:
+        """Tidy every approval, and finish the deletions that a kill has cut short."""
+        for approval in _readable(self.folder):
+            with suppress(UserError):  # A damaged approval must not block the others' removal.
+                approval.tidy()
+        for folder in _folders(self.folder):
+            if (folder / _REPLACED).exists() and not (folder / _GRANT).exists():
+                _delete(folder)
+
+
+def _age_order(approval: Approval) -> tuple[datetime, str]:
+    return approval.grant.approved_at, approval.name
+
+
+def _folders(folder: Path) -> list[Path]:
+    return list(folder.glob("*/"))
+
+
+def _grant_files(folder: Path) -> list[Path]:
+    return [each / _GRANT for each in _folders(folder) if (each / _GRANT).exists()]
+
+
+def _readable(folder: Path) -> list[Approval]:
+    """The approvals in a folder whose grants are not damaged, the oldest first."""
+    found = []
+    for file in _grant_files(folder):
+        with suppress(UserError):
+            found.append(Approval(file.parent, _grant(file)))
+    return sorted(found, key=_age_order)
+
+
+def _delete(folder: Path) -> None:
+    """Delete an approval's folder, which another process may be using or deleting too.
+
+    The grant goes first, so that the approval ends at a time that no snapshot's size decides. The
+    files by which a later command knows a half-deleted folder go last.
+    """
+    (folder / _GRANT).unlink(missing_ok=True)
+    with suppress(FileNotFoundError):
+        for file in list(folder.iterdir()):
+            if file.name not in (_PENDING, _REPLACED):
+                file.unlink(missing_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)  # It holds no record by now.
 
 
 @lru_cache(maxsize=1024)

@@ -3,7 +3,6 @@
 import logging
 import ssl
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -31,17 +30,13 @@ def serve(path: Path) -> None:
     file.open_ledger().close()
     file.open_key()
     line, trouble = _line_of(address, file.serve), ""
-
-    def before_silence(seconds: float) -> None:
-        with suppress(httpx.HTTPError):  # The reply is recorded, and sent when it is asked again.
-            line.stay_online(seconds)
-
-    service = Service(path.absolute(), before_silence)
+    service = Service(path.absolute(), line.before_silence)
     file.serve.approvals.mkdir(mode=0o700, parents=True, exist_ok=True)
     with locked(file.serve.approvals / ".lock", f"another process is serving {path}"):
         _log_to(file.log)
         log.info("serving as %s", file.name)
         try:
+            _delete_needless_snapshots(path)
             while True:
                 try:
                     with line.joined() as node:
@@ -54,6 +49,13 @@ def serve(path: Path) -> None:
                 time.sleep(RETRY_SECONDS)
         except KeyboardInterrupt:
             log.info("stopped")
+
+
+def _delete_needless_snapshots(path: Path) -> None:
+    try:
+        Service(path).delete_needless_snapshots()
+    except (UserError, OSError) as error:  # The operator can mend this while the site serves.
+        log.warning("could not delete the snapshots that are not needed: %s", error)
 
 
 def _line_of(address: str, settings: Serve) -> Line:

@@ -28,6 +28,8 @@ from flower_raco.statistics.broadcast import Broadcast
 
 log = logging.getLogger("flower_raco.site")
 
+_IMPORT_SECONDS = 30.0
+"""How long a new worker may take to import its libraries, also from a slow disk."""
 _VETTING_SECONDS = 300.0
 """How long building and vetting a large network may take. No record has a part in that."""
 
@@ -54,6 +56,20 @@ class Service:
             self._last_refusal = ""
         return reply
 
+    def delete_needless_snapshots(self) -> None:
+        """Delete the snapshots that no training can use any more.
+
+        A process that is killed while it replaces an approval or finishes a run may leave one.
+        """
+        for approval in Approvals(SiteFile.load(self.path).serve.approvals).all():
+            if approval.has_needless_snapshot:
+                self.tidy(approval)
+
+    def tidy(self, approval: Approval) -> None:
+        """Delete what no training can use of an approval, within a deadline."""
+        with self.deadline(approval, approval.grant.deadlines.snapshot):
+            approval.tidy()
+
     def worker_for(self, approval: Approval, file: SiteFile) -> Worker:
         """The approval's worker, started in place of any other.
 
@@ -61,7 +77,9 @@ class Service:
         """
         if not (self.worker and self.worker.serves(approval, file)):
             self._dismiss_worker()
-            self.before_silence(_VETTING_SECONDS if approval.grant.plan.network else 0.0)
+            building = _VETTING_SECONDS if approval.grant.plan.network else _IMPORT_SECONDS
+            # The warm-up is a few rounds on one row, and a deadline allows for four on all rows.
+            self.before_silence(building + max(approval.grant.deadlines.rounds.values()))
             self.worker = Worker(approval, file)
         return self.worker
 
@@ -159,7 +177,10 @@ class _ServingSite(Site):
         self._require_model(plan)
         if asked.training not in self._approval.use.begun:
             self.ledger.quote(plan)  # A run that the budget refuses is not counted.
-            self._approval.begin(asked.training)
+            if not self._approval.begin(asked.training):
+                # The operator replaced the approval meanwhile, and may have seen this run in it.
+                self._service.tidy(self._approval)
+                self._get_ready(asked, plan, broadcast)
 
     def _noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
         """Have the worker compute the round, and return only when its deadline has passed."""
