@@ -8,12 +8,14 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
 from flower_raco.arrays import Floats
 from flower_raco.client.cohort import Cohort
 from flower_raco.client.limits import row_bytes
+from flower_raco.client.subnormals import Run, flushing_thread
 from flower_raco.data.features import rows_of
 from flower_raco.data.records import Encoded, Records
 from flower_raco.data.schema import Schema
@@ -29,6 +31,8 @@ PAUSE_SECONDS = 0.2
 """The time added to each deadline, for a process that the system sets aside for a moment."""
 DISK_BYTES_PER_SECOND = 25e6
 """The least speed assumed for reading and preparing a snapshot, also from a slow disk."""
+_AWAKE_SECONDS = 0.04
+"""How long before a deadline the sleeping ends. Half of it is more than Windows's 15.6 ms tick."""
 _TELLING_SECONDS = 0.3
 """How long a timing must take to be well clear of the clock's noise."""
 _LEAST_SAMPLED = 32
@@ -53,17 +57,38 @@ class Deadlines(Settings):
 def deadlines_for(plan: Plan, model: Model, ceiling: int) -> Deadlines:
     """Time each kind of release on made-up rows, and scale that to the ceiling on rows.
 
-    No record is read, so a deadline tells nothing of the records.
+    No record is read, so a deadline tells nothing of the records. The work runs as it does in a
+    worker: with subnormal numbers flushed, and on the same number of threads.
+
+    Args:
+        plan: The plan whose releases are timed.
+        model: The site's own model for the plan.
+        ceiling: The public limit on the rows of a table.
     """
-    timed: dict[object, float] = {}
-    rounds = {}
-    for release, _ in plan.releases:
-        kind = release.parts, release.mechanism, release.sample_rate
-        if kind not in timed:
-            timed[kind] = _seconds_for(plan, model, release, ceiling)
-        rounds[release.name] = PAUSE_SECONDS + ROOM * timed[kind]
+    with flushing_thread() as run:
+        timed = {
+            kind: _seconds_for(plan, model, release, ceiling, run)
+            for kind, release in _one_of_each_kind(plan).items()
+        }
+    rounds = {
+        release.name: PAUSE_SECONDS + ROOM * timed[_kind_of(release)]
+        for release, _ in plan.releases
+    }
     reading = ceiling * _bytes_of_a_row(plan) / DISK_BYTES_PER_SECOND
     return Deadlines(rounds=rounds, snapshot=PAUSE_SECONDS + reading)
+
+
+def warm_up(plan: Plan, model: Model) -> None:
+    """Make each kind of release once on a synthetic row, and drop the result.
+
+    A process's first release imports libraries and fills caches, for which no deadline allows.
+
+    Args:
+        plan: The plan whose releases the process is about to make.
+        model: The model with which it will make them.
+    """
+    for release in _one_of_each_kind(plan).values():
+        _time_release(plan, model, release, _made_up(plan.data, 1, are_alike=False))
 
 
 def takes_a_basis(plan: Plan) -> bool:
@@ -80,17 +105,17 @@ def lasting(seconds: float, on_overrun: Callable[[], None]) -> Iterator[None]:
 
     This is the part of the guarantee that hides how long the work on the records took.
     """
-    start = time.monotonic()
+    start = time.perf_counter()  # On Windows, `time.monotonic` may tick only every 15.6 ms.
 
     def wait() -> None:
         deadline, failure = seconds, None
-        while (left := start + deadline - time.monotonic()) < 0:
+        while time.perf_counter() > start + deadline:
             deadline *= 2
             try:
                 on_overrun()
             except Exception as error:  # To fail at once would show just how long the work took.
                 failure = error
-        time.sleep(left)
+        _wait_until(start + deadline)
         if failure:
             raise failure
 
@@ -102,7 +127,40 @@ def lasting(seconds: float, on_overrun: Callable[[], None]) -> Iterator[None]:
     wait()
 
 
-def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int) -> float:
+def _wait_until(end: float) -> None:
+    """Return when `time.perf_counter` reaches `end`, however long before that this is called.
+
+    A system may round a sleep up to whole ticks, or lengthen it by a share. One sleep would then
+    end late by an amount that follows from its length, and so from the work's. Each sleep here is
+    for half of the time that is left, and the last moments are spent reading the clock.
+    """
+    left = end - time.perf_counter()
+    while left > 0:
+        if left > _AWAKE_SECONDS:
+            time.sleep(left / 2)
+        left = end - time.perf_counter()
+
+
+def _kind_of(release: Release) -> object:
+    """What decides the work of a release."""
+    return release.parts, release.mechanism, release.sample_rate
+
+
+def _one_of_each_kind(plan: Plan) -> dict[object, Release]:
+    return {_kind_of(release): release for release, _ in plan.releases}
+
+
+def _time_release(plan: Plan, model: Model, release: Release, records: Records) -> float:
+    """Make a release on synthetic records at its costliest, and return the seconds that it took."""
+    # Nothing is cached for a new cohort and a new basis.
+    cohort = Cohort(records, model, plan, plan.strata, plan.strata.sites[0])
+    broadcast, start = _costliest_broadcast(plan, model), time.perf_counter()
+    costliest = _costliest_sample(plan, release, len(records))
+    cohort.noisy_sums(costliest, broadcast, plan.site_share, Randomness.for_use(None))
+    return time.perf_counter() - start
+
+
+def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int, run: Run) -> float:
     """Estimate how long a release takes on `ceiling` rows.
 
     It times more and more made-up rows, until their work outweighs what any round costs. Unlike
@@ -111,12 +169,7 @@ def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int) -> fl
     """
 
     def timed(records: Records) -> float:
-        # Nothing is cached for a new cohort and a new basis.
-        cohort = Cohort(records, model, plan, plan.strata, plan.strata.sites[0])
-        broadcast, start = _costliest_broadcast(plan, model), time.monotonic()
-        costliest = _costliest_sample(plan, release, len(records))
-        cohort.noisy_sums(costliest, broadcast, plan.site_share, Randomness.for_use(None))
-        return time.monotonic() - start
+        return run(partial(_time_release, plan, model, release, records))
 
     def rehearse(rows: int) -> float:
         kinds = [False] if plan.network else [False, True]

@@ -6,17 +6,22 @@ reads messages never holds a record, and this one is asked about records only wi
 """
 
 import multiprocessing
+import operator
 import signal
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 
 from flower_raco.arrays import Ints
 from flower_raco.client.approvals import Approval, Approvals, Grant
 from flower_raco.client.calculator import Calculator, matching_model
+from flower_raco.client.deadlines import warm_up
 from flower_raco.client.deployed import write_fault
 from flower_raco.client.site_file import SiteFile
 from flower_raco.client.store import Kind
+from flower_raco.client.subnormals import Run, flushing_thread
+from flower_raco.errors import UserError
+from flower_raco.models.model import Model
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.protocol import Round
@@ -26,7 +31,8 @@ from flower_raco.statistics.broadcast import Broadcast
 class Worker:
     """A process that holds one approval's records and computes their noisy sums.
 
-    Starting it builds and vets the model, and touches no record.
+    Starting it builds and vets the model, and makes each kind of release on a synthetic row. That
+    touches no record, and so needs no deadline.
     """
 
     def __init__(self, approval: Approval, file: SiteFile) -> None:
@@ -41,9 +47,13 @@ class Worker:
         self._process = spawning.Process(target=_work, args=(theirs, file, grant), daemon=True)
         self._process.start()
         theirs.close()
-        if objection := self._line.recv():
+        try:
+            objection = self._line.recv()
+        except (EOFError, OSError):
+            objection = Code.FAULT, "a new worker failed or was killed; see the site's log"
+        if objection:
             self.stop()
-            raise Refusal(Code.MODEL, objection)
+            raise Refusal(*objection)
 
     def serves(self, approval: Approval, file: SiteFile) -> bool:
         is_same = (approval.folder, _settings(file)) == (self.approval.folder, self._settings)
@@ -81,27 +91,52 @@ def _settings(file: SiteFile) -> object:
     return file.name, file.model, file.device
 
 
-def calculator_for(file: SiteFile, grant: Grant) -> Calculator:
-    model = matching_model(partial(file.own_model, of_app=grant.model), grant.plan)
+def calculator_for(file: SiteFile, grant: Grant, run: Run = operator.call) -> Calculator:
+    """Build an approval's model, and the calculator that uses it.
+
+    Args:
+        file: The site file.
+        grant: What the operator approved.
+        run: Runs work in the thread that will compute the rounds, where the model's kernels must be
+            tested. The model is built outside it, since flushing could change its frozen values.
+    """
+
+    def own_model(plan: Plan) -> Model:
+        model = file.own_model(plan, of_app=grant.model)
+        run(model.prepare)
+        return model
+
+    model = matching_model(own_model, grant.plan)
     return Calculator(file.name, Approvals(file.serve.approvals), lambda plan: model)
 
 
 def _work(line: Connection, file: SiteFile, grant: Grant) -> None:
-    """Answer until the line closes, as it does when the serving process is killed."""
+    """Get ready, say so or object, and then answer the serving process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        calculator = calculator_for(file, grant)
-    except Refusal as refusal:
-        line.send(str(refusal))
-        return
-    line.send(None)
+    with closing(line), ExitStack() as stack:
+        try:
+            run = stack.enter_context(flushing_thread())
+            calculator = calculator_for(file, grant, run)
+            run(partial(warm_up, grant.plan, calculator.own_model(grant.plan)))
+            Approvals(file.serve.approvals).all()  # The first round finds the grants parsed.
+        except UserError as error:
+            line.send((error.code if isinstance(error, Refusal) else Code.FAULT, str(error)))
+        except Exception as error:
+            write_fault(file.log, "the worker's start", error)
+        else:
+            line.send(None)
+            _answer(line, file, calculator, run)
+
+
+def _answer(line: Connection, file: SiteFile, calculator: Calculator, run: Run) -> None:
+    """Answer until the line closes, as it does when the serving process is killed."""
     with suppress(EOFError, ConnectionError):
         while True:
-            asked = line.recv()
+            plan, asked, broadcast = line.recv()
             try:
-                ticks = calculator.noisy_sums(*asked)
+                ticks = run(partial(calculator.noisy_sums, plan, asked, broadcast))
             except Exception as error:
-                write_fault(file.log, f"round {asked[1].number}", error)
+                write_fault(file.log, f"round {asked.number}", error)
                 line.close()  # Exiting takes longer than a short round's deadline.
                 return
             line.send(ticks)

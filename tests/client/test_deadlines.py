@@ -21,24 +21,33 @@ from helpers import Serving, approve, job, make_sites, quick_job, statement, tab
 
 
 class Clock:
-    """Time passes only while the site works on its records or sleeps."""
+    """Time passes only while the site works on its records, sleeps or reads the clock."""
+
+    READING = 1e-5
+    TICK = 1 / 64
+    """That of Windows, whose `monotonic` is so coarse before Python 3.13."""
 
     def __init__(self, monkeypatch):
         self.now, self.work, self.fault = 0.0, 0.0, None
+        self.slept = lambda seconds: seconds
         monkeypatch.setattr(deadlines, "time", self)
         for owner, name in ((Cohort, "sums"), (Records, "load"), (Approval, "finish")):
             monkeypatch.setattr(owner, name, self._slowed(getattr(owner, name)))
 
     def monotonic(self):
+        return self.now // self.TICK * self.TICK
+
+    def perf_counter(self):
+        self.now += self.READING
         return self.now
 
     def sleep(self, seconds):
-        self.now += seconds
+        self.now += self.slept(seconds)
 
     def time_of(self, act, work):
         start, self.work = self.now, work
         self.last = act()
-        return self.now - start
+        return round(self.now - start, 3)
 
     def _slowed(self, function):
         def slowed(*given):
@@ -67,6 +76,40 @@ def test_every_round_takes_its_deadline_whatever_the_work(server, clock, work):
     times = [clock.time_of(lambda n=n: server.ask(number=n), work) for n in range(1, 7)]
     assert times == [20, 10, 10, 10, 10, 20]  # With the snapshot's loading, and its deletion.
     assert clock.time_of(lambda: server.ask(number=6), work) == 0
+
+
+@pytest.mark.parametrize(
+    "slept",
+    [
+        lambda seconds: seconds,
+        lambda seconds: math.ceil(seconds / Clock.TICK) * Clock.TICK,
+        lambda seconds: 1.1 * seconds,
+    ],
+    ids=["exact sleep", "sleep in whole ticks", "sleep that is late by a share"],
+)
+def test_neither_a_coarse_clock_nor_a_coarse_sleep_shows_the_work(clock, slept):
+    def work():
+        with deadlines.lasting(0.5, on_overrun=pytest.fail):
+            clock.now += clock.work
+
+    clock.slept = slept
+    assert {clock.time_of(work, seconds) for seconds in (0, 0.003, 0.005, 0.3, 0.499)} == {0.5}
+
+
+def test_a_rehearsal_sees_work_that_is_shorter_than_a_tick(server, clock, monkeypatch):
+    monkeypatch.setattr(Cohort, "noisy_sums", lambda *_: clock.sleep(0.002))
+    found = deadlines.deadlines_for(server.plan, quick_job().model.build(server.plan.data), 1)
+    assert list(found.rounds.values()) == pytest.approx([0.208] * len(found.rounds), abs=1e-3)
+
+
+def test_a_snapshot_that_a_kill_left_goes_within_a_deadline(server, monkeypatch):
+    with monkeypatch.context() as killed:
+        killed.setattr(Approval, "tidy", lambda _: None)
+        approve(server.paths, quick_job(), seconds=10.0)
+    old, new = Approvals(server.paths["a"].with_name("approvals")).all()
+    clock, service = Clock(monkeypatch), server.grid.app.services[server.paths["a"]]
+    assert [clock.time_of(service.delete_needless_snapshots, 0) for _ in range(2)] == [10, 0]
+    assert (old.folder.exists(), new.snapshot("training").exists()) == (False, True)
 
 
 def test_an_overrun_is_logged_and_doubles_the_deadline_also_after_a_restart(server, clock, caplog):
@@ -161,7 +204,7 @@ def test_deadlines_grow_with_the_ceiling_and_leave_room(server, monkeypatch):
     monkeypatch.setattr(Cohort, "noisy_sums", lambda b, *_: clock.sleep(1e-4 * len(b.held.labels)))
     for ceiling in (1_000, 10**7):
         found = deadlines.deadlines_for(server.plan, model, ceiling)
-        assert found.rounds["step"] == pytest.approx(0.2 + 4 * 1e-4 * ceiling)
+        assert found.rounds["step"] == pytest.approx(0.2 + 4 * 1e-4 * ceiling, rel=1e-3)
 
 
 @pytest.mark.parametrize(("person", "rate", "least"), [(None, 1e-6, 1), ("id", 0.01, 256)])
