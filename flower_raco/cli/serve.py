@@ -15,7 +15,7 @@ from flower_raco.options import spelt_out
 _OF_ROWS = (
     "warning: a training on these rows may be worthless. That does not stop the approval, since "
     "the coordinator could then learn of one record by whether you take part. If the file is at "
-    "fault, mend it and approve again, and withdraw any earlier approval."
+    "fault, mend it and approve again."
 )
 
 
@@ -28,6 +28,7 @@ def approve(
     **given: Any,
 ) -> None:
     """Show what a job asks, check the data, and let `site serve` take part. Nothing is spent."""
+    from flower_raco.client.approvals import Approvals
     from flower_raco.client.review import Review
     from flower_raco.client.site_file import SiteFile
     from flower_raco.report import proposal
@@ -44,6 +45,8 @@ def approve(
     deadlines = review.deadlines()
     slowest, times = max(deadlines.rounds.values()), "one run" if runs == 1 else f"{runs} runs"
     show(f"A round will take up to {slowest:.1f} s, as for {file.serve.max_rows:,} rows.")
+    for earlier in Approvals(file.serve.approvals).replaced_by(review.plan):
+        show(f"This replaces approval {earlier.name}. Its unused runs ({earlier.runs_left}) end.")
     if asks and not typer.confirm(f"Approve it for {times}?", err=True):
         raise refused
     problems = show_remarks(review.of_data(to_serve=True))

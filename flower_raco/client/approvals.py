@@ -33,7 +33,7 @@ from flower_raco.files import write_atomically
 from flower_raco.models.choice import ModelChoice
 from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.refusal import Code, Refusal
-from flower_raco.settings import Count, Settings
+from flower_raco.settings import Count, Settings, optional
 
 _GRANT, _USE = "approval.json", "use.json"
 _PENDING = "pending.json"
@@ -84,6 +84,8 @@ class Use(Settings):
     """The ids of the trainings that have finished."""
     overruns: int = Field(default=0, ge=0)
     """How many overruns there have been. Each has doubled the deadlines."""
+    with_serving_key: tuple[str, ...] = optional(())
+    """The trainings that began while the site had a serving key. The others keep its other key."""
 
 
 @dataclass(frozen=True)
@@ -154,23 +156,25 @@ class Approval:
     def snapshot(self, kind: Kind) -> Path:
         return self.folder / kind
 
-    def begin(self, training: str) -> bool:
+    def begin(self, training: str, with_serving_key: bool = False) -> bool:
         """Count a run, and tie the training to this approval's snapshot for good.
 
         Args:
             training: The training's id.
+            with_serving_key: Whether the training's roster has the site's serving key.
 
         Returns:
             False if the approval has been replaced or withdrawn, in which case nothing is counted.
         """
-        begun = self.use.begun
+        begun, keyed = self.use.begun, self.use.with_serving_key
         if training in begun:
             return True
         if not self.runs_left:
             return False
-        self._note(begun=(*begun, training))
+        newly_keyed = (training,) if with_serving_key else ()
+        self._note(begun=(*begun, training), with_serving_key=keyed + newly_keyed)
         if self.is_replaced or self.is_withdrawn:
-            self._note(begun=begun)
+            self._note(begun=begun, with_serving_key=keyed)
             return False
         return True
 

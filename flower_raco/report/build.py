@@ -19,7 +19,6 @@ from flower_raco.constraints.optimism import widening_for
 from flower_raco.job.job import Job
 from flower_raco.privacy.accounting import epsilon_of
 from flower_raco.privacy.plan import Plan
-from flower_raco.report.anchor import anchor_fields
 from flower_raco.report.digests import digests_of
 from flower_raco.report.guarantee import Guarantee, guarantee_of
 from flower_raco.report.model import Departure, QueryReport, Report
@@ -81,8 +80,7 @@ def build_report(job: Job, state: Arrays, conduct: Conduct, findings: Json) -> R
             Departure(site=site, round=number, release=plan.release_in(number).name)
             for site, number in sorted(conduct.left.items(), key=lambda pair: pair[1])
         ]
-    made = provenance(job, state, conduct.training) | anchor_fields(job)
-    report = Report(**given, **findings, **made).completed()
+    report = Report(**given | provenance(job, state, conduct.training) | findings).completed()
     held_out = report.held_out.records if report.held_out else None
     return with_small_delta(report, plan, (report.records or 0) + (held_out or 0))
 

@@ -23,7 +23,7 @@ from flower_raco.job.job import Job, JobSource, Privacy, as_job
 from flower_raco.models.choice import MakeModel
 from flower_raco.options import Progress
 from flower_raco.privacy.plan import Plan
-from flower_raco.report.anchor import anchor_of
+from flower_raco.report.anchor import anchor_fields, anchor_of
 from flower_raco.report.build import Check, build_report, findings_of
 from flower_raco.report.folder import RunFolder
 from flower_raco.report.run import Run
@@ -202,7 +202,7 @@ class PrivateStrategy(Coordinator[RunResult]):
         else:
             findings = self._training.algorithm.findings().given
         state = self._model.state(model)
-        report = build_report(job, state, conduct, findings | more)
+        report = build_report(job, state, conduct, findings | more | anchor_fields(job))
         return RunResult(job, state, report.as_json(), history)
 
 
