@@ -1,8 +1,8 @@
-"""Where a model computes, and the settings of torch under which it does."""
+"""Where a model computes, under which settings of torch, and whether that machine still works."""
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +21,8 @@ _REUSED_BYTES = 2**25 - 2**14
 
 Fresh pages can take a quarter of a small network's step.
 """
+_TRIES = 2
+"""How often a record must fail to count as bad. Its first failure may be a fault that passes."""
 
 
 class Device:
@@ -76,17 +78,35 @@ class Device:
 
 
 def unless_failing(work: Callable[[], Found]) -> Found | None:
-    """What some work on records gives, or None if it fails, since an error would tell of them.
+    """Return what `work` gives, or None if it fails for any reason.
 
-    If memory ran out or a GPU broke down, the error is raised, since going on would drop sound
-    records too. On a CPU, only the error's words tell that.
+    This does not say what failed. Only `unless_record_is_bad` may put the blame on a record.
     """
-    try:
+    with suppress(Exception):
         return work()
-    except Exception as error:
-        kinds = MemoryError, torch.OutOfMemoryError, torch.AcceleratorError
-        # Errors of other kinds may quote a cell, whose words must decide nothing.
-        words = str(error) if type(error) is RuntimeError else ""
-        if isinstance(error, kinds) or "CPUAllocator" in words:
+    return None
+
+
+def unless_record_is_bad(
+    work: Callable[[], Found], known_good: Callable[[], object]
+) -> Found | None:
+    """Return what some work on one record gives, or None if the record makes it fail.
+
+    A record is bad if it fails on every try, while the machine works after each. The error's type
+    and text decide nothing, since a record can cause any of them.
+
+    Args:
+        work: The work on the record.
+        known_good: The same work on a synthetic record, which has succeeded before. If it fails,
+            the machine is broken and its error is raised, since going on would drop good records.
+            Neither a record nor a coordinator may be able to make it fail.
+    """
+    for _ in range(_TRIES):
+        with suppress(Exception):
+            return work()
+        try:
+            known_good()
+        except Exception as error:
+            error.add_note("The machine failed on a synthetic record that it had handled before.")
             raise
-        return None
+    return None

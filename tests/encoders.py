@@ -41,6 +41,14 @@ def write_image_encoder(folder):
     return str(folder)
 
 
+def write_masking_encoder(folder):
+    """ViT-MAE, which hides a random part of each image in eval mode too."""
+    write_image_encoder(folder)
+    config = transformers.ViTMAEConfig(**SIZES, image_size=8, patch_size=2, intermediate_size=48)
+    transformers.ViTMAEModel(config).save_pretrained(folder)
+    return str(folder)
+
+
 def notes(rows, seed=0):
     """Each note has a few words of its label, so many a note is there twice."""
     rng = np.random.default_rng(seed)

@@ -1,5 +1,7 @@
 """Small networks with the features that trip per-record gradients, and an independent reference."""
 
+import itertools
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -254,3 +256,15 @@ def gradients_alone(module, inputs, labels, seed):
         each = torch.autograd.grad(loss, trained, materialize_grads=True)
         rows.append(torch.cat([gradient.flatten() for gradient in each]))
     return torch.stack(rows).double().cpu().numpy()
+
+
+def failing_on(work, calls):
+    """The work on a machine that fails at these of its calls, counted from 0."""
+    numbers = itertools.count()
+
+    def flaky(*arguments, **keywords):
+        if next(numbers) in calls:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate")
+        return work(*arguments, **keywords)
+
+    return flaky

@@ -40,6 +40,11 @@ class Embedder:
     approved: Mapping[str, str] | None = None
     """At a real site: for each encoder that a job may name, its name or folder here."""
     may_download: bool = True
+    only_predicts: bool = False
+    """Whether the embeddings only feed a finished model, so that no guarantee rests on them.
+
+    An encoder that fails its vetting is then used all the same.
+    """
 
     def beside(self, source: object) -> Self:
         """For a table's holder, whose images lie below the table's folder unless they name one."""
@@ -80,9 +85,12 @@ class Embedder:
             for batch in _batches(filled):
                 keys = {at: hashlib.sha256(content).digest() for at, content in batch.items()}
                 new = {key: batch[at] for at, key in keys.items() if known.get(key) is None}
-                known.add(dict(zip(new, encoder.embeddings(new.values()), strict=True)))
+                fresh = zip(new, encoder.embeddings(list(new.values())), strict=True)
+                known.add({key: embedding for key, embedding in fresh if embedding is not None})
                 for at, key in keys.items():
-                    found[at] = known.get(key)
+                    embedding = known.get(key)
+                    if embedding is not None:
+                        found[at] = embedding
         return found
 
     def _contents(self, column: Pretrained, cells: "pd.Series", schema: Schema) -> Iterator[bytes]:
@@ -95,7 +103,8 @@ class Embedder:
 
     def _image(self, cell: Any) -> bytes:
         """The file that a cell holds or leads to. An error would tell that this record is there."""
-        from flower_raco.pretrained.images import as_file
+        from flower_raco.device import unless_record_is_bad
+        from flower_raco.pretrained.images import as_file, made_up
 
         def content(cell: Any) -> bytes:
             if isinstance(cell, Mapping):  # As Hugging Face's data sets store an image.
@@ -104,10 +113,7 @@ class Embedder:
                 return self._file(str(cell).strip().replace("\\", "/"))
             return cell if isinstance(cell, bytes) else as_file(cell)
 
-        try:
-            return content(cell)
-        except Exception:
-            return b""
+        return unless_record_is_bad(lambda: content(cell), known_good=made_up) or b""
 
     def _file(self, name: str) -> bytes:
         if self.images is None:
@@ -137,7 +143,13 @@ class Embedder:
         device = Device(self.device)
         folder = files.folder_of((self.approved or {}).get(name, name), self.may_download)
         with _loading(name):
-            return encoder_in(folder, takes, device)
+            encoder = encoder_in(folder, takes, device)
+        if encoder.fault and not self.only_predicts:
+            raise UserError(
+                f"cannot train with the encoder {name!r}: {encoder.fault}. One record could then "
+                "change the embeddings of others, which no noise would cover; choose another one"
+            )
+        return encoder
 
 
 @contextmanager

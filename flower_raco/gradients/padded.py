@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flower_raco.gradients.clipping import Forward, Gradients
-from flower_raco.gradients.failures import forward_despite_failures
+from flower_raco.gradients.failures import KnownGood, forward_despite_failures
 from flower_raco.gradients.path import Path
 from flower_raco.gradients.pieces import Pieces
 
@@ -21,9 +21,10 @@ class Padded:
 
     path: Path
     size: int
+    known_good: KnownGood
 
     @classmethod
-    def evenly(cls, path: Path, size: int, probes: Tensor) -> "Padded":
+    def evenly(cls, path: Path, size: int, probes: Tensor, known_good: KnownGood) -> "Padded":
         """Pad a path to the largest power of two within `size` at which it rounds evenly.
 
         That is, copies of each probe agree to the last bit in every place of the batch.
@@ -34,7 +35,7 @@ class Padded:
             for at, one in enumerate(probes)
         ):
             size //= 2
-        return cls(path, size)
+        return cls(path, size, known_good)
 
     def forward(self, inputs: Tensor, seed: int) -> Forward:
         count = len(inputs)
@@ -42,7 +43,9 @@ class Padded:
         # Always a new tensor, since where one starts in memory can change its rounding too.
         spare = inputs[:1].expand(self.size - count, *inputs.shape[1:])
         filled = torch.cat([inputs, spare]).contiguous()
-        logits, backward = whole = forward_despite_failures(self.path, filled, seed)
+        logits, backward = whole = forward_despite_failures(
+            self.path, filled, seed, self.known_good
+        )
         if count == self.size:
             return whole
         return Forward(

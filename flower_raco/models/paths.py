@@ -12,6 +12,7 @@ from torch import Tensor
 from flower_raco.data.inputs import Inputs
 from flower_raco.device import Device, unless_failing
 from flower_raco.errors import UserError, explained
+from flower_raco.gradients.failures import KnownGood
 from flower_raco.gradients.general import OneByOne, Vectorised
 from flower_raco.gradients.layered import Layered
 from flower_raco.gradients.padded import Padded
@@ -44,21 +45,30 @@ class Chooser:
 
     def paths(self, network: Called) -> tuple[Padded, Padded]:
         """The paths for training and for predicting."""
-        resting, training = twin(network).eval(), self._padded(network)
+        resting, known_good = twin(network).eval(), self._known_good(network)
+        training = self._padded(network, known_good)
         if torch.equal(tried(network, self._examples), tried(resting, self._examples)):
             return training, training
         with torch.no_grad():  # On a GPU, a resting recurrent layer has no backward pass.
-            return training, self._padded(resting)
+            return training, self._padded(resting, known_good)
 
     @cached_property
     def _examples(self) -> Tensor:
         return self.device.tensor(examples_for(self.inputs))
 
-    def _padded(self, network: Called) -> Padded:
+    def _known_good(self, network: Called) -> KnownGood:
+        trained = (parameter for parameter in network.parameters() if parameter.requires_grad)
+        return KnownGood(self._examples[:1], [each.detach().clone() for each in trained])
+
+    def _padded(self, network: Called, known_good: KnownGood) -> Padded:
         path = self._fastest(network)
         if type(path) is OneByOne:  # It takes no batches, so padding would only waste time.
-            return Padded(path, 1)
-        return Padded.evenly(path, self.micro_batch or self._fitting(path), self.probes(network))
+            padded = Padded(path, 1, known_good)
+        else:
+            size = self.micro_batch or self._fitting(path)
+            padded = Padded.evenly(path, size, self.probes(network, known_good), known_good)
+        known_good.run(path, padded.size)  # If it could not work, a bad record would fail a round.
+        return padded
 
     def _fitting(self, path: Path) -> int:
         """How many records' activations and whole gradients fit the device's room."""
@@ -67,17 +77,15 @@ class Chooser:
         efficient = min(_EFFICIENT_BATCH, _MOST_BYTES // each)
         return min(max(self.device.room // each, efficient, 1), _LARGEST_BATCH)
 
-    def probes(self, network: Called) -> Tensor:
+    def probes(self, network: Called, known_good: KnownGood) -> Tensor:
         """Made-up records of either sign and many sizes, on which the network does not fail."""
         probes = examples_for(self.inputs, _PROBES)
         sizes = np.logspace(-1, 2, _PROBES - 1)
         for spec, array in zip(self.inputs.arrays, self.inputs.apart(probes), strict=True):
             if not spec.end:
                 array[1:] = (2 * array[1:] - 1) * sizes.reshape(-1, *[1] * len(spec.shape))
-        placed, alone = (
-            self.device.tensor(probes),
-            Padded(OneByOne(network, self.traits.outputs), 1),
-        )
+        placed = self.device.tensor(probes)
+        alone = Padded(OneByOne(network, self.traits.outputs), 1, known_good)
         with torch.no_grad():
             return placed[[bool(alone.forward(p[None], 0).logits.isfinite().all()) for p in placed]]
 

@@ -15,6 +15,7 @@ from flower_raco.data.inputs import Inputs
 from flower_raco.errors import UserError
 from flower_raco.gradients.dropout import reseed
 from flower_raco.gradients.path import Called
+from flower_raco.state import first_change, weights_of
 
 _ROUNDING = 1e-3
 
@@ -114,18 +115,13 @@ def _learns_statistics(layer: _NormBase) -> bool:
 
 def _require_unchanged(module: nn.Module, probe: nn.Module) -> None:
     """Refuse a model whose parameters or buffers changed as records passed, with no noise."""
-    before, after = (dict([*m.named_parameters(), *m.named_buffers()]) for m in (module, probe))
-    for name, value in after.items():
-        if name not in before or value.shape != before[name].shape or _changed(before[name], value):
-            owner = name.rpartition(".")[0]
-            raise UserError(
-                f"{_named(owner, probe.get_submodule(owner))} changes {name!r} as records pass, "
-                "which no noise would cover; use a layer that learns by gradients alone"
-            )
-
-
-def _changed(before: Tensor, after: Tensor) -> bool:
-    return not torch.allclose(before, after, rtol=0, atol=0, equal_nan=True)
+    name = first_change(weights_of(module), weights_of(probe))
+    if name is not None:
+        owner = name.rpartition(".")[0]
+        raise UserError(
+            f"{_named(owner, probe.get_submodule(owner))} changes {name!r} as records pass, "
+            "which no noise would cover; use a layer that learns by gradients alone"
+        )
 
 
 def _noted(name: str, layer: nn.Module, output: Any) -> Iterator[tuple[str, Tensor]]:

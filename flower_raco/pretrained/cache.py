@@ -33,13 +33,18 @@ class Cache:
         connection.execute("CREATE TABLE IF NOT EXISTS known (cell PRIMARY KEY, embedding)")
 
     def get(self, cell: bytes) -> NDArray[np.float32] | None:
+        """Return the embedding of the cell with this digest, or None if it has to be worked out.
+
+        An embedding has length 1. Stored zeros record only a failure, perhaps of the machine.
+        """
         found = self._connection.execute("SELECT embedding FROM known WHERE cell = ?", [cell])
-        return next((np.frombuffer(kept, np.float32) for (kept,) in found.fetchall()), None)
+        stored = (np.frombuffer(kept, np.float32) for (kept,) in found.fetchall())
+        return next((embedding for embedding in stored if embedding.any()), None)
 
     def add(self, embeddings: Mapping[bytes, NDArray[np.float32]]) -> None:
         rows = [(cell, embedding.tobytes()) for cell, embedding in embeddings.items()]
         with self._connection as writing:
-            writing.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", rows)
+            writing.executemany("INSERT OR REPLACE INTO known VALUES (?, ?)", rows)
 
 
 @contextmanager

@@ -6,10 +6,10 @@ In a batch, a cell's neighbours would decide its padding, its place and the kern
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from threading import Lock
 from typing import Any, ClassVar
@@ -22,13 +22,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from flower_raco.arrays import on_host
-from flower_raco.device import Device, unless_failing
+from flower_raco.device import Device, unless_failing, unless_record_is_bad
 from flower_raco.errors import UserError
-from flower_raco.pretrained import files, images
+from flower_raco.pretrained import files, images, vetting
 
 MAX_TOKENS = 512
 _CHARACTERS_OF_A_TOKEN = 100
 """A text is cut to so many characters for each token that counts, so that no cell takes long."""
+_PROBE_SIDES = (48, 16), (320, 480)
+"""The heights and widths of the images that vet an encoder, since some keep an image's shape."""
 _INERT: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
 Embedding = NDArray[np.float32]
@@ -39,6 +41,8 @@ class Encoder(ABC):
 
     example: ClassVar[bytes]
     """A made-up cell's content."""
+    fault: str | None
+    """Why a cell's embedding may depend on more than that cell, or None if vetting saw no cause."""
 
     def __init__(self, folder: Path, device: Device) -> None:
         files.require_inert(folder)
@@ -58,7 +62,13 @@ class Encoder(ABC):
         self._prepare(folder)
         with self._alone():
             self._example = self._direction(self.example)
-        self.size = len(self._example)
+            self.size = len(self._example)
+            self.fault, self._known_good = vetting.vet(
+                self._parts(),
+                partial(self._embedding, known_good=self.example),
+                [self.example, *self._probes()],
+                device,
+            )
 
     @cached_property
     def arithmetic(self) -> str:
@@ -68,17 +78,38 @@ class Encoder(ABC):
         about = repr((type(self).__name__, self.digest, place, versions)).encode()
         return hashlib.sha256(about + self._example.tobytes()).hexdigest()
 
-    def embeddings(self, contents: Iterable[bytes]) -> list[Embedding]:
-        """Each cell's embedding, of length 1. It is zeros if the encoder fails on the cell."""
+    def embeddings(self, contents: Sequence[bytes]) -> list[Embedding | None]:
+        """Embed each cell on its own. If the machine fails, and not a cell, its error is raised.
 
-        def embedding(content: bytes) -> Embedding:
-            found = unless_failing(lambda: self._direction(content))
-            if found is None or len(found) != self.size:  # Some models pool by an image's shape.
-                return np.zeros(self.size, np.float32)
-            return found
+        Args:
+            contents: Each cell's text in UTF-8, or its image's file.
 
-        with self._alone() as threads, ThreadPoolExecutor(threads) as pool:
-            return list(pool.map(embedding, contents))
+        Returns:
+            Each cell's embedding, of length 1, or None if the encoder cannot embed the cell.
+        """
+
+        def first_try(content: bytes) -> Embedding | None:
+            return unless_failing(lambda: self._sized_direction(content))
+
+        with self._alone() as threads:
+            with ThreadPoolExecutor(threads) as pool:
+                found = list(pool.map(first_try, contents))
+            # Failures are looked into one at a time, so that no other cell competes for memory.
+            for at, content in enumerate(contents):
+                if found[at] is None and self._is_readable(content):
+                    found[at] = self._embedding(content, self._known_good)
+        return found
+
+    def _embedding(self, content: bytes, known_good: bytes) -> Embedding | None:
+        return unless_record_is_bad(
+            lambda: self._sized_direction(content), lambda: self._direction(known_good)
+        )
+
+    def _sized_direction(self, content: bytes) -> Embedding:
+        direction = self._direction(content)
+        if len(direction) != self.size:
+            raise ValueError("the embedding has another size, since the model pools by the shape")
+        return direction
 
     @contextmanager
     def _alone(self) -> Iterator[int]:
@@ -98,8 +129,20 @@ class Encoder(ABC):
             raise ValueError("the embedding is zero, or is not finite")
         return on_host(direction)
 
+    def _is_readable(self, content: bytes) -> bool:
+        """Whether a cell gets as far as the model. Asking is far cheaper than a pass."""
+        return True
+
+    def _parts(self) -> dict[str, object]:
+        """The objects that all cells share, and that must therefore never change."""
+        return {"model": self._model}
+
     @abstractmethod
     def _prepare(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    def _probes(self) -> list[bytes]:
+        """Synthetic cells for vetting, of other sizes than the example. The largest comes last."""
 
     @abstractmethod
     def _vector(self, content: bytes) -> Tensor: ...
@@ -125,6 +168,15 @@ class TextEncoder(Encoder):
         self._tokens = min(MAX_TOKENS, *filter(None, limits))
         self._takes_first = files.settings_in(folder, files.POOLING).get("pooling_mode_cls_token")
 
+    def _probes(self) -> list[bytes]:
+        """Texts of the tokenizer's own words, since some tokenizers split those at random."""
+        known = min(len(self._tokenizer), self._vocabulary)
+        tokens = np.random.default_rng(0).integers(int(known), size=2 * self._tokens).tolist()
+        texts = (
+            self._tokenizer.decode(some, skip_special_tokens=True) for some in (tokens[:2], tokens)
+        )
+        return [text.encode(errors="replace") for text in texts]
+
     def _vector(self, content: bytes) -> Tensor:
         text = content[: _CHARACTERS_OF_A_TOKEN * self._tokens].decode(errors="replace")
         with self._turn:
@@ -146,6 +198,18 @@ class ImageEncoder(Encoder):
         # Pillow resizes alike at every site, whether or not that has torchvision.
         load: Any = transformers.AutoImageProcessor.from_pretrained
         self._processor = load(folder, backend="pil", **_INERT)
+
+    def _is_readable(self, content: bytes) -> bool:
+        image = unless_record_is_bad(
+            lambda: images.decoded(content), lambda: images.decoded(self.example)
+        )
+        return image is not None
+
+    def _parts(self) -> dict[str, object]:
+        return {**super()._parts(), "processor": self._processor}
+
+    def _probes(self) -> list[bytes]:
+        return [images.made_up(*sides) for sides in _PROBE_SIDES]
 
     def _vector(self, content: bytes) -> Tensor:
         pixels = self._processor(images.decoded(content), return_tensors="pt")["pixel_values"]

@@ -42,5 +42,6 @@ def as_file(image: object) -> bytes:
     return content.getvalue()
 
 
-def made_up() -> bytes:
-    return as_file(np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8))
+def made_up(height: int = 32, width: int = 32) -> bytes:
+    """Return the file of a synthetic image with so many pixels, which is the same in every call."""
+    return as_file(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))

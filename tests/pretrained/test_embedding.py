@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import sqlite3
+from contextlib import closing
 from io import BytesIO
 from pathlib import Path
 from unittest.mock import patch
@@ -21,6 +23,7 @@ from flower_raco.data.encoding import Parsed
 from flower_raco.pretrained.encoders import Encoder
 
 from encoders import notes, png, scan, tokenizer, write_text_encoder
+from networks import failing_on
 
 
 def job_for(*constraints, **columns):
@@ -142,6 +145,82 @@ def test_each_cell_is_embedded_once_and_the_cache_is_its_owners_alone(text_encod
     file.write_text("damaged" * 100)
     with pytest.raises(UserError, match=r"cannot use the cache .* delete it"):
         embedded(entry, ["pain"], cache=cache)
+
+
+@pytest.fixture(params=["text", "image"])
+def column(request):
+    """A column's entry, and three cells for it. Its encoder is loaded."""
+    entry = {request.param: request.getfixturevalue(f"{request.param}_encoder")}
+    texts, scans = ["pain", "calm", "weak"], [scan("no", at) for at in range(3)]
+    cells = texts if request.param == "text" else scans
+    embedded(entry, cells)
+    return entry, cells
+
+
+def machine_failing_on(calls, owner=torch.nn.functional, name="layer_norm"):
+    return patch.object(owner, name, failing_on(getattr(owner, name), calls))
+
+
+def cached(folder):
+    (file,) = folder.iterdir()
+    with closing(sqlite3.connect(file)) as connection:
+        rows = connection.execute("SELECT embedding FROM known").fetchall()
+    return [np.frombuffer(row, np.float32) for (row,) in rows]
+
+
+@pytest.mark.parametrize("failures", [1, 4])
+def test_a_failure_that_passes_leaves_no_zeros(column, failures):
+    expected = embedded(*column)
+    with machine_failing_on(range(failures)):
+        np.testing.assert_array_equal(embedded(*column), expected)
+
+
+def test_nor_does_one_while_an_image_is_read(image_encoder, tmp_path):
+    (tmp_path / "a.png").write_bytes(scan("no", 0))
+    expected = embedded({"image": image_encoder}, ["a.png"], images=tmp_path)
+    for owner, name in ((Image, "open"), (Path, "read_bytes")):
+        with machine_failing_on([0], owner, name):
+            found = embedded({"image": image_encoder}, ["a.png"], images=tmp_path)
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_a_broken_machine_stops_the_embedding_and_leaves_nothing_in_the_cache(column, tmp_path):
+    with machine_failing_on(range(1000)), pytest.raises(RuntimeError, match="CUBLAS"):
+        embedded(*column, cache=tmp_path)
+    assert not cached(tmp_path)
+    assert embedded(*column, cache=tmp_path).any(axis=1).all()
+
+
+def with_a_fault_on(text_encoder, is_failing):
+    embedded({"text": text_encoder}, [])
+    forward = transformers.BertModel.forward
+
+    def failing(model, input_ids, **more):
+        torch.empty(2**58 if is_failing(input_ids[0].tolist()) else 0)
+        return forward(model, input_ids, **more)
+
+    return patch.object(transformers.BertModel, "forward", failing)
+
+
+def test_memory_that_suffices_only_for_short_texts_is_the_machines_fault(text_encoder):
+    with with_a_fault_on(text_encoder, lambda ids: len(ids) > 20), pytest.raises(RuntimeError):
+        embedded({"text": text_encoder}, ["pain", "calm " * 50])
+
+
+def test_a_bad_cell_stops_nothing_whatever_its_error_and_is_not_cached(text_encoder, tmp_path):
+    bad = tokenizer()("pain pain")["input_ids"]
+    with with_a_fault_on(text_encoder, lambda ids: ids == bad):
+        found = embedded({"text": text_encoder}, ["calm", "pain pain", "weak"], cache=tmp_path)
+    assert found.any(axis=1).tolist() == [True, False, True]
+    assert len(cached(tmp_path)) == 2
+
+
+def test_zeros_in_a_cache_are_worked_out_again(column, tmp_path):
+    expected = embedded(*column, cache=tmp_path)
+    with closing(sqlite3.connect(next(tmp_path.iterdir()))) as connection, connection:
+        connection.execute("UPDATE known SET embedding = zeroblob(length(embedding))")
+    np.testing.assert_array_equal(embedded(*column, cache=tmp_path), expected)
+    assert [embedding.any() for embedding in cached(tmp_path)] == [True] * 3
 
 
 def test_a_job_is_tied_to_the_encoders_very_files(tmp_path):
