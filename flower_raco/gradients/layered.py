@@ -44,7 +44,7 @@ class Layered(Path):
 
     def __init__(self, called: Called, outputs: int, trace: Trace) -> None:
         super().__init__(called, outputs)
-        self._trace, places = trace, {id(p): at for at, p in enumerate(self.trained)}
+        self.trace, places = trace, {id(p): at for at, p in enumerate(self.trained)}
         trained = {
             n: places[id(t)] for n, t in trace.tensors.items() if n.users and id(t) in places
         }
@@ -70,15 +70,15 @@ class Layered(Path):
     def forward(self, inputs: Tensor, seed: int) -> Forward:
         reseed(seed, inputs.device)
         count, noted, copies = len(inputs), _Noted(), dict[int, Tensor]()
-        values: dict[fx.Node, Any] = dict(self._trace.tensors)
-        values |= zip(self._trace.inputs, self.called.arguments(inputs), strict=True)
+        values: dict[fx.Node, Any] = dict(self.trace.tensors)
+        values |= zip(self.trace.inputs, self.called.arguments(inputs), strict=True)
         for node, at in self._copied.items():  # Tied parameters have several nodes, and one copy.
             values[node] = copies.setdefault(at, batching.stacked(self.trained[at], count))
         for step in self._steps:
             values[step.node] = self._applied(step, values, count, noted)
             for node in step.spent:
                 del values[node]
-        logits = values[self._trace.logits].reshape(count, -1)
+        logits = values[self.trace.logits].reshape(count, -1)
 
         def backward(logit_gradients: Tensor) -> Pieces:
             edges: list[Any] = [*(edge for _, edge in noted.values()), *copies.values()]

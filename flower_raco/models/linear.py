@@ -41,6 +41,9 @@ class Linear(Model):
     def biases(self) -> Ints:
         return np.arange(math.prod(self._shape)).reshape(self._shape)[:, -1]
 
+    def value_dependent_operations(self) -> list[str]:
+        return []
+
     def initial(self) -> Floats:
         return np.zeros(self._shape)
 

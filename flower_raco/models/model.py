@@ -69,6 +69,14 @@ class Model(ABC):
         """Do beforehand whatever could fail in a round."""
 
     @abstractmethod
+    def value_dependent_operations(self) -> list[str]:
+        """Describe the operations that a record's values could make fail, or size an array.
+
+        The list is empty only if training and predicting are known to have none, whatever the
+        trained parameters are. It follows from the model and the schema, and from no record.
+        """
+
+    @abstractmethod
     def initial(self) -> Floats: ...
 
     @abstractmethod

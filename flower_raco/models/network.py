@@ -24,6 +24,7 @@ from flower_raco.gradients.dropout import reseed
 from flower_raco.gradients.padded import Padded
 from flower_raco.models.calling import called, inputs_of
 from flower_raco.models.model import Blueprint, Model, require_finite, require_size
+from flower_raco.models.operations import value_dependent_operations
 from flower_raco.models.paths import Chooser, twin
 from flower_raco.models.vetting import examples_for, tried, vet
 
@@ -87,6 +88,13 @@ class Network(Model):
 
     def prepare(self) -> None:
         _ = self.paths
+
+    def value_dependent_operations(self) -> list[str]:
+        paths = dict.fromkeys(padded.path for padded in self.paths)
+        example = self._device.tensor(examples_for(self._inputs)[:1])
+        with self._device.settings():
+            found = [value_dependent_operations(path, self._inputs, example) for path in paths]
+        return list(dict.fromkeys(text for texts in found for text in texts))
 
     def initial(self) -> Floats:
         return self._initial

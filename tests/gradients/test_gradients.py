@@ -1,9 +1,10 @@
 """Every gradient path equals one record at a time, and bounds what a record adds."""
 
 import copy
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -30,7 +31,17 @@ from flower_raco.privacy.randomness import Randomness
 from flower_raco.statistics.broadcast import Broadcast
 
 from helpers import PARITY, cohort_of, exact_sums, job, table
-from networks import FLAT, NETWORKS, Made, Reversed, built, gradients_alone, inputs_for, schema_for
+from networks import (
+    FLAT,
+    NETWORKS,
+    Made,
+    Reversed,
+    built,
+    failing_on,
+    gradients_alone,
+    inputs_for,
+    schema_for,
+)
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 NAMES = ["gradient", "clip_count", "histogram", "soft_histogram", "sizes"]
@@ -58,6 +69,7 @@ def test_every_path_and_micro_batch_equals_one_record_at_a_time(name, device):
     model = built(make, spec, device, micro_batch=8)
     module, fastest = model._module, model.paths
     assert path in (None, type(fastest[0].path).__name__)
+    assert (model.value_dependent_operations() == []) == (path == "Layered")
     each = gradients_alone(module, inputs.to(device), labels.to(device), SEED)
     norms = np.linalg.norm(each, axis=1)
     clip = float(np.sort(norms)[4:6].mean())
@@ -68,10 +80,10 @@ def test_every_path_and_micro_batch_equals_one_record_at_a_time(name, device):
     slower = [OneByOne] + ([] if name in NO_VMAP else [Vectorised])
     for training in [fastest[0].path, *(kind(model._called, 3) for kind in slower)]:
         for size in (1, 4, 16):
-            padded = Padded(training, size)
+            padded = replace(fastest[0], path=training, size=size)
             model.paths = (
                 padded,
-                padded if fastest[0] is fastest[1] else Padded(fastest[1].path, size),
+                padded if fastest[0] is fastest[1] else replace(fastest[1], size=size),
             )
             broadcast = Broadcast(model.initial(), prices=np.zeros((3, 3)), clip=clip)
             found = sums(model, spec, inputs, labels, broadcast)
@@ -92,6 +104,7 @@ def test_the_built_in_models_take_the_fast_path_and_match_opacus(kind):
     inputs, labels = inputs_for(spec, 3), torch.arange(3)
     found = sums(model, spec, inputs, labels, Broadcast(model.initial(), clip=1e-3))["gradient"]
     assert type(model.paths[0].path).__name__ == "Layered"
+    assert model.value_dependent_operations() == []
     theirs = GradSampleModule(model.module(model.initial()).train(), loss_reduction="sum")
     nn.functional.cross_entropy(theirs(inputs), labels, reduction="sum").backward()
     each = torch.cat([p.grad_sample.flatten(1) for p in theirs.parameters()], dim=1).double()
@@ -274,7 +287,7 @@ def test_a_record_that_fails_only_on_the_way_back_adds_no_gradient():
             return super()._gradients(inputs, backs)
 
     model, inputs = built(lambda: nn.Linear(6, 3), FLAT), inputs_for(FLAT, 7)
-    model.paths = (Padded(Failing(model._called, 3), 4),) * 2
+    model.paths = (replace(model.paths[0], path=Failing(model._called, 3), size=4),) * 2
     inputs[0, 0], labels, broadcast = 99, torch.arange(7) % 3, Broadcast(model.initial())
     found, expected, alone = (
         sums(model, FLAT, inputs[some], labels[some], broadcast)["gradient"]
@@ -350,7 +363,8 @@ def test_a_path_that_rounds_by_place_gets_smaller_batches():
             logits, backward = super().forward(inputs, seed)
             return logits * (1 + 1e-7 * (torch.arange(len(inputs)) >= 4)), backward
 
-    assert Padded.evenly(Uneven(Called(nn.Linear(6, 3)), 3), 30, inputs_for(FLAT, 2)).size == 4
+    path = Uneven(Called(nn.Linear(6, 3)), 3)
+    assert Padded.evenly(path, 30, inputs_for(FLAT, 2), known_good=None).size == 4
 
 
 def test_so_does_one_that_does_it_only_to_some_records():
@@ -360,8 +374,10 @@ def test_so_does_one_that_does_it_only_to_some_records():
 
     model = built(lambda: nn.Linear(6, 3), FLAT)
     path = Mock(forward=lambda x, seed: Forward(step(Mock(dense=model._module), x).T, None))
+    known_good = model.paths[0].known_good
     with torch.no_grad():
-        assert Padded.evenly(path, 32, model._chooser.probes(model._called)).size == 4
+        probes = model._chooser.probes(model._called, known_good)
+        assert Padded.evenly(path, 32, probes, known_good).size == 4
 
 
 def test_one_row_would_displace_few_others_even_if_a_kernel_were_uneven():
@@ -374,7 +390,7 @@ def test_one_row_would_displace_few_others_even_if_a_kernel_were_uneven():
         built(lambda: nn.Linear(6, 3), FLAT),
         Release(**STEP.model_dump() | ONLY_COUNTS),
     )
-    model.paths = (Padded(Mock(forward=by_place), 2),) * 2
+    model.paths = (Padded(Mock(forward=by_place), 2, known_good=Mock()),) * 2
     before, after = (
         sums(
             model,
@@ -424,6 +440,58 @@ def test_running_out_of_memory_stops_the_round(run_out):
     model.paths[0].path._steps[1].operation = run_out
     with pytest.raises(RuntimeError):
         sums(model, spec, inputs_for(spec, 3), [0, 1, 2], Broadcast(model.initial()))
+
+
+@pytest.mark.parametrize("name", ["dense", "branching"])
+@pytest.mark.parametrize("stage", ["forward", "backward", "prediction"])
+def test_a_failing_machine_stops_the_round_or_changes_nothing(name, stage):
+    spec, _, make = NETWORKS[name]
+    model, inputs = built(make, spec, micro_batch=4), inputs_for(spec, 4)
+    release = Release(**STEP.model_dump() | ONLY_COUNTS) if stage == "prediction" else STEP
+    owner, method = (
+        (torch.autograd, "grad") if stage == "backward" else (model.paths[0].path, "forward")
+    )
+
+    def outcome(failing_calls):
+        with patch.object(owner, method, failing_on(getattr(owner, method), failing_calls)):
+            found = sums(model, spec, inputs, [0, 1, 2, 0], Broadcast(model.initial()), release)
+        return [part.tolist() for part in found.values()]
+
+    model.prepare()
+    expected = outcome(())
+    assert outcome(range(1)) == outcome(range(2)) == expected
+    for length in range(3, 8):
+        with suppress(RuntimeError):
+            assert outcome(range(length)) == expected
+    with pytest.raises(RuntimeError, match="CUBLAS_STATUS_ALLOC_FAILED"):
+        outcome(range(1000))
+    assert outcome(()) == expected
+
+
+def test_a_record_that_asks_for_too_much_memory_stops_nothing():
+    def step(m, x):
+        return m.dense(x) + 0 * len(torch.empty(int(x[0, 0].abs())))
+
+    model, inputs = built(lambda: Made(step, dense=nn.Linear(6, 3)), FLAT), inputs_for(FLAT, 4)
+    inputs[0, 0] = 2.0**58
+    assert_adds_just_its_own(model, FLAT, inputs)
+
+
+def test_no_weights_let_a_bad_record_pass_for_a_broken_machine():
+    def step(m, x):
+        return m.dense(x) + m.table((x[:, 0] * m.dense.bias[0]).abs().long())
+
+    model = built(
+        lambda: Made(step, dense=nn.Linear(6, 3), table=nn.Embedding(2, 3)), FLAT, micro_batch=4
+    )
+    inputs, labels, parameters = inputs_for(FLAT, 4), torch.arange(4) % 3, model.initial().copy()
+    inputs[1:, 0], parameters[18] = 0, 1e9  # Only a record that starts with 0 now works.
+    found, expected = (
+        sums(model, FLAT, inputs[at:], labels[at:], Broadcast(parameters))["gradient"]
+        for at in (0, 1)
+    )
+    np.testing.assert_array_equal(found, expected)
+    assert expected.any()
 
 
 def test_an_empty_sample_gives_zeros():

@@ -47,6 +47,13 @@ def gpt2():
     return transformers.GPT2ForSequenceClassification(config)
 
 
+def roberta():
+    """It works out its positions from the tokens."""
+    sizes = {"vocab_size": len(VOCABULARY), "intermediate_size": 48, "max_position_embeddings": 9}
+    config = transformers.RobertaConfig(**SIZES, **sizes, pad_token_id=0, initializer_range=0.2)
+    return transformers.RobertaForSequenceClassification(config).eval()
+
+
 def frozen_vit():
     config = transformers.ViTConfig(**SIZES, image_size=16, patch_size=8, intermediate_size=48)
     model = transformers.ViTForImageClassification(config)
@@ -90,13 +97,21 @@ def logits_of(module, item, spec):
 
 @pytest.mark.parametrize(
     ("make", "spec"),
-    [(bert, TOKENS), (lora, TOKENS), (gpt2, TOKENS), (frozen_vit, PIXELS), (timm_resnet, PIXELS)],
+    [
+        (bert, TOKENS),
+        (lora, TOKENS),
+        (gpt2, TOKENS),
+        (roberta, TOKENS),
+        (frozen_vit, PIXELS),
+        (timm_resnet, PIXELS),
+    ],
 )
 def test_each_takes_the_fast_path_and_adds_just_what_its_records_do_alone(make, spec):
     torch.manual_seed(0)
     asked, items = job_for(spec, make()), items_for(spec, 19)
     model = asked.model.build(asked.data)
     assert type(model.paths[0].path).__name__ == "Layered"
+    assert model.value_dependent_operations() == []
     plan, records = make_plan(asked, 1, model), read_checked(items, asked.data).records()
 
     def total(chosen):
