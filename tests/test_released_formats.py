@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 from contextlib import closing
 from functools import partial
+from io import StringIO
 from pathlib import Path
 
 import numpy as np
@@ -127,8 +128,8 @@ def test_it_is_not_resumed_or_changed_but_predicts_and_is_a_start(cli, tmp_path)
     before = contents(stopped)
     refused = cli("train", job, rows, "--split", 5, "--out", stopped, "--resume")
     assert (refused.status, "flower-raco 0.5" in refused.err) == (2, True)
-    assert cli("predict", stopped, rows, "--out", "predicted.csv").status == 0
-    assert (pd.read_csv("predicted.csv")["prediction"] == pd.read_csv(rows)["y"]).mean() > 0.7
+    predicted = pd.read_csv(StringIO(cli("predict", stopped, rows).out))
+    assert (predicted["prediction"] == pd.read_csv(rows)["y"]).mean() > 0.7
     assert cli("train", job, rows, "--from", stopped, "--out", "next").status == 0
     assert Run.load("next").report["start"]["total"]["epsilon"] == pytest.approx(20)
     assert contents(stopped) == before

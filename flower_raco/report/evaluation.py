@@ -24,7 +24,8 @@ from flower_raco.job.job import Job
 
 def labelled(source: Source, job: Job, images: Folder = None, device: str = "auto") -> Records:
     """Read and encode a table to measure a model on, and refuse an empty one."""
-    records = read_checked(source, job.data, embedder=Embedder(images, device)).records()
+    embedder = Embedder(images, device, only_predicts=True)
+    records = read_checked(source, job.data, embedder=embedder).records()
     if not len(records):
         raise UserError(f"{describe(source)} has no rows")
     return records

@@ -95,7 +95,9 @@ class Run:
         schema = self.job.data
         if schema.input:
             raise UserError("the model takes data.input as it is, with pixels divided by 255")
-        rows = read_checked(data, schema, schema.read_by_model, Embedder(images)).inputs()
+        rows = read_checked(
+            data, schema, schema.read_by_model, Embedder(images, only_predicts=True)
+        ).inputs()
         return np.ascontiguousarray(np.asarray(rows, np.float32)[:, :-1])
 
     def _logits(self, inputs: Encoded) -> Floats:
@@ -125,7 +127,9 @@ class Run:
         `Run.risk`, which are calibrated. `images` is as for `fit`.
         """
         schema, calibration = self.job.data, self._calibration if risk else None
-        parsed = read_checked(data, schema, schema.read_by_model, Embedder(images))
+        parsed = read_checked(
+            data, schema, schema.read_by_model, Embedder(images, only_predicts=True)
+        )
         table = parsed.table
         chunks = (slice(at, at + _CHUNK_ROWS) for at in range(0, len(table) or 1, _CHUNK_ROWS))
         logits = np.hstack([self._logits(parsed.inputs(chunk)) for chunk in chunks])

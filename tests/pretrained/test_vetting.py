@@ -13,7 +13,7 @@ import tokenizers
 import torch
 import transformers
 
-from flower_raco import Job, RaCO, UserError, fit
+from flower_raco import Job, RaCO, Run, UserError, fit
 from flower_raco.data.embedding import Embedder
 from flower_raco.data.encoding import Parsed
 from flower_raco.pretrained.files import digest_of
@@ -79,6 +79,16 @@ def test_every_way_in_refuses_it_before_anything_is_spent(masking, cli, tmp_path
         RaCO.from_job(masking).start(DeployedGrid(paths))
     assert not statement(site).charges
     assert not [*tmp_path.glob("run"), *site.parent.glob("*/*")]
+
+
+def test_a_stored_run_with_it_still_predicts(masking, tmp_path):
+    rows = scans()
+    with patch("flower_raco.local.fit.Embedder", return_value=Embedder(only_predicts=True)):
+        fit(masking, rows, out=tmp_path)
+    run = Run.load(tmp_path)
+    assert len(run.predict(rows)) == len(rows)
+    assert run.encode(rows).any(axis=1).all()
+    assert "accuracy" in run.evaluate(rows)
 
 
 def own(model, make):
