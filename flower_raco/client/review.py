@@ -22,7 +22,7 @@ from flower_raco.data.archives import TooLarge
 from flower_raco.data.encoding import Parsed
 from flower_raco.data.findings import Finding
 from flower_raco.data.inspection import MAX_KEPT, inspect
-from flower_raco.data.reading import Table, find_layout
+from flower_raco.data.reading import Table, find_layout, require_modest
 from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job
@@ -127,7 +127,7 @@ class Review:
         try:
             self._embedder.require_ready(schema)
             source = loaded(site, path, schema)
-            table, flaw = self._read(source, path.name, to_serve)
+            table, flaw = self._read(source, to_serve)
         except UserError as error:
             yield Remark("problem", str(error))
             return
@@ -148,22 +148,23 @@ class Review:
         text = f"{path.name}: {len(records):,} usable rows{people}"
         yield Remark("ok" if len(records) else "warning", text)
 
-    def _read(self, source: Table, name: str, to_serve: bool) -> tuple[pd.DataFrame, str | None]:
-        """The table as any site reads it, and the first flaw that such reading passes.
+    def _read(self, source: Table, to_serve: bool) -> tuple[pd.DataFrame, str | None]:
+        """The table as any site reads it, and what is wrong with its size, if anything.
 
-        A file that is too large is such a flaw when approving, since one record can make it so.
+        A file that is too large is read all the same when approving, since one record can make it
+        so. A malformed file is always an error.
         """
-        site, names = self.site, self.job.data.names
+        flaw = None
         try:
-            return site.read(source, names, "site check"), None
-        except UserError as flaw:
-            if isinstance(flaw, TooLarge) and not to_serve:
+            require_modest(source)
+        except TooLarge as error:
+            if not to_serve:
                 raise
-            try:
-                table = site.read(source, names, "site")
-            except UserError:
-                raise UserError(self._proposal(source, name) or str(flaw)) from None
-            return table, str(flaw)
+            flaw = str(error)
+        try:
+            return self.site.read(source, self.job.data.names, for_owner=False), flaw
+        except UserError as error:
+            raise UserError(f"{error}{self._proposal(source)}") from None
 
     def _doubt_of_header(self, source: Table) -> str | None:
         """Why the site file's `header` may not suit the table, which is read by it all the same."""
@@ -177,8 +178,8 @@ class Review:
                 return f"in the site file, set separator = {quoted(found.separator)}"
         return None
 
-    def _proposal(self, source: Table, name: str) -> str | None:
-        """What to change in the site file, if the table is laid out otherwise than that says."""
+    def _proposal(self, source: Table) -> str:
+        """What to add to an error, if the table is laid out otherwise than the site file says."""
         site = self.site
         names = list(map(site.own_name, self.job.data.names))
         found = find_layout(source, names, site.encoding, site.header)
@@ -187,7 +188,7 @@ class Review:
             for key, value in found
             if key in found.model_fields_set and value != getattr(site, key)
         ]
-        return f"{name}: in the site file, set {' and '.join(changes)}" if changes else None
+        return f"; or in the site file, set {' and '.join(changes)}" if changes else ""
 
 
 def _findings(parsed: Parsed) -> list[Finding]:

@@ -30,7 +30,6 @@ from flower_raco.settings import Count, Settings, read_toml
 if TYPE_CHECKING:
     import pandas as pd
 
-    from flower_raco.data.delimited import Reader
     from flower_raco.data.reading import Table
 
 
@@ -187,14 +186,15 @@ class SiteFile(Policy, Layout):
         )
         return self.columns.get(name) or next(alike, OwnColumn())
 
-    def read(self, source: "Table", names: Sequence[str], reader: "Reader") -> "pd.DataFrame":
+    def read(self, source: "Table", names: Sequence[str], for_owner: bool) -> "pd.DataFrame":
         """A job's columns of one of the site's tables, under the job's names and spellings.
 
         The person's ids are never respelt, since that could only join people or lose them.
+        `for_owner` is as for `read_laid_out`, and False wherever a coordinator could hear.
         """
         from flower_raco.data.reading import READ_FROM, describe, read_laid_out
 
-        table = read_laid_out(source, list(map(self.own_name, names)), self, reader)
+        table = read_laid_out(source, list(map(self.own_name, names)), self, for_owner)
         table = table.set_axis(list(names), axis=1)
         for name in names:
             if (own := self._column(name, names)).spellings and self.own_name(name) != self.person:

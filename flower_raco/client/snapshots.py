@@ -70,7 +70,8 @@ class Snapshots:
     def _encoded(self, path: Path, schema: Schema) -> Records:
         """Read and encode a table as the site file lays it out.
 
-        Odd cells never stop an enrolment, since a refusal would say that they are there.
+        Odd cells never stop an enrolment, since a refusal would say that they are there. A
+        malformed file stops every enrolment alike, whatever its job.
         """
         from flower_raco.data.encoding import Parsed
 
@@ -81,7 +82,7 @@ class Snapshots:
             raise Refusal(Code.ENCODER, str(error)) from None
         try:
             source = loaded(self.site, path, schema, self.load_table)
-            table = self.site.read(source, schema.names, "site")
+            table = self.site.read(source, schema.names, for_owner=False)
             return Parsed(table, schema, embedder).records()
         except UserError as error:
             raise Refusal(Code.DATA, str(error)) from None

@@ -6,6 +6,7 @@ import lzma
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import TextIOWrapper
+from itertools import zip_longest
 from pathlib import Path
 from typing import IO, Any
 from zipfile import ZipFile
@@ -29,6 +30,13 @@ def opened(path: Path, encoding: str, errors: str = "strict") -> Iterator[IO[str
     """A text file, which may be compressed, or be the only file in a zip archive."""
     with _unpacking(path) as file, TextIOWrapper(file, encoding, errors, newline="") as text:
         yield text
+
+
+def first_undecodable_line(path: Path, encoding: str) -> int:
+    """Find the first line with bytes that are not text. A decoder's error names no line."""
+    with opened(path, encoding, "replace") as marked, opened(path, encoding, "ignore") as unmarked:
+        pairs = enumerate(zip_longest(marked, unmarked), 1)
+        return next((number for number, (one, other) in pairs if one != other), 1)
 
 
 def require_modest_text(path: Path) -> None:

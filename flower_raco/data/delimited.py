@@ -1,17 +1,20 @@
-"""The rows of a CSV file, as text.
+"""The records of a CSV file, as text, for data owners and sites alike.
 
-Left to itself, Arrow lets one unclosed quote swallow the rows that follow. So it gets only the
-*plain* lines, each of which is a whole row that any parser splits alike. Python's reader takes the
-others. Which of the two reads a line at a site depends on that line alone.
+The grammar is that of Python's strict reader. It is RFC 4180's, except that CR or LF alone ends a
+line too, spaces before a cell are skipped, and a quote within an unquoted cell is text. A malformed
+record refuses the whole file, in whichever column the flaw is, so every job gets the same answer.
+
+For speed, Arrow splits the records that are one *plain* line, which any parser splits alike. Which
+of the two parsers reads a record depends on that record alone.
 """
 
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, compress
-from typing import IO, Literal
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -19,47 +22,52 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from flower_raco.arrays import Mask
-from flower_raco.data.layout import Layout
 from flower_raco.data.schema import MAX_COLUMNS
-from flower_raco.errors import UserError, warn_of_data
-
-Reader = Literal["holder", "site", "site check"]
-"""Who reads a CSV file.
-
-Its holder gets an error for any flaw. A deployed site would reveal a flawed row by failing, so it
-takes each line on its own and skips the flawed ones. The command `site check` reports what the site
-would skip.
-"""
+from flower_raco.errors import UserError
 
 MAX_LINE = 2**26
-"""The most characters in a line, and in a quoted cell that spans lines."""
+"""The most characters in a line of a data owner's file, and in a quoted cell that spans lines."""
+_NO_LIMIT = int(np.iinfo("l").max)
+"""The highest limit on a cell that the csv module takes, which is the largest C long."""
 _BLOCK = 2**20
 """About how many characters are read at a time, and the most bytes in a plain line."""
 _BLOCK_PER_COLUMN = 2**12
 """The least characters in a block for each column, so that a wide file's blocks have many rows."""
-_BLANK = frozenset(["\n", "\r\n", "\r"])
 _TEXT = pa.large_string()
 
 
-def lines_of(file: IO[str], reader: Reader = "holder") -> Iterator[str]:
-    """A file's lines. One that is too long is an error, or at a site a blank line."""
-    csv.field_size_limit(MAX_LINE)
+def lines_of(file: IO[str], for_owner: bool = True) -> Iterator[str]:
+    """A file's lines. Only `for_owner` does `MAX_LINE` hold, for them and for the csv module."""
+    csv.field_size_limit(MAX_LINE if for_owner else _NO_LIMIT)
+    return _limited_lines(file) if for_owner else file
+
+
+def _limited_lines(file: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
-        if len(line) <= MAX_LINE:
-            yield line
-            continue
-        if reader != "site":
+        if len(line) > MAX_LINE:
             raise UserError(f"line {number} is past the limit of {MAX_LINE:,} characters")
-        while line and line[-1] not in "\r\n":
-            line = file.readline(MAX_LINE)
-        yield "\n"
+        yield line
 
 
-def split_header(line: str, separator: str) -> list[str]:
-    if line.count(separator) >= MAX_COLUMNS:
+def next_record(lines: Iterable[str], separator: str, line: int) -> tuple[list[str], int]:
+    """Take the record that starts at line number `line`. Return its cells and its count of lines."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        return next(reader), reader.line_num
+    except csv.Error:
+        within = f" within {MAX_LINE:,} characters" if csv.field_size_limit() < _NO_LIMIT else ""
+        raise UserError(
+            f"a stray or unclosed quote in the row at line {line}; close each quoted cell{within}, "
+            'just before a separator or the end of a line, and write a quote inside it as ""'
+        ) from None
+
+
+def from_header(lines: Iterator[str], separator: str) -> Iterator[str]:
+    """Return the lines from a header on, without a byte-order mark. Refuse too wide a header."""
+    first = next(lines, "").removeprefix("\ufeff")
+    if first.count(separator) >= MAX_COLUMNS:
         raise UserError(f"it is past the limit of {MAX_COLUMNS:,} columns; save only those needed")
-    lines = [line.removeprefix("\ufeff")]
-    return next(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    return chain([first], lines)
 
 
 @dataclass
@@ -67,32 +75,34 @@ class Body:
     """The lines of a file that follow its header."""
 
     lines: Iterator[str]
-    header: list[str]
-    layout: Layout
-    reader: Reader
-    is_spaced: bool = False
-    """Whether a space follows a separator in the header."""
+    next_line: int
+    """The number in the file of the next of the lines."""
+    header: Sequence[str]
+    separator: str
+    doubts: list[str] = field(default_factory=list)
+    """What the file's owner should be warned of. None of it changes how the file is read."""
 
     def __post_init__(self) -> None:
         self._width = max(at for at, name in enumerate(self.header) if name.strip()) + 1
         """The cells that a row must have. The last columns may have no name, and be left out."""
-        self._lines_read = self.layout.header_row - bool(self.layout.header)
-        self._first_empty = self._last_sound = 0
-        """The lines of the first row whose cells are all empty, and of the last sound row."""
-        self._first_doubtful = 0
-        """The line of the first cell that was taken for sentences, and could be rows."""
+        self._first_empty = self._first_doubtful = self._last_kept = 0
 
     def columns(self, positions: Sequence[int]) -> pa.Table:
-        """These cells of each sound row. A site skips a flawed row; other readers get an error."""
+        """The cells at these positions of each record that is not blank."""
         size = max(_BLOCK, _BLOCK_PER_COLUMN * len(self.header))
         blocks = [_table([], positions)]
-        while lines := self._next_lines(size):
+        for lines in iter(partial(self._next_lines, size), []):
             blocks.append(self._block(lines, positions))
-        # Predictions no longer line up with the lines after one that is skipped.
-        if self.reader == "holder" and 0 < (line := self._first_empty) < self._last_sound:
-            warn_of_data(f"rows whose cells are all empty are skipped, the first at line {line}")
-        if line := self._first_doubtful:
-            warn_of_data(f"a quoted cell at line {line} is read as text, though it looks like rows")
+        # Predictions do not line up with the file's rows after one that is skipped.
+        if 0 < self._first_empty < self._last_kept:
+            self.doubts.append(
+                f"rows whose cells are all empty are skipped, the first at line {self._first_empty}"
+            )
+        if self._first_doubtful:
+            self.doubts.append(
+                f"a quoted cell at line {self._first_doubtful} is read as text, though it looks "
+                "like rows; if those are records, take out the stray quotes around them"
+            )
         return pa.concat_tables(blocks)
 
     def _next_lines(self, size: int) -> list[str]:
@@ -100,88 +110,55 @@ class Body:
         lines = []
         for line in self.lines:
             lines.append(line)
-            if (size := size - len(line)) <= 0:
+            size -= len(line)
+            if size <= 0:
                 break
         return lines
 
     def _block(self, lines: list[str], positions: Sequence[int]) -> pa.Table:
-        first, following = self._lines_read + 1, 0
-        plain, is_plain = _plain_rows(lines, self.layout.separator, len(self.header), positions)
-        is_used = is_plain.copy()
+        """The records that start in these lines. The last may take more lines from the file."""
+        first, following = self.next_line, 0
+        plain, is_plain = _plain_rows(lines, self.separator, len(self.header), positions)
+        is_record = is_plain.copy()
         others, others_at = [], []
         for at in np.flatnonzero(~is_plain).tolist():
-            if at < following or lines[at] in _BLANK:  # The first lies within a quoted cell.
+            if at < following:  # The line lies within a quoted cell.
                 continue
-            rest = chain((lines[each] for each in range(at, len(lines))), self.lines)
-            cells, count = self._split(rest if self.reader == "holder" else [lines[at]], first + at)
+            rest = chain(map(lines.__getitem__, range(at, len(lines))), self.lines)
+            cells, count = next_record(rest, self.separator, first + at)
             following = at + count
-            is_used[at:following] = False
-            if self._is_sound(cells, first + at):
-                assert cells
+            is_record[at:following] = False
+            if self._is_kept(cells, first + at):
                 others.append([cells[each] if each < len(cells) else "" for each in positions])
                 others_at.append(at)
-        self._lines_read += max(len(lines), following)
-        starts = np.concatenate([np.flatnonzero(is_used), np.array(others_at, np.int64)])
+                if count > 1 and _could_be_rows(cells, self.separator):
+                    self._first_doubtful = self._first_doubtful or first + at
+        self.next_line += max(len(lines), following)
+        starts = np.concatenate([np.flatnonzero(is_record), np.array(others_at, np.int64)])
         if len(starts):
-            self._last_sound = first + int(starts.max())
+            self._last_kept = first + int(starts.max())
         if is_plain.all():
             return plain
-        both = pa.concat_tables([plain.filter(is_used[is_plain]), _table(others, positions)])
+        both = pa.concat_tables([plain.filter(is_record[is_plain]), _table(others, positions)])
         return both.take(np.argsort(starts))
 
-    def _split(self, lines: Iterable[str], line: int) -> tuple[list[str] | None, int]:
-        """The first row's cells, or None if its quotes are wrong, and how many lines it takes.
-
-        A quoted cell may span lines, unless it looks like rows that two stray quotes swallowed.
-        """
-        mark = self.layout.separator
-        rows = csv.reader(lines, delimiter=mark, skipinitialspace=True, strict=True)
-        try:
-            cells = next(rows)
-        except csv.Error:
-            return None, 1
-        for place, cell in enumerate(cells if rows.line_num > 1 else ()):
-            if self._looks_like_rows(place, cell, in_sentences=not self.is_spaced):
-                return None, rows.line_num
-            if self._looks_like_rows(place, cell, in_sentences=False):
-                self._first_doubtful = self._first_doubtful or line
-        return cells, rows.line_num
-
-    def _looks_like_rows(self, place: int, cell: str, in_sentences: bool) -> bool:
-        """Whether a cell's lines are just the rest of its row, whole rows, and the start of one.
-
-        With `in_sentences`, a separator before white space does not count in the first or last.
-        """
-        mark, marks = self.layout.separator, len(self.header) - 1
-        if len(lines := re.split(r"\r\n?|\n", cell)) == 1:
-            return False
-        first, *between, last = lines
-        ends = [e.count(mark) - in_sentences * e.count(f"{mark} ") for e in (f"{first} ", last)]
-        are_whole = all(line.count(mark) >= marks for line in between if line.strip())
-        return are_whole and ends == [marks - place, place]
-
-    def _is_sound(self, cells: list[str] | None, line: int) -> bool:
-        """Whether a row counts. A flaw in it is an error for all but a site."""
-        count = len(self.header)
-        if cells is None:
-            flaw = f"a stray or unclosed quote in the row at line {line}"
-            if self.reader == "holder":
-                flaw += "; mend it, or use Parquet or Excel if a cell's lines do look like rows"
-            else:
-                flaw += "; a site's CSV file must have one record a line"
-        elif not cells or (self._width > 1 and not any(map(str.strip, cells))):
+    def _is_kept(self, cells: list[str], line: int) -> bool:
+        """Whether a record counts, which a blank one does not. A ragged one is an error."""
+        if not cells or (self._width > 1 and not any(map(str.strip, cells))):
             self._first_empty = self._first_empty or (line if len(cells) >= self._width else 0)
             return False
-        elif len(cells) >= self._width and not any(map(str.strip, cells[count:])):
-            return True
-        else:
-            flaw = (
-                f"line {line} has {len(cells)} cells where the header has {count}; "
-                f"mend or remove it, and quote cells that hold {self.layout.separator!r}"
+        if len(cells) < self._width or any(map(str.strip, cells[len(self.header) :])):
+            raise UserError(
+                f"line {line} has {len(cells)} cells where the header has {len(self.header)}; mend "
+                f"or remove it, and quote cells that hold {self.separator!r} or a line break"
             )
-        if self.reader != "site":
-            raise UserError(flaw)
-        return False
+        return True
+
+
+def _could_be_rows(cells: Sequence[str], separator: str) -> bool:
+    """Whether a record would be several whole rows, were it not for the quotes around a cell."""
+    lines = [line for line in re.split("[\r\n]", separator.join(cells)) if line.strip()]
+    return len(lines) > 1 and all(line.count(separator) >= len(cells) - 1 for line in lines)
 
 
 def _plain_rows(

@@ -1,14 +1,16 @@
 """Finding a file's header, and a job's columns in it."""
 
+import csv
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
-from itertools import dropwhile, islice, takewhile
+from itertools import chain, dropwhile, islice, takewhile, tee
 from pathlib import Path
 from typing import get_args
 
 from flower_raco.data import archives, workbooks
-from flower_raco.data.delimited import lines_of, split_header
+from flower_raco.data.delimited import from_header, lines_of, next_record
 from flower_raco.data.layout import Layout, Separator
 from flower_raco.data.parsing import folded, title_key
 from flower_raco.data.schema import MAX_COLUMNS
@@ -44,7 +46,7 @@ def layout_of(
     some record holds those very words.
     """
     wanted = set(map(title_key, (*names, *header)))
-    if not (candidates := list(_candidates(path, encoding, wanted))):
+    if not (candidates := list(_candidates(path, encoding, wanted, bool(header)))):
         raise UserError("the file is empty")
     best = max(candidates, key=lambda c: (c.named, not c.is_hidden, c.filled * widest))
     # A record may hold a column's name, as a label `spam` does, but is not made of names.
@@ -81,8 +83,9 @@ def titles_of(path: Path, layout: Layout) -> list[str]:
             rows = sheets[layout.sheet].rows
             return workbooks.titles(next(row for at, row in rows if at == layout.header_row))
     with archives.opened(path, layout.encoding) as file:
-        line = next(islice(lines_of(file), layout.header_row - 1, None))
-        return split_header(line, layout.separator)
+        lines = from_header(islice(lines_of(file), layout.header_row - 1, None), layout.separator)
+        cells, _ = next_record(lines, layout.separator, layout.header_row)
+        return cells
 
 
 def positions_of(names: Sequence[str], header: Sequence[object]) -> list[int]:
@@ -132,7 +135,9 @@ def _first_records(candidates: Sequence[Candidate], header: Sequence[str]) -> li
     return [replace(row, layout=row.layout.model_copy(update=listed)) for *_, row in able]
 
 
-def _candidates(path: Path, encoding: str, wanted: set[str]) -> Iterator[Candidate]:
+def _candidates(path: Path, encoding: str, wanted: set[str], listed: bool) -> Iterator[Candidate]:
+    """Judge a file's first rows. If its columns are `listed`, a cell's later lines are no rows."""
+
     def judged(layout: Layout, row: workbooks.Row, cells: int, is_hidden: bool) -> Candidate:
         named = len(wanted & {title_key(str(cell)) for cell in row.values()})
         return Candidate(layout, named, len(row), max(row, default=-1) + 1, cells, is_hidden)
@@ -148,10 +153,20 @@ def _candidates(path: Path, encoding: str, wanted: set[str]) -> Iterator[Candida
                     yield judged(layout, row, width if len(row) > 1 else 1, is_hidden)
         return
     with archives.opened(path, encoding) as file:
-        for at, line in enumerate(islice(lines_of(file), HEADER_WITHIN), 1):
+        (lines,) = tee(lines_of(file), 1)
+        following = dict.fromkeys(get_args(Separator), 1)
+        for at, line in enumerate(islice(lines, HEADER_WITHIN), 1):
             for mark in get_args(Separator):
-                if at == 1 or line.count(mark) < MAX_COLUMNS:
-                    cells = split_header(line, mark)
-                    row = {place: cell for place, cell in enumerate(cells) if cell.strip()}
-                    layout = Layout(separator=mark, header_row=at, encoding=encoding)
-                    yield judged(layout, row, len(cells), is_hidden=False)
+                if (at > 1 and line.count(mark) >= MAX_COLUMNS) or (
+                    listed and at < following[mark]
+                ):
+                    continue
+                record = from_header(chain([line], copy(lines)), mark)
+                try:
+                    cells, count = next_record(record, mark, at)
+                except UserError:  # A title may have a stray quote.
+                    cells, count = next(csv.reader([line], delimiter=mark)), 1
+                following[mark] = at + count
+                row = {place: cell for place, cell in enumerate(cells) if cell.strip()}
+                layout = Layout(separator=mark, header_row=at, encoding=encoding)
+                yield judged(layout, row, len(cells), is_hidden=False)

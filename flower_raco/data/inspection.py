@@ -25,7 +25,7 @@ from flower_raco.data.findings import (
     spellings,
 )
 from flower_raco.data.number_checks import NumberChecks
-from flower_raco.data.reading import Source, describe, read_table
+from flower_raco.data.reading import DOUBTS, Source, describe, read_table
 from flower_raco.data.schema import Schema
 from flower_raco.data.tensors import Judged
 from flower_raco.data.totals import total_rows
@@ -68,6 +68,7 @@ def inspect(parsed: Parsed) -> Iterator[Finding]:
         size = f"{len(table):,} rows of {schema.kept:,} numbers"
         yield Finding(f"{size} are past the limit of {MAX_KEPT:,} numbers at a site", blocks=True)
         return
+    yield from map(Finding, table.attrs.get(DOUBTS, ()))
     for title, cells in table.items():
         if longest_text(cells) > MAX_CELL:
             text = f"a cell of {title!r} is past the limit of {MAX_CELL:,} characters; shorten it"

@@ -20,19 +20,21 @@ import pandas as pd
 
 from flower_raco.data import archives, self_described, workbooks
 from flower_raco.data.datasets import Dataset, is_dataset
-from flower_raco.data.delimited import Body, Reader, lines_of, split_header
+from flower_raco.data.delimited import Body, from_header, lines_of, next_record
 from flower_raco.data.headers import layout_of, positions_of, titles_of
 from flower_raco.data.layout import Layout
 from flower_raco.data.parsing import folded
-from flower_raco.errors import UserError, suggestion
+from flower_raco.errors import UserError, suggestion, warn_of_data
 
 Table = pd.DataFrame | str | PathLike[str]
 Source = Table | Dataset
 
 READ_FROM = "flower_raco.read_from"
 """The key among a data frame's `attrs` under which messages find the file that it came from."""
+DOUBTS = "flower_raco.doubts"
+"""The key among its `attrs` for warnings about how it was read, which only inspection shows."""
 _ESCAPING_ENCODINGS = re.compile("iso2022|hz|euc_kr|utf-7|unicode-escape|idna|punycode")
-"""The encodings in which a sequence of bytes can reach past the end of its line."""
+"""The encodings in which one cell's text can garble the next line, or fail to be read back."""
 _UNREADABLE = (
     *(OSError, EOFError, ValueError, LookupError, SyntaxError, RuntimeError),
     *(BadZipFile, LZMAError, csv.Error, zlib.error),
@@ -46,7 +48,8 @@ def read_table(
     source: Table, names: Sequence[str], encoding: str = "utf-8", header: Sequence[str] = ()
 ) -> pd.DataFrame:
     """The named columns of a data frame or a file. `header` is for a file that has none."""
-    return read_laid_out(source, names, find_layout(source, names, encoding, header), "holder")
+    layout = find_layout(source, names, encoding, header)
+    return read_laid_out(source, names, layout, for_owner=True)
 
 
 def read_all(
@@ -62,7 +65,8 @@ def read_all(
         if path.suffix.lower() == self_described.NUMPY:
             raise UserError("init reads only tables; for arrays, write data.input by hand")
         if path.suffix.lower() in self_described.SUFFIXES:
-            whole, layout = self_described.read(path, (), encoding, "holder"), Layout()
+            self_described.require_modest(path)
+            whole, layout = self_described.read(path, (), encoding, for_owner=True), Layout()
             header = list(map(str, whole.columns))
         else:
             layout = layout_of(path, names, encoding, header, widest=True)
@@ -72,7 +76,9 @@ def read_all(
     counts = Counter(map(folded, titles))
     others = dict.fromkeys(t for t in titles if counts[folded(t)] > 1 or t.startswith("@"))
     usable = [title for title in titles if title in named or title not in others]
-    table = read_laid_out(path if whole is None else whole, usable, layout, "holder")
+    table = read_laid_out(path if whole is None else whole, usable, layout, for_owner=True)
+    for doubt in table.attrs.pop(DOUBTS, ()):
+        warn_of_data(f"{path}: {doubt}")
     return table, named, [title for title in others if title not in named]
 
 
@@ -89,21 +95,38 @@ def find_layout(
 
 
 def read_laid_out(
-    source: Table, names: Sequence[str], layout: Layout, reader: Reader
+    source: Table, names: Sequence[str], layout: Layout, for_owner: bool
 ) -> pd.DataFrame:
     """Read the named columns under a given layout, so that no record decides the layout.
 
-    A site is held to no limit on a whole file's size, since one record could tip the file over it.
+    Limits on size hold only `for_owner`, when nobody else can hear of a refusal. A site refuses a
+    malformed file whichever `names` it reads, and no file for what a well-formed record holds.
     """
+    if for_owner:
+        require_modest(source)
     with _naming(source, layout.encoding):
         if isinstance(source, pd.DataFrame):
             return _select(source, names)
         path = Path(source)
         if path.suffix.lower() in self_described.SUFFIXES:
-            return _select(self_described.read(path, names, layout.encoding, reader), names)
+            return _select(self_described.read(path, names, layout.encoding, for_owner), names)
         if path.suffix.lower() in workbooks.SUFFIXES:
-            return _read_sheet(path, names, layout, reader)
-        return _read_csv(path, names, layout, reader)
+            return _read_sheet(path, names, layout)
+        return _read_csv(path, names, layout, for_owner)
+
+
+def require_modest(source: Table) -> None:
+    """Raise `TooLarge` for a file that unpacks past the limit. One record can tip a file over."""
+    if isinstance(source, pd.DataFrame):
+        return
+    path = Path(source)
+    with _naming(path, Layout().encoding):
+        if path.suffix.lower() in self_described.SUFFIXES:
+            self_described.require_modest(path)
+        elif path.suffix.lower() in workbooks.SUFFIXES:
+            archives.require_modest_parts(path)
+        else:
+            archives.require_modest_text(path)
 
 
 def sources_in(given: Source | Sequence[Source]) -> list[Source]:
@@ -137,8 +160,9 @@ def _naming(source: Table, encoding: str) -> Iterator[None]:
             raise type(error)(f"{name}: {error}") from None
         elif isinstance(error, UnicodeError):
             text = (
-                f"{name} is not {encoding} text; save it as UTF-8, or set the `encoding` "
-                '("cp1252" and "utf-16" are common) under [data], in the site file, or for init'
+                f"{name} is not {encoding} text{_where_undecodable(Path(name), encoding)}; save it "
+                'as UTF-8, or set the `encoding` ("cp1252" and "utf-16" are common) under [data], '
+                "in the site file, or for init"
             )
         elif isinstance(error, IsADirectoryError):
             text = f"{name} is a folder; name the files in it"
@@ -150,13 +174,18 @@ def _naming(source: Table, encoding: str) -> Iterator[None]:
         raise UserError(text) from None
 
 
-def _read_sheet(path: Path, names: Sequence[str], layout: Layout, reader: Reader) -> pd.DataFrame:
+def _where_undecodable(path: Path, encoding: str) -> str:
+    try:
+        return f" at line {archives.first_undecodable_line(path, encoding)}"
+    except _UNREADABLE:  # Such as UTF-16 with no byte-order mark, of which no line can be read.
+        return ""
+
+
+def _read_sheet(path: Path, names: Sequence[str], layout: Layout) -> pd.DataFrame:
     """Read the named columns of an Excel sheet.
 
     Only the header's own cells are columns, however far another row reaches.
     """
-    if reader != "site":
-        archives.require_modest_parts(path)
     with workbooks.sheets(path) as sheets:
         if (name := layout.sheet or next(iter(sheets), "")) not in sheets:
             raise UserError(f"there is no sheet {name!r}; {suggestion(name, sheets)}")
@@ -169,27 +198,27 @@ def _read_sheet(path: Path, names: Sequence[str], layout: Layout, reader: Reader
     return pd.DataFrame(cells, columns=list(names), dtype=object)
 
 
-def _read_csv(path: Path, names: Sequence[str], layout: Layout, reader: Reader) -> pd.DataFrame:
-    """Read the named columns of a CSV file as text.
+def _read_csv(path: Path, names: Sequence[str], layout: Layout, for_owner: bool) -> pd.DataFrame:
+    """Read the named columns of a CSV file as text. The lines above `header_row` are not parsed.
 
     A site refuses an encoding in which one line can garble the next, whatever the file holds.
     """
-    if reader != "holder" and _ESCAPING_ENCODINGS.search(codecs.lookup(layout.encoding).name):
+    if not for_owner and _ESCAPING_ENCODINGS.search(codecs.lookup(layout.encoding).name):
         raise UserError(f"in {layout.encoding}, one line can garble the next; save it as UTF-8")
-    if reader != "site":
-        archives.require_modest_text(path)
-    # Undecodable bytes become escapes, so that different people's ids stay different.
-    errors = "backslashreplace" if reader == "site" else "strict"
-    with archives.opened(path, layout.encoding, errors) as file:
-        lines: Iterator[str] = islice(lines_of(file, reader), layout.header_row - 1, None)
+    with archives.opened(path, layout.encoding) as file:
+        lines: Iterator[str] = islice(lines_of(file, for_owner), layout.header_row - 1, None)
         if layout.header:  # Any record could be the first, which may bear a byte-order mark.
-            lines = (each.lstrip("\ufeff") for each in lines)
-        line = "" if layout.header else next(lines, "")
-        header = list(layout.header) or split_header(line, layout.separator)
-        is_spaced = f"{layout.separator} " in line
-        table = Body(lines, header, layout, reader, is_spaced).columns(positions_of(names, header))
-    columns = (pd.array(column, dtype="str") for column in table.columns)
-    return pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
+            lines = (line.lstrip("\ufeff") for line in lines)
+            header, count = list(layout.header), 0
+        else:
+            lines = from_header(lines, layout.separator)
+            header, count = next_record(lines, layout.separator, layout.header_row)
+        positions = positions_of(names, header)
+        body = Body(lines, layout.header_row + count, header, layout.separator)
+        columns = [pd.array(column, dtype="str") for column in body.columns(positions).columns]
+    table = pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
+    table.attrs[DOUBTS] = body.doubts
+    return table
 
 
 def _select(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:

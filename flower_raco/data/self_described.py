@@ -12,7 +12,7 @@ import pyarrow.parquet
 
 from flower_raco.data import archives
 from flower_raco.data.cells import frame_of, one_by_one
-from flower_raco.data.delimited import Reader, lines_of
+from flower_raco.data.delimited import lines_of
 from flower_raco.data.headers import positions_of
 from flower_raco.errors import UserError, listing
 
@@ -21,55 +21,54 @@ SUFFIXES = ".parquet", ".pq", NUMPY, _ARFF
 _ATTRIBUTE = re.compile(r"""@attribute\s+(?:'([^']*)'|"([^"]*)"|([^\s{]+))""", re.IGNORECASE)
 
 
-def read(path: Path, names: Sequence[str], encoding: str, reader: Reader) -> pd.DataFrame:
+def read(path: Path, names: Sequence[str], encoding: str, for_owner: bool) -> pd.DataFrame:
     """A table that has at least the named columns, if the file has them."""
     if path.suffix.lower() == NUMPY:
-        return _read_arrays(path, names, reader)
-    if path.suffix.lower() == _ARFF:
-        return _read_arff(path, encoding, reader)
-    return _read_parquet(path, reader)
+        return _read_arrays(path, names, for_owner)
+    if path.suffix.lower() != _ARFF:  # A site builds no index, which one row could fail.
+        return frame_of(pyarrow.parquet.read_table(path), with_index=for_owner)
+    if not for_owner:
+        raise UserError("in ARFF, one row can stop all others from being read; save it as CSV")
+    return _read_arff(path, encoding)
 
 
-def _read_parquet(path: Path, reader: Reader) -> pd.DataFrame:
-    """Read a Parquet file. A site builds no index, which one row could fail."""
-    if reader != "site" and path.is_file():
+def require_modest(path: Path) -> None:
+    """Refuse a Parquet file or a NumPy archive that unpacks past the limit."""
+    if path.suffix.lower() == NUMPY:
+        archives.require_modest_parts(path)
+    elif path.suffix.lower() != _ARFF and path.is_file():
         file = pyarrow.parquet.read_metadata(path)
         groups = [file.row_group(at) for at in range(file.num_row_groups)]
         cells = sum(g.column(at).num_values for g in groups for at in range(g.num_columns))
         size = max(cells, sum(group.total_byte_size for group in groups))
         archives.require_modest(path, size, "save it as CSV")
-    return frame_of(pyarrow.parquet.read_table(path), with_index=reader == "holder")
 
 
-def _read_arrays(path: Path, names: Sequence[str], reader: Reader) -> pd.DataFrame:
+def _read_arrays(path: Path, names: Sequence[str], for_owner: bool) -> pd.DataFrame:
     """Read a NumPy archive. Each array is a column, whose first axis counts the records."""
-    if reader != "site":
-        archives.require_modest_parts(path)
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         wanted = [archive.files[at] for at in positions_of(names, archive.files)]
         # By naming an array of another length, a coordinator could test a site's number of rows.
-        checked = wanted if reader == "holder" else archive.files
+        checked = wanted if for_owner else archive.files
         loaded = {name: np.atleast_1d(archive[name]) for name in checked}
     if len(set(map(len, loaded.values()))) > 1:
         raise UserError(f"the arrays {listing(map(repr, loaded))} differ in length")
+    for name, array in loaded.items():
+        if 0 in (*array.shape[1:], array.itemsize):  # It can have any length, and take no room.
+            raise UserError(f"the rows of the array {name!r} hold nothing; leave it out")
     arrays = [loaded[name] for name in wanted]
-    # Such an array can have any length, and take no room.
-    if hollow := [n for n, a in zip(names, arrays, strict=True) if 0 in (*a.shape[1:], a.itemsize)]:
-        raise UserError(f"the rows of the array {hollow[0]!r} hold nothing; leave it out")
     # As objects, since pandas would fail on one odd text or date.
     cells = [list(one_by_one(a.ravel() if a.size == len(a) else a)) for a in arrays]
     columns = [pd.Series(each, dtype=object) for each in cells]
     return pd.DataFrame(dict(zip(names, columns, strict=True)))
 
 
-def _read_arff(path: Path, encoding: str, reader: Reader) -> pd.DataFrame:
+def _read_arff(path: Path, encoding: str) -> pd.DataFrame:
     """Read Weka's format: its attributes' names, and its rows as CSV with single quotes.
 
     The libraries for it convert cells by their declared types, and so cut or drop some without a
     word. One odd row fails the whole file, so no site may read it.
     """
-    if reader != "holder":
-        raise UserError("in ARFF, one row can stop all others from being read; save it as CSV")
     with archives.opened(path, encoding) as file:
         lines = enumerate((line.lstrip("\ufeff").strip() for line in lines_of(file)), 1)
         header = takewhile(lambda pair: not pair[1].lower().startswith("@data"), lines)

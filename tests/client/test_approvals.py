@@ -105,7 +105,7 @@ def test_a_table_above_the_ceiling_is_not_approved_whichever_rows_the_job_uses(c
 
 
 @pytest.mark.parametrize(
-    "her", [b"", b"0,30,west,F,Alice\n", b'0,"30,west,F,Alice\n', b"0,\xff,,,\n"]
+    "her", [b"", b"0,30,west,F,Alice\n", b'0,"30\n",west,F,Alice\n', b"0,\0,,,\n"]
 )
 def test_no_row_decides_an_approval(cli, site, her):
     header, rows = Path("data.csv").read_bytes().split(b"\n", 1)

@@ -33,9 +33,7 @@ def test_only_a_fixed_code_leaves_when_an_exception_holds_a_private_value(paths,
 
 def test_odd_rows_do_not_show_outside_the_site(paths):
     with paths["a"].with_name("data.csv").open("ab") as file:
-        file.write(
-            b'"open\n' + b"nan,inf,\xff\xfe,F,yes\n1,2\n1,2,3,4,5,6,7\n,,,,\nx,y,z,w,maybe\n"
-        )
+        file.write(b'nan,inf,"\0\n1,2",F,yes\n,,,,\nx,y,z",w,maybe\n')
     server = Coordinator(paths).enrol()
     assert server.adds_up([server.ask(site) for site in range(3)])
 

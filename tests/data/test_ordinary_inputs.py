@@ -72,7 +72,7 @@ def test_compressed_files_and_arff_read_as_the_clean_one(tmp_path):
 def test_arff_is_read_as_weka_quotes_it(tmp_path):
     header = "@relation r\n@attribute 'the use' string\n@attribute\tn integer\n@data\n"
     (path := tmp_path / "a.arff").write_text(f"{header}radio,2.7\n'Zo\u00eb\\'s car', ?\n", "utf-8")
-    found = read_laid_out(path, ["the use", "n"], Layout(), "holder")
+    found = read_laid_out(path, ["the use", "n"], Layout(), for_owner=True)
     assert found.to_numpy().tolist() == [["radio", "2.7"], ["Zo\u00eb's car", "?"]]
 
 
@@ -86,7 +86,7 @@ def test_what_is_not_read_says_what_to_do(tmp_path):
         assert_reads_as_clean(arff)
     arff.write_text(ARFF)
     with pytest.raises(UserError, match="one row can stop all others"):
-        read_laid_out(arff, HEADER, Layout(), "site")
+        read_laid_out(arff, HEADER, Layout(), for_owner=False)
     ROWS.to_stata(tmp_path / "a.dta")
     with pytest.raises(UserError, match="save it as CSV, Parquet or"):
         assert_reads_as_clean(tmp_path / "a.dta")
@@ -113,6 +113,7 @@ def test_a_job_can_list_the_columns_of_a_file_without_a_header(tmp_path, separat
         ("1,2,ham\n3,4,ham\n5;6;7,8,ham\n", [["1", "ham"], ["3", "ham"], ["5;6;7", "ham"]]),
         ("1,,\n3,4,\n", [["1", ""], ["3", ""]]),
         ("\ufeff1,2,ham\n\ufeff3,4,ham\n", [["1", "ham"], ["3", "ham"]]),
+        ('"x\n' + "z\n" * 60 + '",2,ham\n3,4,ham\n', [["x\n" + "z\n" * 60, "ham"], ["3", "ham"]]),
     ],
     ids=[
         "a name as a label",
@@ -120,13 +121,14 @@ def test_a_job_can_list_the_columns_of_a_file_without_a_header(tmp_path, separat
         "stray semicolons",
         "an empty last column",
         "two exports joined",
+        "a first record of many lines",
     ],
 )
 def test_every_row_of_a_file_without_a_header_is_a_record(tmp_path, text, expected):
     (path := tmp_path / "a.csv").write_text(text, "utf-8")
     layout = find_layout(path, ["spam"], "utf-8", ["a", "b", "spam"])
-    for reader in ("holder", "site"):
-        assert read_laid_out(path, ["a", "spam"], layout, reader).to_numpy().tolist() == expected
+    for for_owner in (True, False):
+        assert read_laid_out(path, ["a", "spam"], layout, for_owner).to_numpy().tolist() == expected
 
 
 def test_a_files_own_header_comes_before_the_listed_one(tmp_path):
@@ -167,8 +169,8 @@ def test_init_and_a_site_take_the_columns_of_a_file_without_a_header(cli, tmp_pa
 def test_a_hidden_sheet_is_read_only_if_no_visible_one_will_do(cli, tmp_path):
     path = workbook(tmp_path / "a.xlsx", ["Old"], Old=table(20, 1).assign(more=1), New=ROWS)
     assert_reads_as_clean(path)
-    assert len(read_laid_out(path, HEADER, Layout(), "site")) == 60
-    assert len(read_laid_out(path, HEADER, Layout(sheet="Old"), "site")) == 20
+    assert len(read_laid_out(path, HEADER, Layout(), for_owner=False)) == 60
+    assert len(read_laid_out(path, HEADER, Layout(sheet="Old"), for_owner=False)) == 20
     assert "rows = 60 " in cli("init", path, "--label", "y").out
     with pytest.warns(DataWarning, match="hidden sheet 'Data' is read"):
         assert_reads_as_clean(workbook(path, ["Data"], Notes=ROWS[["age"]], Data=ROWS))

@@ -2,8 +2,9 @@
 
 import csv
 import gzip
-from contextlib import suppress
+import io
 from datetime import datetime, timedelta
+from unittest.mock import patch
 
 import numpy as np
 import openpyxl
@@ -73,12 +74,14 @@ def test_cells_match_their_categories(categories, cells, expected):
         (CLEAN.replace(",", " , ").upper(), {}),
         ("Export of 3 May; by age\n\n" + CLEAN.replace("\n", "\n\n", 3) + ",,,,\n", {}),
         (CLEAN.replace("\n", ",\n"), {}),
+        ('"Export\n' + ROWS.assign(note="").to_csv(quoting=1), {}),
+        (ROWS.assign(**{"a wrapped\ntitle": 1}).iloc[:, ::-1].to_csv(), {}),
         (ROWS.iloc[:, ::-1].assign(note='a "b",\nc').to_csv(), {}),
         (ROWS.to_csv(index=False, sep=";", decimal=","), {"decimal": ","}),
         (ROWS.assign(name="Zo\u00eb").to_csv(index=False), {"encoding": "cp1252"}),
         (CLEAN, {"encoding": "utf-16"}),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_csv_however_saved_reads_as_the_clean_one(tmp_path, text, data):
     (path := tmp_path / "rows.csv").write_bytes(text.encode(data.get("encoding", "utf-8")))
@@ -119,8 +122,8 @@ def test_other_formats_read_as_the_clean_one(tmp_path):
         ("a.csv", (CLEAN + "1,2\n").encode(), "line 42 has 2 cells"),
         ("a.csv", (CLEAN + "1,5,20,west,F,no\n").encode(), "line 42 has 6 cells"),
         ("a.csv", CLEAN.replace("\n", '\n"', 1).encode(), "quote in the row at line 2"),
-        ("a.csv", (CLEAN + '1,20,"a,F,no\n1,20,b,F,no\n1,20,c",F,no\n').encode(), "line 42"),
-        ("a.csv", CLEAN.encode() + b"1,20,\xe9,F,no\n", "`encoding`"),
+        ("a.csv", (CLEAN + '1,20,"a,F,no\n1,20,"b",F,no\n').encode(), "row at line 42"),
+        ("a.csv", CLEAN.encode() + b"1,20,\xe9,F,no\n", "at line 42.*`encoding`"),
         ("a.csv", CLEAN.encode("utf-16"), "`encoding`"),
         ("a.csv", ROWS.to_csv(sep=";", decimal=",").encode(), 'set decimal = ","'),
         ("a.csv", ROWS.assign(age="old").to_csv().encode(), "'age' is not a number but 'old'"),
@@ -164,15 +167,38 @@ def test_no_record_changes_how_another_is_read(tmp_path_factory, cells):
     np.testing.assert_array_equal(records.inputs[-40:], encode(ROWS, schema).inputs)
 
 
-@settings(max_examples=80, deadline=None, derandomize=True)
-@given(st.lists(st.sampled_from([b'"', b",", b"1", b"yes", b"\xff", b"\xc3", b"\0", b" "])))
-def test_at_a_site_no_line_changes_how_another_is_read(tmp_path_factory, pieces):
-    path, schema = tmp_path_factory.mktemp("rows") / "rows.csv", job().data
-    header, body = CLEAN.encode().split(b"\n", 1)
-    path.write_bytes(b"\n".join([header, b"".join(pieces), body + b'1,20,12",F,no']))
-    records = encode(read_laid_out(path, schema.names, Layout(), "site"), schema)
-    assert len(records) in (41, 42)
-    np.testing.assert_array_equal(records.inputs[-41:-1], encode(ROWS, schema).inputs)
+PIECES = st.sampled_from([*'",\n\r\0 \\#\ufeff\u2028\x85\x1a', "\r\n", "a,b,c", "Total", "x" * 40])
+RECORDS = st.lists(st.tuples(*[st.lists(PIECES, max_size=5).map("".join)] * 2), max_size=8)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(RECORDS, st.sampled_from([1, 30, 2**20]))
+def test_a_site_reads_back_whatever_records_were_written(tmp_path_factory, records, block):
+    def written(cell):
+        needs_quotes = cell.startswith(" ") or set(cell) & set('",\r\n')
+        return '"' + cell.replace('"', '""') + '"' if needs_quotes else cell
+
+    rows = [[first, str(at), last] for at, (first, last) in enumerate(records)]
+    path = tmp_path_factory.mktemp("rows") / "rows.csv"
+    path.write_bytes("\n".join(["a,b,c", *(",".join(map(written, row)) for row in rows)]).encode())
+    with patch.multiple(delimited, _BLOCK=block, _BLOCK_PER_COLUMN=1):
+        found = read_laid_out(path, ["a", "b", "c"], Layout(), for_owner=False)
+    assert found.to_numpy().tolist() == rows
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(st.lists(st.sampled_from([b'"', b",", b",", b"1", b"\n", b"\xff", b"\0", b" "]), max_size=7))
+def test_whether_a_site_refuses_a_file_does_not_depend_on_the_columns(tmp_path_factory, pieces):
+    path = tmp_path_factory.mktemp("rows") / "rows.csv"
+    path.write_bytes(b"a,b,c\n1,2," + b"".join(pieces) + b'\n3,4,12"\n')
+
+    def outcome(names):
+        try:
+            return len(read_laid_out(path, names, Layout(), for_owner=False))
+        except UserError as error:
+            return str(error)
+
+    assert outcome(["a"]) == outcome(["c"]) == outcome(["c", "b", "a"])
 
 
 CELLS = [
@@ -192,25 +218,18 @@ CELLS = [
 
 
 @pytest.mark.parametrize("block", [40, 2**20])
-@pytest.mark.parametrize("reader", ["holder", "site"])
-@pytest.mark.filterwarnings("ignore:rows whose cells are all empty")
-def test_rows_are_those_of_pythons_reader_in_any_block(tmp_path, monkeypatch, reader, block):
+@pytest.mark.parametrize("for_owner", [True, False])
+def test_rows_are_those_of_pythons_reader_in_any_block(tmp_path, monkeypatch, for_owner, block):
     monkeypatch.setattr(delimited, "_BLOCK", block)
     monkeypatch.setattr(delimited, "_BLOCK_PER_COLUMN", 1)
-    odd = ['"1\n2\n3"'] if reader == "holder" else ['"open', "1,2"]
-    rng = np.random.default_rng(0)
-    lines = [
-        ",".join(rng.choice(np.array(CELLS + odd, object), 3)) + rng.choice(["\n", "\r\n", "\r"])
-        for _ in range(400)
-    ]
-    (path := tmp_path / "rows.csv").write_bytes(("a,b,c\n" + "".join(lines)).encode())
-    expected = []
-    for line in lines:
-        with suppress(csv.Error):
-            cells = next(csv.reader([line], skipinitialspace=True, strict=True))
-            if len(cells) >= 3 and "".join(cells).strip() and not "".join(cells[3:]).strip():
-                expected.append([cells[2], cells[0]])
-    assert read_laid_out(path, ["c", "a"], Layout(), reader).to_numpy().tolist() == expected
+    rng, cells = np.random.default_rng(0), np.array([*CELLS, '"1\n2,2,2\n3"', '5"'], object)
+    text = "".join(
+        ",".join(rng.choice(cells, 3)) + rng.choice(["\n", "\r\n", "\r"]) for _ in range(400)
+    )
+    (path := tmp_path / "rows.csv").write_bytes(f"a,b,c\n{text}".encode())
+    rows = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True, strict=True)
+    expected = [[row[2], row[0]] for row in rows if "".join(row).strip()]
+    assert read_laid_out(path, ["c", "a"], Layout(), for_owner).to_numpy().tolist() == expected
 
 
 def test_a_flaw_is_found_at_its_line_after_cells_that_span_blocks(tmp_path, monkeypatch):
@@ -243,10 +262,11 @@ def test_a_letter_may_span_lines_and_hold_commas(tmp_path):
     letter = "Dear all,\nthanks, and, well, goodbye,\nA, B"
     (path := tmp_path / "a.csv").write_text(f'note,y\n"{letter}",no\nplain,yes\n')
     assert read_table(path, ["note", "y"])["note"].tolist() == [letter, "plain"]
-    path.write_text('note,y\n"Hello, you\n",no\n')
-    with pytest.warns(DataWarning, match="line 2 is read as text, though it looks like rows"):
-        assert len(read_table(path, ["note", "y"])) == 1
-    for rows in ('1,"x,no\n2, z,yes\n3,w",no', '1,"x,no\n2,z,yes,\n3,w",no'):
-        path.write_text(f"a,b,y\n{rows}\n4,q,no\n")
-        with pytest.raises(UserError, match="stray or unclosed quote"):
-            read_table(path, ["a", "y"])
+
+
+def test_rows_between_two_stray_quotes_are_one_record_and_their_owner_is_told(cli, tmp_path):
+    (path := tmp_path / "a.csv").write_text(CLEAN + '1,20,"a,F,no\n1,20,b,F,no\n1,20,c",F,no\n')
+    words = "line 42 is read as text, though it looks like rows"
+    with pytest.warns(DataWarning, match=words):
+        assert len(encoded(path)) == 41
+    assert words in cli("init", path, "--label", "y").err

@@ -169,9 +169,9 @@ def test_an_entry_takes_over_no_other_column():
     }
     site = SiteFile(name="a", data="a.csv", budget=budget, columns=columns)
     own = pd.DataFrame({"Temp": [37], "t": [5], "'a": [1], "a": [2]})
-    assert site.read(own, ["T", "t", "A"], "site").iloc[0].tolist() == [37, 5, 2]
+    assert site.read(own, ["T", "t", "A"], for_owner=False).iloc[0].tolist() == [37, 5, 2]
     own = pd.DataFrame({"U": [5], "u": [5], "SEX": [1]})
-    assert site.read(own, ["U", "u", "Sex"], "site").iloc[0].tolist() == ["NA", 5, "M"]
+    assert site.read(own, ["U", "u", "Sex"], for_owner=False).iloc[0].tolist() == ["NA", 5, "M"]
 
 
 def test_no_name_leads_round_the_sites_own_person(tmp_path):

@@ -91,7 +91,7 @@ def test_a_file_that_unpacks_too_far_is_refused_to_its_holder_alone(tmp_path, mo
     monkeypatch.setattr(archives, "MAX_RATIO", 1)
     with pytest.raises(UserError, match="times its size, which is the limit"):
         read_table(path, ["x", "y"])
-    assert len(read_laid_out(path, ["x", "y"], Layout(), "site")) == 2000
+    assert len(read_laid_out(path, ["x", "y"], Layout(), for_owner=False)) == 2000
 
 
 def test_an_operator_hears_of_it_and_it_decides_no_approval(cli, tmp_path, monkeypatch):
@@ -133,19 +133,19 @@ def test_an_oversized_cell_is_refused_to_its_holder_and_empty_at_a_site(tmp_path
     getattr(ROWS.assign(age=["0" * MAX_CELL + "20", *ages]), f"to_{kind}")(path)
     with pytest.raises(UserError, match="'age' is past the limit of 1,048,576 characters"):
         read_checked(path, schema)
-    found = encode(read_laid_out(path, schema.names, Layout(), "site"), schema)
+    found = encode(read_laid_out(path, schema.names, Layout(), for_owner=False), schema)
     np.testing.assert_array_equal(found.inputs, encode(ROWS.assign(age=["", *ages]), schema).inputs)
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("length", [98, 99, 100, 101, 199, 200, 201, 450])
-def test_at_a_site_an_oversized_line_moves_no_other(tmp_path, monkeypatch, length, ending):
+@pytest.mark.parametrize("cell", ["a" * 150, '"' + "a,b\n" * 50 + '"'], ids=["a line", "lines"])
+def test_an_oversized_record_is_refused_to_its_owner_and_read_at_a_site(
+    tmp_path, monkeypatch, cell
+):
     monkeypatch.setattr(delimited, "MAX_LINE", 100)
-    long = "a," * (length // 2) + "b" * (length % 2)
-    (path := tmp_path / "a.csv").write_bytes(ending.join(["x,y", "1,2", long, "3,4"]).encode())
-    assert read_laid_out(path, ["x"], Layout(), "site")["x"].tolist() == ["1", "3"]
-    with pytest.raises(UserError, match="line 3"):
+    (path := tmp_path / "a.csv").write_text(f"x,y\n1,2\n2,{cell}\n3,4")
+    with pytest.raises(UserError, match=r"line 3.* 100 characters"):
         read_table(path, ["x"])
+    assert read_laid_out(path, ["x"], Layout(), for_owner=False)["x"].tolist() == ["1", "2", "3"]
 
 
 def failing(owner, name, error, after=3):

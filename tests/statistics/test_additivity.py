@@ -4,7 +4,9 @@ This runs over the registry, so a new statistic is in it at once. Records go thr
 reader, and the sums must agree to the last bit.
 """
 
+import csv
 import gzip
+import io
 from dataclasses import replace
 from datetime import datetime
 from functools import cache
@@ -48,7 +50,7 @@ ARRAYS = {"columns": {"group": GROUP}, "input": {"shape": [6]}}
 COMMON = [0, "common", 1, 0.3, -0.7, 0.11, 0.9, -0.13, 0.57]
 """Many rows are this one, and the broadcasts put it on a threshold."""
 ODD = [None, True, 1, 1.0, "", "a\0b", '"', '"a', 'a"b"', "1,5", float("nan"), 1e300, "1e999"]
-ODD += [datetime(2020, 1, 1), -0.0, "TRUE", "a"]
+ODD += [datetime(2020, 1, 1), -0.0, "TRUE", "a", "a\n0,new,a,1,1,1,1,1,1\nb"]
 
 
 def dense():
@@ -118,9 +120,8 @@ LABEL_APART = "ten classes", "people", "vectorised"
 
 
 def as_csv(path, rows):
-    """Unquoted, so that quotes stray and commas make rows ragged."""
-    lines = [",".join("" if cell is None else str(cell) for cell in row) for row in [NAMES, *rows]]
-    text = "\n".join(lines).encode()
+    csv.writer(file := io.StringIO()).writerows([NAMES, *rows])
+    text = file.getvalue().encode()
     path.write_bytes(gzip.compress(text) if path.suffix == ".gz" else text)
 
 
