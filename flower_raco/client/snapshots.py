@@ -89,10 +89,15 @@ class Snapshots:
 
 
 def loaded(site: SiteFile, path: Path, schema: Schema, of_app: LoadTable | None = None) -> "Table":
-    """What the site file's loader, or else the app's, makes of a path. Without one, the path."""
+    """What the site file's loader, or else the app's, makes of a path. Without one, the path.
+
+    A data set that repeats an item is refused, whatever the job. With the site's `person`, it is
+    not: a person's rows weigh 1 together, however many there are.
+    """
     import pandas as pd
 
     from flower_raco.data.datasets import as_table, is_dataset
+    from flower_raco.data.repeats import repeated_item
 
     if not site.loader:
         source = of_app(path) if of_app else path
@@ -102,6 +107,9 @@ def loaded(site: SiteFile, path: Path, schema: Schema, of_app: LoadTable | None 
         except Exception as error:
             raise UserError(f"the loader {site.loader} failed on {path}: {error!r}") from error
     table = as_table(source, schema, at_site=True)
+    repeat = None if site.person else repeated_item(source)
+    if repeat:
+        raise UserError(f"{path.name}: {repeat}")
     if isinstance(table, pd.DataFrame) and is_dataset(source):  # Its items had the job's names.
         return table.rename(columns=site.own_name)
     return table

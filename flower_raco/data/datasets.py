@@ -56,7 +56,7 @@ def as_table(
     rows = []
     for index in range(len(source)):
         try:
-            rows.append(_row(item := source[index], schema, needed))
+            rows.append(row_of(item := source[index], schema, needed))
         except Exception as error:
             if not at_site:
                 raise UserError(f"cannot read item {index} of the data set: {error}") from error
@@ -68,7 +68,7 @@ def as_table(
     return pd.DataFrame(columns, dtype=object)
 
 
-def _row(item: Any, schema: Schema, needed: Sequence[str]) -> dict[str, Any]:
+def row_of(item: Any, schema: Schema, needed: Sequence[str] = ()) -> dict[str, Any]:
     """One item's cells, by column.
 
     A dict has them all by name. A tuple has its inputs, its label and then its groups.

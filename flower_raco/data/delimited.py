@@ -50,7 +50,7 @@ def _limited_lines(file: IO[str]) -> Iterator[str]:
 
 
 def next_record(lines: Iterable[str], separator: str, line: int) -> tuple[list[str], int]:
-    """Take the record that starts at line number `line`. Return its cells and its count of lines."""
+    """Take the record that starts at line number `line`. Return its cells and count of lines."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     try:
         return next(reader), reader.line_num

@@ -23,7 +23,7 @@ from flower_raco.data.datasets import Dataset, is_dataset
 from flower_raco.data.delimited import Body, from_header, lines_of, next_record
 from flower_raco.data.headers import layout_of, positions_of, titles_of
 from flower_raco.data.layout import Layout
-from flower_raco.data.parsing import folded
+from flower_raco.data.parsing import folded, title_key
 from flower_raco.errors import UserError, suggestion, warn_of_data
 
 Table = pd.DataFrame | str | PathLike[str]
@@ -50,6 +50,22 @@ def read_table(
     """The named columns of a data frame or a file. `header` is for a file that has none."""
     layout = find_layout(source, names, encoding, header)
     return read_laid_out(source, names, layout, for_owner=True)
+
+
+def read_whole(
+    source: Table, names: Sequence[str], encoding: str, header: Sequence[str]
+) -> pd.DataFrame:
+    """The named columns as `read_table` gives them, followed by all the others that have a name."""
+    table = read_table(source, names, encoding, header)
+    if isinstance(source, pd.DataFrame):
+        whole = source
+    elif Path(source).suffix.lower() == self_described.NUMPY:
+        whole = read_table(source, self_described.arrays_of_length(Path(source), len(table)))
+    else:
+        whole = read_all(source, names, encoding, header)[0]
+    named = set(map(title_key, names))
+    others = whole.loc[:, [title_key(str(title)) not in named for title in whole.columns]]
+    return pd.concat([table.reset_index(drop=True), others.reset_index(drop=True)], axis=1)
 
 
 def read_all(

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
@@ -42,6 +43,17 @@ def require_modest(path: Path) -> None:
         cells = sum(g.column(at).num_values for g in groups for at in range(g.num_columns))
         size = max(cells, sum(group.total_byte_size for group in groups))
         archives.require_modest(path, size, "save it as CSV")
+
+
+def arrays_of_length(path: Path, length: int) -> list[str]:
+    """The names of a NumPy archive's arrays that can be columns of so many records."""
+    names = []
+    with np.load(path) as archive:
+        for name in archive.files:
+            with suppress(ValueError):  # An array of objects would have to be unpickled.
+                if archive[name].shape[:1] == (length,) and archive[name].nbytes:
+                    names.append(name)
+    return names
 
 
 def _read_arrays(path: Path, names: Sequence[str], for_owner: bool) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """The tables of a data holder who runs all the sites: read, checked, and dealt out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -13,6 +13,7 @@ from flower_raco.data.embedding import Embedder
 from flower_raco.data.inspection import read_checked
 from flower_raco.data.reading import Source, describe
 from flower_raco.data.records import Encoded, Records
+from flower_raco.data.repeats import identical, overlapping, repeated_item
 from flower_raco.errors import UserError, warn_of_data
 from flower_raco.job.job import Job
 from flower_raco.local.resuming import require_resumable
@@ -24,8 +25,8 @@ from flower_raco.report.folder import RunFolder
 class Holdings:
     """One table for each site, or one table to `split` among so many sites.
 
-    A training table that is given twice is refused, since its records would count twice and be
-    charged once. For the same reason, a held-out table serves only the first site that names it.
+    Records that are given twice are refused, since they would count twice and be charged once. Only
+    a held-out table may be named by several sites, and it serves the first of them.
     """
 
     job: Job
@@ -73,6 +74,9 @@ class Holdings:
         if not any(map(len, training)):
             raise UserError(f"{describe(self.training[0])} has no rows to train on")
         held_out = [self._records(self.held_out, simulator, "held_out")] if self.held_out else []
+        self._require_no_repeats(self.training, training, simulator, "training")
+        for records in held_out:
+            self._require_no_repeats(self.held_out, records, simulator, "held_out")
         stores = [InMemory(*tables) for tables in zip(training, *held_out, strict=True)]
         for at in _repeats(self.held_out):
             warn_of_data(f"{describe(self.held_out[at])} is held out twice, and counts only once")
@@ -100,8 +104,7 @@ class Holdings:
         who is in several tables is protected less, of which the holder is warned.
         """
         schema, records, people = self.job.data, [], set[object]()
-        repeats, scratch = _repeats(sources), simulator.folder
-        is_resumed = scratch is not None and RunFolder(scratch.parent).checkpoint.exists()
+        repeats, is_resumed = _repeats(sources), _is_resumed(simulator)
         for at, source in enumerate(sources):
             parsed = read_checked(source, schema, embedder=self.embedder, is_resumed=is_resumed)
             own = parsed.records()
@@ -116,8 +119,47 @@ class Holdings:
                 people |= here
         return records if self.split is None else simulator.deal(records[0], self.split, use)
 
+    def _require_no_repeats(
+        self, sources: Sequence[Source], records: Sequence[Records], simulator: Simulator, use: Kind
+    ) -> None:
+        """Refuse a record that would count twice. A resumed run is paid for, and is only warned."""
+        named_again = _repeats(sources)
+        places = [at for at in range(len(sources)) if at not in named_again]
+        repeat = self._first_repeat({at: (sources[at], records[at]) for at in places}, use)
+        if repeat and _is_resumed(simulator):
+            warn_of_data(f"such records are protected less than the report says: {repeat}")
+        elif repeat:
+            raise UserError(repeat)
+
+    def _first_repeat(self, tables: dict[int, tuple[Source, Records]], use: Kind) -> str | None:
+        """Say what is repeated among these sites' tables, if anything is."""
+        schema, kind = self.job.data, "training" if use == "training" else "held-out"
+        names = [repr(self.names[at]) for at in tables]
+        sources, records = zip(*tables.values(), strict=True)
+        for name, source in zip(names, sources, strict=True):
+            # With `person`, a person's rows at a site weigh 1 together, however many there are.
+            repeat = None if schema.person else repeated_item(source)
+            if repeat:
+                site = f" of site {name}" if len(tables) > 1 else ""
+                return f"in the {kind} data{site}, {repeat}"
+        pair = identical(sources, records, schema) or overlapping(sources, schema)
+        if pair is None:
+            return None
+        advice = "give each record to one site"
+        if use == "held_out":
+            advice += ", or give these sites the very same file or object, which then counts once"
+        return (
+            f"the sites {names[pair[0]]} and {names[pair[1]]} have the same {kind} records, which "
+            f"would count twice and be charged once; {advice}"
+        )
+
+
+def _is_resumed(simulator: Simulator) -> bool:
+    return simulator.folder is not None and RunFolder(simulator.folder.parent).checkpoint.exists()
+
 
 def _repeats(sources: Sequence[Source]) -> list[int]:
-    """The places of the tables that stand earlier in the list too."""
+    """The places of the files and objects that stand earlier in the list too, unless empty."""
     seen = [Path(s).resolve() if isinstance(s, str | PathLike) else id(s) for s in sources]
-    return [at for at, each in enumerate(seen) if each in seen[:at]]
+    is_empty = [isinstance(source, Sized) and not len(source) for source in sources]
+    return [at for at, each in enumerate(seen) if each in seen[:at] and not is_empty[at]]

@@ -199,7 +199,7 @@ def test_a_mistake_in_a_command_gives_one_message(cli, nothing_spent, arguments,
     [
         (["rows.csv"], ["rows"]),
         (["rows.csv", "more.csv"], ["rows", "more"]),
-        ([table(9), table(9)], ["more", "rows"]),
+        ([table(9), table(9, 1)], ["more", "rows"]),
     ],
 )
 def test_a_job_for_real_sites_runs_in_one_process_too(tables, names):
