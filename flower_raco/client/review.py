@@ -164,7 +164,9 @@ class Review:
         try:
             return self.site.read(source, self.job.data.names, for_owner=False), flaw
         except UserError as error:
-            raise UserError(f"{error}{self._proposal(source)}") from None
+            proposal = self._proposal(source)
+            text = f"{proposal}. Without that, {error}" if proposal else str(error)
+            raise UserError(text) from None
 
     def _doubt_of_header(self, source: Table) -> str | None:
         """Why the site file's `header` may not suit the table, which is read by it all the same."""
@@ -178,8 +180,8 @@ class Review:
                 return f"in the site file, set separator = {quoted(found.separator)}"
         return None
 
-    def _proposal(self, source: Table) -> str:
-        """What to add to an error, if the table is laid out otherwise than the site file says."""
+    def _proposal(self, source: Table) -> str | None:
+        """What to change in the site file, if the table is laid out otherwise than that says."""
         site = self.site
         names = list(map(site.own_name, self.job.data.names))
         found = find_layout(source, names, site.encoding, site.header)
@@ -188,7 +190,7 @@ class Review:
             for key, value in found
             if key in found.model_fields_set and value != getattr(site, key)
         ]
-        return f"; or in the site file, set {' and '.join(changes)}" if changes else ""
+        return f"in the site file, set {' and '.join(changes)}" if changes else None
 
 
 def _findings(parsed: Parsed) -> list[Finding]:

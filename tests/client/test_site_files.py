@@ -48,7 +48,7 @@ def test_an_approval_stores_a_record_of_many_lines_once(cli, site):
 
 NOTES = {
     "lines just like rows": b'"a\n1,20,west,F,yes,b\n1,20,west,F,yes,c"',
-    "lone CRs": b'"a\r1,20,west,F,yes,b\rc"',
+    "lone CRs": b'"a\r1,77,west,F,yes,b\rc"',
     "a header, a comment and a total": b'"\nscore,age,region,sex,y,note\n# a\nTotal,9,,,,\n"',
     "control characters": "a\0\x0b\x0c\x1a\x1e\x85\u2028\ufeff\\".encode(),
     "a quote within an unquoted cell": b"5'11\" tall",
