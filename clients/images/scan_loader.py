@@ -18,14 +18,15 @@ class Scans:
 
     def __init__(self, index: Path) -> None:
         self.folder = index.parent
-        text = index.read_text(encoding="utf-8-sig", errors="replace")
-        self.lines = [line for line in text.split("\n") if line]
+        with index.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            csv.field_size_limit(2**31 - 1)  # Or one long cell would refuse the file.
+            self.rows = list(csv.DictReader(file, strict=True))
 
     def __len__(self) -> int:
-        return len(self.lines) - 1
+        return len(self.rows)
 
     def __getitem__(self, at: int) -> tuple[NDArray[np.uint8], str, dict[str, str]]:
-        (row,) = csv.DictReader([self.lines[0], self.lines[at + 1]])
+        row = self.rows[at]
         with Image.open(self.folder / row["file"]) as image:
             pixels = np.asarray(image.convert("L").resize((SIDE, SIDE)))
         return pixels, row["finding"], {"sex": row["sex"]}

@@ -109,6 +109,6 @@ def _as_at(
     file = SiteFile.load(site)
     run.job = run.job.replace(data=file.reading(run.job.data))
     try:
-        return [file.read(path, names, "holder") for path in data], images or file.images
+        return [file.read(path, names, for_owner=True) for path in data], images or file.images
     except UserError as error:
         raise UserError(f"{error} (as {site} lays it out; `site check` proposes changes)") from None
