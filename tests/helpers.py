@@ -15,9 +15,11 @@ from flower_raco.client.cohort import Cohort
 from flower_raco.client.deadlines import Deadlines
 from flower_raco.client.review import Review
 from flower_raco.client.serving import Service
-from flower_raco.client.setup import create_site, site_file_text
+from flower_raco.client.setup import create_site, peer_line, site_file_text
 from flower_raco.client.site_file import SiteFile
 from flower_raco.client.worker import Worker, calculator_for
+from flower_raco.data.rows import Rows
+from flower_raco.files import secret_at
 from flower_raco.local.grid import InProcessGrid
 from flower_raco.models.linear import Linear
 from flower_raco.privacy import noise
@@ -72,6 +74,14 @@ def write_loans(path, seed):
     rows.assign(income=(100_000 - 25_000 * rows["score"]).round(), housing=housing).to_csv(path)
 
 
+def dense_rows(matrix):
+    """Rows that keep every feature of a matrix."""
+    count, width = matrix.shape
+    return Rows(
+        width, matrix, np.arange(width), np.zeros((0, count), np.int32), np.zeros((0, count))
+    )
+
+
 def cohort_of(records, plan, model=None):
     return Cohort(records, model or Linear(plan.data), plan, plan.strata, "1")
 
@@ -92,9 +102,10 @@ def make_sites(folder, tables, *, epsilon=3.0, rule="sum", person=None, held_out
         if test:
             held_out[name].to_csv(path.with_name(test), index=False)
         create_site(path, site_file_text(name, "data.csv", test, person, epsilon, 1e-4), rule)
-    keys = {name: SiteFile.load(path).open_key().public for name, path in paths.items()}
+        secret_at(path.with_name("serving.key"))
+    lines = {name: peer_line(SiteFile.load(path)) for name, path in paths.items()}
     for name, path in paths.items():
-        peers = "".join(f'{peer} = "{key}"\n' for peer, key in keys.items() if peer != name)
+        peers = "".join(f"{line}\n" for peer, line in lines.items() if peer != name)
         path.write_text(path.read_text() + peers)
     return paths
 

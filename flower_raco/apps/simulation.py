@@ -27,6 +27,7 @@ from flower_raco.local.holdings import Holdings
 from flower_raco.models.model import Model
 from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.report.folder import RunFolder
+from flower_raco.server.checkpoint import read_checkpoint
 from flower_raco.server.sites import count_nodes
 from flower_raco.server.waiting import Waiting
 
@@ -84,6 +85,13 @@ def _job(job: JobSource, context: Context) -> Job:
     return as_job(str(context.run_config.get("job", "")) or job)
 
 
+def _resumed(job: Job, folder: RunFolder, has_held_out: bool) -> Job:
+    """The job as the stopped run in the folder began it."""
+    federation = job.federation.model_copy(update={"held_out": has_held_out})
+    charter, _ = read_checkpoint(folder.checkpoint)
+    return charter.job_to_resume(folder.path, job.replace(federation=federation))
+
+
 def _arrange(
     job: JobSource,
     load_table: LoadTable | None,
@@ -105,6 +113,9 @@ def _arrange(
         if config.get("held-out"):
             raise UserError("a query holds out no records; take `held-out` out of the run config")
         loaded = coordinator_for(loaded, context).job
+    folder = RunFolder(out_path(context))
+    if config.get("resume"):  # A stopped run's records are encoded as its stored job says.
+        loaded = _resumed(loaded, folder, has_held_out=bool(config.get("held-out")))
     if load_partition:
         training = [load_partition(at, nodes) for at in range(nodes)]
     elif not (training := paths("data")):
@@ -123,7 +134,7 @@ def _arrange(
     split = nodes if len(training) == 1 and nodes > 1 else None
     if (key := (context.run_id, device)) not in _models:
         _models[key] = loaded.model.build(loaded.data, device)
-    model, scratch = _models[key], RunFolder(out_path(context)).scratch
+    model, scratch = _models[key], folder.scratch
     images = Path(str(config["images"])).expanduser() if config.get("images") else None
     # The ServerApp notes the digests of the sites' records, so all embed on one kind of device.
     embedder = Embedder(images, str(config.get("device", "auto")).replace("auto", "cpu"))

@@ -44,7 +44,7 @@ def init(
     loader: Annotated[
         str | None, option("MODULE:FUNCTION", "The site's own way to read data.")
     ] = None,
-    superlink: Annotated[str | None, option("HOST:PORT", "The coordinator's SuperLink.")] = None,
+    superlink: Annotated[str | None, option("HOST:PORT", "For a site that will serve.")] = None,
     certificate: Certificate = None,
     max_rows: Annotated[
         int | None, option("N", "A public ceiling on rows; by default 100,000.")
@@ -72,12 +72,16 @@ def init(
 
 @app.command()
 def key(site: SitePath = SITE_FILE) -> None:
-    """Print the site's public key, as a line for the other sites' [peers]."""
-    from flower_raco.client.setup import quoted
+    """Print the site's public keys, as a line for the other sites' [peers]."""
+    from flower_raco.client.setup import peer_line
     from flower_raco.client.site_file import SiteFile
 
     file = SiteFile.load(site)
-    typer.echo(f'{quoted(file.name)} = "{file.open_key().public}"')
+    typer.echo(peer_line(file))
+    if file.serve.key.exists():
+        tell(f"The line says that this site serves. Never let a SuperNode read {file.serve.key}.")
+    else:
+        tell("The line is for a stock SuperNode. To serve, set `superlink` under [serve] first.")
 
 
 @app.command()

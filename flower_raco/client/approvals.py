@@ -61,6 +61,8 @@ class Grant(Settings):
     """The built-in network that the job names, if any. One of the site file's takes its place."""
     runs: Count
     deadlines: Deadlines
+    encoders_vetted: bool = False
+    """Whether any encoders were vetted before they made the snapshot."""
 
     def covers(self, plan: Plan, tolerance: float = _TOLERANCE) -> bool:
         """Whether the plan is the approved one, but for the last digits of its noise."""

@@ -29,6 +29,7 @@ def serve(path: Path) -> None:
         raise UserError(f'{path}: serving needs superlink = "HOST:PORT" under [serve]')
     file.open_ledger().close()
     file.open_key()
+    file.open_serving_key()
     line, trouble = _line_of(address, file.serve), ""
     service = Service(path.absolute(), line.before_silence)
     file.serve.approvals.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -79,7 +79,10 @@ class Review:
         try:
             site.open_key()
             site.require_allowed(plan, site.name)
-            matching_model(partial(site.own_model, of_app=self.model), plan)
+            model = matching_model(partial(site.own_model, of_app=self.model), plan)
+            if to_serve:
+                site.require_serving_peers(plan, site.name)
+                site.require_servable(model)
             self._embedder.require_ready(plan.data)
             text = f"the site's rules allow trust {plan.trust!r} among {plan.sites} sites"
             yield Remark("ok", text)
@@ -88,11 +91,8 @@ class Review:
         try:
             with closing(site.open_ledger()) as ledger:
                 site.require_small(plan, ledger.charged())
-                cost, account = ledger.quote(plan), ledger.statement()
-            spent = f"epsilon {account.epsilon:.4g} of {site.budget.epsilon:g} is spent so far"
-            yield Remark(
-                "ok", f"the job costs epsilon {cost:.4g} and delta {plan.delta:g}; {spent}"
-            )
+                ledger.quote(plan)
+            yield Remark("ok", "the ledger has room for a run of this job")
         except UserError as error:
             yield Remark("problem", str(error))
 
@@ -119,7 +119,14 @@ class Review:
         snapshots = dict(self._records)
         if self.job.federation.held_out:
             snapshots.setdefault("held_out", snapshots["training"].nobody())
-        grant = Grant(title=title, plan=self.plan, model=self.model, runs=runs, deadlines=deadlines)
+        grant = Grant(
+            title=title,
+            plan=self.plan,
+            model=self.model,
+            runs=runs,
+            deadlines=deadlines,
+            encoders_vetted=True,
+        )
         return Approvals(self.site.serve.approvals).add(grant, snapshots)
 
     def _of_table(self, kind: Kind, path: Path, to_serve: bool) -> Iterator[Remark]:

@@ -142,7 +142,8 @@ class _ServingSite(Site):
     store: Approvals
     _approval: Approval
     _worker: Worker
-    """`_approval` and `_worker` are those of the message at hand."""
+    _has_serving_key: bool
+    """These three are those of the message at hand."""
 
     def __init__(self, service: Service, file: SiteFile, ledger: Ledger) -> None:
         approvals, own_model = Approvals(file.serve.approvals), _only_in_a_worker
@@ -150,16 +151,33 @@ class _ServingSite(Site):
         self._service, self._file = service, file
 
     def enrol(self, message: Envelope) -> Envelope:
-        reply, invitation = super().enrol(message), Invitation.from_bytes(message.header)
+        invitation = Invitation.from_bytes(message.header)
+        self._choose_key(invitation.training)
+        reply = super().enrol(message)
         names = invitation.training[:12], invitation.plan.label, self._approval.name
         log.info("enrolled in training %s, with plan %s under approval %s", *names)
         return reply
 
     def release(self, request: Envelope) -> Envelope:
-        reply, asked = super().release(request), Round.from_bytes(request.header)
+        asked = Round.from_bytes(request.header)
+        self._choose_key(asked.training)
+        reply = super().release(request)
         without = f", without {', '.join(asked.left)}" if asked.left else ""
         log.info("answered round %d of training %s%s", asked.number, asked.training[:12], without)
         return reply
+
+    def _choose_key(self, training: str) -> None:
+        """Use the serving key, unless the site has none or the training began without one."""
+        approval = self.store.of_training(training)
+        began_without = approval is not None and training not in approval.use.with_serving_key
+        serving_key = None if began_without else self._file.open_serving_key()
+        self.key, self._has_serving_key = serving_key or self.key, serving_key is not None
+
+    def _roster_terms(self, training: str, plan: Plan) -> Terms:
+        """Count the peers that do not serve, up to the round that fixes the roster and charges."""
+        if self.ledger.has_begun(training, self.name):
+            return self.policy.terms(plan)
+        return self.policy.serving_terms(plan)
 
     def _terms(self, training: str, plan: Plan) -> Terms:
         self._find_approval(training, plan)
@@ -177,7 +195,7 @@ class _ServingSite(Site):
         self._require_model(plan)
         if asked.training not in self._approval.use.begun:
             self.ledger.quote(plan)  # A run that the budget refuses is not counted.
-            if not self._approval.begin(asked.training):
+            if not self._approval.begin(asked.training, self._has_serving_key):
                 # The operator replaced the approval meanwhile, and may have seen this run in it.
                 self._service.tidy(self._approval)
                 self._get_ready(asked, plan, broadcast)

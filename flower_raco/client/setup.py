@@ -96,13 +96,30 @@ def quoted(text: str) -> str:
     return tomlkit.string(text).as_string()
 
 
+def peer_line(site: SiteFile) -> str:
+    """The line by which other sites pin this one, under their `[peers]`.
+
+    A site file that names a SuperLink under `[serve]` is a serving site's. Only such a site gets a
+    serving key, which is made here if it is missing.
+
+    Args:
+        site: This site's file.
+    """
+    key = site.open_key().public
+    if site.serve.superlink:
+        secret_at(site.serve.key)
+    serving = site.open_serving_key()
+    keys = f'{{ key = "{key}", serving = "{serving.public}" }}' if serving else f'"{key}"'
+    return f"{quoted(site.name)} = {keys}"
+
+
 def create_site(path: Path, text: str, rule: Rule) -> SiteFile:
     """Write the site file, its keys and its ledger. Nothing that exists is replaced."""
     site = SiteFile.checked(tomllib.loads(text), "the site").beside(path)
     for file in (site.data, site.held_out, site.serve.certificate):
         if file and not (file.exists() if site.loader else file.is_file()):
             raise UserError(f"there is no file {file}")
-    for file in (path, site.ledger, site.key):
+    for file in (path, site.ledger, site.key, site.serve.key):
         if file.exists():
             raise UserError(f"{file} exists; a site is set up once, so that its ledger stays whole")
     path.parent.mkdir(parents=True, exist_ok=True)

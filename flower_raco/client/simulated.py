@@ -81,14 +81,11 @@ class Simulator:
     in_a_ring: bool = False
     """Whether the sites are `InARing`. Those of a run that began so always are."""
 
-    def in_one_process(self, is_resumed: bool) -> Self:
-        """The same, for sites that all run in this process.
-
-        A resumed run keeps the masks that it began with, which its stored replies bear.
-        """
-        if self.folder is not None and not is_resumed:
+    def masking_in_a_ring(self) -> Self:
+        """A copy for a new run whose sites are all in this process, and so are `InARing`."""
+        if self.folder is not None:
             self._place(_RING).touch()
-        return replace(self, in_a_ring=not is_resumed)
+        return replace(self, in_a_ring=True)
 
     def ledger(self) -> Ledger:
         """A ledger with no budget, for a holder who keeps none. It still answers repeats."""

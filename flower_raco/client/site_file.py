@@ -67,6 +67,8 @@ class Serve(Settings):
     Without one, the public authorities are trusted.
     """
     node_key: Place = Path("node.key")
+    key: Place = Path("serving.key")
+    """The secret key for masks that no SuperNode is given. Peers that pin it rely on this site."""
     approvals: Place = Path("approvals")
     max_rows: Annotated[Count, Field(le=10**9)] = 100_000
     """A public ceiling on each table's rows, from which the deadlines follow."""
@@ -108,6 +110,8 @@ class SiteFile(Policy, Layout):
     cache: Place | None = None
     """A folder in which embeddings are kept from one job to the next."""
     device: DeviceName = "auto"
+    allow_value_dependent_networks: Annotated[bool, Field(strict=True)] = False
+    """Whether to serve a network whose operations can fail or size an array by a record."""
     _folder: Path = Path()
 
     @model_validator(mode="after")
@@ -162,12 +166,27 @@ class SiteFile(Policy, Layout):
         ledger.set_budget(self.budget)
         return ledger
 
+    def require_servable(self, model: Model) -> None:
+        """Refuse a network with which a coordinator could make chosen records overrun a deadline.
+
+        Args:
+            model: The site's own model for a plan.
+        """
+        found = [] if self.allow_value_dependent_networks else model.value_dependent_operations()
+        if found:
+            raise Refusal(
+                Code.NETWORK,
+                f"the network's work can depend on a record's values: {'; '.join(found[:5])}. A "
+                "coordinator could then tell from an overrun that a record is there. Change the "
+                "network, or set allow_value_dependent_networks = true at the top of the site file",
+            )
+
     def open_key(self) -> MaskKey:
-        try:
-            return MaskKey(read_secret(self.key))
-        except OSError as error:
-            detail = f"cannot read the key {self.key}: {error.strerror}"
-            raise Refusal(Code.NO_SITE_FILE, detail) from None
+        return _opened(self.key)
+
+    def open_serving_key(self) -> MaskKey | None:
+        """The key that `site serve` uses in place of `open_key`'s, if the site has one."""
+        return _opened(self.serve.key) if self.serve.key.exists() else None
 
     def own_name(self, name: str) -> str:
         source = self.columns.get(name, OwnColumn()).source
@@ -206,6 +225,13 @@ class SiteFile(Policy, Layout):
         """The job's schema, with this site's own way of writing files."""
         own = {"decimal", "thousands", "encoding", "header", "date_format"}
         return schema.model_copy(update=self.model_dump(include=own))
+
+
+def _opened(key: Path) -> MaskKey:
+    try:
+        return MaskKey(read_secret(key))
+    except OSError as error:
+        raise Refusal(Code.NO_SITE_FILE, f"cannot read the key {key}: {error.strerror}") from None
 
 
 def _within(folder: Path, settings: Located) -> Located:

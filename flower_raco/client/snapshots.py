@@ -63,9 +63,7 @@ class Snapshots:
 
         Under another plan, a row could be out of range and fail a round.
         """
-        of_version_1 = self.site.snapshots / f"{training}.{kind}"
-        named = self.site.snapshots / f"{training}.{plan.digest.hex()}.{kind}"
-        return of_version_1 if of_version_1.exists() else named
+        return self.site.snapshots / f"{training}.{plan.digest.hex()}.{kind}"
 
     def _encoded(self, path: Path, schema: Schema) -> Records:
         """Read and encode a table as the site file lays it out.

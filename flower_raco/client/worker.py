@@ -88,7 +88,7 @@ class Worker:
 
 def _settings(file: SiteFile) -> object:
     """The settings of a site file that a worker is started with."""
-    return file.name, file.model, file.device
+    return file.name, file.model, file.device, file.allow_value_dependent_networks
 
 
 def calculator_for(file: SiteFile, grant: Grant, run: Run = operator.call) -> Calculator:
@@ -107,7 +107,18 @@ def calculator_for(file: SiteFile, grant: Grant, run: Run = operator.call) -> Ca
         return model
 
     model = matching_model(own_model, grant.plan)
+    run(partial(file.require_servable, model))
+    if not grant.encoders_vetted:
+        _require_sound_encoders(file, grant.plan)
     return Calculator(file.name, Approvals(file.serve.approvals), lambda plan: model)
+
+
+def _require_sound_encoders(file: SiteFile, plan: Plan) -> None:
+    """Vet the encoders behind a snapshot that was stored without that."""
+    try:
+        file.embedder(may_download=False).require_ready(plan.data)
+    except UserError as error:
+        raise Refusal(Code.ENCODER, str(error)) from None
 
 
 def _work(line: Connection, file: SiteFile, grant: Grant) -> None:

@@ -42,19 +42,13 @@ def read_checked(
     schema: Schema,
     names: Sequence[str] | None = None,
     embedder: Embedder | None = None,
-    *,
-    is_resumed: bool = False,
 ) -> Parsed:
-    """Read a table for its holder: warn of what is odd, and refuse what is clearly wrong.
-
-    A resumed run is paid for, and passed the checks of the version that began it. So it is only
-    warned, and `local.resuming` sees to it that its records are the same.
-    """
+    """Read a table for its holder: warn of what is odd, and refuse what is clearly wrong."""
     names, embedder = names or schema.names, (embedder or Embedder()).beside(source)
     table = read_table(as_table(source, schema, names), names, schema.encoding, schema.header)
     findings = dict.fromkeys(inspect(parsed := Parsed(table, schema, embedder)))
     for finding in findings:
-        if finding.blocks and not is_resumed:
+        if finding.blocks:
             raise UserError(f"{describe(source)}: {finding.told(_IN_THE_JOB)}")
     for finding in findings:
         text = f"{describe(source)}: {finding.told(_IN_THE_JOB)}"

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
+from flower_raco import upgrade
 from flower_raco.arrays import Arrays, Floats, Ints, Mask, pack, under, within
 from flower_raco.data.rows import Rows
 from flower_raco.files import write_atomically
 from flower_raco.settings import require_format
 
 SNAPSHOT_VERSION = 2
-"""The format of a snapshot. Version 1 kept every feature of a table's rows."""
+"""The format of a snapshot."""
 _CODES, _ROWS = "codes/", "rows"
 
 Encoded = Rows | NDArray[Any]
@@ -87,19 +88,15 @@ class Records:
         return type(self)(inputs, zeros(self.labels), codes, zeros(self.people), targets)
 
     @property
-    def annotations(self) -> Arrays:
-        """All the arrays but the inputs, by their names in a snapshot."""
-        arrays: Arrays = {"labels": self.labels, "people": self.people}
-        arrays |= {_CODES + name: column for name, column in self.codes.items()}
-        return arrays | ({} if self.targets is None else {"targets": self.targets})
-
-    @property
     def arrays(self) -> Arrays:
         """All the arrays, by their names in a snapshot."""
+        arrays: Arrays = {"labels": self.labels, "people": self.people}
+        arrays |= {_CODES + name: column for name, column in self.codes.items()}
+        arrays |= {} if self.targets is None else {"targets": self.targets}
         if not isinstance(self.inputs, Rows):
-            return self.annotations | {"inputs": self.inputs}
+            return arrays | {"inputs": self.inputs}
         kept = {each.name: np.asarray(getattr(self.inputs, each.name)) for each in fields(Rows)}
-        return self.annotations | under(_ROWS, kept)
+        return arrays | under(_ROWS, kept)
 
     def save(self, path: Path) -> None:
         packed = pack(self.arrays, {"format_version": str(SNAPSHOT_VERSION)})
@@ -110,10 +107,8 @@ class Records:
         with safe_open(path, "numpy") as file:
             require_format(file.metadata()["format_version"], path, SNAPSHOT_VERSION)
             arrays: Arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        inputs: Encoded
-        if kept := within(arrays, _ROWS):
-            inputs = Rows(int(kept.pop("width")), **kept)
-        elif (inputs := arrays["inputs"]).dtype == np.float64:  # No `data.input` is of this type.
-            inputs = Rows.of_numbers(inputs)
+        arrays = upgrade.snapshot(arrays)
+        rows = within(arrays, _ROWS)
+        inputs: Encoded = Rows(int(rows.pop("width")), **rows) if rows else arrays["inputs"]
         codes = {k.removeprefix(_CODES): v for k, v in arrays.items() if k.startswith(_CODES)}
         return cls(inputs, arrays["labels"], codes, arrays["people"], arrays.get("targets"))

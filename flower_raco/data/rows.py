@@ -36,13 +36,6 @@ class Rows:
     values: Placed
     """The values of the first so many entries, as (entries, rows). The other entries are 1."""
 
-    @classmethod
-    def of_numbers(cls, matrix: NDArray[Any]) -> Self:
-        """Rows that keep every feature of a matrix."""
-        count, width = matrix.shape
-        places, values = np.zeros((0, count), np.int32), np.zeros((0, count))
-        return cls(width, matrix, np.arange(width), places, values)
-
     def __len__(self) -> int:
         return len(self.numbers)
 

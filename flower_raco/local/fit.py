@@ -24,7 +24,6 @@ from flower_raco.options import KEYWORDS, Options, spelt_out, with_defaults
 from flower_raco.privacy.ledger import Ledger
 from flower_raco.report.folder import RunFolder
 from flower_raco.report.run import Run
-from flower_raco.server.checkpoint import read_checkpoint
 from flower_raco.server.coordinator import Coordinator, Found
 from flower_raco.server.strategies import strategy_for
 from flower_raco.server.waiting import SiteError, Waiting
@@ -75,21 +74,21 @@ def in_process(
     coordinator = coordinator_of(holdings.complete_job)
     job, names = coordinator.job, holdings.names
     start = None if options["start"] is None else coordinator.start_from(options["start"])
-    holdings = replace(holdings, job=job)
     if ledger and (seed is not None or math.isinf(job.privacy.epsilon)):
         raise UserError("a run with a seed or without noise is not private, so no ledger takes it")
     with ExitStack() as stack:
         folder = stack.enter_context(RunFolder.claimed(out, resume)) if out or resume else None
-        built = job.model.build(job.data, options["device"])
-        if folder and folder.checkpoint.exists():  # Or another start would pass for other records.
-            charter, _ = read_checkpoint(folder.checkpoint)
-            charter.require_start(folder.path, start.origin if start else None)
+        if folder:  # A stopped run's records are encoded as its stored job says.
+            coordinator.continue_run(folder)
+            job = coordinator.job
+        holdings, built = replace(holdings, job=job), job.model.build(job.data, options["device"])
         if start and job.needs_start:
             holdings = replace(
                 holdings, earlier=partial(built.predictions, start.parameters(built))
             )
         simulator = Simulator(job.data, folder.scratch if folder else None, seed, built)
-        simulator = simulator.in_one_process(is_resumed=resume)
+        if not resume:  # A resumed run keeps the masks that its stored replies bear.
+            simulator = simulator.masking_in_a_ring()
         if isinstance(job.strategy, ConditionalSettings) and holdings.count == 1 and not ledger:
             run = fit_conditional(job, holdings.stores(simulator)[0].training, names[0], seed)
             if folder:

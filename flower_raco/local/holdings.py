@@ -82,8 +82,7 @@ class Holdings:
             warn_of_data(f"{describe(self.held_out[at])} is held out twice, and counts only once")
             stores[at] = InMemory(training[at])
         if simulator.folder:
-            folder = RunFolder(simulator.folder.parent)
-            require_resumable(folder, self.complete_job, self.names, stores)
+            require_resumable(RunFolder(simulator.folder.parent), self.names)
         for index, (name, store) in enumerate(zip(self.names, stores, strict=True)):
             simulator.require_unchanged(index, name, store)
         return stores
@@ -104,9 +103,9 @@ class Holdings:
         who is in several tables is protected less, of which the holder is warned.
         """
         schema, records, people = self.job.data, [], set[object]()
-        repeats, is_resumed = _repeats(sources), _is_resumed(simulator)
+        repeats = _repeats(sources)
         for at, source in enumerate(sources):
-            parsed = read_checked(source, schema, embedder=self.embedder, is_resumed=is_resumed)
+            parsed = read_checked(source, schema, embedder=self.embedder)
             own = parsed.records()
             records.append(own.with_codes(START, self.earlier(own.inputs)) if self.earlier else own)
             if schema.person and len(sources) > 1 and at not in repeats:
@@ -126,7 +125,7 @@ class Holdings:
         named_again = _repeats(sources)
         places = [at for at in range(len(sources)) if at not in named_again]
         repeat = self._first_repeat({at: (sources[at], records[at]) for at in places}, use)
-        if repeat and _is_resumed(simulator):
+        if repeat and _has_begun(simulator):
             warn_of_data(f"such records are protected less than the report says: {repeat}")
         elif repeat:
             raise UserError(repeat)
@@ -154,7 +153,7 @@ class Holdings:
         )
 
 
-def _is_resumed(simulator: Simulator) -> bool:
+def _has_begun(simulator: Simulator) -> bool:
     return simulator.folder is not None and RunFolder(simulator.folder.parent).checkpoint.exists()
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from enum import StrEnum
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import AfterValidator, Field, PlainSerializer, PlainValidator, model_validator
 
@@ -192,7 +192,7 @@ class Plan(Settings):
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """Copy the plan with the fields in `update` replaced, and without its cached `text`."""
         fields = {name: getattr(self, name) for name in type(self).model_fields}
-        return self.model_construct(**{**fields, **(update or {})})
+        return cast(Self, self.model_construct(**{**fields, **(update or {})}))
 
     @cached_property
     def outline(self) -> str:

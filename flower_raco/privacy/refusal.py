@@ -17,6 +17,7 @@ class Code(Enum):
     TOO_LARGE = "the job is larger than its site file's [limits] allow"
     FULL = "it keeps as many trainings as its site file's [limits] allow"
     MODEL = "its own app or site file does not name the job's model, with the same frozen weights"
+    NETWORK = "it does not serve a network whose operations depend on a record's values"
     ENCODER = "it has not approved the job's encoder, lacks its very files, or finds it unsafe"
     BUDGET = "the plan does not fit its lifetime budget"
     NOISE = "the plan has less noise than its epsilon needs"

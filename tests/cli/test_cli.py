@@ -264,7 +264,7 @@ def test_an_operator_sets_up_and_checks_a_site(cli):
     fits = cli("site", "check", "job.toml")
     assert fits.status == 0
     assert "3,000 usable rows" in fits.out
-    assert "costs epsilon 1 " in fits.out
+    assert "One run would take 50.0%" in fits.out
 
     edit(Path("job.toml"), "epsilon = 1.0", "epsilon = 3.0")
     table(50).to_csv("rows.csv", sep=";", decimal=",")

@@ -16,7 +16,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from flower_raco import Job, exact
 from flower_raco.data.encoding import encode
 from flower_raco.data.records import Records
-from flower_raco.data.rows import Rows
 from flower_raco.device import Device
 from flower_raco.gradients.clipping import Forward
 from flower_raco.gradients.general import OneByOne, Vectorised
@@ -30,7 +29,7 @@ from flower_raco.privacy.plan import Part, Release
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.statistics.broadcast import Broadcast
 
-from helpers import PARITY, cohort_of, exact_sums, job, table
+from helpers import PARITY, cohort_of, dense_rows, exact_sums, job, table
 from networks import (
     FLAT,
     NETWORKS,
@@ -420,7 +419,7 @@ def test_nor_does_rounding_in_a_linear_model(classes):
         clip=1e-12,
         sharpness=1e9,
     )
-    rows = Rows.of_numbers(np.c_[half, half, np.ones(300)])
+    rows = dense_rows(np.c_[half, half, np.ones(300)])
     records = Records(rows, np.arange(300) % classes, {}, np.arange(300))
     totals = [
         exact_sums(cohort_of(records.of_people(np.arange(300) >= n), plan), STEP, broadcast)

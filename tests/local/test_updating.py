@@ -11,13 +11,22 @@ from sklearn.linear_model import LogisticRegression
 
 from flower_raco import PrivacyWarning, RaCO, Run, UserError, adapt, fit, frontier
 from flower_raco.client.site_file import SiteFile
-from flower_raco.data.rows import Rows
 from flower_raco.job.planning import make_plan
 from flower_raco.local import refitting
 from flower_raco.privacy.refusal import Refusal
 from flower_raco.strategies.inheritance import Inheritance
 
-from helpers import COLUMNS, DeployedGrid, edit, job, make_sites, quick_job, stop_after, table
+from helpers import (
+    COLUMNS,
+    DeployedGrid,
+    dense_rows,
+    edit,
+    job,
+    make_sites,
+    quick_job,
+    stop_after,
+    table,
+)
 
 RECALL = {"kind": "recall", "bound": 0.95}
 CHURN = {"kind": "churn", "bound": 0.05}
@@ -183,7 +192,7 @@ def test_the_refit_is_scikit_learns_ridge(monkeypatch):
     monkeypatch.setattr(refitting, "SPREADS", (0.0, 0.5))
     monkeypatch.setattr(refitting, "BIAS_SPREAD", 1.0)
     loss = refitting.cross_entropy(np.zeros((300, 1)), labels)
-    found = refitting.Refit.of(Rows.of_numbers(features), loss, 1).best_change(np.arange(300))
+    found = refitting.Refit.of(dense_rows(features), loss, 1).best_change(np.arange(300))
     ridge = LogisticRegression(C=0.25, fit_intercept=False, tol=1e-8).fit(features, labels)
     np.testing.assert_allclose(found, ridge.coef_, atol=1e-3)
 

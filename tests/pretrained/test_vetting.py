@@ -14,12 +14,13 @@ import torch
 import transformers
 
 from flower_raco import Job, RaCO, Run, UserError, fit
+from flower_raco.client.site_file import SiteFile
 from flower_raco.data.embedding import Embedder
 from flower_raco.data.encoding import Parsed
 from flower_raco.pretrained.files import digest_of
 
 from encoders import SIZES, WORDS, bert_config, notes, scan, write_masking_encoder
-from helpers import DeployedGrid, edit, make_sites, statement
+from helpers import DeployedGrid, Serving, approve, edit, make_sites, statement
 from networks import failing_on
 
 DRAWS = "cannot train with the encoder '.*masking.*': it draws random numbers in eval mode"
@@ -215,3 +216,19 @@ def test_a_sound_encoder_passes_despite_a_hiccup_and_moves_no_generator(entry_of
     with adding(failing_on(made_on_first_use, [2]), "text"):
         job_for(entry)
     assert draws() == expected
+
+
+def test_a_snapshot_that_it_made_unvetted_is_not_served(masking, tmp_path):
+    paths = make_sites(tmp_path, {"a": notes(1)})
+    scans().to_parquet(paths["a"].with_name("data.parquet"))
+    edit(paths["a"], '"data.csv"', '"data.parquet"')
+    edit(
+        paths["a"], "\nledger =", f'\nencoders = ["{masking.data.columns["x"].encoder}"]\nledger ='
+    )
+    with patch.object(SiteFile, "embedder", lambda *_, **__: Embedder(only_predicts=True)):
+        approve(paths, masking)
+    (grant,) = tmp_path.glob("a/approvals/*/approval.json")
+    edit(grant, ',"encoders_vetted":true', "")
+    with pytest.raises(UserError, match="finds it unsafe"):
+        RaCO.from_job(masking).start(DeployedGrid(paths, app=Serving()))
+    assert not statement(paths["a"]).charges

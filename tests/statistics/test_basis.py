@@ -9,7 +9,6 @@ import pytest
 
 from flower_raco import exact
 from flower_raco.data.encoding import encode
-from flower_raco.data.rows import Rows
 from flower_raco.data.schema import Schema
 from flower_raco.gradients.basis import DIGIT_BITS, MatrixBasis
 from flower_raco.job.planning import make_plan
@@ -19,7 +18,7 @@ from flower_raco.privacy.randomness import Randomness
 from flower_raco.protocol import read_broadcast
 from flower_raco.statistics.broadcast import LARGEST, Broadcast
 
-from helpers import PARITY, cohort_of, exact_sums, job, table
+from helpers import PARITY, cohort_of, dense_rows, exact_sums, job, table
 
 NAMES = ["gradient", "slopes"]
 STEP = Release(name="s", parts=[Part(statistic=s, share=0.5) for s in NAMES], noise_multiplier=1.0)
@@ -55,7 +54,7 @@ def test_one_record_moves_the_finished_sums_within_the_sensitivity(classes, form
     rows = pd.concat([table(1, 5, classes)] * 20 + [table(20, 0, classes)])
     records, model = encode(rows, plan.data), Linear(plan.data)
     if form == "dense":
-        records = replace(records, inputs=Rows.of_numbers(records.inputs.dense()))
+        records = replace(records, inputs=dense_rows(records.inputs.dense()))
     groups = np.arange(40) >= 0, np.arange(40) > 0, np.arange(40) == 0
     larger, smaller, alone = (cohort_of(records.of_people(g), plan, model) for g in groups)
     reached = dict.fromkeys(NAMES, 0.0)

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from flower_raco import AdaptiveClipping, UserError, exact, fit
-from flower_raco.data.rows import Rows
 from flower_raco.gradients import clipping
 from flower_raco.gradients.basis import Basis
 from flower_raco.gradients.linear import Features
@@ -19,7 +18,7 @@ from flower_raco.strategies.adaptive_clipping import AdaptiveSettings
 from flower_raco.strategies.clipper import Clipper
 from flower_raco.strategies.optimizer import Optimizer
 
-from helpers import PARITY, job, table
+from helpers import PARITY, dense_rows, job, table
 
 ADAPTIVE = {"name": "adaptive-clipping"}
 
@@ -33,7 +32,7 @@ def clip_count(gradients, threshold):
 
 @pytest.mark.parametrize("floor", [0, 0.03, 0.15, 0.45, 0.6, 2.0])
 def test_the_mean_of_zeros_and_ones_converges_to_the_exact_result(floor):
-    points, ones = np.array([0.0] * 6 + [1.0] * 4), Features(Rows.of_numbers(np.ones((10, 1))))[:]
+    points, ones = np.array([0.0] * 6 + [1.0] * 4), Features(dense_rows(np.ones((10, 1))))[:]
     basis = Basis()
     rule = {"clip_floor": floor} if floor else {"clipping": "unbounded"}
     settings = AdaptiveSettings(steps=3000, learning_rate=0.02, schedule="cosine", **rule)
@@ -50,7 +49,7 @@ def test_the_mean_of_zeros_and_ones_converges_to_the_exact_result(floor):
 
 def test_each_rule_worked_by_hand():
     gradients = (
-        Features(Rows.of_numbers(np.array([[0.0], [0.5], [4.0]])))[:]
+        Features(dense_rows(np.array([[0.0], [0.5], [4.0]])))[:]
         .forward(np.ones((1, 1)), Basis())
         .backward(np.ones((1, 3)))
     )
