@@ -135,6 +135,15 @@ def test_it_is_not_resumed_or_changed_but_predicts_and_is_a_start(cli, tmp_path)
     assert contents(stopped) == before
 
 
+def test_its_churn_is_left_out_of_an_evaluation_and_it_can_be_saved_and_compared(cli):
+    stopped = FIXTURES / "checkpoint-4" / "stopped-churn"
+    Run.load(stopped).save("kept")
+    assert Run.load("kept").job.needs_start
+    found = Run.load("kept").evaluate(FIXTURES / "checkpoint-4" / "rows.csv")
+    assert [each["name"] for each in found["constraints"]] == ["demographic parity by sex"]
+    assert cli("compare", stopped, FIXTURES / "checkpoint-5" / "finished").status == 0
+
+
 def test_its_network_must_be_the_one_that_was_trained():
     import torch
 

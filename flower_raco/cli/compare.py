@@ -16,11 +16,16 @@ def compare(
 ) -> None:
     """Set runs side by side, from their reports. It reads no data and costs no privacy."""
     from flower_raco.report import text
+    from flower_raco.report.abandoned import is_abandoned, read_abandoned
     from flower_raco.report.comparison import side_by_side
     from flower_raco.report.model import Report
     from flower_raco.report.stored import report_in
 
-    names, reports = list(map(str, folders)), list(map(report_in, folders))
+    names = list(map(str, folders))
+    reports = [
+        read_abandoned(folder).report.as_json() if is_abandoned(folder) else report_in(folder)
+        for folder in folders
+    ]
     if as_json:
         show_json([{"run": name, **report} for name, report in zip(names, reports, strict=True)])
         return

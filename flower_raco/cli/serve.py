@@ -45,8 +45,15 @@ def approve(
     deadlines = review.deadlines()
     slowest, times = max(deadlines.rounds.values()), "one run" if runs == 1 else f"{runs} runs"
     show(f"A round will take up to {slowest:.1f} s, as for {file.serve.max_rows:,} rows.")
-    for earlier in Approvals(file.serve.approvals).replaced_by(review.plan):
+    kept = Approvals(file.serve.approvals)
+    for earlier in kept.replaced_by(review.plan):
         show(f"This replaces approval {earlier.name}. Its unused runs ({earlier.runs_left}) end.")
+    for earlier in kept.outlasting(review.plan, task.as_typed()):
+        why = "an unfinished training" if earlier.unfinished else "another plan"
+        show(
+            f"Approval {earlier.name} keeps its earlier rows in use, for {why}. To end that, run "
+            f"`flower-raco site approvals --withdraw {earlier.name}`."
+        )
     if asks and not typer.confirm(f"Approve it for {times}?", err=True):
         raise refused
     problems = show_remarks(review.of_data(to_serve=True))

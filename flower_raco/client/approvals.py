@@ -129,6 +129,12 @@ class Approval:
         return 0 if not unused or self.is_replaced or self.is_withdrawn else unused
 
     @property
+    def unfinished(self) -> int:
+        """How many trainings have begun and not finished."""
+        use = self.use
+        return len(use.begun) - len(use.finished)
+
+    @property
     def has_needless_snapshot(self) -> bool:
         """Whether a snapshot is stored that no training can use any more."""
         return any(self.snapshot(kind).exists() for kind in get_args(Kind)) and self._is_over
@@ -151,7 +157,7 @@ class Approval:
             "epsilon": grant.plan.epsilon,
             "approved": f"{grant.approved_at.astimezone():%Y-%m-%d %H:%M}",
             "runs_left": self.runs_left,
-            "unfinished": len(use.begun) - len(use.finished),
+            "unfinished": self.unfinished,
             "overruns": use.overruns,
         }
 
@@ -244,6 +250,27 @@ class Approvals:
             Those approvals, the oldest first. `runs_left` says what each loses.
         """
         return [each for each in self.all() if each.grant.overlaps(plan) and each.runs_left]
+
+    def outlasting(self, plan: Plan, title: str) -> list[Approval]:
+        """Find the approvals of a job whose earlier rows stay in use after it is approved again.
+
+        Args:
+            plan: The plan that is about to be approved.
+            title: The job's file, the command and its options.
+
+        Returns:
+            Those of this plan with an unfinished training, and those of the same title and another
+            plan that are not used up.
+        """
+        found = []
+        for each in self.all():
+            if each.grant.overlaps(plan):
+                stays_in_use = each.unfinished > 0
+            else:
+                stays_in_use = each.grant.title == title and each.unfinished + each.runs_left > 0
+            if stays_in_use:
+                found.append(each)
+        return found
 
     def add(self, grant: Grant, snapshots: Mapping[Kind, Records]) -> Approval:
         """Store an approval in place of the plan's earlier ones.

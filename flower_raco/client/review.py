@@ -19,6 +19,7 @@ from flower_raco.client.site_file import SiteFile
 from flower_raco.client.snapshots import loaded
 from flower_raco.client.store import Kind
 from flower_raco.data.archives import TooLarge
+from flower_raco.data.datasets import ITEMS
 from flower_raco.data.encoding import Parsed
 from flower_raco.data.findings import Finding
 from flower_raco.data.inspection import MAX_KEPT, inspect
@@ -142,9 +143,11 @@ class Review:
             yield Remark("problem", flaw, is_of_rows=True)
         if site.header and (doubt := self._doubt_of_header(source)):
             yield Remark("warning", f"{path.name}: {doubt}", is_of_rows=True)
-        if to_serve and len(table) > site.serve.max_rows:
+        # Which of a data set's items load depends on the job, so those that do not count too.
+        rows = max(len(table), table.attrs.get(ITEMS, 0))
+        if to_serve and rows > site.serve.max_rows:
             advice = "set max_rows under [serve] to a round number well above that"
-            yield Remark("problem", f"{path.name} has {len(table):,} rows; {advice}")
+            yield Remark("problem", f"{path.name} has {rows:,} rows; {advice}")
             return
         parsed = Parsed(table, schema, self._embedder)
         for finding in _findings(parsed):

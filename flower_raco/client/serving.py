@@ -225,7 +225,7 @@ class _ServingSite(Site):
         A new approval has new records, on which a training that has begun cannot go on.
         """
         self._approval = self.store.for_training(training, plan)
-        has_begun = self.ledger.released(training, self.name, plan)
+        has_begun = self.ledger.has_begun(training, self.name)
         if has_begun and training not in self._approval.use.begun:
             detail = f"training {training[:12]} began on a SuperNode, or under a withdrawn approval"
             raise Refusal(Code.SNAPSHOT, detail)

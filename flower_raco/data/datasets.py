@@ -15,6 +15,9 @@ from flower_raco.errors import UserError, suggestion, warn_of_data
 
 _MASK = "attention_mask"
 
+ITEMS = "flower_raco.items"
+"""The key among a data frame's `attrs` for the length of the data set that it was made from."""
+
 
 @runtime_checkable
 class Dataset(Protocol):
@@ -65,7 +68,9 @@ def as_table(
     columns = {
         n: np.fromiter((row.get(n) for row in rows), object, len(rows)) for n in schema.names
     }
-    return pd.DataFrame(columns, dtype=object)
+    table = pd.DataFrame(columns, dtype=object)
+    table.attrs[ITEMS] = len(source)
+    return table
 
 
 def row_of(item: Any, schema: Schema, needed: Sequence[str] = ()) -> dict[str, Any]:

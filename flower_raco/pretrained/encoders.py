@@ -29,8 +29,11 @@ from flower_raco.pretrained import files, images, vetting
 MAX_TOKENS = 512
 _CHARACTERS_OF_A_TOKEN = 100
 """A text is cut to so many characters for each token that counts, so that no cell takes long."""
-_PROBE_SIDES = (48, 16), (320, 480)
-"""The heights and widths of the images that vet an encoder, since some keep an image's shape."""
+_PROBE_SIDES = (1, 1), (4, 400), (400, 4), (48, 16), (320, 480)
+"""The heights and widths of the images that vet an encoder, since some keep an image's shape.
+
+They reach the smallest and the narrowest that are read, on which Swin shrinks its windows for good.
+"""
 _INERT: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
 Embedding = NDArray[np.float32]

@@ -44,7 +44,12 @@ def vet(
     for probe in probes:
         with _moved_generators(device):
             generators = _generators(device)
-            embedding = embed(probe)
+            try:
+                embedding = embed(probe)
+            except Exception:  # Unless the probe has broken the encoder, the machine is at fault.
+                if not first_change(state, state_of(parts)):
+                    raise
+                embedding = None
             drawn = first_change(generators, _generators(device))
         if drawn:
             return Vetted(f"it draws random numbers in eval mode, from {drawn}", known_good)

@@ -27,6 +27,12 @@ class Asking(Coordinator[Answer]):
         self.job = self._kind.asked(job)
         self.stages = partial(self._kind.stages, self.job)
 
+    def _use_job(self, job: Job) -> None:
+        """Refuse a stored job that says more than the given one, from which the answer is made."""
+        if (job.data, job.privacy) != (self.job.data, self.job.privacy):
+            raise UserError("the query began with another job; use that")
+        self.job = job
+
     def _analysis(self, rota: Rota) -> Analysis:
         self._query = self._kind(rota.plan, rota.sites)
         return self._query

@@ -35,8 +35,8 @@ def anchor_of(job: Job) -> Floats:
 def anchor_fields(job: Job) -> Json:
     """The fields of a report that name the job's anchor and its cost, if the job has one.
 
-    An anchor that cannot be read is reported without a cost. That is no error here, since the
-    training may have been paid for already.
+    An anchor that cannot be read is reported without a cost. That is no error here, since `plan`
+    may be asked before the anchor exists, and `anchor_of` refuses it for a training.
     """
     if not isinstance(job.strategy, PerturbationSettings) or job.strategy.anchor is None:
         return {}

@@ -103,6 +103,8 @@ class Brief:
         ]
         if report.counted:
             said.append("That holds against those whom none of the runs trusted.")
+        if report.may_omit_expenses:
+            said.append("A description or an anchor that their reports do not list would raise it.")
         if report.uncounted:
             is_limited = all(each.private for each in report.uncounted)
             limit = "the limit is not known" if is_limited else "there is no limit"

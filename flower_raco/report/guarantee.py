@@ -145,6 +145,11 @@ class Guarantee(Reported):
         return [each for each in self.behind if each not in counted]
 
     @property
+    def may_omit_expenses(self) -> bool:
+        """Whether a chain of runs is counted by a stored sum, which left descriptions out."""
+        return any(each.kind == "chain" for each in self.counted)
+
+    @property
     def stated(self) -> Cost:
         """The figure that every sentence uses: this run's cost and all that adds to it."""
         return self.own.plus([each.cost for each in self.counted if each.cost])
@@ -169,9 +174,14 @@ class Guarantee(Reported):
         return total or None
 
     def completed(self) -> Self:
-        """A copy with the total, and with the conditions that the earlier runs bring."""
+        """A copy with the total, and with the conditions that earlier runs or SuperNodes bring."""
         update: Json = {"stored_total": self.total}
         inherited = [each for origin in self.origins.values() for each in origin.conditions]
+        if self._has_too_many_supernodes:
+            inherited.append(
+                "The coordinator did not read the SuperNodes' keys. They are more than the job "
+                "allows to collude, so the serving sites' records depend on that too."
+            )
         if inherited and self.epsilon is not None:
             update |= {"conditional": True, "conditions": [*self.conditions, *inherited]}
         return self.model_copy(update=update)
@@ -186,6 +196,8 @@ class Guarantee(Reported):
             said += f", in total with {tally(self.counted)}"
         if self.uncounted:
             said += f", not counting {tally(self.uncounted)}"
+        if self.may_omit_expenses:
+            said += ", plus any description or anchor that the earlier reports do not list"
         return said
 
     @property
@@ -212,13 +224,25 @@ class Guarantee(Reported):
             "There the coordinator's app can read the records and the keys, so the guarantee for "
             "those records rests on the coordinator."
         )
-        shares_noise = self.trust == "secure" and self.sites - self.colluders > 1
-        if shares_noise and len(self.supernodes) < self.sites:
+        if self._serving_sites_share_noise and not self._has_too_many_supernodes:
             said += (
                 f" For the serving sites, they count among the {self.colluders} sites that may "
                 "collude."
             )
         return said
+
+    @property
+    def _serving_sites_share_noise(self) -> bool:
+        shares_noise = self.trust == "secure" and self.sites - self.colluders > 1
+        return shares_noise and len(self.supernodes) < self.sites
+
+    @property
+    def _has_too_many_supernodes(self) -> bool:
+        """Whether their keys could take a total's noise below the plan's at a serving site.
+
+        A serving site declines such a roster, but finishes one for which it has paid already.
+        """
+        return self._serving_sites_share_noise and len(self.supernodes) > self.colluders
 
     @property
     def breakdown(self) -> str:

@@ -2,8 +2,8 @@
 
 NOT_COVERED = {
     "A site on a stock SuperNode": "It runs whatever code the coordinator sends, which can read "
-    "its records and every key in its reach. Even with ours, the time of its replies can tell "
-    "whether one record is there.",
+    "its records and every key in its reach, a serving key too. Even with ours, the time of its "
+    "replies can tell whether one record is there.",
     "A serving site's machine, if it is overloaded or shared": "A missed deadline, or a lack of "
     "memory or disk, tells that the work was large. Someone who shares the machine may see when it "
     "is busy.",
@@ -13,10 +13,10 @@ NOT_COVERED = {
     "A person who is at several sites": "At k sites, their influence is k times larger under "
     "secure or trusted, and the k sites' costs add up under local.",
     "What was taken from private data and treated as public": "That is a drafted schema, settings "
-    "chosen by looking at private results outside tune, and pretrained weights that were made from "
-    "such data.",
+    "chosen by looking at private results outside tune, and pretrained or initial weights that "
+    "were made from such data and not given as a run.",
     "A network, an encoder or a loader that ties records together": "Networks and encoders are "
-    "tested for that on synthetic records, down to the last bit. A test is not a proof.",
+    "tested for that on synthetic records. A test is not a proof.",
     "The published QOP, unless its conditions hold": "Its report lists them, and calls its epsilon "
     "conditional.",
     "Other trainings on the same records": "A report's total counts only the descriptions and runs "

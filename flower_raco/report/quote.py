@@ -89,6 +89,12 @@ def _at_own_delta(statement: Statement, budget: Budget, plan: Plan, epsilon: flo
     rule = "The ledger adds up the plans' own epsilons and deltas."
     if statement.rule == "gaussian":
         rule = "The ledger adds up mu squared, so the last column does not add up."
+    if budget.delta > accounting.MAX_DELTA:
+        usual = accounting.epsilon_of(tuple(plan.releases), accounting.USUAL_DELTA)
+        rule += (
+            " The site's delta is so large that it makes epsilon look small: at delta "
+            f"{accounting.USUAL_DELTA:g}, one run costs epsilon {usual:.3g}."
+        )
     return (
         f"At this site's own delta of {budget.delta:g}, one run costs epsilon {restated:.3g}. At "
         f"the plan's delta of {plan.delta:g}, that is epsilon {epsilon:.3g}. {rule}"

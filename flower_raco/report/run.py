@@ -162,8 +162,10 @@ class Run:
                 self._model.predictions, self._model.adopt(self._earlier, START_MODEL)
             )
             tables = [each.with_codes(START, earlier(each.inputs)) for each in tables]
-        report = self._typed
-        return measure(self.job, tuple(report.site_names), report.calibration, self._logits, tables)
+        job, report = self.job, self._typed
+        if job.needs_start and not self._earlier:  # A checkpoint does not hold the start's model.
+            job = job.replace(constraints=[c for c in job.constraints if START not in c.columns])
+        return measure(job, tuple(report.site_names), report.calibration, self._logits, tables)
 
     def effects(self) -> pd.DataFrame:
         """What each column adds to the model's score, in rows of `column`, `value` and `effect`.
@@ -229,7 +231,7 @@ class Run:
             history = pd.read_csv(file := folder / "history.csv")
             state = unpack((file := folder / "model.safetensors").read_bytes())
             file = folder / START_MODEL
-            earlier = unpack(file.read_bytes()) if job.needs_start else None
+            earlier = unpack(file.read_bytes()) if job.needs_start and not typed.stopped else None
         except UserError:
             raise
         except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:

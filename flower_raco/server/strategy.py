@@ -157,6 +157,7 @@ class PrivateStrategy(Coordinator[RunResult]):
         if self.job.needs_start and not self._start:
             raise UserError("a churn needs a `column`, or an earlier run to start from (--from)")
         self._initial = self._adopted(self._initial_arrays)
+        self._anchor = None if self._initial_arrays else anchor_fields(self.job).get("anchor_run")
         if np.abs(self._initial).max() > LARGEST**0.5 and (self._initial_arrays or self._start):
             raise UserError("the initial weights are too large to train from")
 
@@ -188,6 +189,8 @@ class PrivateStrategy(Coordinator[RunResult]):
         more: Json = {"multipliers": algorithm.named_multipliers}
         if self._origin:
             more["start"] = self._origin.model_copy(update={"share": algorithm.share})
+        if self._rounds.charter.anchor:
+            more["anchor_run"] = self._rounds.charter.anchor
         run = self._run_of(self.job, algorithm.model, history, self._training.checks(), **more)
         run._earlier = self._model.state(self._initial) if self.job.needs_start else None
         return run
@@ -202,7 +205,7 @@ class PrivateStrategy(Coordinator[RunResult]):
         else:
             findings = self._training.algorithm.findings().given
         state = self._model.state(model)
-        report = build_report(job, state, conduct, findings | more | anchor_fields(job))
+        report = build_report(job, state, conduct, findings | more)
         return RunResult(job, state, report.as_json(), history)
 
 

@@ -7,8 +7,9 @@ import pytest
 from dp_accounting import get_epsilon_gaussian, get_sigma_gaussian
 
 from flower_raco import UserError, fit
+from flower_raco.client.approvals import Approvals
 
-from helpers import quick_job, statement, table
+from helpers import edit, quick_job, statement, table
 
 ROWS = table(100)
 
@@ -76,3 +77,22 @@ def test_the_ledger_takes_as_many_runs_as_were_said_to_fit(cli, monkeypatch, rul
     with pytest.raises(UserError, match="left"):
         fit(asked, ROWS, ledger="ledger.sqlite")
     assert len(statement(Path("site.toml")).charges) == 1 + fitting
+
+
+def test_a_sites_own_large_delta_does_not_make_the_cost_look_small(cli, monkeypatch):
+    set_up(cli, quick_job(), "--epsilon", 0.05, "--delta", 0.3, "--rule", "gaussian")
+    assert "at delta 1e-05, one run costs epsilon 1." in shown_before_asking(cli, monkeypatch)
+
+
+def test_earlier_rows_that_stay_in_use_are_named(cli, monkeypatch):
+    set_up(cli, quick_job(federation={"sites": 1}), "--epsilon", 9)
+    assert cli("site", "approve", "job.toml", "--runs", 2).status == 0
+    (approval,) = Approvals(Path("approvals")).all()
+    withdrawal = f"site approvals --withdraw {approval.name}"
+    shown = shown_before_asking(cli, monkeypatch)
+    assert (f"replaces approval {approval.name}" in shown, withdrawal in shown) == (True, False)
+    edit(Path("job.toml"), "epsilon = 1.0", "epsilon = 0.5")
+    assert withdrawal in shown_before_asking(cli, monkeypatch)
+    edit(Path("job.toml"), "epsilon = 0.5", "epsilon = 1.0")
+    approval.begin("0" * 32)
+    assert "in use, for an unfinished training" in shown_before_asking(cli, monkeypatch)

@@ -265,8 +265,8 @@ def test_a_restarted_site_finishes_with_one_charge(paths, tmp_path):
 @pytest.mark.parametrize("app", [None, Serving()], ids=["supernode", "serve"])
 def test_one_wrong_pin_costs_nobody_a_budget(paths, app):
     approve(paths, JOB)
-    key = paths["c"].read_text().splitlines()[-1].split('"')[1]
-    edit(paths["c"], key, key[::-1])
+    for key in paths["c"].read_text().splitlines()[-1].split('"')[3::2]:
+        edit(paths["c"], key, key[::-1])
     grid = DeployedGrid(paths, app=app)
     with pytest.raises(UserError, match="site 'c' has another key for 'b'"):
         RaCO.from_job(JOB).start(grid)

@@ -40,9 +40,9 @@ def publish(tmp_path, monkeypatch):
     server.server_close()
 
 
-def numbers(columns, rows=40):
+def numbers(columns, rows=40, seed=0):
     return pd.DataFrame(
-        np.random.default_rng(0).integers(0, 2, (rows, len(columns))), columns=columns
+        np.random.default_rng(seed).integers(0, 2, (rows, len(columns))), columns=columns
     )
 
 
@@ -58,8 +58,8 @@ def trains(table):
 
 def test_uci_tables_are_downloaded_once(publish):
     folder = "uci/ml/machine-learning-databases"
-    for name in ("cleveland", "hungarian", "switzerland", "va"):
-        rows = numbers(range(14)).astype(object)
+    for seed, name in enumerate(("cleveland", "hungarian", "switzerland", "va")):
+        rows = numbers(range(14), seed=seed).astype(object)
         rows.iloc[0, 4] = "?"
         rows.to_csv(
             publish(f"{folder}/heart-disease/processed.{name}.data"), header=False, index=False
@@ -97,7 +97,7 @@ def test_the_census_is_read_through_folktables(publish):
     people = numbers([*folktables.ACSEmployment.features, "ESR"]).astype(object)
     people.loc[:9, "MIL"] = None
     zipped(publish("census/2018/1-Year/csv_pwy.zip"), "psam_p56.csv", people)
-    zipped(publish("census/2018/1-Year/csv_pak.zip"), "psam_p02.csv", people)
+    zipped(publish("census/2018/1-Year/csv_pak.zip"), "psam_p02.csv", people.assign(AGEP=1))
     zipped(publish("census/2016/1-Year/csv_pwy.zip"), "ss16pwy.csv", people)
     zipped(publish("census/2019/1-Year/csv_pwy.zip"), "psam_p56.csv", people.drop(columns="RELP"))
     table = tables.acs("ACSEmployment", ["WY", "AK"])

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -145,3 +146,16 @@ def test_only_a_site_that_names_a_superlink_has_a_serving_key_and_approving_asks
     edit(Path("c/site.toml"), "# superlink", "superlink")
     edit(site, lines["c"], cli("site", "key", "--site", "c/site.toml").out)
     assert cli("site", "approve", "job.toml", "--site", site).status == 0
+
+
+def test_a_paid_training_with_too_many_of_them_finishes_with_a_conditional_epsilon(tmp_path):
+    paths, app = federation(tmp_path, "a", "bc", job_of("abc"))
+    strategy, out = RaCO.from_job(job_of("abc")), tmp_path / "run"
+    with (
+        patch.object(SiteFile, "serving_terms", SiteFile.terms),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        strategy.start(DeployedGrid(paths, app=app), out=out, progress=stop_after(1))
+    run = strategy.start(DeployedGrid(paths, app=app), out=out, resume=True)
+    assert "did not read the SuperNodes' keys" in run.report["conditions"][0]
+    assert "CONDITIONAL" in repr(run)

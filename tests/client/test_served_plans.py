@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from flower_raco import RaCO, UserError
+from flower_raco import Job, RaCO, UserError
+from flower_raco.client.review import Review
+from flower_raco.client.site_file import SiteFile
 from flower_raco.job.planning import hypothetical_plan
 
 from by_hand import Coordinator
@@ -44,3 +46,17 @@ def test_a_network_that_can_fail_is_served_only_if_the_site_file_allows_it(cli, 
     assert not statement(site).charges
     edit(site, "\nledger =", "\nallow_value_dependent_networks = true\nledger =")
     assert RaCO.from_job(trained).start(DeployedGrid(paths, app=Serving())).report["epsilon"] == 1
+
+
+def half_unreadable(path):
+    return [(torch.zeros(2), "yes") if at % 2 else object() for at in range(60)]
+
+
+def test_items_that_the_job_cannot_read_count_towards_the_ceiling(tmp_path):
+    data = {"label": "y", "classes": ["no", "yes"], "input": {"shape": [2]}}
+    asked = Job(data=data, privacy={"epsilon": 1.0, "delta": 1e-5}, model={"kind": "mlp"})
+    (site,) = make_sites(tmp_path, {"a": table(5)}).values()
+    edit(site, "\nledger =", '\nloader = "test_served_plans:half_unreadable"\nledger =')
+    edit(site, "max_rows = 100000", "max_rows = 50")
+    (remark,) = Review(SiteFile.load(site), asked, 1).of_data(to_serve=True)
+    assert (remark.level, "has 60 rows" in remark.text) == ("problem", True)

@@ -14,7 +14,7 @@ from flower_raco.data.inspection import read_checked
 from flower_raco.data.marks import Marks
 from flower_raco.export.spellings import spellings
 
-from helpers import COLUMNS, edit, job, make_sites, stop_after, table
+from helpers import COLUMNS, edit, job, make_sites, table
 
 pytestmark = pytest.mark.filterwarnings("error::flower_raco.DataWarning")
 
@@ -153,12 +153,3 @@ def test_a_site_is_told_its_separator_and_ignores_the_jobs(cli, tmp_path):
     edit(site, '# thousands = ","', 'thousands = "\'"')
     checked = cli("site", "check", "job.toml", "--site", site)
     assert (checked.status, "income" in checked.out) == (0, False)
-
-
-def test_a_stopped_run_finishes_on_a_file_that_a_new_run_would_be_refused(tmp_path):
-    odd = ROWS.assign(income=["1,201.99", "2,500.10", *INCOME[2:]])
-    empty = odd.assign(income=[None, None, *INCOME[2:]])
-    with pytest.raises(KeyboardInterrupt):
-        fit(job(data=DATA), empty, out=tmp_path, progress=stop_after(2))
-    with pytest.warns(DataWarning, match="thousands"):
-        assert fit(job(data=DATA), odd, out=tmp_path, resume=True).report["epsilon"] == 1

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pandas as pd
 import pytest
 
-from flower_raco import RaCO, UserError, fit
+from flower_raco import RaCO, UserError, describe, fit
 from flower_raco.files import write_atomically
 from flower_raco.report.folder import FILES
 
@@ -117,3 +117,11 @@ def test_only_a_finished_runs_own_keys_and_checkpoint_are_cleared(tmp_path, is_t
         fit(JOB, ROWS, out=tmp_path / "left", resume=True)
     left = {file.name for file in (tmp_path / "left").iterdir()} - set(FILES)
     assert left == (set() if is_the_same_run else {".sites", "checkpoint.safetensors"})
+
+
+def test_a_query_is_not_resumed_with_a_job_that_leaves_out_its_person(tmp_path):
+    rows = ROWS.assign(id=ROWS.index // 2)
+    with pytest.raises(KeyboardInterrupt):
+        describe(job(data={"person": "id"}), rows, out=tmp_path, progress=stop_after(1))
+    with pytest.raises(UserError, match="began with another job"):
+        describe(job(), rows, out=tmp_path, resume=True)

@@ -229,6 +229,21 @@ def test_a_snapshot_that_it_made_unvetted_is_not_served(masking, tmp_path):
         approve(paths, masking)
     (grant,) = tmp_path.glob("a/approvals/*/approval.json")
     edit(grant, ',"encoders_vetted":true', "")
+    grant.parent.rename(grant.parent.with_name("stored"))  # A grant is read once from each path.
     with pytest.raises(UserError, match="finds it unsafe"):
         RaCO.from_job(masking).start(DeployedGrid(paths, app=Serving()))
     assert not statement(paths["a"]).charges
+
+
+@pytest.mark.parametrize("keeps_shape", [True, False])
+def test_swin_is_refused_where_a_narrow_image_would_shrink_its_windows(tmp_path, keeps_shape):
+    config = transformers.SwinConfig(embed_dim=8, depths=[2] * 4, num_heads=[1] * 4)
+    transformers.SwinModel(config).save_pretrained(tmp_path)
+    size = {"shortest_edge": 256, "longest_edge": 1333} if keeps_shape else 224
+    processor = {"image_processor_type": "ViTImageProcessor", "size": size}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    if keeps_shape:
+        with pytest.raises(ValueError, match="remembers earlier inputs"):
+            job_for({"image": str(tmp_path)})
+    else:
+        assert job_for({"image": str(tmp_path)}).data.columns["x"].size == 64

@@ -145,7 +145,8 @@ def test_replies_carry_nothing_but_the_planned_parts(tmp_path):
         )
         enrolment, *rounds = map(Envelope.from_content, contents)
         terms = json.loads(enrolment.body)
-        assert set(terms) == {"format_version", "pins", "needs_pins", "deadline"}
+        of_peers = {"pins", "needs_pins", "most_exposed"}
+        assert set(terms) == {"format_version", "on_supernode", "deadline", *of_peers}
         fields = Enrolment.from_bytes(enrolment.header).model_dump()
         assert set(fields) == {"format_version", "site", "key", "nonce", "seeded"}
         planned = [8 * plan.length(plan.release_in(n + 1)) for n in range(plan.rounds)]

@@ -122,7 +122,7 @@ def test_every_point_of_a_frontier_has_risks():
     assert len({point.risk(TEST[:1]).item() for point in points}) == 2
 
 
-def test_an_older_run_says_that_it_has_no_calibration(cli):
+def test_a_run_saved_without_a_calibration_says_so(cli):
     stored = ROOT / "tests" / "fixtures" / "format-1"
     shutil.copytree(stored / "finished", "old")
     shutil.copy(stored / "north.csv", "test.csv")

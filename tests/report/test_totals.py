@@ -112,6 +112,7 @@ def test_stored_reports_without_lists_are_added_up_too(first, tmp_path):
     page = page_of(fit(quick_job(), ROWS, start=second))
     assert (spent(repr(second)), spent(page)) == ({"3"}, {"4"})
     assert "a description or an anchor that is not named here, that comes on top" in page
+    assert "plus any description or anchor that the earlier reports do not list" in page
 
 
 def test_an_anchor_counts_with_what_is_behind_it(first, tmp_path):
@@ -146,3 +147,14 @@ def test_a_description_that_does_not_add_up_is_named_on_the_first_screen(other, 
         assert (spent(first_screen), run.report["total"]) == ({total}, None)
         assert "not counting 1 description" in first_screen
         assert limit in first_screen
+
+
+def test_a_resumed_run_counts_the_anchor_that_it_began_with(tmp_path):
+    fit(quick_job(epsilon=8.0), ROWS, out=tmp_path / "anchor")
+    anchored = job(strategy={"name": "qop", "anchor": str(tmp_path / "anchor")})
+    with pytest.raises(KeyboardInterrupt):
+        fit(anchored, ROWS, out=tmp_path / "run", progress=stop_after(1))
+    shutil.rmtree(tmp_path / "anchor")
+    fit(quick_job(epsilon=0.1), ROWS, out=tmp_path / "anchor")
+    run = fit(anchored, ROWS, out=tmp_path / "run", resume=True)
+    assert run.report["total"]["epsilon"] == pytest.approx(9)
