@@ -6,7 +6,7 @@ In a batch, a cell's neighbours would decide its padding, its place and the kern
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
@@ -29,11 +29,15 @@ from flower_raco.pretrained import files, images, vetting
 MAX_TOKENS = 512
 _CHARACTERS_OF_A_TOKEN = 100
 """A text is cut to so many characters for each token that counts, so that no cell takes long."""
-_PROBE_SIDES = (1, 1), (4, 400), (400, 4), (48, 16), (320, 480)
-"""The heights and widths of the images that vet an encoder, since some keep an image's shape.
+_PROBE_SIDES = (1, 1), (48, 16), (320, 480)
+"""The heights and widths of the images that vet an encoder, since some keep an image's shape."""
+_NARROW_SIDES = 128, 64, 32, 16, 8, 4, 2, 1
+"""The short sides of inputs that go straight to a model whose processor keeps an image's shape.
 
-They reach the smallest and the narrowest that are read, on which Swin shrinks its windows for good.
+Swin shrinks its windows for good on a narrow input. A narrow image would not do as a probe, since
+a processor may refuse it, or scale it up until it fills the memory.
 """
+_LONG_SIDE = 256
 _INERT: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
 Embedding = NDArray[np.float32]
@@ -50,6 +54,19 @@ class Encoder(ABC):
     def __init__(self, folder: Path, device: Device) -> None:
         files.require_inert(folder)
         self.digest, self._device = files.digest_of(folder), device
+        self._load(folder)
+        with self._alone():
+            self.fault, self._known_good = vetting.vet(
+                self._parts(),
+                partial(self._embedding, known_good=self.example),
+                [self.example, *self._probes()],
+                self._odd_passes(),
+                device,
+            )
+        if self.fault:  # The probes may have changed the model, with which a run can still predict.
+            self._load(folder)
+
+    def _load(self, folder: Path) -> None:
         # A model's own choice of attention could name a kernel on the hub, which is code.
         model, report = transformers.AutoModel.from_pretrained(
             folder,
@@ -59,19 +76,14 @@ class Encoder(ABC):
             output_loading_info=True,
             **_INERT,
         )
-        self._model, self._has_pooler = model.eval().to(device.torch), not report["missing_keys"]
+        self._model = model.eval().to(self._device.torch)
+        self._has_pooler = not report["missing_keys"]
         if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
             raise UserError(f"its weights lack {missing[0]!r}, which would be random")
         self._prepare(folder)
         with self._alone():
             self._example = self._direction(self.example)
-            self.size = len(self._example)
-            self.fault, self._known_good = vetting.vet(
-                self._parts(),
-                partial(self._embedding, known_good=self.example),
-                [self.example, *self._probes()],
-                device,
-            )
+        self.size = len(self._example)
 
     @cached_property
     def arithmetic(self) -> str:
@@ -139,6 +151,10 @@ class Encoder(ABC):
     def _parts(self) -> dict[str, object]:
         """The objects that all cells share, and that must therefore never change."""
         return {"model": self._model}
+
+    def _odd_passes(self) -> Iterator[Callable[[], object]]:
+        """Passes of the model on inputs that some cell could give, and that no probe does."""
+        yield from ()
 
     @abstractmethod
     def _prepare(self, folder: Path) -> None: ...
@@ -214,8 +230,25 @@ class ImageEncoder(Encoder):
     def _probes(self) -> list[bytes]:
         return [images.made_up(*sides) for sides in _PROBE_SIDES]
 
+    def _odd_passes(self) -> Iterator[Callable[[], object]]:
+        example = self._pixels(self.example)
+        shapes = (unless_failing(partial(self._pixels, probe)) for probe in self._probes())
+        if all(each is not None and each.shape == example.shape for each in shapes):
+            return
+        for side in _NARROW_SIDES:
+            for sides in ((side, _LONG_SIDE), (_LONG_SIDE, side)):
+                yield partial(self._pooled, example.new_ones(*example.shape[:-2], *sides))
+
     def _vector(self, content: bytes) -> Tensor:
-        pixels = self._processor(images.decoded(content), return_tensors="pt")["pixel_values"]
+        return self._pooled(self._pixels(content))
+
+    def _pixels(self, content: bytes) -> Tensor:
+        pixels: Tensor = self._processor(images.decoded(content), return_tensors="pt")[
+            "pixel_values"
+        ]
+        return pixels
+
+    def _pooled(self, pixels: Tensor) -> Tensor:
         model = getattr(self._model, "vision_model", self._model)
         output = model(pixel_values=pixels.to(self._device.torch))
         pooled = output.get("pooler_output") if self._has_pooler else None

@@ -6,7 +6,7 @@ reason an encoder may not write to its own attributes, even if one thread would 
 """
 
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,8 +14,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from flower_raco.device import Device
+from flower_raco.device import Device, unless_failing
 from flower_raco.state import State, fingerprint, first_change, state_of
+
+_REMEMBERS = "it remembers earlier inputs or draws random numbers, as {!r} changes"
 
 
 class Vetted(NamedTuple):
@@ -29,6 +31,7 @@ def vet(
     parts: Mapping[str, object],
     embed: Callable[[bytes], NDArray[np.float32] | None],
     probes: Sequence[bytes],
+    odd_passes: Iterable[Callable[[], object]],
     device: Device,
 ) -> Vetted:
     """Look for random draws and for memory of earlier cells. This is a test, and no proof.
@@ -38,6 +41,7 @@ def vet(
             whatever they make on first use.
         embed: Gives a cell's embedding, or None if the encoder cannot embed the cell.
         probes: Synthetic cells from small to large, of which the first is known to work.
+        odd_passes: Further passes of the model. They may fail, but must not change it.
         device: Where the encoder computes.
     """
     state, known_good, first = state_of(parts), probes[0], []
@@ -55,11 +59,16 @@ def vet(
             return Vetted(f"it draws random numbers in eval mode, from {drawn}", known_good)
         changed = first_change(state, state_of(parts))
         if changed:
-            fault = f"it remembers earlier inputs or draws random numbers, as {changed!r} changes"
-            return Vetted(fault, known_good)
+            return Vetted(_REMEMBERS.format(changed), known_good)
         first.append(fingerprint(embedding))
         if embedding is not None:
             known_good = probe
+    for odd_pass in odd_passes:
+        with torch.no_grad():
+            unless_failing(odd_pass)
+        changed = first_change(state, state_of(parts))
+        if changed:
+            return Vetted(_REMEMBERS.format(changed), known_good)
     # In the reverse order, each probe follows another one than it did the first time.
     again = [fingerprint(embed(probe)) for probe in reversed(probes)]
     if again[::-1] != first:

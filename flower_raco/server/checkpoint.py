@@ -33,8 +33,6 @@ class Charter(Settings):
     trials: tuple[str, ...] = ()
     """The labels of a frontier's or a search's trials, or the name of a query."""
     start: Origin | None = optional()
-    anchor: Origin | None = optional()
-    """The run that was QOP's anchor at the start, whatever its folder holds later."""
 
     @property
     def sites(self) -> tuple[str, ...]:

@@ -57,7 +57,6 @@ class Coordinator(Strategy, Generic[Found]):
     _trials: tuple[str, ...] = ()
     """The trials' labels or the query's name, which must be the same when a run is resumed."""
     _start: Start | None = None
-    _anchor: Origin | None = None
 
     def start_from(self, source: RunSource) -> Start:
         """Have the next run start from an earlier one's weights and prices."""
@@ -190,7 +189,7 @@ class Coordinator(Strategy, Generic[Found]):
         plan = make_plan(job, invited, self._model, self.stages)
         self._sites = Sites(grid, Invitation(training=training, plan=plan), waiting)
         roster = self._sites.enrol()
-        fixed: Json = {"trials": self._trials, "start": self._origin, "anchor": self._anchor}
+        fixed: Json = {"trials": self._trials, "start": self._origin}
         charter = Charter(training=training, job=job, plan=plan, roster=roster, **fixed)
         rounds = self._rounds_of(charter)
         rounds.held_back = self._sites.held_back

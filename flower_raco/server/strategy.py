@@ -34,6 +34,7 @@ from flower_raco.server.training import Training
 from flower_raco.server.waiting import PATIENCE_SECONDS, Waiting
 from flower_raco.statistics.broadcast import LARGEST
 from flower_raco.strategies.base import Algorithm
+from flower_raco.strategies.qop import LiftedQOP
 from flower_raco.strategies.qop_settings import PerturbationSettings
 
 Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
@@ -157,7 +158,7 @@ class PrivateStrategy(Coordinator[RunResult]):
         if self.job.needs_start and not self._start:
             raise UserError("a churn needs a `column`, or an earlier run to start from (--from)")
         self._initial = self._adopted(self._initial_arrays)
-        self._anchor = None if self._initial_arrays else anchor_fields(self.job).get("anchor_run")
+        self._anchor = {} if self._initial_arrays else anchor_fields(self.job)
         if np.abs(self._initial).max() > LARGEST**0.5 and (self._initial_arrays or self._start):
             raise UserError("the initial weights are too large to train from")
 
@@ -189,8 +190,9 @@ class PrivateStrategy(Coordinator[RunResult]):
         more: Json = {"multipliers": algorithm.named_multipliers}
         if self._origin:
             more["start"] = self._origin.model_copy(update={"share": algorithm.share})
-        if self._rounds.charter.anchor:
-            more["anchor_run"] = self._rounds.charter.anchor
+        # By the time of resuming, the anchor's folder may hold another run, with another cost.
+        if isinstance(algorithm, LiftedQOP) and np.array_equal(algorithm.anchor, self._initial):
+            more |= self._anchor
         run = self._run_of(self.job, algorithm.model, history, self._training.checks(), **more)
         run._earlier = self._model.state(self._initial) if self.job.needs_start else None
         return run

@@ -17,6 +17,8 @@ from flower_raco import Job, RaCO, Run, UserError, fit
 from flower_raco.client.site_file import SiteFile
 from flower_raco.data.embedding import Embedder
 from flower_raco.data.encoding import Parsed
+from flower_raco.device import Device
+from flower_raco.pretrained.encoders import encoder_in
 from flower_raco.pretrained.files import digest_of
 
 from encoders import SIZES, WORDS, bert_config, notes, scan, write_masking_encoder
@@ -235,15 +237,24 @@ def test_a_snapshot_that_it_made_unvetted_is_not_served(masking, tmp_path):
     assert not statement(paths["a"]).charges
 
 
-@pytest.mark.parametrize("keeps_shape", [True, False])
-def test_swin_is_refused_where_a_narrow_image_would_shrink_its_windows(tmp_path, keeps_shape):
+def write_swin(folder, kind, **settings):
     config = transformers.SwinConfig(embed_dim=8, depths=[2] * 4, num_heads=[1] * 4)
-    transformers.SwinModel(config).save_pretrained(tmp_path)
-    size = {"shortest_edge": 256, "longest_edge": 1333} if keeps_shape else 224
-    processor = {"image_processor_type": "ViTImageProcessor", "size": size}
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
-    if keeps_shape:
-        with pytest.raises(ValueError, match="remembers earlier inputs"):
-            job_for({"image": str(tmp_path)})
-    else:
-        assert job_for({"image": str(tmp_path)}).data.columns["x"].size == 64
+    transformers.SwinModel(config).save_pretrained(folder)
+    processor = {"image_processor_type": f"{kind}ImageProcessor", **settings}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [("ViT", {"shortest_edge": 256, "longest_edge": 1333}), ("Vilt", {"shortest_edge": 512})],
+)
+def test_swin_is_refused_where_a_narrow_image_would_shrink_its_windows(tmp_path, kind, size):
+    with pytest.raises(ValueError, match="remembers earlier inputs"):
+        job_for({"image": write_swin(tmp_path, kind, size=size)})
+    encoder = encoder_in(tmp_path, "image", Device("cpu"))  # It predicts as if it were not vetted.
+    assert encoder.embeddings([encoder.example])[0].tobytes() == encoder._example.tobytes()
+
+
+def test_swin_passes_on_square_images(tmp_path):
+    assert job_for({"image": write_swin(tmp_path, "ViT", size=224)}).data.columns["x"].size == 64

@@ -149,12 +149,14 @@ def test_a_description_that_does_not_add_up_is_named_on_the_first_screen(other, 
         assert limit in first_screen
 
 
-def test_a_resumed_run_counts_the_anchor_that_it_began_with(tmp_path):
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_resumed_run_counts_only_the_anchor_that_it_began_with(tmp_path, is_replaced):
     fit(quick_job(epsilon=8.0), ROWS, out=tmp_path / "anchor")
     anchored = job(strategy={"name": "qop", "anchor": str(tmp_path / "anchor")})
     with pytest.raises(KeyboardInterrupt):
         fit(anchored, ROWS, out=tmp_path / "run", progress=stop_after(1))
-    shutil.rmtree(tmp_path / "anchor")
-    fit(quick_job(epsilon=0.1), ROWS, out=tmp_path / "anchor")
+    if is_replaced:
+        shutil.rmtree(tmp_path / "anchor")
+        fit(quick_job(epsilon=0.1), ROWS, out=tmp_path / "anchor")
     run = fit(anchored, ROWS, out=tmp_path / "run", resume=True)
-    assert run.report["total"]["epsilon"] == pytest.approx(9)
+    assert run.report["total"] is None if is_replaced else spent(repr(run)) == {"9"}
