@@ -38,6 +38,7 @@ Swin shrinks its windows for good on a narrow input. A narrow image would not do
 a processor may refuse it, or scale it up until it fills the memory.
 """
 _LONG_SIDE = 256
+"""The other side of those inputs: about what encoders are trained on, and so cheap to run."""
 _INERT: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
 Embedding = NDArray[np.float32]

@@ -8,13 +8,14 @@ reason an encoder may not write to its own attributes, even if one thread would 
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from flower_raco.device import Device, unless_failing
+from flower_raco.device import Device, unless_failing, unless_record_is_bad
 from flower_raco.state import State, fingerprint, first_change, state_of
 
 _REMEMBERS = "it remembers earlier inputs or draws random numbers, as {!r} changes"
@@ -65,7 +66,10 @@ def vet(
             known_good = probe
     for odd_pass in odd_passes:
         with torch.no_grad():
-            unless_failing(odd_pass)
+            has_failed = unless_failing(odd_pass) is None
+            if has_failed and not first_change(state, state_of(parts)):
+                # If it was the machine that failed, the pass has shown nothing yet.
+                unless_record_is_bad(odd_pass, partial(embed, known_good))
         changed = first_change(state, state_of(parts))
         if changed:
             return Vetted(_REMEMBERS.format(changed), known_good)

@@ -20,6 +20,7 @@ from flower_raco.data.encoding import Parsed
 from flower_raco.device import Device
 from flower_raco.pretrained.encoders import encoder_in
 from flower_raco.pretrained.files import digest_of
+from flower_raco.pretrained.vetting import vet
 
 from encoders import SIZES, WORDS, bert_config, notes, scan, write_masking_encoder
 from helpers import DeployedGrid, Serving, approve, edit, make_sites, statement
@@ -258,3 +259,16 @@ def test_swin_is_refused_where_a_narrow_image_would_shrink_its_windows(tmp_path,
 
 def test_swin_passes_on_square_images(tmp_path):
     assert job_for({"image": write_swin(tmp_path, "ViT", size=224)}).data.columns["x"].size == 64
+
+
+def test_a_narrow_pass_on_which_the_machine_fails_once_is_not_taken_as_passed():
+    model, failures = torch.nn.Identity(), [MemoryError()]
+
+    def narrow_pass():
+        if failures:
+            raise failures.pop()
+        model.window_size = 1
+        return model
+
+    vetted = vet({"model": model}, lambda _: np.ones(2), [b"cell"], [narrow_pass], Device("cpu"))
+    assert "window_size" in vetted.fault
