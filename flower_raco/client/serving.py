@@ -13,6 +13,7 @@ from flwr.app import Context, Message, RecordDict
 from flower_raco.arrays import Ints
 from flower_raco.client.app import answer
 from flower_raco.client.approvals import Approval, Approvals
+from flower_raco.client.calculator import CohortKey
 from flower_raco.client.deadlines import lasting, takes_a_basis
 from flower_raco.client.deployed import log_fault
 from flower_raco.client.site import Site
@@ -204,7 +205,7 @@ class _ServingSite(Site):
         """Have the worker compute the round, and return only when its deadline has passed."""
         release, deadlines = plan.release_in(asked.number), self._approval.grant.deadlines
         seconds = deadlines.rounds[release.name]
-        if (asked.training, release.records) not in self._worker.loaded:
+        if CohortKey.of(plan, asked) not in self._worker.loaded:
             seconds += deadlines.snapshot
         with self._service.deadline(self._approval, seconds):
             return self._worker.noisy_sums(plan, asked, broadcast)

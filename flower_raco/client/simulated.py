@@ -96,7 +96,12 @@ class Simulator:
 
     def site(self, index: int, name: str, store: InMemory, ledger: Ledger) -> Site:
         policy = _OPEN.model_copy(update={"person": self.schema.person})
-        key = MaskKey(self._secret(f"site-{index}"))
+        secret = self._secret(f"site-{index}")
+        # The roster pins the key, so a run that has lost this secret is refused and not redrawn.
+        key = MaskKey(secret)
+        if self.seed is not None:
+            secret = Randomness.for_use(self.seed, "set aside", name).words(4).tobytes()
+        store = replace(store, training=replace(store.training, secret=secret))
         began_so = self.folder is not None and (self.folder / _RING).exists()
         kind = InARing if self.in_a_ring or began_so else Site
         return kind(name, policy, ledger, store, key, lambda _: self.model, self.seed)

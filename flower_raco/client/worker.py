@@ -14,11 +14,10 @@ from multiprocessing.connection import Connection
 
 from flower_raco.arrays import Ints
 from flower_raco.client.approvals import Approval, Approvals, Grant
-from flower_raco.client.calculator import Calculator, matching_model
+from flower_raco.client.calculator import Calculator, CohortKey, matching_model
 from flower_raco.client.deadlines import warm_up
 from flower_raco.client.deployed import write_fault
 from flower_raco.client.site_file import SiteFile
-from flower_raco.client.store import Kind
 from flower_raco.client.subnormals import Run, flushing_thread
 from flower_raco.errors import UserError
 from flower_raco.models.model import Model
@@ -37,8 +36,8 @@ class Worker:
 
     def __init__(self, approval: Approval, file: SiteFile) -> None:
         self.approval, self._settings = approval, _settings(file)
-        self.loaded: set[tuple[str, Kind]] = set()
-        """The tables in the process's memory, each as its training's id and its kind."""
+        self.loaded: set[CohortKey] = set()
+        """The records in the process's memory."""
         self._start(file, approval.grant)
 
     def _start(self, file: SiteFile, grant: Grant) -> None:
@@ -64,8 +63,8 @@ class Worker:
 
         Any failure ends the process, so that one kind cannot be told from another.
         """
-        self.loaded = {each for each in self.loaded if each[0] == asked.training}
-        self.loaded.add((asked.training, plan.release_in(asked.number).records))
+        self.loaded = {each for each in self.loaded if each.training == asked.training}
+        self.loaded.add(CohortKey.of(plan, asked))
         try:
             self._line.send((plan, asked, broadcast))
             ticks: Ints = self._line.recv()

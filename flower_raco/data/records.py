@@ -1,6 +1,7 @@
 """Encoded records, and the snapshot in which a site keeps them between messages."""
 
-from dataclasses import dataclass, fields, replace
+import secrets
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +13,7 @@ from safetensors import safe_open
 from flower_raco import upgrade
 from flower_raco.arrays import Arrays, Floats, Ints, Mask, pack, under, within
 from flower_raco.data.rows import Rows
-from flower_raco.files import write_atomically
+from flower_raco.files import SECRET_BYTES, write_atomically
 from flower_raco.settings import require_format
 
 SNAPSHOT_VERSION = 2
@@ -35,6 +36,8 @@ class Records:
     """Whom each row is about, numbered from 0. Without `person`, each row is someone else."""
     targets: Floats | None = None
     """The labels of a regression, whose rows are all of class 0."""
+    secret: bytes = field(default=b"", repr=False)
+    """What the coins that set people aside are drawn from. It lasts just as long as their order."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -99,16 +102,18 @@ class Records:
         return arrays | under(_ROWS, kept)
 
     def save(self, path: Path) -> None:
-        packed = pack(self.arrays, {"format_version": str(SNAPSHOT_VERSION)})
-        write_atomically(path, packed, secret=True)
+        """Write a snapshot of the records, with a fresh `secret`."""
+        notes = {"format_version": str(SNAPSHOT_VERSION), "secret": secrets.token_hex(SECRET_BYTES)}
+        write_atomically(path, pack(self.arrays, notes), secret=True)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         with safe_open(path, "numpy") as file:
             require_format(file.metadata()["format_version"], path, SNAPSHOT_VERSION)
+            secret = bytes.fromhex(file.metadata().get("secret", ""))
             arrays: Arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         arrays = upgrade.snapshot(arrays)
         rows = within(arrays, _ROWS)
         inputs: Encoded = Rows(int(rows.pop("width")), **rows) if rows else arrays["inputs"]
         codes = {k.removeprefix(_CODES): v for k, v in arrays.items() if k.startswith(_CODES)}
-        return cls(inputs, arrays["labels"], codes, arrays["people"], arrays.get("targets"))
+        return cls(inputs, arrays["labels"], codes, arrays["people"], arrays.get("targets"), secret)

@@ -20,6 +20,9 @@ from flower_raco.strategies.descent_settings import DescentSettings
 from flower_raco.strategies.qop import LiftedSettings
 from flower_raco.strategies.qop_settings import ConditionalSettings
 
+SET_ASIDE = 0.2
+"""The share of the people on whom a model is judged and not fitted, where a plan needs such."""
+
 _HELD_OUT: dict[str, Any] = {"name": "held_out", "records": "held_out"}
 _HELD_OUT_SHARES: dict[str, float] = {"sizes": 0.03, "histogram": 0.07}
 _SCORES = 0.3
@@ -83,6 +86,7 @@ def hypothetical_plan(
         "network": network,
         "min_sites": count - losses if losses else None,
         "label_apart": label_apart,
+        "set_aside": SET_ASIDE if any(r.set_aside for s in stages for r in s.releases) else None,
     }
     return Plan.checked(plan, "the plan")
 

@@ -49,14 +49,30 @@ def _ideal(delta: float) -> float:
     return delta * (1 - _TAILS_SHARE)
 
 
-def mu_squared(releases: Counted) -> float | None:
-    """The releases' total 1 / noise_multiplier^2, or None unless all are unsampled Gaussians.
+def sides(releases: Counted) -> list[Counted]:
+    """The releases that can touch one person: if that person is set aside, and if not.
 
-    Such releases compose exactly into one Gaussian mechanism. A release without noise gives None.
+    A person is on one side for the whole run, by a secret coin that no record influences. So the
+    cost of a plan is that of its dearer side. Anyone may be in a held-out table too.
+
+    Args:
+        releases: The releases of one plan. Another plan has other coins, so never pool two.
+    """
+    aside = tuple(pair for pair in releases if pair[0].set_aside or pair[0].records == "held_out")
+    rest = tuple(pair for pair in releases if not pair[0].set_aside)
+    return [side for side in (rest, aside) if side]
+
+
+def mu_squared(releases: Counted) -> float | None:
+    """The total 1 / noise_multiplier^2 of one plan's releases, on the dearer of their `sides`.
+
+    Unsampled Gaussian releases compose exactly into one Gaussian mechanism. Any other release, or
+    one without noise, gives None.
     """
     if not all(_is_plain(release) and release.noise_multiplier for release, _ in releases):
         return None
-    return sum(count / release.noise_multiplier**2 for release, count in releases)
+    totals = [sum(n / release.noise_multiplier**2 for release, n in s) for s in sides(releases)]
+    return max(totals, default=0.0)
 
 
 @lru_cache(maxsize=64)
@@ -74,13 +90,21 @@ def gaussian_epsilon(mu_squared: float, delta: float) -> float:
     return float(get_epsilon_gaussian(mu_squared**-0.5, _ideal(delta))) if mu_squared else 0.0
 
 
-@lru_cache(maxsize=256)
 def epsilon_of(releases: Counted, delta: float) -> float:
-    """The epsilon of all these releases together, for adding or removing one person.
+    """The epsilon of one plan's releases together, for adding or removing one person.
 
     Both the planner and each site's ledger call this. It is infinite for releases that it cannot
     account for.
+
+    Args:
+        releases: Each release, with the number of times that it is made.
+        delta: The delta at which to state the cost.
     """
+    return max(_epsilon_of_side(side, delta) for side in sides(releases))
+
+
+@lru_cache(maxsize=256)
+def _epsilon_of_side(releases: Counted, delta: float) -> float:
     (first, count), *others = releases
     if any(release.noise_multiplier < MIN_NOISE_MULTIPLIER for release, _ in releases):
         epsilon = math.inf

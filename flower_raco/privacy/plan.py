@@ -17,7 +17,7 @@ from flower_raco.models.model import Blueprint
 from flower_raco.privacy.mechanisms.base import Mechanism
 from flower_raco.privacy.mechanisms.composable import MAX_NOISE_MULTIPLIER, Composable
 from flower_raco.privacy.mechanisms.registry import MECHANISMS
-from flower_raco.settings import Count, Number, Positive, Settings, Share
+from flower_raco.settings import Count, Number, Positive, Settings, Share, optional
 from flower_raco.statistics.base import Dimensions, Statistic
 from flower_raco.statistics.registry import STATISTICS
 
@@ -85,6 +85,8 @@ class Release(Settings):
     role: Role = Role.STEP
     trial: Annotated[int, Field(strict=True, ge=0, lt=100)] = 0
     """The trial of a frontier or a search that it serves, from 1. The plan's own have 0."""
+    set_aside: Annotated[bool, Field(strict=True)] = optional(False)
+    """Whether it sums over the people who are set aside, and not over the rest of the table."""
 
     @model_validator(mode="after")
     def _is_one_mechanism(self) -> Self:
@@ -93,6 +95,8 @@ class Release(Settings):
             raise ValueError("a statistic is listed twice")
         if sum(part.share for part in self.parts) > 1 + 1e-12:
             raise ValueError("the parts' shares add up to more than 1")
+        if self.set_aside and self.records != "training":
+            raise ValueError("people are set aside only from the training table")
         self.noise.require_fit(self)
         return self
 
@@ -139,6 +143,11 @@ class Plan(Settings):
     """The fewest sites with which the training goes on. Without it, every round needs them all."""
     label_apart: Annotated[bool, Field(strict=True)] = False
     """Whether the label has a partition of its own, and is crossed with none of the `crossings`."""
+    set_aside: Annotated[Number, Field(ge=0.01, le=0.5)] | None = optional()
+    """The chance with which a site sets each person of its training table aside, for the run.
+
+    A release that is marked `set_aside` sums over those people, and any other over the rest.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -157,6 +166,8 @@ class Plan(Settings):
             raise ValueError("a plan of one release cannot go on without a site")
         if len({release.name for release, _ in self.releases}) < len(self.releases):
             raise ValueError("two releases have the same name")
+        if bool(self.set_aside) != any(release.set_aside for release, _ in self.releases):
+            raise ValueError("it must give a share to set aside just if a release needs one")
         if self.data.input and not self.network:
             raise ValueError("a linear model takes only columns")
         statistics = [each for release, _ in self.releases for each in release.statistics]

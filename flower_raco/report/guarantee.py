@@ -58,6 +58,8 @@ class ReleaseTerms(Reported):
     scale: float = 0.0
     output_noise: float = 0.0
     records: str
+    set_aside: bool = False
+    """Whether it sums over the people who are set aside, whom no other training release touches."""
     parts: list[PartTerms]
 
     @property
@@ -96,6 +98,8 @@ class Guarantee(Reported):
     supernodes: list[str] = Field(default_factory=list)
     """The sites that ran on stock SuperNodes."""
     min_sites: int | None = None
+    set_aside: float | None = None
+    """The chance with which each person was set aside, to judge the model and not to fit it."""
     exchanges: int
     releases: list[ReleaseTerms]
 
@@ -162,16 +166,19 @@ class Guarantee(Reported):
 
     @property
     def mu_squared(self) -> float | None:
-        """The releases' total 1 / noise_multiplier^2, if all are unsampled Gaussians."""
-        total = 0.0
+        """The dearer side's total 1 / noise_multiplier^2, if all are unsampled Gaussians."""
+        aside = rest = 0.0
         for release in self.releases:
             multiplier = release.noise_multiplier or 0.0
             is_plain = release.mechanism == "gaussian" and release.sample_rate == 1
             is_possible = MIN_NOISE_MULTIPLIER <= multiplier <= MAX_NOISE_MULTIPLIER
             if not (is_plain and is_possible and 1 <= release.count <= MAX_ROUNDS):
                 return None
-            total += release.count / multiplier**2
-        return total or None
+            if release.set_aside or release.records == "held_out":
+                aside += release.count / multiplier**2
+            if not release.set_aside:
+                rest += release.count / multiplier**2
+        return max(aside, rest) or None
 
     def completed(self) -> Self:
         """A copy with the total, and with the conditions that earlier runs or SuperNodes bring."""
@@ -368,6 +375,7 @@ def guarantee_of(plan: Plan) -> Guarantee:
     """What a plan promises before it runs, when it may still need all of its rounds."""
     return Guarantee(
         **plan.model_dump(include={"epsilon", "delta", "trust", "colluders", "sites", "min_sites"}),
+        **plan.model_dump(include={"set_aside"}),
         **_conditions(plan.data),
         neighbours="add_or_remove",
         person=plan.data.person,
@@ -419,5 +427,7 @@ def _terms(plan: Plan, release: Release, count: int) -> ReleaseTerms:
         )
         for statistic in plan.spans(release)
     ]
-    stated = release.model_dump(include={"name", "mechanism", "sample_rate", "records"})
+    stated = release.model_dump(
+        include={"name", "mechanism", "sample_rate", "records", "set_aside"}
+    )
     return ReleaseTerms(**stated, **release.noise.terms(plan, release), count=count, parts=parts)
