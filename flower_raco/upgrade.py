@@ -1,7 +1,8 @@
 """One-way migrations of stored files, so that all other code knows one format of each.
 
-Each function takes plain data as a file holds it, and returns it in the current format. Job files,
-site files, ledgers and approvals need no migration beyond that of the plans within them.
+Each function takes plain data as a file holds it, and returns it in the current format. Site files,
+ledgers and approvals need no migration beyond that of the plans within them. A user's own job file
+gets none, and so takes the current defaults.
 """
 
 import json
@@ -46,6 +47,22 @@ def _with_role(release: Json) -> Json:
     numbered = re.fullmatch(r"(.*)_(\d\d?)", release["name"])
     stem, trial = numbered.groups() if numbered else (release["name"], "0")
     return {"role": _ROLES.get(stem, "step"), "trial": int(trial)} | release
+
+
+def job(stored: Json) -> Json:
+    """Spell out what the constraints of a run's stored job meant by leaving a key out.
+
+    Every job that is stored now has these keys, so only those of earlier formats change.
+
+    Args:
+        stored: The tables of a run's job.toml, or of the job in its checkpoint.
+    """
+
+    def spelt_out(constraint: Json) -> Json:
+        groups = {"undeclared": "exclude"} if "by" in constraint else {}
+        return {"on": "records", **groups} | constraint
+
+    return stored | {"constraints": [spelt_out(each) for each in stored.get("constraints", ())]}
 
 
 def report(stored: Json) -> Json:
@@ -98,15 +115,16 @@ def checkpoint(arrays: Arrays) -> Arrays:
     """
     if arrays["format_version"] != 5:
         return arrays
-    charter = arrays["charter"].tobytes().decode()
+    text = arrays["charter"].tobytes().decode()
     # The plan follows the job. Its very bytes are kept, since the sites' masks depend on them.
-    _, after_job = json.JSONDecoder().raw_decode(charter, charter.index("{", 1))
-    start = charter.index("{", after_job)
-    _, end = json.JSONDecoder().raw_decode(charter, start)
-    charter = charter[:start] + json.dumps(charter[start:end]) + charter[end:]
+    _, after_job = json.JSONDecoder().raw_decode(text, text.index("{", 1))
+    start = text.index("{", after_job)
+    _, end = json.JSONDecoder().raw_decode(text, start)
+    charter = json.loads(text)
+    charter |= {"job": job(charter["job"]), "plan": text[start:end]}
     return arrays | {
         "format_version": np.asarray(6),
-        "charter": np.frombuffer(charter.encode(), np.uint8),
+        "charter": np.frombuffer(json.dumps(charter).encode(), np.uint8),
         "on_supernode": np.zeros(len(arrays["rota.left_in"]), bool),
     }
 
@@ -132,7 +150,8 @@ def abandoned_training(arrays: Arrays) -> AbandonedTraining:
         arrays: The arrays in the checkpoint's file.
     """
     charter = json.loads(arrays["charter"].tobytes())
-    job, strategy = charter["job"], charter["job"]["strategy"]
+    charter["job"] = job(charter["job"])
+    strategy = charter["job"]["strategy"]
     state = within(arrays, "analysis.algorithm") or within(arrays, "algorithm")
     if charter.get("trials"):
         label = charter["trials"][
@@ -148,7 +167,7 @@ def abandoned_training(arrays: Arrays) -> AbandonedTraining:
         # That algorithm keeps a linear model's weights divided by its temperature.
         parameters = parameters * float(strategy.get("temperature", 1))
     names = ["round", "accuracy"]
-    for number in range(1, len(job["constraints"]) + 1):
+    for number in range(1, len(charter["job"]["constraints"]) + 1):
         names += [f"constraint_{number}", f"multiplier_{number}"]
     names += ["clip", *(f"class_accuracy_{at + 1}" for at in range(state["history"].shape[1]))]
     history = dict(zip(names, state["history"].T, strict=False))

@@ -38,6 +38,12 @@ class GroupRate(Estimated):
     size: int
 
 
+class Judged(Estimated):
+    """A figure with the verdict on it."""
+
+    verdict: Literal["met", "missed", "undecided"]
+
+
 class Ruling(Estimated):
     """A constraint's figure, and the verdict on it."""
 
@@ -50,11 +56,31 @@ class Ruling(Estimated):
     worst: str | None
     """Which of the constraint's comparisons gives the figure."""
     rates: list[GroupRate] = Field(default_factory=list)
+    scope: str | None = None
+    """Words on what the verdict counts, and on any rows that it leaves out."""
+    left_out: Estimated | None = None
+    """The share that is in no declared group, if the verdict leaves such rows out."""
+    on_records: Judged | None = None
+    """The figure on the training records, where the verdict about new ones is undecided."""
     advice: str | None = None
 
     @property
     def about(self) -> str:
         return "new records" if self.on == "population" else "these records"
+
+    @property
+    def remarks(self) -> str:
+        """The verdict's own sentence, then any figure on the training records, and any advice."""
+        said = []
+        if self.scope:
+            said.append(f"{self.verdict.capitalize()} for {self.about}, {self.scope}.")
+        own = self.on_records
+        if own and own.estimate is not None and own.interval:
+            said.append(
+                f"On the training records the figure is {own.estimate:.3f} ({own.interval[0]:.3f} "
+                f"to {own.interval[1]:.3f}), and the bound is {own.verdict} there."
+            )
+        return " ".join([*said, *filter(None, [self.advice])])
 
 
 class ClassRates(Reported):

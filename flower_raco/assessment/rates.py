@@ -4,24 +4,29 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flower_raco.assessment.model import Assessment, ClassRates, Estimated, GroupRate, Ruling
+from flower_raco.assessment.model import Assessment, ClassRates, Estimated, GroupRate, Json, Ruling
+from flower_raco.assessment.scope import scope_of
 from flower_raco.constraints.algebra import Rate, Rates, Rows
-from flower_raco.constraints.estimate import (
-    Estimate,
-    RateIntervals,
-    estimate_all,
-    rate_intervals,
-    z_score,
-)
+from flower_raco.constraints.estimate import Estimate, RateIntervals, rate_intervals, z_score
 from flower_raco.constraints.histogram import Histogram
 from flower_raco.constraints.strata import Partition, Strata
+from flower_raco.constraints.undeclared import estimate_all
 
 _NEGLIGIBLE = 0.002
 """A share of the records so small that a model which differs by it is no different in use."""
 
 
-def assess(estimates: Sequence[Estimate], histogram: Histogram, strata: Strata) -> Assessment:
-    """Add the accuracy and each class's rates to the constraints' estimates."""
+def assess(
+    estimates: Sequence[Estimate], histogram: Histogram, strata: Strata, sites: int = 0
+) -> Assessment:
+    """Add the accuracy and each class's rates to the constraints' estimates.
+
+    Args:
+        estimates: Each constraint's estimate from the histogram.
+        histogram: The counts of the model's predictions.
+        strata: The strata of those counts.
+        sites: How many sites were counted, or 0 for tables that need not be the sites'.
+    """
     partition = strata.partition_for([strata.schema.label])
     own, right = histogram.within(partition.span), Rates([(partition.correct, partition.everyone)])
     intervals = rate_intervals(right, own, z_score(1))
@@ -31,16 +36,20 @@ def assess(estimates: Sequence[Estimate], histogram: Histogram, strata: Strata) 
     return Assessment(
         records=max(round(float(intervals.sizes[0]) / partition.weight), 0),
         accuracy=accuracy,
-        constraints=[_ruling(estimate) for estimate in estimates],
+        constraints=[
+            _ruling(each, scope_of(each, histogram, strata.schema, sites)) for each in estimates
+        ],
         classes=classes,
         warnings=_warnings(accuracy, classes),
         confusion=confusion.round().clip(min=0).astype(int).tolist(),
     )
 
 
-def assess_rows(constraints: Sequence[Rows], histogram: Histogram, strata: Strata) -> Assessment:
-    """Assess a model by the histogram of its predictions."""
-    return assess(estimate_all(constraints, histogram), histogram, strata)
+def assess_rows(
+    constraints: Sequence[Rows], histogram: Histogram, strata: Strata, sites: int = 0
+) -> Assessment:
+    """Assess a model under some constraints. The other arguments are those of `assess`."""
+    return assess(estimate_all(constraints, histogram), histogram, strata, sites)
 
 
 def _of_class(at: int, partition: Partition, histogram: Histogram) -> ClassRates:
@@ -63,7 +72,7 @@ def _size(rates: RateIntervals, at: int) -> int:
     return max(round(float(rates.sizes[at])), 0)
 
 
-def _ruling(estimate: Estimate) -> Ruling:
+def _ruling(estimate: Estimate, scope: Json) -> Ruling:
     rows, rates = estimate.rows, estimate.rates
 
     def of_group(at: int, rate: Rate) -> GroupRate:
@@ -80,6 +89,7 @@ def _ruling(estimate: Estimate) -> Ruling:
         on="population" if estimate.on_population else "records",
         worst=None if estimate.worst is None else rows.lines[estimate.worst].about,
         rates=[of_group(at, rate) for at, rate in enumerate(rows.rates)],
+        **scope,
     )
 
 

@@ -1,14 +1,17 @@
 """The rate algebra: every constraint bounds the worst of some weighted sums of rates."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress
+from typing import Self
 
 import numpy as np
 
 from flower_raco.arrays import Floats, Mask
 from flower_raco.constraints.histogram import Histogram
 from flower_raco.constraints.strata import Partition
+from flower_raco.data.values import Value
 
 MAX_LINES = 5_000
 _MAX_ENTRIES = 20_000_000
@@ -22,6 +25,8 @@ class Rate:
     among: Mask
     what: str
     group: str
+    is_undeclared: bool = False
+    """Whether the group is that of the rows whose group is empty or undeclared."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +37,25 @@ class Line:
     terms: Sequence[tuple[float, Rate]]
     offset: float = 0.0
     over: Rate | None = None
+
+    @property
+    def rates(self) -> list[Rate]:
+        """The rates on which the figure depends."""
+        return [rate for _, rate in self.terms] + ([self.over] if self.over else [])
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """What a constraint counts, for the sentence of its verdict."""
+
+    classes: Sequence[Value] = ()
+    """The classes whose rates it bounds. There are none if it treats all classes alike."""
+    is_by_site: bool = False
+    """Whether its rates are those of single sites."""
+    undeclared: tuple[str, Mask] | None = None
+    """The name and the strata of the rows that are in none of its declared groups."""
+    excludes_undeclared: bool = False
+    """Whether the job leaves those rows without a bound."""
 
 
 class Rates:
@@ -70,8 +94,9 @@ class Rows(Rates):
         *,
         on_population: bool = False,
         reads_label: bool = True,
+        scope: Scope | None = None,
     ) -> None:
-        self.reads_label = reads_label
+        self.reads_label, self.scope = reads_label, scope or Scope()
         self.on_population = on_population
         """Whether the bound is on new records from the same source as the training records."""
         self.partition, self.name, self.bound = partition, name, bound
@@ -79,26 +104,49 @@ class Rows(Rates):
         """1 where the bound is a ceiling and -1 where it is a floor."""
         self.reach = reach
         """The least and the most that the constraint's figure can be."""
-        most = min(MAX_LINES, _MAX_ENTRIES // partition.everyone.size)
-        self.lines = kept = list(islice(lines, most + 1))
-        if len(kept) > most:
-            advice = 'merge groups, name fewer classes, or set compare = "rest"'
-            raise ValueError(f"it makes more than {most:,} comparisons; {advice}")
-        if not kept:
-            raise ValueError(
-                "it needs at least two groups to compare; by site, give several files or --split"
-            )
-        used = [rate for line in kept for _, rate in line.terms] + [x.over for x in kept if x.over]
+        self._tabulate(_within_limits(lines, partition))
+
+    def _tabulate(self, lines: list[Line]) -> None:
+        self.lines = lines
+        used = [rate for line in lines for rate in line.rates]
         index = {rate: at for at, rate in enumerate(dict.fromkeys(used))}
-        self.rates, self.offsets = list(index), np.array([line.offset for line in kept])
+        self.rates, self.offsets = list(index), np.array([line.offset for line in lines])
         super().__init__((rate.of, rate.among) for rate in index)
-        self.weights: Floats = np.zeros((len(kept), len(index)))
+        self.is_undeclared: Mask = np.array([rate.is_undeclared for rate in index])
+        """Which rates are of the rows whose group is empty or undeclared."""
+        self.weights: Floats = np.zeros((len(lines), len(index)))
         self.over = np.zeros_like(self.weights)
-        for row, line in enumerate(kept):
+        for row, line in enumerate(lines):
             for weight, rate in line.terms:
                 self.weights[row, index[rate]] += weight
             if line.over:
                 self.over[row, index[line.over]] = 1
+
+    def lines_using(self, rates: Mask) -> Mask:
+        """Which lines depend on any of some rates.
+
+        Args:
+            rates: A flag for each of the constraint's rates.
+        """
+        return np.asarray(self.uses[:, rates].any(axis=1))
+
+    def without(self, rates: Mask) -> Self:
+        """The same constraint without the lines that depend on some rates.
+
+        Args:
+            rates: A flag for each of the constraint's rates. Some line must use none of them.
+        """
+        if not rates.any():
+            return self
+        narrower = copy(self)
+        narrower._tabulate(list(compress(self.lines, ~self.lines_using(rates))))
+        return narrower
+
+    def about_records(self) -> Self:
+        """The same constraint, on the records that are counted and not on new ones."""
+        own = copy(self)
+        own.on_population = False
+        return own
 
     def judged_by(self, histogram: Histogram) -> Histogram:
         """A histogram's part for this constraint, with the error that bears on its verdict."""
@@ -111,6 +159,10 @@ class Rows(Rates):
         bottom = np.where(self.over.any(axis=1), self.over @ values, 1.0)
         figures: Floats = np.divide(top, bottom, out=np.ones_like(top), where=bottom > 0)
         return figures
+
+    def divisors(self, values: Floats) -> Floats:
+        """What each line is divided by at these rates: 1, or a ratio's lower rate kept above 0."""
+        return np.where(self.over.any(axis=1), np.maximum(self.over @ values, 0.01), 1.0)
 
     def linear(self, limit: float | Floats) -> tuple[Floats, Floats]:
         """(A, c) such that a line is within its limit where `A @ rates + c <= 0`."""
@@ -129,3 +181,20 @@ class Rows(Rates):
         """Which rates each line depends on."""
         uses: Mask = (self.weights != 0) | (self.over != 0)
         return uses
+
+
+def _within_limits(lines: Iterable[Line], partition: Partition) -> list[Line]:
+    """List the lines, or refuse too many or none. Only those of declared groups count for that."""
+    most = min(MAX_LINES, _MAX_ENTRIES // partition.everyone.size)
+    listed, declared = [], 0
+    for line in lines:
+        listed.append(line)
+        declared += not any(rate.is_undeclared for rate in line.rates)
+        if declared > most:
+            advice = 'merge groups, name fewer classes, or set compare = "rest"'
+            raise ValueError(f"it makes more than {most:,} comparisons; {advice}")
+    if not declared:
+        raise ValueError(
+            "it needs at least two groups to compare; by site, give several files or --split"
+        )
+    return listed

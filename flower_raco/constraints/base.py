@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from flower_raco.constraints.algebra import Line, Rows
-from flower_raco.constraints.strata import Partition, Strata
-from flower_raco.settings import Name, Number, Settings, optional
+from flower_raco.constraints.algebra import Line, Rows, Scope
+from flower_raco.constraints.strata import SITE, Partition, Strata
+from flower_raco.settings import Name, Number, Settings
 
 
 def _as_list(given: Any) -> Any:
@@ -25,7 +25,7 @@ class Constraint(Settings, ABC):
     kind: str
     bound: Number
     name: str | None = None
-    on: Literal["records", "population"] = optional("records")
+    on: Literal["records", "population"] = "population"
     """Whether the bound is on the training records, or on new records from the same source."""
 
     @property
@@ -44,6 +44,14 @@ class Constraint(Settings, ABC):
     def reads(self, label: str) -> bool:
         """Whether any of the constraint's rates may depend on the label, which has this name."""
         return True
+
+    def scope(self, partition: Partition) -> Scope:
+        """What the constraint counts, beyond what its lines say.
+
+        Args:
+            partition: The strata of the constraint's columns.
+        """
+        return Scope(is_by_site=SITE in self.columns)
 
     @property
     def title(self) -> str:
@@ -65,4 +73,5 @@ class Constraint(Settings, ABC):
             self.reach,
             on_population=self.on == "population",
             reads_label=self.reads(partition.label),
+            scope=self.scope(partition),
         )

@@ -8,9 +8,9 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from flower_raco.arrays import Mask
-from flower_raco.constraints.algebra import Line, Rate
+from flower_raco.constraints.algebra import Line, Rate, Scope
 from flower_raco.constraints.base import Constraint, OneOrMore
-from flower_raco.constraints.strata import PREDICTION, Partition
+from flower_raco.constraints.strata import PREDICTION, SITE, Partition
 from flower_raco.data.values import Value
 from flower_raco.errors import UserError
 from flower_raco.settings import Name, Number, Settings
@@ -62,6 +62,10 @@ class Custom(Constraint):
         """The same constraint, on new records from the same source as the training records."""
         return self.model_copy(update={"on": "population"})
 
+    def for_records(self) -> Self:
+        """The same constraint, on the training records alone."""
+        return self.model_copy(update={"on": "records"})
+
     @property
     def columns(self) -> tuple[str, ...]:
         named = (column for term in self.terms for column in (*term.of, *term.among))
@@ -86,6 +90,11 @@ class Custom(Constraint):
         least = self.offset + sum(min(term.weight, 0) for term in self.terms)
         most = self.offset + sum(max(term.weight, 0) for term in self.terms)
         return (0.0, max(-least, most)) if self.absolute else (least, most)
+
+    def scope(self, partition: Partition) -> Scope:
+        events = [event for term in self.terms for event in (term.of, term.among)]
+        predicted = dict.fromkeys(value for event in events for value in event.get(PREDICTION, ()))
+        return Scope(classes=tuple(predicted), is_by_site=SITE in self.columns)
 
     def lines(self, partition: Partition) -> Iterator[Line]:
         terms = [(term.weight, _rate(term, partition)) for term in self.terms]

@@ -4,7 +4,7 @@ Each rate gets Fieller's interval, which allows for error in its denominator; fo
 sample that is Wilson's. Sums of rates combine these by the method of variance estimates recovery.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Literal
@@ -52,6 +52,8 @@ class Estimate:
     """The index of the line that may be furthest past the bound."""
     on_population: bool
     """Whether the interval allows for sampling, and so is about new records."""
+    leaves_out_undeclared: bool = False
+    """Whether `rows` lacks rates of the undeclared group, because those rest on too few records."""
 
     @property
     def verdict(self) -> Verdict:
@@ -67,12 +69,14 @@ def z_score(claims: int) -> float:
     return NormalDist().inv_cdf(1 - MISS / (2 * max(claims, 1)))
 
 
-def estimate_all(constraints: Sequence[Rows], histogram: Histogram) -> list[Estimate]:
-    """Estimates whose intervals all hold together with probability at least 95%."""
-    return [estimate(rows, histogram, len(constraints)) for rows in constraints]
-
-
 def estimate(rows: Rows, histogram: Histogram, claims: int = 1) -> Estimate:
+    """Estimate one constraint's figure over all its lines.
+
+    Args:
+        rows: The constraint.
+        histogram: The counts of all partitions.
+        claims: How many constraints' intervals must hold together.
+    """
     histogram = rows.judged_by(histogram)
     # The truly worst line alone decides whether the figure is worse than stated. Any line can
     # make it look worse than it is, so the other side allows for the number of lines.

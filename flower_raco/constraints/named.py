@@ -3,14 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import permutations
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
 from flower_raco.arrays import Mask
-from flower_raco.constraints.algebra import Line, Rate
+from flower_raco.constraints.algebra import Line, Rate, Scope
 from flower_raco.constraints.base import Columns, Constraint, OneOrMore
-from flower_raco.constraints.strata import PREDICTION, START, Partition
+from flower_raco.constraints.strata import PREDICTION, SITE, START, Partition
 from flower_raco.data.values import Value
 from flower_raco.settings import Number
 
@@ -18,9 +18,21 @@ Measure = tuple[str, Mask, Mask]
 """A rate before it is split by group: its name, its event, and the records that it is among."""
 
 
+class _Group(NamedTuple):
+    name: str
+    members: Mask
+    is_undeclared: bool = False
+
+    def rate(self, measure: Measure) -> Rate:
+        what, of, among = measure
+        return Rate(of, among & self.members, what, self.name, self.is_undeclared)
+
+
 class Named(Constraint):
     bound: Annotated[Number, Field(ge=0, le=1)]
     by: Columns = ()
+    undeclared: Literal["group", "exclude"] = "group"
+    """Whether the rows of an empty or undeclared group are bounded as a group, or not at all."""
     floor: ClassVar[bool] = False
 
     @field_validator("by")
@@ -44,11 +56,32 @@ class Named(Constraint):
     @abstractmethod
     def measures(self, partition: Partition) -> Iterator[Measure]: ...
 
+    def chosen(self, partition: Partition) -> Sequence[Value]:
+        """The classes whose rates are bounded, or none if all classes are treated alike."""
+        return ()
+
+    def scope(self, partition: Partition) -> Scope:
+        return Scope(
+            classes=self.chosen(partition),
+            is_by_site=SITE in self.by,
+            undeclared=partition.undeclared(self.by),
+            excludes_undeclared=self.undeclared == "exclude",
+        )
+
     def lines(self, partition: Partition) -> Iterator[Line]:
         """A line for each rate in each group, so that the bound is on the rate itself."""
-        for what, of, among in self.measures(partition):
-            for group, members in partition.groups(self.by):
-                yield Line(f"{what} for {group}", [(1, Rate(of, among & members, what, group))])
+        groups = self._groups(partition)
+        for measure in self.measures(partition):
+            for group in groups:
+                rate = group.rate(measure)
+                yield Line(f"{rate.what} for {rate.group}", [(1, rate)])
+
+    def _groups(self, partition: Partition) -> list[_Group]:
+        groups = [_Group(*each) for each in partition.groups(self.by)]
+        undeclared = partition.undeclared(self.by)
+        if undeclared and self.undeclared == "group":
+            groups.append(_Group(*undeclared, is_undeclared=True))
+        return groups
 
 
 class Compared(Named):
@@ -58,14 +91,14 @@ class Compared(Named):
     compare: Literal["pairs", "rest"] = "pairs"
 
     def lines(self, partition: Partition) -> Iterator[Line]:
-        groups = list(partition.groups(self.by))
-        for what, of, among in self.measures(partition):
-            rates = [Rate(of, among & members, what, group) for group, members in groups]
+        groups = self._groups(partition)
+        for measure in self.measures(partition):
+            rates = [group.rate(measure) for group in groups]
             if self.compare == "pairs":
                 yield from (self.line(*pair) for pair in permutations(rates, 2))
                 continue
-            for rate, (group, members) in zip(rates, groups, strict=True):
-                rest = Rate(of, among & ~members, what, f"all but {group}")
+            for rate, group in zip(rates, groups, strict=True):
+                rest = _Group(f"all but {group.name}", ~group.members).rate(measure)
                 yield from (self.line(rate, rest), self.line(rest, rate))
 
     def line(self, higher: Rate, lower: Rate) -> Line:

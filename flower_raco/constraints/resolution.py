@@ -34,9 +34,8 @@ def deviations(rows: Rows, check: NoisyHistogram) -> Floats:
     own = rows.judged_by(check)
     values = rows.values(own.mass)
     errors = own.errors(rows.slopes(values, np.maximum(rows.sizes(own.mass), 1e-3)))
-    divisors = np.where(rows.over.any(axis=1), np.maximum(rows.over @ values, 0.01), 1.0)
-    result: Floats = np.linalg.norm(rows.linear(rows.bound)[0] @ errors, axis=1) / divisors
-    return result
+    result: Floats = np.linalg.norm(rows.linear(rows.bound)[0] @ errors, axis=1)
+    return result / rows.divisors(values)
 
 
 def aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
@@ -60,6 +59,7 @@ def smallest_group(
     `centred_sigma` and `size_sigma` are the noise in the check's histogram and sizes. A bound on
     the population also needs room for sampling error, and for the model's `fit`.
     """
+    rows = rows.without(rows.is_undeclared)
     check = NoisyHistogram(np.zeros(rows.of.shape[1:]), centred_sigma, size_sigma)
     per_record = np.linalg.norm(check.errors(rows.of), axis=1)
     if (rows.over != 0).any():

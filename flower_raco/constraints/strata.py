@@ -103,6 +103,19 @@ class Partition:
             mask = np.logical_and.reduce([self.everyone, *(self.where(*pair) for pair in pairs)])
             yield name or "everyone", mask
 
+    def undeclared(self, columns: Sequence[str]) -> tuple[str, Mask] | None:
+        """The group of rows that are in none of `groups`, with its name, if there can be any.
+
+        Args:
+            columns: The group columns. A row is in the group if any one of its cells in them is
+                empty or not a declared category. Every row has a site and an earlier prediction.
+        """
+        own = [column for column in columns if column not in (SITE, START)]
+        if not own:
+            return None
+        lacking = [self._codes[column] == len(self._values[column]) for column in own]
+        return f"an empty or undeclared {' or '.join(own)}", np.logical_or.reduce(lacking)
+
 
 @dataclass(frozen=True, eq=False)
 class Strata:

@@ -206,6 +206,10 @@ class Job(Settings):
         """A copy with changes such as `"privacy.epsilon=3"`, as `load` takes them."""
         table = parse_toml(self.to_toml())
         del table["format_version"]
+        # A key that a constraint leaves out stays out, so that a stopped run can supply it.
+        table["constraints"] = [
+            {"kind": each.kind, **each.model_dump(exclude_unset=True)} for each in self.constraints
+        ]
         for change in changes:
             _apply(change, table)
         return self.checked(table, "the job")

@@ -117,10 +117,16 @@ class Brief:
         # An adapted run's intervals do not allow for its fit, and so promise nothing of new cases.
         is_of_new = ruling.on == "population" and not self.report.adapted
         whom = "new cases from the same source" if is_of_new else "the records it was trained on"
-        said = f"{_VERDICTS[ruling.verdict]} for {whom}"
-        if ruling.estimate is None:
-            return f"{said}."
-        return f"{said}: the figure is about {_amount(constraint, round(ruling.estimate, 3))}."
+        scope = f", {ruling.scope}" if ruling.scope else ""
+        said = [f"{_VERDICTS[ruling.verdict]} for {whom}{scope}."]
+        if ruling.estimate is not None:
+            said.append(f"The figure is about {_amount(constraint, round(ruling.estimate, 3))}.")
+        own = ruling.on_records
+        if own and own.estimate is not None:
+            amount = _amount(constraint, round(own.estimate, 3))
+            there = _VERDICTS[own.verdict].lower()
+            said.append(f"On the records it was trained on, it is about {amount}, and {there}.")
+        return " ".join(said)
 
     def _asked(self, constraint: Constraint, ruling: Ruling) -> str:
         if constraint.kind not in _REQUIREMENTS:

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import pandas as pd
 
 from flower_raco.arrays import Arrays, Floats
-from flower_raco.assessment.advice import advise
+from flower_raco.assessment.advice import advise, on_records
 from flower_raco.assessment.calibration import calibrated
 from flower_raco.assessment.model import Assessment, Json
 from flower_raco.assessment.rates import assess
-from flower_raco.constraints.estimate import estimate_all
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.constraints.optimism import widening_for
+from flower_raco.constraints.undeclared import estimate_all
 from flower_raco.job.job import Job
 from flower_raco.privacy.accounting import epsilon_of
 from flower_raco.privacy.plan import Plan
@@ -122,13 +122,17 @@ def findings_of(
 
     def assessed(check: Check, advises: bool) -> Assessment:
         estimates = estimate_all(job.rows(sites, check.absent, plan.label_apart), check.histogram)
-        found = assess(estimates, check.histogram, plan.strata_of(sites)).given
+        present = len(sites) - len(check.absent)
+        found = assess(estimates, check.histogram, plan.strata_of(sites), present).given
         for at, ruling in enumerate(found["constraints"] if advises else ()):
             rivals = _pulling(history, [each.rows.name for each in estimates], besides=at)
             advice = advise(estimates[at], check.histogram, plan.epsilon, rivals)
             if ruling.verdict == "missed" and job.strategy.name != "raco":
                 advice = 'This strategy only measures it. Set name = "raco" to train for it.'
-            found["constraints"][at] = ruling.model_copy(update={"advice": advice})
+            added: Json = {"advice": advice}
+            own = on_records(estimates[at], check.histogram, len(estimates))
+            added |= {"on_records": own} if own else {}
+            found["constraints"][at] = ruling.model_copy(update=added)
         if check.scores:
             widening = widening_for(check.histogram.fit, reads_label=True)
             found["calibration"], found["auc"] = calibrated(

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from rich.console import Group
 from safetensors import SafetensorError
 
+from flower_raco import upgrade
 from flower_raco.arrays import Arrays, Floats, unpack
 from flower_raco.assessment.calibration import risks_of, scores_of
 from flower_raco.assessment.model import Assessment, Calibration, Json
@@ -32,12 +33,12 @@ from flower_raco.report.abandoned import is_abandoned, read_abandoned
 from flower_raco.report.digests import model_file
 from flower_raco.report.effects import effects_table
 from flower_raco.report.evaluation import labelled, measure
-from flower_raco.report.folder import REPORT, START_MODEL, RunFolder
+from flower_raco.report.folder import JOB, REPORT, START_MODEL, RunFolder
 from flower_raco.report.model import Report
 from flower_raco.report.plots.curves import Curves
 from flower_raco.report.plots.frontier import FrontierPlot
 from flower_raco.report.stored import report_in
-from flower_raco.settings import FORMAT_VERSION
+from flower_raco.settings import FORMAT_VERSION, read_toml
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -62,6 +63,8 @@ class Run:
         """The name of the folder that the run was read from."""
         self._earlier: Arrays | None = None
         """The state of the model that the training started from, if a constraint needs that."""
+        self._job_file: tuple[Job, bytes] | None = None
+        """The job that was read from a folder, with the bytes that the report's digest is of."""
         self._state = (
             parameters if isinstance(parameters, dict) else Linear(job.data).state(parameters)
         )
@@ -194,10 +197,11 @@ class Run:
 
     def files(self) -> dict[str, bytes | str]:
         linear = self.parameters if self.job.model.is_linear else None
+        loaded_job, job_file = self._job_file or (None, b"")
         return {
             **({START_MODEL: model_file(self._earlier)} if self._earlier else {}),
             "model.safetensors": model_file(self.state),
-            "job.toml": self.job.to_toml(),
+            JOB: job_file if self.job is loaded_job else self.job.to_toml(),
             "history.csv": self.history.to_csv(index=False, lineterminator="\n"),
             "report.html": html.page(self.job, self._typed, self.history, linear),
             REPORT: json.dumps(self.report, indent=2, allow_nan=False) + "\n",
@@ -225,7 +229,8 @@ class Run:
         try:
             file = folder / REPORT
             text.trials(typed := Report.model_validate(report))
-            job = as_job(folder / "job.toml", model)
+            job_file = (file := folder / JOB).read_bytes()
+            job = as_job(Job.checked(upgrade.job(read_toml(file)), file), model)
             if typed.calibration and len(typed.calibration.classes) != job.data.outputs:
                 raise ValueError("its calibration is not of the job's classes")
             history = pd.read_csv(file := folder / "history.csv")
@@ -239,7 +244,7 @@ class Run:
         if job.model.is_linear:
             Linear(job.data).adopt(state, folder / "model.safetensors")
         run = Run(job, state, report, history)
-        run._name, run._earlier = folder.resolve().name, earlier
+        run._name, run._earlier, run._job_file = folder.resolve().name, earlier, (job, job_file)
         if "frontier" in report:
             points = (file.parent for file in sorted(folder.glob(f"points/*/{REPORT}")))
             run.points = {point.name: Run.load(point, model) for point in points}

@@ -63,8 +63,8 @@ def assessment(heading: str, found: Assessment) -> Group:
         for c in found.constraints
     ]
     rows += [(name, "", *told(measure), "", "") for name, measure in found.measures.items()]
-    advice = [f"{each.name}: {each.advice}" for each in found.constraints if each.advice]
-    notes = [line for note in (*advice, *found.warnings) for line in ("", plain(note))]
+    remarks = [f"{each.name}: {each.remarks}" for each in found.constraints if each.remarks]
+    notes = [line for note in (*remarks, *found.warnings) for line in ("", plain(note))]
     titles = ("", "Bound", "Estimate", "95% interval", "Verdict", "About" * bool(found.constraints))
     return Group(plain(heading, "bold"), *([table(titles, rows)] if rows else []), *notes)
 

@@ -129,7 +129,7 @@ class InTurn(Algorithm):
     def assessments(self) -> list[Assessment]:
         strata = self.plan.strata
         return [
-            assess_rows(trial.job.rows(strata.sites), self.check_of(at), strata)
+            assess_rows(trial.job.rows(strata.sites), self.check_of(at), strata, self.plan.sites)
             for at, trial in enumerate(self._series.trials)
         ]
 

@@ -6,6 +6,8 @@ import numpy as np
 
 from flower_raco.analysis import saved
 from flower_raco.arrays import Floats
+from flower_raco.constraints import undeclared
+from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.privacy.budget import noise_of
 from flower_raco.strategies.base import Algorithm
 from flower_raco.strategies.clipper import Clipper
@@ -49,9 +51,11 @@ class ClippedDescent(Algorithm):
         confusion = self.plan.strata.partitions[0].confusion(mass)
         right, sizes = confusion.diagonal(), confusion.sum(axis=1)
         row = [round_number, min(max(right.sum() / max(sizes.sum(), 1e-9), 0), 1)]
+        check = NoisyHistogram(mass, *noise_of(self.plan))
         for rows, each in zip(self.constraints, multipliers, strict=True):
             span = rows.partition.span
-            counted = ~(rows.uses & (rows.sizes(mass[span]) < self._least)).any(axis=1)
+            is_noise = (rows.sizes(mass[span]) < self._least) | undeclared.too_few(rows, check)
+            counted = ~rows.lines_using(is_noise)
             figures = rows.sign * rows.figures(rows.values(mass[span]))[counted]
             row += [rows.sign * figures.max() if counted.any() else np.nan, each.sum()]
         clip = np.nan if self.clipper.settings.clipping == "automatic" else self.clipper.norm

@@ -6,8 +6,9 @@ from scipy.stats import binomtest
 
 from flower_raco import rate
 from flower_raco.constraints import resolution
-from flower_raco.constraints.estimate import MISS, estimate, estimate_all
+from flower_raco.constraints.estimate import MISS, estimate
 from flower_raco.constraints.histogram import NoisyHistogram, SampledHistogram
+from flower_raco.constraints.undeclared import estimate_all
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy.budget import noise_of
 

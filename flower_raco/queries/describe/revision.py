@@ -116,5 +116,6 @@ class Revision:
 
     def _smallest(self, rows: Rows) -> tuple[float, str]:
         """The size and name of a constraint's smallest group, if predictions were the labels."""
+        rows = rows.without(rows.is_undeclared)
         sizes = rows.sizes(self.found.sizes[rows.partition.span, None] * rows.partition.correct)
         return max(float(sizes.min()), 0), rows.rates[sizes.argmin()].group

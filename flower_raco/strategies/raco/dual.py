@@ -13,7 +13,7 @@ import numpy as np
 
 from flower_raco.analysis import Stateful, saved
 from flower_raco.arrays import Floats, Ints
-from flower_raco.constraints import resolution
+from flower_raco.constraints import resolution, undeclared
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.strategies.raco.lagrangian import Linearised, line_count
@@ -84,7 +84,7 @@ class Dual(Stateful):
         `coming` is its change if no multiplier moves. `answer` gives the further change for each
         of a stack of changes of prices.
         """
-        aims = [resolution.aims(r, check, caution.cushion_for(r)) for r in self._constraints]
+        aims = [_aims(rows, check, caution.cushion_for(rows)) for rows in self._constraints]
         linear = Linearised(self._constraints, check.mass, aims, max(check.size_sigma, 1.0))
         wanted = caution.closing * linear.excess + linear.change(coming)
         leeway = np.concatenate([leeway_of(rows, check) for rows in self._constraints])
@@ -104,6 +104,12 @@ class Dual(Stateful):
         return np.tensordot(moves, shapes, 1)
 
 
+def _aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
+    """The limit for each line. No accuracy is spent on a margin that no verdict will need."""
+    is_left_out = rows.lines_using(undeclared.too_few(rows, check))
+    return np.where(is_left_out, rows.bound, resolution.aims(rows, check, cushion))
+
+
 def _shapes(linear: Linearised, lines: Ints) -> tuple[Floats, Floats]:
     """The prices that each line makes at a multiplier of 1, and its slopes' ratio to those."""
     slopes = linear.slopes(lines)
@@ -120,9 +126,10 @@ def leeway_of(rows: Rows, check: NoisyHistogram) -> Floats:
     sizes, strata = check.mass[partition.span].sum(axis=1), rows.among.any(axis=2)
     counted = strata @ sizes
     may_be_empty = counted <= EMPTY * check.size_sigma * np.sqrt(strata.sum(axis=1)) + 0.5
+    may_be_empty |= undeclared.maybe_nobody(rows, check)
     groups = strata.reshape(len(rows.rates), -1, partition.labels).any(axis=2)
     rarity = groups @ sizes.reshape(-1, partition.labels).sum(axis=1) / np.maximum(counted, 0.5)
-    return np.where((rows.uses & may_be_empty).any(axis=1), 0.0, (rows.uses * rarity).max(axis=1))
+    return np.where(rows.lines_using(may_be_empty), 0.0, (rows.uses * rarity).max(axis=1))
 
 
 def solve_in_box(effects: Floats, wanted: Floats, low: Floats, high: Floats) -> Floats:

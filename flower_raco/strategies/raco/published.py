@@ -12,7 +12,9 @@ from typing import Literal
 import numpy as np
 
 from flower_raco.analysis import saved
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Floats, Mask
+from flower_raco.constraints import undeclared
+from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.privacy.budget import release
 from flower_raco.privacy.mechanisms.registry import LAPLACE
 from flower_raco.privacy.noise import Sums
@@ -109,3 +111,11 @@ class PublishedRaCO(ClippedDescent):
         self.prices = linear.prices(self.multipliers, max(self.batch_size, 1.0))
         ascended = self.multipliers + self.settings.dual_rate * linear.excess
         self.multipliers = np.clip(ascended, 0, self.settings.multiplier_cap)
+        self.multipliers[self._lines_of_nobody(sigma)] = 0
+
+    def _lines_of_nobody(self, sigma: float) -> Mask:
+        """The lines of undeclared rows that one step's histogram cannot tell from no rows."""
+        classes = self.smoothed.shape[1]
+        seen = NoisyHistogram(self.smoothed, sigma, sigma * classes**0.5)
+        lines = [rows.lines_using(undeclared.maybe_nobody(rows, seen)) for rows in self.constraints]
+        return np.concatenate([np.zeros(0, bool), *lines])

@@ -1,0 +1,74 @@
+"""What a verdict counts, and whom it leaves out, in words."""
+
+import math
+
+import numpy as np
+
+from flower_raco.assessment.model import Estimated, Json
+from flower_raco.constraints.algebra import Rates
+from flower_raco.constraints.estimate import Estimate, rate_intervals, z_score
+from flower_raco.constraints.histogram import Histogram
+from flower_raco.data.schema import Schema
+from flower_raco.errors import listing
+
+
+def scope_of(estimate: Estimate, histogram: Histogram, schema: Schema, sites: int) -> Json:
+    """The fields `scope` and, if any rows may be left out, `left_out` of a constraint's ruling.
+
+    Args:
+        estimate: The constraint's estimate.
+        histogram: The counts that the estimate is from.
+        schema: The job's data.
+        sites: How many sites were counted, or 0 for tables that need not be the sites'.
+    """
+    unit = "people, each once whatever their rows," if schema.person else "rows"
+    words = f"counting {unit} {_classes(estimate)}{_places(estimate, sites)}"
+    share = _share_left_out(estimate, histogram)
+    if share is None:
+        return {"scope": words}
+    return {"scope": f"{words}; {_left_out(estimate, share)}", "left_out": share}
+
+
+def _classes(estimate: Estimate) -> str:
+    names = [f"“{value}”" for value in estimate.rows.scope.classes]
+    if not names:
+        return "over all classes"
+    if len(names) == 1:
+        return f"for the class {names[0]}"
+    return f"for each of the classes {listing(names, 6)}"
+
+
+def _places(estimate: Estimate, sites: int) -> str:
+    if estimate.rows.scope.is_by_site:
+        return ", site by site"
+    if sites > 1:
+        return f", at all {sites} sites together and not at each"
+    return ", at the one site" if sites else ", in all the given tables together"
+
+
+def _share_left_out(estimate: Estimate, histogram: Histogram) -> Estimated | None:
+    """The share of the rows in no declared group, or None if they are bounded or known absent."""
+    rows, scope = estimate.rows, estimate.rows.scope
+    if not (scope.undeclared and (scope.excludes_undeclared or estimate.leaves_out_undeclared)):
+        return None
+    own = histogram.within(rows.partition.span)
+    share = Rates([(scope.undeclared[1], rows.partition.everyone)])
+    if np.abs(own.mass[scope.undeclared[1]]).sum() < 1e-3:  # The counts are exact.
+        return None
+    found = rate_intervals(share, own, z_score(1))
+    value = found.values[0] if found.known[0] else None
+    return Estimated(estimate=value, interval=[found.low[0], found.high[0]])
+
+
+def _left_out(estimate: Estimate, share: Estimated) -> str:
+    scope = estimate.rows.scope
+    assert scope.undeclared
+    low, high = share.interval or (0, 1)
+    if low > 0 and share.estimate:
+        amount = f"about {float(f'{100 * share.estimate:.2g}'):g}% of all"
+    else:
+        amount = f"if there are any (at most {math.ceil(1000 * high) / 10:g}% of all)"
+    why = "are left out, as the job asks"
+    if not scope.excludes_undeclared:
+        why = "are too few to judge and are left out"
+    return f"rows with {scope.undeclared[0]}, {amount}, {why}"
