@@ -1,4 +1,4 @@
-"""What a histogram says of a model: its accuracy, its constraints, and whether it is trivial."""
+"""What a histogram says of a model: its accuracy, its constraints, and each class's rates."""
 
 from collections.abc import Sequence
 
@@ -6,14 +6,12 @@ import numpy as np
 
 from flower_raco.assessment.model import Assessment, ClassRates, Estimated, GroupRate, Json, Ruling
 from flower_raco.assessment.scope import scope_of
+from flower_raco.assessment.usefulness import warnings_about
 from flower_raco.constraints.algebra import Rate, Rates, Rows
 from flower_raco.constraints.estimate import Estimate, RateIntervals, rate_intervals, z_score
 from flower_raco.constraints.histogram import Histogram
 from flower_raco.constraints.strata import Partition, Strata
 from flower_raco.constraints.undeclared import estimate_all
-
-_NEGLIGIBLE = 0.002
-"""A share of the records so small that a model which differs by it is no different in use."""
 
 
 def assess(
@@ -40,7 +38,7 @@ def assess(
             _ruling(each, scope_of(each, histogram, strata.schema, sites)) for each in estimates
         ],
         classes=classes,
-        warnings=_warnings(accuracy, classes),
+        warnings=warnings_about(accuracy, classes),
         confusion=confusion.round().clip(min=0).astype(int).tolist(),
     )
 
@@ -91,22 +89,3 @@ def _ruling(estimate: Estimate, scope: Json) -> Ruling:
         rates=[of_group(at, rate) for at, rate in enumerate(rows.rates)],
         **scope,
     )
-
-
-def _warnings(accuracy: Estimated, classes: Sequence[ClassRates]) -> list[str]:
-    if accuracy.estimate is None:
-        return ["There are too few records to tell anything about the model."]
-    commonest = max(classes, key=lambda each: each.predicted.estimate or 0)
-    if max(commonest.predicted.interval or [0]) >= 1 - _NEGLIGIBLE:
-        return [
-            f"The model is constant, as far as can be told: it predicts {commonest.value} for "
-            "all or nearly all records. A constant model meets many bounds and is of no use."
-        ]
-    majority = max(classes, key=lambda each: each.share.estimate or 0)
-    if accuracy.estimate <= (share := majority.share.estimate or 0) + _NEGLIGIBLE:
-        return [
-            f"The model's accuracy is no better than that of always predicting "
-            f"{majority.value}, the majority class ({share:.3f}). "
-            "A bound that favours a rare class can require this."
-        ]
-    return []
