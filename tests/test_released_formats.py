@@ -60,6 +60,22 @@ def test_a_finished_run_predicts_as_it_did_and_can_be_saved_again(stored):
     np.testing.assert_array_equal(Run.load(stored / "doubled").parameters, run.parameters)
 
 
+def meanings(job):
+    return {(each.on, each.undeclared) for each in job.constraints}
+
+
+def test_a_stored_run_keeps_its_meaning_and_a_job_file_gets_the_new_defaults(tmp_path):
+    finished = FIXTURES / "checkpoint-5" / "finished"
+    assert meanings(Job.load(finished / "job.toml")) == {("population", "group")}
+    Run.load(finished).save(tmp_path)
+    again = Run.load(tmp_path)
+    assert meanings(again.job) == {("records", "exclude")}
+    digest = hashlib.sha256((tmp_path / "job.toml").read_bytes()).hexdigest()
+    assert digest == again.report["digests"]["job"]
+    abandoned = Run.load(FIXTURES / "checkpoint-4" / "stopped")
+    assert meanings(abandoned.job) == {("records", "exclude")}
+
+
 def test_a_site_keeps_its_account(stored):
     site = stored / "site" / "site.toml"
     assert statement(site).epsilon == pytest.approx(1)
@@ -171,6 +187,7 @@ def test_a_stopped_run_finishes_its_plan_also_if_it_stops_again(tmp_path, name):
         train(*given, progress=stop_after(state["rota.passed"] + 2), **options)
     run = train(*given, **options)
     assert (run.report["training"], run.report["epsilon"]) == (charter.training, 20)
+    assert meanings(run.job) == {("records", "exclude")}
     assert run.evaluate(given[1])["accuracy"]["estimate"] > 0.7
 
 

@@ -14,13 +14,14 @@ from flower_raco.arrays import Mask
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.estimate import Estimate, estimate, rate_intervals, z_score
 from flower_raco.constraints.histogram import Histogram
-from flower_raco.constraints.resolution import room
+from flower_raco.constraints.resolution import DEVIATIONS, room
 
 SURELY_THERE = 4.0
 """How many deviations above zero a group's size must lie before the group is taken to exist.
 
 Noise alone reaches that once in 30,000 times.
 """
+_REACH = z_score(1)
 
 
 def maybe_nobody(rows: Rows, histogram: Histogram) -> Mask:
@@ -38,18 +39,18 @@ def maybe_nobody(rows: Rows, histogram: Histogram) -> Mask:
     return absent
 
 
-def too_few(rows: Rows, histogram: Histogram) -> Mask:
+def too_few(rows: Rows, histogram: Histogram, deviations: float = _REACH) -> Mask:
     """Find the rates of undeclared rows whose own error is more than training can leave room for.
-
-    A verdict that rests on one of them can hardly be `met`, however well the model does.
 
     Args:
         rows: A constraint.
         histogram: The counts of all partitions.
+        deviations: How many deviations of a rate must fit into that room. By default it is as many
+            as an interval reaches, without which a verdict can hardly be `met`.
     """
     if not rows.is_undeclared.any():
         return rows.is_undeclared
-    rates = rate_intervals(rows, rows.judged_by(histogram), z_score(1))
+    rates = rate_intervals(rows, rows.judged_by(histogram), deviations)
     pulls = np.abs(rows.linear(rows.bound)[0]) / rows.divisors(rates.values)[:, None]
     errors = pulls.max(axis=0) * (rates.high - rates.low) / 2
     unresolved: Mask = rows.is_undeclared & (~rates.known | (errors > room(rows)))
@@ -59,7 +60,8 @@ def too_few(rows: Rows, histogram: Histogram) -> Mask:
 def estimate_all(constraints: Sequence[Rows], histogram: Histogram) -> list[Estimate]:
     """Estimate every constraint, with intervals that all hold together with probability 95%.
 
-    Undeclared rows are left out only of a verdict that their small number would leave undecided.
+    Undeclared rows are left out only if the verdict is undecided with them, and they are fewer than
+    the check resolves.
 
     Args:
         constraints: All of a job's constraints.
@@ -72,7 +74,7 @@ def estimate_all(constraints: Sequence[Rows], histogram: Histogram) -> list[Esti
 
     estimates = []
     for rows in constraints:
-        absent, few = maybe_nobody(rows, histogram), too_few(rows, histogram)
+        absent, few = maybe_nobody(rows, histogram), too_few(rows, histogram, DEVIATIONS)
         found = without(rows, absent)
         if found.verdict == "undecided" and (few != absent).any():
             found = without(rows, few)

@@ -94,18 +94,20 @@ def test_with_more_classes_each_class_counts_unless_one_is_named():
     assert figure(rows, 3, kind="equalized_odds", by="region") == pytest.approx(odds)
 
 
-def test_rows_without_a_group_count_in_the_rest_and_have_no_bound_of_their_own():
+@pytest.mark.parametrize("undeclared", ["group", "exclude"])
+def test_rows_without_a_group_are_one_of_their_own_unless_excluded(undeclared):
     rows = sample()
-    rows.loc[:600, ["region", "guess"]] = [None, 1]
-    named = rows.dropna(subset="region")
-    pairs = by_group(fair.selection_rate, named, "region")
-    assert figure(rows, kind="demographic_parity", by="region") == pytest.approx(pairs.difference())
+    rows.loc[:300, ["region", "guess"]] = [None, 1]
+    rows.loc[301:600, ["region", "guess"]] = ["east", 1]
+    named = rows.assign(region=rows["region"].replace("east", None).fillna("none"))
+    counted = named if undeclared == "group" else named[named["region"] != "none"]
+    pairs = by_group(fair.selection_rate, counted, "region")
+    asked = {"kind": "demographic_parity", "by": "region", "undeclared": undeclared}
+    assert figure(rows, **asked) == pytest.approx(pairs.difference())
     rest = max(
-        abs(r - rows["guess"][rows["region"] != g].mean()) for g, r in pairs.by_group.items()
+        abs(r - rows["guess"][named["region"] != g].mean()) for g, r in pairs.by_group.items()
     )
-    assert figure(rows, kind="demographic_parity", by="region", compare="rest") == pytest.approx(
-        rest
-    )
+    assert figure(rows, **asked, compare="rest") == pytest.approx(rest)
 
 
 @pytest.mark.parametrize("classes", [2, 3])

@@ -8,6 +8,7 @@ from flower_raco import rate
 from flower_raco.constraints import resolution
 from flower_raco.constraints.estimate import MISS, estimate
 from flower_raco.constraints.histogram import NoisyHistogram, SampledHistogram
+from flower_raco.constraints.strata import Strata
 from flower_raco.constraints.undeclared import estimate_all
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy.budget import noise_of
@@ -42,10 +43,11 @@ TRIALS = 200
 def setting(constraints, records, classes=2, alike=False):
     """Rows, the true histogram and the check's noise. Regions hold 70, 25 and 5% of the records."""
     old = {"old": {"categories": CLASSES[classes], "feature": False}}
+    constraints = [dict(each) | {"on": "records"} for each in constraints]
     asked = job(*constraints, classes=classes, data={"columns": COLUMNS | old})
     plan, rng = make_plan(asked, 1), np.random.default_rng(0)
     tables = []
-    for partition in plan.strata.partitions:
+    for partition in Strata(asked.data, asked.crossings).partitions:
         shares = {(): [1], ("region",): [0.7, 0.25, 0.05, 0]}.get(partition.columns)
         shares = np.array(shares or [1 / (classes + 1)] * (classes + 1))
         confusion = 2 * np.eye(classes) + rng.random(
@@ -109,7 +111,8 @@ def test_a_single_rates_sampling_interval_is_wilsons():
 
 @pytest.mark.parametrize(("size", "least", "most"), [(1, 0.7, 1), (0.4, 0, 0.4)])
 def test_a_group_of_the_planned_size_is_resolved_and_a_much_smaller_one_is_not(size, least, most):
-    asked, rng = job({"kind": "false_negative_rate", "bound": 0.1}), np.random.default_rng(5)
+    asked = job({"kind": "false_negative_rate", "bound": 0.1, "on": "records"})
+    rng = np.random.default_rng(5)
     (rows,), noise = asked.rows([]), noise_of(make_plan(asked, 1))
     positives = size * resolution.smallest_group(rows, *noise).size
 

@@ -96,7 +96,7 @@ def test_without_noise_or_constraints_it_is_logistic_regression(strategy, classe
 def test_the_defaults_meet_a_bound_that_a_free_model_misses(constraint):
     rows = ROWS.assign(old=np.where(ROWS["score"] > 0.5, "yes", "no"))
     data = {"columns": COLUMNS | {"old": {"categories": ["no", "yes"], "feature": False}}}
-    asked = job(constraint, data=data)
+    asked = job(dict(constraint) | {"on": "records"}, data=data)
     free, run = fit(asked.replace(constraints=()), rows, seed=0), fit(asked, rows, seed=0)
     free.job = asked
     assert excesses(free, rows)[0] > 0.005
@@ -126,7 +126,7 @@ def test_a_bound_on_the_gap_between_sites():
 
 
 def test_the_default_variant_takes_a_sample_rate():
-    run = fit(job(PARITY, strategy={"sample_rate": 0.25}), ROWS, seed=0)
+    run = fit(job(PARITY | {"on": "records"}, strategy={"sample_rate": 0.25}), ROWS, seed=0)
     assert run.report["releases"][1]["sample_rate"] == 0.25
     assert excesses(run, ROWS)[0] <= 0.003
     assert accuracy(run, ROWS) > 0.8
@@ -142,12 +142,13 @@ def test_bounds_that_conflict_leave_a_useful_model_and_name_each_other():
 
 
 @pytest.mark.parametrize(
-    ("kept", "advice"), [(0, "Merge small groups"), (500, "an epsilon of about")]
+    ("kept", "advice"), [(0, "merging small groups"), (500, "an epsilon of about")]
 )
 def test_a_group_too_small_to_resolve_is_named_and_does_no_harm(kept, advice):
     west = ROWS["region"] == "west"
     rows = pd.concat([ROWS[~west], ROWS[west].head(kept)])
-    run = fit(job({"kind": "equalized_odds", "by": "region", "bound": 0.08}), rows, seed=0)
+    odds = {"kind": "equalized_odds", "by": "region", "bound": 0.08, "on": "records"}
+    run = fit(job(odds), rows, seed=0)
     (entry,) = run.report["constraints"]
     assert entry["verdict"] == "undecided"
     assert "region west" in entry["advice"]
@@ -220,7 +221,7 @@ def test_one_published_step_by_hand():
     columns = {"x": {"min": -1, "max": 1}, "sex": {"categories": ["F", "M"], "feature": False}}
     settings = {"sample_rate": 1.0, "learning_rate": 0.4, "dual_rate": 0.2, "clip": 2**0.5 / 8}
     asked = job(
-        PARITY,
+        PARITY | {"undeclared": "exclude"},
         data={"columns": columns},
         strategy={"variant": "published", **settings},
         epsilon=1000.0,

@@ -105,9 +105,16 @@ class Dual(Stateful):
 
 
 def _aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
-    """The limit for each line. No accuracy is spent on a margin that no verdict will need."""
+    """The limit that training sets itself on each line.
+
+    Undeclared rows that are too few for a verdict may lie one deviation past the bound. So their
+    noise seldom steers the model, while a plain gap is closed until no check shows it.
+    """
+    aims = resolution.aims(rows, check, cushion)
     is_left_out = rows.lines_using(undeclared.too_few(rows, check))
-    return np.where(is_left_out, rows.bound, resolution.aims(rows, check, cushion))
+    if not is_left_out.any():
+        return aims
+    return np.where(is_left_out, rows.bound + rows.sign * resolution.deviations(rows, check), aims)
 
 
 def _shapes(linear: Linearised, lines: Ints) -> tuple[Floats, Floats]:
