@@ -294,8 +294,7 @@ def _suggest(found: Draft, groups: dict[str, Profile]) -> None:
     chosen: dict[str, float] = {}
     for bound in _BOUNDS:
         found.constraints = [
-            {"kind": "demographic_parity", "by": name, "bound": bound, "on": "population"}
-            for name in groups
+            {"kind": "demographic_parity", "by": name, "bound": bound} for name in groups
         ]
         job = found.job()
         needs = resolutions(job, make_plan(job, 1), job.data.rows)
