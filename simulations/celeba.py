@@ -28,7 +28,9 @@ def _trial(runner: Runner, bound: str, seed: int) -> Row:
         "data": faces.data,
         "privacy": {"epsilon": 1.0, "delta": 1e-6},
         "constraints": [
-            raco.DemographicParity(by=("Male",), bound=1 if bound == "free" else float(bound))
+            raco.DemographicParity(
+                by=("Male",), bound=1 if bound == "free" else float(bound), on="records"
+            )
         ],
         "model": {"kind": "resnet16", "micro_batch": 2 if runner.quick else None},
         "strategy": {"steps": 1, "sample_rate": 1.0}

@@ -41,7 +41,7 @@ def _trial(quick: bool, case: str, trust: str, sites: int, steps: int, seed: int
         table, epsilon, constraints = tables.heart_hospitals(), 3.0, []
     else:
         table, epsilon = tables.acs_income(" ".join(INCOME_STATES[: 2 if quick else None])), 1.0
-        constraints = [raco.DemographicParity(by=("SEX",), bound=0.05)]
+        constraints = [raco.DemographicParity(by=("SEX",), bound=0.05, on="records")]
     job = {
         "data": table.data,
         "privacy": {"epsilon": epsilon, "delta": 1e-5, "trust": trust},

@@ -66,7 +66,9 @@ def _task(case: str, quick: bool) -> Task:
             "classes": sorted(set(pd.read_csv(files[1])["category"])),
         }
         tables = [pd.read_csv(f).sample(_QUICK_ROWS, random_state=0) if quick else f for f in files]
-        floor = raco.Recall(bound=0.85, classes=("card_payment_not_recognised", "pending_transfer"))
+        floor = raco.Recall(
+            bound=0.85, classes=("card_payment_not_recognised", "pending_transfer"), on="records"
+        )
         return Task(
             data | {"columns": {"text": {"text": Text.proposed}}}, tables[0], tables[1], floor
         )
@@ -77,7 +79,7 @@ def _task(case: str, quick: bool) -> Task:
         return pd.DataFrame(cells).head(_QUICK_ROWS if quick else rows)
 
     data = {"label": "class", "classes": list(range(10))}
-    shirts = raco.Recall(bound=0.7, classes=(6,))
+    shirts = raco.Recall(bound=0.7, classes=(6,), on="records")
     data |= {"columns": {"photo": {"image": Picture.proposed}}}
     return Task(data, table("train", _IMAGES), table("t10k", _TEST_IMAGES), shirts)
 

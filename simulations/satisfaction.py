@@ -119,8 +119,9 @@ def run(runner: Runner, names: list[str]) -> pd.DataFrame:
         worst_class=("worst_class", "mean"),
         resolved=("resolved", "all"),
         within=("within", "sum"),
+        within_on_test=("within_on_test", "sum"),
         met=("met", "sum"),
-        covered=("covered", "sum"),
+        falsely_met=("falsely_met", "sum"),
         worst_excess=("excess", "max"),
         exchanges=("exchanges", "max"),
     )
@@ -139,9 +140,12 @@ def _trial(device: str, task: str, seed: int) -> Row:
     }
     trained = raco.fit(job, table.sites, split=asked.split, seed=seed, device=device)
     exact, tested = trained.evaluate(table.sites), trained.evaluate(table.test)
-    needs = forecast(trained.job, trained.report["sites"], rows=None).constraints
+    needs = forecast(trained.job, trained.report["sites"], exact["records"]).constraints
     smallest = [min(rate["size"] for rate in each["rates"]) for each in exact["constraints"]]
+    found, on_test = judged(trained, exact), judged(trained, tested)
     return {
+        "within_on_test": on_test["within"],
+        "falsely_met": on_test["met"] and not on_test["within"],
         "accuracy": tested["accuracy"]["estimate"],
         "worst_class": min(entry["recall"]["estimate"] for entry in tested["classes"]),
         "exchanges": trained.report["exchanges"],
@@ -149,7 +153,7 @@ def _trial(device: str, task: str, seed: int) -> Row:
             size >= (need.smallest_group or math.inf)
             for size, need in zip(smallest, needs, strict=True)
         ),
-        **judged(trained, exact),
+        **found,
     }
 
 

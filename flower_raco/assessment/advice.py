@@ -87,7 +87,7 @@ def _on_unknown_rates(found: Estimate, epsilon: float | None) -> str:
     unknown = [rate for rate, is_known in pairs if not is_known]
     groups = listing(dict.fromkeys(rate.group for rate in unknown), 5)
     remedies = ["more records", *(["a larger epsilon"] if epsilon else [])]
-    if groups != "everyone":
+    if found.rows.scope.groups > 2:
         remedies += ["merging small groups", "taking absent ones out of the categories"]
     return (
         f"The {unknown[0].what} rests on too few records to measure for {groups}, which the "
@@ -98,9 +98,9 @@ def _on_unknown_rates(found: Estimate, epsilon: float | None) -> str:
 def _on_a_doubt(found: Estimate, check: NoisyHistogram, epsilon: float | None) -> str:
     rows, line = found.rows, found.doubtful
     if rows.sign > 0:
-        sure = f"at most {math.ceil(1000 * found.high) / 1000:.3f}"
+        sure = f"{math.ceil(1000 * found.high) / 1000:.3f}"
     else:
-        sure = f"at least {math.floor(1000 * found.low) / 1000:.3f}"
+        sure = f"{math.floor(1000 * found.low) / 1000:.3f}"
     if _is_resolved(rows, check):
         cause = f"The {rows.lines[line].about} ended too near the bound for the check to tell."
     elif rows.on_population and _is_resolved(rows.about_records(), check):
@@ -162,11 +162,11 @@ def _weakest(found: Estimate, line: int) -> str:
 
 
 def _merging(found: Estimate, line: int) -> list[str]:
-    """The remedy for a line's smallest group, if it is a group at all."""
+    """The remedy for a line's smallest group, where one is left to merge it with."""
     rate = found.rows.rates[_smallest_rate(found, line)]
     if rate.is_undeclared:
         return ["filling in or declaring those rows' groups"]
-    return [] if rate.group == "everyone" else ["merging small groups"]
+    return ["merging small groups"] if found.rows.scope.groups > 2 else []
 
 
 def _either(remedies: Sequence[str]) -> str:

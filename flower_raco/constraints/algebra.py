@@ -50,6 +50,8 @@ class Scope:
 
     classes: Sequence[Value] = ()
     """The classes whose rates it bounds. There are none if it treats all classes alike."""
+    groups: int = 1
+    """How many declared groups it has."""
     is_by_site: bool = False
     """Whether its rates are those of single sites."""
     undeclared: tuple[str, Mask] | None = None

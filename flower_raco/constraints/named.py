@@ -63,6 +63,7 @@ class Named(Constraint):
     def scope(self, partition: Partition) -> Scope:
         return Scope(
             classes=self.chosen(partition),
+            groups=sum(1 for _ in partition.groups(self.by)),
             is_by_site=SITE in self.by,
             undeclared=partition.undeclared(self.by),
             excludes_undeclared=self.undeclared == "exclude",
