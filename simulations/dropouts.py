@@ -63,7 +63,7 @@ def run(runner: Runner, names: list[str]) -> pd.DataFrame:
 
 def _trial(quick: bool, case: str, seed: int) -> Row:
     count, staying, steps = (6, 4, 8) if quick else (30, 20, 17)
-    job = raco.Job.load(ADULT_JOB, [f"strategy.steps={steps}"])
+    job = raco.Job.load(ADULT_JOB, [f"strategy.steps={steps}", "constraints.1.on=records"])
     training, test = raco.load_adult()
     random = np.random.default_rng(seed)
     rows = training.sample(frac=1, random_state=seed)
