@@ -1,6 +1,7 @@
 """`adapt`: a site's own version of a shared model. It is outside the guarantee."""
 
 import secrets
+from collections.abc import Sequence
 from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
@@ -10,77 +11,173 @@ import pandas as pd
 from scipy.special import logit
 
 from flower_raco.arrays import Floats
-from flower_raco.assessment.calibration import exact_counts, own_calibration, risks_of, scores_of
-from flower_raco.assessment.model import Calibration, Json
+from flower_raco.assessment.calibration import (
+    MIDDLES,
+    calibrated,
+    exact_counts,
+    own_calibration,
+    risks_of,
+    scores_of,
+)
+from flower_raco.assessment.model import Assessment, Calibration, Json
 from flower_raco.client.simulated import site_names
+from flower_raco.constraints.base import Constraint
+from flower_raco.constraints.custom import Custom
+from flower_raco.constraints.named import Compared
 from flower_raco.constraints.strata import SITE, START
 from flower_raco.data.embedding import Folder
 from flower_raco.data.reading import Source
 from flower_raco.data.records import Records
 from flower_raco.data.rows import Rows
 from flower_raco.errors import UserError, warn_of_data
+from flower_raco.gradients import loss
 from flower_raco.job.job import Job
-from flower_raco.local.refitting import Refit, cross_entropy, squared_error
+from flower_raco.local.bounding import bounded
+from flower_raco.local.own_bounds import OwnBound, held_rates, own_bounds
+from flower_raco.local.refitting import Refit, cross_entropy, sparse_features, squared_error
 from flower_raco.models.linear import Linear
 from flower_raco.report.build import provenance
 from flower_raco.report.evaluation import labelled, measure
-from flower_raco.report.folder import RunFolder
+from flower_raco.report.folder import START_MODEL, RunFolder
 from flower_raco.report.model import Report
 from flower_raco.report.run import Run
 from flower_raco.report.start import RunSource, Start
 from flower_raco.settings import FORMAT_VERSION
+from flower_raco.statistics.scores import EDGES
 
 _LEAST_SLOPE = 0.3
 """A floor on how fast the risk's log-odds rise with the score, by which a change is divided."""
+_EVEN_SAY = 200
+"""With so many rows of a class, their labels have as much say in its calibration as the refit."""
 
 
 def adapt(
     run: RunSource, data: Source, out: str | PathLike[str] | None = None, *, images: Folder = None
 ) -> Run:
-    """Fit a shared linear or additive model to one site's records, pulled towards its weights.
+    """Fit a shared linear or additive model to one site's records, within the job's constraints.
 
     The result is NOT PRIVATE: it is fitted and measured on exact records, for their holder alone.
-    It predicts a class at the same risk as the shared model does. It is not trained for the
-    constraints, and its report says how they fare.
+    On those records it is never further past a bound than the shared model is. Its report gives
+    each constraint's exact figure there.
+
+    Args:
+        run: The shared run, or its folder.
+        data: The site's own labelled rows, as a data frame or a file.
+        out: A folder to save the site's own run in.
+        images: The folder that images' paths lead from, as for `fit`.
+
+    Returns:
+        The site's own run.
     """
     start = Start.of(run)
-    if not start.run.job.model.is_linear:
+    shared = start.run
+    if not shared.job.model.is_linear:
         raise UserError("only a linear or an additive model can be adapted, and this is a network")
-    if start.origin.priced and not start.run._typed.calibration:
+    if start.origin.priced and not shared._typed.calibration:
         raise UserError("the run has no calibration, so adapting it would undo its constraints")
-    job = _for_one_site(start.run.job)
+    files = [Path(data)] if isinstance(data, str | PathLike) else []
+    (site,) = site_names((), files, 1)
+    job, notes = _for_one_site(shared, site, is_named=bool(files))
+    for note in notes:
+        warn_of_data(note)
     with RunFolder.claimed(out) if out else nullcontext() as folder:
-        records = labelled(data, job, images)
-        parameters = start.run.parameters + _change(start, records)
-        (name,) = site_names((), [Path(data)] if isinstance(data, str | PathLike) else [], 1)
-        report = _report(job, start, parameters, records, name)
+        records = _records(shared, job, data, images)
+        change, chances = _refitted(start, records)
+        parameters, bounds = shared.parameters + change, own_bounds(job, site, records, chances)
+        priced = start.origin.priced
+        if shared.job.constraints:
+            # What cannot be measured here is kept by predicting a class at the same risk.
+            own_rule = loss.probabilities(shared._model.logits(parameters, records.inputs))
+            believed = own_rule if notes else chances
+            moved = _bounded(shared, records, parameters, bounds, chances, believed)
+            priced = priced or not np.array_equal(moved, parameters)
+            parameters = moved
+        logits = shared._model.logits(parameters, records.inputs)
+        calibration = _calibration(job, logits, records, chances if priced else None)
+        found = _assessment(job, site, logits, records, calibration, bounds, notes)
+        report = _report(job, start, parameters, site, found, priced)
         adapted = Run(job, parameters, report.as_json(), pd.DataFrame({"round": [1]}))
+        adapted._earlier = shared._earlier
         if folder:
             adapted.save(folder)
     return adapted
 
 
-def _for_one_site(job: Job) -> Job:
-    """The job without what needs the other sites, or the model that the training started from."""
-    kept = [each for each in job.constraints if not {SITE, START} & set(each.columns)]
-    for each in job.constraints:
-        if each not in kept:
-            warn_of_data(f"{each.title} cannot be measured at one site, and is left out")
-    return job.replace(constraints=kept, federation={})
+def _for_one_site(shared: Run, site: str, is_named: bool) -> tuple[Job, list[str]]:
+    """The job with the constraints that one site can measure, and a sentence on each other one.
+
+    Args:
+        shared: The shared run.
+        site: The site's name.
+        is_named: Whether that is its file's name. A data frame's says nothing of which site it is.
+    """
+
+    def is_measurable(constraint: Constraint) -> bool:
+        if START in constraint.columns and not shared._earlier:
+            return False
+        if isinstance(constraint, Custom) and SITE in constraint.columns and not is_named:
+            return False
+        try:
+            shared.job.replace(constraints=[constraint], federation={}).rows((site,))
+        except UserError:  # It names another site, or has only sites to compare.
+            return False
+        return True
+
+    kept, notes = [], []
+    for each in shared.job.constraints:
+        if is_measurable(each):
+            kept.append(each)
+            continue
+        note = f"{each.title} cannot be measured at one site, and has no verdict."
+        if isinstance(each, Compared):
+            note += " This site's rates are kept near those that the shared model has here."
+        notes.append(note)
+    return shared.job.replace(constraints=kept, federation={}), notes
 
 
-def _change(start: Start, records: Records) -> Floats:
-    """What the site's records add to the shared parameters."""
+def _records(shared: Run, job: Job, data: Source, images: Folder) -> Records:
+    """The site's records, with the start's predictions if a constraint compares with those."""
+    records = labelled(data, job, images)
+    if not shared._earlier:
+        return records
+    earlier = shared._model.adopt(shared._earlier, START_MODEL)
+    predicted = loss.predictions(shared._model.logits(earlier, records.inputs))
+    return records.with_codes(START, predicted)
+
+
+def _refitted(start: Start, records: Records) -> tuple[Floats, Floats]:
+    """What the site's records add to the shared parameters, and their chances of each class.
+
+    The chances are (classes, records), and a regression has none.
+    """
     schema, logits = start.run.job.data, start.run._logits(records.inputs)
     assert isinstance(records.inputs, Rows)
     if schema.range:
         residuals = records.targets_within(schema.span) - logits[0]
         unit = float(np.sqrt(np.mean(residuals**2))) or 1.0
-        loss = squared_error(residuals[:, None] / unit)
-    else:
-        fitted, slope = _calibrated(logits, _kept_calibration(start))
-        loss, unit = cross_entropy(fitted.T, records.labels), 1 / slope
-    return unit * Refit.of(records.inputs, loss, schema.outputs).best_change(records.people)
+        refit = Refit.of(records.inputs, squared_error(residuals[:, None] / unit), schema.outputs)
+        return unit * refit.best_change(records.people), np.zeros((0, len(records)))
+    fitted, slope = _calibrated(logits, _kept_calibration(start))
+    refit = Refit.of(records.inputs, cross_entropy(fitted.T, records.labels), schema.outputs)
+    change = refit.best_change(records.people)
+    return change / slope, loss.probabilities(fitted + (refit.features @ change.T).T)
+
+
+def _bounded(
+    shared: Run,
+    records: Records,
+    free: Floats,
+    bounds: Sequence[OwnBound],
+    chances: Floats,
+    believed: Floats,
+) -> Floats:
+    """The parameters within the bounds that err least, by the `believed` chances of labels."""
+    assert isinstance(records.inputs, Rows)
+    before = loss.predictions(shared._logits(records.inputs))
+    held = held_rates(shared.job, shared._typed.constraints, records, chances, before)
+    errors = np.ascontiguousarray(((1 - believed) * records.weights / records.headcount).T)
+    features = sparse_features(records.inputs)
+    return bounded(features, errors, [*bounds, *held], shared.parameters, free)
 
 
 def _kept_calibration(start: Start) -> Calibration | None:
@@ -109,14 +206,48 @@ def _calibrated(logits: Floats, calibration: Calibration | None) -> tuple[Floats
     return logit(risks) if len(risks) == 1 else np.log(risks), slope
 
 
-def _report(job: Job, start: Start, parameters: Floats, records: Records, site: str) -> Report:
-    model, shared = Linear(job.data), start.run._typed
-    logits = model.logits(parameters, records.inputs)
-    calibration = None
-    if job.data.classes:
-        counts = exact_counts(logits, records.labels)
-        calibration = own_calibration(counts, job.data, _kept_calibration(start))
+def _calibration(
+    job: Job, logits: Floats, records: Records, chances: Floats | None
+) -> Calibration | None:
+    """The site's own calibration. `chances` are given where a constraint has shifted the scores.
+
+    Such scores say nothing of a chance by themselves, and a small site's labels say little. So the
+    curves are fitted to a blend of the labels and of the refit's chances.
+    """
+    if not job.data.classes:
+        return None
+    counts, curves = exact_counts(logits, records.labels), None
+    if chances is not None:
+        bins, expected = np.searchsorted(EDGES, scores_of(logits)), np.zeros_like(counts)
+        for at, own in enumerate(chances[-len(counts) :]):
+            expected[at] = [np.bincount(bins[at], each, len(MIDDLES)) for each in (1 - own, own)]
+        rarer = counts.sum(axis=2, keepdims=True).min(axis=1, keepdims=True)
+        blend = (rarer * counts + _EVEN_SAY * expected) / (rarer + _EVEN_SAY)
+        curves = calibrated(blend, 0.0, job.data, widening=1.0, is_priced=True)[0]
+    return own_calibration(counts, job.data, curves)
+
+
+def _assessment(
+    job: Job,
+    site: str,
+    logits: Floats,
+    records: Records,
+    calibration: Calibration | None,
+    bounds: Sequence[OwnBound],
+    notes: Sequence[str],
+) -> Assessment:
+    """The model's figures on the site's records, with exact verdicts about those."""
     found = measure(job, (site,), calibration, lambda _: logits, [records])
+    pairs = zip(bounds, found.constraints, strict=True)
+    rulings = [bound.ruling(sampled, loss.predictions(logits)) for bound, sampled in pairs]
+    own = {"constraints": rulings, "warnings": [*found.warnings, *notes]}
+    return Assessment(**found.given | own, calibration=calibration)
+
+
+def _report(
+    job: Job, start: Start, parameters: Floats, site: str, found: Assessment, priced: bool
+) -> Report:
+    model, shared = Linear(job.data), start.run._typed
     alone: Json = {
         "format_version": FORMAT_VERSION,
         "private": False,
@@ -130,10 +261,10 @@ def _report(job: Job, start: Start, parameters: Floats, records: Records, site: 
         "site_names": [site],
         "exchanges": 0,
         "releases": [],
-        "priced": start.origin.priced,
+        "priced": priced,
     }
     made = provenance(job, model.state(parameters), secrets.token_hex(16))
     if shared.anchor_run:
         made["anchor_run"] = shared.anchor_run
-    report = Report(**alone, **found.given, **made, adapted=start.origin, calibration=calibration)
+    report = Report(**alone, **found.given, **made, adapted=start.origin)
     return report.completed()

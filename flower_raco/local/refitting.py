@@ -50,6 +50,14 @@ def squared_error(residuals: Floats) -> Loss:
     return loss
 
 
+def sparse_features(rows: Rows) -> sparse.csr_array:
+    """The rows' features as a matrix, of (rows, features)."""
+    values = np.hstack([rows.numbers, rows.all_values().T])
+    places = np.hstack([np.broadcast_to(rows.numbers_at, rows.numbers.shape), rows.places.T])
+    starts = np.arange(len(rows) + 1) * values.shape[1]
+    return sparse.csr_array((values.ravel(), places.ravel(), starts), (len(rows), rows.width))
+
+
 @dataclass(frozen=True, eq=False)
 class Refit:
     features: sparse.csr_array
@@ -58,13 +66,7 @@ class Refit:
 
     @classmethod
     def of(cls, rows: Rows, loss: Loss, outputs: int) -> "Refit":
-        values = np.hstack([rows.numbers, rows.all_values().T])
-        places = np.hstack([np.broadcast_to(rows.numbers_at, rows.numbers.shape), rows.places.T])
-        starts = np.arange(len(rows) + 1) * values.shape[1]
-        features = sparse.csr_array(
-            (values.ravel(), places.ravel(), starts), (len(rows), rows.width)
-        )
-        return cls(features, loss, outputs)
+        return cls(sparse_features(rows), loss, outputs)
 
     def best_change(self, people: Ints) -> Floats:
         """The change of the parameters, at the spread that best foretells other people's rows."""
