@@ -43,7 +43,7 @@ class Embedder:
     only_predicts: bool = False
     """Whether the embeddings only feed a finished model, so that no guarantee rests on them.
 
-    An encoder that fails its vetting is then used all the same.
+    An encoder that fails its vetting is then used all the same, and on images of any area.
     """
 
     def beside(self, source: object) -> Self:
@@ -149,7 +149,7 @@ class Embedder:
                 f"cannot train with the encoder {name!r}: {encoder.fault}. One record could then "
                 "change the embeddings of others, which no noise would cover; choose another one"
             )
-        return encoder
+        return encoder.for_predicting() if self.only_predicts else encoder
 
 
 @contextmanager

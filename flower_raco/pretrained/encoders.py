@@ -9,10 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from copy import copy
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from threading import Lock
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import PIL
@@ -39,6 +40,12 @@ a processor may refuse it, or scale it up until it fills the memory.
 """
 _LONG_SIDE = 256
 """The other side of those inputs: about what encoders are trained on, and so cheap to run."""
+_LARGEST_AREA, _MOST_EXAMPLES = 2**20, 4
+"""An image is unusable if it is processed to more pixels than this, and than so many examples have.
+
+A processor that keeps an image's shape scales a strip of 100 to 1 up to 224 by 22,400 pixels, and
+attention over those takes many gigabytes. The example is square, so a usual photo always passes.
+"""
 _INERT: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
 Embedding = NDArray[np.float32]
@@ -91,8 +98,12 @@ class Encoder(ABC):
         """A digest of all that decides an embedding's last bits here, beside the cell itself."""
         place = "cpu" if self._device.is_host else torch.cuda.get_device_name(self._device.torch)
         versions = torch.__version__, transformers.__version__, PIL.__version__
-        about = repr((type(self).__name__, self.digest, place, versions)).encode()
+        about = repr((type(self).__name__, self.digest, place, versions, *self._limits())).encode()
         return hashlib.sha256(about + self._example.tobytes()).hexdigest()
+
+    def for_predicting(self) -> Self:
+        """The encoder that feeds a finished model, which must predict as it always has."""
+        return self
 
     def embeddings(self, contents: Sequence[bytes]) -> list[Embedding | None]:
         """Embed each cell on its own. If the machine fails, and not a cell, its error is raised.
@@ -148,6 +159,10 @@ class Encoder(ABC):
     def _is_readable(self, content: bytes) -> bool:
         """Whether a cell gets as far as the model. Asking is far cheaper than a pass."""
         return True
+
+    def _limits(self) -> tuple[float, ...]:
+        """The limits that decide whether a cell is embedded at all, beside the encoder's files."""
+        return ()
 
     def _parts(self) -> dict[str, object]:
         """The objects that all cells share, and that must therefore never change."""
@@ -218,6 +233,31 @@ class ImageEncoder(Encoder):
         # Pillow resizes alike at every site, whether or not that has torchvision.
         load: Any = transformers.AutoImageProcessor.from_pretrained
         self._processor = load(folder, backend="pil", **_INERT)
+        self._largest_area = math.inf
+        example = self._pixels(self.example)
+        self._largest_area = max(_LARGEST_AREA, _MOST_EXAMPLES * _area(example))
+
+    def for_predicting(self) -> Self:
+        """The same encoder with no limit on an image's area.
+
+        Its cache is apart, or an image that it has embedded would get past the limit in training.
+        """
+        if not self._keeps_shapes:
+            return self
+        unlimited = copy(self)
+        unlimited._largest_area = math.inf
+        vars(unlimited).pop("arithmetic", None)
+        return unlimited
+
+    def _limits(self) -> tuple[float, ...]:
+        return (self._largest_area,) if self._keeps_shapes and self._largest_area < math.inf else ()
+
+    @cached_property
+    def _keeps_shapes(self) -> bool:
+        """Whether images of other shapes reach the model in other shapes."""
+        shape = self._pixels(self.example).shape
+        probes = (unless_failing(partial(self._pixels, probe)) for probe in self._probes())
+        return not all(each is not None and each.shape == shape for each in probes)
 
     def _is_readable(self, content: bytes) -> bool:
         image = unless_record_is_bad(
@@ -232,10 +272,9 @@ class ImageEncoder(Encoder):
         return [images.made_up(*sides) for sides in _PROBE_SIDES]
 
     def _odd_passes(self) -> Iterator[Callable[[], object]]:
-        example = self._pixels(self.example)
-        shapes = (unless_failing(partial(self._pixels, probe)) for probe in self._probes())
-        if all(each is not None and each.shape == example.shape for each in shapes):
+        if not self._keeps_shapes:
             return
+        example = self._pixels(self.example)
         for side in _NARROW_SIDES:
             for sides in ((side, _LONG_SIDE), (_LONG_SIDE, side)):
                 yield partial(self._pooled, example.new_ones(*example.shape[:-2], *sides))
@@ -247,6 +286,8 @@ class ImageEncoder(Encoder):
         pixels: Tensor = self._processor(images.decoded(content), return_tensors="pt")[
             "pixel_values"
         ]
+        if _area(pixels) > self._largest_area:
+            raise ValueError("the processed image is too large for the model's memory")
         return pixels
 
     def _pooled(self, pixels: Tensor) -> Tensor:
@@ -255,6 +296,10 @@ class ImageEncoder(Encoder):
         pooled = output.get("pooler_output") if self._has_pooler else None
         vector: Tensor = output.last_hidden_state[0, 0] if pooled is None else pooled
         return vector
+
+
+def _area(pixels: Tensor) -> int:
+    return pixels.shape[-2] * pixels.shape[-1]
 
 
 _ENCODERS: dict[str, type[TextEncoder | ImageEncoder]] = {
