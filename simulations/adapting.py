@@ -9,7 +9,11 @@ from simulations import tables
 from simulations.census import INCOME_STATES
 from simulations.runner import Row, Runner, grid, panels
 
-CASES = {"recall": [raco.Recall(bound=0.8)], "free": []}
+CASES = {
+    "recall": [raco.Recall(bound=0.8)],
+    "parity": [raco.DemographicParity(by="SEX", bound=0.05)],
+    "free": [],
+}
 ROWS, TEST_ROWS = 1_000, 4_000
 MODELS = "shared", "adapted", "alone", "alone_exact"
 """A state alone trains at the same epsilon, or with no noise."""
@@ -30,6 +34,13 @@ def run(runner: Runner, names: list[str]) -> pd.DataFrame:
     return means.round(4).reset_index()
 
 
+def _holds(found: Row) -> float:
+    """1 if an evaluation's exact figure is within the bound, and otherwise 0."""
+    (ruling,) = found["constraints"]
+    excess = ruling["estimate"] - ruling["bound"]
+    return float(excess <= 0 if ruling["limit"] == "at most" else excess >= 0)
+
+
 def _trial(quick: bool, case: str, seed: int) -> Row:
     table = tables.acs_income(" ".join(INCOME_STATES[: 2 if quick else None]))
     job = {
@@ -48,6 +59,9 @@ def _trial(quick: bool, case: str, seed: int) -> Row:
             figures = {
                 key: found[key]["estimate"] for key in ("accuracy", "auc", "calibration_error")
             }
-            recall = found["classes"][1]["recall"]["estimate"]
-            states.append(dict(case=case, state=state, model=model, **figures, recall=recall))
+            if CASES[case]:
+                figures["figure"] = found["constraints"][0]["estimate"]
+                figures["holds_on_own"] = _holds(trained.evaluate(own))
+                figures["holds_on_new"] = _holds(found)
+            states.append(dict(case=case, state=state, model=model, **figures))
     return {"states": states}

@@ -76,7 +76,10 @@ def adapt(
     images: Images = None,
     site: Site = None,
 ) -> None:
-    """Fit a shared model to one site's own records. The result is outside the guarantee."""
+    """Fit a shared model to one site's own records, within the job's constraints there.
+
+    The result is outside the guarantee. Its report gives each constraint's exact figure on DATA.
+    """
     from flower_raco.local import adapting
 
     run = _opened(folder, formats or [], site)

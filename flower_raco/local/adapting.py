@@ -238,8 +238,7 @@ def _assessment(
 ) -> Assessment:
     """The model's figures on the site's records, with exact verdicts about those."""
     found = measure(job, (site,), calibration, lambda _: logits, [records])
-    pairs = zip(bounds, found.constraints, strict=True)
-    rulings = [bound.ruling(sampled, loss.predictions(logits)) for bound, sampled in pairs]
+    rulings = [bound.ruling(loss.predictions(logits), job.data) for bound in bounds]
     own = {"constraints": rulings, "warnings": [*found.warnings, *notes]}
     return Assessment(**found.given | own, calibration=calibration)
 

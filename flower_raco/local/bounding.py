@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import minimize
+from scipy.optimize import Bounds, minimize
 from scipy.special import expit, softmax
 
 from flower_raco.arrays import Floats, Mask
@@ -46,12 +46,16 @@ CONCEDED_PRICE = 0.5
 """The same for a unit past a bound that no model was found to meet."""
 FEW_RECORDS = 30
 """A rate on fewer records is also kept within its bound as the records' chances expect it."""
+SELECTED_FOR_RATIO = 200
+"""With so many selected in each of two groups, their ratio has a sampling error of about 0.1."""
 _PRIOR_RECORDS = 50.0
 """A feature that fewer records have is pulled as if so many had it."""
 _STIFFNESS = 30.0
 """How fast a line's multiplier rises with its excess."""
 _PROPOSALS, _ITERATIONS = 12, 25
 """How many models a stage proposes, and the iterations of L-BFGS that lead to each."""
+_REACH = 1.0
+"""The longest step to a proposal, in deviations of the scores. Far out, no gradient leads back."""
 _STEPS = np.outer(2.0 ** np.arange(-8, 3.5, 0.5), [1, -1]).ravel()
 """The steps that polish a model, in deviations of the scores."""
 _FINE_STEPS = np.linspace(-0.3, 0.3, 12)
@@ -98,6 +102,7 @@ class Penalty:
         self._transposed = self._members.T
         self._multipliers = np.zeros(len(limit.lines))
         self._corrections = np.zeros(len(self._rows.rates))
+        self._linear = self._rows.linear(self._rows.bound + self._rows.sign * limit.allowed)
 
     def correct(self, soft: Floats, hard: Floats, share: float) -> None:
         """Close a share of the distance between the smoothed rates and the exact ones."""
@@ -105,30 +110,38 @@ class Penalty:
         mass, smoothed = limit.members @ hard, rows.values(self._members @ soft)
         distances = np.where(rows.sizes(mass) > 0, rows.values(mass) - smoothed, 0.0)
         self._corrections += share * (distances - self._corrections)
-        # A ratio is linear once it is multiplied by its divisor, which shrinks its excess.
-        divisors = np.where(rows.over.any(axis=1), np.maximum(rows.over @ smoothed, 0.01), 1.0)
-        matrix, constant = rows.linear(rows.bound + rows.sign * limit.allowed)
-        self._matrix, self._constant = matrix / divisors[:, None], constant / divisors
 
     def ascend(self, soft: Floats) -> None:
         """Move the multipliers by the lines' excess."""
-        wanted = self._wanted(self._rows.values(self._members @ soft))
-        self._multipliers = wanted.clip(0, self._limit.price)
+        excess, _ = self._excess(self._rows.values(self._members @ soft))
+        self._multipliers = self._wanted(excess).clip(0, self._limit.price)
 
     def __call__(self, soft: Floats) -> tuple[float, Floats | float]:
         """The term, and its gradient with respect to the smoothed predictions."""
         rows, mass = self._rows, self._members @ soft
         values = rows.values(mass)
-        wanted = self._wanted(values)
+        excess, by_rate = self._excess(values)
+        wanted = self._wanted(excess)
         forces = wanted.clip(0, self._limit.price)
         if not forces.any():
             return 0.0, 0.0
         slopes = rows.slopes(values, np.maximum(rows.sizes(mass), 1e-9))
-        prices = np.tensordot(forces @ self._matrix, slopes, 1)
+        prices = np.tensordot(forces @ by_rate, slopes, 1)
         return float(forces @ (wanted - forces / 2)) / _STIFFNESS, self._transposed @ prices
 
-    def _wanted(self, values: Floats) -> Floats:
-        excess = self._matrix @ (values + self._corrections) + self._constant
+    def _excess(self, smoothed: Floats) -> tuple[Floats, Floats]:
+        """Each line's excess, and its gradient with respect to the rates.
+
+        A ratio is divided out, since its linear form would also be met by selecting nobody.
+        """
+        rows, (matrix, constant) = self._rows, self._linear
+        values = smoothed + self._corrections
+        divisors = rows.divisors(values)
+        excess = (matrix @ values + constant) / divisors
+        by_divisor = np.where(divisors == rows.over @ values, excess, 0.0)  # Not at their floor.
+        return excess, (matrix - by_divisor[:, None] * rows.over) / divisors[:, None]
+
+    def _wanted(self, excess: Floats) -> Floats:
         return np.where(self._limit.lines, self._multipliers + _STIFFNESS * excess, 0.0)
 
 
@@ -171,6 +184,9 @@ class Search:
         # The sampling error, and so the margins, depend on where the model ends.
         near = self._propose(STAGES[0], self._within, self._free, _PROPOSALS // 3)[-1]
         self._aim(self._bounds, near)
+        standing = self._standing_of(self._free_logits)
+        if standing <= self._standing:
+            self._best, self._standing = self._free, standing
         self._pursue(self._within)
         for limit in self._within:
             # Where the bounds conflict, one more of them may still be met without the rest.
@@ -212,10 +228,16 @@ class Search:
             last = proposals[-1]
             for proposal in proposals:
                 self._try(proposal)
-            for begun in (self._free, last, self._best):
-                self._polish(begun, proposals)
+            before = self._best
+            self._polish(last, proposals)
+            if self._best is before and before is not last:
+                self._polish(before, proposals)
+            if len(last) == 1:  # A mere change of threshold is cheap to try, and often the best.
+                self._polish(self._free, proposals)
             extra = self._standing.cost - self._standing_of(self._logits(last)).cost
-            if extra <= tolerance and set(within) <= set(self._met()):
+            if np.ptp(self._hard(self._logits(last)), axis=0).max() == 0:
+                last = self._shared  # A constant model is a dead end, which need not be the best.
+            elif extra <= tolerance and set(within) <= set(self._met()):
                 return
 
     def _propose(
@@ -248,9 +270,14 @@ class Search:
             value, gradient = self._lagrangian(stage, penalties, moved(steps))
             return value, ((gradient - gradient[:, -1:] * self._means) * self._scales).ravel()
 
-        options = {"maxiter": _ITERATIONS}
+        options, reach = {"maxiter": _ITERATIONS}, Bounds(-_REACH, _REACH)
         found = minimize(
-            objective, np.zeros(start.size), jac=True, method="L-BFGS-B", options=options
+            objective,
+            np.zeros(start.size),
+            jac=True,
+            method="L-BFGS-B",
+            bounds=reach,
+            options=options,
         )
         return moved(found.x)
 
@@ -358,7 +385,8 @@ def _as_shared(bound: OwnBound, predicted: Floats) -> Limit:
 
 
 def _within(bound: OwnBound) -> Limit:
-    return Limit(bound, bound.members, bound.enforced, np.zeros(len(bound.enforced)), BOUND_PRICE)
+    allowed = np.full(len(bound.enforced), -bound.clearance)
+    return Limit(bound, bound.members, bound.enforced, allowed, BOUND_PRICE)
 
 
 def _margins(bound: OwnBound, predicted: Floats) -> list[Limit]:
@@ -374,7 +402,7 @@ def _margins(bound: OwnBound, predicted: Floats) -> list[Limit]:
 
 
 def _selection(bound: OwnBound, shared: Floats) -> Iterator[Limit]:
-    """For a ratio, the limit of selecting enough of the largest group to show that ratio.
+    """For a ratio, the limit of selecting enough of the largest group, or as many as `shared`.
 
     Selecting nobody counts as a ratio of 1, and says nothing of the few new records selected.
     """
@@ -382,7 +410,8 @@ def _selection(bound: OwnBound, shared: Floats) -> Iterator[Limit]:
     if not (rows.over.any() and bound.enforced.any()):
         return
     at = int(np.argmax(sizes * rows.over.any(axis=0)))
-    least = min(FEW_RECORDS / sizes[at], rows.values(bound.members @ shared)[at])
+    enough = SELECTED_FOR_RATIO if rows.on_population else FEW_RECORDS
+    least = min(enough / sizes[at], rows.values(bound.members @ shared)[at])
     floor = Rows([Line("selected", [(1, rows.rates[at])])], rows.partition, "", least, True)
     yield replace(_within(replace(bound, rows=floor)), price=MARGIN_PRICE)
 

@@ -3,19 +3,24 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Self
 
 import numpy as np
 from scipy import sparse
 
 from flower_raco.arrays import Floats, Ints, Mask
-from flower_raco.assessment.model import Ruling
+from flower_raco.assessment.model import GroupRate, Json, Ruling
+from flower_raco.assessment.scope import scope_of
 from flower_raco.constraints import resolution
 from flower_raco.constraints.algebra import Line, Rows
+from flower_raco.constraints.estimate import Estimate, Verdict
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.constraints.named import Compared
 from flower_raco.constraints.strata import SITE, Strata, crossings_for
+from flower_raco.constraints.undeclared import estimate_all
 from flower_raco.data.records import Records
+from flower_raco.data.schema import Schema
 from flower_raco.errors import listing
 from flower_raco.job.job import Job
 
@@ -34,6 +39,8 @@ _EXTRA_RECORDS = 2.0
 """What each stratum gains when its error is reckoned, so that a rate of 0 or 1 has some too."""
 _LEAST_DRIFT = 0.005
 """How far a site's rate may always move under a bound between sites. Less would freeze it."""
+
+_UNKNOWN: Json = {"estimate": None, "interval": [0.0, 1.0]}
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,68 +102,83 @@ class OwnBound:
         rows = self.rows
         return rows.sign * (rows.figures(rows.values(mass)) - rows.bound)
 
+    @property
+    def clearance(self) -> float:
+        """How far inside the bound a figure must be, which is 0 if nothing can be inside it."""
+        return min(_CLEARANCE, resolution.room(self.rows))
+
     def margins(self, mass: Floats) -> Floats:
         """How far inside the bound to aim on each line, for a model with about this histogram."""
         rows = self.rows
         errors = np.zeros(len(rows.lines))
         if rows.on_population:
             extra = np.minimum(mass.sum(axis=1, keepdims=True), _EXTRA_RECORDS) / mass.shape[1]
-            whole = np.pad(mass + extra, ((rows.partition.span.start, 0), (0, 0)))
-            errors = resolution.deviations(rows, NoisyHistogram(whole, 0.0, 0.0))
-        margins: Floats = np.minimum(DEVIATIONS * errors + _CLEARANCE, resolution.room(rows))
+            errors = resolution.deviations(rows, self._histogram(mass + extra))
+        margins: Floats = np.minimum(DEVIATIONS * errors, resolution.room(rows))
         return margins
 
-    def ruling(self, sampled: Ruling, predicted: Ints) -> Ruling:
-        """Turn the ruling that `evaluate` would give into an exact one, about these very records.
+    def ruling(self, predicted: Ints, schema: Schema) -> Ruling:
+        """The exact verdict on a model's predictions, which is about these very records.
 
         The model was fitted to them, so an interval for sampling alone would promise too much.
         """
-        rows = self.rows
-        mass = self.members @ np.eye(len(rows.partition.classes))[predicted]
-        values, has_records = rows.values(mass), rows.sizes(mass) > 0
-        known = ~(rows.uses & ~has_records).any(axis=1)
-        rates = [
-            rate.model_copy(update=_exactly(value if has else None))
-            for rate, value, has in zip(sampled.rates, values, has_records, strict=True)
-        ]
-        found = {"on": "records", "rates": rates, "verdict": "undecided", "worst": None}
-        figure, advice = None, list(self._without_records(has_records))
-        if known.any():
-            past = np.where(known, self.past(mass), -np.inf)
-            worst = int(np.argmax(past))
-            figure, found["worst"] = rows.figures(values)[worst], rows.lines[worst].about
-            if past[worst] > ROUNDING:
-                found["verdict"] = "missed"
-                advice.insert(0, self._why_missed(worst, past))
-            elif (known == self.measured).all():  # Precision is unknown if nothing is predicted.
-                found["verdict"] = "met"
-        return sampled.model_copy(
-            update=found | _exactly(figure) | {"advice": " ".join(advice) or None}
+        mass = self.members @ np.eye(len(schema.classes))[predicted]
+        exact = self._histogram(mass)
+        (estimate,) = estimate_all([self.rows.about_records()], exact)
+        rows, has_records = estimate.rows, estimate.rates.known
+        worst = None if estimate.worst is None else rows.lines[estimate.worst].about
+        figure: Json = {"estimate": None, "interval": list(rows.reach)}
+        if estimate.value is not None:
+            figure = _exactly(estimate.value)
+        past, advice = self.past(mass), []
+        # A precision is unknown if nothing is predicted, although its strata have records.
+        known = ~self.rows.lines_using(self.rows.sizes(mass) == 0)
+        verdict: Verdict = "met" if known.any() and (known == self.measured).all() else "undecided"
+        if (past[known] > ROUNDING).any():
+            verdict = "missed"
+            advice.append(f"Past the bound is the {worst}. {self._why_missed(past)}")
+        if not has_records.all():
+            empty = (f"the {r.what} for {r.group}" for r in compress(rows.rates, ~has_records))
+            names = listing(dict.fromkeys(empty), 3)
+            advice.append(f"No record here counts towards {names}, so that is not measured.")
+        return Ruling(
+            name=rows.name,
+            limit="at most" if rows.sign > 0 else "at least",
+            bound=rows.bound,
+            **figure,
+            verdict=verdict,
+            on="records",
+            worst=worst,
+            rates=list(_group_rates(estimate)),
+            **scope_of(estimate, exact, schema, sites=1),
+            advice=" ".join(advice) or None,
         )
 
-    def _without_records(self, has_records: Mask) -> Iterator[str]:
-        empty = [rate for rate, has in zip(self.rows.rates, has_records, strict=True) if not has]
-        names = dict.fromkeys(f"the {rate.what} for {rate.group}" for rate in empty)
-        if names:
-            yield f"No record here counts towards {listing(names, 3)}, so that is not measured."
+    def _histogram(self, mass: Floats) -> NoisyHistogram:
+        """The histogram with no noise that has this mass in the constraint's own strata."""
+        return NoisyHistogram(np.pad(mass, ((self.rows.partition.span.start, 0), (0, 0))), 0.0, 0.0)
 
-    def _why_missed(self, worst: int, past: Floats) -> str:
-        said = f"Past the bound is the {self.rows.lines[worst].about}."
+    def _why_missed(self, past: Floats) -> str:
         if (past[self.sizeable] <= ROUNDING).all():
             return (
-                f"{said} A group of fewer than {FEWEST_COMPARED} records says little of new ones, "
+                f"A group of fewer than {FEWEST_COMPARED} records says little of new ones, "
                 "and no useful model was found that matches its rate. Merge small groups, or set "
                 'on = "records" to insist.'
             )
         return (
-            f"{said} No model was found that meets it here, and that is no further past any other "
+            "No model was found that meets it here, and that is no further past any other "
             "bound than the shared model is. Loosen a bound, or add more telling features."
         )
 
 
-def _exactly(figure: float | None) -> dict[str, object]:
-    if figure is None:
-        return {"estimate": None, "interval": None}
+def _group_rates(estimate: Estimate) -> Iterator[GroupRate]:
+    found = estimate.rates
+    for at, rate in enumerate(estimate.rows.rates):
+        figure = _exactly(found.values[at]) if found.known[at] else _UNKNOWN
+        yield GroupRate(rate=rate.what, group=rate.group, size=round(found.sizes[at]), **figure)
+
+
+def _exactly(figure: float) -> Json:
     return {"estimate": float(figure), "interval": [float(figure)] * 2}
 
 

@@ -204,7 +204,7 @@ def unlike(rows, seed):
 
 
 def test_adapting_learns_what_differs_keeps_the_threshold_and_is_not_private(first, cli):
-    unlike(1000, 4).to_csv("clinic.csv", index=False)
+    unlike(3000, 4).to_csv("clinic.csv", index=False)
     shown = cli("adapt", first, "clinic.csv", "--out", "own")
     own, shared, test = Run.load("own"), Run.load(first), unlike(10_000, 5)
     before, after = shared.evaluate(test), own.evaluate(test)
