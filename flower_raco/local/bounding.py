@@ -6,8 +6,8 @@ then judged by its exact figures, and the best is kept. The shared model is the 
 the result is never further past a bound than that is. This is outside the guarantee.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +15,18 @@ from scipy import sparse
 from scipy.optimize import Bounds, minimize
 from scipy.special import expit, softmax
 
-from flower_raco.arrays import Floats, Mask
-from flower_raco.constraints.algebra import Line, Rows
+from flower_raco.arrays import Floats, Ints
 from flower_raco.gradients import loss
-from flower_raco.local.own_bounds import ROUNDING, OwnBound
+from flower_raco.local.limits import (
+    CONCEDED_PRICE,
+    Limit,
+    Penalty,
+    as_shared,
+    margins_inside,
+    selection_for,
+    within_bound,
+)
+from flower_raco.local.own_bounds import OwnBound
 
 
 class Stage(NamedTuple):
@@ -35,23 +43,8 @@ class Stage(NamedTuple):
 STAGES = Stage(0.15, 0.1, False), Stage(0.08, 0.03, True), Stage(0.03, 0.01, True)
 GOOD_ENOUGH = 0.01
 """The search ends if meeting the bounds exactly costs no more error than this over nearly so."""
-MARGIN_PRICE, GAP_MARGIN_PRICE = 5.0, 1.0
-"""The most error that is paid for a unit of margin inside a bound on a rate, and on a gap.
-
-A gap's is lower, since a constant model has every margin that a gap could want.
-"""
-BOUND_PRICE, SHARED_PRICE = 20.0, 100.0
-"""The same for a unit past a bound, and for one further past it than the shared model is."""
-CONCEDED_PRICE = 0.5
-"""The same for a unit past a bound that no model was found to meet."""
-FEW_RECORDS = 30
-"""A rate on fewer records is also kept within its bound as the records' chances expect it."""
-SELECTED_FOR_RATIO = 200
-"""With so many selected in each of two groups, their ratio has a sampling error of about 0.1."""
 _PRIOR_RECORDS = 50.0
 """A feature that fewer records have is pulled as if so many had it."""
-_STIFFNESS = 30.0
-"""How fast a line's multiplier rises with its excess."""
 _PROPOSALS, _ITERATIONS = 12, 25
 """How many models a stage proposes, and the iterations of L-BFGS that lead to each."""
 _REACH = 1.0
@@ -73,76 +66,6 @@ class Standing(NamedTuple):
     """The priced sum of how far the model is past what is required of it."""
     cost: float
     """The expected share of errors, plus the price of falling short of what is only wished."""
-
-
-@dataclass(eq=False)
-class Limit:
-    """A limit on some lines of one bound, and the most error to pay for a unit past it."""
-
-    bound: OwnBound
-    members: sparse.csr_array
-    """The records' weights in the strata, by which the lines are judged."""
-    lines: Mask
-    allowed: Floats
-    """How far past the bound each line may be. It is negative for a margin."""
-    price: float
-
-    def excess(self, predicted: Floats) -> Floats:
-        """How far each line is past the limit, or 0. `predicted` is (records, classes)."""
-        excess = self.bound.past(self.members @ predicted) - self.allowed
-        return np.where(self.lines & (excess > ROUNDING), excess, 0.0)
-
-
-class Penalty:
-    """A limit's term in the augmented Lagrangian, as a function of smoothed predictions."""
-
-    def __init__(self, limit: Limit, reads_labels: bool) -> None:
-        self._limit, self._rows = limit, limit.bound.rows
-        self._members = limit.members if reads_labels else limit.bound.expected
-        self._transposed = self._members.T
-        self._multipliers = np.zeros(len(limit.lines))
-        self._corrections = np.zeros(len(self._rows.rates))
-        self._linear = self._rows.linear(self._rows.bound + self._rows.sign * limit.allowed)
-
-    def correct(self, soft: Floats, hard: Floats, share: float) -> None:
-        """Close a share of the distance between the smoothed rates and the exact ones."""
-        rows, limit = self._rows, self._limit
-        mass, smoothed = limit.members @ hard, rows.values(self._members @ soft)
-        distances = np.where(rows.sizes(mass) > 0, rows.values(mass) - smoothed, 0.0)
-        self._corrections += share * (distances - self._corrections)
-
-    def ascend(self, soft: Floats) -> None:
-        """Move the multipliers by the lines' excess."""
-        excess, _ = self._excess(self._rows.values(self._members @ soft))
-        self._multipliers = self._wanted(excess).clip(0, self._limit.price)
-
-    def __call__(self, soft: Floats) -> tuple[float, Floats | float]:
-        """The term, and its gradient with respect to the smoothed predictions."""
-        rows, mass = self._rows, self._members @ soft
-        values = rows.values(mass)
-        excess, by_rate = self._excess(values)
-        wanted = self._wanted(excess)
-        forces = wanted.clip(0, self._limit.price)
-        if not forces.any():
-            return 0.0, 0.0
-        slopes = rows.slopes(values, np.maximum(rows.sizes(mass), 1e-9))
-        prices = np.tensordot(forces @ by_rate, slopes, 1)
-        return float(forces @ (wanted - forces / 2)) / _STIFFNESS, self._transposed @ prices
-
-    def _excess(self, smoothed: Floats) -> tuple[Floats, Floats]:
-        """Each line's excess, and its gradient with respect to the rates.
-
-        A ratio is divided out, since its linear form would also be met by selecting nobody.
-        """
-        rows, (matrix, constant) = self._rows, self._linear
-        values = smoothed + self._corrections
-        divisors = rows.divisors(values)
-        excess = (matrix @ values + constant) / divisors
-        by_divisor = np.where(divisors == rows.over @ values, excess, 0.0)  # Not at their floor.
-        return excess, (matrix - by_divisor[:, None] * rows.over) / divisors[:, None]
-
-    def _wanted(self, excess: Floats) -> Floats:
-        return np.where(self._limit.lines, self._multipliers + _STIFFNESS * excess, 0.0)
 
 
 class Search:
@@ -173,10 +96,13 @@ class Search:
         self._scales = self._unit / np.sqrt(variances + _PRIOR_RECORDS / len(errors))
 
         predicted = self._hard(self._logits(shared))
-        self._as_shared = [_as_shared(bound, predicted) for bound in bounds]
-        self._within = [_within(bound) for bound in bounds]
-        self._selections = [each for bound in bounds for each in _selection(bound, predicted)]
+        self._as_shared = [as_shared(bound, predicted) for bound in bounds]
+        self._within = [within_bound(bound) for bound in bounds]
+        self._selections = [each for bound in bounds for each in selection_for(bound, predicted)]
+        self._wishes: list[Limit] = []
+        """The limits that are worth a price and are not required, such as margins."""
         self._best = self._shared = shared
+        self._standing = self._standing_of(self._logits(shared))
 
     def best(self) -> Floats:
         """Search, and return the parameters of the best model that was found."""
@@ -212,9 +138,9 @@ class Search:
         return [each for each in self._within if not each.excess(predicted).any()]
 
     def _aim(self, bounds: Sequence[OwnBound], near: Floats, more: Sequence[Limit] = ()) -> None:
-        """Set the limits that are wished for and not required, for a model like `near`."""
+        """Set the wishes: the margins of these bounds for a model like `near`, and any more."""
         predicted = self._hard(self._logits(near))
-        margins = [limit for bound in bounds for limit in _margins(bound, predicted)]
+        margins = [limit for bound in bounds for limit in margins_inside(bound, predicted)]
         self._wishes = [*margins, *self._selections, *more]
         self._standing = self._standing_of(self._logits(self._best))
 
@@ -262,7 +188,7 @@ class Search:
         """Minimise over steps in standardised features, in which L-BFGS needs few iterations."""
 
         def moved(steps: Floats) -> Floats:
-            change = steps.reshape(start.shape) * self._scales
+            change: Floats = steps.reshape(start.shape) * self._scales
             change[:, -1] -= change @ self._means
             return start + change
 
@@ -270,14 +196,13 @@ class Search:
             value, gradient = self._lagrangian(stage, penalties, moved(steps))
             return value, ((gradient - gradient[:, -1:] * self._means) * self._scales).ravel()
 
-        options, reach = {"maxiter": _ITERATIONS}, Bounds(-_REACH, _REACH)
         found = minimize(
             objective,
             np.zeros(start.size),
             jac=True,
             method="L-BFGS-B",
-            bounds=reach,
-            options=options,
+            bounds=Bounds(-_REACH, _REACH),
+            options={"maxiter": _ITERATIONS},
         )
         return moved(found.x)
 
@@ -322,7 +247,7 @@ class Search:
                 for tried in length + steps * (abs(length) or 1.0):
                     found = self._standing_of(logits + tried * change)
                     if found < standing:
-                        standing, length = found, tried
+                        standing, length = found, float(tried)
                 if not length:
                     break
             parameters, logits = parameters + length * direction, logits + length * change
@@ -348,8 +273,8 @@ class Search:
 
     def _hard(self, logits: Floats) -> Floats:
         """The predictions, as (records, classes) with a 1 in each row."""
-        hard: Floats = np.eye(self._errors.shape[1]).take(loss.predictions(logits.T), axis=0)
-        return hard
+        predicted: Ints = loss.predictions(logits.T)
+        return np.eye(self._errors.shape[1]).take(predicted, axis=0)
 
 
 def bounded(
@@ -375,45 +300,6 @@ def bounded(
     sparing = [replace(bound, spares_tiny_groups=True) for bound in bounds]
     lenient = Search(features, errors, sparing, shared, free).best()
     return lenient if worth(lenient) - worth(strict) > max(worth(strict), GOOD_ENOUGH) else strict
-
-
-def _as_shared(bound: OwnBound, predicted: Floats) -> Limit:
-    """The limit of being no further past the bound than these predictions are."""
-    past = bound.past(bound.members @ predicted)[bound.measured].max(initial=0.0)
-    allowed = np.full(len(bound.measured), past)
-    return Limit(bound, bound.members, bound.measured, allowed, SHARED_PRICE)
-
-
-def _within(bound: OwnBound) -> Limit:
-    allowed = np.full(len(bound.enforced), -bound.clearance)
-    return Limit(bound, bound.members, bound.enforced, allowed, BOUND_PRICE)
-
-
-def _margins(bound: OwnBound, predicted: Floats) -> list[Limit]:
-    """The limits that serve new records, for a model that predicts about so."""
-    rows, margins = bound.rows, bound.margins(bound.members @ predicted)
-    price = GAP_MARGIN_PRICE if rows.compares else MARGIN_PRICE
-    limits = [Limit(bound, bound.members, bound.sizeable, -margins, price)]
-    few = bound.fewest(bound.members) < FEW_RECORDS if rows.on_population else ~bound.measured
-    few &= bound.fewest(bound.expected) > 0
-    if few.any() and rows.reads_label and not rows.compares:
-        limits.append(Limit(bound, bound.expected, few, np.zeros(len(few)), price))
-    return limits
-
-
-def _selection(bound: OwnBound, shared: Floats) -> Iterator[Limit]:
-    """For a ratio, the limit of selecting enough of the largest group, or as many as `shared`.
-
-    Selecting nobody counts as a ratio of 1, and says nothing of the few new records selected.
-    """
-    rows, sizes = bound.rows, bound.sizes(bound.members)
-    if not (rows.over.any() and bound.enforced.any()):
-        return
-    at = int(np.argmax(sizes * rows.over.any(axis=0)))
-    enough = SELECTED_FOR_RATIO if rows.on_population else FEW_RECORDS
-    least = min(enough / sizes[at], rows.values(bound.members @ shared)[at])
-    floor = Rows([Line("selected", [(1, rows.rates[at])])], rows.partition, "", least, True)
-    yield replace(_within(replace(bound, rows=floor)), price=MARGIN_PRICE)
 
 
 def _smoothed(logits: Floats) -> Floats:

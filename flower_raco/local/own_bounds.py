@@ -65,14 +65,15 @@ class OwnBound:
             return sparse.csr_array((weights, places), (strata.count, len(records)))[span]
 
         members = placed(records.labels, records.weights)
-        expected = 0 * members
-        for label, chance in enumerate(chances):
-            expected += placed(np.full(len(records), label), records.weights * chance)
-        return cls(rows, members, expected)
+        first, *others = (
+            placed(np.full(len(records), label), records.weights * chance)
+            for label, chance in enumerate(chances)
+        )
+        return cls(rows, members, sum(others, first))
 
     def sizes(self, members: sparse.csr_array) -> Floats:
         """The most records that each rate can rest on, whatever is predicted."""
-        sizes: Floats = self.rows.among.any(axis=2) @ members.sum(axis=1)
+        sizes: Floats = self.rows.among.max(axis=2) @ members.sum(axis=1)
         return sizes
 
     def fewest(self, members: sparse.csr_array) -> Floats:
