@@ -31,8 +31,8 @@ def _gap(kind: str, by: str, bound: float) -> dict[str, Any]:
     return {"kind": kind, "by": by, "bound": bound}
 
 
-_SMALLER = 2_000, 5_000, 15_000
-"""The samples of a table that has too few rows for the usual ones."""
+_SMALLER, _SMALLEST = (2_000, 5_000, 15_000), (2_000, 5_000, 10_000)
+"""The samples of tables that have too few rows for the usual ones."""
 CASES = {
     "adult-additive-misses": Case(tables.adult, "additive", _misses(0.2), _SMALLER),
     "adult-parity": Case(tables.adult, "linear", _gap("demographic_parity", "sex", 0.05), _SMALLER),
@@ -40,9 +40,9 @@ CASES = {
     "credit-precision": Case(
         tables.credit_default, "linear", {"kind": "precision", "bound": 0.65}, _SMALLER
     ),
-    "employment-misses": Case(tables.acs_employment, "additive", _misses(0.1)),
+    "employment-misses": Case(tables.acs_employment, "additive", _misses(0.1), _SMALLEST),
     "employment-parity": Case(
-        tables.acs_employment, "linear", _gap("demographic_parity", "DIS", 0.15)
+        tables.acs_employment, "linear", _gap("demographic_parity", "DIS", 0.15), _SMALLEST
     ),
     "heart-misses": Case(tables.heart, "linear", _misses(0.2)),
     "heart-false-alarms": Case(
