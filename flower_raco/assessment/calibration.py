@@ -1,44 +1,50 @@
-"""From scores to risks: a rising curve that is fitted to the released histogram of scores."""
+"""From scores to chances: a rising curve that is fitted to the released histogram of scores."""
 
-from statistics import fmean
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import isotonic_regression, least_squares
-from scipy.special import expit
+from scipy.special import expit, log_expit, softmax
 
 from flower_raco.arrays import Floats, Ints, Mask
+from flower_raco.assessment.evidence import MIDDLES, Evidence, Outcomes, evidence_of, pooled
 from flower_raco.assessment.model import Calibration, ClassScores, Estimated
-from flower_raco.assessment.ranking import area_of, mean_area
+from flower_raco.assessment.ranking import released_auc
+from flower_raco.assessment.smoothing import SLICES, Smoothed, mostly_within
 from flower_raco.data.schema import Schema
 from flower_raco.statistics.scores import EDGES, row_weight
 
-_ENDS = np.concatenate([[2 * EDGES[0] - EDGES[1]], EDGES, [2 * EDGES[-1] - EDGES[-2]]])
-MIDDLES = (_ENDS[1:] + _ENDS[:-1]) / 2
-"""The score that stands for each bin. The open bins are taken to be as wide as their neighbours."""
-BEND = 0.2
-"""How much the curve's slope is expected to change over a score of 1, before the counts are seen.
+_WITHIN_BINS = (np.arange(SLICES) + 0.5) / SLICES - 0.5
+_OF_SLICES = MIDDLES[:, None] + np.outer(np.pad(np.diff(EDGES), 1), _WITHIN_BINS)
+"""The score of each slice of each bin. All of an open bin stands at its middle."""
 
-A model that was fitted by cross-entropy has a curve that is close to straight.
-"""
-DOUBT = 0.5, 0.25
-"""How far the curve's height and slope at a score of 0 are expected to lie from 0 and 1.
 
-With no counts to speak of, a risk is so the model's own probability.
-"""
-DOUBT_IF_PRICED = 3.0, 0.4
+class Doubt(NamedTuple):
+    """How far a curve is expected to lie from the one that its fit starts from."""
+
+    height: float
+    """In the log-odds at a score of 0."""
+    slope: float
+    """In the log of the slope there."""
+    bend: float
+    """In how much that changes over a score of 1. Cross-entropy leaves a curve nearly straight."""
+
+
+DOUBT = Doubt(0.5, 0.3, 0.2)
+"""The doubt in a model's own probabilities. With no counts to speak of, they stand."""
+DOUBT_IF_PRICED = Doubt(3.0, 0.5, 0.2)
 """The same for a model whose scores a constraint's prices have shifted and stretched."""
-_MANY_CLASSES, _FEW_ROWS = 10, 10
-"""So many classes share one curve, if each has fewer rows than so many deviations of the noise.
+DOUBT_AMONG_CLASSES = Doubt(0.3, 0.15, 0.1)
+"""How far an unpriced class's curve may lie from that of all the classes together.
 
-Curves of their own would follow the noise, and be worse than none. Fewer classes keep theirs, since
-only those can undo what a price did to one class.
+With more, the curves of many small classes would follow the noise, and be worse than none.
 """
 _LEAST_SLOPE = 0.01
 """A floor on the curve's slope, so that risks keep the order of the scores."""
-_LEAST_NOISE = 0.5
-"""A floor on a count's deviation, which keeps an empty bin usable when the noise is off."""
-_SLICES = 8
-"""The slices into which a bin is cut, so that the ROC curve is smooth."""
+_SLOPE_BEYOND = 0.001
+"""The slope beyond the outer bins. It keeps the scores' order, and leaves a bin's mean risk."""
+LEAD = 0.001
+"""The least lead of an unpriced prediction in log-odds, as a share of its lead in score."""
 _TENTHS = 10
 
 
@@ -59,11 +65,26 @@ def own_labels(labels: Ints, scored: int) -> Mask:
     return is_own
 
 
-def risks_of(calibration: Calibration, scores: Floats) -> Floats:
-    """The risk of each class that has a score. With several, a row's risks add up to 1."""
+def chances_of(calibration: Calibration, scores: Floats) -> Floats:
+    """The calibrated chance of every class, as (classes, rows). A row's chances add up to 1."""
+    knots = calibration.scores
+    beyond = calibration.slope_beyond * (scores - scores.clip(knots[0], knots[-1]))
     pairs = zip(scores, calibration.classes, strict=True)
-    risks: Floats = expit([np.interp(s, calibration.scores, own.log_odds) for s, own in pairs])
-    return risks if len(risks) == 1 else risks / risks.sum(axis=0)
+    log_odds = beyond + [np.interp(each, knots, own.log_odds) for each, own in pairs]
+    if len(scores) == 1:
+        scores, log_odds = np.vstack([-scores, scores]), np.vstack([-log_odds, log_odds])
+    logs = log_expit(log_odds)
+    if calibration.prediction_leads:
+        # A prediction whose chance is not the highest is raised to just above the highest.
+        least = (logs + LEAD * (scores.max(axis=0) - scores)).max(axis=0)
+        logs[scores.argmax(axis=0), np.arange(len(least))] = least
+    chances: Floats = softmax(logs, axis=0)
+    return chances
+
+
+def risks_of(calibration: Calibration, scores: Floats) -> Floats:
+    """The chances of just the classes that have a score."""
+    return chances_of(calibration, scores)[-len(scores) :]
 
 
 def calibration_error(risks: Floats, is_own: Mask) -> float:
@@ -76,31 +97,31 @@ def calibration_error(risks: Floats, is_own: Mask) -> float:
 
 
 def calibrated(
-    released: Floats, sigma: float, schema: Schema, widening: float, is_priced: bool
+    released: Floats,
+    sigma: float,
+    schema: Schema,
+    widening: float,
+    is_priced: bool,
+    outcomes: Outcomes | None = None,
 ) -> tuple[Calibration, Estimated]:
-    """The calibration and the AUC that follow from a histogram of scores with noise `sigma`.
+    """The calibration, and the AUC on new rows, that follow from a check.
 
-    The AUC is that of the fitted counts. Its interval is from the released ones alone, and is about
-    new rows: `widening` is the factor on the sampling error that allows for overfitting.
+    Args:
+        released: The noisy histogram of scores, as (scored classes, 2, bins).
+        sigma: The deviation of its noise.
+        schema: The job's `data`.
+        widening: The factor on the sampling error that allows for overfitting.
+        is_priced: Whether a constraint has moved the model.
+        outcomes: The same check's counts by label and prediction, which have less noise.
     """
-    unit, classes, fitted, rough = row_weight(schema.person), [], [], []
-    curves = _curves(released, max(sigma, _LEAST_NOISE), is_priced)
-    for value, counts, log_odds in zip(
-        schema.classes[-schema.outputs :], released, curves, strict=True
-    ):
-        shares = np.stack([expit(-log_odds), expit(log_odds)])
-        rows = _sizes(counts, shares)
-        variances = sigma**2 + widening**2 * rows * shares
-        if (area := area_of(counts, variances)) and (smooth := area_of(rows * shares, variances)):
-            rough.append(area._replace(tied=smooth.tied))
-            fitted.append(_area_under(log_odds, rows))
+    unit, classes = row_weight(schema.person), []
+    evidence = evidence_of(released, sigma, outcomes)
+    values = schema.classes[-schema.outputs :]
+    curves = _curves(evidence, is_priced)
+    for value, counts, (log_odds, rows) in zip(values, released, curves, strict=True):
         numbers = {"log_odds": log_odds, "rows": rows / unit, "released": counts / unit}
         classes.append(ClassScores(value=value, **{k: v.tolist() for k, v in numbers.items()}))
-    auc = mean_area(rough)
-    if auc.interval:
-        low, high = auc.interval
-        auc = Estimated(estimate=min(max(fmean(fitted), low), high), interval=auc.interval)
-    return Calibration(scores=MIDDLES.tolist(), noise=sigma / unit, classes=classes), auc
+    return _calibration(classes, sigma / unit, is_priced), released_auc(evidence, widening)
 
 
 def exact_counts(logits: Floats, labels: Ints) -> Floats:
@@ -112,19 +133,26 @@ def exact_counts(logits: Floats, labels: Ints) -> Floats:
 
 
 def own_calibration(counts: Floats, schema: Schema, kept: Calibration | None) -> Calibration:
-    """A calibration with these exact counts. Its curves are those `kept`, or else fitted anew."""
+    """A calibration with exact counts, for their holder.
+
+    Args:
+        counts: The histogram that `exact_counts` gives.
+        schema: The job's `data`.
+        kept: The calibration whose curves to keep. Without one, they are fitted anew, as those of
+            a model that no constraint has moved.
+    """
+    if kept:
+        curves = [each.log_odds for each in kept.classes]
+    else:
+        fitted = _curves(evidence_of(counts, 0.0, None), is_priced=False)
+        curves = [log_odds.tolist() for log_odds, _ in fitted]
     classes = [
-        ClassScores(
-            value=value,
-            log_odds=kept.classes[at].log_odds
-            if kept
-            else _curve(own, _LEAST_NOISE, DOUBT).tolist(),
-            rows=own.sum(axis=0).tolist(),
-            released=own.tolist(),
-        )
-        for at, (value, own) in enumerate(zip(schema.classes[-len(counts) :], counts, strict=True))
+        ClassScores(value=value, log_odds=curve, rows=own.sum(0).tolist(), released=own.tolist())
+        for value, curve, own in zip(schema.classes[-len(counts) :], curves, counts, strict=True)
     ]
-    return Calibration(scores=MIDDLES.tolist(), noise=0.0, classes=classes)
+    if kept:
+        return kept.model_copy(update={"noise": 0.0, "classes": classes})
+    return _calibration(classes, 0.0, is_priced=False)
 
 
 def spread(log_odds: Floats, rows: Floats) -> Floats:
@@ -132,50 +160,70 @@ def spread(log_odds: Floats, rows: Floats) -> Floats:
 
     Each bin's rows are spread evenly over it, and the risk rises within it as the curve does.
     """
-    places = (np.arange(len(rows) * _SLICES) + 0.5) / _SLICES - 0.5
-    risks = expit(np.interp(places, np.arange(len(rows)), log_odds))
-    counts: Floats = np.stack([1 - risks, risks]) * np.repeat(rows / _SLICES, _SLICES)
+    bins = np.arange(len(rows))
+    risks = expit(np.interp(np.add.outer(bins, _WITHIN_BINS).ravel(), bins, log_odds))
+    counts: Floats = np.stack([1 - risks, risks]) * np.repeat(rows / SLICES, SLICES)
     return counts
 
 
-def _area_under(log_odds: Floats, rows: Floats) -> float:
-    counts = spread(log_odds, rows)
-    area = area_of(counts, counts)
-    return area.value if area else 0.5
+def _calibration(classes: list[ClassScores], noise: float, is_priced: bool) -> Calibration:
+    return Calibration(
+        scores=MIDDLES.tolist(),
+        noise=noise,
+        classes=classes,
+        slope_beyond=_SLOPE_BEYOND,
+        prediction_leads=not is_priced,
+    )
 
 
-def _curves(released: Floats, sigma: float, is_priced: bool) -> list[Floats]:
-    """Each scored class's curve. Prices shift classes apart, but hardly move a shared curve."""
-    count = len(released)
-    if count >= _MANY_CLASSES and released[:, 1].sum() < _FEW_ROWS * sigma * count:
-        return [_curve(released.sum(axis=0), sigma * count**0.5, DOUBT)] * count
-    return [_curve(each, sigma, DOUBT_IF_PRICED if is_priced else DOUBT) for each in released]
+class _ByScore:
+    """Log-odds that rise with the score, and are straight between the bins' middles.
+
+    The numbers are the height at a score of 0, and the log of each piece's slope. The prior is
+    around those of `start`.
+    """
+
+    def __init__(self, doubt: Doubt, start: Floats) -> None:
+        self._doubt, self.start = doubt, start
+
+    def log_odds(self, numbers: Floats, places: Floats) -> Floats:
+        return _heights(numbers, _OF_SLICES.ravel())
+
+    def surprises(self, numbers: Floats) -> Floats:
+        away, apart = numbers - self.start, (MIDDLES[2:] - MIDDLES[:-2]) / 2
+        at_zero = away[:, [0, int(np.searchsorted(MIDDLES, 0))]]
+        bends = np.diff(away[:, 1:]) / np.sqrt(apart) / self._doubt.bend
+        return np.hstack([mostly_within(at_zero, np.array(self._doubt[:2])), bends])
 
 
-def _curve(counts: Floats, sigma: float, doubt: tuple[float, float]) -> Floats:
-    """The likeliest log-odds of the class in each bin, given the counts of other and own rows."""
-    others, own = counts
-    sizes, widths, middle = (others + own).clip(min=0), np.diff(MIDDLES), len(MIDDLES) // 2 - 1
-
-    def log_odds(height_and_slopes: Floats) -> Floats:
-        rises = np.concatenate([[0], np.cumsum(height_and_slopes[1:] * widths)])
-        found: Floats = height_and_slopes[0] + rises - rises[middle : middle + 2].mean()
-        return found
-
-    def surprises(guess: Floats) -> Floats:
-        risk, slopes = expit(log_odds(guess)), guess[1:]
-        variance = sigma**2 * (risk**2 + (1 - risk) ** 2) + sizes * risk * (1 - risk)
-        misfit = (own * (1 - risk) - others * risk) / np.sqrt(variance)
-        bends = np.diff(slopes) / (BEND * np.sqrt((widths[1:] + widths[:-1]) / 2))
-        return np.concatenate([misfit, bends, np.divide([guess[0], slopes[middle] - 1], doubt)])
-
-    least = np.array([-np.inf, *[_LEAST_SLOPE] * len(widths)])
-    unchanged = np.array([0.0, *np.ones(len(widths))])
-    return log_odds(least_squares(surprises, unchanged, bounds=(least, np.inf)).x)
+def _heights(numbers: Floats, scores: Floats = MIDDLES) -> Floats:
+    """The log-odds at these scores, for one curve's numbers or for a stack of them."""
+    starts, ends = MIDDLES[:-1, None], MIDDLES[1:, None]
+    passed = scores.clip(starts, ends) - np.clip(0, starts, ends)
+    slopes = _LEAST_SLOPE + (1 - _LEAST_SLOPE) * np.exp(numbers[..., 1:])
+    log_odds: Floats = numbers[..., :1] + slopes @ passed
+    return log_odds
 
 
-def _sizes(counts: Floats, shares: Floats) -> Floats:
-    """The likeliest number of rows in each bin. A negative count is taken from its neighbours."""
-    sizes = (counts * shares).sum(axis=0) / (shares**2).sum(axis=0)
-    totals = isotonic_regression(np.cumsum(sizes)).x.clip(0, max(sizes.sum(), 0))
-    return np.diff(totals, prepend=0)
+def _curves(classes: Sequence[Evidence], is_priced: bool) -> list[Floats]:
+    """Each scored class's log-odds at the bins' middles, above its fitted rows in each bin.
+
+    Several classes start from the curve of them all, which has less noise. An unpriced class keeps
+    that curve if its rows cannot be told from none.
+    """
+
+    def curve_of(fit: Smoothed, classes: int = 1) -> Floats:
+        return np.stack([_heights(fit.curve), fit.slices.sum(axis=(0, 2)) / classes])
+
+    unchanged = np.zeros(len(MIDDLES))
+    if len(classes) == 1:
+        family = _ByScore(DOUBT_IF_PRICED if is_priced else DOUBT, unchanged)
+        return [curve_of(Smoothed(classes[0], family))]
+    shared = Smoothed(pooled(classes), _ByScore(DOUBT, unchanged))
+    family = _ByScore(DOUBT_IF_PRICED if is_priced else DOUBT_AMONG_CLASSES, shared.curve)
+    return [
+        curve_of(Smoothed(each, family))
+        if is_priced or each.is_resolved
+        else curve_of(shared, len(classes))
+        for each in classes
+    ]

@@ -105,13 +105,17 @@ class ClassScores(Reported):
 
 
 class Calibration(Reported):
-    """The curves that turn scores into risks: straight between the bins, and flat beyond them."""
+    """The curves that turn scores into risks: straight between the bins, and beyond them."""
 
     scores: Annotated[list[FiniteFloat], Field(min_length=2)]
     """The score that stands for each bin."""
     noise: float
     """The deviation of the noise in a released count."""
     classes: Annotated[list[ClassScores], Field(min_length=1)]
+    slope_beyond: Annotated[FiniteFloat, Field(ge=0)] = 0.0
+    """How fast the log-odds rise with the score beyond the outer bins."""
+    prediction_leads: bool = False
+    """Whether the predicted class is kept the likeliest, as it is if no constraint priced it."""
 
     @model_validator(mode="after")
     def _has_every_bin(self) -> Self:

@@ -11,6 +11,7 @@ from flower_raco.assessment.model import Assessment, Calibration, Estimated, Jso
 from flower_raco.assessment.ranking import exact_auc
 from flower_raco.assessment.rates import assess_rows
 from flower_raco.assessment.regression import from_predictions
+from flower_raco.assessment.usefulness import warnings_about
 from flower_raco.constraints.histogram import SampledHistogram, count_predictions
 from flower_raco.constraints.strata import Strata
 from flower_raco.data.embedding import Embedder, Folder
@@ -44,7 +45,9 @@ def measure(
         return _errors(job, each, tables)
     labels = np.concatenate([records.labels for records in tables])
     ranked = _of_scores(scores_of(np.hstack(each)), labels, calibration)
-    return Assessment(**_rates(job, sites, each, tables).given, **ranked)
+    rates = _rates(job, sites, each, tables)
+    warnings = warnings_about(rates.accuracy, rates.classes, ranked["auc"])
+    return Assessment(**rates.given | ranked | {"warnings": warnings})
 
 
 def _of_scores(scores: Floats, labels: Ints, calibration: Calibration | None) -> Json:
