@@ -11,8 +11,10 @@ import pandas as pd
 from flower_raco.arrays import Arrays, Floats
 from flower_raco.assessment.advice import advise, on_records
 from flower_raco.assessment.calibration import calibrated
+from flower_raco.assessment.evidence import Outcomes
 from flower_raco.assessment.model import Assessment, Json
 from flower_raco.assessment.rates import assess
+from flower_raco.assessment.usefulness import warnings_about
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.constraints.optimism import widening_for
 from flower_raco.constraints.undeclared import estimate_all
@@ -135,9 +137,11 @@ def findings_of(
             found["constraints"][at] = ruling.model_copy(update=added)
         if check.scores:
             widening = widening_for(check.histogram.fit, reads_label=True)
+            outcomes = Outcomes(check.histogram, plan.strata_of(sites))
             found["calibration"], found["auc"] = calibrated(
-                *check.scores, job.data, widening, priced
+                *check.scores, job.data, widening, priced, outcomes
             )
+            found["warnings"] = warnings_about(found["accuracy"], found["classes"], found["auc"])
         if plan.min_sites:
             found["checked_sites"] = [site for site in sites if site not in check.absent]
         return Assessment(**found)
