@@ -77,12 +77,14 @@ def assert_agrees(run, rows, within=1e-9):
     feed = {name: as_input(rows[column]) for column, name in inputs.items()}
     names = [each.name for each in session.get_outputs()]
     found = dict(zip(names, session.run(None, feed), strict=True))
-    predicted = run.predict(rows, risk=risk)
+    predicted = run.predict(rows, risk=risk, scores=bool(run.job.data.classes))
     expected = {"prediction": predicted["prediction"].to_numpy()}
     if run.job.data.classes:
         expected["probabilities"] = predicted.filter(regex="^probability").to_numpy()
     if risk:
         expected["risk"] = predicted.filter(regex="^risk").to_numpy().squeeze()
+    if run.job.data.classes:
+        expected["scores"] = predicted.filter(regex="^score").to_numpy()
     assert list(found) == list(expected)
     for name, values in expected.items():
         if values.dtype == np.float64:
@@ -141,7 +143,7 @@ def test_a_network_on_arrays_agrees_with_predict(made_up, kind, spec):
     declared = run.job.data.input
     arrays = np.random.default_rng(0).uniform(0, 256 if declared.pixels else 1, (4, *spec["shape"]))
     rows = pd.DataFrame({declared.column: list(arrays.astype(declared.dtype))})
-    spread = np.ptp(assert_agrees(run, rows, 1e-5)["probabilities"][:, 1])
+    spread = np.ptp(assert_agrees(run, rows, 1e-5)["scores"][:, 1])
     assert spread > 1e-4, "a network that ignores its input would prove nothing"
 
 
@@ -219,7 +221,16 @@ def test_a_run_without_a_calibration_is_exported_without_risk(cli):
     assert (outcome.status, "no `risk` output" in outcome.err) == (0, True)
     with pytest.warns(UserWarning, match="no `risk` output"):
         found = assert_agrees(Run.load(folder), pd.read_csv(folder.with_name("north.csv")))
-    assert list(found) == ["prediction", "probabilities"]
+    assert list(found) == ["prediction", "probabilities", "scores"]
+    np.testing.assert_array_equal(found["probabilities"], found["scores"])
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_probabilities_agree_where_the_scores_round_to_0_and_1(made_up, classes):
+    run = made_up(classes=CLASSES[classes])
+    run.parameters = 300 * run.parameters
+    found = assert_agrees(run, table(300, classes=classes))
+    assert found["scores"].max() == 1 > found["probabilities"].max()
 
 
 def test_an_unknown_kind_of_column_is_refused(made_up):

@@ -22,7 +22,8 @@ Formats = Annotated[
 ]
 Images = Annotated[Path | None, option("DIR", OPTIONS["images"].help)]
 Site = Annotated[Path | None, option("FILE", "Read DATA as this site file says.", "--site")]
-_RISK = typer.Option("--risk", help="Add calibrated risks. Verdicts hold only for prediction.")
+_RISK = typer.Option("--risk", help="Add the second class's probability as risk, or risk_CLASS.")
+_SCORES = typer.Option("--scores", help="Add score_CLASS, the model's raw softmax or sigmoid.")
 
 
 def predict(
@@ -32,13 +33,17 @@ def predict(
     images: Images = None,
     site: Site = None,
     risk: Annotated[bool, _RISK] = False,
+    scores: Annotated[bool, _SCORES] = False,
 ) -> None:
-    """Print CSV with a prediction, and any probabilities, for each row, in order."""
+    """Print CSV with a prediction, and each class's calibrated probability, for each row in order.
+
+    The verdicts are about prediction, which under constraints need not be the likeliest class.
+    """
     from flower_raco.report.text import as_cell
 
     run = _opened(folder, formats or [], site)
     (rows,), images = _as_at(site, run, [data], run.job.data.read_by_model, images)
-    table = run.predict(rows, risk=risk, images=images)
+    table = run.predict(rows, risk=risk, scores=scores, images=images)
     if classes := run.job.data.classes:
         table["prediction"] = table["prediction"].map({c: as_cell(c) for c in classes})
     digits = "%.6g" if classes else "%.10g"

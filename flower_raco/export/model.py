@@ -32,7 +32,10 @@ def model_of(run: Run) -> onnx.ModelProto:
     add_outputs(graph, _logits(graph, run, inputs), schema, report.calibration)
     if schema.classes and not report.calibration:
         why = "qop makes no check" if run.job.strategy.name == "qop" else "it was saved without one"
-        _warn(f"the file has no `risk` output: this run has no calibration, since {why}")
+        _warn(
+            "the file has no `risk` output, and its `probabilities` are the raw `scores`: "
+            f"this run has no calibration, since {why}"
+        )
     model = graph.model(producer_name="flower-raco", producer_version=version("flower-raco"))
     onnx.helper.set_model_props(model, _metadata(schema, report, inputs))
     return model

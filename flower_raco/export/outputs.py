@@ -6,18 +6,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from flower_raco.assessment.calibration import LEAD
 from flower_raco.assessment.model import Calibration
 from flower_raco.data.schema import Schema
 from flower_raco.data.values import Value
 from flower_raco.export.graph import Graph, Name
 
-PREDICTION, PROBABILITIES, RISK = "prediction", "probabilities", "risk"
+PREDICTION, PROBABILITIES, RISK, SCORES = "prediction", "probabilities", "risk", "scores"
 
 
 def output_names(schema: Schema, calibration: Calibration | None) -> list[str]:
     if schema.range:
         return [PREDICTION]
-    return [PREDICTION, PROBABILITIES, RISK] if calibration else [PREDICTION, PROBABILITIES]
+    return [PREDICTION, PROBABILITIES, *([RISK] if calibration else []), SCORES]
 
 
 def add_outputs(
@@ -31,14 +32,18 @@ def add_outputs(
     if schema.outputs == 1:  # The one logit is the second class's, and the first class has 0.
         logits = graph.node("Mul", logits, [0.0, 1.0])
     classes = _as_array(schema.classes)
-    winners = graph.reshaped(graph.node("ArgMax", logits, axis=1))
-    graph.output(PREDICTION, graph.node("Gather", classes, winners), classes.dtype)
-    probabilities = graph.node("Softmax", logits, axis=1)
-    graph.output(PROBABILITIES, probabilities, np.float64, classes.shape)
+    winners = graph.node("ArgMax", logits, axis=1)
+    graph.output(PREDICTION, graph.node("Gather", classes, graph.reshaped(winners)), classes.dtype)
+    chances = scores = graph.node("Softmax", logits, axis=1)
     if calibration:
-        shape = classes.shape if schema.outputs > 1 else ()
-        risks = graph.reshaped(_risks(graph, probabilities, calibration), *shape)
-        graph.output(RISK, risks, np.float64, shape)
+        is_winner = graph.node("Equal", winners, np.arange(len(classes), dtype=np.int64))
+        chances = _chances(graph, _log_odds(graph, logits, is_winner), is_winner, calibration)
+    graph.output(PROBABILITIES, chances, np.float64, classes.shape)
+    if calibration and schema.outputs > 1:
+        graph.output(RISK, chances, np.float64, classes.shape)
+    elif calibration:
+        graph.output(RISK, graph.reshaped(_column(graph, chances, 1)), np.float64)
+    graph.output(SCORES, scores, np.float64, classes.shape)
 
 
 def _as_array(classes: Sequence[Value]) -> NDArray[Any]:
@@ -47,18 +52,48 @@ def _as_array(classes: Sequence[Value]) -> NDArray[Any]:
     return numbers if numbers.dtype.kind in "if" else np.array([*map(str, classes)], object)
 
 
-def _risks(graph: Graph, probabilities: Name, calibration: Calibration) -> Name:
-    """The risk of each class that has a curve. Of two classes, only the second has one."""
-    # An infinite score, where a probability rounds to 0 or 1, lies where the curves are flat.
-    odds = graph.node("Div", probabilities, graph.node("Sub", 1.0, probabilities))
-    scores, curves = graph.node("Log", odds), []
+def _log_odds(graph: Graph, logits: Name, is_winner: Name) -> Name:
+    """`scores_of` for every class. It stays exact where the winner's softmax rounds to 1."""
+    logs = graph.node("LogSoftmax", logits, axis=1)
+    losers = graph.node("Where", is_winner, -np.inf, logs)
+    highest = graph.node("ReduceMax", losers, axes=[1])
+    summed = _sum(graph, graph.node("Exp", graph.node("Sub", losers, highest)))
+    against_winner = graph.node("Add", highest, graph.node("Log", summed))
+    against_losers = graph.node("Log", graph.node("Sub", 1.0, graph.node("Exp", losers)))
+    return graph.node("Sub", logs, graph.node("Where", is_winner, against_winner, against_losers))
+
+
+def _chances(graph: Graph, scores: Name, is_winner: Name, calibration: Calibration) -> Name:
+    """`chances_of`, from the log-odds of every class's score."""
+    knots, curves = calibration.scores, []
     for at, own in enumerate(calibration.classes, -len(calibration.classes)):
-        score = graph.node("Gather", scores, np.array([at], np.int64), axis=1)
-        curves.append(_interpolated(graph, score, calibration.scores, own.log_odds))
-    risks = graph.node("Sigmoid", graph.node("Concat", *curves, axis=1))
+        score = _column(graph, scores, at)
+        beyond = graph.node("Sub", score, graph.node("Clip", score, knots[0], knots[-1]))
+        rise = graph.node("Mul", beyond, calibration.slope_beyond)
+        curves.append(graph.node("Add", _interpolated(graph, score, knots, own.log_odds), rise))
+    log_odds = graph.node("Concat", *curves, axis=1)
     if len(curves) == 1:
-        return risks
-    return graph.node("Div", risks, graph.node("MatMul", risks, np.ones((len(curves), 1))))
+        log_odds = graph.node("Mul", log_odds, [-1.0, 1.0])
+    logs = _log_sigmoid(graph, log_odds)
+    if calibration.prediction_leads:
+        behind = graph.node("Sub", graph.node("ReduceMax", scores, axes=[1]), scores)
+        raised = graph.node("Add", logs, graph.node("Mul", behind, LEAD))
+        logs = graph.node("Where", is_winner, graph.node("ReduceMax", raised, axes=[1]), logs)
+    return graph.node("Softmax", logs, axis=1)
+
+
+def _log_sigmoid(graph: Graph, x: Name) -> Name:
+    smaller = graph.node("Exp", graph.node("Neg", graph.node("Abs", x)))
+    log_total = graph.node("Log", graph.node("Add", smaller, 1.0))
+    return graph.node("Sub", graph.node("Min", x, 0.0), log_total)
+
+
+def _sum(graph: Graph, table: Name) -> Name:
+    return graph.node("ReduceSum", table, np.array([1], np.int64))
+
+
+def _column(graph: Graph, table: Name, at: int) -> Name:
+    return graph.node("Gather", table, np.array([at], np.int64), axis=1)
 
 
 def _interpolated(graph: Graph, x: Name, knots: list[float], heights: list[float]) -> Name:

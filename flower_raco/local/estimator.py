@@ -96,12 +96,24 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def predict_proba(self, X: ArrayLike) -> Floats:
-        in_sorted_order: Floats = self._as_declared(X)[:, np.argsort(self._places)]
+        """Each row's calibrated chance of each of `classes_`.
+
+        Args:
+            X: Rows with the features that `fit` was given.
+        """
+        as_declared = self._predicted(X).drop(columns="prediction").to_numpy()
+        in_sorted_order: Floats = as_declared[:, np.argsort(self._places)]
         return in_sorted_order
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
-        best = self._as_declared(X).argmax(axis=1)  # A tie goes as it did in the private check.
-        predictions: NDArray[Any] = self.classes_[self._places[best]]
+        """Each row's class, which under constraints need not be its likeliest.
+
+        Args:
+            X: Rows with the features that `fit` was given.
+        """
+        predicted = self._predicted(X)["prediction"]
+        as_declared = pd.Index(self.run_.job.data.classes).get_indexer(pd.Index(predicted))
+        predictions: NDArray[Any] = self.classes_[self._places[as_declared]]
         return predictions
 
     @property
@@ -110,11 +122,10 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         texts = [str(value) for value in self.classes_.tolist()]
         return np.array([texts.index(str(value)) for value in self.run_.job.data.classes])
 
-    def _as_declared(self, X: ArrayLike) -> Floats:
-        """The probabilities of the classes, in the job's order."""
+    def _predicted(self, X: ArrayLike) -> pd.DataFrame:
+        """The prediction, and then the probabilities of the classes in the job's order."""
         check_is_fitted(self)
-        inputs = validate_data(self, X, **_NUMBERS, reset=False)
-        return self.run_.predict(_features(inputs)).iloc[:, 1:].to_numpy(copy=True)
+        return self.run_.predict(_features(validate_data(self, X, **_NUMBERS, reset=False)))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

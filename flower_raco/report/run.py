@@ -15,8 +15,8 @@ from safetensors import SafetensorError
 
 from flower_raco import upgrade
 from flower_raco.arrays import Arrays, Floats, unpack
-from flower_raco.assessment.calibration import risks_of, scores_of
-from flower_raco.assessment.model import Assessment, Calibration, Json
+from flower_raco.assessment.calibration import chances_of, scores_of
+from flower_raco.assessment.model import Assessment, Json
 from flower_raco.constraints.strata import START
 from flower_raco.data.embedding import Embedder, Folder
 from flower_raco.data.inspection import read_checked
@@ -106,30 +106,43 @@ class Run:
     def _logits(self, inputs: Encoded) -> Floats:
         return self._model.logits(self.parameters, inputs)
 
-    @property
-    def _calibration(self) -> Calibration:
-        if calibration := self._typed.calibration:
-            return calibration
-        if self.job.strategy.name == "qop":
-            raise UserError("this run has no calibration, since qop makes no check of its model")
-        raise UserError("this run has no calibration; train it again to get calibrated risks")
-
     def risk(self, data: Source, *, images: Folder = None) -> "pd.Series[float] | pd.DataFrame":
-        """Each row's calibrated chance of the second class, as a series named `risk`.
+        """Each row's probability of the second class, as a series named `risk`.
 
-        With more classes it is a table, with a column `risk_CLASS` for each. The verdicts are about
-        `prediction`, and do not hold for a threshold of your own on the risk.
+        With more classes it is a table, with a column `risk_CLASS` for each. Unlike `predict`, it
+        refuses a run that has no calibration.
+
+        Args:
+            data: Rows with the model's features.
+            images: The folder that a column of images' paths starts from.
         """
         table = self.predict(data, risk=True, images=images).filter(regex="^risk")
         return table.get("risk", table)
 
-    def predict(self, data: Source, *, risk: bool = False, images: Folder = None) -> pd.DataFrame:
-        """Each row's `prediction` and any classes' probabilities. `data` needs only features.
+    def predict(
+        self, data: Source, *, risk: bool = False, scores: bool = False, images: Folder = None
+    ) -> pd.DataFrame:
+        """Each row's `prediction`, and each class's calibrated chance as `probability_CLASS`.
 
-        The probabilities are the model's own, which constraints shift. `risk` adds the columns of
-        `Run.risk`, which are calibrated. `images` is as for `fit`.
+        The verdicts are about `prediction`, which under constraints need not be the likeliest
+        class. A run without a calibration gives its scores as the probabilities.
+
+        Args:
+            data: Rows with the model's features.
+            risk: Add the columns of `Run.risk`.
+            scores: Add `score_CLASS`, the model's raw softmax or sigmoid, which constraints shift.
+                The prediction is the class with the highest score.
+            images: The folder that a column of images' paths starts from.
         """
-        schema, calibration = self.job.data, self._calibration if risk else None
+        schema, calibration = self.job.data, self._typed.calibration
+        if schema.range and (risk or scores):
+            raise UserError("a regression has no classes, and so no risks or scores")
+        if risk and not calibration:
+            if self.job.strategy.name == "qop":
+                raise UserError(
+                    "this run has no calibration, since qop makes no check of its model"
+                )
+            raise UserError("this run has no calibration; train it again to get calibrated risks")
         parsed = read_checked(
             data, schema, schema.read_by_model, Embedder(images, only_predicts=True)
         )
@@ -138,15 +151,19 @@ class Run:
         logits = np.hstack([self._logits(parsed.inputs(chunk)) for chunk in chunks])
         if schema.range:
             return pd.DataFrame({"prediction": logits[0].clip(*schema.range)}, index=table.index)
+
+        def by_class(prefix: str, values: Floats) -> dict[str, Floats]:
+            return {f"{prefix}_{c}": each for c, each in zip(schema.classes, values, strict=True)}
+
+        raw = loss.probabilities(logits)
+        chances = chances_of(calibration, scores_of(logits)) if calibration else raw
+        columns = by_class("probability", chances)
+        if risk:
+            columns |= by_class("risk", chances) if schema.outputs > 1 else {"risk": chances[1]}
+        if scores:
+            columns |= by_class("score", raw)
         classes = pd.Series(schema.classes, dtype=object)
         classes = classes.infer_objects() if classes.map(type).nunique() == 1 else classes
-        shares = zip(schema.classes, loss.probabilities(logits), strict=True)
-        columns = {f"probability_{value}": share for value, share in shares}
-        if calibration:
-            names = (
-                [f"risk_{value}" for value in schema.classes] if schema.outputs > 1 else ["risk"]
-            )
-            columns |= dict(zip(names, risks_of(calibration, scores_of(logits)), strict=True))
         predictions = classes.array.take(loss.predictions(logits))
         return pd.DataFrame({"prediction": predictions, **columns}, index=table.index)
 
@@ -171,11 +188,11 @@ class Run:
         return measure(job, tuple(report.site_names), report.calibration, self._logits, tables)
 
     def effects(self) -> pd.DataFrame:
-        """What each column adds to the model's score, in rows of `column`, `value` and `effect`.
+        """What each column adds to the model's logit, in rows of `column`, `value` and `effect`.
 
         A number has rows across its range, with no effect at the middle. Categories have a mean
         effect of 0, and the value None stands for empty and undeclared cells. With more than two
-        classes, `class` says whose score it is. For a regression, the score is the prediction.
+        classes, `class` says whose logit it is. For a regression, they add to the prediction.
         """
         if not self.job.model.is_linear:
             raise UserError("in a network the columns act together, so none has its own effect")

@@ -85,7 +85,9 @@ def test_the_model_can_be_had_as_a_plain_module(kind):
         ((X - [0, 49, 0.5]) / [4, 31, 0.5]).clip(-1, 1).to_numpy(), dtype=torch.float32
     )
     chances = model.run_.module()(scaled).sigmoid().detach()[:, 0]
-    np.testing.assert_allclose(chances, model.predict_proba(X)[:, 1], atol=1e-5)
+    features = X.set_axis(model.run_.job.data.read_by_model, axis=1)
+    raw = model.run_.predict(features, scores=True)["score_yes"]
+    np.testing.assert_allclose(chances, raw, atol=1e-5)
 
 
 def test_the_second_declared_class_is_the_positive_one_and_the_columns_stay_sorted():
@@ -99,7 +101,8 @@ def test_the_second_declared_class_is_the_positive_one_and_the_columns_stay_sort
     missed = 1 - recall_score(labels, predicted, pos_label="admit")
     assert entry["interval"][0] <= missed <= min(entry["interval"][1], 0.05)
     assert list(model.classes_) == ["admit", "send home"]
-    np.testing.assert_array_equal(model.classes_[model.predict_proba(X).argmax(1)], predicted)
+    share = np.mean(labels == "admit")
+    assert model.predict_proba(X).mean(axis=0) == pytest.approx([share, 1 - share], abs=0.01)
 
 
 def test_three_declared_classes_keep_their_own_columns():
