@@ -88,9 +88,8 @@ def test_train_predict_and_evaluate(cli):
     layer = torch.nn.Linear(5, 1).double()
     layer.load_state_dict(safetensors.torch.load_file("run/model.safetensors"))
     inputs = torch.tensor(Parsed(rows, Job.load("job.toml").data).inputs().dense()[:, :-1])
-    np.testing.assert_allclose(
-        layer(inputs).sigmoid().detach()[:, 0], predicted["probability_yes"], atol=1e-5
-    )
+    raw = pd.read_csv(io.StringIO(cli("predict", "run", "unlabelled.csv", "--scores").out))
+    np.testing.assert_allclose(layer(inputs).sigmoid().detach()[:, 0], raw["score_yes"], atol=1e-5)
 
 
 def test_the_report_keeps_its_contract_and_holds_no_test_figures(cli):

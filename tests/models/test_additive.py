@@ -105,7 +105,7 @@ def test_a_run_opens_again_gives_its_module_and_anchors_only_its_like(tmp_path):
     fit(additive(strategy={"name": "qop"}, epsilon=30.0), ROWS, out=tmp_path / "run", seed=0)
     run, anchored = Run.load(tmp_path / "run"), {"name": "qop", "anchor": str(tmp_path / "run")}
     shares = run.module()(torch.from_numpy(run.encode(ROWS))).sigmoid().detach()[:, 0]
-    np.testing.assert_allclose(shares, run.predict(ROWS)["probability_yes"], atol=1e-5)
+    np.testing.assert_allclose(shares, run.predict(ROWS, scores=True)["score_yes"], atol=1e-5)
     assert run.report["model"] == "additive"
     assert accuracy(fit(additive(strategy=anchored), ROWS[:200], seed=0)) > 0.85
     with pytest.raises(UserError, match="must be a linear run"):

@@ -186,7 +186,8 @@ def test_inputs_of_several_kinds_reach_the_model_as_declared_from_any_form_of_it
     arguments = torch.tensor([[0, 0.2, 0.4, 1]]), torch.tensor([[1, 2, 4]]), torch.tensor([[-0.5]])
     expected = run.module()(*arguments)["logits"].softmax(1)[0, 1].item()
     for item in (given, (given, 1), (tuple(given.values()), 1)):
-        assert run.predict([item])["probability_1"].item() == pytest.approx(expected, abs=1e-6)
+        found = run.predict([item], scores=True)["score_1"].item()
+        assert found == pytest.approx(expected, abs=1e-6)
 
 
 def test_the_holder_is_told_what_an_item_lacks_or_has_in_vain():

@@ -71,7 +71,7 @@ def test_effects_are_what_a_value_does_to_the_score(kind, classes):
     for column, own in effects.groupby("column"):
         own = own[own["class"] == "high"] if classes == 3 else own
         varied = pd.concat([rows[:1]] * len(own)).assign(**{column: own["value"].tolist()})
-        logs = np.log(run.predict(varied).filter(like="probability").to_numpy())
+        logs = np.log(run.predict(varied, scores=True).filter(like="score_").to_numpy())
         scores = logs[:, 2] - logs.mean(axis=1) if classes == 3 else logit(np.exp(logs[:, 1]))
         assert np.ptp(scores - own["effect"].to_numpy()) < 1e-6 < np.ptp(scores)
     ends = effects.groupby("column")["value"].agg(["first", "last"])

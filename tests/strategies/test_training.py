@@ -68,7 +68,7 @@ def test_without_noise_or_constraints_it_is_logistic_regression(strategy, classe
     records = encode(rows, asked.data)
     features = records.inputs.dense()
     expected = LogisticRegression(C=1e6, max_iter=2000).fit(features, records.labels)
-    found = fit(asked, rows).predict(rows).iloc[:, -1]
+    found = fit(asked, rows).predict(rows, scores=True).iloc[:, -1]
     assert np.abs(found - expected.predict_proba(features)[:, -1]).mean() < 0.01
 
 
