@@ -22,6 +22,7 @@ EXPERIMENTS = {
     "population": "Whether bounds and intervals hold on new records, with few rows to train on.",
     "models": "The linear and additive models, beside DP-EBM and models that are not private.",
     "risks": "The risks, the AUC and the export, set against the test rows.",
+    "calibration": "Probabilities, the AUC's interval and warnings, on small and rare tables.",
     "updating": "A start from an earlier run on a few new rows, beside a start from nothing.",
     "adapting": "A shared model that is adapted to small sites, beside each site alone.",
     "pretrained": "Text and images through a frozen encoder, beside the same without privacy.",

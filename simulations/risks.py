@@ -55,6 +55,7 @@ def run(runner: Runner, names: list[str]) -> pd.DataFrame:
         worst_auc_error=("off", "max"),
         near=("near", "sum"),
         covered=("covered", "sum"),
+        widest=("width", "max"),
     )
     exported = trials.groupby("case", sort=False)["export_error"].max().map("{:.1e}".format)
     return summary.round(4).assign(export_error=exported).reset_index()
@@ -68,6 +69,7 @@ def _trial(case: str, seed: int) -> Row:
         **found,
         "auc_error": said["estimate"] - found["auc"],
         "covered": bool(said["interval"][0] <= found["auc"] <= said["interval"][1]),
+        "width": said["interval"][1] - said["interval"][0],
         "export_error": np.abs(
             _exported_risks(trained, table.test) - trained.risk(table.test)
         ).max(),

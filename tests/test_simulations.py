@@ -48,6 +48,7 @@ def test_the_defaults_hold_on_real_tables(tmp_path, task, accuracy):
         ("population", ["adult-additive-misses"], "population"),
         ("models", ["adult"], "models"),
         ("risks", ["adult"], "risks"),
+        ("calibration", ["adult"], "calibration"),
         ("queries", ["adult"], "queries"),
         ("updating", ["adult"], "updating"),
         pytest.param("adapting", ["recall"], "adapting", marks=needs_data),
