@@ -14,7 +14,7 @@ _FEW_OF_THE_REST = 0.25
 
 So a model that finds much of a very rare class is not constant.
 """
-_RARE = 0.15
+_RARE = 0.2
 """Where all other classes together have at most this share, the outcome is rare."""
 _GUESSING, _WEAK = 0.5, 0.6
 """The AUC of a guess, and that below which a ranking is of little use."""
@@ -51,7 +51,7 @@ def warnings_about(
     baseline = majority.share.estimate or 0
     if accuracy.estimate > baseline + _NEGLIGIBLE:
         return []
-    if ranking and (_is_shown_to_rank(auc) or 1 - baseline <= _RARE):
+    if ranking and 1 - baseline <= _RARE:
         return [
             f"Accuracy says little here: always predicting {majority.value} would reach "
             f"{baseline:.3f}, and find no other class. {ranking}"
@@ -63,16 +63,12 @@ def warnings_about(
     ]
 
 
-def _is_shown_to_rank(auc: Estimated | None) -> bool:
-    return bool(auc and auc.interval and auc.interval[0] > _GUESSING)
-
-
 def _ranking(auc: Estimated | None) -> str:
     """A sentence on how the probabilities rank, unless that is unmeasured or shown to be weak."""
     if not (auc and auc.interval) or auc.interval[1] < _WEAK:
         return ""
     low, high = auc.interval
     figures = f"the AUC is between {low:.2f} and {high:.2f}, where guessing gets {_GUESSING}"
-    if _is_shown_to_rank(auc):
+    if low > _GUESSING:
         return f"The probabilities do rank the records: {figures}."
     return f"How well the probabilities rank the records cannot be told: {figures}."
