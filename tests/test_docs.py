@@ -56,7 +56,8 @@ def test_the_tutorial_leads_from_the_raw_file_to_the_export(tmp_path):
     )
     assert (recall > 0.6, gap < 0.1, run.report["private"]) == (True, True, True)
     later, predicted = (pd.read_csv(tmp_path / name) for name in ("next.csv", "predictions.csv"))
-    assert predicted["risk"].mean() == pytest.approx(later["readmitted"].eq("<30").mean(), abs=0.03)
+    share = later["readmitted"].eq("<30").mean()
+    assert predicted["probability_yes"].mean() == pytest.approx(share, abs=0.03)
     assert (tmp_path / "readmission.onnx").exists()
     assert Run.load(tmp_path / "run-2").report["start"]["run"] == "run"
 
