@@ -244,11 +244,10 @@ def test_plan_shows_what_training_then_releases(cli):
     shown = cli("plan", "job.toml", "--sites", 5, "--rows", 30000)
     assert "9 exchanges" in shown.out
     assert "of 30,000 rows" in shown.out
-    planned = json.loads(cli("plan", "job.toml", "--sites", 5, "--json").out)
+    plan = "plan", "job.toml", "--sites", 5, "--json", "--set", "constraints.1.on=records"
+    planned = json.loads(cli(*plan).out)
     assert planned["releases"] == fit("job.toml", "rows.csv", split=5).report["releases"]
-    richer = json.loads(
-        cli("plan", "job.toml", "--sites", 5, "--json", "--set", "privacy.epsilon=3").out
-    )
+    richer = json.loads(cli(*plan, "--set", "privacy.epsilon=3").out)
     assert (
         richer["constraints"][0]["smallest_group"] < planned["constraints"][0]["smallest_group"] / 2
     )

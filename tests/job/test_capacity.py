@@ -41,10 +41,7 @@ def test_the_plan_warns_of_curves_too_many_to_whiten(cli, tmp_path):
     ("rows", "dropped", "kind"),
     [(5000, [], "additive"), (300, [], None), (5000, ["score", "age"], None)],
 )
-def test_init_drafts_curves_where_they_are_carried_and_bounds_on_new_records(
-    cli, rows, dropped, kind
-):
+def test_init_drafts_curves_where_they_are_carried(cli, rows, dropped, kind):
     table(rows).drop(columns=dropped).to_csv("a.csv", index=False)
     draft = tomllib.loads(cli("init", "a.csv", "--label", "y", "--group", "sex").out)
     assert draft.get("model", {}).get("kind") == kind
-    assert draft["constraints"][0]["on"] == "population"

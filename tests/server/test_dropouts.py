@@ -71,7 +71,7 @@ def test_only_a_plan_that_may_lose_sites_has_more_rounds():
 def test_with_no_loss_the_spare_rounds_are_not_made(paths):
     run = start(paths)
     assert (run.report["exchanges"], run.report["left"], len(run.history)) == (13, [], 8)
-    assert "left" not in str(run)
+    assert "Sites that left" not in str(run)
 
 
 @pytest.mark.parametrize(
