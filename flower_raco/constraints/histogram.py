@@ -1,8 +1,8 @@
 """Histograms of predictions, each with what is known of its error."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -106,6 +106,33 @@ class NoisyHistogram(Histogram):
         return np.vecdot(top, top), np.vecdot(top, bottom), np.vecdot(bottom, bottom)
 
 
+class CheckAside(NamedTuple):
+    """What is known beforehand of a check on the people who are set aside."""
+
+    share: float
+    """The chance of being set aside."""
+    centred_sigma: float
+    size_sigma: float
+    fit: float = 0.0
+    """How closely the model may have been fitted to those people, in an earlier run."""
+
+
+@dataclass(frozen=True, eq=False)
+class FittedHistogram(NoisyHistogram):
+    """A histogram of the records that a model is fitted to, where others have been set aside.
+
+    As a guide to new records, it has the error that the check on those others will have.
+    """
+
+    _: KW_ONLY
+    aside: CheckAside
+
+    def of_population(self, reads_label: bool) -> "Histogram":
+        share, *errors = self.aside
+        expected = NoisyHistogram(share / (1 - share) * self.mass, *errors)
+        return expected.of_population(reads_label)
+
+
 @dataclass(frozen=True, eq=False)
 class SampledHistogram(Histogram):
     """Exact counts of records that are a random sample of a population."""
@@ -138,6 +165,10 @@ class NoisySample(Histogram):
 
     def within(self, span: slice) -> "NoisySample":
         return NoisySample(self.mass[span], self.released.within(span), self.widening)
+
+    def merged(self, chosen: Mask) -> "NoisySample":
+        released = self.released.merged(chosen)
+        return NoisySample(released.mass, released, self.widening)
 
     def errors(self, tables: Floats) -> Floats:
         return np.hstack([self.released.errors(tables), self._sample.errors(tables)])

@@ -15,6 +15,8 @@ interval reaches over 2 deviations.
 """
 WITHOUT_LABELS = 0.5
 """The same for other rates, in which records that are flipped either way mostly cancel."""
+LIKELY_FIT = 0.7
+"""The closest fit that a network is expected to reach, however many numbers it has."""
 
 
 def fit_of(freedom: float, records: float) -> float:
@@ -25,3 +27,15 @@ def fit_of(freedom: float, records: float) -> float:
 def widening_for(fit: float, reads_label: bool) -> float:
     """The factor on a rate's sampling error that allows for this fit."""
     return 1 + (WITH_LABELS if reads_label else WITHOUT_LABELS) * fit
+
+
+def optimism_for(fit: float, reads_label: bool) -> float:
+    """By how many deviations of its sampling error a network's rate is expected to flatter it.
+
+    Only training's aim relies on this. The verdict is from people who were set aside.
+
+    Args:
+        fit: How closely the network could be fitted, as `fit_of` gives it.
+        reads_label: Whether the rate depends on the labels.
+    """
+    return 2 * (widening_for(min(fit, LIKELY_FIT), reads_label) - 1)

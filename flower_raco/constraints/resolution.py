@@ -6,11 +6,18 @@ import numpy as np
 
 from flower_raco.arrays import Floats
 from flower_raco.constraints.algebra import Rows
-from flower_raco.constraints.histogram import NoisyHistogram
-from flower_raco.constraints.optimism import widening_for
+from flower_raco.constraints.histogram import (
+    FittedHistogram,
+    Histogram,
+    NoisyHistogram,
+    SampledHistogram,
+)
+from flower_raco.constraints.optimism import optimism_for, widening_for
 
 DEVIATIONS = 3.5
 """How many of the check's deviations to aim inside a bound, which usually gets `met`."""
+_MOST_OPTIMISM = 0.3
+"""The most that is added for optimism, as a share of the `room`, so that no aim is perfection."""
 
 
 def room(rows: Rows) -> float:
@@ -29,7 +36,7 @@ def _counts_predictions(rows: Rows) -> bool:
     return bool(np.ptp(rows.among, axis=-1).any())
 
 
-def deviations(rows: Rows, check: NoisyHistogram) -> Floats:
+def deviations(rows: Rows, check: Histogram) -> Floats:
     """The standard deviation of the error in each line's figure, as the check will find it."""
     own = rows.judged_by(check)
     values = rows.values(own.mass)
@@ -41,7 +48,19 @@ def deviations(rows: Rows, check: NoisyHistogram) -> Floats:
 def aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
     """The limit that training sets itself on each line."""
     margins: Floats = np.minimum(DEVIATIONS * deviations(rows, check) + cushion, room(rows))
-    return rows.bound - rows.sign * margins
+    return rows.bound - rows.sign * (margins + _optimism(rows, check))
+
+
+def _optimism(rows: Rows, check: NoisyHistogram) -> Floats | float:
+    """How much better each line is expected to look on the fitted records than on those set aside.
+
+    It comes on top of the `room`, since it takes the figure on new records no further inside.
+    """
+    if not (rows.on_population and isinstance(check, FittedHistogram)):
+        return 0.0
+    sampling = deviations(rows, SampledHistogram(check.mass.clip(min=0)))
+    expected = optimism_for(check.fit, rows.reads_label) * sampling
+    return np.minimum(expected, _MOST_OPTIMISM * room(rows))
 
 
 class Resolution(NamedTuple):

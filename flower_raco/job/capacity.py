@@ -2,11 +2,12 @@
 
 import math
 
+from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.optimism import fit_of
 from flower_raco.constraints.resolution import Resolution, smallest_group
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.budget import noise_of
+from flower_raco.privacy.budget import check_aside, noise_of
 from flower_raco.privacy.plan import Plan
 from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
 from flower_raco.strategies.base import freedom_of
@@ -37,10 +38,27 @@ def rows_for_curves(job: Job, sites: int) -> float:
 
 
 def resolutions(job: Job, plan: Plan, rows: int | None) -> list[Resolution]:
-    """The smallest group that each constraint resolves. Without `rows`, overfitting is left out."""
+    """The smallest group that each constraint resolves, counting those set aside and the rest.
+
+    Args:
+        job: The job whose constraints are meant.
+        plan: The job's plan.
+        rows: A public estimate of the number of rows. Without it, overfitting is left out.
+    """
     fit = fit_of(_most_freedom(plan, rows), rows) if rows else 0.0
     constraints = job.rows(plan.strata.sites, label_apart=plan.label_apart)
-    return [smallest_group(each, *noise_of(plan), fit) for each in constraints]
+
+    def resolution(constraint: Rows) -> Resolution:
+        check = check_aside(plan)
+        if not (check and plan.set_aside):
+            return smallest_group(constraint, *noise_of(plan), fit)
+        if constraint.on_population:
+            share, found = plan.set_aside, smallest_group(constraint, *noise_of(plan, check))
+        else:
+            share, found = 1 - plan.set_aside, smallest_group(constraint, *noise_of(plan))
+        return found._replace(size=found.size / share)
+
+    return [resolution(each) for each in constraints]
 
 
 def _most_freedom(plan: Plan, rows: int) -> float:

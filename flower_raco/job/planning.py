@@ -8,6 +8,7 @@ from typing import Any
 from flower_raco.constraints.strata import Strata
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
+from flower_raco.job import aside
 from flower_raco.job.job import Job
 from flower_raco.job.spares import with_spares
 from flower_raco.models.model import Model
@@ -73,6 +74,7 @@ def hypothetical_plan(
     label_apart = stages_with is None and _label_stands_apart(job)
     strata = Strata(job.data, job.crossings, invited or numbered(count), label_apart=label_apart)
     stages = _stages(job, losses, stages_with, Dimensions(strata, network))
+    share = aside.SHARE if network else SET_ASIDE
     plan = {
         "data": job.data,
         "crossings": job.crossings,
@@ -86,7 +88,7 @@ def hypothetical_plan(
         "network": network,
         "min_sites": count - losses if losses else None,
         "label_apart": label_apart,
-        "set_aside": SET_ASIDE if any(r.set_aside for s in stages for r in s.releases) else None,
+        "set_aside": share if any(r.set_aside for s in stages for r in s.releases) else None,
     }
     return Plan.checked(plan, "the plan")
 
@@ -117,11 +119,16 @@ def _stages(
     strategy, privacy, constrained = job.strategy, job.privacy, bool(job.constraints)
 
     def calibrated(stages_with: accounting.Stages) -> Sequence[Stage]:
+        sets_aside = aside.is_needed(job, stages_with(math.inf))
+
         def sendable(budget: float) -> list[Stage]:
-            stages = _with_scores(stages_with(budget), job.data)
+            stages = stages_with(budget)
+            if not sets_aside:  # Otherwise the scores are of those set aside.
+                stages = _with_scores(stages, job.data)
             return [_without_excess_slopes(stage, dimensions) for stage in stages]
 
-        return accounting.calibrate(sendable, privacy.epsilon, privacy.delta)
+        stages = accounting.calibrate(sendable, privacy.epsilon, privacy.delta)
+        return aside.with_check_aside(job, stages, losses) if sets_aside else stages
 
     if instead:
         return calibrated(instead)

@@ -52,15 +52,28 @@ def with_shares(release: Release, shares: dict[str, float]) -> Release:
     return release.model_copy(update={"parts": parts, "noise_multiplier": multiplier})
 
 
+def people_of(release: Release) -> str:
+    """Whom a release sums over: "set_aside", the rest of the "training" table, or "held_out"."""
+    return "set_aside" if release.set_aside else release.records
+
+
+def check_aside(plan: Plan) -> Release | None:
+    """The release that counts the predictions for the people who are set aside, if there is one."""
+    return next((r for r, _ in plan.releases if r.set_aside and "histogram" in shares_of(r)), None)
+
+
 def noise_of(
-    plan: Plan, records: str = "training", sites: int | None = None, rounds: int | None = None
+    plan: Plan, check: Release | None = None, sites: int | None = None, rounds: int | None = None
 ) -> tuple[float, float]:
     """The deviations of the noise in a check's centred histogram and in its strata's sizes.
 
-    They are those of a mean over `rounds` rounds among `sites` sites. The defaults are all of the
-    check's rounds, and all the sites or the fewest, whichever gives more noise.
+    Args:
+        plan: A plan that has a check.
+        check: One of its checks. The default is that of the records which the model is fitted to.
+        sites: How many sites answer. The default is all or the fewest, whichever gives more noise.
+        rounds: How many of the check's rounds are averaged. The default is all.
     """
-    check = plan.release(Role.CHECK, records)
+    check = check or plan.release(Role.CHECK)
     rosters = [sites] if sites else [plan.sites, plan.min_sites or plan.sites]
     pooling = math.sqrt(rounds or plan.count_of(check))
 
@@ -71,6 +84,6 @@ def noise_of(
 
 
 def _with_sizes(plan: Plan, check: Release) -> Release:
-    """The check if it has the strata's sizes, or else the first release that has them."""
-    alike = (release for release, _ in plan.releases if release.records == check.records)
+    """The check if it has the strata's sizes, or else the first release of its people that has."""
+    alike = (release for release, _ in plan.releases if people_of(release) == people_of(check))
     return next(release for release in (check, *alike) if "sizes" in plan.spans(release))

@@ -116,23 +116,25 @@ def _making(job: Job, training: str, packages: Sequence[str]) -> Json:
 def findings_of(
     job: Job, conduct: Conduct, checks: Mapping[str, Check], history: pd.DataFrame, more: Json
 ) -> Json:
-    """The fields of a report that come from the checks, which are keyed by the records they saw.
+    """The fields of a report that come from the checks, which are keyed by the people they saw.
 
     `more` are the report's other fields, which tell what the model began from.
     """
     plan, sites, priced = conduct.plan, conduct.sites, _was_priced(history, more)
 
-    def assessed(check: Check, advises: bool) -> Assessment:
+    def assessed(check: Check, advises: bool, is_aside: bool = False) -> Assessment:
         estimates = estimate_all(job.rows(sites, check.absent, plan.label_apart), check.histogram)
         present = len(sites) - len(check.absent)
-        found = assess(estimates, check.histogram, plan.strata_of(sites), present).given
+        # Those set aside only stand for new records, so all their figures have sampling error.
+        counts = check.histogram.of_population(reads_label=True) if is_aside else check.histogram
+        found = assess(estimates, counts, plan.strata_of(sites), present).given
         for at, ruling in enumerate(found["constraints"] if advises else ()):
             rivals = _pulling(history, [each.rows.name for each in estimates], besides=at)
             advice = advise(estimates[at], check.histogram, plan.epsilon, rivals)
             if ruling.verdict == "missed" and job.strategy.name != "raco":
                 advice = 'This strategy only measures it. Set name = "raco" to train for it.'
             added: Json = {"advice": advice}
-            own = on_records(estimates[at], check.histogram, len(estimates))
+            own = on_records(estimates[at], checks["training"].histogram, len(estimates))
             added |= {"on_records": own} if own else {}
             found["constraints"][at] = ruling.model_copy(update=added)
         if check.scores:
@@ -147,7 +149,21 @@ def findings_of(
         return Assessment(**found)
 
     held_out = {"held_out": assessed(checks["held_out"], False)} if "held_out" in checks else {}
-    return assessed(checks["training"], True).given | held_out | {"priced": priced}
+    fitted = assessed(checks["training"], True)
+    found = fitted.given
+    if "set_aside" in checks:
+        found = _joined(job, fitted, assessed(checks["set_aside"], True, is_aside=True))
+    return found | held_out | {"priced": priced}
+
+
+def _joined(job: Job, fitted: Assessment, aside: Assessment) -> Json:
+    """The figures of those set aside, but for the verdicts on the training records themselves."""
+    both = zip(job.constraints, fitted.constraints, aside.constraints, strict=True)
+    return aside.given | {
+        "constraints": [own if asked.on == "records" else new for asked, own, new in both],
+        "records": (fitted.records or 0) + (aside.records or 0),
+        "records_set_aside": aside.records,
+    }
 
 
 def _was_priced(history: pd.DataFrame, more: Json) -> bool:

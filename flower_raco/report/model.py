@@ -70,6 +70,8 @@ class Report(Assessment, Guarantee):
     stopped: bool = False
     """Whether the training was stopped before its end, and so has no check of its model."""
     site_names: list[str]
+    records_set_aside: Annotated[int, Field(ge=0, le=2**63)] | None = None
+    """How many of the `records` were set aside, to judge the model and not to fit it."""
     held_out: Assessment | None = None
     left: list[Departure] = Field(default_factory=list)
     strategy: str = "raco"

@@ -51,7 +51,8 @@ class Start:
         """What a training of this job takes over, beside the weights."""
         report = self.run._typed
         share = report.start.share if report.start else 1.0
-        worth = worth_of(report.records or 0, report.epsilon) / share
+        fitted = (report.records or 0) - (report.records_set_aside or 0)
+        worth = worth_of(fitted, report.epsilon) / share
         return Inheritance(report.multipliers, worth, _bounds(job) != _bounds(self.run.job))
 
 

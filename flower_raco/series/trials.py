@@ -89,10 +89,14 @@ class Series:
 
 
 def trial_plan(plan: Plan, number: int) -> Plan:
-    """The survey and the stages of one trial, counting from 1, as a plan of their own."""
+    """The survey and the stages of one trial, counting from 1, as a plan of their own.
+
+    It keeps any check on those set aside, since the trial that wins will be judged by that.
+    """
     survey = [stage for stage in plan.stages if stage.role is Role.SURVEY]
     own = [_of_trial(stage, 0) for stage in plan.stages if stage.releases[0].trial == number]
-    return plan.model_copy(update={"stages": (*survey, *own)})
+    aside = [stage for stage in plan.stages if stage.releases[0].set_aside]
+    return plan.model_copy(update={"stages": (*survey, *own, *aside)})
 
 
 def search(job: Job, choices: Mapping[str, Sequence[Any]], score: str) -> Series:

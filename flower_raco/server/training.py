@@ -8,7 +8,7 @@ from flower_raco.analysis import Analysis, saved
 from flower_raco.arrays import Arrays, under, within
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.constraints.optimism import fit_of
-from flower_raco.privacy.budget import noise_of
+from flower_raco.privacy.budget import noise_of, people_of
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Release, Role
 from flower_raco.report.build import Check, NoisyScores
@@ -60,19 +60,26 @@ class Training(Analysis):
         self.algorithm.recount(self.census.sizes.copy())
 
     def checks(self) -> dict[str, Check]:
-        """The checks of the finished model, by the records that each was made on."""
-        return {r.records: self._check(r) for r, _ in self.plan.releases if _is_final_check(r)}
+        """The checks of the finished model, by the people whom each was made on."""
+        return {people_of(r): self._check(r) for r, _ in self.plan.releases if _is_final_check(r)}
 
     def _check(self, release: Release) -> Check:
         kept, name, left = self.kept, release.name, self._rota.left
         absent = [site for site, number in left.items() if number <= kept[f"{name}.number"]]
         rounds = int(kept.get(f"{name}.rounds", 1))
-        sigmas = noise_of(self.plan, release.records, self.plan.sites - len(absent), rounds)
-        sizes = kept[f"{release.records}.sizes"]
-        freedom = self.algorithm.freedom if release.records == "training" else 0
-        fit = fit_of(freedom, released_total(self.plan, sizes))
-        histogram = NoisyHistogram.released(kept[name], sizes, *sigmas, fit)
+        sigmas = noise_of(self.plan, release, self.plan.sites - len(absent), rounds)
+        sizes = kept[f"{people_of(release)}.sizes"]
+        histogram = NoisyHistogram.released(kept[name], sizes, *sigmas, self._fit(release))
         return Check(histogram, absent, self.scores(release, len(absent), rounds))
+
+    def _fit(self, check: Release) -> float:
+        """How closely the model may have been fitted to the people of a check."""
+        if check.records == "held_out":
+            return 0.0
+        fitted = released_total(self.plan, self.kept["training.sizes"])
+        if check.set_aside:
+            return self.algorithm.fit_aside(fitted)
+        return fit_of(self.algorithm.freedom, fitted)
 
     def scores(self, check: Release, absent: int = 0, rounds: int = 1) -> NoisyScores | None:
         """A check's histogram of scores, if it has one. It lacks so many `absent` sites."""
@@ -87,7 +94,7 @@ class Training(Analysis):
     def _take_whole(self, release: Release, sums: Sums, number: int, rounds: int) -> None:
         """Take in a survey or a check, as the mean of so many rounds that end with this one."""
         if "sizes" in sums:
-            self.kept[f"{release.records}.sizes"] = sums["sizes"]
+            self.kept[f"{people_of(release)}.sizes"] = sums["sizes"]
         if "scores" in sums:
             self.kept[f"{release.name}.scores"] = sums["scores"]
         if _is_final_check(release):

@@ -11,6 +11,7 @@ from flower_raco.analysis import Analysis, saved
 from flower_raco.arrays import Floats, Ints
 from flower_raco.assessment.model import Assessment
 from flower_raco.constraints.algebra import Rows
+from flower_raco.constraints.optimism import fit_of
 from flower_raco.data.schema import Schema
 from flower_raco.models.choice import ModelChoice
 from flower_raco.privacy.budget import noise_of
@@ -102,6 +103,20 @@ class Algorithm(Analysis):
     def freedom(self) -> float:
         """How many numbers the model is in effect free to fit to its records."""
         return freedom_of(self.plan)
+
+    def fit_aside(self, fitted: float) -> float:
+        """How closely the model may have been fitted to the people who are set aside.
+
+        This training never touches them, but the run that it starts from may have. Their rates are
+        then as optimistic as everyone's, and have more sampling error to set that against.
+
+        Args:
+            fitted: The released number of the other people, to whom the model is fitted.
+        """
+        share = self.plan.set_aside
+        if not (share and self.inheritance):
+            return 0.0
+        return math.sqrt(share) * fit_of(self.freedom, fitted / (1 - share))
 
     @property
     def share(self) -> float:

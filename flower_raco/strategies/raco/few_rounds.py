@@ -11,9 +11,9 @@ import numpy as np
 
 from flower_raco.analysis import saved
 from flower_raco.arrays import Floats
-from flower_raco.constraints.histogram import NoisyHistogram
+from flower_raco.constraints.histogram import CheckAside, FittedHistogram, NoisyHistogram
 from flower_raco.constraints.optimism import fit_of
-from flower_raco.privacy.budget import noise_of
+from flower_raco.privacy.budget import check_aside, noise_of
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Release, Role
 from flower_raco.statistics.broadcast import Broadcast
@@ -171,8 +171,13 @@ class FewRoundRaCO(ClippedDescent):
             self.dual.reprice(self._check(self.sizes[:, None] * self.tracker.rates))
 
     def _check(self, mass: Floats) -> NoisyHistogram:
-        """This histogram, with the errors that the final check will have."""
-        return NoisyHistogram(mass, *noise_of(self.plan), fit_of(self.freedom, self.total))
+        """This histogram, with the errors that the final checks will have."""
+        plan, fit = self.plan, fit_of(self.freedom, self.total)
+        if not plan.set_aside:
+            return NoisyHistogram(mass, *noise_of(plan), fit)
+        noise = noise_of(plan, check_aside(plan))
+        aside = CheckAside(plan.set_aside, *noise, self.fit_aside(self.total))
+        return FittedHistogram(mass, *noise_of(plan), fit, aside=aside)
 
     def _filtered(self, release: Release, histogram: Floats) -> Floats:
         """The best estimate of the present histogram, given this step's centred one."""
