@@ -4,6 +4,9 @@ Whole trainings are too slow to tell apart by counting. So each part's shift is 
 noise, its variance over all coordinates and many rounds, and the sample rate by counting. These
 give a Gaussian (or Laplace, or Wishart) trade-off estimate: it takes the noise to have that shape.
 A broadcast on a threshold may show a larger shift, and a reply's low bits less noise.
+
+Where a plan sets people aside, each release is measured within its own side. Only the dearer side
+is charged if the site is seen to keep the two apart, and otherwise both are.
 """
 
 import math
@@ -16,13 +19,15 @@ from flower_raco.arrays import Floats
 from flower_raco.audit import bounds, low_bits, threshold
 from flower_raco.audit.canary import canaries, only_the_last, worst_broadcast
 from flower_raco.audit.observer import Observer
+from flower_raco.audit.roll_call import RollCall
 from flower_raco.data.records import Records
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
+from flower_raco.models.model import Model
 from flower_raco.privacy import accounting, noise, wishart
 from flower_raco.privacy.mechanisms.registry import LAPLACE
-from flower_raco.privacy.plan import MAX_EPSILON, Part, Plan, Release
+from flower_raco.privacy.plan import MAX_EPSILON, Part, Plan, Release, Stage
 
 CONFIDENCE = 0.999
 ROUNDS = 1_000
@@ -30,6 +35,8 @@ ROUNDS = 1_000
 _MOST_NUMBERS, _MOST_REPLIES, _LEAST_ROUNDS = 1e7, 6_000, 12
 _CROWD, _CROWD_ROUNDS, _CROWD_NUMBERS = 2_000, 25, 2e9
 _ROUNDING = 1e-6
+_FEW = 30
+"""So many people are put on one side, so that some would stray if the coins were not kept."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +68,14 @@ class Audit:
     audited_epsilon: float
     runs: int
     releases: list[Measured]
+    set_aside: float | None = None
+    """The plan's chance of being set aside, if it has two sides."""
+    fault_of_sides: str | None = None
+    """How the site failed to keep the sides apart. The claim then has no proof."""
 
     @property
     def is_exceeded(self) -> bool:
-        return self.audited_epsilon > self.claimed_epsilon
+        return self.audited_epsilon > self.claimed_epsilon or self.fault_of_sides is not None
 
 
 def audit(
@@ -78,8 +89,13 @@ def audit(
     """Audit a job's training, or the plan of a query's job and `stages`."""
     model = job.model.build(job.data, device)
     plan = make_plan(job, sites, model, stages)
-    if plan.epsilon is None:
+    claimed = plan.epsilon
+    if claimed is None:
         raise UserError("the job's noise is off, so it claims nothing that an audit could check")
+    share = plan.set_aside
+    fault, runs = _fault_of_sides(plan, model, share) if share else (None, 0)
+    if fault:
+        plan = _on_everyone(plan)
     observers = [Observer(plan, model, worst_broadcast(model), claims) for claims in _claims(plan)]
     # A part has four bounds on its variance. A release has two on its sample, and two a guesser.
     each = 2 + 2 * low_bits.GUESSERS
@@ -91,8 +107,40 @@ def audit(
         found = (_Probe(each, release, rounds, risk).measured(count) for each in observers)
         measured.append(min(found, key=lambda each: each.noise_multiplier))
     progress(len(measured), len(measured))
-    runs = sum(observer.runs for observer in observers)
-    return Audit(plan.epsilon, min(_epsilon(measured, plan.delta), MAX_EPSILON), runs, measured)
+    runs += sum(observer.runs for observer in observers)
+    epsilon = min(_epsilon(measured, plan.delta), MAX_EPSILON)
+    return Audit(claimed, epsilon, runs, measured, share, fault)
+
+
+def _fault_of_sides(plan: Plan, model: Model, share: float) -> tuple[str | None, int]:
+    """How the site fails to keep a plan's two sides apart, if it does, and the rounds that it took.
+
+    The roll call has a plan of its own, so the job's own releases are tried too.
+    """
+    roll_call = RollCall(share)
+    fault = roll_call.fault()
+    observer = Observer(plan, model, worst_broadcast(model))
+    on_table = [release for release, _ in plan.releases if release.records == "training"]
+    for side in {release.set_aside: release for release in on_table}.values():
+        if fault:
+            break
+        moved = observer.moved_by(canaries(plan.data, _FEW), side)
+        others = [release.name for release in moved if release.set_aside != side.set_aside]
+        if others:
+            fault = f"people of the other side moved the release {others[0]!r}"
+        elif not moved:
+            fault = f"nobody on the side of the release {side.name!r} moved anything"
+    return fault, roll_call.rounds + observer.runs
+
+
+def _on_everyone(plan: Plan) -> Plan:
+    """The plan without sides, in which one person moves every release and pays for them all."""
+
+    def unmarked(stage: Stage) -> Stage:
+        releases = (each.model_copy(update={"set_aside": False}) for each in stage.releases)
+        return stage.model_copy(update={"releases": tuple(releases)})
+
+    return plan.model_copy(update={"stages": tuple(map(unmarked, plan.stages)), "set_aside": None})
 
 
 def _claims(plan: Plan) -> list[tuple[int, ...]]:
@@ -107,11 +155,26 @@ def _claims(plan: Plan) -> list[tuple[int, ...]]:
 
 
 def _epsilon(measured: list[Measured], delta: float) -> float:
-    if shape := (first := measured[0]).planned.wishart:
-        if first.noise_multiplier < 1e-3 or first.columns < shape[0] + 2:
-            return math.inf
-        shown = wishart.epsilon_of(first.noise_multiplier**-2, first.columns - shape[0] + 1, delta)
-        return max(shown, accounting.gaussian_epsilon(first.low_bits**2, delta))
+    """The epsilon of the dearer side. Wishart noise composes with no other, so its own is added."""
+    by_name = {each.planned.name: each for each in measured}
+    epsilons = []
+    for side in accounting.sides(tuple((each.planned, each.count) for each in measured)):
+        own = [by_name[release.name] for release, _ in side]
+        composed = _composed([each for each in own if not each.planned.wishart], delta)
+        epsilons.append(composed + sum(_of_wishart(m, delta) for m in own if m.planned.wishart))
+    return max(epsilons)
+
+
+def _of_wishart(found: Measured, delta: float) -> float:
+    assert found.planned.wishart
+    rows = found.planned.wishart[0]
+    if found.noise_multiplier < 1e-3 or found.columns < rows + 2:
+        return math.inf
+    shown = wishart.epsilon_of(found.noise_multiplier**-2, found.columns - rows + 1, delta)
+    return max(shown, accounting.gaussian_epsilon(found.low_bits**2, delta))
+
+
+def _composed(measured: list[Measured], delta: float) -> float:
     releases = []
     for m in measured:
         if math.isfinite(m.noise_multiplier) and m.sample_rate:

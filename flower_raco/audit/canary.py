@@ -1,8 +1,12 @@
 """Made-up records that move every sum as far as they can, and the broadcast that makes them."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
+from flower_raco.client.sides import side_of
 from flower_raco.constraints.strata import START
 from flower_raco.data.embedding import Embedder
 from flower_raco.data.encoding import Parsed
@@ -10,11 +14,14 @@ from flower_raco.data.records import Records
 from flower_raco.data.schema import Schema
 from flower_raco.data.specimens import specimens
 from flower_raco.models.model import Model
+from flower_raco.privacy.plan import Plan, Release
 from flower_raco.statistics.broadcast import Broadcast
 
 _ROWS_OF_A_PERSON = 8
 """Enough rows for a person to weigh as much as anyone can, in the histogram of scores too."""
 _TINY = 1e-6
+_SPARE_PLACES = 30
+"""With twice the places that so many more people would need, a side never has too few."""
 
 
 def canaries(schema: Schema, people: int) -> Records:
@@ -41,6 +48,26 @@ def only_the_last(records: Records) -> Records:
     last = records.of_people(np.arange(records.headcount) == records.headcount - 1)
     return Records(
         last.inputs, last.labels, last.codes, last.people + records.headcount - 1, last.targets
+    )
+
+
+def on_side_of(release: Release, plan: Plan, records: Records, training: str) -> Records:
+    """The same people, moved to places in the table whose coins put them on a release's side.
+
+    Elsewhere they would move nothing, and the share set aside would pass for a sample rate.
+
+    Args:
+        release: The release whose side is wanted.
+        plan: The plan that the site runs.
+        records: The people, with the site's secret.
+        training: The id from which the site draws its coins, with that secret.
+    """
+    assert plan.set_aside
+    chance = plan.set_aside if release.set_aside else 1 - plan.set_aside
+    places = np.arange(math.ceil(2 * (records.headcount + _SPARE_PLACES) / chance))
+    numbered = Records(places, places, {}, places, secret=records.secret)
+    return replace(
+        records, people=side_of(numbered, plan, release, training).labels[records.people]
     )
 
 

@@ -3,12 +3,14 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flower_raco.arrays import Floats, Ints
+from flower_raco.audit.canary import on_side_of
 from flower_raco.client.simulated import InMemory, Simulator
 from flower_raco.client.site import Site
 from flower_raco.data.records import Records
@@ -63,14 +65,37 @@ class Observer:
     def views(
         self, release: Release, records: Records, rounds: int, seed: int | None
     ) -> Iterator[View]:
-        """Run so many rounds of one release. The first site has the records, and others none."""
-        at_once = rounds if isinstance(release.noise, Composable) else 1
-        stages = (Stage(releases=(release,), count=at_once),)
-        plan = self.plan.model_copy(update={"stages": stages, "epsilon": None})
-        for start in range(0, rounds, at_once):
-            yield from self._training(plan, records, None if seed is None else seed + start)
+        """Run so many rounds of one release. The first site has the records, and others none.
 
-    def _training(self, plan: Plan, records: Records, seed: int | None) -> Iterator[View]:
+        Where the plan sets people aside, the records are all on the release's own side.
+        """
+        at_once = rounds if isinstance(release.noise, Composable) else 1
+        stages = [Stage(releases=(release,), count=at_once)]
+        if self.plan.set_aside and not release.set_aside:
+            # Without a release on those set aside, which is never asked for, there are no sides.
+            stages.append(Stage(releases=(next(r for r, _ in self.plan.releases if r.set_aside),)))
+        plan = self.plan.model_copy(update={"stages": tuple(stages), "epsilon": None})
+        for start in range(0, rounds, at_once):
+            own_seed = None if seed is None else seed + start
+            yield from islice(self._training(plan, records, release, own_seed), at_once)
+
+    def moved_by(self, records: Records, side: Release) -> list[Release]:
+        """The releases on the training table that some people move, in one run without noise.
+
+        Args:
+            records: The people.
+            side: A release on whose side they all are.
+        """
+        releases = [each for each, _ in self.plan.releases if each.records == "training"]
+        bare = {"noise_multiplier": 0.0, "sample_rate": 1.0}
+        stages = tuple(Stage(releases=(each.model_copy(update=bare),)) for each in releases)
+        plan = self.plan.model_copy(update={"stages": stages, "epsilon": None})
+        views = self._training(plan, records, side, seed=None)
+        return [each for each, view in zip(releases, views, strict=True) if view.seen.any()]
+
+    def _training(
+        self, plan: Plan, records: Records, side: Release, seed: int | None
+    ) -> Iterator[View]:
         simulator, training = Simulator(plan.data, None, seed, self.model), secrets.token_hex(16)
         stores = [InMemory(records, records), *[InMemory(records.nobody())] * (plan.sites - 1)]
         invitation = Invitation(training=training, plan=plan).to_bytes()
@@ -79,6 +104,10 @@ class Observer:
                 _Watched.like(simulator.site(at, name, stores[at], ledger))
                 for at, name in enumerate(plan.strata.sites)
             ]
+            if plan.set_aside:
+                own = sites[0].store.records(training, plan, "training")
+                placed = on_side_of(side, plan, own, training if seed is None else "")
+                sites[0] = replace(sites[0], store=InMemory(placed, records))
             roster = tuple(
                 Enrolment.from_bytes(s.enrol(Envelope(invitation)).header) for s in sites
             )
@@ -101,13 +130,15 @@ class Observer:
         request = Envelope(header, self.broadcast.to_bytes())
         replies = {site.name: site.release(request).body for site in present}
         randomness = Randomness.for_use(seed, "server", asked.number)
-        total = total_of(replies, plan, plan.release_in(1), randomness)
-        return _view(plan, present, replies, total)
+        release = plan.release_in(asked.number)
+        return _view(plan, release, present, replies, total_of(replies, plan, release, randomness))
 
 
-def _view(plan: Plan, sites: list[_Watched], replies: dict[str, bytes], total: Floats) -> View:
+def _view(
+    plan: Plan, release: Release, sites: list[_Watched], replies: dict[str, bytes], total: Floats
+) -> View:
     def values(ticks: Ints) -> Floats:
-        return noise.values_of(ticks, plan, plan.release_in(1), plan.share_among(len(sites)))
+        return noise.values_of(ticks, plan, release, plan.share_among(len(sites)))
 
     own, nothing = np.frombuffer(replies[sites[0].name], "<i8"), np.zeros_like(total)
     if plan.trust == "trusted":

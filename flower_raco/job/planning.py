@@ -21,9 +21,6 @@ from flower_raco.strategies.descent_settings import DescentSettings
 from flower_raco.strategies.qop import LiftedSettings
 from flower_raco.strategies.qop_settings import ConditionalSettings
 
-SET_ASIDE = 0.2
-"""The share of the people on whom a model is judged and not fitted, where a plan needs such."""
-
 _HELD_OUT: dict[str, Any] = {"name": "held_out", "records": "held_out"}
 _HELD_OUT_SHARES: dict[str, float] = {"sizes": 0.03, "histogram": 0.07}
 _SCORES = 0.3
@@ -74,7 +71,6 @@ def hypothetical_plan(
     label_apart = stages_with is None and _label_stands_apart(job)
     strata = Strata(job.data, job.crossings, invited or numbered(count), label_apart=label_apart)
     stages = _stages(job, losses, stages_with, Dimensions(strata, network))
-    share = aside.SHARE if network else SET_ASIDE
     plan = {
         "data": job.data,
         "crossings": job.crossings,
@@ -88,7 +84,7 @@ def hypothetical_plan(
         "network": network,
         "min_sites": count - losses if losses else None,
         "label_apart": label_apart,
-        "set_aside": share if any(r.set_aside for s in stages for r in s.releases) else None,
+        "set_aside": aside.SHARE if any(r.set_aside for s in stages for r in s.releases) else None,
     }
     return Plan.checked(plan, "the plan")
 

@@ -1,0 +1,159 @@
+"""The audit of a plan that sets people aside measures each side, and tests the coins."""
+
+import secrets
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from flower_raco.audit import audit as auditing
+from flower_raco.audit.roll_call import RollCall
+from flower_raco.client import calculator
+from flower_raco.client.cohort import Cohort
+from flower_raco.client.sides import side_of
+from flower_raco.data.records import Records
+from flower_raco.privacy.randomness import Randomness
+
+from helpers import PARITY, job
+
+audit = partial(auditing.audit, rounds=40)
+
+
+@pytest.fixture(autouse=True)
+def small_crowd(monkeypatch):
+    monkeypatch.setattr(auditing, "_CROWD", 60)
+
+
+def network_job(**settings):
+    asked = job(PARITY, **settings)
+    return asked.replace(model={"kind": "mlp", "hidden": [2]}, strategy={"steps": 9})
+
+
+def sides_by(patch, choose):
+    patch.setattr(calculator, "side_of", choose)
+
+
+def coins_by(patch, toss):
+    """Sites set aside the people for whom `toss(generator, people, share)` is true."""
+
+    def choose(records, plan, release, training):
+        generator = np.random.default_rng(list(records.secret + training.encode()))
+        return records.of_people(
+            toss(generator, records.headcount, plan.set_aside) == release.set_aside
+        )
+
+    sides_by(patch, choose)
+
+
+def an_ignored_flag(patch):
+    def choose(records, plan, release, training):
+        return side_of(records, plan, release.model_copy(update={"set_aside": False}), training)
+
+    sides_by(patch, choose)
+
+
+def steps_on_everyone(patch):
+    sides_by(patch, lambda all_, plan, r, id_: side_of(all_, plan, r, id_) if r.set_aside else all_)
+
+
+def coins_for_each_round(patch):
+    original = calculator.Calculator.noisy_sums
+
+    def noisy_sums(own, *given):
+        own.forget()
+        return original(own, *given)
+
+    patch.setattr(calculator.Calculator, "noisy_sums", noisy_sums)
+    sides_by(patch, lambda *given: side_of(*given[:3], secrets.token_hex(16)))
+
+
+def a_secret_that_is_not_stored(patch):
+    load = Records.load
+    patch.setattr(Records, "load", lambda path: replace(load(path), secret=secrets.token_bytes(32)))
+
+
+def one_secret_for_all_snapshots(patch):
+    load = Records.load
+    patch.setattr(Records, "load", lambda path: replace(load(path), secret=bytes(32)))
+
+
+def the_same_coins_in_every_run(patch):
+    sides_by(patch, lambda *given: side_of(*given[:3], ""))
+
+
+def coins_for_each_row(patch):
+    sides_by(patch, lambda all_, *rest: side_of(replace(all_, people=np.arange(len(all_))), *rest))
+
+
+def a_split_of_fixed_size(patch):
+    coins_by(patch, lambda draw, people, share: draw.permutation(people) < share * people)
+
+
+def a_coin_for_each_pair(patch):
+    coins_by(patch, lambda draw, people, share: (draw.random(people) < share).repeat(2)[:people])
+
+
+def another_share(patch):
+    coins_by(patch, lambda draw, people, _: draw.random(people) < 0.5)
+
+
+@pytest.mark.parametrize(
+    ("fault", "found"),
+    [
+        (an_ignored_flag, "on both sides"),
+        (steps_on_everyone, "on both sides"),
+        (coins_for_each_round, "between rounds"),
+        (a_secret_that_is_not_stored, "restarted"),
+        (one_secret_for_all_snapshots, "two runs"),
+        (the_same_coins_in_every_run, "two runs"),
+        (coins_for_each_row, "one person's rows"),
+        (a_split_of_fixed_size, "hardly varied"),
+        (a_coin_for_each_pair, "people did not have independent"),
+        (another_share, "and not 30%"),
+    ],
+)
+def test_the_roll_call_names_a_planted_fault(monkeypatch, fault, found):
+    fault(monkeypatch)
+    assert found in RollCall(0.3).fault()
+
+
+def test_each_side_of_an_honest_job_shows_most_of_the_epsilon():
+    found = audit(network_job(data={"person": "id"}, federation={"held_out": True}), 2)
+    assert not found.is_exceeded
+    assert all(each.sample_rate == 1 for each in found.releases)
+    for is_aside in (False, True):
+        side = [each for each in found.releases if each.planned.set_aside == is_aside]
+        assert 0.6 < auditing._epsilon(side, 1e-5) <= found.audited_epsilon
+
+
+def test_too_little_noise_on_those_set_aside_is_caught(monkeypatch):
+    original = Cohort.noisy_sums
+
+    def noisy_sums(cohort, release, broadcast, share, randomness):
+        if release.set_aside:
+            randomness.normal = lambda *given: Randomness.normal(randomness, *given) / 2
+        return original(cohort, release, broadcast, share, randomness)
+
+    monkeypatch.setattr(Cohort, "noisy_sums", noisy_sums)
+    found = audit(network_job(), 1)
+    assert found.fault_of_sides is None
+    assert found.audited_epsilon > 1.3
+
+
+def test_a_person_who_moves_both_sides_pays_for_both(cli, monkeypatch):
+    """The fault is in a network's plan alone, so the roll call cannot see it."""
+
+    def choose(records, plan, release, training):
+        is_faulty = plan.network and release.set_aside
+        return records if is_faulty else side_of(records, plan, release, training)
+
+    sides_by(monkeypatch, choose)
+    found = audit(network_job(), 1)
+    assert "moved the release 'set_aside'" in found.fault_of_sides
+    assert found.audited_epsilon > 1.1
+    Path("job.toml").write_text(network_job().to_toml())
+    monkeypatch.setattr(auditing, "audit", lambda *_, **__: found)
+    shown = cli("audit", "job.toml")
+    assert (shown.status, "FAILED to set people aside" in shown.out) == (1, True)
