@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 EXPERIMENTS = {
     "satisfaction": "How often the default settings meet a bound, and at what accuracy.",
     "population": "Whether bounds and intervals hold on new records, with few rows to train on.",
+    "set_aside": "An MLP's verdicts on new records, with people set aside and without.",
     "models": "The linear and additive models, beside DP-EBM and models that are not private.",
     "risks": "The risks, the AUC and the export, set against the test rows.",
     "calibration": "Probabilities, the AUC's interval and warnings, on small and rare tables.",

@@ -40,7 +40,7 @@ def _demo(table: Callable[[], tables.Table], name: str) -> Task:
     return Task(lambda: replace(table(), data=job.data.model_dump()), job.constraints)
 
 
-def _mnist() -> Any:
+def mnist() -> Any:
     from simulations.images import skewed_mnist
 
     found = skewed_mnist(14)
@@ -72,8 +72,8 @@ CASES = {
         tables.adult, _odds_and_misses("sex", 0.05, 0.1), model="mlp"
     ),
     "diabetes-mlp-recall": Task(tables.diabetes, [raco.Recall(bound=0.6)], model="mlp"),
-    "mnist-mlp-free": Task(_mnist, [], model="mlp", seeds=3),
-    "mnist-mlp-recall": Task(_mnist, [raco.Recall(bound=0.75)], model="mlp"),
+    "mnist-mlp-free": Task(mnist, [], model="mlp", seeds=3),
+    "mnist-mlp-recall": Task(mnist, [raco.Recall(bound=0.75)], model="mlp"),
     "demo-heart": _demo(tables.heart, "heart-false-negatives"),
     "demo-employment": _demo(tables.acs_employment, "employment-parity"),
     "income-nine-races": Task(

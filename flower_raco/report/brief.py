@@ -60,7 +60,13 @@ class Brief:
         unit = "people" if report.person else "records"
         count = f"About {report.records:,} {unit}" if report.records else f"The {unit}"
         sites = f"{report.sites} sites" if report.sites > 1 else "one site"
-        return f"{count} at {sites}: {listing(report.site_names, 10)}."
+        said = f"{count} at {sites}: {listing(report.site_names, 10)}."
+        if report.set_aside:
+            share = f"{100 * report.set_aside:g}%"
+            said += (
+                f" About {share} were set aside at random, to judge the model and not to fit it."
+            )
+        return said
 
     @property
     def requirements(self) -> list[tuple[str, str]]:

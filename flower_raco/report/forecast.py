@@ -11,6 +11,7 @@ from flower_raco.job.capacity import resolutions, rows_for_curves
 from flower_raco.job.conditional import ConditionalPlan
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
+from flower_raco.privacy.plan import Plan
 from flower_raco.report.anchor import anchor_fields, anchor_of
 from flower_raco.report.guarantee import (
     Guarantee,
@@ -49,18 +50,20 @@ def forecast(job: Job, sites: int, rows: int | None) -> Forecast:
         whole = math.ceil(size) if math.isfinite(size) else None
         named = {"name": asked.title, "bound": asked.bound, "on": asked.on}
         resolved.append(Resolved(**named, smallest_group=whole, of=of))
-    warnings = list(_warnings(job, sites, rows))
+    warnings = list(_warnings(job, plan, rows))
     found = Forecast(**guarantee_of(plan).given, **public, constraints=resolved, warnings=warnings)
     people = None if job.data.person else rows
     return with_small_delta(found.completed(), plan, people)
 
 
-def _warnings(job: Job, sites: int, rows: int | None) -> Iterator[str]:
-    if not rows and any(constraint.on == "population" for constraint in job.constraints):
+def _warnings(job: Job, plan: Plan, rows: int | None) -> Iterator[str]:
+    is_about_new = any(constraint.on == "population" for constraint in job.constraints)
+    if is_about_new and not rows and not plan.set_aside:
         yield "With few rows and many features, new records need larger groups; give --rows."
     if not job.data.curves:
         return
-    needed, instead = rows_for_curves(job, sites), 'model.kind = "linear" is likely to do better'
+    needed = rows_for_curves(job, plan.sites)
+    instead = 'model.kind = "linear" is likely to do better'
     if math.isinf(needed):
         yield f"The additive model has too many features to whiten here, so {instead}."
     elif needed > (rows or 1):
@@ -81,13 +84,16 @@ def describe(found: Forecast) -> Group:
             (row for release in found.releases for row in _release_rows(release)),
         ),
     ]
+    if found.sides:
+        parts += ["", plain(found.sides)]
     if found.constraints:
         rows = (_resolution_row(resolved, found.rows) for resolved in found.constraints)
         parts += [
             "",
             table(("Constraint", "Bound", "About", "Smallest group that it resolves"), rows),
             "",
-            "A smaller group is still trained for, but its verdict will often be undecided.",
+            "A smaller group is still trained for, but its verdict will often be undecided."
+            + " The sizes count those set aside and the rest together." * bool(found.set_aside),
         ]
     parts += [line for text in found.warnings for line in ("", plain(f"Warning: {text}", "yellow"))]
     return Group(*parts)

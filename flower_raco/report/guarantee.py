@@ -63,6 +63,13 @@ class ReleaseTerms(Reported):
     parts: list[PartTerms]
 
     @property
+    def people(self) -> str:
+        """Whom it sums over, in the words for a plan that sets people aside."""
+        if self.records == "held_out":
+            return "held-out table"
+        return "those set aside" if self.set_aside else "the rest"
+
+    @property
     def noise(self) -> str:
         if self.noise_multiplier is not None:
             return f"multiplier {self.noise_multiplier:.5g}"
@@ -352,6 +359,23 @@ class Guarantee(Reported):
             "Totals from before and after a site leaves show that site's own sums, under that "
             "noise."
         )
+
+    @property
+    def sides(self) -> str:
+        """The sentences on who is set aside and how the cost follows, or none if nobody is."""
+        if not self.set_aside:
+            return ""
+        aside = listing(repr(each.name) for each in self.releases if each.set_aside)
+        said = (
+            f"A site sets each {self.unit} aside with a chance of {100 * self.set_aside:g}%, by a "
+            "secret coin that lasts for the whole run, and the model is judged on those. They are "
+            f"summed only in {aside}, and the rest of the training table only in its other "
+            f"releases. No {self.unit} is on both sides, so each side's releases are composed on "
+            "their own, and epsilon is the larger of the two results, not their sum."
+        )
+        if any(each.records == "held_out" for each in self.releases):
+            said += " The held-out release counts on both sides, since anyone may be in that table."
+        return said
 
     @property
     def trusted(self) -> str:

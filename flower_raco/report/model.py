@@ -144,6 +144,9 @@ class Report(Assessment, Guarantee):
         said = [f"Sites that left: {when}.", about("The verdicts are", self.checked_sites)]
         if self.held_out and self.held_out.checked_sites != self.checked_sites:
             said.append(about("Those on held-out data are", self.held_out.checked_sites))
+        aside = {release.name for release in self.releases if release.set_aside}
+        if any(departure.release in aside for departure in self.left):
+            said.append("Any figure on the training records also counts those that left after it.")
         return said if self.left else []
 
 

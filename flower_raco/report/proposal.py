@@ -40,12 +40,15 @@ def describe(job: Job, plan: Plan, model: ModelChoice, pins: Mapping[str, bool],
 def releases(plan: Plan) -> Group:
     """A table of every sum that the plan asks for, and a sentence on the held-out table."""
     rows: list[tuple[object, ...]] = []
-    terms = guarantee_of(plan).releases
+    guarantee = guarantee_of(plan)
+    terms = guarantee.releases
     for release in terms:
         noise = f"{release.mechanism.capitalize()}, {release.noise}"
         rate = f"{100 * release.sample_rate:g}%"
         sums = "\n".join(part.title for part in release.parts)
         records = "HELD-OUT" if release.records == "held_out" else "training"
+        if plan.set_aside and release.records == "training":
+            records += f": {release.people}"
         rows.append((release.name, f"{release.count:,}", records, rate, Text(sums), noise))
     readers = [release.name for release in terms if release.records == "held_out"]
     held_out = "The plan does not read the held-out table."
@@ -54,6 +57,7 @@ def releases(plan: Plan) -> Group:
     return Group(
         table(("Release", "Times", "Table", "Sample", "Sums", "Noise"), rows),
         "",
+        *([plain(guarantee.sides), ""] if plan.set_aside else []),
         plain(held_out, "bold" if readers else ""),
         "",
     )

@@ -92,6 +92,11 @@ def heading(report: Report) -> str:
     """Where a report's figures come from."""
     if report.stopped:
         return STOPPED
+    if report.records_set_aside is not None:
+        unit = "people" if report.person else "records"
+        said = f"Private check on about {report.records_set_aside:,} {unit} set aside from training"
+        is_mixed = any(ruling.on == "records" for ruling in report.constraints)
+        return said + ("; “these records” are the rest" if is_mixed else "")
     return ADAPTED if report.adapted else CHECKED if report.has_rates else UNCHECKED
 
 

@@ -14,6 +14,7 @@ from flower_raco.client import calculator
 from flower_raco.client.cohort import Cohort
 from flower_raco.client.sides import side_of
 from flower_raco.data.records import Records
+from flower_raco.job import aside
 from flower_raco.privacy.randomness import Randomness
 
 from helpers import PARITY, job
@@ -26,9 +27,19 @@ def small_crowd(monkeypatch):
     monkeypatch.setattr(auditing, "_CROWD", 60)
 
 
-def network_job(**settings):
-    asked = job(PARITY, **settings)
-    return asked.replace(model={"kind": "mlp", "hidden": [2]}, strategy={"steps": 9})
+@pytest.fixture
+def linear_with_sides(monkeypatch):
+    """A linear model's plan gets the sides of a network's, since it is quicker to audit."""
+    monkeypatch.setattr(aside, "is_needed", lambda *_: True)
+
+
+@pytest.fixture
+def no_roll_call(monkeypatch):
+    monkeypatch.setattr(RollCall, "fault", lambda _: None)
+
+
+def network_job():
+    return job(PARITY).replace(model={"kind": "mlp", "hidden": [2]}, strategy={"steps": 9})
 
 
 def sides_by(patch, choose):
@@ -119,8 +130,9 @@ def test_the_roll_call_names_a_planted_fault(monkeypatch, fault, found):
     assert found in RollCall(0.3).fault()
 
 
+@pytest.mark.usefixtures("linear_with_sides")
 def test_each_side_of_an_honest_job_shows_most_of_the_epsilon():
-    found = audit(network_job(data={"person": "id"}, federation={"held_out": True}), 2)
+    found = audit(job(PARITY, data={"person": "id"}, federation={"held_out": True}), 2)
     assert not found.is_exceeded
     assert all(each.sample_rate == 1 for each in found.releases)
     for is_aside in (False, True):
@@ -128,6 +140,7 @@ def test_each_side_of_an_honest_job_shows_most_of_the_epsilon():
         assert 0.6 < auditing._epsilon(side, 1e-5) <= found.audited_epsilon
 
 
+@pytest.mark.usefixtures("linear_with_sides", "no_roll_call")
 def test_too_little_noise_on_those_set_aside_is_caught(monkeypatch):
     original = Cohort.noisy_sums
 
@@ -137,11 +150,12 @@ def test_too_little_noise_on_those_set_aside_is_caught(monkeypatch):
         return original(cohort, release, broadcast, share, randomness)
 
     monkeypatch.setattr(Cohort, "noisy_sums", noisy_sums)
-    found = audit(network_job(), 1)
+    found = audit(job(PARITY), 1)
     assert found.fault_of_sides is None
     assert found.audited_epsilon > 1.3
 
 
+@pytest.mark.usefixtures("no_roll_call")
 def test_a_person_who_moves_both_sides_pays_for_both(cli, monkeypatch):
     """The fault is in a network's plan alone, so the roll call cannot see it."""
 

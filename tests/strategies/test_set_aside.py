@@ -1,0 +1,144 @@
+"""A network's rates on new records are judged on people whom it was not fitted to."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from dp_accounting import get_epsilon_gaussian
+
+from flower_raco import Run, fit, frontier, tune
+from flower_raco.client import calculator
+from flower_raco.constraints import resolution
+from flower_raco.constraints.histogram import CheckAside, FittedHistogram
+from flower_raco.errors import PrivacyWarning
+from flower_raco.job.capacity import resolutions
+from flower_raco.job.planning import make_plan
+from flower_raco.privacy import accounting
+from flower_raco.report import forecast, proposal, text
+from flower_raco.report.model import Report
+
+from helpers import PARITY, job, stop_after, table
+
+RECALL = {"kind": "recall", "bound": 0.7}
+ON_RECORDS = PARITY | {"on": "records"}
+
+
+def network_job(*constraints, steps=4, hidden=4, **settings):
+    asked = job(*constraints, **settings)
+    strategy = asked.strategy.given | {"steps": steps}
+    return asked.replace(model={"kind": "mlp", "hidden": [hidden]}, strategy=strategy)
+
+
+@pytest.mark.parametrize("asked", [job(RECALL), network_job(), network_job(ON_RECORDS)])
+def test_nobody_is_set_aside_unless_a_network_has_a_bound_on_new_records(asked):
+    assert "set_aside" not in make_plan(asked, 2).text
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"federation": {"held_out": True, "min_sites": 2}},
+        {"strategy": {"name": "adaptive-clipping", "sample_rate": 1.0}},
+    ],
+)
+def test_each_side_gets_the_whole_epsilon(settings):
+    plan = make_plan(network_job(RECALL, steps=1, **settings), 3)
+    costs = [accounting.epsilon_of(side, 1e-5) for side in accounting.sides(tuple(plan.releases))]
+    assert len(costs) == 2
+    assert all(0.99 < cost <= 1 for cost in costs)
+    assert [r.name for r, _ in plan.releases if "scores" in plan.spans(r)] == ["set_aside"]
+
+
+def test_each_verdict_is_from_its_own_people_and_the_report_says_so(monkeypatch, tmp_path):
+    sides, side_of = {}, calculator.side_of
+
+    def watched(records, plan, release, training):
+        numbered = records.with_codes("row", np.arange(len(records)))
+        sides[release.set_aside] = side_of(numbered, plan, release, training).codes["row"]
+        return side_of(records, plan, release, training)
+
+    monkeypatch.setattr(calculator, "side_of", watched)
+    rows = table(600)
+    asked = network_job(RECALL | {"bound": 0.5}, ON_RECORDS, steps=12, epsilon=math.inf)
+    run = fit(asked, rows, seed=0, out=tmp_path / "run")
+    rest, aside = (rows.iloc[sides[is_aside]] for is_aside in (False, True))
+    positives = aside[aside["y"] == "yes"]
+    rates = (run.predict(rest)["prediction"] == "yes").groupby(rest["sex"].to_numpy()).mean()
+    recall, parity = run.report["constraints"]
+
+    assert (run.report["records"], run.report["records_set_aside"]) == (600, len(aside))
+    assert recall["estimate"] == pytest.approx(
+        np.mean(run.predict(positives)["prediction"] == "yes")
+    )
+    assert parity["estimate"] == pytest.approx(abs(rates["F"] - rates["M"]))
+    assert (recall["on"], parity["on"]) == ("population", "records")
+    # Without noise, the accuracy's interval is still that of a sample of new records.
+    assert run.report["accuracy"]["interval"] == pytest.approx(
+        run.evaluate(aside)["accuracy"]["interval"]
+    )
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert f"about {len(aside)} of the 600 records, which the sites set aside" in page
+    assert "having been fitted to these" not in page
+    assert Run.load(tmp_path / "run").report == run.report
+
+
+def test_an_auditor_gets_the_epsilon_from_the_dearer_side_and_a_resumed_run_agrees(tmp_path):
+    asked, rows = network_job(PARITY, data={"person": "id"}), table(500).assign(id=range(500))
+    report = fit(asked, rows, split=2, seed=0).report
+    spent = pd.DataFrame(report["releases"]).eval("mu2 = count / noise_multiplier**2")
+    by_side = spent.groupby("set_aside")["mu2"].sum()
+    assert get_epsilon_gaussian(by_side.max() ** -0.5, 1e-5) == pytest.approx(1, abs=1e-3)
+    (ruling,) = report["constraints"]
+    assert ruling["verdict"] == "undecided"
+    assert ruling["on_records"]["estimate"] != ruling["estimate"]
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(asked, rows, split=2, seed=0, out=tmp_path / "run", progress=stop_after(6))
+    resumed = fit(asked, rows, split=2, seed=0, out=tmp_path / "run", resume=True).report
+    assert resumed["constraints"] == report["constraints"]
+
+    plan = make_plan(asked, 2)
+    for view in (proposal.releases(plan), forecast.describe(forecast.forecast(asked, 2, None))):
+        assert "larger of the two results" in " ".join(text.as_string(view).split())
+    assert "people set aside" in text.heading(Report(**report))
+
+
+def test_a_warm_start_keeps_an_allowance_since_it_may_have_seen_those_set_aside():
+    asked, rows = network_job(RECALL, epsilon=math.inf), table(500)
+    first = fit(asked, rows, seed=0)
+    with pytest.warns(PrivacyWarning):
+        second = fit(asked, rows, seed=1, start=first)
+
+    def width_over_sampling(run):
+        accuracy, count = run.report["accuracy"], run.report["records_set_aside"]
+        deviation = math.sqrt(accuracy["estimate"] * (1 - accuracy["estimate"]) / count)
+        return np.ptp(accuracy["interval"]) / (2 * 2.2414 * deviation)
+
+    fit_aside = asked.data.width * math.sqrt(0.3 / 500)
+    assert width_over_sampling(first) == pytest.approx(1, abs=0.02)
+    assert width_over_sampling(second) == pytest.approx(1 + 1.5 * fit_aside, abs=0.06)
+
+
+def test_a_search_judges_its_winner_on_those_set_aside_and_a_frontier_has_none():
+    asked, rows = network_job(RECALL, steps=2), table(500)
+    report = tune(asked, rows, {"strategy.learning_rate": [0.01, 0.1]}, seed=0).report
+    assert [each["name"] for each in report["releases"] if each.get("set_aside")] == ["set_aside"]
+    assert report["constraints"][0]["rates"][0]["size"] < report["records_set_aside"] < 200
+    assert not frontier(asked, rows, [0.7], seed=0).report.get("set_aside")
+
+
+def test_the_aim_by_hand():
+    """Of 7,000 fitted positives, 80% are found. Those set aside will be 3,000, with no noise."""
+    (rows,) = job(RECALL).rows([])
+    mass = np.array([[7000.0, 0.0], [1400.0, 5600.0]])
+    check = FittedHistogram(mass, 50.0, 50.0, 0.5, aside=CheckAside(0.3, 0.0, 0.0))
+    margin, optimism = 3.5 * math.sqrt(0.16 / 3000), 3 * 0.5 * math.sqrt(0.16 / 7000)
+    assert resolution.aims(rows, check, 0.0) == pytest.approx([0.7 + margin + optimism])
+
+
+def test_the_plans_smallest_group_counts_both_sides():
+    asked = network_job(RECALL, epsilon=math.inf)
+    ((size, _),) = resolutions(asked, make_plan(asked, 1), rows=1000)
+    assert 3.5 * math.sqrt(0.7 * 0.3 / (0.3 * size)) == pytest.approx(0.15)
