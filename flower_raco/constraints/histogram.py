@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from flower_raco.arrays import Floats, Mask, Placed, namespace
+from flower_raco.arrays import Floats, Ints, Mask, Placed, namespace
 from flower_raco.constraints.optimism import widening_for
 
 
@@ -62,6 +62,18 @@ class Histogram(ABC):
         return np.tensordot(tables, self.mass, 2)
 
 
+class HitsNoise(NamedTuple):
+    """How a histogram's right predictions were measured, if that was by the statistic `hits`."""
+
+    is_right: Mask
+    """For each stratum, which prediction is the right one."""
+    ratio: float
+    """The deviation of that statistic's noise, over that of the sizes' noise."""
+
+    def of(self, strata: slice | Ints) -> "HitsNoise":
+        return HitsNoise(self.is_right[strata], self.ratio)
+
+
 @dataclass(frozen=True, eq=False)
 class NoisyHistogram(Histogram):
     """A released centred histogram, completed with released stratum sizes."""
@@ -73,6 +85,7 @@ class NoisyHistogram(Histogram):
     """How closely the model was fitted to these very records, as `optimism.fit_of` gives it."""
     merges: Floats | float = 1.0
     """How many released strata each of these stands for, if they were `merged`."""
+    hits: HitsNoise | None = None
 
     @classmethod
     def released(
@@ -86,20 +99,46 @@ class NoisyHistogram(Histogram):
         mass = _centre(centred) + sizes[:, None] / centred.shape[1]
         return cls(mass, centred_sigma, size_sigma, fit)
 
+    def with_hits(self, released: Floats, noise: HitsNoise) -> "NoisyHistogram":
+        """Take the right predictions from a release of `hits`, which has less noise.
+
+        The wrong ones all move alike, so that each stratum keeps its size.
+
+        Args:
+            released: For each stratum, half of its right predictions less its wrong ones.
+            noise: What is known of that release.
+        """
+        gained = released + self.mass.sum(axis=1) / 2 - self.mass[noise.is_right]
+        shares = np.where(noise.is_right, 1, -1 / (self.mass.shape[1] - 1))
+        return replace(self, mass=self.mass + gained[:, None] * shares, hits=noise)
+
     def within(self, span: slice) -> "NoisyHistogram":
-        return replace(self, mass=self.mass[span])
+        return replace(self, mass=self.mass[span], hits=self.hits and self.hits.of(span))
 
     def merged(self, chosen: Mask) -> "NoisyHistogram":
         both = np.array([chosen, ~chosen], np.float64)
-        return replace(self, mass=both @ self.mass, merges=both.sum(axis=1, keepdims=True))
+        # For one label's rates, any other label's right prediction is as good as the next.
+        hits = self.hits and self.hits.of(both.argmax(axis=1))
+        merges = both.sum(axis=1, keepdims=True)
+        return replace(self, mass=both @ self.mass, merges=merges, hits=hits)
 
     def of_population(self, reads_label: bool) -> "Histogram":
         return NoisySample(self.mass, self, widening_for(self.fit, reads_label))
 
     def errors(self, tables: Floats) -> Floats:
         tables = tables * np.sqrt(self.merges)
+        if self.hits:
+            return self._errors_with_hits(tables, self.hits)
         centred = self.centred_sigma * _centre(tables).reshape(len(tables), -1)
         return np.hstack([centred, self.size_sigma * tables.mean(axis=-1)])
+
+    def _errors_with_hits(self, tables: Floats, hits: HitsNoise) -> Floats:
+        """The histogram itself then only tells a stratum's wrong predictions apart."""
+        right = tables[:, hits.is_right]
+        wrong = tables[:, ~hits.is_right].reshape(*right.shape, -1)
+        centred = self.centred_sigma * _centre(wrong).reshape(len(tables), -1)
+        of_hits = hits.ratio * self.size_sigma * (right - wrong.mean(axis=-1))
+        return np.hstack([centred, of_hits, self.size_sigma * (right + wrong.mean(axis=-1)) / 2])
 
     def variance(self, of: Floats, among: Floats) -> tuple[Floats, Floats, Floats]:
         top, bottom = self.errors(of), self.errors(among)
@@ -115,6 +154,7 @@ class CheckAside(NamedTuple):
     size_sigma: float
     fit: float = 0.0
     """How closely the model may have been fitted to those people, in an earlier run."""
+    hits: HitsNoise | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,9 +167,14 @@ class FittedHistogram(NoisyHistogram):
     _: KW_ONLY
     aside: CheckAside
 
+    def within(self, span: slice) -> "FittedHistogram":
+        aside = self.aside._replace(hits=self.aside.hits and self.aside.hits.of(span))
+        return replace(self, mass=self.mass[span], aside=aside)
+
     def of_population(self, reads_label: bool) -> "Histogram":
-        share, *errors = self.aside
-        expected = NoisyHistogram(share / (1 - share) * self.mass, *errors)
+        share, centred_sigma, size_sigma, fit, hits = self.aside
+        mass = share / (1 - share) * self.mass
+        expected = NoisyHistogram(mass, centred_sigma, size_sigma, fit, hits=hits)
         return expected.of_population(reads_label)
 
 

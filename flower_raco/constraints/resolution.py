@@ -9,6 +9,7 @@ from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.histogram import (
     FittedHistogram,
     Histogram,
+    HitsNoise,
     NoisyHistogram,
     SampledHistogram,
 )
@@ -69,17 +70,26 @@ class Resolution(NamedTuple):
 
 
 def smallest_group(
-    rows: Rows, centred_sigma: float, size_sigma: float, fit: float = 0.0
+    rows: Rows,
+    centred_sigma: float,
+    size_sigma: float,
+    fit: float = 0.0,
+    hits: HitsNoise | None = None,
 ) -> Resolution:
     """How many records a rate needs in its denominator for the bound to be resolved.
 
     This is for a rate near 0 or 1, where the noise is largest, set against a much larger group.
 
-    `centred_sigma` and `size_sigma` are the noise in the check's histogram and sizes. A bound on
-    the population also needs room for sampling error, and for the model's `fit`.
+    Args:
+        rows: The constraint. One on the population also needs room for sampling error.
+        centred_sigma: The deviation of the noise in the check's histogram.
+        size_sigma: The same for its sizes.
+        fit: How closely the model is fitted to the check's records.
+        hits: The noise in the check's `hits`, if it has them.
     """
     rows = rows.without(rows.is_undeclared)
-    check = NoisyHistogram(np.zeros(rows.of.shape[1:]), centred_sigma, size_sigma)
+    hits = hits and hits.of(rows.partition.span)
+    check = NoisyHistogram(np.zeros(rows.of.shape[1:]), centred_sigma, size_sigma, hits=hits)
     per_record = np.linalg.norm(check.errors(rows.of), axis=1)
     if (rows.over != 0).any():
         counted = "records predicted as the class"

@@ -7,7 +7,7 @@ from flower_raco.constraints.optimism import fit_of
 from flower_raco.constraints.resolution import Resolution, smallest_group
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.budget import check_aside, noise_of
+from flower_raco.privacy.budget import check_aside, hits_noise, noise_of
 from flower_raco.privacy.plan import Plan
 from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
 from flower_raco.strategies.base import freedom_of
@@ -53,7 +53,8 @@ def resolutions(job: Job, plan: Plan, rows: int | None) -> list[Resolution]:
         if not (check and plan.set_aside):
             return smallest_group(constraint, *noise_of(plan), fit)
         if constraint.on_population:
-            share, found = plan.set_aside, smallest_group(constraint, *noise_of(plan, check))
+            noise, hits = noise_of(plan, check), hits_noise(plan, check)
+            share, found = plan.set_aside, smallest_group(constraint, *noise, hits=hits)
         else:
             share, found = 1 - plan.set_aside, smallest_group(constraint, *noise_of(plan))
         return found._replace(size=found.size / share)

@@ -124,7 +124,9 @@ def _stages(
             return [_without_excess_slopes(stage, dimensions) for stage in stages]
 
         stages = accounting.calibrate(sendable, privacy.epsilon, privacy.delta)
-        return aside.with_check_aside(job, stages, losses) if sets_aside else stages
+        if not sets_aside:
+            return stages
+        return aside.with_check_aside(job, stages, losses, dimensions.strata)
 
     if instead:
         return calibrated(instead)

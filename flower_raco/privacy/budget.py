@@ -3,6 +3,9 @@
 import math
 from typing import Any
 
+import numpy as np
+
+from flower_raco.constraints.histogram import HitsNoise
 from flower_raco.privacy.mechanisms.composable import Composable
 from flower_raco.privacy.mechanisms.registry import GAUSSIAN
 from flower_raco.privacy.plan import Part, Plan, Release, Role
@@ -81,6 +84,20 @@ def noise_of(
         return max(plan.sigma(release, statistic, each) for each in rosters) / pooling
 
     return sigma(check, "histogram"), sigma(_with_sizes(plan, check), "sizes")
+
+
+def hits_noise(plan: Plan, check: Release) -> HitsNoise | None:
+    """What is known of the noise in a check's `hits`, or None if it has none.
+
+    Args:
+        plan: The check's plan.
+        check: A check. If it has `hits`, it has sizes too.
+    """
+    if "hits" not in shares_of(check):
+        return None
+    of_hits, of_sizes = plan.sigma(check, "hits"), plan.sigma(check, "sizes")
+    is_right = np.concatenate([partition.correct for partition in plan.strata.partitions])
+    return HitsNoise(is_right, of_hits / of_sizes if of_sizes else 0.0)
 
 
 def _with_sizes(plan: Plan, check: Release) -> Release:

@@ -8,7 +8,7 @@ from flower_raco.analysis import Analysis, saved
 from flower_raco.arrays import Arrays, under, within
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.constraints.optimism import fit_of
-from flower_raco.privacy.budget import noise_of, people_of
+from flower_raco.privacy.budget import hits_noise, noise_of, people_of
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Release, Role
 from flower_raco.report.build import Check, NoisyScores
@@ -70,6 +70,9 @@ class Training(Analysis):
         sigmas = noise_of(self.plan, release, self.plan.sites - len(absent), rounds)
         sizes = kept[f"{people_of(release)}.sizes"]
         histogram = NoisyHistogram.released(kept[name], sizes, *sigmas, self._fit(release))
+        noise = hits_noise(self.plan, release)
+        if noise:
+            histogram = histogram.with_hits(kept[f"{name}.hits"], noise)
         return Check(histogram, absent, self.scores(release, len(absent), rounds))
 
     def _fit(self, check: Release) -> float:
@@ -95,8 +98,8 @@ class Training(Analysis):
         """Take in a survey or a check, as the mean of so many rounds that end with this one."""
         if "sizes" in sums:
             self.kept[f"{people_of(release)}.sizes"] = sums["sizes"]
-        if "scores" in sums:
-            self.kept[f"{release.name}.scores"] = sums["scores"]
+        for part in {"scores", "hits"} & sums.keys():
+            self.kept[f"{release.name}.{part}"] = sums[part]
         if _is_final_check(release):
             self.kept[release.name] = sums["histogram"]
             self.kept[f"{release.name}.rounds"] = np.asarray(rounds)

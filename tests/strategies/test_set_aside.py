@@ -10,15 +10,18 @@ from dp_accounting import get_epsilon_gaussian
 from flower_raco import Run, fit, frontier, tune
 from flower_raco.client import calculator
 from flower_raco.constraints import resolution
-from flower_raco.constraints.histogram import CheckAside, FittedHistogram
+from flower_raco.constraints.histogram import CheckAside, FittedHistogram, NoisyHistogram
+from flower_raco.data.encoding import encode
 from flower_raco.errors import PrivacyWarning
 from flower_raco.job.capacity import resolutions
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy import accounting
+from flower_raco.privacy.budget import check_aside, hits_noise, noise_of
 from flower_raco.report import forecast, proposal, text
 from flower_raco.report.model import Report
+from flower_raco.statistics.broadcast import Broadcast
 
-from helpers import PARITY, job, stop_after, table
+from helpers import PARITY, cohort_of, exact_sums, job, stop_after, table
 
 RECALL = {"kind": "recall", "bound": 0.7}
 ON_RECORDS = PARITY | {"on": "records"}
@@ -116,7 +119,7 @@ def test_a_warm_start_keeps_an_allowance_since_it_may_have_seen_those_set_aside(
         deviation = math.sqrt(accuracy["estimate"] * (1 - accuracy["estimate"]) / count)
         return np.ptp(accuracy["interval"]) / (2 * 2.2414 * deviation)
 
-    fit_aside = asked.data.width * math.sqrt(0.3 / 500)
+    fit_aside = asked.data.width * math.sqrt(0.25 / 500)
     assert width_over_sampling(first) == pytest.approx(1, abs=0.02)
     assert width_over_sampling(second) == pytest.approx(1 + 1.5 * fit_aside, abs=0.06)
 
@@ -127,6 +130,47 @@ def test_a_search_judges_its_winner_on_those_set_aside_and_a_frontier_has_none()
     assert [each["name"] for each in report["releases"] if each.get("set_aside")] == ["set_aside"]
     assert report["constraints"][0]["rates"][0]["size"] < report["records_set_aside"] < 200
     assert not frontier(asked, rows, [0.7], seed=0).report.get("set_aside")
+
+
+@pytest.mark.parametrize(
+    ("constraints", "classes", "has_hits"),
+    [
+        ([RECALL, ON_RECORDS], 3, True),
+        ([RECALL], 2, False),
+        ([RECALL, {"kind": "precision", "bound": 0.5}], 3, False),
+        ([PARITY], 3, False),
+    ],
+)
+def test_hits_are_counted_where_the_verdicts_follow_from_them(constraints, classes, has_hits):
+    plan = make_plan(network_job(*constraints, classes=classes), 1)
+    assert ("hits" in plan.spans(check_aside(plan))) == has_hits
+
+
+def test_a_histogram_with_hits_is_unbiased_and_has_the_errors_that_it_states():
+    asked = network_job(RECALL | {"by": "sex"}, classes=3)
+    plan, rng = make_plan(asked, 1), np.random.default_rng(0)
+    check, model = check_aside(plan), asked.model.build(asked.data)
+    cohort = cohort_of(encode(table(300, classes=3), plan.data), plan, model)
+    sums = exact_sums(cohort, check, Broadcast(rng.normal(size=model.initial().shape)))
+
+    def released(noise):
+        noisy = {
+            part: total + noise * rng.normal(0, plan.sigma(check, part), total.shape)
+            for part, total in sums.items()
+        }
+        plain = NoisyHistogram.released(noisy["histogram"], noisy["sizes"], *noise_of(plan, check))
+        return plain, plain.with_hits(noisy["hits"], hits_noise(plan, check))
+
+    plain, exact = released(noise=0)
+    assert exact.mass == pytest.approx(plain.mass, abs=1e-6)
+    tables = rng.normal(size=(3, *exact.mass.shape))
+    draws = [released(noise=1)[1] for _ in range(1500)]
+    stated = np.linalg.norm(exact.errors(tables), axis=1)
+    assert np.std([each.total(tables) for each in draws], axis=0) == pytest.approx(stated, rel=0.06)
+    # The share of predictions of the first class, from all the other labels' strata as one.
+    is_first, predicted = exact.hits.is_right[:, 0], np.array([[[1.0, 0, 0], [1, 0, 0]]])
+    spread = np.std([each.merged(is_first).total(predicted) for each in draws])
+    assert spread == pytest.approx(np.linalg.norm(exact.merged(is_first).errors(predicted)), 0.06)
 
 
 def test_the_aim_by_hand():
@@ -141,4 +185,4 @@ def test_the_aim_by_hand():
 def test_the_plans_smallest_group_counts_both_sides():
     asked = network_job(RECALL, epsilon=math.inf)
     ((size, _),) = resolutions(asked, make_plan(asked, 1), rows=1000)
-    assert 3.5 * math.sqrt(0.7 * 0.3 / (0.3 * size)) == pytest.approx(0.15)
+    assert 3.5 * math.sqrt(0.7 * 0.3 / (0.25 * size)) == pytest.approx(0.15)

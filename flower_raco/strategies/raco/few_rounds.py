@@ -13,7 +13,7 @@ from flower_raco.analysis import saved
 from flower_raco.arrays import Floats
 from flower_raco.constraints.histogram import CheckAside, FittedHistogram, NoisyHistogram
 from flower_raco.constraints.optimism import fit_of
-from flower_raco.privacy.budget import check_aside, noise_of
+from flower_raco.privacy.budget import check_aside, hits_noise, noise_of
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Release, Role
 from flower_raco.statistics.broadcast import Broadcast
@@ -173,10 +173,11 @@ class FewRoundRaCO(ClippedDescent):
     def _check(self, mass: Floats) -> NoisyHistogram:
         """This histogram, with the errors that the final checks will have."""
         plan, fit = self.plan, fit_of(self.freedom, self.total)
-        if not plan.set_aside:
+        check = check_aside(plan)
+        if not (check and plan.set_aside):
             return NoisyHistogram(mass, *noise_of(plan), fit)
-        noise = noise_of(plan, check_aside(plan))
-        aside = CheckAside(plan.set_aside, *noise, self.fit_aside(self.total))
+        noise, hits = noise_of(plan, check), hits_noise(plan, check)
+        aside = CheckAside(plan.set_aside, *noise, self.fit_aside(self.total), hits)
         return FittedHistogram(mass, *noise_of(plan), fit, aside=aside)
 
     def _filtered(self, release: Release, histogram: Floats) -> Floats:
