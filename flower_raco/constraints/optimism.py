@@ -16,7 +16,10 @@ interval reaches over 2 deviations.
 WITHOUT_LABELS = 0.5
 """The same for other rates, in which records that are flipped either way mostly cancel."""
 LIKELY_FIT = 0.7
-"""The closest fit that a network is expected to reach, however many numbers it has."""
+"""The closest fit that a network is expected to reach, however many numbers it has.
+
+Noise keeps it from using most of them: a rare digit's recall was about two deviations too good.
+"""
 
 
 def fit_of(freedom: float, records: float) -> float:

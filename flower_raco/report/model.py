@@ -146,7 +146,10 @@ class Report(Assessment, Guarantee):
             said.append(about("Those on held-out data are", self.held_out.checked_sites))
         aside = {release.name for release in self.releases if release.set_aside}
         if any(departure.release in aside for departure in self.left):
-            said.append("Any figure on the training records also counts those that left after it.")
+            said.append(
+                "A figure on the training records also counts any site that left only during the "
+                "check of those set aside."
+            )
         return said if self.left else []
 
 
