@@ -18,7 +18,7 @@ WITHOUT_LABELS = 0.5
 LIKELY_FIT = 0.7
 """The closest fit that a network is expected to reach, however many numbers it has.
 
-Noise keeps it from using most of them: a rare digit's recall was about two deviations too good.
+Noise keeps it from using most of them: a rare digit's recall was one or two deviations too good.
 """
 
 
