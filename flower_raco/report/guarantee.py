@@ -368,10 +368,10 @@ class Guarantee(Reported):
         aside = listing(repr(each.name) for each in self.releases if each.set_aside)
         said = (
             f"A site sets each {self.unit} aside with a chance of {100 * self.set_aside:g}%, by a "
-            "secret coin that lasts for the whole run, and the model is judged on those. They are "
-            f"summed only in {aside}, and the rest of the training table only in its other "
-            f"releases. No {self.unit} is on both sides, so each side's releases are composed on "
-            "their own, and epsilon is the larger of the two results, not their sum."
+            "secret coin that lasts for the whole run, and the model is judged on those. The "
+            f"releases on them are: {aside}. Every other release on the training table is on the "
+            f"rest. No {self.unit} is on both sides, so each side's releases are composed on their "
+            "own, and epsilon is the larger of the two results, not their sum."
         )
         if any(each.records == "held_out" for each in self.releases):
             said += " The held-out release counts on both sides, since anyone may be in that table."

@@ -57,7 +57,7 @@ def releases(plan: Plan) -> Group:
     return Group(
         table(("Release", "Times", "Table", "Sample", "Sums", "Noise"), rows),
         "",
-        *([plain(guarantee.sides), ""] if plan.set_aside else []),
+        *([plain(guarantee.sides), Text()] if plan.set_aside else []),
         plain(held_out, "bold" if readers else ""),
         "",
     )
