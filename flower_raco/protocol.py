@@ -183,7 +183,10 @@ def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
     The refusal depends on the body and the plan alone, and so on no record.
     """
     needed = ("parameters", "clip", "temperature", "sharpness")
-    scalars = (*needed[1:], "stability", "threshold", "row_norm")
+    ends = ("largest_error", "largest_gain", "largest_loss")
+    lifting = ("radius", "feature_share")
+    positive = (*needed[1:], "stability", "threshold", "row_norm", *lifting, *ends)
+    scalars = (*positive, "centre")
     shapes = dict.fromkeys(scalars, ()) | {
         "parameters": plan.dimensions.parameters,
         "prices": plan.strata.shape if plan.data.classes else None,
@@ -201,7 +204,7 @@ def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
         array = arrays.get(name)
         if array is None or array.shape != shapes.get(name) or array.dtype != np.float64:
             raise Refusal(Code.MALFORMED, f"the broadcast's {name!r} does not fit the plan")
-        least = 1 / LARGEST if name in scalars else -LARGEST
+        least = 1 / LARGEST if name in positive else -LARGEST
         if not least <= array.min() <= array.max() <= LARGEST:
             raise Refusal(Code.MALFORMED, f"the broadcast's {name!r} is out of range")
     return Broadcast(**{k: float(v) if k in scalars else v for k, v in arrays.items()})  # type: ignore[arg-type]

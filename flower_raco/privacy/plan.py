@@ -163,7 +163,7 @@ class Plan(Settings):
         if self.min_sites and self.min_sites >= self.sites:
             raise ValueError("min_sites must be below its number of sites")
         if self.min_sites and not all(isinstance(r.noise, Composable) for r, _ in self.releases):
-            raise ValueError("a plan of one release cannot go on without a site")
+            raise ValueError("a plan with Wishart noise cannot go on without a site")
         if len({release.name for release, _ in self.releases}) < len(self.releases):
             raise ValueError("two releases have the same name")
         if bool(self.set_aside) != any(release.set_aside for release, _ in self.releases):
@@ -173,11 +173,27 @@ class Plan(Settings):
         statistics = [each for release, _ in self.releases for each in release.statistics]
         for statistic in statistics:
             statistic.require_fit(self.dimensions)
-        if self.data.range or any(statistic.is_outer_product for statistic in statistics):
-            rows, _ = self.release_in(1).wishart or (0, 0)
-            if (self.rounds, self.data.outputs, rows) != (1, 1, self.data.width + 1):
-                raise ValueError("least squares is one release of its own lifted moments")
+            if not statistic.is_outer_product and statistic.needs_range != bool(self.data.range):
+                raise ValueError(f"a label of this kind has no {statistic.title}")
+        for release, count in self.releases:
+            if release.wishart:
+                self._require_alone(release, count, rows=release.wishart[0])
         return self
+
+    def _require_alone(self, moments: Release, count: int, rows: int) -> None:
+        """Refuse a plan in which anything else touches the people of a Wishart release.
+
+        No cost is known for Wishart noise in composition. So any other release must be on people
+        who are set aside, and the moments on the rest of the same table.
+        """
+        others = [release for release, _ in self.releases if release is not moments]
+        is_on_rest = moments.records == "training" and not moments.set_aside
+        is_alone = not others or (is_on_rest and all(release.set_aside for release in others))
+        if not is_alone or (count, self.data.outputs, rows) != (1, 1, self.data.width + 1):
+            raise ValueError(
+                "least squares is one release of its own lifted moments, and any other must be of "
+                "people who are set aside"
+            )
 
     @classmethod
     def from_text(cls, text: str) -> Self:

@@ -54,6 +54,8 @@ class Statistic(ABC):
     needs_gradients: ClassVar[bool] = False
     needs_nearness: ClassVar[bool] = False
     """Whether a row's terms follow its nearness, so that the audit must seek a boundary."""
+    needs_range: ClassVar[bool] = False
+    """Whether it is of a regression, and so has no use where the label has classes."""
     has_l1_sensitivity: ClassVar[bool] = False
     """Whether the class overrides `l1_sensitivity`, and so can take Laplace noise."""
     is_outer_product: ClassVar[bool] = False

@@ -31,6 +31,18 @@ class Broadcast:
     """The norm to which the slopes clip a row times the basis. By default it is 1."""
     edges: Floats | None = None
     """For each number, the features at which one of its bins ends and the next begins."""
+    radius: float | None = None
+    """The norm to which the lifted moments clip a row. By default it is the schema's radius."""
+    feature_share: float | None = None
+    """The features' share of a lifted row's squared norm. By default it is a half."""
+    centre: float | None = None
+    """The constant prediction with which a regression's check compares the model. By default, 0."""
+    largest_error: float | None = None
+    """The error at which the histogram of squared errors ends. By default it is 1."""
+    largest_gain: float | None = None
+    """The root of the gain at which the histogram of gains ends. By default it is 1."""
+    largest_loss: float | None = None
+    """The same for a loss, at that histogram's other end."""
 
     def to_bytes(self) -> bytes:
         given = {each.name: getattr(self, each.name) for each in fields(self)}

@@ -9,10 +9,14 @@ from flower_raco.statistics.micro_batch import MicroBatch
 
 
 class LiftedMoments(Statistic):
-    """A row adds z zT for z = (features, residual), each scaled and clipped to a norm of 1.
+    """A row adds z zT for z = (features, residual), each clipped and scaled.
 
-    So |z| is at most sqrt(2). Rows are not weighted: the sample holds one row for each person. Only
-    the upper triangle is released, since the lower would repeat its noise.
+    The features' squared norm is at most twice the broadcast's `feature_share`, and the residual's
+    square at most the rest of 2. So |z| is at most sqrt(2). Where the features are clipped, the
+    residual is scaled down with them: a long row counts for less, and tells of the same line.
+
+    Rows are not weighted by person: the sample holds one row for each. Only the upper triangle is
+    released, since the lower would repeat its noise.
     """
 
     title = "moments of features and residuals"
@@ -28,10 +32,25 @@ class LiftedMoments(Statistic):
         dimensions.require_moments()
 
     def sum(self, rows: MicroBatch) -> Placed:
-        xp, bits = rows.xp, exact.BITS // 2
-        residuals = ((rows.targets - rows.logits[0]) / rows.broadcast.clip).clip(-1, 1)
-        lifted = rows.inputs.within(rows.strata.schema.radius).beside(residuals)
+        xp, bits, broadcast = rows.xp, exact.BITS // 2, rows.broadcast
+        of_features, of_residual = lengths_in_z(broadcast.feature_share)
+        # No feature is above 1, so this floor keeps each coordinate of z within 1 too.
+        radius = max(broadcast.radius or rows.strata.schema.radius, of_features)
+        factors = radius / rows.inputs.rows.lengths().clip(min=radius)
+        residuals = ((rows.targets - rows.logits[0]) / broadcast.clip).clip(-1, 1)
+        features = rows.inputs.rows.scaled(factors * (of_features / radius))
+        lifted = features.beside(residuals * factors * of_residual)
         # Without noise, cutting would be the only error in a baseline of plain least squares.
         moments = lifted.cut(bits).moments() if rows.is_noised else lifted.moments() * 4.0**bits
         places = xp.arange(lifted.width, device=moments.device)
         return moments[places[:, None] <= places].round()
+
+
+def lengths_in_z(feature_share: float | None) -> tuple[float, float]:
+    """The largest norms of z's features and of its residual. Their squares add up to 2.
+
+    Args:
+        feature_share: The features' share of that. It counts as at least a half, and at most all.
+    """
+    share = min(max(feature_share or 0.5, 0.5), 1.0)
+    return math.sqrt(2 * share), math.sqrt(2 - 2 * share)
