@@ -74,8 +74,9 @@ def _most_freedom(plan: Plan, rows: int) -> float:
 
 
 def _floor(plan: Plan, rows: int) -> float:
-    """The whitening floor of a plan whose first release has moments."""
-    release = plan.release_in(1)
-    (moments,) = (name for name in plan.spans(release) if name.endswith("moments"))
+    """The whitening floor of a plan that releases moments."""
+    release, moments = next(
+        (r, name) for r, _ in plan.releases for name in plan.spans(r) if name.endswith("moments")
+    )
     sigma = plan.sigma(release, moments) / math.sqrt(plan.count_of(release))
     return floor_of(plan.data.radius**2 * sigma / rows, plan.data.width)

@@ -149,6 +149,11 @@ def findings_of(
         return Assessment(**found)
 
     held_out = {"held_out": assessed(checks["held_out"], False)} if "held_out" in checks else {}
+    if "training" not in checks:  # QOP can check only those set aside, and has no constraints.
+        aside = assessed(checks["set_aside"], False, is_aside=True)
+        records = round((aside.records or 0) / (plan.set_aside or 1))
+        counts = {"records": records, "records_set_aside": aside.records}
+        return aside.given | counts | {"priced": priced}
     fitted = assessed(checks["training"], True)
     found = fitted.given
     if "set_aside" in checks:

@@ -79,10 +79,10 @@ class Training(Analysis):
         """How closely the model may have been fitted to the people of a check."""
         if check.records == "held_out":
             return 0.0
-        fitted = released_total(self.plan, self.kept["training.sizes"])
-        if check.set_aside:
-            return self.algorithm.fit_aside(fitted)
-        return fit_of(self.algorithm.freedom, fitted)
+        counted = released_total(self.plan, self.kept[f"{people_of(check)}.sizes"])
+        if check.set_aside and self.plan.set_aside:
+            return self.algorithm.fit_aside(counted * (1 / self.plan.set_aside - 1))
+        return fit_of(self.algorithm.freedom, counted)
 
     def scores(self, check: Release, absent: int = 0, rounds: int = 1) -> NoisyScores | None:
         """A check's histogram of scores, if it has one. It lacks so many `absent` sites."""
