@@ -8,6 +8,9 @@ from flower_raco.settings import Validated
 
 Json = dict[str, Any]
 
+NO_LOWER_LIMIT = -1e15
+"""The lower end of an interval that has none, since JSON has no infinity."""
+
 
 class Reported(Validated):
     """The base of all that a report holds. Its JSON has just the keys that it was given."""

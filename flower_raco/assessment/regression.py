@@ -39,23 +39,13 @@ def from_predictions(predicted: Floats, actual: Floats, weights: Floats) -> Asse
     return Assessment(records=round(total), constraints=[], warnings=[], rmse=rmse, r_squared=fit)
 
 
-def from_moments(
-    moments: Floats, anchor: Floats, parameters: Floats, least: float, schema: Schema
-) -> Assessment:
-    """Rough errors from the released moments of (features, residual under the anchor).
+def unmeasured(records: int | None, schema: Schema) -> Assessment:
+    """The assessment of a model that no check has measured.
 
-    With fewer than `least` records, the noise leaves nothing to tell.
+    Args:
+        records: About how many records it was fitted to, if that was released.
+        schema: The table's description.
     """
-    count = moments[-2, -2]  # The last feature is a constant 1.
-    too_few = "There are too few records for this budget; the model is mostly noise."
-    records, warnings = max(round(count), 0), [too_few] if count < max(least, 1) else []
     if schema.classes:
-        return unchecked(records, warnings)
-    residual, label = np.append(anchor - parameters, 1), np.append(anchor, 1)
-    label[-2] -= moments[-2] @ label / max(count, 1)
-    errors, spread = residual @ moments @ residual, label @ moments @ label
-    if warnings or not (errors > 0 and spread > 0):
-        return unchecked(records, warnings, rmse=_UNKNOWN, r_squared=_UNKNOWN)
-    rmse = Estimated(estimate=math.sqrt(errors / count), interval=None)
-    fit = Estimated(estimate=1 - errors / spread, interval=None)
-    return unchecked(records, rmse=rmse, r_squared=fit)
+        return unchecked(records)
+    return unchecked(records, rmse=_UNKNOWN, r_squared=_UNKNOWN)

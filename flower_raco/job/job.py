@@ -172,7 +172,9 @@ class Job(Settings):
             way = "take them out" + (', or use strategy.name = "raco"' if self.data.classes else "")
             raise ValueError(f"qop takes no rate constraints; {way}")
         if self.strategy.name == "qop" and self.federation.held_out:
-            raise ValueError("qop makes one release, and so has no held-out check")
+            raise ValueError(
+                "qop checks its model on people whom it sets aside, and takes no held_out"
+            )
         # Until the sites are known, constraints that name one are taken at their word.
         later = not self.federation.names
         sites = self.federation.names or ("1", "2")

@@ -17,6 +17,7 @@ from flower_raco.privacy.budget import release, shares_of, with_shares
 from flower_raco.privacy.plan import MAX_SITES, Plan, Release, Role, Stage, numbered
 from flower_raco.statistics.base import Dimensions
 from flower_raco.statistics.slopes import MAX_SLOPES, Slopes
+from flower_raco.strategies import qop
 from flower_raco.strategies.descent_settings import DescentSettings
 from flower_raco.strategies.qop import LiftedSettings
 from flower_raco.strategies.qop_settings import ConditionalSettings
@@ -71,6 +72,7 @@ def hypothetical_plan(
     label_apart = stages_with is None and _label_stands_apart(job)
     strata = Strata(job.data, job.crossings, invited or numbered(count), label_apart=label_apart)
     stages = _stages(job, losses, stages_with, Dimensions(strata, network))
+    share = qop.SET_ASIDE if isinstance(job.strategy, LiftedSettings) else aside.SHARE
     plan = {
         "data": job.data,
         "crossings": job.crossings,
@@ -84,7 +86,7 @@ def hypothetical_plan(
         "network": network,
         "min_sites": count - losses if losses else None,
         "label_apart": label_apart,
-        "set_aside": aside.SHARE if any(r.set_aside for s in stages for r in s.releases) else None,
+        "set_aside": share if any(r.set_aside for s in stages for r in s.releases) else None,
     }
     return Plan.checked(plan, "the plan")
 
@@ -131,7 +133,7 @@ def _stages(
     if instead:
         return calibrated(instead)
     if isinstance(strategy, LiftedSettings):
-        return strategy.only_stage(job.data, privacy.epsilon, privacy.delta)
+        return strategy.calibrated_stages(job.data, privacy.epsilon, privacy.delta)
     if isinstance(strategy, ConditionalSettings):
         raise UserError(
             "the published qop runs only in one process, on one table, with `train` or `fit`, and "

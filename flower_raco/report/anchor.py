@@ -7,10 +7,15 @@ from flower_raco.assessment.model import Json
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job
+from flower_raco.report.model import Report
 from flower_raco.report.run import Run
 from flower_raco.report.start import Start
 from flower_raco.strategies.qop import LiftedSettings
+from flower_raco.strategies.qop_classes import Discriminant
 from flower_raco.strategies.qop_settings import PerturbationSettings
+
+_RAREST = 0.001
+"""How near a share or an AUC is taken to be to 0 or 1, at most."""
 
 
 def anchor_of(job: Job) -> Floats:
@@ -27,9 +32,35 @@ def anchor_of(job: Job) -> Floats:
         raise UserError(f"strategy.anchor must be {kind} run with this job's features and classes")
     if not job.data.classes:
         return earlier.parameters
+    report, wants_scores = earlier._typed, isinstance(job.strategy, LiftedSettings)
+    is_lifted = isinstance(earlier.job.strategy, LiftedSettings)
+    if is_lifted and report.set_aside and wants_scores:
+        scores = _discriminant_of(report).to_scores(earlier.parameters[0])
+        return _with_small_weights(scores, job.data)[None]
     # A logistic model's logits are about twice the scores that least squares gives two classes.
-    is_fitted_alike = [isinstance(each.strategy, LiftedSettings) for each in (earlier.job, job)]
-    return earlier.parameters * 2.0 ** (is_fitted_alike[0] - is_fitted_alike[1])
+    has_scores = is_lifted and not report.set_aside
+    return earlier.parameters * 2.0 ** (has_scores - wants_scores)
+
+
+def _with_small_weights(parameters: Floats, schema: Schema) -> Floats:
+    """The same model, with what a column's categories have in common moved into the bias.
+
+    Large weights would multiply the noise in the base rate, which a rare class cannot bear.
+    """
+    smaller = parameters.copy()
+    for name, slot in schema.slots.items():
+        if schema.features[name].categories:
+            common = np.median(smaller[slot])
+            smaller[slot] -= common
+            smaller[-1] += common
+    return smaller
+
+
+def _discriminant_of(report: Report) -> Discriminant:
+    """About the one that turned a QOP run's scores into logits, going by that run's check."""
+    share, auc = report.classes[1].share.estimate, report.auc and report.auc.estimate
+    share, auc = (np.clip(each or 0.5, _RAREST, 1 - _RAREST) for each in (share, auc))
+    return Discriminant.of_auc(float(share), float(auc))
 
 
 def anchor_fields(job: Job) -> Json:

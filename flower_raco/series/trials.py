@@ -62,7 +62,9 @@ class Series:
                 f"there must be between 2 and {MAX_TRIALS} trials, not {len(self.trials)}"
             )
         if not all(isinstance(trial.job.strategy, DescentSettings) for trial in self.trials):
-            raise UserError("qop is one release, whose cost is not analysed together with others")
+            raise UserError(
+                "qop fits by one release, whose cost is not analysed together with others"
+            )
         if self.job.federation.held_out:
             raise UserError("a frontier or a search has no held-out check; turn that off")
 

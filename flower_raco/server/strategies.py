@@ -17,7 +17,7 @@ class AdaptiveClipping(PrivateStrategy):
 
 
 class QOP(PrivateStrategy):
-    """Private regression, or two classes, in one exchange after enrolment.
+    """Private regression, or two classes, from one release and a check on people set aside.
 
     `initial_arrays`, if given, is the anchor.
     """

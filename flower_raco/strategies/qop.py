@@ -1,33 +1,46 @@
-"""Lifted QOP: least squares from one release.
+"""Lifted QOP: least squares from one release, with a survey and a check on people set aside.
 
-With x the features over their largest norm, and e a record's residual under the anchor over its
-bound, the sites release the sum of z zT for z = (x, e), with Wishart noise. Everything here is
-post-processing of that matrix.
+With x a record's features over their bound, and e its residual under the anchor over its bound, the
+sites release the sum of z zT for z = (x, e), with Wishart noise. That noise composes with no other,
+so the survey and the check are of other people, and each side may spend the whole budget.
 """
 
 import math
-from itertools import islice
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from flower_raco.analysis import saved
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Arrays, Floats, under, within
 from flower_raco.assessment.model import Assessment
-from flower_raco.assessment.regression import from_moments
+from flower_raco.assessment.regression import unmeasured
+from flower_raco.assessment.regression_check import RegressionCheck, check_broadcast
+from flower_raco.constraints.optimism import fit_of
 from flower_raco.data.schema import Schema
-from flower_raco.perturbation.solvers import Problem, accelerated
+from flower_raco.privacy import accounting
+from flower_raco.privacy.budget import release
 from flower_raco.privacy.mechanisms.registry import WISHART
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Part, Release, Role, Stage
-from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.statistics.broadcast import LARGEST, Broadcast
+from flower_raco.statistics.lifted_moments import lengths_in_z
 from flower_raco.strategies.base import Algorithm
+from flower_raco.strategies.qop_classes import Discriminant
+from flower_raco.strategies.qop_fit import NoisyMoments
 from flower_raco.strategies.qop_settings import PerturbationSettings, Size
+from flower_raco.strategies.qop_survey import FEATURE_SHARE, Scales
 
-_MOST_ITERATIONS = 50_000
-"""The most iterations of the solver, which runs where a penalty or a box leaves no closed form."""
-_FLOOR = 0.75
-"""No curvature counts as less than this share of the noise's largest eigenvalue."""
+SET_ASIDE = 0.3
+"""The chance with which each person is set aside. They must carry both a survey and a check."""
+_SURVEY = {"residuals": 0.3, "fine_residuals": 0.05, "row_lengths": 0.08}
+"""Shares of the budget of those set aside. With less, a few hundred rows would show no labels."""
+_CHECK = {"squared_errors": 0.22, "gains": 0.25, "deviations": 0.1}
+"""The rest of that budget. The noise at the histograms' far knots sets the intervals' width."""
+_CHECK_OF_CLASSES = {"sizes": 0.15, "histogram": 0.25, "scores": 0.6}
+"""The same for two classes, where the calibration matters most since there is no verdict."""
+_NEAR = 3.0
+"""An anchor's scores widen the labels' bound in the check by so many of their deviations."""
 
 
 class LiftedSettings(PerturbationSettings):
@@ -36,11 +49,26 @@ class LiftedSettings(PerturbationSettings):
     variant: Literal["default"] = "default"
     residual_bound: Size | None = None
 
-    def only_stage(self, schema: Schema, epsilon: float, delta: float) -> list[Stage]:
-        """The plan's one release, which takes the whole of epsilon and delta.
+    def calibrated_stages(self, schema: Schema, epsilon: float, delta: float) -> list[Stage]:
+        """The plan's stages. The moments cost all of epsilon and delta, and so do the others.
 
-        Wishart noise is calibrated to epsilon itself, and composes with no other release.
+        Args:
+            schema: The table's description.
+            epsilon: The job's epsilon.
+            delta: The job's delta.
         """
+
+        def aside(budget: float) -> list[Stage]:
+            if schema.classes:
+                releases = [release(Role.CHECK, _CHECK_OF_CLASSES, budget, set_aside=True)]
+            else:
+                # The check is a step too: it may replace the model by the mean.
+                releases = [
+                    release(Role.SURVEY, _SURVEY, budget, set_aside=True),
+                    release(Role.STEP, _CHECK, budget, name="check", set_aside=True),
+                ]
+            return [Stage(releases=(each,)) for each in releases]
+
         rows = schema.width + 1
         noise_multiplier, columns = WISHART.calibrate(epsilon, delta, rows)
         moments = Release(
@@ -51,7 +79,8 @@ class LiftedSettings(PerturbationSettings):
             noise_multiplier=noise_multiplier,
             wishart=(rows, columns),
         )
-        return [Stage(releases=(moments,))]
+        *survey, check = accounting.calibrate(aside, epsilon, delta)
+        return [*survey, Stage(releases=(moments,)), check]
 
     @property
     def algorithm(self) -> type[Algorithm]:
@@ -62,63 +91,132 @@ class LiftedQOP(Algorithm):
     settings: LiftedSettings
     anchor: Floats = saved("anchor")
     parameters: Floats = saved("parameters")
+    """The model so far. The moments' residuals are taken under it."""
     moments: Floats = saved("moments")
     """The second moments of (features, residual) in their own units, less the noise's mean."""
     bound: float = saved("bound")
     """The magnitude to which sites clamp each record's residual."""
+    kept: Arrays = saved("kept")
+    """What else the survey, the fit and the check leave for the rounds after them."""
 
     def prepare(self, initial: Floats) -> None:
         self.anchor = self.parameters = initial
-        self.moments = np.zeros((self.plan.data.width + 1,) * 2)
+        self.moments, self.kept = np.zeros((self.plan.data.width + 1,) * 2), {}
         low, high = self.plan.data.span
         is_middle = not initial[0, :-1].any() and initial[0, -1] == (low + high) / 2
         self.bound = self.settings.residual_bound or (high - low) / (2 if is_middle else 1)
 
     @property
     def model(self) -> Floats:
-        return self.parameters
+        is_replaced = "check.gains" in self.kept and self._check.favours_the_mean
+        return self._constant(float(self.kept["mean"])) if is_replaced else self.parameters
 
     def broadcast(self, release: Release) -> Broadcast:
-        return Broadcast(self.anchor, clip=self.bound)
+        if release.role is Role.SURVEY:
+            return Broadcast(self._surveyed_from)
+        if release.wishart:
+            return self._lifting
+        mean, near = float(self.kept["mean"]), float(self.kept["near"])
+        return check_broadcast(self.parameters, mean, near, self.plan.data)
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
+        if release.role is Role.SURVEY:
+            self._take_survey(sums)
+        elif release.wishart:
+            self._fit(self._noisy_moments(release, sums["lifted_moments"]))
+            self.history = np.array([[round_number]], dtype=np.float64)
+        else:
+            self.kept |= under("check", dict(sums))
+
+    def fit_aside(self, fitted: float) -> float:
+        """Only an anchor can have seen those set aside. It is allowed for as if it had."""
+        share = self.plan.set_aside or 0
+        return math.sqrt(share) * fit_of(self.freedom, fitted / (1 - share)) * self._has_anchor
+
+    def findings(self) -> Assessment:
+        if not self.plan.set_aside:
+            return unmeasured(max(round(self.moments[-2, -2]), 0), self.plan.data)
+        is_mean = not self.model[0, :-1].any()
+        return self._check.assessment(is_mean, self.plan.data, self.plan.set_aside)
+
+    def _constant(self, value: float) -> Floats:
+        return np.array([[*np.zeros(self.plan.data.width - 1), value]])
+
+    @property
+    def _has_anchor(self) -> bool:
+        return bool(self.anchor[0, :-1].any())
+
+    @property
+    def _lifting(self) -> Broadcast:
+        """The broadcast for the moments. A plan of that release alone has no survey to follow."""
+        if not self.plan.set_aside:
+            return Broadcast(self.parameters, clip=self.bound)
+        radius = float(self.kept.get("radius", self.plan.data.radius))
+        return Broadcast(
+            self.parameters, clip=self.bound, radius=radius, feature_share=FEATURE_SHARE
+        )
+
+    @property
+    def _surveyed_from(self) -> Floats:
+        """The anchor, or else the label nearest to 0, since amounts are skewed away from that."""
+        nearest = float(np.clip(0, *self.plan.data.span))
+        return self.anchor if self._has_anchor else self._constant(nearest)
+
+    def _take_survey(self, sums: Sums) -> None:
+        start = self._surveyed_from
+        unchanged = Scales(self.anchor[0, -1] - start[0, -1], self.bound, self.plan.data.radius)
+        scales = Scales.surveyed(sums, self.plan, start[0], unchanged)
+        self.parameters = start + self._constant(scales.shift)
+        self.bound = self.settings.residual_bound or max(scales.bound, 1 / LARGEST)
+        self.kept |= {"radius": np.asarray(scales.radius), "check.row_lengths": sums["row_lengths"]}
+
+    def _noisy_moments(self, release: Release, released: Floats) -> NoisyMoments:
+        """The whole matrix from its upper triangle, less the noise's mean and in its own units."""
         plan, width = self.plan, self.plan.data.width
         columns = plan.sites * WISHART.columns(release, plan.site_share)
         columns += WISHART.columns(release, plan.server_share)
-        variance = self.plan.scale(release, "lifted_moments") ** 2
+        variance = plan.scale(release, "lifted_moments") ** 2
         upper = np.zeros_like(self.moments)
-        upper[np.triu_indices(width + 1)] = sums["lifted_moments"]
+        upper[np.triu_indices(width + 1)] = released
         matrix = upper + np.triu(upper, 1).T - variance * columns * np.eye(width + 1)
-        units = np.array([*[self.plan.data.radius] * width, self.bound])
-        self.moments = matrix * np.outer(units, units)
-        swing = 2 * variance * math.sqrt(columns * width) * self.plan.data.radius**2
-        self.parameters = self._solve(self.moments[:-1, :-1], self.moments[:-1, -1], swing)[None]
-        self.history = np.array([[round_number]], dtype=np.float64)
+        of_features, of_residual = lengths_in_z(self._lifting.feature_share)
+        feature_unit = (self._lifting.radius or plan.data.radius) / of_features
+        units = np.array([*[feature_unit] * width, self.bound / of_residual])
+        noise = plan.sigma(release, "lifted_moments")
+        return NoisyMoments(matrix * np.outer(units, units), noise, feature_unit, units[-1])
 
-    def _solve(self, gram: Floats, pull: Floats, swing: float) -> Floats:
-        """The parameters that minimise the released squared error, under any penalty and box.
+    def _fit(self, moments: NoisyMoments) -> None:
+        schema, start = self.plan.data, self.parameters[0]
+        if not self.plan.set_aside:
+            fitted = self._restricted(moments, start + moments.least_squares())
+        elif schema.classes:
+            # However faint the weights are, they rank the rows, and the check calibrates them.
+            change = moments.shrunk(least_evidence=-math.inf)
+            scores = start + moments.with_blanks_at_average(change, schema)
+            discriminant = Discriminant.of_fit(moments, start, scores)
+            fitted = discriminant.to_logits(self._restricted(moments, scores, discriminant.slope))
+        else:
+            change = moments.with_blanks_at_average(moments.shrunk(), schema)
+            fitted = self._restricted(moments, start + change).clip(-LARGEST, LARGEST)
+            mean = np.clip(fitted @ moments.feature_means, *schema.span)
+            near = min(self.bound + _NEAR * math.sqrt(moments.variance_of(start)), LARGEST)
+            self.kept |= {"mean": np.asarray(mean), "near": np.asarray(near)}
+        self.moments, self.parameters = moments.matrix, fitted[None]
 
-        `swing` is the noise's largest eigenvalue. Directions flatter than it stay near the anchor.
-        """
-        values, vectors = np.linalg.eigh(gram)
-        # One-hot columns are collinear, so even without noise the matrix needs a floor.
-        values = np.maximum(values, max(_FLOOR * swing, 1e-11 * values[-1], 1e-30))
-        anchor, settings = self.anchor[0], self.settings
-        free: Floats = anchor + vectors @ (vectors.T @ pull / values)
-        if not (settings.l1 or settings.box):
+    def _restricted(self, moments: NoisyMoments, free: Floats, stretch: float = 1.0) -> Floats:
+        """The fit under any penalty, and within any box once it is multiplied by `stretch`."""
+        if not (self.settings.l1 or self.settings.box):
             return free
-        curvature = (vectors * values) @ vectors.T
-        region = settings.region(len(free), settings.box or math.inf)
-        problem = Problem(
-            lambda p: curvature @ (p - free), region, max(values[0], 1e-7 * values[-1]), values[-1]
-        )
-        tolerance = 1e-14 * values[-1] * self.bound**2
-        for point in islice(accelerated(problem, free), 0, _MOST_ITERATIONS, 25):
-            if problem.gap(point) <= tolerance:
-                break
-        return point
+        region = self.settings.region(len(free), (self.settings.box or math.inf) / stretch)
+        # The penalty stands beside the errors of all the records, of which only some are fitted.
+        fitted_share = 1 - (self.plan.set_aside or 0)
+        return moments.restricted(free, replace(region, l1=fitted_share * region.l1))
 
-    def findings(self) -> Assessment:
-        noise = self.plan.sigma(self.plan.release(Role.STEP), "lifted_moments")
-        least = 10 * noise * self.plan.data.radius**2
-        return from_moments(self.moments, self.anchor[0], self.parameters[0], least, self.plan.data)
+    @property
+    def _check(self) -> RegressionCheck:
+        releases = [each for each, _ in self.plan.releases]
+        sigmas = {p.statistic: self.plan.sigma(r, p.statistic) for r in releases for p in r.parts}
+        # A fit's error is lower on its own records by about twice its freedom over their number.
+        optimism = 2 * self.freedom / max(self.moments[-2, -2], 1) if self._has_anchor else 0.0
+        sums = within(self.kept, "check")
+        return RegressionCheck(self.broadcast(releases[-1]), sums, sigmas, optimism)

@@ -114,7 +114,10 @@ def test_variants_and_floors_work_too():
         (lambda rows: tune(job(), rows, {"privacy.epsilon": [1, 2]}), r"only keys of \[strategy\]"),
         (lambda rows: tune(job(), rows, {"strategy.lerning_rate": [1, 2]}), "did you mean"),
         (lambda rows: tune(job(), rows, {"strategy.steps": range(1, 10**9)}), "the limit is 24"),
-        (lambda rows: tune(job(), rows, {"strategy.name": ["raco", "qop"]}), "qop is one release"),
+        (
+            lambda rows: tune(job(), rows, {"strategy.name": ["raco", "qop"]}),
+            "qop fits by one release",
+        ),
     ],
 )
 def test_a_series_that_cannot_run_is_refused(act, words):
