@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from flower_raco.assessment.model import Ruling
+from flower_raco.assessment.model import Estimated, Ruling
 from flower_raco.constraints.base import Constraint
 from flower_raco.errors import listing
 from flower_raco.job.job import Job
@@ -86,8 +86,22 @@ class Brief:
                 f"risk about {100 * report.auc.estimate:.0f} times in 100, where guessing gets 50."
             )
         if report.rmse and report.rmse.estimate is not None:
-            said.append(f"A prediction is typically off by about {report.rmse.estimate:.3g}.")
+            said.append(self._errors(report.rmse, report.r_squared))
         return " ".join(said)
+
+    def _errors(self, rmse: Estimated, fit: Estimated | None) -> str:
+        whom = "On new cases, a" if self.report.set_aside else "A"
+        said = f"{whom} prediction is typically off by about {_rounded(rmse.estimate or 0)}"
+        if not rmse.interval:
+            return f"{said}."
+        low, high = map(_rounded, rmse.interval)
+        said += f"; that figure could be from {low} to {high}."
+        if fit and fit.interval and fit.interval[0] > 0:
+            least, most = (f"{end:.0%}" for end in fit.interval)
+            said += f" It explains from {least} to {most} of how the label varies."
+        elif fit and fit.estimate and fit.estimate > 0:
+            said += " The figures cannot show that it does better than predicting the mean."
+        return said
 
     @property
     def privacy(self) -> str:
@@ -150,6 +164,10 @@ class Brief:
         said = _REQUIREMENTS[constraint.kind].format(**words)
         has_several = len(chosen) > 1 and "{value}" in _REQUIREMENTS[constraint.kind]
         return f"For each X of {listing(map(str, chosen), 6)}: {said}" if has_several else said
+
+
+def _rounded(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,.12g}"
 
 
 def _best_guess(epsilon: float, delta: float) -> float:

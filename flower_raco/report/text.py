@@ -8,7 +8,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from flower_raco.assessment.model import Assessment, Estimated
+from flower_raco.assessment.model import NO_LOWER_LIMIT, Assessment, Estimated
 from flower_raco.data.marks import PLAIN
 from flower_raco.data.parsing import number
 from flower_raco.errors import printable
@@ -18,8 +18,8 @@ from flower_raco.report.model import Report, Tried
 OUTSIDE = "Exact figures, outside the privacy guarantee. The intervals allow for sampling."
 CHECKED = "Private check on the training records"
 UNCHECKED = (
-    "QOP spends nothing on a check of its model. Any figures here are rough ones from the released "
-    "moments; measure the model with `evaluate`."
+    "No check measured this model. Any figures here come from the sums that it was fitted to, and "
+    "flatter it; measure the model with `evaluate`."
 )
 STOPPED = "An unfinished training. Measure its model with `evaluate`."
 ADAPTED = "Exact figures on the site's own records, to which the model was fitted"
@@ -49,6 +49,8 @@ def short(value: object) -> str:
 
 
 def interval(ends: Sequence[float] | None) -> str:
+    if ends and ends[0] <= NO_LOWER_LIMIT:
+        return f"at most {ends[1]:.3f}"
     return f"{ends[0]:.3f} to {ends[1]:.3f}" if ends else ""
 
 
