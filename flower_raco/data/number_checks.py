@@ -57,9 +57,12 @@ class NumberChecks:
             )
         elif sliver := self._sliver(column):
             first, last = (column.cell_of(end) if is_date else f"{end:g}" for end in sliver)
+            harm = "a model can hardly tell its values apart"
+            if name == self.parsed.schema.label:
+                harm = "the intervals of a model's errors will be wide"
             yield Finding(
                 f"{name!r} lies between {first} and {last}, a sliver of its bounds {low} to "
-                f"{high}, so a model can hardly tell its values apart; check its unit, or train "
+                f"{high}, so {harm}; check its unit, or train "
                 "with tighter bounds from public knowledge or from `describe`"
             )
 
