@@ -191,6 +191,17 @@ def test_a_stopped_run_finishes_its_plan_also_if_it_stops_again(tmp_path, name):
     assert run.evaluate(given[1])["accuracy"]["estimate"] > 0.7
 
 
+def test_a_stopped_qop_finishes_its_one_release_and_claims_no_figures(tmp_path):
+    folder = copied(tmp_path, "release-0.5")
+    charter, _ = read_checkpoint(folder / "qop" / "checkpoint.safetensors")
+    run = fit(folder / "qop.toml", folder / "rows.csv", out=folder / "qop", resume=True, seed=1)
+    assert (run.report["training"], run.report["epsilon"]) == (charter.training, 20)
+    assert [release["name"] for release in run.report["releases"]] == ["moments"]
+    as_released = [0.1148445, -0.7705464, -0.0407074, 0.6397233, 0.7149492]
+    np.testing.assert_allclose(run.parameters[0], as_released, atol=1e-4)
+    assert run.report["r_squared"] == run.report["rmse"] == {"estimate": None, "interval": None}
+
+
 @pytest.mark.parametrize("name", ["train", "frontier"])
 def test_it_keeps_its_stored_settings_when_the_defaults_change(tmp_path, monkeypatch, name):
     class Changed(FewRoundSettings):

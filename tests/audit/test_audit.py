@@ -62,6 +62,7 @@ def network(name):
         (job(PARITY, strategy=SAMPLED | {"variant": "published"}, colluders=0), 2),
         (job(strategy=QOP, data={"person": "id"}), 4),
         (job(strategy=QOP, trust="trusted"), 2),
+        (job(strategy=QOP, data={"classes": [], "range": [0, 9]}), 1),
         (network("dropout"), 1),
         (network("tied"), 1),
         (network("first token"), 1),
@@ -242,7 +243,10 @@ def rows_weigh_as_people(patch):
 def test_a_planted_fault_is_caught(monkeypatch, fault, settings):
     fault(monkeypatch)
     constraints = [] if settings.get("strategy") == QOP else [PARITY]
-    assert audit(job(*constraints, **settings), 3, rounds=40).is_exceeded
+    found = audit(job(*constraints, **settings), 3, rounds=40)
+    assert found.is_exceeded
+    if not constraints:  # The Wishart release must show it, and not just the check beside it.
+        assert auditing._of_wishart(found.releases[0], 1e-5) > found.claimed_epsilon
 
 
 def shares_for_all_who_enrolled(patch):

@@ -190,4 +190,4 @@ def test_the_first_round_of_qop_imports_nothing(tmp_path):
         f"test_worker.print_late_imports({str(path)!r})"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.stdout.split() == ["1"], done.stderr
+    assert done.stdout.split() == ["2"], done.stderr

@@ -154,7 +154,7 @@ def test_a_run_saved_without_a_calibration_says_so(cli):
     exact = Run.load("old").evaluate("test.csv")
     assert ("auc" in exact, "calibration_error" in exact) == (True, False)
     with pytest.raises(UserError, match="no calibration, since qop"):
-        fit(job(strategy={"name": "qop"}), TEST).risk(TEST)
+        Run.load(stored.with_name("checkpoint-2") / "qop" / "finished").risk("test.csv")
 
 
 def test_many_small_classes_get_probabilities_no_worse_than_their_scores():

@@ -61,6 +61,6 @@ def test_only_the_checks_of_returned_models_pay_for_scores():
     asked = job(PARITY)
     assert scored(job(PARITY, federation={"held_out": True})) == ["check"]
     assert scored(job(strategy={"name": "adaptive-clipping"})) == ["check"]
-    assert scored(job(strategy={"name": "qop"})) == []
+    assert scored(job(strategy={"name": "qop"})) == ["check"]
     assert scored(asked, frontier(asked, [0.05], 1).stages) == ["check_1", "check_2"]
     assert scored(asked, search(asked, {"strategy.steps": [2, 3]}, "accuracy").stages) == ["check"]

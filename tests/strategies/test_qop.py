@@ -12,6 +12,7 @@ from sklearn.linear_model import Lasso
 from sklearn.metrics import r2_score, root_mean_squared_error
 
 from flower_raco import QOP, Job, Run, UserError, fit
+from flower_raco.client.sides import side_of
 from flower_raco.data.adult import JOB
 from flower_raco.data.encoding import encode
 from flower_raco.job.planning import make_plan
@@ -25,6 +26,8 @@ from helpers import (
     COLUMNS,
     PARITY,
     DeployedGrid,
+    Serving,
+    approve,
     cohort_of,
     edit,
     exact_sums,
@@ -74,7 +77,13 @@ def test_delta_is_the_integral_of_the_densities_excess(freedom, epsilon, shift):
 @pytest.mark.parametrize("epsilon", [0.001, 1.0, 1000.0])
 def test_the_plan_costs_what_was_asked(epsilon):
     plan = make_plan(regression(epsilon=epsilon), 1)
-    assert 0.999 * epsilon <= accounting.epsilon_of(tuple(plan.releases), 1e-5) <= epsilon
+    rest, aside = accounting.sides(tuple(plan.releases))
+    assert [[each.name for each, _ in side] for side in (rest, aside)] == [
+        ["moments"],
+        ["survey", "check"],
+    ]
+    for side in (rest, aside):
+        assert 0.998 * epsilon <= accounting.epsilon_of(side, 1e-5) <= epsilon
 
 
 @pytest.mark.parametrize(("trust", "honest"), [("secure", 4), ("local", 1), ("trusted", 0)])
@@ -102,59 +111,95 @@ def test_the_shares_of_honest_sites_add_up_to_the_planned_wishart(trust, honest)
 
 @pytest.mark.parametrize("person", [None, "id"])
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
-def test_a_person_adds_one_vector_within_the_sensitivity(person, size):
+@pytest.mark.parametrize(("radius", "share"), [(None, None), (1e-12, 0.75), (1.5, 1e12), (2, 1e-9)])
+def test_a_person_adds_one_vector_within_the_sensitivity(person, size, radius, share):
     plan = make_plan(regression(data={"person": person}), 1)
     rows = hours(5 if person else 1).assign(id=7, y=1e300)
     records, release = encode(rows, plan.data), plan.release("step")
     records.inputs.numbers[:] = 50
-    broadcast = Broadcast(np.full((1, plan.data.width), size), clip=size)
+    parameters = np.full((1, plan.data.width), size)
+    broadcast = Broadcast(parameters, clip=size, radius=radius, feature_share=share)
     matrix = np.zeros((plan.data.width + 1,) * 2)
     matrix[np.triu_indices(len(matrix))] = exact_sums(cohort_of(records, plan), release, broadcast)[
         "lifted_moments"
     ]
     *others, largest = np.linalg.eigvalsh(matrix, "U")
-    assert 1 - 1e-4 < largest / plan.sensitivity(release, "lifted_moments") ** 2 <= 1
+    least = 0.5 if radius else 1 - 1e-4  # A row that is clipped takes its residual down with it.
+    assert least < largest / plan.sensitivity(release, "lifted_moments") ** 2 <= 1
+    assert np.abs(matrix).max() <= 1
     np.testing.assert_allclose(others, 0, atol=1e-12)
 
 
 def test_a_site_refuses_a_wishart_that_it_has_not_analysed(paths):
     server = Coordinator(paths, job(strategy=NAMED))
-    (stage,) = server.plan.stages
+    stage, check = server.plan.stages
     rows, columns = stage.releases[0].wishart
+
+    def changed(stage, **changes):
+        return stage.model_copy(
+            update={"releases": (stage.releases[0].model_copy(update=changes),)}
+        )
+
     changes = [{"wishart": (1, columns)}, {"sample_rate": 0.5}, {"mechanism": "gaussian"}]
-    stages = [
-        stage.model_copy(update={"releases": (stage.releases[0].model_copy(update=c),)})
-        for c in changes
-    ]
-    for changed in [*stages, stage.model_copy(update={"count": 2})]:
+    changes += [{"set_aside": True}, {"records": "held_out"}]
+    refused = [(changed(stage, **each), check) for each in changes]
+    refused += [(stage.model_copy(update={"count": 2}), check)]
+    refused += [(stage, changed(stage, name="again", set_aside=True), check)]
+    for records in ("training", "held_out"):
+        refused += [(stage, check, changed(check, name="more", set_aside=False, records=records))]
+    for stages in refused:
         with pytest.raises(UserError):
-            Plan.checked(server.plan.model_copy(update={"stages": (changed,)}).model_dump(), "it")
-    thinner = stage.releases[0].model_copy(update={"wishart": (rows, columns // 2)})
-    plan = server.plan.model_copy(
-        update={"stages": (stage.model_copy(update={"releases": (thinner,)}),)}
-    )
-    assert server.invite(plan=plan) == "NOISE"
+            Plan.checked(server.plan.model_copy(update={"stages": stages}).model_dump(), "it")
+    thinner = changed(stage, wishart=(rows, columns // 2)), check
+    barer = stage, changed(check, noise_multiplier=check.releases[0].noise_multiplier / 2)
+    for stages in (thinner, barer):
+        assert server.invite(plan=server.plan.model_copy(update={"stages": stages})) == "NOISE"
 
 
-def test_as_epsilon_grows_the_fit_approaches_least_squares():
+def test_a_label_takes_only_the_sums_of_its_own_kind():
+    of_range, of_classes = make_plan(regression(), 1), make_plan(job(strategy=NAMED), 1)
+    for plan, other in ((of_range, of_classes), (of_classes, of_range)):
+        with pytest.raises(UserError, match="a label of this kind has no"):
+            Plan.checked(plan.model_copy(update={"stages": other.stages}).model_dump(), "it")
+
+
+@pytest.fixture
+def fitted_rows(monkeypatch):
+    """The features and labels of the people who were not set aside, in the latest run."""
+    found = {}
+
+    def watched(records, plan, release, training):
+        side = side_of(records, plan, release, training)
+        if not release.set_aside:
+            found.update(inputs=side.inputs.dense(), labels=side.targets)
+        return side
+
+    monkeypatch.setattr("flower_raco.client.calculator.side_of", watched)
+    return found
+
+
+def test_as_epsilon_grows_the_fit_approaches_least_squares(fitted_rows):
     rows, distances = hours(), []
-    inputs = encode(rows, regression().data).inputs.dense()
-    best = inputs @ np.linalg.lstsq(inputs, rows["y"])[0]
     for epsilon in (0.3, 3.0, 1000.0, math.inf):
-        predicted = fit(regression(epsilon=epsilon), rows, seed=0).predict(rows)["prediction"]
-        distances.append(root_mean_squared_error(predicted, best))
+        run = fit(regression(epsilon=epsilon), rows, seed=0)
+        inputs = fitted_rows["inputs"]
+        best = inputs @ np.linalg.lstsq(inputs, fitted_rows["labels"])[0]
+        distances.append(root_mean_squared_error(inputs @ run.parameters[0], best))
     assert distances == sorted(distances, reverse=True)
     assert distances[2] < 0.06
-    assert distances[3] < 1e-6
+    assert distances[3] < 0.01  # What is left is the ridge against sampling error.
 
 
-def test_the_penalty_matches_the_lasso_and_the_box_holds():
-    rows = hours(500)
-    run = fit(regression({"l1": 200.0}, epsilon=math.inf), rows)
-    lasso = Lasso(200 / 500, tol=1e-10).fit(inputs := run.encode(rows).astype(float), rows["y"])
-    np.testing.assert_allclose(run.predict(rows)["prediction"], lasso.predict(inputs), atol=1e-3)
+def test_the_penalty_matches_the_lasso_and_the_box_holds(fitted_rows):
+    rows = hours(2000)
+    run = fit(regression({"l1": 800.0}, epsilon=math.inf), rows, seed=0)
+    inputs, labels = fitted_rows["inputs"], fitted_rows["labels"]
+    lasso = Lasso(0.7 * 800 / len(labels), tol=1e-10).fit(inputs[:, :-1], labels)
+    np.testing.assert_allclose(inputs @ run.parameters[0], lasso.predict(inputs[:, :-1]), atol=0.05)
     assert (run.state["weight"] == 0).sum() >= 5
-    assert np.abs(fit(regression({"box": 0.5}), rows).state["weight"]).max() == 0.5
+    assert np.abs(fit(regression({"box": 0.5}), rows, seed=0).state["weight"]).max() == 0.5
+    of_classes = fit(job(strategy=NAMED | {"box": 0.5}), table(2000), seed=0)
+    assert np.abs(of_classes.state["weight"]).max() == pytest.approx(0.5)
 
 
 def test_an_earlier_run_as_anchor_helps_a_small_table(tmp_path):
@@ -173,15 +218,47 @@ def test_adult_reaches_its_accuracy(adult, sites):
     assert run.evaluate(adult[1])["accuracy"]["estimate"] >= 0.843
 
 
+def test_a_serving_site_answers_the_survey_and_the_check(tmp_path):
+    paths, asked = make_sites(tmp_path, {"a": hours(6000)}), regression()
+    asked = asked.replace(federation={"sites": 1})
+    approve(paths, asked)
+    run = QOP.from_job(asked).start(DeployedGrid(paths, app=Serving()))
+    assert run.report["rmse"]["estimate"] == pytest.approx(3, rel=0.25)
+    assert statement(paths["a"]).epsilon == pytest.approx(1, rel=1e-3)
+
+
+def rare(rows, seed):
+    """Two in a hundred are of the second class."""
+    frame = table(rows, seed)
+    is_rare = np.random.default_rng(seed + 9).logistic(size=rows) + 1.3 * frame["score"] > 5.1
+    return frame.assign(y=np.where(is_rare, "yes", "no"))
+
+
+def test_two_classes_get_chances_also_for_a_rare_outcome_and_from_an_anchor(tmp_path):
+    new = rare(20_000, 1)
+    is_yes = (new["y"] == "yes").to_numpy()
+    run = fit(job(strategy=NAMED), rare(20_000, 0), out=tmp_path / "run", seed=0)
+    anchored = fit(job(strategy=NAMED | {"anchor": str(tmp_path / "run")}), rare(8000, 2), seed=0)
+    for each in (run, anchored):
+        risks = each.risk(new).to_numpy()
+        top = np.argsort(risks)[-2000:]
+        assert risks.mean() == pytest.approx(is_yes.mean(), rel=0.3)
+        assert risks[top].mean() == pytest.approx(is_yes[top].mean(), rel=0.4)
+    assert run.risk(new.assign(sex=None, region=None)).mean() < 2 * is_yes.mean()
+    low, high = run.report["accuracy"]["interval"]
+    assert low <= run.evaluate(new)["accuracy"]["estimate"] <= high
+    assert (run.report["exchanges"], run.report["records"]) == (3, pytest.approx(20_000, rel=0.05))
+
+
 @pytest.mark.parametrize("trust", ["local", "secure", "trusted"])
-def test_real_sites_train_in_two_exchanges_and_are_charged_once(tmp_path, trust):
+def test_real_sites_train_in_four_exchanges_and_are_charged_once(tmp_path, trust):
     paths = make_sites(tmp_path, {name: hours(6000, at) for at, name in enumerate("abc")})
     for path in paths.values():
         edit(path, '"local", "secure"', '"local", "secure", "trusted"')
     run = QOP.from_job(regression(trust=trust).replace(federation={"sites": 3})).start(
         DeployedGrid(paths)
     )
-    assert (run.report["exchanges"], run.report["private"]) == (2, True)
+    assert (run.report["exchanges"], run.report["private"]) == (4, True)
     assert run.evaluate(hours(seed=9))["rmse"]["estimate"] < 3.5
     assert statement(paths["a"]).epsilon == pytest.approx(1, rel=1e-6)
 
@@ -200,10 +277,11 @@ def test_regression_from_the_command_line(cli):
     assert found["rmse"]["estimate"] == pytest.approx(root_mean_squared_error(rows["y"], predicted))
     assert found["r_squared"]["estimate"] == pytest.approx(r2_score(rows["y"], predicted))
     assert report["rmse"]["estimate"] == pytest.approx(found["rmse"]["estimate"], rel=0.1)
-    (release,) = report["releases"]
+    _, release, _ = report["releases"]
     freedom = release["degrees_of_freedom"] - release["dimension"] + 1
     assert wishart.epsilon_of(2 / release["scale"], freedom, 1e-5) == pytest.approx(20)
-    assert "RMSE" in Path("run/report.html").read_text()
+    page = Path("run/report.html").read_text()
+    assert all(words in page for words in ("RMSE", "On new cases", "set aside from training"))
 
 
 @pytest.mark.parametrize(
