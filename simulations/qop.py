@@ -1,4 +1,4 @@
-"""QOP: the default on real tables, the paper's comparison, and its two solvers.
+"""QOP: the default on real tables and awkward labels, the paper's comparison, and its two solvers.
 
 The paper leaves out the noise on the output, which the product never does, and its baselines are
 not in the product. So those two cases use the package's mathematics directly.
@@ -6,7 +6,7 @@ not in the product. So those two cases use the package's mathematics directly.
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -21,10 +21,27 @@ from flower_raco.perturbation.solvers import Problem, Region, accelerated
 from simulations import tables
 from simulations.runner import Row, Runner, grid, panels
 
-CASES = ("tables", "box", "solvers")
+CASES = ("tables", "labels", "box", "solvers")
 ROWS, FEATURES, ROW_NORM, EPSILON, DELTA, STEPS, CLIP = 300, 100, 5.0, 0.5, 0.01, 1_000, 1e4
 SMOOTHNESS = FEATURES * ROW_NORM**2
 _METHODS = ["LOP", "clipped LOP", "QOP", "the anchor alone"]
+_NEW_ROWS = 100_000
+_LABELS: dict[str, tuple[list[int], Callable[[Floats, Floats, Floats], Floats]]] = {
+    "skewed": ([0, 50_000], lambda signal, error, _: np.exp(7 + 0.7 * signal + 0.7 * error)),
+    "mostly zero": ([0, 50_000], lambda s, e, u: (s + e > 1.5) * np.exp(7 + 0.3 * s + 2 * u)),
+    "spikes": ([0, 50_000], lambda s, e, u: np.where(u < 0.003, 40_000, 1_000 + 200 * (s + e))),
+    "normal": ([0, 100], lambda signal, error, _: 50 + 7 * (signal + error)),
+    "far and narrow": ([0, 10_000], lambda signal, error, _: 9_000 + 20 * (signal + error)),
+    "noise": ([0, 100], lambda _, error, __: 50 + 10 * error),
+}
+"""Each label's range, and how it follows from a signal, an error and a uniform draw."""
+_SETTINGS = [
+    *(("skewed", rows, 1.0) for rows in (5_000, 1_000, 50_000)),
+    ("skewed", 5_000, 8.0),
+    *((label, 5_000, 1.0) for label in ("mostly zero", "spikes", "far and narrow", "normal")),
+    ("normal", 50_000, 1.0),
+    *(("noise", rows, 1.0) for rows in (300, 2_000)),
+]
 
 
 def run(runner: Runner, names: list[str]) -> pd.DataFrame:
@@ -35,6 +52,17 @@ def run(runner: Runner, names: list[str]) -> pd.DataFrame:
         trials = runner.sweep("qop-tables", _on_a_table, points).drop(columns="seed")
         long = trials.melt(["data", "sites"]).groupby(["data", "sites", "variable"])["value"]
         found += [long.agg(["mean", "min", "max"])]
+    if "labels" in names:
+        settings = _SETTINGS[:1] if runner.quick else _SETTINGS
+        points = [
+            point
+            for label, rows, epsilon in settings
+            for point in grid(label=[label], rows=[rows], epsilon=[epsilon], seed=runner.seeds(40))
+        ]
+        trials = runner.sweep("qop-labels", _on_a_label, points).drop(columns="seed")
+        keys = ["label", "rows", "epsilon"]
+        each = trials.melt(keys).astype({"value": float}).groupby([*keys, "variable"], sort=False)
+        found += [each["value"].agg(["mean", "median", "min", "max"])]
     if "box" in names:
         boxes = np.logspace(-2, 3, 2 if runner.quick else 11).round(4).tolist()
         trials = runner.sweep("qop-box", _in_a_box, grid(box=boxes, seed=runner.seeds(10)))
@@ -77,6 +105,36 @@ def _on_a_table(data: str, sites: int, seed: int) -> Row:
     )
     errors = tested @ np.linalg.lstsq(inputs, rows[label], rcond=1e-6)[0] - table.test[label]
     return {"error over least squares": found["rmse"]["estimate"] ** 2 / float(np.mean(errors**2))}
+
+
+def _on_a_label(label: str, rows: int, epsilon: float, seed: int) -> Row:
+    """A regression on six normal features, beside least squares without privacy on all the rows."""
+    rng, (ends, made_from) = np.random.default_rng(seed), _LABELS[label]
+    count = rows + _NEW_ROWS
+    features = rng.normal(size=(count, 6)).clip(-4, 4)
+    labels = made_from(features.sum(axis=1) / 6**0.5, rng.normal(size=count), rng.random(count))
+    labels = labels.clip(ends[0], ends[1])
+    frame = pd.DataFrame(features[:rows]).add_prefix("x")
+    data = {"label": "y", "range": ends, "columns": {c: {"min": -4, "max": 4} for c in frame}}
+    job = {"data": data, "privacy": {"epsilon": epsilon, "delta": 1e-5}}
+    trained = raco.fit(job, frame.assign(y=labels[:rows]), seed=seed)
+    inputs = np.c_[features / 4, np.ones(count)]
+
+    def error_of(parameters: Floats) -> float:
+        return float(np.mean(((inputs[rows:] @ parameters).clip(*ends) - labels[rows:]) ** 2))
+
+    error, variance = error_of(trained.parameters[0]), float(labels[rows:].var())
+    fit, rmse = trained.report["r_squared"], trained.report["rmse"]
+    plain = error_of(np.linalg.lstsq(inputs[:rows], labels[:rows])[0])
+    return {
+        "R squared": 1 - error / variance,
+        "of least squares": 1 - plain / variance,
+        "estimate": fit["estimate"],
+        "low": fit["interval"][0],
+        "high": fit["interval"][1],
+        "covered": fit["interval"][0] <= 1 - error / variance <= fit["interval"][1],
+        "RMSE covered": rmse["interval"][0] <= math.sqrt(error) <= rmse["interval"][1],
+    }
 
 
 def _papers_objective(box: float, rng: np.random.Generator) -> Perturbed:
