@@ -63,7 +63,8 @@ def test_a_serving_site_never_runs_the_app_that_a_supernode_does(tmp_path):
         assert flower.processes["north"].wait(60) == 0
         events = [line.split()[2] for line in flower.log("north").splitlines()]
         events = [event for event in events if event != "overran"]
-        assert events == ["serving", "joined", "enrolled", "finished", "answered", "stopped"]
+        rounds = ["answered", "finished", "answered"]
+        assert events == ["serving", "joined", "enrolled", *rounds, "stopped"]
 
         flower.start_node("stock", site)
         flower.flwr("run", "app", "--run-config", f"out='{tmp_path / 'again'}'")

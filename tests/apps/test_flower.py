@@ -137,4 +137,4 @@ def test_real_sites_train_a_model_from_a_factory_and_then_qop(tmp_path):
                 "run", name, "--stream", "--run-config", f"out='{tmp_path / name}-run'"
             )
             assert (tmp_path / f"{name}-run" / "report.json").exists(), log
-    assert [charge.rounds for charge in statement(sites["north"]).charges] == [4, 1]
+    assert [charge.rounds for charge in statement(sites["north"]).charges] == [4, 2]
