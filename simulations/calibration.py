@@ -52,7 +52,7 @@ def _trial(case: str, rows: int, epsilon: float, floor: bool, seed: int) -> Row:
     job = {
         "data": table.data,
         "privacy": {"epsilon": epsilon, "delta": 1e-5},
-        "constraints": [raco.Recall(bound=_FLOOR)] if floor else [],
+        "constraints": [raco.Recall(bound=_FLOOR, on="records")] if floor else [],
     }
     trained = raco.fit(job, training, seed=int(draw.integers(2**31)))
     test = table.test.head(_MOST_TESTED)

@@ -22,7 +22,7 @@ def job_for(case: str) -> dict[str, Any]:
     return {
         "data": tables.BY_NAME[case]().data,
         "privacy": {"epsilon": 1.0, "delta": 1e-5},
-        "constraints": [raco.Recall(bound=CASES[case])],
+        "constraints": [raco.Recall(bound=CASES[case], on="records")],
     }
 
 

@@ -31,7 +31,7 @@ def model_of(run: Run) -> onnx.ModelProto:
     inputs = _input_names(schema.read_by_model, output_names(schema, report.calibration))
     add_outputs(graph, _logits(graph, run, inputs), schema, report.calibration)
     if schema.classes and not report.calibration:
-        why = "qop makes no check" if run.job.strategy.name == "qop" else "it was saved without one"
+        why = "qop made no check" if run.job.strategy.name == "qop" else "it was saved without one"
         _warn(
             "the file has no `risk` output, and its `probabilities` are the raw `scores`: "
             f"this run has no calibration, since {why}"

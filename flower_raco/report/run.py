@@ -139,9 +139,7 @@ class Run:
             raise UserError("a regression has no classes, and so no risks or scores")
         if risk and not calibration:
             if self.job.strategy.name == "qop":
-                raise UserError(
-                    "this run has no calibration, since qop makes no check of its model"
-                )
+                raise UserError("this run has no calibration, since qop made no check of its model")
             raise UserError("this run has no calibration; train it again to get calibrated risks")
         parsed = read_checked(
             data, schema, schema.read_by_model, Embedder(images, only_predicts=True)
