@@ -51,7 +51,7 @@ CASES = {
     "income-odds": Case(_income, "linear", _gap("equalized_odds", "SEX", 0.08)),
     "income-in-full-misses": Case(tables.acs_income_in_full, "linear", _misses(0.15)),
 }
-_EPSILONS = 1.0, 3.0, 8.0
+_EPSILONS = [1.0, 3.0, 8.0]
 
 
 def run(runner: Runner, names: list[str]) -> pd.DataFrame:

@@ -12,13 +12,13 @@ from scipy.special import logit
 
 from flower_raco.arrays import Floats
 from flower_raco.assessment.calibration import (
-    MIDDLES,
     calibrated,
     exact_counts,
     own_calibration,
     risks_of,
     scores_of,
 )
+from flower_raco.assessment.evidence import MIDDLES
 from flower_raco.assessment.model import Assessment, Calibration, Json
 from flower_raco.client.simulated import site_names
 from flower_raco.constraints.base import Constraint
