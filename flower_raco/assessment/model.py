@@ -12,6 +12,11 @@ NO_LOWER_LIMIT = -1e15
 """The lower end of an interval that has none, since JSON has no infinity."""
 
 
+def percentage(share: float) -> str:
+    """A share as a percentage with two significant digits."""
+    return f"{float(f'{100 * share:.2g}'):g}%"
+
+
 class Reported(Validated):
     """The base of all that a report holds. Its JSON has just the keys that it was given."""
 
@@ -70,6 +75,14 @@ class Ruling(Estimated):
     @property
     def about(self) -> str:
         return "new records" if self.on == "population" else "these records"
+
+    @property
+    def qualified(self) -> str:
+        """The verdict for a table that has no room for `scope`, with any share that it left out."""
+        share = self.left_out
+        if not (share and share.estimate and share.interval and share.interval[0] > 0):
+            return self.verdict
+        return f"{self.verdict}, leaving out {percentage(share.estimate)}"
 
     @property
     def remarks(self) -> str:

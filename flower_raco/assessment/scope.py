@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from flower_raco.assessment.model import Estimated, Json
+from flower_raco.assessment.model import Estimated, Json, percentage
 from flower_raco.constraints.algebra import Rates
 from flower_raco.constraints.estimate import Estimate, rate_intervals, z_score
 from flower_raco.constraints.histogram import Histogram
@@ -39,7 +39,7 @@ def _classes(estimate: Estimate) -> str:
 
 
 def _places(estimate: Estimate, sites: int) -> str:
-    if estimate.rows.scope.is_by_site:
+    if estimate.rows.scope.is_by_site and sites != 1:
         return ", site by site"
     if sites > 1:
         return f", at all {sites} sites together and not at each"
@@ -49,7 +49,7 @@ def _places(estimate: Estimate, sites: int) -> str:
 def _share_left_out(estimate: Estimate, histogram: Histogram) -> Estimated | None:
     """The share of the rows in no declared group, or None if they are bounded or known absent."""
     rows, scope = estimate.rows, estimate.rows.scope
-    if not (scope.undeclared and (scope.excludes_undeclared or estimate.leaves_out_undeclared)):
+    if not (scope.undeclared and (scope.excludes_undeclared or estimate.left_out)):
         return None
     own = histogram.within(rows.partition.span)
     share = Rates([(scope.undeclared[1], rows.partition.everyone)])
@@ -64,11 +64,16 @@ def _left_out(estimate: Estimate, share: Estimated) -> str:
     scope = estimate.rows.scope
     assert scope.undeclared
     low, high = share.interval or (0, 1)
-    if low > 0 and share.estimate:
-        amount = f"about {float(f'{100 * share.estimate:.2g}'):g}% of all"
-    else:
-        amount = f"if there are any (at most {math.ceil(1000 * high) / 10:g}% of all)"
-    why = "are left out, as the job asks"
-    if not scope.excludes_undeclared:
-        why = "are too few to judge and are left out"
-    return f"rows with {scope.undeclared[0]}, {amount}, {why}"
+    is_shown = low > 0 and share.estimate
+    amount = f"if there are any (at most {math.ceil(1000 * high) / 10:g}% of all)"
+    if is_shown:
+        amount = f"about {percentage(share.estimate or 0)} of all"
+    who = f"rows with {scope.undeclared[0]}, {amount},"
+    if scope.excludes_undeclared:
+        return f"{who} are left out, as the job asks"
+    is_partly = estimate.rows.is_undeclared.any()
+    if not is_partly and not (is_shown and estimate.rows.reads_label):
+        return f"{who} are too few to judge and are left out"
+    names = (f"{r.what} for {r.group}" if scope.is_by_site else r.what for r in estimate.left_out)
+    rates = listing(dict.fromkeys(f"the {name}" for name in names), 3)
+    return f"{who} are left out where too few of them count to judge: in {rates}"

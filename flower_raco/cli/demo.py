@@ -43,7 +43,7 @@ def demo(
             [row("No constraint", free), row(f"Gap at most {bound:g}", fair)],
         ),
         "",
-        f"Private check of the gap on the training records: {check['verdict']} "
+        f"Private check of the gap, for new records: {check['verdict']} "
         f"({text.interval(check['interval'])}).",
         "These are two runs on public data. On private data, each would spend its own budget.",
     )

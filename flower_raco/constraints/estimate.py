@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from flower_raco.arrays import Floats, Mask
-from flower_raco.constraints.algebra import Rates, Rows
+from flower_raco.constraints.algebra import Rate, Rates, Rows
 from flower_raco.constraints.histogram import Histogram
 
 # Half of the 5% that the intervals may miss is kept back, since combining them is approximate.
@@ -52,8 +52,8 @@ class Estimate:
     """The index of the line that may be furthest past the bound."""
     on_population: bool
     """Whether the interval allows for sampling, and so is about new records."""
-    leaves_out_undeclared: bool = False
-    """Whether `rows` lacks rates of the undeclared group, because those rest on too few records."""
+    left_out: tuple[Rate, ...] = ()
+    """The rates of undeclared rows that `rows` lacks, because they rest on too few records."""
 
     @property
     def verdict(self) -> Verdict:

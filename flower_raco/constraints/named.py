@@ -81,7 +81,11 @@ class Named(Constraint):
         groups = [_Group(*each) for each in partition.groups(self.by)]
         undeclared = partition.undeclared(self.by)
         if undeclared and self.undeclared == "group":
-            groups.append(_Group(*undeclared, is_undeclared=True))
+            name, members = undeclared
+            if SITE not in self.by:
+                return [*groups, _Group(name, members, is_undeclared=True)]
+            for site, at_site in partition.groups([SITE]):
+                groups.append(_Group(f"{site}, {name}", members & at_site, is_undeclared=True))
         return groups
 
 

@@ -7,6 +7,7 @@ gap, they are bounded like any other group.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -70,7 +71,7 @@ def estimate_all(constraints: Sequence[Rows], histogram: Histogram) -> list[Esti
 
     def without(rows: Rows, rates: Mask) -> Estimate:
         found = estimate(rows.without(rates), histogram, claims=len(constraints))
-        return replace(found, leaves_out_undeclared=bool(rates.any()))
+        return replace(found, left_out=tuple(compress(rows.rates, rates)))
 
     estimates = []
     for rows in constraints:

@@ -47,6 +47,10 @@ from flower_raco.statistics.scores import EDGES
 
 _LEAST_SLOPE = 0.3
 """A floor on how fast the risk's log-odds rise with the score, by which a change is divided."""
+_KEPT_NEAR = (
+    "This site's rates are kept near those that the shared model has here, which can put another "
+    "bound out of reach."
+)
 _EVEN_SAY = 200
 """With so many rows of a class, their labels have as much say in its calibration as the refit."""
 
@@ -127,10 +131,12 @@ def _for_one_site(shared: Run, site: str, is_named: bool) -> tuple[Job, list[str
     for each in shared.job.constraints:
         if is_measurable(each):
             kept.append(each)
+            if isinstance(each, Compared) and SITE in each.by:
+                notes.append(f"{each.title} is judged only within this site. {_KEPT_NEAR}")
             continue
         note = f"{each.title} cannot be measured at one site, and has no verdict."
         if isinstance(each, Compared):
-            note += " This site's rates are kept near those that the shared model has here."
+            note += f" {_KEPT_NEAR}"
         notes.append(note)
     return shared.job.replace(constraints=kept, federation={}), notes
 

@@ -137,5 +137,6 @@ def selection_for(bound: OwnBound, shared: Floats) -> Iterator[Limit]:
     at = int(np.argmax(sizes * rows.over.any(axis=0)))
     enough = SELECTED_FOR_RATIO if rows.on_population else FEW_RECORDS
     least = min(enough / sizes[at], rows.values(bound.members @ shared)[at])
-    floor = Rows([Line("selected", [(1, rows.rates[at])])], rows.partition, "", least, True)
+    largest = replace(rows.rates[at], is_undeclared=False)
+    floor = Rows([Line("selected", [(1, largest)])], rows.partition, "", least, True)
     yield replace(within_bound(replace(bound, rows=floor)), price=MARGIN_PRICE)

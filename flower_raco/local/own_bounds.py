@@ -168,7 +168,8 @@ class OwnBound:
             )
         return (
             "No model was found that meets it here, and that is no further past any other "
-            "bound than the shared model is. Loosen a bound, or add more telling features."
+            "bound than the shared model is, be it one between sites. Loosen a bound, or add more "
+            "telling features."
         )
 
 

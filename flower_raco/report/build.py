@@ -15,6 +15,7 @@ from flower_raco.assessment.evidence import Outcomes
 from flower_raco.assessment.model import Assessment, Json
 from flower_raco.assessment.rates import assess
 from flower_raco.assessment.usefulness import warnings_about
+from flower_raco.constraints.estimate import Estimate
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.constraints.optimism import widening_for
 from flower_raco.constraints.undeclared import estimate_all
@@ -28,6 +29,10 @@ from flower_raco.report.small_delta import with_small_delta
 from flower_raco.settings import FORMAT_VERSION
 
 _PACKAGES = ("flower-raco", "flwr", "dp-accounting", "numpy", "cryptography")
+_STEERED_BY_LEFT_OUT = (
+    "The rows that are left out seemed past the bound in training, which steered the model towards "
+    'it for them too. That can cost accuracy; undeclared = "exclude" ignores them.'
+)
 
 
 class Conduct(NamedTuple):
@@ -133,6 +138,8 @@ def findings_of(
             advice = advise(estimates[at], check.histogram, plan.epsilon, rivals)
             if ruling.verdict == "missed" and job.strategy.name != "raco":
                 advice = 'This strategy only measures it. Set name = "raco" to train for it.'
+            if _was_steered_by_left_out(estimates[at], more.get("multipliers", {})):
+                advice = " ".join(filter(None, [advice, _STEERED_BY_LEFT_OUT]))
             added: Json = {"advice": advice}
             own = on_records(estimates[at], checks["training"].histogram, len(estimates))
             added |= {"on_records": own} if own else {}
@@ -169,6 +176,12 @@ def _joined(job: Job, fitted: Assessment, aside: Assessment) -> Json:
         "records": (fitted.records or 0) + (aside.records or 0),
         "records_set_aside": aside.records,
     }
+
+
+def _was_steered_by_left_out(found: Estimate, multipliers: Mapping[str, float]) -> bool:
+    """Whether the training ended with a price on a line whose rate the verdict leaves out."""
+    own = [name for name in multipliers if name.startswith(f"{found.rows.name}: ")]
+    return any(rate.what in name and rate.group in name for rate in found.left_out for name in own)
 
 
 def _was_priced(history: pd.DataFrame, more: Json) -> bool:

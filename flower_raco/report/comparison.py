@@ -41,7 +41,7 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         for ruling in found.constraints if found else ():
             seen[ruling.name] += 1
             again = f" ({seen[ruling.name]})" if seen[ruling.name] > 1 else ""
-            asked = f"{ruling.verdict}: {ruling.limit} {ruling.bound:g} on {ruling.about}"
+            asked = f"{ruling.qualified}: {ruling.limit} {ruling.bound:g} on {ruling.about}"
             yield prefix + ruling.name + again, f"{_told(ruling)}; {asked}"
 
 

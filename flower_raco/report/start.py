@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from os import PathLike
 
 from flower_raco.arrays import Floats
-from flower_raco.constraints.named import Churn
+from flower_raco.constraints.base import Constraint
+from flower_raco.constraints.named import Churn, Named
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError, listing
 from flower_raco.job.job import Job
@@ -56,9 +57,16 @@ class Start:
         return Inheritance(report.multipliers, worth, _bounds(job) != _bounds(self.run.job))
 
 
-def _bounds(job: Job) -> set[tuple[str, float]]:
+def _bounds(job: Job) -> set[tuple[object, ...]]:
     """The bounds that make a model move. One on churn only holds it where it is."""
-    return {(each.title, each.bound) for each in job.constraints if not isinstance(each, Churn)}
+
+    def meaning(constraint: Constraint) -> tuple[object, ...]:
+        undeclared = (
+            constraint.undeclared if isinstance(constraint, Named) and constraint.by else ""
+        )
+        return constraint.title, constraint.bound, constraint.on, undeclared
+
+    return {meaning(each) for each in job.constraints if not isinstance(each, Churn)}
 
 
 def _differences(earlier: Job, job: Job) -> Iterator[str]:

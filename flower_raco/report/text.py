@@ -78,10 +78,10 @@ def trials(report: Report) -> tuple[str, list[str], list[list[str]]] | None:
         return f"{figure(found.estimate)} ({interval(found.interval)})"
 
     def verdicts(trial: Tried) -> str:
-        return ", ".join(ruling.verdict for ruling in trial.constraints)
+        return ", ".join(ruling.qualified for ruling in trial.constraints)
 
     if frontier := report.frontier:
-        rows = [[p.label, told(at), at.verdict, told(p.accuracy)] for p, at in frontier.reached]
+        rows = [[p.label, told(at), at.qualified, told(p.accuracy)] for p, at in frontier.reached]
         heading = f"The frontier of {report.constraints[frontier.constraint - 1].name}"
         return heading, ["Bound", "Reached", "Verdict", "Accuracy"], rows
     if search := report.search:

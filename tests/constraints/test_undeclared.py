@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from flower_raco import Run, fit
+from flower_raco import Run, adapt, fit
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.constraints.undeclared import estimate_all
 
-from helpers import PARITY, job, quick_job, table
+from helpers import COLUMNS, PARITY, job, quick_job, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::flower_raco.errors.DataWarning")
 ROWS = table(20_000)
@@ -88,3 +88,40 @@ def test_a_verdict_says_whether_it_counts_people_which_classes_and_which_sites()
     assert recall["scope"].startswith("counting people")
     assert "each of the classes “low”, “mid”, “high”, at all 3 sites together" in recall["scope"]
     assert parity["scope"].endswith("over all classes, site by site")
+
+
+def test_by_site_they_are_a_group_at_each_site():
+    (rows,) = job({"kind": "recall", "by": ["@site", "sex"], "bound": 0.7}).rows(["a", "b"])
+    mass = np.zeros((3, 3, 2, 2))
+    mass[:2, :, 1] = 200, 1800
+    mass[0, 2, 1] = 300, 200
+    (found,) = estimate_all([rows], NoisyHistogram(mass.reshape(-1, 2), 1, 1))
+    assert (found.verdict, found.value) == ("missed", pytest.approx(0.4))
+
+
+def test_many_rows_with_few_positives_are_left_out_of_the_named_rate_and_tables_say_so(cli):
+    is_blank = (ROWS.index % 3 == 0) & ((ROWS["y"] == "no") | (ROWS.index % 300 == 0))
+    odds = {"kind": "equalized_odds", "by": "sex", "bound": 0.1}
+    (entry,) = fit(job(odds), without_sex(is_blank), out="run", seed=0).report["constraints"]
+    assert entry["scope"].endswith("judge: in the rate of predicting yes when the label is yes")
+    assert "leaving out 2" in " ".join(cli("compare", "run").out.split())
+
+
+def test_the_report_says_if_rows_that_it_leaves_out_steered_the_training():
+    rows = without_sex(ROWS["age"].rank(method="first") > 19_850)
+    hidden = {"columns": COLUMNS | {"sex": COLUMNS["sex"] | {"feature": False}}}
+    (entry,) = fit(job(PARITY, data=hidden, epsilon=8.0), rows, seed=0).report["constraints"]
+    assert ("left_out" in entry, "steered the model" in entry["advice"]) == (True, True)
+
+
+def test_a_ratio_is_adapted_where_they_are_the_largest_group():
+    run = fit(quick_job({"kind": "parity_ratio", "by": "sex", "bound": 0.8}), table(), seed=0)
+    own = table(600, 1)
+    adapted = adapt(run, own.assign(sex=own["sex"].mask(own.index % 2 == 0)))
+    assert adapted.report["constraints"][0]["verdict"] == "met"
+
+
+def test_a_start_that_meant_other_records_or_groups_is_free_to_move():
+    earlier = fit(quick_job(PARITY | {"on": "records"}), ROWS, seed=0)
+    later = fit(quick_job(PARITY), table(1000, 1), start=earlier, seed=0)
+    assert later.report["start"]["share"] == 0.5
