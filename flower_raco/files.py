@@ -17,12 +17,16 @@ def write_atomically(path: Path, content: bytes | str, *, secret: bool = False) 
         draft.replace(path)
 
 
+def write_secret_once(path: Path, content: bytes) -> None:
+    """Write a file atomically and for its owner alone, unless another writer was first."""
+    with _draft(path, content, secret=True) as draft, suppress(FileExistsError):
+        path.hardlink_to(draft)
+
+
 def secret_at(path: Path) -> bytes:
     """Random bytes kept in a file for its owner alone, made by whoever asks first."""
     if not path.exists():
-        fresh = secrets.token_bytes(SECRET_BYTES)
-        with _draft(path, fresh, secret=True) as draft, suppress(FileExistsError):
-            path.hardlink_to(draft)
+        write_secret_once(path, secrets.token_bytes(SECRET_BYTES))
     return read_secret(path)
 
 

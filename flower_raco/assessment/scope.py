@@ -26,7 +26,11 @@ def scope_of(estimate: Estimate, histogram: Histogram, schema: Schema, sites: in
     share = _share_left_out(estimate, histogram)
     if share is None:
         return {"scope": words}
-    return {"scope": f"{words}; {_left_out(estimate, share)}", "left_out": share}
+    words += f"; {_left_out(estimate, share)}"
+    if estimate.figure_with_left_out is not None:
+        figure = estimate.figure_with_left_out
+        words += f", although with them the figure is past the bound, at about {figure:.2f}"
+    return {"scope": words, "left_out": share}
 
 
 def _classes(estimate: Estimate) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 
 from flower_raco.arrays import Floats
 from flower_raco.audit import bounds, low_bits, threshold
-from flower_raco.audit.canary import canaries, only_the_last, worst_broadcast
+from flower_raco.audit.canary import canaries, clipping_rows, only_the_last, worst_broadcast
 from flower_raco.audit.observer import Observer
 from flower_raco.audit.roll_call import RollCall
 from flower_raco.data.records import Records
@@ -97,17 +97,21 @@ def audit(
     if fault:
         plan = _on_everyone(plan)
     observers = [Observer(plan, model, worst_broadcast(model), claims) for claims in _claims(plan)]
+    # The lifted moments reach their full norm only unclipped, so their clipping is tried apart.
+    is_lifted = any(release.wishart for release, _ in plan.releases)
+    clipping = [Observer(plan, model, clipping_rows(model))] if is_lifted else []
     # A part has four bounds on its variance. A release has two on its sample, and two a guesser.
     each = 2 + 2 * low_bits.GUESSERS
     risk = (1 - CONFIDENCE) / sum(4 * len(release.parts) + each for release, _ in plan.releases)
-    risk /= len(observers)
+    risk /= len(observers + clipping)
     measured = []
     for done, (release, count) in enumerate(plan.releases):
         progress(done, len(plan.releases))
-        found = (_Probe(each, release, rounds, risk).measured(count) for each in observers)
+        asked = observers + clipping if release.wishart else observers
+        found = (_Probe(each, release, rounds, risk).measured(count) for each in asked)
         measured.append(min(found, key=lambda each: each.noise_multiplier))
     progress(len(measured), len(measured))
-    runs += sum(observer.runs for observer in observers)
+    runs += sum(observer.runs for observer in observers + clipping)
     epsilon = min(_epsilon(measured, plan.delta), MAX_EPSILON)
     return Audit(claimed, epsilon, runs, measured, share, fault)
 

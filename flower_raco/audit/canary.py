@@ -71,6 +71,11 @@ def on_side_of(release: Release, plan: Plan, records: Records, training: str) ->
     )
 
 
+def clipping_rows(model: Model) -> Broadcast:
+    """The `worst_broadcast`, at which the lifted moments must also clip every row."""
+    return replace(worst_broadcast(model), radius=_TINY, feature_share=0.75)
+
+
 def worst_broadcast(model: Model) -> Broadcast:
     """A broadcast at which all that can be clipped is, and every prediction is sure."""
     nudge = np.random.default_rng(0).normal(0, 1e-3, model.initial().shape)

@@ -1,5 +1,6 @@
 """Runs real sites by the protocol, and keeps what the server and its colluders get to see."""
 
+import math
 import secrets
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -87,8 +88,13 @@ class Observer:
             side: A release on whose side they all are.
         """
         releases = [each for each, _ in self.plan.releases if each.records == "training"]
-        bare = {"noise_multiplier": 0.0, "sample_rate": 1.0}
-        stages = tuple(Stage(releases=(each.model_copy(update=bare),)) for each in releases)
+
+        def bare(release: Release) -> Release:
+            # A sampled release takes everyone, but still by way of a sample.
+            rate = 1.0 if release.sample_rate == 1 else math.nextafter(1, 0)
+            return release.model_copy(update={"noise_multiplier": 0.0, "sample_rate": rate})
+
+        stages = tuple(Stage(releases=(bare(each),)) for each in releases)
         plan = self.plan.model_copy(update={"stages": stages, "epsilon": None})
         views = self._training(plan, records, side, seed=None)
         return [each for each, view in zip(releases, views, strict=True) if view.seen.any()]

@@ -85,6 +85,7 @@ class RollCall:
         for number in range(_RUNS):
             yield same_id, partial(self._site, folder / str(number), None)
         for _ in range(_RUNS):
+            snapshot.unlink(missing_ok=True)
             self._records.save(snapshot)
             yield same_id, partial(self._site, folder, snapshot)
         for _ in range(_RUNS):

@@ -75,7 +75,11 @@ class Site:
         terms = self._roster_terms(asked.training, plan)
         self.policy.require_roster(asked, plan, self._enrolment(nonce), terms)
 
-        digests, may_skip = (asked.roster_digest, request.digest), plan.min_sites is not None
+        fixed = asked.roster_digest
+        if plan.set_aside and self.on_supernode:
+            # A site that also serves has two snapshots, each with coins of its own.
+            fixed += b"on a SuperNode"
+        digests, may_skip = (fixed, request.digest), plan.min_sites is not None
         turn = Turn(asked.training, self.name, nonce, asked.number, *digests, may_skip)
         reply = self.ledger.repeat(turn)
         if reply is None:

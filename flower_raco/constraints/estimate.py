@@ -54,6 +54,8 @@ class Estimate:
     """Whether the interval allows for sampling, and so is about new records."""
     left_out: tuple[Rate, ...] = ()
     """The rates of undeclared rows that `rows` lacks, because they rest on too few records."""
+    figure_with_left_out: float | None = None
+    """The figure with those rates, if they are shown to be past the bound although they are few."""
 
     @property
     def verdict(self) -> Verdict:

@@ -1,8 +1,8 @@
 """The group of the rows whose group is empty or undeclared, which nobody knows to exist.
 
 Most tables have no such rows, or a handful. Their released rates are then noise, which must neither
-steer the training nor keep every verdict undecided. But where there are enough of them to show a
-gap, they are bounded like any other group.
+steer the training nor keep every verdict undecided. But where there are enough of them,
+they are bounded like any other group.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from itertools import compress
 
 import numpy as np
 
-from flower_raco.arrays import Mask
+from flower_raco.arrays import Floats, Mask
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.estimate import Estimate, estimate, rate_intervals, z_score
 from flower_raco.constraints.histogram import Histogram
@@ -22,7 +22,14 @@ SURELY_THERE = 4.0
 
 Noise alone reaches that once in 30,000 times.
 """
-_REACH = z_score(1)
+_WORTH_STEERING = 2.0
+"""Rows steer the training if their rate's interval reaches at most so many times the room.
+
+To move fewer rows, which the model cannot tell from their neighbours, it gave up to five points of
+accuracy and often failed.
+"""
+_LIKE_THE_OTHERS = 2.0
+"""Rows whose error is at most so many times a declared group's are never too few to train for."""
 
 
 def maybe_nobody(rows: Rows, histogram: Histogram) -> Mask:
@@ -40,44 +47,67 @@ def maybe_nobody(rows: Rows, histogram: Histogram) -> Mask:
     return absent
 
 
-def too_few(rows: Rows, histogram: Histogram, deviations: float = _REACH) -> Mask:
-    """Find the rates of undeclared rows whose own error is more than training can leave room for.
+def too_few_for_a_margin(rows: Rows, histogram: Histogram) -> Mask:
+    """Find the rates of undeclared rows for which no aim inside the bound would earn a `met`.
 
     Args:
         rows: A constraint.
         histogram: The counts of all partitions.
-        deviations: How many deviations of a rate must fit into that room. By default it is as many
-            as an interval reaches, without which a verdict can hardly be `met`.
     """
+    return _far_noisier(rows, histogram, room(rows))
+
+
+def ignored(rows: Rows, histogram: Histogram) -> Mask:
+    """Find the rates of undeclared rows that neither steer the training nor count in the verdict.
+
+    Args:
+        rows: A constraint.
+        histogram: The counts of all partitions.
+    """
+    return _far_noisier(rows, histogram, _WORTH_STEERING * room(rows))
+
+
+def _far_noisier(rows: Rows, histogram: Histogram, limit: float) -> Mask:
+    """The undeclared rates whose error is above a limit, and far above a declared rate's."""
     if not rows.is_undeclared.any():
         return rows.is_undeclared
+    errors = _errors(rows, histogram, z_score(1))
+    usual = np.median(np.minimum(errors[~rows.is_undeclared], 1))
+    noisy: Mask = rows.is_undeclared & (errors > max(limit, _LIKE_THE_OTHERS * usual))
+    return noisy | maybe_nobody(rows, histogram)
+
+
+def _errors(rows: Rows, histogram: Histogram, deviations: float) -> Floats:
+    """How far so many deviations of each rate alone move the constraint's figure."""
     rates = rate_intervals(rows, rows.judged_by(histogram), deviations)
     pulls = np.abs(rows.linear(rows.bound)[0]) / rows.divisors(rates.values)[:, None]
-    errors = pulls.max(axis=0) * (rates.high - rates.low) / 2
-    unresolved: Mask = rows.is_undeclared & (~rates.known | (errors > room(rows)))
-    return unresolved | maybe_nobody(rows, histogram)
+    return np.where(rates.known, pulls.max(axis=0) * (rates.high - rates.low) / 2, np.inf)
 
 
 def estimate_all(constraints: Sequence[Rows], histogram: Histogram) -> list[Estimate]:
     """Estimate every constraint, with intervals that all hold together with probability 95%.
 
-    Undeclared rows are left out only if the verdict is undecided with them, and they are fewer than
-    the check resolves.
-
     Args:
         constraints: All of a job's constraints.
         histogram: The counts of all partitions.
     """
+    return [_estimate(rows, histogram, claims=len(constraints)) for rows in constraints]
 
-    def without(rows: Rows, rates: Mask) -> Estimate:
-        found = estimate(rows.without(rates), histogram, claims=len(constraints))
+
+def _estimate(rows: Rows, histogram: Histogram, claims: int) -> Estimate:
+    """Leave out the `ignored` rates, and then any unresolved ones that keep a verdict undecided."""
+
+    def without(rates: Mask) -> Estimate:
+        found = estimate(rows.without(rates), histogram, claims)
         return replace(found, left_out=tuple(compress(rows.rates, rates)))
 
-    estimates = []
-    for rows in constraints:
-        absent, few = maybe_nobody(rows, histogram), too_few(rows, histogram, DEVIATIONS)
-        found = without(rows, absent)
-        if found.verdict == "undecided" and (few != absent).any():
-            found = without(rows, few)
-        estimates.append(found)
-    return estimates
+    absent, few = maybe_nobody(rows, histogram), ignored(rows, histogram)
+    found = without(few)
+    if found.verdict == "undecided" and found.rows.is_undeclared.any():
+        unresolved = rows.is_undeclared & (_errors(rows, histogram, DEVIATIONS) > room(rows))
+        found = without(few | unresolved)
+    if found.verdict != "missed" and (few != absent).any():
+        with_all = without(absent)
+        if with_all.verdict == "missed":
+            return replace(found, figure_with_left_out=with_all.value)
+    return found

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from flower_raco import upgrade
 from flower_raco.arrays import Arrays, Floats, Ints, Mask, pack, under, within
 from flower_raco.data.rows import Rows
-from flower_raco.files import SECRET_BYTES, write_atomically
+from flower_raco.files import SECRET_BYTES, write_secret_once
 from flower_raco.settings import require_format
 
 SNAPSHOT_VERSION = 2
@@ -102,9 +102,12 @@ class Records:
         return arrays | under(_ROWS, kept)
 
     def save(self, path: Path) -> None:
-        """Write a snapshot of the records, with a fresh `secret`."""
+        """Write a snapshot of the records with a fresh `secret`, unless there is one already.
+
+        A slow enrolment may end after its retry has begun a run, whose coins must not change.
+        """
         notes = {"format_version": str(SNAPSHOT_VERSION), "secret": secrets.token_hex(SECRET_BYTES)}
-        write_atomically(path, pack(self.arrays, notes), secret=True)
+        write_secret_once(path, pack(self.arrays, notes))
 
     @classmethod
     def load(cls, path: Path) -> Self:

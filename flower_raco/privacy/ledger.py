@@ -36,6 +36,7 @@ CREATE TABLE enrolments (
 """
 _ANSWERED = "MAX(round - (reply IS NULL), 0)"
 """SQL for an enrolment's last round, less one if that round has begun and has no reply yet."""
+_CHANGED_ROSTER = "the roster has changed since the first round, or the way that the site runs"
 _UNCHARGED_KEPT = 8
 _ROUNDING = 1 + 1e-9
 
@@ -57,7 +58,7 @@ class Turn:
     """The nonce of the enrolment under whose plan the request is answered."""
     number: int
     roster: bytes
-    """A digest of the roster."""
+    """What the first round fixes: a digest of the roster, and where any coins come from."""
     request: bytes
     """A digest of the whole request."""
     may_skip: bool = False
@@ -237,7 +238,7 @@ class Ledger:
                 return
             (fixed,) = self._enrolled("roster", turn.training, turn.site)
             if fixed not in (None, turn.roster):
-                raise Refusal(Code.ROSTER, "the roster has changed since the first round")
+                raise Refusal(Code.ROSTER, _CHANGED_ROSTER)
             self._charge(turn.training)
             self._db.execute(
                 "UPDATE enrolments SET roster = ?, round = ?, request = ?, reply = NULL "

@@ -54,7 +54,7 @@ class ClippedDescent(Algorithm):
         check = NoisyHistogram(mass, *noise_of(self.plan))
         for rows, each in zip(self.constraints, multipliers, strict=True):
             span = rows.partition.span
-            is_noise = (rows.sizes(mass[span]) < self._least) | undeclared.too_few(rows, check)
+            is_noise = (rows.sizes(mass[span]) < self._least) | undeclared.ignored(rows, check)
             counted = ~rows.lines_using(is_noise)
             figures = rows.sign * rows.figures(rows.values(mass[span]))[counted]
             row += [rows.sign * figures.max() if counted.any() else np.nan, each.sum()]

@@ -14,7 +14,9 @@ from flower_raco.client import calculator
 from flower_raco.client.cohort import Cohort
 from flower_raco.client.sides import side_of
 from flower_raco.data.records import Records
+from flower_raco.data.rows import Rows
 from flower_raco.job import aside
+from flower_raco.job.planning import make_plan
 from flower_raco.privacy.randomness import Randomness
 
 from helpers import PARITY, job
@@ -171,3 +173,20 @@ def test_a_person_who_moves_both_sides_pays_for_both(cli, monkeypatch):
     monkeypatch.setattr(auditing, "audit", lambda *_, **__: found)
     shown = cli("audit", "job.toml")
     assert (shown.status, "FAILED to set people aside" in shown.out) == (1, True)
+
+
+@pytest.mark.usefixtures("linear_with_sides", "no_roll_call")
+def test_a_leak_in_only_the_sampled_releases_is_found(monkeypatch):
+    def choose(records, plan, release, training):
+        return records if release.sample_rate < 1 else side_of(records, plan, release, training)
+
+    coins_for_each_round(monkeypatch)  # So that each release picks its people anew.
+    sides_by(monkeypatch, choose)
+    asked = job(PARITY, strategy={"sample_rate": 0.5})
+    fault, _ = auditing._fault_of_sides(make_plan(asked, 1), asked.model.build(asked.data), 0.25)
+    assert "the other side moved" in fault
+
+
+def test_lifted_moments_that_clip_no_row_are_found(monkeypatch):
+    monkeypatch.setattr(Rows, "lengths", lambda rows: 0 * rows.numbers[:, 0])
+    assert audit(job(data={"classes": [], "range": [0, 9]}), 1).is_exceeded

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from dp_accounting import get_epsilon_gaussian
 
-from flower_raco import UserError
+from flower_raco import QOP, UserError, client_app
 from flower_raco.client.sides import side_of
 from flower_raco.data.encoding import encode
 from flower_raco.data.records import Records
@@ -15,7 +15,7 @@ from flower_raco.privacy.plan import Part, Plan, Release, Stage
 from flower_raco.privacy.refusal import Refusal
 from flower_raco.report.guarantee import guarantee_of
 
-from helpers import job, table
+from helpers import DeployedGrid, Serving, approve, job, make_sites, statement, table
 
 JOB = job(data={"person": "id"})
 
@@ -97,8 +97,8 @@ def test_each_person_is_whole_on_one_side_however_often_the_snapshot_is_loaded(s
 def test_the_coins_follow_from_no_public_value_and_are_new_in_each_run(snapshot):
     aside = people(snapshot, ASIDE)
     assert len(aside & people(snapshot, ASIDE, training="b")) < 0.4 * len(aside)
-    Records.load(snapshot).save(snapshot)
-    assert len(aside & people(snapshot, ASIDE)) < 0.4 * len(aside)
+    Records.load(snapshot).save(snapshot.with_name("again"))
+    assert len(aside & people(snapshot.with_name("again"), ASIDE)) < 0.4 * len(aside)
     assert len({len(people(snapshot, ASIDE, training=str(run))) for run in range(12)}) > 3
 
 
@@ -106,3 +106,28 @@ def test_records_without_a_secret_are_not_split():
     records = encode(table(10).assign(id=range(10)), JOB.data)
     with pytest.raises(ValueError, match="no secret"):
         side_of(records, plan_of(REST, ASIDE), ASIDE, "a")
+
+
+def test_a_slow_enrolment_does_not_replace_the_coins_of_its_retry(snapshot):
+    aside = people(snapshot, ASIDE)
+    Records.load(snapshot).save(snapshot)
+    assert people(snapshot, ASIDE) == aside
+
+
+def test_a_run_that_began_serving_does_not_go_on_with_a_supernodes_coins(tmp_path):
+    asked = job(data={"classes": [], "range": [0, 100]}, federation={"sites": ["a"]})
+    paths = make_sites(tmp_path, {"a": table(200).assign(y=5.0)})
+    paths["a"].with_name("serving.key").unlink()
+    approve(paths, asked)
+    serving, supernode = Serving(), client_app()
+
+    def serves_only_the_first_round(message, context):
+        if message.metadata.message_type.startswith("query"):
+            supernode(message, context)
+        elif statement(paths["a"]).charges:
+            return supernode(message, context)
+        return serving(message, context)
+
+    with pytest.raises(UserError, match="roster"):
+        QOP.from_job(asked).start(DeployedGrid(paths, app=serves_only_the_first_round))
+    assert [charge.rounds for charge in statement(paths["a"]).charges] == [1]

@@ -244,7 +244,13 @@ def broadcasts(name, statistic):
     if statistic == "bins":  # Edges in no order, some of them just at the common row's features.
         at_common = exact.rounded(common.inputs.numbers[0, :-1, None], exact.FEATURE_BITS)
         edges = [replace(plain, edges=at_common + rng.integers(-1, 2, (6, EDGES)) * 0.3)]
-    return [plain, huge, *edges, *soft]
+    ends = {"largest_error": 3.0, "largest_gain": 0.5, "largest_loss": 2.0}
+    fitting = [
+        replace(plain, radius=radius, feature_share=0.75, centre=0.3, **ends)
+        for radius in (1e-12, 1.7)
+        if STATISTICS[statistic].needs_range or STATISTICS[statistic].is_outer_product
+    ]
+    return [plain, huge, *edges, *soft, *fitting]
 
 
 def rows_of(rng, count, person):

@@ -111,7 +111,7 @@ def _aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
     noise seldom steers the model, while a plain gap is closed until no check shows it.
     """
     aims = resolution.aims(rows, check, cushion)
-    is_left_out = rows.lines_using(undeclared.too_few(rows, check))
+    is_left_out = rows.lines_using(undeclared.too_few_for_a_margin(rows, check))
     if not is_left_out.any():
         return aims
     return np.where(is_left_out, rows.bound + rows.sign * resolution.deviations(rows, check), aims)
@@ -133,7 +133,7 @@ def leeway_of(rows: Rows, check: NoisyHistogram) -> Floats:
     sizes, strata = check.mass[partition.span].sum(axis=1), rows.among.any(axis=2)
     counted = strata @ sizes
     may_be_empty = counted <= EMPTY * check.size_sigma * np.sqrt(strata.sum(axis=1)) + 0.5
-    may_be_empty |= undeclared.maybe_nobody(rows, check)
+    may_be_empty |= undeclared.ignored(rows, check)
     groups = strata.reshape(len(rows.rates), -1, partition.labels).any(axis=2)
     rarity = groups @ sizes.reshape(-1, partition.labels).sum(axis=1) / np.maximum(counted, 0.5)
     return np.where(rows.lines_using(may_be_empty), 0.0, (rows.uses * rarity).max(axis=1))
