@@ -35,6 +35,11 @@ def _parity(by: str, bound: float) -> list[Any]:
     return [raco.DemographicParity(by=(by,), bound=bound)]
 
 
+def _on_records(constraints: list[Any]) -> list[Any]:
+    """A network's bounds on new records have an experiment of their own, `set_aside`."""
+    return [each.model_copy(update={"on": "records"}) for each in constraints]
+
+
 def _demo(table: Callable[[], tables.Table], name: str) -> Task:
     job = raco.Job.load(tables.JOBS / f"{name}.toml")
     return Task(lambda: replace(table(), data=job.data.model_dump()), job.constraints)
@@ -67,13 +72,15 @@ CASES = {
     "adult-race": Task(tables.adult, _parity("race", 0.1)),
     "adult-published": Task(tables.adult, _parity("sex", 0.05), strategy={"variant": "published"}),
     "adult-additive-parity": Task(tables.adult, _parity("sex", 0.05), model="additive"),
-    "adult-mlp-parity": Task(tables.adult, _parity("sex", 0.05), model="mlp"),
+    "adult-mlp-parity": Task(tables.adult, _on_records(_parity("sex", 0.05)), model="mlp"),
     "adult-mlp-odds-and-misses": Task(
-        tables.adult, _odds_and_misses("sex", 0.05, 0.1), model="mlp"
+        tables.adult, _on_records(_odds_and_misses("sex", 0.05, 0.1)), model="mlp"
     ),
-    "diabetes-mlp-recall": Task(tables.diabetes, [raco.Recall(bound=0.6)], model="mlp"),
+    "diabetes-mlp-recall": Task(
+        tables.diabetes, [raco.Recall(bound=0.6, on="records")], model="mlp"
+    ),
     "mnist-mlp-free": Task(mnist, [], model="mlp", seeds=3),
-    "mnist-mlp-recall": Task(mnist, [raco.Recall(bound=0.75)], model="mlp"),
+    "mnist-mlp-recall": Task(mnist, [raco.Recall(bound=0.75, on="records")], model="mlp"),
     "demo-heart": _demo(tables.heart, "heart-false-negatives"),
     "demo-employment": _demo(tables.acs_employment, "employment-parity"),
     "income-nine-races": Task(
