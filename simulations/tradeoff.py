@@ -54,7 +54,9 @@ def _trial(quick: bool, data: str, method: str, epsilon: float, bound: float, se
     job = {
         "data": table.data,
         "privacy": {"epsilon": epsilon, "delta": 1e-5},
-        "constraints": [raco.DemographicParity(by=("sex",), bound=bound)] if bound < 1 else [],
+        "constraints": [raco.DemographicParity(by=("sex",), bound=bound, on="records")]
+        if bound < 1
+        else [],
         "strategy": strategy
         | ({"variant": "published"} if method.startswith(("published", "SGDA")) else {}),
     }

@@ -35,7 +35,7 @@ def load_data(partition_id, num_partitions, batch_size):
     looks[3] = looks[5]  # So only the floor makes a model predict a 3, since 5 is commoner.
     generator = torch.Generator().manual_seed(partition_id)
     shares = torch.tensor([1, 1, 1, 1.5, 1, 4, 1, 1, 1, 1])
-    labels = torch.multinomial(shares, 1600 // num_partitions, True, generator=generator)
+    labels = torch.multinomial(shares, 4800 // num_partitions, True, generator=generator)
     images = looks[labels].repeat_interleave(8, 2).repeat_interleave(8, 3)
     images += torch.randn(images.shape, generator=generator)
     return DataLoader(StackDataset(img=images, label=labels), batch_size, shuffle=True), None

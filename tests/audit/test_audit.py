@@ -139,9 +139,11 @@ def shares_for_more_sites(patch):
 
 def the_same_noise_in_two_rounds(patch):
     keyed = Randomness.for_use
-    patch.setattr(
-        Randomness, "for_use", lambda seed, *use: keyed(seed or 0, *use[:-1], use[-1] // 2)
-    )
+
+    def for_use(seed, *use):
+        return keyed(seed or 0, *(each // 2 if type(each) is int else each for each in use))
+
+    patch.setattr(Randomness, "for_use", for_use)
 
 
 def the_same_noise_at_two_sites(patch):

@@ -22,7 +22,8 @@ PUBLISHED_QOP = {"name": "qop", "variant": "published", "assume_interpolation": 
 def test_a_very_wide_table_trains_without_its_moments():
     rows = table(5000).assign(code=np.arange(5000) % 2100)
     columns = COLUMNS | {"code": {"categories": list(range(2100))}}
-    run = fit(job(PARITY | {"bound": 0.1}, data={"columns": columns}, epsilon=3.0), rows, seed=0)
+    parity = PARITY | {"bound": 0.1, "on": "records"}
+    run = fit(job(parity, data={"columns": columns}, epsilon=3.0), rows, seed=0)
     assert "moments" not in {
         p["statistic"] for each in run.report["releases"] for p in each["parts"]
     }

@@ -153,7 +153,7 @@ def test_a_run_saved_without_a_calibration_says_so(cli):
     np.testing.assert_array_equal(found.filter(like="probability_"), found.filter(like="score_"))
     exact = Run.load("old").evaluate("test.csv")
     assert ("auc" in exact, "calibration_error" in exact) == (True, False)
-    with pytest.raises(UserError, match="no calibration, since qop"):
+    with pytest.raises(UserError, match="a regression has no classes"):
         Run.load(stored.with_name("checkpoint-2") / "qop" / "finished").risk("test.csv")
 
 

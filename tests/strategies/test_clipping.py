@@ -99,7 +99,8 @@ def test_the_count_is_a_part_of_the_gradients_release(strategy):
 @pytest.mark.parametrize("rule", ["bounded", "unbounded", "automatic"])
 def test_raco_meets_a_bound_under_any_rule(rule):
     rows = table(20_000)
-    found = fit(job(PARITY, strategy={"clipping": rule}), rows, seed=0).evaluate(rows)
+    asked = job(PARITY | {"on": "records"}, strategy={"clipping": rule})
+    found = fit(asked, rows, seed=0).evaluate(rows)
     assert found["constraints"][0]["estimate"] <= 0.05
     assert found["accuracy"]["estimate"] > (0.795 if rule == "automatic" else 0.8)
 

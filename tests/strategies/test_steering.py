@@ -28,7 +28,7 @@ EVEN = np.array([[300.0, 200.0], [300.0, 200.0]])
 
 
 def parts_for(constraint, data=ONE_NUMBER, **settings):
-    asked = job(constraint, data=data, **settings)
+    asked = job(constraint | {"on": "records"}, data=data, **settings)
     plan = make_plan(asked, 1)
     return asked, plan.strata, asked.rows(["1"], label_apart=plan.label_apart)
 
@@ -163,7 +163,7 @@ def test_one_step_by_biases_shifts_them_at_once(places, steps, multiplier):
 
 def test_a_gap_that_is_growing_is_expected_to_go_on():
     """The gap is 0.1 and its aim 0.039. It has just grown by 0.02, and no bias can close it."""
-    asked = job(PARITY)
+    asked = job(PARITY | {"on": "records"})
     strata = make_plan(asked.replace(strategy={"variant": "published"}), 1).strata
     dual = Dual(asked.rows(["1"]), strata.shape)
     steering = biases.ByBiases(strata, np.array([0]), 77)
