@@ -68,6 +68,8 @@ class Ruling(Estimated):
     """Words on what the verdict counts, and on any rows that it leaves out."""
     left_out: Estimated | None = None
     """The share that is in no declared group, if the verdict leaves such rows out."""
+    figure_with_left_out: float | None = None
+    """The figure with those rows too, if that is shown to be past the bound."""
     on_records: Judged | None = None
     """The figure on the training records, where the verdict about new ones is undecided."""
     advice: str | None = None
@@ -82,7 +84,8 @@ class Ruling(Estimated):
         share = self.left_out
         if not (share and share.estimate and share.interval and share.interval[0] > 0):
             return self.verdict
-        return f"{self.verdict}, leaving out {percentage(share.estimate)}"
+        past = "" if self.figure_with_left_out is None else " that are past the bound"
+        return f"{self.verdict}, leaving out {percentage(share.estimate)}{past}"
 
     @property
     def remarks(self) -> str:

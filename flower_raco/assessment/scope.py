@@ -27,10 +27,11 @@ def scope_of(estimate: Estimate, histogram: Histogram, schema: Schema, sites: in
     if share is None:
         return {"scope": words}
     words += f"; {_left_out(estimate, share)}"
-    if estimate.figure_with_left_out is not None:
-        figure = estimate.figure_with_left_out
-        words += f", although with them the figure is past the bound, at about {figure:.2f}"
-    return {"scope": words, "left_out": share}
+    figure = estimate.figure_with_left_out
+    if figure is None:
+        return {"scope": words, "left_out": share}
+    words += f", although with them the figure is past the bound, at about {figure:.2f}"
+    return {"scope": words, "left_out": share, "figure_with_left_out": figure}
 
 
 def _classes(estimate: Estimate) -> str:

@@ -28,6 +28,7 @@ from flower_raco.data.schema import Schema
 from flower_raco.models.linear import Linear
 from flower_raco.privacy.ledger import Ledger
 from flower_raco.privacy.plan import Part, Plan, Release, Stage
+from flower_raco.privacy.refusal import Refusal
 from flower_raco.protocol import Enrolment, Envelope, Invitation, Round
 from flower_raco.statistics.broadcast import Broadcast
 
@@ -69,7 +70,11 @@ class RollCall:
             for number, (training, start) in enumerate(self._runs(Path(folder))):
                 # One run of each kind is followed to its end. The others only show their coins.
                 is_followed = number % _RUNS == 0
-                touched = self._touched(training, start, self._plan.rounds if is_followed else 1)
+                rounds = self._plan.rounds if is_followed else 1
+                try:
+                    touched = self._touched(training, start, rounds)
+                except Refusal as refusal:
+                    return f"the site could not go on once it was restarted: {refusal}"
                 fault = _fault_within(touched) if is_followed else None
                 if fault:
                     return fault

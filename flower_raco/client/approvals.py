@@ -357,6 +357,10 @@ class Approvals:
             return Records.load(approval.snapshot(kind))
         raise Refusal(Code.SNAPSHOT, "the training's approval has been withdrawn")
 
+    def coins_digest(self, training: str, plan: Plan) -> bytes:
+        """The approval's random name, since an approval keeps one snapshot for good."""
+        return self.for_training(training, plan).name.encode()
+
     def discard(self, training: str) -> None:
         """Do nothing: an enrolment that expires leaves its approval as it was."""
 

@@ -1,5 +1,6 @@
 """Sites that one data holder runs for themselves, in-process or in Flower's simulation."""
 
+import hashlib
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -64,6 +65,9 @@ class InMemory:
         if kind == "training":
             return self.training
         return self.training.nobody() if self.held_out is None else self.held_out
+
+    def coins_digest(self, training: str, plan: Plan) -> bytes:
+        return hashlib.sha256(self.training.secret).digest()
 
     def discard(self, training: str) -> None:
         """Do nothing, since nothing was written."""

@@ -1,7 +1,7 @@
 """A site's two acts: enrolling in a plan, and releasing one of its rounds."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from flower_raco.arrays import Ints
@@ -54,8 +54,8 @@ class Site:
             self.store.discard(abandoned)
         if not released:
             self.store.prepare(training, plan)
-            if self.ledger.released(training, self.name, plan) is None:  # It expired meanwhile.
-                self.store.discard(training)
+            if self.ledger.released(training, self.name, plan) in (None, plan.rounds):
+                self.store.discard(training)  # It expired or ended meanwhile.
         elif released < plan.rounds:
             self._require_snapshot(training, plan)
         return Envelope(self._enrolment(nonce).to_bytes(), terms.to_bytes())
@@ -75,11 +75,7 @@ class Site:
         terms = self._roster_terms(asked.training, plan)
         self.policy.require_roster(asked, plan, self._enrolment(nonce), terms)
 
-        fixed = asked.roster_digest
-        if plan.set_aside and self.on_supernode:
-            # A site that also serves has two snapshots, each with coins of its own.
-            fixed += b"on a SuperNode"
-        digests, may_skip = (fixed, request.digest), plan.min_sites is not None
+        digests, may_skip = (asked.roster_digest, request.digest), plan.min_sites is not None
         turn = Turn(asked.training, self.name, nonce, asked.number, *digests, may_skip)
         reply = self.ledger.repeat(turn)
         if reply is None:
@@ -95,7 +91,9 @@ class Site:
         """
         broadcast, peers = read_broadcast(request.body, plan), self._peers(plan, asked)
         self._get_ready(asked, plan, broadcast)
-        self.ledger.begin(turn)
+        # The first round fixes the coins too, so that no other snapshot can answer a later one.
+        coins = self.store.coins_digest(asked.training, plan) if plan.set_aside else b""
+        self.ledger.begin(replace(turn, roster=turn.roster + coins))
         ticks = self._noisy_sums(plan, asked, broadcast)
         return self.ledger.record(turn, self._sealed(ticks, plan, asked, peers, request))
 

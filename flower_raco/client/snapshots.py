@@ -3,6 +3,7 @@
 Every message starts a new process there, so a round reads arrays and never parses a table.
 """
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from flower_raco.client.site_file import SiteFile
 from flower_raco.client.store import Kind
-from flower_raco.data.records import Records
+from flower_raco.data.records import Records, secret_of
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.models.choice import imported
@@ -42,7 +43,10 @@ class Snapshots:
         if any(release.records == "held_out" for release, _ in plan.releases):
             source = self.site.held_out
             held_out = self._encoded(source, plan.data) if source else records.nobody()
-            held_out.save(self._path(training, plan, "held_out"))
+            path = self._path(training, plan, "held_out")
+            if not self.holds(training, plan):  # A killed enrolment may have left older rows.
+                path.unlink(missing_ok=True)
+            held_out.save(path)
         records.save(self._path(training, plan, "training"))
 
     def holds(self, training: str, plan: Plan) -> bool:
@@ -53,6 +57,9 @@ class Snapshots:
             return Records.load(self._path(training, plan, kind))
         except FileNotFoundError:
             raise Refusal(Code.SNAPSHOT, "the snapshot is gone") from None
+
+    def coins_digest(self, training: str, plan: Plan) -> bytes:
+        return hashlib.sha256(secret_of(self._path(training, plan, "training"))).digest()
 
     def discard(self, training: str) -> None:
         for path in self.site.snapshots.glob(f"{training}.*"):

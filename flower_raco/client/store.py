@@ -17,4 +17,7 @@ class Store(Protocol):
 
     def records(self, training: str, plan: Plan, kind: Kind) -> Records: ...
 
+    def coins_digest(self, training: str, plan: Plan) -> bytes:
+        """What tells this store's coins for the training from any others. It reads no record."""
+
     def discard(self, training: str) -> None: ...

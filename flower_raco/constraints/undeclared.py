@@ -28,6 +28,7 @@ _WORTH_STEERING = 2.0
 To move fewer rows, which the model cannot tell from their neighbours, it gave up to five points of
 accuracy and often failed.
 """
+_LEAST_DIVISOR = 0.01
 _LIKE_THE_OTHERS = 2.0
 """Rows whose error is at most so many times a declared group's are never too few to train for."""
 
@@ -80,7 +81,9 @@ def _far_noisier(rows: Rows, histogram: Histogram, limit: float) -> Mask:
 def _errors(rows: Rows, histogram: Histogram, deviations: float) -> Floats:
     """How far so many deviations of each rate alone move the constraint's figure."""
     rates = rate_intervals(rows, rows.judged_by(histogram), deviations)
-    pulls = np.abs(rows.linear(rows.bound)[0]) / rows.divisors(rates.values)[:, None]
+    pulls = np.abs(rows.linear(rows.bound)[0])
+    if rows.over.any():  # Over their own rate, rows would seem fewer the worse they are treated.
+        pulls /= max(float(np.median(rates.values[~rows.is_undeclared])), _LEAST_DIVISOR)
     return np.where(rates.known, pulls.max(axis=0) * (rates.high - rates.low) / 2, np.inf)
 
 

@@ -113,10 +113,24 @@ class Records:
     def load(cls, path: Path) -> Self:
         with safe_open(path, "numpy") as file:
             require_format(file.metadata()["format_version"], path, SNAPSHOT_VERSION)
-            secret = bytes.fromhex(file.metadata().get("secret", ""))
+            secret = _secret_in(file.metadata())
             arrays: Arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         arrays = upgrade.snapshot(arrays)
         rows = within(arrays, _ROWS)
         inputs: Encoded = Rows(int(rows.pop("width")), **rows) if rows else arrays["inputs"]
         codes = {k.removeprefix(_CODES): v for k, v in arrays.items() if k.startswith(_CODES)}
         return cls(inputs, arrays["labels"], codes, arrays["people"], arrays.get("targets"), secret)
+
+
+def secret_of(path: Path) -> bytes:
+    """The `secret` of a snapshot's records, without loading those.
+
+    Args:
+        path: The snapshot's file.
+    """
+    with safe_open(path, "numpy") as file:
+        return _secret_in(file.metadata())
+
+
+def _secret_in(notes: dict[str, str]) -> bytes:
+    return bytes.fromhex(notes.get("secret", ""))

@@ -36,7 +36,7 @@ CREATE TABLE enrolments (
 """
 _ANSWERED = "MAX(round - (reply IS NULL), 0)"
 """SQL for an enrolment's last round, less one if that round has begun and has no reply yet."""
-_CHANGED_ROSTER = "the roster has changed since the first round, or the way that the site runs"
+_CHANGED_ROSTER = "the roster or the snapshot has changed since the first round"
 _UNCHARGED_KEPT = 8
 _ROUNDING = 1 + 1e-9
 
@@ -58,7 +58,7 @@ class Turn:
     """The nonce of the enrolment under whose plan the request is answered."""
     number: int
     roster: bytes
-    """What the first round fixes: a digest of the roster, and where any coins come from."""
+    """What the first round fixes: a digest of the roster, and one of any coins."""
     request: bytes
     """A digest of the whole request."""
     may_skip: bool = False

@@ -78,7 +78,11 @@ class Brief:
     def quality(self) -> str:
         report, said = self.report, []
         if report.has_rates and (accuracy := report.accuracy.estimate) is not None:
-            said.append(f"Its prediction is right about {100 * accuracy:.0f} times in 100.")
+            whom = "set aside" if report.records_set_aside is not None else "it was trained on"
+            said.append(
+                f"On the records {whom}, its prediction is right about {100 * accuracy:.0f} times "
+                "in 100."
+            )
         low, high = (report.auc and report.auc.interval) or (0, 0)
         if report.auc and report.auc.estimate is not None and high - low < _TOO_WIDE:
             said.append(

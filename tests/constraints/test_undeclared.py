@@ -119,6 +119,7 @@ def test_a_handful_of_odd_ones_do_not_move_the_model_and_the_verdict_tells_of_th
     np.testing.assert_allclose(run.parameters, excluded.parameters, atol=1e-6)
     (entry,) = run.report["constraints"]
     assert "left out, although with them the figure is past" in entry["scope"]
+    assert run._typed.constraints[0].qualified.endswith("% that are past the bound")
 
 
 def test_the_report_says_if_rows_that_it_leaves_out_steered_the_training():
@@ -140,3 +141,11 @@ def test_a_start_that_meant_other_records_or_groups_is_free_to_move():
     earlier = fit(quick_job(PARITY | {"on": "records"}), ROWS, seed=0)
     later = fit(quick_job(PARITY), table(1000, 1), start=earlier, seed=0)
     assert later.report["start"]["share"] == 0.5
+
+
+@pytest.mark.parametrize("rate", [0.25, 0.1, 0.02])
+def test_worse_treatment_does_not_make_them_too_few_for_a_ratio(rate):
+    rows = job({"kind": "parity_ratio", "by": "sex", "bound": 0.8}).rows([])
+    mass = np.zeros((6, 2))
+    mass[[0, 2]], mass[4] = (3000, 2000), (1000 * (1 - rate), 1000 * rate)
+    assert estimate_all(rows, NoisyHistogram(mass, 10, 15))[0].verdict == "missed"
