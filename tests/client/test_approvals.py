@@ -236,7 +236,8 @@ def test_serving_opens_no_data_file_and_reads_the_snapshot_once(paths):
         for path in paths.values() if done == 1 else ():
             approvals_of(path).all()[0].snapshot("training").write_bytes(b"")
 
-    assert start(paths, progress=spoil_the_snapshots).report["records"] == pytest.approx(600, 0.3)
+    records = start(paths, progress=spoil_the_snapshots).report["records"]
+    assert records == pytest.approx(600, abs=400)  # The unseeded noise has a deviation near 80.
 
 
 def test_a_training_does_not_go_on_under_a_later_approval(paths, tmp_path):

@@ -38,6 +38,7 @@ class Site:
         later = approval.grant.approved_at + timedelta(seconds=1)
         grant = approval.grant.model_copy(update={"approved_at": later})
         (folder / "approval.json").write_text(grant.model_dump_json())
+        (folder / "training").unlink()
         encode(table(rows), grant.plan.data).save(folder / "training")
         return folder.name
 
