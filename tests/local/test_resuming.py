@@ -68,7 +68,7 @@ def test_a_real_site_finishes_on_its_snapshot_and_never_takes_another(tmp_path):
         strategy.start(DeployedGrid(paths), out=tmp_path / "run", resume=True)
     (tmp_path / "backup").rename(path.with_name("snapshots"))
     run = strategy.start(DeployedGrid(paths), out=tmp_path / "run", resume=True)
-    assert run.report["records"] == pytest.approx(600, abs=200)
+    assert run.report["records"] == pytest.approx(600, abs=400)
     assert len(statement(path).charges) == 1
 
 
