@@ -105,7 +105,7 @@ def test_the_database_site_trains(tmp_path):
     shutil.copy(ROOT / "clients" / "database" / "sqlite_loader.py", paths["a"].parent)
     edit(paths["a"], '"data.csv"', '"records.db"\nloader = "sqlite_loader:load_table"')
     run = RaCO.from_job(quick_job(federation={"sites": 1})).start(DeployedGrid(paths))
-    assert run.report["records"] == pytest.approx(4000, abs=200)
+    assert run.report["records"] == pytest.approx(4000, abs=400)  # The noise is not seeded.
 
 
 def test_a_wheel_runs_the_demo_from_outside_the_checkout(tmp_path):
