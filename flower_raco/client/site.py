@@ -52,11 +52,12 @@ class Site:
         nonce = self.ledger.enrol(training, self.name, plan)
         for abandoned in self.ledger.expire():
             self.store.discard(abandoned)
-        if not released:
+        has_fixed_coins = plan.set_aside and self.ledger.has_begun(training, self.name)
+        if not released and not has_fixed_coins:
             self.store.prepare(training, plan)
             if self.ledger.released(training, self.name, plan) in (None, plan.rounds):
                 self.store.discard(training)  # It expired or ended meanwhile.
-        elif released < plan.rounds:
+        elif (released or 0) < plan.rounds:
             self._require_snapshot(training, plan)
         return Envelope(self._enrolment(nonce).to_bytes(), terms.to_bytes())
 
@@ -95,6 +96,8 @@ class Site:
         coins = self.store.coins_digest(asked.training, plan) if plan.set_aside else b""
         self.ledger.begin(replace(turn, roster=turn.roster + coins))
         ticks = self._noisy_sums(plan, asked, broadcast)
+        if coins and coins != self.store.coins_digest(asked.training, plan):
+            raise Refusal(Code.SNAPSHOT, "the snapshot was replaced during the round")
         return self.ledger.record(turn, self._sealed(ticks, plan, asked, peers, request))
 
     def _terms(self, training: str, plan: Plan) -> Terms:

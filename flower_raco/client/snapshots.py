@@ -43,10 +43,9 @@ class Snapshots:
         if any(release.records == "held_out" for release, _ in plan.releases):
             source = self.site.held_out
             held_out = self._encoded(source, plan.data) if source else records.nobody()
-            path = self._path(training, plan, "held_out")
-            if not self.holds(training, plan):  # A killed enrolment may have left older rows.
-                path.unlink(missing_ok=True)
-            held_out.save(path)
+            # A killed enrolment may have left older rows, which no run has used.
+            is_unused = not self.holds(training, plan)
+            held_out.save(self._path(training, plan, "held_out"), replaces=is_unused)
         records.save(self._path(training, plan, "training"))
 
     def holds(self, training: str, plan: Plan) -> bool:

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from flower_raco import upgrade
 from flower_raco.arrays import Arrays, Floats, Ints, Mask, pack, under, within
 from flower_raco.data.rows import Rows
-from flower_raco.files import SECRET_BYTES, write_secret_once
+from flower_raco.files import SECRET_BYTES, write_atomically, write_secret_once
 from flower_raco.settings import require_format
 
 SNAPSHOT_VERSION = 2
@@ -101,13 +101,20 @@ class Records:
         kept = {each.name: np.asarray(getattr(self.inputs, each.name)) for each in fields(Rows)}
         return arrays | under(_ROWS, kept)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, *, replaces: bool = False) -> None:
         """Write a snapshot of the records with a fresh `secret`, unless there is one already.
 
         A slow enrolment may end after its retry has begun a run, whose coins must not change.
+
+        Args:
+            path: The snapshot's file.
+            replaces: Whether to write over an earlier snapshot, for a table that has no coins.
         """
         notes = {"format_version": str(SNAPSHOT_VERSION), "secret": secrets.token_hex(SECRET_BYTES)}
-        write_secret_once(path, pack(self.arrays, notes))
+        if replaces:
+            write_atomically(path, pack(self.arrays, notes), secret=True)
+        else:
+            write_secret_once(path, pack(self.arrays, notes))
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -131,3 +131,17 @@ def test_a_run_that_began_serving_does_not_go_on_with_a_supernodes_coins(tmp_pat
     with pytest.raises(UserError, match="roster"):
         QOP.from_job(asked).start(DeployedGrid(paths, app=serves_only_the_first_round))
     assert [charge.rounds for charge in statement(paths["a"]).charges] == [1]
+
+
+def test_a_snapshot_that_changes_during_a_round_gives_no_reply(tmp_path, monkeypatch):
+    asked = job(data={"classes": [], "range": [0, 100]}, federation={"sites": ["a"]})
+    paths, load = make_sites(tmp_path, {"a": table(200).assign(y=5.0)}), Records.load
+
+    def load_another(path):
+        load(path).save(path, replaces=True)
+        return load(path)
+
+    monkeypatch.setattr(Records, "load", load_another)
+    with pytest.raises(UserError, match="no longer has the records"):
+        QOP.from_job(asked).start(DeployedGrid(paths))
+    assert [charge.rounds for charge in statement(paths["a"]).charges] == [0]
