@@ -76,6 +76,10 @@ class Rows:
         numbers = self.numbers * factors[:, None]
         return replace(self, numbers=numbers, values=self.all_values() * factors)
 
+    def within(self, radius: float) -> Self:
+        """Each row clipped to norm `radius` and divided by it, to bound what it adds to a sum."""
+        return self.scaled(1 / self.lengths().clip(min=radius))
+
     def cut(self, bits: int) -> Self:
         """The rows in whole units of 2**-bits, as by `exact.cut`."""
         values = exact.cut(self.all_values(), bits)

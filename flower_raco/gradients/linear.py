@@ -55,13 +55,6 @@ class Inputs:
         """
         return Forward(self.rows.times(parameters), lambda each: _Outer(each, self.whitened(basis)))
 
-    def within(self, radius: float) -> Rows:
-        """Each row clipped to norm `radius` and divided by it.
-
-        This bounds what a row adds to the moments.
-        """
-        return self.rows.scaled(1 / self.rows.lengths().clip(min=radius))
-
 
 class _Outer:
     """Per-record gradients, each the outer product of a logit gradient and a row."""

@@ -9,6 +9,7 @@ from flower_raco.arrays import Placed, namespace
 from flower_raco.constraints.histogram import count_sizes
 from flower_raco.constraints.strata import Strata
 from flower_raco.data.records import Records
+from flower_raco.data.rows import Rows
 from flower_raco.gradients import clipping, loss
 from flower_raco.gradients.basis import Whitened
 from flower_raco.gradients.linear import Inputs
@@ -87,6 +88,14 @@ class MicroBatch:
     @cached_property
     def inputs(self) -> Placed:
         return self._model.picked(self._held.inputs, self._chosen)
+
+    @property
+    def features(self) -> Rows:
+        """A table's encoded rows in double precision, whatever the model."""
+        if isinstance(self.inputs, Inputs):
+            return self.inputs.rows
+        rows: Rows = self.inputs
+        return rows.mapped(lambda kept: self.xp.asarray(kept, dtype=self.xp.float64))
 
     @cached_property
     def labels(self) -> Placed:

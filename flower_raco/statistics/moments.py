@@ -24,5 +24,5 @@ class Moments(Statistic):
         dimensions.require_moments()
 
     def sum(self, rows: MicroBatch) -> Placed:
-        within = rows.inputs.within(rows.strata.schema.radius)
+        within = rows.features.within(rows.strata.schema.radius)
         return within.scaled(rows.xp.sqrt(rows.weights)).cut(exact.BITS // 2).moments()

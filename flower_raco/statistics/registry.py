@@ -5,6 +5,7 @@ from flower_raco.statistics.base import Statistic
 
 STATISTICS = Registry[str, Statistic](__package__)
 STATISTICS["sizes"] = ".sizes:Sizes"
+STATISTICS["means"] = ".means:Means"
 STATISTICS["moments"] = ".moments:Moments"
 STATISTICS["gradient"] = ".gradient:Gradient"
 STATISTICS["clip_count"] = ".clip_count:ClipCount"

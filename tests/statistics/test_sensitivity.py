@@ -18,7 +18,7 @@ from flower_raco.statistics.broadcast import LARGEST, Broadcast
 
 from helpers import CLASSES, PARITY, cohort_of, exact_sums, job, table
 
-STATISTICS = ["sizes", "moments", "gradient", "clip_count", "histogram", "soft_histogram"]
+STATISTICS = ["sizes", "means", "moments", "gradient", "clip_count", "histogram", "soft_histogram"]
 STATISTICS += ["near_count", "slopes", "hits"]
 EVERYTHING = Release(
     name="all", parts=[Part(statistic=s, share=0.1) for s in STATISTICS], noise_multiplier=1.0
@@ -91,7 +91,7 @@ def test_clipping_does_not_rely_on_the_encoding(value, classes):
 
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize(
-    "name", ["sizes", "moments", "gradient", "clip_count", "histogram", "hits"]
+    "name", ["sizes", "means", "moments", "gradient", "clip_count", "histogram", "hits"]
 )
 def test_a_worst_case_record_reaches_the_sensitivity(classes, name):
     plan = plan_for(classes)

@@ -13,14 +13,15 @@ from flower_raco.strategies.descent_settings import DescentSettings, OptimizerNa
 
 SHARES = {
     "sizes": 0.06,
-    "moments": 0.08,
+    "means": 0.04,
+    "moments": 0.06,
     "histogram": 0.22,
     "near_count": 0.03,
     "slopes": 0.09,
     "check": 0.08,
 }
 """The shares of the budget beside the gradient's. Counts get much, since small groups need it."""
-FREE_SHARES = {"sizes": 0.02, "moments": 0.08, "histogram": 0.02, "check": 0.04}
+FREE_SHARES = {"sizes": 0.02, "means": 0.07, "moments": 0.07, "histogram": 0.02, "check": 0.04}
 """The shares where there is no constraint, and counts only serve to report the accuracy."""
 _ADAPTERS_SHARE = 0.1
 """A model that trains no more of its parameters than this is taken to train adapters or a head."""
@@ -84,8 +85,8 @@ class FewRoundSettings(DescentSettings):
         """Divide the budget by `SHARES`, or without constraints by `FREE_SHARES`."""
         shares = dict(SHARES if constrained else FREE_SHARES)
         if not self.whitens:
-            shares |= {"moments": 0.0, "slopes": 0.0}
-        survey = {statistic: shares.pop(statistic) for statistic in ("sizes", "moments")}
+            shares |= {"moments": 0.0, "slopes": 0.0, "means": 0.0}
+        survey = {statistic: shares.pop(statistic) for statistic in ("sizes", "means", "moments")}
         return self.surveyed_steps(budget, survey, **shares)
 
 
