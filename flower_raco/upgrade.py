@@ -50,7 +50,7 @@ def _with_role(release: Json) -> Json:
 
 
 def job(stored: Json) -> Json:
-    """Spell out what the constraints of a run's stored job meant by leaving a key out.
+    """Spell out what a run's stored job meant by leaving out a key of its model or constraints.
 
     Every job that is stored now has these keys, so only those of earlier formats change.
 
@@ -62,7 +62,20 @@ def job(stored: Json) -> Json:
         groups = {"undeclared": "exclude"} if "by" in constraint else {}
         return {"on": "records", **groups} | constraint
 
-    return stored | {"constraints": [spelt_out(each) for each in stored.get("constraints", ())]}
+    return stored | {
+        "model": {"indicators": False} | stored.get("model", {}),
+        "constraints": [spelt_out(each) for each in stored.get("constraints", ())],
+    }
+
+
+def charter(text: bytes) -> str:
+    """Bring the job in a checkpoint's charter up to date.
+
+    Args:
+        text: The charter's JSON, in a checkpoint of the current format.
+    """
+    stored = json.loads(text)
+    return json.dumps(stored | {"job": job(stored["job"])})
 
 
 def report(stored: Json) -> Json:
@@ -121,7 +134,7 @@ def checkpoint(arrays: Arrays) -> Arrays:
     start = text.index("{", after_job)
     _, end = json.JSONDecoder().raw_decode(text, start)
     charter = json.loads(text)
-    charter |= {"job": job(charter["job"]), "plan": text[start:end]}
+    charter["plan"] = text[start:end]
     return arrays | {
         "format_version": np.asarray(6),
         "charter": np.frombuffer(json.dumps(charter).encode(), np.uint8),

@@ -246,7 +246,8 @@ def test_a_serving_site_finishes_on_a_snapshot_of_dense_rows(tmp_path):
     folder, began = copied(tmp_path, "release-0.5") / "continued-serving", FIXTURES / "snapshot-1"
     site, job = folder / "a" / "site.toml", Job.load(began / "serving" / "job.toml")
     (snapshot,) = folder.glob("a/approvals/*/training")
-    fresh = read_checked(began / "rows.csv", job.data).records()
+    as_it_was = job.replace(model={"indicators": False}).data
+    fresh = read_checked(began / "rows.csv", as_it_was).records()
     np.testing.assert_array_equal(Records.load(snapshot).inputs, fresh.inputs)
     spent, grid = statement(site).epsilon, DeployedGrid({"a": site}, app=Serving())
     run = RaCO.from_job(job).start(grid, out=folder / "run", resume=True)

@@ -81,15 +81,17 @@ def check_broadcast(parameters: Floats, centre: float, clip: float, schema: Sche
 
 def _prediction_span(parameters: Floats, schema: Schema) -> Floats:
     """The lowest and the highest prediction that any row can get."""
-    ends = np.full(2, parameters[-1])
+    ends, indicators = np.full(2, parameters[-1]), schema.indicators
     for name, slot in schema.slots.items():
         column, weights = schema.features[name], parameters[slot]
         if column.categories:
             ends += weights.min(), weights.max()
             continue
+        weights, blank = np.split(weights, [len(weights) - (name in indicators)])
         own, hats = weights[: column.width], weights[column.width :]
         reach = column.radius * np.linalg.norm(own)
-        ends += hats.min(initial=0) - reach, hats.max(initial=0) + reach
+        effects = np.append(blank, [hats.min(initial=0) - reach, hats.max(initial=0) + reach])
+        ends += effects.min(), effects.max()
     return ends.clip(*schema.span)
 
 

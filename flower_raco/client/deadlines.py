@@ -222,7 +222,10 @@ def _made_up(schema: Schema, rows: int, are_alike: bool) -> Records:
         def features(name: str, slots: Floats) -> None:
             slots[:] = random.uniform(-1, 1, (distinct, slots.shape[1]))
 
-        inputs = rows_of(schema, rows, codes, features)
+        blanks = {
+            name: np.resize(random.random(distinct) < 0.5, rows) for name in schema.indicators
+        }
+        inputs = rows_of(schema, rows, codes, features, blanks)
     labels = np.resize(random.integers(len(schema.classes) or 1, size=distinct), rows)
     targets = random.uniform(*schema.span, rows) if schema.range else None
     return Records(inputs, labels, codes, np.arange(rows), targets)

@@ -18,10 +18,10 @@ _BESIDE_THE_COLUMNS = 4
 class Limits(Settings):
     """The `[limits]` table of a site file."""
 
-    row_bytes: Count = 2**15
+    row_bytes: Count = 2**16
     """The most bytes in one row's encoded columns.
 
-    The default admits 4,000 columns of numbers, or 2,700 of categories.
+    The default admits 4,000 columns of numbers with their indicators, or 5,400 of categories.
     """
     input_numbers: Count = 2**16
     """The most numbers in one record's arrays of `data.input`.
@@ -66,7 +66,8 @@ def row_bytes(schema: Schema) -> int:
     """The most bytes that one row's encoded columns take.
 
     A column of categories takes its code and its feature's place, however many it declares. A curve
-    takes the places and values of two hats.
+    takes the places and values of two hats, and an indicator as much as its number.
     """
     own = sum(4 if column.categories else 8 * column.width for column in schema.columns.values())
+    own += 8 * len(schema.indicators)
     return own + 8 * len(schema.coded) + 24 * len(schema.curves) + 8 * _BESIDE_THE_COLUMNS

@@ -83,7 +83,8 @@ class Parsed:
         def fill(name: str, features: Floats) -> None:
             columns[name].encode(parsed[name], features)
 
-        return rows_of(self.schema, len(self.table.index[chosen]), parsed, fill)
+        blanks = {name: ~columns[name].is_known(parsed[name]) for name in self.schema.indicators}
+        return rows_of(self.schema, len(self.table.index[chosen]), parsed, fill, blanks)
 
     def _codes(self, name: str) -> Ints:
         parsed = self.column(name)

@@ -4,28 +4,43 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from flower_raco.arrays import Floats, Ints
+from flower_raco.arrays import Floats, Ints, Mask
 from flower_raco.data.rows import Rows
 from flower_raco.data.schema import PIECES, Schema
 
 
 def rows_of(
-    schema: Schema, count: int, codes: Mapping[str, Ints], fill: Callable[[str, Floats], None]
+    schema: Schema,
+    count: int,
+    codes: Mapping[str, Ints],
+    fill: Callable[[str, Floats], None],
+    blanks: Mapping[str, Mask],
 ) -> Rows:
     """So many rows of features, each ending in a constant 1.
 
-    `codes` are those of the columns with categories. `fill` is given each other column's name, and
-    zeros in which to write its features.
+    Args:
+        schema: The table's description.
+        count: The number of rows.
+        codes: Each row's code in each column with categories.
+        fill: Is given each other column's name, and zeros in which to write its features.
+        blanks: Which cells are blank, in each column that has an indicator.
     """
     columns, starts = schema.features, {name: slot.start for name, slot in schema.slots.items()}
     one_hot = [name for name, column in columns.items() if column.categories]
     others = {name: column for name, column in columns.items() if not column.categories}
+    indicators = schema.indicators
 
-    numbers = np.zeros((count, sum(column.width for column in others.values()) + 1))
+    own = sum(column.width for column in others.values())
+    numbers = np.zeros((count, own + len(indicators) + 1))
     numbers_at: list[int] = []
     for name, column in others.items():
-        fill(name, numbers[:, len(numbers_at) :][:, : column.width])
+        features = numbers[:, len(numbers_at) :][:, : column.width]
+        fill(name, features)
         numbers_at += range(starts[name], starts[name] + column.width)
+        if name in indicators:
+            features[blanks[name]] = 0
+            numbers[blanks[name], len(numbers_at)] = 1
+            numbers_at.append(indicators[name])
     numbers[:, -1] = 1
 
     curves = schema.curves
@@ -35,6 +50,8 @@ def rows_of(
         pair, start = slice(2 * at, 2 * at + 2), starts[name]
         piece, along = _piece_of(numbers[:, numbers_at.index(start)])
         places[pair], values[pair] = (start + 1 + piece, start + 2 + piece), (1 - along, along)
+        if name in indicators:
+            values[pair, blanks[name]] = 0
     for at, name in enumerate(one_hot, len(values)):
         places[at] = starts[name] + codes[name]
     return Rows(schema.width, numbers, np.array([*numbers_at, schema.width - 1]), places, values)

@@ -95,6 +95,8 @@ class Schema(Settings):
     """Whether the schema was read from private data and not yet compared with public facts."""
     additive: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether numbers and dates have `curves`. A job sets this from its model's kind."""
+    with_indicators: Annotated[bool, Field(strict=True)] = optional(False)
+    """Whether numbers and dates have `indicators`. A job sets this from `model.indicators`."""
     for_query: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether the records note what each number's cell held, which the queries' sums need."""
 
@@ -203,19 +205,35 @@ class Schema(Settings):
         """The columns whose one feature is followed by a hat function for each end of a piece.
 
         A hat is 1 at its end, and falls to 0 at the next on either side. So at most two are not 0,
-        and they add up to 1.
+        and they add up to 1, unless an indicator stands in for them.
         """
         features = self.features.items() if self.additive else ()
         return [name for name, column in features if isinstance(column, Numeric)]
 
     @property
     def slots(self) -> dict[str, slice]:
-        """Where each feature column lies in an encoded row."""
-        slots, start, curves = {}, 0, set(self.curves)
+        """Where each feature column lies in an encoded row.
+
+        A number's slot holds its own feature, then any hats, and last any indicator.
+        """
+        slots, start = {}, 0
         for name, column in self.features.items():
-            slots[name] = slice(start, start + column.width + (PIECES + 1) * (name in curves))
-            start = slots[name].stop
+            width = column.width
+            if isinstance(column, Numeric):
+                width += (PIECES + 1) * self.additive + self.with_indicators
+            slots[name] = slice(start, start + width)
+            start += width
         return slots
+
+    @property
+    def indicators(self) -> dict[str, int]:
+        """For each number and date, the feature that is 1 if its cell is empty or unreadable.
+
+        The indicator stands in for the value: where it is 1, the rest of the column's slot is 0.
+        So it makes no row longer than `radius`.
+        """
+        slots = self.slots.items() if self.with_indicators else ()
+        return {name: s.stop - 1 for name, s in slots if isinstance(self.columns[name], Numeric)}
 
     @cached_property
     def width(self) -> int:
@@ -226,7 +244,7 @@ class Schema(Settings):
     def kept(self) -> int:
         """How many features a row keeps: one for a category, two hats of a curve, and the rest."""
         own = sum(1 if column.categories else column.width for column in self.features.values())
-        return own + 2 * len(self.curves) + 1
+        return own + 2 * len(self.curves) + len(self.indicators) + 1
 
     @cached_property
     def radius(self) -> float:

@@ -32,7 +32,7 @@ def weighted_sums(
     ever one-hot.
     """
     total: Name | Floats = bias
-    slots, curves = schema.slots, set(schema.curves)
+    slots, curves, indicators = schema.slots, set(schema.curves), schema.indicators
     declared = {
         source: (graph.input(inputs[source], dtype), dtype)
         for source, dtype in _types_of_inputs(schema).items()
@@ -42,7 +42,12 @@ def weighted_sums(
         if isinstance(column, Numeric):
             feature = _feature(graph, cells, column)
             features = _with_hats(graph, feature) if name in curves else feature
-            term = graph.node("MatMul", features, weights)
+            if name in indicators:
+                of_value = graph.node("MatMul", features, weights[:-1])
+                is_known = graph.reshaped(_is_known(graph, cells), 1)
+                term = graph.node("Where", is_known, of_value, weights[-1])
+            else:
+                term = graph.node("MatMul", features, weights)
         elif dtype is object:
             term = graph.node("Gather", weights, _codes(graph, cells, column, schema.marks))
         else:
@@ -122,8 +127,12 @@ def _feature(graph: Graph, cells: Name, column: Numeric) -> Name:
         values = graph.node("Mul", graph.node("Sign", values), size)
         low, high = np.copysign(np.log1p(np.abs(ends)), ends)
     doubled = graph.node("Div", graph.node("Sub", values, low), (high - low) / 2)
-    is_known = graph.node("Equal", cells, cells)  # Older runtimes have no IsNaN for doubles.
-    return graph.reshaped(graph.node("Where", is_known, graph.node("Sub", doubled, 1.0), 0.0), 1)
+    feature = graph.node("Where", _is_known(graph, cells), graph.node("Sub", doubled, 1.0), 0.0)
+    return graph.reshaped(feature, 1)
+
+
+def _is_known(graph: Graph, cells: Name) -> Name:
+    return graph.node("Equal", cells, cells)  # Older runtimes have no IsNaN for doubles.
 
 
 def _with_hats(graph: Graph, feature: Name) -> Name:

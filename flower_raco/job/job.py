@@ -11,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     SerializeAsAny,
+    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -21,8 +22,9 @@ from flower_raco.constraints.base import Constraint
 from flower_raco.constraints.custom import Custom
 from flower_raco.constraints.registry import CONSTRAINTS
 from flower_raco.constraints.strata import SITE, START, Strata, crossings_for
+from flower_raco.data.columns.number import Numeric
 from flower_raco.data.embedding import Embedder
-from flower_raco.data.schema import Schema
+from flower_raco.data.schema import MAX_FEATURES, Schema
 from flower_raco.errors import UserError
 from flower_raco.models.choice import MakeModel, ModelChoice
 from flower_raco.privacy.plan import MAX_EPSILON, MAX_SITES, Delta, SiteName, Trust
@@ -36,10 +38,13 @@ from flower_raco.settings import (
     pick,
     read_toml,
 )
+from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
 from flower_raco.strategies.base import StrategySettings
 from flower_raco.strategies.registry import settings_for
 
 MAX_CONSTRAINTS = 100
+SET_BY_THE_MODEL = {"additive", "with_indicators"}
+"""The keys of the schema that follow from `[model]`, and so stand in no job file."""
 Words = Annotated[str, Field(strict=True, max_length=2_000)]
 """What a job says of itself, for its report."""
 
@@ -140,18 +145,22 @@ class Job(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _curves_follow_the_model(cls, given: Any) -> Any:
-        """Set `data.additive` from the model's kind, since a site encodes by the schema alone."""
-        if not isinstance(given, Mapping):
+    def _features_follow_the_model(cls, given: Any) -> Any:
+        """Set the schema's `SET_BY_THE_MODEL` keys, since a site encodes by the schema alone."""
+        if not isinstance(given, Mapping) or "data" not in given:
             return given
-        data, model = given.get("data"), given.get("model")
-        kind = model.get("kind") if isinstance(model, Mapping) else getattr(model, "kind", None)
-        additive = kind == "additive"
-        if isinstance(data, Schema) and data.additive != additive:
-            data = data.as_table()
-        if not isinstance(data, Mapping):
-            return given
-        return {**given, "data": {**data, "additive": additive}}
+        try:
+            model = ModelChoice.model_validate(given.get("model", {}))
+        except ValidationError:  # It is raised again in its turn, with the name of its key.
+            model = ModelChoice()
+        data = _with_keys(given["data"], additive=model.kind == "additive", with_indicators=False)
+        try:
+            plain = Schema.model_validate(data)
+        except ValidationError:
+            return {**given, "data": data}
+        if _has_indicators(plain, model, given.get("strategy")):
+            return {**given, "data": _with_keys(data, with_indicators=True)}
+        return {**given, "data": plain}
 
     @model_validator(mode="before")
     @classmethod
@@ -200,6 +209,8 @@ class Job(Settings):
             _apply(change, table)
         if isinstance(table.get("data"), Mapping) and "additive" in table["data"]:
             raise UserError(f'{path}: data: for curves, set model.kind = "additive" instead')
+        if isinstance(table.get("data"), Mapping) and "with_indicators" in table["data"]:
+            raise UserError(f"{path}: data: take out with_indicators, and set model.indicators")
         if isinstance(table.get("data"), Mapping) and "for_query" in table["data"]:
             raise UserError(f"{path}: data: take out for_query, which a query sets itself")
         return cls.checked(embedder.pinned(table) if embedder else table, path)
@@ -223,7 +234,8 @@ class Job(Settings):
     def to_toml(self) -> str:
         """The job file's text, with defaults spelt out so that a later version reads it alike."""
         table = {"format_version": FORMAT_VERSION, **self.model_dump(exclude_none=True)}
-        table["data"].pop("additive", None)  # The model's kind says it.
+        for key in SET_BY_THE_MODEL:
+            table["data"].pop(key, None)
         table["data"]["columns"] = {
             name: column.model_dump(exclude_defaults=True)
             for name, column in self.data.columns.items()
@@ -271,6 +283,38 @@ class Job(Settings):
             raise UserError(f"constraints[{number}] ({constraint.kind}): {error}") from None
 
 
+def _with_keys(data: Any, **keys: bool) -> Any:
+    """A schema, or its table, with these keys. Anything else is left for pydantic to judge."""
+    if isinstance(data, Schema) and any(getattr(data, key) != keys[key] for key in keys):
+        data = {key: getattr(data, key) for key in data.model_fields_set}
+    return {**data, **keys} if isinstance(data, Mapping) else data
+
+
+def _has_indicators(plain: Schema, model: ModelChoice, strategy: Any) -> bool:
+    """Whether a job's numbers and dates get indicators.
+
+    Stored jobs say "auto" too, so a change to what that comes to needs a migration.
+
+    Args:
+        plain: The job's schema without indicators.
+        model: The job's `[model]`.
+        strategy: The job's `[strategy]`, as a table or as settings.
+    """
+    count = sum(isinstance(column, Numeric) for column in plain.features.values())
+    if plain.for_query or not count:  # A query's records note their empty cells as codes.
+        return False
+    if model.indicators != "auto":
+        return model.indicators
+    keys = dict(strategy) if isinstance(strategy, Mapping | StrategySettings) else {}
+    # The published QOP's noise grows with every feature, whether or not any row uses it.
+    is_published_qop = (keys.get("name"), keys.get("variant")) == ("qop", "published")
+    if model.kind == "custom" or is_published_qop:
+        return False
+    # A table that can be whitened without indicators would lose more by them than it gains.
+    is_narrow = model.is_linear and plain.width <= MAX_MOMENTS_WIDTH
+    return plain.width + count <= (MAX_MOMENTS_WIDTH if is_narrow else MAX_FEATURES)
+
+
 JobSource = Job | Mapping[str, Any] | str | PathLike[str]
 
 
@@ -279,7 +323,7 @@ def as_job(source: JobSource, model: MakeModel | None = None) -> Job:
     job = Job.checked(source, "the job") if isinstance(source, Job | Mapping) else Job.load(source)
     if model is None:
         return job
-    kept = job.model.model_dump(include={"factory", "micro_batch"}, exclude_none=True)
+    kept = job.model.model_dump(include={"factory", "micro_batch", "indicators"}, exclude_none=True)
     return job.replace(model={**kept, "module": model})
 
 

@@ -7,7 +7,7 @@ import tomlkit
 from tomlkit.items import Table
 
 from flower_raco.errors import printable
-from flower_raco.job.job import Job
+from flower_raco.job.job import SET_BY_THE_MODEL, Job
 from flower_raco.settings import FORMAT_VERSION, Settings
 
 Commented = TypeVar("Commented", Table, tomlkit.TOMLDocument)
@@ -20,7 +20,7 @@ def commented_toml(
     file = with_comments(tomlkit.document(), head)
     file["format_version"] = FORMAT_VERSION
     file.update(job.model_dump(include={"title", "purpose", "owner"}))
-    data = job.data.model_dump(exclude_defaults=True, exclude={"additive"})
+    data = job.data.model_dump(exclude_defaults=True, exclude=SET_BY_THE_MODEL)
     entries = {name: _in_order(entry) for name, entry in data.pop("columns").items()}
     columns = table_of(entries, on_columns)
     file["data"] = table_of(data).add("columns", columns)

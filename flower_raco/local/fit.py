@@ -84,7 +84,7 @@ def in_process(
         holdings, built = replace(holdings, job=job), job.model.build(job.data, options["device"])
         if start and job.needs_start:
             holdings = replace(
-                holdings, earlier=partial(built.predictions, start.parameters(built))
+                holdings, earlier=partial(built.predictions, start.parameters(built, job.data))
             )
         simulator = Simulator(job.data, folder.scratch if folder else None, seed, built)
         if not resume:  # A resumed run keeps the masks that its stored replies bear.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 
 from flower_raco.errors import UserError
@@ -15,6 +16,29 @@ def mlp(shape: Shape, outputs: int, hidden: Sequence[int]) -> nn.Sequential:
     widths = [math.prod(shape), *hidden]
     layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(nn.Flatten(), *layers, nn.Linear(widths[-1], outputs))
+
+
+def mlp_with_indicators(
+    features: int, indicators: Sequence[int], outputs: int, hidden: Sequence[int]
+) -> nn.Sequential:
+    """An MLP that starts as it would without the indicators, whose weights are 0.
+
+    Random weights would stay as they are for a column that is never blank in training.
+
+    Args:
+        features: How many features a row has, the indicators included.
+        indicators: Which features are indicators.
+        outputs: How many logits the network gives.
+        hidden: The widths of the hidden layers.
+    """
+    others = sorted(set(range(features)) - set(indicators))
+    network = mlp((len(others),), outputs, hidden)
+    first = network[1]
+    assert isinstance(first, nn.Linear)
+    weight = torch.zeros(first.out_features, features)
+    weight[:, others] = first.weight.detach()
+    first.weight, first.in_features = nn.Parameter(weight), features
+    return network
 
 
 def cnn(shape: Shape, outputs: int) -> nn.Sequential:

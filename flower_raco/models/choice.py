@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
@@ -35,6 +35,12 @@ def _names_a_function(path: str) -> str:
     return path
 
 
+def _is_a_switch(given: object) -> object:
+    if not (isinstance(given, bool) or given == "auto"):
+        raise ValueError('must be true, false or "auto"')
+    return given
+
+
 Width = Annotated[Count, Field(le=4096)]
 DeviceName = Annotated[str, AfterValidator(_is_a_device)]
 FunctionName = Annotated[str, AfterValidator(_names_a_function)]
@@ -45,6 +51,8 @@ class ModelChoice(Settings):
     hidden: Annotated[tuple[Width, ...], Field(max_length=16)] | None = None
     factory: FunctionName | None = None
     micro_batch: Annotated[Count, Field(le=2**14)] | None = None
+    indicators: Annotated[bool | Literal["auto"], BeforeValidator(_is_a_switch)] = "auto"
+    """Whether a blank number or date has a feature of its own. `Job` says what "auto" comes to."""
     module: MakeModel | None = Field(default=None, exclude=True, repr=False)
     """A module, or a function that makes one, given from Python. No file or message holds it."""
 
@@ -104,21 +112,21 @@ class ModelChoice(Settings):
         from flower_raco.models.network import Network
 
         def make(shape: tuple[int, ...]) -> "torch.nn.Module":
-            return self._make(shape, schema.outputs, folder)
+            return self._make(shape, schema, folder)
 
         if self.is_linear:
             return Linear(schema, Device(device))
         return Network(make, schema, Device(device), self.micro_batch)
 
-    def _make(self, shape: tuple[int, ...], outputs: int, folder: Path) -> "torch.nn.Module":
+    def _make(self, shape: tuple[int, ...], schema: Schema, folder: Path) -> "torch.nn.Module":
         import torch
         from torch import nn
 
         if self.kind != "custom":
             with torch.device("meta"):  # The job picks the shape, so count before taking memory.
-                counted = self._built_in(shape, outputs).parameters()
+                counted = self._built_in(shape, schema).parameters()
             require_size(sum(each.numel() for each in counted))
-            return self._built_in(shape, outputs)
+            return self._built_in(shape, schema)
         if self.module is None and self.factory is None:
             advice = "pass it as model=, or set model.factory"
             raise UserError(f"the job's model came from Python; {advice}")
@@ -133,9 +141,12 @@ class ModelChoice(Settings):
             raise UserError(f"the model's factory returned {kind}, not a torch module")
         return made
 
-    def _built_in(self, shape: tuple[int, ...], outputs: int) -> "torch.nn.Module":
+    def _built_in(self, shape: tuple[int, ...], schema: Schema) -> "torch.nn.Module":
         from flower_raco.models import builtin
 
+        outputs, indicators = schema.outputs, list(schema.indicators.values())
+        if self.kind == "mlp" and indicators:
+            return builtin.mlp_with_indicators(shape[0], indicators, outputs, self.hidden or ())
         if self.kind == "mlp":
             return builtin.mlp(shape, outputs, self.hidden or ())
         return {"cnn": builtin.cnn, "resnet16": builtin.resnet16}[self.kind](shape, outputs)

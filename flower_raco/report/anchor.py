@@ -7,6 +7,8 @@ from flower_raco.assessment.model import Json
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError
 from flower_raco.job.job import Job
+from flower_raco.models.indicators import with_indicators
+from flower_raco.models.linear import Linear
 from flower_raco.report.model import Report
 from flower_raco.report.run import Run
 from flower_raco.report.start import Start
@@ -30,16 +32,24 @@ def anchor_of(job: Job) -> Floats:
     if not earlier.job.model.is_linear or _encoding(earlier.job.data) != _encoding(job.data):
         kind = "an additive" if job.data.additive else "a linear"
         raise UserError(f"strategy.anchor must be {kind} run with this job's features and classes")
+    parameters = _parameters_for(job.data, earlier)
     if not job.data.classes:
-        return earlier.parameters
+        return parameters
     report, wants_scores = earlier._typed, isinstance(job.strategy, LiftedSettings)
     is_lifted = isinstance(earlier.job.strategy, LiftedSettings)
     if is_lifted and report.set_aside and wants_scores:
-        scores = _discriminant_of(report).to_scores(earlier.parameters[0])
+        scores = _discriminant_of(report).to_scores(parameters[0])
         return _with_small_weights(scores, job.data)[None]
     # A logistic model's logits are about twice the scores that least squares gives two classes.
     has_scores = is_lifted and not report.set_aside
-    return earlier.parameters * 2.0 ** (has_scores - wants_scores)
+    return parameters * 2.0 ** (has_scores - wants_scores)
+
+
+def _parameters_for(schema: Schema, earlier: Run) -> Floats:
+    """An earlier run's parameters, with just the indicators that the schema has."""
+    if schema.indicators:
+        return Linear(schema).adopt(with_indicators(earlier.state, schema), "strategy.anchor")
+    return np.delete(earlier.parameters, list(earlier.job.data.indicators.values()), axis=1)
 
 
 def _with_small_weights(parameters: Floats, schema: Schema) -> Floats:

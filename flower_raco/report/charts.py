@@ -119,13 +119,16 @@ def effect_charts(effects: Sequence[Effect], output: int) -> list[Chart | Bars]:
     """The widest effects on one output, all on one scale: curves for numbers, and else bars."""
 
     def declared(effect: Effect) -> Floats:
-        amounts: Floats = effect.amounts[output, : len(effect.column.categories) or None]
+        amounts: Floats = effect.amounts[output, : len(effect.column.categories) or len(POINTS)]
         return amounts
 
-    shown = sorted(effects, key=lambda effect: -np.ptp(declared(effect)))[:MOST_COLUMNS]
+    def extent(effect: Effect) -> float:
+        return float(np.ptp(effect.amounts[output, : len(effect.column.categories) or None]))
+
+    shown = sorted(effects, key=extent, reverse=True)[:MOST_COLUMNS]
     reach = max((float(np.abs(declared(effect)).max()) for effect in shown), default=0) or 1.0
     return [
-        _curve(effect.name, effect.column, declared(effect), reach)
+        _curve(effect.name, effect.column, effect.amounts[output], reach)
         if isinstance(effect.column, Numeric)
         else _bars(effect, declared(effect), reach)
         for effect in shown
@@ -133,11 +136,14 @@ def effect_charts(effects: Sequence[Effect], output: int) -> list[Chart | Bars]:
 
 
 def _curve(name: str, column: Numeric, amounts: Floats, reach: float) -> Chart:
-    line = Line(_INKS[0], (POINTS + 1) / 2, (amounts / reach + 1) / 2)
+    """A number's effect at the `POINTS`. That of a blank follows those, and is given as text."""
+    line = Line(_INKS[0], (POINTS + 1) / 2, (amounts[: len(POINTS)] / reach + 1) / 2)
     up = [(0.0, _short(-reach)), (0.5, "0"), (1.0, _short(reach))]
-    scale = "on a log scale" if column.scale == "log" else ""
+    notes = ["on a log scale"] if column.scale == "log" else []
+    notes += [f"if blank: {blank:+,.2f}" for blank in amounts[len(POINTS) :]]
+    x_title = "; ".join(notes)
     return Chart(
-        name, scale, "effect", [line], guide=(0.5, 0.5), x_ticks=ticks_of(column), y_ticks=up
+        name, x_title, "effect", [line], guide=(0.5, 0.5), x_ticks=ticks_of(column), y_ticks=up
     )
 
 

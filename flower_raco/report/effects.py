@@ -24,7 +24,8 @@ class Effect:
     name: str
     column: Column
     values: list[object]
-    """A number's values at the `POINTS`; or the categories, and then None for all other cells."""
+    """A number's values at the `POINTS`, or the categories. Then None stands for all other cells,
+    unless the column is a number without an indicator."""
     amounts: Floats
     """The effects as (outputs, values): 0 at a number's middle, or in the categories' mean."""
 
@@ -32,7 +33,7 @@ class Effect:
 def effects_of(schema: Schema, parameters: Floats) -> Iterator[Effect]:
     """The effect of each number, date and category. Only gaps between several classes count."""
     weights = parameters - parameters.mean(axis=0) if len(parameters) > 1 else parameters
-    curves = set(schema.curves)
+    curves, indicators = set(schema.curves), schema.indicators
     for name, slot in schema.slots.items():
         column, own = schema.columns[name], weights[:, slot]
         if column.categories:
@@ -41,9 +42,11 @@ def effects_of(schema: Schema, parameters: Floats) -> Iterator[Effect]:
         elif isinstance(column, Numeric):
             amounts = own[:, :1] * POINTS
             if name in curves:
-                amounts += [np.interp(POINTS, _ENDS, hats) for hats in own[:, 1:]]
-            middle = amounts[:, [len(POINTS) // 2]]
-            yield Effect(name, column, column.decode(POINTS), amounts - middle)
+                amounts += [np.interp(POINTS, _ENDS, hats) for hats in own[:, 1 : PIECES + 2]]
+            values, middle = column.decode(POINTS), amounts[:, [len(POINTS) // 2]]
+            if name in indicators:
+                values, amounts = [*values, None], np.hstack([amounts, own[:, -1:]])
+            yield Effect(name, column, values, amounts - middle)
 
 
 def effects_table(schema: Schema, parameters: Floats) -> pd.DataFrame:

@@ -82,11 +82,12 @@ def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
     for spec in schema.inputs.arrays if schema.inputs else ():
         yield spec.column, "input", f"arrays of shape {list(spec.shape)}"
     groups = {name for crossing in plan.crossings for name in crossing}
-    curves = set(schema.curves)
+    curves, indicators = set(schema.curves), schema.indicators
     for name, column in schema.columns.items():
         uses = (
             ["feature"] * column.feature
             + ["curve"] * (name in curves)
+            + ["blanks"] * (name in indicators)
             + ["groups"] * (name in groups)
         )
         source = "" if column.source is None else f", from {column.source}"

@@ -189,8 +189,9 @@ class Run:
         """What each column adds to the model's logit, in rows of `column`, `value` and `effect`.
 
         A number has rows across its range, with no effect at the middle. Categories have a mean
-        effect of 0, and the value None stands for empty and undeclared cells. With more than two
-        classes, `class` says whose logit it is. For a regression, they add to the prediction.
+        effect of 0. The value None stands for empty, unreadable and undeclared cells; a number
+        without an indicator has no such row. With more than two classes, `class` says whose logit
+        it is. For a regression, the effects add to the prediction.
         """
         if not self.job.model.is_linear:
             raise UserError("in a network the columns act together, so none has its own effect")

@@ -10,6 +10,7 @@ from flower_raco.constraints.named import Churn, Named
 from flower_raco.data.schema import Schema
 from flower_raco.errors import UserError, listing
 from flower_raco.job.job import Job
+from flower_raco.models.indicators import with_indicators
 from flower_raco.models.model import Model
 from flower_raco.report.digests import digests_of
 from flower_raco.report.origin import Origin
@@ -40,10 +41,17 @@ class Start:
         if found := list(_differences(self.run.job, job)):
             raise UserError(f"cannot start from {self.origin.title}: {'; '.join(found[:10])}")
 
-    def parameters(self, model: Model) -> Floats:
-        """The run's weights, as the parameters of the job's model."""
-        blueprint = model.blueprint
-        parameters = model.adopt(self.run.state, "the earlier run's model")
+    def parameters(self, model: Model, schema: Schema) -> Floats:
+        """The run's weights, as parameters with which the job's model predicts just as it does.
+
+        Args:
+            model: The job's model.
+            schema: The job's schema, which may have indicators that the run lacked.
+        """
+        blueprint, state = model.blueprint, self.run.state
+        if schema.indicators and not self.run.job.data.indicators:
+            state = with_indicators(state, schema)
+        parameters = model.adopt(state, "the earlier run's model")
         if model.blueprint != blueprint:
             raise UserError("the earlier run's frozen weights are not those of the job's model")
         return parameters
@@ -78,6 +86,13 @@ def _differences(earlier: Job, job: Job) -> Iterator[str]:
     if earlier.model.kind != job.model.kind:
         yield f"model.kind was {earlier.model.kind!r} and is {job.model.kind!r}"
     yield from _feature_differences(earlier.data, job.data)
+    had, has = earlier.data.with_indicators, job.data.with_indicators
+    is_comparable = (
+        earlier.model.kind == job.model.kind and earlier.data.features == job.data.features
+    )
+    # Only a built-in model can be given weights for new indicators.
+    if is_comparable and had != has and (had or job.model.kind == "custom"):
+        yield f"model.indicators was {str(had).lower()} and is {str(has).lower()}"
 
 
 def _declared(schema: Schema, key: str) -> object:

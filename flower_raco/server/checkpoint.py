@@ -47,6 +47,9 @@ class Charter(Settings):
             folder: The run's folder, for the message.
             job: The job that the user gave for resuming.
         """
+        if job.model.indicators == "auto" != self.job.model.indicators:
+            as_stored = {"indicators": self.job.model.indicators}
+            job = job.replace(model=job.model.model_copy(update=as_stored))
         if not _agrees(dict(job), dict(self.job)):
             raise another_job(folder)
         model = self.job.model.model_copy(
@@ -106,6 +109,6 @@ def read_checkpoint(path: Path) -> tuple[Charter, Arrays]:
         )
     try:
         arrays = upgrade.checkpoint(arrays)
-        return Charter.model_validate_json(arrays["charter"].tobytes()), arrays
+        return Charter.model_validate_json(upgrade.charter(arrays["charter"].tobytes())), arrays
     except (KeyError, ValueError) as error:
         raise UserError(f"cannot read the checkpoint {path}: {error}") from None

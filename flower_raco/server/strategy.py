@@ -21,6 +21,7 @@ from flower_raco.data.schema import Schema
 from flower_raco.errors import PrivacyWarning, UserError
 from flower_raco.job.job import Job, JobSource, Privacy, as_job
 from flower_raco.models.choice import MakeModel
+from flower_raco.models.indicators import with_indicators
 from flower_raco.options import Progress
 from flower_raco.privacy.plan import Plan
 from flower_raco.report.anchor import anchor_fields, anchor_of
@@ -167,11 +168,13 @@ class PrivateStrategy(Coordinator[RunResult]):
         if self._start and arrays:
             raise UserError("give either initial_arrays or a run to start from, not both")
         if self._start:
-            return self._start.parameters(self._model)
+            return self._start.parameters(self._model, self.job.data)
         if not arrays:
             is_anchored = isinstance(self.job.strategy, PerturbationSettings)
             return anchor_of(self.job) if is_anchored else self._model.initial()
         state = {name: array.numpy() for name, array in arrays.items()}
+        if self.job.model.kind != "custom":
+            state = with_indicators(state, self.job.data)
         return self._model.adopt(state, "initial_arrays")
 
     def _analysis(self, rota: Rota) -> Analysis:

@@ -16,7 +16,8 @@ class OfColumns(Statistic):
     def require_fit(self, dimensions: Dimensions) -> None:
         schema = dimensions.strata.schema
         is_plain = list(schema.columns) == list(schema.coded) == list(schema.features)
-        if not (schema.for_query and is_plain) or schema.additive or dimensions.network:
+        has_more = schema.additive or schema.with_indicators
+        if not (schema.for_query and is_plain) or has_more or dimensions.network:
             raise ValueError(f"only a query of numbers, dates and categories has {self.title}")
 
 

@@ -25,7 +25,7 @@ WHOLE, FRACTION, EMPTY = FORMS = range(3)
 class Numeric(Column):
     """A column of numbers, each clamped to the public bounds and scaled to [-1, 1].
 
-    An empty cell is encoded as 0, the middle.
+    An empty cell is encoded as 0, the middle. The schema may give the column an indicator of that.
     """
 
     expected: ClassVar[str] = "a number"
