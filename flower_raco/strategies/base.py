@@ -96,6 +96,14 @@ class Algorithm(Analysis):
     def model(self) -> Floats:
         """The parameters that the training returns."""
 
+    def score_moments(self) -> tuple[Floats, Floats] | None:
+        """The mean and the deviation over the records of each scored class's score under `model`.
+
+        A score is the log-odds of the class's softmax, which with two classes is the one logit. A
+        check's bins are placed by these. An algorithm that cannot tell them returns None.
+        """
+        return None
+
     def recount(self, sizes: Floats) -> None:
         """Take in newer sizes of the strata than the survey's, where sites may leave."""
 
