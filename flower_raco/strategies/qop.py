@@ -18,6 +18,7 @@ from flower_raco.assessment.regression import unmeasured
 from flower_raco.assessment.regression_check import RegressionCheck, check_broadcast
 from flower_raco.constraints.optimism import fit_of
 from flower_raco.data.schema import Schema
+from flower_raco.models.averages import with_unused_at_average
 from flower_raco.privacy import accounting
 from flower_raco.privacy.budget import release
 from flower_raco.privacy.mechanisms.registry import WISHART
@@ -189,17 +190,40 @@ class LiftedQOP(Algorithm):
         schema, start = self.plan.data, self.parameters[0]
         if not self.plan.set_aside:
             fitted = self._restricted(moments, start + moments.least_squares())
-        elif schema.classes:
+            self.moments, self.parameters = moments.matrix, fitted[None]
+            return
+
+        noise = np.asarray(moments.noise_of_feature_means)
+        self.kept |= {"means": moments.feature_means, "means_noise": noise}
+        # An unused indicator's moments are only noise, which would draw the others' weights in.
+        is_unused, is_read = moments.unused(schema), np.ones(schema.width, bool)
+        indicators = list(schema.indicators.values())
+        is_read[indicators] = ~is_unused[indicators]
+        read = moments.among(is_read)
+
+        def completed(parameters: Floats) -> Floats:
+            """All the parameters, from those of the features that are read."""
+            change = np.zeros(schema.width)
+            change[is_read] = parameters - start[is_read]
+            sums = moments.count * moments.feature_means
+            return start + with_unused_at_average(change, schema, sums, is_unused)
+
+        def restricted(free: Floats, stretch: float = 1.0) -> Floats:
+            if not (self.settings.l1 or self.settings.box):
+                return free
+            whole = completed(self._restricted(read, free[is_read], stretch))
+            box = (self.settings.box or math.inf) / stretch
+            return np.append(whole[:-1].clip(-box, box), whole[-1])
+
+        if schema.classes:
             # However faint the weights are, they rank the rows, and the check calibrates them.
-            change = moments.shrunk(least_evidence=-math.inf)
-            scores = start + moments.with_blanks_at_average(change, schema)
-            discriminant = Discriminant.of_fit(moments, start, scores)
-            fitted = discriminant.to_logits(self._restricted(moments, scores, discriminant.slope))
+            scores = completed(start[is_read] + read.shrunk(least_evidence=-math.inf))
+            discriminant = Discriminant.of_fit(read, start[is_read], scores[is_read])
+            fitted = discriminant.to_logits(restricted(scores, discriminant.slope))
         else:
-            change = moments.with_blanks_at_average(moments.shrunk(), schema)
-            fitted = self._restricted(moments, start + change).clip(-LARGEST, LARGEST)
-            mean = np.clip(fitted @ moments.feature_means, *schema.span)
-            near = min(self.bound + _NEAR * math.sqrt(moments.variance_of(start)), LARGEST)
+            fitted = restricted(completed(start[is_read] + read.shrunk())).clip(-LARGEST, LARGEST)
+            mean = np.clip(fitted[is_read] @ read.feature_means, *schema.span)
+            near = min(self.bound + _NEAR * math.sqrt(read.variance_of(start[is_read])), LARGEST)
             self.kept |= {"mean": np.asarray(mean), "near": np.asarray(near)}
         self.moments, self.parameters = moments.matrix, fitted[None]
 

@@ -10,15 +10,15 @@ The likeliest t sets a ridge. How much likelier it is than t = 0 sets how much o
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import expit
 
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Floats, Mask
 from flower_raco.data.schema import Schema
 from flower_raco.perturbation.solvers import Problem, Region, accelerated
 
@@ -39,6 +39,11 @@ _BLUR = 0.1
 """The share of the Gram matrix's noise that is taken to hide true curvature in each direction."""
 _SURE_OF_USE = 3.0
 """The deviations of the noise that a count must pass to show that a feature is in use."""
+_PLAIN_TO_SEE = 2.0
+"""How many times that count an even share of a column's rows must be, for a category to be judged.
+
+With fewer rows even the usual category is lost in the noise, so a low count is no sign of absence.
+"""
 _PASSES = 3
 """How often t is sought, each time with the variance that the last one left unexplained."""
 
@@ -69,6 +74,11 @@ class NoisyMoments:
     def feature_means(self) -> Floats:
         """The mean of each feature, and last the constant 1."""
         return np.append((self.matrix[-2, :-2] / self.count).clip(-1, 1), 1.0)
+
+    @property
+    def noise_of_feature_means(self) -> float:
+        """The deviation of the noise in the mean of a feature."""
+        return self._gram_noise / self.count
 
     @property
     def mean(self) -> float:
@@ -113,18 +123,39 @@ class NoisyMoments:
         change: Floats = kept * self.least_squares(signal.ridge) + (1 - kept) * only_mean
         return change
 
-    def with_blanks_at_average(self, change: Floats, schema: Schema) -> Floats:
-        """Give each category's slot for empty cells its column's average, if few rows can use it.
+    def unused(self, schema: Schema) -> Mask:
+        """Mark the categories and the indicators whose counts cannot be told from zero.
 
-        The other slots share the mean with the bias, so one that stayed at 0 would stand far apart.
+        A slot's count stands in its product with the constant. It also shows, with less noise in
+        all, in its products with the other columns, if its rows are like the others there.
+
+        Args:
+            schema: The description of the table whose moments these are.
         """
-        averaged, counts = change.copy(), self.matrix[-2].clip(min=0)
+        gram, least = self.matrix[:-1, :-1], _SURE_OF_USE * self._gram_noise
+        is_unused, indicators = np.zeros(len(gram), bool), schema.indicators
         for name, slot in schema.slots.items():
-            blank = slot.stop - 1
-            is_unused = counts[blank] <= _SURE_OF_USE * self._gram_noise
-            if schema.features[name].categories and is_unused and counts[slot].any():
-                averaged[blank] = np.average(change[slot], weights=counts[slot])
-        return averaged
+            categories = schema.features[name].categories
+            if not (categories or name in indicators):
+                continue
+            others = self.feature_means
+            others[slot] = 0
+            # The noise on the diagonal has twice the variance, so it gets half the weight.
+            gain = math.sqrt(others @ others + 0.5)
+            pooled = (gram[slot] @ others + gram.diagonal()[slot] / 2) / gain
+            is_unused[slot] = np.maximum(gram[-1, slot], pooled) <= least
+            if not categories or gain * self.count / len(categories) < _PLAIN_TO_SEE * least:
+                is_unused[slot.start : slot.stop - 1] = False
+        return is_unused
+
+    def among(self, is_read: Mask) -> Self:
+        """The moments of just some features, among which is the constant.
+
+        Args:
+            is_read: Which features to keep.
+        """
+        kept = np.append(is_read, True)
+        return replace(self, matrix=self.matrix[np.ix_(kept, kept)])
 
     def restricted(self, free: Floats, region: Region) -> Floats:
         """The parameters nearest to `free` in squared error, under a penalty and within a box."""

@@ -142,6 +142,7 @@ def _bound(residuals: Floats, people: Floats, radius: float, plan: Plan) -> floa
     fitted = people.sum() * (1 - plan.set_aside) / plan.set_aside
     noise = plan.sigma(plan.release(Role.STEP), "lifted_moments") * radius / fitted
     of_mean = (noise * bounds) ** 2
-    of_weights, at_most = of_mean * plan.data.width / _FEATURE_VARIANCE, _EXPLAINED * variance
+    features = plan.data.width - len(plan.data.indicators)  # The fit leaves out unused indicators.
+    of_weights, at_most = of_mean * features / _FEATURE_VARIANCE, _EXPLAINED * variance
     loss = clipping + of_mean + of_weights * at_most / (of_weights + at_most)
     return float(bounds[loss <= loss.min() + _NEGLIGIBLE * variance].max())
