@@ -35,7 +35,9 @@ from flower_raco.job.job import Job
 from flower_raco.local.bounding import bounded
 from flower_raco.local.own_bounds import OwnBound, held_rates, own_bounds
 from flower_raco.local.refitting import Refit, cross_entropy, sparse_features, squared_error
+from flower_raco.models.averages import with_unused_at_average
 from flower_raco.models.linear import Linear
+from flower_raco.report.blanks import BlankShare, blank_shares
 from flower_raco.report.build import provenance
 from flower_raco.report.evaluation import labelled, measure
 from flower_raco.report.folder import START_MODEL, RunFolder
@@ -96,10 +98,12 @@ def adapt(
             moved = _bounded(shared, records, parameters, bounds, chances, believed)
             priced = priced or not np.array_equal(moved, parameters)
             parameters = moved
+        parameters, blanks = _with_blanks(shared, parameters, records)
         logits = shared._model.logits(parameters, records.inputs)
         calibration = _calibration(job, logits, records, chances if priced else None)
         found = _assessment(job, site, logits, records, calibration, bounds, notes)
         report = _report(job, start, parameters, site, found, priced)
+        report = report.model_copy(update={"blanks": blanks})
         adapted = Run(job, parameters, report.as_json(), pd.DataFrame({"round": [1]}))
         adapted._earlier = shared._earlier
         if folder:
@@ -184,6 +188,25 @@ def _bounded(
     errors = np.ascontiguousarray(((1 - believed) * records.weights / records.headcount).T)
     features = sparse_features(records.inputs)
     return bounded(features, errors, [*bounds, *held], shared.parameters, free)
+
+
+def _with_blanks(
+    shared: Run, parameters: Floats, records: Records
+) -> tuple[Floats, dict[str, BlankShare]]:
+    """Move each slot that none of the site's rows uses by its column's average change.
+
+    It keeps what the shared model has learnt of it from other sites.
+
+    Returns:
+        The parameters, and each column's share of blanks at the site.
+    """
+    assert isinstance(records.inputs, Rows)
+    sums = sparse_features(records.inputs).sum(axis=0)
+    change = with_unused_at_average(
+        parameters - shared.parameters, shared.job.data, sums, sums == 0
+    )
+    blanks = blank_shares(shared.job.data, sums / len(records), noise=0.0)
+    return np.where(sums == 0, shared.parameters + change, parameters), blanks
 
 
 def _kept_calibration(start: Start) -> Calibration | None:

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from flower_raco import upgrade
 from flower_raco.assessment.model import Assessment, Estimated, Reported, Ruling
+from flower_raco.report.blanks import BlankShare
 from flower_raco.report.costs import Expense, require_cost
 from flower_raco.report.guarantee import Guarantee
 from flower_raco.report.origin import Origin
@@ -72,6 +73,8 @@ class Report(Assessment, Guarantee):
     site_names: list[str]
     records_set_aside: Annotated[int, Field(ge=0, le=2**63)] | None = None
     """How many of the `records` were set aside, to judge the model and not to fit it."""
+    blanks: dict[str, BlankShare] = Field(default_factory=dict)
+    """Each column's share of blanks in training, if a release gave the features' means."""
     held_out: Assessment | None = None
     left: list[Departure] = Field(default_factory=list)
     strategy: str = "raco"

@@ -20,9 +20,9 @@ from flower_raco.assessment.model import Assessment, Json
 from flower_raco.constraints.strata import START
 from flower_raco.data.embedding import Embedder, Folder
 from flower_raco.data.inspection import read_checked
-from flower_raco.data.reading import Source, sources_in
+from flower_raco.data.reading import Source, describe, sources_in
 from flower_raco.data.records import Encoded, Records
-from flower_raco.errors import UserError
+from flower_raco.errors import UserError, warn_of_data
 from flower_raco.gradients import loss
 from flower_raco.job.job import Job, as_job
 from flower_raco.models.choice import MakeModel
@@ -30,6 +30,7 @@ from flower_raco.models.linear import Linear
 from flower_raco.models.model import Model
 from flower_raco.report import html, text
 from flower_raco.report.abandoned import is_abandoned, read_abandoned
+from flower_raco.report.blanks import excess_blanks
 from flower_raco.report.digests import model_file
 from flower_raco.report.effects import effects_table
 from flower_raco.report.evaluation import labelled, measure
@@ -125,7 +126,8 @@ class Run:
         """Each row's `prediction`, and each class's calibrated chance as `probability_CLASS`.
 
         The verdicts are about `prediction`, which under constraints need not be the likeliest
-        class. A run without a calibration gives its scores as the probabilities.
+        class. A run without a calibration gives its scores as the probabilities. A `DataWarning`
+        names each column that is blank far more often than it was in training.
 
         Args:
             data: Rows with the model's features.
@@ -144,6 +146,8 @@ class Run:
         parsed = read_checked(
             data, schema, schema.read_by_model, Embedder(images, only_predicts=True)
         )
+        for excess in dict.fromkeys(excess_blanks(parsed, self._typed.blanks)):
+            warn_of_data(f"{describe(data)}: {excess}")
         table = parsed.table
         chunks = (slice(at, at + _CHUNK_ROWS) for at in range(0, len(table) or 1, _CHUNK_ROWS))
         logits = np.hstack([self._logits(parsed.inputs(chunk)) for chunk in chunks])

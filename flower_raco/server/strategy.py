@@ -209,7 +209,9 @@ class PrivateStrategy(Coordinator[RunResult]):
             findings = findings_of(job, conduct, checks, history, more)
         else:
             findings = self._training.algorithm.findings().given
-        state = self._model.state(model)
+        state, blanks = self._model.state(model), self._training.blanks()
+        if blanks:
+            more["blanks"] = blanks
         report = build_report(job, state, conduct, findings | more)
         return RunResult(job, state, report.as_json(), history)
 

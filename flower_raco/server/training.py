@@ -11,11 +11,13 @@ from flower_raco.constraints.optimism import fit_of
 from flower_raco.privacy.budget import hits_noise, noise_of, people_of
 from flower_raco.privacy.noise import Sums
 from flower_raco.privacy.plan import Release, Role
+from flower_raco.report.blanks import BlankShare, blank_shares
 from flower_raco.report.build import Check, NoisyScores
 from flower_raco.server.census import Census
 from flower_raco.server.rota import Rota
 from flower_raco.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm, released_total
+from flower_raco.strategies.qop import LiftedQOP
 
 
 class Training(Analysis):
@@ -91,6 +93,18 @@ class Training(Analysis):
         sigma = self.plan.sigma(check, "scores", self.plan.sites - absent)
         return NoisyScores(counts, sigma / rounds**0.5)
 
+    def blanks(self) -> dict[str, BlankShare]:
+        """Each column's share of blanks, if a release gave the features' means."""
+        kept = self.algorithm.kept if isinstance(self.algorithm, LiftedQOP) else self.kept
+        if "means" not in kept:
+            return {}
+        return blank_shares(self.plan.data, kept["means"], float(kept["means_noise"]))
+
+    def _keep_means(self, survey: Release, sums: Sums, rounds: int) -> None:
+        unit = self.plan.data.radius / released_total(self.plan, sums["sizes"])
+        sigma = self.plan.sigma(survey, "means", len(self._rota.present)) / rounds**0.5
+        self.kept |= {"means": unit * sums["means"], "means_noise": np.asarray(unit * sigma)}
+
     def _first_half(self) -> Arrays:
         return {part: self.kept.pop(f"half.{part}") for part in within(self.kept, "half")}
 
@@ -98,6 +112,8 @@ class Training(Analysis):
         """Take in a survey or a check, as the mean of so many rounds that end with this one."""
         if "sizes" in sums:
             self.kept[f"{people_of(release)}.sizes"] = sums["sizes"]
+        if {"means", "sizes"} <= sums.keys() and release.role is Role.SURVEY:
+            self._keep_means(release, sums, rounds)
         for part in {"scores", "hits"} & sums.keys():
             self.kept[f"{release.name}.{part}"] = sums[part]
         if _is_final_check(release):

@@ -53,12 +53,12 @@ def test_the_features_by_hand():
     rows = pd.DataFrame({"x": [2.5, None, 99], "c": ["a", "b", "a"], "day": days, "y": "no"})
     records, hat = encode(rows.assign(unused=0), schema), np.eye(9)
     expected = [
-        [-11 / 16, *(0.75 * hat[1] + 0.25 * hat[2]), 1, 0, -1, *hat[0], 1],
-        [0, *hat[4], 0, 1, 0.5, *hat[6], 1],
-        [1, *hat[8], 1, 0, 1, *hat[8], 1],
+        [-11 / 16, *(0.75 * hat[1] + 0.25 * hat[2]), 0, 1, 0, -1, *hat[0], 0, 1],
+        [0, *np.zeros(9), 1, 0, 1, 0.5, *hat[6], 0, 1],
+        [1, *hat[8], 0, 1, 0, 1, *hat[8], 0, 1],
     ]
     np.testing.assert_array_equal(records.inputs, expected)
-    assert (schema.width, schema.kept) == (23, 8)
+    assert (schema.width, schema.kept) == (25, 10)
     assert schema.radius == np.linalg.norm(expected[2]) == 6**0.5
     assert sum(array.nbytes for array in records.arrays.values()) <= 3 * row_bytes(schema)
 

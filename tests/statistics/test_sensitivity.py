@@ -102,6 +102,22 @@ def test_a_worst_case_record_reaches_the_sensitivity(classes, name):
     assert 1 - 2**-14 * plan.data.width**0.5 < np.linalg.norm(alone) / sensitivity <= 1 + 1e-15
 
 
+@pytest.mark.parametrize("kind", ["linear", "additive"])
+def test_an_indicator_makes_no_row_longer_and_no_sum_more_sensitive(kind):
+    plan = make_plan(job(PARITY, BY_REGION).replace(model={"kind": kind}), 1)
+    without = job().replace(model={"kind": kind, "indicators": False}).data
+    cells = [(score, age) for score in (None, "?", -4, 0.3, 9) for age in (None, 18, 49, 80)]
+    rows = table(len(cells)).astype(object)
+    rows[["score", "age"]] = pd.DataFrame(cells, dtype=object)
+    records = encode(rows, plan.data)
+    lengths = np.linalg.norm(records.inputs.dense(), axis=1)
+    np.testing.assert_allclose(records.inputs.lengths(), lengths)
+    assert lengths.max() == plan.data.radius == without.radius
+    for person in range(0, len(rows), 3):
+        others = records.of_people(np.arange(len(rows)) != person)
+        assert_within_sensitivity(plan, others, records, random_broadcast(plan, person))
+
+
 def test_a_person_with_many_rows_weighs_as_one():
     plan = plan_for(2, person="id")
     others = table(40).assign(id=np.arange(40) // 3)
