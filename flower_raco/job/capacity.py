@@ -15,7 +15,7 @@ from flower_raco.strategies.qop import LiftedSettings
 from flower_raco.strategies.raco.survey import floor_of
 
 CURVES_FLOOR = 1.0
-"""The highest whitening floor at which curves are worth their noise.
+"""The highest whitening floor at which a curve is likely to bend.
 
 No feature has a variance above 1, so past this floor the noise outweighs every one of them.
 """

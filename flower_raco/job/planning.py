@@ -123,7 +123,7 @@ def _stages(
             stages = stages_with(budget)
             if not sets_aside:  # Otherwise the scores are of those set aside.
                 stages = _with_scores(stages, job.data)
-            return [_without_excess_slopes(stage, dimensions) for stage in stages]
+            return [_without_unfit_sums(stage, dimensions) for stage in stages]
 
         stages = accounting.calibrate(sendable, privacy.epsilon, privacy.delta)
         if not sets_aside:
@@ -173,9 +173,13 @@ def _with_scores(stages: Sequence[Stage], schema: Schema) -> list[Stage]:
     return [s.model_copy(update={"releases": tuple(map(scored, s.releases))}) for s in stages]
 
 
-def _without_excess_slopes(stage: Stage, dimensions: Dimensions) -> Stage:
-    """The stage without its slopes, if they are too many to send. So many would be mere noise."""
-    if math.prod(Slopes().shape(dimensions)) <= MAX_SLOPES:
-        return stage
-    releases = (with_shares(each, shares_of(each) | {"slopes": 0.0}) for each in stage.releases)
+def _without_unfit_sums(stage: Stage, dimensions: Dimensions) -> Stage:
+    """The stage without the sums that these data cannot use, whose budget then goes to the rest.
+
+    Arrays have no features with means. Slopes that are too many to send would be mere noise.
+    """
+    unfit = {"means": 0.0} if dimensions.strata.schema.input else {}
+    if math.prod(Slopes().shape(dimensions)) > MAX_SLOPES:
+        unfit["slopes"] = 0.0
+    releases = (with_shares(each, shares_of(each) | unfit) for each in stage.releases)
     return stage.model_copy(update={"releases": tuple(releases)})

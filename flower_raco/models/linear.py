@@ -17,7 +17,7 @@ from flower_raco.errors import UserError
 from flower_raco.gradients.basis import Basis, MatrixBasis
 from flower_raco.gradients.clipping import Forward
 from flower_raco.gradients.linear import Features, Inputs
-from flower_raco.models.model import Model, require_finite, require_size
+from flower_raco.models.model import Layout, Model, require_finite, require_size
 
 if TYPE_CHECKING:
     import torch
@@ -40,6 +40,9 @@ class Linear(Model):
     @property
     def biases(self) -> Ints:
         return np.arange(math.prod(self._shape)).reshape(self._shape)[:, -1]
+
+    def layout(self, parameters: Floats) -> Layout:
+        return Layout(self.biases, self._shape, is_untrained=not parameters.any())
 
     def value_dependent_operations(self) -> list[str]:
         return []

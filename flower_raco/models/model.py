@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,17 @@ class Blueprint(Settings):
     """A digest of the parameters' names and shapes, and of the values that are not trained."""
 
 
+class Layout(NamedTuple):
+    """What an algorithm is told of the parameters that it starts from."""
+
+    biases: Ints = np.zeros(0, np.int64)
+    """The places of the logits' biases: see `Model.biases`."""
+    first_layer: tuple[int, int] | None = None
+    """The shape of the matrix with which the parameters begin, if its columns read the features."""
+    is_untrained: bool = False
+    """Whether the parameters hold nothing that was learnt."""
+
+
 class Model(ABC):
     """A linear model or a network, as sites and the coordinator use it.
 
@@ -64,6 +75,10 @@ class Model(ABC):
 
         Of two classes only the second has one here. A model without such parameters has none.
         """
+
+    @abstractmethod
+    def layout(self, parameters: Floats) -> Layout:
+        """Describe these parameters for an algorithm that starts from them."""
 
     def prepare(self) -> None:  # noqa: B027
         """Do beforehand whatever could fail in a round."""

@@ -23,10 +23,13 @@ from flower_raco.gradients.clipping import Forward, Gradients
 from flower_raco.gradients.dropout import reseed
 from flower_raco.gradients.padded import Padded
 from flower_raco.models.calling import called, inputs_of
-from flower_raco.models.model import Blueprint, Model, require_finite, require_size
+from flower_raco.models.model import Blueprint, Layout, Model, require_finite, require_size
 from flower_raco.models.operations import value_dependent_operations
 from flower_raco.models.paths import Chooser, twin
 from flower_raco.models.vetting import examples_for, tried, vet
+
+_UNSURE = 1.0
+"""The size that no logit of a freshly built network reaches, and that a trained one's soon does."""
 
 
 class Network(Model):
@@ -73,18 +76,35 @@ class Network(Model):
         places = np.arange(len(self._initial))[-self.outputs :]
         if self._sizes[-1] != self.outputs:
             return places[:0]
-        loaded, shifted = self._parameters(), self._initial.copy()
+        shifted = self._initial.copy()
         shifted[places] += (shift := 1.0 + np.arange(self.outputs))
-        resting, logits = twin(self._called).eval(), []
-        examples = self._device.tensor(examples_for(self._inputs))
-        with self._device.settings():
-            for parameters in (self._initial, shifted):
-                self._load(parameters)
-                logits.append(on_host(tried(resting, examples)).reshape(len(examples), -1))
-        self._load(loaded)
-        missed = logits[1] - logits[0] - shift
+        missed = self._made_up_logits(shifted) - self._made_up_logits(self._initial) - shift
         is_bias = np.allclose(np.diff(missed) if self.outputs > 1 else missed, 0, atol=1e-3)
         return places[-self._schema.outputs :] if is_bias else places[:0]
+
+    def layout(self, parameters: Floats) -> Layout:
+        """A user's own network may come trained. It counts as untrained if it is sure of nothing."""
+        is_untrained = np.array_equal(parameters, self._initial)
+        is_untrained = is_untrained and np.abs(self._made_up_logits(parameters)).max() < _UNSURE
+        return Layout(self.biases, self._first_layer(), bool(is_untrained))
+
+    def _first_layer(self) -> tuple[int, int] | None:
+        """The shape of a trained dense layer that alone reads a table's features, if there is one."""
+        layers = self._module if type(self._module) is nn.Sequential else [self._module]
+        first = next((layer for layer in layers if type(layer) is not nn.Flatten), None)
+        if self._schema.input or type(first) is not nn.Linear:
+            return None
+        is_first_trained = first.weight is next(iter(self._trained.values()))
+        return (first.out_features, first.in_features) if is_first_trained else None
+
+    def _made_up_logits(self, parameters: Floats) -> Floats:
+        """The logits of some made-up records under these parameters, as (records, outputs)."""
+        loaded, examples = self._parameters(), self._device.tensor(examples_for(self._inputs))
+        self._load(parameters)
+        with self._device.settings():
+            logits: Floats = on_host(tried(twin(self._called).eval(), examples))
+        self._load(loaded)
+        return logits.reshape(len(examples), -1)
 
     def prepare(self) -> None:
         _ = self.paths

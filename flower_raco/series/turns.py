@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 
 from flower_raco.analysis import saved
-from flower_raco.arrays import Arrays, Floats, Ints
+from flower_raco.arrays import Arrays, Floats
 from flower_raco.assessment.model import Assessment
 from flower_raco.assessment.rates import assess_rows
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.constraints.optimism import fit_of
 from flower_raco.job.job import Job
+from flower_raco.models.model import Layout
 from flower_raco.privacy import noise
 from flower_raco.privacy.budget import noise_of
 from flower_raco.privacy.noise import Sums
@@ -36,7 +37,7 @@ class SeriesStrategy(PrivateStrategy):
     start_from = Coordinator.start_from
 
     def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm:
-        self._turns = InTurn(self.series, plan, initial, self._model.biases)
+        self._turns = InTurn(self.series, plan, initial, self._model.layout(initial))
         return self._turns
 
     def _use_job(self, job: Job) -> None:
@@ -74,10 +75,10 @@ class InTurn(Algorithm):
     models: Floats = saved("models")
     checks: Floats = saved("checks")
 
-    def __init__(self, series: Series, plan: Plan, initial: Floats, biases: Ints) -> None:
+    def __init__(self, series: Series, plan: Plan, initial: Floats, layout: Layout) -> None:
         self._series = series
         self._plans = [trial_plan(plan, at + 1) for at in range(len(series.trials))]
-        super().__init__(series.job.strategy, plan, (), initial, biases)
+        super().__init__(series.job.strategy, plan, (), initial, layout)
 
     def prepare(self, initial: Floats) -> None:
         self.initial, self.survey = initial, np.zeros(0)
@@ -141,7 +142,7 @@ class InTurn(Algorithm):
         job = self._series.trials[self.index].job
         rows = job.rows(self.plan.strata.sites)
         plan = self._plans[self.index]
-        return job.strategy.algorithm(job.strategy, plan, rows, self.initial, self.biases)
+        return job.strategy.algorithm(job.strategy, plan, rows, self.initial, self.layout)
 
     def _begin(self) -> None:
         self.current.update(self.plan.release(Role.SURVEY), self._surveyed, 1)

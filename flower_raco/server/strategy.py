@@ -109,7 +109,7 @@ class PrivateStrategy(Coordinator[RunResult]):
     def algorithm(self, plan: Plan, constraints: Sequence[Rows], initial: Floats) -> Algorithm:
         """The algorithm that the job's settings name, before its first round."""
         settings = self.job.strategy
-        return settings.algorithm(settings, plan, constraints, initial, self._model.biases)
+        return settings.algorithm(settings, plan, constraints, initial, self._model.layout(initial))
 
     def start(
         self,

@@ -19,6 +19,7 @@ from flower_raco.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm, released_total
 from flower_raco.strategies.descent import SMOOTHING, ClippedDescent
 from flower_raco.strategies.descent_settings import Clipping, DescentSettings
+from flower_raco.strategies.typical_row import surveyed_row
 
 
 class AdaptiveSettings(DescentSettings):
@@ -34,8 +35,9 @@ class AdaptiveSettings(DescentSettings):
 
     def stages(self, budget: float, constrained: bool) -> list[Stage]:
         """Divide the budget so that nearly all of it goes to the gradients."""
-        # Sizes and histograms only serve the history and the report.
-        return self.surveyed_steps(budget, {"sizes": 0.02}, histogram=0.03, check=0.04)
+        # Sizes and histograms only serve the history and the report, and means the unused slots.
+        survey = {"sizes": 0.02, "means": 0.02}
+        return self.surveyed_steps(budget, survey, histogram=0.03, check=0.04)
 
     @property
     def algorithm(self) -> type[Algorithm]:
@@ -57,7 +59,7 @@ class AdaptiveDescent(ClippedDescent):
         self.smoothed = np.zeros(self.plan.strata.shape)
 
     def broadcast(self, release: Release) -> Broadcast:
-        return Broadcast(self.optimizer.parameters, **self.clipper.terms())
+        return Broadcast(self.parameters, **self.clipper.terms())
 
     def recount(self, sizes: Floats) -> None:
         self.sizes, self.total = sizes, released_total(self.plan, sizes)
@@ -65,7 +67,9 @@ class AdaptiveDescent(ClippedDescent):
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
         if release.role is Role.SURVEY:
             self.recount(sums["sizes"])
+            self.unused.find(surveyed_row(self.plan, release, sums, self.total))
             return
+        self.unused.observe(sums["gradient"], self.plan.sigma(release, "gradient"))
         batch_size = release.sample_rate * self.total
         self.optimizer.move(self.optimizer.direction(sums["gradient"] / batch_size))
         weight = max(2 / (self.optimizer.steps + 1), SMOOTHING)

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from flower_raco.analysis import Analysis, saved
-from flower_raco.arrays import Floats, Ints
+from flower_raco.arrays import Floats
 from flower_raco.assessment.model import Assessment
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.optimism import fit_of
 from flower_raco.data.schema import Schema
 from flower_raco.models.choice import ModelChoice
+from flower_raco.models.model import Layout
 from flower_raco.privacy.budget import noise_of
 from flower_raco.privacy.plan import Plan, Stage
 from flower_raco.settings import Settings
@@ -74,10 +75,10 @@ class Algorithm(Analysis):
         plan: Plan,
         constraints: Sequence[Rows],
         initial: Floats,
-        biases: Ints | None = None,
+        layout: Layout | None = None,
     ) -> None:
-        """`biases` are the model's own: see `Model.biases`."""
-        self.biases = np.zeros(0, np.int64) if biases is None else biases
+        """`layout` is what `Model.layout` says of the initial parameters."""
+        self.layout = layout or Layout()
         self.settings, self.plan, self.constraints = settings, plan, constraints
         self.prepare(initial)
         self.history = np.zeros((0, len(self.columns)))

@@ -13,6 +13,7 @@ from flower_raco.strategies.base import Algorithm
 from flower_raco.strategies.clipper import Clipper
 from flower_raco.strategies.descent_settings import DescentSettings
 from flower_raco.strategies.optimizer import Optimizer
+from flower_raco.strategies.unused_slots import UnusedSlots
 
 UNCLIPPED = 100.0
 """How far RaCO-DP raises the clipping norm where noise is off, so that nothing is clipped.
@@ -29,15 +30,22 @@ class ClippedDescent(Algorithm):
     settings: DescentSettings
     optimizer: Optimizer = saved("optimizer")
     clipper: Clipper = saved("clipper")
+    unused: UnusedSlots = saved("unused")
 
     def prepare(self, initial: Floats) -> None:
         self.optimizer = Optimizer(self.settings, initial)
         self.clipper = Clipper(self.settings, self.settings.clip or 1.0)
+        self.unused = UnusedSlots(self.plan.data, self.layout, initial)
         self._least = max(3 * noise_of(self.plan)[1], 0.5)  # A smaller group's rate is all noise.
 
     @property
     def model(self) -> Floats:
-        return self.optimizer.average
+        return self.unused.averaged(self.optimizer.average)
+
+    @property
+    def parameters(self) -> Floats:
+        """The parameters at which the next step's sums are taken."""
+        return self.unused.averaged(self.optimizer.parameters)
 
     @property
     def columns(self) -> list[str]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from flower_raco.analysis import saved
 from flower_raco.arrays import Floats
+from flower_raco.assessment.calibration import scores_of
 from flower_raco.constraints.histogram import CheckAside, FittedHistogram, NoisyHistogram
 from flower_raco.constraints.optimism import fit_of
 from flower_raco.privacy.budget import check_aside, hits_noise, noise_of
@@ -22,20 +23,22 @@ from flower_raco.strategies.clipper import Clipper
 from flower_raco.strategies.descent import UNCLIPPED, ClippedDescent
 from flower_raco.strategies.raco.biases import ByBiases
 from flower_raco.strategies.raco.boundary import Boundary
+from flower_raco.strategies.raco.curves import Curves
 from flower_raco.strategies.raco.dual import Dual
+from flower_raco.strategies.raco.geometry import Geometry, Whitening, Wide
 from flower_raco.strategies.raco.lagrangian import by_constraint, line_names
 from flower_raco.strategies.raco.settings import FewRoundSettings
 from flower_raco.strategies.raco.slopes import BySlopes
 from flower_raco.strategies.raco.steering import Situation, Steering
-from flower_raco.strategies.raco.survey import Geometry, Whitening, Wide, boldness_for
+from flower_raco.strategies.raco.survey import whiten
 from flower_raco.strategies.raco.tracker import UNKNOWN, Tracker
+from flower_raco.strategies.typical_row import surveyed_row
 
-CLIP = 0.8
-"""The default clipping norm, as a share of a typical whitened row's norm."""
 CURVATURE = 0.13
-"""The loss's usual curvature in the whitened space. The default steps are of one over this."""
-LOGIT_NOISE = 0.4
-"""The most noise that prices may make a step put into a typical logit. More undoes the model."""
+"""The loss's usual curvature in the whitened space, for a fitted model of two even classes."""
+_SCORE_DRAWS = 1000
+"""How many made-up rows give the scores' moments. Their error is then a thirtieth of a deviation."""
+PULL = 0.45
 WARM_UP = 1 / 12
 """The share of the steps, at the start, in which the model moves too fast to be steered."""
 
@@ -49,6 +52,7 @@ class FewRoundRaCO(ClippedDescent):
     boundary: Boundary = saved("boundary")
     steering: Steering = saved("steering")
     dual: Dual = saved("dual")
+    curves: Curves = saved("curves")
 
     def prepare(self, initial: Floats) -> None:
         super().prepare(initial)
@@ -59,13 +63,10 @@ class FewRoundRaCO(ClippedDescent):
         self.boundary = Boundary(strata, settings.temperature)
         self.dual = Dual(self.constraints, strata.shape)
         self.geometry = Geometry() if plan.network else Wide(plan.data.radius)
-        self.steering = ByBiases(strata, self.biases, settings.steps)
+        self.steering = ByBiases(strata, self.layout.biases, settings.steps)
+        self.curves = Curves(plan.data)
         if settings.whitens:
-            is_bold = settings.has_default_steps and plan.epsilon is not None
-            boldness = (
-                boldness_for(len(plan.data.classes), bool(self.constraints)) if is_bold else 1.0
-            )
-            self.geometry = whitening = Whitening(len(initial), plan.data.width, boldness)
+            self.geometry = whitening = Whitening(len(initial), plan.data.width)
             if "near_count" in self._parts:
                 self.steering = BySlopes(strata, whitening, "slopes" in self._parts)
 
@@ -84,11 +85,22 @@ class FewRoundRaCO(ClippedDescent):
         named = zip(line_names(self.constraints), self.dual.multipliers.tolist(), strict=True)
         return {name: multiplier for name, multiplier in named if multiplier > 0}
 
+    def score_moments(self) -> tuple[Floats, Floats] | None:
+        """The scores' moments if the whitened rows were normal, with the survey's covariance."""
+        space = self.geometry
+        if not isinstance(space, Whitening):
+            return None
+        weights = space.whitened(self.optimizer.average)
+        mean, covariance = self.model @ space.mean, weights @ space.covariance @ weights.T
+        normal = np.random.default_rng(0).multivariate_normal
+        scores = scores_of(normal(mean, covariance, _SCORE_DRAWS, "ignore", method="eigh").T)
+        return scores.mean(axis=1), scores.std(axis=1)
+
     def broadcast(self, release: Release) -> Broadcast:
         if release.role is Role.SURVEY:
             return Broadcast(self.optimizer.parameters)
         return Broadcast(
-            self.optimizer.parameters,
+            self.parameters,
             self.dual.prices / self.boundary.unit if self.constraints else None,
             self.geometry.basis,
             temperature=self.boundary.temperature,
@@ -102,7 +114,10 @@ class FewRoundRaCO(ClippedDescent):
             return
         batch_size = release.sample_rate * self.total
         scale = self.clipper.norm * self._clip_scale / self._growth(1)
-        gradient = self._tempered(scale * sums["gradient"] / batch_size)
+        sigma = self.plan.sigma(release, "gradient")
+        self.unused.observe(sums["gradient"], sigma)
+        noise = self.share * scale * sigma / batch_size
+        gradient = self._paced(self._tempered(scale * sums["gradient"] / batch_size), noise)
         mass = self._filtered(release, sums["histogram"])
         if self.constraints and self.optimizer.steps >= math.ceil(WARM_UP * self.settings.steps):
             now = self._situation(release, sums, mass)
@@ -112,7 +127,8 @@ class FewRoundRaCO(ClippedDescent):
         else:
             self.tracker.doubt(UNKNOWN)
             self.dual.reprice(self._check(mass))
-        direction = self.geometry.folded_back(self.optimizer.direction(gradient))
+        direction = self.geometry.pace * self.optimizer.direction(gradient)
+        direction = self.geometry.folded_back(self._straightened(direction, noise))
         self.optimizer.move(direction if self.settings.whitens else self.share * direction)
         self.note(round_number, mass, by_constraint(self.constraints, self.dual.multipliers))
         self.clipper.adapt(sums, batch_size)
@@ -132,8 +148,48 @@ class FewRoundRaCO(ClippedDescent):
         if not (self.inheritance and isinstance(self.geometry, Whitening)):
             return gradient
         away = self.geometry.whitened(self.optimizer.parameters - self._initial)
-        pull = CURVATURE * away / self.geometry.pace / self._growth(1)
+        pull = CURVATURE * self._curvatures[:, None] * away
         return self.share * gradient + (1 - self.share) * pull
+
+    def _paced(self, gradient: Floats, noise: float) -> Floats:
+        """Set the step's length for a gradient with this noise, and return it within the limits.
+
+        Adam finds its own length.
+        """
+        if not (isinstance(self.geometry, Whitening) and self.settings.optimizer == "sgd"):
+            return gradient
+        self.geometry.set_pace(self._curvatures, noise, self.settings.learning_rate)
+        return self.geometry.limited(gradient, self.settings.learning_rate)
+
+    def _straightened(self, direction: Floats, noise: float) -> Floats:
+        """The step's direction, without the bends that are as likely to be noise."""
+        space, rate = self.geometry, self.optimizer.rate
+        if not (isinstance(space, Whitening) and self.settings.optimizer == "sgd"):
+            return direction
+        gain = rate * space.pace / (1 - self.settings.momentum)
+        sampling = self.share * np.sqrt(self._curvatures[:, None] / 4 / self.total)
+        errors = gain * noise, gain * sampling, space.covariance.diagonal()
+        return self.curves.admitted(rate * direction, *errors) / rate
+
+    @property
+    def _shares(self) -> Floats:
+        """Each class's share of the records. One that the noise hides is taken to be that large."""
+        labels = self.plan.strata.partitions[0]
+        counts = self.sizes[labels.span].reshape(-1, labels.labels).sum(axis=0)
+        shares: Floats = counts / counts.sum()
+        return shares
+
+    @property
+    def _curvatures(self) -> Floats:
+        """The loss's curvature for each logit, where 1 is that of two even classes.
+
+        It follows the class's mean probability. That is its share, and what prices add to it.
+        """
+        prices, shares = self.dual.prices, self._shares
+        pulls = self.sizes @ np.abs(prices - np.median(prices, axis=1, keepdims=True)) / self.total
+        if len(shares) == 2:
+            return np.minimum(4 * (shares.prod(keepdims=True) + PULL * pulls.sum()), 1)
+        return 4 * np.minimum(shares + PULL * pulls, np.maximum(shares, 1 / 2))
 
     def _growth(self, power: int) -> float:
         """The mean over the records of a power of the factor by which prices grow a gradient."""
@@ -145,30 +201,38 @@ class FewRoundRaCO(ClippedDescent):
         """The factor on the clipping norm, so that clipping does not take the prices away.
 
         It is the mean growth, with each record weighted by its own. A high price on a few records
-        so counts as much as it pulls. But the noise grows by what this exceeds the plain mean, so
-        in a whitened space it stops where a step's noise in a logit reaches `LOGIT_NOISE`.
+        so counts as much as it pulls.
         """
-        wanted, space = self._growth(2) / self._growth(1), self.geometry
-        sigma = self.plan.sigma(self.plan.release(Role.STEP), "gradient")
-        if not (isinstance(space, Whitening) and self.settings.has_default_steps and sigma):
-            return wanted
-        in_gradient = sigma * self.clipper.norm / (self.settings.sample_rate * self.total)
-        in_logit = self.settings.learning_rate * space.pace * in_gradient * space.row_norm
-        return min(wanted, self._growth(1) * max(LOGIT_NOISE / in_logit, 1))
+        return self._growth(2) / self._growth(1)
 
     def _survey(self, release: Release, sums: Sums) -> None:
         self.recount(sums["sizes"])
+        schema, row = self.plan.data, surveyed_row(self.plan, release, sums, self.total)
+        self.unused.find(row)
         if isinstance(self.geometry, Whitening):
-            unit = self.plan.data.radius**2 / self.total
+            unit = schema.radius**2 / self.total
             sigma = self.plan.sigma(release, "moments") / self.plan.count_of(release) ** 0.5
-            self.geometry.fit(unit * sums["moments"], unit * sigma)
-        clip = self.settings.clip or CLIP * self.geometry.row_norm / self.geometry.boldness
+            evenness = math.exp(np.log(self._curvatures).mean())
+            found = whiten(schema, row, unit * sums["moments"], unit * sigma, evenness)
+            self.geometry.adopt(found, row.mean(schema))
+        if self.layout.is_untrained:
+            self._start_at_the_shares()
+        clip = self.settings.clip or self.geometry.clip
         is_off = self.plan.epsilon is None and self.settings.clipping == "constant"
-        self.clipper = Clipper(self.settings, clip * UNCLIPPED if is_off else clip)
+        self.clipper = Clipper(
+            self.settings,
+            UNCLIPPED * (self.settings.clip or self.geometry.row_norm) if is_off else clip,
+        )
         if self.inheritance:
             left, names = self.inheritance.multipliers, line_names(self.constraints)
             self.dual.multipliers = np.array([left.get(name, 0.0) for name in names])
             self.dual.reprice(self._check(self.sizes[:, None] * self.tracker.rates))
+
+    def _start_at_the_shares(self) -> None:
+        """Set the biases so that each class's probability is its share of the records."""
+        logits, biases = np.log(self._shares), self.layout.biases
+        logits = logits[1:] - logits[0] if len(logits) == 2 else logits - logits.mean()
+        self.optimizer.shift(biases, logits[: len(biases)])
 
     def _check(self, mass: Floats) -> NoisyHistogram:
         """This histogram, with the errors that the final checks will have."""

@@ -26,6 +26,7 @@ from flower_raco.strategies.clipper import Clipper
 from flower_raco.strategies.descent import SMOOTHING, UNCLIPPED, ClippedDescent
 from flower_raco.strategies.descent_settings import DescentSettings, Schedule
 from flower_raco.strategies.raco.lagrangian import Linearised, by_constraint, line_count
+from flower_raco.strategies.typical_row import unsurveyed_row
 
 
 class PublishedSettings(DescentSettings):
@@ -71,16 +72,17 @@ class PublishedRaCO(ClippedDescent):
         super().prepare(initial / self._sharpness)
         if plan.epsilon is None and settings.clipping == "constant":
             self.clipper = Clipper(settings, settings.clip * UNCLIPPED)
+        self.unused.find(unsurveyed_row(plan.data))
         self.multipliers = np.zeros(line_count(self.constraints))
         self.prices, self.smoothed = np.zeros(plan.strata.shape), np.zeros(plan.strata.shape)
 
     @property
     def model(self) -> Floats:
-        return self._sharpness * self.optimizer.average
+        return self._sharpness * super().model
 
     def broadcast(self, release: Release) -> Broadcast:
         return Broadcast(
-            self.optimizer.parameters,
+            self.parameters,
             self.prices,
             temperature=self.settings.temperature,
             sharpness=self._sharpness,
@@ -93,6 +95,7 @@ class PublishedRaCO(ClippedDescent):
         if "soft_histogram" in sums:
             self._ascend(sums["soft_histogram"], self.plan.sigma(release, "soft_histogram"))
             return
+        self.unused.observe(sums["gradient"], self.plan.sigma(release, "gradient"))
         batch_size = max(self.batch_size, 1.0)
         mean = self.clipper.norm * sums["gradient"] / batch_size
         self.optimizer.move(self.optimizer.direction(mean))

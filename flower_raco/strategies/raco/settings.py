@@ -23,6 +23,8 @@ SHARES = {
 """The shares of the budget beside the gradient's. Counts get much, since small groups need it."""
 FREE_SHARES = {"sizes": 0.02, "means": 0.07, "moments": 0.07, "histogram": 0.02, "check": 0.04}
 """The shares where there is no constraint, and counts only serve to report the accuracy."""
+_MEANS_WITHOUT_WHITENING = 0.02
+"""The means' share where they centre nothing, and only find the unused slots."""
 _ADAPTERS_SHARE = 0.1
 """A model that trains no more of its parameters than this is taken to train adapters or a head."""
 
@@ -34,7 +36,7 @@ class FewRoundSettings(DescentSettings):
     variant: Literal["default"] = "default"
     steps: Steps = 17
     sample_rate: SampleRate = 1.0
-    learning_rate: Setting = 4.5
+    learning_rate: Setting = 5.5
     momentum: Fraction = 0.4
     average: Fraction = 0.3
     temperature: Setting = 1.7
@@ -72,12 +74,6 @@ class FewRoundSettings(DescentSettings):
         return FewRoundRaCO
 
     @property
-    def has_default_steps(self) -> bool:
-        """Whether the job leaves the length of the steps and the clipping to the strategy."""
-        keys, fields = ("optimizer", "learning_rate", "clipping", "clip"), type(self).model_fields
-        return all(getattr(self, key) == fields[key].default for key in keys)
-
-    @property
     def sets_label_apart(self) -> bool:
         return True
 
@@ -85,7 +81,7 @@ class FewRoundSettings(DescentSettings):
         """Divide the budget by `SHARES`, or without constraints by `FREE_SHARES`."""
         shares = dict(SHARES if constrained else FREE_SHARES)
         if not self.whitens:
-            shares |= {"moments": 0.0, "slopes": 0.0, "means": 0.0}
+            shares |= {"moments": 0.0, "slopes": 0.0, "means": _MEANS_WITHOUT_WHITENING}
         survey = {statistic: shares.pop(statistic) for statistic in ("sizes", "means", "moments")}
         return self.surveyed_steps(budget, survey, **shares)
 

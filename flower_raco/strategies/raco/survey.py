@@ -1,106 +1,152 @@
-"""What the server makes of the survey's noisy feature moments."""
+"""What the server makes of the survey's noisy moments: a basis that centres and whitens rows."""
 
 import math
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from flower_raco.analysis import Stateful, saved
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Floats, Mask
+from flower_raco.data.columns.number import Numeric
+from flower_raco.data.schema import PIECES, Schema
+from flower_raco.strategies.typical_row import TypicalRow, hats_of
 
-_LEAST_FLOOR = 1e-3
-"""The least floor. One-hot columns are collinear, so even exact moments need one."""
-_FEW_COLUMNS = 15
-"""The number of columns up to which a wide table takes whole steps."""
-_FEW_CLASSES, _FEW_UNDER_CONSTRAINTS = 3, 10
-"""Up to so many classes take the plain steps. Harder clipping dulls prices, so it begins later."""
-_MOST_BOLDNESS = 4.0
-"""More gained nothing, on 77 classes."""
-_LONGER = 1.5
-"""The power of the boldness by which steps grow. A clipped record's pull so grows by its root."""
+FLOOR = 0.4
+"""The whitening floor, as a share of the largest eigenvalue of the moments' noise.
+
+A direction whose variance is under half of that eigenvalue does not show. With much less than
+that as the floor, such a direction would be stretched until the steps along it swing.
+"""
+LEAST_FLOOR = 1e-7
+"""The floor without noise. One-hot columns are collinear, and the sites round their features."""
+_USUAL_SPREAD = 0.3
+"""The share that a number is expected to have of the most variance that its mean allows."""
+_LEAST_USUAL_VARIANCE = 0.01
+"""What is added to that, so that a mean at a bound does not overrule the released variance."""
+_HATS_SPREAD = 0.7
+"""The hats' covariance, as a share of that of categories. A row is split between two hats."""
+_HATS_SHORTENING = 1.5, 4.0
+"""The hats' squared length is divided by the first, plus the second times the floor.
+
+They lengthen every row, and so add noise to the straight lines too. With much noise no curve will
+bend, so they are kept short. For uneven classes, the floor counts as that much higher.
+"""
 
 
-class Geometry(Stateful):
-    """The space in which gradients are clipped and steps are taken.
+class Whitened(NamedTuple):
+    """A basis, and what is known of the rows times that basis."""
 
-    This base class is the parameters' own space, which a network uses.
+    basis: Floats
+    covariance: Floats
+    reach: Floats
+    """How large each whitened feature is in a row at the far end of that feature's range."""
+    floor: float
+
+
+def whiten(
+    schema: Schema, row: TypicalRow, moments: Floats, sigma: float, evenness: float
+) -> Whitened:
+    """Find the basis under which the features are centred, and their covariance is about 1.
+
+    A blank or unused slot first stands for its column's typical cell. No direction is stretched by
+    more than one over the root of the floor. The hats come last, and keep only what the other
+    features cannot explain. So where their whitened weights are 0, every curve is straight.
+
+    Args:
+        schema: The table's description.
+        row: The typical row.
+        moments: The noisy mean of x xT over the rows x.
+        sigma: The deviation of the noise in each of its entries.
+        evenness: How even the classes are, from near 0 up to 1 for two of equal size.
     """
+    mean, filling = row.mean(schema), _filling(schema, row)
+    is_hat, is_used = np.zeros(schema.width, bool), ~row.is_unused
+    slots = schema.slots
+    for name in schema.curves:
+        is_hat[hats_of(slots[name], schema)] = True
+    is_used[-1] = False  # The constant does not vary.
+    released = filling.T @ ((moments + moments.T) / 2 - np.outer(mean, mean)) @ filling
+    covariance = _denoised(released, _expected(schema, row, released, sigma), sigma, is_used)
 
-    basis: Floats | None = None
-    row_norm = 1.0
-    """The root mean square norm of a row in this space."""
-    boldness = 1.0
-    """What the clipping norm is divided by, for steps that are longer by more: `boldness_for`."""
+    lines, hats = np.flatnonzero(is_used & ~is_hat), np.flatnonzero(is_hat)
+    floor = floor_of(sigma, len(lines))
+    stretch = np.diag(np.where(row.is_unused, floor**-0.5, (1 + floor) ** -0.5))
+    root = stretch[np.ix_(lines, lines)] = _inverse_root(covariance[np.ix_(lines, lines)], floor)
+    across = covariance[np.ix_(lines, hats)]
+    explained = root @ (root @ across)
+    bends = _inverse_root(covariance[np.ix_(hats, hats)] - across.T @ explained, floor)
+    bends /= math.sqrt(_HATS_SHORTENING[0] + _HATS_SHORTENING[1] * floor / evenness)
+    stretch[np.ix_(hats, hats)], stretch[np.ix_(lines, hats)] = bends, -explained @ bends
 
-    def folded_back(self, direction: Floats) -> Floats:
-        """The change of the parameters that an optimizer's direction in this space stands for."""
-        return direction
-
-
-class Wide(Geometry):
-    """The features' own space. Steps shrink with the number of columns, which all move a logit."""
-
-    def __init__(self, radius: float) -> None:
-        self.row_norm = radius / 2
-        self._pace = math.pow(min(_FEW_COLUMNS / radius**2, 1), 0.75)
-
-    def folded_back(self, direction: Floats) -> Floats:
-        return self._pace * direction
-
-
-class Whitening(Geometry):
-    """The space in which the features' second moments are about the identity."""
-
-    basis: Floats = saved("basis")
-    mean: Floats = saved("mean")
-    """The mean row, before it is whitened."""
-    row_norm: float = saved("row_norm", 1.0)
-    boldness: float = saved("boldness", 1.0)
-
-    def __init__(self, outputs: int, width: int, boldness: float = 1.0) -> None:
-        self.basis, self.mean = np.eye(width), np.eye(1, width, width - 1)[0]
-        self._outputs, self.boldness = outputs, boldness
-
-    @property
-    def pace(self) -> float:
-        """The factor on a step. A gap between two logits moves twice as far as one logit does."""
-        return math.pow(self.boldness, _LONGER) / min(self._outputs, 2)
-
-    def folded_back(self, direction: Floats) -> Floats:
-        return self.pace * direction @ self.basis.T
-
-    def whitened(self, parameters: Floats) -> Floats:
-        """The parameters that give the same logits from whitened rows."""
-        return parameters @ self._inverse
-
-    @cached_property
-    def _inverse(self) -> Floats:
-        return np.linalg.inv(self.basis.T).astype(np.float64)
-
-    def fit(self, moments: Floats, sigma: float) -> None:
-        """Find the whitening basis from the noisy mean of x xT, whose entries have noise `sigma`.
-
-        Directions whose variance is below the `floor_of` the noise are stretched no further. The
-        basis is the symmetric root, which rounding cannot flip.
-        """
-        moments = (moments + moments.T) / 2
-        values, vectors = np.linalg.eigh(moments)
-        values, floor = np.maximum(values, 0), floor_of(sigma, len(moments))
-        self.basis = (vectors / np.sqrt(values + floor)) @ vectors.T
-        self.row_norm = math.sqrt(max((values / (values + floor)).sum(), 1))
-        self.mean = np.append(moments[-1, :-1].clip(-1, 1), 1)  # The last feature is a constant 1.
-
-
-def boldness_for(classes: int, constrained: bool) -> float:
-    """How much harder to clip, and so how much further to step, than with few classes.
-
-    Each of many classes is unlikely, so the loss is flat and the model has far to go. Long steps
-    then leave most gradients far below the usual clipping norm, whose noise would drown them.
-    """
-    few = _FEW_UNDER_CONSTRAINTS if constrained else _FEW_CLASSES
-    return min(math.sqrt(max(classes / few, 1)), _MOST_BOLDNESS)
+    basis = filling @ stretch
+    basis[-1, :-1] = -mean[:-1] @ basis[:-1, :-1]
+    reach = (1 + np.abs(mean)) / np.sqrt(covariance.diagonal() + floor)
+    reach[-1] = basis[-1, -1]
+    return Whitened(basis, stretch.T @ covariance @ stretch, reach, floor)
 
 
 def floor_of(sigma: float, width: int) -> float:
-    """The largest eigenvalue of the noise in mean moments whose entries have noise `sigma`."""
-    return max(sigma * math.sqrt(2 * width), _LEAST_FLOOR)
+    """The whitening floor for so many features, whose mean moments have noise `sigma`."""
+    return max(FLOOR * _largest_noise(sigma, width), LEAST_FLOOR)
+
+
+def _largest_noise(sigma: float, width: int) -> float:
+    """The largest eigenvalue of the noise in moments that have been made symmetric."""
+    return sigma * math.sqrt(2 * width)
+
+
+def _filling(schema: Schema, row: TypicalRow) -> Floats:
+    """The matrix that adds its column's typical cell to a row with a blank or an unused slot."""
+    filling, is_gap = np.eye(schema.width), row.is_unused | (row.blank > 0)
+    for slot in schema.slots.values():
+        filling[slot, slot] += np.outer(is_gap[slot], row.filled[slot])
+    return filling
+
+
+def _expected(schema: Schema, row: TypicalRow, released: Floats, sigma: float) -> Floats:
+    """The filled rows' covariance if the columns were independent. It follows from the means."""
+    expected = np.diag(row.blank * (1 - row.blank))
+    for name, slot in schema.slots.items():
+        column, means = schema.columns[name], row.filled[slot]
+        if column.categories:
+            expected[slot, slot] = _of_categories(means)
+            continue
+        own = np.arange(slot.start, slot.start + column.width)
+        most = max(column.radius**2 - (row.filled[own] ** 2).sum(), 0) / column.width
+        usual = most
+        if isinstance(column, Numeric):
+            usual = _USUAL_SPREAD * most + _LEAST_USUAL_VARIANCE
+        if isinstance(column, Numeric) and schema.additive:
+            hats = hats_of(slot, schema)
+            features = np.column_stack([np.linspace(-1, 1, PIECES + 1), np.eye(PIECES + 1)])
+            curve, of_hats = slice(slot.start, hats.stop), _of_categories(row.filled[hats])
+            expected[curve, curve] = _HATS_SPREAD * features.T @ of_hats @ features
+        trust = usual**2 / (usual**2 + sigma**2 + LEAST_FLOOR**2)
+        expected[own, own] = (usual + trust * (released[own, own] - usual)).clip(0, 1)
+    return expected
+
+
+def _of_categories(shares: Floats) -> Floats:
+    """The covariance of one-hot features with these means."""
+    return np.diag(shares) - np.outer(shares, shares)
+
+
+def _denoised(released: Floats, expected: Floats, sigma: float, is_used: Mask) -> Floats:
+    """The expected covariance, and those departures from it that stand above the noise.
+
+    Shrinking an eigenvalue so leaves the least squared error under such noise (Donoho and Feldman,
+    arXiv 2210.04488). Features that are not used get no variance.
+    """
+    used, covariance = np.ix_(is_used, is_used), np.zeros_like(released)
+    values, vectors = np.linalg.eigh(released[used] - expected[used])
+    excess = np.maximum(values**2 - _largest_noise(sigma, len(values)) ** 2, 0)
+    kept = (vectors * np.copysign(np.sqrt(excess), values)) @ vectors.T
+    values, vectors = np.linalg.eigh(expected[used] + kept)
+    covariance[used] = (vectors * np.maximum(values, 0)) @ vectors.T
+    return covariance
+
+
+def _inverse_root(covariance: Floats, floor: float) -> Floats:
+    """The symmetric inverse root of the covariance plus the floor, which rounding cannot flip."""
+    values, vectors = np.linalg.eigh(covariance)
+    root: Floats = (vectors / np.sqrt(np.maximum(values, 0) + floor)) @ vectors.T
+    return root
