@@ -190,6 +190,7 @@ def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
     shapes = dict.fromkeys(scalars, ()) | {
         "parameters": plan.dimensions.parameters,
         "prices": plan.strata.shape if plan.data.classes else None,
+        "shifts": (len(plan.data.classes),) if plan.data.classes else None,
         "basis": None if plan.network else (plan.data.width,) * 2,
     }
     if plan.data.for_query and (numbers := plan.shape("bins")[0]):

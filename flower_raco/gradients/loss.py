@@ -2,20 +2,28 @@
 
 A record with logits z, label y and a row w of the server's table of prices has the loss
 
-    cross_entropy(sharpness * z, y) + w . softmax(temperature * z)
+    cross_entropy(sharpness * (z - shifts), y) + w . softmax(temperature * z)
 
 and the mean of that over records has the gradient of the Lagrangian. Arrays here are laid out as
 (classes, records), since NumPy reduces slowly along a short last axis.
 """
 
 import math
-from collections.abc import Callable
+from typing import NamedTuple
 
 from flower_raco import exact
 from flower_raco.arrays import Placed, namespace
 
 LONGEST_NEARNESS = math.sqrt(2)
 """The limit on the norm of a nearness with more than two classes: that of a tie between two."""
+
+
+class Priced(NamedTuple):
+    """Each record's prices, and its `shares` at the temperature."""
+
+    prices: Placed
+    shares: Placed
+    temperature: float
 
 
 def shares(logits: Placed, factor: float = 1.0) -> Placed:
@@ -53,21 +61,21 @@ def nearness(soft: Placed) -> Placed:
 
 
 def logit_gradients(
-    shares_at: Callable[[float], Placed],
-    labels: Placed,
-    prices: Placed | None,
-    temperature: float,
-    sharpness: float,
+    fitted: Placed, labels: Placed, sharpness: float, priced: Priced | None = None
 ) -> Placed:
     """The gradient of each record's loss with respect to its logits.
 
-    `shares_at` gives the logits' `shares` at a factor.
+    Args:
+        fitted: The `shares` that the cross-entropy sees.
+        labels: Each record's class.
+        sharpness: The factor on the logits in `fitted`.
+        priced: The loss's second term, if there are prices.
     """
-    xp, fitted = namespace(labels), shares_at(sharpness)
+    xp = namespace(labels)
     own = xp.arange(max(len(fitted), 2), device=labels.device)[-len(fitted) :, None]
     gradients = sharpness * (fitted - 1.0 * (own == labels))
-    if prices is not None:
-        soft = shares_at(temperature)
+    if priced:
+        prices, soft, temperature = priced
         relative = prices[1:] - prices[0] if len(fitted) == 1 else prices
         gradients += temperature * soft * (relative - exact.ordered_sum(soft * relative))
     return gradients

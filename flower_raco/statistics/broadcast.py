@@ -18,6 +18,8 @@ class Broadcast:
     """The model's trained parameters. Sums that need no model may go without."""
     prices: Floats | None = None
     """What predicting each class adds to the loss of a record in each stratum."""
+    shifts: Floats | None = None
+    """What each class's logit holds for a bound's sake, and the cross-entropy leaves out."""
     basis: Floats | None = None
     """A matrix by which rows are multiplied before their gradients are clipped."""
     clip: float = 1.0

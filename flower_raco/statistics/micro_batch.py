@@ -143,14 +143,24 @@ class MicroBatch:
 
     @cached_property
     def gradients(self) -> clipping.Gradients:
-        broadcast, prices = self.broadcast, None
+        broadcast, priced = self.broadcast, None
         if broadcast.prices is not None and broadcast.prices.any():
             columns = self._model.place(broadcast.prices).T
             prices = self.xp.stack([exact.ordered_sum(each[self.located]) for each in columns])
-        factors = broadcast.temperature, broadcast.sharpness
+            priced = loss.Priced(
+                prices, self._shares_at(broadcast.temperature), broadcast.temperature
+            )
         return self._forward.backward(
-            loss.logit_gradients(self._shares_at, self.labels, prices, *factors)
+            loss.logit_gradients(self._fitted(), self.labels, broadcast.sharpness, priced)
         )
+
+    def _fitted(self) -> Placed:
+        """The shares that the cross-entropy sees, which are those without the broadcast's shifts."""
+        shifts, logits = self.broadcast.shifts, self._forward.logits
+        if shifts is None:
+            return self._shares_at(self.broadcast.sharpness)
+        own = shifts[1:] - shifts[0] if len(logits) == 1 else shifts
+        return loss.shares(logits - self._model.place(own)[:, None], self.broadcast.sharpness)
 
     def _shares_at(self, factor: float) -> Placed:
         """The training pass's `loss.shares` at a factor, worked out once for each."""

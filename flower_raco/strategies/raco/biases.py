@@ -12,8 +12,8 @@ from flower_raco.arrays import Floats, Ints
 from flower_raco.constraints.strata import Strata
 from flower_raco.strategies.optimizer import Optimizer
 from flower_raco.strategies.raco.boundary import weighted_means
-from flower_raco.strategies.raco.dual import Caution, Dual
-from flower_raco.strategies.raco.steering import Situation, Steered, Steering
+from flower_raco.strategies.raco.dual import Caution, Dual, Pull
+from flower_raco.strategies.raco.steering import Situation, Steered, Steering, of_logits
 
 SHIFT = 4.0
 """How far a price of 1 shifts a logit: one over the cross-entropy's curvature on the boundary."""
@@ -60,17 +60,18 @@ class ByBiases(Steering):
             shift: Floats = per_price * paid / (near[first.span].sum(axis=0) / first.weight)
             return shift
 
-        def answer(prices: Floats) -> Floats:
-            own = per_price * now.paid(prices)
+        def answer(pull: Pull) -> Floats:
+            own = per_price * now.paid(pull.prices)
             of_group = weighted_means(self._strata, own, near, over="labels")
-            settled, at_once = told * own + (1 - told) * of_group, shared(prices)
-            return now.counted(now.densities * (at_once + LAG * (settled - at_once)))
+            settled, at_once = told * own + (1 - told) * of_group, shared(pull.prices)
+            learnt = now.counted(now.densities * (at_once + LAG * (settled - at_once)))
+            return learnt + now.shifted(pull.shifts)
 
-        shift = shared(dual.ascend(now.check, MOMENTUM * self._trend(now), answer, self._caution))
-        optimizer.shift(self._biases, shift[0, : len(self._biases)])
-        change = now.counted(now.densities * shift)
+        moved = dual.ascend(now.check, MOMENTUM * self._trend(now), answer, self._caution)
+        shifts = shared(moved.prices)[0] + of_logits(moved.shifts)
+        change = now.counted(now.densities * shifts)
         self.expected = now.check.mass + change
-        return Steered(gradient, change)
+        return Steered(gradient, change, shifts)
 
     def _trend(self, now: Situation) -> Floats:
         """What the model's own learning last did to the histogram, less what a bias could undo."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flower_raco.analysis import Stateful, saved
-from flower_raco.arrays import Floats, Ints
+from flower_raco.arrays import Floats
 from flower_raco.constraints import resolution, undeclared
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.histogram import NoisyHistogram
@@ -24,6 +24,12 @@ RIDGE = 0.02
 """What is added to a line's effect on itself, as a share, so that like lines share one move."""
 EMPTY = 2.0
 """A group whose size is within so many deviations of zero may be empty, and gets no price."""
+LONGEST_SHIFT = 1.5
+"""The most that one step shifts a logit by. A density holds for no longer a way than this."""
+PRICE_OF_A_SHIFT = 0.3
+"""The price that goes with each unit of a shift. It turns the model where shifts pull both ways."""
+_ALIKE = 0.999
+"""The agreement above which a line's strata all favour the same classes, but for rounding."""
 _MOST_LINES = 200
 """The most lines that one step moves, which keeps its time and memory bounded."""
 _SWEEPS = 40
@@ -46,6 +52,50 @@ class Caution(NamedTuple):
         return self.gap_cushion if rows.compares else self.cushion
 
 
+class Pull(NamedTuple):
+    """What multipliers do to a model. Both arrays may be stacks, with one entry for each line."""
+
+    prices: Floats
+    """What predicting each class adds to the loss in each stratum."""
+    shifts: Floats
+    """What is added to each class's logit, for all records alike."""
+
+
+class Levers:
+    """How some lines' multipliers act on the model.
+
+    A line that compares groups acts by prices alone. One such as a floor on a recall favours the
+    same classes in every stratum. For that, a price of m has a known answer: the odds rise by a
+    factor of 1 + m. So log(1 + m) goes straight into the biases, and only a small price is sent.
+    A high price on a few records would need a wide clipping norm, whose noise undoes the model.
+
+    A lever's *position* is that logarithm for such a line, and else the multiplier itself.
+    """
+
+    def __init__(self, slopes: Floats, can_shift: bool) -> None:
+        """Take the lines' slopes, as (lines, strata, classes), and whether the model has biases."""
+        self.widest = np.maximum(np.ptp(slopes, axis=2).max(axis=1), 1e-30)
+        """The widest gap between two classes' slopes in any stratum, for each line."""
+        self.shapes = slopes / self.widest[:, None, None]
+        centred = self.shapes - self.shapes.mean(axis=2, keepdims=True)
+        shared, lengths = centred.sum(axis=1), np.linalg.norm(centred, axis=2).sum(axis=1)
+        self.is_shifting = can_shift & (np.linalg.norm(shared, axis=1) > _ALIKE * lengths)
+        scales = self.is_shifting / np.maximum(np.ptp(shared, axis=1), 1e-30)
+        priced = np.where(self.is_shifting, PRICE_OF_A_SHIFT, 1.0)
+        self.each = Pull(priced[:, None, None] * self.shapes, -scales[:, None] * shared)
+        """What each line does for each unit of its position."""
+
+    def positions(self, multipliers: Floats) -> Floats:
+        return np.where(self.is_shifting, np.log1p(multipliers), multipliers)
+
+    def multipliers(self, positions: Floats) -> Floats:
+        return np.where(self.is_shifting, np.expm1(positions * self.is_shifting), positions)
+
+    def pulled(self, positions: Floats) -> Pull:
+        """What the lines do together at these positions."""
+        return Pull(np.tensordot(positions, self.each.prices, 1), positions @ self.each.shifts)
+
+
 class Dual(Stateful):
     """The constraints' multipliers, and the prices that follow from them.
 
@@ -55,13 +105,25 @@ class Dual(Stateful):
 
     multipliers: Floats = saved("multipliers")
     prices: Floats = saved("prices")
+    shifts: Floats = saved("shifts")
+    """What the multipliers add to each class's logit."""
 
-    def __init__(self, constraints: Sequence[Rows], shape: tuple[int, int]) -> None:
-        self._constraints = constraints
+    def __init__(
+        self, constraints: Sequence[Rows], shape: tuple[int, int], can_shift: bool = False
+    ) -> None:
+        """Start with every multiplier at 0.
+
+        Args:
+            constraints: The constraints, as arrays over the strata.
+            shape: The number of strata and of classes.
+            can_shift: Whether the model has biases, by which its logits can be shifted.
+        """
+        self._constraints, self._can_shift = constraints, can_shift
         self.multipliers, self.prices = np.zeros(line_count(constraints)), np.zeros(shape)
+        self.shifts = np.zeros(shape[1])
 
     def reprice(self, check: NoisyHistogram) -> None:
-        """Find the prices of multipliers that were set from outside, at this histogram."""
+        """Find the prices and shifts of multipliers that were set from outside."""
         if not self.multipliers.any():
             return
         bounds = [np.full(len(rows.lines), rows.bound) for rows in self._constraints]
@@ -69,20 +131,23 @@ class Dual(Stateful):
         leeway = np.concatenate([leeway_of(rows, check) for rows in self._constraints])
         self.multipliers = np.minimum(self.multipliers, CAP * leeway)
         lines = np.flatnonzero(self.multipliers)
-        self.prices = np.tensordot(self.multipliers[lines], _shapes(linear, lines)[0], 1)
+        levers = Levers(linear.slopes(lines), self._can_shift)
+        self.prices, self.shifts = levers.pulled(levers.positions(self.multipliers[lines]))
 
     def ascend(
         self,
         check: NoisyHistogram,
         coming: Floats,
-        answer: Callable[[Floats], Floats],
+        answer: Callable[[Pull], Floats],
         caution: Caution,
-    ) -> Floats:
-        """Move the multipliers, and return the change of prices that their moves make.
+    ) -> Pull:
+        """Move the multipliers, and return the change of prices and shifts that their moves make.
 
-        `check` is the histogram as it is now, with the noise that the final check will have.
-        `coming` is its change if no multiplier moves. `answer` gives the further change for each
-        of a stack of changes of prices.
+        Args:
+            check: The histogram as it is now, with the noise that the final check will have.
+            coming: Its change if no multiplier moves.
+            answer: Gives the further change for each of a stack of changes of prices and shifts.
+            caution: How far to rely on that answer.
         """
         aims = [_aims(rows, check, caution.cushion_for(rows)) for rows in self._constraints]
         linear = Linearised(self._constraints, check.mass, aims, max(check.size_sigma, 1.0))
@@ -91,17 +156,18 @@ class Dual(Stateful):
         by_urgency = np.argsort(np.where(self.multipliers > 0, -np.inf, -wanted), kind="stable")
         lines = by_urgency[leeway[by_urgency] > 0][:_MOST_LINES]
 
-        (shapes, widest), held = _shapes(linear, lines), self.multipliers[lines]
-        effects = -np.tensordot(shapes, answer(shapes), ([1, 2], [1, 2]))
-        reach = caution.stride * (np.sqrt(leeway[lines]) + held)
-        low = -np.minimum(held, reach)
-        high = np.clip(CAP * leeway[lines] - held, low, reach)
-        moves = solve_in_box(effects, wanted[lines] / widest, low, high)
+        levers = Levers(linear.slopes(lines), self._can_shift)
+        held = levers.positions(self.multipliers[lines])
+        effects = -np.tensordot(levers.shapes, answer(levers.each), ([1, 2], [1, 2]))
+        reach = np.where(levers.is_shifting, LONGEST_SHIFT, np.sqrt(leeway[lines]) + held)
+        low = -np.minimum(held, caution.stride * reach)
+        high = np.clip(levers.positions(CAP * leeway[lines]) - held, low, caution.stride * reach)
+        moves = solve_in_box(effects, wanted[lines] / levers.widest, low, high)
 
         self.multipliers = np.zeros_like(self.multipliers)
-        self.multipliers[lines] = held + moves
-        self.prices = np.tensordot(held + moves, shapes, 1)
-        return np.tensordot(moves, shapes, 1)
+        self.multipliers[lines] = levers.multipliers(held + moves)
+        self.prices, self.shifts = levers.pulled(held + moves)
+        return levers.pulled(moves)
 
 
 def _aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
@@ -115,13 +181,6 @@ def _aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
     if not is_left_out.any():
         return aims
     return np.where(is_left_out, rows.bound + rows.sign * resolution.deviations(rows, check), aims)
-
-
-def _shapes(linear: Linearised, lines: Ints) -> tuple[Floats, Floats]:
-    """The prices that each line makes at a multiplier of 1, and its slopes' ratio to those."""
-    slopes = linear.slopes(lines)
-    widest = np.maximum(np.ptp(slopes, axis=2).max(axis=1), 1e-30)
-    return slopes / widest[:, None, None], widest
 
 
 def leeway_of(rows: Rows, check: NoisyHistogram) -> Floats:

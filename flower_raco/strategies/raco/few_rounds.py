@@ -29,7 +29,7 @@ from flower_raco.strategies.raco.geometry import Geometry, Whitening, Wide
 from flower_raco.strategies.raco.lagrangian import by_constraint, line_names
 from flower_raco.strategies.raco.settings import FewRoundSettings
 from flower_raco.strategies.raco.slopes import BySlopes
-from flower_raco.strategies.raco.steering import Situation, Steering
+from flower_raco.strategies.raco.steering import Situation, Steering, of_logits
 from flower_raco.strategies.raco.survey import whiten
 from flower_raco.strategies.raco.tracker import UNKNOWN, Tracker
 from flower_raco.strategies.typical_row import surveyed_row
@@ -52,6 +52,8 @@ class FewRoundRaCO(ClippedDescent):
     boundary: Boundary = saved("boundary")
     steering: Steering = saved("steering")
     dual: Dual = saved("dual")
+    inherited_shifts: Floats = saved("inherited_shifts")
+    """The shifts that the initial parameters hold already."""
     curves: Curves = saved("curves")
 
     def prepare(self, initial: Floats) -> None:
@@ -61,7 +63,8 @@ class FewRoundRaCO(ClippedDescent):
         self._parts = plan.spans(plan.release(Role.STEP))
         self.sizes, self.tracker = np.ones(strata.count), Tracker(strata.shape)
         self.boundary = Boundary(strata, settings.temperature)
-        self.dual = Dual(self.constraints, strata.shape)
+        self.dual = Dual(self.constraints, strata.shape, can_shift=bool(len(self.layout.biases)))
+        self.inherited_shifts = self.dual.shifts
         self.geometry = Geometry() if plan.network else Wide(plan.data.radius)
         self.steering = ByBiases(strata, self.layout.biases, settings.steps)
         self.curves = Curves(plan.data)
@@ -102,6 +105,7 @@ class FewRoundRaCO(ClippedDescent):
         return Broadcast(
             self.parameters,
             self.dual.prices / self.boundary.unit if self.constraints else None,
+            self.dual.shifts if self.dual.shifts.any() else None,
             self.geometry.basis,
             temperature=self.boundary.temperature,
             row_norm=self.geometry.row_norm if "slopes" in self._parts else None,
@@ -121,7 +125,8 @@ class FewRoundRaCO(ClippedDescent):
         mass = self._filtered(release, sums["histogram"])
         if self.constraints and self.optimizer.steps >= math.ceil(WARM_UP * self.settings.steps):
             now = self._situation(release, sums, mass)
-            gradient, change = self.steering.steer(now, self.dual, self.optimizer, gradient)
+            gradient, change, shifts = self.steering.steer(now, self.dual, self.optimizer, gradient)
+            self._shift(shifts)
             pace = self.optimizer.rate / self.settings.learning_rate
             self.tracker.expect(change / self.sizes[:, None], pace)
         else:
@@ -147,7 +152,9 @@ class FewRoundRaCO(ClippedDescent):
         """
         if not (self.inheritance and isinstance(self.geometry, Whitening)):
             return gradient
-        away = self.geometry.whitened(self.optimizer.parameters - self._initial)
+        moved = self.optimizer.parameters - self._initial
+        moved[:, -1] -= of_logits(self.dual.shifts - self.inherited_shifts)
+        away = self.geometry.whitened(moved)
         pull = CURVATURE * self._curvatures[:, None] * away
         return self.share * gradient + (1 - self.share) * pull
 
@@ -227,12 +234,16 @@ class FewRoundRaCO(ClippedDescent):
             left, names = self.inheritance.multipliers, line_names(self.constraints)
             self.dual.multipliers = np.array([left.get(name, 0.0) for name in names])
             self.dual.reprice(self._check(self.sizes[:, None] * self.tracker.rates))
+            self.inherited_shifts = self.dual.shifts
 
     def _start_at_the_shares(self) -> None:
         """Set the biases so that each class's probability is its share of the records."""
-        logits, biases = np.log(self._shares), self.layout.biases
-        logits = logits[1:] - logits[0] if len(logits) == 2 else logits - logits.mean()
-        self.optimizer.shift(biases, logits[: len(biases)])
+        logs = np.log(self._shares)
+        self._shift(of_logits(logs - logs.mean()))
+
+    def _shift(self, shifts: Floats) -> None:
+        """Add to the logits' biases, if the model has any."""
+        self.optimizer.shift(self.layout.biases, shifts[: len(self.layout.biases)])
 
     def _check(self, mass: Floats) -> NoisyHistogram:
         """This histogram, with the errors that the final checks will have."""

@@ -13,9 +13,9 @@ from flower_raco.statistics.base import Dimensions
 from flower_raco.statistics.slopes import Slopes
 from flower_raco.strategies.optimizer import Optimizer
 from flower_raco.strategies.raco.boundary import RunningMean
-from flower_raco.strategies.raco.dual import Caution, Dual
+from flower_raco.strategies.raco.dual import Caution, Dual, Pull
 from flower_raco.strategies.raco.geometry import Whitening
-from flower_raco.strategies.raco.steering import Situation, Steered, Steering
+from flower_raco.strategies.raco.steering import Situation, Steered, Steering, of_logits
 
 CAUTION = Caution(closing=0.7, stride=1.0, cushion=0.002, gap_cushion=0.002)
 """The slopes are inexact, so a step that closed a whole excess would often overshoot."""
@@ -50,11 +50,12 @@ class BySlopes(Steering):
             pulls = np.einsum("...sl,slf->...lf", weights, slopes, optimize=True)
             return across(parameters, pulls) / (now.unit * now.loss_scale)
 
-        def answer(prices: Floats) -> Floats:
-            return change(-gain * gradient_of(prices))
+        def answer(pull: Pull) -> Floats:
+            return change(-gain * gradient_of(pull.prices)) + now.shifted(pull.shifts)
 
         moved = dual.ascend(now.check, change(move), answer, CAUTION)
-        return Steered(gradient + gradient_of(moved), change(move) + answer(moved))
+        steered = gradient + gradient_of(moved.prices)
+        return Steered(steered, change(move) + answer(moved), of_logits(moved.shifts))
 
     def estimate(self, densities: Floats) -> Floats:
         """The gradient of the share of each stratum that each logit wins, in the whitened space.

@@ -45,6 +45,10 @@ class Situation:
         change: Floats = self.sizes[:, None] * (won - lost)
         return change
 
+    def shifted(self, shifts: Floats) -> Floats:
+        """The change in the histogram if the classes' logits rise by these amounts."""
+        return self.counted(self.densities * of_logits(shifts)[..., None, :])
+
     def paid(self, prices: Floats) -> Floats:
         """What a record of each stratum adds in price when each logit wins it."""
         if self.densities.shape[1] == 1:
@@ -60,11 +64,18 @@ class Situation:
         return others
 
 
+def of_logits(of_classes: Floats) -> Floats:
+    """Amounts for each class, as those of the logits. Two classes have one, which is their gap."""
+    return np.diff(of_classes) if of_classes.shape[-1] == 2 else of_classes
+
+
 class Steered(NamedTuple):
     gradient: Floats
     """The gradient that the step should follow."""
     change: Floats
     """The change in the histogram that is then expected."""
+    shifts: Floats
+    """What should be added to each logit's bias at once."""
 
 
 class Steering(Stateful, ABC):
