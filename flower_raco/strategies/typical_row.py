@@ -1,6 +1,7 @@
 """The typical encoded row, as the server estimates it from a survey's noisy means."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -61,9 +62,24 @@ def surveyed_row(plan: Plan, survey: Release, sums: Sums, total: float) -> Typic
         return unsurveyed_row(plan.data)
     if plan.epsilon is None:  # The moments' own means fit them to the last digit.
         return typical_row(plan.data, found[-1][0] / total, _ROUNDING)
-    weights = np.array([sigma**-2 for _, sigma in found])
-    pooled = np.average([values for values, _ in found], axis=0, weights=weights)
-    return typical_row(plan.data, pooled / total, weights.sum() ** -0.5 / rounds / total)
+    weights = np.array([np.full(plan.data.width, sigma**-2) for _, sigma in found]).sum(axis=0)
+    weighted = np.array([values / sigma**2 for values, sigma in found]).sum(axis=0)
+    for slot, counts, sigma in _counts_of_groups(plan, sums["sizes"], plan.sigma(survey, "sizes")):
+        weights[slot] += sigma**-2
+        weighted[slot] += counts / sigma**2
+    return typical_row(plan.data, weighted / weights / total, weights**-0.5 / rounds / total)
+
+
+def _counts_of_groups(
+    plan: Plan, sizes: Floats, sigma: float
+) -> Iterator[tuple[slice, Floats, float]]:
+    """The slot of each feature that also defines groups, with its counts and their noise."""
+    slots = plan.data.slots
+    for partition in plan.strata.partitions:
+        own = sizes[partition.span]
+        for name in set(partition.columns) & set(slots):
+            counts = np.bincount(partition.codes(name), own).astype(np.float64)
+            yield slots[name], counts, sigma * math.sqrt(len(own) / len(counts))
 
 
 def unsurveyed_row(schema: Schema) -> TypicalRow:
@@ -72,22 +88,23 @@ def unsurveyed_row(schema: Schema) -> TypicalRow:
     for name in schema.curves:
         hats = hats_of(schema.slots[name], schema)
         means[(hats.start + hats.stop) // 2] = 1
-    return typical_row(schema, means, sigma=1.0)
+    return typical_row(schema, means, sigmas=1.0)
 
 
-def typical_row(schema: Schema, means: Floats, sigma: float) -> TypicalRow:
+def typical_row(schema: Schema, means: Floats, sigmas: Floats | float) -> TypicalRow:
     """Take the noise out of released means, as far as the schema's structure allows.
 
     Args:
         schema: The table's description.
         means: The noisy mean of each feature.
-        sigma: The deviation of their noise.
+        sigmas: The deviation of their noise, which is the same throughout a column.
     """
     filled, blank = np.zeros(schema.width), np.zeros(schema.width)
-    is_unused, least = np.zeros(schema.width, bool), -ndtri(FALSE_ALARM) * sigma
+    is_unused, sigmas = np.zeros(schema.width, bool), np.broadcast_to(sigmas, schema.width)
     filled[-1] = 1
     for name, slot in schema.slots.items():
-        column, own = schema.columns[name], means[slot]
+        column, own, sigma = schema.columns[name], means[slot], sigmas[slot.start]
+        least = -ndtri(FALSE_ALARM) * sigma
         if column.categories:
             # Where the noise would hide even an equal share, a declared category counts as used.
             is_unused[slot] = (own < least) & (least < 1 / column.width)

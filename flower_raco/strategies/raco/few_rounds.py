@@ -76,8 +76,9 @@ class FewRoundRaCO(ClippedDescent):
     @property
     def freedom(self) -> float:
         """Directions of the features that the noise hides cannot be fitted, and do not count."""
-        whitened = self.plan.data.outputs * self.geometry.row_norm**2
-        return whitened if self.settings.whitens else super().freedom
+        if not isinstance(self.geometry, Whitening):
+            return super().freedom
+        return self.plan.data.outputs * self.geometry.directions
 
     @property
     def share(self) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 
 from flower_raco.analysis import Stateful, saved
 from flower_raco.arrays import Floats
-from flower_raco.strategies.raco.survey import Whitened
+from flower_raco.strategies.raco.survey import FLOOR, Whitened
 
 NARROWEST_CLIP = 0.45
 """The clipping norm under much noise, as a share of a typical whitened row's norm.
@@ -88,6 +88,16 @@ class Whitening(Geometry):
         """Take the basis that the survey gave, and the mean row by which it centres."""
         self.basis, self.covariance, self.reach, self.floor = found
         self.mean, self.row_norm = mean, math.sqrt(found.covariance.trace() + found.reach[-1] ** 2)
+
+    @cached_property
+    def directions(self) -> float:
+        """How many directions of the features stand above the noise, each counted as far as it does.
+
+        A direction of variance v counts for v / (v + the noise's largest eigenvalue). The constant
+        counts for 1.
+        """
+        whitened = np.linalg.eigvalsh(self.covariance).clip(0, 1)
+        return float((whitened / (whitened + (1 - whitened) / FLOOR)).sum()) + 1
 
     @property
     def clip(self) -> float:
