@@ -22,6 +22,8 @@ EXPERIMENTS = {
     "population": "Whether bounds and intervals hold on new records, with few rows to train on.",
     "set_aside": "An MLP's verdicts on new records, with people set aside and without.",
     "models": "The linear and additive models, beside DP-EBM and models that are not private.",
+    "rows": "The AUC against the number of rows, beside DP-SGD, DP-EBM and no privacy.",
+    "uneven": "Rare outcomes, uneven classes, a bound on few rows, and a telling blank.",
     "risks": "The risks, the AUC and the export, set against the test rows.",
     "calibration": "Probabilities, the AUC's interval and warnings, on small and rare tables.",
     "updating": "A start from an earlier run on a few new rows, beside a start from nothing.",

@@ -25,7 +25,7 @@ _NOT_PRIVATE = {
     "logistic": partial(LogisticRegression, max_iter=2000),
     "boosted trees": partial(HistGradientBoostingClassifier, random_state=0),
 }
-_PRIVACY = {"epsilon": 1.0, "delta": 1e-5}
+PRIVACY = {"epsilon": 1.0, "delta": 1e-5}
 
 
 def run(runner: Runner, names: list[str]) -> pd.DataFrame:
@@ -47,24 +47,24 @@ def _trial(quick: bool, table: str, model: str, seed: int) -> Row:
         rows[found.data["label"]] == found.data["classes"][1] for rows in (training, test)
     )
     kind = "additive" if model == "additive" else "linear"
-    job = {"data": found.data, "privacy": _PRIVACY, "model": {"kind": kind}}
+    job = {"data": found.data, "privacy": PRIVACY, "model": {"kind": kind}}
     ours = raco.fit(job, training, seed=seed)
     if model in _NOT_PRIVATE:  # They get the linear model's features.
         fitted = _NOT_PRIVATE[model]().fit(ours.encode(training), labels)
         chances = fitted.predict_proba(ours.encode(test))[:, 1]
     elif model == "dp-ebm":
-        fitted = _boosting_machine(ours.job, seed).fit(_columns(ours.job, training), labels)
-        chances = fitted.predict_proba(_columns(ours.job, test))[:, 1]
+        fitted = boosting_machine(ours.job, seed).fit(columns_of(ours.job, training), labels)
+        chances = fitted.predict_proba(columns_of(ours.job, test))[:, 1]
     else:
         chances = ours.predict(test).iloc[:, -1]
     return {"accuracy": accuracy_score(truth, chances > 0.5), "auc": roc_auc_score(truth, chances)}
 
 
-def _boosting_machine(job: raco.Job, seed: int) -> Any:
+def boosting_machine(job: raco.Job, seed: int) -> Any:
     """DP-EBM with its own defaults, and with the job's public bounds."""
     features = job.data.features
     return DPExplainableBoostingClassifier(
-        **_PRIVACY,
+        **PRIVACY,
         feature_types=["nominal" if c.categories else "continuous" for c in features.values()],
         privacy_bounds={n: (c.min, c.max) for n, c in features.items() if not c.categories},
         random_state=seed,
@@ -72,7 +72,7 @@ def _boosting_machine(job: raco.Job, seed: int) -> Any:
     )
 
 
-def _columns(job: raco.Job, rows: pd.DataFrame) -> pd.DataFrame:
+def columns_of(job: raco.Job, rows: pd.DataFrame) -> pd.DataFrame:
     """The job's features, with categories as text and numbers clamped to their bounds."""
     return pd.DataFrame(
         {
