@@ -69,7 +69,7 @@ def fitted_weights(
         torch.autograd.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
-    return layer.weight.detach().numpy()[0].astype(np.float64)
+    return np.asarray(layer.weight.detach().numpy()[0], np.float64)
 
 
 @cache

@@ -47,6 +47,7 @@ def test_the_defaults_hold_on_real_tables(tmp_path, task, accuracy):
         ("qop", [], "qop"),
         ("population", ["adult-additive-misses"], "population"),
         ("models", ["adult"], "models"),
+        ("rows", ["adult"], "rows"),
         ("risks", ["adult"], "risks"),
         ("calibration", ["adult"], "calibration"),
         ("queries", ["adult"], "queries"),
@@ -97,6 +98,14 @@ def test_celeba_trains_on_a_folder_laid_out_as_the_publishers(tmp_path, monkeypa
     )
     monkeypatch.setenv("FLOWER_RACO_DATA", str(tmp_path))
     assert [row["bound"] for row in quick("celeba", "0.1", "--out", tmp_path)] == ["0.1"]
+
+
+def test_the_uneven_cases_run_in_their_tiny_forms(tmp_path):
+    cases = ["rare-recall", "adult-parity", "classes-inf", "blank"]
+    found = quick("uneven", *cases, "--out", tmp_path)
+    assert [row["case"] for row in found] == cases
+    assert [row["within"] is not None for row in found] == [True, True, False, False]
+    assert all(0 < row["ours"] < 1 and row["not_private"] > 0.6 for row in found)
 
 
 def test_an_interrupted_sweep_goes_on_where_it_stopped(tmp_path):
