@@ -6,10 +6,11 @@ from typing import Literal
 
 from rich.console import Group, RenderableType
 
-from flower_raco.assessment.model import Reported
+from flower_raco.assessment.model import Reported, percentage
 from flower_raco.job.capacity import resolutions, rows_for_curves
 from flower_raco.job.conditional import ConditionalPlan
 from flower_raco.job.job import Job
+from flower_raco.job.learnable import AMPLE, rarest_share, rows_needed, share_with_label
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy.plan import Plan
 from flower_raco.report.anchor import anchor_fields, anchor_of
@@ -21,6 +22,7 @@ from flower_raco.report.guarantee import (
 )
 from flower_raco.report.small_delta import with_small_delta
 from flower_raco.report.text import plain, table
+from flower_raco.strategies.adaptive_clipping import AdaptiveSettings
 from flower_raco.strategies.qop_settings import ConditionalSettings
 
 
@@ -32,28 +34,104 @@ class Resolved(Reported):
     smallest_group: int | None
     of: str
     on: Literal["records", "population"]
+    expected: int | None
+    """How many "records with the label" all groups together are expected to have, if known."""
 
 
 class Forecast(Guarantee):
     rows: int | None
+    positives: float | None
+    rows_needed: int | None
+    """The rows, or people, that learning needs: 0 without noise, and None for the published QOP."""
+    learning: str | None
+    """The same in a sentence, with what it assumes."""
     constraints: list[Resolved]
     warnings: list[str]
 
 
-def forecast(job: Job, sites: int, rows: int | None) -> Forecast:
-    public = {"rows": rows, **job.model_dump(include={"descriptions"}), **anchor_fields(job)}
+def forecast(job: Job, sites: int, rows: int | None, positives: float | None = None) -> Forecast:
+    """Work out what a job will release, how many rows it needs, and what its bounds resolve.
+
+    Args:
+        job: The job to plan.
+        sites: How many sites will take part.
+        rows: A public estimate of all the sites' rows.
+        positives: The expected share of the second of two classes, or of the rarest of more.
+    """
+    rarest = rarest_share(job.data, positives)
+    public = {"rows": rows, "positives": positives, **anchor_fields(job)}
+    public |= job.model_dump(include={"descriptions"})
     if isinstance(job.strategy, ConditionalSettings) and sites == 1:
         terms = conditional_guarantee(ConditionalPlan(job, job.strategy, anchor_of(job)[0]))
+        public |= {"rows_needed": None, "learning": None}
         return Forecast(**terms.given, **public, constraints=[], warnings=[]).completed()
-    plan, resolved = make_plan(job, sites), []
-    for asked, (size, of) in zip(job.constraints, resolutions(job, plan, rows), strict=True):
-        whole = math.ceil(size) if math.isfinite(size) else None
-        named = {"name": asked.title, "bound": asked.bound, "on": asked.on}
-        resolved.append(Resolved(**named, smallest_group=whole, of=of))
+    plan = make_plan(job, sites)
+    needed = rows_needed(plan, rarest)
+    public |= {"rows_needed": needed, "learning": _learning(job, needed, positives)}
+    resolved = list(_resolved(job, plan, rows, positives))
     warnings = list(_warnings(job, plan, rows))
+    if rows and rows < needed:
+        warnings.append(_too_few(job, plan, rows, needed))
     found = Forecast(**guarantee_of(plan).given, **public, constraints=resolved, warnings=warnings)
     people = None if job.data.person else rows
     return with_small_delta(found.completed(), plan, people)
+
+
+def _resolved(
+    job: Job, plan: Plan, rows: int | None, positives: float | None
+) -> Iterator[Resolved]:
+    rates = job.rows(plan.strata.sites, label_apart=plan.label_apart)
+    sizes = resolutions(job, plan, rows)
+    for asked, own, (size, of) in zip(job.constraints, rates, sizes, strict=True):
+        is_of_label = of == "records with the label"
+        share = share_with_label(own, positives) if positives and is_of_label else None
+        yield Resolved(
+            name=asked.title,
+            bound=asked.bound,
+            on=asked.on,
+            smallest_group=math.ceil(size) if math.isfinite(size) else None,
+            of=of,
+            expected=round(share * rows) if share and rows else None,
+        )
+
+
+def _learning(job: Job, needed: int, positives: float | None) -> str | None:
+    """Say how many rows learning needs, and what that figure assumes."""
+    if not needed:
+        return None
+    unit = "people" if job.data.person else "rows"
+    text = (
+        f"It takes roughly {needed:,} {unit} to learn half of what a model without privacy would, "
+        f"and {AMPLE * needed:,} to learn most of it."
+    )
+    if positives:
+        whose = "positive" if len(job.data.classes) == 2 else "in the rarest class"
+        text += f" That is if {percentage(positives)} are {whose}."
+    elif job.data.classes:
+        text += " That is if the classes are even; give --positives if one is rare."
+    if not job.model.is_linear:
+        text += " A network may need many more."
+    elif isinstance(job.strategy, AdaptiveSettings):
+        text += " Adaptive clipping may need many more."
+    return text
+
+
+def _too_few(job: Job, plan: Plan, rows: int, needed: int) -> str:
+    """Say that the table is too small, and what would help in this job beside more rows."""
+    helps = ["a larger epsilon"]
+    if not job.data.input:
+        helps.append("fewer columns")
+    if len(job.data.classes) > 2:
+        helps.append("merging rare classes")
+    if job.constraints:
+        helps.append("training without constraints")
+    if plan.trust == "local" and plan.sites > 2:
+        helps.append('privacy.trust = "secure"')
+    unit = "people" if job.data.person else "rows"
+    return (
+        f"{rows:,} rows are too few to learn from at this budget, which needs roughly {needed:,} "
+        f"{unit}. What else helps: {'; '.join(helps)}."
+    )
 
 
 def _warnings(job: Job, plan: Plan, rows: int | None) -> Iterator[str]:
@@ -86,6 +164,8 @@ def describe(found: Forecast) -> Group:
     ]
     if found.sides:
         parts += ["", plain(found.sides)]
+    if found.learning:
+        parts += ["", plain(found.learning)]
     if found.constraints:
         rows = (_resolution_row(resolved, found.rows) for resolved in found.constraints)
         parts += [
@@ -112,6 +192,9 @@ def _resolution_row(resolved: Resolved, rows: int | None) -> tuple[object, ...]:
     about = "new records" if resolved.on == "population" else "training records"
     words = "none: the bound leaves no room" if size is None else f"{size:,} {resolved.of}"
     if size and rows:
-        share = f"{size / rows:.1%} of" if size <= rows else "more than all"
-        words += f" ({share} {rows:,} rows)"
+        total, unit = (
+            (rows, "rows") if resolved.expected is None else (resolved.expected, "expected")
+        )
+        share = f"{size / total:.1%} of" if size <= total else "more than all"
+        words += f" ({share} {total:,} {unit})"
     return resolved.name, f"{resolved.bound:g}", about, words
