@@ -25,6 +25,9 @@ from flower_raco.report.text import plain, table
 from flower_raco.strategies.adaptive_clipping import AdaptiveSettings
 from flower_raco.strategies.qop_settings import ConditionalSettings
 
+_FEWEST_RECORDS = 2
+"""Where the noise hides fewer records of the rarest class, it is not what limits learning."""
+
 
 class Resolved(Reported):
     """The smallest group for which a constraint's verdict can be expected to be decided."""
@@ -44,7 +47,7 @@ class Forecast(Guarantee):
     rows_needed: int | None
     """The rows, or people, that learning needs: 0 without noise, and None for the published QOP."""
     learning: str | None
-    """The same in a sentence, with what it assumes."""
+    """The same in words, with what it assumes. None where the noise is too small to matter."""
     constraints: list[Resolved]
     warnings: list[str]
 
@@ -97,7 +100,7 @@ def _resolved(
 
 def _learning(job: Job, needed: int, positives: float | None) -> str | None:
     """Say how many rows learning needs, and what that figure assumes."""
-    if not needed:
+    if needed * rarest_share(job.data, positives) < _FEWEST_RECORDS:
         return None
     unit = "people" if job.data.person else "rows"
     text = (

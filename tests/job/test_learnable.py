@@ -78,6 +78,7 @@ def test_plan_warns_of_too_few_rows_or_positives(cli):
 
 def test_the_words_suit_the_job():
     assert forecast(job(epsilon=math.inf), 1, 10, 0.01).warnings == []
+    assert forecast(job(epsilon=1000), 1, 10).learning is None
     assert "people" in forecast(job(data={"person": "id"}), 1, 10**6).learning
     assert "network" in forecast(job().replace(model={"kind": "mlp"}), 1, None).learning
     (warning,) = forecast(job(classes=3, trust="local"), 5, 100, 0.02).warnings
