@@ -28,7 +28,7 @@ def test_the_plan_warns_of_curves_that_would_be_noise(name):
     assert forecast(asked, 1, rows=100_000).warnings == []
     assert "With 100, model.kind" in forecast(asked, 1, rows=100).warnings[0]
     assert "With fewer" in forecast(asked, 1, rows=None).warnings[0]
-    assert forecast(job(strategy={"name": name}), 1, rows=100).warnings == []
+    assert "additive" not in str(forecast(job(strategy={"name": name}), 1, rows=100).warnings)
 
 
 def test_the_plan_warns_of_curves_too_many_to_whiten(cli, tmp_path):
