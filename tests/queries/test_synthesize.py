@@ -68,6 +68,16 @@ def test_adult_can_be_rehearsed_on_and_its_components_are_found(adult):
 
 
 @pytest.mark.usefixtures("briefly")
+def test_the_covariance_is_that_of_the_encoded_features_with_their_indicators():
+    rows, asked = table(300), job(epsilon=np.inf)
+    rows["age"] = rows["age"].mask(rows["score"] > 0.5)
+    features = encode(rows, asked.data).inputs.dense()[:, :-1]
+    found = synthesize(asked, rows).covariance
+    assert list(found)[:4] == ["score", "score is empty", "age", "age is empty"]
+    np.testing.assert_allclose(found, np.cov(features.T, bias=True), atol=1e-3)
+
+
+@pytest.mark.usefixtures("briefly")
 def test_the_file_has_the_jobs_raw_columns_and_values(cli):
     rows = table(12_000, classes=3).assign(id=np.arange(12_000), day="2020-03-01")
     rows["region"] = rows["region"].replace("west", "=1+1")

@@ -88,7 +88,8 @@ def test_the_plan_costs_what_was_asked(epsilon):
 
 @pytest.mark.parametrize(("trust", "honest"), [("secure", 4), ("local", 1), ("trusted", 0)])
 def test_the_shares_of_honest_sites_add_up_to_the_planned_wishart(trust, honest):
-    plan = make_plan(regression(data={"columns": {"age": COLUMNS["age"]}}, trust=trust), 5)
+    asked = regression(data={"columns": {"age": COLUMNS["age"]}}, trust=trust)
+    plan = make_plan(asked.replace(model={"indicators": False}), 5)
     release = plan.release("step")
     (rows, columns), variance = release.wishart, plan.scale(release, "lifted_moments") ** 2
     shares = [plan.site_share] * honest + [plan.server_share]
@@ -117,6 +118,7 @@ def test_a_person_adds_one_vector_within_the_sensitivity(person, size, radius, s
     rows = hours(5 if person else 1).assign(id=7, y=1e300)
     records, release = encode(rows, plan.data), plan.release("step")
     records.inputs.numbers[:] = 50
+    records.inputs.numbers[:, [1, 3]] = 0  # The indicators, which would make the row too long.
     parameters = np.full((1, plan.data.width), size)
     broadcast = Broadcast(parameters, clip=size, radius=radius, feature_share=share)
     matrix = np.zeros((plan.data.width + 1,) * 2)

@@ -46,7 +46,8 @@ def job_of(kind, epsilon=1.0, **strategy):
 
 
 def true_figures(run, new):
-    predicted = (run.state["bias"] + new[NAMES].clip(-4, 4) / 4 @ run.state["weight"][0]).to_numpy()
+    weights = run.state["weight"][0, ::2]  # Each is followed by its indicator's.
+    predicted = (run.state["bias"] + new[NAMES].clip(-4, 4) / 4 @ weights).to_numpy()
     predicted = predicted.clip(*run.job.data.range)
     rmse = root_mean_squared_error(new["y"], predicted)
     return {"r_squared": r2_score(new["y"], predicted), "rmse": rmse}

@@ -18,10 +18,17 @@ _DRAWS = 30
 """How often the noise is drawn anew to see its effect. That is then known to about an eighth."""
 
 
-def covariance_of(pooled: Moments, columns: Collection[str]) -> pd.DataFrame:
+def covariance_of(
+    pooled: Moments, columns: Collection[str], indicators: Collection[str]
+) -> pd.DataFrame:
     """The covariance of some columns' features, as a linear model sees them, but for its constant.
 
     A number's square follows from its second polynomial, which is 2 x**2 - 1.
+
+    Args:
+        pooled: The moments of all labels together.
+        columns: The columns whose features are wanted.
+        indicators: The numbers and dates that have an indicator.
     """
     schema, people = pooled.schema, max(float(pooled.sizes[0]), 1.0)
     spans = dict(zip(schema.columns, Pairs().spans(schema), strict=True))
@@ -37,6 +44,8 @@ def covariance_of(pooled: Moments, columns: Collection[str]) -> pd.DataFrame:
         elif name in columns:
             first, second = own[:2] / Singles.weights[:2]
             features[name] = start, Pairs.weights[0], first, (second + people - own[-1]) / 2
+            if name in indicators:
+                features[f"{name} is empty"] = spans[name].stop - 1, 1.0, own[-1], own[-1]
     places, weights, sums, squares = map(np.array, zip(*features.values(), strict=True))
     moments = (products + products.T)[np.ix_(places, places)] / np.outer(weights, weights)
     covariance = (moments + np.diag(squares)) / people - np.outer(sums, sums) / people**2
@@ -54,14 +63,21 @@ class Components:
     covariance_noise: pd.DataFrame
 
     @classmethod
-    def of(cls, moments: Moments, columns: Collection[str]) -> Self:
+    def of(cls, moments: Moments, columns: Collection[str], indicators: Collection[str]) -> Self:
+        """The components of some columns' features.
+
+        Args:
+            moments: The released moments.
+            columns: The columns whose features are wanted.
+            indicators: The numbers and dates that have an indicator.
+        """
         pooled, random = moments.pooled(), np.random.default_rng(0)
-        whole = covariance_of(pooled, columns)
+        whole = covariance_of(pooled, columns, indicators)
         variances, directions = _top(whole)
         low_rank = directions * variances @ directions.T
         squares = [np.zeros_like(each) for each in (variances, variances, directions, low_rank)]
         for _ in range(_DRAWS):
-            others, turned = _top(covariance_of(pooled.noised_again(random), columns))
+            others, turned = _top(covariance_of(pooled.noised_again(random), columns, indicators))
             cosines = (turned * directions).sum(0)
             errors = (
                 others - variances,

@@ -83,7 +83,7 @@ class Synthesize(Query):
     def answer(self, job: Job, report: QueryReport, rows: int | None = None) -> Synthesis:
         schema, table = self.plan.data, self.table(rows)
         features = [name for name in schema.columns if name in job.data.features]
-        found = Components.of(self._moments, features or schema.columns)
+        found = Components.of(self._moments, features or schema.columns, job.data.indicators)
         return Synthesis(
             table.reindex(columns=[*job.data.names[1:], schema.label]),
             report,
