@@ -101,7 +101,8 @@ class Training(Analysis):
         return blank_shares(self.plan.data, kept["means"], float(kept["means_noise"]))
 
     def _keep_means(self, survey: Release, sums: Sums, rounds: int) -> None:
-        unit = self.plan.data.radius / released_total(self.plan, sums["sizes"])
+        people = max(float(sums["sizes"].sum()) / sum(self.plan.strata.weights), 1.0)
+        unit = self.plan.data.radius / people
         sigma = self.plan.sigma(survey, "means", len(self._rota.present)) / rounds**0.5
         self.kept |= {"means": unit * sums["means"], "means_noise": np.asarray(unit * sigma)}
 
