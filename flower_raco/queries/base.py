@@ -27,7 +27,8 @@ class Query(Analysis):
         """The job as the sites are asked it. They build no network, and hold out no records."""
         federation = job.federation.model_copy(update={"held_out": False})
         askable = [each for each in job.constraints if START not in each.columns]
-        return job.replace(model={}, strategy={}, federation=federation, constraints=askable)
+        plain = {"indicators": False}  # So a number is one feature, whatever the job's model.
+        return job.replace(model=plain, strategy={}, federation=federation, constraints=askable)
 
     @classmethod
     @abstractmethod
