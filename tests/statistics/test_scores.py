@@ -20,7 +20,7 @@ ONE_COLUMN = {"columns": {"x": {"min": -1, "max": 1}}}
 
 
 def counted(rows, parameters, classes=2, **data):
-    trained = job(classes=classes, data=ONE_COLUMN | data)
+    trained = job(classes=classes, data=ONE_COLUMN | data).replace(model={"indicators": False})
     cohort = cohort_of(encode(pd.DataFrame(rows), trained.data), make_plan(trained, 1))
     return exact_sums(cohort, SCORES, Broadcast(np.array(parameters, float)))["scores"]
 
