@@ -66,11 +66,11 @@ def test_what_is_past_a_limit_is_refused(attempt, words):
 
 
 def test_the_limit_on_a_table_counts_its_columns_and_not_their_categories(monkeypatch):
-    monkeypatch.setattr("flower_raco.data.inspection.MAX_KEPT", 600)
+    monkeypatch.setattr("flower_raco.data.inspection.MAX_KEPT", 800)
     schema = job(data=wide(49_000)).data
     stored = read_checked(many(100), schema).records().arrays.values()
-    assert sum(array.nbytes for array in stored) <= 100 * row_bytes(schema) == 100 * 84
-    with pytest.raises(UserError, match="101 rows of 6 numbers are past the limit of 600"):
+    assert sum(array.nbytes for array in stored) <= 100 * row_bytes(schema) == 100 * 100
+    with pytest.raises(UserError, match="101 rows of 8 numbers are past the limit of 800"):
         read_checked(many(101), schema)
 
 

@@ -164,9 +164,9 @@ def test_logs_and_dates_are_scaled_by_their_bounds():
         "amount": ["(5.5)", "99", "1e9", "?"],
         "day": ["1/6/2020", "2020-01-16T09:30:00", "2/1/2020 8:00", "x"],
     }
-    expected = [[-1, -0.5], [0, 0.5], [1, 1], [0, 0]]
+    expected = [[-1, 0, -0.5, 0], [0, 0, 0.5, 0], [1, 0, 1, 0], [0, 1, 0, 1]]
     np.testing.assert_allclose(
-        Parsed(pd.DataFrame(rows), schema).inputs().dense()[:, :2], expected, atol=1e-12
+        Parsed(pd.DataFrame(rows), schema).inputs().dense()[:, :4], expected, atol=1e-12
     )
 
 

@@ -84,7 +84,8 @@ def test_the_model_can_be_had_as_a_plain_module(kind):
     scaled = torch.tensor(
         ((X - [0, 49, 0.5]) / [4, 31, 0.5]).clip(-1, 1).to_numpy(), dtype=torch.float32
     )
-    chances = model.run_.module()(scaled).sigmoid().detach()[:, 0]
+    with_indicators = torch.stack([scaled, 0 * scaled], dim=2).flatten(1)
+    chances = model.run_.module()(with_indicators).sigmoid().detach()[:, 0]
     features = X.set_axis(model.run_.job.data.read_by_model, axis=1)
     raw = model.run_.predict(features, scores=True)["score_yes"]
     np.testing.assert_allclose(chances, raw, atol=1e-5)

@@ -32,7 +32,7 @@ BOTH = release_of("near_count", "slopes")
 
 def test_two_classes_by_hand():
     """The logits are 0 and log 3 at this temperature, so the nearnesses are 1 and 3/4."""
-    plan = make_plan(job(PARITY, data={"columns": COLUMNS}), 1)
+    plan = make_plan(job(PARITY, data={"columns": COLUMNS}).replace(model={"indicators": False}), 1)
     rows = pd.DataFrame({"x": [0, 1], "sex": ["F", "M"], "y": ["yes", "no"]})
     parameters = np.array([[math.log(3) / 2, 0]])
     basis = np.array([[3.0, 3.0], [0.0, 1.0]])  # It takes (0, 1) to itself, and (1, 1) to (3, 4).
