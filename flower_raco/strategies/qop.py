@@ -206,7 +206,7 @@ class LiftedQOP(Algorithm):
             change = np.zeros(schema.width)
             change[is_read] = parameters - start[is_read]
             sums = moments.count * moments.feature_means
-            return start + with_unused_at_average(change, schema, sums, is_unused)
+            return np.asarray(start + with_unused_at_average(change, schema, sums, is_unused))
 
         def restricted(free: Floats, stretch: float = 1.0) -> Floats:
             if not (self.settings.l1 or self.settings.box):

@@ -85,7 +85,7 @@ def test_train_predict_and_evaluate(cli):
     assert found["accuracy"]["estimate"] == (predicted["prediction"] == rows["y"]).mean()
     assert found["private"] is False
 
-    layer = torch.nn.Linear(5, 1).double()
+    layer = torch.nn.Linear(6, 1).double()
     layer.load_state_dict(safetensors.torch.load_file("run/model.safetensors"))
     inputs = torch.tensor(Parsed(rows, Job.load("job.toml").data).inputs().dense()[:, :-1])
     raw = pd.read_csv(io.StringIO(cli("predict", "run", "unlabelled.csv", "--scores").out))

@@ -260,14 +260,14 @@ def test_a_round_that_fails_does_so_with_no_records_too(site, monkeypatch):
 
 @pytest.mark.parametrize("rows", [0, 1, 200])
 def test_an_unpaid_enrolment_cannot_fill_the_disk_and_its_refusal_tells_no_count(site, rows):
-    plan = plan_of("sizes", columns={f"x{at}": UNIT_RANGE for at in range(4_100)})
-    lines = [plan.data.names, *["0" * 4_101] * rows]
+    plan = plan_of("sizes", columns={f"x{at}": UNIT_RANGE for at in range(8_200)})
+    lines = [plan.data.names, *["0" * 8_201] * rows]
     server = site(plan, write=text("\n".join(map(",".join, lines))))
     assert server.invite() == "TOO_LARGE"
     path = server.paths["a"]
     assert not path.with_name("snapshots").exists()
-    assert "row_bytes = 32832" in path.with_name("site.log").read_text()
-    edit(path, "# row_bytes = 32768", "row_bytes = 32832")
+    assert "row_bytes = 65632" in path.with_name("site.log").read_text()
+    edit(path, "# row_bytes = 65536", "row_bytes = 65632")
     assert isinstance(server.invite(), Envelope)
     assert statement(path).charges == []
 

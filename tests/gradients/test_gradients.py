@@ -407,10 +407,8 @@ def test_one_row_would_displace_few_others_even_if_a_kernel_were_uneven():
 @pytest.mark.parametrize("classes", [2, 3])
 def test_nor_does_rounding_in_a_linear_model(classes):
     columns = {f"x{n}": {"min": 0, "max": 1} for n in range(36)}
-    plan, rng = (
-        make_plan(job(classes=classes, data={"columns": columns}), 1),
-        np.random.default_rng(0),
-    )
+    asked = job(classes=classes, data={"columns": columns}).replace(model={"indicators": False})
+    plan, rng = make_plan(asked, 1), np.random.default_rng(0)
     half, weights = rng.uniform(-1, 1, (300, 18)), rng.normal(size=(plan.data.outputs, 18))
     twins = rng.normal(size=(18, 37))
     broadcast = Broadcast(

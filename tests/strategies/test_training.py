@@ -225,7 +225,7 @@ def test_one_published_step_by_hand():
         data={"columns": columns},
         strategy={"variant": "published", **settings},
         epsilon=1000.0,
-    )
+    ).replace(model={"indicators": False})
     plan = make_plan(asked, 1)
     rows = pd.DataFrame({"x": [1, -1], "sex": ["F", "M"], "y": ["yes", "no"]})
     batch, weight = cohort_of(encode(rows, asked.data), plan), math.log(3) / 2
