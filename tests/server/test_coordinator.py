@@ -66,7 +66,7 @@ def test_flower_users_keep_their_habits(paths):
         sites=3,
         steps=5,
     )
-    model, seen = torch.nn.Linear(9, 1), []
+    model, seen = torch.nn.Linear(11, 1), []
 
     def evaluate(number, arrays):
         seen.append(arrays["weight"].numpy())
@@ -88,7 +88,7 @@ def test_flower_users_keep_their_habits(paths):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"initial_arrays": ArrayRecord(torch.nn.Linear(4, 1).state_dict())}, r"Linear\(9, 1\)"),
+        ({"initial_arrays": ArrayRecord(torch.nn.Linear(4, 1).state_dict())}, r"Linear\(11, 1\)"),
         ({"num_rounds": 3}, "steps"),
         ({"resume": True}, "folder"),
         ({"sites": 2}, "by name"),
