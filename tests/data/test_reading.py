@@ -39,9 +39,9 @@ def test_encoding_follows_the_schema_alone():
         {"score": [2, 99, None], "age": 18, "region": ["west", "?", None], "sex": "M", "y": "yes"}
     )
     expected = [
-        [0.5, -1, 0, 0, 1, 0, 0, 1, 0, 1],
-        [1.0, -1, 0, 0, 0, 1, 0, 1, 0, 1],
-        [0.0, -1, 0, 0, 0, 1, 0, 1, 0, 1],
+        [0.5, 0, -1, 0, 0, 0, 1, 0, 0, 1, 0, 1],
+        [1.0, 0, -1, 0, 0, 0, 0, 1, 0, 1, 0, 1],
+        [0.0, 1, -1, 0, 0, 0, 0, 1, 0, 1, 0, 1],
     ]
     np.testing.assert_array_equal(encode(rows, job().data).inputs, expected)
 
