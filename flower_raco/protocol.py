@@ -23,6 +23,7 @@ from flower_raco.privacy.refusal import Code, Refusal
 from flower_raco.settings import Count, Number, Settings, optional
 from flower_raco.statistics.bins import EDGES
 from flower_raco.statistics.broadcast import LARGEST, Broadcast
+from flower_raco.statistics.scores import STANDARD_EDGES
 
 ENROL, RELEASE = "query.enrol", "train"
 """Flower's message types."""
@@ -191,6 +192,7 @@ def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
         "parameters": plan.dimensions.parameters,
         "prices": plan.strata.shape if plan.data.classes else None,
         "shifts": (len(plan.data.classes),) if plan.data.classes else None,
+        "score_edges": STANDARD_EDGES.shape if plan.data.classes else None,
         "basis": None if plan.network else (plan.data.width,) * 2,
     }
     if plan.data.for_query and (numbers := plan.shape("bins")[0]):

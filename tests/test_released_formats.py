@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import logit
 
 from flower_raco import Job, RaCO, Run, UserError, describe, fit, frontier, synthesize, tune
 from flower_raco.arrays import pack, unpack
@@ -21,6 +22,8 @@ from flower_raco.pretrained import cache
 from flower_raco.privacy.plan import Plan
 from flower_raco.report.model import QueryReport
 from flower_raco.server.checkpoint import read_checkpoint
+from flower_raco.statistics.scores import STANDARD_EDGES
+from flower_raco.strategies.raco.few_rounds import FewRoundRaCO
 from flower_raco.strategies.raco.settings import FewRoundSettings
 
 from helpers import DeployedGrid, Serving, quick_job, statement, stop_after, table
@@ -285,6 +288,25 @@ def test_five_sites_of_which_two_had_replied_finish_with_the_masks_they_began_wi
     run = fit(folder / "job.toml", rows, split=5, out=folder / "stopped", resume=True)
     assert (run.report["training"], run.report["epsilon"]) == (charter.training, 20)
     assert run.evaluate(rows)["accuracy"]["estimate"] > 0.7
+
+
+def test_a_check_that_was_requested_without_edges_finishes_in_the_standard_bins(
+    tmp_path, monkeypatch
+):
+    """The run stopped before the first of the check's two halves."""
+    monkeypatch.setattr(FewRoundRaCO, "score_moments", lambda _: (np.full(1, -5.0), np.ones(1)))
+    folder = copied(tmp_path, "checkpoint-5")
+    rows, out = folder / "rows.csv", folder / "stopped-at-check"
+    asked = Job.load(folder / "job.toml", ["federation.min_sites=2"])
+    charter, _ = read_checkpoint(out / "checkpoint.safetensors")
+    run = fit(asked, rows, split=3, out=out, resume=True)
+    assert (run.report["training"], run.report["epsilon"]) == (charter.training, 20)
+    calibration = run.report["calibration"]
+    assert calibration["edges"] == STANDARD_EDGES.tolist()
+    scores = logit(run.predict(rows, scores=True)["score_yes"])
+    counted = np.histogram(scores, [-np.inf, *STANDARD_EDGES, np.inf])[0]
+    released = np.sum(calibration["classes"][0]["released"], axis=0)
+    np.testing.assert_allclose(released, counted, atol=8 * calibration["noise"])
 
 
 @pytest.mark.parametrize(("query", "column"), [(describe, "column"), (synthesize, "region")])

@@ -7,16 +7,15 @@ import numpy as np
 from scipy.special import expit, log_expit, softmax
 
 from flower_raco.arrays import Floats, Ints, Mask
-from flower_raco.assessment.evidence import MIDDLES, Evidence, Outcomes, evidence_of, pooled
+from flower_raco.assessment.binning import middles_of
+from flower_raco.assessment.evidence import Evidence, Outcomes, evidence_of, pooled
 from flower_raco.assessment.model import Calibration, ClassScores, Estimated
 from flower_raco.assessment.ranking import released_auc
 from flower_raco.assessment.smoothing import SLICES, Smoothed, mostly_within
 from flower_raco.data.schema import Schema
-from flower_raco.statistics.scores import EDGES, row_weight
+from flower_raco.statistics.scores import BINS, row_weight
 
 _WITHIN_BINS = (np.arange(SLICES) + 0.5) / SLICES - 0.5
-_OF_SLICES = MIDDLES[:, None] + np.outer(np.pad(np.diff(EDGES), 1), _WITHIN_BINS)
-"""The score of each slice of each bin. All of an open bin stands at its middle."""
 
 
 class Doubt(NamedTuple):
@@ -32,6 +31,8 @@ class Doubt(NamedTuple):
 
 DOUBT = Doubt(0.5, 0.3, 0.2)
 """The doubt in a model's own probabilities. With no counts to speak of, they stand."""
+DOUBT_IF_LINEAR = Doubt(0.5, 0.2, 0.1)
+"""The same for a linear model with known moments, whose training leaves the slope nearer to 1."""
 DOUBT_IF_PRICED = Doubt(3.0, 0.5, 0.2)
 """The same for a model whose scores a constraint's prices have shifted and stretched."""
 DOUBT_AMONG_CLASSES = Doubt(0.3, 0.15, 0.1)
@@ -99,44 +100,52 @@ def calibration_error(risks: Floats, is_own: Mask) -> float:
 def calibrated(
     released: Floats,
     sigma: float,
+    edges: Floats,
     schema: Schema,
     widening: float,
     is_priced: bool,
     outcomes: Outcomes | None = None,
+    moments: Floats | None = None,
 ) -> tuple[Calibration, Estimated]:
     """The calibration, and the AUC on new rows, that follow from a check.
 
     Args:
         released: The noisy histogram of scores, as (scored classes, 2, bins).
         sigma: The deviation of its noise.
+        edges: The scores between its bins. They rise, and one of them is 0.
         schema: The job's `data`.
         widening: The factor on the sampling error that allows for overfitting.
         is_priced: Whether a constraint has moved the model.
         outcomes: The same check's counts by label and prediction, which have less noise.
+        moments: The mean and the deviation that earlier releases gave the scores, as (2, scored
+            classes). Only the calibration of two classes uses them.
     """
     unit, classes = row_weight(schema.person), []
-    evidence = evidence_of(released, sigma, outcomes)
+    evidence = evidence_of(released, sigma, edges, outcomes)
     values = schema.classes[-schema.outputs :]
-    curves = _curves(evidence, is_priced)
+    curves = _curves(evidence, is_priced, moments)
     for value, counts, (log_odds, rows) in zip(values, released, curves, strict=True):
         numbers = {"log_odds": log_odds, "rows": rows / unit, "released": counts / unit}
         classes.append(ClassScores(value=value, **{k: v.tolist() for k, v in numbers.items()}))
-    return _calibration(classes, sigma / unit, is_priced), released_auc(evidence, widening)
+    return _calibration(classes, edges, sigma / unit, is_priced), released_auc(evidence, widening)
 
 
-def exact_counts(logits: Floats, labels: Ints) -> Floats:
+def exact_counts(logits: Floats, labels: Ints, edges: Floats) -> Floats:
     """The histogram of these rows' scores with no noise, for their holder."""
     scores = scores_of(logits)
-    places = np.searchsorted(EDGES, scores) + len(MIDDLES) * own_labels(labels, len(scores))
-    counts = [np.bincount(each, minlength=2 * len(MIDDLES)) for each in places]
+    places = np.searchsorted(edges, scores) + BINS * own_labels(labels, len(scores))
+    counts = [np.bincount(each, minlength=2 * BINS) for each in places]
     return np.array(counts, float).reshape(len(scores), 2, -1)
 
 
-def own_calibration(counts: Floats, schema: Schema, kept: Calibration | None) -> Calibration:
+def own_calibration(
+    counts: Floats, edges: Floats, schema: Schema, kept: Calibration | None
+) -> Calibration:
     """A calibration with exact counts, for their holder.
 
     Args:
         counts: The histogram that `exact_counts` gives.
+        edges: The scores between its bins, which are also those of `kept`.
         schema: The job's `data`.
         kept: The calibration whose curves to keep. Without one, they are fitted anew, as those of
             a model that no constraint has moved.
@@ -144,7 +153,7 @@ def own_calibration(counts: Floats, schema: Schema, kept: Calibration | None) ->
     if kept:
         curves = [each.log_odds for each in kept.classes]
     else:
-        fitted = _curves(evidence_of(counts, 0.0, None), is_priced=False)
+        fitted = _curves(evidence_of(counts, 0.0, edges, None), is_priced=False)
         curves = [log_odds.tolist() for log_odds, _ in fitted]
     classes = [
         ClassScores(value=value, log_odds=curve, rows=own.sum(0).tolist(), released=own.tolist())
@@ -152,7 +161,7 @@ def own_calibration(counts: Floats, schema: Schema, kept: Calibration | None) ->
     ]
     if kept:
         return kept.model_copy(update={"noise": 0.0, "classes": classes})
-    return _calibration(classes, 0.0, is_priced=False)
+    return _calibration(classes, edges, 0.0, is_priced=False)
 
 
 def spread(log_odds: Floats, rows: Floats) -> Floats:
@@ -166,9 +175,12 @@ def spread(log_odds: Floats, rows: Floats) -> Floats:
     return counts
 
 
-def _calibration(classes: list[ClassScores], noise: float, is_priced: bool) -> Calibration:
+def _calibration(
+    classes: list[ClassScores], edges: Floats, noise: float, is_priced: bool
+) -> Calibration:
     return Calibration(
-        scores=MIDDLES.tolist(),
+        scores=middles_of(edges).tolist(),
+        edges=edges.tolist(),
         noise=noise,
         classes=classes,
         slope_beyond=_SLOPE_BEYOND,
@@ -183,44 +195,54 @@ class _ByScore:
     around those of `start`.
     """
 
-    def __init__(self, doubt: Doubt, start: Floats) -> None:
+    def __init__(self, edges: Floats, doubt: Doubt, start: Floats) -> None:
         self._doubt, self.start = doubt, start
+        self._middles = middles_of(edges)
+        # All of an open bin stands at its middle.
+        within = np.outer(np.pad(np.diff(edges), 1), _WITHIN_BINS)
+        self._of_slices = (self._middles[:, None] + within).ravel()
 
     def log_odds(self, numbers: Floats, places: Floats) -> Floats:
-        return _heights(numbers, _OF_SLICES.ravel())
+        return self._heights(numbers, self._of_slices)
+
+    def at_middles(self, numbers: Floats) -> Floats:
+        return self._heights(numbers, self._middles)
 
     def surprises(self, numbers: Floats) -> Floats:
-        away, apart = numbers - self.start, (MIDDLES[2:] - MIDDLES[:-2]) / 2
-        at_zero = away[:, [0, int(np.searchsorted(MIDDLES, 0))]]
+        away, apart = numbers - self.start, (self._middles[2:] - self._middles[:-2]) / 2
+        at_zero = away[:, [0, int(np.searchsorted(self._middles, 0))]]
         bends = np.diff(away[:, 1:]) / np.sqrt(apart) / self._doubt.bend
         return np.hstack([mostly_within(at_zero, np.array(self._doubt[:2])), bends])
 
+    def _heights(self, numbers: Floats, scores: Floats) -> Floats:
+        """The log-odds at these scores, for one curve's numbers or for a stack of them."""
+        starts, ends = self._middles[:-1, None], self._middles[1:, None]
+        passed = scores.clip(starts, ends) - np.clip(0, starts, ends)
+        slopes = _LEAST_SLOPE + (1 - _LEAST_SLOPE) * np.exp(numbers[..., 1:])
+        log_odds: Floats = numbers[..., :1] + slopes @ passed
+        return log_odds
 
-def _heights(numbers: Floats, scores: Floats = MIDDLES) -> Floats:
-    """The log-odds at these scores, for one curve's numbers or for a stack of them."""
-    starts, ends = MIDDLES[:-1, None], MIDDLES[1:, None]
-    passed = scores.clip(starts, ends) - np.clip(0, starts, ends)
-    slopes = _LEAST_SLOPE + (1 - _LEAST_SLOPE) * np.exp(numbers[..., 1:])
-    log_odds: Floats = numbers[..., :1] + slopes @ passed
-    return log_odds
 
-
-def _curves(classes: Sequence[Evidence], is_priced: bool) -> list[Floats]:
+def _curves(
+    classes: Sequence[Evidence], is_priced: bool, moments: Floats | None = None
+) -> list[Floats]:
     """Each scored class's log-odds at the bins' middles, above its fitted rows in each bin.
 
     Several classes start from the curve of them all, which has less noise. An unpriced class keeps
     that curve if its rows cannot be told from none.
     """
+    edges, unchanged = classes[0].edges, np.zeros(BINS)
+    usual = _ByScore(edges, DOUBT, unchanged)
 
     def curve_of(fit: Smoothed, classes: int = 1) -> Floats:
-        return np.stack([_heights(fit.curve), fit.slices.sum(axis=(0, 2)) / classes])
+        return np.stack([usual.at_middles(fit.curve), fit.slices.sum(axis=(0, 2)) / classes])
 
-    unchanged = np.zeros(len(MIDDLES))
     if len(classes) == 1:
-        family = _ByScore(DOUBT_IF_PRICED if is_priced else DOUBT, unchanged)
-        return [curve_of(Smoothed(classes[0], family))]
-    shared = Smoothed(pooled(classes), _ByScore(DOUBT, unchanged))
-    family = _ByScore(DOUBT_IF_PRICED if is_priced else DOUBT_AMONG_CLASSES, shared.curve)
+        own = DOUBT if moments is None else DOUBT_IF_LINEAR
+        family = _ByScore(edges, DOUBT_IF_PRICED if is_priced else own, unchanged)
+        return [curve_of(Smoothed(classes[0], family, None if moments is None else moments[:, 0]))]
+    shared = Smoothed(pooled(classes), usual)
+    family = _ByScore(edges, DOUBT_IF_PRICED if is_priced else DOUBT_AMONG_CLASSES, shared.curve)
     return [
         curve_of(Smoothed(each, family))
         if is_priced or each.is_resolved

@@ -15,14 +15,11 @@ from scipy.linalg import block_diag, solve_triangular
 from scipy.special import expit
 
 from flower_raco.arrays import Floats
+from flower_raco.assessment.binning import middles_of
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.constraints.strata import Strata
-from flower_raco.statistics.scores import EDGES
+from flower_raco.statistics.scores import BINS
 
-_ENDS = np.concatenate([[2 * EDGES[0] - EDGES[1]], EDGES, [2 * EDGES[-1] - EDGES[-2]]])
-MIDDLES = (_ENDS[1:] + _ENDS[:-1]) / 2
-"""The score that stands for each bin. The open bins are taken to be as wide as their neighbours."""
-BINS = len(MIDDLES)
 _LEAST_NOISE = 0.5
 """A floor on a count's deviation, which keeps an empty bin usable when the noise is off."""
 _CLEAR = 2.0
@@ -62,11 +59,13 @@ class Evidence:
     Args:
         counts: The noisy counts of other rows and of the class's own, as (2, bins).
         sigma: The deviation of their noise.
+        edges: The scores between the bins. They rise, and one of them is 0.
         totals: Any sums of the same rows that were released too.
     """
 
     counts: Floats
     sigma: float
+    edges: Floats
     totals: Totals = _NO_TOTALS
 
     @property
@@ -119,22 +118,25 @@ class Evidence:
         return covariance + _LEAST_NOISE**2 * np.eye(len(covariance))
 
 
-def evidence_of(released: Floats, sigma: float, outcomes: Outcomes | None) -> list[Evidence]:
+def evidence_of(
+    released: Floats, sigma: float, edges: Floats, outcomes: Outcomes | None
+) -> list[Evidence]:
     """All that is known of each scored class.
 
     Args:
         released: The noisy histogram of scores, as (scored classes, 2, bins).
         sigma: The deviation of its noise.
+        edges: The scores between its bins.
         outcomes: The same check's counts by label and prediction, if it has them.
     """
     if outcomes is None:
-        return [Evidence(counts, sigma) for counts in released]
+        return [Evidence(counts, sigma, edges) for counts in released]
     schema, found = outcomes.strata.schema, []
     for at, counts in enumerate(released, len(schema.classes) - len(released)):
-        totals = _confusion(outcomes, at)
+        totals = _confusion(outcomes, at, edges)
         if schema.person:
             totals = _share_alone(totals, rows=max(counts.sum(), sigma * counts.size**0.5))
-        found.append(Evidence(counts, sigma, totals))
+        found.append(Evidence(counts, sigma, edges, totals))
     return found
 
 
@@ -147,17 +149,17 @@ def pooled(classes: Sequence[Evidence]) -> Evidence:
             covariance=np.sum([each.totals.covariance for each in classes], axis=0),
         )
     counts = np.sum([each.counts for each in classes], axis=0)
-    return Evidence(counts, first.sigma * len(classes) ** 0.5, totals)
+    return Evidence(counts, first.sigma * len(classes) ** 0.5, first.edges, totals)
 
 
-def _confusion(outcomes: Outcomes, at: int) -> Totals:
+def _confusion(outcomes: Outcomes, at: int, edges: Floats) -> Totals:
     """The other records and a class's own, each as those not predicted as it and those that are."""
     partition = outcomes.strata.partition_for([outcomes.strata.schema.label])
     is_other = partition.codes(partition.label) != at
     merged = outcomes.histogram.within(partition.span).merged(is_other)
     is_class = np.arange(len(partition.classes)) == at
     tables = np.kron(np.eye(2), [~is_class, is_class]).reshape(4, 2, -1) / partition.weight
-    errors, (wins, doubt) = merged.errors(tables), _wins(len(partition.classes))
+    errors, (wins, doubt) = merged.errors(tables), _wins(len(partition.classes), middles_of(edges))
     return Totals(
         weights=np.kron(np.eye(2), [1 - wins, wins]),
         values=merged.total(tables),
@@ -166,15 +168,15 @@ def _confusion(outcomes: Outcomes, at: int) -> Totals:
     )
 
 
-def _wins(classes: int) -> tuple[Floats, Floats]:
+def _wins(classes: int, middles: Floats) -> tuple[Floats, Floats]:
     """The share of each bin's rows that is predicted as the class, and how far that may be off.
 
     A class always wins with a probability above a half, and never with one below 1 / classes. In
     between, the share is a guess that rises from the one to the other.
     """
     if classes == 2:
-        return 1.0 * (MIDDLES > 0), np.zeros(BINS)
-    along = np.interp(expit(MIDDLES), [1 / classes, 1 / 2], [0, 1])
+        return (middles > 0).astype(np.float64), np.zeros(BINS)
+    along = np.interp(expit(middles), [1 / classes, 1 / 2], [0, 1])
     return along**1.5, np.sqrt(along * (1 - along))
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, FiniteFloat, model_validator
 
 from flower_raco.settings import Validated
+from flower_raco.statistics.scores import STANDARD_EDGES
 
 Json = dict[str, Any]
 
@@ -128,6 +129,8 @@ class Calibration(Reported):
 
     scores: Annotated[list[FiniteFloat], Field(min_length=2)]
     """The score that stands for each bin."""
+    edges: list[FiniteFloat] = STANDARD_EDGES.tolist()
+    """The scores at which one bin ends and the next begins."""
     noise: float
     """The deviation of the noise in a released count."""
     classes: Annotated[list[ClassScores], Field(min_length=1)]

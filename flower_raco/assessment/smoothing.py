@@ -15,17 +15,19 @@ from scipy.optimize import isotonic_regression, least_squares
 from scipy.special import expit, ndtr
 
 from flower_raco.arrays import Floats
-from flower_raco.assessment.evidence import BINS, Evidence
-from flower_raco.statistics.scores import EDGES
+from flower_raco.assessment.binning import middles_of
+from flower_raco.assessment.evidence import Evidence
+from flower_raco.statistics.scores import BINS
 
 SLICES = 12
 """The slices into which a bin is cut, since neither rows nor risk are level within it."""
-_WIDTHS = np.diff(EDGES)
 _FRACTIONS = np.arange(SLICES) / SLICES
 _LAST_PLACE = 5.0
 """The open bins reach at least to this place, beyond which lies under one row in a million."""
 _SPREAD, _SPREAD_DOUBT = 1.5, 0.8
 """The deviation that scores are expected to have, and how far its logarithm may be off."""
+_MOMENTS_DOUBT = 0.3
+"""How far released moments are off: the mean in deviations, and the logarithm of the deviation."""
 _UNEVENNESS = 0.15
 """How much the logarithm of the places' slope is expected to change from one bin to the next.
 
@@ -75,12 +77,14 @@ class Smoothed:
     Args:
         evidence: What was released.
         curve: The family of the class's log-odds, with its prior.
+        moments: The mean and the deviation of the scores, if earlier releases tell them. On a small
+            table they keep the fit from putting rows where there is only noise.
     """
 
-    def __init__(self, evidence: Evidence, curve: Curve) -> None:
-        self._evidence, self._curve = evidence, curve
+    def __init__(self, evidence: Evidence, curve: Curve, moments: Floats | None = None) -> None:
+        self._evidence, self._curve, self._moments = evidence, curve, moments
         counts = evidence.reconciled
-        self._middle, rows = _first_guess(counts.sum(axis=0), evidence.sigma)
+        self._middle, rows = _first_guess(counts.sum(axis=0), evidence, moments)
         self._numbers = self._start = np.concatenate([rows, curve.start])
         for slack in _SLACKS:
             self._whitener = evidence.whitener(counts.clip(min=0), slack)
@@ -110,7 +114,8 @@ class Smoothed:
 
     def _slices(self, numbers: Floats) -> Floats:
         size, place, log_slopes, curve = np.split(numbers.clip(-50, 50), [1, 2, BINS], axis=1)
-        rises = np.pad(np.cumsum(np.exp(log_slopes) * _WIDTHS, axis=1), ((0, 0), (1, 0)))
+        widths = np.diff(self._evidence.edges)
+        rises = np.pad(np.cumsum(np.exp(log_slopes) * widths, axis=1), ((0, 0), (1, 0)))
         inner = place + rises - rises[:, [self._middle]]
         first = np.minimum(inner[:, :1] - 1, -_LAST_PLACE)
         last = np.maximum(inner[:, -1:] + 1, _LAST_PLACE)
@@ -123,10 +128,11 @@ class Smoothed:
         return np.stack([rows - own, own], axis=1).reshape(-1, 2, BINS, SLICES)
 
     def _surprises(self, numbers: Floats) -> Floats:
-        counts = self._slices(numbers).sum(axis=-1).reshape(len(numbers), -1)
+        by_label = self._slices(numbers).sum(axis=-1)
+        counts = by_label.reshape(len(numbers), -1)
         misfit = (counts @ self._evidence.design.T - self._evidence.values) @ self._whitener.T
         log_slopes = numbers[:, 2:BINS]
-        spread = -log_slopes[:, [min(self._middle, len(_WIDTHS) - 1)]]
+        spread = -log_slopes[:, [min(self._middle, log_slopes.shape[1] - 1)]]
         return np.hstack(
             [
                 misfit,
@@ -134,18 +140,34 @@ class Smoothed:
                 (spread - np.log(_SPREAD)) / _SPREAD_DOUBT,
                 mostly_within(np.diff(log_slopes), _UNEVENNESS),
                 self._curve.surprises(numbers[:, BINS:]),
+                self._against_moments(by_label.sum(axis=1)),
             ]
         )
 
+    def _against_moments(self, rows: Floats) -> Floats:
+        """The surprises of the scores' mean and deviation, for each of a stack of histograms."""
+        if self._moments is None:
+            return np.zeros((len(rows), 0))
+        shares, middles = rows / rows.sum(axis=1, keepdims=True), middles_of(self._evidence.edges)
+        means = shares @ middles
+        variances = np.vecdot(shares, (middles - means[:, None]) ** 2)
+        mean, deviation = self._moments
+        # Rows that all lie in one bin have no variance, so both sides get that of a narrow bin.
+        least = np.diff(middles).min() ** 2 / 12
+        expected = deviation**2 + least
+        away = [(means - mean) / np.sqrt(expected), np.log((variances + least) / expected) / 2]
+        return mostly_within(np.stack(away, axis=1), _MOMENTS_DOUBT)
 
-def _first_guess(rows: Floats, sigma: float) -> tuple[int, Floats]:
+
+def _first_guess(rows: Floats, evidence: Evidence, moments: Floats | None) -> tuple[int, Floats]:
     """The edge that is nearest to the median score, and the numbers of a normal distribution."""
-    total = max(rows.sum(), sigma, 1.0)
+    total, edges = max(rows.sum(), evidence.sigma, 1.0), evidence.edges
     ranks = isotonic_regression(np.cumsum(rows)[:-1] / total).x
-    low, median, high = np.interp(ndtr([-0.7, 0, 0.7]), ranks, EDGES) if rows.any() else (-1, 0, 1)
-    spread, middle = max((high - low) / 1.4, 0.1), int(np.abs(EDGES - median).argmin())
-    place = (EDGES[middle] - median) / spread
-    return middle, np.array([np.log(total), place, *[-np.log(spread)] * len(_WIDTHS)])
+    low, median, high = np.interp(ndtr([-0.7, 0, 0.7]), ranks, edges) if rows.any() else (-1, 0, 1)
+    median, spread = (median, (high - low) / 1.4) if moments is None else moments
+    spread, middle = max(spread, 0.1), int(np.abs(edges - median).argmin())
+    place = (edges[middle] - median) / spread
+    return middle, np.array([np.log(total), place, *[-np.log(spread)] * (len(edges) - 1)])
 
 
 def _least_squares(surprises: Callable[[Floats], Floats], start: Floats) -> Floats:

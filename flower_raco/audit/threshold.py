@@ -20,6 +20,7 @@ from flower_raco.privacy.plan import Part, Plan, Release
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.statistics.base import MAX_MOMENTS_WIDTH, Statistic
 from flower_raco.statistics.broadcast import LARGEST, Broadcast
+from flower_raco.statistics.scores import STANDARD_EDGES
 
 Point = TypeVar("Point")
 
@@ -70,12 +71,14 @@ def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> di
 def on_thresholds(
     sums: Callable[[Broadcast], Floats], plan: Plan, model: Model
 ) -> Iterator[Broadcast]:
-    """Broadcasts on both sides of a jump: one in the count's threshold, one in the parameters."""
+    """Broadcasts on both sides of a jump in the count's threshold, the edges or the parameters."""
     rng, width = np.random.default_rng(0), plan.data.width
     has_basis = not plan.network and width <= MAX_MOMENTS_WIDTH
     basis = rng.normal(size=(width, width)) if has_basis else None
     start = Broadcast(model.initial(), basis=basis, threshold=LARGEST)
     yield from _jump(sums, replace(start, threshold=1 / LARGEST), start, _between)
+    if plan.data.classes:
+        yield from _jump(sums, *_around_a_score(start), _between_edges)
     for _ in range(_TRIES):
         nudge, aside = rng.normal(size=(2, *start.parameters.shape))
         middle = start.parameters + _ASIDE * aside
@@ -123,6 +126,28 @@ def _between(low: Broadcast, high: Broadcast) -> Broadcast:
     if not is_new.any() and threshold in (low.threshold, high.threshold):
         return low
     return replace(low, parameters=parameters, threshold=threshold)
+
+
+def _around_a_score(start: Broadcast) -> tuple[Broadcast, Broadcast]:
+    """Two broadcasts between which every other edge passes over all the scores, in one leap.
+
+    The rest of the edges stay at the ends of their range, and out of order.
+    """
+    aside = np.random.default_rng(0).normal(size=start.parameters.shape)
+    low = np.resize([-LARGEST, LARGEST, -LARGEST, -LARGEST], STANDARD_EDGES.shape)
+    high = low.copy()
+    high[::2] = LARGEST
+    moved = replace(start, parameters=start.parameters + _ASIDE * aside)
+    return replace(moved, score_edges=low), replace(moved, score_edges=high)
+
+
+def _between_edges(low: Broadcast, high: Broadcast) -> Broadcast:
+    """The broadcast whose edges are halfway, or `low` itself if there are none between them."""
+    assert low.score_edges is not None
+    assert high.score_edges is not None
+    edges = (low.score_edges + high.score_edges) / 2
+    is_new = (edges != low.score_edges) & (edges != high.score_edges)
+    return replace(low, score_edges=edges) if is_new.any() else low
 
 
 def _length(vector: Floats) -> float:

@@ -11,6 +11,7 @@ import pandas as pd
 from scipy.special import logit
 
 from flower_raco.arrays import Floats
+from flower_raco.assessment.binning import edges_for
 from flower_raco.assessment.calibration import (
     calibrated,
     exact_counts,
@@ -18,7 +19,6 @@ from flower_raco.assessment.calibration import (
     risks_of,
     scores_of,
 )
-from flower_raco.assessment.evidence import MIDDLES
 from flower_raco.assessment.model import Assessment, Calibration, Json
 from flower_raco.client.simulated import site_names
 from flower_raco.constraints.base import Constraint
@@ -45,7 +45,7 @@ from flower_raco.report.model import Report
 from flower_raco.report.run import Run
 from flower_raco.report.start import RunSource, Start
 from flower_raco.settings import FORMAT_VERSION
-from flower_raco.statistics.scores import EDGES
+from flower_raco.statistics.scores import BINS
 
 _LEAST_SLOPE = 0.3
 """A floor on how fast the risk's log-odds rise with the score, by which a change is divided."""
@@ -245,15 +245,17 @@ def _calibration(
     """
     if not job.data.classes:
         return None
-    counts, curves = exact_counts(logits, records.labels), None
+    scores, sizes = scores_of(logits), np.bincount(records.labels, minlength=len(job.data.classes))
+    edges = edges_for(sizes.astype(np.float64), 0.0, (scores.mean(axis=1), scores.std(axis=1)))
+    counts, curves = exact_counts(logits, records.labels, edges), None
     if chances is not None:
-        bins, expected = np.searchsorted(EDGES, scores_of(logits)), np.zeros_like(counts)
+        bins, expected = np.searchsorted(edges, scores), np.zeros_like(counts)
         for at, own in enumerate(chances[-len(counts) :]):
-            expected[at] = [np.bincount(bins[at], each, len(MIDDLES)) for each in (1 - own, own)]
+            expected[at] = [np.bincount(bins[at], each, BINS) for each in (1 - own, own)]
         rarer = counts.sum(axis=2, keepdims=True).min(axis=1, keepdims=True)
         blend = (rarer * counts + _EVEN_SAY * expected) / (rarer + _EVEN_SAY)
-        curves = calibrated(blend, 0.0, job.data, widening=1.0, is_priced=True)[0]
-    return own_calibration(counts, job.data, curves)
+        curves = calibrated(blend, 0.0, edges, job.data, widening=1.0, is_priced=True)[0]
+    return own_calibration(counts, edges, job.data, curves)
 
 
 def _assessment(

@@ -50,10 +50,13 @@ class Conduct(NamedTuple):
 
 
 class NoisyScores(NamedTuple):
-    """A released histogram of scores, and the deviation of its noise."""
+    """A released histogram of scores, the deviation of its noise, and its bins' edges."""
 
     counts: Floats
     sigma: float
+    edges: Floats
+    moments: Floats | None
+    """The scores' means and deviations by which the edges were placed, if there were any."""
 
 
 class Check(NamedTuple):
@@ -147,8 +150,9 @@ def findings_of(
         if check.scores:
             widening = widening_for(check.histogram.fit, reads_label=True)
             outcomes = Outcomes(check.histogram, plan.strata_of(sites))
+            released, sigma, edges, moments = check.scores
             found["calibration"], found["auc"] = calibrated(
-                *check.scores, job.data, widening, priced, outcomes
+                released, sigma, edges, job.data, widening, priced, outcomes, moments
             )
             found["warnings"] = warnings_about(found["accuracy"], found["classes"], found["auc"])
         if plan.min_sites:

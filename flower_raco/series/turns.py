@@ -74,6 +74,8 @@ class InTurn(Algorithm):
     current: Algorithm = saved("current")
     models: Floats = saved("models")
     checks: Floats = saved("checks")
+    moments: Arrays = saved("score_moments")
+    """The `score_moments` of the finished trials that could tell them, by each trial's index."""
 
     def __init__(self, series: Series, plan: Plan, initial: Floats, layout: Layout) -> None:
         self._series = series
@@ -84,7 +86,7 @@ class InTurn(Algorithm):
         self.initial, self.survey = initial, np.zeros(0)
         self.models = np.zeros((0, *initial.shape))
         self.checks = np.zeros((0, *self.plan.strata.shape))
-        self.current = self._trial()
+        self.current, self.moments = self._trial(), {}
 
     @property
     def columns(self) -> list[str]:
@@ -95,6 +97,12 @@ class InTurn(Algorithm):
         is_over = len(self.models) == len(self._plans)
         model: Floats = self.models[self.chosen] if is_over else self.current.model
         return model
+
+    def score_moments(self) -> tuple[Floats, Floats] | None:
+        if len(self.models) < len(self._plans):
+            return self.current.score_moments()
+        kept = self.moments.get(str(self.chosen))
+        return None if kept is None else (kept[0], kept[1])
 
     @property
     def freedom(self) -> float:
@@ -149,6 +157,9 @@ class InTurn(Algorithm):
 
     def _end(self, histogram: Floats) -> None:
         ended = self.current
+        moments = ended.score_moments()
+        if moments is not None:
+            self.moments[str(self.index)] = np.stack(moments)
         self.models = np.concatenate([self.models, ended.model[None]])
         self.checks = np.concatenate([self.checks, histogram[None]])
         self.history = np.concatenate([self.history, np.insert(ended.history, 0, self.index, 1)])

@@ -1,11 +1,13 @@
 """A training as an analysis: an algorithm, and the checks of its model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from flower_raco.analysis import Analysis, saved
 from flower_raco.arrays import Arrays, under, within
+from flower_raco.assessment.binning import edges_for
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.constraints.optimism import fit_of
 from flower_raco.privacy.budget import hits_noise, noise_of, people_of
@@ -16,6 +18,7 @@ from flower_raco.report.build import Check, NoisyScores
 from flower_raco.server.census import Census
 from flower_raco.server.rota import Rota
 from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.statistics.scores import STANDARD_EDGES, row_weight
 from flower_raco.strategies.base import Algorithm, released_total
 from flower_raco.strategies.qop import LiftedQOP
 
@@ -30,7 +33,7 @@ class Training(Analysis):
     algorithm: Algorithm = saved("algorithm")
     census: Census = saved("census")
     kept: Arrays = saved("kept")
-    """The sums that the checks are read from, and a release's first half until its second comes."""
+    """The checks' sums and edges, and a release's first half until its second comes."""
 
     def __init__(self, rota: Rota, algorithm: Algorithm) -> None:
         self.plan, self._rota, self.algorithm = rota.plan, rota, algorithm
@@ -38,7 +41,13 @@ class Training(Analysis):
 
     def broadcast(self, release: Release) -> Broadcast:
         is_final = _is_final_check(release)
-        return Broadcast(self.algorithm.model) if is_final else self.algorithm.broadcast(release)
+        sent = Broadcast(self.algorithm.model) if is_final else self.algorithm.broadcast(release)
+        if "scores" not in self.plan.spans(release):
+            return sent
+        # A second half must have the bins of the first, since their counts are pooled.
+        if "training.sizes" in self.kept and not self._rota.answered:
+            self._place_bins(release)
+        return replace(sent, score_edges=self.kept.get(f"{release.name}.score_edges"))
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
         if self.plan.min_sites and "sizes" in sums and release.role is not Role.CHECK:
@@ -91,7 +100,21 @@ class Training(Analysis):
         if (counts := self.kept.get(f"{check.name}.scores")) is None:
             return None
         sigma = self.plan.sigma(check, "scores", self.plan.sites - absent)
-        return NoisyScores(counts, sigma / rounds**0.5)
+        edges = self.kept.get(f"{check.name}.score_edges", STANDARD_EDGES)
+        moments = self.kept.get(f"{check.name}.score_moments")
+        return NoisyScores(counts, sigma / rounds**0.5, edges, moments)
+
+    def _place_bins(self, check: Release) -> None:
+        """Keep the edges that suit the model at hand, and the released sizes of the classes."""
+        plan, partition = self.plan, self.plan.strata.partitions[0]
+        sizes = partition.confusion(self.kept["training.sizes"][:, None])[:, 0] / partition.weight
+        if check.set_aside and plan.set_aside:
+            sizes *= plan.set_aside / (1 - plan.set_aside)
+        sigma = plan.sigma(check, "scores") / row_weight(plan.data.person)
+        moments = self.algorithm.score_moments()
+        self.kept[f"{check.name}.score_edges"] = edges_for(sizes, sigma, moments)
+        if moments is not None and np.isfinite(moments).all():
+            self.kept[f"{check.name}.score_moments"] = np.stack(moments)
 
     def blanks(self) -> dict[str, BlankShare]:
         """Each column's share of blanks, if a release gave the features' means."""

@@ -33,6 +33,8 @@ class Broadcast:
     """The norm to which the slopes clip a row times the basis. By default it is 1."""
     edges: Floats | None = None
     """For each number, the features at which one of its bins ends and the next begins."""
+    score_edges: Floats | None = None
+    """The same for the histogram of scores. By default they are its `STANDARD_EDGES`."""
     radius: float | None = None
     """The norm to which the lifted moments clip a row. By default it is the schema's radius."""
     feature_share: float | None = None

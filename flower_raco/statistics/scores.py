@@ -11,13 +11,12 @@ from flower_raco.statistics.base import Dimensions, Statistic
 from flower_raco.statistics.micro_batch import MicroBatch
 
 _ABOVE_ZERO = np.array([0.5, 1.25, 2, 2.75, 3.5, 4.5, 6, 8])
-EDGES = np.concatenate([-_ABOVE_ZERO[::-1], [0], _ABOVE_ZERO])
-"""The scores at which one bin ends and the next begins. A score is a probability's log-odds.
+STANDARD_EDGES = np.concatenate([-_ABOVE_ZERO[::-1], [0], _ABOVE_ZERO])
+"""The scores at which one bin ends and the next begins, unless a broadcast has its own.
 
-Finer bins would each hold fewer rows under the same noise. They widen where a model is sure.
+A score is a probability's log-odds. The bins widen where a model is sure.
 """
-_BINS = len(EDGES) + 1
-_PROBABILITIES = tuple(1 / (1 + math.exp(-edge)) for edge in EDGES)
+BINS = len(STANDARD_EDGES) + 1
 ROWS_OF_A_PERSON = 5
 """How many of one person's rows with the same label count in full. Any more share their weight.
 
@@ -32,12 +31,15 @@ class Scores(Statistic):
     A person has some rows with the label and some without, which never share a bin. Each row weighs
     at most 1 over the L2 norm of those two counts. With L logits, the person so moves the sum by at
     most sqrt(L) in L2 norm.
+
+    A row's bin is the number of edges that its score exceeds. That is one of the bins whatever the
+    edges are, also if they are out of order or equal.
     """
 
     title = "histogram of scores by label"
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
-        return dimensions.outputs, 2, _BINS
+        return dimensions.outputs, 2, BINS
 
     def sensitivity(self, dimensions: Dimensions) -> float:
         return math.sqrt(dimensions.outputs)
@@ -46,13 +48,15 @@ class Scores(Statistic):
         schema, probabilities = rows.strata.schema, loss.probabilities(rows.logits)
         weights = rows.weights_by_label.clip(max=row_weight(schema.person))
         terms = exact.cut(weights * (rows.predicted_weights > 0), exact.BITS)
+        edges = STANDARD_EDGES if rows.broadcast.score_edges is None else rows.broadcast.score_edges
+        thresholds = loss.shares(edges[None])[0].tolist()
 
         def counts_for(label: int) -> Placed:
-            bins = sum(probabilities[label] > edge for edge in _PROBABILITIES)
-            return rows.xp.bincount(bins + _BINS * (rows.labels == label), terms, 2 * _BINS)
+            bins = sum(probabilities[label] > threshold for threshold in thresholds)
+            return rows.xp.bincount(bins + BINS * (rows.labels == label), terms, 2 * BINS)
 
         scored = range(len(probabilities))[-schema.outputs :]
-        return rows.xp.stack([counts_for(label).reshape(2, _BINS) for label in scored])
+        return rows.xp.stack([counts_for(label).reshape(2, BINS) for label in scored])
 
 
 def row_weight(person: str | None) -> float:

@@ -1,6 +1,7 @@
 """The audit finds most of an honest job's epsilon, and more than all of a faulty one's."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from flower_raco.privacy.plan import Plan
 from flower_raco.privacy.randomness import Randomness
 from flower_raco.queries.asking import Asking
 from flower_raco.statistics.registry import STATISTICS
+from flower_raco.statistics.scores import Scores
 
 from helpers import COLUMNS, PARITY, job
 from networks import NETWORKS, schema_for
@@ -213,6 +215,16 @@ def norms_that_round_by_the_number_of_rows(patch):
     wrap(patch, exact, "lengths", lengths)
 
 
+def edges_that_round_by_the_number_of_rows(patch):
+    def counts(original, statistic, rows):
+        edges = rows.broadcast.score_edges
+        if edges is not None and len(rows.labels) > 100:
+            rows.broadcast = replace(rows.broadcast, score_edges=edges - 1e-14)
+        return original(statistic, rows)
+
+    wrap(patch, Scores, "sum", counts)
+
+
 def rows_weigh_as_people(patch):
     patch.setattr(Records, "weights", property(lambda records: np.ones(len(records))))
 
@@ -239,6 +251,7 @@ def rows_weigh_as_people(patch):
         (sums_doubled_on_the_way_to_the_grid, {}),
         (logits_that_round_by_the_number_of_rows, {}),
         (norms_that_round_by_the_number_of_rows, {"strategy": {"clipping": "bounded"}}),
+        (edges_that_round_by_the_number_of_rows, {}),
         (rows_weigh_as_people, {"data": {"person": "id"}}),
     ],
 )

@@ -18,13 +18,13 @@ from flower_raco.assessment.calibration import (
     risks_of,
     scores_of,
 )
-from flower_raco.assessment.evidence import MIDDLES, Outcomes
+from flower_raco.assessment.evidence import Outcomes
 from flower_raco.assessment.ranking import exact_auc
 from flower_raco.constraints.estimate import z_score
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.constraints.strata import Strata
 from flower_raco.gradients import loss
-from flower_raco.statistics.scores import EDGES
+from flower_raco.statistics.scores import BINS, STANDARD_EDGES
 
 from helpers import COLUMNS, ROOT, job, quick_job, table
 
@@ -45,8 +45,8 @@ def checked(logits, labels, rng, is_priced=True, noise=1.0):
     centred, sizes = rng.normal(mass, 10 * noise), rng.normal(mass.sum(axis=1), 15 * noise)
     histogram = NoisyHistogram.released(centred, sizes, 10 * noise, 15 * noise)
     outcomes = Outcomes(histogram, Strata(schema, ((),), ("site",)))
-    released = rng.normal(exact_counts(logits, labels), sigma)
-    return calibrated(released, sigma, schema, 1.0, is_priced, outcomes)
+    released = rng.normal(exact_counts(logits, labels, STANDARD_EDGES), sigma)
+    return calibrated(released, sigma, STANDARD_EDGES, schema, 1.0, is_priced, outcomes)
 
 
 def test_probabilities_are_calibrated_where_the_scores_are_not(run):
@@ -109,10 +109,10 @@ def test_a_known_curve_is_found_and_the_intervals_cover():
     truth = roc_auc_score(*sample(400_000)[::-1])
     for _ in range(40):
         scores, labels = sample(30_000)
-        places = np.searchsorted(EDGES, scores) + len(MIDDLES) * labels
-        counts = np.bincount(places, minlength=2 * len(MIDDLES)).reshape(1, 2, -1)
+        places = np.searchsorted(STANDARD_EDGES, scores) + BINS * labels
+        counts = np.bincount(places, minlength=2 * BINS).reshape(1, 2, -1)
         calibration, auc = calibrated(
-            rng.normal(counts, 25), 25, schema, widening=1, is_priced=True
+            rng.normal(counts, 25), 25, STANDARD_EDGES, schema, widening=1, is_priced=True
         )
         covered += auc.interval[0] <= truth <= auc.interval[1]
         assert auc.estimate == pytest.approx(truth, abs=0.025)
@@ -122,7 +122,7 @@ def test_a_known_curve_is_found_and_the_intervals_cover():
 
 def test_with_nothing_to_count_a_probability_is_the_score():
     calibration, auc = calibrated(
-        np.zeros((1, 2, len(MIDDLES))), 25, job().data, widening=1, is_priced=True
+        np.zeros((1, 2, BINS)), 25, STANDARD_EDGES, job().data, widening=1, is_priced=True
     )
     assert (auc.estimate, auc.interval) == (None, [0, 1])
     scores = np.linspace(-5, 5, 11)[None]

@@ -328,3 +328,4 @@ def test_no_statistic_is_left_out_and_the_thresholds_are_found():
     assert {statistic for plans in linear for statistic in plans} == set(STATISTICS)
     for name in ("two classes", "ten classes", "layered"):
         assert len(broadcasts(name, "clip_count")) > 2 < len(broadcasts(name, "histogram"))
+        assert any(each.score_edges is not None for each in broadcasts(name, "scores"))
