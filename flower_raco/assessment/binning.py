@@ -64,7 +64,8 @@ def middles_of(edges: Floats) -> Floats:
         edges: The rising scores between the bins.
     """
     ends = np.concatenate([[2 * edges[0] - edges[1]], edges, [2 * edges[-1] - edges[-2]]])
-    return (ends[1:] + ends[:-1]) / 2
+    middles: Floats = (ends[1:] + ends[:-1]) / 2
+    return middles
 
 
 def _placed(centre: float, stretch: float) -> Floats:

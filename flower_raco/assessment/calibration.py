@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, log_expit, softmax
+from scipy.special import expit, log_expit, ndtr, ndtri, softmax
 
 from flower_raco.arrays import Floats, Ints, Mask
 from flower_raco.assessment.binning import middles_of
@@ -47,6 +47,8 @@ _SLOPE_BEYOND = 0.001
 LEAD = 0.001
 """The least lead of an unpriced prediction in log-odds, as a share of its lead in score."""
 _TENTHS = 10
+_LEAST_RANK = 1e-9
+"""Keeps the normal quantiles of the first and the last row finite."""
 
 
 def scores_of(logits: Floats) -> Floats:
@@ -164,15 +166,29 @@ def own_calibration(
     return _calibration(classes, edges, 0.0, is_priced=False)
 
 
-def spread(log_odds: Floats, rows: Floats) -> Floats:
-    """The fitted counts of other rows and of a class's own, as (2, slices of rising scores).
+def spread(calibration: Calibration, own: ClassScores) -> Floats:
+    """The fitted counts of other rows and of a class's own, as (2, bins, slices of rising scores).
 
-    Each bin's rows are spread evenly over it, and the risk rises within it as the curve does.
+    Within a bin the rows thin out as they would in a normal distribution, and the risk rises as the
+    curve does.
+
+    Args:
+        calibration: The run's calibration.
+        own: One of its classes.
     """
-    bins = np.arange(len(rows))
-    risks = expit(np.interp(np.add.outer(bins, _WITHIN_BINS).ravel(), bins, log_odds))
-    counts: Floats = np.stack([1 - risks, risks]) * np.repeat(rows / SLICES, SLICES)
+    rows = np.array(own.rows)
+    ranks = np.append(0, rows.cumsum()) / max(rows.sum(), np.finfo(float).tiny)
+    places = ndtri(ranks.clip(_LEAST_RANK, 1 - _LEAST_RANK))
+    cuts = np.linspace(places[:-1], places[1:], SLICES + 1, axis=1)
+    scores = _slices_of(np.array(calibration.edges))
+    risks = expit(np.interp(scores, calibration.scores, own.log_odds))
+    counts: Floats = np.stack([1 - risks, risks]) * rows.sum() * np.diff(ndtr(cuts))
     return counts
+
+
+def _slices_of(edges: Floats) -> Floats:
+    """The score of each slice of each bin. All of an open bin stands at its middle."""
+    return middles_of(edges)[:, None] + np.outer(np.pad(np.diff(edges), 1), _WITHIN_BINS)
 
 
 def _calibration(
@@ -197,10 +213,7 @@ class _ByScore:
 
     def __init__(self, edges: Floats, doubt: Doubt, start: Floats) -> None:
         self._doubt, self.start = doubt, start
-        self._middles = middles_of(edges)
-        # All of an open bin stands at its middle.
-        within = np.outer(np.pad(np.diff(edges), 1), _WITHIN_BINS)
-        self._of_slices = (self._middles[:, None] + within).ravel()
+        self._middles, self._of_slices = middles_of(edges), _slices_of(edges).ravel()
 
     def log_odds(self, numbers: Floats, places: Floats) -> Floats:
         return self._heights(numbers, self._of_slices)

@@ -144,6 +144,8 @@ class Calibration(Reported):
         lists = (each for c in self.classes for each in (c.log_odds, c.rows, *c.released))
         if any(len(each) != len(self.scores) for each in lists):
             raise ValueError("each list must have an entry for each of the scores")
+        if len(self.edges) != len(self.scores) - 1:
+            raise ValueError("there must be an edge between each two of the scores")
         return self
 
 

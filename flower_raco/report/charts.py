@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
 
 from flower_raco.arrays import Floats
 from flower_raco.assessment.calibration import spread
@@ -73,8 +72,8 @@ def score_charts(calibration: Calibration, rates: Sequence[ClassRates]) -> list[
     """The ROC and precision-recall curves, with a dot at the prediction, and the calibration."""
     roc, precision, outcomes = list[Line](), list[Line](), list[Line]()
     for ink, scores in inked(calibration):
-        log_odds = np.array(scores.log_odds)
-        others, own = spread(log_odds, np.array(scores.rows))[:, ::-1].cumsum(axis=1)
+        slices = spread(calibration, scores)
+        others, own = slices.reshape(2, -1)[:, ::-1].cumsum(axis=1)
         if min(others[-1], own[-1]) <= 0:
             continue
         roc.append(Line(ink, np.append(0, others / others[-1]), np.append(0, own / own[-1])))
@@ -83,9 +82,11 @@ def score_charts(calibration: Calibration, rates: Sequence[ClassRates]) -> list[
             Line(ink, own[is_clear] / own[-1], own[is_clear] / (others + own)[is_clear])
         )
         sizes = np.sum(scores.released, axis=0)
-        is_clear = sizes > _CLEAR * calibration.noise
+        fitted = slices.sum(axis=2)
+        is_clear = (sizes > _CLEAR * calibration.noise) & fitted.any(axis=0)
+        risks = fitted[1, is_clear] / fitted[:, is_clear].sum(axis=0)
         shares = np.array(scores.released[1])[is_clear] / sizes[is_clear]
-        outcomes.append(Line(ink, expit(log_odds[is_clear]), shares.clip(0, 1)))
+        outcomes.append(Line(ink, risks, shares.clip(0, 1)))
     recall = rates[-1].recall.estimate if len(rates) == 2 else None
     at_roc, at_precision = (
         _at_recall(lines, recall, axis) for lines, axis in ((roc, 1), (precision, 0))

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from flower_raco import Run, adapt, fit, frontier, tune
 from flower_raco.assessment.binning import edges_for
-from flower_raco.assessment.calibration import calibrated, exact_counts, risks_of, scores_of
+from flower_raco.assessment.calibration import calibrated, exact_counts, risks_of, scores_of, spread
 from flower_raco.data.encoding import encode
 from flower_raco.statistics.scores import STANDARD_EDGES
 from flower_raco.strategies.raco.few_rounds import FewRoundRaCO
@@ -87,6 +87,17 @@ def test_the_riskiest_hundredth_gets_its_risk(rows, intercept, stretch, shift, e
         covered += found.interval[0] <= auc <= found.interval[1]
     assert covered >= 4
     assert 0.7 < np.median(ratios) < 1.4
+
+
+def test_the_charts_find_a_rare_class_in_wide_bins():
+    rng = np.random.default_rng(0)
+    scores = rng.normal(-5, 1.5, 200_000)
+    labels, edges = 1 * (rng.random(len(scores)) < expit(scores)), 2.5 * STANDARD_EDGES
+    found, _ = calibrated(
+        exact_counts(scores[None], labels, edges), 0.0, edges, job().data, 1, False
+    )
+    own = spread(found, found.classes[0])[1].sum()
+    assert own == pytest.approx(labels.sum(), rel=0.03)
 
 
 def mean_errors(rows, known, draws):
