@@ -121,13 +121,48 @@ def fingerprinted_in_format_1(arrays: Arrays, inputs: object) -> Mapping[str, ob
 
 
 def checkpoint(arrays: Arrays) -> Arrays:
-    """Bring a checkpoint from format 5 to 6, which keeps the plan as text and notes SuperNodes.
+    """Bring a checkpoint from format 5 or 6 to 7.
 
     Args:
         arrays: The arrays in the checkpoint's file.
     """
-    if arrays["format_version"] != 5:
-        return arrays
+    if arrays["format_version"] == 5:
+        arrays = _checkpoint_6(arrays)
+    return _checkpoint_7(arrays) if arrays["format_version"] == 6 else arrays
+
+
+def _checkpoint_7(arrays: Arrays) -> Arrays:
+    """Format 7 keeps a descent's unused slots, shifts and curves, and more of its whitening.
+
+    A run that has made its survey goes on in the basis that it has, with no slot taken as unused.
+    """
+    upgraded = arrays | {"format_version": np.asarray(7)}
+    for key in (key for key in arrays if key.endswith(".optimizer.parameters")):
+        prefix = key.removesuffix(".optimizer.parameters")
+        state = within(arrays, prefix)
+        added: Arrays = {
+            "unused.features": np.zeros(0, np.int64),
+            "unused.typical": np.zeros(0),
+            "unused.evidence": np.zeros((0, 0)),
+            "unused.steps": np.asarray(0),
+        }
+        if "dual.prices" in state:
+            none = np.zeros(state["dual.prices"].shape[1])
+            added |= {"dual.shifts": none, "inherited_shifts": none}
+            added |= {
+                f"curves.{sum_}": np.zeros((1, 1)) for sum_ in ("wanted", "noise", "sampling")
+            }
+        if "geometry.basis" in state:
+            mean = state["geometry.mean"] @ state["geometry.basis"]
+            added["geometry.covariance"] = np.eye(len(mean)) - np.outer(mean, mean)
+            added["geometry.reach"] = np.ones(len(mean))
+            added["geometry.directions"] = state["geometry.row_norm"] ** 2
+        upgraded |= under(prefix, added)
+    return upgraded
+
+
+def _checkpoint_6(arrays: Arrays) -> Arrays:
+    """Format 6 keeps the plan as text, and notes which sites are SuperNodes."""
     text = arrays["charter"].tobytes().decode()
     # The plan follows the job. Its very bytes are kept, since the sites' masks depend on them.
     _, after_job = json.JSONDecoder().raw_decode(text, text.index("{", 1))

@@ -225,6 +225,10 @@ class Schema(Settings):
             start += width
         return slots
 
+    def hats_in(self, slot: slice) -> slice:
+        """Where the hats lie within a number's slot. A number without a curve has none."""
+        return slice(slot.start + 1, slot.stop - self.with_indicators)
+
     @property
     def indicators(self) -> dict[str, int]:
         """For each number and date, the feature that is 1 if its cell is empty or unreadable.

@@ -12,12 +12,12 @@ from flower_raco.privacy.plan import Plan
 from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
 from flower_raco.strategies.base import freedom_of
 from flower_raco.strategies.qop import LiftedSettings
-from flower_raco.strategies.raco.survey import floor_of
+from flower_raco.strategies.raco.survey import largest_noise
 
-CURVES_FLOOR = 1.0
-"""The highest whitening floor at which a curve is likely to bend.
+CURVES_NOISE = 1.0
+"""The most noise in the moments at which curves are worth their cost, as its largest eigenvalue.
 
-No feature has a variance above 1, so past this floor the noise outweighs every one of them.
+No feature has a variance above 1, so past this the noise outweighs every one of them.
 """
 
 
@@ -34,7 +34,7 @@ def rows_for_curves(job: Job, sites: int) -> float:
         return math.inf
     if additive.data.width > MAX_MOMENTS_WIDTH:
         return math.inf
-    return _floor(make_plan(additive, sites), rows=1) / CURVES_FLOOR
+    return _noise_in_moments(make_plan(additive, sites), rows=1) / CURVES_NOISE
 
 
 def resolutions(job: Job, plan: Plan, rows: int | None) -> list[Resolution]:
@@ -70,13 +70,13 @@ def _most_freedom(plan: Plan, rows: int) -> float:
     if "moments" not in plan.spans(plan.release_in(1)):
         return freedom_of(plan)
     variance = plan.data.radius**2 / plan.data.width
-    return freedom_of(plan) * variance / (variance + _floor(plan, rows))
+    return freedom_of(plan) * variance / (variance + _noise_in_moments(plan, rows))
 
 
-def _floor(plan: Plan, rows: int) -> float:
-    """The whitening floor of a plan that releases moments."""
+def _noise_in_moments(plan: Plan, rows: int) -> float:
+    """The largest eigenvalue of the noise in the mean moments, for a plan that releases them."""
     release, moments = next(
         (r, name) for r, _ in plan.releases for name in plan.spans(r) if name.endswith("moments")
     )
     sigma = plan.sigma(release, moments) / math.sqrt(plan.count_of(release))
-    return floor_of(plan.data.radius**2 * sigma / rows, plan.data.width)
+    return largest_noise(plan.data.radius**2 * sigma / rows, plan.data.width)

@@ -83,13 +83,13 @@ class Network(Model):
         return places[-self._schema.outputs :] if is_bias else places[:0]
 
     def layout(self, parameters: Floats) -> Layout:
-        """A user's own network may come trained. It counts as untrained if it is sure of nothing."""
+        """A user's network may come trained. It counts as untrained if it is sure of nothing."""
         is_untrained = np.array_equal(parameters, self._initial)
         is_untrained = is_untrained and np.abs(self._made_up_logits(parameters)).max() < _UNSURE
         return Layout(self.biases, self._first_layer(), bool(is_untrained))
 
     def _first_layer(self) -> tuple[int, int] | None:
-        """The shape of a trained dense layer that alone reads a table's features, if there is one."""
+        """The shape of the trained dense layer that alone reads a table's features, if any."""
         layers = self._module if type(self._module) is nn.Sequential else [self._module]
         first = next((layer for layer in layers if type(layer) is not nn.Flatten), None)
         if self._schema.input or type(first) is not nn.Linear:

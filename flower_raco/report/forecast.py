@@ -24,6 +24,7 @@ from flower_raco.report.small_delta import with_small_delta
 from flower_raco.report.text import plain, table
 from flower_raco.strategies.adaptive_clipping import AdaptiveSettings
 from flower_raco.strategies.qop_settings import ConditionalSettings
+from flower_raco.strategies.raco.settings import FewRoundSettings
 
 _FEWEST_RECORDS = 2
 """Where the noise hides fewer records of the rarest class, it is not what limits learning."""
@@ -144,10 +145,11 @@ def _warnings(job: Job, plan: Plan, rows: int | None) -> Iterator[str]:
     if not job.data.curves:
         return
     needed = rows_for_curves(job, plan.sites)
+    keeps_curves_straight = isinstance(job.strategy, FewRoundSettings) and job.strategy.is_paced
     instead = 'model.kind = "linear" is likely to do better'
     if math.isinf(needed):
         yield f"The additive model has too many features to whiten here, so {instead}."
-    elif needed > (rows or 1):
+    elif needed > (rows or 1) and not keeps_curves_straight:
         least = f"The additive model needs about {float(f'{needed:.2g}'):,.0f} rows at this budget."
         yield f"{least} With {f'{rows:,}' if rows else 'fewer'}, {instead}."
 

@@ -12,7 +12,7 @@ from flower_raco.report.folder import REPORT, RunFolder
 from flower_raco.report.model import Report
 from flower_raco.settings import require_format
 
-CHECKPOINT_VERSION = 6
+CHECKPOINT_VERSION = 7
 
 
 def report_in(folder: Path) -> Json:

@@ -18,8 +18,6 @@ class Broadcast:
     """The model's trained parameters. Sums that need no model may go without."""
     prices: Floats | None = None
     """What predicting each class adds to the loss of a record in each stratum."""
-    shifts: Floats | None = None
-    """What each class's logit holds for a bound's sake, and the cross-entropy leaves out."""
     basis: Floats | None = None
     """A matrix by which rows are multiplied before their gradients are clipped."""
     clip: float = 1.0
@@ -47,6 +45,8 @@ class Broadcast:
     """The root of the gain at which the histogram of gains ends. By default it is 1."""
     largest_loss: float | None = None
     """The same for a loss, at that histogram's other end."""
+    shifts: Floats | None = None
+    """What each class's logit holds for a bound's sake, and the cross-entropy leaves out."""
 
     def to_bytes(self) -> bytes:
         given = {each.name: getattr(self, each.name) for each in fields(self)}

@@ -155,7 +155,7 @@ class MicroBatch:
         )
 
     def _fitted(self) -> Placed:
-        """The shares that the cross-entropy sees, which are those without the broadcast's shifts."""
+        """The shares that the cross-entropy sees: those without the broadcast's shifts."""
         shifts, logits = self.broadcast.shifts, self._forward.logits
         if shifts is None:
             return self._shares_at(self.broadcast.sharpness)

@@ -43,6 +43,13 @@ class ClippedDescent(Algorithm):
         return self.unused.averaged(self.optimizer.average)
 
     @property
+    def freedom(self) -> float:
+        """The indicators that stay unused are not fitted, and do not count."""
+        schema = self.plan.data
+        unused = np.isin(self.unused.features, list(schema.indicators.values())).sum()
+        return float(super().freedom - schema.outputs * unused)
+
+    @property
     def parameters(self) -> Floats:
         """The parameters at which the next step's sums are taken."""
         return self.unused.averaged(self.optimizer.parameters)

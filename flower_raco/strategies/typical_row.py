@@ -86,7 +86,7 @@ def unsurveyed_row(schema: Schema) -> TypicalRow:
     """The typical row where no means are released: middles, even shares, and no blanks."""
     means = np.zeros(schema.width)
     for name in schema.curves:
-        hats = hats_of(schema.slots[name], schema)
+        hats = schema.hats_in(schema.slots[name])
         means[(hats.start + hats.stop) // 2] = 1
     return typical_row(schema, means, sigmas=1.0)
 
@@ -120,16 +120,11 @@ def typical_row(schema: Schema, means: Floats, sigmas: Floats | float) -> Typica
             trust = 1 / (1 + (sigma / present / _SPREAD_OF_MEANS) ** 2)
             filled[slot.start] = trust * np.clip(own[0] / present, -1, 1)
             if schema.additive:
-                hats = hats_of(slot, schema)
+                hats = schema.hats_in(slot)
                 filled[hats] = _nearest_shares(means[hats] / present)
         else:  # An embedding's means are shrunk together, by the rule of James and Stein.
             filled[slot] = own * max(1 - len(own) * sigma**2 / (own @ own + _ROUNDING), 0)
     return TypicalRow(filled.clip(-1, 1), blank, is_unused)
-
-
-def hats_of(slot: slice, schema: Schema) -> slice:
-    """Where the hats lie within a number's slot. A number without a curve has none."""
-    return slice(slot.start + 1, slot.stop - schema.with_indicators)
 
 
 def _nearest_shares(values: Floats) -> Floats:

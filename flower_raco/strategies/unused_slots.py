@@ -12,6 +12,7 @@ from scipy.special import chdtri
 from flower_raco.analysis import Stateful, saved
 from flower_raco.arrays import Floats, Ints
 from flower_raco.data.schema import Schema
+from flower_raco.models.averages import ColumnAverages
 from flower_raco.models.model import Layout
 from flower_raco.strategies.typical_row import FALSE_ALARM, TypicalRow
 
@@ -42,7 +43,7 @@ class UnusedSlots(Stateful):
             initial: The parameters that the training starts from.
         """
         self._layout, self._initial = layout, initial
-        self._starts = np.array([slot.start for slot in schema.slots.values()], np.int64)
+        self._averages = ColumnAverages(schema)
         self.features, self.typical = np.zeros(0, np.int64), np.zeros(0)
         self.evidence = np.zeros((0, 0))
 
@@ -77,11 +78,7 @@ class UnusedSlots(Stateful):
 
     def _departures(self, parameters: Floats) -> Floats:
         """How far the unused slots' weights lie from their columns' averages."""
-        weights = self._first_layer(parameters)[:, : len(self.typical)]
-        averages = np.add.reduceat(weights * self.typical, self._starts, axis=1)
-        columns = np.searchsorted(self._starts, self.features, side="right") - 1
-        departures: Floats = weights[:, self.features] - averages[:, columns]
-        return departures
+        return self._averages.departures(self._first_layer(parameters), self.typical, self.features)
 
     def _first_layer(self, parameters: Floats) -> Floats:
         """A view of the weights that read the features, as (first units, features)."""

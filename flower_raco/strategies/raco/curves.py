@@ -5,7 +5,6 @@ import numpy as np
 from flower_raco.analysis import Stateful, saved
 from flower_raco.arrays import Floats
 from flower_raco.data.schema import Schema
-from flower_raco.strategies.typical_row import hats_of
 
 THRESHOLD = 0.75
 """How much of the length that noise alone would give a bend is taken off it.
@@ -32,7 +31,7 @@ class Curves(Stateful):
 
     def __init__(self, schema: Schema) -> None:
         slots = schema.slots
-        self._hats = [hats_of(slots[name], schema) for name in schema.curves]
+        self._hats = [schema.hats_in(slots[name]) for name in schema.curves]
         self.wanted, self.noise, self.sampling = np.zeros((3, 1, 1))
 
     def admitted(self, move: Floats, noise: Floats, sampling: Floats, spread: Floats) -> Floats:

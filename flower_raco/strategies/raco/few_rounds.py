@@ -1,6 +1,6 @@
 """The default RaCO-DP: the same Lagrangian, arranged to need few rounds and no tuning.
 
-A survey gives the strata's sizes and, for a linear model, a whitening basis. Each step then
+A survey gives the start and, for a linear model, a basis that centres and whitens. Each step then
 releases a gradient, a histogram of hard predictions, and what says how that histogram would answer
 a move of the model. The result is the mean of the last iterates.
 """
@@ -22,10 +22,10 @@ from flower_raco.strategies.base import released_total
 from flower_raco.strategies.clipper import Clipper
 from flower_raco.strategies.descent import UNCLIPPED, ClippedDescent
 from flower_raco.strategies.raco.biases import ByBiases
-from flower_raco.strategies.raco.boundary import Boundary
+from flower_raco.strategies.raco.boundary import NEAR, Boundary
 from flower_raco.strategies.raco.curves import Curves
 from flower_raco.strategies.raco.dual import Dual
-from flower_raco.strategies.raco.geometry import Geometry, Whitening, Wide
+from flower_raco.strategies.raco.geometry import Geometry, Whitening, Wide, curvatures_of
 from flower_raco.strategies.raco.lagrangian import by_constraint, line_names
 from flower_raco.strategies.raco.settings import FewRoundSettings
 from flower_raco.strategies.raco.slopes import BySlopes
@@ -37,8 +37,7 @@ from flower_raco.strategies.typical_row import surveyed_row
 CURVATURE = 0.13
 """The loss's usual curvature in the whitened space, for a fitted model of two even classes."""
 _SCORE_DRAWS = 1000
-"""How many made-up rows give the scores' moments. Their error is then a thirtieth of a deviation."""
-PULL = 0.45
+"""How many made-up rows give the scores' moments. They then err by 0.03 of a deviation."""
 WARM_UP = 1 / 12
 """The share of the steps, at the start, in which the model moves too fast to be steered."""
 
@@ -106,8 +105,8 @@ class FewRoundRaCO(ClippedDescent):
         return Broadcast(
             self.parameters,
             self.dual.prices / self.boundary.unit if self.constraints else None,
-            self.dual.shifts if self.dual.shifts.any() else None,
             self.geometry.basis,
+            shifts=self.dual.shifts if self.dual.shifts.any() else None,
             temperature=self.boundary.temperature,
             row_norm=self.geometry.row_norm if "slopes" in self._parts else None,
             **self.clipper.terms(self._clip_scale),
@@ -160,11 +159,8 @@ class FewRoundRaCO(ClippedDescent):
         return self.share * gradient + (1 - self.share) * pull
 
     def _paced(self, gradient: Floats, noise: float) -> Floats:
-        """Set the step's length for a gradient with this noise, and return it within the limits.
-
-        Adam finds its own length.
-        """
-        if not (isinstance(self.geometry, Whitening) and self.settings.optimizer == "sgd"):
+        """Set the step's length for a gradient with this noise, and return it within limits."""
+        if not (isinstance(self.geometry, Whitening) and self.settings.is_paced):
             return gradient
         self.geometry.set_pace(self._curvatures, noise, self.settings.learning_rate)
         return self.geometry.limited(gradient, self.settings.learning_rate)
@@ -172,7 +168,7 @@ class FewRoundRaCO(ClippedDescent):
     def _straightened(self, direction: Floats, noise: float) -> Floats:
         """The step's direction, without the bends that are as likely to be noise."""
         space, rate = self.geometry, self.optimizer.rate
-        if not (isinstance(space, Whitening) and self.settings.optimizer == "sgd"):
+        if not (isinstance(space, Whitening) and self.settings.is_paced):
             return direction
         gain = rate * space.pace / (1 - self.settings.momentum)
         sampling = self.share * np.sqrt(self._curvatures[:, None] / 4 / self.total)
@@ -189,15 +185,10 @@ class FewRoundRaCO(ClippedDescent):
 
     @property
     def _curvatures(self) -> Floats:
-        """The loss's curvature for each logit, where 1 is that of two even classes.
-
-        It follows the class's mean probability. That is its share, and what prices add to it.
-        """
-        prices, shares = self.dual.prices, self._shares
+        """The loss's curvature for each logit. A price pulls only on records near the boundary."""
+        prices = self.dual.prices
         pulls = self.sizes @ np.abs(prices - np.median(prices, axis=1, keepdims=True)) / self.total
-        if len(shares) == 2:
-            return np.minimum(4 * (shares.prod(keepdims=True) + PULL * pulls.sum()), 1)
-        return 4 * np.minimum(shares + PULL * pulls, np.maximum(shares, 1 / 2))
+        return curvatures_of(self._shares, NEAR * pulls)
 
     def _growth(self, power: int) -> float:
         """The mean over the records of a power of the factor by which prices grow a gradient."""
@@ -217,25 +208,29 @@ class FewRoundRaCO(ClippedDescent):
         self.recount(sums["sizes"])
         schema, row = self.plan.data, surveyed_row(self.plan, release, sums, self.total)
         self.unused.find(row)
+        evenness = math.exp(np.log(self._curvatures).mean())
         if isinstance(self.geometry, Whitening):
             unit = schema.radius**2 / self.total
             sigma = self.plan.sigma(release, "moments") / self.plan.count_of(release) ** 0.5
-            evenness = math.exp(np.log(self._curvatures).mean())
             found = whiten(schema, row, unit * sums["moments"], unit * sigma, evenness)
             self.geometry.adopt(found, row.mean(schema))
         if self.layout.is_untrained:
             self._start_at_the_shares()
-        clip = self.settings.clip or self.geometry.clip
-        is_off = self.plan.epsilon is None and self.settings.clipping == "constant"
-        self.clipper = Clipper(
-            self.settings,
-            UNCLIPPED * (self.settings.clip or self.geometry.row_norm) if is_off else clip,
-        )
+        self.clipper = Clipper(self.settings, self._first_clip(evenness))
         if self.inheritance:
             left, names = self.inheritance.multipliers, line_names(self.constraints)
             self.dual.multipliers = np.array([left.get(name, 0.0) for name in names])
             self.dual.reprice(self._check(self.sizes[:, None] * self.tracker.rates))
             self.inherited_shifts = self.dual.shifts
+
+    def _first_clip(self, evenness: float) -> float:
+        """The job's clipping norm, or else the one that suits the noise in all the steps."""
+        settings, step = self.settings, self.plan.release(Role.STEP)
+        if self.plan.epsilon is None and settings.clipping == "constant":
+            return UNCLIPPED * (settings.clip or self.geometry.row_norm)
+        sigma = self.plan.sigma(step, "gradient") / math.sqrt(settings.steps)
+        noise = sigma / (step.sample_rate * self.total * evenness)
+        return settings.clip or self.geometry.clip(noise)
 
     def _start_at_the_shares(self) -> None:
         """Set the biases so that each class's probability is its share of the records."""

@@ -27,8 +27,26 @@ A rare class's curvature grows many times over along such a move, so a longer on
 """
 LONGEST_MOVE_OF_A_FEATURE = 3.0
 """The most that one gradient moves any row's logit through one feature, such as a rare category."""
+NARROWING_NOISE = 5e-4
+"""Without whitening, the noise at which the norm begins to narrow: 8,000 rows at epsilon 1."""
+_WIDEST_UNWHITENED_CLIP = 0.8
+"""Without whitening, the share of a row's norm under little noise. Adam gains nothing from more."""
 _FEW_COLUMNS = 15
 """The number of columns up to which a wide table takes whole steps."""
+
+
+def curvatures_of(shares: Floats, pulls: Floats) -> Floats:
+    """The loss's curvature for each logit, where 1 is that of two even classes.
+
+    It follows the class's mean probability, so a rare class needs long steps.
+
+    Args:
+        shares: Each class's share of the records.
+        pulls: How far prices move each class's mean probability from that share.
+    """
+    if len(shares) == 2:
+        return np.minimum(4 * (shares.prod(keepdims=True) + pulls.sum()), 1)
+    return 4 * np.minimum(shares + pulls, np.maximum(shares, 1 / 2))
 
 
 class Geometry(Stateful):
@@ -38,15 +56,23 @@ class Geometry(Stateful):
     """
 
     basis: Floats | None = None
-    row_norm = 1.0
-    """The root mean square norm of a row in this space."""
+    row_norm = 5.0
+    """The root mean square norm of a row in this space.
+
+    For a network that is the norm of a logit's gradient, which is about this for a small one.
+    """
     pace: Floats | float = 1.0
     """The factor on the present step, for all the parameters or for each logit's."""
 
-    @property
-    def clip(self) -> float:
-        """The default clipping norm."""
-        return self.row_norm
+    def clip(self, noise: float) -> float:
+        """The default clipping norm, which narrows as the noise grows.
+
+        Args:
+            noise: The deviation in an entry of the mean of all the steps' gradients, for a norm of
+                1. For uneven classes it counts as that much more.
+        """
+        narrowing = math.pow(1 + noise / NARROWING_NOISE, -_WIDENING_POWER)
+        return max(_WIDEST_UNWHITENED_CLIP * narrowing, NARROWEST_CLIP) * self.row_norm
 
     def folded_back(self, move: Floats) -> Floats:
         """The change of the parameters that a move in this space stands for."""
@@ -60,10 +86,6 @@ class Wide(Geometry):
         self.row_norm = radius / 2
         self.pace = math.pow(min(_FEW_COLUMNS / radius**2, 1), 0.75)
 
-    @property
-    def clip(self) -> float:
-        return 0.8 * self.row_norm
-
 
 class Whitening(Geometry):
     """The space in which the features are centred, and their covariance is about the identity."""
@@ -75,34 +97,28 @@ class Whitening(Geometry):
     covariance: Floats = saved("covariance")
     """The whitened rows' covariance. It is less than 1 in directions that the noise hides."""
     reach: Floats = saved("reach")
-    floor: float = saved("floor", 1.0)
+    """How large each whitened feature is in a row at the far end of that feature's range."""
+    directions: float = saved("directions", 1.0)
+    """How many directions of the features stand above the noise, and so can be fitted."""
 
     def __init__(self, outputs: int, width: int) -> None:
         """Start as the features' own space, for a model with so many logits and features."""
         self.basis, self.mean = np.eye(width), np.eye(1, width, width - 1)[0]
         self.covariance, self.reach = np.zeros((0, 0)), np.ones(width)
-        self._outputs = outputs
+        self._outputs, self._floor = outputs, 1.0
         self.pace = 1 / min(outputs, 2)  # A gap between two logits moves twice as far as one does.
 
     def adopt(self, found: Whitened, mean: Floats) -> None:
         """Take the basis that the survey gave, and the mean row by which it centres."""
-        self.basis, self.covariance, self.reach, self.floor = found
+        self.basis, self.covariance, self.reach, self._floor = found
         self.mean, self.row_norm = mean, math.sqrt(found.covariance.trace() + found.reach[-1] ** 2)
+        # A variance v counts for v / (v + the noise's largest eigenvalue), and the constant for 1.
+        kept = np.linalg.eigvalsh(found.covariance).clip(0, 1)
+        self.directions = float((kept / (kept + (1 - kept) / FLOOR)).sum()) + 1
 
-    @cached_property
-    def directions(self) -> float:
-        """How many directions of the features stand above the noise, each counted as far as it does.
-
-        A direction of variance v counts for v / (v + the noise's largest eigenvalue). The constant
-        counts for 1.
-        """
-        whitened = np.linalg.eigvalsh(self.covariance).clip(0, 1)
-        return float((whitened / (whitened + (1 - whitened) / FLOOR)).sum()) + 1
-
-    @property
-    def clip(self) -> float:
-        """The default clipping norm. Each logit has noise of its own, so more widen it later."""
-        calm = WIDENING_FLOOR / (self.floor * math.sqrt(self._outputs))
+    def clip(self, noise: float) -> float:
+        """The default clipping norm. The floor tells the noise here, and each logit adds to it."""
+        calm = WIDENING_FLOOR / (self._floor * math.sqrt(self._outputs))
         return NARROWEST_CLIP * math.pow(1 + calm, _WIDENING_POWER) * self.row_norm
 
     def set_pace(self, curvatures: Floats, noise: float, rate: float) -> None:

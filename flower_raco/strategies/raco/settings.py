@@ -74,6 +74,11 @@ class FewRoundSettings(DescentSettings):
         return FewRoundRaCO
 
     @property
+    def is_paced(self) -> bool:
+        """Whether the steps' lengths follow from the survey and the noise. Adam finds its own."""
+        return self.whitens and self.optimizer == "sgd"
+
+    @property
     def sets_label_apart(self) -> bool:
         return True
 
@@ -104,7 +109,6 @@ class NetworkSettings(WideSettings):
     sample_rate: SampleRate = 0.25
     learning_rate: Setting = 0.02
     momentum: Fraction = 0.9
-    clip: Setting | None = 4.0
 
 
 class AdapterSettings(NetworkSettings):

@@ -8,7 +8,7 @@ import numpy as np
 from flower_raco.arrays import Floats, Mask
 from flower_raco.data.columns.number import Numeric
 from flower_raco.data.schema import PIECES, Schema
-from flower_raco.strategies.typical_row import TypicalRow, hats_of
+from flower_raco.strategies.typical_row import TypicalRow
 
 FLOOR = 0.4
 """The whitening floor, as a share of the largest eigenvalue of the moments' noise.
@@ -62,13 +62,13 @@ def whiten(
     is_hat, is_used = np.zeros(schema.width, bool), ~row.is_unused
     slots = schema.slots
     for name in schema.curves:
-        is_hat[hats_of(slots[name], schema)] = True
+        is_hat[schema.hats_in(slots[name])] = True
     is_used[-1] = False  # The constant does not vary.
     released = filling.T @ ((moments + moments.T) / 2 - np.outer(mean, mean)) @ filling
     covariance = _denoised(released, _expected(schema, row, released, sigma), sigma, is_used)
 
     lines, hats = np.flatnonzero(is_used & ~is_hat), np.flatnonzero(is_hat)
-    floor = floor_of(sigma, len(lines))
+    floor = max(FLOOR * largest_noise(sigma, len(lines)), LEAST_FLOOR)
     stretch = np.diag(np.where(row.is_unused, floor**-0.5, (1 + floor) ** -0.5))
     root = stretch[np.ix_(lines, lines)] = _inverse_root(covariance[np.ix_(lines, lines)], floor)
     across = covariance[np.ix_(lines, hats)]
@@ -84,13 +84,8 @@ def whiten(
     return Whitened(basis, stretch.T @ covariance @ stretch, reach, floor)
 
 
-def floor_of(sigma: float, width: int) -> float:
-    """The whitening floor for so many features, whose mean moments have noise `sigma`."""
-    return max(FLOOR * _largest_noise(sigma, width), LEAST_FLOOR)
-
-
-def _largest_noise(sigma: float, width: int) -> float:
-    """The largest eigenvalue of the noise in moments that have been made symmetric."""
+def largest_noise(sigma: float, width: int) -> float:
+    """The largest eigenvalue of the noise in so many features' symmetric moments."""
     return sigma * math.sqrt(2 * width)
 
 
@@ -116,7 +111,7 @@ def _expected(schema: Schema, row: TypicalRow, released: Floats, sigma: float) -
         if isinstance(column, Numeric):
             usual = _USUAL_SPREAD * most + _LEAST_USUAL_VARIANCE
         if isinstance(column, Numeric) and schema.additive:
-            hats = hats_of(slot, schema)
+            hats = schema.hats_in(slot)
             features = np.column_stack([np.linspace(-1, 1, PIECES + 1), np.eye(PIECES + 1)])
             curve, of_hats = slice(slot.start, hats.stop), _of_categories(row.filled[hats])
             expected[curve, curve] = _HATS_SPREAD * features.T @ of_hats @ features
@@ -138,7 +133,7 @@ def _denoised(released: Floats, expected: Floats, sigma: float, is_used: Mask) -
     """
     used, covariance = np.ix_(is_used, is_used), np.zeros_like(released)
     values, vectors = np.linalg.eigh(released[used] - expected[used])
-    excess = np.maximum(values**2 - _largest_noise(sigma, len(values)) ** 2, 0)
+    excess = np.maximum(values**2 - largest_noise(sigma, len(values)) ** 2, 0)
     kept = (vectors * np.copysign(np.sqrt(excess), values)) @ vectors.T
     values, vectors = np.linalg.eigh(expected[used] + kept)
     covariance[used] = (vectors * np.maximum(values, 0)) @ vectors.T
