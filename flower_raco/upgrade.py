@@ -149,9 +149,8 @@ def _checkpoint_7(arrays: Arrays) -> Arrays:
         if "dual.prices" in state:
             none = np.zeros(state["dual.prices"].shape[1])
             added |= {"dual.shifts": none, "inherited_shifts": none}
-            added |= {
-                f"curves.{sum_}": np.zeros((1, 1)) for sum_ in ("wanted", "noise", "sampling")
-            }
+            sums = dict.fromkeys(("wanted", "noise", "sampling"), np.zeros((1, 1)))
+            added |= under("curves", sums)
         if "geometry.basis" in state:
             mean = state["geometry.mean"] @ state["geometry.basis"]
             added["geometry.covariance"] = np.eye(len(mean)) - np.outer(mean, mean)

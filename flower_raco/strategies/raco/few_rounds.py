@@ -170,7 +170,7 @@ class FewRoundRaCO(ClippedDescent):
         space, rate = self.geometry, self.optimizer.rate
         if not (isinstance(space, Whitening) and self.settings.is_paced):
             return direction
-        gain = rate * space.pace / (1 - self.settings.momentum)
+        gain = rate * np.asarray(space.pace) / (1 - self.settings.momentum)
         sampling = self.share * np.sqrt(self._curvatures[:, None] / 4 / self.total)
         errors = gain * noise, gain * sampling, space.covariance.diagonal()
         return self.curves.admitted(rate * direction, *errors) / rate

@@ -45,7 +45,7 @@ def curvatures_of(shares: Floats, pulls: Floats) -> Floats:
         pulls: How far prices move each class's mean probability from that share.
     """
     if len(shares) == 2:
-        return np.minimum(4 * (shares.prod(keepdims=True) + pulls.sum()), 1)
+        return np.array([min(4 * (shares.prod() + pulls.sum()), 1)])
     return 4 * np.minimum(shares + pulls, np.maximum(shares, 1 / 2))
 
 
