@@ -9,16 +9,16 @@ from flower_raco.analysis import Stateful, saved
 from flower_raco.arrays import Floats
 from flower_raco.strategies.raco.survey import FLOOR, Whitened
 
-NARROWEST_CLIP = 0.4
+NARROWEST_CLIP = 0.35
 """The clipping norm under much noise, as a share of a typical whitened row's norm.
 
 Most gradients are then clipped, and so use all of their sensitivity. Less gains nothing more.
 """
-WIDENING_FLOOR = 0.2
+WIDENING_FLOOR = 0.18
 """The whitening floor below which clipping costs more than noise, and the norm begins to widen."""
 _WIDENING_POWER = 1 / 3
 """The clipping norm doubles for each eightfold fall in noise, so that the noise still falls."""
-LOGIT_NOISE = 0.27
+LOGIT_NOISE = 0.22
 """The most noise that one step puts into a typical logit. With more, the steps undo each other."""
 LONGEST_MOVE = 1.5
 """The most that one gradient moves a class's logits, as a root mean square over the rows.

@@ -10,7 +10,7 @@ from flower_raco.data.columns.number import Numeric
 from flower_raco.data.schema import PIECES, Schema
 from flower_raco.strategies.typical_row import TypicalRow
 
-FLOOR = 0.4
+FLOOR = 0.22
 """The whitening floor, as a share of the largest eigenvalue of the moments' noise.
 
 A direction whose variance is under half of that eigenvalue does not show. With much less than
