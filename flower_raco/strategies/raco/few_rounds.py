@@ -38,6 +38,11 @@ CURVATURE = 0.13
 """The loss's usual curvature in the whitened space, for a fitted model of two even classes."""
 _SCORE_DRAWS = 1000
 """How many made-up rows give the scores' moments. They then err by 0.03 of a deviation."""
+NOISE_OF_PRICES = 1.7
+"""The noise that prices put into a gradient, for each unit of noise in the rate of all records.
+
+Prices answer the histogram's noise too. On a small table that is as much as the gradient's own.
+"""
 WARM_UP = 1 / 12
 """The share of the steps, at the start, in which the model moves too fast to be steered."""
 
@@ -121,7 +126,9 @@ class FewRoundRaCO(ClippedDescent):
         sigma = self.plan.sigma(release, "gradient")
         self.unused.observe(sums["gradient"], sigma)
         noise = self.share * scale * sigma / batch_size
-        gradient = self._paced(self._tempered(scale * sums["gradient"] / batch_size), noise)
+        of_rates = self.plan.sigma(release, "histogram") / batch_size if self.constraints else 0.0
+        gradient = self._tempered(scale * sums["gradient"] / batch_size)
+        gradient = self._paced(gradient, math.hypot(noise, self.share * NOISE_OF_PRICES * of_rates))
         mass = self._filtered(release, sums["histogram"])
         if self.constraints and self.optimizer.steps >= math.ceil(WARM_UP * self.settings.steps):
             now = self._situation(release, sums, mass)
