@@ -17,12 +17,17 @@ def additive(*constraints, **settings):
 
 
 def test_the_rows_that_curves_need_by_hand():
-    """A row has 28 features and a squared norm of up to 7. The moments get 8 parts of 102.4."""
-    sigma = get_sigma_gaussian(1, 1e-5) / math.sqrt(0.08 / 1.024)
-    assert rows_for_curves(job(PARITY), 1) == pytest.approx(7 * sigma * math.sqrt(2 * 28), 1e-3)
+    """A row has 30 features and a squared norm of up to 7. The moments get 6 parts of 102.4."""
+    sigma = get_sigma_gaussian(1, 1e-5) / math.sqrt(0.06 / 1.024)
+    assert rows_for_curves(job(PARITY), 1) == pytest.approx(7 * sigma * math.sqrt(2 * 30), 1e-3)
 
 
-@pytest.mark.parametrize("name", ["raco", "adaptive-clipping", "qop"])
+def test_the_default_strategy_needs_no_warning_of_curves():
+    assert "additive" not in str(forecast(additive(), 1, rows=100).warnings)
+    assert "additive" in str(forecast(additive(strategy={"optimizer": "adam"}), 1, 100).warnings)
+
+
+@pytest.mark.parametrize("name", ["adaptive-clipping", "qop"])
 def test_the_plan_warns_of_curves_that_would_be_noise(name):
     asked = additive(strategy={"name": name})
     assert forecast(asked, 1, rows=100_000).warnings == []

@@ -1,25 +1,25 @@
 """Each part of the default variant's step, on numbers that can be worked by hand."""
 
-import math
-
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import softmax
 
 from flower_raco import fit
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.data.encoding import encode
 from flower_raco.job.planning import make_plan
 from flower_raco.privacy.plan import Role
+from flower_raco.strategies.inheritance import Inheritance
 from flower_raco.strategies.optimizer import Optimizer
 from flower_raco.strategies.raco import biases, slopes
 from flower_raco.strategies.raco.boundary import Boundary, RunningMean
-from flower_raco.strategies.raco.dual import Caution, Dual, leeway_of, solve_in_box
+from flower_raco.strategies.raco.dual import Caution, Dual, Levers, leeway_of, solve_in_box
+from flower_raco.strategies.raco.geometry import Whitening
 from flower_raco.strategies.raco.steering import Situation
-from flower_raco.strategies.raco.survey import Whitening, Wide, floor_of
 from flower_raco.strategies.raco.tracker import Tracker
 
-from helpers import PARITY, cohort_of, exact_sums, job, table
+from helpers import CLASSES, PARITY, cohort_of, exact_sums, job, table
 
 ONE_NUMBER = {"columns": {"score": {"min": -1, "max": 1}}}
 AT_MOST_A_FIFTH = {"kind": "positive_rate", "bound": 0.2}
@@ -92,10 +92,10 @@ def test_slopes_keep_what_stands_above_the_noise():
 
 def test_unmeasured_slopes_are_the_density_times_the_mean_row_in_the_stratums_own_group():
     data = {"columns": {"score": {"min": -1, "max": 1}, "sex": {"categories": ["F", "M"]}}}
-    strata, whitening = parts_for(PARITY, data)[1], Whitening(1, 5)
-    whitening.mean = np.array([0.2, 0.4, 0.6, 0, 1])
+    strata, whitening = parts_for(PARITY, data)[1], Whitening(1, 6)
+    whitening.mean = np.array([0.2, 0, 0.4, 0.6, 0, 1])
     found = slopes.BySlopes(strata, whitening, False).estimate(np.full((5, 1), 0.5))[:, 0]
-    expected = [[0.2, 0.4, 0.6, 0, 1], [0.2, 1, 0, 0, 1], [0.2, 0, 1, 0, 1]]
+    expected = [[0.2, 0, 0.4, 0.6, 0, 1], [0.2, 0, 1, 0, 0, 1], [0.2, 0, 0, 1, 0, 1]]
     np.testing.assert_allclose(found[1:4], 0.5 * np.array(expected))
 
 
@@ -117,11 +117,34 @@ def test_a_rare_label_has_leeway_and_a_group_that_may_be_empty_has_none():
     assert leeway_of(rows, NoisyHistogram(mass, 0, 25)) == 0
 
 
+def ascend_in_vain(dual):
+    def answer(pull):
+        return np.zeros_like(pull.prices)
+
+    return dual.ascend(NoisyHistogram(EVEN, 0, 0), 0 * EVEN, answer, Caution(0.7, 1, 0, 0))
+
+
+def test_a_shift_is_the_log_of_one_plus_its_multiplier_and_comes_with_a_small_price():
+    _, strata, rows = parts_for(AT_MOST_A_FIFTH)
+    dual = Dual(rows, strata.shape, can_shift=True)
+    moves = [np.diff(ascend_in_vain(dual).shifts).item() for _ in range(4)]
+    assert moves == pytest.approx([-1.5, -1.5, 3 - np.log(31), 0])
+    assert dual.multipliers == pytest.approx(30)
+    np.testing.assert_allclose(np.diff(dual.prices), 0.3 * np.log(31))
+
+
+def test_only_a_line_that_favours_one_class_in_every_stratum_shifts():
+    recall, parity = [[0, 0], [1, -1]], [[-1, 1], [2, -2]]
+    levers = Levers(np.array([recall, parity], float), can_shift=True)
+    np.testing.assert_allclose(levers.each.shifts, [[-0.5, 0.5], [0, 0]])
+    assert not Levers(np.array([recall], float), can_shift=False).each.shifts.any()
+
+
 def test_a_multiplier_that_has_no_effect_doubles_until_the_cap():
     _, strata, rows = parts_for(AT_MOST_A_FIFTH)
     dual, reached = Dual(rows, strata.shape), []
     for _ in range(6):
-        dual.ascend(NoisyHistogram(EVEN, 0, 0), 0 * EVEN, np.zeros_like, Caution(0.7, 1, 0, 0))
+        ascend_in_vain(dual)
         reached += list(dual.multipliers)
     assert reached == pytest.approx([1, 3, 7, 15, 30, 30])
     np.testing.assert_allclose(dual.prices, [[-15, 15], [-15, 15]])
@@ -137,7 +160,7 @@ def test_one_step_by_slopes_closes_seven_tenths_of_the_excess():
     asked, strata, rows = parts_for(AT_MOST_A_FIFTH, strategy=settings)
     steering, dual = slopes.BySlopes(strata, Whitening(1, 2), False), Dual(rows, strata.shape)
     optimizer = Optimizer(asked.strategy, np.array([[5.0, 0.0]]))
-    gradient, change = steering.steer(situation(EVEN), dual, optimizer, np.array([[0.3, -0.04]]))
+    gradient, change, _ = steering.steer(situation(EVEN), dual, optimizer, np.array([[0.3, -0.04]]))
     multiplier = (0.7 * 0.202 + 0.01) / (0.25 * 1.02)
     assert dual.multipliers == pytest.approx(multiplier)
     np.testing.assert_allclose(gradient, [[0.3, multiplier - 0.04]])
@@ -156,9 +179,9 @@ def test_one_step_by_biases_shifts_them_at_once(places, steps, multiplier):
     asked, strata, rows = parts_for(AT_MOST_A_FIFTH)
     steering, dual = biases.ByBiases(strata, np.array(places, int), steps), Dual(rows, strata.shape)
     optimizer = Optimizer(asked.strategy, np.zeros(2))
-    steering.steer(situation(EVEN), dual, optimizer, np.zeros(2))
+    shifts = steering.steer(situation(EVEN), dual, optimizer, np.zeros(2)).shifts
     assert dual.multipliers == pytest.approx(multiplier / 1.02)
-    np.testing.assert_allclose(optimizer.parameters, [0, -4 * multiplier / 1.02 * len(places)])
+    np.testing.assert_allclose(shifts, [-4 * multiplier / 1.02 * len(places)])
 
 
 def test_a_gap_that_is_growing_is_expected_to_go_on():
@@ -195,19 +218,13 @@ def test_a_preview_is_the_step_that_follows_it(optimizer):
     assert (move[0] - nudged[0]) / 1e-6 == pytest.approx(gain[0], rel=1e-4)
 
 
-def test_whitening_stretches_no_direction_past_the_noise():
-    whitening = Whitening(1, 2)
-    whitening.fit(np.diag([0.0, 0.96]), sigma=0.02)
-    np.testing.assert_allclose(whitening.basis, np.diag([1 / 0.2, 1]))
-    assert (floor_of(0.02, 2), floor_of(0, 2)) == pytest.approx((0.04, 0.001))
-    assert Wide(math.sqrt(240)).folded_back(1.0) == pytest.approx(16**-0.75)
-
-
 def surveyed(asked, rows):
     plan = make_plan(asked, 1)
     cohort = cohort_of(encode(rows, asked.data), plan)
-    constraints = asked.rows(["1"], label_apart=plan.label_apart)
-    algorithm = asked.strategy.algorithm(asked.strategy, plan, constraints, cohort.model.initial())
+    constraints, initial = asked.rows(["1"], label_apart=plan.label_apart), cohort.model.initial()
+    algorithm = asked.strategy.algorithm(
+        asked.strategy, plan, constraints, initial, cohort.model.layout(initial)
+    )
     survey = plan.release(Role.SURVEY)
     algorithm.update(survey, exact_sums(cohort, survey, algorithm.broadcast(survey)), 1)
     return algorithm, cohort, plan.release(Role.STEP)
@@ -215,15 +232,41 @@ def surveyed(asked, rows):
 
 def test_the_clipping_norm_grows_with_what_the_prices_pull():
     rows = table(1000).assign(y=["yes"] * 100 + ["no"] * 900)
-    noisy, _, noisy_step = surveyed(job({"kind": "recall", "bound": 0.9}, epsilon=0.1), rows)
-    algorithm, _, step = surveyed(job({"kind": "recall", "bound": 0.9}, epsilon=100.0), rows)
-    plain, quiet = algorithm.broadcast(step).clip, noisy.broadcast(noisy_step).clip
-    assert plain == pytest.approx(0.8 * algorithm.geometry.row_norm)
-    algorithm.dual.prices = noisy.dual.prices = np.array([[0, 0], [4.5, -4.5]])
+    algorithm, _, step = surveyed(job({"kind": "recall", "bound": 0.9}), rows)
+    plain = algorithm.broadcast(step).clip
+    algorithm.dual.prices = np.array([[0, 0], [4.5, -4.5]])
     # A tenth of the records have gradients ten times as long.
     assert algorithm.broadcast(step).clip / plain == pytest.approx((0.9 + 10) / (0.9 + 1))
-    # Where a step is noisy already, it grows no more than the step is shortened.
-    assert noisy.broadcast(noisy_step).clip / quiet == pytest.approx(noisy._growth(1))
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_first_step_is_taken_at_the_classes_shares(classes):
+    rows = table(1000, classes=classes)
+    algorithm, _, step = surveyed(job(classes=classes), rows)
+    parameters = algorithm.broadcast(step).parameters
+    assert not parameters[:, :-1].any()
+    shares = rows["y"].value_counts(normalize=True)[CLASSES[classes]]
+    logits = np.append(np.zeros(classes - len(parameters)), parameters[:, -1])
+    np.testing.assert_allclose(softmax(logits), shares)
+
+
+def test_a_constrained_step_allows_for_the_noise_of_the_rates_too():
+    rows = table(1000).assign(y=["yes"] * 100 + ["no"] * 900)
+    algorithm, cohort, step = surveyed(job(PARITY), rows)
+    algorithm.update(step, exact_sums(cohort, step, algorithm.broadcast(step)), 2)
+    of_gradient = algorithm.clipper.norm * algorithm.plan.sigma(step, "gradient")
+    noise = np.hypot(of_gradient, 1.7 * algorithm.plan.sigma(step, "histogram")) / 1000
+    damping = 5.5 * noise * algorithm.geometry.row_norm / 0.22
+    assert algorithm.geometry.pace.item() == pytest.approx(1 / (4 * 0.1 * 0.9 + damping))
+
+
+def test_a_start_is_a_bowl_with_the_curvature_of_its_classes():
+    rows = table(1000).assign(y=["yes"] * 100 + ["no"] * 900)
+    algorithm, _, _ = surveyed(job(), rows)
+    algorithm.inheritance = Inheritance({}, worth=3000.0)
+    away = algorithm.geometry.whitened(algorithm.optimizer.parameters)
+    pull = algorithm._tempered(np.zeros_like(away))
+    np.testing.assert_allclose(pull, 0.75 * 0.13 * (4 * 0.1 * 0.9) * away)
 
 
 def test_the_first_two_of_seventeen_steps_set_no_price():

@@ -1,0 +1,173 @@
+"""The default training on small tables, rare outcomes and blanks, beside scikit-learn."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import balanced_accuracy_score, roc_auc_score
+from torch import nn
+
+from flower_raco import fit
+from flower_raco.models.choice import ModelChoice
+
+from helpers import job, table
+
+
+def made_up(rows, seed=0, bias=-1.0):
+    rng = np.random.default_rng(seed)
+    numbers = rng.normal(size=(rows, 4))
+    is_positive = rng.random(rows) < expit(numbers @ [1.2, 0.8, 0.5, 0] + bias)
+    return pd.DataFrame(numbers).add_prefix("x").assign(y=1 * is_positive)
+
+
+def job_for(rows, *constraints, epsilon=1.0, columns=(), **tables):
+    columns = {name: {"min": -4, "max": 4} for name in rows.filter(regex="^x")} | dict(columns)
+    data = {"label": "y", "classes": sorted(map(int, set(rows["y"]))), "columns": columns}
+    privacy = {"epsilon": epsilon, "delta": 1e-5}
+    return {"data": data, "privacy": privacy, "constraints": list(constraints), **tables}
+
+
+def auc_of(run, rows):
+    return roc_auc_score(rows["y"], run.risk(rows))
+
+
+def near_duplicates(rng):
+    rows, hidden = made_up(4000), rng.normal(size=4000)
+    labels = rng.random(4000) < expit(hidden + rows["x2"] - 1)
+    return rows.assign(x1=rows["x0"] + 0.01 * hidden, y=1 * labels)
+
+
+def rare_and_strong(rng):
+    """1% are positive, and a flag that one row in 200 has raises the odds 150 times."""
+    rows, flag = made_up(8000), rng.random(8000) < 0.005
+    labels = rng.random(8000) < expit(rows["x0"] + 5 * flag - 5.5)
+    return rows.assign(x3=8.0 * flag - 4, y=1 * labels)
+
+
+@pytest.mark.parametrize("make", [near_duplicates, rare_and_strong])
+def test_without_noise_the_auc_is_scikit_learns(make):
+    rows = make(np.random.default_rng(1))
+    run = fit(job_for(rows, epsilon=math.inf), rows)
+    peer = LogisticRegression(C=1e6, max_iter=1000).fit(rows.filter(regex="^x"), rows["y"])
+    theirs = roc_auc_score(rows["y"], peer.decision_function(rows.filter(regex="^x")))
+    assert auc_of(run, rows) == pytest.approx(theirs, abs=0.005)
+
+
+def test_without_noise_uneven_classes_have_scikit_learns_mean_recall():
+    rng, shares = np.random.default_rng(2), 0.6 ** np.arange(10)
+    labels = rng.choice(10, 6000, p=shares / shares.sum())
+    numbers = pd.DataFrame(rng.normal(size=(10, 8))[labels] + rng.normal(size=(6000, 8)))
+    numbers = numbers.clip(-4, 4).add_prefix("x")
+    rows = numbers.assign(y=labels)
+    ours = fit(job_for(rows, epsilon=math.inf), rows).predict(rows)["prediction"]
+    theirs = LogisticRegression(max_iter=1000).fit(numbers, labels).predict(numbers)
+    recalls = [balanced_accuracy_score(labels, each) for each in (ours, theirs)]
+    assert recalls[0] == pytest.approx(recalls[1], abs=0.03)
+
+
+@pytest.mark.parametrize("epsilon", [0.1, 1.0])
+def test_three_hundred_rows_are_no_worse_than_naming_the_majority(epsilon):
+    new, accuracies = made_up(3000, seed=99, bias=-1.5), []
+    for seed in range(8):
+        rows = made_up(300, seed, bias=-1.5)
+        predicted = fit(job_for(rows, epsilon=epsilon), rows, seed=seed).predict(new)["prediction"]
+        accuracies.append((predicted == new["y"]).mean())
+    assert np.median(accuracies) >= 1 - new["y"].mean() - 0.01
+
+
+def test_a_floor_on_a_rare_outcome_is_met_and_leaves_the_ranking():
+    new, floor = made_up(20_000, seed=99, bias=-5.6), {"kind": "recall", "bound": 0.8}
+    for seed in range(3):
+        rows = made_up(10_000, seed, bias=-5.6)
+        run, free = (fit(job_for(rows, *c, epsilon=3.0), rows, seed=seed) for c in ([floor], []))
+        assert run.predict(rows)["prediction"][rows["y"] == 1].mean() >= 0.8
+        assert auc_of(run, new) > auc_of(free, new) - 0.02
+
+
+def test_curves_stay_straight_where_the_truth_is_and_bend_where_it_does():
+    rows, new = made_up(3000), made_up(5000, seed=99)
+    linear, additive = (
+        fit(job_for(rows, model={"kind": kind}), rows, seed=0) for kind in ("linear", "additive")
+    )
+    assert auc_of(additive, new) > auc_of(linear, new) - 0.005
+    rows, new = (each.assign(y=1 * (each["x3"].abs() > 1)) for each in (rows, new))
+    assert auc_of(fit(job_for(rows, model={"kind": "additive"}), rows, seed=0), new) > 0.95
+
+
+HOUSING = {"housing": {"categories": ["own", "rent", "boat"]}}
+
+
+def with_housing(rows, seed=0):
+    return rows.assign(housing=np.random.default_rng(seed).choice(["own", "rent"], len(rows)))
+
+
+@pytest.mark.filterwarnings("ignore::flower_raco.DataWarning")
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {},
+        {"model": {"kind": "additive"}},
+        {"model": {"kind": "mlp", "hidden": [16]}, "strategy": {"steps": 20}},
+        {"strategy": {"name": "adaptive-clipping", "steps": 60}},
+        {"strategy": {"variant": "published", "steps": 60}},
+    ],
+    ids=["linear", "additive", "mlp", "adaptive", "published"],
+)
+def test_a_slot_that_no_row_used_leaves_the_risk_as_it_was(tables):
+    rows = with_housing(made_up(4000, bias=-2.5))
+    columns, changes = HOUSING, [{"housing": None}, {"x3": np.nan}, {"housing": "boat"}]
+    if "variant" in tables.get("strategy", {}):  # It releases no counts that show an absence.
+        columns = {"housing": {"categories": ["own", "rent"]}}
+    run, some = fit(job_for(rows, columns=columns, **tables), rows, seed=0), rows[:500]
+    for change in changes:
+        ratio = run.risk(some.assign(**change)).mean() / run.risk(some).mean()
+        assert ratio == pytest.approx(1, abs=0.05)
+
+
+def test_a_slot_that_the_counts_hide_gets_its_effect_from_the_gradients():
+    rows = with_housing(made_up(6000, bias=-2.5))
+    rows.loc[:49, ["housing", "y"]] = "boat", 1
+    run = fit(job_for(rows, columns=HOUSING), rows, seed=0)
+    assert run.risk(rows[:50]).mean() > 2 * run.risk(rows[:50].assign(housing="own")).mean()
+
+
+def test_a_start_keeps_what_it_learnt_of_a_slot_that_is_now_unused():
+    first, second = with_housing(made_up(6000)), with_housing(made_up(3000, seed=1))
+    first.loc[:599, ["housing", "y"]] = "boat", 1
+    asked = job_for(first, columns=HOUSING)
+    earlier = fit(asked, first, seed=0)
+    boats = second.assign(housing="boat")
+    later = fit(asked, second, seed=0, start=earlier)
+    assert later.risk(boats).mean() > 2 * later.risk(second).mean()
+
+
+def test_a_network_starts_at_the_base_rate():
+    rows = made_up(3000, bias=-4)
+    still = {"steps": 1, "learning_rate": 1e-6}
+    run = fit(job_for(rows, epsilon=8.0, model={"kind": "mlp"}, strategy=still), rows, seed=0)
+    mean = run.predict(rows, scores=True)["score_1"].mean()
+    assert mean == pytest.approx(rows["y"].mean(), rel=0.25)
+
+
+@pytest.mark.parametrize(("bias", "is_untrained"), [(0.9, True), (-1.1, False)])
+def test_a_users_network_that_is_sure_of_something_counts_as_trained(bias, is_untrained):
+    schema = job().replace(model={"indicators": False}).data
+    layer = nn.Linear(schema.width - 1, 1)
+    with torch.no_grad():
+        layer.weight.zero_(), layer.bias.fill_(bias)
+    model = ModelChoice(module=layer).build(schema)
+    layout = model.layout(model.initial())
+    assert (layout.is_untrained, layout.first_layer) == (is_untrained, (1, schema.width - 1))
+    assert not model.layout(model.initial() + 1e-3).is_untrained
+
+
+def test_the_checks_bins_lie_where_the_scores_are():
+    rows = table(5000)
+    run = fit(job(epsilon=8.0), rows, seed=0)
+    scores = np.log(run.predict(rows, scores=True).pipe(lambda p: p["score_yes"] / p["score_no"]))
+    counts = np.bincount(np.searchsorted(run.report["calibration"]["edges"], scores))
+    assert counts.max() < 0.25 * len(rows)
