@@ -60,8 +60,8 @@ def surveyed_row(plan: Plan, survey: Release, sums: Sums, total: float) -> Typic
         found.append((radius**2 * twice / 2, radius**2 * plan.sigma(survey, "moments") / 2**0.5))
     if not found:
         return unsurveyed_row(plan.data)
-    if plan.epsilon is None:  # The moments' own means fit them to the last digit.
-        return typical_row(plan.data, found[-1][0] / total, _ROUNDING)
+    if plan.epsilon is None:
+        return typical_row(plan.data, found[0][0] / total, _ROUNDING)
     weights = np.array([np.full(plan.data.width, sigma**-2) for _, sigma in found]).sum(axis=0)
     weighted = np.array([values / sigma**2 for values, sigma in found]).sum(axis=0)
     for slot, counts, sigma in _counts_of_groups(plan, sums["sizes"], plan.sigma(survey, "sizes")):

@@ -108,7 +108,7 @@ def test_the_plan_gives_the_group_size_by_hand():
     found = forecast(asked, sites=1, rows=None)
     assert found.constraints[0].smallest_group == pytest.approx(0.2 * 0.8 * (3.5 / 0.1) ** 2, abs=1)
     assert "give --rows" in found.warnings[0]
-    # All ten features are free, which with a hundred rows widens the sampling error 2.5 times.
+    # All twelve features may be free, which with a hundred rows widens the error 2.8 times.
     few = forecast(asked, sites=1, rows=100).as_json()
-    assert few["constraints"][0]["smallest_group"] == pytest.approx(2.5**2 * 196, abs=5)
+    assert few["constraints"][0]["smallest_group"] == pytest.approx(2.8**2 * 196, abs=5)
     assert (few["constraints"][0]["on"], few["warnings"]) == ("population", [])

@@ -83,7 +83,7 @@ def test_local_noise_is_whole_and_independent_across_coordinates_rounds_and_site
         by_part(plan, [noise.split(v, plan, plan.release_in(n)) for n, v in enumerate(site, 1)])
         for site in vectors
     ]
-    assert " ".join(parts[0]) == "sizes moments gradient histogram near_count slopes scores"
+    assert " ".join(parts[0]) == "sizes means moments gradient histogram near_count slopes scores"
     for name, values in parts[0].items():
         assert_normal(values, 1)
         assert_uncorrelated(values, parts[1][name])

@@ -88,6 +88,33 @@ def test_a_floor_on_a_rare_outcome_is_met_and_leaves_the_ranking():
         assert auc_of(run, new) > auc_of(free, new) - 0.02
 
 
+def test_a_floor_in_each_group_leaves_alone_the_group_that_needs_no_help():
+    def grouped(rows, seed):
+        easy, hard = made_up(rows, seed, bias=-0.5), made_up(rows, seed + 1, bias=-3)
+        return pd.concat([easy.assign(group="a"), hard.assign(group="b")], ignore_index=True)
+
+    rows, floor = grouped(5000, 0), {"kind": "recall", "bound": 0.7, "by": "group"}
+    asked = job_for(rows, floor, epsilon=3.0, columns={"group": {"categories": ["a", "b"]}})
+    flagged = fit(asked, rows, seed=0).predict(rows)["prediction"]
+    recalls = flagged[rows["y"] == 1].groupby(rows["group"]).mean()
+    assert recalls.between(0.7, 0.87).all()
+
+
+def test_a_floor_on_coverage_far_above_the_outcomes_share_is_met_and_leaves_the_ranking():
+    rows = made_up(10_000, bias=-5.6)
+    run = fit(job_for(rows, {"kind": "coverage", "bound": 0.5}, epsilon=3.0), rows, seed=0)
+    assert 0.5 <= run.predict(rows)["prediction"].mean() < 0.56
+    assert auc_of(run, rows) > auc_of(fit(job_for(rows, epsilon=3.0), rows, seed=0), rows) - 0.01
+
+
+def test_without_noise_loose_bounds_cost_nothing_and_a_constant_has_no_effect():
+    rows = made_up(2000).assign(x3=1.0)
+    loose = {"x0": {"min": -4, "max": 400}, "x1": {"min": -1000, "max": 1000}}
+    tight, run = (fit(job_for(rows, epsilon=math.inf, columns=c), rows) for c in ({}, loose))
+    assert auc_of(run, rows) == pytest.approx(auc_of(tight, rows), abs=0.002)
+    np.testing.assert_allclose(run.risk(rows.assign(x3=-3.0)), run.risk(rows), atol=1e-3)
+
+
 def test_curves_stay_straight_where_the_truth_is_and_bend_where_it_does():
     rows, new = made_up(3000), made_up(5000, seed=99)
     linear, additive = (

@@ -119,7 +119,8 @@ def test_a_warm_start_keeps_an_allowance_since_it_may_have_seen_those_set_aside(
         deviation = math.sqrt(accuracy["estimate"] * (1 - accuracy["estimate"]) / count)
         return np.ptp(accuracy["interval"]) / (2 * 2.2414 * deviation)
 
-    fit_aside = asked.data.width * math.sqrt(0.25 / 500)
+    used = asked.data.width - len(asked.data.indicators)
+    fit_aside = used * math.sqrt(0.25 / 500)
     assert width_over_sampling(first) == pytest.approx(1, abs=0.02)
     assert width_over_sampling(second) == pytest.approx(1 + 1.5 * fit_aside, abs=0.06)
 

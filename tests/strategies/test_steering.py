@@ -14,8 +14,9 @@ from flower_raco.strategies.inheritance import Inheritance
 from flower_raco.strategies.optimizer import Optimizer
 from flower_raco.strategies.raco import biases, slopes
 from flower_raco.strategies.raco.boundary import Boundary, RunningMean
-from flower_raco.strategies.raco.dual import Caution, Dual, Levers, leeway_of, solve_in_box
+from flower_raco.strategies.raco.dual import Caution, Dual, extents_of, solve_in_box
 from flower_raco.strategies.raco.geometry import Whitening
+from flower_raco.strategies.raco.levers import Extents, Levers
 from flower_raco.strategies.raco.steering import Situation
 from flower_raco.strategies.raco.tracker import Tracker
 
@@ -113,8 +114,8 @@ def test_the_box_holds_one_move_and_the_other_makes_up_for_it():
 def test_a_rare_label_has_leeway_and_a_group_that_may_be_empty_has_none():
     _, _, (rows,) = parts_for({"kind": "recall", "bound": 0.5})
     mass = np.array([[950.0, 0], [50, 0]])
-    assert leeway_of(rows, NoisyHistogram(mass, 0, 24)) == pytest.approx(20)
-    assert leeway_of(rows, NoisyHistogram(mass, 0, 25)) == 0
+    assert extents_of(rows, NoisyHistogram(mass, 0, 24)).leeway == pytest.approx(20)
+    assert extents_of(rows, NoisyHistogram(mass, 0, 25)).leeway == 0
 
 
 def ascend_in_vain(dual):
@@ -125,19 +126,47 @@ def ascend_in_vain(dual):
 
 
 def test_a_shift_is_the_log_of_one_plus_its_multiplier_and_comes_with_a_small_price():
-    _, strata, rows = parts_for(AT_MOST_A_FIFTH)
+    _, strata, rows = parts_for({"kind": "recall", "bound": 0.9})
     dual = Dual(rows, strata.shape, can_shift=True)
     moves = [np.diff(ascend_in_vain(dual).shifts).item() for _ in range(4)]
-    assert moves == pytest.approx([-1.5, -1.5, 3 - np.log(31), 0])
-    assert dual.multipliers == pytest.approx(30)
-    np.testing.assert_allclose(np.diff(dual.prices), 0.3 * np.log(31))
+    # Half of the records bear the price, so its cap is 60.
+    assert moves == pytest.approx([1.5, 1.5, np.log(61) - 3, 0])
+    assert dual.multipliers == pytest.approx(60)
+    np.testing.assert_allclose(np.diff(dual.prices).ravel(), [0, -0.3 * np.log(61)])
 
 
-def test_only_a_line_that_favours_one_class_in_every_stratum_shifts():
-    recall, parity = [[0, 0], [1, -1]], [[-1, 1], [2, -2]]
-    levers = Levers(np.array([recall, parity], float), can_shift=True)
-    np.testing.assert_allclose(levers.each.shifts, [[-0.5, 0.5], [0, 0]])
-    assert not Levers(np.array([recall], float), can_shift=False).each.shifts.any()
+def test_a_rate_among_all_labels_shifts_further_and_sends_no_price():
+    _, strata, rows = parts_for(AT_MOST_A_FIFTH)
+    dual = Dual(rows, strata.shape, can_shift=True)
+    for _ in range(12):
+        ascend_in_vain(dual)
+    assert np.diff(dual.shifts) == pytest.approx(-12)
+    np.testing.assert_allclose(dual.prices, 0, atol=1e-12)
+
+
+def levers_for(slopes, groups, leeway, can_shift=True):
+    count = len(slopes)
+    extents = Extents(
+        np.zeros(count), np.array(groups), np.full(count, leeway), np.ones(count, bool)
+    )
+    return Levers(np.array(slopes, float), extents, can_shift)
+
+
+def test_only_a_line_that_favours_one_class_for_nearly_everyone_shifts():
+    recall, parity = [[[0, 0], [1, -1]]], [[[-1, 1], [2, -2]]]
+    np.testing.assert_allclose(levers_for(recall, [0.91], 5).each.shifts, [[-0.5, 0.5]])
+    assert not levers_for(parity, [1.0], 5).is_shifting
+    assert not levers_for(recall, [0.89], 5).is_shifting
+    assert not levers_for(recall, [1.0], 5, can_shift=False).is_shifting
+
+
+def test_floors_on_a_rare_label_in_each_group_shift_by_their_mean_and_price_the_rest():
+    floors = [[[1, -1], [0, 0]], [[0, 0], [1, -1]]]
+    assert not levers_for(floors, [0.25, 0.75], 9.5).is_shifting.any()
+    levers = levers_for(floors, [0.25, 0.75], 10.5)
+    prices, shifts = levers.pulled(np.array([4.0, 0.0]))
+    assert np.diff(shifts) == pytest.approx(1)
+    np.testing.assert_allclose(-np.diff(prices).ravel(), [0.3 * 4 + 5 * 3, 5 * -1])
 
 
 def test_a_multiplier_that_has_no_effect_doubles_until_the_cap():

@@ -12,7 +12,8 @@ from flower_raco.arrays import Floats, Ints
 from flower_raco.constraints.strata import Strata
 from flower_raco.strategies.optimizer import Optimizer
 from flower_raco.strategies.raco.boundary import weighted_means
-from flower_raco.strategies.raco.dual import Caution, Dual, Pull
+from flower_raco.strategies.raco.dual import Caution, Dual
+from flower_raco.strategies.raco.levers import Pull
 from flower_raco.strategies.raco.steering import Situation, Steered, Steering, of_logits
 
 SHIFT = 4.0

@@ -12,24 +12,17 @@ from typing import NamedTuple
 import numpy as np
 
 from flower_raco.analysis import Stateful, saved
-from flower_raco.arrays import Floats
+from flower_raco.arrays import Floats, Ints
 from flower_raco.constraints import resolution, undeclared
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.strategies.raco.lagrangian import Linearised, line_count
+from flower_raco.strategies.raco.levers import Extents, Levers, Pull
 
-CAP = 30.0
-"""The highest price, averaged over a group. Bounds that conflict stop here."""
 RIDGE = 0.02
 """What is added to a line's effect on itself, as a share, so that like lines share one move."""
 EMPTY = 2.0
 """A group whose size is within so many deviations of zero may be empty, and gets no price."""
-LONGEST_SHIFT = 1.5
-"""The most that one step shifts a logit by. A density holds for no longer a way than this."""
-PRICE_OF_A_SHIFT = 0.3
-"""The price that goes with each unit of a shift. It turns the model where shifts pull both ways."""
-_ALIKE = 0.999
-"""The agreement above which a line's strata all favour the same classes, but for rounding."""
 _MOST_LINES = 200
 """The most lines that one step moves, which keeps its time and memory bounded."""
 _SWEEPS = 40
@@ -50,50 +43,6 @@ class Caution(NamedTuple):
 
     def cushion_for(self, rows: Rows) -> float:
         return self.gap_cushion if rows.compares else self.cushion
-
-
-class Pull(NamedTuple):
-    """What multipliers do to a model. Both arrays may be stacks, with one entry for each line."""
-
-    prices: Floats
-    """What predicting each class adds to the loss in each stratum."""
-    shifts: Floats
-    """What is added to each class's logit, for all records alike."""
-
-
-class Levers:
-    """How some lines' multipliers act on the model.
-
-    A line that compares groups acts by prices alone. One such as a floor on a recall favours the
-    same classes in every stratum. For that, a price of m has a known answer: the odds rise by a
-    factor of 1 + m. So log(1 + m) goes straight into the biases, and only a small price is sent.
-    A high price on a few records would need a wide clipping norm, whose noise undoes the model.
-
-    A lever's *position* is that logarithm for such a line, and else the multiplier itself.
-    """
-
-    def __init__(self, slopes: Floats, can_shift: bool) -> None:
-        """Take the lines' slopes, as (lines, strata, classes), and whether the model has biases."""
-        self.widest = np.maximum(np.ptp(slopes, axis=2).max(axis=1), 1e-30)
-        """The widest gap between two classes' slopes in any stratum, for each line."""
-        self.shapes = slopes / self.widest[:, None, None]
-        centred = self.shapes - self.shapes.mean(axis=2, keepdims=True)
-        shared, lengths = centred.sum(axis=1), np.linalg.norm(centred, axis=2).sum(axis=1)
-        self.is_shifting = can_shift & (np.linalg.norm(shared, axis=1) > _ALIKE * lengths)
-        scales = self.is_shifting / np.maximum(np.ptp(shared, axis=1), 1e-30)
-        priced = np.where(self.is_shifting, PRICE_OF_A_SHIFT, 1.0)
-        self.each = Pull(priced[:, None, None] * self.shapes, -scales[:, None] * shared)
-        """What each line does for each unit of its position."""
-
-    def positions(self, multipliers: Floats) -> Floats:
-        return np.where(self.is_shifting, np.log1p(multipliers), multipliers)
-
-    def multipliers(self, positions: Floats) -> Floats:
-        return np.where(self.is_shifting, np.expm1(positions * self.is_shifting), positions)
-
-    def pulled(self, positions: Floats) -> Pull:
-        """What the lines do together at these positions."""
-        return Pull(np.tensordot(positions, self.each.prices, 1), positions @ self.each.shifts)
 
 
 class Dual(Stateful):
@@ -128,11 +77,11 @@ class Dual(Stateful):
             return
         bounds = [np.full(len(rows.lines), rows.bound) for rows in self._constraints]
         linear = Linearised(self._constraints, check.mass, bounds, max(check.size_sigma, 1.0))
-        leeway = np.concatenate([leeway_of(rows, check) for rows in self._constraints])
-        self.multipliers = np.minimum(self.multipliers, CAP * leeway)
-        lines = np.flatnonzero(self.multipliers)
-        levers = Levers(linear.slopes(lines), self._can_shift)
-        self.prices, self.shifts = levers.pulled(levers.positions(self.multipliers[lines]))
+        extents = self._extents(check)
+        lines = np.flatnonzero(extents.leeway)
+        lines = lines[np.argsort(self.multipliers[lines] == 0, kind="stable")][:_MOST_LINES]
+        levers = Levers(linear.slopes(lines), extents.of(lines), self._can_shift)
+        self._set(lines, levers, np.minimum(levers.positions(self.multipliers[lines]), levers.caps))
 
     def ascend(
         self,
@@ -152,22 +101,29 @@ class Dual(Stateful):
         aims = [_aims(rows, check, caution.cushion_for(rows)) for rows in self._constraints]
         linear = Linearised(self._constraints, check.mass, aims, max(check.size_sigma, 1.0))
         wanted = caution.closing * linear.excess + linear.change(coming)
-        leeway = np.concatenate([leeway_of(rows, check) for rows in self._constraints])
+        extents = self._extents(check)
         by_urgency = np.argsort(np.where(self.multipliers > 0, -np.inf, -wanted), kind="stable")
-        lines = by_urgency[leeway[by_urgency] > 0][:_MOST_LINES]
+        lines = by_urgency[extents.leeway[by_urgency] > 0][:_MOST_LINES]
 
-        levers = Levers(linear.slopes(lines), self._can_shift)
+        levers = Levers(linear.slopes(lines), extents.of(lines), self._can_shift)
         held = levers.positions(self.multipliers[lines])
         effects = -np.tensordot(levers.shapes, answer(levers.each), ([1, 2], [1, 2]))
-        reach = np.where(levers.is_shifting, LONGEST_SHIFT, np.sqrt(leeway[lines]) + held)
-        low = -np.minimum(held, caution.stride * reach)
-        high = np.clip(levers.positions(CAP * leeway[lines]) - held, low, caution.stride * reach)
+        reach = caution.stride * levers.reach(held)
+        low = -np.minimum(held, reach)
+        high = np.clip(levers.caps - held, low, reach)
         moves = solve_in_box(effects, wanted[lines] / levers.widest, low, high)
-
-        self.multipliers = np.zeros_like(self.multipliers)
-        self.multipliers[lines] = levers.multipliers(held + moves)
-        self.prices, self.shifts = levers.pulled(held + moves)
+        self._set(lines, levers, held + moves)
         return levers.pulled(moves)
+
+    def _set(self, lines: Ints, levers: Levers, positions: Floats) -> None:
+        """Put these lines at these positions, and all others at 0."""
+        self.multipliers = np.zeros_like(self.multipliers)
+        self.multipliers[lines] = levers.multipliers(positions)
+        self.prices, self.shifts = levers.pulled(positions)
+
+    def _extents(self, check: NoisyHistogram) -> Extents:
+        each = [extents_of(rows, check, at) for at, rows in enumerate(self._constraints)]
+        return Extents(*map(np.concatenate, zip(*each, strict=True)))
 
 
 def _aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
@@ -183,19 +139,28 @@ def _aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
     return np.where(is_left_out, rows.bound + rows.sign * resolution.deviations(rows, check), aims)
 
 
-def leeway_of(rows: Rows, check: NoisyHistogram) -> Floats:
-    """How many times `CAP` each line's multiplier may reach, or 0 if a group may be empty.
+def extents_of(rows: Rows, check: NoisyHistogram, constraint: int = 0) -> Extents:
+    """Whom each of a constraint's lines is about.
 
-    A rate among a rare label needs a high price, since few of its group bear it.
+    Args:
+        rows: The constraint.
+        check: The present histogram, with the noise that the final check will have.
+        constraint: The constraint's index among the job's.
     """
-    partition = rows.partition
+    partition, count = rows.partition, len(rows.lines)
     sizes, strata = check.mass[partition.span].sum(axis=1), rows.among.any(axis=2)
     counted = strata @ sizes
     may_be_empty = counted <= EMPTY * check.size_sigma * np.sqrt(strata.sum(axis=1)) + 0.5
     may_be_empty |= undeclared.ignored(rows, check)
     groups = strata.reshape(len(rows.rates), -1, partition.labels).any(axis=2)
-    rarity = groups @ sizes.reshape(-1, partition.labels).sum(axis=1) / np.maximum(counted, 0.5)
-    return np.where(rows.lines_using(may_be_empty), 0.0, (rows.uses * rarity).max(axis=1))
+    in_groups = groups @ sizes.reshape(-1, partition.labels).sum(axis=1)
+    rarity = in_groups / np.maximum(counted, 0.5)
+    return Extents(
+        np.full(count, constraint),
+        (rows.uses * in_groups).max(axis=1) / sizes.sum(),
+        np.where(rows.lines_using(may_be_empty), 0.0, (rows.uses * rarity).max(axis=1)),
+        np.full(count, rows.reads_label),
+    )
 
 
 def solve_in_box(effects: Floats, wanted: Floats, low: Floats, high: Floats) -> Floats:

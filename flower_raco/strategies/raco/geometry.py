@@ -97,7 +97,7 @@ class Whitening(Geometry):
     covariance: Floats = saved("covariance")
     """The whitened rows' covariance. It is less than 1 in directions that the noise hides."""
     reach: Floats = saved("reach")
-    """How large each whitened feature is in a row at the far end of that feature's range."""
+    """How large each whitened feature is in a rare row, such as one of a rare category."""
     directions: float = saved("directions", 1.0)
     """How many directions of the features stand above the noise, and so can be fitted."""
 

@@ -13,8 +13,9 @@ from flower_raco.statistics.base import Dimensions
 from flower_raco.statistics.slopes import Slopes
 from flower_raco.strategies.optimizer import Optimizer
 from flower_raco.strategies.raco.boundary import RunningMean
-from flower_raco.strategies.raco.dual import Caution, Dual, Pull
+from flower_raco.strategies.raco.dual import Caution, Dual
 from flower_raco.strategies.raco.geometry import Whitening
+from flower_raco.strategies.raco.levers import Pull
 from flower_raco.strategies.raco.steering import Situation, Steered, Steering, of_logits
 
 CAUTION = Caution(closing=0.7, stride=1.0, cushion=0.002, gap_cushion=0.002)

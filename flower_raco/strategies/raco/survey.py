@@ -13,11 +13,13 @@ from flower_raco.strategies.typical_row import TypicalRow
 FLOOR = 0.22
 """The whitening floor, as a share of the largest eigenvalue of the moments' noise.
 
-A direction whose variance is under half of that eigenvalue does not show. With much less than
-that as the floor, such a direction would be stretched until the steps along it swing.
+A higher one leaves collinear columns unfitted after the few steps. With a lower one, a correlation
+that the noise hides would be stretched until the steps along it swing.
 """
 LEAST_FLOOR = 1e-7
-"""The floor without noise. One-hot columns are collinear, and the sites round their features."""
+"""The floor without noise. It stretches by up to 3,000, which the sites' arithmetic allows."""
+_ROUNDING_VARIANCE = 1e-9
+"""A variance that the sites' rounding of features to 16 bits can account for."""
 _USUAL_SPREAD = 0.3
 """The share that a number is expected to have of the most variance that its mean allows."""
 _LEAST_USUAL_VARIANCE = 0.01
@@ -38,7 +40,7 @@ class Whitened(NamedTuple):
     basis: Floats
     covariance: Floats
     reach: Floats
-    """How large each whitened feature is in a row at the far end of that feature's range."""
+    """How large each whitened feature is in a rare row, such as one of a rare category."""
     floor: float
 
 
@@ -64,7 +66,9 @@ def whiten(
     for name in schema.curves:
         is_hat[schema.hats_in(slots[name])] = True
     is_used[-1] = False  # The constant does not vary.
-    released = filling.T @ ((moments + moments.T) / 2 - np.outer(mean, mean)) @ filling
+    # The sites round the moments' features. Without noise, only their own means fit them.
+    centre = mean if sigma else moments[-1] / math.sqrt(max(moments[-1, -1], LEAST_FLOOR))
+    released = filling.T @ ((moments + moments.T) / 2 - np.outer(centre, centre)) @ filling
     covariance = _denoised(released, _expected(schema, row, released, sigma), sigma, is_used)
 
     lines, hats = np.flatnonzero(is_used & ~is_hat), np.flatnonzero(is_hat)
@@ -79,7 +83,7 @@ def whiten(
 
     basis = filling @ stretch
     basis[-1, :-1] = -mean[:-1] @ basis[:-1, :-1]
-    reach = (1 + np.abs(mean)) / np.sqrt(covariance.diagonal() + floor)
+    reach = _reach(schema, mean, np.sqrt(covariance.diagonal() + floor))
     reach[-1] = basis[-1, -1]
     return Whitened(basis, stretch.T @ covariance @ stretch, reach, floor)
 
@@ -87,6 +91,20 @@ def whiten(
 def largest_noise(sigma: float, width: int) -> float:
     """The largest eigenvalue of the noise in so many features' symmetric moments."""
     return sigma * math.sqrt(2 * width)
+
+
+def _reach(schema: Schema, mean: Floats, deviations: Floats) -> Floats:
+    """How many deviations from its mean each feature lies in a rare row.
+
+    A slot's rare rows lie at its far end. A number's bounds may be far wider than its values, so it
+    is judged by how it crowds its nearer bound: a rare flag does, and a bell curve does not.
+    """
+    reach: Floats = (1 + np.abs(mean)) / deviations
+    columns = schema.columns
+    numbers = [s.start for name, s in schema.slots.items() if isinstance(columns[name], Numeric)]
+    crowding = deviations / np.maximum(1 - np.abs(mean), LEAST_FLOOR)
+    reach[numbers] = np.minimum(reach, crowding)[numbers]
+    return reach
 
 
 def _filling(schema: Schema, row: TypicalRow) -> Floats:
@@ -141,7 +159,12 @@ def _denoised(released: Floats, expected: Floats, sigma: float, is_used: Mask) -
 
 
 def _inverse_root(covariance: Floats, floor: float) -> Floats:
-    """The symmetric inverse root of the covariance plus the floor, which rounding cannot flip."""
+    """The symmetric inverse root of the covariance plus the floor, which rounding cannot flip.
+
+    Without noise, a direction in which the rows do not vary at all is left as it is.
+    """
     values, vectors = np.linalg.eigh(covariance)
+    if floor == LEAST_FLOOR:
+        values[values < _ROUNDING_VARIANCE] = 1
     root: Floats = (vectors / np.sqrt(np.maximum(values, 0) + floor)) @ vectors.T
     return root
