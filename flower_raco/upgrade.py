@@ -155,7 +155,6 @@ def _checkpoint_7(arrays: Arrays) -> Arrays:
             mean = state["geometry.mean"] @ state["geometry.basis"]
             added["geometry.covariance"] = np.eye(len(mean)) - np.outer(mean, mean)
             added["geometry.reach"] = np.ones(len(mean))
-            added["geometry.directions"] = state["geometry.row_norm"] ** 2
         upgraded |= under(prefix, added)
     return upgraded
 

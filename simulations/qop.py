@@ -118,12 +118,13 @@ def _on_a_label(label: str, rows: int, epsilon: float, seed: int) -> Row:
     data = {"label": "y", "range": ends, "columns": {c: {"min": -4, "max": 4} for c in frame}}
     job = {"data": data, "privacy": {"epsilon": epsilon, "delta": 1e-5}}
     trained = raco.fit(job, frame.assign(y=labels[:rows]), seed=seed)
+    weights = np.delete(trained.parameters[0], list(trained.job.data.indicators.values()))
     inputs = np.c_[features / 4, np.ones(count)]
 
     def error_of(parameters: Floats) -> float:
         return float(np.mean(((inputs[rows:] @ parameters).clip(*ends) - labels[rows:]) ** 2))
 
-    error, variance = error_of(trained.parameters[0]), float(labels[rows:].var())
+    error, variance = error_of(weights), float(labels[rows:].var())
     fit, rmse = trained.report["r_squared"], trained.report["rmse"]
     plain = error_of(np.linalg.lstsq(inputs[:rows], labels[:rows])[0])
     return {

@@ -161,13 +161,14 @@ def _fault_between(coins: Mask, share: float) -> str | None:
     """What shows that these coins, as (runs, people), are not all independent with this chance."""
     runs, people = coins.shape
     counts = coins.sum(axis=1)
+    # Repeated coins would skew the other tests too, so they are named first.
+    agreeing = coins.mean() ** 2 + (1 - coins.mean()) ** 2
+    if _is_unlikely(_agreements(coins), people, agreeing):
+        return "two runs did not have independent coins"
     if _is_unlikely(counts.sum(keepdims=True), coins.size, share):
         return f"{coins.mean():.0%} of the people were set aside, and not {share:.0%}"
     if bounds.is_too_steady(counts, people, _RISK):
         return "the number of people set aside hardly varied between runs"
-    agreeing = share**2 + (1 - share) ** 2
-    if _is_unlikely(_agreements(coins), people, agreeing):
-        return "two runs did not have independent coins"
     are_linked = _is_unlikely(_agreements(coins.T), runs, agreeing)
     if are_linked or _is_unlikely(counts, people, share):
         return "people did not have independent coins"

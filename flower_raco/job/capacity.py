@@ -12,7 +12,7 @@ from flower_raco.privacy.plan import Plan
 from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
 from flower_raco.strategies.base import freedom_of
 from flower_raco.strategies.qop import LiftedSettings
-from flower_raco.strategies.raco.survey import largest_noise
+from flower_raco.strategies.raco.survey import FLOOR, largest_noise
 
 CURVES_NOISE = 1.0
 """The most noise in the moments at which curves are worth their cost, as its largest eigenvalue.
@@ -70,7 +70,7 @@ def _most_freedom(plan: Plan, rows: int) -> float:
     if "moments" not in plan.spans(plan.release_in(1)):
         return freedom_of(plan)
     variance = plan.data.radius**2 / plan.data.width
-    return freedom_of(plan) * variance / (variance + _noise_in_moments(plan, rows))
+    return freedom_of(plan) * variance / (variance + FLOOR * _noise_in_moments(plan, rows))
 
 
 def _noise_in_moments(plan: Plan, rows: int) -> float:

@@ -60,7 +60,7 @@ def test_a_running_mean_is_plain_at_first_and_then_favours_the_latest():
 
 @pytest.mark.parametrize(
     ("start", "nearness", "expected"),
-    [(2, 0.45, 2), (2, 0.54, 2 * 1.2**0.7), (2, 1, 2.8), (2, 0, 2 / 1.4), (1, 0, 1), (19, 1, 20)],
+    [(2, 0.4, 2), (2, 0.48, 2 * 1.2**0.7), (2, 1, 2.8), (2, 0, 2 / 1.4), (1, 0, 1), (19, 1, 20)],
 )
 def test_the_temperature_goes_towards_the_wanted_nearness(start, nearness, expected):
     boundary = Boundary(parts_for(AT_MOST_A_FIFTH)[1], start)
@@ -81,6 +81,12 @@ def test_a_class_wins_its_records_from_the_others_by_their_densities():
     now = Situation(None, np.array([100.0]), 100.0, np.array([[0.1, 0.3, 0.1]]), 0.25, 1.0)
     np.testing.assert_allclose(now.counted(np.array([[0.08, 0, 0]])), [[8, -6, -2]])
     assert now.paid(np.array([[1.0, 0.0, 2.0]]))[0, 0] == pytest.approx(1 - 2 / 4)
+
+
+def test_a_shift_wins_no_more_of_a_tail_than_its_rate_leaves_room_for():
+    now = situation(np.array([[500.0, 500], [990, 10]]))
+    won = now.shifted(np.array([0.0, 1.0]))[:, 1]
+    assert won == pytest.approx([250, 1000 * 1.5 * 0.01 * 0.99], 1e-6)
 
 
 def test_slopes_keep_what_stands_above_the_noise():

@@ -95,7 +95,6 @@ def test_a_correlation_within_the_noise_is_dropped_and_the_floor_limits_the_stre
     space = Whitening(1, 3)
     space.adopt(found, np.eye(3)[-1])
     assert space.row_norm**2 == pytest.approx(2 * 0.31 / 0.354 + 1 / 1.044)
-    assert space.directions == pytest.approx(2 * 0.31 / (0.31 + 0.2) + 1)
 
 
 def test_a_correlation_above_the_noise_is_kept_in_part():

@@ -138,7 +138,9 @@ def test_bounds_that_conflict_leave_a_useful_model_and_name_each_other():
     first, second = run.report["constraints"]
     assert (first["verdict"], second["verdict"]) == ("missed", "missed")
     assert "conflict with false positive rate" in first["advice"]
-    assert accuracy(run, ROWS) > 0.8
+    misses, false_alarms = excesses(run, ROWS)
+    assert misses == pytest.approx(false_alarms, abs=0.04)
+    assert accuracy(run, ROWS) > accuracy(fit(job(), ROWS, seed=0), ROWS) - 0.02
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ class FewRoundRaCO(ClippedDescent):
         """Directions of the features that the noise hides cannot be fitted, and do not count."""
         if not isinstance(self.geometry, Whitening):
             return super().freedom
-        return self.plan.data.outputs * self.geometry.directions
+        return self.plan.data.outputs * self.geometry.row_norm**2
 
     @property
     def share(self) -> float:
@@ -284,4 +284,5 @@ class FewRoundRaCO(ClippedDescent):
             self.boundary.observe(*of_everyone("near_count"))
         densities = self.boundary.densities(self.sizes)
         loss_scale = self._growth(1) / (self.share if self.settings.whitens else 1)
-        return Situation(self._check(mass), self.sizes, self.total, densities, unit, loss_scale)
+        check, doubts = self._check(mass), np.sqrt(self.tracker.variance)
+        return Situation(check, self.sizes, self.total, densities, unit, loss_scale, doubts)

@@ -7,7 +7,7 @@ import numpy as np
 
 from flower_raco.analysis import Stateful, saved
 from flower_raco.arrays import Floats
-from flower_raco.strategies.raco.survey import FLOOR, Whitened
+from flower_raco.strategies.raco.survey import Whitened
 
 NARROWEST_CLIP = 0.35
 """The clipping norm under much noise, as a share of a typical whitened row's norm.
@@ -98,8 +98,6 @@ class Whitening(Geometry):
     """The whitened rows' covariance. It is less than 1 in directions that the noise hides."""
     reach: Floats = saved("reach")
     """How large each whitened feature is in a rare row, such as one of a rare category."""
-    directions: float = saved("directions", 1.0)
-    """How many directions of the features stand above the noise, and so can be fitted."""
 
     def __init__(self, outputs: int, width: int) -> None:
         """Start as the features' own space, for a model with so many logits and features."""
@@ -112,9 +110,6 @@ class Whitening(Geometry):
         """Take the basis that the survey gave, and the mean row by which it centres."""
         self.basis, self.covariance, self.reach, self._floor = found
         self.mean, self.row_norm = mean, math.sqrt(found.covariance.trace() + found.reach[-1] ** 2)
-        # A variance v counts for v / (v + the noise's largest eigenvalue), and the constant for 1.
-        kept = np.linalg.eigvalsh(found.covariance).clip(0, 1)
-        self.directions = float((kept / (kept + (1 - kept) / FLOOR)).sum()) + 1
 
     def clip(self, noise: float) -> float:
         """The default clipping norm. The floor tells the noise here, and each logit adds to it."""

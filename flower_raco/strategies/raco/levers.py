@@ -95,9 +95,8 @@ class Levers:
         small = PRICE_OF_A_SHIFT * (extents.leeway - 1).clip(0, 1) * self.is_shifting
         of_mean = np.tensordot(is_kin * weights[:, None], shapes, 1)
         apart = np.where(self.is_shifting, PRICE_OF_A_LAG, 1.0)
-        self.each = Pull(
-            small[:, None, None] * shapes + apart[:, None, None] * (shapes - of_mean), shifts
-        )
+        prices = small[:, None, None] * shapes + apart[:, None, None] * (shapes - of_mean)
+        self.each = Pull(prices, shifts)
         """What each line does for each unit of its position."""
 
     @property

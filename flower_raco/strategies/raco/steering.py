@@ -13,6 +13,8 @@ from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.strategies.optimizer import Optimizer
 from flower_raco.strategies.raco.dual import Dual
 
+_STEEPEST_TAIL = 1.5
+"""How much faster than the softmax's own tail a rate is taken to fall at most."""
 _OF_ONE_LOGIT: Floats = np.array([-1.0, 1.0])
 """What two classes gain for each record that their one logit wins."""
 
@@ -31,6 +33,8 @@ class Situation:
     """The slope of the step's softmax at a record whose nearness is 1."""
     loss_scale: float
     """What the Lagrangian is divided by, so that prices do not lengthen the steps."""
+    doubts: Floats | float = 0.0
+    """The deviation of the error in each stratum's rates."""
 
     def counted(self, won: Floats) -> Floats:
         """The change in the histogram if each logit wins this share of each stratum.
@@ -47,7 +51,7 @@ class Situation:
 
     def shifted(self, shifts: Floats) -> Floats:
         """The change in the histogram if the classes' logits rise by these amounts."""
-        return self.counted(self.densities * of_logits(shifts)[..., None, :])
+        return self.counted(self._densities_in_tails * of_logits(shifts)[..., None, :])
 
     def paid(self, prices: Floats) -> Floats:
         """What a record of each stratum adds in price when each logit wins it."""
@@ -56,6 +60,16 @@ class Situation:
         weighted = prices * self.densities
         spared: Floats = (weighted.sum(axis=-1, keepdims=True) - weighted) / self._others
         return prices - spared
+
+    @cached_property
+    def _densities_in_tails(self) -> Floats:
+        """The densities, but no more than a rate near 0 or 1 leaves room for.
+
+        A near count is soft, so in a tail it counts many records that a shift would not flip.
+        """
+        rates = (self.check.mass / self.sizes[:, None]).clip(0, 1)[:, -self.densities.shape[1] :]
+        room = rates * (1 - rates) + np.reshape(self.doubts, (-1, 1))
+        return np.minimum(self.densities, _STEEPEST_TAIL * 4 * self.unit * room + 1e-9)
 
     @cached_property
     def _others(self) -> Floats:
