@@ -154,6 +154,7 @@ def _checkpoint_7(arrays: Arrays) -> Arrays:
         if "geometry.basis" in state:
             mean = state["geometry.mean"] @ state["geometry.basis"]
             added["geometry.covariance"] = np.eye(len(mean)) - np.outer(mean, mean)
+            added |= {"geometry.stiffness": np.ones(1), "geometry.previous": np.zeros((1, 1))}
             added["geometry.reach"] = np.ones(len(mean))
         upgraded |= under(prefix, added)
     return upgraded

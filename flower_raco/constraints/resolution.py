@@ -46,7 +46,7 @@ def deviations(rows: Rows, check: Histogram) -> Floats:
     return result / rows.divisors(values)
 
 
-def aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
+def aims(rows: Rows, check: NoisyHistogram, cushion: Floats | float) -> Floats:
     """The limit that training sets itself on each line."""
     margins: Floats = np.minimum(DEVIATIONS * deviations(rows, check) + cushion, room(rows))
     return rows.bound - rows.sign * (margins + _optimism(rows, check))

@@ -57,7 +57,7 @@ def test_without_noise_the_auc_is_scikit_learns(make):
     assert auc_of(run, rows) == pytest.approx(theirs, abs=0.005)
 
 
-def test_without_noise_uneven_classes_have_scikit_learns_mean_recall():
+def test_without_noise_uneven_classes_have_scikit_learns_mean_recall_and_meet_a_floor():
     rng, shares = np.random.default_rng(2), 0.6 ** np.arange(10)
     labels = rng.choice(10, 6000, p=shares / shares.sum())
     numbers = pd.DataFrame(rng.normal(size=(10, 8))[labels] + rng.normal(size=(6000, 8)))
@@ -67,6 +67,10 @@ def test_without_noise_uneven_classes_have_scikit_learns_mean_recall():
     theirs = LogisticRegression(max_iter=1000).fit(numbers, labels).predict(numbers)
     recalls = [balanced_accuracy_score(labels, each) for each in (ours, theirs)]
     assert recalls[0] == pytest.approx(recalls[1], abs=0.03)
+    floor = {"kind": "recall", "bound": 0.6, "on": "records"}
+    floored = fit(job_for(rows, floor, epsilon=math.inf), rows).predict(rows)["prediction"]
+    least = [(each == labels).groupby(labels).mean().min() for each in (ours, floored)]
+    assert least[0] < 0.6 <= least[1]
 
 
 @pytest.mark.parametrize("epsilon", [0.1, 1.0])

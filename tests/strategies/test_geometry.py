@@ -48,6 +48,23 @@ def test_a_rare_class_steps_further_until_the_noise_in_a_logit_reaches_its_limit
     assert (5.0 * space.pace.ravel() * 0.022 * space.row_norm) == pytest.approx([0.11, 0.22])
 
 
+def test_a_gradient_that_turns_back_halves_the_step_until_it_goes_on_again():
+    def at(agreement):
+        return np.array([agreement, math.sqrt(1 - agreement**2), 0, 0])
+
+    space, ahead = space_with(outputs=2), np.array([at(1), at(1)])
+    space.watch(ahead, 0.0)
+    space.watch(np.array([at(-0.31), at(-0.29)]), 0.0)
+    space.set_pace(np.ones(2), noise=0.0, rate=1.0)
+    assert space.pace.ravel() == pytest.approx([0.5, 1])
+    space.previous, space.stiffness = ahead, np.array([2.0, 2.0])
+    space.watch(np.array([at(0.71), at(0.69)]), 0.0)
+    assert space.stiffness == pytest.approx([1.4, 2])
+    space.previous = ahead
+    space.watch(-ahead, 0.5)  # Four entries of such noise explain all of this turn.
+    assert space.stiffness == pytest.approx([1.4, 2])
+
+
 def test_a_step_moves_no_class_and_no_feature_too_far():
     space = space_with(outputs=3, reach=(30, 1, 1, 1))
     space.set_pace(np.full(3, 2.0), noise=0.0, rate=2.0)

@@ -129,10 +129,14 @@ class Dual(Stateful):
 def _aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
     """The limit that training sets itself on each line.
 
+    The cushion is at least one record, since a rare label's rate moves in such steps.
+
     Undeclared rows that are too few for a verdict may lie one deviation past the bound. So their
     noise seldom steers the model, while a plain gap is closed until no check shows it.
     """
-    aims = resolution.aims(rows, check, cushion)
+    sizes = np.maximum(rows.sizes(check.mass[rows.partition.span]), 1)
+    one_record = (rows.uses / sizes).max(axis=1)
+    aims = resolution.aims(rows, check, np.maximum(cushion, one_record))
     is_left_out = rows.lines_using(undeclared.too_few_for_a_margin(rows, check))
     if not is_left_out.any():
         return aims

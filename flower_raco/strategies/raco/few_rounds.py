@@ -169,6 +169,7 @@ class FewRoundRaCO(ClippedDescent):
         """Set the step's length for a gradient with this noise, and return it within limits."""
         if not (isinstance(self.geometry, Whitening) and self.settings.is_paced):
             return gradient
+        self.geometry.watch(gradient, noise)
         self.geometry.set_pace(self._curvatures, noise, self.settings.learning_rate)
         return self.geometry.limited(gradient, self.settings.learning_rate)
 

@@ -27,6 +27,10 @@ A rare class's curvature grows many times over along such a move, so a longer on
 """
 LONGEST_MOVE_OF_A_FEATURE = 3.0
 """The most that one gradient moves any row's logit through one feature, such as a rare category."""
+SWING, STEADY = -0.3, 0.7
+"""The agreement between two gradients below which a step overshot, and above which it did not."""
+STIFFENING, RELAXING = 2.0, 0.7
+"""The factors on a logit's curvature after each of those. It rises faster, since swings do harm."""
 NARROWING_NOISE = 5e-4
 """Without whitening, the noise at which the norm begins to narrow: 8,000 rows at epsilon 1."""
 _WIDEST_UNWHITENED_CLIP = 0.8
@@ -98,11 +102,16 @@ class Whitening(Geometry):
     """The whitened rows' covariance. It is less than 1 in directions that the noise hides."""
     reach: Floats = saved("reach")
     """How large each whitened feature is in a rare row, such as one of a rare category."""
+    stiffness: Floats = saved("stiffness")
+    """For each logit, how many times its expected curvature the steps have shown it to have."""
+    previous: Floats = saved("previous")
+    """The last step's gradient."""
 
     def __init__(self, outputs: int, width: int) -> None:
         """Start as the features' own space, for a model with so many logits and features."""
         self.basis, self.mean = np.eye(width), np.eye(1, width, width - 1)[0]
         self.covariance, self.reach = np.zeros((0, 0)), np.ones(width)
+        self.stiffness, self.previous = np.ones(1), np.zeros((1, 1))
         self._outputs, self._floor = outputs, 1.0
         self.pace = 1 / min(outputs, 2)  # A gap between two logits moves twice as far as one does.
 
@@ -116,6 +125,21 @@ class Whitening(Geometry):
         calm = WIDENING_FLOOR / (self._floor * math.sqrt(self._outputs))
         return NARROWEST_CLIP * math.pow(1 + calm, _WIDENING_POWER) * self.row_norm
 
+    def watch(self, gradient: Floats, noise: float) -> None:
+        """Stiffen each logit whose gradient has turned back, and relax one whose gradient goes on.
+
+        A rare class's curvature along its own rows is many times its share, so its steps can swing.
+
+        Args:
+            gradient: The step's mean gradient.
+            noise: The deviation of the noise in each of its entries. A step along noise turns the
+                next gradient back too, which is no swing.
+        """
+        product = (gradient * self.previous).sum(axis=1) + gradient.shape[1] * noise**2
+        agreement = 2 * product / ((gradient**2 + self.previous**2).sum(axis=1) + 1e-30)
+        factors = np.select([agreement < SWING, agreement > STEADY], [STIFFENING, RELAXING], 1.0)
+        self.stiffness, self.previous = np.maximum(self.stiffness * factors, 1), gradient
+
     def set_pace(self, curvatures: Floats, noise: float, rate: float) -> None:
         """Make each logit's step one over its curvature, but no longer than the noise allows.
 
@@ -124,7 +148,9 @@ class Whitening(Geometry):
             noise: The deviation of the noise in each entry of the step's mean gradient.
             rate: The learning rate.
         """
-        self.pace = 1 / (curvatures[:, None] + rate * noise * self.row_norm / LOGIT_NOISE)
+        self.pace = 1 / (
+            (self.stiffness * curvatures)[:, None] + rate * noise * self.row_norm / LOGIT_NOISE
+        )
 
     def limited(self, gradient: Floats, rate: float) -> Floats:
         """The gradient, cut so that a step of this learning rate moves no logit too far."""
