@@ -220,7 +220,7 @@ class FewRoundRaCO(ClippedDescent):
         if isinstance(self.geometry, Whitening):
             unit = schema.radius**2 / self.total
             sigma = self.plan.sigma(release, "moments") / self.plan.count_of(release) ** 0.5
-            found = whiten(schema, row, unit * sums["moments"], unit * sigma, evenness)
+            found = whiten(schema, row, unit * sums["moments"], unit * sigma, evenness, self.total)
             self.geometry.adopt(found, row.mean(schema))
         if self.layout.is_untrained:
             self._start_at_the_shares()

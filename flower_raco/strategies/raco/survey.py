@@ -18,6 +18,14 @@ that the noise hides would be stretched until the steps along it swing.
 """
 LEAST_FLOOR = 1e-7
 """The floor without noise. It stretches by up to 3,000, which the sites' arithmetic allows."""
+DAMPING_ROWS = 150
+"""Without noise, each slot's and hat's variance is raised as if so many more rows had it.
+
+The few steps then hold back a rare category's effect about as scikit-learn's usual ridge penalty
+does. Otherwise a small table would get a worse model from a larger budget.
+"""
+_DAMPING_OF_NOISE = 3.0
+"""How many times the floor is taken off that rise. Noise shortens the steps as well."""
 _ROUNDING_VARIANCE = 1e-9
 """A variance that the sites' rounding of features to 16 bits can account for."""
 _USUAL_SPREAD = 0.3
@@ -45,7 +53,12 @@ class Whitened(NamedTuple):
 
 
 def whiten(
-    schema: Schema, row: TypicalRow, moments: Floats, sigma: float, evenness: float
+    schema: Schema,
+    row: TypicalRow,
+    moments: Floats,
+    sigma: float,
+    evenness: float,
+    total: float = math.inf,
 ) -> Whitened:
     """Find the basis under which the features are centred, and their covariance is about 1.
 
@@ -59,6 +72,7 @@ def whiten(
         moments: The noisy mean of x xT over the rows x.
         sigma: The deviation of the noise in each of its entries.
         evenness: How even the classes are, from near 0 up to 1 for two of equal size.
+        total: The released number of records.
     """
     mean, filling = row.mean(schema), _filling(schema, row)
     is_hat, is_used = np.zeros(schema.width, bool), ~row.is_unused
@@ -73,17 +87,19 @@ def whiten(
 
     lines, hats = np.flatnonzero(is_used & ~is_hat), np.flatnonzero(is_hat)
     floor = max(FLOOR * largest_noise(sigma, len(lines)), LEAST_FLOOR)
-    stretch = np.diag(np.where(row.is_unused, floor**-0.5, (1 + floor) ** -0.5))
-    root = stretch[np.ix_(lines, lines)] = _inverse_root(covariance[np.ix_(lines, lines)], floor)
+    damping = max(DAMPING_ROWS / total - _DAMPING_OF_NOISE * floor, 0) * (_slots(schema) | is_hat)
+    damped = covariance + np.diag(damping)
+    stretch = np.diag((~row.is_unused + damping + floor) ** -0.5)
+    root = stretch[np.ix_(lines, lines)] = _inverse_root(damped[np.ix_(lines, lines)], floor)
     across = covariance[np.ix_(lines, hats)]
     explained = root @ (root @ across)
-    bends = _inverse_root(covariance[np.ix_(hats, hats)] - across.T @ explained, floor)
+    bends = _inverse_root(damped[np.ix_(hats, hats)] - across.T @ explained, floor)
     bends /= math.sqrt(_HATS_SHORTENING[0] + _HATS_SHORTENING[1] * floor / evenness)
     stretch[np.ix_(hats, hats)], stretch[np.ix_(lines, hats)] = bends, -explained @ bends
 
     basis = filling @ stretch
     basis[-1, :-1] = -mean[:-1] @ basis[:-1, :-1]
-    reach = _reach(schema, mean, np.sqrt(covariance.diagonal() + floor))
+    reach = _reach(schema, mean, np.sqrt(damped.diagonal() + floor))
     reach[-1] = basis[-1, -1]
     return Whitened(basis, stretch.T @ covariance @ stretch, reach, floor)
 
@@ -91,6 +107,15 @@ def whiten(
 def largest_noise(sigma: float, width: int) -> float:
     """The largest eigenvalue of the noise in so many features' symmetric moments."""
     return sigma * math.sqrt(2 * width)
+
+
+def _slots(schema: Schema) -> Mask:
+    """Which features are a category's, that of undeclared cells, or an indicator."""
+    is_slot = np.zeros(schema.width, bool)
+    for name, slot in schema.slots.items():
+        is_slot[slot] = bool(schema.columns[name].categories)
+    is_slot[list(schema.indicators.values())] = True
+    return is_slot
 
 
 def _reach(schema: Schema, mean: Floats, deviations: Floats) -> Floats:
