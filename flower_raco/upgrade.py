@@ -149,12 +149,15 @@ def _checkpoint_7(arrays: Arrays) -> Arrays:
         if "dual.prices" in state:
             none = np.zeros(state["dual.prices"].shape[1])
             added |= {"dual.shifts": none, "inherited_shifts": none}
+            added["dual.inherited"] = np.zeros_like(state["dual.multipliers"])
+            added["dual.firmness"] = np.asarray(0.0)
             sums = dict.fromkeys(("wanted", "noise", "sampling"), np.zeros((1, 1)))
             added |= under("curves", sums)
         if "geometry.basis" in state:
             mean = state["geometry.mean"] @ state["geometry.basis"]
             added["geometry.covariance"] = np.eye(len(mean)) - np.outer(mean, mean)
             added |= {"geometry.stiffness": np.ones(1), "geometry.previous": np.zeros((1, 1))}
+            added["geometry.directions"] = np.asarray(state["geometry.row_norm"] ** 2)
             added["geometry.reach"] = np.ones(len(mean))
         upgraded |= under(prefix, added)
     return upgraded

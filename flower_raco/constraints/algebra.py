@@ -179,6 +179,11 @@ class Rows(Rates):
         return bool(self.uses.sum(axis=1).max() > 1)
 
     @property
+    def counts_predictions(self) -> bool:
+        """Whether any rate's denominator depends on the predictions, as a precision's does."""
+        return bool(np.ptp(self.among, axis=-1).any())
+
+    @property
     def uses(self) -> Mask:
         """Which rates each line depends on."""
         uses: Mask = (self.weights != 0) | (self.over != 0)

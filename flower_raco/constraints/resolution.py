@@ -29,12 +29,8 @@ def room(rows: Rows) -> float:
     """
     perfect = rows.reach[0] if rows.sign > 0 else rows.reach[1]
     is_gap = rows.compares and rows.reach[0] == 0
-    share = 0.25 if _counts_predictions(rows) else 0.7 if is_gap else 0.5
+    share = 0.25 if rows.counts_predictions else 0.7 if is_gap else 0.5
     return share * abs(rows.bound - perfect)
-
-
-def _counts_predictions(rows: Rows) -> bool:
-    return bool(np.ptp(rows.among, axis=-1).any())
 
 
 def deviations(rows: Rows, check: Histogram) -> Floats:
@@ -93,7 +89,7 @@ def smallest_group(
     per_record = np.linalg.norm(check.errors(rows.of), axis=1)
     if (rows.over != 0).any():
         counted = "records predicted as the class"
-    elif _counts_predictions(rows):
+    elif rows.counts_predictions:
         counted = "predictions of the class"
     elif rows.among[..., 0].reshape(len(rows.rates), -1, rows.partition.labels).all(-1).any():
         counted = "records"

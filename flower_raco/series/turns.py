@@ -106,7 +106,9 @@ class InTurn(Algorithm):
 
     @property
     def freedom(self) -> float:
-        return self.current.freedom
+        """Trials of one strategy share a survey, and so their freedom. Others get the most."""
+        kinds = {type(trial.job.strategy) for trial in self._series.trials}
+        return self.current.freedom if len(kinds) == 1 else super().freedom
 
     @property
     def chosen(self) -> int:

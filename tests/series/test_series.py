@@ -95,6 +95,16 @@ def test_a_stopped_series_resumes_to_the_same_result(act, stop, tmp_path, monkey
     pd.testing.assert_frame_equal(resumed.history, whole.history)
 
 
+def test_the_allowance_for_overfitting_does_not_depend_on_the_order_of_a_searchs_variants():
+    recall = {"kind": "recall", "bound": 0.5}
+    asked = job(recall, strategy={"steps": 4, "sample_rate": 1.0}, epsilon=float("inf"))
+    first, second = (
+        tune(asked, table(500), {"strategy.variant": variants}).report["constraints"][0]["interval"]
+        for variants in (["default", "published"], ["published", "default"])
+    )
+    assert first == pytest.approx(second)
+
+
 def test_variants_and_floors_work_too():
     rows, recall = table(), {"kind": "recall", "bound": 0.8}
     found = tune(

@@ -13,6 +13,7 @@ from torch import nn
 
 from flower_raco import fit
 from flower_raco.models.choice import ModelChoice
+from flower_raco.strategies.raco.geometry import Whitening
 
 from helpers import job, table
 
@@ -71,6 +72,45 @@ def test_without_noise_uneven_classes_have_scikit_learns_mean_recall_and_meet_a_
     floored = fit(job_for(rows, floor, epsilon=math.inf), rows).predict(rows)["prediction"]
     least = [(each == labels).groupby(labels).mean().min() for each in (ours, floored)]
     assert least[0] < 0.6 <= least[1]
+
+
+def test_without_noise_rare_categories_are_held_back_as_by_scikit_learns_penalty():
+    def coded(count, seed):
+        return made_up(count, seed).assign(code=np.random.default_rng(seed).choice(100, count))
+
+    rows, new, codes = coded(400, 0), coded(5000, 99), {"code": {"categories": list(range(100))}}
+    run = fit(job_for(rows, epsilon=math.inf, columns=codes), rows)
+
+    def auc_of_peer(**settings):
+        peer = LogisticRegression(max_iter=1000, **settings).fit(run.encode(rows), rows["y"])
+        return roc_auc_score(new["y"], peer.decision_function(run.encode(new)))
+
+    assert auc_of_peer(C=1e4) + 0.05 < auc_of_peer() < auc_of(run, new) + 0.005
+
+
+def test_sampled_steps_are_not_taken_for_swings(monkeypatch):
+    seen, set_pace = [], Whitening.set_pace
+
+    def noted(space, *given):
+        seen.append(space.stiffness.item())
+        set_pace(space, *given)
+
+    monkeypatch.setattr(Whitening, "set_pace", noted)
+    rows = made_up(5000)
+    fit(job_for(rows, epsilon=math.inf, strategy={"sample_rate": 0.05, "steps": 100}), rows, seed=0)
+    assert np.median(seen) < 4
+
+
+@pytest.mark.parametrize("count", [1500, 4000])
+def test_a_start_keeps_its_floor_where_the_new_positives_are_too_few_to_measure_it(count):
+    first, floor = made_up(10_000, bias=-5.6), {"kind": "recall", "bound": 0.8}
+    earlier = fit(job_for(first, floor, epsilon=3.0), first, seed=0)
+    before = earlier.predict(first)["prediction"].mean()
+    for seed in range(3):
+        later = fit(job_for(first, floor), made_up(count, 3, bias=-5.6), seed=seed, start=earlier)
+        flagged = later.predict(first)["prediction"]
+        assert flagged[first["y"] == 1].mean() >= 0.8
+        assert flagged.mean() == pytest.approx(before, abs=0.1)
 
 
 @pytest.mark.parametrize("epsilon", [0.1, 1.0])

@@ -15,7 +15,7 @@ from helpers import job
 def space_with(floor=1.0, outputs=1, reach=(1, 1, 1, 1)):
     """Whitened rows with a norm of 2."""
     space, found = Whitening(outputs, 4), (np.eye(4), np.diag([1.0, 1, 1, 0]), np.array(reach))
-    space.adopt(Whitened(*found, floor), np.eye(4)[-1])
+    space.adopt(Whitened(*found, floor, 4.0), np.eye(4)[-1])
     return space
 
 
@@ -63,6 +63,9 @@ def test_a_gradient_that_turns_back_halves_the_step_until_it_goes_on_again():
     space.previous = ahead
     space.watch(-ahead, 0.5)  # Four entries of such noise explain all of this turn.
     assert space.stiffness == pytest.approx([1.4, 2])
+    for turn in range(9):
+        space.watch((-1) ** turn * ahead, 0.0)
+    assert space.stiffness == pytest.approx([100, 100])
 
 
 def test_a_step_moves_no_class_and_no_feature_too_far():

@@ -1,5 +1,7 @@
 """Each part of the default variant's step, on numbers that can be worked by hand."""
 
+import math
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -150,11 +152,38 @@ def test_a_rate_among_all_labels_shifts_further_and_sends_no_price():
     np.testing.assert_allclose(dual.prices, 0, atol=1e-12)
 
 
-def levers_for(slopes, groups, leeway, can_shift=True):
+@pytest.mark.parametrize(
+    ("recall", "sigma", "closed"),
+    [(0.69, 10, 0.0), (0.6, 10, 0.0875), (0.9, 10, 0.0), (1.0, 10, -0.0875), (0.6, 4, 0.15)],
+)
+def test_a_starts_multiplier_moves_only_for_an_excess_that_is_clear(recall, sigma, closed):
+    """A sigma of 10 is a deviation of 0.1 in 100 positives' recall, and the aim is capped at 0.8.
+
+    That cuts 0.15 off a full margin, of which a firmness of 0.75 doubts 0.1125. With a sigma of 4
+    nothing is doubted, and the aim is 0.6 + 3.5 * 0.04 + 0.01.
+    """
+    _, strata, rows = parts_for({"kind": "recall", "bound": 0.6, "on": "records"})
+    mass = np.array([[900.0, 0], [100 - 100 * recall, 100 * recall]])
+    check = NoisyHistogram(mass, 2**0.5 * sigma, 0)
+    dual = Dual(rows, strata.shape, can_shift=True)
+    dual.inherit(np.array([math.e**2 - 1]), 0.75, check)
+
+    def answer(pull):  # Each unit of a shift wins all of the positives.
+        return np.diff(pull.shifts)[:, None] * [[0, 0], [-100, 100]]
+
+    dual.ascend(check, 0 * mass, answer, Caution(0.7, 1, 0, 0))
+    assert np.diff(dual.shifts) - 2 == pytest.approx(0.7 * closed / 1.02, abs=1e-9)
+
+
+def test_a_line_moves_the_right_way_whatever_its_noisy_slopes_say():
+    moves = solve_in_box(np.array([[-1.0]]), np.ones(1), -np.ones(1), np.ones(1))
+    assert moves == pytest.approx(1 / 1.02)
+
+
+def levers_for(slopes, groups, leeway, can_shift=True, counts_predictions=False):
     count = len(slopes)
-    extents = Extents(
-        np.zeros(count), np.array(groups), np.full(count, leeway), np.ones(count, bool)
-    )
+    flags = np.ones(count, bool), np.full(count, counts_predictions)
+    extents = Extents(np.zeros(count), np.array(groups), np.full(count, leeway), *flags)
     return Levers(np.array(slopes, float), extents, can_shift)
 
 
@@ -164,6 +193,7 @@ def test_only_a_line_that_favours_one_class_for_nearly_everyone_shifts():
     assert not levers_for(parity, [1.0], 5).is_shifting
     assert not levers_for(recall, [0.89], 5).is_shifting
     assert not levers_for(recall, [1.0], 5, can_shift=False).is_shifting
+    assert not levers_for(recall, [1.0], 5, counts_predictions=True).is_shifting
 
 
 def test_floors_on_a_rare_label_in_each_group_shift_by_their_mean_and_price_the_rest():

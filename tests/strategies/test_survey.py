@@ -95,6 +95,7 @@ def test_a_correlation_within_the_noise_is_dropped_and_the_floor_limits_the_stre
     space = Whitening(1, 3)
     space.adopt(found, np.eye(3)[-1])
     assert space.row_norm**2 == pytest.approx(2 * 0.31 / 0.354 + 1 / 1.044)
+    assert space.directions == pytest.approx(space.row_norm**2)
 
 
 def test_a_correlation_above_the_noise_is_kept_in_part():
@@ -119,3 +120,18 @@ def test_hats_are_shorter_under_more_noise_and_for_uneven_classes():
     ratio = (1.5 + 4 * even.floor) / (1.5 + 40 * even.floor)
     np.testing.assert_allclose(uneven.basis[1:-1, 1:-1], ratio**0.5 * even.basis[1:-1, 1:-1])
     assert not even.basis[1:-1, 0].any()  # The straight line's weight moves no hat.
+
+
+@pytest.mark.parametrize(
+    ("sigma", "rise"), [(0.0, 0.5), (0.2, 0.5 - 3 * 0.22 * 0.2 * 6**0.5), (1, 0)]
+)
+def test_a_slot_is_damped_as_if_150_more_rows_had_it_unless_noise_does_that(sigma, rise):
+    schema = schema_of(indicators=False, x=NUMBER, c={"categories": ["a", "b"]})
+    rows = table(300).assign(x=np.resize([-0.5, 0.5], 300), c=np.repeat(["a", "b"], 150))
+    features = np.asarray(encode(rows, schema).inputs)
+    row, moments = typical_row(schema, features.mean(axis=0), 1e-9), features.T @ features / 300
+    few, many = (whiten(schema, row, moments, sigma, 1.0, total) for total in (300, math.inf))
+    assert few.basis[0, 0] == pytest.approx(many.basis[0, 0])
+    assert few.directions == pytest.approx(many.directions)
+    stretch = few.basis[1, 1] - few.basis[1, 2]  # Along a less b, whose variance is a half.
+    assert stretch**-2 == pytest.approx(0.5 + few.floor + rise)

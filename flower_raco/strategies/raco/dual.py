@@ -6,17 +6,18 @@ a change of prices, and solves for the moves of the multipliers at which
     effects @ moves = closing * excess + the change in the excess that is coming anyway
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from flower_raco.analysis import Stateful, saved
-from flower_raco.arrays import Floats, Ints
+from flower_raco.arrays import Floats, Ints, Mask
 from flower_raco.constraints import resolution, undeclared
 from flower_raco.constraints.algebra import Rows
 from flower_raco.constraints.histogram import NoisyHistogram
-from flower_raco.strategies.raco.lagrangian import Linearised, line_count
+from flower_raco.strategies.raco.lagrangian import Linearised, by_constraint, line_count
 from flower_raco.strategies.raco.levers import Extents, Levers, Pull
 
 RIDGE = 0.02
@@ -45,6 +46,15 @@ class Caution(NamedTuple):
         return self.gap_cushion if rows.compares else self.cushion
 
 
+class Tether(NamedTuple):
+    """What holds lines where a start had them."""
+
+    home: Floats
+    """The move that would bring each line back there."""
+    grip: Floats
+    """How much of its wanted effect each line forgoes to stay there."""
+
+
 class Dual(Stateful):
     """The constraints' multipliers, and the prices that follow from them.
 
@@ -56,6 +66,10 @@ class Dual(Stateful):
     prices: Floats = saved("prices")
     shifts: Floats = saved("shifts")
     """What the multipliers add to each class's logit."""
+    inherited: Floats = saved("inherited")
+    """The multipliers with which the start ended. They are 0 without one."""
+    firmness: float = saved("firmness", 0.0)
+    """The say that the start's records have, from 0 to 1."""
 
     def __init__(
         self, constraints: Sequence[Rows], shape: tuple[int, int], can_shift: bool = False
@@ -69,7 +83,18 @@ class Dual(Stateful):
         """
         self._constraints, self._can_shift = constraints, can_shift
         self.multipliers, self.prices = np.zeros(line_count(constraints)), np.zeros(shape)
-        self.shifts = np.zeros(shape[1])
+        self.shifts, self.inherited = np.zeros(shape[1]), np.zeros_like(self.multipliers)
+
+    def inherit(self, multipliers: Floats, firmness: float, check: NoisyHistogram) -> None:
+        """Begin at a start's multipliers, and leave them only for a clear excess or clear room.
+
+        Args:
+            multipliers: Each line's multiplier at the end of the earlier run, or 0.
+            firmness: The say that the earlier records have, from 0 to 1.
+            check: The present histogram, with the noise that the final check will have.
+        """
+        self.multipliers, self.inherited, self.firmness = multipliers, multipliers, firmness
+        self.reprice(check)
 
     def reprice(self, check: NoisyHistogram) -> None:
         """Find the prices and shifts of multipliers that were set from outside."""
@@ -111,7 +136,9 @@ class Dual(Stateful):
         reach = caution.stride * levers.reach(held)
         low = -np.minimum(held, reach)
         high = np.clip(levers.caps - held, low, reach)
-        moves = solve_in_box(effects, wanted[lines] / levers.widest, low, high)
+        grip = caution.closing * self._doubts(check, aims)[lines] / levers.widest
+        home = levers.positions(self.inherited[lines]) - held
+        moves = solve_in_box(effects, wanted[lines] / levers.widest, low, high, Tether(home, grip))
         self._set(lines, levers, held + moves)
         return levers.pulled(moves)
 
@@ -122,8 +149,27 @@ class Dual(Stateful):
         self.prices, self.shifts = levers.pulled(positions)
 
     def _extents(self, check: NoisyHistogram) -> Extents:
-        each = [extents_of(rows, check, at) for at, rows in enumerate(self._constraints)]
+        inherited = by_constraint(self._constraints, self.inherited)
+        each = [
+            extents_of(rows, check, at, inherited[at] > 0)
+            for at, rows in enumerate(self._constraints)
+        ]
         return Extents(*map(np.concatenate, zip(*each, strict=True)))
+
+    def _doubts(self, check: NoisyHistogram, aims: list[Floats]) -> Floats:
+        """How much of each line's excess is too doubtful to move it from where the start had it.
+
+        It follows the part of a full margin that the aim has no room for. So it is 0 where the new
+        records are enough for a verdict.
+        """
+        if not self.inherited.any():
+            return self.inherited
+        doubts = []
+        for rows, aim in zip(self._constraints, aims, strict=True):
+            margin = resolution.DEVIATIONS * resolution.deviations(rows, check)
+            doubt = self.firmness * np.maximum(margin - np.abs(aim - rows.bound), 0)
+            doubts.append(np.where(_may_be_empty(rows, check), np.inf, doubt))
+        return np.where(self.inherited > 0, np.concatenate(doubts), 0.0)
 
 
 def _aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
@@ -143,36 +189,58 @@ def _aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
     return np.where(is_left_out, rows.bound + rows.sign * resolution.deviations(rows, check), aims)
 
 
-def extents_of(rows: Rows, check: NoisyHistogram, constraint: int = 0) -> Extents:
+def extents_of(
+    rows: Rows, check: NoisyHistogram, constraint: int = 0, is_inherited: Mask | bool = False
+) -> Extents:
     """Whom each of a constraint's lines is about.
 
     Args:
         rows: The constraint.
         check: The present histogram, with the noise that the final check will have.
         constraint: The constraint's index among the job's.
+        is_inherited: Which lines have a start's multiplier, and keep it if a group may be empty.
     """
     partition, count = rows.partition, len(rows.lines)
     sizes, strata = check.mass[partition.span].sum(axis=1), rows.among.any(axis=2)
-    counted = strata @ sizes
-    may_be_empty = counted <= EMPTY * check.size_sigma * np.sqrt(strata.sum(axis=1)) + 0.5
-    may_be_empty |= undeclared.ignored(rows, check)
     groups = strata.reshape(len(rows.rates), -1, partition.labels).any(axis=2)
     in_groups = groups @ sizes.reshape(-1, partition.labels).sum(axis=1)
-    rarity = in_groups / np.maximum(counted, 0.5)
+    rarity = in_groups / np.maximum(strata @ sizes, 0.5)
+    is_priced = ~_may_be_empty(rows, check) | is_inherited
     return Extents(
         np.full(count, constraint),
         (rows.uses * in_groups).max(axis=1) / sizes.sum(),
-        np.where(rows.lines_using(may_be_empty), 0.0, (rows.uses * rarity).max(axis=1)),
+        is_priced * (rows.uses * rarity).max(axis=1),
         np.full(count, rows.reads_label),
+        np.full(count, rows.counts_predictions),
     )
 
 
-def solve_in_box(effects: Floats, wanted: Floats, low: Floats, high: Floats) -> Floats:
-    """The moves within their limits whose effects come nearest to those wanted."""
-    effects = effects + np.diag(RIDGE * np.diag(effects) + 1e-12)
-    moves = np.zeros(len(wanted))
+def _may_be_empty(rows: Rows, check: NoisyHistogram) -> Mask:
+    """Which lines depend on a group that the noise does not tell from an empty one."""
+    sizes, strata = check.mass[rows.partition.span].sum(axis=1), rows.among.any(axis=2)
+    is_small = strata @ sizes <= EMPTY * check.size_sigma * np.sqrt(strata.sum(axis=1)) + 0.5
+    return rows.lines_using(is_small | undeclared.ignored(rows, check))
+
+
+def solve_in_box(
+    effects: Floats, wanted: Floats, low: Floats, high: Floats, tether: Tether | None = None
+) -> Floats:
+    """The moves within their limits whose effects come nearest to those wanted.
+
+    Args:
+        effects: What a unit of each line's move, by column, takes off each line's excess, by row.
+            A line is taken to lessen its own excess, even if noisy slopes say otherwise.
+        wanted: What should be taken off each excess.
+        low: The least that each line may move.
+        high: The most that each line may move.
+        tether: What holds the lines where a start had them, if anything does.
+    """
+    moves, effects = np.zeros(len(wanted)), effects.copy()
+    np.fill_diagonal(effects, (1 + RIDGE) * np.abs(effects.diagonal()) + 1e-12)
+    home, grip = tether or np.zeros((2, len(wanted)))
     for _ in range(_SWEEPS):
         for line, row in enumerate(effects):
-            best = moves[line] + (wanted[line] - row @ moves) / row[line]
+            away = moves[line] + (wanted[line] - row @ moves) / row[line] - home[line]
+            best = home[line] + math.copysign(max(abs(away) - grip[line] / row[line], 0), away)
             moves[line] = min(max(best, low[line]), high[line])
     return moves

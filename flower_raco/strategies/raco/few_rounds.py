@@ -82,7 +82,7 @@ class FewRoundRaCO(ClippedDescent):
         """Directions of the features that the noise hides cannot be fitted, and do not count."""
         if not isinstance(self.geometry, Whitening):
             return super().freedom
-        return self.plan.data.outputs * self.geometry.row_norm**2
+        return self.plan.data.outputs * self.geometry.directions
 
     @property
     def share(self) -> float:
@@ -169,7 +169,10 @@ class FewRoundRaCO(ClippedDescent):
         """Set the step's length for a gradient with this noise, and return it within limits."""
         if not (isinstance(self.geometry, Whitening) and self.settings.is_paced):
             return gradient
-        self.geometry.watch(gradient, noise)
+        # A sample's gradient also strays from that of all the records.
+        left_out = 1 / self.plan.release(Role.STEP).sample_rate - 1
+        sampling = self.share**2 * left_out * self._curvatures / 4 / self.total
+        self.geometry.watch(gradient, np.sqrt(noise**2 + sampling))
         self.geometry.set_pace(self._curvatures, noise, self.settings.learning_rate)
         return self.geometry.limited(gradient, self.settings.learning_rate)
 
@@ -227,8 +230,8 @@ class FewRoundRaCO(ClippedDescent):
         self.clipper = Clipper(self.settings, self._first_clip(evenness))
         if self.inheritance:
             left, names = self.inheritance.multipliers, line_names(self.constraints)
-            self.dual.multipliers = np.array([left.get(name, 0.0) for name in names])
-            self.dual.reprice(self._check(self.sizes[:, None] * self.tracker.rates))
+            check = self._check(self.sizes[:, None] * self.tracker.rates)
+            self.dual.inherit(np.array([left.get(n, 0.0) for n in names]), 1 - self.share, check)
             self.inherited_shifts = self.dual.shifts
 
     def _first_clip(self, evenness: float) -> float:

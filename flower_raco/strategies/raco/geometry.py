@@ -26,11 +26,13 @@ LONGEST_MOVE = 1.5
 A rare class's curvature grows many times over along such a move, so a longer one overshoots.
 """
 LONGEST_MOVE_OF_A_FEATURE = 3.0
-"""The most that one gradient moves any row's logit through one feature, such as a rare category."""
+"""The most that one gradient moves a row's logit through one rare category or flag."""
 SWING, STEADY = -0.3, 0.7
 """The agreement between two gradients below which a step overshot, and above which it did not."""
 STIFFENING, RELAXING = 2.0, 0.7
 """The factors on a logit's curvature after each of those. It rises faster, since swings do harm."""
+MOST_STIFFNESS = 100.0
+"""Where those factors stop. Once a model has settled, mere rounding turns its gradient back."""
 NARROWING_NOISE = 5e-4
 """Without whitening, the noise at which the norm begins to narrow: 8,000 rows at epsilon 1."""
 _WIDEST_UNWHITENED_CLIP = 0.8
@@ -102,6 +104,8 @@ class Whitening(Geometry):
     """The whitened rows' covariance. It is less than 1 in directions that the noise hides."""
     reach: Floats = saved("reach")
     """How large each whitened feature is in a rare row, such as one of a rare category."""
+    directions: float = saved("directions", 1.0)
+    """How many directions of the features stand above the noise, and so can be fitted."""
     stiffness: Floats = saved("stiffness")
     """For each logit, how many times its expected curvature the steps have shown it to have."""
     previous: Floats = saved("previous")
@@ -117,7 +121,7 @@ class Whitening(Geometry):
 
     def adopt(self, found: Whitened, mean: Floats) -> None:
         """Take the basis that the survey gave, and the mean row by which it centres."""
-        self.basis, self.covariance, self.reach, self._floor = found
+        self.basis, self.covariance, self.reach, self._floor, self.directions = found
         self.mean, self.row_norm = mean, math.sqrt(found.covariance.trace() + found.reach[-1] ** 2)
 
     def clip(self, noise: float) -> float:
@@ -125,20 +129,21 @@ class Whitening(Geometry):
         calm = WIDENING_FLOOR / (self._floor * math.sqrt(self._outputs))
         return NARROWEST_CLIP * math.pow(1 + calm, _WIDENING_POWER) * self.row_norm
 
-    def watch(self, gradient: Floats, noise: float) -> None:
+    def watch(self, gradient: Floats, noise: Floats | float) -> None:
         """Stiffen each logit whose gradient has turned back, and relax one whose gradient goes on.
 
         A rare class's curvature along its own rows is many times its share, so its steps can swing.
 
         Args:
             gradient: The step's mean gradient.
-            noise: The deviation of the noise in each of its entries. A step along noise turns the
-                next gradient back too, which is no swing.
+            noise: The deviation of the noise in each of its entries, or in each logit's. A step
+                along noise turns the next gradient back too, which is no swing.
         """
         product = (gradient * self.previous).sum(axis=1) + gradient.shape[1] * noise**2
         agreement = 2 * product / ((gradient**2 + self.previous**2).sum(axis=1) + 1e-30)
         factors = np.select([agreement < SWING, agreement > STEADY], [STIFFENING, RELAXING], 1.0)
-        self.stiffness, self.previous = np.maximum(self.stiffness * factors, 1), gradient
+        self.stiffness = np.clip(self.stiffness * factors, 1, MOST_STIFFNESS)
+        self.previous = gradient
 
     def set_pace(self, curvatures: Floats, noise: float, rate: float) -> None:
         """Make each logit's step one over its curvature, but no longer than the noise allows.

@@ -1,9 +1,10 @@
 """How a multiplier acts on the model: by prices, or by a shift of the biases.
 
-A line that compares groups acts by prices alone. A floor on a recall, or another bound on a single
-rate, favours the same class in every stratum. For that, a price of m has a known answer: the odds
-rise by a factor of 1 + m. So log(1 + m) goes straight into the biases, and only a small price is
-sent. A high price on a few records would need a wide clipping norm, whose noise undoes the model.
+A line that compares groups or bounds a precision acts by prices alone. A floor on a recall, or
+another bound on a single rate, favours the same class in every stratum. For that, a price of m has
+a known answer: the odds rise by a factor of 1 + m. So log(1 + m) goes straight into the biases, and
+only a small price is sent. A high price on a few records would need a wide clipping norm, whose
+noise undoes the model.
 
 Where each group has such a line, they shift the biases by their mean. Each group is then priced by
 how far its own line lies from that mean.
@@ -53,8 +54,10 @@ class Extents(NamedTuple):
     groups: Floats
     """The share of all the records that its groups hold."""
     leeway: Floats
-    """One over the share of those that it counts, or 0 if a group may be empty."""
+    """One over the share of those that it counts, or 0 if the line gets no price."""
     reads_label: Mask
+    counts_predictions: Mask
+    """Whether its denominator depends on the predictions. Its pull then turns as they change."""
 
     def of(self, lines: Ints) -> "Extents":
         """The extents of just these lines."""
@@ -86,7 +89,7 @@ class Levers:
         is_kin &= extents.constraint[:, None] == extents.constraint
         counted = extents.groups / extents.leeway
         of_kin = is_kin @ counted
-        is_whole = (is_kin.sum(axis=1) == 1) | (of_kin < RARE)
+        is_whole = ((is_kin.sum(axis=1) == 1) | (of_kin < RARE)) & ~extents.counts_predictions
         self.is_shifting: Mask = is_whole & (is_kin @ extents.groups > _NEARLY_ALL)
 
         weights = self.is_shifting * counted / np.maximum(of_kin, 1e-30)

@@ -50,6 +50,8 @@ class Whitened(NamedTuple):
     reach: Floats
     """How large each whitened feature is in a rare row, such as one of a rare category."""
     floor: float
+    directions: float
+    """How many directions of the features stand above the noise, and so can be fitted."""
 
 
 def whiten(
@@ -85,23 +87,35 @@ def whiten(
     released = filling.T @ ((moments + moments.T) / 2 - np.outer(centre, centre)) @ filling
     covariance = _denoised(released, _expected(schema, row, released, sigma), sigma, is_used)
 
-    lines, hats = np.flatnonzero(is_used & ~is_hat), np.flatnonzero(is_hat)
-    floor = max(FLOOR * largest_noise(sigma, len(lines)), LEAST_FLOOR)
+    floor = max(FLOOR * largest_noise(sigma, (is_used & ~is_hat).sum()), LEAST_FLOOR)
     damping = max(DAMPING_ROWS / total - _DAMPING_OF_NOISE * floor, 0) * (_slots(schema) | is_hat)
     damped = covariance + np.diag(damping)
-    stretch = np.diag((~row.is_unused + damping + floor) ** -0.5)
-    root = stretch[np.ix_(lines, lines)] = _inverse_root(damped[np.ix_(lines, lines)], floor)
-    across = covariance[np.ix_(lines, hats)]
-    explained = root @ (root @ across)
-    bends = _inverse_root(damped[np.ix_(hats, hats)] - across.T @ explained, floor)
-    bends /= math.sqrt(_HATS_SHORTENING[0] + _HATS_SHORTENING[1] * floor / evenness)
-    stretch[np.ix_(hats, hats)], stretch[np.ix_(lines, hats)] = bends, -explained @ bends
+    stretch = _stretch(damped, floor, is_used, is_hat, evenness)
+    # Damping only slows the fit along a direction, so the direction counts as if it had none.
+    undamped = _stretch(covariance, floor, is_used, is_hat, evenness) if damping.any() else stretch
+    directions = np.vdot(undamped, covariance @ undamped) + 1 / (1 + floor)
 
     basis = filling @ stretch
     basis[-1, :-1] = -mean[:-1] @ basis[:-1, :-1]
     reach = _reach(schema, mean, np.sqrt(damped.diagonal() + floor))
     reach[-1] = basis[-1, -1]
-    return Whitened(basis, stretch.T @ covariance @ stretch, reach, floor)
+    return Whitened(basis, stretch.T @ covariance @ stretch, reach, floor, float(directions))
+
+
+def _stretch(
+    covariance: Floats, floor: float, is_used: Mask, is_hat: Mask, evenness: float
+) -> Floats:
+    """The matrix that whitens centred rows of this covariance: the lines first, then the hats."""
+    lines, hats = np.flatnonzero(is_used & ~is_hat), np.flatnonzero(is_hat)
+    stretch = np.diag((covariance.diagonal() + floor) ** -0.5)
+    stretch[-1, -1] = (1 + floor) ** -0.5
+    root = stretch[np.ix_(lines, lines)] = _inverse_root(covariance[np.ix_(lines, lines)], floor)
+    across = covariance[np.ix_(lines, hats)]
+    explained = root @ (root @ across)
+    bends = _inverse_root(covariance[np.ix_(hats, hats)] - across.T @ explained, floor)
+    bends /= math.sqrt(_HATS_SHORTENING[0] + _HATS_SHORTENING[1] * floor / evenness)
+    stretch[np.ix_(hats, hats)], stretch[np.ix_(lines, hats)] = bends, -explained @ bends
+    return stretch
 
 
 def largest_noise(sigma: float, width: int) -> float:
