@@ -8,7 +8,7 @@ from flower_raco.analysis import Stateful, saved
 from flower_raco.arrays import Floats
 from flower_raco.constraints.strata import Strata
 
-NEAR = 0.4
+NEAR = 0.35
 """The mean nearness that the temperature is steered to.
 
 With less, the near counts and slopes drown in noise. With more, they blur the boundary.
