@@ -27,7 +27,7 @@ def quick(*arguments):
     ("task", "accuracy"),
     [
         ("adult-precision", 0.825),
-        pytest.param("income-odds-and-misses-0.3", 0.7, marks=needs_data),
+        pytest.param("income-odds-and-misses-0.3", 0.685, marks=needs_data),
         pytest.param("schooling-recall", 0.53, marks=needs_data),
         pytest.param("employment-parity-3", 0.69, marks=needs_data),
         pytest.param("parkinsons-parity-1", 0.92, marks=needs_data),

@@ -134,7 +134,7 @@ def test_each_takes_the_fast_path_and_adds_just_what_its_records_do_alone(make, 
 def test_lora_learns_from_unpadded_items_and_leaves_the_encoder_as_it_was(tmp_path):
     torch.manual_seed(0)
     model, test = lora().eval(), items_for(TOKENS, 50, seed=1)
-    asked = job_for(TOKENS, model, steps=20, learning_rate=0.03, clip=4.0)
+    asked = job_for(TOKENS, model, steps=20, learning_rate=0.05, clip=4.0)
     run = fit(asked, items_for(TOKENS, 300), out=tmp_path, seed=0)
     predicted = Run.load(tmp_path, model=model).predict(test)["prediction"]
     assert (predicted == [item["y"] for item in test]).mean() > 0.9

@@ -113,6 +113,24 @@ def test_a_start_keeps_its_floor_where_the_new_positives_are_too_few_to_measure_
         assert flagged.mean() == pytest.approx(before, abs=0.1)
 
 
+def test_a_start_closes_a_gap_that_the_source_has_widened_also_on_few_rows():
+    def grouped(count, seed, effect):
+        rows = made_up(count, seed).assign(group=np.resize(["a", "b"], count))
+        noise = np.random.default_rng(seed + 1).logistic(size=count)
+        rows["x0"] += effect * (rows["group"] == "a")
+        return rows.assign(y=1 * (rows["x0"] + rows["x1"] + noise > 1))
+
+    first, gap = (
+        grouped(10_000, 0, 0.5),
+        {"kind": "demographic_parity", "by": "group", "bound": 0.05},
+    )
+    asked = job_for(first, gap, epsilon=3.0, columns={"group": {"categories": ["a", "b"]}})
+    earlier, rows = fit(asked, first, seed=0), grouped(1000, 2, 1.2)
+    later = fit(asked, rows, seed=0, start=earlier)
+    gaps = [run.evaluate(rows)["constraints"][0]["estimate"] for run in (later, earlier)]
+    assert gaps[0] <= 0.05 < gaps[1] / 2
+
+
 @pytest.mark.parametrize("epsilon", [0.1, 1.0])
 def test_three_hundred_rows_are_no_worse_than_naming_the_majority(epsilon):
     new, accuracies = made_up(3000, seed=99, bias=-1.5), []

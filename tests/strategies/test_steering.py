@@ -62,7 +62,7 @@ def test_a_running_mean_is_plain_at_first_and_then_favours_the_latest():
 
 @pytest.mark.parametrize(
     ("start", "nearness", "expected"),
-    [(2, 0.4, 2), (2, 0.48, 2 * 1.2**0.7), (2, 1, 2.8), (2, 0, 2 / 1.4), (1, 0, 1), (19, 1, 20)],
+    [(2, 0.35, 2), (2, 0.42, 2 * 1.2**0.7), (2, 1, 2.8), (2, 0, 2 / 1.4), (1, 0, 1), (19, 1, 20)],
 )
 def test_the_temperature_goes_towards_the_wanted_nearness(start, nearness, expected):
     boundary = Boundary(parts_for(AT_MOST_A_FIFTH)[1], start)
@@ -124,6 +124,13 @@ def test_a_rare_label_has_leeway_and_a_group_that_may_be_empty_has_none():
     mass = np.array([[950.0, 0], [50, 0]])
     assert extents_of(rows, NoisyHistogram(mass, 0, 24)).leeway == pytest.approx(20)
     assert extents_of(rows, NoisyHistogram(mass, 0, 25)).leeway == 0
+
+
+def test_a_starts_line_keeps_its_leeway_while_its_group_has_records():
+    _, _, (rows,) = parts_for({"kind": "recall", "bound": 0.5})
+    many, few = (NoisyHistogram(np.array([[others, 0], [50, 0]]), 0, 25) for others in (950, 10))
+    assert extents_of(rows, many, is_inherited=True).leeway == pytest.approx(20)
+    assert extents_of(rows, few, is_inherited=True).leeway == 0
 
 
 def ascend_in_vain(dual):

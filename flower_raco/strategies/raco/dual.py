@@ -69,7 +69,7 @@ class Dual(Stateful):
     inherited: Floats = saved("inherited")
     """The multipliers with which the start ended. They are 0 without one."""
     firmness: float = saved("firmness", 0.0)
-    """The say that the start's records have, from 0 to 1."""
+    """How far the start's records are trusted to tell the shifts, from 0 to 1."""
 
     def __init__(
         self, constraints: Sequence[Rows], shape: tuple[int, int], can_shift: bool = False
@@ -86,11 +86,11 @@ class Dual(Stateful):
         self.shifts, self.inherited = np.zeros(shape[1]), np.zeros_like(self.multipliers)
 
     def inherit(self, multipliers: Floats, firmness: float, check: NoisyHistogram) -> None:
-        """Begin at a start's multipliers, and leave them only for a clear excess or clear room.
+        """Begin at a start's multipliers. A shift leaves its own only if it is clearly off.
 
         Args:
             multipliers: Each line's multiplier at the end of the earlier run, or 0.
-            firmness: The say that the earlier records have, from 0 to 1.
+            firmness: How far the earlier records are trusted to tell the shifts, from 0 to 1.
             check: The present histogram, with the noise that the final check will have.
         """
         self.multipliers, self.inherited, self.firmness = multipliers, multipliers, firmness
@@ -136,7 +136,10 @@ class Dual(Stateful):
         reach = caution.stride * levers.reach(held)
         low = -np.minimum(held, reach)
         high = np.clip(levers.caps - held, low, reach)
-        grip = caution.closing * self._doubts(check, aims)[lines] / levers.widest
+        # Prices are tempered by the new records' share already, but a shift acts in full.
+        doubts = self._doubts(check, aims)[lines]
+        doubts = np.where(levers.is_shifting | np.isinf(doubts), doubts, 0.0)
+        grip = caution.closing * doubts / levers.widest
         home = levers.positions(self.inherited[lines]) - held
         moves = solve_in_box(effects, wanted[lines] / levers.widest, low, high, Tether(home, grip))
         self._set(lines, levers, held + moves)
@@ -159,16 +162,18 @@ class Dual(Stateful):
     def _doubts(self, check: NoisyHistogram, aims: list[Floats]) -> Floats:
         """How much of each line's excess is too doubtful to move it from where the start had it.
 
-        It follows the part of a full margin that the aim has no room for. So it is 0 where the new
-        records are enough for a verdict.
+        It follows the part of a full margin for the noise that the aim has no room for. So it is 0
+        where the new records are enough for a verdict, and infinite where they may be none.
         """
         if not self.inherited.any():
             return self.inherited
         doubts = []
         for rows, aim in zip(self._constraints, aims, strict=True):
-            margin = resolution.DEVIATIONS * resolution.deviations(rows, check)
+            margin = resolution.DEVIATIONS * resolution.deviations(rows.about_records(), check)
             doubt = self.firmness * np.maximum(margin - np.abs(aim - rows.bound), 0)
-            doubts.append(np.where(_may_be_empty(rows, check), np.inf, doubt))
+            doubts.append(
+                np.where(_may_be_empty(rows, check, rows.among.any(axis=2)), np.inf, doubt)
+            )
         return np.where(self.inherited > 0, np.concatenate(doubts), 0.0)
 
 
@@ -198,14 +203,16 @@ def extents_of(
         rows: The constraint.
         check: The present histogram, with the noise that the final check will have.
         constraint: The constraint's index among the job's.
-        is_inherited: Which lines have a start's multiplier, and keep it if a group may be empty.
+        is_inherited: Which lines have a start's multiplier. They keep it while their groups have
+            records, even if the label that they count may have none.
     """
     partition, count = rows.partition, len(rows.lines)
     sizes, strata = check.mass[partition.span].sum(axis=1), rows.among.any(axis=2)
     groups = strata.reshape(len(rows.rates), -1, partition.labels).any(axis=2)
     in_groups = groups @ sizes.reshape(-1, partition.labels).sum(axis=1)
     rarity = in_groups / np.maximum(strata @ sizes, 0.5)
-    is_priced = ~_may_be_empty(rows, check) | is_inherited
+    is_kept = is_inherited & ~_may_be_empty(rows, check, groups.repeat(partition.labels, axis=1))
+    is_priced = is_kept | ~_may_be_empty(rows, check, strata)
     return Extents(
         np.full(count, constraint),
         (rows.uses * in_groups).max(axis=1) / sizes.sum(),
@@ -215,9 +222,9 @@ def extents_of(
     )
 
 
-def _may_be_empty(rows: Rows, check: NoisyHistogram) -> Mask:
-    """Which lines depend on a group that the noise does not tell from an empty one."""
-    sizes, strata = check.mass[rows.partition.span].sum(axis=1), rows.among.any(axis=2)
+def _may_be_empty(rows: Rows, check: NoisyHistogram, strata: Mask) -> Mask:
+    """Which lines use a rate whose given strata the noise does not tell from empty ones."""
+    sizes = check.mass[rows.partition.span].sum(axis=1)
     is_small = strata @ sizes <= EMPTY * check.size_sigma * np.sqrt(strata.sum(axis=1)) + 0.5
     return rows.lines_using(is_small | undeclared.ignored(rows, check))
 

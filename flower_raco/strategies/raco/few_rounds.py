@@ -223,7 +223,8 @@ class FewRoundRaCO(ClippedDescent):
         if isinstance(self.geometry, Whitening):
             unit = schema.radius**2 / self.total
             sigma = self.plan.sigma(release, "moments") / self.plan.count_of(release) ** 0.5
-            found = whiten(schema, row, unit * sums["moments"], unit * sigma, evenness, self.total)
+            pooled = self.total / self.share
+            found = whiten(schema, row, unit * sums["moments"], unit * sigma, evenness, pooled)
             self.geometry.adopt(found, row.mean(schema))
         if self.layout.is_untrained:
             self._start_at_the_shares()
@@ -231,7 +232,8 @@ class FewRoundRaCO(ClippedDescent):
         if self.inheritance:
             left, names = self.inheritance.multipliers, line_names(self.constraints)
             check = self._check(self.sizes[:, None] * self.tracker.rates)
-            self.dual.inherit(np.array([left.get(n, 0.0) for n in names]), 1 - self.share, check)
+            firmness = 0.0 if self.inheritance.has_other_bounds else 1 - self.share
+            self.dual.inherit(np.array([left.get(name, 0.0) for name in names]), firmness, check)
             self.inherited_shifts = self.dual.shifts
 
     def _first_clip(self, evenness: float) -> float:

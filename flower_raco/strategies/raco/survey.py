@@ -74,7 +74,7 @@ def whiten(
         moments: The noisy mean of x xT over the rows x.
         sigma: The deviation of the noise in each of its entries.
         evenness: How even the classes are, from near 0 up to 1 for two of equal size.
-        total: The released number of records.
+        total: The released number of records, with those that a start counts for.
     """
     mean, filling = row.mean(schema), _filling(schema, row)
     is_hat, is_used = np.zeros(schema.width, bool), ~row.is_unused
