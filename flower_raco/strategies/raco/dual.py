@@ -172,7 +172,7 @@ class Dual(Stateful):
             margin = resolution.DEVIATIONS * resolution.deviations(rows.about_records(), check)
             doubt = self.firmness * np.maximum(margin - np.abs(aim - rows.bound), 0)
             doubts.append(
-                np.where(_may_be_empty(rows, check, rows.among.any(axis=2)), np.inf, doubt)
+                np.where(_may_be_empty(rows, check, _counted(rows)), np.inf, doubt)
             )
         return np.where(self.inherited > 0, np.concatenate(doubts), 0.0)
 
@@ -207,7 +207,7 @@ def extents_of(
             records, even if the label that they count may have none.
     """
     partition, count = rows.partition, len(rows.lines)
-    sizes, strata = check.mass[partition.span].sum(axis=1), rows.among.any(axis=2)
+    sizes, strata = check.mass[partition.span].sum(axis=1), _counted(rows)
     groups = strata.reshape(len(rows.rates), -1, partition.labels).any(axis=2)
     in_groups = groups @ sizes.reshape(-1, partition.labels).sum(axis=1)
     rarity = in_groups / np.maximum(strata @ sizes, 0.5)
@@ -220,6 +220,11 @@ def extents_of(
         np.full(count, rows.reads_label),
         np.full(count, rows.counts_predictions),
     )
+
+
+def _counted(rows: Rows) -> Mask:
+    """The strata that each rate counts, as (rates, strata)."""
+    return np.asarray(rows.among.any(axis=2))
 
 
 def _may_be_empty(rows: Rows, check: NoisyHistogram, strata: Mask) -> Mask:

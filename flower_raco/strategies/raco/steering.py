@@ -69,7 +69,8 @@ class Situation:
         """
         rates = (self.check.mass / self.sizes[:, None]).clip(0, 1)[:, -self.densities.shape[1] :]
         room = rates * (1 - rates) + np.reshape(self.doubts, (-1, 1))
-        return np.minimum(self.densities, _STEEPEST_TAIL * 4 * self.unit * room + 1e-9)
+        most: Floats = _STEEPEST_TAIL * 4 * self.unit * room + 1e-9
+        return np.minimum(self.densities, most)
 
     @cached_property
     def _others(self) -> Floats:
