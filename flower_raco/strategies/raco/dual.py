@@ -171,9 +171,7 @@ class Dual(Stateful):
         for rows, aim in zip(self._constraints, aims, strict=True):
             margin = resolution.DEVIATIONS * resolution.deviations(rows.about_records(), check)
             doubt = self.firmness * np.maximum(margin - np.abs(aim - rows.bound), 0)
-            doubts.append(
-                np.where(_may_be_empty(rows, check, _counted(rows)), np.inf, doubt)
-            )
+            doubts.append(np.where(_may_be_empty(rows, check, _counted(rows)), np.inf, doubt))
         return np.where(self.inherited > 0, np.concatenate(doubts), 0.0)
 
 
