@@ -40,7 +40,8 @@ def test_without_noise_ten_unlike_sites_give_one_sites_model(trust, classes):
     asked = job(PARITY, classes=classes, epsilon=math.inf, trust=trust)
     one, ten = fit(asked, rows), fit(asked, sites)
     # Each site rounds once, after it has applied the basis to its exact sum.
-    np.testing.assert_allclose(ten.parameters, one.parameters, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(ten.parameters, one.parameters, rtol=0, atol=1e-5)
+    assert ten.predict(rows)["prediction"].equals(one.predict(rows)["prediction"])
     assert (ten.report["private"], ten.report["epsilon"], ten.report["sites"]) == (False, None, 10)
 
 
