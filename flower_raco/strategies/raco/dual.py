@@ -86,7 +86,7 @@ class Dual(Stateful):
         self.shifts, self.inherited = np.zeros(shape[1]), np.zeros_like(self.multipliers)
 
     def inherit(self, multipliers: Floats, firmness: float, check: NoisyHistogram) -> None:
-        """Begin at a start's multipliers. A shift leaves its own only if it is clearly off.
+        """Begin at a start's multipliers. A shift then moves only if its rate is clearly off.
 
         Args:
             multipliers: Each line's multiplier at the end of the earlier run, or 0.
@@ -162,8 +162,8 @@ class Dual(Stateful):
     def _doubts(self, check: NoisyHistogram, aims: list[Floats]) -> Floats:
         """How much of each line's excess is too doubtful to move it from where the start had it.
 
-        It follows the part of a full margin for the noise that the aim has no room for. So it is 0
-        where the new records are enough for a verdict, and infinite where they may be none.
+        A verdict needs a margin of several deviations of the noise. The doubt is the firmness times
+        what the aim lacks of that margin. It is infinite if the line may count no records.
         """
         if not self.inherited.any():
             return self.inherited
