@@ -25,7 +25,8 @@ from flower_raco.data.schema import Schema
 
 from helpers import ROOT, DeployedGrid, blocks, edit, make_sites, quick_job, table, write_loans
 
-PYTHON_PAGES = "privacy", "constraints", "flower", "models", "usage", "queries"
+SHELL_PAGES = "drafting", "usage", "predicting", "updating", "queries"
+PYTHON_PAGES = "privacy", "constraints", "flower", "models", "scikit-learn", "queries"
 
 
 def test_the_readme_and_the_manuals_examples_run(cli, monkeypatch):
@@ -33,10 +34,10 @@ def test_the_readme_and_the_manuals_examples_run(cli, monkeypatch):
     Path("job.toml").write_text(blocks("README.md", "toml")[0])
     for seed, name in enumerate(["north", "south", "new", "test"]):
         write_loans(f"{name}.csv", seed)
-    pages = "README.md", "docs/usage.md", "docs/risks.md", "docs/updating.md", "docs/queries.md"
+    pages = "README.md", *(f"docs/{name}.md" for name in SHELL_PAGES)
     lines = "".join(block for page in pages for block in blocks(page, "sh")).splitlines()
     commands = [line.split(">")[0] for line in lines if line.startswith("flower-raco")]
-    assert [cli(*shlex.split(line, comments=True)[1:]).status for line in commands] == [0] * 16
+    assert [cli(*shlex.split(line, comments=True)[1:]).status for line in commands] == [0] * 22
     for page in ("README.md", *(f"docs/{name}.md" for name in PYTHON_PAGES)):
         for code in blocks(page, "python"):
             exec(code, {})
@@ -63,7 +64,8 @@ def test_the_tutorial_leads_from_the_raw_file_to_the_export(tmp_path):
 
 
 def test_the_examples_of_recoding_are_read():
-    job, site = (tomllib.loads(block) for block in blocks("docs/jobs.md", "toml")[1:])
+    job = tomllib.loads(blocks("docs/jobs.md", "toml")[1])
+    site = tomllib.loads(blocks("docs/site-file.md", "toml")[0])
     assert Schema(**job["data"]).names == ["readmitted", "payer", "age"]
     file = SiteFile(name="a", data="a.csv", budget={"epsilon": 1.0, "delta": 1e-5}, **site)
     own = pd.DataFrame({"Geschlecht": ["W", "x"], "income": [5, -999]})
@@ -96,6 +98,11 @@ def test_every_kind_of_constraint_is_in_the_manual():
         for kind, cls in CONSTRAINTS.items()
         if kind != "custom"
     )
+
+
+def test_the_reference_has_every_public_name_and_no_other():
+    listed = re.findall(r"\.\. auto\w+:: (\w+)", (ROOT / "docs" / "api.md").read_text())
+    assert sorted(listed) == sorted(sys.modules["flower_raco"].__all__)
 
 
 def test_the_database_site_trains(tmp_path):
