@@ -18,7 +18,6 @@ default_role = "code"
 highlight_language = "text"
 smartquotes = False  # They would turn the "--" of an option into a dash.
 myst_heading_anchors = 4
-autoclass_content = "both"
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # The docstrings describe the types, and many hints are internal names.
 napoleon_use_ivar = True
