@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from flower_raco.arrays import Arrays, under, within
-from flower_raco.privacy.noise import Sums
-from flower_raco.privacy.plan import Release
-from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.core.base.arrays import Arrays, under, within
+from flower_raco.core.privacy.noise import Sums
+from flower_raco.core.privacy.plan import Release
+from flower_raco.core.statistics.broadcast import Broadcast
 
 
 class _Saved:

@@ -6,12 +6,13 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict, TypeVar, cast
 
-from flower_raco.errors import suggestion
+from flower_raco.core.base.errors import suggestion
 
 if TYPE_CHECKING:
-    from flower_raco.data.reading import Source
-    from flower_raco.models.choice import MakeModel
-    from flower_raco.report.run import Run
+    from flower_raco.core.models.choice import MakeModel
+    from flower_raco.core.records.reading import Source
+    from flower_raco.run.run import Run
+
 
 Progress = Callable[[int, int], None]
 """A callback that is given the number of finished rounds, and the number of all rounds."""
@@ -73,3 +74,7 @@ def spelt_out(keywords: Iterable[Parameter]) -> Callable[[Function], Function]:
         return function
 
     return decorate
+
+
+MAX_ROWS = 2_000_000
+"""The most rows of a synthetic table. So many of 50 columns take about 4 GB as they are drawn."""

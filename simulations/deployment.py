@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 import flower_raco
-from flower_raco.client.approvals import Approvals
+from flower_raco.core.site.approvals import Approvals
 from simulations.flower_processes import Flower, wait_until
 from simulations.tables import ADULT_JOB
 

@@ -11,7 +11,7 @@ from opacus.accountants.utils import get_noise_multiplier
 from opacus.optimizers import DPOptimizer
 from torch import nn
 
-from flower_raco.arrays import Floats
+from flower_raco.core.base.arrays import Floats
 
 _MOMENTUM = 0.9
 """With none, the best settings were behind on large tables, and no better on small ones."""

@@ -9,13 +9,13 @@ import pandas as pd
 from flwr.app import Context, Message
 
 import flower_raco as raco
-from flower_raco.client.app import site_app
-from flower_raco.client.simulated import Simulator
-from flower_raco.client.site import Site
-from flower_raco.local.grid import InProcessGrid
-from flower_raco.local.holdings import Holdings
-from flower_raco.protocol import RELEASE, Envelope, Round
-from flower_raco.server.strategies import strategy_for
+from flower_raco.analyses.strategy import strategy_for
+from flower_raco.core.site.client_app import site_app
+from flower_raco.core.site.site import Site
+from flower_raco.core.transport.protocol import RELEASE, Envelope, Round
+from flower_raco.simulation.grid import InProcessGrid
+from flower_raco.simulation.sites import Simulator
+from flower_raco.simulation.tables import OwnerTables
 from simulations.runner import Row, Runner, grid
 from simulations.tables import ADULT_JOB
 
@@ -72,7 +72,7 @@ def _trial(quick: bool, case: str, seed: int) -> Row:
     rounds = random.choice(np.arange(2, steps + 3), count - staying, replace=False).tolist()
 
     flexible = job.replace(federation={"sites": count, "min_sites": staying})
-    holdings = Holdings(flexible, tables)
+    holdings = OwnerTables(flexible, tables)
     simulator = Simulator(job.data, None, seed, job.model.build(job.data))
     stores = enumerate(zip(holdings.names, holdings.stores(simulator), strict=True))
     sites = [simulator.site(at, name, store, simulator.ledger()) for at, (name, store) in stores]

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 import flower_raco as raco
-from flower_raco.client.simulated import InARing
-from flower_raco.client.site import Site
+from flower_raco.core.site.site import Site
 from flower_raco.data.adult import JOB
+from flower_raco.simulation.sites import InARing
 from simulations.runner import Runner, tracked
 
 CASES = ("100", "1000")

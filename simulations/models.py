@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score, roc_auc_score
 
 import flower_raco as raco
-from flower_raco.data.columns.number import Numeric
+from flower_raco.core.spec.columns import NumberColumn
 from simulations import tables
 from simulations.runner import Row, Runner, grid, panels
 
@@ -76,7 +76,7 @@ def columns_of(job: raco.Job, rows: pd.DataFrame) -> pd.DataFrame:
     """The job's features, with categories as text and numbers clamped to their bounds."""
     return pd.DataFrame(
         {
-            name: rows[name].clip(*c.ends) if isinstance(c, Numeric) else rows[name].map(str)
+            name: rows[name].clip(*c.ends) if isinstance(c, NumberColumn) else rows[name].map(str)
             for name, c in job.data.features.items()
         }
     )

@@ -9,7 +9,7 @@ import pandas as pd
 from sklearn.linear_model import LogisticRegression
 
 import flower_raco as raco
-from flower_raco.data.columns.pretrained import Picture, Text
+from flower_raco.core.spec.columns import ImageColumn, TextColumn
 from simulations import images
 from simulations.runner import Row, Runner, grid, panels
 from simulations.sources import at_hand, fetch
@@ -70,7 +70,7 @@ def _task(case: str, quick: bool) -> Task:
             bound=0.85, classes=("card_payment_not_recognised", "pending_transfer"), on="records"
         )
         return Task(
-            data | {"columns": {"text": {"text": Text.proposed}}}, tables[0], tables[1], floor
+            data | {"columns": {"text": {"text": TextColumn.proposed}}}, tables[0], tables[1], floor
         )
 
     def table(part: str, rows: int) -> pd.DataFrame:
@@ -80,7 +80,7 @@ def _task(case: str, quick: bool) -> Task:
 
     data = {"label": "class", "classes": list(range(10))}
     shirts = raco.Recall(bound=0.7, classes=(6,), on="records")
-    data |= {"columns": {"photo": {"image": Picture.proposed}}}
+    data |= {"columns": {"photo": {"image": ImageColumn.proposed}}}
     return Task(data, table("train", _IMAGES), table("t10k", _TEST_IMAGES), shirts)
 
 

@@ -14,10 +14,15 @@ import numpy as np
 import pandas as pd
 
 import flower_raco as raco
-from flower_raco.arrays import Floats
-from flower_raco.perturbation.calibration import Assumptions, Calibration
-from flower_raco.perturbation.mechanism import Perturbed, last, squared_slope
-from flower_raco.perturbation.solvers import Problem, Region, accelerated
+from flower_raco.core.base.arrays import Floats
+from flower_raco.strategies.qop.published import (
+    Assumptions,
+    NoiseCalibration,
+    Perturbed,
+    last,
+    squared_slope,
+)
+from flower_raco.strategies.qop.solvers import Problem, Region, accelerated
 from simulations import tables
 from simulations.runner import Row, Runner, grid, panels
 
@@ -141,7 +146,7 @@ def _on_a_label(label: str, rows: int, epsilon: float, seed: int) -> Row:
 def _papers_objective(box: float, rng: np.random.Generator) -> Perturbed:
     inputs, truth = rng.normal(size=(ROWS, FEATURES)), rng.normal(size=FEATURES)
     inputs *= ROW_NORM / np.linalg.norm(inputs, axis=1, keepdims=True)
-    noise = Calibration(
+    noise = NoiseCalibration(
         Assumptions(FEATURES, SMOOTHNESS), 200, (EPSILON, 0), (DELTA / 2, 0, DELTA / 2, 0)
     )
     factor, ones = rng.normal(size=(FEATURES, noise.columns)), np.ones(FEATURES)

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 import flower_raco as raco
-from flower_raco.report.forecast import forecast
+from flower_raco.tools.forecast import forecast
 from simulations import tables
 from simulations.census import INCOME_STATES
 from simulations.runner import Row, Runner, grid, panels

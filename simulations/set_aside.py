@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pandas as pd
 
 import flower_raco as raco
-from flower_raco.job import aside
+from flower_raco.job import planning
 from simulations import tables
 from simulations.runner import Row, Runner, grid
 from simulations.satisfaction import judged, mnist
@@ -63,7 +63,7 @@ def _trial(device: str, case: str, seed: int, set_aside: bool) -> Row:
         "model": {"kind": "mlp"},
     }
     # No setting turns it off, so the comparison is planned as a linear model's training is.
-    with nullcontext() if set_aside else patch.object(aside, "is_needed", return_value=False):
+    with nullcontext() if set_aside else patch.object(planning, "is_needed", return_value=False):
         trained = raco.fit(job, training, seed=seed, device=device)
     tested = trained.evaluate(test)
     found = judged(trained, tested)

@@ -22,11 +22,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import flower_raco as raco
-from flower_raco.client.cohort import Cohort
-from flower_raco.data.inspection import read_checked
+from flower_raco.core.privacy import noise
+from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.site.summation import Summation
+from flower_raco.inspection.checks import read_checked
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy import noise
-from flower_raco.privacy.randomness import Randomness
 from simulations.memory import peak_bytes, without_spare_pages
 from simulations.runner import Runner, panels, tracked
 from simulations.speed_cases import CASES, Batch
@@ -125,7 +125,7 @@ def _task(module: nn.Module, batch: Batch, labels: Tensor, classes: int) -> tupl
 def _our_step(job: raco.Job, source: Any, device: torch.device) -> Step:
     model = job.model.build(job.data, str(device))
     plan = make_plan(job, 1, model)
-    cohort = Cohort(read_checked(source, job.data).records(), model, plan, plan.strata, "1")
+    cohort = Summation(read_checked(source, job.data).records(), model, plan, plan.strata, "1")
     algorithm = raco.AdaptiveClipping.from_job(job).algorithm(plan, [], model.initial())
     rounds = iter(range(1, plan.rounds))
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from flower_raco.models.builtin import resnet16
+from flower_raco.core.models.builtin import resnet16
 
 Batch = dict[str, Tensor]
 

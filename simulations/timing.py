@@ -17,17 +17,24 @@ from flwr.clientapp import ClientApp
 from scipy.stats import binomtest
 
 from flower_raco import Job
-from flower_raco.arrays import Floats
-from flower_raco.client.approvals import Approval
-from flower_raco.client.deadlines import takes_a_basis
-from flower_raco.client.review import Review
-from flower_raco.client.serving import Service
-from flower_raco.client.setup import create_site, site_file_text
-from flower_raco.client.site_file import Serve, SiteFile
-from flower_raco.local.grid import InProcessGrid
-from flower_raco.protocol import ENROL, RELEASE, Enrolment, Envelope, Invitation, Round
-from flower_raco.server.sites import message_to
-from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.coordinator.sites import message_to
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.site.approvals import Approval
+from flower_raco.core.site.deadlines import takes_a_basis
+from flower_raco.core.site.serving import Service
+from flower_raco.core.site.site_file import Serve, SiteFile
+from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.core.transport.protocol import (
+    ENROL,
+    RELEASE,
+    Enrolment,
+    Envelope,
+    Invitation,
+    Round,
+)
+from flower_raco.simulation.grid import InProcessGrid
+from flower_raco.tools.site_review import Review
+from flower_raco.tools.site_setup import create_site, site_file_text
 from simulations.deployment import overruns_in
 from simulations.runner import Row, tracked
 

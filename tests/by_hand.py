@@ -2,11 +2,19 @@
 
 import numpy as np
 
+from flower_raco.coordinator.sites import message_to
+from flower_raco.core.privacy import noise
+from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.core.transport.protocol import (
+    ENROL,
+    RELEASE,
+    Declined,
+    Enrolment,
+    Envelope,
+    Invitation,
+    Round,
+)
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy import noise
-from flower_raco.protocol import ENROL, RELEASE, Declined, Enrolment, Envelope, Invitation, Round
-from flower_raco.server.sites import message_to
-from flower_raco.statistics.broadcast import Broadcast
 
 from helpers import DeployedGrid, quick_job
 

@@ -10,21 +10,22 @@ import pandas as pd
 from flwr.app import Message
 
 import flower_raco
-from flower_raco import Job, exact
-from flower_raco.client.cohort import Cohort
-from flower_raco.client.deadlines import Deadlines
-from flower_raco.client.review import Review
-from flower_raco.client.serving import Service
-from flower_raco.client.setup import create_site, peer_line, site_file_text
-from flower_raco.client.site_file import SiteFile
-from flower_raco.client.worker import Worker, calculator_for
-from flower_raco.data.rows import Rows
-from flower_raco.files import secret_at
-from flower_raco.local.grid import InProcessGrid
-from flower_raco.models.linear import Linear
-from flower_raco.privacy import noise
-from flower_raco.privacy.randomness import Randomness
-from flower_raco.protocol import Envelope
+from flower_raco import Job
+from flower_raco.core.base import exact
+from flower_raco.core.base.files import secret_at
+from flower_raco.core.models.linear import Linear
+from flower_raco.core.privacy import noise
+from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.records.rows import CompactRows
+from flower_raco.core.site.deadlines import Deadlines
+from flower_raco.core.site.serving import Service
+from flower_raco.core.site.site_file import SiteFile
+from flower_raco.core.site.summation import Summation
+from flower_raco.core.site.worker import Worker, calculator_for
+from flower_raco.core.transport.protocol import Envelope
+from flower_raco.simulation.grid import InProcessGrid
+from flower_raco.tools.site_review import Review
+from flower_raco.tools.site_setup import create_site, peer_line, site_file_text
 
 ROOT = Path(__file__).parent.parent
 PARITY = {"kind": "demographic_parity", "by": "sex", "bound": 0.05}
@@ -77,13 +78,13 @@ def write_loans(path, seed):
 def dense_rows(matrix):
     """Rows that keep every feature of a matrix."""
     count, width = matrix.shape
-    return Rows(
+    return CompactRows(
         width, matrix, np.arange(width), np.zeros((0, count), np.int32), np.zeros((0, count))
     )
 
 
 def cohort_of(records, plan, model=None):
-    return Cohort(records, model or Linear(plan.data), plan, plan.strata, "1")
+    return Summation(records, model or Linear(plan.data), plan, plan.strata, "1")
 
 
 def exact_sums(cohort, release, broadcast, seed=0):
@@ -180,7 +181,7 @@ class Serving:
 
     def __call__(self, message, context):
         path = Path(context.node_config["site"])
-        with patch("flower_raco.client.serving.Worker", self.worker):
+        with patch("flower_raco.core.site.serving.Worker", self.worker):
             return self.services.setdefault(path, Service(path))(message)
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from flower_raco.data.schema import Schema
-from flower_raco.models.choice import ModelChoice
+from flower_raco.core.models.choice import ModelChoice
+from flower_raco.core.spec.schema import Schema
 
 FLAT, IMAGE, SEQUENCE = {"shape": [6]}, {"shape": [2, 9, 9]}, {"shape": [5, 6]}
 TOKENS = {"shape": [5], "vocabulary": 7}

@@ -19,9 +19,9 @@ import pandas as pd
 import pytest
 
 from flower_raco import RaCO, Run, fit
-from flower_raco.client.site_file import SiteFile
 from flower_raco.constraints.registry import CONSTRAINTS
-from flower_raco.data.schema import Schema
+from flower_raco.core.site.site_file import SiteFile
+from flower_raco.core.spec.schema import Schema
 
 from helpers import ROOT, DeployedGrid, blocks, edit, make_sites, quick_job, table, write_loans
 

@@ -12,9 +12,9 @@ import pandas as pd
 import pytest
 
 from flower_raco import Job, Run, UserError, fit
-from flower_raco.data.columns.number import Numeric
+from flower_raco.core.spec.columns import NumberColumn
 from flower_raco.export.writing import export_onnx
-from flower_raco.report.model import Report
+from flower_raco.report.report import Report
 
 from helpers import CLASSES, COLUMNS, ROOT, blocks, job, table
 
@@ -234,7 +234,7 @@ def test_probabilities_agree_where_the_scores_round_to_0_and_1(made_up, classes)
 
 
 def test_an_unknown_kind_of_column_is_refused(made_up):
-    class Squared(Numeric):
+    class Squared(NumberColumn):
         pass
 
     run = made_up()

@@ -14,18 +14,18 @@ from fairlearn.metrics import MetricFrame
 from sklearn.metrics import precision_score
 
 from flower_raco import Run, UserError, fit
+from flower_raco.analyses.strategy import strategy_for
+from flower_raco.api.fit import in_process
 from flower_raco.constraints.registry import CONSTRAINTS
-from flower_raco.data.columns.registry import COLUMNS
-from flower_raco.data.encoding import encode
+from flower_raco.coordinator.waiting import Waiting
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.spec.columns import COLUMNS
+from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.core.statistics.registry import STATISTICS
 from flower_raco.job.planning import make_plan
-from flower_raco.local.fit import in_process
 from flower_raco.queries.asking import Asking
 from flower_raco.queries.registry import QUERIES
-from flower_raco.report.plots.registry import PLOTS
-from flower_raco.server.strategies import strategy_for
-from flower_raco.server.waiting import Waiting
-from flower_raco.statistics.broadcast import Broadcast
-from flower_raco.statistics.registry import STATISTICS
+from flower_raco.report.plots import PLOTS
 from flower_raco.strategies.registry import STRATEGIES
 
 import helpers

@@ -13,10 +13,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from flower_raco import UserError, fit
+from flower_raco.core.models.network import Network
+from flower_raco.core.privacy import accounting
+from flower_raco.core.privacy.plan import Part, Release
 from flower_raco.job.planning import make_plan
-from flower_raco.models.network import Network
-from flower_raco.privacy import accounting
-from flower_raco.privacy.plan import Part, Release
 from flower_raco.strategies.adaptive_clipping import AdaptiveDescent
 
 from by_hand import Coordinator

@@ -15,14 +15,14 @@ import pytest
 from scipy.special import logit
 
 from flower_raco import Job, RaCO, Run, UserError, describe, fit, frontier, synthesize, tune
-from flower_raco.arrays import pack, unpack
-from flower_raco.data.inspection import read_checked
-from flower_raco.data.records import Records
-from flower_raco.pretrained import cache
-from flower_raco.privacy.plan import Plan
-from flower_raco.report.model import QueryReport
-from flower_raco.server.checkpoint import read_checkpoint
-from flower_raco.statistics.scores import STANDARD_EDGES
+from flower_raco.coordinator.checkpoint import read_checkpoint
+from flower_raco.core.base.arrays import pack, unpack
+from flower_raco.core.encoders import cache
+from flower_raco.core.privacy.plan import Plan
+from flower_raco.core.records.records import Records
+from flower_raco.core.statistics.counts import STANDARD_EDGES
+from flower_raco.inspection.checks import read_checked
+from flower_raco.report.report import QueryReport
 from flower_raco.strategies.raco.few_rounds import FewRoundRaCO
 from flower_raco.strategies.raco.settings import FewRoundSettings
 

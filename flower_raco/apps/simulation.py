@@ -13,23 +13,23 @@ from flwr.app import Context
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from flower_raco.apps.coordinator import carry_out, coordinator_for, log, out_path, run_folder
-from flower_raco.client.app import site_app
-from flower_raco.client.simulated import Simulator
-from flower_raco.client.site import Site
-from flower_raco.client.snapshots import LoadTable
+from flower_raco.apps.server_app import carry_out, coordinator_for, log, out_path, run_folder
+from flower_raco.coordinator.checkpoint import read_checkpoint
+from flower_raco.coordinator.sites import count_nodes
+from flower_raco.coordinator.waiting import Waiting
+from flower_raco.core.base.errors import DataWarning, UserError
+from flower_raco.core.models.model import Model
+from flower_raco.core.privacy.refusal import Code, Refusal
+from flower_raco.core.records.embedding import Embedder
+from flower_raco.core.records.reading import Source
+from flower_raco.core.site.client_app import site_app
+from flower_raco.core.site.site import Site
+from flower_raco.core.site.snapshots import LoadTable
 from flower_raco.data.adult import load_adult
-from flower_raco.data.embedding import Embedder
-from flower_raco.data.reading import Source
-from flower_raco.errors import DataWarning, UserError
 from flower_raco.job.job import Job, JobSource, as_job
-from flower_raco.local.holdings import Holdings
-from flower_raco.models.model import Model
-from flower_raco.privacy.refusal import Code, Refusal
-from flower_raco.report.folder import RunFolder
-from flower_raco.server.checkpoint import read_checkpoint
-from flower_raco.server.sites import count_nodes
-from flower_raco.server.waiting import Waiting
+from flower_raco.run.folder import RunFolder
+from flower_raco.simulation.sites import Simulator
+from flower_raco.simulation.tables import OwnerTables
 
 LoadPartition = Callable[[int, int], Source]
 
@@ -99,11 +99,11 @@ def _arrange(
     nodes: int,
     device: str,
     load_partition: LoadPartition | None = None,
-) -> tuple[Holdings, Simulator]:
+) -> tuple[OwnerTables, Simulator]:
     config = context.run_config
 
     def paths(key: str) -> list[Source]:
-        """A file that is named twice gives one table twice, so that `Holdings` sees the repeat."""
+        """A file that is named twice gives one table twice, so that `OwnerTables` sees the repeat."""
         given = [Path(p.strip()).expanduser() for p in str(config.get(key, "")).split(",") if p]
         tables = {path.resolve(): load_table(path) if load_table else path for path in given}
         return [tables[path.resolve()] for path in given]
@@ -139,6 +139,6 @@ def _arrange(
     # The ServerApp notes the digests of the sites' records, so all embed on one kind of device.
     embedder = Embedder(images, str(config.get("device", "auto")).replace("auto", "cpu"))
     return (
-        Holdings(loaded, training, paths("held-out"), split, embedder),
+        OwnerTables(loaded, training, paths("held-out"), split, embedder),
         Simulator(loaded.data, scratch, None if seed == "" else int(seed), model),
     )

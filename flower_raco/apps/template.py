@@ -4,8 +4,8 @@ import re
 import secrets
 from pathlib import Path
 
-from flower_raco.errors import UserError
-from flower_raco.files import write_atomically
+from flower_raco.core.base.errors import UserError
+from flower_raco.core.base.files import write_atomically
 
 _DEPLOYED = '''\
 """A Flower app for real sites. Each site's own site.toml says what it reads and allows."""

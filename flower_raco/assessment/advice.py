@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from flower_raco.assessment.model import Judged
+from flower_raco.assessment.results import Judged
 from flower_raco.constraints import resolution
-from flower_raco.constraints.algebra import Rows
+from flower_raco.constraints.algebra import Inequalities
 from flower_raco.constraints.estimate import Estimate, estimate
 from flower_raco.constraints.histogram import NoisyHistogram
-from flower_raco.errors import listing
+from flower_raco.core.base.errors import listing
 
 _FACTORS = (1.5, 2, 3, 5, 10, 20, 50, 100)
 """The factors of more records, or of less noise, that are tried. They are rough on purpose."""
@@ -114,7 +114,7 @@ def _on_a_doubt(found: Estimate, check: NoisyHistogram, epsilon: float | None) -
     )
 
 
-def _remedies(rows: Rows, check: NoisyHistogram, epsilon: float | None) -> list[str]:
+def _remedies(rows: Inequalities, check: NoisyHistogram, epsilon: float | None) -> list[str]:
     """How many more records, or how much larger an epsilon, would each resolve the bound."""
 
     def least_factor(changed: Callable[[float], NoisyHistogram]) -> float | None:
@@ -136,13 +136,13 @@ def _remedies(rows: Rows, check: NoisyHistogram, epsilon: float | None) -> list[
     return remedies
 
 
-def _is_resolved(rows: Rows, check: NoisyHistogram) -> bool:
+def _is_resolved(rows: Inequalities, check: NoisyHistogram) -> bool:
     """Whether training can aim far enough inside the bound for such a check to find it met."""
     needed = resolution.DEVIATIONS * resolution.deviations(rows, check).max()
     return bool(needed <= resolution.room(rows))
 
 
-def _holds_for_a_constant_model(rows: Rows, check: NoisyHistogram) -> bool:
+def _holds_for_a_constant_model(rows: Inequalities, check: NoisyHistogram) -> bool:
     """Whether predicting one class for everyone would be within the bound."""
     sizes = check.mass[rows.partition.span].sum(axis=1, keepdims=True).clip(min=1)
     classes = np.arange(check.mass.shape[1])

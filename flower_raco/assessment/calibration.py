@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, log_expit, ndtr, ndtri, softmax
 
-from flower_raco.arrays import Floats, Ints, Mask
-from flower_raco.assessment.binning import middles_of
-from flower_raco.assessment.evidence import Evidence, Outcomes, evidence_of, pooled
-from flower_raco.assessment.model import Calibration, ClassScores, Estimated
+from flower_raco.assessment.evidence import Evidence, Outcomes, evidence_of, middles_of, pooled
 from flower_raco.assessment.ranking import released_auc
+from flower_raco.assessment.results import Calibration, ClassScores, Estimated
 from flower_raco.assessment.smoothing import SLICES, Smoothed, mostly_within
-from flower_raco.data.schema import Schema
-from flower_raco.statistics.scores import BINS, row_weight
+from flower_raco.core.base.arrays import Floats, Ints, Mask
+from flower_raco.core.spec.schema import Schema
+from flower_raco.core.statistics.counts import BINS, row_weight
 
 _WITHIN_BINS = (np.arange(SLICES) + 0.5) / SLICES - 0.5
 

@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 from scipy.optimize import least_squares
 
-from flower_raco.arrays import Floats, Mask
 from flower_raco.constraints.estimate import MISS, z_score
+from flower_raco.core.base.arrays import Floats, Mask
 
 SURE = 4.0
 """The deviations above zero at which a run of knots is taken to hold people, wherever it lies."""

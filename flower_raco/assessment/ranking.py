@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from flower_raco.arrays import Floats, Mask
 from flower_raco.assessment.evidence import Evidence
-from flower_raco.assessment.model import Estimated
+from flower_raco.assessment.results import Estimated
 from flower_raco.assessment.smoothing import Smoothed, mostly_within
 from flower_raco.constraints.estimate import z_score
+from flower_raco.core.base.arrays import Floats, Mask
 
 _KNOTS = np.arange(-2.0, 4.0)
 """The places at which the log-odds may bend. A rare class lies at the high ones."""

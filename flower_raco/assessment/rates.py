@@ -4,14 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flower_raco.assessment.model import Assessment, ClassRates, Estimated, GroupRate, Json, Ruling
-from flower_raco.assessment.scope import scope_of
-from flower_raco.assessment.usefulness import warnings_about
-from flower_raco.constraints.algebra import Rate, Rates, Rows
+from flower_raco.assessment.remarks import scope_of, warnings_about
+from flower_raco.assessment.results import (
+    Assessment,
+    ClassRates,
+    ConstraintResult,
+    Estimated,
+    GroupRate,
+    Json,
+)
+from flower_raco.constraints.algebra import Inequalities, Rate, Rates
 from flower_raco.constraints.estimate import Estimate, RateIntervals, rate_intervals, z_score
 from flower_raco.constraints.histogram import Histogram
-from flower_raco.constraints.strata import Partition, Strata
 from flower_raco.constraints.undeclared import estimate_all
+from flower_raco.core.spec.strata import Partition, Strata
 
 
 def assess(
@@ -44,7 +50,7 @@ def assess(
 
 
 def assess_rows(
-    constraints: Sequence[Rows], histogram: Histogram, strata: Strata, sites: int = 0
+    constraints: Sequence[Inequalities], histogram: Histogram, strata: Strata, sites: int = 0
 ) -> Assessment:
     """Assess a model under some constraints. The other arguments are those of `assess`."""
     return assess(estimate_all(constraints, histogram), histogram, strata, sites)
@@ -70,14 +76,14 @@ def _size(rates: RateIntervals, at: int) -> int:
     return max(round(float(rates.sizes[at])), 0)
 
 
-def _ruling(estimate: Estimate, scope: Json) -> Ruling:
+def _ruling(estimate: Estimate, scope: Json) -> ConstraintResult:
     rows, rates = estimate.rows, estimate.rates
 
     def of_group(at: int, rate: Rate) -> GroupRate:
         figure = _estimated(rates, at).given
         return GroupRate(rate=rate.what, group=rate.group, size=_size(rates, at), **figure)
 
-    return Ruling(
+    return ConstraintResult(
         name=rows.name,
         limit="at most" if rows.sign > 0 else "at least",
         bound=rows.bound,

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flower_raco.arrays import Floats
-from flower_raco.assessment.model import Assessment, Estimated, Json
+from flower_raco.assessment.results import Assessment, Estimated, Json
 from flower_raco.constraints.estimate import z_score
-from flower_raco.data.schema import Schema
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.spec.schema import Schema
 
 _UNKNOWN = Estimated(estimate=None, interval=None)
 

@@ -16,13 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flower_raco.arrays import Floats
 from flower_raco.assessment.counts import Total, total_of
-from flower_raco.assessment.model import NO_LOWER_LIMIT, Assessment, Estimated
+from flower_raco.assessment.results import NO_LOWER_LIMIT, Assessment, Estimated
 from flower_raco.constraints.estimate import z_score
-from flower_raco.data.schema import Schema
-from flower_raco.statistics.broadcast import LARGEST, Broadcast
-from flower_raco.statistics.regression import Gains, SquaredErrors
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.spec.schema import Schema
+from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
+from flower_raco.core.statistics.regression import Gains, SquaredErrors
 
 _FALLBACK = (
     "The model predicts the mean for everyone: at this budget and size, nothing that the columns "

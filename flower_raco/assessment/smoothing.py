@@ -14,10 +14,9 @@ import numpy as np
 from scipy.optimize import isotonic_regression, least_squares
 from scipy.special import expit, ndtr
 
-from flower_raco.arrays import Floats
-from flower_raco.assessment.binning import middles_of
-from flower_raco.assessment.evidence import Evidence
-from flower_raco.statistics.scores import BINS
+from flower_raco.assessment.evidence import Evidence, middles_of
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.statistics.counts import BINS
 
 SLICES = 12
 """The slices into which a bin is cut, since neither rows nor risk are level within it."""

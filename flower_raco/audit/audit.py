@@ -15,19 +15,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flower_raco.arrays import Floats
-from flower_raco.audit import bounds, low_bits, threshold
+from flower_raco.audit import bounds, threshold
 from flower_raco.audit.canary import canaries, clipping_rows, only_the_last, worst_broadcast
 from flower_raco.audit.observer import Observer
-from flower_raco.audit.roll_call import RollCall
-from flower_raco.data.records import Records
-from flower_raco.errors import UserError
+from flower_raco.audit.split import SplitAudit
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.base.errors import UserError
+from flower_raco.core.models.model import Model
+from flower_raco.core.privacy import accounting, noise, wishart_accounting
+from flower_raco.core.privacy.mechanisms import LAPLACE
+from flower_raco.core.privacy.plan import MAX_EPSILON, Part, Plan, Release, Stage
+from flower_raco.core.records.records import Records
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
-from flower_raco.models.model import Model
-from flower_raco.privacy import accounting, noise, wishart
-from flower_raco.privacy.mechanisms.registry import LAPLACE
-from flower_raco.privacy.plan import MAX_EPSILON, Part, Plan, Release, Stage
 
 CONFIDENCE = 0.999
 ROUNDS = 1_000
@@ -101,7 +101,7 @@ def audit(
     is_lifted = any(release.wishart for release, _ in plan.releases)
     clipping = [Observer(plan, model, clipping_rows(model))] if is_lifted else []
     # A part has four bounds on its variance. A release has two on its sample, and two a guesser.
-    each = 2 + 2 * low_bits.GUESSERS
+    each = 2 + 2 * bounds.GUESSERS
     risk = (1 - CONFIDENCE) / sum(4 * len(release.parts) + each for release, _ in plan.releases)
     risk /= len(observers + clipping)
     measured = []
@@ -121,7 +121,7 @@ def _fault_of_sides(plan: Plan, model: Model, share: float) -> tuple[str | None,
 
     The roll call has a plan of its own, so the job's own releases are tried too.
     """
-    roll_call = RollCall(share)
+    roll_call = SplitAudit(share)
     fault = roll_call.fault()
     observer = Observer(plan, model, worst_broadcast(model))
     on_table = [release for release, _ in plan.releases if release.records == "training"]
@@ -174,7 +174,9 @@ def _of_wishart(found: Measured, delta: float) -> float:
     rows = found.planned.wishart[0]
     if found.noise_multiplier < 1e-3 or found.columns < rows + 2:
         return math.inf
-    shown = wishart.epsilon_of(found.noise_multiplier**-2, found.columns - rows + 1, delta)
+    shown = wishart_accounting.wishart_epsilon(
+        found.noise_multiplier**-2, found.columns - rows + 1, delta
+    )
     return max(shown, accounting.gaussian_epsilon(found.low_bits**2, delta))
 
 
@@ -244,7 +246,7 @@ class _Probe:
         for span, scale, _ in release.noise.slots(plan, release, self._share):
             planned = release.noise.deviation(release, scale, self._share)
             deviations[span] = release.noise.widening(plan, release) * planned
-        return low_bits.revealed_mu(absent, present, own, deviations, self._risk)
+        return bounds.revealed_mu(absent, present, own, deviations, self._risk)
 
     def _watch(self, release: Release, records: Records) -> list[Floats]:
         views = self._observer.views(release, records, self._rounds, seed=None)

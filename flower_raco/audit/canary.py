@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from flower_raco.client.sides import side_of
-from flower_raco.constraints.strata import START
-from flower_raco.data.embedding import Embedder
-from flower_raco.data.encoding import Parsed
-from flower_raco.data.records import Records
-from flower_raco.data.schema import Schema
-from flower_raco.data.specimens import specimens
-from flower_raco.models.model import Model
-from flower_raco.privacy.plan import Plan, Release
-from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.core.models.model import Model
+from flower_raco.core.privacy.plan import Plan, Release
+from flower_raco.core.records.embedding import Embedder
+from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.records import Records
+from flower_raco.core.site.summation import side_of
+from flower_raco.core.spec.parsing import specimens
+from flower_raco.core.spec.schema import Schema
+from flower_raco.core.spec.strata import START
+from flower_raco.core.statistics.broadcast import Broadcast
 
 _ROWS_OF_A_PERSON = 8
 """Enough rows for a person to weigh as much as anyone can, in the histogram of scores too."""

@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flower_raco.arrays import Floats, Ints
 from flower_raco.audit.canary import on_side_of
-from flower_raco.client.simulated import InMemory, Simulator
-from flower_raco.client.site import Site
-from flower_raco.data.records import Records
-from flower_raco.models.model import Model
-from flower_raco.privacy import noise
-from flower_raco.privacy.mechanisms.composable import Composable
-from flower_raco.privacy.plan import Plan, Release, Stage
-from flower_raco.privacy.randomness import Randomness
-from flower_raco.privacy.refusal import Refusal
-from flower_raco.protocol import Enrolment, Envelope, Invitation, Round
-from flower_raco.server.summing import total_of
-from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.coordinator.rounds import noisy_total
+from flower_raco.core.base.arrays import Floats, Ints
+from flower_raco.core.models.model import Model
+from flower_raco.core.privacy import noise
+from flower_raco.core.privacy.mechanisms import Composable
+from flower_raco.core.privacy.plan import Plan, Release, Stage
+from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.privacy.refusal import Refusal
+from flower_raco.core.records.records import Records
+from flower_raco.core.site.site import Site
+from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.core.transport.protocol import Enrolment, Envelope, Invitation, Round
+from flower_raco.simulation.sites import InMemory, Simulator
 
 
 class View(NamedTuple):
@@ -137,7 +137,9 @@ class Observer:
         replies = {site.name: site.release(request).body for site in present}
         randomness = Randomness.for_use(seed, "server", asked.number)
         release = plan.release_in(asked.number)
-        return _view(plan, release, present, replies, total_of(replies, plan, release, randomness))
+        return _view(
+            plan, release, present, replies, noisy_total(replies, plan, release, randomness)
+        )
 
 
 def _view(

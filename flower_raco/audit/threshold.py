@@ -11,16 +11,16 @@ from typing import TypeVar
 
 import numpy as np
 
-from flower_raco import exact
-from flower_raco.arrays import Floats
 from flower_raco.audit.canary import canaries
-from flower_raco.client.cohort import Cohort
-from flower_raco.models.model import Model
-from flower_raco.privacy.plan import Part, Plan, Release
-from flower_raco.privacy.randomness import Randomness
-from flower_raco.statistics.base import MAX_MOMENTS_WIDTH, Statistic
-from flower_raco.statistics.broadcast import LARGEST, Broadcast
-from flower_raco.statistics.scores import STANDARD_EDGES
+from flower_raco.core.base import exact
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.models.model import Model
+from flower_raco.core.privacy.plan import Part, Plan, Release
+from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.site.summation import Summation
+from flower_raco.core.statistics.base import MAX_MOMENTS_WIDTH, Statistic
+from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
+from flower_raco.core.statistics.counts import STANDARD_EDGES
 
 Point = TypeVar("Point")
 
@@ -40,8 +40,10 @@ def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> di
     """The most that one person moves each statistic at a threshold, among at most `crowd`."""
 
     @cache
-    def cohort(people: int) -> Cohort:
-        return Cohort(canaries(plan.data, people), model, plan, plan.strata, plan.strata.sites[0])
+    def cohort(people: int) -> Summation:
+        return Summation(
+            canaries(plan.data, people), model, plan, plan.strata, plan.strata.sites[0]
+        )
 
     def summing(release: Release, name: str) -> Callable[..., Floats]:
         def sums(broadcast: Broadcast, people: int = 1) -> Floats:

@@ -16,10 +16,9 @@ def compare(
 ) -> None:
     """Set runs side by side, from their reports. It reads no data and costs no privacy."""
     from flower_raco.report import text
-    from flower_raco.report.abandoned import is_abandoned, read_abandoned
-    from flower_raco.report.comparison import side_by_side
-    from flower_raco.report.model import Report
-    from flower_raco.report.stored import report_in
+    from flower_raco.report.report import Report
+    from flower_raco.run.stored import is_abandoned, read_abandoned, report_in
+    from flower_raco.tools.comparison import side_by_side
 
     names = list(map(str, folders))
     reports = [

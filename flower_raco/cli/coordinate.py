@@ -11,7 +11,7 @@ from flower_raco.cli.console import flag, option, progress_bar, show
 from flower_raco.cli.site import Certificate
 from flower_raco.cli.task import WORDS, Task
 from flower_raco.cli.train import Out, resumable, tell_where
-from flower_raco.errors import UserError, printable
+from flower_raco.core.base.errors import UserError, printable
 from flower_raco.options import spelt_out
 
 
@@ -27,11 +27,11 @@ def coordinate(
     **given: Any,
 ) -> None:
     """Train on real sites through a SuperLink, and write the run on this machine."""
-    from flower_raco.apps import coordinating
-    from flower_raco.client.site_file import Serve
-    from flower_raco.constraints.strata import NO_EARLIER_MODEL
-    from flower_raco.report.folder import RunFolder
-    from flower_raco.server.waiting import Waiting
+    from flower_raco.apps import coordinate
+    from flower_raco.coordinator.waiting import Waiting
+    from flower_raco.core.site.site_file import Serve
+    from flower_raco.core.spec.strata import NO_EARLIER_MODEL
+    from flower_raco.run.folder import RunFolder
 
     resume, start = bool(given.pop("resume")), given.pop("start")
     task = Task(**given)
@@ -51,7 +51,7 @@ def coordinate(
         progress_bar(task.doing) as bar,
     ):
         waiting = Waiting(timeout, patience, bar.awaiting)
-        outcome = coordinating.coordinate(coordinator, superlink, certificate, folder, waiting, bar)
+        outcome = coordinate.coordinate(coordinator, superlink, certificate, folder, waiting, bar)
     show(outcome)
     tell_where(task, out)
 

@@ -14,11 +14,11 @@ def demo(
     ] = None,
 ) -> None:
     """Train on UCI Adult over five simulated sites, with and without a fairness constraint."""
+    from flower_raco.api.fit import fit
     from flower_raco.data.adult import JOB, load_adult
     from flower_raco.job.job import Job
-    from flower_raco.local.fit import fit
     from flower_raco.report import text
-    from flower_raco.report.run import Run
+    from flower_raco.run.run import Run
 
     job, (training, test) = Job.load(JOB), load_adult()
     bound = job.constraints[0].bound

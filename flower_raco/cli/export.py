@@ -11,7 +11,7 @@ def export(
 ) -> None:
     """Write the model, with its encoding and calibration, for use without this package."""
     from flower_raco.export.writing import export_onnx
-    from flower_raco.report.run import Run
+    from flower_raco.run.run import Run
 
     export_onnx(Run.load(folder), onnx)
     tell(f"Wrote {onnx}.")

@@ -29,7 +29,7 @@ def init(
     ] = None,
 ) -> None:
     """Print a first job file for a table. Check it: it is read from private data."""
-    from flower_raco.job.draft import WARNING, draft
+    from flower_raco.tools.draft import WARNING, draft
 
     names = [name.strip() for name in header.split(",")] if header else []
     given = data, label, positive, group or (), drop or (), encoding, date_format

@@ -24,7 +24,7 @@ from flower_raco.cli import (
     use,
 )
 from flower_raco.cli.console import tell
-from flower_raco.errors import UserError
+from flower_raco.core.base.errors import UserError
 from flower_raco.shortage import shortage
 
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000

@@ -18,11 +18,11 @@ def plan(
 ) -> None:
     """Show what a job would release and how many rows it needs. No data is read or spent."""
     from flower_raco.job.job import Job
-    from flower_raco.report.forecast import describe, forecast
+    from flower_raco.tools.forecast import forecast, show_forecast
 
     job = Job.load(job_file, changes or ())
     found = forecast(job, sites or job.federation.count or 1, rows or job.data.rows, positives)
     if as_json:
         show_json(found.as_json())
     else:
-        show(describe(found))
+        show(show_forecast(found))

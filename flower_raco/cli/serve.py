@@ -9,7 +9,7 @@ import typer
 from flower_raco.cli.console import AsJson, option, show, show_json, tell
 from flower_raco.cli.site import SITE_FILE, SitePath, Sites, show_cost, show_remarks
 from flower_raco.cli.task import WORDS, Task
-from flower_raco.errors import UserError
+from flower_raco.core.base.errors import UserError
 from flower_raco.options import spelt_out
 
 _OF_ROWS = (
@@ -28,16 +28,16 @@ def approve(
     **given: Any,
 ) -> None:
     """Show what a job asks, check the data, and let `site serve` take part. Nothing is spent."""
-    from flower_raco.client.approvals import Approvals
-    from flower_raco.client.review import Review
-    from flower_raco.client.site_file import SiteFile
-    from flower_raco.report import proposal
+    from flower_raco.core.site.approvals import Approvals
+    from flower_raco.core.site.site_file import SiteFile
+    from flower_raco.tools import proposal
+    from flower_raco.tools.site_review import Review
 
     file, task = SiteFile.load(site), Task(**given)
     coordinator = task.coordinator(task.job(file.embedder(may_download=True)))
     review = Review(file, job := coordinator.job, sites, coordinator.stages)
     pins = {name: pin.serving is not None for name, pin in file.peers.items()}
-    show(proposal.describe(job, review.plan, review.model, pins, file.name))
+    show(proposal.show_proposal(job, review.plan, review.model, pins, file.name))
     refused, asks = UserError(f"{task.job_file} is not approved"), sys.stdin.isatty() and not yes
     if show_remarks(review.of_rules(to_serve=True)):
         raise refused
@@ -75,8 +75,8 @@ def approvals(
     as_json: AsJson = False,
 ) -> None:
     """List what has been approved and how much of it is used, or withdraw an approval."""
-    from flower_raco.client.approvals import Approvals
-    from flower_raco.client.site_file import SiteFile
+    from flower_raco.core.site.approvals import Approvals
+    from flower_raco.core.site.site_file import SiteFile
     from flower_raco.report.text import table
 
     kept = Approvals(SiteFile.load(site).serve.approvals)
@@ -96,7 +96,7 @@ def approvals(
 
 def serve(site: SitePath = SITE_FILE) -> None:
     """Join the SuperLink and answer approved plans, until stopped. No app is fetched or run."""
-    from flower_raco.client import node
+    from flower_raco.core.site import node
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     node.serve(site)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from flower_raco.cli.console import AsJson, JobFile, option, show, show_json, tell
-from flower_raco.errors import UserError
+from flower_raco.core.base.errors import UserError
 
 if TYPE_CHECKING:
-    from flower_raco.client.review import Remark, Review
+    from flower_raco.tools.site_review import Remark, Review
 
 app = typer.Typer(no_args_is_help=True, help="Set up and run a real site, and see what it spent.")
 
@@ -53,8 +53,8 @@ def init(
     site: SitePath = SITE_FILE,
 ) -> None:
     """Write a site file, with new keys and an empty ledger beside it."""
-    from flower_raco.client.setup import create_site, site_file_text
-    from flower_raco.client.site_file import Serve
+    from flower_raco.core.site.site_file import Serve
+    from flower_raco.tools.site_setup import create_site, site_file_text
 
     tables = str(data.absolute()), str(held_out.absolute()) if held_out else None
     given = {
@@ -73,8 +73,8 @@ def init(
 @app.command()
 def key(site: SitePath = SITE_FILE) -> None:
     """Print the site's public keys, as a line for the other sites' [peers]."""
-    from flower_raco.client.setup import peer_line
-    from flower_raco.client.site_file import SiteFile
+    from flower_raco.core.site.site_file import SiteFile
+    from flower_raco.tools.site_setup import peer_line
 
     file = SiteFile.load(site)
     typer.echo(peer_line(file))
@@ -87,10 +87,10 @@ def key(site: SitePath = SITE_FILE) -> None:
 @app.command()
 def check(job_file: JobFile, site: SitePath = SITE_FILE, sites: Sites = None) -> None:
     """Say whether this site's data fits a job, and what the job would cost. Nothing is spent."""
-    from flower_raco.client.review import Review
-    from flower_raco.client.site_file import SiteFile
+    from flower_raco.core.site.site_file import SiteFile
     from flower_raco.job.job import Job
-    from flower_raco.report import proposal
+    from flower_raco.tools import proposal
+    from flower_raco.tools.site_review import Review
 
     file = SiteFile.load(site)
     review = Review(file, Job.load(job_file, embedder=file.embedder(may_download=True)), sites)
@@ -105,10 +105,10 @@ def check(job_file: JobFile, site: SitePath = SITE_FILE, sites: Sites = None) ->
 
 def show_cost(review: "Review", runs: int = 1) -> None:
     """Show what so many runs of the reviewed plan would take of the site's budget."""
-    from flower_raco.report import quote
+    from flower_raco.tools import site_budget
 
     with closing(review.site.open_ledger()) as opened:
-        show("", quote.describe(opened, review.plan, runs))
+        show("", site_budget.show_quote(opened, review.plan, runs))
 
 
 def show_remarks(remarks: Iterable["Remark"]) -> list["Remark"]:
@@ -135,9 +135,9 @@ def ledger(
     as_json: AsJson = False,
 ) -> None:
     """Show what has been spent, and on which trainings."""
-    from flower_raco.client.site_file import SiteFile
-    from flower_raco.privacy.ledger import Budget, Ledger
-    from flower_raco.report.account import account_of, describe
+    from flower_raco.core.privacy.ledger import Budget, Ledger
+    from flower_raco.core.site.site_file import SiteFile
+    from flower_raco.tools.site_budget import account_of, show_account
 
     if new != (epsilon is not None) or (new and file is None):
         raise UserError("to make a ledger, give its FILE with both --new and --epsilon")
@@ -151,4 +151,4 @@ def ledger(
     if as_json:
         show_json(account)
     else:
-        show(describe(account))
+        show(show_account(account))

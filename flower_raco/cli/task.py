@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from flower_raco.cli.console import Changes, JobFile, option
-from flower_raco.errors import UserError, suggestion
-from flower_raco.queries.registry import MAX_ROWS, QUERIES
+from flower_raco.core.base.errors import UserError, suggestion
+from flower_raco.options import MAX_ROWS
+from flower_raco.queries.registry import QUERIES
 
 if TYPE_CHECKING:
-    from flower_raco.data.embedding import Embedder
+    from flower_raco.coordinator.coordinator import Coordinator
+    from flower_raco.core.records.embedding import Embedder
     from flower_raco.job.job import Job
-    from flower_raco.server.coordinator import Coordinator
 
 COMMANDS = ("train", "frontier", "tune", *QUERIES)
 _WHICH = typer.Argument(metavar=f"[{'|'.join(COMMANDS)}]", help="What is done with the job.")
@@ -59,15 +60,15 @@ class Task:
         return Job.load(self.job_file, self.changes or (), embedder=embedder)
 
     def coordinator(self, job: "Job") -> "Coordinator[Any]":
+        from flower_raco.analyses.series import SeriesStrategy
+        from flower_raco.analyses.strategy import strategy_for
+        from flower_raco.analyses.trials import frontier_trials, search_trials
         from flower_raco.queries.asking import Asking
-        from flower_raco.series.trials import frontier, search
-        from flower_raco.series.turns import SeriesStrategy
-        from flower_raco.server.strategies import strategy_for
 
         if self.command == "frontier":
-            return SeriesStrategy(frontier(job, self._bounds(), self.constraint))
+            return SeriesStrategy(frontier_trials(job, self._bounds(), self.constraint))
         if self.command == "tune":
-            return SeriesStrategy(search(job, self._choices(), self.score))
+            return SeriesStrategy(search_trials(job, self._choices(), self.score))
         if self.command in QUERIES:
             return Asking(self.command, job, **self.settings)
         return strategy_for(job)

@@ -10,7 +10,7 @@ import typer
 
 from flower_raco.cli.console import flag, option, progress_bar, show, tell
 from flower_raco.cli.task import WORDS, Task
-from flower_raco.errors import UserError
+from flower_raco.core.base.errors import UserError
 from flower_raco.options import OPTIONS, spelt_out
 from flower_raco.queries.registry import QUERIES
 from flower_raco.shortage import shortage
@@ -52,10 +52,10 @@ def spending(command: str) -> Callable[..., None]:
 
 
 def _spend(command: str, /, *, data: Data, out: Out, test: Test = None, **given: Any) -> None:
-    from flower_raco.local.fit import in_process
-    from flower_raco.queries.running import ask
+    from flower_raco.api.fit import in_process
+    from flower_raco.api.queries import ask
     from flower_raco.report import text
-    from flower_raco.report.evaluation import labelled
+    from flower_raco.run.scoring import labelled
 
     task = Task(command=command, **{name: given.pop(name) for name in WORDS if name in given})
     job = task.job()
@@ -79,7 +79,7 @@ def _spend(command: str, /, *, data: Data, out: Out, test: Test = None, **given:
 @contextmanager
 def resumable(out: Path, stop: type[BaseException]) -> Iterator[None]:
     """If the block stops in this way, or for lack of memory or disk, say how to go on."""
-    from flower_raco.report.folder import RunFolder
+    from flower_raco.run.folder import RunFolder
 
     try:
         yield

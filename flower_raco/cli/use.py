@@ -9,12 +9,12 @@ import typer
 
 from flower_raco.cli.console import AsJson, RunDir, option, show, show_json, tell
 from flower_raco.cli.train import Out
-from flower_raco.errors import UserError, listing
+from flower_raco.core.base.errors import UserError, listing
 from flower_raco.options import OPTIONS
 
 if TYPE_CHECKING:
-    from flower_raco.data.reading import Table
-    from flower_raco.report.run import Run
+    from flower_raco.core.records.reading import Table
+    from flower_raco.run.run import Run
 
 _FORMATS = ("data.decimal", "data.thousands", "data.date_format", "data.encoding", "data.header")
 Formats = Annotated[
@@ -61,7 +61,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Print exact accuracy and constraint figures, or RMSE. They are outside the guarantee."""
-    from flower_raco.assessment.model import Assessment
+    from flower_raco.assessment.results import Assessment
     from flower_raco.report import text
 
     run = _opened(folder, formats or [], site)
@@ -85,16 +85,16 @@ def adapt(
 
     The result is outside the guarantee. Its report gives each constraint's exact figure on DATA.
     """
-    from flower_raco.local import adapting
+    from flower_raco.adaptation import adapt
 
     run = _opened(folder, formats or [], site)
     (rows,), images = _as_at(site, run, [data], run.job.data.names, images)
-    show(adapting.adapt(run, rows, out, images=images))
+    show(adapt.adapt(run, rows, out, images=images))
     tell(f"The site's own run is in {out}; open {out / 'report.html'}")
 
 
 def _opened(folder: Path, formats: list[str], site: Path | None) -> "Run":
-    from flower_raco.report.run import Run
+    from flower_raco.run.run import Run
 
     if any(change.partition("=")[0].strip() not in _FORMATS for change in formats):
         raise UserError(f"the model is trained, so --set takes only {listing(_FORMATS)}")
@@ -110,7 +110,7 @@ def _as_at(
     site: Path | None, run: "Run", data: list[Path], names: list[str], images: Path | None
 ) -> tuple["Sequence[Table]", Path | None]:
     """The tables and the folder of images. With a site file, the run reads them as that says."""
-    from flower_raco.client.site_file import SiteFile
+    from flower_raco.core.site.site_file import SiteFile
 
     if site is None:
         return data, images

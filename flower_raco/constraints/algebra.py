@@ -8,10 +8,10 @@ from typing import Self
 
 import numpy as np
 
-from flower_raco.arrays import Floats, Mask
 from flower_raco.constraints.histogram import Histogram
-from flower_raco.constraints.strata import Partition
-from flower_raco.data.values import Value
+from flower_raco.core.base.arrays import Floats, Mask
+from flower_raco.core.spec.strata import Partition
+from flower_raco.core.spec.values import Value
 
 MAX_LINES = 5_000
 _MAX_ENTRIES = 20_000_000
@@ -30,7 +30,7 @@ class Rate:
 
 
 @dataclass(frozen=True, eq=False)
-class Line:
+class Inequality:
     """One figure that a constraint limits: (sum of weight * rate + offset) / `over`."""
 
     about: str
@@ -82,12 +82,12 @@ class Rates:
         return (self.of - values[:, None, None] * self.among) / sizes[:, None, None]
 
 
-class Rows(Rates):
+class Inequalities(Rates):
     """A constraint's lines as arrays, over the rates that they share."""
 
     def __init__(
         self,
-        lines: Iterable[Line],
+        lines: Iterable[Inequality],
         partition: Partition,
         name: str = "",
         bound: float = 1.0,
@@ -108,7 +108,7 @@ class Rows(Rates):
         """The least and the most that the constraint's figure can be."""
         self._tabulate(_within_limits(lines, partition))
 
-    def _tabulate(self, lines: list[Line]) -> None:
+    def _tabulate(self, lines: list[Inequality]) -> None:
         self.lines = lines
         used = [rate for line in lines for rate in line.rates]
         index = {rate: at for at, rate in enumerate(dict.fromkeys(used))}
@@ -190,7 +190,7 @@ class Rows(Rates):
         return uses
 
 
-def _within_limits(lines: Iterable[Line], partition: Partition) -> list[Line]:
+def _within_limits(lines: Iterable[Inequality], partition: Partition) -> list[Inequality]:
     """List the lines, or refuse too many or none. Only those of declared groups count for that."""
     most = min(MAX_LINES, _MAX_ENTRIES // partition.everyone.size)
     listed, declared = [], 0

@@ -7,13 +7,13 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from flower_raco.arrays import Mask
-from flower_raco.constraints.algebra import Line, Rate, Scope
-from flower_raco.constraints.base import Constraint, OneOrMore
-from flower_raco.constraints.strata import PREDICTION, SITE, Partition
-from flower_raco.data.values import Value
-from flower_raco.errors import UserError
-from flower_raco.settings import Name, Number, Settings
+from flower_raco.constraints.algebra import Inequality, Rate, Scope
+from flower_raco.constraints.named import Constraint, OneOrMore
+from flower_raco.core.base.arrays import Mask
+from flower_raco.core.base.errors import UserError
+from flower_raco.core.base.settings import Name, Number, Settings
+from flower_raco.core.spec.strata import PREDICTION, SITE, Partition
+from flower_raco.core.spec.values import Value
 
 MAX_TERMS = 5_000
 
@@ -96,11 +96,11 @@ class Custom(Constraint):
         predicted = dict.fromkeys(value for event in events for value in event.get(PREDICTION, ()))
         return Scope(classes=tuple(predicted), is_by_site=SITE in self.columns)
 
-    def lines(self, partition: Partition) -> Iterator[Line]:
+    def lines(self, partition: Partition) -> Iterator[Inequality]:
         terms = [(term.weight, _rate(term, partition)) for term in self.terms]
-        yield Line("sum", terms, self.offset)
+        yield Inequality("sum", terms, self.offset)
         if self.absolute:
-            yield Line("sum", [(-weight, rate) for weight, rate in terms], -self.offset)
+            yield Inequality("sum", [(-weight, rate) for weight, rate in terms], -self.offset)
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import Literal
 
 import numpy as np
 
-from flower_raco.arrays import Floats, Mask
-from flower_raco.constraints.algebra import Rate, Rates, Rows
+from flower_raco.constraints.algebra import Inequalities, Rate, Rates
 from flower_raco.constraints.histogram import Histogram
+from flower_raco.core.base.arrays import Floats, Mask
 
 # Half of the 5% that the intervals may miss is kept back, since combining them is approximate.
 MISS = 0.025
@@ -41,7 +41,7 @@ class RateIntervals:
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    rows: Rows
+    rows: Inequalities
     rates: RateIntervals
     value: float | None
     low: float
@@ -71,7 +71,7 @@ def z_score(claims: int) -> float:
     return NormalDist().inv_cdf(1 - MISS / (2 * max(claims, 1)))
 
 
-def estimate(rows: Rows, histogram: Histogram, claims: int = 1) -> Estimate:
+def estimate(rows: Inequalities, histogram: Histogram, claims: int = 1) -> Estimate:
     """Estimate one constraint's figure over all its lines.
 
     Args:
@@ -124,7 +124,7 @@ def rate_intervals(rows: Rates, histogram: Histogram, z: float) -> RateIntervals
     return RateIntervals(values, low, high, sizes, known, correlation)
 
 
-def _tightest_limit(rows: Rows, excess: Callable[[float], Floats]) -> float:
+def _tightest_limit(rows: Inequalities, excess: Callable[[float], Floats]) -> float:
     """The tightest limit at which no line has any excess, by bisection."""
     tight, loose = rows.reach[:: rows.sign]
     if excess(tight).max() <= 0:

@@ -1,18 +1,84 @@
-"""The constraints that have a name. docs/constraints.md defines each in words."""
+"""The base class of every constraint."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import permutations
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
-from flower_raco.arrays import Mask
-from flower_raco.constraints.algebra import Line, Rate, Scope
-from flower_raco.constraints.base import Columns, Constraint, OneOrMore
-from flower_raco.constraints.strata import PREDICTION, SITE, START, Partition
-from flower_raco.data.values import Value
-from flower_raco.settings import Number
+from flower_raco.constraints.algebra import Inequalities, Inequality, Rate, Scope
+from flower_raco.core.base.arrays import Mask
+from flower_raco.core.base.settings import Name, Number, Settings
+from flower_raco.core.spec.strata import PREDICTION, SITE, START, Partition, Strata
+from flower_raco.core.spec.values import Value
+
+
+def _as_list(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else [given]
+
+
+OneOrMore = BeforeValidator(_as_list)
+Columns = Annotated[tuple[Name, ...], OneOrMore]
+
+
+class Constraint(Settings, ABC):
+    """A bound on a figure that is made of rates of the model's hard predictions."""
+
+    kind: str
+    bound: Number
+    name: str | None = None
+    on: Literal["records", "population"] = "population"
+    """Whether the bound is on the training records, or on new records from the same source."""
+
+    @property
+    @abstractmethod
+    def columns(self) -> tuple[str, ...]:
+        """The group columns on which the constraint's rates depend."""
+
+    @abstractmethod
+    def lines(self, partition: Partition) -> Iterator[Inequality]:
+        """The figures that the constraint limits. The worst of them must be within the bound."""
+
+    @property
+    @abstractmethod
+    def is_floor(self) -> bool: ...
+
+    def reads(self, label: str) -> bool:
+        """Whether any of the constraint's rates may depend on the label, which has this name."""
+        return True
+
+    def scope(self, partition: Partition) -> Scope:
+        """What the constraint counts, beyond what its lines say.
+
+        Args:
+            partition: The strata of the constraint's columns.
+        """
+        return Scope(is_by_site=SITE in self.columns)
+
+    @property
+    def title(self) -> str:
+        return self.name or self.kind.replace("_", " ")
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        """The least and the most that the constraint's figure can be."""
+        return 0.0, 1.0
+
+    def rows(self, strata: Strata) -> Inequalities:
+        partition = strata.partition_for(self.columns)
+        return Inequalities(
+            self.lines(partition),
+            partition,
+            self.title,
+            self.bound,
+            self.is_floor,
+            self.reach,
+            on_population=self.on == "population",
+            reads_label=self.reads(partition.label),
+            scope=self.scope(partition),
+        )
+
 
 Measure = tuple[str, Mask, Mask]
 """A rate before it is split by group: its name, its event, and the records that it is among."""
@@ -69,13 +135,13 @@ class Named(Constraint):
             excludes_undeclared=self.undeclared == "exclude",
         )
 
-    def lines(self, partition: Partition) -> Iterator[Line]:
+    def lines(self, partition: Partition) -> Iterator[Inequality]:
         """A line for each rate in each group, so that the bound is on the rate itself."""
         groups = self._groups(partition)
         for measure in self.measures(partition):
             for group in groups:
                 rate = group.rate(measure)
-                yield Line(f"{rate.what} for {rate.group}", [(1, rate)])
+                yield Inequality(f"{rate.what} for {rate.group}", [(1, rate)])
 
     def _groups(self, partition: Partition) -> list[_Group]:
         groups = [_Group(*each) for each in partition.groups(self.by)]
@@ -95,7 +161,7 @@ class Compared(Named):
     by: Annotated[Columns, Field(min_length=1)]
     compare: Literal["pairs", "rest"] = "pairs"
 
-    def lines(self, partition: Partition) -> Iterator[Line]:
+    def lines(self, partition: Partition) -> Iterator[Inequality]:
         groups = self._groups(partition)
         for measure in self.measures(partition):
             rates = [group.rate(measure) for group in groups]
@@ -106,9 +172,9 @@ class Compared(Named):
                 rest = _Group(f"all but {group.name}", ~group.members).rate(measure)
                 yield from (self.line(rate, rest), self.line(rest, rate))
 
-    def line(self, higher: Rate, lower: Rate) -> Line:
+    def line(self, higher: Rate, lower: Rate) -> Inequality:
         about = f"gap in the {higher.what}, {higher.group} above {lower.group}"
-        return Line(about, [(1, higher), (-1, lower)])
+        return Inequality(about, [(1, higher), (-1, lower)])
 
 
 class _OnClasses(Named):
@@ -187,9 +253,9 @@ class ParityRatio(Compared, _Selection):
     kind: Literal["parity_ratio"] = "parity_ratio"
     floor: ClassVar[bool] = True
 
-    def line(self, higher: Rate, lower: Rate) -> Line:
+    def line(self, higher: Rate, lower: Rate) -> Inequality:
         about = f"ratio of the {lower.what}, {lower.group} over {higher.group}"
-        return Line(about, [(1, lower)], over=higher)
+        return Inequality(about, [(1, lower)], over=higher)
 
 
 class FalseNegativeRate(PerClass):

@@ -1,19 +1,34 @@
 """Every constraint that a job can name, by its `kind`."""
 
-from flower_raco.constraints.base import Constraint
-from flower_raco.registry import Registry
+from flower_raco.constraints.custom import Custom
+from flower_raco.constraints.named import (
+    AccuracyParity,
+    Churn,
+    Constraint,
+    Coverage,
+    DemographicParity,
+    EqualizedOdds,
+    EqualOpportunity,
+    FalseNegativeRate,
+    FalsePositiveRate,
+    ParityRatio,
+    PositiveRate,
+    Precision,
+    Recall,
+)
 
-CONSTRAINTS = Registry[str, Constraint](__package__)
-CONSTRAINTS["demographic_parity"] = ".named:DemographicParity"
-CONSTRAINTS["equalized_odds"] = ".named:EqualizedOdds"
-CONSTRAINTS["equal_opportunity"] = ".named:EqualOpportunity"
-CONSTRAINTS["accuracy_parity"] = ".named:AccuracyParity"
-CONSTRAINTS["parity_ratio"] = ".named:ParityRatio"
-CONSTRAINTS["false_negative_rate"] = ".named:FalseNegativeRate"
-CONSTRAINTS["false_positive_rate"] = ".named:FalsePositiveRate"
-CONSTRAINTS["positive_rate"] = ".named:PositiveRate"
-CONSTRAINTS["precision"] = ".named:Precision"
-CONSTRAINTS["recall"] = ".named:Recall"
-CONSTRAINTS["coverage"] = ".named:Coverage"
-CONSTRAINTS["churn"] = ".named:Churn"
-CONSTRAINTS["custom"] = ".custom:Custom"
+CONSTRAINTS: dict[str, type[Constraint]] = {
+    "demographic_parity": DemographicParity,
+    "equalized_odds": EqualizedOdds,
+    "equal_opportunity": EqualOpportunity,
+    "accuracy_parity": AccuracyParity,
+    "parity_ratio": ParityRatio,
+    "false_negative_rate": FalseNegativeRate,
+    "false_positive_rate": FalsePositiveRate,
+    "positive_rate": PositiveRate,
+    "precision": Precision,
+    "recall": Recall,
+    "coverage": Coverage,
+    "churn": Churn,
+    "custom": Custom,
+}

@@ -4,16 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flower_raco.arrays import Floats
-from flower_raco.constraints.algebra import Rows
+from flower_raco.constraints.algebra import Inequalities
 from flower_raco.constraints.histogram import (
     FittedHistogram,
     Histogram,
     HitsNoise,
     NoisyHistogram,
     SampledHistogram,
+    optimism_for,
+    widening_for,
 )
-from flower_raco.constraints.optimism import optimism_for, widening_for
+from flower_raco.core.base.arrays import Floats
 
 DEVIATIONS = 3.5
 """How many of the check's deviations to aim inside a bound, which usually gets `met`."""
@@ -21,7 +22,7 @@ _MOST_OPTIMISM = 0.3
 """The most that is added for optimism, as a share of the `room`, so that no aim is perfection."""
 
 
-def room(rows: Rows) -> float:
+def room(rows: Inequalities) -> float:
     """The most by which training aims inside the bound: a share of the way to a perfect figure.
 
     Closing a small group's gap costs little accuracy, so a gap gets more than half. Where
@@ -33,7 +34,7 @@ def room(rows: Rows) -> float:
     return share * abs(rows.bound - perfect)
 
 
-def deviations(rows: Rows, check: Histogram) -> Floats:
+def deviations(rows: Inequalities, check: Histogram) -> Floats:
     """The standard deviation of the error in each line's figure, as the check will find it."""
     own = rows.judged_by(check)
     values = rows.values(own.mass)
@@ -42,13 +43,13 @@ def deviations(rows: Rows, check: Histogram) -> Floats:
     return result / rows.divisors(values)
 
 
-def aims(rows: Rows, check: NoisyHistogram, cushion: Floats | float) -> Floats:
+def aims(rows: Inequalities, check: NoisyHistogram, cushion: Floats | float) -> Floats:
     """The limit that training sets itself on each line."""
     margins: Floats = np.minimum(DEVIATIONS * deviations(rows, check) + cushion, room(rows))
     return rows.bound - rows.sign * (margins + _optimism(rows, check))
 
 
-def _optimism(rows: Rows, check: NoisyHistogram) -> Floats | float:
+def _optimism(rows: Inequalities, check: NoisyHistogram) -> Floats | float:
     """How much better each line is expected to look on the fitted records than on those set aside.
 
     It comes on top of the `room`, since it takes the figure on new records no further inside.
@@ -66,7 +67,7 @@ class Resolution(NamedTuple):
 
 
 def smallest_group(
-    rows: Rows,
+    rows: Inequalities,
     centred_sigma: float,
     size_sigma: float,
     fit: float = 0.0,
@@ -106,7 +107,7 @@ def smallest_group(
     return Resolution(size, counted)
 
 
-def _record_variance(rows: Rows) -> float:
+def _record_variance(rows: Inequalities) -> float:
     """The variance of one record's outcome: at the bound if that is on a rate, or else the most."""
     is_rate = not rows.compares and rows.reach == (0, 1)
     return rows.bound * (1 - rows.bound) if is_rate else 0.25

@@ -11,11 +11,11 @@ from itertools import compress
 
 import numpy as np
 
-from flower_raco.arrays import Floats, Mask
-from flower_raco.constraints.algebra import Rows
+from flower_raco.constraints.algebra import Inequalities
 from flower_raco.constraints.estimate import Estimate, estimate, rate_intervals, z_score
 from flower_raco.constraints.histogram import Histogram
 from flower_raco.constraints.resolution import DEVIATIONS, room
+from flower_raco.core.base.arrays import Floats, Mask
 
 SURELY_THERE = 4.0
 """How many deviations above zero a group's size must lie before the group is taken to exist.
@@ -33,7 +33,7 @@ _LIKE_THE_OTHERS = 2.0
 """Rows whose error is at most so many times a declared group's are never too few to train for."""
 
 
-def maybe_nobody(rows: Rows, histogram: Histogram) -> Mask:
+def maybe_nobody(rows: Inequalities, histogram: Histogram) -> Mask:
     """Find the rates of undeclared rows that may have no record behind them.
 
     Args:
@@ -48,7 +48,7 @@ def maybe_nobody(rows: Rows, histogram: Histogram) -> Mask:
     return absent
 
 
-def too_few_for_a_margin(rows: Rows, histogram: Histogram) -> Mask:
+def too_few_for_a_margin(rows: Inequalities, histogram: Histogram) -> Mask:
     """Find the rates of undeclared rows for which no aim inside the bound would earn a `met`.
 
     Args:
@@ -58,7 +58,7 @@ def too_few_for_a_margin(rows: Rows, histogram: Histogram) -> Mask:
     return _far_noisier(rows, histogram, room(rows))
 
 
-def ignored(rows: Rows, histogram: Histogram) -> Mask:
+def ignored(rows: Inequalities, histogram: Histogram) -> Mask:
     """Find the rates of undeclared rows that neither steer the training nor count in the verdict.
 
     Args:
@@ -68,7 +68,7 @@ def ignored(rows: Rows, histogram: Histogram) -> Mask:
     return _far_noisier(rows, histogram, _WORTH_STEERING * room(rows))
 
 
-def _far_noisier(rows: Rows, histogram: Histogram, limit: float) -> Mask:
+def _far_noisier(rows: Inequalities, histogram: Histogram, limit: float) -> Mask:
     """The undeclared rates whose error is above a limit, and far above a declared rate's."""
     if not rows.is_undeclared.any():
         return rows.is_undeclared
@@ -78,7 +78,7 @@ def _far_noisier(rows: Rows, histogram: Histogram, limit: float) -> Mask:
     return noisy | maybe_nobody(rows, histogram)
 
 
-def _errors(rows: Rows, histogram: Histogram, deviations: float) -> Floats:
+def _errors(rows: Inequalities, histogram: Histogram, deviations: float) -> Floats:
     """How far so many deviations of each rate alone move the constraint's figure."""
     rates = rate_intervals(rows, rows.judged_by(histogram), deviations)
     pulls = np.abs(rows.linear(rows.bound)[0])
@@ -87,7 +87,7 @@ def _errors(rows: Rows, histogram: Histogram, deviations: float) -> Floats:
     return np.where(rates.known, pulls.max(axis=0) * (rates.high - rates.low) / 2, np.inf)
 
 
-def estimate_all(constraints: Sequence[Rows], histogram: Histogram) -> list[Estimate]:
+def estimate_all(constraints: Sequence[Inequalities], histogram: Histogram) -> list[Estimate]:
     """Estimate every constraint, with intervals that all hold together with probability 95%.
 
     Args:
@@ -97,7 +97,7 @@ def estimate_all(constraints: Sequence[Rows], histogram: Histogram) -> list[Esti
     return [_estimate(rows, histogram, claims=len(constraints)) for rows in constraints]
 
 
-def _estimate(rows: Rows, histogram: Histogram, claims: int) -> Estimate:
+def _estimate(rows: Inequalities, histogram: Histogram, claims: int) -> Estimate:
     """Leave out the `ignored` rates, and then any unresolved ones that keep a verdict undecided."""
 
     def without(rates: Mask) -> Estimate:

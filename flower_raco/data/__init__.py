@@ -1,1 +1,1 @@
-"""Tables: the public schema, reading files, and encoding each cell on its own."""
+"""The public table that ships with the package, for the demo."""

@@ -1,23 +1,56 @@
-"""From a table's columns to weighted sums of their features, as `data/features.py` lays out."""
+"""The texts that an exported model takes for a column's categories.
 
-from collections.abc import Mapping
+ONNX can look a string up, but cannot trim it, and its operator for letter case depends on the
+host's locales. So the usual spellings are listed, each with the category that `predict` gives it.
+"""
+
+import math
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 from typing import cast
 
 import numpy as np
 
-from flower_raco.arrays import Floats
-from flower_raco.data import parsing
-from flower_raco.data.columns.base import Column
-from flower_raco.data.columns.category import Categorical
-from flower_raco.data.columns.date import Dated
-from flower_raco.data.columns.number import Numeric
-from flower_raco.data.marks import PLAIN, Marks
-from flower_raco.data.schema import PIECES, Schema
-from flower_raco.data.values import Bands
-from flower_raco.errors import UserError
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.base.errors import UserError
+from flower_raco.core.spec import parsing
+from flower_raco.core.spec.columns import CategoryColumn, Column, DateColumn, NumberColumn
+from flower_raco.core.spec.parsing import PLAIN, Separators
+from flower_raco.core.spec.schema import PIECES, Schema
+from flower_raco.core.spec.values import Bands, Value
 from flower_raco.export.graph import ML, Graph, Name
-from flower_raco.export.spellings import spellings
+
+_CASES = (str, str.lower, str.upper, str.title, str.capitalize)
+_PADDINGS = ("{}", " {}", "{} ", " {} ")
+"""A space on either side, as a file with ", " between its cells leaves."""
+_DECIMALS = (0, 1, 2)
+"""A code is written as 1, as 1.0 once its column has an empty cell, and as 1.00 by a database."""
+_TRUTH = {0.0: "false", 1.0: "true"}
+
+
+def spellings(categories: Sequence[Value], marks: Separators) -> tuple[dict[str, int], int]:
+    """The index that `predict` gives each listed text, and the index for all other texts."""
+    index_of = parsing.Matcher(categories, marks)
+    values = *parsing.MISSING, *(str(value) for value, _ in index_of.listed)
+    forms = {form for value in values for form in _forms(value, marks)}
+    cased = {case(form) for form in forms for case in _CASES} | {"NaN"}
+    found = {text: at for text in sorted(cased) if (at := index_of(text)) != index_of.rest}
+    padded = {padding.format(text): at for text, at in found.items() for padding in _PADDINGS}
+    return padded, index_of.rest
+
+
+def _forms(declared: str, marks: Separators) -> Iterator[str]:
+    text = declared.strip()
+    yield from (declared, text, text.replace("_", " "), text.replace(" ", "_"))
+    yield from (unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
+    if math.isfinite(number := parsing.number(text, PLAIN)):
+        written = (f"{number:{comma}.{places}f}" for places in _DECIMALS for comma in ("", ","))
+        as_marked = str.maketrans({".": marks.decimal, ",": marks.thousands})
+        yield from (each.translate(as_marked) for each in (repr(number), *written))
+        if number in _TRUTH:
+            yield _TRUTH[number]
+
 
 _EPOCH = float(date(1970, 1, 1).toordinal())
 """The day from which a date's input counts, as in NumPy, Arrow and Parquet."""
@@ -39,7 +72,7 @@ def weighted_sums(
     }
     for name, column in schema.features.items():
         weights, (cells, dtype) = weight.T[slots[name]], declared[column.reads(name)]
-        if isinstance(column, Numeric):
+        if isinstance(column, NumberColumn):
             feature = _feature(graph, cells, column)
             features = _with_hats(graph, feature) if name in curves else feature
             if name in indicators:
@@ -62,24 +95,25 @@ def _types_of_inputs(schema: Schema) -> dict[str, type]:
     readings: dict[str, set[type]] = {source: set() for source in schema.read_by_model}
     for name, column in schema.features.items():
         # Types are compared exactly, since a subclass may encode in another way.
-        if type(column) not in (Categorical, Numeric, Dated):
+        if type(column) not in (CategoryColumn, NumberColumn, DateColumn):
             raise UserError(
                 f"cannot export the column {name!r}, whose kind is {type(column).__name__}; "
                 "only numbers, dates and categories can be, so use `Run.encode` and `Run.module`"
             )
         is_banded = isinstance(column.categories, Bands)
-        readings[column.reads(name)].add(Numeric if is_banded else type(column))
+        readings[column.reads(name)].add(NumberColumn if is_banded else type(column))
     for source, kinds in readings.items():
-        if Dated in kinds and len(kinds) > 1:
+        if DateColumn in kinds and len(kinds) > 1:
             raise UserError(
                 f"cannot export {source!r}, which is read as a date and as another kind"
             )
     return {
-        name: object if kinds == {Categorical} else np.float64 for name, kinds in readings.items()
+        name: object if kinds == {CategoryColumn} else np.float64
+        for name, kinds in readings.items()
     }
 
 
-def _codes(graph: Graph, cells: Name, column: Column, marks: Marks) -> Name:
+def _codes(graph: Graph, cells: Name, column: Column, marks: Separators) -> Name:
     """Each text's index among the categories, or the index after the last."""
     table, other = spellings(column.categories, marks)
     return graph.node(
@@ -113,10 +147,10 @@ def _codes_of_numbers(graph: Graph, cells: Name, column: Column) -> Name:
     return cast(Name, codes)
 
 
-def _feature(graph: Graph, cells: Name, column: Numeric) -> Name:
+def _feature(graph: Graph, cells: Name, column: NumberColumn) -> Name:
     """A number or a date, clamped and scaled to [-1, 1], as [n, 1]. NaN becomes 0."""
     low, high = ends = np.array(column.ends, np.float64)
-    if isinstance(column, Dated):
+    if isinstance(column, DateColumn):
         days = graph.node("Clip", graph.node("Add", cells, _EPOCH), low, high)
         # The cast drops the time of day. Older runtimes have no Floor for doubles.
         values = graph.cast(graph.cast(days, np.int64), np.float64)

@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from flower_raco.arrays import on_host
-from flower_raco.data.inputs import Input
-from flower_raco.data.schema import Schema
+from flower_raco.core.base.arrays import on_host
+from flower_raco.core.models.builtin import Residual
+from flower_raco.core.spec.inputs import Input
+from flower_raco.core.spec.schema import Schema
 from flower_raco.export.columns import weighted_sums
 from flower_raco.export.graph import Graph, Name
-from flower_raco.models.builtin import Residual
 
 _BRIGHTEST = np.float32(255)
 

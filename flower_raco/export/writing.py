@@ -4,10 +4,10 @@ from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 
-from flower_raco.errors import UserError
-from flower_raco.files import write_atomically
-from flower_raco.report.folder import REPORT, RunFolder
-from flower_raco.report.run import Run
+from flower_raco.core.base.errors import UserError
+from flower_raco.core.base.files import write_atomically
+from flower_raco.run.folder import REPORT, RunFolder
+from flower_raco.run.run import Run
 
 
 def export_onnx(run: Run, path: str | PathLike[str]) -> None:

@@ -17,18 +17,12 @@ from pydantic import (
     model_validator,
 )
 
-from flower_raco.constraints.algebra import Rows
-from flower_raco.constraints.base import Constraint
+from flower_raco.constraints.algebra import Inequalities
 from flower_raco.constraints.custom import Custom
+from flower_raco.constraints.named import Constraint
 from flower_raco.constraints.registry import CONSTRAINTS
-from flower_raco.constraints.strata import SITE, START, Strata, crossings_for
-from flower_raco.data.columns.number import Numeric
-from flower_raco.data.embedding import Embedder
-from flower_raco.data.schema import MAX_FEATURES, Schema
-from flower_raco.errors import UserError
-from flower_raco.models.choice import MakeModel, ModelChoice
-from flower_raco.privacy.plan import MAX_EPSILON, MAX_SITES, Delta, SiteName, Trust
-from flower_raco.settings import (
+from flower_raco.core.base.errors import UserError
+from flower_raco.core.base.settings import (
     FORMAT_VERSION,
     Count,
     Positive,
@@ -38,7 +32,13 @@ from flower_raco.settings import (
     pick,
     read_toml,
 )
-from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
+from flower_raco.core.models.choice import MakeModel, ModelChoice
+from flower_raco.core.privacy.plan import MAX_EPSILON, MAX_SITES, Delta, SiteName, Trust
+from flower_raco.core.records.embedding import Embedder
+from flower_raco.core.spec.columns import NumberColumn
+from flower_raco.core.spec.schema import MAX_FEATURES, Schema
+from flower_raco.core.spec.strata import SITE, START, Strata, crossings_for
+from flower_raco.core.statistics.base import MAX_MOMENTS_WIDTH
 from flower_raco.strategies.base import StrategySettings
 from flower_raco.strategies.registry import settings_for
 
@@ -253,7 +253,7 @@ class Job(Settings):
 
     def rows(
         self, sites: Sequence[str], absent: Collection[str] = (), label_apart: bool = False
-    ) -> list[Rows]:
+    ) -> list[Inequalities]:
         """Each constraint as arrays over the strata of a training with these sites.
 
         `absent` sites form no group, unless that leaves just one and so nothing to compare.
@@ -275,7 +275,7 @@ class Job(Settings):
         sites: tuple[str, ...],
         absent: frozenset[str] = frozenset(),
         label_apart: bool = False,
-    ) -> Rows:
+    ) -> Inequalities:
         constraint = self.constraints[number - 1]
         try:
             return constraint.rows(Strata(self.data, crossings, sites, absent, label_apart))
@@ -300,7 +300,7 @@ def _has_indicators(plain: Schema, model: ModelChoice, strategy: Any) -> bool:
         model: The job's `[model]`.
         strategy: The job's `[strategy]`, as a table or as settings.
     """
-    count = sum(isinstance(column, Numeric) for column in plain.features.values())
+    count = sum(isinstance(column, NumberColumn) for column in plain.features.values())
     if plain.for_query or not count:  # A query's records note their empty cells as codes.
         return False
     if model.indicators != "auto":

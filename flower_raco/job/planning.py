@@ -1,26 +1,153 @@
-"""From a job to its plan. No data is involved."""
+"""What a plan needs so that its training can go on without some sites. All of it is charged.
+
+A stalled round is given up, and never asked again. So every release needs another round to fall
+back on, and the sizes of the strata must be measured again for the sites that remain.
+
+The check on people who are set aside, by which a network's rates on new records are judged.
+
+A network can fit so many numbers that an allowance for overfitting would leave most verdicts
+undecided. People whom it was not fitted to need none. No step touches them, so their check may
+spend the whole budget again.
+"""
 
 import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from flower_raco.constraints.strata import Strata
-from flower_raco.data.schema import Schema
-from flower_raco.errors import UserError
-from flower_raco.job import aside
+import numpy as np
+
+from flower_raco.budget import release, shares_of, with_shares
+from flower_raco.core.base.errors import UserError
+from flower_raco.core.models.model import Model
+from flower_raco.core.privacy import accounting, noise
+from flower_raco.core.privacy.plan import MAX_SITES, Plan, Release, Role, Stage, numbered
+from flower_raco.core.spec.schema import Schema
+from flower_raco.core.spec.strata import Strata
+from flower_raco.core.statistics.base import Dimensions
+from flower_raco.core.statistics.training import MAX_SLOPES, Slopes
 from flower_raco.job.job import Job
-from flower_raco.job.spares import with_spares
-from flower_raco.models.model import Model
-from flower_raco.privacy import accounting, noise
-from flower_raco.privacy.budget import release, shares_of, with_shares
-from flower_raco.privacy.plan import MAX_SITES, Plan, Release, Role, Stage, numbered
-from flower_raco.statistics.base import Dimensions
-from flower_raco.statistics.slopes import MAX_SLOPES, Slopes
-from flower_raco.strategies import qop
-from flower_raco.strategies.descent_settings import DescentSettings
-from flower_raco.strategies.qop import LiftedSettings
-from flower_raco.strategies.qop_settings import ConditionalSettings
+from flower_raco.strategies.descent.settings import DescentSettings
+from flower_raco.strategies.qop import lifted
+from flower_raco.strategies.qop.lifted import LiftedSettings
+from flower_raco.strategies.qop.settings import ConditionalSettings
+
+_MOST_SPARE = 0.6
+"""The most spare steps, as a share of the steps.
+
+Unused spares are paid for too, and further losses only end the steps early. But a training of few
+steps cannot do without many of them.
+"""
+_STEP_SIZES = 0.5
+"""The budget of a step's sizes, as a multiple of its histogram's.
+
+It is less than a check's, since the steps pool their sizes and a check cannot.
+"""
+
+
+def with_spares(stages: Sequence[Stage], losses: int) -> list[Stage]:
+    """Add the spare rounds and the sizes that a training needs to lose so many sites.
+
+    The result costs more than `stages`. The caller calibrates it as a whole, so the job's epsilon
+    covers every spare.
+    """
+    return [_lengthened(s, losses) if s.role is Role.STEP else _halved(s) for s in stages]
+
+
+def _halved(stage: Stage) -> Stage:
+    """Split a survey or a check into two rounds of half its budget. Either will do alone."""
+    whole = _with_sizes(stage.releases[0], 1.0)
+    half = whole.model_copy(update={"noise_multiplier": math.sqrt(2) * whole.noise_multiplier})
+    return Stage(releases=(half,), count=2)
+
+
+def _lengthened(stage: Stage, losses: int) -> Stage:
+    spare = min(losses, math.ceil(_MOST_SPARE * stage.count))
+    releases = tuple(_with_sizes(release, _STEP_SIZES) for release in stage.releases)
+    return Stage(releases=releases, count=stage.count + spare, spare=spare)
+
+
+def _with_sizes(release: Release, ratio: float) -> Release:
+    """Add the strata's sizes to a release of a histogram, at `ratio` times that part's budget.
+
+    The other parts keep their noise, so the noise multiplier falls and the release costs more.
+    """
+    shares = shares_of(release)
+    if "sizes" in shares or "histogram" not in shares:
+        return release
+    return with_shares(release, shares | {"sizes": ratio * shares["histogram"]})
+
+
+SHARE = 0.25
+"""The chance with which each person is set aside from a network's training.
+
+A rate among them has twice the sampling error of everyone's, and about the noise of the default
+check on everyone. More would narrow the intervals only slowly, and starve the rarest class.
+"""
+_PARTS = {"sizes": 0.4, "histogram": 0.6}
+"""The split that leaves the least noise in a rate near 0.2 or 0.8, whatever the classes.
+
+With K classes, the best shares for a rate r are in the ratio of |r - 1/K| to 1 - 1/K.
+"""
+_PARTS_WITH_HITS = {"sizes": 0.3, "histogram": 0.22, "hits": 0.48}
+"""The split where the verdicts follow from `hits`, and the histogram only serves the report."""
+_SPLIT_SCORES, _SPLIT_SCORES_OF_PEOPLE = 0.18, 0.6
+"""The further share of the histogram of scores. With `person`, a row counts for less in it."""
+
+
+def is_needed(job: Job, stages: Sequence[Stage]) -> bool:
+    """Whether a job trains a network under a constraint on new records, and has a final check.
+
+    A frontier has none, since it returns the model of every trial.
+
+    Args:
+        job: The job that is planned.
+        stages: The job's stages, at any budget.
+    """
+    is_about_new = any(constraint.on == "population" for constraint in job.constraints)
+    is_checked = any(stage.role is Role.CHECK and not stage.releases[0].trial for stage in stages)
+    return is_about_new and is_checked and not job.model.is_linear
+
+
+def with_check_aside(job: Job, stages: Sequence[Stage], losses: int, strata: Strata) -> list[Stage]:
+    """Add the check on those set aside, calibrated to the job's whole epsilon on its own side.
+
+    Args:
+        job: The job that is planned.
+        stages: All the other stages, already calibrated.
+        losses: How many sites the training may go on without.
+        strata: The plan's strata.
+    """
+    held_out = [stage for stage in stages if stage.releases[0].records == "held_out"]
+    parts = _PARTS_WITH_HITS if _follows_from_hits(job, strata) else _PARTS
+    shares = parts | {"scores": _SPLIT_SCORES_OF_PEOPLE if job.data.person else _SPLIT_SCORES}
+
+    def side(budget: float) -> list[Stage]:
+        check = release(Role.CHECK, shares, budget, name="set_aside", set_aside=True)
+        own = [Stage(releases=(check,))]
+        # Someone who is set aside may be in a held-out table too.
+        return [*(with_spares(own, losses) if losses else own), *held_out]
+
+    fitted = [stage for stage in stages if stage not in held_out]
+    return [*fitted, *accounting.calibrate(side, job.privacy.epsilon, job.privacy.delta)]
+
+
+def _follows_from_hits(job: Job, strata: Strata) -> bool:
+    """Whether no rate on new records tells one wrong prediction from another, as a recall does not.
+
+    With two classes there is only one wrong prediction, and the histogram has all that `hits` has.
+    """
+    wrong_classes = len(job.data.classes) - 1
+    constraints = [each.rows(strata) for each in job.constraints if each.on == "population"]
+    if wrong_classes == 1 or not all(rows.reads_label for rows in constraints):
+        return False
+    wrong = (
+        events[:, ~rows.partition.correct].reshape(-1, wrong_classes)
+        for rows in constraints
+        for events in (rows.of, rows.among)
+    )
+    return not any(np.ptp(each, axis=1).any() for each in wrong)
+
 
 _HELD_OUT: dict[str, Any] = {"name": "held_out", "records": "held_out"}
 _HELD_OUT_SHARES: dict[str, float] = {"sizes": 0.03, "histogram": 0.07}
@@ -72,7 +199,7 @@ def hypothetical_plan(
     label_apart = stages_with is None and _label_stands_apart(job)
     strata = Strata(job.data, job.crossings, invited or numbered(count), label_apart=label_apart)
     stages = _stages(job, losses, stages_with, Dimensions(strata, network))
-    share = qop.SET_ASIDE if isinstance(job.strategy, LiftedSettings) else aside.SHARE
+    share = lifted.SET_ASIDE if isinstance(job.strategy, LiftedSettings) else SHARE
     plan = {
         "data": job.data,
         "crossings": job.crossings,
@@ -117,7 +244,7 @@ def _stages(
     strategy, privacy, constrained = job.strategy, job.privacy, bool(job.constraints)
 
     def calibrated(stages_with: accounting.Stages) -> Sequence[Stage]:
-        sets_aside = aside.is_needed(job, stages_with(math.inf))
+        sets_aside = is_needed(job, stages_with(math.inf))
 
         def sendable(budget: float) -> list[Stage]:
             stages = stages_with(budget)
@@ -128,7 +255,7 @@ def _stages(
         stages = accounting.calibrate(sendable, privacy.epsilon, privacy.delta)
         if not sets_aside:
             return stages
-        return aside.with_check_aside(job, stages, losses, dimensions.strata)
+        return with_check_aside(job, stages, losses, dimensions.strata)
 
     if instead:
         return calibrated(instead)

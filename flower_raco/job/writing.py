@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import tomlkit
 from tomlkit.items import Table
 
-from flower_raco.errors import printable
+from flower_raco.core.base.errors import printable
+from flower_raco.core.base.settings import FORMAT_VERSION, Settings
 from flower_raco.job.job import SET_BY_THE_MODEL, Job
-from flower_raco.settings import FORMAT_VERSION, Settings
 
 Commented = TypeVar("Commented", Table, tomlkit.TOMLDocument)
 

@@ -4,13 +4,13 @@ from functools import partial
 from typing import Any
 
 from flower_raco.analysis import Analysis
-from flower_raco.errors import UserError, suggestion
+from flower_raco.coordinator.coordinator import Coordinator
+from flower_raco.coordinator.schedule import RoundSchedule
+from flower_raco.core.base.errors import UserError, suggestion
 from flower_raco.job.job import Job
-from flower_raco.queries.answer import Answer
+from flower_raco.queries.base import Answer
 from flower_raco.queries.registry import QUERIES
 from flower_raco.report.build import build_query_report
-from flower_raco.server.coordinator import Coordinator
-from flower_raco.server.rota import Rota
 
 
 class Asking(Coordinator[Answer]):
@@ -33,7 +33,7 @@ class Asking(Coordinator[Answer]):
             raise UserError("the query began with another job; use that")
         self.job = job
 
-    def _analysis(self, rota: Rota) -> Analysis:
+    def _analysis(self, rota: RoundSchedule) -> Analysis:
         self._query = self._kind(rota.plan, rota.sites)
         return self._query
 

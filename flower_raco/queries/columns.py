@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from flower_raco.arrays import Floats
-from flower_raco.data.columns.base import Column
-from flower_raco.data.columns.number import FRACTION, WHOLE, Numeric
-from flower_raco.data.schema import Schema
-from flower_raco.errors import UserError
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.base.errors import UserError
+from flower_raco.core.spec.columns import FRACTION, WHOLE, Column, NumberColumn
+from flower_raco.core.spec.schema import Schema
+from flower_raco.core.statistics.columns import end_to_end
 from flower_raco.job.job import Job
-from flower_raco.statistics.of_columns import end_to_end
 
 CLEAR = 3.0
 """How many deviations of its noise a count must exceed to be told from nothing."""
@@ -29,11 +28,11 @@ def readable(schema: Schema) -> dict[str, Column]:
     columns = {
         name: column
         for name, column in schema.columns.items()
-        if column.categories or isinstance(column, Numeric)
+        if column.categories or isinstance(column, NumberColumn)
     }
     if schema.range:
         ends = dict(zip(("min", "max"), schema.range, strict=True))
-        columns[label_entry(schema)] = Numeric.model_validate({"from": schema.label, **ends})
+        columns[label_entry(schema)] = NumberColumn.model_validate({"from": schema.label, **ends})
     if not columns:
         raise UserError("the job has no number, date or category to ask about")
     return columns

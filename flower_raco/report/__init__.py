@@ -1,1 +1,1 @@
-"""What a training leaves: its model, history and report."""
+"""A run's typed report, and its views as a page and as text."""

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from flower_raco.arrays import Floats
-from flower_raco.assessment.model import Reported, percentage
-from flower_raco.data.schema import Schema
+from flower_raco.assessment.results import Reported, percentage
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.spec.schema import Schema
 
 if TYPE_CHECKING:
-    from flower_raco.data.encoding import Parsed
+    from flower_raco.core.records.encoding import Parsed
 
 _DEVIATIONS = 3.0
 """How many deviations of the noise are added to a share in training, before it is compared."""

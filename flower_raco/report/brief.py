@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from flower_raco.assessment.model import Estimated, Ruling
-from flower_raco.constraints.base import Constraint
-from flower_raco.errors import listing
+from flower_raco.assessment.results import ConstraintResult, Estimated
+from flower_raco.constraints.named import Constraint
+from flower_raco.core.base.errors import listing
 from flower_raco.job.job import Job
-from flower_raco.report.model import Report
+from flower_raco.report.report import Report
 
 _MODELS = {
     "linear": "A linear model",
@@ -137,7 +137,7 @@ class Brief:
             said.append("That holds only under the conditions on this page.")
         return " ".join(said)
 
-    def _found(self, constraint: Constraint, ruling: Ruling) -> str:
+    def _found(self, constraint: Constraint, ruling: ConstraintResult) -> str:
         # An adapted run's intervals do not allow for its fit, and so promise nothing of new cases.
         is_of_new = ruling.on == "population" and not self.report.adapted
         whom = "new cases from the same source" if is_of_new else "the records it was trained on"
@@ -152,7 +152,7 @@ class Brief:
             said.append(f"On the records it was trained on, it is about {amount}, and {there}.")
         return " ".join(said)
 
-    def _asked(self, constraint: Constraint, ruling: Ruling) -> str:
+    def _asked(self, constraint: Constraint, ruling: ConstraintResult) -> str:
         if constraint.kind not in _REQUIREMENTS:
             return f"The figure “{ruling.name}” must be {ruling.limit} {ruling.bound:g}."
         schema = self.job.data

@@ -1,32 +1,95 @@
-"""From what a training released to its report. Nothing here has seen a record."""
+"""The files that hold a job and a model, and the digests by which a report names them.
 
+A guarantee restated at a delta below one over the number of people.
+
+A mechanism that publishes each of n records with a chance of 1/n has a delta of only 1/n. So a
+delta of that size says too little, however small epsilon is.
+"""
+
+import hashlib
+import math
 import platform
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import pandas as pd
 
-from flower_raco.arrays import Arrays, Floats
 from flower_raco.assessment.advice import advise, on_records
 from flower_raco.assessment.calibration import calibrated
 from flower_raco.assessment.evidence import Outcomes
-from flower_raco.assessment.model import Assessment, Json
 from flower_raco.assessment.rates import assess
-from flower_raco.assessment.usefulness import warnings_about
+from flower_raco.assessment.remarks import warnings_about
+from flower_raco.assessment.results import Assessment, Json
 from flower_raco.constraints.estimate import Estimate
-from flower_raco.constraints.histogram import NoisyHistogram
-from flower_raco.constraints.optimism import widening_for
+from flower_raco.constraints.histogram import NoisyHistogram, widening_for
 from flower_raco.constraints.undeclared import estimate_all
+from flower_raco.core.base.arrays import Arrays, Floats, pack
+from flower_raco.core.base.settings import FORMAT_VERSION
+from flower_raco.core.privacy import accounting
+from flower_raco.core.privacy.accounting import epsilon_of
+from flower_raco.core.privacy.plan import Plan
 from flower_raco.job.job import Job
-from flower_raco.privacy.accounting import epsilon_of
-from flower_raco.privacy.plan import Plan
-from flower_raco.report.digests import digests_of
+from flower_raco.report.costs import AtSmallDelta, Expense
 from flower_raco.report.guarantee import Guarantee, guarantee_of
-from flower_raco.report.model import Departure, QueryReport, Report
-from flower_raco.report.small_delta import with_small_delta
-from flower_raco.settings import FORMAT_VERSION
+from flower_raco.report.report import Departure, Digests, QueryReport, Report
+
+
+def model_file(state: Arrays) -> bytes:
+    return pack(state, {"format_version": str(FORMAT_VERSION)})
+
+
+def digests_of(job: Job, state: Arrays) -> Digests:
+    files = {"job": job.to_toml().encode(), "model": model_file(state)}
+    return Digests(**{name: hashlib.sha256(file).hexdigest() for name, file in files.items()})
+
+
+AnyGuarantee = TypeVar("AnyGuarantee", bound=Guarantee)
+
+
+def with_small_delta(guarantee: AnyGuarantee, plan: Plan, people: float | None) -> AnyGuarantee:
+    """Add `at_small_delta` to a guarantee whose total delta is not below 1 / people.
+
+    Args:
+        guarantee: What a report states, with everything that is behind the run.
+        plan: The plan whose releases the guarantee is about.
+        people: A released or public number of people, and never the true one. None if unknown.
+    """
+    count = round(people or 0)
+    if guarantee.epsilon is None or count < 1 or guarantee.stated.delta < 1 / count:
+        return guarantee
+    delta = float(f"1e-{len(str(count))}")  # The largest power of ten below 1 / count.
+    releases, behind = tuple(plan.releases), guarantee.counted
+    each_delta = delta / (1 + len(behind))
+    total = accounting.epsilon_of(releases, each_delta)
+    total += sum(_epsilon_at(expense, each_delta) for expense in behind)
+    restated = AtSmallDelta(
+        people=count,
+        delta=delta,
+        epsilon=_rounded_up(accounting.epsilon_of(releases, delta)),
+        total_epsilon=_rounded_up(total),
+    )
+    return guarantee.model_copy(update={"at_small_delta": restated})
+
+
+def _epsilon_at(expense: Expense, delta: float) -> float:
+    """An earlier expense's epsilon at another delta, or infinity if its noise is not known."""
+    cost, mu_squared = expense.cost, expense.mu_squared
+    assert cost
+    # A description's releases are all unsampled Gaussians, so its cost bounds their mu^2.
+    is_bounded = 0 < cost.delta < 1 and 0 < cost.epsilon <= accounting.largest_epsilon(cost.delta)
+    if expense.kind == "description" and is_bounded:
+        mu_squared = accounting.gaussian_allowance(cost.epsilon, cost.delta)
+    if mu_squared is None:
+        return cost.epsilon if cost.delta <= delta else math.inf
+    epsilon = accounting.gaussian_epsilon(mu_squared, delta)
+    return epsilon if epsilon <= accounting.largest_epsilon(delta) else math.inf
+
+
+def _rounded_up(epsilon: float) -> float | None:
+    return math.ceil(1000 * epsilon) / 1000 if math.isfinite(epsilon) else None
+
 
 _PACKAGES = ("flower-raco", "flwr", "dp-accounting", "numpy", "cryptography")
 _STEERED_BY_LEFT_OUT = (
@@ -35,7 +98,7 @@ _STEERED_BY_LEFT_OUT = (
 )
 
 
-class Conduct(NamedTuple):
+class RunSummary(NamedTuple):
     """How a plan's rounds went."""
 
     training: str
@@ -59,7 +122,7 @@ class NoisyScores(NamedTuple):
     """The scores' means and deviations by which the edges were placed, if there were any."""
 
 
-class Check(NamedTuple):
+class EvaluationResult(NamedTuple):
     """What a check released, and the sites that it was made without."""
 
     histogram: NoisyHistogram
@@ -67,7 +130,7 @@ class Check(NamedTuple):
     scores: NoisyScores | None = None
 
 
-def guarantee_kept(conduct: Conduct) -> Guarantee:
+def guarantee_kept(conduct: RunSummary) -> Guarantee:
     """A plan's guarantee once it has run. Its epsilon is never less than the accountant's."""
     plan = conduct.plan
     facts = {
@@ -82,7 +145,7 @@ def guarantee_kept(conduct: Conduct) -> Guarantee:
     return guarantee_of(plan).model_copy(update=facts)
 
 
-def build_report(job: Job, state: Arrays, conduct: Conduct, findings: Json) -> Report:
+def build_report(job: Job, state: Arrays, conduct: RunSummary, findings: Json) -> Report:
     """The report of a finished training. `findings` are the fields that tell of the model."""
     plan, given = conduct.plan, guarantee_kept(conduct).given
     if plan.min_sites:
@@ -95,7 +158,9 @@ def build_report(job: Job, state: Arrays, conduct: Conduct, findings: Json) -> R
     return with_small_delta(report, plan, (report.records or 0) + (held_out or 0))
 
 
-def build_query_report(job: Job, query: str, conduct: Conduct, people: float | None) -> QueryReport:
+def build_query_report(
+    job: Job, query: str, conduct: RunSummary, people: float | None
+) -> QueryReport:
     """The report of a finished query. `people` is the number that it released, if any."""
     given = guarantee_kept(conduct).given | _making(job, conduct.training, _PACKAGES)
     return with_small_delta(QueryReport(**given, query=query).completed(), conduct.plan, people)
@@ -122,7 +187,11 @@ def _making(job: Job, training: str, packages: Sequence[str]) -> Json:
 
 
 def findings_of(
-    job: Job, conduct: Conduct, checks: Mapping[str, Check], history: pd.DataFrame, more: Json
+    job: Job,
+    conduct: RunSummary,
+    checks: Mapping[str, EvaluationResult],
+    history: pd.DataFrame,
+    more: Json,
 ) -> Json:
     """The fields of a report that come from the checks, which are keyed by the people they saw.
 
@@ -130,7 +199,7 @@ def findings_of(
     """
     plan, sites, priced = conduct.plan, conduct.sites, _was_priced(history, more)
 
-    def assessed(check: Check, advises: bool, is_aside: bool = False) -> Assessment:
+    def assessed(check: EvaluationResult, advises: bool, is_aside: bool = False) -> Assessment:
         estimates = estimate_all(job.rows(sites, check.absent, plan.label_apart), check.histogram)
         present = len(sites) - len(check.absent)
         # Those set aside only stand for new records, so all their figures have sampling error.

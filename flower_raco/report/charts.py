@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flower_raco.arrays import Floats
 from flower_raco.assessment.calibration import spread
-from flower_raco.assessment.model import Calibration, ClassRates, ClassScores
-from flower_raco.data.columns.date import Dated
-from flower_raco.data.columns.number import Numeric
+from flower_raco.assessment.results import Calibration, ClassRates, ClassScores
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.spec.columns import DateColumn, NumberColumn
 from flower_raco.report.effects import POINTS, Effect
 from flower_raco.report.text import short
 
@@ -30,7 +29,7 @@ MOST_COLUMNS, MOST_BARS = 24, 10
 """How many columns' effects the page shows, and how many categories of each."""
 
 
-class Line(NamedTuple):
+class ChartLine(NamedTuple):
     """Points whose coordinates run from 0 to 1 across a chart."""
 
     ink: str
@@ -43,8 +42,8 @@ class Chart:
     title: str
     x_title: str
     y_title: str
-    lines: Sequence[Line]
-    dots: Sequence[Line] = ()
+    lines: Sequence[ChartLine]
+    dots: Sequence[ChartLine] = ()
     guide: tuple[float, float] | None = None
     """The heights of a dashed line at the left and the right."""
     x_ticks: Sequence[tuple[float, str]] = field(default_factory=_QUARTERS.copy)
@@ -70,23 +69,23 @@ def inked(calibration: Calibration) -> list[tuple[str, ClassScores]]:
 
 def score_charts(calibration: Calibration, rates: Sequence[ClassRates]) -> list[Chart]:
     """The ROC and precision-recall curves, with a dot at the prediction, and the calibration."""
-    roc, precision, outcomes = list[Line](), list[Line](), list[Line]()
+    roc, precision, outcomes = list[ChartLine](), list[ChartLine](), list[ChartLine]()
     for ink, scores in inked(calibration):
         slices = spread(calibration, scores)
         others, own = slices.reshape(2, -1)[:, ::-1].cumsum(axis=1)
         if min(others[-1], own[-1]) <= 0:
             continue
-        roc.append(Line(ink, np.append(0, others / others[-1]), np.append(0, own / own[-1])))
+        roc.append(ChartLine(ink, np.append(0, others / others[-1]), np.append(0, own / own[-1])))
         is_clear = others + own > _CLEAR * calibration.noise
         precision.append(
-            Line(ink, own[is_clear] / own[-1], own[is_clear] / (others + own)[is_clear])
+            ChartLine(ink, own[is_clear] / own[-1], own[is_clear] / (others + own)[is_clear])
         )
         sizes = np.sum(scores.released, axis=0)
         fitted = slices.sum(axis=2)
         is_clear = (sizes > _CLEAR * calibration.noise) & fitted.any(axis=0)
         risks = fitted[1, is_clear] / fitted[:, is_clear].sum(axis=0)
         shares = np.array(scores.released[1])[is_clear] / sizes[is_clear]
-        outcomes.append(Line(ink, risks, shares.clip(0, 1)))
+        outcomes.append(ChartLine(ink, risks, shares.clip(0, 1)))
     recall = rates[-1].recall.estimate if len(rates) == 2 else None
     at_roc, at_precision = (
         _at_recall(lines, recall, axis) for lines, axis in ((roc, 1), (precision, 0))
@@ -98,20 +97,20 @@ def score_charts(calibration: Calibration, rates: Sequence[ClassRates]) -> list[
     ]
 
 
-def _calibration(outcomes: Sequence[Line]) -> Chart:
+def _calibration(outcomes: Sequence[ChartLine]) -> Chart:
     """The outcomes against the risks, on axes that end where those do."""
     highest = max((np.max([dots.x, dots.y], initial=0) for dots in outcomes), default=1)
     top = next(end for end in _TOPS if highest <= end)
-    dots = [Line(each.ink, each.x / top, each.y / top) for each in outcomes]
+    dots = [ChartLine(each.ink, each.x / top, each.y / top) for each in outcomes]
     ticks = [(share, f"{share * top:g}") for share, _ in _QUARTERS]
     return Chart("Calibration", "risk", "share with the label", (), dots, (0, 1), ticks, ticks)
 
 
-def _at_recall(lines: Iterable[Line], recall: float | None, axis: int) -> list[Line]:
+def _at_recall(lines: Iterable[ChartLine], recall: float | None, axis: int) -> list[ChartLine]:
     """The point of each line at which its recall, on this axis, is that of the predictions."""
     found = ((line, (line.x, line.y)[axis]) for line in lines if recall and len(line.x))
     return [
-        Line(line.ink, *(np.interp([recall or 0], along, each) for each in (line.x, line.y)))
+        ChartLine(line.ink, *(np.interp([recall or 0], along, each) for each in (line.x, line.y)))
         for line, along in found
     ]
 
@@ -130,15 +129,15 @@ def effect_charts(effects: Sequence[Effect], output: int) -> list[Chart | Bars]:
     reach = max((float(np.abs(declared(effect)).max()) for effect in shown), default=0) or 1.0
     return [
         _curve(effect.name, effect.column, effect.amounts[output], reach)
-        if isinstance(effect.column, Numeric)
+        if isinstance(effect.column, NumberColumn)
         else _bars(effect, declared(effect), reach)
         for effect in shown
     ]
 
 
-def _curve(name: str, column: Numeric, amounts: Floats, reach: float) -> Chart:
+def _curve(name: str, column: NumberColumn, amounts: Floats, reach: float) -> Chart:
     """A number's effect at the `POINTS`. That of a blank follows those, and is given as text."""
-    line = Line(_INKS[0], (POINTS + 1) / 2, (amounts[: len(POINTS)] / reach + 1) / 2)
+    line = ChartLine(_INKS[0], (POINTS + 1) / 2, (amounts[: len(POINTS)] / reach + 1) / 2)
     up = [(0.0, _short(-reach)), (0.5, "0"), (1.0, _short(reach))]
     notes = ["on a log scale"] if column.scale == "log" else []
     notes += [f"if blank: {blank:+,.2f}" for blank in amounts[len(POINTS) :]]
@@ -148,12 +147,12 @@ def _curve(name: str, column: Numeric, amounts: Floats, reach: float) -> Chart:
     )
 
 
-def ticks_of(column: Numeric) -> list[tuple[float, str]]:
+def ticks_of(column: NumberColumn) -> list[tuple[float, str]]:
     """Round numbers along a plain scale, or else the values at its ends and its middle."""
     from matplotlib.ticker import MaxNLocator
 
     low, high = column.ends
-    if isinstance(column, Dated) or column.scale == "log" or high - low > _WIDEST_TICKED:
+    if isinstance(column, DateColumn) or column.scale == "log" or high - low > _WIDEST_TICKED:
         return list(
             zip((0, 0.5, 1), map(_short, column.decode(np.array([-1.0, 0, 1]))), strict=True)
         )

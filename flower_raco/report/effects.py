@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from flower_raco.arrays import Floats
-from flower_raco.data.columns.base import Column
-from flower_raco.data.columns.number import Numeric
-from flower_raco.data.schema import PIECES, Schema
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.spec.columns import Column, NumberColumn
+from flower_raco.core.spec.schema import PIECES, Schema
 
 _ENDS = np.linspace(-1, 1, PIECES + 1)
 """The features at which the pieces of a curve end."""
@@ -39,7 +38,7 @@ def effects_of(schema: Schema, parameters: Floats) -> Iterator[Effect]:
         if column.categories:
             centred = own - own[:, :-1].mean(axis=1, keepdims=True)
             yield Effect(name, column, [*column.categories, None], centred)
-        elif isinstance(column, Numeric):
+        elif isinstance(column, NumberColumn):
             amounts = own[:, :1] * POINTS
             if name in curves:
                 amounts += [np.interp(POINTS, _ENDS, hats) for hats in own[:, 1 : PIECES + 2]]

@@ -5,18 +5,17 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field
 
-from flower_raco.assessment.model import Json, Reported
-from flower_raco.data.schema import Schema
-from flower_raco.errors import listing
-from flower_raco.job.conditional import ConditionalPlan
+from flower_raco.assessment.results import Json, Reported
+from flower_raco.core.base.errors import listing
+from flower_raco.core.base.settings import FORMAT_VERSION
+from flower_raco.core.privacy.accounting import MIN_NOISE_MULTIPLIER
+from flower_raco.core.privacy.mechanisms import MAX_NOISE_MULTIPLIER
+from flower_raco.core.privacy.plan import MAX_ROUNDS, MAX_SITES, Plan, Release, Trust
+from flower_raco.core.spec.schema import Schema
+from flower_raco.core.statistics.registry import STATISTICS
 from flower_raco.job.job import Described
-from flower_raco.privacy.accounting import MIN_NOISE_MULTIPLIER
-from flower_raco.privacy.mechanisms.composable import MAX_NOISE_MULTIPLIER
-from flower_raco.privacy.plan import MAX_ROUNDS, MAX_SITES, Plan, Release, Trust
-from flower_raco.report.costs import AtSmallDelta, Cost, Expense, Spent, distinct, tally
-from flower_raco.report.origin import Origin
-from flower_raco.settings import FORMAT_VERSION
-from flower_raco.statistics.registry import STATISTICS
+from flower_raco.report.costs import AtSmallDelta, Cost, EarlierRun, Expense, Spent, distinct, tally
+from flower_raco.strategies.qop.published import ConditionalPlan
 
 DRAFTED = (
     "The job's bounds, categories and classes are public knowledge. They were drafted from private "
@@ -94,7 +93,7 @@ class Guarantee(Reported):
     conditional: bool = False
     conditions: list[str] = Field(default_factory=list)
     anchor: str | None = None
-    anchor_run: Origin | None = None
+    anchor_run: EarlierRun | None = None
     """The run in the folder `anchor`."""
     descriptions: list[Described] = Field(default_factory=list)
     trust: Trust
@@ -122,7 +121,7 @@ class Guarantee(Reported):
         return f"{_NEIGHBOURS[self.neighbours]} one {self.unit} at one site"
 
     @property
-    def origins(self) -> dict[str, Origin]:
+    def origins(self) -> dict[str, EarlierRun]:
         """The earlier runs that this one used directly, by the words that introduce each."""
         return {"The anchor is": self.anchor_run} if self.anchor_run else {}
 

@@ -7,19 +7,17 @@ import warnings
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from flower_raco.arrays import Floats
-from flower_raco.assessment.model import Estimated
-from flower_raco.data.schema import Schema
+from flower_raco.assessment.results import Estimated
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.spec.schema import Schema
 from flower_raco.job.job import Job
 from flower_raco.report import charts, text
 from flower_raco.report.brief import Brief
 from flower_raco.report.effects import effects_of
 from flower_raco.report.guarantee import Guarantee
-from flower_raco.report.model import Report
 from flower_raco.report.not_covered import NOT_COVERED
-from flower_raco.report.plots.base import Plot
-from flower_raco.report.plots.frontier import FrontierPlot
-from flower_raco.report.plots.registry import PLOTS
+from flower_raco.report.plots import PLOTS, FrontierPlot, Plot
+from flower_raco.report.report import Report
 
 _MOST_EXPLAINED = 5
 """The most classes whose effects the page shows. Each takes about a sheet of paper."""

@@ -8,12 +8,11 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from flower_raco.assessment.model import NO_LOWER_LIMIT, Assessment, Estimated
-from flower_raco.data.marks import PLAIN
-from flower_raco.data.parsing import number
-from flower_raco.errors import printable
+from flower_raco.assessment.results import NO_LOWER_LIMIT, Assessment, Estimated
+from flower_raco.core.base.errors import printable
+from flower_raco.core.spec.parsing import PLAIN, number
 from flower_raco.report.guarantee import Guarantee
-from flower_raco.report.model import Report, Tried
+from flower_raco.report.report import Report, Tried
 
 OUTSIDE = "Exact figures, outside the privacy guarantee. The intervals allow for sampling."
 CHECKED = "Private check on the training records"

@@ -11,15 +11,15 @@ from typing import Literal
 import numpy as np
 
 from flower_raco.analysis import saved
-from flower_raco.arrays import Floats
-from flower_raco.privacy.noise import Sums
-from flower_raco.privacy.plan import Release, Role, Stage
-from flower_raco.settings import SampleRate, Setting, Steps
-from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.base.settings import SampleRate, Setting, Steps
+from flower_raco.core.privacy.noise import Sums
+from flower_raco.core.privacy.plan import Release, Role, Stage
+from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm, released_total
-from flower_raco.strategies.descent import SMOOTHING, ClippedDescent
-from flower_raco.strategies.descent_settings import Clipping, DescentSettings
-from flower_raco.strategies.typical_row import surveyed_row
+from flower_raco.strategies.descent.algorithm import SMOOTHING, ClippedDescent
+from flower_raco.strategies.descent.settings import Clipping, DescentSettings
+from flower_raco.strategies.descent.typical_row import surveyed_row
 
 
 class AdaptiveSettings(DescentSettings):

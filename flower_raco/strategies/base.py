@@ -1,24 +1,54 @@
-"""What every strategy has: its table of a job file, and the algorithm that follows from that."""
+"""What a training takes over from an earlier run beside its weights, and how firmly it keeps them.
+
+Steps on a few new records would wash the earlier weights out with noise. So the new records get
+only their share of the say, as if the two sets of records had been pooled.
+"""
 
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flower_raco.analysis import Analysis, saved
-from flower_raco.arrays import Floats
-from flower_raco.assessment.model import Assessment
-from flower_raco.constraints.algebra import Rows
-from flower_raco.constraints.optimism import fit_of
-from flower_raco.data.schema import Schema
-from flower_raco.models.choice import ModelChoice
-from flower_raco.models.model import Layout
-from flower_raco.privacy.budget import noise_of
-from flower_raco.privacy.plan import Plan, Stage
-from flower_raco.settings import Settings
-from flower_raco.strategies.inheritance import Inheritance
+from flower_raco.assessment.results import Assessment
+from flower_raco.budget import noise_of
+from flower_raco.constraints.algebra import Inequalities
+from flower_raco.constraints.histogram import fit_of
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.base.settings import Settings
+from flower_raco.core.models.choice import ModelChoice
+from flower_raco.core.models.model import ParameterLayout
+from flower_raco.core.privacy.plan import Plan, Stage
+from flower_raco.core.spec.schema import Schema
+
+LEAST_SHARE = 0.1
+"""The least say that new records get, so that a model still follows a source that changes."""
+LEAST_SHARE_IF_CHANGED = 0.5
+"""The same where the bounds have changed, so that the model must be free to move far."""
+_AMPLE_EPSILON = 3.0
+"""The epsilon beyond which less noise no longer makes a record tell more."""
+
+
+class WarmStartState(NamedTuple):
+    multipliers: Mapping[str, float]
+    """The multipliers with which the earlier run ended, by the names of their lines."""
+    worth: float
+    """What the earlier run's records, and those of any before it, are worth: see `worth_of`."""
+    has_other_bounds: bool = False
+    """Whether the new job's bounds are others than those that the earlier run was held to."""
+
+    def share(self, records: float, epsilon: float | None) -> float:
+        """The say that so many new records get, beside the earlier ones."""
+        own = worth_of(records, epsilon)
+        least = LEAST_SHARE_IF_CHANGED if self.has_other_bounds else LEAST_SHARE
+        return max(own / (own + self.worth), least)
+
+
+def worth_of(records: float, epsilon: float | None) -> float:
+    """How much records tell at an epsilon, or with no noise. Noise falls with the product."""
+    return records * min(epsilon or _AMPLE_EPSILON, _AMPLE_EPSILON)
 
 
 class StrategySettings(Settings):
@@ -66,19 +96,19 @@ class Algorithm(Analysis):
 
     history: Floats = saved("history")
     """The training's history: a row for each step, with the `columns`."""
-    inheritance: Inheritance | None = None
+    inheritance: WarmStartState | None = None
     """What the run that this one starts from left, beside its weights."""
 
     def __init__(
         self,
         settings: StrategySettings,
         plan: Plan,
-        constraints: Sequence[Rows],
+        constraints: Sequence[Inequalities],
         initial: Floats,
-        layout: Layout | None = None,
+        layout: ParameterLayout | None = None,
     ) -> None:
         """`layout` is what `Model.layout` says of the initial parameters."""
-        self.layout = layout or Layout()
+        self.layout = layout or ParameterLayout()
         self.settings, self.plan, self.constraints = settings, plan, constraints
         self.prepare(initial)
         self.history = np.zeros((0, len(self.columns)))

@@ -3,18 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
-from flower_raco.data.schema import Schema
-from flower_raco.models.choice import ModelChoice
-from flower_raco.registry import Registry
-from flower_raco.settings import pick
+from flower_raco.core.base.settings import pick
+from flower_raco.core.models.choice import ModelChoice
+from flower_raco.core.spec.schema import Schema
+from flower_raco.strategies.adaptive_clipping import AdaptiveSettings
 from flower_raco.strategies.base import StrategySettings
+from flower_raco.strategies.qop.lifted import LiftedSettings
+from flower_raco.strategies.qop.settings import ConditionalSettings
+from flower_raco.strategies.raco.published import PublishedSettings
+from flower_raco.strategies.raco.settings import FewRoundSettings
 
-STRATEGIES = Registry[tuple[str, str], StrategySettings](__package__)
-STRATEGIES["raco", "default"] = ".raco.settings:FewRoundSettings"
-STRATEGIES["raco", "published"] = ".raco.published:PublishedSettings"
-STRATEGIES["adaptive-clipping", "default"] = ".adaptive_clipping:AdaptiveSettings"
-STRATEGIES["qop", "default"] = ".qop:LiftedSettings"
-STRATEGIES["qop", "published"] = ".qop_settings:ConditionalSettings"
+STRATEGIES: dict[tuple[str, str], type[StrategySettings]] = {
+    ("raco", "default"): FewRoundSettings,
+    ("raco", "published"): PublishedSettings,
+    ("adaptive-clipping", "default"): AdaptiveSettings,
+    ("qop", "default"): LiftedSettings,
+    ("qop", "published"): ConditionalSettings,
+}
 
 
 def settings_for(given: Any, schema: Schema, model: ModelChoice) -> StrategySettings:

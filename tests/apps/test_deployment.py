@@ -11,7 +11,7 @@ import pytest
 
 from flower_raco import Run
 from flower_raco.apps.template import app_files, write_app
-from flower_raco.server.checkpoint import read_checkpoint
+from flower_raco.coordinator.checkpoint import read_checkpoint
 from simulations.flower_processes import Flower, wait_until
 
 from helpers import PARITY, approve, blocks, edit, job, make_sites, statement, table, write_loans

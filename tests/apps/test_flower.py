@@ -12,8 +12,8 @@ import pytest
 
 from flower_raco import Job, Run, fit
 from flower_raco.apps.template import app_files, write_app
+from flower_raco.coordinator.checkpoint import read_checkpoint
 from flower_raco.data.adult import JOB
-from flower_raco.server.checkpoint import read_checkpoint
 from flower_raco.strategies.registry import STRATEGIES
 from simulations.flower_processes import Flower, descendants, wait_until
 

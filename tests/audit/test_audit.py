@@ -8,24 +8,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from flower_raco import exact
 from flower_raco.audit import audit as auditing
-from flower_raco.audit import low_bits
-from flower_raco.client.cohort import Cohort
-from flower_raco.client.site import Site
-from flower_raco.data.records import Records
-from flower_raco.gradients import clipping
-from flower_raco.gradients.clipping import Forward
-from flower_raco.gradients.linear import Inputs
-from flower_raco.privacy import grid, noise
-from flower_raco.privacy.masks import MaskKey
-from flower_raco.privacy.mechanisms import gaussian
-from flower_raco.privacy.mechanisms.gaussian import Gaussian
-from flower_raco.privacy.plan import Plan
-from flower_raco.privacy.randomness import Randomness
+from flower_raco.audit import bounds
+from flower_raco.core.base import exact
+from flower_raco.core.gradients import clipping
+from flower_raco.core.gradients.clipping import Forward
+from flower_raco.core.gradients.linear import LinearBatch
+from flower_raco.core.privacy import mechanisms, noise
+from flower_raco.core.privacy.masks import MaskKey
+from flower_raco.core.privacy.mechanisms import Gaussian
+from flower_raco.core.privacy.plan import Plan
+from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.records.records import Records
+from flower_raco.core.site.site import Site
+from flower_raco.core.site.summation import Summation
+from flower_raco.core.statistics.counts import Scores
+from flower_raco.core.statistics.registry import STATISTICS
 from flower_raco.queries.asking import Asking
-from flower_raco.statistics.registry import STATISTICS
-from flower_raco.statistics.scores import Scores
 
 from helpers import COLUMNS, PARITY, job
 from networks import NETWORKS, schema_for
@@ -121,7 +120,7 @@ def an_exact_count(patch):
     def noisy_sums(original, batch, *given):
         return np.append(original(batch, *given)[:-1], len(batch.held.labels))
 
-    wrap(patch, Cohort, "noisy_sums", noisy_sums)
+    wrap(patch, Summation, "noisy_sums", noisy_sums)
 
 
 def a_higher_sample_rate(patch):
@@ -132,7 +131,7 @@ def a_higher_sample_rate(patch):
             *rest,
         )
 
-    wrap(patch, Cohort, "sums", sums)
+    wrap(patch, Summation, "sums", sums)
 
 
 def shares_for_more_sites(patch):
@@ -159,13 +158,13 @@ def noise_only_without_records(patch):
             randomness.normal = lambda count, *_: np.zeros(count)
         return original(batch, release, broadcast, share, randomness)
 
-    wrap(patch, Cohort, "noisy_sums", noisy_sums)
+    wrap(patch, Summation, "noisy_sums", noisy_sums)
 
 
 def the_same_sample_in_every_round(patch):
     wrap(
         patch,
-        Cohort,
+        Summation,
         "_sample",
         lambda original, batch, release, _: original(batch, release, Randomness(bytes(32))),
     )
@@ -176,7 +175,7 @@ def no_masks(patch):
 
 
 def sums_doubled_on_the_way_to_the_grid(patch):
-    wrap(patch, grid, "divided", lambda divided, sums, step: divided(2 * sums, step))
+    wrap(patch, mechanisms, "divided", lambda divided, sums, step: divided(2 * sums, step))
 
 
 def replies_in_doubles(patch):
@@ -195,7 +194,7 @@ def replies_in_doubles(patch):
 def noise_rounded_before_it_is_added(patch):
     patch.setattr(Gaussian, "tick", lambda *_: exact.UNIT)
     patch.setattr(
-        gaussian, "rounded", lambda sums, drawn, _: sums + (drawn.astype(int) >> 26 << 26)
+        mechanisms, "rounded", lambda sums, drawn, _: sums + (drawn.astype(int) >> 26 << 26)
     )
 
 
@@ -205,7 +204,7 @@ def logits_that_round_by_the_number_of_rows(patch):
         return Forward(logits + 2e-15 * (logits.shape[1] > 100), backward)
 
     patch.setattr(exact, "coefficients", lambda rows, *_: rows)
-    wrap(patch, Inputs, "forward", forward)
+    wrap(patch, LinearBatch, "forward", forward)
 
 
 def norms_that_round_by_the_number_of_rows(patch):
@@ -296,7 +295,7 @@ def test_low_bits_are_caught_though_the_noise_is_as_large_as_planned(monkeypatch
     found = audit(asked, 1, rounds=60)
     assert found.is_exceeded
     assert found.releases[0].low_bits > 1
-    monkeypatch.setattr(low_bits, "revealed_mu", lambda *_: 0.0)
+    monkeypatch.setattr(bounds, "revealed_mu", lambda *_: 0.0)
     assert not audit(asked, 1, rounds=60).is_exceeded
 
 

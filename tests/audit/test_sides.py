@@ -9,15 +9,14 @@ import numpy as np
 import pytest
 
 from flower_raco.audit import audit as auditing
-from flower_raco.audit.roll_call import RollCall
-from flower_raco.client import calculator
-from flower_raco.client.cohort import Cohort
-from flower_raco.client.sides import side_of
-from flower_raco.data.records import Records
-from flower_raco.data.rows import Rows
-from flower_raco.job import aside
+from flower_raco.audit.split import SplitAudit
+from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.records.records import Records
+from flower_raco.core.records.rows import CompactRows
+from flower_raco.core.site import summation
+from flower_raco.core.site.summation import Summation, side_of
+from flower_raco.job import planning
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.randomness import Randomness
 
 from helpers import PARITY, job
 
@@ -32,12 +31,12 @@ def small_crowd(monkeypatch):
 @pytest.fixture
 def linear_with_sides(monkeypatch):
     """A linear model's plan gets the sides of a network's, since it is quicker to audit."""
-    monkeypatch.setattr(aside, "is_needed", lambda *_: True)
+    monkeypatch.setattr(planning, "is_needed", lambda *_: True)
 
 
 @pytest.fixture
 def no_roll_call(monkeypatch):
-    monkeypatch.setattr(RollCall, "fault", lambda _: None)
+    monkeypatch.setattr(SplitAudit, "fault", lambda _: None)
 
 
 def network_job():
@@ -45,7 +44,7 @@ def network_job():
 
 
 def sides_by(patch, choose):
-    patch.setattr(calculator, "side_of", choose)
+    patch.setattr(summation, "side_of", choose)
 
 
 def coins_by(patch, toss):
@@ -72,13 +71,13 @@ def steps_on_everyone(patch):
 
 
 def coins_for_each_round(patch):
-    original = calculator.Calculator.noisy_sums
+    original = summation.Calculator.noisy_sums
 
     def noisy_sums(own, *given):
         own.forget()
         return original(own, *given)
 
-    patch.setattr(calculator.Calculator, "noisy_sums", noisy_sums)
+    patch.setattr(summation.Calculator, "noisy_sums", noisy_sums)
     sides_by(patch, lambda *given: side_of(*given[:3], secrets.token_hex(16)))
 
 
@@ -129,7 +128,7 @@ def another_share(patch):
 )
 def test_the_roll_call_names_a_planted_fault(monkeypatch, fault, found):
     fault(monkeypatch)
-    assert found in RollCall(0.3).fault()
+    assert found in SplitAudit(0.3).fault()
 
 
 @pytest.mark.usefixtures("linear_with_sides")
@@ -144,14 +143,14 @@ def test_each_side_of_an_honest_job_shows_most_of_the_epsilon():
 
 @pytest.mark.usefixtures("linear_with_sides", "no_roll_call")
 def test_too_little_noise_on_those_set_aside_is_caught(monkeypatch):
-    original = Cohort.noisy_sums
+    original = Summation.noisy_sums
 
     def noisy_sums(cohort, release, broadcast, share, randomness):
         if release.set_aside:
             randomness.normal = lambda *given: Randomness.normal(randomness, *given) / 2
         return original(cohort, release, broadcast, share, randomness)
 
-    monkeypatch.setattr(Cohort, "noisy_sums", noisy_sums)
+    monkeypatch.setattr(Summation, "noisy_sums", noisy_sums)
     found = audit(job(PARITY), 1)
     assert found.fault_of_sides is None
     assert found.audited_epsilon > 1.3
@@ -188,5 +187,5 @@ def test_a_leak_in_only_the_sampled_releases_is_found(monkeypatch):
 
 
 def test_lifted_moments_that_clip_no_row_are_found(monkeypatch):
-    monkeypatch.setattr(Rows, "lengths", lambda rows: 0 * rows.numbers[:, 0])
+    monkeypatch.setattr(CompactRows, "lengths", lambda rows: 0 * rows.numbers[:, 0])
     assert audit(job(data={"classes": [], "range": [0, 9]}), 1).is_exceeded

@@ -7,7 +7,7 @@ import pytest
 from dp_accounting import get_epsilon_gaussian, get_sigma_gaussian
 
 from flower_raco import UserError, fit
-from flower_raco.client.approvals import Approvals
+from flower_raco.core.site.approvals import Approvals
 
 from helpers import edit, quick_job, statement, table
 

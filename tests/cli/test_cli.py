@@ -14,9 +14,9 @@ import torch
 import flower_raco
 from flower_raco import Job, Run, fit
 from flower_raco.cli.console import progress_bar
-from flower_raco.client.site import Site
-from flower_raco.data.encoding import Parsed
-from flower_raco.report.folder import FILES, RunFolder
+from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.site.site import Site
+from flower_raco.run.folder import FILES, RunFolder
 
 from helpers import edit, table
 
@@ -230,7 +230,7 @@ def test_a_ledger_keeps_one_holders_lifetime_budget_through_a_stop(cli, monkeypa
     charged = (*TRAIN, "--ledger", "budget.sqlite", "--split", 3)
     assert_refused(cli(*charged, "--seed", 1), "not private")
     with monkeypatch.context() as patch:
-        patch.setattr("flower_raco.server.strategy.build_report", lambda *_, **__: sys.exit(9))
+        patch.setattr("flower_raco.analyses.strategy.build_report", lambda *_, **__: sys.exit(9))
         assert cli(*charged).status == 9
     assert_refused(cli(*charged), "holds a stopped run")
     assert cli(*charged, "--resume").status == 0

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from flower_raco import RaCO, UserError
-from flower_raco.client.approvals import Approvals
-from flower_raco.privacy.refusal import Code
-from flower_raco.protocol import ENROL, Envelope, Invitation
-from flower_raco.series import trials as series
-from flower_raco.series.turns import SeriesStrategy
-from flower_raco.server import sites as server_sites
+from flower_raco.analyses import trials as series
+from flower_raco.analyses.series import SeriesStrategy
+from flower_raco.coordinator import sites as server_sites
+from flower_raco.core.privacy.refusal import Code
+from flower_raco.core.site.approvals import Approvals
+from flower_raco.core.transport.protocol import ENROL, Envelope, Invitation
 
 from by_hand import NAMES, Coordinator
 from helpers import (
@@ -117,8 +117,8 @@ def test_no_row_decides_an_approval(cli, site, her):
 
 def test_a_frontier_and_a_search_each_need_their_own_approval(cli, site):
     alone = quick_job(federation={"sites": ["a"]})
-    frontier = series.frontier(alone, [0.1], 1)
-    search = series.search(alone, {"strategy.steps": [1, 2]}, "accuracy")
+    frontier = series.frontier_trials(alone, [0.1], 1)
+    search = series.search_trials(alone, {"strategy.steps": [1, 2]}, "accuracy")
 
     def run(trials):
         return SeriesStrategy(trials).start(DeployedGrid(site, app=Serving()), timeout=0)

@@ -7,10 +7,10 @@ from datetime import timedelta
 
 import pytest
 
-from flower_raco.client import approvals as approvals_module
-from flower_raco.client.approvals import Approvals
-from flower_raco.data.encoding import encode
-from flower_raco.privacy.refusal import Code, Refusal
+from flower_raco.core.privacy.refusal import Code, Refusal
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.site import approvals as approvals_module
+from flower_raco.core.site.approvals import Approvals
 
 from by_hand import Coordinator
 from helpers import InProcessWorker, Serving, approve, make_sites, quick_job, statement, table

@@ -5,16 +5,16 @@ import math
 import numpy as np
 import pytest
 
-from flower_raco.client import deadlines
-from flower_raco.client.approvals import Approval, Approvals
-from flower_raco.client.cohort import Cohort
-from flower_raco.client.worker import Worker
-from flower_raco.data.encoding import encode
-from flower_raco.data.records import Records
-from flower_raco.gradients.basis import MatrixBasis
+from flower_raco.core.gradients.linear import MatrixBasis
+from flower_raco.core.privacy.refusal import Code
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.records.records import Records
+from flower_raco.core.site import deadlines
+from flower_raco.core.site.approvals import Approval, Approvals
+from flower_raco.core.site.summation import Summation
+from flower_raco.core.site.worker import Worker
+from flower_raco.core.transport.protocol import Terms
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.refusal import Code
-from flower_raco.protocol import Terms
 
 from by_hand import Coordinator
 from helpers import Serving, approve, job, make_sites, quick_job, statement, table
@@ -31,7 +31,7 @@ class Clock:
         self.now, self.work, self.fault = 0.0, 0.0, None
         self.slept = lambda seconds: seconds
         monkeypatch.setattr(deadlines, "time", self)
-        for owner, name in ((Cohort, "sums"), (Records, "load"), (Approval, "finish")):
+        for owner, name in ((Summation, "sums"), (Records, "load"), (Approval, "finish")):
             monkeypatch.setattr(owner, name, self._slowed(getattr(owner, name)))
 
     def monotonic(self):
@@ -97,7 +97,7 @@ def test_neither_a_coarse_clock_nor_a_coarse_sleep_shows_the_work(clock, slept):
 
 
 def test_a_rehearsal_sees_work_that_is_shorter_than_a_tick(server, clock, monkeypatch):
-    monkeypatch.setattr(Cohort, "noisy_sums", lambda *_: clock.sleep(0.002))
+    monkeypatch.setattr(Summation, "noisy_sums", lambda *_: clock.sleep(0.002))
     found = deadlines.deadlines_for(server.plan, quick_job().model.build(server.plan.data), 1)
     assert list(found.rounds.values()) == pytest.approx([0.208] * len(found.rounds), abs=1e-3)
 
@@ -201,7 +201,9 @@ def test_a_rehearsal_has_rows_like_real_ones_and_nothing_cached(monkeypatch):
 
 def test_deadlines_grow_with_the_ceiling_and_leave_room(server, monkeypatch):
     clock, model = Clock(monkeypatch), quick_job().model.build(server.plan.data)
-    monkeypatch.setattr(Cohort, "noisy_sums", lambda b, *_: clock.sleep(1e-4 * len(b.held.labels)))
+    monkeypatch.setattr(
+        Summation, "noisy_sums", lambda b, *_: clock.sleep(1e-4 * len(b.held.labels))
+    )
     for ceiling in (1_000, 10**7):
         found = deadlines.deadlines_for(server.plan, model, ceiling)
         assert found.rounds["step"] == pytest.approx(0.2 + 4 * 1e-4 * ceiling, rel=1e-3)
@@ -210,7 +212,7 @@ def test_deadlines_grow_with_the_ceiling_and_leave_room(server, monkeypatch):
 @pytest.mark.parametrize(("person", "rate", "least"), [(None, 1e-6, 1), ("id", 0.01, 256)])
 def test_a_rehearsal_picks_as_many_rows_as_a_real_sample_may(monkeypatch, person, rate, least):
     asked = job(data={"person": person}, strategy={"steps": 2, "sample_rate": rate})
-    plan, picked, sample = make_plan(asked, 1), [], Cohort._sample
+    plan, picked, sample = make_plan(asked, 1), [], Summation._sample
 
     def watched(cohort, release, randomness):
         batches = list(sample(cohort, release, randomness))
@@ -218,7 +220,7 @@ def test_a_rehearsal_picks_as_many_rows_as_a_real_sample_may(monkeypatch, person
             picked.append(sum(map(len, batches)))
         return batches
 
-    monkeypatch.setattr(Cohort, "_sample", watched)
+    monkeypatch.setattr(Summation, "_sample", watched)
     monkeypatch.setattr(deadlines, "_TELLING_SECONDS", math.inf)
     deadlines.deadlines_for(plan, asked.model.build(asked.data), ceiling=256)
     assert min(picked) >= 1

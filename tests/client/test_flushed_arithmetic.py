@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from flower_raco.client.subnormals import flushing_thread
-from flower_raco.data.encoding import encode
-from flower_raco.gradients import pieces
+from flower_raco.core.gradients import per_parameter
+from flower_raco.core.privacy import mechanisms, noise
+from flower_raco.core.privacy.plan import Part, Release
+from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.site.subnormals import flushing_thread
+from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy import noise
-from flower_raco.privacy.mechanisms import wishart
-from flower_raco.privacy.plan import Part, Release
-from flower_raco.privacy.randomness import Randomness
-from flower_raco.statistics.broadcast import LARGEST, Broadcast
 
 from helpers import PARITY, cohort_of, exact_sums, job, quick_job, table
 
@@ -37,7 +36,7 @@ def test_flushing_changes_no_draw_of_noise(run, mechanism):
     assert release.mechanism == mechanism
 
     def draws():
-        wishart._widening.cache_clear()
+        mechanisms._widening.cache_clear()
         sums, randomness = np.arange(plan.length(release)), Randomness.for_use(0)
         return [noise.add_noise(sums, plan, release, 0.5, randomness) for _ in range(20)]
 
@@ -69,6 +68,6 @@ def test_a_networks_norms_are_upper_bounds_although_their_squares_are_flushed(ru
     outputs = small * (torch.rand(8, 3, 300, generator=random) - 0.5)
     inputs = 1e15 * (torch.rand(8, 3, 2, generator=random) - 0.5)
     gradients = outputs.double().mT @ inputs.double()
-    assert (run(lambda: pieces._norms(outputs)) >= outputs.double().norm(dim=-1)).all()
-    by_products = run(lambda: pieces._norms_by_products(outputs, inputs))
+    assert (run(lambda: per_parameter._norms(outputs)) >= outputs.double().norm(dim=-1)).all()
+    by_products = run(lambda: per_parameter._norms_by_products(outputs, inputs))
     assert (by_products >= gradients.norm(dim=(1, 2))).all()

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from flower_raco.privacy.plan import Plan
-from flower_raco.protocol import ENROL, RELEASE, Envelope
+from flower_raco.core.privacy.plan import Plan
+from flower_raco.core.transport.protocol import ENROL, RELEASE, Envelope
 
 from helpers import statement
 

@@ -9,8 +9,8 @@ from flwr.proto.fleet_pb2 import PullMessagesResponse
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatResponse
 from flwr.proto.runtime_pb2 import SendTaskHeartbeatResponse
 
-from flower_raco.apps.link import _Grid
-from flower_raco.client.fleet import Line, NotAdmitted
+from flower_raco.core.transport.fleet import FleetConnection, NotAdmitted
+from flower_raco.core.transport.link import _Grid
 
 ACCEPTED, REJECTED = (SendNodeHeartbeatResponse(success=each) for each in (True, False))
 ERRORS = [
@@ -22,8 +22,10 @@ ERRORS = [
 
 @pytest.fixture
 def line(tmp_path, monkeypatch):
-    monkeypatch.setattr("flower_raco.client.fleet.FleetHttpClient.from_server_address", fake_client)
-    return Line("unused", None, ec.generate_private_key(ec.SECP384R1()), tmp_path / "id")
+    monkeypatch.setattr(
+        "flower_raco.core.transport.fleet.FleetHttpClient.from_server_address", fake_client
+    )
+    return FleetConnection("unused", None, ec.generate_private_key(ec.SECP384R1()), tmp_path / "id")
 
 
 def fake_client(*_):

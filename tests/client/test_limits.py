@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from flower_raco import Run, UserError, fit
-from flower_raco.client.limits import row_bytes
-from flower_raco.data.inspection import read_checked
+from flower_raco.core.site.policy import row_bytes
+from flower_raco.inspection.checks import read_checked
 from flower_raco.job.planning import make_plan
 from simulations.flower_processes import wait_until
 
@@ -66,7 +66,7 @@ def test_what_is_past_a_limit_is_refused(attempt, words):
 
 
 def test_the_limit_on_a_table_counts_its_columns_and_not_their_categories(monkeypatch):
-    monkeypatch.setattr("flower_raco.data.inspection.MAX_KEPT", 800)
+    monkeypatch.setattr("flower_raco.inspection.checks.MAX_KEPT", 800)
     schema = job(data=wide(49_000)).data
     stored = read_checked(many(100), schema).records().arrays.values()
     assert sum(array.nbytes for array in stored) <= 100 * row_bytes(schema) == 100 * 100

@@ -14,10 +14,10 @@ import pytest
 import tomli_w
 
 from flower_raco import Job, Run, UserError, fit
-from flower_raco.arrays import pack, unpack
-from flower_raco.client.site_file import SiteFile
+from flower_raco.core.base.arrays import pack, unpack
+from flower_raco.core.site.site_file import SiteFile
+from flower_raco.core.transport.protocol import ENROL, RELEASE, Envelope, Invitation
 from flower_raco.job.planning import make_plan
-from flower_raco.protocol import ENROL, RELEASE, Envelope, Invitation
 
 from helpers import COLUMNS, PARITY, job, quick_job, statement
 

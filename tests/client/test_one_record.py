@@ -18,11 +18,11 @@ from pyarrow import parquet
 from scipy.stats import binomtest
 
 from flower_raco import client_app
-from flower_raco.data.schema import Schema
+from flower_raco.core.models.choice import ModelChoice
+from flower_raco.core.privacy.plan import Plan
+from flower_raco.core.spec.schema import Schema
+from flower_raco.core.transport.protocol import Envelope
 from flower_raco.job.planning import make_plan
-from flower_raco.models.choice import ModelChoice
-from flower_raco.privacy.plan import Plan
-from flower_raco.protocol import Envelope
 
 from by_hand import Coordinator
 from helpers import COLUMNS, PARITY, edit, job, make_sites, statement, table
@@ -252,7 +252,7 @@ def test_nor_does_text_in_a_database_that_is_not_unicode(site):
 
 
 def test_a_round_that_fails_does_so_with_no_records_too(site, monkeypatch):
-    monkeypatch.setattr("flower_raco.gradients.loss.predictions", None)
+    monkeypatch.setattr("flower_raco.core.gradients.loss.predictions", None)
     plan = plan_of("histogram", classes=["Alice", "none"], columns={"x": UNIT_RANGE})
     files = [text(f"x,y\n1,{name}\n") for name in ("Alice", "Bob")]
     assert [site(plan, write=file).enrol().ask() for file in files] == ["FAULT", "FAULT"]

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from flower_raco import RaCO, UserError, client_app, describe
-from flower_raco.client.site_file import SiteFile
-from flower_raco.privacy import noise
+from flower_raco.coordinator.waiting import Waiting
+from flower_raco.core.privacy import noise
+from flower_raco.core.site.site_file import SiteFile
 from flower_raco.queries.asking import Asking
-from flower_raco.server.waiting import Waiting
 
 from by_hand import Coordinator
 from helpers import (

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from flower_raco import Job, RaCO, UserError
-from flower_raco.client.review import Review
-from flower_raco.client.site_file import SiteFile
+from flower_raco.core.site.site_file import SiteFile
 from flower_raco.job.planning import hypothetical_plan
+from flower_raco.tools.site_review import Review
 
 from by_hand import Coordinator
 from helpers import DeployedGrid, Serving, approve, edit, make_sites, quick_job, statement, table

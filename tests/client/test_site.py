@@ -10,18 +10,14 @@ import numpy as np
 import pytest
 from flwr.app import ArrayRecord, Message, RecordDict
 
-from flower_raco import protocol
-from flower_raco.arrays import pack
-from flower_raco.client.cohort import Cohort
+from flower_raco.coordinator.sites import message_to
+from flower_raco.core.base.arrays import pack
+from flower_raco.core.privacy import masks
+from flower_raco.core.privacy.ledger import Ledger
+from flower_raco.core.site.summation import Summation
+from flower_raco.core.transport import protocol
+from flower_raco.core.transport.protocol import ENROL, RELEASE, Envelope
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy import masks
-from flower_raco.privacy.ledger import Ledger
-from flower_raco.protocol import (
-    ENROL,
-    RELEASE,
-    Envelope,
-)
-from flower_raco.server.sites import message_to
 
 from by_hand import Coordinator
 from helpers import edit, job, make_sites, quick_job, statement, table
@@ -54,8 +50,8 @@ def test_a_spent_or_unplanned_round_is_refused(server):
 
 
 def test_overlapping_handlers_send_one_reply(server, monkeypatch):
-    barrier, sums = threading.Barrier(2, timeout=30), Cohort.sums
-    monkeypatch.setattr(Cohort, "sums", lambda *given: (barrier.wait(), sums(*given))[1])
+    barrier, sums = threading.Barrier(2, timeout=30), Summation.sums
+    monkeypatch.setattr(Summation, "sums", lambda *given: (barrier.wait(), sums(*given))[1])
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(lambda _: server.ask(), range(2))
     assert isinstance(first, Envelope)

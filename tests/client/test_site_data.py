@@ -9,10 +9,8 @@ import pytest
 from pyarrow import parquet
 
 from flower_raco import client_app
-from flower_raco.data.records import Records
-from flower_raco.protocol import (
-    Envelope,
-)
+from flower_raco.core.records.records import Records
+from flower_raco.core.transport.protocol import Envelope
 
 from by_hand import NAMES, Coordinator
 from helpers import PARITY, edit, job, make_sites, quick_job, statement, table

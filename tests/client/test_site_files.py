@@ -5,9 +5,9 @@ import gzip
 import numpy as np
 import pytest
 
-from flower_raco.client.approvals import Approvals
-from flower_raco.client.site_file import SiteFile
-from flower_raco.data.records import Records
+from flower_raco.core.records.records import Records
+from flower_raco.core.site.approvals import Approvals
+from flower_raco.core.site.site_file import SiteFile
 
 from by_hand import Coordinator
 from helpers import COLUMNS, edit, job, make_sites, statement, table

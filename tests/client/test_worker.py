@@ -9,15 +9,15 @@ import pytest
 import torch
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from flower_raco.client import deadlines, worker
-from flower_raco.client.approvals import Approvals
-from flower_raco.client.cohort import Cohort
-from flower_raco.client.site_file import SiteFile
-from flower_raco.data.records import Records
+from flower_raco.core.privacy.refusal import Code
+from flower_raco.core.records.records import Records
+from flower_raco.core.site import deadlines, worker
+from flower_raco.core.site.approvals import Approvals
+from flower_raco.core.site.site_file import SiteFile
+from flower_raco.core.site.summation import Summation
+from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.core.transport.protocol import Enrolment, Round
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.refusal import Code
-from flower_raco.protocol import Enrolment, Round
-from flower_raco.statistics.broadcast import Broadcast
 
 from helpers import ROOT, approve, job, make_sites, quick_job, table
 
@@ -92,14 +92,14 @@ def two_threads():
 
 @pytest.fixture
 def shares_in_releases(monkeypatch):
-    shares, noisy_sums = set(), Cohort.noisy_sums
+    shares, noisy_sums = set(), Summation.noisy_sums
 
     def watched(*given):
         ticks = noisy_sums(*given)
         shares.update(flushed_shares())
         return ticks
 
-    monkeypatch.setattr(Cohort, "noisy_sums", watched)
+    monkeypatch.setattr(Summation, "noisy_sums", watched)
     return shares
 
 
@@ -145,7 +145,7 @@ def test_a_worker_whose_blas_flushes_in_some_threads_answers_nothing(
 ):
     if not any(pool.get("threading_layer") == "pthreads" for pool in threadpool_info()):
         pytest.skip("this BLAS has no threads of its own to set")
-    unlimited = "flower_raco.client.subnormals.threadpool_limits"
+    unlimited = "flower_raco.core.site.subnormals.threadpool_limits"
     monkeypatch.setattr(unlimited, lambda *_, **__: threadpool_limits(None))
     line.work()
     ((code, detail),) = line.sent
@@ -153,13 +153,13 @@ def test_a_worker_whose_blas_flushes_in_some_threads_answers_nothing(
 
 
 def test_a_worker_makes_each_release_on_one_synthetic_row_before_it_is_ready(line, monkeypatch):
-    events, noisy_sums, load = [], Cohort.noisy_sums, Records.load
+    events, noisy_sums, load = [], Summation.noisy_sums, Records.load
 
     def watched(cohort, release, *given):
         events.append((release.parts, len(cohort.held.labels)))
         return noisy_sums(cohort, release, *given)
 
-    monkeypatch.setattr(Cohort, "noisy_sums", watched)
+    monkeypatch.setattr(Summation, "noisy_sums", watched)
     monkeypatch.setattr(Records, "load", lambda path: events.append("load") or load(path))
     line.on_send = lambda: events.append("sent")
     line.work()
@@ -168,7 +168,7 @@ def test_a_worker_makes_each_release_on_one_synthetic_row_before_it_is_ready(lin
 
 
 def test_a_worker_that_fails_at_its_start_logs_why(line, monkeypatch):
-    monkeypatch.setattr(Cohort, "noisy_sums", lambda *_: 1 / 0)
+    monkeypatch.setattr(Summation, "noisy_sums", lambda *_: 1 / 0)
     line.work()
     assert (line.sent, "ZeroDivisionError" in line.file.log.read_text()) == ([], True)
 
@@ -186,7 +186,7 @@ def test_the_first_round_of_qop_imports_nothing(tmp_path):
     places = [str(ROOT), str(ROOT / "tests"), str(ROOT / "tests" / "client")]
     program = (
         f"import sys; sys.path[:0] = {places!r}; import test_worker; "
-        "assert 'flower_raco.privacy.wishart' not in sys.modules; "
+        "assert 'flower_raco.core.privacy.wishart_accounting' not in sys.modules; "
         f"test_worker.print_late_imports({str(path)!r})"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -8,10 +8,11 @@ from fairlearn import metrics as fair
 from sklearn import metrics
 
 from flower_raco import Job, UserError, rate
-from flower_raco.constraints.histogram import SampledHistogram, count_predictions
-from flower_raco.constraints.strata import Strata
+from flower_raco.constraints.histogram import SampledHistogram
 from flower_raco.constraints.undeclared import estimate_all
-from flower_raco.data.encoding import encode
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.spec.strata import Strata
+from flower_raco.core.statistics.micro_batch import count_predictions
 
 from helpers import CLASSES, COLUMNS, job, table
 

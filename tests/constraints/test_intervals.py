@@ -5,13 +5,13 @@ import pytest
 from scipy.stats import binomtest
 
 from flower_raco import rate
+from flower_raco.budget import noise_of
 from flower_raco.constraints import resolution
 from flower_raco.constraints.estimate import MISS, estimate
 from flower_raco.constraints.histogram import NoisyHistogram, SampledHistogram
-from flower_raco.constraints.strata import Strata
 from flower_raco.constraints.undeclared import estimate_all
+from flower_raco.core.spec.strata import Strata
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.budget import noise_of
 
 from helpers import CLASSES, COLUMNS, job
 

@@ -9,10 +9,9 @@ from scipy.stats import binomtest
 from flower_raco import FalseNegativeRate, Run, UserError, fit, rate
 from flower_raco.constraints import resolution
 from flower_raco.constraints.estimate import MISS, estimate
-from flower_raco.constraints.histogram import NoisyHistogram
-from flower_raco.constraints.optimism import fit_of
+from flower_raco.constraints.histogram import NoisyHistogram, fit_of
 from flower_raco.constraints.undeclared import estimate_all
-from flower_raco.report.forecast import forecast
+from flower_raco.tools.forecast import forecast
 
 from helpers import PARITY, job, table
 

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from flower_raco import Job
-from flower_raco.data.columns.registry import COLUMNS
-from flower_raco.data.encoding import Parsed
-from flower_raco.data.schema import Schema
+from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.spec.columns import COLUMNS
+from flower_raco.core.spec.schema import Schema
 
 ENTRIES = {
     "number": {"min": -5, "max": 1e6, "scale": "log"},

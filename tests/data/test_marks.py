@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 
 from flower_raco import DataWarning, UserError, fit
-from flower_raco.data import parsing
-from flower_raco.data.encoding import Parsed
-from flower_raco.data.inspection import read_checked
-from flower_raco.data.marks import Marks
-from flower_raco.export.spellings import spellings
+from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.spec import parsing
+from flower_raco.core.spec.parsing import Separators
+from flower_raco.export.columns import spellings
+from flower_raco.inspection.checks import read_checked
 
 from helpers import COLUMNS, edit, job, make_sites, table
 
@@ -49,7 +49,7 @@ def written(path, decimal, thousands, rows=ROWS, only=("score", "income")):
     ],
 )
 def test_a_separator_counts_only_in_its_place(text, marks, expected):
-    np.testing.assert_equal(parsing.number(text, Marks(*marks)), expected)
+    np.testing.assert_equal(parsing.number(text, Separators(*marks)), expected)
 
 
 def test_categories_and_people_may_have_separators_and_stored_numbers_have_none():

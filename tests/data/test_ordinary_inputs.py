@@ -14,11 +14,11 @@ import pytest
 
 import flower_raco as raco
 from flower_raco import DataWarning, Job, UserError, fit
-from flower_raco.data.encoding import Parsed
-from flower_raco.data.inspection import read_checked
-from flower_raco.data.layout import Layout
-from flower_raco.data.reading import find_layout, read_laid_out
-from flower_raco.data.totals import total_rows
+from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.reading import find_layout, read_laid_out
+from flower_raco.core.spec.schema import FileLayout
+from flower_raco.inspection.checks import read_checked
+from flower_raco.inspection.totals import total_rows
 
 from helpers import COLUMNS, edit, job, make_sites, quick_job, table
 
@@ -72,7 +72,7 @@ def test_compressed_files_and_arff_read_as_the_clean_one(tmp_path):
 def test_arff_is_read_as_weka_quotes_it(tmp_path):
     header = "@relation r\n@attribute 'the use' string\n@attribute\tn integer\n@data\n"
     (path := tmp_path / "a.arff").write_text(f"{header}radio,2.7\n'Zo\u00eb\\'s car', ?\n", "utf-8")
-    found = read_laid_out(path, ["the use", "n"], Layout(), for_owner=True)
+    found = read_laid_out(path, ["the use", "n"], FileLayout(), for_owner=True)
     assert found.to_numpy().tolist() == [["radio", "2.7"], ["Zo\u00eb's car", "?"]]
 
 
@@ -86,7 +86,7 @@ def test_what_is_not_read_says_what_to_do(tmp_path):
         assert_reads_as_clean(arff)
     arff.write_text(ARFF)
     with pytest.raises(UserError, match="one row can stop all others"):
-        read_laid_out(arff, HEADER, Layout(), for_owner=False)
+        read_laid_out(arff, HEADER, FileLayout(), for_owner=False)
     ROWS.to_stata(tmp_path / "a.dta")
     with pytest.raises(UserError, match="save it as CSV, Parquet or"):
         assert_reads_as_clean(tmp_path / "a.dta")
@@ -169,8 +169,8 @@ def test_init_and_a_site_take_the_columns_of_a_file_without_a_header(cli, tmp_pa
 def test_a_hidden_sheet_is_read_only_if_no_visible_one_will_do(cli, tmp_path):
     path = workbook(tmp_path / "a.xlsx", ["Old"], Old=table(20, 1).assign(more=1), New=ROWS)
     assert_reads_as_clean(path)
-    assert len(read_laid_out(path, HEADER, Layout(), for_owner=False)) == 60
-    assert len(read_laid_out(path, HEADER, Layout(sheet="Old"), for_owner=False)) == 20
+    assert len(read_laid_out(path, HEADER, FileLayout(), for_owner=False)) == 60
+    assert len(read_laid_out(path, HEADER, FileLayout(sheet="Old"), for_owner=False)) == 20
     assert "rows = 60 " in cli("init", path, "--label", "y").out
     with pytest.warns(DataWarning, match="hidden sheet 'Data' is read"):
         assert_reads_as_clean(workbook(path, ["Data"], Notes=ROWS[["age"]], Data=ROWS))

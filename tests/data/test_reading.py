@@ -16,11 +16,11 @@ from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
 
 from flower_raco import DataWarning, UserError
-from flower_raco.data import delimited
-from flower_raco.data.encoding import encode
-from flower_raco.data.inspection import read_checked
-from flower_raco.data.layout import Layout
-from flower_raco.data.reading import read_laid_out, read_table
+from flower_raco.core.records import delimited
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.records.reading import read_laid_out, read_table
+from flower_raco.core.spec.schema import FileLayout
+from flower_raco.inspection.checks import read_checked
 
 from helpers import job, table
 
@@ -182,7 +182,7 @@ def test_a_site_reads_back_whatever_records_were_written(tmp_path_factory, recor
     path = tmp_path_factory.mktemp("rows") / "rows.csv"
     path.write_bytes("\n".join(["a,b,c", *(",".join(map(written, row)) for row in rows)]).encode())
     with patch.multiple(delimited, _BLOCK=block, _BLOCK_PER_COLUMN=1):
-        found = read_laid_out(path, ["a", "b", "c"], Layout(), for_owner=False)
+        found = read_laid_out(path, ["a", "b", "c"], FileLayout(), for_owner=False)
     assert found.to_numpy().tolist() == rows
 
 
@@ -194,7 +194,7 @@ def test_whether_a_site_refuses_a_file_does_not_depend_on_the_columns(tmp_path_f
 
     def outcome(names):
         try:
-            return len(read_laid_out(path, names, Layout(), for_owner=False))
+            return len(read_laid_out(path, names, FileLayout(), for_owner=False))
         except UserError as error:
             return str(error)
 
@@ -229,7 +229,7 @@ def test_rows_are_those_of_pythons_reader_in_any_block(tmp_path, monkeypatch, fo
     (path := tmp_path / "rows.csv").write_bytes(f"a,b,c\n{text}".encode())
     rows = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True, strict=True)
     expected = [[row[2], row[0]] for row in rows if "".join(row).strip()]
-    assert read_laid_out(path, ["c", "a"], Layout(), for_owner).to_numpy().tolist() == expected
+    assert read_laid_out(path, ["c", "a"], FileLayout(), for_owner).to_numpy().tolist() == expected
 
 
 def test_a_flaw_is_found_at_its_line_after_cells_that_span_blocks(tmp_path, monkeypatch):

@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 
 from flower_raco import DataWarning, Job, RaCO, Run, UserError, fit
-from flower_raco.client.site_file import SiteFile
-from flower_raco.client.snapshots import Snapshots
-from flower_raco.data.encoding import Parsed, encode
-from flower_raco.data.specimens import specimens
+from flower_raco.core.privacy.plan import Plan
+from flower_raco.core.records.encoding import Parsed, encode
+from flower_raco.core.site.site_file import SiteFile
+from flower_raco.core.site.snapshots import Snapshots
+from flower_raco.core.spec.parsing import specimens
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.plan import Plan
 
 from helpers import COLUMNS, DeployedGrid, edit, job, make_sites, table
 

@@ -14,17 +14,17 @@ import pytest
 import torch
 
 from flower_raco import Job, Run, UserError, fit
-from flower_raco.client.cohort import Cohort
-from flower_raco.client.review import Review
-from flower_raco.client.site_file import SiteFile
-from flower_raco.data import archives, delimited, workbooks
-from flower_raco.data.cells import MAX_CELL
-from flower_raco.data.encoding import encode
-from flower_raco.data.inspection import read_checked
-from flower_raco.data.layout import Layout
-from flower_raco.data.reading import read_laid_out, read_table
-from flower_raco.privacy.ledger import Ledger
-from flower_raco.server import checkpoint
+from flower_raco.coordinator import checkpoint
+from flower_raco.core.privacy.ledger import Ledger
+from flower_raco.core.records import archives, delimited, workbooks
+from flower_raco.core.records.cells import MAX_CELL
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.records.reading import read_laid_out, read_table
+from flower_raco.core.site.site_file import SiteFile
+from flower_raco.core.site.summation import Summation
+from flower_raco.core.spec.schema import FileLayout
+from flower_raco.inspection.checks import read_checked
+from flower_raco.tools.site_review import Review
 
 from helpers import job, make_sites, quick_job, table
 
@@ -91,7 +91,7 @@ def test_a_file_that_unpacks_too_far_is_refused_to_its_holder_alone(tmp_path, mo
     monkeypatch.setattr(archives, "MAX_RATIO", 1)
     with pytest.raises(UserError, match="times its size, which is the limit"):
         read_table(path, ["x", "y"])
-    assert len(read_laid_out(path, ["x", "y"], Layout(), for_owner=False)) == 2000
+    assert len(read_laid_out(path, ["x", "y"], FileLayout(), for_owner=False)) == 2000
 
 
 def test_an_operator_hears_of_it_and_it_decides_no_approval(cli, tmp_path, monkeypatch):
@@ -104,7 +104,7 @@ def test_an_operator_hears_of_it_and_it_decides_no_approval(cli, tmp_path, monke
     result = cli("site", "check", "job.toml", "--site", site)
     assert (result.status, "unpacks" in result.out, "usable" in result.out) == (2, True, False)
     review = Review(SiteFile.load(site), quick_job(), 1)
-    with patch("flower_raco.client.review.inspect", side_effect=NotImplementedError):
+    with patch("flower_raco.tools.site_review.inspect", side_effect=NotImplementedError):
         remarks = list(review.of_data(to_serve=True))
     assert [(r.level, r.is_of_rows) for r in remarks] == [("problem", True)] * 2 + [("ok", False)]
 
@@ -133,7 +133,7 @@ def test_an_oversized_cell_is_refused_to_its_holder_and_empty_at_a_site(tmp_path
     getattr(ROWS.assign(age=["0" * MAX_CELL + "20", *ages]), f"to_{kind}")(path)
     with pytest.raises(UserError, match="'age' is past the limit of 1,048,576 characters"):
         read_checked(path, schema)
-    found = encode(read_laid_out(path, schema.names, Layout(), for_owner=False), schema)
+    found = encode(read_laid_out(path, schema.names, FileLayout(), for_owner=False), schema)
     np.testing.assert_array_equal(found.inputs, encode(ROWS.assign(age=["", *ages]), schema).inputs)
 
 
@@ -145,7 +145,11 @@ def test_an_oversized_record_is_refused_to_its_owner_and_read_at_a_site(
     (path := tmp_path / "a.csv").write_text(f"x,y\n1,2\n2,{cell}\n3,4")
     with pytest.raises(UserError, match=r"line 3.* 100 characters"):
         read_table(path, ["x"])
-    assert read_laid_out(path, ["x"], Layout(), for_owner=False)["x"].tolist() == ["1", "2", "3"]
+    assert read_laid_out(path, ["x"], FileLayout(), for_owner=False)["x"].tolist() == [
+        "1",
+        "2",
+        "3",
+    ]
 
 
 def failing(owner, name, error, after=3):
@@ -170,8 +174,8 @@ def full_database():
 @pytest.mark.parametrize(
     ("owner", "name", "error", "words"),
     [
-        (Cohort, "sums", lambda: np.empty(2**60, np.uint8), "memory ran out"),
-        (Cohort, "sums", lambda: torch.empty(2**58), "memory ran out"),
+        (Summation, "sums", lambda: np.empty(2**60, np.uint8), "memory ran out"),
+        (Summation, "sums", lambda: torch.empty(2**58), "memory ran out"),
         (checkpoint, "write_atomically", no_space, "the disk is full"),
         (Ledger, "record", full_database, "the disk is full"),
     ],
@@ -196,7 +200,7 @@ def test_a_network_resumes_with_a_lower_micro_batch(tmp_path):
         model = {"kind": "mlp", "hidden": [4], "micro_batch": size}
         return quick_job().replace(model=model, strategy={"steps": 4})
 
-    out_of_memory = failing(Cohort, "sums", lambda: np.empty(2**60, np.uint8))
+    out_of_memory = failing(Summation, "sums", lambda: np.empty(2**60, np.uint8))
     with out_of_memory, pytest.raises(MemoryError, match=r"lower model\.micro_batch"):
         fit(network(64), ROWS, out=tmp_path)
     assert fit(network(8), ROWS, out=tmp_path, resume=True).job.model.micro_batch == 8

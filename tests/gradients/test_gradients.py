@@ -13,21 +13,22 @@ from opacus import GradSampleModule
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from flower_raco import Job, exact
-from flower_raco.data.encoding import encode
-from flower_raco.data.records import Records
-from flower_raco.device import Device
-from flower_raco.gradients.clipping import Forward
-from flower_raco.gradients.general import OneByOne, Vectorised
-from flower_raco.gradients.padded import Padded
-from flower_raco.gradients.path import Called
-from flower_raco.gradients.pieces import Factored, Pieces, Whole
+from flower_raco import Job
+from flower_raco.core.base import exact
+from flower_raco.core.base.device import Device
+from flower_raco.core.gradients.backend import Called
+from flower_raco.core.gradients.clipping import Forward
+from flower_raco.core.gradients.general import OneByOne, Vectorised
+from flower_raco.core.gradients.padded import Padded
+from flower_raco.core.gradients.per_parameter import Factored, ParameterGradients, Whole
+from flower_raco.core.models.choice import ModelChoice
+from flower_raco.core.models.linear import Linear
+from flower_raco.core.privacy.plan import Part, Release
+from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.records.records import Records
+from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.job.planning import make_plan
-from flower_raco.models.choice import ModelChoice
-from flower_raco.models.linear import Linear
-from flower_raco.privacy.plan import Part, Release
-from flower_raco.privacy.randomness import Randomness
-from flower_raco.statistics.broadcast import Broadcast
 
 from helpers import PARITY, cohort_of, dense_rows, exact_sums, job, table
 from networks import (
@@ -142,7 +143,7 @@ def test_a_norm_is_an_upper_bound_where_terms_cancel_or_squares_underflow():
     vanishing = Factored(torch.full((20, 1, 3), 1e18), torch.full((20, 1, 3), 1e-24))
     for piece in (cancelling, vanishing):
         for record in torch.eye(20, dtype=torch.float64):
-            gradients = Pieces([piece])
+            gradients = ParameterGradients([piece])
             total = gradients.sum(record / gradients.norms.clip(min=1e-12))
             assert total.double().norm() * exact.UNIT <= 1
         assert (gradients.norms >= true_norms(piece)).all()
@@ -162,7 +163,7 @@ def test_no_factor_overflows_as_it_is_scaled(positions):
     generator = torch.Generator().manual_seed(0)
     for sizes in product([0, 1e-44, 1e-25, 1, 1e19, 1e31], repeat=2):
         factors = (size * torch.randn(1, positions, 256, generator=generator) for size in sizes)
-        gradients = Pieces([Factored(*factors)])
+        gradients = ParameterGradients([Factored(*factors)])
         assert gradients.sum(1 / gradients.norms).double().norm() * exact.UNIT <= 1, sizes
 
 
@@ -299,7 +300,7 @@ def test_a_record_that_fails_only_on_the_way_back_adds_no_gradient():
 
 def test_a_norm_is_an_upper_bound_where_large_entries_would_swallow_small_ones():
     values = torch.cat([torch.ones(1, 64), torch.full((1, 2**21), 2.0**-12.1)], dim=1)
-    assert Pieces([Whole(values)]).norms >= values.double().norm()
+    assert ParameterGradients([Whole(values)]).norms >= values.double().norm()
 
 
 def test_a_record_on_which_the_model_fails_adds_nothing_and_stops_nothing():

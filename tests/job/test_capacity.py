@@ -7,7 +7,7 @@ import pytest
 from dp_accounting import get_sigma_gaussian
 
 from flower_raco.job.capacity import rows_for_curves
-from flower_raco.report.forecast import forecast
+from flower_raco.tools.forecast import forecast
 
 from helpers import PARITY, job, table
 

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from flower_raco import Job, UserError, fit
-from flower_raco.data.encoding import Parsed
+from flower_raco.core.records.encoding import Parsed
 
 from helpers import edit, job, make_sites, table
 

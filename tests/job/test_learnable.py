@@ -7,8 +7,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from flower_raco import Job, UserError, fit
-from flower_raco.job.learnable import AMPLE
-from flower_raco.report.forecast import forecast
+from flower_raco.job.capacity import AMPLE
+from flower_raco.tools.forecast import forecast
 
 from helpers import PARITY, ROOT, job, table
 

@@ -9,7 +9,7 @@ from fairlearn import metrics as fair
 from sklearn.metrics import precision_score, recall_score
 
 from flower_raco import Run, adapt, fit, rate
-from flower_raco.errors import DataWarning
+from flower_raco.core.base.errors import DataWarning
 
 from helpers import job, table
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from flower_raco import RaCO, fit
-from flower_raco.client.simulated import InARing, InMemory, Simulator
-from flower_raco.client.site import Site
-from flower_raco.data.encoding import encode
-from flower_raco.privacy.ledger import Ledger
-from flower_raco.privacy.masks import MaskKey
+from flower_raco.core.privacy.ledger import Ledger
+from flower_raco.core.privacy.masks import MaskKey
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.site.site import Site
+from flower_raco.simulation.sites import InARing, InMemory, Simulator
 
 from helpers import DeployedGrid, make_sites, quick_job, table
 

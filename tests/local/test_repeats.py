@@ -12,8 +12,8 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from flower_raco import DataWarning, Job, UserError, client_app, describe, fit, frontier, tune
 from flower_raco.apps.simulation import _arrange
-from flower_raco.local.holdings import Holdings
-from flower_raco.privacy.ledger import Budget, Ledger
+from flower_raco.core.privacy.ledger import Budget, Ledger
+from flower_raco.simulation.tables import OwnerTables
 
 from by_hand import Coordinator
 from helpers import make_sites, quick_job, stop_after, table
@@ -183,7 +183,7 @@ def test_a_real_site_refuses_a_loader_that_repeats_an_item(tmp_path):
 
 def test_a_stopped_run_that_is_paid_for_resumes_with_a_warning(tmp_path):
     tables = [ROWS, ROWS.copy()]
-    with patch.object(Holdings, "_require_no_repeats"), pytest.raises(KeyboardInterrupt):
+    with patch.object(OwnerTables, "_require_no_repeats"), pytest.raises(KeyboardInterrupt):
         fit(JOB, tables, out=tmp_path, progress=stop_after(2))
     with pytest.warns(DataWarning, match=f"protected less.*{SAME}"):
         assert fit(JOB, tables, out=tmp_path, resume=True).report["epsilon"] == 1

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from flower_raco import RaCO, UserError, describe, fit
-from flower_raco.files import write_atomically
-from flower_raco.report.folder import FILES
+from flower_raco.core.base.files import write_atomically
+from flower_raco.run.folder import FILES
 
 from helpers import DeployedGrid, job, make_sites, statement, stop_after, table
 
@@ -87,7 +87,7 @@ def killed_after_writing(name, folder, copy):
         if path.name == name:
             shutil.copytree(folder, copy)
 
-    with patch("flower_raco.report.folder.write_atomically", write):
+    with patch("flower_raco.run.folder.write_atomically", write):
         return fit(JOB, ROWS, out=folder, split=2)
 
 

@@ -10,11 +10,11 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 from flower_raco import PrivacyWarning, RaCO, Run, UserError, adapt, fit, frontier
-from flower_raco.client.site_file import SiteFile
+from flower_raco.adaptation import refit
+from flower_raco.core.privacy.refusal import Refusal
+from flower_raco.core.site.site_file import SiteFile
 from flower_raco.job.planning import make_plan
-from flower_raco.local import refitting
-from flower_raco.privacy.refusal import Refusal
-from flower_raco.strategies.inheritance import Inheritance
+from flower_raco.strategies.base import WarmStartState
 
 from helpers import (
     COLUMNS,
@@ -43,14 +43,14 @@ def first(tmp_path_factory):
 
 
 def test_the_new_records_share_by_hand():
-    assert Inheritance({}, worth=3000).share(1000, 1.0) == 0.25
+    assert WarmStartState({}, worth=3000).share(1000, 1.0) == 0.25
     assert (
-        Inheritance({}, worth=3000).share(1000, None)
-        == Inheritance({}, 3000).share(1000, 9.0)
+        WarmStartState({}, worth=3000).share(1000, None)
+        == WarmStartState({}, 3000).share(1000, 9.0)
         == 0.5
     )
-    assert Inheritance({}, worth=1e9).share(1000, 1.0) == 0.1
-    assert Inheritance({}, worth=1e9, has_other_bounds=True).share(1000, 1.0) == 0.5
+    assert WarmStartState({}, worth=1e9).share(1000, 1.0) == 0.1
+    assert WarmStartState({}, worth=1e9, has_other_bounds=True).share(1000, 1.0) == 0.5
 
 
 def test_a_few_new_rows_keep_what_was_learnt_and_its_prices(first):
@@ -189,10 +189,10 @@ def test_the_refit_is_scikit_learns_ridge(monkeypatch):
     rng = np.random.default_rng(0)
     features = np.column_stack([rng.uniform(-1, 1, (300, 3)), np.ones(300)])
     labels = 1 * (rng.random(300) < expit(features @ [2, -1, 0, 0.5]))
-    monkeypatch.setattr(refitting, "SPREADS", (0.0, 0.5))
-    monkeypatch.setattr(refitting, "BIAS_SPREAD", 1.0)
-    loss = refitting.cross_entropy(np.zeros((300, 1)), labels)
-    found = refitting.Refit.of(dense_rows(features), loss, 1).best_change(np.arange(300))
+    monkeypatch.setattr(refit, "SPREADS", (0.0, 0.5))
+    monkeypatch.setattr(refit, "BIAS_SPREAD", 1.0)
+    loss = refit.cross_entropy(np.zeros((300, 1)), labels)
+    found = refit.Refit.of(dense_rows(features), loss, 1).best_change(np.arange(300))
     ridge = LogisticRegression(C=0.25, fit_intercept=False, tol=1e-8).fit(features, labels)
     np.testing.assert_allclose(found, ridge.coef_, atol=1e-3)
 

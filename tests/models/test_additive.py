@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from flower_raco import Job, RaCO, RaCOClassifier, Run, UserError, fit
-from flower_raco.client.limits import row_bytes
-from flower_raco.data.encoding import encode
+from flower_raco.core.privacy.plan import Part, Release
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.site.policy import row_bytes
+from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.plan import Part, Release
-from flower_raco.statistics.broadcast import Broadcast
 
 from helpers import (
     PARITY,

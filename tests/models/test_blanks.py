@@ -12,12 +12,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from flower_raco import Job, RaCO, Run, UserError, adapt, fit
-from flower_raco.data.encoding import encode
-from flower_raco.errors import DataWarning
+from flower_raco.core.base.errors import DataWarning
+from flower_raco.core.records.encoding import encode
 from flower_raco.job.job import as_job
 from flower_raco.job.planning import make_plan
-from flower_raco.report.anchor import anchor_of
-from flower_raco.report.start import Start
+from flower_raco.run.warm_start import WarmStart, anchor_of
 
 from helpers import COLUMNS, DeployedGrid, job, make_sites, quick_job, stop_after, table
 
@@ -108,7 +107,7 @@ def test_a_start_without_indicators_begins_by_predicting_as_it_did(kind):
     without = asked.with_changes(["model.indicators=false"])
     earlier = fit(without, rows, seed=0)
     model = asked.model.build(asked.data)
-    parameters = Start.of(earlier).parameters(model, asked.data)
+    parameters = WarmStart.of(earlier).parameters(model, asked.data)
     logits = model.logits(parameters, encode(rows, asked.data).inputs)
     np.testing.assert_allclose(logits, earlier._logits(encode(rows, without.data).inputs), 0, 1e-6)
 

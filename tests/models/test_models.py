@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from flower_raco import DataWarning, Job, Privacy, RaCO, Run, UserError, client_app, fit
-from flower_raco.server.strategy import PrivateStrategy
+from flower_raco.analyses.strategy import PrivateStrategy
 
 from helpers import PARITY, DeployedGrid, edit, job, make_sites, statement, table
 from networks import FLAT, Made, built, stack

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from flower_raco.data.inputs import Input, Inputs
-from flower_raco.models.choice import ModelChoice
-from flower_raco.models.operations import value_dependent_operations
+from flower_raco.core.models.choice import ModelChoice
+from flower_raco.core.models.operations import value_dependent_operations
+from flower_raco.core.spec.inputs import Input, Inputs
 
 from helpers import job
 from networks import FLAT, Made, built, schema_for

@@ -9,11 +9,11 @@ import pandas as pd
 import pytest
 
 from flower_raco import Job, RaCO, UserError
-from flower_raco.client.site_file import SiteFile
-from flower_raco.client.snapshots import Snapshots
+from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.site.site_file import SiteFile
+from flower_raco.core.site.snapshots import Snapshots
+from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.randomness import Randomness
-from flower_raco.statistics.broadcast import Broadcast
 
 from encoders import notes, scan, write_text_encoder
 from helpers import DeployedGrid, Serving, approve, cohort_of, edit, make_sites, statement
@@ -65,7 +65,7 @@ def test_a_serving_site_embeds_when_it_approves_and_never_after(tmp_path, text_e
     paths, asked = make_sites(tmp_path, {"a": notes(1500)}), job_for(note={"text": text_encoder})
     allow(paths["a"], f'encoders = ["{text_encoder}"]')
     approve(paths, asked)
-    with patch("flower_raco.data.embedding.Embedder._load", side_effect=AssertionError):
+    with patch("flower_raco.core.records.embedding.Embedder._load", side_effect=AssertionError):
         run = RaCO.from_job(asked).start(DeployedGrid(paths, app=Serving()))
     assert run.report["accuracy"]["estimate"] > 0.85
 

@@ -18,9 +18,9 @@ from PIL import Image
 
 from flower_raco import DataWarning, Job, Recall, Run, UserError, export_onnx, fit
 from flower_raco.audit.audit import audit
-from flower_raco.data.embedding import Embedder
-from flower_raco.data.encoding import Parsed
-from flower_raco.pretrained.encoders import Encoder
+from flower_raco.core.encoders.encoders import Encoder
+from flower_raco.core.records.embedding import Embedder
+from flower_raco.core.records.encoding import Parsed
 
 from encoders import notes, png, scan, tokenizer, write_text_encoder
 from networks import failing_on

@@ -13,11 +13,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from flower_raco import DataWarning, Job, Run, UserError, fit
 from flower_raco.audit.audit import audit
-from flower_raco.data.inspection import read_checked
+from flower_raco.core.privacy.plan import Role
+from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.inspection.checks import read_checked
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.plan import Role
-from flower_raco.privacy.randomness import Randomness
-from flower_raco.statistics.broadcast import Broadcast
 
 from encoders import SIZES, VOCABULARY, bert_config, notes, tokenizer
 from helpers import blocks, cohort_of, exact_sums

@@ -7,9 +7,9 @@ import pandas as pd
 import transformers
 
 from flower_raco import Job
-from flower_raco.data.embedding import Embedder
-from flower_raco.data.encoding import Parsed
-from flower_raco.pretrained.images import made_up
+from flower_raco.core.encoders.encoders import synthetic_image
+from flower_raco.core.records.embedding import Embedder
+from flower_raco.core.records.encoding import Parsed
 
 from encoders import SIZES
 
@@ -26,7 +26,9 @@ def test_a_strip_is_left_out_of_training_alone_even_if_predicting_has_cached_it(
     data = {"label": "y", "classes": [0, 1], "columns": {"x": {"image": str(tmp_path / "dino")}}}
     schema = Job(data=data, privacy={"epsilon": 1.0, "delta": 1e-5}).data
     # The second is processed to 224 by 5,600 pixels, and the third to 224 by 4,480.
-    rows = pd.DataFrame({"x": [made_up(30, 40), made_up(4, 100), made_up(5, 100)], "y": 0})
+    rows = pd.DataFrame(
+        {"x": [synthetic_image(30, 40), synthetic_image(4, 100), synthetic_image(5, 100)], "y": 0}
+    )
 
     def embedded(table, cache, **how):
         return Parsed(table, schema, Embedder(cache=cache, **how)).column("x")

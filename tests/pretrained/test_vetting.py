@@ -14,13 +14,13 @@ import torch
 import transformers
 
 from flower_raco import Job, RaCO, Run, UserError, fit
-from flower_raco.client.site_file import SiteFile
-from flower_raco.data.embedding import Embedder
-from flower_raco.data.encoding import Parsed
-from flower_raco.device import Device
-from flower_raco.pretrained.encoders import encoder_in
-from flower_raco.pretrained.files import digest_of
-from flower_raco.pretrained.vetting import vet
+from flower_raco.core.base.device import Device
+from flower_raco.core.encoders.encoders import encoder_in
+from flower_raco.core.encoders.files import digest_of
+from flower_raco.core.encoders.validation import validate_encoder
+from flower_raco.core.records.embedding import Embedder
+from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.site.site_file import SiteFile
 
 from encoders import SIZES, WORDS, bert_config, notes, scan, write_masking_encoder
 from helpers import DeployedGrid, Serving, approve, edit, make_sites, statement
@@ -87,7 +87,7 @@ def test_every_way_in_refuses_it_before_anything_is_spent(masking, cli, tmp_path
 
 def test_a_stored_run_with_it_still_predicts(masking, tmp_path):
     rows = scans()
-    with patch("flower_raco.local.fit.Embedder", return_value=Embedder(only_predicts=True)):
+    with patch("flower_raco.api.fit.Embedder", return_value=Embedder(only_predicts=True)):
         fit(masking, rows, out=tmp_path)
     run = Run.load(tmp_path)
     assert len(run.predict(rows)) == len(rows)
@@ -270,5 +270,7 @@ def test_a_narrow_pass_on_which_the_machine_fails_once_is_not_taken_as_passed():
         model.window_size = 1
         return model
 
-    vetted = vet({"model": model}, lambda _: np.ones(2), [b"cell"], [narrow_pass], Device("cpu"))
+    vetted = validate_encoder(
+        {"model": model}, lambda _: np.ones(2), [b"cell"], [narrow_pass], Device("cpu")
+    )
     assert "window_size" in vetted.fault

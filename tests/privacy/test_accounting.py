@@ -4,9 +4,9 @@ import pytest
 from opacus.accountants import PRVAccountant
 from scipy.stats import norm
 
+from flower_raco.core.privacy.accounting import epsilon_of, mu_squared
+from flower_raco.core.privacy.plan import Part, Release
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.accounting import epsilon_of, mu_squared
-from flower_raco.privacy.plan import Part, Release
 
 from helpers import PARITY, job
 

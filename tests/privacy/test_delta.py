@@ -9,8 +9,8 @@ from dp_accounting import dp_event, get_epsilon_gaussian
 from dp_accounting.pld import PLDAccountant
 
 from flower_raco import RaCO, Run, UserError, describe, fit, frontier, synthesize
+from flower_raco.core.privacy import accounting
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy import accounting
 
 from helpers import DeployedGrid, job, make_sites, quick_job, statement, stop_after, table
 

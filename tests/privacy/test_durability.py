@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import PureWindowsPath
 from unittest.mock import Mock
 
-from flower_raco.files import write_atomically
-from flower_raco.privacy.ledger import Budget, Ledger
+from flower_raco.core.base.files import write_atomically
+from flower_raco.core.privacy.ledger import Budget, Ledger
 
 BUDGET = Budget(epsilon=1, delta=1e-5)
 

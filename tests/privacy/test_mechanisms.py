@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from flower_raco import UserError, exact
+from flower_raco import UserError
+from flower_raco.core.base import exact
+from flower_raco.core.privacy import accounting, mechanisms, noise, wishart_accounting
+from flower_raco.core.privacy.mechanisms import MECHANISMS, rounding_mu
+from flower_raco.core.privacy.plan import Stage
+from flower_raco.core.privacy.randomness import TAIL, Randomness
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy import accounting, noise, wishart
-from flower_raco.privacy.mechanisms import laplace
-from flower_raco.privacy.mechanisms.gaussian import rounding_mu
-from flower_raco.privacy.mechanisms.registry import MECHANISMS
-from flower_raco.privacy.plan import Stage
-from flower_raco.privacy.randomness import TAIL, Randomness
 
 from helpers import job
 
@@ -81,7 +80,7 @@ def test_shares_of_laplace_noise_add_up_to_laplace_noise(shares):
 @pytest.mark.parametrize("share", [1, 0.5, 0.05])
 def test_a_share_of_a_geometric_variable_is_negative_binomial(share):
     randomness, rate = Randomness.for_use(0), 0.11
-    draws = laplace._thinned(laplace._geometric(200_000, rate, randomness), share, randomness)
+    draws = mechanisms._thinned(mechanisms._geometric(200_000, rate, randomness), share, randomness)
     law = stats.nbinom(share, -math.expm1(-rate))
     chances = [*law.pmf(np.arange(25)), law.sf(24)]
     assert (
@@ -92,16 +91,14 @@ def test_a_share_of_a_geometric_variable_is_negative_binomial(share):
 def test_a_sum_is_rounded_without_bias_before_laplace_noise(monkeypatch):
     plan, release = first_release("laplace")
     ((_, _, tick),) = release.noise.slots(plan, release, 1.0)
-    monkeypatch.setattr(laplace, "_geometric", lambda count, *_: np.zeros(count, np.int64))
+    monkeypatch.setattr(mechanisms, "_geometric", lambda count, *_: np.zeros(count, np.int64))
     ticks = np.concatenate([noised(plan, release, -2.25 * tick, seed=s) for s in range(40)])
     assert (set(ticks), ticks.mean()) == ({-3, -2}, pytest.approx(-2.25, abs=0.02))
 
 
 def test_a_wishart_share_comes_with_gaussian_noise_of_many_ticks(monkeypatch):
     plan, release = first_release("wishart")
-    monkeypatch.setattr(
-        "flower_raco.privacy.mechanisms.wishart.gram", lambda n, *_: np.zeros((n, n))
-    )
+    monkeypatch.setattr("flower_raco.core.privacy.mechanisms.gram", lambda n, *_: np.zeros((n, n)))
     ticks = np.concatenate([noised(plan, release, 0, 1e-6, seed) for seed in range(100)])
     assert ticks.std() == pytest.approx(16, rel=0.05)
 
@@ -151,7 +148,9 @@ def test_widened_wishart_noise_leaves_some_epsilon_for_its_rounding():
     shift = release.noise_multiplier**-2 / release.noise.widening(plan, release)
     assert (
         0.999
-        < wishart.epsilon_of(shift, release.wishart[1] - release.wishart[0] + 1, 1e-5)
+        < wishart_accounting.wishart_epsilon(
+            shift, release.wishart[1] - release.wishart[0] + 1, 1e-5
+        )
         < 1 - 1e-6
     )
 

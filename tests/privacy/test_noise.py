@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from flower_raco import RaCO, exact, fit
+from flower_raco import RaCO, fit
+from flower_raco.coordinator.rounds import Rounds
+from flower_raco.core.base import exact
+from flower_raco.core.privacy import masks, noise
+from flower_raco.core.transport.protocol import Enrolment, Envelope
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy import masks, noise
-from flower_raco.protocol import Enrolment, Envelope
-from flower_raco.server.rounds import Rounds
 
 from helpers import PARITY, DeployedGrid, edit, job, make_sites, quick_job, table
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from flower_raco.core.privacy.plan import Plan, Role
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.plan import Plan, Role
 
 from helpers import quick_job
 

@@ -5,14 +5,14 @@ import pytest
 from dp_accounting import get_epsilon_gaussian
 
 from flower_raco import QOP, UserError, client_app
-from flower_raco.client.sides import side_of
-from flower_raco.data.encoding import encode
-from flower_raco.data.records import Records
+from flower_raco.core.privacy import accounting
+from flower_raco.core.privacy.ledger import Budget, Ledger
+from flower_raco.core.privacy.plan import Part, Plan, Release, Stage
+from flower_raco.core.privacy.refusal import Refusal
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.records.records import Records
+from flower_raco.core.site.summation import side_of
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy import accounting
-from flower_raco.privacy.ledger import Budget, Ledger
-from flower_raco.privacy.plan import Part, Plan, Release, Stage
-from flower_raco.privacy.refusal import Refusal
 from flower_raco.report.guarantee import guarantee_of
 
 from helpers import DeployedGrid, Serving, approve, job, make_sites, statement, table

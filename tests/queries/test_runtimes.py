@@ -8,10 +8,10 @@ import pytest
 from flwr.app import Context, RecordDict
 
 from flower_raco import Job, UserError, describe, simulation_apps
-from flower_raco.local.grid import InProcessGrid
+from flower_raco.coordinator.waiting import Waiting
 from flower_raco.queries.asking import Asking
 from flower_raco.queries.synthesize import mixture
-from flower_raco.server.waiting import Waiting
+from flower_raco.simulation.grid import InProcessGrid
 from simulations.flower_processes import Flower
 
 from helpers import (

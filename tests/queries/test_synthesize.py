@@ -11,13 +11,13 @@ from numpy.polynomial.chebyshev import chebvander
 from sklearn.decomposition import PCA
 
 from flower_raco import Job, UserError, describe, fit, synthesize
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.core.statistics.columns import Pairs, Singles
 from flower_raco.data.adult import JOB
-from flower_raco.data.encoding import encode
 from flower_raco.job.planning import make_plan
 from flower_raco.queries.asking import Asking
 from flower_raco.queries.synthesize import mixture
-from flower_raco.statistics.broadcast import Broadcast
-from flower_raco.statistics.chebyshev import Pairs, Singles
 
 from helpers import COLUMNS, PARITY, cohort_of, exact_sums, job, table
 

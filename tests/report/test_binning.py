@@ -8,10 +8,10 @@ from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 
 from flower_raco import Run, adapt, fit, frontier, tune
-from flower_raco.assessment.binning import edges_for
 from flower_raco.assessment.calibration import calibrated, exact_counts, risks_of, scores_of, spread
-from flower_raco.data.encoding import encode
-from flower_raco.statistics.scores import STANDARD_EDGES
+from flower_raco.assessment.evidence import edges_for
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.statistics.counts import STANDARD_EDGES
 from flower_raco.strategies.raco.few_rounds import FewRoundRaCO
 
 from helpers import CLASSES, job, quick_job, stop_after, table

@@ -22,9 +22,9 @@ from flower_raco.assessment.evidence import Outcomes
 from flower_raco.assessment.ranking import exact_auc
 from flower_raco.constraints.estimate import z_score
 from flower_raco.constraints.histogram import NoisyHistogram
-from flower_raco.constraints.strata import Strata
-from flower_raco.gradients import loss
-from flower_raco.statistics.scores import BINS, STANDARD_EDGES
+from flower_raco.core.gradients import loss
+from flower_raco.core.spec.strata import Strata
+from flower_raco.core.statistics.counts import BINS, STANDARD_EDGES
 
 from helpers import COLUMNS, ROOT, job, quick_job, table
 

@@ -3,8 +3,8 @@
 import pytest
 
 from flower_raco import fit
-from flower_raco.assessment.model import ClassRates, Estimated
-from flower_raco.assessment.usefulness import warnings_about
+from flower_raco.assessment.remarks import warnings_about
+from flower_raco.assessment.results import ClassRates, Estimated
 
 from helpers import job, table
 

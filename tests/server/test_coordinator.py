@@ -7,9 +7,9 @@ from flwr.app import ArrayRecord, Error, Message, MetricRecord
 from flwr.serverapp.strategy import Result, Strategy
 
 from flower_raco import DemographicParity, Privacy, RaCO, UserError, fit
-from flower_raco.protocol import RELEASE, Envelope
-from flower_raco.server import sites, waiting
-from flower_raco.server.rounds import Rounds
+from flower_raco.coordinator import sites, waiting
+from flower_raco.coordinator.rounds import Rounds
+from flower_raco.core.transport.protocol import RELEASE, Envelope
 
 from helpers import (
     PARITY,

@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 
 from flower_raco import RaCO, Run, UserError, fit, frontier
+from flower_raco.analyses.strategy import strategy_for
+from flower_raco.coordinator import sites
+from flower_raco.core.privacy import noise
+from flower_raco.core.privacy.refusal import Code
+from flower_raco.core.transport.protocol import RELEASE, Envelope, Round
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy import noise
-from flower_raco.privacy.refusal import Code
-from flower_raco.protocol import RELEASE, Envelope, Round
-from flower_raco.server import sites
-from flower_raco.server.strategies import strategy_for
 from simulations import dropouts
 
 from by_hand import Coordinator

@@ -20,20 +20,19 @@ import torch
 from pyarrow import parquet
 from torch import nn
 
-from flower_raco import exact
 from flower_raco.audit.threshold import on_thresholds
-from flower_raco.client.cohort import Cohort
-from flower_raco.client.site_file import SiteFile
-from flower_raco.client.snapshots import Snapshots
-from flower_raco.data.encoding import encode
-from flower_raco.data.schema import Schema
-from flower_raco.models.choice import ModelChoice
-from flower_raco.privacy.plan import Plan
-from flower_raco.privacy.randomness import Randomness
-from flower_raco.statistics.bins import EDGES
-from flower_raco.statistics.broadcast import Broadcast
-from flower_raco.statistics.of_columns import OfColumns
-from flower_raco.statistics.registry import STATISTICS
+from flower_raco.core.base import exact
+from flower_raco.core.models.choice import ModelChoice
+from flower_raco.core.privacy.plan import Plan
+from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.site.site_file import SiteFile
+from flower_raco.core.site.snapshots import Snapshots
+from flower_raco.core.site.summation import Summation
+from flower_raco.core.spec.schema import Schema
+from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.core.statistics.columns import EDGES, OfColumns
+from flower_raco.core.statistics.registry import STATISTICS
 
 from networks import NETWORKS, Made, branching, partly_without_gradient
 
@@ -215,12 +214,12 @@ def model_and_plans(name):
 
 
 def sums(records, model, plan, broadcast):
-    cohort = Cohort(records, model, plan, plan.strata, "1")
+    cohort = Summation(records, model, plan, plan.strata, "1")
     return cohort.sums(plan.release_in(1), broadcast, Randomness.for_use(0))
 
 
 def exact_sum(records, model, plan, broadcast):
-    cohort = Cohort(records, model, plan, plan.strata, "1")
+    cohort = Summation(records, model, plan, plan.strata, "1")
     return cohort.exact_sums(plan.release_in(1), broadcast, Randomness.for_use(0))[0]
 
 

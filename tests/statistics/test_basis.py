@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from flower_raco import exact
-from flower_raco.data.encoding import encode
-from flower_raco.data.schema import Schema
-from flower_raco.gradients.basis import DIGIT_BITS, MatrixBasis
+from flower_raco.core.base import exact
+from flower_raco.core.gradients.linear import DIGIT_BITS, MatrixBasis
+from flower_raco.core.models.linear import Linear
+from flower_raco.core.privacy.plan import Part, Release
+from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.spec.schema import Schema
+from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
+from flower_raco.core.transport.protocol import read_broadcast
 from flower_raco.job.planning import make_plan
-from flower_raco.models.linear import Linear
-from flower_raco.privacy.plan import Part, Release
-from flower_raco.privacy.randomness import Randomness
-from flower_raco.protocol import read_broadcast
-from flower_raco.statistics.broadcast import LARGEST, Broadcast
 
 from helpers import PARITY, cohort_of, dense_rows, exact_sums, job, table
 

@@ -7,14 +7,14 @@ import pandas as pd
 import pytest
 
 from flower_raco import UserError
-from flower_raco.arrays import unpack
 from flower_raco.audit.threshold import largest_shifts
-from flower_raco.data.encoding import encode
-from flower_raco.gradients import loss
+from flower_raco.core.base.arrays import unpack
+from flower_raco.core.gradients import loss
+from flower_raco.core.models.linear import Linear
+from flower_raco.core.privacy.plan import Part, Plan, Release, Stage
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.job.planning import make_plan
-from flower_raco.models.linear import Linear
-from flower_raco.privacy.plan import Part, Plan, Release, Stage
-from flower_raco.statistics.broadcast import Broadcast
 
 from helpers import PARITY, cohort_of, exact_sums, job, table
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from flower_raco import exact
-from flower_raco.data.encoding import encode
+from flower_raco.core.base import exact
+from flower_raco.core.privacy.refusal import Refusal
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
+from flower_raco.core.statistics.regression import FineResiduals, Gains, Residuals, SquaredErrors
+from flower_raco.core.transport.protocol import read_broadcast
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.refusal import Refusal
-from flower_raco.protocol import read_broadcast
-from flower_raco.statistics.broadcast import LARGEST, Broadcast
-from flower_raco.statistics.regression import FineResiduals, Gains, Residuals, SquaredErrors
 
 from helpers import cohort_of, exact_sums, job, table
 

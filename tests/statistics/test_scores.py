@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flower_raco.data.encoding import encode
+from flower_raco.analyses.trials import frontier_trials, search_trials
+from flower_raco.core.privacy.plan import Part, Release, Role
+from flower_raco.core.privacy.refusal import Refusal
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
+from flower_raco.core.statistics.counts import STANDARD_EDGES
+from flower_raco.core.transport.protocol import read_broadcast
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.plan import Part, Release, Role
-from flower_raco.privacy.refusal import Refusal
-from flower_raco.protocol import read_broadcast
-from flower_raco.series.trials import frontier, search
-from flower_raco.statistics.broadcast import LARGEST, Broadcast
-from flower_raco.statistics.scores import STANDARD_EDGES
 
 from helpers import CLASSES, PARITY, cohort_of, exact_sums, job
 
@@ -95,5 +95,7 @@ def test_only_the_checks_of_returned_models_pay_for_scores():
     assert scored(job(PARITY, federation={"held_out": True})) == ["check"]
     assert scored(job(strategy={"name": "adaptive-clipping"})) == ["check"]
     assert scored(job(strategy={"name": "qop"})) == ["check"]
-    assert scored(asked, frontier(asked, [0.05], 1).stages) == ["check_1", "check_2"]
-    assert scored(asked, search(asked, {"strategy.steps": [2, 3]}, "accuracy").stages) == ["check"]
+    assert scored(asked, frontier_trials(asked, [0.05], 1).stages) == ["check_1", "check_2"]
+    assert scored(asked, search_trials(asked, {"strategy.steps": [2, 3]}, "accuracy").stages) == [
+        "check"
+    ]

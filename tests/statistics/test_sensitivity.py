@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from opacus import GradSampleModule
 
-from flower_raco.data.encoding import encode
+from flower_raco.core.privacy.plan import Part, Release
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
+from flower_raco.core.transport.protocol import read_broadcast
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.plan import Part, Release
-from flower_raco.protocol import read_broadcast
-from flower_raco.statistics.broadcast import LARGEST, Broadcast
 
 from helpers import CLASSES, PARITY, cohort_of, exact_sums, job, table
 

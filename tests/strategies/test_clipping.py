@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from flower_raco import AdaptiveClipping, UserError, exact, fit
-from flower_raco.gradients import clipping
-from flower_raco.gradients.basis import Basis
-from flower_raco.gradients.linear import Features
+from flower_raco import AdaptiveClipping, UserError, fit
+from flower_raco.core.base import exact
+from flower_raco.core.gradients import clipping
+from flower_raco.core.gradients.linear import Basis, Features
+from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.core.statistics.training import ClipCount
 from flower_raco.job.planning import make_plan
-from flower_raco.statistics.broadcast import Broadcast
-from flower_raco.statistics.clip_count import ClipCount
 from flower_raco.strategies.adaptive_clipping import AdaptiveSettings
-from flower_raco.strategies.clipper import Clipper
-from flower_raco.strategies.optimizer import Optimizer
+from flower_raco.strategies.descent.algorithm import Clipper
+from flower_raco.strategies.descent.optimizer import Optimizer
 
 from helpers import PARITY, dense_rows, job, table
 

@@ -12,7 +12,7 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 from torch import nn
 
 from flower_raco import fit
-from flower_raco.models.choice import ModelChoice
+from flower_raco.core.models.choice import ModelChoice
 from flower_raco.strategies.raco.geometry import Whitening
 
 from helpers import job, table

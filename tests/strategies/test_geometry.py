@@ -5,9 +5,14 @@ import math
 import numpy as np
 import pytest
 
-from flower_raco.strategies.raco.curves import Curves
-from flower_raco.strategies.raco.geometry import Geometry, Whitening, Wide, curvatures_of
-from flower_raco.strategies.raco.survey import Whitened
+from flower_raco.strategies.raco.geometry import (
+    Geometry,
+    ShapeShrinkage,
+    Whitening,
+    Wide,
+    curvatures_of,
+)
+from flower_raco.strategies.raco.whitening import WhiteningEstimate
 
 from helpers import job
 
@@ -15,7 +20,7 @@ from helpers import job
 def space_with(floor=1.0, outputs=1, reach=(1, 1, 1, 1)):
     """Whitened rows with a norm of 2."""
     space, found = Whitening(outputs, 4), (np.eye(4), np.diag([1.0, 1, 1, 0]), np.array(reach))
-    space.adopt(Whitened(*found, floor, 4.0), np.eye(4)[-1])
+    space.adopt(WhiteningEstimate(*found, floor, 4.0), np.eye(4)[-1])
     return space
 
 
@@ -78,7 +83,7 @@ def test_a_step_moves_no_class_and_no_feature_too_far():
 
 def test_a_curve_bends_by_what_the_sum_of_its_moves_has_above_the_noise():
     columns = {"x": {"min": 0, "max": 1}}
-    curves = Curves(job(data={"columns": columns}).replace(model={"kind": "additive"}).data)
+    curves = ShapeShrinkage(job(data={"columns": columns}).replace(model={"kind": "additive"}).data)
     move, spread, none = np.zeros((1, 12)), np.full(12, 2.0), np.zeros((1, 1))
     move[0, [0, 3]] = 0.7, 0.2
     # Nine hats have noise of 0.1 each, which gives a length of 0.3. Only the line moves.

@@ -8,18 +8,19 @@ import pytest
 from dp_accounting import get_epsilon_gaussian
 
 from flower_raco import Run, fit, frontier, tune
-from flower_raco.client import calculator
+from flower_raco.budget import check_aside, hits_noise, noise_of
 from flower_raco.constraints import resolution
 from flower_raco.constraints.histogram import CheckAside, FittedHistogram, NoisyHistogram
-from flower_raco.data.encoding import encode
-from flower_raco.errors import PrivacyWarning
+from flower_raco.core.base.errors import PrivacyWarning
+from flower_raco.core.privacy import accounting
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.site import summation
+from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.job.capacity import resolutions
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy import accounting
-from flower_raco.privacy.budget import check_aside, hits_noise, noise_of
-from flower_raco.report import forecast, proposal, text
-from flower_raco.report.model import Report
-from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.report import text
+from flower_raco.report.report import Report
+from flower_raco.tools import forecast, proposal
 
 from helpers import PARITY, cohort_of, exact_sums, job, stop_after, table
 
@@ -55,14 +56,14 @@ def test_each_side_gets_the_whole_epsilon(settings):
 
 
 def test_each_verdict_is_from_its_own_people_and_the_report_says_so(monkeypatch, tmp_path):
-    sides, side_of = {}, calculator.side_of
+    sides, side_of = {}, summation.side_of
 
     def watched(records, plan, release, training):
         numbered = records.with_codes("row", np.arange(len(records)))
         sides[release.set_aside] = side_of(numbered, plan, release, training).codes["row"]
         return side_of(records, plan, release, training)
 
-    monkeypatch.setattr(calculator, "side_of", watched)
+    monkeypatch.setattr(summation, "side_of", watched)
     rows = table(600)
     asked = network_job(RECALL | {"bound": 0.5}, ON_RECORDS, steps=12, epsilon=math.inf)
     run = fit(asked, rows, seed=0, out=tmp_path / "run")
@@ -103,7 +104,10 @@ def test_an_auditor_gets_the_epsilon_from_the_dearer_side_and_a_resumed_run_agre
     assert resumed["constraints"] == report["constraints"]
 
     plan = make_plan(asked, 2)
-    for view in (proposal.releases(plan), forecast.describe(forecast.forecast(asked, 2, None))):
+    for view in (
+        proposal.releases(plan),
+        forecast.show_forecast(forecast.forecast(asked, 2, None)),
+    ):
         assert "larger of the two results" in " ".join(text.as_string(view).split())
     assert "people set aside" in text.heading(Report(**report))
 

@@ -12,14 +12,14 @@ from sklearn.linear_model import Lasso
 from sklearn.metrics import r2_score, root_mean_squared_error
 
 from flower_raco import QOP, Job, Run, UserError, fit
-from flower_raco.client.sides import side_of
+from flower_raco.core.privacy import accounting, noise, wishart_accounting
+from flower_raco.core.privacy.plan import Plan
+from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.site.summation import side_of
+from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.data.adult import JOB
-from flower_raco.data.encoding import encode
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy import accounting, noise, wishart
-from flower_raco.privacy.plan import Plan
-from flower_raco.privacy.randomness import Randomness
-from flower_raco.statistics.broadcast import Broadcast
 
 from by_hand import Coordinator
 from helpers import (
@@ -59,8 +59,12 @@ def regression(strategy=None, data=None, **privacy):
     [(100, 1, 1e-5, 2.52448554), (50, 0.5, 0.01, 2.48732048), (1000, 1, 1e-6, 9.27630565)],
 )
 def test_the_golden_shifts(freedom, epsilon, delta, shift):
-    assert wishart.largest_shift(epsilon, freedom, delta) == pytest.approx(shift, rel=1e-6)
-    assert wishart.epsilon_of(shift, freedom, delta) == pytest.approx(epsilon, rel=1e-6)
+    assert wishart_accounting.largest_shift(epsilon, freedom, delta) == pytest.approx(
+        shift, rel=1e-6
+    )
+    assert wishart_accounting.wishart_epsilon(shift, freedom, delta) == pytest.approx(
+        epsilon, rel=1e-6
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,7 +75,9 @@ def test_delta_is_the_integral_of_the_densities_excess(freedom, epsilon, shift):
     x = np.linspace(0, 8 * freedom + 100, 400_001)
     pairs = (without, within), (within, without)
     excesses = [integrate.trapezoid((p(x) - math.exp(epsilon) * q(x)).clip(0), x) for p, q in pairs]
-    assert wishart.delta_of(epsilon, shift, freedom) == pytest.approx(max(excesses), rel=1e-4)
+    assert wishart_accounting.delta_of(epsilon, shift, freedom) == pytest.approx(
+        max(excesses), rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("epsilon", [0.001, 1.0, 1000.0])
@@ -176,7 +182,7 @@ def fitted_rows(monkeypatch):
             found.update(inputs=side.inputs.dense(), labels=side.targets)
         return side
 
-    monkeypatch.setattr("flower_raco.client.calculator.side_of", watched)
+    monkeypatch.setattr("flower_raco.core.site.summation.side_of", watched)
     return found
 
 
@@ -281,7 +287,9 @@ def test_regression_from_the_command_line(cli):
     assert report["rmse"]["estimate"] == pytest.approx(found["rmse"]["estimate"], rel=0.1)
     _, release, _ = report["releases"]
     freedom = release["degrees_of_freedom"] - release["dimension"] + 1
-    assert wishart.epsilon_of(2 / release["scale"], freedom, 1e-5) == pytest.approx(20)
+    assert wishart_accounting.wishart_epsilon(2 / release["scale"], freedom, 1e-5) == pytest.approx(
+        20
+    )
     page = Path("run/report.html").read_text()
     assert all(words in page for words in ("RMSE", "On new cases", "set aside from training"))
 

@@ -12,8 +12,8 @@ from sklearn.metrics import r2_score, root_mean_squared_error
 from flower_raco import Run, fit
 from flower_raco.assessment.counts import occupied, total_of
 from flower_raco.assessment.regression_check import check_broadcast
-from flower_raco.data.encoding import encode
-from flower_raco.statistics.regression import SquaredErrors
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.statistics.regression import SquaredErrors
 
 from helpers import job, stop_after, table
 

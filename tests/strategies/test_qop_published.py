@@ -11,9 +11,16 @@ import pytest
 from scipy.optimize import minimize
 
 from flower_raco import QOP, Job, Run, UserError, fit
-from flower_raco.perturbation.calibration import Assumptions, Calibration, calibrate
-from flower_raco.perturbation.mechanism import Perturbed, last, logistic_slope, squared_slope
-from flower_raco.perturbation.solvers import Region, accelerated
+from flower_raco.strategies.qop.published import (
+    Assumptions,
+    NoiseCalibration,
+    Perturbed,
+    calibrate_perturbation,
+    last,
+    logistic_slope,
+    squared_slope,
+)
+from flower_raco.strategies.qop.solvers import Region, accelerated
 from simulations.qop import linear_noise
 
 from helpers import DeployedGrid, job, table
@@ -33,21 +40,21 @@ PUBLISHED = {"name": "qop", "variant": "published", "assume_interpolation": True
     ],
 )
 def test_the_golden_values(smoothness, epsilon, delta, dimension, columns, expected):
-    found = Calibration(
+    found = NoiseCalibration(
         Assumptions(dimension, smoothness), columns, (epsilon, 0), (delta, 0, delta, 0)
     )
     assert (found.least, found.spread, found.variance) == pytest.approx(expected, rel=1e-6)
 
 
 def test_the_golden_output_noise_and_linear_noise():
-    found = Calibration(Assumptions(12, 1, 0.001, 0.001), 60, (0.5, 0.5), (2.5e-6,) * 4)
+    found = NoiseCalibration(Assumptions(12, 1, 0.001, 0.001), 60, (0.5, 0.5), (2.5e-6,) * 4)
     assert (found.largest, found.output_sigma) == pytest.approx((269.746690, 0.7680735), rel=1e-6)
     assert linear_noise(1) == pytest.approx(13.3246447, rel=1e-6)
 
 
 @pytest.mark.parametrize(("dimension", "columns"), [(2000, 6000), (1, 5000), (2000, 2002)])
 def test_the_quantile_holds_where_a_direct_formula_overflows(dimension, columns):
-    least = Calibration(Assumptions(dimension, 1), columns, (1, 0), (1e-6, 0, 1e-6, 0)).least
+    least = NoiseCalibration(Assumptions(dimension, 1), columns, (1, 0), (1e-6, 0, 1e-6, 0)).least
     k, gamma = mpmath.mpf(columns - dimension + 1) / 2, mpmath.gamma
     a = gamma(0.5) * gamma((columns + 1) / 2) / (gamma(dimension / 2) * gamma(k + 0.5))
     assert float(a * mpmath.gammainc(k, 0, least / 2, regularized=True)) == pytest.approx(
@@ -58,16 +65,16 @@ def test_the_quantile_holds_where_a_direct_formula_overflows(dimension, columns)
 @pytest.mark.parametrize(("inexact", "epsilon"), [(0.0, 1.0), (1e-3, 1.0), (1e-3, 8.0)])
 def test_the_optimised_splits_add_up_and_beat_even_ones(inexact, epsilon):
     assumed = Assumptions(12, 1, inexact, inexact)
-    found = calibrate(assumed, epsilon, 1e-5, 300, 0.0, 10.0)
+    found = calibrate_perturbation(assumed, epsilon, 1e-5, 300, 0.0, 10.0)
     assert (sum(found.epsilons), sum(found.deltas)) == pytest.approx((epsilon, 1e-5))
     assert found.epsilons[1] <= 1
     if inexact:
         assert (
             found.output_sigma
-            < Calibration(assumed, 60, (0.5, 0.5), (2.5e-6,) * 4).output_sigma / 2
+            < NoiseCalibration(assumed, 60, (0.5, 0.5), (2.5e-6,) * 4).output_sigma / 2
         )
     else:
-        even = [Calibration(assumed, m, (1, 0), (5e-6, 0, 5e-6, 0)) for m in range(14, 200)]
+        even = [NoiseCalibration(assumed, m, (1, 0), (5e-6, 0, 5e-6, 0)) for m in range(14, 200)]
         assert found.variance * found.columns < min(e.variance * e.columns for e in even)
 
 

@@ -9,18 +9,23 @@ from scipy.special import softmax
 
 from flower_raco import fit
 from flower_raco.constraints.histogram import NoisyHistogram
-from flower_raco.data.encoding import encode
+from flower_raco.core.privacy.plan import Role
+from flower_raco.core.records.encoding import encode
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.plan import Role
-from flower_raco.strategies.inheritance import Inheritance
-from flower_raco.strategies.optimizer import Optimizer
-from flower_raco.strategies.raco import biases, slopes
-from flower_raco.strategies.raco.boundary import Boundary, RunningMean
+from flower_raco.strategies.base import WarmStartState
+from flower_raco.strategies.descent.optimizer import Optimizer
 from flower_raco.strategies.raco.dual import Caution, Dual, extents_of, solve_in_box
+from flower_raco.strategies.raco.estimates import Boundary, RunningMean, Tracker
 from flower_raco.strategies.raco.geometry import Whitening
-from flower_raco.strategies.raco.levers import Extents, Levers
-from flower_raco.strategies.raco.steering import Situation
-from flower_raco.strategies.raco.tracker import Tracker
+from flower_raco.strategies.raco.lagrangian import Extents, Levers
+from flower_raco.strategies.raco.steering import (
+    ByBiases,
+    BySlopes,
+    Situation,
+    above_noise,
+    across,
+    share_told,
+)
 
 from helpers import CLASSES, PARITY, cohort_of, exact_sums, job, table
 
@@ -95,7 +100,7 @@ def test_slopes_keep_what_stands_above_the_noise():
     matrix = np.zeros((2, 8))
     matrix[0, 0], matrix[1, 1] = 10, 3
     # Noise adds 2 + 8 to a squared singular value, and a signal of root 16 is assumed.
-    kept = np.abs(slopes.above_noise(matrix))
+    kept = np.abs(above_noise(matrix))
     np.testing.assert_allclose(kept.diagonal(), [10 * 90 / 100, 3 * 4 / 9])
 
 
@@ -103,14 +108,14 @@ def test_unmeasured_slopes_are_the_density_times_the_mean_row_in_the_stratums_ow
     data = {"columns": {"score": {"min": -1, "max": 1}, "sex": {"categories": ["F", "M"]}}}
     strata, whitening = parts_for(PARITY, data)[1], Whitening(1, 6)
     whitening.mean = np.array([0.2, 0, 0.4, 0.6, 0, 1])
-    found = slopes.BySlopes(strata, whitening, False).estimate(np.full((5, 1), 0.5))[:, 0]
+    found = BySlopes(strata, whitening, False).estimate(np.full((5, 1), 0.5))[:, 0]
     expected = [[0.2, 0, 0.4, 0.6, 0, 1], [0.2, 0, 1, 0, 0, 1], [0.2, 0, 0, 1, 0, 1]]
     np.testing.assert_allclose(found[1:4], 0.5 * np.array(expected))
 
 
 def test_a_move_along_the_parameters_flips_nothing():
-    across = slopes.across(np.array([[3.0, 4.0]]), np.array([[3.0 + 4, 4.0 - 3]]))
-    np.testing.assert_allclose(across, [[4, -3]])
+    remainder = across(np.array([[3.0, 4.0]]), np.array([[3.0 + 4, 4.0 - 3]]))
+    np.testing.assert_allclose(remainder, [[4, -3]])
 
 
 def test_the_box_holds_one_move_and_the_other_makes_up_for_it():
@@ -230,7 +235,7 @@ def test_one_step_by_slopes_closes_seven_tenths_of_the_excess():
     """
     settings = {"learning_rate": 1.0, "momentum": 0.0, "schedule": "constant"}
     asked, strata, rows = parts_for(AT_MOST_A_FIFTH, strategy=settings)
-    steering, dual = slopes.BySlopes(strata, Whitening(1, 2), False), Dual(rows, strata.shape)
+    steering, dual = BySlopes(strata, Whitening(1, 2), False), Dual(rows, strata.shape)
     optimizer = Optimizer(asked.strategy, np.array([[5.0, 0.0]]))
     gradient, change, _ = steering.steer(situation(EVEN), dual, optimizer, np.array([[0.3, -0.04]]))
     multiplier = (0.7 * 0.202 + 0.01) / (0.25 * 1.02)
@@ -249,7 +254,10 @@ def test_one_step_by_biases_shifts_them_at_once(places, steps, multiplier):
     A model with no bias has to learn the shift, so its multiplier moves more slowly.
     """
     asked, strata, rows = parts_for(AT_MOST_A_FIFTH)
-    steering, dual = biases.ByBiases(strata, np.array(places, int), steps), Dual(rows, strata.shape)
+    steering, dual = (
+        ByBiases(strata, np.array(places, int), steps),
+        Dual(rows, strata.shape),
+    )
     optimizer = Optimizer(asked.strategy, np.zeros(2))
     shifts = steering.steer(situation(EVEN), dual, optimizer, np.zeros(2)).shifts
     assert dual.multipliers == pytest.approx(multiplier / 1.02)
@@ -261,7 +269,7 @@ def test_a_gap_that_is_growing_is_expected_to_go_on():
     asked = job(PARITY | {"on": "records"})
     strata = make_plan(asked.replace(strategy={"variant": "published"}), 1).strata
     dual = Dual(asked.rows(["1"]), strata.shape)
-    steering = biases.ByBiases(strata, np.array([0]), 77)
+    steering = ByBiases(strata, np.array([0]), 77)
 
     def with_gap(gap):
         rates = np.repeat([0.4 - gap / 2, 0.4 + gap / 2, 0.4], 2)
@@ -275,7 +283,7 @@ def test_a_gap_that_is_growing_is_expected_to_go_on():
 
 def test_predictions_tell_all_of_the_labels_or_none_or_a_share():
     confusions = [[5, 0], [0, 9]], [[6, 3], [2, 1]], [[4, 1], [1, 4]]
-    told = [biases.share_told(np.array(each)) for each in confusions]
+    told = [share_told(np.array(each)) for each in confusions]
     assert told == pytest.approx([1, 0, 0.6**2], abs=1e-6)
 
 
@@ -335,7 +343,7 @@ def test_a_constrained_step_allows_for_the_noise_of_the_rates_too():
 def test_a_start_is_a_bowl_with_the_curvature_of_its_classes():
     rows = table(1000).assign(y=["yes"] * 100 + ["no"] * 900)
     algorithm, _, _ = surveyed(job(), rows)
-    algorithm.inheritance = Inheritance({}, worth=3000.0)
+    algorithm.inheritance = WarmStartState({}, worth=3000.0)
     away = algorithm.geometry.whitened(algorithm.optimizer.parameters)
     pull = algorithm._tempered(np.zeros_like(away))
     np.testing.assert_allclose(pull, 0.75 * 0.13 * (4 * 0.1 * 0.9) * away)

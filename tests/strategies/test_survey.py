@@ -5,13 +5,13 @@ import math
 import numpy as np
 import pytest
 
-from flower_raco.data.encoding import encode
+from flower_raco.core.privacy.plan import Role
+from flower_raco.core.records.encoding import encode
+from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.job.planning import make_plan
-from flower_raco.privacy.plan import Role
-from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.strategies.descent.typical_row import surveyed_row, typical_row, unsurveyed_row
 from flower_raco.strategies.raco.geometry import Whitening
-from flower_raco.strategies.raco.survey import _expected, whiten
-from flower_raco.strategies.typical_row import surveyed_row, typical_row, unsurveyed_row
+from flower_raco.strategies.raco.whitening import _expected, whiten
 
 from helpers import PARITY, cohort_of, exact_sums, job, table
 

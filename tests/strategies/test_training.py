@@ -10,8 +10,8 @@ from fairlearn.metrics import demographic_parity_difference, false_negative_rate
 from sklearn.linear_model import LogisticRegression
 
 from flower_raco import FalseNegativeRate, Job, fit, rate
+from flower_raco.core.records.encoding import encode
 from flower_raco.data.adult import JOB
-from flower_raco.data.encoding import encode
 from flower_raco.job.planning import make_plan
 from flower_raco.strategies.raco.published import PublishedRaCO
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from rich.console import RenderableType
 
-from flower_raco.data.columns.number import Numeric
+from flower_raco.core.spec.columns import NumberColumn
 from flower_raco.job.job import Job
 from flower_raco.queries import charts
-from flower_raco.queries.answer import Answer
+from flower_raco.queries.base import Answer
 from flower_raco.queries.describe.findings import LEVELS, Size
 from flower_raco.queries.describe.revision import Revision
 from flower_raco.report import html, text
 from flower_raco.report.charts import Chart
-from flower_raco.report.folder import JOB, PAGE
+from flower_raco.run.folder import JOB, PAGE
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,7 +83,7 @@ class Description(Answer):
         if found.classes:
             yield shares(self.job.data.label, found.classes)
         for name in list(found.counted)[: charts.MOST_COLUMNS]:
-            if isinstance(column := self._revision.numbers.get(name), Numeric):
+            if isinstance(column := self._revision.numbers.get(name), NumberColumn):
                 edges = charts.inner_edges(column, found.counted[name].is_whole)
                 yield charts.histogram(name, column, edges, found.binned[name].shares_below(edges))
             elif categories := found.categories(name):

@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from flower_raco.arrays import Floats
-from flower_raco.constraints.strata import Strata
-from flower_raco.data.columns.date import Dated
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.spec.columns import DateColumn
+from flower_raco.core.spec.strata import Strata
 from flower_raco.queries.columns import Counted
-from flower_raco.queries.describe.bounds import rounded
-from flower_raco.queries.describe.quantiles import Binned
+from flower_raco.queries.describe.quantiles import Binned, rounded
 
 LEVELS = 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99
 
@@ -75,7 +74,7 @@ class Findings:
         """A number's cells at the `LEVELS`."""
         found, is_whole = self.binned[name], self.counted[name].is_whole
         values = found.quantiles(np.array(LEVELS))
-        digits = 9 if isinstance(found.column, Dated) else 4
+        digits = 9 if isinstance(found.column, DateColumn) else 4
         values = rounded(values, values[[0, -1]], digits, is_whole).clip(*found.column.ends)
         return [found.column.cell_of(int(v) if v.is_integer() else v) for v in values.tolist()]
 

@@ -4,23 +4,21 @@ import numpy as np
 import pandas as pd
 
 from flower_raco.analysis import saved
-from flower_raco.arrays import Floats
-from flower_raco.data.columns.date import Dated
-from flower_raco.data.columns.number import Numeric
+from flower_raco.budget import release
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.privacy.noise import Sums
+from flower_raco.core.privacy.plan import Plan, Release, Role, Stage
+from flower_raco.core.spec.columns import DateColumn, NumberColumn
+from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.core.statistics.columns import even_edges, numbers_of
 from flower_raco.job.job import Job
-from flower_raco.privacy.budget import release
-from flower_raco.privacy.noise import Sums
-from flower_raco.privacy.plan import Plan, Release, Role, Stage
 from flower_raco.queries.base import Query
 from flower_raco.queries.columns import LEAST_NOISE, Counted, counted, readable, with_columns
 from flower_raco.queries.describe.description import Description
 from flower_raco.queries.describe.findings import Findings
 from flower_raco.queries.describe.quantiles import Binned
 from flower_raco.queries.describe.revision import Revision
-from flower_raco.report.model import QueryReport
-from flower_raco.statistics.bins import even_edges
-from flower_raco.statistics.broadcast import Broadcast
-from flower_raco.statistics.of_columns import numbers_of
+from flower_raco.report.report import QueryReport
 
 _SURVEY = {"sizes": 0.08, "counts": 0.22}
 _BINS = {"survey": 0.15, "closer": 0.15, "closest": 0.15, "quantiles": 0.25}
@@ -38,7 +36,7 @@ class Describe(Query):
 
     def __init__(self, plan: Plan, sites: tuple[str, ...]) -> None:
         super().__init__(plan, sites)
-        self._numbers = {n: c for n, c in plan.data.columns.items() if isinstance(c, Numeric)}
+        self._numbers = {n: c for n, c in plan.data.columns.items() if isinstance(c, NumberColumn)}
         self.sizes, self.counts = np.zeros(plan.shape("sizes")), np.zeros(plan.shape("counts"))
         self.edges = even_edges(len(self._numbers))[None]
         self.bins = np.zeros((0, *plan.shape("bins")))
@@ -48,7 +46,7 @@ class Describe(Query):
         """Numbers are on a signed log scale, on which bounds may be far too wide."""
         columns = {
             name: column
-            if column.categories or isinstance(column, Dated)
+            if column.categories or isinstance(column, DateColumn)
             else column.model_copy(update={"scale": "log"})
             for name, column in readable(job.data).items()
         }

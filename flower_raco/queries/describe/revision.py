@@ -5,18 +5,18 @@ from functools import cached_property
 
 import numpy as np
 
-from flower_raco.constraints.algebra import Rows
-from flower_raco.constraints.strata import START
-from flower_raco.data.columns.number import Numeric
-from flower_raco.errors import listing
+from flower_raco.constraints.algebra import Inequalities
+from flower_raco.core.base.errors import listing
+from flower_raco.core.spec.columns import NumberColumn
+from flower_raco.core.spec.strata import START
 from flower_raco.job.capacity import resolutions
 from flower_raco.job.job import Described, Job
 from flower_raco.job.planning import hypothetical_plan
 from flower_raco.job.writing import commented_toml
 from flower_raco.queries.columns import CLEAR, label_entry, readable
-from flower_raco.queries.describe.bounds import tightened
 from flower_raco.queries.describe.findings import Findings
-from flower_raco.report.model import QueryReport
+from flower_raco.queries.describe.quantiles import tightened
+from flower_raco.report.report import QueryReport
 
 _MANY_EMPTY = 0.2
 """The share of empty cells past which a column's declaration is more likely at fault."""
@@ -37,13 +37,13 @@ class Revision:
     report: QueryReport
 
     @cached_property
-    def numbers(self) -> dict[str, Numeric]:
+    def numbers(self) -> dict[str, NumberColumn]:
         """The new entry of each number whose range was found, a regression's label included."""
         own, counted = readable(self.given.data), self.found.counted
         entries = {
             name: tightened(column, binned, counted[name].is_whole)
             for name, binned in self.found.binned.items()
-            if isinstance(column := own[name], Numeric)
+            if isinstance(column := own[name], NumberColumn)
         }
         return {name: entry for name, entry in entries.items() if entry}
 
@@ -114,7 +114,7 @@ class Revision:
             remarks.append(f"{share:.0%} of its cells are empty, or not as declared")
         return remarks
 
-    def _smallest(self, rows: Rows) -> tuple[float, str]:
+    def _smallest(self, rows: Inequalities) -> tuple[float, str]:
         """The size and name of a constraint's smallest group, if predictions were the labels."""
         rows = rows.without(rows.is_undeclared)
         sizes = rows.sizes(self.found.sizes[rows.partition.span, None] * rows.partition.correct)

@@ -1,16 +1,53 @@
-"""The features' covariance and its principal components, from the released moments."""
+"""The moments that `synthesize` has released."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
 from scipy.linalg import eigh
 
-from flower_raco.arrays import Floats
-from flower_raco.queries.synthesize.moments import Moments
-from flower_raco.statistics.chebyshev import Pairs, Singles
+from flower_raco.core.base.arrays import Floats, Ints
+from flower_raco.core.spec.schema import Schema
+from flower_raco.core.statistics.columns import Pairs, Singles
+
+_SIGMAS = {"sizes": "size_sigma", "singles": "single_sigma", "pairs": "pair_sigma"}
+
+
+@dataclass(frozen=True, eq=False)
+class ReleasedMoments:
+    """Noisy sums, each with a row for each label, and the deviations of their noise."""
+
+    schema: Schema
+    sizes: Floats
+    singles: Floats
+    pairs: Floats
+    size_sigma: float
+    single_sigma: float
+    pair_sigma: float
+
+    @property
+    def places(self) -> Ints:
+        return Pairs().places(self.schema)
+
+    @property
+    def by_column(self) -> dict[str, Floats]:
+        """Each column's block of the singles."""
+        spans = zip(self.schema.columns, Singles().spans(self.schema), strict=True)
+        return {name: self.singles[:, span] for name, span in spans}
+
+    def pooled(self) -> Self:
+        """The sums over all labels together, as if there were one."""
+        sums = {name: getattr(self, name).sum(0, keepdims=True) for name in _SIGMAS}
+        sigmas = {name: getattr(self, name) * len(self.sizes) ** 0.5 for name in _SIGMAS.values()}
+        return replace(self, **sums, **sigmas)
+
+    def noised_again(self, random: np.random.Generator) -> Self:
+        """The sums with a second helping of their noise, which shows what the first has done."""
+        each = ((name, getattr(self, name), getattr(self, of)) for name, of in _SIGMAS.items())
+        return replace(self, **{name: random.normal(sums, sigma) for name, sums, sigma in each})
+
 
 RANK = 10
 """How many components are kept. Later ones are mostly noise, or too alike to tell apart."""
@@ -19,7 +56,7 @@ _DRAWS = 30
 
 
 def covariance_of(
-    pooled: Moments, columns: Collection[str], indicators: Collection[str]
+    pooled: ReleasedMoments, columns: Collection[str], indicators: Collection[str]
 ) -> pd.DataFrame:
     """The covariance of some columns' features, as a linear model sees them, but for its constant.
 
@@ -63,7 +100,9 @@ class Components:
     covariance_noise: pd.DataFrame
 
     @classmethod
-    def of(cls, moments: Moments, columns: Collection[str], indicators: Collection[str]) -> Self:
+    def of(
+        cls, moments: ReleasedMoments, columns: Collection[str], indicators: Collection[str]
+    ) -> Self:
         """The components of some columns' features.
 
         Args:

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flower_raco.arrays import Floats, Ints
-from flower_raco.queries.synthesize.moments import Moments
+from flower_raco.core.base.arrays import Floats, Ints
+from flower_raco.core.statistics.columns import Pairs, Singles
+from flower_raco.queries.synthesize.components import ReleasedMoments
 from flower_raco.queries.synthesize.support import Support
-from flower_raco.statistics.chebyshev import Pairs, Singles
 
 _KINDS, _FEWEST_KINDS = 200, 4
 """How many kinds the labels share. Twice as many fitted the public tables no better."""
@@ -57,7 +57,7 @@ class Mixture:
         return kinds // self.weights.shape[1], [points(each) for each in self.chances]
 
 
-def fitted(moments: Moments, supports: Sequence[Support]) -> Mixture:
+def fitted(moments: ReleasedMoments, supports: Sequence[Support]) -> Mixture:
     with torch.inference_mode(False), torch.enable_grad():
         model = _Model(moments, supports)
         optimizer = torch.optim.Adam(model.parameters(), _RATE, betas=(0.9, 0.99))
@@ -73,7 +73,7 @@ def fitted(moments: Moments, supports: Sequence[Support]) -> Mixture:
 class _Model:
     """A point's logit is that of its label, plus the kind's own tilt towards the point's terms."""
 
-    def __init__(self, moments: Moments, supports: Sequence[Support]) -> None:
+    def __init__(self, moments: ReleasedMoments, supports: Sequence[Support]) -> None:
         self._moments, labels = moments, len(moments.sizes)
         kinds, random = max(_KINDS // labels, _FEWEST_KINDS), torch.Generator().manual_seed(0)
         self._singles, self._pairs = _tensor(moments.singles), _tensor(moments.pairs)

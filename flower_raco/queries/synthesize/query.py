@@ -10,26 +10,24 @@ import numpy as np
 import pandas as pd
 
 from flower_raco.analysis import saved
-from flower_raco.arrays import Floats
-from flower_raco.data.columns.base import Column
-from flower_raco.data.columns.number import Numeric
-from flower_raco.data.encoding import Parsed
-from flower_raco.data.schema import Schema
-from flower_raco.data.specimens import specimens
-from flower_raco.data.values import Bands
-from flower_raco.errors import UserError, listing
+from flower_raco.budget import release
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.base.errors import UserError, listing
+from flower_raco.core.privacy.noise import Sums
+from flower_raco.core.privacy.plan import Plan, Release, Role, Stage
+from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.spec.columns import Column, NumberColumn
+from flower_raco.core.spec.parsing import specimens
+from flower_raco.core.spec.schema import Schema
+from flower_raco.core.spec.values import Bands
 from flower_raco.job.job import Job
-from flower_raco.privacy.budget import release
-from flower_raco.privacy.noise import Sums
-from flower_raco.privacy.plan import Plan, Release, Role, Stage
+from flower_raco.options import MAX_ROWS
 from flower_raco.queries.base import Query
 from flower_raco.queries.columns import LEAST_NOISE, counted, readable, with_columns
-from flower_raco.queries.registry import MAX_ROWS
-from flower_raco.queries.synthesize.components import Components
-from flower_raco.queries.synthesize.moments import Moments
+from flower_raco.queries.synthesize.components import Components, ReleasedMoments
 from flower_raco.queries.synthesize.support import Support
 from flower_raco.queries.synthesize.synthesis import Synthesis
-from flower_raco.report.model import QueryReport
+from flower_raco.report.report import QueryReport
 
 if TYPE_CHECKING:
     from flower_raco.queries.synthesize.mixture import Mixture
@@ -122,12 +120,12 @@ class Synthesize(Query):
         return [Support(own, counts[name], singles[name]) for name, own in schema.columns.items()]
 
     @cached_property
-    def _moments(self) -> Moments:
+    def _moments(self) -> ReleasedMoments:
         schema = self.plan.data
         labels = slice(1 if schema.label in schema.sources.values() else None)
         names = "sizes", "singles", "pairs"
         sizes, singles, pairs = (self.sums[name][labels] for name in names)
-        return Moments(
+        return ReleasedMoments(
             schema, sizes.clip(min=LEAST_NOISE), singles, pairs, *map(self._sigma, names)
         )
 
@@ -162,7 +160,7 @@ def _not_copied(given: Schema, asked: Schema) -> Iterator[str]:
             yield f"Text and images are not copied, so {column.reads(name)!r} is left empty."
             continue
         own, bands = asked.columns[other], column.categories
-        if not (isinstance(own, Numeric) and isinstance(bands, Bands)):
+        if not (isinstance(own, NumberColumn) and isinstance(bands, Bands)):
             yield f"{name!r} is not copied on its own, and follows only from {other!r}."
         elif not all(own.ends[0] < cut <= own.ends[1] for cut in bands.starts[1:]):
             yield f"A band of {name!r} lies beyond the bounds of {other!r}, and has no rows."
@@ -174,7 +172,7 @@ def _cramped(table: pd.DataFrame, schema: Schema) -> Iterator[str]:
     """The numbers of which nearly all the cells lie in a sliver of the range."""
     parsed = Parsed(table.head(_JUDGED_ROWS), schema)
     for name, column in schema.columns.items():
-        if isinstance(column, Numeric) and np.isfinite(values := parsed.column(name)).any():
+        if isinstance(column, NumberColumn) and np.isfinite(values := parsed.column(name)).any():
             ends = np.nanquantile(values, [0.015, 0.985])
             if np.ptp(column.features_of(ends)) < 2 * _SLIVER:
                 yield column.reads(name)
@@ -183,6 +181,6 @@ def _cramped(table: pd.DataFrame, schema: Schema) -> Iterator[str]:
 def finest(schema: Schema) -> dict[str, Column]:
     """One entry for each of the table's columns: a number, or else that with most categories."""
     entries = readable(schema)
-    ranked = sorted(entries, key=lambda n: (isinstance(entries[n], Numeric), entries[n].width))
+    ranked = sorted(entries, key=lambda n: (isinstance(entries[n], NumberColumn), entries[n].width))
     chosen = {entries[name].reads(name): name for name in ranked}.values()
     return {name: column for name, column in entries.items() if name in chosen}

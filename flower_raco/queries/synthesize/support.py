@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_raco.arrays import Floats, Ints
-from flower_raco.data.columns.base import Column
-from flower_raco.data.columns.number import Numeric
-from flower_raco.data.specimens import specimens
+from flower_raco.core.base.arrays import Floats, Ints
+from flower_raco.core.spec.columns import Column, NumberColumn
+from flower_raco.core.spec.parsing import specimens
+from flower_raco.core.statistics.columns import OfBlocks
 from flower_raco.queries.columns import Counted
-from flower_raco.statistics.chebyshev import OfBlocks
 
 _POINTS = 65
 """How many points a number has. They are closest at the bounds, as the polynomials' zeros are."""
@@ -35,7 +34,7 @@ class Support:
 
     @property
     def _whole_numbers(self) -> Floats | None:
-        assert isinstance(self.column, Numeric)
+        assert isinstance(self.column, NumberColumn)
         low, high = math.ceil(self.column.ends[0]), math.floor(self.column.ends[1])
         is_few = self.counted.is_whole and 0 < high - low < _MOST_WHOLE
         return np.arange(float(low), high + 1) if is_few else None
@@ -43,7 +42,7 @@ class Support:
     @property
     def features(self) -> Floats:
         """A number's points."""
-        assert isinstance(self.column, Numeric)
+        assert isinstance(self.column, NumberColumn)
         if (whole := self._whole_numbers) is not None:
             return self.column.features_of(whole)
         return -np.cos(np.linspace(0, np.pi, _POINTS))
@@ -69,7 +68,7 @@ class Support:
 
     def cells(self, points: Ints, random: np.random.Generator) -> NDArray[Any]:
         """The cells of rows at these points, or None. A number is spread about its point."""
-        if not isinstance(column := self.column, Numeric):
+        if not isinstance(column := self.column, NumberColumn):
             return np.array([*specimens(column.categories), None], dtype=object)[points]
         last = len(features := self.features) - 1
         is_inner = (points > 0) & (points < last) & (self._whole_numbers is None)

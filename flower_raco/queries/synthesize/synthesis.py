@@ -7,15 +7,15 @@ import numpy as np
 import pandas as pd
 from rich.console import RenderableType
 
-from flower_raco.arrays import Ints
-from flower_raco.data.columns.number import Numeric
-from flower_raco.data.encoding import Parsed
-from flower_raco.data.schema import Schema
+from flower_raco.core.base.arrays import Ints
+from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.spec.columns import NumberColumn
+from flower_raco.core.spec.schema import Schema
 from flower_raco.queries import charts
-from flower_raco.queries.answer import Answer, as_csv
+from flower_raco.queries.base import Answer, as_csv
 from flower_raco.report import html, text
 from flower_raco.report.charts import Chart
-from flower_raco.report.folder import COMPONENTS, COVARIANCE, COVARIANCE_NOISE, PAGE, SYNTHETIC
+from flower_raco.run.folder import COMPONENTS, COVARIANCE, COVARIANCE_NOISE, PAGE, SYNTHETIC
 
 _LOADINGS_SHOWN = 3
 
@@ -73,7 +73,7 @@ class Synthesis(Answer):
             )
         for name, column in list(schema.columns.items())[: charts.MOST_COLUMNS]:
             values, title = parsed.column(name), column.reads(name)
-            if not isinstance(column, Numeric):
+            if not isinstance(column, NumberColumn):
                 yield charts.shares(
                     title, column.categories, shares(values, len(column.categories))
                 )

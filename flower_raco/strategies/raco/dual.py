@@ -13,12 +13,18 @@ from typing import NamedTuple
 import numpy as np
 
 from flower_raco.analysis import Stateful, saved
-from flower_raco.arrays import Floats, Ints, Mask
 from flower_raco.constraints import resolution, undeclared
-from flower_raco.constraints.algebra import Rows
+from flower_raco.constraints.algebra import Inequalities
 from flower_raco.constraints.histogram import NoisyHistogram
-from flower_raco.strategies.raco.lagrangian import Linearised, by_constraint, line_count
-from flower_raco.strategies.raco.levers import Extents, Levers, Pull
+from flower_raco.core.base.arrays import Floats, Ints, Mask
+from flower_raco.strategies.raco.lagrangian import (
+    Extents,
+    Levers,
+    Linearised,
+    Pull,
+    by_constraint,
+    line_count,
+)
 
 RIDGE = 0.02
 """What is added to a line's effect on itself, as a share, so that like lines share one move."""
@@ -42,7 +48,7 @@ class Caution(NamedTuple):
     gap_cushion: float
     """The same for a bound on a gap or a ratio between rates."""
 
-    def cushion_for(self, rows: Rows) -> float:
+    def cushion_for(self, rows: Inequalities) -> float:
         return self.gap_cushion if rows.compares else self.cushion
 
 
@@ -72,7 +78,7 @@ class Dual(Stateful):
     """How far the start's records are trusted to tell the shifts, from 0 to 1."""
 
     def __init__(
-        self, constraints: Sequence[Rows], shape: tuple[int, int], can_shift: bool = False
+        self, constraints: Sequence[Inequalities], shape: tuple[int, int], can_shift: bool = False
     ) -> None:
         """Start with every multiplier at 0.
 
@@ -175,7 +181,7 @@ class Dual(Stateful):
         return np.where(self.inherited > 0, np.concatenate(doubts), 0.0)
 
 
-def _aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
+def _aims(rows: Inequalities, check: NoisyHistogram, cushion: float) -> Floats:
     """The limit that training sets itself on each line.
 
     The cushion is at least one record, since a rare label's rate moves in such steps.
@@ -193,7 +199,10 @@ def _aims(rows: Rows, check: NoisyHistogram, cushion: float) -> Floats:
 
 
 def extents_of(
-    rows: Rows, check: NoisyHistogram, constraint: int = 0, is_inherited: Mask | bool = False
+    rows: Inequalities,
+    check: NoisyHistogram,
+    constraint: int = 0,
+    is_inherited: Mask | bool = False,
 ) -> Extents:
     """Whom each of a constraint's lines is about.
 
@@ -220,12 +229,12 @@ def extents_of(
     )
 
 
-def _counted(rows: Rows) -> Mask:
+def _counted(rows: Inequalities) -> Mask:
     """The strata that each rate counts, as (rates, strata)."""
     return np.asarray(rows.among.any(axis=2))
 
 
-def _may_be_empty(rows: Rows, check: NoisyHistogram, strata: Mask) -> Mask:
+def _may_be_empty(rows: Inequalities, check: NoisyHistogram, strata: Mask) -> Mask:
     """Which lines use a rate whose given strata the noise does not tell from empty ones."""
     sizes = check.mass[rows.partition.span].sum(axis=1)
     is_small = strata @ sizes <= EMPTY * check.size_sigma * np.sqrt(strata.sum(axis=1)) + 0.5

@@ -10,29 +10,29 @@ import math
 import numpy as np
 
 from flower_raco.analysis import saved
-from flower_raco.arrays import Floats
 from flower_raco.assessment.calibration import scores_of
-from flower_raco.constraints.histogram import CheckAside, FittedHistogram, NoisyHistogram
-from flower_raco.constraints.optimism import fit_of
-from flower_raco.privacy.budget import check_aside, hits_noise, noise_of
-from flower_raco.privacy.noise import Sums
-from flower_raco.privacy.plan import Release, Role
-from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.budget import check_aside, hits_noise, noise_of
+from flower_raco.constraints.histogram import CheckAside, FittedHistogram, NoisyHistogram, fit_of
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.privacy.noise import Sums
+from flower_raco.core.privacy.plan import Release, Role
+from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import released_total
-from flower_raco.strategies.clipper import Clipper
-from flower_raco.strategies.descent import UNCLIPPED, ClippedDescent
-from flower_raco.strategies.raco.biases import ByBiases
-from flower_raco.strategies.raco.boundary import NEAR, Boundary
-from flower_raco.strategies.raco.curves import Curves
+from flower_raco.strategies.descent.algorithm import UNCLIPPED, ClippedDescent, Clipper
+from flower_raco.strategies.descent.typical_row import surveyed_row
 from flower_raco.strategies.raco.dual import Dual
-from flower_raco.strategies.raco.geometry import Geometry, Whitening, Wide, curvatures_of
+from flower_raco.strategies.raco.estimates import NEAR, UNKNOWN, Boundary, Tracker
+from flower_raco.strategies.raco.geometry import (
+    Geometry,
+    ShapeShrinkage,
+    Whitening,
+    Wide,
+    curvatures_of,
+)
 from flower_raco.strategies.raco.lagrangian import by_constraint, line_names
 from flower_raco.strategies.raco.settings import FewRoundSettings
-from flower_raco.strategies.raco.slopes import BySlopes
-from flower_raco.strategies.raco.steering import Situation, Steering, of_logits
-from flower_raco.strategies.raco.survey import whiten
-from flower_raco.strategies.raco.tracker import UNKNOWN, Tracker
-from flower_raco.strategies.typical_row import surveyed_row
+from flower_raco.strategies.raco.steering import ByBiases, BySlopes, Situation, Steering, of_logits
+from flower_raco.strategies.raco.whitening import whiten
 
 CURVATURE = 0.13
 """The loss's usual curvature in the whitened space, for a fitted model of two even classes."""
@@ -58,7 +58,7 @@ class FewRoundRaCO(ClippedDescent):
     dual: Dual = saved("dual")
     inherited_shifts: Floats = saved("inherited_shifts")
     """The shifts that the initial parameters hold already."""
-    curves: Curves = saved("curves")
+    curves: ShapeShrinkage = saved("curves")
 
     def prepare(self, initial: Floats) -> None:
         super().prepare(initial)
@@ -71,7 +71,7 @@ class FewRoundRaCO(ClippedDescent):
         self.inherited_shifts = self.dual.shifts
         self.geometry = Geometry() if plan.network else Wide(plan.data.radius)
         self.steering = ByBiases(strata, self.layout.biases, settings.steps)
-        self.curves = Curves(plan.data)
+        self.curves = ShapeShrinkage(plan.data)
         if settings.whitens:
             self.geometry = whitening = Whitening(len(initial), plan.data.width)
             if "near_count" in self._parts:

@@ -6,8 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from flower_raco.analysis import Stateful, saved
-from flower_raco.arrays import Floats
-from flower_raco.strategies.raco.survey import Whitened
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.spec.schema import Schema
+from flower_raco.strategies.raco.whitening import WhiteningEstimate
 
 NARROWEST_CLIP = 0.35
 """The clipping norm under much noise, as a share of a typical whitened row's norm.
@@ -119,7 +120,7 @@ class Whitening(Geometry):
         self._outputs, self._floor = outputs, 1.0
         self.pace = 1 / min(outputs, 2)  # A gap between two logits moves twice as far as one does.
 
-    def adopt(self, found: Whitened, mean: Floats) -> None:
+    def adopt(self, found: WhiteningEstimate, mean: Floats) -> None:
         """Take the basis that the survey gave, and the mean row by which it centres."""
         self.basis, self.covariance, self.reach, self._floor, self.directions = found
         self.mean, self.row_norm = mean, math.sqrt(found.covariance.trace() + found.reach[-1] ** 2)
@@ -174,3 +175,57 @@ class Whitening(Geometry):
     @cached_property
     def _inverse(self) -> Floats:
         return np.linalg.inv(self.basis.T).astype(np.float64)
+
+
+THRESHOLD = 0.75
+"""How much of the length that noise alone would give a bend is taken off it.
+
+All of it would leave half of the false bends at zero, and cost true ones more than that gains.
+"""
+_SAMPLING = 0.5
+"""The share of a logit's sampling variance that is left once a model fits and clips."""
+
+
+class ShapeShrinkage(Stateful):
+    """Adds up each curve's moves, and lets it bend by as much as that sum exceeds its noise.
+
+    This is Xiao's regularised dual averaging (JMLR 11, 2010), with a group for each curve. It works
+    in the whitened space, where the hats' weights hold only what no straight line can.
+    """
+
+    wanted: Floats = saved("wanted")
+    """The sum of all the moves so far."""
+    noise: Floats = saved("noise")
+    """For each logit, the variance of the privacy noise in an entry of that sum."""
+    sampling: Floats = saved("sampling")
+    """The deviation of its sampling error, which is the same in every step and so adds up."""
+
+    def __init__(self, schema: Schema) -> None:
+        slots = schema.slots
+        self._hats = [schema.hats_in(slots[name]) for name in schema.curves]
+        self.wanted, self.noise, self.sampling = np.zeros((3, 1, 1))
+
+    def admitted(self, move: Floats, noise: Floats, sampling: Floats, spread: Floats) -> Floats:
+        """The part of a move that the model makes.
+
+        Args:
+            move: The move in the whitened space, as (logits, features).
+            noise: For each logit, the deviation of the privacy noise that this step adds in all.
+            sampling: The same for the sampling error, in a feature of variance 1.
+            spread: The variance of each whitened feature.
+        """
+        if not self._hats:
+            return move
+        self.wanted = np.broadcast_to(self.wanted, move.shape)
+        before = self._shrunk(spread)
+        self.wanted, self.noise = self.wanted + move, self.noise + noise**2
+        self.sampling = self.sampling + sampling
+        return self._shrunk(spread) - before
+
+    def _shrunk(self, spread: Floats) -> Floats:
+        shrunk = self.wanted.copy()
+        for hats in self._hats:
+            variances = self.noise + _SAMPLING * self.sampling**2 * spread[hats]
+            length = max(float(np.linalg.norm(shrunk[:, hats])), 1e-30)
+            shrunk[:, hats] *= max(1 - THRESHOLD * np.sqrt(variances.sum()) / length, 0)
+        return shrunk

@@ -12,21 +12,20 @@ from typing import Literal
 import numpy as np
 
 from flower_raco.analysis import saved
-from flower_raco.arrays import Floats, Mask
+from flower_raco.budget import release
 from flower_raco.constraints import undeclared
 from flower_raco.constraints.histogram import NoisyHistogram
-from flower_raco.privacy.budget import release
-from flower_raco.privacy.mechanisms.registry import LAPLACE
-from flower_raco.privacy.noise import Sums
-from flower_raco.privacy.plan import Release, Role, Stage
-from flower_raco.settings import SampleRate, Setting, Steps
-from flower_raco.statistics.broadcast import Broadcast
+from flower_raco.core.base.arrays import Floats, Mask
+from flower_raco.core.base.settings import SampleRate, Setting, Steps
+from flower_raco.core.privacy.mechanisms import LAPLACE
+from flower_raco.core.privacy.noise import Sums
+from flower_raco.core.privacy.plan import Release, Role, Stage
+from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm
-from flower_raco.strategies.clipper import Clipper
-from flower_raco.strategies.descent import SMOOTHING, UNCLIPPED, ClippedDescent
-from flower_raco.strategies.descent_settings import DescentSettings, Schedule
+from flower_raco.strategies.descent.algorithm import SMOOTHING, UNCLIPPED, ClippedDescent, Clipper
+from flower_raco.strategies.descent.settings import DescentSettings, Schedule
+from flower_raco.strategies.descent.typical_row import unsurveyed_row
 from flower_raco.strategies.raco.lagrangian import Linearised, by_constraint, line_count
-from flower_raco.strategies.typical_row import unsurveyed_row
 
 
 class PublishedSettings(DescentSettings):

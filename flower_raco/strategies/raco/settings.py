@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from flower_raco.data.schema import Schema
-from flower_raco.models.choice import ModelChoice
-from flower_raco.privacy.plan import Stage
-from flower_raco.settings import Fraction, SampleRate, Setting, Steps
-from flower_raco.statistics.base import MAX_MOMENTS_WIDTH
+from flower_raco.core.base.settings import Fraction, SampleRate, Setting, Steps
+from flower_raco.core.models.choice import ModelChoice
+from flower_raco.core.privacy.plan import Stage
+from flower_raco.core.spec.schema import Schema
+from flower_raco.core.statistics.base import MAX_MOMENTS_WIDTH
 from flower_raco.strategies.base import Algorithm, StrategySettings
-from flower_raco.strategies.descent_settings import DescentSettings, OptimizerName, Rates, Schedule
+from flower_raco.strategies.descent.settings import DescentSettings, OptimizerName, Rates, Schedule
 
 SHARES = {
     "sizes": 0.06,

@@ -1,0 +1,75 @@
+"""Runs a plan on real sites from the coordinator's own machine, and outlasts a lost SuperLink."""
+
+import logging
+import ssl
+import time
+from pathlib import Path
+
+import httpx
+
+from flower_raco.apps.template import app_files, factory_source
+from flower_raco.coordinator.coordinator import Coordinator, Found
+from flower_raco.coordinator.waiting import Waiting
+from flower_raco.core.base.errors import UserError
+from flower_raco.core.transport.link import grid_at
+from flower_raco.options import Progress
+from flower_raco.run.folder import RunFolder
+
+log = logging.getLogger("flower_raco")
+
+RETRY_SECONDS = 2.0
+
+
+def coordinate(
+    coordinator: Coordinator[Found],
+    address: str,
+    certificate: Path | None,
+    folder: RunFolder,
+    waiting: Waiting,
+    progress: Progress,
+) -> Found:
+    """Begin the plan's rounds, or go on from the folder's checkpoint if it has one.
+
+    A lost SuperLink is joined again, and the run resumes from its checkpoint at no new privacy
+    cost.
+    """
+    job, roots = coordinator.job, _roots(certificate)
+    app = app_files("app", job.to_toml(), simulation=False, network=not job.model.is_linear)
+    app |= factory_source(job.model.factory)
+    lost_at, has_joined = None, False
+
+    def on_progress(done: int, rounds: int) -> None:
+        nonlocal lost_at
+        lost_at = None
+        progress(done, rounds)
+
+    while True:
+        try:
+            with grid_at(address, roots, app) as grid:
+                has_joined = True
+                return coordinator.run(grid, waiting, folder, progress=on_progress)
+        except httpx.HTTPError as error:
+            if lost_at is None and has_joined:
+                log.warning("lost the SuperLink (%s); trying again", _cause(error))
+            lost_at = lost_at or time.monotonic()
+            if not has_joined or time.monotonic() - lost_at > waiting.timeout:
+                raise UserError(f"cannot use the SuperLink at {address}: {_cause(error)}") from None
+        if waiting.on_wait:
+            waiting.on_wait("the SuperLink")
+        time.sleep(RETRY_SECONDS)
+
+
+def _roots(certificate: Path | None) -> bytes | None:
+    if certificate is None:
+        return None
+    try:
+        ssl.create_default_context(cadata=certificate.read_text(encoding="ascii"))
+    except (ValueError, ssl.SSLError):
+        raise UserError(f"{certificate} is not a certificate in PEM format") from None
+    return certificate.read_bytes()
+
+
+def _cause(error: httpx.HTTPError) -> str:
+    if isinstance(error, httpx.HTTPStatusError):
+        return f"it answered {error.response.status_code} to {error.request.url.path}"
+    return str(error) or type(error).__name__

@@ -1,1 +1,0 @@
-"""A site: the only code that holds records during a training."""

@@ -1,0 +1,1 @@
+"""The coordinator, which takes any plan through its rounds. It sees no record."""

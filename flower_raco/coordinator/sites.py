@@ -1,0 +1,290 @@
+"""The coordinator's side of an exchange: finding the sites, and collecting their replies."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from flwr.app import DEFAULT_TTL, Message, Metadata
+from flwr.app.message import make_message
+from flwr.serverapp import Grid
+
+from flower_raco.coordinator.waiting import SiteError, Stalled, Wait, Waiting, named
+from flower_raco.core.privacy.refusal import Code, Refusal
+from flower_raco.core.transport import protocol
+from flower_raco.core.transport.protocol import Declined, Enrolment, Envelope, Invitation, Terms
+
+log = logging.getLogger("flower_raco")
+Key = TypeVar("Key")
+
+RESEND_SECONDS = 300.0
+"""How long to wait before asking again a node that has given no deadline, and may be at work."""
+OVERDUE_SECONDS = 10.0
+"""How long past its deadline a site may be silent before its request is taken to be lost."""
+SLOW_BYTES_PER_SECOND = 10e3
+"""The slowest line that is allowed for. A request is not resent while it could be in transit."""
+REINVITE_SECONDS = 3.0
+"""How soon to ask again a site that was lost, or whose operator has not approved yet."""
+SETTLE_SECONDS = 2.0
+
+
+def message_to(node: int, kind: str, envelope: Envelope, grid: Grid) -> Message:
+    try:
+        return Message(envelope.to_content(), node, kind)
+    except RuntimeError:  # Outside Flower's runtimes, no task is there to fill in the metadata.
+        metadata = Metadata(grid.run.run_id, "", 1, node, "", "", time.time(), DEFAULT_TTL, kind)
+        return make_message(metadata, envelope.to_content())
+
+
+def count_nodes(grid: Grid, waiting: Waiting) -> int:
+    """How many nodes are connected, once that has stopped changing."""
+    seen, since = 0, time.monotonic()
+    for _ in Wait(waiting).polls(lambda: "any site"):
+        if (count := len(list(grid.get_node_ids()))) != seen:
+            seen, since = count, time.monotonic()
+        elif seen and time.monotonic() - since >= SETTLE_SECONDS:
+            break
+    return seen
+
+
+@dataclass
+class Sites:
+    """The sites of one run and their nodes. Node ids may change, so sites are known by name."""
+
+    grid: Grid
+    invitation: Invitation
+    waiting: Waiting
+    roster: tuple[Enrolment, ...] = ()
+    """The sites' enrolments: empty until all have enrolled, and fixed from then on."""
+    left: set[str] = field(default_factory=set)
+    """The sites that have been given up."""
+    held_back: float = 0.0
+    """The most seconds that a site may keep a reply, were it to overrun its deadline once."""
+    nodes: dict[str, int] = field(default_factory=dict)
+    _enrolled: dict[str, Enrolment] = field(default_factory=dict)
+    _terms: dict[str, Terms] = field(default_factory=dict)
+    _unapproved: set[str] = field(default_factory=set)
+    _invited: dict[int, float] = field(default_factory=dict)
+    """When each node may be invited again."""
+    _invitations: dict[str, int] = field(default_factory=dict)
+    _declined: dict[str, Code] = field(default_factory=dict)
+
+    @property
+    def supernodes(self) -> set[str]:
+        """The enrolled sites that say that they run on stock SuperNodes."""
+        return {site for site, terms in self._terms.items() if terms.on_supernode}
+
+    def enrol(self, may_lose: int = 0) -> tuple[Enrolment, ...]:
+        """Invite every node that connects until all the sites have enrolled. Nothing is spent.
+
+        The roster is held against each site's pinned keys, so that a wrong pin is found before any
+        site pays. On resuming, up to `may_lose` sites may be given up.
+        """
+        plan, wait = self.invitation.plan, Wait(self.waiting, self.held_back)
+        for _ in wait.polls(self._awaited_to_enrol):
+            self._look_for_sites()
+            if len(self.nodes) >= plan.sites - len(self.left):
+                break
+            self._give_up_if_due(self._absent, may_lose, wait)
+        if not self._expected and self._has_spare_nodes():
+            raise SiteError(
+                f"more nodes are connected than the {plan.sites} of federation.sites; "
+                "list the sites by name to choose among them"
+            )
+        order = plan.invited or sorted(self._enrolled)
+        self.roster = self.roster or tuple(self._enrolled[name] for name in order)
+        supernodes = self.supernodes
+        for site, terms in self._terms.items():
+            if objection := terms.objection(site, self.roster, supernodes):
+                raise SiteError(f"{named([site])} {objection}; no site has been charged for this")
+        return self.roster
+
+    def collect(self, messages: Sequence[Message], may_lose: int = 0) -> list[Message]:
+        """Send each site the same request and return the replies, in the roster's order.
+
+        A site gives a repeated request its stored reply, so sending one again costs nothing.
+        Flower's own `send_and_receive` would sleep for seconds between its polls.
+        """
+        request = Envelope.from_content(messages[0].content)
+        kind, names = messages[0].metadata.message_type, self._expected
+        sent = self._push(dict(zip(names, messages, strict=True)))
+        due = {name: self._due(name, request) for name in names}
+        nodes, replies = dict(self.nodes), dict[str, Message]()
+        wait, resent = Wait(self.waiting, self.held_back + _in_transit(request)), set[str]()
+
+        def missing() -> list[str]:
+            return [name for name in names if name not in replies]
+
+        for _ in wait.polls(lambda: named(missing())):
+            for reply in self.grid.pull_messages(list(sent)):
+                name = sent.pop(reply.metadata.reply_to_message_id)
+                if reply.has_content():
+                    replies[name] = reply
+                    wait.heard()
+                elif (code := _declined(reply)[1]) is not None:
+                    self._declined[name] = code
+                else:
+                    log.warning("%s was lost (Flower error %d)", named([name]), reply.error.code)
+                    due[name] = time.monotonic() + REINVITE_SECONDS
+            if not (silent := missing()):
+                break
+            self._give_up_if_due(silent, may_lose, wait)
+            overdue = {name for name in silent if time.monotonic() > due[name]}
+            if wait.is_late or overdue or len(sent) < len(silent):
+                self._look_for_sites()
+                connected = set(self.grid.get_node_ids())
+                for name in silent:
+                    if (node := self.nodes[name]) in connected and (
+                        node != nodes[name] or name in overdue
+                    ):
+                        sent |= self._push({name: message_to(node, kind, request, self.grid)})
+                        nodes[name], due[name] = node, self._due(name, request)
+                        wait.extend(0.0 if name in resent else _in_transit(request))
+                        resent.add(name)
+        self._declined.clear()
+        return [replies[name] for name in names]
+
+    def _due(self, site: str, request: Envelope) -> float:
+        """When to send a request again, if the site has not answered: well before giving it up."""
+        deadline = self._terms[site].deadline
+        grace = OVERDUE_SECONDS if deadline else RESEND_SECONDS
+        grace += 2 * (len(request.body) % protocol.PIECE_BYTES) / SLOW_BYTES_PER_SECOND
+        waiting = self.waiting
+        limit = waiting.patience if self.invitation.plan.min_sites else None
+        in_time = max(min(limit or waiting.timeout, waiting.timeout) / 2, OVERDUE_SECONDS)
+        return time.monotonic() + deadline + _in_transit(request) + min(grace, in_time)
+
+    def _give_up_if_due(self, missing: Sequence[str], may_lose: int, wait: Wait) -> None:
+        """Raise `Stalled` if the training should go on without the missing sites.
+
+        A site that declines has left, unless the training cannot do without it.
+        """
+        declined = [site for site in missing if site in self._declined]
+        may_lose = 0 if self.waiting.patience is None else may_lose
+        is_over = wait.is_past_patience or len(declined) == len(missing)
+        if len(declined) > may_lose or (declined and is_over and len(missing) > may_lose):
+            raise SiteError(f"{named(declined[:1])} declined: {self._declined[declined[0]].value}")
+        if is_over and 0 < len(missing) <= may_lose:
+            for site in missing:
+                why = self._declined[site].value if site in declined else "it has not answered"
+                log.warning("going on without %s: %s", named([site]), why)
+                if site in self.nodes:
+                    self._invited[self.nodes.pop(site)] = float("inf")
+            self.left.update(missing)
+            raise Stalled(missing)
+
+    def _push(self, messages: Mapping[Key, Message]) -> dict[str, Key]:
+        ids = self.grid.push_messages(list(messages.values()))
+        return {sent: key for sent, key in zip(ids, messages, strict=False) if sent}
+
+    def _look_for_sites(self) -> None:
+        """Invite the nodes that are not known yet, and take in the answers that have come."""
+        connected, now = set(self.grid.get_node_ids()), time.monotonic()
+        new = [n for n in connected - set(self.nodes.values()) if self._invited.get(n, 0) <= now]
+        if new:
+            envelope = Envelope(self.invitation.to_bytes())
+            self._invitations |= self._push(
+                {n: message_to(n, protocol.ENROL, envelope, self.grid) for n in new}
+            )
+            self._invited |= dict.fromkeys(new, now + RESEND_SECONDS)
+        for reply in self.grid.pull_messages(list(self._invitations)) if self._invitations else ():
+            node = self._invitations.pop(reply.metadata.reply_to_message_id)
+            if reply.has_content():
+                self._admit(node, reply, connected)
+            else:
+                self._note_failure(node, reply)
+
+    def _admit(self, node: int, reply: Message, connected: set[int]) -> None:
+        try:
+            answer = Envelope.from_content(reply.content)
+            entry = Enrolment.from_bytes(answer.header)
+            terms = Terms.from_bytes(answer.body)
+        except Refusal:
+            raise SiteError(f"node {node} sent a malformed enrolment") from None
+        if self._expected and entry.site not in self._expected:
+            self._invited[node] = float("inf")
+        elif self.roster and entry not in self.roster:
+            raise SiteError(
+                f"{named([entry.site])} is not as it enrolled: its key or ledger has changed, "
+                "or the seed was left out or added"
+            )
+        elif not self.roster and self._enrolled.get(entry.site, entry) != entry:
+            raise SiteError(f"two nodes call themselves {entry.site!r}")
+        else:
+            if (former := self.nodes.get(entry.site, node)) != node and former in connected:
+                self._invited[former] = float("inf")
+            self.nodes[entry.site], self._enrolled[entry.site] = node, entry
+            self._terms[entry.site] = terms
+            self.held_back = max(self.held_back, 2 * terms.deadline)
+            self._unapproved.discard(entry.site)
+
+    def _note_failure(self, node: int, reply: Message) -> None:
+        name, code = _declined(reply)
+        stranger = name is not None and self._expected and name not in self._expected
+        if code is Code.NOT_INVITED or stranger:
+            self._invited[node] = float("inf")
+        elif code is None:
+            log.warning("node %d was lost (Flower error %d)", node, reply.error.code)
+            self._invited[node] = time.monotonic() + REINVITE_SECONDS
+        elif name is None and self._has_spare_nodes():
+            log.warning("node %d declined: %s", node, code.value)
+        elif name is None:
+            raise SiteError(f"node {node} declined: {code.value}")
+        elif self.roster:
+            self._declined[name] = code
+        elif code is Code.NOT_APPROVED:
+            self._await_approval(name, node)
+        else:
+            raise SiteError(f"{named([name])} declined: {code.value}")
+
+    def _await_approval(self, site: str, node: int) -> None:
+        if site not in self._unapproved:
+            what = f"its operator to approve plan {self.invitation.plan.label}"
+            how = "with `flower-raco site approve` on the same job and options"
+            log.warning("%s is waiting for %s, %s", named([site]), what, how)
+        self._unapproved.add(site)
+        self._invited[node] = time.monotonic() + REINVITE_SECONDS
+
+    def _has_spare_nodes(self) -> bool:
+        return len(list(self.grid.get_node_ids())) > self.invitation.plan.sites
+
+    @property
+    def _expected(self) -> list[str]:
+        """The sites that take part, if their names are known yet."""
+        names = self.invitation.plan.invited or (entry.site for entry in self.roster)
+        return [name for name in names if name not in self.left]
+
+    @property
+    def _absent(self) -> list[str]:
+        return [name for name in self._expected if name not in self.nodes]
+
+    def _awaited_to_enrol(self) -> str:
+        plan, unapproved = self.invitation.plan, sorted(self._unapproved)
+        others = [name for name in self._absent if name not in unapproved]
+        unknown = 0 if self._expected else plan.sites - len(self.nodes) - len(unapproved)
+        parts = [f"{named(unapproved)} (plan {plan.label} is not approved)"] if unapproved else []
+        parts += [named(others)] if others else []
+        parts += [f"{unknown} more of the sites"] if unknown > 0 else []
+        return " and ".join(parts)
+
+
+def _in_transit(request: Envelope) -> float:
+    """The seconds that a large request and its reply may take, in which no site counts as late."""
+    return (
+        2
+        * (len(request.body) // protocol.PIECE_BYTES)
+        * protocol.PIECE_BYTES
+        / SLOW_BYTES_PER_SECOND
+    )
+
+
+def _declined(reply: Message) -> tuple[str | None, Code | None]:
+    """The site that declined and its code, or two Nones if the error is Flower's own."""
+    if reply.error.code != protocol.DECLINED:
+        return None, None
+    try:
+        declined = Declined.from_bytes((reply.error.reason or "").encode())
+    except Refusal:
+        return None, Code.FAULT
+    return declined.site, Code[declined.code]

@@ -1,0 +1,1 @@
+"""Errors, files, arrays, settings, fixed-point arithmetic and devices."""

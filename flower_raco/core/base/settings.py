@@ -1,0 +1,166 @@
+"""The base classes of all settings, which are frozen, strict about keys, and clear when refused."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from contextlib import suppress
+from io import BytesIO, TextIOWrapper
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+import numpy as np
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from flower_raco.core.base.errors import UserError, suggestion
+
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Positive = Annotated[Number, Field(gt=0)]
+Share = Annotated[Number, Field(gt=0, le=1)]
+Count = Annotated[int, Field(strict=True, ge=1)]
+
+Steps = Annotated[Count, Field(le=100_000)]
+SampleRate = Annotated[Share, Field(ge=1e-6)]
+Setting = Annotated[Positive, Field(ge=1e-6, le=1e4)]
+Fraction = Annotated[Number, Field(ge=0, lt=1)]
+Name = Annotated[str, BeforeValidator(lambda given: str(given) if type(given) is int else given)]
+"""A column's name. A data frame's columns may be numbered."""
+
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 2**23
+"""The most bytes in a job or a site file. 50,000 long category names take half."""
+MAX_DEPTH = 32
+"""How deep tables and lists may lie within one another. A custom constraint needs eight."""
+_TOO_DEEP = f"tables and lists are nested past the limit of {MAX_DEPTH} levels"
+_PART_OF_A_KEY = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""
+_DEEP_KEY = re.compile(rf"(?<![\w\\-])(?:{_PART_OF_A_KEY}){{{2 * MAX_DEPTH}}}")
+"""A key with far too many dots, for which the parser would take memory by their number squared."""
+
+
+def optional(default: Any = None, key: str | None = None) -> Any:
+    """A field that files and messages leave out while it has its default.
+
+    `key` is what files call it, if Python cannot.
+    """
+    return Field(default=default, alias=key, exclude_if=lambda value: value == default)
+
+
+# pydantic's own messages for these errors speak of Python, not of a TOML file.
+_PLAINER = {
+    "missing": "is missing",
+    "path_type": "must be a path, in quotes",
+    "tuple_type": "must be a list",
+    "dict_type": "must be a table",
+    "model_type": "must be a table",
+    "too_long": "may have at most {max_length:,} entries",
+}
+
+
+class Validated(BaseModel):
+    """A frozen model whose faults can be told in a user's words."""
+
+    model_config = ConfigDict(frozen=True)
+
+    @classmethod
+    def checked(cls, given: Any, source: object) -> Self:
+        """Validate, or raise one message that names the source and the first key at fault."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = "".join(f"[{s + 1}]" if isinstance(s, int) else f".{s}" for s in first["loc"])
+            plainer = _PLAINER.get(first["type"], "").format(**first.get("ctx", {}))
+            problem = plainer or first["msg"].removeprefix("Value error, ")
+            parts = (str(source), key.lstrip("."), problem.replace("Input should", "must"))
+            raise UserError(": ".join(filter(None, parts))) from None
+
+
+class Settings(Validated):
+    """The base of every table that a user or a peer writes. It refuses unknown keys."""
+
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants", serialize_by_alias=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any, info: ValidationInfo) -> Any:
+        given = in_plain_python(given) if info.mode == "python" else given
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in given if isinstance(given, Mapping) else ():
+            if key not in known:
+                raise ValueError(f"unknown key {key!r}; {suggestion(key, known)}")
+        return given
+
+
+def in_plain_python(given: Any, depth: int = 0) -> Any:
+    """Settings with NumPy's and pandas's values as Python's own. Deep nesting is refused."""
+    if depth > MAX_DEPTH:
+        raise ValueError(_TOO_DEEP)
+    if type(given) in (str, int, float):
+        return given
+    if isinstance(given, dict):
+        return {in_plain_python(k): in_plain_python(v, depth + 1) for k, v in given.items()}
+    if type(given) in (list, tuple) or (hasattr(given, "tolist") and np.ndim(given)):
+        items = [in_plain_python(each, depth + 1) for each in given]
+        return tuple(items) if type(given) is tuple else items
+    if isinstance(given, np.floating):  # Widened, a 0.1 in single precision would not be 0.1.
+        return float(str(given))
+    if isinstance(given, np.datetime64) or type(given).__name__ == "Interval":  # As from `pd.cut`.
+        return str(given)
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
+Choice = TypeVar("Choice")
+
+
+def pick(
+    given: Mapping[str, Any], key: str, choices: Mapping[str, Choice], default: str = ""
+) -> Choice:
+    """The choice that a table's `key` names."""
+    name = given.get(key, default)
+    if not isinstance(name, str) or name not in choices:
+        problem = f"unknown {key} {name!r}" if key in given else f"{key} is missing"
+        raise ValueError(f"{problem}; {suggestion(name, choices)}")
+    return choices[name]
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise ValueError(f"it is past the limit of {MAX_FILE_BYTES // 2**20} MiB")
+        table = parse_toml(TextIOWrapper(BytesIO(content), "utf-8-sig").read())
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        order = "" if path.suffix == ".toml" else "; is it the file that you meant here?"
+        raise UserError(f"{path} is not valid TOML: {error}{order}") from None
+    except ValueError as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+    require_format(table.pop("format_version", FORMAT_VERSION), path)
+    return table
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """The tables of a TOML text. Any fault in it, deep nesting too, is a ValueError."""
+    with suppress(RecursionError):
+        if not _DEEP_KEY.search(text):
+            return dict(in_plain_python(tomllib.loads(text)))
+    raise ValueError(_TOO_DEEP)
+
+
+def require_format(version: object, source: object, latest: int = FORMAT_VERSION) -> None:
+    if str(version) not in map(str, range(1, latest + 1)):
+        raise UserError(
+            f"{source} has format version {version}, and this flower-raco reads version "
+            f"{latest}; upgrade flower-raco"
+        )

@@ -1,0 +1,1 @@
+"""Pretrained encoders of text and images: their files, their validation and their cache."""

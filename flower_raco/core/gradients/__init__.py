@@ -1,0 +1,1 @@
+"""Per-record gradients and their clipped sums."""

@@ -1,0 +1,113 @@
+"""The linear model. Its parameters are a matrix whose last column is the bias."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flower_raco.core.base import exact
+from flower_raco.core.base.arrays import Arrays, Floats, Ints, Placed
+from flower_raco.core.base.errors import UserError
+from flower_raco.core.gradients.clipping import Forward
+from flower_raco.core.gradients.linear import Basis, Features, LinearBatch, MatrixBasis
+from flower_raco.core.models.model import Model, ParameterLayout, require_finite, require_size
+from flower_raco.core.records.records import Encoded
+from flower_raco.core.records.rows import CompactRows
+from flower_raco.core.spec.schema import Schema
+
+if TYPE_CHECKING:
+    import torch
+
+    from flower_raco.core.base.device import Device
+
+
+class Linear(Model):
+    """A linear model whose matrix products are exact, so each record's logits are its own."""
+
+    def __init__(self, schema: Schema, device: "Device | None" = None) -> None:
+        """Without a device, the model computes with NumPy."""
+        self._shape, self._device = (schema.outputs, schema.width), device
+        self.outputs = schema.outputs
+        require_size(math.prod(self._shape))
+        self.basis = Basis()
+        """The basis that was set last. It is the same object for as long as its matrix is."""
+        self._matrix: Floats | None = None
+
+    @property
+    def biases(self) -> Ints:
+        return np.arange(math.prod(self._shape)).reshape(self._shape)[:, -1]
+
+    def layout(self, parameters: Floats) -> ParameterLayout:
+        return ParameterLayout(self.biases, self._shape, is_untrained=not parameters.any())
+
+    def value_dependent_operations(self) -> list[str]:
+        return []
+
+    def initial(self) -> Floats:
+        return np.zeros(self._shape)
+
+    def state(self, parameters: Floats) -> Arrays:
+        return {"weight": parameters[:, :-1].copy(), "bias": parameters[:, -1].copy()}
+
+    def adopt(self, state: Arrays, source: object) -> Floats:
+        outputs, features = self._shape[0], self._shape[1] - 1
+        shapes = {"weight": (outputs, features), "bias": (outputs,)}
+        if {name: array.shape for name, array in state.items()} != shapes:
+            raise UserError(
+                f"{source} must hold the weight and bias of a torch.nn.Linear("
+                f"{features}, {outputs}), as the job's columns and classes require"
+            )
+        parameters = np.column_stack([state["weight"], state["bias"]]).astype(np.float64)
+        return require_finite(parameters, source)
+
+    def module(self, parameters: Floats) -> "torch.nn.Module":
+        import torch
+
+        layer = torch.nn.Linear(self._shape[1] - 1, self._shape[0])
+        layer.load_state_dict({k: torch.from_numpy(v) for k, v in self.state(parameters).items()})
+        return layer.eval()
+
+    def place(self, array: NDArray[Any]) -> Placed:
+        return self._device.place(array) if self._device else array
+
+    def hold(self, inputs: Encoded) -> Features:
+        """Round the inputs so that products with them are exact, and place them.
+
+        They are rounded where they lie, since a site's table may fill half its memory.
+        """
+        assert isinstance(inputs, CompactRows)
+        rows = inputs.mapped(lambda kept: np.require(kept, np.float64, ["C", "WRITEABLE"]))
+        for kept in (rows.numbers.reshape(-1), rows.values.reshape(-1)):
+            for some in self.micro_batches(len(kept)):
+                exact.round_features(kept[some])
+        return Features(rows.placed(lambda array: self.place(np.ascontiguousarray(array))))
+
+    @contextmanager
+    def set_to(
+        self, parameters: Floats, seed: int = 0, basis: Floats | None = None
+    ) -> Iterator[None]:
+        self._parameters = self.place(exact.coefficients(parameters))
+        if not _is_same(basis, self._matrix):
+            self.basis = Basis() if basis is None else MatrixBasis(basis, self.place)
+            self._matrix = None if basis is None else basis.copy()
+        yield
+
+    def forward(self, inputs: LinearBatch) -> Forward:
+        return inputs.forward(self._parameters, self.basis)
+
+    def finished(self, total: Ints) -> Ints:
+        return self.basis.applied(total)
+
+    def logits(self, parameters: Floats, inputs: Encoded) -> Floats:
+        """The logits for a finished model's user, from unrounded features and parameters."""
+        assert isinstance(inputs, CompactRows)
+        of_numbers = np.vecdot(inputs.numbers[:, None], parameters[:, inputs.numbers_at])
+        logits: Floats = inputs.add_entries(np.ascontiguousarray(of_numbers.T), parameters)
+        return logits
+
+
+def _is_same(one: Floats | None, other: Floats | None) -> bool:
+    return one is other if one is None or other is None else np.array_equal(one, other)

@@ -1,0 +1,1 @@
+"""Reading tables and encoding them, so that no record affects another."""

@@ -1,0 +1,108 @@
+"""An Excel workbook's rows, a cell at a time.
+
+`openpyxl.load_workbook` fails on one cell's odd font or number, and pads every row to the longest,
+so one record would decide how all are read. This module uses only what in openpyxl does neither.
+"""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelta_format
+from openpyxl.worksheet._reader import ROW_TAG, WorkSheetParser
+from openpyxl.xml.constants import ARC_STYLE, SHARED_STRINGS, SHEET_MAIN_NS
+from openpyxl.xml.functions import fromstring, iterparse
+
+from flower_raco.core.records.archives import TooLarge
+
+SUFFIXES = ".xlsx", ".xlsm"
+MAX_SHEETS = 1_000
+
+Row = dict[int, object]
+"""A row's filled cells, by their column from 0."""
+Rows = Iterator[tuple[int, Row]]
+"""The rows that are not empty, with their numbers from 1."""
+
+_IN_A_SHEET = {"": SHEET_MAIN_NS}
+
+
+class Sheet(NamedTuple):
+    rows: Rows
+    is_hidden: bool
+
+
+@contextmanager
+def sheets(path: Path) -> Iterator[dict[str, Sheet]]:
+    """Each sheet by its name, with the visible ones first."""
+    book = ExcelReader(path, read_only=True, keep_links=False)
+    with closing(book.archive):
+        book.read_manifest()
+        book.read_workbook()
+        if len(book.parser.sheets) > MAX_SHEETS:
+            raise TooLarge(f"it has over {MAX_SHEETS:,} sheets; save the one that you need alone")
+        strings, formats = _shared_strings(book), _number_formats(book)
+
+        def rows(place: str) -> Rows:
+            with book.archive.open(place) as source:
+                yield from _Parser(source, strings, formats, book.wb.epoch).rows()
+
+        found = [
+            (sheet.name, Sheet(rows(link.target), sheet.state != "visible"))
+            for sheet, link in book.parser.find_sheets()
+            if "worksheet" in link.Type and link.target in book.valid_files
+        ]
+        yield dict(sorted(found, key=lambda pair: pair[1].is_hidden))
+
+
+def titles(header: Row) -> list[str]:
+    return [str(header.get(at, "")) for at in range(max(header, default=-1) + 1)]
+
+
+def _shared_strings(book: ExcelReader) -> list[str]:
+    """The text of the workbook's shared strings, without their fonts."""
+    if (part := book.package.find(SHARED_STRINGS)) is None:
+        return []
+    items = fromstring(book.archive.read(part.PartName[1:])).iterfind("si", _IN_A_SHEET)
+    runs = ([*item.findall("t", _IN_A_SHEET), *item.findall("r/t", _IN_A_SHEET)] for item in items)
+    # Excel escapes an underscore that would otherwise start an escape.
+    return ["".join(run.text or "" for run in each).replace("x005F_", "") for each in runs]
+
+
+def _number_formats(book: ExcelReader) -> list[str | None]:
+    """The number format of each cell style, which is all that tells a date from a number."""
+    if ARC_STYLE not in book.valid_files:
+        return []
+    styles = fromstring(book.archive.read(ARC_STYLE))
+    codes = {str(number): code for number, code in BUILTIN_FORMATS.items()}
+    for own in styles.iterfind("numFmts/numFmt", _IN_A_SHEET):
+        codes[own.get("numFmtId")] = own.get("formatCode")
+    return [codes.get(each.get("numFmtId")) for each in styles.iterfind("cellXfs/xf", _IN_A_SHEET)]
+
+
+class _Parser(WorkSheetParser):  # type: ignore[misc]
+    def __init__(
+        self, source: IO[bytes], strings: list[str], formats: list[str | None], epoch: object
+    ) -> None:
+        dates = {at for at, code in enumerate(formats) if is_date_format(code)}
+        spans = {at for at, code in enumerate(formats) if is_timedelta_format(code)}
+        super().__init__(source, strings, True, epoch, date_formats=dates, timedelta_formats=spans)
+
+    def rows(self) -> Rows:
+        for _, element in iterparse(self.source):
+            if element.tag == ROW_TAG:
+                number, cells = self.parse_row(element)
+                element.clear()
+                if row := {at: value for at, value in cells if value not in (None, "")}:
+                    yield number, row
+
+    def parse_cell(self, element: Any) -> tuple[int, object]:
+        """A cell's column and value. One that fails counts as empty, and stops no other."""
+        try:
+            cell = super().parse_cell(element)
+        except Exception:  # Such as a number that another program wrote as NaN.
+            return -1, None
+        value = None if cell["data_type"] == "e" else cell["value"]
+        is_whole = isinstance(value, float) and value.is_integer()
+        return cell["column"] - 1, int(value or 0) if is_whole else value

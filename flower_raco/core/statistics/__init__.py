@@ -1,0 +1,1 @@
+"""The sums over records that a site can release, each with its sensitivity."""

@@ -1,0 +1,1 @@
+"""The protocol's messages, and every use of Flower's internals."""

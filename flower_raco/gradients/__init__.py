@@ -1,1 +1,0 @@
-"""Per-record gradients and their clipped sums. Nothing here knows of Flower or noise."""

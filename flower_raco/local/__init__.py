@@ -1,1 +1,0 @@
-"""Training in one process, with the same strategy and ClientApp as any other run."""

@@ -1,1 +1,0 @@
-"""The models that can be trained. Only a network, or a GPU, makes this import torch."""

@@ -1,1 +1,0 @@
-"""The mathematics of objective perturbation: its solvers, and the published mechanism."""

@@ -1,1 +1,0 @@
-"""Pretrained encoders: finding their files, running them, and keeping what they gave."""

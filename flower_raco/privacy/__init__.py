@@ -1,1 +1,0 @@
-"""The plan, its accounting, and what enforces it: noise, masks and the ledger."""

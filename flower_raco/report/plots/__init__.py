@@ -1,1 +1,0 @@
-"""The plots of a report: one class for each, listed in `registry`."""

@@ -1,0 +1,1 @@
+"""Simulated sites, which one data owner runs on tables of their own."""

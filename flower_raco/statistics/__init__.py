@@ -1,1 +1,0 @@
-"""The sums over records that a site can release: one class for each, listed in `registry`."""

@@ -1,0 +1,1 @@
+"""What the strategies that follow clipped gradients share."""

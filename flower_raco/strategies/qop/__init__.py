@@ -1,0 +1,1 @@
+"""Quadratic objective perturbation (QOP), in its default and its published variant."""

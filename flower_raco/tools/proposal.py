@@ -1,0 +1,131 @@
+"""A plan as a site's operator sees it before approving: all that it asks of the site's data."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from rich.console import Group
+from rich.text import Text
+
+from flower_raco.core.base.errors import listing
+from flower_raco.core.models.choice import ModelChoice
+from flower_raco.core.privacy.plan import Plan
+from flower_raco.core.spec.schema import Schema
+from flower_raco.core.spec.values import told
+from flower_raco.job.job import Job
+from flower_raco.report.guarantee import guarantee_of
+from flower_raco.report.text import plain, table
+
+
+def show_proposal(
+    job: Job, plan: Plan, model: ModelChoice, pins: Mapping[str, bool], own: str
+) -> Group:
+    """Tables of a plan's columns, terms and releases.
+
+    Args:
+        job: The job from which the plan was made.
+        plan: What the site would agree to.
+        model: The model that the site would run.
+        pins: For each peer that the site has pinned, whether that is with a serving key.
+        own: The site's name.
+    """
+    return Group(
+        plain(f"Plan {plan.label}", "bold"),
+        table(("Column", "Used as", "Values"), _columns(plan)),
+        "",
+        table(("Term", "In this plan"), _terms(plan, model, _peers(plan, pins, own))),
+        "",
+        releases(plan),
+        plain(_not_binding(job)),
+        "",
+    )
+
+
+def releases(plan: Plan) -> Group:
+    """A table of every sum that the plan asks for, and a sentence on the held-out table."""
+    rows: list[tuple[object, ...]] = []
+    guarantee = guarantee_of(plan)
+    terms = guarantee.releases
+    for release in terms:
+        noise = f"{release.mechanism.capitalize()}, {release.noise}"
+        rate = f"{100 * release.sample_rate:g}%"
+        sums = "\n".join(part.title for part in release.parts)
+        records = "HELD-OUT" if release.records == "held_out" else "training"
+        if plan.set_aside and release.records == "training":
+            records += f": {release.people}"
+        rows.append((release.name, f"{release.count:,}", records, rate, Text(sums), noise))
+    readers = [release.name for release in terms if release.records == "held_out"]
+    held_out = "The plan does not read the held-out table."
+    if readers:
+        held_out = f"The plan also reads any held-out table, in the release {_listed(readers)}."
+    return Group(
+        table(("Release", "Times", "Table", "Sample", "Sums", "Noise"), rows),
+        "",
+        *([plain(guarantee.sides), Text()] if plan.set_aside else []),
+        plain(held_out, "bold" if readers else ""),
+        "",
+    )
+
+
+def _not_binding(job: Job) -> str:
+    """The sentences on what the job says but the plan does not hold."""
+    said = (
+        "An approval binds the coordinator to the tables above, and to nothing else in the job. "
+        "Within these releases it can use any strategy, constraints or bounds, and this site "
+        "cannot tell."
+    )
+    titles = dict.fromkeys(constraint.title for constraint in job.constraints)
+    return f"{said} The job says that it aims at {listing(titles)}." if titles else said
+
+
+def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
+    schema = plan.data
+    yield schema.label, "label", _labels(schema)
+    if schema.person:
+        yield schema.person, "person", "ties a person's rows, and never leaves the site"
+    for spec in schema.inputs.arrays if schema.inputs else ():
+        yield spec.column, "input", f"arrays of shape {list(spec.shape)}"
+    groups = {name for crossing in plan.crossings for name in crossing}
+    curves, indicators = set(schema.curves), schema.indicators
+    for name, column in schema.columns.items():
+        uses = (
+            ["feature"] * column.feature
+            + ["curve"] * (name in curves)
+            + ["blanks"] * (name in indicators)
+            + ["groups"] * (name in groups)
+        )
+        source = "" if column.source is None else f", from {column.source}"
+        yield name + source, ", ".join(uses) or "unused", column.summary
+
+
+def _labels(schema: Schema) -> str:
+    if schema.classes:
+        return ", ".join(told(schema.classes))
+    return "{:g} to {:g}".format(*schema.span)
+
+
+def _terms(plan: Plan, model: ModelChoice, peers: str) -> Iterator[tuple[str, str]]:
+    size = f", {plan.network.size:,} trained parameters" if plan.network else ""
+    yield "Model", f"{model.factory or model.kind}{size}"
+    yield "Peers", peers
+    guarantee = guarantee_of(plan)
+    yield "Trust", guarantee.trusted
+    if plan.min_sites:
+        yield "Leaving", guarantee.leaving
+    yield "Protects", f"each {guarantee.unit}"
+    yield "Rounds", f"{plan.rounds:,}"
+
+
+def _peers(plan: Plan, pins: Mapping[str, bool], own: str) -> str:
+    """The plan's other sites, and what the site `own` has pinned for each."""
+
+    def pinned(name: str) -> str:
+        if name not in pins:
+            return f"{name} (no key)"
+        return f"{name} (key pinned, {'serves' if pins[name] else 'may be a SuperNode'})"
+
+    if not plan.invited:
+        return f"{plan.sites - 1}, unnamed; known are {', '.join(map(pinned, pins)) or 'none'}"
+    return ", ".join(pinned(name) for name in plan.invited if name != own) or "none"
+
+
+def _listed(values: Iterable[object]) -> str:
+    return ", ".join(map(repr, values))
