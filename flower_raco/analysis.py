@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from flower_raco.core.base.arrays import Arrays, under, within
+from flower_raco.core.base.arrays import Arrays, Floats, under, within
 from flower_raco.core.privacy.noise import Sums
 from flower_raco.core.privacy.plan import Release
 from flower_raco.core.statistics.broadcast import Broadcast
@@ -74,3 +74,43 @@ class Analysis(Stateful, ABC):
 
     def lose(self, sites: Sequence[str]) -> None:
         """Prepare to go on without these sites, in a plan that has `min_sites`."""
+
+
+class EvaluatedModel(ABC):
+    """What an `Evaluation` needs to know about a model.
+
+    The defaults describe a model that was trained on other records than the sites'.
+    """
+
+    @property
+    @abstractmethod
+    def model(self) -> Floats:
+        """The model's parameters."""
+
+    @property
+    def freedom(self) -> float:
+        """The effective number of parameters that were fitted to the sites' records."""
+        return 0.0
+
+    def fit_aside(self, fitted: float) -> float:
+        """Estimate how closely the model was fitted to the people in the evaluation split.
+
+        Args:
+            fitted: The released number of people in the training split.
+
+        Returns:
+            The allowance for overfitting, on the scale of `fit_of`.
+        """
+        return 0.0
+
+    def score_moments(self) -> tuple[Floats, Floats] | None:
+        """Return the mean and the standard deviation of each class's score, or None if unknown.
+
+        A score is the log-odds of the class's softmax, which with two classes is the one logit.
+        The bins of the histogram of scores are placed by these moments.
+        """
+        return None
+
+    def feature_means(self) -> tuple[Floats, float] | None:
+        """Return the features' means and their noise, if the model's own releases measured them."""
+        return None

@@ -41,7 +41,7 @@ def job(stored: Json) -> Json:
     }
 
 
-def charter(text: bytes) -> str:
+def manifest(text: bytes) -> str:
     """Bring the job in a checkpoint's charter up to date.
 
     Args:
@@ -123,11 +123,11 @@ def _checkpoint_6(arrays: Arrays) -> Arrays:
     _, after_job = json.JSONDecoder().raw_decode(text, text.index("{", 1))
     start = text.index("{", after_job)
     _, end = json.JSONDecoder().raw_decode(text, start)
-    charter = json.loads(text)
-    charter["plan"] = text[start:end]
+    manifest = json.loads(text)
+    manifest["plan"] = text[start:end]
     return arrays | {
         "format_version": np.asarray(6),
-        "charter": np.frombuffer(json.dumps(charter).encode(), np.uint8),
+        "charter": np.frombuffer(json.dumps(manifest).encode(), np.uint8),
         "on_supernode": np.zeros(len(arrays["rota.left_in"]), bool),
     }
 
@@ -136,7 +136,7 @@ def _checkpoint_6(arrays: Arrays) -> Arrays:
 class AbandonedTraining:
     """What is left of a stopped training whose checkpoint is too old to be resumed."""
 
-    charter: Json
+    manifest: Json
     """The training's id, job, plan and roster, and any run that it started from."""
     parameters: Floats
     """The model so far. In a frontier or a search, it is that of the trial at hand."""
@@ -152,12 +152,12 @@ def abandoned_training(arrays: Arrays) -> AbandonedTraining:
     Args:
         arrays: The arrays in the checkpoint's file.
     """
-    charter = json.loads(arrays["charter"].tobytes())
-    charter["job"] = job(charter["job"])
-    strategy = charter["job"]["strategy"]
+    manifest = json.loads(arrays["charter"].tobytes())
+    manifest["job"] = job(manifest["job"])
+    strategy = manifest["job"]["strategy"]
     state = within(arrays, "analysis.algorithm") or within(arrays, "algorithm")
-    if charter.get("trials"):
-        label = charter["trials"][
+    if manifest.get("trials"):
+        label = manifest["trials"][
             int(state["index"])
         ]  # A search's is like "temperature=2, clip=1".
         strategy = strategy | dict(re.findall(r"(\w+)=([^,]+)", label))
@@ -166,13 +166,13 @@ def abandoned_training(arrays: Arrays) -> AbandonedTraining:
         state[k] for k in ("optimizer.average", "average", "parameters") if k in state
     )
     is_published_raco = (strategy["name"], strategy["variant"]) == ("raco", "published")
-    if is_published_raco and not charter["plan"].get("network"):
+    if is_published_raco and not manifest["plan"].get("network"):
         # That algorithm keeps a linear model's weights divided by its temperature.
         parameters = parameters * float(strategy.get("temperature", 1))
     names = ["round", "accuracy"]
-    for number in range(1, len(charter["job"]["constraints"]) + 1):
+    for number in range(1, len(manifest["job"]["constraints"]) + 1):
         names += [f"constraint_{number}", f"multiplier_{number}"]
     names += ["clip", *(f"class_accuracy_{at + 1}" for at in range(state["history"].shape[1]))]
     history = dict(zip(names, state["history"].T, strict=False))
     exchanges, seeded = int(arrays["exchanges"]), bool(arrays["seeded"])
-    return AbandonedTraining(charter, parameters, history, exchanges, seeded)
+    return AbandonedTraining(manifest, parameters, history, exchanges, seeded)

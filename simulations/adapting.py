@@ -6,8 +6,8 @@ import pandas as pd
 
 import flower_raco as raco
 from simulations import tables
-from simulations.census import INCOME_STATES
 from simulations.runner import Row, Runner, grid, panels
+from simulations.size_estimates import INCOME_STATES
 
 CASES = {
     "recall": [raco.Recall(bound=0.8)],
@@ -36,9 +36,9 @@ def run(runner: Runner, names: list[str]) -> pd.DataFrame:
 
 def _holds(found: Row) -> float:
     """1 if an evaluation's exact figure is within the bound, and otherwise 0."""
-    (ruling,) = found["constraints"]
-    excess = ruling["estimate"] - ruling["bound"]
-    return float(excess <= 0 if ruling["limit"] == "at most" else excess >= 0)
+    (constraint_result,) = found["constraints"]
+    excess = constraint_result["estimate"] - constraint_result["bound"]
+    return float(excess <= 0 if constraint_result["limit"] == "at most" else excess >= 0)
 
 
 def _trial(quick: bool, case: str, seed: int) -> Row:

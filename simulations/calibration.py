@@ -46,7 +46,7 @@ def run(runner: Runner, names: list[str]) -> pd.DataFrame:
 
 
 def _trial(case: str, rows: int, epsilon: float, floor: bool, seed: int) -> Row:
-    table = _made_up(float(case.partition("-")[2])) if case in _RARE else tables.BY_NAME[case]()
+    table = _synthetic(float(case.partition("-")[2])) if case in _RARE else tables.BY_NAME[case]()
     draw = np.random.default_rng([seed, rows, int(epsilon), floor])
     training = pd.concat(table.sites, ignore_index=True).sample(rows, random_state=draw)
     job = {
@@ -70,7 +70,7 @@ def _trial(case: str, rows: int, epsilon: float, floor: bool, seed: int) -> Row:
 
 
 @cache
-def _made_up(share: float) -> tables.Table:
+def _synthetic(share: float) -> tables.Table:
     """Rows of a logistic model with an AUC of about 0.87, of which this share is positive."""
     rng = np.random.default_rng(0)
     features = pd.DataFrame(rng.normal(size=(_MADE_UP_ROWS, _FEATURES))).add_prefix("x")

@@ -11,11 +11,11 @@ from flwr.app import Context, Message
 import flower_raco as raco
 from flower_raco.analyses.strategy import strategy_for
 from flower_raco.core.site.client_app import site_app
+from flower_raco.core.site.protocol import RELEASE, Envelope, Round
 from flower_raco.core.site.site import Site
-from flower_raco.core.transport.protocol import RELEASE, Envelope, Round
-from flower_raco.simulation.grid import InProcessGrid
 from flower_raco.simulation.sites import Simulator
 from flower_raco.simulation.tables import OwnerTables
+from flower_raco.transport.in_process import InProcessGrid
 from simulations.runner import Row, Runner, grid
 from simulations.tables import ADULT_JOB
 
@@ -72,13 +72,13 @@ def _trial(quick: bool, case: str, seed: int) -> Row:
     rounds = random.choice(np.arange(2, steps + 3), count - staying, replace=False).tolist()
 
     flexible = job.replace(federation={"sites": count, "min_sites": staying})
-    holdings = OwnerTables(flexible, tables)
+    owner_tables = OwnerTables(flexible, tables)
     simulator = Simulator(job.data, None, seed, job.model.build(job.data))
-    stores = enumerate(zip(holdings.names, holdings.stores(simulator), strict=True))
+    stores = enumerate(zip(owner_tables.names, owner_tables.stores(simulator), strict=True))
     sites = [simulator.site(at, name, store, simulator.ledger()) for at, (name, store) in stores]
     deserted = Deserted(sites, dict(enumerate(rounds, staying)))
     trained = strategy_for(flexible).start(deserted, patience=0)
-    assert trained.report["checked_sites"] == holdings.names[:staying]
+    assert trained.report["checked_sites"] == owner_tables.names[:staying]
 
     charges = []
     for site in sites:

@@ -9,7 +9,7 @@ import pandas as pd
 from sklearn.linear_model import LogisticRegression
 
 import flower_raco as raco
-from flower_raco.core.spec.columns import ImageColumn, TextColumn
+from flower_raco.tools.profile import PROPOSED_ENCODERS
 from simulations import images
 from simulations.runner import Row, Runner, grid, panels
 from simulations.sources import at_hand, fetch
@@ -70,7 +70,10 @@ def _task(case: str, quick: bool) -> Task:
             bound=0.85, classes=("card_payment_not_recognised", "pending_transfer"), on="records"
         )
         return Task(
-            data | {"columns": {"text": {"text": TextColumn.proposed}}}, tables[0], tables[1], floor
+            data | {"columns": {"text": {"text": PROPOSED_ENCODERS["text"]}}},
+            tables[0],
+            tables[1],
+            floor,
         )
 
     def table(part: str, rows: int) -> pd.DataFrame:
@@ -80,7 +83,7 @@ def _task(case: str, quick: bool) -> Task:
 
     data = {"label": "class", "classes": list(range(10))}
     shirts = raco.Recall(bound=0.7, classes=(6,), on="records")
-    data |= {"columns": {"photo": {"image": ImageColumn.proposed}}}
+    data |= {"columns": {"photo": {"image": PROPOSED_ENCODERS["image"]}}}
     return Task(data, table("train", _IMAGES), table("t10k", _TEST_IMAGES), shirts)
 
 
@@ -94,11 +97,11 @@ def _trial(
 ) -> Row:
     task = _task(case, quick)
     run = _fit(task, epsilon, floor, split=sites, seed=seed, device=device)
-    rulings = run.evaluate(task.training)["constraints"] if floor else []
+    constraint_results = run.evaluate(task.training)["constraints"] if floor else []
     return {
         "accuracy": run.evaluate(task.test)["accuracy"]["estimate"],
         "exchanges": run.report["exchanges"],
-        "within": any((each["estimate"] or 0) >= each["bound"] for each in rulings),
+        "within": any((each["estimate"] or 0) >= each["bound"] for each in constraint_results),
     }
 
 

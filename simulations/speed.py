@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import flower_raco as raco
+from flower_raco.coordinator.rounds import values_of
 from flower_raco.core.privacy import noise
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.site.summation import Summation
@@ -125,15 +126,15 @@ def _task(module: nn.Module, batch: Batch, labels: Tensor, classes: int) -> tupl
 def _our_step(job: raco.Job, source: Any, device: torch.device) -> Step:
     model = job.model.build(job.data, str(device))
     plan = make_plan(job, 1, model)
-    cohort = Summation(read_checked(source, job.data).records(), model, plan, plan.strata, "1")
+    summation = Summation(read_checked(source, job.data).records(), model, plan, plan.strata, "1")
     algorithm = raco.AdaptiveClipping.from_job(job).algorithm(plan, [], model.initial())
     rounds = iter(range(1, plan.rounds))
 
     def step() -> None:
         release = plan.release_in(number := next(rounds))
         broadcast = algorithm.broadcast(release)
-        steps = cohort.noisy_sums(release, broadcast, plan.site_share, Randomness.for_use(None))
-        vector = noise.values_of(steps, plan, release, plan.site_share)
+        steps = summation.noisy_sums(release, broadcast, plan.site_share, Randomness.for_use(None))
+        vector = values_of(steps, plan, release, plan.site_share)
         algorithm.update(release, noise.split(vector, plan, release), number)
 
     step()  # The first round is a survey.
@@ -187,10 +188,12 @@ def _milliseconds(
 
 
 def _round_milliseconds(job: raco.Job, source: Any, steps: int, device: torch.device) -> float:
-    marks: list[float] = []
+    number_format: list[float] = []
     short = job.replace(strategy=job.strategy.model_copy(update={"steps": steps}))
-    raco.fit(short, source, device=str(device), progress=lambda *_: marks.append(_now(device)))
-    return float(pd.Series(marks[1:-1]).diff().median())
+    raco.fit(
+        short, source, device=str(device), progress=lambda *_: number_format.append(_now(device))
+    )
+    return float(pd.Series(number_format[1:-1]).diff().median())
 
 
 def _now(device: torch.device) -> float:

@@ -17,24 +17,17 @@ from flwr.clientapp import ClientApp
 from scipy.stats import binomtest
 
 from flower_raco import Job
-from flower_raco.coordinator.sites import message_to
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.site.approvals import Approval
 from flower_raco.core.site.deadlines import takes_a_basis
+from flower_raco.core.site.protocol import ENROL, RELEASE, Enrolment, Envelope, Invitation, Round
 from flower_raco.core.site.serving import Service
 from flower_raco.core.site.site_file import Serve, SiteFile
 from flower_raco.core.statistics.broadcast import Broadcast
-from flower_raco.core.transport.protocol import (
-    ENROL,
-    RELEASE,
-    Enrolment,
-    Envelope,
-    Invitation,
-    Round,
-)
-from flower_raco.simulation.grid import InProcessGrid
 from flower_raco.tools.site_review import Review
 from flower_raco.tools.site_setup import create_site, site_file_text
+from flower_raco.transport.in_process import InProcessGrid
+from flower_raco.transport.messages import message_to
 from simulations.deployment import overruns_in
 from simulations.runner import Row, tracked
 

@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from flower_raco.coordinator.sites import message_to
-from flower_raco.core.privacy import noise
-from flower_raco.core.statistics.broadcast import Broadcast
-from flower_raco.core.transport.protocol import (
+from flower_raco.coordinator.rounds import values_of
+from flower_raco.core.site.protocol import (
     ENROL,
     RELEASE,
     Declined,
@@ -14,7 +12,9 @@ from flower_raco.core.transport.protocol import (
     Invitation,
     Round,
 )
+from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.job.planning import make_plan
+from flower_raco.transport.messages import message_to
 
 from helpers import DeployedGrid, quick_job
 
@@ -57,7 +57,7 @@ class Coordinator:
     def values(self, reply):
         """What an unmasked reply to the plan's first release stands for."""
         steps, release = np.frombuffer(reply.body, "<i8"), self.plan.release_in(1)
-        return noise.values_of(steps, self.plan, release, self.plan.site_share)
+        return values_of(steps, self.plan, release, self.plan.site_share)
 
     @staticmethod
     def deviation(plan, part):
@@ -67,5 +67,5 @@ class Coordinator:
 
     def adds_up(self, replies):
         steps = np.sum([np.frombuffer(reply.body, "<i8") for reply in replies], axis=0)
-        total = noise.values_of(steps, self.plan, self.plan.release_in(1), self.plan.site_share)
+        total = values_of(steps, self.plan, self.plan.release_in(1), self.plan.site_share)
         return np.abs(total).max() < 1e4

@@ -18,14 +18,14 @@ from flower_raco.core.privacy import noise
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.records.rows import CompactRows
 from flower_raco.core.site.deadlines import Deadlines
+from flower_raco.core.site.protocol import Envelope
 from flower_raco.core.site.serving import Service
 from flower_raco.core.site.site_file import SiteFile
 from flower_raco.core.site.summation import Summation
 from flower_raco.core.site.worker import Worker, calculator_for
-from flower_raco.core.transport.protocol import Envelope
-from flower_raco.simulation.grid import InProcessGrid
 from flower_raco.tools.site_review import Review
 from flower_raco.tools.site_setup import create_site, peer_line, site_file_text
+from flower_raco.transport.in_process import InProcessGrid
 
 ROOT = Path(__file__).parent.parent
 PARITY = {"kind": "demographic_parity", "by": "sex", "bound": 0.05}
@@ -83,14 +83,14 @@ def dense_rows(matrix):
     )
 
 
-def cohort_of(records, plan, model=None):
+def summation_of(records, plan, model=None):
     return Summation(records, model or Linear(plan.data), plan, plan.strata, "1")
 
 
-def exact_sums(cohort, release, broadcast, seed=0):
+def exact_sums(summation, release, broadcast, seed=0):
     """A release's parts before any noise, as the numbers that they stand for."""
-    units = cohort.sums(release, broadcast, Randomness.for_use(seed))
-    return noise.split(units * exact.UNIT, cohort.plan, release)
+    units = summation.sums(release, broadcast, Randomness.for_use(seed))
+    return noise.split(units * exact.UNIT, summation.plan, release)
 
 
 def make_sites(folder, tables, *, epsilon=3.0, rule="sum", person=None, held_out=None):

@@ -69,7 +69,7 @@ def test_the_examples_of_recoding_are_read():
     assert Schema(**job["data"]).names == ["readmitted", "payer", "age"]
     file = SiteFile(name="a", data="a.csv", budget={"epsilon": 1.0, "delta": 1e-5}, **site)
     own = pd.DataFrame({"Geschlecht": ["W", "x"], "income": [5, -999]})
-    assert file.read(own, ["sex", "income"], for_owner=False).to_numpy().tolist() == [
+    assert file.read(own, ["sex", "income"]).to_numpy().tolist() == [
         ["Female", 5],
         ["x", "NA"],
     ]

@@ -34,7 +34,7 @@ def trained():
 
 
 @pytest.fixture
-def made_up(trained):
+def synthetic(trained):
     """Make a run with a real report and random weights, in which every feature matters."""
 
     def make(model=None, **data):
@@ -44,7 +44,9 @@ def made_up(trained):
         chosen = Job.checked(tables, "the job")
         built = chosen.model.build(chosen.data)
         shift = np.random.default_rng(0).normal(size=built.initial().shape)
-        state = built.state(built.initial() + shift * (1 if chosen.model.is_linear else 0.02))
+        state = built.state(
+            built.initial() + shift * (1 if chosen.model.family.has_coefficients else 0.02)
+        )
         return Run(chosen, state, like.report, like.history)
 
     return make
@@ -126,8 +128,8 @@ def test_a_trained_model_agrees_with_predict(trained, classes):
         ({"kind": "mlp", "hidden": []}, 1e-5),
     ],
 )
-def test_every_kind_of_column_is_encoded_as_predict_does(made_up, model, within, classes):
-    assert_agrees(made_up(model, columns=WIDE, classes=CLASSES[classes]), wide_table(), within)
+def test_every_kind_of_column_is_encoded_as_predict_does(synthetic, model, within, classes):
+    assert_agrees(synthetic(model, columns=WIDE, classes=CLASSES[classes]), wide_table(), within)
 
 
 @pytest.mark.parametrize(
@@ -138,8 +140,8 @@ def test_every_kind_of_column_is_encoded_as_predict_does(made_up, model, within,
         ("resnet16", {"shape": [2, 17, 20], "pixels": True}),
     ],
 )
-def test_a_network_on_arrays_agrees_with_predict(made_up, kind, spec):
-    run = made_up({"kind": kind, "micro_batch": 1}, input=spec, columns={})
+def test_a_network_on_arrays_agrees_with_predict(synthetic, kind, spec):
+    run = synthetic({"kind": kind, "micro_batch": 1}, input=spec, columns={})
     declared = run.job.data.input
     arrays = np.random.default_rng(0).uniform(0, 256 if declared.pixels else 1, (4, *spec["shape"]))
     rows = pd.DataFrame({declared.column: list(arrays.astype(declared.dtype))})
@@ -173,13 +175,13 @@ def test_a_regression_is_clipped_to_its_range():
         (["Zürich", "東京", "None", "_"], ".", ["ZÜRICH", "Zu\u0308rich", "東京", "none", ""]),
     ],
 )
-def test_the_usual_spellings_match_as_in_predict(made_up, categories, decimal, cells):
-    run = made_up(columns={"x": {"categories": categories}}, decimal=decimal)
+def test_the_usual_spellings_match_as_in_predict(synthetic, categories, decimal, cells):
+    run = synthetic(columns={"x": {"categories": categories}}, decimal=decimal)
     assert_agrees(run, pd.DataFrame({"x": cells}))
 
 
-def test_thousands_of_categories_are_never_one_hot(made_up):
-    run = made_up(columns={"x": {"categories": [f"c{at}" for at in range(3000)]}})
+def test_thousands_of_categories_are_never_one_hot(synthetic):
+    run = synthetic(columns={"x": {"categories": [f"c{at}" for at in range(3000)]}})
     assert_agrees(run, pd.DataFrame({"x": ["c0", "C2999", "c3000"]}))
     inferred = onnx.shape_inference.infer_shapes(onnx.load("model.onnx")).graph.value_info
     assert max(d.dim_value for each in inferred for d in each.type.tensor_type.shape.dim) < 100
@@ -188,16 +190,16 @@ def test_thousands_of_categories_are_never_one_hot(made_up):
 @pytest.mark.parametrize(
     ("classes", "dtype"), [([7, 3], np.int64), ([0.5, 1], np.float64), ([1, "two"], object)]
 )
-def test_predictions_are_numbers_where_all_classes_are(made_up, classes, dtype):
-    session = served(made_up(classes=classes, columns={"x": {"min": -1, "max": 1}}))
+def test_predictions_are_numbers_where_all_classes_are(synthetic, classes, dtype):
+    session = served(synthetic(classes=classes, columns={"x": {"min": -1, "max": 1}}))
     [found] = session.run(["prediction"], {"x": np.zeros(1)})
     assert found.dtype == dtype
     assert found[0] in (["1", "two"] if dtype is object else classes)
 
 
-def test_any_text_can_name_a_column(made_up):
+def test_any_text_can_name_a_column(synthetic):
     names = ["risk", "input_risk", "prediction", "0", "n", "größe (m²)", 'a/b:"c"']
-    run = made_up(columns={name: {"min": 0, "max": 1} for name in names})
+    run = synthetic(columns={name: {"min": 0, "max": 1} for name in names})
     rows = pd.DataFrame(np.random.default_rng(0).random((5, len(names))), columns=names)
     with pytest.warns(UserWarning, match="no input can be named"):
         assert_agrees(run, rows)
@@ -226,18 +228,18 @@ def test_a_run_without_a_calibration_is_exported_without_risk(cli):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-def test_probabilities_agree_where_the_scores_round_to_0_and_1(made_up, classes):
-    run = made_up(classes=CLASSES[classes])
+def test_probabilities_agree_where_the_scores_round_to_0_and_1(synthetic, classes):
+    run = synthetic(classes=CLASSES[classes])
     run.parameters = 300 * run.parameters
     found = assert_agrees(run, table(300, classes=classes))
     assert found["scores"].max() == 1 > found["probabilities"].max()
 
 
-def test_an_unknown_kind_of_column_is_refused(made_up):
+def test_an_unknown_kind_of_column_is_refused(synthetic):
     class Squared(NumberColumn):
         pass
 
-    run = made_up()
+    run = synthetic()
     run.job.data.columns["age"] = Squared(min=18, max=80)
     with pytest.raises(UserError, match="the column 'age', whose kind is Squared"):
         export_onnx(run, "model.onnx")
@@ -289,19 +291,19 @@ assert "onnx" in sys.modules and "torch" not in sys.modules
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_manuals_example_runs(made_up):
+def test_the_manuals_example_runs(synthetic):
     columns = {
         "income": {"min": 0, "max": 200_000},
         "housing": {"categories": ["own", "rent"]},
         "opened": {"min": "2000-01-01", "max": "2030-12-31"},
     }
-    run = made_up(columns=columns)
+    run = synthetic(columns=columns)
     export_onnx(run, "model.onnx")
     exec(blocks("docs/export.md", "python")[0], names := {})
     np.testing.assert_allclose(names["risk"], run.risk(names["rows"]), rtol=0, atol=1e-9)
 
 
-def test_recoded_columns_go_in_raw(made_up):
+def test_recoded_columns_go_in_raw(synthetic):
     columns = COLUMNS | {
         "region": {"categories": {"up": ["north", "n"], "elsewhere": "*"}},
         "band": {"from": "age", "bands": {"young": 20, "old": 50}},
@@ -311,6 +313,6 @@ def test_recoded_columns_go_in_raw(made_up):
     rows = table(400).assign(extra=np.resize([-1, 0, np.nan, 2], 400))
     rows["region"] = np.resize(["North", "n", "west", "?", "", "NA", None, "zzz"], 400)
     rows["age"] = rows["age"].where(rows.index % 7 > 0)
-    run = made_up(columns=columns)
+    run = synthetic(columns=columns)
     assert [each.name for each in served(run).get_inputs()] == [*COLUMNS, "extra"]
     assert_agrees(run, rows)

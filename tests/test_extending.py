@@ -29,7 +29,16 @@ from flower_raco.report.plots import PLOTS
 from flower_raco.strategies.registry import STRATEGIES
 
 import helpers
-from helpers import DeployedGrid, Serving, cohort_of, exact_sums, job, make_sites, stop_after, table
+from helpers import (
+    DeployedGrid,
+    Serving,
+    exact_sums,
+    job,
+    make_sites,
+    stop_after,
+    summation_of,
+    table,
+)
 
 GUIDE = (helpers.ROOT / "CONTRIBUTING.md").read_text()
 RECIPES = re.findall(r"```python\n# \S*/(\w+)\.py\n(.*?)```\n\nThe line is `(.*?)`", GUIDE, re.S)
@@ -74,7 +83,7 @@ def test_a_statistic(add):
     plan = make_plan(job(), 1, stages_with=Asking("means", job()).stages)
 
     def sums(rows):
-        batch, zeros = cohort_of(encode(rows, plan.data), plan), np.zeros((1, plan.data.width))
+        batch, zeros = summation_of(encode(rows, plan.data), plan), np.zeros((1, plan.data.width))
         return exact_sums(batch, plan.release_in(1), Broadcast(zeros))["feature_sums"]
 
     rows = table(50)

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from flower_raco import UserError, fit
+from flower_raco.budget import calibrate
 from flower_raco.core.models.network import Network
 from flower_raco.core.privacy import accounting
 from flower_raco.core.privacy.plan import Part, Release
@@ -74,7 +75,7 @@ def test_accounting_takes_bounded_memory_and_calibration_says_why_it_fails():
     assert (0 < epsilon < 5, peak < 500e6) == (True, True)
     stages = make_plan(job(), 1).stages
     with pytest.raises(UserError, match=r"no noise was found .* fewer steps"):
-        accounting.calibrate(lambda _: stages, 0.5, 1e-5)
+        calibrate(lambda _: stages, 0.5, 1e-5)
 
 
 def test_a_module_trains_again_as_it_is_and_keeps_its_integer_buffer():

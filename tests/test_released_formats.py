@@ -120,12 +120,12 @@ ABANDONED = {
 def test_a_run_that_is_too_old_to_resume_opens_with_its_model_and_cost(tmp_path, name):
     key, factor, steps = ABANDONED[name]
     arrays = unpack((FIXTURES / name / "checkpoint.safetensors").read_bytes())
-    charter = json.loads(arrays["charter"].tobytes())
+    manifest = json.loads(arrays["charter"].tobytes())
     run = Run.load(FIXTURES / name)
     np.testing.assert_array_equal(run.parameters, factor * arrays[key])
     assert (len(run.history), run.report["constraints"]) == (steps, [])
-    assert run.report["training"] == charter["training"]
-    assert (run.report["epsilon"] or 0) == pytest.approx(charter["plan"]["epsilon"] or 0, 1e-3)
+    assert run.report["training"] == manifest["training"]
+    assert (run.report["epsilon"] or 0) == pytest.approx(manifest["plan"]["epsilon"] or 0, 1e-3)
     assert run.report["private"] == (bool(run.report["epsilon"]) and not arrays["seeded"])
     assert "no verdicts" in " ".join(repr(run).split())
     run.save(tmp_path / "kept")
@@ -183,22 +183,22 @@ STOPPED = {
 @pytest.mark.parametrize("name", STOPPED)
 def test_a_stopped_run_finishes_its_plan_also_if_it_stops_again(tmp_path, name):
     folder, (train, changes) = copied(tmp_path, "release-0.5"), STOPPED[name]
-    charter, state = read_checkpoint(folder / name / "checkpoint.safetensors")
+    manifest, state = read_checkpoint(folder / name / "checkpoint.safetensors")
     given = Job.load(folder / "job.toml", changes), folder / "rows.csv"
     options = {"out": folder / name, "resume": True}
     with pytest.raises(KeyboardInterrupt):
         train(*given, progress=stop_after(state["rota.passed"] + 2), **options)
     run = train(*given, **options)
-    assert (run.report["training"], run.report["epsilon"]) == (charter.training, 20)
+    assert (run.report["training"], run.report["epsilon"]) == (manifest.training, 20)
     assert meanings(run.job) == {("records", "exclude")}
     assert run.evaluate(given[1])["accuracy"]["estimate"] > 0.7
 
 
 def test_a_stopped_qop_finishes_its_one_release_and_claims_no_figures(tmp_path):
     folder = copied(tmp_path, "release-0.5")
-    charter, _ = read_checkpoint(folder / "qop" / "checkpoint.safetensors")
+    manifest, _ = read_checkpoint(folder / "qop" / "checkpoint.safetensors")
     run = fit(folder / "qop.toml", folder / "rows.csv", out=folder / "qop", resume=True, seed=1)
-    assert (run.report["training"], run.report["epsilon"]) == (charter.training, 20)
+    assert (run.report["training"], run.report["epsilon"]) == (manifest.training, 20)
     assert [release["name"] for release in run.report["releases"]] == ["moments"]
     as_released = [0.1148445, -0.7705464, -0.0407074, 0.6397233, 0.7149492]
     np.testing.assert_allclose(run.parameters[0], as_released, atol=1e-4)
@@ -283,10 +283,10 @@ def test_a_network_given_later_does_not_inherit_the_linear_models_rate_for_adam(
 
 def test_five_sites_of_which_two_had_replied_finish_with_the_masks_they_began_with(tmp_path):
     folder = copied(tmp_path, "checkpoint-5")
-    charter, _ = read_checkpoint(folder / "stopped" / "checkpoint.safetensors")
+    manifest, _ = read_checkpoint(folder / "stopped" / "checkpoint.safetensors")
     rows = folder / "rows.csv"
     run = fit(folder / "job.toml", rows, split=5, out=folder / "stopped", resume=True)
-    assert (run.report["training"], run.report["epsilon"]) == (charter.training, 20)
+    assert (run.report["training"], run.report["epsilon"]) == (manifest.training, 20)
     assert run.evaluate(rows)["accuracy"]["estimate"] > 0.7
 
 
@@ -298,9 +298,9 @@ def test_a_check_that_was_requested_without_edges_finishes_in_the_standard_bins(
     folder = copied(tmp_path, "checkpoint-5")
     rows, out = folder / "rows.csv", folder / "stopped-at-check"
     asked = Job.load(folder / "job.toml", ["federation.min_sites=2"])
-    charter, _ = read_checkpoint(out / "checkpoint.safetensors")
+    manifest, _ = read_checkpoint(out / "checkpoint.safetensors")
     run = fit(asked, rows, split=3, out=out, resume=True)
-    assert (run.report["training"], run.report["epsilon"]) == (charter.training, 20)
+    assert (run.report["training"], run.report["epsilon"]) == (manifest.training, 20)
     calibration = run.report["calibration"]
     assert calibration["edges"] == STANDARD_EDGES.tolist()
     scores = logit(run.predict(rows, scores=True)["score_yes"])
@@ -313,9 +313,9 @@ def test_a_check_that_was_requested_without_edges_finishes_in_the_standard_bins(
 def test_a_stopped_query_finishes(tmp_path, query, column):
     folder = copied(tmp_path, "checkpoint-5")
     out = folder / f"stopped-{query.__name__}"
-    charter, _ = read_checkpoint(out / "checkpoint.safetensors")
+    manifest, _ = read_checkpoint(out / "checkpoint.safetensors")
     answer = query(folder / "job.toml", folder / "rows.csv", out=out, resume=True)
-    assert answer.report["training"] == charter.training
+    assert answer.report["training"] == manifest.training
     assert answer.table[column].nunique() > 1
 
 

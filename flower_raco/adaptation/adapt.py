@@ -76,7 +76,7 @@ def adapt(
     """
     start = WarmStart.of(run)
     shared = start.run
-    if not shared.job.model.is_linear:
+    if not shared.job.model.family.has_coefficients:
         raise UserError("only a linear or an additive model can be adapted, and this is a network")
     if start.origin.priced and not shared._typed.calibration:
         raise UserError("the run has no calibration, so adapting it would undo its constraints")
@@ -125,7 +125,7 @@ def _for_one_site(shared: Run, site: str, is_named: bool) -> tuple[Job, list[str
         if isinstance(constraint, Custom) and SITE in constraint.columns and not is_named:
             return False
         try:
-            shared.job.replace(constraints=[constraint], federation={}).rows((site,))
+            shared.job.replace(constraints=[constraint], federation={}).inequalities((site,))
         except UserError:  # It names another site, or has only sites to compare.
             return False
         return True
@@ -268,8 +268,10 @@ def _assessment(
 ) -> Assessment:
     """The model's figures on the site's records, with exact verdicts about those."""
     found = measure(job, (site,), calibration, lambda _: logits, [records])
-    rulings = [bound.ruling(loss.predictions(logits), job.data) for bound in bounds]
-    own = {"constraints": rulings, "warnings": [*found.warnings, *notes]}
+    constraint_results = [
+        bound.constraint_result(loss.predictions(logits), job.data) for bound in bounds
+    ]
+    own = {"constraints": constraint_results, "warnings": [*found.warnings, *notes]}
     return Assessment(**found.given | own, calibration=calibration)
 
 

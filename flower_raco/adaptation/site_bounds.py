@@ -12,7 +12,7 @@ from scipy import sparse
 from flower_raco.assessment.remarks import scope_of
 from flower_raco.assessment.results import ConstraintResult, GroupRate, Json
 from flower_raco.constraints import resolution
-from flower_raco.constraints.algebra import Inequalities, Inequality
+from flower_raco.constraints.algebra import Inequalities, Inequality, crossings_for
 from flower_raco.constraints.estimate import Estimate, Verdict
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.constraints.named import Compared
@@ -21,7 +21,7 @@ from flower_raco.core.base.arrays import Floats, Ints, Mask
 from flower_raco.core.base.errors import listing
 from flower_raco.core.records.records import Records
 from flower_raco.core.spec.schema import Schema
-from flower_raco.core.spec.strata import SITE, Strata, crossings_for
+from flower_raco.core.spec.strata import SITE, Strata
 from flower_raco.job.job import Job
 
 DEVIATIONS = 2.0
@@ -118,7 +118,7 @@ class OwnBound:
         margins: Floats = np.minimum(DEVIATIONS * errors, resolution.room(rows))
         return margins
 
-    def ruling(self, predicted: Ints, schema: Schema) -> ConstraintResult:
+    def constraint_result(self, predicted: Ints, schema: Schema) -> ConstraintResult:
         """The exact verdict on a model's predictions, which is about these very records.
 
         The model was fitted to them, so an interval for sampling alone would promise too much.
@@ -194,11 +194,15 @@ def own_bounds(job: Job, site: str, records: Records, chances: Floats) -> list[O
         chances: Each record's chance of each class, as (classes, records).
     """
     strata = Strata(job.data, job.crossings, (site,))
-    return [OwnBound.of(rows, strata, records, chances) for rows in job.rows((site,))]
+    return [OwnBound.of(rows, strata, records, chances) for rows in job.inequalities((site,))]
 
 
 def held_rates(
-    job: Job, rulings: Sequence[ConstraintResult], records: Records, chances: Floats, shared: Ints
+    job: Job,
+    constraint_results: Sequence[ConstraintResult],
+    records: Records,
+    chances: Floats,
+    shared: Ints,
 ) -> Iterator[OwnBound]:
     """Bounds that keep a site's rates near the shared model's, where the job compares sites.
 
@@ -212,7 +216,9 @@ def held_rates(
         chances: Each record's chance of each class, as (classes, records).
         shared: The class that the shared model predicts for each record.
     """
-    estimates = {at: ruling.estimate for at, ruling in enumerate(rulings)}
+    estimates = {
+        at: constraint_result.estimate for at, constraint_result in enumerate(constraint_results)
+    }
     for at, constraint in enumerate(job.constraints):
         if not (isinstance(constraint, Compared) and SITE in constraint.by):
             continue

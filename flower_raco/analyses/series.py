@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from flower_raco.analyses.evaluation_results import EvaluationResult
 from flower_raco.analyses.strategy import PrivateStrategy, RunResult
 from flower_raco.analyses.trials import Series, best_of, series_findings, trial_plan
 from flower_raco.analysis import saved
@@ -21,7 +22,6 @@ from flower_raco.core.privacy.noise import Sums
 from flower_raco.core.privacy.plan import Plan, Release, Role
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.job.job import Job
-from flower_raco.report.build import EvaluationResult
 from flower_raco.strategies.base import Algorithm, released_total
 
 
@@ -48,17 +48,16 @@ class SeriesStrategy(PrivateStrategy):
         """The search's winner; or the frontier's point nearest the job's bound, with the others."""
         turns = self._turns
         found = series_findings(self.series, turns.assessments(), turns.chosen)
-        releases = [r for r, _ in turns.plan.releases if r.role is Role.CHECK and r.trial]
+        releases = [r for r, _ in turns.plan.releases if r.role is Role.EVALUATION and r.trial]
 
         def run(index: int) -> RunResult:
             rows = turns.history[turns.history[:, 0] == index, 1:]
             history = pd.DataFrame(rows, columns=turns.current.columns)
             own = EvaluationResult(
-                turns.check_of(index), scores=self._training.scores(releases[index])
+                turns.check_of(index), scores=self._training.evaluation.scores(releases[index])
             )
-            checks = self._training.checks() or {"training": own}
             job = self.series.trials[index].job
-            return self._run_of(job, turns.models[index], history, checks, **found)
+            return self._run_of(job, turns.models[index], history, own, **found)
 
         chosen = run(turns.chosen)
         if self.series.constraint is not None:
@@ -123,7 +122,7 @@ class InTurn(Algorithm):
         return self.current.broadcast(release) if is_step else Broadcast(self.current.model)
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
-        if release.role is Role.SURVEY:
+        if release.role is Role.PRELIMINARY:
             self.survey = np.concatenate([part.ravel() for part in sums.values()])
             self._begin()
         elif release.role is Role.STEP:
@@ -144,22 +143,24 @@ class InTurn(Algorithm):
     def assessments(self) -> list[Assessment]:
         strata = self.plan.strata
         return [
-            assess_rows(trial.job.rows(strata.sites), self.check_of(at), strata, self.plan.sites)
+            assess_rows(
+                trial.job.inequalities(strata.sites), self.check_of(at), strata, self.plan.sites
+            )
             for at, trial in enumerate(self._series.trials)
         ]
 
     @property
     def _surveyed(self) -> Sums:
-        return noise.split(self.survey, self.plan, self.plan.release(Role.SURVEY))
+        return noise.split(self.survey, self.plan, self.plan.release(Role.PRELIMINARY))
 
     def _trial(self) -> Algorithm:
         job = self._series.trials[self.index].job
-        rows = job.rows(self.plan.strata.sites)
+        rows = job.inequalities(self.plan.strata.sites)
         plan = self._plans[self.index]
         return job.strategy.algorithm(job.strategy, plan, rows, self.initial, self.layout)
 
     def _begin(self) -> None:
-        self.current.update(self.plan.release(Role.SURVEY), self._surveyed, 1)
+        self.current.update(self.plan.release(Role.PRELIMINARY), self._surveyed, 1)
 
     def _end(self, histogram: Floats) -> None:
         ended = self.current

@@ -12,6 +12,11 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
+from flower_raco.analyses.evaluation_results import (
+    EvaluationResult,
+    TrainingInfluence,
+    assess_results,
+)
 from flower_raco.analyses.training import Training
 from flower_raco.analysis import Analysis
 from flower_raco.assessment.results import Json
@@ -28,18 +33,12 @@ from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import LARGEST
 from flower_raco.job.job import Job, JobSource, Privacy, as_job
 from flower_raco.options import Progress
-from flower_raco.report.build import EvaluationResult, build_report, findings_of
+from flower_raco.report.build import build_report
+from flower_raco.run.anchor import anchor_fields, anchor_of
 from flower_raco.run.folder import RunFolder
 from flower_raco.run.run import Run
-from flower_raco.run.warm_start import (
-    RunSource,
-    WarmStart,
-    anchor_fields,
-    anchor_of,
-    with_indicators,
-)
+from flower_raco.run.warm_start import RunSource, WarmStart, with_indicators
 from flower_raco.strategies.base import Algorithm
-from flower_raco.strategies.qop.lifted import LiftedQOP
 from flower_raco.strategies.qop.settings import PerturbationSettings
 
 Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
@@ -179,15 +178,15 @@ class PrivateStrategy(Coordinator[RunResult]):
             is_anchored = isinstance(self.job.strategy, PerturbationSettings)
             return anchor_of(self.job) if is_anchored else self._model.initial()
         state = {name: array.numpy() for name, array in arrays.items()}
-        if self.job.model.kind != "custom":
+        if not self.job.model.family.is_user_code:
             state = with_indicators(state, self.job.data)
         return self._model.adopt(state, "initial_arrays")
 
-    def _analysis(self, rota: RoundSchedule) -> Analysis:
-        constraints = self.job.rows(rota.sites, label_apart=rota.plan.label_apart)
-        algorithm = self.algorithm(rota.plan, constraints, self._initial)
-        algorithm.inheritance = self._start.inheritance(self.job) if self._start else None
-        self._training = Training(rota, algorithm)
+    def _analysis(self, schedule: RoundSchedule) -> Analysis:
+        constraints = self.job.inequalities(schedule.sites, label_apart=schedule.plan.label_apart)
+        algorithm = self.algorithm(schedule.plan, constraints, self._initial)
+        algorithm.warm_start = self._start.warm_start(self.job) if self._start else None
+        self._training = Training(schedule, algorithm)
         return self._training
 
     def _arrays(self) -> ArrayRecord:
@@ -200,9 +199,9 @@ class PrivateStrategy(Coordinator[RunResult]):
         if self._origin:
             more["start"] = self._origin.model_copy(update={"share": algorithm.share})
         # By the time of resuming, the anchor's folder may hold another run, with another cost.
-        if isinstance(algorithm, LiftedQOP) and np.array_equal(algorithm.anchor, self._initial):
+        if algorithm.starts_from_anchor(self._initial):
             more |= self._anchor
-        run = self._run_of(self.job, algorithm.model, history, self._training.checks(), **more)
+        run = self._run_of(self.job, algorithm.model, history, **more)
         run._earlier = self._model.state(self._initial) if self.job.needs_start else None
         return run
 
@@ -211,20 +210,42 @@ class PrivateStrategy(Coordinator[RunResult]):
         job: Job,
         model: Floats,
         history: pd.DataFrame,
-        checks: dict[str, EvaluationResult],
+        own: EvaluationResult | None = None,
         **more: Any,
     ) -> RunResult:
-        """A finished model with its report. `more` are further fields of the report."""
-        conduct, history = self._rounds.conduct, history.astype({"round": int})
-        if checks:
-            findings = findings_of(job, conduct, checks, history, more)
+        """Put a finished model and its report together.
+
+        `own` is a trial's own evaluation, which is used if the plan has no final one. `more` are
+        further fields of the report.
+        """
+        run_summary, history = self._rounds.run_summary, history.astype({"round": int})
+        evaluation, influence = self._training.evaluation, _influence(job, history, more)
+        if evaluation.results():
+            findings = evaluation.assessment(job, influence)
+        elif own:
+            findings = assess_results(
+                job, run_summary.plan, run_summary.sites, {"training": own}, influence
+            )
         else:
             findings = self._training.algorithm.findings().given
-        state, blanks = self._model.state(model), self._training.blanks()
+        state, blanks = self._model.state(model), evaluation.blanks()
         if blanks:
             more["blanks"] = blanks
-        report = build_report(job, state, conduct, findings | more)
+        report = build_report(job, state, run_summary, findings | more)
         return RunResult(job, state, report.as_json(), history)
+
+
+def _influence(job: Job, history: pd.DataFrame, fields: Json) -> TrainingInfluence:
+    """Read from a run's history and its report's `fields` how the constraints acted on the model."""
+    multipliers = history.filter(like="multiplier_")
+    # Each point of a frontier starts from the last one's model.
+    is_inherited = "frontier" in fields or ("start" in fields and fields["start"].priced)
+    numbers = range(len(job.constraints))
+    return TrainingInfluence(
+        was_penalised=is_inherited or bool((multipliers > 0).any(axis=None)),
+        active=[at for at in numbers if multipliers[f"multiplier_{at + 1}"].iloc[-1] > 0],
+        multipliers=fields.get("multipliers", ()),
+    )
 
 
 def _record(state: Arrays) -> ArrayRecord:

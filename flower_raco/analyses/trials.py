@@ -82,14 +82,16 @@ class Series:
         def stages_of(trial: Trial, role: Role, share: float) -> list[Stage]:
             return [each for each in trial.settings.stages(share, constrained) if each.role is role]
 
-        surveys = [each for trial in self.trials for each in stages_of(trial, Role.SURVEY, budget)]
-        least = Stage(releases=(release(Role.SURVEY, {"sizes": _SURVEY_SHARE}, budget),))
+        surveys = [
+            each for trial in self.trials for each in stages_of(trial, Role.PRELIMINARY, budget)
+        ]
+        least = Stage(releases=(release(Role.PRELIMINARY, {"sizes": _SURVEY_SHARE}, budget),))
         stages = [max(surveys or [least], key=lambda survey: len(survey.releases[0].parts))]
         for number, trial in enumerate(self.trials, 1):
             own = budget * trial.weight / total
-            check = Stage(releases=(release(Role.CHECK, {"histogram": _CHECK_SHARE}, own),))
+            check = Stage(releases=(release(Role.EVALUATION, {"histogram": _CHECK_SHARE}, own),))
             stages += [_of_trial(s, number) for s in (*stages_of(trial, Role.STEP, own), check)]
-        final = release(Role.CHECK, {"histogram": _FINAL_SHARE}, budget)
+        final = release(Role.EVALUATION, {"histogram": _FINAL_SHARE}, budget)
         return [*stages, Stage(releases=(final,))] if self.score else stages
 
 
@@ -98,7 +100,7 @@ def trial_plan(plan: Plan, number: int) -> Plan:
 
     It keeps any check on those set aside, since the trial that wins will be judged by that.
     """
-    survey = [stage for stage in plan.stages if stage.role is Role.SURVEY]
+    survey = [stage for stage in plan.stages if stage.role is Role.PRELIMINARY]
     own = [_of_trial(stage, 0) for stage in plan.stages if stage.releases[0].trial == number]
     aside = [stage for stage in plan.stages if stage.releases[0].set_aside]
     return plan.model_copy(update={"stages": (*survey, *own, *aside)})
@@ -135,7 +137,7 @@ def frontier_trials(job: Job, bounds: Sequence[float], constraint: int) -> Serie
     if job.strategy.name != "raco" or not 1 <= constraint <= len(job.constraints):
         raise UserError(f"a frontier needs the strategy raco, and a constraint number {constraint}")
     at = constraint - 1
-    rows = job.rows(job.federation.names or ("1", "2"))[at]
+    rows = job.inequalities(job.federation.names or ("1", "2"))[at]
     perfect, free = rows.reach[:: rows.sign]
     usual = [round(perfect + slack * (rows.bound - perfect), 6) for slack in _USUAL_SLACKS]
     binding = [bound for bound in usual if rows.sign * bound < rows.sign * free]
@@ -168,11 +170,15 @@ def best_of(series: Series, assessments: Sequence[Assessment]) -> int:
     """
 
     def rank(index: int) -> tuple[float, ...]:
-        rulings = assessments[index].constraints
+        constraint_results = assessments[index].constraints
         if (at := series.constraint) is not None:
-            return (abs(rulings[at].bound - series.job.constraints[at].bound),)
-        missed = sum(each.verdict == "missed" for each in rulings)
-        return missed, sum(map(_is_past, rulings)), -(_score(series, assessments[index]) or 0)
+            return (abs(constraint_results[at].bound - series.job.constraints[at].bound),)
+        missed = sum(each.verdict == "missed" for each in constraint_results)
+        return (
+            missed,
+            sum(map(_is_past, constraint_results)),
+            -(_score(series, assessments[index]) or 0),
+        )
 
     return min(range(len(assessments)), key=rank)
 
@@ -202,6 +208,9 @@ def _score(series: Series, found: Assessment) -> float | None:
     return min(recalls) if series.score == "worst-class" else fmean(recalls)
 
 
-def _is_past(ruling: ConstraintResult) -> bool:
-    sign = 1 if ruling.limit == "at most" else -1
-    return ruling.estimate is not None and sign * (ruling.estimate - ruling.bound) > 0
+def _is_past(constraint_result: ConstraintResult) -> bool:
+    sign = 1 if constraint_result.limit == "at most" else -1
+    return (
+        constraint_result.estimate is not None
+        and sign * (constraint_result.estimate - constraint_result.bound) > 0
+    )

@@ -15,20 +15,20 @@ from flower_raco.api.published_qop import fit_conditional
 from flower_raco.coordinator.coordinator import Coordinator, Found
 from flower_raco.coordinator.waiting import SiteError, Waiting
 from flower_raco.core.base.errors import UserError
-from flower_raco.core.privacy.ledger import Ledger
-from flower_raco.core.records.embedding import Embedder
-from flower_raco.core.records.reading import Source, sources_in
+from flower_raco.core.records.reading import Source
 from flower_raco.core.site.client_app import site_app
 from flower_raco.core.site.site import Site
+from flower_raco.inspection.embedding import OwnerEmbedder
+from flower_raco.inspection.reading import sources_in
 from flower_raco.job.job import Job, JobSource, as_job
 from flower_raco.options import KEYWORDS, Options, spelt_out, with_defaults
 from flower_raco.run.folder import RunFolder
 from flower_raco.run.run import Run
 from flower_raco.shortage import advising
-from flower_raco.simulation.grid import InProcessGrid
-from flower_raco.simulation.sites import Simulator
+from flower_raco.simulation.sites import SharedLedger, Simulator
 from flower_raco.simulation.tables import OwnerTables
 from flower_raco.strategies.qop.settings import ConditionalSettings
+from flower_raco.transport.in_process import InProcessGrid
 
 
 @spelt_out(KEYWORDS)
@@ -69,10 +69,12 @@ def in_process(
     out, resume = options["out"], options["resume"]
     ledger, seed = options["ledger"], options["seed"]
     tables = sources_in(data), sources_in(options["held_out"])
-    embedder = Embedder(options["images"], options["device"])
-    holdings = OwnerTables(as_job(source, options["model"]), *tables, options["split"], embedder)
-    coordinator = coordinator_of(holdings.complete_job)
-    job, names = coordinator.job, holdings.names
+    embedder = OwnerEmbedder(options["images"], options["device"])
+    owner_tables = OwnerTables(
+        as_job(source, options["model"]), *tables, options["split"], embedder
+    )
+    coordinator = coordinator_of(owner_tables.complete_job)
+    job, names = coordinator.job, owner_tables.names
     start = None if options["start"] is None else coordinator.start_from(options["start"])
     if ledger and (seed is not None or math.isinf(job.privacy.epsilon)):
         raise UserError("a run with a seed or without noise is not private, so no ledger takes it")
@@ -81,22 +83,25 @@ def in_process(
         if folder:  # A stopped run's records are encoded as its stored job says.
             coordinator.continue_run(folder)
             job = coordinator.job
-        holdings, built = replace(holdings, job=job), job.model.build(job.data, options["device"])
+        owner_tables, built = (
+            replace(owner_tables, job=job),
+            job.model.build(job.data, options["device"]),
+        )
         if start and job.needs_start:
-            holdings = replace(
-                holdings, earlier=partial(built.predictions, start.parameters(built, job.data))
+            owner_tables = replace(
+                owner_tables, earlier=partial(built.predictions, start.parameters(built, job.data))
             )
         simulator = Simulator(job.data, folder.scratch if folder else None, seed, built)
         if not resume:  # A resumed run keeps the masks that its stored replies bear.
             simulator = simulator.masking_in_a_ring()
-        if isinstance(job.strategy, ConditionalSettings) and holdings.count == 1 and not ledger:
-            run = fit_conditional(job, holdings.stores(simulator)[0].training, names[0], seed)
+        if isinstance(job.strategy, ConditionalSettings) and owner_tables.count == 1 and not ledger:
+            run = fit_conditional(job, owner_tables.stores(simulator)[0].training, names[0], seed)
             if folder:
                 run.save(folder)
             return cast(Found, run)
-        account = Ledger(Path(ledger)) if ledger else simulator.ledger()
+        account = SharedLedger(Path(ledger)) if ledger else simulator.ledger()
         stack.enter_context(closing(account))
-        stores = enumerate(holdings.stores(simulator))
+        stores = enumerate(owner_tables.stores(simulator))
         sites = [simulator.site(at, names[at], store, account) for at, store in stores]
         faults: list[Exception] = []
 

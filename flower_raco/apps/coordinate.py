@@ -7,13 +7,13 @@ from pathlib import Path
 
 import httpx
 
-from flower_raco.apps.template import app_files, factory_source
+from flower_raco.apps.template import app_files, factory_source, sites_only
 from flower_raco.coordinator.coordinator import Coordinator, Found
 from flower_raco.coordinator.waiting import Waiting
 from flower_raco.core.base.errors import UserError
-from flower_raco.core.transport.link import grid_at
 from flower_raco.options import Progress
 from flower_raco.run.folder import RunFolder
+from flower_raco.transport.link import grid_at
 
 log = logging.getLogger("flower_raco")
 
@@ -34,7 +34,7 @@ def coordinate(
     cost.
     """
     job, roots = coordinator.job, _roots(certificate)
-    app = app_files("app", job.to_toml(), simulation=False, network=not job.model.is_linear)
+    app = app_files("app", job.to_toml(), simulation=False, network=job.model.family.uses_torch)
     app |= factory_source(job.model.factory)
     lost_at, has_joined = None, False
 
@@ -45,7 +45,7 @@ def coordinate(
 
     while True:
         try:
-            with grid_at(address, roots, app) as grid:
+            with grid_at(address, roots, lambda: sites_only(app)) as grid:
                 has_joined = True
                 return coordinator.run(grid, waiting, folder, progress=on_progress)
         except httpx.HTTPError as error:

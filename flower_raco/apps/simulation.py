@@ -20,12 +20,12 @@ from flower_raco.coordinator.waiting import Waiting
 from flower_raco.core.base.errors import DataWarning, UserError
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy.refusal import Code, Refusal
-from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.records.reading import Source
 from flower_raco.core.site.client_app import site_app
 from flower_raco.core.site.site import Site
 from flower_raco.core.site.snapshots import LoadTable
 from flower_raco.data.adult import load_adult
+from flower_raco.inspection.embedding import OwnerEmbedder
 from flower_raco.job.job import Job, JobSource, as_job
 from flower_raco.run.folder import RunFolder
 from flower_raco.simulation.sites import Simulator
@@ -55,15 +55,19 @@ def simulation_apps(
     def main(grid: Grid, context: Context) -> None:
         with run_folder(context) as folder:
             nodes = count_nodes(grid, Waiting(60))
-            holdings, simulator = _arrange(job, load_table, context, nodes, "cpu", load_partition)
+            owner_tables, simulator = _arrange(
+                job, load_table, context, nodes, "cpu", load_partition
+            )
             with warnings.catch_warnings(record=True) as caught:
-                holdings.stores(simulator)  # A mistake in the files shows here, in full.
+                owner_tables.stores(simulator)  # A mistake in the files shows here, in full.
             for warning in caught:
                 log.warning("%s", warning.message)
             simulator.ledger().close()
-            own = _job(job, context) if context.run_config.get("query") else holdings.complete_job
+            own = (
+                _job(job, context) if context.run_config.get("query") else owner_tables.complete_job
+            )
             coordinator = coordinator_for(own, context)
-            carry_out(coordinator, grid, context, folder, holdings.names, simulator.seed)
+            carry_out(coordinator, grid, context, folder, owner_tables.names, simulator.seed)
 
     def open_site(context: Context) -> nullcontext[Site]:
         if "site" in context.node_config or "partition-id" not in context.node_config:
@@ -72,10 +76,14 @@ def simulation_apps(
             index = int(context.node_config["partition-id"])
             nodes = int(context.node_config["num-partitions"])
             device = str(context.run_config.get("device", "auto"))
-            holdings, simulator = _arrange(job, load_table, context, nodes, device, load_partition)
+            owner_tables, simulator = _arrange(
+                job, load_table, context, nodes, device, load_partition
+            )
             with warnings.catch_warnings(action="ignore", category=DataWarning):
-                store = holdings.store(index, simulator)
-            _sites[key] = simulator.site(index, holdings.names[index], store, simulator.ledger())
+                store = owner_tables.store(index, simulator)
+            _sites[key] = simulator.site(
+                index, owner_tables.names[index], store, simulator.ledger()
+            )
         return nullcontext(_sites[key])
 
     return server, site_app(open_site, lambda _, error: traceback.print_exception(error))
@@ -88,8 +96,8 @@ def _job(job: JobSource, context: Context) -> Job:
 def _resumed(job: Job, folder: RunFolder, has_held_out: bool) -> Job:
     """The job as the stopped run in the folder began it."""
     federation = job.federation.model_copy(update={"held_out": has_held_out})
-    charter, _ = read_checkpoint(folder.checkpoint)
-    return charter.job_to_resume(folder.path, job.replace(federation=federation))
+    manifest, _ = read_checkpoint(folder.checkpoint)
+    return manifest.job_to_resume(folder.path, job.replace(federation=federation))
 
 
 def _arrange(
@@ -137,7 +145,7 @@ def _arrange(
     model, scratch = _models[key], folder.scratch
     images = Path(str(config["images"])).expanduser() if config.get("images") else None
     # The ServerApp notes the digests of the sites' records, so all embed on one kind of device.
-    embedder = Embedder(images, str(config.get("device", "auto")).replace("auto", "cpu"))
+    embedder = OwnerEmbedder(images, str(config.get("device", "auto")).replace("auto", "cpu"))
     return (
         OwnerTables(loaded, training, paths("held-out"), split, embedder),
         Simulator(loaded.data, scratch, None if seed == "" else int(seed), model),

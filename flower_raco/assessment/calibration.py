@@ -67,7 +67,7 @@ def own_labels(labels: Ints, scored: int) -> Mask:
     return is_own
 
 
-def chances_of(calibration: Calibration, scores: Floats) -> Floats:
+def calibrated_probabilities(calibration: Calibration, scores: Floats) -> Floats:
     """The calibrated chance of every class, as (classes, rows). A row's chances add up to 1."""
     knots = calibration.scores
     beyond = calibration.slope_beyond * (scores - scores.clip(knots[0], knots[-1]))
@@ -86,7 +86,7 @@ def chances_of(calibration: Calibration, scores: Floats) -> Floats:
 
 def risks_of(calibration: Calibration, scores: Floats) -> Floats:
     """The chances of just the classes that have a score."""
-    return chances_of(calibration, scores)[-len(scores) :]
+    return calibrated_probabilities(calibration, scores)[-len(scores) :]
 
 
 def calibration_error(risks: Floats, is_own: Mask) -> float:

@@ -174,7 +174,7 @@ class Assessment(Reported):
 
     @property
     def met(self) -> int:
-        return sum(ruling.verdict == "met" for ruling in self.constraints)
+        return sum(constraint_result.verdict == "met" for constraint_result in self.constraints)
 
     @property
     def measures(self) -> dict[str, Estimated]:

@@ -19,6 +19,8 @@ from flower_raco.audit import bounds, threshold
 from flower_raco.audit.canary import canaries, clipping_rows, only_the_last, worst_broadcast
 from flower_raco.audit.observer import Observer
 from flower_raco.audit.split import SplitAudit
+from flower_raco.budget import Stages
+from flower_raco.coordinator.rounds import values_of
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.model import Model
@@ -84,7 +86,7 @@ def audit(
     device: str = "auto",
     rounds: int = ROUNDS,
     progress: Callable[[int, int], None] = lambda *_: None,
-    stages: accounting.Stages | None = None,
+    stages: Stages | None = None,
 ) -> Audit:
     """Audit a job's training, or the plan of a query's job and `stages`."""
     model = job.model.build(job.data, device)
@@ -232,7 +234,7 @@ class _Probe:
         """How far one person moves each coordinate: alone, in a crowd, or at a threshold."""
         plan, people = self._plan, self._people
         (crowd,) = self._shifts(self._whole, people, 1)
-        ticks = noise.values_of(np.ones(self._length, np.int64), plan, self._release, self._share)
+        ticks = values_of(np.ones(self._length, np.int64), plan, self._release, self._share)
         of_crowd = (np.abs(crowd) - ticks) / people  # Rounding may add a tick.
         shift = np.maximum(np.abs(own), of_crowd)
         found = threshold.largest_shifts(plan, self._observer.model, self._whole, people | 1)

@@ -8,14 +8,14 @@ import pandas as pd
 
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy.plan import Plan, Release
-from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.records.encoding import Parsed
 from flower_raco.core.records.records import Records
-from flower_raco.core.site.summation import side_of
-from flower_raco.core.spec.parsing import specimens
+from flower_raco.core.site.summation import split_of
+from flower_raco.core.spec.parsing import example_cells
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.strata import START
 from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.inspection.embedding import OwnerEmbedder
 
 _ROWS_OF_A_PERSON = 8
 """Enough rows for a person to weigh as much as anyone can, in the histogram of scores too."""
@@ -26,18 +26,18 @@ _SPARE_PLACES = 30
 
 def canaries(schema: Schema, people: int) -> Records:
     """The records of so many worst-case people, all alike. With `person`, each has several rows."""
-    cells: dict[str, object] = {schema.label: specimens(schema.classes or schema.span)[0]}
+    cells: dict[str, object] = {schema.label: example_cells(schema.classes or schema.span)[0]}
     # A category's features are as long for any cell, so a number has the say on a shared column.
     entries = sorted(schema.columns.items(), key=lambda entry: not entry[1].categories)
     cells |= {column.reads(name): column.extreme for name, column in entries}
     for spec in schema.inputs.arrays if schema.inputs else ():
-        cells[spec.column] = spec.made_up(np.random.default_rng(1), 1)[0]
+        cells[spec.column] = spec.synthetic(np.random.default_rng(1), 1)[0]
     each = _ROWS_OF_A_PERSON if schema.person else 1
     table = pd.DataFrame([cells] * (people * each), dtype=object)
     if schema.person:
         table[schema.person] = np.arange(len(table)) // each
     return (
-        Parsed(table, schema, Embedder(cache=None))
+        Parsed(table, schema, OwnerEmbedder(cache=None))
         .records()
         .with_codes(START, np.zeros(len(table), np.int64))
     )
@@ -51,7 +51,7 @@ def only_the_last(records: Records) -> Records:
     )
 
 
-def on_side_of(release: Release, plan: Plan, records: Records, training: str) -> Records:
+def in_split_of(release: Release, plan: Plan, records: Records, training: str) -> Records:
     """The same people, moved to places in the table whose coins put them on a release's side.
 
     Elsewhere they would move nothing, and the share set aside would pass for a sample rate.
@@ -67,13 +67,13 @@ def on_side_of(release: Release, plan: Plan, records: Records, training: str) ->
     places = np.arange(math.ceil(2 * (records.headcount + _SPARE_PLACES) / chance))
     numbered = Records(places, places, {}, places, secret=records.secret)
     return replace(
-        records, people=side_of(numbered, plan, release, training).labels[records.people]
+        records, people=split_of(numbered, plan, release, training).labels[records.people]
     )
 
 
 def clipping_rows(model: Model) -> Broadcast:
     """The `worst_broadcast`, at which the lifted moments must also clip every row."""
-    return replace(worst_broadcast(model), radius=_TINY, feature_share=0.75)
+    return worst_broadcast(model).replace(radius=_TINY, feature_share=0.75)
 
 
 def worst_broadcast(model: Model) -> Broadcast:

@@ -10,19 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flower_raco.audit.canary import on_side_of
-from flower_raco.coordinator.rounds import noisy_total
+from flower_raco.audit.canary import in_split_of
+from flower_raco.coordinator.rounds import noisy_total, values_of
 from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.models.model import Model
-from flower_raco.core.privacy import noise
 from flower_raco.core.privacy.mechanisms import Composable
 from flower_raco.core.privacy.plan import Plan, Release, Stage
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.privacy.refusal import Refusal
 from flower_raco.core.records.records import Records
+from flower_raco.core.site.protocol import Enrolment, Envelope, Invitation, Round
 from flower_raco.core.site.site import Site
 from flower_raco.core.statistics.broadcast import Broadcast
-from flower_raco.core.transport.protocol import Enrolment, Envelope, Invitation, Round
 from flower_raco.simulation.sites import InMemory, Simulator
 
 
@@ -112,7 +111,7 @@ class Observer:
             ]
             if plan.set_aside:
                 own = sites[0].store.records(training, plan, "training")
-                placed = on_side_of(side, plan, own, training if seed is None else "")
+                placed = in_split_of(side, plan, own, training if seed is None else "")
                 sites[0] = replace(sites[0], store=InMemory(placed, records))
             roster = tuple(
                 Enrolment.from_bytes(s.enrol(Envelope(invitation)).header) for s in sites
@@ -146,7 +145,7 @@ def _view(
     plan: Plan, release: Release, sites: list[_Watched], replies: dict[str, bytes], total: Floats
 ) -> View:
     def values(ticks: Ints) -> Floats:
-        return noise.values_of(ticks, plan, release, plan.share_among(len(sites)))
+        return values_of(ticks, plan, release, plan.share_among(len(sites)))
 
     own, nothing = np.frombuffer(replies[sites[0].name], "<i8"), np.zeros_like(total)
     if plan.trust == "trusted":

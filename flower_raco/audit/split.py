@@ -23,14 +23,14 @@ from flower_raco.core.models.linear import Linear
 from flower_raco.core.privacy.ledger import Ledger
 from flower_raco.core.privacy.plan import Part, Plan, Release, Stage
 from flower_raco.core.privacy.refusal import Refusal
-from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.records.encoding import Parsed
 from flower_raco.core.records.records import Records
+from flower_raco.core.site.protocol import Enrolment, Envelope, Invitation, Round
 from flower_raco.core.site.site import Site
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import Broadcast
-from flower_raco.core.transport.protocol import Enrolment, Envelope, Invitation, Round
-from flower_raco.simulation.sites import InMemory, Simulator
+from flower_raco.inspection.embedding import OwnerEmbedder
+from flower_raco.simulation.sites import InMemory, SharedLedger, Simulator
 
 _PEOPLE, _RUNS = 80, 20
 """The made-up people, and the runs of each kind. Equal coins then never come about by chance."""
@@ -60,7 +60,7 @@ class SplitAudit:
         data = {"label": "label", "classes": [0, 1], "person": "person", "columns": columns}
         schema = Schema.checked(data, "the roll call")
         table = pd.DataFrame({"row": rows, "person": _OWNERS, "label": 0}, dtype=object)
-        self._records = Parsed(table, schema, Embedder(cache=None)).records()
+        self._records = Parsed(table, schema, OwnerEmbedder(cache=None)).records()
         self._model, self._plan = Linear(schema), _plan_of(schema, share)
 
     def fault(self) -> str | None:
@@ -108,7 +108,7 @@ class SplitAudit:
         body = Broadcast(self._model.initial()).to_bytes()
         row_of = self._plan.strata.partitions[0].codes("row")
         touched = []
-        with closing(Ledger(None)) as ledger:
+        with closing(SharedLedger(None)) as ledger:
             site = start(ledger)
             roster = (Enrolment.from_bytes(site.enrol(invitation).header),)
             for number in range(1, rounds + 1):

@@ -5,7 +5,6 @@ rows or by their places, one record would tip a whole crowd of like ones.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cache
 from typing import TypeVar
 
@@ -40,14 +39,14 @@ def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> di
     """The most that one person moves each statistic at a threshold, among at most `crowd`."""
 
     @cache
-    def cohort(people: int) -> Summation:
+    def summation(people: int) -> Summation:
         return Summation(
             canaries(plan.data, people), model, plan, plan.strata, plan.strata.sites[0]
         )
 
     def summing(release: Release, name: str) -> Callable[..., Floats]:
         def sums(broadcast: Broadcast, people: int = 1) -> Floats:
-            units = cohort(people).sums(release, broadcast, Randomness.for_use(0, "audit", 1))
+            units = summation(people).sums(release, broadcast, Randomness.for_use(0, "audit", 1))
             return units[plan.spans(release)[name]].astype(np.float64) * exact.UNIT
 
         return sums
@@ -57,11 +56,11 @@ def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> di
         """Broadcasts at which two classes tie, so that a nearness is as long as it can be."""
         counting = release.model_copy(update={"parts": (Part(statistic="histogram"),)})
         found = on_thresholds(summing(counting, "histogram"), plan, model)
-        return [replace(each, temperature=_TEMPERATURE, row_norm=1 / LARGEST) for each in found]
+        return [each.replace(temperature=_TEMPERATURE, row_norm=1 / LARGEST) for each in found]
 
     def shifts(name: str, statistic: Statistic) -> Iterator[Floats]:
         sums = summing(release, name)
-        edges = on_boundary() if statistic.needs_nearness else on_thresholds(sums, plan, model)
+        edges = on_boundary() if statistic.needs_softmax_slope else on_thresholds(sums, plan, model)
         for broadcast in edges:
             yield from (_shift_within(sums, broadcast, size) for size in (2, 7, crowd))
 
@@ -75,16 +74,16 @@ def on_thresholds(
 ) -> Iterator[Broadcast]:
     """Broadcasts on both sides of a jump in the count's threshold, the edges or the parameters."""
     rng, width = np.random.default_rng(0), plan.data.width
-    has_basis = not plan.network and width <= MAX_MOMENTS_WIDTH
+    has_basis = plan.family.has_coefficients and width <= MAX_MOMENTS_WIDTH
     basis = rng.normal(size=(width, width)) if has_basis else None
     start = Broadcast(model.initial(), basis=basis, threshold=LARGEST)
-    yield from _jump(sums, replace(start, threshold=1 / LARGEST), start, _between)
+    yield from _jump(sums, start.replace(threshold=1 / LARGEST), start, _between)
     if plan.data.classes:
         yield from _jump(sums, *_around_a_score(start), _between_edges)
     for _ in range(_TRIES):
         nudge, aside = rng.normal(size=(2, *start.parameters.shape))
         middle = start.parameters + _ASIDE * aside
-        ends = (replace(start, parameters=middle + sign * nudge) for sign in (1, -1))
+        ends = (start.replace(parameters=middle + sign * nudge) for sign in (1, -1))
         if found := _jump(sums, next(ends), next(ends), _between):
             yield from found
             return
@@ -120,14 +119,12 @@ def _jump(
 
 def _between(low: Broadcast, high: Broadcast) -> Broadcast:
     """The broadcast halfway, or `low` itself if there is none between them."""
-    assert low.threshold
-    assert high.threshold
     parameters = (low.parameters + high.parameters) / 2
-    threshold = (low.threshold + high.threshold) / 2
+    threshold = (low.arguments["threshold"] + high.arguments["threshold"]) / 2
     is_new = (parameters != low.parameters) & (parameters != high.parameters)
-    if not is_new.any() and threshold in (low.threshold, high.threshold):
+    if not is_new.any() and threshold in (low.arguments["threshold"], high.arguments["threshold"]):
         return low
-    return replace(low, parameters=parameters, threshold=threshold)
+    return low.replace(parameters=parameters, threshold=threshold)
 
 
 def _around_a_score(start: Broadcast) -> tuple[Broadcast, Broadcast]:
@@ -139,17 +136,15 @@ def _around_a_score(start: Broadcast) -> tuple[Broadcast, Broadcast]:
     low = np.resize([-LARGEST, LARGEST, -LARGEST, -LARGEST], STANDARD_EDGES.shape)
     high = low.copy()
     high[::2] = LARGEST
-    moved = replace(start, parameters=start.parameters + _ASIDE * aside)
-    return replace(moved, score_edges=low), replace(moved, score_edges=high)
+    moved = start.replace(parameters=start.parameters + _ASIDE * aside)
+    return moved.replace(score_edges=low), moved.replace(score_edges=high)
 
 
 def _between_edges(low: Broadcast, high: Broadcast) -> Broadcast:
     """The broadcast whose edges are halfway, or `low` itself if there are none between them."""
-    assert low.score_edges is not None
-    assert high.score_edges is not None
-    edges = (low.score_edges + high.score_edges) / 2
-    is_new = (edges != low.score_edges) & (edges != high.score_edges)
-    return replace(low, score_edges=edges) if is_new.any() else low
+    edges = (low.arguments["score_edges"] + high.arguments["score_edges"]) / 2
+    is_new = (edges != low.arguments["score_edges"]) & (edges != high.arguments["score_edges"])
+    return low.replace(score_edges=edges) if is_new.any() else low
 
 
 def _length(vector: Floats) -> float:

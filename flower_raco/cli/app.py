@@ -24,7 +24,7 @@ def app(
     if not simulation:
         job.federation.require_sites(job_file)
     make_plan(job, job.federation.count or 1)
-    name, network = out.resolve().name, not job.model.is_linear
+    name, network = out.resolve().name, job.model.family.uses_torch
     files = app_files(name, job.to_toml(), simulation=simulation, network=network)
     write_app(out, files | (source := factory_source(job.model.factory)))
     if job.model.factory:

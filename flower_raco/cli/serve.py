@@ -96,7 +96,7 @@ def approvals(
 
 def serve(site: SitePath = SITE_FILE) -> None:
     """Join the SuperLink and answer approved plans, until stopped. No app is fetched or run."""
-    from flower_raco.core.site import node
+    from flower_raco.transport import node
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     node.serve(site)

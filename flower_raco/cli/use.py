@@ -111,12 +111,13 @@ def _as_at(
 ) -> tuple["Sequence[Table]", Path | None]:
     """The tables and the folder of images. With a site file, the run reads them as that says."""
     from flower_raco.core.site.site_file import SiteFile
+    from flower_raco.tools.site_review import read_site_table
 
     if site is None:
         return data, images
     file = SiteFile.load(site)
     run.job = run.job.replace(data=file.reading(run.job.data))
     try:
-        return [file.read(path, names, for_owner=True) for path in data], images or file.images
+        return [read_site_table(file, path, names) for path in data], images or file.images
     except UserError as error:
         raise UserError(f"{error} (as {site} lays it out; `site check` proposes changes)") from None

@@ -205,3 +205,10 @@ def _within_limits(lines: Iterable[Inequality], partition: Partition) -> list[In
             "it needs at least two groups to compare; by site, give several files or --split"
         )
     return listed
+
+
+def crossings_for(needs: Iterable[Iterable[str]]) -> tuple[tuple[str, ...], ...]:
+    """The fewest partitions that serve these sets of columns without crossing any two of them."""
+    sets = {frozenset(columns) for columns in needs} | {frozenset[str]()}
+    widest = [columns for columns in sets if not any(columns < other for other in sets)]
+    return tuple(sorted(tuple(sorted(columns)) for columns in widest))

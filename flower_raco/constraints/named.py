@@ -65,7 +65,7 @@ class Constraint(Settings, ABC):
         """The least and the most that the constraint's figure can be."""
         return 0.0, 1.0
 
-    def rows(self, strata: Strata) -> Inequalities:
+    def inequalities(self, strata: Strata) -> Inequalities:
         partition = strata.partition_for(self.columns)
         return Inequalities(
             self.lines(partition),

@@ -43,7 +43,7 @@ def deviations(rows: Inequalities, check: Histogram) -> Floats:
     return result / rows.divisors(values)
 
 
-def aims(rows: Inequalities, check: NoisyHistogram, cushion: Floats | float) -> Floats:
+def tightened_bounds(rows: Inequalities, check: NoisyHistogram, cushion: Floats | float) -> Floats:
     """The limit that training sets itself on each line."""
     margins: Floats = np.minimum(DEVIATIONS * deviations(rows, check) + cushion, room(rows))
     return rows.bound - rows.sign * (margins + _optimism(rows, check))

@@ -12,7 +12,7 @@ from flower_raco.core.base.errors import UserError, listing
 from flower_raco.core.base.files import write_atomically
 from flower_raco.core.base.settings import Settings, optional
 from flower_raco.core.privacy.plan import PlanAsText
-from flower_raco.core.transport.protocol import Enrolment
+from flower_raco.core.site.protocol import Enrolment
 from flower_raco.job.job import Job
 from flower_raco.report.costs import EarlierRun
 from flower_raco.run.stored import CHECKPOINT_VERSION, checkpoint_arrays, checksum
@@ -92,8 +92,8 @@ def _agrees(given: object, stored: object) -> bool:
     return given == stored
 
 
-def write_checkpoint(path: Path, charter: RunManifest, state: Arrays) -> None:
-    text = np.frombuffer(charter.model_dump_json().encode(), np.uint8)
+def write_checkpoint(path: Path, manifest: RunManifest, state: Arrays) -> None:
+    text = np.frombuffer(manifest.model_dump_json().encode(), np.uint8)
     arrays = state | {"charter": text, "format_version": np.asarray(CHECKPOINT_VERSION)}
     write_atomically(path, pack(arrays | {"digest": np.frombuffer(checksum(arrays), np.uint8)}))
 
@@ -109,6 +109,8 @@ def read_checkpoint(path: Path) -> tuple[RunManifest, Arrays]:
         )
     try:
         arrays = upgrade.checkpoint(arrays)
-        return RunManifest.model_validate_json(upgrade.charter(arrays["charter"].tobytes())), arrays
+        return RunManifest.model_validate_json(
+            upgrade.manifest(arrays["charter"].tobytes())
+        ), arrays
     except (KeyError, ValueError) as error:
         raise UserError(f"cannot read the checkpoint {path}: {error}") from None

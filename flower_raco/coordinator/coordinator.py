@@ -13,24 +13,25 @@ from flwr.serverapp.strategy import Strategy
 
 from flower_raco.analysis import Analysis
 from flower_raco.assessment.results import Json
+from flower_raco.budget import Stages
 from flower_raco.coordinator.checkpoint import RunManifest, another_job, read_checkpoint
 from flower_raco.coordinator.rounds import Rounds, noisy_total
 from flower_raco.coordinator.schedule import RoundSchedule
-from flower_raco.coordinator.sites import Sites, count_nodes, message_to
+from flower_raco.coordinator.sites import Sites, count_nodes
 from flower_raco.coordinator.waiting import Stalled, Waiting
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy import noise
-from flower_raco.core.privacy.accounting import Stages
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.privacy.refusal import Refusal
-from flower_raco.core.transport.protocol import RELEASE, Envelope, Invitation
+from flower_raco.core.site.protocol import RELEASE, Envelope, Invitation
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
 from flower_raco.options import Progress
 from flower_raco.report.costs import EarlierRun
 from flower_raco.run.folder import RunFolder
 from flower_raco.run.warm_start import RunSource, WarmStart
+from flower_raco.transport.messages import message_to
 
 log = logging.getLogger("flower_raco")
 
@@ -68,11 +69,11 @@ class Coordinator(Strategy, Generic[Found]):
             folder: The run's folder. If it has no checkpoint, nothing changes.
         """
         if folder.checkpoint.exists():
-            charter, _ = read_checkpoint(folder.checkpoint)
-            charter.require_start(folder.path, self._origin)
-            if charter.trials != self._trials:
+            manifest, _ = read_checkpoint(folder.checkpoint)
+            manifest.require_start(folder.path, self._origin)
+            if manifest.trials != self._trials:
                 raise another_job(folder.path)
-            self._use_job(charter.job_to_resume(folder.path, self.job))
+            self._use_job(manifest.job_to_resume(folder.path, self.job))
 
     def _use_job(self, job: Job) -> None:
         self.job = job
@@ -82,7 +83,7 @@ class Coordinator(Strategy, Generic[Found]):
         return self._start.origin if self._start else None
 
     @abstractmethod
-    def _analysis(self, rota: RoundSchedule) -> Analysis: ...
+    def _analysis(self, schedule: RoundSchedule) -> Analysis: ...
 
     @abstractmethod
     def _outcome(self) -> Found:
@@ -125,21 +126,21 @@ class Coordinator(Strategy, Generic[Found]):
             rounds = self._rounds = self._begin(grid, waiting, tuple(sites))
         rounds.seeded |= seed is not None
         self.summary()
-        rota, self._latest = rounds.rota, self._arrays()
+        schedule, self._latest = rounds.schedule, self._arrays()
         while True:
             if folder:
                 rounds.save(folder.checkpoint)
             if progress:
-                progress(rota.passed, rota.plan.rounds)
-            if rota.is_over:
+                progress(schedule.passed, schedule.plan.rounds)
+            if schedule.is_over:
                 break
-            messages = self.configure_train(rota.number, self._latest, ConfigRecord(), grid)
+            messages = self.configure_train(schedule.number, self._latest, ConfigRecord(), grid)
             try:
-                replies = self._sites.collect(messages, rota.may_lose)
+                replies = self._sites.collect(messages, schedule.may_lose)
             except Stalled as stalled:
                 rounds.give_up(stalled.sites)
             else:
-                self._latest = self.aggregate_train(rota.number, replies)[0] or self._arrays()
+                self._latest = self.aggregate_train(schedule.number, replies)[0] or self._arrays()
         outcome = self._outcome()
         if folder:
             outcome.save(folder)
@@ -149,18 +150,18 @@ class Coordinator(Strategy, Generic[Found]):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         """The same request for every site, made from the analysis's own state."""
-        request, sites = self._rounds.request(), self._rounds.rota.present
+        request, sites = self._rounds.request(), self._rounds.schedule.present
         return [message_to(self._sites.nodes[site], RELEASE, request, grid) for site in sites]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Add up the sites' replies, in the roster's order, and give the analysis the total."""
-        rota = self._rounds.rota
-        bodies = dict(zip(rota.present, map(_body, replies), strict=True))
+        schedule = self._rounds.schedule
+        bodies = dict(zip(schedule.present, map(_body, replies), strict=True))
         randomness = Randomness.for_use(self._seed, "server", server_round)
-        total = noisy_total(bodies, rota.plan, rota.release, randomness)
-        self._rounds.advance(noise.split(total, rota.plan, rota.release))
+        total = noisy_total(bodies, schedule.plan, schedule.release, randomness)
+        self._rounds.advance(noise.split(total, schedule.plan, schedule.release))
         return self._arrays(), None
 
     def configure_evaluate(
@@ -177,9 +178,9 @@ class Coordinator(Strategy, Generic[Found]):
         asked = f"epsilon {privacy.epsilon:g}, delta {privacy.delta:g}, trust {privacy.trust}"
         log.info("%s with %s", type(self).__name__, asked)
 
-    def _rounds_of(self, charter: RunManifest) -> Rounds:
-        rota = RoundSchedule(charter.plan, charter.sites)
-        return Rounds(charter, rota, self._analysis(rota))
+    def _rounds_of(self, manifest: RunManifest) -> Rounds:
+        schedule = RoundSchedule(manifest.plan, manifest.sites)
+        return Rounds(manifest, schedule, self._analysis(schedule))
 
     def _begin(self, grid: Grid, waiting: Waiting, sites: tuple[str, ...]) -> Rounds:
         """Fix the plan, and enrol the sites in it under a fresh id. Nothing is spent yet."""
@@ -189,8 +190,8 @@ class Coordinator(Strategy, Generic[Found]):
         self._sites = Sites(grid, Invitation(training=training, plan=plan), waiting)
         roster = self._sites.enrol()
         fixed: Json = {"trials": self._trials, "start": self._origin}
-        charter = RunManifest(training=training, job=job, plan=plan, roster=roster, **fixed)
-        rounds = self._rounds_of(charter)
+        manifest = RunManifest(training=training, job=job, plan=plan, roster=roster, **fixed)
+        rounds = self._rounds_of(manifest)
         rounds.held_back = self._sites.held_back
         rounds.note_supernodes(self._sites.supernodes)
         return rounds
@@ -199,18 +200,18 @@ class Coordinator(Strategy, Generic[Found]):
         self, grid: Grid, waiting: Waiting, sites: tuple[str, ...], folder: RunFolder
     ) -> Rounds:
         """Restore a stopped run with its id, plan and pending request, so no site pays again."""
-        charter, state = read_checkpoint(folder.checkpoint)
-        charter.require_sites(folder.path, sites)
-        if charter.plan.network != self._model.blueprint:
+        manifest, state = read_checkpoint(folder.checkpoint)
+        manifest.require_sites(folder.path, sites)
+        if manifest.plan.network != self._model.signature:
             raise another_job(folder.path)
-        rounds = self._rounds_of(charter)
+        rounds = self._rounds_of(manifest)
         rounds.restore(state)
-        if not rounds.rota.is_over:
-            invitation = Invitation(training=charter.training, plan=charter.plan)
-            left, held_back = set(rounds.rota.left), rounds.held_back
-            self._sites = Sites(grid, invitation, waiting, charter.roster, left, held_back)
+        if not rounds.schedule.is_over:
+            invitation = Invitation(training=manifest.training, plan=manifest.plan)
+            left, held_back = set(rounds.schedule.left), rounds.held_back
+            self._sites = Sites(grid, invitation, waiting, manifest.roster, left, held_back)
             try:
-                self._sites.enrol(rounds.rota.may_lose)
+                self._sites.enrol(rounds.schedule.may_lose)
                 rounds.exchanges += 1
             except Stalled as stalled:
                 rounds.give_up(stalled.sites)

@@ -10,12 +10,13 @@ from flower_raco.analysis import Analysis, Stateful, saved
 from flower_raco.coordinator.checkpoint import RunManifest, write_checkpoint
 from flower_raco.coordinator.schedule import RoundSchedule
 from flower_raco.coordinator.waiting import SiteError
+from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import Arrays, Floats, Ints, Mask
 from flower_raco.core.privacy import noise
-from flower_raco.core.privacy.noise import Sums
+from flower_raco.core.privacy.noise import MOST_WIDENING, Sums
 from flower_raco.core.privacy.plan import Plan, Release
 from flower_raco.core.privacy.randomness import Randomness
-from flower_raco.core.transport.protocol import Envelope, Round
+from flower_raco.core.site.protocol import Envelope, Round
 from flower_raco.report.build import RunSummary
 
 
@@ -30,13 +31,13 @@ def noisy_total(
     total = np.zeros(plan.length(release), np.int64)
     for site, body in replies.items():
         total += _words(site, body, len(total))
-    values = noise.values_of(total, plan, release, plan.share_among(len(replies)))
-    if np.abs(values).max() > noise.largest_total(plan, release, len(replies)):
+    values = values_of(total, plan, release, plan.share_among(len(replies)))
+    if np.abs(values).max() > largest_total(plan, release, len(replies)):
         raise SiteError(f"the replies to a {release.name} do not add up to a possible total")
     if not plan.server_share:
         return values
     noised = noise.add_noise(total, plan, release, plan.server_share, randomness)
-    return noise.values_of(noised, plan, release, plan.server_share)
+    return values_of(noised, plan, release, plan.server_share)
 
 
 def _words(site: str, body: bytes, count: int) -> Ints:
@@ -48,7 +49,7 @@ def _words(site: str, body: bytes, count: int) -> Ints:
 class Rounds(Stateful):
     """Forms each round's request from the analysis, and hands the analysis each total."""
 
-    rota: RoundSchedule = saved("rota")
+    schedule: RoundSchedule = saved("rota")
     analysis: Analysis = saved("analysis")
     exchanges: int = saved("exchanges", 1)
     seeded: bool = saved("seeded")
@@ -62,22 +63,27 @@ class Rounds(Stateful):
     _pending: Arrays = saved("request")
     """The next request's bytes, since a site repeats its reply only for the very same request."""
 
-    def __init__(self, charter: RunManifest, rota: RoundSchedule, analysis: Analysis) -> None:
-        self.charter, self.rota, self.analysis, self._pending = charter, rota, analysis, {}
-        self.seeded = any(entry.seeded for entry in charter.roster)
-        self.on_supernode = np.zeros(len(charter.roster), bool)
+    def __init__(self, manifest: RunManifest, schedule: RoundSchedule, analysis: Analysis) -> None:
+        self.manifest, self.schedule, self.analysis, self._pending = (
+            manifest,
+            schedule,
+            analysis,
+            {},
+        )
+        self.seeded = any(entry.seeded for entry in manifest.roster)
+        self.on_supernode = np.zeros(len(manifest.roster), bool)
 
     def note_supernodes(self, sites: Collection[str]) -> None:
         """Remember for the report that these sites have enrolled from stock SuperNodes."""
-        self.on_supernode |= [site in sites for site in self.rota.sites]
+        self.on_supernode |= [site in sites for site in self.schedule.sites]
 
     @property
-    def conduct(self) -> RunSummary:
+    def run_summary(self) -> RunSummary:
         """What a report says of how the rounds went."""
-        training, plan, rota = self.charter.training, self.charter.plan, self.rota
-        supernodes = tuple(compress(rota.sites, self.on_supernode))
+        training, plan, schedule = self.manifest.training, self.manifest.plan, self.schedule
+        supernodes = tuple(compress(schedule.sites, self.on_supernode))
         return RunSummary(
-            training, plan, rota.sites, self.exchanges, self.seeded, rota.left, supernodes
+            training, plan, schedule.sites, self.exchanges, self.seeded, schedule.left, supernodes
         )
 
     def request(self) -> Envelope:
@@ -86,24 +92,30 @@ class Rounds(Stateful):
         A site answers an exact repeat from its ledger, so asking again costs no privacy.
         """
         if not self._pending:
-            training, roster, left = self.charter.training, self.charter.roster, self.rota.left
-            header = Round(training=training, number=self.rota.number, roster=roster, left=(*left,))
-            body = self.analysis.broadcast(self.rota.release)
+            training, roster, left = (
+                self.manifest.training,
+                self.manifest.roster,
+                self.schedule.left,
+            )
+            header = Round(
+                training=training, number=self.schedule.number, roster=roster, left=(*left,)
+            )
+            body = self.analysis.broadcast(self.schedule.release)
             texts = {"header": header.to_bytes(), "body": body.to_bytes()}
             self._pending = {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}
         return Envelope(self._pending["header"].tobytes(), self._pending["body"].tobytes())
 
     def advance(self, sums: Sums) -> None:
         """Take in the total of the round at hand."""
-        release, number = self.rota.release, self.rota.number
-        self.rota.count_answer()
+        release, number = self.schedule.release, self.schedule.number
+        self.schedule.count_answer()
         self.exchanges, self._pending = self.exchanges + 1, {}
         self.analysis.update(release, sums, number)
 
     def give_up(self, sites: Sequence[str]) -> None:
         """Leave the round at hand unsummed, and go on without these sites."""
         self.analysis.lose(sites)
-        self.rota.give_up(sites)
+        self.schedule.give_up(sites)
         self.exchanges, self._pending = self.exchanges + 1, {}
 
     def save(self, path: Path) -> None:
@@ -111,6 +123,29 @@ class Rounds(Stateful):
 
         A resumed run then repeats the request byte for byte, which is why resuming is free.
         """
-        if not self.rota.is_over:
+        if not self.schedule.is_over:
             self.request()
-        write_checkpoint(path, self.charter, self.state())
+        write_checkpoint(path, self.manifest, self.state())
+
+
+_FAR = 100
+"""A number of deviations from its mean that no honest total's noise reaches."""
+
+
+def values_of(ticks: Ints, plan: Plan, release: Release, share: float) -> Floats:
+    """Convert the whole ticks from `add_noise`, or a total of them, to real values."""
+    values = ticks.astype(np.float64)
+    for span, _, granularity in release.noise.slots(plan, release, share):
+        values[span] *= granularity
+    return values
+
+
+def largest_total(plan: Plan, release: Release, sites: int) -> float:
+    """The most that a coordinate can be in a total of honest replies from `sites` sites.
+
+    Masks that fail to cancel leave far more.
+    """
+    scale = max(plan.scale(release, part.statistic) for part in release.parts)
+    sigma = max(plan.sigma(release, part.statistic, sites) for part in release.parts)
+    mean = sites * release.noise.largest_mean(release, scale, plan.share_among(sites))
+    return exact.MAX_PEOPLE + MOST_WIDENING * (mean + _FAR * sigma)

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from flwr.app import DEFAULT_TTL, Message, Metadata
-from flwr.app.message import make_message
+from flwr.app import Message
 from flwr.serverapp import Grid
 
 from flower_raco.coordinator.waiting import SiteError, Stalled, Wait, Waiting, named
 from flower_raco.core.privacy.refusal import Code, Refusal
-from flower_raco.core.transport import protocol
-from flower_raco.core.transport.protocol import Declined, Enrolment, Envelope, Invitation, Terms
+from flower_raco.core.site import protocol
+from flower_raco.core.site.protocol import Declined, Enrolment, Envelope, Invitation, Terms
+from flower_raco.transport.messages import message_to
 
 log = logging.getLogger("flower_raco")
 Key = TypeVar("Key")
@@ -27,14 +27,6 @@ SLOW_BYTES_PER_SECOND = 10e3
 REINVITE_SECONDS = 3.0
 """How soon to ask again a site that was lost, or whose operator has not approved yet."""
 SETTLE_SECONDS = 2.0
-
-
-def message_to(node: int, kind: str, envelope: Envelope, grid: Grid) -> Message:
-    try:
-        return Message(envelope.to_content(), node, kind)
-    except RuntimeError:  # Outside Flower's runtimes, no task is there to fill in the metadata.
-        metadata = Metadata(grid.run.run_id, "", 1, node, "", "", time.time(), DEFAULT_TTL, kind)
-        return make_message(metadata, envelope.to_content())
 
 
 def count_nodes(grid: Grid, waiting: Waiting) -> int:

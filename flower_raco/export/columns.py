@@ -16,7 +16,7 @@ from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.columns import CategoryColumn, Column, DateColumn, NumberColumn
-from flower_raco.core.spec.parsing import PLAIN, Separators
+from flower_raco.core.spec.parsing import PLAIN, NumberFormat
 from flower_raco.core.spec.schema import PIECES, Schema
 from flower_raco.core.spec.values import Bands, Value
 from flower_raco.export.graph import ML, Graph, Name
@@ -29,24 +29,26 @@ _DECIMALS = (0, 1, 2)
 _TRUTH = {0.0: "false", 1.0: "true"}
 
 
-def spellings(categories: Sequence[Value], marks: Separators) -> tuple[dict[str, int], int]:
+def spellings(
+    categories: Sequence[Value], number_format: NumberFormat
+) -> tuple[dict[str, int], int]:
     """The index that `predict` gives each listed text, and the index for all other texts."""
-    index_of = parsing.Matcher(categories, marks)
+    index_of = parsing.Matcher(categories, number_format)
     values = *parsing.MISSING, *(str(value) for value, _ in index_of.listed)
-    forms = {form for value in values for form in _forms(value, marks)}
+    forms = {form for value in values for form in _forms(value, number_format)}
     cased = {case(form) for form in forms for case in _CASES} | {"NaN"}
     found = {text: at for text in sorted(cased) if (at := index_of(text)) != index_of.rest}
     padded = {padding.format(text): at for text, at in found.items() for padding in _PADDINGS}
     return padded, index_of.rest
 
 
-def _forms(declared: str, marks: Separators) -> Iterator[str]:
+def _forms(declared: str, number_format: NumberFormat) -> Iterator[str]:
     text = declared.strip()
     yield from (declared, text, text.replace("_", " "), text.replace(" ", "_"))
     yield from (unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
     if math.isfinite(number := parsing.number(text, PLAIN)):
         written = (f"{number:{comma}.{places}f}" for places in _DECIMALS for comma in ("", ","))
-        as_marked = str.maketrans({".": marks.decimal, ",": marks.thousands})
+        as_marked = str.maketrans({".": number_format.decimal, ",": number_format.thousands})
         yield from (each.translate(as_marked) for each in (repr(number), *written))
         if number in _TRUTH:
             yield _TRUTH[number]
@@ -65,7 +67,7 @@ def weighted_sums(
     ever one-hot.
     """
     total: Name | Floats = bias
-    slots, curves, indicators = schema.slots, set(schema.curves), schema.indicators
+    slots, curves, indicators = schema.feature_slices, set(schema.curves), schema.indicators
     declared = {
         source: (graph.input(inputs[source], dtype), dtype)
         for source, dtype in _types_of_inputs(schema).items()
@@ -82,7 +84,7 @@ def weighted_sums(
             else:
                 term = graph.node("MatMul", features, weights)
         elif dtype is object:
-            term = graph.node("Gather", weights, _codes(graph, cells, column, schema.marks))
+            term = graph.node("Gather", weights, _codes(graph, cells, column, schema.number_format))
         else:
             term = graph.node("Gather", weights, _codes_of_numbers(graph, cells, column))
         total = graph.node("Add", total, term)
@@ -113,9 +115,9 @@ def _types_of_inputs(schema: Schema) -> dict[str, type]:
     }
 
 
-def _codes(graph: Graph, cells: Name, column: Column, marks: Separators) -> Name:
+def _codes(graph: Graph, cells: Name, column: Column, number_format: NumberFormat) -> Name:
     """Each text's index among the categories, or the index after the last."""
-    table, other = spellings(column.categories, marks)
+    table, other = spellings(column.categories, number_format)
     return graph.node(
         "LabelEncoder",
         cells,

@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import singledispatch
 from importlib.metadata import version
 from typing import Any
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from flower_raco.assessment.calibration import LEAD
 from flower_raco.assessment.results import Calibration
 from flower_raco.core.base.errors import UserError
+from flower_raco.core.models.families import LinearFamily, ModelFamily, NetworkFamily
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.values import Value
 from flower_raco.export.columns import weighted_sums
@@ -72,7 +74,7 @@ def _log_odds(graph: Graph, logits: Name, is_winner: Name) -> Name:
 
 
 def _chances(graph: Graph, scores: Name, is_winner: Name, calibration: Calibration) -> Name:
-    """`chances_of`, from the log-odds of every class's score."""
+    """`calibrated_probabilities`, from the log-odds of every class's score."""
     knots, curves = calibration.scores, []
     for at, own in enumerate(calibration.classes, -len(calibration.classes)):
         score = _column(graph, scores, at)
@@ -118,14 +120,11 @@ _PREFIX = "input_"
 
 def model_of(run: Run) -> onnx.ModelProto:
     """The model that gives what `Run.predict` does, from the columns that it reads."""
-    if run.job.model.kind == "custom":
-        raise UserError(
-            "cannot export a model from your own factory or module, but only a built-in kind; "
-            "give `Run.module()` to torch.onnx.export instead"
-        )
     schema, report, graph = run.job.data, Report.model_validate(run.report), Graph()
     inputs = _input_names(schema.read_by_model, output_names(schema, report.calibration))
-    add_outputs(graph, _logits(graph, run, inputs), schema, report.calibration)
+    add_outputs(
+        graph, exported_logits(run.job.model.family, graph, run, inputs), schema, report.calibration
+    )
     if schema.classes and not report.calibration:
         why = "qop made no check" if run.job.strategy.name == "qop" else "it was saved without one"
         _warn(
@@ -147,10 +146,38 @@ def _input_names(columns: Sequence[str], outputs: Sequence[str]) -> dict[str, st
     return names
 
 
-def _logits(graph: Graph, run: Run, inputs: Mapping[str, str]) -> Name:
-    if run.job.model.is_linear:
-        parameters = run.parameters
-        return weighted_sums(graph, run.job.data, inputs, parameters[:, :-1], parameters[:, -1])
+@singledispatch
+def exported_logits(family: ModelFamily, graph: Graph, run: Run, inputs: Mapping[str, str]) -> Name:
+    """Add the nodes that compute a run's logits. Each family that can be exported registers a way.
+
+    Args:
+        family: The family of the run's model.
+        graph: The graph to add to.
+        run: The finished run.
+        inputs: The name of the graph's input for each column.
+
+    Returns:
+        The name of the logits in the graph.
+
+    Raises:
+        UserError: If the family cannot be exported.
+    """
+    raise UserError(
+        "cannot export a model from your own factory or module, but only a built-in kind; "
+        "give `Run.module()` to torch.onnx.export instead"
+    )
+
+
+@exported_logits.register
+def _linear_logits(family: LinearFamily, graph: Graph, run: Run, inputs: Mapping[str, str]) -> Name:
+    parameters = run.parameters
+    return weighted_sums(graph, run.job.data, inputs, parameters[:, :-1], parameters[:, -1])
+
+
+@exported_logits.register
+def _network_logits(
+    family: NetworkFamily, graph: Graph, run: Run, inputs: Mapping[str, str]
+) -> Name:
     from flower_raco.export.networks import network_logits  # It imports torch.
 
     return network_logits(graph, run.job.data, inputs, run.module())

@@ -10,23 +10,26 @@ import pandas as pd
 from flower_raco.core.base.arrays import Ints, Mask
 from flower_raco.core.base.errors import DataWarning, UserError, listing
 from flower_raco.core.records import encoding
-from flower_raco.core.records.cells import MAX_CELL, as_table, longest_text
-from flower_raco.core.records.embedding import Embedder
+from flower_raco.core.records.cells import MAX_CELL
+from flower_raco.core.records.delimited import Flaws
 from flower_raco.core.records.encoding import Judged, Parsed
-from flower_raco.core.records.reading import DOUBTS, Source, read_table, source_name
+from flower_raco.core.records.reading import FLAWS, Source, source_name
 from flower_raco.core.spec.columns import ImageColumn, NumberColumn
 from flower_raco.core.spec.schema import Schema
-from flower_raco.core.spec.values import Bands, MergedCategories, Value, told
+from flower_raco.core.spec.values import Bands, MergedCategories, Value, described_values
+from flower_raco.inspection.embedding import OwnerEmbedder
 from flower_raco.inspection.findings import (
     MANY,
     Finding,
     examples,
     filled,
     filled_among,
+    longest_text,
     share,
     spellings,
 )
 from flower_raco.inspection.numbers import NumberChecks
+from flower_raco.inspection.reading import as_owners_table, flaw_warnings, read_table
 from flower_raco.inspection.totals import total_rows
 
 MAX_KEPT = 2_000_000_000
@@ -38,11 +41,13 @@ def read_checked(
     source: Source,
     schema: Schema,
     names: Sequence[str] | None = None,
-    embedder: Embedder | None = None,
+    embedder: OwnerEmbedder | None = None,
 ) -> Parsed:
     """Read a table for its holder: warn of what is odd, and refuse what is clearly wrong."""
-    names, embedder = names or schema.names, (embedder or Embedder()).beside(source)
-    table = read_table(as_table(source, schema, names), names, schema.encoding, schema.header)
+    names, embedder = names or schema.names, (embedder or OwnerEmbedder()).beside(source)
+    table = read_table(
+        as_owners_table(source, schema, names), names, schema.encoding, schema.header
+    )
     findings = dict.fromkeys(inspect(parsed := Parsed(table, schema, embedder)))
     for finding in findings:
         if finding.blocks:
@@ -59,7 +64,7 @@ def inspect(parsed: Parsed) -> Iterator[Finding]:
         size = f"{len(table):,} rows of {schema.kept:,} numbers"
         yield Finding(f"{size} are past the limit of {MAX_KEPT:,} numbers at a site", blocks=True)
         return
-    yield from map(Finding, table.attrs.get(DOUBTS, ()))
+    yield from map(Finding, flaw_warnings(table.attrs.get(FLAWS, Flaws())))
     for title, cells in table.items():
         if longest_text(cells) > MAX_CELL:
             text = f"a cell of {title!r} is past the limit of {MAX_CELL:,} characters; shorten it"
@@ -110,7 +115,7 @@ def _labels(cells: pd.Series, parsed: Parsed) -> Iterator[Finding]:
         lacks_a_class = len(np.unique(labels[~unusable])) < len(schema.classes)
         yield Finding(
             f"in {share(unusable)}, {schema.label!r} is none of the classes "
-            f"{listing(told(schema.classes))} but {examples(cells[unusable])}; "
+            f"{listing(described_values(schema.classes))} but {examples(cells[unusable])}; "
             "such rows are left out",
             blocks=bool(unusable.all() or (lacks_a_class and _repeats(cells[misspelt]))),
         )
@@ -124,7 +129,9 @@ def _swallowed(name: str, codes: Ints, values: Sequence[Value]) -> Iterator[Find
         and (codes == values.rest).any()
     ):
         counts = np.bincount(codes, minlength=len(values))
-        if absent := [each for each, count in zip(told(values), counts, strict=False) if not count]:
+        if absent := [
+            each for each, count in zip(described_values(values), counts, strict=False) if not count
+        ]:
             yield Finding(
                 f"no cell of {name!r} is {listing(absent, 4)}; check the spelling, since "
                 f"{values[values.rest]!r} takes all the rest"
@@ -132,7 +139,7 @@ def _swallowed(name: str, codes: Ints, values: Sequence[Value]) -> Iterator[Find
 
 
 def _banded(parsed: Parsed, cells: pd.Series, bands: Bands) -> Iterator[Finding]:
-    values = encoding.numbers(cells, parsed.schema.marks)
+    values = encoding.numbers(cells, parsed.schema.number_format)
     return NumberChecks(parsed, cells, values).in_bands(bands)
 
 

@@ -10,21 +10,24 @@ import pandas as pd
 
 from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.records import encoding
-from flower_raco.core.records.cells import texts_in
 from flower_raco.core.records.encoding import Parsed
 from flower_raco.core.spec import parsing
-from flower_raco.core.spec.columns import RARE, DateColumn, NumberColumn
-from flower_raco.core.spec.parsing import EVERY, PLAIN, Separators
+from flower_raco.core.spec.columns import DateColumn, NumberColumn
+from flower_raco.core.spec.parsing import EVERY, PLAIN, NumberFormat
 from flower_raco.core.spec.values import Bands
 from flower_raco.inspection.findings import (
     MANY,
     MOST,
+    RARE,
     Finding,
+    date_formats,
+    days_of,
     examples,
     filled,
     filled_among,
     share,
     spellings,
+    texts_in,
 )
 
 NEARLY_ALL = 0.95
@@ -39,37 +42,45 @@ def is_figures(text: str) -> bool:
     return bool(_FIGURES.fullmatch(text))
 
 
-def best_marks(
-    columns: Iterable[pd.Series], among: Sequence[Separators] = EVERY
-) -> list[Separators]:
+def best_number_format(
+    columns: Iterable[pd.Series], among: Sequence[NumberFormat] = EVERY
+) -> list[NumberFormat]:
     """The marks that read the most of these columns, less those with a needless separator.
 
     A column counts only if nearly all its figures are read. The number of those settles a tie.
     """
     samples = [sample for cells in columns if (sample := _sample(cells))]
 
-    def score(marks: Separators) -> tuple[int, int]:
-        counts = ((sum(_is_read(text, marks) for text in each), len(each)) for each in samples)
+    def score(number_format: NumberFormat) -> tuple[int, int]:
+        counts = (
+            (sum(_is_read(text, number_format) for text in each), len(each)) for each in samples
+        )
         whole = [read for read, tried in counts if read >= NEARLY_ALL * tried]
         return len(whole), sum(whole)
 
-    scores = {marks: score(marks) for marks in among}
-    best = [marks for marks in among if scores[marks] == max(scores.values())]
-    return [each for each in best if not (each.thousands and Separators(each.decimal) in best)]
+    scores = {number_format: score(number_format) for number_format in among}
+    best = [
+        number_format for number_format in among if scores[number_format] == max(scores.values())
+    ]
+    return [each for each in best if not (each.thousands and NumberFormat(each.decimal) in best)]
 
 
-def readers_of(odd: pd.Series, least: int) -> list[Separators]:
+def readers_of(odd: pd.Series, least: int) -> list[NumberFormat]:
     """The marks under which at least so many of a column's unreadable cells are numbers."""
     some = odd.head(_SAMPLE)
-    return [marks for marks in EVERY if np.isfinite(encoding.numbers(some, marks)).sum() >= least]
+    return [
+        number_format
+        for number_format in EVERY
+        if np.isfinite(encoding.numbers(some, number_format)).sum() >= least
+    ]
 
 
-def doubtful(cells: pd.Series, marks: Separators) -> list[str]:
+def doubtful(cells: pd.Series, number_format: NumberFormat) -> list[str]:
     """A column's numbers with a decimal mark, if in every one it could separate thousands."""
     found = []
     for text in texts_in(cells):
-        if marks.decimal in text and _is_read(text, marks):
-            if not _is_read(text, marks.swapped):
+        if number_format.decimal in text and _is_read(text, number_format):
+            if not _is_read(text, number_format.swapped):
                 return []
             found.append(text)
     return found
@@ -82,8 +93,8 @@ def _sample(cells: pd.Series) -> list[str]:
     return list(dict.fromkeys(odd[:_SAMPLE] + figures[:: len(figures) // _SAMPLE + 1]))
 
 
-def _is_read(text: str, marks: Separators) -> bool:
-    return math.isfinite(parsing.number(text, marks))
+def _is_read(text: str, number_format: NumberFormat) -> bool:
+    return math.isfinite(parsing.number(text, number_format))
 
 
 SLIVER = 0.1
@@ -161,10 +172,10 @@ class NumberChecks:
         could_be_thousands = suits | (known % 1 == 0) & (abs(known) < 1000)
         if schema.thousands is not None or could_be_thousands.sum() <= (1 - MANY) * len(known):
             return None
-        if not (suits.any() and (texts := doubtful(self.cells, schema.marks))):
+        if not (suits.any() and (texts := doubtful(self.cells, schema.number_format))):
             return None
-        swapped, mark = schema.marks.swapped, schema.marks.decimal
-        if swapped in best_marks(self._numeric_columns, [schema.marks, swapped]):
+        swapped, mark = schema.number_format.swapped, schema.number_format.decimal
+        if swapped in best_number_format(self._numeric_columns, [schema.number_format, swapped]):
             way = f"set {self._settings(swapped)}"
         else:
             way = "save the column without it, since other columns have it as their decimal mark"
@@ -189,19 +200,19 @@ class NumberChecks:
         yield Finding(f"{text} but {examples(odd)}; {advice}", blocks, proposes)
 
     def _date_advice(self, unreadable: Mask) -> str | None:
-        formats = parsing.date_formats(spellings(self.cells[filled(self.cells)]))
-        able = [f for f in formats if np.isfinite(encoding.days(self.cells[unreadable], f)).any()]
+        formats = date_formats(spellings(self.cells[filled(self.cells)]))
+        able = [f for f in formats if np.isfinite(days_of(self.cells[unreadable], f)).any()]
         return "set date_format = " + " or ".join(f'"{each}"' for each in able) if able else None
 
     def _mark_advice(self, odd: pd.Series) -> str | None:
         """What to do about cells that other marks would read, if there are such."""
         if not (able := readers_of(odd, least=min(2, len(odd)))):
             return None
-        best = [each for each in best_marks(self._numeric_columns) if each in able]
-        if Separators(",") in best and Separators(".", ",") in best:
+        best = [each for each in best_number_format(self._numeric_columns) if each in able]
+        if NumberFormat(",") in best and NumberFormat(".", ",") in best:
             thousands, decimal = (
-                self._settings(Separators(".", ",")),
-                self._settings(Separators(",")),
+                self._settings(NumberFormat(".", ",")),
+                self._settings(NumberFormat(",")),
             )
             return f'if "," separates thousands, set {thousands}; if not, set {decimal}'
         if not best:
@@ -221,7 +232,9 @@ class NumberChecks:
         names += [schema.label] if schema.range or schema.bands else []
         return [table[name] for name in dict.fromkeys(names) if name in table]
 
-    def _settings(self, marks: Separators) -> str:
+    def _settings(self, number_format: NumberFormat) -> str:
         """The settings to change, so that the file is read with these marks."""
-        pairs = zip(Separators._fields, marks, self.parsed.schema.marks, strict=True)
+        pairs = zip(
+            NumberFormat._fields, number_format, self.parsed.schema.number_format, strict=True
+        )
         return " and ".join(f'{key} = "{new}"' for key, new, old in pairs if new != old)

@@ -8,43 +8,34 @@ that are the same in every cell.
 import math
 import re
 import warnings
-from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence, Sized
+from collections.abc import Hashable, Sequence, Sized
 from contextlib import suppress
 from datetime import datetime
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from flower_raco.core.base.arrays import digest_of
 from flower_raco.core.records import encoding
-from flower_raco.core.records.cells import Dataset, as_table, is_dataset, meanings, row_of
+from flower_raco.core.records.cells import (
+    Dataset,
+    item_origins,
+    meanings,
+    row_of,
+)
 from flower_raco.core.records.encoding import Parsed
-from flower_raco.core.records.reading import Source, read_whole
+from flower_raco.core.records.reading import Source
 from flower_raco.core.records.records import Records
 from flower_raco.core.records.rows import CompactRows
 from flower_raco.core.spec import parsing
-from flower_raco.core.spec.parsing import Separators
+from flower_raco.core.spec.parsing import NumberFormat
 from flower_raco.core.spec.schema import Schema
+from flower_raco.inspection.reading import as_owners_table, read_whole
 
 _SAVED_INDEX = re.compile(r"(unnamed: \d+)?")
 """The folded title of a data frame's index that was saved to a file, and perhaps read back."""
 _EXACT_IN_A_FLOAT = 2**53
-
-
-def repeated_item(source: Source) -> str | None:
-    """Say which two items of a data set are one record, if any are. No item is loaded."""
-    first_places: dict[tuple[int, Hashable], int] = {}
-    for place, base, index in _origins(source):
-        first = first_places.setdefault((id(base), index), place)
-        if first != place:
-            return (
-                f"items {first} and {place} of the data set are one record, which would count "
-                "twice and be charged once; give each index of a Subset or ConcatDataset only once"
-            )
-    return None
 
 
 def overlapping(sources: Sequence[Source], schema: Schema) -> tuple[int, int] | None:
@@ -77,7 +68,7 @@ def overlapping(sources: Sequence[Source], schema: Schema) -> tuple[int, int] | 
 
     takers: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
     for at, source in enumerate(sources if len(sources) > 1 else ()):
-        for _, base, index in _origins(source):
+        for _, base, index in item_origins(source):
             bases[id(base)] = base
             # Only data sets of one length and with one first item can be copies of each other.
             kind = (len(base), item(id(base), 0)) if isinstance(base, Sized) else id(base)
@@ -91,30 +82,6 @@ def overlapping(sources: Sequence[Source], schema: Schema) -> tuple[int, int] | 
 
 def _comparable(cell: object) -> object:
     return cell if isinstance(cell, np.ndarray) else np.array(repr(cell))
-
-
-def _origins(source: Source) -> Iterator[tuple[int, Dataset, Hashable]]:
-    """Yield each item's place in a data set, the innermost data set that has it, and its index."""
-    if not is_dataset(source):
-        return
-    from torch.utils.data import ConcatDataset, Subset
-
-    def origin(dataset: Any, index: Any) -> tuple[Dataset, Hashable]:
-        index = index.item() if hasattr(index, "item") else index
-        if isinstance(index, int) and index < 0:
-            index += len(dataset)
-        if isinstance(dataset, Subset):
-            return origin(dataset.dataset, dataset.indices[index])
-        if isinstance(dataset, ConcatDataset):
-            part = bisect_right(dataset.cumulative_sizes, index)
-            return origin(dataset.datasets[part], index - dataset.cumulative_sizes[part])
-        return dataset, index if isinstance(index, Hashable) else repr(index)
-
-    for place in range(len(source)):  # type: ignore[arg-type]
-        try:
-            yield place, *origin(source, place)
-        except Exception:  # Such as an index out of range. That item does not load either.
-            continue
 
 
 def identical(
@@ -156,7 +123,9 @@ def _totals(records: Records) -> bytes:
 def _digest(source: Source, schema: Schema) -> bytes:
     """A digest of all of a table's cells but not of their order, to compare within this process."""
     with warnings.catch_warnings(action="ignore"):  # The first reading gave them.
-        table = read_whole(as_table(source, schema), schema.names, schema.encoding, schema.header)
+        table = read_whole(
+            as_owners_table(source, schema), schema.names, schema.encoding, schema.header
+        )
     columns = {}
     if schema.inputs:
         arrays = encoding.stacked(Parsed(table, schema).arrays, schema.inputs)
@@ -164,14 +133,16 @@ def _digest(source: Source, schema: Schema) -> bytes:
         table = table.drop(columns=schema.inputs.columns)
     for title, cells in table.items():
         if not _SAVED_INDEX.fullmatch(parsing.folded(str(title))):
-            columns[parsing.folded(str(title))] = meanings(cells, _hash, schema.marks, np.int64)
+            columns[parsing.folded(str(title))] = meanings(
+                cells, _hash, schema.number_format, np.int64
+            )
     order = np.lexsort([columns[title] for title in sorted(columns)])
     return digest_of((title, columns[title][order]) for title in sorted(columns))
 
 
-def _hash(text: str, marks: Separators) -> int:
+def _hash(text: str, number_format: NumberFormat) -> int:
     """Hash a cell without what saving it in another format changes, such as its last digits."""
-    value = parsing.number(text, marks)
+    value = parsing.number(text, number_format)
     if math.isfinite(value) and abs(value) < _EXACT_IN_A_FLOAT:
         return hash(f"{round(value)} {np.float32(value) + 0}")
     with suppress(ValueError):

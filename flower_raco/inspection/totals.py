@@ -63,7 +63,7 @@ def _numbers(parsed: Parsed) -> Iterator[tuple[Floats, float]]:
         if isinstance(column, NumberColumn):
             yield parsed.column(name), 2 * column.ends[1] - column.ends[0]
         elif isinstance(column.categories, Bands):
-            yield encoding.numbers(table[column.reads(name)], schema.marks), np.inf
+            yield encoding.numbers(table[column.reads(name)], schema.number_format), np.inf
 
 
 def _have_no_category(parsed: Parsed) -> Mask:

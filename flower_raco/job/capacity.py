@@ -63,7 +63,7 @@ def resolutions(job: Job, plan: Plan, rows: int | None) -> list[Resolution]:
         rows: A public estimate of the number of rows. Without it, overfitting is left out.
     """
     fit = fit_of(_most_freedom(plan, rows), rows) if rows else 0.0
-    constraints = job.rows(plan.strata.sites, label_apart=plan.label_apart)
+    constraints = job.inequalities(plan.strata.sites, label_apart=plan.label_apart)
 
     def resolution(constraint: Inequalities) -> Resolution:
         check = check_aside(plan)

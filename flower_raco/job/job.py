@@ -1,5 +1,6 @@
 """The job file: its tables as settings, and how it is read, changed and written."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from os import PathLike
@@ -17,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from flower_raco.constraints.algebra import Inequalities
+from flower_raco.constraints.algebra import Inequalities, crossings_for
 from flower_raco.constraints.custom import Custom
 from flower_raco.constraints.named import Constraint
 from flower_raco.constraints.registry import CONSTRAINTS
@@ -35,10 +36,11 @@ from flower_raco.core.base.settings import (
 from flower_raco.core.models.choice import MakeModel, ModelChoice
 from flower_raco.core.privacy.plan import MAX_EPSILON, MAX_SITES, Delta, SiteName, Trust
 from flower_raco.core.records.embedding import Embedder
-from flower_raco.core.spec.columns import NumberColumn
+from flower_raco.core.spec.columns import ImageColumn, NumberColumn, TextColumn
 from flower_raco.core.spec.schema import MAX_FEATURES, Schema
-from flower_raco.core.spec.strata import SITE, START, Strata, crossings_for
+from flower_raco.core.spec.strata import SITE, START, Strata
 from flower_raco.core.statistics.base import MAX_MOMENTS_WIDTH
+from flower_raco.inspection.embedding import OwnerEmbedder
 from flower_raco.strategies.base import StrategySettings
 from flower_raco.strategies.registry import settings_for
 
@@ -166,7 +168,7 @@ class Job(Settings):
     @classmethod
     def _encoders_are_pinned(cls, given: Any) -> Any:
         """Read the encoders that the job only names. A plan, which a message holds, never does."""
-        return Embedder().pinned(given)
+        return _with_pinned_encoders(given, OwnerEmbedder())
 
     @field_validator("strategy", mode="plain")
     @classmethod
@@ -213,7 +215,7 @@ class Job(Settings):
             raise UserError(f"{path}: data: take out with_indicators, and set model.indicators")
         if isinstance(table.get("data"), Mapping) and "for_query" in table["data"]:
             raise UserError(f"{path}: data: take out for_query, which a query sets itself")
-        return cls.checked(embedder.pinned(table) if embedder else table, path)
+        return cls.checked(_with_pinned_encoders(table, embedder) if embedder else table, path)
 
     def with_changes(self, changes: Iterable[str]) -> Self:
         """A copy with changes such as `"privacy.epsilon=3"`, as `load` takes them."""
@@ -251,7 +253,7 @@ class Job(Settings):
         """Whether a constraint compares with the predictions of the run that it starts from."""
         return any(START in crossing for crossing in self.crossings)
 
-    def rows(
+    def inequalities(
         self, sites: Sequence[str], absent: Collection[str] = (), label_apart: bool = False
     ) -> list[Inequalities]:
         """Each constraint as arrays over the strata of a training with these sites.
@@ -278,9 +280,27 @@ class Job(Settings):
     ) -> Inequalities:
         constraint = self.constraints[number - 1]
         try:
-            return constraint.rows(Strata(self.data, crossings, sites, absent, label_apart))
+            return constraint.inequalities(Strata(self.data, crossings, sites, absent, label_apart))
         except ValueError as error:
             raise UserError(f"constraints[{number}] ({constraint.kind}): {error}") from None
+
+
+def _with_pinned_encoders(tables: Any, embedder: Embedder) -> Any:
+    """Add the size and the digest of each encoder that a job's tables only name."""
+
+    def pinned(entry: Any) -> Any:
+        keys = set(entry) if isinstance(entry, Mapping) else set()
+        takes = next((kind.takes for kind in (ImageColumn, TextColumn) if kind.takes in keys), None)
+        if not (takes and isinstance(entry[takes], str)) or {"size", "digest"} <= keys:
+            return entry
+        encoder = dataclasses.replace(embedder, device="cpu").load(entry[takes], takes)
+        return {"size": encoder.size, "digest": encoder.digest, **entry}
+
+    data = tables.get("data") if isinstance(tables, Mapping) else None
+    if not (isinstance(data, Mapping) and isinstance(data.get("columns"), Mapping)):
+        return tables
+    columns = {name: pinned(entry) for name, entry in data["columns"].items()}
+    return {**tables, "data": {**data, "columns": columns}}
 
 
 def _with_keys(data: Any, **keys: bool) -> Any:
@@ -308,10 +328,10 @@ def _has_indicators(plain: Schema, model: ModelChoice, strategy: Any) -> bool:
     keys = dict(strategy) if isinstance(strategy, Mapping | StrategySettings) else {}
     # The published QOP's noise grows with every feature, whether or not any row uses it.
     is_published_qop = (keys.get("name"), keys.get("variant")) == ("qop", "published")
-    if model.kind == "custom" or is_published_qop:
+    if model.family.is_user_code or is_published_qop:
         return False
     # A table that can be whitened without indicators would lose more by them than it gains.
-    is_narrow = model.is_linear and plain.width <= MAX_MOMENTS_WIDTH
+    is_narrow = model.family.has_coefficients and plain.width <= MAX_MOMENTS_WIDTH
     return plain.width + count <= (MAX_MOMENTS_WIDTH if is_narrow else MAX_FEATURES)
 
 

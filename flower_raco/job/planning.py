@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from flower_raco.budget import release, shares_of, with_shares
+from flower_raco.budget import Stages, calibrate, release, shares_of, with_shares
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy import accounting, noise
@@ -105,8 +105,10 @@ def is_needed(job: Job, stages: Sequence[Stage]) -> bool:
         stages: The job's stages, at any budget.
     """
     is_about_new = any(constraint.on == "population" for constraint in job.constraints)
-    is_checked = any(stage.role is Role.CHECK and not stage.releases[0].trial for stage in stages)
-    return is_about_new and is_checked and not job.model.is_linear
+    is_checked = any(
+        stage.role is Role.EVALUATION and not stage.releases[0].trial for stage in stages
+    )
+    return is_about_new and is_checked and job.model.family.is_flexible
 
 
 def with_check_aside(job: Job, stages: Sequence[Stage], losses: int, strata: Strata) -> list[Stage]:
@@ -123,13 +125,13 @@ def with_check_aside(job: Job, stages: Sequence[Stage], losses: int, strata: Str
     shares = parts | {"scores": _SPLIT_SCORES_OF_PEOPLE if job.data.person else _SPLIT_SCORES}
 
     def side(budget: float) -> list[Stage]:
-        check = release(Role.CHECK, shares, budget, name="set_aside", set_aside=True)
+        check = release(Role.EVALUATION, shares, budget, name="set_aside", set_aside=True)
         own = [Stage(releases=(check,))]
         # Someone who is set aside may be in a held-out table too.
         return [*(with_spares(own, losses) if losses else own), *held_out]
 
     fitted = [stage for stage in stages if stage not in held_out]
-    return [*fitted, *accounting.calibrate(side, job.privacy.epsilon, job.privacy.delta)]
+    return [*fitted, *calibrate(side, job.privacy.epsilon, job.privacy.delta)]
 
 
 def _follows_from_hits(job: Job, strata: Strata) -> bool:
@@ -138,7 +140,7 @@ def _follows_from_hits(job: Job, strata: Strata) -> bool:
     With two classes there is only one wrong prediction, and the histogram has all that `hits` has.
     """
     wrong_classes = len(job.data.classes) - 1
-    constraints = [each.rows(strata) for each in job.constraints if each.on == "population"]
+    constraints = [each.inequalities(strata) for each in job.constraints if each.on == "population"]
     if wrong_classes == 1 or not all(rows.reads_label for rows in constraints):
         return False
     wrong = (
@@ -161,7 +163,7 @@ def make_plan(
     job: Job,
     sites: int | tuple[str, ...],
     model: Model | None = None,
-    stages_with: accounting.Stages | None = None,
+    stages_with: Stages | None = None,
 ) -> Plan:
     """Fix every release of a new run, with noise that is calibrated to the job's epsilon and delta.
 
@@ -182,7 +184,7 @@ def hypothetical_plan(
     job: Job,
     sites: int | tuple[str, ...],
     model: Model | None = None,
-    stages_with: accounting.Stages | None = None,
+    stages_with: Stages | None = None,
 ) -> Plan:
     """The plan that a job would have, for estimating its noise. It is not checked as fit to run.
 
@@ -195,7 +197,7 @@ def hypothetical_plan(
     if count > MAX_SITES:
         raise UserError(f"the run has {count:,} sites and the limit is {MAX_SITES:,}")
     privacy, losses = job.privacy, _losses(job, count, is_composite=stages_with is not None)
-    network = (model or job.model.build(job.data)).blueprint
+    network = (model or job.model.build(job.data)).signature
     label_apart = stages_with is None and _label_stands_apart(job)
     strata = Strata(job.data, job.crossings, invited or numbered(count), label_apart=label_apart)
     stages = _stages(job, losses, stages_with, Dimensions(strata, network))
@@ -235,7 +237,7 @@ def _losses(job: Job, sites: int, is_composite: bool) -> int:
 
 
 def _stages(
-    job: Job, losses: int, instead: accounting.Stages | None, dimensions: Dimensions
+    job: Job, losses: int, instead: Stages | None, dimensions: Dimensions
 ) -> Sequence[Stage]:
     """Divide the budget among the stages, and calibrate them together to the job's epsilon.
 
@@ -243,7 +245,7 @@ def _stages(
     """
     strategy, privacy, constrained = job.strategy, job.privacy, bool(job.constraints)
 
-    def calibrated(stages_with: accounting.Stages) -> Sequence[Stage]:
+    def calibrated(stages_with: Stages) -> Sequence[Stage]:
         sets_aside = is_needed(job, stages_with(math.inf))
 
         def sendable(budget: float) -> list[Stage]:
@@ -252,7 +254,7 @@ def _stages(
                 stages = _with_scores(stages, job.data)
             return [_without_unfit_sums(stage, dimensions) for stage in stages]
 
-        stages = accounting.calibrate(sendable, privacy.epsilon, privacy.delta)
+        stages = calibrate(sendable, privacy.epsilon, privacy.delta)
         if not sets_aside:
             return stages
         return with_check_aside(job, stages, losses, dimensions.strata)
@@ -273,7 +275,7 @@ def _stages(
         # Nothing shows that a held-out record is not a training record too, so it is charged.
         rest = 1 - sum(_HELD_OUT_SHARES.values())
         stages = strategy.stages(rest * budget, constrained)
-        held_out = release(Role.CHECK, _HELD_OUT_SHARES, budget, **_HELD_OUT)
+        held_out = release(Role.EVALUATION, _HELD_OUT_SHARES, budget, **_HELD_OUT)
         return [*stages, Stage(releases=(held_out,))]
 
     def stages_with(budget: float) -> list[Stage]:
@@ -287,7 +289,7 @@ def _with_scores(stages: Sequence[Stage], schema: Schema) -> list[Stage]:
 
     That is the final check. A frontier has none, and returns the model of every trial.
     """
-    checks = [s.releases[0] for s in stages if s.role is Role.CHECK]
+    checks = [s.releases[0] for s in stages if s.role is Role.EVALUATION]
     checks = [r for r in checks if r.records == "training" and "histogram" in shares_of(r)]
     chosen = [check for check in checks if not check.trial] or checks
     ratio = _SCORES_OF_PEOPLE if schema.person else _SCORES

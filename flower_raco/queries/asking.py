@@ -33,11 +33,11 @@ class Asking(Coordinator[Answer]):
             raise UserError("the query began with another job; use that")
         self.job = job
 
-    def _analysis(self, rota: RoundSchedule) -> Analysis:
-        self._query = self._kind(rota.plan, rota.sites)
+    def _analysis(self, schedule: RoundSchedule) -> Analysis:
+        self._query = self._kind(schedule.plan, schedule.sites)
         return self._query
 
     def _outcome(self) -> Answer:
-        name, conduct = self._trials[0], self._rounds.conduct
-        report = build_query_report(self._given, name, conduct, self._query.people())
+        name, run_summary = self._trials[0], self._rounds.run_summary
+        report = build_query_report(self._given, name, run_summary, self._query.people())
         return self._query.answer(self._given, report, **self._settings)

@@ -41,7 +41,7 @@ def blank_shares(schema: Schema, means: Floats, noise: float) -> dict[str, Blank
     indicators = schema.indicators
     return {
         name: BlankShare(share=float(means[slot.stop - 1].clip(0, 1)), noise=noise)
-        for name, slot in schema.slots.items()
+        for name, slot in schema.feature_slices.items()
         if name in indicators or schema.columns[name].categories
     }
 

@@ -137,29 +137,34 @@ class Brief:
             said.append("That holds only under the conditions on this page.")
         return " ".join(said)
 
-    def _found(self, constraint: Constraint, ruling: ConstraintResult) -> str:
+    def _found(self, constraint: Constraint, constraint_result: ConstraintResult) -> str:
         # An adapted run's intervals do not allow for its fit, and so promise nothing of new cases.
-        is_of_new = ruling.on == "population" and not self.report.adapted
+        is_of_new = constraint_result.on == "population" and not self.report.adapted
         whom = "new cases from the same source" if is_of_new else "the records it was trained on"
-        scope = f", {ruling.scope}" if ruling.scope else ""
-        said = [f"{_VERDICTS[ruling.verdict]} for {whom}{scope}."]
-        if ruling.estimate is not None:
-            said.append(f"The figure is about {_amount(constraint, round(ruling.estimate, 3))}.")
-        own = ruling.on_records
+        scope = f", {constraint_result.scope}" if constraint_result.scope else ""
+        said = [f"{_VERDICTS[constraint_result.verdict]} for {whom}{scope}."]
+        if constraint_result.estimate is not None:
+            said.append(
+                f"The figure is about {_amount(constraint, round(constraint_result.estimate, 3))}."
+            )
+        own = constraint_result.on_records
         if own and own.estimate is not None:
             amount = _amount(constraint, round(own.estimate, 3))
             there = _VERDICTS[own.verdict].lower()
             said.append(f"On the records it was trained on, it is about {amount}, and {there}.")
         return " ".join(said)
 
-    def _asked(self, constraint: Constraint, ruling: ConstraintResult) -> str:
+    def _asked(self, constraint: Constraint, constraint_result: ConstraintResult) -> str:
         if constraint.kind not in _REQUIREMENTS:
-            return f"The figure “{ruling.name}” must be {ruling.limit} {ruling.bound:g}."
+            return f"The figure “{constraint_result.name}” must be {constraint_result.limit} {constraint_result.bound:g}."
         schema = self.job.data
         chosen = getattr(constraint, "classes", ()) or schema.classes[-schema.outputs :]
         value = f"“{chosen[0]}”" if len(chosen) == 1 else "“X”"
         by = " and ".join(name.lstrip("@") for name in getattr(constraint, "by", ()))
-        each, bound = f", in each group by {by}" if by else "", _amount(constraint, ruling.bound)
+        each, bound = (
+            f", in each group by {by}" if by else "",
+            _amount(constraint, constraint_result.bound),
+        )
         words = {"between": f"between groups by {by}", "other": "any other"}
         if getattr(constraint, "compare", None) == "rest":
             between = f"between each group by {by} and everyone else"

@@ -14,18 +14,8 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import NamedTuple, TypeVar
 
-import pandas as pd
-
-from flower_raco.assessment.advice import advise, on_records
-from flower_raco.assessment.calibration import calibrated
-from flower_raco.assessment.evidence import Outcomes
-from flower_raco.assessment.rates import assess
-from flower_raco.assessment.remarks import warnings_about
-from flower_raco.assessment.results import Assessment, Json
-from flower_raco.constraints.estimate import Estimate
-from flower_raco.constraints.histogram import NoisyHistogram, widening_for
-from flower_raco.constraints.undeclared import estimate_all
-from flower_raco.core.base.arrays import Arrays, Floats, pack
+from flower_raco.assessment.results import Json
+from flower_raco.core.base.arrays import Arrays, pack
 from flower_raco.core.base.settings import FORMAT_VERSION
 from flower_raco.core.privacy import accounting
 from flower_raco.core.privacy.accounting import epsilon_of
@@ -92,10 +82,6 @@ def _rounded_up(epsilon: float) -> float | None:
 
 
 _PACKAGES = ("flower-raco", "flwr", "dp-accounting", "numpy", "cryptography")
-_STEERED_BY_LEFT_OUT = (
-    "The rows that are left out seemed past the bound in training, which steered the model towards "
-    'it for them too. That can cost accuracy; undeclared = "exclude" ignores them.'
-)
 
 
 class RunSummary(NamedTuple):
@@ -112,64 +98,48 @@ class RunSummary(NamedTuple):
     """The sites that ran on stock SuperNodes."""
 
 
-class NoisyScores(NamedTuple):
-    """A released histogram of scores, the deviation of its noise, and its bins' edges."""
-
-    counts: Floats
-    sigma: float
-    edges: Floats
-    moments: Floats | None
-    """The scores' means and deviations by which the edges were placed, if there were any."""
-
-
-class EvaluationResult(NamedTuple):
-    """What a check released, and the sites that it was made without."""
-
-    histogram: NoisyHistogram
-    absent: Sequence[str] = ()
-    scores: NoisyScores | None = None
-
-
-def guarantee_kept(conduct: RunSummary) -> Guarantee:
+def guarantee_kept(run_summary: RunSummary) -> Guarantee:
     """A plan's guarantee once it has run. Its epsilon is never less than the accountant's."""
-    plan = conduct.plan
+    plan = run_summary.plan
     facts = {
         "format_version": FORMAT_VERSION,
-        "private": plan.epsilon is not None and not conduct.seeded,
+        "private": plan.epsilon is not None and not run_summary.seeded,
         "epsilon": plan.epsilon and max(plan.epsilon, epsilon_of(tuple(plan.releases), plan.delta)),
-        "site_names": list(conduct.sites),
-        "exchanges": conduct.exchanges,
+        "site_names": list(run_summary.sites),
+        "exchanges": run_summary.exchanges,
     }
-    if conduct.supernodes:
-        facts["supernodes"] = list(conduct.supernodes)
+    if run_summary.supernodes:
+        facts["supernodes"] = list(run_summary.supernodes)
     return guarantee_of(plan).model_copy(update=facts)
 
 
-def build_report(job: Job, state: Arrays, conduct: RunSummary, findings: Json) -> Report:
+def build_report(job: Job, state: Arrays, run_summary: RunSummary, findings: Json) -> Report:
     """The report of a finished training. `findings` are the fields that tell of the model."""
-    plan, given = conduct.plan, guarantee_kept(conduct).given
+    plan, given = run_summary.plan, guarantee_kept(run_summary).given
     if plan.min_sites:
         given["left"] = [
             Departure(site=site, round=number, release=plan.release_in(number).name)
-            for site, number in sorted(conduct.left.items(), key=lambda pair: pair[1])
+            for site, number in sorted(run_summary.left.items(), key=lambda pair: pair[1])
         ]
-    report = Report(**given | provenance(job, state, conduct.training) | findings).completed()
+    report = Report(**given | provenance(job, state, run_summary.training) | findings).completed()
     held_out = report.held_out.records if report.held_out else None
     return with_small_delta(report, plan, (report.records or 0) + (held_out or 0))
 
 
 def build_query_report(
-    job: Job, query: str, conduct: RunSummary, people: float | None
+    job: Job, query: str, run_summary: RunSummary, people: float | None
 ) -> QueryReport:
     """The report of a finished query. `people` is the number that it released, if any."""
-    given = guarantee_kept(conduct).given | _making(job, conduct.training, _PACKAGES)
-    return with_small_delta(QueryReport(**given, query=query).completed(), conduct.plan, people)
+    given = guarantee_kept(run_summary).given | _making(job, run_summary.training, _PACKAGES)
+    return with_small_delta(QueryReport(**given, query=query).completed(), run_summary.plan, people)
 
 
 def provenance(job: Job, state: Arrays, training: str) -> Json:
     """The fields of a training's report that say what made it, and when."""
     return {
-        **_making(job, training, _PACKAGES if job.model.is_linear else (*_PACKAGES, "torch")),
+        **_making(
+            job, training, (*_PACKAGES, "torch") if job.model.family.uses_torch else _PACKAGES
+        ),
         "digests": digests_of(job, state),
         "strategy": job.strategy.name,
         "model": job.model.kind,
@@ -184,89 +154,3 @@ def _making(job: Job, training: str, packages: Sequence[str]) -> Json:
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"python": platform.python_version(), **{p: version(p) for p in packages}},
     }
-
-
-def findings_of(
-    job: Job,
-    conduct: RunSummary,
-    checks: Mapping[str, EvaluationResult],
-    history: pd.DataFrame,
-    more: Json,
-) -> Json:
-    """The fields of a report that come from the checks, which are keyed by the people they saw.
-
-    `more` are the report's other fields, which tell what the model began from.
-    """
-    plan, sites, priced = conduct.plan, conduct.sites, _was_priced(history, more)
-
-    def assessed(check: EvaluationResult, advises: bool, is_aside: bool = False) -> Assessment:
-        estimates = estimate_all(job.rows(sites, check.absent, plan.label_apart), check.histogram)
-        present = len(sites) - len(check.absent)
-        # Those set aside only stand for new records, so all their figures have sampling error.
-        counts = check.histogram.of_population(reads_label=True) if is_aside else check.histogram
-        found = assess(estimates, counts, plan.strata_of(sites), present).given
-        for at, ruling in enumerate(found["constraints"] if advises else ()):
-            rivals = _pulling(history, [each.rows.name for each in estimates], besides=at)
-            advice = advise(estimates[at], check.histogram, plan.epsilon, rivals)
-            if ruling.verdict == "missed" and job.strategy.name != "raco":
-                advice = 'This strategy only measures it. Set name = "raco" to train for it.'
-            if _was_steered_by_left_out(estimates[at], more.get("multipliers", {})):
-                advice = " ".join(filter(None, [advice, _STEERED_BY_LEFT_OUT]))
-            added: Json = {"advice": advice}
-            own = on_records(estimates[at], checks["training"].histogram, len(estimates))
-            added |= {"on_records": own} if own else {}
-            found["constraints"][at] = ruling.model_copy(update=added)
-        if check.scores:
-            widening = widening_for(check.histogram.fit, reads_label=True)
-            outcomes = Outcomes(check.histogram, plan.strata_of(sites))
-            released, sigma, edges, moments = check.scores
-            found["calibration"], found["auc"] = calibrated(
-                released, sigma, edges, job.data, widening, priced, outcomes, moments
-            )
-            found["warnings"] = warnings_about(found["accuracy"], found["classes"], found["auc"])
-        if plan.min_sites:
-            found["checked_sites"] = [site for site in sites if site not in check.absent]
-        return Assessment(**found)
-
-    held_out = {"held_out": assessed(checks["held_out"], False)} if "held_out" in checks else {}
-    if "training" not in checks:  # QOP can check only those set aside, and has no constraints.
-        aside = assessed(checks["set_aside"], False, is_aside=True)
-        records = round((aside.records or 0) / (plan.set_aside or 1))
-        counts = {"records": records, "records_set_aside": aside.records}
-        return aside.given | counts | {"priced": priced}
-    fitted = assessed(checks["training"], True)
-    found = fitted.given
-    if "set_aside" in checks:
-        found = _joined(job, fitted, assessed(checks["set_aside"], True, is_aside=True))
-    return found | held_out | {"priced": priced}
-
-
-def _joined(job: Job, fitted: Assessment, aside: Assessment) -> Json:
-    """The figures of those set aside, but for the verdicts on the training records themselves."""
-    both = zip(job.constraints, fitted.constraints, aside.constraints, strict=True)
-    return aside.given | {
-        "constraints": [own if asked.on == "records" else new for asked, own, new in both],
-        "records": (fitted.records or 0) + (aside.records or 0),
-        "records_set_aside": aside.records,
-    }
-
-
-def _was_steered_by_left_out(found: Estimate, multipliers: Mapping[str, float]) -> bool:
-    """Whether the training ended with a price on a line whose rate the verdict leaves out."""
-    own = [name for name in multipliers if name.startswith(f"{found.rows.name}: ")]
-    return any(rate.what in name and rate.group in name for rate in found.left_out for name in own)
-
-
-def _was_priced(history: pd.DataFrame, more: Json) -> bool:
-    """Whether a multiplier was ever above zero, or the model began from one that may have had one.
-
-    A frontier's points each begin from the last.
-    """
-    is_inherited = "frontier" in more or ("start" in more and more["start"].priced)
-    return is_inherited or bool((history.filter(like="multiplier_") > 0).any(axis=None))
-
-
-def _pulling(history: pd.DataFrame, names: Sequence[str], besides: int) -> list[str]:
-    """The other constraints whose multipliers were above zero when the training ended."""
-    last = history.iloc[-1]
-    return [n for at, n in enumerate(names) if at != besides and last[f"multiplier_{at + 1}"] > 0]

@@ -426,8 +426,9 @@ def conditional_guarantee(plan: ConditionalPlan) -> Guarantee:
     )
     alone: Json = {"trust": "local", "colluders": 0, "person": None, "sites": 1, "exchanges": 0}
     return Guarantee(
-        **plan.job.privacy.model_dump(include={"epsilon", "delta"}),
-        **_conditions(plan.job.data, plan.conditions) | alone,
+        epsilon=plan.epsilon,
+        delta=plan.delta,
+        **_conditions(plan.schema, plan.conditions) | alone,
         format_version=FORMAT_VERSION,
         neighbours="replace",
         releases=[release],
@@ -453,4 +454,4 @@ def _terms(plan: Plan, release: Release, count: int) -> ReleaseTerms:
     stated = release.model_dump(
         include={"name", "mechanism", "sample_rate", "records", "set_aside"}
     )
-    return ReleaseTerms(**stated, **release.noise.terms(plan, release), count=count, parts=parts)
+    return ReleaseTerms(**stated, **plan.noise_terms(release), count=count, parts=parts)

@@ -8,12 +8,10 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from flower_raco.assessment.results import Estimated
-from flower_raco.core.base.arrays import Floats
-from flower_raco.core.spec.schema import Schema
 from flower_raco.job.job import Job
 from flower_raco.report import charts, text
 from flower_raco.report.brief import Brief
-from flower_raco.report.effects import effects_of
+from flower_raco.report.effects import GetParameters, effects_of
 from flower_raco.report.guarantee import Guarantee
 from flower_raco.report.not_covered import NOT_COVERED
 from flower_raco.report.plots import PLOTS, FrontierPlot, Plot
@@ -23,23 +21,26 @@ _MOST_EXPLAINED = 5
 """The most classes whose effects the page shows. Each takes about a sheet of paper."""
 
 
-def page(job: Job, report: Report, history: pd.DataFrame, linear: Floats | None) -> str:
-    """The page of a run. `linear` is the parameters of a linear or an additive model."""
+def page(job: Job, report: Report, history: pd.DataFrame, parameters: GetParameters) -> str:
+    """The page of a run. `parameters` gives the model's, if its columns' effects need them."""
     plots = {name: kind(report, history) for name, kind in PLOTS.items()}
     shown = {name: plot for name, plot in plots.items() if plot.applies}
     return render(
         "report.html",
         report,
         brief=Brief(job, report),
-        effects={} if linear is None else _effects(job.data, linear),
+        effects=_effects(job, parameters),
         plots=shown,
         frontier=FrontierPlot(report, history),
     )
 
 
-def _effects(schema: Schema, parameters: Floats) -> dict[object, list[charts.Chart | charts.Bars]]:
+def _effects(job: Job, parameters: GetParameters) -> dict[object, list[charts.Chart | charts.Bars]]:
     """The charts of the columns' effects, by the class whose score they add to."""
-    effects = list(effects_of(schema, parameters))
+    schema = job.data
+    effects = effects_of(job.model.family, schema, parameters)
+    if effects is None:
+        return {}
     scored = schema.classes[-schema.outputs :][:_MOST_EXPLAINED] or [schema.label]
     return {value: charts.effect_charts(effects, at) for at, value in enumerate(scored)}
 

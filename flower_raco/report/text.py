@@ -77,7 +77,7 @@ def trials(report: Report) -> tuple[str, list[str], list[list[str]]] | None:
         return f"{figure(found.estimate)} ({interval(found.interval)})"
 
     def verdicts(trial: Tried) -> str:
-        return ", ".join(ruling.qualified for ruling in trial.constraints)
+        return ", ".join(constraint_result.qualified for constraint_result in trial.constraints)
 
     if frontier := report.frontier:
         rows = [[p.label, told(at), at.qualified, told(p.accuracy)] for p, at in frontier.reached]
@@ -96,7 +96,9 @@ def heading(report: Report) -> str:
     if report.records_set_aside is not None:
         unit = "people" if report.person else "records"
         said = f"Private check on about {report.records_set_aside:,} {unit} set aside from training"
-        is_mixed = any(ruling.on == "records" for ruling in report.constraints)
+        is_mixed = any(
+            constraint_result.on == "records" for constraint_result in report.constraints
+        )
         return said + ("; “these records” are the rest" if is_mixed else "")
     return ADAPTED if report.adapted else CHECKED if report.has_rates else UNCHECKED
 

@@ -14,7 +14,7 @@ from rich.console import Group
 from safetensors import SafetensorError
 
 from flower_raco import upgrade
-from flower_raco.assessment.calibration import chances_of, scores_of
+from flower_raco.assessment.calibration import calibrated_probabilities, scores_of
 from flower_raco.assessment.results import Assessment, Json
 from flower_raco.core.base.arrays import Arrays, Floats, unpack
 from flower_raco.core.base.errors import UserError, warn_of_data
@@ -23,11 +23,13 @@ from flower_raco.core.gradients import loss
 from flower_raco.core.models.choice import MakeModel
 from flower_raco.core.models.linear import Linear
 from flower_raco.core.models.model import Model
-from flower_raco.core.records.embedding import Embedder, Folder
-from flower_raco.core.records.reading import Source, source_name, sources_in
+from flower_raco.core.records.embedding import Folder
+from flower_raco.core.records.reading import Source, source_name
 from flower_raco.core.records.records import Encoded, Records
 from flower_raco.core.spec.strata import START
 from flower_raco.inspection.checks import read_checked
+from flower_raco.inspection.embedding import PredictionEmbedder
+from flower_raco.inspection.reading import sources_in
 from flower_raco.job.job import Job, as_job
 from flower_raco.report import html, text
 from flower_raco.report.blanks import excess_blanks
@@ -98,9 +100,7 @@ class Run:
         schema = self.job.data
         if schema.input:
             raise UserError("the model takes data.input as it is, with pixels divided by 255")
-        rows = read_checked(
-            data, schema, schema.read_by_model, Embedder(images, only_predicts=True)
-        ).inputs()
+        rows = read_checked(data, schema, schema.read_by_model, PredictionEmbedder(images)).inputs()
         return np.ascontiguousarray(np.asarray(rows, np.float32)[:, :-1])
 
     def _logits(self, inputs: Encoded) -> Floats:
@@ -142,9 +142,7 @@ class Run:
             if self.job.strategy.name == "qop":
                 raise UserError("this run has no calibration, since qop made no check of its model")
             raise UserError("this run has no calibration; train it again to get calibrated risks")
-        parsed = read_checked(
-            data, schema, schema.read_by_model, Embedder(images, only_predicts=True)
-        )
+        parsed = read_checked(data, schema, schema.read_by_model, PredictionEmbedder(images))
         for excess in dict.fromkeys(excess_blanks(parsed, self._typed.blanks)):
             warn_of_data(f"{source_name(data)}: {excess}")
         table = parsed.table
@@ -157,7 +155,7 @@ class Run:
             return {f"{prefix}_{c}": each for c, each in zip(schema.classes, values, strict=True)}
 
         raw = loss.probabilities(logits)
-        chances = chances_of(calibration, scores_of(logits)) if calibration else raw
+        chances = calibrated_probabilities(calibration, scores_of(logits)) if calibration else raw
         columns = by_class("probability", chances)
         if risk:
             columns |= by_class("risk", chances) if schema.outputs > 1 else {"risk": chances[1]}
@@ -196,9 +194,7 @@ class Run:
         without an indicator has no such row. With more than two classes, `class` says whose logit
         it is. For a regression, the effects add to the prediction.
         """
-        if not self.job.model.is_linear:
-            raise UserError("in a network the columns act together, so none has its own effect")
-        return effects_table(self.job.data, self.parameters)
+        return effects_table(self.job.model.family, self.job.data, lambda: self.parameters)
 
     def plot(self) -> "Figure":
         """Draw accuracy, and each constraint's figure and multiplier, by round; or a frontier."""
@@ -215,14 +211,13 @@ class Run:
         return figure
 
     def files(self) -> dict[str, bytes | str]:
-        linear = self.parameters if self.job.model.is_linear else None
         loaded_job, job_file = self._job_file or (None, b"")
         return {
             **({START_MODEL: model_file(self._earlier)} if self._earlier else {}),
             "model.safetensors": model_file(self.state),
             JOB: job_file if self.job is loaded_job else self.job.to_toml(),
             "history.csv": self.history.to_csv(index=False, lineterminator="\n"),
-            "report.html": html.page(self.job, self._typed, self.history, linear),
+            "report.html": html.page(self.job, self._typed, self.history, lambda: self.parameters),
             REPORT: json.dumps(self.report, indent=2, allow_nan=False) + "\n",
         }
 
@@ -260,7 +255,7 @@ class Run:
             raise
         except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
             raise UserError(f"cannot read {file}: {error!r}") from None
-        if job.model.is_linear:
+        if job.model.family.has_coefficients:
             Linear(job.data).adopt(state, folder / "model.safetensors")
         run = Run(job, state, report, history)
         run._name, run._earlier, run._job_file = folder.resolve().name, earlier, (job, job_file)
@@ -285,13 +280,13 @@ class _AbandonedRun(Run):
     def __init__(self, folder: Path, model: MakeModel | None) -> None:
         found = read_abandoned(folder)
         super().__init__(as_job(found.job, model), {}, found.report.as_json(), found.history)
-        self._name, self._blueprint = folder.resolve().name, found.blueprint
+        self._name, self._signature = folder.resolve().name, found.signature
         self.parameters = found.parameters
 
     @cached_property
     def _model(self) -> Model:
         """The job's model. A checkpoint lacks frozen weights, so they must be the model's own."""
         model = self.job.model.build(self.job.data, "auto")
-        if model.blueprint != self._blueprint:
+        if model.signature != self._signature:
             raise UserError("the model's layers or frozen weights are not those that were trained")
         return model

@@ -15,18 +15,19 @@ from flower_raco.constraints.histogram import SampledHistogram
 from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.gradients import loss
-from flower_raco.core.records.embedding import Embedder, Folder
+from flower_raco.core.records.embedding import Folder
 from flower_raco.core.records.reading import Source, source_name
 from flower_raco.core.records.records import Records
 from flower_raco.core.spec.strata import Strata
 from flower_raco.core.statistics.micro_batch import count_predictions
 from flower_raco.inspection.checks import read_checked
+from flower_raco.inspection.embedding import PredictionEmbedder
 from flower_raco.job.job import Job
 
 
 def labelled(source: Source, job: Job, images: Folder = None, device: str = "auto") -> Records:
     """Read and encode a table to measure a model on, and refuse an empty one."""
-    embedder = Embedder(images, device, only_predicts=True)
+    embedder = PredictionEmbedder(images, device)
     records = read_checked(source, job.data, embedder=embedder).records()
     if not len(records):
         raise UserError(f"{source_name(source)} has no rows")
@@ -76,4 +77,4 @@ def _rates(
     for records, own, site in zip(tables, logits, homes, strict=True):
         located = strata.locate(records.labels, records.codes, site)
         mass += count_predictions(located, loss.predictions(own), records.weights, strata.shape)
-    return assess_rows(job.rows(sites), SampledHistogram(mass), strata)
+    return assess_rows(job.inequalities(sites), SampledHistogram(mass), strata)

@@ -80,7 +80,7 @@ class Abandoned(NamedTuple):
 
     job: Job
     parameters: Floats
-    blueprint: NetworkSignature | None
+    signature: NetworkSignature | None
     report: Report
     history: pd.DataFrame
 
@@ -100,16 +100,20 @@ def read_abandoned(folder: Path) -> Abandoned:
     arrays = checkpoint_arrays(checkpoint)
     try:
         stored = upgrade.abandoned_training(arrays)
-        charter = stored.charter
-        job, plan = Job.model_validate(charter["job"]), Plan.model_validate(charter["plan"])
-        sites = tuple(entry["site"] for entry in charter["roster"])
-        conduct = RunSummary(charter["training"], plan, sites, stored.exchanges, stored.seeded, {})
-        start = {"start": EarlierRun.model_validate(charter["start"])} if "start" in charter else {}
+        manifest = stored.manifest
+        job, plan = Job.model_validate(manifest["job"]), Plan.model_validate(manifest["plan"])
+        sites = tuple(entry["site"] for entry in manifest["roster"])
+        run_summary = RunSummary(
+            manifest["training"], plan, sites, stored.exchanges, stored.seeded, {}
+        )
+        start = (
+            {"start": EarlierRun.model_validate(manifest["start"])} if "start" in manifest else {}
+        )
     except (LookupError, TypeError, ValueError, StopIteration) as error:
         raise UserError(f"cannot read the checkpoint {checkpoint}: {error!r}") from None
     findings = {"records": None, "constraints": [], "warnings": [_UNFINISHED], **start}
     stopped_at = datetime.fromtimestamp(checkpoint.stat().st_mtime, UTC)
-    report = build_report(job, {}, conduct, findings).model_copy(
+    report = build_report(job, {}, run_summary, findings).model_copy(
         update={
             "stopped": True,
             "priced": bool(job.constraints),

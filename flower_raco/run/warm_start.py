@@ -6,22 +6,16 @@ from os import PathLike
 
 import numpy as np
 
-from flower_raco.assessment.results import Json
 from flower_raco.constraints.named import Churn, Constraint, Named
 from flower_raco.core.base.arrays import Arrays, Floats
 from flower_raco.core.base.errors import UserError, listing
-from flower_raco.core.models.linear import Linear
 from flower_raco.core.models.model import Model
 from flower_raco.core.spec.schema import PIECES, Schema
 from flower_raco.job.job import Job
 from flower_raco.report.build import digests_of
 from flower_raco.report.costs import EarlierRun
-from flower_raco.report.report import Report
 from flower_raco.run.run import Run
 from flower_raco.strategies.base import WarmStartState, worth_of
-from flower_raco.strategies.qop.least_squares import Discriminant
-from flower_raco.strategies.qop.lifted import LiftedSettings
-from flower_raco.strategies.qop.settings import PerturbationSettings
 
 _FIRST_LAYERS = "weight", "1.weight"
 """What a linear model and the MLP call the weights that they apply to a row's features."""
@@ -81,15 +75,15 @@ class WarmStart:
             model: The job's model.
             schema: The job's schema, which may have indicators that the run lacked.
         """
-        blueprint, state = model.blueprint, self.run.state
+        signature, state = model.signature, self.run.state
         if schema.indicators and not self.run.job.data.indicators:
             state = with_indicators(state, schema)
         parameters = model.adopt(state, "the earlier run's model")
-        if model.blueprint != blueprint:
+        if model.signature != signature:
             raise UserError("the earlier run's frozen weights are not those of the job's model")
         return parameters
 
-    def inheritance(self, job: Job) -> WarmStartState:
+    def warm_start(self, job: Job) -> WarmStartState:
         """What a training of this job takes over, beside the weights."""
         report = self.run._typed
         share = report.start.share if report.start else 1.0
@@ -124,7 +118,7 @@ def _differences(earlier: Job, job: Job) -> Iterator[str]:
         earlier.model.kind == job.model.kind and earlier.data.features == job.data.features
     )
     # Only a built-in model can be given weights for new indicators.
-    if is_comparable and had != has and (had or job.model.kind == "custom"):
+    if is_comparable and had != has and (had or job.model.family.is_user_code):
         yield f"model.indicators was {str(had).lower()} and is {str(has).lower()}"
 
 
@@ -146,81 +140,3 @@ def _feature_differences(earlier: Schema, schema: Schema) -> Iterator[str]:
         yield f"{name!r} was [{was[name].summary}]{first} and is [{now[name].summary}]{second}"
     if set(was) == set(now) and list(was) != list(now):
         yield f"the features stood in the order [{listing(was, len(was))}]"
-
-
-_RAREST = 0.001
-"""How near a share or an AUC is taken to be to 0 or 1, at most."""
-
-
-def anchor_of(job: Job) -> Floats:
-    """An earlier run's model, or else the one that predicts the middle of the range."""
-    assert isinstance(job.strategy, PerturbationSettings)
-    if job.strategy.anchor is None:
-        return np.array([[*np.zeros(job.data.width - 1), np.mean(job.data.span)]])
-    try:
-        earlier = Run.load(job.strategy.anchor)
-    except UserError as error:
-        raise UserError(f"strategy.anchor: {error}") from None
-    if not earlier.job.model.is_linear or _encoding(earlier.job.data) != _encoding(job.data):
-        kind = "an additive" if job.data.additive else "a linear"
-        raise UserError(f"strategy.anchor must be {kind} run with this job's features and classes")
-    parameters = _parameters_for(job.data, earlier)
-    if not job.data.classes:
-        return parameters
-    report, wants_scores = earlier._typed, isinstance(job.strategy, LiftedSettings)
-    is_lifted = isinstance(earlier.job.strategy, LiftedSettings)
-    if is_lifted and report.set_aside and wants_scores:
-        scores = _discriminant_of(report).to_scores(parameters[0])
-        return _with_small_weights(scores, job.data)[None]
-    # A logistic model's logits are about twice the scores that least squares gives two classes.
-    has_scores = is_lifted and not report.set_aside
-    return parameters * 2.0 ** (has_scores - wants_scores)
-
-
-def _parameters_for(schema: Schema, earlier: Run) -> Floats:
-    """An earlier run's parameters, with just the indicators that the schema has."""
-    if schema.indicators:
-        return Linear(schema).adopt(with_indicators(earlier.state, schema), "strategy.anchor")
-    return np.delete(earlier.parameters, list(earlier.job.data.indicators.values()), axis=1)
-
-
-def _with_small_weights(parameters: Floats, schema: Schema) -> Floats:
-    """The same model, with what a column's categories have in common moved into the bias.
-
-    Large weights would multiply the noise in the base rate, which a rare class cannot bear.
-    """
-    smaller = parameters.copy()
-    for name, slot in schema.slots.items():
-        if schema.features[name].categories:
-            common = np.median(smaller[slot])
-            smaller[slot] -= common
-            smaller[-1] += common
-    return smaller
-
-
-def _discriminant_of(report: Report) -> Discriminant:
-    """About the one that turned a QOP run's scores into logits, going by that run's check."""
-    share, auc = report.classes[1].share.estimate, report.auc and report.auc.estimate
-    share, auc = (np.clip(each or 0.5, _RAREST, 1 - _RAREST) for each in (share, auc))
-    return Discriminant.of_auc(float(share), float(auc))
-
-
-def anchor_fields(job: Job) -> Json:
-    """The fields of a report that name the job's anchor and its cost, if the job has one.
-
-    An anchor that cannot be read is reported without a cost. That is no error here, since `plan`
-    may be asked before the anchor exists, and `anchor_of` refuses it for a training.
-    """
-    if not isinstance(job.strategy, PerturbationSettings) or job.strategy.anchor is None:
-        return {}
-    try:
-        return {
-            "anchor": job.strategy.anchor,
-            "anchor_run": WarmStart.of(job.strategy.anchor).origin,
-        }
-    except UserError:
-        return {"anchor": job.strategy.anchor}
-
-
-def _encoding(schema: Schema) -> object:
-    return list(schema.features.items()), schema.curves, schema.classes

@@ -26,10 +26,10 @@ from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.records.records import Records
 from flower_raco.core.site.policy import Policy
+from flower_raco.core.site.protocol import Enrolment, Round
 from flower_raco.core.site.site import Site
 from flower_raco.core.site.summation import Kind
 from flower_raco.core.spec.schema import Schema
-from flower_raco.core.transport.protocol import Enrolment, Round
 from flower_raco.run.folder import FINGERPRINT
 
 _VERSION = 2
@@ -109,7 +109,7 @@ class InMemory:
             return self.training
         return self.training.nobody() if self.held_out is None else self.held_out
 
-    def coins_digest(self, training: str, plan: Plan) -> bytes:
+    def split_digest(self, training: str, plan: Plan) -> bytes:
         return hashlib.sha256(self.training.secret).digest()
 
     def discard(self, training: str) -> None:
@@ -137,9 +137,9 @@ class Simulator:
     def ledger(self) -> Ledger:
         """A ledger with no budget, for a holder who keeps none. It still answers repeats."""
         if self.folder is None:
-            return Ledger(None)
+            return SharedLedger(None)
         path = self._place("ledger.sqlite")
-        return Ledger(path) if path.exists() else Ledger.create(path, None)
+        return SharedLedger(path) if path.exists() else SharedLedger.create(path, None)
 
     def site(self, index: int, name: str, store: InMemory, ledger: Ledger) -> Site:
         policy = _OPEN.model_copy(update={"person": self.schema.person})
@@ -186,3 +186,10 @@ def site_names(declared: Sequence[str], files: Sequence[Path], count: int) -> li
     if len(usable) == count:
         return stems
     return [f"{number:0{len(str(count))}}" for number in range(1, count + 1)]
+
+
+class SharedLedger(Ledger):
+    """A ledger that several simulated sites share. Each has other records, so a run is charged once."""
+
+    def _require_same_site(self, training: str, site: str) -> None:
+        """Allow any number of sites to enrol in one run."""

@@ -9,13 +9,14 @@ from flower_raco.coordinator.checkpoint import read_checkpoint
 from flower_raco.core.base.arrays import Ints
 from flower_raco.core.base.errors import UserError, warn_of_data
 from flower_raco.core.privacy.plan import MAX_SITES
-from flower_raco.core.records.embedding import Embedder
+from flower_raco.core.records.cells import repeated_item
 from flower_raco.core.records.reading import Source, source_name
 from flower_raco.core.records.records import Encoded, Records
 from flower_raco.core.site.summation import Kind
 from flower_raco.core.spec.strata import START
 from flower_raco.inspection.checks import read_checked
-from flower_raco.inspection.repeats import identical, overlapping, repeated_item
+from flower_raco.inspection.embedding import OwnerEmbedder
+from flower_raco.inspection.repeats import identical, overlapping
 from flower_raco.job.job import Job
 from flower_raco.run.folder import FINGERPRINT, RunFolder
 from flower_raco.simulation.sites import InMemory, Simulator, site_names
@@ -30,9 +31,9 @@ def require_resumable(folder: RunFolder, names: Sequence[str]) -> None:
     """
     if not folder.checkpoint.exists():
         return
-    charter, state = read_checkpoint(folder.checkpoint)
-    charter.require_sites(folder.path, names)
-    has_rounds_left = state["rota.passed"] < charter.plan.rounds
+    manifest, state = read_checkpoint(folder.checkpoint)
+    manifest.require_sites(folder.path, names)
+    has_rounds_left = state["rota.passed"] < manifest.plan.rounds
     if has_rounds_left and len(list(folder.scratch.glob(f"*{FINGERPRINT}"))) < len(names):
         raise UserError(
             f"{folder.scratch} lacks the fingerprints of the run's records, so a change to them "
@@ -52,7 +53,7 @@ class OwnerTables:
     training: Sequence[Source]
     held_out: Sequence[Source] = ()
     split: int | None = None
-    embedder: Embedder = field(default_factory=Embedder)
+    embedder: OwnerEmbedder = field(default_factory=OwnerEmbedder)
     earlier: Callable[[Encoded], Ints] | None = None
     """What the run that the training starts from predicts, where a constraint needs that."""
 

@@ -65,7 +65,7 @@ class AdaptiveDescent(ClippedDescent):
         self.sizes, self.total = sizes, released_total(self.plan, sizes)
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
-        if release.role is Role.SURVEY:
+        if release.role is Role.PRELIMINARY:
             self.recount(sums["sizes"])
             self.unused.find(surveyed_row(self.plan, release, sums, self.total))
             return

@@ -14,7 +14,7 @@ class ColumnAverages:
     """
 
     def __init__(self, schema: Schema) -> None:
-        self._starts = np.array([slot.start for slot in schema.slots.values()], np.int64)
+        self._starts = np.array([slot.start for slot in schema.feature_slices.values()], np.int64)
 
     def departures(self, weights: Floats, typical: Floats, features: Ints) -> Floats:
         """How far these features' weights lie from their columns' averages.
@@ -43,7 +43,7 @@ def with_unused_at_average(
     """
     typical, is_slot = np.zeros(schema.width - 1), np.zeros(schema.width, bool)
     indicators = schema.indicators
-    for name, slot in schema.slots.items():
+    for name, slot in schema.feature_slices.items():
         if schema.columns[name].categories:
             is_slot[slot], typical[slot] = True, _shares(sums[slot], ~is_unused[slot])
         elif name in indicators:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flower_raco.analysis import Analysis, saved
+from flower_raco.analysis import Analysis, EvaluatedModel, saved
 from flower_raco.assessment.results import Assessment
 from flower_raco.budget import noise_of
 from flower_raco.constraints.algebra import Inequalities
@@ -91,12 +91,12 @@ class StrategySettings(Settings):
         """Raise a ValueError for data that this strategy cannot train on."""
 
 
-class Algorithm(Analysis):
+class Algorithm(Analysis, EvaluatedModel):
     """Trains a model from noisy totals. It never sees a record, or Flower."""
 
     history: Floats = saved("history")
     """The training's history: a row for each step, with the `columns`."""
-    inheritance: WarmStartState | None = None
+    warm_start: WarmStartState | None = None
     """What the run that this one starts from left, beside its weights."""
 
     def __init__(
@@ -122,19 +122,6 @@ class Algorithm(Analysis):
         """The names of the history's columns."""
         return ["round"]
 
-    @property
-    @abstractmethod
-    def model(self) -> Floats:
-        """The parameters that the training returns."""
-
-    def score_moments(self) -> tuple[Floats, Floats] | None:
-        """The mean and the deviation over the records of each scored class's score under `model`.
-
-        A score is the log-odds of the class's softmax, which with two classes is the one logit. A
-        check's bins are placed by these. An algorithm that cannot tell them returns None.
-        """
-        return None
-
     def recount(self, sizes: Floats) -> None:
         """Take in newer sizes of the strata than the survey's, where sites may leave."""
 
@@ -153,7 +140,7 @@ class Algorithm(Analysis):
             fitted: The released number of the other people, to whom the model is fitted.
         """
         share = self.plan.set_aside
-        if not (share and self.inheritance):
+        if not (share and self.warm_start):
             return 0.0
         return math.sqrt(share) * fit_of(self.freedom, fitted / (1 - share))
 
@@ -166,6 +153,10 @@ class Algorithm(Analysis):
     def named_multipliers(self) -> dict[str, float]:
         """What a later training may inherit: the multipliers above zero, by their lines' names."""
         return {}
+
+    def starts_from_anchor(self, anchor: Floats) -> bool:
+        """Whether the algorithm pulls its model towards `anchor`, as only QOP does."""
+        return False
 
     def findings(self) -> Assessment:
         """What the report says of the model, for an algorithm whose plan has no check."""

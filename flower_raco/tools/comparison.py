@@ -38,11 +38,11 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         for name, measure in found.measures.items() if found else ():
             yield prefix + name, _told(measure)
         seen = Counter[str]()
-        for ruling in found.constraints if found else ():
-            seen[ruling.name] += 1
-            again = f" ({seen[ruling.name]})" if seen[ruling.name] > 1 else ""
-            asked = f"{ruling.qualified}: {ruling.limit} {ruling.bound:g} on {ruling.about}"
-            yield prefix + ruling.name + again, f"{_told(ruling)}; {asked}"
+        for constraint_result in found.constraints if found else ():
+            seen[constraint_result.name] += 1
+            again = f" ({seen[constraint_result.name]})" if seen[constraint_result.name] > 1 else ""
+            asked = f"{constraint_result.qualified}: {constraint_result.limit} {constraint_result.bound:g} on {constraint_result.about}"
+            yield prefix + constraint_result.name + again, f"{_told(constraint_result)}; {asked}"
 
 
 def _told(found: Estimated) -> str:

@@ -13,18 +13,18 @@ import tomlkit
 
 from flower_raco.core.base.errors import UserError, suggestion
 from flower_raco.core.base.settings import FORMAT_VERSION
-from flower_raco.core.records.reading import read_all
 from flower_raco.core.spec import parsing
-from flower_raco.core.spec.columns import FEW_VALUES, NumberColumn, Unusable
-from flower_raco.core.spec.parsing import EVERY, PLAIN, Separators
+from flower_raco.core.spec.columns import NumberColumn
+from flower_raco.core.spec.parsing import EVERY, PLAIN, NumberFormat
 from flower_raco.core.spec.schema import MAX_CLASSES, MAX_FEATURES, Schema
 from flower_raco.core.spec.values import REST
 from flower_raco.inspection import numbers
+from flower_raco.inspection.reading import read_all
 from flower_raco.job.capacity import resolutions, rows_for_curves
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
 from flower_raco.job.writing import plain, table_of, with_comments
-from flower_raco.tools.profile import Profile
+from flower_raco.tools.profile import FEW_VALUES, Profile, Unusable
 
 WARNING = (
     "This schema was read from private data, and a job file is public. It is outside the privacy\n"
@@ -130,14 +130,14 @@ def draft(
     if table.shape[1] > MAX_FEATURES:
         raise UserError(f"{source} has over {MAX_FEATURES:,} columns; save only those needed")
     kept = {str(name): cells for name, cells in table.items() if name not in dropped}
-    marks = _marks(kept.values(), decimal, thousands)
-    profiles = {name: Profile(cells, marks) for name, cells in kept.items()}
+    number_format = _marks(kept.values(), decimal, thousands)
+    profiles = {name: Profile(cells, number_format) for name, cells in kept.items()}
     found = Draft({"drafted": True, "label": label, **_labels(profiles.pop(label), positive)})
     found.data["rows"] = int(float(f"{len(table):.1g}"))
     date_format = date_format or _only_date_format(list(profiles.values()))
     settings = {
-        "decimal": marks.decimal,
-        "thousands": marks.thousands or thousands,
+        "decimal": number_format.decimal,
+        "thousands": number_format.thousands or thousands,
         "encoding": encoding,
         "header": tuple(header),
         "date_format": date_format,
@@ -161,8 +161,8 @@ def draft(
             found.remarks.append(f"{banded!r} cuts {name!r} into bands; choose your own cuts.")
     job = found.job()
     found.remarks += _doubts(job.data, kept) if job.data.thousands is None else []
-    if marks.thousands and thousands is None:
-        guess = f'"{marks.thousands}" is taken to separate thousands'
+    if number_format.thousands and thousands is None:
+        guess = f'"{number_format.thousands}" is taken to separate thousands'
         found.remarks.append(f'{guess}; if it does not, give --thousands "".')
     has_numbers = any(isinstance(job.data.columns[name], NumberColumn) for name in found.columns)
     if has_numbers and rows_for_curves(job, sites=1) <= found.data["rows"]:
@@ -175,7 +175,9 @@ def draft(
     return found
 
 
-def _marks(columns: Iterable[pd.Series], decimal: str | None, thousands: str | None) -> Separators:
+def _marks(
+    columns: Iterable[pd.Series], decimal: str | None, thousands: str | None
+) -> NumberFormat:
     """The marks that read the most of a table's numbers, among those that the user allows.
 
     Commas that could all separate thousands are not guessed at, so their columns are left out.
@@ -188,8 +190,8 @@ def _marks(columns: Iterable[pd.Series], decimal: str | None, thousands: str | N
             "--decimal takes a point or a comma, and --thousands the other, a space, an apostrophe "
             'or ""'
         )
-    best = numbers.best_marks(filter(_has_amounts, columns), allowed)
-    return PLAIN if Separators(",") in best and Separators(".", ",") in best else best[0]
+    best = numbers.best_number_format(filter(_has_amounts, columns), allowed)
+    return PLAIN if NumberFormat(",") in best and NumberFormat(".", ",") in best else best[0]
 
 
 def _has_amounts(cells: pd.Series) -> bool:
@@ -197,7 +199,7 @@ def _has_amounts(cells: pd.Series) -> bool:
     if not Profile(cells).mostly(numbers.is_figures):
         return False
     try:
-        Profile(cells, numbers.best_marks([cells])[0]).column()
+        Profile(cells, numbers.best_number_format([cells])[0]).column()
     except Unusable as reason:
         return str(reason) != "an identifier"
     return True
@@ -207,7 +209,7 @@ def _doubts(schema: Schema, table: Mapping[str, pd.Series]) -> Iterator[str]:
     """Remarks on the columns in which the decimal mark could separate thousands."""
     mark = schema.decimal
     for name in schema.names:
-        if name in table and (texts := numbers.doubtful(table[name], schema.marks)):
+        if name in table and (texts := numbers.doubtful(table[name], schema.number_format)):
             yield (
                 f'In {name!r}, the "{mark}" of {texts[0]!r} is taken for a decimal mark. If it is '
                 f"a thousands separator, give --thousands {mark} or save the column without it."

@@ -26,7 +26,7 @@ from flower_raco.report.guarantee import (
     guarantee_of,
 )
 from flower_raco.report.text import plain, table
-from flower_raco.run.warm_start import anchor_fields, anchor_of
+from flower_raco.run.anchor import anchor_fields, anchor_of
 from flower_raco.strategies.adaptive_clipping import AdaptiveSettings
 from flower_raco.strategies.qop.published import ConditionalPlan
 from flower_raco.strategies.qop.settings import ConditionalSettings
@@ -72,7 +72,11 @@ def forecast(job: Job, sites: int, rows: int | None, positives: float | None = N
     public = {"rows": rows, "positives": positives, **anchor_fields(job)}
     public |= job.model_dump(include={"descriptions"})
     if isinstance(job.strategy, ConditionalSettings) and sites == 1:
-        terms = conditional_guarantee(ConditionalPlan(job, job.strategy, anchor_of(job)[0]))
+        terms = conditional_guarantee(
+            ConditionalPlan(
+                job.data, job.privacy.epsilon, job.privacy.delta, job.strategy, anchor_of(job)[0]
+            )
+        )
         public |= {"rows_needed": None, "learning": None}
         return Forecast(**terms.given, **public, constraints=[], warnings=[]).completed()
     plan = make_plan(job, sites)
@@ -90,7 +94,7 @@ def forecast(job: Job, sites: int, rows: int | None, positives: float | None = N
 def _resolved(
     job: Job, plan: Plan, rows: int | None, positives: float | None
 ) -> Iterator[Resolved]:
-    rates = job.rows(plan.strata.sites, label_apart=plan.label_apart)
+    rates = job.inequalities(plan.strata.sites, label_apart=plan.label_apart)
     sizes = resolutions(job, plan, rows)
     for asked, own, (size, of) in zip(job.constraints, rates, sizes, strict=True):
         is_of_label = of == "records with the label"
@@ -119,7 +123,7 @@ def _learning(job: Job, needed: int, positives: float | None) -> str | None:
         text += f" That is if {percentage(positives)} are {whose}."
     elif job.data.classes:
         text += " That is if the classes are even; give --positives if one is rare."
-    if not job.model.is_linear:
+    if job.model.family.is_flexible:
         text += " A network may need many more."
     elif isinstance(job.strategy, AdaptiveSettings):
         text += " Adaptive clipping may need many more."

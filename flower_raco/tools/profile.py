@@ -2,9 +2,11 @@
 
 import math
 import re
+from calendar import monthrange
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -16,11 +18,14 @@ from flower_raco.core.base.arrays import Floats
 from flower_raco.core.records import encoding
 from flower_raco.core.records.cells import meanings
 from flower_raco.core.spec import parsing
-from flower_raco.core.spec.columns import COLUMNS, FEW_VALUES, RARE, Unusable
-from flower_raco.core.spec.parsing import PLAIN, Separators
+from flower_raco.core.spec.columns import (
+    ImageColumn,
+    TextColumn,
+)
+from flower_raco.core.spec.parsing import PLAIN, NumberFormat
 from flower_raco.core.spec.values import Value
 from flower_raco.inspection import numbers
-from flower_raco.inspection.findings import filled_among
+from flower_raco.inspection.findings import RARE, date_formats, days_of, filled_among
 
 _PERSON = "patient|person|customer|cust|client|member|subject|user|employee|student|participant"
 _NUMBERED = "id|nbr|no|nr|num|number|key|ref|code|#"
@@ -45,7 +50,7 @@ _SAMPLE, _START = 500, 1000
 @dataclass(frozen=True, eq=False)
 class Profile:
     cells: pd.Series
-    marks: Separators = PLAIN
+    number_format: NumberFormat = PLAIN
     date_format: str | None = None
 
     @cached_property
@@ -56,7 +61,7 @@ class Profile:
     @cached_property
     def numbers(self) -> Floats | None:
         """The column's numbers if nearly all its filled cells are numbers, or else None."""
-        values = encoding.numbers(self.cells, self.marks)
+        values = encoding.numbers(self.cells, self.number_format)
         values = values[np.abs(values) < 1e300]
         return values if len(values) >= max(numbers.NEARLY_ALL * self.counts.total(), 1) else None
 
@@ -65,16 +70,16 @@ class Profile:
         return self.numbers is not None and len(np.unique(self.numbers)) > FEW_VALUES
 
     def date_formats(self) -> list[str]:
-        return [] if self.numbers is not None else parsing.date_formats(self.counts)
+        return [] if self.numbers is not None else date_formats(self.counts)
 
     def days(self) -> Floats:
-        return encoding.days(self.cells, self.date_format)
+        return days_of(self.cells, self.date_format)
 
     @property
     def mixes_marks(self) -> bool:
         """Whether some of the column's numbers can be read only with other marks."""
         odd = self.cells[
-            filled_among(self.cells, np.isnan(encoding.numbers(self.cells, self.marks)))
+            filled_among(self.cells, np.isnan(encoding.numbers(self.cells, self.number_format)))
         ]
         return bool(numbers.readers_of(odd, least=2))
 
@@ -114,7 +119,7 @@ class Profile:
             raise Unusable("empty")
         if self._is_named_as_an_identifier:
             raise Unusable("an identifier")
-        return next(filter(None, (kind.draft(self) for kind in reversed([*COLUMNS.values()]))))
+        return next(filter(None, (draft(self) for draft in reversed(DRAFTS.values()))))
 
     def categories(self, least: float | None = None) -> list[Value]:
         """The column's values that are not rare, each in its commonest spelling."""
@@ -133,7 +138,7 @@ class Profile:
         return sorted(common, key=lambda value: (isinstance(value, str), value))
 
     def share_of(self, values: Sequence[Value]) -> Floats:
-        codes = encoding.codes(self.cells, values, self.marks)
+        codes = encoding.codes(self.cells, values, self.number_format)
         return np.bincount(codes, minlength=len(values) + 1)[:-1] / len(codes)
 
     def bounds(self) -> tuple[float, float]:
@@ -149,10 +154,10 @@ class Profile:
 
     @cached_property
     def _texts(self) -> Counter[str]:
-        return Counter(meanings(self.cells, lambda text, _: text.strip(), self.marks))
+        return Counter(meanings(self.cells, lambda text, _: text.strip(), self.number_format))
 
     def _as_value(self, text: str) -> Value:
-        value = parsing.number(text, self.marks)
+        value = parsing.number(text, self.number_format)
         if self.numbers is None or not math.isfinite(value) or text.isalpha():
             return text
         return int(value) if value.is_integer() else value
@@ -180,8 +185,8 @@ class Profile:
 
     def kind_of_figures(self) -> str:
         """Why a column that looks like numbers cannot be read as such."""
-        texts = numbers.doubtful(self.cells, Separators(","))
-        if texts and self.marks == PLAIN:
+        texts = numbers.doubtful(self.cells, NumberFormat(","))
+        if texts and self.number_format == PLAIN:
             ways = "give --thousands , or --decimal ,"
             return f'numbers such as {texts[0]!r}, whose "," could separate thousands; {ways}'
         return "numbers with units, or with other marks than the rest; save them plain"
@@ -211,3 +216,118 @@ def _is_a_sentence(text: str) -> bool:
     return bool(
         words > _WORDS_OF_A_NAME or (words >= _LEAST_WORDS and is_marked) or _UNSPACED.search(text)
     )
+
+
+PROPOSED_ENCODERS = {
+    "text": "sentence-transformers/all-MiniLM-L6-v2",
+    "image": "facebook/dinov2-small",
+}
+"""The encoders that `init` proposes: small ones, under open licences."""
+
+
+def _draft_number(profile: Profile) -> dict[str, Any] | None:
+    values = profile.numbers
+    if values is None:
+        return None
+    if _are_serial(values):
+        raise Unusable("an identifier")
+    if profile.mixes_marks:
+        raise Unusable(profile.kind_of_figures())
+    (low, high), (first, middle) = profile.bounds(), np.quantile(values, [0.1, 0.5])
+    if first < 0 or high < 100 or high <= _SKEW * middle:
+        return {"min": low, "max": high}
+    least = np.quantile(values, RARE)
+    low = 10.0 ** math.floor(math.log10(least)) if least >= 1 else 0.0
+    return {"min": low, "max": high, "scale": "log"}
+
+
+def _draft_category(profile: Profile) -> dict[str, Any] | None:
+    values = profile.numbers
+    is_named_so = _NAMES_A_PLACE.search(profile.name) or profile.is_named_as_codes
+    if not (values is None or is_named_so or _are_codes(values)):
+        return None
+    if profile.is_mostly_rare:
+        raise Unusable(profile.kind_of_text())
+    categories = profile.categories()
+    if profile.share_of(categories).max() > 1 - RARE:
+        raise Unusable("constant, or nearly")
+    return {"categories": categories}
+
+
+def _draft_date(profile: Profile) -> dict[str, Any] | None:
+    formats = profile.date_formats()
+    if not formats:
+        return None
+    if not {profile.date_format, parsing.ISO} & set(formats):
+        raise Unusable(f"dates; give --date-format {' or '.join(formats)}")
+    ends = np.nanquantile(profile.days(), [RARE, 1 - RARE])
+    first, last = (date.fromordinal(int(end)) for end in ends)
+    if first == last:
+        raise Unusable("constant, or nearly")
+    if (last - first).days < _QUARTER:
+        month_end = last.replace(day=monthrange(last.year, last.month)[1])
+        return {"min": first.replace(day=1), "max": month_end}
+    return {"min": date(first.year, 1, 1), "max": date(last.year, 12, 31)}
+
+
+def _draft_text(profile: Profile) -> None:
+    """Propose free text only in a comment, since using it would download a model."""
+    if profile.is_prose:
+        raise Unusable(TextColumn.expected, proposal={"text": PROPOSED_ENCODERS["text"]})
+
+
+def _draft_image(profile: Profile) -> None:
+    """Propose images only in a comment, since using them would download a model."""
+    if profile.mostly(lambda text: _IMAGE_FILE.search(text) and "://" not in text):
+        raise Unusable(ImageColumn.expected, proposal={"image": PROPOSED_ENCODERS["image"]})
+
+
+DRAFTS: dict[str, Callable[[Profile], dict[str, Any] | None]] = {
+    "number": _draft_number,
+    "category": _draft_category,
+    "date": _draft_date,
+    "text": _draft_text,
+    "image": _draft_image,
+}
+"""For each kind of column, the function that proposes its entry, or returns None for a column of
+another kind. Later ones are asked first."""
+
+
+FEW_VALUES = 20
+"""A column of whole numbers with no more distinct values than this is taken for codes."""
+
+
+class Unusable(Exception):
+    """Why `init` leaves a column out, and any entry for it that the user may choose to put in."""
+
+    def __init__(self, reason: str, proposal: dict[str, Any] | None = None) -> None:
+        super().__init__(reason)
+        self.proposal = proposal
+
+
+_SKEW = 8
+"""An amount whose upper bound is so many times its median is drafted on a log scale."""
+
+
+def _are_serial(values: Floats) -> bool:
+    """Whether the values are distinct whole numbers with few gaps, or all of one great length."""
+    if (values % 1).any() or not len(np.unique(values)) == len(values) > FEW_VALUES:
+        return False
+    least, most = int(values.min()), int(values.max())
+    same_length = least >= 1e5 and len(str(least)) == len(str(most))
+    return most - least < 3 * len(values) or (same_length and len(values) > 1000)
+
+
+_NAMES_A_PLACE = re.compile(r"\b(zip|zipcode|postcode|postal)\b")
+
+
+def _are_codes(values: Floats) -> bool:
+    """Whether numbers are so few and so often repeated that they name categories."""
+    count = len(np.unique(values))
+    return count == 1 or (not (values % 1).any() and count <= min(FEW_VALUES, len(values) / 5))
+
+
+_QUARTER = 92
+"""Dates within fewer days would fill a sliver of whole years, so their draft has whole months."""
+
+_IMAGE_FILE = re.compile(r"\.(jpe?g|png|tiff?|bmp|gif|webp)$", re.IGNORECASE)

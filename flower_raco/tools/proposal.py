@@ -9,7 +9,7 @@ from flower_raco.core.base.errors import listing
 from flower_raco.core.models.choice import ModelChoice
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.spec.schema import Schema
-from flower_raco.core.spec.values import told
+from flower_raco.core.spec.values import described_values
 from flower_raco.job.job import Job
 from flower_raco.report.guarantee import guarantee_of
 from flower_raco.report.text import plain, table
@@ -98,7 +98,7 @@ def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
 
 def _labels(schema: Schema) -> str:
     if schema.classes:
-        return ", ".join(told(schema.classes))
+        return ", ".join(described_values(schema.classes))
     return "{:g} to {:g}".format(*schema.span)
 
 

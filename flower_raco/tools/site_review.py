@@ -1,7 +1,7 @@
 """Trying a job against a site's rules and its data, in full detail, for the operator alone."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -11,13 +11,13 @@ from typing import Literal
 import pandas as pd
 import tomlkit
 
+from flower_raco.budget import Stages
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.choice import ModelChoice
-from flower_raco.core.privacy.accounting import Stages
 from flower_raco.core.records.archives import TooLarge
 from flower_raco.core.records.cells import ITEMS
 from flower_raco.core.records.encoding import Parsed
-from flower_raco.core.records.reading import Table, find_layout, require_modest
+from flower_raco.core.records.reading import READ_FROM, Table
 from flower_raco.core.records.records import Records
 from flower_raco.core.site.approvals import Approval, Approvals, Grant
 from flower_raco.core.site.deadlines import Deadlines, deadlines_for
@@ -26,6 +26,8 @@ from flower_raco.core.site.snapshots import loaded
 from flower_raco.core.site.summation import Kind, matching_model
 from flower_raco.inspection.checks import MAX_KEPT, inspect
 from flower_raco.inspection.findings import Finding
+from flower_raco.inspection.reading import find_layout, read_owners_columns
+from flower_raco.inspection.size_limits import require_within_size_limit
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
 from flower_raco.report.guarantee import DRAFTED
@@ -55,7 +57,7 @@ class Review:
         """
         self.site, self.job = site, job
         self.model = job.model
-        if job.model.kind == "custom":
+        if job.model.family.is_user_code:
             self.model = site.model or ModelChoice.checked({"kind": "mlp"}, "a stand-in")
         built = self.model.build(job.data, folder=site.folder)
         count = job.federation.count or sites or len(site.peers) + 1
@@ -68,9 +70,9 @@ class Review:
         site, plan = self.site, self.plan
         if self.job.data.drafted:
             yield Remark("warning", f"the job's epsilon is conditional. {DRAFTED}")
-        if self.job.model.kind == "custom" and to_serve and not site.model:
+        if self.job.model.family.is_user_code and to_serve and not site.model:
             yield Remark("problem", "the job has a model of its own; name your copy under [model]")
-        elif self.job.model.kind == "custom":
+        elif self.job.model.family.is_user_code:
             text = "the job has a model of its own, which only enrolment can compare"
             yield Remark("warning", text)
         if to_serve and site.serve.max_rows * plan.data.kept > MAX_KEPT:
@@ -165,13 +167,13 @@ class Review:
         """
         flaw = None
         try:
-            require_modest(source)
+            require_within_size_limit(source)
         except TooLarge as error:
             if not to_serve:
                 raise
             flaw = str(error)
         try:
-            return self.site.read(source, self.job.data.names, for_owner=False), flaw
+            return self.site.read(source, self.job.data.names), flaw
         except UserError as error:
             proposal = self._proposal(source)
             text = f"{proposal}. Without that, {error}" if proposal else str(error)
@@ -208,3 +210,22 @@ def _findings(parsed: Parsed) -> list[Finding]:
         return list(dict.fromkeys(inspect(parsed)))
     except Exception as error:
         return [Finding(f"its rows could not be checked: {error!r}", blocks=True)]
+
+
+def read_site_table(site: SiteFile, path: Path, names: Sequence[str]) -> pd.DataFrame:
+    """Read a table for a site's operator, in the layout and the spellings that the site file gives.
+
+    Args:
+        site: The site file.
+        path: The table's file.
+        names: The columns, under the job's names.
+
+    Returns:
+        The table under the job's names and spellings.
+
+    Raises:
+        UserError: If the file is malformed, lacks a column, or is past a limit on size.
+    """
+    table = site.translated(read_owners_columns(path, [*map(site.own_name, names)], site), names)
+    table.attrs[READ_FROM] = str(path)
+    return table

@@ -9,9 +9,9 @@ from flower_raco.core.base.errors import UserError
 from flower_raco.core.base.files import secret_at, write_atomically
 from flower_raco.core.base.settings import FORMAT_VERSION
 from flower_raco.core.privacy.ledger import Ledger, Rule
-from flower_raco.core.site.node import node_key
 from flower_raco.core.site.policy import Limits
 from flower_raco.core.site.site_file import Serve, SiteFile
+from flower_raco.transport.node import node_key
 
 _SITE_FILE = """\
 # This site's own rules. No message from a coordinator can change them.

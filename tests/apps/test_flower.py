@@ -34,7 +34,10 @@ def test_each_ready_app_is_what_the_template_writes(name):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name != "raco")) for name in STRATEGY_NAMES],
+    [
+        pytest.param(name, number_format=[pytest.mark.slow] * (name != "raco"))
+        for name in STRATEGY_NAMES
+    ],
 )
 def test_a_seeded_run_on_ray_matches_the_one_in_process(tmp_path, adult, name):
     with Flower(tmp_path, simulation=True) as flower:
@@ -74,7 +77,7 @@ def assert_one_whole_plan(sites, run):
     return report
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1, pytest.param(3, number_format=pytest.mark.slow)])
 def test_supernodes_train_with_tls_and_node_authentication(tmp_path, count):
     with Flower(tmp_path) as flower:
         sites = deploy(flower, tmp_path, steps=2, names=NAMES[:count])

@@ -8,7 +8,7 @@ import pytest
 from flwr.app import Context, RecordDict
 
 from flower_raco import Run
-from flower_raco.simulation.grid import InProcessGrid
+from flower_raco.transport.in_process import InProcessGrid
 from simulations.flower_processes import Flower
 
 from helpers import blocks

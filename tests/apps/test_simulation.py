@@ -20,7 +20,7 @@ def test_no_record_counts_twice_whoever_loads_the_files(tmp_path, monkeypatch, l
 
     with pytest.raises(UserError, match="given twice"):
         arranged("a,a")
-    holdings, simulator = arranged("a,b")
+    owner_tables, simulator = arranged("a,b")
     with pytest.warns(DataWarning, match="held out twice"):
-        first, second = (holdings.store(at, simulator) for at in range(2))
+        first, second = (owner_tables.store(at, simulator) for at in range(2))
     assert (len(first.held_out), second.held_out) == (40, None)

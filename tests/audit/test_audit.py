@@ -1,7 +1,6 @@
 """The audit finds most of an honest job's epsilon, and more than all of a faulty one's."""
 
 import json
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -192,7 +191,7 @@ def replies_in_doubles(patch):
 
 
 def noise_rounded_before_it_is_added(patch):
-    patch.setattr(Gaussian, "tick", lambda *_: exact.UNIT)
+    patch.setattr(Gaussian, "granularity", lambda *_: exact.UNIT)
     patch.setattr(
         mechanisms, "rounded", lambda sums, drawn, _: sums + (drawn.astype(int) >> 26 << 26)
     )
@@ -216,9 +215,9 @@ def norms_that_round_by_the_number_of_rows(patch):
 
 def edges_that_round_by_the_number_of_rows(patch):
     def counts(original, statistic, rows):
-        edges = rows.broadcast.score_edges
+        edges = rows.broadcast.arguments.get("score_edges")
         if edges is not None and len(rows.labels) > 100:
-            rows.broadcast = replace(rows.broadcast, score_edges=edges - 1e-14)
+            rows.broadcast = rows.broadcast.replace(score_edges=edges - 1e-14)
         return original(statistic, rows)
 
     wrap(patch, Scores, "sum", counts)

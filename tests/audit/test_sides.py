@@ -14,7 +14,7 @@ from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.records.records import Records
 from flower_raco.core.records.rows import CompactRows
 from flower_raco.core.site import summation
-from flower_raco.core.site.summation import Summation, side_of
+from flower_raco.core.site.summation import Summation, split_of
 from flower_raco.job import planning
 from flower_raco.job.planning import make_plan
 
@@ -44,7 +44,7 @@ def network_job():
 
 
 def sides_by(patch, choose):
-    patch.setattr(summation, "side_of", choose)
+    patch.setattr(summation, "split_of", choose)
 
 
 def coins_by(patch, toss):
@@ -61,13 +61,15 @@ def coins_by(patch, toss):
 
 def an_ignored_flag(patch):
     def choose(records, plan, release, training):
-        return side_of(records, plan, release.model_copy(update={"set_aside": False}), training)
+        return split_of(records, plan, release.model_copy(update={"set_aside": False}), training)
 
     sides_by(patch, choose)
 
 
 def steps_on_everyone(patch):
-    sides_by(patch, lambda all_, plan, r, id_: side_of(all_, plan, r, id_) if r.set_aside else all_)
+    sides_by(
+        patch, lambda all_, plan, r, id_: split_of(all_, plan, r, id_) if r.set_aside else all_
+    )
 
 
 def coins_for_each_round(patch):
@@ -78,7 +80,7 @@ def coins_for_each_round(patch):
         return original(own, *given)
 
     patch.setattr(summation.Calculator, "noisy_sums", noisy_sums)
-    sides_by(patch, lambda *given: side_of(*given[:3], secrets.token_hex(16)))
+    sides_by(patch, lambda *given: split_of(*given[:3], secrets.token_hex(16)))
 
 
 def a_secret_that_is_not_stored(patch):
@@ -92,11 +94,11 @@ def one_secret_for_all_snapshots(patch):
 
 
 def the_same_coins_in_every_run(patch):
-    sides_by(patch, lambda *given: side_of(*given[:3], ""))
+    sides_by(patch, lambda *given: split_of(*given[:3], ""))
 
 
 def coins_for_each_row(patch):
-    sides_by(patch, lambda all_, *rest: side_of(replace(all_, people=np.arange(len(all_))), *rest))
+    sides_by(patch, lambda all_, *rest: split_of(replace(all_, people=np.arange(len(all_))), *rest))
 
 
 def a_split_of_fixed_size(patch):
@@ -145,10 +147,10 @@ def test_each_side_of_an_honest_job_shows_most_of_the_epsilon():
 def test_too_little_noise_on_those_set_aside_is_caught(monkeypatch):
     original = Summation.noisy_sums
 
-    def noisy_sums(cohort, release, broadcast, share, randomness):
+    def noisy_sums(summation, release, broadcast, share, randomness):
         if release.set_aside:
             randomness.normal = lambda *given: Randomness.normal(randomness, *given) / 2
-        return original(cohort, release, broadcast, share, randomness)
+        return original(summation, release, broadcast, share, randomness)
 
     monkeypatch.setattr(Summation, "noisy_sums", noisy_sums)
     found = audit(job(PARITY), 1)
@@ -162,7 +164,7 @@ def test_a_person_who_moves_both_sides_pays_for_both(cli, monkeypatch):
 
     def choose(records, plan, release, training):
         is_faulty = plan.network and release.set_aside
-        return records if is_faulty else side_of(records, plan, release, training)
+        return records if is_faulty else split_of(records, plan, release, training)
 
     sides_by(monkeypatch, choose)
     found = audit(network_job(), 1)
@@ -177,7 +179,7 @@ def test_a_person_who_moves_both_sides_pays_for_both(cli, monkeypatch):
 @pytest.mark.usefixtures("linear_with_sides", "no_roll_call")
 def test_a_leak_in_only_the_sampled_releases_is_found(monkeypatch):
     def choose(records, plan, release, training):
-        return records if release.sample_rate < 1 else side_of(records, plan, release, training)
+        return records if release.sample_rate < 1 else split_of(records, plan, release, training)
 
     coins_for_each_round(monkeypatch)  # So that each release picks its people anew.
     sides_by(monkeypatch, choose)

@@ -23,7 +23,7 @@ RECALL, PRECISION = {"kind": "recall", "bound": 0.8}, {"kind": "precision", "bou
     ],
 )
 def test_a_miss_is_put_down_to_its_cause(constraint, positives, rivals, cause):
-    (rows,) = job(constraint).rows([])
+    (rows,) = job(constraint).inequalities([])
     mass = np.array([[40_000, 0.2 * positives], [0.8 * positives, 0.2 * positives]])
     check = NoisyHistogram(mass, 9.0, 15.0)
     found = estimate(rows, check)

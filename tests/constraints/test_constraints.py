@@ -32,7 +32,7 @@ def estimates(rows, *constraints, classes=2):
     records, strata = encode(rows, asked.data), Strata(asked.data, asked.crossings)
     located = strata.locate(records.labels, records.codes, None)
     mass = count_predictions(located, rows["guess"].to_numpy(), records.weights, strata.shape)
-    return estimate_all(asked.rows([]), SampledHistogram(mass))
+    return estimate_all(asked.inequalities([]), SampledHistogram(mass))
 
 
 def figure(rows, count=2, **constraint):

@@ -55,7 +55,7 @@ def setting(constraints, records, classes=2, alike=False):
         )
         joint = shares[:, None, None] * confusion / confusion.sum(axis=(1, 2), keepdims=True)
         tables.append(records * joint.reshape(-1, classes))
-    return asked.rows([]), np.concatenate(tables), noise_of(plan)
+    return asked.inequalities([]), np.concatenate(tables), noise_of(plan)
 
 
 def noised(mass, noise, rng):
@@ -103,7 +103,7 @@ def test_sampling_intervals_cover_the_population():
 
 
 def test_a_single_rates_sampling_interval_is_wilsons():
-    (rows,) = job({"kind": "recall", "bound": 0.5}).rows([])
+    (rows,) = job({"kind": "recall", "bound": 0.5}).inequalities([])
     found = estimate(rows, SampledHistogram(np.array([[50.0, 9.0], [3.0, 37.0]])))
     expected = binomtest(37, 40).proportion_ci(1 - MISS, method="wilson")
     assert (found.low, found.high) == pytest.approx(expected)
@@ -113,12 +113,14 @@ def test_a_single_rates_sampling_interval_is_wilsons():
 def test_a_group_of_the_planned_size_is_resolved_and_a_much_smaller_one_is_not(size, least, most):
     asked = job({"kind": "false_negative_rate", "bound": 0.1, "on": "records"})
     rng = np.random.default_rng(5)
-    (rows,), noise = asked.rows([]), noise_of(make_plan(asked, 1))
+    (rows,), noise = asked.inequalities([]), noise_of(make_plan(asked, 1))
     positives = size * resolution.smallest_group(rows, *noise).size
 
     def with_rate(missed):
         return np.array([[9000, 1000], [positives * missed, positives * (1 - missed)]])
 
-    (aim,) = resolution.aims(rows, NoisyHistogram(with_rate(0.1), *noise), cushion=0.002)
+    (aim,) = resolution.tightened_bounds(
+        rows, NoisyHistogram(with_rate(0.1), *noise), cushion=0.002
+    )
     verdicts = [estimate(rows, noised(with_rate(aim), noise, rng)).verdict for _ in range(TRIALS)]
     assert least <= verdicts.count("met") / TRIALS <= most

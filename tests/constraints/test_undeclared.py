@@ -66,7 +66,7 @@ def checks(undeclared, count):
 
 @pytest.mark.parametrize(("undeclared", "verdict"), [(0, "met"), (1000, "missed")])
 def test_noise_is_not_taken_for_such_rows_and_a_plain_gap_is_not_left_out(undeclared, verdict):
-    rows = job(PARITY).rows([])
+    rows = job(PARITY).inequalities([])
     assert {estimate_all(rows, each)[0].verdict for each in checks(undeclared, 200)} == {verdict}
 
 
@@ -91,7 +91,7 @@ def test_a_verdict_says_whether_it_counts_people_which_classes_and_which_sites()
 
 
 def test_by_site_they_are_a_group_at_each_site():
-    (rows,) = job({"kind": "recall", "by": ["@site", "sex"], "bound": 0.7}).rows(["a", "b"])
+    (rows,) = job({"kind": "recall", "by": ["@site", "sex"], "bound": 0.7}).inequalities(["a", "b"])
     mass = np.zeros((3, 3, 2, 2))
     mass[:2, :, 1] = 200, 1800
     mass[0, 2, 1] = 300, 200
@@ -145,7 +145,7 @@ def test_a_start_that_meant_other_records_or_groups_is_free_to_move():
 
 @pytest.mark.parametrize("rate", [0.25, 0.1, 0.02])
 def test_worse_treatment_does_not_make_them_too_few_for_a_ratio(rate):
-    rows = job({"kind": "parity_ratio", "by": "sex", "bound": 0.8}).rows([])
+    rows = job({"kind": "parity_ratio", "by": "sex", "bound": 0.8}).inequalities([])
     mass = np.zeros((6, 2))
     mass[[0, 2]], mass[4] = (3000, 2000), (1000 * (1 - rate), 1000 * rate)
     assert estimate_all(rows, NoisyHistogram(mass, 10, 15))[0].verdict == "missed"

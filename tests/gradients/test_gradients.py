@@ -30,7 +30,7 @@ from flower_raco.core.records.records import Records
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.job.planning import make_plan
 
-from helpers import PARITY, cohort_of, dense_rows, exact_sums, job, table
+from helpers import PARITY, dense_rows, exact_sums, job, summation_of, table
 from networks import (
     FLAT,
     NETWORKS,
@@ -43,7 +43,7 @@ from networks import (
     schema_for,
 )
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", pytest.param("cuda", number_format=pytest.mark.gpu)]
 NAMES = ["gradient", "clip_count", "histogram", "soft_histogram", "sizes"]
 STEP = Release(name="s", parts=[Part(statistic=s, share=0.2) for s in NAMES], noise_multiplier=1.0)
 ONLY_COUNTS = {"parts": [Part(statistic="histogram")]}
@@ -57,7 +57,7 @@ def sums(model, spec, inputs, labels, broadcast, release=STEP):
     )
     plan = make_plan(asked.replace(strategy={"sample_rate": 1.0}), 1, model)
     records = Records(np.asarray(inputs), np.asarray(labels), {}, np.arange(len(labels)))
-    return exact_sums(cohort_of(records, plan, model), release, broadcast)
+    return exact_sums(summation_of(records, plan, model), release, broadcast)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -421,7 +421,7 @@ def test_nor_does_rounding_in_a_linear_model(classes):
     rows = dense_rows(np.c_[half, half, np.ones(300)])
     records = Records(rows, np.arange(300) % classes, {}, np.arange(300))
     totals = [
-        exact_sums(cohort_of(records.of_people(np.arange(300) >= n), plan), STEP, broadcast)
+        exact_sums(summation_of(records.of_people(np.arange(300) >= n), plan), STEP, broadcast)
         for n in range(20)
     ]
     for name in ("gradient", "histogram"):
@@ -516,13 +516,13 @@ def test_sums_on_a_device_equal_those_on_the_host(kind, classes, device):
     )
     release = STEP.model_copy(update={"sample_rate": 0.5})
     if kind != "mlp":
-        broadcast = replace(broadcast, basis=rng.normal(size=plan.shape("moments")))
+        broadcast = broadcast.replace(basis=rng.normal(size=plan.shape("moments")))
         more = (Part(statistic=name) for name in ("moments", "near_count", "slopes"))
         release = release.model_copy(update={"parts": (*STEP.parts, *more)})
     records = encode(table(60, classes=classes), asked.data)
-    expected = cohort_of(records, plan, host).sums(release, broadcast, Randomness.for_use(0))
+    expected = summation_of(records, plan, host).sums(release, broadcast, Randomness.for_use(0))
     with torch.device("meta"):
-        batch = cohort_of(records, plan, moved)
+        batch = summation_of(records, plan, moved)
         found = batch.sums(release, broadcast, Randomness.for_use(0))
     assert batch.held.weights.device.type == device
     np.testing.assert_allclose(

@@ -136,7 +136,7 @@ def test_identifiers_and_names_are_dropped_and_codes_are_not(cli):
         product_name=rng.choice(["Tea", "Rice"], 3000),
         ward_id=rng.integers(30, size=3000),
         number_of_visits=rng.integers(900, size=3000),
-        cohort=rng.choice(["18_24", "25_34", "65_99"], 3000),
+        summation=rng.choice(["18_24", "25_34", "65_99"], 3000),
     ).to_csv("a.csv", index=False)
     data = tomllib.loads(cli("init", "a.csv", "--label", "y").out)["data"]
     columns = data["columns"]

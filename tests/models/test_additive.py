@@ -19,10 +19,10 @@ from helpers import (
     DeployedGrid,
     Serving,
     approve,
-    cohort_of,
     exact_sums,
     job,
     make_sites,
+    summation_of,
     table,
 )
 
@@ -67,8 +67,8 @@ def test_the_moments_are_those_of_the_whole_rows():
     plan = make_plan(additive(), 1)
     records = encode(ROWS[:30], plan.data)
     release = Release(name="s", parts=[Part(statistic="moments")], noise_multiplier=1.0)
-    cohort, rows = cohort_of(records, plan), records.inputs.dense() / plan.data.radius
-    found = exact_sums(cohort, release, Broadcast(cohort.model.initial()))["moments"]
+    summation, rows = summation_of(records, plan), records.inputs.dense() / plan.data.radius
+    found = exact_sums(summation, release, Broadcast(summation.model.initial()))["moments"]
     np.testing.assert_allclose(found, rows.T @ rows, atol=30 * 2**-16)
 
 

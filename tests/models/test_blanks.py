@@ -16,7 +16,8 @@ from flower_raco.core.base.errors import DataWarning
 from flower_raco.core.records.encoding import encode
 from flower_raco.job.job import as_job
 from flower_raco.job.planning import make_plan
-from flower_raco.run.warm_start import WarmStart, anchor_of
+from flower_raco.run.anchor import anchor_of
+from flower_raco.run.warm_start import WarmStart
 
 from helpers import COLUMNS, DeployedGrid, job, make_sites, quick_job, stop_after, table
 

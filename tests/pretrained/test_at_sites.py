@@ -16,7 +16,7 @@ from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.job.planning import make_plan
 
 from encoders import notes, scan, write_text_encoder
-from helpers import DeployedGrid, Serving, approve, cohort_of, edit, make_sites, statement
+from helpers import DeployedGrid, Serving, approve, edit, make_sites, statement, summation_of
 
 ON_THE_HUB = "someone/some-encoder"
 
@@ -65,7 +65,7 @@ def test_a_serving_site_embeds_when_it_approves_and_never_after(tmp_path, text_e
     paths, asked = make_sites(tmp_path, {"a": notes(1500)}), job_for(note={"text": text_encoder})
     allow(paths["a"], f'encoders = ["{text_encoder}"]')
     approve(paths, asked)
-    with patch("flower_raco.core.records.embedding.Embedder._load", side_effect=AssertionError):
+    with patch("flower_raco.core.records.embedding.Embedder.load", side_effect=AssertionError):
         run = RaCO.from_job(asked).start(DeployedGrid(paths, app=Serving()))
     assert run.report["accuracy"]["estimate"] > 0.85
 
@@ -95,8 +95,10 @@ def test_one_record_more_adds_its_own_sums_and_nothing_else(tmp_path, text_encod
     def sums(name, table):
         pd.DataFrame(table).to_parquet(tmp_path / "a.parquet")
         store.prepare(name, plan)
-        cohort = cohort_of(store.records(name, plan, "training"), plan)
-        found = (cohort.exact_sums(r, broadcast, Randomness.for_use(0)) for r, _ in plan.releases)
+        summation = summation_of(store.records(name, plan, "training"), plan)
+        found = (
+            summation.exact_sums(r, broadcast, Randomness.for_use(0)) for r, _ in plan.releases
+        )
         return np.concatenate([part.ravel() for parts in found for part in parts])
 
     everyone = sums("all", rows)

@@ -19,8 +19,8 @@ from PIL import Image
 from flower_raco import DataWarning, Job, Recall, Run, UserError, export_onnx, fit
 from flower_raco.audit.audit import audit
 from flower_raco.core.encoders.encoders import Encoder
-from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.records.encoding import Parsed
+from flower_raco.inspection.embedding import OwnerEmbedder
 
 from encoders import notes, png, scan, tokenizer, write_text_encoder
 from networks import failing_on
@@ -33,7 +33,7 @@ def job_for(*constraints, **columns):
 
 def embedded(entry, cells, **where):
     table = pd.DataFrame({"x": pd.Series(cells, dtype=object)})
-    return Parsed(table, job_for(x=entry).data, Embedder(**where)).column("x")
+    return Parsed(table, job_for(x=entry).data, OwnerEmbedder(**where)).column("x")
 
 
 def test_text_trains_beside_other_columns_and_predicts_from_the_saved_run(text_encoder, tmp_path):
@@ -313,7 +313,7 @@ def test_the_audit_passes_a_job_of_text_and_images(text_encoder, image_encoder, 
 def test_a_real_encoder_tells_real_questions_apart():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     try:
-        Embedder()._load(name, "text")
+        OwnerEmbedder().load(name, "text")
     except UserError as error:
         pytest.skip(str(error))
     folder, classes = (

@@ -20,7 +20,7 @@ from flower_raco.inspection.checks import read_checked
 from flower_raco.job.planning import make_plan
 
 from encoders import SIZES, VOCABULARY, bert_config, notes, tokenizer
-from helpers import blocks, cohort_of, exact_sums
+from helpers import blocks, exact_sums, summation_of
 
 TOKENS = [
     {"column": "input_ids", "shape": [8], "vocabulary": len(VOCABULARY), "pad": 0},
@@ -115,9 +115,9 @@ def test_each_takes_the_fast_path_and_adds_just_what_its_records_do_alone(make, 
     plan, records = make_plan(asked, 1, model), read_checked(items, asked.data).records()
 
     def total(chosen):
-        cohort = cohort_of(records.of_people(chosen), plan, model)
+        summation = summation_of(records.of_people(chosen), plan, model)
         broadcast = Broadcast(model.initial(), clip=1e-4)
-        return exact_sums(cohort, plan.release(Role.STEP), broadcast)["gradient"]
+        return exact_sums(summation, plan.release(Role.STEP), broadcast)["gradient"]
 
     places = np.arange(len(items))
     found, module = total(places >= 0), copy.deepcopy(model._module)
@@ -212,7 +212,9 @@ def test_a_padding_mask_adds_no_arithmetic_and_keeps_the_fast_path():
         plan = make_plan(asked, 1, model)
         with FlopCounterMode(display=False) as counter:
             exact_sums(
-                cohort_of(records, plan, model), plan.release(Role.STEP), Broadcast(model.initial())
+                summation_of(records, plan, model),
+                plan.release(Role.STEP),
+                Broadcast(model.initial()),
             )
         return type(model.paths[0].path), model.paths[0].size, counter.get_total_flops()
 

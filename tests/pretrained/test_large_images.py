@@ -8,8 +8,8 @@ import transformers
 
 from flower_raco import Job
 from flower_raco.core.encoders.encoders import synthetic_image
-from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.records.encoding import Parsed
+from flower_raco.inspection.embedding import OwnerEmbedder, PredictionEmbedder
 
 from encoders import SIZES
 
@@ -30,10 +30,10 @@ def test_a_strip_is_left_out_of_training_alone_even_if_predicting_has_cached_it(
         {"x": [synthetic_image(30, 40), synthetic_image(4, 100), synthetic_image(5, 100)], "y": 0}
     )
 
-    def embedded(table, cache, **how):
-        return Parsed(table, schema, Embedder(cache=cache, **how)).column("x")
+    def embedded(table, cache, kind=OwnerEmbedder):
+        return Parsed(table, schema, kind(cache=cache)).column("x")
 
-    predicting = embedded(rows, tmp_path / "cache", only_predicts=True)
+    predicting = embedded(rows, tmp_path / "cache", PredictionEmbedder)
     training = embedded(rows, tmp_path / "cache")
     assert predicting.any(axis=1).tolist() == [True, True, True]
     assert training.any(axis=1).tolist() == [True, False, True]

@@ -18,9 +18,9 @@ from flower_raco.core.base.device import Device
 from flower_raco.core.encoders.encoders import encoder_in
 from flower_raco.core.encoders.files import digest_of
 from flower_raco.core.encoders.validation import validate_encoder
-from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.records.encoding import Parsed
 from flower_raco.core.site.site_file import SiteFile
+from flower_raco.inspection.embedding import PredictionEmbedder
 
 from encoders import SIZES, WORDS, bert_config, notes, scan, write_masking_encoder
 from helpers import DeployedGrid, Serving, approve, edit, make_sites, statement
@@ -57,7 +57,7 @@ def test_it_may_predict_but_the_cache_that_this_fills_lets_it_train_nothing(
     masking, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("FLOWER_RACO_CACHE", str(tmp_path / "cache"))
-    found = Parsed(scans(), masking.data, Embedder(only_predicts=True)).column("x")
+    found = Parsed(scans(), masking.data, PredictionEmbedder()).column("x")
     np.testing.assert_allclose(np.linalg.norm(found, axis=1), 1, rtol=1e-5)
     assert list((tmp_path / "cache" / "embeddings").iterdir())
     with pytest.raises(UserError, match=DRAWS):
@@ -87,7 +87,7 @@ def test_every_way_in_refuses_it_before_anything_is_spent(masking, cli, tmp_path
 
 def test_a_stored_run_with_it_still_predicts(masking, tmp_path):
     rows = scans()
-    with patch("flower_raco.api.fit.Embedder", return_value=Embedder(only_predicts=True)):
+    with patch("flower_raco.api.fit.OwnerEmbedder", return_value=PredictionEmbedder()):
         fit(masking, rows, out=tmp_path)
     run = Run.load(tmp_path)
     assert len(run.predict(rows)) == len(rows)
@@ -228,7 +228,7 @@ def test_a_snapshot_that_it_made_unvetted_is_not_served(masking, tmp_path):
     edit(
         paths["a"], "\nledger =", f'\nencoders = ["{masking.data.columns["x"].encoder}"]\nledger ='
     )
-    with patch.object(SiteFile, "embedder", lambda *_, **__: Embedder(only_predicts=True)):
+    with patch.object(SiteFile, "embedder", lambda *_, **__: PredictionEmbedder()):
         approve(paths, masking)
     (grant,) = tmp_path.glob("a/approvals/*/approval.json")
     edit(grant, ',"encoders_vetted":true', "")

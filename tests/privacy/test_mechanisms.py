@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 
 from flower_raco import UserError
+from flower_raco.coordinator.rounds import values_of
 from flower_raco.core.base import exact
 from flower_raco.core.privacy import accounting, mechanisms, noise, wishart_accounting
 from flower_raco.core.privacy.mechanisms import MECHANISMS, rounding_mu
@@ -45,24 +46,26 @@ def test_noise_is_rounded_alike_however_large_the_sum(mechanism, share):
     plan, release = first_release(mechanism)
     small, large = (noised(plan, release, value + 0.3, share) for value in (0, 2**29))
     assert small.dtype == np.int64
-    assert (noise.values_of(large - small, plan, release, share) == 2**29).all()
+    assert (values_of(large - small, plan, release, share) == 2**29).all()
 
 
 @pytest.mark.parametrize("mechanism", MECHANISMS)
 def test_the_grid_is_fine_beside_the_noise_and_the_widening_is_slight(mechanism):
     plan, release = first_release(mechanism, sites=5)
-    for _, scale, tick in release.noise.slots(plan, release, plan.site_share):
-        assert math.log2(tick).is_integer()
-        assert 16 <= release.noise.deviation(release, scale, plan.site_share) / tick < 2**14
+    for _, scale, granularity in release.noise.slots(plan, release, plan.site_share):
+        assert math.log2(granularity).is_integer()
+        assert 16 <= release.noise.deviation(release, scale, plan.site_share) / granularity < 2**14
     assert 1 < release.noise.widening(plan, release) < 1.001
 
 
 def test_gaussian_noise_is_a_rounded_normal():
     plan, release = first_release("gaussian")
-    span, scale, tick = list(release.noise.slots(plan, release, 1.0))[-1]
-    ticks = np.concatenate([noised(plan, release, 0.3 * tick, seed=s)[span] for s in range(40)])
+    span, scale, granularity = list(release.noise.slots(plan, release, 1.0))[-1]
+    ticks = np.concatenate(
+        [noised(plan, release, 0.3 * granularity, seed=s)[span] for s in range(40)]
+    )
     edges = np.arange(-50, 51) + 0.5
-    chances = np.diff(stats.norm.cdf([-np.inf, *edges, np.inf], 0.3, scale / tick))
+    chances = np.diff(stats.norm.cdf([-np.inf, *edges, np.inf], 0.3, scale / granularity))
     counts = np.bincount(np.digitize(ticks, edges), minlength=len(chances))
     assert stats.chisquare(counts, chances * len(ticks)).pvalue > 0.001
 
@@ -72,7 +75,7 @@ def test_shares_of_laplace_noise_add_up_to_laplace_noise(shares):
     (plan, release), draws = first_release("laplace"), []
     for seed in range(0, 200, 5):
         total = sum(noised(plan, release, 0, 1 / shares, seed + at) for at in range(shares))
-        draws.extend(noise.values_of(total, plan, release, 1 / shares))
+        draws.extend(values_of(total, plan, release, 1 / shares))
     scale = plan.scale(release, "soft_histogram")
     assert stats.kstest(np.array(draws) / scale, "laplace").pvalue > 0.001
 
@@ -90,9 +93,9 @@ def test_a_share_of_a_geometric_variable_is_negative_binomial(share):
 
 def test_a_sum_is_rounded_without_bias_before_laplace_noise(monkeypatch):
     plan, release = first_release("laplace")
-    ((_, _, tick),) = release.noise.slots(plan, release, 1.0)
+    ((_, _, granularity),) = release.noise.slots(plan, release, 1.0)
     monkeypatch.setattr(mechanisms, "_geometric", lambda count, *_: np.zeros(count, np.int64))
-    ticks = np.concatenate([noised(plan, release, -2.25 * tick, seed=s) for s in range(40)])
+    ticks = np.concatenate([noised(plan, release, -2.25 * granularity, seed=s) for s in range(40)])
     assert (set(ticks), ticks.mean()) == ({-3, -2}, pytest.approx(-2.25, abs=0.02))
 
 

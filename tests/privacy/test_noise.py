@@ -7,10 +7,10 @@ import pytest
 from scipy import stats
 
 from flower_raco import RaCO, fit
-from flower_raco.coordinator.rounds import Rounds
+from flower_raco.coordinator.rounds import Rounds, values_of
 from flower_raco.core.base import exact
 from flower_raco.core.privacy import masks, noise
-from flower_raco.core.transport.protocol import Enrolment, Envelope
+from flower_raco.core.site.protocol import Enrolment, Envelope
 from flower_raco.job.planning import make_plan
 
 from helpers import PARITY, DeployedGrid, edit, job, make_sites, quick_job, table
@@ -75,7 +75,7 @@ def test_local_noise_is_whole_and_independent_across_coordinates_rounds_and_site
     plan, replies, _ = train_on_nothing(tmp_path, monkeypatch, 2, trust="local")
     vectors = [
         [
-            noise.values_of(np.frombuffer(body, "<i8"), plan, plan.release_in(number), 1.0)
+            values_of(np.frombuffer(body, "<i8"), plan, plan.release_in(number), 1.0)
             for number, body in enumerate(site, 1)
         ]
         for site in replies

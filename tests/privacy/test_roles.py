@@ -13,10 +13,10 @@ from helpers import quick_job
 @pytest.mark.parametrize(
     ("name", "role", "trial"),
     [
-        ("survey", Role.SURVEY, 0),
+        ("survey", Role.PRELIMINARY, 0),
         ("gradient_12", Role.STEP, 12),
-        ("check_2", Role.CHECK, 2),
-        ("held_out", Role.CHECK, 0),
+        ("check_2", Role.EVALUATION, 2),
+        ("held_out", Role.EVALUATION, 0),
     ],
 )
 def test_a_stored_release_gets_the_role_that_its_name_implies(name, role, trial):

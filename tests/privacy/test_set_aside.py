@@ -11,7 +11,7 @@ from flower_raco.core.privacy.plan import Part, Plan, Release, Stage
 from flower_raco.core.privacy.refusal import Refusal
 from flower_raco.core.records.encoding import encode
 from flower_raco.core.records.records import Records
-from flower_raco.core.site.summation import side_of
+from flower_raco.core.site.summation import split_of
 from flower_raco.job.planning import make_plan
 from flower_raco.report.guarantee import guarantee_of
 
@@ -82,7 +82,7 @@ def snapshot(tmp_path):
 
 
 def people(path, release, training="a"):
-    side = side_of(Records.load(path), plan_of(REST, ASIDE), release, training)
+    side = split_of(Records.load(path), plan_of(REST, ASIDE), release, training)
     assert (np.bincount(side.people) == 3).all()
     return set(side.targets)
 
@@ -105,7 +105,7 @@ def test_the_coins_follow_from_no_public_value_and_are_new_in_each_run(snapshot)
 def test_records_without_a_secret_are_not_split():
     records = encode(table(10).assign(id=range(10)), JOB.data)
     with pytest.raises(ValueError, match="no secret"):
-        side_of(records, plan_of(REST, ASIDE), ASIDE, "a")
+        split_of(records, plan_of(REST, ASIDE), ASIDE, "a")
 
 
 def test_a_slow_enrolment_does_not_replace_the_coins_of_its_retry(snapshot):

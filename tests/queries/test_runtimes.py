@@ -11,7 +11,7 @@ from flower_raco import Job, UserError, describe, simulation_apps
 from flower_raco.coordinator.waiting import Waiting
 from flower_raco.queries.asking import Asking
 from flower_raco.queries.synthesize import mixture
-from flower_raco.simulation.grid import InProcessGrid
+from flower_raco.transport.in_process import InProcessGrid
 from simulations.flower_processes import Flower
 
 from helpers import (

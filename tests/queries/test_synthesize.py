@@ -19,7 +19,7 @@ from flower_raco.job.planning import make_plan
 from flower_raco.queries.asking import Asking
 from flower_raco.queries.synthesize import mixture
 
-from helpers import COLUMNS, PARITY, cohort_of, exact_sums, job, table
+from helpers import COLUMNS, PARITY, exact_sums, job, summation_of, table
 
 
 @pytest.fixture
@@ -32,8 +32,8 @@ def test_the_released_sums_are_the_chebyshev_moments_by_label():
     rows.loc[:19, "age"] = np.nan
     asking = Asking("synthesize", job(data={"columns": {n: COLUMNS[n] for n in ("age", "sex")}}))
     plan = make_plan(asking.job, 1, stages_with=asking.stages)
-    cohort = cohort_of(encode(rows, plan.data), plan)
-    sums = exact_sums(cohort, plan.release_in(1), Broadcast(cohort.model.initial()))
+    summation = summation_of(encode(rows, plan.data), plan)
+    sums = exact_sums(summation, plan.release_in(1), Broadcast(summation.model.initial()))
 
     def blocks(own, weights):
         polynomials = chebvander((own["age"] - 49) / 31, len(weights))[:, 1:] * weights
@@ -143,9 +143,9 @@ def test_a_wide_tables_terms_are_formed_a_few_rows_at_a_time():
     columns = {f"x{at}": {"from": "age", "min": 0, "max": 100} for at in range(200)}
     asking = Asking("synthesize", job(data={"columns": columns}))
     plan = make_plan(asking.job, 1, stages_with=asking.stages)
-    cohort = cohort_of(encode(table(3000), plan.data), plan)
+    summation = summation_of(encode(table(3000), plan.data), plan)
     tracemalloc.start()
-    exact_sums(cohort, plan.release_in(1), Broadcast(cohort.model.initial()))
+    exact_sums(summation, plan.release_in(1), Broadcast(summation.model.initial()))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 3000 * 200 * 25 * 8  # What one copy of all the rows' terms would take.

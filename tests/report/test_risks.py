@@ -13,7 +13,7 @@ from sklearn.metrics import confusion_matrix, log_loss, roc_auc_score
 from flower_raco import Run, UserError, fit, frontier
 from flower_raco.assessment.calibration import (
     calibrated,
-    chances_of,
+    calibrated_probabilities,
     exact_counts,
     risks_of,
     scores_of,
@@ -162,7 +162,7 @@ def test_many_small_classes_get_probabilities_no_worse_than_their_scores():
     logits = 3 * rng.normal(size=(count, 6000))
     labels = (logits + rng.gumbel(size=logits.shape)).argmax(0)  # So the softmax is calibrated.
     calibration, _ = checked(logits, labels, rng, is_priced=False)
-    chances = chances_of(calibration, scores_of(logits))
+    chances = calibrated_probabilities(calibration, scores_of(logits))
     assert log_loss(labels, chances.T) < log_loss(labels, softmax(logits, 0).T) + 0.03
 
 
@@ -171,7 +171,7 @@ def test_shifted_classes_get_their_shares_back_from_few_rows():
     logits = 1.5 * rng.normal(size=(count, 4000)) - np.linspace(0, 2.5, count)[:, None]
     labels = (logits + rng.gumbel(size=logits.shape)).argmax(0)
     shifted, shares = logits + np.linspace(0, 3, count)[:, None], np.bincount(labels) / len(labels)
-    chances = chances_of(checked(shifted, labels, rng)[0], scores_of(shifted))
+    chances = calibrated_probabilities(checked(shifted, labels, rng)[0], scores_of(shifted))
     assert np.abs(chances.mean(axis=1) - shares).sum() < 0.12
     assert np.abs(softmax(shifted, 0).mean(axis=1) - shares).sum() > 0.5
 
@@ -193,7 +193,7 @@ def test_an_unpriced_prediction_is_the_likeliest_class_even_if_the_counts_disagr
     truth = np.vstack([np.ones(20_000), logits[-3:]]) + rng.gumbel(size=(max(outputs, 2), 20_000))
     for is_priced in (False, True):
         calibration, _ = checked(logits, truth.argmax(0), rng, is_priced)
-        likeliest = chances_of(calibration, scores_of(logits)).argmax(0)
+        likeliest = calibrated_probabilities(calibration, scores_of(logits)).argmax(0)
         assert (likeliest == loss.predictions(logits)).all() == (not is_priced)
 
 

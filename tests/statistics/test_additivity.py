@@ -198,7 +198,7 @@ def model_and_plans(name):
         wishart = {"mechanism": "wishart", "wishart": (schema.width + 1, 99)}
         for more in ({}, wishart):
             release = {"name": "r", "parts": [{"statistic": statistic}], "noise_multiplier": 1.0}
-            plan = {"data": schema, "crossings": [[], ["group"]], "network": model.blueprint}
+            plan = {"data": schema, "crossings": [[], ["group"]], "network": model.signature}
             if name in LABEL_APART:
                 plan |= {"crossings": [["group"]], "label_apart": True}
             plan |= {"epsilon": None, "delta": 1e-5, "trust": "local", "colluders": 0, "sites": 1}
@@ -214,13 +214,13 @@ def model_and_plans(name):
 
 
 def sums(records, model, plan, broadcast):
-    cohort = Summation(records, model, plan, plan.strata, "1")
-    return cohort.sums(plan.release_in(1), broadcast, Randomness.for_use(0))
+    summation = Summation(records, model, plan, plan.strata, "1")
+    return summation.sums(plan.release_in(1), broadcast, Randomness.for_use(0))
 
 
 def exact_sum(records, model, plan, broadcast):
-    cohort = Summation(records, model, plan, plan.strata, "1")
-    return cohort.exact_sums(plan.release_in(1), broadcast, Randomness.for_use(0))[0]
+    summation = Summation(records, model, plan, plan.strata, "1")
+    return summation.exact_sums(plan.release_in(1), broadcast, Randomness.for_use(0))[0]
 
 
 @cache
@@ -239,7 +239,7 @@ def broadcasts(name, statistic):
     huge = replace(plain, parameters=1e9 * np.sign(plain.parameters), clip=1e-12, sharpness=1e6)
     common = encode(as_frame(None, [COMMON]), plan.data)
     edges = on_thresholds(lambda q: sums(common, model, plan, q) * exact.UNIT, plan, model)
-    soft = [replace(plain, temperature=0.01)] if STATISTICS[statistic].needs_nearness else []
+    soft = [replace(plain, temperature=0.01)] if STATISTICS[statistic].needs_softmax_slope else []
     if statistic == "bins":  # Edges in no order, some of them just at the common row's features.
         at_common = exact.rounded(common.inputs.numbers[0, :-1, None], exact.FEATURE_BITS)
         edges = [replace(plain, edges=at_common + rng.integers(-1, 2, (6, EDGES)) * 0.3)]
@@ -327,4 +327,4 @@ def test_no_statistic_is_left_out_and_the_thresholds_are_found():
     assert {statistic for plans in linear for statistic in plans} == set(STATISTICS)
     for name in ("two classes", "ten classes", "layered"):
         assert len(broadcasts(name, "clip_count")) > 2 < len(broadcasts(name, "histogram"))
-        assert any(each.score_edges is not None for each in broadcasts(name, "scores"))
+        assert any("score_edges" in each.arguments for each in broadcasts(name, "scores"))

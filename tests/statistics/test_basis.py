@@ -13,12 +13,12 @@ from flower_raco.core.models.linear import Linear
 from flower_raco.core.privacy.plan import Part, Release
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.records.encoding import encode
+from flower_raco.core.site.protocol import read_broadcast
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
-from flower_raco.core.transport.protocol import read_broadcast
 from flower_raco.job.planning import make_plan
 
-from helpers import PARITY, cohort_of, dense_rows, exact_sums, job, table
+from helpers import PARITY, dense_rows, exact_sums, job, summation_of, table
 
 NAMES = ["gradient", "slopes"]
 STEP = Release(name="s", parts=[Part(statistic=s, share=0.5) for s in NAMES], noise_multiplier=1.0)
@@ -56,7 +56,7 @@ def test_one_record_moves_the_finished_sums_within_the_sensitivity(classes, form
     if form == "dense":
         records = replace(records, inputs=dense_rows(records.inputs.dense()))
     groups = np.arange(40) >= 0, np.arange(40) > 0, np.arange(40) == 0
-    larger, smaller, alone = (cohort_of(records.of_people(g), plan, model) for g in groups)
+    larger, smaller, alone = (summation_of(records.of_people(g), plan, model) for g in groups)
     reached = dict.fromkeys(NAMES, 0.0)
     for basis in hostile_bases(coarse(records.inputs).dense()[0]):
         parameters = 1e-3 * rng.normal(size=plan.shape("gradient"))

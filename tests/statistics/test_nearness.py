@@ -16,7 +16,7 @@ from flower_raco.core.records.encoding import encode
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.job.planning import make_plan
 
-from helpers import PARITY, cohort_of, exact_sums, job, table
+from helpers import PARITY, exact_sums, job, summation_of, table
 
 BY_REGION = {"kind": "accuracy_parity", "by": "region", "bound": 0.1}
 COLUMNS = {"x": {"min": -1, "max": 1}, "sex": {"categories": ["F", "M"], "feature": False}}
@@ -37,7 +37,7 @@ def test_two_classes_by_hand():
     parameters = np.array([[math.log(3) / 2, 0]])
     basis = np.array([[3.0, 3.0], [0.0, 1.0]])  # It takes (0, 1) to itself, and (1, 1) to (3, 4).
     broadcast = Broadcast(parameters, basis=basis, temperature=2.0, row_norm=2.0)
-    found = exact_sums(cohort_of(encode(rows, plan.data), plan), BOTH, broadcast)
+    found = exact_sums(summation_of(encode(rows, plan.data), plan), BOTH, broadcast)
     # The strata are no and yes, in which a record counts for a third, and then F, M and neither.
     near = [0.25 / 3, 0.5 / 3, 0.5, 0.25, 0]
     np.testing.assert_allclose(found["near_count"][:, 0], near, atol=1e-8)
@@ -49,7 +49,7 @@ def test_two_classes_by_hand():
 def test_more_classes_match_the_formula_in_every_partition():
     plan, rng = make_plan(job(PARITY, BY_REGION, classes=3), 1), np.random.default_rng(0)
     records = encode(table(40, classes=3), plan.data)
-    cohort, rows = cohort_of(records, plan), records.inputs.dense()
+    summation, rows = summation_of(records, plan), records.inputs.dense()
     parameters = rng.normal(0, 0.4, plan.shape("gradient"))
     powers = np.exp(rows @ parameters.T)
     shares = powers / powers.sum(axis=1, keepdims=True)
@@ -57,9 +57,9 @@ def test_more_classes_match_the_formula_in_every_partition():
     excess = np.linalg.norm(near, axis=1, keepdims=True) / 2**0.5
     assert excess.min() < 1 < excess.max()
     near /= np.maximum(excess, 1)
-    members = np.eye(plan.strata.count)[cohort.held.located].sum(axis=0)
+    members = np.eye(plan.strata.count)[summation.held.located].sum(axis=0)
     directions = rows / np.linalg.norm(rows, axis=1, keepdims=True)
-    found = exact_sums(cohort, BOTH, Broadcast(parameters))
+    found = exact_sums(summation, BOTH, Broadcast(parameters))
     np.testing.assert_allclose(found["near_count"], members.T @ near, atol=1e-5)
     slopes = np.einsum("rs,rc,rf->scf", members, near, directions)
     np.testing.assert_allclose(found["slopes"], slopes, atol=40 * 2**-14)
@@ -71,14 +71,14 @@ def test_logits_that_are_not_finite_add_nothing(classes, monkeypatch):
     logits = np.zeros((plan.data.outputs, 3))
     logits[0] = np.nan, np.inf, -np.inf
     monkeypatch.setattr(Linear, "predict", lambda *_: logits)
-    cohort = cohort_of(encode(table(3, classes=classes), plan.data), plan)
-    found = exact_sums(cohort, BOTH, Broadcast(cohort.model.initial()))
+    summation = summation_of(encode(table(3, classes=classes), plan.data), plan)
+    found = exact_sums(summation, BOTH, Broadcast(summation.model.initial()))
     assert not any(each.any() for each in found.values())
 
 
 def test_a_networks_two_logits_have_one_nearness():
     soft = loss.shares(np.array([[1.0], [1 + math.log(3)]]))
-    assert loss.nearness(soft).tolist() == [[pytest.approx(0.75)]]
+    assert loss.softmax_slope(soft).tolist() == [[pytest.approx(0.75)]]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """The sums of a regression's survey and check: what they add up to, and their sensitivity."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -9,12 +7,12 @@ import torch
 from flower_raco.core.base import exact
 from flower_raco.core.privacy.refusal import Refusal
 from flower_raco.core.records.encoding import encode
+from flower_raco.core.site.protocol import read_broadcast
 from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
 from flower_raco.core.statistics.regression import FineResiduals, Gains, Residuals, SquaredErrors
-from flower_raco.core.transport.protocol import read_broadcast
 from flower_raco.job.planning import make_plan
 
-from helpers import cohort_of, exact_sums, job, table
+from helpers import exact_sums, job, summation_of, table
 
 ENDS = "largest_error", "largest_gain", "largest_loss"
 
@@ -24,10 +22,10 @@ def plan_for(**data):
 
 
 def sums(plan, rows, broadcast):
-    cohort = cohort_of(encode(rows, plan.data), plan)
+    summation = summation_of(encode(rows, plan.data), plan)
     survey, _, check = (release for release, _ in plan.releases)
     broadcast = read_broadcast(broadcast.to_bytes(), plan)
-    return {**exact_sums(cohort, survey, broadcast), **exact_sums(cohort, check, broadcast)}
+    return {**exact_sums(summation, survey, broadcast), **exact_sums(summation, check, broadcast)}
 
 
 def test_the_knots_times_the_counts_are_the_sums_of_the_values():
@@ -71,9 +69,9 @@ def test_no_person_and_no_broadcast_moves_a_sum_by_more_than_one(person):
 @pytest.mark.parametrize("name", [*ENDS, "radius", "feature_share", "centre"])
 @pytest.mark.parametrize("value", [0.0, -1.0, np.nan, np.inf])
 def test_a_site_refuses_a_scale_that_is_not_a_positive_number(name, value):
-    body = replace(Broadcast(), **{name: value}).to_bytes()
+    body = Broadcast().replace(**{name: value}).to_bytes()
     if name == "centre" and np.isfinite(value):
-        assert read_broadcast(body, plan_for()).centre == value
+        assert read_broadcast(body, plan_for()).arguments["centre"] == value
     else:
         with pytest.raises(Refusal, match="out of range"):
             read_broadcast(body, plan_for())

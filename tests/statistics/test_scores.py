@@ -12,12 +12,12 @@ from flower_raco.analyses.trials import frontier_trials, search_trials
 from flower_raco.core.privacy.plan import Part, Release, Role
 from flower_raco.core.privacy.refusal import Refusal
 from flower_raco.core.records.encoding import encode
+from flower_raco.core.site.protocol import read_broadcast
 from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
 from flower_raco.core.statistics.counts import STANDARD_EDGES
-from flower_raco.core.transport.protocol import read_broadcast
 from flower_raco.job.planning import make_plan
 
-from helpers import CLASSES, PARITY, cohort_of, exact_sums, job
+from helpers import CLASSES, PARITY, exact_sums, job, summation_of
 
 SCORES = Release(name="check", parts=(Part(statistic="scores"),), noise_multiplier=1.0)
 ONE_COLUMN = {"columns": {"x": {"min": -1, "max": 1}}}
@@ -29,8 +29,8 @@ def counted(rows, parameters, classes=2, edges=None, **data):
     weights = np.zeros(plan.dimensions.parameters)
     weights[:, [0, -1]] = parameters  # Each logit's slope and bias.
     body = Broadcast(weights, score_edges=edges).to_bytes()
-    cohort = cohort_of(encode(pd.DataFrame(rows), trained.data), plan)
-    return exact_sums(cohort, SCORES, read_broadcast(body, plan))["scores"]
+    summation = summation_of(encode(pd.DataFrame(rows), trained.data), plan)
+    return exact_sums(summation, SCORES, read_broadcast(body, plan))["scores"]
 
 
 def test_rows_fall_in_their_bins_by_label():
@@ -88,7 +88,7 @@ def test_edges_that_do_not_fit_the_plan_are_refused(edges):
 def test_only_the_checks_of_returned_models_pay_for_scores():
     def scored(trained, stages=None):
         plan = make_plan(trained, 1, stages_with=stages)
-        assert all(r.role is Role.CHECK for r, _ in plan.releases if "scores" in plan.spans(r))
+        assert all(r.role is Role.EVALUATION for r, _ in plan.releases if "scores" in plan.spans(r))
         return [r.name for r, _ in plan.releases if "scores" in plan.spans(r)]
 
     asked = job(PARITY)

@@ -1,7 +1,5 @@
 """One person moves each sum by no more than the sensitivity that the plan charges for."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,11 +10,11 @@ from opacus import GradSampleModule
 
 from flower_raco.core.privacy.plan import Part, Release
 from flower_raco.core.records.encoding import encode
+from flower_raco.core.site.protocol import read_broadcast
 from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
-from flower_raco.core.transport.protocol import read_broadcast
 from flower_raco.job.planning import make_plan
 
-from helpers import CLASSES, PARITY, cohort_of, exact_sums, job, table
+from helpers import CLASSES, PARITY, exact_sums, job, summation_of, table
 
 STATISTICS = ["sizes", "means", "moments", "gradient", "clip_count", "histogram", "soft_histogram"]
 STATISTICS += ["near_count", "slopes", "hits"]
@@ -34,7 +32,7 @@ def plan_for(classes, **data):
 
 
 def sums(plan, records, broadcast, release=EVERYTHING, seed=0):
-    return exact_sums(cohort_of(records, plan), release, broadcast, seed)
+    return exact_sums(summation_of(records, plan), release, broadcast, seed)
 
 
 def random_broadcast(plan, seed, magnitudes=(1, 1, 1, 1, 1)):
@@ -42,7 +40,7 @@ def random_broadcast(plan, seed, magnitudes=(1, 1, 1, 1, 1)):
     shapes = [plan.shape(name) for name in ("gradient", "histogram", "moments")]
     arrays = [m * rng.uniform(-1, 1, shape) for m, shape in zip(magnitudes, shapes, strict=False)]
     broadcast = Broadcast(*arrays, *(max(m, 1 / LARGEST) for m in magnitudes[3:]))
-    return read_broadcast(replace(broadcast, row_norm=broadcast.clip).to_bytes(), plan)
+    return read_broadcast(broadcast.replace(row_norm=broadcast.clip).to_bytes(), plan)
 
 
 def assert_within_sensitivity(plan, smaller, larger, broadcast):
@@ -97,7 +95,7 @@ def test_a_worst_case_record_reaches_the_sensitivity(classes, name):
     plan = plan_for(classes)
     record = encode(table(1, classes=classes).assign(score=4, age=80), plan.data)
     sensitivity = plan.sensitivity(EVERYTHING, name)
-    alone = sums(plan, record, replace(random_broadcast(plan, 0), clip=1e-9))[name]
+    alone = sums(plan, record, random_broadcast(plan, 0).replace(clip=1e-9))[name]
     # Terms are cut towards zero, and a direction's entries to 14 bits.
     assert 1 - 2**-14 * plan.data.width**0.5 < np.linalg.norm(alone) / sensitivity <= 1 + 1e-15
 
@@ -123,7 +121,7 @@ def test_a_person_with_many_rows_weighs_as_one():
     others = table(40).assign(id=np.arange(40) // 3)
     frequent = pd.concat([table(1, 5)] * 25).assign(id=["99", " 99", "99.0", "99", "99"] * 5)
     smaller, larger = encode(others, plan.data), encode(pd.concat([others, frequent]), plan.data)
-    broadcast = replace(random_broadcast(plan, 0), clip=1e-6)
+    broadcast = random_broadcast(plan, 0).replace(clip=1e-6)
     assert_within_sensitivity(plan, smaller, larger, broadcast)
     assert sums(plan, larger, broadcast)["sizes"].sum() == pytest.approx(15 * len(plan.crossings))
 
@@ -148,13 +146,13 @@ def test_a_sample_takes_whole_people_independently_at_the_planned_rate():
 def test_the_clipped_sum_matches_opacus(classes):
     plan = plan_for(classes)
     records = encode(table(50, classes=classes), plan.data)
-    broadcast = replace(random_broadcast(plan, 1), clip=2.0, temperature=2.0, sharpness=1.5)
+    broadcast = random_broadcast(plan, 1).replace(clip=2.0, temperature=2.0, sharpness=1.5)
     layer = torch.nn.Linear(plan.data.width, plan.data.outputs, bias=False).double()
     layer.weight.data = torch.tensor(broadcast.parameters)
     logits = GradSampleModule(layer, loss_reduction="sum")(torch.tensor(records.inputs.dense()))
     if classes == 2:
         logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
-    prices = torch.tensor(broadcast.prices[cohort_of(records, plan).held.located].sum(axis=0))
+    prices = torch.tensor(broadcast.prices[summation_of(records, plan).held.located].sum(axis=0))
     fit = torch.nn.functional.cross_entropy(
         1.5 * logits, torch.tensor(records.labels), reduction="sum"
     )

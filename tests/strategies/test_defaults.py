@@ -18,7 +18,7 @@ from flower_raco.strategies.raco.geometry import Whitening
 from helpers import job, table
 
 
-def made_up(rows, seed=0, bias=-1.0):
+def synthetic(rows, seed=0, bias=-1.0):
     rng = np.random.default_rng(seed)
     numbers = rng.normal(size=(rows, 4))
     is_positive = rng.random(rows) < expit(numbers @ [1.2, 0.8, 0.5, 0] + bias)
@@ -37,14 +37,14 @@ def auc_of(run, rows):
 
 
 def near_duplicates(rng):
-    rows, hidden = made_up(4000), rng.normal(size=4000)
+    rows, hidden = synthetic(4000), rng.normal(size=4000)
     labels = rng.random(4000) < expit(hidden + rows["x2"] - 1)
     return rows.assign(x1=rows["x0"] + 0.01 * hidden, y=1 * labels)
 
 
 def rare_and_strong(rng):
     """1% are positive, and a flag that one row in 200 has raises the odds 150 times."""
-    rows, flag = made_up(8000), rng.random(8000) < 0.005
+    rows, flag = synthetic(8000), rng.random(8000) < 0.005
     labels = rng.random(8000) < expit(rows["x0"] + 5 * flag - 5.5)
     return rows.assign(x3=8.0 * flag - 4, y=1 * labels)
 
@@ -76,7 +76,7 @@ def test_without_noise_uneven_classes_have_scikit_learns_mean_recall_and_meet_a_
 
 def test_without_noise_rare_categories_are_held_back_as_by_scikit_learns_penalty():
     def coded(count, seed):
-        return made_up(count, seed).assign(code=np.random.default_rng(seed).choice(100, count))
+        return synthetic(count, seed).assign(code=np.random.default_rng(seed).choice(100, count))
 
     rows, new, codes = coded(400, 0), coded(5000, 99), {"code": {"categories": list(range(100))}}
     run = fit(job_for(rows, epsilon=math.inf, columns=codes), rows)
@@ -96,18 +96,18 @@ def test_sampled_steps_are_not_taken_for_swings(monkeypatch):
         set_pace(space, *given)
 
     monkeypatch.setattr(Whitening, "set_pace", noted)
-    rows = made_up(5000)
+    rows = synthetic(5000)
     fit(job_for(rows, epsilon=math.inf, strategy={"sample_rate": 0.05, "steps": 100}), rows, seed=0)
     assert np.median(seen) < 4
 
 
 @pytest.mark.parametrize("count", [1500, 4000])
 def test_a_start_keeps_its_floor_where_the_new_positives_are_too_few_to_measure_it(count):
-    first, floor = made_up(10_000, bias=-5.6), {"kind": "recall", "bound": 0.8}
+    first, floor = synthetic(10_000, bias=-5.6), {"kind": "recall", "bound": 0.8}
     earlier = fit(job_for(first, floor, epsilon=3.0), first, seed=0)
     before = earlier.predict(first)["prediction"].mean()
     for seed in range(3):
-        later = fit(job_for(first, floor), made_up(count, 3, bias=-5.6), seed=seed, start=earlier)
+        later = fit(job_for(first, floor), synthetic(count, 3, bias=-5.6), seed=seed, start=earlier)
         flagged = later.predict(first)["prediction"]
         assert flagged[first["y"] == 1].mean() >= 0.8
         assert flagged.mean() == pytest.approx(before, abs=0.1)
@@ -115,7 +115,7 @@ def test_a_start_keeps_its_floor_where_the_new_positives_are_too_few_to_measure_
 
 def test_a_start_closes_a_gap_that_the_source_has_widened_also_on_few_rows():
     def grouped(count, seed, effect):
-        rows = made_up(count, seed).assign(group=np.resize(["a", "b"], count))
+        rows = synthetic(count, seed).assign(group=np.resize(["a", "b"], count))
         noise = np.random.default_rng(seed + 1).logistic(size=count)
         rows["x0"] += effect * (rows["group"] == "a")
         return rows.assign(y=1 * (rows["x0"] + rows["x1"] + noise > 1))
@@ -133,18 +133,18 @@ def test_a_start_closes_a_gap_that_the_source_has_widened_also_on_few_rows():
 
 @pytest.mark.parametrize("epsilon", [0.1, 1.0])
 def test_three_hundred_rows_are_no_worse_than_naming_the_majority(epsilon):
-    new, accuracies = made_up(3000, seed=99, bias=-1.5), []
+    new, accuracies = synthetic(3000, seed=99, bias=-1.5), []
     for seed in range(8):
-        rows = made_up(300, seed, bias=-1.5)
+        rows = synthetic(300, seed, bias=-1.5)
         predicted = fit(job_for(rows, epsilon=epsilon), rows, seed=seed).predict(new)["prediction"]
         accuracies.append((predicted == new["y"]).mean())
     assert np.median(accuracies) >= 1 - new["y"].mean() - 0.01
 
 
 def test_a_floor_on_a_rare_outcome_is_met_and_leaves_the_ranking():
-    new, floor = made_up(20_000, seed=99, bias=-5.6), {"kind": "recall", "bound": 0.8}
+    new, floor = synthetic(20_000, seed=99, bias=-5.6), {"kind": "recall", "bound": 0.8}
     for seed in range(3):
-        rows = made_up(10_000, seed, bias=-5.6)
+        rows = synthetic(10_000, seed, bias=-5.6)
         run, free = (fit(job_for(rows, *c, epsilon=3.0), rows, seed=seed) for c in ([floor], []))
         assert run.predict(rows)["prediction"][rows["y"] == 1].mean() >= 0.8
         assert auc_of(run, new) > auc_of(free, new) - 0.02
@@ -152,7 +152,7 @@ def test_a_floor_on_a_rare_outcome_is_met_and_leaves_the_ranking():
 
 def test_a_floor_in_each_group_leaves_alone_the_group_that_needs_no_help():
     def grouped(rows, seed):
-        easy, hard = made_up(rows, seed, bias=-0.5), made_up(rows, seed + 1, bias=-3)
+        easy, hard = synthetic(rows, seed, bias=-0.5), synthetic(rows, seed + 1, bias=-3)
         return pd.concat([easy.assign(group="a"), hard.assign(group="b")], ignore_index=True)
 
     rows, floor = grouped(5000, 0), {"kind": "recall", "bound": 0.7, "by": "group"}
@@ -163,14 +163,14 @@ def test_a_floor_in_each_group_leaves_alone_the_group_that_needs_no_help():
 
 
 def test_a_floor_on_coverage_far_above_the_outcomes_share_is_met_and_leaves_the_ranking():
-    rows = made_up(10_000, bias=-5.6)
+    rows = synthetic(10_000, bias=-5.6)
     run = fit(job_for(rows, {"kind": "coverage", "bound": 0.5}, epsilon=3.0), rows, seed=0)
     assert 0.5 <= run.predict(rows)["prediction"].mean() < 0.56
     assert auc_of(run, rows) > auc_of(fit(job_for(rows, epsilon=3.0), rows, seed=0), rows) - 0.01
 
 
 def test_without_noise_loose_bounds_cost_nothing_and_a_constant_has_no_effect():
-    rows = made_up(2000).assign(x3=1.0)
+    rows = synthetic(2000).assign(x3=1.0)
     loose = {"x0": {"min": -4, "max": 400}, "x1": {"min": -1000, "max": 1000}}
     tight, run = (fit(job_for(rows, epsilon=math.inf, columns=c), rows) for c in ({}, loose))
     assert auc_of(run, rows) == pytest.approx(auc_of(tight, rows), abs=0.002)
@@ -178,7 +178,7 @@ def test_without_noise_loose_bounds_cost_nothing_and_a_constant_has_no_effect():
 
 
 def test_curves_stay_straight_where_the_truth_is_and_bend_where_it_does():
-    rows, new = made_up(3000), made_up(5000, seed=99)
+    rows, new = synthetic(3000), synthetic(5000, seed=99)
     linear, additive = (
         fit(job_for(rows, model={"kind": kind}), rows, seed=0) for kind in ("linear", "additive")
     )
@@ -207,7 +207,7 @@ def with_housing(rows, seed=0):
     ids=["linear", "additive", "mlp", "adaptive", "published"],
 )
 def test_a_slot_that_no_row_used_leaves_the_risk_as_it_was(tables):
-    rows = with_housing(made_up(4000, bias=-2.5))
+    rows = with_housing(synthetic(4000, bias=-2.5))
     columns, changes = HOUSING, [{"housing": None}, {"x3": np.nan}, {"housing": "boat"}]
     if "variant" in tables.get("strategy", {}):  # It releases no counts that show an absence.
         columns = {"housing": {"categories": ["own", "rent"]}}
@@ -218,14 +218,14 @@ def test_a_slot_that_no_row_used_leaves_the_risk_as_it_was(tables):
 
 
 def test_a_slot_that_the_counts_hide_gets_its_effect_from_the_gradients():
-    rows = with_housing(made_up(6000, bias=-2.5))
+    rows = with_housing(synthetic(6000, bias=-2.5))
     rows.loc[:49, ["housing", "y"]] = "boat", 1
     run = fit(job_for(rows, columns=HOUSING), rows, seed=0)
     assert run.risk(rows[:50]).mean() > 2 * run.risk(rows[:50].assign(housing="own")).mean()
 
 
 def test_a_start_keeps_what_it_learnt_of_a_slot_that_is_now_unused():
-    first, second = with_housing(made_up(6000)), with_housing(made_up(3000, seed=1))
+    first, second = with_housing(synthetic(6000)), with_housing(synthetic(3000, seed=1))
     first.loc[:599, ["housing", "y"]] = "boat", 1
     asked = job_for(first, columns=HOUSING)
     earlier = fit(asked, first, seed=0)
@@ -235,7 +235,7 @@ def test_a_start_keeps_what_it_learnt_of_a_slot_that_is_now_unused():
 
 
 def test_a_network_starts_at_the_base_rate():
-    rows = made_up(3000, bias=-4)
+    rows = synthetic(3000, bias=-4)
     still = {"steps": 1, "learning_rate": 1e-6}
     run = fit(job_for(rows, epsilon=8.0, model={"kind": "mlp"}, strategy=still), rows, seed=0)
     mean = run.predict(rows, scores=True)["score_1"].mean()

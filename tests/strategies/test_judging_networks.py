@@ -22,7 +22,7 @@ from flower_raco.report import text
 from flower_raco.report.report import Report
 from flower_raco.tools import forecast, proposal
 
-from helpers import PARITY, cohort_of, exact_sums, job, stop_after, table
+from helpers import PARITY, exact_sums, job, stop_after, summation_of, table
 
 RECALL = {"kind": "recall", "bound": 0.7}
 ON_RECORDS = PARITY | {"on": "records"}
@@ -56,14 +56,14 @@ def test_each_side_gets_the_whole_epsilon(settings):
 
 
 def test_each_verdict_is_from_its_own_people_and_the_report_says_so(monkeypatch, tmp_path):
-    sides, side_of = {}, summation.side_of
+    sides, split_of = {}, summation.split_of
 
     def watched(records, plan, release, training):
         numbered = records.with_codes("row", np.arange(len(records)))
-        sides[release.set_aside] = side_of(numbered, plan, release, training).codes["row"]
-        return side_of(records, plan, release, training)
+        sides[release.set_aside] = split_of(numbered, plan, release, training).codes["row"]
+        return split_of(records, plan, release, training)
 
-    monkeypatch.setattr(summation, "side_of", watched)
+    monkeypatch.setattr(summation, "split_of", watched)
     rows = table(600)
     asked = network_job(RECALL | {"bound": 0.5}, ON_RECORDS, steps=12, epsilon=math.inf)
     run = fit(asked, rows, seed=0, out=tmp_path / "run")
@@ -94,9 +94,9 @@ def test_an_auditor_gets_the_epsilon_from_the_dearer_side_and_a_resumed_run_agre
     spent = pd.DataFrame(report["releases"]).eval("mu2 = count / noise_multiplier**2")
     by_side = spent.groupby("set_aside")["mu2"].sum()
     assert get_epsilon_gaussian(by_side.max() ** -0.5, 1e-5) == pytest.approx(1, abs=1e-3)
-    (ruling,) = report["constraints"]
-    assert ruling["verdict"] == "undecided"
-    assert ruling["on_records"]["estimate"] != ruling["estimate"]
+    (constraint_result,) = report["constraints"]
+    assert constraint_result["verdict"] == "undecided"
+    assert constraint_result["on_records"]["estimate"] != constraint_result["estimate"]
 
     with pytest.raises(KeyboardInterrupt):
         fit(asked, rows, split=2, seed=0, out=tmp_path / "run", progress=stop_after(6))
@@ -155,8 +155,8 @@ def test_a_histogram_with_hits_is_unbiased_and_has_the_errors_that_it_states():
     asked = network_job(RECALL | {"by": "sex"}, classes=3)
     plan, rng = make_plan(asked, 1), np.random.default_rng(0)
     check, model = check_aside(plan), asked.model.build(asked.data)
-    cohort = cohort_of(encode(table(300, classes=3), plan.data), plan, model)
-    sums = exact_sums(cohort, check, Broadcast(rng.normal(size=model.initial().shape)))
+    summation = summation_of(encode(table(300, classes=3), plan.data), plan, model)
+    sums = exact_sums(summation, check, Broadcast(rng.normal(size=model.initial().shape)))
 
     def released(noise):
         noisy = {
@@ -180,11 +180,11 @@ def test_a_histogram_with_hits_is_unbiased_and_has_the_errors_that_it_states():
 
 def test_the_aim_by_hand():
     """Of 7,000 fitted positives, 80% are found. Those set aside will be 3,000, with no noise."""
-    (rows,) = job(RECALL).rows([])
+    (rows,) = job(RECALL).inequalities([])
     mass = np.array([[7000.0, 0.0], [1400.0, 5600.0]])
     check = FittedHistogram(mass, 50.0, 50.0, 0.5, aside=CheckAside(0.3, 0.0, 0.0))
     margin, optimism = 3.5 * math.sqrt(0.16 / 3000), 3 * 0.5 * math.sqrt(0.16 / 7000)
-    assert resolution.aims(rows, check, 0.0) == pytest.approx([0.7 + margin + optimism])
+    assert resolution.tightened_bounds(rows, check, 0.0) == pytest.approx([0.7 + margin + optimism])
 
 
 def test_the_plans_smallest_group_counts_both_sides():

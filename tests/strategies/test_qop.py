@@ -12,11 +12,12 @@ from sklearn.linear_model import Lasso
 from sklearn.metrics import r2_score, root_mean_squared_error
 
 from flower_raco import QOP, Job, Run, UserError, fit
+from flower_raco.coordinator.rounds import values_of
 from flower_raco.core.privacy import accounting, noise, wishart_accounting
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.records.encoding import encode
-from flower_raco.core.site.summation import side_of
+from flower_raco.core.site.summation import split_of
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.data.adult import JOB
 from flower_raco.job.planning import make_plan
@@ -28,12 +29,12 @@ from helpers import (
     DeployedGrid,
     Serving,
     approve,
-    cohort_of,
     edit,
     exact_sums,
     job,
     make_sites,
     statement,
+    summation_of,
     table,
 )
 
@@ -105,7 +106,7 @@ def test_the_shares_of_honest_sites_add_up_to_the_planned_wishart(trust, honest)
     for at, matrix in enumerate(matrices):
         randomness, zeros = Randomness.for_use(at), np.zeros(6, np.int64)
         total = sum(
-            noise.values_of(noise.add_noise(zeros, plan, release, s, randomness), plan, release, s)
+            values_of(noise.add_noise(zeros, plan, release, s, randomness), plan, release, s)
             for s in shares
         )
         matrix[np.triu_indices(rows)] = matrix.T[np.triu_indices(rows)] = total / variance
@@ -128,9 +129,9 @@ def test_a_person_adds_one_vector_within_the_sensitivity(person, size, radius, s
     parameters = np.full((1, plan.data.width), size)
     broadcast = Broadcast(parameters, clip=size, radius=radius, feature_share=share)
     matrix = np.zeros((plan.data.width + 1,) * 2)
-    matrix[np.triu_indices(len(matrix))] = exact_sums(cohort_of(records, plan), release, broadcast)[
-        "lifted_moments"
-    ]
+    matrix[np.triu_indices(len(matrix))] = exact_sums(
+        summation_of(records, plan), release, broadcast
+    )["lifted_moments"]
     *others, largest = np.linalg.eigvalsh(matrix, "U")
     least = 0.5 if radius else 1 - 1e-4  # A row that is clipped takes its residual down with it.
     assert least < largest / plan.sensitivity(release, "lifted_moments") ** 2 <= 1
@@ -177,12 +178,12 @@ def fitted_rows(monkeypatch):
     found = {}
 
     def watched(records, plan, release, training):
-        side = side_of(records, plan, release, training)
+        side = split_of(records, plan, release, training)
         if not release.set_aside:
             found.update(inputs=side.inputs.dense(), labels=side.targets)
         return side
 
-    monkeypatch.setattr("flower_raco.core.site.summation.side_of", watched)
+    monkeypatch.setattr("flower_raco.core.site.summation.split_of", watched)
     return found
 
 

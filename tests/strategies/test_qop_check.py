@@ -10,10 +10,10 @@ from sklearn.linear_model import LinearRegression
 from sklearn.metrics import r2_score, root_mean_squared_error
 
 from flower_raco import Run, fit
-from flower_raco.assessment.counts import occupied, total_of
-from flower_raco.assessment.regression_check import check_broadcast
 from flower_raco.core.records.encoding import encode
 from flower_raco.core.statistics.regression import SquaredErrors
+from flower_raco.strategies.qop.counts import occupied, total_of
+from flower_raco.strategies.qop.evaluation import check_broadcast
 
 from helpers import job, stop_after, table
 
@@ -140,8 +140,13 @@ def test_no_row_has_an_error_or_a_gain_beyond_the_ends_of_the_histograms(kind):
         asked = check_broadcast(parameters, centre, 1.0, schema)
         errors = (rows["y"] - (inputs @ parameters[0]).clip(-50, 50)) ** 2
         gains = ((rows["y"] - centre) ** 2 - errors) * (1 - 1e-12)
-        assert errors.max() * (1 - 1e-12) <= asked.largest_error**2
-        assert -(asked.largest_loss**2) <= gains.min() <= gains.max() <= asked.largest_gain**2
+        assert errors.max() * (1 - 1e-12) <= asked.arguments["largest_error"] ** 2
+        assert (
+            -(asked.arguments["largest_loss"] ** 2)
+            <= gains.min()
+            <= gains.max()
+            <= asked.arguments["largest_gain"] ** 2
+        )
 
 
 def test_noise_alone_seldom_marks_a_knot_and_thin_crowds_are_found():

@@ -27,7 +27,7 @@ from flower_raco.strategies.raco.steering import (
     share_told,
 )
 
-from helpers import CLASSES, PARITY, cohort_of, exact_sums, job, table
+from helpers import CLASSES, PARITY, exact_sums, job, summation_of, table
 
 ONE_NUMBER = {"columns": {"score": {"min": -1, "max": 1}}}
 AT_MOST_A_FIFTH = {"kind": "positive_rate", "bound": 0.2}
@@ -38,7 +38,7 @@ EVEN = np.array([[300.0, 200.0], [300.0, 200.0]])
 def parts_for(constraint, data=ONE_NUMBER, **settings):
     asked = job(constraint | {"on": "records"}, data=data, **settings)
     plan = make_plan(asked, 1)
-    return asked, plan.strata, asked.rows(["1"], label_apart=plan.label_apart)
+    return asked, plan.strata, asked.inequalities(["1"], label_apart=plan.label_apart)
 
 
 def situation(mass, density=0.25):
@@ -66,20 +66,20 @@ def test_a_running_mean_is_plain_at_first_and_then_favours_the_latest():
 
 
 @pytest.mark.parametrize(
-    ("start", "nearness", "expected"),
+    ("start", "softmax_slope", "expected"),
     [(2, 0.35, 2), (2, 0.42, 2 * 1.2**0.7), (2, 1, 2.8), (2, 0, 2 / 1.4), (1, 0, 1), (19, 1, 20)],
 )
-def test_the_temperature_goes_towards_the_wanted_nearness(start, nearness, expected):
+def test_the_temperature_goes_towards_the_wanted_nearness(start, softmax_slope, expected):
     boundary = Boundary(parts_for(AT_MOST_A_FIFTH)[1], start)
-    boundary.observe(np.full((2, 1), 100 * (nearness - 0.5)), 0.0, np.full(2, 100.0))
+    boundary.observe(np.full((2, 1), 100 * (softmax_slope - 0.5)), 0.0, np.full(2, 100.0))
     assert boundary.temperature == pytest.approx(expected)
 
 
 def test_a_noisy_density_is_drawn_towards_its_labels_and_none_is_zero():
     strata = parts_for({**PARITY, "kind": "equalized_odds"}, data=None)[1]
     boundary, sizes = Boundary(strata, 4.0), np.full(6, 100.0)
-    nearness = np.array([0.3, 0.0, 0.7, 0.0, 0.5, 0.0])[:, None]
-    boundary.observe(100 * (nearness - 0.5), 20.0, sizes)
+    softmax_slope = np.array([0.3, 0.0, 0.7, 0.0, 0.5, 0.0])[:, None]
+    boundary.observe(100 * (softmax_slope - 0.5), 20.0, sizes)
     # The first label's density is 0.5. Its groups may differ by 0.4 of that, as much as the noise.
     np.testing.assert_allclose(boundary.densities(sizes)[:, 0], [0.4, 0.01, 0.6, 0.01, 0.5, 0.01])
 
@@ -268,7 +268,7 @@ def test_a_gap_that_is_growing_is_expected_to_go_on():
     """The gap is 0.1 and its aim 0.039. It has just grown by 0.02, and no bias can close it."""
     asked = job(PARITY | {"on": "records"})
     strata = make_plan(asked.replace(strategy={"variant": "published"}), 1).strata
-    dual = Dual(asked.rows(["1"]), strata.shape)
+    dual = Dual(asked.inequalities(["1"]), strata.shape)
     steering = ByBiases(strata, np.array([0]), 77)
 
     def with_gap(gap):
@@ -300,14 +300,17 @@ def test_a_preview_is_the_step_that_follows_it(optimizer):
 
 def surveyed(asked, rows):
     plan = make_plan(asked, 1)
-    cohort = cohort_of(encode(rows, asked.data), plan)
-    constraints, initial = asked.rows(["1"], label_apart=plan.label_apart), cohort.model.initial()
-    algorithm = asked.strategy.algorithm(
-        asked.strategy, plan, constraints, initial, cohort.model.layout(initial)
+    summation = summation_of(encode(rows, asked.data), plan)
+    constraints, initial = (
+        asked.inequalities(["1"], label_apart=plan.label_apart),
+        summation.model.initial(),
     )
-    survey = plan.release(Role.SURVEY)
-    algorithm.update(survey, exact_sums(cohort, survey, algorithm.broadcast(survey)), 1)
-    return algorithm, cohort, plan.release(Role.STEP)
+    algorithm = asked.strategy.algorithm(
+        asked.strategy, plan, constraints, initial, summation.model.layout(initial)
+    )
+    survey = plan.release(Role.PRELIMINARY)
+    algorithm.update(survey, exact_sums(summation, survey, algorithm.broadcast(survey)), 1)
+    return algorithm, summation, plan.release(Role.STEP)
 
 
 def test_the_clipping_norm_grows_with_what_the_prices_pull():
@@ -332,8 +335,8 @@ def test_the_first_step_is_taken_at_the_classes_shares(classes):
 
 def test_a_constrained_step_allows_for_the_noise_of_the_rates_too():
     rows = table(1000).assign(y=["yes"] * 100 + ["no"] * 900)
-    algorithm, cohort, step = surveyed(job(PARITY), rows)
-    algorithm.update(step, exact_sums(cohort, step, algorithm.broadcast(step)), 2)
+    algorithm, summation, step = surveyed(job(PARITY), rows)
+    algorithm.update(step, exact_sums(summation, step, algorithm.broadcast(step)), 2)
     of_gradient = algorithm.clipper.norm * algorithm.plan.sigma(step, "gradient")
     noise = np.hypot(of_gradient, 1.7 * algorithm.plan.sigma(step, "histogram")) / 1000
     damping = 5.5 * noise * algorithm.geometry.row_norm / 0.22
@@ -343,17 +346,17 @@ def test_a_constrained_step_allows_for_the_noise_of_the_rates_too():
 def test_a_start_is_a_bowl_with_the_curvature_of_its_classes():
     rows = table(1000).assign(y=["yes"] * 100 + ["no"] * 900)
     algorithm, _, _ = surveyed(job(), rows)
-    algorithm.inheritance = WarmStartState({}, worth=3000.0)
+    algorithm.warm_start = WarmStartState({}, worth=3000.0)
     away = algorithm.geometry.whitened(algorithm.optimizer.parameters)
     pull = algorithm._tempered(np.zeros_like(away))
     np.testing.assert_allclose(pull, 0.75 * 0.13 * (4 * 0.1 * 0.9) * away)
 
 
 def test_the_first_two_of_seventeen_steps_set_no_price():
-    algorithm, cohort, step = surveyed(job({"kind": "recall", "bound": 0.99}), table(2000))
+    algorithm, summation, step = surveyed(job({"kind": "recall", "bound": 0.99}), table(2000))
     for number in (2, 3, 4):
         assert not algorithm.dual.prices.any()
-        algorithm.update(step, exact_sums(cohort, step, algorithm.broadcast(step)), number)
+        algorithm.update(step, exact_sums(summation, step, algorithm.broadcast(step)), number)
     assert algorithm.dual.prices.any()
 
 

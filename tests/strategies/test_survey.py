@@ -13,7 +13,7 @@ from flower_raco.strategies.descent.typical_row import surveyed_row, typical_row
 from flower_raco.strategies.raco.geometry import Whitening
 from flower_raco.strategies.raco.whitening import _expected, whiten
 
-from helpers import PARITY, cohort_of, exact_sums, job, table
+from helpers import PARITY, exact_sums, job, summation_of, table
 
 NUMBER = {"min": -1, "max": 1}
 
@@ -55,10 +55,13 @@ def test_the_sizes_show_a_small_group_that_the_means_would_hide():
     rows, used = table(4000).assign(sex=["F"] * 70 + ["M"] * 3930), []
     for asked in (job(), job(PARITY)):
         plan = make_plan(asked, 1)
-        survey, cohort = plan.release(Role.SURVEY), cohort_of(encode(rows, asked.data), plan)
-        sums = exact_sums(cohort, survey, Broadcast(cohort.model.initial()))
+        survey, summation = (
+            plan.release(Role.PRELIMINARY),
+            summation_of(encode(rows, asked.data), plan),
+        )
+        sums = exact_sums(summation, survey, Broadcast(summation.model.initial()))
         row = surveyed_row(plan, survey, sums, 4000)
-        used.append(not row.is_unused[asked.data.slots["sex"].start])
+        used.append(not row.is_unused[asked.data.feature_slices["sex"].start])
     assert used == [False, True]
 
 

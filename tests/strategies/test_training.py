@@ -15,7 +15,7 @@ from flower_raco.data.adult import JOB
 from flower_raco.job.planning import make_plan
 from flower_raco.strategies.raco.published import PublishedRaCO
 
-from helpers import COLUMNS, PARITY, cohort_of, exact_sums, job, table
+from helpers import COLUMNS, PARITY, exact_sums, job, summation_of, table
 
 ROWS = table(20_000)
 
@@ -231,9 +231,9 @@ def test_one_published_step_by_hand():
     ).replace(model={"indicators": False})
     plan = make_plan(asked, 1)
     rows = pd.DataFrame({"x": [1, -1], "sex": ["F", "M"], "y": ["yes", "no"]})
-    batch, weight = cohort_of(encode(rows, asked.data), plan), math.log(3) / 2
+    batch, weight = summation_of(encode(rows, asked.data), plan), math.log(3) / 2
     algorithm = PublishedRaCO(
-        asked.strategy, plan, asked.rows(["1"]), np.array([[2 * weight, 0.0]])
+        asked.strategy, plan, asked.inequalities(["1"]), np.array([[2 * weight, 0.0]])
     )
     algorithm.multipliers = np.array([1.0, 0.0])
     for number in (1, 2):

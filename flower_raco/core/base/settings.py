@@ -10,6 +10,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 import numpy as np
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -164,3 +165,12 @@ def require_format(version: object, source: object, latest: int = FORMAT_VERSION
             f"{source} has format version {version}, and this flower-raco reads version "
             f"{latest}; upgrade flower-raco"
         )
+
+
+def listed_in(registry: Mapping[str, Any]) -> AfterValidator:
+    def listed(name: str) -> str:
+        if name not in registry:
+            raise ValueError(f"{name!r} is unknown; {suggestion(name, registry)}")
+        return name
+
+    return AfterValidator(listed)

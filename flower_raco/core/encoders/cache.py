@@ -3,7 +3,6 @@
 An embedding tells much of its cell, so the cache is as private as the data.
 """
 
-import os
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -18,13 +17,6 @@ _VERSION = 1
 """The format of a cache's file. It is in the file's name, so no release meets another's."""
 _PATIENCE_SECONDS = 60
 """How long to wait while another process, such as a simulated site, writes."""
-
-
-def default_cache() -> Path | None:
-    """A folder in FLOWER_RACO_CACHE, or in the usual place. If that is set to nothing, none."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "flower-raco"
-    folder = os.environ.get("FLOWER_RACO_CACHE", usual)
-    return Path(folder, "embeddings").expanduser() if folder else None
 
 
 class Cache:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import Placed, namespace
 
-LONGEST_NEARNESS = math.sqrt(2)
+MAX_SOFTMAX_SLOPE_NORM = math.sqrt(2)
 """The limit on the norm of a nearness with more than two classes: that of a tie between two."""
 
 
@@ -48,16 +48,20 @@ def predictions(logits: Placed) -> Placed:
     return 1 * (logits[-1] > (logits[0] if len(logits) == 2 else 0))
 
 
-def nearness(soft: Placed) -> Placed:
+def softmax_slope(soft: Placed) -> Placed:
     """4 p (1 - p) for each of the `shares` p. It is 1 where a class ties with one other.
 
-    Two classes have one such number. More are scaled down to a norm of `LONGEST_NEARNESS`, which
+    Two classes have one such number. More are scaled down to a norm of `MAX_SOFTMAX_SLOPE_NORM`, which
     ties among three to five would exceed. Shares that are not numbers get zeros.
     """
     xp, soft = namespace(soft), soft[1:] if len(soft) == 2 else soft
     near = 4 * soft * (1 - soft)
     near[xp.isnan(near)] = 0
-    return near if len(near) == 1 else near / (exact.lengths(near) / LONGEST_NEARNESS).clip(min=1)
+    return (
+        near
+        if len(near) == 1
+        else near / (exact.lengths(near) / MAX_SOFTMAX_SLOPE_NORM).clip(min=1)
+    )
 
 
 def logit_gradients(

@@ -47,8 +47,8 @@ class ParameterLayout(NamedTuple):
     """Whether the parameters hold nothing that was learnt."""
 
 
-class Model(ABC):
-    """A linear model or a network, as sites and the coordinator use it.
+class Predictor(ABC):
+    """A model that can make predictions, which is all that evaluating it needs.
 
     `parameters` are the trained ones, as the one array that broadcasts and gradients hold.
     """
@@ -61,25 +61,8 @@ class Model(ABC):
         return min(_MICRO_BATCH, _LOGITS_AT_ONCE // self.outputs)
 
     @property
-    def predicts_as_it_trains(self) -> bool:
-        """False where dropout or the like makes a training pass differ from a prediction."""
-        return True
-
-    @property
-    def blueprint(self) -> NetworkSignature | None:
+    def signature(self) -> NetworkSignature | None:
         return None
-
-    @property
-    @abstractmethod
-    def biases(self) -> Ints:
-        """The flat places of the parameters that each add to one class's logit alone.
-
-        Of two classes only the second has one here. A model without such parameters has none.
-        """
-
-    @abstractmethod
-    def layout(self, parameters: Floats) -> ParameterLayout:
-        """Describe these parameters for an algorithm that starts from them."""
 
     def prepare(self) -> None:  # noqa: B027
         """Do beforehand whatever could fail in a round."""
@@ -129,18 +112,8 @@ class Model(ABC):
         """
 
     @abstractmethod
-    def forward(self, inputs: Placed) -> Forward: ...
-
-    def finished(self, total: Ints) -> Ints:
-        """The exact total of all micro-batches' gradients or slopes, in whole `exact.UNIT`s.
-
-        It is in the space of the basis that was set last.
-        """
-        return total
-
     def predict(self, inputs: Placed) -> Placed:
         """The logits of the model as it will be used."""
-        return self.forward(inputs).logits
 
     def micro_batches(self, count: int) -> Iterator[slice]:
         size = self.micro_batch
@@ -165,6 +138,40 @@ class Model(ABC):
         with self.set_to(parameters):
             parts = [on_host(self.predict(held[rows])) for rows in self.micro_batches(len(inputs))]
         return np.hstack(parts) if parts else np.zeros((self.outputs, 0))
+
+
+class Model(Predictor):
+    """A predictor that also gives per-record gradients, and so can be trained."""
+
+    @property
+    def predicts_as_it_trains(self) -> bool:
+        """False where dropout or the like makes a training pass differ from a prediction."""
+        return True
+
+    @property
+    @abstractmethod
+    def biases(self) -> Ints:
+        """The flat places of the parameters that each add to one class's logit alone.
+
+        Of two classes only the second has one here. A model without such parameters has none.
+        """
+
+    @abstractmethod
+    def layout(self, parameters: Floats) -> ParameterLayout:
+        """Describe these parameters for an algorithm that starts from them."""
+
+    @abstractmethod
+    def forward(self, inputs: Placed) -> Forward: ...
+
+    def finished(self, total: Ints) -> Ints:
+        """The exact total of all micro-batches' gradients or slopes, in whole `exact.UNIT`s.
+
+        It is in the space of the basis that was set last.
+        """
+        return total
+
+    def predict(self, inputs: Placed) -> Placed:
+        return self.forward(inputs).logits
 
 
 def require_size(trained: int) -> None:

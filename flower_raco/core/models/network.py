@@ -104,7 +104,7 @@ class Network(Model):
         self._initial = require_finite(self._parameters(), "the model")
 
     @cached_property
-    def blueprint(self) -> NetworkSignature:
+    def signature(self) -> NetworkSignature:
         digest = hashlib.sha256()
         for name, value in (*self._module.named_parameters(), *self._module.named_buffers()):
             digest.update(f"{name} {list(value.shape)} {name in self._trained};".encode())
@@ -171,7 +171,7 @@ class Network(Model):
         except RuntimeError as error:
             cause = " ".join(str(error).split())
             raise UserError(f"{source} does not fit the job's model: {cause}") from None
-        vars(self).pop("blueprint", None)
+        vars(self).pop("signature", None)
         return require_finite(self._parameters(), source)
 
     def module(self, parameters: Floats) -> nn.Module:

@@ -34,7 +34,7 @@ class Traits(NamedTuple):
 
 def examples_for(inputs: Inputs, count: int = 5) -> NDArray[Any]:
     """Made-up records, among whose whole numbers are the largest that the job allows."""
-    examples = inputs.made_up(np.random.default_rng(0), count)
+    examples = inputs.synthetic(np.random.default_rng(0), count)
     for spec, array in zip(inputs.arrays, inputs.apart(examples), strict=True):
         if spec.end:
             array.flat[0] = spec.end - 1

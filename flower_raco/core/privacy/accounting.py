@@ -5,21 +5,15 @@ Importing dp-accounting takes seconds, so each function does it when called: a r
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.privacy.mechanisms import GAUSSIAN, Composable
-from flower_raco.core.privacy.plan import Plan, Release, Stage
+from flower_raco.core.privacy.plan import Plan, Release
 from flower_raco.core.privacy.randomness import TAIL
 
 Counted = tuple[tuple[Release, int], ...]
 """Releases, each with the number of times that it is made."""
-Stages = Callable[[float], Sequence[Stage]]
-"""A function from a budget, which is a total mu^2, to the stages that share it.
-
-An infinite budget leaves no noise.
-"""
 
 MAX_DELTA = 1e-3
 """The largest delta of a new plan. Above it, even a tiny epsilon can stand for little noise."""
@@ -158,37 +152,6 @@ def _composed(releases: Counted, delta: float) -> float:
     for (mechanism, noise_multiplier, rate), count in alike.items():
         total = total.compose(mechanism.losses(noise_multiplier, rate, spacing).self_compose(count))
     return float(total.get_epsilon_for_delta(delta))
-
-
-def calibrate(stages_with: Stages, epsilon: float, delta: float) -> tuple[Stage, ...]:
-    """The stages with the least noise that costs at most epsilon, by `epsilon_of` itself."""
-    if math.isinf(epsilon):
-        return tuple(stages_with(math.inf))
-
-    budget = gaussian_allowance(epsilon, delta) * (1 - 1e-9)
-    # Unsampled Gaussians add up exactly, so one look tells how far their shares are from 1.
-    if spent := mu_squared(tuple((r, s.count) for s in stages_with(budget) for r in s.releases)):
-        budget *= budget / spent
-    best, enough, too_much = None, 0.0, math.inf
-    for _ in range(25):
-        stages = tuple(stages_with(budget))
-        cost = epsilon_of(tuple((r, s.count) for s in stages for r in s.releases), delta)
-        if cost <= epsilon:
-            best, enough = stages, budget
-            if cost >= 0.998 * epsilon:
-                break
-        else:
-            too_much = budget
-        # Epsilon grows about as the root of the budget. Once that guess has overshot, bisect.
-        budget *= min(max(0.999 * epsilon / max(cost, 1e-12), 0.1), 10) ** 1.8
-        if enough and too_much < math.inf:
-            budget = math.sqrt(enough * too_much)
-    if best is None:
-        raise UserError(
-            f"no noise was found that gives epsilon {epsilon:g} at delta {delta:g}; "
-            f"use fewer steps, a sample rate of 1, or a larger delta of at most {MAX_DELTA:g}"
-        )
-    return best
 
 
 def _is_plain(release: Release) -> bool:

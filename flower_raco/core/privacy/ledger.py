@@ -99,8 +99,6 @@ class Ledger:
     def __init__(self, path: Path | None) -> None:
         """Open a ledger that exists. Without a path, start one in memory that has no limit."""
         self.name = str(path or "the ledger")
-        self.is_shared = True
-        """Whether several sites, with records of their own, may enrol in one training."""
         if path and not path.is_file():
             raise Refusal(Code.LEDGER, f"there is no ledger {path}; restore it")
         with self._refusing_faults():
@@ -147,6 +145,13 @@ class Ledger:
             self._require_room(*cost)
         return cost[0]
 
+    def _require_same_site(self, training: str, site: str) -> None:
+        """Refuse a second name in one run, under which the site would answer a paid plan again."""
+        others = "SELECT site FROM enrolments WHERE training = ? AND site != ?"
+        other = self._one(others, training, site)
+        if other:
+            raise Refusal(Code.CHANGED, f"this training was enrolled as site {other[0]!r}")
+
     def enrol(self, training: str, site: str, plan: Plan) -> str:
         """Agree to a plan that fits, and return the site's nonce. Nothing is charged yet."""
         cost = _cost(plan)
@@ -154,9 +159,7 @@ class Ledger:
             known = self._one("SELECT plan, charged_at FROM plans WHERE training = ?", training)
             if known and known[0] != plan.text:
                 raise Refusal(Code.CHANGED, "this training was enrolled with another plan")
-            others = "SELECT site FROM enrolments WHERE training = ? AND site != ?"
-            if not self.is_shared and (other := self._one(others, training, site)):
-                raise Refusal(Code.CHANGED, f"this training was enrolled as site {other[0]!r}")
+            self._require_same_site(training, site)
             if not known:
                 _require_small_delta(plan)
             if not (known and known[1]):

@@ -26,7 +26,6 @@ import numpy as np
 
 from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import Floats, Ints
-from flower_raco.core.base.errors import UserError
 from flower_raco.core.privacy.randomness import ROUGHNESS, TAIL, Randomness
 from flower_raco.core.statistics.base import Dimensions, Statistic
 
@@ -38,22 +37,22 @@ COARSEST = 2.0**30
 """The largest tick allowed. A larger one, counted in units, could overflow a 64-bit integer."""
 
 
-def tick_within(limit: float) -> float:
+def granularity_within(limit: float) -> float:
     """The largest tick that is at most the limit, or else the exact sums' own unit."""
     return math.ldexp(0.5, math.frexp(max(limit, exact.UNIT))[1])
 
 
-def width_of(tick: float) -> int:
+def width_of(granularity: float) -> int:
     """How many of an exact sum's low bits lie below the tick."""
-    return math.frexp(tick / exact.UNIT)[1] - 1
+    return math.frexp(granularity / exact.UNIT)[1] - 1
 
 
-def divided(sums: Ints, tick: float) -> tuple[Ints, Ints]:
+def divided(sums: Ints, granularity: float) -> tuple[Ints, Ints]:
     """Exact sums as whole ticks, and the units that are left over.
 
     Noise meets only what is left over, so it is rounded alike however large the sum.
     """
-    width = width_of(tick)
+    width = width_of(granularity)
     return sums >> width, sums & ((1 << width) - 1)
 
 
@@ -64,7 +63,7 @@ class PartNoise(NamedTuple):
     """Where the part lies in the release's vector."""
     scale: float
     """The scale of the part's whole noise, and not of one share."""
-    tick: float
+    granularity: float
     """The tick in which the party's reply counts this part."""
 
 
@@ -99,7 +98,7 @@ class Mechanism(ABC):
         return 0.0
 
     @abstractmethod
-    def tick(self, release: "Release", scale: float, share: float) -> float:
+    def granularity(self, release: "Release", scale: float, share: float) -> float:
         """A part's tick under one share of the noise. Without noise, it is `exact.UNIT`."""
 
     @abstractmethod
@@ -123,24 +122,13 @@ class Mechanism(ABC):
     def slots(self, plan: "Plan", release: "Release", share: float) -> Iterator[PartNoise]:
         for statistic, span in plan.spans(release).items():
             scale = plan.scale(release, statistic)
-            yield PartNoise(span, scale, self.tick(release, scale, share))
+            yield PartNoise(span, scale, self.granularity(release, scale, share))
 
 
 MAX_NOISE_MULTIPLIER = 1e9
 
 
 class Composable(Mechanism):
-    def calibrate(self, mu_squared: float, sample_rate: float) -> float:
-        """The noise multiplier at which one release takes this much of a budget.
-
-        That is exact for an unsampled Gaussian. Otherwise it holds in the central limit, and is a
-        first guess which `accounting.calibrate` corrects.
-        """
-        full = mu_squared if sample_rate == 1 else math.log1p(mu_squared / sample_rate**2)
-        if (noise_multiplier := float(full**-0.5)) > MAX_NOISE_MULTIPLIER:
-            raise UserError("epsilon is too small for these releases; use a larger one")
-        return noise_multiplier
-
     @abstractmethod
     def losses(self, noise_multiplier: float, sample_rate: float, spacing: float) -> Any:
         """One release's privacy loss distribution, as dp-accounting holds it."""
@@ -162,8 +150,8 @@ class Gaussian(Composable):
     def deviation(self, release: "Release", scale: float, share: float) -> float:
         return scale * math.sqrt(share)
 
-    def tick(self, release: "Release", scale: float, share: float) -> float:
-        return tick_within(self.deviation(release, scale, share) / SMOOTH)
+    def granularity(self, release: "Release", scale: float, share: float) -> float:
+        return granularity_within(self.deviation(release, scale, share) / SMOOTH)
 
     def widening(self, plan: "Plan", release: "Release") -> float:
         """The factor on the planned noise that pays for the sampler's rounding.
@@ -177,17 +165,17 @@ class Gaussian(Composable):
         self, sums: Ints, plan: "Plan", release: "Release", share: float, randomness: Randomness
     ) -> Ints:
         """Add a normal draw of its own to each coordinate, and round to the nearest tick."""
-        xp = import_module("torch") if plan.network else np
+        xp = import_module("torch") if plan.family.uses_torch else np
         widening, slots = self.widening(plan, release), list(self.slots(plan, release, share))
         ticks = np.zeros(len(sums), np.int64)
         for start in range(0, len(sums), _AT_ONCE):
             some = slice(start, start + _AT_ONCE)
             noise = randomness.normal(len(sums[some]), xp)
-            for span, scale, tick in slots:
+            for span, scale, granularity in slots:
                 part = slice(max(span.start - start, 0), max(span.stop - start, 0))
                 if len(own := noise[part]):
-                    own *= widening * self.deviation(release, scale, share) / tick
-                    ticks[some][part] = rounded(sums[some][part], own, tick)
+                    own *= widening * self.deviation(release, scale, share) / granularity
+                    ticks[some][part] = rounded(sums[some][part], own, granularity)
         return ticks
 
     def losses(self, noise_multiplier: float, sample_rate: float, spacing: float) -> Any:
@@ -198,10 +186,10 @@ class Gaussian(Composable):
         )
 
 
-def rounded(sums: Ints, noise: Floats, tick: float) -> Ints:
+def rounded(sums: Ints, noise: Floats, granularity: float) -> Ints:
     """The whole number of ticks nearest to each exact sum plus its noise, which is in ticks."""
-    whole, left = divided(sums, tick)
-    noise += left * (exact.UNIT / tick)
+    whole, left = divided(sums, granularity)
+    noise += left * (exact.UNIT / granularity)
     whole += np.rint(noise, out=noise).astype(np.int64)
     return whole
 
@@ -239,25 +227,25 @@ class Laplace(Composable):
     def deviation(self, release: "Release", scale: float, share: float) -> float:
         return scale * math.sqrt(2 * share)
 
-    def tick(self, release: "Release", scale: float, share: float) -> float:
-        return tick_within(scale / _TICKS_IN_A_SCALE if share else 0)
+    def granularity(self, release: "Release", scale: float, share: float) -> float:
+        return granularity_within(scale / _TICKS_IN_A_SCALE if share else 0)
 
     def widening(self, plan: "Plan", release: "Release") -> float:
         """The factor on the planned noise that pays for rounding the sum and the draws.
 
         With the draws' roughness, chances may fall by a factor of 1 + tick / scale a tick.
         """
-        ((_, scale, tick),) = self.slots(plan, release, 1.0)
-        return tick / scale / (math.log1p(tick / scale) - 4 * plan.sites * ROUGHNESS)
+        ((_, scale, granularity),) = self.slots(plan, release, 1.0)
+        return granularity / scale / (math.log1p(granularity / scale) - 4 * plan.sites * ROUGHNESS)
 
     def noised(
         self, sums: Ints, plan: "Plan", release: "Release", share: float, randomness: Randomness
     ) -> Ints:
         """Round each sum to a tick at random, and add a difference of two Pólya draws."""
-        ((_, scale, tick),) = self.slots(plan, release, share)
-        whole, left = divided(sums, tick)
-        whole += randomness.bits(len(sums), width_of(tick)) < left
-        rate = tick / (scale * self.widening(plan, release))
+        ((_, scale, granularity),) = self.slots(plan, release, share)
+        whole, left = divided(sums, granularity)
+        whole += randomness.bits(len(sums), width_of(granularity)) < left
+        rate = granularity / (scale * self.widening(plan, release))
         draws = _geometric(2 * len(sums), rate, randomness)
         up, down = _thinned(draws, share, randomness).reshape(2, -1)
         noised: Ints = whole + up - down
@@ -279,7 +267,7 @@ def _geometric(count: int, rate: float, randomness: Randomness) -> Ints:
     width = max(math.ceil(-math.log2(rate)), 0)
     powers = 1 << np.arange(width)
     chances = np.tile(1 / (1 + np.exp(rate * powers)), count)
-    low: Ints = randomness.chance(len(chances), chances).reshape(count, width) @ powers
+    low: Ints = randomness.bernoulli(len(chances), chances).reshape(count, width) @ powers
     high: Ints = (randomness.exponential(count) / (rate * 2**width)).astype(np.int64)
     return low + (high << width)
 
@@ -297,7 +285,7 @@ def _thinned(counts: Ints, share: float, randomness: Randomness) -> Ints:
         rest = left[unfinished]
         pieces = 1 + randomness.bits(len(rest), np.frexp(rest - 1)[1].astype(np.int64))
         pieces *= pieces <= rest  # One that is too long is drawn again.
-        kept[unfinished] += pieces * ~randomness.chance(len(rest), 1 - share)
+        kept[unfinished] += pieces * ~randomness.bernoulli(len(rest), 1 - share)
         left[unfinished] -= pieces
     return kept
 
@@ -325,15 +313,6 @@ class Wishart(Mechanism):
         if _freedom(release) < 3:
             raise ValueError("Wishart noise needs two more columns than rows")
 
-    def calibrate(self, epsilon: float, delta: float, rows: int) -> tuple[float, int]:
-        """The noise multiplier and the columns at which one release costs epsilon."""
-        from flower_raco.core.privacy import wishart_accounting
-
-        if math.isinf(epsilon):
-            return 0.0, rows + 2
-        columns, shift = wishart_accounting.calibrate_wishart(epsilon, delta, rows)
-        return shift**-0.5, columns
-
     def epsilon(self, release: "Release", delta: float) -> float:
         from flower_raco.core.privacy import wishart_accounting
 
@@ -351,8 +330,8 @@ class Wishart(Mechanism):
     def largest_mean(self, release: "Release", scale: float, share: float) -> float:
         return scale**2 * self.columns(release, share)
 
-    def tick(self, release: "Release", scale: float, share: float) -> float:
-        return tick_within(self.deviation(release, scale, share) / _TICKS_IN_A_DEVIATION)
+    def granularity(self, release: "Release", scale: float, share: float) -> float:
+        return granularity_within(self.deviation(release, scale, share) / _TICKS_IN_A_DEVIATION)
 
     def widening(self, plan: "Plan", release: "Release") -> float:
         """The factor on the noise's variance that pays for rounding G G^T and the draws."""
@@ -368,11 +347,11 @@ class Wishart(Mechanism):
         self, sums: Ints, plan: "Plan", release: "Release", share: float, randomness: Randomness
     ) -> Ints:
         """Add one share's G G^T and a little Gaussian noise, and round to the nearest tick."""
-        ((_, scale, tick),), rows = self.slots(plan, release, share), _shape(release)[0]
+        ((_, scale, granularity),), rows = self.slots(plan, release, share), _shape(release)[0]
         noise = gram(rows, self.columns(release, share), randomness)[np.triu_indices(rows)]
-        noise *= self.widening(plan, release) * scale**2 / tick
+        noise *= self.widening(plan, release) * scale**2 / granularity
         noise += SMOOTH * randomness.normal(len(sums))
-        return rounded(sums, noise, tick)
+        return rounded(sums, noise, granularity)
 
     def terms(self, plan: "Plan", release: "Release") -> dict[str, Any]:
         (rows, columns), ((_, scale, _),) = _shape(release), self.slots(plan, release, 1.0)

@@ -10,8 +10,16 @@ from typing import Annotated, Any, Literal, Self, cast
 from pydantic import AfterValidator, Field, PlainSerializer, PlainValidator, model_validator
 
 from flower_raco.core.base import migrations
-from flower_raco.core.base.errors import suggestion
-from flower_raco.core.base.settings import Count, Number, Positive, Settings, Share, optional
+from flower_raco.core.base.settings import (
+    Count,
+    Number,
+    Positive,
+    Settings,
+    Share,
+    listed_in,
+    optional,
+)
+from flower_raco.core.models.families import ModelFamily, planned_family
 from flower_raco.core.models.model import NetworkSignature
 from flower_raco.core.privacy.mechanisms import (
     MAX_NOISE_MULTIPLIER,
@@ -32,15 +40,6 @@ Trust = Literal["local", "secure", "trusted"]
 """The trust modes, from the strongest to the weakest."""
 
 
-def _listed_in(registry: Mapping[str, Any]) -> AfterValidator:
-    def listed(name: str) -> str:
-        if name not in registry:
-            raise ValueError(f"{name!r} is unknown; {suggestion(name, registry)}")
-        return name
-
-    return AfterValidator(listed)
-
-
 def _printable(name: str) -> str:
     if not name.strip() or not name.isprintable():
         raise ValueError("a site's name must be printable text")
@@ -59,18 +58,18 @@ def numbered(sites: int) -> tuple[str, ...]:
 class Role(StrEnum):
     """What the coordinator does with a release. It makes no difference to a site or to the cost."""
 
-    SURVEY = "survey"
+    PRELIMINARY = "survey"
     """The release describes the records, and needs no model."""
     STEP = "step"
     """The release serves to move the model."""
-    CHECK = "check"
+    EVALUATION = "check"
     """The release measures a finished model."""
 
 
 class Part(Settings):
     """A sum over records, and its share of its release's 1 / noise_multiplier^2."""
 
-    statistic: Annotated[str, Field(max_length=100), _listed_in(STATISTICS)]
+    statistic: Annotated[str, Field(max_length=100), listed_in(STATISTICS)]
     share: Annotated[Share, Field(ge=1e-6)] = 1.0
 
 
@@ -80,7 +79,7 @@ class Release(Settings):
     name: Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,29}$")]
     parts: Annotated[tuple[Part, ...], Field(min_length=1)]
     noise_multiplier: Annotated[Number, Field(ge=0, le=MAX_NOISE_MULTIPLIER)]
-    mechanism: Annotated[str, Field(max_length=100), _listed_in(MECHANISMS)] = "gaussian"
+    mechanism: Annotated[str, Field(max_length=100), listed_in(MECHANISMS)] = "gaussian"
     sample_rate: Annotated[Share, Field(ge=1e-6)] = 1.0
     records: Literal["training", "held_out"] = "training"
     wishart: tuple[Count, Annotated[Count, Field(le=100_000)]] | None = None
@@ -171,7 +170,7 @@ class Plan(Settings):
             raise ValueError("two releases have the same name")
         if bool(self.set_aside) != any(release.set_aside for release, _ in self.releases):
             raise ValueError("it must give a share to set aside just if a release needs one")
-        if self.data.input and not self.network:
+        if self.data.input and planned_family(self.network).has_coefficients:
             raise ValueError("a linear model takes only columns")
         statistics = [each for release, _ in self.releases for each in release.statistics]
         for statistic in statistics:
@@ -282,6 +281,11 @@ class Plan(Settings):
             first = rounds.stop
         raise IndexError(f"the plan has no round {round_number}")
 
+    @property
+    def family(self) -> ModelFamily:
+        """What the plan tells of its model's family."""
+        return self.dimensions.family
+
     @cached_property
     def dimensions(self) -> Dimensions:
         return Dimensions(self.strata, self.network)
@@ -315,6 +319,10 @@ class Plan(Settings):
         """The scale of the noise that a part needs. For Gaussian noise it is the deviation."""
         share = next(part.share for part in release.parts if part.statistic == statistic)
         return self.sensitivity(release, statistic) * release.noise_multiplier / math.sqrt(share)
+
+    def noise_terms(self, release: Release) -> dict[str, Any]:
+        """Return the parameters of a release's noise, from which anyone can recompute epsilon."""
+        return release.noise.terms(self, release)
 
     def share_among(self, sites: int) -> float:
         """How much of the needed noise's variance each site adds in a round of so many sites.

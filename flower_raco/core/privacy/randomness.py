@@ -53,7 +53,7 @@ class Randomness:
         """Whole numbers from 0 and below 2**width, all equally likely."""
         return self.words(count).view(np.int64) & ((1 << width) - 1)
 
-    def chance(self, count: int, probability: float | Floats) -> Mask:
+    def bernoulli(self, count: int, probability: float | Floats) -> Mask:
         """Draw booleans, each true with this probability, or with at most 2**-52 less."""
         return self.bits(count, 52) < np.floor(probability * 2.0**52)
 

@@ -4,7 +4,9 @@ Converting a whole column lets one record change the others: a null turns intege
 True stands in for 1. So each cell is converted alone, and one that cannot be is empty.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from os import PathLike
 from typing import Any, Protocol, cast, runtime_checkable
@@ -12,12 +14,11 @@ from typing import Any, Protocol, cast, runtime_checkable
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from flower_raco.core.base.arrays import as_array
-from flower_raco.core.base.errors import UserError, suggestion, warn_of_data
-from flower_raco.core.spec.parsing import PLAIN, Separators
+from flower_raco.core.base.errors import UserError, suggestion
+from flower_raco.core.spec.parsing import PLAIN, NumberFormat
 from flower_raco.core.spec.schema import Schema
 
 MAX_CELL = 2**20
@@ -32,8 +33,8 @@ _NARROW_FLOATS = {pa.float16(): np.float16, pa.float32(): np.float32}
 
 def meanings(
     column: pd.Series,
-    meaning: Callable[[str, Separators], Any],
-    marks: Separators,
+    meaning: Callable[[str, NumberFormat], Any],
+    number_format: NumberFormat,
     dtype: type = object,
 ) -> NDArray[Any]:
     """Apply `meaning(text, marks)` to every cell, for an array of type `dtype`.
@@ -45,7 +46,7 @@ def meanings(
 
     def of(cell: object) -> Any:
         try:
-            return known(*_spelled(cell, marks))
+            return known(*_spelled(cell, number_format))
         except Exception:  # Failing would tell that this record is there.
             return known("", PLAIN)
 
@@ -68,20 +69,6 @@ def frame_of(table: pa.Table, with_index: bool = False) -> pd.DataFrame:
         types_mapper=pd.ArrowDtype, ignore_metadata=not with_index
     )
     return frame
-
-
-def texts_in(column: pd.Series) -> Iterator[str]:
-    """The column's cells that are stored as text. One that repeats may be given only once."""
-    if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
-        return iter(())
-    return (cell for cell in _distinct(column)[0] if isinstance(cell, str))
-
-
-def longest_text(column: pd.Series) -> int:
-    """How many characters the column's longest text has."""
-    if (array := _in_arrow(column)) is not None and array.type in _TEXT_TYPES:
-        return int(pc.max(pc.utf8_length(array)).as_py() or 0)
-    return max(map(len, texts_in(column)), default=0)
 
 
 def stored(column: pd.Series) -> Iterator[object]:
@@ -132,18 +119,16 @@ def _from_arrow(cell: pa.Scalar) -> object:
         return None
 
 
-def _spelled(cell: object, marks: Separators) -> tuple[str, Separators]:
+def _spelled(cell: object, number_format: NumberFormat) -> tuple[str, NumberFormat]:
     """A cell's text and its marks. The job's marks are for cells that arrive as text."""
     if isinstance(cell, str):
-        return (cell if len(cell) <= MAX_CELL else ""), marks
+        return (cell if len(cell) <= MAX_CELL else ""), number_format
     if isinstance(cell, float | np.floating):
         return ("" if cell != cell else str(cell + 0)), PLAIN  # Adding 0 turns -0.0 into 0.0.
     is_no_time = isinstance(cell, np.datetime64 | np.timedelta64) and np.isnat(cell)
     is_empty = cell is None or cell is pd.NA or cell is pd.NaT or is_no_time
     return ("" if is_empty else str(cell)), PLAIN
 
-
-_MASK = "attention_mask"
 
 ITEMS = "flower_raco.items"
 """The key among a data frame's `attrs` for the length of the data set that it was made from."""
@@ -171,36 +156,49 @@ def _is_in_arrow(source: object) -> bool:
     return is_table and not isinstance(source, pd.DataFrame | pd.Series)
 
 
-def as_table(
-    source: Any, schema: Schema, needed: Sequence[str] = (), at_site: bool = False
-) -> "pd.DataFrame | str | PathLike[str]":
-    """Turn a data set or an Arrow table into a data frame. Data frames and paths pass through.
+def as_table(source: Any, schema: Schema) -> "pd.DataFrame | str | PathLike[str]":
+    """Turn a data set or an Arrow table into a data frame, as a site does.
 
-    An item that is a dict must have the `needed` columns. A site skips an item that fails to load,
-    since an error would reveal that item.
+    An item that fails to load is skipped, since an error would reveal that item.
+
+    Args:
+        source: A data set, an Arrow table, a data frame or a path.
+        schema: The job's schema.
+
+    Returns:
+        A data frame. A data frame or a path is returned as it is.
+
+    Raises:
+        UserError: If the source is of no known type, or a data set for a job without `data.input`.
     """
     if not is_dataset(source):
         return cast("pd.DataFrame | str | PathLike[str]", as_frame(source))
+    rows = []
+    for index in range(len(require_dataset(source, schema))):
+        with suppress(Exception):
+            rows.append(row_of(source[index], schema))
+    table = table_of_items(rows, schema)
+    table.attrs[ITEMS] = len(source)
+    return table
+
+
+def require_dataset(source: Any, schema: Schema) -> Dataset:
+    """Return the source, or raise a `UserError` unless it is a data set that the schema can use."""
     if not (schema.input and isinstance(source, Dataset)):
         raise UserError(
             f"data must be data frames or paths, not {type(source).__name__}; make a data frame of "
             "it. A data set needs a length, items by index, and a job with data.input"
         )
-    rows = []
-    for index in range(len(source)):
-        try:
-            rows.append(row_of(item := source[index], schema, needed))
-        except Exception as error:
-            if not at_site:
-                raise UserError(f"cannot read item {index} of the data set: {error}") from error
-    if rows and not at_site:
-        _warn_of_unused_mask(item, schema)
+    return source
+
+
+def table_of_items(rows: Sequence[Mapping[str, Any]], schema: Schema) -> pd.DataFrame:
+    """Gather the results of `row_of` in a data frame with the schema's columns."""
     columns = {
-        n: np.fromiter((row.get(n) for row in rows), object, len(rows)) for n in schema.names
+        name: np.fromiter((row.get(name) for row in rows), object, len(rows))
+        for name in schema.names
     }
-    table = pd.DataFrame(columns, dtype=object)
-    table.attrs[ITEMS] = len(source)
-    return table
+    return pd.DataFrame(columns, dtype=object)
 
 
 def row_of(item: Any, schema: Schema, needed: Sequence[str] = ()) -> dict[str, Any]:
@@ -244,13 +242,6 @@ def _require(item: Mapping[str, Any], names: Sequence[str]) -> None:
         raise ValueError(f"it has no {missing[0]!r}; {suggestion(missing[0], list(item))}")
 
 
-def _warn_of_unused_mask(item: Any, schema: Schema) -> None:
-    """A model that is not given its padding mask reads the padding as text, and trains worse."""
-    given = item[0] if isinstance(item, tuple | list) else item
-    if isinstance(given, Mapping) and _MASK in given and _MASK not in schema.read_by_model:
-        warn_of_data(f"the items have an {_MASK!r} that the model never gets; add it to data.input")
-
-
 def _single(given: Any) -> Any:
     """A label or a group as one cell.
 
@@ -263,3 +254,40 @@ def _single(given: Any) -> Any:
 def _values(given: Any) -> list[Any]:
     plain = given.tolist() if hasattr(given, "tolist") else given
     return list(plain) if isinstance(plain, tuple | list) else [plain]
+
+
+def repeated_item(source: Any) -> str | None:
+    """Say which two items of a data set are one record, if any are. No item is loaded."""
+    first_places: dict[tuple[int, Hashable], int] = {}
+    for place, base, index in item_origins(source):
+        first = first_places.setdefault((id(base), index), place)
+        if first != place:
+            return (
+                f"items {first} and {place} of the data set are one record, which would count "
+                "twice and be charged once; give each index of a Subset or ConcatDataset only once"
+            )
+    return None
+
+
+def item_origins(source: Any) -> Iterator[tuple[int, Dataset, Hashable]]:
+    """Yield each item's place in a data set, the innermost data set that has it, and its index."""
+    if not is_dataset(source):
+        return
+    from torch.utils.data import ConcatDataset, Subset
+
+    def origin(dataset: Any, index: Any) -> tuple[Dataset, Hashable]:
+        index = index.item() if hasattr(index, "item") else index
+        if isinstance(index, int) and index < 0:
+            index += len(dataset)
+        if isinstance(dataset, Subset):
+            return origin(dataset.dataset, dataset.indices[index])
+        if isinstance(dataset, ConcatDataset):
+            part = bisect_right(dataset.cumulative_sizes, index)
+            return origin(dataset.datasets[part], index - dataset.cumulative_sizes[part])
+        return dataset, index if isinstance(index, Hashable) else repr(index)
+
+    for place in range(len(source)):
+        try:
+            yield place, *origin(source, place)
+        except Exception:  # Such as an index out of range. That item does not load either.
+            continue

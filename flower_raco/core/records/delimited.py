@@ -11,10 +11,10 @@ of the two parsers reads a record depends on that record alone.
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,8 +25,6 @@ from flower_raco.core.base.arrays import Mask
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.spec.schema import MAX_COLUMNS
 
-MAX_LINE = 2**26
-"""The most characters in a line of a data owner's file, and in a quoted cell that spans lines."""
 _NO_LIMIT = int(np.iinfo("l").max)
 """The highest limit on a cell that the csv module takes, which is the largest C long."""
 _BLOCK = 2**20
@@ -36,17 +34,17 @@ _BLOCK_PER_COLUMN = 2**12
 _TEXT = pa.large_string()
 
 
-def lines_of(file: IO[str], for_owner: bool = True) -> Iterator[str]:
-    """A file's lines. Only `for_owner` does `MAX_LINE` hold, for them and for the csv module."""
-    csv.field_size_limit(MAX_LINE if for_owner else _NO_LIMIT)
-    return _limited_lines(file) if for_owner else file
+def lines_of(file: IO[str]) -> Iterator[str]:
+    """Return a file's lines, and lift the csv module's limit on the length of a cell.
 
+    Args:
+        file: An open text file.
 
-def _limited_lines(file: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
-        if len(line) > MAX_LINE:
-            raise UserError(f"line {number} is past the limit of {MAX_LINE:,} characters")
-        yield line
+    Returns:
+        An iterator over the lines.
+    """
+    csv.field_size_limit(_NO_LIMIT)
+    return file
 
 
 def next_record(lines: Iterable[str], separator: str, line: int) -> tuple[list[str], int]:
@@ -55,7 +53,8 @@ def next_record(lines: Iterable[str], separator: str, line: int) -> tuple[list[s
     try:
         return next(reader), reader.line_num
     except csv.Error:
-        within = f" within {MAX_LINE:,} characters" if csv.field_size_limit() < _NO_LIMIT else ""
+        limit = csv.field_size_limit()
+        within = f" within {limit:,} characters" if limit < _NO_LIMIT else ""
         raise UserError(
             f"a stray or unclosed quote in the row at line {line}; close each quoted cell{within}, "
             'just before a separator or the end of a line, and write a quote inside it as ""'
@@ -70,6 +69,15 @@ def from_header(lines: Iterator[str], separator: str) -> Iterator[str]:
     return chain([first], lines)
 
 
+class Flaws(NamedTuple):
+    """Where a well-formed CSV file may not be read as its owner expects. 0 stands for nowhere."""
+
+    skipped_line: int = 0
+    """The first row of empty cells that is followed by a record. Such rows are skipped."""
+    quoted_rows_line: int = 0
+    """The first quoted cell that looks like several rows. It is read as one cell."""
+
+
 @dataclass
 class Body:
     """The lines of a file that follow its header."""
@@ -79,8 +87,6 @@ class Body:
     """The number in the file of the next of the lines."""
     header: Sequence[str]
     separator: str
-    doubts: list[str] = field(default_factory=list)
-    """What the file's owner should be warned of. None of it changes how the file is read."""
 
     def __post_init__(self) -> None:
         self._width = max(at for at, name in enumerate(self.header) if name.strip()) + 1
@@ -93,17 +99,14 @@ class Body:
         blocks = [_table([], positions)]
         for lines in iter(partial(self._next_lines, size), []):
             blocks.append(self._block(lines, positions))
-        # Predictions do not line up with the file's rows after one that is skipped.
-        if 0 < self._first_empty < self._last_kept:
-            self.doubts.append(
-                f"rows whose cells are all empty are skipped, the first at line {self._first_empty}"
-            )
-        if self._first_doubtful:
-            self.doubts.append(
-                f"a quoted cell at line {self._first_doubtful} is read as text, though it looks "
-                "like rows; if those are records, take out the stray quotes around them"
-            )
         return pa.concat_tables(blocks)
+
+    @property
+    def flaws(self) -> Flaws:
+        """The flaws in the lines that have been read. None of them changes how a file is read."""
+        # Predictions do not line up with the file's rows after one that is skipped.
+        is_followed = self._first_empty < self._last_kept
+        return Flaws(self._first_empty if is_followed else 0, self._first_doubtful)
 
     def _next_lines(self, size: int) -> list[str]:
         """The next lines, up to the one with which they reach so many characters."""

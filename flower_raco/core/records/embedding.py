@@ -3,17 +3,17 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.encoders import cache, files
-from flower_raco.core.spec.columns import ImageColumn, Pretrained, TextColumn
+from flower_raco.core.spec.columns import ImageColumn, Pretrained
 from flower_raco.core.spec.parsing import PLAIN
 from flower_raco.core.spec.schema import Schema
 
@@ -32,46 +32,18 @@ Folder = str | PathLike[str] | None
 
 @dataclass(frozen=True)
 class Embedder:
-    """Where one machine keeps its encoders, images and cache. The defaults are a holder's."""
+    """Embeds text and images with the encoders that a site's operator has approved.
+
+    By default it knows no encoder, downloads nothing and caches nothing.
+    """
 
     images: Folder = None
     """The folder below which images' paths lead. Without one, a path is an empty cell."""
     device: str = "auto"
-    cache: Path | None = field(default_factory=cache.default_cache)
-    approved: Mapping[str, str] | None = None
-    """At a real site: for each encoder that a job may name, its name or folder here."""
-    may_download: bool = True
-    only_predicts: bool = False
-    """Whether the embeddings only feed a finished model, so that no guarantee rests on them.
-
-    An encoder that fails its vetting is then used all the same, and on images of any area.
-    """
-
-    def beside(self, source: object) -> Self:
-        """For a table's holder, whose images lie below the table's folder unless they name one."""
-        if self.images is not None and not Path(self.images).is_dir():
-            raise UserError(f"there is no folder {self.images} of images")
-        own = Path(source).parent if isinstance(source, str | PathLike) else Path()
-        return self if self.images is not None else replace(self, images=own)
-
-    def pinned(self, job: Any) -> Any:
-        """A job's tables, with the size and digest of each encoder that it only names."""
-
-        def whole(entry: Any) -> Any:
-            keys = set(entry) if isinstance(entry, Mapping) else set()
-            takes = next(
-                (kind.takes for kind in (ImageColumn, TextColumn) if kind.takes in keys), None
-            )
-            if not (takes and isinstance(entry[takes], str)) or {"size", "digest"} <= keys:
-                return entry
-            encoder = replace(self, device="cpu")._load(entry[takes], takes)
-            return {"size": encoder.size, "digest": encoder.digest, **entry}
-
-        data = job.get("data") if isinstance(job, Mapping) else None
-        if not (isinstance(data, Mapping) and isinstance(data.get("columns"), Mapping)):
-            return job
-        columns = {name: whole(entry) for name, entry in data["columns"].items()}
-        return {**job, "data": {**data, "columns": columns}}
+    cache: Path | None = None
+    approved: Mapping[str, str] = field(default_factory=dict)
+    """For each encoder that a job may name, its name on the hub or its folder here."""
+    may_download: bool = False
 
     def require_ready(self, schema: Schema) -> None:
         """Refuse a schema whose encoders cannot be used here. No record has a say in this."""
@@ -127,7 +99,7 @@ class Embedder:
         return file.read_bytes() if is_usable and file.stat().st_size <= MAX_IMAGE_BYTES else b""
 
     def _encoder(self, column: Pretrained) -> "Encoder":
-        encoder = self._load(column.encoder, column.takes)
+        encoder = self.load(column.encoder, column.takes)
         if (encoder.digest, encoder.size) != (column.digest, column.size):
             raise UserError(
                 f"the encoder {column.encoder!r} here has size {encoder.size} and digest "
@@ -136,23 +108,42 @@ class Embedder:
             )
         return encoder
 
-    def _load(self, name: str, takes: str) -> "Encoder":
-        if self.approved is not None and name not in self.approved:
-            raise UserError(f"the site file's `encoders` does not list {name!r}")
+    def load(self, name: str, takes: str) -> "Encoder":
+        """Load an encoder by the name that a job gives it.
+
+        Args:
+            name: The encoder's name in the job.
+            takes: "text" or "image".
+
+        Returns:
+            The encoder, on this embedder's device.
+
+        Raises:
+            UserError: If the encoder is not approved, cannot be loaded, or mixes records.
+        """
+        location = self._location(name)
         with _loading(name):
             from flower_raco.core.base.device import Device
             from flower_raco.core.encoders.encoders import encoder_in
 
         device = Device(self.device)
-        folder = files.folder_of((self.approved or {}).get(name, name), self.may_download)
+        folder = files.folder_of(location, self.may_download)
         with _loading(name):
             encoder = encoder_in(folder, takes, device)
-        if encoder.fault and not self.only_predicts:
+        return self._accepted(encoder, name)
+
+    def _location(self, name: str) -> str:
+        if name not in self.approved:
+            raise UserError(f"the site file's `encoders` does not list {name!r}")
+        return self.approved[name]
+
+    def _accepted(self, encoder: "Encoder", name: str) -> "Encoder":
+        if encoder.fault:
             raise UserError(
                 f"cannot train with the encoder {name!r}: {encoder.fault}. One record could then "
                 "change the embeddings of others, which no noise would cover; choose another one"
             )
-        return encoder.for_predicting() if self.only_predicts else encoder
+        return encoder
 
 
 @contextmanager

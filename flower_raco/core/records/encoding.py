@@ -18,7 +18,7 @@ from flower_raco.core.records.rows import rows_of
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.columns import Pretrained, forms_of
 from flower_raco.core.spec.inputs import Input, Inputs
-from flower_raco.core.spec.parsing import PLAIN, Separators
+from flower_raco.core.spec.parsing import NumberFormat
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.values import Value
 
@@ -92,32 +92,32 @@ class Parsed:
     def column(self, name: str) -> NDArray[Any]:
         """What each cell of one of `[data.columns]` means to its kind of column."""
         if name not in self._columns:
-            column, marks = self.schema.columns[name], self.schema.marks
+            column, number_format = self.schema.columns[name], self.schema.number_format
             cells = self.table[column.reads(name)]
             if isinstance(column, Pretrained):
                 self._columns[name] = self.embedder.embeddings(column, cells, self.schema)
             elif (parser := column.parser(self.schema)) is parsing.number:
-                self._columns[name] = numbers(cells, marks)
+                self._columns[name] = numbers(cells, number_format)
             else:
-                self._columns[name] = meanings(cells, parser, marks, column.parsed_type)
+                self._columns[name] = meanings(cells, parser, number_format, column.parsed_type)
         return self._columns[name]
 
     @cached_property
     def labels(self) -> Ints:
         """Each row's class, as by `codes`."""
-        return codes(self.table[self.schema.label], self.schema.classes, self.schema.marks)
+        return codes(self.table[self.schema.label], self.schema.classes, self.schema.number_format)
 
     @cached_property
     def targets(self) -> Floats:
         """Each row's label as a number, or NaN."""
-        return numbers(self.table[self.schema.label], self.schema.marks)
+        return numbers(self.table[self.schema.label], self.schema.number_format)
 
     @cached_property
     def people(self) -> NDArray[Any]:
         """Whom each row is about, or None. Without `person`, each row is someone else."""
         if self.schema.person is None:
             return np.arange(len(self.table))
-        return meanings(self.table[self.schema.person], parsing.person, self.schema.marks)
+        return meanings(self.table[self.schema.person], parsing.person, self.schema.number_format)
 
     @cached_property
     def arrays(self) -> list[Judged]:
@@ -180,16 +180,12 @@ def encode(table: pd.DataFrame, schema: Schema) -> Records:
     return Parsed(table, schema).records()
 
 
-def codes(cells: pd.Series, values: Sequence[Value], marks: Separators) -> Ints:
+def codes(cells: pd.Series, values: Sequence[Value], number_format: NumberFormat) -> Ints:
     """Each cell's index among the values, or the index after the last if it is none of them."""
-    return meanings(cells, parsing.matching(values, marks), marks, np.int64)
+    return meanings(cells, parsing.matching(values, number_format), number_format, np.int64)
 
 
-def days(cells: pd.Series, date_format: str | None) -> Floats:
-    return meanings(cells, lambda text, _: parsing.day(text, date_format), PLAIN, np.float64)
-
-
-def numbers(cells: pd.Series, marks: Separators) -> Floats:
+def numbers(cells: pd.Series, number_format: NumberFormat) -> Floats:
     if cells.dtype in (np.float64, np.int64):  # Their text would read back as the same numbers.
         return cells.to_numpy(np.float64)
-    return meanings(cells, parsing.number, marks, np.float64)
+    return meanings(cells, parsing.number, number_format, np.float64)

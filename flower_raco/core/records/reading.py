@@ -7,8 +7,8 @@ import codecs
 import csv
 import re
 import zlib
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import dropwhile, islice
 from lzma import LZMAError
@@ -16,14 +16,15 @@ from os import PathLike
 from pathlib import Path
 from zipfile import BadZipFile
 
+import numpy as np
 import pandas as pd
+import pyarrow.parquet
 
-from flower_raco.core.base.errors import UserError, suggestion, warn_of_data
-from flower_raco.core.records import archives, self_described, workbooks
-from flower_raco.core.records.cells import Dataset, is_dataset
+from flower_raco.core.base.errors import UserError, listing, suggestion
+from flower_raco.core.records import archives, workbooks
+from flower_raco.core.records.cells import Dataset, frame_of, is_dataset, one_by_one
 from flower_raco.core.records.delimited import Body, from_header, lines_of, next_record
-from flower_raco.core.records.headers import layout_of, positions_of, titles_of
-from flower_raco.core.spec.parsing import folded, title_key
+from flower_raco.core.spec.parsing import folded
 from flower_raco.core.spec.schema import FileLayout
 
 Table = pd.DataFrame | str | PathLike[str]
@@ -31,8 +32,8 @@ Source = Table | Dataset
 
 READ_FROM = "flower_raco.read_from"
 """The key among a data frame's `attrs` under which messages find the file that it came from."""
-DOUBTS = "flower_raco.doubts"
-"""The key among its `attrs` for warnings about how it was read, which only inspection shows."""
+FLAWS = "flower_raco.flaws"
+"""The key among its `attrs` for the `Flaws` of the CSV file that it came from."""
 _ESCAPING_ENCODINGS = re.compile("iso2022|hz|euc_kr|utf-7|unicode-escape|idna|punycode")
 """The encodings in which one cell's text can garble the next line, or fail to be read back."""
 _UNREADABLE = (
@@ -44,115 +45,44 @@ _NOT_READ = re.compile(r"\.(xlsb?|ods|numbers|jsonl?|sav|dta|sas7bdat|rds|feathe
 """The endings of other kinds of table. Such a file is tried as CSV, which it sometimes is."""
 
 
-def read_table(
-    source: Table, names: Sequence[str], encoding: str = "utf-8", header: Sequence[str] = ()
-) -> pd.DataFrame:
-    """The named columns of a data frame or a file. `header` is for a file that has none."""
-    layout = find_layout(source, names, encoding, header)
-    return read_laid_out(source, names, layout, for_owner=True)
+def read_columns(source: Table, names: Sequence[str], layout: FileLayout) -> pd.DataFrame:
+    """Read the named columns as a site does, under a layout that no record has decided.
 
+    A malformed file is refused whichever `names` are read. No file is refused for what a
+    well-formed record holds, so there is no limit on size.
 
-def read_whole(
-    source: Table, names: Sequence[str], encoding: str, header: Sequence[str]
-) -> pd.DataFrame:
-    """The named columns as `read_table` gives them, followed by all the others that have a name."""
-    table = read_table(source, names, encoding, header)
-    if isinstance(source, pd.DataFrame):
-        whole = source
-    elif Path(source).suffix.lower() == self_described.NUMPY:
-        whole = read_table(source, self_described.arrays_of_length(Path(source), len(table)))
-    else:
-        whole = read_all(source, names, encoding, header)[0]
-    named = set(map(title_key, names))
-    others = whole.loc[:, [title_key(str(title)) not in named for title in whole.columns]]
-    return pd.concat([table.reset_index(drop=True), others.reset_index(drop=True)], axis=1)
+    Args:
+        source: A data frame, or the path of a file.
+        names: The columns to read.
+        layout: How the file is written.
 
+    Returns:
+        A table of those columns, with each cell as it is stored.
 
-def read_all(
-    source: str | PathLike[str], names: Sequence[str], encoding: str, header: Sequence[str] = ()
-) -> tuple[pd.DataFrame, list[str], list[str]]:
-    """Read a file for `init`.
-
-    Returns a table of every column that a job could name, `names` as the file spells them, and the
-    titles of the columns that were left out.
+    Raises:
+        UserError: If the file is malformed, lacks a column, or is in a format in which one record
+            can change how the others are read.
     """
-    path, whole = Path(source), None
-    with _naming(path, encoding):
-        if path.suffix.lower() == self_described.NUMPY:
-            raise UserError("init reads only tables; for arrays, write data.input by hand")
-        if path.suffix.lower() in self_described.SUFFIXES:
-            self_described.require_modest(path)
-            whole, layout = self_described.read(path, (), encoding, for_owner=True), FileLayout()
-            header = list(map(str, whole.columns))
-        else:
-            layout = layout_of(path, names, encoding, header, widest=True)
-            header = titles_of(path, layout)
-        titles = [title for cell in header if (title := cell.strip())]
-        named = [titles[at] for at in positions_of(names, titles)]
-    counts = Counter(map(folded, titles))
-    others = dict.fromkeys(t for t in titles if counts[folded(t)] > 1 or t.startswith("@"))
-    usable = [title for title in titles if title in named or title not in others]
-    table = read_laid_out(path if whole is None else whole, usable, layout, for_owner=True)
-    for doubt in table.attrs.pop(DOUBTS, ()):
-        warn_of_data(f"{path}: {doubt}")
-    return table, named, [title for title in others if title not in named]
-
-
-def find_layout(
-    source: Table, names: Sequence[str], encoding: str, header: Sequence[str] = ()
-) -> FileLayout:
-    """How a holder's file is laid out. Never call this with a coordinator's names."""
-    if isinstance(source, pd.DataFrame):
-        return FileLayout()
-    if Path(source).suffix.lower() in self_described.SUFFIXES:
-        return FileLayout(encoding=encoding)
-    with _naming(source, encoding):
-        return layout_of(Path(source), names, encoding, header)
-
-
-def read_laid_out(
-    source: Table, names: Sequence[str], layout: FileLayout, for_owner: bool
-) -> pd.DataFrame:
-    """Read the named columns under a given layout, so that no record decides the layout.
-
-    Limits on size hold only `for_owner`, when nobody else can hear of a refusal. A site refuses a
-    malformed file whichever `names` it reads, and no file for what a well-formed record holds.
-    """
-    if for_owner:
-        require_modest(source)
-    with _naming(source, layout.encoding):
+    with naming_errors(source, layout.encoding):
         if isinstance(source, pd.DataFrame):
-            return _select(source, names)
+            return select_columns(source, names)
         path = Path(source)
-        if path.suffix.lower() in self_described.SUFFIXES:
-            return _select(self_described.read(path, names, layout.encoding, for_owner), names)
-        if path.suffix.lower() in workbooks.SUFFIXES:
+        suffix = path.suffix.lower()
+        if suffix == NUMPY:
+            # All are checked, or a coordinator could test the number of rows by naming an array.
+            return read_arrays(path, names)
+        if suffix in PARQUET:  # No index is built, since one row could make that fail.
+            table = frame_of(pyarrow.parquet.read_table(path), with_index=False)
+            return select_columns(table, names)
+        if suffix in workbooks.SUFFIXES:
             return _read_sheet(path, names, layout)
-        return _read_csv(path, names, layout, for_owner)
-
-
-def require_modest(source: Table) -> None:
-    """Raise `TooLarge` for a file that unpacks past the limit. One record can tip a file over."""
-    if isinstance(source, pd.DataFrame):
-        return
-    path = Path(source)
-    with _naming(path, FileLayout().encoding):
-        if path.suffix.lower() in self_described.SUFFIXES:
-            self_described.require_modest(path)
-        elif path.suffix.lower() in workbooks.SUFFIXES:
-            archives.require_modest_parts(path)
-        else:
-            archives.require_modest_text(path)
-
-
-def sources_in(given: Source | Sequence[Source]) -> list[Source]:
-    """The sources as a list.
-
-    A list is one source for each site, unless it holds a data set's own tuples or dicts.
-    """
-    if isinstance(given, list | tuple) and not (given and isinstance(given[0], tuple | Mapping)):
-        return list(given)
-    return [given]
+        if suffix == ARFF:
+            raise UserError("in ARFF, one row can stop all others from being read; save it as CSV")
+        if _ESCAPING_ENCODINGS.search(codecs.lookup(layout.encoding).name):
+            encoding = layout.encoding
+            raise UserError(f"in {encoding}, one line can garble the next; save it as UTF-8")
+        with archives.opened(path, layout.encoding) as file:
+            return read_csv(lines_of(file), names, layout)
 
 
 def source_name(source: Source) -> str:
@@ -164,7 +94,7 @@ def source_name(source: Source) -> str:
 
 
 @contextmanager
-def _naming(source: Table, encoding: str) -> Iterator[None]:
+def naming_errors(source: Table, encoding: str) -> Iterator[None]:
     """Turn what goes wrong with a file into one message that names it."""
     try:
         yield
@@ -214,30 +144,93 @@ def _read_sheet(path: Path, names: Sequence[str], layout: FileLayout) -> pd.Data
     return pd.DataFrame(cells, columns=list(names), dtype=object)
 
 
-def _read_csv(
-    path: Path, names: Sequence[str], layout: FileLayout, for_owner: bool
-) -> pd.DataFrame:
-    """Read the named columns of a CSV file as text. The lines above `header_row` are not parsed.
+def read_csv(lines: Iterator[str], names: Sequence[str], layout: FileLayout) -> pd.DataFrame:
+    """Read the named columns of a CSV file as text.
 
-    A site refuses an encoding in which one line can garble the next, whatever the file holds.
+    Args:
+        lines: The file's lines. Those above the layout's `header_row` are not parsed.
+        names: The columns to read.
+        layout: How the file is written.
+
+    Returns:
+        A table of those columns. Its `attrs[FLAWS]` holds the file's `Flaws`.
+
+    Raises:
+        UserError: If a record is malformed, or a column is missing.
     """
-    if not for_owner and _ESCAPING_ENCODINGS.search(codecs.lookup(layout.encoding).name):
-        raise UserError(f"in {layout.encoding}, one line can garble the next; save it as UTF-8")
-    with archives.opened(path, layout.encoding) as file:
-        lines: Iterator[str] = islice(lines_of(file, for_owner), layout.header_row - 1, None)
-        if layout.header:  # Any record could be the first, which may bear a byte-order mark.
-            lines = (line.lstrip("\ufeff") for line in lines)
-            header, count = list(layout.header), 0
-        else:
-            lines = from_header(lines, layout.separator)
-            header, count = next_record(lines, layout.separator, layout.header_row)
-        positions = positions_of(names, header)
-        body = Body(lines, layout.header_row + count, header, layout.separator)
-        columns = [pd.array(column, dtype="str") for column in body.columns(positions).columns]
+    lines = islice(lines, layout.header_row - 1, None)
+    if layout.header:  # Any record could be the first, which may bear a byte-order mark.
+        lines = (line.lstrip("\ufeff") for line in lines)
+        header, count = list(layout.header), 0
+    else:
+        lines = from_header(lines, layout.separator)
+        header, count = next_record(lines, layout.separator, layout.header_row)
+    positions = positions_of(names, header)
+    body = Body(lines, layout.header_row + count, header, layout.separator)
+    columns = [pd.array(column, dtype="str") for column in body.columns(positions).columns]
     table = pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
-    table.attrs[DOUBTS] = body.doubts
+    table.attrs[FLAWS] = body.flaws
     return table
 
 
-def _select(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+def select_columns(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
     return frame.iloc[:, positions_of(names, list(frame.columns))].set_axis(list(names), axis=1)
+
+
+def positions_of(names: Sequence[str], header: Sequence[object]) -> list[int]:
+    """Where each name stands in a header: exactly, or else but for case and spacing."""
+    titles = [str(cell) for cell in header]
+    exact, loose = defaultdict(list), defaultdict(list)
+    for at, title in enumerate(titles):
+        exact[title].append(at)
+        loose[folded(title) if title else None].append(at)
+    positions: dict[int, str] = {}
+    for name in names:
+        matches = exact[name] or loose[folded(name)] or loose["'" + folded(name)]
+        if not matches:
+            spare = set(titles) - set(names)
+            choices = [title for title in titles if title in spare] or titles
+            raise UserError(f"there is no column {name!r}; {suggestion(name, choices)}")
+        if len(matches) > 1:
+            raise UserError(f"{len(matches)} columns are named {name!r}; keep one")
+        if matches[0] in positions:
+            raise UserError(f"the column {titles[matches[0]]!r} is named twice")
+        positions[matches[0]] = name
+    return list(positions)
+
+
+NUMPY, ARFF = ".npz", ".arff"
+PARQUET = ".parquet", ".pq"
+
+
+def read_arrays(
+    path: Path, names: Sequence[str], compared: Sequence[str] | None = None
+) -> pd.DataFrame:
+    """Read a NumPy archive. Each array is a column, whose first axis counts the records.
+
+    Args:
+        path: The archive.
+        names: The arrays to return.
+        compared: The arrays that must be of one length, `names` among them. By default, all.
+
+    Returns:
+        A table with a column for each of `names`.
+
+    Raises:
+        UserError: If an array is missing or has empty rows, or the lengths differ.
+    """
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        wanted = [archive.files[at] for at in positions_of(names, archive.files)]
+        positions = positions_of(compared or (), archive.files)
+        checked = [archive.files[at] for at in positions] or archive.files
+        loaded = {name: np.atleast_1d(archive[name]) for name in checked}
+    if len(set(map(len, loaded.values()))) > 1:
+        raise UserError(f"the arrays {listing(map(repr, loaded))} differ in length")
+    for name, array in loaded.items():
+        if 0 in (*array.shape[1:], array.itemsize):  # It can have any length, and take no room.
+            raise UserError(f"the rows of the array {name!r} hold nothing; leave it out")
+    arrays = [loaded[name] for name in wanted]
+    # As objects, since pandas would fail on one odd text or date.
+    cells = [list(one_by_one(a.ravel() if a.size == len(a) else a)) for a in arrays]
+    columns = [pd.Series(each, dtype=object) for each in cells]
+    return pd.DataFrame(dict(zip(names, columns, strict=True)))

@@ -198,7 +198,10 @@ def rows_of(
         fill: Is given each other column's name, and zeros in which to write its features.
         blanks: Which cells are blank, in each column that has an indicator.
     """
-    columns, starts = schema.features, {name: slot.start for name, slot in schema.slots.items()}
+    columns, starts = (
+        schema.features,
+        {name: slot.start for name, slot in schema.feature_slices.items()},
+    )
     one_hot = [name for name, column in columns.items() if column.categories]
     others = {name: column for name, column in columns.items() if not column.categories}
     indicators = schema.indicators

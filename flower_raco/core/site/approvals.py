@@ -357,7 +357,7 @@ class Approvals:
             return Records.load(approval.snapshot(kind))
         raise Refusal(Code.SNAPSHOT, "the training's approval has been withdrawn")
 
-    def coins_digest(self, training: str, plan: Plan) -> bytes:
+    def split_digest(self, training: str, plan: Plan) -> bytes:
         """The approval's random name, since an approval keeps one snapshot for good."""
         return self.for_training(training, plan).name.encode()
 

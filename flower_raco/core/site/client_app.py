@@ -15,10 +15,10 @@ from flwr.clientapp import ClientApp
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.choice import MakeModel, ModelChoice
 from flower_raco.core.privacy.refusal import Code, Refusal
+from flower_raco.core.site.protocol import DECLINED, ENROL, RELEASE, Declined, Envelope
 from flower_raco.core.site.site import Site
 from flower_raco.core.site.site_file import SiteFile
 from flower_raco.core.site.snapshots import LoadTable, Snapshots
-from flower_raco.core.transport.protocol import DECLINED, ENROL, RELEASE, Declined, Envelope
 
 OpenSite = Callable[[Context], AbstractContextManager[Site]]
 OnFault = Callable[[Context, Exception], None]

@@ -88,7 +88,7 @@ def warm_up(plan: Plan, model: Model) -> None:
         model: The model with which it will make them.
     """
     for release in _one_of_each_kind(plan).values():
-        _time_release(plan, model, release, _made_up(plan.data, 1, are_alike=False))
+        _time_release(plan, model, release, _synthetic(plan.data, 1, are_alike=False))
 
 
 def takes_a_basis(plan: Plan) -> bool:
@@ -153,10 +153,10 @@ def _one_of_each_kind(plan: Plan) -> dict[object, Release]:
 def _time_release(plan: Plan, model: Model, release: Release, records: Records) -> float:
     """Make a release on synthetic records at its costliest, and return the seconds that it took."""
     # Nothing is cached for a new cohort and a new basis.
-    cohort = Summation(records, model, plan, plan.strata, plan.strata.sites[0])
+    summation = Summation(records, model, plan, plan.strata, plan.strata.sites[0])
     broadcast, start = _costliest_broadcast(plan, model), time.perf_counter()
     costliest = _costliest_sample(plan, release, len(records))
-    cohort.noisy_sums(costliest, broadcast, plan.site_share, Randomness.for_use(None))
+    summation.noisy_sums(costliest, broadcast, plan.site_share, Randomness.for_use(None))
     return time.perf_counter() - start
 
 
@@ -172,8 +172,8 @@ def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int, run: 
         return run(partial(_time_release, plan, model, release, records))
 
     def rehearse(rows: int) -> float:
-        kinds = [False] if plan.network else [False, True]
-        return max(timed(_made_up(plan.data, rows, are_alike)) for are_alike in kinds)
+        kinds = [False, True] if plan.family.has_coefficients else [False]
+        return max(timed(_synthetic(plan.data, rows, are_alike)) for are_alike in kinds)
 
     most = min(ceiling, max(_REHEARSAL_BYTES // _bytes_of_a_row(plan), 1))
     rows, seconds = 1, min(rehearse(1), rehearse(1))
@@ -207,7 +207,7 @@ def _costliest_broadcast(plan: Plan, model: Model) -> Broadcast:
     )
 
 
-def _made_up(schema: Schema, rows: int, are_alike: bool) -> Records:
+def _synthetic(schema: Schema, rows: int, are_alike: bool) -> Records:
     """Records that are stored just as a site's own: all different, or all the same."""
     random, distinct = np.random.default_rng(0), 1 if are_alike else rows
     codes = {
@@ -216,7 +216,7 @@ def _made_up(schema: Schema, rows: int, are_alike: bool) -> Records:
     }
     inputs: Encoded
     if schema.inputs:
-        inputs = schema.inputs.made_up(random, rows)
+        inputs = schema.inputs.synthetic(random, rows)
     else:
 
         def features(name: str, slots: Floats) -> None:

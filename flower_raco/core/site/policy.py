@@ -12,8 +12,8 @@ from flower_raco.core.base.settings import Count, Settings
 from flower_raco.core.models.model import MAX_PARAMETERS
 from flower_raco.core.privacy.plan import Plan, SiteName, Trust
 from flower_raco.core.privacy.refusal import Code, Refusal
+from flower_raco.core.site.protocol import Enrolment, Pin, Round, Terms
 from flower_raco.core.spec.schema import Schema
-from flower_raco.core.transport.protocol import Enrolment, Pin, Round, Terms
 
 _BESIDE_THE_COLUMNS = 4
 """The numbers in a row beside its columns: the constant feature, class, target and person."""

@@ -19,12 +19,12 @@ from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.site.approvals import Approval, Approvals
 from flower_raco.core.site.client_app import answer, log_fault
 from flower_raco.core.site.deadlines import lasting, takes_a_basis
+from flower_raco.core.site.protocol import Envelope, Invitation, Round, Terms
 from flower_raco.core.site.site import Site
 from flower_raco.core.site.site_file import SiteFile
-from flower_raco.core.site.summation import CohortKey
+from flower_raco.core.site.summation import SummationKey
 from flower_raco.core.site.worker import Worker
 from flower_raco.core.statistics.broadcast import Broadcast
-from flower_raco.core.transport.protocol import Envelope, Invitation, Round, Terms
 
 log = logging.getLogger("flower_raco.site")
 
@@ -77,7 +77,9 @@ class Service:
         """
         if not (self.worker and self.worker.serves(approval, file)):
             self._dismiss_worker()
-            building = _VETTING_SECONDS if approval.grant.plan.network else _IMPORT_SECONDS
+            building = (
+                _VETTING_SECONDS if approval.grant.plan.family.uses_torch else _IMPORT_SECONDS
+            )
             # The warm-up is a few rounds on one row, and a deadline allows for four on all rows.
             self.before_silence(building + max(approval.grant.deadlines.rounds.values()))
             self.worker = Worker(approval, file)
@@ -204,7 +206,7 @@ class _ServingSite(Site):
         """Have the worker compute the round, and return only when its deadline has passed."""
         release, deadlines = plan.release_in(asked.number), self._approval.grant.deadlines
         seconds = deadlines.rounds[release.name]
-        if CohortKey.of(plan, asked) not in self._worker.loaded:
+        if SummationKey.of(plan, asked) not in self._worker.loaded:
             seconds += deadlines.snapshot
         with self._service.deadline(self._approval, seconds):
             return self._worker.noisy_sums(plan, asked, broadcast)

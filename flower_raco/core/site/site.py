@@ -11,9 +11,7 @@ from flower_raco.core.privacy.masks import MaskKey
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.site.policy import Policy
-from flower_raco.core.site.summation import Calculator, Store, matching_model
-from flower_raco.core.statistics.broadcast import Broadcast
-from flower_raco.core.transport.protocol import (
+from flower_raco.core.site.protocol import (
     Enrolment,
     Envelope,
     Invitation,
@@ -21,6 +19,8 @@ from flower_raco.core.transport.protocol import (
     Terms,
     read_broadcast,
 )
+from flower_raco.core.site.summation import Calculator, Store, matching_model
+from flower_raco.core.statistics.broadcast import Broadcast
 
 
 @dataclass(eq=False)
@@ -99,10 +99,10 @@ class Site:
         broadcast, peers = read_broadcast(request.body, plan), self._peers(plan, asked)
         self._get_ready(asked, plan, broadcast)
         # The first round fixes the coins too, so that no other snapshot can answer a later one.
-        coins = self.store.coins_digest(asked.training, plan) if plan.set_aside else b""
+        coins = self.store.split_digest(asked.training, plan) if plan.set_aside else b""
         self.ledger.begin(replace(turn, roster=turn.roster + coins))
         ticks = self._noisy_sums(plan, asked, broadcast)
-        if coins and coins != self.store.coins_digest(asked.training, plan):
+        if coins and coins != self.store.split_digest(asked.training, plan):
             raise Refusal(Code.SNAPSHOT, "the snapshot was replaced during the round")
         return self.ledger.record(turn, self._sealed(ticks, plan, asked, peers, request))
 

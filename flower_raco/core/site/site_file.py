@@ -19,10 +19,10 @@ from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.site.policy import Limits, Policy
 from flower_raco.core.spec.columns import EncoderName
-from flower_raco.core.spec.parsing import PLAIN, DecimalMark, Separators, Thousands, title_key
+from flower_raco.core.spec.parsing import PLAIN, DecimalMark, NumberFormat, Thousands, title_key
 from flower_raco.core.spec.schema import DateFormat, FileLayout, Schema
 from flower_raco.core.spec.strata import NO_EARLIER_MODEL, START
-from flower_raco.core.spec.values import Gathering
+from flower_raco.core.spec.values import CategoryMerging
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,10 +35,10 @@ class OwnColumn(Settings):
 
     source: str | None = optional(key="from")
     """The column's name in the site's files."""
-    spellings: Gathering = optional(())
+    spellings: CategoryMerging = optional(())
     """For some values that jobs use, what the site's files have in their place."""
 
-    def respelt(self, cells: "pd.Series", marks: Separators) -> "pd.Series":
+    def respelt(self, cells: "pd.Series", number_format: NumberFormat) -> "pd.Series":
         """The column in a job's spellings. Each cell is looked up alone, and others stay."""
         import numpy as np
         import pandas as pd
@@ -48,10 +48,12 @@ class OwnColumn(Settings):
         from flower_raco.core.spec import parsing
 
         words = [
-            word.replace(".", marks.decimal) if np.isfinite(parsing.number(word, PLAIN)) else word
+            word.replace(".", number_format.decimal)
+            if np.isfinite(parsing.number(word, PLAIN))
+            else word
             for word in map(str, self.spellings)
         ]
-        codes = encoding.codes(cells, self.spellings, marks).tolist()
+        codes = encoding.codes(cells, self.spellings, number_format).tolist()
         pairs = zip(codes, stored(cells), strict=True)
         each = (words[code] if code < len(words) else cell for code, cell in pairs)
         return pd.Series(np.fromiter(each, object, len(cells)), cells.index, object)
@@ -145,7 +147,7 @@ class SiteFile(Policy, FileLayout):
 
     @model_validator(mode="after")
     def _has_two_marks(self) -> Self:
-        Separators.of(self.decimal, self.thousands)
+        NumberFormat.of(self.decimal, self.thousands)
         return self
 
     @property
@@ -177,7 +179,7 @@ class SiteFile(Policy, FileLayout):
     def own_model(self, plan: Plan, of_app: ModelChoice) -> Model:
         """The site file's network, or else the app's. Any site will train a linear model."""
         choice = (self.model or of_app) if plan.network else ModelChoice()
-        if plan.network and choice.is_linear:
+        if plan.network and choice.family.has_coefficients:
             raise UserError("the job trains a network, and neither the app nor [model] names one")
         return choice.build(plan.data, self.device, self._folder)
 
@@ -191,7 +193,6 @@ class SiteFile(Policy, FileLayout):
 
     def open_ledger(self) -> Ledger:
         ledger = Ledger(self.ledger)
-        ledger.is_shared = False  # Under a new name, the site would answer a paid plan again.
         ledger.set_budget(self.budget)
         return ledger
 
@@ -234,20 +235,43 @@ class SiteFile(Policy, FileLayout):
         )
         return self.columns.get(name) or next(alike, OwnColumn())
 
-    def read(self, source: "Table", names: Sequence[str], for_owner: bool) -> "pd.DataFrame":
-        """A job's columns of one of the site's tables, under the job's names and spellings.
+    def read(self, source: "Table", names: Sequence[str]) -> "pd.DataFrame":
+        """Read a job's columns from one of the site's tables.
+
+        Args:
+            source: A data frame, or the path of a file.
+            names: The columns, under the job's names.
+
+        Returns:
+            The table under the job's names and spellings.
+
+        Raises:
+            UserError: If the file is malformed or lacks a column.
+        """
+        from flower_raco.core.records.reading import READ_FROM, read_columns, source_name
+
+        table = self.translated(read_columns(source, [*map(self.own_name, names)], self), names)
+        table.attrs[READ_FROM] = source_name(source)
+        return table
+
+    def translated(self, table: "pd.DataFrame", names: Sequence[str]) -> "pd.DataFrame":
+        """Give a table the job's column names and spellings in place of the site's own.
 
         The person's ids are never respelt, since that could only join people or lose them.
-        `for_owner` is as for `read_laid_out`, and False wherever a coordinator could hear.
-        """
-        from flower_raco.core.records.reading import READ_FROM, read_laid_out, source_name
 
-        table = read_laid_out(source, list(map(self.own_name, names)), self, for_owner)
+        Args:
+            table: The site's columns, in the order of `names`.
+            names: The job's names for them.
+
+        Returns:
+            A new table.
+        """
         table = table.set_axis(list(names), axis=1)
         for name in names:
             if (own := self._column(name, names)).spellings and self.own_name(name) != self.person:
-                table[name] = own.respelt(table[name], Separators.of(self.decimal, self.thousands))
-        table.attrs[READ_FROM] = source_name(source)
+                table[name] = own.respelt(
+                    table[name], NumberFormat.of(self.decimal, self.thousands)
+                )
         return table
 
     def reading(self, schema: Schema) -> Schema:

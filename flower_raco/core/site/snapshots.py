@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flower_raco.core.base.errors import UserError
-from flower_raco.core.models.choice import imported
+from flower_raco.core.models.families import imported
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.records.records import Records, secret_of
@@ -58,7 +58,7 @@ class Snapshots:
         except FileNotFoundError:
             raise Refusal(Code.SNAPSHOT, "the snapshot is gone") from None
 
-    def coins_digest(self, training: str, plan: Plan) -> bytes:
+    def split_digest(self, training: str, plan: Plan) -> bytes:
         return hashlib.sha256(secret_of(self._path(training, plan, "training"))).digest()
 
     def discard(self, training: str) -> None:
@@ -87,7 +87,7 @@ class Snapshots:
             raise Refusal(Code.ENCODER, str(error)) from None
         try:
             source = loaded(self.site, path, schema, self.load_table)
-            table = self.site.read(source, schema.names, for_owner=False)
+            table = self.site.read(source, schema.names)
             return Parsed(table, schema, embedder).records()
         except UserError as error:
             raise Refusal(Code.DATA, str(error)) from None
@@ -101,8 +101,7 @@ def loaded(site: SiteFile, path: Path, schema: Schema, of_app: LoadTable | None 
     """
     import pandas as pd
 
-    from flower_raco.core.records.cells import as_table, is_dataset
-    from flower_raco.inspection.repeats import repeated_item
+    from flower_raco.core.records.cells import as_table, is_dataset, repeated_item
 
     if not site.loader:
         source = of_app(path) if of_app else path
@@ -111,7 +110,7 @@ def loaded(site: SiteFile, path: Path, schema: Schema, of_app: LoadTable | None 
             source = imported(site.loader, site.folder)(path)
         except Exception as error:
             raise UserError(f"the loader {site.loader} failed on {path}: {error!r}") from error
-    table = as_table(source, schema, at_site=True)
+    table = as_table(source, schema)
     repeat = None if site.person else repeated_item(source)
     if repeat:
         raise UserError(f"{path.name}: {repeat}")

@@ -23,10 +23,10 @@ from flower_raco.core.privacy.plan import Plan, Release
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.records.records import Records
+from flower_raco.core.site.protocol import Round
 from flower_raco.core.spec.strata import Strata
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.core.statistics.micro_batch import MicroBatch, PlacedRecords
-from flower_raco.core.transport.protocol import Round
 
 Kind = Literal["training", "held_out"]
 
@@ -40,13 +40,13 @@ class Store(Protocol):
 
     def records(self, training: str, plan: Plan, kind: Kind) -> Records: ...
 
-    def coins_digest(self, training: str, plan: Plan) -> bytes:
+    def split_digest(self, training: str, plan: Plan) -> bytes:
         """What tells this store's coins for the training from any others. It reads no record."""
 
     def discard(self, training: str) -> None: ...
 
 
-def side_of(records: Records, plan: Plan, release: Release, training: str) -> Records:
+def split_of(records: Records, plan: Plan, release: Release, training: str) -> Records:
     """Select the people whom a release may touch, each with all their rows.
 
     Args:
@@ -60,7 +60,9 @@ def side_of(records: Records, plan: Plan, release: Release, training: str) -> Re
     if not records.secret:
         raise ValueError("the records have no secret from which to set people aside")
     derive = HKDF(SHA256(), 32, salt=None, info=b"flower-raco set aside 1" + training.encode())
-    is_aside = Randomness(derive.derive(records.secret)).chance(records.headcount, plan.set_aside)
+    is_aside = Randomness(derive.derive(records.secret)).bernoulli(
+        records.headcount, plan.set_aside
+    )
     return records.of_people(is_aside == release.set_aside)
 
 
@@ -84,7 +86,7 @@ class Summation:
         The sample is drawn afresh in each call. An empty one is computed on a made-up row, whose
         sums are dropped, so that an error cannot tell that it was empty.
         """
-        seed = int(randomness.words(1)[0]) if self.plan.network else 0
+        seed = 0 if self.plan.family.is_exact else int(randomness.words(1)[0])
         is_set = self.model.set_to(broadcast.parameters, seed, broadcast.basis)
         # A warning about one record's numbers would say that the record is there.
         with np.errstate(all="ignore"), is_set:
@@ -120,13 +122,13 @@ class Summation:
                 first + (count * randomness.uniform(self._headcount)[people]).astype(int)
             ]
         elif release.sample_rate < 1:
-            sampled = randomness.chance(self._headcount, release.sample_rate)
+            sampled = randomness.bernoulli(self._headcount, release.sample_rate)
             chosen = np.flatnonzero(sampled[self._people])
-        elif self.plan.network:
+        elif not self.plan.family.is_exact:
             chosen = np.arange(len(self._people))
         else:
             return self.model.micro_batches(len(self._people))
-        if self.plan.network:
+        if not self.plan.family.is_exact:
             # In the file's order, one more row would shift all later ones. In a secret order it
             # displaces just one, which limits the harm of a kernel that rounds by a row's place.
             own = Randomness(randomness.words(4).tobytes())
@@ -150,7 +152,7 @@ def _sums(
     return [on_host(total) for total in totals]
 
 
-class CohortKey(NamedTuple):
+class SummationKey(NamedTuple):
     """Which records a round needs in memory. The first round that needs them loads them."""
 
     training: str
@@ -172,7 +174,7 @@ class Calculator:
     store: Store
     own_model: Callable[[Plan], Model]
     seed: int | None = None
-    _cohorts: dict[CohortKey, Summation] = field(default_factory=dict, init=False)
+    _summations: dict[SummationKey, Summation] = field(default_factory=dict, init=False)
 
     def noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
         """One round's sums with this site's share of the noise, in whole ticks.
@@ -180,22 +182,22 @@ class Calculator:
         The share follows from the sites that are present, whose masks the reply will bear. Without
         a seed, the sample and the noise come from a stream that is keyed anew for the round.
         """
-        release, key = plan.release_in(asked.number), CohortKey.of(plan, asked)
-        if any(each.training != asked.training for each in self._cohorts):
+        release, key = plan.release_in(asked.number), SummationKey.of(plan, asked)
+        if any(each.training != asked.training for each in self._summations):
             self.forget()
-        if key not in self._cohorts:
+        if key not in self._summations:
             strata = plan.strata_of(asked.names)
             model = matching_model(self.own_model, plan)
             table = self.store.records(asked.training, plan, release.records)
             # A seeded run must come out alike under any id.
-            records = side_of(table, plan, release, asked.training if self.seed is None else "")
-            self._cohorts[key] = Summation(records, model, plan, strata, self.site)
+            records = split_of(table, plan, release, asked.training if self.seed is None else "")
+            self._summations[key] = Summation(records, model, plan, strata, self.site)
         share = plan.share_among(len(asked.present))
         randomness = Randomness.for_use(self.seed, "site", self.site, asked.number)
-        return self._cohorts[key].noisy_sums(release, broadcast, share, randomness)
+        return self._summations[key].noisy_sums(release, broadcast, share, randomness)
 
     def forget(self) -> None:
-        self._cohorts.clear()
+        self._summations.clear()
 
 
 def matching_model(own_model: Callable[[Plan], Model], plan: Plan) -> Model:
@@ -205,7 +207,7 @@ def matching_model(own_model: Callable[[Plan], Model], plan: Plan) -> Model:
         model.prepare()
     except UserError as error:
         raise Refusal(Code.MODEL, str(error)) from None
-    if model.blueprint != plan.network:
+    if model.signature != plan.network:
         raise Refusal(
             Code.MODEL,
             "the site's model is not the job's: it must name the same one, with the same layers "

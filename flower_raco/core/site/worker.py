@@ -20,11 +20,11 @@ from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.site.approvals import Approval, Approvals, Grant
 from flower_raco.core.site.client_app import write_fault
 from flower_raco.core.site.deadlines import warm_up
+from flower_raco.core.site.protocol import Round
 from flower_raco.core.site.site_file import SiteFile
 from flower_raco.core.site.subnormals import Runner, flushing_thread
-from flower_raco.core.site.summation import Calculator, CohortKey, matching_model
+from flower_raco.core.site.summation import Calculator, SummationKey, matching_model
 from flower_raco.core.statistics.broadcast import Broadcast
-from flower_raco.core.transport.protocol import Round
 
 
 class Worker:
@@ -36,7 +36,7 @@ class Worker:
 
     def __init__(self, approval: Approval, file: SiteFile) -> None:
         self.approval, self._settings = approval, _settings(file)
-        self.loaded: set[CohortKey] = set()
+        self.loaded: set[SummationKey] = set()
         """The records in the process's memory."""
         self._start(file, approval.grant)
 
@@ -64,7 +64,7 @@ class Worker:
         Any failure ends the process, so that one kind cannot be told from another.
         """
         self.loaded = {each for each in self.loaded if each.training == asked.training}
-        self.loaded.add(CohortKey.of(plan, asked))
+        self.loaded.add(SummationKey.of(plan, asked))
         try:
             self._line.send((plan, asked, broadcast))
             ticks: Ints = self._line.recv()

@@ -1,12 +1,10 @@
 """What every kind of column states about itself."""
 
 import math
-import re
 from abc import ABC, abstractmethod
-from calendar import monthrange
 from collections.abc import Callable, Mapping, Sized
 from datetime import date
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, Protocol, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,28 +14,23 @@ from flower_raco.core.base.arrays import Floats, Ints, Mask
 from flower_raco.core.base.errors import listing
 from flower_raco.core.base.settings import Count, Name, Settings, optional
 from flower_raco.core.spec import parsing
-from flower_raco.core.spec.parsing import Separators, specimens
-from flower_raco.core.spec.values import Banding, Bands, End, Values, told
+from flower_raco.core.spec.parsing import NumberFormat, example_cells
+from flower_raco.core.spec.values import Banding, Bands, End, Values, described_values
 
-if TYPE_CHECKING:
-    from flower_raco.core.spec.schema import Schema
-    from flower_raco.tools.profile import Profile
-
-
-FEW_VALUES = 20
-"""A column of whole numbers with no more distinct values than this is taken for codes."""
-RARE = 0.005
-"""The share of a column that a draft may leave outside each bound, or in a rare category."""
-Parser = Callable[[str, Separators], Any]
+Parser = Callable[[str, NumberFormat], Any]
 """A function from one cell's text and its file's marks to what the cell means."""
 
 
-class Unusable(Exception):
-    """Why `init` leaves a column out, and any entry for it that the user may choose to put in."""
+class CellFormat(Protocol):
+    """The part of a schema that says how numbers and dates are written."""
 
-    def __init__(self, reason: str, proposal: dict[str, Any] | None = None) -> None:
-        super().__init__(reason)
-        self.proposal = proposal
+    @property
+    def number_format(self) -> NumberFormat:
+        """The decimal and thousands separators."""
+
+    @property
+    def date_format(self) -> str | None:
+        """The `strptime` format of dates that are not in ISO 8601."""
 
 
 class Column(Settings, ABC):
@@ -79,11 +72,6 @@ class Column(Settings, ABC):
     def claims(cls, given: Mapping[str, Any]) -> bool:
         """Whether an entry of `[data.columns]` is meant to be of this kind."""
 
-    @classmethod
-    @abstractmethod
-    def draft(cls, profile: "Profile") -> dict[str, Any] | None:
-        """The entry that `init` proposes for a column, or None if that is not of this kind."""
-
     @property
     def width(self) -> int:
         """How many features encode one cell."""
@@ -100,7 +88,7 @@ class Column(Settings, ABC):
         """A cell whose features are as long as any, for the audit's made-up records."""
 
     @abstractmethod
-    def parser(self, schema: "Schema") -> Parser:
+    def parser(self, schema: CellFormat) -> Parser:
         """The function that parses one of the column's cells.
 
         It sees one cell at a time, which is what keeps one record from changing another.
@@ -120,8 +108,6 @@ class Column(Settings, ABC):
         raise NotImplementedError
 
 
-_SKEW = 8
-"""An amount whose upper bound is so many times its median is drafted on a log scale."""
 WHOLE, FRACTION, EMPTY = FORMS = range(3)
 """What a number's cell can hold, which its feature does not tell. A query's records note it."""
 
@@ -149,21 +135,6 @@ class NumberColumn(Column):
     def claims(cls, given: Mapping[str, Any]) -> bool:
         return True
 
-    @classmethod
-    def draft(cls, profile: "Profile") -> dict[str, Any] | None:
-        if (values := profile.numbers) is None:
-            return None
-        if _are_serial(values):
-            raise Unusable("an identifier")
-        if profile.mixes_marks:
-            raise Unusable(profile.kind_of_figures())
-        (low, high), (first, middle) = profile.bounds(), np.quantile(values, [0.1, 0.5])
-        if first < 0 or high < 100 or high <= _SKEW * middle:
-            return {"min": low, "max": high}
-        least = np.quantile(values, RARE)
-        low = 10.0 ** math.floor(math.log10(least)) if least >= 1 else 0.0
-        return {"min": low, "max": high, "scale": "log"}
-
     @property
     def ends(self) -> tuple[float, float]:
         """The bounds, as the numbers that `parser` gives."""
@@ -177,7 +148,7 @@ class NumberColumn(Column):
     def extreme(self) -> object:
         return self.max
 
-    def parser(self, schema: "Schema") -> Parser:
+    def parser(self, schema: CellFormat) -> Parser:
         return parsing.number
 
     def encode(self, parsed: NDArray[Any], features: Floats) -> None:
@@ -223,16 +194,6 @@ def _signed_log(values: Floats) -> Floats:
     return np.copysign(np.fromiter(map(math.log1p, np.abs(values)), np.float64), values)
 
 
-def _are_serial(values: Floats) -> bool:
-    """Whether the values are distinct whole numbers with few gaps, or all of one great length."""
-    if (values % 1).any() or not len(np.unique(values)) == len(values) > FEW_VALUES:
-        return False
-    least, most = int(values.min()), int(values.max())
-    same_length = least >= 1e5 and len(str(least)) == len(str(most))
-    return most - least < 3 * len(values) or (same_length and len(values) > 1000)
-
-
-_NAMES_A_PLACE = re.compile(r"\b(zip|zipcode|postcode|postal)\b")
 _MOST_SHOWN = 100
 """The most categories that an operator is shown. The job file has them all."""
 
@@ -265,46 +226,23 @@ class CategoryColumn(Column):
         listed = given.get("categories", ())
         return "bands" in given or not isinstance(listed, Sized) or len(listed) > 0
 
-    @classmethod
-    def draft(cls, profile: "Profile") -> dict[str, Any] | None:
-        values = profile.numbers
-        is_named_so = _NAMES_A_PLACE.search(profile.name) or profile.is_named_as_codes
-        if not (values is None or is_named_so or _are_codes(values)):
-            return None
-        if profile.is_mostly_rare:
-            raise Unusable(profile.kind_of_text())
-        categories = profile.categories()
-        if profile.share_of(categories).max() > 1 - RARE:
-            raise Unusable("constant, or nearly")
-        return {"categories": categories}
-
     @property
     def width(self) -> int:
         return len(self.categories) + 1
 
     @property
     def summary(self) -> str:
-        return listing(told(self.categories), _MOST_SHOWN)
+        return listing(described_values(self.categories), _MOST_SHOWN)
 
     @property
     def extreme(self) -> object:
-        return specimens(self.categories)[0]
+        return example_cells(self.categories)[0]
 
-    def parser(self, schema: "Schema") -> Parser:
-        return parsing.matching(self.categories, schema.marks)
+    def parser(self, schema: CellFormat) -> Parser:
+        return parsing.matching(self.categories, schema.number_format)
 
     def is_known(self, parsed: NDArray[Any]) -> Mask:
         return parsed < len(self.categories)
-
-
-def _are_codes(values: Floats) -> bool:
-    """Whether numbers are so few and so often repeated that they name categories."""
-    count = len(np.unique(values))
-    return count == 1 or (not (values % 1).any() and count <= min(FEW_VALUES, len(values) / 5))
-
-
-_QUARTER = 92
-"""Dates within fewer days would fill a sliver of whole years, so their draft has whole months."""
 
 
 class DateColumn(NumberColumn):
@@ -316,26 +254,11 @@ class DateColumn(NumberColumn):
     def claims(cls, given: Mapping[str, Any]) -> bool:
         return isinstance(given.get("min"), str | date)
 
-    @classmethod
-    def draft(cls, profile: "Profile") -> dict[str, Any] | None:
-        if not (formats := profile.date_formats()):
-            return None
-        if not {profile.date_format, parsing.ISO} & set(formats):
-            raise Unusable(f"dates; give --date-format {' or '.join(formats)}")
-        ends = np.nanquantile(profile.days(), [RARE, 1 - RARE])
-        first, last = (date.fromordinal(int(end)) for end in ends)
-        if first == last:
-            raise Unusable("constant, or nearly")
-        if (last - first).days < _QUARTER:
-            month_end = last.replace(day=monthrange(last.year, last.month)[1])
-            return {"min": first.replace(day=1), "max": month_end}
-        return {"min": date(first.year, 1, 1), "max": date(last.year, 12, 31)}
-
     @property
     def ends(self) -> tuple[float, float]:
         return cast(date, self.min).toordinal(), cast(date, self.max).toordinal()
 
-    def parser(self, schema: "Schema") -> Parser:
+    def parser(self, schema: CellFormat) -> Parser:
         return lambda text, _: parsing.day(text, schema.date_format)
 
     def cell_of(self, value: float) -> object:
@@ -344,8 +267,6 @@ class DateColumn(NumberColumn):
 
 EncoderName = Annotated[str, Field(strict=True, min_length=1, max_length=1_000)]
 """A model's name on the Hugging Face hub, or a folder."""
-
-_IMAGE_FILE = re.compile(r"\.(jpe?g|png|tiff?|bmp|gif|webp)$", re.IGNORECASE)
 
 
 class Pretrained(Column):
@@ -361,8 +282,6 @@ class Pretrained(Column):
 
     takes: ClassVar[str]
     """The key that names the encoder, and says what it takes."""
-    proposed: ClassVar[str]
-    """The encoder that `init` proposes: a small one, under an open licence."""
     radius: ClassVar[float] = 3.0
     """The length of an embedding. It is longer than the constant feature, which would else take
     half of what the survey can tell."""
@@ -379,17 +298,6 @@ class Pretrained(Column):
     def claims(cls, given: Mapping[str, Any]) -> bool:
         return cls.takes in given
 
-    @classmethod
-    def draft(cls, profile: "Profile") -> dict[str, Any] | None:
-        """Propose the column in a comment, since it would download a model."""
-        if cls._describes(profile):
-            raise Unusable(cls.expected, proposal={cls.takes: cls.proposed})
-        return None
-
-    @classmethod
-    @abstractmethod
-    def _describes(cls, profile: "Profile") -> bool: ...
-
     @property
     def encoder(self) -> str:
         return str(getattr(self, self.takes))
@@ -402,7 +310,7 @@ class Pretrained(Column):
     def summary(self) -> str:
         return f"{self.takes} through {self.encoder!r}, digest {self.digest[:12]}"
 
-    def parser(self, schema: "Schema") -> Parser:
+    def parser(self, schema: CellFormat) -> Parser:
         """A cell's text or path, or nothing. `Embedder` takes it from there."""
         return lambda text, _: "" if parsing.is_missing(text) else text.strip()
 
@@ -420,11 +328,6 @@ class TextColumn(Pretrained):
 
     takes: ClassVar[str] = "text"
     expected: ClassVar[str] = "free text"
-    proposed: ClassVar[str] = "sentence-transformers/all-MiniLM-L6-v2"
-
-    @classmethod
-    def _describes(cls, profile: "Profile") -> bool:
-        return profile.is_prose
 
     @property
     def extreme(self) -> object:
@@ -438,11 +341,6 @@ class ImageColumn(Pretrained):
 
     takes: ClassVar[str] = "image"
     expected: ClassVar[str] = "an image"
-    proposed: ClassVar[str] = "facebook/dinov2-small"
-
-    @classmethod
-    def _describes(cls, profile: "Profile") -> bool:
-        return profile.mostly(lambda text: _IMAGE_FILE.search(text) and "://" not in text)
 
     @property
     def extreme(self) -> object:

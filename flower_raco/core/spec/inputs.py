@@ -48,7 +48,7 @@ class Input(Settings):
     def dtype(self) -> str:
         return "uint8" if self.pixels else "int64" if self.vocabulary else "float32"
 
-    def made_up(self, random: np.random.Generator, count: int) -> NDArray[Any]:
+    def synthetic(self, random: np.random.Generator, count: int) -> NDArray[Any]:
         """So many arrays that fit. Entries that need not be whole lie between 0 and 1."""
         shape = count, *self.shape
         if self.end:
@@ -109,9 +109,9 @@ class Inputs:
         pairs = zip(self.arrays, ends, strict=True)
         return [stored[:, at:end].reshape(len(stored), *each.shape) for each, (at, end) in pairs]
 
-    def made_up(self, random: np.random.Generator, count: int) -> NDArray[Any]:
+    def synthetic(self, random: np.random.Generator, count: int) -> NDArray[Any]:
         """The stored arrays of so many records that fit."""
         stored = np.empty((count, *self.shape), self.dtype)
         for array, place in zip(self.arrays, self.apart(stored), strict=True):
-            place[:] = array.made_up(random, count)
+            place[:] = array.synthetic(random, count)
         return stored

@@ -5,10 +5,10 @@ import re
 import unicodedata
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from itertools import chain, count, islice
+from itertools import chain, count
 from typing import Literal, NamedTuple, Self, get_args
 
 from flower_raco.core.spec.values import REST, Bands, MergedCategories, Value
@@ -27,7 +27,7 @@ _LONGEST_GROUPED = 100
 """No number with more characters is looked at for groups, so that a long cell takes no time."""
 
 
-class Separators(NamedTuple):
+class NumberFormat(NamedTuple):
     decimal: str = "."
     thousands: str = ""
 
@@ -40,9 +40,9 @@ class Separators(NamedTuple):
         return cls(decimal, thousands or "")
 
     @property
-    def swapped(self) -> "Separators":
+    def swapped(self) -> "NumberFormat":
         """The marks under which this decimal mark separates thousands."""
-        return Separators("," if self.decimal == "." else ".", self.decimal)
+        return NumberFormat("," if self.decimal == "." else ".", self.decimal)
 
     def ungrouped(self, text: str) -> str:
         """A number's text without its thousands separators. One that is out of place stays."""
@@ -58,8 +58,8 @@ def in_ascii(text: str) -> str:
     return text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHIC)
 
 
-PLAIN = Separators()
-EVERY = [Separators(d, t) for t in get_args(Thousands) for d in get_args(DecimalMark) if d != t]
+PLAIN = NumberFormat()
+EVERY = [NumberFormat(d, t) for t in get_args(Thousands) for d in get_args(DecimalMark) if d != t]
 """All the marks that a file can have, with the plainest first."""
 
 
@@ -89,10 +89,10 @@ def is_missing(text: str) -> bool:
     return folded(text) in MISSING
 
 
-def number(text: str, marks: Separators) -> float:
+def number(text: str, number_format: NumberFormat) -> float:
     """The cell's number, or NaN."""
-    text = marks.ungrouped(in_ascii(text))
-    if marks.decimal == ",":
+    text = number_format.ungrouped(in_ascii(text))
+    if number_format.decimal == ",":
         if "." in text:  # It could separate thousands, so its meaning is unclear.
             return math.nan
         text = text.replace(",", ".")
@@ -112,19 +112,6 @@ def day(text: str, date_format: str | None) -> float:
     return math.nan
 
 
-def date_formats(counts: Mapping[str, int]) -> list[str]:
-    """The formats that read the most of these texts, if that is nearly all of them.
-
-    This looks at a whole column, so it is only for the data's holder.
-    """
-    sample = dict(islice(counts.items(), 0, None, len(counts) // 2000 + 1))
-    first = list(sample)[:10]
-    likely = [f for f in _DATE_FORMATS if any(_day_in(text, f) for text in first)]
-    read = {f: sum(n for text, n in sample.items() if _day_in(text, f)) for f in likely}
-    enough = max([0.95 * sum(sample.values()), *read.values()])
-    return [each for each, count in read.items() if count >= enough]
-
-
 def _day_in(text: str, date_format: str) -> int | None:
     with suppress(ValueError, re.error):
         dated = (
@@ -134,14 +121,20 @@ def _day_in(text: str, date_format: str) -> int | None:
     return None
 
 
-def person(text: str, marks: Separators) -> str | None:
+def person(text: str, number_format: NumberFormat) -> str | None:
     """Who the row is about. `17` and `17.0` are one person; letter case tells people apart."""
     if is_missing(text):
         return None
-    return re.sub(rf"^(\d+){re.escape(marks.decimal)}0*$", r"\1", marks.ungrouped(text).strip())
+    return re.sub(
+        rf"^(\d+){re.escape(number_format.decimal)}0*$",
+        r"\1",
+        number_format.ungrouped(text).strip(),
+    )
 
 
-def matching(values: Sequence[Value], marks: Separators) -> Callable[[str, Separators], int]:
+def matching(
+    values: Sequence[Value], number_format: NumberFormat
+) -> Callable[[str, NumberFormat], int]:
     """A function from a cell's text and marks to its index among the values.
 
     A cell that matches none gets the index after the last.
@@ -149,7 +142,7 @@ def matching(values: Sequence[Value], marks: Separators) -> Callable[[str, Separ
     if isinstance(values, Bands):
         starts = values.starts
         return lambda text, own: _band(number(text, own), starts)
-    matchers = {each: Matcher(values, each) for each in {PLAIN, marks}}
+    matchers = {each: Matcher(values, each) for each in {PLAIN, number_format}}
     return lambda text, own: matchers[own](text)
 
 
@@ -160,8 +153,8 @@ def _band(value: float, starts: Sequence[float]) -> int:
 class Matcher:
     """Finds a cell among declared values: by exact text, else by folded text, else by number."""
 
-    def __init__(self, values: Sequence[Value], marks: Separators = PLAIN) -> None:
-        self._marks = marks
+    def __init__(self, values: Sequence[Value], number_format: NumberFormat = PLAIN) -> None:
+        self._marks = number_format
         self.rest = self._extra = len(values)
         """The index that a filled cell gets if it matches no value."""
         self.listed = [(value, index) for index, value in enumerate(values)]
@@ -180,8 +173,8 @@ class Matcher:
         return self._extra if is_missing(text) else self.rest
 
 
-def _readings(text: str, marks: Separators) -> tuple[Hashable, ...]:
-    value = number(text, marks)
+def _readings(text: str, number_format: NumberFormat) -> tuple[Hashable, ...]:
+    value = number(text, number_format)
     # A leading apostrophe is how spreadsheets, and `predict`, mark a cell as text.
     loose = folded(text).removeprefix("'").removesuffix(".")
     return text.strip(), loose, value if math.isfinite(value) else None
@@ -193,7 +186,7 @@ def _unambiguous(pairs: Sequence[tuple[Hashable, int]]) -> dict[Hashable, int]:
     return {key: index for key, index in pairs if counts[key] == 1}
 
 
-def specimens(values: Sequence[Value]) -> list[Value]:
+def example_cells(values: Sequence[Value]) -> list[Value]:
     """For each class or category, a value that a cell of it could hold."""
     if isinstance(values, Bands):
         first, *others = values.starts

@@ -23,7 +23,7 @@ from pydantic import (
 from flower_raco.core.base.settings import Count, Name, Number, Settings, optional
 from flower_raco.core.spec.columns import FORMS, Column, NumberColumn, as_column
 from flower_raco.core.spec.inputs import Inputs, OneOrSeveral
-from flower_raco.core.spec.parsing import DecimalMark, Separators, Thousands
+from flower_raco.core.spec.parsing import DecimalMark, NumberFormat, Thousands
 from flower_raco.core.spec.values import Banding, Bands, Values
 
 MAX_FEATURES = 50_000
@@ -114,7 +114,7 @@ class Schema(Settings):
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
-        Separators.of(self.decimal, self.thousands)
+        NumberFormat.of(self.decimal, self.thousands)
         if self.range and self.classes:
             raise ValueError("give either classes, or a range for regression, not both")
         if self.range and self.range[1] - self.range[0] < 1e-6:
@@ -158,8 +158,8 @@ class Schema(Settings):
         return {key: value for key, value in given.items() if value not in (None, ())}
 
     @property
-    def marks(self) -> Separators:
-        return Separators.of(self.decimal, self.thousands)
+    def number_format(self) -> NumberFormat:
+        return NumberFormat.of(self.decimal, self.thousands)
 
     @property
     def sources(self) -> dict[str, str]:
@@ -209,7 +209,7 @@ class Schema(Settings):
         return [name for name, column in features if isinstance(column, NumberColumn)]
 
     @property
-    def slots(self) -> dict[str, slice]:
+    def feature_slices(self) -> dict[str, slice]:
         """Where each feature column lies in an encoded row.
 
         A number's slot holds its own feature, then any hats, and last any indicator.
@@ -234,7 +234,7 @@ class Schema(Settings):
         The indicator stands in for the value: where it is 1, the rest of the column's slot is 0.
         So it makes no row longer than `radius`.
         """
-        slots = self.slots.items() if self.with_indicators else ()
+        slots = self.feature_slices.items() if self.with_indicators else ()
         return {
             name: s.stop - 1 for name, s in slots if isinstance(self.columns[name], NumberColumn)
         }
@@ -242,7 +242,7 @@ class Schema(Settings):
     @cached_property
     def width(self) -> int:
         """The length of an encoded row, whose last entry is a constant 1."""
-        return sum(slot.stop - slot.start for slot in self.slots.values()) + 1
+        return sum(slot.stop - slot.start for slot in self.feature_slices.values()) + 1
 
     @cached_property
     def kept(self) -> int:

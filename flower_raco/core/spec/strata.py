@@ -196,10 +196,3 @@ class Strata:
         if not self.schema.columns[name].categories:
             raise ValueError(f"{name!r} is a number, and groups need a column with categories")
         return self.schema.columns[name].categories
-
-
-def crossings_for(needs: Iterable[Iterable[str]]) -> tuple[tuple[str, ...], ...]:
-    """The fewest partitions that serve these sets of columns without crossing any two of them."""
-    sets = {frozenset(columns) for columns in needs} | {frozenset[str]()}
-    widest = [columns for columns in sets if not any(columns < other for other in sets)]
-    return tuple(sorted(tuple(sorted(columns)) for columns in widest))

@@ -140,7 +140,7 @@ def _number_or_date(value: Any) -> float | date:
     raise ValueError("must be a finite number, or a date such as 2020-12-31")
 
 
-def told(values: tuple[Value, ...]) -> list[str]:
+def described_values(values: tuple[Value, ...]) -> list[str]:
     """Each class or category in words, with the cells that it takes if it is recoded."""
     if isinstance(values, Bands):
         return [f"{name!r} (from {start:.15g})" for name, start in values.rules.items()]
@@ -153,5 +153,5 @@ _AS_WRITTEN = PlainSerializer(lambda values: getattr(values, "rules", values))
 Values = Annotated[tuple[Value, ...], WrapValidator(_listed_or_gathered), _AS_WRITTEN]
 """Classes or categories: a list of values, or a table that gathers values under names."""
 Banding = Annotated[tuple[Value, ...], PlainValidator(Bands.of), _AS_WRITTEN]
-Gathering = Annotated[tuple[Value, ...], PlainValidator(MergedCategories.of), _AS_WRITTEN]
+CategoryMerging = Annotated[tuple[Value, ...], PlainValidator(MergedCategories.of), _AS_WRITTEN]
 End = Annotated[float | date, BeforeValidator(_number_or_date)]

@@ -1,10 +1,12 @@
 """What every statistic states about itself."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from flower_raco.core.base.arrays import Ints, Placed, added
+from flower_raco.core.models.families import ModelFamily, planned_family
 from flower_raco.core.models.model import Model, NetworkSignature
 from flower_raco.core.spec.strata import Strata
 from flower_raco.core.statistics.micro_batch import MicroBatch
@@ -18,6 +20,11 @@ class Dimensions:
 
     strata: Strata
     network: NetworkSignature | None
+
+    @property
+    def family(self) -> ModelFamily:
+        """What the plan tells of its model's family."""
+        return planned_family(self.network)
 
     @property
     def width(self) -> int:
@@ -42,8 +49,23 @@ class Dimensions:
         return (self.network.size,) if self.network else (self.outputs, self.width)
 
     def require_moments(self) -> None:
-        if self.network or self.width > MAX_MOMENTS_WIDTH:
+        if not self.family.has_coefficients or self.width > MAX_MOMENTS_WIDTH:
             raise ValueError("only a linear model on a narrow table has moments")
+
+
+class Argument(NamedTuple):
+    """A value that a statistic takes from the request. A site checks it before it spends a round."""
+
+    name: str
+    """The value's name in the broadcast. Statistics that share a name must share the `Argument`."""
+    default: Any = None
+    is_positive: bool = True
+    shape: Callable[[Dimensions], tuple[int, ...] | None] = lambda _: ()
+    """Gives the value's shape in a plan, or None if the plan has no use for the value."""
+
+    def value_in(self, rows: MicroBatch) -> Any:
+        """Return the value that the broadcast of `rows` gives this argument, or else the default."""
+        return rows.broadcast.arguments.get(self.name, self.default)
 
 
 class Statistic(ABC):
@@ -51,8 +73,10 @@ class Statistic(ABC):
 
     title: ClassVar[str]
     """What a report calls the statistic."""
+    arguments: ClassVar[tuple[Argument, ...]] = ()
+    """What the statistic reads from a request, apart from the model and its loss."""
     needs_gradients: ClassVar[bool] = False
-    needs_nearness: ClassVar[bool] = False
+    needs_softmax_slope: ClassVar[bool] = False
     """Whether a row's terms follow its nearness, so that the audit must seek a boundary."""
     needs_range: ClassVar[bool] = False
     """Whether it is of a regression, and so has no use where the label has classes."""

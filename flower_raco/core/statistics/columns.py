@@ -22,7 +22,7 @@ from flower_raco.core.base.arrays import Floats, Ints, Placed, namespace
 from flower_raco.core.records.rows import CompactRows
 from flower_raco.core.spec.columns import EMPTY
 from flower_raco.core.spec.schema import Schema
-from flower_raco.core.statistics.base import Dimensions, Statistic
+from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch
 
 
@@ -33,7 +33,7 @@ class OfColumns(Statistic):
         schema = dimensions.strata.schema
         is_plain = list(schema.columns) == list(schema.coded) == list(schema.features)
         has_more = schema.additive or schema.with_indicators
-        if not (schema.for_query and is_plain) or has_more or dimensions.network:
+        if not (schema.for_query and is_plain) or has_more or not dimensions.family.is_exact:
             raise ValueError(f"only a query of numbers, dates and categories has {self.title}")
 
 
@@ -80,6 +80,15 @@ def even_edges(numbers: int) -> Placed:
     return np.tile(np.linspace(-1, 1, EDGES), (numbers, 1))
 
 
+def _shape_of_edges(dimensions: Dimensions) -> tuple[int, ...] | None:
+    schema = dimensions.strata.schema
+    return (len(numbers_of(schema)), EDGES) if schema.for_query and numbers_of(schema) else None
+
+
+BIN_EDGES = Argument("edges", is_positive=False, shape=_shape_of_edges)
+"""For each numeric column, the features at which one of its bins ends and the next begins."""
+
+
 class Bins(OfColumns):
     """For each number that it has, a row adds its weight to the bin of how many edges lie below.
 
@@ -88,6 +97,7 @@ class Bins(OfColumns):
     """
 
     title = "histograms of the numbers"
+    arguments = (BIN_EDGES,)
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return len(numbers_of(dimensions.strata.schema)), EDGES + 1
@@ -101,7 +111,7 @@ class Bins(OfColumns):
             raise ValueError("a table without numbers has no bins")
 
     def sum(self, rows: MicroBatch) -> Placed:
-        xp, (features, are_filled), edges = rows.xp, numbers_in(rows), rows.broadcast.edges
+        xp, (features, are_filled), edges = rows.xp, numbers_in(rows), BIN_EDGES.value_in(rows)
         edges = even_edges(len(features)) if edges is None else edges
         portions = exact.portions(rows.weights)
 

@@ -7,7 +7,7 @@ import numpy as np
 from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import Placed
 from flower_raco.core.gradients import loss
-from flower_raco.core.statistics.base import Dimensions, Statistic
+from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch, count_predictions, count_sizes
 
 
@@ -93,6 +93,15 @@ counted in rows, grows in line with this number.
 """
 
 
+SCORE_EDGES = Argument(
+    "score_edges",
+    STANDARD_EDGES,
+    is_positive=False,
+    shape=lambda dimensions: STANDARD_EDGES.shape if dimensions.strata.schema.classes else None,
+)
+"""The scores at which one bin ends and the next begins."""
+
+
 class Scores(Statistic):
     """For each class that has a logit, a row adds to one bin, by whether that class is its label.
 
@@ -105,6 +114,7 @@ class Scores(Statistic):
     """
 
     title = "histogram of scores by label"
+    arguments = (SCORE_EDGES,)
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return dimensions.outputs, 2, BINS
@@ -116,7 +126,7 @@ class Scores(Statistic):
         schema, probabilities = rows.strata.schema, loss.probabilities(rows.logits)
         weights = rows.weights_by_label.clip(max=row_weight(schema.person))
         terms = exact.cut(weights * (rows.predicted_weights > 0), exact.BITS)
-        edges = STANDARD_EDGES if rows.broadcast.score_edges is None else rows.broadcast.score_edges
+        edges = SCORE_EDGES.value_in(rows)
         thresholds = loss.shares(edges[None])[0].tolist()
 
         def counts_for(label: int) -> Placed:

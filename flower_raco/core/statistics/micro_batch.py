@@ -131,12 +131,12 @@ class MicroBatch:
         return self.weights if finite.all() else self.weights * finite.all(0)
 
     @cached_property
-    def nearness(self) -> Placed:
+    def softmax_slope(self) -> Placed:
         """Each row's nearness at the broadcast's temperature, as (the schema's outputs, rows)."""
         temperature = self.broadcast.temperature
         if self._has_one_pass:
-            return loss.nearness(self._shares_at(temperature))
-        return loss.nearness(loss.shares(self.logits, temperature))
+            return loss.softmax_slope(self._shares_at(temperature))
+        return loss.softmax_slope(loss.shares(self.logits, temperature))
 
     @property
     def whitened(self) -> WhitenedRows:

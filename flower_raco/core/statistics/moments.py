@@ -4,7 +4,7 @@ import math
 
 from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import Placed
-from flower_raco.core.statistics.base import Dimensions, Statistic
+from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch
 
 
@@ -54,6 +54,12 @@ class Moments(Statistic):
         return within.scaled(rows.xp.sqrt(rows.weights)).cut(exact.BITS // 2).moments()
 
 
+RADIUS = Argument("radius")
+"""The norm to which the lifted moments clip a row. By default it is the schema's radius."""
+FEATURE_SHARE = Argument("feature_share")
+"""The features' share of a lifted row's squared norm. By default it is a half."""
+
+
 class LiftedMoments(Statistic):
     """A row adds z zT for z = (features, residual), each clipped and scaled.
 
@@ -66,6 +72,7 @@ class LiftedMoments(Statistic):
     """
 
     title = "moments of features and residuals"
+    arguments = (RADIUS, FEATURE_SHARE)
     is_outer_product = True
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
@@ -79,9 +86,9 @@ class LiftedMoments(Statistic):
 
     def sum(self, rows: MicroBatch) -> Placed:
         xp, bits, broadcast = rows.xp, exact.BITS // 2, rows.broadcast
-        of_features, of_residual = lengths_in_z(broadcast.feature_share)
+        of_features, of_residual = lengths_in_z(FEATURE_SHARE.value_in(rows))
         # No feature is above 1, so this floor keeps each coordinate of z within 1 too.
-        radius = max(broadcast.radius or rows.strata.schema.radius, of_features)
+        radius = max(RADIUS.value_in(rows) or rows.strata.schema.radius, of_features)
         factors = radius / rows.inputs.rows.lengths().clip(min=radius)
         residuals = ((rows.targets - rows.logits[0]) / broadcast.clip).clip(-1, 1)
         features = rows.inputs.rows.scaled(factors * (of_features / radius))

@@ -14,7 +14,7 @@ import numpy as np
 
 from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import Floats, Placed, namespace
-from flower_raco.core.statistics.base import Dimensions, Statistic
+from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch
 
 
@@ -108,6 +108,16 @@ class FineResiduals(Residuals):
     grid = GeometricGrid(octaves=16, steps=64, is_signed=True)
 
 
+CENTRE = Argument("centre", 0.0, is_positive=False)
+"""The constant prediction with which the model is compared."""
+LARGEST_ERROR = Argument("largest_error", 1.0)
+"""The error at which the histogram of squared errors ends."""
+LARGEST_GAIN = Argument("largest_gain", 1.0)
+"""The square root of the gain at which the histogram of gains ends."""
+LARGEST_LOSS = Argument("largest_loss", 1.0)
+"""The square root of the loss at the other end of that histogram."""
+
+
 class SquaredErrors(_OnGrid):
     """A histogram of the prediction's squared error, over the square of `largest_error`.
 
@@ -115,10 +125,11 @@ class SquaredErrors(_OnGrid):
     """
 
     title = "histogram of squared errors"
+    arguments = (LARGEST_ERROR,)
     grid = GeometricGrid(octaves=48, steps=1, is_signed=False)
 
     def values(self, rows: MicroBatch) -> Placed:
-        errors = (rows.targets - _predictions(rows)) / (rows.broadcast.largest_error or 1.0)
+        errors = (rows.targets - _predictions(rows)) / LARGEST_ERROR.value_in(rows)
         return errors * errors
 
 
@@ -130,13 +141,13 @@ class Gains(_OnGrid):
     """
 
     title = "histogram of gains over the mean"
+    arguments = (CENTRE, LARGEST_GAIN, LARGEST_LOSS)
     grid = GeometricGrid(octaves=48, steps=1, is_signed=True)
 
     def values(self, rows: MicroBatch) -> Placed:
-        broadcast, predictions = rows.broadcast, _predictions(rows)
-        centre = broadcast.centre or 0.0
+        centre, predictions = CENTRE.value_in(rows), _predictions(rows)
         gains = (predictions - centre) * (2 * rows.targets - centre - predictions)
-        gain, loss = broadcast.largest_gain or 1.0, broadcast.largest_loss or 1.0
+        gain, loss = LARGEST_GAIN.value_in(rows), LARGEST_LOSS.value_in(rows)
         return gains.clip(min=0) / gain**2 + gains.clip(max=0) / loss**2
 
 
@@ -148,12 +159,13 @@ class Deviations(OfRegression):
     """
 
     title = "deviations from the mean"
+    arguments = (CENTRE,)
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return (2,)
 
     def sum(self, rows: MicroBatch) -> Placed:
-        deviations = (rows.targets - (rows.broadcast.centre or 0.0)) / rows.broadcast.clip
+        deviations = (rows.targets - CENTRE.value_in(rows)) / rows.broadcast.clip
         is_near = abs(deviations) <= 1
         near = exact.portions(rows.weights * deviations.clip(-1, 1)) * is_near
         return rows.xp.stack([near.sum(), (exact.portions(rows.weights) * ~is_near).sum()])

@@ -5,10 +5,17 @@ import math
 from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import Ints, Placed
 from flower_raco.core.gradients import clipping, loss
-from flower_raco.core.gradients.loss import LONGEST_NEARNESS
+from flower_raco.core.gradients.loss import MAX_SOFTMAX_SLOPE_NORM
 from flower_raco.core.models.model import Model
-from flower_raco.core.statistics.base import Dimensions, Statistic
+from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch
+
+STABILITY = Argument("stability", 0)
+"""A constant that is added to each gradient's norm before the gradient is clipped."""
+THRESHOLD = Argument("threshold")
+"""The norm above which a gradient counts as long. By default it is the clipping norm."""
+ROW_NORM = Argument("row_norm", 1)
+"""The norm to which the slopes clip a whitened row."""
 
 
 class Gradient(Statistic):
@@ -19,6 +26,7 @@ class Gradient(Statistic):
     """
 
     title = "clipped gradient"
+    arguments = (STABILITY,)
     needs_gradients = True
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
@@ -32,7 +40,7 @@ class Gradient(Statistic):
 
     def added_to(self, total: Placed | None, rows: MicroBatch) -> Placed:
         """Add straight to the total, since a network's may have millions of entries."""
-        clip, stability = rows.broadcast.clip, rows.broadcast.stability or 0
+        clip, stability = rows.broadcast.clip, STABILITY.value_in(rows)
         return clipping.clipped_sum(rows.gradients, rows.weights, clip, stability, total)
 
     def finished(self, total: Ints, model: Model) -> Ints:
@@ -46,6 +54,7 @@ class ClipCount(Statistic):
     """
 
     title = "count of large gradients"
+    arguments = (THRESHOLD,)
     needs_gradients = True
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
@@ -55,7 +64,7 @@ class ClipCount(Statistic):
         return 0.5
 
     def sum(self, rows: MicroBatch) -> Placed:
-        norms, threshold = rows.gradients.norms, rows.broadcast.threshold or rows.broadcast.clip
+        norms, threshold = rows.gradients.norms, THRESHOLD.value_in(rows) or rows.broadcast.clip
         halves = exact.portions(rows.weights, 2)
         # A norm of NaN is on neither side.
         return (halves * (norms > threshold) - halves * (norms <= threshold)).sum().reshape(1)
@@ -71,17 +80,17 @@ class BoundaryCount(Statistic):
     """
 
     title = "count near the boundary"
-    needs_nearness = True
+    needs_softmax_slope = True
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return dimensions.strata.count, dimensions.outputs
 
     def sensitivity(self, dimensions: Dimensions) -> float:
-        longest = 0.5 if dimensions.outputs == 1 else LONGEST_NEARNESS
+        longest = 0.5 if dimensions.outputs == 1 else MAX_SOFTMAX_SLOPE_NORM
         return longest * math.sqrt(dimensions.squared_weights)
 
     def sum(self, rows: MicroBatch) -> Placed:
-        centred = rows.nearness - 0.5 if len(rows.nearness) == 1 else rows.nearness
+        centred = rows.softmax_slope - 0.5 if len(rows.softmax_slope) == 1 else rows.softmax_slope
         return rows.by_stratum(centred)
 
 
@@ -123,26 +132,27 @@ class Slopes(Statistic):
     """
 
     title = "slopes of the predictions"
-    needs_nearness = True
+    arguments = (ROW_NORM,)
+    needs_softmax_slope = True
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         crossed = dimensions.strata.crossed
         return crossed.stop - crossed.start, dimensions.outputs, dimensions.width
 
     def sensitivity(self, dimensions: Dimensions) -> float:
-        longest = 1.0 if dimensions.outputs == 1 else LONGEST_NEARNESS
+        longest = 1.0 if dimensions.outputs == 1 else MAX_SOFTMAX_SLOPE_NORM
         return longest * math.sqrt(len(dimensions.strata.crossings))
 
     def require_fit(self, dimensions: Dimensions) -> None:
-        if dimensions.network:
+        if not dimensions.family.has_coefficients:
             raise ValueError("only a linear model has slopes")
         if (size := math.prod(self.shape(dimensions))) > MAX_SLOPES:
             raise ValueError(f"the slopes have {size:,} numbers and the limit is {MAX_SLOPES:,}")
 
     def sum(self, rows: MicroBatch) -> Placed:
         whitened = rows.whitened
-        clipped = whitened.norms.clip(min=rows.broadcast.row_norm or 1)
-        sizes = rows.nearness * (rows.predicted_weights / clipped)
+        clipped = whitened.norms.clip(min=ROW_NORM.value_in(rows))
+        sizes = rows.softmax_slope * (rows.predicted_weights / clipped)
         crossed = rows.strata.crossed
         located = rows.located[-len(rows.strata.crossings) :] - crossed.start
         return sum(whitened.sum(sizes, each, crossed.stop - crossed.start) for each in located)

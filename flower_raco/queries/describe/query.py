@@ -56,10 +56,12 @@ class Describe(Query):
     def stages(cls, job: Job, budget: float) -> list[Stage]:
         if not numbers_of(job.data):
             shares = {name: share / sum(_SURVEY.values()) for name, share in _SURVEY.items()}
-            return [Stage(releases=(release(Role.SURVEY, shares, budget),))]
+            return [Stage(releases=(release(Role.PRELIMINARY, shares, budget),))]
         rounds = {name: {"bins": share} for name, share in _BINS.items()}
         rounds["survey"] |= _SURVEY
-        releases = (release(Role.SURVEY, each, budget, name=name) for name, each in rounds.items())
+        releases = (
+            release(Role.PRELIMINARY, each, budget, name=name) for name, each in rounds.items()
+        )
         return [Stage(releases=tuple(releases))]
 
     def broadcast(self, release: Release) -> Broadcast:

@@ -76,7 +76,7 @@ class Revision:
             return {}
         # A network's check has about the noise of a linear model's, and that needs no building.
         linear: dict[str, object] = (
-            {} if self.job.model.is_linear else {"model": {}, "strategy": {}}
+            {} if self.job.model.family.has_coefficients else {"model": {}, "strategy": {}}
         )
         job, sites = (
             self.job.replace(constraints=[*asked.values()], **linear),
@@ -85,7 +85,7 @@ class Revision:
         people = max(round(self.found.records.people), 1)
         needs = resolutions(job, hypothetical_plan(job, sites), people)
         remarks = {}
-        for at, rows, (needed, counted) in zip(asked, job.rows(sites), needs, strict=True):
+        for at, rows, (needed, counted) in zip(asked, job.inequalities(sites), needs, strict=True):
             size, group = self._smallest(rows)
             if size < needed:
                 least = f"needs about {needed:,.0f}" if np.isfinite(needed) else "leaves no room"

@@ -17,7 +17,7 @@ from flower_raco.core.privacy.noise import Sums
 from flower_raco.core.privacy.plan import Plan, Release, Role, Stage
 from flower_raco.core.records.encoding import Parsed
 from flower_raco.core.spec.columns import Column, NumberColumn
-from flower_raco.core.spec.parsing import specimens
+from flower_raco.core.spec.parsing import example_cells
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.values import Bands
 from flower_raco.job.job import Job
@@ -58,7 +58,7 @@ class Synthesize(Query):
     def stages(cls, job: Job, budget: float) -> list[Stage]:
         shares = _SHARES | ({} if len(job.data.columns) > 1 else {"pairs": 0})
         shares = {name: share / sum(shares.values()) for name, share in shares.items()}
-        return [Stage(releases=(release(Role.SURVEY, shares, budget),))]
+        return [Stage(releases=(release(Role.PRELIMINARY, shares, budget),))]
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
         self.sums |= sums
@@ -70,7 +70,7 @@ class Synthesize(Query):
         labels, points = self._mixture.draw(rows, random)
         each = zip(schema.sources.values(), self._supports, points, strict=True)
         cells = {source: support.cells(own, random) for source, support, own in each}
-        cells.setdefault(schema.label, np.array(specimens(schema.classes), object)[labels])
+        cells.setdefault(schema.label, np.array(example_cells(schema.classes), object)[labels])
         if schema.person:
             cells[schema.person] = np.char.add("synthetic-", np.arange(1, rows + 1).astype(str))
         return pd.DataFrame(cells).convert_dtypes()
@@ -140,7 +140,7 @@ def _require_writable(schema: Schema) -> None:
         if count > 1:
             raise UserError(f"{count} columns are named {title!r} but for spacing; rename one")
     columns = (column.categories for column in schema.columns.values())
-    for word in chain(schema.names, *map(specimens, (schema.classes, *columns))):
+    for word in chain(schema.names, *map(example_cells, (schema.classes, *columns))):
         try:
             str(word).encode(schema.encoding)
         except UnicodeError:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.spec.columns import Column, NumberColumn
-from flower_raco.core.spec.parsing import specimens
+from flower_raco.core.spec.parsing import example_cells
 from flower_raco.core.statistics.columns import OfBlocks
 from flower_raco.queries.columns import Counted
 
@@ -69,7 +69,7 @@ class Support:
     def cells(self, points: Ints, random: np.random.Generator) -> NDArray[Any]:
         """The cells of rows at these points, or None. A number is spread about its point."""
         if not isinstance(column := self.column, NumberColumn):
-            return np.array([*specimens(column.categories), None], dtype=object)[points]
+            return np.array([*example_cells(column.categories), None], dtype=object)[points]
         last = len(features := self.features) - 1
         is_inner = (points > 0) & (points < last) & (self._whole_numbers is None)
         places = points + is_inner * random.uniform(-0.5, 0.5, len(points))

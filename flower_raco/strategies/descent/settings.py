@@ -105,8 +105,8 @@ class DescentSettings(StrategySettings):
             rest -= share
         shares: dict[str, float] = {**self.gradient_shares(rest), "histogram": histogram, **more}
         step = release(Role.STEP, shares, budget, self.steps, self.sample_rate)
-        first = Stage(releases=(release(Role.SURVEY, survey, budget),))
-        last = Stage(releases=(release(Role.CHECK, {"histogram": check}, budget),))
+        first = Stage(releases=(release(Role.PRELIMINARY, survey, budget),))
+        last = Stage(releases=(release(Role.EVALUATION, {"histogram": check}, budget),))
         return [first, Stage(releases=(step,), count=self.steps), last]
 
 

@@ -36,7 +36,7 @@ class TypicalRow(NamedTuple):
 
     def mean(self, schema: Schema) -> Floats:
         """The mean of all the encoded rows of this schema."""
-        mean, slots = self.filled.copy(), schema.slots
+        mean, slots = self.filled.copy(), schema.feature_slices
         for name, indicator in schema.indicators.items():
             mean[slots[name]] *= 1 - self.blank[indicator]
         return mean + self.blank
@@ -74,7 +74,7 @@ def _counts_of_groups(
     plan: Plan, sizes: Floats, sigma: float
 ) -> Iterator[tuple[slice, Floats, float]]:
     """The slot of each feature that also defines groups, with its counts and their noise."""
-    slots = plan.data.slots
+    slots = plan.data.feature_slices
     for partition in plan.strata.partitions:
         own = sizes[partition.span]
         for name in set(partition.columns) & set(slots):
@@ -86,7 +86,7 @@ def unsurveyed_row(schema: Schema) -> TypicalRow:
     """The typical row where no means are released: middles, even shares, and no blanks."""
     means = np.zeros(schema.width)
     for name in schema.curves:
-        hats = schema.hats_in(schema.slots[name])
+        hats = schema.hats_in(schema.feature_slices[name])
         means[(hats.start + hats.stop) // 2] = 1
     return typical_row(schema, means, sigmas=1.0)
 
@@ -102,7 +102,7 @@ def typical_row(schema: Schema, means: Floats, sigmas: Floats | float) -> Typica
     filled, blank = np.zeros(schema.width), np.zeros(schema.width)
     is_unused, sigmas = np.zeros(schema.width, bool), np.broadcast_to(sigmas, schema.width)
     filled[-1] = 1
-    for name, slot in schema.slots.items():
+    for name, slot in schema.feature_slices.items():
         column, own, sigma = schema.columns[name], means[slot], sigmas[slot.start]
         least = -ndtri(FALSE_ALARM) * sigma
         if column.categories:

@@ -134,7 +134,7 @@ class NoisyMoments:
         """
         gram, least = self.matrix[:-1, :-1], _SURE_OF_USE * self._gram_noise
         is_unused, indicators = np.zeros(len(gram), bool), schema.indicators
-        for name, slot in schema.slots.items():
+        for name, slot in schema.feature_slices.items():
             categories = schema.features[name].categories
             if not (categories or name in indicators):
                 continue

@@ -13,20 +13,20 @@ import numpy as np
 
 from flower_raco.analysis import saved
 from flower_raco.assessment.regression import unmeasured
-from flower_raco.assessment.regression_check import RegressionCheck, check_broadcast
 from flower_raco.assessment.results import Assessment
-from flower_raco.budget import release
+from flower_raco.budget import calibrate, release
 from flower_raco.constraints.histogram import fit_of
 from flower_raco.core.base.arrays import Arrays, Floats, under, within
-from flower_raco.core.privacy import accounting
 from flower_raco.core.privacy.mechanisms import WISHART
 from flower_raco.core.privacy.noise import Sums
 from flower_raco.core.privacy.plan import Part, Release, Role, Stage
+from flower_raco.core.privacy.wishart_accounting import calibrate_wishart
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
 from flower_raco.core.statistics.moments import lengths_in_z
 from flower_raco.strategies.averages import with_unused_at_average
 from flower_raco.strategies.base import Algorithm
+from flower_raco.strategies.qop.evaluation import RegressionCheck, check_broadcast
 from flower_raco.strategies.qop.least_squares import Discriminant, NoisyMoments
 from flower_raco.strategies.qop.scales import FEATURE_SHARE, Scales
 from flower_raco.strategies.qop.settings import PerturbationSettings, Size
@@ -60,17 +60,17 @@ class LiftedSettings(PerturbationSettings):
 
         def aside(budget: float) -> list[Stage]:
             if schema.classes:
-                releases = [release(Role.CHECK, _CHECK_OF_CLASSES, budget, set_aside=True)]
+                releases = [release(Role.EVALUATION, _CHECK_OF_CLASSES, budget, set_aside=True)]
             else:
                 # The check is a step too: it may replace the model by the mean.
                 releases = [
-                    release(Role.SURVEY, _SURVEY, budget, set_aside=True),
+                    release(Role.PRELIMINARY, _SURVEY, budget, set_aside=True),
                     release(Role.STEP, _CHECK, budget, name="check", set_aside=True),
                 ]
             return [Stage(releases=(each,)) for each in releases]
 
         rows = schema.width + 1
-        noise_multiplier, columns = WISHART.calibrate(epsilon, delta, rows)
+        noise_multiplier, columns = _wishart_noise(epsilon, delta, rows)
         moments = Release(
             name="moments",
             role=Role.STEP,
@@ -79,7 +79,7 @@ class LiftedSettings(PerturbationSettings):
             noise_multiplier=noise_multiplier,
             wishart=(rows, columns),
         )
-        *survey, check = accounting.calibrate(aside, epsilon, delta)
+        *survey, check = calibrate(aside, epsilon, delta)
         return [*survey, Stage(releases=(moments,)), check]
 
     @property
@@ -106,13 +106,21 @@ class LiftedQOP(Algorithm):
         is_middle = not initial[0, :-1].any() and initial[0, -1] == (low + high) / 2
         self.bound = self.settings.residual_bound or (high - low) / (2 if is_middle else 1)
 
+    def starts_from_anchor(self, anchor: Floats) -> bool:
+        return np.array_equal(self.anchor, anchor)
+
+    def feature_means(self) -> tuple[Floats, float] | None:
+        if "means" not in self.kept:
+            return None
+        return self.kept["means"], float(self.kept["means_noise"])
+
     @property
     def model(self) -> Floats:
         is_replaced = "check.gains" in self.kept and self._check.favours_the_mean
         return self._constant(float(self.kept["mean"])) if is_replaced else self.parameters
 
     def broadcast(self, release: Release) -> Broadcast:
-        if release.role is Role.SURVEY:
+        if release.role is Role.PRELIMINARY:
             return Broadcast(self._surveyed_from)
         if release.wishart:
             return self._lifting
@@ -120,7 +128,7 @@ class LiftedQOP(Algorithm):
         return check_broadcast(self.parameters, mean, near, self.plan.data)
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
-        if release.role is Role.SURVEY:
+        if release.role is Role.PRELIMINARY:
             self._take_survey(sums)
         elif release.wishart:
             self._fit(self._noisy_moments(release, sums["lifted_moments"]))
@@ -179,8 +187,8 @@ class LiftedQOP(Algorithm):
         upper = np.zeros_like(self.moments)
         upper[np.triu_indices(width + 1)] = released
         matrix = upper + np.triu(upper, 1).T - variance * columns * np.eye(width + 1)
-        of_features, of_residual = lengths_in_z(self._lifting.feature_share)
-        feature_unit = (self._lifting.radius or plan.data.radius) / of_features
+        of_features, of_residual = lengths_in_z(self._lifting.arguments.get("feature_share"))
+        feature_unit = self._lifting.arguments.get("radius", plan.data.radius) / of_features
         units = np.array([*[feature_unit] * width, self.bound / of_residual])
         noise = plan.sigma(release, "lifted_moments")
         return NoisyMoments(matrix * np.outer(units, units), noise, feature_unit, units[-1])
@@ -243,3 +251,11 @@ class LiftedQOP(Algorithm):
         optimism = 2 * self.freedom / max(self.moments[-2, -2], 1) if self._has_anchor else 0.0
         sums = within(self.kept, "check")
         return RegressionCheck(self.broadcast(releases[-1]), sums, sigmas, optimism)
+
+
+def _wishart_noise(epsilon: float, delta: float, rows: int) -> tuple[float, int]:
+    """The noise multiplier and the columns of G at which one Wishart release costs epsilon."""
+    if math.isinf(epsilon):
+        return 0.0, rows + 2
+    columns, shift = calibrate_wishart(epsilon, delta, rows)
+    return shift**-0.5, columns

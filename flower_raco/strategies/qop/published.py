@@ -17,9 +17,13 @@ from scipy.special import expit, hyp1f1, softmax
 
 from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.base.errors import UserError
-from flower_raco.job.job import Job
+from flower_raco.core.privacy import mechanisms
+from flower_raco.core.privacy.mechanisms import SMOOTH, gram
+from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.records.records import Records
+from flower_raco.core.spec.schema import Schema
 from flower_raco.strategies.qop.settings import ConditionalSettings
-from flower_raco.strategies.qop.solvers import Problem, Region, stotos
+from flower_raco.strategies.qop.solvers import Problem, Region, accelerated, stotos
 
 _RANK = 1
 """The rank of one record's Hessian in a linear model."""
@@ -206,13 +210,15 @@ _SEPARABLE = "Its margins are so wide that the logistic loss, which is never 0, 
 class ConditionalPlan:
     """The noise of the published QOP for a job, and the conditions under which it is private."""
 
-    job: Job
+    schema: Schema
+    epsilon: float
+    delta: float
     settings: ConditionalSettings
     anchor: Floats
 
     @cached_property
     def region(self) -> Region:
-        schema = self.job.data
+        schema = self.schema
         reach = max(map(abs, schema.range)) if schema.range else _LOGIT_BOX
         box = self.settings.box or reach
         effects = len(schema.features) + len(schema.curves)  # Each adds at most `box` to a score.
@@ -224,7 +230,7 @@ class ConditionalPlan:
 
         Without `anchor_distance`, the minimiser may be anywhere in the box.
         """
-        schema, distance = self.job.data, self.settings.anchor_distance
+        schema, distance = self.schema, self.settings.anchor_distance
         farthest = float(np.linalg.norm(np.abs(self.anchor) + self.region.high))
         smoothness = schema.radius**2 / (4 if schema.classes else 1)
         distance = farthest if distance is None else distance
@@ -232,18 +238,16 @@ class ConditionalPlan:
 
     @cached_property
     def calibration(self) -> NoiseCalibration:
-        privacy, rows = self.job.privacy, self.job.data.rows or 0
-        if math.isinf(privacy.epsilon):
+        rows = self.schema.rows or 0
+        if math.isinf(self.epsilon):
             raise UserError("the published qop always has noise; use the default variant")
-        if privacy.delta > _PAPERS_DELTA:
+        if self.delta > _PAPERS_DELTA:
             raise UserError(
-                f"privacy.delta is {privacy.delta:g}, and the limit for the published qop is its "
+                f"privacy.delta is {self.delta:g}, and the limit for the published qop is its "
                 f"paper's {_PAPERS_DELTA:g}. Use a delta below one over the number of people"
             )
         l1, diameter = self.settings.l1, self.region.diameter
-        return calibrate_perturbation(
-            self.assumed, privacy.epsilon, privacy.delta, rows, l1, diameter
-        )
+        return calibrate_perturbation(self.assumed, self.epsilon, self.delta, rows, l1, diameter)
 
     @property
     def conditions(self) -> list[str]:
@@ -256,7 +260,42 @@ class ConditionalPlan:
             "One model minimises every record's loss at once, whichever record is replaced. "
             "A single record that breaks this can void the guarantee.",
             f"That model {place} the anchor.",
-            *([_SEPARABLE] if self.job.data.classes else []),
+            *([_SEPARABLE] if self.schema.classes else []),
             "The solver's rounding tells nothing. The analysis is of real numbers.",
             *([solver] if unproven else []),
         ]
+
+
+_EXACT = 1e-30
+"""The default tolerance, as a share of the objective's range: below what doubles can tell."""
+_STOTOS_ITERATIONS = 1_000
+
+
+def released_parameters(plan: ConditionalPlan, records: Records, randomness: Randomness) -> Floats:
+    """The private model: the minimiser under Wishart curvature, with Gaussian noise added.
+
+    This draws all of the published QOP's noise, and rounds the result to whole ticks.
+    """
+    found, settings, schema = plan.calibration, plan.settings, plan.schema
+    curvature = found.variance * gram(schema.width, found.columns, randomness)
+    slope, targets = logistic_slope, records.labels.astype(np.float64)
+    if schema.range:
+        slope, targets = squared_slope, records.targets_within(schema.span)
+    inputs = np.asarray(records.inputs)
+    objective = Perturbed(inputs, targets, slope, curvature, plan.anchor, plan.region)
+    losses = (schema.rows or 0) * plan.assumed.smoothness
+    if settings.solver == "stotos":
+        drawn = randomness.uniform(settings.steps or _STOTOS_ITERATIONS) * len(records)
+        solution = last(objective.by_stotos(drawn.astype(np.int64), losses))
+    else:
+        # The iteration count comes from public values, since stopping on a certificate would leak.
+        problem = objective.problem(
+            found.variance * found.least, losses + found.variance * found.largest
+        )
+        tolerance = settings.tolerance or _EXACT * problem.smoothness * plan.region.diameter**2
+        solution = last(accelerated(problem, plan.anchor), problem.steps_for(tolerance))
+    noised = solution + found.output_sigma * randomness.normal(schema.width)
+    granularity = mechanisms.granularity_within(
+        found.output_sigma / SMOOTH
+    )  # Low bits could give the noise away.
+    return plan.region.project(np.rint(noised / granularity) * granularity)

@@ -10,12 +10,12 @@ from typing import Self
 
 import numpy as np
 
-from flower_raco.assessment.counts import occupied
 from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.privacy.noise import Sums
 from flower_raco.core.privacy.plan import Plan, Role
 from flower_raco.core.statistics.moments import lengths_in_z
 from flower_raco.core.statistics.regression import FineResiduals, Residuals
+from flower_raco.strategies.qop.counts import occupied
 
 FEATURE_SHARE = 0.75
 """The features' share of a lifted row's squared norm.
@@ -73,7 +73,7 @@ class Scales:
 
 
 def _sigma(plan: Plan, statistic: str) -> float:
-    return plan.sigma(plan.release(Role.SURVEY), statistic)
+    return plan.sigma(plan.release(Role.PRELIMINARY), statistic)
 
 
 def _radius(lengths: Floats, plan: Plan) -> float:

@@ -27,7 +27,7 @@ class PerturbationSettings(StrategySettings):
 
     @classmethod
     def read(cls, given: Mapping[str, Any], schema: Schema, model: ModelChoice) -> StrategySettings:
-        if not model.is_linear:
+        if not model.family.has_coefficients:
             raise ValueError("qop fits only the linear model")
         return super().read(given, schema, model)
 

@@ -191,7 +191,7 @@ def _aims(rows: Inequalities, check: NoisyHistogram, cushion: float) -> Floats:
     """
     sizes = np.maximum(rows.sizes(check.mass[rows.partition.span]), 1)
     one_record = (rows.uses / sizes).max(axis=1)
-    aims = resolution.aims(rows, check, np.maximum(cushion, one_record))
+    aims = resolution.tightened_bounds(rows, check, np.maximum(cushion, one_record))
     is_left_out = rows.lines_using(undeclared.too_few_for_a_margin(rows, check))
     if not is_left_out.any():
         return aims

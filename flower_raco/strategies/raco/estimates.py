@@ -103,10 +103,10 @@ class Boundary(Stateful):
     def observe(self, near_count: Floats, sigma: float, sizes: Floats) -> None:
         """Take in a step's near count, and then steer the temperature towards `NEAR`."""
         has_one_logit = near_count.shape[1] == 1
-        nearness = near_count / sizes[:, None] + (0.5 if has_one_logit else 0)
-        self.measured.add(self.unit * nearness, self.unit * sigma / sizes)
+        softmax_slope = near_count / sizes[:, None] + (0.5 if has_one_logit else 0)
+        self.measured.add(self.unit * softmax_slope, self.unit * sigma / sizes)
         # With a logit for each class, a record at a boundary is near for two of them.
-        mean = sizes @ nearness.sum(axis=1) / sizes.sum() / (1 if has_one_logit else 2)
+        mean = sizes @ softmax_slope.sum(axis=1) / sizes.sum() / (1 if has_one_logit else 2)
         factor = np.clip(max(mean / NEAR, 0) ** _EAGERNESS, 1 / _MOST_CHANGE, _MOST_CHANGE)
         self.temperature = float(np.clip(self.temperature * factor, *_TEMPERATURES))
 

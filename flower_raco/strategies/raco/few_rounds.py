@@ -69,7 +69,7 @@ class FewRoundRaCO(ClippedDescent):
         self.boundary = Boundary(strata, settings.temperature)
         self.dual = Dual(self.constraints, strata.shape, can_shift=bool(len(self.layout.biases)))
         self.inherited_shifts = self.dual.shifts
-        self.geometry = Geometry() if plan.network else Wide(plan.data.radius)
+        self.geometry = Wide(plan.data.radius) if plan.family.has_coefficients else Geometry()
         self.steering = ByBiases(strata, self.layout.biases, settings.steps)
         self.curves = ShapeShrinkage(plan.data)
         if settings.whitens:
@@ -86,7 +86,7 @@ class FewRoundRaCO(ClippedDescent):
 
     @property
     def share(self) -> float:
-        return self.inheritance.share(self.total, self.plan.epsilon) if self.inheritance else 1.0
+        return self.warm_start.share(self.total, self.plan.epsilon) if self.warm_start else 1.0
 
     @property
     def named_multipliers(self) -> dict[str, float]:
@@ -105,7 +105,7 @@ class FewRoundRaCO(ClippedDescent):
         return scores.mean(axis=1), scores.std(axis=1)
 
     def broadcast(self, release: Release) -> Broadcast:
-        if release.role is Role.SURVEY:
+        if release.role is Role.PRELIMINARY:
             return Broadcast(self.optimizer.parameters)
         return Broadcast(
             self.parameters,
@@ -118,7 +118,7 @@ class FewRoundRaCO(ClippedDescent):
         )
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
-        if release.role is Role.SURVEY:
+        if release.role is Role.PRELIMINARY:
             self._survey(release, sums)
             return
         batch_size = release.sample_rate * self.total
@@ -157,7 +157,7 @@ class FewRoundRaCO(ClippedDescent):
         The earlier records' loss is taken to be a bowl about the weights that they left. It is
         known only in the whitened space. Elsewhere, the steps are shortened instead.
         """
-        if not (self.inheritance and isinstance(self.geometry, Whitening)):
+        if not (self.warm_start and isinstance(self.geometry, Whitening)):
             return gradient
         moved = self.optimizer.parameters - self._initial
         moved[:, -1] -= of_logits(self.dual.shifts - self.inherited_shifts)
@@ -229,10 +229,10 @@ class FewRoundRaCO(ClippedDescent):
         if self.layout.is_untrained:
             self._start_at_the_shares()
         self.clipper = Clipper(self.settings, self._first_clip(evenness))
-        if self.inheritance:
-            left, names = self.inheritance.multipliers, line_names(self.constraints)
+        if self.warm_start:
+            left, names = self.warm_start.multipliers, line_names(self.constraints)
             check = self._check(self.sizes[:, None] * self.tracker.rates)
-            firmness = 0.0 if self.inheritance.has_other_bounds else 1 - self.share
+            firmness = 0.0 if self.warm_start.has_other_bounds else 1 - self.share
             self.dual.inherit(np.array([left.get(name, 0.0) for name in names]), firmness, check)
             self.inherited_shifts = self.dual.shifts
 

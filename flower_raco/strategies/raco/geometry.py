@@ -201,7 +201,7 @@ class ShapeShrinkage(Stateful):
     """The deviation of its sampling error, which is the same in every step and so adds up."""
 
     def __init__(self, schema: Schema) -> None:
-        slots = schema.slots
+        slots = schema.feature_slices
         self._hats = [schema.hats_in(slots[name]) for name in schema.curves]
         self.wanted, self.noise, self.sampling = np.zeros((3, 1, 1))
 

@@ -47,7 +47,7 @@ class PublishedSettings(DescentSettings):
         each = budget, self.steps, self.sample_rate
         histogram = release(Role.STEP, {"soft_histogram": 0.15}, *each, LAPLACE, name="histogram")
         gradient = release(Role.STEP, self.gradient_shares(0.75), *each, name="gradient")
-        check = release(Role.CHECK, {"sizes": 0.03, "histogram": 0.07}, budget)
+        check = release(Role.EVALUATION, {"sizes": 0.03, "histogram": 0.07}, budget)
         return [Stage(releases=(histogram, gradient), count=self.steps), Stage(releases=(check,))]
 
     @property
@@ -67,7 +67,7 @@ class PublishedRaCO(ClippedDescent):
     def prepare(self, initial: Floats) -> None:
         plan, settings = self.plan, self.settings
         # The loss sees the logits times the temperature, which only a linear model can fold in.
-        self._sharpness = 1.0 if plan.network else settings.temperature
+        self._sharpness = settings.temperature if plan.family.has_coefficients else 1.0
         super().prepare(initial / self._sharpness)
         if plan.epsilon is None and settings.clipping == "constant":
             self.clipper = Clipper(settings, settings.clip * UNCLIPPED)
@@ -89,7 +89,9 @@ class PublishedRaCO(ClippedDescent):
         )
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
-        if release.role is Role.SURVEY:  # Only a series has one, for other trials and the checks.
+        if (
+            release.role is Role.PRELIMINARY
+        ):  # Only a series has one, for other trials and the checks.
             return
         if "soft_histogram" in sums:
             self._ascend(sums["soft_histogram"], self.plan.sigma(release, "soft_histogram"))

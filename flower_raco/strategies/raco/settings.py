@@ -56,12 +56,12 @@ class FewRoundSettings(DescentSettings):
             is_in_epochs = "epochs" in given and "batch_size" not in given
             sampled = {"sample_rate": NetworkSettings().sample_rate} if is_in_epochs else {}
             return kind.read(sampled | dict(given), schema, model)
-        if cls is FewRoundSettings and (share := model.fine_tuned_share) is not None:
+        if cls is FewRoundSettings and (share := _fine_tuned_share(model.module)) is not None:
             is_adapter = share <= _ADAPTERS_SHARE
             return (AdapterSettings if is_adapter else FineTuningSettings).read(
                 given, schema, model
             )
-        if cls is FewRoundSettings and not model.is_linear:
+        if cls is FewRoundSettings and not model.family.has_coefficients:
             return NetworkSettings.read(given, schema, model)
         if cls is FewRoundSettings and schema.width > MAX_MOMENTS_WIDTH:
             return WideSettings.read(given, schema, model)
@@ -140,3 +140,15 @@ class ArrayPerceptronSettings(PerceptronSettings):
     learning_rate: Setting = 0.06
     schedule: Schedule = "cosine"
     average: Fraction = 0.15
+
+
+def _fine_tuned_share(module: Any) -> float | None:
+    """For a model of transformers, peft or timm, the share of its parameters that is trained.
+
+    Any other has None, as has a function that makes one, since that is not called here.
+    """
+    layers = module.modules() if hasattr(module, "_modules") else ()
+    if not any(hasattr(m, "save_pretrained") or hasattr(m, "pretrained_cfg") for m in layers):
+        return None
+    sizes = [(each.numel(), each.requires_grad) for each in module.parameters()]
+    return float(sum(size * is_trained for size, is_trained in sizes) / sum(n for n, _ in sizes))

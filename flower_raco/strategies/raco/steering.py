@@ -180,7 +180,7 @@ class BySlopes(Steering):
         for partition in self._strata.partitions:
             for name in set(partition.columns) & set(schema.features):
                 one_hot = partition.codes(name)[:, None] == np.arange(schema.columns[name].width)
-                rows[partition.span, schema.slots[name]] = one_hot
+                rows[partition.span, schema.feature_slices[name]] = one_hot
         return rows @ self._whitening.basis
 
 

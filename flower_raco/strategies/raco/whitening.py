@@ -78,7 +78,7 @@ def whiten(
     """
     mean, filling = row.mean(schema), _filling(schema, row)
     is_hat, is_used = np.zeros(schema.width, bool), ~row.is_unused
-    slots = schema.slots
+    slots = schema.feature_slices
     for name in schema.curves:
         is_hat[schema.hats_in(slots[name])] = True
     is_used[-1] = False  # The constant does not vary.
@@ -128,7 +128,7 @@ def largest_noise(sigma: float, width: int) -> float:
 def _slots(schema: Schema) -> Mask:
     """Which features are a category's, that of undeclared cells, or an indicator."""
     is_slot = np.zeros(schema.width, bool)
-    for name, slot in schema.slots.items():
+    for name, slot in schema.feature_slices.items():
         is_slot[slot] = bool(schema.columns[name].categories)
     is_slot[list(schema.indicators.values())] = True
     return is_slot
@@ -143,7 +143,9 @@ def _reach(schema: Schema, mean: Floats, deviations: Floats) -> Floats:
     reach: Floats = (1 + np.abs(mean)) / deviations
     columns = schema.columns
     numbers = [
-        s.start for name, s in schema.slots.items() if isinstance(columns[name], NumberColumn)
+        s.start
+        for name, s in schema.feature_slices.items()
+        if isinstance(columns[name], NumberColumn)
     ]
     crowding = deviations / np.maximum(1 - np.abs(mean), LEAST_FLOOR)
     reach[numbers] = np.minimum(reach, crowding)[numbers]
@@ -153,7 +155,7 @@ def _reach(schema: Schema, mean: Floats, deviations: Floats) -> Floats:
 def _filling(schema: Schema, row: TypicalRow) -> Floats:
     """The matrix that adds its column's typical cell to a row with a blank or an unused slot."""
     filling, is_gap = np.eye(schema.width), row.is_unused | (row.blank > 0)
-    for slot in schema.slots.values():
+    for slot in schema.feature_slices.values():
         filling[slot, slot] += np.outer(is_gap[slot], row.filled[slot])
     return filling
 
@@ -161,7 +163,7 @@ def _filling(schema: Schema, row: TypicalRow) -> Floats:
 def _expected(schema: Schema, row: TypicalRow, released: Floats, sigma: float) -> Floats:
     """The filled rows' covariance if the columns were independent. It follows from the means."""
     expected = np.diag(row.blank * (1 - row.blank))
-    for name, slot in schema.slots.items():
+    for name, slot in schema.feature_slices.items():
         column, means = schema.columns[name], row.filled[slot]
         if column.categories:
             expected[slot, slot] = _of_categories(means)

@@ -1,0 +1,176 @@
+"""Evaluates a fixed model privately: from the noisy counts of its predictions to an assessment."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from flower_raco.analyses.evaluation_results import (
+    NOT_TRAINED,
+    EvaluationResult,
+    NoisyScores,
+    TrainingInfluence,
+    assess_results,
+)
+from flower_raco.analysis import Analysis, EvaluatedModel, saved
+from flower_raco.assessment.evidence import edges_for
+from flower_raco.assessment.results import Json
+from flower_raco.budget import hits_noise, noise_of, people_of
+from flower_raco.constraints.histogram import NoisyHistogram, fit_of
+from flower_raco.coordinator.schedule import RoundSchedule
+from flower_raco.core.base.arrays import Arrays, under, within
+from flower_raco.core.privacy.noise import Sums
+from flower_raco.core.privacy.plan import Release, Role
+from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.core.statistics.counts import STANDARD_EDGES, row_weight
+from flower_raco.job.job import Job
+from flower_raco.report.blanks import BlankShare, blank_shares
+from flower_raco.strategies.base import released_total
+
+
+class Evaluation(Analysis):
+    """The analysis that measures a model which no longer changes.
+
+    It takes in the plan's preliminary statistics and its evaluation releases. It can run by itself,
+    and a training hands it every round that is not a step. Where sites may leave, each of these
+    releases is made in two halves, which it averages.
+
+    Args:
+        schedule: The run's round schedule.
+        model: The model to evaluate.
+        pass_on: Called with each averaged total, other than that of a final evaluation. It is given
+            the release, its sums and the round's number.
+    """
+
+    kept: Arrays = saved("kept")
+    """The evaluations' sums and bin edges, and a release's first half until its second comes."""
+
+    def __init__(
+        self,
+        schedule: RoundSchedule,
+        model: EvaluatedModel,
+        pass_on: Callable[[Release, Sums, int], None] = lambda *_: None,
+    ) -> None:
+        self.plan, self._schedule, self._model = schedule.plan, schedule, model
+        self._pass_on, self.kept = pass_on, {}
+
+    def broadcast(self, release: Release) -> Broadcast:
+        return self.with_score_edges(Broadcast(self._model.model), release)
+
+    def with_score_edges(self, broadcast: Broadcast, release: Release) -> Broadcast:
+        """Add the edges of the bins to `broadcast`, if `release` has a histogram of scores."""
+        if "scores" not in self.plan.spans(release):
+            return broadcast
+        # A second half must have the bins of the first, since their counts are pooled.
+        if "training.sizes" in self.kept and not self._schedule.answered:
+            self._place_bins(release)
+        return broadcast.replace(score_edges=self.kept.get(f"{release.name}.score_edges"))
+
+    def update(self, release: Release, sums: Sums, round_number: int) -> None:
+        if self._schedule.answered:  # The stage goes on, with a second half.
+            self.kept |= under("half", dict(sums))
+            return
+        first = self._first_half()
+        if first:
+            sums = {part: (first[part] + values) / 2 for part, values in sums.items()}
+        self._take_whole(release, sums, round_number, rounds=2 if first else 1)
+
+    def lose(self, sites: Sequence[str]) -> None:
+        first = self._first_half()
+        if first:
+            self._take_whole(self._schedule.release, first, self._schedule.number - 1, rounds=1)
+
+    def assessment(self, job: Job, influence: TrainingInfluence = NOT_TRAINED) -> Json:
+        """Judge the model by the job's constraints, once the rounds are over.
+
+        Args:
+            job: The job, whose constraints get a verdict each.
+            influence: How constraints acted on the model in training, if they did.
+
+        Returns:
+            The fields of a report that describe the model: its metrics, verdicts and calibration.
+        """
+        return assess_results(job, self.plan, self._schedule.sites, self.results(), influence)
+
+    def results(self) -> dict[str, EvaluationResult]:
+        """The checks of the finished model, by the people whom each was made on."""
+        return {
+            people_of(r): self._check(r) for r, _ in self.plan.releases if is_final_evaluation(r)
+        }
+
+    def _check(self, release: Release) -> EvaluationResult:
+        kept, name, left = self.kept, release.name, self._schedule.left
+        absent = [site for site, number in left.items() if number <= kept[f"{name}.number"]]
+        rounds = int(kept.get(f"{name}.rounds", 1))
+        sigmas = noise_of(self.plan, release, self.plan.sites - len(absent), rounds)
+        sizes = kept[f"{people_of(release)}.sizes"]
+        histogram = NoisyHistogram.released(kept[name], sizes, *sigmas, self._fit(release))
+        noise = hits_noise(self.plan, release)
+        if noise:
+            histogram = histogram.with_hits(kept[f"{name}.hits"], noise)
+        return EvaluationResult(histogram, absent, self.scores(release, len(absent), rounds))
+
+    def _fit(self, check: Release) -> float:
+        """How closely the model may have been fitted to the people of a check."""
+        if check.records == "held_out":
+            return 0.0
+        counted = released_total(self.plan, self.kept[f"{people_of(check)}.sizes"])
+        if check.set_aside and self.plan.set_aside:
+            return self._model.fit_aside(counted * (1 / self.plan.set_aside - 1))
+        return fit_of(self._model.freedom, counted)
+
+    def scores(self, check: Release, absent: int = 0, rounds: int = 1) -> NoisyScores | None:
+        """A check's histogram of scores, if it has one. It lacks so many `absent` sites."""
+        if (counts := self.kept.get(f"{check.name}.scores")) is None:
+            return None
+        sigma = self.plan.sigma(check, "scores", self.plan.sites - absent)
+        edges = self.kept.get(f"{check.name}.score_edges", STANDARD_EDGES)
+        moments = self.kept.get(f"{check.name}.score_moments")
+        return NoisyScores(counts, sigma / rounds**0.5, edges, moments)
+
+    def _place_bins(self, check: Release) -> None:
+        """Keep the edges that suit the model at hand, and the released sizes of the classes."""
+        plan, partition = self.plan, self.plan.strata.partitions[0]
+        sizes = partition.confusion(self.kept["training.sizes"][:, None])[:, 0] / partition.weight
+        if check.set_aside and plan.set_aside:
+            sizes *= plan.set_aside / (1 - plan.set_aside)
+        sigma = plan.sigma(check, "scores") / row_weight(plan.data.person)
+        moments = self._model.score_moments()
+        self.kept[f"{check.name}.score_edges"] = edges_for(sizes, sigma, moments)
+        if moments is not None and np.isfinite(moments).all():
+            self.kept[f"{check.name}.score_moments"] = np.stack(moments)
+
+    def blanks(self) -> dict[str, BlankShare]:
+        """Each column's share of blanks, if a release gave the features' means."""
+        measured = self._model.feature_means()
+        if "means" in self.kept:
+            measured = self.kept["means"], float(self.kept["means_noise"])
+        return blank_shares(self.plan.data, *measured) if measured else {}
+
+    def _keep_means(self, survey: Release, sums: Sums, rounds: int) -> None:
+        people = max(float(sums["sizes"].sum()) / sum(self.plan.strata.weights), 1.0)
+        unit = self.plan.data.radius / people
+        sigma = self.plan.sigma(survey, "means", len(self._schedule.present)) / rounds**0.5
+        self.kept |= {"means": unit * sums["means"], "means_noise": np.asarray(unit * sigma)}
+
+    def _first_half(self) -> Arrays:
+        return {part: self.kept.pop(f"half.{part}") for part in within(self.kept, "half")}
+
+    def _take_whole(self, release: Release, sums: Sums, number: int, rounds: int) -> None:
+        """Take in a survey or a check, as the mean of so many rounds that end with this one."""
+        if "sizes" in sums:
+            self.kept[f"{people_of(release)}.sizes"] = sums["sizes"]
+        if {"means", "sizes"} <= sums.keys() and release.role is Role.PRELIMINARY:
+            self._keep_means(release, sums, rounds)
+        for part in {"scores", "hits"} & sums.keys():
+            self.kept[f"{release.name}.{part}"] = sums[part]
+        if is_final_evaluation(release):
+            self.kept[release.name] = sums["histogram"]
+            self.kept[f"{release.name}.rounds"] = np.asarray(rounds)
+            self.kept[f"{release.name}.number"] = np.asarray(number)
+        else:
+            self._pass_on(release, sums, number)
+
+
+def is_final_evaluation(release: Release) -> bool:
+    """Whether a release checks the model that the training returns, and not one trial's."""
+    return release.role is Role.EVALUATION and not release.trial

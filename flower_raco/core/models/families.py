@@ -1,0 +1,224 @@
+"""The families of model: what holds for each, and how one of it is built.
+
+Other code asks a family for the property that it relies on, and never which family it is.
+"""
+
+import pkgutil
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from flower_raco.core.base.errors import UserError
+from flower_raco.core.models.linear import Linear
+from flower_raco.core.models.model import Model, NetworkSignature, require_size
+from flower_raco.core.spec.schema import Schema
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+Shape = tuple[int, ...]
+
+
+class ModelOptions(Protocol):
+    """The keys of a `[model]` table that a family may read. `ModelChoice` describes them."""
+
+    @property
+    def hidden(self) -> tuple[int, ...] | None: ...
+
+    @property
+    def factory(self) -> str | None: ...
+
+    @property
+    def module(self) -> Callable[..., Any] | None: ...
+
+    @property
+    def micro_batch(self) -> int | None: ...
+
+
+class ModelFamily(ABC):
+    """One value of `model.kind`. The defaults are the cautious ones, which suit any network."""
+
+    has_coefficients: ClassVar[bool] = False
+    """Whether the parameters are one matrix, with a weight for each logit and encoded feature.
+
+    The features can then be whitened, and the model can be fitted from their moments.
+    """
+    is_exact: ClassVar[bool] = False
+    """Whether a record's logits and gradient are computed exactly, and with no random numbers.
+
+    If not, a site seeds the model in each round and takes its records in a secret order.
+    """
+    uses_torch: ClassVar[bool] = True
+    """Whether the model needs torch, which takes seconds to import, even on the CPU."""
+    is_flexible: ClassVar[bool] = True
+    """Whether the model can fit its records so closely that only others tell its true rates."""
+    is_user_code: ClassVar[bool] = False
+    """Whether the model comes from the user's own code, which a site must have its own copy of."""
+
+    @abstractmethod
+    def build(self, options: ModelOptions, schema: Schema, device: str, folder: Path) -> Model:
+        """Build a model of this family.
+
+        Args:
+            options: The job's `[model]` table.
+            schema: The description of the data.
+            device: "auto", "cpu", "cuda" or "cuda:N".
+            folder: Where to look for a factory's module, after the installed ones.
+
+        Returns:
+            The model, with its initial parameters.
+
+        Raises:
+            UserError: If the model does not suit the data, or the guarantee cannot cover it.
+        """
+
+
+class LinearFamily(ModelFamily):
+    """Models that are linear in the encoded features: logistic regression, and the additive model."""
+
+    has_coefficients = is_exact = True
+    uses_torch = is_flexible = False
+
+    def build(self, options: ModelOptions, schema: Schema, device: str, folder: Path) -> Model:
+        if schema.input:
+            raise UserError('data.input needs a network; set model.kind = "mlp" or another')
+        if device in ("auto", "cpu"):  # On the CPU it has trained before torch would have loaded.
+            return Linear(schema)
+        from flower_raco.core.base.device import Device
+
+        return Linear(schema, Device(device))
+
+
+class NetworkFamily(ModelFamily):
+    """Torch modules. A subclass says in `module` which layers they have."""
+
+    @abstractmethod
+    def module(self, options: ModelOptions, schema: Schema, shape: Shape) -> "nn.Module":
+        """Make the layers. This runs under a fixed seed, so that every party gets the same weights.
+
+        Args:
+            options: The job's `[model]` table.
+            schema: The description of the data. The module must give `schema.outputs` logits.
+            shape: The shape of one record's input.
+
+        Returns:
+            A new module.
+        """
+
+    def build(self, options: ModelOptions, schema: Schema, device: str, folder: Path) -> Model:
+        if isinstance(schema.input, tuple):
+            raise UserError(
+                "a list in data.input needs a model of your own, which takes each by name"
+            )
+
+        def make(shape: Shape) -> "nn.Module":
+            import torch
+
+            with torch.device("meta"):  # The job picks the shape, so count before taking memory.
+                counted = self.module(options, schema, shape).parameters()
+            require_size(sum(each.numel() for each in counted))
+            return self.module(options, schema, shape)
+
+        return _network(make, options, schema, device)
+
+
+class MLPFamily(NetworkFamily):
+    """Multilayer perceptrons, with the hidden layers that `model.hidden` lists."""
+
+    def module(self, options: ModelOptions, schema: Schema, shape: Shape) -> "nn.Module":
+        from flower_raco.core.models import builtin
+
+        indicators, hidden = list(schema.indicators.values()), options.hidden or ()
+        if indicators:
+            return builtin.mlp_with_indicators(shape[0], indicators, schema.outputs, hidden)
+        return builtin.mlp(shape, schema.outputs, hidden)
+
+
+class CNNFamily(NetworkFamily):
+    """A small convolutional network for images."""
+
+    def module(self, options: ModelOptions, schema: Schema, shape: Shape) -> "nn.Module":
+        from flower_raco.core.models import builtin
+
+        return builtin.cnn(shape, schema.outputs)
+
+
+class ResNetFamily(NetworkFamily):
+    """A residual network of 16 layers for images."""
+
+    def module(self, options: ModelOptions, schema: Schema, shape: Shape) -> "nn.Module":
+        from flower_raco.core.models import builtin
+
+        return builtin.resnet16(shape, schema.outputs)
+
+
+class CustomFamily(ModelFamily):
+    """The user's own torch module, given from Python or named by `model.factory`."""
+
+    is_user_code = True
+
+    def build(self, options: ModelOptions, schema: Schema, device: str, folder: Path) -> Model:
+        return _network(lambda _: _users_module(options, folder), options, schema, device)
+
+
+def _network(
+    make: Callable[[Shape], "nn.Module"], options: ModelOptions, schema: Schema, device: str
+) -> Model:
+    from flower_raco.core.base.device import Device
+    from flower_raco.core.models.network import Network
+
+    return Network(make, schema, Device(device), options.micro_batch)
+
+
+def _users_module(options: ModelOptions, folder: Path) -> "nn.Module":
+    from torch import nn
+
+    module, factory = options.module, options.factory
+    if module is None and factory is None:
+        raise UserError("the job's model came from Python; pass it as model=, or set model.factory")
+    try:
+        made = imported(factory or "", folder) if module is None else module
+        made = made if isinstance(made, nn.Module) else made()
+    except Exception as error:
+        raise UserError(f"cannot make the model {factory or module}: {error!r}") from error
+    if not isinstance(made, nn.Module):
+        raise UserError(f"the model's factory returned {type(made).__name__}, not a torch module")
+    return made
+
+
+FAMILIES: dict[str, ModelFamily] = {
+    "linear": LinearFamily(),
+    "additive": LinearFamily(),
+    "mlp": MLPFamily(),
+    "cnn": CNNFamily(),
+    "resnet16": ResNetFamily(),
+    "custom": CustomFamily(),
+}
+"""Every family that `model.kind` can name."""
+
+
+def planned_family(signature: NetworkSignature | None) -> ModelFamily:
+    """Return what a plan tells of its model's family.
+
+    A plan names no network, so that a coordinator cannot make a site build one. Whatever network
+    has the plan's signature is treated as cautiously as a user's own.
+
+    Args:
+        signature: The plan's `network`.
+
+    Returns:
+        The linear family if there is no signature, and otherwise the custom one.
+    """
+    return FAMILIES["custom" if signature else "linear"]
+
+
+def imported(path: str, folder: Path) -> Any:
+    """What a `FunctionName` names, among the installed modules or else in the folder."""
+    sys.path.append(place := str(folder.absolute()))  # Last, so that it hides nothing installed.
+    try:
+        return pkgutil.resolve_name(path)
+    finally:
+        sys.path.remove(place)

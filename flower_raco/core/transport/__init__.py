@@ -1,1 +1,0 @@
-"""The protocol's messages, and every use of Flower's internals."""

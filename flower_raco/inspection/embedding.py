@@ -1,0 +1,58 @@
+"""How a data owner's own commands embed text and images: with any encoder, and with a cache."""
+
+import os
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from flower_raco.core.base.errors import UserError
+from flower_raco.core.records.embedding import Embedder
+
+if TYPE_CHECKING:
+    from flower_raco.core.encoders.encoders import Encoder
+
+
+def default_cache() -> Path | None:
+    """Return the cache's folder, within FLOWER_RACO_CACHE if set, or None if that is empty."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "flower-raco"
+    folder = os.environ.get("FLOWER_RACO_CACHE", usual)
+    return Path(folder, "embeddings").expanduser() if folder else None
+
+
+@dataclass(frozen=True)
+class OwnerEmbedder(Embedder):
+    """Embeds with whichever encoder the owner's own job names, and downloads it if necessary."""
+
+    cache: Path | None = field(default_factory=default_cache)
+    may_download: bool = True
+
+    def beside(self, source: object) -> Self:
+        """Look for images in a table's own folder, unless another folder has been named.
+
+        Args:
+            source: The table, as a path or in memory.
+
+        Returns:
+            An embedder that has a folder of images.
+
+        Raises:
+            UserError: If the named folder does not exist.
+        """
+        if self.images is not None and not Path(self.images).is_dir():
+            raise UserError(f"there is no folder {self.images} of images")
+        own = Path(source).parent if isinstance(source, str | PathLike) else Path()
+        return self if self.images is not None else replace(self, images=own)
+
+    def _location(self, name: str) -> str:
+        return name
+
+
+class PredictionEmbedder(OwnerEmbedder):
+    """Embeds the inputs of a finished model, on which no privacy guarantee rests.
+
+    It therefore accepts an encoder that fails validation, and images of any area.
+    """
+
+    def _accepted(self, encoder: "Encoder", name: str) -> "Encoder":
+        return encoder.for_predicting()

@@ -1,0 +1,114 @@
+"""The coordinator's line to a SuperLink. All that it uses of Flower's internals is here.
+
+It starts a Flower run and takes that run's task itself, as the SuperLink's own executor would. So
+the training and its files stay on the coordinator's machine.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+
+import httpx
+from flwr.app import Error, Message, Metadata
+from flwr.app.message import make_message
+from flwr.cli.build import build_fab_from_files
+from flwr.common.constant import ErrorCode, SubStatus
+from flwr.common.serde import message_from_proto, run_from_proto
+from flwr.proto import runtime_pb2 as runtime
+from flwr.proto.control_pb2 import StartRunRequest
+from flwr.proto.fab_pb2 import Fab
+from flwr.supercore.control.control_http_client import ControlHttpClient
+from flwr.supercore.heartbeat import HeartbeatSender
+from flwr.supercore.inflatable.inflatable_utils import ObjectPullError
+from flwr.supercore.runtime import RuntimeHttpClient
+from flwr.superlink.grid import HttpGrid
+
+from flower_raco.core.base.errors import UserError
+from flower_raco.transport.fleet import TIMEOUT, Arrival
+
+AppFiles = Callable[[], Mapping[str, str]]
+"""A function that gives the files of a Flower app by name. It is called once for each attempt."""
+_TRIES = 10
+"""How many runs to start at most, since the SuperLink's own executor may take a task first."""
+
+
+class _Grid(HttpGrid):
+    """Flower's HTTP grid, except that a lost line raises an error and is not retried for ever."""
+
+    def __init__(self, address: str, certificate: bytes | None, token: str) -> None:
+        super().__init__(address, False, certificate, token=token)
+        self._retry_invoker = None  # type: ignore[assignment]
+        self._runtime_client._client.timeout = TIMEOUT
+        self._arriving: dict[str, tuple[Metadata, Arrival]] = {}
+        """The replies that are still arriving, by the id of the message that each answers.
+
+        The SuperLink has forgotten those ids by then.
+        """
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """The replies that have arrived whole. A slow or killed site holds up no other's."""
+        client, wanted = self._runtime_client, set(message_ids)
+        request = runtime.PullAppMessagesRequest(message_ids=wanted - set(self._arriving))
+        pulled = client.PullMessages(request)
+        for bare, tree in zip(pulled.messages_list, pulled.message_object_trees, strict=True):
+            metadata = message_from_proto(bare).metadata
+            arrival = Arrival(client, self.node, self.run.run_id, tree)
+            self._arriving[metadata.reply_to_message_id] = metadata, arrival
+        replies = []
+        for asked in wanted & set(self._arriving):
+            if reply := _fetched(*self._arriving[asked]):
+                del self._arriving[asked]
+                replies.append(reply)
+        return replies
+
+    def beat(self) -> bool:
+        """Send a heartbeat, and say if it was accepted. Flower soon repeats one that was not.
+
+        An error would end the thread that sends them. An ended run shows at the next exchange.
+        """
+        try:
+            response = self._runtime_client.SendTaskHeartbeat(runtime.SendTaskHeartbeatRequest())
+        except (httpx.HTTPError, ValueError):  # The latter is a garbled response.
+            return False
+        return response.success
+
+
+def _fetched(metadata: Metadata, arrival: Arrival) -> Message | None:
+    try:
+        return arrival.fetch()
+    except (ObjectPullError, ValueError):  # Its upload has expired, or it is no proper message.
+        return make_message(metadata, error=Error(ErrorCode.MESSAGE_UNAVAILABLE))
+
+
+@contextmanager
+def grid_at(address: str, certificate: bytes | None, app: AppFiles) -> Iterator[HttpGrid]:
+    """Start a Flower run, and yield its grid. Only stock SuperNodes run the ClientApp in `app`."""
+    with closing(_Grid(address, certificate, _own_task(address, certificate, app))) as grid:
+        client = grid._runtime_client
+        grid.set_run(run_from_proto(client.PullTaskInput(runtime.PullTaskInputRequest()).run))
+        heartbeat, status = HeartbeatSender(grid.beat), SubStatus.FAILED
+        heartbeat.start()
+        try:
+            yield grid
+            status = SubStatus.COMPLETED
+        finally:
+            heartbeat.stop()
+            with suppress(httpx.HTTPError):
+                client.PushTaskOutput(runtime.PushTaskOutputRequest(sub_status=status))
+
+
+def _own_task(address: str, certificate: bytes | None, app: AppFiles) -> str:
+    """Start a run, and return the token of its task."""
+    with (
+        closing(ControlHttpClient.from_server_address(address, False, certificate, [])) as control,
+        closing(RuntimeHttpClient.from_server_address(address, False, certificate, [])) as executor,
+    ):
+        for _ in range(_TRIES):
+            files = {name: text.encode() for name, text in app().items()}
+            content, _ = build_fab_from_files(files)
+            digest = hashlib.sha256(content).hexdigest()
+            control.StartRun(StartRunRequest(fab=Fab(hash_str=digest, content=content)))
+            task = executor.AcquireTask(runtime.AcquireTaskRequest(agentapp_fab_hashes=[digest]))
+            if task.token:
+                return task.token
+    raise UserError("the SuperLink keeps taking the run itself; start it with --isolation process")
