@@ -6,8 +6,8 @@ import pandas as pd
 
 import flower_raco as raco
 from simulations import tables
+from simulations.census import INCOME_STATES
 from simulations.runner import Row, Runner, grid, panels
-from simulations.size_estimates import INCOME_STATES
 
 CASES = ("sites", "rounds", "hospitals")
 TRUST = ("local", "secure", "trusted")

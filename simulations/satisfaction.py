@@ -11,8 +11,8 @@ import pandas as pd
 import flower_raco as raco
 from flower_raco.tools.forecast import forecast
 from simulations import tables
+from simulations.census import INCOME_STATES
 from simulations.runner import Row, Runner, grid, panels
-from simulations.size_estimates import INCOME_STATES
 
 
 @dataclass(frozen=True)

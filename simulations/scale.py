@@ -13,7 +13,7 @@ import pandas as pd
 import tomli_w
 
 import flower_raco
-from simulations import size_estimates
+from simulations import census
 from simulations.memory import bytes_in
 from simulations.runner import Row, Runner, panels, tracked
 
@@ -47,8 +47,8 @@ def run(runner: Runner, names: list[str], peer: Path | None = None) -> pd.DataFr
         if not (peer / "flower_raco").is_dir():
             raise flower_raco.UserError(f"{peer} is not a checkout of flower-raco")
         checkouts["peer"] = peer.absolute()
-    states = size_estimates.INCOME_STATES[: 1 if runner.quick else None]
-    everyone = pd.concat(size_estimates.state_table("ACSIncome", 2018, state) for state in states)
+    states = census.INCOME_STATES[: 1 if runner.quick else None]
+    everyone = pd.concat(census.state_table("ACSIncome", 2018, state) for state in states)
     sizes = [len(everyone)] if runner.quick else [len(everyone) // 10, len(everyone)]
     found = []
     for name, rows in tracked(list(product(names, sizes)), "scale"):

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 import flower_raco
-from simulations import size_estimates
+from simulations import census
 from simulations.sources import at_hand, fetch
 
 JOBS = Path(__file__).parent / "jobs"
@@ -55,8 +55,8 @@ def adult() -> Table:
 
 def acs(task: str, states: Iterable[str], year: int = 2018) -> Table:
     """Any of folktables' tasks, with one site for each state."""
-    frames = [size_estimates.state_table(task, year, state) for state in states]
-    return _table(frames, size_estimates.label_of(task), _CENSUS_NUMBERS)
+    frames = [census.state_table(task, year, state) for state in states]
+    return _table(frames, census.label_of(task), _CENSUS_NUMBERS)
 
 
 @cache
@@ -67,7 +67,7 @@ def acs_income(states: str = "KS NE IA") -> Table:
 @cache
 def acs_income_in_full(states: str = "PA VA") -> Table:
     """With every occupation and place of birth, which makes about 800 features."""
-    frames = [size_estimates.state_table("ACSIncome", 2018, state) for state in states.split()]
+    frames = [census.state_table("ACSIncome", 2018, state) for state in states.split()]
     return _table(frames, "PINCP", numbers=["AGEP", "SCHL", "WKHP"])
 
 
@@ -184,7 +184,7 @@ BY_NAME = {
 
 def _incomes(states: str) -> list[pd.DataFrame]:
     """Without the place of birth, and with occupations in twenty bands."""
-    frames = (size_estimates.state_table("ACSIncome", 2018, state) for state in states.split())
+    frames = (census.state_table("ACSIncome", 2018, state) for state in states.split())
     return [frame.drop(columns="POBP").assign(OCCP=frame["OCCP"] // 500) for frame in frames]
 
 

@@ -71,8 +71,8 @@ def test_an_experiment_runs_in_its_tiny_form(tmp_path, name, cases, plot):
     ("device", "cases"),
     [
         ("cpu", ["linear", "mlp"]),
-        pytest.param("cpu", ["lora"], number_format=pytest.mark.slow),
-        pytest.param("cuda", ["linear", "mlp", "lora"], number_format=pytest.mark.gpu),
+        pytest.param("cpu", ["lora"], marks=pytest.mark.slow),
+        pytest.param("cuda", ["linear", "mlp", "lora"], marks=pytest.mark.gpu),
     ],
 )
 def test_the_benchmark_prints_its_figures(tmp_path, device, cases):

@@ -10,7 +10,7 @@ import pandas as pd
 from flower_raco.core.base.arrays import Ints, Mask
 from flower_raco.core.base.errors import DataWarning, UserError, listing
 from flower_raco.core.records import encoding
-from flower_raco.core.records.cells import MAX_CELL
+from flower_raco.core.records.cells import MAX_CELL, longest_text
 from flower_raco.core.records.delimited import Flaws
 from flower_raco.core.records.encoding import Judged, Parsed
 from flower_raco.core.records.reading import FLAWS, Source, source_name
@@ -24,7 +24,6 @@ from flower_raco.inspection.findings import (
     examples,
     filled,
     filled_among,
-    longest_text,
     share,
     spellings,
 )

@@ -1,26 +1,18 @@
 """What a holder is told of a table, and the words that all findings share."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
 
 from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.records.cells import (
-    _TEXT_TYPES,
-    _distinct,
-    _in_arrow,
     meanings,
 )
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.parsing import (
-    _DATE_FORMATS,
     PLAIN,
-    _day_in,
 )
 
 # Fractions of a column's cells: a few odd ones are normal, and many mean a mistake.
@@ -69,32 +61,5 @@ RARE = 0.005
 """The share of a column that a draft may leave outside each bound, or in a rare category."""
 
 
-def texts_in(column: pd.Series) -> Iterator[str]:
-    """The column's cells that are stored as text. One that repeats may be given only once."""
-    if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
-        return iter(())
-    return (cell for cell in _distinct(column)[0] if isinstance(cell, str))
-
-
-def longest_text(column: pd.Series) -> int:
-    """How many characters the column's longest text has."""
-    if (array := _in_arrow(column)) is not None and array.type in _TEXT_TYPES:
-        return int(pc.max(pc.utf8_length(array)).as_py() or 0)
-    return max(map(len, texts_in(column)), default=0)
-
-
 def days_of(cells: pd.Series, date_format: str | None) -> Floats:
     return meanings(cells, lambda text, _: parsing.day(text, date_format), PLAIN, np.float64)
-
-
-def date_formats(counts: Mapping[str, int]) -> list[str]:
-    """The formats that read the most of these texts, if that is nearly all of them.
-
-    This looks at a whole column, so it is only for the data's holder.
-    """
-    sample = dict(islice(counts.items(), 0, None, len(counts) // 2000 + 1))
-    first = list(sample)[:10]
-    likely = [f for f in _DATE_FORMATS if any(_day_in(text, f) for text in first)]
-    read = {f: sum(n for text, n in sample.items() if _day_in(text, f)) for f in likely}
-    enough = max([0.95 * sum(sample.values()), *read.values()])
-    return [each for each, count in read.items() if count >= enough]

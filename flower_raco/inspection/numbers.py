@@ -10,24 +10,23 @@ import pandas as pd
 
 from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.records import encoding
+from flower_raco.core.records.cells import texts_in
 from flower_raco.core.records.encoding import Parsed
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.columns import DateColumn, NumberColumn
-from flower_raco.core.spec.parsing import EVERY, PLAIN, NumberFormat
+from flower_raco.core.spec.parsing import EVERY, PLAIN, NumberFormat, date_formats
 from flower_raco.core.spec.values import Bands
 from flower_raco.inspection.findings import (
     MANY,
     MOST,
     RARE,
     Finding,
-    date_formats,
     days_of,
     examples,
     filled,
     filled_among,
     share,
     spellings,
-    texts_in,
 )
 
 NEARLY_ALL = 0.95

@@ -22,10 +22,10 @@ from flower_raco.core.spec.columns import (
     ImageColumn,
     TextColumn,
 )
-from flower_raco.core.spec.parsing import PLAIN, NumberFormat
+from flower_raco.core.spec.parsing import PLAIN, NumberFormat, date_formats
 from flower_raco.core.spec.values import Value
 from flower_raco.inspection import numbers
-from flower_raco.inspection.findings import RARE, date_formats, days_of, filled_among
+from flower_raco.inspection.findings import RARE, days_of, filled_among
 
 _PERSON = "patient|person|customer|cust|client|member|subject|user|employee|student|participant"
 _NUMBERED = "id|nbr|no|nr|num|number|key|ref|code|#"

@@ -77,7 +77,7 @@ def assert_one_whole_plan(sites, run):
     return report
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(3, number_format=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_supernodes_train_with_tls_and_node_authentication(tmp_path, count):
     with Flower(tmp_path) as flower:
         sites = deploy(flower, tmp_path, steps=2, names=NAMES[:count])

@@ -43,7 +43,7 @@ from networks import (
     schema_for,
 )
 
-DEVICES = ["cpu", pytest.param("cuda", number_format=pytest.mark.gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 NAMES = ["gradient", "clip_count", "histogram", "soft_histogram", "sizes"]
 STEP = Release(name="s", parts=[Part(statistic=s, share=0.2) for s in NAMES], noise_multiplier=1.0)
 ONLY_COUNTS = {"parts": [Part(statistic="histogram")]}

@@ -99,7 +99,7 @@ def test_an_unfit_model_is_refused_before_anything_is_spent(make, words, tmp_pat
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("device", ["auto", pytest.param("cuda", number_format=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["auto", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_module_trains_on_data_sets_and_is_left_as_it_was(tmp_path, device):
     module, generator = small(), torch.get_rng_state()
     before = {name: value.clone() for name, value in module.state_dict().items()}

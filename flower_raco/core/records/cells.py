@@ -14,11 +14,15 @@ from typing import Any, Protocol, cast, runtime_checkable
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from flower_raco.core.base.arrays import as_array
 from flower_raco.core.base.errors import UserError, suggestion
-from flower_raco.core.spec.parsing import PLAIN, NumberFormat
+from flower_raco.core.spec.parsing import (
+    PLAIN,
+    NumberFormat,
+)
 from flower_raco.core.spec.schema import Schema
 
 MAX_CELL = 2**20
@@ -291,3 +295,17 @@ def item_origins(source: Any) -> Iterator[tuple[int, Dataset, Hashable]]:
             yield place, *origin(source, place)
         except Exception:  # Such as an index out of range. That item does not load either.
             continue
+
+
+def texts_in(column: pd.Series) -> Iterator[str]:
+    """The column's cells that are stored as text. One that repeats may be given only once."""
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
+        return iter(())
+    return (cell for cell in _distinct(column)[0] if isinstance(cell, str))
+
+
+def longest_text(column: pd.Series) -> int:
+    """How many characters the column's longest text has."""
+    if (array := _in_arrow(column)) is not None and array.type in _TEXT_TYPES:
+        return int(pc.max(pc.utf8_length(array)).as_py() or 0)
+    return max(map(len, texts_in(column)), default=0)

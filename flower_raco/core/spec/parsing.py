@@ -5,10 +5,10 @@ import re
 import unicodedata
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from itertools import chain, count
+from itertools import chain, count, islice
 from typing import Literal, NamedTuple, Self, get_args
 
 from flower_raco.core.spec.values import REST, Bands, MergedCategories, Value
@@ -205,3 +205,16 @@ def _of_the_rest(values: MergedCategories) -> Value:
     index_of = Matcher(values)
     words = chain([values[index_of.rest]], (f"other {number}" for number in count(1)))
     return next(word for word in words if index_of(str(word)) == index_of.rest)
+
+
+def date_formats(counts: Mapping[str, int]) -> list[str]:
+    """The formats that read the most of these texts, if that is nearly all of them.
+
+    This looks at a whole column, so it is only for the data's holder.
+    """
+    sample = dict(islice(counts.items(), 0, None, len(counts) // 2000 + 1))
+    first = list(sample)[:10]
+    likely = [f for f in _DATE_FORMATS if any(_day_in(text, f) for text in first)]
+    read = {f: sum(n for text, n in sample.items() if _day_in(text, f)) for f in likely}
+    enough = max([0.95 * sum(sample.values()), *read.values()])
+    return [each for each, count in read.items() if count >= enough]
