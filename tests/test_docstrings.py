@@ -70,9 +70,8 @@ def gaps_in_class(cls):
             continue
         elif isinstance(member, ast.FunctionDef):
             yield from ((member, g) for g in gaps_in_function(member, ast.get_docstring(member)))
-        elif isinstance(member, ast.AnnAssign):
-            if not (isinstance(following, ast.Expr) or describes(text, name)):
-                yield member, "an attribute without a docstring, or an entry in its class's"
+        elif not (isinstance(following, ast.Expr) or describes(text, name)):
+            yield member, "an attribute without a docstring, or an entry in its class's"
 
 
 def gaps_in(tree):

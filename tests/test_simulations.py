@@ -27,10 +27,10 @@ def quick(*arguments):
     ("task", "accuracy"),
     [
         ("adult-precision", 0.825),
-        pytest.param("income-odds-and-misses-0.3", 0.685, number_format=needs_data),
-        pytest.param("schooling-recall", 0.53, number_format=needs_data),
-        pytest.param("employment-parity-3", 0.69, number_format=needs_data),
-        pytest.param("parkinsons-parity-1", 0.92, number_format=needs_data),
+        pytest.param("income-odds-and-misses-0.3", 0.685, marks=needs_data),
+        pytest.param("schooling-recall", 0.53, marks=needs_data),
+        pytest.param("employment-parity-3", 0.69, marks=needs_data),
+        pytest.param("parkinsons-parity-1", 0.92, marks=needs_data),
     ],
 )
 def test_the_defaults_hold_on_real_tables(tmp_path, task, accuracy):
@@ -52,13 +52,13 @@ def test_the_defaults_hold_on_real_tables(tmp_path, task, accuracy):
         ("calibration", ["adult"], "calibration"),
         ("queries", ["adult"], "queries"),
         ("updating", ["adult"], "updating"),
-        pytest.param("adapting", ["recall"], "adapting", number_format=needs_data),
+        pytest.param("adapting", ["recall"], "adapting", marks=needs_data),
         ("clipping", ["adult"], "clipping"),
-        pytest.param("clipping", ["skewed-mnist"], "clipping", number_format=needs_data),
-        pytest.param("tuning", [], "tuning", number_format=needs_data),
-        pytest.param("tradeoff", ["parkinsons"], "tradeoff-parkinsons", number_format=needs_data),
-        pytest.param("federation", [], "federation", number_format=needs_data),
-        pytest.param("scale", ["5"], "scale", number_format=needs_data),
+        pytest.param("clipping", ["skewed-mnist"], "clipping", marks=needs_data),
+        pytest.param("tuning", [], "tuning", marks=needs_data),
+        pytest.param("tradeoff", ["parkinsons"], "tradeoff-parkinsons", marks=needs_data),
+        pytest.param("federation", [], "federation", marks=needs_data),
+        pytest.param("scale", ["5"], "scale", marks=needs_data),
     ],
 )
 def test_an_experiment_runs_in_its_tiny_form(tmp_path, name, cases, plot):

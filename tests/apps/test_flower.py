@@ -34,10 +34,7 @@ def test_each_ready_app_is_what_the_template_writes(name):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(name, number_format=[pytest.mark.slow] * (name != "raco"))
-        for name in STRATEGY_NAMES
-    ],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name != "raco")) for name in STRATEGY_NAMES],
 )
 def test_a_seeded_run_on_ray_matches_the_one_in_process(tmp_path, adult, name):
     with Flower(tmp_path, simulation=True) as flower:
