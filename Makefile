@@ -6,18 +6,22 @@ export PATH := $(BIN):$(PATH)
 # pip compiles nothing, so without a cache each of the tests' processes would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs install-dev test test-gpu test-slow lint
+.PHONY: demo docs install-dev test test-all test-gpu test-slow lint
 
 demo: $(VENV)/.installed
 	$(BIN)/flower-raco demo
 
-docs: $(VENV)/.installed
+docs: $(VENV)/.installed-dev
 	$(BIN)/python docs/write_not_covered.py
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet docs docs/_build
 
 install-dev: $(VENV)/.installed-dev
 
-# Three workers fill two cores, since the tests of real sites often wait.
 test: $(VENV)/.installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not (slow or integration)"
+
+# Three workers fill two cores, since the tests of real sites often wait.
+test-all: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 test-gpu: $(VENV)/.installed-dev
