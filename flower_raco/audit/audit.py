@@ -87,6 +87,8 @@ def audit(
     rounds: int = ROUNDS,
     progress: Callable[[int, int], None] = lambda *_: None,
     stages: Stages | None = None,
+    *,
+    crowd: int | None = None,
 ) -> Audit:
     """Audit a job's training, or the plan of a query's job and `stages`."""
     model = job.model.build(job.data, device)
@@ -110,7 +112,9 @@ def audit(
     for done, (release, count) in enumerate(plan.releases):
         progress(done, len(plan.releases))
         asked = observers + clipping if release.wishart else observers
-        found = (_Probe(each, release, rounds, risk).measured(count) for each in asked)
+        found = (
+            _Probe(each, release, rounds, risk, crowd or _CROWD).measured(count) for each in asked
+        )
         measured.append(min(found, key=lambda each: each.noise_multiplier))
     progress(len(measured), len(measured))
     runs += sum(observer.runs for observer in observers + clipping)
@@ -198,14 +202,16 @@ def _without_noise(release: Release) -> Release:
 class _Probe:
     """The measurements of one release."""
 
-    def __init__(self, observer: Observer, release: Release, rounds: int, risk: float) -> None:
+    def __init__(
+        self, observer: Observer, release: Release, rounds: int, risk: float, crowd: int
+    ) -> None:
         self._observer, self._plan = observer, observer.plan
         self._release, self._risk = release, risk
         self._whole = release.model_copy(update={"sample_rate": 1.0})
         self._length = self._plan.length(release)
         draws = math.prod(release.wishart) / 20 if release.wishart else self._length
         most = min(rounds, _MOST_NUMBERS / draws, _MOST_REPLIES / self._plan.sites)
-        self._people = int(np.clip(_CROWD_NUMBERS / _CROWD_ROUNDS / self._length, 20, _CROWD))
+        self._people = int(np.clip(_CROWD_NUMBERS / _CROWD_ROUNDS / self._length, 20, crowd))
         self._share = observer.share
         self._rounds = max(int(most) // 2 * 2, _LEAST_ROUNDS)
 
