@@ -1,4 +1,10 @@
-"""The rate algebra: every constraint bounds the worst of some weighted sums of rates."""
+"""The common form of all constraints: a set of inequalities on weighted sums of rates.
+
+Demographic parity between groups A and B, for example, is the two inequalities
+`rate(A) - rate(B) <= bound` and `rate(B) - rate(A) <= bound`. The left side of an inequality is its
+*metric*, and the metric of a constraint is the worst of these. An *event* is a boolean mask over
+the histogram, with shape (strata, classes).
+"""
 
 from collections.abc import Iterable, Sequence
 from copy import copy
@@ -13,25 +19,41 @@ from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.spec.strata import Partition
 from flower_raco.core.spec.values import Value
 
-MAX_LINES = 5_000
+MAX_INEQUALITIES = 5_000
+"""The most inequalities that one constraint may have on its declared groups."""
 _MAX_ENTRIES = 20_000_000
+"""The limit on a constraint's inequalities times the entries of its histogram, to bound memory."""
 
 
 @dataclass(frozen=True, eq=False)
 class Rate:
-    """The share of the event `of` within the event `among`."""
+    """A conditional probability, P(`of` | `among`), such as the recall within one group.
+
+    Attributes:
+        of: The event that is counted in the numerator.
+        among: The event that selects the records of the denominator.
+        what: The rate's name in reports, such as "recall of yes".
+        group: The group's name in reports, such as "sex F".
+        is_undeclared: Whether the rate is of the records whose group is empty or undeclared.
+    """
 
     of: Mask
     among: Mask
     what: str
     group: str
     is_undeclared: bool = False
-    """Whether the group is that of the rows whose group is empty or undeclared."""
 
 
 @dataclass(frozen=True, eq=False)
 class Inequality:
-    """One figure that a constraint limits: (sum of weight * rate + offset) / `over`."""
+    """One metric that must be within a constraint's bound: (sum of weight * rate + offset) / over.
+
+    Attributes:
+        about: The metric's name in reports, such as "recall of yes for sex F".
+        terms: The (weight, rate) pairs that are summed.
+        offset: A constant that is added to the sum.
+        over: The rate by which the sum is divided, if the metric is a ratio.
+    """
 
     about: str
     terms: Sequence[tuple[float, Rate]]
@@ -40,54 +62,103 @@ class Inequality:
 
     @property
     def rates(self) -> list[Rate]:
-        """The rates on which the figure depends."""
+        """All the rates on which the metric depends, including a ratio's divisor."""
         return [rate for _, rate in self.terms] + ([self.over] if self.over else [])
 
 
 @dataclass(frozen=True, eq=False)
 class Scope:
-    """What a constraint counts, for the sentence of its verdict."""
+    """Which records and classes a constraint covers. The report states this with each verdict.
+
+    Attributes:
+        classes: The classes whose rates are bounded. Empty if all classes are treated alike.
+        groups: The number of declared groups.
+        is_by_site: Whether the rates are measured at each site separately.
+        undeclared: The name and the event of the records that are in no declared group, if there
+            can be any.
+        excludes_undeclared: Whether the job exempts those records from the bound.
+    """
 
     classes: Sequence[Value] = ()
-    """The classes whose rates it bounds. There are none if it treats all classes alike."""
     groups: int = 1
-    """How many declared groups it has."""
     is_by_site: bool = False
-    """Whether its rates are those of single sites."""
     undeclared: tuple[str, Mask] | None = None
-    """The name and the strata of the rows that are in none of its declared groups."""
     excludes_undeclared: bool = False
-    """Whether the job leaves those rows without a bound."""
 
 
 class Rates:
-    """Some rates, as the tables of their events over a histogram: (rates, strata, classes)."""
+    """Several rates, stacked into arrays so that they can be evaluated together.
+
+    Args:
+        events: An (of, among) pair of events for each rate, which is then P(of | among).
+
+    Attributes:
+        of: 1 where an entry counts in a rate's numerator, with shape (rates, strata, classes).
+        among: 1 where an entry counts in a rate's denominator, with the same shape.
+    """
 
     def __init__(self, events: Iterable[tuple[Mask, Mask]]) -> None:
-        """Each rate is the share of its first event within its second."""
         of, among = np.array([*zip(*events, strict=True)])
         self.of: Floats = (of & among).astype(np.float64)
         self.among: Floats = among.astype(np.float64)
 
     def sizes(self, mass: Floats) -> Floats:
+        """Return the number of records in each rate's denominator.
+
+        Args:
+            mass: The counts of one partition, with shape (strata, classes).
+        """
         return np.tensordot(self.among, mass, 2)
 
     def values(self, mass: Floats) -> Floats:
-        """The value of each rate in a histogram, or 0 where its denominator is empty."""
+        """Return each rate, clipped to [0, 1]. A rate with an empty denominator is 0.
+
+        Args:
+            mass: The counts of one partition, with shape (strata, classes).
+        """
         top, sizes = np.tensordot(self.of, mass, 2), self.sizes(mass)
         return np.clip(np.divide(top, sizes, out=np.zeros_like(top), where=sizes > 0), 0, 1)
 
     def slopes(self, values: Floats, sizes: Floats) -> Floats:
-        """How each rate changes with each entry of the histogram."""
+        """Return the derivative of each rate with respect to each count in the histogram.
+
+        Args:
+            values: The rates at which to differentiate.
+            sizes: The rates' denominators, which must not be 0.
+        """
         return (self.of - values[:, None, None] * self.among) / sizes[:, None, None]
 
 
 class Inequalities(Rates):
-    """A constraint's lines as arrays, over the rates that they share."""
+    """One constraint in array form: its inequalities, and the distinct rates that they use.
+
+    Args:
+        inequalities: The metrics that must all be within the bound.
+        partition: The strata over which the rates' events are defined.
+        name: The constraint's name in reports.
+        bound: The limit on every metric.
+        is_floor: Whether the bound is a minimum. Otherwise it is a maximum.
+        reach: The lowest and the highest value that the constraint's metric can take.
+        on_population: Whether the bound applies to new records from the same source. Otherwise it
+            applies to the training records only.
+        reads_label: Whether any rate may depend on the label.
+        scope: Which records and classes the constraint covers.
+
+    Attributes:
+        sign: 1 if the bound is a maximum, and -1 if it is a minimum.
+        rates: The distinct rates, in order of first use.
+        weights: Each rate's weight in each inequality, with shape (inequalities, rates).
+        over: 1 where a rate is the divisor of an inequality, with the same shape.
+        offsets: The constant term of each inequality.
+        is_undeclared: Which rates are of the records whose group is empty or undeclared.
+
+    Raises:
+        ValueError: If the declared groups have no inequalities, or too many.
+    """
 
     def __init__(
         self,
-        lines: Iterable[Inequality],
+        inequalities: Iterable[Inequality],
         partition: Partition,
         name: str = "",
         bound: float = 1.0,
@@ -98,117 +169,143 @@ class Inequalities(Rates):
         reads_label: bool = True,
         scope: Scope | None = None,
     ) -> None:
-        self.reads_label, self.scope = reads_label, scope or Scope()
-        self.on_population = on_population
-        """Whether the bound is on new records from the same source as the training records."""
-        self.partition, self.name, self.bound = partition, name, bound
+        self.partition, self.name, self.scope = partition, name, scope or Scope()
+        self.bound, self.reach = bound, reach
         self.sign = -1 if is_floor else 1
-        """1 where the bound is a ceiling and -1 where it is a floor."""
-        self.reach = reach
-        """The least and the most that the constraint's figure can be."""
-        self._tabulate(_within_limits(lines, partition))
+        self.on_population, self.reads_label = on_population, reads_label
+        self._build_arrays(_checked_list(inequalities, partition))
 
-    def _tabulate(self, lines: list[Inequality]) -> None:
-        self.lines = lines
-        used = [rate for line in lines for rate in line.rates]
-        index = {rate: at for at, rate in enumerate(dict.fromkeys(used))}
-        self.rates, self.offsets = list(index), np.array([line.offset for line in lines])
-        super().__init__((rate.of, rate.among) for rate in index)
-        self.is_undeclared: Mask = np.array([rate.is_undeclared for rate in index])
-        """Which rates are of the rows whose group is empty or undeclared."""
-        self.weights: Floats = np.zeros((len(lines), len(index)))
+    def _build_arrays(self, inequalities: list[Inequality]) -> None:
+        self.inequalities = self.lines = inequalities
+        self.rates = list(dict.fromkeys(rate for each in inequalities for rate in each.rates))
+        super().__init__((rate.of, rate.among) for rate in self.rates)
+        self.is_undeclared: Mask = np.array([rate.is_undeclared for rate in self.rates])
+        self.offsets = np.array([each.offset for each in inequalities])
+        self.weights: Floats = np.zeros((len(inequalities), len(self.rates)))
         self.over = np.zeros_like(self.weights)
-        for row, line in enumerate(lines):
-            for weight, rate in line.terms:
-                self.weights[row, index[rate]] += weight
-            if line.over:
-                self.over[row, index[line.over]] = 1
+        index_of = {rate: index for index, rate in enumerate(self.rates)}
+        for index, inequality in enumerate(inequalities):
+            for weight, rate in inequality.terms:
+                self.weights[index, index_of[rate]] += weight
+            if inequality.over:
+                self.over[index, index_of[inequality.over]] = 1
 
-    def lines_using(self, rates: Mask) -> Mask:
-        """Which lines depend on any of some rates.
-
-        Args:
-            rates: A flag for each of the constraint's rates.
-        """
-        return np.asarray(self.uses[:, rates].any(axis=1))
-
-    def without(self, rates: Mask) -> Self:
-        """The same constraint without the lines that depend on some rates.
-
-        Args:
-            rates: A flag for each of the constraint's rates. Some line must use none of them.
-        """
-        if not rates.any():
-            return self
-        narrower = copy(self)
-        narrower._tabulate(list(compress(self.lines, ~self.lines_using(rates))))
-        return narrower
-
-    def about_records(self) -> Self:
-        """The same constraint, on the records that are counted and not on new ones."""
-        own = copy(self)
-        own.on_population = False
-        return own
-
-    def judged_by(self, histogram: Histogram) -> Histogram:
-        """A histogram's part for this constraint, with the error that bears on its verdict."""
-        own = histogram.within(self.partition.span)
-        return own.of_population(self.reads_label) if self.on_population else own
-
-    def figures(self, values: Floats) -> Floats:
-        """Each line's figure. A ratio to a rate of 0 counts as 1: nobody is favoured."""
-        top = self.weights @ values + self.offsets
-        bottom = np.where(self.over.any(axis=1), self.over @ values, 1.0)
-        figures: Floats = np.divide(top, bottom, out=np.ones_like(top), where=bottom > 0)
-        return figures
-
-    def divisors(self, values: Floats) -> Floats:
-        """What each line is divided by at these rates: 1, or a ratio's lower rate kept above 0."""
-        return np.where(self.over.any(axis=1), np.maximum(self.over @ values, 0.01), 1.0)
-
-    def linear(self, limit: float | Floats) -> tuple[Floats, Floats]:
-        """(A, c) such that a line is within its limit where `A @ rates + c <= 0`."""
-        limits = np.broadcast_to(limit, len(self.lines))
-        matrix = self.weights - limits[:, None] * self.over
-        constant = self.offsets - limits * ~self.over.any(axis=1)
-        return self.sign * matrix, self.sign * constant
+    @property
+    def uses(self) -> Mask:
+        """Which rates each inequality depends on, with shape (inequalities, rates)."""
+        return np.asarray((self.weights != 0) | (self.over != 0))
 
     @property
     def compares(self) -> bool:
-        """Whether any line is made of more than one rate."""
+        """Whether any inequality involves more than one rate, as a gap between groups does."""
         return bool(self.uses.sum(axis=1).max() > 1)
 
     @property
     def counts_predictions(self) -> bool:
-        """Whether any rate's denominator depends on the predictions, as a precision's does."""
+        """Whether any rate's denominator depends on the predictions, as that of precision does."""
         return bool(np.ptp(self.among, axis=-1).any())
 
-    @property
-    def uses(self) -> Mask:
-        """Which rates each line depends on."""
-        uses: Mask = (self.weights != 0) | (self.over != 0)
-        return uses
+    def lines_using(self, rates: Mask) -> Mask:
+        """Return a mask of the inequalities that depend on any of the selected rates.
+
+        Args:
+            rates: A mask over the constraint's rates.
+        """
+        return np.asarray(self.uses[:, rates].any(axis=1))
+
+    def without(self, rates: Mask) -> Self:
+        """Return the constraint without the inequalities that depend on the selected rates.
+
+        Args:
+            rates: A mask over the constraint's rates. At least one inequality must remain.
+        """
+        if not rates.any():
+            return self
+        reduced = copy(self)
+        reduced._build_arrays(list(compress(self.inequalities, ~self.lines_using(rates))))
+        return reduced
+
+    def about_records(self) -> Self:
+        """Return a copy whose bound applies only to the counted records, and not to new ones."""
+        changed = copy(self)
+        changed.on_population = False
+        return changed
+
+    def own_part(self, histogram: Histogram) -> Histogram:
+        """Return this constraint's part of a histogram, with the error that its verdict allows for.
+
+        Args:
+            histogram: The counts of all partitions. Sampling error is added to their noise if the
+                bound applies to new records.
+        """
+        part = histogram.within(self.partition.span)
+        return part.of_population(self.reads_label) if self.on_population else part
+
+    def figures(self, values: Floats) -> Floats:
+        """Return each inequality's metric. A ratio to a rate of 0 is 1, as nobody is favoured.
+
+        Args:
+            values: The value of each rate.
+        """
+        top = self.weights @ values + self.offsets
+        bottom = np.where(self.over.any(axis=1), self.over @ values, 1.0)
+        return np.asarray(np.divide(top, bottom, out=np.ones_like(top), where=bottom > 0))
+
+    def divisors(self, values: Floats) -> Floats:
+        """Return each inequality's divisor: 1, or for a ratio its `over` rate, but at least 0.01.
+
+        Args:
+            values: The value of each rate.
+        """
+        return np.where(self.over.any(axis=1), np.maximum(self.over @ values, 0.01), 1.0)
+
+    def linear(self, limit: float | Floats) -> tuple[Floats, Floats]:
+        """Write the inequalities in linear form, by multiplying out the divisor of any ratio.
+
+        Args:
+            limit: The bound to use, either one for all the inequalities or one for each.
+
+        Returns:
+            (A, c) such that an inequality holds if its entry of `A @ rates + c` is at most 0.
+        """
+        limits = np.broadcast_to(limit, len(self.inequalities))
+        matrix = self.weights - limits[:, None] * self.over
+        constant = self.offsets - limits * ~self.over.any(axis=1)
+        return self.sign * matrix, self.sign * constant
 
 
-def _within_limits(lines: Iterable[Inequality], partition: Partition) -> list[Inequality]:
-    """List the lines, or refuse too many or none. Only those of declared groups count for that."""
-    most = min(MAX_LINES, _MAX_ENTRIES // partition.everyone.size)
-    listed, declared = [], 0
-    for line in lines:
-        listed.append(line)
-        declared += not any(rate.is_undeclared for rate in line.rates)
-        if declared > most:
+def _checked_list(inequalities: Iterable[Inequality], partition: Partition) -> list[Inequality]:
+    """Collect the inequalities, and fail if the declared groups have none or too many.
+
+    The limit is checked on the way, so that a huge constraint fails before it fills the memory.
+    """
+    limit = min(MAX_INEQUALITIES, _MAX_ENTRIES // partition.everyone.size)
+    collected, declared = [], 0
+    for inequality in inequalities:
+        collected.append(inequality)
+        declared += not any(rate.is_undeclared for rate in inequality.rates)
+        if declared > limit:
             advice = 'merge groups, name fewer classes, or set compare = "rest"'
-            raise ValueError(f"it makes more than {most:,} comparisons; {advice}")
+            raise ValueError(f"it makes more than {limit:,} comparisons; {advice}")
     if not declared:
-        raise ValueError(
-            "it needs at least two groups to compare; by site, give several files or --split"
-        )
-    return listed
+        advice = "to compare sites, give several files or --split"
+        raise ValueError(f"it needs at least two groups to compare; {advice}")
+    return collected
 
 
 def crossings_for(needs: Iterable[Iterable[str]]) -> tuple[tuple[str, ...], ...]:
-    """The fewest partitions that serve these sets of columns without crossing any two of them."""
+    """Choose the partitions into which records are counted for some constraints.
+
+    Columns are combined only if one constraint needs them together, because more strata mean more
+    noise in each group's rate. A set of columns that is contained in another needs no partition.
+
+    Args:
+        needs: The group columns of each constraint.
+
+    Returns:
+        The group columns of each partition, sorted. With no constraints there is one partition,
+        which has no group columns.
+    """
     sets = {frozenset(columns) for columns in needs} | {frozenset[str]()}
     widest = [columns for columns in sets if not any(columns < other for other in sets)]
     return tuple(sorted(tuple(sorted(columns)) for columns in widest))

@@ -1,7 +1,8 @@
-"""From a histogram to each constraint's estimate, interval and verdict.
+"""Estimate a constraint's metric from a histogram, with a confidence interval and a verdict.
 
-Each rate gets Fieller's interval, which allows for error in its denominator; for exact counts of a
-sample that is Wilson's. Sums of rates combine these by the method of variance estimates recovery.
+Each rate gets Fieller's interval, which allows for error in the denominator. For exact counts of a
+random sample, that is the same as Wilson's interval. The intervals of single rates are combined
+into one for a weighted sum by the method of variance estimates recovery (MOVER).
 """
 
 from collections.abc import Callable
@@ -15,118 +16,172 @@ from flower_raco.constraints.algebra import Inequalities, Rate, Rates
 from flower_raco.constraints.histogram import Histogram
 from flower_raco.core.base.arrays import Floats, Mask
 
-# Half of the 5% that the intervals may miss is kept back, since combining them is approximate.
 MISS = 0.025
-_NOBODY = 1e-4
+"""The probability of missing a true value for which the intervals are built.
+
+Reports promise 5%. Half of that is kept in reserve, because combining intervals is approximate.
+"""
+_MIN_SIZE = 1e-4
+"""A denominator with no more records than this counts as empty."""
 
 Verdict = Literal["met", "missed", "undecided"]
+"""Whether a metric's interval is wholly within the bound, wholly past it, or neither."""
 
 
 @dataclass(frozen=True, eq=False)
 class RateIntervals:
+    """Estimates and confidence intervals of several rates.
+
+    Attributes:
+        values: The estimate of each rate.
+        low: The lower end of each interval.
+        high: The upper end of each interval.
+        sizes: The estimated number of records in each denominator.
+        known: Whether each denominator is clearly above zero. If not, the interval is [0, 1].
+        correlation: The correlation matrix of the rates' errors.
+    """
+
     values: Floats
     low: Floats
     high: Floats
     sizes: Floats
     known: Mask
-    """Whether the rate's denominator can be told from zero."""
     correlation: Floats
 
     def spread(self, matrix: Floats) -> Floats:
-        """How far above its estimate each row of `matrix @ rates` may be."""
-        reaches = matrix * np.where(matrix > 0, self.high - self.values, self.values - self.low)
-        spread: Floats = np.sqrt(np.maximum(np.vecdot(reaches @ self.correlation, reaches), 0))
+        """Return the distance from each weighted sum of the rates to the top of its interval.
+
+        Args:
+            matrix: The weights, with shape (sums, rates). Negate it for the distance to the bottom.
+        """
+        distances = matrix * np.where(matrix > 0, self.high - self.values, self.values - self.low)
+        spread: Floats = np.sqrt(np.maximum(np.vecdot(distances @ self.correlation, distances), 0))
         return spread
 
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    rows: Inequalities
+    """The estimate of a constraint's metric, which is the worst over all its inequalities.
+
+    Attributes:
+        constraint: The constraint that was estimated, without the rates in `left_out`.
+        rates: The intervals of the constraint's rates.
+        value: The estimated metric, or None if no inequality can be measured.
+        low: The lower end of the metric's confidence interval.
+        high: The upper end of that interval.
+        worst: The index of the inequality whose metric is `value`, or None if there is no value.
+        doubtful: The index of the inequality whose interval reaches furthest past the bound.
+        on_population: Whether the interval allows for sampling error, and so covers new records.
+        left_out: The rates of the undeclared group that were dropped for having too few records.
+        figure_with_left_out: The metric including the dropped rates, if it is clearly past the
+            bound even so. Otherwise None.
+    """
+
+    constraint: Inequalities
     rates: RateIntervals
     value: float | None
     low: float
     high: float
     worst: int | None
-    """The index of the line whose figure is the estimate, or None if no line can be measured."""
     doubtful: int
-    """The index of the line that may be furthest past the bound."""
     on_population: bool
-    """Whether the interval allows for sampling, and so is about new records."""
     left_out: tuple[Rate, ...] = ()
-    """The rates of undeclared rows that `rows` lacks, because they rest on too few records."""
     figure_with_left_out: float | None = None
-    """The figure with those rates, if they are shown to be past the bound although they are few."""
+
+    @property
+    def rows(self) -> Inequalities:
+        """Another name for `constraint`."""
+        return self.constraint
 
     @property
     def verdict(self) -> Verdict:
-        best, worst = (self.low, self.high)[:: self.rows.sign]
-        if self.rows.sign * (best - self.rows.bound) > 0:
+        """How the interval lies against the bound. "met" also requires every rate to be known."""
+        sign, bound = self.constraint.sign, self.constraint.bound
+        best, worst = (self.low, self.high)[::sign]
+        if sign * (best - bound) > 0:
             return "missed"
-        within = self.rows.sign * (worst - self.rows.bound) <= 0
-        return "met" if within and self.rates.known.all() else "undecided"
+        return "met" if sign * (worst - bound) <= 0 and self.rates.known.all() else "undecided"
 
 
 def z_score(claims: int) -> float:
-    """The deviations to allow on one side of each of so many simultaneous intervals."""
+    """Return the half-width of an interval in standard deviations, with Bonferroni's correction.
+
+    Args:
+        claims: The number of two-sided intervals that must hold at the same time.
+    """
     return NormalDist().inv_cdf(1 - MISS / (2 * max(claims, 1)))
 
 
-def estimate(rows: Inequalities, histogram: Histogram, claims: int = 1) -> Estimate:
-    """Estimate one constraint's figure over all its lines.
+def estimate(constraint: Inequalities, histogram: Histogram, claims: int = 1) -> Estimate:
+    """Return the estimate and the confidence interval of one constraint's metric.
 
     Args:
-        rows: The constraint.
+        constraint: The constraint, all of whose inequalities are counted.
         histogram: The counts of all partitions.
-        claims: How many constraints' intervals must hold together.
+        claims: The number of constraints whose intervals must hold at the same time.
     """
-    histogram = rows.judged_by(histogram)
-    # The truly worst line alone decides whether the figure is worse than stated. Any line can
-    # make it look worse than it is, so the other side allows for the number of lines.
-    rates = rate_intervals(rows, histogram, z_score(claims))
-    wide = rate_intervals(rows, histogram, z_score(claims * len(rows.lines)))
-    known = ~(rows.uses & ~rates.known).any(axis=1)
+    part = constraint.own_part(histogram)
+    # The pessimistic end of the interval is wrong only if the truly worst inequality is misjudged.
+    # The optimistic end is wrong if any one is, so it is also corrected for their number.
+    rates = rate_intervals(constraint, part, z_score(claims))
+    wide = rate_intervals(constraint, part, z_score(claims * len(constraint.inequalities)))
+    known = ~constraint.lines_using(~rates.known)
 
-    def most_excess(limit: float) -> Floats:
-        matrix, constant = rows.linear(limit)
+    def highest_excess(limit: float) -> Floats:
+        matrix, constant = constraint.linear(limit)
         return np.where(known, matrix @ rates.values + constant + rates.spread(matrix), np.inf)
 
-    def least_excess(limit: float) -> Floats:
-        matrix, constant = rows.linear(limit)
+    def lowest_excess(limit: float) -> Floats:
+        matrix, constant = constraint.linear(limit)
         return np.where(known, matrix @ rates.values + constant - wide.spread(-matrix), -np.inf)
 
-    ends = [_tightest_limit(rows, least_excess), _tightest_limit(rows, most_excess)]
+    ends = [_tightest_limit(constraint, excess) for excess in (lowest_excess, highest_excess)]
     value = worst = None
     if known.any():
-        figures = rows.figures(rates.values)
-        worst = int(np.argmax(np.where(known, rows.sign * figures, -np.inf)))
-        value = float(np.clip(figures[worst], *rows.reach))
+        metrics = constraint.figures(rates.values)
+        worst = int(np.argmax(np.where(known, constraint.sign * metrics, -np.inf)))
+        value = float(np.clip(metrics[worst], *constraint.reach))
         ends.append(value)
-    doubtful = int(np.argmax(most_excess(rows.bound)))
-    return Estimate(rows, rates, value, min(ends), max(ends), worst, doubtful, histogram.is_sample)
+    doubtful = int(np.argmax(highest_excess(constraint.bound)))
+    return Estimate(constraint, rates, value, min(ends), max(ends), worst, doubtful, part.is_sample)
 
 
-def rate_intervals(rows: Rates, histogram: Histogram, z: float) -> RateIntervals:
-    """Each rate's interval: all r for which `of - r * among` is within z deviations of zero."""
-    top, sizes = histogram.total(rows.of), histogram.total(rows.among)
-    a, b, c = histogram.variance(rows.of, rows.among)
+def rate_intervals(rates: Rates, histogram: Histogram, z: float) -> RateIntervals:
+    """Return Fieller's confidence interval for each rate.
+
+    The interval holds every r for which `numerator - r * denominator` is within `z` standard
+    deviations of zero. Its ends are the roots of a quadratic in r.
+
+    Args:
+        rates: The rates to estimate.
+        histogram: The counts of the partition over which the rates are defined.
+        z: The half-width in standard deviations, as from `z_score`.
+    """
+    top, sizes = histogram.total(rates.of), histogram.total(rates.among)
+    a, b, c = histogram.variance(rates.of, rates.among)
     square, cross = sizes**2 - z**2 * c, top * sizes - z**2 * b
-    known = (sizes > _NOBODY) & (square > 0)
+    known = (sizes > _MIN_SIZE) & (square > 0)
     square = np.where(known, square, 1.0)
     half = np.sqrt(np.maximum(cross**2 - square * (top**2 - z**2 * a), 0))
-    values = rows.values(histogram.mass)
+    values = rates.values(histogram.mass)
     low = np.where(known, np.clip((cross - half) / square, 0, values), 0.0)
     high = np.where(known, np.clip((cross + half) / square, values, 1), 1.0)
 
-    errors = histogram.errors(rows.slopes(values, np.ones_like(sizes)))
+    errors = histogram.errors(rates.slopes(values, np.ones_like(sizes)))
     errors /= np.maximum(np.linalg.norm(errors, axis=1, keepdims=True), 1e-300)
     correlation = errors @ errors.T
     np.fill_diagonal(correlation, 1.0)
     return RateIntervals(values, low, high, sizes, known, correlation)
 
 
-def _tightest_limit(rows: Inequalities, excess: Callable[[float], Floats]) -> float:
-    """The tightest limit at which no line has any excess, by bisection."""
-    tight, loose = rows.reach[:: rows.sign]
+def _tightest_limit(constraint: Inequalities, excess: Callable[[float], Floats]) -> float:
+    """Find the tightest limit at which no inequality's `excess` is positive, by bisection.
+
+    The result is the loose end of the last bracket, so a rounding never turns a verdict into "met".
+    SciPy's root finders return a point on either side. They also need a change of sign, and the
+    excess can be positive over the whole range.
+    """
+    tight, loose = constraint.reach[:: constraint.sign]
     if excess(tight).max() <= 0:
         return tight
     for _ in range(40):

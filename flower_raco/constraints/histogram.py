@@ -1,8 +1,11 @@
-"""How much better a model's rates look on the records that it was fitted to than on new ones.
+"""Histograms of a model's predictions, each with a model of its error.
 
-Fitting flips the predictions of about as many records as it has free numbers. So a rate's optimism
-grows with their count over the records, while its sampling error falls with the root of the
-records. The ratio of the two is the *fit*, and the allowance is a multiple of it.
+There are three sources of error: privacy noise, the sampling of the records from a population, and
+overfitting. A model's rates look better on its training records than on new ones, and the
+difference is called *optimism*. Fitting flips the predictions of about as many records as the model
+has degrees of freedom, d. With n records, optimism therefore grows as d / n, while sampling error
+falls as 1 / sqrt(n). Their ratio, d / sqrt(n), is called the *fit*. Overfitting is allowed for by
+widening the sampling error in proportion to the fit.
 """
 
 import math
@@ -14,101 +17,160 @@ import numpy as np
 
 from flower_raco.core.base.arrays import Floats, Ints, Mask
 
-WITH_LABELS = 1.5
-"""How much sampling error is widened for each unit of fit, where a rate depends on the labels.
+_WIDENING_WITH_LABELS = 1.5
+"""How much the sampling error is widened per unit of fit, for a rate that depends on the labels.
 
-With little noise, such a rate's optimism was measured at up to 3 deviations for each unit, and an
-interval reaches over 2 deviations.
+With little noise, the optimism of such a rate was measured at up to 3 standard deviations per unit
+of fit, and an interval extends over 2 standard deviations to each side.
 """
-WITHOUT_LABELS = 0.5
-"""The same for other rates, in which records that are flipped either way mostly cancel."""
-LIKELY_FIT = 0.7
-"""The closest fit that a network is expected to reach, however many numbers it has.
+_WIDENING_WITHOUT_LABELS = 0.5
+"""The widening per unit of fit for other rates, where flips in both directions mostly cancel."""
+_MAX_LIKELY_FIT = 0.7
+"""The highest fit that a network is expected to reach, however many parameters it has.
 
-Noise keeps it from using most of them: a rare digit's recall was one or two deviations too good.
+Noise keeps it from using most of them. In measurements, the training recall of a rare digit was
+only one or two standard deviations too high.
 """
 
 
 def fit_of(freedom: float, records: float) -> float:
-    """How closely a model with so many free numbers can be fitted to so many records."""
+    """Return the fit, d / sqrt(n), which says how much a model can overfit its records.
+
+    Args:
+        freedom: The model's degrees of freedom, d.
+        records: The number of training records, n.
+    """
     return freedom / math.sqrt(max(records, 1))
 
 
 def widening_for(fit: float, reads_label: bool) -> float:
-    """The factor on a rate's sampling error that allows for this fit."""
-    return 1 + (WITH_LABELS if reads_label else WITHOUT_LABELS) * fit
+    """Return the factor by which a rate's sampling error is widened to allow for overfitting.
+
+    Args:
+        fit: How much the model can overfit, as from `fit_of`.
+        reads_label: Whether the rate depends on the labels.
+    """
+    return 1 + (_WIDENING_WITH_LABELS if reads_label else _WIDENING_WITHOUT_LABELS) * fit
 
 
 def optimism_for(fit: float, reads_label: bool) -> float:
-    """By how many deviations of its sampling error a network's rate is expected to flatter it.
+    """Return the expected optimism of a network's rate, in standard deviations of sampling error.
 
-    Only training's aim relies on this. The verdict is from people who were set aside.
+    Only the tightened bounds of training use this. A network's verdict comes from the evaluation
+    split, on which it was not trained.
 
     Args:
-        fit: How closely the network could be fitted, as `fit_of` gives it.
+        fit: How much the network could overfit, as from `fit_of`.
         reads_label: Whether the rate depends on the labels.
     """
-    return 2 * (widening_for(min(fit, LIKELY_FIT), reads_label) - 1)
+    return 2 * (widening_for(min(fit, _MAX_LIKELY_FIT), reads_label) - 1)
 
 
 @dataclass(frozen=True, eq=False)
 class Histogram(ABC):
-    """The mass of each stratum that is predicted as each class, with a model of its error.
+    """Counts of the records in each stratum by predicted class, with a model of their error.
 
-    Methods take a stack of `tables` of coefficients, each for the sum `(table * mass).sum()`.
+    Some methods take `tables` of coefficients, with shape (sums, strata, classes). Each table
+    defines the weighted sum `(table * mass).sum()`.
+
+    Attributes:
+        mass: The counts, with shape (strata, classes). Noise can make them negative.
+        is_sample: Whether the error includes that of sampling the records from a population.
     """
 
     mass: Floats
     is_sample: ClassVar[bool] = True
-    """Whether the error includes that of sampling the records from a population."""
 
     @abstractmethod
     def within(self, span: slice) -> "Histogram":
-        """The histogram of just one partition's strata."""
+        """Return the histogram of one partition.
+
+        Args:
+            span: The indices of the partition's strata.
+        """
 
     @abstractmethod
     def errors(self, tables: Floats) -> Floats:
-        """A row for each table, whose inner products are the covariances of the sums."""
+        """Return a matrix E such that `E @ E.T` is the covariance of some weighted sums.
+
+        Args:
+            tables: The coefficients of the sums. E has one row for each sum.
+        """
 
     @abstractmethod
     def variance(self, of: Floats, among: Floats) -> tuple[Floats, Floats, Floats]:
-        """(a, b, c) such that `of - r * among` has variance a - 2br + cr^2 if r is the rate."""
+        """Return (a, b, c) such that `of - r * among` has variance a - 2br + cr^2 at a true rate r.
 
+        Args:
+            of: A table for each rate's numerator.
+            among: A table for each rate's denominator.
+        """
+
+    @abstractmethod
     def merged(self, chosen: Mask) -> "Histogram":
-        """The histogram of just two strata: the chosen ones together, and all the others."""
-        raise NotImplementedError
+        """Return a histogram with two strata: the sum of the chosen ones, and the sum of the rest.
+
+        Args:
+            chosen: A mask over the strata.
+        """
 
     def of_population(self, reads_label: bool) -> "Histogram":
-        """The same counts, with the error that they have as a guide to new records' rates."""
+        """Return the same counts, with the error that they have as an estimate for new records.
+
+        Args:
+            reads_label: Whether the rates of interest depend on the labels, and so overfit more.
+        """
         return self
 
     def total(self, tables: Floats) -> Floats:
+        """Return weighted sums of the counts.
+
+        Args:
+            tables: The coefficients of each sum.
+        """
         return np.tensordot(tables, self.mass, 2)
 
 
 class HitsNoise(NamedTuple):
-    """How a histogram's right predictions were measured, if that was by the statistic `hits`."""
+    """The noise in the statistic `hits`, which is half of correct minus wrong predictions.
+
+    Attributes:
+        is_right: A mask of each stratum's correct prediction, with shape (strata, classes).
+        ratio: The standard deviation of the noise in `hits`, divided by that in the strata's sizes.
+    """
 
     is_right: Mask
-    """For each stratum, which prediction is the right one."""
     ratio: float
-    """The deviation of that statistic's noise, over that of the sizes' noise."""
 
     def of(self, strata: slice | Ints) -> "HitsNoise":
+        """Return the same description for a subset of the strata.
+
+        Args:
+            strata: The indices of the strata to keep.
+        """
         return HitsNoise(self.is_right[strata], self.ratio)
 
 
 @dataclass(frozen=True, eq=False)
 class NoisyHistogram(Histogram):
-    """A released centred histogram, completed with released stratum sizes."""
+    """A histogram whose only error is the privacy noise of the releases that it was built from.
+
+    The sites release the size of each stratum, and a *centred* histogram, in which each stratum's
+    mean count has been subtracted from its counts.
+
+    Attributes:
+        centred_sigma: The standard deviation of the noise in each entry of the centred histogram.
+        size_sigma: The standard deviation of the noise in each stratum's size.
+        fit: How much the model can have overfitted the counted records, as from `fit_of`.
+        merged_count: How many released strata were added up in each stratum, after `merged`.
+        hits: The noise in the statistic `hits`, if the correct predictions were taken from it.
+    """
 
     is_sample: ClassVar[bool] = False
     centred_sigma: float
     size_sigma: float
     fit: float = 0.0
-    """How closely the model was fitted to these very records, as `optimism.fit_of` gives it."""
-    merges: Floats | float = 1.0
-    """How many released strata each of these stands for, if they were `merged`."""
+    merged_count: Floats | float = 1.0
     hits: HitsNoise | None = None
 
     @classmethod
@@ -120,17 +182,26 @@ class NoisyHistogram(Histogram):
         size_sigma: float,
         fit: float = 0.0,
     ) -> "NoisyHistogram":
+        """Return the histogram that a centred histogram and the strata's sizes imply.
+
+        Args:
+            centred: The released centred histogram, with shape (strata, classes).
+            sizes: The released size of each stratum.
+            centred_sigma: The standard deviation of the noise in `centred`.
+            size_sigma: The standard deviation of the noise in `sizes`.
+            fit: How much the model can have overfitted the counted records, as from `fit_of`.
+        """
         mass = _centre(centred) + sizes[:, None] / centred.shape[1]
         return cls(mass, centred_sigma, size_sigma, fit)
 
     def with_hits(self, released: Floats, noise: HitsNoise) -> "NoisyHistogram":
-        """Take the right predictions from a release of `hits`, which has less noise.
+        """Return a copy whose correct predictions come from the less noisy statistic `hits`.
 
-        The wrong ones all move alike, so that each stratum keeps its size.
+        The counts of a stratum's wrong predictions all shift equally, which keeps its size.
 
         Args:
-            released: For each stratum, half of its right predictions less its wrong ones.
-            noise: What is known of that release.
+            released: For each stratum, half of its correct minus its wrong predictions.
+            noise: The noise in `released`.
         """
         gained = released + self.mass.sum(axis=1) / 2 - self.mass[noise.is_right]
         shares = np.where(noise.is_right, 1, -1 / (self.mass.shape[1] - 1))
@@ -141,23 +212,24 @@ class NoisyHistogram(Histogram):
 
     def merged(self, chosen: Mask) -> "NoisyHistogram":
         both = np.array([chosen, ~chosen], np.float64)
-        # For one label's rates, any other label's right prediction is as good as the next.
+        # Use the correct prediction of each half's first stratum. The other labels are
+        # interchangeable in one label's rates.
         hits = self.hits and self.hits.of(both.argmax(axis=1))
-        merges = both.sum(axis=1, keepdims=True)
-        return replace(self, mass=both @ self.mass, merges=merges, hits=hits)
+        merged_count = both.sum(axis=1, keepdims=True)
+        return replace(self, mass=both @ self.mass, merged_count=merged_count, hits=hits)
 
     def of_population(self, reads_label: bool) -> "Histogram":
         return NoisySample(self.mass, self, widening_for(self.fit, reads_label))
 
     def errors(self, tables: Floats) -> Floats:
-        tables = tables * np.sqrt(self.merges)
+        tables = tables * np.sqrt(self.merged_count)
         if self.hits:
             return self._errors_with_hits(tables, self.hits)
         centred = self.centred_sigma * _centre(tables).reshape(len(tables), -1)
         return np.hstack([centred, self.size_sigma * tables.mean(axis=-1)])
 
     def _errors_with_hits(self, tables: Floats, hits: HitsNoise) -> Floats:
-        """The histogram itself then only tells a stratum's wrong predictions apart."""
+        """Compute `errors` when the centred histogram only divides up the wrong predictions."""
         right = tables[:, hits.is_right]
         wrong = tables[:, ~hits.is_right].reshape(*right.shape, -1)
         centred = self.centred_sigma * _centre(wrong).reshape(len(tables), -1)
@@ -170,22 +242,32 @@ class NoisyHistogram(Histogram):
 
 
 class CheckAside(NamedTuple):
-    """What is known beforehand of a check on the people who are set aside."""
+    """What is known in advance about the private evaluation on the evaluation split.
+
+    Attributes:
+        share: The probability with which each person is held out for that evaluation.
+        centred_sigma: The standard deviation of the noise in its centred histogram.
+        size_sigma: The standard deviation of the noise in its strata's sizes.
+        fit: How much an earlier run may have overfitted the held-out people, as from `fit_of`.
+        hits: The noise in its statistic `hits`, if it releases that.
+    """
 
     share: float
-    """The chance of being set aside."""
     centred_sigma: float
     size_sigma: float
     fit: float = 0.0
-    """How closely the model may have been fitted to those people, in an earlier run."""
     hits: HitsNoise | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class FittedHistogram(NoisyHistogram):
-    """A histogram of the records that a model is fitted to, where others have been set aside.
+    """A noisy histogram of the training split, in a run that also has an evaluation split.
 
-    As a guide to new records, it has the error that the check on those others will have.
+    The verdict about new records will come from the evaluation split. So `of_population` rescales
+    the counts to the size of that split, and gives them the error that its evaluation will have.
+
+    Attributes:
+        aside: The size of the evaluation split, and the noise in its private evaluation.
     """
 
     _: KW_ONLY
@@ -204,7 +286,7 @@ class FittedHistogram(NoisyHistogram):
 
 @dataclass(frozen=True, eq=False)
 class SampledHistogram(Histogram):
-    """Exact counts of records that are a random sample of a population."""
+    """Exact counts of a random sample from a population. The only error is sampling error."""
 
     def within(self, span: slice) -> "SampledHistogram":
         return SampledHistogram(self.mass[span])
@@ -222,14 +304,19 @@ class SampledHistogram(Histogram):
 
 @dataclass(frozen=True, eq=False)
 class NoisySample(Histogram):
-    """A released histogram of records that are a sample of a population. The two errors add."""
+    """A noisy histogram of a random sample, which has both privacy noise and sampling error.
+
+    Attributes:
+        released: The same counts, with the privacy noise as their only error.
+        widening: The factor on the sampling error that allows for overfitting.
+    """
 
     released: NoisyHistogram
     widening: float
-    """The factor on the sampling error."""
 
     @property
     def _sample(self) -> SampledHistogram:
+        """A histogram whose error is the widened sampling error alone."""
         return SampledHistogram(self.widening**2 * np.maximum(self.mass, 0))
 
     def within(self, span: slice) -> "NoisySample":
@@ -248,5 +335,5 @@ class NoisySample(Histogram):
 
 
 def _centre(tables: Floats) -> Floats:
-    centred: Floats = tables - tables.mean(axis=-1, keepdims=True)
-    return centred
+    """Subtract from each stratum's entries their mean over the classes."""
+    return np.asarray(tables - tables.mean(axis=-1, keepdims=True))

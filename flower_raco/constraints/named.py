@@ -1,9 +1,13 @@
-"""The base class of every constraint."""
+"""The base classes of constraints, and the built-in kinds, such as demographic parity and recall.
+
+A built-in kind only defines its rates, in `measures`. The base classes split those rates by group
+and turn them into inequalities.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import permutations
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, field_validator
 
@@ -13,62 +17,87 @@ from flower_raco.core.base.settings import Name, Number, Settings
 from flower_raco.core.spec.strata import PREDICTION, SITE, START, Partition, Strata
 from flower_raco.core.spec.values import Value
 
-
-def _as_list(given: Any) -> Any:
-    return given if isinstance(given, list | tuple) else [given]
-
-
-OneOrMore = BeforeValidator(_as_list)
+OneOrMore = BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
+"""A validator that accepts a single value in place of a list."""
 Columns = Annotated[tuple[Name, ...], OneOrMore]
+"""One column name or several."""
+Measure = tuple[str, Mask, Mask]
+"""A rate before it is split by group: its name, and the events of its numerator and denominator."""
 
 
 class Constraint(Settings, ABC):
-    """A bound on a figure that is made of rates of the model's hard predictions."""
+    """The base class of all constraints: a bound on a metric of the model's predicted classes.
+
+    Attributes:
+        kind: The name by which a job file selects the class.
+        bound: The maximum or minimum that is allowed for the metric.
+        name: The constraint's name in reports, in place of the default.
+        on: "population" applies the bound to new records from the same source as the training
+            records. "records" applies it to the training records only.
+    """
 
     kind: str
     bound: Number
     name: str | None = None
     on: Literal["records", "population"] = "population"
-    """Whether the bound is on the training records, or on new records from the same source."""
 
     @property
     @abstractmethod
     def columns(self) -> tuple[str, ...]:
-        """The group columns on which the constraint's rates depend."""
-
-    @abstractmethod
-    def lines(self, partition: Partition) -> Iterator[Inequality]:
-        """The figures that the constraint limits. The worst of them must be within the bound."""
+        """The columns on which the constraint's rates depend, apart from the prediction."""
 
     @property
     @abstractmethod
-    def is_floor(self) -> bool: ...
-
-    def reads(self, label: str) -> bool:
-        """Whether any of the constraint's rates may depend on the label, which has this name."""
-        return True
-
-    def scope(self, partition: Partition) -> Scope:
-        """What the constraint counts, beyond what its lines say.
-
-        Args:
-            partition: The strata of the constraint's columns.
-        """
-        return Scope(is_by_site=SITE in self.columns)
+    def is_floor(self) -> bool:
+        """Whether the bound is a minimum. Otherwise it is a maximum."""
 
     @property
     def title(self) -> str:
+        """The constraint's name in reports."""
         return self.name or self.kind.replace("_", " ")
 
     @property
     def reach(self) -> tuple[float, float]:
-        """The least and the most that the constraint's figure can be."""
+        """The lowest and the highest value that the constraint's metric can take."""
         return 0.0, 1.0
 
+    def reads(self, label: str) -> bool:
+        """Return whether any of the constraint's rates may depend on the label.
+
+        Args:
+            label: The name of the label column.
+        """
+        return True
+
+    @abstractmethod
+    def scope(self, partition: Partition) -> Scope:
+        """Return which records and classes the constraint covers.
+
+        Args:
+            partition: The strata of the constraint's columns.
+        """
+
+    @abstractmethod
+    def inequalities_in(self, partition: Partition) -> Iterator[Inequality]:
+        """Yield the inequalities that must all hold for the constraint to be met.
+
+        Args:
+            partition: The strata of the constraint's columns.
+        """
+
     def inequalities(self, strata: Strata) -> Inequalities:
+        """Return the constraint in the array form that training and evaluation use.
+
+        Args:
+            strata: All the strata of the run. One of their partitions must have `columns`.
+
+        Raises:
+            ValueError: If the constraint names an undeclared value, or has no inequalities or too
+                many.
+        """
         partition = strata.partition_for(self.columns)
         return Inequalities(
-            self.lines(partition),
+            self.inequalities_in(partition),
             partition,
             self.title,
             self.bound,
@@ -80,30 +109,38 @@ class Constraint(Settings, ABC):
         )
 
 
-Measure = tuple[str, Mask, Mask]
-"""A rate before it is split by group: its name, its event, and the records that it is among."""
-
-
 class _Group(NamedTuple):
+    """A group of records: its name in reports, and the event that selects its members."""
+
     name: str
     members: Mask
     is_undeclared: bool = False
 
     def rate(self, measure: Measure) -> Rate:
+        """Restrict a measure to the members of this group."""
         what, of, among = measure
         return Rate(of, among & self.members, what, self.name, self.is_undeclared)
 
 
 class Named(Constraint):
+    """The base class of the built-in kinds. By default it bounds each rate within each group.
+
+    Attributes:
+        by: The columns whose combinations of values define the groups. If there are none, all the
+            records form one group.
+        undeclared: "group" treats the records whose group is empty or undeclared as one more
+            group. "exclude" leaves them unconstrained.
+        floor: Whether the bound of this kind is a minimum.
+    """
+
     bound: Annotated[Number, Field(ge=0, le=1)]
     by: Columns = ()
     undeclared: Literal["group", "exclude"] = "group"
-    """Whether the rows of an empty or undeclared group are bounded as a group, or not at all."""
     floor: ClassVar[bool] = False
 
     @field_validator("by")
     @classmethod
-    def _once_each(cls, by: tuple[str, ...]) -> tuple[str, ...]:
+    def _drop_duplicates(cls, by: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(by))
 
     @property
@@ -120,30 +157,48 @@ class Named(Constraint):
         return self.name or super().title + by
 
     @abstractmethod
-    def measures(self, partition: Partition) -> Iterator[Measure]: ...
+    def measures(self, partition: Partition) -> Iterator[Measure]:
+        """Yield the rates that define this kind, before they are split by group.
 
-    def chosen(self, partition: Partition) -> Sequence[Value]:
-        """The classes whose rates are bounded, or none if all classes are treated alike."""
+        Args:
+            partition: The strata of the constraint's columns.
+        """
+
+    def bounded_classes(self, partition: Partition) -> Sequence[Value]:
+        """Return the classes whose rates are bounded, or none if all classes are treated alike.
+
+        Args:
+            partition: The strata of the constraint's columns, which list the label's classes.
+        """
         return ()
 
     def scope(self, partition: Partition) -> Scope:
         return Scope(
-            classes=self.chosen(partition),
+            classes=self.bounded_classes(partition),
             groups=sum(1 for _ in partition.groups(self.by)),
             is_by_site=SITE in self.by,
             undeclared=partition.undeclared(self.by),
             excludes_undeclared=self.undeclared == "exclude",
         )
 
-    def lines(self, partition: Partition) -> Iterator[Inequality]:
-        """A line for each rate in each group, so that the bound is on the rate itself."""
+    def inequalities_in(self, partition: Partition) -> Iterator[Inequality]:
+        """Yield one inequality for each rate in each group, which bounds the rate itself."""
         groups = self._groups(partition)
         for measure in self.measures(partition):
             for group in groups:
                 rate = group.rate(measure)
                 yield Inequality(f"{rate.what} for {rate.group}", [(1, rate)])
 
+    def lines(self, partition: Partition) -> Iterator[Inequality]:
+        """Return the inequalities that bound each group's own rate, whatever the subclass.
+
+        Args:
+            partition: The strata of the constraint's columns.
+        """
+        return Named.inequalities_in(self, partition)
+
     def _groups(self, partition: Partition) -> list[_Group]:
+        """List the declared groups, then the undeclared one (one for each site, if by site)."""
         groups = [_Group(*each) for each in partition.groups(self.by)]
         undeclared = partition.undeclared(self.by)
         if undeclared and self.undeclared == "group":
@@ -156,90 +211,190 @@ class Named(Constraint):
 
 
 class Compared(Named):
-    """A bound on the gap in a rate between groups."""
+    """The base class of the kinds that compare a rate between groups.
+
+    Attributes:
+        compare: "pairs" compares every two groups. "rest" compares each group with all the other
+            records.
+    """
 
     by: Annotated[Columns, Field(min_length=1)]
     compare: Literal["pairs", "rest"] = "pairs"
 
-    def lines(self, partition: Partition) -> Iterator[Inequality]:
+    def inequalities_in(self, partition: Partition) -> Iterator[Inequality]:
+        """Yield two inequalities for each comparison, since either side may be the higher one."""
         groups = self._groups(partition)
         for measure in self.measures(partition):
             rates = [group.rate(measure) for group in groups]
             if self.compare == "pairs":
-                yield from (self.line(*pair) for pair in permutations(rates, 2))
+                yield from (self._between(*pair) for pair in permutations(rates, 2))
                 continue
             for rate, group in zip(rates, groups, strict=True):
                 rest = _Group(f"all but {group.name}", ~group.members).rate(measure)
-                yield from (self.line(rate, rest), self.line(rest, rate))
+                yield from (self._between(rate, rest), self._between(rest, rate))
 
-    def line(self, higher: Rate, lower: Rate) -> Inequality:
+    def _between(self, higher: Rate, lower: Rate) -> Inequality:
+        """Return the inequality that limits how far `higher` may exceed `lower`."""
         about = f"gap in the {higher.what}, {higher.group} above {lower.group}"
         return Inequality(about, [(1, higher), (-1, lower)])
 
 
 class _OnClasses(Named):
-    """A constraint on the chosen classes: by default the second of two, or each of more."""
+    """A kind with one rate for each of `classes`: by default the second of two, or all of more."""
 
     classes: Annotated[tuple[Value, ...], OneOrMore] = ()
 
-    def chosen(self, partition: Partition) -> Sequence[Value]:
-        return self.classes or _informative(partition.classes)
+    def bounded_classes(self, partition: Partition) -> Sequence[Value]:
+        return self.classes or _default_classes(partition.classes)
 
 
 class _Selection(_OnClasses):
+    """A kind whose rate is the selection rate: how often the model predicts a class."""
+
     def reads(self, label: str) -> bool:
         return False
 
     def measures(self, partition: Partition) -> Iterator[Measure]:
-        for value in self.chosen(partition):
+        for value in self.bounded_classes(partition):
             predicted = partition.where(PREDICTION, value)
             yield f"rate of predicting {value}", predicted, partition.everyone
 
 
 class PerClass(_OnClasses):
-    """A constraint on a rate that sets predicting each chosen class against being of it."""
+    """The base class of the kinds whose rate relates a predicted class to the true class."""
 
     def measures(self, partition: Partition) -> Iterator[Measure]:
-        for value in self.chosen(partition):
+        for value in self.bounded_classes(partition):
             actual = partition.where(partition.label, value)
             yield self.measure(value, partition.where(PREDICTION, value), actual)
 
     @abstractmethod
-    def measure(self, value: Value, predicted: Mask, actual: Mask) -> Measure: ...
+    def measure(self, value: Value, predicted: Mask, actual: Mask) -> Measure:
+        """Return the name, the numerator's event and the denominator's event of one class's rate.
+
+        Args:
+            value: The class.
+            predicted: The event that the model predicts the class.
+            actual: The event that the label is the class.
+        """
 
 
 class _Recall(PerClass):
+    """A kind whose rate is the recall: how often a class's records are predicted correctly."""
+
     def measure(self, value: Value, predicted: Mask, actual: Mask) -> Measure:
         return f"recall of {value}", predicted, actual
 
 
 class DemographicParity(Compared, _Selection):
-    """A ceiling on the gap between groups in how often a class is predicted."""
+    """Limit the gap between groups in how often the model predicts a class.
+
+    Args:
+        bound: The largest gap allowed, from 0 to 1.
+        by: What defines the groups: a categorical column, a list of columns, or `"@site"`.
+        compare: `"pairs"` (default) compares every two groups. `"rest"` compares each group with
+            all the other records.
+        classes: The predicted class or classes. The default is the second of two classes, or every
+            class if there are more.
+        undeclared: `"group"` (default) treats records with an empty or undeclared group as one more
+            group. `"exclude"` leaves them unconstrained.
+        on: `"population"` (default) applies the bound to new records from the same source.
+            `"records"` applies it to the training records only.
+        name: The constraint's name in reports.
+
+    Examples:
+        Predict the positive class about equally often for each sex, to within 5 percentage points:
+
+        >>> from flower_raco import DemographicParity
+        >>> DemographicParity(by="sex", bound=0.05).title
+        'demographic parity by sex'
+    """
 
     kind: Literal["demographic_parity"] = "demographic_parity"
 
 
 class EqualOpportunity(Compared, _Recall):
-    """A ceiling on the gap between groups in recall."""
+    """Limit the gap between groups in recall, which is also called the true positive rate.
+
+    Args:
+        bound: The largest gap allowed, from 0 to 1.
+        by: What defines the groups: a categorical column, a list of columns, or `"@site"`.
+        compare: `"pairs"` (default) compares every two groups. `"rest"` compares each group with
+            all the other records.
+        classes: The class or classes whose recall is compared. The default is the second of two
+            classes, or every class if there are more.
+        undeclared: `"group"` (default) treats records with an empty or undeclared group as one more
+            group. `"exclude"` leaves them unconstrained.
+        on: `"population"` (default) applies the bound to new records from the same source.
+            `"records"` applies it to the training records only.
+        name: The constraint's name in reports.
+
+    Examples:
+        Keep each region's recall within 0.1 of the recall in all the other regions together:
+
+        >>> from flower_raco import EqualOpportunity
+        >>> EqualOpportunity(by="region", compare="rest", bound=0.1).title
+        'equal opportunity by region'
+    """
 
     kind: Literal["equal_opportunity"] = "equal_opportunity"
 
 
 class EqualizedOdds(Compared):
-    """A ceiling on the gap between groups in how often a class is predicted, within each label."""
+    """Limit the gap between groups in how often each class is predicted, for each true label.
+
+    With two classes, this bounds the gaps in both the true and the false positive rate.
+
+    Args:
+        bound: The largest gap allowed, from 0 to 1.
+        by: What defines the groups: a categorical column, a list of columns, or `"@site"`.
+        compare: `"pairs"` (default) compares every two groups. `"rest"` compares each group with
+            all the other records.
+        undeclared: `"group"` (default) treats records with an empty or undeclared group as one more
+            group. `"exclude"` leaves them unconstrained.
+        on: `"population"` (default) applies the bound to new records from the same source.
+            `"records"` applies it to the training records only.
+        name: The constraint's name in reports.
+
+    Examples:
+        Compare every combination of sex and race with every other:
+
+        >>> from flower_raco import EqualizedOdds
+        >>> EqualizedOdds(by=["sex", "race"], bound=0.1).title
+        'equalized odds by sex and race'
+    """
 
     kind: Literal["equalized_odds"] = "equalized_odds"
 
     def measures(self, partition: Partition) -> Iterator[Measure]:
         for label in partition.classes:
-            for value in _informative(partition.classes):
+            for value in _default_classes(partition.classes):
                 what = f"rate of predicting {value} when the label is {label}"
                 predicted = partition.where(PREDICTION, value)
                 yield what, predicted, partition.where(partition.label, label)
 
 
 class AccuracyParity(Compared):
-    """A ceiling on the gap between groups in accuracy."""
+    """Limit the gap between groups in accuracy.
+
+    Args:
+        bound: The largest gap allowed, from 0 to 1.
+        by: What defines the groups: a categorical column, a list of columns, or `"@site"`.
+        compare: `"pairs"` (default) compares every two groups. `"rest"` compares each group with
+            all the other records.
+        undeclared: `"group"` (default) treats records with an empty or undeclared group as one more
+            group. `"exclude"` leaves them unconstrained.
+        on: `"population"` (default) applies the bound to new records from the same source.
+            `"records"` applies it to the training records only.
+        name: The constraint's name in reports.
+
+    Examples:
+        Make the model about equally accurate at every site:
+
+        >>> from flower_raco import AccuracyParity
+        >>> AccuracyParity(by="@site", bound=0.05).title
+        'accuracy parity by site'
+    """
 
     kind: Literal["accuracy_parity"] = "accuracy_parity"
 
@@ -248,18 +403,60 @@ class AccuracyParity(Compared):
 
 
 class ParityRatio(Compared, _Selection):
-    """A floor on the lowest selection rate over the highest, as in the four-fifths rule."""
+    """Set a minimum for the lowest group's selection rate divided by the highest group's.
+
+    A group's selection rate is how often the model predicts a class for its members. If all the
+    selection rates are 0, the ratio counts as 1.
+
+    Args:
+        bound: The lowest ratio allowed, from 0 to 1.
+        by: What defines the groups: a categorical column, a list of columns, or `"@site"`.
+        compare: `"pairs"` (default) compares every two groups. `"rest"` compares each group with
+            all the other records.
+        classes: The predicted class or classes. The default is the second of two classes, or every
+            class if there are more.
+        undeclared: `"group"` (default) treats records with an empty or undeclared group as one more
+            group. `"exclude"` leaves them unconstrained.
+        on: `"population"` (default) applies the bound to new records from the same source.
+            `"records"` applies it to the training records only.
+        name: The constraint's name in reports.
+
+    Examples:
+        >>> from flower_raco import ParityRatio
+        >>> ParityRatio(by="sex", bound=0.8, name="four-fifths rule").title
+        'four-fifths rule'
+    """
 
     kind: Literal["parity_ratio"] = "parity_ratio"
     floor: ClassVar[bool] = True
 
-    def line(self, higher: Rate, lower: Rate) -> Inequality:
+    def _between(self, higher: Rate, lower: Rate) -> Inequality:
         about = f"ratio of the {lower.what}, {lower.group} over {higher.group}"
         return Inequality(about, [(1, lower)], over=higher)
 
 
 class FalseNegativeRate(PerClass):
-    """A ceiling on the share of a class's records that are predicted as another class."""
+    """Limit the share of a class's records that the model predicts as another class.
+
+    Args:
+        bound: The highest false negative rate allowed, from 0 to 1.
+        classes: The class or classes that must not be missed. The default is the second of two
+            classes, or every class if there are more.
+        by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
+            hold in every group.
+        undeclared: With `by`, `"group"` (default) treats records with an empty or undeclared group
+            as one more group. `"exclude"` leaves them unconstrained.
+        on: `"population"` (default) applies the bound to new records from the same source.
+            `"records"` applies it to the training records only.
+        name: The constraint's name in reports.
+
+    Examples:
+        Miss at most one in ten of the positive records:
+
+        >>> from flower_raco import FalseNegativeRate
+        >>> FalseNegativeRate(bound=0.1).title
+        'false negative rate'
+    """
 
     kind: Literal["false_negative_rate"] = "false_negative_rate"
 
@@ -268,7 +465,27 @@ class FalseNegativeRate(PerClass):
 
 
 class FalsePositiveRate(PerClass):
-    """A ceiling on the share of the other classes' records that are predicted as a class."""
+    """Limit how often the model predicts a class for records that belong to other classes.
+
+    Args:
+        bound: The highest false positive rate allowed, from 0 to 1.
+        classes: The class or classes whose false alarms are limited. The default is the second of
+            two classes, or every class if there are more.
+        by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
+            hold in every group.
+        undeclared: With `by`, `"group"` (default) treats records with an empty or undeclared group
+            as one more group. `"exclude"` leaves them unconstrained.
+        on: `"population"` (default) applies the bound to new records from the same source.
+            `"records"` applies it to the training records only.
+        name: The constraint's name in reports.
+
+    Examples:
+        Flag at most 5% of the negative records, in every age band:
+
+        >>> from flower_raco import FalsePositiveRate
+        >>> FalsePositiveRate(by="age_band", bound=0.05).title
+        'false positive rate by age_band'
+    """
 
     kind: Literal["false_positive_rate"] = "false_positive_rate"
 
@@ -277,27 +494,107 @@ class FalsePositiveRate(PerClass):
 
 
 class PositiveRate(_Selection):
-    """A ceiling on how often a class is predicted."""
+    """Set a maximum for how often the model predicts a class. `Coverage` sets a minimum.
+
+    Args:
+        bound: The largest share of the records that may be predicted as the class, from 0 to 1.
+        classes: The predicted class or classes. The default is the second of two classes, or every
+            class if there are more.
+        by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
+            hold in every group.
+        undeclared: With `by`, `"group"` (default) treats records with an empty or undeclared group
+            as one more group. `"exclude"` leaves them unconstrained.
+        on: `"population"` (default) applies the bound to new records from the same source.
+            `"records"` applies it to the training records only.
+        name: The constraint's name in reports.
+
+    Examples:
+        Flag at most a fifth of the records at each site:
+
+        >>> from flower_raco import PositiveRate
+        >>> PositiveRate(by="@site", bound=0.2).title
+        'positive rate by site'
+    """
 
     kind: Literal["positive_rate"] = "positive_rate"
 
 
 class Coverage(_Selection):
-    """A floor on how often a class is predicted."""
+    """Set a minimum for how often the model predicts a class. `PositiveRate` sets a maximum.
+
+    Args:
+        bound: The smallest share of the records that must be predicted as the class, from 0 to 1.
+        classes: The predicted class or classes. The default is the second of two classes, or every
+            class if there are more.
+        by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
+            hold in every group.
+        undeclared: With `by`, `"group"` (default) treats records with an empty or undeclared group
+            as one more group. `"exclude"` leaves them unconstrained.
+        on: `"population"` (default) applies the bound to new records from the same source.
+            `"records"` applies it to the training records only.
+        name: The constraint's name in reports.
+
+    Examples:
+        Approve at least 30% of the applicants:
+
+        >>> from flower_raco import Coverage
+        >>> Coverage(classes="approved", bound=0.3).classes
+        ('approved',)
+    """
 
     kind: Literal["coverage"] = "coverage"
     floor: ClassVar[bool] = True
 
 
 class Recall(_Recall):
-    """A floor on the share of a class's records that are predicted as it."""
+    """Set a minimum for the share of a class's records that the model predicts correctly.
+
+    Args:
+        bound: The lowest recall allowed, from 0 to 1.
+        classes: The class or classes that must be found. The default is the second of two classes,
+            or every class if there are more.
+        by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
+            hold in every group.
+        undeclared: With `by`, `"group"` (default) treats records with an empty or undeclared group
+            as one more group. `"exclude"` leaves them unconstrained.
+        on: `"population"` (default) applies the bound to new records from the same source.
+            `"records"` applies it to the training records only.
+        name: The constraint's name in reports.
+
+    Examples:
+        Find at least 80% of the records of each of two classes:
+
+        >>> from flower_raco import Recall
+        >>> Recall(classes=["moderate", "severe"], bound=0.8).classes
+        ('moderate', 'severe')
+    """
 
     kind: Literal["recall"] = "recall"
     floor: ClassVar[bool] = True
 
 
 class Precision(PerClass):
-    """A floor on the share of a class's predictions that are right."""
+    """Set a minimum for the share of the model's predictions of a class that are correct.
+
+    Args:
+        bound: The lowest precision allowed, from 0 to 1.
+        classes: The predicted class or classes. The default is the second of two classes, or every
+            class if there are more.
+        by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
+            hold in every group.
+        undeclared: With `by`, `"group"` (default) treats records with an empty or undeclared group
+            as one more group. `"exclude"` leaves them unconstrained.
+        on: `"population"` (default) applies the bound to new records from the same source.
+            `"records"` applies it to the training records only.
+        name: The constraint's name in reports.
+
+    Examples:
+        Require that 70% of the positive predictions on the training records are correct:
+
+        >>> from flower_raco import Precision
+        >>> Precision(bound=0.7, on="records").title
+        'precision'
+    """
 
     kind: Literal["precision"] = "precision"
     floor: ClassVar[bool] = True
@@ -307,9 +604,28 @@ class Precision(PerClass):
 
 
 class Churn(Named):
-    """A ceiling on disagreement with a column of earlier predictions.
+    """Limit how often the model disagrees with an earlier model.
 
-    By default they are those of the run from which the training starts.
+    Only the records that have an earlier prediction are counted.
+
+    Args:
+        bound: The largest share of the predictions that may change, from 0 to 1.
+        column: The column that holds the earlier predictions, declared with the classes as its
+            categories. By default, the predictions come from the warm-start model (`start`).
+        by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
+            hold in every group.
+        undeclared: With `by`, `"group"` (default) treats records with an empty or undeclared group
+            as one more group. `"exclude"` leaves them unconstrained.
+        on: `"population"` (default) applies the bound to new records from the same source.
+            `"records"` applies it to the training records only.
+        name: The constraint's name in reports.
+
+    Examples:
+        Change at most 5% of the decisions that are stored in the column `last_year`:
+
+        >>> from flower_raco import Churn
+        >>> Churn(column="last_year", bound=0.05).title
+        'churn'
     """
 
     kind: Literal["churn"] = "churn"
@@ -331,6 +647,6 @@ class Churn(Named):
         yield f"disagreement with {earlier}", changed, known
 
 
-def _informative(classes: Sequence[Value]) -> Sequence[Value]:
-    """The classes worth a rate: of two, only the second, since the first's rate follows from it."""
+def _default_classes(classes: Sequence[Value]) -> Sequence[Value]:
+    """Return every class, or only the second of two, since its rate determines the other's."""
     return classes[1:] if len(classes) == 2 else classes

@@ -1,34 +1,20 @@
-"""Every constraint that a job can name, by its `kind`."""
+"""The kinds of constraint that a job file can name."""
 
-from flower_raco.constraints.custom import Custom
-from flower_raco.constraints.named import (
-    AccuracyParity,
-    Churn,
-    Constraint,
-    Coverage,
-    DemographicParity,
-    EqualizedOdds,
-    EqualOpportunity,
-    FalseNegativeRate,
-    FalsePositiveRate,
-    ParityRatio,
-    PositiveRate,
-    Precision,
-    Recall,
-)
+from flower_raco.constraints import custom, named
 
-CONSTRAINTS: dict[str, type[Constraint]] = {
-    "demographic_parity": DemographicParity,
-    "equalized_odds": EqualizedOdds,
-    "equal_opportunity": EqualOpportunity,
-    "accuracy_parity": AccuracyParity,
-    "parity_ratio": ParityRatio,
-    "false_negative_rate": FalseNegativeRate,
-    "false_positive_rate": FalsePositiveRate,
-    "positive_rate": PositiveRate,
-    "precision": Precision,
-    "recall": Recall,
-    "coverage": Coverage,
-    "churn": Churn,
-    "custom": Custom,
+CONSTRAINTS: dict[str, type[named.Constraint]] = {
+    "demographic_parity": named.DemographicParity,
+    "equalized_odds": named.EqualizedOdds,
+    "equal_opportunity": named.EqualOpportunity,
+    "accuracy_parity": named.AccuracyParity,
+    "parity_ratio": named.ParityRatio,
+    "false_negative_rate": named.FalseNegativeRate,
+    "false_positive_rate": named.FalsePositiveRate,
+    "positive_rate": named.PositiveRate,
+    "precision": named.Precision,
+    "recall": named.Recall,
+    "coverage": named.Coverage,
+    "churn": named.Churn,
+    "custom": custom.Custom,
 }
+"""The class of each constraint, by the value of its `kind` key."""

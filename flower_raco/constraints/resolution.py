@@ -1,4 +1,8 @@
-"""How finely the check's noise lets a bound be resolved, and so how far inside it to aim."""
+"""How far inside a bound training must stay, and how large a group must be to verify the bound.
+
+A verdict comes from a noisy private evaluation, so a model that is exactly at its bound would get
+"undecided". Training therefore tightens each bound by a margin, which grows with that noise.
+"""
 
 from typing import NamedTuple
 
@@ -17,97 +21,127 @@ from flower_raco.constraints.histogram import (
 from flower_raco.core.base.arrays import Floats
 
 DEVIATIONS = 3.5
-"""How many of the check's deviations to aim inside a bound, which usually gets `met`."""
-_MOST_OPTIMISM = 0.3
-"""The most that is added for optimism, as a share of the `room`, so that no aim is perfection."""
+"""The margin in standard deviations of the evaluation's error. It is usually enough for "met"."""
+_MAX_OPTIMISM = 0.3
+"""The cap on the margin for overfitting, as a share of `room`. It keeps the target attainable."""
 
 
-def room(rows: Inequalities) -> float:
-    """The most by which training aims inside the bound: a share of the way to a perfect figure.
+def room(constraint: Inequalities) -> float:
+    """Return the largest margin by which training may tighten a bound.
 
-    Closing a small group's gap costs little accuracy, so a gap gets more than half. Where
-    predictions are the denominator, aiming further shrinks it and adds noise, so that gets less.
+    It is a share of the distance from the bound to a perfect metric, usually a half. A gap gets
+    more, because closing a small group's gap costs little accuracy. A rate such as precision gets
+    less, because tightening it shrinks its denominator, which adds noise.
+
+    Args:
+        constraint: The constraint whose bound is tightened.
     """
-    perfect = rows.reach[0] if rows.sign > 0 else rows.reach[1]
-    is_gap = rows.compares and rows.reach[0] == 0
-    share = 0.25 if rows.counts_predictions else 0.7 if is_gap else 0.5
-    return share * abs(rows.bound - perfect)
+    perfect = constraint.reach[0] if constraint.sign > 0 else constraint.reach[1]
+    is_gap = constraint.compares and constraint.reach[0] == 0
+    share = 0.25 if constraint.counts_predictions else 0.7 if is_gap else 0.5
+    return share * abs(constraint.bound - perfect)
 
 
-def deviations(rows: Inequalities, check: Histogram) -> Floats:
-    """The standard deviation of the error in each line's figure, as the check will find it."""
-    own = rows.judged_by(check)
-    values = rows.values(own.mass)
-    errors = own.errors(rows.slopes(values, np.maximum(rows.sizes(own.mass), 1e-3)))
-    result: Floats = np.linalg.norm(rows.linear(rows.bound)[0] @ errors, axis=1)
-    return result / rows.divisors(values)
+def deviations(constraint: Inequalities, evaluation: Histogram) -> Floats:
+    """Return the standard deviation of each inequality's metric, as an evaluation will measure it.
 
-
-def tightened_bounds(rows: Inequalities, check: NoisyHistogram, cushion: Floats | float) -> Floats:
-    """The limit that training sets itself on each line."""
-    margins: Floats = np.minimum(DEVIATIONS * deviations(rows, check) + cushion, room(rows))
-    return rows.bound - rows.sign * (margins + _optimism(rows, check))
-
-
-def _optimism(rows: Inequalities, check: NoisyHistogram) -> Floats | float:
-    """How much better each line is expected to look on the fitted records than on those set aside.
-
-    It comes on top of the `room`, since it takes the figure on new records no further inside.
+    Args:
+        constraint: The constraint. Sampling error is included if its bound applies to new records.
+        evaluation: The expected counts of all partitions, with the evaluation's error.
     """
-    if not (rows.on_population and isinstance(check, FittedHistogram)):
+    part = constraint.own_part(evaluation)
+    values = constraint.values(part.mass)
+    errors = part.errors(constraint.slopes(values, np.maximum(constraint.sizes(part.mass), 1e-3)))
+    linear_errors = constraint.linear(constraint.bound)[0] @ errors
+    return np.asarray(np.linalg.norm(linear_errors, axis=1) / constraint.divisors(values))
+
+
+def tightened_bounds(
+    constraint: Inequalities, evaluation: NoisyHistogram, extra: Floats | float
+) -> Floats:
+    """Return the bound that training aims for in each inequality: the job's bound, with a margin.
+
+    Args:
+        constraint: The constraint whose bound is tightened.
+        evaluation: The expected counts of all partitions, with the private evaluation's noise.
+        extra: An addition to the margin, for all the inequalities or for each. The margin is still
+            capped at `room`.
+    """
+    wanted = DEVIATIONS * deviations(constraint, evaluation) + extra
+    margins: Floats = np.minimum(wanted, room(constraint))
+    return constraint.bound - constraint.sign * (margins + _optimism(constraint, evaluation))
+
+
+def _optimism(constraint: Inequalities, evaluation: NoisyHistogram) -> Floats | float:
+    """Estimate how much better each metric is on the training split than on the held-out one.
+
+    This is added after the margin is capped at `room`, because it only offsets overfitting. It does
+    not move the metric on new records any further inside the bound.
+    """
+    if not (constraint.on_population and isinstance(evaluation, FittedHistogram)):
         return 0.0
-    sampling = deviations(rows, SampledHistogram(check.mass.clip(min=0)))
-    expected = optimism_for(check.fit, rows.reads_label) * sampling
-    return np.minimum(expected, _MOST_OPTIMISM * room(rows))
+    sampling = deviations(constraint, SampledHistogram(evaluation.mass.clip(min=0)))
+    expected = optimism_for(evaluation.fit, constraint.reads_label) * sampling
+    return np.minimum(expected, _MAX_OPTIMISM * room(constraint))
 
 
 class Resolution(NamedTuple):
+    """The smallest group for which a bound can be verified.
+
+    Attributes:
+        size: How many records the group needs. It is infinite if the bound allows no margin.
+        counted: Which records `size` counts, such as "records with the label".
+    """
+
     size: float
     counted: str
 
 
 def smallest_group(
-    rows: Inequalities,
+    constraint: Inequalities,
     centred_sigma: float,
     size_sigma: float,
     fit: float = 0.0,
     hits: HitsNoise | None = None,
 ) -> Resolution:
-    """How many records a rate needs in its denominator for the bound to be resolved.
+    """Return how many records a rate needs in its denominator for the bound to be verified.
 
-    This is for a rate near 0 or 1, where the noise is largest, set against a much larger group.
+    At that size, the margin that the error calls for just fits into `room`. The calculation assumes
+    a rate near 0 or 1, where the noise is largest, and that any other group is much larger.
 
     Args:
-        rows: The constraint. One on the population also needs room for sampling error.
-        centred_sigma: The deviation of the noise in the check's histogram.
-        size_sigma: The same for its sizes.
-        fit: How closely the model is fitted to the check's records.
-        hits: The noise in the check's `hits`, if it has them.
+        constraint: The constraint. Sampling error is included if its bound applies to new records.
+        centred_sigma: The standard deviation of the noise in the evaluation's centred histogram.
+        size_sigma: The standard deviation of the noise in its strata's sizes.
+        fit: How much the model can have overfitted the evaluated records, as from `fit_of`.
+        hits: The noise in the evaluation's statistic `hits`, if it releases that.
     """
-    rows = rows.without(rows.is_undeclared)
-    hits = hits and hits.of(rows.partition.span)
-    check = NoisyHistogram(np.zeros(rows.of.shape[1:]), centred_sigma, size_sigma, hits=hits)
-    per_record = np.linalg.norm(check.errors(rows.of), axis=1)
-    if (rows.over != 0).any():
+    constraint = constraint.without(constraint.is_undeclared)
+    hits = hits and hits.of(constraint.partition.span)
+    empty = NoisyHistogram(np.zeros(constraint.of.shape[1:]), centred_sigma, size_sigma, hits=hits)
+    count_noise = np.linalg.norm(empty.errors(constraint.of), axis=1)
+    by_label = constraint.among[..., 0].reshape(-1, constraint.partition.labels)
+    if (constraint.over != 0).any():
         counted = "records predicted as the class"
-    elif rows.counts_predictions:
+    elif constraint.counts_predictions:
         counted = "predictions of the class"
-    elif rows.among[..., 0].reshape(len(rows.rates), -1, rows.partition.labels).all(-1).any():
+    elif by_label.all(axis=1).any():
         counted = "records"
     else:
         counted = "records with the label"
-    # A group is made of fewer strata than "the rest" is, so it has the least noise of a line.
-    noise = np.where(rows.uses, per_record, np.inf).min(axis=1).max()
-    if not (allowed := (room(rows) / DEVIATIONS / np.abs(rows.weights).max()) ** 2):
+    # A group has fewer strata than "the rest", so its rate is the least noisy in an inequality.
+    noise = np.where(constraint.uses, count_noise, np.inf).min(axis=1).max()
+    allowed = (room(constraint) / DEVIATIONS / np.abs(constraint.weights).max()) ** 2
+    if not allowed:
         return Resolution(np.inf, counted)
-    # The size at which (noise / size)^2 + sampling / size is the variance that is allowed.
-    widening = widening_for(fit, rows.reads_label)
-    sampling = widening**2 * _record_variance(rows) if rows.on_population else 0.0
+    # Solve (noise / size)^2 + sampling / size = allowed, which is the largest tolerable variance.
+    widening = widening_for(fit, constraint.reads_label)
+    sampling = widening**2 * _record_variance(constraint) if constraint.on_population else 0.0
     size = (sampling + np.sqrt(sampling**2 + 4 * allowed * noise**2)) / (2 * allowed)
     return Resolution(size, counted)
 
 
-def _record_variance(rows: Inequalities) -> float:
-    """The variance of one record's outcome: at the bound if that is on a rate, or else the most."""
-    is_rate = not rows.compares and rows.reach == (0, 1)
-    return rows.bound * (1 - rows.bound) if is_rate else 0.25
+def _record_variance(constraint: Inequalities) -> float:
+    """Return one record's variance: p(1 - p) at the bound of a single rate, or else its maximum."""
+    is_rate = not constraint.compares and constraint.reach == (0, 1)
+    return constraint.bound * (1 - constraint.bound) if is_rate else 0.25

@@ -1,8 +1,9 @@
-"""The group of the rows whose group is empty or undeclared, which nobody knows to exist.
+"""Decide when the *undeclared group* counts in training and in a verdict.
 
-Most tables have no such rows, or a handful. Their released rates are then noise, which must neither
-steer the training nor keep every verdict undecided. But where there are enough of them,
-they are bounded like any other group.
+That group holds the records whose value in a group column is empty or not a declared category.
+Most tables have no such records, or only a handful. The group's released rates are then pure noise,
+which must neither steer training nor leave every verdict undecided. If the group is large enough,
+it is bounded like any other.
 """
 
 from collections.abc import Sequence
@@ -17,100 +18,110 @@ from flower_raco.constraints.histogram import Histogram
 from flower_raco.constraints.resolution import DEVIATIONS, room
 from flower_raco.core.base.arrays import Floats, Mask
 
-SURELY_THERE = 4.0
-"""How many deviations above zero a group's size must lie before the group is taken to exist.
+_EXISTENCE_DEVIATIONS = 4.0
+"""How many standard deviations above zero a group's size must be for the group to count as real.
 
-Noise alone reaches that once in 30,000 times.
+Noise alone gets that far once in 30,000 times.
 """
-_WORTH_STEERING = 2.0
-"""Rows steer the training if their rate's interval reaches at most so many times the room.
+_MAX_ERROR_FOR_TRAINING = 2.0
+"""The undeclared group steers training if its rate's error is at most this multiple of `room`.
 
-To move fewer rows, which the model cannot tell from their neighbours, it gave up to five points of
-accuracy and often failed.
+The model cannot tell a smaller group from similar records. In experiments, training for one cost up
+to five points of accuracy, and often failed anyway.
 """
-_LEAST_DIVISOR = 0.01
-_LIKE_THE_OTHERS = 2.0
-"""Rows whose error is at most so many times a declared group's are never too few to train for."""
+_MIN_DIVISOR = 0.01
+"""The smallest divisor that is assumed for a ratio, which keeps the ratio's error finite."""
+_COMPARABLE_ERROR = 2.0
+"""A rate is not too noisy if its error is at most this multiple of a typical declared group's."""
 
 
-def maybe_nobody(rows: Inequalities, histogram: Histogram) -> Mask:
-    """Find the rates of undeclared rows that may have no record behind them.
-
-    Args:
-        rows: A constraint.
-        histogram: The counts of all partitions.
-    """
-    if not rows.is_undeclared.any():
-        return rows.is_undeclared
-    own = histogram.within(rows.partition.span)
-    noise = 0.0 if own.is_sample else np.linalg.norm(own.errors(rows.among), axis=1)
-    absent: Mask = rows.is_undeclared & (own.total(rows.among) <= SURELY_THERE * noise + 1e-3)
-    return absent
-
-
-def too_few_for_a_margin(rows: Inequalities, histogram: Histogram) -> Mask:
-    """Find the rates of undeclared rows for which no aim inside the bound would earn a `met`.
+def maybe_nobody(constraint: Inequalities, histogram: Histogram) -> Mask:
+    """Return a mask of the undeclared group's rates whose denominator may be empty.
 
     Args:
-        rows: A constraint.
+        constraint: The constraint. The mask has an entry for each of its rates.
         histogram: The counts of all partitions.
     """
-    return _far_noisier(rows, histogram, room(rows))
+    if not constraint.is_undeclared.any():
+        return constraint.is_undeclared
+    part = histogram.within(constraint.partition.span)
+    noise = 0.0 if part.is_sample else np.linalg.norm(part.errors(constraint.among), axis=1)
+    may_be_empty = part.total(constraint.among) <= _EXISTENCE_DEVIATIONS * noise + 1e-3
+    return constraint.is_undeclared & may_be_empty
 
 
-def ignored(rows: Inequalities, histogram: Histogram) -> Mask:
-    """Find the rates of undeclared rows that neither steer the training nor count in the verdict.
+def too_few_for_a_margin(constraint: Inequalities, histogram: Histogram) -> Mask:
+    """Return a mask of the undeclared group's rates that are too noisy for a "met" at any margin.
 
     Args:
-        rows: A constraint.
+        constraint: The constraint. The mask has an entry for each of its rates.
         histogram: The counts of all partitions.
     """
-    return _far_noisier(rows, histogram, _WORTH_STEERING * room(rows))
+    return _too_noisy(constraint, histogram, room(constraint))
 
 
-def _far_noisier(rows: Inequalities, histogram: Histogram, limit: float) -> Mask:
-    """The undeclared rates whose error is above a limit, and far above a declared rate's."""
-    if not rows.is_undeclared.any():
-        return rows.is_undeclared
-    errors = _errors(rows, histogram, z_score(1))
-    usual = np.median(np.minimum(errors[~rows.is_undeclared], 1))
-    noisy: Mask = rows.is_undeclared & (errors > max(limit, _LIKE_THE_OTHERS * usual))
-    return noisy | maybe_nobody(rows, histogram)
+def ignored(constraint: Inequalities, histogram: Histogram) -> Mask:
+    """Return a mask of the undeclared group's rates that are too noisy for training or a verdict.
+
+    Args:
+        constraint: The constraint. The mask has an entry for each of its rates.
+        histogram: The counts of all partitions.
+    """
+    return _too_noisy(constraint, histogram, _MAX_ERROR_FOR_TRAINING * room(constraint))
 
 
-def _errors(rows: Inequalities, histogram: Histogram, deviations: float) -> Floats:
-    """How far so many deviations of each rate alone move the constraint's figure."""
-    rates = rate_intervals(rows, rows.judged_by(histogram), deviations)
-    pulls = np.abs(rows.linear(rows.bound)[0])
-    if rows.over.any():  # Over their own rate, rows would seem fewer the worse they are treated.
-        pulls /= max(float(np.median(rates.values[~rows.is_undeclared])), _LEAST_DIVISOR)
-    return np.where(rates.known, pulls.max(axis=0) * (rates.high - rates.low) / 2, np.inf)
+def _too_noisy(constraint: Inequalities, histogram: Histogram, limit: float) -> Mask:
+    """Mask the undeclared group's rates whose error is above `limit` and far above a typical one.
+
+    Rates whose denominator may be empty are always included.
+    """
+    if not constraint.is_undeclared.any():
+        return constraint.is_undeclared
+    errors = _half_widths(constraint, histogram, z_score(1))
+    typical = np.median(np.minimum(errors[~constraint.is_undeclared], 1))
+    is_noisy: Mask = errors > max(limit, _COMPARABLE_ERROR * typical)
+    return (constraint.is_undeclared & is_noisy) | maybe_nobody(constraint, histogram)
+
+
+def _half_widths(constraint: Inequalities, histogram: Histogram, z: float) -> Floats:
+    """Return how far an error of `z` standard deviations in each rate would move the metric."""
+    rates = rate_intervals(constraint, constraint.own_part(histogram), z)
+    weights = np.abs(constraint.linear(constraint.bound)[0])
+    if constraint.over.any():
+        # Divide by a typical rate. With its own rate, a worse-treated group would look noisier.
+        weights /= max(float(np.median(rates.values[~constraint.is_undeclared])), _MIN_DIVISOR)
+    return np.where(rates.known, weights.max(axis=0) * (rates.high - rates.low) / 2, np.inf)
 
 
 def estimate_all(constraints: Sequence[Inequalities], histogram: Histogram) -> list[Estimate]:
-    """Estimate every constraint, with intervals that all hold together with probability 95%.
+    """Return an estimate of each constraint, with intervals that jointly have 95% coverage.
 
     Args:
-        constraints: All of a job's constraints.
+        constraints: All the constraints of a job.
         histogram: The counts of all partitions.
     """
-    return [_estimate(rows, histogram, claims=len(constraints)) for rows in constraints]
+    return [_estimate(constraint, histogram, claims=len(constraints)) for constraint in constraints]
 
 
-def _estimate(rows: Inequalities, histogram: Histogram, claims: int) -> Estimate:
-    """Leave out the `ignored` rates, and then any unresolved ones that keep a verdict undecided."""
+def _estimate(constraint: Inequalities, histogram: Histogram, claims: int) -> Estimate:
+    """Estimate one constraint, without those rates of the undeclared group that are too noisy.
+
+    The `ignored` rates are always left out. If the verdict is then undecided, so are the rates that
+    are too noisy to verify the bound. If the ignored rates show a clear miss despite their noise,
+    the estimate records that in `figure_with_left_out`.
+    """
 
     def without(rates: Mask) -> Estimate:
-        found = estimate(rows.without(rates), histogram, claims)
-        return replace(found, left_out=tuple(compress(rows.rates, rates)))
+        result = estimate(constraint.without(rates), histogram, claims)
+        return replace(result, left_out=tuple(compress(constraint.rates, rates)))
 
-    absent, few = maybe_nobody(rows, histogram), ignored(rows, histogram)
-    found = without(few)
-    if found.verdict == "undecided" and found.rows.is_undeclared.any():
-        unresolved = rows.is_undeclared & (_errors(rows, histogram, DEVIATIONS) > room(rows))
-        found = without(few | unresolved)
-    if found.verdict != "missed" and (few != absent).any():
-        with_all = without(absent)
+    empty, few = maybe_nobody(constraint, histogram), ignored(constraint, histogram)
+    result = without(few)
+    if result.verdict == "undecided" and result.constraint.is_undeclared.any():
+        unverifiable = _half_widths(constraint, histogram, DEVIATIONS) > room(constraint)
+        result = without(few | (constraint.is_undeclared & unverifiable))
+    if result.verdict != "missed" and (few != empty).any():
+        with_all = without(empty)
         if with_all.verdict == "missed":
-            return replace(found, figure_with_left_out=with_all.value)
-    return found
+            return replace(result, figure_with_left_out=with_all.value)
+    return result

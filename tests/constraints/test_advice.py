@@ -1,4 +1,4 @@
-"""Advice on a missed bound names the cause that the released figures bear out."""
+"""Advice on a missed bound names the cause that the released numbers support."""
 
 import numpy as np
 import pytest
@@ -22,11 +22,11 @@ RECALL, PRECISION = {"kind": "recall", "bound": 0.8}, {"kind": "precision", "bou
         (PRECISION, 10_000, [], "The features may not allow"),
     ],
 )
-def test_a_miss_is_put_down_to_its_cause(constraint, positives, rivals, cause):
-    (rows,) = job(constraint).inequalities([])
+def test_a_miss_is_attributed_to_its_cause(constraint, positives, rivals, cause):
+    (compiled,) = job(constraint).inequalities([])
     mass = np.array([[40_000, 0.2 * positives], [0.8 * positives, 0.2 * positives]])
-    check = NoisyHistogram(mass, 9.0, 15.0)
-    found = estimate(rows, check)
-    advice = advise(found, check, 1.0, rivals)
+    histogram = NoisyHistogram(mass, 9.0, 15.0)
+    found = estimate(compiled, histogram)
+    advice = advise(found, histogram, 1.0, rivals)
     assert (found.verdict, cause in advice) == ("missed", True)
     assert positives > 100 or "features" not in advice

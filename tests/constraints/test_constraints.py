@@ -1,4 +1,4 @@
-"""Each constraint's figure against Fairlearn and scikit-learn, on arbitrary predictions."""
+"""Each constraint's metric against Fairlearn and scikit-learn, on arbitrary predictions."""
 
 from functools import partial
 
@@ -35,7 +35,7 @@ def estimates(rows, *constraints, classes=2):
     return estimate_all(asked.inequalities([]), SampledHistogram(mass))
 
 
-def figure(rows, count=2, **constraint):
+def metric_of(rows, count=2, **constraint):
     return estimates(rows, {"bound": 0.5, **constraint}, classes=count)[0].value
 
 
@@ -59,7 +59,7 @@ def by_group(metric, rows, by):
 def test_gaps_agree_with_fairlearn(kind, oracle, by):
     rows = sample()
     expected = oracle(rows["truth"], rows["guess"], sensitive_features=rows[by])
-    assert figure(rows, kind=kind, by=by) == pytest.approx(expected)
+    assert metric_of(rows, kind=kind, by=by) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -76,23 +76,23 @@ def test_gaps_agree_with_fairlearn(kind, oracle, by):
 def test_levels_agree_with_fairlearn(kind, metric, worst):
     rows = sample()
     frame = by_group(metric, rows, "region")
-    assert figure(rows, kind=kind) == pytest.approx(frame.overall)
-    assert figure(rows, kind=kind, by="region") == pytest.approx(getattr(frame, worst)())
+    assert metric_of(rows, kind=kind) == pytest.approx(frame.overall)
+    assert metric_of(rows, kind=kind, by="region") == pytest.approx(getattr(frame, worst)())
 
 
 def test_with_more_classes_each_class_counts_unless_one_is_named():
     rows = sample(3)
     precision, recall, *_ = metrics.precision_recall_fscore_support(rows["truth"], rows["guess"])
-    assert figure(rows, 3, kind="recall") == pytest.approx(recall.min())
-    assert figure(rows, 3, kind="precision", classes="high") == pytest.approx(precision[2])
+    assert metric_of(rows, 3, kind="recall") == pytest.approx(recall.min())
+    assert metric_of(rows, 3, kind="precision", classes="high") == pytest.approx(precision[2])
 
     def parity(part):
         rates = [partial(fair.selection_rate, pos_label=k) for k in range(3)]
         return max(by_group(metric, part, "region").difference() for metric in rates)
 
-    assert figure(rows, 3, kind="demographic_parity", by="region") == pytest.approx(parity(rows))
+    assert metric_of(rows, 3, kind="demographic_parity", by="region") == pytest.approx(parity(rows))
     odds = max(parity(part) for _, part in rows.groupby("truth"))
-    assert figure(rows, 3, kind="equalized_odds", by="region") == pytest.approx(odds)
+    assert metric_of(rows, 3, kind="equalized_odds", by="region") == pytest.approx(odds)
 
 
 @pytest.mark.parametrize("undeclared", ["group", "exclude"])
@@ -104,11 +104,11 @@ def test_rows_without_a_group_are_one_of_their_own_unless_excluded(undeclared):
     counted = named if undeclared == "group" else named[named["region"] != "none"]
     pairs = by_group(fair.selection_rate, counted, "region")
     asked = {"kind": "demographic_parity", "by": "region", "undeclared": undeclared}
-    assert figure(rows, **asked) == pytest.approx(pairs.difference())
+    assert metric_of(rows, **asked) == pytest.approx(pairs.difference())
     rest = max(
         abs(r - rows["guess"][named["region"] != g].mean()) for g, r in pairs.by_group.items()
     )
-    assert figure(rows, **asked, compare="rest") == pytest.approx(rest)
+    assert metric_of(rows, **asked, compare="rest") == pytest.approx(rest)
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -116,7 +116,7 @@ def test_churn_is_disagreement_where_there_is_an_earlier_prediction(classes):
     rows = sample(classes)
     known = rows.dropna(subset="old")
     expected = (known["old"].map(CLASSES[classes].index) != known["guess"]).mean()
-    assert figure(rows, classes, kind="churn", column="old") == pytest.approx(expected)
+    assert metric_of(rows, classes, kind="churn", column="old") == pytest.approx(expected)
 
 
 def test_constraints_on_separate_columns_are_not_crossed():
@@ -124,7 +124,7 @@ def test_constraints_on_separate_columns_are_not_crossed():
     asked = [{"kind": "demographic_parity", "by": by, "bound": 0.1} for by in ("sex", "region")]
     assert job(*asked).crossings == (("region",), ("sex",))
     together = [estimate.value for estimate in estimates(rows, *asked)]
-    assert together == pytest.approx([figure(rows, **constraint) for constraint in asked])
+    assert together == pytest.approx([metric_of(rows, **constraint) for constraint in asked])
 
 
 def test_a_group_with_no_positives_is_undecided_and_not_a_rate_of_zero():
@@ -148,7 +148,7 @@ def test_rates_combine_as_arithmetic():
     ]
     for constraint, expected, sign in cases:
         (estimate,) = estimates(rows, constraint)
-        assert (estimate.value, estimate.rows.sign) == (pytest.approx(expected), sign)
+        assert (estimate.value, estimate.constraint.sign) == (pytest.approx(expected), sign)
 
 
 def test_a_job_with_a_custom_constraint_survives_its_file(tmp_path):
@@ -162,7 +162,7 @@ def test_a_job_with_a_custom_constraint_survives_its_file(tmp_path):
     [
         (lambda: rate("yes") / rate("no"), r"a >= 0.8 \* b"),
         (lambda: abs(rate("yes")) + 1, "stand alone"),
-        (lambda: abs(rate("yes") - rate("no")) >= 0.1, "not a floor"),
+        (lambda: abs(rate("yes") - rate("no")) >= 0.1, "not a minimum"),
         (lambda: rate({"sex": "F"}) <= 0.5, "no model can change"),
         (lambda: rate("yes") <= 5, "between 0 and 1"),
         (lambda: job(rate("yess") <= 0.5), "did you mean 'yes'"),

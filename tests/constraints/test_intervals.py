@@ -1,4 +1,4 @@
-"""Simulations of the check: its intervals cover, and it decides what the budget can resolve."""
+"""Simulated private evaluations: intervals cover, and large enough groups get a verdict."""
 
 import numpy as np
 import pytest
@@ -41,7 +41,7 @@ TRIALS = 200
 
 
 def setting(constraints, records, classes=2, alike=False):
-    """Rows, the true histogram and the check's noise. Regions hold 70, 25 and 5% of the records."""
+    """Return constraints, their true histogram and its noise. Regions hold 70, 25 and 5%."""
     old = {"old": {"categories": CLASSES[classes], "feature": False}}
     constraints = [dict(each) | {"on": "records"} for each in constraints]
     asked = job(*constraints, classes=classes, data={"columns": COLUMNS | old})
@@ -63,48 +63,46 @@ def noised(mass, noise, rng):
     return NoisyHistogram.released(centred, rng.normal(mass.sum(axis=1), noise[1]), *noise)
 
 
-def coverage(rows, mass, draw):
-    truth = [each.value for each in estimate_all(rows, SampledHistogram(mass))]
-    trials = (zip(estimate_all(rows, draw()), truth, strict=True) for _ in range(TRIALS))
+def coverage(compiled, mass, draw):
+    truth = [each.value for each in estimate_all(compiled, SampledHistogram(mass))]
+    trials = (zip(estimate_all(compiled, draw()), truth, strict=True) for _ in range(TRIALS))
     return np.mean([all(e.low - 1e-9 <= t <= e.high + 1e-9 for e, t in trial) for trial in trials])
 
 
 @pytest.mark.parametrize("records", [2_000, 50_000])
 @pytest.mark.parametrize("constraint", EVERY_KIND, ids=lambda c: dict(c)["kind"])
 def test_each_kinds_interval_covers(constraint, records):
-    (rows, mass, noise), rng = setting([constraint], records), np.random.default_rng(1)
-    assert coverage(rows, mass, lambda: noised(mass, noise, rng)) >= 0.95
+    (compiled, mass, noise), rng = setting([constraint], records), np.random.default_rng(1)
+    assert coverage(compiled, mass, lambda: noised(mass, noise, rng)) >= 0.95
 
 
 @pytest.mark.parametrize(("classes", "alike"), [(2, False), (2, True), (3, False)])
 def test_the_intervals_cover_together(classes, alike):
-    (rows, mass, noise), rng = (
-        setting(EVERY_KIND[:-1:2], 20_000, classes, alike),
-        np.random.default_rng(2),
-    )
-    assert coverage(rows, mass, lambda: noised(mass, noise, rng)) >= 0.95
+    compiled, mass, noise = setting(EVERY_KIND[:-1:2], 20_000, classes, alike)
+    rng = np.random.default_rng(2)
+    assert coverage(compiled, mass, lambda: noised(mass, noise, rng)) >= 0.95
 
 
 def test_leaving_out_the_noise_in_the_sizes_would_not_cover():
-    (rows, mass, noise), rng = (
-        setting([{"kind": "recall", "bound": 0.5}], 5000),
-        np.random.default_rng(3),
-    )
+    compiled, mass, noise = setting([{"kind": "recall", "bound": 0.5}], 5000)
+    rng = np.random.default_rng(3)
     noise = noise[0], 3 * noise[1]
     assert (
-        coverage(rows, mass, lambda: NoisyHistogram(noised(mass, noise, rng).mass, noise[0], 0))
+        coverage(compiled, mass, lambda: NoisyHistogram(noised(mass, noise, rng).mass, noise[0], 0))
         < 0.9
     )
 
 
 def test_sampling_intervals_cover_the_population():
-    (rows, mass, _), rng = setting(EVERY_KIND[::4], 1500), np.random.default_rng(4)
-    assert coverage(rows, mass, lambda: SampledHistogram(rng.poisson(mass).astype(float))) >= 0.95
+    (compiled, mass, _), rng = setting(EVERY_KIND[::4], 1500), np.random.default_rng(4)
+    assert (
+        coverage(compiled, mass, lambda: SampledHistogram(rng.poisson(mass).astype(float))) >= 0.95
+    )
 
 
 def test_a_single_rates_sampling_interval_is_wilsons():
-    (rows,) = job({"kind": "recall", "bound": 0.5}).inequalities([])
-    found = estimate(rows, SampledHistogram(np.array([[50.0, 9.0], [3.0, 37.0]])))
+    (compiled,) = job({"kind": "recall", "bound": 0.5}).inequalities([])
+    found = estimate(compiled, SampledHistogram(np.array([[50.0, 9.0], [3.0, 37.0]])))
     expected = binomtest(37, 40).proportion_ci(1 - MISS, method="wilson")
     assert (found.low, found.high) == pytest.approx(expected)
 
@@ -113,14 +111,16 @@ def test_a_single_rates_sampling_interval_is_wilsons():
 def test_a_group_of_the_planned_size_is_resolved_and_a_much_smaller_one_is_not(size, least, most):
     asked = job({"kind": "false_negative_rate", "bound": 0.1, "on": "records"})
     rng = np.random.default_rng(5)
-    (rows,), noise = asked.inequalities([]), noise_of(make_plan(asked, 1))
-    positives = size * resolution.smallest_group(rows, *noise).size
+    (compiled,), noise = asked.inequalities([]), noise_of(make_plan(asked, 1))
+    positives = size * resolution.smallest_group(compiled, *noise).size
 
     def with_rate(missed):
         return np.array([[9000, 1000], [positives * missed, positives * (1 - missed)]])
 
-    (aim,) = resolution.tightened_bounds(
-        rows, NoisyHistogram(with_rate(0.1), *noise), cushion=0.002
+    (tightened,) = resolution.tightened_bounds(
+        compiled, NoisyHistogram(with_rate(0.1), *noise), extra=0.002
     )
-    verdicts = [estimate(rows, noised(with_rate(aim), noise, rng)).verdict for _ in range(TRIALS)]
+    verdicts = [
+        estimate(compiled, noised(with_rate(tightened), noise, rng)).verdict for _ in range(TRIALS)
+    ]
     assert least <= verdicts.count("met") / TRIALS <= most

@@ -20,8 +20,8 @@ OWN = {"on": "records"}
 
 
 def test_without_noise_or_fitting_the_interval_is_wilsons():
-    (rows,) = job(MISSES).inequalities([])
-    found = estimate(rows, NoisyHistogram(np.array([[50.0, 9.0], [3.0, 37.0]]), 0, 0))
+    (constraint,) = job(MISSES).inequalities([])
+    found = estimate(constraint, NoisyHistogram(np.array([[50.0, 9.0], [3.0, 37.0]]), 0, 0))
     expected = binomtest(3, 40).proportion_ci(1 - MISS, method="wilson")
     assert (found.low, found.high) == pytest.approx(expected)
 
@@ -31,26 +31,26 @@ def test_noise_sampling_and_fitting_add_up_by_hand():
 
     The count of misses has noise of 30, and sampling error of 10, which the fitting doubles.
     """
-    check = NoisyHistogram(np.full((2, 2), 200.0), 30 * 2**0.5, 0, fit_of(20, 900))
+    histogram = NoisyHistogram(np.full((2, 2), 200.0), 30 * 2**0.5, 0, fit_of(20, 900))
     plain, new = job(MISSES | OWN, MISSES).inequalities([])
-    assert resolution.deviations(plain, check) == pytest.approx(30 / 400)
-    assert resolution.deviations(new, check) == pytest.approx((30**2 + 20**2) ** 0.5 / 400)
+    assert resolution.deviations(plain, histogram) == pytest.approx(30 / 400)
+    assert resolution.deviations(new, histogram) == pytest.approx((30**2 + 20**2) ** 0.5 / 400)
 
 
 def test_a_rate_that_reads_no_label_is_widened_less():
-    (rows,) = job({"kind": "positive_rate", "bound": 0.5}).inequalities([])
-    check = NoisyHistogram(np.full((2, 2), 100.0), 0, 0, fit=2.0)
-    assert resolution.deviations(rows, check) == pytest.approx(2 * 0.5 / 400**0.5)
+    (constraint,) = job({"kind": "positive_rate", "bound": 0.5}).inequalities([])
+    histogram = NoisyHistogram(np.full((2, 2), 100.0), 0, 0, fit=2.0)
+    assert resolution.deviations(constraint, histogram) == pytest.approx(2 * 0.5 / 400**0.5)
 
 
 def test_noisy_samples_intervals_cover_the_population():
-    (rows,), rng = job(PARITY).inequalities([]), np.random.default_rng(0)
+    (constraint,), rng = job(PARITY).inequalities([]), np.random.default_rng(0)
     shares = np.array([[0.25, 0.03], [0.05, 0.07], [0.25, 0.1], [0.05, 0.2], [0, 0], [0, 0]])
     gap, covered = 0.3 / 0.6 - 0.1 / 0.4, 0
     for _ in range(300):
         mass = rng.multinomial(1500, shares.ravel()).reshape(6, 2)
         centred, sizes = mass + rng.normal(0, 5, (6, 2)), mass.sum(1) + rng.normal(0, 8, 6)
-        (found,) = estimate_all([rows], NoisyHistogram.released(centred, sizes, 5, 8))
+        (found,) = estimate_all([constraint], NoisyHistogram.released(centred, sizes, 5, 8))
         covered += found.low <= gap <= found.high
     assert 285 <= covered < 300
 
@@ -87,7 +87,7 @@ def test_the_report_says_whom_each_verdict_is_about(tmp_path):
         job(MISSES | {"on": "everyone"})
 
 
-def test_an_undecided_verdict_has_the_training_figure_and_what_would_decide_it():
+def test_an_undecided_verdict_has_the_training_metric_and_what_would_decide_it():
     asked, rows = job(PARITY | {"bound": 0.03}, epsilon=100.0), table()
     run = fit(asked, rows, seed=0)
     (entry,) = run.report["constraints"]

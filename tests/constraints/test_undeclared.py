@@ -9,7 +9,7 @@ from flower_raco.constraints.undeclared import estimate_all
 
 from helpers import COLUMNS, PARITY, job, quick_job, table
 
-pytestmark = pytest.mark.filterwarnings("ignore::flower_raco.errors.DataWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::flower_raco.DataWarning")
 ROWS = table(20_000)
 
 
@@ -55,8 +55,8 @@ def test_an_exact_count_of_none_says_nothing_of_them():
     assert entry["scope"] == "counting rows for the class “yes”, in all the given tables together"
 
 
-def checks(undeclared, count):
-    """Noisy checks of two like groups, and of so many undeclared rows that are all flagged."""
+def evaluations(undeclared, count):
+    """Noisy evaluations of two like groups, and of so many undeclared rows that are all flagged."""
     mass = np.array([[7000, 3000], [0, 0], [7000, 3000], [0, 0], [0, undeclared], [0, 0]])
     rng = np.random.default_rng(0)
     for _ in range(count):
@@ -66,8 +66,10 @@ def checks(undeclared, count):
 
 @pytest.mark.parametrize(("undeclared", "verdict"), [(0, "met"), (1000, "missed")])
 def test_noise_is_not_taken_for_such_rows_and_a_plain_gap_is_not_left_out(undeclared, verdict):
-    rows = job(PARITY).inequalities([])
-    assert {estimate_all(rows, each)[0].verdict for each in checks(undeclared, 200)} == {verdict}
+    constraints = job(PARITY).inequalities([])
+    assert {
+        estimate_all(constraints, each)[0].verdict for each in evaluations(undeclared, 200)
+    } == {verdict}
 
 
 def test_the_published_variant_does_not_chase_rows_that_are_not_there():
@@ -91,11 +93,13 @@ def test_a_verdict_says_whether_it_counts_people_which_classes_and_which_sites()
 
 
 def test_by_site_they_are_a_group_at_each_site():
-    (rows,) = job({"kind": "recall", "by": ["@site", "sex"], "bound": 0.7}).inequalities(["a", "b"])
+    (constraint,) = job({"kind": "recall", "by": ["@site", "sex"], "bound": 0.7}).inequalities(
+        ["a", "b"]
+    )
     mass = np.zeros((3, 3, 2, 2))
     mass[:2, :, 1] = 200, 1800
     mass[0, 2, 1] = 300, 200
-    (found,) = estimate_all([rows], NoisyHistogram(mass.reshape(-1, 2), 1, 1))
+    (found,) = estimate_all([constraint], NoisyHistogram(mass.reshape(-1, 2), 1, 1))
     assert (found.verdict, found.value) == ("missed", pytest.approx(0.4))
 
 
@@ -137,7 +141,7 @@ def test_a_ratio_is_adapted_where_they_are_the_largest_group():
     assert adapted.report["constraints"][0]["verdict"] == "met"
 
 
-def test_a_start_that_meant_other_records_or_groups_is_free_to_move():
+def test_a_warm_start_that_meant_other_records_or_groups_is_free_to_move():
     earlier = fit(quick_job(PARITY | {"on": "records"}), ROWS, seed=0)
     later = fit(quick_job(PARITY), table(1000, 1), start=earlier, seed=0)
     assert later.report["start"]["share"] == 0.5
@@ -145,7 +149,7 @@ def test_a_start_that_meant_other_records_or_groups_is_free_to_move():
 
 @pytest.mark.parametrize("rate", [0.25, 0.1, 0.02])
 def test_worse_treatment_does_not_make_them_too_few_for_a_ratio(rate):
-    rows = job({"kind": "parity_ratio", "by": "sex", "bound": 0.8}).inequalities([])
+    constraints = job({"kind": "parity_ratio", "by": "sex", "bound": 0.8}).inequalities([])
     mass = np.zeros((6, 2))
     mass[[0, 2]], mass[4] = (3000, 2000), (1000 * (1 - rate), 1000 * rate)
-    assert estimate_all(rows, NoisyHistogram(mass, 10, 15))[0].verdict == "missed"
+    assert estimate_all(constraints, NoisyHistogram(mass, 10, 15))[0].verdict == "missed"
