@@ -1,1 +1,1 @@
-"""The job: everything public about a training, and the plan that follows from it."""
+"""The job, which is the public description of a training run, and the plan that follows from it."""

@@ -1,16 +1,7 @@
-"""What model and what bounds a job's budget and rows can carry, worked out without any data.
+"""Estimate how many rows a job needs at its privacy budget, without reading any data.
 
-How many rows a plan needs to learn anything through its noise, worked out without any data.
-
-A model learns how a class differs from the other records. With n rows, of which a share p is in the
-class, the sum of the clipped gradients shows that difference about n p (1 - p) times over. The
-noise in that sum does not grow with n. Each column spreads the clipping norm thinner, and also
-brings its own noise into a score. So
-
-    rows = a constant * the sum's noise * the columns / (p (1 - p))
-
-At that many rows, a private model keeps about half of a non-private model's AUC above 0.5. Weak
-features need more rows and correlated ones fewer, which no plan can know, so it is a rough guide.
+There are three questions: how many rows it takes to learn anything (`rows_needed`), to benefit from
+the additive model (`rows_for_additive_model`), and to verify each constraint (`resolutions`).
 """
 
 import math
@@ -31,105 +22,52 @@ from flower_raco.strategies.base import freedom_of
 from flower_raco.strategies.qop.lifted import LiftedSettings
 from flower_raco.strategies.raco.whitening import FLOOR, largest_noise
 
-CURVES_NOISE = 1.0
-"""The most noise in the moments at which curves are worth their cost, as its largest eigenvalue.
+AMPLE = 4
+"""With this multiple of `rows_needed`, a model keeps about nine tenths of its AUC above 0.5."""
+_RECORDS_PER_NOISE = 0.5
+"""The constant in the formula of `rows_needed`, for training with clipped gradients.
 
-No feature has a variance above 1, so past this the noise outweighs every one of them.
+It is about the median over real and synthetic tables of 3 to 60 columns, with 1% to 60% positives,
+at epsilons of 0.1 to 3. Most of them lie within a factor of 2.
+"""
+_RECORDS_PER_QOP_NOISE = 1.0
+"""The constant for QOP's moments, in which a record's features and label share one norm bound."""
+_RECORDS_PER_REGRESSION_NOISE = 3.0
+"""The constant for a regression to reach half of its R squared.
+
+It is larger because a regression needs the size of its weights, and not only their direction.
+"""
+_ARRAY_COLUMNS = 10
+"""The number of columns that an array input (`data.input`) counts as, much like an embedding.
+
+An array's numbers are strongly correlated, so their actual count says little.
+"""
+_MIN_SHARE = 1e-9
+"""The smallest share of positives: one row of the largest table that a job may declare."""
+_MAX_ADDITIVE_NOISE = 1.0
+"""The most noise in the moments, as its largest eigenvalue, at which the additive model pays off.
+
+No feature has a variance above 1, so any more noise would outweigh every feature.
 """
 
 
-def rows_for_curves(job: Job, sites: int) -> float:
-    """The fewest rows with which the job's budget carries the additive model, or infinity.
-
-    A strategy that releases no moments is judged by those that the default one would.
-    """
-    strategy = job.strategy.given if isinstance(job.strategy, LiftedSettings) else {}
-    one_each = job.federation.model_copy(update={"min_sites": None})
-    try:
-        additive = job.replace(model={"kind": "additive"}, strategy=strategy, federation=one_each)
-    except ValueError:  # The curves take it past a limit on features.
-        return math.inf
-    if additive.data.width > MAX_MOMENTS_WIDTH:
-        return math.inf
-    return _noise_in_moments(make_plan(additive, sites), rows=1) / CURVES_NOISE
-
-
-def resolutions(job: Job, plan: Plan, rows: int | None) -> list[Resolution]:
-    """The smallest group that each constraint resolves, counting those set aside and the rest.
-
-    Args:
-        job: The job whose constraints are meant.
-        plan: The job's plan.
-        rows: A public estimate of the number of rows. Without it, overfitting is left out.
-    """
-    fit = fit_of(_most_freedom(plan, rows), rows) if rows else 0.0
-    constraints = job.inequalities(plan.strata.sites, label_apart=plan.label_apart)
-
-    def resolution(constraint: Inequalities) -> Resolution:
-        check = check_aside(plan)
-        if not (check and plan.set_aside):
-            return smallest_group(constraint, *noise_of(plan), fit)
-        if constraint.on_population:
-            noise, hits = noise_of(plan, check), hits_noise(plan, check)
-            share, found = plan.set_aside, smallest_group(constraint, *noise, hits=hits)
-        else:
-            share, found = 1 - plan.set_aside, smallest_group(constraint, *noise_of(plan))
-        return found._replace(size=found.size / share)
-
-    return [resolution(each) for each in constraints]
-
-
-def _most_freedom(plan: Plan, rows: int) -> float:
-    """A bound on how many numbers a training of so many rows will be free to fit.
-
-    Whitening frees the most where the features' variance is spread evenly.
-    """
-    if "moments" not in plan.spans(plan.release_in(1)):
-        return freedom_of(plan)
-    variance = plan.data.radius**2 / plan.data.width
-    return freedom_of(plan) * variance / (variance + FLOOR * _noise_in_moments(plan, rows))
-
-
-def _noise_in_moments(plan: Plan, rows: int) -> float:
-    """The largest eigenvalue of the noise in the mean moments, for a plan that releases them."""
-    release, moments = next(
-        (r, name) for r, _ in plan.releases for name in plan.spans(r) if name.endswith("moments")
-    )
-    sigma = plan.sigma(release, moments) / math.sqrt(plan.count_of(release))
-    return largest_noise(plan.data.radius**2 * sigma / rows, plan.data.width)
-
-
-RECORDS_PER_NOISE = 0.5
-"""The constant for clipped gradients. It is about the median over real and made-up tables of 3 to
-60 columns, with 1% to 60% of positives, at epsilons of 0.1 to 3. Most lie within a factor of 2."""
-RECORDS_PER_QOP_NOISE = 1.0
-"""The same for QOP's moments, where a record's features and its label share one bound."""
-RECORDS_PER_REGRESSION_NOISE = 3.0
-"""The same for half of a regression's R squared, which needs its weights' size and not only their
-direction."""
-AMPLE = 4
-"""With so many times the rows that are needed, a model keeps about nine tenths of that AUC."""
-_ARRAY_COLUMNS = 10
-"""What `data.input` counts for, which is about an embedding. Its numbers move together, so that
-their count says little."""
-_LEAST_SHARE = 1e-9
-"""One row of the largest table that a job may declare."""
-
-
 def rarest_share(schema: Schema, positives: float | None) -> float:
-    """Check an expected share of positives, and return the share of the rarest class.
+    """Return the expected share of the rarest class.
 
     Args:
-        schema: The job's description of its table. A regression counts as two even classes.
-        positives: The expected share of the second of two classes, or of the rarest of more.
-            Without it, the classes are taken to be even.
+        schema: The job's `[data]`. A regression counts as two equally common classes.
+        positives: The expected share of the second of two classes, or of the rarest of more. If it
+            is None, the classes are assumed to be equally common.
+
+    Raises:
+        UserError: If `positives` is not a possible share, or is given for a regression.
     """
     classes = len(schema.classes) or 2
     if positives is None:
         return 1 / classes
     if schema.range:
         raise UserError("a regression has no positives; leave --positives out")
-    if not _LEAST_SHARE <= positives <= 1 - _LEAST_SHARE:
+    if not _MIN_SHARE <= positives <= 1 - _MIN_SHARE:
         raise UserError(
             f"--positives is {positives:g}; give a share between 0 and 1, such as 0.01 for 1%"
         )
@@ -141,13 +79,111 @@ def rarest_share(schema: Schema, positives: float | None) -> float:
     return min(positives, 1 - positives)
 
 
-def share_with_label(constraint: Inequalities, positives: float) -> float | None:
-    """The expected share of the rarest label among whose records a constraint takes a rate.
+def rows_needed(plan: Plan, share: float) -> int:
+    """Estimate the number of rows below which noise hides most of what a model could learn.
 
-    It is None if the constraint picks some of many classes, which need not include the rarest.
+    A model learns how a class differs from the other records. With n rows, of which a share p is in
+    the class, the sum of the clipped gradients contains that difference about n p (1 - p) times.
+    The noise in the sum does not grow with n. Each column spreads the clipping norm thinner, and
+    also adds its own noise to a score. So::
+
+        rows = constant * noise in the sum * columns / (p * (1 - p))
+
+    With that many rows, a private model keeps about half of a non-private model's AUC above 0.5.
+    This is a rough guide: weak features need more rows, and correlated ones need fewer.
 
     Args:
-        constraint: A constraint whose rates are among the records with a label.
+        plan: The plan of a training run.
+        share: The share of the rarest class, p.
+
+    Returns:
+        The number of rows, to two significant digits, or 0 if there is no noise. For a job with
+        `person` it is a number of people, because a person's rows together weigh as much as one.
+    """
+    fitted = _records_per_column(plan) * _effective_columns(plan.data) / (share * (1 - share))
+    rows = fitted / (1 - (plan.set_aside or 0))
+    return math.ceil(float(f"{rows:.2g}"))
+
+
+def _records_per_column(plan: Plan) -> float:
+    """Return the constant times the noise of the training release, pooled over all its rounds."""
+    for stage in plan.stages:
+        for release in stage.releases:
+            if release.wishart:
+                factor = (
+                    _RECORDS_PER_REGRESSION_NOISE if plan.data.range else _RECORDS_PER_QOP_NOISE
+                )
+                return factor * plan.sigma(release, "lifted_moments")
+            if "gradient" in plan.spans(release):
+                pooling = release.sample_rate * math.sqrt(stage.count - stage.spare)
+                return _RECORDS_PER_NOISE * plan.sigma(release, "gradient") / pooling
+    raise ValueError("the plan trains no model")
+
+
+def _effective_columns(schema: Schema) -> float:
+    """Return the largest squared norm of a row: 1 for the constant, and 1 for each simple column.
+
+    Shape functions are not counted, because they stay straight where they would only fit noise.
+    """
+    return _ARRAY_COLUMNS if schema.input else schema.radius**2 - len(schema.curves)
+
+
+def rows_for_additive_model(job: Job, sites: int) -> float:
+    """Return the fewest rows at which the additive model pays off under the job's budget.
+
+    The result is infinite if the additive model would have too many features to whiten. A strategy
+    that releases no second moments is judged by those that the default strategy would release.
+
+    Args:
+        job: The job, with any kind of model.
+        sites: The number of sites.
+    """
+    strategy = job.strategy.given if isinstance(job.strategy, LiftedSettings) else {}
+    all_sites = job.federation.model_copy(update={"min_sites": None})
+    try:
+        additive = job.replace(model={"kind": "additive"}, strategy=strategy, federation=all_sites)
+    except ValueError:  # The shape functions exceed a limit on the number of features.
+        return math.inf
+    if additive.data.width > MAX_MOMENTS_WIDTH:
+        return math.inf
+    return _noise_in_moments(make_plan(additive, sites), rows=1) / _MAX_ADDITIVE_NOISE
+
+
+def resolutions(job: Job, plan: Plan, rows: int | None) -> list[Resolution]:
+    """Return, for each constraint, the smallest group for which its bound can be verified.
+
+    If the plan has an evaluation split, a size counts the group's records in both splits together.
+
+    Args:
+        job: The job that has the constraints.
+        plan: The job's plan.
+        rows: A public estimate of the number of rows. Without it, overfitting is not allowed for.
+    """
+    fit = fit_of(_max_freedom(plan, rows), rows) if rows else 0.0
+    constraints = job.inequalities(plan.strata.sites, label_apart=plan.label_apart)
+
+    def resolution(constraint: Inequalities) -> Resolution:
+        evaluation = check_aside(plan)
+        if not (evaluation and plan.set_aside):
+            return smallest_group(constraint, *noise_of(plan), fit)
+        if constraint.on_population:
+            noise, hits = noise_of(plan, evaluation), hits_noise(plan, evaluation)
+            share, found = plan.set_aside, smallest_group(constraint, *noise, hits=hits)
+        else:
+            share, found = 1 - plan.set_aside, smallest_group(constraint, *noise_of(plan))
+        return found._replace(size=found.size / share)
+
+    return [resolution(each) for each in constraints]
+
+
+def share_with_label(constraint: Inequalities, positives: float) -> float | None:
+    """Return the expected share of the rarest label on which a constraint's rates are conditioned.
+
+    The result is None if the constraint covers only some of three or more classes, because those
+    need not include the rarest.
+
+    Args:
+        constraint: A constraint whose rates are among the records with a given label, as recall is.
         positives: The expected share of the second of two classes, or of the rarest of more.
     """
     is_counted = constraint.among.any(axis=(0, 2))
@@ -157,36 +193,21 @@ def share_with_label(constraint: Inequalities, positives: float) -> float | None
     return positives if by_label.all() else None
 
 
-def rows_needed(plan: Plan, share: float) -> int:
-    """The rows below which noise hides most of what a model could learn, to two digits.
+def _max_freedom(plan: Plan, rows: int) -> float:
+    """Return an upper bound on the model's degrees of freedom, when it is trained on `rows` rows.
 
-    With `person` they are people, whose rows together weigh as one. Without noise it is 0.
-
-    Args:
-        plan: The plan of a training.
-        share: The share of the rarest class.
+    Whitening leaves the most freedom if the variance is spread evenly over the features.
     """
-    fitted = _records_per_column(plan) * _columns(plan.data) / (share * (1 - share))
-    rows = fitted / (1 - (plan.set_aside or 0))
-    return math.ceil(float(f"{rows:.2g}"))
+    if "moments" not in plan.spans(plan.release_in(1)):
+        return freedom_of(plan)
+    variance = plan.data.radius**2 / plan.data.width
+    return freedom_of(plan) * variance / (variance + FLOOR * _noise_in_moments(plan, rows))
 
 
-def _records_per_column(plan: Plan) -> float:
-    """The constant times the noise of the release that trains, with all of its rounds pooled."""
-    for stage in plan.stages:
-        for release in stage.releases:
-            if release.wishart:
-                factor = RECORDS_PER_REGRESSION_NOISE if plan.data.range else RECORDS_PER_QOP_NOISE
-                return factor * plan.sigma(release, "lifted_moments")
-            if "gradient" in plan.spans(release):
-                pooling = release.sample_rate * math.sqrt(stage.count - stage.spare)
-                return RECORDS_PER_NOISE * plan.sigma(release, "gradient") / pooling
-    raise ValueError("the plan trains no model")
-
-
-def _columns(schema: Schema) -> float:
-    """The largest squared norm of a row: 1 for the constant, and 1 for each plain column.
-
-    Curves are left out, since they stay straight where they would be noise.
-    """
-    return _ARRAY_COLUMNS if schema.input else schema.radius**2 - len(schema.curves)
+def _noise_in_moments(plan: Plan, rows: int) -> float:
+    """Return the largest eigenvalue of the noise in the averaged moments that a plan releases."""
+    release, moments = next(
+        (r, name) for r, _ in plan.releases for name in plan.spans(r) if name.endswith("moments")
+    )
+    sigma = plan.sigma(release, moments) / math.sqrt(plan.count_of(release))
+    return largest_noise(plan.data.radius**2 * sigma / rows, plan.data.width)

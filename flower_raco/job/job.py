@@ -1,4 +1,4 @@
-"""The job file: its tables as settings, and how it is read, changed and written."""
+"""The `Job` class, which holds the validated contents of a job file, and its smaller tables."""
 
 import dataclasses
 import math
@@ -7,7 +7,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import tomli_w
 from pydantic import (
     BeforeValidator,
     Field,
@@ -24,7 +23,6 @@ from flower_raco.constraints.named import Constraint
 from flower_raco.constraints.registry import CONSTRAINTS
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.base.settings import (
-    FORMAT_VERSION,
     Count,
     Positive,
     Settings,
@@ -41,24 +39,63 @@ from flower_raco.core.spec.schema import MAX_FEATURES, Schema
 from flower_raco.core.spec.strata import SITE, START, Strata
 from flower_raco.core.statistics.base import MAX_MOMENTS_WIDTH
 from flower_raco.inspection.embedding import OwnerEmbedder
+from flower_raco.job.writing import job_toml
 from flower_raco.strategies.base import StrategySettings
 from flower_raco.strategies.registry import settings_for
 
 MAX_CONSTRAINTS = 100
+"""The most constraints that a job may have."""
 SET_BY_THE_MODEL = {"additive", "with_indicators"}
-"""The keys of the schema that follow from `[model]`, and so stand in no job file."""
-Words = Annotated[str, Field(strict=True, max_length=2_000)]
-"""What a job says of itself, for its report."""
+"""The keys of the schema that are derived from `[model]`, and so never appear in a job file."""
+_Text = Annotated[str, Field(strict=True, max_length=2_000)]
+"""Free text about a job, which is shown at the top of its report."""
+_RESERVED_DATA_KEYS = {
+    "additive": 'remove additive, and set model.kind = "additive" instead',
+    "with_indicators": "remove with_indicators, and set model.indicators instead",
+    "for_query": "remove for_query, which a query sets itself",
+}
+"""The keys of the schema that a job file must not set, each with advice for the user."""
 
 
 def as_constraint(given: Any) -> Any:
-    """The constraint that a table describes. Anything else is left for pydantic to judge."""
+    """Convert a constraint's table into an instance of the class that its `kind` names.
+
+    Args:
+        given: A table from `[[constraints]]`, or any other value.
+
+    Returns:
+        The constraint. A value that is not a table is returned unchanged, for pydantic to validate.
+
+    Raises:
+        ValueError: If the kind is unknown, or the table is invalid for it.
+    """
     is_table = isinstance(given, Mapping)
     return pick(given, "kind", CONSTRAINTS).model_validate(given) if is_table else given
 
 
 class Privacy(Settings):
-    """The guarantee that a job asks for. An epsilon of infinity turns the noise off."""
+    """The differential privacy guarantee that a job asks for: its `[privacy]` table.
+
+    Args:
+        *given: `epsilon` and then `delta`, if they are passed by position.
+        **settings: The arguments below, by name.
+
+    Keyword Args:
+        epsilon: The privacy budget of the whole run, from 0.001 to 1,000. Smaller is more private.
+            `math.inf` turns the noise off, for a baseline without privacy.
+        delta: The probability with which the guarantee may fail. A run needs at most 0.001. Choose
+            a value well below 1 / the number of records.
+        trust: Who adds the noise. With `"secure"` (default) the sites share the noise and mask
+            their replies, with `"local"` each site adds all of it, and with `"trusted"` the
+            coordinator adds it.
+        colluders: Under `"secure"`, how many sites may collude with the coordinator without
+            breaking the guarantee. The default is 1.
+
+    Examples:
+        >>> from flower_raco import Privacy
+        >>> Privacy(1.0, 1e-5, trust="local")
+        Privacy(epsilon=1.0, delta=1e-05, trust='local', colluders=1)
+    """
 
     epsilon: Annotated[float, Field(strict=True)]
     delta: Delta
@@ -66,61 +103,84 @@ class Privacy(Settings):
     colluders: Annotated[int, Field(strict=True, ge=0)] = 1
 
     def __init__(self, *given: float, **settings: Any) -> None:
-        super().__init__(
-            **dict(zip(("epsilon", "delta")[: len(given)], given, strict=True)), **settings
-        )
+        by_position = dict(zip(("epsilon", "delta")[: len(given)], given, strict=True))
+        super().__init__(**by_position, **settings)
 
     @field_validator("epsilon")
     @classmethod
-    def _is_in_range(cls, epsilon: float) -> float:
+    def _check_epsilon(cls, epsilon: float) -> float:
         if not (1e-3 <= epsilon <= MAX_EPSILON / 10 or epsilon == math.inf):
-            raise ValueError(
-                f"must lie between 0.001 and {MAX_EPSILON // 10}, or be inf for no noise"
-            )
+            raise ValueError(f"must be from 0.001 to {MAX_EPSILON // 10}, or inf for no noise")
         return epsilon
 
 
 class Federation(Settings):
+    """The sites that take part in a run: a job's `[federation]` table.
+
+    Attributes:
+        sites: The names of the sites to wait for, or their number. Real sites require it.
+        held_out: Whether the model is also evaluated privately on each site's separate test file.
+        min_sites: The fewest sites with which the run continues. By default it needs all of them.
+    """
+
     sites: tuple[SiteName, ...] | int | None = None
     held_out: bool = False
     min_sites: Count | None = optional()
 
     @field_validator("sites", mode="before")
     @classmethod
-    def _names_or_count(cls, sites: Any) -> Any:
+    def _check_sites(cls, sites: Any) -> Any:
         if isinstance(sites, list | tuple) and all(isinstance(name, str) for name in sites):
             if len(set(sites)) < len(sites):
                 raise ValueError("a site is named twice")
         elif sites is not None and type(sites) is not int:
-            raise ValueError("must be a list of names, or a count")
+            raise ValueError("must be a list of site names, or the number of sites")
         count = len(sites) if isinstance(sites, list | tuple) else sites
         if count is not None and not 1 <= count <= MAX_SITES:
             raise ValueError(f"there must be between 1 and {MAX_SITES:,} sites")
         return sites
 
     @model_validator(mode="after")
-    def _has_enough_sites(self) -> Self:
+    def _check_min_sites(self) -> Self:
         if self.min_sites and self.count and self.min_sites > self.count:
-            raise ValueError(f"min_sites is {self.min_sites}, and there are only {self.count}")
+            raise ValueError(
+                f"min_sites is {self.min_sites}, but there are only {self.count} sites"
+            )
         return self
 
     def require_sites(self, source: object) -> None:
-        """Refuse a job that does not say which real sites, or how many, to wait for."""
+        """Check that the job says which sites to wait for, as a run on real sites must.
+
+        Args:
+            source: The job's path or name, for the message.
+
+        Raises:
+            UserError: If `sites` is not set.
+        """
         if self.sites is None:
-            needed = "[federation] with sites = [their names], or a count"
-            raise UserError(f"{source}: real sites need {needed}")
+            advice = "set sites in [federation] to a list of their names, or to their number"
+            raise UserError(f"{source}: to run on real sites, {advice}")
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of the sites. It is empty if the job gives only their number, or nothing."""
         return self.sites if isinstance(self.sites, tuple) else ()
 
     @property
     def count(self) -> int | None:
+        """The number of sites, or None if the job does not say."""
         return len(self.sites) if isinstance(self.sites, tuple) else self.sites
 
 
 class Described(Settings):
-    """A run of `describe` from which a job's bounds came. Without an epsilon it was not private."""
+    """A run of the `describe` query from which a job took its columns' bounds.
+
+    Attributes:
+        id: The query run's id.
+        epsilon: The epsilon that the query spent, or None if it was not private.
+        delta: The delta that the query spent.
+        person: The query's `person` column, if it protected people rather than single rows.
+    """
 
     id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
     epsilon: Annotated[Positive, Field(le=2 * MAX_EPSILON)] | None = None
@@ -129,11 +189,45 @@ class Described(Settings):
 
 
 class Job(Settings):
-    """A training's public description, as in a job file."""
+    """The description of a training run: its data, privacy budget, constraints and model.
 
-    title: Words | None = optional()
-    purpose: Words | None = optional()
-    owner: Words | None = optional()
+    The arguments are the keys and tables of a job file, and each table can be given as a dict.
+    Everything in a job is treated as public, so do not copy ranges or categories from private data.
+    A job is immutable; `replace` returns a changed copy.
+
+    Args:
+        data: The label, its classes, and the columns with their ranges or categories.
+        privacy: The privacy budget and who is trusted, as a `Privacy` or a dict.
+        constraints: Up to 100 constraints, such as `DemographicParity`, a comparison built with
+            `rate`, or a dict with a `kind`.
+        federation: The sites that take part, under the keys `sites`, `min_sites` and `held_out`.
+        model: The kind of model and its settings. The default is a linear model.
+        strategy: The training algorithm's `name` and its settings. The default is `"raco"`, or
+            `"qop"` for a regression.
+        title: A title for the report.
+        purpose: What the model is for, to be shown in the report.
+        owner: Who is responsible for the model, to be shown in the report.
+        descriptions: The `describe` queries from which the columns' bounds came. `describe` sets
+            this, so that reports can state the queries' privacy cost.
+
+    Raises:
+        ValueError: If a key is unknown or invalid, or if a constraint does not fit the data.
+
+    Examples:
+        >>> from flower_raco import DemographicParity, Job, Privacy
+        >>> columns = {"age": {"min": 18, "max": 90}, "sex": {"categories": ["F", "M"]}}
+        >>> job = Job(
+        ...     data={"label": "default", "classes": ["no", "yes"], "columns": columns},
+        ...     privacy=Privacy(epsilon=1.0, delta=1e-5),
+        ...     constraints=[DemographicParity(by="sex", bound=0.05)],
+        ... )
+        >>> job.replace(privacy=Privacy(3.0, 1e-5)).privacy.epsilon
+        3.0
+    """
+
+    title: _Text | None = optional()
+    purpose: _Text | None = optional()
+    owner: _Text | None = optional()
     descriptions: tuple[Described, ...] = optional(())
     data: Schema
     privacy: Privacy
@@ -147,13 +241,13 @@ class Job(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _features_follow_the_model(cls, given: Any) -> Any:
-        """Set the schema's `SET_BY_THE_MODEL` keys, since a site encodes by the schema alone."""
+    def _derive_schema_keys(cls, given: Any) -> Any:
+        """Set the schema's `SET_BY_THE_MODEL` keys, because a site encodes by the schema alone."""
         if not isinstance(given, Mapping) or "data" not in given:
             return given
         try:
             model = ModelChoice.model_validate(given.get("model", {}))
-        except ValidationError:  # It is raised again in its turn, with the name of its key.
+        except ValidationError:  # Validating the field raises this again, with the key's name.
             model = ModelChoice()
         data = _with_keys(given["data"], additive=model.kind == "additive", with_indicators=False)
         try:
@@ -166,32 +260,34 @@ class Job(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _encoders_are_pinned(cls, given: Any) -> Any:
-        """Read the encoders that the job only names. A plan, which a message holds, never does."""
+    def _pin_encoders(cls, given: Any) -> Any:
+        """Load each encoder that the job names without a size and digest, and record those.
+
+        Only a job does this. A plan arrives in a message, so validating it never loads an encoder.
+        """
         return _with_pinned_encoders(given, OwnerEmbedder())
 
     @field_validator("strategy", mode="plain")
     @classmethod
-    def _fits_the_model(cls, given: Any, info: ValidationInfo) -> Any:
-        if not {"data", "model"} <= set(info.data):  # Their own errors come first.
+    def _choose_strategy(cls, given: Any, info: ValidationInfo) -> Any:
+        """Validate `[strategy]` with the settings class for its name, the data and the model."""
+        if not {"data", "model"} <= set(info.data):  # Let pydantic report their errors first.
             return given
         return settings_for(given, info.data["data"], info.data["model"])
 
     @model_validator(mode="after")
-    def _constraints_fit_the_data(self) -> Self:
+    def _check_constraints(self) -> Self:
         if self.strategy.name == "qop" and self.constraints:
-            way = "take them out" + (', or use strategy.name = "raco"' if self.data.classes else "")
-            raise ValueError(f"qop takes no rate constraints; {way}")
+            alternative = ', or use strategy.name = "raco"' if self.data.classes else ""
+            raise ValueError(f"qop takes no rate constraints; remove them{alternative}")
         if self.strategy.name == "qop" and self.federation.held_out:
-            raise ValueError(
-                "qop checks its model on people whom it sets aside, and takes no held_out"
-            )
-        # Until the sites are known, constraints that name one are taken at their word.
-        later = not self.federation.names
+            raise ValueError("qop evaluates on a random split of the data; remove held_out")
+        # If the sites have no names yet, a custom constraint on a named site is checked later.
+        is_unnamed = not self.federation.names
         sites = self.federation.names or ("1", "2")
         for number, constraint in enumerate(self.constraints, 1):
-            if not (later and isinstance(constraint, Custom) and SITE in constraint.columns):
-                self._compile(number, crossings_for([self._groups(constraint)]), sites)
+            if not (is_unnamed and isinstance(constraint, Custom) and SITE in constraint.columns):
+                self._compile(number, crossings_for([self._group_columns(constraint)]), sites)
         return self
 
     @classmethod
@@ -202,70 +298,102 @@ class Job(Settings):
         *,
         embedder: Embedder | None = None,
     ) -> Self:
-        """Read a job file, with changes such as `"privacy.epsilon=3"`.
+        """Read and validate a job file.
 
-        A real site gives its `embedder`, so that only encoders which it has approved are read.
+        Args:
+            path: The TOML file.
+            changes: Keys to override, as `--set` takes them, such as `"privacy.epsilon=3"`.
+            embedder: What loads the pretrained encoders that the job names. A real site passes its
+                own, so that only encoders that it has approved are loaded.
+
+        Returns:
+            The job, with the changes applied.
+
+        Raises:
+            UserError: If the file cannot be read, a change is malformed, or the job is invalid.
         """
         table = read_toml(Path(path))
         for change in changes:
-            _apply(change, table)
-        if isinstance(table.get("data"), Mapping) and "additive" in table["data"]:
-            raise UserError(f'{path}: data: for curves, set model.kind = "additive" instead')
-        if isinstance(table.get("data"), Mapping) and "with_indicators" in table["data"]:
-            raise UserError(f"{path}: data: take out with_indicators, and set model.indicators")
-        if isinstance(table.get("data"), Mapping) and "for_query" in table["data"]:
-            raise UserError(f"{path}: data: take out for_query, which a query sets itself")
+            _apply_change(change, table)
+        for key, advice in _RESERVED_DATA_KEYS.items():
+            if isinstance(table.get("data"), Mapping) and key in table["data"]:
+                raise UserError(f"{path}: data: {advice}")
         return cls.checked(_with_pinned_encoders(table, embedder) if embedder else table, path)
 
     def with_changes(self, changes: Iterable[str]) -> Self:
-        """A copy with changes such as `"privacy.epsilon=3"`, as `load` takes them."""
+        """Return a copy of the job with single keys overridden.
+
+        Args:
+            changes: The keys and their new values, as for `load`, such as `"privacy.epsilon=3"`.
+
+        Raises:
+            UserError: If a change is malformed, or makes the job invalid.
+        """
         table = parse_toml(self.to_toml())
         del table["format_version"]
-        # A key that a constraint leaves out stays out, so that a stopped run can supply it.
+        # Keys that a constraint omits stay unset, so that a resumed run keeps its stored values.
         table["constraints"] = [
             {"kind": each.kind, **each.model_dump(exclude_unset=True)} for each in self.constraints
         ]
         for change in changes:
-            _apply(change, table)
+            _apply_change(change, table)
         return self.checked(table, "the job")
 
     def replace(self, **tables: Any) -> Self:
-        """A copy in which these tables, such as `constraints` or `privacy`, are replaced."""
+        """Return a copy of the job with whole tables replaced.
+
+        Args:
+            **tables: Any of the arguments of `Job`, such as `constraints` or `privacy`.
+
+        Raises:
+            UserError: If the new job is invalid.
+        """
         return self.checked({**dict(self), **tables}, "the job")
 
     def to_toml(self) -> str:
-        """The job file's text, with defaults spelt out so that a later version reads it alike."""
-        table = {"format_version": FORMAT_VERSION, **self.model_dump(exclude_none=True)}
+        """Return the job as the text of a job file.
+
+        Default settings are written out, so that the file keeps its meaning if a default changes.
+        """
+        table = self.model_dump(exclude_none=True)
         for key in SET_BY_THE_MODEL:
             table["data"].pop(key, None)
         table["data"]["columns"] = {
             name: column.model_dump(exclude_defaults=True)
             for name, column in self.data.columns.items()
         }
-        return tomli_w.dumps(table)
+        return job_toml(table)
 
     @property
     def crossings(self) -> tuple[tuple[str, ...], ...]:
-        return crossings_for(map(self._groups, self.constraints))
+        """The group columns of each partition of the records that the constraints need."""
+        return crossings_for(map(self._group_columns, self.constraints))
 
     @property
     def needs_start(self) -> bool:
-        """Whether a constraint compares with the predictions of the run that it starts from."""
+        """Whether a constraint uses the warm-start model's predictions, as churn can."""
         return any(START in crossing for crossing in self.crossings)
 
     def inequalities(
         self, sites: Sequence[str], absent: Collection[str] = (), label_apart: bool = False
     ) -> list[Inequalities]:
-        """Each constraint as arrays over the strata of a training with these sites.
+        """Return each constraint in array form, over the strata of a run with these sites.
 
-        `absent` sites form no group, unless that leaves just one and so nothing to compare.
-        `label_apart` is as the training's plan has it.
+        Args:
+            sites: The names of the run's sites.
+            absent: The sites that have dropped out. They form no group in a constraint by site,
+                unless only one site would remain, which would leave nothing to compare.
+            label_apart: Whether the plan counts the label in a partition of its own.
+
+        Raises:
+            UserError: If a constraint does not fit the data or the sites.
         """
         skipped = frozenset(absent if len(sites) - len(absent) > 1 else ())
         layout = self.crossings, tuple(sites), skipped, label_apart
         return [self._compile(n, *layout) for n in range(1, len(self.constraints) + 1)]
 
-    def _groups(self, constraint: Constraint) -> list[str]:
+    def _group_columns(self, constraint: Constraint) -> list[str]:
+        """List the columns other than the label by which a constraint needs the records counted."""
         if self.data.label in getattr(constraint, "by", ()):
             raise UserError("constraints: `by` cannot be the label; rates are split by it already")
         return [name for name in constraint.columns if name != self.data.label]
@@ -278,6 +406,7 @@ class Job(Settings):
         absent: frozenset[str] = frozenset(),
         label_apart: bool = False,
     ) -> Inequalities:
+        """Convert the constraint with this number, counting from 1, and name it in any error."""
         constraint = self.constraints[number - 1]
         try:
             return constraint.inequalities(Strata(self.data, crossings, sites, absent, label_apart))
@@ -286,7 +415,7 @@ class Job(Settings):
 
 
 def _with_pinned_encoders(tables: Any, embedder: Embedder) -> Any:
-    """Add the size and the digest of each encoder that a job's tables only name."""
+    """Return a job's tables with the size and digest of each encoder that lacks them."""
 
     def pinned(entry: Any) -> Any:
         keys = set(entry) if isinstance(entry, Mapping) else set()
@@ -304,16 +433,16 @@ def _with_pinned_encoders(tables: Any, embedder: Embedder) -> Any:
 
 
 def _with_keys(data: Any, **keys: bool) -> Any:
-    """A schema, or its table, with these keys. Anything else is left for pydantic to judge."""
+    """Set keys of a schema or of its table. Leave any other value for pydantic to reject."""
     if isinstance(data, Schema) and any(getattr(data, key) != keys[key] for key in keys):
         data = {key: getattr(data, key) for key in data.model_fields_set}
     return {**data, **keys} if isinstance(data, Mapping) else data
 
 
 def _has_indicators(plain: Schema, model: ModelChoice, strategy: Any) -> bool:
-    """Whether a job's numbers and dates get indicators.
+    """Decide whether each number and date gets an extra feature that marks its empty cells.
 
-    Stored jobs say "auto" too, so a change to what that comes to needs a migration.
+    Stored jobs say "auto" too, so a change in the meaning of "auto" needs a migration.
 
     Args:
         plain: The job's schema without indicators.
@@ -321,7 +450,7 @@ def _has_indicators(plain: Schema, model: ModelChoice, strategy: Any) -> bool:
         strategy: The job's `[strategy]`, as a table or as settings.
     """
     count = sum(isinstance(column, NumberColumn) for column in plain.features.values())
-    if plain.for_query or not count:  # A query's records note their empty cells as codes.
+    if plain.for_query or not count:  # A query marks empty cells with codes instead.
         return False
     if model.indicators != "auto":
         return model.indicators
@@ -330,16 +459,25 @@ def _has_indicators(plain: Schema, model: ModelChoice, strategy: Any) -> bool:
     is_published_qop = (keys.get("name"), keys.get("variant")) == ("qop", "published")
     if model.family.is_user_code or is_published_qop:
         return False
-    # A table that can be whitened without indicators would lose more by them than it gains.
+    # Indicators must not make a table too wide to whiten, which would cost more than they gain.
     is_narrow = model.family.has_coefficients and plain.width <= MAX_MOMENTS_WIDTH
     return plain.width + count <= (MAX_MOMENTS_WIDTH if is_narrow else MAX_FEATURES)
 
 
 JobSource = Job | Mapping[str, Any] | str | PathLike[str]
+"""A job as the API accepts it: a `Job`, a dict of its tables, or the path of a job file."""
 
 
 def as_job(source: JobSource, model: MakeModel | None = None) -> Job:
-    """The job from a `Job`, its tables or a path. `model` replaces the one that the job names."""
+    """Return the `Job` for any of the forms that the API accepts.
+
+    Args:
+        source: A `Job`, a dict of its tables, or the path of a job file.
+        model: The user's own network, which replaces the model that the job names.
+
+    Raises:
+        UserError: If the file cannot be read, or the job is invalid.
+    """
     job = Job.checked(source, "the job") if isinstance(source, Job | Mapping) else Job.load(source)
     if model is None:
         return job
@@ -348,27 +486,31 @@ def as_job(source: JobSource, model: MakeModel | None = None) -> Job:
 
 
 def value_of(text: str) -> Any:
-    """A TOML value from the command line, where a bare word is text."""
+    """Return a command-line value, parsed as TOML if possible, and as a string otherwise.
+
+    Args:
+        text: The value as it was typed, such as `3`, `[64, 32]` or `adam`.
+    """
     try:
         return parse_toml(f"value = {text}")["value"]
     except ValueError:
         return text.strip() or text
 
 
-def _apply(change: str, table: dict[str, Any]) -> None:
-    """Set a dotted key. A number picks from a list, counting from 1."""
+def _apply_change(change: str, table: dict[str, Any]) -> None:
+    """Apply one `KEY=VALUE` to a table. A number in the dotted key indexes a list, from 1."""
     key, equals, text = change.partition("=")
     if not equals:
         raise UserError(f"--set {change}: write KEY=VALUE, as in privacy.epsilon=3")
     *steps, last = key.strip().replace("[", ".").replace("]", "").split(".")
-    place: Any = table
+    parent: Any = table
     try:
         for step in steps:
-            if isinstance(place, list):
-                place = dict(enumerate(place, 1))[int(step)]
+            if isinstance(parent, list):
+                parent = dict(enumerate(parent, 1))[int(step)]
             else:
-                place = place.setdefault(step, {})
-        place[last] = value_of(text)
+                parent = parent.setdefault(step, {})
+        parent[last] = value_of(text)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise UserError(
             f"--set {change}: the job has no table {'.'.join(steps)!r}; lists count from 1, "

@@ -1,19 +1,23 @@
-"""What a plan needs so that its training can go on without some sites. All of it is charged.
+"""Turn a job into a plan, which fixes every release of a run and its noise in advance.
 
-A stalled round is given up, and never asked again. So every release needs another round to fall
-back on, and the sizes of the strata must be measured again for the sites that remain.
+A *release* is a set of noisy sums that the sites compute in one round. The job's strategy divides
+the budget among its own releases, where a budget is a total mu^2 of Gaussian differential privacy.
+This module adds the releases below, and calibrates the noise to the job's epsilon.
 
-The check on people who are set aside, by which a network's rates on new records are judged.
-
-A network can fit so many numbers that an allowance for overfitting would leave most verdicts
-undecided. People whom it was not fitted to need none. No step touches them, so their check may
-spend the whole budget again.
+- A histogram of the final model's scores, and an evaluation on the sites' separate test files.
+- Spare rounds, if `min_sites` lets the run continue without some sites. A stalled round is
+  abandoned and never repeated, so every release needs another round to fall back on. The strata's
+  sizes must also be measured again for the remaining sites. All of this is charged, used or not.
+- An *evaluation split* for a network: people who are held out at random, on whom its rates on new
+  records are judged. A network has so many parameters that an allowance for overfitting would leave
+  most verdicts undecided, and held-out people need no such allowance. No training step reads them,
+  so their evaluation may spend the whole budget again.
 """
 
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -32,131 +36,44 @@ from flower_raco.strategies.qop import lifted
 from flower_raco.strategies.qop.lifted import LiftedSettings
 from flower_raco.strategies.qop.settings import ConditionalSettings
 
-_MOST_SPARE = 0.6
-"""The most spare steps, as a share of the steps.
+_HELD_OUT_SHARES: dict[str, float] = {"sizes": 0.03, "histogram": 0.07}
+"""The shares of the whole budget for the evaluation on the sites' separate test files."""
+_SCORES = 0.3
+"""The budget for an evaluation's scores, relative to its histogram: about 2% of the total."""
+_SCORES_OF_PEOPLE = 2.0
+"""`_SCORES` for a job with `person`, where each row weighs less in the histogram of scores."""
 
-Unused spares are paid for too, and further losses only end the steps early. But a training of few
-steps cannot do without many of them.
+_MAX_SPARE_SHARE = 0.6
+"""The most spare steps, as a share of the training steps.
+
+Unused spares are charged too, and further losses only end training early. But a run with few steps
+cannot afford to lose many of them.
 """
 _STEP_SIZES = 0.5
-"""The budget of a step's sizes, as a multiple of its histogram's.
+"""The budget for the strata's sizes in a training step, as a multiple of that for its histogram.
 
-It is less than a check's, since the steps pool their sizes and a check cannot.
+It is less than in an evaluation, because sizes can be averaged over the steps.
 """
 
+_EVALUATION_SHARE = 0.25
+"""The probability with which each person is held out for a network's evaluation split.
 
-def with_spares(stages: Sequence[Stage], losses: int) -> list[Stage]:
-    """Add the spare rounds and the sizes that a training needs to lose so many sites.
-
-    The result costs more than `stages`. The caller calibrates it as a whole, so the job's epsilon
-    covers every spare.
-    """
-    return [_lengthened(s, losses) if s.role is Role.STEP else _halved(s) for s in stages]
-
-
-def _halved(stage: Stage) -> Stage:
-    """Split a survey or a check into two rounds of half its budget. Either will do alone."""
-    whole = _with_sizes(stage.releases[0], 1.0)
-    half = whole.model_copy(update={"noise_multiplier": math.sqrt(2) * whole.noise_multiplier})
-    return Stage(releases=(half,), count=2)
-
-
-def _lengthened(stage: Stage, losses: int) -> Stage:
-    spare = min(losses, math.ceil(_MOST_SPARE * stage.count))
-    releases = tuple(_with_sizes(release, _STEP_SIZES) for release in stage.releases)
-    return Stage(releases=releases, count=stage.count + spare, spare=spare)
-
-
-def _with_sizes(release: Release, ratio: float) -> Release:
-    """Add the strata's sizes to a release of a histogram, at `ratio` times that part's budget.
-
-    The other parts keep their noise, so the noise multiplier falls and the release costs more.
-    """
-    shares = shares_of(release)
-    if "sizes" in shares or "histogram" not in shares:
-        return release
-    return with_shares(release, shares | {"sizes": ratio * shares["histogram"]})
-
-
-SHARE = 0.25
-"""The chance with which each person is set aside from a network's training.
-
-A rate among them has twice the sampling error of everyone's, and about the noise of the default
-check on everyone. More would narrow the intervals only slowly, and starve the rarest class.
+A rate in that split has twice the sampling error of one over everyone, and about the same noise as
+the default evaluation of everyone. A larger split would narrow the intervals only slowly, and would
+leave too few training records of the rarest class.
 """
-_PARTS = {"sizes": 0.4, "histogram": 0.6}
-"""The split that leaves the least noise in a rate near 0.2 or 0.8, whatever the classes.
+_SPLIT_SHARES = {"sizes": 0.4, "histogram": 0.6}
+"""The budget shares on the evaluation split that minimise the noise in a rate near 0.2 or 0.8.
 
-With K classes, the best shares for a rate r are in the ratio of |r - 1/K| to 1 - 1/K.
+With K classes, the best shares for a rate r are in the ratio of |r - 1/K| to 1 - 1/K. These suit
+any number of classes.
 """
-_PARTS_WITH_HITS = {"sizes": 0.3, "histogram": 0.22, "hits": 0.48}
-"""The split where the verdicts follow from `hits`, and the histogram only serves the report."""
-_SPLIT_SCORES, _SPLIT_SCORES_OF_PEOPLE = 0.18, 0.6
-"""The further share of the histogram of scores. With `person`, a row counts for less in it."""
-
-
-def is_needed(job: Job, stages: Sequence[Stage]) -> bool:
-    """Whether a job trains a network under a constraint on new records, and has a final check.
-
-    A frontier has none, since it returns the model of every trial.
-
-    Args:
-        job: The job that is planned.
-        stages: The job's stages, at any budget.
-    """
-    is_about_new = any(constraint.on == "population" for constraint in job.constraints)
-    is_checked = any(
-        stage.role is Role.EVALUATION and not stage.releases[0].trial for stage in stages
-    )
-    return is_about_new and is_checked and job.model.family.is_flexible
-
-
-def with_check_aside(job: Job, stages: Sequence[Stage], losses: int, strata: Strata) -> list[Stage]:
-    """Add the check on those set aside, calibrated to the job's whole epsilon on its own side.
-
-    Args:
-        job: The job that is planned.
-        stages: All the other stages, already calibrated.
-        losses: How many sites the training may go on without.
-        strata: The plan's strata.
-    """
-    held_out = [stage for stage in stages if stage.releases[0].records == "held_out"]
-    parts = _PARTS_WITH_HITS if _follows_from_hits(job, strata) else _PARTS
-    shares = parts | {"scores": _SPLIT_SCORES_OF_PEOPLE if job.data.person else _SPLIT_SCORES}
-
-    def side(budget: float) -> list[Stage]:
-        check = release(Role.EVALUATION, shares, budget, name="set_aside", set_aside=True)
-        own = [Stage(releases=(check,))]
-        # Someone who is set aside may be in a held-out table too.
-        return [*(with_spares(own, losses) if losses else own), *held_out]
-
-    fitted = [stage for stage in stages if stage not in held_out]
-    return [*fitted, *calibrate(side, job.privacy.epsilon, job.privacy.delta)]
-
-
-def _follows_from_hits(job: Job, strata: Strata) -> bool:
-    """Whether no rate on new records tells one wrong prediction from another, as a recall does not.
-
-    With two classes there is only one wrong prediction, and the histogram has all that `hits` has.
-    """
-    wrong_classes = len(job.data.classes) - 1
-    constraints = [each.inequalities(strata) for each in job.constraints if each.on == "population"]
-    if wrong_classes == 1 or not all(rows.reads_label for rows in constraints):
-        return False
-    wrong = (
-        events[:, ~rows.partition.correct].reshape(-1, wrong_classes)
-        for rows in constraints
-        for events in (rows.of, rows.among)
-    )
-    return not any(np.ptp(each, axis=1).any() for each in wrong)
-
-
-_HELD_OUT: dict[str, Any] = {"name": "held_out", "records": "held_out"}
-_HELD_OUT_SHARES: dict[str, float] = {"sizes": 0.03, "histogram": 0.07}
-_SCORES = 0.3
-"""The budget of a check's scores, as a multiple of its histogram's: about 2% of the whole."""
-_SCORES_OF_PEOPLE = 2.0
-"""The same with `person`, where a row counts for less in the scores."""
+_SPLIT_SHARES_WITH_HITS = {"sizes": 0.3, "histogram": 0.22, "hits": 0.48}
+"""The budget shares if the verdicts come from `hits`, and only the report needs the histogram."""
+_SPLIT_SCORES = 0.18
+"""The additional budget share for the histogram of scores on the evaluation split."""
+_SPLIT_SCORES_OF_PEOPLE = 0.6
+"""`_SPLIT_SCORES` for a job with `person`, where each row weighs less in that histogram."""
 
 
 def make_plan(
@@ -165,14 +82,19 @@ def make_plan(
     model: Model | None = None,
     stages_with: Stages | None = None,
 ) -> Plan:
-    """Fix every release of a new run, with noise that is calibrated to the job's epsilon and delta.
+    """Return the plan of a new run, with noise that is calibrated to the job's epsilon and delta.
 
     Args:
-        job: The job to plan. It is refused if its delta is too large.
-        sites: The sites' names or their number. A number invites the job's own sites, if it names
-            that many.
-        model: The job's model, which saves building it again.
-        stages_with: Divides the budget in place of the job's strategy.
+        job: The job to plan.
+        sites: The sites' names, or their number. If the job names exactly that number of sites,
+            those are invited.
+        model: The job's model, if it has been built already.
+        stages_with: A function that divides a budget among stages, to use in place of the job's
+            strategy. A frontier, a search and a query each pass their own.
+
+    Raises:
+        UserError: If the job exceeds a limit, its delta is too large, or its epsilon is too small
+            for the noise to be drawn safely.
     """
     plan = hypothetical_plan(job, sites, model, stages_with)
     accounting.require_small_delta(plan)
@@ -186,9 +108,18 @@ def hypothetical_plan(
     model: Model | None = None,
     stages_with: Stages | None = None,
 ) -> Plan:
-    """The plan that a job would have, for estimating its noise. It is not checked as fit to run.
+    """Return the plan that a job would have, for estimating its noise and not for running.
 
-    The arguments are those of `make_plan`.
+    Unlike `make_plan`, this does not check that delta is small and that the noise can be drawn.
+
+    Args:
+        job: The job to plan.
+        sites: The sites' names or their number, as for `make_plan`.
+        model: The job's model, if it has been built already.
+        stages_with: A function that divides a budget among stages, in place of the job's strategy.
+
+    Raises:
+        UserError: If the job exceeds a limit, or no noise is found that gives its epsilon.
     """
     if isinstance(sites, int):
         count, invited = sites, job.federation.names if job.federation.count == sites else ()
@@ -196,20 +127,18 @@ def hypothetical_plan(
         count, invited = len(sites), sites
     if count > MAX_SITES:
         raise UserError(f"the run has {count:,} sites and the limit is {MAX_SITES:,}")
-    privacy, losses = job.privacy, _losses(job, count, is_composite=stages_with is not None)
+    losses = _tolerated_losses(job, count, is_composite=stages_with is not None)
     network = (model or job.model.build(job.data)).signature
-    label_apart = stages_with is None and _label_stands_apart(job)
+    label_apart = stages_with is None and _counts_label_apart(job)
     strata = Strata(job.data, job.crossings, invited or numbered(count), label_apart=label_apart)
     stages = _stages(job, losses, stages_with, Dimensions(strata, network))
-    share = lifted.SET_ASIDE if isinstance(job.strategy, LiftedSettings) else SHARE
+    share = lifted.SET_ASIDE if isinstance(job.strategy, LiftedSettings) else _EVALUATION_SHARE
     plan = {
         "data": job.data,
         "crossings": job.crossings,
         "stages": stages,
-        "epsilon": None if math.isinf(privacy.epsilon) else privacy.epsilon,
-        "delta": privacy.delta,
-        "trust": privacy.trust,
-        "colluders": privacy.colluders,
+        **job.privacy.model_dump(include={"delta", "trust", "colluders"}),
+        "epsilon": None if math.isinf(job.privacy.epsilon) else job.privacy.epsilon,
         "sites": count,
         "invited": invited,
         "network": network,
@@ -220,78 +149,66 @@ def hypothetical_plan(
     return Plan.checked(plan, "the plan")
 
 
-def _label_stands_apart(job: Job) -> bool:
-    """Whether the groups are better counted without their labels, which no constraint reads."""
+def _counts_label_apart(job: Job) -> bool:
+    """Return whether to count the groups without their labels, which lowers the groups' noise.
+
+    That is possible only if no constraint reads the label.
+    """
     is_read = any(constraint.reads(job.data.label) for constraint in job.constraints)
     return job.strategy.sets_label_apart and all(job.crossings) and not is_read
 
 
-def _losses(job: Job, sites: int, is_composite: bool) -> int:
-    """How many sites the training may go on without."""
-    losses = max(sites - (job.federation.min_sites or sites), 0)
-    if losses and (is_composite or not isinstance(job.strategy, DescentSettings)):
-        what = "a frontier, a search or a query" if is_composite else job.strategy.name
-        warnings.warn(f"{what} waits for every site, whatever min_sites says", stacklevel=4)
-        return 0
-    return losses
-
-
 def _stages(
-    job: Job, losses: int, instead: Stages | None, dimensions: Dimensions
+    job: Job, losses: int, custom: Stages | None, dimensions: Dimensions
 ) -> Sequence[Stage]:
     """Divide the budget among the stages, and calibrate them together to the job's epsilon.
 
-    The calibration includes any held-out check and any spare rounds.
+    The calibration includes any evaluation on test files and any spare rounds. `custom` replaces
+    the stages of the job's strategy.
     """
-    strategy, privacy, constrained = job.strategy, job.privacy, bool(job.constraints)
-
-    def calibrated(stages_with: Stages) -> Sequence[Stage]:
-        sets_aside = is_needed(job, stages_with(math.inf))
-
-        def sendable(budget: float) -> list[Stage]:
-            stages = stages_with(budget)
-            if not sets_aside:  # Otherwise the scores are of those set aside.
-                stages = _with_scores(stages, job.data)
-            return [_without_unfit_sums(stage, dimensions) for stage in stages]
-
-        stages = calibrate(sendable, privacy.epsilon, privacy.delta)
-        if not sets_aside:
-            return stages
-        return with_check_aside(job, stages, losses, dimensions.strata)
-
-    if instead:
-        return calibrated(instead)
-    if isinstance(strategy, LiftedSettings):
+    strategy, privacy = job.strategy, job.privacy
+    if not custom and isinstance(strategy, LiftedSettings):
         return strategy.calibrated_stages(job.data, privacy.epsilon, privacy.delta)
-    if isinstance(strategy, ConditionalSettings):
+    if not custom and isinstance(strategy, ConditionalSettings):
         raise UserError(
-            "the published qop runs only in one process, on one table, with `train` or `fit`, and "
-            "enters no ledger; use the default variant"
+            "the published variant of qop runs only in one process, on one table, with `train` or "
+            "`fit`, and cannot be charged to a ledger; use the default variant"
         )
+    divide = custom or partial(_training_stages, job, losses)
+    has_split = is_needed(job, divide(math.inf))
 
-    def needed(budget: float) -> list[Stage]:
-        if not job.federation.held_out:
-            return strategy.stages(budget, constrained)
-        # Nothing shows that a held-out record is not a training record too, so it is charged.
-        rest = 1 - sum(_HELD_OUT_SHARES.values())
-        stages = strategy.stages(rest * budget, constrained)
-        held_out = release(Role.EVALUATION, _HELD_OUT_SHARES, budget, **_HELD_OUT)
-        return [*stages, Stage(releases=(held_out,))]
+    def completed(budget: float) -> list[Stage]:
+        # With an evaluation split, the scores are released there instead.
+        stages = divide(budget) if has_split else _with_scores(divide(budget), job.data)
+        return [_without_unusable_sums(stage, dimensions) for stage in stages]
 
-    def stages_with(budget: float) -> list[Stage]:
-        return with_spares(needed(budget), losses) if losses else needed(budget)
+    stages = calibrate(completed, privacy.epsilon, privacy.delta)
+    return _with_split_evaluation(job, stages, losses, dimensions.strata) if has_split else stages
 
-    return calibrated(stages_with)
+
+def _training_stages(job: Job, losses: int, budget: float) -> list[Stage]:
+    """Return the strategy's stages, with any evaluation on test files and any spare rounds."""
+    # A record in a test file may be a training record too, so its evaluation shares the budget.
+    rest = 1 - sum(_HELD_OUT_SHARES.values()) if job.federation.held_out else 1
+    stages = list(job.strategy.stages(rest * budget, bool(job.constraints)))
+    if job.federation.held_out:
+        test = release(
+            Role.EVALUATION, _HELD_OUT_SHARES, budget, name="held_out", records="held_out"
+        )
+        stages.append(Stage(releases=(test,)))
+    return _with_spares(stages, losses)
 
 
 def _with_scores(stages: Sequence[Stage], schema: Schema) -> list[Stage]:
-    """Add a histogram of scores to the check of each model that is returned.
+    """Add a histogram of scores to the private evaluation of each model that the run returns.
 
-    That is the final check. A frontier has none, and returns the model of every trial.
+    That is normally the final evaluation. A frontier has none, and returns every trial's model.
     """
-    checks = [s.releases[0] for s in stages if s.role is Role.EVALUATION]
-    checks = [r for r in checks if r.records == "training" and "histogram" in shares_of(r)]
-    chosen = [check for check in checks if not check.trial] or checks
+    evaluations = [s.releases[0] for s in stages if s.role is Role.EVALUATION]
+    evaluations = [
+        r for r in evaluations if r.records == "training" and "histogram" in shares_of(r)
+    ]
+    chosen = [r for r in evaluations if not r.trial] or evaluations
     ratio = _SCORES_OF_PEOPLE if schema.person else _SCORES
 
     def scored(release: Release) -> Release:
@@ -302,13 +219,119 @@ def _with_scores(stages: Sequence[Stage], schema: Schema) -> list[Stage]:
     return [s.model_copy(update={"releases": tuple(map(scored, s.releases))}) for s in stages]
 
 
-def _without_unfit_sums(stage: Stage, dimensions: Dimensions) -> Stage:
-    """The stage without the sums that these data cannot use, whose budget then goes to the rest.
+def _without_unusable_sums(stage: Stage, dimensions: Dimensions) -> Stage:
+    """Drop the sums that are of no use for these data, so that their budget goes to the others.
 
-    Arrays have no features with means. Slopes that are too many to send would be mere noise.
+    Array inputs have no per-feature means. Slopes that are too many to send would be mere noise.
     """
-    unfit = {"means": 0.0} if dimensions.strata.schema.input else {}
+    unusable = {"means": 0.0} if dimensions.strata.schema.input else {}
     if math.prod(Slopes().shape(dimensions)) > MAX_SLOPES:
-        unfit["slopes"] = 0.0
-    releases = (with_shares(each, shares_of(each) | unfit) for each in stage.releases)
+        unusable["slopes"] = 0.0
+    releases = (with_shares(each, shares_of(each) | unusable) for each in stage.releases)
     return stage.model_copy(update={"releases": tuple(releases)})
+
+
+def _tolerated_losses(job: Job, sites: int, is_composite: bool) -> int:
+    """Return how many sites the run may lose. Warn if this kind of run ignores `min_sites`."""
+    losses = max(sites - (job.federation.min_sites or sites), 0)
+    if losses and (is_composite or not isinstance(job.strategy, DescentSettings)):
+        what = "a frontier, a search or a query" if is_composite else job.strategy.name
+        warnings.warn(f"{what} waits for every site, and ignores min_sites", stacklevel=4)
+        return 0
+    return losses
+
+
+def _with_spares(stages: Sequence[Stage], losses: int) -> list[Stage]:
+    """Add the spare rounds and the strata's sizes that let a run lose up to `losses` sites.
+
+    The result costs more than `stages`. The caller calibrates it as a whole, so the job's epsilon
+    covers every spare round.
+    """
+    if not losses:
+        return list(stages)
+    return [
+        _with_spare_steps(s, losses) if s.role is Role.STEP else _in_two_rounds(s) for s in stages
+    ]
+
+
+def _in_two_rounds(stage: Stage) -> Stage:
+    """Split a one-off release into two rounds of half the budget each. Either is enough alone."""
+    whole = _with_sizes(stage.releases[0], 1.0)
+    half = whole.model_copy(update={"noise_multiplier": math.sqrt(2) * whole.noise_multiplier})
+    return Stage(releases=(half,), count=2)
+
+
+def _with_spare_steps(stage: Stage, losses: int) -> Stage:
+    """Add a spare step for each site that may be lost, up to a cap, and sizes to every step."""
+    spare = min(losses, math.ceil(_MAX_SPARE_SHARE * stage.count))
+    releases = tuple(_with_sizes(release, _STEP_SIZES) for release in stage.releases)
+    return Stage(releases=releases, count=stage.count + spare, spare=spare)
+
+
+def _with_sizes(release: Release, ratio: float) -> Release:
+    """Add the strata's sizes to a release of a histogram, at `ratio` times the histogram's budget.
+
+    The other parts keep their noise, so the noise multiplier falls and the release costs more.
+    """
+    shares = shares_of(release)
+    if "sizes" in shares or "histogram" not in shares:
+        return release
+    return with_shares(release, shares | {"sizes": ratio * shares["histogram"]})
+
+
+def is_needed(job: Job, stages: Sequence[Stage]) -> bool:
+    """Return whether a run needs an evaluation split.
+
+    It does if it trains a network under a constraint on new records, and ends with a final private
+    evaluation. A frontier has no final evaluation, because it returns the model of every trial.
+
+    Args:
+        job: The job that is being planned.
+        stages: The job's stages, at any budget.
+    """
+    is_on_population = any(constraint.on == "population" for constraint in job.constraints)
+    is_evaluated = any(s.role is Role.EVALUATION and not s.releases[0].trial for s in stages)
+    return is_on_population and is_evaluated and job.model.family.is_flexible
+
+
+def _with_split_evaluation(
+    job: Job, stages: Sequence[Stage], losses: int, strata: Strata
+) -> list[Stage]:
+    """Add the private evaluation on the evaluation split, calibrated to the job's whole epsilon.
+
+    Args:
+        job: The job that is being planned.
+        stages: All the other stages, already calibrated.
+        losses: How many sites the run may lose.
+        strata: The plan's strata.
+    """
+    held_out = [stage for stage in stages if stage.releases[0].records == "held_out"]
+    parts = _SPLIT_SHARES_WITH_HITS if _follows_from_hits(job, strata) else _SPLIT_SHARES
+    shares = parts | {"scores": _SPLIT_SCORES_OF_PEOPLE if job.data.person else _SPLIT_SCORES}
+
+    def split_stages(budget: float) -> list[Stage]:
+        evaluation = release(Role.EVALUATION, shares, budget, name="set_aside", set_aside=True)
+        # A person in the evaluation split may also be in a test file, so both are charged.
+        return [*_with_spares([Stage(releases=(evaluation,))], losses), *held_out]
+
+    training = [stage for stage in stages if stage not in held_out]
+    return [*training, *calibrate(split_stages, job.privacy.epsilon, job.privacy.delta)]
+
+
+def _follows_from_hits(job: Job, strata: Strata) -> bool:
+    """Return whether the statistic `hits` is the better basis for the verdicts on new records.
+
+    `hits` counts only correct minus wrong predictions. That is enough if no rate distinguishes one
+    wrong prediction from another, as recall does not. With two classes there is only one wrong
+    prediction, so the histogram already holds everything that `hits` would.
+    """
+    wrong_classes = len(job.data.classes) - 1
+    constraints = [each.inequalities(strata) for each in job.constraints if each.on == "population"]
+    if wrong_classes == 1 or not all(each.reads_label for each in constraints):
+        return False
+    wrong = (
+        events[:, ~constraint.partition.correct].reshape(-1, wrong_classes)
+        for constraint in constraints
+        for events in (constraint.of, constraint.among)
+    )
+    return not any(np.ptp(each, axis=1).any() for each in wrong)

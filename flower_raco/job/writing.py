@@ -1,81 +1,97 @@
-"""Job files as a person would write them: short, with a line for each column, and comments."""
+"""Write a job's tables as the text of a job file. Every job file is written by `job_toml`."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import tomlkit
-from tomlkit.items import Table
+import tomli_w
 
 from flower_raco.core.base.errors import printable
-from flower_raco.core.base.settings import FORMAT_VERSION, Settings
-from flower_raco.job.job import SET_BY_THE_MODEL, Job
+from flower_raco.core.base.settings import FORMAT_VERSION
 
-Commented = TypeVar("Commented", Table, tomlkit.TOMLDocument)
-
-
-def commented_toml(
-    job: Job, head: Sequence[str], on_columns: Mapping[str, str], on_constraints: Mapping[int, str]
-) -> str:
-    """A job's file without its defaults. The constraints' comments are by index, from 0."""
-    file = with_comments(tomlkit.document(), head)
-    file["format_version"] = FORMAT_VERSION
-    file.update(job.model_dump(include={"title", "purpose", "owner"}))
-    data = job.data.model_dump(exclude_defaults=True, exclude=SET_BY_THE_MODEL)
-    entries = {name: _in_order(entry) for name, entry in data.pop("columns").items()}
-    columns = table_of(entries, on_columns)
-    file["data"] = table_of(data).add("columns", columns)
-    tables = {name: _set_in(getattr(job, name)) for name in ("privacy", "federation", "model")}
-    is_usual = job.strategy.given == {"name": "raco"}
-    for name, table in (tables | {"strategy": {} if is_usual else job.strategy.given}).items():
-        if table := {key: value for key, value in table.items() if value is not None}:
-            file[name] = table_of(table).add(tomlkit.nl())
-    for at, constraint in enumerate(job.constraints):
-        table = _in_order({"kind": constraint.kind, **_set_in(constraint)})
-        remarks = {"bound": on_constraints[at]} if at in on_constraints else {}
-        entry = table_of(table, remarks)
-        is_last = (
-            at == len(job.constraints) - 1
-        )  # Between the others, tomlkit leaves a line itself.
-        file.setdefault("constraints", tomlkit.aot()).append(
-            entry.add(tomlkit.nl()) if is_last else entry
-        )
-    for each in job.descriptions:
-        file.setdefault("descriptions", tomlkit.aot()).append(table_of(_set_in(each)))
-    return file.as_string()
+Location = tuple[str | int, ...]
+"""The keys that lead to a value or a table, such as ("constraints", 0, "bound")."""
+COLUMNS = ("data", "columns")
+"""The location of the table that declares the columns."""
 
 
-def _in_order(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """What an entry is about, and then how it is used."""
-    return dict(sorted(entry.items(), key=lambda pair: pair[0] in ("feature", "bound", "on")))
+class Comments(NamedTuple):
+    """The comments in a job file that is written for a person to edit.
+
+    Attributes:
+        head: The lines at the top of the file.
+        beside: The comment to put at the end of a key's line or a table's header, by its location.
+        after_columns: The lines that follow the last entry of `[data.columns]`.
+    """
+
+    head: Sequence[str]
+    beside: Mapping[Location, str]
+    after_columns: Sequence[str] = ()
 
 
-def _set_in(settings: Settings) -> dict[str, Any]:
-    """The keys that differ from their defaults, each with the whole of its value."""
-    keys = settings.model_dump(exclude_defaults=True)
-    return {k: v for k, v in settings.model_dump(exclude_none=True).items() if k in keys}
+def job_toml(tables: Mapping[str, Any], comments: Comments | None = None) -> str:
+    """Return the text of a job file.
+
+    Args:
+        tables: The job's keys and tables, without `format_version`. No value may be None.
+        comments: If given, the file is laid out for editing, with these comments, one line for each
+            column, and no empty tables. Otherwise it has the layout of a run's `job.toml`, whose
+            SHA-256 goes into the report.
+    """
+    tables = {"format_version": FORMAT_VERSION, **tables}
+    if comments is None:
+        return tomli_w.dumps(tables)
+    lines = [*(f"# {line}" for line in comments.head), *_table_lines((), tables, comments)]
+    return "\n".join(lines) + "\n"
 
 
-def table_of(entries: Mapping[str, Any], remarks: Mapping[str, str] | None = None) -> Table:
-    table = tomlkit.table()
-    for key, value in entries.items():
-        item = tomlkit.item(plain(value))
-        table[key] = item.comment(printable(remarks[key])) if remarks and key in remarks else item
-    return table
+def assignment(key: str, value: Any) -> str:
+    """Return `key = value` as one line of TOML.
+
+    Args:
+        key: The key, which is quoted if necessary.
+        value: The value, which is written by `inline`.
+    """
+    return tomli_w.dumps({key: 0}).removesuffix("0\n") + inline(value)
 
 
-def plain(value: Any) -> Any:
-    """A value as a person would write it: a table on one line, and 17.0 as 17."""
+def inline(value: Any) -> str:
+    """Return a value as TOML on one line, as a person would write it. For example, 17.0 becomes 17.
+
+    Args:
+        value: A string, number, boolean or date, or a list or dict of such values.
+    """
     if isinstance(value, dict):
-        (table := tomlkit.inline_table()).update({key: plain(each) for key, each in value.items()})
-        return table
+        return (
+            "{ " + ", ".join(assignment(*pair) for pair in value.items()) + " }" if value else "{}"
+        )
     if isinstance(value, list | tuple):
-        (array := tomlkit.array()).extend(map(plain, value))
-        return array
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
-    return int(value) if is_whole else value
+        return "[" + ", ".join(map(inline, value)) + "]"
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        value = int(value)
+    return tomli_w.dumps({"value": value}).removeprefix("value = ").removesuffix("\n")
 
 
-def with_comments(place: Commented, lines: Sequence[str]) -> Commented:
-    for line in lines:
-        place.add(tomlkit.comment(line))
-    return place
+def _table_lines(location: Location, table: Mapping[str, Any], comments: Comments) -> Iterator[str]:
+    """Yield the lines of a table's own keys, and then its subtables under their headers.
+
+    Only the top-level tables and `[data.columns]` get a header. All others are written inline.
+    """
+
+    def commented(line: str, at: Location) -> str:
+        return f"{line}  # {printable(comments.beside[at])}" if at in comments.beside else line
+
+    subtables: list[tuple[str, Location, Mapping[str, Any]]] = []
+    for key, value in table.items():
+        at = (*location, key)
+        if at == COLUMNS:
+            subtables.append(("[data.columns]", at, value))
+        elif location or not isinstance(value, dict | list):
+            yield commented(assignment(key, value), at)
+        elif isinstance(value, list):
+            subtables += [(f"[[{key}]]", (key, index), each) for index, each in enumerate(value)]
+        elif value:
+            subtables.append((f"[{key}]", at, value))
+    if location == COLUMNS:
+        yield from (f"# {line}" for line in comments.after_columns)
+    for header, at, subtable in subtables:
+        yield from ("", commented(header, at), *_table_lines(at, subtable, comments))

@@ -1,1 +1,1 @@
-"""Tools for a data owner or a site's operator. They send nothing and spend no privacy budget."""
+"""Tools for data owners and site operators, which send nothing and spend no privacy budget."""

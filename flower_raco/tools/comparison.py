@@ -1,17 +1,22 @@
-"""Runs side by side. It reads their reports alone, and so costs no privacy."""
+"""Compare runs in one table. This reads only their reports, so it has no privacy cost."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from flower_raco.assessment.results import Estimated
+from flower_raco.assessment.results import Assessment, Estimated
 from flower_raco.report import text
 from flower_raco.report.report import Report
 
 
 def side_by_side(names: Sequence[str], reports: Sequence[Report]) -> pd.DataFrame:
-    """A table of text, with a column for each run and a row for all that any of them says."""
+    """Return a table of text, with a column for each run and a row for each fact about any run.
+
+    Args:
+        names: The heading of each run's column.
+        reports: The runs' reports, in the same order.
+    """
     columns = [dict(_facts(report)) for report in reports]
     facts = dict.fromkeys(fact for column in columns for fact in column)
     rows = [[column.get(fact, "") for column in columns] for fact in facts]
@@ -19,6 +24,7 @@ def side_by_side(names: Sequence[str], reports: Sequence[Report]) -> pd.DataFram
 
 
 def _facts(report: Report) -> Iterator[tuple[str, str]]:
+    """Yield the row heading and the text of each fact about one run."""
     if report.title:
         yield "title", report.title
     yield "finished", report.finished[:10]
@@ -29,22 +35,29 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         yield "this run alone", report.own.figures
     if report.private and report.at_small_delta:
         yield "at a smaller delta", report.restated
-    if origin := report.start or report.adapted:
-        yield "started from", origin.run or origin.training[:12]
+    if earlier := report.start or report.adapted:
+        yield "started from", earlier.run or earlier.training[:12]
     yield "sites", f"{report.sites}, trust {report.trust}" if report.sites > 1 else "1"
     if report.records is not None:
         yield "records", f"{report.records:,}" + (" people" if report.person else "")
-    for prefix, found in (("", report), ("held out: ", report.held_out)):
-        for name, measure in found.measures.items() if found else ():
-            yield prefix + name, _told(measure)
-        seen = Counter[str]()
-        for constraint_result in found.constraints if found else ():
-            seen[constraint_result.name] += 1
-            again = f" ({seen[constraint_result.name]})" if seen[constraint_result.name] > 1 else ""
-            asked = f"{constraint_result.qualified}: {constraint_result.limit} {constraint_result.bound:g} on {constraint_result.about}"
-            yield prefix + constraint_result.name + again, f"{_told(constraint_result)}; {asked}"
+    yield from _results(report)
+    if report.held_out:
+        yield from ((f"held out: {name}", value) for name, value in _results(report.held_out))
 
 
-def _told(found: Estimated) -> str:
-    interval = f" ({text.interval(found.interval)})" if found.interval else ""
-    return text.figure(found.estimate) + interval
+def _results(assessment: Assessment) -> Iterator[tuple[str, str]]:
+    """Yield the metrics and the verdicts. Constraints that share a name are numbered."""
+    for name, measure in assessment.measures.items():
+        yield name, _with_interval(measure)
+    seen = Counter[str]()
+    for each in assessment.constraints:
+        seen[each.name] += 1
+        number = f" ({seen[each.name]})" if seen[each.name] > 1 else ""
+        verdict = f"{each.qualified}: {each.limit} {each.bound:g} on {each.about}"
+        yield each.name + number, f"{_with_interval(each)}; {verdict}"
+
+
+def _with_interval(metric: Estimated) -> str:
+    """Format an estimate, followed by its interval if it has one."""
+    interval = f" ({text.interval(metric.interval)})" if metric.interval else ""
+    return text.figure(metric.estimate) + interval

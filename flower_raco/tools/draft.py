@@ -1,4 +1,4 @@
-"""A first job file for a table, for a person to check."""
+"""Draft a job file from a table, for `flower-raco init`. The user must then check the draft."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import tomlkit
 
 from flower_raco.core.base.errors import UserError, suggestion
-from flower_raco.core.base.settings import FORMAT_VERSION
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.columns import NumberColumn
 from flower_raco.core.spec.parsing import EVERY, PLAIN, NumberFormat
@@ -20,86 +18,106 @@ from flower_raco.core.spec.schema import MAX_CLASSES, MAX_FEATURES, Schema
 from flower_raco.core.spec.values import REST
 from flower_raco.inspection import numbers
 from flower_raco.inspection.reading import read_all
-from flower_raco.job.capacity import resolutions, rows_for_curves
+from flower_raco.job.capacity import resolutions, rows_for_additive_model
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
-from flower_raco.job.writing import plain, table_of, with_comments
-from flower_raco.tools.profile import FEW_VALUES, Profile, Unusable
+from flower_raco.job.writing import COLUMNS, Comments, Location, assignment, job_toml
+from flower_raco.tools.profile import FEW_VALUES, IDENTIFIER, Profile, Unusable
 
 WARNING = (
-    "This schema was read from private data, and a job file is public. It is outside the privacy\n"
-    "guarantee until a person has checked every bound, category and class, and the number\n"
-    "of rows, against public knowledge such as a codebook, and taken out `drafted = true`."
+    "This draft was read from private data, but a job file is public. It is outside the privacy\n"
+    "guarantee until you have checked every bound, category and class, and the number of rows,\n"
+    "against public knowledge such as a codebook. Then remove `drafted = true`."
 )
-_DISTINCT = 0.9
-"""With fewer values than this share of the rows, an identifier may tie several rows together."""
-_RARE_CLASS, _RARE_BESIDE_THE_MEAN = 1 / 2000, 1 / 20
-"""A label is taken for a slip if it has less of the rows, and less of a mean label's rows."""
+"""The warning that `init` prints, and puts at the top of the job file."""
+_MIN_DISTINCT_SHARE = 0.9
+"""An identifier with fewer distinct values than this share of its rows may link rows together."""
+_RARE_CLASS = 1 / 2000
+"""A label value with a smaller share of the rows may be a typing error, and not a class."""
+_RARE_BESIDE_THE_MEAN = 1 / 20
+"""To count as an error, a label value must also have under this share of an average one's rows."""
 _BOUNDS = (0.05, 0.1, 0.2)
+"""The bounds that a suggested constraint may have, tightest first."""
 _NEGATIVES = {"0", "no", "n", "false", "f", "negative", "none"}
+"""The label values that are taken to mean the negative class."""
+_ON_PROPOSALS = "To use text or images, uncomment the column and install the extra `pretrained`."
+_COMMENTS: dict[Location, str] = {
+    ("data", "drafted"): "reports call epsilon conditional; remove this once [data] is checked",
+    ("data", "classes"): "with two classes, the second is the positive one",
+    ("data", "range"): "makes this a regression, which the strategy qop fits",
+    ("data", "person"): "all the rows that share a value in this column are protected together",
+    ("data", "rows"): "a rough public estimate",
+    COLUMNS: "numbers are clamped to their range; unlisted categories count as empty",
+    ("privacy", "epsilon"): "smaller is more private",
+    ("privacy", "delta"): "keep this below 1 / the number of rows",
+    ("model", "kind"): 'fits a curve for each numeric column; "linear" fits straight lines',
+}
+"""The comments that explain a draft's keys."""
+_CONSTRAINT_COMMENTS: dict[Location, str] = {
+    (): "a suggestion",
+    ("kind",): "or equalized_odds, equal_opportunity, accuracy_parity, parity_ratio",
+    ("bound",): "the largest gap allowed; `flower-raco plan` shows the group size that it needs",
+}
+"""The comments on each suggested constraint's header and keys."""
 
 
 @dataclass
 class Draft:
-    data: dict[str, Any] = field(default_factory=dict)
+    """A job that is being drafted, with notes for the user who must check it.
+
+    Attributes:
+        data: The `[data]` table, without its columns.
+        columns: The `[data.columns]` table.
+        constraints: The suggested constraints.
+        model: The `[model]` table. It is empty for the default model.
+        left_out: The reason for leaving out each unused column.
+        proposals: Entries for unused columns, which the job file offers as comments.
+        remarks: Other notes for the user.
+    """
+
+    data: dict[str, Any]
     columns: dict[str, dict[str, Any]] = field(default_factory=dict)
     constraints: list[dict[str, Any]] = field(default_factory=list)
     model: dict[str, str] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     proposals: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Entries for columns that are left out, which the job has as comments."""
     remarks: list[str] = field(default_factory=list)
 
     @property
-    def privacy(self) -> dict[str, float]:
-        return {"epsilon": 1.0, "delta": 10.0 ** -max(len(str(self.data["rows"])), 5)}
-
-    @property
     def notes(self) -> list[str]:
+        """Everything that the user should know about the draft, one line for each point."""
         reasons = (f"Left out {name!r}: {reason}." for name, reason in self.left_out.items())
         return [*reasons, *self.remarks, *([_ON_PROPOSALS] if self.proposals else [])]
 
     def job(self) -> Job:
-        """The job. If it has only proposals for features, a number stands in for the first."""
+        """Return the draft as a validated job.
+
+        A job needs a feature. If the only candidates are proposals, the first is declared as a
+        number here, so that validation does not load its encoder.
+
+        Raises:
+            UserError: If the draft is not a valid job.
+        """
         has_feature = any(column.get("feature", True) for column in self.columns.values())
         stand_ins = [] if has_feature else list(self.proposals)[:1]
-        data = {**self.data, "columns": self.columns | {n: {"min": 0, "max": 1} for n in stand_ins}}
-        tables = {"data": data, "privacy": self.privacy, "constraints": self.constraints}
-        return Job.checked(tables | {"model": self.model}, "the drafted job")
+        columns = self.columns | {name: {"min": 0, "max": 1} for name in stand_ins}
+        return Job.checked(self._tables(columns), "the drafted job")
 
     def to_toml(self) -> str:
-        job = with_comments(tomlkit.document(), WARNING.splitlines())
-        job["format_version"] = FORMAT_VERSION
-        proposed = [tomlkit.dumps({n: plain(e)}).strip() for n, e in self.proposals.items()]
-        columns = with_comments(table_of(self.columns), self.notes + proposed)
-        columns.comment(_ON_COLUMNS)
-        job["data"] = table_of(self.data, _REMARKS).add("columns", columns)
-        job["privacy"] = table_of(self.privacy, _REMARKS).add(tomlkit.nl())
-        if self.model:
-            job["model"] = table_of(self.model, {"kind": _ON_CURVES}).add(tomlkit.nl())
-        for constraint in self.constraints:
-            job.setdefault("constraints", tomlkit.aot()).append(
-                table_of(constraint, _REMARKS).comment("a suggestion")
-            )
-        return job.as_string()
+        """Return the text of the job file, with the warning and the notes as comments."""
+        beside = _COMMENTS | {
+            ("constraints", index, *key): text
+            for index in range(len(self.constraints))
+            for key, text in _CONSTRAINT_COMMENTS.items()
+        }
+        notes = self.notes + [assignment(*proposal) for proposal in self.proposals.items()]
+        return job_toml(self._tables(self.columns), Comments(WARNING.splitlines(), beside, notes))
 
-
-_ON_COLUMNS = "numbers are clamped; other categories count as empty"
-_ON_PROPOSALS = "To use text or images, take the # off their line and get the extra `pretrained`."
-_ON_AMOUNTS = "; leave out --positive, and put `bands` in place of the job's `range`"
-_ON_CURVES = 'a curve for each number; "linear" gives straight lines'
-_REMARKS = {
-    "drafted": "reports call epsilon conditional; take this out once the schema is checked",
-    "classes": "with two, the second is the positive one",
-    "range": "a regression, which the strategy qop fits",
-    "person": "all the rows with one value of this are protected together",
-    "rows": "a rough public figure",
-    "epsilon": "smaller is more private",
-    "delta": "below one over the number of rows",
-    "kind": "or equalized_odds, equal_opportunity, accuracy_parity, parity_ratio",
-    "bound": "the largest gap allowed; `flower-raco plan` shows the group size that it needs",
-    "on": 'new records from the same source; "records" means only the training records',
-}
+    def _tables(self, columns: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        """Return the job's tables. Delta is a power of ten below 1 / rows, and at most 1e-5."""
+        privacy = {"epsilon": 1.0, "delta": 10.0 ** -max(len(str(self.data["rows"])), 5)}
+        tables = {"data": self.data | {"columns": columns}, "privacy": privacy}
+        return tables | {"model": self.model, "constraints": self.constraints}
 
 
 def draft(
@@ -115,26 +133,42 @@ def draft(
     thousands: str | None = None,
     header: Sequence[str] = (),
 ) -> Draft:
-    """Draft a job from a table. Its schema is read from private data, outside the guarantee.
+    """Return a draft of a job for a table.
 
-    The job is marked `drafted`, so reports call its epsilon conditional until a person has checked
-    it.
+    The draft's ranges and categories are read from private data, outside the privacy guarantee. The
+    job is therefore marked `drafted`, and reports call its epsilon conditional while it is.
+
+    Args:
+        source: The table's file.
+        label: The column to predict.
+        positive: The label's positive class. All other values then form the negative class.
+        groups: The columns for which to suggest a fairness constraint.
+        dropped: The columns to leave out.
+        encoding: The text encoding of a CSV file.
+        date_format: The format of dates, such as "%d/%m/%Y". By default it is guessed.
+        decimal: The decimal separator. By default it is guessed.
+        thousands: The thousands separator, or "" for none. By default it is guessed.
+        header: The column names, if the file has no header row.
+
+    Raises:
+        UserError: If the file cannot be read or has no rows or too many columns, or if the label or
+            a group column is unsuitable.
     """
     if parsing.folded(label) in map(parsing.folded, [*groups, *dropped]):
         raise UserError(f"{label!r} is the label, so it can be neither a group nor dropped")
     asked = [label, *groups, *dropped]
-    table, (label, *named), doubled = read_all(source, asked, encoding, header)
+    table, (label, *named), unusable_names = read_all(source, asked, encoding, header)
     groups, dropped = named[: len(groups)], named[len(groups) :]
     if table.empty:
         raise UserError(f"{source} has no rows")
     if table.shape[1] > MAX_FEATURES:
         raise UserError(f"{source} has over {MAX_FEATURES:,} columns; save only those needed")
     kept = {str(name): cells for name, cells in table.items() if name not in dropped}
-    number_format = _marks(kept.values(), decimal, thousands)
+    number_format = _guess_number_format(kept.values(), decimal, thousands)
     profiles = {name: Profile(cells, number_format) for name, cells in kept.items()}
-    found = Draft({"drafted": True, "label": label, **_labels(profiles.pop(label), positive)})
-    found.data["rows"] = int(float(f"{len(table):.1g}"))
-    date_format = date_format or _only_date_format(list(profiles.values()))
+    result = Draft({"drafted": True, "label": label, **_label_keys(profiles.pop(label), positive)})
+    result.data["rows"] = int(float(f"{len(table):.1g}"))
+    date_format = date_format or _guess_date_format(list(profiles.values()))
     settings = {
         "decimal": number_format.decimal,
         "thousands": number_format.thousands or thousands,
@@ -142,127 +176,132 @@ def draft(
         "header": tuple(header),
         "date_format": date_format,
     }
-    found.data |= {k: v for k, v in settings.items() if v != Schema.model_fields[k].default}
-    found.left_out = dict.fromkeys(doubled, "its name is used twice, or starts with @")
+    result.data |= {k: v for k, v in settings.items() if v != Schema.model_fields[k].default}
+    result.left_out = dict.fromkeys(unusable_names, "its name is used twice, or starts with @")
     grouped: dict[str, Profile] = {}
     for name, profile in profiles.items():
-        if name in groups and not profile.is_amount:
-            found.columns[name], grouped[name] = _group(profile), profile
+        if name in groups and not profile.is_quantity:
+            result.columns[name], grouped[name] = _group_entry(profile), profile
             continue
         try:
-            found.columns[name] = replace(profile, date_format=date_format).column()
+            result.columns[name] = replace(profile, date_format=date_format).column()
         except Unusable as reason:
-            _leave_out(found, name, profile, reason)
+            _leave_out(result, name, profile, reason)
         if name in groups:
             banded = f"{name}_band"
             while banded in table:
                 banded += "_"
-            found.columns[banded], grouped[banded] = _banded(profile), profile
-            found.remarks.append(f"{banded!r} cuts {name!r} into bands; choose your own cuts.")
-    job = found.job()
-    found.remarks += _doubts(job.data, kept) if job.data.thousands is None else []
+            result.columns[banded], grouped[banded] = _banded_entry(profile), profile
+            result.remarks.append(f"{banded!r} cuts {name!r} into bands; check the cut points.")
+    job = result.job()
+    result.remarks += _separator_remarks(job.data, kept) if job.data.thousands is None else []
     if number_format.thousands and thousands is None:
-        guess = f'"{number_format.thousands}" is taken to separate thousands'
-        found.remarks.append(f'{guess}; if it does not, give --thousands "".')
-    has_numbers = any(isinstance(job.data.columns[name], NumberColumn) for name in found.columns)
-    if has_numbers and rows_for_curves(job, sites=1) <= found.data["rows"]:
-        found.model = {"kind": "additive"}
-    if groups and "range" in found.data:
-        found.remarks.append("A regression takes no rate constraints, so none is suggested.")
+        guess = f'"{number_format.thousands}" is read as a thousands separator'
+        result.remarks.append(f'{guess}; if it is not one, give --thousands "".')
+    has_numbers = any(isinstance(job.data.columns[name], NumberColumn) for name in result.columns)
+    if has_numbers and rows_for_additive_model(job, sites=1) <= result.data["rows"]:
+        result.model = {"kind": "additive"}
+    if groups and "range" in result.data:
+        result.remarks.append("A regression takes no rate constraints, so none is suggested.")
     elif groups:
-        _suggest(found, grouped)
-    found.job()
-    return found
+        _suggest_constraints(result, grouped)
+    result.job()  # Fail here if the draft is invalid.
+    return result
 
 
-def _marks(
+def _guess_number_format(
     columns: Iterable[pd.Series], decimal: str | None, thousands: str | None
 ) -> NumberFormat:
-    """The marks that read the most of a table's numbers, among those that the user allows.
+    """Choose the separators that read the most numbers, among those that fit the user's options.
 
-    Commas that could all separate thousands are not guessed at, so their columns are left out.
+    If every comma could be either separator, no guess is made, and those columns are left out.
     """
     allowed = [
         m for m in EVERY if decimal in (None, m.decimal) and thousands in (None, m.thousands)
     ]
     if not allowed:
         raise UserError(
-            "--decimal takes a point or a comma, and --thousands the other, a space, an apostrophe "
-            'or ""'
+            "--decimal must be a point or a comma, and --thousands must be the other of the two, a "
+            'space, an apostrophe or ""'
         )
-    best = numbers.best_number_format(filter(_has_amounts, columns), allowed)
+    best = numbers.best_number_format(filter(_has_quantities, columns), allowed)
     return PLAIN if NumberFormat(",") in best and NumberFormat(".", ",") in best else best[0]
 
 
-def _has_amounts(cells: pd.Series) -> bool:
-    """Whether a column has figures and, under the marks that suit it best, is no identifier."""
+def _has_quantities(cells: pd.Series) -> bool:
+    """Return whether a column looks numeric and, in its best number format, is not an id."""
     if not Profile(cells).mostly(numbers.is_figures):
         return False
     try:
         Profile(cells, numbers.best_number_format([cells])[0]).column()
     except Unusable as reason:
-        return str(reason) != "an identifier"
+        return str(reason) != IDENTIFIER
     return True
 
 
-def _doubts(schema: Schema, table: Mapping[str, pd.Series]) -> Iterator[str]:
-    """Remarks on the columns in which the decimal mark could separate thousands."""
+def _separator_remarks(schema: Schema, table: Mapping[str, pd.Series]) -> Iterator[str]:
+    """Yield a note on each column whose decimal separator could be a thousands separator."""
     mark = schema.decimal
     for name in schema.names:
-        if name in table and (texts := numbers.doubtful(table[name], schema.number_format)):
+        texts = numbers.doubtful(table[name], schema.number_format) if name in table else []
+        if texts:
             yield (
-                f'In {name!r}, the "{mark}" of {texts[0]!r} is taken for a decimal mark. If it is '
+                f'In {name!r}, the "{mark}" of {texts[0]!r} is read as a decimal mark. If it is '
                 f"a thousands separator, give --thousands {mark} or save the column without it."
             )
 
 
-def _leave_out(found: Draft, name: str, profile: Profile, reason: Unusable) -> None:
-    """Note why a column is no feature. An identifier that repeats may tie a person's rows."""
-    found.left_out[name] = str(reason)
-    found.proposals |= {name: reason.proposal} if reason.proposal else {}
+def _leave_out(result: Draft, name: str, profile: Profile, reason: Unusable) -> None:
+    """Record why a column is left out. If it is an identifier that repeats, suggest `person`."""
+    result.left_out[name] = str(reason)
+    result.proposals |= {name: reason.proposal} if reason.proposal else {}
     distinct, filled = len(profile.counts), profile.counts.total()
-    if str(reason) != "an identifier" or distinct == filled:
+    if str(reason) != IDENTIFIER or distinct == filled:
         return
-    is_whole = filled == len(profile.cells)  # A row without its person would be left out.
-    if profile.numbers_people and is_whole and "person" not in found.data:
-        found.data["person"] = name
-        found.remarks.append(f"Values of {name!r} repeat, so it is proposed as data.person.")
-    elif profile.numbers_people or distinct < _DISTINCT * filled:
-        advice = "if it names people, set it as data.person"
-        found.remarks.append(f"Values of {name!r} repeat; {advice}.")
+    is_complete = filled == len(profile.cells)  # Training would drop rows that have no person.
+    if profile.is_named_as_person_id and is_complete and "person" not in result.data:
+        result.data["person"] = name
+        result.remarks.append(f"Values of {name!r} repeat, so it is proposed as data.person.")
+    elif profile.is_named_as_person_id or distinct < _MIN_DISTINCT_SHARE * filled:
+        advice = "if it identifies people, set it as data.person"
+        result.remarks.append(f"Values of {name!r} repeat; {advice}.")
 
 
-def _labels(profile: Profile, positive: str | None) -> dict[str, Any]:
+def _label_keys(profile: Profile, positive: str | None) -> dict[str, Any]:
+    """Return the keys of `[data]` that describe the label: its `classes`, or its `range`."""
     name = profile.cells.name
-    if profile.is_amount and positive is None:
+    if profile.is_quantity and positive is None:
         return {"range": list(profile.bounds())}
     rare_share = min(_RARE_CLASS, _RARE_BESIDE_THE_MEAN / max(len(profile.counts), 1))
     classes = profile.categories(least=max(rare_share * len(profile.cells), 2))
     if not 2 <= len(classes) <= MAX_CLASSES:
+        advice = "choose another column, or a numeric one for a regression"
+        if profile.is_quantity:
+            advice = "leave out --positive, and replace `range` with `bands` in the drafted job"
         raise UserError(
             f"the label {name!r} has {len(classes)} values that are not rare, and needs between 2 "
-            f"and {MAX_CLASSES:,}"
-            + (_ON_AMOUNTS if profile.is_amount else ", or else to be a number")
+            f"and {MAX_CLASSES:,}; {advice}"
         )
     if len(classes) > 2 and positive is None:
         return {"classes": classes}
-    if positive is None:  # A no is negative; or else the commoner class is.
+    if positive is None:  # The negative class is one named like "no", or else the commoner one.
         shares = dict(zip(classes, profile.share_of(classes), strict=True))
-        return {
-            "classes": sorted(classes, key=lambda c: (str(c).lower() not in _NEGATIVES, -shares[c]))
-        }
-    if (index := parsing.Matcher(classes)(positive)) == len(classes):
-        raise UserError(
-            f"--positive: {name!r} has no value {positive!r}; {suggestion(positive, classes)}"
-        )
+        classes.sort(key=lambda value: (str(value).lower() not in _NEGATIVES, -shares[value]))
+        return {"classes": classes}
+    index = parsing.Matcher(classes)(positive)
+    if index == len(classes):
+        hint = suggestion(positive, classes)
+        raise UserError(f"--positive: {name!r} has no value {positive!r}; {hint}")
     chosen, others = classes[index], classes[:index] + classes[index + 1 :]
     if len(others) == 1:
         return {"classes": [*others, chosen]}
     return {"classes": {"no": others if len(others) <= FEW_VALUES else REST, "yes": [chosen]}}
 
 
-def _group(profile: Profile) -> dict[str, Any]:
-    if not 2 <= len(categories := profile.categories()) <= 50:
+def _group_entry(profile: Profile) -> dict[str, Any]:
+    """Return the entry of a categorical group column, which is hidden from the model."""
+    categories = profile.categories()
+    if not 2 <= len(categories) <= 50:
         raise UserError(
             f"--group {profile.cells.name}: a group column needs numbers, or from 2 to 50 "
             "categories that are not rare"
@@ -270,44 +309,45 @@ def _group(profile: Profile) -> dict[str, Any]:
     return {"categories": categories, "feature": False}
 
 
-def _banded(profile: Profile) -> dict[str, Any]:
-    """A group column that cuts a number at round values near its thirds."""
-    numbers = profile.numbers
-    assert numbers is not None
-    above = numbers[numbers > numbers.min()]  # A cut at the least would leave a band empty.
-    thirds = np.maximum(np.quantile(numbers, [1 / 3, 2 / 3], method="lower"), above.min())
-    digits = -int(np.floor(np.log10(np.ptp(thirds) or np.ptp(numbers))))
-    for places in count(digits):  # With more digits only where every rounded cut is of no use.
-        rounded = (round(cut, places) for cut in thirds.tolist())
-        if cuts := sorted({cut for cut in rounded if numbers.min() < cut <= numbers.max()}):
+def _banded_entry(profile: Profile) -> dict[str, Any]:
+    """Return the entry of a group column that cuts a number at round values near its tertiles."""
+    values = profile.numbers
+    assert values is not None
+    above = values[values > values.min()]  # A cut at the minimum would leave a band empty.
+    tertiles = np.maximum(np.quantile(values, [1 / 3, 2 / 3], method="lower"), above.min())
+    digits = -int(np.floor(np.log10(np.ptp(tertiles) or np.ptp(values))))
+    for decimals in count(digits):  # Add digits only while every rounded cut is out of range.
+        rounded = (round(cut, decimals) for cut in tertiles.tolist())
+        if cuts := sorted({cut for cut in rounded if values.min() < cut <= values.max()}):
             break
     return {"from": profile.cells.name, "bands": cuts, "feature": False}
 
 
-def _only_date_format(profiles: Sequence[Profile]) -> str | None:
-    """The non-ISO date format that most columns leave no doubt of, or None if none does."""
+def _guess_date_format(profiles: Sequence[Profile]) -> str | None:
+    """Return the non-ISO date format that the most columns have unambiguously, if there is one."""
     readings = (profile.date_formats() for profile in profiles)
     sure = Counter(each[0] for each in readings if len(each) == 1 and each != [parsing.ISO])
     return sure.most_common(1)[0][0] if sure else None
 
 
-def _suggest(found: Draft, groups: dict[str, Profile]) -> None:
-    """Suggest parity for each group column, at the tightest usual bound the budget resolves."""
+def _suggest_constraints(result: Draft, groups: dict[str, Profile]) -> None:
+    """Suggest demographic parity for each group column, at the tightest verifiable bound."""
     chosen: dict[str, float] = {}
     for bound in _BOUNDS:
-        found.constraints = [
+        result.constraints = [
             {"kind": "demographic_parity", "by": name, "bound": bound} for name in groups
         ]
-        job = found.job()
+        job = result.job()
         needs = resolutions(job, make_plan(job, 1), job.data.rows)
         for (name, profile), needed in zip(groups.items(), needs, strict=True):
             size = profile.share_of(job.data.columns[name].categories).min() * len(profile.cells)
             if needed.size <= size:
                 chosen.setdefault(name, bound)
-    for constraint in found.constraints:
-        constraint["bound"] = chosen.get(name := constraint["by"], _BOUNDS[-1])
+    for constraint in result.constraints:
+        name = constraint["by"]
+        constraint["bound"] = chosen.get(name, _BOUNDS[-1])
         if name not in chosen:
-            found.remarks.append(f"A group of {name!r} is too small for a verdict at this epsilon.")
-    found.remarks.append(
-        "Groups are hidden from the model; take out `feature = false` to show one."
-    )
+            result.remarks.append(
+                f"A group of {name!r} is too small for a verdict at this epsilon."
+            )
+    result.remarks.append("Group columns are hidden from the model by `feature = false`.")

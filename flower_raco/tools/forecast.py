@@ -1,4 +1,7 @@
-"""What a job will release and what it can resolve, worked out without any data."""
+"""The output of `flower-raco plan`: what a job will release, and how much data it needs.
+
+It is computed from the job alone, so it reads no data and spends no budget.
+"""
 
 import math
 from collections.abc import Iterator
@@ -8,14 +11,7 @@ from rich.console import Group, RenderableType
 
 from flower_raco.assessment.results import Reported, percentage
 from flower_raco.core.privacy.plan import Plan
-from flower_raco.job.capacity import (
-    AMPLE,
-    rarest_share,
-    resolutions,
-    rows_for_curves,
-    rows_needed,
-    share_with_label,
-)
+from flower_raco.job import capacity
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
 from flower_raco.report.build import with_small_delta
@@ -32,12 +28,22 @@ from flower_raco.strategies.qop.published import ConditionalPlan
 from flower_raco.strategies.qop.settings import ConditionalSettings
 from flower_raco.strategies.raco.settings import FewRoundSettings
 
-_FEWEST_RECORDS = 2
-"""Where the noise hides fewer records of the rarest class, it is not what limits learning."""
+_MIN_RECORDS = 2
+"""If learning needs fewer records of the rarest class than this, noise is not what limits it."""
 
 
-class Resolved(Reported):
-    """The smallest group for which a constraint's verdict can be expected to be decided."""
+class ConstraintForecast(Reported):
+    """The smallest group for which a constraint is likely to get a verdict other than "undecided".
+
+    Attributes:
+        name: The constraint's name in reports.
+        bound: The constraint's bound.
+        smallest_group: The size that a group needs, or None if no size is enough.
+        of: Which records that size counts, such as "records with the label".
+        on: Whether the bound applies to the training records or to new records ("population").
+        expected: The expected number of such records in all groups together. It is known only for
+            "records with the label", and only if the rows and the share of positives are given.
+    """
 
     name: str
     bound: float
@@ -45,84 +51,99 @@ class Resolved(Reported):
     of: str
     on: Literal["records", "population"]
     expected: int | None
-    """How many "records with the label" all groups together are expected to have, if known."""
 
 
 class Forecast(Guarantee):
+    """A job's privacy guarantee, with estimates of how much data the job needs.
+
+    Attributes:
+        rows: The user's public estimate of the number of rows, if given.
+        positives: The user's estimate of the share of positives, if given.
+        rows_needed: How many rows, or people, it takes to learn anything. It is 0 without noise,
+            and None for the published variant of QOP.
+        learning: `rows_needed` in words, with its assumptions. None if the noise is negligible.
+        constraints: The group size that each constraint needs.
+        warnings: Reasons why the job may not work well with this much data.
+    """
+
     rows: int | None
     positives: float | None
     rows_needed: int | None
-    """The rows, or people, that learning needs: 0 without noise, and None for the published QOP."""
     learning: str | None
-    """The same in words, with what it assumes. None where the noise is too small to matter."""
-    constraints: list[Resolved]
+    constraints: list[ConstraintForecast]
     warnings: list[str]
 
 
 def forecast(job: Job, sites: int, rows: int | None, positives: float | None = None) -> Forecast:
-    """Work out what a job will release, how many rows it needs, and what its bounds resolve.
+    """Return what a job will release, and how many records its model and its constraints need.
 
     Args:
         job: The job to plan.
         sites: How many sites will take part.
-        rows: A public estimate of all the sites' rows.
+        rows: A public estimate of the number of rows at all the sites together.
         positives: The expected share of the second of two classes, or of the rarest of more.
+
+    Raises:
+        UserError: If the job cannot be planned, or `positives` is not a possible share.
     """
-    rarest = rarest_share(job.data, positives)
-    public = {"rows": rows, "positives": positives, **anchor_fields(job)}
-    public |= job.model_dump(include={"descriptions"})
+    rarest = capacity.rarest_share(job.data, positives)
+    fields = {"rows": rows, "positives": positives, **anchor_fields(job)}
+    fields |= job.model_dump(include={"descriptions"})
     if isinstance(job.strategy, ConditionalSettings) and sites == 1:
-        terms = conditional_guarantee(
-            ConditionalPlan(
-                job.data, job.privacy.epsilon, job.privacy.delta, job.strategy, anchor_of(job)[0]
-            )
-        )
-        public |= {"rows_needed": None, "learning": None}
-        return Forecast(**terms.given, **public, constraints=[], warnings=[]).completed()
+        epsilon, delta = job.privacy.epsilon, job.privacy.delta
+        conditional = ConditionalPlan(job.data, epsilon, delta, job.strategy, anchor_of(job)[0])
+        terms = conditional_guarantee(conditional)
+        fields |= {"rows_needed": None, "learning": None}
+        return Forecast(**terms.given, **fields, constraints=[], warnings=[]).completed()
     plan = make_plan(job, sites)
-    needed = rows_needed(plan, rarest)
-    public |= {"rows_needed": needed, "learning": _learning(job, needed, positives)}
-    resolved = list(_resolved(job, plan, rows, positives))
+    needed = capacity.rows_needed(plan, rarest)
+    fields |= {"rows_needed": needed, "learning": _learning_text(job, needed, positives)}
     warnings = list(_warnings(job, plan, rows))
     if rows and rows < needed:
-        warnings.append(_too_few(job, plan, rows, needed))
-    found = Forecast(**guarantee_of(plan).given, **public, constraints=resolved, warnings=warnings)
+        warnings.append(_too_few_rows_warning(job, plan, rows, needed))
+    fields |= {"constraints": list(_constraint_forecasts(job, plan, rows, positives))}
+    result = Forecast(**guarantee_of(plan).given, **fields, warnings=warnings)
     people = None if job.data.person else rows
-    return with_small_delta(found.completed(), plan, people)
+    return with_small_delta(result.completed(), plan, people)
 
 
-def _resolved(
+def _constraint_forecasts(
     job: Job, plan: Plan, rows: int | None, positives: float | None
-) -> Iterator[Resolved]:
-    rates = job.inequalities(plan.strata.sites, label_apart=plan.label_apart)
-    sizes = resolutions(job, plan, rows)
-    for asked, own, (size, of) in zip(job.constraints, rates, sizes, strict=True):
+) -> Iterator[ConstraintForecast]:
+    """Yield the group size that each constraint needs, and how many records it can expect."""
+    compiled = job.inequalities(plan.strata.sites, label_apart=plan.label_apart)
+    sizes = capacity.resolutions(job, plan, rows)
+    for constraint, inequalities, (size, of) in zip(job.constraints, compiled, sizes, strict=True):
         is_of_label = of == "records with the label"
-        share = share_with_label(own, positives) if positives and is_of_label else None
-        yield Resolved(
-            name=asked.title,
-            bound=asked.bound,
-            on=asked.on,
+        share = (
+            capacity.share_with_label(inequalities, positives)
+            if positives and is_of_label
+            else None
+        )
+        yield ConstraintForecast(
+            name=constraint.title,
+            bound=constraint.bound,
+            on=constraint.on,
             smallest_group=math.ceil(size) if math.isfinite(size) else None,
             of=of,
             expected=round(share * rows) if share and rows else None,
         )
 
 
-def _learning(job: Job, needed: int, positives: float | None) -> str | None:
-    """Say how many rows learning needs, and what that figure assumes."""
-    if needed * rarest_share(job.data, positives) < _FEWEST_RECORDS:
+def _learning_text(job: Job, needed: int, positives: float | None) -> str | None:
+    """Say how many rows learning needs, and what that estimate assumes."""
+    if needed * capacity.rarest_share(job.data, positives) < _MIN_RECORDS:
         return None
     unit = "people" if job.data.person else "rows"
     text = (
         f"It takes roughly {needed:,} {unit} to learn half of what a model without privacy would, "
-        f"and {AMPLE * needed:,} to learn most of it."
+        f"and {capacity.AMPLE * needed:,} to learn most of it."
     )
     if positives:
         whose = "positive" if len(job.data.classes) == 2 else "in the rarest class"
-        text += f" That is if {percentage(positives)} are {whose}."
+        text += f" This assumes that {percentage(positives)} are {whose}."
     elif job.data.classes:
-        text += " That is if the classes are even; give --positives if one is rare."
+        text += " This assumes equally common classes; give --positives if one is rare."
     if job.model.family.is_flexible:
         text += " A network may need many more."
     elif isinstance(job.strategy, AdaptiveSettings):
@@ -130,71 +151,82 @@ def _learning(job: Job, needed: int, positives: float | None) -> str | None:
     return text
 
 
-def _too_few(job: Job, plan: Plan, rows: int, needed: int) -> str:
-    """Say that the table is too small, and what would help in this job beside more rows."""
-    helps = ["a larger epsilon"]
+def _too_few_rows_warning(job: Job, plan: Plan, rows: int, needed: int) -> str:
+    """Say that the table is too small, and what would help this job apart from more rows."""
+    remedies = ["a larger epsilon"]
     if not job.data.input:
-        helps.append("fewer columns")
+        remedies.append("fewer columns")
     if len(job.data.classes) > 2:
-        helps.append("merging rare classes")
+        remedies.append("merging rare classes")
     if job.constraints:
-        helps.append("training without constraints")
+        remedies.append("training without constraints")
     if plan.trust == "local" and plan.sites > 2:
-        helps.append('privacy.trust = "secure"')
+        remedies.append('privacy.trust = "secure"')
     unit = "people" if job.data.person else "rows"
     return (
         f"{rows:,} rows are too few to learn from at this budget, which needs roughly {needed:,} "
-        f"{unit}. What else helps: {'; '.join(helps)}."
+        f"{unit}. What else helps: {'; '.join(remedies)}."
     )
 
 
 def _warnings(job: Job, plan: Plan, rows: int | None) -> Iterator[str]:
-    is_about_new = any(constraint.on == "population" for constraint in job.constraints)
-    if is_about_new and not rows and not plan.set_aside:
-        yield "With few rows and many features, new records need larger groups; give --rows."
+    """Yield warnings about overfitting, and about an additive model that is unlikely to help."""
+    is_on_population = any(constraint.on == "population" for constraint in job.constraints)
+    if is_on_population and not rows and not plan.set_aside:
+        yield "The group sizes ignore overfitting, which matters with few rows; give --rows."
     if not job.data.curves:
         return
-    needed = rows_for_curves(job, plan.sites)
-    keeps_curves_straight = isinstance(job.strategy, FewRoundSettings) and job.strategy.is_paced
+    needed = capacity.rows_for_additive_model(job, plan.sites)
+    stays_straight = isinstance(job.strategy, FewRoundSettings) and job.strategy.is_paced
     instead = 'model.kind = "linear" is likely to do better'
     if math.isinf(needed):
         yield f"The additive model has too many features to whiten here, so {instead}."
-    elif needed > (rows or 1) and not keeps_curves_straight:
+    elif needed > (rows or 1) and not stays_straight:
         least = f"The additive model needs about {float(f'{needed:.2g}'):,.0f} rows at this budget."
         yield f"{least} With {f'{rows:,}' if rows else 'fewer'}, {instead}."
 
 
-def show_forecast(found: Forecast) -> Group:
-    cost = found.cost[0].upper() + found.cost[1:]
-    sites = f"{found.sites} sites" if found.sites > 1 else "one site"
-    most = "up to " if found.min_sites else ""
+def show_forecast(result: Forecast) -> Group:
+    """Return a forecast as text and tables for the terminal.
+
+    Args:
+        result: The forecast to show.
+    """
+    cost = result.cost[0].upper() + result.cost[1:]
+    sites = f"{result.sites} sites" if result.sites > 1 else "one site"
+    most = "up to " if result.min_sites else ""
     parts: list[RenderableType] = [
-        plain(f"{cost}; {sites}; {most}{found.exchanges} exchanges, enrolment included.", "bold"),
-        *map(plain, [found.trusted, *[found.leaving] * bool(found.min_sites), *found.assumptions]),
+        plain(f"{cost}; {sites}; {most}{result.exchanges} exchanges, enrolment included.", "bold"),
+        *map(
+            plain, [result.trusted, *[result.leaving] * bool(result.min_sites), *result.assumptions]
+        ),
         "",
         table(
-            ("Release", "Times", "Noise", "Sample rate", "Its size", "Sum", "Noise in the total"),
-            (row for release in found.releases for row in _release_rows(release)),
+            ("Release", "Times", "Mechanism", "Sample rate", "Noise", "Sum", "Noise in the total"),
+            (row for release in result.releases for row in _release_rows(release)),
         ),
     ]
-    if found.sides:
-        parts += ["", plain(found.sides)]
-    if found.learning:
-        parts += ["", plain(found.learning)]
-    if found.constraints:
-        rows = (_resolution_row(resolved, found.rows) for resolved in found.constraints)
+    if result.sides:
+        parts += ["", plain(result.sides)]
+    if result.learning:
+        parts += ["", plain(result.learning)]
+    if result.constraints:
+        rows = (_constraint_row(entry, result.rows) for entry in result.constraints)
         parts += [
             "",
-            table(("Constraint", "Bound", "About", "Smallest group that it resolves"), rows),
+            table(("Constraint", "Bound", "Applies to", "Smallest group for a verdict"), rows),
             "",
-            "A smaller group is still trained for, but its verdict will often be undecided."
-            + " The sizes count those set aside and the rest together." * bool(found.set_aside),
+            "Training still covers smaller groups, but their verdict will often be undecided."
+            + " The sizes include the people held out for evaluation." * bool(result.set_aside),
         ]
-    parts += [line for text in found.warnings for line in ("", plain(f"Warning: {text}", "yellow"))]
+    parts += [
+        line for text in result.warnings for line in ("", plain(f"Warning: {text}", "yellow"))
+    ]
     return Group(*parts)
 
 
 def _release_rows(release: ReleaseTerms) -> list[tuple[object, ...]]:
+    """Return a table row for each sum in a release. Only the first describes the release itself."""
     head = release.name, release.count, release.mechanism, f"{release.sample_rate:g}", release.noise
     return [
         (*(("",) * len(head) if at else head), part.title, f"{part.total_noise:.4g}")
@@ -202,14 +234,13 @@ def _release_rows(release: ReleaseTerms) -> list[tuple[object, ...]]:
     ] or [(*head, "the model", "")]
 
 
-def _resolution_row(resolved: Resolved, rows: int | None) -> tuple[object, ...]:
-    size = resolved.smallest_group
-    about = "new records" if resolved.on == "population" else "training records"
-    words = "none: the bound leaves no room" if size is None else f"{size:,} {resolved.of}"
+def _constraint_row(entry: ConstraintForecast, rows: int | None) -> tuple[object, ...]:
+    """Return a constraint's table row, which compares the group size with the rows, if known."""
+    size = entry.smallest_group
+    about = "new records" if entry.on == "population" else "training records"
+    words = "none: the bound allows no error" if size is None else f"{size:,} {entry.of}"
     if size and rows:
-        total, unit = (
-            (rows, "rows") if resolved.expected is None else (resolved.expected, "expected")
-        )
+        total, unit = (rows, "rows") if entry.expected is None else (entry.expected, "expected")
         share = f"{size / total:.1%} of" if size <= total else "more than all"
         words += f" ({share} {total:,} {unit})"
-    return resolved.name, f"{resolved.bound:g}", about, words
+    return entry.name, f"{entry.bound:g}", about, words

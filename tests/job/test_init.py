@@ -113,7 +113,7 @@ def test_the_user_says_what_a_file_cannot(cli):
         assert (result.status, result.out, words in result.err) == (2, "", True), result.err
 
 
-def test_a_draft_gathers_classes_and_cuts_a_numeric_group_into_bands(cli):
+def test_a_draft_merges_classes_and_cuts_a_numeric_group_into_bands(cli):
     table(3000).to_csv("a.csv", index=False)
     text = cli("init", "a.csv", "--label", "region", "--positive", "West", "--group", "age").out
     draft = tomllib.loads(text)
@@ -136,7 +136,7 @@ def test_identifiers_and_names_are_dropped_and_codes_are_not(cli):
         product_name=rng.choice(["Tea", "Rice"], 3000),
         ward_id=rng.integers(30, size=3000),
         number_of_visits=rng.integers(900, size=3000),
-        summation=rng.choice(["18_24", "25_34", "65_99"], 3000),
+        cohort=rng.choice(["18_24", "25_34", "65_99"], 3000),
     ).to_csv("a.csv", index=False)
     data = tomllib.loads(cli("init", "a.csv", "--label", "y").out)["data"]
     columns = data["columns"]
@@ -185,7 +185,7 @@ def test_a_wrong_date_format_is_named_before_anything_is_spent(cli, tmp_path):
     assert cli("site", "check", "job.toml", "--site", site).status == 0
 
 
-def test_a_drafted_jobs_epsilon_is_conditional_until_its_mark_is_taken_out(cli):
+def test_a_drafted_jobs_epsilon_is_conditional_until_drafted_is_removed(cli):
     table(500).to_csv("rows.csv", index=False)
     Path("job.toml").write_text(drafted := cli("init", "rows.csv", "--label", "y").out)
     train = "train", "job.toml", "rows.csv", "--set", "strategy.steps=2", "--out"

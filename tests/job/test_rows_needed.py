@@ -1,3 +1,5 @@
+"""The number of rows that `plan` says a job needs in order to learn anything."""
+
 import json
 import math
 
@@ -76,7 +78,7 @@ def test_plan_warns_of_too_few_rows_or_positives(cli):
     assert "too few to learn from" in cli("plan", ADULT, "--rows", 20).out
 
 
-def test_the_words_suit_the_job():
+def test_the_advice_suits_the_job():
     assert forecast(job(epsilon=math.inf), 1, 10, 0.01).warnings == []
     assert forecast(job(epsilon=1000), 1, 10).learning is None
     assert "people" in forecast(job(data={"person": "id"}), 1, 10**6).learning
