@@ -5,10 +5,10 @@ from .analyses.strategy import AdaptiveClipping as AdaptiveClipping
 from .analyses.strategy import RaCO as RaCO
 from .api.estimator import RaCOClassifier as RaCOClassifier
 from .api.fit import fit as fit
+from .api.fit import frontier as frontier
+from .api.fit import tune as tune
 from .api.queries import describe as describe
 from .api.queries import synthesize as synthesize
-from .api.series import frontier as frontier
-from .api.series import tune as tune
 from .apps.server_app import server_app as server_app
 from .apps.simulation import simulation_apps as simulation_apps
 from .constraints.custom import rate as rate

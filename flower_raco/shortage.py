@@ -1,4 +1,4 @@
-"""Telling that memory or disk ran out, whichever library noticed, and what to lower."""
+"""Recognises errors that mean memory or disk ran out, whichever library raised them."""
 
 import errno
 import sqlite3
@@ -6,22 +6,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _MEMORY = (
-    "memory ran out. Free some, or lower model.micro_batch for a network; or start anew with fewer "
-    "rows, columns, categories or parameters."
+    "memory ran out. Free some memory, or lower model.micro_batch for a network. Otherwise, start "
+    "a new run with fewer rows, columns, categories or parameters."
 )
-_DISK = "the disk is full. Free some space, or start anew on another disk."
-_OF_TORCH = "CPUAllocator", "std::bad_alloc", "CUDA out of memory"
-"""The words by which torch's errors tell that memory ran out. On a CPU, nothing else does."""
+_DISK = "the disk is full. Free some space, or start a new run on another disk."
+_TORCH_PHRASES = "CPUAllocator", "std::bad_alloc", "CUDA out of memory"
+"""Phrases in torch's out-of-memory errors. On a CPU, torch raises only a plain `RuntimeError`."""
 
 
 def shortage(error: BaseException | None) -> str | None:
-    """What ran out and what to do, if that caused this error or any behind it."""
+    """Find out whether an error was caused by running out of memory or disk.
+
+    Args:
+        error: The error to examine, together with the chain of errors that led to it.
+
+    Returns:
+        A message that says what ran out and what to do, or None if nothing ran out.
+    """
     while error:
-        if isinstance(error, MemoryError) or _number(error) == errno.ENOMEM:
+        number = error.errno if isinstance(error, OSError) else None
+        if isinstance(error, MemoryError) or number == errno.ENOMEM:
             return _MEMORY
-        if isinstance(error, RuntimeError) and any(words in str(error) for words in _OF_TORCH):
+        if isinstance(error, RuntimeError) and any(each in str(error) for each in _TORCH_PHRASES):
             return _MEMORY
-        if _number(error) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return _DISK
         if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
             return _DISK
@@ -30,15 +38,11 @@ def shortage(error: BaseException | None) -> str | None:
 
 
 @contextmanager
-def advising() -> Iterator[None]:
-    """If memory or disk runs out in the block, add what to do to the error's notes."""
+def advising_on_shortage() -> Iterator[None]:
+    """Add advice to the notes of an error, if the block runs out of memory or disk."""
     try:
         yield
     except Exception as error:
         if advice := shortage(error):
             error.add_note(advice)
         raise
-
-
-def _number(error: BaseException) -> int | None:
-    return error.errno if isinstance(error, OSError) else None

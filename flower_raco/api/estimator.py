@@ -1,4 +1,4 @@
-"""RaCO-DP as a scikit-learn classifier, for one holder's numeric table."""
+"""`RaCOClassifier`: private training under rate constraints, as a scikit-learn estimator."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -21,28 +21,53 @@ from flower_raco.core.records.cells import as_frame, stored
 from flower_raco.job.job import as_constraint
 
 _LABEL = "the label"
-_NUMBERS = {"dtype": np.float64, "accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
-_LEAKED = "What was read from the data, and now stands in the job, is public knowledge."
+"""The name of the label's column in the job."""
+_VALIDATION = {"dtype": np.float64, "accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
+_CONDITION = "The bounds, classes or groups that were read from the data are public knowledge."
+"""The condition that the report puts on its guarantee, if any of those were not given."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
-    """A differentially private classifier under rate constraints.
+    """A differentially private classifier under rate constraints, for one owner's numeric table.
+
+    Give `bounds`, `classes` and `groups` from public knowledge. If one is missing, it is read from
+    the data with a `PrivacyWarning`, and the privacy guarantee does not cover that.
 
     Args:
-        epsilon, delta: The guarantee of each call of `fit`. Calls add up.
-        constraints: Constraints, or the name of a kind, such as "equalized_odds", which is then
-            taken by all the sensitive features and limited to `bound`.
-        bounds: The public (low, high) of the features, as two numbers or two arrays.
-        classes: The public classes. With two, the second is the positive one, as in a job file.
-            `classes_` and the columns of `predict_proba` are sorted, as in all of scikit-learn.
-        groups: The public categories of the sensitive feature, or of each by its name or place.
-        model: A torch module, a function that makes one, or a `[model]` table.
-        strategy: The `[strategy]` table of a job.
+        epsilon: The privacy cost of each call of `fit`. The costs of several calls add up.
+        delta: The delta of each call's (epsilon, delta) guarantee.
+        constraints: One constraint or a list. Each is an object such as `EqualizedOdds`, or the
+            name of a kind such as "equalized_odds", which applies to all the sensitive features.
+        bound: The bound of each constraint that is given by name.
+        bounds: The features' (low, high) limits, as two numbers, or two arrays with one number
+            for each feature.
+        classes: The classes. With two, the second is the positive class, as in a job file.
+        groups: The categories of the sensitive feature. For several sensitive features, a list
+            of such lists, or a dict by each feature's name or index.
+        model: A torch module, a function that returns one, or a job's `[model]` table as a dict.
+        strategy: A job's `[strategy]` table as a dict.
+        device: Where to compute: "auto", "cpu", "cuda" or "cuda:N".
         random_state: Makes the fit repeatable, and so not private.
 
-    Any of `bounds`, `classes` and `groups` that is missing is read from the data, with a
-    `PrivacyWarning`. After `fit`, `run_` has the report and the model.
+    Attributes:
+        classes_: The classes in sorted order, which is also the order of `predict_proba`'s columns.
+        run_: The fitted `Run`, with the model and its report.
+
+    Examples:
+        >>> from flower_raco import RaCOClassifier, load_adult
+        >>> training, test = load_adult()
+        >>> features = ["age", "education_num"]
+        >>> model = RaCOClassifier(
+        ...     constraints="demographic_parity",
+        ...     bounds=([17, 1], [90, 16]),
+        ...     classes=["<=50K", ">50K"],
+        ...     groups=["Female", "Male"],
+        ...     random_state=0,  # Leave this out for a private model.
+        ... )
+        >>> model = model.fit(training[features], training["income"], training["sex"])
+        >>> round(model.score(test[features], test["income"]), 2)
+        0.78
     """
 
     epsilon: float = 1.0
@@ -58,20 +83,31 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     random_state: Any = None
 
     def fit(self, X: ArrayLike, y: ArrayLike, sensitive_features: Any = None) -> Self:
-        """Train the model, at a cost of (epsilon, delta) for each call.
+        """Train the model, at a privacy cost of (epsilon, delta) for each call.
 
-        The sensitive features define groups, and are not shown to the model.
+        Args:
+            X: The numeric features, with one row for each record. Missing values may be NaN.
+            y: Each row's class.
+            sensitive_features: One or more columns that define the constraints' groups. The model
+                does not see them.
+
+        Returns:
+            The fitted estimator.
+
+        Raises:
+            UserError: If there is only one class, a setting is invalid, or a constraint needs
+                `sensitive_features` and none are given.
         """
-        inputs, labels = validate_data(self, X, y, **_NUMBERS)
+        inputs, labels = validate_data(self, X, y, **_VALIDATION)
         check_classification_targets(labels)
         given = np.asarray(labels if self.classes is None else self.classes).ravel()
-        self.classes_, firsts = np.unique(given, return_index=True)
-        declared = self.classes_ if self.classes is None else given[np.sort(firsts)]
+        self.classes_, first_indices = np.unique(given, return_index=True)
+        declared = self.classes_ if self.classes is None else given[np.sort(first_indices)]
         if len(self.classes_) < 2:
             raise UserError("there is only one class; a classifier needs two")
         table, sensitive = _features(inputs), self._sensitive(sensitive_features)
         check_consistent_length(labels, *sensitive.values())
-        columns = {**self._numbers(table), **self._categories(sensitive)}
+        columns = {**self._feature_columns(table), **self._group_columns(sensitive)}
         job = {
             "data": {"label": _LABEL, "classes": declared.tolist(), "columns": columns},
             "privacy": {"epsilon": float(self.epsilon), "delta": float(self.delta)},
@@ -81,50 +117,47 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         }
         state = self.random_state
         seed = None if state is None else check_random_state(state).randint(2**31)
-        leaks = list(self._leaks(bool(sensitive)))
+        leaks = self._leaks(has_groups=bool(sensitive))
         for leak in leaks:
             warnings.warn(leak, PrivacyWarning, stacklevel=2)
         table = table.assign(**sensitive, **{_LABEL: labels})
         self.run_ = fit(job, table, seed=seed, device=self.device)
         if leaks:
-            self.run_.report |= {
-                "conditional": True,
-                "conditions": [_LEAKED],
-                "warnings": [*self.run_.report["warnings"], *leaks],
-            }
+            self.run_.report |= {"conditional": True, "conditions": [_CONDITION]}
+            self.run_.report["warnings"] = [*self.run_.report["warnings"], *leaks]
         return self
 
     def predict_proba(self, X: ArrayLike) -> Floats:
-        """Each row's calibrated chance of each of `classes_`.
+        """Return each row's calibrated probabilities, with one column for each of `classes_`.
 
         Args:
             X: Rows with the features that `fit` was given.
         """
         as_declared = self._predicted(X).drop(columns="prediction").to_numpy()
-        in_sorted_order: Floats = as_declared[:, np.argsort(self._places)]
+        in_sorted_order: Floats = as_declared[:, np.argsort(self._class_indices)]
         return in_sorted_order
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
-        """Each row's class, which under constraints need not be its likeliest.
+        """Return each row's predicted class. Under constraints, it need not be the most probable.
 
         Args:
             X: Rows with the features that `fit` was given.
         """
         predicted = self._predicted(X)["prediction"]
         as_declared = pd.Index(self.run_.job.data.classes).get_indexer(pd.Index(predicted))
-        predictions: NDArray[Any] = self.classes_[self._places[as_declared]]
+        predictions: NDArray[Any] = self.classes_[self._class_indices[as_declared]]
         return predictions
 
     @property
-    def _places(self) -> NDArray[Any]:
-        """Where each of the job's classes stands in `classes_`."""
+    def _class_indices(self) -> NDArray[Any]:
+        """The index in `classes_` of each of the job's classes."""
         texts = [str(value) for value in self.classes_.tolist()]
         return np.array([texts.index(str(value)) for value in self.run_.job.data.classes])
 
     def _predicted(self, X: ArrayLike) -> pd.DataFrame:
-        """The prediction, and then the probabilities of the classes in the job's order."""
+        """Return the predictions, followed by the classes' probabilities in the job's order."""
         check_is_fitted(self)
-        return self.run_.predict(_features(validate_data(self, X, **_NUMBERS, reset=False)))
+        return self.run_.predict(_features(validate_data(self, X, **_VALIDATION, reset=False)))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -132,28 +165,28 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
     def _leaks(self, has_groups: bool) -> list[str]:
+        """Return a warning for each public setting that had to be read from the data."""
         needed = ["bounds", "classes", *(["groups"] if has_groups else [])]
         why = "was read from the data, which is outside the privacy guarantee"
         missing = [name for name in needed if getattr(self, name) is None]
         return [f"`{name}` {why}; give it from public knowledge." for name in missing]
 
-    def _numbers(self, table: pd.DataFrame) -> dict[str, Any]:
+    def _feature_columns(self, table: pd.DataFrame) -> dict[str, Any]:
+        """Return the job's column for each feature, with bounds from `bounds` or the data."""
         if self.bounds is None:
             lows, highs = table.min().fillna(0), table.max().fillna(0)
             ends: Any = lows, np.where(highs > lows, highs, lows + 1 + lows.abs())
         else:
             ends = self.bounds
         try:
-            low, high = (
-                np.broadcast_to(np.asarray(end, float), table.shape[1]).tolist() for end in ends
-            )
+            low, high = (np.broadcast_to(np.asarray(end, float), table.shape[1]) for end in ends)
         except (ValueError, TypeError):
-            raise UserError(
-                "bounds must be (low, high): two numbers, or one of each per feature"
-            ) from None
-        return {n: {"min": a, "max": b} for n, a, b in zip(table.columns, low, high, strict=True)}
+            shapes = "two numbers, or two arrays with one number for each feature"
+            raise UserError(f"bounds must be (low, high): {shapes}") from None
+        return {n: {"min": low.item(i), "max": high.item(i)} for i, n in enumerate(table.columns)}
 
-    def _categories(self, sensitive: dict[str, pd.Series]) -> dict[str, Any]:
+    def _group_columns(self, sensitive: dict[str, pd.Series]) -> dict[str, Any]:
+        """Return the job's column for each sensitive feature, from `groups` or the data."""
         declared: Any = self.groups
         if declared is None:
             found = (cells.drop_duplicates().dropna() for cells in sensitive.values())
@@ -166,17 +199,16 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         else:
             listed = in_plain_python(list(declared))
             is_nested = all(isinstance(own, list | tuple | range) for own in listed)
-            each = (
-                listed if is_nested and len(listed) == len(sensitive) else [listed] * len(sensitive)
-            )
+            is_per_feature = is_nested and len(listed) == len(sensitive)
+            each = listed if is_per_feature else [listed] * len(sensitive)
         pairs = zip(sensitive, each, strict=True)
         return {name: {"categories": values, "feature": False} for name, values in pairs}
 
     def _sensitive(self, given: Any) -> dict[str, pd.Series]:
-        """The sensitive features by name.
+        """Return the sensitive features as columns, by name.
 
-        A single one takes the name that the constraints use, and an array's columns take the names
-        in `groups`, in order.
+        A single feature takes the name that the constraints use. An array's columns take the keys
+        of `groups`, in order.
         """
         named = {
             name
@@ -185,11 +217,11 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         } - {_LABEL}
         if given is None:
             if named:
-                raise UserError(f"a constraint is by {min(named)}; pass sensitive_features to fit")
+                raise UserError(f"a constraint needs {min(named)}; pass sensitive_features to fit")
             return {}
         named.discard("a group")
         columns = given if isinstance(given, Mapping) else pd.DataFrame(as_frame(given))
-        # Rows are matched by their place, as in all of scikit-learn, and never by an index.
+        # Rows are matched by position, as scikit-learn does, and never by a pandas index.
         cells = [pd.Series(each).reset_index(drop=True) for _, each in columns.items()]
         names: list[Any] = list(columns)
         if len(cells) == len(named) == 1:
@@ -201,18 +233,22 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return dict(zip(map(_name_of, names), cells, strict=True))
 
     def _listed(self) -> Sequence[Any]:
+        """Return `constraints` as a sequence, even if it is None or a single constraint."""
         given = () if self.constraints is None else self.constraints
         return given if isinstance(given, list | tuple) else [given]
 
     def _constraints(self, sensitive: list[str]) -> list[Any]:
+        """Return the job's constraints, expanding each that is given only by its name."""
         terms = {"by": sensitive, "bound": float(self.bound)}
         return [{"kind": c, **terms} if isinstance(c, str) else c for c in self._listed()]
 
 
 def _name_of(column: object) -> str:
+    """Return the job's name for a sensitive feature that is given by name or by index."""
     return column if isinstance(column, str) else f"sensitive_feature_{column}"
 
 
 def _features(inputs: Any) -> pd.DataFrame:
+    """Convert a dense or sparse matrix to a data frame with the job's column names."""
     dense = inputs if isinstance(inputs, np.ndarray) else inputs.toarray()
     return pd.DataFrame(dense).add_prefix("feature ")

@@ -1,117 +1,300 @@
-"""`fit`: the strategy and the ClientApp of any other run, joined in one process."""
+"""`fit`, `frontier` and `tune`, which train on simulated sites in the calling process.
+
+They use the same strategy and the same ClientApp as a run on real sites.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
+from os import PathLike
 from pathlib import Path
-from typing import Unpack, cast
+from typing import Any, cast
 
 from flwr.app import Context
 
+from flower_raco.analyses.series import SeriesStrategy
 from flower_raco.analyses.strategy import strategy_for
+from flower_raco.analyses.trials import frontier_trials, search_trials
 from flower_raco.api.published_qop import fit_conditional
 from flower_raco.coordinator.coordinator import Coordinator, Found
 from flower_raco.coordinator.waiting import SiteError, Waiting
 from flower_raco.core.base.errors import UserError
+from flower_raco.core.models.choice import MakeModel
 from flower_raco.core.records.reading import Source
 from flower_raco.core.site.client_app import site_app
 from flower_raco.core.site.site import Site
 from flower_raco.inspection.embedding import OwnerEmbedder
 from flower_raco.inspection.reading import sources_in
 from flower_raco.job.job import Job, JobSource, as_job
-from flower_raco.options import KEYWORDS, Options, spelt_out, with_defaults
+from flower_raco.options import Options, Progress
 from flower_raco.run.folder import RunFolder
 from flower_raco.run.run import Run
-from flower_raco.shortage import advising
+from flower_raco.run.warm_start import RunSource
+from flower_raco.shortage import advising_on_shortage
 from flower_raco.simulation.sites import SharedLedger, Simulator
 from flower_raco.simulation.tables import OwnerTables
 from flower_raco.strategies.qop.settings import ConditionalSettings
 from flower_raco.transport.in_process import InProcessGrid
 
 
-@spelt_out(KEYWORDS)
-def fit(job: JobSource, data: Source | Sequence[Source], **options: Unpack[Options]) -> Run:
-    """Train a job on data frames, files or data sets, each of which is one site.
+def fit(
+    job: JobSource,
+    data: Source | Sequence[Source],
+    *,
+    model: MakeModel | None = None,
+    out: str | PathLike[str] | None = None,
+    split: int | None = None,
+    held_out: Source | Sequence[Source] = (),
+    images: str | PathLike[str] | None = None,
+    start: RunSource | None = None,
+    ledger: str | PathLike[str] | None = None,
+    resume: bool = False,
+    seed: int | None = None,
+    device: str = "auto",
+    progress: Progress | None = None,
+) -> Run:
+    """Train a private model, at the cost of the job's epsilon. Each table is one simulated site.
 
     Args:
-        job: A `Job`, the path of a job file, or a dict of its tables.
-        data: One table for centralized training, or a list with one for each site.
-        model: A torch module, or a function that makes one. It is copied, and never changed.
+        job: A `Job`, the path of a job file, or a dict with the tables of a job file.
+        data: One table for centralised training, or a list with one table for each site. A table
+            is a data frame, the path of a file or a PyTorch data set.
+        model: A torch module, or a function that returns one, in place of the job's `[model]`.
+            The module is copied, and never changed.
         out: A folder for the checkpoint and the finished run.
-        split: Deal one table out to this many simulated sites.
-        held_out: Tables, one for each of `data`, on which the model gets a private check too.
-        images: The folder from which images' paths lead. By default it is each file's own.
-        start: An earlier run, or its folder, whose weights and prices the training starts from.
-        ledger: The ledger to charge, which refuses a plan beyond its lifetime budget.
-        resume: Go on with the stopped run in `out`, at no new privacy cost.
+        split: Split a single table at random over this many simulated sites.
+        held_out: Test tables on which the model is also evaluated privately, one for each table
+            of `data`.
+        images: The folder that image paths are relative to. By default, each file's own folder.
+        start: An earlier run, or its folder. Training starts from its weights and penalties.
+        ledger: A ledger file to charge. It refuses a run that would exceed its lifetime budget.
+        resume: Continue the stopped run in `out`, at no extra privacy cost.
         seed: Makes the run repeatable, and so not private.
         device: Where the sites compute: "auto", "cpu", "cuda" or "cuda:N".
-        progress: Called with the number of finished rounds and of all rounds.
+        progress: A function that is called with the numbers of finished rounds and of all rounds.
+
+    Returns:
+        The trained model, with its report and history.
+
+    Raises:
+        UserError: If the job, the data or an option is invalid, or the ledger refuses the run.
+
+    Examples:
+        >>> from flower_raco import fit, load_adult
+        >>> training, test = load_adult()
+        >>> columns = {"age": {"min": 17, "max": 90}, "education_num": {"min": 1, "max": 16}}
+        >>> job = {
+        ...     "data": {"label": "income", "classes": ["<=50K", ">50K"], "columns": columns},
+        ...     "privacy": {"epsilon": 1.0, "delta": 1e-5},
+        ... }
+        >>> run = fit(job, training, split=3, seed=0)  # Leave out the seed for a private run.
+        >>> run.report["epsilon"], run.report["sites"]
+        (1.0, 3)
+        >>> round(run.evaluate(test)["accuracy"]["estimate"], 2)
+        0.79
     """
-    return in_process(strategy_for, job, data, options)
+    options = Options(split, images, ledger, resume, seed, device, out, progress, held_out, start)
+    return in_process(strategy_for, as_job(job, model), data, options)
 
 
-@advising()
+def frontier(
+    job: JobSource,
+    data: Source | Sequence[Source],
+    bounds: Sequence[float] = (),
+    *,
+    constraint: int = 1,
+    model: MakeModel | None = None,
+    out: str | PathLike[str] | None = None,
+    split: int | None = None,
+    held_out: Source | Sequence[Source] = (),
+    images: str | PathLike[str] | None = None,
+    start: RunSource | None = None,
+    ledger: str | PathLike[str] | None = None,
+    resume: bool = False,
+    seed: int | None = None,
+    device: str = "auto",
+    progress: Progress | None = None,
+) -> Run:
+    """Train at several bounds of one constraint, to see how much accuracy each bound costs.
+
+    The first model is trained without the constraint, and the others from the loosest bound to
+    the tightest. All the models together cost the job's epsilon.
+
+    Args:
+        job: A `Job`, the path of a job file, or a dict with the tables of a job file.
+        data: One table, or a list with one table for each site.
+        bounds: The bounds to train at. By default, up to four around the job's own bound.
+        constraint: Which of the job's constraints to vary, counting from 1.
+        model: A torch module, or a function that returns one, in place of the job's `[model]`.
+        out: A folder for the checkpoint, the finished runs and their plot.
+        split: Split a single table at random over this many simulated sites.
+        held_out: Must be empty. Only `fit` can evaluate on separate test tables.
+        images: The folder that image paths are relative to. By default, each file's own folder.
+        start: Must be None. Only `fit` can start from an earlier run.
+        ledger: A ledger file to charge. It refuses a run that would exceed its lifetime budget.
+        resume: Continue the stopped run in `out`, at no extra privacy cost.
+        seed: Makes the run repeatable, and so not private.
+        device: Where the sites compute: "auto", "cpu", "cuda" or "cuda:N".
+        progress: A function that is called with the numbers of finished rounds and of all rounds.
+
+    Returns:
+        The run whose bound is nearest to the job's own. Its `points` holds all the runs by bound,
+        and its report has their metrics under "frontier".
+
+    Raises:
+        UserError: If the job, the data or an option is invalid, or the ledger refuses the run.
+
+    Examples:
+        >>> from flower_raco import frontier, load_adult
+        >>> columns = {"age": {"min": 17, "max": 90}, "education_num": {"min": 1, "max": 16}}
+        >>> job = {
+        ...     "data": {"label": "income", "classes": ["<=50K", ">50K"], "columns": columns},
+        ...     "privacy": {"epsilon": 1.0, "delta": 1e-5},
+        ...     "constraints": [{"kind": "false_negative_rate", "bound": 0.2}],
+        ... }
+        >>> run = frontier(job, load_adult()[0], [0.4, 0.2], seed=0)
+        >>> list(run.points)
+        ['none', '0.4', '0.2']
+    """
+
+    def strategy_of(job: Job) -> SeriesStrategy:
+        return SeriesStrategy(frontier_trials(job, bounds, constraint))
+
+    options = Options(split, images, ledger, resume, seed, device, out, progress, held_out, start)
+    return in_process(strategy_of, as_job(job, model), data, options)
+
+
+def tune(
+    job: JobSource,
+    data: Source | Sequence[Source],
+    choices: Mapping[str, Sequence[Any]],
+    *,
+    score: str = "accuracy",
+    model: MakeModel | None = None,
+    out: str | PathLike[str] | None = None,
+    split: int | None = None,
+    held_out: Source | Sequence[Source] = (),
+    images: str | PathLike[str] | None = None,
+    start: RunSource | None = None,
+    ledger: str | PathLike[str] | None = None,
+    resume: bool = False,
+    seed: int | None = None,
+    device: str = "auto",
+    progress: Progress | None = None,
+) -> Run:
+    """Train with every combination of some settings, and keep the best by a private score.
+
+    All the trials together cost the job's epsilon.
+
+    Args:
+        job: A `Job`, the path of a job file, or a dict with the tables of a job file.
+        data: One table, or a list with one table for each site.
+        choices: The values to try for keys of `[strategy]`, such as
+            `{"strategy.learning_rate": [1, 3, 10]}`.
+        score: What ranks the trials that miss the fewest bounds: "accuracy", "mean-class" (the
+            mean recall) or "worst-class" (the lowest recall).
+        model: A torch module, or a function that returns one, in place of the job's `[model]`.
+        out: A folder for the checkpoint and the best run.
+        split: Split a single table at random over this many simulated sites.
+        held_out: Must be empty. Only `fit` can evaluate on separate test tables.
+        images: The folder that image paths are relative to. By default, each file's own folder.
+        start: Must be None. Only `fit` can start from an earlier run.
+        ledger: A ledger file to charge. It refuses a run that would exceed its lifetime budget.
+        resume: Continue the stopped run in `out`, at no extra privacy cost.
+        seed: Makes the run repeatable, and so not private.
+        device: Where the sites compute: "auto", "cpu", "cuda" or "cuda:N".
+        progress: A function that is called with the numbers of finished rounds and of all rounds.
+
+    Returns:
+        The best run. Its report lists all the trials under "search".
+
+    Raises:
+        UserError: If the job, the data or an option is invalid, or the ledger refuses the run.
+
+    Examples:
+        >>> from flower_raco import load_adult, tune
+        >>> columns = {"age": {"min": 17, "max": 90}, "education_num": {"min": 1, "max": 16}}
+        >>> job = {
+        ...     "data": {"label": "income", "classes": ["<=50K", ">50K"], "columns": columns},
+        ...     "privacy": {"epsilon": 1.0, "delta": 1e-5},
+        ... }
+        >>> run = tune(job, load_adult()[0], {"strategy.learning_rate": [1, 3]}, seed=0)
+        >>> [trial["label"] for trial in run.report["search"]["trials"]]
+        ['learning_rate=1', 'learning_rate=3']
+    """
+
+    def strategy_of(job: Job) -> SeriesStrategy:
+        return SeriesStrategy(search_trials(job, choices, score))
+
+    options = Options(split, images, ledger, resume, seed, device, out, progress, held_out, start)
+    return in_process(strategy_of, as_job(job, model), data, options)
+
+
+@advising_on_shortage()
 def in_process(
     coordinator_of: Callable[[Job], Coordinator[Found]],
-    source: JobSource,
+    job: Job,
     data: Source | Sequence[Source],
-    given: Options,
+    options: Options,
 ) -> Found:
-    """Run the plan of the coordinator that is made for the job, on sites in this process.
+    """Run a coordinator's plan on simulated sites in this process.
 
-    The sites charge the plan to the `ledger` option's file, if there is one. A run with a seed or
-    without noise is refused a ledger, since it is not private.
+    Args:
+        coordinator_of: Makes the coordinator. It is given the job, with `federation.held_out` set
+            if there are held-out tables.
+        job: The job to run.
+        data: One table, or a list with one table for each site.
+        options: How to run the job.
+
+    Returns:
+        The coordinator's result: a trained run, or the answer to a query.
+
+    Raises:
+        UserError: If the data or an option is invalid. A run with a seed or without noise is not
+            private, so it cannot be charged to a ledger.
     """
-    options = with_defaults(given)
-    out, resume = options["out"], options["resume"]
-    ledger, seed = options["ledger"], options["seed"]
-    tables = sources_in(data), sources_in(options["held_out"])
-    embedder = OwnerEmbedder(options["images"], options["device"])
-    owner_tables = OwnerTables(
-        as_job(source, options["model"]), *tables, options["split"], embedder
-    )
-    coordinator = coordinator_of(owner_tables.complete_job)
-    job, names = coordinator.job, owner_tables.names
-    start = None if options["start"] is None else coordinator.start_from(options["start"])
+    out, resume, ledger, seed = options.out, options.resume, options.ledger, options.seed
+    embedder = OwnerEmbedder(options.images, options.device)
+    held_out = sources_in(options.held_out)
+    tables = OwnerTables(job, sources_in(data), held_out, options.split, embedder)
+    coordinator, names = coordinator_of(tables.complete_job), tables.names
+    start = None if options.start is None else coordinator.start_from(options.start)
     if ledger and (seed is not None or math.isinf(job.privacy.epsilon)):
-        raise UserError("a run with a seed or without noise is not private, so no ledger takes it")
+        raise UserError("a run with a seed or without noise is not private, so it takes no ledger")
     with ExitStack() as stack:
         folder = stack.enter_context(RunFolder.claimed(out, resume)) if out or resume else None
-        if folder:  # A stopped run's records are encoded as its stored job says.
+        if folder:  # A stopped run must encode its records as its stored job says.
             coordinator.continue_run(folder)
-            job = coordinator.job
-        owner_tables, built = (
-            replace(owner_tables, job=job),
-            job.model.build(job.data, options["device"]),
-        )
+        job = coordinator.job
+        model = job.model.build(job.data, options.device)
+        tables = replace(tables, job=job)
         if start and job.needs_start:
-            owner_tables = replace(
-                owner_tables, earlier=partial(built.predictions, start.parameters(built, job.data))
-            )
-        simulator = Simulator(job.data, folder.scratch if folder else None, seed, built)
-        if not resume:  # A resumed run keeps the masks that its stored replies bear.
+            predict = partial(model.predictions, start.parameters(model, job.data))
+            tables = replace(tables, predict_with_start=predict)
+        simulator = Simulator(job.data, folder.scratch if folder else None, seed, model)
+        if not resume:  # A resumed run must keep the masks that are on its stored replies.
             simulator = simulator.masking_in_a_ring()
-        if isinstance(job.strategy, ConditionalSettings) and owner_tables.count == 1 and not ledger:
-            run = fit_conditional(job, owner_tables.stores(simulator)[0].training, names[0], seed)
+        if isinstance(job.strategy, ConditionalSettings) and tables.count == 1 and not ledger:
+            run = fit_conditional(job, tables.stores(simulator)[0].training, names[0], seed)
             if folder:
                 run.save(folder)
             return cast(Found, run)
         account = SharedLedger(Path(ledger)) if ledger else simulator.ledger()
         stack.enter_context(closing(account))
-        stores = enumerate(owner_tables.stores(simulator))
-        sites = [simulator.site(at, names[at], store, account) for at, store in stores]
-        faults: list[Exception] = []
+        stores = enumerate(tables.stores(simulator))
+        sites = [simulator.site(index, names[index], store, account) for index, store in stores]
+        site_errors: list[Exception] = []
 
         def open_site(context: Context) -> nullcontext[Site]:
             return nullcontext(sites[int(context.node_config["partition-id"])])
 
-        grid = InProcessGrid(site_app(open_site, lambda _, e: faults.append(e)), len(sites))
-        try:  # No site is given up: one that fails here has a fault that its holder should see.
-            return coordinator.run(grid, Waiting(), folder, names, seed, options["progress"])
+        grid = InProcessGrid(site_app(open_site, lambda _, e: site_errors.append(e)), len(sites))
+        try:  # No site is ever dropped here: if one fails, the data owner should see why.
+            return coordinator.run(grid, Waiting(), folder, names, seed, options.progress)
         except SiteError:
-            if not faults:
+            if not site_errors:
                 raise
-        raise faults[0]  # The holder of the data may see the details that a site keeps to itself.
+        # A site hides its errors from the coordinator, but here the caller owns the data.
+        raise site_errors[0]

@@ -1,59 +1,121 @@
-"""`describe` and `synthesize` as functions, which run in this process."""
+"""`describe` and `synthesize`, which answer private queries in the calling process."""
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, Unpack, cast
+from os import PathLike
+from typing import cast
 
 from flower_raco.api.fit import in_process
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.records.reading import Source
 from flower_raco.job.job import JobSource, as_job
-from flower_raco.options import KEYWORDS, MAX_ROWS, Options, spelt_out
+from flower_raco.options import MAX_ROWS, Options, Progress
 from flower_raco.queries.asking import Asking
-from flower_raco.queries.base import Answer
 from flower_raco.queries.describe.description import Description
 from flower_raco.queries.synthesize.synthesis import Synthesis
 
-_OF_A_TRAINING = "model", "held_out", "start"
-_KEYWORDS = [each for each in KEYWORDS if each.name not in _OF_A_TRAINING]
 
-
-@spelt_out(_KEYWORDS)
 def describe(
-    job: JobSource, data: Source | Sequence[Source], **options: Unpack[Options]
+    job: JobSource,
+    data: Source | Sequence[Source],
+    *,
+    out: str | PathLike[str] | None = None,
+    split: int | None = None,
+    images: str | PathLike[str] | None = None,
+    ledger: str | PathLike[str] | None = None,
+    resume: bool = False,
+    seed: int | None = None,
+    device: str = "auto",
+    progress: Progress | None = None,
 ) -> Description:
-    """Find each column's quantiles or shares privately, at the cost of the job's epsilon.
+    """Estimate each column's quantiles or category shares, at the cost of the job's epsilon.
 
-    The job's bounds may be far too wide. The result's `job` has tight ones, and its `table` has
-    the figures. `options` are those of `fit` that need no model.
+    Use this to find bounds for data that you cannot see. The job's bounds may be far too wide.
+
+    Args:
+        job: A `Job`, the path of a job file, or a dict with the tables of a job file.
+        data: One table, or a list with one table for each site.
+        out: A folder for the checkpoint and the answer.
+        split: Split a single table at random over this many simulated sites.
+        images: The folder that image paths are relative to. By default, each file's own folder.
+        ledger: A ledger file to charge. It refuses a query that would exceed its lifetime budget.
+        resume: Continue the stopped query in `out`, at no extra privacy cost.
+        seed: Makes the answer repeatable, and so not private.
+        device: Where the sites compute: "auto", "cpu", "cuda" or "cuda:N".
+        progress: A function that is called with the numbers of finished rounds and of all rounds.
+
+    Returns:
+        The answer. Its `table` has the estimates, and its `job` is the job with tight bounds.
+
+    Raises:
+        UserError: If the job, the data or an option is invalid, or the ledger refuses the query.
+
+    Examples:
+        >>> from flower_raco import describe, load_adult
+        >>> columns = {"age": {"min": 0, "max": 1000}}
+        >>> job = {
+        ...     "data": {"label": "income", "classes": ["<=50K", ">50K"], "columns": columns},
+        ...     "privacy": {"epsilon": 1.0, "delta": 1e-5},
+        ... }
+        >>> answer = describe(job, load_adult()[0], seed=0)
+        >>> answer.job.data.columns["age"].max < 100
+        True
     """
-    return cast(Description, ask("describe", job, data, options))
+    query = Asking("describe", as_job(job))
+    options = Options(split, images, ledger, resume, seed, device, out, progress)
+    return cast(Description, in_process(lambda _: query, query.job, data, options))
 
 
-@spelt_out(_KEYWORDS)
 def synthesize(
     job: JobSource,
     data: Source | Sequence[Source],
     *,
     rows: int | None = None,
-    **options: Unpack[Options],
+    out: str | PathLike[str] | None = None,
+    split: int | None = None,
+    images: str | PathLike[str] | None = None,
+    ledger: str | PathLike[str] | None = None,
+    resume: bool = False,
+    seed: int | None = None,
+    device: str = "auto",
+    progress: Progress | None = None,
 ) -> Synthesis:
-    """Make a synthetic table privately, at the cost of the job's epsilon. Using it costs no more.
+    """Make a private synthetic table, at the cost of the job's epsilon.
 
-    The result's `table` has so many `rows`, by default as many as the released count. It also has
-    `components`, `covariance` and `covariance_noise`. `options` are those of `fit` that need no
-    model.
+    Using the table costs no more privacy, so you can try out jobs on it freely.
+
+    Args:
+        job: A `Job`, the path of a job file, or a dict with the tables of a job file.
+        data: One table, or a list with one table for each site.
+        rows: The number of synthetic rows. By default, the private estimate of the row count.
+        out: A folder for the checkpoint and the answer.
+        split: Split a single table at random over this many simulated sites.
+        images: The folder that image paths are relative to. By default, each file's own folder.
+        ledger: A ledger file to charge. It refuses a query that would exceed its lifetime budget.
+        resume: Continue the stopped query in `out`, at no extra privacy cost.
+        seed: Makes the answer repeatable, and so not private.
+        device: Where the sites compute: "auto", "cpu", "cuda" or "cuda:N".
+        progress: A function that is called with the numbers of finished rounds and of all rounds.
+
+    Returns:
+        The answer. Its `table` has the synthetic rows. It also has the features' `covariance`,
+        that estimate's `covariance_noise`, and the principal `components`.
+
+    Raises:
+        UserError: If the job, the data or an option is invalid, or the ledger refuses the query.
+
+    Examples:
+        >>> from flower_raco import load_adult, synthesize
+        >>> columns = {"age": {"min": 17, "max": 90}}
+        >>> job = {
+        ...     "data": {"label": "income", "classes": ["<=50K", ">50K"], "columns": columns},
+        ...     "privacy": {"epsilon": 1.0, "delta": 1e-5},
+        ... }
+        >>> synthesize(job, load_adult()[0], rows=500, seed=0).table.shape
+        (500, 2)
     """
     if rows is not None and not (isinstance(rows, Integral) and 1 <= rows <= MAX_ROWS):
-        raise UserError(f"rows must be a whole number from 1 to {MAX_ROWS:,}")
-    return cast(Synthesis, ask("synthesize", job, data, options, rows=rows))
-
-
-def ask(
-    name: str, job: JobSource, data: Source | Sequence[Source], options: Options, **settings: Any
-) -> Answer:
-    """Answer a query on sites in this process."""
-    if unused := [key for key in _OF_A_TRAINING if key in options]:
-        raise TypeError(f"a query takes no option {unused[0]!r}")
-    asking = Asking(name, as_job(job), **settings)
-    return in_process(lambda _: asking, asking.job, data, options)
+        raise UserError(f"rows must be an integer from 1 to {MAX_ROWS:,}")
+    query = Asking("synthesize", as_job(job), rows=rows)
+    options = Options(split, images, ledger, resume, seed, device, out, progress)
+    return cast(Synthesis, in_process(lambda _: query, query.job, data, options))

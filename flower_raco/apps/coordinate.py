@@ -1,4 +1,4 @@
-"""Runs a plan on real sites from the coordinator's own machine, and outlasts a lost SuperLink."""
+"""Runs a plan on real sites from the coordinator's machine, and rejoins a lost SuperLink."""
 
 import logging
 import ssl
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from flower_raco.apps.template import app_files, factory_source, sites_only
+from flower_raco.apps.template import app_files, factory_source, with_idle_server
 from flower_raco.coordinator.coordinator import Coordinator, Found
 from flower_raco.coordinator.waiting import Waiting
 from flower_raco.core.base.errors import UserError
@@ -17,7 +17,8 @@ from flower_raco.transport.link import grid_at
 
 log = logging.getLogger("flower_raco")
 
-RETRY_SECONDS = 2.0
+_RETRY_SECONDS = 2.0
+"""The pause between attempts to rejoin a lost SuperLink."""
 
 
 def coordinate(
@@ -28,12 +29,27 @@ def coordinate(
     waiting: Waiting,
     progress: Progress,
 ) -> Found:
-    """Begin the plan's rounds, or go on from the folder's checkpoint if it has one.
+    """Run the plan's rounds, or continue from the folder's checkpoint if it has one.
 
-    A lost SuperLink is joined again, and the run resumes from its checkpoint at no new privacy
-    cost.
+    If the connection to the SuperLink is lost, this reconnects and resumes from the checkpoint, at
+    no extra privacy cost.
+
+    Args:
+        coordinator: The training run or query to carry out.
+        address: The SuperLink's address, as HOST:PORT.
+        certificate: A PEM file with the certificate of the SuperLink or of its authority.
+        folder: The claimed folder for the checkpoint and the result.
+        waiting: How long to wait for the sites. Its `timeout` also limits reconnecting.
+        progress: Called with the numbers of finished rounds and of all rounds.
+
+    Returns:
+        The coordinator's result: a trained run, or the answer to a query.
+
+    Raises:
+        UserError: If the certificate is invalid, the first connection fails, or the SuperLink
+            stays lost for longer than the timeout.
     """
-    job, roots = coordinator.job, _roots(certificate)
+    job, roots = coordinator.job, _read_certificate(certificate)
     app = app_files("app", job.to_toml(), simulation=False, network=job.model.family.uses_torch)
     app |= factory_source(job.model.factory)
     lost_at, has_joined = None, False
@@ -45,7 +61,7 @@ def coordinate(
 
     while True:
         try:
-            with grid_at(address, roots, lambda: sites_only(app)) as grid:
+            with grid_at(address, roots, lambda: with_idle_server(app)) as grid:
                 has_joined = True
                 return coordinator.run(grid, waiting, folder, progress=on_progress)
         except httpx.HTTPError as error:
@@ -56,10 +72,11 @@ def coordinate(
                 raise UserError(f"cannot use the SuperLink at {address}: {_cause(error)}") from None
         if waiting.on_wait:
             waiting.on_wait("the SuperLink")
-        time.sleep(RETRY_SECONDS)
+        time.sleep(_RETRY_SECONDS)
 
 
-def _roots(certificate: Path | None) -> bytes | None:
+def _read_certificate(certificate: Path | None) -> bytes | None:
+    """Return the contents of a certificate file, after checking that it is in PEM format."""
     if certificate is None:
         return None
     try:
@@ -70,6 +87,7 @@ def _roots(certificate: Path | None) -> bytes | None:
 
 
 def _cause(error: httpx.HTTPError) -> str:
+    """Describe a failed HTTP request in a few words."""
     if isinstance(error, httpx.HTTPStatusError):
         return f"it answered {error.response.status_code} to {error.request.url.path}"
     return str(error) or type(error).__name__

@@ -1,4 +1,4 @@
-"""The ServerApp that coordinates real sites."""
+"""The ServerApp for real sites, and the steps that it shares with the simulation's ServerApp."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -20,11 +20,26 @@ if TYPE_CHECKING:
 log = logging.getLogger("flower_raco")
 
 
-USUAL_OUT = "~/flower-raco-runs/{run}"
-
-
 def server_app(job: JobSource) -> ServerApp:
-    """The ServerApp for a job. docs/flower.md lists its run config."""
+    """Make the Flower ServerApp that runs a job on real sites.
+
+    The app reads these keys of Flower's run config: `out` (the run's folder), `query` (a query to
+    answer in place of training), `resume`, `timeout` and `patience` (both in seconds).
+
+    Args:
+        job: A `Job`, the path of a job file, or a dict with the tables of a job file. It must give
+            `federation.sites`. The job is read and checked when the app runs.
+
+    Returns:
+        The app, to name as `serverapp` in a Flower project's pyproject.toml.
+
+    Examples:
+        In the module that pyproject.toml names:
+
+        >>> from flower_raco import client_app, server_app
+        >>> server = server_app("/path/to/job.toml")
+        >>> client = client_app()
+    """
     app = ServerApp()
 
     @app.main()
@@ -32,23 +47,38 @@ def server_app(job: JobSource) -> ServerApp:
         with run_folder(context) as folder:
             loaded = as_job(job)
             loaded.federation.require_sites("the job")
-            carry_out(coordinator_for(loaded, context), grid, context, folder)
+            run_coordinator(coordinator_for(loaded, context), grid, context, folder)
 
     return app
 
 
 def out_path(context: Context) -> Path:
-    """The run's folder, from `out` in the run config.
+    """Return the run's folder, from `out` in the run config.
 
-    A relative path starts where the SuperLink was started. `{run}` stands for the run's id.
+    A relative path starts from the folder in which the SuperLink was started. `{run}` stands for
+    the id of the Flower run.
+
+    Args:
+        context: The Flower context that holds the run config.
     """
-    text = str(context.run_config.get("out", USUAL_OUT)).replace("{run}", str(context.run_id))
-    return Path(text).expanduser().absolute()
+    pattern = str(context.run_config.get("out", "~/flower-raco-runs/{run}"))
+    return Path(pattern.replace("{run}", str(context.run_id))).expanduser().absolute()
 
 
 @contextmanager
 def run_folder(context: Context) -> Iterator[RunFolder]:
-    """Claim the run's folder, and say what happens in Flower's log while it is in use."""
+    """Claim the run's folder for the block, and send this package's log messages to Flower's log.
+
+    Args:
+        context: The Flower context, whose run config gives `out` and `resume`.
+
+    Yields:
+        The claimed folder.
+
+    Raises:
+        UserError: If the folder cannot be claimed, or the block raises one. The error is logged,
+            with advice on resuming if there is a checkpoint.
+    """
     log.setLevel(logging.INFO)
     log.handlers = list(logging.getLogger("flwr").handlers)
     out = out_path(context)
@@ -58,13 +88,18 @@ def run_folder(context: Context) -> Iterator[RunFolder]:
     except UserError as error:
         log.error("%s", error)
         if RunFolder(out).checkpoint.exists():
-            log.error("To go on at no new cost, add --run-config \"resume=true out='%s'\"", out)
+            log.error("To resume at no extra cost, add --run-config \"resume=true out='%s'\"", out)
         raise UserError(str(error)).with_traceback(None) from None
 
 
 def coordinator_for(job: Job, context: Context) -> "Coordinator[Any]":
-    """The job's strategy, or the coordinator of the query that the run config names."""
-    # A site loads the whole app for every message, and must not pay for the server's imports.
+    """Return the job's strategy, or the coordinator of the query that the run config names.
+
+    Args:
+        job: The job to run.
+        context: The Flower context that holds the run config.
+    """
+    # A site loads the whole app for every message, so the server's imports must wait until here.
     if query := str(context.run_config.get("query", "")):
         from flower_raco.queries.asking import Asking
 
@@ -74,7 +109,7 @@ def coordinator_for(job: Job, context: Context) -> "Coordinator[Any]":
     return strategy_for(job)
 
 
-def carry_out(
+def run_coordinator(
     coordinator: "Coordinator[Any]",
     grid: Grid,
     context: Context,
@@ -82,6 +117,16 @@ def carry_out(
     sites: Sequence[str] = (),
     seed: int | None = None,
 ) -> None:
+    """Run a coordinator's rounds, and log the progress and the result.
+
+    Args:
+        coordinator: The training run or query to carry out.
+        grid: Flower's connection to the sites.
+        context: The Flower context, whose run config may give `timeout` and `patience`.
+        folder: The claimed folder for the checkpoint and the result.
+        sites: The sites' names, in place of those in the job.
+        seed: Fixes the noise that the server adds, so the run is not private.
+    """
     from flower_raco.coordinator.waiting import PATIENCE_SECONDS, Waiting
 
     def progress(done: int, rounds: int) -> None:

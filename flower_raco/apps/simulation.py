@@ -1,6 +1,6 @@
-"""The apps for Flower's simulation runtime, where one data holder runs every site.
+"""The apps for Flower's simulation runtime, where one data owner runs every site.
 
-Their ClientApp reads the paths and the seed that the run config gives, so it is not for real sites.
+The ClientApp reads whatever paths and seed the run config gives, so it is not safe at real sites.
 """
 
 import traceback
@@ -13,7 +13,7 @@ from flwr.app import Context
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from flower_raco.apps.server_app import carry_out, coordinator_for, log, out_path, run_folder
+from flower_raco.apps.server_app import coordinator_for, log, out_path, run_coordinator, run_folder
 from flower_raco.coordinator.checkpoint import read_checkpoint
 from flower_raco.coordinator.sites import count_nodes
 from flower_raco.coordinator.waiting import Waiting
@@ -32,8 +32,10 @@ from flower_raco.simulation.sites import Simulator
 from flower_raco.simulation.tables import OwnerTables
 
 LoadPartition = Callable[[int, int], Source]
+"""A function from a node's partition id and the number of partitions to that node's table."""
 
-# One Ray worker serves several sites, and loads the app anew for each message.
+# One Ray worker serves several sites, and loads the app again for each message. These caches
+# outlive the app. Their keys are (run id, node id) and (run id, device).
 _sites: dict[tuple[int, int], Site] = {}
 _models: dict[tuple[int, str], Model] = {}
 
@@ -44,10 +46,35 @@ def simulation_apps(
     *,
     load_partition: LoadPartition | None = None,
 ) -> tuple[ServerApp, ClientApp]:
-    """The ServerApp and ClientApp for a job. docs/flower.md lists their run config.
+    """Make the ServerApp and ClientApp that run a job in Flower's simulation runtime.
 
-    `load_table(path)` may replace the built-in reader for the paths in the run config.
-    `load_partition(partition_id, num_partitions)` instead gives each node's data frame or data set.
+    The apps read these keys of Flower's run config: `job`, `data`, `held-out`, `images`, `demo`,
+    `device`, `seed`, `query`, `out`, `resume`, `timeout` and `patience`. The ClientApp reads any
+    path that the run config names, so never use it at a real site.
+
+    Args:
+        job: A `Job`, the path of a job file, or a dict with the tables of a job file.
+        load_table: Reads each path in the run config, in place of the built-in reader. It returns
+            a data frame or a data set.
+        load_partition: Gives each node its data, in place of `data` in the run config. It is called
+            as `load_partition(partition_id, num_partitions)`, and returns a data frame or a data
+            set.
+
+    Returns:
+        The ServerApp and the ClientApp.
+
+    Raises:
+        UserError: When the apps run, if the job, the data or the run config is invalid.
+
+    Examples:
+        In the module that pyproject.toml names:
+
+        >>> from flower_raco import load_adult, simulation_apps
+        >>> def load_partition(partition_id, num_partitions):
+        ...     return load_adult()[0].iloc[partition_id::num_partitions]
+        >>> apps = simulation_apps("/path/to/job.toml", load_partition=load_partition)
+        >>> server = apps[0]  # Flower needs each name in an assignment of its own.
+        >>> client = apps[1]
     """
     server = ServerApp()
 
@@ -55,46 +82,41 @@ def simulation_apps(
     def main(grid: Grid, context: Context) -> None:
         with run_folder(context) as folder:
             nodes = count_nodes(grid, Waiting(60))
-            owner_tables, simulator = _arrange(
-                job, load_table, context, nodes, "cpu", load_partition
-            )
+            tables, simulator = _arrange(job, load_table, context, nodes, "cpu", load_partition)
             with warnings.catch_warnings(record=True) as caught:
-                owner_tables.stores(simulator)  # A mistake in the files shows here, in full.
+                tables.stores(simulator)  # Here, an error in the files is shown in full.
             for warning in caught:
                 log.warning("%s", warning.message)
-            simulator.ledger().close()
-            own = (
-                _job(job, context) if context.run_config.get("query") else owner_tables.complete_job
-            )
-            coordinator = coordinator_for(own, context)
-            carry_out(coordinator, grid, context, folder, owner_tables.names, simulator.seed)
+            simulator.ledger().close()  # Create the ledger before the sites share it.
+            is_query = context.run_config.get("query")
+            loaded = _load_job(job, context) if is_query else tables.complete_job
+            coordinator = coordinator_for(loaded, context)
+            run_coordinator(coordinator, grid, context, folder, tables.names, simulator.seed)
 
     def open_site(context: Context) -> nullcontext[Site]:
         if "site" in context.node_config or "partition-id" not in context.node_config:
             raise Refusal(Code.SIMULATION)
-        if (key := (context.run_id, context.node_id)) not in _sites:
+        key = context.run_id, context.node_id
+        if key not in _sites:
             index = int(context.node_config["partition-id"])
             nodes = int(context.node_config["num-partitions"])
             device = str(context.run_config.get("device", "auto"))
-            owner_tables, simulator = _arrange(
-                job, load_table, context, nodes, device, load_partition
-            )
+            tables, simulator = _arrange(job, load_table, context, nodes, device, load_partition)
             with warnings.catch_warnings(action="ignore", category=DataWarning):
-                store = owner_tables.store(index, simulator)
-            _sites[key] = simulator.site(
-                index, owner_tables.names[index], store, simulator.ledger()
-            )
+                store = tables.store(index, simulator)
+            _sites[key] = simulator.site(index, tables.names[index], store, simulator.ledger())
         return nullcontext(_sites[key])
 
     return server, site_app(open_site, lambda _, error: traceback.print_exception(error))
 
 
-def _job(job: JobSource, context: Context) -> Job:
+def _load_job(job: JobSource, context: Context) -> Job:
+    """Return the job that the run config names, or else the app's own."""
     return as_job(str(context.run_config.get("job", "")) or job)
 
 
-def _resumed(job: Job, folder: RunFolder, has_held_out: bool) -> Job:
-    """The job as the stopped run in the folder began it."""
+def _job_to_resume(job: Job, folder: RunFolder, has_held_out: bool) -> Job:
+    """Return the job that the stopped run in the folder has stored, if it matches this job."""
     federation = job.federation.model_copy(update={"held_out": has_held_out})
     manifest, _ = read_checkpoint(folder.checkpoint)
     return manifest.job_to_resume(folder.path, job.replace(federation=federation))
@@ -108,25 +130,26 @@ def _arrange(
     device: str,
     load_partition: LoadPartition | None = None,
 ) -> tuple[OwnerTables, Simulator]:
+    """Return the data owner's tables and the maker of sites, as the run config describes them."""
     config = context.run_config
 
-    def paths(key: str) -> list[Source]:
-        """A file that is named twice gives one table twice, so that `OwnerTables` sees the repeat."""
+    def tables_in(key: str) -> list[Source]:
+        """Load a key's files. A repeated path gives the same object, so the repeat is noticed."""
         given = [Path(p.strip()).expanduser() for p in str(config.get(key, "")).split(",") if p]
         tables = {path.resolve(): load_table(path) if load_table else path for path in given}
         return [tables[path.resolve()] for path in given]
 
-    loaded = _job(job, context)
+    loaded = _load_job(job, context)
     if config.get("query"):
         if config.get("held-out"):
-            raise UserError("a query holds out no records; take `held-out` out of the run config")
+            raise UserError("a query uses no test tables; remove `held-out` from the run config")
         loaded = coordinator_for(loaded, context).job
     folder = RunFolder(out_path(context))
-    if config.get("resume"):  # A stopped run's records are encoded as its stored job says.
-        loaded = _resumed(loaded, folder, has_held_out=bool(config.get("held-out")))
+    if config.get("resume"):  # A stopped run must encode its records as its stored job says.
+        loaded = _job_to_resume(loaded, folder, has_held_out=bool(config.get("held-out")))
     if load_partition:
-        training = [load_partition(at, nodes) for at in range(nodes)]
-    elif not (training := paths("data")):
+        training = [load_partition(index, nodes) for index in range(nodes)]
+    elif not (training := tables_in("data")):
         if config.get("demo") is not True:
             raise UserError("give the tables in the run config, as data='/path/a.csv,/path/b.csv'")
         training = [load_adult()[0]]
@@ -138,15 +161,14 @@ def _arrange(
         )
     seed = config.get("seed", "")
     if seed != "" and type(seed) is not int:
-        raise UserError("the run config's seed must be a whole number")
+        raise UserError("the run config's seed must be an integer")
     split = nodes if len(training) == 1 and nodes > 1 else None
-    if (key := (context.run_id, device)) not in _models:
+    key = context.run_id, device
+    if key not in _models:
         _models[key] = loaded.model.build(loaded.data, device)
-    model, scratch = _models[key], folder.scratch
     images = Path(str(config["images"])).expanduser() if config.get("images") else None
-    # The ServerApp notes the digests of the sites' records, so all embed on one kind of device.
+    # The sites' records must match the ServerApp's fingerprints, so all embed on the same device.
     embedder = OwnerEmbedder(images, str(config.get("device", "auto")).replace("auto", "cpu"))
-    return (
-        OwnerTables(loaded, training, paths("held-out"), split, embedder),
-        Simulator(loaded.data, scratch, None if seed == "" else int(seed), model),
-    )
+    fixed_seed = None if seed == "" else int(seed)
+    simulator = Simulator(loaded.data, folder.scratch, fixed_seed, _models[key])
+    return OwnerTables(loaded, training, tables_in("held-out"), split, embedder), simulator

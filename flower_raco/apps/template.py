@@ -1,4 +1,4 @@
-"""The files of a Flower app for a job. They hold no data."""
+"""Writes the files of a Flower app for a job. They hold no data."""
 
 import re
 import secrets
@@ -19,7 +19,7 @@ client = flower_raco.client_app()
 '''
 
 _DEPLOYED_NETWORK = '''\
-"""A Flower app for real sites. It names their model; each site.toml says the rest."""
+"""A Flower app for real sites. It names the model, and each site.toml says the rest."""
 
 from pathlib import Path
 
@@ -65,7 +65,7 @@ patience = 300  # under federation.min_sites, the seconds after which a late sit
 """
 
 _IDLE = '''\
-"""The coordinator of run {token} is on its own machine, so this does nothing."""
+"""This does nothing: the coordinator of run {token} is on its own machine."""
 
 from flwr.serverapp import ServerApp
 
@@ -87,7 +87,15 @@ seed = ""  # a whole number makes the run repeatable, and so not private
 def app_files(
     name: str, job: str, *, simulation: bool, demo: bool = False, network: bool = False
 ) -> dict[str, str]:
-    """The text of each file of an app, by file name. `name` is bent to what Flower allows."""
+    """Return the text of each file of a Flower app, by file name.
+
+    Args:
+        name: The app's name. It is shortened and stripped to the characters that Flower allows.
+        job: The text of the job file.
+        simulation: Whether the app is for Flower's simulation runtime, and not for real sites.
+        demo: Whether a simulation trains on UCI Adult if it is given no data.
+        network: Whether the job's model is a torch network, which real sites must be given.
+    """
     name = re.sub(r"[^a-z0-9]+", "-", name.lower()).lstrip("-0123456789")[:32].strip("-") or "app"
     config = _SIMULATION_CONFIG.format(demo=str(demo).lower()) if simulation else ""
     return {
@@ -97,8 +105,14 @@ def app_files(
     }
 
 
-def sites_only(files: dict[str, str]) -> dict[str, str]:
-    """An app's files with an idle ServerApp, and a content that no other app has."""
+def with_idle_server(files: dict[str, str]) -> dict[str, str]:
+    """Return an app's files with a ServerApp that does nothing, for `flower-raco coordinate`.
+
+    A random token makes the app's content differ from that of every other app.
+
+    Args:
+        files: The result of `app_files`.
+    """
     return files | {
         "pyproject.toml": _PROJECT.format(name="flower-raco-sites", server="idle:server"),
         "idle.py": _IDLE.format(token=secrets.token_hex(16)),
@@ -106,7 +120,15 @@ def sites_only(files: dict[str, str]) -> dict[str, str]:
 
 
 def write_app(folder: Path, files: dict[str, str]) -> None:
-    """Write an app's files into an empty folder, since Flower ships all of it to every site."""
+    """Write an app's files into a new or empty folder.
+
+    Args:
+        folder: Where to write the app.
+        files: The text of each file, by file name.
+
+    Raises:
+        UserError: If the folder is not empty, since Flower sends all of it to every site.
+    """
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty, and its files would be sent to every site")
     folder.mkdir(parents=True, exist_ok=True)
@@ -115,11 +137,19 @@ def write_app(folder: Path, files: dict[str, str]) -> None:
 
 
 def factory_source(factory: str | None) -> dict[str, str]:
-    """The model factory's source by file name, if it is in the current folder.
+    """Read the module that defines a job's model factory, so that the app can include it.
 
-    Any other factory must be installed at the sites.
+    Args:
+        factory: The job's `model.factory`, as MODULE:FUNCTION, or None.
+
+    Returns:
+        The module's source by its file name, if the file is in the current folder. Otherwise an
+        empty dict, and the module must be installed at the sites.
+
+    Raises:
+        UserError: If the module is called `app`, like the Flower app's own module.
     """
     file = Path(f"{(factory or '').partition(':')[0]}.py")
     if file.name == "app.py":
-        raise UserError("the model's module cannot be called app, as the Flower app's own is")
+        raise UserError("rename the model's module: the Flower app has an app.py of its own")
     return {file.name: file.read_text(encoding="utf-8")} if factory and file.is_file() else {}

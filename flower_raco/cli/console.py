@@ -1,44 +1,26 @@
-"""The terminal: results on standard output, and progress and warnings on standard error."""
+"""Terminal output: results go to standard output, and progress and warnings to standard error."""
 
 import io
 import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from inspect import Parameter
 from pathlib import Path
-from typing import Annotated, Any
 
 import typer
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from flower_raco.options import OPTIONS
-
-
-def option(metavar: str | None, text: str, *spelt: str, **more: Any) -> Any:
-    """A flag whose value the help calls `metavar`. By default it is spelt as its parameter is."""
-    return typer.Option(*spelt, metavar=metavar, help=text, **more)
-
-
-JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.")]
-RunDir = Annotated[Path, typer.Argument(metavar="DIR", help="A finished run's folder.")]
-Changes = Annotated[
-    list[str] | None, option("KEY=VALUE", "Change a key, as in privacy.epsilon=3.", "--set")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
-
-
-def flag(name: str) -> Parameter:
-    """One of the shared options as a command's parameter."""
-    default, kind, metavar, text, spelt = OPTIONS[name]
-    spelt = spelt or "--" + name.replace("_", "-")
-    annotation = Annotated[kind, option(metavar, text, spelt)]  # type: ignore[valid-type]
-    return Parameter(name, Parameter.KEYWORD_ONLY, default=default or None, annotation=annotation)
+from flower_raco.shortage import shortage
 
 
 def show(*renderables: RenderableType) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal's encoding may lack a user's words.
+    """Print results to standard output.
+
+    Args:
+        *renderables: Strings or rich objects. Strings are printed literally, without markup.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The encoding may lack a user's characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(highlight=False, markup=False, emoji=False)
     console.width = console.width if console.is_terminal else 100
@@ -46,16 +28,32 @@ def show(*renderables: RenderableType) -> None:
         console.print(renderable)
 
 
-def show_json(found: object) -> None:
-    typer.echo(json.dumps(found, indent=2))
+def show_json(result: object) -> None:
+    """Print a result to standard output as indented JSON.
+
+    Args:
+        result: Anything that `json.dumps` accepts.
+    """
+    typer.echo(json.dumps(result, indent=2))
 
 
 def tell(message: object) -> None:
+    """Print a message to standard error, where it cannot end up in a redirected result.
+
+    Args:
+        message: A status line, a warning or an error.
+    """
     typer.echo(message, err=True)
 
 
 class Bar:
-    """It appears with the first round or wait, so a mistake found before that stands alone."""
+    """A progress bar. Call it with the numbers of finished rounds and of all rounds.
+
+    The bar appears only at its first update, so an earlier error is printed without a bar.
+
+    Args:
+        title: The text to the left of the bar.
+    """
 
     def __init__(self, title: str) -> None:
         awaited = TextColumn("{task.fields[awaited]}", markup=False)
@@ -67,13 +65,23 @@ class Bar:
         self.progress.update(self._task, completed=done, total=rounds, awaited="")
         self.progress.start()
 
-    def awaiting(self, whom: str) -> None:
-        self.progress.update(self._task, awaited=f"waiting for {whom}")
+    def show_waiting(self, awaited: str) -> None:
+        """Show beside the bar what the run is waiting for, until the next round finishes.
+
+        Args:
+            awaited: Some sites or the SuperLink, such as "site 'north'".
+        """
+        self.progress.update(self._task, awaited=f"waiting for {awaited}")
         self.progress.start()
 
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Bar]:
+    """Yield a progress bar, and stop it when the block ends.
+
+    Args:
+        title: The text to the left of the bar.
+    """
     bar = Bar(title)
     try:
         yield bar
@@ -81,3 +89,25 @@ def progress_bar(title: str) -> Iterator[Bar]:
         if bar.progress.live.is_started:
             with suppress(IndexError):  # Ctrl-C came while the bar was starting.
                 bar.progress.stop()
+
+
+@contextmanager
+def advising_to_resume(out: Path, stop: type[BaseException]) -> Iterator[None]:
+    """Tell the user about `--resume` if the block fails and leaves a checkpoint.
+
+    Args:
+        out: The run's folder.
+        stop: The exceptions that call for the advice. Running out of memory or disk always does.
+    """
+    from flower_raco.run.folder import RunFolder
+
+    try:
+        yield
+    except BaseException as error:
+        advice = "Repeat the command with --resume to continue at no extra privacy cost."
+        if RunFolder(out).checkpoint.exists():
+            if shortage(error):
+                error.add_note(advice)
+            elif isinstance(error, stop):
+                tell(f"Stopped. {advice}")
+        raise

@@ -5,86 +5,83 @@ import gc
 import os
 import sys
 import warnings
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from flower_raco.cli import app as app_command
-from flower_raco.cli import (
-    audit,
-    compare,
-    coordinate,
-    demo,
-    export,
-    init,
-    plan,
-    serve,
-    site,
-    train,
-    use,
-)
+from flower_raco.cli import deploy, prepare, site, train, use
 from flower_raco.cli.console import tell
 from flower_raco.core.base.errors import UserError
 from flower_raco.shortage import shortage
 
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
-"""At Python's own 700, searching the libraries for cycles as they load takes half a second."""
+"""The garbage collector's threshold. Python's default of 700 adds half a second to the imports."""
+
+
+class _Group(TyperGroup):
+    """A group that restores the help of its commands' positional arguments.
+
+    Click 8.5 erases the help that typer 0.20 gives an argument, and Flower allows no newer typer.
+    """
+
+    def __init__(self, *, commands: dict[str, Any], **settings: Any) -> None:
+        super().__init__(commands=commands, **settings)
+        for command in commands.values():
+            for each in command.params:
+                each.help = command.callback.__annotations__[each.name].__metadata__[0].help
+
 
 app = typer.Typer(
+    cls=_Group,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+    rich_markup_mode="markdown",  # Rich's own markup would swallow text such as [peers].
 )
-for command in (demo.demo, init.init, plan.plan):
-    app.command()(command)
-for name, text in train.SPENDING.items():
-    app.command(name, help=text)(train.spending(name))
-for using in (use.predict, use.evaluate, compare.compare, use.adapt, export.export):
-    app.command()(using)
-for other in (audit.audit, coordinate.coordinate, app_command.app):
-    app.command()(other)
-for site_command in (serve.approve, serve.approvals, serve.serve):
-    site.app.command()(site_command)
-app.add_typer(site.app, name="site")
+for commands in (prepare.app, train.app, use.app, deploy.app):
+    app.add_typer(commands)
+app.add_typer(site.app, name="site", cls=_Group, rich_help_panel=deploy.PANEL)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    """Print the package's version and exit, if `--version` was given."""
+    if requested:
         from importlib.metadata import version
 
         typer.echo(version("flower-raco"))
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", callback=_print_version, help="Print the version.")
+
+
 @app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
+def _options(version: Annotated[bool, _VERSION] = False) -> None:
     """Train one model across sites with differential privacy, under rate constraints."""
 
 
 def main() -> None:
+    """Run the command in `sys.argv`, and exit. Only a bug in this package gives a traceback."""
     os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)  # Or Python would search all the libraries for cycles as it exits.
+    atexit.register(gc.freeze)  # Skips a slow garbage collection of the libraries at exit.
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
         try:
             app(prog_name="flower-raco")
         except Exception as error:
-            if (text := _in_words(error)) is None:
+            message = _message_for(error)
+            if message is None:
                 raise
-            tell(f"error: {text}")
+            tell(f"error: {message}")
             sys.exit(2)
 
 
-def _in_words(error: Exception) -> str | None:
-    """What a user can do something about, or None for a fault of this program."""
-    if lack := shortage(error):
-        return " ".join(dict.fromkeys([lack, *getattr(error, "__notes__", ())]))
+def _message_for(error: Exception) -> str | None:
+    """Return the message for an error that the user can fix, or None if the error is a bug."""
+    if advice := shortage(error):
+        return " ".join(dict.fromkeys([advice, *getattr(error, "__notes__", ())]))
     if isinstance(error, OSError):
         return f"{error.filename or 'a file'}: {error.strerror or error}"
     return str(error) if isinstance(error, UserError) else None

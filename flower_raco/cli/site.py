@@ -1,5 +1,10 @@
-"""`flower-raco site ...`: setting a site up, and its account. None of this sends anything."""
+"""`flower-raco site ...`: the commands of a real site's operator.
 
+Only `serve` sends anything to the coordinator. The other commands work on the site's own files.
+"""
+
+import signal
+import sys
 from collections.abc import Iterable
 from contextlib import closing
 from enum import StrEnum
@@ -8,85 +13,84 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flower_raco.cli.console import AsJson, JobFile, option, show, show_json, tell
+from flower_raco.cli import arguments as arg
+from flower_raco.cli.arguments import argument, option
+from flower_raco.cli.console import show, show_json, tell
+from flower_raco.cli.task import Task
 from flower_raco.core.base.errors import UserError
 
 if TYPE_CHECKING:
     from flower_raco.tools.site_review import Remark, Review
 
 app = typer.Typer(no_args_is_help=True, help="Set up and run a real site, and see what it spent.")
+_SET_UP, _TAKE_PART, _SITE_FILE = "Set up a site", "Take part in runs", Path("site.toml")
 
-SITE_FILE = Path("site.toml")
 
+class _Rule(StrEnum):
+    """How a ledger adds up the privacy costs of its runs."""
 
-class RuleName(StrEnum):
     sum = "sum"
     gaussian = "gaussian"
 
 
 SitePath = Annotated[Path, option("FILE", "The site file.", "--site")]
-Certificate = Annotated[Path | None, option("FILE", "That of the SuperLink or its authority.")]
-Sites = Annotated[int | None, option("N", "How many sites, if the job does not say.", min=1)]
-Delta = Annotated[float, typer.Option(help="The lifetime delta.")]
-RuleOption = Annotated[
-    RuleName, typer.Option(help="How trainings add up: gaussian is tighter, for full batches only.")
-]
+Delta = Annotated[float, option("D", "The delta of the lifetime privacy budget.")]
+Rule = Annotated[_Rule, option(None, "How costs add up. gaussian is tighter; full batches only.")]
+_EPSILON = option("E", "The epsilon of the lifetime privacy budget.")
+_LOADER = option("MODULE:FUNCTION", "The site's own function for reading its data.")
+_MAX_ROWS = option("N", "A public upper limit on the site's rows. Default: 100,000.")
 
 
-@app.command()
-def init(
-    name: Annotated[str, typer.Option(help="The site's name, as jobs list it.")],
+@app.command("init", rich_help_panel=_SET_UP)
+def _init(
+    name: Annotated[str, option("TEXT", "The site's name, as jobs list it.")],
     data: Annotated[Path, option("FILE", "The site's table.")],
-    epsilon: Annotated[float, typer.Option(help="The lifetime epsilon.")],
+    epsilon: Annotated[float, _EPSILON],
     delta: Delta = 1e-4,
-    held_out: Annotated[Path | None, option("FILE", "A table to test on.")] = None,
-    person: Annotated[str | None, option("COLUMN", "The column that ties a person's rows.")] = None,
-    loader: Annotated[
-        str | None, option("MODULE:FUNCTION", "The site's own way to read data.")
-    ] = None,
-    superlink: Annotated[str | None, option("HOST:PORT", "For a site that will serve.")] = None,
-    certificate: Certificate = None,
-    max_rows: Annotated[
-        int | None, option("N", "A public ceiling on rows; by default 100,000.")
-    ] = None,
-    rule: RuleOption = RuleName.sum,
-    site: SitePath = SITE_FILE,
+    held_out: Annotated[Path | None, option("FILE", "A separate table to evaluate on.")] = None,
+    person: Annotated[str | None, option("COLUMN", "The column that identifies a person.")] = None,
+    loader: Annotated[str | None, _LOADER] = None,
+    superlink: Annotated[str | None, option("HOST:PORT", "The SuperLink to connect to.")] = None,
+    certificate: arg.Certificate = None,
+    max_rows: Annotated[int | None, _MAX_ROWS] = None,
+    rule: Rule = _Rule.sum,
+    site: SitePath = _SITE_FILE,
 ) -> None:
-    """Write a site file, with new keys and an empty ledger beside it."""
+    """Write a site file, with new keys and an empty privacy ledger beside it."""
     from flower_raco.core.site.site_file import Serve
     from flower_raco.tools.site_setup import create_site, site_file_text
 
     tables = str(data.absolute()), str(held_out.absolute()) if held_out else None
-    given = {
-        "superlink": superlink,
-        "certificate": certificate and certificate.absolute(),
-        "max_rows": max_rows,
-    }
+    certificate = certificate and certificate.absolute()
+    given = {"superlink": superlink, "certificate": certificate, "max_rows": max_rows}
     serve = Serve.checked({k: v for k, v in given.items() if v is not None}, "the options")
     text = site_file_text(name, *tables, person, epsilon, delta, loader, serve)
-    public = create_site(site, text, rule.value).serve.public_node_key
-    tell(f"Wrote {site}. Give the coordinator {public}.")
+    public_key = create_site(site, text, rule.value).serve.public_node_key
+    tell(f"Wrote {site}. Give the coordinator {public_key}.")
     tell("Give the other operators this line for their [peers]:")
-    key(site)
+    _key(site)
 
 
-@app.command()
-def key(site: SitePath = SITE_FILE) -> None:
-    """Print the site's public keys, as a line for the other sites' [peers]."""
+@app.command("key", rich_help_panel=_SET_UP)
+def _key(site: SitePath = _SITE_FILE) -> None:
+    """Print the site's public keys, as a line for the other sites' [peers] tables."""
     from flower_raco.core.site.site_file import SiteFile
     from flower_raco.tools.site_setup import peer_line
 
     file = SiteFile.load(site)
     typer.echo(peer_line(file))
     if file.serve.key.exists():
-        tell(f"The line says that this site serves. Never let a SuperNode read {file.serve.key}.")
+        tell(f"This line is for `site serve`. Never let a SuperNode read {file.serve.key}.")
     else:
-        tell("The line is for a stock SuperNode. To serve, set `superlink` under [serve] first.")
+        tell("This line is for a stock SuperNode. For `site serve`, first set [serve] superlink.")
 
 
-@app.command()
-def check(job_file: JobFile, site: SitePath = SITE_FILE, sites: Sites = None) -> None:
-    """Say whether this site's data fits a job, and what the job would cost. Nothing is spent."""
+@app.command("check", rich_help_panel=_SET_UP)
+def _check(job_file: arg.JobFile, site: SitePath = _SITE_FILE, sites: arg.Sites = None) -> None:
+    """Check that the site's data fits a job, and show what the job would cost.
+
+    This spends no privacy budget.
+    """
     from flower_raco.core.site.site_file import SiteFile
     from flower_raco.job.job import Job
     from flower_raco.tools import proposal
@@ -95,46 +99,135 @@ def check(job_file: JobFile, site: SitePath = SITE_FILE, sites: Sites = None) ->
     file = SiteFile.load(site)
     review = Review(file, Job.load(job_file, embedder=file.embedder(may_download=True)), sites)
     show(proposal.releases(review.plan))
-    problems = show_remarks(review.of_rules())
+    problems = _show_remarks(review.of_rules())
     if not problems:
-        show_cost(review)
-    problems += show_remarks(review.of_data())
+        _show_cost(review)
+    problems += _show_remarks(review.of_data())
     if problems:
-        raise UserError(f"{file.name} is not ready for {job_file}")
+        raise UserError(f"{file.name} is not ready for {job_file}; see the problems above")
 
 
-def show_cost(review: "Review", runs: int = 1) -> None:
-    """Show what so many runs of the reviewed plan would take of the site's budget."""
-    from flower_raco.tools import site_budget
-
-    with closing(review.site.open_ledger()) as opened:
-        show("", site_budget.show_quote(opened, review.plan, runs))
-
-
-def show_remarks(remarks: Iterable["Remark"]) -> list["Remark"]:
-    """Show them all, and return the problems among them."""
-    from flower_raco.report.text import plain
-
-    styles, found = {"ok": "green", "warning": "yellow", "problem": "bold red"}, list(remarks)
-    show(*(plain(f"{r.level}: ", styles[r.level]) + plain(r.text) for r in found))
-    return [remark for remark in found if remark.level == "problem"]
+_ROWS_WARNING = (
+    "warning: a model trained on these rows may be worthless. You can still approve, because a "
+    "refusal that depends on the rows could tell the coordinator about one record. If the file is "
+    "at fault, fix it and approve again."
+)
 
 
-@app.command()
-def ledger(
-    file: Annotated[
-        Path | None, typer.Argument(help="A ledger; by default that of the site file.")
-    ] = None,
-    site: SitePath = SITE_FILE,
-    new: Annotated[
-        bool, option(None, "Make FILE, for `train --ledger`; needs --epsilon.", "--new")
-    ] = False,
-    epsilon: Annotated[float | None, typer.Option(help="The lifetime epsilon.")] = None,
-    delta: Delta = 1e-4,
-    rule: RuleOption = RuleName.sum,
-    as_json: AsJson = False,
+@app.command("approve", rich_help_panel=_TAKE_PART)
+def _approve(
+    job_file: arg.JobFile,
+    command: arg.Command = "train",
+    runs: Annotated[int, option("N", "How many runs to allow. Each is charged.", min=1)] = 1,
+    sites: arg.Sites = None,
+    yes: Annotated[bool, option(None, "Do not ask for confirmation.", "--yes")] = False,
+    site: SitePath = _SITE_FILE,
+    bounds: arg.Bounds = None,
+    constraint: arg.Constraint = 1,
+    tries: arg.Tries = None,
+    score: arg.Score = "accuracy",
+    rows: arg.Rows = None,
+    changes: arg.Changes = None,
 ) -> None:
-    """Show what has been spent, and on which trainings."""
+    """Show what a job asks for, check the data, and let `site serve` take part.
+
+    Approving spends no privacy budget. Give the same TASK and flags as the coordinator will.
+    """
+    from flower_raco.core.site.approvals import Approvals
+    from flower_raco.core.site.site_file import SiteFile
+    from flower_raco.tools import proposal
+    from flower_raco.tools.site_review import Review
+
+    file = SiteFile.load(site)
+    task = Task(job_file, changes, command, bounds, constraint, tries, score, rows)
+    job, stages = task.plan_inputs(task.load_job(file.embedder(may_download=True)))
+    review = Review(file, job, sites, stages)
+    is_serving = {name: peer.serving is not None for name, peer in file.peers.items()}
+    show(proposal.show_proposal(job, review.plan, review.model, is_serving, file.name))
+    refused, should_ask = UserError(f"{job_file} is not approved"), sys.stdin.isatty() and not yes
+    if _show_remarks(review.of_rules(to_serve=True)):
+        raise refused
+    _show_cost(review, runs)
+    deadlines = review.deadlines()
+    slowest, times = max(deadlines.rounds.values()), "one run" if runs == 1 else f"{runs} runs"
+    show(f"A round will take up to {slowest:.1f} s, as timed for {file.serve.max_rows:,} rows.")
+    approvals = Approvals(file.serve.approvals)
+    for earlier in approvals.replaced_by(review.plan):
+        show(f"This replaces approval {earlier.name}. Its unused runs ({earlier.runs_left}) end.")
+    for earlier in approvals.outlasting(review.plan, task.as_typed()):
+        why = "an unfinished training run" if earlier.unfinished else "another plan"
+        show(
+            f"Approval {earlier.name} keeps an older copy of the rows in use, for {why}. To end "
+            f"that, run `flower-raco site approvals --withdraw {earlier.name}`."
+        )
+    if should_ask and not typer.confirm(f"Approve it for {times}?", err=True):
+        raise refused
+    problems = _show_remarks(review.of_data(to_serve=True))
+    if not all(problem.is_of_rows for problem in problems):
+        raise refused
+    if problems:
+        tell(_ROWS_WARNING)
+        if should_ask and not typer.confirm("Approve it with these rows anyway?", True, err=True):
+            raise refused
+    approval = review.approve(task.as_typed(), runs, deadlines)
+    tell(f"Approved plan {review.plan.label} for {times}, as approval {approval.name}.")
+
+
+_WITHDRAW = option("NAME", "Delete this approval and its copy of the rows, which ends its run.")
+
+
+@app.command("approvals", rich_help_panel=_TAKE_PART)
+def _approvals(
+    withdraw: Annotated[str | None, _WITHDRAW] = None,
+    site: SitePath = _SITE_FILE,
+    as_json: arg.AsJson = False,
+) -> None:
+    """List the approvals and how many of their runs are used, or withdraw one."""
+    from flower_raco.core.site.approvals import Approvals
+    from flower_raco.core.site.site_file import SiteFile
+    from flower_raco.report.text import table
+
+    approvals = Approvals(SiteFile.load(site).serve.approvals)
+    if withdraw is not None:
+        approvals.withdraw(withdraw)
+        tell(f"Withdrew {withdraw}. The budget that its runs were charged stays spent.")
+        return
+    summaries = [approval.summary for approval in approvals.all()]
+    if as_json:
+        show_json(summaries)
+    elif summaries:
+        titles = [key.replace("_", " ").capitalize() for key in summaries[0]]
+        show(table(titles, (list(summary.values()) for summary in summaries)))
+    else:
+        tell("Nothing is approved.")
+
+
+@app.command("serve", rich_help_panel=_TAKE_PART)
+def _serve(site: SitePath = _SITE_FILE) -> None:
+    """Join the SuperLink and take part in approved runs, until stopped.
+
+    The site runs only its own code. It never fetches or runs the coordinator's Flower app.
+    """
+    from flower_raco.transport import node
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    node.serve(site)
+
+
+_NEW = option(None, "Create FILE, for use with `train --ledger`. Needs --epsilon.", "--new")
+
+
+@app.command("ledger", rich_help_panel="Keep a privacy budget")
+def _ledger(
+    file: Annotated[Path | None, argument("[FILE]", "A ledger. Default: the site's own.")] = None,
+    site: SitePath = _SITE_FILE,
+    new: Annotated[bool, _NEW] = False,
+    epsilon: Annotated[float | None, _EPSILON] = None,
+    delta: Delta = 1e-4,
+    rule: Rule = _Rule.sum,
+    as_json: arg.AsJson = False,
+) -> None:
+    """Show how much of the lifetime privacy budget is spent, and on which runs."""
     from flower_raco.core.privacy.ledger import Budget, Ledger
     from flower_raco.core.site.site_file import SiteFile
     from flower_raco.tools.site_budget import account_of, show_account
@@ -146,9 +239,26 @@ def ledger(
         Ledger.create(file, budget, rule.value).close()
     if file and not file.exists():
         raise UserError(f"there is no ledger {file}; to make one, add --new and --epsilon")
-    with closing(Ledger(file) if file else SiteFile.load(site).open_ledger()) as opened:
-        account = account_of(opened.statement())
+    with closing(Ledger(file) if file else SiteFile.load(site).open_ledger()) as ledger:
+        account = account_of(ledger.statement())
     if as_json:
         show_json(account)
     else:
         show(show_account(account))
+
+
+def _show_cost(review: "Review", runs: int = 1) -> None:
+    """Show how much of the site's budget `runs` runs of the reviewed plan would take."""
+    from flower_raco.tools import site_budget
+
+    with closing(review.site.open_ledger()) as ledger:
+        show("", site_budget.show_quote(ledger, review.plan, runs))
+
+
+def _show_remarks(remarks: Iterable["Remark"]) -> list["Remark"]:
+    """Show a review's remarks, and return those that are problems."""
+    from flower_raco.report.text import plain
+
+    styles, remarks = {"ok": "green", "warning": "yellow", "problem": "bold red"}, list(remarks)
+    show(*(plain(f"{r.level}: ", styles[r.level]) + plain(r.text) for r in remarks))
+    return [remark for remark in remarks if remark.level == "problem"]

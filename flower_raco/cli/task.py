@@ -1,89 +1,121 @@
-"""What is done with a job, for every command that runs or approves a plan."""
+"""What the user asks to do with a job: train it, trace a frontier, tune it or answer a query."""
 
 import shlex
-from collections.abc import Mapping
 from dataclasses import dataclass
-from inspect import Parameter, signature
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import typer
-
-from flower_raco.cli.console import Changes, JobFile, option
+from flower_raco.cli.console import tell
 from flower_raco.core.base.errors import UserError, suggestion
-from flower_raco.options import MAX_ROWS
-from flower_raco.queries.registry import QUERIES
 
 if TYPE_CHECKING:
+    from flower_raco.analyses.trials import Series
+    from flower_raco.budget import Stages
     from flower_raco.coordinator.coordinator import Coordinator
     from flower_raco.core.records.embedding import Embedder
     from flower_raco.job.job import Job
 
-COMMANDS = ("train", "frontier", "tune", *QUERIES)
-_WHICH = typer.Argument(metavar=f"[{'|'.join(COMMANDS)}]", help="What is done with the job.")
-_BOUNDS = option("A,B,...", "A frontier's; by default, four about the job's own.")
-_MOVED = option("N", "Which one a frontier moves, from 1.")
-_TRY = option("KEY=A,B,...", "What tune tries, as in strategy.learning_rate=1,3,10.", "--try")
-_ROWS = option("N", "For synthesize; by default, the released count.", min=1, max=MAX_ROWS)
-_SCORE = typer.Option(help="For tune: accuracy, mean-class or worst-class.")
+_TRAINING_COMMANDS = "train", "frontier", "tune"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Task:
-    """The words of a command line that decide which plan is made."""
+    """The parts of a command line that decide which privacy plan is made.
 
-    job_file: JobFile
-    command: Annotated[str, _WHICH] = "train"
-    bounds: Annotated[str | None, _BOUNDS] = None
-    constraint: Annotated[int, _MOVED] = 1
-    tries: Annotated[list[str] | None, _TRY] = None
-    score: Annotated[str, _SCORE] = "accuracy"
-    rows: Annotated[int | None, _ROWS] = None
-    changes: Changes = None
+    `site approve` and `coordinate` both make one, so the same words give them the same plan.
+
+    Attributes:
+        job_file: The path of the job file.
+        changes: The job's overrides from `--set`, each as KEY=VALUE.
+        command: "train", "frontier", "tune" or the name of a query.
+        bounds: For a frontier, the bounds, separated by commas.
+        constraint: For a frontier, the constraint to vary, counting from 1.
+        tries: For tuning, the values from `--try`, each as KEY=A,B.
+        score: For tuning, the metric that ranks the trials.
+        rows: For `synthesize`, the number of rows to write. It does not affect the plan.
+
+    Raises:
+        UserError: If the command is unknown, or a flag belongs to another command.
+    """
+
+    job_file: Path
+    changes: list[str] | None
+    command: str = "train"
+    bounds: str | None = None
+    constraint: int = 1
+    tries: list[str] | None = None
+    score: str = "accuracy"
+    rows: int | None = None
 
     def __post_init__(self) -> None:
-        if self.command not in COMMANDS:
-            raise UserError(
-                f"unknown command {self.command!r}; {suggestion(self.command, COMMANDS)}"
-            )
+        from flower_raco.queries.registry import QUERIES
+
+        known = *_TRAINING_COMMANDS, *QUERIES
+        if self.command not in known:
+            raise UserError(f"unknown command {self.command!r}; {suggestion(self.command, known)}")
         if self.command != "frontier" and (self.bounds or self.constraint != 1):
-            raise UserError("--bounds and --constraint need the word frontier after the job")
+            raise UserError("--bounds and --constraint need the word frontier after the job file")
         if self.command != "tune" and (self.tries or self.score != "accuracy"):
-            raise UserError("--try and --score need the word tune after the job")
+            raise UserError("--try and --score need the word tune after the job file")
         if self.command != "synthesize" and self.rows:
-            raise UserError("--rows needs the word synthesize after the job")
+            raise UserError("--rows needs the word synthesize after the job file")
         if self.command == "tune" and not self.tries:
             raise UserError("tune needs --try, as in --try strategy.learning_rate=1,3,10")
 
-    def job(self, embedder: "Embedder | None" = None) -> "Job":
+    @property
+    def is_query(self) -> bool:
+        """Whether the task answers a query, and so trains no model."""
+        return self.command not in _TRAINING_COMMANDS
+
+    @property
+    def activity(self) -> str:
+        """The title of the progress bar."""
+        return "Querying" if self.is_query else "Training"
+
+    def load_job(self, embedder: "Embedder | None" = None) -> "Job":
+        """Return the job from its file, with the `--set` overrides applied.
+
+        Args:
+            embedder: Opens the job's pretrained encoders. A site passes its own.
+        """
         from flower_raco.job.job import Job
 
         return Job.load(self.job_file, self.changes or (), embedder=embedder)
 
+    def plan_inputs(self, job: "Job") -> "tuple[Job, Stages | None]":
+        """Work out what `make_plan` needs for this task.
+
+        Args:
+            job: The job from `load_job`.
+
+        Returns:
+            The job as the sites are asked it, and the function that divides its budget. That
+            function is None for a single training run, whose strategy divides the budget.
+        """
+        from flower_raco.queries.registry import QUERIES
+
+        if self.is_query:
+            asked = QUERIES[self.command].asked(job)
+            return asked, partial(QUERIES[self.command].stages, asked)
+        return job, None if self.command == "train" else self._series(job).stages
+
     def coordinator(self, job: "Job") -> "Coordinator[Any]":
+        """Return the coordinator that runs this task's rounds.
+
+        Args:
+            job: The job from `load_job`.
+        """
         from flower_raco.analyses.series import SeriesStrategy
         from flower_raco.analyses.strategy import strategy_for
-        from flower_raco.analyses.trials import frontier_trials, search_trials
         from flower_raco.queries.asking import Asking
 
-        if self.command == "frontier":
-            return SeriesStrategy(frontier_trials(job, self._bounds(), self.constraint))
-        if self.command == "tune":
-            return SeriesStrategy(search_trials(job, self._choices(), self.score))
-        if self.command in QUERIES:
-            return Asking(self.command, job, **self.settings)
-        return strategy_for(job)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """What a query is told about its answer."""
-        return {"rows": self.rows} if self.rows else {}
-
-    @property
-    def doing(self) -> str:
-        """The title of the progress bar."""
-        return "Asking" if self.command in QUERIES else "Training"
+        if self.is_query:
+            return Asking(self.command, job, **({"rows": self.rows} if self.rows else {}))
+        return strategy_for(job) if self.command == "train" else SeriesStrategy(self._series(job))
 
     def as_typed(self) -> str:
+        """Return the task as command-line words, which a site stores as its approval's title."""
         words = [] if self.command == "train" else [self.command]
         words += ["--bounds", self.bounds] if self.bounds else []
         words += ["--constraint", str(self.constraint)] if self.constraint != 1 else []
@@ -92,13 +124,31 @@ class Task:
         words += [word for each in self.changes or () for word in ("--set", each)]
         return shlex.join([self.job_file.name, *words])
 
-    def _bounds(self) -> list[float]:
+    def tell_where(self, out: Path) -> None:
+        """Tell the user where to find the finished task's files.
+
+        Args:
+            out: The folder that the result was written to.
+        """
+        result, page = "answer" if self.is_query else "run", out / "report.html"
+        tell(f"The {result} is in {out}" + (f"; open {page}" if page.exists() else ""))
+        if self.command == "frontier":
+            tell(f"The plot is {out / 'frontier.png'}; each bound's model is in {out / 'points'}")
+
+    def _series(self, job: "Job") -> "Series":
+        """Return the trials of a frontier or of tuning."""
+        from flower_raco.analyses.trials import frontier_trials, search_trials
+
+        if self.command == "tune":
+            return search_trials(job, self._choices(), self.score)
         try:
-            return [float(bound) for bound in self.bounds.split(",")] if self.bounds else []
+            bounds = [float(bound) for bound in self.bounds.split(",")] if self.bounds else []
         except ValueError:
             raise UserError(f"--bounds {self.bounds}: write numbers, as in 0.02,0.05,0.1") from None
+        return frontier_trials(job, bounds, self.constraint)
 
     def _choices(self) -> dict[str, list[Any]]:
+        """Parse the `--try` flags into the values to try for each key."""
         from flower_raco.job.job import value_of
 
         choices: dict[str, list[Any]] = {}
@@ -107,7 +157,3 @@ class Task:
                 raise UserError(f"--try {key}: write KEY=A,B, as in strategy.learning_rate=1,3,10")
             choices.setdefault(key.strip(), []).extend(map(value_of, values.split(",")))
         return choices
-
-
-WORDS: Mapping[str, Parameter] = signature(Task).parameters
-"""A task's fields as a command's parameters."""

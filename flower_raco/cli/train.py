@@ -1,103 +1,165 @@
-"""The commands that spend a budget in this process: `train`, `frontier`, `tune` and the queries."""
+"""The commands that spend privacy budget on this machine: training, tuning and the queries."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from inspect import signature
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from flower_raco.cli.console import flag, option, progress_bar, show, tell
-from flower_raco.cli.task import WORDS, Task
+from flower_raco.cli import arguments as arg
+from flower_raco.cli.console import advising_to_resume, progress_bar, show
+from flower_raco.cli.task import Task
 from flower_raco.core.base.errors import UserError
-from flower_raco.options import OPTIONS, spelt_out
-from flower_raco.queries.registry import QUERIES
-from flower_raco.shortage import shortage
+from flower_raco.options import Options
 
-Out = Annotated[Path, option("DIR", "Where to write the run.")]
-Data = Annotated[list[Path], typer.Argument(help="One file for each site.")]
-_TEST = option("FILE", "Print exact figures on this file; they are not private.")
-Test = Annotated[Path | None, _TEST]
-
-SPENDING = {
-    "train": "Train in this process. One file is centralized training; "
-    "each further file is a site.",
-    "frontier": "Draw the accuracy that each bound costs. "
-    "All the points share the job's one epsilon.",
-    "tune": "Pick among settings by private scores. The whole search shares the job's one epsilon.",
-    **dict.fromkeys(QUERIES, "Answer this private query, at the cost of the job's epsilon."),
-    "describe": "Find quantiles, shares and groups' sizes privately, and write the job with tight "
-    "bounds. It costs the job's epsilon.",
-    "synthesize": "Write a private synthetic table to rehearse on. It costs the job's epsilon.",
-}
-"""Each command's help."""
-_ONLY_FOR = {
-    **dict.fromkeys(["bounds", "constraint"], ("frontier",)),
-    **dict.fromkeys(["tries", "score"], ("tune",)),
-    **dict.fromkeys(["held_out", "start"], ("train",)),
-    "test": ("train", "frontier", "tune"),
-    "rows": ("synthesize",),
-    "command": (),
-}
-"""The parameters that not every one of these commands has."""
+app = typer.Typer()
+_TRAIN, _QUERY = "Train on this machine", "Explore data privately"
+_HELD_OUT = arg.option("FILE", "Also evaluate privately on this file. Give one for each DATA.")
 
 
-def spending(command: str) -> Callable[..., None]:
-    """The function behind one of the commands, with the parameters that suit it."""
-    _, *own, _ = signature(_spend).parameters.values()
-    every = [*WORDS.values(), *own, *(flag(name) for name in OPTIONS if OPTIONS[name].flag)]
-    suited = [each for each in every if command in _ONLY_FOR.get(each.name, SPENDING)]
-    return spelt_out(suited)(lambda **given: _spend(command, **given))
+@app.command("train", rich_help_panel=_TRAIN)
+def _train(
+    job_file: arg.JobFile,
+    data: arg.Data,
+    out: arg.Out,
+    changes: arg.Changes = None,
+    test: arg.Test = None,
+    held_out: Annotated[list[Path] | None, _HELD_OUT] = None,
+    start: arg.Start = None,
+    split: arg.Split = None,
+    images: arg.Images = None,
+    ledger: arg.Ledger = None,
+    resume: arg.Resume = False,
+    seed: arg.Seed = None,
+    device: arg.Device = "auto",
+) -> None:
+    """Train a private model, at the cost of the job's epsilon.
+
+    Each file is one simulated site, so a single file gives centralised training.
+    """
+    options = Options(split, images, ledger, resume, seed, device, held_out=held_out or ())
+    _run(Task(job_file, changes), data, out, replace(options, start=start), test)
 
 
-def _spend(command: str, /, *, data: Data, out: Out, test: Test = None, **given: Any) -> None:
+@app.command("frontier", rich_help_panel=_TRAIN)
+def _frontier(
+    job_file: arg.JobFile,
+    data: arg.Data,
+    out: arg.Out,
+    bounds: arg.Bounds = None,
+    constraint: arg.Constraint = 1,
+    changes: arg.Changes = None,
+    test: arg.Test = None,
+    split: arg.Split = None,
+    images: arg.Images = None,
+    ledger: arg.Ledger = None,
+    resume: arg.Resume = False,
+    seed: arg.Seed = None,
+    device: arg.Device = "auto",
+) -> None:
+    """Train at several bounds of a constraint, and plot the accuracy.
+
+    All the models together cost the job's epsilon.
+    """
+    task = Task(job_file, changes, "frontier", bounds, constraint)
+    _run(task, data, out, Options(split, images, ledger, resume, seed, device), test)
+
+
+@app.command("tune", rich_help_panel=_TRAIN)
+def _tune(
+    job_file: arg.JobFile,
+    data: arg.Data,
+    out: arg.Out,
+    tries: arg.Tries = None,
+    score: arg.Score = "accuracy",
+    changes: arg.Changes = None,
+    test: arg.Test = None,
+    split: arg.Split = None,
+    images: arg.Images = None,
+    ledger: arg.Ledger = None,
+    resume: arg.Resume = False,
+    seed: arg.Seed = None,
+    device: arg.Device = "auto",
+) -> None:
+    """Try several settings, and keep the best by a private score.
+
+    The whole search costs the job's epsilon.
+    """
+    task = Task(job_file, changes, "tune", tries=tries, score=score)
+    _run(task, data, out, Options(split, images, ledger, resume, seed, device), test)
+
+
+def add_query(name: str, summary: str) -> None:
+    """Add the command for a query that has no flags of its own.
+
+    Args:
+        name: The query's key in `QUERIES`, which becomes the command's name.
+        summary: One sentence for `--help`.
+    """
+
+    @app.command(name, help=f"{summary}\n\nThis costs the job's epsilon.", rich_help_panel=_QUERY)
+    def query(
+        job_file: arg.JobFile,
+        data: arg.Data,
+        out: arg.Out,
+        changes: arg.Changes = None,
+        split: arg.Split = None,
+        images: arg.Images = None,
+        ledger: arg.Ledger = None,
+        resume: arg.Resume = False,
+        seed: arg.Seed = None,
+        device: arg.Device = "auto",
+    ) -> None:
+        task = Task(job_file, changes, name)
+        _run(task, data, out, Options(split, images, ledger, resume, seed, device))
+
+
+# The queries are named here again because importing `QUERIES` would make `--help` slow.
+add_query("describe", "Estimate quantiles, shares and group sizes, and tighten the job's bounds.")
+
+
+@app.command("synthesize", rich_help_panel=_QUERY)
+def _synthesize(
+    job_file: arg.JobFile,
+    data: arg.Data,
+    out: arg.Out,
+    rows: arg.Rows = None,
+    changes: arg.Changes = None,
+    split: arg.Split = None,
+    images: arg.Images = None,
+    ledger: arg.Ledger = None,
+    resume: arg.Resume = False,
+    seed: arg.Seed = None,
+    device: arg.Device = "auto",
+) -> None:
+    """Write a private synthetic table, on which you can try out jobs.
+
+    This costs the job's epsilon. Using the table costs nothing more.
+    """
+    task = Task(job_file, changes, "synthesize", rows=rows)
+    _run(task, data, out, Options(split, images, ledger, resume, seed, device))
+
+
+def _run(task: Task, data: list[Path], out: Path, options: Options, test: arg.Test = None) -> None:
+    """Run a task on simulated sites, write its result to `out`, and print a summary."""
     from flower_raco.api.fit import in_process
-    from flower_raco.api.queries import ask
     from flower_raco.report import text
     from flower_raco.run.scoring import labelled
 
-    task = Task(command=command, **{name: given.pop(name) for name in WORDS if name in given})
-    job = task.job()
-    options: Any = {name: value for name, value in given.items() if value is not None}
-    if (ledger := options.get("ledger")) and not ledger.exists():
+    job = task.load_job()
+    if options.ledger and not Path(options.ledger).exists():
         advice = "make one with `flower-raco site ledger --new`"
-        raise UserError(f"there is no ledger {ledger}; {advice}")
-    tested = [labelled(test, job, options.get("images"), options["device"])] if test else []
-    with resumable(out, KeyboardInterrupt), progress_bar(task.doing) as bar:
-        options |= {"out": out, "progress": bar}
-        if command in QUERIES:
-            outcome: Any = ask(command, job, data, options, **task.settings)
+        raise UserError(f"there is no ledger {options.ledger}; {advice}")
+    # Read the test file first, so that a mistake in it is found before any budget is spent.
+    test_records = [labelled(test, job, options.images, options.device)] if test else []
+    with advising_to_resume(out, KeyboardInterrupt), progress_bar(task.activity) as bar:
+        options = replace(options, out=out, progress=bar)
+        if task.is_query:
+            query = task.coordinator(job)
+            outcome = in_process(lambda _: query, query.job, data, options)
         else:
             outcome = in_process(task.coordinator, job, data, options)
     show(outcome)
-    if tested:
-        show("", text.evaluation(outcome._measure(tested), str(test)))
-    tell_where(task, out)
-
-
-@contextmanager
-def resumable(out: Path, stop: type[BaseException]) -> Iterator[None]:
-    """If the block stops in this way, or for lack of memory or disk, say how to go on."""
-    from flower_raco.run.folder import RunFolder
-
-    try:
-        yield
-    except BaseException as error:
-        advice = "The same command with --resume goes on at no new privacy cost."
-        if RunFolder(out).checkpoint.exists():
-            if shortage(error):
-                error.add_note(advice)
-            elif isinstance(error, stop):
-                tell(f"Stopped. {advice}")
-        raise
-
-
-def tell_where(task: Task, out: Path) -> None:
-    if task.command in QUERIES:
-        page = out / "report.html"
-        tell(f"The answer is in {out}" + f"; open {page}" * page.exists())
-    else:
-        tell(f"The run is in {out}; open {out / 'report.html'}")
-    if task.command == "frontier":
-        tell(f"The plot is {out / 'frontier.png'}, and each bound's model is in {out / 'points'}")
+    if test:
+        show("", text.evaluation(outcome._measure(test_records), str(test)))
+    task.tell_where(out)

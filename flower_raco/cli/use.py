@@ -1,4 +1,4 @@
-"""`flower-raco predict`, `evaluate` and `adapt`, which read a holder's file with a finished run."""
+"""The commands that use a finished run: `predict`, `evaluate`, `compare`, `adapt` and `export`."""
 
 import sys
 from collections.abc import Sequence
@@ -7,109 +7,162 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flower_raco.cli.console import AsJson, RunDir, option, show, show_json, tell
-from flower_raco.cli.train import Out
+from flower_raco.cli.arguments import AsJson, Images, Out, argument, option
+from flower_raco.cli.console import show, show_json, tell
 from flower_raco.core.base.errors import UserError, listing
-from flower_raco.options import OPTIONS
 
 if TYPE_CHECKING:
     from flower_raco.core.records.reading import Table
     from flower_raco.run.run import Run
 
+app = typer.Typer()
+_PANEL = "Use a trained model"
+
 _FORMATS = ("data.decimal", "data.thousands", "data.date_format", "data.encoding", "data.header")
-Formats = Annotated[
-    list[str] | None, option("KEY=VALUE", f"How DATA is written: {listing(_FORMATS)}.", "--set")
-]
-Images = Annotated[Path | None, option("DIR", OPTIONS["images"].help)]
+"""The job keys that say only how a file is written, and so may change after training."""
+_SET = option("KEY=VALUE", f"Say how DATA is written, with {listing(_FORMATS)}.", "--set")
+Formats = Annotated[list[str] | None, _SET]
+RunDir = Annotated[Path, argument("DIR", "A finished run's folder.")]
 Site = Annotated[Path | None, option("FILE", "Read DATA as this site file says.", "--site")]
-_RISK = typer.Option("--risk", help="Add the second class's probability as risk, or risk_CLASS.")
-_SCORES = typer.Option("--scores", help="Add score_CLASS, the model's raw softmax or sigmoid.")
+_RISK = "Add the positive class's probability as risk, or risk_CLASS if there are more classes."
+_SCORES = "Add score_CLASS, the model's uncalibrated softmax or sigmoid."
 
 
-def predict(
+@app.command("predict", rich_help_panel=_PANEL)
+def _predict(
     folder: RunDir,
-    data: Annotated[Path, typer.Argument(help="Rows with the model's features.")],
+    data: Annotated[Path, argument("DATA", "A table with the model's features.")],
     formats: Formats = None,
     images: Images = None,
     site: Site = None,
-    risk: Annotated[bool, _RISK] = False,
-    scores: Annotated[bool, _SCORES] = False,
+    risk: Annotated[bool, option(None, _RISK, "--risk")] = False,
+    scores: Annotated[bool, option(None, _SCORES, "--scores")] = False,
 ) -> None:
-    """Print CSV with a prediction, and each class's calibrated probability, for each row in order.
+    """Print each row's prediction and calibrated probabilities as CSV.
 
-    The verdicts are about prediction, which under constraints need not be the likeliest class.
+    The rows keep their order. The report's verdicts are about the `prediction` column, which under
+    constraints need not be the most probable class.
     """
     from flower_raco.report.text import as_cell
 
-    run = _opened(folder, formats or [], site)
-    (rows,), images = _as_at(site, run, [data], run.job.data.read_by_model, images)
+    run = _load_run(folder, formats, site)
+    (rows,), images = _read_as_site(site, run, [data], run.job.data.read_by_model, images)
     table = run.predict(rows, risk=risk, scores=scores, images=images)
-    if classes := run.job.data.classes:
+    classes = run.job.data.classes
+    if classes:
         table["prediction"] = table["prediction"].map({c: as_cell(c) for c in classes})
     digits = "%.6g" if classes else "%.10g"
     table.to_csv(sys.stdout.buffer, index=False, lineterminator="\n", float_format=digits)
 
 
-def evaluate(
+@app.command("evaluate", rich_help_panel=_PANEL)
+def _evaluate(
     folder: RunDir,
-    data: Annotated[
-        list[Path], typer.Argument(help="Labelled rows: a file, or one for each site.")
-    ],
+    data: Annotated[list[Path], argument("DATA...", "A labelled table, or one for each site.")],
     formats: Formats = None,
     images: Images = None,
     site: Site = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print exact accuracy and constraint figures, or RMSE. They are outside the guarantee."""
+    """Print exact accuracy and constraint metrics, or RMSE.
+
+    These metrics have no noise, so the privacy guarantee does not cover them.
+    """
     from flower_raco.assessment.results import Assessment
     from flower_raco.report import text
 
-    run = _opened(folder, formats or [], site)
-    tables, images = _as_at(site, run, data, run.job.data.names, images)
-    found = run.evaluate(tables, images=images)
+    run = _load_run(folder, formats, site)
+    tables, images = _read_as_site(site, run, data, run.job.data.names, images)
+    metrics = run.evaluate(tables, images=images)
     if as_json:
-        show_json(found)
+        show_json(metrics)
     else:
-        show(text.evaluation(Assessment(**found), ", ".join(map(str, data))))
+        show(text.evaluation(Assessment(**metrics), ", ".join(map(str, data))))
 
 
-def adapt(
+@app.command("compare", rich_help_panel=_PANEL)
+def _compare(
+    folders: Annotated[list[Path], argument("RUN...", "The folders of finished runs.")],
+    as_json: AsJson = False,
+) -> None:
+    """Show the reports of several runs side by side.
+
+    This reads no data, and spends no privacy budget.
+    """
+    from flower_raco.report import text
+    from flower_raco.report.report import Report
+    from flower_raco.run.stored import is_abandoned, read_abandoned, report_in
+    from flower_raco.tools.comparison import side_by_side
+
+    names = list(map(str, folders))
+    reports = [
+        read_abandoned(folder).report.as_json() if is_abandoned(folder) else report_in(folder)
+        for folder in folders
+    ]
+    if as_json:
+        show_json([{"run": name, **report} for name, report in zip(names, reports, strict=True)])
+        return
+    table = side_by_side(names, [Report.model_validate(report) for report in reports])
+    note = "Each run was measured on its own records. Intervals are 95%. Comparing costs nothing."
+    show(text.table(["", *names], table.itertuples()), "", note)
+
+
+@app.command("adapt", rich_help_panel=_PANEL)
+def _adapt(
     folder: RunDir,
-    data: Annotated[Path, typer.Argument(help="The site's own labelled rows.")],
+    data: Annotated[Path, argument("DATA", "The site's own labelled table.")],
     out: Out,
     formats: Formats = None,
     images: Images = None,
     site: Site = None,
 ) -> None:
-    """Fit a shared model to one site's own records, within the job's constraints there.
+    """Adapt a shared model to one site's records, under the job's constraints.
 
-    The result is outside the guarantee. Its report gives each constraint's exact figure on DATA.
+    The privacy guarantee does not cover the adapted model. Its report gives each constraint's exact
+    value on DATA.
     """
-    from flower_raco.adaptation import adapt
+    from flower_raco.adaptation.adapt import adapt
 
-    run = _opened(folder, formats or [], site)
-    (rows,), images = _as_at(site, run, [data], run.job.data.names, images)
-    show(adapt.adapt(run, rows, out, images=images))
-    tell(f"The site's own run is in {out}; open {out / 'report.html'}")
+    run = _load_run(folder, formats, site)
+    (rows,), images = _read_as_site(site, run, [data], run.job.data.names, images)
+    show(adapt(run, rows, out, images=images))
+    tell(f"The adapted run is in {out}; open {out / 'report.html'}")
 
 
-def _opened(folder: Path, formats: list[str], site: Path | None) -> "Run":
+@app.command("export", rich_help_panel=_PANEL)
+def _export(folder: RunDir, onnx: Annotated[Path, option("FILE", "The file to write.")]) -> None:
+    """Write the model as an ONNX file, for use without this package.
+
+    The file includes the encoding of the columns and the calibration of the probabilities.
+    """
+    from flower_raco import Run, export_onnx
+
+    export_onnx(Run.load(folder), onnx)
+    tell(f"Wrote {onnx}.")
+
+
+def _load_run(folder: Path, formats: list[str] | None, site: Path | None) -> "Run":
+    """Load a finished run, and apply the file formats from `--set` to its job."""
     from flower_raco.run.run import Run
 
-    if any(change.partition("=")[0].strip() not in _FORMATS for change in formats):
-        raise UserError(f"the model is trained, so --set takes only {listing(_FORMATS)}")
+    if any(change.partition("=")[0].strip() not in _FORMATS for change in formats or ()):
+        raise UserError(f"the model is already trained, so --set takes only {listing(_FORMATS)}")
     if formats and site:
-        raise UserError("the site file says how DATA is written; change that, in place of --set")
+        raise UserError("--set cannot be used with --site; set the format in the site file")
     run = Run.load(folder)
     if formats:
         run.job = run.job.with_changes(formats)
     return run
 
 
-def _as_at(
-    site: Path | None, run: "Run", data: list[Path], names: list[str], images: Path | None
+def _read_as_site(
+    site: Path | None, run: "Run", data: list[Path], columns: list[str], images: Path | None
 ) -> tuple["Sequence[Table]", Path | None]:
-    """The tables and the folder of images. With a site file, the run reads them as that says."""
+    """Read the data files as a site file describes them, and give the run's job its formats.
+
+    Returns:
+        The tables and the folder of images. Without a site file, `data` and `images` unchanged.
+    """
     from flower_raco.core.site.site_file import SiteFile
     from flower_raco.tools.site_review import read_site_table
 
@@ -118,6 +171,6 @@ def _as_at(
     file = SiteFile.load(site)
     run.job = run.job.replace(data=file.reading(run.job.data))
     try:
-        return [read_site_table(file, path, names) for path in data], images or file.images
+        return [read_site_table(file, path, columns) for path in data], images or file.images
     except UserError as error:
-        raise UserError(f"{error} (as {site} lays it out; `site check` proposes changes)") from None
+        raise UserError(f"{error} (read as {site} says; `site check` suggests changes)") from None

@@ -1,4 +1,4 @@
-"""What a data holder verifies before simulated sites go on with a stopped run."""
+"""Reads and checks a data owner's tables, and turns them into the simulated sites' records."""
 
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field
@@ -22,31 +22,35 @@ from flower_raco.run.folder import FINGERPRINT, RunFolder
 from flower_raco.simulation.sites import InMemory, Simulator, site_names
 
 
-def require_resumable(folder: RunFolder, names: Sequence[str]) -> None:
-    """Refuse to resume with other sites, or without the records' fingerprints.
-
-    Args:
-        folder: The run's folder. If it has no checkpoint, nothing is refused.
-        names: The names of the simulated sites.
-    """
-    if not folder.checkpoint.exists():
-        return
+def _require_resumable(folder: RunFolder, names: Sequence[str]) -> None:
+    """Refuse to resume a stopped run with other sites, or without its records' fingerprints."""
     manifest, state = read_checkpoint(folder.checkpoint)
     manifest.require_sites(folder.path, names)
     has_rounds_left = state["rota.passed"] < manifest.plan.rounds
     if has_rounds_left and len(list(folder.scratch.glob(f"*{FINGERPRINT}"))) < len(names):
         raise UserError(
             f"{folder.scratch} lacks the fingerprints of the run's records, so a change to them "
-            "could not be seen; restore that folder, or start a new run in another"
+            "would go unnoticed; restore that folder, or start a new run in another folder"
         )
 
 
 @dataclass(frozen=True)
 class OwnerTables:
-    """One table for each site, or one table to `split` among so many sites.
+    """A data owner's tables: one for each simulated site, or one to split over several sites.
 
-    Records that are given twice are refused, since they would count twice and be charged once. Only
-    a held-out table may be named by several sites, and it serves the first of them.
+    Records that are given twice are refused, since they would count twice and be charged once. The
+    exception is a held-out table that several sites name: only the first of those sites gets it.
+
+    Attributes:
+        job: The job, which says how the tables are encoded.
+        training: The tables to train on.
+        held_out: Test tables for a private evaluation: none, or one for each training table.
+        split: The number of sites to split a single table over.
+        embedder: Embeds the columns of text or images.
+        predict_with_start: Gives the warm-start model's predictions, if a constraint needs them.
+
+    Raises:
+        UserError: If the numbers of tables and sites do not fit, or a table is given twice.
     """
 
     job: Job
@@ -54,8 +58,7 @@ class OwnerTables:
     held_out: Sequence[Source] = ()
     split: int | None = None
     embedder: OwnerEmbedder = field(default_factory=OwnerEmbedder)
-    earlier: Callable[[Encoded], Ints] | None = None
-    """What the run that the training starts from predicts, where a constraint needs that."""
+    predict_with_start: Callable[[Encoded], Ints] | None = None
 
     def __post_init__(self) -> None:
         if not self.training:
@@ -63,33 +66,46 @@ class OwnerTables:
         if len(self.training) > 1 and any(hasattr(source, "dtype") for source in self.training):
             raise UserError("data must be data frames, paths or data sets; join X and y into one")
         if self.split is not None and len(self.training) > 1:
-            raise UserError("--split deals out one table; several tables are sites already")
+            raise UserError("--split needs a single table; with several, each is already a site")
         if not 1 <= self.count <= MAX_SITES:
             raise UserError(f"there must be between 1 and {MAX_SITES:,} sites, not {self.count:,}")
         if len(self.held_out) not in (0, len(self.training)):
             raise UserError("give one held-out table for each training table, in the same order")
         if self.job.federation.held_out and not self.held_out:
             raise UserError("the job has federation.held_out; give --held-out, or set it to false")
-        if repeats := [self.training[at] for at in _repeats(self.training)]:
+        if repeats := [self.training[index] for index in _repeats(self.training)]:
             raise UserError(f"{source_name(repeats[0])} is given twice, and would be charged once")
 
     @property
     def count(self) -> int:
+        """The number of sites."""
         return len(self.training) if self.split is None else self.split
 
     @property
     def names(self) -> list[str]:
+        """The sites' names, in the order of their tables."""
         files = [Path(s) for s in self.training if isinstance(s, str | PathLike)]
         return site_names(self.job.federation.names, files, self.count)
 
     @property
     def complete_job(self) -> Job:
-        """The job, with the held-out check that held-out tables ask for."""
+        """The job, with `federation.held_out` set to whether there are held-out tables."""
         federation = self.job.federation.model_copy(update={"held_out": bool(self.held_out)})
         return self.job.replace(federation=federation)
 
     def stores(self, simulator: Simulator) -> list[InMemory]:
-        """Each site's records, which must be those that it had when the training began."""
+        """Read, check and encode the tables of all the sites.
+
+        Args:
+            simulator: Splits a single table, and keeps the fingerprints of the records.
+
+        Returns:
+            Each site's records.
+
+        Raises:
+            UserError: If a table is invalid, there are no rows, records are repeated, or a stopped
+                run began with other records or sites.
+        """
         training = self._records(self.training, simulator, "training")
         if not any(map(len, training)):
             raise UserError(f"{source_name(self.training[0])} has no rows to train on")
@@ -98,19 +114,23 @@ class OwnerTables:
         for records in held_out:
             self._require_no_repeats(self.held_out, records, simulator, "held_out")
         stores = [InMemory(*tables) for tables in zip(training, *held_out, strict=True)]
-        for at in _repeats(self.held_out):
-            warn_of_data(
-                f"{source_name(self.held_out[at])} is held out twice, and counts only once"
-            )
-            stores[at] = InMemory(training[at])
-        if simulator.folder:
-            require_resumable(RunFolder(simulator.folder.parent), self.names)
+        for index in _repeats(self.held_out):
+            name = source_name(self.held_out[index])
+            warn_of_data(f"{name} is held out twice, and counts only once")
+            stores[index] = InMemory(training[index])
+        if stopped := _stopped_run(simulator):
+            _require_resumable(stopped, self.names)
         for index, (name, store) in enumerate(zip(self.names, stores, strict=True)):
             simulator.require_unchanged(index, name, store)
         return stores
 
     def store(self, index: int, simulator: Simulator) -> InMemory:
-        """One site's records, without reading the other sites' tables unless they share one."""
+        """Return one site's records. Other sites' tables are read only if the sites share one.
+
+        Args:
+            index: The site's position, counting from 0.
+            simulator: Splits a single table, and keeps the fingerprints of the records.
+        """
         if self.split is not None or _repeats(self.held_out):
             return self.stores(simulator)[index]
         own = [tables[index] for tables in (self.training, self.held_out) if tables]
@@ -119,46 +139,47 @@ class OwnerTables:
         return store
 
     def _records(self, sources: Sequence[Source], simulator: Simulator, use: Kind) -> list[Records]:
-        """Each site's records, from its own table or dealt out from the one table under `split`.
+        """Return each site's records, from its own table or from the one table that is split.
 
-        `Simulator.deal` places each person independently, so that none displaces another. A person
-        who is in several tables is protected less, of which the holder is warned.
+        A person who is in several tables is protected less, so the data owner gets a warning.
         """
         schema, records, people = self.job.data, [], set[object]()
         repeats = _repeats(sources)
-        for at, source in enumerate(sources):
+        for index, source in enumerate(sources):
             parsed = read_checked(source, schema, embedder=self.embedder)
             own = parsed.records()
-            records.append(own.with_codes(START, self.earlier(own.inputs)) if self.earlier else own)
-            if schema.person and len(sources) > 1 and at not in repeats:
+            if self.predict_with_start:
+                own = own.with_codes(START, self.predict_with_start(own.inputs))
+            records.append(own)
+            if schema.person and len(sources) > 1 and index not in repeats:
                 here = set(parsed.people) - {None}
                 if shared := here & people:
                     warn_of_data(
-                        f"{source_name(source)}: {len(shared):,} values of {schema.person!r} are at "
-                        "another site too; if they are the same people, they are protected less"
+                        f"{source_name(source)}: {len(shared):,} values of {schema.person!r} are "
+                        "at another site too; if they are the same people, they are protected less"
                     )
                 people |= here
-        return records if self.split is None else simulator.deal(records[0], self.split, use)
+        return simulator.split_at_random(records[0], self.split, use) if self.split else records
 
     def _require_no_repeats(
         self, sources: Sequence[Source], records: Sequence[Records], simulator: Simulator, use: Kind
     ) -> None:
-        """Refuse a record that would count twice. A resumed run is paid for, and is only warned."""
+        """Refuse records that would count twice. A resumed run is already charged, so only warn."""
         named_again = _repeats(sources)
-        places = [at for at in range(len(sources)) if at not in named_again]
-        repeat = self._first_repeat({at: (sources[at], records[at]) for at in places}, use)
-        if repeat and _has_begun(simulator):
-            warn_of_data(f"such records are protected less than the report says: {repeat}")
+        pairs = enumerate(zip(sources, records, strict=False))  # `split` makes `records` longer.
+        repeat = self._first_repeat({i: pair for i, pair in pairs if i not in named_again}, use)
+        if repeat and _stopped_run(simulator):
+            warn_of_data(f"repeated records are protected less than the report says: {repeat}")
         elif repeat:
             raise UserError(repeat)
 
     def _first_repeat(self, tables: dict[int, tuple[Source, Records]], use: Kind) -> str | None:
-        """Say what is repeated among these sites' tables, if anything is."""
+        """Describe the first repeat among tables that are keyed by site index, or return None."""
         schema, kind = self.job.data, "training" if use == "training" else "held-out"
-        names = [repr(self.names[at]) for at in tables]
+        names = [repr(self.names[index]) for index in tables]
         sources, records = zip(*tables.values(), strict=True)
         for name, source in zip(names, sources, strict=True):
-            # With `person`, a person's rows at a site weigh 1 together, however many there are.
+            # With `person`, repeats are allowed: a person's rows at a site weigh 1 in total.
             repeat = None if schema.person else repeated_item(source)
             if repeat:
                 site = f" of site {name}" if len(tables) > 1 else ""
@@ -175,12 +196,14 @@ class OwnerTables:
         )
 
 
-def _has_begun(simulator: Simulator) -> bool:
-    return simulator.folder is not None and RunFolder(simulator.folder.parent).checkpoint.exists()
+def _stopped_run(simulator: Simulator) -> RunFolder | None:
+    """Return the folder of the simulator's run if it has a checkpoint, and otherwise None."""
+    folder = RunFolder(simulator.folder.parent) if simulator.folder else None
+    return folder if folder and folder.checkpoint.exists() else None
 
 
 def _repeats(sources: Sequence[Source]) -> list[int]:
-    """The places of the files and objects that stand earlier in the list too, unless empty."""
+    """Return the indices of the files or non-empty objects that appear earlier in the list too."""
     seen = [Path(s).resolve() if isinstance(s, str | PathLike) else id(s) for s in sources]
     is_empty = [isinstance(source, Sized) and not len(source) for source in sources]
-    return [at for at, each in enumerate(seen) if each in seen[:at] and not is_empty[at]]
+    return [i for i, each in enumerate(seen) if each in seen[:i] and not is_empty[i]]

@@ -12,7 +12,7 @@ from flower_raco.core.privacy.ledger import Ledger
 from flower_raco.core.privacy.masks import MaskKey
 from flower_raco.core.records.encoding import encode
 from flower_raco.core.site.site import Site
-from flower_raco.simulation.sites import InARing, InMemory, Simulator
+from flower_raco.simulation.sites import InMemory, Simulator
 
 from helpers import DeployedGrid, make_sites, quick_job, table
 
@@ -20,7 +20,7 @@ ROWS = table(300)
 
 
 def partners_in(train):
-    """What a training returns, and how many masks its replies bore."""
+    """Return the result of `train()`, and the numbers of masks that its replies had."""
     with patch.object(MaskKey, "mask", autospec=True, side_effect=MaskKey.mask) as mask:
         return train(), {len(call.args[2]) for call in mask.call_args_list}
 
@@ -31,7 +31,7 @@ def test_the_totals_are_those_of_masks_between_all_pairs(sites, neighbours):
         return fit(quick_job(), ROWS, split=sites, seed=0).parameters
 
     found, partners = partners_in(train)
-    with patch.object(InARing, "_partners", Site._partners):
+    with patch.object(Simulator, "masking_in_a_ring", lambda simulator: simulator):
         expected, everyone = partners_in(train)
     assert (partners, everyone) == ({neighbours}, {sites - 1})
     np.testing.assert_array_equal(found, expected)

@@ -34,13 +34,13 @@ def test_changed_records_are_refused_and_the_run_is_not_lost(tmp_path, changed, 
     assert fit(JOB, ROWS, out=tmp_path, resume=True, split=split).report["epsilon"] == 1
 
 
-def test_so_are_changed_held_out_records(tmp_path):
+def test_changed_held_out_records_are_refused(tmp_path):
     stopped(tmp_path, held_out=table(50, 1))
     with pytest.raises(UserError, match="changed since the run began"):
         fit(JOB, ROWS, out=tmp_path, resume=True, held_out=table(50, 2))
 
 
-def test_the_same_records_saved_anew_resume_and_no_digest_of_them_stays(tmp_path):
+def test_the_same_records_saved_again_resume_and_no_digest_of_them_stays(tmp_path):
     stopped(tmp_path / "run")
     (fingerprint,) = (tmp_path / "run").rglob("*.fingerprint")
     digest = fingerprint.read_text().split('"')[-2].encode()

@@ -90,7 +90,7 @@ def test_the_page_leads_to_a_private_model_that_meets_its_floor(app, tmp_path, m
 
 
 @pytest.mark.slow
-def test_so_it_does_under_flwr_run(app, tmp_path):
+def test_the_page_works_under_flwr_run(app, tmp_path):
     with Flower(tmp_path, simulation=True) as flower:
         log = flower.flwr(
             *("run", app, "--stream", "--federation-config"),

@@ -1,3 +1,5 @@
+"""How the simulation's apps read the tables that the run config names."""
+
 import pandas as pd
 import pytest
 from flwr.app import Context, RecordDict

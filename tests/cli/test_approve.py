@@ -7,7 +7,9 @@ import pytest
 from dp_accounting import get_epsilon_gaussian, get_sigma_gaussian
 
 from flower_raco import UserError, fit
+from flower_raco.cli.task import Task
 from flower_raco.core.site.approvals import Approvals
+from flower_raco.job.planning import make_plan
 
 from helpers import edit, quick_job, statement, table
 
@@ -95,4 +97,38 @@ def test_earlier_rows_that_stay_in_use_are_named(cli, monkeypatch):
     assert withdrawal in shown_before_asking(cli, monkeypatch)
     edit(Path("job.toml"), "epsilon = 0.5", "epsilon = 1.0")
     approval.begin("0" * 32)
-    assert "in use, for an unfinished training" in shown_before_asking(cli, monkeypatch)
+    assert "in use, for an unfinished training run" in shown_before_asking(cli, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        {"command": "train"},
+        {"command": "frontier", "bounds": "0.1,0.05"},
+        {"command": "tune", "tries": ["strategy.steps=2,3"]},
+        {"command": "describe"},
+        {"command": "synthesize", "rows": 10},
+    ],
+    ids=lambda words: words["command"],
+)
+def test_a_site_approves_the_plan_that_the_coordinator_makes(words):
+    task = Task(Path("job.toml"), None, **words)
+    job, stages = task.plan_inputs(quick_job())
+    coordinator = task.coordinator(quick_job())
+    expected = make_plan(coordinator.job, 2, None, coordinator.stages)
+    assert (job, make_plan(job, 2, None, stages)) == (coordinator.job, expected)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["descibe"], "did you mean 'describe'?"),
+        (["--bounds", "0.1"], "need the word frontier"),
+        (["frontier", "--score", "mean-class"], "need the word tune"),
+        (["describe", "--rows", 5], "needs the word synthesize"),
+    ],
+)
+def test_an_unknown_task_or_a_flag_of_another_task_is_refused(cli, words, message):
+    set_up(cli, quick_job(), "--epsilon", 3)
+    refused = cli("site", "approve", "job.toml", *words)
+    assert (refused.status, message in refused.err) == (2, True)

@@ -1,5 +1,8 @@
+"""The commands, run as a user would run them."""
+
 import io
 import json
+import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +21,7 @@ from flower_raco.core.records.encoding import Parsed
 from flower_raco.core.site.site import Site
 from flower_raco.run.folder import FILES, RunFolder
 
-from helpers import edit, table
+from helpers import DeployedGrid, edit, make_sites, table
 
 JOB = """\
 [data]
@@ -92,7 +95,7 @@ def test_train_predict_and_evaluate(cli):
     np.testing.assert_allclose(layer(inputs).sigmoid().detach()[:, 0], raw["score_yes"], atol=1e-5)
 
 
-def test_the_report_keeps_its_contract_and_holds_no_test_figures(cli):
+def test_the_report_keeps_its_contract_and_holds_no_test_metrics(cli):
     cli(
         "train",
         "job.toml",
@@ -186,6 +189,9 @@ def test_a_mistake_in_the_job_gives_one_message(cli, nothing_spent, old, new, wo
         (("app", "job.toml", "--out", "app"), "[federation]"),
         (("app", "job.toml", "--out", ".", "--simulation"), "not empty"),
         (("site", "key"), "site.toml"),
+        (("tune", *TRAIN[1:]), "tune needs --try"),
+        (("frontier", *TRAIN[1:], "--bounds", "a"), "write numbers"),
+        (("audit", "job.toml", "descibe"), "did you mean 'describe'?"),
     ],
 )
 def test_a_mistake_in_a_command_gives_one_message(cli, nothing_spent, arguments, words):
@@ -224,7 +230,7 @@ def test_a_damaged_run_is_named(cli, name):
     assert_refused(cli("predict", "run", "rows.csv"), name)
 
 
-def test_a_ledger_keeps_one_holders_lifetime_budget_through_a_stop(cli, monkeypatch):
+def test_a_ledger_keeps_one_data_owners_lifetime_budget_through_a_stop(cli, monkeypatch):
     assert cli("site", "ledger", "budget.sqlite", "--new", "--epsilon", 1.5).status == 0
     assert_refused(cli("site", "ledger", "budget.sqlite", "--new", "--epsilon", 9), "budget.sqlite")
     charged = (*TRAIN, "--ledger", "budget.sqlite", "--split", 3)
@@ -273,6 +279,24 @@ def test_an_operator_sets_up_and_checks_a_site(cli):
     assert 'decimal = ","' in cli("site", "check", "job.toml").out
     edit(Path("site.toml"), 'decimal = "."', 'decimal = ","')
     assert "decimal" not in cli("site", "check", "job.toml").out
+
+
+def test_coordinate_runs_its_task_on_the_sites_and_prints_their_warnings(cli, monkeypatch):
+    paths = make_sites(Path("sites").absolute(), {"a": table(300)})
+
+    def coordinate(coordinator, address, certificate, folder, waiting, progress):
+        assert (address, waiting.timeout, waiting.patience) == ("localhost:1", 7, 5)
+        logging.getLogger("flower_raco").warning("a site is late")
+        waiting.on_wait("site 'a'")
+        return coordinator.run(DeployedGrid(paths), waiting, folder, progress=progress)
+
+    monkeypatch.setattr("flower_raco.apps.coordinate.coordinate", coordinate)
+    monkeypatch.setattr("signal.signal", Mock())
+    words = "job.toml tune --try strategy.steps=2,3 --set federation.sites=1 --out run"
+    link = "--superlink localhost:1 --timeout 7 --patience 5"
+    shown = cli("coordinate", *words.split(), *link.split())
+    assert (shown.status, shown.err.count("a site is late")) == (0, 1)
+    assert len(Run.load("run").report["search"]["trials"]) == 2
 
 
 def test_the_demo_shows_both_runs(cli):

@@ -1,3 +1,5 @@
+"""Held-out tables that several simulated sites share."""
+
 import pytest
 
 from flower_raco import DataWarning, fit

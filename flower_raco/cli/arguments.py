@@ -1,0 +1,63 @@
+"""The arguments and flags that several commands share, as types to annotate parameters with."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from flower_raco.options import MAX_ROWS
+
+
+def option(metavar: str | None, text: str, *flags: str, **limits: Any) -> Any:
+    """Return the typer declaration of a flag.
+
+    Args:
+        metavar: What the help calls the flag's value, or None for a flag without a value.
+        text: The help text.
+        *flags: The flag as it is typed, such as `--set`. By default, the parameter's name.
+        **limits: `min` and `max`, for a number.
+    """
+    return typer.Option(*flags, metavar=metavar, help=text, **limits)
+
+
+def argument(metavar: str, text: str) -> Any:
+    """Return the typer declaration of a positional argument.
+
+    Args:
+        metavar: What the usage line calls the argument.
+        text: The help text.
+    """
+    return typer.Argument(metavar=metavar, help=text)
+
+
+JobFile = Annotated[Path, argument("JOB", "The job file.")]
+Changes = Annotated[
+    list[str] | None, option("KEY=VALUE", "Override a job key, as in privacy.epsilon=3.", "--set")
+]
+AsJson = Annotated[bool, option(None, "Print JSON instead of a table.", "--json")]
+Out = Annotated[Path, option("DIR", "The folder to write the result to.")]
+Sites = Annotated[int | None, option("N", "The number of sites, if the job does not say.", min=1)]
+Certificate = Annotated[Path | None, option("FILE", "The SuperLink's TLS certificate, or its CA.")]
+
+# How a job is run.
+Data = Annotated[list[Path], argument("DATA...", "The data files, one for each simulated site.")]
+Test = Annotated[Path | None, option("FILE", "Print exact, non-private metrics on this file.")]
+Split = Annotated[int | None, option("N", "Split one file at random over N simulated sites.")]
+Images = Annotated[Path | None, option("DIR", "Where image paths start. Default: DATA's folder.")]
+Start = Annotated[Path | None, option("RUN", "Warm-start from this earlier run.", "--from")]
+Ledger = Annotated[Path | None, option("FILE", "Charge the privacy cost to this ledger.")]
+Resume = Annotated[bool, option(None, "Continue the stopped run in --out.", "--resume")]
+Seed = Annotated[int | None, option("N", "Make the run repeatable, and so not private.")]
+Device = Annotated[str, option("D", "Where to compute: auto, cpu or cuda[:N].")]
+
+# What is done with a job. These are the fields of `Task`.
+Command = Annotated[str, argument("[TASK]", "train, frontier, tune, or a query such as describe.")]
+Bounds = Annotated[
+    str | None, option("A,B,...", "For frontier: the bounds. Default: four around the job's own.")
+]
+Constraint = Annotated[int, option("N", "For frontier: the constraint to vary, counting from 1.")]
+_TRY = "For tune: the values to try, as in strategy.learning_rate=1,3,10."
+Tries = Annotated[list[str] | None, option("KEY=A,B,...", _TRY, "--try")]
+Score = Annotated[str, option("NAME", "For tune: rank by accuracy, mean-class or worst-class.")]
+_ROWS = "For synthesize: the rows to write. Default: the private estimate of the row count."
+Rows = Annotated[int | None, option("N", _ROWS, min=1, max=MAX_ROWS)]
