@@ -1,4 +1,7 @@
-"""How well a table fits its schema. The findings are exact, and only for the data's holder."""
+"""Checking how well a table fits its schema.
+
+The findings quote cells and exact counts, so they are only for the data's owner.
+"""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,9 +13,10 @@ import pandas as pd
 from flower_raco.core.base.arrays import Ints, Mask
 from flower_raco.core.base.errors import DataWarning, UserError, listing
 from flower_raco.core.records import encoding
-from flower_raco.core.records.cells import MAX_CELL, longest_text
+from flower_raco.core.records.cells import MAX_CELL
 from flower_raco.core.records.delimited import Flaws
-from flower_raco.core.records.encoding import Judged, Parsed
+from flower_raco.core.records.embedding import Folder
+from flower_raco.core.records.encoding import CheckedArrays, Parsed
 from flower_raco.core.records.reading import FLAWS, Source, source_name
 from flower_raco.core.spec.columns import ImageColumn, NumberColumn
 from flower_raco.core.spec.schema import Schema
@@ -21,18 +25,19 @@ from flower_raco.inspection.embedding import OwnerEmbedder
 from flower_raco.inspection.findings import (
     MANY,
     Finding,
-    examples,
-    filled,
+    count_texts,
+    example_texts,
     filled_among,
-    share,
-    spellings,
+    is_filled,
+    longest_text,
+    rows_in_words,
 )
 from flower_raco.inspection.numbers import NumberChecks
 from flower_raco.inspection.reading import as_owners_table, flaw_warnings, read_table
 from flower_raco.inspection.totals import total_rows
 
 MAX_KEPT = 2_000_000_000
-"""The most features that a site's encoded rows may keep in all, which take up to 40 GB."""
+"""The most features that a site may store over all its encoded rows. They take up to 40 GB."""
 _IN_THE_JOB = "under [data] in the job, or as --set data.KEY=VALUE"
 
 
@@ -42,22 +47,38 @@ def read_checked(
     names: Sequence[str] | None = None,
     embedder: OwnerEmbedder | None = None,
 ) -> Parsed:
-    """Read a table for its holder: warn of what is odd, and refuse what is clearly wrong."""
+    """Read a table for its owner, with a `DataWarning` for anything that looks unintended.
+
+    Args:
+        source: A path, a table or a data set.
+        schema: The job's schema.
+        names: The columns to read. By default, all that training needs.
+        embedder: What embeds text and images. By default, an `OwnerEmbedder`.
+
+    Returns:
+        The parsed table.
+
+    Raises:
+        UserError: If the table cannot be read, or fits so badly that a result would be worthless.
+    """
     names, embedder = names or schema.names, (embedder or OwnerEmbedder()).beside(source)
-    table = read_table(
-        as_owners_table(source, schema, names), names, schema.encoding, schema.header
-    )
-    findings = dict.fromkeys(inspect(parsed := Parsed(table, schema, embedder)))
-    for finding in findings:
-        if finding.blocks:
-            raise UserError(f"{source_name(source)}: {finding.told(_IN_THE_JOB)}")
-    for finding in findings:
+    given = as_owners_table(source, schema, names)
+    parsed = Parsed(read_table(given, names, schema.encoding, schema.header), schema, embedder)
+    # Blocking findings come first, so that no warning precedes the error.
+    for finding in sorted(dict.fromkeys(inspect(parsed)), key=lambda each: not each.blocks):
         text = f"{source_name(source)}: {finding.told(_IN_THE_JOB)}"
+        if finding.blocks:
+            raise UserError(text)
         warnings.warn(text, DataWarning, stacklevel=3)
     return parsed
 
 
 def inspect(parsed: Parsed) -> Iterator[Finding]:
+    """Yield a finding for each way in which a table does not fit its schema.
+
+    Args:
+        parsed: The table and its schema. Columns that the table lacks are not checked.
+    """
     table, schema = parsed.table, parsed.schema
     if schema.label in table and len(table) * schema.kept > MAX_KEPT:
         size = f"{len(table):,} rows of {schema.kept:,} numbers"
@@ -77,108 +98,114 @@ def inspect(parsed: Parsed) -> Iterator[Finding]:
         if isinstance(column, NumberColumn):
             yield from NumberChecks(parsed, cells, values).within(column)
         elif isinstance(column.categories, Bands):
-            yield from _banded(parsed, cells, column.categories)
+            yield from _check_bands(parsed, cells, column.categories)
         elif isinstance(column, ImageColumn):
-            yield from _images(cells, known, parsed.embedder.images)
-        elif (odd := filled_among(cells, ~known)).sum() > MANY * len(cells):
+            yield from _check_images(cells, known, parsed.embedder.images)
+        elif (unknown := filled_among(cells, ~known)).sum() > MANY * len(cells):
             yield Finding(
-                f"in {share(odd)}, {source!r} is not {column.expected} but "
-                f"{examples(cells[odd])}; such cells count as empty"
+                f"in {rows_in_words(unknown)}, {source!r} is not {column.expected} but "
+                f"{example_texts(cells[unknown])}; such cells count as empty"
             )
-        yield from _swallowed(source, values, column.categories)
+        yield from _check_merged_categories(source, values, column.categories)
         featureless &= ~(known & column.feature)
-        if len(cells) and not known.any() and not filled(cells).any():
+        if len(cells) and not known.any() and not is_filled(cells).any():
             yield Finding(f"{source!r} is empty in every row")
     if schema.input:
-        yield from _inputs(parsed.arrays, schema.label in table)
+        yield from _check_inputs(parsed.arrays, schema.label in table)
     elif featureless.any():
-        yield Finding(
-            f"{share(featureless)} have no usable feature, as row {featureless.argmax() + 1}"
-        )
+        first = featureless.argmax() + 1
+        yield Finding(f"{rows_in_words(featureless)} have no usable feature, such as row {first}")
     yield from total_rows(parsed)
     if schema.label in table:
-        yield from (_targets if schema.range else _labels)(table[schema.label], parsed)
-    if schema.person in table and (nobody := pd.isna(parsed.people)).any():
-        text = f"{share(nobody)} have no {schema.person!r} and are left out"
-        yield Finding(text, blocks=bool(nobody.all()))
+        yield from (_check_targets if schema.range else _check_classes)(table[schema.label], parsed)
+    if schema.person in table and (lacks_person := pd.isna(parsed.people)).any():
+        text = f"{rows_in_words(lacks_person)} have no {schema.person!r} and are left out"
+        yield Finding(text, blocks=bool(lacks_person.all()))
 
 
-def _labels(cells: pd.Series, parsed: Parsed) -> Iterator[Finding]:
+def _check_classes(cells: pd.Series, parsed: Parsed) -> Iterator[Finding]:
+    """Report labels that match no class.
+
+    The finding blocks if no row is usable, or if a class never occurs while an unknown label
+    repeats, which suggests that the class is misspelt.
+    """
     labels, schema = parsed.labels, parsed.schema
     unusable = labels == len(schema.classes)
     if isinstance(schema.classes, Bands):
-        yield from _banded(parsed, cells, schema.classes)
-    yield from _swallowed(schema.label, labels, schema.classes)
+        yield from _check_bands(parsed, cells, schema.classes)
+    yield from _check_merged_categories(schema.label, labels, schema.classes)
     if unusable.any():
         misspelt = filled_among(cells, unusable)
         lacks_a_class = len(np.unique(labels[~unusable])) < len(schema.classes)
         yield Finding(
-            f"in {share(unusable)}, {schema.label!r} is none of the classes "
-            f"{listing(described_values(schema.classes))} but {examples(cells[unusable])}; "
+            f"in {rows_in_words(unusable)}, {schema.label!r} is none of the classes "
+            f"{listing(described_values(schema.classes))} but {example_texts(cells[unusable])}; "
             "such rows are left out",
-            blocks=bool(unusable.all() or (lacks_a_class and _repeats(cells[misspelt]))),
+            blocks=bool(unusable.all() or (lacks_a_class and _has_repeated_text(cells[misspelt]))),
         )
 
 
-def _swallowed(name: str, codes: Ints, values: Sequence[Value]) -> Iterator[Finding]:
-    """A misspelt value leaves no cell unknown if another name takes the rest, so it is told of."""
-    if (
-        isinstance(values, MergedCategories)
-        and values.rest is not None
-        and (codes == values.rest).any()
-    ):
-        counts = np.bincount(codes, minlength=len(values))
-        if absent := [
-            each for each, count in zip(described_values(values), counts, strict=False) if not count
-        ]:
-            yield Finding(
-                f"no cell of {name!r} is {listing(absent, 4)}; check the spelling, since "
-                f"{values[values.rest]!r} takes all the rest"
-            )
+def _check_merged_categories(title: str, codes: Ints, values: Sequence[Value]) -> Iterator[Finding]:
+    """Report merged categories that never occur, when a wildcard category has cells.
+
+    The wildcard would absorb the cells of a misspelt value, so no other check would notice.
+    """
+    if not isinstance(values, MergedCategories) or values.rest is None:
+        return
+    counts = np.bincount(codes, minlength=len(values))
+    absent = [name for index, name in enumerate(described_values(values)) if not counts[index]]
+    if absent and counts[values.rest]:
+        yield Finding(
+            f"no cell of {title!r} is {listing(absent, 4)}; check the spelling, since "
+            f"{values[values.rest]!r} takes all the rest"
+        )
 
 
-def _banded(parsed: Parsed, cells: pd.Series, bands: Bands) -> Iterator[Finding]:
+def _check_bands(parsed: Parsed, cells: pd.Series, bands: Bands) -> Iterator[Finding]:
+    """Report problems with the numbers in a column that is divided into bands."""
     values = encoding.numbers(cells, parsed.schema.number_format)
     return NumberChecks(parsed, cells, values).in_bands(bands)
 
 
-def _targets(cells: pd.Series, parsed: Parsed) -> Iterator[Finding]:
+def _check_targets(cells: pd.Series, parsed: Parsed) -> Iterator[Finding]:
+    """Report a regression's labels that are not numbers, or do not suit the job's range."""
     schema = parsed.schema
     values, (low, high) = parsed.targets, schema.span
     yield from NumberChecks(parsed, cells, values).within(NumberColumn(min=low, max=high))
     if (unusable := ~np.isfinite(values)).any():
-        text = f"{share(unusable)} have no number as {schema.label!r} and are left out"
+        text = f"{rows_in_words(unusable)} have no number as {schema.label!r} and are left out"
         yield Finding(text, blocks=bool(unusable.all()))
 
 
-def _inputs(arrays: Sequence[Judged], labelled: bool) -> Iterator[Finding]:
-    """Findings on arrays that do not fit `data.input`.
+def _check_inputs(arrays: Sequence[CheckedArrays], labelled: bool) -> Iterator[Finding]:
+    """Report arrays that do not match `data.input`.
 
-    A labelled row can be left out, but every row of an unlabelled table needs its prediction.
+    A few rows of a labelled table can be left out. In an unlabelled table every row needs a
+    prediction, so one bad row blocks.
     """
     flaws = pd.Series([a if isinstance(a, str) else None for a in arrays], dtype=object)
     if (flawed := flaws.notna().to_numpy()).any():
         blocks = not labelled or flawed.mean() > MANY
         yield Finding(
-            f"in {share(flawed)}, the input does not fit data.input; in row "
+            f"in {rows_in_words(flawed)}, the input does not fit data.input; in row "
             f"{flawed.argmax() + 1} {flaws[flawed].iloc[0]}"
             + ("" if blocks else "; such rows are left out"),
             blocks=bool(blocks),
         )
 
 
-def _images(cells: pd.Series, known: Mask, folder: object) -> Iterator[Finding]:
+def _check_images(cells: pd.Series, known: Mask, folder: Folder) -> Iterator[Finding]:
+    """Report images that cannot be read. If most cannot, the folder is probably wrong."""
     if (unread := filled_among(cells, ~known)).any():
         blocks = bool(unread.sum() > max(known.sum(), 1))
-        where = (
-            f"paths lead from {Path(str(folder)).absolute()}" if folder else "no folder is named"
-        )
-        advice = (
-            f"{where}; name the right one as `images`" if blocks else "such cells count as empty"
-        )
-        text = f"in {share(unread)}, {cells.name!r} is no image that can be read"
-        yield Finding(f"{text}, as with {examples(cells[unread])}; {advice}", blocks)
+        advice = "such cells count as empty"
+        if blocks:
+            where = f"paths start at {Path(folder).absolute()}" if folder else "no folder is named"
+            advice = f"{where}; name the right one as `images`"
+        text = f"in {rows_in_words(unread)}, {cells.name!r} is not a readable image"
+        yield Finding(f"{text}, for example {example_texts(cells[unread])}; {advice}", blocks)
 
 
-def _repeats(cells: pd.Series) -> bool:
-    return len(spellings(cells)) < len(cells)
+def _has_repeated_text(cells: pd.Series) -> bool:
+    """Return whether any two cells have the same text."""
+    return len(count_texts(cells)) < len(cells)

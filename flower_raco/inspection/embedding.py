@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 def default_cache() -> Path | None:
-    """Return the cache's folder, within FLOWER_RACO_CACHE if set, or None if that is empty."""
+    """Return the default folder for cached embeddings, or None if FLOWER_RACO_CACHE is empty.
+
+    The folder is within FLOWER_RACO_CACHE if that is set, and otherwise in the user's cache folder.
+    """
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "flower-raco"
     folder = os.environ.get("FLOWER_RACO_CACHE", usual)
     return Path(folder, "embeddings").expanduser() if folder else None
@@ -25,7 +28,9 @@ class OwnerEmbedder(Embedder):
     """Embeds with whichever encoder the owner's own job names, and downloads it if necessary."""
 
     cache: Path | None = field(default_factory=default_cache)
+    """The folder in which embeddings are cached, or None to keep none."""
     may_download: bool = True
+    """Whether an encoder that is not on this machine may be downloaded."""
 
     def beside(self, source: object) -> Self:
         """Look for images in a table's own folder, unless another folder has been named.
@@ -41,8 +46,8 @@ class OwnerEmbedder(Embedder):
         """
         if self.images is not None and not Path(self.images).is_dir():
             raise UserError(f"there is no folder {self.images} of images")
-        own = Path(source).parent if isinstance(source, str | PathLike) else Path()
-        return self if self.images is not None else replace(self, images=own)
+        default = Path(source).parent if isinstance(source, str | PathLike) else Path()
+        return self if self.images is not None else replace(self, images=default)
 
     def _location(self, name: str) -> str:
         return name

@@ -1,4 +1,4 @@
-"""Finding a file's header, and a job's columns in it."""
+"""Detecting the separator, the sheet and the header row of a data owner's file."""
 
 import csv
 from collections import defaultdict
@@ -16,137 +16,161 @@ from flower_raco.core.spec.parsing import title_key
 from flower_raco.core.spec.schema import MAX_COLUMNS, FileLayout, Separator
 from flower_raco.inspection.size_limits import limited_lines, require_parts_within_limit
 
-HEADER_WITHIN = 50
+MAX_HEADER_ROW = 50
+"""The number of rows at the top of a file that are searched for the header."""
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """One of a file's first rows, as a layout would split it."""
+class _Candidate:
+    """One of a file's first rows, considered as the header under one separator or in one sheet."""
 
     layout: FileLayout
+    """The layout under which this row is the header."""
     named: int
-    """How many of the wanted names it has."""
+    """How many of the wanted column names the row has."""
     filled: int
+    """How many of its cells are not empty."""
     width: int
-    """How many cells it has, up to the last that is filled."""
+    """How many cells it has, up to the last one that is not empty."""
     cells: int
-    """How many cells it has in all. A sheet's row has its sheet's width, unless it is a title."""
+    """How many cells it has in all. In a sheet, this is the sheet's width, or 1 for a title."""
     is_hidden: bool
+    """Whether the row is in a hidden sheet."""
 
 
-def layout_of(
+def detect_layout(
     path: Path, names: Sequence[str], encoding: str, header: Sequence[str], widest: bool = False
 ) -> FileLayout:
-    """The layout of the file's first header that has the most of these names.
+    """Return the layout of a CSV file or a workbook, by finding the row with the most of `names`.
 
-    `header` names the columns of a file that turns out to have none. With `widest`, the row with
-    the most filled cells wins a tie. A hidden sheet is taken only if no visible one will do.
+    In a tie, a visible sheet is preferred to a hidden one, and then the first row wins.
 
-    Never call this with a coordinator's names: whether a header is found would tell it whether
-    some record holds those very words.
+    Never call this with names that a coordinator chose. Whether a header is found would reveal
+    whether some record holds those words.
+
+    Args:
+        path: The file.
+        names: The columns to look for.
+        encoding: The text encoding of a CSV file.
+        header: The names of all columns, to use if the file turns out to have no header row.
+        widest: Whether to prefer the row with the most non-empty cells to the first, in a tie.
+
+    Raises:
+        UserError: If the file is empty, no row has any of the names, or `header` does not fit.
     """
     wanted = set(map(title_key, (*names, *header)))
     if not (candidates := list(_candidates(path, encoding, wanted, bool(header)))):
         raise UserError("the file is empty")
     best = max(candidates, key=lambda c: (c.named, not c.is_hidden, c.filled * widest))
-    # A record may hold a column's name, as a label `spam` does, but is not made of names.
+    # A record may contain a column's name (the label "spam"), but a header is mostly names.
     if header and 2 * best.named <= best.filled and best.named < max(len(names), 2):
-        return _chosen(path, _first_records(candidates, header))
+        return _first_layout(path, _first_records(candidates, header))
     if not best.named:
         fullest = max(candidates, key=lambda each: each.filled).layout
         raise UserError(
-            f"no header in the first {HEADER_WITHIN} rows has a column {names[0]!r}; "
-            f"{suggestion(names[0], titles_of(path, fullest))} (for a file with no header, list "
+            f"no header in the first {MAX_HEADER_ROW} rows has a column {names[0]!r}; "
+            f"{suggestion(names[0], column_titles(path, fullest))} (for a file with no header, list "
             "its columns as `header` under [data], or give init --header)"
         )
-    return _chosen(path, [best, *(each for each in candidates if each.named == best.named)])
+    return _first_layout(path, [best, *(each for each in candidates if each.named == best.named)])
 
 
-def _chosen(path: Path, able: Sequence[Candidate]) -> FileLayout:
-    """The first of these layouts. Its holder hears if it is hidden, or another sheet would do."""
-    sheet = able[0].layout.sheet
-    visible = dict.fromkeys(each.layout.sheet for each in able if not each.is_hidden)
-    if able[0].is_hidden:
+def _first_layout(path: Path, suitable: Sequence[_Candidate]) -> FileLayout:
+    """Return the first candidate's layout. Warn if its sheet is hidden, or others also fit."""
+    sheet = suitable[0].layout.sheet
+    visible = dict.fromkeys(each.layout.sheet for each in suitable if not each.is_hidden)
+    if suitable[0].is_hidden:
         warn_of_data(f"{path}: the hidden sheet {sheet!r} is read, since it has the columns")
     elif len(visible) > 1:
         sheets = listing(map(repr, visible), 4)
         warn_of_data(f"{path}: the sheets {sheets} all have the columns; only {sheet!r} is read")
-    return able[0].layout
+    return suitable[0].layout
 
 
-def titles_of(path: Path, layout: FileLayout) -> list[str]:
-    """The names of all the columns of a CSV file or a sheet, under a layout that was found."""
+def column_titles(path: Path, layout: FileLayout) -> list[str]:
+    """Return the names of all the columns of a CSV file or a sheet.
+
+    Args:
+        path: The file.
+        layout: The result of `detect_layout`.
+    """
     if layout.header:
         return list(layout.header)
     if layout.sheet is not None:
         with workbooks.sheets(path) as sheets:
             rows = sheets[layout.sheet].rows
-            return workbooks.titles(next(row for at, row in rows if at == layout.header_row))
+            return workbooks.titles(
+                next(row for number, row in rows if number == layout.header_row)
+            )
     with archives.opened(path, layout.encoding) as file:
-        lines = from_header(
-            islice(limited_lines(file), layout.header_row - 1, None), layout.separator
-        )
-        cells, _ = next_record(lines, layout.separator, layout.header_row)
-        return cells
+        lines = islice(limited_lines(file), layout.header_row - 1, None)
+        lines_from_header = from_header(lines, layout.separator)
+        return next_record(lines_from_header, layout.separator, layout.header_row)[0]
 
 
-def _first_records(candidates: Sequence[Candidate], header: Sequence[str]) -> list[Candidate]:
-    """For each separator or sheet whose rows mostly fit the listed columns, its first record.
+def _first_records(candidates: Sequence[_Candidate], header: Sequence[str]) -> list[_Candidate]:
+    """Return the first record under each separator or sheet whose rows mostly fit `header`.
 
-    Sheets keep their order. Separators go by how many rows fit, and a comma loses a tie, since
-    decimal commas can make as many cells as semicolons do.
+    Sheets keep their order. Separators are ordered by how many rows fit. The comma loses a tie,
+    since decimal commas can split a row into as many cells as semicolons do.
     """
-    kinds: dict[tuple[str, str | None], list[Candidate]] = defaultdict(list)
+    by_split: dict[tuple[str, str | None], list[_Candidate]] = defaultdict(list)
     for each in sorted(candidates, key=lambda each: each.layout.separator == ","):
         if each.filled:
-            kinds[each.layout.separator, each.layout.sheet].append(each)
-    able = []
-    for rows in kinds.values():
+            by_split[each.layout.separator, each.layout.sheet].append(each)
+    suitable = []
+    for rows in by_split.values():
         records = list(dropwhile(lambda row: row.cells == 1 < len(header), rows))
-        if 2 * (fitting := sum(r.width <= len(header) <= r.cells for r in records)) > len(records):
-            able.append((0 if rows[0].layout.sheet else fitting, rows[0], records[0]))
-    if not able:
+        fitting = sum(row.width <= len(header) <= row.cells for row in records)
+        if 2 * fitting > len(records):
+            suitable.append((0 if rows[0].layout.sheet else fitting, rows[0], records[0]))
+    if not suitable:
         width = max(each.width for each in candidates)
         raise UserError(f"`header` lists {len(header)} columns, and the rows have {width} cells")
-    able.sort(key=lambda each: -each[0])
-    if (first := able[0][2]) is not able[0][1]:
-        warn_of_data(f"the rows above row {first.layout.header_row} are skipped")
+    suitable.sort(key=lambda each: -each[0])
+    _, first_row, first_record = suitable[0]
+    if first_record is not first_row:
+        warn_of_data(f"the rows above row {first_record.layout.header_row} are skipped")
     listed = {"header": tuple(header)}
-    return [replace(row, layout=row.layout.model_copy(update=listed)) for *_, row in able]
+    return [replace(row, layout=row.layout.model_copy(update=listed)) for *_, row in suitable]
 
 
-def _candidates(path: Path, encoding: str, wanted: set[str], listed: bool) -> Iterator[Candidate]:
-    """Judge a file's first rows. If its columns are `listed`, a cell's later lines are no rows."""
+def _candidates(path: Path, encoding: str, wanted: set[str], listed: bool) -> Iterator[_Candidate]:
+    """Yield a candidate for each of a file's first rows, under each separator or in each sheet.
 
-    def judged(layout: FileLayout, row: workbooks.Row, cells: int, is_hidden: bool) -> Candidate:
+    If the job has `listed` the columns, lines that continue a quoted cell are not candidates.
+    """
+
+    def candidate(
+        layout: FileLayout, row: workbooks.Row, cells: int, is_hidden: bool
+    ) -> _Candidate:
         named = len(wanted & {title_key(str(cell)) for cell in row.values()})
-        return Candidate(layout, named, len(row), max(row, default=-1) + 1, cells, is_hidden)
+        return _Candidate(layout, named, len(row), max(row, default=-1) + 1, cells, is_hidden)
 
     if path.suffix.lower() in workbooks.SUFFIXES:
         require_parts_within_limit(path)
         with workbooks.sheets(path) as sheets:
             for name, (rows, is_hidden) in sheets.items():
-                firsts = dict(takewhile(lambda pair: pair[0] <= HEADER_WITHIN, rows))
-                width = max((max(row) + 1 for row in firsts.values()), default=0)
-                for at, row in firsts.items():
-                    layout = FileLayout(sheet=name, header_row=at)
-                    yield judged(layout, row, width if len(row) > 1 else 1, is_hidden)
+                first_rows = dict(takewhile(lambda pair: pair[0] <= MAX_HEADER_ROW, rows))
+                width = max((max(row) + 1 for row in first_rows.values()), default=0)
+                for number, row in first_rows.items():
+                    layout = FileLayout(sheet=name, header_row=number)
+                    yield candidate(layout, row, width if len(row) > 1 else 1, is_hidden)
         return
     with archives.opened(path, encoding) as file:
         (lines,) = tee(limited_lines(file), 1)
-        following = dict.fromkeys(get_args(Separator), 1)
-        for at, line in enumerate(islice(lines, HEADER_WITHIN), 1):
-            for mark in get_args(Separator):
-                if (at > 1 and line.count(mark) >= MAX_COLUMNS) or (
-                    listed and at < following[mark]
-                ):
+        next_start = dict.fromkeys(get_args(Separator), 1)
+        for number, line in enumerate(islice(lines, MAX_HEADER_ROW), 1):
+            for sep in get_args(Separator):
+                is_too_wide = number > 1 and line.count(sep) >= MAX_COLUMNS
+                if is_too_wide or (listed and number < next_start[sep]):
                     continue
-                record = from_header(chain([line], copy(lines)), mark)
+                record = from_header(chain([line], copy(lines)), sep)
                 try:
-                    cells, count = next_record(record, mark, at)
-                except UserError:  # A title may have a stray quote.
-                    cells, count = next(csv.reader([line], delimiter=mark)), 1
-                following[mark] = at + count
-                row = {place: cell for place, cell in enumerate(cells) if cell.strip()}
-                layout = FileLayout(separator=mark, header_row=at, encoding=encoding)
-                yield judged(layout, row, len(cells), is_hidden=False)
+                    cells, count = next_record(record, sep, number)
+                except UserError:  # A title above the header may have a stray quote.
+                    cells, count = next(csv.reader([line], delimiter=sep)), 1
+                next_start[sep] = number + count
+                row = {index: cell for index, cell in enumerate(cells) if cell.strip()}
+                layout = FileLayout(separator=sep, header_row=number, encoding=encoding)
+                yield candidate(layout, row, len(cells), is_hidden=False)

@@ -1,4 +1,7 @@
-"""Which marks a table's numbers seem to have. This looks at whole columns, for their holder."""
+"""Checking a table's numbers and dates, and guessing their separators and formats.
+
+These functions look at whole columns, so their results are only for the data's owner.
+"""
 
 import math
 import re
@@ -10,7 +13,6 @@ import pandas as pd
 
 from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.records import encoding
-from flower_raco.core.records.cells import texts_in
 from flower_raco.core.records.encoding import Parsed
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.columns import DateColumn, NumberColumn
@@ -21,63 +23,91 @@ from flower_raco.inspection.findings import (
     MOST,
     RARE,
     Finding,
+    count_texts,
     days_of,
-    examples,
-    filled,
+    example_texts,
     filled_among,
-    share,
-    spellings,
+    is_filled,
+    rows_in_words,
+    text_cells,
 )
 
 NEARLY_ALL = 0.95
-"""The share of a column's cells that must be numbers, for it to be one of numbers."""
-_FIGURES = re.compile(r"\W*\d[\d\W]*")
+"""The fraction of a column's cells that must parse as numbers for the column to be numeric."""
+_NUMERIC_TEXT = re.compile(r"\W*\d[\d\W]*")
 _SAMPLE = 1000
-"""How many of a column's plain numbers are tried, and how many of its others."""
+"""The approximate number of cells of each sort that are tried under every number format."""
+_MIN_SPAN = 0.1
+"""Warn if a column spans less than this fraction of its bounds.
+
+A model trained on 2,000 rows can then hardly use the column.
+"""
+_MIN_ROWS_FOR_SPAN = 20
+"""The fewest values for that warning, since fewer may lie close together by chance."""
+_AMBIGUOUS_TO_BLOCK = 5
+"""Stop with an error if this many values look like 1.234 where 1,234 would fit the bounds."""
+_MIXED_FORMATS = "the file's numbers differ in decimal mark or thousands separator; use one format"
 
 
 def is_figures(text: str) -> bool:
-    """Whether a text has digits, and otherwise only marks, signs and symbols."""
-    return bool(_FIGURES.fullmatch(text))
+    """Return whether a text has digits, and otherwise only punctuation, spaces and symbols.
+
+    Args:
+        text: A cell's text.
+    """
+    return bool(_NUMERIC_TEXT.fullmatch(text))
 
 
 def best_number_format(
     columns: Iterable[pd.Series], among: Sequence[NumberFormat] = EVERY
 ) -> list[NumberFormat]:
-    """The marks that read the most of these columns, less those with a needless separator.
+    """Find the number formats that parse the most columns.
 
-    A column counts only if nearly all its figures are read. The number of those settles a tie.
+    A column counts only if nearly all of its numeric-looking cells parse. Ties are broken by the
+    number of cells that parse.
+
+    Args:
+        columns: The columns, which are assumed to share one format.
+        among: The formats to try.
+
+    Returns:
+        The best formats, without any whose thousands separator makes no difference.
     """
     samples = [sample for cells in columns if (sample := _sample(cells))]
 
-    def score(number_format: NumberFormat) -> tuple[int, int]:
-        counts = (
-            (sum(_is_read(text, number_format) for text in each), len(each)) for each in samples
-        )
-        whole = [read for read, tried in counts if read >= NEARLY_ALL * tried]
-        return len(whole), sum(whole)
+    def score(candidate: NumberFormat) -> tuple[int, int]:
+        counts = ((sum(_is_read(text, candidate) for text in each), len(each)) for each in samples)
+        readable = [read for read, tried in counts if read >= NEARLY_ALL * tried]
+        return len(readable), sum(readable)
 
-    scores = {number_format: score(number_format) for number_format in among}
-    best = [
-        number_format for number_format in among if scores[number_format] == max(scores.values())
-    ]
+    scores = {each: score(each) for each in among}
+    best = [each for each in among if scores[each] == max(scores.values())]
     return [each for each in best if not (each.thousands and NumberFormat(each.decimal) in best)]
 
 
-def readers_of(odd: pd.Series, least: int) -> list[NumberFormat]:
-    """The marks under which at least so many of a column's unreadable cells are numbers."""
-    some = odd.head(_SAMPLE)
-    return [
-        number_format
-        for number_format in EVERY
-        if np.isfinite(encoding.numbers(some, number_format)).sum() >= least
-    ]
+def readers_of(unparsed: pd.Series, least: int) -> list[NumberFormat]:
+    """Return the number formats that would parse some of a column's unreadable cells.
+
+    Args:
+        unparsed: The cells that the current format cannot parse. Only the first 1,000 are tried.
+        least: How many of those cells a format must parse.
+    """
+    some = unparsed.head(_SAMPLE)
+    return [each for each in EVERY if np.isfinite(encoding.numbers(some, each)).sum() >= least]
 
 
 def doubtful(cells: pd.Series, number_format: NumberFormat) -> list[str]:
-    """A column's numbers with a decimal mark, if in every one it could separate thousands."""
+    """Find numbers such as "1.234", whose decimal separator could be a thousands separator.
+
+    Args:
+        cells: A table's column.
+        number_format: The format with which the column is being read.
+
+    Returns:
+        The texts that have a decimal separator, if every one of them is ambiguous. Otherwise, none.
+    """
     found = []
-    for text in texts_in(cells):
+    for text in text_cells(cells):
         if number_format.decimal in text and _is_read(text, number_format):
             if not _is_read(text, number_format.swapped):
                 return []
@@ -86,136 +116,146 @@ def doubtful(cells: pd.Series, number_format: NumberFormat) -> list[str]:
 
 
 def _sample(cells: pd.Series) -> list[str]:
-    """Some of a column's distinct figures. The rare one that is no plain number is among them."""
-    figures = [text for text in texts_in(cells) if is_figures(text)]
-    odd = [text for text in figures if not _is_read(text, PLAIN)]
-    return list(dict.fromkeys(odd[:_SAMPLE] + figures[:: len(figures) // _SAMPLE + 1]))
+    """Sample a column's distinct numeric-looking texts, including rare ones that need a format."""
+    numeric = [text for text in text_cells(cells) if is_figures(text)]
+    unparsed = [text for text in numeric if not _is_read(text, PLAIN)]
+    return list(dict.fromkeys(unparsed[:_SAMPLE] + numeric[:: len(numeric) // _SAMPLE + 1]))
 
 
 def _is_read(text: str, number_format: NumberFormat) -> bool:
+    """Return whether a text parses to a finite number."""
     return math.isfinite(parsing.number(text, number_format))
-
-
-SLIVER = 0.1
-"""A column that spans less of its bounds than this is all but lost to a model of 2,000 rows."""
-_ROWS_OF_A_SLIVER = 20
-"""Fewer rows may lie close together by chance."""
-_NO_CHANCE = 5
-"""So many different numbers, each with three decimals and a thousand times too small, are none."""
-_SAVE_ALIKE = "the file's numbers differ in decimal mark or thousands separator; save them alike"
 
 
 @dataclass(frozen=True, eq=False)
 class NumberChecks:
-    """The findings on one of a parsed table's columns, whose `cells` mean these `values`."""
+    """The checks on one column of numbers or dates."""
 
     parsed: Parsed
+    """The whole table, with its schema."""
     cells: pd.Series
+    """The column's cells, as they were stored."""
     values: Floats
+    """The parsed number of each cell, or NaN."""
 
     def within(self, column: NumberColumn) -> Iterator[Finding]:
+        """Yield findings on values that are unreadable, ambiguous or ill-suited to their bounds.
+
+        Args:
+            column: The column's declared kind and bounds.
+        """
         is_date, name = isinstance(column, DateColumn), self.cells.name
         yield from self._unreadable(type(column))
-        if not is_date and (doubt := self._doubt(*column.ends)):
-            yield doubt
+        if not is_date and (finding := self._ambiguous_separator(*column.ends)):
+            yield finding
             return
         low, high = (f"{e:g}" if isinstance(e, float) else e for e in (column.min, column.max))
         outside = (self.values < column.ends[0]) | (self.values > column.ends[1])
         if outside.sum() > MANY * len(outside):
             yield Finding(
-                f"in {share(outside)}, {name!r} lies outside its bounds {low} to {high}; "
+                f"in {rows_in_words(outside)}, {name!r} lies outside its bounds {low} to {high}; "
                 "such values are clamped"
             )
-        elif sliver := self._sliver(column):
-            first, last = (column.cell_of(end) if is_date else f"{end:g}" for end in sliver)
+        elif span := self._narrow_span(column):
+            first, last = (column.cell_of(end) if is_date else f"{end:g}" for end in span)
             harm = "a model can hardly tell its values apart"
             if name == self.parsed.schema.label:
                 harm = "the intervals of a model's errors will be wide"
             yield Finding(
                 f"{name!r} lies between {first} and {last}, a sliver of its bounds {low} to "
-                f"{high}, so {harm}; check its unit, or train "
-                "with tighter bounds from public knowledge or from `describe`"
+                f"{high}, so {harm}; check its unit, or train with tighter bounds from public "
+                "knowledge or from `describe`"
             )
 
     def in_bands(self, bands: Bands) -> Iterator[Finding]:
+        """Yield findings on values that are unreadable, ambiguous or below the first band.
+
+        Args:
+            bands: The bands into which the column is divided.
+        """
         yield from self._unreadable(NumberColumn)
         if any(1000 <= abs(start) < np.inf for start in bands.starts):
-            yield from filter(None, [self._doubt(bands.starts[0], np.inf)])
+            yield from filter(None, [self._ambiguous_separator(bands.starts[0], np.inf)])
         if (below := self.values < bands.starts[0]).any():
             where = f"below its first band, which starts at {bands.starts[0]:g}"
-            text = f"in {share(below)}, {self.cells.name!r} lies {where}"
+            text = f"in {rows_in_words(below)}, {self.cells.name!r} lies {where}"
             yield Finding(f"{text}; such cells count as empty")
 
     @property
-    def _known(self) -> Floats:
+    def _finite(self) -> Floats:
         return self.values[np.isfinite(self.values)]
 
-    def _sliver(self, column: NumberColumn) -> tuple[float, float] | None:
-        """The ends of nearly all the values, if those span only a sliver of the bounds.
+    def _narrow_span(self, column: NumberColumn) -> tuple[float, float] | None:
+        """Return the range of nearly all values if it is a small part of the bounds, or else None.
 
-        A query is asked with wide bounds on purpose, and new rows often share their dates.
+        Two cases are exempt: a query has wide bounds on purpose, and rows to predict often have
+        only recent dates.
         """
-        schema, known = self.parsed.schema, self._known
+        schema, finite = self.parsed.schema, self._finite
         is_recent = isinstance(column, DateColumn) and schema.label not in self.parsed.table
-        if schema.for_query or is_recent or len(known) < _ROWS_OF_A_SLIVER:
+        if schema.for_query or is_recent or len(finite) < _MIN_ROWS_FOR_SPAN:
             return None
-        ends = np.quantile(known, [RARE, 1 - RARE], method="nearest")
-        ends = ends if np.ptp(ends) else np.array([known.min(), known.max()])
-        is_sliver = 0 < np.ptp(column.features_of(ends)) / 2 < SLIVER
-        return (ends[0], ends[1]) if is_sliver else None
+        ends = np.quantile(finite, [RARE, 1 - RARE], method="nearest")
+        ends = ends if np.ptp(ends) else np.array([finite.min(), finite.max()])
+        is_narrow = 0 < np.ptp(column.features_of(ends)) / 2 < _MIN_SPAN
+        return (ends[0], ends[1]) if is_narrow else None
 
-    def _doubt(self, low: float, high: float) -> Finding | None:
-        """A finding if the decimal mark could separate thousands, which would suit the bounds."""
-        schema, known = self.parsed.schema, self._known
-        suits = (abs(known) < 1000) & (low / 1000 <= known) & (known <= high / 1000)
-        could_be_thousands = suits | (known % 1 == 0) & (abs(known) < 1000)
-        if schema.thousands is not None or could_be_thousands.sum() <= (1 - MANY) * len(known):
+    def _ambiguous_separator(self, low: float, high: float) -> Finding | None:
+        """Return a finding if the values would fit the bounds with "1.234" read as 1234."""
+        schema, finite = self.parsed.schema, self._finite
+        suits = (abs(finite) < 1000) & (low / 1000 <= finite) & (finite <= high / 1000)
+        could_be_thousands = suits | (finite % 1 == 0) & (abs(finite) < 1000)
+        if schema.thousands is not None or could_be_thousands.sum() <= (1 - MANY) * len(finite):
             return None
         if not (suits.any() and (texts := doubtful(self.cells, schema.number_format))):
             return None
-        swapped, mark = schema.number_format.swapped, schema.number_format.decimal
+        swapped, decimal = schema.number_format.swapped, schema.number_format.decimal
         if swapped in best_number_format(self._numeric_columns, [schema.number_format, swapped]):
-            way = f"set {self._settings(swapped)}"
+            advice = f"set {self._settings(swapped)}"
         else:
-            way = "save the column without it, since other columns have it as their decimal mark"
+            advice = "save the column without it, since other columns have it as their decimal mark"
         return Finding(
-            f'{self.cells.name!r} has numbers such as {texts[0]!r}, in which "{mark}" could be a '
-            f'thousands separator; if it is, {way}; if not, set thousands = ""',
-            blocks=len(texts) >= _NO_CHANCE,
+            f'{self.cells.name!r} has numbers such as {texts[0]!r}, in which "{decimal}" could be '
+            f'a thousands separator; if it is, {advice}; if not, set thousands = ""',
+            blocks=len(texts) >= _AMBIGUOUS_TO_BLOCK,
             proposes=True,
         )
 
     def _unreadable(self, kind: type[NumberColumn]) -> Iterator[Finding]:
+        """Report non-empty cells that do not parse, and any setting that would fix them."""
         if not (unreadable := filled_among(self.cells, np.isnan(self.values))).any():
             return
-        is_date, odd = issubclass(kind, DateColumn), self.cells[unreadable]
-        advice = self._date_advice(unreadable) if is_date else self._mark_advice(odd)
+        is_date, unparsed = issubclass(kind, DateColumn), self.cells[unreadable]
+        advice = self._date_advice(unreadable) if is_date else self._separator_advice(unparsed)
         others = (~np.isnan(self.values)).sum()
-        blocks = bool(len(odd) > max(1, 0 if advice else MOST * (len(odd) + others)))
+        blocks = bool(len(unparsed) > max(1, 0 if advice else MOST * (len(unparsed) + others)))
         plain = "as 2020-12-31" if is_date else "as plain numbers, without units"
-        proposes = advice not in (None, _SAVE_ALIKE)
+        proposes = advice not in (None, _MIXED_FORMATS)
         advice = advice or (f"save it {plain}" if blocks else "such cells count as empty")
-        text = f"in {share(unreadable)}, {self.cells.name!r} is not {kind.expected}"
-        yield Finding(f"{text} but {examples(odd)}; {advice}", blocks, proposes)
+        text = f"in {rows_in_words(unreadable)}, {self.cells.name!r} is not {kind.expected}"
+        yield Finding(f"{text} but {example_texts(unparsed)}; {advice}", blocks, proposes)
 
     def _date_advice(self, unreadable: Mask) -> str | None:
-        formats = date_formats(spellings(self.cells[filled(self.cells)]))
-        able = [f for f in formats if np.isfinite(days_of(self.cells[unreadable], f)).any()]
-        return "set date_format = " + " or ".join(f'"{each}"' for each in able) if able else None
+        """Propose the date formats that would parse the unreadable cells, or return None."""
+        formats = date_formats(count_texts(self.cells[is_filled(self.cells)]))
+        suitable = [f for f in formats if np.isfinite(days_of(self.cells[unreadable], f)).any()]
+        return (
+            "set date_format = " + " or ".join(f'"{each}"' for each in suitable)
+            if suitable
+            else None
+        )
 
-    def _mark_advice(self, odd: pd.Series) -> str | None:
-        """What to do about cells that other marks would read, if there are such."""
-        if not (able := readers_of(odd, least=min(2, len(odd)))):
+    def _separator_advice(self, unparsed: pd.Series) -> str | None:
+        """Propose the separators that would parse the unreadable cells, or return None."""
+        if not (suitable := readers_of(unparsed, least=min(2, len(unparsed)))):
             return None
-        best = [each for each in best_number_format(self._numeric_columns) if each in able]
+        best = [each for each in best_number_format(self._numeric_columns) if each in suitable]
         if NumberFormat(",") in best and NumberFormat(".", ",") in best:
-            thousands, decimal = (
-                self._settings(NumberFormat(".", ",")),
-                self._settings(NumberFormat(",")),
-            )
+            thousands = self._settings(NumberFormat(".", ","))
+            decimal = self._settings(NumberFormat(","))
             return f'if "," separates thousands, set {thousands}; if not, set {decimal}'
         if not best:
-            return _SAVE_ALIKE
+            return _MIXED_FORMATS
         what = "thousands separator" if best[0].thousands else "decimal mark"
         return f"for its {what}, set {self._settings(best[0])}"
 
@@ -231,9 +271,7 @@ class NumberChecks:
         names += [schema.label] if schema.range or schema.bands else []
         return [table[name] for name in dict.fromkeys(names) if name in table]
 
-    def _settings(self, number_format: NumberFormat) -> str:
-        """The settings to change, so that the file is read with these marks."""
-        pairs = zip(
-            NumberFormat._fields, number_format, self.parsed.schema.number_format, strict=True
-        )
+    def _settings(self, wanted: NumberFormat) -> str:
+        """Describe the settings to change so that the file is read in the `wanted` format."""
+        pairs = zip(NumberFormat._fields, wanted, self.parsed.schema.number_format, strict=True)
         return " and ".join(f'{key} = "{new}"' for key, new, old in pairs if new != old)

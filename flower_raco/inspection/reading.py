@@ -1,4 +1,7 @@
-"""Reads a data owner's files: finds their layout, and accepts more formats than a site does."""
+"""Reading a data owner's files, with layout detection and more formats than a site accepts.
+
+What these functions raise and warn of depends on individual records, so no coordinator may see it.
+"""
 
 import csv
 import re
@@ -15,99 +18,61 @@ import pandas as pd
 import pyarrow.parquet
 
 from flower_raco.core.base.errors import UserError, warn_of_data
-from flower_raco.core.records import archives, workbooks
-from flower_raco.core.records.cells import (
-    as_table,
-    frame_of,
-    is_dataset,
-    require_dataset,
-    row_of,
-    table_of_items,
-)
+from flower_raco.core.records import archives, cells, reading, workbooks
 from flower_raco.core.records.delimited import Flaws
-from flower_raco.core.records.reading import (
-    ARFF,
-    FLAWS,
-    NUMPY,
-    Source,
-    Table,
-    naming_errors,
-    positions_of,
-    read_arrays,
-    read_columns,
-    read_csv,
-    select_columns,
-)
+from flower_raco.core.records.reading import ARFF, FLAWS, NUMPY, Source, Table, naming_errors
 from flower_raco.core.spec.parsing import folded, title_key
 from flower_raco.core.spec.schema import FileLayout, Schema
-from flower_raco.inspection.layout import layout_of, titles_of
-from flower_raco.inspection.size_limits import (
-    SELF_DESCRIBED,
-    limited_lines,
-    require_table_within_limit,
-    require_within_size_limit,
-)
+from flower_raco.inspection import size_limits
+from flower_raco.inspection.layout import column_titles, detect_layout
+from flower_raco.inspection.size_limits import SELF_DESCRIBED, limited_lines
 
 _ATTRIBUTE = re.compile(r"""@attribute\s+(?:'([^']*)'|"([^"]*)"|([^\s{]+))""", re.IGNORECASE)
+_MASK = "attention_mask"
 
 
-def arrays_of_length(path: Path, length: int) -> list[str]:
-    """The names of a NumPy archive's arrays that can be columns of so many records."""
-    names = []
-    with np.load(path) as archive:
-        for name in archive.files:
-            with suppress(ValueError):  # An array of objects would have to be unpickled.
-                if archive[name].shape[:1] == (length,) and archive[name].nbytes:
-                    names.append(name)
-    return names
+def sources_in(given: Source | Sequence[Source]) -> list[Source]:
+    """Return one or several sources as a list.
 
-
-def _read_arff(path: Path, encoding: str) -> pd.DataFrame:
-    """Read Weka's format: its attributes' names, and its rows as CSV with single quotes.
-
-    The libraries for it convert cells by their declared types, and so cut or drop some without a
-    word. One odd row fails the whole file, so no site may read it.
+    Args:
+        given: One source, or a list with one for each site. A list of tuples or dicts is taken as a
+            single data set of those items.
     """
-    with archives.opened(path, encoding) as file:
-        lines = enumerate((line.lstrip("\ufeff").strip() for line in limited_lines(file)), 1)
-        header = takewhile(lambda pair: not pair[1].lower().startswith("@data"), lines)
-        names = [
-            "".join(found.groups("")) for _, line in header if (found := _ATTRIBUTE.match(line))
-        ]
-        rows = [_arff_row(line, len(names), at) for at, line in lines if line and line[0] != "%"]
-    if not names:
-        raise UserError("it has no @attribute line, so it is not ARFF; give it its own ending")
-    return pd.DataFrame(rows, columns=names, dtype="str")
-
-
-def _arff_row(line: str, count: int, number: int) -> list[str]:
-    quote = min("'\"", key=lambda mark: (line + "'\"").index(mark))  # Whichever comes first.
-    cells = next(csv.reader([line], quotechar=quote, escapechar="\\", skipinitialspace=True))
-    if len(cells) != count or line[0] == "{":
-        raise UserError(
-            f"line {number} is not {count} cells between commas; mend it, or save the file as CSV "
-            "if its rows are sparse or have weights"
-        )
-    return cells
+    if isinstance(given, list | tuple) and not (given and isinstance(given[0], tuple | Mapping)):
+        return list(given)
+    return [given]
 
 
 def read_table(
     source: Table, names: Sequence[str], encoding: str = "utf-8", header: Sequence[str] = ()
 ) -> pd.DataFrame:
-    """The named columns of a data frame or a file. `header` is for a file that has none."""
-    layout = find_layout(source, names, encoding, header)
-    return read_owners_columns(source, names, layout)
+    """Return the named columns of a table, after detecting its file's layout.
+
+    Args:
+        source: A data frame, or the path of a file.
+        names: The columns to read.
+        encoding: The text encoding of a CSV or ARFF file.
+        header: The names of all columns, for a file without a header row.
+    """
+    return read_owners_columns(source, names, find_layout(source, names, encoding, header))
 
 
 def read_whole(
     source: Table, names: Sequence[str], encoding: str, header: Sequence[str]
 ) -> pd.DataFrame:
-    """The named columns as `read_table` gives them, followed by all the others that have a name."""
+    """Return the named columns as `read_table` does, followed by the table's other named columns.
+
+    Args:
+        source: A data frame, or the path of a file.
+        names: The columns that must be present, and come first.
+        encoding: The text encoding of a CSV or ARFF file.
+        header: The names of all columns, for a file without a header row.
+    """
     table = read_table(source, names, encoding, header)
     if isinstance(source, pd.DataFrame):
         whole = source
     elif Path(source).suffix.lower() == NUMPY:
-        whole = read_table(source, arrays_of_length(Path(source), len(table)))
+        whole = read_table(source, _arrays_of_length(Path(source), len(table)))
     else:
         whole = read_all(source, names, encoding, header)[0]
     named = set(map(title_key, names))
@@ -118,24 +83,34 @@ def read_whole(
 def read_all(
     source: str | PathLike[str], names: Sequence[str], encoding: str, header: Sequence[str] = ()
 ) -> tuple[pd.DataFrame, list[str], list[str]]:
-    """Read a file for `init`.
+    """Read every column of a file that a job could name, as `init` needs.
 
-    Returns a table of every column that a job could name, `names` as the file spells them, and the
-    titles of the columns that were left out.
+    Args:
+        source: The path of the file.
+        names: The columns that must be present.
+        encoding: The text encoding of a CSV or ARFF file.
+        header: The names of all columns, for a file without a header row.
+
+    Returns:
+        The table, `names` as the file spells them, and the titles of the columns that were left out
+        because they are duplicated or start with "@".
+
+    Raises:
+        UserError: If the file is a NumPy archive, cannot be read, or lacks one of `names`.
     """
     path, whole = Path(source), None
     with naming_errors(path, encoding):
         if path.suffix.lower() == NUMPY:
             raise UserError("init reads only tables; for arrays, write data.input by hand")
         if path.suffix.lower() in SELF_DESCRIBED:
-            require_table_within_limit(path)
+            size_limits.require_table_within_limit(path)
             whole, layout = _read_parquet_or_arff(path, encoding), FileLayout()
             header = list(map(str, whole.columns))
         else:
-            layout = layout_of(path, names, encoding, header, widest=True)
-            header = titles_of(path, layout)
+            layout = detect_layout(path, names, encoding, header, widest=True)
+            header = column_titles(path, layout)
         titles = [title for cell in header if (title := cell.strip())]
-        named = [titles[at] for at in positions_of(names, titles)]
+        named = [titles[index] for index in reading.column_indices(names, titles)]
     counts = Counter(map(folded, titles))
     others = dict.fromkeys(t for t in titles if counts[folded(t)] > 1 or t.startswith("@"))
     usable = [title for title in titles if title in named or title not in others]
@@ -148,13 +123,22 @@ def read_all(
 def find_layout(
     source: Table, names: Sequence[str], encoding: str, header: Sequence[str] = ()
 ) -> FileLayout:
-    """How a holder's file is laid out. Never call this with a coordinator's names."""
+    """Return the detected layout of a data owner's table, or a default if it needs none.
+
+    Never call this with names that a coordinator chose; see `detect_layout`.
+
+    Args:
+        source: A data frame, or the path of a file.
+        names: The columns to look for.
+        encoding: The text encoding of a CSV or ARFF file.
+        header: The names of all columns, for a file without a header row.
+    """
     if isinstance(source, pd.DataFrame):
         return FileLayout()
     if Path(source).suffix.lower() in SELF_DESCRIBED:
         return FileLayout(encoding=encoding)
     with naming_errors(source, encoding):
-        return layout_of(Path(source), names, encoding, header)
+        return detect_layout(Path(source), names, encoding, header)
 
 
 def read_owners_columns(source: Table, names: Sequence[str], layout: FileLayout) -> pd.DataFrame:
@@ -174,33 +158,20 @@ def read_owners_columns(source: Table, names: Sequence[str], layout: FileLayout)
     Raises:
         UserError: If the file is malformed, lacks a column, or is past a limit on size.
     """
-    require_within_size_limit(source)
+    size_limits.require_within_size_limit(source)
     if isinstance(source, pd.DataFrame) or Path(source).suffix.lower() in workbooks.SUFFIXES:
-        return read_columns(source, names, layout)
+        return reading.read_columns(source, names, layout)
     path = Path(source)
     with naming_errors(source, layout.encoding):
         if path.suffix.lower() == NUMPY:
-            return read_arrays(path, names, compared=names)
+            with reading.open_arrays(path) as arrays:  # Unlike a site, ignore the other arrays.
+                titles = list(arrays)
+                wanted = [titles[index] for index in reading.column_indices(names, titles)]
+                return reading.table_of_arrays({title: arrays[title] for title in wanted}, names)
         if path.suffix.lower() in SELF_DESCRIBED:
-            return select_columns(_read_parquet_or_arff(path, layout.encoding), names)
+            return reading.select_columns(_read_parquet_or_arff(path, layout.encoding), names)
         with archives.opened(path, layout.encoding) as file:
-            return read_csv(limited_lines(file), names, layout)
-
-
-def _read_parquet_or_arff(path: Path, encoding: str) -> pd.DataFrame:
-    if path.suffix.lower() == ARFF:
-        return _read_arff(path, encoding)
-    return frame_of(pyarrow.parquet.read_table(path), with_index=True)
-
-
-def sources_in(given: Source | Sequence[Source]) -> list[Source]:
-    """The sources as a list.
-
-    A list is one source for each site, unless it holds a data set's own tuples or dicts.
-    """
-    if isinstance(given, list | tuple) and not (given and isinstance(given[0], tuple | Mapping)):
-        return list(given)
-    return [given]
+            return reading.read_csv(limited_lines(file), names, layout)
 
 
 def flaw_warnings(flaws: Flaws) -> Iterator[str]:
@@ -221,12 +192,7 @@ def flaw_warnings(flaws: Flaws) -> Iterator[str]:
         )
 
 
-_MASK = "attention_mask"
-
-
-def as_owners_table(
-    source: Any, schema: Schema, needed: Sequence[str] = ()
-) -> "pd.DataFrame | str | PathLike[str]":
+def as_owners_table(source: Any, schema: Schema, needed: Sequence[str] = ()) -> Table:
     """Turn a data set or an Arrow table into a data frame, and refuse an item that fails to load.
 
     Args:
@@ -240,21 +206,73 @@ def as_owners_table(
     Raises:
         UserError: If the source does not suit the job, or an item cannot be read.
     """
-    if not is_dataset(source):
-        return as_table(source, schema)
+    if not cells.is_dataset(source):
+        return cells.as_table(source, schema)
     rows = []
-    for index in range(len(require_dataset(source, schema))):
+    for index in range(len(cells.require_dataset(source, schema))):
         try:
-            rows.append(row_of(item := source[index], schema, needed))
+            item = source[index]
+            if isinstance(item, Mapping):
+                cells.require_keys(item, needed)
+            rows.append(cells.cells_of_item(item, schema))
         except Exception as error:
             raise UserError(f"cannot read item {index} of the data set: {error}") from error
     if rows:
         _warn_of_unused_mask(item, schema)
-    return table_of_items(rows, schema)
+    return cells.table_of_items(rows, schema)
 
 
 def _warn_of_unused_mask(item: Any, schema: Schema) -> None:
-    """A model that is not given its padding mask reads the padding as text, and trains worse."""
+    """Warn of an attention mask that the model never gets, as it would read padding as text."""
     given = item[0] if isinstance(item, tuple | list) else item
     if isinstance(given, Mapping) and _MASK in given and _MASK not in schema.read_by_model:
         warn_of_data(f"the items have an {_MASK!r} that the model never gets; add it to data.input")
+
+
+def _arrays_of_length(path: Path, length: int) -> list[str]:
+    """Return the names of the arrays in a NumPy archive that could be columns of `length` rows."""
+    names = []
+    with np.load(path) as archive:
+        for name in archive.files:
+            with suppress(ValueError):  # An array of objects would have to be unpickled.
+                if archive[name].shape[:1] == (length,) and archive[name].nbytes:
+                    names.append(name)
+    return names
+
+
+def _read_parquet_or_arff(path: Path, encoding: str) -> pd.DataFrame:
+    """Read all the columns of a Parquet or ARFF file."""
+    if path.suffix.lower() == ARFF:
+        return _read_arff(path, encoding)
+    return cells.frame_from_arrow(pyarrow.parquet.read_table(path), with_index=True)
+
+
+def _read_arff(path: Path, encoding: str) -> pd.DataFrame:
+    """Read a file in Weka's ARFF format, with every cell as text.
+
+    The libraries for ARFF convert cells by their declared types, and so silently truncate or drop
+    some. One odd row makes the whole file an error, so no site may read this format.
+    """
+    with archives.opened(path, encoding) as file:
+        lines = enumerate((line.lstrip("\ufeff").strip() for line in limited_lines(file)), 1)
+        header = takewhile(lambda pair: not pair[1].lower().startswith("@data"), lines)
+        matches = (_ATTRIBUTE.match(line) for _, line in header)
+        names = ["".join(match.groups("")) for match in matches if match]
+        rows = [
+            _arff_row(line, len(names), number) for number, line in lines if line and line[0] != "%"
+        ]
+    if not names:
+        raise UserError("it has no @attribute line, so it is not ARFF; correct its extension")
+    return pd.DataFrame(rows, columns=names, dtype="str")
+
+
+def _arff_row(line: str, count: int, number: int) -> list[str]:
+    """Split line `number` of an ARFF file into `count` cells. Either kind of quote is accepted."""
+    quote = min("'\"", key=lambda char: (line + "'\"").index(char))  # Whichever comes first.
+    row = next(csv.reader([line], quotechar=quote, escapechar="\\", skipinitialspace=True))
+    if len(row) != count or line[0] == "{":
+        raise UserError(
+            f"line {number} is not {count} cells between commas; fix it, or save the file as CSV "
+            "if its rows are sparse or have weights"
+        )
+    return row

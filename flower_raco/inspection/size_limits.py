@@ -1,6 +1,7 @@
 """The limits on the size of a data owner's files.
 
-A site does not enforce them, since one record could tip a file over a limit.
+A site does not enforce them: one record could tip a file over a limit, and the refusal would then
+reveal that record.
 """
 
 import csv
@@ -11,87 +12,100 @@ from typing import IO
 from zipfile import ZipFile
 
 import pandas as pd
-import pyarrow.csv
 import pyarrow.parquet
 
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.records import workbooks
-from flower_raco.core.records.archives import (
-    OPENERS,
-    ZIP,
-    TooLarge,
-    unpacking,
-)
-from flower_raco.core.records.reading import (
-    ARFF,
-    NUMPY,
-    PARQUET,
-    Table,
-    naming_errors,
-)
-from flower_raco.core.spec.schema import FileLayout
+from flower_raco.core.records.archives import OPENERS, ZIP, TooLarge, open_unpacked
+from flower_raco.core.records.reading import ARFF, NUMPY, PARQUET, Table, naming_errors
+
+SELF_DESCRIBED = *PARQUET, NUMPY, ARFF
+"""The extensions of the formats that name their own columns, and so need no layout."""
+
+
+MAX_UNPACKED, MAX_RATIO = 2**28, 200
+"""A file may unpack to `MAX_UNPACKED` bytes or `MAX_RATIO` times its size, whichever is more.
+
+Real tables reach a ratio of about 30.
+"""
+_CHUNK_BYTES = 2**24
+
+
+MAX_LINE = 2**26
+"""The most characters in a line of a data owner's file, and in a quoted cell that spans lines."""
 
 
 def require_within_size_limit(source: Table) -> None:
-    """Raise `TooLarge` for a file that unpacks past the limit. One record can tip a file over."""
+    """Check that a file of any supported format does not unpack to more than the limit.
+
+    Args:
+        source: The path of a file. A data frame always passes.
+
+    Raises:
+        TooLarge: If the file exceeds the limit.
+    """
     if isinstance(source, pd.DataFrame):
         return
     path = Path(source)
-    with naming_errors(path, FileLayout().encoding):
+    with naming_errors(path, "utf-8"):
         if path.suffix.lower() in SELF_DESCRIBED:
             require_table_within_limit(path)
         elif path.suffix.lower() in workbooks.SUFFIXES:
             require_parts_within_limit(path)
         else:
-            require_text_within_limit(path)
-
-
-SELF_DESCRIBED = *PARQUET, NUMPY, ARFF
+            _require_text_within_limit(path)
 
 
 def require_table_within_limit(path: Path) -> None:
-    """Refuse a Parquet file or a NumPy archive that unpacks past the limit."""
+    """Check the unpacked size of a Parquet file or a NumPy archive, from its metadata.
+
+    Args:
+        path: A file in a `SELF_DESCRIBED` format. ARFF is not compressed, so it always passes.
+
+    Raises:
+        TooLarge: If the file exceeds the limit.
+    """
     if path.suffix.lower() == NUMPY:
         require_parts_within_limit(path)
     elif path.suffix.lower() != ARFF and path.is_file():
         file = pyarrow.parquet.read_metadata(path)
-        groups = [file.row_group(at) for at in range(file.num_row_groups)]
-        cells = sum(g.column(at).num_values for g in groups for at in range(g.num_columns))
+        groups = [file.row_group(i) for i in range(file.num_row_groups)]
+        cells = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
         size = max(cells, sum(group.total_byte_size for group in groups))
-        require_unpacked_within_limit(path, size, "save it as CSV")
-
-
-MAX_UNPACKED, MAX_RATIO = 2**28, 200
-"""A file may unpack to so many bytes, or to so many times its size. Real tables reach about 30."""
-_AT_ONCE = 2**24
-
-
-def require_text_within_limit(path: Path) -> None:
-    """Refuse a compressed text that is past the limit. Only unpacking it tells its size."""
-    if path.suffix.lower() in (*OPENERS, ZIP):
-        with unpacking(path) as file:
-            size = 0
-            while piece := file.read(_AT_ONCE):
-                require_unpacked_within_limit(path, size := size + len(piece), "unpack it yourself")
+        _require_unpacked_within_limit(path, size, "save it as CSV")
 
 
 def require_parts_within_limit(path: Path) -> None:
-    """Refuse a workbook, or another zip archive of several parts, that is past the limit."""
-    with ZipFile(path) as archive:  # It reads no more of a part than the size that is listed.
+    """Check the total unpacked size of the files in a zip-based format.
+
+    Args:
+        path: A workbook or a NumPy archive.
+
+    Raises:
+        TooLarge: If the file exceeds the limit.
+    """
+    with ZipFile(path) as archive:  # ZipFile never reads past a part's listed size.
         size = sum(part.file_size for part in archive.infolist())
-    require_unpacked_within_limit(path, size, "save it without compression, or as CSV")
+    _require_unpacked_within_limit(path, size, "save it without compression, or as CSV")
 
 
-def require_unpacked_within_limit(path: Path, unpacked: int, advice: str) -> None:
+def _require_text_within_limit(path: Path) -> None:
+    """Check a compressed text file by unpacking it, which is the only way to learn its size."""
+    if path.suffix.lower() in (*OPENERS, ZIP):
+        with open_unpacked(path) as file:
+            size = 0
+            while chunk := file.read(_CHUNK_BYTES):
+                size += len(chunk)
+                _require_unpacked_within_limit(path, size, "unpack it yourself")
+
+
+def _require_unpacked_within_limit(path: Path, unpacked: int, advice: str) -> None:
+    """Raise `TooLarge`, with `advice`, if `unpacked` bytes exceed the limit for this file."""
     if unpacked > max(MAX_UNPACKED, MAX_RATIO * path.stat().st_size):
         raise TooLarge(
             f"it unpacks to over {MAX_UNPACKED // 2**20} MiB and over {MAX_RATIO} times its size, "
             f"which is the limit; if it is a real table, {advice}"
         )
-
-
-MAX_LINE = 2**26
-"""The most characters in a line of a data owner's file, and in a quoted cell that spans lines."""
 
 
 def limited_lines(file: IO[str]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Rows that sum other rows up, as a spreadsheet's last often does, for the data's holder."""
+"""Detecting rows that are totals or averages of other rows, as a spreadsheet's last often is."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,29 +18,38 @@ from flower_raco.core.spec.values import Bands, Value
 from flower_raco.inspection.findings import Finding
 
 _TITLE = re.compile(r"(grand |sub-? ?)?(totals?|totale|totaal|sum|summe|gesamt|average|mean):?")
-_NEAR_AN_END = 3
-"""How many of the first and of the last rows are compared with all the others."""
-_LEAST_SUMMED = 5
-"""With fewer numbers that are not 0, one may be the sum of the others by chance."""
-_STANDS_OUT = 1.5
-"""A sum of so many positive numbers is nearly always this many times the largest."""
-_ROUNDING = 1e-4
+"""Matches words such as "total" and "average", after normalisation."""
+_END_ROWS = 3
+"""The number of rows at each end of a table that are compared with all the others."""
+_MIN_SUMMED = 5
+"""Skip a column with at most this many non-zero values, as one may be the sum by chance."""
+_MIN_RATIO_TO_LARGEST = 1.5
+"""A sum of more than `_MIN_SUMMED` positive values is nearly always this many times the largest."""
+_RELATIVE_TOLERANCE = 1e-4
 
 
 def total_rows(parsed: Parsed) -> Iterator[Finding]:
-    """A finding that names the rows which look like totals.
+    """Yield one finding that names the rows which look like totals, if there are any.
 
-    The cell that says so is seldom in a column that the job reads, so the numbers are asked too.
+    The cell that says "Total" is seldom in a column that the job reads, so each numeric column also
+    votes on whether a row is a total.
+
+    Args:
+        parsed: The table and its schema.
     """
     schema, table = parsed.schema, parsed.table
-    if schema.input or len(table) <= _NEAR_AN_END:
+    if schema.input or len(table) <= _END_ROWS:
         return
-    ends = np.r_[:_NEAR_AN_END, -_NEAR_AN_END:0]
-    is_bare, votes = _have_no_category(parsed), np.zeros(len(table), np.int64)
-    for values, far_above in _numbers(parsed):
-        says = np.where(np.isnan(values), 0, np.where(is_bare & (values > far_above), 1, -1))
-        says[ends] = np.maximum(says[ends], _sum_up(values, ends, or_average=is_bare[ends]))
-        votes += says
+    ends = np.r_[:_END_ROWS, -_END_ROWS:0]
+    no_category, votes = _have_no_category(parsed), np.zeros(len(table), np.int64)
+    for values, far_above in _numeric_columns(parsed):
+        column_votes = np.where(
+            np.isnan(values), 0, np.where(no_category & (values > far_above), 1, -1)
+        )
+        column_votes[ends] = np.maximum(
+            column_votes[ends], _sum_votes(values, ends, or_average=no_category[ends])
+        )
+        votes += column_votes
     is_total = votes > 0
     declared = [schema.classes, *(column.categories for column in schema.columns.values())]
     for _, cells in table.items():
@@ -48,11 +57,13 @@ def total_rows(parsed: Parsed) -> Iterator[Finding]:
     if len(rows := np.flatnonzero(is_total) + 1):
         which = "row {} looks like a total" if len(rows) == 1 else "rows {} look like totals"
         which = which.format(listing(map(str, rows), 4))
-        yield Finding(f"below the header, {which} of other rows; take out any that is no record")
+        yield Finding(
+            f"below the header, {which} of other rows; remove any row that is not a record"
+        )
 
 
-def _numbers(parsed: Parsed) -> Iterator[tuple[Floats, float]]:
-    """Each column of numbers, with a value that is above its bounds by their own width."""
+def _numeric_columns(parsed: Parsed) -> Iterator[tuple[Floats, float]]:
+    """Yield each numeric column's values, and its upper bound plus the width of its bounds."""
     schema, table = parsed.schema, parsed.table
     if schema.label in table and (schema.range or schema.bands):
         low, high = schema.range or (0, np.inf)
@@ -67,7 +78,7 @@ def _numbers(parsed: Parsed) -> Iterator[tuple[Floats, float]]:
 
 
 def _have_no_category(parsed: Parsed) -> Mask:
-    """Which rows have none of the declared categories, if the job declares any."""
+    """Return a mask of the rows that match no category, if the job declares any."""
     known = [
         column.is_known(parsed.column(name))
         for name, column in parsed.schema.columns.items()
@@ -79,34 +90,41 @@ def _have_no_category(parsed: Parsed) -> Mask:
 
 
 def _are_titles(cells: pd.Series, declared: Iterable[Sequence[Value]]) -> Mask:
-    """Which cells say Total or the like, in a word that an end has and few other rows do."""
+    """Return a mask of the cells that hold a word such as "Total".
+
+    The word must occur at an end of the table, be rare, and not be a declared class or category.
+    """
 
     def title(text: str, _: object) -> str:
         return word if _TITLE.fullmatch(word := parsing.folded(text)) else ""
 
-    ends = cells.iloc[:_NEAR_AN_END], cells.iloc[-_NEAR_AN_END:]
+    ends = cells.iloc[:_END_ROWS], cells.iloc[-_END_ROWS:]
     found = np.zeros(len(cells), bool)
     if words := {word for end in ends for word in meanings(end, title, PLAIN) if word}:
         titles = meanings(cells, title, PLAIN)
         listed = (value for values in declared for value, _ in parsing.Matcher(values).listed)
         for word in words - {parsing.folded(str(value)) for value in listed}:
-            found |= (is_word := titles == word) & (is_word.sum() <= _NEAR_AN_END)
+            found |= (is_word := titles == word) & (is_word.sum() <= _END_ROWS)
     return found
 
 
-def _sum_up(values: Floats, ends: Ints, or_average: Mask) -> Ints:
-    """For each value at the ends, 1 if it is the others' sum, or in some rows their mean, or -1.
+def _sum_votes(values: Floats, ends: Ints, or_average: Mask) -> Ints:
+    """Vote on whether each value at the `ends` of a column is a total: 1 for yes, -1 for no.
 
-    Signed numbers add up to one of their own by chance, so a sum that is no larger than they gets
-    0. One other value at an end may be left out, since a row of means often follows one of sums.
+    A value gets 1 if it is the sum of the others or, where `or_average` is set, their mean. Signed
+    numbers can add up to one of themselves by chance, so a sum that is not clearly the largest
+    value gets 0. The sum may leave out one other end value, since a row of means often follows a
+    row of sums.
     """
-    known, own = values[np.isfinite(values)], values[ends]
-    if np.count_nonzero(known) <= _LEAST_SUMMED or known.min() == known.max():
+    known, at_ends = values[np.isfinite(values)], values[ends]
+    if np.count_nonzero(known) <= _MIN_SUMMED or known.min() == known.max():
         return np.full(len(ends), -1)
     with np.errstate(all="ignore"):
-        others = known.sum() - own - np.append(own, 0)[:, None]
+        others = known.sum() - at_ends - np.append(at_ends, 0)[:, None]
         np.fill_diagonal(others, np.nan)
-        is_sum = np.isclose(others, own, _ROUNDING, 0).any(axis=0) & np.isfinite(own)
-        is_mean = np.isclose(known.mean(), own, _ROUNDING, 0.005) & or_average
-    is_largest = abs(own) > _STANDS_OUT * np.partition(abs(known), -2)[-2]
+        is_sum = np.isclose(others, at_ends, _RELATIVE_TOLERANCE, 0).any(axis=0) & np.isfinite(
+            at_ends
+        )
+        is_mean = np.isclose(known.mean(), at_ends, _RELATIVE_TOLERANCE, 0.005) & or_average
+    is_largest = abs(at_ends) > _MIN_RATIO_TO_LARGEST * np.partition(abs(known), -2)[-2]
     return np.select([is_mean | is_sum & is_largest, is_sum], [1, 0], -1)

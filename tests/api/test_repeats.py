@@ -46,7 +46,7 @@ ITEMS = items()
 
 
 class ByKey:
-    """A data set with no length, whose keys are not its items' places."""
+    """A data set with no length, whose keys are not its items' indices."""
 
     def __getitem__(self, key):
         return ITEMS[key - 100]
@@ -130,7 +130,7 @@ def test_a_data_set_that_reaches_an_item_twice_is_refused(kind):
     [Subset(ITEMS, [-11, 10]), ITEMS, Subset(items(), range(9, 20)), Subset(items(), range(10))],
     ids=["one item", "the whole", "loaded anew", "a copy"],
 )
-def test_so_are_sites_that_share_an_item(second):
+def test_sites_that_share_an_item_are_refused(second):
     with pytest.raises(UserError, match=SAME):
         fit(ITEMS_JOB, [Subset(ITEMS, range(10)), second])
 
@@ -152,7 +152,7 @@ def test_a_persons_items_may_repeat_since_they_weigh_one_together():
     assert fit(exact, Subset(people, [0, 1, 1, 1])).report["records"] == pytest.approx(2, abs=0.01)
 
 
-def test_held_out_records_are_held_to_the_same():
+def test_held_out_records_may_not_repeat_either():
     with pytest.raises(UserError, match=r"same held-out records.* the very same file or object"):
         fit(JOB, [table(40, 1), table(40, 2)], held_out=[ROWS, ROWS.copy()])
     with pytest.raises(UserError, match="in the held-out data, items 1 and 3"):

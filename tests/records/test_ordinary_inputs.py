@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("error::flower_raco.DataWarning")
 ROWS = table(60)
 CLEAN = ROWS.to_csv(index=False)
 HEADER = list(ROWS)
-ARFF = """% Made-up rows
+ARFF = """% Synthetic rows
 @relation rows
 @attribute score numeric
 @attribute age integer

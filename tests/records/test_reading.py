@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 from datetime import datetime, timedelta
-from unittest.mock import patch
 
 import numpy as np
 import openpyxl
@@ -16,12 +15,14 @@ from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
 
 from flower_raco import DataWarning, UserError
-from flower_raco.core.records import delimited
+from flower_raco.core.records import archives
+from flower_raco.core.records.delimited import unlimited_lines
 from flower_raco.core.records.encoding import encode
-from flower_raco.core.records.reading import read_columns
+from flower_raco.core.records.reading import read_columns, read_csv
 from flower_raco.core.spec.schema import FileLayout
 from flower_raco.inspection.checks import read_checked
 from flower_raco.inspection.reading import read_owners_columns, read_table
+from flower_raco.inspection.size_limits import limited_lines
 
 from helpers import job, table
 
@@ -33,6 +34,11 @@ def encoded(source, **data):
     schema = job(data=data).data
     records = read_checked(source, schema).records()
     return np.column_stack([records.inputs, records.labels])
+
+
+def read_in_blocks(path, names, block_size, lines_of=unlimited_lines):
+    with archives.opened(path, "utf-8") as file:
+        return read_csv(lines_of(file), names, FileLayout(), block_size).to_numpy().tolist()
 
 
 def test_encoding_follows_the_schema_alone():
@@ -151,7 +157,7 @@ def test_an_unusable_file_is_named_with_the_cause(tmp_path, name, content, words
         ({"y": ["maybe", *ROWS["y"][1:]]}, "1 of 40 rows"),
     ],
 )
-def test_the_holder_is_warned_of_what_does_not_fit(change, words):
+def test_the_owner_is_warned_of_what_does_not_fit(change, words):
     with pytest.warns(DataWarning, match=words):
         encoded(ROWS.assign(**change))
 
@@ -182,9 +188,8 @@ def test_a_site_reads_back_whatever_records_were_written(tmp_path_factory, recor
     rows = [[first, str(at), last] for at, (first, last) in enumerate(records)]
     path = tmp_path_factory.mktemp("rows") / "rows.csv"
     path.write_bytes("\n".join(["a,b,c", *(",".join(map(written, row)) for row in rows)]).encode())
-    with patch.multiple(delimited, _BLOCK=block, _BLOCK_PER_COLUMN=1):
-        found = read_columns(path, ["a", "b", "c"], FileLayout())
-    assert found.to_numpy().tolist() == rows
+    assert read_in_blocks(path, ["a", "b", "c"], block) == rows
+    assert read_columns(path, ["a", "b", "c"], FileLayout()).to_numpy().tolist() == rows
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
@@ -218,11 +223,10 @@ CELLS = [
 ]
 
 
-@pytest.mark.parametrize("block", [40, 2**20])
-@pytest.mark.parametrize("read", [read_owners_columns, read_columns])
-def test_rows_are_those_of_pythons_reader_in_any_block(tmp_path, monkeypatch, read, block):
-    monkeypatch.setattr(delimited, "_BLOCK", block)
-    monkeypatch.setattr(delimited, "_BLOCK_PER_COLUMN", 1)
+@pytest.mark.parametrize(
+    ("read", "lines_of"), [(read_owners_columns, limited_lines), (read_columns, unlimited_lines)]
+)
+def test_rows_are_those_of_pythons_reader_in_any_block(tmp_path, read, lines_of):
     rng, cells = np.random.default_rng(0), np.array([*CELLS, '"1\n2,2,2\n3"', '5"'], object)
     text = "".join(
         ",".join(rng.choice(cells, 3)) + rng.choice(["\n", "\r\n", "\r"]) for _ in range(400)
@@ -231,14 +235,13 @@ def test_rows_are_those_of_pythons_reader_in_any_block(tmp_path, monkeypatch, re
     rows = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True, strict=True)
     expected = [[row[2], row[0]] for row in rows if "".join(row).strip()]
     assert read(path, ["c", "a"], FileLayout()).to_numpy().tolist() == expected
+    assert read_in_blocks(path, ["c", "a"], 40, lines_of) == expected
 
 
-def test_a_flaw_is_found_at_its_line_after_cells_that_span_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "_BLOCK", 8)
-    monkeypatch.setattr(delimited, "_BLOCK_PER_COLUMN", 1)
+def test_a_flaw_is_found_at_its_line_after_cells_that_span_blocks(tmp_path):
     (path := tmp_path / "rows.csv").write_text("a,b,c\n" + '1,2,"x\ny\nz\nw"\n1,2,3\n' * 4 + "1\n")
     with pytest.raises(UserError, match="line 22 has 1 cells"):
-        read_table(path, ["a"])
+        read_in_blocks(path, ["a"], 8, limited_lines)
 
 
 def test_a_missing_cell_does_not_round_other_peoples_ids(tmp_path):

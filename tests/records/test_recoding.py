@@ -1,4 +1,4 @@
-"""Gathered values, bands, `from`, and a site's own names and spellings, beside pandas."""
+"""Merged categories, bands, `from`, and a site's own names and spellings, compared with pandas."""
 
 import pickle
 from pathlib import Path
@@ -101,7 +101,7 @@ def test_a_label_is_cut_into_bands(tmp_path):
     [
         ({"classes": {"no": ["a"], "yes": ["a"]}}, "'a' is listed twice"),
         ({"classes": {"no": "*", "yes": "*"}}, "listed twice"),
-        ({"classes": {"no": [], "yes": "a"}}, "gathers no value"),
+        ({"classes": {"no": [], "yes": "a"}}, "has no values"),
         ({"classes": {"no": [["a"]], "yes": "b"}}, "text or a finite number"),
         ({"bands": [1]}, "take out `classes`"),
         ({"columns": {"x": {"bands": [60, 25]}}}, "rising order"),
@@ -117,7 +117,7 @@ def test_a_faulty_recoding_is_named(data, words):
         job(data=data)
 
 
-def test_the_holder_hears_of_cells_that_a_recoding_misses():
+def test_the_owner_is_told_of_cells_that_a_recoding_misses():
     rows = table(300, classes=3)
     misspelt = job(data={"classes": {"no": "*", "yes": ["hihg"]}}, strategy=STEPS)
     with pytest.warns(DataWarning, match="no cell of 'y' is 'yes' .* takes all the rest"):

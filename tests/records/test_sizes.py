@@ -67,7 +67,7 @@ def test_a_job_past_a_limit_gets_one_message(cli, tmp_path, text, words):
     assert (result.status, words in result.err, result.err.count("\n")) == (2, True, 1)
 
 
-def test_so_do_a_deep_change_a_job_that_holds_itself_and_a_deep_report(cli, tmp_path):
+def test_deep_nesting_is_refused_in_a_setting_a_dict_and_a_report(cli, tmp_path):
     (tmp_path / "job.toml").write_text(JOB)
     assert cli("plan", "job.toml", "--set", "privacy.epsilon=" + "[" * 2000).status == 2
     endless = {}
@@ -80,7 +80,7 @@ def test_so_do_a_deep_change_a_job_that_holds_itself_and_a_deep_report(cli, tmp_
 
 
 @pytest.mark.parametrize("kind", ["csv.gz", "zip", "xlsx", "parquet", "npz"])
-def test_a_file_that_unpacks_too_far_is_refused_to_its_holder_alone(tmp_path, monkeypatch, kind):
+def test_a_file_that_unpacks_too_far_is_refused_to_its_owner_alone(tmp_path, monkeypatch, kind):
     rows, path = pd.DataFrame({"x": np.zeros(2000), "y": 1}), tmp_path / f"a.{kind}"
     if kind == "npz":
         np.savez_compressed(path, **rows)
@@ -96,7 +96,9 @@ def test_a_file_that_unpacks_too_far_is_refused_to_its_holder_alone(tmp_path, mo
     assert len(read_columns(path, ["x", "y"], FileLayout())) == 2000
 
 
-def test_an_operator_hears_of_it_and_it_decides_no_approval(cli, tmp_path, monkeypatch):
+def test_an_operator_is_told_of_an_oversized_file_and_it_decides_no_approval(
+    cli, tmp_path, monkeypatch
+):
     (site,) = make_sites(tmp_path, {"a": ROWS}).values()
     site.write_text(site.read_text().replace("data.csv", "data.csv.gz"))
     site.with_name("data.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
@@ -130,7 +132,7 @@ def test_a_zip_with_a_password_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
-def test_an_oversized_cell_is_refused_to_its_holder_and_empty_at_a_site(tmp_path, kind):
+def test_an_oversized_cell_is_refused_to_its_owner_and_empty_at_a_site(tmp_path, kind):
     ages, schema, path = list(map(str, ROWS["age"][1:])), job().data, tmp_path / f"a.{kind}"
     getattr(ROWS.assign(age=["0" * MAX_CELL + "20", *ages]), f"to_{kind}")(path)
     with pytest.raises(UserError, match="'age' is past the limit of 1,048,576 characters"):
@@ -147,11 +149,7 @@ def test_an_oversized_record_is_refused_to_its_owner_and_read_at_a_site(
     (path := tmp_path / "a.csv").write_text(f"x,y\n1,2\n2,{cell}\n3,4")
     with pytest.raises(UserError, match=r"line 3.* 100 characters"):
         read_table(path, ["x"])
-    assert read_columns(path, ["x"], FileLayout())["x"].tolist() == [
-        "1",
-        "2",
-        "3",
-    ]
+    assert read_columns(path, ["x"], FileLayout())["x"].tolist() == ["1", "2", "3"]
 
 
 def failing(owner, name, error, after=3):

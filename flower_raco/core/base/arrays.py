@@ -1,4 +1,4 @@
-"""Array types, and the one way in which arrays become bytes."""
+"""Array types, operations that work on both NumPy and torch, and serialisation of arrays."""
 
 import hashlib
 import sys
@@ -15,91 +15,148 @@ Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Arrays = dict[str, NDArray[Any]]
 Placed = Any
-"""An array where the computing is done: NumPy's, or a torch tensor on some device."""
+"""A NumPy array, or a torch tensor on whichever device does the computing."""
 
 _ROWS_AT_ONCE = 256
-"""How many rows `digest_of` converts at a time. So many of the widest table take 100 MB."""
+"""The number of rows that `digest_of` converts at a time: 100 MB of the widest table."""
 
 
 def namespace(array: Placed) -> Any:
-    """The module that the array belongs to, `numpy` or `torch`, so that one formula serves both."""
+    """Return the module that an array belongs to, so that one formula serves NumPy and torch.
+
+    Args:
+        array: A NumPy array or a tensor.
+    """
     return np if isinstance(array, np.ndarray) else sys.modules["torch"]
 
 
 def on_host(array: Placed) -> NDArray[Any]:
+    """Return an array as a NumPy array, copying it from a GPU if necessary.
+
+    Args:
+        array: A NumPy array or a tensor.
+    """
     return array if isinstance(array, np.ndarray) else array.numpy(force=True)
 
 
-def as_array(given: Any) -> NDArray[Any]:
-    """Anything that NumPy converts, or a tensor. NumPy has no bfloat16, so that is widened."""
-    if not hasattr(given, "numpy"):
-        return np.asarray(given)
-    return on_host(given.float() if str(given.dtype) == "torch.bfloat16" else given)
+def as_array(value: Any) -> NDArray[Any]:
+    """Return a value as a NumPy array.
+
+    Args:
+        value: A tensor, or anything that NumPy can convert. NumPy has no bfloat16, so such a tensor
+            becomes float32.
+    """
+    if not hasattr(value, "numpy"):
+        return np.asarray(value)
+    return on_host(value.float() if str(value.dtype) == "torch.bfloat16" else value)
 
 
-def take(array: Placed, places: Placed, axis: int) -> Placed:
-    """The entries at these places along an axis. It is faster than indexing, and keeps C order."""
+def take(array: Placed, indices: Placed, axis: int) -> Placed:
+    """Return the entries at some indices. This is faster than indexing, and keeps C order.
+
+    Args:
+        array: A NumPy array or a tensor.
+        indices: The indices to select, which may repeat.
+        axis: The axis along which to select.
+    """
     if isinstance(array, np.ndarray):
-        return array.take(places.astype(np.intp, copy=False), axis)
-    return array[(slice(None),) * axis + (places,)]
+        return array.take(indices.astype(np.intp, copy=False), axis)
+    return array[(slice(None),) * axis + (indices,)]
 
 
-def add_at(totals: Placed, places: Placed, terms: Placed) -> None:
-    """Add each row of terms to that row of totals, at places that may repeat."""
+def add_at(totals: Placed, indices: Placed, terms: Placed) -> None:
+    """Add `terms[i, j]` to `totals[i, indices[j]]` in place, for every i and j.
+
+    Args:
+        totals: The matrix that is updated.
+        indices: The column of `totals` for each column of `terms`. Indices may repeat.
+        terms: A matrix with as many rows as `totals`.
+    """
     if isinstance(totals, np.ndarray):
-        for total, each in zip(totals, terms, strict=True):
-            np.add.at(total, places, each)
+        for total, row in zip(totals, terms, strict=True):
+            np.add.at(total, indices, row)
     else:
-        totals.index_add_(1, places, terms)
+        totals.index_add_(1, indices, terms)
 
 
-def added(total: Placed | None, whole: Placed) -> Placed:
-    """These whole numbers as 64-bit integers, added in place to any earlier total."""
-    xp = namespace(whole)
-    whole = xp.asarray(whole, dtype=xp.int64, device=whole.device)
-    return whole if total is None else xp.add(total, whole, out=total)
+def added(total: Placed | None, integers: Placed) -> Placed:
+    """Add integer values to a running total.
+
+    Args:
+        total: The int64 total so far, which is updated in place, or None to start one.
+        integers: Integer values, of any dtype.
+
+    Returns:
+        The new total, as int64.
+    """
+    xp = namespace(integers)
+    integers = xp.asarray(integers, dtype=xp.int64, device=integers.device)
+    return integers if total is None else xp.add(total, integers, out=total)
 
 
 def pack(arrays: Mapping[str, Any], metadata: dict[str, str] | None = None) -> bytes:
-    # safetensors copies an array's memory as it lies, whatever its strides.
+    """Return named arrays as bytes in the safetensors format.
+
+    Args:
+        arrays: The arrays by name.
+        metadata: Text to store in the header.
+    """
+    # safetensors copies an array's memory in storage order and ignores its strides.
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    _require_room(2 * sum(array.nbytes for array in contiguous.values()))
+    _require_memory(2 * sum(array.nbytes for array in contiguous.values()))
     return safetensors.numpy.save(contiguous, metadata)
 
 
 def unpack(packed: bytes) -> Arrays:
-    _require_room(len(packed))
+    """Return the named arrays that `pack` serialised.
+
+    Args:
+        packed: Bytes in the safetensors format.
+    """
+    _require_memory(len(packed))
     return safetensors.numpy.load(packed)
 
 
-def _require_room(size: int) -> None:
-    """Raise MemoryError unless so many bytes are to be had. safetensors would end the process."""
+def _require_memory(size: int) -> None:
+    """Raise MemoryError if `size` bytes cannot be allocated, where safetensors would abort."""
     np.empty(size, np.uint8)
 
 
 def under(prefix: str, arrays: Arrays) -> Arrays:
-    """The arrays with a prefix and a dot before each name."""
+    """Return the arrays with each name changed to "prefix.name".
+
+    Args:
+        prefix: The prefix, without its dot.
+        arrays: The arrays by name.
+    """
     return {f"{prefix}.{name}": array for name, array in arrays.items()}
 
 
 def within(arrays: Arrays, prefix: str) -> Arrays:
-    """The arrays that `under` gave this prefix, by their own names."""
+    """Return the arrays whose names start with "prefix.", without that prefix. This undoes `under`.
+
+    Args:
+        arrays: The arrays by name.
+        prefix: The prefix, without its dot.
+    """
     start = f"{prefix}."
     return {name.removeprefix(start): a for name, a in arrays.items() if name.startswith(start)}
 
 
 def digest_of(named: Iterable[tuple[str, Any]]) -> bytes:
-    """The SHA-256 of these arrays' names, types, shapes and contents, in the order given.
+    """Return the SHA-256 of some arrays' names, dtypes, shapes and contents, in the order given.
 
-    An array may be anything whose slices NumPy can convert. It is never converted whole.
+    Args:
+        named: Pairs of a name and an array. An array may be anything whose slices NumPy can
+            convert, and is then converted a few rows at a time to save memory.
     """
     digest = hashlib.sha256()
     for name, array in named:
-        is_plain = isinstance(array, np.ndarray | np.generic)
-        first = array if is_plain else np.asarray(array[:0])
-        shape = first.shape if is_plain else (len(array), *first.shape[1:])
+        is_numpy = isinstance(array, np.ndarray | np.generic)
+        first = array if is_numpy else np.asarray(array[:0])
+        shape = first.shape if is_numpy else (len(array), *first.shape[1:])
         digest.update(f"{name} {first.dtype} {shape}".encode())
-        starts = () if is_plain else range(0, len(array), _ROWS_AT_ONCE)
-        for piece in chain([first], (array[at : at + _ROWS_AT_ONCE] for at in starts)):
+        starts = () if is_numpy else range(0, len(array), _ROWS_AT_ONCE)
+        for piece in chain([first], (array[start : start + _ROWS_AT_ONCE] for start in starts)):
             digest.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
     return digest.digest()

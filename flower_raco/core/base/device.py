@@ -1,4 +1,4 @@
-"""Where a model computes, under which settings of torch, and whether that machine still works."""
+"""Choosing where torch computes, and telling a bad record from a broken machine."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,19 +13,34 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from flower_raco.core.base.arrays import Placed
 from flower_raco.core.base.errors import UserError
 
-Found = TypeVar("Found")
+Result = TypeVar("Found")
 
 _CPU_BYTES, _GPU_BYTES = 2**25, 2**31
+"""The approximate memory for one micro-batch, on a CPU and on a GPU."""
 _REUSED_BYTES = 2**25 - 2**14
-"""Once it has freed a block of this size, glibc reuses smaller ones and does not map each anew.
+"""The size of a block that is allocated and freed once, to speed up later allocations.
 
+After freeing such a block, glibc reuses memory for smaller ones instead of mapping fresh pages.
 Fresh pages can take a quarter of a small network's step.
 """
 _TRIES = 2
-"""How often a record must fail to count as bad. Its first failure may be a fault that passes."""
+"""How many times a record must fail to count as bad, since one failure may be transient."""
 
 
 class Device:
+    """The CPU or GPU on which a model computes.
+
+    Attributes:
+        torch: The torch device.
+        is_host: Whether the device is the CPU.
+
+    Args:
+        name: A torch device such as "cpu" or "cuda:1", or "auto" for a GPU if there is one.
+
+    Raises:
+        UserError: If the named GPU does not exist.
+    """
+
     def __init__(self, name: str) -> None:
         gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
         self.torch = torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
@@ -37,16 +52,25 @@ class Device:
 
     @property
     def room(self) -> int:
-        """About how many bytes a micro-batch may take."""
+        """The approximate number of bytes that a micro-batch may use."""
         return _CPU_BYTES if self.is_host else _GPU_BYTES
 
     def tensor(self, array: Placed) -> Tensor:
+        """Return an array as a tensor on this device.
+
+        Args:
+            array: A NumPy array or a tensor.
+        """
         return torch.as_tensor(array, device=self.torch)
 
     def place(self, array: NDArray[Any] | Tensor) -> Placed:
-        """Move one of the small arrays around a network to the GPU, or to NumPy on a CPU.
+        """Convert a small array, such as the logits, to the type that is fastest on this device.
 
-        NumPy is faster than torch on them there.
+        Args:
+            array: A NumPy array or a tensor.
+
+        Returns:
+            A tensor on a GPU, or a NumPy array on a CPU.
         """
         if not self.is_host:
             return self.tensor(array)
@@ -54,10 +78,11 @@ class Device:
 
     @contextmanager
     def settings(self) -> Iterator[None]:
-        """Run torch with full-precision matrix products, and no warning to tell of a record.
+        """Run a block under the torch settings that computing on records needs.
 
-        A GPU's fused attention adds in no fixed order, so it is not used. The caller's random
-        generator is restored afterwards.
+        Matrix products use full precision, and gradients are enabled. Warnings are silenced, since
+        one could reveal a record. A GPU's fused attention is disabled, since it adds in no fixed
+        order. The caller's random generator is restored afterwards.
         """
         backends: Any = torch.backends
         matmul = (backends.mkldnn if self.is_host else backends.cuda).matmul
@@ -77,10 +102,17 @@ class Device:
                 matmul.fp32_precision = precision
 
 
-def unless_failing(work: Callable[[], Found]) -> Found | None:
-    """Return what `work` gives, or None if it fails for any reason.
+def unless_failing(work: Callable[[], Result]) -> Result | None:
+    """Call a function, and hide any exception that it raises.
 
-    This does not say what failed. Only `unless_record_is_bad` may put the blame on a record.
+    This does not establish what caused the failure. To drop a record that fails, use
+    `unless_record_is_bad`.
+
+    Args:
+        work: The function to call.
+
+    Returns:
+        The function's result, or None if it raised.
     """
     with suppress(Exception):
         return work()
@@ -88,18 +120,21 @@ def unless_failing(work: Callable[[], Found]) -> Found | None:
 
 
 def unless_record_is_bad(
-    work: Callable[[], Found], known_good: Callable[[], object]
-) -> Found | None:
-    """Return what some work on one record gives, or None if the record makes it fail.
+    work: Callable[[], Result], known_good: Callable[[], object]
+) -> Result | None:
+    """Run some work on one record, and give up on the record only if it causes the failure.
 
-    A record is bad if it fails on every try, while the machine works after each. The error's type
-    and text decide nothing, since a record can cause any of them.
+    A record is bad if the work fails on every try, while the machine still works after each try.
+    The error's type and text are ignored, since a record can cause any error.
 
     Args:
         work: The work on the record.
         known_good: The same work on a synthetic record, which has succeeded before. If it fails,
             the machine is broken and its error is raised, since going on would drop good records.
             Neither a record nor a coordinator may be able to make it fail.
+
+    Returns:
+        The result of `work`, or None if the record is bad.
     """
     for _ in range(_TRIES):
         with suppress(Exception):

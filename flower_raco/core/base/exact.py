@@ -1,12 +1,13 @@
-"""Arithmetic in which no record can change another's numbers, by as little as one bit.
+"""Arithmetic in which no record can change another record's numbers, even by one bit.
 
-Libraries round a sum or a matrix product by its shape and by each row's place, which one more
-record changes. A coordinator can choose a broadcast at which that rounding decides every record's
-prediction. Two kinds of arithmetic are free of this, and all that touches a record uses them:
+How a library rounds a sum or a matrix product depends on the array's shape and on each row's
+position, and adding one record changes both. A coordinator can choose a model for which that
+rounding decides every record's prediction, which would break the sensitivity bound. So all code
+that touches a record uses one of two kinds of arithmetic that are free of this:
 
-- Sums of whole numbers that stay below 2**53 are exact, in any order. So each record's terms are
-  cut to whole units before they are added up.
-- Adding, multiplying, dividing and taking roots entry by entry round alike in every place.
+- Sums of integers that stay below 2**53 are exact in any order. So each record's terms are
+  truncated to fixed point before they are added up.
+- Elementwise addition, multiplication, division and square roots round alike at every position.
 """
 
 from typing import Any
@@ -17,41 +18,61 @@ from flower_raco.core.base.arrays import Floats, Placed, namespace
 
 BITS = 32
 UNIT = 2.0**-BITS
-"""The unit in which every sum over records is a whole number.
+"""The fixed-point unit. Every sum over records is an integer multiple of it.
 
 A person adds at most 1, which is 2**BITS units, to a coordinate.
 """
 MAX_PEOPLE = 10**9
-"""The limit on people over all sites. Below it, no total overflows a 64-bit integer."""
+"""The most people over all sites. Below this limit, no total overflows a 64-bit integer."""
 MAX_TERMS = 2**20
 """The most records whose terms can be added in double precision with no rounding."""
 FEATURE_BITS = 24
-"""The bits to which a linear model's features are rounded. Its coefficients get the rest."""
+"""The fractional bits of a linear model's features. Its coefficients get a double's other bits."""
 
-_INSIDE = 1 - 2.0**-30
+_SHRINK = 1 - 2.0**-30
 """A factor just below 1, by which `cut` shrinks values.
 
-It outweighs the rounding of a norm and a quotient, which could leave a vector just too long.
+It outweighs the rounding errors of a norm and a division, which could otherwise leave a clipped
+vector slightly too long.
 """
-_SMALLEST = 2.0**-200
-"""A floor on a row's size in `coefficients`, so that no product's square underflows."""
+_MIN_ROW_NORM = 2.0**-200
+"""A floor on a row's L1 norm in `coefficients`, so that no product's square underflows."""
 _HALVINGS = 12
-"""How often `exp` halves its argument. Five terms of the series are then right to about 1e-12."""
+"""How often `exp` halves its argument. Five series terms are then accurate to about 1e-12."""
 
 
 def cut(values: Placed, bits: int, factors: Placed = 1.0) -> Placed:
-    """Values times factors, in whole units of 2**-bits, cut towards zero so that no norm grows."""
-    scaled = values * (factors * (_INSIDE * 2.0**bits))
+    """Scale values and truncate them to fixed point, towards zero so that no norm grows.
+
+    Args:
+        values: The values to truncate.
+        bits: The number of fractional bits to keep.
+        factors: What to multiply the values by first, such as their clipping factors.
+
+    Returns:
+        Integer-valued floats, in units of 2**-bits.
+    """
+    scaled = values * (factors * (_SHRINK * 2.0**bits))
     return namespace(values).trunc(scaled, out=scaled)
 
 
 def portions(weights: Placed, count: int = 1) -> Placed:
-    """One of `count` equal portions of each record's weight, in whole units and never more."""
+    """Return `weights / count` in fixed-point units, rounded down so that no weight is exceeded.
+
+    Args:
+        weights: Each record's weight, at most 1.
+        count: The number of equal parts into which a weight is divided.
+    """
     return namespace(weights).trunc(weights * 2.0**BITS / count)
 
 
 def rounded(values: Placed, bits: int) -> Placed:
-    """The nearest whole multiples of 2**-bits."""
+    """Return values rounded to the nearest multiple of 2**-bits.
+
+    Args:
+        values: The values to round.
+        bits: The number of fractional bits to keep.
+    """
     scaled = values * 2.0**bits
     namespace(values).round(scaled, out=scaled)
     scaled *= 2.0**-bits
@@ -59,23 +80,38 @@ def rounded(values: Placed, bits: int) -> Placed:
 
 
 def round_features(features: Floats) -> None:
-    """Clamp features to [-1, 1] and round them, in place, as `coefficients` requires."""
+    """Clamp features to [-1, 1] and round them to `FEATURE_BITS`, as `coefficients` requires.
+
+    Args:
+        features: The features, which are changed in place. NaN becomes 0.
+    """
     features[:] = rounded(np.nan_to_num(features, copy=False).clip(-1, 1), FEATURE_BITS)
 
 
 def coefficients(rows: Floats, feature_bits: int = FEATURE_BITS) -> Floats:
-    """Each row rounded just enough that its dot product with rounded features is exact.
+    """Round a matrix just enough that its products with rounded features are exact.
 
-    A record's logits then do not depend on its place in a matrix product, or on the other rows.
+    A record's logits then depend neither on its position in a matrix product nor on other records.
+
+    Args:
+        rows: The matrix, with one row of coefficients for each output.
+        feature_bits: The number of fractional bits in the features, which lie within [-1, 1].
+
+    Returns:
+        The rounded matrix.
     """
-    _, exponents = np.frexp(np.abs(rows).sum(axis=1, keepdims=True) + _SMALLEST)
-    ticks = np.ldexp(1.0, exponents - (52 - feature_bits))
-    nearest: Floats = np.rint(rows / ticks) * ticks
+    _, exponents = np.frexp(np.abs(rows).sum(axis=1, keepdims=True) + _MIN_ROW_NORM)
+    spacing = np.ldexp(1.0, exponents - (52 - feature_bits))
+    nearest: Floats = np.rint(rows / spacing) * spacing
     return nearest
 
 
 def ordered_sum(values: Placed) -> Placed:
-    """The sum along the first axis, in an order that depends on that axis's length alone."""
+    """Return the sum along the first axis, in an order that depends only on that axis's length.
+
+    Args:
+        values: An array whose first axis is not empty.
+    """
     while (count := len(values)) > 1:
         half = count // 2
         folded = values[:half] + values[half : 2 * half]
@@ -86,14 +122,22 @@ def ordered_sum(values: Placed) -> Placed:
 
 
 def lengths(columns: Placed) -> Placed:
-    """The L2 norm of each column, rounded alike however many columns there are."""
+    """Return the L2 norm of each column, with rounding that does not depend on the other columns.
+
+    Args:
+        columns: A matrix with one column for each record.
+    """
     return namespace(columns).sqrt(ordered_sum(columns * columns))
 
 
 def exp(values: Placed) -> Placed:
-    """The exponential of values that are at most 0, rounded alike in every place.
+    """Return the elementwise exponential, with the same rounding at every position.
 
-    A library's exponential has more than one code path, and picks one by the array.
+    A library's exponential has several code paths that round differently, and chooses between them
+    by the array's layout.
+
+    Args:
+        values: Numbers that are at most 0.
     """
     small: Any = values.clip(min=-700) * 2.0**-_HALVINGS
     result = small / 24

@@ -10,14 +10,23 @@ from flower_raco.core.base.arrays import Arrays, under
 Json = dict[str, Any]
 
 _ROLES = {"survey": "survey", "check": "check", "held_out": "check"}
-"""The role that a release's name implied in a plan of format 1. Any other name was a step's."""
+"""The role that a release's name implied in a plan of format 1. Any other name meant "step"."""
 
 
 def plan(stored: Any) -> Any:
-    """Bring a plan from format 1, which left out a role or a trial that the name implied, to 2.
+    """Upgrade a plan from format 1 to format 2.
+
+    Format 1 left out a release's role and trial number where the release's name implied them.
 
     Args:
-        stored: The plan's JSON as a dict. Anything else is returned as it is, for validation.
+        stored: The plan's JSON as a dict. Anything else is returned unchanged, for pydantic to
+            reject.
+
+    Returns:
+        The plan's JSON in format 2.
+
+    Raises:
+        ValueError: If the stages of a plan of format 1 are malformed.
     """
     if not isinstance(stored, dict) or stored.get("format_version") != 1:
         return stored
@@ -27,24 +36,28 @@ def plan(stored: Any) -> Any:
             for stage in stored["stages"]
         ]
     except (LookupError, TypeError):
-        raise ValueError("its stages are malformed") from None
+        raise ValueError("the plan's stages are malformed") from None
     return stored | {"format_version": 2, "stages": stages}
 
 
 def _with_role(release: Json) -> Json:
+    """Add the role and the trial number that a release's name implies, as in "check_2"."""
     numbered = re.fullmatch(r"(.*)_(\d\d?)", release["name"])
     stem, trial = numbered.groups() if numbered else (release["name"], "0")
     return {"role": _ROLES.get(stem, "step"), "trial": int(trial)} | release
 
 
 def snapshot(arrays: Arrays) -> Arrays:
-    """Bring a snapshot from format 1, which kept every feature of a table's rows, to 2.
+    """Upgrade a snapshot from format 1, which stored a dense feature matrix, to format 2.
 
     Args:
-        arrays: The arrays in the snapshot's file.
+        arrays: The arrays in the snapshot's file, in either format.
+
+    Returns:
+        The arrays in format 2, which stores the fields of `CompactRows`.
     """
     dense = arrays.get("inputs")
-    if dense is None or dense.dtype != np.float64:  # No `data.input` is of this type.
+    if dense is None or dense.dtype != np.float64:  # `data.input` is never stored as float64.
         return arrays
     count, width = dense.shape
     rows: Arrays = {

@@ -1,6 +1,7 @@
-"""Fingerprints of what a model holds, which show whether running it changed anything.
+"""Fingerprints of a model's state, to detect whether running the model changed it.
 
-Networks and encoders are both vetted with these.
+A network or an encoder that remembers one record could let it affect the results for others, so
+both are validated with these fingerprints.
 """
 
 import random
@@ -18,44 +19,57 @@ from torch import Tensor, nn
 State = dict[str, object]
 """A comparable fingerprint of each value, by its dotted name."""
 
-_PLAIN = type(None), bool, int, float, complex, str, bytes, bytearray, np.generic
-_SHARED = type, ModuleType, Logger
-"""What belongs to the whole program, and may change for reasons that are not the model's."""
+_SCALAR_TYPES = type(None), bool, int, float, complex, str, bytes, bytearray, np.generic
+_GLOBAL_TYPES = type, ModuleType, Logger
+"""Types that are shared by the whole program. They are not searched, as other code changes them."""
 
 
 def weights_of(module: nn.Module) -> State:
-    """Return the fingerprints of a module's parameters and buffers."""
+    """Return the fingerprints of a module's parameters and buffers.
+
+    Args:
+        module: The torch module.
+    """
     tensors = (*module.named_parameters(), *module.named_buffers())
     return {name: fingerprint(tensor) for name, tensor in tensors}
 
 
 def state_of(parts: Mapping[str, object]) -> State:
-    """Return the fingerprints of all that some objects hold, through attributes and containers.
+    """Return the fingerprint of every value reachable through attributes and containers.
 
     Args:
-        parts: The objects, by the names with which their values' names start.
+        parts: The objects to start from. Each key becomes the prefix of its values' dotted names.
     """
     state: State = {}
     seen: set[int] = set()
-    waiting = deque(parts.items())
-    while waiting:
-        name, value = waiting.popleft()
+    queue = deque(parts.items())
+    while queue:
+        name, value = queue.popleft()
         state[name] = fingerprint(value)
         if id(value) not in seen:
             seen.add(id(value))
-            waiting.extend((f"{name}.{key}", member) for key, member in _members(value))
+            queue.extend((f"{name}.{key}", member) for key, member in _members(value))
     return state
 
 
 def first_change(before: State, after: State) -> str | None:
-    """Return the name of a value that was changed, added or removed, or None if none was."""
+    """Return the name of a value that was changed, added or removed, or None if none was.
+
+    Args:
+        before: The earlier fingerprints.
+        after: The later fingerprints.
+    """
     return next((name for name in after | before if before.get(name) != after.get(name)), None)
 
 
 def fingerprint(value: object) -> object:
-    """Return what tells a tensor, an array, a random generator or a plain value from another.
+    """Return a small comparable summary that changes when a value does.
 
-    For any other object it is the type. A checksum is enough, since this looks for mistakes.
+    A checksum is enough, since the aim is to catch mistakes and not attacks.
+
+    Args:
+        value: A tensor, an array, a random generator or a scalar. Any other object is summarised by
+            its type alone.
     """
     if isinstance(value, Tensor):
         entries = torch.empty(value.numel(), dtype=value.dtype, device="cpu")
@@ -71,17 +85,18 @@ def fingerprint(value: object) -> object:
         return state_of({"": value.get_state(legacy=False)})
     if type(value) is random.Random:
         return value.getstate()
-    return repr(value) if isinstance(value, _PLAIN) else type(value)
+    return repr(value) if isinstance(value, _SCALAR_TYPES) else type(value)
 
 
 def _members(value: object) -> Iterator[tuple[object, object]]:
+    """Yield the name and the value of each item or attribute that an object holds directly."""
     if isinstance(value, Mapping):
         yield from value.items()
     elif isinstance(value, list | tuple | deque | AbstractSet):
         yield from enumerate(value)
-    elif not isinstance(value, _SHARED):
+    elif not isinstance(value, _GLOBAL_TYPES):
         attributes = dict(getattr(value, "__dict__", {}))
-        if isinstance(value, nn.Module):  # These are named as in a state dict.
+        if isinstance(value, nn.Module):  # Name these members as a state dict does.
             for group in ("_parameters", "_buffers", "_modules"):
                 yield from attributes.pop(group).items()
         yield from attributes.items()

@@ -1,4 +1,4 @@
-"""The base classes of all settings, which are frozen, strict about keys, and clear when refused."""
+"""Base classes and field types for settings, and safe reading of the TOML files that hold them."""
 
 import re
 import tomllib
@@ -32,29 +32,32 @@ SampleRate = Annotated[Share, Field(ge=1e-6)]
 Setting = Annotated[Positive, Field(ge=1e-6, le=1e4)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
 Name = Annotated[str, BeforeValidator(lambda given: str(given) if type(given) is int else given)]
-"""A column's name. A data frame's columns may be numbered."""
+"""A column's name. An integer is taken as text, since a data frame's columns may be numbered."""
+
+Choice = TypeVar("Choice")
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 2**23
 """The most bytes in a job or a site file. 50,000 long category names take half."""
 MAX_DEPTH = 32
-"""How deep tables and lists may lie within one another. A custom constraint needs eight."""
+"""How deeply tables and lists may be nested. A custom constraint needs eight levels."""
 _TOO_DEEP = f"tables and lists are nested past the limit of {MAX_DEPTH} levels"
 _PART_OF_A_KEY = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""
 _DEEP_KEY = re.compile(rf"(?<![\w\\-])(?:{_PART_OF_A_KEY}){{{2 * MAX_DEPTH}}}")
-"""A key with far too many dots, for which the parser would take memory by their number squared."""
+"""Matches a key with far too many dots. The TOML parser's memory is quadratic in their number."""
 
 
 def optional(default: Any = None, key: str | None = None) -> Any:
-    """A field that files and messages leave out while it has its default.
+    """Return a pydantic field that is left out of files and messages while it has its default.
 
-    `key` is what files call it, if Python cannot.
+    Args:
+        default: The field's default value.
+        key: The field's name in files, if that is not a valid Python name, such as "from".
     """
     return Field(default=default, alias=key, exclude_if=lambda value: value == default)
 
 
-# pydantic's own messages for these errors speak of Python, not of a TOML file.
-_PLAINER = {
+_TOML_MESSAGES = {
     "missing": "is missing",
     "path_type": "must be a path, in quotes",
     "tuple_type": "must be a list",
@@ -62,29 +65,38 @@ _PLAINER = {
     "model_type": "must be a table",
     "too_long": "may have at most {max_length:,} entries",
 }
+"""Replacements for those pydantic messages that use Python's terms where TOML's are needed."""
 
 
 class Validated(BaseModel):
-    """A frozen model whose faults can be told in a user's words."""
+    """A frozen pydantic model that can report a validation error in one plain sentence."""
 
     model_config = ConfigDict(frozen=True)
 
     @classmethod
     def checked(cls, given: Any, source: object) -> Self:
-        """Validate, or raise one message that names the source and the first key at fault."""
+        """Return a validated instance.
+
+        Args:
+            given: The values, usually as a dict.
+            source: Where the values came from, such as a file's path, for the error message.
+
+        Raises:
+            UserError: If validation fails. The message names the source and the first invalid key.
+        """
         try:
             return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors()[0]
             key = "".join(f"[{s + 1}]" if isinstance(s, int) else f".{s}" for s in first["loc"])
-            plainer = _PLAINER.get(first["type"], "").format(**first.get("ctx", {}))
-            problem = plainer or first["msg"].removeprefix("Value error, ")
+            reworded = _TOML_MESSAGES.get(first["type"], "").format(**first.get("ctx", {}))
+            problem = reworded or first["msg"].removeprefix("Value error, ")
             parts = (str(source), key.lstrip("."), problem.replace("Input should", "must"))
             raise UserError(": ".join(filter(None, parts))) from None
 
 
 class Settings(Validated):
-    """The base of every table that a user or a peer writes. It refuses unknown keys."""
+    """The base class of every table that a user or a peer writes. It rejects unknown keys."""
 
     model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants", serialize_by_alias=True)
 
@@ -100,7 +112,15 @@ class Settings(Validated):
 
 
 def in_plain_python(given: Any, depth: int = 0) -> Any:
-    """Settings with NumPy's and pandas's values as Python's own. Deep nesting is refused."""
+    """Return settings with NumPy and pandas values converted to built-in Python types.
+
+    Args:
+        given: A value, or nested dicts, lists and tuples of values.
+        depth: How deeply `given` is itself nested.
+
+    Raises:
+        ValueError: If the nesting is deeper than `MAX_DEPTH`.
+    """
     if depth > MAX_DEPTH:
         raise ValueError(_TOO_DEEP)
     if type(given) in (str, int, float):
@@ -110,20 +130,27 @@ def in_plain_python(given: Any, depth: int = 0) -> Any:
     if type(given) in (list, tuple) or (hasattr(given, "tolist") and np.ndim(given)):
         items = [in_plain_python(each, depth + 1) for each in given]
         return tuple(items) if type(given) is tuple else items
-    if isinstance(given, np.floating):  # Widened, a 0.1 in single precision would not be 0.1.
+    if isinstance(given, np.floating):  # float() alone would turn a float32 0.1 into 0.10000000149.
         return float(str(given))
     if isinstance(given, np.datetime64) or type(given).__name__ == "Interval":  # As from `pd.cut`.
         return str(given)
     return given.tolist() if hasattr(given, "tolist") else given
 
 
-Choice = TypeVar("Choice")
-
-
 def pick(
     given: Mapping[str, Any], key: str, choices: Mapping[str, Choice], default: str = ""
 ) -> Choice:
-    """The choice that a table's `key` names."""
+    """Return the choice that a table names, such as the class for a constraint's `kind`.
+
+    Args:
+        given: The table that the user wrote.
+        key: The key whose value names the choice.
+        choices: The choices by name.
+        default: The name to use if the key is absent.
+
+    Raises:
+        ValueError: If the name is unknown, or is missing and has no default.
+    """
     name = given.get(key, default)
     if not isinstance(name, str) or name not in choices:
         problem = f"unknown {key} {name!r}" if key in given else f"{key} is missing"
@@ -132,6 +159,14 @@ def pick(
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Return the tables of a TOML file, without its `format_version`.
+
+    Args:
+        path: A job file or a site file.
+
+    Raises:
+        UserError: If the file is unreadable, invalid, too large, or of a newer format.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -143,8 +178,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     except UnicodeError:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        order = "" if path.suffix == ".toml" else "; is it the file that you meant here?"
-        raise UserError(f"{path} is not valid TOML: {error}{order}") from None
+        hint = "" if path.suffix == ".toml" else "; is it the file that you meant here?"
+        raise UserError(f"{path} is not valid TOML: {error}{hint}") from None
     except ValueError as error:
         raise UserError(f"cannot read {path}: {error}") from None
     require_format(table.pop("format_version", FORMAT_VERSION), path)
@@ -152,7 +187,14 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """The tables of a TOML text. Any fault in it, deep nesting too, is a ValueError."""
+    """Return the tables of a TOML text.
+
+    Args:
+        text: The TOML source.
+
+    Raises:
+        ValueError: If the text is not valid TOML, or is nested too deeply.
+    """
     with suppress(RecursionError):
         if not _DEEP_KEY.search(text):
             return dict(in_plain_python(tomllib.loads(text)))
@@ -160,6 +202,16 @@ def parse_toml(text: str) -> dict[str, Any]:
 
 
 def require_format(version: object, source: object, latest: int = FORMAT_VERSION) -> None:
+    """Check that this release can read a stored format version.
+
+    Args:
+        version: The version found in the file, as a number or as text.
+        source: The file, for the error message.
+        latest: The newest version that this release reads. It also reads all earlier ones.
+
+    Raises:
+        UserError: If the version is unknown.
+    """
     if str(version) not in map(str, range(1, latest + 1)):
         raise UserError(
             f"{source} has format version {version}, and this flower-raco reads version "
@@ -168,6 +220,15 @@ def require_format(version: object, source: object, latest: int = FORMAT_VERSION
 
 
 def listed_in(registry: Mapping[str, Any]) -> AfterValidator:
+    """Return a pydantic validator that accepts only the names in a registry.
+
+    Args:
+        registry: The mapping whose keys are valid.
+
+    Raises:
+        ValueError: From the validator, for any other name.
+    """
+
     def listed(name: str) -> str:
         if name not in registry:
             raise ValueError(f"{name!r} is unknown; {suggestion(name, registry)}")

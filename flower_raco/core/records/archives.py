@@ -1,4 +1,4 @@
-"""Compressed files: opening one as text, and refusing one that unpacks to far more than it is."""
+"""Opening a text file that may be compressed with gzip, bzip2, xz or zip."""
 
 import bz2
 import gzip
@@ -19,33 +19,54 @@ _NOT_CSV = ".arff", ".npz", ".parquet", ".xls", ".xlsx"
 
 
 class TooLarge(UserError):
-    """A whole file is past a limit, whichever job reads it."""
+    """A whole file exceeds a size limit. Whether this happens does not depend on the job."""
 
 
 @contextmanager
 def opened(path: Path, encoding: str, errors: str = "strict") -> Iterator[IO[str]]:
-    """A text file, which may be compressed, or be the only file in a zip archive."""
-    with unpacking(path) as file, TextIOWrapper(file, encoding, errors, newline="") as text:
+    """Open a possibly compressed file as text, leaving its line endings as they are.
+
+    Args:
+        path: The file. Its extension says how it is compressed.
+        encoding: The text encoding.
+        errors: How to handle bytes that cannot be decoded, as for `open`.
+    """
+    with open_unpacked(path) as file, TextIOWrapper(file, encoding, errors, newline="") as text:
         yield text
 
 
 def first_undecodable_line(path: Path, encoding: str) -> int:
-    """Find the first line with bytes that are not text. A decoder's error names no line."""
-    with opened(path, encoding, "replace") as marked, opened(path, encoding, "ignore") as unmarked:
-        pairs = enumerate(zip_longest(marked, unmarked), 1)
+    """Return the number of the first line that cannot be decoded, which a UnicodeError lacks.
+
+    Args:
+        path: The file.
+        encoding: The text encoding that failed.
+    """
+    with opened(path, encoding, "replace") as replaced, opened(path, encoding, "ignore") as dropped:
+        pairs = enumerate(zip_longest(replaced, dropped), 1)
         return next((number for number, (one, other) in pairs if one != other), 1)
 
 
 @contextmanager
-def unpacking(path: Path) -> Iterator[IO[bytes]]:
-    if (suffix := path.suffix.lower()) != ZIP:
+def open_unpacked(path: Path) -> Iterator[IO[bytes]]:
+    """Open a possibly compressed file as a stream of uncompressed bytes.
+
+    Args:
+        path: The file. Its extension says how it is compressed.
+
+    Raises:
+        UserError: If a zip archive does not hold exactly one file, or the compressed file is in a
+            format other than CSV.
+    """
+    suffix = path.suffix.lower()
+    if suffix != ZIP:
         if suffix in OPENERS:
             _require_csv(path.stem)
         with OPENERS.get(suffix, open)(path, "rb") as file:
             yield file
         return
     with ZipFile(path) as archive:
-        # A Mac adds hidden files of its own.
+        # Skip folders, and the hidden files that macOS adds.
         names = [n for n in archive.namelist() if not (n.endswith("/") or Path(n).name[0] == ".")]
         if len(names) != 1:
             held = f"{len(names):,} files" + f" ({listing(map(repr, names), 4)})" * bool(names)

@@ -1,7 +1,8 @@
-"""From a column to its cells' own stored values.
+"""Reading individual cells from data frames, Arrow tables and PyTorch-style data sets.
 
 Converting a whole column lets one record change the others: a null turns integers into floats, and
-True stands in for 1. So each cell is converted alone, and one that cannot be is empty.
+True is merged with 1. So each cell is converted alone, and one that fails counts as empty.
+Likewise, each item of a data set is loaded alone, and one that fails is skipped.
 """
 
 from bisect import bisect_right
@@ -14,105 +15,131 @@ from typing import Any, Protocol, cast, runtime_checkable
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from flower_raco.core.base.arrays import as_array
 from flower_raco.core.base.errors import UserError, suggestion
-from flower_raco.core.spec.parsing import (
-    PLAIN,
-    NumberFormat,
-)
+from flower_raco.core.spec.parsing import PLAIN, NumberFormat
 from flower_raco.core.spec.schema import Schema
 
+ITEMS = "flower_raco.items"
+"""The key in a data frame's `attrs` for the length of the data set that it was made from."""
 MAX_CELL = 2**20
-"""The most characters in a cell, which is a long book's. A longer one counts as empty."""
-_TEXT_TYPES = pa.string(), pa.large_string()
-_COMMON_TYPES = *_TEXT_TYPES, pa.int32(), pa.int64(), pa.float64(), pa.bool_()
-_IN_PLACE_OF_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-"""Polars keeps text as views, from which Arrow cannot pick rows."""
+"""The most characters in a cell, about a long book's worth. A longer cell counts as empty."""
+TEXT_TYPES = pa.string(), pa.large_string()
+_COMMON_TYPES = *TEXT_TYPES, pa.int32(), pa.int64(), pa.float64(), pa.bool_()
+_VIEW_REPLACEMENTS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+"""Replacements for Arrow's view types, which polars uses and Arrow cannot select rows from."""
 _NARROW_FLOATS = {pa.float16(): np.float16, pa.float32(): np.float32}
-"""NumPy's types for Arrow's narrow floats. Widened, a stored 0.1 would not be written as 0.1."""
+"""NumPy's types for Arrow's narrow floats. As a double, a stored 0.1 would not print as 0.1."""
 
 
 def meanings(
     column: pd.Series,
-    meaning: Callable[[str, NumberFormat], Any],
+    parse: Callable[[str, NumberFormat], Any],
     number_format: NumberFormat,
     dtype: type = object,
 ) -> NDArray[Any]:
-    """Apply `meaning(text, marks)` to every cell, for an array of type `dtype`.
+    """Parse every cell of a column independently.
 
-    Each cell is converted alone, and one that fails counts as empty, so no record changes another
-    or stops the reading.
+    A cell that fails to parse counts as empty, so no record changes another or stops the reading.
+
+    Args:
+        column: The cells, of any dtype.
+        parse: A function from a cell's text and number format to its value.
+        number_format: The separators of cells that are stored as text. Other cells use `PLAIN`.
+        dtype: The dtype of the result.
+
+    Returns:
+        The value of each cell.
     """
-    known = cache(meaning)
+    cached = cache(parse)
 
-    def of(cell: object) -> Any:
+    def parse_cell(cell: object) -> Any:
         try:
-            return known(*_spelled(cell, number_format))
-        except Exception:  # Failing would tell that this record is there.
-            return known("", PLAIN)
+            return cached(*_text_and_format(cell, number_format))
+        except Exception:  # An error would reveal that this record exists.
+            return cached("", PLAIN)
 
-    distinct, places = _distinct(column)
-    return np.array([of(cell) for cell in distinct], dtype=dtype)[places]
+    distinct, indices = distinct_values(column)
+    return np.array([parse_cell(cell) for cell in distinct], dtype=dtype)[indices]
 
 
-def frame_of(table: pa.Table, with_index: bool = False) -> pd.DataFrame:
-    """An Arrow table as a data frame whose columns stay as Arrow holds them."""
+def frame_from_arrow(table: pa.Table, with_index: bool = False) -> pd.DataFrame:
+    """Return an Arrow table as a data frame that keeps Arrow's types, so no cell is converted.
+
+    Args:
+        table: The Arrow table.
+        with_index: Whether to restore a saved pandas index, which one odd row can cause to fail.
+    """
 
     def without_views(kind: pa.DataType) -> pa.DataType:
         if pa.types.is_dictionary(kind):
             return pa.dictionary(kind.index_type, without_views(kind.value_type))
-        return _IN_PLACE_OF_VIEWS.get(kind, kind)
+        return _VIEW_REPLACEMENTS.get(kind, kind)
 
-    for at, field in enumerate(table.schema):
+    for index, field in enumerate(table.schema):
         if (kind := without_views(field.type)) != field.type:
-            table = table.set_column(at, field.with_type(kind), table.column(at).cast(kind))
-    frame: pd.DataFrame = table.to_pandas(
-        types_mapper=pd.ArrowDtype, ignore_metadata=not with_index
-    )
-    return frame
+            table = table.set_column(index, field.with_type(kind), table.column(index).cast(kind))
+    frame = table.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=not with_index)
+    return cast(pd.DataFrame, frame)
 
 
 def stored(column: pd.Series) -> Iterator[object]:
-    """Each cell as a Python value, or as an array if it holds a list of numbers."""
-    if (array := _in_arrow(column)) is not None:
+    """Return an iterator over a column's cells as Python values, or as arrays for numeric lists.
+
+    Args:
+        column: The cells, of any dtype. One that cannot be converted becomes None.
+    """
+    if (array := arrow_array(column)) is not None:
         return map(_from_arrow, array)
-    return one_by_one(column.to_numpy() if column.dtype == object else column.array)
+    return entries_or_none(column.to_numpy() if column.dtype == object else column.array)
 
 
-def one_by_one(cells: Any) -> Iterator[object]:
-    """An array's entries. One that Python cannot hold, such as the last day of 9999, is None."""
-    for at in range(len(cells)):
+def entries_or_none(cells: Any) -> Iterator[object]:
+    """Yield each entry of an array, or None for one that Python cannot represent.
+
+    Args:
+        cells: The array. The last day of the year 9999 is an example of an entry that can fail.
+    """
+    for index in range(len(cells)):
         try:
-            yield cells[at]
+            yield cells[index]
         except Exception:
             yield None
 
 
-def _distinct(column: pd.Series) -> tuple[Iterable[object], NDArray[Any] | slice]:
-    """A column's values, and each cell's index among them.
+def distinct_values(column: pd.Series) -> tuple[Iterable[object], NDArray[Any] | slice]:
+    """Deduplicate a column where that is safe, so that each value is parsed only once.
 
-    Cells share a value only if they are stored alike.
+    Args:
+        column: The cells, of any dtype. Two share a value only if they are stored identically.
+
+    Returns:
+        The values, and an index into them that restores the column.
     """
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufmM":
-        values, places = np.unique(column.to_numpy(), return_inverse=True)
-        return values, places
+        return np.unique(column.to_numpy(), return_inverse=True)
     if isinstance(column.dtype, pd.CategoricalDtype):  # An empty cell has the code -1.
         return [*stored(pd.Series(column.cat.categories)), None], column.cat.codes.to_numpy()
-    if (array := _in_arrow(column)) is not None and len(array) and array.type in _COMMON_TYPES:
+    if (array := arrow_array(column)) is not None and len(array) and array.type in _COMMON_TYPES:
         coded = array.dictionary_encode().combine_chunks()
         return [*map(_from_arrow, coded.dictionary), None], coded.indices.fill_null(-1).to_numpy()
     return stored(column), slice(None)
 
 
-def _in_arrow(column: pd.Series) -> "pa.ChunkedArray | None":
+def arrow_array(column: pd.Series) -> "pa.ChunkedArray | None":
+    """Return the Arrow array behind a column, or None if Arrow does not store the column.
+
+    Args:
+        column: A data frame's column.
+    """
     cells: Any = column.array
     return cells.__arrow_array__() if isinstance(cells, pd.arrays.ArrowExtensionArray) else None
 
 
 def _from_arrow(cell: pa.Scalar) -> object:
+    """Convert an Arrow scalar to a Python or NumPy value, or to None if that fails."""
     try:
         if isinstance(cell, pa.ListScalar) and pa.types.is_primitive(cell.values.type):
             return cell.values.to_numpy(zero_copy_only=False)
@@ -123,8 +150,8 @@ def _from_arrow(cell: pa.Scalar) -> object:
         return None
 
 
-def _spelled(cell: object, number_format: NumberFormat) -> tuple[str, NumberFormat]:
-    """A cell's text and its marks. The job's marks are for cells that arrive as text."""
+def _text_and_format(cell: object, number_format: NumberFormat) -> tuple[str, NumberFormat]:
+    """Return a cell as text, and the number format of that text: `PLAIN` unless stored as text."""
     if isinstance(cell, str):
         return (cell if len(cell) <= MAX_CELL else ""), number_format
     if isinstance(cell, float | np.floating):
@@ -134,28 +161,35 @@ def _spelled(cell: object, number_format: NumberFormat) -> tuple[str, NumberForm
     return ("" if is_empty else str(cell)), PLAIN
 
 
-ITEMS = "flower_raco.items"
-"""The key among a data frame's `attrs` for the length of the data set that it was made from."""
-
-
 @runtime_checkable
 class Dataset(Protocol):
+    """A PyTorch-style data set, which has a length and gives items by index."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Any: ...
 
 
 def is_dataset(source: object) -> bool:
-    return not (isinstance(source, pd.DataFrame | str | PathLike) or _is_in_arrow(source))
+    """Return whether a source must be read as a data set, being neither a table nor a path.
+
+    Args:
+        source: The data that a user or a loader gave.
+    """
+    return not (isinstance(source, pd.DataFrame | str | PathLike) or _is_arrow_table(source))
 
 
 def as_frame(source: Any) -> Any:
-    """A polars frame or an Arrow table as a pandas frame of the same cells. All else passes."""
-    return frame_of(pa.table(source)) if _is_in_arrow(source) else source
+    """Return a polars frame or an Arrow table as a pandas frame, and anything else unchanged.
+
+    Args:
+        source: The data that a user or a loader gave.
+    """
+    return frame_from_arrow(pa.table(source)) if _is_arrow_table(source) else source
 
 
-def _is_in_arrow(source: object) -> bool:
-    """Whether something is a table, and not one column, that offers its cells as Arrow's."""
+def _is_arrow_table(source: object) -> bool:
+    """Return whether an object exports a whole table, and not one column, in Arrow's format."""
     is_table = hasattr(source, "__arrow_c_stream__") and hasattr(source, "schema")
     return is_table and not isinstance(source, pd.DataFrame | pd.Series)
 
@@ -180,14 +214,22 @@ def as_table(source: Any, schema: Schema) -> "pd.DataFrame | str | PathLike[str]
     rows = []
     for index in range(len(require_dataset(source, schema))):
         with suppress(Exception):
-            rows.append(row_of(source[index], schema))
+            rows.append(cells_of_item(source[index], schema))
     table = table_of_items(rows, schema)
     table.attrs[ITEMS] = len(source)
     return table
 
 
 def require_dataset(source: Any, schema: Schema) -> Dataset:
-    """Return the source, or raise a `UserError` unless it is a data set that the schema can use."""
+    """Return a source unchanged, after checking that the job can use it as a data set.
+
+    Args:
+        source: The data that a user or a loader gave.
+        schema: The job's schema.
+
+    Raises:
+        UserError: If the source lacks a length or indexing, or the job has no `data.input`.
+    """
     if not (schema.input and isinstance(source, Dataset)):
         raise UserError(
             f"data must be data frames or paths, not {type(source).__name__}; make a data frame of "
@@ -197,84 +239,113 @@ def require_dataset(source: Any, schema: Schema) -> Dataset:
 
 
 def table_of_items(rows: Sequence[Mapping[str, Any]], schema: Schema) -> pd.DataFrame:
-    """Gather the results of `row_of` in a data frame with the schema's columns."""
-    columns = {
-        name: np.fromiter((row.get(name) for row in rows), object, len(rows))
-        for name in schema.names
-    }
+    """Return a data frame with a row for each item, and None where an item lacks a column.
+
+    Args:
+        rows: The result of `cells_of_item` for each item.
+        schema: The job's schema, which names the columns.
+    """
+    columns = {n: np.fromiter((r.get(n) for r in rows), object, len(rows)) for n in schema.names}
     return pd.DataFrame(columns, dtype=object)
 
 
-def row_of(item: Any, schema: Schema, needed: Sequence[str] = ()) -> dict[str, Any]:
-    """One item's cells, by column.
+def cells_of_item(item: Any, schema: Schema) -> dict[str, Any]:
+    """Return the cells of one item of a data set, by column name.
 
-    A dict has them all by name. A tuple has its inputs, its label and then its groups.
+    Args:
+        item: A dict of cells by column name, or a tuple of the inputs, the label and any groups.
+        schema: The job's schema.
+
+    Raises:
+        ValueError: If the item's inputs or groups do not match the job's.
     """
     columns = schema.read_by_model
     if isinstance(item, Mapping):
-        _require(item, needed)
         given, cells = item, {name: item[name] for name in schema.names if name in item}
     else:
         given, *rest = item if isinstance(item, tuple | list) else (item,)
         cells = _label_and_groups(rest, schema)
     if not isinstance(given, Mapping):
-        if len(columns) > 1 and not (
-            isinstance(given, tuple | list) and len(given) == len(columns)
-        ):
+        given = given if len(columns) > 1 else [given]
+        if not isinstance(given, tuple | list) or len(given) != len(columns):
             raise ValueError(f"its input must be a dict or a tuple of the job's {columns}")
-        given = dict(zip(columns, given if len(columns) > 1 else [given], strict=True))
-    _require(given, columns)
-    # Copied at once: an image may load lazily, and a data set may reuse one buffer for all items.
+        given = dict(zip(columns, given, strict=True))
+    require_keys(given, columns)
+    # Copy now: an image may load lazily, and a data set may reuse one buffer for all items.
     arrays = {name: as_array(given[name]).copy() for name in columns}
-    return {name: _single(cell) for name, cell in cells.items() if name not in arrays} | arrays
+    return {name: _as_one_cell(cell) for name, cell in cells.items() if name not in arrays} | arrays
 
 
 def _label_and_groups(given: Sequence[Any], schema: Schema) -> dict[str, Any]:
-    """The groups are a mapping by column, or values in the order of the job's columns."""
+    """Name an item's label and groups. The groups are a mapping, or values in the job's order."""
     cells = dict(zip([schema.label], given, strict=False))
     if len(given) == 2 and isinstance(given[1], Mapping):
         return {**given[1], **cells}
-    groups = [each for value in given[1:] for each in _values(value)]
+    groups = [each for value in given[1:] for each in _as_list(value)]
     names = schema.names[1 : -len(schema.read_by_model)]
     if groups and names and len(groups) != len(names):
         raise ValueError(f"it has {len(groups)} groups, and the job has {names}")
     return cells | dict(zip(names, groups, strict=False))
 
 
-def _require(item: Mapping[str, Any], names: Sequence[str]) -> None:
+def require_keys(item: Mapping[str, Any], names: Sequence[str]) -> None:
+    """Check that an item of a data set has some keys.
+
+    Args:
+        item: The item, as a mapping.
+        names: The keys that it must have.
+
+    Raises:
+        ValueError: If a key is missing.
+    """
     if missing := [name for name in names if name not in item]:
         raise ValueError(f"it has no {missing[0]!r}; {suggestion(missing[0], list(item))}")
 
 
-def _single(given: Any) -> Any:
-    """A label or a group as one cell.
+def _as_one_cell(given: Any) -> Any:
+    """Convert a label or a group, which may be a tensor or a list, to one cell.
 
-    Several values, such as a one-hot label, stay together and so match no class.
+    Several values, such as a one-hot label, become one text and so match no class.
     """
-    values = _values(given)
+    values = _as_list(given)
     return values[0] if len(values) == 1 else str(values)
 
 
-def _values(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
+    """Convert a tensor, an array, a sequence or a scalar to a list."""
     plain = given.tolist() if hasattr(given, "tolist") else given
     return list(plain) if isinstance(plain, tuple | list) else [plain]
 
 
 def repeated_item(source: Any) -> str | None:
-    """Say which two items of a data set are one record, if any are. No item is loaded."""
-    first_places: dict[tuple[int, Hashable], int] = {}
-    for place, base, index in item_origins(source):
-        first = first_places.setdefault((id(base), index), place)
-        if first != place:
+    """Look for two items of a data set that are the same record, without loading any item.
+
+    Args:
+        source: The data that a user or a loader gave.
+
+    Returns:
+        An error message that names the two items, or None if no record is repeated.
+    """
+    first_positions: dict[tuple[int, Hashable], int] = {}
+    for position, base, index in item_origins(source):
+        first = first_positions.setdefault((id(base), index), position)
+        if first != position:
             return (
-                f"items {first} and {place} of the data set are one record, which would count "
+                f"items {first} and {position} of the data set are one record, which would count "
                 "twice and be charged once; give each index of a Subset or ConcatDataset only once"
             )
     return None
 
 
 def item_origins(source: Any) -> Iterator[tuple[int, Dataset, Hashable]]:
-    """Yield each item's place in a data set, the innermost data set that has it, and its index."""
+    """Trace each item of a data set back through any torch `Subset` and `ConcatDataset`.
+
+    Args:
+        source: A data set. For a table or a path, nothing is yielded.
+
+    Yields:
+        The item's position in `source`, the underlying data set, and the item's index in that.
+    """
     if not is_dataset(source):
         return
     from torch.utils.data import ConcatDataset, Subset
@@ -290,22 +361,8 @@ def item_origins(source: Any) -> Iterator[tuple[int, Dataset, Hashable]]:
             return origin(dataset.datasets[part], index - dataset.cumulative_sizes[part])
         return dataset, index if isinstance(index, Hashable) else repr(index)
 
-    for place in range(len(source)):
+    for position in range(len(source)):
         try:
-            yield place, *origin(source, place)
-        except Exception:  # Such as an index out of range. That item does not load either.
+            yield position, *origin(source, position)
+        except Exception:  # Such as an index out of range. Such an item cannot be loaded either.
             continue
-
-
-def texts_in(column: pd.Series) -> Iterator[str]:
-    """The column's cells that are stored as text. One that repeats may be given only once."""
-    if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
-        return iter(())
-    return (cell for cell in _distinct(column)[0] if isinstance(cell, str))
-
-
-def longest_text(column: pd.Series) -> int:
-    """How many characters the column's longest text has."""
-    if (array := _in_arrow(column)) is not None and array.type in _TEXT_TYPES:
-        return int(pc.max(pc.utf8_length(array)).as_py() or 0)
-    return max(map(len, texts_in(column)), default=0)

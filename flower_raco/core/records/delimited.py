@@ -1,11 +1,12 @@
-"""The records of a CSV file, as text, for data owners and sites alike.
+"""Splitting a CSV file into records of text, for data owners and sites alike.
 
-The grammar is that of Python's strict reader. It is RFC 4180's, except that CR or LF alone ends a
-line too, spaces before a cell are skipped, and a quote within an unquoted cell is text. A malformed
-record refuses the whole file, in whichever column the flaw is, so every job gets the same answer.
+The grammar is that of Python's strict reader. It follows RFC 4180, except that CR or LF alone also
+ends a line, spaces before a cell are skipped, and a quote within an unquoted cell is text. One
+malformed record makes the whole file an error, whichever column has the flaw, so a refusal never
+depends on the job.
 
-For speed, Arrow splits the records that are one *plain* line, which any parser splits alike. Which
-of the two parsers reads a record depends on that record alone.
+For speed, Arrow splits the *plain* lines: whole records that every parser splits alike. Python's
+reader splits the others. Which of the two reads a record depends on that record alone.
 """
 
 import csv
@@ -19,36 +20,45 @@ from typing import IO, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
+import pyarrow.csv as pacsv
 
 from flower_raco.core.base.arrays import Mask
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.spec.schema import MAX_COLUMNS
 
 _NO_LIMIT = int(np.iinfo("l").max)
-"""The highest limit on a cell that the csv module takes, which is the largest C long."""
-_BLOCK = 2**20
-"""About how many characters are read at a time, and the most bytes in a plain line."""
-_BLOCK_PER_COLUMN = 2**12
-"""The least characters in a block for each column, so that a wide file's blocks have many rows."""
+"""The highest limit on a cell's length that the csv module accepts: the largest C long."""
+BLOCK_SIZE = 2**20
+"""The approximate number of characters to read at a time, and the most bytes in a plain line."""
+_COLUMNS_PER_BLOCK = 256
+"""A file with more columns is read in proportionally larger blocks, so each has many rows."""
 _TEXT = pa.large_string()
 
 
-def lines_of(file: IO[str]) -> Iterator[str]:
-    """Return a file's lines, and lift the csv module's limit on the length of a cell.
+def unlimited_lines(file: IO[str]) -> Iterator[str]:
+    """Return an iterator over a file's lines, and lift the csv module's limit on a cell's length.
 
     Args:
         file: An open text file.
-
-    Returns:
-        An iterator over the lines.
     """
     csv.field_size_limit(_NO_LIMIT)
     return file
 
 
 def next_record(lines: Iterable[str], separator: str, line: int) -> tuple[list[str], int]:
-    """Take the record that starts at line number `line`. Return its cells and count of lines."""
+    """Parse the next record, which spans several lines if a quoted cell has line breaks.
+
+    Args:
+        lines: The lines from the record's start. Only the record's own are consumed.
+        separator: The character between cells.
+        line: The number of the record's first line, for the error message.
+
+    Returns:
+        The record's cells, and the number of lines that it spans.
+
+    Raises:
+        UserError: If a quote is misplaced or never closed.
+    """
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     try:
         return next(reader), reader.line_num
@@ -62,7 +72,15 @@ def next_record(lines: Iterable[str], separator: str, line: int) -> tuple[list[s
 
 
 def from_header(lines: Iterator[str], separator: str) -> Iterator[str]:
-    """Return the lines from a header on, without a byte-order mark. Refuse too wide a header."""
+    """Return the same lines, without any byte-order mark at the start of the header.
+
+    Args:
+        lines: The file's lines, from its header on.
+        separator: The character between cells.
+
+    Raises:
+        UserError: If the header has more than `MAX_COLUMNS` cells.
+    """
     first = next(lines, "").removeprefix("\ufeff")
     if first.count(separator) >= MAX_COLUMNS:
         raise UserError(f"it is past the limit of {MAX_COLUMNS:,} columns; save only those needed")
@@ -70,32 +88,44 @@ def from_header(lines: Iterator[str], separator: str) -> Iterator[str]:
 
 
 class Flaws(NamedTuple):
-    """Where a well-formed CSV file may not be read as its owner expects. 0 stands for nowhere."""
+    """The lines at which a valid CSV file may not be read as its owner expects, or 0 for none."""
 
     skipped_line: int = 0
-    """The first row of empty cells that is followed by a record. Such rows are skipped."""
+    """The first row of empty cells, if a record follows it. Such rows are skipped."""
     quoted_rows_line: int = 0
     """The first quoted cell that looks like several rows. It is read as one cell."""
 
 
 @dataclass
-class Body:
-    """The lines of a file that follow its header."""
+class CsvBody:
+    """A reader for the records that follow a CSV file's header."""
 
     lines: Iterator[str]
+    """The lines that have not been read yet."""
     next_line: int
-    """The number in the file of the next of the lines."""
+    """The number in the file of the next unread line."""
     header: Sequence[str]
+    """The names of all the file's columns."""
     separator: str
+    """The character between cells."""
+    block_size: int
+    """The approximate number of characters to read at a time. It does not affect the result."""
 
     def __post_init__(self) -> None:
-        self._width = max(at for at, name in enumerate(self.header) if name.strip()) + 1
-        """The cells that a row must have. The last columns may have no name, and be left out."""
-        self._first_empty = self._first_doubtful = self._last_kept = 0
+        self._min_cells = max(index for index, name in enumerate(self.header) if name.strip()) + 1
+        """The fewest cells that a row may have. It can omit trailing columns that have no name."""
+        self._first_empty = self._first_quoted_rows = self._last_kept = 0
 
     def columns(self, positions: Sequence[int]) -> pa.Table:
-        """The cells at these positions of each record that is not blank."""
-        size = max(_BLOCK, _BLOCK_PER_COLUMN * len(self.header))
+        """Read all remaining records, skipping blank rows.
+
+        Args:
+            positions: The indices of the columns to keep.
+
+        Returns:
+            A table of text with those columns.
+        """
+        size = max(self.block_size, self.block_size * len(self.header) // _COLUMNS_PER_BLOCK)
         blocks = [_table([], positions)]
         for lines in iter(partial(self._next_lines, size), []):
             blocks.append(self._block(lines, positions))
@@ -103,13 +133,13 @@ class Body:
 
     @property
     def flaws(self) -> Flaws:
-        """The flaws in the lines that have been read. None of them changes how a file is read."""
-        # Predictions do not line up with the file's rows after one that is skipped.
+        """The flaws in the lines read so far. None of them changes how the file is read."""
+        # A skipped row matters only before a record: it shifts the predictions against the rows.
         is_followed = self._first_empty < self._last_kept
-        return Flaws(self._first_empty if is_followed else 0, self._first_doubtful)
+        return Flaws(self._first_empty if is_followed else 0, self._first_quoted_rows)
 
     def _next_lines(self, size: int) -> list[str]:
-        """The next lines, up to the one with which they reach so many characters."""
+        """Read whole lines until they total at least `size` characters, or the file ends."""
         lines = []
         for line in self.lines:
             lines.append(line)
@@ -119,25 +149,25 @@ class Body:
         return lines
 
     def _block(self, lines: list[str], positions: Sequence[int]) -> pa.Table:
-        """The records that start in these lines. The last may take more lines from the file."""
-        first, following = self.next_line, 0
-        plain, is_plain = _plain_rows(lines, self.separator, len(self.header), positions)
+        """Parse the records that start in `lines`. The last may read on into the file."""
+        first, next_start = self.next_line, 0
+        plain, is_plain = self._plain_rows(lines, positions)
         is_record = is_plain.copy()
-        others, others_at = [], []
-        for at in np.flatnonzero(~is_plain).tolist():
-            if at < following:  # The line lies within a quoted cell.
+        others, other_starts = [], []
+        for index in np.flatnonzero(~is_plain).tolist():
+            if index < next_start:  # The line lies within a quoted cell.
                 continue
-            rest = chain(map(lines.__getitem__, range(at, len(lines))), self.lines)
-            cells, count = next_record(rest, self.separator, first + at)
-            following = at + count
-            is_record[at:following] = False
-            if self._is_kept(cells, first + at):
+            rest = chain(map(lines.__getitem__, range(index, len(lines))), self.lines)
+            cells, count = next_record(rest, self.separator, first + index)
+            next_start = index + count
+            is_record[index:next_start] = False
+            if self._is_kept(cells, first + index):
                 others.append([cells[each] if each < len(cells) else "" for each in positions])
-                others_at.append(at)
+                other_starts.append(index)
                 if count > 1 and _could_be_rows(cells, self.separator):
-                    self._first_doubtful = self._first_doubtful or first + at
-        self.next_line += max(len(lines), following)
-        starts = np.concatenate([np.flatnonzero(is_record), np.array(others_at, np.int64)])
+                    self._first_quoted_rows = self._first_quoted_rows or first + index
+        self.next_line += max(len(lines), next_start)
+        starts = np.concatenate([np.flatnonzero(is_record), np.array(other_starts, np.int64)])
         if len(starts):
             self._last_kept = first + int(starts.max())
         if is_plain.all():
@@ -145,66 +175,71 @@ class Body:
         both = pa.concat_tables([plain.filter(is_record[is_plain]), _table(others, positions)])
         return both.take(np.argsort(starts))
 
+    def _plain_rows(self, lines: list[str], positions: Sequence[int]) -> tuple[pa.Table, Mask]:
+        """Parse the plain lines with Arrow. Return their cells, and a mask of which lines they are.
+
+        A line is plain if it passes `_could_be_plain` and has as many cells as the header.
+        """
+        is_plain = _could_be_plain(lines, self.separator, self.block_size)
+        if not is_plain.any():
+            return _table([], positions), is_plain
+        candidates, names = np.flatnonzero(is_plain), [str(index) for index in positions]
+        text = "".join(lines if is_plain.all() else compress(lines, is_plain.tolist())).encode()
+
+        def skip_ragged(ragged: pacsv.InvalidRow) -> str:
+            is_plain[candidates[ragged.number - 1]] = False
+            return "skip"
+
+        all_names = [str(index) for index in range(len(self.header))]
+        table = pacsv.read_csv(
+            pa.BufferReader(text),
+            pacsv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=all_names),
+            pacsv.ParseOptions(delimiter=self.separator, invalid_row_handler=skip_ragged),
+            pacsv.ConvertOptions(column_types=dict.fromkeys(names, _TEXT), include_columns=names),
+        )
+        if b" " in text:  # Match Python's reader, which skips a cell's leading spaces.
+            table = pa.table([pc.ascii_ltrim(column, " ") for column in table.columns], names)
+        return table, is_plain
+
     def _is_kept(self, cells: list[str], line: int) -> bool:
-        """Whether a record counts, which a blank one does not. A ragged one is an error."""
-        if not cells or (self._width > 1 and not any(map(str.strip, cells))):
-            self._first_empty = self._first_empty or (line if len(cells) >= self._width else 0)
+        """Return False for a blank record, and raise UserError if its cell count is wrong."""
+        if not cells or (self._min_cells > 1 and not any(map(str.strip, cells))):
+            self._first_empty = self._first_empty or (line if len(cells) >= self._min_cells else 0)
             return False
-        if len(cells) < self._width or any(map(str.strip, cells[len(self.header) :])):
+        if len(cells) < self._min_cells or any(map(str.strip, cells[len(self.header) :])):
             raise UserError(
-                f"line {line} has {len(cells)} cells where the header has {len(self.header)}; mend "
+                f"line {line} has {len(cells)} cells where the header has {len(self.header)}; fix "
                 f"or remove it, and quote cells that hold {self.separator!r} or a line break"
             )
         return True
 
 
 def _could_be_rows(cells: Sequence[str], separator: str) -> bool:
-    """Whether a record would be several whole rows, were it not for the quotes around a cell."""
+    """Return whether a record would be several complete rows without the quotes around a cell."""
     lines = [line for line in re.split("[\r\n]", separator.join(cells)) if line.strip()]
     return len(lines) > 1 and all(line.count(separator) >= len(cells) - 1 for line in lines)
 
 
-def _plain_rows(
-    lines: list[str], separator: str, count: int, positions: Sequence[int]
-) -> tuple[pa.Table, Mask]:
-    """These cells of the plain lines, and which lines those are.
+def _could_be_plain(lines: list[str], separator: str, max_bytes: int) -> Mask:
+    """Return a mask of the lines that Arrow and Python's reader are sure to split alike.
 
-    A plain line has `count` cells, and something besides blanks in one. A cell has no quotes, or is
-    wholly within two and starts with no space. It has nothing that Arrow may read by what
-    surrounds it: no byte-order mark at its start, which Arrow drops from a block's first line, and
-    no NUL, at which its scan of long cells may stop.
+    Such a line is not blank, and has at most `max_bytes` bytes. Each of its cells has no quotes, or
+    is wholly within two quotes and starts with no space. The line also has nothing that Arrow reads
+    differently depending on the neighbouring lines: no leading byte-order mark, which Arrow drops
+    from a block's first line, and no NUL, at which Arrow's scan of long cells may stop.
     """
-    texts, mark = pa.array(lines, _TEXT), rf"\x{ord(separator):02x}"
-    cell = rf'([^"{mark}\x00\r\n]*|"([^" \x00\r\n][^"\x00\r\n]*)?")'
+    texts, sep = pa.array(lines, _TEXT), rf"\x{ord(separator):02x}"
+    cell = rf'([^"{sep}\x00\r\n]*|"([^" \x00\r\n][^"\x00\r\n]*)?")'
     tests = (
-        pc.match_substring_regex(texts, rf"^{cell}({mark}{cell})*\r?\n?$"),
-        pc.match_substring_regex(texts, rf'[^\x00- "{mark}\x7f-\x{{10ffff}}]'),
+        pc.match_substring_regex(texts, rf"^{cell}({sep}{cell})*\r?\n?$"),
+        pc.match_substring_regex(texts, rf'[^\x00- "{sep}\x7f-\x{{10ffff}}]'),
         pc.invert(pc.starts_with(texts, "\ufeff")),
-        pc.less_equal(pc.binary_length(texts), _BLOCK),
+        pc.less_equal(pc.binary_length(texts), max_bytes),
     )
-    is_plain: Mask = np.logical_and.reduce([test.to_numpy(zero_copy_only=False) for test in tests])
-    if not is_plain.any():
-        return _table([], positions), is_plain
-    candidates, names = np.flatnonzero(is_plain), [str(at) for at in positions]
-    text = "".join(lines if is_plain.all() else compress(lines, is_plain.tolist())).encode()
-
-    def set_aside(ragged: pyarrow.csv.InvalidRow) -> str:
-        is_plain[candidates[ragged.number - 1]] = False
-        return "skip"
-
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(text),
-        pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=len(text) + 1, column_names=list(map(str, range(count)))
-        ),
-        pyarrow.csv.ParseOptions(delimiter=separator, invalid_row_handler=set_aside),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, _TEXT), include_columns=names),
-    )
-    if b" " in text:  # Python's reader skips the spaces with which a cell starts.
-        table = pa.table([pc.ascii_ltrim(column, " ") for column in table.columns], names)
-    return table, is_plain
+    return np.asarray(np.logical_and.reduce([t.to_numpy(zero_copy_only=False) for t in tests]))
 
 
 def _table(rows: list[list[str]], positions: Sequence[int]) -> pa.Table:
-    columns = [pa.array([row[at] for row in rows], _TEXT) for at in range(len(positions))]
-    return pa.table(columns, [str(at) for at in positions])
+    """Build an Arrow table of text from rows, naming each column by its position in the file."""
+    columns = [pa.array([row[index] for row in rows], _TEXT) for index in range(len(positions))]
+    return pa.table(columns, [str(index) for index in positions])

@@ -1,4 +1,4 @@
-"""From the cells of a column of text or images to their embeddings, each on its own."""
+"""Turning cells of text or images into embeddings, each independently of the others."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.encoders import cache, files
-from flower_raco.core.spec.columns import ImageColumn, Pretrained
+from flower_raco.core.spec.columns import ImageColumn, PretrainedColumn
 from flower_raco.core.spec.parsing import PLAIN
 from flower_raco.core.spec.schema import Schema
 
@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 
     from flower_raco.core.encoders.encoders import Encoder
 
-
 MAX_IMAGE_BYTES = 2**28
+"""The largest image file that is read. A larger one counts as an empty cell."""
 _CELLS_AT_ONCE, _BYTES_AT_ONCE = 128, 2**27
-"""How much is read and embedded before it goes to the cache. A stopped run loses no more."""
+"""How much is embedded between writes to the cache, and so the most that a stopped run loses."""
 
 Folder = str | PathLike[str] | None
 
@@ -34,63 +34,91 @@ Folder = str | PathLike[str] | None
 class Embedder:
     """Embeds text and images with the encoders that a site's operator has approved.
 
-    By default it knows no encoder, downloads nothing and caches nothing.
+    By default it accepts no encoder, downloads nothing and caches nothing.
     """
 
     images: Folder = None
-    """The folder below which images' paths lead. Without one, a path is an empty cell."""
+    """The folder that image paths must stay within. Without one, a path counts as an empty cell."""
     device: str = "auto"
+    """The torch device on which encoders run, or "auto"."""
     cache: Path | None = None
+    """The folder in which embeddings are cached, or None to keep none."""
     approved: Mapping[str, str] = field(default_factory=dict)
-    """For each encoder that a job may name, its name on the hub or its folder here."""
+    """For each encoder that a job may name, its Hugging Face name or its local folder."""
     may_download: bool = False
+    """Whether an encoder that is not on this machine may be downloaded."""
 
     def require_ready(self, schema: Schema) -> None:
-        """Refuse a schema whose encoders cannot be used here. No record has a say in this."""
+        """Check that every encoder of a schema can be used here. This reads no record.
+
+        Args:
+            schema: The job's schema.
+
+        Raises:
+            UserError: If an encoder is not approved, cannot be loaded, or differs from the job's.
+        """
         for column in schema.columns.values():
-            if isinstance(column, Pretrained):
-                self._encoder(column)
+            if isinstance(column, PretrainedColumn):
+                self._matching_encoder(column)
 
-    def embeddings(self, column: Pretrained, cells: "pd.Series", schema: Schema) -> NDArray[Any]:
-        """Each cell's embedding, or zeros for a cell that is empty or cannot be read."""
-        encoder, found = self._encoder(column), np.zeros((len(cells), column.size), np.float32)
-        contents = _tracked(self._contents(column, cells, schema), cells)
-        filled = ((at, content) for at, content in enumerate(contents) if content)
-        with cache.opened(self.cache, encoder.arithmetic) as known:
+    def embeddings(
+        self, column: PretrainedColumn, cells: "pd.Series", schema: Schema
+    ) -> NDArray[Any]:
+        """Embed the cells of one column, reusing cached embeddings.
+
+        Args:
+            column: The column's entry in the schema, which names the encoder.
+            cells: The texts or images.
+            schema: The job's schema.
+
+        Returns:
+            An array of shape (cells, `column.size`), with zeros for an empty or unreadable cell.
+        """
+        encoder, result = (
+            self._matching_encoder(column),
+            np.zeros((len(cells), column.size), np.float32),
+        )
+        contents = _with_progress_bar(self._contents(column, cells, schema), cells)
+        filled = ((row, content) for row, content in enumerate(contents) if content)
+        with cache.opened(self.cache, encoder.arithmetic) as cached:
             for batch in _batches(filled):
-                keys = {at: hashlib.sha256(content).digest() for at, content in batch.items()}
-                new = {key: batch[at] for at, key in keys.items() if known.get(key) is None}
+                keys = {row: hashlib.sha256(content).digest() for row, content in batch.items()}
+                new = {key: batch[row] for row, key in keys.items() if cached.get(key) is None}
                 fresh = zip(new, encoder.embeddings(list(new.values())), strict=True)
-                known.add({key: embedding for key, embedding in fresh if embedding is not None})
-                for at, key in keys.items():
-                    embedding = known.get(key)
+                cached.add({key: embedding for key, embedding in fresh if embedding is not None})
+                for row, key in keys.items():
+                    embedding = cached.get(key)
                     if embedding is not None:
-                        found[at] = embedding
-        return found
+                        result[row] = embedding
+        return result
 
-    def _contents(self, column: Pretrained, cells: "pd.Series", schema: Schema) -> Iterator[bytes]:
+    def _contents(
+        self, column: PretrainedColumn, cells: "pd.Series", schema: Schema
+    ) -> Iterator[bytes]:
+        """Return each cell's content: its text in UTF-8, or its image file's bytes."""
         from flower_raco.core.records.cells import meanings, stored
 
         if isinstance(column, ImageColumn):
-            return map(self._image, stored(cells))
+            return map(self._image_bytes, stored(cells))
         texts = meanings(cells, column.parser(schema), PLAIN)
         return (text.encode(errors="replace") for text in texts)
 
-    def _image(self, cell: Any) -> bytes:
-        """The file that a cell holds or leads to. An error would tell that this record is there."""
+    def _image_bytes(self, cell: Any) -> bytes:
+        """Return a cell's image file, or b"" on failure, since an error would reveal the record."""
         from flower_raco.core.base.device import unless_record_is_bad
         from flower_raco.core.encoders.encoders import as_file, synthetic_image
 
         def content(cell: Any) -> bytes:
-            if isinstance(cell, Mapping):  # As Hugging Face's data sets store an image.
+            if isinstance(cell, Mapping):  # Hugging Face data sets store images this way.
                 return content(cell.get("bytes") or cell["path"])
             if isinstance(cell, str | PathLike):
-                return self._file(str(cell).strip().replace("\\", "/"))
+                return self._read_image_file(str(cell).strip().replace("\\", "/"))
             return cell if isinstance(cell, bytes) else as_file(cell)
 
         return unless_record_is_bad(lambda: content(cell), known_good=synthetic_image) or b""
 
-    def _file(self, name: str) -> bytes:
+    def _read_image_file(self, name: str) -> bytes:
+        """Read a file in the `images` folder. Return b"" if it is outside, missing or too large."""
         if self.images is None:
             return b""
         folder = Path(self.images).resolve()
@@ -98,13 +126,14 @@ class Embedder:
         is_usable = file.is_relative_to(folder) and file.is_file()
         return file.read_bytes() if is_usable and file.stat().st_size <= MAX_IMAGE_BYTES else b""
 
-    def _encoder(self, column: Pretrained) -> "Encoder":
+    def _matching_encoder(self, column: PretrainedColumn) -> "Encoder":
+        """Load a column's encoder, and check that its digest and size are those in the job."""
         encoder = self.load(column.encoder, column.takes)
         if (encoder.digest, encoder.size) != (column.digest, column.size):
             raise UserError(
                 f"the encoder {column.encoder!r} here has size {encoder.size} and digest "
                 f"{encoder.digest[:12]}, and the job's has {column.size} and {column.digest[:12]}; "
-                "get the very files that the job was made with"
+                "use the same encoder files that the job was made with"
             )
         return encoder
 
@@ -119,25 +148,28 @@ class Embedder:
             The encoder, on this embedder's device.
 
         Raises:
-            UserError: If the encoder is not approved, cannot be loaded, or mixes records.
+            UserError: If the encoder is not approved, cannot be loaded, or lets one record affect
+                another's embedding.
         """
         location = self._location(name)
-        with _loading(name):
+        with _explaining_load_errors(name):
             from flower_raco.core.base.device import Device
             from flower_raco.core.encoders.encoders import encoder_in
 
         device = Device(self.device)
         folder = files.folder_of(location, self.may_download)
-        with _loading(name):
+        with _explaining_load_errors(name):
             encoder = encoder_in(folder, takes, device)
         return self._accepted(encoder, name)
 
     def _location(self, name: str) -> str:
+        """Return the hub name or the folder that the operator approved for an encoder's name."""
         if name not in self.approved:
             raise UserError(f"the site file's `encoders` does not list {name!r}")
         return self.approved[name]
 
     def _accepted(self, encoder: "Encoder", name: str) -> "Encoder":
+        """Return an encoder if it passed validation, and otherwise raise UserError."""
         if encoder.fault:
             raise UserError(
                 f"cannot train with the encoder {name!r}: {encoder.fault}. One record could then "
@@ -147,10 +179,11 @@ class Embedder:
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _explaining_load_errors(name: str) -> Iterator[None]:
+    """Turn any failure to load an encoder into a UserError that gives the root cause."""
     try:
         yield
-    except Exception as error:  # Loading runs a library on any files, and may fail in any way.
+    except Exception as error:  # A library that loads arbitrary files can raise anything.
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
@@ -163,21 +196,22 @@ def _loading(name: str) -> Iterator[None]:
 
 
 def _batches(contents: Iterable[tuple[int, bytes]]) -> Iterator[dict[int, bytes]]:
+    """Group (row, content) pairs into batches that are limited in count and in bytes."""
     batch: dict[int, bytes] = {}
-    for at, content in contents:
-        batch[at] = content
+    for row, content in contents:
+        batch[row] = content
         if len(batch) == _CELLS_AT_ONCE or sum(map(len, batch.values())) > _BYTES_AT_ONCE:
             yield batch
             batch = {}
     yield batch
 
 
-def _tracked(contents: Iterable[bytes], cells: "pd.Series") -> Iterable[bytes]:
-    """The contents, with a progress bar on a terminal or in a notebook."""
+def _with_progress_bar(contents: Iterable[bytes], cells: "pd.Series") -> Iterable[bytes]:
+    """Iterate over a column's contents, with a progress bar on a terminal or in a notebook."""
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import track
 
     console, title = Console(stderr=True), escape(f"Embedding {cells.name!r}")
-    is_unseen = not (console.is_terminal or console.is_jupyter)
-    return track(contents, title, len(cells), console=console, transient=True, disable=is_unseen)
+    is_hidden = not (console.is_terminal or console.is_jupyter)
+    return track(contents, title, len(cells), console=console, transient=True, disable=is_hidden)

@@ -1,4 +1,7 @@
-"""The cells of `data.input`: one array for each record. Each is judged on its own."""
+"""Turning a table's cells into the features, labels and codes that a site computes on.
+
+Nothing is fitted to the data: a row's encoding depends only on its own cells and on the schema.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,32 +19,33 @@ from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.records.records import Encoded, Records
 from flower_raco.core.records.rows import rows_of
 from flower_raco.core.spec import parsing
-from flower_raco.core.spec.columns import Pretrained, forms_of
+from flower_raco.core.spec.columns import PretrainedColumn, number_forms
 from flower_raco.core.spec.inputs import Input, Inputs
 from flower_raco.core.spec.parsing import NumberFormat
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.values import Value
 
-_LARGEST = float(np.finfo(np.float32).max)
+_MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
-Judged = list[NDArray[Any]] | str
-"""A record's arrays, or why they cannot be used."""
+CheckedArrays = list[NDArray[Any]] | str
+"""One record's arrays for `data.input`, or the reason why they cannot be used."""
 
 
-def judged(cells: Sequence[Any], inputs: Inputs) -> Judged:
-    """A record's arrays if they fit `data.input`, or else the reason why one does not."""
+def _check_arrays(cells: Sequence[Any], inputs: Inputs) -> CheckedArrays:
+    """Return a record's cells as arrays if all match `data.input`, or else why one does not."""
     arrays = []
     for cell, spec in zip(cells, inputs.arrays, strict=True):
-        if isinstance(array := _judged(cell, spec), str):
+        if isinstance(array := _check_array(cell, spec), str):
             return f"{repr(spec.column) if inputs.are_named else 'it'} {array}"
         arrays.append(array)
     return arrays
 
 
-def _judged(cell: Any, spec: Input) -> NDArray[Any] | str:
+def _check_array(cell: Any, spec: Input) -> NDArray[Any] | str:
+    """Return one cell as an array if it matches `spec`, or else a phrase that says why not."""
     try:
         array = as_array(cell)
-    except Exception:  # A cell may load itself only here, as an image does, and fail in any way.
+    except Exception:  # A lazy cell, such as an image, loads here and can raise anything.
         return "is not an array"
     if array.dtype.kind not in "biuf":
         return "is not an array of numbers"
@@ -49,52 +53,61 @@ def _judged(cell: Any, spec: Input) -> NDArray[Any] | str:
         return f"has the shape {list(array.shape)}, not {list(spec.shape)}"
     low, high = float(array.min()), float(array.max())
     if spec.end is None:
-        is_finite = -_LARGEST <= low <= high <= _LARGEST
+        is_finite = -_MAX_FLOAT32 <= low <= high <= _MAX_FLOAT32
         return array if is_finite else "holds a number that is not finite"
     if not 0 <= low <= high < spec.end or (array.dtype.kind == "f" and (array % 1).any()):
-        return f"holds something other than whole numbers from 0 to {spec.end - 1}"
+        return f"holds something other than integers from 0 to {spec.end - 1}"
     return array
 
 
 def _fits(array: NDArray[Any], spec: Input) -> bool:
-    """An axis of length 1, such as a grey image's channel, may be left out or added."""
+    """Compare an array's shape with `spec`, ignoring axes of length 1 and allowing for padding."""
     first, *others = spec.shape
     if spec.pad is not None:
         first = min(max(array.size // int(np.prod(others)), 1), first)
     return array.squeeze().shape == tuple(length for length in (first, *others) if length > 1)
 
 
-def stacked(records: Sequence[Judged], inputs: Inputs) -> NDArray[Any]:
-    """The records' arrays as they are stored. A flawed record has only padding, or zeros."""
-    stored = np.zeros((len(records), *inputs.shape), inputs.dtype)
-    for at, (spec, place) in enumerate(zip(inputs.arrays, inputs.apart(stored), strict=True)):
+def stack_arrays(records: Sequence[CheckedArrays], inputs: Inputs) -> NDArray[Any]:
+    """Return the arrays of many records in their stored form, with one row for each record.
+
+    Args:
+        records: Each record's arrays. An unusable record gets only padding, or zeros.
+        inputs: The description of the arrays.
+    """
+    stacked = np.zeros((len(records), *inputs.shape), inputs.dtype)
+    for index, (spec, view) in enumerate(zip(inputs.arrays, inputs.apart(stacked), strict=True)):
         if spec.pad:
-            place[:] = spec.pad
+            view[:] = spec.pad
         for row, arrays in enumerate(records):
             if not isinstance(arrays, str):
-                array = arrays[at].reshape(-1, *spec.shape[1:])
-                place[row, : len(array)] = array
-    return stored
+                array = arrays[index].reshape(-1, *spec.shape[1:])
+                view[row, : len(array)] = array
+    return stacked
 
 
 @dataclass(frozen=True, eq=False)
 class Parsed:
-    """A table, and what its cells mean under a schema. Each column is parsed when first asked for.
-
-    Nothing is fitted: a row's features depend on its own cells and the schema alone.
-    """
+    """A table whose columns are parsed under a schema, each when it is first needed."""
 
     table: pd.DataFrame
+    """The cells, as they were stored."""
     schema: Schema
+    """The job's schema."""
     embedder: Embedder = field(default_factory=Embedder)
+    """What embeds any columns of text or images."""
     _columns: dict[str, NDArray[Any]] = field(default_factory=dict, init=False)
 
     def column(self, name: str) -> NDArray[Any]:
-        """What each cell of one of `[data.columns]` means to its kind of column."""
+        """Return the parsed cells of one column: numbers, category indices or embeddings.
+
+        Args:
+            name: An entry of `[data.columns]`.
+        """
         if name not in self._columns:
             column, number_format = self.schema.columns[name], self.schema.number_format
             cells = self.table[column.reads(name)]
-            if isinstance(column, Pretrained):
+            if isinstance(column, PretrainedColumn):
                 self._columns[name] = self.embedder.embeddings(column, cells, self.schema)
             elif (parser := column.parser(self.schema)) is parsing.number:
                 self._columns[name] = numbers(cells, number_format)
@@ -104,33 +117,37 @@ class Parsed:
 
     @cached_property
     def labels(self) -> Ints:
-        """Each row's class, as by `codes`."""
+        """The index of each row's class, or the number of classes if the label matches none."""
         return codes(self.table[self.schema.label], self.schema.classes, self.schema.number_format)
 
     @cached_property
     def targets(self) -> Floats:
-        """Each row's label as a number, or NaN."""
+        """Each row's label as a number, or NaN if it is not one."""
         return numbers(self.table[self.schema.label], self.schema.number_format)
 
     @cached_property
     def people(self) -> NDArray[Any]:
-        """Whom each row is about, or None. Without `person`, each row is someone else."""
+        """Each row's person id, or None if it is missing. Without `person`, the row's index."""
         if self.schema.person is None:
             return np.arange(len(self.table))
         return meanings(self.table[self.schema.person], parsing.person, self.schema.number_format)
 
     @cached_property
-    def arrays(self) -> list[Judged]:
-        """Each row's arrays of `data.input`, or why they cannot be used."""
+    def arrays(self) -> list[CheckedArrays]:
+        """Each row's arrays for `data.input`, or the reason why they cannot be used."""
         inputs = self.schema.inputs
         assert inputs
         rows = zip(*(stored(self.table[name]) for name in inputs.columns), strict=True)
-        return [judged(cells, inputs) for cells in rows]
+        return [_check_arrays(cells, inputs) for cells in rows]
 
     def inputs(self, chosen: slice = slice(None)) -> Encoded:
-        """The model's inputs: each row's encoded features and a constant 1, or its array."""
+        """Return the model's inputs: the rows' encoded features, or their arrays for `data.input`.
+
+        Args:
+            chosen: The rows to encode. Unlike `records`, this drops none of them.
+        """
         if self.schema.inputs:
-            return stacked(self.arrays[chosen], self.schema.inputs)
+            return stack_arrays(self.arrays[chosen], self.schema.inputs)
         columns = self.schema.features
         parsed = {name: self.column(name)[chosen] for name in columns}
 
@@ -141,13 +158,15 @@ class Parsed:
         return rows_of(self.schema, len(self.table.index[chosen]), parsed, fill, blanks)
 
     def _codes(self, name: str) -> Ints:
+        """Return the codes of one of the schema's `coded` columns."""
         parsed = self.column(name)
-        return parsed if self.schema.columns[name].categories else forms_of(parsed)
+        return parsed if self.schema.columns[name].categories else number_forms(parsed)
 
     def records(self) -> Records:
-        """Encode the rows that have a usable label, and a person and an input if the job has those.
+        """Return the encoded records of the usable rows.
 
-        Unusable rows are left out without an error.
+        A row is usable if it has a valid label and, where the job has them, a person id and valid
+        input arrays. Other rows are dropped without an error, which would reveal them.
         """
         schema, people = self.schema, self.people
         if schema.range:
@@ -155,13 +174,13 @@ class Parsed:
         else:
             labels, usable = self.labels, self.labels < len(schema.classes)
         usable &= pd.notna(people)
-        # No fault in reading a row may depend on the job's classes, so every row is read.
+        # Read every row, so that no failure in reading one can depend on the job's classes.
         if schema.input:
             usable &= np.array([not isinstance(array, str) for array in self.arrays], dtype=bool)
         kept = slice(None) if usable.all() else usable
         inputs: Encoded
-        if schema.inputs:  # Only the site's own arrays take room, whatever shape the job declares.
-            inputs = stacked(list(compress(self.arrays, usable)), schema.inputs)
+        if schema.inputs:  # Stack only usable rows, so a job's huge shape cannot exhaust memory.
+            inputs = stack_arrays(list(compress(self.arrays, usable)), schema.inputs)
         else:
             inputs = self.inputs()[kept]
         if schema.person:
@@ -177,15 +196,33 @@ class Parsed:
 
 
 def encode(table: pd.DataFrame, schema: Schema) -> Records:
+    """Return the encoded records of a table's usable rows, as by `Parsed.records`.
+
+    Args:
+        table: The cells, as they were stored.
+        schema: The job's schema, which must have no column of text or images.
+    """
     return Parsed(table, schema).records()
 
 
 def codes(cells: pd.Series, values: Sequence[Value], number_format: NumberFormat) -> Ints:
-    """Each cell's index among the values, or the index after the last if it is none of them."""
-    return meanings(cells, parsing.matching(values, number_format), number_format, np.int64)
+    """Return the index of each cell among declared values, or `len(values)` if it matches none.
+
+    Args:
+        cells: A table's column.
+        values: The declared classes or categories.
+        number_format: The separators of numbers that are stored as text.
+    """
+    return meanings(cells, parsing.index_parser(values, number_format), number_format, np.int64)
 
 
 def numbers(cells: pd.Series, number_format: NumberFormat) -> Floats:
-    if cells.dtype in (np.float64, np.int64):  # Their text would read back as the same numbers.
+    """Return the number in each cell, or NaN where there is none.
+
+    Args:
+        cells: A table's column.
+        number_format: The separators of numbers that are stored as text.
+    """
+    if cells.dtype in (np.float64, np.int64):  # Parsing their text would give the same numbers.
         return cells.to_numpy(np.float64)
     return meanings(cells, parsing.number, number_format, np.float64)

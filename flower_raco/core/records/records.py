@@ -1,7 +1,7 @@
-"""Encoded records, and the snapshot in which a site keeps them between messages."""
+"""Encoded records, and the snapshot file in which a site stores them between messages."""
 
 import secrets
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -17,11 +17,11 @@ from flower_raco.core.base.settings import require_format
 from flower_raco.core.records.rows import CompactRows
 
 SNAPSHOT_VERSION = 2
-"""The format of a snapshot."""
+"""The format version of the snapshots that are written."""
 _CODES, _ROWS = "codes/", "rows"
 
 Encoded = CompactRows | NDArray[Any]
-"""A table's rows of features, each ending in a constant 1, or the arrays of `data.input`."""
+"""A model's inputs: a table's rows of features, or the stacked arrays of `data.input`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,33 +29,43 @@ class Records:
     """A table's usable rows, encoded as arrays with one entry for each row."""
 
     inputs: Encoded
+    """What the model takes for each row."""
     labels: Ints
+    """The index of each row's class. For regression, all are 0."""
     codes: dict[str, Ints]
     """Each row's code in each of the schema's `coded` columns, such as its category's index."""
     people: Ints
-    """Whom each row is about, numbered from 0. Without `person`, each row is someone else."""
+    """The number of each row's person, from 0. Without `person`, each row is a separate person."""
     targets: Floats | None = None
-    """The labels of a regression, whose rows are all of class 0."""
+    """Each row's numeric label for regression, or None for classification."""
     secret: bytes = field(default=b"", repr=False)
-    """What the coins that set people aside are drawn from. It lasts just as long as their order."""
+    """The key of the random split that holds people out for evaluation.
+
+    It is stored with the snapshot, so it lasts exactly as long as the numbering of the people.
+    """
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @cached_property
     def weights(self) -> Floats:
-        """Each row's weight: one over its person's number of rows.
+        """Each row's weight: 1 divided by the number of rows that its person has.
 
-        A person so weighs 1 in every sum, which bounds what they add however many rows they have.
+        A person's total weight is then 1, which bounds what the person adds to any sum.
         """
         return 1 / np.bincount(self.people)[self.people]
 
     @property
     def headcount(self) -> int:
+        """The number of people."""
         return int(self.people.max(initial=-1)) + 1
 
     def of_people(self, chosen: Mask) -> Self:
-        """All the rows of the chosen people."""
+        """Return the records of some people, who are renumbered from 0. The `secret` is not kept.
+
+        Args:
+            chosen: A mask with one entry for each person.
+        """
         rows = np.flatnonzero(chosen[self.people])
         renumbered = np.cumsum(chosen) - 1
         codes = {name: column[rows] for name, column in self.codes.items()}
@@ -64,64 +74,79 @@ class Records:
         return type(self)(self.inputs[rows], self.labels[rows], codes, people, targets)
 
     def with_codes(self, column: str, codes: Ints) -> Self:
-        """The same records, with one more column that defines groups."""
+        """Return the same records with one more column that can define groups.
+
+        Args:
+            column: The column's name.
+            codes: The index of each row's category in that column.
+        """
         return replace(self, codes={**self.codes, column: codes})
 
     def targets_within(self, span: tuple[float, float]) -> Floats:
-        """What least squares fits: numbers clamped to the span, or two classes as its ends."""
+        """Return the targets for least squares.
+
+        Args:
+            span: The range to which numeric labels are clamped. Two classes become its two ends.
+        """
         return np.take(span, self.labels) if self.targets is None else self.targets.clip(*span)
 
     def nobody(self) -> Self:
-        """Records with the same columns and no rows."""
+        """Return records with the same columns and no rows."""
         return self.of_people(np.zeros(self.headcount, dtype=bool))
 
     def stand_in(self) -> Self:
-        """One made-up row of zeros, in the same columns."""
+        """Return records with the same columns and one synthetic row of zeros."""
 
         def zeros(array: NDArray[Any]) -> NDArray[Any]:
             return np.zeros((1, *array.shape[1:]), array.dtype)
 
-        if isinstance(rows := self.inputs, CompactRows):
-            entries = zeros(rows.places.T).T, zeros(rows.values.T).T
-            inputs: Encoded = CompactRows(
-                rows.width, zeros(rows.numbers), rows.numbers_at, *entries
-            )
+        inputs = self.inputs
+        if isinstance(inputs, CompactRows):
+            places, values = zeros(inputs.places.T).T, zeros(inputs.values.T).T
+            inputs = replace(inputs, numbers=zeros(inputs.numbers), places=places, values=values)
         else:
-            inputs = zeros(rows)
+            inputs = zeros(inputs)
         codes = {name: zeros(column) for name, column in self.codes.items()}
         targets = None if self.targets is None else zeros(self.targets)
         return type(self)(inputs, zeros(self.labels), codes, zeros(self.people), targets)
 
     @property
     def arrays(self) -> Arrays:
-        """All the arrays, by their names in a snapshot."""
+        """All the arrays, under the names that a snapshot gives them."""
         arrays: Arrays = {"labels": self.labels, "people": self.people}
         arrays |= {_CODES + name: column for name, column in self.codes.items()}
         arrays |= {} if self.targets is None else {"targets": self.targets}
         if not isinstance(self.inputs, CompactRows):
             return arrays | {"inputs": self.inputs}
-        kept = {
-            each.name: np.asarray(getattr(self.inputs, each.name)) for each in fields(CompactRows)
-        }
-        return arrays | under(_ROWS, kept)
+        return arrays | under(_ROWS, {k: np.asarray(v) for k, v in vars(self.inputs).items()})
 
     def save(self, path: Path, *, replaces: bool = False) -> None:
-        """Write a snapshot of the records with a fresh `secret`, unless there is one already.
+        """Write the records to a snapshot with a fresh `secret`, unless the snapshot exists.
 
-        A slow enrolment may end after its retry has begun a run, whose coins must not change.
+        A slow enrolment may finish after its retry has started a run. Overwriting the snapshot
+        would then change that run's random split.
 
         Args:
-            path: The snapshot's file.
-            replaces: Whether to write over an earlier snapshot, for a table that has no coins.
+            path: The snapshot's file, which only its owner can read.
+            replaces: Whether to overwrite an existing snapshot. Set it only for records that are
+                never split at random.
         """
-        notes = {"format_version": str(SNAPSHOT_VERSION), "secret": secrets.token_hex(SECRET_BYTES)}
+        metadata = {
+            "format_version": str(SNAPSHOT_VERSION),
+            "secret": secrets.token_hex(SECRET_BYTES),
+        }
         if replaces:
-            write_atomically(path, pack(self.arrays, notes), secret=True)
+            write_atomically(path, pack(self.arrays, metadata), secret=True)
         else:
-            write_secret_once(path, pack(self.arrays, notes))
+            write_secret_once(path, pack(self.arrays, metadata))
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        """Return the records in a snapshot of any supported format.
+
+        Args:
+            path: The snapshot's file.
+        """
         with safe_open(path, "numpy") as file:
             require_format(file.metadata()["format_version"], path, SNAPSHOT_VERSION)
             secret = _secret_in(file.metadata())
@@ -134,7 +159,7 @@ class Records:
 
 
 def secret_of(path: Path) -> bytes:
-    """The `secret` of a snapshot's records, without loading those.
+    """Return the `secret` of a snapshot, without loading its records.
 
     Args:
         path: The snapshot's file.
@@ -143,5 +168,6 @@ def secret_of(path: Path) -> bytes:
         return _secret_in(file.metadata())
 
 
-def _secret_in(notes: dict[str, str]) -> bytes:
-    return bytes.fromhex(notes.get("secret", ""))
+def _secret_in(metadata: dict[str, str]) -> bytes:
+    """Return the secret in a snapshot's metadata, or b"" for a snapshot that has none."""
+    return bytes.fromhex(metadata.get("secret", ""))

@@ -1,4 +1,4 @@
-"""A table's encoded rows, kept without their zeros, and the products that they take part in."""
+"""A sparse matrix for a table's encoded rows, with the exact products and sums that sites need."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,30 +12,31 @@ from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import Floats, Ints, Mask, Placed, add_at, namespace, take
 from flower_raco.core.spec.schema import PIECES, Schema
 
-_CACHED = 2**16
-"""How many numbers stay in a processor's own cache from one product to the next."""
+_CPU_CACHE_ENTRIES = 2**16
+"""About how many numbers stay in a processor's cache from one product to the next."""
 
 
 @dataclass(frozen=True, eq=False)
 class CompactRows:
-    """A matrix with a row for each record and a column for each feature.
+    """A sparse matrix with a row for each record and a column for each feature.
 
-    A *number* is a feature that every row keeps. Of the other features, each row keeps equally
-    many *entries*, such as the one that stands for its category. So memory and time follow the
-    table's columns, however many features those encode to.
+    The dense features, called *numbers*, are stored for every row. Of the other features, each row
+    stores a fixed count of *entries*, such as the one-hot feature of its category, and the rest are
+    0. So memory and time grow with the table's columns, and not with the number of features.
 
-    Indexing picks some rows, and `np.asarray` gives the whole matrix.
+    Indexing selects rows, and `np.asarray` gives the dense matrix.
     """
 
     width: int
+    """The number of features, which is the number of columns in the dense matrix."""
     numbers: Placed
-    """The numbers, as (rows, numbers)."""
+    """The values of the dense features, as (rows, numbers)."""
     numbers_at: Placed
-    """Which feature each number is."""
+    """The feature index of each column of `numbers`."""
     places: Placed
-    """Which feature each entry is, as (entries, rows). A row has no feature twice."""
+    """The feature index of each entry, as (entries, rows). No index is repeated within a row."""
     values: Placed
-    """The values of the first so many entries, as (entries, rows). The other entries are 1."""
+    """The values of the first `len(values)` entries, as (entries, rows). Later entries are 1."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -48,7 +49,7 @@ class CompactRows:
         return np.asarray(self.mapped(lambda kept: np.array(kept, dtype)).dense())
 
     def dense(self) -> Placed:
-        """The whole matrix, zeros included."""
+        """Return the dense matrix, as (rows, width)."""
         if len(self.numbers_at) == self.width:
             return self.numbers
         xp, device = namespace(self.numbers), self.numbers.device
@@ -58,81 +59,119 @@ class CompactRows:
         return matrix
 
     def all_values(self) -> Placed:
-        """The values of all the entries, as (entries, rows)."""
+        """Return the values of all entries, including the implicit ones, as (entries, rows)."""
         xp = namespace(self.numbers)
         ones = xp.ones_like(self.places[len(self.values) :], dtype=self.values.dtype)
         return xp.concatenate([self.values, ones])
 
     def placed(self, place: Callable[[NDArray[Any]], Placed]) -> Self:
-        """The rows, with each of their arrays moved by `place`."""
+        """Return the same rows with each underlying array converted, for example to a GPU tensor.
+
+        Args:
+            place: The conversion, which is applied to values and indices alike.
+        """
         arrays = self.numbers, self.numbers_at, self.places, self.values
         return type(self)(self.width, *map(place, arrays))
 
     def mapped(self, change: Callable[[Placed], Placed]) -> Self:
-        """The rows after a change to each feature, which must leave 0 and 1 as they are."""
+        """Return the rows after an elementwise change to their features.
+
+        Args:
+            change: The function to apply. It must leave 0 and 1 unchanged, as those are implicit.
+        """
         return replace(self, numbers=change(self.numbers), values=change(self.values))
 
     def scaled(self, factors: Placed) -> Self:
-        """Each row times its own factor."""
+        """Return the rows, each multiplied by its own factor.
+
+        Args:
+            factors: One factor for each row.
+        """
         numbers = self.numbers * factors[:, None]
         return replace(self, numbers=numbers, values=self.all_values() * factors)
 
     def within(self, radius: float) -> Self:
-        """Each row clipped to norm `radius` and divided by it, to bound what it adds to a sum."""
+        """Return the rows clipped to a norm and then divided by it, so each has norm at most 1.
+
+        Args:
+            radius: The clipping norm.
+        """
         return self.scaled(1 / self.lengths().clip(min=radius))
 
     def cut(self, bits: int) -> Self:
-        """The rows in whole units of 2**-bits, as by `exact.cut`."""
+        """Return the rows truncated to integers in fixed point, as by `exact.cut`.
+
+        Args:
+            bits: The number of fractional bits to keep.
+        """
         values = exact.cut(self.all_values(), bits)
         return replace(self, numbers=exact.cut(self.numbers, bits), values=values)
 
     def beside(self, number: Placed) -> Self:
-        """The rows with one more number, which is their last feature."""
+        """Return the rows with one more dense feature appended.
+
+        Args:
+            number: The new feature's value for each row.
+        """
         xp = namespace(number)
         numbers = xp.concatenate([self.numbers, number[:, None]], 1)
-        at = xp.concatenate([self.numbers_at, xp.full_like(self.numbers_at[:1], self.width)])
-        return replace(self, width=self.width + 1, numbers=numbers, numbers_at=at)
+        index = xp.concatenate([self.numbers_at, xp.full_like(self.numbers_at[:1], self.width)])
+        return replace(self, width=self.width + 1, numbers=numbers, numbers_at=index)
 
     def parted(self) -> tuple[Self, Self]:
-        """Two matrices that add up to this one. The second holds the entries that are all 1."""
+        """Return two matrices that add up to this one. The second has only the implicit 1s."""
         count = len(self.values)
         none = self.numbers[:, :0], self.numbers_at[:0]
         ones = type(self)(self.width, *none, self.places[count:], self.values[:0])
         return replace(self, places=self.places[:count]), ones
 
     def lengths(self) -> Placed:
-        """The L2 norm of each row, rounded alike however many rows there are."""
+        """Return the L2 norm of each row, with rounding that does not depend on the other rows."""
         kept = namespace(self.numbers).concatenate([self.numbers.T, self.all_values()])
         return exact.lengths(kept)
 
     def times(self, matrix: Placed) -> Placed:
-        """The dot product of each of the matrix's rows with each row, as (its rows, these rows).
+        """Return `matrix @ dense().T`, as (outputs, rows).
 
-        It is exact if the matrix has been through `exact.coefficients`.
+        Args:
+            matrix: Coefficients, as (outputs, width). The result is exact if they come from
+                `exact.coefficients`.
         """
         return self.add_entries(matrix[:, self.numbers_at] @ self.numbers.T, matrix)
 
     def add_entries(self, products: Placed, matrix: Placed) -> Placed:
-        """Complete the numbers' part of `times` with that of the entries, in place."""
+        """Return the result of `times`, given the part that comes from the dense features.
+
+        Args:
+            products: That part, as (outputs, rows). The entries' part is added to it in place.
+            matrix: Coefficients, as (outputs, width).
+        """
         for places, values in self._entries():
             picked = take(matrix, places, 1)
             products += picked if values is None else picked * values
         return products
 
     def sum(self, factors: Placed, strata: Placed | None = None, count: int = 1) -> Placed:
-        """For each row of factors, the sum of factor * row in each of `count` strata.
+        """Compute weighted sums of the rows within each stratum.
 
-        The result is (rows of factors, count, width). It is exact if each product is a whole number
-        of at most 2**exact.BITS.
+        The sums are exact if each factor times each feature is an integer of at most 2**exact.BITS.
+
+        Args:
+            factors: The weight of each row in each sum, as (sums, rows).
+            strata: The index of each row's stratum, or None to put every row in the first.
+            count: The number of strata.
+
+        Returns:
+            An array of shape (sums, count, width).
         """
         xp, shape = namespace(factors), (len(factors), count, self.width)
         total = xp.zeros(shape, dtype=factors.dtype, device=factors.device)
         if strata is None:
             total[:, 0, self.numbers_at] = _product(factors, self.numbers)
         elif len(self.numbers_at):
-            for stratum, rows in _members(strata):
-                own = take(factors, rows, 1), take(self.numbers, rows, 0)
-                total[:, stratum, self.numbers_at] = _product(*own)
+            for stratum, rows in _rows_by_stratum(strata):
+                selected = take(factors, rows, 1), take(self.numbers, rows, 0)
+                total[:, stratum, self.numbers_at] = _product(*selected)
         flat = total.reshape(len(factors), count * self.width)
         starts = None if strata is None else strata * self.width
         for places, values in self._entries():
@@ -141,27 +180,30 @@ class CompactRows:
         return total
 
     def moments(self) -> Placed:
-        """The sum of x xT over the rows. It is exact if they are cut to half of `exact.BITS`."""
+        """Return the sum of each row's outer product with itself, as (width, width).
+
+        The sum is exact if the rows have been truncated to half of `exact.BITS`.
+        """
         xp, values, width = namespace(self.numbers), self.all_values(), self.width
         half = xp.zeros((1, width * width), dtype=values.dtype, device=values.device)
-        for at, places in enumerate(self.places):
-            terms = values[: at + 1] * values[at]
-            terms[at] /= 2  # The transpose brings the other half of a square.
-            add_at(half, (places * width + self.places[: at + 1]).ravel(), terms.reshape(1, -1))
+        for index, places in enumerate(self.places):
+            terms = values[: index + 1] * values[index]
+            terms[index] /= 2  # Adding the transpose below doubles the diagonal.
+            add_at(half, (places * width + self.places[: index + 1]).ravel(), terms.reshape(1, -1))
         total = half.reshape(width, width) + half.reshape(width, width).T
         of_numbers = self.sum(self.numbers.T)[:, 0]
         total[self.numbers_at], total[:, self.numbers_at] = of_numbers, of_numbers.T
         return total
 
     def _entries(self) -> Iterator[tuple[Placed, Placed | None]]:
-        """Each entry's places, and its values unless they are all 1."""
+        """Iterate over each entry's feature indices, and its values or None if all are 1."""
         return zip_longest(self.places, self.values)
 
 
-def _members(strata: Placed) -> Iterator[tuple[int, Placed]]:
-    """Each stratum that has rows, and which they are."""
+def _rows_by_stratum(strata: Placed) -> Iterator[tuple[int, Placed]]:
+    """Yield the index of each stratum that is not empty, and the indices of its rows."""
     xp, start = namespace(strata), 0
-    # NumPy sorts 16-bit numbers in linear time, and there are never 2**15 strata.
+    # NumPy sorts 16-bit integers in linear time, and there are always fewer than 2**15 strata.
     order = xp.argsort(xp.asarray(strata, dtype=xp.int16, device=strata.device), stable=True)
     for stratum, count in enumerate(xp.bincount(strata).tolist()):
         if count:
@@ -170,15 +212,15 @@ def _members(strata: Placed) -> Iterator[tuple[int, Placed]]:
 
 
 def _product(left: Placed, right: Placed) -> Placed:
-    """left @ right.
+    """Return `left @ right`, with a faster route for a NumPy matrix of two rows.
 
-    BLAS is slow on a matrix of two rows. Two vectors, on blocks that stay in the processor's cache,
-    cost little more than one.
+    BLAS is slow on such a matrix. Two vector products, on blocks that stay in the processor's
+    cache, cost little more than one.
     """
     if len(left) != 2 or not isinstance(left, np.ndarray):
         return left @ right
-    step = max(_CACHED // max(right.shape[1], 1), 1)
-    blocks = (slice(at, at + step) for at in range(0, len(right), step))
+    step = max(_CPU_CACHE_ENTRIES // max(right.shape[1], 1), 1)
+    blocks = (slice(index, index + step) for index in range(0, len(right), step))
     return sum((left[:, None, block] @ right[block])[:, 0] for block in blocks)
 
 
@@ -189,25 +231,24 @@ def rows_of(
     fill: Callable[[str, Floats], None],
     blanks: Mapping[str, Mask],
 ) -> CompactRows:
-    """So many rows of features, each ending in a constant 1.
+    """Return encoded rows, each of which ends in a constant 1.
 
     Args:
-        schema: The table's description.
+        schema: The job's schema.
         count: The number of rows.
-        codes: Each row's code in each column with categories.
-        fill: Is given each other column's name, and zeros in which to write its features.
-        blanks: Which cells are blank, in each column that has an indicator.
+        codes: Each row's category index, for each column with categories.
+        fill: A function that is called with each other column's name and an array of zeros, and
+            writes the column's features into the array.
+        blanks: A mask of the empty cells, for each column that has an indicator.
     """
-    columns, starts = (
-        schema.features,
-        {name: slot.start for name, slot in schema.feature_slices.items()},
-    )
+    columns = schema.features
+    starts = {name: span.start for name, span in schema.feature_slices.items()}
     one_hot = [name for name, column in columns.items() if column.categories]
     others = {name: column for name, column in columns.items() if not column.categories}
     indicators = schema.indicators
 
-    own = sum(column.width for column in others.values())
-    numbers = np.zeros((count, own + len(indicators) + 1))
+    other_width = sum(column.width for column in others.values())
+    numbers = np.zeros((count, other_width + len(indicators) + 1))
     numbers_at: list[int] = []
     for name, column in others.items():
         features = numbers[:, len(numbers_at) :][:, : column.width]
@@ -222,21 +263,20 @@ def rows_of(
     curves = schema.curves
     places = np.empty((2 * len(curves) + len(one_hot), count), np.int32)
     values = np.empty((2 * len(curves), count))
-    for at, name in enumerate(curves):
-        pair, start = slice(2 * at, 2 * at + 2), starts[name]
+    for index, name in enumerate(curves):
+        pair, start = slice(2 * index, 2 * index + 2), starts[name]
         piece, along = _piece_of(numbers[:, numbers_at.index(start)])
         places[pair], values[pair] = (start + 1 + piece, start + 2 + piece), (1 - along, along)
         if name in indicators:
             values[pair, blanks[name]] = 0
-    for at, name in enumerate(one_hot, len(values)):
-        places[at] = starts[name] + codes[name]
-    return CompactRows(
-        schema.width, numbers, np.array([*numbers_at, schema.width - 1]), places, values
-    )
+    for index, name in enumerate(one_hot, len(values)):
+        places[index] = starts[name] + codes[name]
+    numbers_at.append(schema.width - 1)
+    return CompactRows(schema.width, numbers, np.array(numbers_at), places, values)
 
 
 def _piece_of(features: Floats) -> tuple[Ints, Floats]:
-    """The piece of [-1, 1] in which each feature lies, and how far along it, from 0 to 1."""
+    """Return which of `PIECES` equal intervals of [-1, 1] holds each feature, and how far along."""
     position = (features + 1) * (PIECES / 2)
     piece = position.astype(np.int64).clip(max=PIECES - 1)
     return piece, position - piece

@@ -1,7 +1,8 @@
-"""An Excel workbook's rows, a cell at a time.
+"""Reading an Excel workbook one cell at a time.
 
 `openpyxl.load_workbook` fails on one cell's odd font or number, and pads every row to the longest,
-so one record would decide how all are read. This module uses only what in openpyxl does neither.
+so one record could decide how all are read. This module uses only the parts of openpyxl that do
+neither.
 """
 
 from collections.abc import Iterator
@@ -21,21 +22,35 @@ SUFFIXES = ".xlsx", ".xlsm"
 MAX_SHEETS = 1_000
 
 Row = dict[int, object]
-"""A row's filled cells, by their column from 0."""
+"""A row's non-empty cells, by column index from 0."""
 Rows = Iterator[tuple[int, Row]]
-"""The rows that are not empty, with their numbers from 1."""
+"""A sheet's non-empty rows, each with its row number from 1."""
 
-_IN_A_SHEET = {"": SHEET_MAIN_NS}
+_NAMESPACES = {"": SHEET_MAIN_NS}
 
 
 class Sheet(NamedTuple):
+    """One worksheet of an open workbook."""
+
     rows: Rows
+    """The non-empty rows, which are read on demand and only once."""
     is_hidden: bool
+    """Whether Excel hides the sheet."""
 
 
 @contextmanager
 def sheets(path: Path) -> Iterator[dict[str, Sheet]]:
-    """Each sheet by its name, with the visible ones first."""
+    """Open a workbook for the duration of a block.
+
+    Args:
+        path: The .xlsx or .xlsm file.
+
+    Yields:
+        The worksheets by name, with the visible ones first.
+
+    Raises:
+        TooLarge: If the workbook has more than `MAX_SHEETS` sheets.
+    """
     book = ExcelReader(path, read_only=True, keep_links=False)
     with closing(book.archive):
         book.read_manifest()
@@ -44,8 +59,8 @@ def sheets(path: Path) -> Iterator[dict[str, Sheet]]:
             raise TooLarge(f"it has over {MAX_SHEETS:,} sheets; save the one that you need alone")
         strings, formats = _shared_strings(book), _number_formats(book)
 
-        def rows(place: str) -> Rows:
-            with book.archive.open(place) as source:
+        def rows(part: str) -> Rows:
+            with book.archive.open(part) as source:
                 yield from _Parser(source, strings, formats, book.wb.epoch).rows()
 
         found = [
@@ -57,52 +72,60 @@ def sheets(path: Path) -> Iterator[dict[str, Sheet]]:
 
 
 def titles(header: Row) -> list[str]:
-    return [str(header.get(at, "")) for at in range(max(header, default=-1) + 1)]
+    """Return the cells of a header row as a list of texts, with "" for each gap.
+
+    Args:
+        header: The row's non-empty cells.
+    """
+    return [str(header.get(index, "")) for index in range(max(header, default=-1) + 1)]
 
 
 def _shared_strings(book: ExcelReader) -> list[str]:
-    """The text of the workbook's shared strings, without their fonts."""
+    """Read the workbook's shared strings, ignoring their fonts."""
     if (part := book.package.find(SHARED_STRINGS)) is None:
         return []
-    items = fromstring(book.archive.read(part.PartName[1:])).iterfind("si", _IN_A_SHEET)
-    runs = ([*item.findall("t", _IN_A_SHEET), *item.findall("r/t", _IN_A_SHEET)] for item in items)
+    items = fromstring(book.archive.read(part.PartName[1:])).iterfind("si", _NAMESPACES)
+    runs = ([*item.findall("t", _NAMESPACES), *item.findall("r/t", _NAMESPACES)] for item in items)
     # Excel escapes an underscore that would otherwise start an escape.
     return ["".join(run.text or "" for run in each).replace("x005F_", "") for each in runs]
 
 
 def _number_formats(book: ExcelReader) -> list[str | None]:
-    """The number format of each cell style, which is all that tells a date from a number."""
+    """Read each cell style's number format, which is all that tells a date from a number."""
     if ARC_STYLE not in book.valid_files:
         return []
     styles = fromstring(book.archive.read(ARC_STYLE))
     codes = {str(number): code for number, code in BUILTIN_FORMATS.items()}
-    for own in styles.iterfind("numFmts/numFmt", _IN_A_SHEET):
-        codes[own.get("numFmtId")] = own.get("formatCode")
-    return [codes.get(each.get("numFmtId")) for each in styles.iterfind("cellXfs/xf", _IN_A_SHEET)]
+    for custom in styles.iterfind("numFmts/numFmt", _NAMESPACES):
+        codes[custom.get("numFmtId")] = custom.get("formatCode")
+    return [codes.get(each.get("numFmtId")) for each in styles.iterfind("cellXfs/xf", _NAMESPACES)]
 
 
 class _Parser(WorkSheetParser):  # type: ignore[misc]
+    """openpyxl's sheet parser, changed so that a cell which fails counts as empty."""
+
     def __init__(
         self, source: IO[bytes], strings: list[str], formats: list[str | None], epoch: object
     ) -> None:
-        dates = {at for at, code in enumerate(formats) if is_date_format(code)}
-        spans = {at for at, code in enumerate(formats) if is_timedelta_format(code)}
+        dates = {index for index, code in enumerate(formats) if is_date_format(code)}
+        spans = {index for index, code in enumerate(formats) if is_timedelta_format(code)}
         super().__init__(source, strings, True, epoch, date_formats=dates, timedelta_formats=spans)
 
     def rows(self) -> Rows:
+        """Yield each non-empty row with its number."""
         for _, element in iterparse(self.source):
             if element.tag == ROW_TAG:
                 number, cells = self.parse_row(element)
                 element.clear()
-                if row := {at: value for at, value in cells if value not in (None, "")}:
+                if row := {index: value for index, value in cells if value not in (None, "")}:
                     yield number, row
 
     def parse_cell(self, element: Any) -> tuple[int, object]:
-        """A cell's column and value. One that fails counts as empty, and stops no other."""
+        """Return a cell's column index and value. The value is None if the cell fails to parse."""
         try:
             cell = super().parse_cell(element)
         except Exception:  # Such as a number that another program wrote as NaN.
             return -1, None
         value = None if cell["data_type"] == "e" else cell["value"]
-        is_whole = isinstance(value, float) and value.is_integer()
-        return cell["column"] - 1, int(value or 0) if is_whole else value
+        is_integer = isinstance(value, float) and value.is_integer()
+        return cell["column"] - 1, int(value or 0) if is_integer else value

@@ -1,4 +1,8 @@
-"""What every kind of column states about itself."""
+"""The kinds of column in `[data.columns]`: numbers, categories, dates, text and images.
+
+Each kind says how one cell is parsed and encoded, and how large its features can be. All of that
+follows from public settings, and never from the data.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,10 +19,10 @@ from flower_raco.core.base.errors import listing
 from flower_raco.core.base.settings import Count, Name, Settings, optional
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.parsing import NumberFormat, example_cells
-from flower_raco.core.spec.values import Banding, Bands, End, Values, described_values
+from flower_raco.core.spec.values import Banding, Bands, NumberOrDate, Values, described_values
 
 Parser = Callable[[str, NumberFormat], Any]
-"""A function from one cell's text and its file's marks to what the cell means."""
+"""A function from one cell's text and its number format to the cell's parsed value."""
 
 
 class CellFormat(Protocol):
@@ -34,29 +38,34 @@ class CellFormat(Protocol):
 
 
 class Column(Settings, ABC):
-    """One entry of `[data.columns]`.
+    """The base class for one entry of `[data.columns]`.
 
-    The keys here stand in the plan of every kind, since stored plans must keep their digests. A
-    kind declares the ones that it uses again, and any others of its own.
+    The fields here are serialised for every kind, since stored plans must keep their digests. A
+    subclass may redeclare them, and adds its own.
     """
 
-    min: End | None = None
-    max: End | None = None
+    min: NumberOrDate | None = None
+    """The public lower bound of a number or a date."""
+    max: NumberOrDate | None = None
+    """The public upper bound of a number or a date."""
     categories: Values = ()
+    """The declared categories. It is empty for other kinds of column."""
     feature: bool = True
+    """Whether the model sees the column. If not, the column can still define groups."""
     scale: Literal["linear", "log"] = optional("linear")
+    """Whether a number is scaled linearly, or by sign(x) * log(1 + abs(x))."""
     source: Name | None = optional(key="from")
-    """The table's column that the entry reads, if that is not the one of its own name."""
+    """The table column to read, if it differs from the entry's name. Job files call it `from`."""
 
     expected: ClassVar[str]
-    """What the column's cells should be, as in "a number", for warnings."""
+    """What the column's cells should be, such as "a number", for use in warnings."""
     parsed_type: ClassVar[type] = object
-    """The type of the array that holds what `parser` gives. A plain number's is the fastest."""
+    """The dtype of the array of parsed cells. A numeric dtype is faster than `object`."""
     radius: ClassVar[float] = 1.0
     """The largest L2 norm of the features that encode one cell."""
 
     @model_validator(mode="after")
-    def _is_one_kind(self) -> Self:
+    def _has_compatible_keys(self) -> Self:
         if self.categories and (self.min, self.max) != (None, None):
             raise ValueError("give either min and max, or categories, not both")
         if self.scale == "log" and (self.categories or not isinstance(self.min, float | None)):
@@ -64,58 +73,81 @@ class Column(Settings, ABC):
         return self
 
     def reads(self, name: str) -> str:
-        """The table's column that the entry reads, if it stands under this name."""
+        """Return the name of the table column that this entry reads.
+
+        Args:
+            name: The entry's own name in `[data.columns]`.
+        """
         return name if self.source is None else self.source
 
     @classmethod
     @abstractmethod
     def claims(cls, given: Mapping[str, Any]) -> bool:
-        """Whether an entry of `[data.columns]` is meant to be of this kind."""
+        """Return whether an entry looks like this kind of column.
+
+        Args:
+            given: One entry of `[data.columns]`, before validation.
+        """
 
     @property
     def width(self) -> int:
-        """How many features encode one cell."""
+        """The number of features that encode one cell."""
         return 1
 
     @property
     @abstractmethod
     def summary(self) -> str:
-        """The column's public values, for an operator who is asked to approve a job."""
+        """The column's bounds, categories or encoder, for an operator who approves a job."""
 
     @property
     @abstractmethod
     def extreme(self) -> object:
-        """A cell whose features are as long as any, for the audit's made-up records."""
+        """A cell whose features have the largest norm, for the audit's synthetic records."""
 
     @abstractmethod
     def parser(self, schema: CellFormat) -> Parser:
-        """The function that parses one of the column's cells.
+        """Return the function that parses one of the column's cells.
 
-        It sees one cell at a time, which is what keeps one record from changing another.
+        The function sees one cell at a time, so that no record can change how another is read.
+
+        Args:
+            schema: How the table writes numbers and dates.
         """
 
     def is_known(self, parsed: NDArray[Any]) -> Mask:
-        """Which of the parsed cells mean something. By default, the others are NaN."""
+        """Return a mask of the cells that were parsed successfully.
+
+        Args:
+            parsed: The results of `parser`. By default, NaN marks an empty or unreadable cell.
+        """
         return ~np.isnan(parsed.astype(np.float64))
 
     def encode(self, parsed: NDArray[Any], features: Floats) -> None:
-        """Fill in `features`, which are zeros with a row for each parsed cell.
+        """Write the features of parsed cells.
 
-        Each must lie within [-1, 1], and depend on its own cell alone, to the last bit. The exact
-        sums rest on both. A column with categories is not asked: its rows keep only the index of
-        the one feature that is 1.
+        Each feature must lie within [-1, 1] and depend only on its own cell, to the last bit. The
+        exact sums rely on both. This is never called for a column with categories, whose rows store
+        only the index of their one-hot feature.
+
+        Args:
+            parsed: The results of `parser`, one for each row.
+            features: Zeros of shape (rows, `width`), to fill in place.
         """
         raise NotImplementedError
 
 
 WHOLE, FRACTION, EMPTY = FORMS = range(3)
-"""What a number's cell can hold, which its feature does not tell. A query's records note it."""
+"""What a number's cell holds: an integer, a fraction or nothing.
+
+The encoded feature does not show this, so the records of a query store it as a code.
+"""
 
 
 class NumberColumn(Column):
     """A column of numbers, each clamped to the public bounds and scaled to [-1, 1].
 
-    An empty cell is encoded as 0, the middle. The schema may give the column an indicator of that.
+    An empty cell is encoded as 0, the middle of the range. The schema may add an indicator feature
+    that marks such cells.
     """
 
     expected: ClassVar[str] = "a number"
@@ -137,7 +169,7 @@ class NumberColumn(Column):
 
     @property
     def ends(self) -> tuple[float, float]:
-        """The bounds, as the numbers that `parser` gives."""
+        """The lower and upper bound, in the units that `parser` returns."""
         return cast(tuple[float, float], (self.min, self.max))
 
     @property
@@ -155,17 +187,26 @@ class NumberColumn(Column):
         features[:, 0] = self.features_of(parsed.astype(np.float64))
 
     def features_of(self, values: Floats) -> Floats:
+        """Return values clamped to the bounds and scaled to [-1, 1].
+
+        Args:
+            values: Parsed numbers. NaN becomes 0.
+        """
         ends = np.array(self.ends)
         clamped = np.clip(values, *ends)
         if self.scale == "log":
             clamped, ends = _signed_log(clamped), _signed_log(ends)
         with np.errstate(invalid="ignore"):
-            unit = (clamped - ends[0]) / (ends[1] - ends[0])
-        features: Floats = np.nan_to_num(2 * unit - 1, nan=0.0).clip(-1, 1)
+            fraction = (clamped - ends[0]) / (ends[1] - ends[0])
+        features: Floats = np.nan_to_num(2 * fraction - 1, nan=0.0).clip(-1, 1)
         return features
 
     def values_at(self, features: Floats) -> Floats:
-        """The numbers that encode to these features."""
+        """Return the parsed numbers that encode to some features. This inverts `features_of`.
+
+        Args:
+            features: Values within [-1, 1].
+        """
         ends = _signed_log(np.array(self.ends)) if self.scale == "log" else self.ends
         values: Floats = np.interp(features, [-1, 1], ends)
         if self.scale == "log":
@@ -173,50 +214,66 @@ class NumberColumn(Column):
         return values
 
     def cell_of(self, value: float) -> object:
-        """What a cell holds if `parser` gives this number."""
+        """Return the cell that parses to a number, such as the date for a day's ordinal.
+
+        Args:
+            value: A parsed number.
+        """
         return value
 
     def decode(self, features: Floats) -> list[object]:
-        """The cells that encode to these features."""
+        """Return the cells, as numbers or dates, that encode to some features.
+
+        Args:
+            features: Values within [-1, 1].
+        """
         return list(map(self.cell_of, self.values_at(features).tolist()))
 
 
-def forms_of(values: Floats) -> Ints:
-    """Each parsed number's place among the `FORMS`."""
+def number_forms(values: Floats) -> Ints:
+    """Return `WHOLE`, `FRACTION` or `EMPTY` for each number.
+
+    Args:
+        values: Parsed numbers, with NaN for an empty cell.
+    """
     return np.select([np.isnan(values), values == np.floor(values)], [EMPTY, WHOLE], FRACTION)
 
 
 def _signed_log(values: Floats) -> Floats:
-    """sign(x) * log(1 + |x|), taken a value at a time so that no record changes another.
+    """Return sign(x) * log(1 + |x|), one value at a time so that no record affects another.
 
-    NumPy picks its code for a logarithm by the whole array.
+    NumPy's logarithm chooses its code path, and so its rounding, by the whole array.
     """
     return np.copysign(np.fromiter(map(math.log1p, np.abs(values)), np.float64), values)
 
 
-_MOST_SHOWN = 100
-"""The most categories that an operator is shown. The job file has them all."""
+_MAX_CATEGORIES_SHOWN = 100
+"""The most categories that `summary` lists. The job file has them all."""
 
 
 class CategoryColumn(Column):
-    """A column of categories, which can define groups.
+    """A column of categories, which can also define groups.
 
-    It is encoded one-hot, with an extra slot that empty and undeclared cells share.
+    It is one-hot encoded, with one extra feature that empty and undeclared cells share.
     """
 
     categories: Values = Field((), exclude_if=lambda values: isinstance(values, Bands))
     bands: Banding = optional(())
-    """The bands into which a number is cut. They are then the `categories` too."""
+    """Intervals that turn a numeric column into categories. If set, they are the `categories`."""
 
     expected: ClassVar[str] = "a declared category"
     parsed_type: ClassVar[type] = np.int64
 
     @model_validator(mode="after")
-    def _takes_its_bands(self) -> Self:
-        is_more = self.categories not in ((), self.bands) or (self.min, self.max) != (None, None)
-        if self.bands and (is_more or self.scale == "log"):
+    def _copy_bands_to_categories(self) -> Self:
+        has_other_keys = self.categories not in ((), self.bands) or (self.min, self.max) != (
+            None,
+            None,
+        )
+        if self.bands and (has_other_keys or self.scale == "log"):
             raise ValueError(
-                "bands stand alone; to read the column twice, add an entry with `from`"
+                "bands cannot be combined with categories, bounds or a scale; to read the column "
+                "twice, add an entry with `from`"
             )
         vars(self)["categories"] = self.bands or self.categories
         return self
@@ -232,21 +289,21 @@ class CategoryColumn(Column):
 
     @property
     def summary(self) -> str:
-        return listing(described_values(self.categories), _MOST_SHOWN)
+        return listing(described_values(self.categories), _MAX_CATEGORIES_SHOWN)
 
     @property
     def extreme(self) -> object:
         return example_cells(self.categories)[0]
 
     def parser(self, schema: CellFormat) -> Parser:
-        return parsing.matching(self.categories, schema.number_format)
+        return parsing.index_parser(self.categories, schema.number_format)
 
     def is_known(self, parsed: NDArray[Any]) -> Mask:
         return parsed < len(self.categories)
 
 
 class DateColumn(NumberColumn):
-    """A column of dates. Each is read as its day's number, then clamped and scaled as one."""
+    """A column of dates. Each is parsed to its day's ordinal, then encoded like a number."""
 
     expected: ClassVar[str] = "a date"
 
@@ -266,32 +323,35 @@ class DateColumn(NumberColumn):
 
 
 EncoderName = Annotated[str, Field(strict=True, min_length=1, max_length=1_000)]
-"""A model's name on the Hugging Face hub, or a folder."""
+"""A model's name on the Hugging Face hub, or the path of its folder."""
 
 
-class Pretrained(Column):
-    """A column that encodes to its cell's embedding, of a fixed length. An empty cell is zeros.
+class PretrainedColumn(Column):
+    """A column whose features are each cell's embedding under a frozen, pretrained encoder.
 
-    A job may leave out `size` and `digest`, which it then takes from the encoder's files.
+    An empty cell is encoded as zeros. A job file may leave out `size` and `digest`, which are then
+    taken from the encoder's files.
     """
 
     size: Annotated[Count, Field(le=8_192)]
-    """How many numbers an embedding has."""
+    """The number of entries in an embedding."""
     digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-    """The digest of the encoder's files. Nobody embeds with any others."""
+    """The digest of the encoder's files. An encoder with any other digest is refused."""
 
     takes: ClassVar[str]
-    """The key that names the encoder, and says what it takes."""
+    """The kind of input, "text" or "image". It is also the key that names the encoder."""
     radius: ClassVar[float] = 3.0
-    """The length of an embedding. It is longer than the constant feature, which would else take
-    half of what the survey can tell."""
+    """The norm to which an embedding is scaled.
+
+    At a norm of 1, the constant feature would use half of the preliminary statistics' sensitivity.
+    """
 
     @model_validator(mode="after")
-    def _is_only_an_encoder(self) -> Self:
+    def _has_only_encoder_keys(self) -> Self:
         if self.categories or self.min is not None or self.max is not None or self.scale == "log":
             raise ValueError(f"a column with `{self.takes}` has no bounds, scale or categories")
         if not self.feature:
-            raise ValueError(f"a column with `{self.takes}` can only be a feature; take it out")
+            raise ValueError(f"a column with `{self.takes}` must be a feature; remove the column")
         return self
 
     @classmethod
@@ -300,6 +360,7 @@ class Pretrained(Column):
 
     @property
     def encoder(self) -> str:
+        """The encoder's name, as the job gives it."""
         return str(getattr(self, self.takes))
 
     @property
@@ -311,7 +372,11 @@ class Pretrained(Column):
         return f"{self.takes} through {self.encoder!r}, digest {self.digest[:12]}"
 
     def parser(self, schema: CellFormat) -> Parser:
-        """A cell's text or path, or nothing. `Embedder` takes it from there."""
+        """Return a parser that trims a cell's text, and gives "" for a missing value.
+
+        Args:
+            schema: Unused, since the text goes to an `Embedder` as it is.
+        """
         return lambda text, _: "" if parsing.is_missing(text) else text.strip()
 
     def is_known(self, parsed: NDArray[Any]) -> Mask:
@@ -321,10 +386,11 @@ class Pretrained(Column):
         np.clip(self.radius * parsed, -1, 1, out=features)
 
 
-class TextColumn(Pretrained):
+class TextColumn(PretrainedColumn):
     """A column of free text."""
 
     text: EncoderName
+    """The text encoder."""
 
     takes: ClassVar[str] = "text"
     expected: ClassVar[str] = "free text"
@@ -334,10 +400,11 @@ class TextColumn(Pretrained):
         return "Every text's embedding is as long as any other's."
 
 
-class ImageColumn(Pretrained):
-    """A column of images, each a path or a file's bytes."""
+class ImageColumn(PretrainedColumn):
+    """A column of images, each given as a path or as an image file's bytes."""
 
     image: EncoderName
+    """The image encoder."""
 
     takes: ClassVar[str] = "image"
     expected: ClassVar[str] = "an image"
@@ -354,10 +421,15 @@ COLUMNS: dict[str, type[Column]] = {
     "text": TextColumn,
     "image": ImageColumn,
 }
+"""The kinds of column. If several claim an entry, the last one wins."""
 
 
 def as_column(given: Any) -> Any:
-    """The column that a table describes. Anything else is left for pydantic to judge."""
+    """Return the `Column` that an entry of `[data.columns]` describes.
+
+    Args:
+        given: The entry. Anything but a mapping is returned unchanged, for pydantic to validate.
+    """
     if not isinstance(given, Mapping):
         return given
     return [kind for kind in COLUMNS.values() if kind.claims(given)][-1].model_validate(given)

@@ -1,4 +1,7 @@
-"""The marks with which a file writes its numbers, as in 1,234.5 or 1 234,5."""
+"""Parsing one cell's text as a number, a date, a person's id or a category.
+
+Each parser sees a single cell and public settings, so no record can change how another is read.
+"""
 
 import math
 import re
@@ -15,25 +18,40 @@ from flower_raco.core.spec.values import REST, Bands, MergedCategories, Value
 
 DecimalMark = Literal[".", ","]
 Thousands = Literal["", ",", ".", " ", "'"]
-"""What separates thousands. The empty text says outright that nothing does."""
+"""A thousands separator. The empty string states explicitly that there is none."""
 
 _GROUPED = {
-    mark: re.compile(rf"([-+(]?[1-9]\d{{0,2}})((?:[{mark}]\d\d)*(?:[{mark}]\d{{3}})+)(\D.*)?")
-    for mark in filter(None, get_args(Thousands))
+    sep: re.compile(rf"([-+(]?[1-9]\d{{0,2}})((?:[{sep}]\d\d)*(?:[{sep}]\d{{3}})+)(\D.*)?")
+    for sep in filter(None, get_args(Thousands))
 }
-"""A number's first digits, its groups, and its rest. Groups of two are Indian, as in 12,34,567."""
+"""For each thousands separator, a pattern for a number's leading digits, groups and remainder.
+
+Groups of two digits are accepted for the Indian style, as in 12,34,567.
+"""
 _TYPOGRAPHIC = str.maketrans({"\N{MINUS SIGN}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"})
-_LONGEST_GROUPED = 100
-"""No number with more characters is looked at for groups, so that a long cell takes no time."""
+_MAX_GROUPED_LENGTH = 100
+"""Longer cells are not searched for thousands separators, which keeps parsing fast."""
 
 
 class NumberFormat(NamedTuple):
+    """The separators with which a file writes numbers, as in 1,234.5 or 1 234,5."""
+
     decimal: str = "."
+    """The decimal separator."""
     thousands: str = ""
+    """The thousands separator, or "" if there is none."""
 
     @classmethod
     def of(cls, decimal: str, thousands: str | None) -> Self:
-        """The marks that a job or a site file sets, which must differ."""
+        """Return the format that a job or a site file sets.
+
+        Args:
+            decimal: The decimal separator.
+            thousands: The thousands separator, or None if it is not set.
+
+        Raises:
+            ValueError: If the two separators are the same.
+        """
         if thousands == decimal:
             other = cls(decimal).swapped.decimal
             raise ValueError(f'with thousands = "{thousands}", set decimal = "{other}" too')
@@ -41,139 +59,197 @@ class NumberFormat(NamedTuple):
 
     @property
     def swapped(self) -> "NumberFormat":
-        """The marks under which this decimal mark separates thousands."""
+        """The format in which this format's decimal separator separates thousands instead."""
         return NumberFormat("," if self.decimal == "." else ".", self.decimal)
 
-    def ungrouped(self, text: str) -> str:
-        """A number's text without its thousands separators. One that is out of place stays."""
-        if not self.thousands or len(text) > _LONGEST_GROUPED:
+    def without_thousands(self, text: str) -> str:
+        """Return a number's text without its thousands separators.
+
+        Args:
+            text: A cell's text. If a separator is misplaced, as in "1,5", the text is not changed.
+        """
+        if not self.thousands or len(text) > _MAX_GROUPED_LENGTH:
             return text
-        if found := _GROUPED[self.thousands].fullmatch(in_ascii(text).strip()):
+        if found := _GROUPED[self.thousands].fullmatch(_in_ascii(text).strip()):
             return found[1] + found[2].replace(self.thousands, "") + (found[3] or "")
         return text
 
 
-def in_ascii(text: str) -> str:
-    """A number's text with plain digits, spaces and signs in place of typographic ones."""
+def _in_ascii(text: str) -> str:
+    """Replace the typographic digits, spaces and signs in a number's text with ASCII ones."""
     return text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHIC)
 
 
 PLAIN = NumberFormat()
+"""Python's own format: a decimal point, and no thousands separator."""
 EVERY = [NumberFormat(d, t) for t in get_args(Thousands) for d in get_args(DecimalMark) if d != t]
-"""All the marks that a file can have, with the plainest first."""
+"""Every number format that a file can have, with the simplest first."""
 
 
 MISSING = frozenset({"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"})
-_TRUTH = {"true": 1.0, "false": 0.0}
+"""The texts that mean a missing value, after `folded`."""
+_BOOLEANS = {"true": 1.0, "false": 0.0}
 _ACCOUNTING = re.compile(r"\((\d+(?:\.\d*)?)\)|(\d+(?:\.\d*)?)-")
-"""Negative numbers as bookkeepers write them: (12) or 12-."""
+"""Matches negative numbers in accounting style: (12) or 12-."""
 
 ISO = "%Y-%m-%d"
 _DATE_FORMATS = (
     *(ISO, "%Y/%m/%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y"),
-    *(f"%{a}{mark}%{b}{mark}%{year}" for a, b in ("dm", "md") for mark in "/.-" for year in "Yy"),
+    *(f"%{a}{sep}%{b}{sep}%{year}" for a, b in ("dm", "md") for sep in "/.-" for year in "Yy"),
 )
+"""The formats that `date_formats` tries."""
 
 
 def folded(text: str) -> str:
-    """Text without the differences that people do not mean: case, spacing, Unicode forms."""
+    """Return text normalised for comparison, ignoring case, spacing, underscores and Unicode form.
+
+    Args:
+        text: A cell or a column's name.
+    """
     return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("_", " ").split())
 
 
 def title_key(text: str) -> str:
-    """What two names of one column share. An apostrophe is how a spreadsheet marks text."""
+    """Return the key under which two spellings of a column's name compare equal.
+
+    Args:
+        text: The name. A leading apostrophe, with which spreadsheets mark text, is ignored.
+    """
     return folded(text).removeprefix("'")
 
 
 def is_missing(text: str) -> bool:
+    """Return whether a cell is empty, or holds a placeholder such as "NA" or "?".
+
+    Args:
+        text: The cell's text.
+    """
     return folded(text) in MISSING
 
 
 def number(text: str, number_format: NumberFormat) -> float:
-    """The cell's number, or NaN."""
-    text = number_format.ungrouped(in_ascii(text))
+    """Return the number in a cell, or NaN if there is none. "true" and "false" are 1 and 0.
+
+    Args:
+        text: The cell's text.
+        number_format: The separators with which the cell is written.
+    """
+    text = number_format.without_thousands(_in_ascii(text))
     if number_format.decimal == ",":
-        if "." in text:  # It could separate thousands, so its meaning is unclear.
+        if "." in text:  # The point could be a thousands separator, so the number is ambiguous.
             return math.nan
         text = text.replace(",", ".")
     try:
         return float(text.replace("_", "?"))  # Python would read the code 18_24 as 1824.
     except ValueError:
-        if owed := _ACCOUNTING.fullmatch(text.strip()):
-            return -float(owed[1] or owed[2])
-        return _TRUTH.get(folded(text), math.nan)
+        if negative := _ACCOUNTING.fullmatch(text.strip()):
+            return -float(negative[1] or negative[2])
+        return _BOOLEANS.get(folded(text), math.nan)
 
 
 def day(text: str, date_format: str | None) -> float:
-    """The number of the cell's day, or NaN. ISO dates are never ambiguous, so they always count."""
+    """Return the ordinal of the date in a cell, as by `date.toordinal`, or NaN if there is none.
+
+    Args:
+        text: The cell's text.
+        date_format: A `strptime` format to try first. ISO dates are unambiguous, so they are always
+            accepted too.
+    """
     for each in dict.fromkeys([date_format or ISO, ISO]):
-        if (found := _day_in(text, each)) is not None:
+        if (found := day_in_format(text, each)) is not None:
             return found
     return math.nan
 
 
-def _day_in(text: str, date_format: str) -> int | None:
+def day_in_format(text: str, date_format: str) -> int | None:
+    """Return the ordinal of a date that is written in one given format, or else None.
+
+    Args:
+        text: The cell's text. A time of day that the format lacks is ignored.
+        date_format: The `strptime` format.
+    """
     with suppress(ValueError, re.error):
-        dated = (
-            text.strip() if "%H" in date_format else re.sub(r"[T ]\d\d?:\d\d.*", "", text.strip())
-        )
-        return datetime.strptime(dated, date_format).toordinal()
+        text = text.strip()
+        if "%H" not in date_format:  # Drop any time of day.
+            text = re.sub(r"[T ]\d\d?:\d\d.*", "", text)
+        return datetime.strptime(text, date_format).toordinal()
     return None
 
 
 def person(text: str, number_format: NumberFormat) -> str | None:
-    """Who the row is about. `17` and `17.0` are one person; letter case tells people apart."""
+    """Return the normalised id of the person whom a row is about, or None if it is missing.
+
+    "17" and "17.0" are the same person, but ids that differ in letter case are different people.
+
+    Args:
+        text: The cell's text.
+        number_format: The separators with which a numeric id is written.
+    """
     if is_missing(text):
         return None
-    return re.sub(
-        rf"^(\d+){re.escape(number_format.decimal)}0*$",
-        r"\1",
-        number_format.ungrouped(text).strip(),
-    )
+    text = number_format.without_thousands(text).strip()
+    return re.sub(rf"^(\d+){re.escape(number_format.decimal)}0*$", r"\1", text)
 
 
-def matching(
+def index_parser(
     values: Sequence[Value], number_format: NumberFormat
 ) -> Callable[[str, NumberFormat], int]:
-    """A function from a cell's text and marks to its index among the values.
+    """Build a parser that finds a cell among declared classes or categories.
 
-    A cell that matches none gets the index after the last.
+    Args:
+        values: The declared values, which may be bands or merged categories.
+        number_format: The file's separators. The parser accepts these and `PLAIN`.
+
+    Returns:
+        A function from a cell's text and number format to the index of its value, or to
+        `len(values)` if it matches none.
     """
     if isinstance(values, Bands):
         starts = values.starts
-        return lambda text, own: _band(number(text, own), starts)
+        return lambda text, cell_format: _band_index(number(text, cell_format), starts)
     matchers = {each: Matcher(values, each) for each in {PLAIN, number_format}}
-    return lambda text, own: matchers[own](text)
+    return lambda text, cell_format: matchers[cell_format](text)
 
 
-def _band(value: float, starts: Sequence[float]) -> int:
+def _band_index(value: float, starts: Sequence[float]) -> int:
+    """Return the index of a value's band, or `len(starts)` if it is NaN or below the first band."""
     return bisect_right(starts, value) - 1 if value >= starts[0] else len(starts)
 
 
 class Matcher:
-    """Finds a cell among declared values: by exact text, else by folded text, else by number."""
+    """Finds a cell among declared values: by exact text, else by normalised text, else by number.
+
+    Calling a matcher with a cell's text returns the index of the cell's value.
+
+    Args:
+        values: The declared values, which may be merged categories.
+        number_format: The separators with which the cells are written.
+    """
 
     def __init__(self, values: Sequence[Value], number_format: NumberFormat = PLAIN) -> None:
-        self._marks = number_format
-        self.rest = self._extra = len(values)
-        """The index that a filled cell gets if it matches no value."""
+        self._number_format = number_format
+        self.rest = self._empty_index = len(values)
+        """The index for a non-empty cell that matches no listed value."""
         self.listed = [(value, index) for index, value in enumerate(values)]
         """Each value that a cell can match, with the index that the cell then gets."""
         if isinstance(values, MergedCategories):
             self.listed = values.listed
-            self.rest = self._extra if values.rest is None else values.rest
-        readings = [[(key, at) for key in _readings(str(each), PLAIN)] for each, at in self.listed]
+            self.rest = self._empty_index if values.rest is None else values.rest
+        readings = [[(key, i) for key in _lookup_keys(str(each), PLAIN)] for each, i in self.listed]
         self._lookups = [_unambiguous(pairs) for pairs in zip(*readings, strict=True)]
 
     def __call__(self, text: str) -> int:
-        """The index of the cell's value, or the index after the last if it has none."""
-        for lookup, key in zip(self._lookups, _readings(text, self._marks), strict=False):
+        """Return the index of a cell's value, or `len(values)` if it is empty or undeclared."""
+        for lookup, key in zip(
+            self._lookups, _lookup_keys(text, self._number_format), strict=False
+        ):
             if key is not None and key in lookup:
                 return lookup[key]
-        return self._extra if is_missing(text) else self.rest
+        return self._empty_index if is_missing(text) else self.rest
 
 
-def _readings(text: str, number_format: NumberFormat) -> tuple[Hashable, ...]:
+def _lookup_keys(text: str, number_format: NumberFormat) -> tuple[Hashable, ...]:
+    """Return a cell's exact text, normalised text and number, in the order that they are tried."""
     value = number(text, number_format)
     # A leading apostrophe is how spreadsheets, and `predict`, mark a cell as text.
     loose = folded(text).removeprefix("'").removesuffix(".")
@@ -181,13 +257,17 @@ def _readings(text: str, number_format: NumberFormat) -> tuple[Hashable, ...]:
 
 
 def _unambiguous(pairs: Sequence[tuple[Hashable, int]]) -> dict[Hashable, int]:
-    """The keys that lead to only one index."""
+    """Build a lookup from (key, index) pairs, leaving out any key that has several indices."""
     counts = Counter(key for key, _ in set(pairs))
     return {key: index for key, index in pairs if counts[key] == 1}
 
 
 def example_cells(values: Sequence[Value]) -> list[Value]:
-    """For each class or category, a value that a cell of it could hold."""
+    """Return, for each class or category, a cell that is parsed as that class or category.
+
+    Args:
+        values: The declared values, which may be bands or merged categories.
+    """
     if isinstance(values, Bands):
         first, *others = values.starts
         if first == -math.inf:
@@ -195,26 +275,32 @@ def example_cells(values: Sequence[Value]) -> list[Value]:
             first = above - max(1, abs(above) / 10) if math.isfinite(above) else 0.0
         return [int(start) if start.is_integer() else start for start in (first, *others)]
     if isinstance(values, MergedCategories):
-        firsts = (next((v for v in own if v != REST), None) for own in values.rules.values())
-        return [_of_the_rest(values) if first is None else first for first in firsts]
+        firsts = (next((v for v in rule if v != REST), None) for rule in values.rules.values())
+        return [_example_of_rest(values) if first is None else first for first in firsts]
     return list(values)
 
 
-def _of_the_rest(values: MergedCategories) -> Value:
-    """The name that takes the rest, or another word if that name is a listed value."""
+def _example_of_rest(values: MergedCategories) -> Value:
+    """Return a cell for the catch-all category: its name, unless another category lists that."""
     index_of = Matcher(values)
     words = chain([values[index_of.rest]], (f"other {number}" for number in count(1)))
     return next(word for word in words if index_of(str(word)) == index_of.rest)
 
 
 def date_formats(counts: Mapping[str, int]) -> list[str]:
-    """The formats that read the most of these texts, if that is nearly all of them.
+    """Guess the date format of a column.
 
-    This looks at a whole column, so it is only for the data's holder.
+    This looks at many records together, so only a data owner's own tools may call it.
+
+    Args:
+        counts: How often each text occurs in the column.
+
+    Returns:
+        The formats that parse the most cells, or none if the best parses under 95% of a sample.
     """
     sample = dict(islice(counts.items(), 0, None, len(counts) // 2000 + 1))
     first = list(sample)[:10]
-    likely = [f for f in _DATE_FORMATS if any(_day_in(text, f) for text in first)]
-    read = {f: sum(n for text, n in sample.items() if _day_in(text, f)) for f in likely}
+    likely = [f for f in _DATE_FORMATS if any(day_in_format(text, f) for text in first)]
+    read = {f: sum(n for text, n in sample.items() if day_in_format(text, f)) for f in likely}
     enough = max([0.95 * sum(sample.values()), *read.values()])
     return [each for each, count in read.items() if count >= enough]

@@ -1,4 +1,7 @@
-"""The public description of a table. Encoding needs nothing else, so it learns nothing."""
+"""The public description of a table, and of how its file is laid out.
+
+Encoding uses the schema and nothing else, so it learns nothing from the private data.
+"""
 
 import encodings
 import math
@@ -27,13 +30,14 @@ from flower_raco.core.spec.parsing import DecimalMark, NumberFormat, Thousands
 from flower_raco.core.spec.values import Banding, Bands, Values
 
 MAX_FEATURES = 50_000
+"""The most features in an encoded row."""
 MAX_COLUMNS = 2 * MAX_FEATURES
-"""The most columns in a file, those that the job ignores included."""
+"""The most columns in a file, including those that the job ignores."""
 MAX_CLASSES = 1_000
 PIECES = 8
-"""The equal pieces of a number's range, on each of which its curve is straight.
+"""The number of equal intervals on which an additive model's shape function is linear.
 
-More would follow a curve more closely, but each is one more parameter with noise of its own.
+More would fit a shape more closely, but each adds a parameter with noise of its own.
 """
 
 
@@ -43,10 +47,11 @@ _CODECS = {m.name for m in iter_modules(encodings.__path__) if not m.name.endswi
 def _text_encoding(name: str) -> str:
     """Validate the name of a text encoding.
 
-    Python keeps every name that it is asked for, so a peer's is not looked up unless listed.
+    Python caches every name that it looks up, so a peer could fill the memory with invented ones. A
+    name is therefore looked up only if it is a known codec.
     """
-    spelt = encodings.normalize_encoding(name).lower()
-    if (codec := aliases.get(spelt, spelt)) in _CODECS:
+    normalised = encodings.normalize_encoding(name).lower()
+    if (codec := aliases.get(normalised, normalised)) in _CODECS:
         with suppress(LookupError):
             "a".encode(codec)
             return name
@@ -54,49 +59,59 @@ def _text_encoding(name: str) -> str:
 
 
 def _date_format(text: str) -> str:
+    """Validate a `strptime` format, by checking that a date's year survives a round trip."""
     day = date(2001, 2, 1)
-    try:
-        readable = datetime.strptime(day.strftime(text), text).year == day.year
-    except (ValueError, re.error):
-        readable = False
-    if not readable:
-        raise ValueError('must be a format such as "%d/%m/%Y"')
-    return text
+    with suppress(ValueError, re.error):
+        if datetime.strptime(day.strftime(text), text).year == day.year:
+            return text
+    raise ValueError('must be a format such as "%d/%m/%Y"')
 
 
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
 Bound = Annotated[Number, Field(ge=-1e9, le=1e9)]
 DateFormat = Annotated[str, Field(max_length=50), AfterValidator(_date_format)]
 Header = Annotated[tuple[Name, ...], Field(max_length=MAX_COLUMNS)]
-"""The names of a file's columns in order, where the file itself has none."""
+"""The names of a file's columns in order, for a file without a header row."""
 AnyColumn = Annotated[SerializeAsAny[Column], BeforeValidator(as_column)]
 
 
 class Schema(Settings):
-    """The `[data]` table of a job."""
+    """The `[data]` table of a job: the label, the columns and how their cells are written."""
 
     label: Name
+    """The column to predict."""
     classes: Values = Field((), exclude_if=lambda values: not values or isinstance(values, Bands))
+    """The label's classes. It is empty for regression."""
     bands: Banding = optional(())
-    """The bands into which the label's number is cut. They are then the `classes` too."""
+    """Intervals that turn a numeric label into classes. If set, they are the `classes`."""
     range: tuple[Bound, Bound] | None = optional()
+    """The public bounds of the label, for regression."""
     columns: dict[Name, AnyColumn] = Field(default_factory=dict)
+    """The columns that are features or define groups, by name."""
     input: OneOrSeveral | None = optional()
+    """The arrays that a network takes instead of features from `columns`."""
     person: Name | None = None
+    """The column of people's ids. Rows that share an id are protected together."""
     rows: Annotated[Count, Field(le=10**9)] | None = None
+    """A public estimate of the number of rows."""
     decimal: DecimalMark = "."
+    """The decimal separator in cells of text."""
     thousands: Thousands | None = optional()
+    """The thousands separator in cells of text, or None if the job does not say."""
     encoding: Encoding = "utf-8"
+    """The text encoding of the files."""
     header: Header = optional(())
+    """The names of all columns in order, for files without a header row."""
     date_format: DateFormat | None = optional()
+    """The `strptime` format of dates that are not in ISO 8601."""
     drafted: Annotated[bool, Field(strict=True)] = optional(False)
-    """Whether the schema was read from private data and not yet compared with public facts."""
+    """Whether the schema was drafted from private data and not yet checked against public facts."""
     additive: Annotated[bool, Field(strict=True)] = optional(False)
-    """Whether numbers and dates have `curves`. A job sets this from its model's kind."""
+    """Whether numbers and dates get shape functions. A job sets this from its model's kind."""
     with_indicators: Annotated[bool, Field(strict=True)] = optional(False)
-    """Whether numbers and dates have `indicators`. A job sets this from `model.indicators`."""
+    """Whether numbers and dates get `indicators`. A job sets this from `model.indicators`."""
     for_query: Annotated[bool, Field(strict=True)] = optional(False)
-    """Whether the records note what each number's cell held, which the queries' sums need."""
+    """Whether records store if each number was an integer, a fraction or empty, as queries need."""
 
     @field_validator("columns", mode="before")
     @classmethod
@@ -106,7 +121,7 @@ class Schema(Settings):
         return given
 
     @model_validator(mode="after")
-    def _takes_its_bands(self) -> Self:
+    def _copy_bands_to_classes(self) -> Self:
         if self.bands and (self.range or self.classes not in ((), self.bands)):
             raise ValueError("the label's bands are its classes; take out `classes` or `range`")
         vars(self)["classes"] = self.bands or self.classes
@@ -153,44 +168,48 @@ class Schema(Settings):
         return self
 
     def as_table(self) -> dict[str, Any]:
-        """The keys that have a value, from which to make a changed schema."""
+        """Return the fields that are not empty as a dict, from which to build a modified schema."""
         given = {key: getattr(self, key) for key in type(self).model_fields}
         return {key: value for key, value in given.items() if value not in (None, ())}
 
     @property
     def number_format(self) -> NumberFormat:
+        """The decimal and thousands separators."""
         return NumberFormat.of(self.decimal, self.thousands)
 
     @property
     def sources(self) -> dict[str, str]:
-        """For each entry of `columns`, the table's column that it reads."""
+        """The table column that each entry of `columns` reads."""
         return {name: column.reads(name) for name, column in self.columns.items()}
 
     @property
     def names(self) -> list[str]:
-        """Every column of a table that training reads."""
+        """The names of all the table columns that training reads, with the label first."""
         arrays = self.inputs.columns if self.inputs else []
         others = filter(None, [self.person, *arrays])
         return list(dict.fromkeys([self.label, *self.sources.values(), *others]))
 
     @property
     def inputs(self) -> Inputs | None:
+        """The arrays of `data.input`, or None if the model takes a table's features."""
         return Inputs.of(self.input) if self.input else None
 
     @property
     def read_by_model(self) -> list[str]:
+        """The names of the table columns that are needed to make a prediction."""
         sources = (column.reads(name) for name, column in self.features.items())
         return self.inputs.columns if self.inputs else list(dict.fromkeys(sources))
 
     @property
     def features(self) -> dict[str, Column]:
+        """The entries of `columns` that the model sees."""
         return {name: c for name, c in self.columns.items() if c.feature and not self.input}
 
     @property
     def coded(self) -> dict[str, int]:
-        """The columns for which a record keeps a code, each with how many codes it has.
+        """The number of possible codes, for each column whose cells a record stores as codes.
 
-        A category's code is its index. For a query, a number's is one of the `FORMS`.
+        A category's code is its index. For a query, a number also has a code: one of the `FORMS`.
         """
         return {
             name: column.width if column.categories else len(FORMS)
@@ -200,72 +219,78 @@ class Schema(Settings):
 
     @property
     def curves(self) -> list[str]:
-        """The columns whose one feature is followed by a hat function for each end of a piece.
+        """The columns that get a piecewise linear shape function, in an additive model.
 
-        A hat is 1 at its end, and falls to 0 at the next on either side. So at most two are not 0,
-        and they add up to 1, unless an indicator stands in for them.
+        Such a column's own feature is followed by `PIECES + 1` hat functions, one for each knot. A
+        hat is 1 at its knot and falls to 0 at the neighbouring knots. So at most two hats are not
+        0, and they add up to 1. For an empty cell that has an indicator, all are 0.
         """
         features = self.features.items() if self.additive else ()
         return [name for name, column in features if isinstance(column, NumberColumn)]
 
     @property
     def feature_slices(self) -> dict[str, slice]:
-        """Where each feature column lies in an encoded row.
+        """The slice of an encoded row that each feature column occupies.
 
-        A number's slot holds its own feature, then any hats, and last any indicator.
+        A number's slice holds its own feature, then any hat functions, and last any indicator.
         """
-        slots, start = {}, 0
+        slices, start = {}, 0
         for name, column in self.features.items():
             width = column.width
             if isinstance(column, NumberColumn):
                 width += (PIECES + 1) * self.additive + self.with_indicators
-            slots[name] = slice(start, start + width)
+            slices[name] = slice(start, start + width)
             start += width
-        return slots
+        return slices
 
-    def hats_in(self, slot: slice) -> slice:
-        """Where the hats lie within a number's slot. A number without a curve has none."""
-        return slice(slot.start + 1, slot.stop - self.with_indicators)
+    def hats_in(self, features: slice) -> slice:
+        """Return the slice of a number's hat functions, which is empty unless `additive` is set.
+
+        Args:
+            features: The column's entry in `feature_slices`.
+        """
+        return slice(features.start + 1, features.stop - self.with_indicators)
 
     @property
     def indicators(self) -> dict[str, int]:
-        """For each number and date, the feature that is 1 if its cell is empty or unreadable.
+        """For each number and date, the index of the feature that marks a missing value.
 
-        The indicator stands in for the value: where it is 1, the rest of the column's slot is 0.
-        So it makes no row longer than `radius`.
+        An indicator is 1 if the cell is empty or unreadable, and the column's other features are
+        then 0. So indicators never make a row's norm exceed `radius`.
         """
-        slots = self.feature_slices.items() if self.with_indicators else ()
-        return {
-            name: s.stop - 1 for name, s in slots if isinstance(self.columns[name], NumberColumn)
-        }
+        slices = self.feature_slices.items() if self.with_indicators else ()
+        return {n: s.stop - 1 for n, s in slices if isinstance(self.columns[n], NumberColumn)}
 
     @cached_property
     def width(self) -> int:
-        """The length of an encoded row, whose last entry is a constant 1."""
-        return sum(slot.stop - slot.start for slot in self.feature_slices.values()) + 1
+        """The number of features in an encoded row, including the constant 1 at its end."""
+        return sum(span.stop - span.start for span in self.feature_slices.values()) + 1
 
     @cached_property
     def kept(self) -> int:
-        """How many features a row keeps: one for a category, two hats of a curve, and the rest."""
-        own = sum(1 if column.categories else column.width for column in self.features.values())
-        return own + 2 * len(self.curves) + len(self.indicators) + 1
+        """The number of features that `CompactRows` stores for each row.
+
+        A category stores only its one-hot feature that is 1, and a shape function only two hats.
+        """
+        total = sum(1 if column.categories else column.width for column in self.features.values())
+        return total + 2 * len(self.curves) + len(self.indicators) + 1
 
     @cached_property
     def radius(self) -> float:
-        """The largest norm of an encoded row."""
-        own = sum(column.radius**2 for column in self.features.values())
-        return math.sqrt(own + len(self.curves) + 1)
+        """The largest possible L2 norm of an encoded row."""
+        total = sum(column.radius**2 for column in self.features.values())
+        return math.sqrt(total + len(self.curves) + 1)
 
     @property
     def outputs(self) -> int:
-        """How many outputs a linear or built-in model has. Two classes need only one logit."""
+        """The number of outputs of a linear or built-in model. Two classes need only one logit."""
         return 1 if len(self.classes) <= 2 else len(self.classes)
 
     @property
     def span(self) -> tuple[float, float]:
-        """The range of least squares' targets.
+        """The range of the targets for least squares.
 
-        Two classes are its ends, which makes a score near a logit.
+        Two classes are mapped to -2 and 2, which makes the fitted score approximate a logit.
         """
         return self.range or (-2.0, 2.0)
 
@@ -274,9 +299,15 @@ Separator = Literal[",", ";", "\t", "|"]
 
 
 class FileLayout(Settings):
+    """Where the records are in a CSV file or a workbook, and how the file is written."""
+
     separator: Separator = ","
+    """The character between the cells of a CSV file."""
     header_row: Count = 1
-    """The row of the header or, with `header`, of the first record."""
+    """The number of the header row, from 1. If `header` is set, that of the first record."""
     header: Header = ()
+    """The names of all columns in order, for a file without a header row."""
     sheet: str | None = None
+    """The workbook's sheet to read, or None for the first visible one."""
     encoding: Encoding = "utf-8"
+    """The text encoding of a CSV file."""

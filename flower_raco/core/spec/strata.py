@@ -1,10 +1,11 @@
-"""The strata into which records are counted.
+"""The strata in which records are counted. A stratum is one combination of groups and a label.
 
-A *partition* crosses the label with some group columns, and puts each record in one of its strata.
-Constraints on unrelated columns get a partition each, which adds far less noise to a group's rate
-than crossing every column would. Where no constraint reads the label, the label too may get a
-partition of its own. A histogram has a row for each stratum of every partition and a column for
-each predicted class.
+A *partition* is the set of all combinations of the label and some group columns, so each record is
+in exactly one of its strata. Constraints on unrelated columns get a partition each, which adds far
+less noise to a group's rate than combining every column would. If no constraint reads the label,
+the label may get a partition of its own too.
+
+A histogram has a row for each stratum of every partition, and a column for each predicted class.
 """
 
 import math
@@ -21,20 +22,36 @@ from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.values import Value
 
 SITE = "@site"
+"""The built-in group column that holds each record's site."""
 START = "@start"
-"""The group column of what the run from which a training starts predicts."""
+"""The built-in group column that holds the warm-start model's prediction for each record."""
 NO_EARLIER_MODEL = "a real site has no earlier model; give the churn a column of its predictions"
+"""The error for a job that needs `START` at a real site."""
 PREDICTION = "@prediction"
+"""The name by which an event refers to the predicted class."""
 MAX_STRATA = 5_000
 LABEL_WEIGHT = 1 / 3
-"""What a record counts for in a partition of the label alone, which serves no constraint.
+"""A record's weight in a partition of the label alone, which serves no constraint.
 
-It adds about 5% to the Gaussian noise of a group's rate, where crossing two classes adds 41%.
+This adds about 5% to the Gaussian noise of a group's rate, whereas splitting every group by two
+classes adds 41%.
 """
 
 
 class Partition:
-    """The strata of the label and some group columns. Events are masks over their histogram."""
+    """The strata formed by the label and some group columns.
+
+    An *event* is a boolean mask of shape (strata, classes) over the partition's rows of a
+    histogram. Each group column has one extra value, for cells that are empty or undeclared.
+
+    Args:
+        schema: The job's schema, for the label and its classes.
+        groups: The declared categories of each group column.
+        start: The index of the partition's first stratum among those of all partitions.
+        absent: The sites that have left the run, which the method `groups` skips.
+        by_label: Whether the strata are split by label.
+        weight: The weight of a record here. Rates do not depend on it, but their noise does.
+    """
 
     def __init__(
         self,
@@ -48,42 +65,62 @@ class Partition:
     ) -> None:
         self._absent = absent
         self.weight = weight
-        """What a record counts for here. Rates do not depend on it, but their noise does."""
         self.columns = tuple(groups)
-        self.classes = schema.classes or (0,)  # A regression's rows are all of one class.
+        self.classes = schema.classes or (0,)  # Regression puts every row in class 0.
         self.label = schema.label
         labels = {schema.label: self.classes} if by_label else {}
         self.shape = (*(len(each) + 1 for each in groups.values()), *map(len, labels.values()))
         self.split_by = (*groups, *labels)
         self.labels = len(self.classes) if by_label else 1
-        """How many strata each group has, side by side."""
+        """The number of consecutive strata that each group has, one for each label."""
         self.span = slice(start, start + math.prod(self.shape))
         self._values = {**groups, **labels, PREDICTION: self.classes}
 
     @cached_property
     def _codes(self) -> dict[str, Ints]:
+        """The index of each column's value, and of the prediction, at each entry of an event."""
         grid = np.indices((*self.shape, len(self.classes)))
         return dict(zip(self._values, grid.reshape(len(grid), -1, len(self.classes)), strict=True))
 
-    def confusion(self, mass: Floats) -> Floats:
-        """A whole histogram's mass by label and prediction, if this partition has the labels."""
-        confusion: Floats = mass[self.span].reshape(-1, self.labels, mass.shape[1]).sum(axis=0)
+    def confusion(self, histogram: Floats) -> Floats:
+        """Return the confusion matrix, as (labels, predictions), for a partition split by label.
+
+        Args:
+            histogram: The counts for the strata of all partitions, as (strata, predictions).
+        """
+        confusion: Floats = (
+            histogram[self.span].reshape(-1, self.labels, histogram.shape[1]).sum(axis=0)
+        )
         return confusion
 
     def codes(self, column: str) -> Ints:
-        """The index of each stratum's value in a group column, or of its label."""
+        """Return the index of each stratum's value in one column.
+
+        Args:
+            column: A group column or the label.
+        """
         return self._codes[column][:, 0]
 
     @property
     def everyone(self) -> Mask:
+        """The event that holds for every record."""
         return self._codes[PREDICTION] >= 0
 
     @property
     def correct(self) -> Mask:
+        """The event that the prediction equals the label."""
         return np.equal(self._codes[PREDICTION], self._codes[self.label])
 
     def where(self, column: str, *values: Value) -> Mask:
-        """The event that a column, the label or the prediction has one of these values."""
+        """Return the event that a column has one of some values.
+
+        Args:
+            column: A group column, the label or `PREDICTION`.
+            *values: Declared values of that column, or their texts.
+
+        Raises:
+            ValueError: If a value is not declared.
+        """
         declared = [str(value) for value in self._values[column]]
         for value in values:
             if value not in self._values[column] and str(value) not in declared:
@@ -94,7 +131,11 @@ class Partition:
         return np.isin(self._codes[column], wanted)
 
     def groups(self, columns: Sequence[str]) -> Iterator[tuple[str, Mask]]:
-        """Each crossing of the columns' declared categories, with its name."""
+        """Yield the name and the event of each combination of some columns' declared categories.
+
+        Args:
+            columns: The group columns. Without any, the only group is "everyone".
+        """
         for values in product(*(self._values[column] for column in columns)):
             pairs = list(zip(columns, values, strict=True))
             if dict(pairs).get(SITE) in self._absent:
@@ -104,44 +145,49 @@ class Partition:
             yield name or "everyone", mask
 
     def undeclared(self, columns: Sequence[str]) -> tuple[str, Mask] | None:
-        """The group of rows that are in none of `groups`, with its name, if there can be any.
+        """Describe the group of records that `groups` leaves out.
 
         Args:
-            columns: The group columns. A row is in the group if any one of its cells in them is
-                empty or not a declared category. Every row has a site and an earlier prediction.
+            columns: The group columns. A record is in this group if any of them is empty or
+                undeclared. That never happens for `SITE` or `START`.
+
+        Returns:
+            The group's name and event, or None if no record can be in it.
         """
-        own = [column for column in columns if column not in (SITE, START)]
-        if not own:
+        data_columns = [column for column in columns if column not in (SITE, START)]
+        if not data_columns:
             return None
-        lacking = [self._codes[column] == len(self._values[column]) for column in own]
-        return f"an empty or undeclared {' or '.join(own)}", np.logical_or.reduce(lacking)
+        lacking = [self._codes[column] == len(self._values[column]) for column in data_columns]
+        return f"an empty or undeclared {' or '.join(data_columns)}", np.logical_or.reduce(lacking)
 
 
 @dataclass(frozen=True, eq=False)
 class Strata:
-    """All the strata of a training, in one or more partitions. They follow from public values."""
+    """All the strata of a run, in one or more partitions. They follow from public values alone."""
 
     schema: Schema
+    """The job's schema."""
     crossings: tuple[tuple[str, ...], ...]
     """The group columns of each partition."""
     sites: tuple[str, ...] = ()
+    """The names of the sites, which are the categories of `SITE`."""
     absent: frozenset[str] = frozenset()
     """The sites that have left. They keep their strata, but `Partition.groups` skips them."""
     label_apart: bool = False
-    """Whether the label has the first partition to itself, and is crossed with no group."""
+    """Whether the first partition holds the label alone, and no other is split by label."""
 
     def __post_init__(self) -> None:
         if self.label_apart and not all(self.crossings):
-            raise ValueError("the label can stand apart only from group columns")
+            raise ValueError("the label can have its own partition only if all others have groups")
         if self.count > MAX_STRATA:
             raise ValueError(
-                f"the constraints split the records into {self.count:,} cells and the limit is "
-                f"{MAX_STRATA:,}; cross fewer columns, or merge categories"
+                f"the constraints split the records into {self.count:,} strata and the limit is "
+                f"{MAX_STRATA:,}; group by fewer columns, or merge categories"
             )
 
     @cached_property
     def partitions(self) -> tuple[Partition, ...]:
-        """The partitions in the order of their strata. The first is always split by label."""
+        """The partitions, in the order of their strata. The first is always split by label."""
         found = [Partition(self.schema, {}, 0, weight=LABEL_WEIGHT)] if self.label_apart else []
         for names in self.crossings:
             groups = {name: self._categories(name) for name in names}
@@ -151,41 +197,59 @@ class Strata:
 
     @property
     def crossed(self) -> slice:
-        """The strata of the `crossings`: all but those of a label that stands apart."""
+        """The slice of all strata except those of the label's own partition, if it has one."""
         return slice(self.partitions[-len(self.crossings)].span.start, self.count)
 
     @property
     def weights(self) -> list[float]:
-        """What a record counts for in each partition."""
+        """The weight of a record in each partition."""
         return [partition.weight for partition in self.partitions]
 
     @cached_property
     def count(self) -> int:
+        """The number of strata in all partitions."""
         return self.partitions[-1].span.stop
 
     @cached_property
     def shape(self) -> tuple[int, int]:
+        """The shape of a histogram: (strata, predicted classes)."""
         return self.count, len(self.schema.classes)
 
     def partition_for(self, columns: Iterable[str]) -> Partition:
-        """The partition with these columns that has the fewest strata, and so the least noise.
+        """Return the partition that measures some columns with the least noise.
 
-        That of a label which stands apart serves only where no other will.
+        That is the one with the fewest strata. The label's own partition has a lower weight, so it
+        is chosen only if no other has the columns.
+
+        Args:
+            columns: The group columns, and perhaps the label, by which the partition must be split.
         """
-        able = [p for p in self.partitions if set(columns) <= set(p.split_by)]
-        return min(able, key=lambda partition: (-partition.weight, math.prod(partition.shape)))
+        candidates = [p for p in self.partitions if set(columns) <= set(p.split_by)]
+        return min(
+            candidates, key=lambda partition: (-partition.weight, math.prod(partition.shape))
+        )
 
     def locate(self, labels: Ints, codes: Mapping[str, Ints], site: str | None) -> Ints:
-        """Each record's stratum in each partition, as (partitions, records).
+        """Find each record's stratum in each partition.
 
-        The sensitivities of the sizes and histograms rest on a record having just one in each.
+        The sensitivities of the sizes and the histograms rely on a record being in exactly one
+        stratum of each partition.
+
+        Args:
+            labels: The index of each record's class.
+            codes: The index of each record's category, for each group column.
+            site: The name of the site that holds the records.
+
+        Returns:
+            Indices among all strata, as (partitions, records).
         """
         index = self.sites.index(site) if site in self.sites else len(self.sites)
         codes = {**codes, SITE: np.full(len(labels), index), self.schema.label: labels}
-        places = [([codes[name] for name in p.split_by], p) for p in self.partitions]
-        return np.stack([p.span.start + np.ravel_multi_index(at, p.shape) for at, p in places])
+        pairs = [(p, [codes[name] for name in p.split_by]) for p in self.partitions]
+        return np.stack([p.span.start + np.ravel_multi_index(key, p.shape) for p, key in pairs])
 
     def _categories(self, name: str) -> Sequence[Value]:
+        """Return a group column's categories, or raise ValueError if it has none."""
         if name == SITE:
             return self.sites
         if name == START:

@@ -1,4 +1,4 @@
-"""The values that a job can declare: classes and categories, and the ends of a range."""
+"""The values that a job can declare: classes and categories, bands, and the bounds of a column."""
 
 import math
 import re
@@ -11,16 +11,17 @@ from typing import Annotated, Any, Generic, Self, TypeVar
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator, WrapValidator
 
 REST = "*"
-"""Among gathered values, this stands for every filled cell that matches no other."""
+"""In merged categories, the wildcard for every non-empty cell that matches no listed value."""
 
 Rule = TypeVar("Rule")
 
 
 def _text_or_number(value: Any) -> Any:
+    """Validate one class or category. A boolean becomes the text "True" or "False"."""
     if isinstance(value, bool):
         return str(value)
     if isinstance(value, str) and not value.strip():
-        raise ValueError("cannot be empty; empty cells have a slot of their own")
+        raise ValueError("cannot be empty; empty cells get a feature of their own")
     if not isinstance(value, str | int | float) or value in (math.inf, -math.inf) or value != value:
         raise ValueError("must be text or a finite number")
     return value
@@ -30,12 +31,13 @@ Value = Annotated[str | int | float, BeforeValidator(_text_or_number)]
 
 
 class Recoded(tuple[Value, ...], Generic[Rule]):
-    """The names of some classes or categories, each with a rule that says which cells it takes.
+    """A tuple of class or category names, each with a rule for which cells belong to it.
 
-    To all but the parsing of a cell, they are plain values.
+    Only the parsing of cells uses the rules. All other code sees an ordinary tuple of names.
     """
 
     rules: dict[str, Rule]
+    """The rule for each name."""
 
     def __new__(cls, rules: Mapping[str, Rule]) -> Self:
         names = super().__new__(cls, _distinct(map(_text_or_number, rules)))
@@ -58,16 +60,26 @@ class Recoded(tuple[Value, ...], Generic[Rule]):
 
 
 class MergedCategories(Recoded[list[Value]]):
-    """Names, each of which takes the cells that have one of its listed values."""
+    """Categories that each merge a list of cell values, as in `{ yes = ["Y", "yes"] }`."""
 
     @classmethod
     def of(cls, given: Any) -> Self:
-        if not isinstance(given := getattr(given, "rules", given), Mapping):
+        """Return validated merged categories.
+
+        Args:
+            given: A mapping from each name to its value or list of values, or an existing instance.
+
+        Raises:
+            ValueError: If `given` is not a mapping, a list is empty, or a name or value is
+                repeated.
+        """
+        given = getattr(given, "rules", given)
+        if not isinstance(given, Mapping):
             raise ValueError('must be a table of lists, as in { yes = ["Y", "yes"], no = ["N"] }')
         rules = {}
         for name, listed in given.items():
             if not (values := listed if isinstance(listed, list | tuple) else [listed]):
-                raise ValueError(f'{name!r} gathers no value; list some, or "{REST}" for the rest')
+                raise ValueError(f'{name!r} has no values; list some, or "{REST}" for the rest')
             rules[str(name)] = list(map(_text_or_number, values))
         _distinct(map(str, given))
         _distinct(value for values in rules.values() for value in values)
@@ -75,28 +87,36 @@ class MergedCategories(Recoded[list[Value]]):
 
     @property
     def listed(self) -> list[tuple[Value, int]]:
-        """Each listed value, with the index of the name that takes it."""
-        each = enumerate(self.rules.values())
-        return [(value, at) for at, values in each for value in values if value != REST]
+        """Each listed value except the wildcard, with the index of its category."""
+        rules = enumerate(self.rules.values())
+        return [(value, index) for index, values in rules for value in values if value != REST]
 
     @property
     def rest(self) -> int | None:
-        """The index of the name that takes all the rest, if one does."""
-        return next((at for at, values in enumerate(self.rules.values()) if REST in values), None)
+        """The index of the category that has the wildcard `REST`, or None if none has."""
+        return next((i for i, values in enumerate(self.rules.values()) if REST in values), None)
 
 
 class Bands(Recoded[float]):
-    """Names, each of which takes the numbers from its own start to just below the next one's."""
+    """Named intervals of numbers. Each runs from its own start to just below the next start."""
 
     @classmethod
     def of(cls, given: Any) -> Self:
-        """Bands from a table of their starts, or from a list of the cuts between them."""
+        """Return validated bands.
+
+        Args:
+            given: A mapping from each name to its start, an existing instance, or a list of the cut
+                points between bands, which are then named automatically.
+
+        Raises:
+            ValueError: If the starts are not numbers in rising order.
+        """
         given = getattr(given, "rules", given)
         starts = list(given.values()) if isinstance(given, Mapping) else given
-        if not (isinstance(starts, list | tuple) and starts and all(map(_is_a_start, starts))):
+        if not (isinstance(starts, list | tuple) and starts and all(map(_is_band_start, starts))):
             raise ValueError(
-                "must give the number at which each starts, as in { young = 0, old = 65 }, or "
-                "list the cuts, as in [25, 65]"
+                "must give the number at which each band starts, as in { young = 0, old = 65 }, "
+                "or list the cuts, as in [25, 65]"
             )
         if not isinstance(given, Mapping):
             cuts = [f"{cut:.15g}" for cut in starts]
@@ -109,15 +129,17 @@ class Bands(Recoded[float]):
 
     @property
     def starts(self) -> list[float]:
+        """The lowest number of each band, in rising order."""
         return list(self.rules.values())
 
 
-def _is_a_start(value: Any) -> bool:
+def _is_band_start(value: Any) -> bool:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     return is_number and (abs(value) < 1e308 or value in (math.inf, -math.inf))
 
 
 def _distinct(given: Iterable[Any]) -> tuple[Any, ...]:
+    """Return values as a tuple, or raise ValueError if two are equal or have the same text."""
     values = tuple(given)
     for counts in (Counter(values), Counter(str(value).strip() for value in values)):
         for value, count in counts.items():
@@ -126,13 +148,15 @@ def _distinct(given: Iterable[Any]) -> tuple[Any, ...]:
     return values
 
 
-def _listed_or_gathered(given: Any, as_list: Callable[[Any], Any]) -> tuple[Value, ...]:
+def _listed_or_merged(given: Any, as_list: Callable[[Any], Any]) -> tuple[Value, ...]:
+    """Validate classes or categories that are given as a list, or as a table of merged values."""
     if isinstance(given, Recoded):
         return given
     return MergedCategories.of(given) if isinstance(given, Mapping) else _distinct(as_list(given))
 
 
 def _number_or_date(value: Any) -> float | date:
+    """Validate a column's bound. Text that starts with an ISO date becomes a date."""
     if isinstance(value, str | date) and re.match(r"\d{4}-\d\d-\d\d", str(value)):
         return date.fromisoformat(str(value)[:10])
     if type(value) is not bool and isinstance(value, int | float) and abs(value) < 1e308:
@@ -141,17 +165,22 @@ def _number_or_date(value: Any) -> float | date:
 
 
 def described_values(values: tuple[Value, ...]) -> list[str]:
-    """Each class or category in words, with the cells that it takes if it is recoded."""
+    """Return each class or category as text, followed by its band's start or its merged values.
+
+    Args:
+        values: The declared classes or categories.
+    """
     if isinstance(values, Bands):
         return [f"{name!r} (from {start:.15g})" for name, start in values.rules.items()]
     if isinstance(values, MergedCategories):
-        return [f"{name!r} ({', '.join(map(repr, own))})" for name, own in values.rules.items()]
+        return [f"{name!r} ({', '.join(map(repr, rule))})" for name, rule in values.rules.items()]
     return list(map(repr, values))
 
 
 _AS_WRITTEN = PlainSerializer(lambda values: getattr(values, "rules", values))
-Values = Annotated[tuple[Value, ...], WrapValidator(_listed_or_gathered), _AS_WRITTEN]
-"""Classes or categories: a list of values, or a table that gathers values under names."""
+"""Serialises bands and merged categories as the table of their rules."""
+Values = Annotated[tuple[Value, ...], WrapValidator(_listed_or_merged), _AS_WRITTEN]
+"""Classes or categories: a list of values, or a table that merges values under names."""
 Banding = Annotated[tuple[Value, ...], PlainValidator(Bands.of), _AS_WRITTEN]
 CategoryMerging = Annotated[tuple[Value, ...], PlainValidator(MergedCategories.of), _AS_WRITTEN]
-End = Annotated[float | date, BeforeValidator(_number_or_date)]
+NumberOrDate = Annotated[float | date, BeforeValidator(_number_or_date)]

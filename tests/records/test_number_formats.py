@@ -1,4 +1,4 @@
-"""Decimal marks and thousands separators: reading them, proposing them, and doubting them."""
+"""Decimal and thousands separators: parsing them, proposing them, and spotting ambiguous ones."""
 
 import math
 import tomllib
@@ -66,7 +66,7 @@ def test_categories_and_people_may_have_separators_and_stored_numbers_have_none(
 @pytest.mark.parametrize(
     ("decimal", "thousands"), [(".", ","), (",", "."), (",", " "), (".", " "), (".", "'")]
 )
-def test_the_marks_that_are_proposed_read_the_right_numbers(cli, tmp_path, decimal, thousands):
+def test_the_proposed_separators_read_the_right_numbers(cli, tmp_path, decimal, thousands):
     path = written(tmp_path / "a.csv", decimal, thousands)
     drafted = tomllib.loads(cli("init", path, "--label", "y").out)["data"]
     assert (drafted.get("decimal", "."), drafted["thousands"]) == (decimal, thousands)
@@ -107,7 +107,7 @@ def test_points_that_could_separate_thousands_are_not_guessed_at(cli, tmp_path):
     assert "max = 90000" in cli("init", path, "--label", "y", "--thousands", ".").out
 
 
-def test_three_decimals_that_suit_their_bounds_raise_no_doubt():
+def test_three_decimals_that_suit_their_bounds_give_no_warning():
     rows = pd.DataFrame({"ph": [f"{value:.3f}" for value in np.linspace(6.5, 7.9, 50)], "y": "no"})
     parsed = read_checked(rows, job(data={"columns": {"ph": {"min": 6, "max": 8}}}).data, ["ph"])
     assert parsed.column("ph")[0] == 6.5
@@ -121,7 +121,7 @@ def test_commas_that_could_be_either_are_not_guessed_at(cli, tmp_path):
     assert "max = 90000" in cli("init", path, "--label", "y", "--thousands", ",").out
 
 
-def test_an_identifiers_points_do_not_choose_the_marks(cli):
+def test_an_identifiers_points_do_not_choose_the_separators(cli):
     rng = np.random.default_rng(0)
     table(1200).assign(
         address=[".".join(map(str, parts)) for parts in rng.integers(1, 255, (1200, 4))],
@@ -138,7 +138,7 @@ def test_one_typing_slip_beside_a_word_is_only_a_warning():
         read_checked(rows, job(data=DATA).data)
 
 
-def test_the_two_marks_must_differ():
+def test_the_two_separators_must_differ():
     with pytest.raises(UserError, match='set decimal = "," too'):
         job(data={"thousands": "."})
 
