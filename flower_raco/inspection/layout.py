@@ -69,8 +69,8 @@ def detect_layout(
         fullest = max(candidates, key=lambda each: each.filled).layout
         raise UserError(
             f"no header in the first {MAX_HEADER_ROW} rows has a column {names[0]!r}; "
-            f"{suggestion(names[0], column_titles(path, fullest))} (for a file with no header, list "
-            "its columns as `header` under [data], or give init --header)"
+            f"{suggestion(names[0], column_titles(path, fullest))} (for a file with no header, "
+            "list its columns as `header` under [data], or give init --header)"
         )
     return _first_layout(path, [best, *(each for each in candidates if each.named == best.named)])
 

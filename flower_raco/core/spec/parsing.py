@@ -240,9 +240,8 @@ class Matcher:
 
     def __call__(self, text: str) -> int:
         """Return the index of a cell's value, or `len(values)` if it is empty or undeclared."""
-        for lookup, key in zip(
-            self._lookups, _lookup_keys(text, self._number_format), strict=False
-        ):
+        keys = _lookup_keys(text, self._number_format)
+        for lookup, key in zip(self._lookups, keys, strict=False):
             if key is not None and key in lookup:
                 return lookup[key]
         return self._empty_index if is_missing(text) else self.rest
