@@ -22,7 +22,7 @@ NAMES = ("a", "b", "c")
 
 
 class Coordinator:
-    """Speaks the protocol by hand. An answer is an `Envelope`, or the code of a refusal."""
+    """Sends messages one by one. An answer is an `Envelope`, or the code of a refusal."""
 
     def __init__(self, paths, trained=None, training="0" * 32, app=None):
         self.paths, self.training, self.grid = paths, training, DeployedGrid(paths, app=app)
@@ -55,17 +55,18 @@ class Coordinator:
         return self.send(site, RELEASE, self.request(number, **how))
 
     def values(self, reply):
-        """What an unmasked reply to the plan's first release stands for."""
+        """Convert an unmasked reply to the plan's first release into floats."""
         steps, release = np.frombuffer(reply.body, "<i8"), self.plan.release_in(1)
         return values_of(steps, self.plan, release, self.plan.site_share)
 
     @staticmethod
     def deviation(plan, part):
-        """Of a lone site's noise in a part of the plan's first release, to the last bit."""
+        """Return the exact standard deviation of a lone site's noise in a first release's part."""
         release = plan.release_in(1)
         return release.noise.widening(plan, release) * plan.scale(release, part.statistic)
 
     def adds_up(self, replies):
+        """Return whether the masks on the replies cancel, and so leave a small total."""
         steps = np.sum([np.frombuffer(reply.body, "<i8") for reply in replies], axis=0)
         total = values_of(steps, self.plan, self.plan.release_in(1), self.plan.site_share)
         return np.abs(total).max() < 1e4

@@ -1,9 +1,10 @@
-"""Small made-up tables and jobs, and a federation of deployed sites on the in-process grid."""
+"""Small synthetic tables and jobs, and a federation of deployed sites on the in-process grid."""
 
+import operator
 import re
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import Mock, patch
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -76,7 +77,7 @@ def write_loans(path, seed):
 
 
 def dense_rows(matrix):
-    """Rows that keep every feature of a matrix."""
+    """Store a matrix as `CompactRows` in which every feature is dense."""
     count, width = matrix.shape
     return CompactRows(
         width, matrix, np.arange(width), np.zeros((0, count), np.int32), np.zeros((0, count))
@@ -88,13 +89,13 @@ def summation_of(records, plan, model=None):
 
 
 def exact_sums(summation, release, broadcast, seed=0):
-    """A release's parts before any noise, as the numbers that they stand for."""
+    """Return a release's parts before any noise, converted from fixed point to floats."""
     units = summation.sums(release, broadcast, Randomness.for_use(seed))
     return noise.split(units * exact.UNIT, summation.plan, release)
 
 
 def make_sites(folder, tables, *, epsilon=3.0, rule="sum", person=None, held_out=None):
-    """Site files, keys and ledgers for a dict of tables, with each other's keys pinned."""
+    """Set up a site for each table of a dict, pin each other's keys, and return the site files."""
     paths = {name: folder / name / "site.toml" for name in tables}
     for name, path in paths.items():
         path.parent.mkdir(parents=True)
@@ -133,7 +134,7 @@ def statement(path):
 
 
 class DeployedGrid(InProcessGrid):
-    """Runs the real sites' ClientApp, and keeps every message. `meddle` can stand in between."""
+    """Runs the real sites' ClientApp, and keeps every message. `meddle` can intercept each one."""
 
     def __init__(self, paths, meddle=None, app=None):
         self.paths, self.traffic = list(paths.values()), []
@@ -158,31 +159,30 @@ def with_envelope(message, envelope: Envelope):
 
 
 class InProcessWorker(Worker):
-    """Does a worker's sums without a process, which takes a second or more to start."""
+    """A worker that computes in this process, since a real one takes a second or more to start."""
 
-    def _start(self, file, grant):
-        calculator, asked, ends = calculator_for(file, grant), [], []
+    def start(self, file, grant):
+        calculator, requests, kills = calculator_for(file, grant, operator.call), [], []
 
         def recv():
             try:
-                return calculator.noisy_sums(*asked.pop())
+                return calculator.noisy_sums(*requests.pop())
             except Exception as error:
                 raise EOFError from error
 
-        self._line = Mock(send=asked.append, recv=recv)
-        self._process = Mock(kill=lambda: ends.append(1), is_alive=lambda: not ends)
+        self.pipe = Mock(send=requests.append, recv=recv)
+        self.process = Mock(kill=lambda: kills.append(1), is_alive=lambda: not kills)
 
 
 class Serving:
-    """Stands where a ClientApp would, with one long-lived `Service` for each site file."""
+    """A stand-in for a ClientApp, with one long-lived `Service` for each site file."""
 
     def __init__(self, worker=InProcessWorker):
         self.services, self.worker = {}, worker
 
     def __call__(self, message, context):
         path = Path(context.node_config["site"])
-        with patch("flower_raco.core.site.serving.Worker", self.worker):
-            return self.services.setdefault(path, Service(path))(message)
+        return self.services.setdefault(path, Service(path, make_worker=self.worker))(message)
 
 
 def approve(paths, trained, runs=1, series=None, seconds=None):

@@ -1,6 +1,6 @@
-"""A plan as a site's operator sees it before approving: all that it asks of the site's data."""
+"""Showing a site's operator everything that a plan asks of the data, before it is approved."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from rich.console import Group
 from rich.text import Text
@@ -18,13 +18,13 @@ from flower_raco.report.text import plain, table
 def show_proposal(
     job: Job, plan: Plan, model: ModelChoice, pins: Mapping[str, bool], own: str
 ) -> Group:
-    """Tables of a plan's columns, terms and releases.
+    """Return tables of a plan's columns, terms and releases, to print with rich.
 
     Args:
         job: The job from which the plan was made.
         plan: What the site would agree to.
         model: The model that the site would run.
-        pins: For each peer that the site has pinned, whether that is with a serving key.
+        pins: For each peer under the site's `[peers]`, whether a serving key is listed.
         own: The site's name.
     """
     return Group(
@@ -40,11 +40,14 @@ def show_proposal(
 
 
 def releases(plan: Plan) -> Group:
-    """A table of every sum that the plan asks for, and a sentence on the held-out table."""
+    """Return a table of every sum that a plan asks for, and a sentence on the held-out table.
+
+    Args:
+        plan: The plan to describe.
+    """
     rows: list[tuple[object, ...]] = []
     guarantee = guarantee_of(plan)
-    terms = guarantee.releases
-    for release in terms:
+    for release in guarantee.releases:
         noise = f"{release.mechanism.capitalize()}, {release.noise}"
         rate = f"{100 * release.sample_rate:g}%"
         sums = "\n".join(part.title for part in release.parts)
@@ -52,10 +55,10 @@ def releases(plan: Plan) -> Group:
         if plan.set_aside and release.records == "training":
             records += f": {release.people}"
         rows.append((release.name, f"{release.count:,}", records, rate, Text(sums), noise))
-    readers = [release.name for release in terms if release.records == "held_out"]
+    readers = [repr(each.name) for each in guarantee.releases if each.records == "held_out"]
     held_out = "The plan does not read the held-out table."
     if readers:
-        held_out = f"The plan also reads any held-out table, in the release {_listed(readers)}."
+        held_out = f"The plan also reads any held-out table, in the release {', '.join(readers)}."
     return Group(
         table(("Release", "Times", "Table", "Sample", "Sums", "Noise"), rows),
         "",
@@ -66,24 +69,25 @@ def releases(plan: Plan) -> Group:
 
 
 def _not_binding(job: Job) -> str:
-    """The sentences on what the job says but the plan does not hold."""
-    said = (
+    """Explain that the job's strategy and constraints are not part of what is approved."""
+    text = (
         "An approval binds the coordinator to the tables above, and to nothing else in the job. "
         "Within these releases it can use any strategy, constraints or bounds, and this site "
         "cannot tell."
     )
     titles = dict.fromkeys(constraint.title for constraint in job.constraints)
-    return f"{said} The job says that it aims at {listing(titles)}." if titles else said
+    return f"{text} The job says that it aims at {listing(titles)}." if titles else text
 
 
 def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
+    """Yield the name, the uses and the declared values of each column that the plan reads."""
     schema = plan.data
     yield schema.label, "label", _labels(schema)
     if schema.person:
-        yield schema.person, "person", "ties a person's rows, and never leaves the site"
+        yield schema.person, "person", "identifies a person, and never leaves the site"
     for spec in schema.inputs.arrays if schema.inputs else ():
         yield spec.column, "input", f"arrays of shape {list(spec.shape)}"
-    groups = {name for crossing in plan.crossings for name in crossing}
+    groups = {name for group_columns in plan.crossings for name in group_columns}
     curves, indicators = set(schema.curves), schema.indicators
     for name, column in schema.columns.items():
         uses = (
@@ -97,12 +101,14 @@ def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
 
 
 def _labels(schema: Schema) -> str:
+    """Describe the label's classes, or its range if the label is a number."""
     if schema.classes:
         return ", ".join(described_values(schema.classes))
     return "{:g} to {:g}".format(*schema.span)
 
 
 def _terms(plan: Plan, model: ModelChoice, peers: str) -> Iterator[tuple[str, str]]:
+    """Yield the rows of the table of terms, such as the model and who must be trusted."""
     size = f", {plan.network.size:,} trained parameters" if plan.network else ""
     yield "Model", f"{model.factory or model.kind}{size}"
     yield "Peers", peers
@@ -115,7 +121,7 @@ def _terms(plan: Plan, model: ModelChoice, peers: str) -> Iterator[tuple[str, st
 
 
 def _peers(plan: Plan, pins: Mapping[str, bool], own: str) -> str:
-    """The plan's other sites, and what the site `own` has pinned for each."""
+    """Describe the plan's other sites, and which key the site named `own` has pinned for each."""
 
     def pinned(name: str) -> str:
         if name not in pins:
@@ -123,9 +129,5 @@ def _peers(plan: Plan, pins: Mapping[str, bool], own: str) -> str:
         return f"{name} (key pinned, {'serves' if pins[name] else 'may be a SuperNode'})"
 
     if not plan.invited:
-        return f"{plan.sites - 1}, unnamed; known are {', '.join(map(pinned, pins)) or 'none'}"
+        return f"{plan.sites - 1}, unnamed; pinned: {', '.join(map(pinned, pins)) or 'none'}"
     return ", ".join(pinned(name) for name in plan.invited if name != own) or "none"
-
-
-def _listed(values: Iterable[object]) -> str:
-    return ", ".join(map(repr, values))

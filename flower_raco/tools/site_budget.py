@@ -1,4 +1,7 @@
-"""What a plan would take of a site's lifetime budget, by the rule of the site's ledger."""
+"""Showing an operator what a site has spent of its lifetime budget, and what a plan would cost.
+
+This only displays figures. The ledger itself decides whether a plan fits.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,11 +17,11 @@ from flower_raco.report.guarantee import guarantee_of
 from flower_raco.report.text import plain, table
 
 _ROUNDING = 1e-9
-"""The share by which a ledger lets a total pass its limit, and below which nothing is left."""
+"""The fraction by which a ledger lets a total exceed its limit. A smaller remainder shows as 0."""
 
 
-class BudgetLimit(NamedTuple):
-    """One quantity that a ledger adds up and holds within a limit."""
+class _Limit(NamedTuple):
+    """One quantity that a ledger adds up and keeps within a limit, such as epsilon."""
 
     name: str
     lifetime: float
@@ -26,16 +29,18 @@ class BudgetLimit(NamedTuple):
     each_run: float
 
     def amounts(self, runs: int) -> list[float]:
-        """The limit, what is spent, what so many runs take, and what they would leave."""
+        """Return the limit, the amount spent, the cost of `runs` runs, and what they leave."""
         taken = runs * self.each_run
         left = self.lifetime - self.spent - taken
         return [self.lifetime, self.spent, taken, left if left > _ROUNDING * self.lifetime else 0.0]
 
     def has_room_for(self, runs: int) -> bool:
+        """Return whether `runs` more runs stay within the limit."""
         return self.spent + runs * self.each_run <= self.lifetime * (1 + _ROUNDING)
 
     @property
     def most_runs(self) -> int:
+        """How many more runs stay within the limit."""
         return math.floor((self.lifetime * (1 + _ROUNDING) - self.spent) / self.each_run)
 
 
@@ -44,8 +49,14 @@ def show_quote(ledger: Ledger, plan: Plan, runs: int = 1) -> Group:
 
     Args:
         ledger: The site's ledger, which must have a budget.
-        plan: The plan to price. The ledger refuses it here if not even one run fits.
+        plan: The plan whose cost to show.
         runs: How many times the plan would be run.
+
+    Returns:
+        A table and a few sentences, to print with rich.
+
+    Raises:
+        Refusal: If not even one run fits the budget.
     """
     epsilon, statement = ledger.quote(plan), ledger.statement()
     budget = statement.budget
@@ -69,24 +80,25 @@ def show_quote(ledger: Ledger, plan: Plan, runs: int = 1) -> Group:
     )
 
 
-def _limits(statement: Statement, budget: Budget, plan: Plan, epsilon: float) -> list[BudgetLimit]:
-    """What the ledger's rule adds up. `epsilon` is the plan's, as the ledger has quoted it."""
+def _limits(statement: Statement, budget: Budget, plan: Plan, epsilon: float) -> list[_Limit]:
+    """List the quantities that the ledger's rule adds up. `epsilon` is the plan's quoted cost."""
     if statement.rule == "sum":
         return [
-            BudgetLimit("epsilon", budget.epsilon, statement.epsilon, epsilon),
-            BudgetLimit("delta", budget.delta, statement.delta, plan.delta),
+            _Limit("epsilon", budget.epsilon, statement.epsilon, epsilon),
+            _Limit("delta", budget.delta, statement.delta, plan.delta),
         ]
     lifetime = accounting.gaussian_allowance(budget.epsilon, budget.delta)
     spent = sum(_mu_squared(charge.plan) for charge in statement.charges)
-    return [BudgetLimit("mu squared", lifetime, spent, _mu_squared(plan))]
+    return [_Limit("mu squared", lifetime, spent, _mu_squared(plan))]
 
 
 def _mu_squared(plan: Plan) -> float:
-    """A plan's mu^2 as the ledger counts it. One that has none adds nothing to the ledger's sum."""
+    """Return a plan's cost in Gaussian DP, as mu squared. Like the ledger, count 0 if undefined."""
     return accounting.mu_squared(tuple(plan.releases)) or 0.0
 
 
 def _at_own_delta(statement: Statement, budget: Budget, plan: Plan, epsilon: float) -> str:
+    """Describe one run's epsilon at the site's delta and at the plan's, and how runs add up."""
     restated = accounting.epsilon_of(tuple(plan.releases), budget.delta)
     rule = "The ledger adds up the plans' own epsilons and deltas."
     if statement.rule == "gaussian":
@@ -103,8 +115,8 @@ def _at_own_delta(statement: Statement, budget: Budget, plan: Plan, epsilon: flo
     )
 
 
-def _conclusion(limits: list[BudgetLimit], runs: int, times: str) -> Iterator[RenderableType]:
-    """The largest share that the runs take of any limit, and a warning if they do not all fit."""
+def _conclusion(limits: list[_Limit], runs: int, times: str) -> Iterator[RenderableType]:
+    """Yield the largest share of any limit that the runs take, and a warning if some do not fit."""
     tightest = max(limits, key=lambda limit: limit.each_run / limit.lifetime)
     share = _percentage(runs * tightest.each_run / tightest.lifetime)
     measure = f", counted in {tightest.name}" if len(limits) > 1 else ""
@@ -112,19 +124,26 @@ def _conclusion(limits: list[BudgetLimit], runs: int, times: str) -> Iterator[Re
     exceeded = [limit for limit in limits if not limit.has_room_for(runs)]
     if exceeded:
         fitting = min(limit.most_runs for limit in exceeded)
-        told = f"The budget has room for only {fitting:,} of them. The ledger will refuse the rest."
-        yield plain(told, "bold red")
+        text = f"The budget has room for only {fitting:,} of them. The ledger will refuse the rest."
+        yield plain(text, "bold red")
 
 
-def _with_share(amount: float, limit: BudgetLimit) -> str:
+def _with_share(amount: float, limit: _Limit) -> str:
+    """Format an amount, with its percentage of the lifetime limit."""
     return f"{amount:.4g} ({_percentage(amount / limit.lifetime)})"
 
 
 def _percentage(share: float) -> str:
+    """Format a fraction as a percentage, without rounding a small cost to zero."""
     return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}"
 
 
 def account_of(statement: Statement) -> Json:
+    """Return a ledger's statement as the JSON that `flower-raco site ledger --json` prints.
+
+    Args:
+        statement: The ledger's budget, its total spending, and each charged run.
+    """
     return {
         "rule": statement.rule,
         "budget": statement.budget and statement.budget.model_dump(),
@@ -150,6 +169,11 @@ def account_of(statement: Statement) -> Json:
 
 
 def show_account(account: Json) -> Group:
+    """Return a ledger's budget, its spending and a table of its runs, to print with rich.
+
+    Args:
+        account: The result of `account_of`.
+    """
     budget, spent = account["budget"], account["spent"]
     limit = f"epsilon {budget['epsilon']:g}, delta {budget['delta']:g}" if budget else "no limit"
     head = plain(f"Lifetime budget: {limit} (rule {account['rule']}).")
@@ -166,6 +190,7 @@ def show_account(account: Json) -> Group:
 
 
 def _row(plan: Json) -> tuple[str, ...]:
+    """Format one charged run as a row of the table."""
     cost = f"{plan['epsilon']:.4g}", f"{plan['delta']:g}"
     rounds = f"{plan['rounds_released']} of {plan['rounds']}"
     return plan["training"][:12], plan["charged"], *cost, plan["trust"], rounds

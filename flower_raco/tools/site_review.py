@@ -1,4 +1,9 @@
-"""Trying a job against a site's rules and its data, in full detail, for the operator alone."""
+"""Checking a job against a site's rules and data, for `site check` and `site approve`.
+
+The results are for the operator alone, and may quote records. A coordinator does learn whether the
+site takes part, though. So a problem that depends on the values in the rows is marked as such, and
+must not stop an approval.
+"""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,6 +19,7 @@ import tomlkit
 from flower_raco.budget import Stages
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.choice import ModelChoice
+from flower_raco.core.models.model import Model
 from flower_raco.core.records.archives import TooLarge
 from flower_raco.core.records.cells import ITEMS
 from flower_raco.core.records.encoding import Parsed
@@ -22,7 +28,7 @@ from flower_raco.core.records.records import Records
 from flower_raco.core.site.approvals import Approval, Approvals, Grant
 from flower_raco.core.site.deadlines import Deadlines, deadlines_for
 from flower_raco.core.site.site_file import SiteFile
-from flower_raco.core.site.snapshots import loaded
+from flower_raco.core.site.snapshots import load_source
 from flower_raco.core.site.summation import Kind, matching_model
 from flower_raco.inspection.checks import MAX_KEPT, inspect
 from flower_raco.inspection.findings import Finding
@@ -36,25 +42,37 @@ from flower_raco.tools.site_setup import quoted
 
 @dataclass(frozen=True)
 class Remark:
+    """One result of a review, for the operator to read."""
+
     level: Literal["ok", "warning", "problem"]
+    """How serious the result is."""
     text: str
+    """What was found, and what to do about it."""
     is_of_rows: bool = False
-    """Whether the remark depends on what the rows hold. If so, it must not decide an approval."""
+    """Whether the remark depends on the values in the rows. If so, it must not stop an approval."""
 
 
 class Review:
-    """One job, tried against one site's rules and data before its operator approves it.
+    """A check of one job against a site's rules and data, before the operator approves it.
 
-    Nothing is agreed to before `approve`. A job's own factory is never run: it is not the site's.
+    Nothing is agreed to until `approve` is called. If the job names a function that builds its
+    model, that function is never run, because it is the coordinator's code.
+
+    Args:
+        site: The site file.
+        job: The job to check.
+        sites: The number of sites, for a job that does not give it. If this is None too, the site
+            and its pinned peers are counted.
+        stages: Makes the plan's releases, for anything but a single training run.
+
+    Attributes:
+        model: The model that the site would train.
+        plan: The plan that the site would agree to.
     """
 
     def __init__(
         self, site: SiteFile, job: Job, sites: int | None, stages: Stages | None = None
     ) -> None:
-        """Make the job's plan.
-
-        `sites` is for a job that gives no count, and `stages` for all but a single training.
-        """
         self.site, self.job = site, job
         self.model = job.model
         if job.model.family.is_user_code:
@@ -66,24 +84,28 @@ class Review:
         self._records: dict[Kind, Records] = {}
 
     def of_rules(self, to_serve: bool = False) -> Iterator[Remark]:
-        """Whether the site file and the ledger allow the plan. No data is read."""
+        """Yield remarks on whether the site file and the ledger allow the plan. No data is read.
+
+        Args:
+            to_serve: Whether to apply the extra rules of `site serve` too.
+        """
         site, plan = self.site, self.plan
         if self.job.data.drafted:
             yield Remark("warning", f"the job's epsilon is conditional. {DRAFTED}")
         if self.job.model.family.is_user_code and to_serve and not site.model:
-            yield Remark("problem", "the job has a model of its own; name your copy under [model]")
+            yield Remark("problem", "the job has a custom model; name your copy under [model]")
         elif self.job.model.family.is_user_code:
-            text = "the job has a model of its own, which only enrolment can compare"
+            text = "the job has a custom model, which is compared with the site's only at enrolment"
             yield Remark("warning", text)
         if to_serve and site.serve.max_rows * plan.data.kept > MAX_KEPT:
-            size = f"max_rows of {plan.data.kept:,} numbers"
-            yield Remark("problem", f"{size} are past the limit of {MAX_KEPT:,} numbers")
+            size = f"{site.serve.max_rows:,} rows of {plan.data.kept:,} numbers each"
+            yield Remark("problem", f"{size} exceed the limit of {MAX_KEPT:,}; lower max_rows")
         try:
             site.open_key()
             site.require_allowed(plan, site.name)
-            model = matching_model(partial(site.own_model, of_app=self.model), plan)
+            model = self._build_model()
             if to_serve:
-                site.require_serving_peers(plan, site.name)
+                self._require_serving_peers()
                 site.require_servable(model)
             self._embedder.require_ready(plan.data)
             text = f"the site's rules allow trust {plan.trust!r} among {plan.sites} sites"
@@ -92,32 +114,48 @@ class Review:
             yield Remark("problem", str(error))
         try:
             with closing(site.open_ledger()) as ledger:
-                site.require_small(plan, ledger.charged())
+                site.limits.require_within(plan, ledger.charged())
                 ledger.quote(plan)
             yield Remark("ok", "the ledger has room for a run of this job")
         except UserError as error:
             yield Remark("problem", str(error))
 
     def deadlines(self) -> Deadlines:
-        """Fix the plan's deadlines, by timing made-up rows.
+        """Return the plan's deadlines, from a timing run on synthetic rows.
 
-        Call this before `of_data`, so that not even the memory in use depends on the records.
+        Call this before `of_data`, so that the records cannot affect the timing, even through the
+        amount of memory in use.
         """
-        model = matching_model(partial(self.site.own_model, of_app=self.model), self.plan)
-        return deadlines_for(self.plan, model, self.site.serve.max_rows)
+        return deadlines_for(self.plan, self._build_model(), self.site.serve.max_rows)
 
     def of_data(self, to_serve: bool = False) -> Iterator[Remark]:
-        """Read and encode the site's tables."""
+        """Read, inspect and encode the site's tables, and keep the records for `approve`.
+
+        Args:
+            to_serve: Whether the tables are read for an approval, and so must fit `max_rows`.
+
+        Yields:
+            Remarks on each table.
+        """
         site = self.site
-        yield from self._of_table("training", site.data, to_serve)
+        yield from self._check_table("training", site.data, to_serve)
         if self.job.federation.held_out and site.held_out:
-            yield from self._of_table("held_out", site.held_out, to_serve)
+            yield from self._check_table("held_out", site.held_out, to_serve)
         elif self.job.federation.held_out:
-            text = "the job has a held-out check, to which this site adds only noise"
+            text = "the job uses held-out tables; this site has none, so it adds only noise there"
             yield Remark("warning", text)
 
     def approve(self, title: str, runs: int, deadlines: Deadlines) -> Approval:
-        """Store the plan with the records that `of_data` has read."""
+        """Store an approval of the plan, with the records that `of_data` has read.
+
+        Args:
+            title: The job's file, the command and its options, as the operator typed them.
+            runs: How many runs of the plan may begin.
+            deadlines: The result of `deadlines`.
+
+        Returns:
+            The new approval.
+        """
         snapshots = dict(self._records)
         if self.job.federation.held_out:
             snapshots.setdefault("held_out", snapshots["training"].nobody())
@@ -131,20 +169,40 @@ class Review:
         )
         return Approvals(self.site.serve.approvals).add(grant, snapshots)
 
-    def _of_table(self, kind: Kind, path: Path, to_serve: bool) -> Iterator[Remark]:
+    def _build_model(self) -> Model:
+        """Build the site's own model, and refuse it unless it matches the plan."""
+        return matching_model(partial(self.site.own_model, default=self.model), self.plan)
+
+    def _require_serving_peers(self) -> None:
+        """Raise an error if the pins alone show that too many peers run on stock SuperNodes.
+
+        This only tells the operator early. The serving site checks the real roster itself.
+        """
+        site, plan = self.site, self.plan
+        terms = site.serving_terms(plan)
+        pins = {name: pin for name, pin in terms.pins.items() if name != site.name}
+        exposed = [name for name, pin in pins.items() if not pin.serving]
+        if not plan.invited:  # Assume the best case, in which every serving peer takes part.
+            needed = 0 if site.trust_roster else plan.sites - 1 - (len(pins) - len(exposed))
+            exposed = exposed[: max(needed, 0)]
+        if objection := terms.objection_to_exposed(exposed):
+            raise UserError(f"this site {objection}")
+
+    def _check_table(self, kind: Kind, path: Path, to_serve: bool) -> Iterator[Remark]:
+        """Read, inspect and encode one table, and yield remarks on it."""
         site, schema = self.site, self.site.reading(self.job.data)
         try:
             self._embedder.require_ready(schema)
-            source = loaded(site, path, schema)
-            table, flaw = self._read(source, to_serve)
+            source = load_source(site, path, schema)
+            table, size_problem = self._read(source, to_serve)
         except UserError as error:
             yield Remark("problem", str(error))
             return
-        if flaw:
-            yield Remark("problem", flaw, is_of_rows=True)
-        if site.header and (doubt := self._doubt_of_header(source)):
+        if size_problem:
+            yield Remark("problem", size_problem, is_of_rows=True)
+        if site.header and (doubt := self._header_doubt(source)):
             yield Remark("warning", f"{path.name}: {doubt}", is_of_rows=True)
-        # Which of a data set's items load depends on the job, so those that do not count too.
+        # Count a data set's unreadable items too, because which are readable depends on the job.
         rows = max(len(table), table.attrs.get(ITEMS, 0))
         if to_serve and rows > site.serve.max_rows:
             advice = "set max_rows under [serve] to a round number well above that"
@@ -160,27 +218,27 @@ class Review:
         yield Remark("ok" if len(records) else "warning", text)
 
     def _read(self, source: Table, to_serve: bool) -> tuple[pd.DataFrame, str | None]:
-        """The table as any site reads it, and what is wrong with its size, if anything.
+        """Read a table as a site does, and return it with any problem with the file's size.
 
-        A file that is too large is read all the same when approving, since one record can make it
-        so. A malformed file is always an error.
+        For an approval, a file that is too large is read anyway, because one record could be what
+        makes it too large. A malformed file is always an error.
         """
-        flaw = None
+        size_problem = None
         try:
             require_within_size_limit(source)
         except TooLarge as error:
             if not to_serve:
                 raise
-            flaw = str(error)
+            size_problem = str(error)
         try:
-            return self.site.read(source, self.job.data.names), flaw
+            return self.site.read(source, self.job.data.names), size_problem
         except UserError as error:
-            proposal = self._proposal(source)
-            text = f"{proposal}. Without that, {error}" if proposal else str(error)
+            advice = self._layout_advice(source)
+            text = f"{advice}. Without that, {error}" if advice else str(error)
             raise UserError(text) from None
 
-    def _doubt_of_header(self, source: Table) -> str | None:
-        """Why the site file's `header` may not suit the table, which is read by it all the same."""
+    def _header_doubt(self, source: Table) -> str | None:
+        """Return a warning if the site file's `header` seems not to suit the table."""
         site = self.site
         with suppress(UserError), warnings.catch_warnings(action="ignore"):
             found = find_layout(source, site.header, site.encoding, site.header)
@@ -191,8 +249,8 @@ class Review:
                 return f"in the site file, set separator = {quoted(found.separator)}"
         return None
 
-    def _proposal(self, source: Table) -> str | None:
-        """What to change in the site file, if the table is laid out otherwise than that says."""
+    def _layout_advice(self, source: Table) -> str | None:
+        """Return what to change in the site file if the table has another layout than it says."""
         site = self.site
         names = list(map(site.own_name, self.job.data.names))
         found = find_layout(source, names, site.encoding, site.header)
@@ -205,7 +263,7 @@ class Review:
 
 
 def _findings(parsed: Parsed) -> list[Finding]:
-    """What inspection finds. If that fails, a row may be the cause, so it must stop nothing."""
+    """Inspect a table. A crash becomes a finding: a row may cause it, so it must stop nothing."""
     try:
         return list(dict.fromkeys(inspect(parsed)))
     except Exception as error:

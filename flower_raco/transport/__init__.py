@@ -1,6 +1,7 @@
-"""Carries the protocol's messages over Flower. Every use of Flower's internals is in this package.
+"""Carrying the protocol's messages over Flower. Every use of Flower's internals is here.
 
-Flower has no public way to join a SuperLink as a node, or to take a run's task there. So this
-package uses its internals, and the project pins Flower's minor version. Nothing here reads a record
-or makes a reply: it passes on the bytes that the core returns, as a stock SuperNode does.
+Flower has no public API for joining a SuperLink as a node, or for coordinating a run from another
+machine. So this package uses Flower's internals, and the project pins Flower's minor version.
+Nothing here reads a record or makes a reply. It passes on the bytes that the core returns, as a
+stock SuperNode does.
 """

@@ -1,6 +1,10 @@
-"""A node's line to a SuperLink. All that a serving site uses of Flower's internals is here.
+"""A serving site's connection to a SuperLink, the Flower server that relays a run's messages.
 
-Of Flower's Fleet API it calls only what moves messages. It never asks for a run or its app.
+The SuperLink belongs to the coordinator, and is not trusted. So the connection calls only the parts
+of Flower's Fleet API that move messages, and never asks for a run's app. It also limits the size of
+every response, and follows no redirect.
+
+Flower transfers a message as a tree of *objects*, each uploaded and downloaded by itself.
 """
 
 import time
@@ -35,13 +39,13 @@ from flower_raco.core.base.files import write_atomically
 from flower_raco.core.site.protocol import MAX_BODY_BYTES, MAX_HEADER_BYTES, PIECE_BYTES
 
 _OBJECTS_OF_ONE_PIECE = 3
-"""Flower's objects in a message of one piece: the message, its content, and a `ConfigRecord`."""
+"""How many objects a short message has: the message, its content, and one `ConfigRecord`."""
 _MOST_OBJECTS = _OBJECTS_OF_ONE_PIECE + MAX_BODY_BYTES // PIECE_BYTES
 _MOST_BYTES = MAX_HEADER_BYTES + MAX_BODY_BYTES
 _PIECE_SECONDS = 180.0
 """The longest that the SuperLink waits for one object."""
 TIMEOUT = httpx.Timeout(30.0, read=_PIECE_SECONDS, write=_PIECE_SECONDS)
-"""The time limits of a request. On a slow line, a piece may take longer than Flower's own 30 s."""
+"""The time limits of a request. On a slow network, one object can outlast Flower's usual 30 s."""
 _OFFLINE_SECONDS = 2.0
 """How long a restarted node stays offline.
 
@@ -50,7 +54,7 @@ A node gets its old id back, so a coordinator learns of a restart only by findin
 _MOST_ARRIVING = 2
 """How many incomplete messages are kept.
 
-A message whose sender was killed never arrives whole, and later ones displace it.
+If a message's sender is killed, the message is never completed. Later messages then push it out.
 """
 
 
@@ -59,44 +63,60 @@ class NotAdmitted(Exception):
 
 
 def _require_small(response: httpx.Response) -> None:
-    """Refuse a large or unsized response unread, so that a SuperLink cannot fill the memory."""
+    """Refuse a response of large or unknown size before reading it, to protect the memory."""
     length = int(response.headers.get("content-length", _MOST_BYTES + 1))
     if length > _MOST_BYTES or {"content-encoding", "transfer-encoding"} & set(response.headers):
         raise ValueError("the SuperLink's response is too large, or does not state its size")
 
 
 class Arrival:
-    """A message that has been announced, and whose objects its sender may still be uploading."""
+    """A message that the SuperLink has announced, but whose objects may still be uploading.
+
+    Args:
+        client: The client through which to download the objects.
+        node: The node that receives the message.
+        run: The id of the Flower run that the message belongs to.
+        tree: The ids of the message's objects.
+    """
 
     def __init__(
         self, client: FleetHttpClient | RuntimeHttpClient, node: Node, run: int, tree: ObjectTree
     ) -> None:
         self._id = tree.object_id
-        self._names = {each.object_id for each in objects.iterate_object_tree(tree)}
-        self._parts: dict[str, bytes] = {}
+        self._object_ids = {each.object_id for each in objects.iterate_object_tree(tree)}
+        self._downloaded: dict[str, bytes] = {}
         self._pull = transfers.make_pull_object_fn_protobuf(client.PullObject, node, run)
         self._confirm = transfers.make_confirm_message_received_fn_protobuf(
             client.ConfirmMessageReceived, node, run
         )
 
-    def fetch(self, before_a_piece: Callable[[int], None] = lambda count: None) -> Message | None:
-        """Pull the objects that are there, and return the message if it is whole.
+    def fetch(self, before_object: Callable[[int], None] = lambda count: None) -> Message | None:
+        """Download the objects that are available, without waiting for the others.
 
-        Flower's own way would sleep for seconds on the missing ones.
+        Flower's own function for this would sleep for seconds whenever an object is missing.
+
+        Args:
+            before_object: Called before each download, with the message's number of objects.
+
+        Returns:
+            The message if it is complete, or else None.
+
+        Raises:
+            ValueError: If the message is too large, or the objects do not form a message.
         """
-        for name in self._names - set(self._parts):
-            received = sum(map(len, self._parts.values()))
-            if len(self._names) > _MOST_OBJECTS or received > _MOST_BYTES:
+        for name in self._object_ids - set(self._downloaded):
+            received = sum(map(len, self._downloaded.values()))
+            if len(self._object_ids) > _MOST_OBJECTS or received > _MOST_BYTES:
                 raise ValueError("the message is too large")
-            before_a_piece(len(self._names))
+            before_object(len(self._object_ids))
             try:
-                self._parts[name] = self._pull(name)
+                self._downloaded[name] = self._pull(name)
             except ObjectUnavailableError:
                 return None
         self._confirm(self._id)
-        message = inflate_object_from_contents(self._id, self._parts)
+        message = inflate_object_from_contents(self._id, self._downloaded)
         if not isinstance(message, Message):
-            raise ValueError("it is not a message")
+            raise ValueError("the downloaded objects do not form a Flower message")
         message.metadata.__dict__["_message_id"] = self._id  # Flower has no setter for it.
         return message
 
@@ -104,7 +124,14 @@ class Arrival:
 class FleetConnection:
     """A node's connection to a SuperLink, over which it receives messages and replies.
 
-    It has no thread for heartbeats, whose delays would show when the site is at work.
+    Heartbeats tell the SuperLink that the node is online. They are sent from the main thread, since
+    the delays of a separate thread would reveal when the site is working on its records.
+
+    Args:
+        address: The SuperLink's address, as "HOST:PORT".
+        certificate: The certificate of the SuperLink or its authority, or None for a public one.
+        key: The private key that identifies the node.
+        id_file: Where to keep the node's id between restarts.
     """
 
     def __init__(
@@ -114,7 +141,7 @@ class FleetConnection:
         roots = str(certificate) if certificate else None
         self._client = FleetHttpClient.from_server_address(address, False, roots, [signer])
         http = self._client._client
-        http.follow_redirects = False  # They could lead into the site's network.
+        http.follow_redirects = False  # A redirect could lead into the site's own network.
         http.headers["accept-encoding"] = "identity"
         http.timeout, http.event_hooks = TIMEOUT, {"response": [_require_small]}
         self._public, self._id_file = public_key_to_bytes(key.public_key()), id_file
@@ -123,9 +150,16 @@ class FleetConnection:
 
     @contextmanager
     def joined(self) -> Iterator[int]:
-        """Be online as a node, whose id this yields.
+        """Keep the node online at the SuperLink for the length of a block.
 
-        A killed process would count as online for minutes, so its id is kept to sign it off.
+        The SuperLink would count a killed process as online for minutes. So the node's id is saved,
+        and the next process signs that id off before it joins.
+
+        Yields:
+            The node's id.
+
+        Raises:
+            NotAdmitted: If the SuperLink rejects the node.
         """
         if self._id_file.exists():
             self._sign_off(int(self._id_file.read_text()))
@@ -145,7 +179,7 @@ class FleetConnection:
             self._sign_off(node)
 
     def stay_online(self, seconds: float = 0.0) -> None:
-        """Send a heartbeat, unless the last one that was accepted will outlast a silence.
+        """Send a heartbeat, unless the last accepted one keeps the node online for long enough.
 
         Args:
             seconds: How long the node is about to be silent.
@@ -164,20 +198,20 @@ class FleetConnection:
         self._online_until = now + constant.HEARTBEAT_PATIENCE * interval
 
     def before_silence(self, seconds: float) -> None:
-        """Try to stay online during some work, which a failed heartbeat must not stop.
+        """Try to stay online during some work. A failed heartbeat is ignored, so the work goes on.
 
-        The next poll sends a heartbeat again, and raises any failure that lasts.
+        The next call to `receive` sends another heartbeat, and raises an error if that fails too.
 
         Args:
             seconds: How long the work may take.
         """
-        with suppress(httpx.HTTPError, NotAdmitted, ValueError):  # The last is a garbled response.
+        with suppress(httpx.HTTPError, NotAdmitted, ValueError):  # ValueError: a bad response.
             self.stay_online(seconds)
 
     def receive(self) -> Message | None:
-        """A message that has arrived whole, or None.
+        """Return a message that has arrived completely, or None if there is none yet.
 
-        One that never will cannot hold up the next.
+        An incomplete message does not hold up later ones.
         """
         self.stay_online()
         pulled = self._client.PullMessages(fleet.PullMessagesRequest(node=self._node))
@@ -185,7 +219,7 @@ class FleetConnection:
             self._arriving.append(Arrival(self._client, self._node, bare.metadata.run_id, tree))
         for arrival in list(self._arriving):
             try:
-                message = arrival.fetch(self._before_a_piece)
+                message = arrival.fetch(self._before_object)
             except (httpx.HTTPStatusError, ObjectPullError):  # Its run or its upload has ended.
                 self._arriving.remove(arrival)
                 continue
@@ -195,6 +229,11 @@ class FleetConnection:
         return None
 
     def send(self, reply: Message) -> None:
+        """Upload a reply to the SuperLink.
+
+        Args:
+            reply: The reply to a message from `receive`.
+        """
         with objects.no_object_id_recompute():
             reply.metadata.__dict__["_message_id"] = reply.object_id
             parts, tree = objects.get_all_nested_objects(reply), objects.get_object_tree(reply)
@@ -207,12 +246,14 @@ class FleetConnection:
             self._client.PushObject, self._node, reply.metadata.run_id, pushed.session_id
         )
         for name in dict.fromkeys(pushed.objects_to_push):
-            self._before_a_piece(len(parts))
+            self._before_object(len(parts))
             push(name, parts[name].deflate())
 
-    def _before_a_piece(self, count: int) -> None:
+    def _before_object(self, count: int) -> None:
+        """Stay online during a transfer, which can be slow if its message has many objects."""
         self.before_silence(_PIECE_SECONDS if count > _OBJECTS_OF_ONE_PIECE else 0.0)
 
     def _sign_off(self, node: int) -> None:
+        """Tell the SuperLink that a node is offline, if the SuperLink can be reached."""
         with suppress(httpx.HTTPError):
             self._client.DeactivateNode(fleet.DeactivateNodeRequest(node_id=node))

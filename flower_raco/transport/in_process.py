@@ -1,8 +1,8 @@
-"""A Flower grid whose nodes are function calls."""
+"""A Flower grid that calls its nodes directly, in this process and without a network."""
 
 from collections.abc import Iterable
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -13,45 +13,78 @@ _FIRST_NODE = 2  # Node 1 is Flower's SuperLink.
 
 
 class InProcessGrid(Grid):
-    """Runs one ClientApp as each of so many nodes, numbered as in Flower's own simulation."""
+    """A grid whose nodes all run one ClientApp. They are numbered as in Flower's own simulation.
+
+    Args:
+        app: The app that answers the messages to every node.
+        nodes: How many nodes there are.
+    """
 
     def __init__(self, app: ClientApp, nodes: int) -> None:
         self._app = app
         self._run = Run.create_empty(run_id=1)
-        self._contexts = {
-            node: Context(1, node, {"partition-id": at, "num-partitions": nodes}, RecordDict(), {})
-            for at, node in enumerate(range(_FIRST_NODE, _FIRST_NODE + nodes))
-        }
+        self._contexts = {}
+        for index, node in enumerate(range(_FIRST_NODE, _FIRST_NODE + nodes)):
+            config: dict[str, Any] = {"partition-id": index, "num-partitions": nodes}
+            self._contexts[node] = Context(1, node, config, RecordDict(), {})
         self._ids = map(str, count(1))
         self._replies: dict[str, Message] = {}
 
     def set_run(self, run: Run) -> None:
+        """Set the Flower run that the grid belongs to.
+
+        Args:
+            run: The run that the `run` property will return.
+        """
         self._run = run
 
     @property
     def run(self) -> Run:
+        """The Flower run that the grid belongs to."""
         return self._run
 
-    def create_message(self, *given: Any, **named: Any) -> Message:
-        raise NotImplementedError("Flower has deprecated this; call Message itself")
+    def create_message(self, *_args: Any, **_kwargs: Any) -> NoReturn:
+        """Fail. Flower's `Grid` requires this method, but has deprecated it."""
+        raise NotImplementedError("create_message is deprecated; call Message() instead")
 
     def get_node_ids(self) -> list[int]:
+        """Return the ids of all the nodes."""
         return list(self._contexts)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Have each message answered at once, and keep the replies for `pull_messages`.
+
+        Args:
+            messages: The messages, each addressed to one node.
+
+        Returns:
+            The ids given to the messages, in order.
+        """
         ids = []
         for message in messages:
-            # Flower's own grids set the id in the same way: it has no setter.
-            ids.append(message_id := next(self._ids))
+            message_id = next(self._ids)
+            ids.append(message_id)
+            # The id has no setter, and Flower's own grids set it in the same way.
             message.metadata.__dict__["_message_id"] = message_id
             context = self._contexts[message.metadata.dst_node_id]
             self._replies[message_id] = self._app(message, context)
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """Return the replies to some messages. Each reply is returned only once.
+
+        Args:
+            message_ids: Ids from `push_messages`.
+        """
         return [self._replies.pop(each) for each in message_ids if each in self._replies]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
+        """Return the nodes' replies to some messages.
+
+        Args:
+            messages: The messages, each addressed to one node.
+            timeout: Ignored, because every node answers before this returns.
+        """
         return self.pull_messages(self.push_messages(messages))

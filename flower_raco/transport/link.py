@@ -1,7 +1,7 @@
-"""The coordinator's line to a SuperLink. All that it uses of Flower's internals is here.
+"""The coordinator's connection to a SuperLink, the Flower server that relays a run's messages.
 
-It starts a Flower run and takes that run's task itself, as the SuperLink's own executor would. So
-the training and its files stay on the coordinator's machine.
+Normally the SuperLink's executor runs the coordinator's code. Here the coordinator starts a Flower
+run and claims that run's task itself, so the training and its files stay on its own machine.
 """
 
 import hashlib
@@ -27,13 +27,13 @@ from flower_raco.core.base.errors import UserError
 from flower_raco.transport.fleet import TIMEOUT, Arrival
 
 AppFiles = Callable[[], Mapping[str, str]]
-"""A function that gives the files of a Flower app by name. It is called once for each attempt."""
+"""A function that returns the texts of a Flower app's files, by name. Each attempt calls it."""
 _TRIES = 10
-"""How many runs to start at most, since the SuperLink's own executor may take a task first."""
+"""How often to start a new Flower run if the SuperLink's executor claims the task first."""
 
 
 class _Grid(HttpGrid):
-    """Flower's HTTP grid, except that a lost line raises an error and is not retried for ever."""
+    """Flower's HTTP grid, except that a lost connection raises an error and is not retried."""
 
     def __init__(self, address: str, certificate: bytes | None, token: str) -> None:
         super().__init__(address, False, certificate, token=token)
@@ -42,11 +42,11 @@ class _Grid(HttpGrid):
         self._arriving: dict[str, tuple[Metadata, Arrival]] = {}
         """The replies that are still arriving, by the id of the message that each answers.
 
-        The SuperLink has forgotten those ids by then.
+        The SuperLink announces a reply only once, so it cannot be asked about those ids again.
         """
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        """The replies that have arrived whole. A slow or killed site holds up no other's."""
+        """Return the complete replies. A slow or killed site does not hold up the others."""
         client, wanted = self._runtime_client, set(message_ids)
         request = runtime.PullAppMessagesRequest(message_ids=wanted - set(self._arriving))
         pulled = client.PullMessages(request)
@@ -56,34 +56,48 @@ class _Grid(HttpGrid):
             self._arriving[metadata.reply_to_message_id] = metadata, arrival
         replies = []
         for asked in wanted & set(self._arriving):
-            if reply := _fetched(*self._arriving[asked]):
+            if reply := _fetch_reply(*self._arriving[asked]):
                 del self._arriving[asked]
                 replies.append(reply)
         return replies
 
     def beat(self) -> bool:
-        """Send a heartbeat, and say if it was accepted. Flower soon repeats one that was not.
+        """Send a heartbeat, and return whether it was accepted. If not, Flower soon sends another.
 
-        An error would end the thread that sends them. An ended run shows at the next exchange.
+        Errors are not raised, because they would end the heartbeat thread. If the run has ended,
+        the next exchange of messages will show that.
         """
         try:
             response = self._runtime_client.SendTaskHeartbeat(runtime.SendTaskHeartbeatRequest())
-        except (httpx.HTTPError, ValueError):  # The latter is a garbled response.
+        except (httpx.HTTPError, ValueError):  # A ValueError means a garbled response.
             return False
         return response.success
 
 
-def _fetched(metadata: Metadata, arrival: Arrival) -> Message | None:
+def _fetch_reply(metadata: Metadata, arrival: Arrival) -> Message | None:
+    """Return a reply if it is complete, None if not yet, or an error message if it is lost."""
     try:
         return arrival.fetch()
-    except (ObjectPullError, ValueError):  # Its upload has expired, or it is no proper message.
+    except (ObjectPullError, ValueError):  # Its upload has expired, or it is malformed.
         return make_message(metadata, error=Error(ErrorCode.MESSAGE_UNAVAILABLE))
 
 
 @contextmanager
 def grid_at(address: str, certificate: bytes | None, app: AppFiles) -> Iterator[HttpGrid]:
-    """Start a Flower run, and yield its grid. Only stock SuperNodes run the ClientApp in `app`."""
-    with closing(_Grid(address, certificate, _own_task(address, certificate, app))) as grid:
+    """Start a Flower run at a SuperLink, and keep it alive for the length of a block.
+
+    Args:
+        address: The SuperLink's address, as "HOST:PORT".
+        certificate: The certificate of the SuperLink or its authority, or None for a public one.
+        app: Returns the files of the run's app. Only stock SuperNodes run the ClientApp in them.
+
+    Yields:
+        The grid through which to reach the sites.
+
+    Raises:
+        UserError: If the SuperLink's own executor claims every run that is started.
+    """
+    with closing(_Grid(address, certificate, _claim_task(address, certificate, app))) as grid:
         client = grid._runtime_client
         grid.set_run(run_from_proto(client.PullTaskInput(runtime.PullTaskInputRequest()).run))
         heartbeat, status = HeartbeatSender(grid.beat), SubStatus.FAILED
@@ -97,8 +111,8 @@ def grid_at(address: str, certificate: bytes | None, app: AppFiles) -> Iterator[
                 client.PushTaskOutput(runtime.PushTaskOutputRequest(sub_status=status))
 
 
-def _own_task(address: str, certificate: bytes | None, app: AppFiles) -> str:
-    """Start a run, and return the token of its task."""
+def _claim_task(address: str, certificate: bytes | None, app: AppFiles) -> str:
+    """Start a Flower run, claim its task, and return the task's token."""
     with (
         closing(ControlHttpClient.from_server_address(address, False, certificate, [])) as control,
         closing(RuntimeHttpClient.from_server_address(address, False, certificate, [])) as executor,

@@ -95,7 +95,7 @@ def test_a_job_that_does_not_fit_is_not_approved(cli, site, options, cause):
     assert not approvals_of(site["a"]).all()
 
 
-def test_a_table_above_the_ceiling_is_not_approved_whichever_rows_the_job_uses(cli, site):
+def test_a_table_above_max_rows_is_not_approved_whichever_rows_the_job_uses(cli, site):
     edit(site["a"], "max_rows = 2000", "max_rows = 1499")
     options = "--set", 'data.classes=["good", "bad"]'
     shown = cli("site", "approve", "job.toml", *options)
@@ -195,7 +195,7 @@ def test_a_run_that_the_budget_refuses_is_not_counted(tmp_path):
     approve(paths, quick_job(), runs=2)
     first, second = (Coordinator(paths, training=c * 32, app=Serving()).enrol() for c in "01")
     assert (bool(first.ask().body), second.ask()) == (True, Code.BUDGET.name)
-    assert approvals_of(paths["a"]).all()[0].summary["runs_left"] == 1
+    assert approvals_of(paths["a"]).all()[0].runs_left == 1
 
 
 def test_withdrawn_records_do_not_stay_in_memory(tmp_path):
@@ -237,7 +237,7 @@ def test_serving_opens_no_data_file_and_reads_the_snapshot_once(paths):
             approvals_of(path).all()[0].snapshot("training").write_bytes(b"")
 
     records = start(paths, progress=spoil_the_snapshots).report["records"]
-    assert records == pytest.approx(600, abs=400)  # The unseeded noise has a deviation near 80.
+    assert records == pytest.approx(600, abs=400)  # The unseeded noise has a scale near 80.
 
 
 def test_a_training_does_not_go_on_under_a_later_approval(paths, tmp_path):
@@ -260,7 +260,7 @@ def test_a_restarted_site_finishes_with_one_charge(paths, tmp_path):
     approve(paths, JOB)
     start(paths, out=tmp_path / "run", resume=True)
     assert [len(statement(path).charges) for path in paths.values()] == [1, 1, 1]
-    assert [each.summary["runs_left"] for each in approvals_of(paths["a"]).all()] == [0, 1]
+    assert [each.runs_left for each in approvals_of(paths["a"]).all()] == [0, 1]
 
 
 @pytest.mark.parametrize("app", [None, Serving()], ids=["supernode", "serve"])

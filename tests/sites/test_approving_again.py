@@ -11,6 +11,7 @@ from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.records.encoding import encode
 from flower_raco.core.site import approvals as approvals_module
 from flower_raco.core.site.approvals import Approvals
+from flower_raco.tools.site_approvals import replaced_by
 
 from by_hand import Coordinator
 from helpers import InProcessWorker, Serving, approve, make_sites, quick_job, statement, table
@@ -87,7 +88,7 @@ def test_a_partly_used_approval_loses_its_other_runs_and_still_repeats_its_last_
     finish(server)
     last = server.ask(number=server.plan.rounds)
     new = site.approve(NEW_ROWS)
-    assert [each.summary["runs_left"] for each in site.approvals.all()] == [0, 1]
+    assert [each.runs_left for each in site.approvals.all()] == [0, 1]
     assert site.snapshots == {new.name}
     assert server.enrol().ask(number=server.plan.rounds) == last
     assert site.rows_of_runs() == [NEW_ROWS]
@@ -145,11 +146,11 @@ def test_the_operator_can_be_told_what_is_replaced_and_other_plans_stay(site):
     approve(site.paths, quick_job(epsilon=1.2))
     (other,) = site.approvals.all()
     old = site.approve(OLD_ROWS, runs=2)
-    assert site.approvals.replaced_by(old.grant.plan) == [old]
+    assert replaced_by(site.approvals, old.grant.plan) == [old]
     new = site.approve(NEW_ROWS)
     assert [(each, each.runs_left) for each in site.approvals.all()] == [(other, 1), (new, 1)]
     site.rows_of_runs()
-    assert site.approvals.replaced_by(old.grant.plan) == []
+    assert replaced_by(site.approvals, old.grant.plan) == []
 
 
 def test_a_damaged_approval_blocks_neither_a_replacement_nor_its_own_withdrawal(site):
@@ -164,7 +165,7 @@ def test_a_damaged_approval_blocks_neither_a_replacement_nor_its_own_withdrawal(
 
 def test_an_approval_that_comes_while_a_worker_starts_is_the_one_used(site, monkeypatch):
     site.approve(OLD_ROWS)
-    server, start = site.coordinator().enrol(), InProcessWorker._start
+    server, start = site.coordinator().enrol(), InProcessWorker.start
     site.app.services.clear()
 
     def start_and_approve(*given):
@@ -172,7 +173,7 @@ def test_an_approval_that_comes_while_a_worker_starts_is_the_one_used(site, monk
         start(*given)
         site.approve(NEW_ROWS)
 
-    monkeypatch.setattr(InProcessWorker, "_start", start_and_approve)
+    monkeypatch.setattr(InProcessWorker, "start", start_and_approve)
     assert (rows_counted_by(server), site.rows_of_runs()) == (NEW_ROWS, [])
 
 
@@ -217,7 +218,7 @@ def test_approving_again_leaves_the_use_file_to_the_serving_process(site):
     before = (old.folder / "use.json").stat()
     site.approve(NEW_ROWS)
     after = (old.folder / "use.json").stat()
-    assert old.summary["runs_left"] == 0
+    assert old.runs_left == 0
     assert (after.st_ino, after.st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
 
 

@@ -1,4 +1,4 @@
-"""A serving site's replies leave at set times. The clock here is made up, so nothing is timed."""
+"""A serving site's replies leave at set times. The clock here is simulated, so nothing is timed."""
 
 import math
 
@@ -89,14 +89,14 @@ def test_every_round_takes_its_deadline_whatever_the_work(server, clock, work):
 )
 def test_neither_a_coarse_clock_nor_a_coarse_sleep_shows_the_work(clock, slept):
     def work():
-        with deadlines.lasting(0.5, on_overrun=pytest.fail):
+        with deadlines.fixed_duration(0.5, on_overrun=pytest.fail):
             clock.now += clock.work
 
     clock.slept = slept
     assert {clock.time_of(work, seconds) for seconds in (0, 0.003, 0.005, 0.3, 0.499)} == {0.5}
 
 
-def test_a_rehearsal_sees_work_that_is_shorter_than_a_tick(server, clock, monkeypatch):
+def test_a_timing_run_sees_work_that_is_shorter_than_a_clock_step(server, clock, monkeypatch):
     monkeypatch.setattr(Summation, "noisy_sums", lambda *_: clock.sleep(0.002))
     found = deadlines.deadlines_for(server.plan, quick_job().model.build(server.plan.data), 1)
     assert list(found.rounds.values()) == pytest.approx([0.208] * len(found.rounds), abs=1e-3)
@@ -172,10 +172,10 @@ def test_the_process_that_reads_messages_never_holds_a_record(tmp_path, monkeypa
     assert "round 2" in paths["a"].with_name("site.log").read_text()
     snapshot.write_bytes(whole)
     assert all(server.ask(number=number).body for number in range(2, 7))
-    assert not service.worker._process.is_alive()
+    assert not service.worker.process.is_alive()
 
 
-def test_a_basis_is_refused_where_no_deadline_allows_for_one(tmp_path):
+def test_a_whitening_matrix_is_refused_where_no_deadline_allows_for_one(tmp_path):
     published = quick_job().replace(strategy={"variant": "published", "steps": 2})
     paths = make_sites(tmp_path, {"a": table(50)})
     approve(paths, published)
@@ -184,14 +184,13 @@ def test_a_basis_is_refused_where_no_deadline_allows_for_one(tmp_path):
     assert not statement(paths["a"]).charges
 
 
-def test_a_rehearsal_has_rows_like_real_ones_and_nothing_cached(monkeypatch):
+def test_a_timing_run_has_rows_like_real_ones_and_nothing_cached(monkeypatch):
     asked = quick_job().replace(model={"kind": "additive"})
     model, seen, whitened = asked.model.build(asked.data), [], MatrixBasis.whitened
     monkeypatch.setattr(
         MatrixBasis, "whitened", lambda *given: seen.append(given) or whitened(*given)
     )
-    monkeypatch.setattr(deadlines, "_TELLING_SECONDS", math.inf)
-    deadlines.deadlines_for(make_plan(asked, 1), model, 16)
+    deadlines.deadlines_for(make_plan(asked, 1), model, 16, min_seconds=math.inf)
     assert len({id(basis) for basis, _ in seen}) == len(seen)
     real, full = encode(table(16), asked.data).inputs, [r for _, r in seen if len(r) == 16]
     for rows in full:
@@ -199,18 +198,18 @@ def test_a_rehearsal_has_rows_like_real_ones_and_nothing_cached(monkeypatch):
     assert {len(np.unique(rows.dense(), axis=0)) for rows in full} == {1, 16}
 
 
-def test_deadlines_grow_with_the_ceiling_and_leave_room(server, monkeypatch):
+def test_deadlines_grow_with_max_rows_and_leave_room(server, monkeypatch):
     clock, model = Clock(monkeypatch), quick_job().model.build(server.plan.data)
     monkeypatch.setattr(
         Summation, "noisy_sums", lambda b, *_: clock.sleep(1e-4 * len(b.held.labels))
     )
-    for ceiling in (1_000, 10**7):
-        found = deadlines.deadlines_for(server.plan, model, ceiling)
-        assert found.rounds["step"] == pytest.approx(0.2 + 4 * 1e-4 * ceiling, rel=1e-3)
+    for max_rows in (1_000, 10**7):
+        found = deadlines.deadlines_for(server.plan, model, max_rows)
+        assert found.rounds["step"] == pytest.approx(0.2 + 4 * 1e-4 * max_rows, rel=1e-3)
 
 
 @pytest.mark.parametrize(("person", "rate", "least"), [(None, 1e-6, 1), ("id", 0.01, 256)])
-def test_a_rehearsal_picks_as_many_rows_as_a_real_sample_may(monkeypatch, person, rate, least):
+def test_a_timing_run_picks_as_many_rows_as_a_real_sample_may(monkeypatch, person, rate, least):
     asked = job(data={"person": person}, strategy={"steps": 2, "sample_rate": rate})
     plan, picked, sample = make_plan(asked, 1), [], Summation._sample
 
@@ -221,7 +220,6 @@ def test_a_rehearsal_picks_as_many_rows_as_a_real_sample_may(monkeypatch, person
         return batches
 
     monkeypatch.setattr(Summation, "_sample", watched)
-    monkeypatch.setattr(deadlines, "_TELLING_SECONDS", math.inf)
-    deadlines.deadlines_for(plan, asked.model.build(asked.data), ceiling=256)
+    deadlines.deadlines_for(plan, asked.model.build(asked.data), 256, min_seconds=math.inf)
     assert min(picked) >= 1
     assert picked[-1] >= least

@@ -21,7 +21,7 @@ ERRORS = [
 
 
 @pytest.fixture
-def line(tmp_path, monkeypatch):
+def connection(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "flower_raco.transport.fleet.FleetHttpClient.from_server_address", fake_client
     )
@@ -35,37 +35,37 @@ def fake_client(*_):
 
 
 @pytest.mark.parametrize("failure", [*ERRORS, REJECTED])
-def test_the_poll_after_a_failed_heartbeat_sends_another(line, failure):
-    heartbeat = line._client.SendNodeHeartbeat
+def test_the_poll_after_a_failed_heartbeat_sends_another(connection, failure):
+    heartbeat = connection._client.SendNodeHeartbeat
     heartbeat.side_effect = [ACCEPTED, failure, ACCEPTED]
-    line.receive()
+    connection.receive()
     with pytest.raises(NotAdmitted if failure is REJECTED else type(failure)):
-        line.stay_online(300)
-    line.receive()
+        connection.stay_online(300)
+    connection.receive()
     assert heartbeat.call_count == 3
 
 
-def test_an_accepted_heartbeat_is_not_repeated_while_it_lasts(line):
-    heartbeat = line._client.SendNodeHeartbeat
+def test_an_accepted_heartbeat_is_not_repeated_while_it_lasts(connection):
+    heartbeat = connection._client.SendNodeHeartbeat
     heartbeat.return_value = ACCEPTED
-    line.stay_online(300)
-    line.receive()
-    line.stay_online(200)
+    connection.stay_online(300)
+    connection.receive()
+    connection.stay_online(200)
     assert [call.args[0].heartbeat_interval for call in heartbeat.call_args_list] == [330]
 
 
 @pytest.mark.parametrize("failure", [*ERRORS, REJECTED])
-def test_a_failed_heartbeat_does_not_drop_a_message_that_is_arriving(line, failure):
-    line._client.SendNodeHeartbeat.side_effect = [ACCEPTED, failure]
+def test_a_failed_heartbeat_does_not_drop_a_message_that_is_arriving(connection, failure):
+    connection._client.SendNodeHeartbeat.side_effect = [ACCEPTED, failure]
     message = Mock()
 
-    def fetch(before_a_piece):
-        before_a_piece(10)
+    def fetch(before_object):
+        before_object(10)
         return message
 
-    line._arriving.append(Mock(fetch=fetch))
-    assert line.receive() is message
-    assert line._client.SendNodeHeartbeat.call_count == 2
+    connection._arriving.append(Mock(fetch=fetch))
+    assert connection.receive() is message
+    assert connection._client.SendNodeHeartbeat.call_count == 2
 
 
 @pytest.mark.parametrize("failure", [*ERRORS, SendTaskHeartbeatResponse(success=False)])

@@ -210,7 +210,7 @@ def test_no_row_decides_whether_a_site_enrols(site, column, file, without, with_
     assert len({answer if isinstance(answer, str) else "enrols" for answer in answers}) == 1
 
 
-def test_nor_does_a_damaged_image(site):
+def test_a_damaged_image_does_not_stop_an_enrolment(site):
     pixels = np.random.default_rng(0).integers(0, 255, (32, 32), dtype=np.uint8)
     Image.fromarray(pixels).save(file := io.BytesIO(), "png")
     files = [file.getvalue()] * 5 + [file.getvalue()[:300]]
@@ -224,7 +224,7 @@ def test_nor_does_a_damaged_image(site):
     assert list(server.values(server.enrol().ask())) == [0, 5]
 
 
-def test_nor_does_a_date_that_overflows_in_its_time_zone(site):
+def test_a_date_that_overflows_in_its_time_zone_does_not_stop_an_enrolment(site):
     ends = pd.Series(np.array(["2020-01-01", "9999-12-31T23:59:59"], "M8[s]")).dt.tz_localize("UTC")
     rows = pd.DataFrame({"x": ends.dt.tz_convert("Europe/Paris"), "y": 1})
     plan = plan_of("sizes", columns={"x": {"min": "2000-01-01", "max": "2030-01-01"}})
@@ -238,7 +238,7 @@ def test_an_encoding_in_which_one_line_can_garble_the_next_is_refused(site):
     assert server.invite() == "DATA"
 
 
-def test_nor_does_text_in_a_database_that_is_not_unicode(site):
+def test_invalid_unicode_in_a_database_does_not_stop_an_enrolment(site):
     def write(path):
         with closing(sqlite3.connect(path)) as database:
             database.executescript(
@@ -278,7 +278,7 @@ def test_an_equal_plan_spelt_otherwise_takes_no_second_snapshot(site):
     assert server.invite(plan=plans[1]) == "CHANGED"
 
 
-def test_token_payments_keep_no_more_snapshots_than_the_limit(site):
+def test_runs_with_a_tiny_epsilon_keep_no_more_snapshots_than_the_limit(site):
     server = site(plan_of("sizes", rounds=2, columns={"x": UNIT_RANGE}), write=text("x,y\n1,0\n"))
     edit(server.paths["a"], "# snapshots = 24", "snapshots = 2")
     for digit in "12":
@@ -292,7 +292,7 @@ def test_token_payments_keep_no_more_snapshots_than_the_limit(site):
     assert isinstance(server.invite(), Envelope)
 
 
-def test_nor_do_they_grow_the_ledger_without_limit(site):
+def test_runs_with_a_tiny_epsilon_cannot_grow_the_ledger_without_limit(site):
     server = site(plan_of("sizes", columns={"x": UNIT_RANGE}), write=text("x,y\n1,0\n"))
     assert (
         server.invite(plan=plan_of("sizes", columns={"x" + " " * 2**20: UNIT_RANGE})) == "TOO_LARGE"
@@ -305,7 +305,7 @@ def test_nor_do_they_grow_the_ledger_without_limit(site):
 
 
 @pytest.mark.parametrize(("shape", "code"), [([2**22], "TOO_LARGE"), ([2**16], "MODEL")])
-def test_nor_can_it_make_a_site_build_a_huge_network(site, monkeypatch, shape, code):
+def test_an_invitation_cannot_make_a_site_build_a_huge_network(site, monkeypatch, shape, code):
     import torch
 
     wide, built = {"kind": "mlp", "hidden": [512]}, []
@@ -318,7 +318,7 @@ def test_nor_can_it_make_a_site_build_a_huge_network(site, monkeypatch, shape, c
     assert all(built)
 
 
-def test_nor_hold_arrays_of_a_shape_that_no_row_has(site):
+def test_a_site_allocates_no_arrays_of_a_shape_that_no_row_has(site):
     small = {"kind": "mlp", "hidden": [1]}
     plan = plan_of("sizes", model=small, input={"column": "x", "shape": [2**16]})
     server = site(plan, write=text("x,y\n" + "1,0\n" * 2000), model=small)

@@ -52,7 +52,7 @@ def half_unreadable(path):
     return [(torch.zeros(2), "yes") if at % 2 else object() for at in range(60)]
 
 
-def test_items_that_the_job_cannot_read_count_towards_the_ceiling(tmp_path):
+def test_items_that_the_job_cannot_read_count_towards_max_rows(tmp_path):
     data = {"label": "y", "classes": ["no", "yes"], "input": {"shape": [2]}}
     asked = Job(data=data, privacy={"epsilon": 1.0, "delta": 1e-5}, model={"kind": "mlp"})
     (site,) = make_sites(tmp_path, {"a": table(5)}).values()

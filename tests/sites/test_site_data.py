@@ -73,7 +73,7 @@ def test_a_site_trains_on_a_snapshot_that_only_its_owner_can_read(server, paths)
 ROUNDS_IN_A_NEW_PROCESS = """
 import pathlib, sys
 from flwr.app import Context, Message, Metadata, RecordDict
-from flower_raco.protocol import Envelope
+from flower_raco.core.site.protocol import Envelope
 import app
 for number in (1, 2):
     parts = (pathlib.Path(f"{number}.{part}").read_bytes() for part in ("header", "body"))

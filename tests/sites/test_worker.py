@@ -2,21 +2,17 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from threadpoolctl import threadpool_info, threadpool_limits
+from worker_pipe import Pipe
 
 from flower_raco.core.privacy.refusal import Code
 from flower_raco.core.records.records import Records
 from flower_raco.core.site import deadlines, worker
-from flower_raco.core.site.approvals import Approvals
-from flower_raco.core.site.protocol import Enrolment, Round
-from flower_raco.core.site.site_file import SiteFile
 from flower_raco.core.site.summation import Summation
-from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.job.planning import make_plan
 
 from helpers import ROOT, approve, job, make_sites, quick_job, table
@@ -32,39 +28,6 @@ def flushed_shares():
     return {float(np.mean(np.asarray(each).view(np.int64) == 0)) for each in results}
 
 
-class Line:
-    """Stands for the serving process. It asks for each of a plan's rounds, and then hangs up."""
-
-    def __init__(self, path, on_send=lambda: None):
-        self.file, self.sent, self.on_send = SiteFile.load(path), [], on_send
-        (self.approval,) = Approvals(self.file.serve.approvals).all()
-        self.approval.begin(training := "0" * 32)
-        self.plan = plan = self.approval.grant.plan
-        roster = (
-            Enrolment(site="a", key=self.file.open_key().public, nonce="0" * 32, seeded=False),
-        )
-        broadcast = Broadcast(np.zeros(plan.dimensions.parameters))
-        self.requests = [
-            (plan, Round(training=training, number=number, roster=roster), broadcast)
-            for number in range(1, plan.rounds + 1)
-        ]
-
-    def work(self):
-        worker._work(self, self.file, self.approval.grant)
-
-    def recv(self):
-        if not self.requests:
-            raise EOFError
-        return self.requests.pop(0)
-
-    def send(self, reply):
-        self.sent.append(reply)
-        self.on_send()
-
-    def close(self):
-        pass
-
-
 def approved(folder, asked):
     paths = make_sites(folder, {"a": table(50)})
     approve(paths, asked)
@@ -72,9 +35,9 @@ def approved(folder, asked):
 
 
 @pytest.fixture
-def line(tmp_path, monkeypatch):
+def pipe(tmp_path, monkeypatch):
     monkeypatch.setattr(worker.signal, "signal", lambda *_: None)
-    return Line(approved(tmp_path, quick_job()))
+    return Pipe(approved(tmp_path, quick_job()))
 
 
 @pytest.fixture
@@ -95,27 +58,27 @@ def shares_in_releases(monkeypatch):
     shares, noisy_sums = set(), Summation.noisy_sums
 
     def watched(*given):
-        ticks = noisy_sums(*given)
+        sums = noisy_sums(*given)
         shares.update(flushed_shares())
-        return ticks
+        return sums
 
     monkeypatch.setattr(Summation, "noisy_sums", watched)
     return shares
 
 
-def test_a_worker_flushes_in_every_thread(line, two_threads, shares_in_releases):
-    line.work()
-    assert (shares_in_releases, len(line.sent)) == (ALL, 1 + line.plan.rounds)
+def test_a_worker_flushes_in_every_thread(pipe, two_threads, shares_in_releases):
+    pipe.work()
+    assert (shares_in_releases, len(pipe.sent)) == (ALL, 1 + pipe.plan.rounds)
 
 
-def test_a_rehearsal_flushes_in_every_thread(two_threads, shares_in_releases):
+def test_a_timing_run_flushes_in_every_thread(two_threads, shares_in_releases):
     asked = quick_job()
     deadlines.deadlines_for(make_plan(asked, 1), asked.model.build(asked.data), 1)
     assert shares_in_releases == ALL
 
 
 def test_torch_gets_one_thread_where_new_threads_do_not_inherit_the_flushing(
-    line, two_threads, shares_in_releases, monkeypatch
+    pipe, two_threads, shares_in_releases, monkeypatch
 ):
     flush, halves = torch.set_flush_denormal, []
 
@@ -126,33 +89,33 @@ def test_torch_gets_one_thread_where_new_threads_do_not_inherit_the_flushing(
         return is_supported
 
     monkeypatch.setattr(torch, "set_flush_denormal", flush_after_starting_threads)
-    line.work()
+    pipe.work()
     assert shares_in_releases == ALL
     if not halves[0]:
         pytest.skip("this OpenMP hands the setting on to threads that exist already")
 
 
-def test_a_worker_that_cannot_flush_answers_nothing(line, monkeypatch):
+def test_a_worker_that_cannot_flush_answers_nothing(pipe, monkeypatch):
     monkeypatch.setattr(torch, "set_flush_denormal", lambda _: False)
-    line.work()
-    assert len(line.sent) == 1
-    code, detail = line.sent[0]
+    pipe.work()
+    assert len(pipe.sent) == 1
+    code, detail = pipe.sent[0]
     assert (code, "subnormal" in detail) == (Code.FAULT, True)
 
 
 def test_a_worker_whose_blas_flushes_in_some_threads_answers_nothing(
-    line, two_threads, monkeypatch
+    pipe, two_threads, monkeypatch
 ):
     if not any(pool.get("threading_layer") == "pthreads" for pool in threadpool_info()):
         pytest.skip("this BLAS has no threads of its own to set")
     unlimited = "flower_raco.core.site.subnormals.threadpool_limits"
     monkeypatch.setattr(unlimited, lambda *_, **__: threadpool_limits(None))
-    line.work()
-    ((code, detail),) = line.sent
+    pipe.work()
+    ((code, detail),) = pipe.sent
     assert (code, "only some threads" in detail) == (Code.FAULT, True)
 
 
-def test_a_worker_makes_each_release_on_one_synthetic_row_before_it_is_ready(line, monkeypatch):
+def test_a_worker_makes_each_release_on_one_synthetic_row_before_it_is_ready(pipe, monkeypatch):
     events, noisy_sums, load = [], Summation.noisy_sums, Records.load
 
     def watched(summation, release, *given):
@@ -161,33 +124,25 @@ def test_a_worker_makes_each_release_on_one_synthetic_row_before_it_is_ready(lin
 
     monkeypatch.setattr(Summation, "noisy_sums", watched)
     monkeypatch.setattr(Records, "load", lambda path: events.append("load") or load(path))
-    line.on_send = lambda: events.append("sent")
-    line.work()
+    pipe.on_send = lambda: events.append("sent")
+    pipe.work()
     at_start = events[: events.index("sent")]
-    assert set(at_start) == {(release.parts, 1) for release, _ in line.plan.releases}
+    assert set(at_start) == {(release.parts, 1) for release, _ in pipe.plan.releases}
 
 
-def test_a_worker_that_fails_at_its_start_logs_why(line, monkeypatch):
+def test_a_worker_that_fails_at_its_start_logs_why(pipe, monkeypatch):
     monkeypatch.setattr(Summation, "noisy_sums", lambda *_: 1 / 0)
-    line.work()
-    assert (line.sent, "ZeroDivisionError" in line.file.log.read_text()) == ([], True)
-
-
-def print_late_imports(path):
-    """Print how many rounds a worker answers, and what it imports once it is ready."""
-    modules = []
-    line = Line(Path(path), on_send=lambda: modules.append(set(sys.modules)))
-    line.work()
-    print(len(line.sent) - 1, *sorted(modules[-1] - modules[0]))
+    pipe.work()
+    assert (pipe.sent, "ZeroDivisionError" in pipe.file.log.read_text()) == ([], True)
 
 
 def test_the_first_round_of_qop_imports_nothing(tmp_path):
     path = approved(tmp_path, job(strategy={"name": "qop"}))
-    places = [str(ROOT), str(ROOT / "tests"), str(ROOT / "tests" / "client")]
+    paths = [str(ROOT), str(ROOT / "tests" / "sites")]
     program = (
-        f"import sys; sys.path[:0] = {places!r}; import test_worker; "
+        f"import sys; sys.path[:0] = {paths!r}; import worker_pipe; "
         "assert 'flower_raco.core.privacy.wishart_accounting' not in sys.modules; "
-        f"test_worker.print_late_imports({str(path)!r})"
+        f"worker_pipe.print_late_imports({str(path)!r})"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.split() == ["2"], done.stderr

@@ -1,15 +1,19 @@
-"""The plans that a site's operator has approved, each in a folder with its snapshot.
+"""The plans that a serving site's operator has approved, each in a folder with its snapshot.
 
-Only the latest approval of a plan can begin a run. So the one atomic write of a new grant both
-approves the new records and replaces the earlier approvals, and a kill leaves the old or the new.
+The threat is a coordinator that runs a plan which the operator has not seen, runs a plan more often
+than was agreed, or goes on using records that the operator has since removed.
 
-The operator's commands and the serving process share no lock, since a wait for one could show how
-long a snapshot takes to write or delete. Instead, each writes first and then reads what the other
-writes, so that at least one sees the other:
+Only the latest approval of a plan can begin a run. So one atomic write of the new `Grant` both
+approves the new records and replaces the earlier approvals. A process that is killed leaves either
+the old approvals in force or the new one.
 
-- `Approvals.add` writes the grant, and then keeps the snapshots of trainings that have begun.
-- `Approval.begin` notes the training, and then takes that back if there is a later grant.
-- `Approval.finish` notes the training, and then deletes the snapshot if there is a later grant.
+The operator's commands and the serving process share no lock, because waiting for a lock could
+reveal how long a snapshot takes to write or delete. Instead, each writes its own file first and
+then reads the other's, so that at least one of the two sees what the other did:
+
+- `Approvals.add` writes the grant, and then keeps the snapshots of runs that have begun.
+- `Approval.begin` records the run, and then undoes that if there is a later grant.
+- `Approval.finish` records the run's end, and then deletes the snapshot if there is a later grant.
 """
 
 import math
@@ -19,7 +23,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Literal, TypeVar, get_args
 
@@ -33,88 +37,116 @@ from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.records.records import Records
 from flower_raco.core.site.deadlines import Deadlines
-from flower_raco.core.site.summation import Kind
+from flower_raco.core.site.summation import Kind, Store
 
 _GRANT, _USE = "approval.json", "use.json"
+"""The files in an approval's folder that hold its `Grant` and its `Use`."""
 _PENDING = "pending.json"
-"""The grant of an approval whose snapshots are still being written."""
+"""The file that holds an approval's grant while its snapshots are still being written."""
 _REPLACED = "replaced"
-"""An empty file that keeps an approval replaced, also once its successor is withdrawn."""
+"""An empty file that marks an approval as replaced, even if its successor is later withdrawn."""
 _TOLERANCE = 0.01
-"""The relative difference allowed between a plan's calibration and the approved one.
+"""The relative difference allowed between a plan's noise and that of the approved plan.
 
-Two machines may calibrate a little differently. The ledger works out the cost anyway.
+Two machines may calibrate the noise slightly differently. This is safe, because the ledger computes
+the cost from the plan that is actually run.
 """
 
-Stored = TypeVar("Stored", bound=Settings)
+_Stored = TypeVar("_Stored", bound=Settings)
 
 
 class Grant(Settings):
-    """What the operator agreed to. It never changes."""
+    """What the operator agreed to. It never changes once it is written."""
 
     format_version: Literal[1] = 1
+    """The version of the stored file's format."""
     title: str
-    """The job's file, the command and its options."""
+    """The job's file, the command and its options, as the operator typed them."""
     approved_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    """When the plan was approved. Of several approvals of one plan, the latest counts."""
     plan: Plan
+    """The approved plan."""
     model: ModelChoice
-    """The built-in network that the job names, if any. One of the site file's takes its place."""
+    """The model that was approved. A `[model]` in the site file takes its place."""
     runs: Count
+    """How many runs of the plan may begin."""
     deadlines: Deadlines
+    """How long the site takes over each round."""
     encoders_vetted: bool = False
-    """Whether any encoders were vetted before they made the snapshot."""
+    """Whether the job's encoders, if it has any, were validated before they made the snapshot."""
 
     def covers(self, plan: Plan, tolerance: float = _TOLERANCE) -> bool:
-        """Whether the plan is the approved one, but for the last digits of its noise."""
+        """Return whether a plan is the approved one, apart from small differences in its noise.
+
+        Args:
+            plan: The plan that a coordinator has sent.
+            tolerance: The relative difference allowed in each calibrated number.
+        """
         return plan.outline == self.plan.outline and all(
             math.isclose(one, other, rel_tol=tolerance)
             for one, other in zip(plan.calibration, self.plan.calibration, strict=True)
         )
 
     def overlaps(self, plan: Plan) -> bool:
-        """Whether this grant and a grant of `plan` could both cover one training."""
+        """Return whether this grant and another could both cover the same run.
+
+        Args:
+            plan: The other grant's plan.
+        """
         return self.covers(plan, 2 * _TOLERANCE)
 
 
 class Use(Settings):
-    """What has become of an approval. Only the serving process writes this."""
+    """How an approval has been used so far. Only the serving process updates this."""
 
     format_version: Literal[1] = 1
+    """The version of the stored file's format."""
     begun: tuple[str, ...] = ()
-    """The ids of the trainings that have begun under the approval."""
+    """The ids of the runs that have begun under the approval."""
     finished: tuple[str, ...] = ()
-    """The ids of the trainings that have finished."""
+    """The ids of the runs that have finished."""
     overruns: int = Field(default=0, ge=0)
-    """How many overruns there have been. Each has doubled the deadlines."""
+    """How often work has overrun its deadline. Each overrun has doubled the deadlines."""
     with_serving_key: tuple[str, ...] = optional(())
-    """The trainings that began while the site had a serving key. The others keep its other key."""
+    """The ids of the runs that began with the serving key. Other runs keep the SuperNode key."""
 
 
 @dataclass(frozen=True)
 class Approval:
+    """One approval. Its state is read from disk each time, as another process may change it."""
+
     folder: Path
+    """The folder that holds the approval's files and snapshots."""
     grant: Grant
+    """What the operator agreed to."""
 
     @property
     def name(self) -> str:
+        """The approval's random name, by which the operator can withdraw it."""
         return self.folder.name
 
     @property
     def is_withdrawn(self) -> bool:
+        """Whether the approval has been deleted."""
         return not (self.folder / _GRANT).exists()
 
     @property
     def is_replaced(self) -> bool:
-        """Whether the plan has been approved again since."""
+        """Whether the same plan has been approved again since."""
         has_successor = any(
-            _age_order(other) > _age_order(self) and other.grant.overlaps(self.grant.plan)
-            for other in _readable(self.folder.parent)
+            _by_date(other) > _by_date(self) and other.grant.overlaps(self.grant.plan)
+            for other in Approvals(self.folder.parent).all(skip_damaged=True)
         )
-        # The file is looked for last, since it is written before a successor is withdrawn.
+        # Look for the marker last, because it is written before a successor is withdrawn.
         return has_successor or (self.folder / _REPLACED).exists()
 
     @property
     def use(self) -> Use:
+        """How the approval has been used so far.
+
+        Raises:
+            UserError: If the stored file is damaged.
+        """
         try:
             return _read(Use, self.folder / _USE)
         except UserError:
@@ -124,78 +156,87 @@ class Approval:
 
     @property
     def runs_left(self) -> int:
-        """How many more trainings may begin."""
+        """How many more runs may begin. A replaced or withdrawn approval has none left."""
         unused = self.grant.runs - len(self.use.begun)
         return 0 if not unused or self.is_replaced or self.is_withdrawn else unused
 
     @property
     def unfinished(self) -> int:
-        """How many trainings have begun and not finished."""
+        """How many runs have begun and not finished."""
         use = self.use
         return len(use.begun) - len(use.finished)
 
     @property
+    def summary(self) -> dict[str, object]:
+        """The approval's row in the table of `flower-raco site approvals`."""
+        return {
+            "name": self.name,
+            "job": self.grant.title,
+            "plan": self.grant.plan.label,
+            "epsilon": self.grant.plan.epsilon,
+            "approved": f"{self.grant.approved_at.astimezone():%Y-%m-%d %H:%M}",
+            "runs_left": self.runs_left,
+            "unfinished": self.unfinished,
+            "overruns": self.use.overruns,
+        }
+
+    @property
     def has_needless_snapshot(self) -> bool:
-        """Whether a snapshot is stored that no training can use any more."""
+        """Whether a snapshot is still stored although no run can use it any more."""
         return any(self.snapshot(kind).exists() for kind in get_args(Kind)) and self._is_over
 
     @property
     def _is_over(self) -> bool:
+        """Whether no more runs can begin, and all that began have finished."""
         if self.runs_left:
             return False
-        use = self.use  # This is read last, so that it holds every training that could begin.
+        use = self.use  # Read this last, so that it includes every run that could still begin.
         return set(use.begun) <= set(use.finished)
 
-    @property
-    def summary(self) -> dict[str, object]:
-        """What `site approvals` lists."""
-        grant, use = self.grant, self.use
-        return {
-            "name": self.name,
-            "job": grant.title,
-            "plan": grant.plan.label,
-            "epsilon": grant.plan.epsilon,
-            "approved": f"{grant.approved_at.astimezone():%Y-%m-%d %H:%M}",
-            "runs_left": self.runs_left,
-            "unfinished": self.unfinished,
-            "overruns": use.overruns,
-        }
-
     def snapshot(self, kind: Kind) -> Path:
+        """Return the path of a snapshot, which need not exist.
+
+        Args:
+            kind: Which of the site's tables the snapshot is of.
+        """
         return self.folder / kind
 
     def begin(self, training: str, with_serving_key: bool = False) -> bool:
-        """Count a run, and tie the training to this approval's snapshot for good.
+        """Use up one of the approved runs, and tie the run to this approval's snapshot for good.
 
         Args:
-            training: The training's id.
-            with_serving_key: Whether the training's roster has the site's serving key.
+            training: The run's id.
+            with_serving_key: Whether the run's roster has the site's serving key.
 
         Returns:
-            False if the approval has been replaced or withdrawn, in which case nothing is counted.
+            False if the approval is used up, replaced or withdrawn. Nothing is then counted.
         """
-        begun, keyed = self.use.begun, self.use.with_serving_key
-        if training in begun:
+        before = self.use
+        if training in before.begun:
             return True
         if not self.runs_left:
             return False
-        newly_keyed = (training,) if with_serving_key else ()
-        self._note(begun=(*begun, training), with_serving_key=keyed + newly_keyed)
+        keyed = before.with_serving_key + ((training,) if with_serving_key else ())
+        self._update_use(begun=(*before.begun, training), with_serving_key=keyed)
         if self.is_replaced or self.is_withdrawn:
-            self._note(begun=begun, with_serving_key=keyed)
+            self._update_use(begun=before.begun, with_serving_key=before.with_serving_key)
             return False
         return True
 
     def finish(self, training: str) -> None:
-        """Note a training as finished, and delete the snapshot unless another run needs it."""
-        self._note(finished=(*self.use.finished, training))
+        """Record that a run has finished, and delete the snapshot unless another run needs it.
+
+        Args:
+            training: The run's id.
+        """
+        self._update_use(finished=(*self.use.finished, training))
         self.tidy()
 
     def tidy(self) -> None:
-        """Make a replacement permanent, and delete what no training can use any more.
+        """Mark the approval if it has been replaced, and delete what no run can use any more.
 
-        An approval under which a training began stays without its snapshot, so that the training's
-        last reply can be repeated. The time that this takes depends on the records.
+        If a run began under the approval, only the snapshots are deleted, so that the run's last
+        reply can still be repeated. The time that deleting takes depends on the records.
         """
         if self.is_replaced and not (self.folder / _REPLACED).exists():
             self._write(_REPLACED, "")
@@ -208,14 +249,16 @@ class Approval:
             _delete(self.folder)
 
     def count_overrun(self) -> None:
+        """Record an overrun, so that the deadlines stay doubled after a restart."""
         if not self.is_withdrawn:
-            self._note(overruns=self.use.overruns + 1)
+            self._update_use(overruns=self.use.overruns + 1)
 
-    def _note(self, **changes: object) -> None:
-        use = self.use.model_copy(update=changes)
-        self._write(_USE, use.model_dump_json())
+    def _update_use(self, **changes: object) -> None:
+        """Change fields of the stored `Use`."""
+        self._write(_USE, self.use.model_copy(update=changes).model_dump_json())
 
     def _write(self, name: str, content: str) -> None:
+        """Write one of the approval's files, unless the approval has just been deleted."""
         try:
             write_atomically(self.folder / name, content, secret=True)
         except FileNotFoundError:
@@ -224,43 +267,45 @@ class Approval:
 
 
 @dataclass(frozen=True)
-class Approvals:
-    """A serving site's `Store`. It takes no snapshot itself, and so opens no data file."""
+class Approvals(Store):
+    """The `Store` of a serving site. Its snapshots are made at approval, so it opens no table."""
 
     folder: Path
+    """The folder that has a subfolder for each approval."""
 
-    def all(self) -> list[Approval]:
-        """Every approval, the oldest first."""
+    def all(self, *, skip_damaged: bool = False) -> list[Approval]:
+        """Return every approval, the oldest first.
+
+        Args:
+            skip_damaged: Whether to leave out approvals whose grant cannot be read.
+
+        Raises:
+            UserError: If a grant cannot be read, and `skip_damaged` is false.
+        """
         found = []
-        for file in _grant_files(self.folder):
+        for folder in [each for each in self._folders() if (each / _GRANT).exists()]:
             try:
-                found.append(Approval(file.parent, _grant(file)))
+                found.append(Approval(folder, _read_grant(folder / _GRANT)))
             except UserError:
-                if file.exists():  # Otherwise another process has just deleted the approval.
+                # A grant that is missing was not damaged: another process has just deleted it.
+                if not skip_damaged and (folder / _GRANT).exists():
                     raise
-        return sorted(found, key=_age_order)
+        return sorted(found, key=_by_date)
 
     def replaced_by(self, plan: Plan) -> list[Approval]:
-        """Find the approvals whose remaining runs a new approval would take away.
+        """Return the approvals that would lose unused runs to a new approval, the oldest first.
 
         Args:
             plan: The plan that is about to be approved.
-
-        Returns:
-            Those approvals, the oldest first. `runs_left` says what each loses.
         """
         return [each for each in self.all() if each.grant.overlaps(plan) and each.runs_left]
 
     def outlasting(self, plan: Plan, title: str) -> list[Approval]:
-        """Find the approvals of a job whose earlier rows stay in use after it is approved again.
+        """Return the approvals of a job whose older rows stay in use after it is approved again.
 
         Args:
             plan: The plan that is about to be approved.
             title: The job's file, the command and its options.
-
-        Returns:
-            Those of this plan with an unfinished training, and those of the same title and another
-            plan that are not used up.
         """
         found = []
         for each in self.all():
@@ -273,11 +318,11 @@ class Approvals:
         return found
 
     def add(self, grant: Grant, snapshots: Mapping[Kind, Records]) -> Approval:
-        """Store an approval in place of the plan's earlier ones.
+        """Store an approval, which replaces all earlier approvals of the same plan.
 
-        Those lose their remaining runs. Their snapshots are deleted, at once or when the trainings
-        that have begun on them finish. The grant is written last, so an approval that has one is
-        whole.
+        The earlier approvals lose their unused runs. Their snapshots are deleted at once, or when
+        the runs that have begun on them finish. The grant is written last, so an approval that has
+        a grant is complete.
 
         Args:
             grant: What the operator agreed to.
@@ -305,26 +350,43 @@ class Approvals:
         return Approval(folder, grant)
 
     def withdraw(self, name: str) -> None:
-        """Delete an approval with its snapshot, also a damaged or half-written one.
+        """Delete an approval and its snapshots, even if it is damaged or half written.
 
         The approvals that it replaced stay replaced.
+
+        Args:
+            name: The approval's name.
+
+        Raises:
+            UserError: If there is no such approval.
         """
-        names = [folder.name for folder in _folders(self.folder)]
+        names = [folder.name for folder in self._folders()]
         if name not in names:
-            hint = suggestion(name, names) if names else "there are none"
+            hint = suggestion(name, names) if names else "nothing is approved"
             raise UserError(f"there is no approval {name!r}; {hint}")
         self._tidy()
         _delete(self.folder / name)
 
     def of_training(self, training: str) -> Approval | None:
-        """The approval under which a training has begun."""
+        """Return the approval under which a run has begun, or None if there is none.
+
+        Args:
+            training: The run's id.
+        """
         return next((each for each in self.all() if training in each.use.begun), None)
 
     def for_training(self, training: str, plan: Plan) -> Approval:
-        """The approval under which a training began, or else the latest, if it has a run left.
+        """Find the approval that allows a run. No record is read.
 
-        Only one that covers the plan counts. Without any, the plan is refused, and no record is
-        read.
+        Args:
+            training: The run's id.
+            plan: The run's plan, which the approval must cover.
+
+        Returns:
+            The approval under which the run began, or else the latest, if that has a run left.
+
+        Raises:
+            Refusal: If the plan is not approved, or its approval is used up.
         """
         listed = self.all()
         covering = [each for each in reversed(listed) if each.grant.covers(plan)]
@@ -335,19 +397,19 @@ class Approvals:
             if approval.runs_left:
                 return approval
         if {each.name for each in self.all()} - {each.name for each in listed}:
-            return self.for_training(training, plan)  # A successor has come since the listing.
+            return self.for_training(training, plan)  # An approval was added during the search.
         why = "its approval is used up" if covering else "it is not approved"
         advice = "to take part, run `flower-raco site approve` on its job"
         raise Refusal(Code.NOT_APPROVED, f"plan {plan.label}: {why}; {advice}")
 
     def prepare(self, training: str, plan: Plan) -> None:
+        """Refuse the run unless it has an approval whose snapshots still exist."""
         if not self.holds(training, plan):
             raise Refusal(Code.SNAPSHOT, "the approval's snapshot is gone; approve the job again")
 
     def holds(self, training: str, plan: Plan) -> bool:
         approval = self.for_training(training, plan)
-        kinds = {release.records for release, _ in plan.releases}
-        if all(approval.snapshot(kind).exists() for kind in kinds):
+        if all(approval.snapshot(release.records).exists() for release, _ in plan.releases):
             return True
         was_just_replaced = self.for_training(training, plan).name != approval.name
         return was_just_replaced and self.holds(training, plan)
@@ -355,85 +417,71 @@ class Approvals:
     def records(self, training: str, plan: Plan, kind: Kind) -> Records:
         if approval := self.of_training(training):
             return Records.load(approval.snapshot(kind))
-        raise Refusal(Code.SNAPSHOT, "the training's approval has been withdrawn")
+        raise Refusal(Code.SNAPSHOT, "the run's approval has been withdrawn")
 
     def split_digest(self, training: str, plan: Plan) -> bytes:
-        """The approval's random name, since an approval keeps one snapshot for good."""
+        """Return the approval's random name. That suffices, as its snapshot never changes."""
         return self.for_training(training, plan).name.encode()
 
     def discard(self, training: str) -> None:
-        """Do nothing: an enrolment that expires leaves its approval as it was."""
+        """Do nothing, because an enrolment that expires has not used its approval."""
+
+    def _folders(self) -> list[Path]:
+        """List the folders of all approvals, including half-written and half-deleted ones."""
+        return list(self.folder.glob("*/"))
 
     def _dated_last(self, grant: Grant) -> Grant:
         """Date a grant after all others of its plan, even if the clock has been set back."""
-        dates = [
-            each.grant.approved_at + timedelta(microseconds=1)
-            for each in _readable(self.folder)
-            if each.grant.overlaps(grant.plan)
-        ]
-        return grant.model_copy(update={"approved_at": max([grant.approved_at, *dates])})
+        others = [each.grant for each in self.all(skip_damaged=True)]
+        dates = [other.approved_at for other in others if other.overlaps(grant.plan)]
+        latest = max([grant.approved_at, *(date + timedelta(microseconds=1) for date in dates)])
+        return grant.model_copy(update={"approved_at": latest})
 
     def _delete_unfinished_attempts(self, plan: Plan) -> None:
-        """Delete the snapshots that a killed `add` of this plan has left."""
-        for folder in _folders(self.folder):
+        """Delete the snapshots left by any `add` of this plan that was killed."""
+        for folder in self._folders():
             with suppress(UserError):
                 is_of_plan = _read(Grant, folder / _PENDING).overlaps(plan)
                 if is_of_plan and not (folder / _GRANT).exists():
                     _delete(folder)
 
     def _tidy(self) -> None:
-        """Tidy every approval, and finish the deletions that a kill has cut short."""
-        for approval in _readable(self.folder):
+        """Tidy every approval, and complete any deletion that was killed halfway."""
+        for approval in self.all(skip_damaged=True):
             with suppress(UserError):  # A damaged approval must not block the others' removal.
                 approval.tidy()
-        for folder in _folders(self.folder):
+        for folder in self._folders():
             if (folder / _REPLACED).exists() and not (folder / _GRANT).exists():
                 _delete(folder)
 
 
-def _age_order(approval: Approval) -> tuple[datetime, str]:
+def _by_date(approval: Approval) -> tuple[datetime, str]:
+    """Return the key that sorts approvals from the oldest to the newest."""
     return approval.grant.approved_at, approval.name
-
-
-def _folders(folder: Path) -> list[Path]:
-    return list(folder.glob("*/"))
-
-
-def _grant_files(folder: Path) -> list[Path]:
-    return [each / _GRANT for each in _folders(folder) if (each / _GRANT).exists()]
-
-
-def _readable(folder: Path) -> list[Approval]:
-    """The approvals in a folder whose grants are not damaged, the oldest first."""
-    found = []
-    for file in _grant_files(folder):
-        with suppress(UserError):
-            found.append(Approval(file.parent, _grant(file)))
-    return sorted(found, key=_age_order)
 
 
 def _delete(folder: Path) -> None:
     """Delete an approval's folder, which another process may be using or deleting too.
 
-    The grant goes first, so that the approval ends at a time that no snapshot's size decides. The
-    files by which a later command knows a half-deleted folder go last.
+    The grant goes first, so that the moment when the approval ends does not depend on the size of
+    a snapshot. The markers by which a later command recognises a half-deleted folder go last.
     """
     (folder / _GRANT).unlink(missing_ok=True)
     with suppress(FileNotFoundError):
         for file in list(folder.iterdir()):
             if file.name not in (_PENDING, _REPLACED):
                 file.unlink(missing_ok=True)
-    shutil.rmtree(folder, ignore_errors=True)  # It holds no record by now.
+    shutil.rmtree(folder, ignore_errors=True)  # A failure is harmless: no record is left by now.
 
 
-@lru_cache(maxsize=1024)
-def _grant(path: Path) -> Grant:
-    return _read(Grant, path)
-
-
-def _read(kind: type[Stored], path: Path) -> Stored:
+def _read(kind: type[_Stored], path: Path) -> _Stored:
+    """Parse one of an approval's files, or raise a `UserError` that says how to remove it."""
     try:
         return kind.model_validate_json(path.read_bytes())
     except (OSError, ValueError):
         remedy = f"upgrade, or run `flower-raco site approvals --withdraw {path.parent.name}`"
         raise UserError(f"{path} is damaged or from a later version; {remedy}") from None
+
+
+_read_grant = lru_cache(maxsize=1024)(partial(_read, Grant))
+"""Parse the grant at a path. Caching is safe, because a grant never changes."""

@@ -1,4 +1,9 @@
-"""The ClientApp. Flower would send an exception's text to the server, so none gets out."""
+"""The Flower ClientApp of a site, and the one function through which every reply leaves.
+
+The threat is the text of an error, which can quote a record. Flower would send that text to the
+coordinator. So `answer` catches every exception and sends only a fixed code, while the details go
+to the site's own log.
+"""
 
 import sys
 import traceback
@@ -24,61 +29,94 @@ OpenSite = Callable[[Context], AbstractContextManager[Site]]
 OnFault = Callable[[Context, Exception], None]
 
 
-def site_app(open_site: OpenSite, on_fault: OnFault) -> ClientApp:
-    app, handler = ClientApp(), partial(answer, open_site, on_fault)
-    app.query("enrol")(handler)
-    app.train()(handler)
-    return app
-
-
 def answer(open_site: OpenSite, on_fault: OnFault, message: Message, context: Context) -> Message:
-    """Answer one message, and turn any exception into a fixed code that holds no detail.
+    """Answer one message, and turn any exception into a fixed code that holds no details.
 
-    `on_fault` gets the details of whatever went wrong, for the site's own eyes.
+    Args:
+        open_site: Opens the site for the length of this message.
+        on_fault: Gets any exception, to log at the site. It must not pass the exception on.
+        message: An invitation, or a round's request.
+        context: Flower's context for the node.
+
+    Returns:
+        The site's reply, or a Flower error whose reason is a `Declined`.
+
+    Raises:
+        BaseException: Only a signal to stop, such as `KeyboardInterrupt`, gets through.
     """
     name = None
     try:
         with open_site(context) as site:
             name, kind = site.name, message.metadata.message_type
             if kind not in (ENROL, RELEASE):
-                raise Refusal(Code.MALFORMED, "the message is not one of flower-raco's")
-            act = site.enrol if kind == ENROL else site.release
-            reply = act(Envelope.from_content(message.content))
+                raise Refusal(Code.MALFORMED, "the message was not sent by flower-raco")
+            handle = site.enrol if kind == ENROL else site.release
+            reply = handle(Envelope.from_content(message.content))
         return Message(reply.to_content(), reply_to=message)
     except Exception as error:
-        with suppress(Exception):  # A failure to log would carry the first error with it.
+        with suppress(Exception):  # An error in logging would carry the first error's text out.
             on_fault(context, error)
         code = error.code if isinstance(error, Refusal) else Code.FAULT
         reason = Declined(site=name, code=code.name).model_dump_json()
         return Message(Error(DECLINED, reason), reply_to=message)
 
 
+def site_app(open_site: OpenSite, on_fault: OnFault) -> ClientApp:
+    """Return a ClientApp that handles invitations and rounds with `answer`.
+
+    Args:
+        open_site: Opens a node's site for the length of one message.
+        on_fault: Gets any exception, to log at the site.
+    """
+    app, handler = ClientApp(), partial(answer, open_site, on_fault)
+    app.query("enrol")(handler)
+    app.train()(handler)
+    return app
+
+
 def client_app(
     load_table: LoadTable | None = None, make_model: MakeModel | Mapping[str, Any] | None = None
 ) -> ClientApp:
-    """The app for a SuperNode that was started with `--node-config 'site="site.toml"'`.
+    """Make the ClientApp for a real site on a stock Flower SuperNode.
 
-    `load_table(path)` reads the paths in the site file, unless that names a loader of its own. It
-    returns a data frame or a data set, each of whose rows it must make from one record alone.
+    Start the SuperNode with `--node-config 'site="site.toml"'`. That site file says where the data
+    is and what the site allows.
 
-    `make_model` is the network that the site trains unless its site file names another: a torch
-    module, a function that makes one, or a `[model]` table.
+    Args:
+        load_table: Takes the path of a table from the site file, and returns a data frame or a data
+            set. Each row must be made from one record alone. A `loader` in the site file takes its
+            place. With neither, the built-in reader is used.
+        make_model: The network that the site trains, unless its site file names another. Give a
+            torch module, a function that returns one, or a `[model]` table as a dict. Linear and
+            additive models need none.
+
+    Returns:
+        The app to name as `clientapp` in the Flower project's `pyproject.toml`.
+
+    Raises:
+        UserError: If `make_model` is not a valid choice of model.
+
+    Examples:
+        >>> from flower_raco import client_app
+        >>> app = client_app(make_model={"kind": "mlp", "hidden": [32]})
+        >>> type(app).__name__
+        'ClientApp'
     """
-    of_app = ModelChoice.checked({} if make_model is None else make_model, "make_model")
+    choice = ModelChoice.checked({} if make_model is None else make_model, "make_model")
 
     @contextmanager
     def open_site(context: Context) -> Iterator[Site]:
         file = _site_file(context)
+        store, own_model = Snapshots(file, load_table), partial(file.own_model, default=choice)
         with closing(file.open_ledger()) as ledger:
-            store, own_model = Snapshots(file, load_table), partial(file.own_model, of_app=of_app)
-            yield Site(
-                file.name, file, ledger, store, file.open_key(), own_model, on_supernode=True
-            )
+            key = file.open_key()
+            yield Site(file.name, file, ledger, store, key, own_model, on_supernode=True)
 
     return site_app(open_site, log_fault)
 
 
 def _site_file(context: Context) -> SiteFile:
+    """Load the site file that the node's configuration names, or refuse the message."""
     if "site" not in context.node_config:
         detail = "start the SuperNode with --node-config 'site=\"/path/to/site.toml\"'"
         raise Refusal(Code.NO_SITE_FILE, detail)
@@ -89,13 +127,26 @@ def _site_file(context: Context) -> SiteFile:
 
 
 def log_fault(context: Context, error: Exception) -> None:
+    """Write an error to the site's log, or to standard error if the site file or a key is unusable.
+
+    Args:
+        context: Flower's context for the node, which names the site file.
+        error: What went wrong.
+    """
     if isinstance(error, Refusal) and error.code is Code.NO_SITE_FILE:
         print(f"flower-raco: {error}", file=sys.stderr)
-        return
-    write_fault(_site_file(context).log, f"run {context.run_id}", error)
+    else:
+        write_fault(_site_file(context).log, f"run {context.run_id}", error)
 
 
 def write_fault(path: Path, where: str, error: Exception) -> None:
+    """Append an error to a log. A new log is readable only by its owner, as it may quote records.
+
+    Args:
+        path: The log file.
+        where: A few words on what the site was doing, such as "round 3".
+        error: What went wrong. Anything but a `UserError` is logged with its traceback.
+    """
     expected = isinstance(error, UserError)
     details = f"refused: {error}\n" if expected else "".join(traceback.format_exception(error))
     path.touch(0o600)

@@ -1,7 +1,12 @@
-"""How long a serving site takes over a round, whatever its records are.
+"""Setting and keeping the deadlines at which a serving site's replies leave.
 
-A deadline follows from the plan, a public ceiling on rows, and this machine's speed on made-up
-rows. No record has a part in it.
+The threat is timing. How long a round's work takes depends on the records, so a coordinator with a
+clock could detect one record, however much noise the reply has. A serving site therefore holds each
+reply back until a deadline.
+
+A deadline depends only on the plan, a public limit on the number of rows, and a timing run that
+measures this machine on synthetic rows. If the work overruns, the deadline is doubled. The
+coordinator can see that, and it is outside the guarantee, so the timing run assumes the worst case.
 """
 
 import math
@@ -12,7 +17,7 @@ from functools import partial
 
 import numpy as np
 
-from flower_raco.core.base.arrays import Floats
+from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.base.settings import Positive, Settings
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy.plan import Plan, Release
@@ -25,87 +30,49 @@ from flower_raco.core.site.summation import Summation
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import Broadcast
 
-ROOM = 4
-"""The factor from the work on a full table to its deadline, to allow for a busy machine."""
-PAUSE_SECONDS = 0.2
-"""The time added to each deadline, for a process that the system sets aside for a moment."""
-DISK_BYTES_PER_SECOND = 25e6
-"""The least speed assumed for reading and preparing a snapshot, also from a slow disk."""
-_AWAKE_SECONDS = 0.04
-"""How long before a deadline the sleeping ends. Half of it is more than Windows's 15.6 ms tick."""
-_TELLING_SECONDS = 0.3
-"""How long a timing must take to be well clear of the clock's noise."""
-_LEAST_SAMPLED = 32
-"""The fewest rows that a rehearsal's sample has on average, so that none is empty by chance."""
-_REHEARSAL_BYTES = 2**28
+_SAFETY_FACTOR = 4
+"""A deadline is this many times the work on a full table, to allow for a busy machine."""
+_PAUSE_SECONDS = 0.2
+"""The time added to each deadline, in case the system suspends the process for a moment."""
+_DISK_BYTES_PER_SECOND = 25e6
+"""The speed assumed for reading and preparing a snapshot. It is low, to allow for a slow disk."""
+_BUSY_WAIT_SECONDS = 0.04
+"""How long before a deadline to stop sleeping. Half of it exceeds Windows's 15.6 ms timer step."""
+_MIN_SAMPLED_ROWS = 32
+"""The lowest expected size of a sample in a timing run, so that no sample is empty by chance."""
+_MAX_SYNTHETIC_BYTES = 2**28
+"""The largest synthetic table that a timing run builds."""
 
 
 class Deadlines(Settings):
     """The times, in seconds, that a serving site takes over its work on an approval's records."""
 
     rounds: dict[str, Positive]
-    """The deadline of a round of each of the plan's releases, by the release's name."""
+    """The deadline of one round of each of the plan's releases, by the release's name."""
     snapshot: Positive
     """The deadline for loading the snapshot into memory, and again for deleting it."""
 
     @property
     def longest(self) -> float:
-        """The time of the slowest round, if it also loads and deletes the snapshot."""
+        """The time of the slowest round, if that round also loads and deletes the snapshot."""
         return max(self.rounds.values()) + 2 * self.snapshot
 
 
-def deadlines_for(plan: Plan, model: Model, ceiling: int) -> Deadlines:
-    """Time each kind of release on made-up rows, and scale that to the ceiling on rows.
-
-    No record is read, so a deadline tells nothing of the records. The work runs as it does in a
-    worker: with subnormal numbers flushed, and on the same number of threads.
-
-    Args:
-        plan: The plan whose releases are timed.
-        model: The site's own model for the plan.
-        ceiling: The public limit on the rows of a table.
-    """
-    with flushing_thread() as run:
-        timed = {
-            kind: _seconds_for(plan, model, release, ceiling, run)
-            for kind, release in _one_of_each_kind(plan).items()
-        }
-    rounds = {
-        release.name: PAUSE_SECONDS + ROOM * timed[_kind_of(release)]
-        for release, _ in plan.releases
-    }
-    reading = ceiling * _bytes_of_a_row(plan) / DISK_BYTES_PER_SECOND
-    return Deadlines(rounds=rounds, snapshot=PAUSE_SECONDS + reading)
-
-
-def warm_up(plan: Plan, model: Model) -> None:
-    """Make each kind of release once on a synthetic row, and drop the result.
-
-    A process's first release imports libraries and fills caches, for which no deadline allows.
-
-    Args:
-        plan: The plan whose releases the process is about to make.
-        model: The model with which it will make them.
-    """
-    for release in _one_of_each_kind(plan).values():
-        _time_release(plan, model, release, _synthetic(plan.data, 1, are_alike=False))
-
-
-def takes_a_basis(plan: Plan) -> bool:
-    """Whether the plan releases moments, without which it cannot whiten by a basis.
-
-    Only such a plan's deadlines allow for a basis in the broadcast.
-    """
-    return any("moments" in plan.spans(release) for release, _ in plan.releases)
-
-
 @contextmanager
-def lasting(seconds: float, on_overrun: Callable[[], None]) -> Iterator[None]:
-    """Make the block take exactly `seconds`, also if it fails. Each overrun doubles the time.
+def fixed_duration(seconds: float, on_overrun: Callable[[], None]) -> Iterator[None]:
+    """Make a block of code take a fixed time, even if it raises an exception.
 
     This is the part of the guarantee that hides how long the work on the records took.
+
+    Args:
+        seconds: How long the block must take. If the work takes longer, the time is doubled as
+            often as needed.
+        on_overrun: Called for each doubling.
+
+    Raises:
+        Exception: Whatever the block or `on_overrun` raised, but only after the wait.
     """
-    start = time.perf_counter()  # On Windows, `time.monotonic` may tick only every 15.6 ms.
+    start = time.perf_counter()  # On Windows, `time.monotonic` may advance only every 15.6 ms.
 
     def wait() -> None:
         deadline, failure = seconds, None
@@ -113,7 +80,7 @@ def lasting(seconds: float, on_overrun: Callable[[], None]) -> Iterator[None]:
             deadline *= 2
             try:
                 on_overrun()
-            except Exception as error:  # To fail at once would show just how long the work took.
+            except Exception as error:  # Failing at once would reveal how long the work took.
                 failure = error
         _wait_until(start + deadline)
         if failure:
@@ -121,118 +88,166 @@ def lasting(seconds: float, on_overrun: Callable[[], None]) -> Iterator[None]:
 
     try:
         yield
-    except Exception:  # But not an operator's signal to stop, after which no reply leaves.
+    except Exception:  # An operator's signal to stop needs no wait, as no reply follows it.
         wait()
         raise
     wait()
 
 
 def _wait_until(end: float) -> None:
-    """Return when `time.perf_counter` reaches `end`, however long before that this is called.
+    """Wait until `time.perf_counter` reaches `end`, as precisely after a long wait as a short one.
 
-    A system may round a sleep up to whole ticks, or lengthen it by a share. One sleep would then
-    end late by an amount that follows from its length, and so from the work's. Each sleep here is
-    for half of the time that is left, and the last moments are spent reading the clock.
+    A system may round a sleep up to its timer's step, or lengthen it by a percentage. A single
+    sleep would then end late by an amount that reveals its length, and so the length of the work.
+    Each sleep here is for half of the remaining time, and the last moments are a busy wait.
     """
-    left = end - time.perf_counter()
-    while left > 0:
-        if left > _AWAKE_SECONDS:
-            time.sleep(left / 2)
-        left = end - time.perf_counter()
+    while (remaining := end - time.perf_counter()) > 0:
+        if remaining > _BUSY_WAIT_SECONDS:
+            time.sleep(remaining / 2)
+
+
+def deadlines_for(plan: Plan, model: Model, max_rows: int, min_seconds: float = 0.3) -> Deadlines:
+    """Time each kind of release on synthetic rows, and scale the times to a full table.
+
+    No record is read, so the deadlines reveal nothing about the records. The work runs as it does
+    in a worker: with subnormal numbers flushed to zero, and on the same number of threads.
+
+    Args:
+        plan: The plan whose releases are timed.
+        model: The site's own model for the plan.
+        max_rows: The public upper limit on the rows of a table.
+        min_seconds: How long a measurement must take to be well above the clock's noise.
+
+    Returns:
+        The deadlines to store with the plan's approval.
+    """
+    with flushing_thread() as run:
+        estimate = partial(_estimate, plan, model, max_rows, min_seconds, run)
+        work = {kind: estimate(release) for kind, release in _one_of_each_kind(plan).items()}
+    rounds = {
+        release.name: _PAUSE_SECONDS + _SAFETY_FACTOR * work[_kind_of(release)]
+        for release, _ in plan.releases
+    }
+    reading = max_rows * _bytes_per_row(plan) / _DISK_BYTES_PER_SECOND
+    return Deadlines(rounds=rounds, snapshot=_PAUSE_SECONDS + reading)
+
+
+def warm_up(plan: Plan, model: Model) -> None:
+    """Make each kind of release once on a synthetic row, and discard the result.
+
+    A process's first release imports libraries and fills caches. No deadline allows for that time.
+
+    Args:
+        plan: The plan whose releases the process is about to make.
+        model: The model with which it will make them.
+    """
+    for release in _one_of_each_kind(plan).values():
+        _time_release(plan, model, release, _synthetic(plan.data, 1, are_identical=False))
+
+
+def takes_a_basis(plan: Plan) -> bool:
+    """Return whether a plan's deadlines allow for a whitening matrix in the broadcast.
+
+    They do only if the plan releases second moments, from which that matrix is computed.
+
+    Args:
+        plan: The approved plan.
+    """
+    return any("moments" in plan.spans(release) for release, _ in plan.releases)
 
 
 def _kind_of(release: Release) -> object:
-    """What decides the work of a release."""
+    """Return a key that is equal for releases which take the same work."""
     return release.parts, release.mechanism, release.sample_rate
 
 
 def _one_of_each_kind(plan: Plan) -> dict[object, Release]:
+    """Pick one of the plan's releases for each value of `_kind_of`."""
     return {_kind_of(release): release for release, _ in plan.releases}
 
 
+def _estimate(
+    plan: Plan, model: Model, max_rows: int, min_seconds: float, run: Runner, release: Release
+) -> float:
+    """Estimate how many seconds a release takes on `max_rows` rows.
+
+    Larger and larger synthetic tables are timed, until the work on the rows outweighs a round's
+    fixed cost. Distinct rows miss the processor's cache, and identical rows queue to add to the
+    same sums. So a linear or additive model is timed on both, and the slower time counts.
+    """
+
+    def time_on(rows: int) -> float:
+        cases = [False, True] if plan.family.has_coefficients else [False]
+        tables = (_synthetic(plan.data, rows, are_identical) for are_identical in cases)
+        return max(run(partial(_time_release, plan, model, release, table)) for table in tables)
+
+    most_rows = min(max_rows, max(_MAX_SYNTHETIC_BYTES // _bytes_per_row(plan), 1))
+    rows, seconds = 1, min(time_on(1), time_on(1))
+    long_enough = max(min_seconds, 4 * seconds)
+    while rows < most_rows and seconds < long_enough:
+        rows = min(4 * rows, most_rows)
+        seconds = time_on(rows)
+    return seconds * max_rows / rows
+
+
 def _time_release(plan: Plan, model: Model, release: Release, records: Records) -> float:
-    """Make a release on synthetic records at its costliest, and return the seconds that it took."""
-    # Nothing is cached for a new cohort and a new basis.
+    """Make a release on synthetic records in its slowest case, and return the seconds it took."""
+    # A new summation and a new whitening matrix make sure that nothing is cached.
     summation = Summation(records, model, plan, plan.strata, plan.strata.sites[0])
-    broadcast, start = _costliest_broadcast(plan, model), time.perf_counter()
-    costliest = _costliest_sample(plan, release, len(records))
-    summation.noisy_sums(costliest, broadcast, plan.site_share, Randomness.for_use(None))
+    broadcast = _slowest_broadcast(plan, model)
+    start = time.perf_counter()
+    slowest = _with_slowest_sample(plan, release, len(records))
+    summation.noisy_sums(slowest, broadcast, plan.site_share, Randomness.for_use(None))
     return time.perf_counter() - start
 
 
-def _seconds_for(plan: Plan, model: Model, release: Release, ceiling: int, run: Runner) -> float:
-    """Estimate how long a release takes on `ceiling` rows.
+def _with_slowest_sample(plan: Plan, release: Release, rows: int) -> Release:
+    """Copy a release, with the sample rate at which to time it on a table of `rows` rows.
 
-    It times more and more made-up rows, until their work outweighs what any round costs. Unlike
-    rows miss the processor's cache, and like ones queue to add to the same sums, so a table's
-    rehearsal takes the slower of the two.
-    """
-
-    def timed(records: Records) -> float:
-        return run(partial(_time_release, plan, model, release, records))
-
-    def rehearse(rows: int) -> float:
-        kinds = [False, True] if plan.family.has_coefficients else [False]
-        return max(timed(_synthetic(plan.data, rows, are_alike)) for are_alike in kinds)
-
-    most = min(ceiling, max(_REHEARSAL_BYTES // _bytes_of_a_row(plan), 1))
-    rows, seconds = 1, min(rehearse(1), rehearse(1))
-    telling = max(_TELLING_SECONDS, 4 * seconds)
-    while rows < most and seconds < telling:
-        rows = min(4 * rows, most)
-        seconds = rehearse(rows)
-    return seconds * ceiling / rows
-
-
-def _costliest_sample(plan: Plan, release: Release, rows: int) -> Release:
-    """The release at the sample rate at which to rehearse it on so many rows.
-
-    The sample must not be empty, since its first row has a linear model whiten all the others. One
-    person may hold most of the rows, so a sample of people can be nearly all of them. The rate
-    stays below 1, as picking rows costs more than taking them all.
+    The sample must not be empty, because a linear model whitens the whole table as soon as one row
+    is sampled. If the job has a `person` column, one person may own most of the rows, so a sample
+    can be nearly the whole table. The rate stays below 1, as picking rows is slower than using all.
     """
     if release.sample_rate == 1:
         return release
-    rate = 1.0 if plan.data.person else max(release.sample_rate, _LEAST_SAMPLED / rows)
+    rate = 1.0 if plan.data.person else max(release.sample_rate, _MIN_SAMPLED_ROWS / rows)
     return release.model_copy(update={"sample_rate": min(rate, math.nextafter(1, 0))})
 
 
-def _costliest_broadcast(plan: Plan, model: Model) -> Broadcast:
+def _slowest_broadcast(plan: Plan, model: Model) -> Broadcast:
+    """Make a random broadcast that turns on all the optional work that the plan allows."""
     draw = np.random.default_rng().normal
     return Broadcast(
         model.initial() + draw(0, 1e-3, model.initial().shape),
         prices=draw(size=plan.strata.shape) if plan.data.classes else None,
         basis=draw(size=(plan.data.width,) * 2) if takes_a_basis(plan) else None,
-        temperature=2.0,  # Unlike the sharpness, so that probabilities are worked out twice.
+        temperature=2.0,  # It differs from the sharpness, so probabilities are computed twice.
     )
 
 
-def _synthetic(schema: Schema, rows: int, are_alike: bool) -> Records:
-    """Records that are stored just as a site's own: all different, or all the same."""
-    random, distinct = np.random.default_rng(0), 1 if are_alike else rows
-    codes = {
-        name: np.resize(random.integers(count, size=distinct), rows)
-        for name, count in schema.coded.items()
-    }
-    inputs: Encoded
+def _synthetic(schema: Schema, rows: int, are_identical: bool) -> Records:
+    """Make random records that are stored exactly as a site's real records are."""
+    random, distinct = np.random.default_rng(0), 1 if are_identical else rows
+
+    def integers(below: int) -> Ints:
+        return np.resize(random.integers(below, size=distinct), rows)
+
+    def fill(name: str, features: Floats) -> None:
+        features[:] = random.uniform(-1, 1, (distinct, features.shape[1]))
+
+    codes = {name: integers(count) for name, count in schema.coded.items()}
     if schema.inputs:
-        inputs = schema.inputs.synthetic(random, rows)
+        inputs: Encoded = schema.inputs.synthetic(random, rows)
     else:
-
-        def features(name: str, slots: Floats) -> None:
-            slots[:] = random.uniform(-1, 1, (distinct, slots.shape[1]))
-
-        blanks = {
-            name: np.resize(random.random(distinct) < 0.5, rows) for name in schema.indicators
-        }
-        inputs = rows_of(schema, rows, codes, features, blanks)
-    labels = np.resize(random.integers(len(schema.classes) or 1, size=distinct), rows)
+        blanks = {name: integers(2) == 0 for name in schema.indicators}
+        inputs = rows_of(schema, rows, codes, fill, blanks)
+    labels = integers(len(schema.classes) or 1)
     targets = random.uniform(*schema.span, rows) if schema.range else None
     return Records(inputs, labels, codes, np.arange(rows), targets)
 
 
-def _bytes_of_a_row(plan: Plan) -> int:
-    """The bytes of a row in its snapshot, and of its stratum in each partition."""
-    spec = plan.data.inputs
-    of_input = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize if spec else 0
-    return row_bytes(plan.data) + of_input + 8 * len(plan.strata.partitions)
+def _bytes_per_row(plan: Plan) -> int:
+    """Return the bytes of one row in a snapshot, plus those of its stratum in each partition."""
+    inputs = plan.data.inputs
+    input_bytes = math.prod(inputs.shape) * np.dtype(inputs.dtype).itemsize if inputs else 0
+    return row_bytes(plan.data) + input_bytes + 8 * len(plan.strata.partitions)

@@ -1,6 +1,11 @@
-"""How much a plan may make a site build and keep, whether or not it pays.
+"""The operator's rules for which plans and rosters a site accepts.
 
-No record counts towards this. A limit on the whole table would tell its number of rows.
+They answer two threats. A coordinator could weaken the guarantee, for example by asking for a trust
+mode without noise, or by inventing peers so that the site adds too small a share of the noise. It
+could also exhaust the site's memory or disk, which costs it little or no privacy budget.
+
+No rule looks at a record, so a refusal reveals nothing about the data. That is why the limits apply
+to one row: a limit on the whole table would reveal its number of rows.
 """
 
 import math
@@ -15,44 +20,50 @@ from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.site.protocol import Enrolment, Pin, Round, Terms
 from flower_raco.core.spec.schema import Schema
 
-_BESIDE_THE_COLUMNS = 4
-"""The numbers in a row beside its columns: the constant feature, class, target and person."""
+_EXTRA_NUMBERS = 4
+"""How many numbers a row stores besides its columns: a constant, its class, target and person."""
 
 
 class Limits(Settings):
-    """The `[limits]` table of a site file."""
+    """The `[limits]` table of a site file: the most that a plan may make the site build or keep."""
 
     row_bytes: Count = 2**16
-    """The most bytes in one row's encoded columns.
+    """The most bytes in one encoded row.
 
-    The default admits 4,000 columns of numbers with their indicators, or 5,400 of categories.
+    The default allows 4,000 numeric columns with indicators for blanks, or 5,400 categorical ones.
     """
     input_numbers: Count = 2**16
-    """The most numbers in one record's arrays of `data.input`.
+    """The most numbers in the `data.input` arrays of one record.
 
-    The default admits colour images of 128 by 128 pixels.
+    The default allows colour images of 128 by 128 pixels.
     """
     parameters: Count = MAX_PARAMETERS
+    """The most trained parameters in a model."""
     plan_bytes: Count = 2**20
-    """The most bytes in a plan as the ledger keeps it.
+    """The most bytes in a plan, as the ledger stores it.
 
     A plan with 4,000 long category names takes a quarter of the default.
     """
     snapshots: Count = 24
-    """The most snapshots of unfinished trainings.
+    """The most unfinished runs whose snapshots a SuperNode keeps.
 
-    Token payments would otherwise keep any number of them.
+    Otherwise a coordinator could fill the disk by starting many runs with a tiny epsilon.
     """
     trainings: Count = 250
-    """The most charged trainings. The ledger keeps the plan and last reply of each for ever."""
+    """The most charged runs. The ledger keeps the plan and the last reply of each for ever."""
 
     def require_within(self, plan: Plan, charged: int) -> None:
-        """Refuse a plan that is past a limit. No record has a say in this.
+        """Refuse a plan that exceeds a limit, before anything is built for it.
 
-        `charged` is the number of trainings that the ledger has charged so far.
+        Args:
+            plan: The plan of a new run.
+            charged: How many runs the ledger has charged so far.
+
+        Raises:
+            Refusal: If the site has no room for another run, or the plan is too large.
         """
         if charged >= self.trainings:
-            detail = f"{charged} trainings are charged; [limits] needs trainings = {charged + 1}"
+            detail = f"{charged} runs are charged; set trainings = {charged + 1} under [limits]"
             raise Refusal(Code.FULL, detail)
         needs = {
             "row_bytes": row_bytes(plan.data),
@@ -61,114 +72,133 @@ class Limits(Settings):
             "plan_bytes": len(plan.text.encode()),
         }
         for key, need in needs.items():
-            if need > (limit := getattr(self, key)):
-                detail = f"the job needs {key} = {need}, and [limits] allows {limit}"
+            if need > getattr(self, key):
+                detail = f"the job needs {key} = {need}, but [limits] allows {getattr(self, key)}"
                 raise Refusal(Code.TOO_LARGE, detail)
 
 
 def row_bytes(schema: Schema) -> int:
-    """The most bytes that one row's encoded columns take.
+    """Return the most bytes that one encoded row takes, not counting any `data.input` arrays.
 
-    A column of categories takes its code and its feature's place, however many it declares. A curve
-    takes the places and values of two hats, and an indicator as much as its number.
+    A categorical column stores a code and the index of its one-hot feature, however many categories
+    it has. A shape function of an additive model stores the indices and values of two features. An
+    indicator for blanks takes as much as a number.
+
+    Args:
+        schema: The job's `[data]` table.
     """
-    own = sum(4 if column.categories else 8 * column.width for column in schema.columns.values())
-    own += 8 * len(schema.indicators)
-    return own + 8 * len(schema.coded) + 24 * len(schema.curves) + 8 * _BESIDE_THE_COLUMNS
+    columns = sum(4 if each.categories else 8 * each.width for each in schema.columns.values())
+    numbers = len(schema.indicators) + len(schema.coded) + 3 * len(schema.curves) + _EXTRA_NUMBERS
+    return columns + 8 * numbers
 
 
 class Policy(Settings):
+    """The rules that a site applies to every plan and roster. No message can change them."""
+
     trust: Annotated[tuple[Trust, ...], Field(min_length=1)] = ("local", "secure")
+    """The trust modes that a plan may use."""
     min_colluders: Annotated[int, Field(strict=True, ge=0)] = 1
+    """The fewest sites colluding with the coordinator that a `secure` plan must withstand."""
     person: str | None = None
+    """The site's column that identifies a person, or None if each row is protected by itself."""
     peers: dict[SiteName, Pin] = Field(default_factory=dict)
+    """The other sites' public keys, which the operator got from those sites directly."""
     trust_roster: bool = False
+    """Whether to accept peers that are not in `peers`. A coordinator could invent those."""
+    limits: Limits | None = None
+    """The limits on a plan's size. Only a simulated site has none."""
 
     def own_name(self, name: str) -> str:
-        """What the site's own files call one of a job's columns."""
+        """Return the name that a column has in the site's own files.
+
+        Args:
+            name: The column's name in jobs.
+        """
         return name
 
     def require_allowed(self, plan: Plan, site: str) -> None:
-        """Refuse a plan whose sites, trust mode, person or colluders the policy does not allow.
+        """Refuse a plan that breaks one of the rules.
 
-        Only the plan and the policy decide this, and no record.
+        Args:
+            plan: The plan to check.
+            site: This site's name.
+
+        Raises:
+            Refusal: If the plan's sites, trust mode, person column or colluders are not allowed.
         """
         if plan.invited and site not in plan.invited:
-            raise Refusal(Code.NOT_INVITED, f"federation.sites does not name {site!r}")
+            raise Refusal(Code.NOT_INVITED, f"the job's federation.sites does not list {site!r}")
         if plan.trust not in self.trust:
             raise Refusal(Code.TRUST, f"the site file's `trust` does not list {plan.trust!r}")
-        # Another column would tie records together in a way that the guarantee does not cover.
-        if (person := plan.data.person and self.own_name(plan.data.person)) != self.person:
-            detail = f"the job's person is {person!r} and the site's is {self.person!r}"
+        # Grouping rows by any other column would protect something other than the site's people.
+        person = plan.data.person and self.own_name(plan.data.person)
+        if person != self.person:
+            detail = f"`person` is {person!r} in the job, but {self.person!r} in the site file"
             raise Refusal(Code.PERSON, detail)
-        if not _leans_on_peers(plan):
+        if not _relies_on_peers(plan):
             return
         if plan.colluders < self.min_colluders:
-            detail = f"the job allows for {plan.colluders} colluders, not {self.min_colluders}"
+            detail = f"privacy.colluders is {plan.colluders}; this site needs {self.min_colluders}"
             raise Refusal(Code.COLLUDERS, detail)
         pinned = {site, *self.peers}
         if not self.trust_roster and (len(pinned) < plan.sites or set(plan.invited) - pinned):
-            detail = f"the job has {plan.sites} sites, and the keys of some are not under [peers]"
+            detail = f"the job has {plan.sites} sites; add every other site's key under [peers]"
             raise Refusal(Code.ROSTER, detail)
 
-    def require_small(self, plan: Plan, charged: int) -> None:
-        """Refuse a plan too large to build unpaid. Whoever holds the data needs no such limit."""
-
     def terms(self, plan: Plan) -> Terms:
-        """What this site will ask of the roster: its pins, and whether every peer needs one.
+        """Return what the site requires of a run's roster.
 
-        Peers that the plan does not name are none of this coordinator's business.
+        If the plan names its sites, the terms leave out all other peers. The coordinator sees the
+        terms, and need not learn who else the site works with.
+
+        Args:
+            plan: The run's plan.
         """
         invited = plan.invited or self.peers
         pins = {name: pin for name, pin in self.peers.items() if name in invited}
-        return Terms(pins=pins, needs_pins=_leans_on_peers(plan) and not self.trust_roster)
+        return Terms(pins=pins, needs_pins=_relies_on_peers(plan) and not self.trust_roster)
 
     def serving_terms(self, plan: Plan) -> Terms:
-        """The `terms` of a serving site, which counts each peer that does not serve as a colluder.
+        """Return a serving site's `terms`, which count each peer on a SuperNode as a colluder.
 
-        A coordinator can read such a peer's key, and so take its masks and its noise off a total.
-        """
-        spare = plan.colluders - self.min_colluders if _leans_on_peers(plan) else None
-        return self.terms(plan).model_copy(update={"most_exposed": spare})
-
-    def require_serving_peers(self, plan: Plan, site: str) -> None:
-        """Refuse a plan whose peers, going by their pins, are sure to break the `serving_terms`.
+        A coordinator's app can read the key of such a peer, and so remove that peer's masks and
+        noise from a total.
 
         Args:
-            plan: A plan that `require_allowed` accepts.
-            site: This site's name.
+            plan: The run's plan.
         """
-        terms = self.serving_terms(plan)
-        pins = {name: pin for name, pin in terms.pins.items() if name != site}
-        exposed = [name for name, pin in pins.items() if not pin.serving]
-        if not plan.invited:  # The plan's peers may be any of those pinned, or others on trust.
-            needed = 0 if self.trust_roster else plan.sites - 1 - (len(pins) - len(exposed))
-            exposed = exposed[: max(needed, 0)]
-        objection = terms.objection_to_exposed(exposed)
-        if objection:
-            raise Refusal(Code.COLLUDERS, f"this site {objection}")
-
-    def require_roster(self, asked: Round, plan: Plan, own: Enrolment, terms: Terms) -> None:
-        """Refuse a roster, or a list of who has left, that the plan or the terms rule out.
-
-        A server that invented peers would have this site add too little noise.
-        """
-        roster = asked.roster
-        if asked.has_repeats or len(roster) != plan.sites:
-            raise Refusal(
-                Code.ROSTER, "the roster repeats a name or key, or is not the plan's size"
-            )
-        is_present = own.site in asked.places and asked.present[asked.places[own.site]] == own
-        if not is_present or (plan.invited and asked.names != plan.invited):
-            raise Refusal(Code.ROSTER, "the sites present are not among those which enrolled")
-        if objection := terms.objection(own.site, roster):
-            raise Refusal(Code.ROSTER, f"this site {objection}")
-        if len(asked.present) + len(asked.left) != len(roster):
-            raise Refusal(Code.ROSTER, "those said to have left are not sites of the roster")
-        if len(asked.present) < (plan.min_sites or plan.sites):
-            raise Refusal(Code.ROSTER, "fewer sites remain than the plan allows")
+        spare = plan.colluders - self.min_colluders if _relies_on_peers(plan) else None
+        return self.terms(plan).model_copy(update={"most_exposed": spare})
 
 
-def _leans_on_peers(plan: Plan) -> bool:
-    """Whether a site adds less than all of the noise, and relies on its peers for the rest."""
+def require_roster(asked: Round, plan: Plan, own: Enrolment, terms: Terms) -> None:
+    """Refuse a round whose roster, or list of sites that have left, is not acceptable.
+
+    A site's share of the noise falls as the number of sites grows. So a coordinator that invented
+    peers would make the site add too little noise.
+
+    Args:
+        asked: The round's header.
+        plan: The run's plan.
+        own: This site's enrolment, which must be in the roster unchanged.
+        terms: What this site requires of its peers.
+
+    Raises:
+        Refusal: If the sites do not match the plan, or break the terms.
+    """
+    if asked.has_repeats or len(asked.roster) != plan.sites:
+        raise Refusal(Code.ROSTER, "the roster repeats a name or a key, or has the wrong length")
+    is_present = own.site in asked.places and asked.present[asked.places[own.site]] == own
+    if not is_present or (plan.invited and asked.names != plan.invited):
+        raise Refusal(Code.ROSTER, "the round lacks this site's enrolment, or the plan's sites")
+    if objection := terms.objection(own.site, asked.roster):
+        raise Refusal(Code.ROSTER, f"this site {objection}")
+    if len(asked.present) + len(asked.left) != len(asked.roster):
+        raise Refusal(Code.ROSTER, "the list of sites that have left does not match the roster")
+    if len(asked.present) < (plan.min_sites or plan.sites):
+        raise Refusal(Code.ROSTER, "fewer sites remain than the plan allows")
+
+
+def _relies_on_peers(plan: Plan) -> bool:
+    """Return whether a site adds only part of the noise, and relies on its peers for the rest."""
     return plan.trust == "secure" and plan.site_share < 1

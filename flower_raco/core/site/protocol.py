@@ -1,8 +1,16 @@
-"""All that passes between the coordinator and a site, and how it is checked on arrival.
+"""The messages between the coordinator and a site, and the checks on each one that arrives.
 
-The coordinator sends an `Invitation`, and then in each round a `Round` with a broadcast. A site
-answers with an `Enrolment` and its `Terms`, with 64-bit whole numbers whose count and ticks the
-plan fixes, or with a `Declined` that holds a fixed code.
+The threat is a message that is malformed or oversized, or whose numbers would let one record move
+a sum by more than its sensitivity. Every check here depends only on the message and the plan, so a
+refusal reveals nothing about the records.
+
+A run has two kinds of exchange:
+
+1. The coordinator sends an `Invitation`. The site answers with an `Enrolment` and its `Terms`.
+2. In each round, the coordinator sends a `Round` with a broadcast. The site answers with 64-bit
+   integers, whose count and granularity the plan fixes.
+
+To either, a site may instead answer `Declined`, which holds a fixed code and no details.
 """
 
 import hashlib
@@ -25,29 +33,43 @@ from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
 from flower_raco.core.statistics.registry import STATISTICS
 
 ENROL, RELEASE = "query.enrol", "train"
-"""Flower's message types."""
+"""The Flower message types of an invitation and of a round."""
 DECLINED = 4_200
-"""The code of a Flower error whose reason is a `Declined`."""
+"""The code of a Flower error whose reason is a `Declined`, as JSON."""
 
 MAX_HEADER_BYTES = 16 * 2**20
 MAX_BODY_BYTES = 256 * 2**20
 PIECE_BYTES = 2**20
-"""Flower drops a message when one of its records takes 180 s to upload, so bodies go in pieces."""
+"""The size of the pieces in which a message's body is sent.
+
+Flower drops a message if any one piece takes 180 s to upload, so the pieces must be small.
+"""
 _RECORD = "flower-raco"
+"""The key of the first piece in a Flower message. Later pieces add a number to it."""
 _Token = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 PublicKey = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Header(Settings):
-    """The JSON part of a message. A malformed one is refused with a fixed code."""
+    """The base class of the JSON parts of messages."""
 
     format_version: Annotated[int, Field(strict=True, ge=1, le=1)] = 1
+    """The version of this kind of header. A header of any other version is refused."""
 
     def to_bytes(self) -> bytes:
+        """Return the header as JSON."""
         return self.model_dump_json().encode()
 
     @classmethod
     def from_bytes(cls, text: bytes) -> Self:
+        """Return the header that was received, once it has been validated.
+
+        Args:
+            text: The header's JSON.
+
+        Raises:
+            Refusal: If `text` is not a valid header of this class.
+        """
         try:
             return cls.model_validate_json(text)
         except ValueError as error:
@@ -55,40 +77,49 @@ class Header(Settings):
 
 
 class Invitation(Header):
-    """The coordinator's request that a site enrol in a plan."""
+    """The coordinator's request that a site enrol in a run."""
 
     format_version: Literal[3] = 3
     training: _Token
+    """The run's id, which the coordinator chooses."""
     plan: PlanAsText
+    """Every release that the run may ask for."""
 
 
 class Enrolment(Header):
     """A site's answer to an invitation, which becomes its entry in the roster."""
 
     site: SiteName
+    """The site's name."""
     key: PublicKey
+    """The public key from which the site's peers derive the masks that they share with it."""
     nonce: _Token
+    """A random value from the site's ledger, which ties later rounds to this enrolment."""
     seeded: bool
+    """Whether the site's noise comes from a seed, and so is not private. Only simulations do so."""
 
 
 class Declined(Header):
-    """A site's refusal. It holds the site's name and a fixed code, and no details."""
+    """A site's refusal. It holds no details, because details could reveal a record."""
 
     site: SiteName | None
+    """The site's name, or None if the site failed before it could be opened."""
     code: Annotated[str, Field(pattern="^(" + "|".join(code.name for code in Code) + ")$")]
+    """The name of the `Code` that gives the reason."""
 
 
 Roster = Annotated[tuple[Enrolment, ...], Field(min_length=1, max_length=MAX_SITES)]
+"""The enrolments of all the sites in a run."""
 _ROSTER: TypeAdapter[Roster] = TypeAdapter(Roster)
 
 
 class Pin(Settings):
-    """A peer's public keys, as its line under a site file's `[peers]` gives them."""
+    """A peer's public keys, as the operator has entered them under `[peers]` in the site file."""
 
     key: PublicKey
-    """The key that the peer uses on a stock SuperNode, where a coordinator's app can read it."""
+    """The key that the peer uses on a stock SuperNode. A coordinator's app can read its secret."""
     serving: PublicKey | None = optional()
-    """The key that only the peer's `site serve` uses."""
+    """The key that the peer uses only in `site serve`, where no coordinator's code runs."""
 
     @model_validator(mode="before")
     @classmethod
@@ -97,25 +128,34 @@ class Pin(Settings):
 
 
 class Terms(Header):
-    """What a site will ask of the roster. A coordinator checks this before any site is charged."""
+    """What a site requires of the roster, and how it runs.
+
+    The site enforces its own terms in each round. It also sends them at enrolment, so that an
+    honest coordinator can find a conflict before any site is charged.
+    """
 
     pins: dict[SiteName, Pin] = Field(default_factory=dict)
+    """The keys that the site expects its peers to use, by the peer's name."""
     needs_pins: bool = False
-    """Whether the site refuses a peer whose key it has not pinned."""
+    """Whether the site refuses a peer that is not in `pins`."""
     most_exposed: Annotated[int, Field(strict=True, ge=0)] | None = None
-    """How many peers may use a key that the coordinator could know. None sets no limit."""
+    """How many peers may use a key whose secret the coordinator could read. None sets no limit."""
     on_supernode: bool = False
     """Whether the site itself runs on a stock SuperNode."""
     deadline: Annotated[Number, Field(ge=0)] = 0.0
-    """The site's longest deadline, in seconds."""
+    """The longest that the site takes over one round, in seconds, or 0 if it has no deadlines."""
 
     def objection(self, site: str, roster: Roster, supernodes: Collection[str] = ()) -> str | None:
-        """Say why the site that gave these terms would refuse the roster, or return None.
+        """Check a roster against these terms.
 
         Args:
-            site: The name of that site.
+            site: The name of the site whose terms these are.
             roster: The enrolments of all the sites.
-            supernodes: The sites that say they are SuperNodes. This counts for peers without pins.
+            supernodes: The sites that say that they run on a stock SuperNode. They count as exposed
+                even if they are not in `pins`.
+
+        Returns:
+            Why the site refuses the roster, as words to follow its name, or None if it does not.
         """
         if not (self.pins or self.needs_pins or supernodes):
             return None
@@ -131,40 +171,48 @@ class Terms(Header):
         return self.objection_to_exposed(exposed)
 
     def objection_to_exposed(self, peers: Sequence[str]) -> str | None:
-        """Say why these peers, which have no serving keys, are too many, or return None."""
+        """Return why there are too many exposed peers, or None if `most_exposed` allows them all.
+
+        Args:
+            peers: The names of the peers that do not use a serving key.
+        """
         if self.most_exposed is None or len(peers) <= self.most_exposed:
             return None
         return (
             f"counts {listing(peers)} among the colluders, since a coordinator can read the key of "
-            "a site that does not serve. Have them run `site serve` and pin their lines from "
+            "a site on a stock SuperNode. Have them run `site serve` and pin their lines from "
             f"`site key`, or raise privacy.colluders by {len(peers) - self.most_exposed}"
         )
 
 
 class Round(Header):
-    """The header of a round's request, whose body is the broadcast."""
+    """The header of a round's request. The request's body is the broadcast."""
 
     format_version: Literal[2] = 2
     training: _Token
+    """The run's id."""
     number: Annotated[Count, Field(le=2**31)]
+    """The round's number, counted from 1. The plan says which release that round makes."""
     roster: Roster
-    """All the sites that enrolled."""
+    """All the sites that enrolled, including any that have left since."""
     left: Annotated[tuple[SiteName, ...], Field(max_length=MAX_SITES)] = optional(())
     """The names of the enrolled sites that take no part in this round."""
 
     @cached_property
     def present(self) -> tuple[Enrolment, ...]:
+        """The sites that take part in this round."""
         left = set(self.left)
         return tuple(entry for entry in self.roster if entry.site not in left)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
+        """The names of all the sites in the roster, in order."""
         return tuple(entry.site for entry in self.roster)
 
     @cached_property
     def places(self) -> dict[str, int]:
-        """Where each site stands among those that are present."""
-        return {entry.site: at for at, entry in enumerate(self.present)}
+        """Each site's index in `present`, by the site's name."""
+        return {entry.site: index for index, entry in enumerate(self.present)}
 
     @cached_property
     def has_repeats(self) -> bool:
@@ -174,19 +222,28 @@ class Round(Header):
 
     @cached_property
     def roster_digest(self) -> bytes:
+        """The roster's SHA-256, by which the ledger refuses a roster that changes during a run."""
         return hashlib.sha256(_ROSTER.dump_json(self.roster)).digest()
 
 
 def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
     """Parse a broadcast, and refuse shapes or numbers that the sensitivities do not allow for.
 
-    The refusal depends on the body and the plan alone, and so on no record.
+    Args:
+        body: The body of a round's request.
+        plan: The run's plan, which fixes the shape of every array.
+
+    Returns:
+        The public state on which the round's sums depend, such as the model's parameters.
+
+    Raises:
+        Refusal: If an array is missing, unknown, of the wrong shape or type, or out of range.
     """
-    needed = ("parameters", "clip", "temperature", "sharpness")
+    scalars = ("clip", "temperature", "sharpness")
     declared = [argument for kind in STATISTICS.values() for argument in kind.arguments]
-    positive = {*needed[1:], *(argument.name for argument in declared if argument.is_positive)}
+    positive = {*scalars, *(argument.name for argument in declared if argument.is_positive)}
     shapes = {argument.name: argument.shape(plan.dimensions) for argument in declared} | {
-        **dict.fromkeys(needed[1:], ()),
+        **dict.fromkeys(scalars, ()),
         "parameters": plan.dimensions.parameters,
         "prices": plan.strata.shape if plan.data.classes else None,
         "shifts": (len(plan.data.classes),) if plan.data.classes else None,
@@ -196,14 +253,14 @@ def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
         arrays = unpack(body)
     except (SafetensorError, ValueError, TypeError, KeyError) as error:
         raise Refusal(Code.MALFORMED, f"a malformed broadcast: {error}") from None
-    if plan.family.has_coefficients:  # The coordinator could have sent these zeros itself.
+    if plan.family.has_coefficients:  # This is safe: the coordinator could have sent the zeros.
         arrays.setdefault("parameters", np.zeros(plan.dimensions.parameters))
-    for name in {*needed, *arrays}:
+    for name in {"parameters", *scalars, *arrays}:
         array = arrays.get(name)
         if array is None or array.shape != shapes.get(name) or array.dtype != np.float64:
             raise Refusal(Code.MALFORMED, f"the broadcast's {name!r} does not fit the plan")
         least = 1 / LARGEST if name in positive else -LARGEST
-        if not least <= array.min() <= array.max() <= LARGEST:
+        if not least <= array.min() <= array.max() <= LARGEST:  # A NaN fails this too.
             raise Refusal(Code.MALFORMED, f"the broadcast's {name!r} is out of range")
     values: dict[str, Any] = {name: a if a.ndim else float(a) for name, a in arrays.items()}
     return Broadcast(**values)
@@ -211,26 +268,37 @@ def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
 
 @dataclass(frozen=True)
 class Envelope:
-    """A message's content. Raw bytes cost Flower far less than its array records do."""
+    """The content of a message, as raw bytes. Flower carries those far faster than its arrays."""
 
     header: bytes = b""
+    """The JSON of a `Header`. It is empty in the reply to a round."""
     body: bytes = b""
+    """A broadcast, a site's `Terms`, or a round's masked sums."""
 
     @cached_property
     def digest(self) -> bytes:
+        """A SHA-256 of the header and the body, which identifies a request to the last byte."""
         return _digest(self.header, self.body)
 
     def to_content(self) -> RecordDict:
-        size = PIECE_BYTES
-        content = RecordDict(
-            {_RECORD: ConfigRecord({"header": self.header, "body": self.body[:size]})}
-        )
-        for number, start in enumerate(range(size, len(self.body), size), 1):
-            content[f"{_RECORD} {number}"] = ConfigRecord({"body": self.body[start : start + size]})
+        """Return the content of a Flower message, with the body in pieces of `PIECE_BYTES`."""
+        first = ConfigRecord({"header": self.header, "body": self.body[:PIECE_BYTES]})
+        content = RecordDict({_RECORD: first})
+        for number, start in enumerate(range(PIECE_BYTES, len(self.body), PIECE_BYTES), 1):
+            piece = self.body[start : start + PIECE_BYTES]
+            content[f"{_RECORD} {number}"] = ConfigRecord({"body": piece})
         return content
 
     @classmethod
     def from_content(cls, content: RecordDict) -> Self:
+        """Return the envelope that `to_content` split into pieces.
+
+        Args:
+            content: The content of a Flower message that has arrived.
+
+        Raises:
+            Refusal: If the content is too large, or was not made by `to_content`.
+        """
         later = (f"{_RECORD} {number}" for number in range(1, len(content)))
         header = _bytes_in(content, _RECORD, "header")
         pieces = [_bytes_in(content, name, "body") for name in (_RECORD, *later)]
@@ -241,12 +309,13 @@ class Envelope:
 
 @lru_cache(maxsize=1)
 def _digest(header: bytes, body: bytes) -> bytes:
-    """A message's digest, taken once for all the simulated sites that get the same."""
+    """Hash a message. The cache saves simulated sites from each hashing the same request."""
     return hashlib.sha256(hashlib.sha256(header).digest() + hashlib.sha256(body).digest()).digest()
 
 
 def _bytes_in(content: RecordDict, name: str, key: str) -> bytes:
-    record = content.get(name)
-    if not (record and isinstance(value := record.get(key), bytes)):
-        raise Refusal(Code.MALFORMED, "the message is not one of flower-raco's")
+    """Return `content[name][key]`, or refuse the message if that is missing or is not bytes."""
+    value = content[name].get(key) if name in content else None
+    if not isinstance(value, bytes):
+        raise Refusal(Code.MALFORMED, "the message was not sent by flower-raco")
     return value

@@ -1,4 +1,13 @@
-"""A site in one long-lived process, which answers only approved plans, and each by a deadline."""
+"""A serving site: one long-lived process that answers only approved plans, at fixed deadlines.
+
+The threats are those that a stock SuperNode leaves open: the coordinator chooses the code that runs
+there, and it can time the replies. `flower-raco site serve` runs only this package and the
+operator's own code, and keeps to three rules:
+
+- Plans and records come only from the operator's `Approvals`.
+- Records are loaded only in a `Worker`, and never in this process.
+- Anything whose duration depends on the records happens inside `Service.deadline`.
+"""
 
 import logging
 import math
@@ -18,7 +27,7 @@ from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.site.approvals import Approval, Approvals
 from flower_raco.core.site.client_app import answer, log_fault
-from flower_raco.core.site.deadlines import lasting, takes_a_basis
+from flower_raco.core.site.deadlines import fixed_duration, takes_a_basis
 from flower_raco.core.site.protocol import Envelope, Invitation, Round, Terms
 from flower_raco.core.site.site import Site
 from flower_raco.core.site.site_file import SiteFile
@@ -29,73 +38,47 @@ from flower_raco.core.statistics.broadcast import Broadcast
 log = logging.getLogger("flower_raco.site")
 
 _IMPORT_SECONDS = 30.0
-"""How long a new worker may take to import its libraries, also from a slow disk."""
-_VETTING_SECONDS = 300.0
-"""How long building and vetting a large network may take. No record has a part in that."""
+"""How long a new worker may take to import its libraries, even from a slow disk."""
+_NETWORK_SECONDS = 300.0
+"""How long a new worker may take to build and validate a large network. No record affects that."""
 
 
 @dataclass
 class Service:
-    """Answers messages one at a time. The site file is read anew for each, so edits take effect."""
+    """Answers a coordinator's messages, one at a time.
+
+    The site file is read again for each message, so the operator's edits take effect at once.
+    """
 
     path: Path
+    """The site file."""
     before_silence: Callable[[float], None] = lambda seconds: None
-    """Called with the number of seconds for which the process is about to be busy."""
+    """Called before the process becomes busy, with the seconds for which it expects to be."""
+    make_worker: Callable[[Approval, SiteFile], Worker] = Worker
+    """Starts the worker for an approval."""
     worker: Worker | None = field(default=None, init=False)
-    _last_refusal: str = field(default="", init=False)
+    """The current worker. There is only one, so that a coordinator cannot fill the memory."""
     _overruns: Counter[str] = field(default_factory=Counter, init=False)
-    """The number of overruns, by approval's name.
+    """The number of overruns, by the approval's name.
 
-    A withdrawn approval has no file to keep them, and may still have a worker.
+    They are counted here as well as on disk, because a withdrawn approval has no files any more but
+    may still have a worker to stop.
     """
 
     def __call__(self, message: Message) -> Message:
+        """Return the reply to a message. Any error becomes a refusal with a fixed code."""
         context = Context(message.metadata.run_id, 0, {"site": str(self.path)}, RecordDict(), {})
-        reply = answer(self._open_site, self._note_fault, message, context)
-        if reply.has_content():
-            self._last_refusal = ""
-        return reply
-
-    def delete_needless_snapshots(self) -> None:
-        """Delete the snapshots that no training can use any more.
-
-        A process that is killed while it replaces an approval or finishes a run may leave one.
-        """
-        for approval in Approvals(SiteFile.load(self.path).serve.approvals).all():
-            if approval.has_needless_snapshot:
-                self.tidy(approval)
-
-    def tidy(self, approval: Approval) -> None:
-        """Delete what no training can use of an approval, within a deadline."""
-        with self.deadline(approval, approval.grant.deadlines.snapshot):
-            approval.tidy()
-
-    def worker_for(self, approval: Approval, file: SiteFile) -> Worker:
-        """The approval's worker, started in place of any other.
-
-        There is one at a time, so that a coordinator cannot fill the memory with them.
-        """
-        if not (self.worker and self.worker.serves(approval, file)):
-            self._dismiss_worker()
-            building = (
-                _VETTING_SECONDS if approval.grant.plan.family.uses_torch else _IMPORT_SECONDS
-            )
-            # The warm-up is a few rounds on one row, and a deadline allows for four on all rows.
-            self.before_silence(building + max(approval.grant.deadlines.rounds.values()))
-            self.worker = Worker(approval, file)
-        return self.worker
-
-    def stretched(self, approval: Approval, usual: float) -> float:
-        """A deadline, doubled for each of the approval's overruns so far."""
-        if not approval.is_withdrawn:
-            self._overruns |= Counter({approval.name: approval.use.overruns})
-        return math.ldexp(usual, self._overruns[approval.name])
+        return answer(self._open_site, _log_error, message, context)
 
     @contextmanager
     def deadline(self, approval: Approval, usual: float) -> Iterator[None]:
-        """Make the block last until its deadline, and count any overrun against the approval.
+        """Make a block last until its deadline, and count any overrun against the approval.
 
-        Whatever takes a time that depends on the records must happen within this.
+        Anything whose duration depends on the records must happen inside such a block.
+
+        Args:
+            approval: The approval whose records the block works on.
+            usual: The deadline in seconds, before any doubling for overruns.
         """
 
         def on_overrun() -> None:
@@ -103,53 +86,96 @@ class Service:
             self._overruns[approval.name] += 1
             approval.count_overrun()
 
-        seconds = self.stretched(approval, usual)
+        seconds = self.after_overruns(approval, usual)
         self.before_silence(seconds)
-        with lasting(seconds, on_overrun):
+        with fixed_duration(seconds, on_overrun):
             yield
 
-    def _dismiss_worker(self) -> None:
+    def after_overruns(self, approval: Approval, usual: float) -> float:
+        """Return a deadline, doubled once for each of an approval's overruns so far.
+
+        Args:
+            approval: The approval whose overruns count.
+            usual: The deadline in seconds, as it was approved.
+        """
+        if not approval.is_withdrawn:
+            self._overruns |= Counter({approval.name: approval.use.overruns})
+        return math.ldexp(usual, self._overruns[approval.name])
+
+    def worker_for(self, approval: Approval, file: SiteFile) -> Worker:
+        """Return a worker for an approval. If the current worker does not fit, it is replaced.
+
+        Args:
+            approval: The approval whose records the worker will hold.
+            file: The site file as it is now.
+        """
+        if not (self.worker and self.worker.serves(approval, file)):
+            self._stop_worker()
+            start = _NETWORK_SECONDS if approval.grant.plan.family.uses_torch else _IMPORT_SECONDS
+            # The warm-up is a few rounds on one row. One deadline allows for four on a full table.
+            self.before_silence(start + max(approval.grant.deadlines.rounds.values()))
+            self.worker = self.make_worker(approval, file)
+        return self.worker
+
+    def tidy(self, approval: Approval) -> None:
+        """Call `Approval.tidy` within a deadline, since it may delete a snapshot.
+
+        Args:
+            approval: An approval that may be replaced or used up.
+        """
+        with self.deadline(approval, approval.grant.deadlines.snapshot):
+            approval.tidy()
+
+    def delete_needless_snapshots(self) -> None:
+        """Delete the snapshots that no run can use any more.
+
+        A process that is killed while it replaces an approval or finishes a run may leave one.
+        """
+        for approval in Approvals(SiteFile.load(self.path).serve.approvals).all():
+            if approval.has_needless_snapshot:
+                self.tidy(approval)
+
+    def _stop_worker(self) -> None:
         """Stop the worker, within a deadline if it holds records."""
-        if (worker := self.worker) and worker.loaded:
-            with self.deadline(worker.approval, worker.approval.grant.deadlines.snapshot):
-                worker.stop()
-        elif worker:
-            worker.stop()
+        if self.worker and self.worker.loaded:
+            with self.deadline(self.worker.approval, self.worker.approval.grant.deadlines.snapshot):
+                self.worker.stop()
+        elif self.worker:
+            self.worker.stop()
         self.worker = None
 
     @contextmanager
     def _open_site(self, context: Context) -> Iterator[Site]:
+        """Open the site for one message, after removing any withdrawn records from memory."""
         file = SiteFile.load(self.path)
         if self.worker and self.worker.approval.is_withdrawn:
-            self._dismiss_worker()
+            self._stop_worker()
         with closing(file.open_ledger()) as ledger:
             yield _ServingSite(self, file, ledger)
 
-    def _note_fault(self, context: Context, error: Exception) -> None:
-        """Log an error, but not the same refusal twice running.
 
-        A coordinator asks again and again while it waits for an approval.
-        """
-        if not isinstance(error, UserError):
-            log.error("failed with %r; the site's log has the traceback", error)
-            log_fault(context, error)
-        elif str(error) != self._last_refusal:
-            log.warning("declined: %s", error)
-        self._last_refusal = str(error)
+def _log_error(context: Context, error: Exception) -> None:
+    """Log why a message was declined. Anything unexpected is logged with its traceback."""
+    if isinstance(error, UserError):
+        log.warning("declined: %s", error)
+    else:
+        log.error("failed with %r; the site's log has the traceback", error)
+        log_fault(context, error)
 
 
 class _ServingSite(Site):
-    """A site that takes its plans and records from approvals, and leaves the sums to a worker."""
+    """A site that takes its plans and records from approvals, and leaves the sums to a worker.
+
+    An instance handles one message, so its attributes all refer to that message's run.
+    """
 
     store: Approvals
     _approval: Approval
     _worker: Worker
-    _has_serving_key: bool
-    """These three are those of the message at hand."""
 
     def __init__(self, service: Service, file: SiteFile, ledger: Ledger) -> None:
-        approvals, own_model = Approvals(file.serve.approvals), _only_in_a_worker
-        super().__init__(file.name, file, ledger, approvals, file.open_key(), own_model)
+        approvals = Approvals(file.serve.approvals)
+        super().__init__(file.name, file, ledger, approvals, file.open_key(), _no_model)
         self._service, self._file = service, file
 
     def enrol(self, message: Envelope) -> Envelope:
@@ -169,41 +195,56 @@ class _ServingSite(Site):
         return reply
 
     def _choose_key(self, training: str) -> None:
-        """Use the serving key, unless the site has none or the training began without one."""
+        """Switch to the serving key, unless the site has none or the run began without it."""
         approval = self.store.of_training(training)
         began_without = approval is not None and training not in approval.use.with_serving_key
-        serving_key = None if began_without else self._file.open_serving_key()
-        self.key, self._has_serving_key = serving_key or self.key, serving_key is not None
+        self._serving_key = None if began_without else self._file.open_serving_key()
+        self.key = self._serving_key or self.key
+
+    def _find_approval(self, training: str, plan: Plan) -> None:
+        """Find the run's approval, and refuse a run that began outside that approval.
+
+        A new approval has a new snapshot, and a run must not change its records halfway.
+        """
+        self._approval = self.store.for_training(training, plan)
+        if self.ledger.has_begun(training, self.name) and training not in self._approval.use.begun:
+            detail = f"run {training[:12]} began on a SuperNode, or under a withdrawn approval"
+            raise Refusal(Code.SNAPSHOT, detail)
+
+    def _enrolment_terms(self, training: str, plan: Plan) -> Terms:
+        """Refuse a plan that is not approved, and add the longest deadline to the terms."""
+        self._find_approval(training, plan)
+        usual = self._approval.grant.deadlines.longest
+        longest = self._service.after_overruns(self._approval, usual)
+        return super()._enrolment_terms(training, plan).model_copy(update={"deadline": longest})
 
     def _roster_terms(self, training: str, plan: Plan) -> Terms:
-        """Count the peers that do not serve, up to the round that fixes the roster and charges."""
+        """Count peers on SuperNodes as colluders, until the first round has fixed the roster."""
         if self.ledger.has_begun(training, self.name):
             return self.policy.terms(plan)
         return self.policy.serving_terms(plan)
 
-    def _terms(self, training: str, plan: Plan) -> Terms:
-        self._find_approval(training, plan)
-        longest = self._service.stretched(self._approval, self._approval.grant.deadlines.longest)
-        return super()._terms(training, plan).model_copy(update={"deadline": longest})
-
     def _require_model(self, plan: Plan) -> None:
+        """Make sure that the approval has a worker, which checks the model as it starts."""
         self._worker = self._service.worker_for(self._approval, self._file)
 
-    def _get_ready(self, asked: Round, plan: Plan, broadcast: Broadcast) -> None:
+    def _prepare_round(self, asked: Round, plan: Plan, broadcast: Broadcast) -> None:
+        """Check the round against the approval. In a run's first round, use up one approved run."""
         self._find_approval(asked.training, plan)
         if broadcast.basis is not None and not takes_a_basis(plan):
             raise Refusal(Code.MALFORMED, "the broadcast's 'basis' does not fit the plan")
-        super()._get_ready(asked, plan, broadcast)
+        super()._prepare_round(asked, plan, broadcast)
         self._require_model(plan)
         if asked.training not in self._approval.use.begun:
-            self.ledger.quote(plan)  # A run that the budget refuses is not counted.
-            if not self._approval.begin(asked.training, self._has_serving_key):
-                # The operator replaced the approval meanwhile, and may have seen this run in it.
+            self.ledger.quote(plan)  # A run that the budget refuses must not use up the approval.
+            if not self._approval.begin(asked.training, self._serving_key is not None):
+                # The operator has just replaced the approval, and that command may have kept the
+                # snapshot for this run. Delete it, and try again under the new approval.
                 self._service.tidy(self._approval)
-                self._get_ready(asked, plan, broadcast)
+                self._prepare_round(asked, plan, broadcast)
 
     def _noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
-        """Have the worker compute the round, and return only when its deadline has passed."""
+        """Have the worker compute the round, and return only at the round's deadline."""
         release, deadlines = plan.release_in(asked.number), self._approval.grant.deadlines
         seconds = deadlines.rounds[release.name]
         if SummationKey.of(plan, asked) not in self._worker.loaded:
@@ -211,8 +252,8 @@ class _ServingSite(Site):
         with self._service.deadline(self._approval, seconds):
             return self._worker.noisy_sums(plan, asked, broadcast)
 
-    def _forget(self, training: str, plan: Plan) -> None:
-        """Stop a finished training's worker and close its run, within a deadline."""
+    def _finish(self, training: str) -> None:
+        """Stop the run's worker and record the run as finished, within a deadline."""
         approval, worker = self.store.of_training(training), self._service.worker
         if approval and training not in approval.use.finished:
             with self._service.deadline(approval, approval.grant.deadlines.snapshot):
@@ -221,17 +262,7 @@ class _ServingSite(Site):
                 approval.finish(training)
             log.info("finished training %s", training[:12])
 
-    def _find_approval(self, training: str, plan: Plan) -> None:
-        """Find the training's approval, and refuse a training that began outside it.
 
-        A new approval has new records, on which a training that has begun cannot go on.
-        """
-        self._approval = self.store.for_training(training, plan)
-        has_begun = self.ledger.has_begun(training, self.name)
-        if has_begun and training not in self._approval.use.begun:
-            detail = f"training {training[:12]} began on a SuperNode, or under a withdrawn approval"
-            raise Refusal(Code.SNAPSHOT, detail)
-
-
-def _only_in_a_worker(plan: Plan) -> Model:
-    raise RuntimeError("the process that reads messages builds no model")
+def _no_model(plan: Plan) -> Model:
+    """Fail, because a serving site builds its model only in the worker."""
+    raise RuntimeError("a serving site must build its model in the worker process")

@@ -1,4 +1,15 @@
-"""A site's two acts: enrolling in a plan, and releasing one of its rounds."""
+"""The two things that a site does for a coordinator: enrol in a run, and answer its rounds.
+
+The threat is a coordinator that gets more than it has paid for: a round outside the plan, a second
+draw of the noise for one round, or a free try at a round that fails. The defence is the order of
+the steps in `Site.release`, which must not change:
+
+1. Check the request against the policy and the plan in the ledger.
+2. If this very request has been answered before, send the stored reply again.
+3. Spend the round in the ledger. The first round charges the whole plan.
+4. Only then compute on the records, and add the noise and the masks.
+5. Store the reply in the ledger, and only then send it.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -10,77 +21,99 @@ from flower_raco.core.privacy.ledger import Ledger, Turn
 from flower_raco.core.privacy.masks import MaskKey
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.refusal import Code, Refusal
-from flower_raco.core.site.policy import Policy
-from flower_raco.core.site.protocol import (
-    Enrolment,
-    Envelope,
-    Invitation,
-    Round,
-    Terms,
-    read_broadcast,
-)
+from flower_raco.core.site import protocol
+from flower_raco.core.site.policy import Policy, require_roster
+from flower_raco.core.site.protocol import Enrolment, Envelope, Invitation, Round, Terms
 from flower_raco.core.site.summation import Calculator, Store, matching_model
 from flower_raco.core.statistics.broadcast import Broadcast
+
+_parse_plan = lru_cache(maxsize=4)(Plan.from_text)
+"""Parse a plan from the ledger, once for all the rounds of its run."""
+_parse_round = lru_cache(maxsize=1)(Round.from_bytes)
+"""Parse a round's header, once for all simulated sites. Its length grows with their number."""
 
 
 @dataclass(eq=False)
 class Site:
-    """One site, which answers a coordinator under its operator's policy and its ledger."""
+    """One site, which answers a coordinator within its operator's policy and its budget."""
 
     name: str
+    """The site's name, as jobs list it."""
     policy: Policy
+    """The operator's rules for plans and rosters."""
     ledger: Ledger
+    """The durable account of what the site has agreed to, spent and released."""
     store: Store
+    """Where the site keeps its encoded records."""
     key: MaskKey
+    """The secret key from which the site derives the masks on its replies."""
     own_model: Callable[[Plan], Model]
-    """Builds the model that the site itself names. A plan can only be compared with it."""
+    """Builds the model that the site itself names. A plan is only ever compared with that model."""
     seed: int | None = None
     """A seed for samples and noise, which makes them not private. Only simulated sites have one."""
     on_supernode: bool = False
-    """Whether the site runs on a stock SuperNode, which the report then says."""
+    """Whether the site runs on a stock SuperNode. It tells the coordinator, for the report."""
 
     def __post_init__(self) -> None:
         self._calculator = Calculator(self.name, self.store, self.own_model, self.seed)
 
     def enrol(self, message: Envelope) -> Envelope:
-        """Agree to an invitation's plan if the policy and the budget allow it.
+        """Agree to a run if the policy and the budget allow its plan. Nothing is charged yet.
 
-        Nothing is charged.
+        A coordinator that resumes a run sends its invitation again, and gets the same enrolment.
+
+        Args:
+            message: An envelope whose header is an `Invitation`.
+
+        Returns:
+            An envelope with the site's `Enrolment` as its header and its `Terms` as its body.
+
+        Raises:
+            Refusal: If the site will not or cannot take part.
         """
         invitation = Invitation.from_bytes(message.header)
         training, plan = invitation.training, invitation.plan
         self.policy.require_allowed(plan, self.name)
         released = self.ledger.released(training, self.name, plan)
-        if released is None:
-            self.policy.require_small(plan, self.ledger.charged())
-        terms = self._terms(training, plan)
+        if released is None and self.policy.limits is not None:
+            self.policy.limits.require_within(plan, self.ledger.charged())
+        terms = self._enrolment_terms(training, plan)
         self._require_model(plan)
         nonce = self.ledger.enrol(training, self.name, plan)
         for abandoned in self.ledger.expire():
             self.store.discard(abandoned)
-        has_fixed_coins = plan.set_aside and self.ledger.has_begun(training, self.name)
-        if not released and not has_fixed_coins:
+        # A new snapshot would draw a new evaluation split, but the first round fixes the split.
+        has_fixed_split = plan.set_aside and self.ledger.has_begun(training, self.name)
+        if not released and not has_fixed_split:
             self.store.prepare(training, plan)
             if self.ledger.released(training, self.name, plan) in (None, plan.rounds):
-                self.store.discard(training)  # It expired or ended meanwhile.
+                self.store.discard(training)  # The run expired or ended during `prepare`.
         elif (released or 0) < plan.rounds:
             self._require_snapshot(training, plan)
         return Envelope(self._enrolment(nonce).to_bytes(), terms.to_bytes())
 
     def release(self, request: Envelope) -> Envelope:
-        """Answer a round's request, or repeat the stored reply to the very same request.
+        """Answer one round, or repeat the stored reply if this very request was answered before.
 
-        The noise follows from the plan in the ledger, and a reply leaves only once the ledger has
-        recorded it.
+        The plan in the ledger decides the noise, and nothing in the request can weaken it.
+
+        Args:
+            request: An envelope with a `Round` as its header and a broadcast as its body.
+
+        Returns:
+            An envelope whose body is the round's noisy sums, masked if the plan uses masks.
+
+        Raises:
+            Refusal: If the policy, the plan or the ledger does not allow the round.
         """
-        asked = _asked(request.header)
+        asked = _parse_round(request.header)
         stored_plan, nonce = self.ledger.enrolment(asked.training, self.name)
-        plan = _parsed(stored_plan)
+        plan = _parse_plan(stored_plan)
         if asked.number > plan.rounds:
             raise Refusal(Code.UNPLANNED, f"the plan has no round {asked.number}")
         self.policy.require_allowed(plan, self.name)
         terms = self._roster_terms(asked.training, plan)
-        self.policy.require_roster(asked, plan, self._enrolment(nonce), terms)
+        require_roster(asked, plan, self._enrolment(nonce), terms)
 
         digests, may_skip = (asked.roster_digest, request.digest), plan.min_sites is not None
         turn = Turn(asked.training, self.name, nonce, asked.number, *digests, may_skip)
@@ -88,94 +121,90 @@ class Site:
         if reply is None:
             reply = self._answer(turn, plan, asked, request)
         if asked.number == plan.rounds:
-            self._forget(asked.training, plan)
+            self._finish(asked.training)
         return Envelope(body=reply)
 
     def _answer(self, turn: Turn, plan: Plan, asked: Round, request: Envelope) -> bytes:
-        """Spend the round in the ledger, then compute, mask and record its reply.
+        """Spend the round in the ledger, then compute, mask and store its reply.
 
-        The request is checked before the round is spent, and records are touched only after.
+        The request is checked before the round is spent, and the records are touched only after.
         """
-        broadcast, peers = read_broadcast(request.body, plan), self._peers(plan, asked)
-        self._get_ready(asked, plan, broadcast)
-        # The first round fixes the coins too, so that no other snapshot can answer a later one.
-        coins = self.store.split_digest(asked.training, plan) if plan.set_aside else b""
-        self.ledger.begin(replace(turn, roster=turn.roster + coins))
-        ticks = self._noisy_sums(plan, asked, broadcast)
-        if coins and coins != self.store.split_digest(asked.training, plan):
+        broadcast = protocol.read_broadcast(request.body, plan)
+        peers = self._peer_keys(plan, asked)
+        self._prepare_round(asked, plan, broadcast)
+        # The first round fixes the evaluation split along with the roster. No other snapshot, with
+        # its other split, can then answer a later round.
+        split = self.store.split_digest(asked.training, plan) if plan.set_aside else b""
+        self.ledger.begin(replace(turn, roster=turn.roster + split))
+        sums = self._noisy_sums(plan, asked, broadcast)
+        if split and split != self.store.split_digest(asked.training, plan):
             raise Refusal(Code.SNAPSHOT, "the snapshot was replaced during the round")
-        return self.ledger.record(turn, self._sealed(ticks, plan, asked, peers, request))
+        return self.ledger.record(turn, self._sealed(sums, plan, asked, peers, request))
 
-    def _terms(self, training: str, plan: Plan) -> Terms:
-        return self._roster_terms(training, plan).model_copy(
-            update={"on_supernode": self.on_supernode}
-        )
-
-    def _roster_terms(self, training: str, plan: Plan) -> Terms:
-        return self.policy.terms(plan)
-
-    def _require_model(self, plan: Plan) -> None:
-        matching_model(self.own_model, plan)
-
-    def _get_ready(self, asked: Round, plan: Plan, broadcast: Broadcast) -> None:
-        self._require_snapshot(asked.training, plan)
+    def _enrolment(self, nonce: str) -> Enrolment:
+        """Return this site's entry in the roster."""
+        seeded = self.seed is not None
+        return Enrolment(site=self.name, key=self.key.public, nonce=nonce, seeded=seeded)
 
     def _require_snapshot(self, training: str, plan: Plan) -> None:
-        """Refuse to go on without the training's snapshot.
+        """Refuse to go on if the run's snapshot is gone.
 
-        The data may have changed since it was taken. To compare the two and say so would tell of
-        the rows.
+        The site takes no new one, because its data may have changed. Nor does it check whether the
+        data has changed, because the answer would reveal something about the rows.
         """
         if not self.store.holds(training, plan):
-            raise Refusal(Code.SNAPSHOT, "the snapshot is gone; restore it, or train anew")
+            raise Refusal(Code.SNAPSHOT, "the snapshot is gone; restore it, or start a new run")
 
-    def _noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
-        return self._calculator.noisy_sums(plan, asked, broadcast)
-
-    def _peers(self, plan: Plan, asked: Round) -> list[str]:
-        """The keys with which to mask a reply."""
+    def _peer_keys(self, plan: Plan, asked: Round) -> list[str]:
+        """Return the keys with which to mask a reply. Refuse any whose masks could be guessed."""
         peers = [entry.key for entry in self._partners(asked)] if plan.is_masked else []
         try:
             for peer in peers:
                 self.key.shared_with(peer)
         except ValueError:
-            raise Refusal(Code.ROSTER, "a peer's key is not a usable key") from None
+            raise Refusal(Code.ROSTER, "a peer's key is invalid or unsafe") from None
         return peers
 
     def _partners(self, asked: Round) -> Iterable[Enrolment]:
-        """The sites with which this one shares a mask: all the others that are present."""
+        """Return the sites with which this site shares a mask: all the others in the round."""
         return (entry for entry in asked.present if entry.site != self.name)
 
     def _sealed(
         self, ticks: Ints, plan: Plan, asked: Round, peers: list[str], request: Envelope
     ) -> bytes:
-        """Mask the noisy sums, and return them as the reply's bytes.
+        """Mask the noisy sums, and return them as the bytes of the reply.
 
         The masks depend on the plan and the whole request, so they cancel only if the peers were
-        told the same. The request holds the training's id, the round, the roster, who has left, and
-        the broadcast.
+        sent exactly the same. The request holds the run's id, the round's number, the roster, the
+        sites that have left, and the broadcast.
         """
         masked = self.key.mask(ticks, peers, plan.digest + request.digest)
         return masked.astype("<i8", copy=False).tobytes()
 
-    def _forget(self, training: str, plan: Plan) -> None:
+    # A serving site overrides the remaining methods.
+
+    def _enrolment_terms(self, training: str, plan: Plan) -> Terms:
+        """Return the terms that the site sends with its enrolment."""
+        terms = self._roster_terms(training, plan)
+        return terms.model_copy(update={"on_supernode": self.on_supernode})
+
+    def _roster_terms(self, training: str, plan: Plan) -> Terms:
+        """Return the terms that the roster of the run's next round must meet."""
+        return self.policy.terms(plan)
+
+    def _require_model(self, plan: Plan) -> None:
+        """Refuse a plan whose model is not the site's own."""
+        matching_model(self.own_model, plan)
+
+    def _prepare_round(self, asked: Round, plan: Plan, broadcast: Broadcast) -> None:
+        """Make the last checks before the round is spent. This must not touch a record."""
+        self._require_snapshot(asked.training, plan)
+
+    def _noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
+        """Compute a round that has been spent. This is the only step that uses the records."""
+        return self._calculator.noisy_sums(plan, asked, broadcast)
+
+    def _finish(self, training: str) -> None:
+        """Remove a finished run's records from memory and from the store."""
         self._calculator.forget()
         self.store.discard(training)
-
-    def _enrolment(self, nonce: str) -> Enrolment:
-        seeded = self.seed is not None
-        return Enrolment(site=self.name, key=self.key.public, nonce=nonce, seeded=seeded)
-
-
-@lru_cache(maxsize=4)
-def _parsed(plan: str) -> Plan:
-    return Plan.from_text(plan)
-
-
-@lru_cache(maxsize=1)
-def _asked(header: bytes) -> Round:
-    """Parse a round's header, once for all the simulated sites.
-
-    They all get the same bytes, with a roster as long as they are many.
-    """
-    return Round.from_bytes(header)

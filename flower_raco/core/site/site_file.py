@@ -1,10 +1,18 @@
-"""A site's own names for a job's columns, and its own spellings of their values."""
+"""The site file, `site.toml`: everything that the operator decides, and no coordinator can.
+
+The threat is a job that controls how the records are read. By choosing a separator, an encoding or
+a date format, a coordinator could probe for a record. By naming a network or an encoder, it could
+choose the code that runs on the records. So all of those come from the site file.
+
+The file can also map the site's own column names and spellings to those that jobs use.
+"""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, Self, TypeVar
 
+import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from flower_raco.core.base.errors import UserError
@@ -18,6 +26,7 @@ from flower_raco.core.privacy.plan import Plan, SiteName
 from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.site.policy import Limits, Policy
+from flower_raco.core.spec import parsing
 from flower_raco.core.spec.columns import EncoderName
 from flower_raco.core.spec.parsing import PLAIN, DecimalMark, NumberFormat, Thousands, title_key
 from flower_raco.core.spec.schema import DateFormat, FileLayout, Schema
@@ -30,210 +39,263 @@ if TYPE_CHECKING:
     from flower_raco.core.records.reading import Table
 
 
-class OwnColumn(Settings):
-    """One entry of a site file's `[columns]`, which stands under the name that jobs use."""
-
-    source: str | None = optional(key="from")
-    """The column's name in the site's files."""
-    spellings: CategoryMerging = optional(())
-    """For some values that jobs use, what the site's files have in their place."""
-
-    def respelt(self, cells: "pd.Series", number_format: NumberFormat) -> "pd.Series":
-        """The column in a job's spellings. Each cell is looked up alone, and others stay."""
-        import numpy as np
-        import pandas as pd
-
-        from flower_raco.core.records import encoding
-        from flower_raco.core.records.cells import stored
-        from flower_raco.core.spec import parsing
-
-        words = [
-            word.replace(".", number_format.decimal)
-            if np.isfinite(parsing.number(word, PLAIN))
-            else word
-            for word in map(str, self.spellings)
-        ]
-        codes = encoding.codes(cells, self.spellings, number_format).tolist()
-        pairs = zip(codes, stored(cells), strict=True)
-        each = (words[code] if code < len(words) else cell for code, cell in pairs)
-        return pd.Series(np.fromiter(each, object, len(cells)), cells.index, object)
-
-
-NameOrEntry = Annotated[
-    OwnColumn, BeforeValidator(lambda given: {"from": given} if isinstance(given, str) else given)
-]
-
-
-def _usable(path: Path) -> Path:
+def _validate_path(path: Path) -> Path:
     if "\0" in str(path) or not path.name:
         raise ValueError("must name a file or folder")
     return path
 
 
-Place = Annotated[Path, AfterValidator(_usable)]
-Located = TypeVar("Located", bound=Settings)
-
-
-def _is_an_address(address: str) -> str:
+def _validate_address(address: str) -> str:
     if not re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}", address, re.ASCII):
         raise ValueError('must be written as "HOST:PORT"')
     return address
 
 
-Address = Annotated[str, AfterValidator(_is_an_address)]
-
-
-def _by_name(encoders: object) -> object:
-    """In a list of encoders, each stands for itself."""
+def _as_mapping(encoders: object) -> object:
+    """Accept a list of encoders as short for a table that maps each name to itself."""
     return {str(name): name for name in encoders} if isinstance(encoders, list) else encoders
 
 
+def _name_as_entry(given: object) -> object:
+    """Accept `age = "Alter"` under `[columns]` as short for `age = { from = "Alter" }`."""
+    return {"from": given} if isinstance(given, str) else given
+
+
+_Path = Annotated[Path, AfterValidator(_validate_path)]
+_WithPaths = TypeVar("_WithPaths", bound=Settings)
+
+
+class OwnColumn(Settings):
+    """One entry under `[columns]`: the site's name and spellings for a column that jobs use."""
+
+    source: str | None = optional(key="from")
+    """The column's name in the site's files, if that differs from its name in jobs."""
+    spellings: CategoryMerging = optional(())
+    """Values as jobs spell them, each with the spellings that the site's files use instead."""
+
+    def respelt(self, cells: "pd.Series", number_format: NumberFormat) -> "pd.Series":
+        """Return a column in the spellings that jobs use. Values that are not listed are kept.
+
+        Each cell is looked up by itself, so no record affects another.
+
+        Args:
+            cells: The column as the site stores it.
+            number_format: The decimal and thousands separators of the site's files.
+        """
+        import pandas as pd
+
+        from flower_raco.core.records import encoding
+        from flower_raco.core.records.cells import stored
+
+        def in_own_format(word: str) -> str:  # The new cell will be parsed like the site's others.
+            is_number = np.isfinite(parsing.number(word, PLAIN))
+            return word.replace(".", number_format.decimal) if is_number else word
+
+        words = [in_own_format(str(word)) for word in self.spellings]
+        codes = encoding.codes(cells, self.spellings, number_format).tolist()
+        pairs = zip(codes, stored(cells), strict=True)
+        respelt = (words[code] if code < len(words) else cell for code, cell in pairs)
+        return pd.Series(np.fromiter(respelt, object, len(cells)), cells.index, object)
+
+
 class Serve(Settings):
-    """The `[serve]` table of a site file."""
+    """The `[serve]` table of a site file: the settings of `flower-raco site serve`."""
 
-    superlink: Address | None = None
-    certificate: Place | None = None
-    """The certificate of the SuperLink or its authority.
-
-    Without one, the public authorities are trusted.
-    """
-    node_key: Place = Path("node.key")
-    key: Place = Path("serving.key")
-    """The secret key for masks that no SuperNode is given. Peers that pin it rely on this site."""
-    approvals: Place = Path("approvals")
+    superlink: Annotated[str, AfterValidator(_validate_address)] | None = None
+    """The address of the coordinator's SuperLink, as "HOST:PORT"."""
+    certificate: _Path | None = None
+    """The certificate of the SuperLink or its authority. By default, public authorities count."""
+    node_key: _Path = Path("node.key")
+    """The private key that identifies the site to the SuperLink. It has no part in the masks."""
+    key: _Path = Path("serving.key")
+    """The secret key for masks. No SuperNode may read it, as peers rely on it staying secret."""
+    approvals: _Path = Path("approvals")
+    """The private folder for approvals and their snapshots."""
     max_rows: Annotated[Count, Field(le=10**9)] = 100_000
-    """A public ceiling on each table's rows, from which the deadlines follow."""
+    """A public upper limit on the rows of each table, from which the deadlines are computed."""
 
     @property
     def public_node_key(self) -> Path:
+        """The file with the public half of `node_key`, which the coordinator registers."""
         return self.node_key.with_name(f"{self.node_key.name.removesuffix('.key')}.pub")
 
 
 class SiteFile(Policy, FileLayout):
-    """A deployed site's settings: its policy, its paths, and how its files are written.
-
-    How they are written is the site's to say, since a coordinator could probe records by it.
-    """
+    """A real site's settings: its policy, its paths, and the format of its data files."""
 
     format_version: Literal[1] = 1
+    """The version of the site file's format."""
     name: SiteName
-    data: Place
-    held_out: Place | None = None
+    """The site's name, as jobs list it."""
+    data: _Path
+    """The training table."""
+    held_out: _Path | None = None
+    """A separate test table."""
     loader: FunctionName | None = None
     """A function that reads `data` and `held_out` in place of the built-in reader."""
     decimal: DecimalMark = "."
+    """The decimal separator in the site's files."""
     thousands: Thousands | None = None
+    """The thousands separator in the site's files, if they have one."""
     date_format: DateFormat | None = None
-    columns: dict[str, NameOrEntry] = Field({})
-    """The site's own names and spellings, under the names that jobs use."""
-    ledger: Place = Path("ledger.sqlite")
-    key: Place = Path("site.key")
-    snapshots: Place = Path("snapshots")
-    log: Place = Path("site.log")
+    """The format of dates in the site's files, unless they are written like 2020-12-31."""
+    columns: dict[str, Annotated[OwnColumn, BeforeValidator(_name_as_entry)]] = Field({})
+    """The site's own names and spellings, by the column's name in jobs."""
+    ledger: _Path = Path("ledger.sqlite")
+    """The account of the privacy budget that has been spent."""
+    key: _Path = Path("site.key")
+    """The secret key for masks on a stock SuperNode, or at a site that has no serving key."""
+    snapshots: _Path = Path("snapshots")
+    """The private folder in which a stock SuperNode keeps its encoded records."""
+    log: _Path = Path("site.log")
+    """The private log, which has the details of each refusal and error."""
     budget: Budget
+    """The epsilon and delta that all runs together may spend."""
     limits: Limits = Limits()
     serve: Serve = Serve()
+    """The settings of `flower-raco site serve`."""
     model: ModelChoice | None = None
-    encoders: Annotated[dict[EncoderName, EncoderName], BeforeValidator(_by_name)] = Field({})
-    """For each encoder that a job may name, its name on the hub or its folder here."""
+    """The network that the site trains, in place of any that the app or the approval names."""
+    encoders: Annotated[dict[EncoderName, EncoderName], BeforeValidator(_as_mapping)] = Field({})
+    """The encoders that jobs may name, each with its name on the hub or its local folder."""
     images: Path | None = None
-    """The folder below which images' paths lead."""
-    cache: Place | None = None
-    """A folder in which embeddings are kept from one job to the next."""
+    """The folder that the paths in a column of images are relative to."""
+    cache: _Path | None = None
+    """A private folder that keeps embeddings from one job to the next."""
     device: DeviceName = "auto"
+    """Where to compute: "auto", "cpu", "cuda" or "cuda:N"."""
     allow_value_dependent_networks: Annotated[bool, Field(strict=True)] = False
-    """Whether to serve a network whose operations can fail or size an array by a record."""
+    """Whether to serve a network in which a record can make an operation fail or grow an array."""
     _folder: Path = Path()
 
     @model_validator(mode="after")
-    def _has_two_marks(self) -> Self:
+    def _validate_separators(self) -> Self:
         NumberFormat.of(self.decimal, self.thousands)
         return self
 
     @property
     def folder(self) -> Path:
+        """The folder that holds the site file."""
         return self._folder
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        """Return the settings in a site file, with their paths made absolute.
+
+        Args:
+            path: The site file.
+
+        Raises:
+            UserError: If the file is missing, unreadable or invalid.
+        """
         if not path.exists():
             advice = "name yours with --site, or make one with `flower-raco site init`"
             raise UserError(f"there is no site file {path}; {advice}")
         return cls.checked(read_toml(path), path).beside(path)
 
     def beside(self, path: Path) -> Self:
-        """A copy whose relative paths start from the folder of the site file at `path`."""
+        """Return a copy whose relative paths are resolved against the site file's folder.
+
+        Args:
+            path: Where the site file is, or will be written.
+        """
         folder = path.absolute().parent
-        placed = _within(folder, self).model_copy(update={"serve": _within(folder, self.serve)})
-        placed._folder = folder
-        return placed
+        copy = _resolved(folder, self).model_copy(update={"serve": _resolved(folder, self.serve)})
+        copy._folder = folder
+        return copy
 
     def require_allowed(self, plan: Plan, site: str) -> None:
-        if any(START in crossing for crossing in plan.crossings):
+        """Apply the policy, and also refuse groups defined by an earlier model's predictions."""
+        if any(START in group_columns for group_columns in plan.crossings):
             raise Refusal(Code.DATA, NO_EARLIER_MODEL)
         super().require_allowed(plan, site)
-
-    def require_small(self, plan: Plan, charged: int) -> None:
-        self.limits.require_within(plan, charged)
-
-    def own_model(self, plan: Plan, of_app: ModelChoice) -> Model:
-        """The site file's network, or else the app's. Any site will train a linear model."""
-        choice = (self.model or of_app) if plan.network else ModelChoice()
-        if plan.network and choice.family.has_coefficients:
-            raise UserError("the job trains a network, and neither the app nor [model] names one")
-        return choice.build(plan.data, self.device, self._folder)
-
-    def embedder(self, *, may_download: bool) -> Embedder:
-        """How the site embeds. Only its operator's own commands may download, and no message."""
-        folders = {
-            name: self._folder / Path(own).expanduser() for name, own in self.encoders.items()
-        }
-        approved = self.encoders | {name: str(f) for name, f in folders.items() if f.is_dir()}
-        return Embedder(self.images, self.device, self.cache, approved, may_download)
-
-    def open_ledger(self) -> Ledger:
-        ledger = Ledger(self.ledger)
-        ledger.set_budget(self.budget)
-        return ledger
 
     def require_servable(self, model: Model) -> None:
         """Refuse a network with which a coordinator could make chosen records overrun a deadline.
 
         Args:
             model: The site's own model for a plan.
+
+        Raises:
+            Refusal: If the network's work depends on values, and the site file does not allow that.
         """
         found = [] if self.allow_value_dependent_networks else model.value_dependent_operations()
         if found:
             raise Refusal(
                 Code.NETWORK,
                 f"the network's work can depend on a record's values: {'; '.join(found[:5])}. A "
-                "coordinator could then tell from an overrun that a record is there. Change the "
-                "network, or set allow_value_dependent_networks = true at the top of the site file",
+                "late reply could then reveal a record to the coordinator. Change the network, or "
+                "set allow_value_dependent_networks = true at the top of the site file",
             )
 
+    def own_model(self, plan: Plan, default: ModelChoice) -> Model:
+        """Return the site's model for a plan. Linear and additive models need no setting.
+
+        Args:
+            plan: The plan, which gives the columns and says whether it trains a network.
+            default: The network that the app or the approval names, for a file without `[model]`.
+
+        Raises:
+            UserError: If the plan trains a network and the site names none.
+        """
+        choice = (self.model or default) if plan.network else ModelChoice()
+        if plan.network and choice.family.has_coefficients:
+            raise UserError("the job trains a network; name it under [model] in the site file")
+        return choice.build(plan.data, self.device, self._folder)
+
+    def embedder(self, *, may_download: bool) -> Embedder:
+        """Return an embedder for text and images that uses only the site's listed encoders.
+
+        Args:
+            may_download: Whether to download a missing encoder. Only the operator's own commands
+                may do so. A coordinator's message must never cause a download.
+        """
+        paths = {name: self._folder / Path(own).expanduser() for name, own in self.encoders.items()}
+        local = {name: str(path) for name, path in paths.items() if path.is_dir()}
+        return Embedder(self.images, self.device, self.cache, self.encoders | local, may_download)
+
+    def ready_embedder(self, schema: Schema) -> Embedder:
+        """Return an embedder whose encoders for a job are validated. Nothing is downloaded.
+
+        Args:
+            schema: The job's `[data]` table.
+
+        Raises:
+            Refusal: If one of the job's encoders is not listed, is missing, or fails validation.
+        """
+        embedder = self.embedder(may_download=False)
+        try:
+            embedder.require_ready(schema)
+        except UserError as error:
+            raise Refusal(Code.ENCODER, str(error)) from None
+        return embedder
+
+    def open_ledger(self) -> Ledger:
+        """Return the site's ledger, with the site file's budget set. The caller must close it."""
+        ledger = Ledger(self.ledger)
+        ledger.set_budget(self.budget)
+        return ledger
+
     def open_key(self) -> MaskKey:
-        return _opened(self.key)
+        """Return the key for masks that the site uses on a stock SuperNode."""
+        return _read_key(self.key)
 
     def open_serving_key(self) -> MaskKey | None:
-        """The key that `site serve` uses in place of `open_key`'s, if the site has one."""
-        return _opened(self.serve.key) if self.serve.key.exists() else None
+        """Return the key for masks that only `site serve` uses, or None if the site has none."""
+        return _read_key(self.serve.key) if self.serve.key.exists() else None
 
     def own_name(self, name: str) -> str:
         source = self.columns.get(name, OwnColumn()).source
         return name if source is None else source
 
-    def _column(self, name: str, names: Sequence[str]) -> OwnColumn:
-        """The entry for one of a job's columns, which are `names`.
+    def reading(self, schema: Schema) -> Schema:
+        """Return a job's schema with the site's file format in place of the job's.
 
-        One that renames nothing is found as loosely as a header, unless it is another's own.
+        Args:
+            schema: The job's `[data]` table.
         """
-        alike = (
-            own
-            for key, own in self.columns.items()
-            if key not in names
-            and title_key(key) == title_key(own.source or key) == title_key(name)
-        )
-        return self.columns.get(name) or next(alike, OwnColumn())
+        own = {"decimal", "thousands", "encoding", "header", "date_format"}
+        return schema.model_copy(update=self.model_dump(include=own))
 
     def read(self, source: "Table", names: Sequence[str]) -> "pd.DataFrame":
         """Read a job's columns from one of the site's tables.
@@ -255,38 +317,46 @@ class SiteFile(Policy, FileLayout):
         return table
 
     def translated(self, table: "pd.DataFrame", names: Sequence[str]) -> "pd.DataFrame":
-        """Give a table the job's column names and spellings in place of the site's own.
+        """Return a copy of a table with the job's column names and spellings.
 
-        The person's ids are never respelt, since that could only join people or lose them.
+        The ids in the `person` column are never respelt. That could only merge people or lose them.
 
         Args:
             table: The site's columns, in the order of `names`.
-            names: The job's names for them.
-
-        Returns:
-            A new table.
+            names: The job's names for those columns.
         """
         table = table.set_axis(list(names), axis=1)
+        number_format = NumberFormat.of(self.decimal, self.thousands)
         for name in names:
-            if (own := self._column(name, names)).spellings and self.own_name(name) != self.person:
-                table[name] = own.respelt(
-                    table[name], NumberFormat.of(self.decimal, self.thousands)
-                )
+            entry = self._entry_for(name, names)
+            if entry.spellings and self.own_name(name) != self.person:
+                table[name] = entry.respelt(table[name], number_format)
         return table
 
-    def reading(self, schema: Schema) -> Schema:
-        """The job's schema, with this site's own way of writing files."""
-        own = {"decimal", "thousands", "encoding", "header", "date_format"}
-        return schema.model_copy(update=self.model_dump(include=own))
+    def _entry_for(self, name: str, names: Sequence[str]) -> OwnColumn:
+        """Return the `[columns]` entry for the column `name`, one of the job's columns `names`.
+
+        Failing an exact match, names are compared as loosely as a file's header is. That applies
+        only to entries that rename nothing, and that match none of the job's other columns exactly.
+        """
+        similar = (
+            entry
+            for key, entry in self.columns.items()
+            if key not in names
+            and title_key(key) == title_key(entry.source or key) == title_key(name)
+        )
+        return self.columns.get(name) or next(similar, OwnColumn())
 
 
-def _opened(key: Path) -> MaskKey:
+def _read_key(path: Path) -> MaskKey:
+    """Read a secret key for masks, or refuse the message if the file cannot be read."""
     try:
-        return MaskKey(read_secret(key))
+        return MaskKey(read_secret(path))
     except OSError as error:
-        raise Refusal(Code.NO_SITE_FILE, f"cannot read the key {key}: {error.strerror}") from None
+        raise Refusal(Code.NO_SITE_FILE, f"cannot read the key {path}: {error.strerror}") from None
 
 
-def _within(folder: Path, settings: Located) -> Located:
+def _resolved(folder: Path, settings: _WithPaths) -> _WithPaths:
+    """Copy the settings, with `~` expanded and relative paths resolved against `folder`."""
     paths = {key: folder / value.expanduser() for key, value in settings if isinstance(value, Path)}
     return settings.model_copy(update=paths)

@@ -1,6 +1,11 @@
-"""The records of a site on a stock SuperNode, encoded once at enrolment.
+"""How a site on a stock SuperNode stores its records: as a snapshot for each run.
 
-Every message starts a new process there, so a round reads arrays and never parses a table.
+A snapshot is a file of encoded records, written once at enrolment. It answers two threats. Records
+that changed during a run would make the run's results false. And a refusal that depends on both the
+job and a row would let a coordinator look that row up for free, so no cell can stop an enrolment.
+
+Snapshots also save time. A SuperNode starts a new process for every message, and with a snapshot a
+round only reads arrays, and never parses a table.
 """
 
 import hashlib
@@ -15,7 +20,7 @@ from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.records.records import Records, secret_of
 from flower_raco.core.site.site_file import SiteFile
-from flower_raco.core.site.summation import Kind
+from flower_raco.core.site.summation import Kind, Store
 from flower_raco.core.spec.schema import Schema
 
 if TYPE_CHECKING:
@@ -23,28 +28,33 @@ if TYPE_CHECKING:
 
 
 LoadTable = Callable[[Path], "Source"]
+"""A function that takes a path from the site file, and returns a data frame or a data set."""
 
 
 @dataclass(frozen=True)
-class Snapshots:
-    """A SuperNode's `Store`: files of encoded records, one set for each training."""
+class Snapshots(Store):
+    """The `Store` of a site on a stock SuperNode, which keeps files of records for each run."""
 
     site: SiteFile
+    """The site file, which names the data files and the folder for snapshots."""
     load_table: LoadTable | None = None
+    """The app's function for reading a table. A `loader` in the site file takes its place."""
 
     def prepare(self, training: str, plan: Plan) -> None:
+        """Encode and store the tables that the plan reads, unless that is done already."""
         if self.holds(training, plan):
             return
         kept = len(list(self.site.snapshots.glob("*.training")))
         if kept >= self.site.limits.snapshots:
-            advice = f"delete abandoned ones, or set snapshots = {kept + 1} under [limits]"
-            raise Refusal(Code.FULL, f"{self.site.snapshots} holds {kept} trainings; {advice}")
+            advice = f"delete those of abandoned runs, or set snapshots = {kept + 1} under [limits]"
+            raise Refusal(Code.FULL, f"{self.site.snapshots} holds {kept} snapshots; {advice}")
         self.site.snapshots.mkdir(mode=0o700, parents=True, exist_ok=True)
-        records = self._encoded(self.site.data, plan.data)
+        records = self._encode(self.site.data, plan.data)
         if any(release.records == "held_out" for release, _ in plan.releases):
             source = self.site.held_out
-            held_out = self._encoded(source, plan.data) if source else records.nobody()
-            # A killed enrolment may have left older rows, which no run has used.
+            held_out = self._encode(source, plan.data) if source else records.nobody()
+            # An enrolment that was killed may have left older held-out rows. No run has used them
+            # unless the training snapshot, which is written last, exists too.
             is_unused = not self.holds(training, plan)
             held_out.save(self._path(training, plan, "held_out"), replaces=is_unused)
         records.save(self._path(training, plan, "training"))
@@ -56,9 +66,10 @@ class Snapshots:
         try:
             return Records.load(self._path(training, plan, kind))
         except FileNotFoundError:
-            raise Refusal(Code.SNAPSHOT, "the snapshot is gone") from None
+            raise Refusal(Code.SNAPSHOT, "the run's snapshot has been deleted") from None
 
     def split_digest(self, training: str, plan: Plan) -> bytes:
+        """Return a hash of the snapshot's secret, from which the split is drawn."""
         return hashlib.sha256(secret_of(self._path(training, plan, "training"))).digest()
 
     def discard(self, training: str) -> None:
@@ -66,54 +77,65 @@ class Snapshots:
             path.unlink(missing_ok=True)
 
     def _path(self, training: str, plan: Plan, kind: Kind) -> Path:
-        """The path of a snapshot, which is named for the plan as well as the training.
+        """Return the path of a snapshot, whose name includes the plan's digest.
 
-        Under another plan, a row could be out of range and fail a round.
+        A snapshot must never serve another plan. One of its rows could be out of that plan's range,
+        and the failed round would reveal the row.
         """
         return self.site.snapshots / f"{training}.{plan.digest.hex()}.{kind}"
 
-    def _encoded(self, path: Path, schema: Schema) -> Records:
-        """Read and encode a table as the site file lays it out.
+    def _encode(self, path: Path, schema: Schema) -> Records:
+        """Read and encode a table, in the format that the site file gives.
 
-        Odd cells never stop an enrolment, since a refusal would say that they are there. A
-        malformed file stops every enrolment alike, whatever its job.
+        An invalid cell never stops an enrolment, because the refusal would reveal that cell. A
+        malformed file does, but it stops every job alike.
         """
         from flower_raco.core.records.encoding import Parsed
 
-        schema, embedder = self.site.reading(schema), self.site.embedder(may_download=False)
+        schema = self.site.reading(schema)
+        embedder = self.site.ready_embedder(schema)
         try:
-            embedder.require_ready(schema)
-        except UserError as error:
-            raise Refusal(Code.ENCODER, str(error)) from None
-        try:
-            source = loaded(self.site, path, schema, self.load_table)
-            table = self.site.read(source, schema.names)
-            return Parsed(table, schema, embedder).records()
+            source = load_source(self.site, path, schema, self.load_table)
+            return Parsed(self.site.read(source, schema.names), schema, embedder).records()
         except UserError as error:
             raise Refusal(Code.DATA, str(error)) from None
 
 
-def loaded(site: SiteFile, path: Path, schema: Schema, of_app: LoadTable | None = None) -> "Table":
-    """What the site file's loader, or else the app's, makes of a path. Without one, the path.
+def load_source(
+    site: SiteFile, path: Path, schema: Schema, load_table: LoadTable | None = None
+) -> "Table":
+    """Run the site's loader, if it has one, on the path of a table.
 
-    A data set that repeats an item is refused, whatever the job. With the site's `person`, it is
-    not: a person's rows weigh 1 together, however many there are.
+    A data set that repeats an item is refused whatever the job, because that record would count
+    twice. Repeats are allowed if the site file sets `person`: all of one person's rows together
+    then have a weight of 1.
+
+    Args:
+        site: The site file.
+        path: The site file's `data` or `held_out`.
+        schema: The job's `[data]` table.
+        load_table: The loader to use if the site file names none.
+
+    Returns:
+        A data frame under the site's own column names, or a path if there is no loader.
+
+    Raises:
+        UserError: If the site file's loader fails, or the data set repeats an item.
     """
     import pandas as pd
 
     from flower_raco.core.records.cells import as_table, is_dataset, repeated_item
 
     if not site.loader:
-        source = of_app(path) if of_app else path
+        source = load_table(path) if load_table else path
     else:
         try:
             source = imported(site.loader, site.folder)(path)
         except Exception as error:
             raise UserError(f"the loader {site.loader} failed on {path}: {error!r}") from error
     table = as_table(source, schema)
-    repeat = None if site.person else repeated_item(source)
-    if repeat:
+    if not site.person and (repeat := repeated_item(source)):
         raise UserError(f"{path.name}: {repeat}")
-    if isinstance(table, pd.DataFrame) and is_dataset(source):  # Its items had the job's names.
+    if isinstance(table, pd.DataFrame) and is_dataset(source):  # Items use the job's column names.
         return table.rename(columns=site.own_name)
     return table

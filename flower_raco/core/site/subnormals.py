@@ -1,15 +1,17 @@
-"""A thread in which subnormal numbers count as zero.
+"""A thread in which subnormal numbers, the tiniest floating-point values, count as zero.
 
-Many processors are far slower on subnormal numbers, and a coordinator can send weights that give
-them to the records of its choice. Those records would then make a round overrun its deadline.
+The threat is that many processors are far slower on subnormal numbers. A coordinator can send
+weights that produce such numbers only for the records of its choice. Those records would then make
+a round overrun its deadline, which the coordinator can see.
 
-Flushing them to zero is a setting of each thread. If only some of a library's threads had it, a
-record's result would depend on its position in a batch. So all the threads that compute have it:
+Flushing subnormal numbers to zero is a setting of each thread. If only some of a library's threads
+had it, a record's result would depend on its position in a batch. So every thread that computes
+must have it:
 
 - The work runs in a new thread, which takes the setting before it does anything else. PyTorch's
-  OpenMP starts new threads for it, which inherit the setting on most systems. Where a probe shows
-  that they do not, PyTorch gets one thread.
-- NumPy's BLAS starts its threads when it is imported, which is too early, so it gets one thread.
+  OpenMP starts new threads for that thread, and on most systems they inherit the setting. Where a
+  test shows that they do not, PyTorch is limited to one thread.
+- NumPy's BLAS starts its threads on import, which is too early, so it is limited to one thread.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,12 +25,12 @@ from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 from flower_raco.core.base.arrays import Mask
 from flower_raco.core.base.errors import UserError
 
-Result = TypeVar("Result")
+_Result = TypeVar("_Result")
 
 _SMALL = 2.0**-70
 """A normal number in single precision. Its square is subnormal, as is a sum of 2**13 squares."""
 _ENTRIES_PER_THREAD = 2**16
-"""Twice the fewest entries that PyTorch hands to a thread, so that a probe reaches every thread."""
+"""Twice the fewest entries that PyTorch hands to a thread, so that `_probe` uses every thread."""
 _MATRIX_WIDTH = 512
 """The width of a matrix whose product is large enough for a BLAS to share among threads."""
 
@@ -36,14 +38,14 @@ _MATRIX_WIDTH = 512
 class Runner(Protocol):
     """Calls a function of no arguments, possibly in another thread, and returns its result."""
 
-    def __call__(self, work: Callable[[], Result], /) -> Result: ...
+    def __call__(self, work: Callable[[], _Result], /) -> _Result: ...
 
 
 @contextmanager
 def flushing_thread() -> Iterator[Runner]:
-    """Start a thread that flushes subnormal numbers to zero, as do all that compute for it.
+    """Start a thread that flushes subnormal numbers to zero, as do the threads that work for it.
 
-    The caller's own thread never flushes, and the libraries get their threads back after the block.
+    The caller's own thread never flushes. The libraries get their threads back after the block.
 
     Yields:
         A function that runs some work in the thread, and waits for its result.
@@ -53,17 +55,17 @@ def flushing_thread() -> Iterator[Runner]:
     """
     import torch
 
-    with ExitStack() as stack:
-        stack.enter_context(threadpool_limits(1, user_api="blas"))
-        thread = stack.enter_context(ThreadPoolExecutor(1))
+    with threadpool_limits(1, user_api="blas"), ThreadPoolExecutor(1) as pool, ExitStack() as stack:
 
-        def run(work: Callable[[], Result], /) -> Result:
-            return thread.submit(work).result()
+        def run(work: Callable[[], _Result], /) -> _Result:
+            return pool.submit(work).result()
 
         run(lambda: torch.set_flush_denormal(True))
-        if not all(each.all() for each in run(lambda: _probe(torch))):
+        if not all(flushed.all() for flushed in run(lambda: _probe(torch))):
             threads = run(torch.get_num_threads)
-            stack.callback(run, lambda: _restore(threads))
+            # On exit, flushing ends first. PyTorch may then start threads, which must not flush.
+            stack.callback(run, lambda: torch.set_num_threads(threads))
+            stack.callback(run, lambda: torch.set_flush_denormal(False))
             run(lambda: torch.set_num_threads(1))
         _require_flushed(*run(lambda: _probe(torch)))
         _require_flushed(*run(lambda: _probe(np)))
@@ -71,38 +73,27 @@ def flushing_thread() -> Iterator[Runner]:
 
 
 def _probe(library: Any) -> tuple[Mask, Mask]:
-    """Find which entries are flushed, in an elementwise product and in a matrix product.
-
-    Args:
-        library: `numpy` or `torch`.
-    """
+    """Find which entries `numpy` or `torch` flushes, in an elementwise and in a matrix product."""
     threads = 1 if library is np else library.get_num_threads()
-    kind = {"dtype": library.float32, "device": "cpu"}
-    vector = library.full((threads * _ENTRIES_PER_THREAD,), _SMALL, **kind)
-    matrix = library.full((_MATRIX_WIDTH, _MATRIX_WIDTH), _SMALL, **kind)
-    # The bits are compared, since to a thread that flushes, any subnormal number equals zero.
+    options = {"dtype": library.float32, "device": "cpu"}
+    vector = library.full((threads * _ENTRIES_PER_THREAD,), _SMALL, **options)
+    matrix = library.full((_MATRIX_WIDTH, _MATRIX_WIDTH), _SMALL, **options)
+    # Compare the bits, because in a thread that flushes, any subnormal number equals zero.
     squares = np.asarray(vector * vector).view(np.int32)
     products = np.asarray(matrix @ matrix).view(np.int32)
     return squares == 0, products == 0
 
 
 def _require_flushed(squares: Mask, products: Mask) -> None:
-    """Refuse a machine that does not flush, or does so unevenly.
+    """Refuse a machine that does not flush, or that flushes only part of a matrix product.
 
-    A matrix product that flushes nowhere is even. A coprocessor with its own settings may give one.
+    A matrix product that flushes nowhere is accepted, since it treats all positions alike. That can
+    happen on a coprocessor with its own settings.
     """
     if not squares.all():
-        raise UserError("this processor cannot flush subnormal numbers, so it cannot serve a site")
+        raise UserError("this processor cannot flush subnormal numbers; serve on another machine")
     if products.any() and not products.all():
         raise UserError(
             "only some threads of this machine's BLAS flush subnormal numbers; limit it to one "
             "thread, as VECLIB_MAXIMUM_THREADS=1 does on macOS"
         )
-
-
-def _restore(threads: int) -> None:
-    """Give PyTorch its threads back. It may start some now, which must not inherit the flushing."""
-    import torch
-
-    torch.set_flush_denormal(False)
-    torch.set_num_threads(threads)

@@ -1,10 +1,12 @@
-"""What a site asks of the place where its records are kept.
+"""Computing a round's noisy sums from a site's records.
 
-Which of a site's people a release sums over: those who are set aside, or the rest.
+The threat is a sum that one person can move by more than its sensitivity, or a sample that the
+coordinator can predict. So each person is sampled whole, secretly and independently of all others.
+No warning or error may show who is in a sample, or whether the sample is empty.
 
-Each person has a coin of their own, so the number set aside is never fixed, and one more person
-changes nobody's chances. The coins follow people's places in the table, and one more person moves
-all later places. So the guarantee needs the coins to be secret, and the same in every round.
+A round goes through this module from top to bottom. A `Store` supplies the records, `split_of`
+selects the people whom the release may use, and a `Summation` samples them, adds up their terms and
+adds the noise. A `Calculator` runs those steps for a site, and caches the records between rounds.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -29,45 +31,93 @@ from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.core.statistics.micro_batch import MicroBatch, PlacedRecords
 
 Kind = Literal["training", "held_out"]
+"""Which of a site's two tables is meant: its training table, or its separate test table."""
 
 
 class Store(Protocol):
-    """Where a site's encoded records are kept for the length of a training."""
+    """Where a site keeps its encoded records, unchanged, for the length of a run."""
 
-    def prepare(self, training: str, plan: Plan) -> None: ...
+    def prepare(self, training: str, plan: Plan) -> None:
+        """Make sure that a new run has its records, or raise a `Refusal`.
 
-    def holds(self, training: str, plan: Plan) -> bool: ...
+        Args:
+            training: The run's id.
+            plan: The run's plan, which says how to encode the records.
+        """
 
-    def records(self, training: str, plan: Plan, kind: Kind) -> Records: ...
+    def holds(self, training: str, plan: Plan) -> bool:
+        """Return whether a run's records are still stored, without reading them.
+
+        Args:
+            training: The run's id.
+            plan: The run's plan.
+        """
+
+    def records(self, training: str, plan: Plan, kind: Kind) -> Records:
+        """Return the encoded records of one table. Call this only after the round is spent.
+
+        Args:
+            training: The run's id.
+            plan: The run's plan.
+            kind: Which of the site's tables to load.
+        """
 
     def split_digest(self, training: str, plan: Plan) -> bytes:
-        """What tells this store's coins for the training from any others. It reads no record."""
+        """Return bytes that change if the run's evaluation split does, without reading a record.
 
-    def discard(self, training: str) -> None: ...
+        Args:
+            training: The run's id.
+            plan: The run's plan.
+        """
+
+    def discard(self, training: str) -> None:
+        """Delete whatever is stored only for a run that has ended or expired.
+
+        Args:
+            training: The run's id.
+        """
 
 
 def split_of(records: Records, plan: Plan, release: Release, training: str) -> Records:
-    """Select the people whom a release may touch, each with all their rows.
+    """Select the people whom a release may use: those in the evaluation split, or all the rest.
+
+    Each person is held out independently at random. So the size of the split is never fixed, and
+    adding one person changes nobody else's probability. The draws are assigned by position in the
+    table, though, and adding a person shifts all later positions. The guarantee therefore needs the
+    draws to be secret, and the same in every round.
 
     Args:
-        records: The whole table that the release is on, with the secret that it was stored with.
-        plan: The plan, which gives the chance of being set aside.
-        release: The release, which says which side it is on.
-        training: The run's id. Each run on one snapshot gets coins of its own.
+        records: The release's whole table, with the secret that was stored with it.
+        plan: The plan, whose `set_aside` is each person's probability of being held out.
+        release: The release, whose `set_aside` says whether it uses the people who are held out.
+        training: The run's id. Each run on one snapshot gets a different split.
+
+    Returns:
+        All the rows of the selected people, or the whole table if the plan does not split it.
+
+    Raises:
+        ValueError: If the table must be split but has no secret.
     """
     if plan.set_aside is None or release.records != "training":
         return records
     if not records.secret:
-        raise ValueError("the records have no secret from which to set people aside")
+        raise ValueError("the records have no secret from which to draw the evaluation split")
     derive = HKDF(SHA256(), 32, salt=None, info=b"flower-raco set aside 1" + training.encode())
-    is_aside = Randomness(derive.derive(records.secret)).bernoulli(
-        records.headcount, plan.set_aside
-    )
-    return records.of_people(is_aside == release.set_aside)
+    randomness = Randomness(derive.derive(records.secret))
+    is_held_out = randomness.bernoulli(records.headcount, plan.set_aside)
+    return records.of_people(is_held_out == release.set_aside)
 
 
 class Summation:
-    """A site's records, for the length of one training."""
+    """Computes releases over one set of records, which it keeps on the model's device.
+
+    Args:
+        records: The records that the releases may use.
+        model: The site's own model.
+        plan: The run's plan.
+        strata: The groups of records that the histograms count, with the sites' real names.
+        site: This site's name.
+    """
 
     def __init__(
         self, records: Records, model: Model, plan: Plan, strata: Strata, site: str
@@ -76,51 +126,75 @@ class Summation:
         self._people, self._headcount = records.people, records.headcount
         with np.errstate(all="ignore"):
             self.held = PlacedRecords(records, model, strata, site)
-        self._stand_in = PlacedRecords(records.stand_in(), model, strata, site)
+        self._synthetic_row = PlacedRecords(records.stand_in(), model, strata, site)
 
     def exact_sums(
         self, release: Release, broadcast: Broadcast, randomness: Randomness
     ) -> list[Ints]:
-        """Each part's exact sum over one Poisson sample of people, before any basis is applied.
+        """Draw a new Poisson sample of people, and add up their terms. The result is not private.
 
-        The sample is drawn afresh in each call. An empty one is computed on a made-up row, whose
-        sums are dropped, so that an error cannot tell that it was empty.
+        If the sample is empty, the sums are computed on a synthetic row and then zeroed. A round
+        that must fail then fails either way, so an error cannot reveal that the sample was empty.
+
+        Args:
+            release: Which statistics to sum, and at what sample rate.
+            broadcast: The round's public state, such as the model's parameters.
+            randomness: The secret source of the sample.
+
+        Returns:
+            One fixed-point array for each of the release's parts, before `Statistic.finished`.
         """
         seed = 0 if self.plan.family.is_exact else int(randomness.words(1)[0])
-        is_set = self.model.set_to(broadcast.parameters, seed, broadcast.basis)
-        # A warning about one record's numbers would say that the record is there.
-        with np.errstate(all="ignore"), is_set:
+        with_parameters = self.model.set_to(broadcast.parameters, seed, broadcast.basis)
+        # A warning about one record's numbers would reveal that the record is there.
+        with np.errstate(all="ignore"), with_parameters:
             micro_batches = list(self._sample(release, randomness))
-            if not micro_batches:  # So that a round which must fail does so with no records too.
-                return [0 * each for each in _sums(self._stand_in, [slice(1)], release, broadcast)]
-            return _sums(self.held, micro_batches, release, broadcast)
+            if not micro_batches:
+                unused = _add_up(self._synthetic_row, [slice(1)], release, broadcast)
+                return [0 * total for total in unused]
+            return _add_up(self.held, micro_batches, release, broadcast)
 
     def sums(self, release: Release, broadcast: Broadcast, randomness: Randomness) -> Ints:
-        """The release's finished sums, as one vector of `exact.UNIT`s."""
-        parts = zip(
-            release.statistics, self.exact_sums(release, broadcast, randomness), strict=True
-        )
+        """Return a release's sums before noise, as one vector in fixed-point units (`exact.UNIT`).
+
+        Args:
+            release: Which statistics to sum, and at what sample rate.
+            broadcast: The round's public state.
+            randomness: The secret source of the sample.
+        """
+        totals = self.exact_sums(release, broadcast, randomness)
+        parts = zip(release.statistics, totals, strict=True)
         return np.concatenate([part.finished(total, self.model).ravel() for part, total in parts])
 
     def noisy_sums(
         self, release: Release, broadcast: Broadcast, share: float, randomness: Randomness
     ) -> Ints:
-        """The release's sums with `share` of the planned noise added, in whole ticks."""
+        """Return a release's sums with noise, as integer multiples of the reply's granularity.
+
+        Args:
+            release: Which statistics to sum, at what sample rate, and with how much noise.
+            broadcast: The round's public state.
+            share: The fraction of the planned noise's variance that this site adds.
+            randomness: The secret source of the sample and the noise.
+        """
         sums = self.sums(release, broadcast, randomness)
         return noise.add_noise(sums, self.plan, release, share, randomness)
 
     def _sample(self, release: Release, randomness: Randomness) -> Iterator[Placed]:
-        """Draw the release's sample, and give its rows a micro-batch at a time.
+        """Return the row indices of a newly drawn sample, one micro-batch at a time.
 
-        Each person is taken whole and independently, at the sample rate. Under a mechanism that
-        hides only one row, each person gives one row at random instead.
+        Each person is taken independently at the sample rate, with all their rows. If the mechanism
+        can hide only one row, every person instead contributes one row, chosen at random.
+
+        Args:
+            release: The release, which gives the sample rate and the mechanism.
+            randomness: The secret source of the sample.
         """
         if release.noise.hides_one_row and self.plan.data.person:
             order = np.argsort(self._people, kind="stable")
             people, first, count = np.unique(self._people[order], True, return_counts=True)
-            chosen = order[
-                first + (count * randomness.uniform(self._headcount)[people]).astype(int)
-            ]
+            offsets = (count * randomness.uniform(self._headcount)[people]).astype(int)
+            chosen = order[first + offsets]
         elif release.sample_rate < 1:
             sampled = randomness.bernoulli(self._headcount, release.sample_rate)
             chosen = np.flatnonzero(sampled[self._people])
@@ -129,58 +203,79 @@ class Summation:
         else:
             return self.model.micro_batches(len(self._people))
         if not self.plan.family.is_exact:
-            # In the file's order, one more row would shift all later ones. In a secret order it
-            # displaces just one, which limits the harm of a kernel that rounds by a row's place.
-            own = Randomness(randomness.words(4).tobytes())
-            chosen = chosen[np.argsort(own.words(len(chosen)))]
+            # A network's kernel might round differently at each position in a batch. In the file's
+            # order, one more row would shift all later rows. In a secret order it displaces just
+            # one, which limits the harm.
+            shuffling = Randomness(randomness.words(4).tobytes())
+            chosen = chosen[np.argsort(shuffling.words(len(chosen)))]
         rows = self.model.place(chosen)
-        return (rows[some] for some in self.model.micro_batches(len(rows)))
+        return (rows[batch] for batch in self.model.micro_batches(len(rows)))
 
 
-def _sums(
-    held: PlacedRecords, micro_batches: Iterable[Placed], release: Release, broadcast: Broadcast
+def _add_up(
+    records: PlacedRecords, micro_batches: Iterable[Placed], release: Release, broadcast: Broadcast
 ) -> list[Ints]:
-    """What some micro-batches add to each of the release's parts."""
+    """Sum each of the release's statistics over the micro-batches."""
     statistics, is_noised = release.statistics, release.noise_multiplier > 0
     trains = any(statistic.needs_gradients for statistic in statistics)
     totals: list[Placed | None] = [None] * len(statistics)
     for chosen in micro_batches:
-        rows = MicroBatch(held, chosen, broadcast, trains=trains, is_noised=is_noised)
-        totals = [
-            each.added_to(total, rows) for each, total in zip(statistics, totals, strict=True)
-        ]
+        rows = MicroBatch(records, chosen, broadcast, trains=trains, is_noised=is_noised)
+        for index, statistic in enumerate(statistics):
+            totals[index] = statistic.added_to(totals[index], rows)
     return [on_host(total) for total in totals]
 
 
 class SummationKey(NamedTuple):
-    """Which records a round needs in memory. The first round that needs them loads them."""
+    """Identifies the records that a round needs in memory. The first such round loads them."""
 
     training: str
+    """The run's id."""
     table: Kind
+    """The table that the records come from."""
     set_aside: bool
+    """Whether the records are those of the evaluation split."""
 
     @classmethod
     def of(cls, plan: Plan, asked: Round) -> Self:
-        """The key of the records that this round of the plan sums over."""
+        """Return the key of the records that a round sums over.
+
+        Args:
+            plan: The run's plan.
+            asked: The round's header.
+        """
         release = plan.release_in(asked.number)
         return cls(asked.training, release.records, release.set_aside)
 
 
 @dataclass
 class Calculator:
-    """Computes a site's noisy sums. It holds only the latest training's records in memory."""
+    """Computes a site's noisy sums. It keeps only the latest run's records in memory."""
 
     site: str
+    """The site's name."""
     store: Store
+    """Where the records are loaded from."""
     own_model: Callable[[Plan], Model]
+    """Builds the model that the site itself names."""
     seed: int | None = None
+    """A seed for samples and noise, which makes them not private. Only simulated sites have one."""
     _summations: dict[SummationKey, Summation] = field(default_factory=dict, init=False)
 
     def noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
-        """One round's sums with this site's share of the noise, in whole ticks.
+        """Compute one round's sums, and add this site's share of the noise.
 
-        The share follows from the sites that are present, whose masks the reply will bear. Without
-        a seed, the sample and the noise come from a stream that is keyed anew for the round.
+        The share depends on how many sites are present. The reply will carry a mask for each of
+        them, so it cannot be read without their replies. Without a seed, the sample and the noise
+        come from a random stream with a new key for each round.
+
+        Args:
+            plan: The run's plan.
+            asked: The round's header.
+            broadcast: The round's public state.
+
+        Returns:
+            The noisy sums before masking, as integer multiples of the reply's granularity.
         """
         release, key = plan.release_in(asked.number), SummationKey.of(plan, asked)
         if any(each.training != asked.training for each in self._summations):
@@ -189,7 +284,7 @@ class Calculator:
             strata = plan.strata_of(asked.names)
             model = matching_model(self.own_model, plan)
             table = self.store.records(asked.training, plan, release.records)
-            # A seeded run must come out alike under any id.
+            # A seeded run must give the same result whatever its id.
             records = split_of(table, plan, release, asked.training if self.seed is None else "")
             self._summations[key] = Summation(records, model, plan, strata, self.site)
         share = plan.share_among(len(asked.present))
@@ -197,20 +292,29 @@ class Calculator:
         return self._summations[key].noisy_sums(release, broadcast, share, randomness)
 
     def forget(self) -> None:
+        """Drop all records from memory."""
         self._summations.clear()
 
 
 def matching_model(own_model: Callable[[Plan], Model], plan: Plan) -> Model:
-    """Build the site's own model, and refuse the plan unless its blueprint is the same."""
+    """Return the site's own model, once it is validated and known to match the plan.
+
+    A plan holds only a network's signature, and no code. So a coordinator cannot choose what runs
+    on the records.
+
+    Args:
+        own_model: Builds the model that the site itself names.
+        plan: The plan whose model must be the same.
+
+    Raises:
+        Refusal: If the model cannot be built, fails validation, or has another signature.
+    """
     try:
         model = own_model(plan)
         model.prepare()
     except UserError as error:
         raise Refusal(Code.MODEL, str(error)) from None
     if model.signature != plan.network:
-        raise Refusal(
-            Code.MODEL,
-            "the site's model is not the job's: it must name the same one, with the same layers "
-            "frozen at the same values",
-        )
+        advice = "name the same model, with the same layers frozen at the same values"
+        raise Refusal(Code.MODEL, f"the site's model differs from the job's; {advice}")
     return model

@@ -1,12 +1,14 @@
-"""The process in which a serving site keeps its records.
+"""The separate process in which a serving site holds its records.
 
-A process remembers its work: after freeing a large table, for one, it allocates faster. The time
-that it takes to refuse a message would then tell the table's size, to the row. So the process that
-reads messages never holds a record, and this one is asked about records only within a deadline.
+The threat is that a process keeps traces of its work. For example, it allocates memory faster after
+it has freed a large table. The time that it then takes to refuse a message would reveal the table's
+size, to the row. So the process that reads messages never holds a record, and the worker is asked
+about records only within a deadline.
+
+`Worker` is the serving process's handle on a worker. `run_worker` is what the worker itself runs.
 """
 
 import multiprocessing
-import operator
 import signal
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -30,24 +32,39 @@ from flower_raco.core.statistics.broadcast import Broadcast
 class Worker:
     """A process that holds one approval's records and computes their noisy sums.
 
-    Starting it builds and vets the model, and makes each kind of release on a synthetic row. That
-    touches no record, and so needs no deadline.
+    Creating a worker starts the process. It builds and validates the model, and makes each kind of
+    release on a synthetic row. None of that touches a record, so it needs no deadline.
+
+    Args:
+        approval: The approval whose records the process will hold.
+        file: The site file.
+
+    Attributes:
+        loaded: The keys of the records that are in the process's memory.
     """
 
     def __init__(self, approval: Approval, file: SiteFile) -> None:
-        self.approval, self._settings = approval, _settings(file)
+        self.approval, self._settings = approval, _worker_settings(file)
         self.loaded: set[SummationKey] = set()
-        """The records in the process's memory."""
-        self._start(file, approval.grant)
+        self.start(file, approval.grant)
 
-    def _start(self, file: SiteFile, grant: Grant) -> None:
-        self._line, theirs = multiprocessing.Pipe()
-        spawning = multiprocessing.get_context("spawn")
-        self._process = spawning.Process(target=_work, args=(theirs, file, grant), daemon=True)
-        self._process.start()
-        theirs.close()
+    def start(self, file: SiteFile, grant: Grant) -> None:
+        """Start `process` with a `pipe` to it, and wait until it is ready.
+
+        Args:
+            file: The site file.
+            grant: What the operator approved.
+
+        Raises:
+            Refusal: If the process refuses the model, an encoder or the machine, or if it fails.
+        """
+        self.pipe, far_end = multiprocessing.Pipe()
+        context = multiprocessing.get_context("spawn")
+        self.process = context.Process(target=run_worker, args=(far_end, file, grant), daemon=True)
+        self.process.start()
+        far_end.close()
         try:
-            objection = self._line.recv()
+            objection = self.pipe.recv()
         except (EOFError, OSError):
             objection = Code.FAULT, "a new worker failed or was killed; see the site's log"
         if objection:
@@ -55,98 +72,119 @@ class Worker:
             raise Refusal(*objection)
 
     def serves(self, approval: Approval, file: SiteFile) -> bool:
-        is_same = (approval.folder, _settings(file)) == (self.approval.folder, self._settings)
-        return is_same and self._process.is_alive()
+        """Return whether the process is alive, and was started for this approval and settings.
+
+        Args:
+            approval: The approval of the run at hand.
+            file: The site file as it is now.
+        """
+        is_same = approval.folder == self.approval.folder
+        return is_same and _worker_settings(file) == self._settings and self.process.is_alive()
 
     def noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
-        """Have the process compute one round's noisy sums.
+        """Return one round's noisy sums, computed by the process. Call this within a deadline.
 
-        Any failure ends the process, so that one kind cannot be told from another.
+        Any failure ends the process, so that a coordinator cannot tell one kind from another.
+
+        Args:
+            plan: The run's plan.
+            asked: The round's header.
+            broadcast: The round's public state.
+
+        Raises:
+            Refusal: If the round failed, or the process was killed.
         """
         self.loaded = {each for each in self.loaded if each.training == asked.training}
         self.loaded.add(SummationKey.of(plan, asked))
         try:
-            self._line.send((plan, asked, broadcast))
-            ticks: Ints = self._line.recv()
+            self.pipe.send((plan, asked, broadcast))
+            sums: Ints = self.pipe.recv()
         except (EOFError, OSError):
             self.stop()
             raise Refusal(Code.FAULT, "a round failed or was killed; see the site's log") from None
-        return ticks
+        return sums
 
     def stop(self) -> None:
         """Kill the process.
 
-        Freeing its memory takes a time that depends on the records, so a loaded worker must be
-        stopped within a deadline.
+        The time that freeing its memory takes depends on the records. So a worker that has loaded
+        any must be stopped within a deadline.
         """
-        self._line.close()
-        self._process.kill()
-        self._process.join()
+        self.pipe.close()
+        self.process.kill()
+        self.process.join()
         self.loaded = set()
 
 
-def _settings(file: SiteFile) -> object:
-    """The settings of a site file that a worker is started with."""
+def _worker_settings(file: SiteFile) -> object:
+    """Return the site file's settings whose change requires a new worker."""
     return file.name, file.model, file.device, file.allow_value_dependent_networks
 
 
-def calculator_for(file: SiteFile, grant: Grant, run: Runner = operator.call) -> Calculator:
-    """Build an approval's model, and the calculator that uses it.
+def run_worker(pipe: Connection, file: SiteFile, grant: Grant) -> None:
+    """Get ready, and then answer the serving process's requests. This is a worker's main function.
+
+    The first thing sent is None if the worker is ready, or else a refusal's code and details.
+
+    Args:
+        pipe: The connection to the serving process.
+        file: The site file.
+        grant: What the operator approved.
+    """
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with closing(pipe), ExitStack() as stack:
+        try:
+            run = stack.enter_context(flushing_thread())
+            calculator = calculator_for(file, grant, run)
+            run(partial(warm_up, grant.plan, calculator.own_model(grant.plan)))
+            Approvals(file.serve.approvals).all()  # Parse the grants now, outside any deadline.
+        except UserError as error:
+            pipe.send((error.code if isinstance(error, Refusal) else Code.FAULT, str(error)))
+        except Exception as error:
+            write_fault(file.log, "the worker's start", error)
+        else:
+            pipe.send(None)
+            _answer_rounds(pipe, file, calculator, run)
+
+
+def calculator_for(file: SiteFile, grant: Grant, run: Runner) -> Calculator:
+    """Build and validate an approval's model. No record is read.
 
     Args:
         file: The site file.
         grant: What the operator approved.
-        run: Runs work in the thread that will compute the rounds, where the model's kernels must be
-            tested. The model is built outside it, since flushing could change its frozen values.
+        run: Runs work in the thread that will compute the rounds. The model's kernels must be
+            tested in that thread. The model is built outside it, because flushing subnormal numbers
+            could change its frozen values.
+
+    Returns:
+        A calculator that uses the model on the approval's records.
+
+    Raises:
+        Refusal: If the model is not the plan's, or the model or an encoder is unsafe.
     """
 
     def own_model(plan: Plan) -> Model:
-        model = file.own_model(plan, of_app=grant.model)
+        model = file.own_model(plan, default=grant.model)
         run(model.prepare)
         return model
 
     model = matching_model(own_model, grant.plan)
     run(partial(file.require_servable, model))
-    if not grant.encoders_vetted:
-        _require_sound_encoders(file, grant.plan)
+    if not grant.encoders_vetted:  # Validate the encoders that made the snapshot before serving it.
+        file.ready_embedder(grant.plan.data)
     return Calculator(file.name, Approvals(file.serve.approvals), lambda plan: model)
 
 
-def _require_sound_encoders(file: SiteFile, plan: Plan) -> None:
-    """Vet the encoders behind a snapshot that was stored without that."""
-    try:
-        file.embedder(may_download=False).require_ready(plan.data)
-    except UserError as error:
-        raise Refusal(Code.ENCODER, str(error)) from None
-
-
-def _work(line: Connection, file: SiteFile, grant: Grant) -> None:
-    """Get ready, say so or object, and then answer the serving process."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with closing(line), ExitStack() as stack:
-        try:
-            run = stack.enter_context(flushing_thread())
-            calculator = calculator_for(file, grant, run)
-            run(partial(warm_up, grant.plan, calculator.own_model(grant.plan)))
-            Approvals(file.serve.approvals).all()  # The first round finds the grants parsed.
-        except UserError as error:
-            line.send((error.code if isinstance(error, Refusal) else Code.FAULT, str(error)))
-        except Exception as error:
-            write_fault(file.log, "the worker's start", error)
-        else:
-            line.send(None)
-            _answer(line, file, calculator, run)
-
-
-def _answer(line: Connection, file: SiteFile, calculator: Calculator, run: Runner) -> None:
-    """Answer until the line closes, as it does when the serving process is killed."""
+def _answer_rounds(pipe: Connection, file: SiteFile, calculator: Calculator, run: Runner) -> None:
+    """Answer until a round fails or the pipe closes, as it does if the serving process dies."""
     with suppress(EOFError, ConnectionError):
         while True:
-            plan, asked, broadcast = line.recv()
+            plan, asked, broadcast = pipe.recv()
             try:
-                ticks = run(partial(calculator.noisy_sums, plan, asked, broadcast))
+                sums = run(partial(calculator.noisy_sums, plan, asked, broadcast))
             except Exception as error:
                 write_fault(file.log, f"round {asked.number}", error)
-                line.close()  # Exiting takes longer than a short round's deadline.
+                pipe.close()  # Report the failure now: exiting can outlast a short deadline.
                 return
-            line.send(ticks)
+            pipe.send(sums)

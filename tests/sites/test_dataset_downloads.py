@@ -1,4 +1,4 @@
-"""The loaders' downloads, against made-up files on a server on loopback."""
+"""The loaders' downloads, against synthetic files on a server on loopback."""
 
 import gzip
 import threading
