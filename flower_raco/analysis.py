@@ -1,4 +1,9 @@
-"""The base of every analysis, and the way to declare the state that a checkpoint keeps."""
+"""The base classes of what the coordinator runs, and the state that its checkpoints keep.
+
+An *analysis* is a training run or a query. In each round it tells the sites what to compute, and
+receives the noisy total of their replies. It declares with `saved` which of its attributes a
+checkpoint keeps, so that an interrupted run can be resumed.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,6 +18,8 @@ from flower_raco.core.statistics.broadcast import Broadcast
 
 
 class _Saved:
+    """A descriptor that registers an attribute's checkpoint key, and supplies its default value."""
+
     def __init__(self, key: str, default: object) -> None:
         self._key, self._default = key, default
 
@@ -24,20 +31,30 @@ class _Saved:
 
 
 def saved(key: str, default: float | None = None) -> Any:
-    """Declare that checkpoints keep an attribute under `key`, which must never change.
+    """Declare an attribute of a `Stateful` class that checkpoints keep.
 
-    The attribute may be renamed freely. It holds a number, an array, a dict of arrays, or another
-    `Stateful`, and must have a value of its kind once the object is built.
+    The attribute may hold a number, an array, a dict of arrays or another `Stateful`. It must have
+    a value of that type once the object is built, because `restore` goes by the value's type.
+
+    Args:
+        key: The attribute's name in checkpoints. Never change it, since stored checkpoints use it.
+            The attribute itself may be renamed freely.
+        default: The attribute's value until one is assigned.
+
+    Returns:
+        A descriptor, to be assigned to the attribute in the class's body.
     """
     return _Saved(key, default)
 
 
 class Stateful:
-    """An object of which a checkpoint keeps just the attributes that are declared with `saved`."""
+    """An object whose `saved` attributes, and no others, are kept in checkpoints."""
 
     checkpoint_keys: ClassVar[dict[str, str]] = {}
+    """The checkpoint key of each `saved` attribute, by the attribute's name."""
 
     def state(self) -> Arrays:
+        """Return the `saved` attributes as arrays, by key. Nested keys are joined with dots."""
         state: Arrays = {}
         for name, key in self.checkpoint_keys.items():
             value = getattr(self, name)
@@ -46,6 +63,11 @@ class Stateful:
         return state
 
     def restore(self, state: Arrays) -> None:
+        """Set the `saved` attributes from a checkpoint.
+
+        Args:
+            state: The arrays that `state()` returned when the checkpoint was written.
+        """
         for name, key in self.checkpoint_keys.items():
             match getattr(self, name):
                 case Stateful() as inner:
@@ -59,21 +81,35 @@ class Stateful:
 
 
 class Analysis(Stateful, ABC):
-    """A training or a query: it forms each round's broadcast, and takes in the round's total.
+    """A training run or a query, as the coordinator drives it from round to round.
 
-    It sees only noisy totals, so nothing that it does can cost privacy.
+    An analysis sees only noisy totals, so nothing that it does can cost privacy.
     """
 
     def broadcast(self, release: Release) -> Broadcast:
-        """The public state that the sites need for this release. By default there is none."""
+        """Return the public state that the sites need for a round. By default it is empty.
+
+        Args:
+            release: The release that the round makes: which noisy sums, over which sample.
+        """
         return Broadcast()
 
     @abstractmethod
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
-        """Take in the noisy total of one round."""
+        """Process the result of one round.
+
+        Args:
+            release: The release that the round made.
+            sums: The noisy total over the sites of each statistic, by the statistic's name.
+            round_number: The number of the round, counted from 1.
+        """
 
     def lose(self, sites: Sequence[str]) -> None:
-        """Prepare to go on without these sites, in a plan that has `min_sites`."""
+        """Prepare to continue without some sites, as a plan with `min_sites` allows.
+
+        Args:
+            sites: The names of the sites that were dropped.
+        """
 
 
 class EvaluatedModel(ABC):
@@ -112,5 +148,8 @@ class EvaluatedModel(ABC):
         return None
 
     def feature_means(self) -> tuple[Floats, float] | None:
-        """Return the features' means and their noise, if the model's own releases measured them."""
+        """Return the features' means and the standard deviation of their noise, or None.
+
+        A model has them only if the releases that trained it also measured them.
+        """
         return None

@@ -1,4 +1,4 @@
-"""Loads the earlier run that QOP takes as its anchor."""
+"""Loads QOP's anchor: the model of an earlier run, towards which the new fit is shrunk."""
 
 import numpy as np
 
@@ -8,88 +8,75 @@ from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.linear import Linear
 from flower_raco.core.spec.schema import Schema
 from flower_raco.job.job import Job
-from flower_raco.report.report import Report
 from flower_raco.run.run import Run
 from flower_raco.run.warm_start import WarmStart, with_indicators
-from flower_raco.strategies.qop.least_squares import Discriminant
+from flower_raco.strategies.qop.anchor import constant_model, rescaled, scores_from_logits
 from flower_raco.strategies.qop.lifted import LiftedSettings
 from flower_raco.strategies.qop.settings import PerturbationSettings
 
-_RAREST = 0.001
-"""How near a share or an AUC is taken to be to 0 or 1, at most."""
-
 
 def anchor_of(job: Job) -> Floats:
-    """An earlier run's model, or else the one that predicts the middle of the range."""
+    """Load the anchor of a QOP job.
+
+    Args:
+        job: A job whose strategy is QOP.
+
+    Returns:
+        The parameters of the run that `strategy.anchor` names, as (1, features), in the units that
+        the job's variant fits. Without that key, the model that predicts the middle of the range.
+
+    Raises:
+        UserError: If the run cannot be loaded, or has another kind of model, features or classes.
+    """
     assert isinstance(job.strategy, PerturbationSettings)
     if job.strategy.anchor is None:
-        return np.array([[*np.zeros(job.data.width - 1), np.mean(job.data.span)]])
+        return constant_model(job.data, float(np.mean(job.data.span)))
     try:
         earlier = Run.load(job.strategy.anchor)
     except UserError as error:
         raise UserError(f"strategy.anchor: {error}") from None
-    if not earlier.job.model.family.has_coefficients or _encoding(earlier.job.data) != _encoding(
-        job.data
-    ):
+    is_encoded_alike = _encoding(earlier.job.data) == _encoding(job.data)
+    if not (earlier.job.model.family.has_coefficients and is_encoded_alike):
         kind = "an additive" if job.data.additive else "a linear"
         raise UserError(f"strategy.anchor must be {kind} run with this job's features and classes")
     parameters = _parameters_for(job.data, earlier)
     if not job.data.classes:
         return parameters
+    # The lifted QOP fits least-squares scores. It stores them as logits, unless its plan had no
+    # evaluation split. All other strategies fit and store logits.
     report, wants_scores = earlier._typed, isinstance(job.strategy, LiftedSettings)
-    is_lifted = isinstance(earlier.job.strategy, LiftedSettings)
-    if is_lifted and report.set_aside and wants_scores:
-        scores = _discriminant_of(report).to_scores(parameters[0])
-        return _with_small_weights(scores, job.data)[None]
-    # A logistic model's logits are about twice the scores that least squares gives two classes.
-    has_scores = is_lifted and not report.set_aside
-    return parameters * 2.0 ** (has_scores - wants_scores)
+    was_lifted = isinstance(earlier.job.strategy, LiftedSettings)
+    if was_lifted and report.set_aside and wants_scores:
+        share, auc = report.classes[1].share.estimate, report.auc and report.auc.estimate
+        return scores_from_logits(parameters, job.data, share, auc)
+    return rescaled(parameters, was_lifted and not report.set_aside, wants_scores)
+
+
+def anchor_fields(job: Job) -> Json:
+    """Return the report's fields that name the job's anchor and give its privacy cost.
+
+    An anchor that cannot be read is reported without a cost. That is not an error here, because
+    `plan` may be run before the anchor exists. `anchor_of` refuses it when training starts.
+
+    Args:
+        job: Any job. The result is empty if it has no anchor.
+    """
+    folder = job.strategy.anchor if isinstance(job.strategy, PerturbationSettings) else None
+    if folder is None:
+        return {}
+    try:
+        return {"anchor": folder, "anchor_run": WarmStart.of(folder).origin}
+    except UserError:
+        return {"anchor": folder}
 
 
 def _parameters_for(schema: Schema, earlier: Run) -> Floats:
-    """An earlier run's parameters, with just the indicators that the schema has."""
+    """Return an earlier run's parameters, with exactly the schema's indicators of blanks."""
     if schema.indicators:
         return Linear(schema).adopt(with_indicators(earlier.state, schema), "strategy.anchor")
     return np.delete(earlier.parameters, list(earlier.job.data.indicators.values()), axis=1)
 
 
-def _with_small_weights(parameters: Floats, schema: Schema) -> Floats:
-    """The same model, with what a column's categories have in common moved into the bias.
-
-    Large weights would multiply the noise in the base rate, which a rare class cannot bear.
-    """
-    smaller = parameters.copy()
-    for name, slot in schema.feature_slices.items():
-        if schema.features[name].categories:
-            common = np.median(smaller[slot])
-            smaller[slot] -= common
-            smaller[-1] += common
-    return smaller
-
-
-def _discriminant_of(report: Report) -> Discriminant:
-    """About the one that turned a QOP run's scores into logits, going by that run's check."""
-    share, auc = report.classes[1].share.estimate, report.auc and report.auc.estimate
-    share, auc = (np.clip(each or 0.5, _RAREST, 1 - _RAREST) for each in (share, auc))
-    return Discriminant.of_auc(float(share), float(auc))
-
-
-def anchor_fields(job: Job) -> Json:
-    """The fields of a report that name the job's anchor and its cost, if the job has one.
-
-    An anchor that cannot be read is reported without a cost. That is no error here, since `plan`
-    may be asked before the anchor exists, and `anchor_of` refuses it for a training.
-    """
-    if not isinstance(job.strategy, PerturbationSettings) or job.strategy.anchor is None:
-        return {}
-    try:
-        return {
-            "anchor": job.strategy.anchor,
-            "anchor_run": WarmStart.of(job.strategy.anchor).origin,
-        }
-    except UserError:
-        return {"anchor": job.strategy.anchor}
-
-
 def _encoding(schema: Schema) -> object:
+    """Return the parts of a schema that must be equal in a job and in its anchor."""
     return list(schema.features.items()), schema.curves, schema.classes

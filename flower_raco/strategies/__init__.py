@@ -1,1 +1,1 @@
-"""The ways to train: each has its settings and its algorithm, and is listed in `registry`."""
+"""The training strategies. Each has a settings class and an algorithm, listed in `registry`."""

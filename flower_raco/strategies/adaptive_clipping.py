@@ -1,8 +1,10 @@
-"""DP-SGD under bounded adaptive clipping. It measures a job's constraints, and enforces none.
+"""The strategy `adaptive-clipping`: DP-SGD with a clipping norm that adapts, but has a floor.
 
-As in the paper, the gradient is not multiplied back by the clipping norm:
+It measures a job's constraints, and does not train to meet them. As in the paper (arXiv
+2506.01396), the released gradient is not multiplied by the clipping norm again. With g a record's
+gradient, a step is
 
-    parameters -= learning_rate * sum of g / max(norm, |g|) / (sample_rate * total)
+    parameters -= learning_rate * sum(g / max(clipper.norm, |g|)) / (sample_rate * total)
 """
 
 import warnings
@@ -19,14 +21,17 @@ from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm, released_total
 from flower_raco.strategies.descent.algorithm import SMOOTHING, ClippedDescent
 from flower_raco.strategies.descent.settings import Clipping, DescentSettings
-from flower_raco.strategies.descent.typical_row import surveyed_row
+from flower_raco.strategies.descent.typical_row import released_typical_row
+
+_ONLY_MEASURES = 'adaptive-clipping only measures constraints; to meet them, use name = "raco"'
 
 
 class AdaptiveSettings(DescentSettings):
-    """Bounded adaptive clipping, with its authors' constants."""
+    """The settings of `adaptive-clipping`. The clipping rule's constants are the paper's."""
 
     name: Literal["adaptive-clipping"] = "adaptive-clipping"
     variant: Literal["default"] = "default"
+    """The variant of the strategy. There is only one."""
     steps: Steps = 500
     sample_rate: SampleRate = 0.1
     learning_rate: Setting = 2.0
@@ -34,10 +39,10 @@ class AdaptiveSettings(DescentSettings):
     clip: Setting = 1.0
 
     def stages(self, budget: float, constrained: bool) -> list[Stage]:
-        """Divide the budget so that nearly all of it goes to the gradients."""
-        # Sizes and histograms only serve the history and the report, and means the unused slots.
-        survey = {"sizes": 0.02, "means": 0.02}
-        return self.surveyed_steps(budget, survey, histogram=0.03, check=0.04)
+        # The gradients get nearly all of the budget. The sizes and histograms serve only the
+        # history and the report, and the means only find the unused one-hot features.
+        preliminary = {"sizes": 0.02, "means": 0.02}
+        return self.surveyed_steps(budget, preliminary, histogram=0.03, check=0.04)
 
     @property
     def algorithm(self) -> type[Algorithm]:
@@ -45,16 +50,19 @@ class AdaptiveSettings(DescentSettings):
 
 
 class AdaptiveDescent(ClippedDescent):
+    """The algorithm of `adaptive-clipping`."""
+
     sizes: Floats = saved("sizes")
+    """The released number of records in each stratum."""
     total: float = saved("total", 1.0)
+    """The released number of records."""
     smoothed: Floats = saved("smoothed")
-    """A running mean of the histograms, for the history."""
+    """A running mean of the steps' centred histograms of predictions, for the history."""
 
     def prepare(self, initial: Floats) -> None:
         super().prepare(initial)
         if self.constraints:
-            text = 'adaptive-clipping only measures constraints; name = "raco" trains for them'
-            warnings.warn(text, stacklevel=2)
+            warnings.warn(_ONLY_MEASURES, stacklevel=2)
         self.sizes = np.zeros(self.plan.strata.count)
         self.smoothed = np.zeros(self.plan.strata.shape)
 
@@ -67,7 +75,7 @@ class AdaptiveDescent(ClippedDescent):
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
         if release.role is Role.PRELIMINARY:
             self.recount(sums["sizes"])
-            self.unused.find(surveyed_row(self.plan, release, sums, self.total))
+            self.unused.find(released_typical_row(self.plan, release, sums, self.total))
             return
         self.unused.observe(sums["gradient"], self.plan.sigma(release, "gradient"))
         batch_size = release.sample_rate * self.total

@@ -1,4 +1,9 @@
-"""Gives the slots that no row uses their column's average effect."""
+"""Gives each one-hot feature that no training row has the average effect of its column.
+
+A one-hot feature stands for a category, a blank or an undeclared value. The effects within a column
+are determined only up to a constant, which the bias absorbs. So a weight that no row has moved
+could lie far from the column's other weights, and distort the prediction for a new row.
+"""
 
 import numpy as np
 
@@ -6,59 +11,67 @@ from flower_raco.core.base.arrays import Floats, Ints, Mask
 from flower_raco.core.spec.schema import Schema
 
 
-class ColumnAverages:
-    """Sets some features' weights against the mean effect of their columns.
+def one_hot_features(schema: Schema) -> Mask:
+    """Return which features stand for a category, an undeclared value or a blank.
 
-    A column's effects share their mean with the bias, so a weight that no row has moved could stand
-    far from all the others.
+    Args:
+        schema: The description of the table.
+    """
+    is_one_hot = np.zeros(schema.width, bool)
+    for name, span in schema.feature_slices.items():
+        is_one_hot[span] = bool(schema.columns[name].categories)
+    is_one_hot[list(schema.indicators.values())] = True
+    return is_one_hot
+
+
+class ColumnAverages:
+    """Compares the weights of features with the average effects of their columns.
+
+    Args:
+        schema: The description of the table.
     """
 
     def __init__(self, schema: Schema) -> None:
-        self._starts = np.array([slot.start for slot in schema.feature_slices.values()], np.int64)
+        self._starts = np.array([span.start for span in schema.feature_slices.values()], np.int64)
 
-    def departures(self, weights: Floats, typical: Floats, features: Ints) -> Floats:
-        """How far these features' weights lie from their columns' averages.
+    def differences(self, weights: Floats, typical: Floats, features: Ints) -> Floats:
+        """Return each chosen feature's weight minus the average effect of its column.
 
         Args:
-            weights: Weights with the features last. Any beyond those of `typical` are ignored.
+            weights: Weights, with the features as the last axis. Any beyond `typical` are ignored.
             typical: Each feature's mean over the filled cells of its column, without the constant.
-            features: The features that are asked about.
+            features: The indices of the chosen features.
         """
         averages = np.add.reduceat(weights[..., : len(typical)] * typical, self._starts, axis=-1)
         columns = np.searchsorted(self._starts, features, side="right") - 1
-        departures: Floats = weights[..., features] - averages[..., columns]
-        return departures
+        return np.asarray(weights[..., features] - averages[..., columns])
 
 
 def with_unused_at_average(
     parameters: Floats, schema: Schema, sums: Floats, is_unused: Mask
 ) -> Floats:
-    """Set each unused category and indicator to the mean effect of its column over the rows.
+    """Return a copy of the parameters with each unused one-hot feature at its column's average.
 
     Args:
         parameters: A linear model's parameters or a change to them, with the features last.
-        schema: The table's description.
+        schema: The description of the table.
         sums: Each feature's sum over the rows, which may be noisy. The last is the number of rows.
-        is_unused: Which features no row uses. Only categories and indicators are looked at.
+        is_unused: Which features no row has. It is ignored for features that are not one-hot.
     """
-    typical, is_slot = np.zeros(schema.width - 1), np.zeros(schema.width, bool)
-    indicators = schema.indicators
-    for name, slot in schema.feature_slices.items():
+    typical, indicators = np.zeros(schema.width - 1), schema.indicators
+    for name, span in schema.feature_slices.items():
         if schema.columns[name].categories:
-            is_slot[slot], typical[slot] = True, _shares(sums[slot], ~is_unused[slot])
+            typical[span] = _shares(sums[span] * ~is_unused[span])
         elif name in indicators:
-            is_slot[indicators[name]] = True
-            typical[slot.start] = np.clip(sums[slot.start] / sums[-1], -1, 1)
-            hats = schema.hats_in(slot)
-            typical[hats] = _shares(sums[hats], np.ones(len(sums[hats]), bool))
-    unused, averaged = np.flatnonzero(is_unused & is_slot), parameters.copy()
-    averaged[..., unused] -= ColumnAverages(schema).departures(parameters, typical, unused)
+            typical[span.start] = np.clip(sums[span.start] / sums[-1], -1, 1)
+            hats = schema.hats_in(span)
+            typical[hats] = _shares(sums[hats])
+    unused, averaged = np.flatnonzero(is_unused & one_hot_features(schema)), parameters.copy()
+    averaged[..., unused] -= ColumnAverages(schema).differences(parameters, typical, unused)
     return averaged
 
 
-def _shares(counts: Floats, is_used: Mask) -> Floats:
-    """Noisy counts as shares of the used ones. If none of those is above 0, they are all equal."""
-    kept = counts.clip(min=0) * is_used
-    kept = kept if kept.any() else np.ones_like(kept)
-    shares: Floats = kept / kept.sum()
-    return shares
+def _shares(counts: Floats) -> Floats:
+    """Turn noisy counts into shares that add up to 1, or equal shares if no count is positive."""
+    kept = counts.clip(min=0) if (counts > 0).any() else np.ones_like(counts)
+    return np.asarray(kept / kept.sum())

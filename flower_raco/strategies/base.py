@@ -1,7 +1,7 @@
-"""What a training takes over from an earlier run beside its weights, and how firmly it keeps them.
+"""The two base classes of a strategy, and what a run takes over from a warm start.
 
-Steps on a few new records would wash the earlier weights out with noise. So the new records get
-only their share of the say, as if the two sets of records had been pooled.
+A strategy consists of a `StrategySettings` subclass, which reads the job's `[strategy]` table and
+divides the privacy budget, and an `Algorithm` subclass, which trains a model from noisy sums.
 """
 
 import math
@@ -23,81 +23,135 @@ from flower_raco.core.models.model import ParameterLayout
 from flower_raco.core.privacy.plan import Plan, Stage
 from flower_raco.core.spec.schema import Schema
 
-LEAST_SHARE = 0.1
-"""The least say that new records get, so that a model still follows a source that changes."""
-LEAST_SHARE_IF_CHANGED = 0.5
-"""The same where the bounds have changed, so that the model must be free to move far."""
+_MIN_NEW_WEIGHT = 0.1
+"""The least weight of new data against a warm start, so that the model still follows a drift."""
+_MIN_NEW_WEIGHT_IF_CHANGED = 0.5
+"""The least weight of new data if the job's bounds have changed, and the model must move far."""
 _AMPLE_EPSILON = 3.0
-"""The epsilon beyond which less noise no longer makes a record tell more."""
+"""The epsilon above which less noise no longer makes a record more informative."""
 
 
 class WarmStartState(NamedTuple):
+    """What a run takes over from its warm start, apart from the model's parameters.
+
+    Noisy steps on a few new records would erase what the earlier run had learnt. So the new data
+    gets only the weight that it would have if the old and the new records were pooled.
+    """
+
     multipliers: Mapping[str, float]
-    """The multipliers with which the earlier run ended, by the names of their lines."""
+    """The earlier run's final Lagrange multipliers, by the names of their inequalities."""
     worth: float
-    """What the earlier run's records, and those of any before it, are worth: see `worth_of`."""
+    """The information in the records of all the earlier runs, as `worth_of` measures it."""
     has_other_bounds: bool = False
-    """Whether the new job's bounds are others than those that the earlier run was held to."""
+    """Whether the new job's bounds differ from those of the earlier run."""
 
     def share(self, records: float, epsilon: float | None) -> float:
-        """The say that so many new records get, beside the earlier ones."""
-        own = worth_of(records, epsilon)
-        least = LEAST_SHARE_IF_CHANGED if self.has_other_bounds else LEAST_SHARE
-        return max(own / (own + self.worth), least)
+        """Return the weight of the new data against the warm-start model, from 0 to 1.
+
+        Args:
+            records: The released number of new records.
+            epsilon: The new run's epsilon, or None if it adds no noise.
+        """
+        new_worth = worth_of(records, epsilon)
+        least = _MIN_NEW_WEIGHT_IF_CHANGED if self.has_other_bounds else _MIN_NEW_WEIGHT
+        return max(new_worth / (new_worth + self.worth), least)
 
 
 def worth_of(records: float, epsilon: float | None) -> float:
-    """How much records tell at an epsilon, or with no noise. Noise falls with the product."""
+    """Return a measure of how much a run can learn: its records times its capped epsilon.
+
+    The noise in a released mean is about inversely proportional to that product.
+
+    Args:
+        records: The number of records.
+        epsilon: The run's epsilon, or None if it adds no noise.
+    """
     return records * min(epsilon or _AMPLE_EPSILON, _AMPLE_EPSILON)
 
 
 class StrategySettings(Settings):
-    """The `[strategy]` table of a job."""
+    """The `[strategy]` table of a job. Each strategy has a subclass with its own keys."""
 
     name: str
+    """The name of the strategy."""
 
     @property
     def given(self) -> dict[str, Any]:
-        """The table without its defaults, which depend on the model and on one another."""
+        """The strategy's name and the keys that the user set.
+
+        Defaults are left out, because they depend on the model and on the other keys.
+        """
         table = self.model_dump(include={"name", "variant", *self.model_fields_set})
-        return {
-            key: value for key, value in table.items() if (key, value) != ("variant", "default")
-        }
+        return dict(item for item in table.items() if item != ("variant", "default"))
 
     @classmethod
     def read(
         cls, given: Mapping[str, Any], schema: Schema, model: ModelChoice
     ) -> "StrategySettings":
-        """Validate the table, with the defaults that suit the data and the model."""
+        """Return the validated settings, with the defaults that suit the data and the model.
+
+        Args:
+            given: The job's `[strategy]` table.
+            schema: The description of the data.
+            model: The job's choice of model.
+
+        Raises:
+            ValueError: If the table is invalid, or the strategy cannot train this kind of model.
+        """
         return cls.model_validate(given)
 
     def stages(self, budget: float, constrained: bool) -> list[Stage]:
-        """Divide the budget, a total mu^2, among the strategy's releases.
+        """Divide a privacy budget among the strategy's releases.
 
-        `make_plan` picks the budget at which the accountant finds them within the job's epsilon.
+        `make_plan` searches for the budget at which the releases cost the job's epsilon.
+
+        Args:
+            budget: The total mu^2, the measure in which Gaussian releases add up.
+            constrained: Whether the job has rate constraints.
+
+        Returns:
+            The stages of the plan, in order.
         """
         raise NotImplementedError
 
     @property
     def algorithm(self) -> type["Algorithm"]:
+        """The class that trains a model with these settings."""
         raise NotImplementedError
 
     @property
     def sets_label_apart(self) -> bool:
-        """Whether to count the label apart from the groups, where no constraint reads it."""
+        """Whether labels and groups get separate strata if no constraint depends on the label."""
         return False
 
     def require_fit(self, schema: Schema) -> None:
-        """Raise a ValueError for data that this strategy cannot train on."""
+        """Check that the strategy can train on the data.
+
+        Args:
+            schema: The description of the data.
+
+        Raises:
+            ValueError: If the strategy does not support this data.
+        """
 
 
 class Algorithm(Analysis, EvaluatedModel):
-    """Trains a model from noisy totals. It never sees a record, or Flower."""
+    """The server's side of a strategy, which trains a model from noisy totals.
+
+    An algorithm never sees a record, and does not depend on Flower.
+
+    Args:
+        settings: The strategy's settings.
+        plan: The run's plan, which lists its releases and their noise.
+        constraints: The inequalities of each of the job's constraints.
+        initial: The parameters that training starts from.
+        layout: Where the biases and the first layer lie in `initial`, from `Model.layout`.
+    """
 
     history: Floats = saved("history")
-    """The training's history: a row for each step, with the `columns`."""
+    """The training history, with a row for each step. `columns` names its columns."""
     warm_start: WarmStartState | None = None
-    """What the run that this one starts from left, beside its weights."""
+    """What the run takes over from its warm start, if it has one."""
 
     def __init__(
         self,
@@ -107,7 +161,6 @@ class Algorithm(Analysis, EvaluatedModel):
         initial: Floats,
         layout: ParameterLayout | None = None,
     ) -> None:
-        """`layout` is what `Model.layout` says of the initial parameters."""
         self.layout = layout or ParameterLayout()
         self.settings, self.plan, self.constraints = settings, plan, constraints
         self.prepare(initial)
@@ -115,7 +168,11 @@ class Algorithm(Analysis, EvaluatedModel):
 
     @abstractmethod
     def prepare(self, initial: Floats) -> None:
-        """Set up the state of a training that starts from these parameters."""
+        """Set up the algorithm's state, including every `saved` attribute.
+
+        Args:
+            initial: The parameters that training starts from.
+        """
 
     @property
     def columns(self) -> list[str]:
@@ -123,22 +180,19 @@ class Algorithm(Analysis, EvaluatedModel):
         return ["round"]
 
     def recount(self, sizes: Floats) -> None:
-        """Take in newer sizes of the strata than the survey's, where sites may leave."""
+        """Adopt new estimates of the strata's sizes, which change if sites leave the run.
+
+        Args:
+            sizes: The noisy number of records in each stratum (combination of label and group).
+        """
 
     @property
     def freedom(self) -> float:
-        """How many numbers the model is in effect free to fit to its records."""
         return freedom_of(self.plan)
 
     def fit_aside(self, fitted: float) -> float:
-        """How closely the model may have been fitted to the people who are set aside.
-
-        This training never touches them, but the run that it starts from may have. Their rates are
-        then as optimistic as everyone's, and have more sampling error to set that against.
-
-        Args:
-            fitted: The released number of the other people, to whom the model is fitted.
-        """
+        # This run never trains on the evaluation split, but its warm start may have. The split's
+        # rates are then as optimistic as everyone's, relative to a larger sampling error.
         share = self.plan.set_aside
         if not (share and self.warm_start):
             return 0.0
@@ -146,27 +200,34 @@ class Algorithm(Analysis, EvaluatedModel):
 
     @property
     def share(self) -> float:
-        """The say that this training's records have, beside those of the run it starts from."""
+        """The weight of the new data against the warm-start model, from 0 to 1."""
         return 1.0
 
     @property
     def named_multipliers(self) -> dict[str, float]:
-        """What a later training may inherit: the multipliers above zero, by their lines' names."""
+        """The positive Lagrange multipliers by their inequalities' names, for later warm starts."""
         return {}
 
     def starts_from_anchor(self, anchor: Floats) -> bool:
-        """Whether the algorithm pulls its model towards `anchor`, as only QOP does."""
+        """Return whether the model is shrunk towards an anchor model. Only QOP does that.
+
+        Args:
+            anchor: The parameters of the anchor model.
+        """
         return False
 
     def findings(self) -> Assessment:
-        """What the report says of the model, for an algorithm whose plan has no check."""
+        """Return the model's metrics for the report, if the plan has no `Role.EVALUATION`."""
         raise NotImplementedError
 
 
 def freedom_of(plan: Plan) -> int:
-    """How many numbers a plan's model can fit to its records.
+    """Return the effective number of parameters that a model can fit to its records.
 
-    Under noise, a network fits about as many as a linear model of its inputs would.
+    Under noise, a network fits about as many parameters as a linear model of its inputs would.
+
+    Args:
+        plan: The plan of the run that trains the model.
     """
     schema = plan.data
     linear = schema.outputs * (math.prod(schema.inputs.shape) if schema.inputs else schema.width)
@@ -174,5 +235,13 @@ def freedom_of(plan: Plan) -> int:
 
 
 def released_total(plan: Plan, sizes: Floats) -> float:
-    """The number of records by the released sizes, kept clear of zero. The true one is secret."""
+    """Return the number of records according to the noisy sizes. The true number is private.
+
+    The result is at least 1, and at least three standard deviations of a size's noise, so it is
+    safe to divide by.
+
+    Args:
+        plan: The run's plan.
+        sizes: The noisy number of records in each stratum.
+    """
     return max(float(sizes.sum()) / sum(plan.strata.weights), 3 * noise_of(plan)[1], 1.0)

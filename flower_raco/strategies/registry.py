@@ -1,4 +1,4 @@
-"""Every strategy that a job can name, by its `name` and `variant`."""
+"""The strategies that a job can choose in its `[strategy]` table."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,10 +20,25 @@ STRATEGIES: dict[tuple[str, str], type[StrategySettings]] = {
     ("qop", "default"): LiftedSettings,
     ("qop", "published"): ConditionalSettings,
 }
+"""The settings class of each strategy, by the table's `name` and `variant`."""
 
 
 def settings_for(given: Any, schema: Schema, model: ModelChoice) -> StrategySettings:
-    """Read a `[strategy]` table. Settings that were made for another model are made anew."""
+    """Validate a job's `[strategy]` table, and fill in the defaults for its data and model.
+
+    Args:
+        given: The table, or an existing settings object. From an object only the keys that the user
+            set are kept, because its defaults may have been chosen for another model.
+        schema: The description of the data.
+        model: The job's choice of model.
+
+    Returns:
+        The settings of the strategy that the table names. Without a name, that is QOP for a
+        regression and RaCO-DP for a classifier.
+
+    Raises:
+        ValueError: If the table is invalid, or the strategy cannot train this model on this data.
+    """
     if isinstance(given, StrategySettings):
         given = given.given
     if not isinstance(given, Mapping):

@@ -15,7 +15,7 @@ from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.core.statistics.training import ClipCount
 from flower_raco.job.planning import make_plan
 from flower_raco.strategies.adaptive_clipping import AdaptiveSettings
-from flower_raco.strategies.descent.algorithm import Clipper
+from flower_raco.strategies.descent.clipping import Clipper
 from flower_raco.strategies.descent.optimizer import Optimizer
 
 from helpers import PARITY, dense_rows, job, table

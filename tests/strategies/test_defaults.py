@@ -13,7 +13,7 @@ from torch import nn
 
 from flower_raco import fit
 from flower_raco.core.models.choice import ModelChoice
-from flower_raco.strategies.raco.geometry import Whitening
+from flower_raco.strategies.raco.geometry import WhitenedGeometry
 
 from helpers import job, table
 
@@ -88,21 +88,21 @@ def test_without_noise_rare_categories_are_held_back_as_by_scikit_learns_penalty
     assert auc_of_peer(C=1e4) + 0.05 < auc_of_peer() < auc_of(run, new) + 0.005
 
 
-def test_sampled_steps_are_not_taken_for_swings(monkeypatch):
-    seen, set_pace = [], Whitening.set_pace
+def test_sampling_error_is_not_mistaken_for_overshooting(monkeypatch):
+    seen, set_step_scale = [], WhitenedGeometry.set_step_scale
 
     def noted(space, *given):
-        seen.append(space.stiffness.item())
-        set_pace(space, *given)
+        seen.append(space.curvature_factors.item())
+        set_step_scale(space, *given)
 
-    monkeypatch.setattr(Whitening, "set_pace", noted)
+    monkeypatch.setattr(WhitenedGeometry, "set_step_scale", noted)
     rows = synthetic(5000)
     fit(job_for(rows, epsilon=math.inf, strategy={"sample_rate": 0.05, "steps": 100}), rows, seed=0)
     assert np.median(seen) < 4
 
 
 @pytest.mark.parametrize("count", [1500, 4000])
-def test_a_start_keeps_its_floor_where_the_new_positives_are_too_few_to_measure_it(count):
+def test_a_warm_start_keeps_its_floor_if_the_new_positives_are_too_few_to_measure_it(count):
     first, floor = synthetic(10_000, bias=-5.6), {"kind": "recall", "bound": 0.8}
     earlier = fit(job_for(first, floor, epsilon=3.0), first, seed=0)
     before = earlier.predict(first)["prediction"].mean()
@@ -113,7 +113,7 @@ def test_a_start_keeps_its_floor_where_the_new_positives_are_too_few_to_measure_
         assert flagged.mean() == pytest.approx(before, abs=0.1)
 
 
-def test_a_start_closes_a_gap_that_the_source_has_widened_also_on_few_rows():
+def test_a_warm_start_closes_a_gap_that_the_source_has_widened_also_on_few_rows():
     def grouped(count, seed, effect):
         rows = synthetic(count, seed).assign(group=np.resize(["a", "b"], count))
         noise = np.random.default_rng(seed + 1).logistic(size=count)
@@ -177,7 +177,7 @@ def test_without_noise_loose_bounds_cost_nothing_and_a_constant_has_no_effect():
     np.testing.assert_allclose(run.risk(rows.assign(x3=-3.0)), run.risk(rows), atol=1e-3)
 
 
-def test_curves_stay_straight_where_the_truth_is_and_bend_where_it_does():
+def test_shape_functions_stay_straight_where_the_truth_is_and_bend_where_it_does():
     rows, new = synthetic(3000), synthetic(5000, seed=99)
     linear, additive = (
         fit(job_for(rows, model={"kind": kind}), rows, seed=0) for kind in ("linear", "additive")
@@ -206,7 +206,7 @@ def with_housing(rows, seed=0):
     ],
     ids=["linear", "additive", "mlp", "adaptive", "published"],
 )
-def test_a_slot_that_no_row_used_leaves_the_risk_as_it_was(tables):
+def test_an_unused_one_hot_feature_leaves_the_probability_as_it_was(tables):
     rows = with_housing(synthetic(4000, bias=-2.5))
     columns, changes = HOUSING, [{"housing": None}, {"x3": np.nan}, {"housing": "boat"}]
     if "variant" in tables.get("strategy", {}):  # It releases no counts that show an absence.
@@ -217,14 +217,14 @@ def test_a_slot_that_no_row_used_leaves_the_risk_as_it_was(tables):
         assert ratio == pytest.approx(1, abs=0.05)
 
 
-def test_a_slot_that_the_counts_hide_gets_its_effect_from_the_gradients():
+def test_a_category_that_the_counts_hide_gets_its_effect_from_the_gradients():
     rows = with_housing(synthetic(6000, bias=-2.5))
     rows.loc[:49, ["housing", "y"]] = "boat", 1
     run = fit(job_for(rows, columns=HOUSING), rows, seed=0)
     assert run.risk(rows[:50]).mean() > 2 * run.risk(rows[:50].assign(housing="own")).mean()
 
 
-def test_a_start_keeps_what_it_learnt_of_a_slot_that_is_now_unused():
+def test_a_warm_start_keeps_what_it_learnt_of_a_category_that_is_now_unused():
     first, second = with_housing(synthetic(6000)), with_housing(synthetic(3000, seed=1))
     first.loc[:599, ["housing", "y"]] = "boat", 1
     asked = job_for(first, columns=HOUSING)
@@ -254,7 +254,7 @@ def test_a_users_network_that_is_sure_of_something_counts_as_trained(bias, is_un
     assert not model.layout(model.initial() + 1e-3).is_untrained
 
 
-def test_the_checks_bins_lie_where_the_scores_are():
+def test_the_evaluations_bins_lie_where_the_scores_are():
     rows = table(5000)
     run = fit(job(epsilon=8.0), rows, seed=0)
     scores = np.log(run.predict(rows, scores=True).pipe(lambda p: p["score_yes"] / p["score_no"]))

@@ -47,7 +47,7 @@ def test_nobody_is_set_aside_unless_a_network_has_a_bound_on_new_records(asked):
         {"strategy": {"name": "adaptive-clipping", "sample_rate": 1.0}},
     ],
 )
-def test_each_side_gets_the_whole_epsilon(settings):
+def test_each_split_gets_the_whole_epsilon(settings):
     plan = make_plan(network_job(RECALL, steps=1, **settings), 3)
     costs = [accounting.epsilon_of(side, 1e-5) for side in accounting.sides(tuple(plan.releases))]
     assert len(costs) == 2
@@ -88,7 +88,7 @@ def test_each_verdict_is_from_its_own_people_and_the_report_says_so(monkeypatch,
     assert Run.load(tmp_path / "run").report == run.report
 
 
-def test_an_auditor_gets_the_epsilon_from_the_dearer_side_and_a_resumed_run_agrees(tmp_path):
+def test_an_auditor_gets_the_epsilon_from_the_costlier_split_and_a_resumed_run_agrees(tmp_path):
     asked, rows = network_job(PARITY, data={"person": "id"}), table(500).assign(id=range(500))
     report = fit(asked, rows, split=2, seed=0).report
     spent = pd.DataFrame(report["releases"]).eval("mu2 = count / noise_multiplier**2")
@@ -178,7 +178,7 @@ def test_a_histogram_with_hits_is_unbiased_and_has_the_errors_that_it_states():
     assert spread == pytest.approx(np.linalg.norm(exact.merged(is_first).errors(predicted)), 0.06)
 
 
-def test_the_aim_by_hand():
+def test_the_tightened_bound_by_hand():
     """Of 7,000 fitted positives, 80% are found. Those set aside will be 3,000, with no noise."""
     (rows,) = job(RECALL).inequalities([])
     mass = np.array([[7000.0, 0.0], [1400.0, 5600.0]])
@@ -187,7 +187,7 @@ def test_the_aim_by_hand():
     assert resolution.tightened_bounds(rows, check, 0.0) == pytest.approx([0.7 + margin + optimism])
 
 
-def test_the_plans_smallest_group_counts_both_sides():
+def test_the_plans_smallest_group_counts_both_splits():
     asked = network_job(RECALL, epsilon=math.inf)
     ((size, _),) = resolutions(asked, make_plan(asked, 1), rows=1000)
     assert 3.5 * math.sqrt(0.7 * 0.3 / (0.25 * size)) == pytest.approx(0.15)

@@ -227,7 +227,7 @@ def test_adult_reaches_its_accuracy(adult, sites):
     assert run.evaluate(adult[1])["accuracy"]["estimate"] >= 0.843
 
 
-def test_a_serving_site_answers_the_survey_and_the_check(tmp_path):
+def test_a_serving_site_answers_the_preliminary_statistics_and_the_evaluation(tmp_path):
     paths, asked = make_sites(tmp_path, {"a": hours(6000)}), regression()
     asked = asked.replace(federation={"sites": 1})
     approve(paths, asked)
@@ -243,7 +243,7 @@ def rare(rows, seed):
     return frame.assign(y=np.where(is_rare, "yes", "no"))
 
 
-def test_two_classes_get_chances_also_for_a_rare_outcome_and_from_an_anchor(tmp_path):
+def test_two_classes_get_probabilities_also_for_a_rare_outcome_and_from_an_anchor(tmp_path):
     new = rare(20_000, 1)
     is_yes = (new["y"] == "yes").to_numpy()
     run = fit(job(strategy=NAMED), rare(20_000, 0), out=tmp_path / "run", seed=0)

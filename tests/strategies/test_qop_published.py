@@ -11,16 +11,20 @@ import pytest
 from scipy.optimize import minimize
 
 from flower_raco import QOP, Job, Run, UserError, fit
-from flower_raco.strategies.qop.published import (
+from flower_raco.strategies.qop.published_noise import (
     Assumptions,
     NoiseCalibration,
-    Perturbed,
     calibrate_perturbation,
+)
+from flower_raco.strategies.qop.solvers import (
+    Perturbed,
+    Problem,
+    Region,
+    accelerated,
     last,
     logistic_slope,
     squared_slope,
 )
-from flower_raco.strategies.qop.solvers import Region, accelerated
 from simulations.qop import linear_noise
 
 from helpers import DeployedGrid, job, table
@@ -43,18 +47,23 @@ def test_the_golden_values(smoothness, epsilon, delta, dimension, columns, expec
     found = NoiseCalibration(
         Assumptions(dimension, smoothness), columns, (epsilon, 0), (delta, 0, delta, 0)
     )
-    assert (found.least, found.spread, found.variance) == pytest.approx(expected, rel=1e-6)
+    assert (found.min_eigenvalue, found.quantile_band, found.variance) == pytest.approx(
+        expected, rel=1e-6
+    )
 
 
 def test_the_golden_output_noise_and_linear_noise():
     found = NoiseCalibration(Assumptions(12, 1, 0.001, 0.001), 60, (0.5, 0.5), (2.5e-6,) * 4)
-    assert (found.largest, found.output_sigma) == pytest.approx((269.746690, 0.7680735), rel=1e-6)
+    assert (found.max_eigenvalue, found.output_sigma) == pytest.approx(
+        (269.746690, 0.7680735), rel=1e-6
+    )
     assert linear_noise(1) == pytest.approx(13.3246447, rel=1e-6)
 
 
 @pytest.mark.parametrize(("dimension", "columns"), [(2000, 6000), (1, 5000), (2000, 2002)])
 def test_the_quantile_holds_where_a_direct_formula_overflows(dimension, columns):
-    least = NoiseCalibration(Assumptions(dimension, 1), columns, (1, 0), (1e-6, 0, 1e-6, 0)).least
+    noise = NoiseCalibration(Assumptions(dimension, 1), columns, (1, 0), (1e-6, 0, 1e-6, 0))
+    least = noise.min_eigenvalue
     k, gamma = mpmath.mpf(columns - dimension + 1) / 2, mpmath.gamma
     a = gamma(0.5) * gamma((columns + 1) / 2) / (gamma(dimension / 2) * gamma(k + 0.5))
     assert float(a * mpmath.gammainc(k, 0, least / 2, regularized=True)) == pytest.approx(
@@ -101,7 +110,7 @@ def test_both_solvers_agree_with_scipy_and_the_certificate_holds(slope):
     expected = split.x[:6] - split.x[6:]
     assert {0, 1} <= set(np.abs(expected).round(6))
     least, *_, most = np.linalg.eigvalsh(objective.curvature)
-    problem = objective.problem(least, most + 30 * 6)
+    problem = Problem(objective.gradient, region, least, most + 30 * 6)
     for tolerance in (1.0, 1e-3, 1e-12):
         found = last(accelerated(problem, -ones), problem.steps_for(tolerance))
         assert (
@@ -152,7 +161,7 @@ def test_its_epsilon_is_labelled_conditional_wherever_it_is_shown(cli):
     assert math.isfinite(run.evaluate("a.csv")["accuracy"]["estimate"])
 
 
-def test_it_runs_only_when_asked_for_and_for_one_holder(cli, paths):
+def test_it_runs_only_when_asked_for_and_for_one_data_owner(cli, paths):
     with pytest.raises(UserError, match="assume_interpolation = true"):
         job(data={"rows": 500}, strategy=PUBLISHED | {"assume_interpolation": False})
     asked, rows = job(data={"rows": 500}, strategy=PUBLISHED), table(500)

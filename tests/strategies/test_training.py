@@ -1,4 +1,4 @@
-"""Whole trainings, judged by exact figures on their own records."""
+"""Whole training runs, judged by exact metrics on their own records."""
 
 import math
 from itertools import pairwise
@@ -39,13 +39,13 @@ def test_without_noise_ten_unlike_sites_give_one_sites_model(trust, classes):
     sites = [rows.iloc[start:stop] for start, stop in pairwise(edges)]
     asked = job(PARITY, classes=classes, epsilon=math.inf, trust=trust)
     one, ten = fit(asked, rows), fit(asked, sites)
-    # Each site rounds once, after it has applied the basis to its exact sum.
+    # Each site rounds once, after it has applied the whitening matrix to its exact sum.
     np.testing.assert_allclose(ten.parameters, one.parameters, rtol=0, atol=1e-5)
     assert ten.predict(rows)["prediction"].equals(one.predict(rows)["prediction"])
     assert (ten.report["private"], ten.report["epsilon"], ten.report["sites"]) == (False, None, 10)
 
 
-def test_without_a_basis_the_spread_over_sites_changes_no_bit():
+def test_without_whitening_the_spread_over_sites_changes_no_bit():
     rows = table(600)
     strategy = {"variant": "published", "sample_rate": 1.0, "steps": 10}
     asked = job(PARITY, epsilon=math.inf, strategy=strategy)
@@ -218,7 +218,7 @@ def test_one_published_step_by_hand():
 
     Their probabilities of yes are 3/4 and 1/4, so M - F is -1/2 and F - M is 1/2. With a
     multiplier of 1 on F - M, a total of 2 and groups of size 1, predicting yes costs +2 in F and
-    -2 in M. A logit's gradient is 2 (p - y) + 2 p (1 - p) * price: -1/2 + 3/4 for the first and
+    -2 in M. A logit's gradient is 2 (p - y) + 2 p (1 - p) * penalty: -1/2 + 3/4 for the first and
     1/2 - 3/4 for the second. Both gradients have norm sqrt(2)/4, and are clipped to sqrt(2)/8.
     """
     columns = {"x": {"min": -1, "max": 1}, "sex": {"categories": ["F", "M"], "feature": False}}

@@ -1,1 +1,1 @@
-"""What the strategies that follow clipped gradients share."""
+"""The parts that are shared by the strategies that train by clipped gradient descent."""

@@ -1,4 +1,4 @@
-"""The settings of training by clipped gradients."""
+"""The settings that all strategies with clipped gradients share. See docs/clipping.md."""
 
 import math
 from collections.abc import Mapping
@@ -14,64 +14,78 @@ from flower_raco.core.spec.schema import Schema
 from flower_raco.strategies.base import StrategySettings
 
 OptimizerName = Literal["sgd", "adam"]
+OptimizerDefaults = Mapping[OptimizerName, Mapping[str, float]]
 Schedule = Literal["constant", "cosine", "late"]
-Rates = Mapping[OptimizerName, Mapping[str, float]]
 Clipping = Literal["constant", "bounded", "unbounded", "automatic"]
 
 _COUNT_SHARE = 0.02
-"""The clip count's share of the budget. One number needs little, beside a whole gradient."""
+"""The share of the budget for the count of long gradients. As a single number, it needs little."""
 
 
 class DescentSettings(StrategySettings):
-    """What the strategies that follow clipped gradients have in common."""
+    """The settings of the steps, the optimizer and the clipping rule."""
 
     steps: Steps
+    """The number of training steps. A job may give `epochs` instead."""
     sample_rate: SampleRate
+    """The probability that a record is in a step's sample. A job may give `batch_size` instead."""
 
     optimizer: OptimizerName = "sgd"
+    """The server's optimizer."""
     learning_rate: Setting
+    """The optimizer's learning rate, before the schedule lowers it."""
     momentum: Fraction = 0.0
+    """For SGD, the Nesterov momentum. For Adam, the first decay rate."""
     weight_decay: Fraction = 0.0
+    """Weight decay, which the server applies separately from the gradient."""
     schedule: Schedule = "late"
+    """How the learning rate changes. "late" lowers it to a fifth over the run's second half."""
     average: Fraction = 0.0
-    """The share of the steps, at the end, whose iterates are averaged."""
+    """The share of the steps, at the end of the run, whose iterates are averaged into the model."""
 
     clipping: Clipping = "constant"
+    """The clipping rule. Under "bounded" and "unbounded", the clipping norm adapts."""
     clip: Setting | None = 1.0
+    """The clipping norm, or its first value if it adapts. With None, the algorithm chooses it."""
     clip_floor: Setting | None = None
+    """The lowest clipping norm under "bounded". The default is a tenth of the first norm."""
     clip_target: Annotated[Fraction, Field(gt=0)] = 0.5
+    """The share of long gradients at which the clipping norm stops changing."""
     clip_threshold: Setting = 2.5
+    """A gradient counts as long if its norm exceeds this multiple of the clipping norm."""
     clip_rate: Annotated[Setting, Field(le=10)] = 0.2
+    """How fast the clipping norm adapts."""
 
-    rates: ClassVar[Rates] = {
+    optimizer_defaults: ClassVar[OptimizerDefaults] = {
         "adam": {"learning_rate": 0.02, "momentum": 0.9},
         "sgd": {"learning_rate": 2.0, "momentum": 0.3},
     }
-    """The defaults for each optimizer, where a job picks it in place of the usual one."""
+    """The defaults that apply if a job chooses an optimizer other than the class's default."""
 
     @model_validator(mode="before")
     @classmethod
-    def _rates_follow_the_optimizer(cls, given: Any) -> Any:
-        """Give another optimizer its own default learning rate and momentum.
+    def _apply_optimizer_defaults(cls, given: Any) -> Any:
+        """Switch the default learning rate and momentum if the job switches the optimizer.
 
-        A rate that suits one optimizer is a hundred times off for the other.
+        A learning rate that suits one optimizer is a hundred times off for the other.
         """
         chosen = given.get("optimizer") if isinstance(given, dict) else None
         if chosen not in ("sgd", "adam") or chosen == cls.model_fields["optimizer"].default:
             return given
-        return {**cls.rates[chosen], **given}
+        return {**cls.optimizer_defaults[chosen], **given}
 
     @model_validator(mode="after")
-    def _floor_is_used(self) -> Self:
+    def _refuse_unused_floor(self) -> Self:
         if self.clip_floor and self.clipping != "bounded":
-            raise ValueError('only clipping = "bounded" has a clip_floor')
+            raise ValueError('clip_floor needs clipping = "bounded"; set that or remove clip_floor')
         return self
 
     @classmethod
     def read(cls, given: Mapping[str, Any], schema: Schema, model: ModelChoice) -> StrategySettings:
-        usual_rate = cls.model_fields["sample_rate"].default
-        settings = cls.model_validate(in_steps(dict(given), schema.rows, usual_rate))
-        # Rates that only follow the optimizer are defaults, which another model has of its own.
+        default_rate = cls.model_fields["sample_rate"].default
+        settings = cls.model_validate(_in_steps(given, schema.rows, default_rate))
+        # Values from `optimizer_defaults` must not count as set by the user, or they would be kept
+        # when the job is read again for another model.
         settings.model_fields_set.difference_update({"learning_rate", "momentum"} - set(given))
         return settings
 
@@ -81,12 +95,19 @@ class DescentSettings(StrategySettings):
 
     @property
     def adapts(self) -> bool:
+        """Whether the clipping norm adapts, so that each step must count the long gradients."""
         return self.clipping in ("bounded", "unbounded")
 
     def gradient_shares(self, share: float) -> dict[str, float]:
-        """Split a share of the budget between the gradient and, if needed, the clip count.
+        """Split a share of the budget between the gradient and any count of long gradients.
 
-        The two are of the same sample, so they are parts of one release.
+        The two sums are over the same sample, so they must be parts of one release.
+
+        Args:
+            share: The share of the budget for both sums together.
+
+        Returns:
+            The share of each statistic, by name.
         """
         count = _COUNT_SHARE if self.adapts else 0.0
         return {"gradient": share - count, "clip_count": count}
@@ -94,11 +115,16 @@ class DescentSettings(StrategySettings):
     def surveyed_steps(
         self, budget: float, survey: dict[str, float], histogram: float, check: float, **more: float
     ) -> list[Stage]:
-        """Divide the budget among a survey, the steps and a check.
+        """Return three stages: the preliminary statistics, the steps and the private evaluation.
 
-        The other arguments are shares of the budget: of the survey's parts, of all the steps'
-        histograms, of the check, and of any `more` statistics in the steps. The steps' gradients
-        and clip counts get the rest.
+        The gradients, with any counts of long gradients, get the budget that the shares leave.
+
+        Args:
+            budget: The total privacy budget, as mu^2.
+            survey: The share of the budget for each preliminary statistic, by name.
+            histogram: The share for the histograms of predictions in all the steps together.
+            check: The share for the private evaluation's histogram.
+            **more: The share for each further statistic that the steps release, by name.
         """
         rest = 1.0
         for share in (*survey.values(), histogram, check, *more.values()):
@@ -110,24 +136,25 @@ class DescentSettings(StrategySettings):
         return [first, Stage(releases=(step,), count=self.steps), last]
 
 
-def in_steps(table: dict[str, Any], rows: int | None, default_rate: float) -> dict[str, Any]:
-    """Turn a table's `batch_size` and `epochs` into `sample_rate` and `steps`.
+def _in_steps(given: Mapping[str, Any], rows: int | None, default_rate: float) -> dict[str, Any]:
+    """Return the table with `batch_size` and `epochs` converted to `sample_rate` and `steps`.
 
-    `rows` is the job's public estimate, since the plan would publish a true number of rows.
+    `rows` must be the job's public estimate. The plan is public, so a sample rate that was computed
+    from the true number of rows would reveal that number.
     """
-    table = dict(table)
-    for key, plain in (("batch_size", "sample_rate"), ("epochs", "steps")):
+    table = dict(given)
+    for key, converted in (("batch_size", "sample_rate"), ("epochs", "steps")):
         if key not in table:
             continue
         value, rate = table.pop(key), table.get("sample_rate", default_rate)
-        if plain in table:
-            raise ValueError(f"give either {key} or {plain}, not both")
+        if converted in table:
+            raise ValueError(f"give either {key} or {converted}, not both")
         if not all(type(each) in (int, float) and 1e-9 < each < 1e12 for each in (value, rate)):
             raise ValueError(f"{key} and the sample rate must be positive numbers")
         if key == "epochs":
-            table[plain] = math.ceil(round(value / rate, 6))
+            table[converted] = math.ceil(round(value / rate, 6))
         elif rows:
-            table[plain] = min(value / rows, 1.0)
+            table[converted] = min(value / rows, 1.0)
         else:
-            raise ValueError("batch_size needs a public estimate of the rows, as data.rows")
+            raise ValueError("batch_size needs data.rows, a public estimate of the number of rows")
     return table

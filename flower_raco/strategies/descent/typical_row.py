@@ -1,4 +1,8 @@
-"""The typical encoded row, as the server estimates it from a survey's noisy means."""
+"""Estimates the typical encoded row from the noisy feature means in the preliminary statistics.
+
+The typical row centres the features, stands in for blank cells, and shows which one-hot features
+(those for a category, a blank or an undeclared value) no training row has.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,76 +18,87 @@ from flower_raco.core.spec.columns import NumberColumn
 from flower_raco.core.spec.schema import Schema
 
 FALSE_ALARM = 2e-4
-"""The chance that noise alone makes an unused slot look used, in any one test.
+"""The probability that noise alone makes an unused one-hot feature look used, in any one test.
 
-A table has dozens of such slots, and each is tested in the survey and in every step.
+It is small because a table has dozens of such features, and each is tested in every round.
 """
-_SPREAD_OF_MEANS = 0.5
-"""How far a number's mean is expected to lie from the middle of its bounds, which are at 1."""
+_PRIOR_SIGMA_OF_MEANS = 0.5
+"""How far a numeric column's mean is expected to lie from 0, if its bounds are at -1 and 1."""
 _ROUNDING = 2.0**-30
-"""The deviation that is assumed of an exact mean, so that a count of 0 is within its noise."""
+"""The standard deviation that is assumed for a mean without noise, so that 0 counts as unused."""
 
 
 class TypicalRow(NamedTuple):
-    """The features' means, made consistent with what the schema allows."""
+    """The features' means, corrected to values that the schema allows."""
 
     filled: Floats
     """Each feature's mean over the rows whose cell in its column is neither blank nor unused."""
     blank: Floats
-    """The share of blanks at each number's indicator, and 0 at all other features."""
+    """At each indicator of blanks, the share of blanks in its column. Other features have 0."""
     is_unused: Mask
-    """Which features are slots whose count cannot be told from zero."""
+    """Which features are one-hot features whose count cannot be told from zero."""
 
     def mean(self, schema: Schema) -> Floats:
-        """The mean of all the encoded rows of this schema."""
-        mean, slots = self.filled.copy(), schema.feature_slices
+        """Return the mean of all the encoded rows, including those with blanks.
+
+        Args:
+            schema: The description of the table.
+        """
+        mean, spans = self.filled.copy(), schema.feature_slices
         for name, indicator in schema.indicators.items():
-            mean[slots[name]] *= 1 - self.blank[indicator]
+            mean[spans[name]] *= 1 - self.blank[indicator]
         return mean + self.blank
 
 
-def surveyed_row(plan: Plan, survey: Release, sums: Sums, total: float) -> TypicalRow:
-    """The typical row by a survey's means and moments, whichever of them it has.
+def released_typical_row(plan: Plan, release: Release, sums: Sums, total: float) -> TypicalRow:
+    """Return the typical row according to the preliminary statistics.
+
+    The feature means, the feature moments and the strata's sizes each measure some of the features'
+    sums. The measurements that were released are combined with inverse-variance weights.
 
     Args:
-        plan: The training's plan.
-        survey: The plan's survey.
-        sums: The survey's noisy sums.
+        plan: The run's plan.
+        release: The plan's release of preliminary statistics.
+        sums: The noisy sums of that release.
         total: The released number of records.
     """
-    radius, rounds = plan.data.radius, math.sqrt(plan.count_of(survey))
-    found: list[tuple[Floats, float]] = []
+    radius, pooling = plan.data.radius, math.sqrt(plan.count_of(release))
+    measured: list[tuple[Floats, float]] = []
     if "means" in sums:
-        found.append((radius * sums["means"], radius * plan.sigma(survey, "means")))
-    if "moments" in sums:  # The last feature is a constant 1, so the last row holds the sums too.
-        twice = sums["moments"][-1] + sums["moments"][:, -1]
-        found.append((radius**2 * twice / 2, radius**2 * plan.sigma(survey, "moments") / 2**0.5))
-    if not found:
-        return unsurveyed_row(plan.data)
+        measured.append((radius * sums["means"], radius * plan.sigma(release, "means")))
+    if "moments" in sums:  # The last feature is a constant 1, so its row and column hold the sums.
+        twice, sigma = sums["moments"][-1] + sums["moments"][:, -1], plan.sigma(release, "moments")
+        measured.append((radius**2 * twice / 2, radius**2 * sigma / 2**0.5))
+    if not measured:
+        return assumed_typical_row(plan.data)
     if plan.epsilon is None:
-        return typical_row(plan.data, found[0][0] / total, _ROUNDING)
-    weights = np.array([np.full(plan.data.width, sigma**-2) for _, sigma in found]).sum(axis=0)
-    weighted = np.array([values / sigma**2 for values, sigma in found]).sum(axis=0)
-    for slot, counts, sigma in _counts_of_groups(plan, sums["sizes"], plan.sigma(survey, "sizes")):
-        weights[slot] += sigma**-2
-        weighted[slot] += counts / sigma**2
-    return typical_row(plan.data, weighted / weights / total, weights**-0.5 / rounds / total)
+        return typical_row(plan.data, measured[0][0] / total, _ROUNDING)
+    weights = np.array([np.full(plan.data.width, sigma**-2) for _, sigma in measured]).sum(axis=0)
+    weighted = np.array([values / sigma**2 for values, sigma in measured]).sum(axis=0)
+    for span, counts, sigma in _group_counts(plan, sums["sizes"], plan.sigma(release, "sizes")):
+        weights[span] += sigma**-2
+        weighted[span] += counts / sigma**2
+    return typical_row(plan.data, weighted / weights / total, weights**-0.5 / pooling / total)
 
 
-def _counts_of_groups(
-    plan: Plan, sizes: Floats, sigma: float
-) -> Iterator[tuple[slice, Floats, float]]:
-    """The slot of each feature that also defines groups, with its counts and their noise."""
-    slots = plan.data.feature_slices
+def _group_counts(plan: Plan, sizes: Floats, sigma: float) -> Iterator[tuple[slice, Floats, float]]:
+    """Yield each group column's slice of the features, its categories' counts and their noise."""
+    spans = plan.data.feature_slices
     for partition in plan.strata.partitions:
-        own = sizes[partition.span]
-        for name in set(partition.columns) & set(slots):
-            counts = np.bincount(partition.codes(name), own).astype(np.float64)
-            yield slots[name], counts, sigma * math.sqrt(len(own) / len(counts))
+        own_sizes = sizes[partition.span]
+        for name in set(partition.columns) & set(spans):
+            counts = np.bincount(partition.codes(name), own_sizes).astype(np.float64)
+            yield spans[name], counts, sigma * math.sqrt(len(own_sizes) / len(counts))
 
 
-def unsurveyed_row(schema: Schema) -> TypicalRow:
-    """The typical row where no means are released: middles, even shares, and no blanks."""
+def assumed_typical_row(schema: Schema) -> TypicalRow:
+    """Return the typical row to assume if no means are released.
+
+    Numbers lie midway between their bounds, categories are equally common, and no cell is blank.
+
+    Args:
+        schema: The description of the table.
+    """
     means = np.zeros(schema.width)
     for name in schema.curves:
         hats = schema.hats_in(schema.feature_slices[name])
@@ -92,44 +107,42 @@ def unsurveyed_row(schema: Schema) -> TypicalRow:
 
 
 def typical_row(schema: Schema, means: Floats, sigmas: Floats | float) -> TypicalRow:
-    """Take the noise out of released means, as far as the schema's structure allows.
+    """Return the typical row for noisy means, using the schema's structure to remove noise.
 
     Args:
-        schema: The table's description.
+        schema: The description of the table.
         means: The noisy mean of each feature.
-        sigmas: The deviation of their noise, which is the same throughout a column.
+        sigmas: The standard deviation of each mean's noise, which is the same within a column.
     """
     filled, blank = np.zeros(schema.width), np.zeros(schema.width)
     is_unused, sigmas = np.zeros(schema.width, bool), np.broadcast_to(sigmas, schema.width)
     filled[-1] = 1
-    for name, slot in schema.feature_slices.items():
-        column, own, sigma = schema.columns[name], means[slot], sigmas[slot.start]
-        least = -ndtri(FALSE_ALARM) * sigma
+    for name, span in schema.feature_slices.items():
+        column, own, sigma = schema.columns[name], means[span], sigmas[span.start]
+        threshold, last = -ndtri(FALSE_ALARM) * sigma, span.stop - 1
         if column.categories:
-            # Where the noise would hide even an equal share, a declared category counts as used.
-            is_unused[slot] = (own < least) & (least < 1 / column.width)
-            is_unused[slot.stop - 1] = own[-1] < least
-            is_unused[slot.start + own.argmax()] &= not is_unused[slot].all()
-            filled[slot][~is_unused[slot]] = _nearest_shares(own[~is_unused[slot]])
+            # If the noise would hide even an equal share, a declared category counts as used.
+            is_unused[span] = (own < threshold) & (threshold < 1 / column.width)
+            is_unused[last] = own[-1] < threshold
+            is_unused[span.start + own.argmax()] &= not is_unused[span].all()
+            filled[span][~is_unused[span]] = _project_onto_simplex(own[~is_unused[span]])
         elif isinstance(column, NumberColumn):
-            last = slot.stop - 1
             if schema.with_indicators:
-                is_unused[last] = own[-1] < least
+                is_unused[last] = own[-1] < threshold
                 blank[last] = 0 if is_unused[last] else min(own[-1], 1)
             present = max(1 - blank[last], _ROUNDING)
-            trust = 1 / (1 + (sigma / present / _SPREAD_OF_MEANS) ** 2)
-            filled[slot.start] = trust * np.clip(own[0] / present, -1, 1)
+            shrinkage = 1 / (1 + (sigma / present / _PRIOR_SIGMA_OF_MEANS) ** 2)
+            filled[span.start] = shrinkage * np.clip(own[0] / present, -1, 1)
             if schema.additive:
-                hats = schema.hats_in(slot)
-                filled[hats] = _nearest_shares(means[hats] / present)
-        else:  # An embedding's means are shrunk together, by the rule of James and Stein.
-            filled[slot] = own * max(1 - len(own) * sigma**2 / (own @ own + _ROUNDING), 0)
+                hats = schema.hats_in(span)
+                filled[hats] = _project_onto_simplex(means[hats] / present)
+        else:  # An embedding's means are shrunk together, by the James-Stein estimator.
+            filled[span] = own * max(1 - len(own) * sigma**2 / (own @ own + _ROUNDING), 0)
     return TypicalRow(filled.clip(-1, 1), blank, is_unused)
 
 
-def _nearest_shares(values: Floats) -> Floats:
-    """The nearest numbers that are at least 0 and add up to 1."""
+def _project_onto_simplex(values: Floats) -> Floats:
+    """Return the nearest vector whose entries are at least 0 and add up to 1."""
     falling = np.sort(values)[::-1]
-    cuts = (np.cumsum(falling) - 1) / np.arange(1, len(values) + 1)
-    shares: Floats = np.maximum(values - cuts[falling > cuts][-1], 0)
-    return shares
+    thresholds = (np.cumsum(falling) - 1) / np.arange(1, len(values) + 1)
+    return np.asarray(np.maximum(values - thresholds[falling > thresholds][-1], 0))

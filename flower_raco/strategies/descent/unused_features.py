@@ -1,7 +1,8 @@
-"""Gives a slot that no training row is known to use its column's average effect.
+"""Tracks the one-hot features that no training row is known to have, and neutralises their weights.
 
-A slot is a category, the place for a column's empty and undeclared cells, or a number's indicator.
-If no row uses it, its weights are noise, which could multiply the risk of a new row that does.
+A one-hot feature stands for a category, a blank or an undeclared value. If no training row has it,
+its weights are pure noise, which could multiply the predicted probability for a new row that does.
+Such a feature therefore gets the average effect of its column.
 """
 
 import math
@@ -16,72 +17,86 @@ from flower_raco.core.spec.schema import Schema
 from flower_raco.strategies.averages import ColumnAverages
 from flower_raco.strategies.descent.typical_row import FALSE_ALARM, TypicalRow
 
-_LEAST_SIGMA = 1e-6
-"""The noise that is assumed of an exact sum of gradients, which is far above its rounding."""
+_MIN_SIGMA = 1e-6
+"""The noise that is assumed for a sum of gradients without noise. It is far above the rounding."""
 
 
-class UnusedSlots(Stateful):
-    """The slots whose released count, and whose gradients so far, cannot be told from zero.
+class UnusedFeatures(Stateful):
+    """The one-hot features whose released count and gradients so far cannot be told from zero.
 
-    The gradients have far more of the budget than the counts. So a rare slot that tells of the
-    label soon shows in them, and from then on it has an effect of its own.
+    The gradients get far more of the budget than the counts. So a rare feature that predicts the
+    label soon shows in the gradients, and from then on it keeps its own weights.
+
+    Args:
+        schema: The description of the table.
+        layout: Which of the model's parameters are the weights of the features.
+        initial: The parameters that training starts from.
     """
 
     features: Ints = saved("features")
+    """The indices of the unused features. There are none until `find` is called."""
     typical: Floats = saved("typical")
-    """Each feature's weight in its column's average."""
+    """Each feature's weight in the average of its column."""
     evidence: Floats = saved("evidence")
-    """The sum of each slot's gradients in deviations of their noise, as (first units, slots)."""
+    """The sum so far of the gradients over their noise, as (first-layer units, unused features)."""
     steps: int = saved("steps", 0)
+    """The number of gradients in `evidence`."""
 
     def __init__(self, schema: Schema, layout: ParameterLayout, initial: Floats) -> None:
-        """Start with no unused slot.
-
-        Args:
-            schema: The table's description.
-            layout: Where the model's parameters read the features.
-            initial: The parameters that the training starts from.
-        """
         self._layout, self._initial = layout, initial
         self._averages = ColumnAverages(schema)
         self.features, self.typical = np.zeros(0, np.int64), np.zeros(0)
         self.evidence = np.zeros((0, 0))
 
     def find(self, row: TypicalRow) -> None:
-        """Take the unused slots from the survey's typical row."""
+        """Start tracking the unused features, if the model's first layer is dense.
+
+        Args:
+            row: The typical row, which marks the features whose counts cannot be told from zero.
+        """
         if self._layout.first_layer:
             self.features, self.typical = np.flatnonzero(row.is_unused), row.filled[:-1]
             self.evidence = np.zeros((self._layout.first_layer[0], len(self.features)))
 
     def observe(self, gradient: Floats, sigma: float) -> None:
-        """Take in a step's sum of gradients, whose entries have noise `sigma`."""
+        """Stop tracking each feature whose summed gradients exceed the noise in a chi-squared test.
+
+        Args:
+            gradient: A step's noisy sum of gradients.
+            sigma: The standard deviation of the noise in each of its entries.
+        """
         if not len(self.features):
             return
         self.steps += 1
-        own = self._first_layer(gradient)[:, self.features]
-        self.evidence = self.evidence + own / max(sigma, _LEAST_SIGMA)
-        squares = (self.evidence**2).sum(axis=0) / self.steps
-        stays = squares <= chdtri(len(own), FALSE_ALARM)
-        self.features, self.evidence = self.features[stays], self.evidence[:, stays]
+        of_unused = self._first_layer(gradient)[:, self.features]
+        self.evidence = self.evidence + of_unused / max(sigma, _MIN_SIGMA)
+        chi_squared = (self.evidence**2).sum(axis=0) / self.steps
+        is_unused = chi_squared <= chdtri(len(of_unused), FALSE_ALARM)
+        self.features, self.evidence = self.features[is_unused], self.evidence[:, is_unused]
 
     def averaged(self, parameters: Floats) -> Floats:
-        """The parameters, with each unused slot at its column's average.
+        """Return the parameters with each unused feature at the average effect of its column.
 
-        A model that was trained before may have seen the slot, and keeps what it learnt of it.
+        A model that was trained before may have seen the feature. It then keeps the difference from
+        the column's average that it had learnt.
+
+        Args:
+            parameters: The model's parameters, which are not changed.
         """
         if not len(self.features):
             return parameters
-        learnt = 0 if self._layout.is_untrained else self._departures(self._initial)
+        learnt = 0 if self._layout.is_untrained else self._differences(self._initial)
         averaged = parameters.copy()
-        self._first_layer(averaged)[:, self.features] += learnt - self._departures(parameters)
+        self._first_layer(averaged)[:, self.features] += learnt - self._differences(parameters)
         return averaged
 
-    def _departures(self, parameters: Floats) -> Floats:
-        """How far the unused slots' weights lie from their columns' averages."""
-        return self._averages.departures(self._first_layer(parameters), self.typical, self.features)
+    def _differences(self, parameters: Floats) -> Floats:
+        """Return the unused features' weights minus the average effects of their columns."""
+        weights = self._first_layer(parameters)
+        return self._averages.differences(weights, self.typical, self.features)
 
     def _first_layer(self, parameters: Floats) -> Floats:
-        """A view of the weights that read the features, as (first units, features)."""
-        assert self._layout.first_layer
+        """Return a view of the first layer's weights, as (units, features)."""
         shape = self._layout.first_layer
+        assert shape
         return parameters.reshape(-1)[: math.prod(shape)].reshape(shape)

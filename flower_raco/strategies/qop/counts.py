@@ -1,4 +1,10 @@
-"""What a noisy histogram on a geometric grid says: where its people are, and their total."""
+"""Reads noisy histograms on a geometric grid: which knots hold people, and their values' total.
+
+A *knot* is a grid point. Each row splits its weight between the two knots beside its value, so that
+the knots times the counts add up to the sum of the values (see `GeometricGrid`). The *body* of a
+histogram runs from zero out to the farthest knots that hold people. Beyond it lie the tails, whose
+counts cannot be told from noise.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,82 +17,93 @@ from scipy.optimize import least_squares
 from flower_raco.constraints.estimate import MISS, z_score
 from flower_raco.core.base.arrays import Floats, Mask
 
-SURE = 4.0
-"""The deviations above zero at which a run of knots is taken to hold people, wherever it lies."""
-_LIKELY = 2.0
-"""The same for one knot beside such a run, where far fewer are tried."""
-_WIDTHS = 1, 2, 4, 8
-"""The lengths of the runs. People who are spread thin show only in the sum of several knots."""
+_THRESHOLD = 4.0
+"""The standard deviations above zero at which a run of knots counts as occupied, anywhere."""
+_NEIGHBOUR_THRESHOLD = 2.0
+"""The threshold for one knot beside an occupied run. It is lower because few knots are tested."""
+_RUN_LENGTHS = 1, 2, 4, 8
+"""The lengths of the runs that are tested. Thinly spread people show only in a sum of knots."""
 _FITTED_KNOTS = 3
-"""The knots before the body's last from which its tail is continued."""
-_LEAST_BEND = 0.06
-"""A tail's log-counts bend down by at least this times the squared steps, so that it is finite."""
+"""How many knots before the body's last one are used to extrapolate a tail."""
+_MIN_TAIL_CURVATURE = 0.06
+"""A tail's log-counts fall by at least this times the squared steps, so its total is finite."""
 _ONE_SIDED = NormalDist().inv_cdf(1 - MISS)
-"""The deviations allowed for a hidden tail. Where there is one, the other end cannot miss."""
+"""The one-sided z-score for a hidden tail. If there is such a tail, the other end cannot miss."""
 
 
-def occupied(counts: Floats, sigma: float, threshold: float = SURE) -> Mask:
-    """Mark the knots that hold people, and not just noise.
+def occupied(counts: Floats, sigma: float, threshold: float = _THRESHOLD) -> Mask:
+    """Return which knots hold people, and not only noise.
 
     Args:
         counts: The released count at each knot.
-        sigma: The deviation of the noise in a count.
-        threshold: The deviations above zero that the first run of knots must reach.
+        sigma: The standard deviation of the noise in a count.
+        threshold: The standard deviations above zero that the first run of knots must reach.
     """
     if not sigma:
         return counts > 0
     found = np.zeros(len(counts), bool)
     while True:
         best, chosen = 0.0, slice(0)
-        for width in _WIDTHS:
-            window = np.ones(width)
-            scores = np.convolve(counts * ~found, window, "valid") / (sigma * math.sqrt(width))
-            needed = np.full(len(scores), SURE if found.any() else threshold)
-            if width == 1:
-                needed[np.convolve(found, np.ones(3), "same") > 0] = _LIKELY
+        for length in _RUN_LENGTHS:
+            window = np.ones(length)
+            scores = np.convolve(counts * ~found, window, "valid") / (sigma * math.sqrt(length))
+            needed = np.full(len(scores), _THRESHOLD if found.any() else threshold)
+            if length == 1:
+                needed[with_neighbours(found)] = _NEIGHBOUR_THRESHOLD
             scores *= scores > needed
             start = int(scores.argmax())
             if scores[start] > best:
-                best, chosen = scores[start], slice(start, start + width)
+                best, chosen = scores[start], slice(start, start + length)
         if not best:
             return found
         found[chosen] = True
 
 
+def with_neighbours(chosen: Mask) -> Mask:
+    """Return a mask of some knots and of the knots beside them.
+
+    Args:
+        chosen: A mask over the knots.
+    """
+    return np.convolve(chosen, np.ones(3), "same") > 0
+
+
 @dataclass(frozen=True)
 class Total:
-    """The total of a value over as many new people as were counted, with its 95% interval."""
+    """The expected total of a value over as many new people as were counted, with its interval."""
 
     estimate: float
-    """The total of the body: the knots out to the last that holds people."""
-    deviation: float
-    """The estimate's standard error, from sampling and from the noise."""
+    """The total of the histogram's body."""
+    standard_error: float
+    """The standard error of `estimate`, from sampling and from the noise."""
     low: float
+    """The lower end of the 95% interval, which allows for people hidden in the tails."""
     high: float
+    """The upper end of that interval."""
     largest: float
-    """The body's last knot."""
+    """The value of the body's highest knot."""
     people: float
-    """How many the knots that hold people have, or 0 if the noise hides them all."""
+    """The count at the occupied knots, or 0 if the noise hides everyone."""
     with_tails: float
-    """The estimate and what lies beyond, if the counts go on falling as they do in the body."""
+    """`estimate` plus the tails' total, if the counts go on falling as they do in the body."""
 
     @property
-    def of_body(self) -> Self:
-        """The same, if nobody lay beyond the body."""
-        margin = z_score(1) * self.deviation
+    def without_tails(self) -> Self:
+        """The total with the narrower interval that holds if nobody lies beyond the body."""
+        margin = z_score(1) * self.standard_error
         return replace(self, low=self.estimate - margin, high=self.estimate + margin)
 
 
 def total_of(counts: Floats, knots: Floats, sigma: float) -> Total:
-    """Estimate the total of the values behind a histogram, and bound it whatever their tails are.
+    """Return the total of the values behind a histogram, with an interval that holds for any tails.
 
-    Beyond the body a few people may be hidden by the noise, or missing from the sample by chance.
-    Each end of the interval allows for as many as could be, at the farthest knot on its side.
+    Beyond the body, a few people may be hidden by the noise, or missing from the sample by chance.
+    Each end of the interval allows for as many as there could be, at the farthest knot on its side.
 
     Args:
         counts: The released count at each knot.
-        knots: The values that the knots stand for, in rising order.
-        sigma: The deviation of the noise in a count.
+        knots: The value of each knot, in rising order.
+        sigma: The standard deviation of the noise in a count.
     """
     is_seen = occupied(counts, sigma)
     seen = knots[is_seen]
@@ -94,46 +111,40 @@ def total_of(counts: Floats, knots: Floats, sigma: float) -> Total:
     estimate, people = float(counts[is_body] @ knots[is_body]), max(counts[is_body].sum(), 1)
     squares = counts[is_body].clip(min=0) @ knots[is_body] ** 2
     variance = max(squares - estimate**2 / people, 0) + sigma**2 * np.sum(knots[is_body] ** 2)
-    deviation = math.sqrt(variance)
+    standard_error = math.sqrt(variance)
 
-    def margin(side: int) -> float:
-        """How far beyond the estimate the total may lie, as in Wilson's score interval."""
-        is_tail = ~is_body & (side * knots > 0)
-        tail, farthest = side * knots[is_tail], max(side * knots)
+    def margin(sign: int) -> float:
+        """Return how far the total may lie to one side of the estimate, as in Wilson's interval."""
+        is_tail = ~is_body & (sign * knots > 0)
+        tail, farthest = sign * knots[is_tail], max(sign * knots)
         hidden = float(counts[is_tail] @ tail)
         with_tail = variance + sigma**2 * (tail @ tail) + max(hidden, 0) * farthest
         unseen = _ONE_SIDED**2 * farthest / 2
-        reach = hidden + unseen + math.sqrt(unseen**2 + _ONE_SIDED**2 * with_tail)
-        return float(max(reach, z_score(1) * deviation))
+        distance = hidden + unseen + math.sqrt(unseen**2 + _ONE_SIDED**2 * with_tail)
+        return float(max(distance, z_score(1) * standard_error))
 
     low, high = estimate - margin(-1), estimate + margin(1)
-    rising, falling = knots > 0, np.flatnonzero(knots < 0)[::-1]
-    tails = sum(_tail(counts[at], knots[at], is_body[at], sigma) for at in (rising, falling))
+    positive, negative = knots > 0, np.flatnonzero(knots < 0)[::-1]
+    tails = sum(_tail(counts[at], knots[at], is_body[at], sigma) for at in (positive, negative))
     largest, shown = float(seen.max(initial=0)), float(counts[is_seen].sum())
-    return Total(estimate, deviation, low, high, largest, shown, estimate + tails)
+    return Total(estimate, standard_error, low, high, largest, shown, estimate + tails)
 
 
 def _tail(counts: Floats, knots: Floats, is_body: Mask, sigma: float) -> float:
-    """The total that the noise hides beyond the body, under a log-normal tail that is fitted to it.
+    """Estimate the total that the noise hides beyond the body, by fitting a log-normal tail.
 
-    The arguments are those of one side, from zero outwards.
+    The arrays cover one side of the histogram, from zero outwards.
     """
     last = int(is_body.sum()) - 1
     if not sigma or last < _FITTED_KNOTS or counts[last - _FITTED_KNOTS : last].min() < sigma:
         return 0.0
-    near = slice(last - _FITTED_KNOTS, None)
-    counts, knots = counts[near], knots[near]
+    counts, knots = counts[last - _FITTED_KNOTS :], knots[last - _FITTED_KNOTS :]
     steps, errors = np.arange(len(counts)) - _FITTED_KNOTS, np.sqrt(sigma**2 + counts.clip(min=0))
 
     def expected(shape: Floats) -> Floats:
-        found: Floats = np.exp(shape[0] + shape[1] * steps + shape[2] * steps**2)
-        return found
+        return np.asarray(np.exp(shape[0] + shape[1] * steps + shape[2] * steps**2))
 
-    def misfit(shape: Floats) -> Floats:
-        found: Floats = (expected(shape) - counts) / errors
-        return found
-
-    start = [math.log(max(counts[_FITTED_KNOTS], sigma)), -1, -2 * _LEAST_BEND]
-    bounds = -np.inf, [np.inf, 0, -_LEAST_BEND]
-    shape = least_squares(misfit, start, bounds=bounds).x
-    return float(expected(shape)[steps > 0] @ knots[steps > 0])
+    start = [math.log(max(counts[_FITTED_KNOTS], sigma)), -1, -2 * _MIN_TAIL_CURVATURE]
+    bounds = -np.inf, [np.inf, 0, -_MIN_TAIL_CURVATURE]
+    fitted = least_squares(lambda shape: (expected(shape) - counts) / errors, start, bounds=bounds)
+    return float(expected(fitted.x)[steps > 0] @ knots[steps > 0])

@@ -1,12 +1,19 @@
-"""A regression's errors on new records, from the check on people whom it was not fitted to.
+"""A regression's RMSE and R squared on new records, from its private evaluation.
 
-With m the mean that the fit released, the check gives three totals: the model's squared error E,
-its gain G over predicting m, and the labels' deviation from m. Predicting m has the error E + G, of
-which some share q is due to m not being the true mean. So
+The evaluation is over the evaluation split, to which the model was not fitted. It compares the
+model with a constant prediction, the `centre`, which is the label's mean as the fit estimated it.
+It gives three totals:
 
-    R squared = 1 - E / ((E + G) (1 - q))
+- `error`, the model's squared error;
+- `gain`, the centre's squared error minus the model's;
+- the labels' differences from the centre.
 
-Each interval takes the worst ends of those three, and holds for any labels within the range.
+The centre's squared error is `baseline = error + gain`. The third total tells what share of it,
+`bias_share`, arises because the centre is not the true mean. So
+
+    R squared = 1 - error / (baseline * (1 - bias_share))
+
+Each interval combines the worst ends of the three totals, and holds for any labels in the range.
 """
 
 import math
@@ -25,50 +32,58 @@ from flower_raco.core.statistics.regression import Gains, SquaredErrors
 from flower_raco.strategies.qop.counts import Total, total_of
 
 _FALLBACK = (
-    "The model predicts the mean for everyone: at this budget and size, nothing that the columns "
-    "say of the label could be told from noise."
+    "The model predicts the mean for everyone. With this epsilon and this many records, no effect "
+    "of the columns on the label could be told from noise."
 )
-_TOO_FEW = "There are too few records for this budget, so even the label's mean is uncertain."
+_TOO_FEW = "There are too few records for this epsilon, so even the label's mean is uncertain."
 _HIDDEN_TAILS = (
-    "The intervals are wide because a few labels near the ends of data.range could go unseen, and "
-    "the estimates would miss them. If no label lies beyond those that the check could see, the "
+    "The intervals are wide because the noise could hide a few labels near the ends of data.range, "
+    "which the estimates would miss. If no label lies beyond those that the evaluation saw, the "
     "RMSE is {:.4g} to {:.4g}, and R squared {:.2f} to {:.2f}. Declare a narrower range if you can."
 )
 _SLACK = 0.001
-"""What is added to the upper end of R squared.
+"""What is added to the upper end of the interval of R squared.
 
-A constant's true figure is at most 0. Measured against a table's unbiased variance, it can be one
-over that table's rows.
+A constant model's true R squared is at most 0. But measured against a table's unbiased variance, it
+can be one over the number of rows.
 """
-_MUCH_WIDER, _MUCH_LOWER = 1.5, 0.2
-"""How far hidden tails must raise the RMSE's end, or lower that of R squared, to be told of."""
+_RMSE_WIDENING = 1.5
+"""The report warns if allowing for hidden labels raises the RMSE's upper end by this factor."""
+_R_SQUARED_DROP = 0.2
+"""The report warns if allowing for hidden labels takes this much off the lower end of R squared."""
 
 
-class CheckedAside(Assessment):
-    """An assessment that says how many of the `records` it is of."""
+class SplitAssessment(Assessment):
+    """A model's metrics on the evaluation split."""
 
     records_set_aside: int
+    """How many of the `records` are in the evaluation split."""
 
 
-class _Bounded(NamedTuple):
+class _Interval(NamedTuple):
+    """An estimate with the ends of its 95% interval."""
+
     estimate: float
     low: float
     high: float
 
     def reported(self, is_known: bool) -> Estimated:
+        """Return the report's entry, with the estimate inside the interval, or None if unknown."""
         low, high = sorted((self.low, self.high))
         estimate = min(max(self.estimate, low), high) if is_known else None
         return Estimated(estimate=estimate, interval=[low, high])
 
 
-def check_broadcast(parameters: Floats, centre: float, clip: float, schema: Schema) -> Broadcast:
-    """The broadcast for a check, whose histograms end at the worst that the model could do.
+def evaluation_broadcast(
+    parameters: Floats, centre: float, clip: float, schema: Schema
+) -> Broadcast:
+    """Return the evaluation's broadcast, whose histograms end at the model's most extreme errors.
 
     Args:
-        parameters: The linear model that is checked.
-        centre: The constant prediction with which it is compared.
+        parameters: The linear model to evaluate, as (1, features).
+        centre: The constant prediction with which the model is compared.
         clip: A distance from the centre within which nearly all labels lie.
-        schema: The table's description, which bounds the labels and the features.
+        schema: The description of the table, which bounds the labels and the features.
     """
     labels, predictions = np.meshgrid(schema.span, _prediction_span(parameters[0], schema))
     errors = (labels - predictions) ** 2
@@ -80,159 +95,155 @@ def check_broadcast(parameters: Floats, centre: float, clip: float, schema: Sche
 
 
 def _prediction_span(parameters: Floats, schema: Schema) -> Floats:
-    """The lowest and the highest prediction that any row can get."""
+    """Return a lower and an upper bound on the model's prediction for any row."""
     ends, indicators = np.full(2, parameters[-1]), schema.indicators
-    for name, slot in schema.feature_slices.items():
-        column, weights = schema.features[name], parameters[slot]
+    for name, span in schema.feature_slices.items():
+        column, weights = schema.features[name], parameters[span]
         if column.categories:
             ends += weights.min(), weights.max()
             continue
         weights, blank = np.split(weights, [len(weights) - (name in indicators)])
-        own, hats = weights[: column.width], weights[column.width :]
-        reach = column.radius * np.linalg.norm(own)
-        effects = np.append(blank, [hats.min(initial=0) - reach, hats.max(initial=0) + reach])
+        linear, hats = weights[: column.width], weights[column.width :]
+        largest = column.radius * np.linalg.norm(linear)
+        effects = np.append(blank, [hats.min(initial=0) - largest, hats.max(initial=0) + largest])
         ends += effects.min(), effects.max()
     return ends.clip(*schema.span)
 
 
 @dataclass(frozen=True, eq=False)
-class RegressionCheck:
-    """What a regression's check released."""
+class RegressionEvaluation:
+    """The noisy sums of a regression's private evaluation, and the metrics that they give."""
 
-    asked: Broadcast
+    broadcast: Broadcast
+    """The evaluation's broadcast, from `evaluation_broadcast`."""
     sums: dict[str, Floats]
+    """The evaluation's noisy sums, and the preliminary `row_lengths`, which count the people."""
     sigmas: dict[str, float]
-    """The deviation of the noise in each of the sums, which include the survey's `row_lengths`."""
+    """The standard deviation of the noise in each of the sums."""
     optimism: float = 0.0
-    """The share by which the error may be higher on new records, if an anchor saw these."""
+    """The share by which the error may be higher on new records, if an anchor saw these records."""
 
     @property
     def people(self) -> float:
-        """The number of people set aside."""
+        """The released number of people in the evaluation split."""
         return max(float(self.sums["row_lengths"].sum()), 1.0)
 
     @property
     def favours_the_mean(self) -> bool:
         """Whether the model did worse than the mean, by more than a standard error."""
-        return self._gain.with_tails < -self._gain.deviation
+        return self._gains.with_tails < -self._gains.standard_error
 
     def assessment(self, is_mean: bool, schema: Schema, share: float) -> Assessment:
-        """The figures of the model that the training returns.
+        """Return the metrics and the warnings for the report.
 
         Args:
-            is_mean: Whether that is the constant `centre`, and not the model that was checked.
-            schema: The table's description.
-            share: The chance with which each person was set aside.
+            is_mean: Whether the run returns the constant `centre`, and not the evaluated model.
+            schema: The description of the table.
+            share: The probability with which each person was put in the evaluation split.
         """
         width = schema.span[1] - schema.span[0]
-        rmse, fit = self._figures(self._error, self._gain, is_mean, width)
-        seen_rmse, seen_fit = self._figures(self._error.of_body, self._gain.of_body, is_mean, width)
-        is_known = self._error.people > 0
-        is_wide = rmse.high > _MUCH_WIDER * seen_rmse.high or fit.low < seen_fit.low - _MUCH_LOWER
+        rmse, r2 = self._metrics(self._errors, self._gains, is_mean, width)
+        bodies = self._errors.without_tails, self._gains.without_tails
+        seen_rmse, seen_r2 = self._metrics(*bodies, is_mean, width)
+        is_known, is_wide = self._errors.people > 0, rmse.high > _RMSE_WIDENING * seen_rmse.high
         warnings = [_FALLBACK] if is_mean else []
         if not is_known:
             warnings.append(_TOO_FEW)
-        elif is_wide and seen_fit.low > NO_LOWER_LIMIT:
-            ends = seen_rmse.low, seen_rmse.high, seen_fit.low, seen_fit.high
+        elif (is_wide or r2.low < seen_r2.low - _R_SQUARED_DROP) and seen_r2.low > NO_LOWER_LIMIT:
+            ends = seen_rmse.low, seen_rmse.high, seen_r2.low, seen_r2.high
             warnings.append(_HIDDEN_TAILS.format(*ends))
-        return CheckedAside(
+        return SplitAssessment(
             records=round(self.people / share),
             records_set_aside=round(self.people),
             constraints=[],
             warnings=warnings,
             rmse=rmse.reported(is_known),
-            r_squared=fit.reported(is_known),
+            r_squared=r2.reported(is_known),
         )
 
     @cached_property
-    def _error(self) -> Total:
-        knots = SquaredErrors.grid.knots * (self.asked.arguments.get("largest_error", 1.0)) ** 2
+    def _errors(self) -> Total:
+        """The total of the model's squared errors."""
+        knots = SquaredErrors.grid.knots * self.broadcast.arguments["largest_error"] ** 2
         return total_of(self.sums["squared_errors"], knots, self.sigmas["squared_errors"])
 
     @cached_property
-    def _gain(self) -> Total:
-        return self._gain_from(-math.inf)
+    def _gains(self) -> Total:
+        """The total of the model's gains over the centre."""
+        return self._gains_above(-math.inf)
 
-    def _gain_from(self, least: float) -> Total:
-        """The total of the gains that are at least so high."""
-        signs = Gains.grid.knots
-        ends = np.where(
-            signs > 0,
-            self.asked.arguments.get("largest_gain", 1.0),
-            self.asked.arguments.get("largest_loss", 1.0),
-        )
-        knots = signs * ends**2
+    def _gains_above(self, least: float) -> Total:
+        """Return the total of the gains that are at least `least`."""
+        knots, limits = Gains.grid.knots, self.broadcast.arguments
+        knots = knots * np.where(knots > 0, limits["largest_gain"], limits["largest_loss"]) ** 2
         is_counted = knots >= least
         return total_of(self.sums["gains"][is_counted], knots[is_counted], self.sigmas["gains"])
 
-    def _figures(
+    def _metrics(
         self, errors: Total, gains: Total, is_mean: bool, width: float
-    ) -> tuple[_Bounded, _Bounded]:
-        """The RMSE and R squared that follow from these totals, in a range of this width."""
+    ) -> tuple[_Interval, _Interval]:
+        """Return the RMSE and R squared for these totals. `width` is that of the label's range."""
         allowance = self.optimism * max(errors.estimate, 0)
-        error = _Bounded(max(errors.with_tails, 0), max(errors.low, 0), errors.high + allowance)
-        gain = _Bounded(gains.with_tails, gains.low - allowance, gains.high)
-        # A row loses no more than its own error. So the rows of the errors' body bound the spread.
-        least_gain = max(gains.low, self._gain_from(-errors.largest).low)
-        spread = _Bounded(
+        error = _Interval(max(errors.with_tails, 0), max(errors.low, 0), errors.high + allowance)
+        gain = _Interval(gains.with_tails, gains.low - allowance, gains.high)
+        # A row's gain is at least minus its error. So the rows in the body of the errors' histogram
+        # give a lower bound on the baseline.
+        least_gain = max(gains.low, self._gains_above(-errors.largest).low)
+        baseline = _Interval(
             max(error.estimate + gain.estimate, 0),
             max(error.low + least_gain, 0),
             max(errors.high + gains.high, 0),
         )
-        left = _Bounded(1.0, 1.0, 1.0) if is_mean else _unexplained(error, gain, spread)
-        bias = self._bias_share(spread)
-        fit = _Bounded(
-            _r_squared(left.estimate, bias.estimate),
-            _r_squared(left.high, bias.high),
-            min(_r_squared(left.low, bias.low) + _SLACK, 1.0),
+        unexplained = _Interval(1.0, 1.0, 1.0) if is_mean else _unexplained(error, gain, baseline)
+        bias_share = self._bias_share(baseline)
+        r_squared = _Interval(
+            _r_squared(unexplained.estimate, bias_share.estimate),
+            _r_squared(unexplained.high, bias_share.high),
+            min(_r_squared(unexplained.low, bias_share.low) + _SLACK, 1.0),
         )
-        return self._rmse(spread if is_mean else error, width), fit
+        return self._rmse(baseline if is_mean else error, width), r_squared
 
     @property
-    def _headcount(self) -> _Bounded:
+    def _headcount(self) -> _Interval:
+        """The number of people in the evaluation split, which is the sum of two noisy counts."""
         margin = z_score(1) * math.sqrt(2) * self.sigmas["row_lengths"]
-        return _Bounded(self.people, self.people - margin, self.people + margin)
+        return _Interval(self.people, self.people - margin, self.people + margin)
 
-    def _rmse(self, error: _Bounded, width: float) -> _Bounded:
-        def root(total: float, people: float) -> float:
-            return min(math.sqrt(_ratio(max(total, 0), people)), width)
-
+    def _rmse(self, error: _Interval, width: float) -> _Interval:
+        """Return the RMSE for a total squared error, capped at the width of the label's range."""
         people = self._headcount
-        return _Bounded(
-            root(error.estimate, people.estimate),
-            root(error.low, people.high),
-            root(error.high, people.low),
-        )
+        pairs = zip(error, (people.estimate, people.high, people.low), strict=True)
+        return _Interval(*(min(math.sqrt(_ratio(max(total, 0), n)), width) for total, n in pairs))
 
-    def _bias_share(self, spread: _Bounded) -> _Bounded:
-        """The share q of the centre's squared error that is its distance from the true mean.
+    def _bias_share(self, baseline: _Interval) -> _Interval:
+        """Return the share of the centre's squared error that is due to its distance from the mean.
 
-        Labels beyond `clip` are only counted. By the Cauchy-Schwarz inequality, they add to the
-        root of q at most the root of their share of the people.
+        Labels farther than `clip` from the centre are only counted. By the Cauchy-Schwarz
+        inequality, they add to the root of the result at most the root of their share of people.
         """
         z, sigma, people = z_score(1), self.sigmas["deviations"], self._headcount
-        if min(spread.estimate, spread.low, people.low) <= 0:
-            return _Bounded(0.0, 0.0, 1.0)
-        near, far = self.sums["deviations"]
-        total, far = abs(near) * self.asked.clip, max(far, 0)
-        margin = z * math.sqrt((sigma * self.asked.clip) ** 2 + spread.estimate)
-        most_far = far + z**2 / 2 + z * math.sqrt(sigma**2 + far + z**2 / 4)
-        most = ((total + margin) / math.sqrt(spread.low) + math.sqrt(most_far)) ** 2 / people.low
-        shown = max(total**2 - margin**2, 0) / (people.estimate * spread.estimate)
-        return _Bounded(shown, 0.0, most)
+        if min(baseline.estimate, baseline.low, people.low) <= 0:
+            return _Interval(0.0, 0.0, 1.0)
+        near_sum, far_count = self.sums["deviations"]
+        total, far_count = abs(near_sum) * self.broadcast.clip, max(far_count, 0)
+        margin = z * math.sqrt((sigma * self.broadcast.clip) ** 2 + baseline.estimate)
+        most_far = far_count + z**2 / 2 + z * math.sqrt(sigma**2 + far_count + z**2 / 4)
+        high = ((total + margin) / math.sqrt(baseline.low) + math.sqrt(most_far)) ** 2 / people.low
+        estimate = max(total**2 - margin**2, 0) / (people.estimate * baseline.estimate)
+        return _Interval(estimate, 0.0, high)
 
 
-def _unexplained(error: _Bounded, gain: _Bounded, spread: _Bounded) -> _Bounded:
-    """The model's squared error over the centre's: E / (E + G), where E + G is the `spread`."""
-    # The ratio falls as G rises. It rises with E where G is above 0, and else falls with it.
+def _unexplained(error: _Interval, gain: _Interval, baseline: _Interval) -> _Interval:
+    """Return the model's squared error over the centre's: error / (error + gain)."""
+    # The ratio falls as the gain rises. It rises with the error only if the gain is positive.
     if gain.low > 0:
         high = _ratio(error.high, error.high + gain.low)
     else:
-        high = 1 + _ratio(-gain.low, spread.low)
-    kindest = error.low if gain.high > 0 else error.high
-    low = kindest / (kindest + gain.high) if kindest + gain.high > 0 else 0.0
-    estimate = error.estimate / spread.estimate if spread.estimate else 1.0
-    return _Bounded(estimate, low, min(high, _ratio(error.high, spread.low)))
+        high = 1 + _ratio(-gain.low, baseline.low)
+    best_error = error.low if gain.high > 0 else error.high
+    low = best_error / (best_error + gain.high) if best_error + gain.high > 0 else 0.0
+    estimate = error.estimate / baseline.estimate if baseline.estimate else 1.0
+    return _Interval(estimate, low, min(high, _ratio(error.high, baseline.low)))
 
 
 def _r_squared(unexplained: float, bias_share: float) -> float:
@@ -240,4 +251,5 @@ def _r_squared(unexplained: float, bias_share: float) -> float:
 
 
 def _ratio(part: float, whole: float) -> float:
+    """Divide, with infinity as the result if the denominator is not positive."""
     return part / whole if whole > 0 else math.inf

@@ -1,19 +1,22 @@
-"""Least squares from noisy moments, drawn towards the mean as far as their noise requires.
+"""Least squares from noisy moments, shrunk as far as their noise requires.
 
-The weights are taken to be normal about the anchor's, with one variance t that the release itself
-tells. Along an eigenvector of the centred features' Gram matrix, with eigenvalue l, the sum of
-feature times residual then has the variance
+The shrinkage is empirical Bayes. The weights are assumed to be normal around the anchor's, with one
+prior variance t that is estimated from the release. Along an eigenvector of the centred features'
+Gram matrix, with eigenvalue l, the sum of feature times residual then has the variance
 
     t l^2 + (the unexplained variance) l + (the privacy noise's variance)
 
-The likeliest t sets a ridge. How much likelier it is than t = 0 sets how much of the fit is kept.
+The most likely t sets a ridge penalty. Its gain in log-likelihood over t = 0 is the *evidence*,
+which sets how much of the fit is kept.
+
+For two classes, `Discriminant` converts the fitted scores into logits.
 """
 
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from scipy.special import expit, ndtri
@@ -22,176 +25,192 @@ from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.spec.schema import Schema
 from flower_raco.strategies.qop.solvers import Problem, Region, accelerated
 
-_MOST_ITERATIONS = 50_000
-"""The most iterations of the solver, which runs where a penalty or a box leaves no closed form."""
+_MAX_ITERATIONS = 50_000
+"""The most iterations of the solver, which is needed only under an L1 penalty or a box."""
 _FLOOR = 0.75
-"""No curvature counts as less than this share of the noise's largest eigenvalue."""
-_FLAT = 1e-11
-"""A share of the largest eigenvalue below which another is rounding. One-hot columns leave such."""
-_PRIORS = np.logspace(-6, 8, 113)
-"""The values of t that are tried, in units of the residual's unit squared."""
-_LEAST_EVIDENCE, _EVEN_EVIDENCE = 0.5, 1.0
-"""The gains in log-likelihood over t = 0 below which none of the fit is kept, and at which half is.
+"""The floor on the Gram matrix's eigenvalues, as a share of the largest eigenvalue of its noise."""
+_ROUNDING = 1e-11
+"""Eigenvalues below this share of the largest are rounding errors, as one-hot columns leave."""
+_PRIOR_VARIANCES = np.logspace(-6, 8, 113)
+"""The prior variances of the weights that are tried, as multiples of `residual_unit` squared."""
+_MIN_EVIDENCE, _HALF_EVIDENCE = 0.5, 1.0
+"""The evidence below which none of the fit is kept, and the evidence at which half of it is kept.
 
-Noise alone reaches the first about once in six.
+Noise alone reaches the first about once in six runs.
 """
-_BLUR = 0.1
-"""The share of the Gram matrix's noise that is taken to hide true curvature in each direction."""
-_SURE_OF_USE = 3.0
-"""The deviations of the noise that a count must pass to show that a feature is in use."""
-_PLAIN_TO_SEE = 2.0
-"""How many times that count an even share of a column's rows must be, for a category to be judged.
+_HIDDEN_CURVATURE = 0.1
+"""The share of the Gram matrix's noise that is assumed to hide true curvature in each direction."""
+_USED_SIGMAS = 3.0
+"""A one-hot feature counts as used if its count is this many standard deviations above zero."""
+_MIN_VISIBILITY = 2.0
+"""Declared categories can count as unused only if an equal share is this multiple of that count.
 
-With fewer rows even the usual category is lost in the noise, so a low count is no sign of absence.
+With fewer rows, even a usual category is lost in the noise, so a low count is no sign of absence.
 """
 _PASSES = 3
-"""How often t is sought, each time with the variance that the last one left unexplained."""
-
-
-class _Signal(NamedTuple):
-    evidence: float
-    """The gain in log-likelihood of the likeliest t over t = 0."""
-    ridge: float
+"""How often the prior variance and the unexplained variance are estimated in turn."""
+_MAX_EXPLAINED = 0.9
+"""A cap on the share of the variance that is explained. Towards 1, the logits grow without end."""
 
 
 @dataclass(frozen=True, eq=False)
 class NoisyMoments:
-    """The released second moments of (features, 1, residual), each in its own units."""
+    """The released second moments of (features, 1, residual), in the data's own units."""
 
     matrix: Floats
+    """The sum of each record's outer product. The constant is second last and the residual last."""
     noise: float
-    """The deviation of the noise in an entry as it was released."""
+    """The standard deviation of the noise in an entry as it was released, before rescaling."""
     feature_unit: float
-    """What the features were divided by for the release."""
+    """What the sites divided the features by."""
     residual_unit: float
+    """What the sites divided the residuals by."""
 
     @property
     def count(self) -> float:
-        """The number of records, kept clear of zero."""
+        """The number of records, raised to at least three standard deviations of its noise."""
         return max(float(self.matrix[-2, -2]), 3 * self._gram_noise, 1.0)
 
     @property
     def feature_means(self) -> Floats:
-        """The mean of each feature, and last the constant 1."""
+        """The mean of each feature, followed by the constant 1."""
         return np.append((self.matrix[-2, :-2] / self.count).clip(-1, 1), 1.0)
 
     @property
     def noise_of_feature_means(self) -> float:
-        """The deviation of the noise in the mean of a feature."""
+        """The standard deviation of the noise in the mean of a feature."""
         return self._gram_noise / self.count
 
     @property
     def mean(self) -> float:
-        """The mean residual. It is drawn towards 0 where its noise nears a residual's own size."""
-        doubt = (3 * self._pull_noise / self.residual_unit) ** 2
-        return float(self.matrix[-2, -1] * self.count / (self.count**2 + doubt))
+        """The mean residual. It is shrunk towards 0 if its noise nears a residual's size."""
+        ridge = (3 * self._cross_noise / self.residual_unit) ** 2
+        return float(self.matrix[-2, -1] * self.count / (self.count**2 + ridge))
 
     @property
     def noise_of_mean(self) -> float:
-        """The deviation of the noise in the mean residual."""
-        return self._pull_noise / self.count
+        """The standard deviation of the noise in the mean residual."""
+        return self._cross_noise / self.count
 
     def covariance_with_label(self, start: Floats, parameters: Floats) -> float:
-        """The covariance of a model's scores with the label, given the residuals' own model."""
+        """Return the covariance of a linear model's scores with the label.
+
+        Args:
+            start: The weights and the bias under which the residuals were taken.
+            parameters: The weights and the bias of the model.
+        """
         products = self.matrix[:-1] @ np.append(start, 1) / self.count
         return float(parameters @ (products - self.feature_means * products[-1]))
 
     def variance_of(self, parameters: Floats) -> float:
-        """The variance of a linear model's scores over the records."""
+        """Return the variance of a linear model's scores over the records.
+
+        Args:
+            parameters: The weights and the bias of the model.
+        """
         square = parameters @ self.matrix[:-1, :-1] @ parameters / self.count
         return max(float(square - (parameters @ self.feature_means) ** 2), 0.0)
 
     def least_squares(self, ridge: float = 0.0) -> Floats:
-        """What to add to the weights and the bias. Directions within the noise barely move.
+        """Return the change in the weights and the bias that best fits the residuals.
+
+        The Gram matrix's eigenvalues have a floor, so directions that the noise hides barely move.
 
         Args:
-            ridge: The weight of the squared norm of the change in the weights.
+            ridge: The weight of a penalty on the squared norm of the change in the weights.
         """
         penalty = np.diag(np.append(np.full(len(self.matrix) - 2, ridge), 0))
         return np.asarray(np.linalg.solve(self._curvature + penalty, self.matrix[:-1, -1]), float)
 
-    def shrunk(self, least_evidence: float = _LEAST_EVIDENCE) -> Floats:
-        """The same, but only as much of it as can be told from noise.
+    def shrunk(self, min_evidence: float = _MIN_EVIDENCE) -> Floats:
+        """Return the change that `least_squares` gives, shrunk as far as the evidence requires.
 
         Args:
-            least_evidence: The gain in log-likelihood below which only the bias moves.
+            min_evidence: The gain in log-likelihood below which only the bias changes.
         """
-        signal, only_mean = self._signal(), np.append(np.zeros(len(self.matrix) - 2), self.mean)
-        if signal.evidence < least_evidence:
+        evidence, ridge = self._evidence_and_ridge()
+        only_mean = np.append(np.zeros(len(self.matrix) - 2), self.mean)
+        if evidence < min_evidence:
             return only_mean
-        kept = float(expit(signal.evidence - _EVEN_EVIDENCE))
-        change: Floats = kept * self.least_squares(signal.ridge) + (1 - kept) * only_mean
-        return change
+        kept = float(expit(evidence - _HALF_EVIDENCE))
+        return np.asarray(kept * self.least_squares(ridge) + (1 - kept) * only_mean)
 
     def unused(self, schema: Schema) -> Mask:
-        """Mark the categories and the indicators whose counts cannot be told from zero.
+        """Return which one-hot features have counts that cannot be told from zero.
 
-        A slot's count stands in its product with the constant. It also shows, with less noise in
-        all, in its products with the other columns, if its rows are like the others there.
+        A feature's count is its product with the constant. If its rows are like other rows in the
+        other columns, the count also shows in its products with those, with less noise in all.
 
         Args:
-            schema: The description of the table whose moments these are.
+            schema: The description of the table.
         """
-        gram, least = self.matrix[:-1, :-1], _SURE_OF_USE * self._gram_noise
+        gram, threshold = self.matrix[:-1, :-1], _USED_SIGMAS * self._gram_noise
         is_unused, indicators = np.zeros(len(gram), bool), schema.indicators
-        for name, slot in schema.feature_slices.items():
+        for name, span in schema.feature_slices.items():
             categories = schema.features[name].categories
             if not (categories or name in indicators):
                 continue
             others = self.feature_means
-            others[slot] = 0
+            others[span] = 0
             # The noise on the diagonal has twice the variance, so it gets half the weight.
             gain = math.sqrt(others @ others + 0.5)
-            pooled = (gram[slot] @ others + gram.diagonal()[slot] / 2) / gain
-            is_unused[slot] = np.maximum(gram[-1, slot], pooled) <= least
-            if not categories or gain * self.count / len(categories) < _PLAIN_TO_SEE * least:
-                is_unused[slot.start : slot.stop - 1] = False
+            pooled = (gram[span] @ others + gram.diagonal()[span] / 2) / gain
+            is_unused[span] = np.maximum(gram[-1, span], pooled) <= threshold
+            if not categories or gain * self.count / len(categories) < _MIN_VISIBILITY * threshold:
+                is_unused[span.start : span.stop - 1] = False
         return is_unused
 
-    def among(self, is_read: Mask) -> Self:
-        """The moments of just some features, among which is the constant.
+    def select(self, is_kept: Mask) -> Self:
+        """Return the moments of some of the features, and of the residual.
 
         Args:
-            is_read: Which features to keep.
+            is_kept: Which features to keep. The constant must be one of them.
         """
-        kept = np.append(is_read, True)
+        kept = np.append(is_kept, True)
         return replace(self, matrix=self.matrix[np.ix_(kept, kept)])
 
     def restricted(self, free: Floats, region: Region) -> Floats:
-        """The parameters nearest to `free` in squared error, under a penalty and within a box."""
-        values, curvature = self._floored[0], self._curvature
-        problem = Problem(
-            lambda p: curvature @ (p - free), region, max(values[0], 1e-7 * values[-1]), values[-1]
-        )
+        """Return the parameters with the least squared error under an L1 penalty and a box.
+
+        Args:
+            free: The parameters that have the least squared error without those restrictions.
+            region: The L1 penalty and the box.
+        """
+        values, curvature = self._floored_spectrum[0], self._curvature
+        convexity = max(values[0], 1e-7 * values[-1])
+        problem = Problem(lambda point: curvature @ (point - free), region, convexity, values[-1])
         tolerance = 1e-14 * values[-1] * self.residual_unit**2
-        for point in islice(accelerated(problem, free), 0, _MOST_ITERATIONS, 25):
+        for point in islice(accelerated(problem, free), 0, _MAX_ITERATIONS, 25):
             if problem.gap(point) <= tolerance:
                 break
         return point
 
     @property
     def _gram_noise(self) -> float:
+        """The standard deviation of the noise in a sum of feature times feature."""
         return self.noise * self.feature_unit**2
 
     @property
-    def _pull_noise(self) -> float:
+    def _cross_noise(self) -> float:
+        """The standard deviation of the noise in a sum of feature times residual."""
         return self.noise * self.feature_unit * self.residual_unit
 
     @cached_property
-    def _floored(self) -> tuple[Floats, Floats]:
-        """The spectrum of the whole Gram matrix, with no eigenvalue within the noise."""
+    def _floored_spectrum(self) -> tuple[Floats, Floats]:
+        """The Gram matrix's eigenvalues, raised to a floor set by the noise, and eigenvectors."""
         values, vectors = np.linalg.eigh(self.matrix[:-1, :-1])
-        swing = 2 * self._gram_noise * math.sqrt(len(values))
-        return np.maximum(values, max(_FLOOR * swing, _FLAT * values[-1], 1e-30)), vectors
+        largest_noise = 2 * self._gram_noise * math.sqrt(len(values))
+        floor = max(_FLOOR * largest_noise, _ROUNDING * values[-1], 1e-30)
+        return np.maximum(values, floor), vectors
 
     @cached_property
     def _curvature(self) -> Floats:
-        values, vectors = self._floored
-        curvature: Floats = (vectors * values) @ vectors.T
-        return curvature
+        """The Gram matrix with its eigenvalues raised to the floor."""
+        values, vectors = self._floored_spectrum
+        return np.asarray((vectors * values) @ vectors.T)
 
-    def _centred(self) -> tuple[Floats, Floats]:
-        """The spectrum of the centred Gram matrix, with the eigenvalues cleaned of their noise."""
+    def _centred_spectrum(self) -> tuple[Floats, Floats]:
+        """Return the centred Gram matrix's eigenvalues, corrected for noise, and eigenvectors."""
         means = self.feature_means[:-1]
         gram = self.matrix[:-2, :-2] - self.count * np.outer(means, means)
         values, vectors = np.linalg.eigh(gram)
@@ -200,82 +219,90 @@ class NoisyMoments:
             gaps = values[:, None] - values
             repulsion = (gaps / (gaps**2 + 4 * self._gram_noise**2)).sum(axis=1)
             values = values - 2 * self._gram_noise**2 * repulsion
-        return values * (values > _FLAT * self.count), vectors
+        return values * (values > _ROUNDING * self.count), vectors
 
-    def _signal(self) -> _Signal:
-        (values, vectors), means = self._centred(), self.feature_means[:-1]
-        pull = vectors.T @ (self.matrix[:-2, -1] - self.matrix[-2, -1] * means)
+    def _evidence_and_ridge(self) -> tuple[float, float]:
+        """Find the weights' most likely prior variance, and return its evidence and its ridge."""
+        (values, vectors), means = self._centred_spectrum(), self.feature_means[:-1]
+        cross = vectors.T @ (self.matrix[:-2, -1] - self.matrix[-2, -1] * means)
         # Centring carries the noise of the constant's row into the direction of the means.
         carried = 1 + (vectors.T @ means) ** 2
-        of_release = carried * self._pull_noise**2 + (_FLAT * self.count * self.residual_unit) ** 2
-        squares = values**2 + _BLUR * carried * len(values) * self._gram_noise**2
-        priors = np.append(0, _PRIORS) * self.residual_unit**2
+        noise = carried * self._cross_noise**2 + (_ROUNDING * self.count * self.residual_unit) ** 2
+        squares = values**2 + _HIDDEN_CURVATURE * carried * len(values) * self._gram_noise**2
+        priors = np.append(0, _PRIOR_VARIANCES) * self.residual_unit**2
         variance = unexplained = max(self.matrix[-1, -1] / self.count - self.mean**2, 0)
         for _ in range(_PASSES):
-            variances = priors[:, None] * squares + unexplained * values + of_release
-            likelihoods = -(np.log(variances) + pull**2 / variances).sum(axis=1) / 2
+            variances = priors[:, None] * squares + unexplained * values + noise
+            likelihoods = -(np.log(variances) + cross**2 / variances).sum(axis=1) / 2
             best = 1 + int(likelihoods[1:].argmax())
-            explained = priors[best] * np.sum(values * pull**2 / variances[best]) / self.count
+            explained = priors[best] * np.sum(values * cross**2 / variances[best]) / self.count
             unexplained = max(variance - explained, 0)
-        return _Signal(likelihoods[best] - likelihoods[0], unexplained / priors[best])
-
-
-_MOST_EXPLAINED = 0.9
-"""A cap on the share of the variance explained, beyond which the logits would grow without end."""
+        return likelihoods[best] - likelihoods[0], unexplained / priors[best]
 
 
 @dataclass(frozen=True)
 class Discriminant:
-    """Fisher's linear discriminant, which has the same direction as least squares on -2 and 2.
+    """Converts least-squares scores into logits, as in Fisher's linear discriminant.
 
-    Those scores are near logits only for classes of like size. For a rare class they all lie near
-    -2, where they would pass for a chance of 12%, and fall into one bin of the check.
+    Least squares on a label that is coded as -2 or 2 finds the discriminant's direction. But its
+    scores are close to logits only if the classes are of similar size. With a rare class, all the
+    scores lie near -2. They would then be read as a probability of 12%, and would fall into one bin
+    of the private evaluation's histogram.
     """
 
     share: float
     """The second class's share of the records."""
     explained: float
-    """The share of the labels' variance that the scores explain."""
+    """The share of the labels' variance that the scores explain, up to `_MAX_EXPLAINED`."""
 
     @classmethod
-    def of_fit(cls, moments: NoisyMoments, anchor: Floats, scores: Floats) -> Self:
-        """The discriminant of a least-squares fit.
+    def of_fit(cls, moments: NoisyMoments, start: Floats, scores: Floats) -> Self:
+        """Return the discriminant of a least-squares fit.
 
         Args:
             moments: The release that was fitted.
-            anchor: The weights and the bias under which its residuals were taken.
-            scores: The weights and the bias that were fitted.
+            start: The weights and the bias under which its residuals were taken.
+            scores: The fitted weights and bias.
         """
         least = min(moments.noise_of_mean / 4 + 1 / (2 * moments.count), 0.5)
         share = float(np.clip((scores @ moments.feature_means + 2) / 4, least, 1 - least))
-        explained = moments.covariance_with_label(anchor, scores) / (16 * share * (1 - share))
-        return cls(share, max(explained, 0))
+        explained = moments.covariance_with_label(start, scores) / (16 * share * (1 - share))
+        return cls(share, min(max(explained, 0), _MAX_EXPLAINED))
 
     @classmethod
     def of_auc(cls, share: float, auc: float) -> Self:
-        """The discriminant of a model with this AUC, if each class's scores are normal."""
+        """Return the discriminant of a model with a known AUC, if each class's scores are normal.
+
+        Args:
+            share: The second class's share of the records.
+            auc: The area under the model's ROC curve.
+        """
         between = 2 * share * (1 - share) * float(ndtri(auc)) ** 2
-        return cls(share, between / (1 + between))
+        return cls(share, min(between / (1 + between), _MAX_EXPLAINED))
 
     @property
     def slope(self) -> float:
         """How fast the logit rises with the score."""
-        return 1 / (4 * self.share * (1 - self.share) * (1 - self._explained))
+        return 1 / (4 * self.share * (1 - self.share) * (1 - self.explained))
 
     def to_logits(self, parameters: Floats) -> Floats:
-        """The weights and the bias of the logit, from those of the score."""
+        """Return the weights and the bias that give logits.
+
+        Args:
+            parameters: The weights and the bias that give scores.
+        """
         return self.slope * parameters + self._offset(len(parameters))
 
     def to_scores(self, parameters: Floats) -> Floats:
-        """The weights and the bias of the score, from those of the logit."""
+        """Return the weights and the bias that give scores.
+
+        Args:
+            parameters: The weights and the bias that give logits.
+        """
         return (parameters - self._offset(len(parameters))) / self.slope
 
-    @property
-    def _explained(self) -> float:
-        return min(self.explained, _MOST_EXPLAINED)
-
     def _offset(self, width: int) -> Floats:
-        """Midway between the two classes' mean scores, the logit is that of the base rate."""
-        midway = (4 * self.share - 2) * (1 - self._explained)
+        """Return the bias that puts the base rate midway between the two classes' mean scores."""
+        midway = (4 * self.share - 2) * (1 - self.explained)
         bias = math.log(self.share / (1 - self.share)) - self.slope * midway
         return np.append(np.zeros(width - 1), bias)

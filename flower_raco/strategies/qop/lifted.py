@@ -1,8 +1,11 @@
-"""Lifted QOP: least squares from one release, with a survey and a check on people set aside.
+"""The default variant of QOP: least squares from one release of moments with Wishart noise.
 
-With x a record's features over their bound, and e its residual under the anchor over its bound, the
-sites release the sum of z zT for z = (x, e), with Wishart noise. That noise composes with no other,
-so the survey and the check are of other people, and each side may spend the whole budget.
+Each record is *lifted* to one vector z = (x, e), where x is its encoded row and e is its residual,
+each divided by a bound. The sites release the sum of z z^T, plus Wishart noise.
+
+No privacy cost is known for that noise combined with any other. So the preliminary statistics and
+the private evaluation use only an evaluation split, held out at random, and the moments use only
+the remaining people. Each of the two splits may spend the whole budget.
 """
 
 import math
@@ -26,46 +29,49 @@ from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
 from flower_raco.core.statistics.moments import lengths_in_z
 from flower_raco.strategies.averages import with_unused_at_average
 from flower_raco.strategies.base import Algorithm
-from flower_raco.strategies.qop.evaluation import RegressionCheck, check_broadcast
+from flower_raco.strategies.qop.anchor import constant_model
+from flower_raco.strategies.qop.evaluation import RegressionEvaluation, evaluation_broadcast
 from flower_raco.strategies.qop.least_squares import Discriminant, NoisyMoments
 from flower_raco.strategies.qop.scales import FEATURE_SHARE, Scales
-from flower_raco.strategies.qop.settings import PerturbationSettings, Size
+from flower_raco.strategies.qop.settings import Limit, PerturbationSettings
 
 SET_ASIDE = 0.3
-"""The chance with which each person is set aside. They must carry both a survey and a check."""
-_SURVEY = {"residuals": 0.3, "fine_residuals": 0.05, "row_lengths": 0.08}
-"""Shares of the budget of those set aside. With less, a few hundred rows would show no labels."""
-_CHECK = {"squared_errors": 0.22, "gains": 0.25, "deviations": 0.1}
-"""The rest of that budget. The noise at the histograms' far knots sets the intervals' width."""
-_CHECK_OF_CLASSES = {"sizes": 0.15, "histogram": 0.25, "scores": 0.6}
-"""The same for two classes, where the calibration matters most since there is no verdict."""
-_NEAR = 3.0
-"""An anchor's scores widen the labels' bound in the check by so many of their deviations."""
+"""The probability that a person is in the evaluation split, which must serve two releases."""
+_PRELIMINARY_SHARES = {"residuals": 0.3, "fine_residuals": 0.05, "row_lengths": 0.08}
+"""Shares of the evaluation split's budget. With less, a few hundred rows would show no labels."""
+_REGRESSION_SHARES = {"squared_errors": 0.22, "gains": 0.25, "deviations": 0.1}
+"""The private evaluation's shares. The noise at its histograms' far knots sets the intervals."""
+_CLASSIFIER_SHARES = {"sizes": 0.15, "histogram": 0.25, "scores": 0.6}
+"""The evaluation's shares for two classes. Calibration gets most, as no constraint is judged."""
+_ANCHOR_SIGMAS = 3.0
+"""How many standard deviations of an anchor's scores are added to the evaluation's label bound."""
 
 
 class LiftedSettings(PerturbationSettings):
-    """One release of the moments of (features, residual), which is private for any data."""
+    """The settings of the default variant of QOP, which is private for any data."""
 
     variant: Literal["default"] = "default"
-    residual_bound: Size | None = None
+    """The variant of the strategy."""
+    residual_bound: Limit | None = None
+    """The bound to which residuals are clipped. By default it is chosen from the data."""
 
     def calibrated_stages(self, schema: Schema, epsilon: float, delta: float) -> list[Stage]:
-        """The plan's stages. The moments cost all of epsilon and delta, and so do the others.
+        """Return the plan's stages. The releases of each split cost the whole epsilon and delta.
 
         Args:
-            schema: The table's description.
+            schema: The description of the table.
             epsilon: The job's epsilon.
             delta: The job's delta.
         """
 
-        def aside(budget: float) -> list[Stage]:
+        def on_evaluation_split(budget: float) -> list[Stage]:
             if schema.classes:
-                releases = [release(Role.EVALUATION, _CHECK_OF_CLASSES, budget, set_aside=True)]
+                releases = [release(Role.EVALUATION, _CLASSIFIER_SHARES, budget, set_aside=True)]
             else:
-                # The check is a step too: it may replace the model by the mean.
+                # This evaluation has the role of a step, as it may replace the model by the mean.
                 releases = [
-                    release(Role.PRELIMINARY, _SURVEY, budget, set_aside=True),
-                    release(Role.STEP, _CHECK, budget, name="check", set_aside=True),
+                    release(Role.PRELIMINARY, _PRELIMINARY_SHARES, budget, set_aside=True),
+                    release(Role.STEP, _REGRESSION_SHARES, budget, name="check", set_aside=True),
                 ]
             return [Stage(releases=(each,)) for each in releases]
 
@@ -79,8 +85,8 @@ class LiftedSettings(PerturbationSettings):
             noise_multiplier=noise_multiplier,
             wishart=(rows, columns),
         )
-        *survey, check = calibrate(aside, epsilon, delta)
-        return [*survey, Stage(releases=(moments,)), check]
+        *preliminary, evaluation = calibrate(on_evaluation_split, epsilon, delta)
+        return [*preliminary, Stage(releases=(moments,)), evaluation]
 
     @property
     def algorithm(self) -> type[Algorithm]:
@@ -88,56 +94,71 @@ class LiftedSettings(PerturbationSettings):
 
 
 class LiftedQOP(Algorithm):
+    """The algorithm of the default variant of QOP.
+
+    It can also finish a stored plan that has no evaluation split, and so releases only the moments.
+    The fit is then plain least squares, and the model is not evaluated.
+    """
+
     settings: LiftedSettings
+    """The strategy's settings."""
     anchor: Floats = saved("anchor")
+    """The public model towards which the fit is shrunk."""
     parameters: Floats = saved("parameters")
-    """The model so far. The moments' residuals are taken under it."""
+    """The fitted model. Before the fit, it is the model under which the residuals are taken."""
     moments: Floats = saved("moments")
-    """The second moments of (features, residual) in their own units, less the noise's mean."""
+    """The second moments of (features, residual) in the data's units, minus the noise's mean."""
     bound: float = saved("bound")
-    """The magnitude to which sites clamp each record's residual."""
-    kept: Arrays = saved("kept")
-    """What else the survey, the fit and the check leave for the rounds after them."""
+    """The absolute value to which the sites clip each record's residual."""
+    results: Arrays = saved("kept")
+    """What earlier rounds leave for later ones. Checkpoints store the keys, so they never change.
+
+    "radius" is the bound on a row's norm. "means" and "means_noise" are the features' means and
+    their noise. "mean" is the label's mean, and "near" is a distance from it within which nearly
+    all labels lie. The keys under "check" are the sums of the private evaluation.
+    """
 
     def prepare(self, initial: Floats) -> None:
         self.anchor = self.parameters = initial
-        self.moments, self.kept = np.zeros((self.plan.data.width + 1,) * 2), {}
+        self.moments, self.results = np.zeros((self.plan.data.width + 1,) * 2), {}
         low, high = self.plan.data.span
-        is_middle = not initial[0, :-1].any() and initial[0, -1] == (low + high) / 2
+        is_middle = not self._has_anchor and initial[0, -1] == (low + high) / 2
         self.bound = self.settings.residual_bound or (high - low) / (2 if is_middle else 1)
 
     def starts_from_anchor(self, anchor: Floats) -> bool:
         return np.array_equal(self.anchor, anchor)
 
     def feature_means(self) -> tuple[Floats, float] | None:
-        if "means" not in self.kept:
+        if "means" not in self.results:
             return None
-        return self.kept["means"], float(self.kept["means_noise"])
+        return self.results["means"], float(self.results["means_noise"])
 
     @property
     def model(self) -> Floats:
-        is_replaced = "check.gains" in self.kept and self._check.favours_the_mean
-        return self._constant(float(self.kept["mean"])) if is_replaced else self.parameters
+        if "check.gains" in self.results and self._evaluation.favours_the_mean:
+            return constant_model(self.plan.data, float(self.results["mean"]))
+        return self.parameters
 
     def broadcast(self, release: Release) -> Broadcast:
         if release.role is Role.PRELIMINARY:
-            return Broadcast(self._surveyed_from)
+            return Broadcast(self._preliminary_model)
         if release.wishart:
-            return self._lifting
-        mean, near = float(self.kept["mean"]), float(self.kept["near"])
-        return check_broadcast(self.parameters, mean, near, self.plan.data)
+            return self._moments_broadcast
+        centre, clip = float(self.results["mean"]), float(self.results["near"])
+        return evaluation_broadcast(self.parameters, centre, clip, self.plan.data)
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
         if release.role is Role.PRELIMINARY:
-            self._take_survey(sums)
+            self._choose_scales(sums)
         elif release.wishart:
-            self._fit(self._noisy_moments(release, sums["lifted_moments"]))
+            moments = self._noisy_moments(release, sums["lifted_moments"])
+            self.moments, self.parameters = moments.matrix, self._fit(moments)[None]
             self.history = np.array([[round_number]], dtype=np.float64)
         else:
-            self.kept |= under("check", dict(sums))
+            self.results |= under("check", dict(sums))
 
     def fit_aside(self, fitted: float) -> float:
-        """Only an anchor can have seen those set aside. It is allowed for as if it had."""
+        # Only an anchor can have been fitted to the evaluation split. Assume that it was.
         share = self.plan.set_aside or 0
         return math.sqrt(share) * fit_of(self.freedom, fitted / (1 - share)) * self._has_anchor
 
@@ -145,116 +166,120 @@ class LiftedQOP(Algorithm):
         if not self.plan.set_aside:
             return unmeasured(max(round(self.moments[-2, -2]), 0), self.plan.data)
         is_mean = not self.model[0, :-1].any()
-        return self._check.assessment(is_mean, self.plan.data, self.plan.set_aside)
-
-    def _constant(self, value: float) -> Floats:
-        return np.array([[*np.zeros(self.plan.data.width - 1), value]])
+        return self._evaluation.assessment(is_mean, self.plan.data, self.plan.set_aside)
 
     @property
     def _has_anchor(self) -> bool:
+        """Whether the anchor has any weights, and so is more than a constant."""
         return bool(self.anchor[0, :-1].any())
 
     @property
-    def _lifting(self) -> Broadcast:
-        """The broadcast for the moments. A plan of that release alone has no survey to follow."""
+    def _preliminary_model(self) -> Floats:
+        """The model under which the preliminary statistics take their residuals.
+
+        Without an anchor it predicts the label nearest to 0, since amounts are skewed away from 0.
+        """
+        nearest = float(np.clip(0, *self.plan.data.span))
+        return self.anchor if self._has_anchor else constant_model(self.plan.data, nearest)
+
+    def _choose_scales(self, sums: Sums) -> None:
+        """Set the residuals' centre and bound, and the rows' bound, from the preliminary sums."""
+        start, schema = self._preliminary_model, self.plan.data
+        fallback = Scales(self.anchor[0, -1] - start[0, -1], self.bound, schema.radius)
+        scales = Scales.estimate(sums, self.plan, start[0], fallback)
+        self.parameters = start + constant_model(schema, scales.mean_residual)
+        self.bound = self.settings.residual_bound or max(scales.bound, 1 / LARGEST)
+        self.results["radius"] = np.asarray(scales.radius)
+        self.results["check.row_lengths"] = sums["row_lengths"]
+
+    @property
+    def _moments_broadcast(self) -> Broadcast:
+        """The broadcast for the release of the moments."""
         if not self.plan.set_aside:
             return Broadcast(self.parameters, clip=self.bound)
-        radius = float(self.kept.get("radius", self.plan.data.radius))
+        radius = float(self.results.get("radius", self.plan.data.radius))
         return Broadcast(
             self.parameters, clip=self.bound, radius=radius, feature_share=FEATURE_SHARE
         )
 
-    @property
-    def _surveyed_from(self) -> Floats:
-        """The anchor, or else the label nearest to 0, since amounts are skewed away from that."""
-        nearest = float(np.clip(0, *self.plan.data.span))
-        return self.anchor if self._has_anchor else self._constant(nearest)
-
-    def _take_survey(self, sums: Sums) -> None:
-        start = self._surveyed_from
-        unchanged = Scales(self.anchor[0, -1] - start[0, -1], self.bound, self.plan.data.radius)
-        scales = Scales.surveyed(sums, self.plan, start[0], unchanged)
-        self.parameters = start + self._constant(scales.shift)
-        self.bound = self.settings.residual_bound or max(scales.bound, 1 / LARGEST)
-        self.kept |= {"radius": np.asarray(scales.radius), "check.row_lengths": sums["row_lengths"]}
-
     def _noisy_moments(self, release: Release, released: Floats) -> NoisyMoments:
-        """The whole matrix from its upper triangle, less the noise's mean and in its own units."""
-        plan, width = self.plan, self.plan.data.width
+        """Rebuild the matrix from its upper triangle, subtract the noise's mean, and rescale it."""
+        plan, width, arguments = self.plan, self.plan.data.width, self._moments_broadcast.arguments
         columns = plan.sites * WISHART.columns(release, plan.site_share)
         columns += WISHART.columns(release, plan.server_share)
         variance = plan.scale(release, "lifted_moments") ** 2
         upper = np.zeros_like(self.moments)
         upper[np.triu_indices(width + 1)] = released
         matrix = upper + np.triu(upper, 1).T - variance * columns * np.eye(width + 1)
-        of_features, of_residual = lengths_in_z(self._lifting.arguments.get("feature_share"))
-        feature_unit = self._lifting.arguments.get("radius", plan.data.radius) / of_features
-        units = np.array([*[feature_unit] * width, self.bound / of_residual])
+        feature_length, residual_length = lengths_in_z(arguments.get("feature_share"))
+        feature_unit = arguments.get("radius", plan.data.radius) / feature_length
+        units = np.array([*[feature_unit] * width, self.bound / residual_length])
         noise = plan.sigma(release, "lifted_moments")
         return NoisyMoments(matrix * np.outer(units, units), noise, feature_unit, units[-1])
 
-    def _fit(self, moments: NoisyMoments) -> None:
+    def _fit(self, moments: NoisyMoments) -> Floats:
+        """Return the fitted weights and bias, and store what the evaluation needs in `results`."""
         schema, start = self.plan.data, self.parameters[0]
         if not self.plan.set_aside:
-            fitted = self._restricted(moments, start + moments.least_squares())
-            self.moments, self.parameters = moments.matrix, fitted[None]
-            return
+            return self._restricted(moments, start + moments.least_squares())
 
         noise = np.asarray(moments.noise_of_feature_means)
-        self.kept |= {"means": moments.feature_means, "means_noise": noise}
-        # An unused indicator's moments are only noise, which would draw the others' weights in.
-        is_unused, is_read = moments.unused(schema), np.ones(schema.width, bool)
+        self.results |= {"means": moments.feature_means, "means_noise": noise}
+        # The moments of an unused indicator of blanks are only noise, which would shrink the other
+        # weights. So those indicators are left out of the fit.
+        is_unused, is_fitted = moments.unused(schema), np.ones(schema.width, bool)
         indicators = list(schema.indicators.values())
-        is_read[indicators] = ~is_unused[indicators]
-        read = moments.among(is_read)
+        is_fitted[indicators] = ~is_unused[indicators]
+        selected, selected_start = moments.select(is_fitted), start[is_fitted]
 
         def completed(parameters: Floats) -> Floats:
-            """All the parameters, from those of the features that are read."""
+            """Return all the parameters, given those of the fitted features."""
             change = np.zeros(schema.width)
-            change[is_read] = parameters - start[is_read]
+            change[is_fitted] = parameters - selected_start
             sums = moments.count * moments.feature_means
             return np.asarray(start + with_unused_at_average(change, schema, sums, is_unused))
 
-        def restricted(free: Floats, stretch: float = 1.0) -> Floats:
+        def restricted(free: Floats, scale: float = 1.0) -> Floats:
+            """Apply `_restricted` to the fitted features, and keep the others in the box too."""
             if not (self.settings.l1 or self.settings.box):
                 return free
-            whole = completed(self._restricted(read, free[is_read], stretch))
-            box = (self.settings.box or math.inf) / stretch
+            whole = completed(self._restricted(selected, free[is_fitted], scale))
+            box = (self.settings.box or math.inf) / scale
             return np.append(whole[:-1].clip(-box, box), whole[-1])
 
         if schema.classes:
-            # However faint the weights are, they rank the rows, and the check calibrates them.
-            scores = completed(start[is_read] + read.shrunk(least_evidence=-math.inf))
-            discriminant = Discriminant.of_fit(read, start[is_read], scores[is_read])
-            fitted = discriminant.to_logits(restricted(scores, discriminant.slope))
-        else:
-            fitted = restricted(completed(start[is_read] + read.shrunk())).clip(-LARGEST, LARGEST)
-            mean = np.clip(fitted[is_read] @ read.feature_means, *schema.span)
-            near = min(self.bound + _NEAR * math.sqrt(read.variance_of(start[is_read])), LARGEST)
-            self.kept |= {"mean": np.asarray(mean), "near": np.asarray(near)}
-        self.moments, self.parameters = moments.matrix, fitted[None]
+            # Even faint weights rank the rows, and the private evaluation then calibrates them.
+            scores = completed(selected_start + selected.shrunk(min_evidence=-math.inf))
+            discriminant = Discriminant.of_fit(selected, selected_start, scores[is_fitted])
+            return discriminant.to_logits(restricted(scores, discriminant.slope))
+        fitted = restricted(completed(selected_start + selected.shrunk())).clip(-LARGEST, LARGEST)
+        mean = np.clip(fitted[is_fitted] @ selected.feature_means, *schema.span)
+        near = self.bound + _ANCHOR_SIGMAS * math.sqrt(selected.variance_of(selected_start))
+        self.results |= {"mean": np.asarray(mean), "near": np.asarray(min(near, LARGEST))}
+        return fitted
 
-    def _restricted(self, moments: NoisyMoments, free: Floats, stretch: float = 1.0) -> Floats:
-        """The fit under any penalty, and within any box once it is multiplied by `stretch`."""
+    def _restricted(self, moments: NoisyMoments, free: Floats, scale: float = 1.0) -> Floats:
+        """Return the fit under any L1 penalty. Its weights times `scale` lie within any box."""
         if not (self.settings.l1 or self.settings.box):
             return free
-        region = self.settings.region(len(free), (self.settings.box or math.inf) / stretch)
-        # The penalty stands beside the errors of all the records, of which only some are fitted.
+        region = self.settings.region(len(free), (self.settings.box or math.inf) / scale)
+        # `l1` is relative to the errors of all the records, but only the training split is fitted.
         fitted_share = 1 - (self.plan.set_aside or 0)
         return moments.restricted(free, replace(region, l1=fitted_share * region.l1))
 
     @property
-    def _check(self) -> RegressionCheck:
+    def _evaluation(self) -> RegressionEvaluation:
+        """The private evaluation of a regression, once its sums have arrived."""
         releases = [each for each, _ in self.plan.releases]
         sigmas = {p.statistic: self.plan.sigma(r, p.statistic) for r in releases for p in r.parts}
-        # A fit's error is lower on its own records by about twice its freedom over their number.
+        # On its own n records, a fit of d parameters has an error that is lower by about 2 d / n.
         optimism = 2 * self.freedom / max(self.moments[-2, -2], 1) if self._has_anchor else 0.0
-        sums = within(self.kept, "check")
-        return RegressionCheck(self.broadcast(releases[-1]), sums, sigmas, optimism)
+        sums = within(self.results, "check")
+        return RegressionEvaluation(self.broadcast(releases[-1]), sums, sigmas, optimism)
 
 
 def _wishart_noise(epsilon: float, delta: float, rows: int) -> tuple[float, int]:
-    """The noise multiplier and the columns of G at which one Wishart release costs epsilon."""
+    """Return the noise multiplier and degrees of freedom of a Wishart release at a given cost."""
     if math.isinf(epsilon):
         return 0.0, rows + 2
     columns, shift = calibrate_wishart(epsilon, delta, rows)

@@ -1,62 +1,98 @@
-"""Minimise a smooth, strongly convex function plus an L1 penalty, over a box."""
+"""Solvers for a smooth, strongly convex function plus an L1 penalty, over a box.
+
+`accelerated` serves both variants of QOP. `Perturbed` is the published variant's objective, and has
+the paper's solver as its method `by_stotos`.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
+from scipy.special import expit
 
-from flower_raco.core.base.arrays import Floats
-
-Gradient = Callable[[Floats], Floats]
+from flower_raco.core.base.arrays import Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """What is not smooth in the objective: each coordinate's L1 weight and bounds."""
+    """The parts of an objective that are not smooth: the L1 penalty and the box."""
 
     l1: Floats
+    """The weight of the L1 penalty on each coordinate."""
     low: Floats
+    """The lower bound of each coordinate."""
     high: Floats
+    """The upper bound of each coordinate."""
 
     @property
     def diameter(self) -> float:
+        """The distance between opposite corners of the box."""
         return float(np.linalg.norm(self.high - self.low))
 
     def shrink(self, point: Floats, step: float) -> Floats:
+        """Return the point after soft thresholding, the proximal step of the L1 penalty.
+
+        Args:
+            point: The parameters.
+            step: The step size.
+        """
         return np.sign(point) * np.maximum(np.abs(point) - step * self.l1, 0)
 
     def project(self, point: Floats) -> Floats:
+        """Return the nearest point in the box.
+
+        Args:
+            point: The parameters.
+        """
         return np.clip(point, self.low, self.high)
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    gradient: Gradient
+    """The problem of minimising F, a smooth function plus an L1 penalty, over a box."""
+
+    gradient: Callable[[Floats], Floats]
+    """The gradient of the smooth function."""
     region: Region
+    """The L1 penalty and the box."""
     convexity: float
-    """The least curvature of the smooth function."""
+    """A lower bound on the curvature of the smooth function."""
     smoothness: float
-    """The most curvature of the smooth function."""
+    """An upper bound on the curvature of the smooth function."""
 
     def gap(self, point: Floats) -> float:
-        """An upper bound on how far the objective F at a point lies above its minimum.
+        """Return an upper bound on how far F at a point lies above its minimum.
 
         With s the shortest subgradient, F - min F <= |s|^2 / (2 convexity).
+
+        Args:
+            point: Parameters within the box.
         """
-        slope, (l1, low, high) = self.gradient(point), vars(self.region).values()
-        least = np.where(point <= low, -np.inf, slope + np.where(point > 0, l1, -l1))
-        most = np.where(point >= high, np.inf, slope + np.where(point < 0, -l1, l1))
+        slope, l1 = self.gradient(point), self.region.l1
+        least = np.where(point <= self.region.low, -np.inf, slope + np.where(point > 0, l1, -l1))
+        most = np.where(point >= self.region.high, np.inf, slope + np.where(point < 0, -l1, l1))
         return float(np.sum(np.clip(0, least, most) ** 2) / (2 * self.convexity))
 
     def steps_for(self, tolerance: float) -> int:
-        """How many iterates of `accelerated` reach the tolerance, whatever the records."""
-        reach = self.smoothness * self.region.diameter**2 / tolerance
-        return 1 + math.ceil(math.sqrt(self.smoothness / self.convexity) * math.log(max(reach, 1)))
+        """Return a number of iterates of `accelerated` that reaches a tolerance for any records.
+
+        Args:
+            tolerance: How far above its minimum F may be at the last iterate.
+        """
+        ratio = self.smoothness * self.region.diameter**2 / tolerance
+        return 1 + math.ceil(math.sqrt(self.smoothness / self.convexity) * math.log(max(ratio, 1)))
 
 
 def accelerated(problem: Problem, start: Floats) -> Iterator[Floats]:
-    """The iterates of one proximal gradient step, and then of accelerated ones."""
+    """Yield the iterates of accelerated proximal gradient descent, without end.
+
+    Args:
+        problem: The problem to solve.
+        start: The point to start from. The first iterate is one plain proximal step from it.
+    """
     step, region = 1 / problem.smoothness, problem.region
     root = math.sqrt(problem.convexity * step)
 
@@ -66,15 +102,86 @@ def accelerated(problem: Problem, start: Floats) -> Iterator[Floats]:
     ahead = point = descend(region.project(start))
     while True:
         yield point
-        point, last = descend(ahead), point
-        ahead = point + (1 - root) / (1 + root) * (point - last)
+        point, previous = descend(ahead), point
+        ahead = point + (1 - root) / (1 + root) * (point - previous)
 
 
-def stotos(gradients: Iterable[Gradient], region: Region, smoothness: float) -> Iterator[Floats]:
-    """The iterates of stochastic three-operator splitting, one for each unbiased gradient."""
-    anchor, step = np.zeros(len(region.l1)), 1 / smoothness
-    for number, gradient in enumerate(gradients, 1):
-        point = region.shrink(anchor, step)
-        reflected = region.project(2 * point - anchor - step * gradient(point))
-        anchor = anchor + number**-0.502 * (reflected - point)
-        yield region.project(region.shrink(anchor, step))
+def last(iterates: Iterator[Floats], steps: int | None = None) -> Floats:
+    """Run a solver, and return its last iterate.
+
+    Args:
+        iterates: The solver's iterates.
+        steps: How many iterates to compute. The default is all of them.
+
+    Returns:
+        The parameters after those steps.
+    """
+    return deque(islice(iterates, steps), maxlen=1)[0]
+
+
+def squared_slope(scores: Floats, targets: Floats) -> Floats:
+    """Return the derivative of half the squared error with respect to each score.
+
+    Args:
+        scores: The model's output for each record.
+        targets: Each record's label.
+    """
+    return scores - targets
+
+
+def logistic_slope(scores: Floats, targets: Floats) -> Floats:
+    """Return the derivative of the logistic loss with respect to each score.
+
+    Args:
+        scores: The model's logit for each record.
+        targets: Each record's label, 0 or 1.
+    """
+    return np.asarray(expit(scores) - targets)
+
+
+@dataclass(frozen=True, eq=False)
+class Perturbed:
+    """The published QOP's objective: the sum of a linear model's losses, plus a random quadratic.
+
+    With `d = parameters - anchor`, the quadratic is `d @ curvature @ d / 2`.
+    """
+
+    inputs: Floats
+    """The encoded rows."""
+    targets: Floats
+    """Each row's label."""
+    slope: Callable[[Floats, Floats], Floats]
+    """The derivative of the loss, as a function of the scores and the targets."""
+    curvature: Floats
+    """The random matrix of the quadratic."""
+    anchor: Floats
+    """The parameters at which the quadratic is 0."""
+    region: Region
+    """The L1 penalty and the box."""
+
+    def gradient(self, parameters: Floats) -> Floats:
+        """Return the gradient of the losses and the quadratic, without the L1 penalty.
+
+        Args:
+            parameters: The point at which to take the gradient.
+        """
+        slopes = self.slope(self.inputs @ parameters, self.targets)
+        return slopes @ self.inputs + self.curvature @ (parameters - self.anchor)
+
+    def by_stotos(self, drawn: Ints, smoothness: float) -> Iterator[Floats]:
+        """Yield the iterates of StoTOS (stochastic three-operator splitting), the paper's solver.
+
+        Args:
+            drawn: For each step, the index of the random row from which it estimates the gradient.
+            smoothness: An upper bound on the curvature of the sum of the losses.
+        """
+        region, state = self.region, np.zeros(len(self.anchor))
+        step = 1 / (smoothness + np.linalg.eigvalsh(self.curvature)[-1])
+        for number, row in enumerate(drawn, 1):
+            point = region.shrink(state, step)
+            slope = self.slope(self.inputs[row] @ point, self.targets[row])
+            of_quadratic = self.curvature @ (point - self.anchor)
+            gradient = len(self.inputs) * slope * self.inputs[row] + of_quadratic
+            reflected = region.project(2 * point - state - step * gradient)
+            state = state + number**-0.502 * (reflected - point)
+            yield region.project(region.shrink(state, step))

@@ -1,9 +1,13 @@
-"""The default variant's dual step, which moves all the multipliers together.
+"""The default RaCO-DP's dual step, which updates all the Lagrange multipliers together.
 
-Plain ascent needs a rate for each constraint and table. This is told how the histogram will answer
-a change of prices, and solves for the moves of the multipliers at which
+Plain gradient ascent would need a learning rate tuned to each constraint and table. This step is
+instead given a prediction of how the histogram of predictions responds to the multipliers. It
+solves for the `moves` of the inequalities' strengths (see `MultiplierEffects`) at which
 
-    effects @ moves = closing * excess + the change in the excess that is coming anyway
+    jacobian @ moves = closed_share * excess + excess_change(expected_change)
+
+`excess` is how far each inequality is past its tightened bound, which lies a margin inside the
+job's bound. `expected_change` is what the descent step will do to the histogram anyway.
 """
 
 import math
@@ -17,249 +21,266 @@ from flower_raco.constraints import resolution, undeclared
 from flower_raco.constraints.algebra import Inequalities
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.core.base.arrays import Floats, Ints, Mask
-from flower_raco.strategies.raco.lagrangian import (
-    Extents,
-    Levers,
-    Linearised,
-    Pull,
-    by_constraint,
-    line_count,
-)
+from flower_raco.strategies.raco.adjustments import Adjustment, InequalityInfo, MultiplierEffects
+from flower_raco.strategies.raco.lagrangian import LinearisedConstraints, by_constraint
 
-RIDGE = 0.02
-"""What is added to a line's effect on itself, as a share, so that like lines share one move."""
-EMPTY = 2.0
-"""A group whose size is within so many deviations of zero may be empty, and gets no price."""
-_MOST_LINES = 200
-"""The most lines that one step moves, which keeps its time and memory bounded."""
+_RIDGE = 0.02
+"""The share by which the Jacobian's diagonal is raised, so that like inequalities share a move."""
+_EMPTY_SIGMAS = 2.0
+"""A rate gets no penalty if its denominator is within this many standard deviations of zero."""
+_MAX_INEQUALITIES = 200
+"""The most inequalities that one step updates, which bounds the step's time and memory."""
 _SWEEPS = 40
-"""The passes of coordinate descent. What they leave undone, the next step takes up."""
+"""The number of passes of coordinate descent. The next step corrects any remaining error."""
 
 
-class Caution(NamedTuple):
-    """How far a dual step relies on what it is told of the histogram's answer."""
+class DualStepSettings(NamedTuple):
+    """How far a dual step relies on the predicted response of the histogram."""
 
-    closing: float
-    """The share of each excess that the step sets out to close."""
-    stride: float
-    """The most that a multiplier moves, as a share of itself plus the root of its leeway."""
-    cushion: float
-    """How far inside a bound to aim, beyond the check's noise, for the steps' own error."""
-    gap_cushion: float
-    """The same for a bound on a gap or a ratio between rates."""
-
-    def cushion_for(self, rows: Inequalities) -> float:
-        return self.gap_cushion if rows.compares else self.cushion
-
-
-class Tether(NamedTuple):
-    """What holds lines where a start had them."""
-
-    home: Floats
-    """The move that would bring each line back there."""
-    grip: Floats
-    """How much of its wanted effect each line forgoes to stay there."""
+    closed_share: float
+    """The share of each excess that one step tries to close."""
+    move_scale: float
+    """The largest move of a strength, as a share of `MultiplierEffects.max_moves`."""
+    margin: float
+    """How far inside a bound to aim for the steps' own error, beyond the evaluation's noise."""
+    gap_margin: float
+    """What replaces `margin` for a bound on a gap or a ratio between rates."""
 
 
 class Dual(Stateful):
-    """The constraints' multipliers, and the prices that follow from them.
+    """The constraints' Lagrange multipliers, and the penalties and logit offsets that they cause.
 
-    A price is counted in what it adds to the gradient at the logit of a record on the boundary.
-    A multiplier is the widest gap between two classes' prices that its line makes in any stratum.
+    Penalties are measured by what they add to the gradient of a logit, for a record at the decision
+    threshold. Unless an inequality uses a logit offset, its multiplier is the widest gap that it
+    makes between two classes' penalties in any stratum. All the multipliers start at 0.
+
+    Args:
+        constraints: The inequalities of each constraint.
+        shape: The numbers of strata and of classes.
+        has_biases: Whether the model has biases, to which logit offsets can be added.
     """
 
     multipliers: Floats = saved("multipliers")
-    prices: Floats = saved("prices")
-    shifts: Floats = saved("shifts")
+    """The Lagrange multiplier of each inequality."""
+    penalties: Floats = saved("prices")
+    """What predicting each class adds to a record's loss, as (strata, classes)."""
+    offsets: Floats = saved("shifts")
     """What the multipliers add to each class's logit."""
-    inherited: Floats = saved("inherited")
-    """The multipliers with which the start ended. They are 0 without one."""
-    firmness: float = saved("firmness", 0.0)
-    """How far the start's records are trusted to tell the shifts, from 0 to 1."""
+    warm_multipliers: Floats = saved("inherited")
+    """The final multipliers of the warm start, or zeros if there is no warm start."""
+    warm_weight: float = saved("firmness", 0.0)
+    """How firmly the warm start's logit offsets are kept, from 0 to 1."""
 
     def __init__(
-        self, constraints: Sequence[Inequalities], shape: tuple[int, int], can_shift: bool = False
+        self, constraints: Sequence[Inequalities], shape: tuple[int, int], has_biases: bool = False
     ) -> None:
-        """Start with every multiplier at 0.
+        self._constraints, self._has_biases = constraints, has_biases
+        self.multipliers = np.zeros(sum(len(constraint.lines) for constraint in constraints))
+        self.penalties, self.offsets = np.zeros(shape), np.zeros(shape[1])
+        self.warm_multipliers = np.zeros_like(self.multipliers)
+
+    def start_from(self, multipliers: Floats, weight: float, histogram: NoisyHistogram) -> None:
+        """Adopt a warm start's multipliers. An offset then moves only if its rate is clearly off.
 
         Args:
-            constraints: The constraints, as arrays over the strata.
-            shape: The number of strata and of classes.
-            can_shift: Whether the model has biases, by which its logits can be shifted.
+            multipliers: Each inequality's multiplier at the end of the earlier run, or 0.
+            weight: How firmly to keep the earlier run's logit offsets, from 0 to 1.
+            histogram: The current histogram, with the noise that the private evaluation will have.
         """
-        self._constraints, self._can_shift = constraints, can_shift
-        self.multipliers, self.prices = np.zeros(line_count(constraints)), np.zeros(shape)
-        self.shifts, self.inherited = np.zeros(shape[1]), np.zeros_like(self.multipliers)
+        self.multipliers = self.warm_multipliers = multipliers
+        self.warm_weight = weight
+        self.refresh(histogram)
 
-    def inherit(self, multipliers: Floats, firmness: float, check: NoisyHistogram) -> None:
-        """Begin at a start's multipliers. A shift then moves only if its rate is clearly off.
+    def refresh(self, histogram: NoisyHistogram) -> None:
+        """Recompute the penalties and offsets from the current multipliers, without a dual step.
 
         Args:
-            multipliers: Each line's multiplier at the end of the earlier run, or 0.
-            firmness: How far the earlier records are trusted to tell the shifts, from 0 to 1.
-            check: The present histogram, with the noise that the final check will have.
+            histogram: The current histogram, with the noise that the private evaluation will have.
         """
-        self.multipliers, self.inherited, self.firmness = multipliers, multipliers, firmness
-        self.reprice(check)
-
-    def reprice(self, check: NoisyHistogram) -> None:
-        """Find the prices and shifts of multipliers that were set from outside."""
         if not self.multipliers.any():
             return
-        bounds = [np.full(len(rows.lines), rows.bound) for rows in self._constraints]
-        linear = Linearised(self._constraints, check.mass, bounds, max(check.size_sigma, 1.0))
-        extents = self._extents(check)
-        lines = np.flatnonzero(extents.leeway)
-        lines = lines[np.argsort(self.multipliers[lines] == 0, kind="stable")][:_MOST_LINES]
-        levers = Levers(linear.slopes(lines), extents.of(lines), self._can_shift)
-        self._set(lines, levers, np.minimum(levers.positions(self.multipliers[lines]), levers.caps))
+        linear, info = self._linearised(histogram), self._info(histogram)
+        active = np.flatnonzero(info.rarity)
+        active = active[np.argsort(self.multipliers[active] == 0, kind="stable")]
+        active = active[:_MAX_INEQUALITIES]
+        effects = MultiplierEffects(linear.slopes(active), info.select(active), self._has_biases)
+        strengths = effects.strengths(self.multipliers[active])
+        self._set(active, effects, np.minimum(strengths, effects.caps))
 
     def ascend(
         self,
-        check: NoisyHistogram,
-        coming: Floats,
-        answer: Callable[[Pull], Floats],
-        caution: Caution,
-    ) -> Pull:
-        """Move the multipliers, and return the change of prices and shifts that their moves make.
+        histogram: NoisyHistogram,
+        expected_change: Floats,
+        response: Callable[[Adjustment], Floats],
+        settings: DualStepSettings,
+    ) -> Adjustment:
+        """Take one dual step.
 
         Args:
-            check: The histogram as it is now, with the noise that the final check will have.
-            coming: Its change if no multiplier moves.
-            answer: Gives the further change for each of a stack of changes of prices and shifts.
-            caution: How far to rely on that answer.
+            histogram: The current histogram, with the noise that the private evaluation will have.
+            expected_change: The change in the histogram if no multiplier moves.
+            response: Predicts the further change in the histogram for each of a stack of changes in
+                the penalties and offsets.
+            settings: How far to rely on that prediction.
+
+        Returns:
+            The change in the penalties and offsets that the step causes.
         """
-        aims = [_aims(rows, check, caution.cushion_for(rows)) for rows in self._constraints]
-        linear = Linearised(self._constraints, check.mass, aims, max(check.size_sigma, 1.0))
-        wanted = caution.closing * linear.excess + linear.change(coming)
-        extents = self._extents(check)
+        bounds = [_tightened_bounds(each, histogram, settings) for each in self._constraints]
+        linear, info = self._linearised(histogram, bounds), self._info(histogram)
+        wanted = settings.closed_share * linear.excess + linear.excess_change(expected_change)
         by_urgency = np.argsort(np.where(self.multipliers > 0, -np.inf, -wanted), kind="stable")
-        lines = by_urgency[extents.leeway[by_urgency] > 0][:_MOST_LINES]
+        active = by_urgency[info.rarity[by_urgency] > 0][:_MAX_INEQUALITIES]
 
-        levers = Levers(linear.slopes(lines), extents.of(lines), self._can_shift)
-        held = levers.positions(self.multipliers[lines])
-        effects = -np.tensordot(levers.shapes, answer(levers.each), ([1, 2], [1, 2]))
-        reach = caution.stride * levers.reach(held)
-        low = -np.minimum(held, reach)
-        high = np.clip(levers.caps - held, low, reach)
-        # Prices are tempered by the new records' share already, but a shift acts in full.
-        doubts = self._doubts(check, aims)[lines]
-        doubts = np.where(levers.is_shifting | np.isinf(doubts), doubts, 0.0)
-        grip = caution.closing * doubts / levers.widest
-        home = levers.positions(self.inherited[lines]) - held
-        moves = solve_in_box(effects, wanted[lines] / levers.widest, low, high, Tether(home, grip))
-        self._set(lines, levers, held + moves)
-        return levers.pulled(moves)
+        effects = MultiplierEffects(linear.slopes(active), info.select(active), self._has_biases)
+        strengths = effects.strengths(self.multipliers[active])
+        jacobian = -np.tensordot(effects.unit_slopes, response(effects.per_unit), ([1, 2], [1, 2]))
+        max_moves = settings.move_scale * effects.max_moves(strengths)
+        low = -np.minimum(strengths, max_moves)
+        high = np.clip(effects.caps - strengths, low, max_moves)
+        # Penalties are already scaled down by the weight of the new data. An offset acts in full,
+        # so only offsets need to be held at the warm start's values.
+        tolerated = self._tolerated_excess(histogram, bounds)[active]
+        tolerated = np.where(effects.uses_offset | np.isinf(tolerated), tolerated, 0.0)
+        dead_zones = settings.closed_share * tolerated / effects.widest_gap
+        warm_start = effects.strengths(self.warm_multipliers[active]) - strengths, dead_zones
+        moves = solve_in_box(jacobian, wanted[active] / effects.widest_gap, low, high, warm_start)
+        self._set(active, effects, strengths + moves)
+        return effects.adjustment(moves)
 
-    def _set(self, lines: Ints, levers: Levers, positions: Floats) -> None:
-        """Put these lines at these positions, and all others at 0."""
+    def _set(self, active: Ints, effects: MultiplierEffects, strengths: Floats) -> None:
+        """Set the strengths of the `active` inequalities, and set all other multipliers to 0."""
         self.multipliers = np.zeros_like(self.multipliers)
-        self.multipliers[lines] = levers.multipliers(positions)
-        self.prices, self.shifts = levers.pulled(positions)
+        self.multipliers[active] = effects.multipliers(strengths)
+        self.penalties, self.offsets = effects.adjustment(strengths)
 
-    def _extents(self, check: NoisyHistogram) -> Extents:
-        inherited = by_constraint(self._constraints, self.inherited)
-        each = [
-            extents_of(rows, check, at, inherited[at] > 0)
-            for at, rows in enumerate(self._constraints)
+    def _linearised(
+        self, histogram: NoisyHistogram, bounds: Sequence[Floats] = ()
+    ) -> LinearisedConstraints:
+        min_size = max(histogram.size_sigma, 1.0)
+        return LinearisedConstraints(self._constraints, histogram.mass, min_size, bounds)
+
+    def _info(self, histogram: NoisyHistogram) -> InequalityInfo:
+        """Return the `inequality_info` of all the constraints together."""
+        warm = by_constraint(self._constraints, self.warm_multipliers)
+        parts = [
+            inequality_info(constraint, histogram, index, warm[index] > 0)
+            for index, constraint in enumerate(self._constraints)
         ]
-        return Extents(*map(np.concatenate, zip(*each, strict=True)))
+        return InequalityInfo(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def _doubts(self, check: NoisyHistogram, aims: list[Floats]) -> Floats:
-        """How much of each line's excess is too doubtful to move it from where the start had it.
+    def _tolerated_excess(self, histogram: NoisyHistogram, bounds: list[Floats]) -> Floats:
+        """Return how much of each excess is too uncertain to move a warm start's multiplier.
 
-        A verdict needs a margin of several deviations of the noise. The doubt is the firmness times
-        what the aim lacks of that margin. It is infinite if the line may count no records.
+        A verdict needs a margin of several standard deviations of the noise, but the margin of a
+        tightened bound is capped. The tolerance is `warm_weight` times the shortfall. It is
+        infinite if the inequality may count no records.
         """
-        if not self.inherited.any():
-            return self.inherited
-        doubts = []
-        for rows, aim in zip(self._constraints, aims, strict=True):
-            margin = resolution.DEVIATIONS * resolution.deviations(rows.about_records(), check)
-            doubt = self.firmness * np.maximum(margin - np.abs(aim - rows.bound), 0)
-            doubts.append(np.where(_may_be_empty(rows, check, _counted(rows)), np.inf, doubt))
-        return np.where(self.inherited > 0, np.concatenate(doubts), 0.0)
+        if not self.warm_multipliers.any():
+            return self.warm_multipliers
+        tolerances = []
+        for constraint, tightened in zip(self._constraints, bounds, strict=True):
+            sigmas = resolution.deviations(constraint.about_records(), histogram)
+            shortfall = resolution.DEVIATIONS * sigmas - np.abs(tightened - constraint.bound)
+            is_empty = _may_be_empty(constraint, histogram, _counted_strata(constraint))
+            tolerances.append(np.where(is_empty, np.inf, self.warm_weight * shortfall.clip(min=0)))
+        return np.where(self.warm_multipliers > 0, np.concatenate(tolerances), 0.0)
 
 
-def _aims(rows: Inequalities, check: NoisyHistogram, cushion: float) -> Floats:
-    """The limit that training sets itself on each line.
+def _tightened_bounds(
+    constraint: Inequalities, histogram: NoisyHistogram, settings: DualStepSettings
+) -> Floats:
+    """Return the bound that training aims at for each of a constraint's inequalities.
 
-    The cushion is at least one record, since a rare label's rate moves in such steps.
+    The margin is at least the effect of one record, since a rare label's rate moves in such steps.
 
-    Undeclared rows that are too few for a verdict may lie one deviation past the bound. So their
-    noise seldom steers the model, while a plain gap is closed until no check shows it.
+    If the rows with an undeclared group are too few for a verdict, their metric may lie one
+    standard deviation past the job's bound. Their noise then seldom affects the model, while a
+    clear violation is still reduced until no evaluation would show it.
     """
-    sizes = np.maximum(rows.sizes(check.mass[rows.partition.span]), 1)
-    one_record = (rows.uses / sizes).max(axis=1)
-    aims = resolution.tightened_bounds(rows, check, np.maximum(cushion, one_record))
-    is_left_out = rows.lines_using(undeclared.too_few_for_a_margin(rows, check))
-    if not is_left_out.any():
-        return aims
-    return np.where(is_left_out, rows.bound + rows.sign * resolution.deviations(rows, check), aims)
+    sizes = np.maximum(constraint.sizes(histogram.mass[constraint.partition.span]), 1)
+    one_record = (constraint.uses / sizes).max(axis=1)
+    margin = settings.gap_margin if constraint.compares else settings.margin
+    bounds = resolution.tightened_bounds(constraint, histogram, np.maximum(margin, one_record))
+    is_relaxed = constraint.lines_using(undeclared.too_few_for_a_margin(constraint, histogram))
+    if not is_relaxed.any():
+        return bounds
+    relaxed = constraint.bound + constraint.sign * resolution.deviations(constraint, histogram)
+    return np.where(is_relaxed, relaxed, bounds)
 
 
-def extents_of(
-    rows: Inequalities,
-    check: NoisyHistogram,
-    constraint: int = 0,
-    is_inherited: Mask | bool = False,
-) -> Extents:
-    """Whom each of a constraint's lines is about.
+def inequality_info(
+    constraint: Inequalities,
+    histogram: NoisyHistogram,
+    index: int = 0,
+    is_warm: Mask | bool = False,
+) -> InequalityInfo:
+    """Return which records each of a constraint's inequalities is about.
 
     Args:
-        rows: The constraint.
-        check: The present histogram, with the noise that the final check will have.
-        constraint: The constraint's index among the job's.
-        is_inherited: Which lines have a start's multiplier. They keep it while their groups have
-            records, even if the label that they count may have none.
+        constraint: The constraint's inequalities.
+        histogram: The current histogram, with the noise that the private evaluation will have.
+        index: The constraint's index among the job's constraints.
+        is_warm: Which inequalities have a multiplier from a warm start. They keep it as long as
+            their groups have records, even if the label that they count may have none.
     """
-    partition, count = rows.partition, len(rows.lines)
-    sizes, strata = check.mass[partition.span].sum(axis=1), _counted(rows)
-    groups = strata.reshape(len(rows.rates), -1, partition.labels).any(axis=2)
-    in_groups = groups @ sizes.reshape(-1, partition.labels).sum(axis=1)
-    rarity = in_groups / np.maximum(strata @ sizes, 0.5)
-    is_kept = is_inherited & ~_may_be_empty(rows, check, groups.repeat(partition.labels, axis=1))
-    is_priced = is_kept | ~_may_be_empty(rows, check, strata)
-    return Extents(
-        np.full(count, constraint),
-        (rows.uses * in_groups).max(axis=1) / sizes.sum(),
-        is_priced * (rows.uses * rarity).max(axis=1),
-        np.full(count, rows.reads_label),
-        np.full(count, rows.counts_predictions),
+    labels, count = constraint.partition.labels, len(constraint.lines)
+    sizes = histogram.mass[constraint.partition.span].sum(axis=1)
+    strata = _counted_strata(constraint)
+    groups = strata.reshape(len(constraint.rates), -1, labels).any(axis=2)
+    group_sizes = groups @ sizes.reshape(-1, labels).sum(axis=1)
+    rarity = group_sizes / np.maximum(strata @ sizes, 0.5)
+    is_kept = is_warm & ~_may_be_empty(constraint, histogram, groups.repeat(labels, axis=1))
+    is_penalised = is_kept | ~_may_be_empty(constraint, histogram, strata)
+    return InequalityInfo(
+        np.full(count, index),
+        (constraint.uses * group_sizes).max(axis=1) / sizes.sum(),
+        is_penalised * (constraint.uses * rarity).max(axis=1),
+        np.full(count, constraint.reads_label),
+        np.full(count, constraint.counts_predictions),
     )
 
 
-def _counted(rows: Inequalities) -> Mask:
-    """The strata that each rate counts, as (rates, strata)."""
-    return np.asarray(rows.among.any(axis=2))
+def _counted_strata(constraint: Inequalities) -> Mask:
+    """Mark the strata in each rate's denominator, as (rates, strata)."""
+    return np.asarray(constraint.among.any(axis=2))
 
 
-def _may_be_empty(rows: Inequalities, check: NoisyHistogram, strata: Mask) -> Mask:
-    """Which lines use a rate whose given strata the noise does not tell from empty ones."""
-    sizes = check.mass[rows.partition.span].sum(axis=1)
-    is_small = strata @ sizes <= EMPTY * check.size_sigma * np.sqrt(strata.sum(axis=1)) + 0.5
-    return rows.lines_using(is_small | undeclared.ignored(rows, check))
+def _may_be_empty(constraint: Inequalities, histogram: NoisyHistogram, strata: Mask) -> Mask:
+    """Mark the inequalities that use a rate whose `strata` may be empty, given the noise."""
+    sizes = histogram.mass[constraint.partition.span].sum(axis=1)
+    threshold = _EMPTY_SIGMAS * histogram.size_sigma * np.sqrt(strata.sum(axis=1)) + 0.5
+    is_small = strata @ sizes <= threshold
+    return constraint.lines_using(is_small | undeclared.ignored(constraint, histogram))
 
 
 def solve_in_box(
-    effects: Floats, wanted: Floats, low: Floats, high: Floats, tether: Tether | None = None
+    jacobian: Floats,
+    wanted: Floats,
+    low: Floats,
+    high: Floats,
+    warm_start: tuple[Floats, Floats] | None = None,
 ) -> Floats:
-    """The moves within their limits whose effects come nearest to those wanted.
+    """Solve `jacobian @ moves = wanted` as nearly as the limits allow, by coordinate descent.
 
     Args:
-        effects: What a unit of each line's move, by column, takes off each line's excess, by row.
-            A line is taken to lessen its own excess, even if noisy slopes say otherwise.
-        wanted: What should be taken off each excess.
-        low: The least that each line may move.
-        high: The most that each line may move.
-        tether: What holds the lines where a start had them, if anything does.
+        jacobian: How much a unit move of each inequality (column) reduces each excess (row). The
+            diagonal is taken to be positive, even if noisy slopes made it negative.
+        wanted: The wanted reduction of each excess.
+        low: The lower limit of each move.
+        high: The upper limit of each move.
+        warm_start: The moves that would restore a warm start's strengths, and the dead zones: how
+            much of its wanted reduction each inequality gives up to stay at that strength.
+
+    Returns:
+        The move of each inequality's strength.
     """
-    moves, effects = np.zeros(len(wanted)), effects.copy()
-    np.fill_diagonal(effects, (1 + RIDGE) * np.abs(effects.diagonal()) + 1e-12)
-    home, grip = tether or np.zeros((2, len(wanted)))
+    moves, jacobian = np.zeros(len(wanted)), jacobian.copy()
+    np.fill_diagonal(jacobian, (1 + _RIDGE) * np.abs(jacobian.diagonal()) + 1e-12)
+    warm_moves, dead_zones = warm_start or np.zeros((2, len(wanted)))
     for _ in range(_SWEEPS):
-        for line, row in enumerate(effects):
-            away = moves[line] + (wanted[line] - row @ moves) / row[line] - home[line]
-            best = home[line] + math.copysign(max(abs(away) - grip[line] / row[line], 0), away)
-            moves[line] = min(max(best, low[line]), high[line])
+        for i, row in enumerate(jacobian):
+            distance = moves[i] + (wanted[i] - row @ moves) / row[i] - warm_moves[i]
+            shrunk = math.copysign(max(abs(distance) - dead_zones[i] / row[i], 0), distance)
+            moves[i] = min(max(warm_moves[i] + shrunk, low[i]), high[i])
     return moves

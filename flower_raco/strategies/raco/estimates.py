@@ -1,4 +1,8 @@
-"""A running estimate of each stratum's prediction rates, from the steps' noisy histograms."""
+"""Running estimates, over the steps' noisy releases, of how the model treats each stratum.
+
+A stratum is a combination of label and group. `RateFilter` estimates the share of each stratum that
+is predicted as each class. `DensityEstimate` estimates how fast that share changes with a logit.
+"""
 
 from typing import Literal
 
@@ -8,132 +12,191 @@ from flower_raco.analysis import Stateful, saved
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.spec.strata import Strata
 
-UNKNOWN = 1e6
+UNKNOWN_VARIANCE = 1e6
 """The variance of a rate of which nothing is known, so that the next histogram alone decides it."""
-MISMATCH = 0.5
-"""The error of a predicted change in a rate, as a share of that change."""
-DRIFT = 0.03
-"""How far a rate moves unforeseen in a step at the full learning rate."""
+TARGET_SLOPE = 0.35
+"""The mean softmax slope, 4p(1-p), that the temperature is adjusted to reach.
+
+With a lower one, the boundary counts and the released slopes are lost in their noise. With a higher
+one, they count records that are far from the decision threshold.
+"""
+_PREDICTION_ERROR = 0.5
+"""The standard deviation of the error in a predicted change of a rate, as a share of the change."""
+_DRIFT = 0.03
+"""The standard deviation of a rate's unpredicted change in a step at the full learning rate."""
+_MIN_LATEST_WEIGHT = 0.35
+"""The least weight of the latest release in a running mean, so that the mean follows the model."""
+_DENSITY_SPREAD = 0.4
+"""How far a stratum's density is expected to differ from its label's mean density, as a share."""
+_MIN_DENSITY = 0.01
+"""A floor on a density, so that a rate which is stuck at 0 or 1 still gets a penalty."""
+_TEMPERATURE_RANGE = 1.0, 20.0
+"""The limits on the temperature, for a model that is confident about all records or about none."""
+_TEMPERATURE_GAIN = 0.7
+"""The share of the way to the ideal temperature that one step goes, on a logarithmic scale."""
+_MAX_TEMPERATURE_FACTOR = 1.4
+"""The largest factor by which one step changes the temperature."""
 
 
-class Tracker(Stateful):
-    """A Kalman filter for each stratum's prediction rates.
+class RateFilter(Stateful):
+    """A Kalman filter for the rates at which each stratum is predicted as each class.
 
-    A large stratum follows its latest histogram. A small one averages many, so that its noise does
-    not steer the model.
+    The estimate for a large stratum follows the latest histogram. The estimate for a small stratum
+    averages many histograms, so that their noise does not drive the multipliers.
+
+    Args:
+        shape: The numbers of strata and of classes.
     """
 
     rates: Floats = saved("rates")
+    """The estimated rates, as (strata, classes)."""
     variance: Floats = saved("variance")
+    """The variance of the error in each stratum's rates."""
 
     def __init__(self, shape: tuple[int, int]) -> None:
         self.rates = np.full(shape, 1 / shape[1])
-        self.variance = np.full(shape[0], UNKNOWN)
+        self.variance = np.full(shape[0], UNKNOWN_VARIANCE)
 
     def observe(self, rates: Floats, noise_variance: Floats) -> None:
-        """Move towards measured rates, by the share of the doubt that is the filter's own."""
+        """Move the estimate towards a measurement, by the Kalman gain.
+
+        Args:
+            rates: The measured rates, as (strata, classes).
+            noise_variance: The variance of the measurement's error in each stratum.
+        """
         gain = self.variance / (self.variance + noise_variance)
         self.rates = self.rates + gain[:, None] * (rates - self.rates)
         self.variance = (1 - gain) * self.variance
 
-    def expect(self, change: Floats, pace: float) -> None:
-        """Allow for a step that should change the rates so, at this share of the learning rate."""
-        self.rates = self.rates + change
-        self.doubt((MISMATCH * np.abs(change).max(axis=1)) ** 2 + (DRIFT * pace) ** 2)
+    def predict(self, change: Floats, step_size: float) -> None:
+        """Advance the estimate over a training step, and increase its variance.
 
-    def doubt(self, variance: Floats | float) -> None:
+        Args:
+            change: The change in the rates that the step is expected to cause.
+            step_size: The step's learning rate, as a share of the full learning rate.
+        """
+        self.rates = self.rates + change
+        error = _PREDICTION_ERROR * np.abs(change).max(axis=1)
+        self.add_variance(error**2 + (_DRIFT * step_size) ** 2)
+
+    def add_variance(self, variance: Floats | float) -> None:
+        """Make the estimate less certain, because the rates may have changed.
+
+        Args:
+            variance: The variance of the possible change, for each stratum or for all.
+        """
         self.variance = self.variance + variance
 
 
-NEAR = 0.35
-"""The mean nearness that the temperature is steered to.
-
-With less, the near counts and slopes drown in noise. With more, they blur the boundary.
-"""
-MEMORY = 0.35
-"""The least weight of the latest release in a running mean, which so follows the moving model."""
-UNLIKE = 0.4
-"""How far a stratum's density is thought to lie from its label's, as a share of that."""
-LEAST_DENSITY = 0.01
-"""A floor on a density, so that a rate which is stuck at 0 or 1 still gets a price."""
-_TEMPERATURES = 1.0, 20.0
-"""The limits on the temperature, for a model that is sure of everyone or of no one."""
-_EAGERNESS = 0.7
-"""The share of the way to the right temperature that a step goes, on a log scale."""
-_MOST_CHANGE = 1.4
-"""The most that one step changes the temperature, as a factor."""
-
-
 class RunningMean(Stateful):
-    """A mean of releases that favours the latest, and the variance of the noise that it holds."""
+    """A mean of noisy releases that favours the latest ones, with the variance of its noise.
+
+    Args:
+        shape: The shape of a release. The noise may differ along the first axis.
+    """
 
     mean: Floats = saved("mean")
+    """The weighted mean of the releases so far."""
     variance: Floats = saved("variance")
+    """The variance of the noise in each row of `mean`."""
     count: int = saved("count", 0)
+    """The number of releases so far."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.mean, self.variance = np.zeros(shape), np.zeros(shape[0])
 
     def add(self, values: Floats, sigmas: Floats) -> None:
-        """Take in a release, with the deviation of the noise in each of its rows."""
+        """Add a release to the mean.
+
+        Args:
+            values: The released values.
+            sigmas: The standard deviation of the noise in each row of `values`.
+        """
         self.count += 1
-        weight = max(1 / self.count, MEMORY)
+        weight = max(1 / self.count, _MIN_LATEST_WEIGHT)
         self.mean = (1 - weight) * self.mean + weight * values
         self.variance = (1 - weight) ** 2 * self.variance + (weight * sigmas) ** 2
 
 
-class Boundary(Stateful):
-    """Each stratum's density: the share of it that a class would win if its logit rose by 1.
+class DensityEstimate(Stateful):
+    """Estimates each stratum's density at the decision threshold, and sets the temperature.
 
-    That is the mean nearness times temperature / 4, which is the mean slope of the softmax.
+    The *density* is the share of a stratum that a class would win if its logit rose by 1. The sites
+    release a *boundary count*: the sum of the records' softmax slopes 4p(1-p), where p is the
+    class's probability at the current temperature. Then
+
+        density = peak_slope * boundary count / size of the stratum
+
+    Args:
+        strata: The run's strata.
+        temperature: The first temperature.
     """
 
     measured: RunningMean = saved("measured")
+    """The running mean of the measured densities, as (strata, logits)."""
     temperature: float = saved("temperature")
+    """The factor on the logits in the softmax of the next step's penalty term."""
 
     def __init__(self, strata: Strata, temperature: float) -> None:
         self._strata, self.temperature = strata, temperature
         self.measured = RunningMean((strata.count, strata.schema.outputs))
 
     @property
-    def unit(self) -> float:
-        """The slope of the softmax at a record whose nearness is 1."""
+    def peak_slope(self) -> float:
+        """The derivative of the softmax with respect to a logit, at the decision threshold."""
         return self.temperature / 4
 
-    def observe(self, near_count: Floats, sigma: float, sizes: Floats) -> None:
-        """Take in a step's near count, and then steer the temperature towards `NEAR`."""
-        has_one_logit = near_count.shape[1] == 1
-        softmax_slope = near_count / sizes[:, None] + (0.5 if has_one_logit else 0)
-        self.measured.add(self.unit * softmax_slope, self.unit * sigma / sizes)
-        # With a logit for each class, a record at a boundary is near for two of them.
+    def observe(self, counts: Floats, sigma: float, sizes: Floats) -> None:
+        """Add a step's boundary counts, and adjust the temperature towards `TARGET_SLOPE`.
+
+        Args:
+            counts: The noisy boundary counts, as (strata, logits). With a single logit, the sites
+                have subtracted a half from each record's softmax slope.
+            sigma: The standard deviation of the noise in each count.
+            sizes: The number of records in each stratum.
+        """
+        has_one_logit = counts.shape[1] == 1
+        softmax_slope = counts / sizes[:, None] + (0.5 if has_one_logit else 0)
+        self.measured.add(self.peak_slope * softmax_slope, self.peak_slope * sigma / sizes)
+        # With a logit for each class, a record at a decision threshold counts for two classes.
         mean = sizes @ softmax_slope.sum(axis=1) / sizes.sum() / (1 if has_one_logit else 2)
-        factor = np.clip(max(mean / NEAR, 0) ** _EAGERNESS, 1 / _MOST_CHANGE, _MOST_CHANGE)
-        self.temperature = float(np.clip(self.temperature * factor, *_TEMPERATURES))
+        factor = max(mean / TARGET_SLOPE, 0) ** _TEMPERATURE_GAIN
+        factor = np.clip(factor, 1 / _MAX_TEMPERATURE_FACTOR, _MAX_TEMPERATURE_FACTOR)
+        self.temperature = float(np.clip(self.temperature * factor, *_TEMPERATURE_RANGE))
 
     def densities(self, sizes: Floats) -> Floats:
-        """The densities as (strata, logits). A noisy one is drawn towards that of its label."""
+        """Return the densities as (strata, logits), with noisy ones shrunk to their label's mean.
+
+        Args:
+            sizes: The number of records in each stratum.
+        """
         measured = self.measured.mean
-        if not self.measured.count:  # The plan has no near counts.
-            return np.full(measured.shape, self.unit * NEAR)
-        usual = weighted_means(self._strata, measured, sizes[:, None], over="groups")
-        spread = (UNLIKE * usual) ** 2 + 1e-30
-        trust = spread / (spread + self.measured.variance[:, None])
-        return np.maximum(usual + trust * (measured - usual), LEAST_DENSITY)
+        if not self.measured.count:  # The plan releases no boundary counts.
+            return np.full(measured.shape, self.peak_slope * TARGET_SLOPE)
+        prior = weighted_means(self._strata, measured, sizes[:, None], over="groups")
+        prior_variance = (_DENSITY_SPREAD * prior) ** 2 + 1e-30
+        weight = prior_variance / (prior_variance + self.measured.variance[:, None])
+        return np.maximum(prior + weight * (measured - prior), _MIN_DENSITY)
 
 
 def weighted_means(
     strata: Strata, values: Floats, weights: Floats, over: Literal["groups", "labels"]
 ) -> Floats:
-    """For each stratum, the mean of the values over its partition's groups, or over the labels.
+    """Return `values` with each stratum's entries replaced by a mean over related strata.
 
-    The strata are the last axis but one of `values`, and the first of `weights`.
+    Args:
+        strata: The run's strata.
+        values: An array whose second-last axis is the strata.
+        weights: The weights of the mean, with the strata as the first axis.
+        over: "groups" averages the strata that have the same label, and "labels" those of the same
+            group. Each partition of the records is averaged separately.
     """
     means, axis = np.empty_like(values), -3 if over == "groups" else -2
     for partition in strata.partitions:
         own, span = values[..., partition.span, :], partition.span
         layout = (span.stop - span.start) // partition.labels, partition.labels
         table = own.reshape(*own.shape[:-2], *layout, own.shape[-1])
-        each = weights[span].reshape(*layout, -1)
-        mean = (each * table).sum(axis, keepdims=True) / each.sum(axis, keepdims=True)
+        weight = weights[span].reshape(*layout, -1)
+        mean = (weight * table).sum(axis, keepdims=True) / weight.sum(axis, keepdims=True)
         means[..., span, :] = np.broadcast_to(mean, table.shape).reshape(own.shape)
     return means

@@ -1,4 +1,9 @@
-"""The space in which gradients are clipped, and how long a step in it is."""
+"""The default RaCO-DP's clipping norm and step sizes, which follow from the data and the noise.
+
+A *geometry* is the space in which gradients are clipped and steps are taken. A network uses
+`Geometry`, a linear model `WhitenedGeometry`, and a linear model with too many features to whiten
+`WideGeometry`. `ShapeShrinkage` filters the noise out of an additive model's whitened steps.
+"""
 
 import math
 from functools import cached_property
@@ -10,50 +15,63 @@ from flower_raco.core.base.arrays import Floats
 from flower_raco.core.spec.schema import Schema
 from flower_raco.strategies.raco.whitening import WhiteningEstimate
 
-NARROWEST_CLIP = 0.35
-"""The clipping norm under much noise, as a share of a typical whitened row's norm.
+_NARROWEST_CLIP = 0.35
+"""The clipping norm under much noise, as a share of a typical row's norm.
 
-Most gradients are then clipped, and so use all of their sensitivity. Less gains nothing more.
+Most gradients are then clipped, and so use all of their sensitivity. A lower norm gains nothing.
 """
-WIDENING_FLOOR = 0.18
-"""The whitening floor below which clipping costs more than noise, and the norm begins to widen."""
+_WIDENING_FLOOR = 0.18
+"""The whitening floor below which clipping does more harm than noise, so that the norm widens."""
 _WIDENING_POWER = 1 / 3
-"""The clipping norm doubles for each eightfold fall in noise, so that the noise still falls."""
-LOGIT_NOISE = 0.22
-"""The most noise that one step puts into a typical logit. With more, the steps undo each other."""
-LONGEST_MOVE = 1.5
-"""The most that one gradient moves a class's logits, as a root mean square over the rows.
-
-A rare class's curvature grows many times over along such a move, so a longer one overshoots.
-"""
-LONGEST_MOVE_OF_A_FEATURE = 3.0
-"""The most that one gradient moves a row's logit through one rare category or flag."""
-SWING, STEADY = -0.3, 0.7
-"""The agreement between two gradients below which a step overshot, and above which it did not."""
-STIFFENING, RELAXING = 2.0, 0.7
-"""The factors on a logit's curvature after each of those. It rises faster, since swings do harm."""
-MOST_STIFFNESS = 100.0
-"""Where those factors stop. Once a model has settled, mere rounding turns its gradient back."""
-NARROWING_NOISE = 5e-4
+"""The clipping norm doubles for each eightfold fall in noise, so the total noise still falls."""
+_NARROWING_NOISE = 5e-4
 """Without whitening, the noise at which the norm begins to narrow: 8,000 rows at epsilon 1."""
 _WIDEST_UNWHITENED_CLIP = 0.8
-"""Without whitening, the share of a row's norm under little noise. Adam gains nothing from more."""
+"""Without whitening, the norm under little noise, over a row's. Adam gains nothing from more."""
 _FEW_COLUMNS = 15
-"""The number of columns up to which a wide table takes whole steps."""
+"""The number of columns up to which a wide table's steps are not shortened."""
+_MAX_LOGIT_NOISE = 0.22
+"""The most noise that one step adds to a typical logit. With more, the steps undo each other."""
+_MAX_MOVE = 1.5
+"""The most that one gradient moves a class's logits, as a root mean square over the rows.
+
+A rare class's curvature grows many times over along such a move, so a longer move overshoots.
+"""
+_MAX_MOVE_BY_ONE_FEATURE = 3.0
+"""The most that one gradient moves a row's logit through a single rare category or flag."""
+_REVERSED, _STEADY = -0.3, 0.7
+"""The agreements between successive gradients below which they reverse, and above which they hold.
+
+An agreement is 1 for equal gradients, and -1 for opposite ones.
+"""
+_CURVATURE_RISE, _CURVATURE_FALL = 2.0, 0.7
+"""The factors on a logit's assumed curvature after a reversed and after a steady gradient.
+
+The curvature rises faster than it falls, because oscillating steps do harm.
+"""
+_MAX_CURVATURE_FACTOR = 100.0
+"""The cap on a curvature's rise. It is needed as rounding reverses a settled model's gradient."""
+_BEND_THRESHOLD = 0.75
+"""The share of the length that noise alone would give a shape function's bend that is subtracted.
+
+Subtracting all of it would leave half of the false bends at zero, but cost true bends more.
+"""
+_SAMPLING_SHARE = 0.5
+"""The share of a logit's sampling variance that is left in a fitted model's clipped gradients."""
 
 
-def curvatures_of(shares: Floats, pulls: Floats) -> Floats:
-    """The loss's curvature for each logit, where 1 is that of two even classes.
+def logit_curvatures(shares: Floats, changes: Floats) -> Floats:
+    """Return the loss's curvature for each logit, where 1 is that of two classes of equal size.
 
-    It follows the class's mean probability, so a rare class needs long steps.
+    The curvature grows with a class's mean probability, so a rare class needs long steps.
 
     Args:
         shares: Each class's share of the records.
-        pulls: How far prices move each class's mean probability from that share.
+        changes: How far the penalties move each class's mean probability from that share.
     """
     if len(shares) == 2:
-        return np.array([min(4 * (shares.prod() + pulls.sum()), 1)])
-    return 4 * np.minimum(shares + pulls, np.maximum(shares, 1 / 2))
+        return np.array([min(4 * (shares.prod() + changes.sum()), 1)])
+    return 4 * np.minimum(shares + changes, np.maximum(shares, 1 / 2))
 
 
 class Geometry(Stateful):
@@ -62,170 +80,207 @@ class Geometry(Stateful):
     This base class is the parameters' own space, which a network uses.
     """
 
-    basis: Floats | None = None
+    whitening_matrix: Floats | None = None
+    """The matrix by which the sites multiply each row before clipping, if there is one."""
     row_norm = 5.0
     """The root mean square norm of a row in this space.
 
-    For a network that is the norm of a logit's gradient, which is about this for a small one.
+    For a network it stands for the norm of a logit's gradient, which is about 5 in a small network.
     """
-    pace: Floats | float = 1.0
-    """The factor on the present step, for all the parameters or for each logit's."""
+    step_scale: Floats | float = 1.0
+    """The factor on the current step, for all the parameters or for those of each logit."""
 
     def clip(self, noise: float) -> float:
-        """The default clipping norm, which narrows as the noise grows.
+        """Return the default clipping norm, which narrows as the noise grows.
 
         Args:
-            noise: The deviation in an entry of the mean of all the steps' gradients, for a norm of
-                1. For uneven classes it counts as that much more.
+            noise: The standard deviation of the noise in an entry of the mean of all the steps'
+                gradients, at a clipping norm of 1, divided by how balanced the classes are.
         """
-        narrowing = math.pow(1 + noise / NARROWING_NOISE, -_WIDENING_POWER)
-        return max(_WIDEST_UNWHITENED_CLIP * narrowing, NARROWEST_CLIP) * self.row_norm
+        narrowing = math.pow(1 + noise / _NARROWING_NOISE, -_WIDENING_POWER)
+        return max(_WIDEST_UNWHITENED_CLIP * narrowing, _NARROWEST_CLIP) * self.row_norm
 
-    def folded_back(self, move: Floats) -> Floats:
-        """The change of the parameters that a move in this space stands for."""
-        return move
+    def unwhitened(self, move: Floats) -> Floats:
+        """Return the change in the model's parameters that corresponds to a move in this space.
+
+        Args:
+            move: A step or a direction in this space.
+        """
+        return move if self.whitening_matrix is None else move @ self.whitening_matrix.T
 
 
-class Wide(Geometry):
-    """The features' own space. Steps shrink with the number of columns, which all move a logit."""
+class WideGeometry(Geometry):
+    """The features' own space, for a linear model with too many features to whiten.
+
+    Steps get shorter as the number of columns grows, because every column moves the logit.
+
+    Args:
+        radius: The largest norm of an encoded row.
+    """
 
     def __init__(self, radius: float) -> None:
         self.row_norm = radius / 2
-        self.pace = math.pow(min(_FEW_COLUMNS / radius**2, 1), 0.75)
+        self.step_scale = math.pow(min(_FEW_COLUMNS / radius**2, 1), 0.75)
 
 
-class Whitening(Geometry):
-    """The space in which the features are centred, and their covariance is about the identity."""
+class WhitenedGeometry(Geometry):
+    """The space in which the features are centred, and their covariance is about the identity.
 
-    basis: Floats = saved("basis")
+    Until `adopt` is called, it is the features' own space.
+
+    Args:
+        outputs: The number of logits.
+        width: The number of encoded features, including the constant.
+    """
+
+    whitening_matrix: Floats = saved("basis")
     mean: Floats = saved("mean")
     """The mean row, before it is whitened."""
     row_norm: float = saved("row_norm", 1.0)
     covariance: Floats = saved("covariance")
     """The whitened rows' covariance. It is less than 1 in directions that the noise hides."""
-    reach: Floats = saved("reach")
-    """How large each whitened feature is in a rare row, such as one of a rare category."""
+    rare_values: Floats = saved("reach")
+    """How large each whitened feature is in a rare row, such as a row with a rare category."""
     directions: float = saved("directions", 1.0)
-    """How many directions of the features stand above the noise, and so can be fitted."""
-    stiffness: Floats = saved("stiffness")
-    """For each logit, how many times its expected curvature the steps have shown it to have."""
-    previous: Floats = saved("previous")
-    """The last step's gradient."""
+    """How many directions of the features stand out from the noise, and so can be fitted."""
+    curvature_factors: Floats = saved("stiffness")
+    """For each logit, the factor by which overshooting steps have raised its assumed curvature."""
+    last_gradient: Floats = saved("previous")
+    """The gradient of the previous step."""
 
     def __init__(self, outputs: int, width: int) -> None:
-        """Start as the features' own space, for a model with so many logits and features."""
-        self.basis, self.mean = np.eye(width), np.eye(1, width, width - 1)[0]
-        self.covariance, self.reach = np.zeros((0, 0)), np.ones(width)
-        self.stiffness, self.previous = np.ones(1), np.zeros((1, 1))
+        self.whitening_matrix, self.mean = np.eye(width), np.eye(1, width, width - 1)[0]
+        self.covariance, self.rare_values = np.zeros((0, 0)), np.ones(width)
+        self.curvature_factors, self.last_gradient = np.ones(1), np.zeros((1, 1))
         self._outputs, self._floor = outputs, 1.0
-        self.pace = 1 / min(outputs, 2)  # A gap between two logits moves twice as far as one does.
+        self.step_scale = 1 / min(outputs, 2)  # A gap between two logits moves twice as far as one.
 
     def adopt(self, found: WhiteningEstimate, mean: Floats) -> None:
-        """Take the basis that the survey gave, and the mean row by which it centres."""
-        self.basis, self.covariance, self.reach, self._floor, self.directions = found
-        self.mean, self.row_norm = mean, math.sqrt(found.covariance.trace() + found.reach[-1] ** 2)
+        """Start using the whitening that was estimated from the preliminary statistics.
+
+        Args:
+            found: The whitening matrix, and what is known about the whitened rows.
+            mean: The mean row, by which the matrix centres.
+        """
+        self.whitening_matrix, self.covariance, self.rare_values, _, _ = found
+        self.mean, self._floor, self.directions = mean, found.floor, found.directions
+        self.row_norm = math.sqrt(found.covariance.trace() + found.rare_values[-1] ** 2)
 
     def clip(self, noise: float) -> float:
-        """The default clipping norm. The floor tells the noise here, and each logit adds to it."""
-        calm = WIDENING_FLOOR / (self._floor * math.sqrt(self._outputs))
-        return NARROWEST_CLIP * math.pow(1 + calm, _WIDENING_POWER) * self.row_norm
+        # The whitening floor measures the noise here, and each further logit adds to that noise.
+        low_noise = _WIDENING_FLOOR / (self._floor * math.sqrt(self._outputs))
+        return _NARROWEST_CLIP * math.pow(1 + low_noise, _WIDENING_POWER) * self.row_norm
 
-    def watch(self, gradient: Floats, noise: Floats | float) -> None:
-        """Stiffen each logit whose gradient has turned back, and relax one whose gradient goes on.
+    def detect_overshoot(self, gradient: Floats, noise: Floats | float) -> None:
+        """Raise a logit's assumed curvature if its gradient has reversed, and lower it if steady.
 
-        A rare class's curvature along its own rows is many times its share, so its steps can swing.
-
-        Args:
-            gradient: The step's mean gradient.
-            noise: The deviation of the noise in each of its entries, or in each logit's. A step
-                along noise turns the next gradient back too, which is no swing.
-        """
-        product = (gradient * self.previous).sum(axis=1) + gradient.shape[1] * noise**2
-        agreement = 2 * product / ((gradient**2 + self.previous**2).sum(axis=1) + 1e-30)
-        factors = np.select([agreement < SWING, agreement > STEADY], [STIFFENING, RELAXING], 1.0)
-        self.stiffness = np.clip(self.stiffness * factors, 1, MOST_STIFFNESS)
-        self.previous = gradient
-
-    def set_pace(self, curvatures: Floats, noise: float, rate: float) -> None:
-        """Make each logit's step one over its curvature, but no longer than the noise allows.
+        A rare class's curvature along its own rows is many times what its share suggests, so its
+        steps can oscillate.
 
         Args:
-            curvatures: The loss's curvature for each logit, where 1 is that of two even classes.
-            noise: The deviation of the noise in each entry of the step's mean gradient.
-            rate: The learning rate.
+            gradient: The step's mean gradient, as (logits, features).
+            noise: The standard deviation of the noise in an entry, for all logits or for each. A
+                step along noise also reverses the next gradient, which must not count.
         """
-        self.pace = 1 / (
-            (self.stiffness * curvatures)[:, None] + rate * noise * self.row_norm / LOGIT_NOISE
-        )
+        product = (gradient * self.last_gradient).sum(axis=1) + gradient.shape[1] * noise**2
+        agreement = 2 * product / ((gradient**2 + self.last_gradient**2).sum(axis=1) + 1e-30)
+        cases = [agreement < _REVERSED, agreement > _STEADY]
+        factors = np.select(cases, [_CURVATURE_RISE, _CURVATURE_FALL], 1.0)
+        self.curvature_factors = np.clip(self.curvature_factors * factors, 1, _MAX_CURVATURE_FACTOR)
+        self.last_gradient = gradient
 
-    def limited(self, gradient: Floats, rate: float) -> Floats:
-        """The gradient, cut so that a step of this learning rate moves no logit too far."""
-        most = LONGEST_MOVE_OF_A_FEATURE / self.reach
-        move = np.clip(rate * self.pace * gradient, -most, most)
-        move /= np.maximum(np.linalg.norm(move, axis=1, keepdims=True) / LONGEST_MOVE, 1)
-        return move / (rate * self.pace)
+    def set_step_scale(self, curvatures: Floats, noise: float, learning_rate: float) -> None:
+        """Scale each logit's step by one over its curvature, but no further than the noise allows.
 
-    def folded_back(self, move: Floats) -> Floats:
-        return move @ self.basis.T
+            step_scale = 1 / (curvature_factors * curvatures + logit_noise / _MAX_LOGIT_NOISE)
+
+        `logit_noise` is what an unscaled step would add to a typical logit.
+
+        Args:
+            curvatures: The loss's curvature for each logit, from `logit_curvatures`.
+            noise: The standard deviation of the noise in each entry of the step's mean gradient.
+            learning_rate: The optimizer's full learning rate.
+        """
+        logit_noise = learning_rate * noise * self.row_norm
+        curvatures = (self.curvature_factors * curvatures)[:, None]
+        self.step_scale = 1 / (curvatures + logit_noise / _MAX_LOGIT_NOISE)
+
+    def limited(self, gradient: Floats, learning_rate: float) -> Floats:
+        """Return the gradient, shortened so that a step along it moves no logit too far.
+
+        Args:
+            gradient: The step's mean gradient, as (logits, features).
+            learning_rate: The optimizer's full learning rate.
+        """
+        limits = _MAX_MOVE_BY_ONE_FEATURE / self.rare_values
+        move = np.clip(learning_rate * self.step_scale * gradient, -limits, limits)
+        move /= np.maximum(np.linalg.norm(move, axis=1, keepdims=True) / _MAX_MOVE, 1)
+        return move / (learning_rate * self.step_scale)
 
     def whitened(self, parameters: Floats) -> Floats:
-        """The parameters that give the same logits from whitened rows."""
+        """Return the parameters that give the same logits from whitened rows.
+
+        Args:
+            parameters: The model's parameters or a change in them, as (logits, features).
+        """
         return parameters @ self._inverse
 
     @cached_property
     def _inverse(self) -> Floats:
-        return np.linalg.inv(self.basis.T).astype(np.float64)
-
-
-THRESHOLD = 0.75
-"""How much of the length that noise alone would give a bend is taken off it.
-
-All of it would leave half of the false bends at zero, and cost true ones more than that gains.
-"""
-_SAMPLING = 0.5
-"""The share of a logit's sampling variance that is left once a model fits and clips."""
+        return np.linalg.inv(self.whitening_matrix.T).astype(np.float64)
 
 
 class ShapeShrinkage(Stateful):
-    """Adds up each curve's moves, and lets it bend by as much as that sum exceeds its noise.
+    """Keeps an additive model's shape functions straight until their steps exceed the noise.
 
-    This is Xiao's regularised dual averaging (JMLR 11, 2010), with a group for each curve. It works
-    in the whitened space, where the hats' weights hold only what no straight line can.
+    A shape function is a straight line plus hat functions that let it bend. The steps of its hats'
+    weights are added up, and the function bends only by the part of that sum which exceeds a
+    threshold. This is Xiao's regularised dual averaging (JMLR 11, 2010), with a group for each
+    shape function. It works in the whitened space, where the hats hold only what no line can.
+
+    Args:
+        schema: The description of the table.
     """
 
-    wanted: Floats = saved("wanted")
-    """The sum of all the moves so far."""
-    noise: Floats = saved("noise")
-    """For each logit, the variance of the privacy noise in an entry of that sum."""
-    sampling: Floats = saved("sampling")
-    """The deviation of its sampling error, which is the same in every step and so adds up."""
+    summed_moves: Floats = saved("wanted")
+    """The sum of all the moves so far, before shrinking."""
+    noise_variance: Floats = saved("noise")
+    """For each logit, the variance of the privacy noise in an entry of `summed_moves`."""
+    sampling_sigma: Floats = saved("sampling")
+    """The standard deviation of its sampling error, which repeats in every step and so adds up."""
 
     def __init__(self, schema: Schema) -> None:
-        slots = schema.feature_slices
-        self._hats = [schema.hats_in(slots[name]) for name in schema.curves]
-        self.wanted, self.noise, self.sampling = np.zeros((3, 1, 1))
+        spans = schema.feature_slices
+        self._hats = [schema.hats_in(spans[name]) for name in schema.curves]
+        self.summed_moves, self.noise_variance, self.sampling_sigma = np.zeros((3, 1, 1))
 
-    def admitted(self, move: Floats, noise: Floats, sampling: Floats, spread: Floats) -> Floats:
-        """The part of a move that the model makes.
+    def shrink(self, move: Floats, noise: Floats, sampling: Floats, variances: Floats) -> Floats:
+        """Record a proposed move, and return the part of it that the model should make.
 
         Args:
-            move: The move in the whitened space, as (logits, features).
-            noise: For each logit, the deviation of the privacy noise that this step adds in all.
-            sampling: The same for the sampling error, in a feature of variance 1.
-            spread: The variance of each whitened feature.
+            move: The proposed move in the whitened space, as (logits, features).
+            noise: For each logit, the standard deviation of the privacy noise that this step adds,
+                including what momentum carries into later steps.
+            sampling: The corresponding sampling error, for a feature of variance 1.
+            variances: The variance of each whitened feature.
+
+        Returns:
+            The move, with its entries for the hat functions shrunk.
         """
         if not self._hats:
             return move
-        self.wanted = np.broadcast_to(self.wanted, move.shape)
-        before = self._shrunk(spread)
-        self.wanted, self.noise = self.wanted + move, self.noise + noise**2
-        self.sampling = self.sampling + sampling
-        return self._shrunk(spread) - before
+        self.summed_moves = np.broadcast_to(self.summed_moves, move.shape)
+        before = self._shrunk_sum(variances)
+        self.summed_moves = self.summed_moves + move
+        self.noise_variance = self.noise_variance + noise**2
+        self.sampling_sigma = self.sampling_sigma + sampling
+        return self._shrunk_sum(variances) - before
 
-    def _shrunk(self, spread: Floats) -> Floats:
-        shrunk = self.wanted.copy()
+    def _shrunk_sum(self, variances: Floats) -> Floats:
+        """Return `summed_moves`, with each shape function's hats soft-thresholded as a group."""
+        shrunk = self.summed_moves.copy()
         for hats in self._hats:
-            variances = self.noise + _SAMPLING * self.sampling**2 * spread[hats]
+            error = self.noise_variance + _SAMPLING_SHARE * self.sampling_sigma**2 * variances[hats]
             length = max(float(np.linalg.norm(shrunk[:, hats])), 1e-30)
-            shrunk[:, hats] *= max(1 - THRESHOLD * np.sqrt(variances.sum()) / length, 0)
+            shrunk[:, hats] *= max(1 - _BEND_THRESHOLD * np.sqrt(error.sum()) / length, 0)
         return shrunk

@@ -1,10 +1,14 @@
 """RaCO-DP as published by Yaghini, Cebere, Menart, Bellet and Papernot (ICLR 2026).
 
-Each step releases a soft histogram and then a clipped gradient, on separate samples:
+Each step takes two rounds, on separate samples. The first releases a histogram of softmax
+probabilities, which gives each inequality's `excess` over its bound and the `slopes` of the excess:
 
-    prices      = total * sum of multiplier * slope, from the histogram
-    parameters -= learning_rate * clip * gradient / (sample_rate * total)
-    multipliers = multipliers + dual_rate * excess, kept within [0, multiplier_cap]
+    penalties   = batch_size * sum(multipliers * slopes)
+    multipliers = clip(multipliers + dual_rate * excess, 0, multiplier_cap)
+
+The second releases the sum of the clipped gradients of the penalised loss, over the clipping norm:
+
+    parameters -= learning_rate * clipper.norm * gradient / batch_size
 """
 
 from typing import Literal
@@ -22,33 +26,39 @@ from flower_raco.core.privacy.noise import Sums
 from flower_raco.core.privacy.plan import Release, Role, Stage
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm
-from flower_raco.strategies.descent.algorithm import SMOOTHING, UNCLIPPED, ClippedDescent, Clipper
+from flower_raco.strategies.descent.algorithm import SMOOTHING, ClippedDescent
+from flower_raco.strategies.descent.clipping import UNCLIPPED, Clipper
 from flower_raco.strategies.descent.settings import DescentSettings, Schedule
-from flower_raco.strategies.descent.typical_row import unsurveyed_row
-from flower_raco.strategies.raco.lagrangian import Linearised, by_constraint, line_count
+from flower_raco.strategies.descent.typical_row import assumed_typical_row
+from flower_raco.strategies.raco.lagrangian import LinearisedConstraints, by_constraint
 
 
 class PublishedSettings(DescentSettings):
-    """The paper's algorithm, with a sample of its own for the histogram, and then a check."""
+    """The settings of the published RaCO-DP."""
 
     name: Literal["raco"] = "raco"
     variant: Literal["published"] = "published"
+    """The variant of the strategy."""
     steps: Steps = 1_000
     sample_rate: SampleRate = 0.125
     learning_rate: Setting = 0.3
     schedule: Schedule = "constant"
     dual_rate: Setting = 0.15
+    """The learning rate of the Lagrange multipliers."""
     multiplier_cap: Setting = 10.0
+    """The largest value of a Lagrange multiplier."""
     temperature: Setting = 2.0
+    """The factor on the logits in the penalty term's softmax, and in a linear model's loss."""
     clip: Setting = 3.0
 
     def stages(self, budget: float, constrained: bool) -> list[Stage]:
-        """Divide the budget among the steps' Laplace histograms, their gradients, and a check."""
-        each = budget, self.steps, self.sample_rate
-        histogram = release(Role.STEP, {"soft_histogram": 0.15}, *each, LAPLACE, name="histogram")
-        gradient = release(Role.STEP, self.gradient_shares(0.75), *each, name="gradient")
-        check = release(Role.EVALUATION, {"sizes": 0.03, "histogram": 0.07}, budget)
-        return [Stage(releases=(histogram, gradient), count=self.steps), Stage(releases=(check,))]
+        # The histogram and the gradient are separate releases, each with its own sample. To share
+        # one sample between them and account for two would understate epsilon.
+        steps = budget, self.steps, self.sample_rate
+        histogram = release(Role.STEP, {"soft_histogram": 0.15}, *steps, LAPLACE, name="histogram")
+        gradient = release(Role.STEP, self.gradient_shares(0.75), *steps, name="gradient")
+        final = release(Role.EVALUATION, {"sizes": 0.03, "histogram": 0.07}, budget)
+        return [Stage(releases=(histogram, gradient), count=self.steps), Stage(releases=(final,))]
 
     @property
     def algorithm(self) -> type[Algorithm]:
@@ -56,24 +66,29 @@ class PublishedSettings(DescentSettings):
 
 
 class PublishedRaCO(ClippedDescent):
+    """The paper's algorithm: DP-SGD on the Lagrangian, and gradient ascent on its multipliers."""
+
     settings: PublishedSettings
     multipliers: Floats = saved("multipliers")
-    prices: Floats = saved("prices")
+    """The Lagrange multiplier of each inequality."""
+    penalties: Floats = saved("prices")
+    """What predicting each class adds to a record's loss, as (strata, classes)."""
     smoothed: Floats = saved("smoothed")
-    """A running mean of the histograms, for the history."""
+    """A running mean of the steps' histograms."""
     batch_size: float = saved("batch_size", 0.0)
-    """The mean size of a sample, by the noisy histograms. The true one never leaves the sites."""
+    """The mean size of a sample according to the noisy histograms. True sizes are private."""
 
     def prepare(self, initial: Floats) -> None:
         plan, settings = self.plan, self.settings
-        # The loss sees the logits times the temperature, which only a linear model can fold in.
+        # The paper's loss multiplies the logits by the temperature. Only a linear model can absorb
+        # that factor into its parameters afterwards, so other models go without it.
         self._sharpness = settings.temperature if plan.family.has_coefficients else 1.0
         super().prepare(initial / self._sharpness)
         if plan.epsilon is None and settings.clipping == "constant":
             self.clipper = Clipper(settings, settings.clip * UNCLIPPED)
-        self.unused.find(unsurveyed_row(plan.data))
-        self.multipliers = np.zeros(line_count(self.constraints))
-        self.prices, self.smoothed = np.zeros(plan.strata.shape), np.zeros(plan.strata.shape)
+        self.unused.find(assumed_typical_row(plan.data))
+        self.multipliers = np.zeros(sum(len(constraint.lines) for constraint in self.constraints))
+        self.penalties, self.smoothed = np.zeros(plan.strata.shape), np.zeros(plan.strata.shape)
 
     @property
     def model(self) -> Floats:
@@ -82,44 +97,42 @@ class PublishedRaCO(ClippedDescent):
     def broadcast(self, release: Release) -> Broadcast:
         return Broadcast(
             self.parameters,
-            self.prices,
+            self.penalties,
             temperature=self.settings.temperature,
             sharpness=self._sharpness,
             **self.clipper.terms(),
         )
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
-        if (
-            release.role is Role.PRELIMINARY
-        ):  # Only a series has one, for other trials and the checks.
+        # Only `frontier` and `tune` have preliminary statistics, which this variant does not use.
+        if release.role is Role.PRELIMINARY:
             return
         if "soft_histogram" in sums:
             self._ascend(sums["soft_histogram"], self.plan.sigma(release, "soft_histogram"))
             return
         self.unused.observe(sums["gradient"], self.plan.sigma(release, "gradient"))
         batch_size = max(self.batch_size, 1.0)
-        mean = self.clipper.norm * sums["gradient"] / batch_size
-        self.optimizer.move(self.optimizer.direction(mean))
-        whole = self.smoothed / release.sample_rate
-        self.note(round_number, whole, by_constraint(self.constraints, self.multipliers))
+        gradient = self.clipper.norm * sums["gradient"] / batch_size
+        self.optimizer.move(self.optimizer.direction(gradient))
+        mass = self.smoothed / release.sample_rate
+        self.note(round_number, mass, by_constraint(self.constraints, self.multipliers))
         self.clipper.adapt(sums, batch_size)
 
     def _ascend(self, histogram: Floats, sigma: float) -> None:
+        """Update the penalties and the multipliers from a step's noisy soft histogram."""
         step = self.optimizer.steps + 1
         size = histogram[self.plan.strata.partitions[0].span].sum()
         self.batch_size += float(size - self.batch_size) / step
         self.smoothed += (histogram - self.smoothed) * max(1 / step, SMOOTHING)
 
-        bounds = [np.full(len(rows.lines), rows.bound) for rows in self.constraints]
-        linear = Linearised(self.constraints, histogram, bounds, least_size=max(sigma, 1.0))
-        self.prices = linear.prices(self.multipliers, max(self.batch_size, 1.0))
+        linear = LinearisedConstraints(self.constraints, histogram, min_size=max(sigma, 1.0))
+        self.penalties = linear.penalties(self.multipliers, max(self.batch_size, 1.0))
         ascended = self.multipliers + self.settings.dual_rate * linear.excess
         self.multipliers = np.clip(ascended, 0, self.settings.multiplier_cap)
-        self.multipliers[self._lines_of_nobody(sigma)] = 0
+        self.multipliers[self._may_have_no_rows(sigma)] = 0
 
-    def _lines_of_nobody(self, sigma: float) -> Mask:
-        """The lines of undeclared rows that one step's histogram cannot tell from no rows."""
-        classes = self.smoothed.shape[1]
-        seen = NoisyHistogram(self.smoothed, sigma, sigma * classes**0.5)
-        lines = [rows.lines_using(undeclared.maybe_nobody(rows, seen)) for rows in self.constraints]
-        return np.concatenate([np.zeros(0, bool), *lines])
+    def _may_have_no_rows(self, sigma: float) -> Mask:
+        """Mark the inequalities about rows with an undeclared group, if there may be none."""
+        histogram = NoisyHistogram(self.smoothed, sigma, sigma * self.smoothed.shape[1] ** 0.5)
+        masks = [c.lines_using(undeclared.maybe_nobody(c, histogram)) for c in self.constraints]
+        return np.concatenate([np.zeros(0, bool), *masks])

@@ -1,17 +1,27 @@
-"""The settings of the default RaCO-DP, for each kind of model, and how they divide the budget."""
+"""The default RaCO-DP's division of the privacy budget, and its defaults for each kind of model.
+
+`FewRoundSettings` has the defaults for a linear or additive model, and chooses one of its
+subclasses for any other model. docs/algorithm.md has the values in a table.
+"""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from flower_raco.core.base.settings import Fraction, SampleRate, Setting, Steps
 from flower_raco.core.models.choice import ModelChoice
 from flower_raco.core.privacy.plan import Stage
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.base import MAX_MOMENTS_WIDTH
-from flower_raco.strategies.base import Algorithm, StrategySettings
-from flower_raco.strategies.descent.settings import DescentSettings, OptimizerName, Rates, Schedule
+from flower_raco.strategies.base import StrategySettings
+from flower_raco.strategies.descent.settings import (
+    DescentSettings,
+    OptimizerDefaults,
+    OptimizerName,
+    Schedule,
+)
+from flower_raco.strategies.raco.few_rounds import RaCOSettings
 
-SHARES = {
+_SHARES = {
     "sizes": 0.06,
     "means": 0.04,
     "moments": 0.06,
@@ -20,90 +30,68 @@ SHARES = {
     "slopes": 0.09,
     "check": 0.08,
 }
-"""The shares of the budget beside the gradient's. Counts get much, since small groups need it."""
-FREE_SHARES = {"sizes": 0.02, "means": 0.07, "moments": 0.07, "histogram": 0.02, "check": 0.04}
-"""The shares where there is no constraint, and counts only serve to report the accuracy."""
+"""Each statistic's share of the budget under constraints. The gradients get the rest.
+
+The counts get a large share because the rates of small groups need it. "near_count" is the boundary
+count, and "check" is the private evaluation.
+"""
+_FREE_SHARES = {"sizes": 0.02, "means": 0.07, "moments": 0.07, "histogram": 0.02, "check": 0.04}
+"""The shares without constraints, where the counts serve only to report the accuracy."""
 _MEANS_WITHOUT_WHITENING = 0.02
-"""The means' share where they centre nothing, and only find the unused slots."""
-_ADAPTERS_SHARE = 0.1
-"""A model that trains no more of its parameters than this is taken to train adapters or a head."""
+"""The share of the feature means if they serve only to find the unused one-hot features."""
+_MAX_ADAPTER_SHARE = 0.1
+"""A pretrained model that trains at most this share of its parameters counts as adapters."""
 
 
-class FewRoundSettings(DescentSettings):
-    """The settings of the default RaCO-DP: a survey, whitened full-batch steps, and a check."""
+class FewRoundSettings(RaCOSettings):
+    """The default RaCO-DP's settings, with the defaults for a linear or additive model."""
 
-    name: Literal["raco"] = "raco"
-    variant: Literal["default"] = "default"
     steps: Steps = 17
     sample_rate: SampleRate = 1.0
     learning_rate: Setting = 5.5
     momentum: Fraction = 0.4
     average: Fraction = 0.3
-    temperature: Setting = 1.7
     clip: Setting | None = None
-    rates: ClassVar[Rates] = {
-        **DescentSettings.rates,
+    optimizer_defaults: ClassVar[OptimizerDefaults] = {
+        **DescentSettings.optimizer_defaults,
         "adam": {"learning_rate": 0.3, "momentum": 0.5},
     }
-    whitens: ClassVar[bool] = True
-    """Whether the survey has the features' moments, and the steps their slopes."""
 
     @classmethod
     def read(cls, given: Mapping[str, Any], schema: Schema, model: ModelChoice) -> StrategySettings:
-        if cls is FewRoundSettings and model.kind == "mlp":
-            kind = ArrayPerceptronSettings if schema.input else PerceptronSettings
-            # Epochs of whole batches would be too few steps, so they are of the usual samples.
-            is_in_epochs = "epochs" in given and "batch_size" not in given
-            sampled = {"sample_rate": NetworkSettings().sample_rate} if is_in_epochs else {}
-            return kind.read(sampled | dict(given), schema, model)
-        if cls is FewRoundSettings and (share := _fine_tuned_share(model.module)) is not None:
-            is_adapter = share <= _ADAPTERS_SHARE
-            return (AdapterSettings if is_adapter else FineTuningSettings).read(
-                given, schema, model
-            )
-        if cls is FewRoundSettings and not model.family.has_coefficients:
-            return NetworkSettings.read(given, schema, model)
-        if cls is FewRoundSettings and schema.width > MAX_MOMENTS_WIDTH:
-            return WideSettings.read(given, schema, model)
+        chosen = _settings_class(schema, model) if cls is FewRoundSettings else cls
+        if chosen is not cls:
+            return chosen.read(given, schema, model)
+        if model.kind == "mlp" and "epochs" in given and "batch_size" not in given:
+            # Epochs of full batches would give too few steps, so use a network's usual samples.
+            given = {"sample_rate": NetworkSettings().sample_rate, **given}
         return super().read(given, schema, model)
-
-    @property
-    def algorithm(self) -> type[Algorithm]:
-        from flower_raco.strategies.raco.few_rounds import FewRoundRaCO
-
-        return FewRoundRaCO
-
-    @property
-    def is_paced(self) -> bool:
-        """Whether the steps' lengths follow from the survey and the noise. Adam finds its own."""
-        return self.whitens and self.optimizer == "sgd"
 
     @property
     def sets_label_apart(self) -> bool:
         return True
 
     def stages(self, budget: float, constrained: bool) -> list[Stage]:
-        """Divide the budget by `SHARES`, or without constraints by `FREE_SHARES`."""
-        shares = dict(SHARES if constrained else FREE_SHARES)
+        shares = dict(_SHARES if constrained else _FREE_SHARES)
         if not self.whitens:
             shares |= {"moments": 0.0, "slopes": 0.0, "means": _MEANS_WITHOUT_WHITENING}
-        survey = {statistic: shares.pop(statistic) for statistic in ("sizes", "means", "moments")}
-        return self.surveyed_steps(budget, survey, **shares)
+        preliminary = {name: shares.pop(name) for name in ("sizes", "means", "moments")}
+        return self.surveyed_steps(budget, preliminary, **shares)
 
 
 class WideSettings(FewRoundSettings):
-    """The default settings where the moments would be too many to send, and mostly noise."""
+    """The defaults for a table whose feature moments would be too many to send, and too noisy."""
 
     steps: Steps = 77
     optimizer: OptimizerName = "adam"
     learning_rate: Setting = 0.1
     momentum: Fraction = 0.5
-    rates: ClassVar[Rates] = DescentSettings.rates
+    optimizer_defaults: ClassVar[OptimizerDefaults] = DescentSettings.optimizer_defaults
     whitens: ClassVar[bool] = False
 
 
 class NetworkSettings(WideSettings):
-    """The default settings for a network that may be deep, and so takes many short steps."""
+    """The defaults for a user's network, which may be deep and so takes many short steps."""
 
     steps: Steps = 224
     sample_rate: SampleRate = 0.25
@@ -112,7 +100,7 @@ class NetworkSettings(WideSettings):
 
 
 class AdapterSettings(NetworkSettings):
-    """The default settings for adapters or a head on a pretrained model, whose passes are dear."""
+    """The defaults for adapters or a head on a pretrained model, whose steps are slow to run."""
 
     steps: Steps = 77
     sample_rate: SampleRate = 0.125
@@ -120,13 +108,13 @@ class AdapterSettings(NetworkSettings):
 
 
 class FineTuningSettings(AdapterSettings):
-    """The default settings where most of a pretrained model is trained, and must move gently."""
+    """The defaults for training most of a pretrained model, which needs a low learning rate."""
 
     learning_rate: Setting = 0.002
 
 
 class PerceptronSettings(NetworkSettings):
-    """The default settings for the built-in MLP on a table. It is shallow, and takes long steps."""
+    """The defaults for the built-in MLP on a table. It is shallow, and can take long steps."""
 
     steps: Steps = 77
     sample_rate: SampleRate = 1.0
@@ -135,20 +123,33 @@ class PerceptronSettings(NetworkSettings):
 
 
 class ArrayPerceptronSettings(PerceptronSettings):
-    """The default settings for the built-in MLP on arrays, from which it has more to learn."""
+    """The defaults for the built-in MLP on arrays, where it has more to learn than on a table."""
 
     learning_rate: Setting = 0.06
     schedule: Schedule = "cosine"
     average: Fraction = 0.15
 
 
-def _fine_tuned_share(module: Any) -> float | None:
-    """For a model of transformers, peft or timm, the share of its parameters that is trained.
+def _settings_class(schema: Schema, model: ModelChoice) -> type[FewRoundSettings]:
+    """Return the settings class whose defaults suit the model and the data."""
+    if model.kind == "mlp":
+        return ArrayPerceptronSettings if schema.input else PerceptronSettings
+    trained_share = _trained_share_if_pretrained(model.module)
+    if trained_share is not None:
+        return AdapterSettings if trained_share <= _MAX_ADAPTER_SHARE else FineTuningSettings
+    if not model.family.has_coefficients:
+        return NetworkSettings
+    return WideSettings if schema.width > MAX_MOMENTS_WIDTH else FewRoundSettings
 
-    Any other has None, as has a function that makes one, since that is not called here.
+
+def _trained_share_if_pretrained(module: Any) -> float | None:
+    """Return the share of trained parameters in a model from transformers, peft or timm.
+
+    The result is None for any other model. It is also None for a function that builds a model,
+    because the function is not called here.
     """
     layers = module.modules() if hasattr(module, "_modules") else ()
     if not any(hasattr(m, "save_pretrained") or hasattr(m, "pretrained_cfg") for m in layers):
         return None
-    sizes = [(each.numel(), each.requires_grad) for each in module.parameters()]
-    return float(sum(size * is_trained for size, is_trained in sizes) / sum(n for n, _ in sizes))
+    trained = sum(tensor.numel() for tensor in module.parameters() if tensor.requires_grad)
+    return float(trained / sum(tensor.numel() for tensor in module.parameters()))

@@ -1,4 +1,9 @@
-"""What the server makes of the survey's noisy moments: a basis that centres and whitens rows."""
+"""Estimates, from the noisy feature moments, a matrix that centres and whitens the encoded rows.
+
+With whitened features, gradient descent needs only a few steps. The *floor* is added to every
+variance before whitening. It grows with the noise, so a small table is hardly whitened, and a large
+table is whitened fully. The *hats* are the features by which an additive model's effects bend.
+"""
 
 import math
 from typing import NamedTuple
@@ -8,50 +13,54 @@ import numpy as np
 from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.spec.columns import NumberColumn
 from flower_raco.core.spec.schema import PIECES, Schema
+from flower_raco.strategies.averages import one_hot_features
 from flower_raco.strategies.descent.typical_row import TypicalRow
 
 FLOOR = 0.22
-"""The whitening floor, as a share of the largest eigenvalue of the moments' noise.
+"""The whitening floor, as a share of the largest eigenvalue of the noise in the moments.
 
-A higher one leaves collinear columns unfitted after the few steps. With a lower one, a correlation
-that the noise hides would be stretched until the steps along it swing.
+A higher floor leaves collinear columns unfitted after the few steps. With a lower floor, a
+correlation that the noise hides would be stretched until the steps along it oscillate.
 """
-LEAST_FLOOR = 1e-7
-"""The floor without noise. It stretches by up to 3,000, which the sites' arithmetic allows."""
-DAMPING_ROWS = 150
-"""Without noise, each slot's and hat's variance is raised as if so many more rows had it.
+_MIN_FLOOR = 1e-7
+"""The floor without noise. It allows a stretch of 3,000, which the sites' arithmetic can handle."""
+_DAMPING_ROWS = 150
+"""Without noise, a one-hot or hat feature's variance rises as if this many more rows had it.
 
-The few steps then hold back a rare category's effect about as scikit-learn's usual ridge penalty
-does. Otherwise a small table would get a worse model from a larger budget.
+The few steps then hold back a rare category's effect about as much as scikit-learn's usual ridge
+penalty does. Otherwise a small table would get a worse model from a larger budget.
 """
-_DAMPING_OF_NOISE = 3.0
-"""How many times the floor is taken off that rise. Noise shortens the steps as well."""
+_DAMPING_RELIEF = 3.0
+"""The multiple of the floor that is subtracted from that rise, since noise also shortens steps."""
 _ROUNDING_VARIANCE = 1e-9
-"""A variance that the sites' rounding of features to 16 bits can account for."""
-_USUAL_SPREAD = 0.3
-"""The share that a number is expected to have of the most variance that its mean allows."""
-_LEAST_USUAL_VARIANCE = 0.01
-"""What is added to that, so that a mean at a bound does not overrule the released variance."""
-_HATS_SPREAD = 0.7
-"""The hats' covariance, as a share of that of categories. A row is split between two hats."""
-_HATS_SHORTENING = 1.5, 4.0
-"""The hats' squared length is divided by the first, plus the second times the floor.
+"""A variance that can be explained by the sites' rounding of the features to 16 bits."""
+_PRIOR_VARIANCE_SHARE = 0.3
+"""A numeric column's prior variance, as a share of the largest variance that its mean allows."""
+_MIN_PRIOR_VARIANCE = 0.01
+"""What is added to that prior, so that a mean at a bound cannot overrule the released variance."""
+_HAT_COVARIANCE_SHARE = 0.7
+"""The hats' covariance as a share of one-hot features', since a row is split between two hats."""
+_HAT_DIVISOR, _HAT_DIVISOR_PER_FLOOR = 1.5, 4.0
+"""The whitened hats' squared length is divided by the first, plus the second times the floor.
 
-They lengthen every row, and so add noise to the straight lines too. With much noise no curve will
-bend, so they are kept short. For uneven classes, the floor counts as that much higher.
+The hats lengthen every row, and so add noise to the straight lines too. Under much noise no shape
+function will bend, so the hats are kept short. Unbalanced classes count as a higher floor.
 """
 
 
 class WhiteningEstimate(NamedTuple):
-    """A basis, and what is known of the rows times that basis."""
+    """A whitening matrix, and what is known about the rows after multiplying by it."""
 
-    basis: Floats
+    matrix: Floats
+    """The matrix for which `rows @ matrix` is centred and whitened."""
     covariance: Floats
-    reach: Floats
-    """How large each whitened feature is in a rare row, such as one of a rare category."""
+    """The whitened rows' covariance. It is less than 1 in directions that the noise hides."""
+    rare_values: Floats
+    """How large each whitened feature is in a rare row, such as a row with a rare category."""
     floor: float
+    """What was added to every variance before whitening."""
     directions: float
-    """How many directions of the features stand above the noise, and so can be fitted."""
+    """How many directions of the features stand out from the noise, and so can be fitted."""
 
 
 def whiten(
@@ -59,157 +68,161 @@ def whiten(
     row: TypicalRow,
     moments: Floats,
     sigma: float,
-    evenness: float,
+    balance: float,
     total: float = math.inf,
 ) -> WhiteningEstimate:
-    """Find the basis under which the features are centred, and their covariance is about 1.
+    """Return the matrix that centres the features and makes their covariance about the identity.
 
-    A blank or unused slot first stands for its column's typical cell. No direction is stretched by
-    more than one over the root of the floor. The hats come last, and keep only what the other
-    features cannot explain. So where their whitened weights are 0, every curve is straight.
+    A blank or an unused one-hot feature is first replaced by its column's typical value. No
+    direction is stretched by more than 1 / sqrt(floor). The hats are whitened last, and keep only
+    what the other features cannot explain. So if their whitened weights are 0, every shape function
+    is straight.
 
     Args:
-        schema: The table's description.
+        schema: The description of the table.
         row: The typical row.
-        moments: The noisy mean of x xT over the rows x.
-        sigma: The deviation of the noise in each of its entries.
-        evenness: How even the classes are, from near 0 up to 1 for two of equal size.
-        total: The released number of records, with those that a start counts for.
+        moments: The noisy mean of the outer product of each row with itself.
+        sigma: The standard deviation of the noise in each entry of `moments`.
+        balance: How balanced the classes are, from near 0 up to 1 for two classes of equal size.
+        total: The released number of records, plus the number that a warm start counts as.
     """
-    mean, filling = row.mean(schema), _filling(schema, row)
+    mean, filling = row.mean(schema), _filling_matrix(schema, row)
     is_hat, is_used = np.zeros(schema.width, bool), ~row.is_unused
-    slots = schema.feature_slices
+    spans = schema.feature_slices
     for name in schema.curves:
-        is_hat[schema.hats_in(slots[name])] = True
+        is_hat[schema.hats_in(spans[name])] = True
     is_used[-1] = False  # The constant does not vary.
-    # The sites round the moments' features. Without noise, only their own means fit them.
-    centre = mean if sigma else moments[-1] / math.sqrt(max(moments[-1, -1], LEAST_FLOOR))
+    # The sites round the features for the moments. Without noise that rounding matters, so the
+    # moments are centred by the means that they contain themselves.
+    centre = mean if sigma else moments[-1] / math.sqrt(max(moments[-1, -1], _MIN_FLOOR))
     released = filling.T @ ((moments + moments.T) / 2 - np.outer(centre, centre)) @ filling
-    covariance = _denoised(released, _expected(schema, row, released, sigma), sigma, is_used)
+    prior = prior_covariance(schema, row, released, sigma)
+    covariance = _denoised(released, prior, sigma, is_used)
 
-    floor = max(FLOOR * largest_noise(sigma, (is_used & ~is_hat).sum()), LEAST_FLOOR)
-    damping = max(DAMPING_ROWS / total - _DAMPING_OF_NOISE * floor, 0) * (_slots(schema) | is_hat)
+    floor = max(FLOOR * largest_noise(sigma, (is_used & ~is_hat).sum()), _MIN_FLOOR)
+    is_damped = one_hot_features(schema) | is_hat
+    damping = max(_DAMPING_ROWS / total - _DAMPING_RELIEF * floor, 0) * is_damped
     damped = covariance + np.diag(damping)
-    stretch = _stretch(damped, floor, is_used, is_hat, evenness)
-    # Damping only slows the fit along a direction, so the direction counts as if it had none.
-    undamped = _stretch(covariance, floor, is_used, is_hat, evenness) if damping.any() else stretch
-    directions = np.vdot(undamped, covariance @ undamped) + 1 / (1 + floor)
+    stretch = _stretch(damped, floor, is_used, is_hat, balance)
+    # Damping only slows the fit along a direction, so directions are counted without it.
+    undamped = _stretch(covariance, floor, is_used, is_hat, balance) if damping.any() else stretch
+    directions = float(np.vdot(undamped, covariance @ undamped) + 1 / (1 + floor))
 
-    basis = filling @ stretch
-    basis[-1, :-1] = -mean[:-1] @ basis[:-1, :-1]
-    reach = _reach(schema, mean, np.sqrt(damped.diagonal() + floor))
-    reach[-1] = basis[-1, -1]
-    return WhiteningEstimate(
-        basis, stretch.T @ covariance @ stretch, reach, floor, float(directions)
-    )
-
-
-def _stretch(
-    covariance: Floats, floor: float, is_used: Mask, is_hat: Mask, evenness: float
-) -> Floats:
-    """The matrix that whitens centred rows of this covariance: the lines first, then the hats."""
-    lines, hats = np.flatnonzero(is_used & ~is_hat), np.flatnonzero(is_hat)
-    stretch = np.diag((covariance.diagonal() + floor) ** -0.5)
-    stretch[-1, -1] = (1 + floor) ** -0.5
-    root = stretch[np.ix_(lines, lines)] = _inverse_root(covariance[np.ix_(lines, lines)], floor)
-    across = covariance[np.ix_(lines, hats)]
-    explained = root @ (root @ across)
-    bends = _inverse_root(covariance[np.ix_(hats, hats)] - across.T @ explained, floor)
-    bends /= math.sqrt(_HATS_SHORTENING[0] + _HATS_SHORTENING[1] * floor / evenness)
-    stretch[np.ix_(hats, hats)], stretch[np.ix_(lines, hats)] = bends, -explained @ bends
-    return stretch
+    matrix = filling @ stretch
+    matrix[-1, :-1] = -mean[:-1] @ matrix[:-1, :-1]
+    rare = _rare_values(schema, mean, np.sqrt(damped.diagonal() + floor))
+    rare[-1] = matrix[-1, -1]
+    return WhiteningEstimate(matrix, stretch.T @ covariance @ stretch, rare, floor, directions)
 
 
 def largest_noise(sigma: float, width: int) -> float:
-    """The largest eigenvalue of the noise in so many features' symmetric moments."""
+    """Return about the largest eigenvalue of the noise in the symmetrised feature moments.
+
+    Args:
+        sigma: The standard deviation of the noise in each released entry.
+        width: The number of features.
+    """
     return sigma * math.sqrt(2 * width)
 
 
-def _slots(schema: Schema) -> Mask:
-    """Which features are a category's, that of undeclared cells, or an indicator."""
-    is_slot = np.zeros(schema.width, bool)
-    for name, slot in schema.feature_slices.items():
-        is_slot[slot] = bool(schema.columns[name].categories)
-    is_slot[list(schema.indicators.values())] = True
-    return is_slot
+def prior_covariance(schema: Schema, row: TypicalRow, released: Floats, sigma: float) -> Floats:
+    """Return the covariance of the rows, with blanks filled, if the columns were independent.
 
+    It follows from the means. Only the variances of numbers and embeddings also use the release.
 
-def _reach(schema: Schema, mean: Floats, deviations: Floats) -> Floats:
-    """How many deviations from its mean each feature lies in a rare row.
-
-    A slot's rare rows lie at its far end. A number's bounds may be far wider than its values, so it
-    is judged by how it crowds its nearer bound: a rare flag does, and a bell curve does not.
+    Args:
+        schema: The description of the table.
+        row: The typical row.
+        released: The noisy covariance of the filled rows.
+        sigma: The standard deviation of the noise in each released entry.
     """
-    reach: Floats = (1 + np.abs(mean)) / deviations
-    columns = schema.columns
-    numbers = [
-        s.start
-        for name, s in schema.feature_slices.items()
-        if isinstance(columns[name], NumberColumn)
-    ]
-    crowding = deviations / np.maximum(1 - np.abs(mean), LEAST_FLOOR)
-    reach[numbers] = np.minimum(reach, crowding)[numbers]
-    return reach
-
-
-def _filling(schema: Schema, row: TypicalRow) -> Floats:
-    """The matrix that adds its column's typical cell to a row with a blank or an unused slot."""
-    filling, is_gap = np.eye(schema.width), row.is_unused | (row.blank > 0)
-    for slot in schema.feature_slices.values():
-        filling[slot, slot] += np.outer(is_gap[slot], row.filled[slot])
-    return filling
-
-
-def _expected(schema: Schema, row: TypicalRow, released: Floats, sigma: float) -> Floats:
-    """The filled rows' covariance if the columns were independent. It follows from the means."""
-    expected = np.diag(row.blank * (1 - row.blank))
-    for name, slot in schema.feature_slices.items():
-        column, means = schema.columns[name], row.filled[slot]
+    prior = np.diag(row.blank * (1 - row.blank))
+    for name, span in schema.feature_slices.items():
+        column = schema.columns[name]
         if column.categories:
-            expected[slot, slot] = _of_categories(means)
+            prior[span, span] = _one_hot_covariance(row.filled[span])
             continue
-        own = np.arange(slot.start, slot.start + column.width)
-        most = max(column.radius**2 - (row.filled[own] ** 2).sum(), 0) / column.width
-        usual = most
+        own = np.arange(span.start, span.start + column.width)
+        variance = max(column.radius**2 - (row.filled[own] ** 2).sum(), 0) / column.width
         if isinstance(column, NumberColumn):
-            usual = _USUAL_SPREAD * most + _LEAST_USUAL_VARIANCE
+            variance = _PRIOR_VARIANCE_SHARE * variance + _MIN_PRIOR_VARIANCE
         if isinstance(column, NumberColumn) and schema.additive:
-            hats = schema.hats_in(slot)
-            features = np.column_stack([np.linspace(-1, 1, PIECES + 1), np.eye(PIECES + 1)])
-            curve, of_hats = slice(slot.start, hats.stop), _of_categories(row.filled[hats])
-            expected[curve, curve] = _HATS_SPREAD * features.T @ of_hats @ features
-        trust = usual**2 / (usual**2 + sigma**2 + LEAST_FLOOR**2)
-        expected[own, own] = (usual + trust * (released[own, own] - usual)).clip(0, 1)
-    return expected
+            hats = schema.hats_in(span)
+            at_knots = np.column_stack([np.linspace(-1, 1, PIECES + 1), np.eye(PIECES + 1)])
+            block, of_hats = slice(span.start, hats.stop), _one_hot_covariance(row.filled[hats])
+            prior[block, block] = _HAT_COVARIANCE_SHARE * at_knots.T @ of_hats @ at_knots
+        weight = variance**2 / (variance**2 + sigma**2 + _MIN_FLOOR**2)
+        prior[own, own] = (variance + weight * (released[own, own] - variance)).clip(0, 1)
+    return prior
 
 
-def _of_categories(shares: Floats) -> Floats:
-    """The covariance of one-hot features with these means."""
+def _one_hot_covariance(shares: Floats) -> Floats:
+    """Return the covariance of a column's one-hot features, given their means."""
     return np.diag(shares) - np.outer(shares, shares)
 
 
-def _denoised(released: Floats, expected: Floats, sigma: float, is_used: Mask) -> Floats:
-    """The expected covariance, and those departures from it that stand above the noise.
+def _filling_matrix(schema: Schema, row: TypicalRow) -> Floats:
+    """Return the matrix that adds a column's typical value where it is blank or unused in a row."""
+    filling, needs_filling = np.eye(schema.width), row.is_unused | (row.blank > 0)
+    for span in schema.feature_slices.values():
+        filling[span, span] += np.outer(needs_filling[span], row.filled[span])
+    return filling
 
-    Shrinking an eigenvalue so leaves the least squared error under such noise (Donoho and Feldman,
-    arXiv 2210.04488). Features that are not used get no variance.
+
+def _denoised(released: Floats, prior: Floats, sigma: float, is_used: Mask) -> Floats:
+    """Return the prior covariance, plus the differences from it that stand out from the noise.
+
+    This shrinkage of the eigenvalues has the least squared error under such noise (Donoho and
+    Feldman, arXiv 2210.04488). Unused features get no variance.
     """
     used, covariance = np.ix_(is_used, is_used), np.zeros_like(released)
-    values, vectors = np.linalg.eigh(released[used] - expected[used])
+    values, vectors = np.linalg.eigh(released[used] - prior[used])
     excess = np.maximum(values**2 - largest_noise(sigma, len(values)) ** 2, 0)
     kept = (vectors * np.copysign(np.sqrt(excess), values)) @ vectors.T
-    values, vectors = np.linalg.eigh(expected[used] + kept)
+    values, vectors = np.linalg.eigh(prior[used] + kept)
     covariance[used] = (vectors * np.maximum(values, 0)) @ vectors.T
     return covariance
 
 
-def _inverse_root(covariance: Floats, floor: float) -> Floats:
-    """The symmetric inverse root of the covariance plus the floor, which rounding cannot flip.
+def _stretch(
+    covariance: Floats, floor: float, is_used: Mask, is_hat: Mask, balance: float
+) -> Floats:
+    """Return the matrix that whitens centred rows: the linear features first, and then the hats."""
+    linear, hats = np.flatnonzero(is_used & ~is_hat), np.flatnonzero(is_hat)
+    stretch = np.diag((covariance.diagonal() + floor) ** -0.5)
+    stretch[-1, -1] = (1 + floor) ** -0.5
+    root = _inverse_root(covariance[np.ix_(linear, linear)], floor)
+    stretch[np.ix_(linear, linear)] = root
+    cross = covariance[np.ix_(linear, hats)]
+    explained = root @ (root @ cross)
+    bends = _inverse_root(covariance[np.ix_(hats, hats)] - cross.T @ explained, floor)
+    bends /= math.sqrt(_HAT_DIVISOR + _HAT_DIVISOR_PER_FLOOR * floor / balance)
+    stretch[np.ix_(hats, hats)], stretch[np.ix_(linear, hats)] = bends, -explained @ bends
+    return stretch
 
-    Without noise, a direction in which the rows do not vary at all is left as it is.
+
+def _inverse_root(covariance: Floats, floor: float) -> Floats:
+    """Return the symmetric inverse square root of the covariance plus the floor.
+
+    The symmetric root is unique, so rounding cannot flip the sign of a direction in it. Without
+    noise, a direction in which the rows do not vary at all is left unscaled.
     """
     values, vectors = np.linalg.eigh(covariance)
-    if floor == LEAST_FLOOR:
+    if floor == _MIN_FLOOR:
         values[values < _ROUNDING_VARIANCE] = 1
-    root: Floats = (vectors / np.sqrt(np.maximum(values, 0) + floor)) @ vectors.T
-    return root
+    return np.asarray((vectors / np.sqrt(np.maximum(values, 0) + floor)) @ vectors.T)
+
+
+def _rare_values(schema: Schema, mean: Floats, sigmas: Floats) -> Floats:
+    """Return how many standard deviations from its mean each feature lies in a rare row.
+
+    A one-hot feature's rare value is the end of its range that is far from the mean. A numeric
+    column's bounds may be far wider than its values. So it is judged by how close its mean is to
+    the nearer bound: a rare flag's mean is very close, and a bell curve's is not.
+    """
+    rare: Floats = (1 + np.abs(mean)) / sigmas
+    columns, spans = schema.columns, schema.feature_slices
+    numbers = [spans[name].start for name in spans if isinstance(columns[name], NumberColumn)]
+    closeness = sigmas / np.maximum(1 - np.abs(mean), _MIN_FLOOR)
+    rare[numbers] = np.minimum(rare, closeness)[numbers]
+    return rare

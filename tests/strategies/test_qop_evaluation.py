@@ -1,4 +1,4 @@
-"""A regression on awkward labels: what it learns, and whether its figures hold on new rows."""
+"""A regression on awkward labels: what it learns, and whether its metrics hold on new rows."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from flower_raco import Run, fit
 from flower_raco.core.records.encoding import encode
 from flower_raco.core.statistics.regression import SquaredErrors
 from flower_raco.strategies.qop.counts import occupied, total_of
-from flower_raco.strategies.qop.evaluation import check_broadcast
+from flower_raco.strategies.qop.evaluation import evaluation_broadcast
 
 from helpers import job, stop_after, table
 
@@ -45,7 +45,7 @@ def job_of(kind, epsilon=1.0, **strategy):
     return {"data": data, "privacy": {"epsilon": epsilon, "delta": 1e-5}, "strategy": strategy}
 
 
-def true_figures(run, new):
+def true_metrics(run, new):
     weights = run.state["weight"][0, ::2]  # Each is followed by its indicator's.
     predicted = (run.state["bias"] + new[NAMES].clip(-4, 4) / 4 @ weights).to_numpy()
     predicted = predicted.clip(*run.job.data.range)
@@ -63,7 +63,7 @@ def test_it_learns_what_there_is_and_its_intervals_hold(kind):
     new, missed, reached = rows_of(kind, 50_000, 99), 0, []
     for seed in range(5):
         run = fit(job_of(kind), rows_of(kind, 4000, seed), seed=seed)
-        truth = true_figures(run, new)
+        truth = true_metrics(run, new)
         missed += misses(run, truth)
         reached.append(truth["r_squared"])
     best = LinearRegression().fit(new[NAMES], new["y"]).score(new[NAMES], new["y"])
@@ -73,7 +73,7 @@ def test_it_learns_what_there_is_and_its_intervals_hold(kind):
 
 def test_on_a_large_table_the_intervals_are_narrow():
     run = fit(job_of("plain", epsilon=3.0), rows_of("plain", 50_000, 0), seed=0)
-    truth = true_figures(run, rows_of("plain", 200_000, 1))
+    truth = true_metrics(run, rows_of("plain", 200_000, 1))
     assert (misses(run, truth), run.report["warnings"]) == (0, [])
     assert run.report["r_squared"]["estimate"] == pytest.approx(truth["r_squared"], abs=0.02)
     assert np.ptp(run.report["r_squared"]["interval"]) < 0.1
@@ -90,13 +90,13 @@ def test_noise_gives_the_mean_and_says_so():
         assert "predicts the mean" in run.report["warnings"][0]
 
 
-def test_the_check_gives_up_an_anchor_that_is_worse_than_the_mean(tmp_path):
+def test_the_evaluation_gives_up_an_anchor_that_is_worse_than_the_mean(tmp_path):
     reversed_rows = rows_of("plain", 2000, 0).assign(y=lambda rows: 100 - rows["y"])
     fit(job_of("plain", math.inf), reversed_rows, out=tmp_path / "anchor")
     stuck = job_of("plain", anchor=str(tmp_path / "anchor"), residual_bound=0.01)
     run = fit(stuck, rows_of("plain", 4000, 1), seed=0)
     assert not run.state["weight"].any()
-    assert not misses(run, true_figures(run, rows_of("plain", 50_000, 2)))
+    assert not misses(run, true_metrics(run, rows_of("plain", 50_000, 2)))
 
 
 def test_a_run_that_stops_after_every_round_ends_as_one_that_does_not(tmp_path):
@@ -137,7 +137,7 @@ def test_no_row_has_an_error_or_a_gain_beyond_the_ends_of_the_histograms(kind):
     ).inputs.dense()
     for _ in range(20):
         parameters, centre = rng.normal(0, 4, (1, schema.width)), rng.uniform(-50, 50)
-        asked = check_broadcast(parameters, centre, 1.0, schema)
+        asked = evaluation_broadcast(parameters, centre, 1.0, schema)
         errors = (rows["y"] - (inputs @ parameters[0]).clip(-50, 50)) ** 2
         gains = ((rows["y"] - centre) ** 2 - errors) * (1 - 1e-12)
         assert errors.max() * (1 - 1e-12) <= asked.arguments["largest_error"] ** 2

@@ -1,0 +1,79 @@
+"""The four clipping rules, and the update of the clipping norm.
+
+Under every rule, a site divides each record's gradient g by `max(clip, |g| + stability)`. The rules
+differ in the `clip` and `stability` that the server sends.
+
+The adaptive rules follow Zhao, Rehn, Heikkilä, Tajeddine and Honkela (arXiv 2506.01396). With
+`long_share` the noisy share of gradients that are longer than `clip_threshold * norm`:
+
+    norm = max(floor, norm * exp(clip_rate * (long_share - clip_target)))
+"""
+
+import math
+from typing import Any
+
+from flower_raco.analysis import Stateful, saved
+from flower_raco.core.privacy.noise import Sums
+from flower_raco.core.statistics.broadcast import LARGEST
+from flower_raco.strategies.descent.settings import DescentSettings
+
+UNCLIPPED = 100.0
+"""The factor by which RaCO-DP raises the clipping norm if there is no noise, to clip nothing.
+
+With a much larger factor, gradients would be rounded away in the sites' fixed-point sums.
+"""
+_STABILITY = 0.01
+"""What automatic clipping adds to a gradient's norm before it divides the gradient by that norm."""
+_FLOOR_SHARE = 0.1
+"""The default `clip_floor`, as a share of the first clipping norm."""
+
+
+class Clipper(Stateful):
+    """Keeps the clipping norm, and updates it by the job's clipping rule.
+
+    Args:
+        settings: The strategy's settings, which name the rule and its constants.
+        norm: The first clipping norm.
+    """
+
+    norm: float = saved("norm")
+    """The current clipping norm."""
+    floor: float = saved("floor", 0.0)
+    """The lowest value of the clipping norm. It is 0 unless the rule is "bounded"."""
+
+    def __init__(self, settings: DescentSettings, norm: float) -> None:
+        self.settings = settings
+        if settings.clipping == "bounded":
+            self.floor = settings.clip_floor or _FLOOR_SHARE * norm
+        self.norm = max(norm, self.floor)
+
+    def terms(self, scale: float = 1.0) -> dict[str, Any]:
+        """Return the keyword arguments of a `Broadcast` that tell the sites how to clip.
+
+        Args:
+            scale: The factor by which the gradients are expected to be longer than usual.
+        """
+        if self.settings.clipping == "automatic":
+            return {"clip": 1 / LARGEST, "stability": _STABILITY * scale}
+        terms = {"clip": self.norm * scale}
+        if self.settings.adapts:
+            terms["threshold"] = self.settings.clip_threshold * self.norm * scale
+        return {name: _sendable(value) for name, value in terms.items()}
+
+    def adapt(self, sums: Sums, batch_size: float) -> None:
+        """Update the clipping norm from a step's count of long gradients, if the rule is adaptive.
+
+        Args:
+            sums: The step's noisy sums.
+            batch_size: The expected size of the step's sample, according to the released sizes.
+        """
+        settings = self.settings
+        if settings.adapts:
+            long_share = min(max(0.5 + sums["clip_count"].item() / batch_size, 0), 1)
+            norm = self.norm * math.exp(settings.clip_rate * (long_share - settings.clip_target))
+            self.norm = _sendable(max(norm, self.floor))
+
+
+def _sendable(value: float) -> float:
+    """Clamp a positive number to the range that sites accept in a broadcast."""
+    return min(max(value, 1 / LARGEST), LARGEST)
