@@ -47,8 +47,8 @@ def anchor_of(job: Job) -> Floats:
     report, wants_scores = earlier._typed, isinstance(job.strategy, LiftedSettings)
     was_lifted = isinstance(earlier.job.strategy, LiftedSettings)
     if was_lifted and report.set_aside and wants_scores:
-        share, auc = report.classes[1].share.estimate, report.auc and report.auc.estimate
-        return scores_from_logits(parameters, job.data, share, auc)
+        auc = report.auc.estimate if report.auc else None
+        return scores_from_logits(parameters, job.data, report.classes[1].share.estimate, auc)
     return rescaled(parameters, was_lifted and not report.set_aside, wants_scores)
 
 

@@ -14,7 +14,6 @@ from flower_raco.core.spec.schema import Schema
 from flower_raco.strategies.base import StrategySettings
 
 OptimizerName = Literal["sgd", "adam"]
-OptimizerDefaults = Mapping[OptimizerName, Mapping[str, float]]
 Schedule = Literal["constant", "cosine", "late"]
 Clipping = Literal["constant", "bounded", "unbounded", "automatic"]
 
@@ -56,7 +55,7 @@ class DescentSettings(StrategySettings):
     clip_rate: Annotated[Setting, Field(le=10)] = 0.2
     """How fast the clipping norm adapts."""
 
-    optimizer_defaults: ClassVar[OptimizerDefaults] = {
+    optimizer_defaults: ClassVar[dict[str, dict[str, float]]] = {
         "adam": {"learning_rate": 0.02, "momentum": 0.9},
         "sgd": {"learning_rate": 2.0, "momentum": 0.3},
     }

@@ -144,7 +144,10 @@ def _tail(counts: Floats, knots: Floats, is_body: Mask, sigma: float) -> float:
     def expected(shape: Floats) -> Floats:
         return np.asarray(np.exp(shape[0] + shape[1] * steps + shape[2] * steps**2))
 
+    def misfit(shape: Floats) -> Floats:
+        return np.asarray((expected(shape) - counts) / errors)
+
     start = [math.log(max(counts[_FITTED_KNOTS], sigma)), -1, -2 * _MIN_TAIL_CURVATURE]
     bounds = -np.inf, [np.inf, 0, -_MIN_TAIL_CURVATURE]
-    fitted = least_squares(lambda shape: (expected(shape) - counts) / errors, start, bounds=bounds)
-    return float(expected(fitted.x)[steps > 0] @ knots[steps > 0])
+    shape = least_squares(misfit, start, bounds=bounds).x
+    return float(expected(shape)[steps > 0] @ knots[steps > 0])

@@ -81,7 +81,7 @@ class StepEstimates:
             won: The share of each stratum that each logit wins, as (..., strata, logits).
         """
         if self.densities.shape[1] == 1:
-            return self.sizes[:, None] * won * np.array([-1.0, 1.0])
+            return np.asarray(self.sizes[:, None] * won * [-1.0, 1.0])
         taken = won / self._other_densities
         lost = self.densities * (taken.sum(axis=-1, keepdims=True) - taken)
         return np.asarray(self.sizes[:, None] * (won - lost))
@@ -153,13 +153,16 @@ class Controller(Stateful, ABC):
     def step(
         self, now: StepEstimates, dual: Dual, optimizer: Optimizer, gradient: Floats
     ) -> ControlledStep:
-        """Take a dual step, and return the training step that goes with it.
+        """Take a dual step, and adjust the training step to it.
 
         Args:
             now: The current estimates of the model's predictions.
             dual: The multipliers, which are updated in place.
             optimizer: The optimizer, which is only read.
             gradient: The gradient of the Lagrangian, at the penalties before the dual step.
+
+        Returns:
+            The gradient and the offsets to apply, and their expected effect on the histogram.
         """
 
 

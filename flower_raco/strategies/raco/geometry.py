@@ -82,7 +82,7 @@ class Geometry(Stateful):
 
     whitening_matrix: Floats | None = None
     """The matrix by which the sites multiply each row before clipping, if there is one."""
-    row_norm = 5.0
+    row_norm: float = 5.0
     """The root mean square norm of a row in this space.
 
     For a network it stands for the norm of a logit's gradient, which is about 5 in a small network.

@@ -5,7 +5,7 @@ subclasses for any other model. docs/algorithm.md has the values in a table.
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from flower_raco.core.base.settings import Fraction, SampleRate, Setting, Steps
 from flower_raco.core.models.choice import ModelChoice
@@ -13,12 +13,7 @@ from flower_raco.core.privacy.plan import Stage
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.base import MAX_MOMENTS_WIDTH
 from flower_raco.strategies.base import StrategySettings
-from flower_raco.strategies.descent.settings import (
-    DescentSettings,
-    OptimizerDefaults,
-    OptimizerName,
-    Schedule,
-)
+from flower_raco.strategies.descent.settings import DescentSettings, OptimizerName, Schedule
 from flower_raco.strategies.raco.few_rounds import RaCOSettings
 
 _SHARES = {
@@ -39,6 +34,8 @@ _FREE_SHARES = {"sizes": 0.02, "means": 0.07, "moments": 0.07, "histogram": 0.02
 """The shares without constraints, where the counts serve only to report the accuracy."""
 _MEANS_WITHOUT_WHITENING = 0.02
 """The share of the feature means if they serve only to find the unused one-hot features."""
+_ADAM_IN_FEW_STEPS = {"learning_rate": 0.3, "momentum": 0.5}
+"""The defaults if a job chooses Adam for a whitened model, which takes only a few steps."""
 _MAX_ADAPTER_SHARE = 0.1
 """A pretrained model that trains at most this share of its parameters counts as adapters."""
 
@@ -52,10 +49,7 @@ class FewRoundSettings(RaCOSettings):
     momentum: Fraction = 0.4
     average: Fraction = 0.3
     clip: Setting | None = None
-    optimizer_defaults: ClassVar[OptimizerDefaults] = {
-        **DescentSettings.optimizer_defaults,
-        "adam": {"learning_rate": 0.3, "momentum": 0.5},
-    }
+    optimizer_defaults = DescentSettings.optimizer_defaults | {"adam": _ADAM_IN_FEW_STEPS}
 
     @classmethod
     def read(cls, given: Mapping[str, Any], schema: Schema, model: ModelChoice) -> StrategySettings:
@@ -86,8 +80,8 @@ class WideSettings(FewRoundSettings):
     optimizer: OptimizerName = "adam"
     learning_rate: Setting = 0.1
     momentum: Fraction = 0.5
-    optimizer_defaults: ClassVar[OptimizerDefaults] = DescentSettings.optimizer_defaults
-    whitens: ClassVar[bool] = False
+    optimizer_defaults = DescentSettings.optimizer_defaults
+    whitens = False
 
 
 class NetworkSettings(WideSettings):
