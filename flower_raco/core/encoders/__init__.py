@@ -1,1 +1,1 @@
-"""Pretrained encoders of text and images: their files, their validation and their cache."""
+"""Pretrained encoders, which turn a text or an image into a vector of features (an embedding)."""

@@ -1,6 +1,6 @@
-"""Embeddings that were worked out before, by the digests of their cells.
+"""A cache of embeddings on disk, keyed by the SHA-256 of each text or image.
 
-An embedding tells much of its cell, so the cache is as private as the data.
+An embedding reveals much about its text or image, so the cache is as private as the data.
 """
 
 import sqlite3
@@ -14,44 +14,70 @@ from numpy.typing import NDArray
 from flower_raco.core.base.errors import UserError
 
 _VERSION = 1
-"""The format of a cache's file. It is in the file's name, so no release meets another's."""
-_PATIENCE_SECONDS = 60
-"""How long to wait while another process, such as a simulated site, writes."""
+"""The cache's file format. It is part of the file's name, so two formats never share a file."""
+_TIMEOUT_SECONDS = 60
+"""How long to wait while another process, such as a simulated site, writes to the cache."""
 
 
 class Cache:
+    """The embeddings that one encoder has already computed.
+
+    Args:
+        connection: The SQLite database that stores them. Its table is created if necessary.
+    """
+
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
         connection.execute("CREATE TABLE IF NOT EXISTS known (cell PRIMARY KEY, embedding)")
 
     def get(self, cell: bytes) -> NDArray[np.float32] | None:
-        """Return the embedding of the cell with this digest, or None if it has to be worked out.
+        """Return a stored embedding, or None if it has to be computed.
 
-        An embedding has length 1. Stored zeros record only a failure, perhaps of the machine.
+        A real embedding has norm 1. Stored zeros record only a failure, which may have been the
+        machine's, so they count as missing.
+
+        Args:
+            cell: The SHA-256 of the text or image.
         """
-        found = self._connection.execute("SELECT embedding FROM known WHERE cell = ?", [cell])
-        stored = (np.frombuffer(kept, np.float32) for (kept,) in found.fetchall())
+        rows = self._connection.execute("SELECT embedding FROM known WHERE cell = ?", [cell])
+        stored = (np.frombuffer(blob, np.float32) for (blob,) in rows.fetchall())
         return next((embedding for embedding in stored if embedding.any()), None)
 
     def add(self, embeddings: Mapping[bytes, NDArray[np.float32]]) -> None:
+        """Store embeddings in one transaction, replacing any earlier ones.
+
+        Args:
+            embeddings: Each embedding, under the SHA-256 of its text or image.
+        """
         rows = [(cell, embedding.tobytes()) for cell, embedding in embeddings.items()]
-        with self._connection as writing:
-            writing.executemany("INSERT OR REPLACE INTO known VALUES (?, ?)", rows)
+        with self._connection as transaction:
+            transaction.executemany("INSERT OR REPLACE INTO known VALUES (?, ?)", rows)
 
 
 @contextmanager
-def opened(folder: Path | None, arithmetic: str) -> Iterator[Cache]:
-    """The cache of one encoder's `arithmetic`. Without a folder, it lasts for the block.
+def opened(folder: Path | None, key: str) -> Iterator[Cache]:
+    """Open an encoder's cache, in a file that only the current user can read.
 
-    Another arithmetic rounds otherwise. Were it shared, a record's last bits would depend on
-    whether someone with the same cell had been embedded before.
+    Another device or library version rounds differently, so each has its own file. If they shared
+    one, a record's last bits would depend on whether someone else's identical cell had been
+    embedded before.
+
+    Args:
+        folder: The folder for cache files, or None for a cache in memory that ends with the block.
+        key: The encoder's `arithmetic`, which identifies everything that affects its rounding.
+
+    Yields:
+        The cache.
+
+    Raises:
+        UserError: If the file cannot be created, read or written.
     """
-    path = folder / f"{arithmetic[:32]}.{_VERSION}.sqlite" if folder else None
+    path = folder / f"{key[:32]}.{_VERSION}.sqlite" if folder else None
     try:
         if path:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.touch(0o600)
-        with closing(sqlite3.connect(path or ":memory:", _PATIENCE_SECONDS)) as connection:
+        with closing(sqlite3.connect(path or ":memory:", _TIMEOUT_SECONDS)) as connection:
             yield Cache(connection)
     except (sqlite3.Error, OSError) as error:
         advice = "delete it, or name another folder in FLOWER_RACO_CACHE or as a site's `cache`"

@@ -1,8 +1,7 @@
-"""From an image file's bytes to its pixels.
+"""Frozen Hugging Face models that embed the text or the image in a table's cell.
 
-Encoders of text and of images. Each sees one cell at a time.
-
-In a batch, a cell's neighbours would decide its padding, its place and the kernels' rounding.
+An encoder runs on one cell at a time. In a batch, the other cells would affect a cell's padding,
+its position and the kernels' rounding, so one record could change another's embedding.
 """
 
 import hashlib
@@ -13,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import copy
 from functools import cached_property, lru_cache, partial
-from io import BytesIO
 from pathlib import Path
 from threading import Lock
 from typing import Any, ClassVar, Self
@@ -23,170 +21,145 @@ import PIL
 import torch
 import transformers
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
 from torch import Tensor
 
 from flower_raco.core.base.arrays import on_host
 from flower_raco.core.base.device import Device, unless_failing, unless_record_is_bad
 from flower_raco.core.base.errors import UserError
-from flower_raco.core.encoders import files, validation
+from flower_raco.core.encoders import files, images, validation
+from flower_raco.core.encoders.images import as_file as as_file
+from flower_raco.core.encoders.images import synthetic_image as synthetic_image
 
-MAX_PIXELS = 2**26
-_MOST_ELONGATED = 100
-"""The limit on an image's ratio of sides. Scaling its short side up multiplies the long one."""
-_FORMATS = "JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP"
-"""The formats that are read. Pillow has others, for some of which it starts a program."""
-
-
-def decoded(content: bytes) -> Image.Image:
-    """The image, upright and in colour. A damaged one, or one past the limits, is a ValueError."""
-    try:
-        opened = Image.open(BytesIO(content), formats=_FORMATS)
-        short, long = sorted(opened.size)
-        if short * long > MAX_PIXELS or long > _MOST_ELONGATED * short:
-            raise ValueError("the image is too large, or a mere line")
-        return _in_colour(ImageOps.exif_transpose(opened))
-    except Exception as error:  # For some damaged headers, Pillow says that memory ran out.
-        raise ValueError("the image cannot be read") from error
-
-
-def _in_colour(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Converting would turn a 16-bit scan white.
-        shades = np.asarray(image, np.float64)
-        shades = 255 * (shades - shades.min()) / (np.ptp(shades) or 1)
-        image = Image.fromarray(shades.round().astype(np.uint8))
-    if image.has_transparency_data:
-        paper = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(paper, image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def as_file(image: object) -> bytes:
-    """A PIL image, or an array of its pixels, as the bytes of a file that loses nothing."""
-    picture = image if isinstance(image, Image.Image) else Image.fromarray(np.asarray(image))
-    ImageOps.exif_transpose(picture).save(content := BytesIO(), "TIFF")
-    return content.getvalue()
-
-
-def synthetic_image(height: int = 32, width: int = 32) -> bytes:
-    """Return the file of a synthetic image with so many pixels, which is the same in every call."""
-    return as_file(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))
-
-
-MAX_TOKENS = 512
-_CHARACTERS_OF_A_TOKEN = 100
-"""A text is cut to so many characters for each token that counts, so that no cell takes long."""
+_MAX_TOKENS = 512
+"""The most tokens of a text that are read. An encoder may have a lower limit of its own."""
+_BYTES_PER_TOKEN = 100
+"""A text is first truncated to this many bytes for each allowed token, to keep tokenizing fast."""
 _PROBE_SIDES = (1, 1), (48, 16), (320, 480)
-"""The heights and widths of the images that vet an encoder, since some keep an image's shape."""
+"""The heights and widths of the validation images. They vary, as some processors keep the shape."""
 _NARROW_SIDES = 128, 64, 32, 16, 8, 4, 2, 1
-"""The short sides of inputs that go straight to a model whose processor keeps an image's shape.
+"""The short sides of extra validation inputs, for a processor that keeps an image's aspect ratio.
 
-Swin shrinks its windows for good on a narrow input. A narrow image would not do as a probe, since
-a processor may refuse it, or scale it up until it fills the memory.
+Swin permanently shrinks its windows after a narrow input. These inputs go straight to the model,
+because a processor may refuse a narrow image, or scale it up until it fills the memory.
 """
 _LONG_SIDE = 256
-"""The other side of those inputs: about what encoders are trained on, and so cheap to run."""
-_LARGEST_AREA, _MOST_EXAMPLES = 2**20, 4
-"""An image is unusable if it is processed to more pixels than this, and than so many examples have.
+"""The long side of those inputs. It is about the size that encoders are trained on, so is cheap."""
+_MAX_AREA, _MAX_AREA_RATIO = 2**20, 4
+"""A processed image is refused if it has over 2**20 pixels, and over 4 times those of the example.
 
-A processor that keeps an image's shape scales a strip of 100 to 1 up to 224 by 22,400 pixels, and
-attention over those takes many gigabytes. The example is square, so a usual photo always passes.
+A processor that keeps the aspect ratio scales a strip of 100 to 1 up to 224 by 22,400 pixels, and
+attention over those takes many gigabytes. The example is square, so ordinary photos always pass.
 """
-_INERT: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+_SAFE_LOADING: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+"""The options with which transformers neither downloads anything nor runs a model's own code."""
 
 Embedding = NDArray[np.float32]
+"""A vector of norm 1 that represents a text or an image."""
 
 
 class Encoder(ABC):
-    """A frozen model that gives each cell's content a direction."""
+    """A frozen model that turns a cell's content into an embedding. It is validated as it loads.
+
+    Args:
+        folder: The folder with the encoder's files.
+        device: Where the encoder computes.
+
+    Attributes:
+        digest: The digest of the encoder's files, to which a job is tied.
+        size: The number of entries in an embedding.
+
+    Raises:
+        UserError: If the files are incomplete, or are not safe to load.
+    """
 
     example: ClassVar[bytes]
-    """A made-up cell's content."""
+    """A synthetic cell that every encoder of this kind must be able to embed."""
     fault: str | None
-    """Why a cell's embedding may depend on more than that cell, or None if vetting saw no cause."""
+    """Why an embedding may depend on more than its own cell, or None if validation passed."""
 
     def __init__(self, folder: Path, device: Device) -> None:
-        files.require_inert(folder)
-        self.digest, self._device = files.digest_of(folder), device
+        files.require_safe_to_load(folder)
+        self.digest, self._device = files.folder_digest(folder), device
         self._load(folder)
-        with self._alone():
+        with self._single_threaded():
+            embed = partial(self._embedding_unless_bad, known_good=self.example)
             self.fault, self._known_good = validation.validate_encoder(
-                self._parts(),
-                partial(self._embedding, known_good=self.example),
-                [self.example, *self._probes()],
-                self._odd_passes(),
-                device,
+                self._parts, embed, [self.example, *self._probes()], self._extra_passes(), device
             )
-        if self.fault:  # The probes may have changed the model, with which a run can still predict.
+        # A finished run may still predict with a faulty encoder, so undo what the probes changed.
+        if self.fault:
             self._load(folder)
 
     def _load(self, folder: Path) -> None:
+        """Load the model and its tokenizer or processor, and embed the example."""
         # A model's own choice of attention could name a kernel on the hub, which is code.
+        options = _SAFE_LOADING | {"use_safetensors": True, "attn_implementation": "eager"}
         model, report = transformers.AutoModel.from_pretrained(
-            folder,
-            use_safetensors=True,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            output_loading_info=True,
-            **_INERT,
+            folder, dtype=torch.float32, output_loading_info=True, **options
         )
         self._model = model.eval().to(self._device.torch)
+        self._parts = {"model": self._model}
+        """The objects that all cells share, and that must therefore never change."""
         self._has_pooler = not report["missing_keys"]
         if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
             raise UserError(f"its weights lack {missing[0]!r}, which would be random")
-        self._prepare(folder)
-        with self._alone():
-            self._example = self._direction(self.example)
+        self._load_preprocessor(folder)
+        with self._single_threaded():
+            self._example = self._unit_vector(self.example)
         self.size = len(self._example)
 
     @cached_property
     def arithmetic(self) -> str:
-        """A digest of all that decides an embedding's last bits here, beside the cell itself."""
-        place = "cpu" if self._device.is_host else torch.cuda.get_device_name(self._device.torch)
+        """The cache key: a digest of everything but the cell that can change an embedding."""
+        chip = "cpu" if self._device.is_host else torch.cuda.get_device_name(self._device.torch)
         versions = torch.__version__, transformers.__version__, PIL.__version__
-        about = repr((type(self).__name__, self.digest, place, versions, *self._limits())).encode()
+        about = repr((type(self).__name__, self.digest, chip, versions, *self._limits())).encode()
         return hashlib.sha256(about + self._example.tobytes()).hexdigest()
 
     def for_predicting(self) -> Self:
-        """The encoder that feeds a finished model, which must predict as it always has."""
+        """Return the encoder to use with a finished model, which needs no limits on its inputs."""
         return self
 
     def embeddings(self, contents: Sequence[bytes]) -> list[Embedding | None]:
-        """Embed each cell on its own. If the machine fails, and not a cell, its error is raised.
+        """Embed each cell separately. An error is raised only if the machine itself is failing.
 
         Args:
-            contents: Each cell's text in UTF-8, or its image's file.
+            contents: Each cell's text in UTF-8, or the bytes of its image file.
 
         Returns:
-            Each cell's embedding, of length 1, or None if the encoder cannot embed the cell.
+            Each cell's embedding, or None if the encoder cannot embed the cell.
         """
 
         def first_try(content: bytes) -> Embedding | None:
-            return unless_failing(lambda: self._sized_direction(content))
+            return unless_failing(lambda: self._checked_embedding(content))
 
-        with self._alone() as threads:
+        with self._single_threaded() as threads:
             with ThreadPoolExecutor(threads) as pool:
                 found = list(pool.map(first_try, contents))
-            # Failures are looked into one at a time, so that no other cell competes for memory.
-            for at, content in enumerate(contents):
-                if found[at] is None and self._is_readable(content):
-                    found[at] = self._embedding(content, self._known_good)
+            # Failed cells are retried one at a time, so that no other cell competes for memory.
+            for index, content in enumerate(contents):
+                if found[index] is None and self._is_readable(content):
+                    found[index] = self._embedding_unless_bad(content, self._known_good)
         return found
 
-    def _embedding(self, content: bytes, known_good: bytes) -> Embedding | None:
-        return unless_record_is_bad(
-            lambda: self._sized_direction(content), lambda: self._direction(known_good)
-        )
+    def _embedding_unless_bad(self, content: bytes, known_good: bytes) -> Embedding | None:
+        """Embed a cell, or return None if it keeps failing while `known_good` still works."""
+        embed = partial(self._checked_embedding, content)
+        return unless_record_is_bad(embed, partial(self._unit_vector, known_good))
 
-    def _sized_direction(self, content: bytes) -> Embedding:
-        direction = self._direction(content)
-        if len(direction) != self.size:
-            raise ValueError("the embedding has another size, since the model pools by the shape")
-        return direction
+    def _checked_embedding(self, content: bytes) -> Embedding:
+        """Embed a cell, and raise an error unless the result has the example's size."""
+        embedding = self._unit_vector(content)
+        if len(embedding) != self.size:
+            raise ValueError("the embedding's size depends on the input's shape")
+        return embedding
 
     @contextmanager
-    def _alone(self) -> Iterator[int]:
-        """Have each pass take one thread, since their number changes its rounding. Give that."""
+    def _single_threaded(self) -> Iterator[int]:
+        """Limit each pass to one thread, because the number of threads changes its rounding.
+
+        This yields the number of threads that torch had, so that as many passes can run at once.
+        """
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
@@ -195,127 +168,124 @@ class Encoder(ABC):
         finally:
             torch.set_num_threads(threads)
 
-    def _direction(self, content: bytes) -> Embedding:
+    def _unit_vector(self, content: bytes) -> Embedding:
+        """Run the model on a cell, and scale its output to norm 1."""
         with torch.no_grad(), np.errstate(all="ignore"):
             vector = self._vector(content).flatten()
-        if not (direction := vector / vector.norm()).isfinite().all():
+        if not (unit := vector / vector.norm()).isfinite().all():
             raise ValueError("the embedding is zero, or is not finite")
-        return on_host(direction)
+        return on_host(unit)
 
     def _is_readable(self, content: bytes) -> bool:
-        """Whether a cell gets as far as the model. Asking is far cheaper than a pass."""
+        """Return whether a cell can be decoded. Finding out is far cheaper than retrying a pass."""
         return True
 
     def _limits(self) -> tuple[float, ...]:
-        """The limits that decide whether a cell is embedded at all, beside the encoder's files."""
+        """Return any limits, apart from the files, that decide whether a cell gets an embedding."""
         return ()
 
-    def _parts(self) -> dict[str, object]:
-        """The objects that all cells share, and that must therefore never change."""
-        return {"model": self._model}
-
-    def _odd_passes(self) -> Iterator[Callable[[], object]]:
-        """Passes of the model on inputs that some cell could give, and that no probe does."""
+    def _extra_passes(self) -> Iterator[Callable[[], object]]:
+        """Yield validation passes on inputs that a real cell could produce, but no probe does."""
         yield from ()
 
     @abstractmethod
-    def _prepare(self, folder: Path) -> None: ...
+    def _load_preprocessor(self, folder: Path) -> None:
+        """Load the tokenizer or the image processor."""
 
     @abstractmethod
     def _probes(self) -> list[bytes]:
-        """Synthetic cells for vetting, of other sizes than the example. The largest comes last."""
+        """Return synthetic cells of various sizes for validation, with the largest last."""
 
     @abstractmethod
-    def _vector(self, content: bytes) -> Tensor: ...
+    def _vector(self, content: bytes) -> Tensor:
+        """Return the model's pooled output for a cell, before it is normalised."""
 
 
 class TextEncoder(Encoder):
-    """Takes the mean over a text's tokens, or the first if a sentence encoder asks for that."""
+    """Embeds a text as the mean over its tokens, or as its first token if the files say so."""
 
     example = b"A made-up sentence."
 
-    def _prepare(self, folder: Path) -> None:
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_INERT)
+    def _load_preprocessor(self, folder: Path) -> None:
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_SAFE_LOADING)
         if len(self._tokenizer) <= len(self._tokenizer.all_special_tokens):
             raise UserError("it has no tokenizer; save that too, with `save_pretrained`")
         files.require_covered(folder, self._tokenizer.vocab_files_names.values())
         self._vocabulary = getattr(self._model.config.get_text_config(), "vocab_size", math.inf)
-        self._turn = Lock()  # A tokenizer keeps its settings from call to call.
+        self._lock = Lock()  # A tokenizer stores its settings, so threads must take turns.
         limits = (
-            files.settings_in(folder, files.SENTENCES).get("max_seq_length"),
+            files.read_settings(folder, files.SENTENCES).get("max_seq_length"),
             getattr(self._model.config, "max_position_embeddings", None),
             self._tokenizer.model_max_length,
         )
-        self._tokens = min(MAX_TOKENS, *filter(None, limits))
-        self._takes_first = files.settings_in(folder, files.POOLING).get("pooling_mode_cls_token")
+        self._max_tokens = min(_MAX_TOKENS, *filter(None, limits))
+        self._uses_first_token = files.read_settings(folder, files.POOLING).get(
+            "pooling_mode_cls_token"
+        )
 
     def _probes(self) -> list[bytes]:
-        """Texts of the tokenizer's own words, since some tokenizers split those at random."""
+        """Return texts of the tokenizer's own words, which some tokenizers split at random."""
         known = min(len(self._tokenizer), self._vocabulary)
-        tokens = np.random.default_rng(0).integers(int(known), size=2 * self._tokens).tolist()
-        texts = (
-            self._tokenizer.decode(some, skip_special_tokens=True) for some in (tokens[:2], tokens)
-        )
-        return [text.encode(errors="replace") for text in texts]
+        tokens = np.random.default_rng(0).integers(int(known), size=2 * self._max_tokens).tolist()
+        decode = partial(self._tokenizer.decode, skip_special_tokens=True)
+        return [decode(some).encode(errors="replace") for some in (tokens[:2], tokens)]
 
     def _vector(self, content: bytes) -> Tensor:
-        text = content[: _CHARACTERS_OF_A_TOKEN * self._tokens].decode(errors="replace")
-        with self._turn:
-            given = self._tokenizer(
-                text, truncation=True, max_length=self._tokens, return_tensors="pt"
+        text = content[: _BYTES_PER_TOKEN * self._max_tokens].decode(errors="replace")
+        with self._lock:
+            ids = self._tokenizer(
+                text, truncation=True, max_length=self._max_tokens, return_tensors="pt"
             )
-        if given["input_ids"].max() >= self._vocabulary:
-            raise ValueError("a token is not in the table, which on a GPU would end the process")
-        states: Tensor = self._model(**given.to(self._device.torch)).last_hidden_state[0]
-        return states[0] if self._takes_first else states.mean(0)
+        if ids["input_ids"].max() >= self._vocabulary:  # On a GPU, this would end the process.
+            raise ValueError("a token is outside the model's vocabulary")
+        states: Tensor = self._model(**ids.to(self._device.torch)).last_hidden_state[0]
+        return states[0] if self._uses_first_token else states.mean(0)
 
 
 class ImageEncoder(Encoder):
-    """Takes the model's pooled output, or its first token if it has no weights to pool with."""
+    """Embeds an image as the pooled output, or as the first token if the pooler has no weights."""
 
-    example = synthetic_image()
+    example = images.synthetic_image()
 
-    def _prepare(self, folder: Path) -> None:
-        # Pillow resizes alike at every site, whether or not that has torchvision.
+    def _load_preprocessor(self, folder: Path) -> None:
+        # With Pillow, every site resizes identically, whether or not it has torchvision.
         load: Any = transformers.AutoImageProcessor.from_pretrained
-        self._processor = load(folder, backend="pil", **_INERT)
-        self._largest_area = math.inf
-        example = self._pixels(self.example)
-        self._largest_area = max(_LARGEST_AREA, _MOST_EXAMPLES * _area(example))
+        self._processor = self._parts["processor"] = load(folder, backend="pil", **_SAFE_LOADING)
+        self._max_area = math.inf
+        example_area = self._pixels(self.example).shape[-2:].numel()
+        self._max_area = max(_MAX_AREA, _MAX_AREA_RATIO * example_area)
 
     def for_predicting(self) -> Self:
-        """The same encoder with no limit on an image's area.
+        """Return a copy of the encoder that has no limit on an image's area.
 
-        Its cache is apart, or an image that it has embedded would get past the limit in training.
+        The copy has its own cache. Otherwise an image that it embedded would bypass the limit in
+        training.
         """
         if not self._keeps_shapes:
             return self
         unlimited = copy(self)
-        unlimited._largest_area = math.inf
+        unlimited._max_area = math.inf
         vars(unlimited).pop("arithmetic", None)
         return unlimited
 
     def _limits(self) -> tuple[float, ...]:
-        return (self._largest_area,) if self._keeps_shapes and self._largest_area < math.inf else ()
+        return (self._max_area,) if self._keeps_shapes and self._max_area < math.inf else ()
 
     @cached_property
     def _keeps_shapes(self) -> bool:
-        """Whether images of other shapes reach the model in other shapes."""
+        """Whether the shape of a processed image depends on that of the original."""
         shape = self._pixels(self.example).shape
         probes = (unless_failing(partial(self._pixels, probe)) for probe in self._probes())
         return not all(each is not None and each.shape == shape for each in probes)
 
     def _is_readable(self, content: bytes) -> bool:
-        image = unless_record_is_bad(lambda: decoded(content), lambda: decoded(self.example))
-        return image is not None
-
-    def _parts(self) -> dict[str, object]:
-        return {**super()._parts(), "processor": self._processor}
+        decode, decode_example = (partial(images.decode_image, c) for c in (content, self.example))
+        return unless_record_is_bad(decode, decode_example) is not None
 
     def _probes(self) -> list[bytes]:
-        return [synthetic_image(*sides) for sides in _PROBE_SIDES]
+        return [images.synthetic_image(*sides) for sides in _PROBE_SIDES]
 
-    def _odd_passes(self) -> Iterator[Callable[[], object]]:
+    def _extra_passes(self) -> Iterator[Callable[[], object]]:
         if not self._keeps_shapes:
             return
         example = self._pixels(self.example)
@@ -327,8 +297,10 @@ class ImageEncoder(Encoder):
         return self._pooled(self._pixels(content))
 
     def _pixels(self, content: bytes) -> Tensor:
-        pixels: Tensor = self._processor(decoded(content), return_tensors="pt")["pixel_values"]
-        if _area(pixels) > self._largest_area:
+        """Decode an image file, and resize and normalise it as the model expects."""
+        image = images.decode_image(content)
+        pixels: Tensor = self._processor(image, return_tensors="pt")["pixel_values"]
+        if pixels.shape[-2:].numel() > self._max_area:
             raise ValueError("the processed image is too large for the model's memory")
         return pixels
 
@@ -340,31 +312,31 @@ class ImageEncoder(Encoder):
         return vector
 
 
-def _area(pixels: Tensor) -> int:
-    return pixels.shape[-2] * pixels.shape[-1]
-
-
-_ENCODERS: dict[str, type[TextEncoder | ImageEncoder]] = {
-    "text": TextEncoder,
-    "image": ImageEncoder,
-}
-
-
 def encoder_in(folder: Path, takes: str, device: Device) -> Encoder:
-    """The encoder of "text" or of an "image" in a folder. The latest few stay loaded."""
-    written = tuple((file.name, file.stat().st_mtime_ns) for file in folder.glob("*.*"))
-    return _loaded(folder, takes, str(device.torch), written)
+    """Load and validate an encoder. The four most recently used ones stay loaded.
+
+    Args:
+        folder: The folder with the encoder's files.
+        takes: "text" or "image".
+        device: Where the encoder computes.
+
+    Returns:
+        The encoder. Check its `fault` before training with it.
+    """
+    modified_times = tuple((file.name, file.stat().st_mtime_ns) for file in folder.glob("*.*"))
+    return _loaded(folder, takes, str(device.torch), modified_times)
 
 
 @lru_cache(maxsize=4)
-def _loaded(folder: Path, takes: str, device: str, written: object) -> Encoder:
-    with _quietly(), (place := Device(device)).settings():
-        return _ENCODERS[takes](folder, place)
+def _loaded(folder: Path, takes: str, device: str, modified_times: object) -> Encoder:
+    """Load an encoder. `modified_times` is only part of the key, so changed files are reloaded."""
+    with _quietly(), (target := Device(device)).settings():
+        return (TextEncoder if takes == "text" else ImageEncoder)(folder, target)
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Keep transformers from listing the weights of a head that an encoder does not use."""
+    """Hide transformers' progress bars, and its warnings about a head that is not used."""
     logging: Any = transformers.logging
     level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -1,4 +1,4 @@
-"""Where an encoder's files are, and their digest. None of them is code."""
+"""Finds an encoder's files, checks that loading them runs no code, and computes their digest."""
 
 import hashlib
 import json
@@ -10,27 +10,32 @@ from typing import Any
 
 from flower_raco.core.base.errors import UserError
 
-CONFIG, SENTENCES, POOLING = "config.json", "sentence_bert_config.json", "1_Pooling/config.json"
-_INDEX = "model.safetensors.index.json"
+SENTENCES, POOLING = "sentence_bert_config.json", "1_Pooling/config.json"
+"""The files in which a sentence-transformers model gives its length limit and its pooling."""
+_CONFIG, _INDEX = "config.json", "model.safetensors.index.json"
 _WEIGHTS = "model.safetensors", "model-*.safetensors", _INDEX
-_OF_TOKENS = "tokenizer*", "*vocab.*", "merges.txt", "*.codes", "*.model", "*tokens*.json"
-_FILES = CONFIG, SENTENCES, POOLING, "*processor_config.json", *_WEIGHTS, *_OF_TOKENS
-"""The patterns of the files that decide an embedding. No others are downloaded."""
-_REDIRECTS = {
-    "transformers_weights",
-    "configuration_files",
-    "fast_tokenizer_files",
-    "vocab",
-    "merges",
-    "init_inputs",
-}
-"""The keys by which a configuration has other files loaded."""
+_TOKENIZER = "tokenizer*", "*vocab.*", "merges.txt", "*.codes", "*.model", "*tokens*.json"
+_FILES = _CONFIG, SENTENCES, POOLING, "*processor_config.json", *_WEIGHTS, *_TOKENIZER
+"""Patterns for the files that determine an embedding. Only these are downloaded and digested."""
+_REDIRECTS = {"transformers_weights", "configuration_files", "fast_tokenizer_files", "init_inputs"}
+_REDIRECTS |= {"vocab", "merges"}
+"""The keys with which a configuration can make transformers load other files."""
 
 
 def folder_of(name: str, may_download: bool) -> Path:
-    """The folder of this name, or else that of the Hugging Face hub's model `NAME[@REVISION]`.
+    """Find the folder that holds an encoder, and download the encoder if necessary.
 
-    The hub is asked only for a model that this machine does not have yet.
+    The Hugging Face hub is contacted only for a model that this machine does not have yet.
+
+    Args:
+        name: A local folder, or a model on the hub as `NAME` or `NAME@REVISION`.
+        may_download: Whether the hub may be contacted.
+
+    Returns:
+        The folder's absolute path.
+
+    Raises:
+        UserError: If the encoder is not on this machine, and may not or cannot be downloaded.
     """
     if (folder := Path(name).expanduser()).is_dir():
         return folder.absolute()
@@ -47,38 +52,56 @@ def folder_of(name: str, may_download: bool) -> Path:
         raise UserError(f"the encoder {name!r} is not on this machine; `site check` downloads it")
     try:
         return Path(snapshot_download(model, **wanted))
-    except Exception as error:  # The hub's client has errors of many kinds.
+    except Exception as error:  # The hub's client raises errors of many kinds.
         cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"the encoder {name!r} is not a folder, and cannot be had from the Hugging Face hub: "
-            f"{cause}"
-        ) from None
+        problem = "is not a folder, and cannot be downloaded from the Hugging Face hub"
+        raise UserError(f"the encoder {name!r} {problem}: {cause}") from None
 
 
-def require_inert(folder: Path) -> None:
-    """Refuse an encoder whose loading could run code, or read files that no digest covers."""
-    if not (_has_weights(folder) and (folder / CONFIG).is_file()):
-        raise UserError(f"it needs {CONFIG} and model.safetensors; other weights can run code")
-    shards = settings_in(folder, _INDEX).get("weight_map", {}).values()
+def require_safe_to_load(folder: Path) -> None:
+    """Check that loading an encoder runs no code, and reads only files that its digest covers.
+
+    Args:
+        folder: The encoder's folder.
+
+    Raises:
+        UserError: If the weights are not safetensors, a configuration points to other files, or
+            the model is an adapter or is quantized. The caller adds the encoder's name.
+    """
+    if not (_has_weights(folder) and (folder / _CONFIG).is_file()):
+        raise UserError(f"it needs {_CONFIG} and model.safetensors; other weights can run code")
+    shards = read_settings(folder, _INDEX).get("weight_map", {}).values()
     are_covered = all(re.fullmatch(r"model-[\w-]+\.safetensors", str(name)) for name in shards)
-    settings = settings_in(folder), settings_in(folder, "tokenizer_config.json")
-    keys = {key for each in settings for key, value in each.items() if value != []}
-    # A tokenizer takes every key of this file as an argument, a path included.
-    special = settings_in(folder, "special_tokens_map.json")
+    config, tokenizer = (read_settings(folder, name) for name in (_CONFIG, "tokenizer_config.json"))
+    keys = {key for key, value in (*config.items(), *tokenizer.items()) if value != []}
+    # A tokenizer takes every key of this file as an argument, even one that holds a path.
+    special = read_settings(folder, "special_tokens_map.json")
     if not are_covered or _REDIRECTS & keys or not all(re.search("_tokens?$", k) for k in special):
-        raise UserError("it names other files for its parts; save it anew with `save_pretrained`")
-    if (folder / "adapter_config.json").exists() or "quantization_config" in settings_in(folder):
-        raise UserError("it is an adapter or is quantized; save it whole, with `save_pretrained`")
+        raise UserError("its configuration names other files; save it again with `save_pretrained`")
+    if (folder / "adapter_config.json").exists() or "quantization_config" in config:
+        raise UserError("it is an adapter or is quantized; save a full model by `save_pretrained`")
 
 
 def require_covered(folder: Path, names: Iterable[str]) -> None:
-    """Refuse an encoder that has one of these files, if no digest covers it."""
+    """Check that the digest covers every file that an encoder's tokenizer reads.
+
+    Args:
+        folder: The encoder's folder.
+        names: The files that the tokenizer reads if they exist.
+
+    Raises:
+        UserError: If one of the files exists and the digest does not cover it.
+    """
     if others := {name for name in names if (folder / name).exists()} - set(_covered(folder)):
         raise UserError(f"its tokenizer reads {min(others)}; save it as a tokenizer.json")
 
 
-def digest_of(folder: Path) -> str:
-    """The SHA-256 of a list of the files' own SHA-256s and names, as `sha256sum` prints it."""
+def folder_digest(folder: Path) -> str:
+    """Return the SHA-256 of what `sha256sum` prints for an encoder's files, sorted by name.
+
+    Args:
+        folder: The encoder's folder. Only the files that determine an embedding count.
+    """
     lines = []
     for name in _covered(folder):
         with (folder / name).open("rb") as file:
@@ -86,14 +109,20 @@ def digest_of(folder: Path) -> str:
     return hashlib.sha256("".join(lines).encode()).hexdigest()
 
 
+def read_settings(folder: Path, name: str) -> dict[str, Any]:
+    """Return the contents of one of an encoder's JSON files, or an empty dict if it is missing.
+
+    Args:
+        folder: The encoder's folder.
+        name: The file's path within the folder.
+    """
+    return dict(json.loads(file.read_bytes())) if (file := folder / name).is_file() else {}
+
+
 def _covered(folder: Path) -> list[str]:
+    """List the files that the digest covers, relative to the folder and in sorted order."""
     found = {file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()}
     return sorted(file.relative_to(folder).as_posix() for file in found)
-
-
-def settings_in(folder: Path, name: str = CONFIG) -> dict[str, Any]:
-    """One of an encoder's JSON files, or nothing if it lacks that."""
-    return dict(json.loads(file.read_bytes())) if (file := folder / name).is_file() else {}
 
 
 def _has_weights(folder: Path) -> bool:

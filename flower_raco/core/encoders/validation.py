@@ -1,15 +1,15 @@
-"""Tries an encoder on synthetic cells, to see whether an embedding depends on its cell alone.
+"""Tests on synthetic inputs whether an encoder's embedding depends on its own input alone.
 
-A network's dropout can be seeded alike for all records. An encoder's draws cannot, since its
-threads share the generators: a cell's draws would depend on the cells before it. For the same
-reason an encoder may not write to its own attributes, even if one thread would not notice.
+A network's dropout can be seeded identically for every record. An encoder's random draws cannot,
+because its threads share the generators: one input's draws would depend on the inputs before it.
+For the same reason, an encoder must not write to its own attributes, even in a way that would be
+harmless with a single thread.
 """
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,88 +18,85 @@ from numpy.typing import NDArray
 from flower_raco.core.base.device import Device, unless_failing, unless_record_is_bad
 from flower_raco.core.base.model_state import State, fingerprint, first_change, state_of
 
-_REMEMBERS = "it remembers earlier inputs or draws random numbers, as {!r} changes"
-
-
-class Vetted(NamedTuple):
-    fault: str | None
-    """What the encoder was seen to do that ties cells together, or None."""
-    known_good: bytes
-    """The largest probe that it embedded. A lack of memory shows best on that one."""
-
 
 def validate_encoder(
     parts: Mapping[str, object],
     embed: Callable[[bytes], NDArray[np.float32] | None],
     probes: Sequence[bytes],
-    odd_passes: Iterable[Callable[[], object]],
+    extra_passes: Iterable[Callable[[], object]],
     device: Device,
-) -> Vetted:
-    """Look for random draws and for memory of earlier cells. This is a test, and no proof.
+) -> tuple[str | None, bytes]:
+    """Look for random draws and for memory of earlier inputs. This is a test, and not a proof.
 
     Args:
-        parts: The encoder's model and the like, by name. They have run once, and so have made
-            whatever they make on first use.
-        embed: Gives a cell's embedding, or None if the encoder cannot embed the cell.
-        probes: Synthetic cells from small to large, of which the first is known to work.
-        odd_passes: Further passes of the model. They may fail, but must not change it.
+        parts: The objects that must not change, such as the model, by name. They must have run
+            once, so that anything they create on first use already exists.
+        embed: Returns an input's embedding, or None if the encoder cannot embed that input.
+        probes: Synthetic texts or images, from small to large. The first must be known to work.
+        extra_passes: Further passes of the model. They may fail, but must not change the model.
         device: Where the encoder computes.
+
+    Returns:
+        The fault that was found, as a phrase for an error message, or None. And the largest probe
+        that was embedded, which is the best test of whether the machine has run out of memory.
+
+    Raises:
+        Exception: Any error of the machine itself, as opposed to one that a probe causes.
     """
-    state, known_good, first = state_of(parts), probes[0], []
+    state, known_good, results = state_of(parts), probes[0], []
+
+    def state_fault() -> str | None:
+        name = first_change(state, state_of(parts))
+        return name and f"it remembers earlier inputs or draws random numbers, as {name!r} changes"
+
     for probe in probes:
-        with _moved_generators(device):
-            generators = _generators(device)
+        with _advanced_generators(device):
+            generators = _generator_states(device)
             try:
                 embedding = embed(probe)
             except Exception:  # Unless the probe has broken the encoder, the machine is at fault.
-                if not first_change(state, state_of(parts)):
+                if not state_fault():
                     raise
                 embedding = None
-            drawn = first_change(generators, _generators(device))
-        if drawn:
-            return Vetted(f"it draws random numbers in eval mode, from {drawn}", known_good)
-        changed = first_change(state, state_of(parts))
-        if changed:
-            return Vetted(_REMEMBERS.format(changed), known_good)
-        first.append(fingerprint(embedding))
+            drawn = first_change(generators, _generator_states(device))
+        fault = f"it draws random numbers in eval mode, from {drawn}" if drawn else state_fault()
+        if fault:
+            return fault, known_good
+        results.append(fingerprint(embedding))
         if embedding is not None:
             known_good = probe
-    for odd_pass in odd_passes:
+    for extra_pass in extra_passes:
         with torch.no_grad():
-            has_failed = unless_failing(odd_pass) is None
-            if has_failed and not first_change(state, state_of(parts)):
-                # If it was the machine that failed, the pass has shown nothing yet.
-                unless_record_is_bad(odd_pass, partial(embed, known_good))
-        changed = first_change(state, state_of(parts))
-        if changed:
-            return Vetted(_REMEMBERS.format(changed), known_good)
-    # In the reverse order, each probe follows another one than it did the first time.
-    again = [fingerprint(embed(probe)) for probe in reversed(probes)]
-    if again[::-1] != first:
-        fault = "it draws random numbers or remembers earlier inputs, as one input gave two results"
-        return Vetted(fault, known_good)
-    return Vetted(None, known_good)
+            if unless_failing(extra_pass) is None and not state_fault():
+                # If it was the machine that failed, the pass has not been tested yet.
+                unless_record_is_bad(extra_pass, partial(embed, known_good))
+        if fault := state_fault():
+            return fault, known_good
+    # In reverse order, each probe comes after a different input than it did the first time.
+    if [fingerprint(embed(probe)) for probe in reversed(probes)] == results[::-1]:
+        return None, known_good
+    fault = "it draws random numbers or remembers earlier inputs, as one input gave two results"
+    return fault, known_good
 
 
-def _generators(device: Device) -> State:
-    """The states of the generators that the whole process shares."""
-    of_torch = [torch.get_rng_state()]
-    if not device.is_host:
-        of_torch.append(torch.cuda.get_rng_state(device.torch))
+def _generator_states(device: Device) -> State:
+    """Return fingerprints of the global random generators, by their names in error messages."""
+    on_gpu = None if device.is_host else torch.cuda.get_rng_state(device.torch)
     return {
-        "torch's generator": state_of({"": of_torch}),
+        "torch's generator": state_of({"cpu": torch.get_rng_state(), "gpu": on_gpu}),
         "NumPy's generator": state_of({"": np.random.get_state(legacy=False)}),
         "Python's generator": random.getstate(),
     }
 
 
 @contextmanager
-def _moved_generators(device: Device) -> Iterator[None]:
-    """Move each shared generator on for the block, and put it back afterwards.
+def _advanced_generators(device: Device) -> Iterator[None]:
+    """Draw one number from each global generator, and restore them all after the block.
 
-    Otherwise an encoder that seeds one before it draws would leave it as its last pass did.
+    This exposes an encoder that seeds a generator before it draws. Such an encoder would otherwise
+    leave the generator in the same state as its previous pass did.
     """
-    of_numpy, of_python = np.random.get_state(legacy=False), random.getstate()
+    numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
     try:
         with device.settings():
             torch.rand((), device="cpu")
@@ -108,5 +105,5 @@ def _moved_generators(device: Device) -> Iterator[None]:
             random.random()
             yield
     finally:
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

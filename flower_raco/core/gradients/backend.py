@@ -1,90 +1,112 @@
-"""What every way to run a network and get per-record gradients has.
+"""The interface of a gradient backend: a way to run a network and get per-record gradients.
 
-All records in a round get the same dropout masks.
-
-With masks of its own, a record's gradient would depend on its place among the others, and so on
-whether they are there. Shared masks just belong to the round's model, and need not be secret.
+Every backend gives all records of a round the same dropout masks. If each record drew its own
+masks, its gradient would depend on its position in the batch, and so on which other records are
+present. Shared masks are simply part of the round's model, and need not be secret.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from flower_raco.core.gradients.clipping import Forward
+from flower_raco.core.spec.inputs import Inputs
 
 
-class Called(nn.Module):
-    """A user's network, as a function from its arguments to its logits.
+class NetworkAdapter(nn.Module):
+    """Wraps a torch module so that it takes a job's stored inputs and returns plain logits.
 
-    `arguments` makes those of some records' stored inputs. With `names`, they are passed by name.
+    Args:
+        module: The network. It is converted in place: to double precision if any parameter has
+            that, and otherwise to single. Half precision rounds too coarsely to bound a norm.
+        inputs: The description of the arrays that the network takes.
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        arguments: Callable[[Tensor], list[Tensor]] = lambda inputs: [inputs],
-        names: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, module: nn.Module, inputs: Inputs) -> None:
         super().__init__()
-        self.module, self.arguments, self.names = module, arguments, names
+        is_double = any(parameter.dtype == torch.float64 for parameter in module.parameters())
+        self._dtype = torch.float64 if is_double else torch.float32
+        self.module, self.inputs = module.to(self._dtype), inputs
+        module.zero_grad()
 
-    def forward(self, *given: Tensor) -> Any:
-        named = dict(zip(self.names, given, strict=False))
-        output = self.module(**named) if named else self.module(*given)
+    def arguments(self, stored: Tensor) -> list[Tensor]:
+        """Convert stored inputs to the module's arguments, with pixels scaled to [0, 1].
+
+        Args:
+            stored: A batch of records, as `Inputs` stores them.
+
+        Returns:
+            One tensor for each of the job's inputs. It may share memory with `stored`.
+        """
+        arguments = []
+        for spec, array in zip(self.inputs.arrays, self.inputs.apart(stored), strict=True):
+            converted = array.to(torch.int64 if spec.vocabulary else self._dtype).contiguous()
+            arguments.append(converted / 255 if spec.pixels else converted)
+        return arguments
+
+    def forward(self, *arguments: Tensor) -> Any:
+        """Return the module's output, or that output's `logits` if it has them.
+
+        Args:
+            *arguments: The result of `arguments`. If the job lists its inputs, they go by name.
+        """
+        named = dict(zip(self.inputs.columns, arguments, strict=True))
+        output = self.module(**named) if self.inputs.are_named else self.module(*arguments)
         if isinstance(output, Mapping) and "logits" in output:
             return output["logits"]
         return getattr(output, "logits", output)
 
-    def logits(self, inputs: Tensor) -> Any:
-        """The network's logits for stored inputs, which it may overwrite without harm."""
-        return self(*self.arguments(inputs.clone()))
+    def logits(self, stored: Tensor) -> Any:
+        """Return the network's logits for a batch of records.
+
+        Args:
+            stored: The records' stored inputs. The network gets a copy, which it may overwrite.
+        """
+        return self(*self.arguments(stored.clone()))
 
 
 class GradientBackend(ABC):
-    def __init__(self, called: Called, outputs: int) -> None:
-        self.called, self.outputs = called, outputs
-        self.trained = [p for p in called.parameters() if p.requires_grad]
+    """A way to run a network on a batch and get each record's own gradient.
+
+    Args:
+        network: The network to run. Its parameters that require a gradient are the trained ones.
+        outputs: The number of logits for each record.
+    """
+
+    def __init__(self, network: NetworkAdapter, outputs: int) -> None:
+        self.network, self.outputs = network, outputs
+        self.trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
         self.device = self.trained[0].device
 
     @property
-    def whole_entries(self) -> int:
-        """How many entries of each record's gradient the path holds in full."""
+    def full_entries(self) -> int:
+        """The number of entries of each record's gradient that this backend stores in full."""
         return sum(parameter.numel() for parameter in self.trained)
 
     @abstractmethod
     def forward(self, inputs: Tensor, seed: int) -> Forward:
-        """Some records' pass, in which `seed` decides the dropout. It raises if any one fails."""
+        """Run the forward pass. If the network fails on any record, its error is raised.
 
+        Args:
+            inputs: The stored inputs of a batch of records.
+            seed: The seed for dropout and any other random numbers in the network.
 
-def mask_for(
-    shape: Sequence[int],
-    strides: Sequence[int],
-    dtype: torch.dtype,
-    device: torch.device,
-    rate: float,
-) -> Tensor:
-    """The factors by which dropout would multiply one record's tensor of this layout."""
-    like = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    return torch.nn.functional.dropout(torch.ones_like(like), rate)
-
-
-def replaying(count: int, device: torch.device) -> Iterator[int]:
-    """Count from 0, and have each turn draw the random numbers that the first one draws."""
-    is_host = device.type == "cpu"
-    generator = torch.default_generator if is_host else torch.cuda.default_generators[device.index]
-    state = generator.get_state()
-    for turn in range(count):
-        generator.set_state(state)
-        yield turn
+        Returns:
+            The logits, and a function that runs the backward pass.
+        """
 
 
 def reseed(seed: int, device: torch.device) -> None:
-    """Seed torch's generators before a pass, so that each pass draws the same dropout.
+    """Seed torch's generators before a pass, so that every pass draws the same dropout masks.
 
-    `torch.manual_seed` would take a millisecond, for devices not in use.
+    `torch.manual_seed` would spend a millisecond on devices that are not in use.
+
+    Args:
+        seed: The new seed.
+        device: Where the network runs. The CPU's generator is always seeded too.
     """
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":

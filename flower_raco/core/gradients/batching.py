@@ -1,8 +1,11 @@
-"""Applies one operation of a trace to many records at once, and keeps them apart.
+"""Applies one operation of a trace to many records at once, without letting them mix.
 
-A value is a record's *own* if it follows from the inputs or from a trained parameter, and is
-*shared* otherwise. All records' own values are stacked along a first axis. That takes the place
-of the trace's first axis if its length is 1, as in a batch of one, and otherwise goes before it.
+A value in the trace is *per-record* if it is computed from the inputs or from a trained parameter.
+Any other value is *shared* by all records.
+
+A per-record value is *stacked*: one tensor holds it for all records, along a first axis. If the
+traced tensor's own first axis has length 1, as in a batch of one, the records' axis replaces it.
+Otherwise the records' axis is added in front.
 """
 
 import operator
@@ -16,18 +19,11 @@ from torch import Tensor, fx
 from torch.func import vmap
 from torch.utils._pytree import tree_map_only
 
-from flower_raco.core.gradients.backend import replaying
-from flower_raco.core.gradients.tracing import (
-    arguments_of,
-    aten,
-    data_of,
-    is_entry_by_entry,
-    kind_of,
-    shape_of,
-)
+from flower_raco.core.gradients import tracing
+from flower_raco.core.gradients.tracing import aten, kind_of, shape_of
 
 Operation = Callable[..., Any]
-"""A function of the values of a node's `all_input_nodes`."""
+"""A function that computes a node's value from the values of its `all_input_nodes`."""
 
 _BATCH_RANKS = {
     **dict.fromkeys([aten.conv1d, aten.max_pool1d, aten.avg_pool1d], range(3, 4)),
@@ -37,122 +33,153 @@ _BATCH_RANKS = {
     aten._native_batch_norm_legit_no_training: range(2, 99),
     aten.adaptive_avg_pool2d: range(4, 5),
 }
-"""Layers that treat each entry of their input's first axis alone, at inputs of these ranks."""
+"""For each layer, the numbers of input dimensions at which it treats the first axis as a batch."""
 _RESHAPING = {aten.view, aten.reshape, aten._unsafe_view, aten.squeeze, aten.unsqueeze}
-_OF_SHAPE_ALONE = {
+_USING_ONLY_SHAPE = {
     *(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full),
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
     *(aten.rand_like, aten.randn_like),
 }
-"""Operations that read no value of their input. All records share what they give."""
-_INDICES = {"index", "indices", "offsets", "target", "sorter"}
-"""The names that torch gives to arguments whose entries are places in another tensor."""
-_INDEXING_APART = {aten.index, aten.index_select, aten.gather, aten.scatter, aten.index_put}
-"""The operations with such an argument whose rule in `vmap` keeps each index within its record."""
+"""Operations that read their input's shape and none of its values, so their result is shared."""
+_INDEX_ARGUMENTS = {"index", "indices", "offsets", "target", "sorter"}
+"""The names that torch gives to arguments which hold indices into another tensor."""
+_SAFE_INDEXING = {aten.index, aten.index_select, aten.gather, aten.scatter, aten.index_put}
+"""The indexing operations for which `vmap` keeps each index within its own record's tensor."""
 
 
-def may_cross(operation: Any) -> bool:
-    """Whether, under `vmap`, one record's index could reach into another record's tensor.
+def may_index_other_records(operation: Any) -> bool:
+    """Return whether, under `vmap`, one record's index could reach into another record's tensor.
 
-    Some of its rules join all the records' tensors into one, and shift each record's indices.
+    For some operations, `vmap` joins all records' tensors into one and offsets each record's
+    indices. An index that is out of range then reads or writes a neighbour's values.
+
+    Args:
+        operation: An overload of a torch operation, such as `aten.embedding.default`.
     """
     declared = operation._schema.arguments
-    has_indices = any(a.name in _INDICES and "Tensor" in str(a.type) for a in declared)
-    return has_indices and operation.overloadpacket not in _INDEXING_APART
+    has_indices = any(a.name in _INDEX_ARGUMENTS and "Tensor" in str(a.type) for a in declared)
+    return has_indices and operation.overloadpacket not in _SAFE_INDEXING
 
 
-def is_own(node: fx.Node, own: Container[fx.Node]) -> bool:
-    return kind_of(node) not in _OF_SHAPE_ALONE and any(n in own for n in node.all_input_nodes)
+def is_per_record(node: fx.Node, per_record: Container[fx.Node]) -> bool:
+    """Return whether an operation's result can differ between records.
+
+    Args:
+        node: The operation.
+        per_record: The earlier nodes whose values are per-record.
+    """
+    has_record_input = any(source in per_record for source in node.all_input_nodes)
+    return has_record_input and kind_of(node) not in _USING_ONLY_SHAPE
 
 
-def stacked(value: Tensor, count: int) -> Tensor:
-    """The same value of the trace for each of so many records, with nothing copied."""
+def stacked_copies(value: Tensor, count: int) -> Tensor:
+    """Return a stacked view that gives every record the same value, without copying any memory.
+
+    Args:
+        value: A tensor with the shape that it has in the trace.
+        count: The number of records.
+    """
     return _stacked(value.expand(count, *value.shape))
 
 
-def alone(node: fx.Node) -> Operation:
-    """The node's operation as it stands in the trace."""
-    inputs = node.all_input_nodes
+def as_traced(node: fx.Node) -> Operation:
+    """Return a function that calls a node's operation exactly as the trace does.
+
+    Args:
+        node: The operation.
+    """
+    sources = node.all_input_nodes
 
     def apply(*values: Any) -> Any:
-        known = dict(zip(inputs, values, strict=True)).__getitem__
-        args, keywords = fx.map_arg((node.args, node.kwargs), known)
+        value_of = dict(zip(sources, values, strict=True)).__getitem__
+        args, keywords = fx.map_arg((node.args, node.kwargs), value_of)
         return node.target(*args, **keywords)  # type: ignore[operator]
 
     return apply
 
 
-def batched(node: fx.Node, own: Container[fx.Node], values: Sequence[Any]) -> Operation:
-    """The fastest way to apply an operation to stacked values, such as these.
+def batched(node: fx.Node, per_record: Container[fx.Node], values: Sequence[Any]) -> Operation:
+    """Choose the fastest safe way to apply an operation to stacked values.
 
-    A known layer takes the stack as its batch. Torch's `vmap` lifts most other operations, and the
-    rest go a record at a time.
+    A known layer takes the stack as its batch. `vmap` handles most other operations, and the rest
+    run on one record at a time.
+
+    Args:
+        node: The operation.
+        per_record: The nodes whose values are stacked.
+        values: Example values of the node's inputs, on which `vmap` is tried.
+
+    Returns:
+        A function that takes such values. Its result is stacked if it is per-record.
     """
-    inputs, kind = node.all_input_nodes, kind_of(node)
-    if kind is operator.getitem or not any(each in own for each in inputs):
-        return alone(node)
-    if kind in _OF_SHAPE_ALONE:
-        return lambda first, *more: alone(node)(first[0].reshape(shape_of(inputs[0])), *more)
+    sources, kind = node.all_input_nodes, kind_of(node)
+    if kind is operator.getitem or not any(source in per_record for source in sources):
+        return as_traced(node)
+    if kind in _USING_ONLY_SHAPE:
+        return lambda first, *more: as_traced(node)(first[0].reshape(shape_of(sources[0])), *more)
     if kind in _RESHAPING and node.target is not aten.view.dtype:
         shape = _stacked(torch.empty(1, *shape_of(node), device="meta")).shape[1:]
-        return lambda given: given.reshape(len(given), *shape)
-    if _takes_a_batch(node, own):
-        return alone(node)
-    if may_cross(node.target):
-        return partial(_one_by_one, node, own)
-    lifted = partial(_vectorised, node, own)
-    with suppress(RuntimeError):
-        lifted(*values)
-        return lifted
-    return partial(_one_by_one, node, own)
+        return lambda value: value.reshape(len(value), *shape)
+    if _takes_a_batch(node, per_record):
+        return as_traced(node)
+    if not may_index_other_records(node.target):
+        with suppress(RuntimeError):
+            _apply_by_vmap(node, per_record, *values)
+            return partial(_apply_by_vmap, node, per_record)
+    return partial(_apply_one_by_one, node, per_record)
 
 
-def _takes_a_batch(node: fx.Node, own: Container[fx.Node]) -> bool:
-    """Whether the operation itself is known to keep apart the entries of its first axis."""
-    kind, given = kind_of(node), [each for each in node.all_input_nodes if each in own]
+def _takes_a_batch(node: fx.Node, per_record: Container[fx.Node]) -> bool:
+    """Return whether the operation is known to treat each index of its first axis separately."""
     if not isinstance(node.target, torch._ops.OpOverload):
         return False
+    kind, arguments = kind_of(node), tracing.arguments_of(node)
+    stacked = [source for source in node.all_input_nodes if source in per_record]
     if kind is aten.embedding:
-        return given == [data_of(node)] and len(shape_of(given[0])) > 0
-    if any(shape_of(each)[:1] != (1,) for each in given):
+        return stacked == [tracing.input_of(node)] and len(shape_of(stacked[0])) > 0
+    if any(shape_of(source)[:1] != (1,) for source in stacked):
         return False
-    ranks, arguments = {len(shape_of(each)) for each in given}, arguments_of(node)
+    ranks = {len(shape_of(source)) for source in stacked}
     if kind is aten.scaled_dot_product_attention:
-        are_own = all(arguments[name] in own for name in ("query", "key", "value"))
-        return are_own and ranks == {4} and not arguments["dropout_p"]
-    if is_entry_by_entry(node):
+        are_stacked = all(arguments[name] in per_record for name in ("query", "key", "value"))
+        return are_stacked and ranks == {4} and not arguments["dropout_p"]
+    if tracing.is_elementwise(node):
         return ranks == {len(shape_of(node))} and shape_of(node)[0] == 1
-    if given != [data_of(node)]:
+    if stacked != [tracing.input_of(node)]:
         return False
     if kind is aten.layer_norm:
         return min(ranks) > len(arguments["normalized_shape"])
     return min(ranks) in _BATCH_RANKS.get(kind, ())
 
 
-def _vectorised(node: fx.Node, own: Container[fx.Node], *values: Any) -> Any:
-    axes = tuple(0 if each in own else None for each in node.all_input_nodes)
-    found = vmap(alone(node), axes, randomness="same")(*_apart(node, own, values))
-    return tree_map_only(Tensor, _stacked, found)
+def _apply_by_vmap(node: fx.Node, per_record: Container[fx.Node], *values: Any) -> Any:
+    axes = tuple(0 if source in per_record else None for source in node.all_input_nodes)
+    result = vmap(as_traced(node), axes, randomness="same")(*_unstacked(node, per_record, values))
+    return tree_map_only(Tensor, _stacked, result)
 
 
-def _one_by_one(node: fx.Node, own: Container[fx.Node], *values: Any) -> Any:
-    apart = _apart(node, own, values)
-    rows = {at: apart[at].unbind() for at, n in enumerate(node.all_input_nodes) if n in own}
-    first, operation = next(iter(rows.values())), alone(node)
-    found = [
-        operation(*(rows[at][record] if at in rows else each for at, each in enumerate(apart)))
-        for record in replaying(len(first), first[0].device)
-    ]
-    if isinstance(found[0], Tensor):
-        return _stacked(torch.stack(found))
-    return [_stacked(torch.stack(each)) for each in zip(*found, strict=True)]
+def _apply_one_by_one(node: fx.Node, per_record: Container[fx.Node], *values: Any) -> Any:
+    """Apply the operation to each record in turn. All records draw the same random numbers."""
+    inputs = dict(zip(node.all_input_nodes, _unstacked(node, per_record, values), strict=True))
+    rows = {source: value.unbind() for source, value in inputs.items() if source in per_record}
+    device = inputs[next(iter(rows))].device
+    is_cpu = device.type == "cpu"
+    generator = torch.default_generator if is_cpu else torch.cuda.default_generators[device.index]
+    state, operation, results = generator.get_state(), as_traced(node), []
+    for record in zip(*rows.values(), strict=True):
+        generator.set_state(state)
+        results.append(operation(*(inputs | dict(zip(rows, record, strict=True))).values()))
+    if isinstance(results[0], Tensor):
+        return _stacked(torch.stack(results))
+    return [_stacked(torch.stack(output)) for output in zip(*results, strict=True)]
 
 
-def _apart(node: fx.Node, own: Container[fx.Node], values: Sequence[Any]) -> list[Any]:
-    """The values, with each own one as (records, *its shape in the trace)."""
+def _unstacked(node: fx.Node, per_record: Container[fx.Node], values: Sequence[Any]) -> list[Any]:
+    """Give each stacked input of a node the shape (records, *its shape in the trace)."""
     pairs = zip(node.all_input_nodes, values, strict=True)
-    return [v.unsqueeze(1) if n in own and shape_of(n)[:1] == (1,) else v for n, v in pairs]
+    return [v.unsqueeze(1) if n in per_record and shape_of(n)[:1] == (1,) else v for n, v in pairs]
 
 
-def _stacked(apart: Tensor) -> Tensor:
-    return apart.squeeze(1) if apart.shape[1:2] == (1,) else apart
+def _stacked(value: Tensor) -> Tensor:
+    """Convert a tensor of shape (records, *its shape in the trace) to the stacked form."""
+    return value.squeeze(1) if value.shape[1:2] == (1,) else value

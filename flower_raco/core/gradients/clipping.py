@@ -1,4 +1,4 @@
-"""What every path to per-record gradients offers, and the one place where they are clipped."""
+"""The interface of per-record gradients, and the only place where they are clipped."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -7,27 +7,33 @@ from flower_raco.core.base.arrays import Placed
 
 
 class Gradients(Protocol):
-    """One gradient for each record, in whatever form is cheapest."""
+    """One gradient for each record of a batch, stored in whichever form is cheapest."""
 
     @property
     def norms(self) -> Placed:
         """An upper bound on each gradient's L2 norm, or NaN if the gradient is not finite."""
 
     def sum(self, scales: Placed, onto: Placed | None = None) -> Placed:
-        """The exact sum of scale * gradient, each cut to whole numbers, for `Model.finished`.
+        """Scale each gradient, truncate it to fixed point, and add the results exactly.
 
-        No scale may exceed 1 / norm. Records whose norm is NaN are left out. With `onto`, which is
-        an earlier such sum, this one is added to that in place.
+        Records whose norm is NaN are left out.
+
+        Args:
+            scales: The factor for each record. It must not exceed 1 / that record's norm.
+            onto: The result of an earlier call, to which this sum is added in place.
+
+        Returns:
+            The sum as integers. Pass the total of all micro-batches to `Model.finished`.
         """
 
 
 class Forward(NamedTuple):
-    """Some records' pass through a model."""
+    """The result of a model's forward pass on a batch of records."""
 
     logits: Placed
-    """The logits, as (outputs, records), in double precision."""
+    """The logits, with shape (outputs, records), in double precision."""
     backward: Callable[[Placed], Gradients]
-    """Gives the records' gradients, from those of their losses with respect to their logits."""
+    """Runs the backward pass, given each loss's gradient with respect to the record's logits."""
 
 
 def clipped_sum(
@@ -37,8 +43,18 @@ def clipped_sum(
     stability: float = 0,
     onto: Placed | None = None,
 ) -> Placed:
-    """The sum of weight * g / max(clip, |g| + stability) over the records, in whole numbers.
+    """Sum weight * g / max(clip, |g| + stability) over the records' gradients g.
 
-    No term's norm exceeds its weight, which bounds what one person adds to the gradient.
+    No term's norm exceeds its record's weight. This bounds what one person adds to the sum.
+
+    Args:
+        gradients: The per-record gradients.
+        weights: Each record's weight. One person's weights add up to at most 1.
+        clip: The clipping norm.
+        stability: A constant that is added to each norm, as automatic clipping does.
+        onto: The result of an earlier call, to which this sum is added in place.
+
+    Returns:
+        The exact sum as integers, in the form that `Gradients.sum` returns.
     """
     return gradients.sum(weights / (gradients.norms + stability).clip(min=clip), onto)

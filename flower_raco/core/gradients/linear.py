@@ -1,8 +1,13 @@
-"""Summing rows in the space in which they are clipped: the features' own, or that of a basis.
+"""Per-record gradients of a linear model, and exact sums of its rows, whitened or not.
 
-The closed form for linear models: a record's gradient is an outer product.
+A record's gradient is the outer product of its logit gradient and its row of features. So its norm
+and the sum over records follow from those two factors, and no gradient is ever formed.
 
-Every matrix product here is exact, so each record's numbers are its own to the last bit.
+A *basis* is the space in which rows are clipped and summed: either that of the features themselves,
+or that of the features times the coordinator's whitening matrix.
+
+Every matrix product that involves a record is exact here, so no record can change even the last bit
+of another record's numbers.
 """
 
 import math
@@ -18,231 +23,290 @@ from flower_raco.core.gradients.clipping import Forward
 from flower_raco.core.records.rows import CompactRows
 
 DIGIT_BITS = exact.BITS // 2
-"""Under a basis, the bits of a summed row's features, and of each of a size's two digits.
+"""With a whitening matrix, the bits of a row's features, and of each of a scale's two digits.
 
-Their product is then no larger than any other statistic's term.
+The product of a feature and a digit is then no larger than any other statistic's term.
 """
 _DIRECTION_BITS = 14
-_SIZE_BITS = exact.BITS - _DIRECTION_BITS
-"""The bits of a term's norm. It gets more than the direction, since it may be far below 1."""
-_ROOM = 1 - 2.0**-18
-"""The factor on every term that leaves room within the sensitivity for the rounding of the sum."""
+"""Without a whitening matrix, the fractional bits of a row's direction (the row over its norm)."""
+_LENGTH_BITS = exact.BITS - _DIRECTION_BITS
+"""The fractional bits of a term's norm. It gets more than the direction, as it may be tiny."""
+_SHRINK = 1 - 2.0**-18
+"""The factor on every term that leaves room in the sensitivity for rounding the whitened sum."""
 _FLOOR_BITS = 14
-"""How many powers of two a norm may lie below the largest L1 norm of the basis's columns.
+"""A row's norm counts as at least about 2**-_FLOOR_BITS of the matrix's largest column L1 norm.
 
-A size is at most one over a norm, so this bounds it. A basis of width 2,000 with eigenvalues from
-0.1 to 32 spans a factor of at most 320 * sqrt(2000), which is less, so it never meets the floor.
+A scale is at most 1 / norm, so this floor bounds the scales. A whitening matrix of width 2,000 for
+eigenvalues from 0.1 to 32 spans a factor of at most 320 * sqrt(2000), so it never meets the floor.
 """
-_DOUBT = 2.0**-50
-"""Eight times the rounding of a double: twice what each feature can add to a norm's error."""
-_KEPT_AT_ONCE = 2**18
-"""How many of the rows' kept features have their norms taken at a time, to keep copies small."""
-_LEAST_ROWS_AT_ONCE = 2**10
-"""So many rows outweigh the work on the basis that each batch of them repeats."""
+_ERROR_PER_FEATURE = 2.0**-50
+"""Twice the error that each feature can add to a squared norm: eight roundings of a double."""
+_CHUNK_VALUES = 2**18
+"""How many stored feature values are processed at a time for norms, to keep temporaries small."""
+_MIN_CHUNK_ROWS = 2**10
+"""The fewest rows in such a chunk. With fewer, the work on the matrix in each would dominate."""
 
 
 @dataclass(frozen=True, eq=False)
 class WhitenedRows:
-    """Rows in the form in which a basis sums them. Indexing picks some of them."""
+    """Rows that have been prepared for summing in a basis. Indexing selects some of the rows."""
 
     basis: "Basis"
+    """The basis that prepared the rows."""
     rows: CompactRows
+    """The rows, rounded as the basis needs. A whitening matrix is applied only to their sum."""
     norms: Placed
-    """A bound on each row's norm in the basis's space, which depends on that row alone."""
+    """An upper bound on each row's norm in the basis. It depends on that row alone."""
 
-    def __getitem__(self, rows: Placed) -> "WhitenedRows":
-        return WhitenedRows(self.basis, self.rows[rows], self.norms[rows])
+    def __getitem__(self, indices: Placed) -> "WhitenedRows":
+        return WhitenedRows(self.basis, self.rows[indices], self.norms[indices])
 
-    def sum(self, sizes: Placed, strata: Placed | None = None, count: int = 1) -> Placed:
-        """For each row of sizes, the exact sum of size * row in each of `count` strata.
+    def sum(self, scales: Placed, strata: Placed | None = None, count: int = 1) -> Placed:
+        """Compute exact sums of scale * row, separately for each stratum (a group of records).
 
-        No size may exceed 1 / norm. The total over all micro-batches is for `Basis.applied`.
+        Args:
+            scales: The factors, with shape (sums, rows). None may exceed 1 / its row's norm.
+            strata: The index of each row's stratum, or None to sum all rows together.
+            count: The number of strata.
+
+        Returns:
+            The result of `Basis.sum`. Pass the total of all micro-batches to `Basis.applied`.
         """
-        return self.basis.sum(self, sizes, strata, count)
+        return self.basis.sum(self, scales, strata, count)
 
 
 class Basis:
-    """The space in which rows are clipped. This base class is the features' own space.
+    """The space in which rows are clipped. This base class is the space of the features themselves.
 
-    Here each coordinate of a term is cut towards zero, and the exact sum needs nothing more.
+    Each coordinate of a term is truncated towards zero, so the exact sum needs no further step.
     """
 
     def whitened(self, rows: CompactRows) -> WhitenedRows:
-        """The rows' norms, with their directions in place of all features that are not just 1."""
-        norms = _in_batches(CompactRows.lengths, rows)
+        """Prepare rows for summing in this basis.
+
+        Args:
+            rows: Encoded rows, already rounded by `exact.round_features`.
+
+        Returns:
+            The rows with their norms. This class divides each row by its norm and truncates it,
+            except for its one-hot features, which stay 1.
+        """
+        norms = _norms_in_chunks(CompactRows.lengths, rows)
         scales = 1 / (norms + (norms == 0))
         numbers = exact.cut(rows.numbers, _DIRECTION_BITS, scales[:, None])
         values = exact.cut(rows.values, _DIRECTION_BITS, scales)
         return WhitenedRows(self, replace(rows, numbers=numbers, values=values), norms)
 
-    def sum(
-        self, whitened: WhitenedRows, sizes: Placed, strata: Placed | None, count: int
-    ) -> Placed:
-        """`WhitenedRows.sum`, as (rows of sizes, count, width)."""
-        rest, ones = whitened.rows.parted()
-        total = rest.sum(exact.cut(sizes, _SIZE_BITS, whitened.norms), strata, count)
-        if len(ones.places):
-            total += ones.sum(exact.cut(sizes, exact.BITS), strata, count)
+    def sum(self, rows: WhitenedRows, scales: Placed, strata: Placed | None, count: int) -> Placed:
+        """Compute exact sums of scale * row. Call this through `WhitenedRows.sum`.
+
+        Args:
+            rows: The result of `whitened`.
+            scales: The factors, with shape (sums, rows). None may exceed 1 / its row's norm.
+            strata: The index of each row's stratum, or None to sum all rows together.
+            count: The number of strata.
+
+        Returns:
+            Integers with shape (sums, count, width). A subclass may add axes in front.
+        """
+        rest, one_hot = rows.rows.parted()
+        total = rest.sum(exact.cut(scales, _LENGTH_BITS, rows.norms), strata, count)
+        if len(one_hot.places):
+            total += one_hot.sum(exact.cut(scales, exact.BITS), strata, count)
         return total
 
     def applied(self, total: Ints) -> Ints:
-        """A total of `sum`s in this space, as (rows of sizes, count, width) in `exact.UNIT`s."""
+        """Convert a total over all micro-batches to its final form, by applying any matrix.
+
+        Args:
+            total: The sum of the results of `sum`.
+
+        Returns:
+            The sums in this basis, with shape (sums, count, width), in units of `exact.UNIT`.
+        """
         return total
 
 
 class MatrixBasis(Basis):
-    """The space of the rows times a matrix.
+    """The space of the rows times a whitening matrix.
 
-    A row times a matrix has no zeros. So a site takes only its norm, sums the rows as they are, and
-    applies the matrix to the sum. Whatever the matrix, one person moves the result by no more than
-    their terms' |size| * norm add up to:
+    A sparse row becomes dense when it is multiplied by the matrix. So a site computes only the norm
+    of that product, sums the rows as they are, and applies the matrix to the sum. For any matrix,
+    one person changes the result by at most the sum of |scale| * norm over their rows:
 
-    1. A term is size * x, for a row x and a size that is cut towards zero. Times the matrix, its
-       norm is at most |size| * norm, since a norm errs only upwards.
-    2. The terms are whole numbers, kept as two digits, and their sum is exact below 2**31 rows.
-    3. `applied` multiplies that sum's digits exactly, and rounds only in adding up the products.
-       With fewer than 2**30 people, that moves the result by under 2**-21 of a sensitivity. Its cut
-       to whole units moves it by under 2**-20, as no sum has 2**23 coordinates.
-    4. `_ROOM` shortens the terms by more than those can come to on two neighbouring data sets.
+    1. A term is scale * x, for a row x and a scale that is truncated towards zero. Times the
+       matrix, its norm is at most |scale| * norm, because a computed norm is an upper bound.
+    2. The terms are integers, stored as two digits. Their sum is exact below 2**31 rows.
+    3. `applied` multiplies the digits of that sum by the matrix exactly, and rounds only when it
+       adds up the products. With fewer than 2**30 people, this changes the result by under 2**-21
+       of the sensitivity. The final truncation to fixed point changes it by under 2**-20, because
+       no sum has 2**23 coordinates.
+    4. `_SHRINK` shortens the terms by more than these errors can add up to on two neighbouring
+       data sets.
+
+    Args:
+        matrix: The whitening matrix, with a row for each feature.
+        place: Moves an array to the device that holds the rows.
     """
 
     def __init__(self, matrix: Floats, place: Callable[[Floats], Placed]) -> None:
         rounded = exact.coefficients(matrix.T).T
         _, exponent = math.frexp(np.abs(rounded).sum(axis=0).max())
         self.floor = math.ldexp(0.5, exponent - _FLOOR_BITS)
-        """The least norm that a row is taken to have, which is a power of two."""
-        # In units of the floor, a huge or a tiny matrix is like any other.
+        """The smallest norm that a row is taken to have. It is a power of two."""
+        # Dividing by the floor gives a huge or a tiny matrix the same magnitude as any other.
         self._matrix, self._place = rounded / self.floor, place
 
     def whitened(self, rows: CompactRows) -> WhitenedRows:
-        """The rows rounded to whole multiples of 2**-DIGIT_BITS, with the norms of just those."""
-        coarse = rows.mapped(lambda kept: exact.rounded(kept, DIGIT_BITS))
-        return WhitenedRows(self, coarse, _in_batches(self._norms, coarse).clip(min=1) * self.floor)
+        """Round the rows to multiples of 2**-DIGIT_BITS, and compute the rounded rows' norms."""
+        coarse = rows.mapped(lambda values: exact.rounded(values, DIGIT_BITS))
+        norms = _norms_in_chunks(self._norms, coarse).clip(min=1) * self.floor
+        return WhitenedRows(self, coarse, norms)
 
-    def sum(
-        self, whitened: WhitenedRows, sizes: Placed, strata: Placed | None, count: int
-    ) -> Placed:
-        """`WhitenedRows.sum`, as a high and a low digit: (2, rows of sizes, count, width)."""
-        xp, (rest, ones), base = namespace(sizes), whitened.rows.parted(), 2.0**DIGIT_BITS
-        whole = exact.cut(sizes, exact.BITS, _ROOM * self.floor)
-        high = xp.trunc(whole * (1 / base)) * base
-        total = rest.sum(xp.concatenate([high, (whole - high) * base]), strata, count)
-        if len(ones.places):  # Their terms are whole already, and need no low digit.
-            total[: len(sizes)] += ones.sum(whole, strata, count)
-        return total.reshape(2, len(sizes), count, -1)
+    def sum(self, rows: WhitenedRows, scales: Placed, strata: Placed | None, count: int) -> Placed:
+        """Compute the unwhitened sums as a high and a low digit: (2, sums, count, width)."""
+        xp, base = namespace(scales), 2.0**DIGIT_BITS
+        rest, one_hot = rows.rows.parted()
+        integers = exact.cut(scales, exact.BITS, _SHRINK * self.floor)
+        high = xp.trunc(integers * (1 / base)) * base
+        total = rest.sum(xp.concatenate([high, (integers - high) * base]), strata, count)
+        if len(one_hot.places):  # These terms are integers already, and need no low digit.
+            total[: len(scales)] += one_hot.sum(integers, strata, count)
+        return total.reshape(2, len(scales), count, -1)
 
     def applied(self, total: Ints) -> Ints:
         (high, low), bits = total, exact.FEATURE_BITS
-        whole, fraction = high + (low >> DIGIT_BITS), low % 2**DIGIT_BITS
+        integer, fraction = high + (low >> DIGIT_BITS), low % 2**DIGIT_BITS
 
-        def times(digit: Ints) -> Floats:
+        def times_matrix(digit: Ints) -> Floats:
             return digit.reshape(-1, len(self._matrix)).astype(np.float64) @ self._matrix
 
-        # From the top down, each partial sum is close to the result, so no rounding is amplified.
-        result = times(whole >> 2 * bits)
-        for digit in (whole >> bits) % 2**bits, whole % 2**bits:
-            result = result * 2.0**bits + times(digit)
-        result += times(fraction) * 2.0**-DIGIT_BITS
-        return result.astype(np.int64).reshape(whole.shape)
+        # Start at the highest digit. Each partial sum is then close to the result, so no rounding
+        # error is amplified.
+        result = times_matrix(integer >> 2 * bits)
+        for digit in (integer >> bits) % 2**bits, integer % 2**bits:
+            result = result * 2.0**bits + times_matrix(digit)
+        result += times_matrix(fraction) * 2.0**-DIGIT_BITS
+        return result.astype(np.int64).reshape(integer.shape)
 
     def _norms(self, rows: CompactRows) -> Placed:
+        """Compute the norm of each row times the matrix, in units of `floor`."""
         if len(rows.places):
-            return namespace(rows.numbers).sqrt(self._squares(rows))
-        return exact.lengths(self._placed.T @ rows.dense().T)
+            return namespace(rows.numbers).sqrt(self._squared_norms(rows))
+        return exact.lengths(self._placed_matrix.T @ rows.dense().T)
 
-    def _squares(self, rows: CompactRows) -> Placed:
-        """A bound on x G xT for each row x, where G is the matrix times its transpose.
+    def _squared_norms(self, rows: CompactRows) -> Placed:
+        """Bound x G x^T from above for each sparse row x, where G is matrix @ matrix.T.
 
-        This takes a time that follows the features which a row keeps. Its terms may cancel, so it
-        adds all that their rounding could have lost.
+        The time depends on how many features a row stores, and not on its full width. The terms may
+        cancel, so the result includes the most that their rounding could have lost.
         """
-        xp, gram, values = namespace(rows.numbers), self._gram, rows.all_values()
+        xp, values = namespace(rows.numbers), rows.all_values()
         numbers_at = rows.numbers_at.tolist()
-        of_numbers = 2 * self._gram_on_host[numbers_at]  # A number meets each entry twice.
+        # G is symmetric, so each pair of a dense and a sparse feature counts twice.
+        of_numbers = 2 * self._gram[numbers_at]
         of_numbers[:, numbers_at] /= 2
-        # In two pieces, G's products are exact. `_DOUBT` covers what the pieces leave out.
+        # Split G in two parts whose products are exact. `_ERROR_PER_FEATURE` covers the remainder.
         first = exact.coefficients(of_numbers, DIGIT_BITS)
         second = exact.coefficients(of_numbers - first, DIGIT_BITS)
         products = rows.times(self._place(first)) + rows.times(self._place(second))
         squares = exact.ordered_sum(products * rows.numbers.T)
-        # A message holds no basis so wide that these 32-bit places could overflow.
-        for at, places in enumerate(rows.places):
-            terms = (
-                take(gram.reshape(-1), places * rows.width + rows.places[: at + 1], 0)
-                * values[: at + 1]
-            )
-            terms[at] /= 2
-            squares += 2 * values[at] * exact.ordered_sum(terms)
-        spans = xp.abs(rows.numbers).sum(1) + xp.abs(values).sum(0)
-        largest = float(self._gram_on_host.diagonal().max())
-        return squares + _DOUBT * (rows.width + 3) * largest * spans * spans
+        for entry, features in enumerate(rows.places):
+            # No message can hold a matrix so wide that these 32-bit indices would overflow.
+            pairs = features * rows.width + rows.places[: entry + 1]
+            terms = take(self._placed_gram.reshape(-1), pairs, 0) * values[: entry + 1]
+            terms[entry] /= 2
+            squares += 2 * values[entry] * exact.ordered_sum(terms)
+        l1_norms = xp.abs(rows.numbers).sum(1) + xp.abs(values).sum(0)
+        largest = float(self._gram.diagonal().max())
+        return squares + _ERROR_PER_FEATURE * (rows.width + 3) * largest * l1_norms * l1_norms
 
     @cached_property
-    def _placed(self) -> Placed:
+    def _placed_matrix(self) -> Placed:
         return self._place(self._matrix)
 
     @cached_property
-    def _gram_on_host(self) -> Floats:
+    def _gram(self) -> Floats:
         return self._matrix @ self._matrix.T
 
     @cached_property
-    def _gram(self) -> Placed:
-        return self._place(self._gram_on_host)
+    def _placed_gram(self) -> Placed:
+        return self._place(self._gram)
 
 
-def _in_batches(norms_of: Callable[[CompactRows], Placed], rows: CompactRows) -> Placed:
+def _norms_in_chunks(norms_of: Callable[[CompactRows], Placed], rows: CompactRows) -> Placed:
+    """Apply `norms_of` to a few rows at a time, to save memory, and join the results."""
     norms = namespace(rows.numbers).empty_like(rows.numbers[:, 0])
-    step = max(_KEPT_AT_ONCE // (len(rows.numbers_at) + len(rows.places)), _LEAST_ROWS_AT_ONCE)
-    for at in range(0, len(rows), step):
-        norms[at : at + step] = norms_of(rows[at : at + step])
+    step = max(_CHUNK_VALUES // (len(rows.numbers_at) + len(rows.places)), _MIN_CHUNK_ROWS)
+    for start in range(0, len(rows), step):
+        norms[start : start + step] = norms_of(rows[start : start + step])
     return norms
 
 
 class Features:
-    """A site's rows, after `exact.round_features`. Indexing picks some of them."""
+    """All of a site's rows, as a linear model holds them. Indexing gives a `LinearBatch`.
+
+    Args:
+        rows: The encoded rows, already rounded by `exact.round_features`.
+    """
 
     def __init__(self, rows: CompactRows) -> None:
         self.rows = rows
-        self._known: WhitenedRows | None = None
+        self._cached: WhitenedRows | None = None
 
-    def __getitem__(self, chosen: Placed) -> "LinearBatch":
-        return LinearBatch(self, chosen)
+    def __getitem__(self, indices: Placed) -> "LinearBatch":
+        return LinearBatch(self, indices)
 
     def whitened(self, basis: Basis) -> WhitenedRows:
-        """The rows as they are summed, with their norms under the basis.
+        """Return all rows, prepared for summing in a basis.
 
-        The last result is cached, since a training keeps one basis throughout.
+        Args:
+            basis: The basis. The last result is cached, since a run keeps one basis throughout.
         """
-        if self._known is None or self._known.basis is not basis:
-            self._known = None  # The old copy of the rows goes before the new one is made.
-            self._known = basis.whitened(self.rows)
-        return self._known
+        if self._cached is None or self._cached.basis is not basis:
+            self._cached = None  # Free the old copy of the rows before making the new one.
+            self._cached = basis.whitened(self.rows)
+        return self._cached
 
 
 @dataclass(frozen=True, eq=False)
 class LinearBatch:
-    """Some of a site's rows."""
+    """A micro-batch of a site's rows."""
 
     features: Features
-    chosen: Placed
+    """All of the site's rows."""
+    indices: Placed
+    """The rows that are in the batch, as an array of indices or a slice."""
 
     @cached_property
     def rows(self) -> CompactRows:
-        return self.features.rows[self.chosen]
+        """The batch's encoded rows."""
+        return self.features.rows[self.indices]
 
     def whitened(self, basis: Basis) -> WhitenedRows:
-        return self.features.whitened(basis)[self.chosen]
+        """Return the batch's rows, prepared for summing.
+
+        Args:
+            basis: The space in which the rows are to be clipped and summed.
+        """
+        return self.features.whitened(basis)[self.indices]
 
     def forward(self, parameters: Placed, basis: Basis) -> Forward:
-        """The rows' pass through the linear model. The gradients are in the basis's space.
+        """Run the linear model on the batch.
 
-        The parameters must have been through `exact.coefficients`.
+        Args:
+            parameters: The weights, with shape (outputs, width), rounded by `exact.coefficients`.
+            basis: The space in which the gradients are clipped and summed.
+
+        Returns:
+            The logits, and a function that gives the per-record gradients.
         """
-        return Forward(self.rows.times(parameters), lambda each: _Outer(each, self.whitened(basis)))
+        logits = self.rows.times(parameters)
+        return Forward(logits, lambda upstream: _LinearGradients(upstream, self.whitened(basis)))
 
 
-class _Outer:
-    """Per-record gradients, each the outer product of a logit gradient and a row."""
+class _LinearGradients:
+    """Per-record gradients that are each the outer product of a logit gradient and a row."""
 
     def __init__(self, logit_gradients: Placed, rows: WhitenedRows) -> None:
         self._logit_gradients, self._rows = logit_gradients, rows

@@ -1,11 +1,14 @@
-"""The per-record loss, as functions of a batch of logits.
+"""The per-record loss and its gradient, as functions of a batch of logits.
 
-A record with logits z, label y and a row w of the server's table of prices has the loss
+A record with logits z and label y has the loss
 
-    cross_entropy(sharpness * (z - shifts), y) + w . softmax(temperature * z)
+    cross_entropy(sharpness * (z - offsets), y) + w . softmax(temperature * z)
 
-and the mean of that over records has the gradient of the Lagrangian. Arrays here are laid out as
-(classes, records), since NumPy reduces slowly along a short last axis.
+where w holds the coordinator's penalty for each class in the record's strata. The mean of this loss
+over the records has the same gradient as the Lagrangian of the constrained problem.
+
+Arrays have the shape (classes, records), because NumPy reduces slowly along a short last axis. A
+model of two classes may have a single logit, which is that of the second class.
 """
 
 import math
@@ -15,71 +18,104 @@ from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import Placed, namespace
 
 MAX_SOFTMAX_SLOPE_NORM = math.sqrt(2)
-"""The limit on the norm of a nearness with more than two classes: that of a tie between two."""
+"""The limit on the norm of a record's softmax slopes, if there are more than two classes.
+
+It is the norm that the slopes have when two classes tie.
+"""
 
 
 class Penalties(NamedTuple):
-    """Each record's prices, and its `shares` at the temperature."""
+    """The inputs to the second term of the loss, which enforces the constraints."""
 
-    prices: Placed
-    shares: Placed
+    by_class: Placed
+    """Each record's penalty for predicting each class, with shape (classes, records)."""
+    softmax: Placed
+    """The result of `shares` for the logits, with the temperature as its factor."""
     temperature: float
+    """The factor on the logits. A larger one brings the softmax closer to a hard prediction."""
 
 
 def shares(logits: Placed, factor: float = 1.0) -> Placed:
-    """The probability of each class that has a logit, from the logits times the factor."""
+    """Compute the softmax of the scaled logits, or the sigmoid of a single logit.
+
+    Args:
+        logits: The logits, with shape (outputs, records).
+        factor: The number by which the logits are multiplied first.
+
+    Returns:
+        The probability of each class that has a logit, in the shape of `logits`.
+    """
     xp = namespace(logits)
     if len(logits) == 1:
-        odds = exact.exp(-factor * abs(logits))  # Of the less likely class.
+        odds = exact.exp(-factor * abs(logits))  # The odds of the less likely class.
         return xp.maximum(odds, logits > 0) / (1 + odds)
     powers = exact.exp(factor * (logits - xp.amax(logits, 0)))
     return powers / exact.ordered_sum(powers)
 
 
 def probabilities(logits: Placed) -> Placed:
-    """The softmax of the logits. A single logit is that of the second of two classes."""
-    found = shares(logits)
-    return namespace(logits).concatenate([1 - found, found]) if len(logits) == 1 else found
+    """Compute the probability of every class.
+
+    Args:
+        logits: The logits, with shape (outputs, records).
+
+    Returns:
+        The probabilities, with shape (classes, records). A single logit gives two rows.
+    """
+    softmax = shares(logits)
+    return namespace(logits).concatenate([1 - softmax, softmax]) if len(logits) == 1 else softmax
 
 
 def predictions(logits: Placed) -> Placed:
+    """Return the index of each record's most likely class. A tie goes to the earlier class.
+
+    Args:
+        logits: The logits, with shape (outputs, records).
+    """
     if len(logits) > 2:
         return logits.argmax(0)
     return 1 * (logits[-1] > (logits[0] if len(logits) == 2 else 0))
 
 
-def softmax_slope(soft: Placed) -> Placed:
-    """4 p (1 - p) for each of the `shares` p. It is 1 where a class ties with one other.
+def softmax_slope(softmax: Placed) -> Placed:
+    """Compute 4p(1 - p) for each probability p. It is 1 where a class ties with one other class.
 
-    Two classes have one such number. More are scaled down to a norm of `MAX_SOFTMAX_SLOPE_NORM`, which
-    ties among three to five would exceed. Shares that are not numbers get zeros.
+    With more than two classes, a record's slopes are clipped to a norm of `MAX_SOFTMAX_SLOPE_NORM`,
+    which a tie among three to five classes would exceed.
+
+    Args:
+        softmax: The result of `shares`. A probability that is NaN gets a slope of 0.
+
+    Returns:
+        The slopes, with a column for each record. Two classes have one row, and more have one each.
     """
-    xp, soft = namespace(soft), soft[1:] if len(soft) == 2 else soft
-    near = 4 * soft * (1 - soft)
-    near[xp.isnan(near)] = 0
-    return (
-        near
-        if len(near) == 1
-        else near / (exact.lengths(near) / MAX_SOFTMAX_SLOPE_NORM).clip(min=1)
-    )
+    softmax = softmax[1:] if len(softmax) == 2 else softmax
+    slopes = 4 * softmax * (1 - softmax)
+    slopes[namespace(slopes).isnan(slopes)] = 0
+    if len(slopes) == 1:
+        return slopes
+    return slopes / (exact.lengths(slopes) / MAX_SOFTMAX_SLOPE_NORM).clip(min=1)
 
 
 def logit_gradients(
-    fitted: Placed, labels: Placed, sharpness: float, priced: Penalties | None = None
+    fitted: Placed, labels: Placed, sharpness: float, penalties: Penalties | None = None
 ) -> Placed:
-    """The gradient of each record's loss with respect to its logits.
+    """Compute the gradient of each record's loss with respect to its logits.
 
     Args:
-        fitted: The `shares` that the cross-entropy sees.
-        labels: Each record's class.
-        sharpness: The factor on the logits in `fitted`.
-        priced: The loss's second term, if there are prices.
+        fitted: The probabilities in the cross-entropy: `shares` of the logits minus any offsets.
+        labels: The index of each record's class.
+        sharpness: The factor with which `fitted` was computed.
+        penalties: The second term of the loss, or None to leave it out.
+
+    Returns:
+        The gradients, with shape (outputs, records).
     """
     xp = namespace(labels)
-    own = xp.arange(max(len(fitted), 2), device=labels.device)[-len(fitted) :, None]
-    gradients = sharpness * (fitted - 1.0 * (own == labels))
-    if priced:
-        prices, soft, temperature = priced
-        relative = prices[1:] - prices[0] if len(fitted) == 1 else prices
-        gradients += temperature * soft * (relative - exact.ordered_sum(soft * relative))
+    classes = xp.arange(max(len(fitted), 2), device=labels.device)[-len(fitted) :, None]
+    gradients = sharpness * (fitted - 1.0 * (classes == labels))
+    if penalties:
+        by_class, softmax, temperature = penalties
+        relative = by_class[1:] - by_class[0] if len(fitted) == 1 else by_class
+        gradients += temperature * softmax * (relative - exact.ordered_sum(softmax * relative))
     return gradients

@@ -1,17 +1,18 @@
-"""A record on which a network fails adds nothing, stops nothing and moves no other record.
+"""Runs a gradient backend so that no record can affect another record's result.
 
-A failure of the machine is another matter: it stops the round, and drops no record.
+Rounding: a kernel's rounding depends on the shape of the batch, and sometimes on a row's position
+in it. A coordinator could choose weights at which that rounding decides many records' predictions,
+so that one more record would change them all. Every batch is therefore padded to the same size.
 
-Runs a path at one batch size only, so that no record changes how another's numbers round.
-
-Kernels round by a batch's shape, and some by a row's place in it. A server could choose weights at
-which that rounding decides other records' predictions, and so multiply what one record moves.
+Failures: a record on which the network fails contributes zero. It does not stop the round, and it
+does not change the other records' results. A failure of the machine is different: it stops the
+round, so that no good record is dropped.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,185 +20,190 @@ from torch import Tensor
 from flower_raco.core.base.device import unless_failing, unless_record_is_bad
 from flower_raco.core.gradients.backend import GradientBackend
 from flower_raco.core.gradients.clipping import Forward, Gradients
-from flower_raco.core.gradients.per_parameter import ParameterGradients
+from flower_raco.core.gradients.per_parameter import NetworkGradients
 
-Found = TypeVar("Found")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
 class KnownGood:
-    """A synthetic record, and values of the trained parameters at which the network works on it.
+    """A synthetic record and weights on which the network works. Running it tests the machine.
 
-    The round's own weights would not do. A coordinator could choose some at which the synthetic
-    record fails along with one real record, and the round would then fail only if that is there.
+    The round's own weights would not do. A coordinator could choose weights at which the synthetic
+    record fails along with one real record. The round would then fail only if that real record is
+    present, which reveals it.
     """
 
     record: Tensor
-    """The record, as a batch of one."""
+    """The synthetic record, as a batch of one."""
     weights: Sequence[Tensor]
+    """A value for each trained parameter."""
 
-    def run(self, path: GradientBackend, size: int) -> None:
-        """Run a batch of `size` copies of the record, and backward too if gradients are on."""
-        loaded = [parameter.data for parameter in path.trained]
+    def run(self, backend: GradientBackend, size: int) -> None:
+        """Run the forward pass on copies of the record, and the backward pass if gradients are on.
+
+        Args:
+            backend: The backend to run. Its current weights are restored afterwards.
+            size: The number of copies in the batch.
+        """
+        current = [parameter.data for parameter in backend.trained]
         try:
-            # Swapping the data leaves valid any pass that still waits for its backward pass.
-            for parameter, weights in zip(path.trained, self.weights, strict=True):
+            # Swapping `data` does not invalidate a pass that still waits for its backward pass.
+            for parameter, weights in zip(backend.trained, self.weights, strict=True):
                 parameter.data = weights
-            logits, backward = path.forward(torch.cat([self.record] * size), seed=0)
+            logits, backward = backend.forward(torch.cat([self.record] * size), seed=0)
             if torch.is_grad_enabled():
                 backward(logits.cos())
         finally:
-            for parameter, weights in zip(path.trained, loaded, strict=True):
+            for parameter, weights in zip(backend.trained, current, strict=True):
                 parameter.data = weights
 
 
-def forward_despite_failures(
-    path: GradientBackend, inputs: Tensor, seed: int, known_good: KnownGood
-) -> Forward:
-    """The path's pass, with NaN for the logits or the norm of a record on which it fails.
-
-    Args:
-        path: The way to run the network.
-        inputs: A full batch of records.
-        seed: Decides any dropout.
-        known_good: Tells a bad record from a broken machine, whose error is raised.
-    """
-    check = partial(known_good.run, path, len(inputs))
-
-    def logits_of(rows: Tensor) -> Tensor:
-        logits: Tensor = path.forward(inputs[rows], seed).logits
-        return logits
-
-    def gradients_of(rows: Tensor, logit_gradients: Tensor) -> Gradients:
-        return path.forward(inputs[rows], seed).backward(logit_gradients[:, rows])
-
-    def sifted(logit_gradients: Tensor) -> Gradients:
-        found, failed = _sifted(lambda rows: gradients_of(rows, logit_gradients), check, inputs)
-        return _Without(found, failed, sum(parameter.numel() for parameter in path.trained))
-
-    if (whole := unless_failing(lambda: path.forward(inputs, seed))) is not None:
-        return Forward(
-            whole.logits, lambda g: unless_failing(lambda: whole.backward(g)) or sifted(g)
-        )
-    logits, failed = _sifted(logits_of, check, inputs)
-    if logits is None:
-        logits = inputs.new_zeros(path.outputs, len(inputs), dtype=torch.float64)
-    return Forward(logits.masked_fill(failed, torch.nan), sifted)
-
-
-def _sifted(
-    work: Callable[[Tensor], Found], known_good: Callable[[], None], inputs: Tensor
-) -> tuple[Found | None, Tensor]:
-    """What `work` makes of all the rows but those on which it fails, and which those are.
-
-    Halving finds them, and a sound row takes their places. Each try has as many rows as the
-    batch, so the others round as they would have.
-    """
-    places = torch.arange(len(inputs), device=inputs.device)
-
-    def failing(some: Tensor) -> Tensor:
-        attempt = partial(work, some[places % len(some)])
-        if len(some) == 1:
-            return some if unless_record_is_bad(attempt, known_good) is None else some[:0]
-        if unless_failing(attempt) is not None:
-            return some[:0]
-        return torch.cat([failing(half) for half in some.chunk(2)])
-
-    failed = torch.isin(places, failing(places))
-    return None if failed.all() else work(torch.where(failed, places[~failed][0], places)), failed
-
-
 @dataclass(frozen=True)
-class _Without:
-    """A batch's gradients of so many entries, less those that stand in for failed records."""
+class PaddedBackend:
+    """Runs a backend at one fixed batch size, and leaves out records on which the network fails."""
 
-    gradients: Gradients | None
-    failed: Tensor
-    entries: int
+    backend: GradientBackend
+    """The backend that does the work."""
+    size: int
+    """The number of rows in every batch that the backend sees."""
+    known_good: KnownGood
+    """Tells a bad record from a broken machine after a failure."""
 
     @property
-    def norms(self) -> Tensor:
-        norms = self.gradients.norms if self.gradients else self.failed.double()
-        return norms.masked_fill(self.failed, torch.nan)
+    def path(self) -> GradientBackend:
+        """The earlier name of `backend`."""
+        return self.backend
 
-    def sum(self, scales: Tensor, onto: Tensor | None = None) -> Tensor:
-        if self.gradients:
-            total: Tensor = self.gradients.sum(scales.masked_fill(self.failed, 0), onto)
-            return total
-        return scales.new_zeros(self.entries, dtype=torch.int64) if onto is None else onto
+    def rounding_evenly(self, probes: Tensor) -> Self:
+        """Find a batch size at which a record's result does not depend on its position.
 
+        Args:
+            probes: Synthetic records. A batch of copies of each must give bit-identical rows.
 
-@dataclass(frozen=True)
-class Padded:
-    """A path that always runs at `size` rows, so that rounding cannot depend on their number."""
-
-    path: GradientBackend
-    size: int
-    known_good: KnownGood
-
-    @classmethod
-    def evenly(
-        cls, path: GradientBackend, size: int, probes: Tensor, known_good: KnownGood
-    ) -> "Padded":
-        """Pad a path to the largest power of two within `size` at which it rounds evenly.
-
-        That is, copies of each probe agree to the last bit in every place of the batch.
+        Returns:
+            A copy whose size is the largest power of two that passes, and is at most `size`.
         """
-        size = 2 ** size.bit_length() // 2
+        size = 2 ** self.size.bit_length() // 2
         while size > 1 and not all(
-            _is_even(path, one.expand(size, *one.shape), sums_too=at == 0)
-            for at, one in enumerate(probes)
+            _rounds_evenly(self.backend, probe.expand(size, *probe.shape), check_sum=index == 0)
+            for index, probe in enumerate(probes)
         ):
             size //= 2
-        return cls(path, size, known_good)
+        return type(self)(self.backend, size, self.known_good)
 
     def forward(self, inputs: Tensor, seed: int) -> Forward:
-        count = len(inputs)
+        """Run the forward pass. An error is raised only if the machine itself is failing.
+
+        Args:
+            inputs: The stored inputs of at most `size` records.
+            seed: The seed for dropout and any other random numbers in the network.
+
+        Returns:
+            The logits, and a function that runs the backward pass. A record on which the network
+            fails gets NaN as its logits or as its gradient's norm.
+        """
+        count, run = len(inputs), partial(self.backend.forward, seed=seed)
         assert count <= self.size
-        # Always a new tensor, since where one starts in memory can change its rounding too.
-        spare = inputs[:1].expand(self.size - count, *inputs.shape[1:])
-        filled = torch.cat([inputs, spare]).contiguous()
-        logits, backward = whole = forward_despite_failures(
-            self.path, filled, seed, self.known_good
-        )
-        if count == self.size:
-            return whole
-        return Forward(
-            logits[:, :count], lambda each: _First(backward(_filled(each, self.size)), count)
-        )
+        # Always make a new tensor, because a tensor's alignment in memory can change rounding too.
+        padding = inputs[:1].expand(self.size - count, *inputs.shape[1:])
+        batch = torch.cat([inputs, padding]).contiguous()
+        whole = unless_failing(lambda: run(batch))
+
+        def backward(logit_gradients: Tensor) -> Gradients:
+            upstream = _zero_padded(logit_gradients, self.size)
+            gradients = unless_failing(lambda: whole.backward(upstream)) if whole else None
+            failed = batch.new_zeros(self.size, dtype=torch.bool)
+            if gradients is None:
+                gradients, failed = self._without_failures(
+                    lambda rows: run(batch[rows]).backward(upstream[:, rows]), batch.device
+                )
+            return _RealGradients(gradients, failed, count, self.backend)
+
+        if whole:
+            return Forward(whole.logits[:, :count], backward)
+        logits, failed = self._without_failures(lambda rows: run(batch[rows]).logits, batch.device)
+        if logits is None:
+            logits = batch.new_zeros(self.backend.outputs, self.size, dtype=torch.float64)
+        return Forward(logits.masked_fill(failed, torch.nan)[:, :count], backward)
+
+    def _without_failures(
+        self, work: Callable[[Tensor], _Result], device: torch.device
+    ) -> tuple[_Result | None, Tensor]:
+        """Find by bisection the rows on which some work fails, and repeat the work without them.
+
+        A good row takes the position of each failing one. Every attempt has the full batch size, so
+        the good rows round exactly as they would have without a failure.
+
+        Args:
+            work: Runs a pass on the batch's rows with the given indices.
+            device: Where the batch is.
+
+        Returns:
+            The result of the work, or None if every row fails; and a mask of the failing rows.
+        """
+        rows = torch.arange(self.size, device=device)
+        check_machine = partial(self.known_good.run, self.backend, self.size)
+
+        def failing(some: Tensor) -> Tensor:
+            attempt = partial(work, some[rows % len(some)])
+            if len(some) == 1:
+                return some if unless_record_is_bad(attempt, check_machine) is None else some[:0]
+            if unless_failing(attempt) is not None:
+                return some[:0]
+            return torch.cat([failing(half) for half in some.chunk(2)])
+
+        failed = torch.isin(rows, failing(rows))
+        return None if failed.all() else work(torch.where(failed, rows[~failed][0], rows)), failed
 
 
-class _First:
-    """The gradients of a padded batch's real records. The padding adds zero."""
+class _RealGradients:
+    """The gradients of the first `count` rows of a padded batch, which are the real records.
 
-    def __init__(self, gradients: Gradients, count: int) -> None:
-        self._gradients, self.norms = gradients, gradients.norms[:count]
+    The padding and the rows that stand in for failed records add zero. `gradients` is None if every
+    row failed.
+    """
+
+    def __init__(
+        self, gradients: Gradients | None, failed: Tensor, count: int, backend: GradientBackend
+    ) -> None:
+        self._gradients, self._failed, self._backend = gradients, failed, backend
+        norms = gradients.norms if gradients else failed.double()
+        self.norms = norms.masked_fill(failed, torch.nan)[:count]
 
     def sum(self, scales: Tensor, onto: Tensor | None = None) -> Tensor:
-        total: Tensor = self._gradients.sum(_filled(scales, len(self._gradients.norms)), onto)
+        if self._gradients is None:
+            entries = sum(parameter.numel() for parameter in self._backend.trained)
+            return scales.new_zeros(entries, dtype=torch.int64) if onto is None else onto
+        padded = _zero_padded(scales, len(self._failed)).masked_fill(self._failed, 0)
+        total: Tensor = self._gradients.sum(padded, onto)
         return total
 
 
-def _filled(values: Tensor, size: int) -> Tensor:
+def _zero_padded(values: Tensor, size: int) -> Tensor:
+    """Append zeros along the last axis, up to a length of `size`."""
     return torch.nn.functional.pad(values, (0, size - values.shape[-1]))
 
 
-def _is_even(path: GradientBackend, copies: Tensor, sums_too: bool) -> bool:
-    """Whether the copies agree in their logits and their gradients' factors, to the last bit."""
-    logits, backward = path.forward(copies.contiguous(), seed=0)
+def _rounds_evenly(backend: GradientBackend, copies: Tensor, check_sum: bool) -> bool:
+    """Return whether copies of one record get bit-identical logits and gradients.
+
+    With `check_sum`, the sum of all gradients must also be an exact multiple of the first.
+    """
+    logits, backward = backend.forward(copies.contiguous(), seed=0)
     if not torch.is_grad_enabled():
-        return _are_alike(logits.T)
+        return _has_equal_rows(logits.T)
     gradients = backward(logits[:, :1].cos().expand_as(logits).contiguous())
-    assert isinstance(gradients, ParameterGradients)
-    tensors = [tensor for piece in gradients.pieces for tensor in piece.tensors]
-    if not all(map(_are_alike, (logits.T, gradients.norms, *tensors))):
-        return False
-    if not sums_too:
-        return True
+    assert isinstance(gradients, NetworkGradients)
+    tensors = [tensor for part in gradients.parts for tensor in part.tensors]
+    is_even = all(map(_has_equal_rows, (logits.T, gradients.norms, *tensors)))
+    if not (is_even and check_sum):
+        return is_even
     scales = 1 / (1 + gradients.norms)
-    first = gradients.sum(_filled(scales[:1], len(scales)))
+    first = gradients.sum(_zero_padded(scales[:1], len(scales)))
     return torch.equal(gradients.sum(scales), len(scales) * first)
 
 
-def _are_alike(rows: Tensor) -> bool:
+def _has_equal_rows(rows: Tensor) -> bool:
+    """Return whether every row equals the first. NaN counts as equal to NaN."""
     return bool(((rows == rows[:1]) | (rows.isnan() & rows[:1].isnan())).all())

@@ -1,10 +1,12 @@
-"""A network's per-record gradients, as one piece for each parameter.
+"""A network's per-record gradients, with each parameter's stored in its cheapest form.
 
-The server chooses the parameters, so a norm must stay an upper bound even where single precision
-rounds, underflows or cancels. Each record's terms are cut to whole units, so their sum is exact.
+The coordinator chooses the parameters. A computed norm must therefore stay an upper bound even
+where single precision rounds, underflows or cancels. Each record's scaled gradient is truncated to
+fixed point before it is added, so that the sum is exact.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,287 +18,313 @@ from torch import Tensor
 from flower_raco.core.base import exact
 
 _BLOCK = 2**10
-"""The most squares that are added in a network's own precision."""
-_ROOM = 1 + 2.0**-14
-"""The factor by which a norm is raised, so that it stays an upper bound.
+"""The most squares that are added in the network's own precision. Longer sums go on in double."""
+_NORM_MARGIN = 1 + 2.0**-14
+"""The factor by which a computed norm is raised, so that it stays an upper bound.
 
-It is twice what a sum of `_BLOCK` squares can lose of a norm in single precision. The rest covers
-the scaling.
+The excess is twice what a norm can lose when `_BLOCK` squares are added in single precision. The
+spare half covers the rounding when a gradient is scaled.
 """
-_ENTRIES_AT_ONCE = 2**18
-"""How many terms are worked on at a time, so that they stay in the processor's cache."""
-_ENTRIES_AT_ONCE_ON_A_GPU = 2**26
-_MOST_DOUBT = 2.0**-6
-"""The limit on positions times widths times the precision, past which norms take double precision.
+_CHUNK_ENTRIES, _GPU_CHUNK_ENTRIES = 2**18, 2**26
+"""How many gradient entries are processed at a time. On a CPU, this many stay in its cache."""
+_MAX_SINGLE_PRECISION_ERROR = 2.0**-6
+"""If positions * widths * machine epsilon exceeds this, `_norms_by_products` uses double precision.
 
-Below it, allowing for rounding raises the norm of unrelated positions by under 0.4%.
+Below the limit, the allowance for rounding raises a norm by under 0.4% if positions are unrelated.
 """
 _TERM_BITS = 26
-"""The bits to which a term is cut. Casting to 32-bit integers is the fastest way to cut."""
+"""The fractional bits that a scaled gradient entry keeps. Casting to int32 truncates fastest."""
 _TERMS_IN_32_BITS = 2 ** (31 - _TERM_BITS)
-"""How many terms add up in 32 bits with no overflow, since each is below 1."""
-_UNITS_OF_A_TERM = 2 ** (exact.BITS - _TERM_BITS)
+"""How many truncated entries can be added in int32 without overflow, since each is below 1."""
+_UNITS_PER_TERM = 2 ** (exact.BITS - _TERM_BITS)
+"""The factor that converts a truncated entry to fixed-point units (`exact.UNIT`)."""
 
 Arrange = Callable[[Tensor], Tensor]
-"""Views a flat sum in the order of its parameter's own axes."""
+"""A function that views a summed gradient with its axes in the order of the parameter's own."""
 
 
 @dataclass(frozen=True)
-class Whole:
-    """One parameter's per-record gradients in full, as (records, entries)."""
+class ParameterGradient(ABC):
+    """One parameter's gradient for each record of a batch. Each subclass is a way to store it."""
 
-    values: Tensor
+    tensors: Sequence[Tensor]
+    """The floating-point tensors that hold the gradients. Each has a row for every record."""
     arrange: Arrange = torch.flatten
+    """Reorders the entries of a sum, if they are not stored in the parameter's own order."""
 
     @property
     def entries(self) -> int:
-        return self.values.shape[1]
+        """The number of entries in one record's gradient."""
+        return math.prod(tensor.shape[-1] for tensor in self.tensors)
 
     @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return (self.values,)
+    @abstractmethod
+    def norms(self) -> Tensor:
+        """An upper bound on the L2 norm of each record's gradient, in double precision."""
+
+    @abstractmethod
+    def add(self, scales: Tensor, total: Tensor) -> None:
+        """Scale each record's gradient, truncate it to fixed point, and add it to a total.
+
+        Args:
+            scales: The factor for each record. It must not exceed 1 / that record's norm.
+            total: This parameter's flat total in fixed-point units, which is changed in place.
+        """
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Return a copy with new tensors.
+
+        Args:
+            function: Makes each new tensor from the old one.
+        """
+        return replace(self, tensors=[function(tensor) for tensor in self.tensors])
+
+
+class Full(ParameterGradient):
+    """Gradients that are stored in full, as one tensor of shape (records, entries)."""
 
     @property
     def norms(self) -> Tensor:
-        return _norms(self.values)
+        return _norms(*self.tensors)
 
     def add(self, scales: Tensor, total: Tensor) -> None:
-        stretches = _stretches(scales, self.values)[:, None]
-        _add_terms(lambda some: self.values[some] * stretches[some], len(scales), self, total)
-
-    def changed(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, values=change(self.values))
+        (values,) = self.tensors
+        factors = _term_scales(scales, values)[:, None]
+        _add_terms(lambda rows: values[rows] * factors[rows], self, total)
 
 
-@dataclass(frozen=True)
-class Looked:
-    """The per-record gradients of an embedding's table, as the few rows that are not zero."""
+@dataclass(frozen=True, kw_only=True)
+class TableRows(ParameterGradient):
+    """Gradients of an embedding table, stored as the few rows that each record looks up.
 
-    values: Tensor
-    """The rows, as (records, positions, width). Of a record's that share a place, one counts."""
-    places: Tensor
-    """Where each row lies in the table, as (records, positions)."""
-    table_rows: int
-
-    @property
-    def entries(self) -> int:
-        return self.table_rows * self.values.shape[2]
-
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return (self.values,)
-
-    @property
-    def norms(self) -> Tensor:
-        return _norms(self.values.flatten(1))
-
-    def add(self, scales: Tensor, total: Tensor) -> None:
-        terms = (self.values * _stretches(scales, self.values)[:, None, None]).int()
-        units = terms.flatten(0, 1).long().mul_(_UNITS_OF_A_TERM)
-        total.view(self.table_rows, -1).index_add_(0, self.places.flatten(), units)
-
-    def changed(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, values=change(self.values))
-
-
-@dataclass(frozen=True)
-class Outer:
-    """The per-record gradients of a dense layer's weight, each one outer product.
-
-    Both factors are laid out as (records, width).
+    The one tensor has shape (records, positions, width). If a record looks up the same row at
+    several positions, all but one of them must hold zeros.
     """
 
-    outputs: Tensor
-    inputs: Tensor
-    arrange: Arrange = torch.flatten
-    has_bias: bool = False
-    """Whether the layer's bias follows in the same piece, as the weight of one more input of 1."""
+    indices: Tensor
+    """The table row that each position looks up, with shape (records, positions)."""
+    table_rows: int
+    """The number of rows in the whole table."""
 
     @property
     def entries(self) -> int:
-        return self.outputs.shape[1] * (self.inputs.shape[1] + self.has_bias)
-
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return self.outputs, self.inputs
+        return self.table_rows * super().entries
 
     @property
     def norms(self) -> Tensor:
-        return self._lengths[0] * self._lengths[1]
+        return _norms(self.tensors[0].flatten(1))
 
     def add(self, scales: Tensor, total: Tensor) -> None:
-        """Each factor gets the root of its term's length and half of the bits, and is then cut."""
+        (values,) = self.tensors
+        terms = (values * _term_scales(scales, values)[:, None, None]).int()
+        units = terms.flatten(0, 1).long().mul_(_UNITS_PER_TERM)
+        total.view(self.table_rows, -1).index_add_(0, self.indices.flatten(), units)
+
+
+@dataclass(frozen=True)
+class OuterProduct(ParameterGradient):
+    """Gradients of a dense layer's weight that are each one outer product.
+
+    The two tensors are the left and the right factor, with shape (records, width). In `add`, each
+    factor is scaled to the square root of the term's norm and truncated to half of the fixed-point
+    bits. A matrix product then gives the exact sum, and no record's gradient is ever formed.
+    """
+
+    has_bias: bool = False
+    """Whether the layer's bias is included, as the weight of an extra input that is always 1."""
+
+    @property
+    def entries(self) -> int:
+        return super().entries + self.has_bias * self.tensors[0].shape[1]
+
+    @property
+    def norms(self) -> Tensor:
+        return self._factor_norms[0] * self._factor_norms[1]
+
+    def add(self, scales: Tensor, total: Tensor) -> None:
         roots = (scales * self.norms * 2.0**exact.BITS).sqrt()
-        stretches = [(roots / each).to(self.inputs.dtype) for each in self._lengths]
-        left, right = (
-            (factor * stretch[:, None]).int().double()
-            for factor, stretch in zip(self.tensors, stretches, strict=True)
-        )
-        # Two products of half the records each are faster than one.
+        stretch = [(roots / norms).to(self.tensors[1].dtype) for norms in self._factor_norms]
+        left, right = ((self.tensors[i] * stretch[i][:, None]).int().double() for i in (0, 1))
+        # Two products with half of the records each are faster than one.
         halves = math.gcd(len(left), 2), len(left) // math.gcd(len(left), 2), -1
         products = (left.reshape(halves).mT @ right.reshape(halves)).sum(0)
         _add(total[: products.numel()], self.arrange(products).long())
         if self.has_bias:
-            _add(total[products.numel() :], (stretches[1].trunc().double() @ left).long())
-
-    def changed(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, outputs=change(self.outputs), inputs=change(self.inputs))
+            _add(total[products.numel() :], (stretch[1].trunc().double() @ left).long())
 
     @cached_property
-    def _lengths(self) -> tuple[Tensor, Tensor]:
-        lengths = _norms(self.inputs)
-        return _norms(self.outputs), (
-            lengths * lengths + _ROOM**2
-        ).sqrt() if self.has_bias else lengths
+    def _factor_norms(self) -> tuple[Tensor, Tensor]:
+        left, right = map(_norms, self.tensors)
+        return left, (right * right + _NORM_MARGIN**2).sqrt() if self.has_bias else right
 
 
-@dataclass(frozen=True)
-class Factored:
-    """One parameter's per-record gradients, each a sum of outer products over positions.
+class OuterProductSum(ParameterGradient):
+    """Gradients that are each a sum of outer products, one for every position in a sequence.
 
-    Both factors are laid out as (records, positions, width).
+    The two tensors are the left and the right factors, with shape (records, positions, width).
     """
-
-    outputs: Tensor
-    inputs: Tensor
-    arrange: Arrange = torch.flatten
-
-    @property
-    def entries(self) -> int:
-        return self.outputs.shape[2] * self.inputs.shape[2]
-
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return self.outputs, self.inputs
 
     @property
     def norms(self) -> Tensor:
-        return _norms_by_products(self.outputs, self.inputs)
+        return _norms_by_products(*self.tensors)
 
     def add(self, scales: Tensor, total: Tensor) -> None:
-        stretches = _stretches(scales, self.inputs)[:, None, None]
+        left, right = self.tensors
+        factors = _term_scales(scales, right)[:, None, None]
 
-        def terms(some: slice) -> Tensor:
-            outputs, inputs = self.outputs[some], self.inputs[some]
-            if outputs.shape[2] < inputs.shape[2]:
-                return ((outputs * stretches[some]).mT @ inputs).flatten(1)
-            return (outputs.mT @ (inputs * stretches[some])).flatten(1)
+        def terms(rows: slice) -> Tensor:
+            if left.shape[2] < right.shape[2]:  # Scale whichever factor is smaller.
+                return ((left[rows] * factors[rows]).mT @ right[rows]).flatten(1)
+            return (left[rows].mT @ (right[rows] * factors[rows])).flatten(1)
 
-        _add_terms(terms, len(scales), self, total)
-
-    def changed(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, outputs=change(self.outputs), inputs=change(self.inputs))
+        _add_terms(terms, self, total)
 
 
-Piece = Whole | Looked | Outer | Factored
+class NetworkGradients:
+    """The per-record gradients of all trained parameters. This implements `clipping.Gradients`.
 
+    A record whose norm is not finite gets a norm of NaN, and adds zero to a sum.
 
-def outer_products(outputs: Tensor, inputs: Tensor, arrange: Arrange = torch.flatten) -> Piece:
-    """Each record's sum of outer products, left as factors where those are much smaller."""
-    (positions, rows), columns = outputs.shape[1:], inputs.shape[2]
-    if positions == 1:
-        return Outer(outputs[:, 0], inputs[:, 0], arrange)
-    if 2 * positions * (rows + columns) <= rows * columns:
-        return Factored(outputs, inputs, arrange)
-    return Whole((outputs.mT @ inputs).flatten(1), arrange)
+    Args:
+        parts: Each parameter's gradients, in the order of the flat parameter vector.
+    """
 
-
-def with_biases(pieces: Sequence[Piece]) -> list[Piece]:
-    """The pieces, with each bias joined to the `Outer` before it, whose very outputs it is."""
-    joined: list[Piece] = []
-    for piece in pieces:
-        last = joined[-1] if joined else None
-        is_open = isinstance(last, Outer) and not last.has_bias and isinstance(piece, Whole)
-        if is_open and isinstance(last, Outer) and last.outputs.is_set_to(piece.tensors[0]):
-            joined[-1] = replace(last, has_bias=True)
-        else:
-            joined.append(piece)
-    return joined
-
-
-class ParameterGradients:
-    """A network's per-record gradients. A record whose norm is not finite adds zero."""
-
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        # Leaving a record out copies a piece. Another layout would then round the others anew.
-        self.pieces = pieces = [piece.changed(Tensor.contiguous) for piece in pieces]
-        norms = exact.lengths(torch.stack([piece.norms for piece in pieces]))
-        # A gradient this long could overflow as it is formed, so its record is left out.
-        longest = math.sqrt(torch.finfo(pieces[0].tensors[0].dtype).max)
-        self.norms = torch.where(norms < longest, norms, torch.nan)
+    def __init__(self, parts: Sequence[ParameterGradient]) -> None:
+        # Leaving a record out copies the tensors. If the copy had another memory layout, the other
+        # records' numbers would round differently.
+        self.parts = [part.mapped(Tensor.contiguous) for part in parts]
+        norms = exact.lengths(torch.stack([part.norms for part in self.parts]))
+        # A gradient with a larger norm could overflow while it is formed, so it is left out.
+        largest = math.sqrt(torch.finfo(parts[0].tensors[0].dtype).max)
+        self.norms = torch.where(norms < largest, norms, torch.nan)
 
     def sum(self, scales: Tensor, onto: Tensor | None = None) -> Tensor:
-        pieces, sizes = self.pieces, [piece.entries for piece in self.pieces]
-        if not (finite := self.norms.isfinite()).all():  # A scale of zero would leave NaN as it is.
+        """Return the exact sum of the scaled gradients, as a flat vector in fixed-point units.
 
-            def zeroed(rows: Tensor) -> Tensor:
-                return rows.clone().masked_fill_(~finite.view(-1, *[1] * (rows.ndim - 1)), 0)
+        Args:
+            scales: The factor for each record. It must not exceed 1 / that record's norm.
+            onto: The result of an earlier call, to which this sum is added in place.
+        """
+        parts, is_bad = self.parts, ~self.norms.isfinite()
 
-            pieces, scales = [piece.changed(zeroed) for piece in pieces], zeroed(scales)
+        def zeroed(rows: Tensor) -> Tensor:
+            return rows.clone().masked_fill_(is_bad.view(-1, *[1] * (rows.ndim - 1)), 0)
+
+        if is_bad.any():  # A scale of zero is not enough, because zero times NaN is NaN.
+            parts, scales = [part.mapped(zeroed) for part in parts], zeroed(scales)
+        sizes = [part.entries for part in parts]
         total = scales.new_zeros(sum(sizes), dtype=torch.int64) if onto is None else onto
-        for piece, span in zip(pieces, total.split_with_sizes(sizes), strict=True):
-            piece.add(scales, span)
+        for part, span in zip(parts, total.split_with_sizes(sizes), strict=True):
+            part.add(scales, span)
         return total
 
 
-def _stretches(scales: Tensor, like: Tensor) -> Tensor:
-    """The factors that scale each record's gradient, and count it in terms of `_TERM_BITS`."""
+def outer_products(
+    left: Tensor, right: Tensor, arrange: Arrange = torch.flatten
+) -> ParameterGradient:
+    """Store gradients that are each a sum of outer products over positions.
+
+    Args:
+        left: The left factors, with shape (records, positions, rows).
+        right: The right factors, with shape (records, positions, columns).
+        arrange: Reorders a sum's entries, if the parameter is not simply (rows, columns).
+
+    Returns:
+        The factors if there is one position, or if they take at most half of the gradients' memory.
+        Otherwise the gradients in full.
+    """
+    (positions, rows), columns = left.shape[1:], right.shape[2]
+    if positions == 1:
+        return OuterProduct([left[:, 0], right[:, 0]], arrange)
+    if 2 * positions * (rows + columns) <= rows * columns:
+        return OuterProductSum([left, right], arrange)
+    return Full([(left.mT @ right).flatten(1)], arrange)
+
+
+def join_biases(parts: Sequence[ParameterGradient]) -> list[ParameterGradient]:
+    """Fold each dense layer's bias into the `OuterProduct` of its weight, which is cheaper.
+
+    A bias is recognised because its gradient is the very tensor that is the weight's left factor.
+
+    Args:
+        parts: Each parameter's gradients, in the order of the flat parameter vector.
+
+    Returns:
+        The same gradients, in the same order, in fewer parts.
+    """
+    joined = [parts[0]]
+    for part in parts[1:]:
+        last = joined[-1]
+        is_bias = isinstance(part, Full) and last.tensors[0].is_set_to(part.tensors[0])
+        if is_bias and isinstance(last, OuterProduct) and not last.has_bias:
+            joined[-1] = replace(last, has_bias=True)
+        else:
+            joined.append(part)
+    return joined
+
+
+def _term_scales(scales: Tensor, like: Tensor) -> Tensor:
+    """Return the factors that apply `scales` and express the result in units of 2**-_TERM_BITS."""
     return (scales * 2.0**_TERM_BITS).to(like.dtype)
 
 
-def _add_terms(
-    terms: Callable[[slice], Tensor], records: int, piece: Whole | Factored, total: Tensor
-) -> None:
-    """Cut each record's terms towards zero, and add them to the total exactly.
+def _add_terms(terms: Callable[[slice], Tensor], part: ParameterGradient, total: Tensor) -> None:
+    """Truncate each record's scaled gradient towards zero, and add it to the total exactly.
 
-    `terms` gives those of some records, stretched, as (records, entries).
+    `terms` computes the gradients of a slice of the records, multiplied by `_term_scales`, with
+    shape (records, entries). It is called on chunks that are small enough for the cache.
     """
-    room = _ENTRIES_AT_ONCE if total.is_cpu else _ENTRIES_AT_ONCE_ON_A_GPU
-    step = 2 ** max(room // piece.entries, 2).bit_length() // 2
+    records, entries = len(part.tensors[0]), part.entries
+    chunk = _CHUNK_ENTRIES if total.is_cpu else _GPU_CHUNK_ENTRIES
+    step = 2 ** max(chunk // entries, 2).bit_length() // 2
     for start in range(0, records, max(step, _TERMS_IN_32_BITS)):
-        whole = terms(slice(start, start + step)).int()
-        for at in range(start + step, min(start + _TERMS_IN_32_BITS, records), step):
-            more = terms(slice(at, at + step)).int()
-            whole[: len(more)] += more
-        few = math.gcd(len(whole), _TERMS_IN_32_BITS)
-        sums = whole.reshape(-1, few, piece.entries).sum(1, dtype=torch.int32) if few > 1 else whole
-        _add(total, piece.arrange(sums.sum(0) if len(sums) > 1 else sums[0]), _UNITS_OF_A_TERM)
+        integers = terms(slice(start, start + step)).int()
+        for first in range(start + step, min(start + _TERMS_IN_32_BITS, records), step):
+            more = terms(slice(first, first + step)).int()
+            integers[: len(more)] += more
+        group = math.gcd(len(integers), _TERMS_IN_32_BITS)
+        if group > 1:
+            integers = integers.reshape(-1, group, entries).sum(1, dtype=torch.int32)
+        summed = integers.sum(0) if len(integers) > 1 else integers[0]
+        _add(total, part.arrange(summed), _UNITS_PER_TERM)
 
 
-def _add(total: Tensor, arranged: Tensor, units: int = 1) -> None:
-    total.view(arranged.shape).add_(arranged, alpha=units)
+def _add(total: Tensor, integers: Tensor, factor: int = 1) -> None:
+    """Add `factor` times a tensor of any shape to a flat total, in place."""
+    total.view(integers.shape).add_(integers, alpha=factor)
 
 
-def _norms_by_products(outputs: Tensor, inputs: Tensor) -> Tensor:
-    """Upper bounds on the norms of sums of outer products, which are never formed.
+def _norms_by_products(left: Tensor, right: Tensor) -> Tensor:
+    """Bound the norm of each record's sum of outer products from above, without forming the sum.
 
-    A squared norm is the sum, over pairs of positions, of their outputs' dot product times their
-    inputs'. Where the positions cancel, what is left is rounding. So the most that rounding could
-    have lost is added: of those dot products, and of the gradient itself once it is formed.
+    The squared norm is a sum over pairs of positions: the dot product of their left factors times
+    that of their right factors. If the positions cancel, only rounding error is left. So the result
+    includes the most that rounding could have lost, both in those dot products and in the gradient
+    itself when it is formed later.
     """
-    positions, widths = inputs.shape[1], outputs.shape[2] + inputs.shape[2]
-    own = torch.finfo(inputs.dtype)
-    if positions * widths * own.eps > _MOST_DOUBT:
-        outputs, inputs = outputs.double(), inputs.double()
-    products = [(factor @ factor.mT).double() for factor in (outputs, inputs)]
-    doubt = (widths + 2) * torch.finfo(inputs.dtype).eps / 2 * _ROOM + positions**2 * 2.0**-52
-    # With the floor, `doubt` also covers products that are too small to be represented. And since
-    # no factor counts as shorter, the other cannot overflow when it is scaled by 1 / norm.
-    floor = math.sqrt(2 * own.tiny / own.eps)
-    lengths = [each.diagonal(dim1=1, dim2=2).sqrt() + floor for each in products]
-    terms = (1 + 2 * doubt) * (lengths[0] * lengths[1]).sum(1)
-    squares = (products[0] * products[1]).sum((1, 2)).abs() + doubt * terms**2
-    in_forming = positions * torch.finfo(torch.float32).eps * terms
-    return _ROOM * squares.sqrt() + in_forming + math.sqrt(own.tiny)
+    positions, widths = right.shape[1], left.shape[2] + right.shape[2]
+    original = torch.finfo(right.dtype)
+    if positions * widths * original.eps > _MAX_SINGLE_PRECISION_ERROR:
+        left, right = left.double(), right.double()
+    products = [(factor @ factor.mT).double() for factor in (left, right)]
+    error = (widths + 2) * torch.finfo(right.dtype).eps / 2 * _NORM_MARGIN + positions**2 * 2.0**-52
+    # With this floor, `error` also covers products that underflow. And because neither factor's
+    # norm counts as less than the floor, the other cannot overflow when it is scaled by 1 / norm.
+    floor = math.sqrt(2 * original.tiny / original.eps)
+    lengths = [product.diagonal(dim1=1, dim2=2).sqrt() + floor for product in products]
+    uncancelled = (1 + 2 * error) * (lengths[0] * lengths[1]).sum(1)
+    squares = (products[0] * products[1]).sum((1, 2)).abs() + error * uncancelled**2
+    forming_error = positions * torch.finfo(torch.float32).eps * uncancelled
+    return _NORM_MARGIN * squares.sqrt() + forming_error + math.sqrt(original.tiny)
 
 
 def _norms(rows: Tensor) -> Tensor:
-    """Upper bounds on the L2 norms along the last axis, in double precision."""
+    """Bound the L2 norms along the last axis from above, in double precision."""
     width = rows.shape[-1]
-    whole = (width - 1) // _BLOCK * _BLOCK
-    norms: Tensor = torch.linalg.vector_norm(rows[..., whole:], dim=-1).double()
-    if whole:
-        blocks = torch.linalg.vector_norm(rows[..., :whole].unfold(-1, _BLOCK, _BLOCK), dim=-1)
+    in_blocks = (width - 1) // _BLOCK * _BLOCK
+    norms: Tensor = torch.linalg.vector_norm(rows[..., in_blocks:], dim=-1).double()
+    if in_blocks:
+        blocks = torch.linalg.vector_norm(rows[..., :in_blocks].unfold(-1, _BLOCK, _BLOCK), dim=-1)
         norms = (norms.square() + blocks.double().square().sum(-1)).sqrt()
-    # Squares that are too small to be represented could add up to this much.
-    return _ROOM * norms + math.sqrt(width * torch.finfo(rows.dtype).tiny)
+    # The last term covers squares that underflow to zero.
+    return _NORM_MARGIN * norms + math.sqrt(width * torch.finfo(rows.dtype).tiny)

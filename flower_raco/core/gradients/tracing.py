@@ -1,9 +1,10 @@
-"""Reading the nodes of a trace. Each is one of torch's own operations, or a value given to them.
+"""Traces a network: records what it does to a batch of one record as a list of torch operations.
 
-What a network does to a batch of one record, as a fixed list of torch's own operations.
+A trace has no branches, keeps no state between passes, and overwrites no tensor. The network's own
+code never sees a second record, so it cannot mix two records.
 
-A trace has no branch, keeps nothing from one pass to the next, and overwrites nothing. It never
-sees a second record, so no code of the network's author can mix two.
+This module makes a trace, has helpers that read its nodes, and rewrites a few operations so that
+they run faster on a batch.
 """
 
 import logging
@@ -18,202 +19,69 @@ from torch import Tensor, fx, nn
 from torch.autograd.function import BackwardCFunction
 from torch.export.graph_signature import InputKind, OutputKind
 
-from flower_raco.core.gradients.backend import mask_for
-
 aten: Any = torch.ops.aten
-
-
-def kind_of(node: fx.Node) -> Any:
-    """A node's operation, whichever of its overloads it is."""
-    return getattr(node.target, "overloadpacket", node.target)
-
-
-def arguments_of(node: fx.Node) -> dict[str, Any]:
-    """An operation's arguments by their names, with the defaults filled in."""
-    declared = node.target._schema.arguments  # type: ignore[union-attr]
-    given = dict(zip((each.name for each in declared), node.args, strict=False)) | node.kwargs
-    return {each.name: given.get(each.name, each.default_value) for each in declared}
-
-
-def data_of(layer: fx.Node) -> Any:
-    """The argument of a layer that is its input, and not one of its weights."""
-    return layer.args[1 if kind_of(layer) in (aten.embedding, aten.addmm) else 0]
-
-
-def shape_of(node: fx.Node) -> tuple[int, ...]:
-    """The shape of a node's tensor in a batch of one record."""
-    return tuple(node.meta["val"].shape)
-
-
-def is_entry_by_entry(node: fx.Node) -> bool:
-    """Whether each entry of the node's tensor follows from its inputs' entries in that place."""
-    tags = getattr(node.target, "tags", ())
-    is_random = torch.Tag.nondeterministic_seeded in tags
-    return torch.Tag.pointwise in tags and not is_random and isinstance(node.meta["val"], Tensor)
-
-
-def rewrite(graph: fx.Graph) -> None:
-    for check in _nodes(graph, aten._assert_tensor_metadata.default):
-        graph.erase_node(check)
-    for dropout in _nodes(graph, aten.native_dropout.default):
-        _draw_mask_apart(dropout)
-    for norm in _nodes(graph, aten._native_batch_norm_legit_no_training.default):
-        _scale_apart(norm)
-    for pick in _nodes(graph, aten.select.int):
-        _skip_other_positions(pick)
-
-
-def _draw_mask_apart(dropout: fx.Node) -> None:
-    """Make dropout a product with a mask that no record has a part in, and that all share."""
-    given: Any
-    given, rate, is_on = dropout.args
-    if not is_on or any(user.args[1:] != (0,) for user in dropout.users):
-        return
-    like = given.meta["val"]
-    layout = tuple(like.shape), like.stride(), like.dtype, like.device
-    mask = _before(dropout, mask_for, (*layout, rate), like)
-    product = _before(dropout, aten.mul.Tensor, (given, mask), like)
-    for user in list(dropout.users):
-        user.replace_all_uses_with(product)
-        dropout.graph.erase_node(user)
-    dropout.graph.erase_node(dropout)
-
-
-def _scale_apart(norm: fx.Node) -> None:
-    """Apply a resting batch norm's trained weight and bias after it, as plain arithmetic."""
-    weight: Any
-    bias: Any
-    _, weight, bias, *_ = norm.args
-    if not (weight and bias and weight.meta["val"].requires_grad) or len(norm.users) != 1:
-        return
-    (plain,) = norm.users
-    users, like = list(plain.users), plain.meta["val"]
-    shape, result, following = [-1, *[1] * (like.ndim - 2)], plain, plain.next
-    for operation, given in ((aten.mul.Tensor, weight), (aten.add.Tensor, bias)):
-        by_channel = _before(
-            following, aten.view.default, (given, shape), given.meta["val"].view(shape)
-        )
-        result = _before(following, operation, (result, by_channel), like)
-    for user in users:
-        user.replace_input_with(plain, result)
-    norm.args = (norm.args[0], None, None, *norm.args[3:])
-
-
-def _skip_other_positions(pick: fx.Node) -> None:
-    """Where one position of a sequence is picked, have the layers before that work on it alone.
-
-    A transformer classifies by its first token, so most of its last block is of no use elsewhere.
-    """
-    source: Any
-    axis: Any
-    place: Any
-    source, axis, place = pick.args
-    shape = shape_of(source)
-    axis, place = axis % len(shape) - len(shape), place % shape[axis]  # Counted from the last axis.
-    if axis in (-1, -len(shape)):
-        return
-
-    def is_long(node: fx.Node) -> bool:
-        return shape_of(node)[axis:][:1] == (shape[axis],) and len(shape_of(node)) >= -axis
-
-    narrowed = {pick}
-    for node in reversed(pick.graph.nodes):
-        serves_the_pick = node.users and narrowed.issuperset(node.users)
-        if serves_the_pick and _by_position(node, axis) and len(shape_of(node)) == len(shape):
-            narrowed |= {node} if is_long(node) else set()
-    for node in narrowed - {pick}:
-        for given in filter(is_long, set(_by_position(node, axis)) - narrowed):
-            arguments = given, axis, place, place + 1
-            node.replace_input_with(
-                given, _before(node, aten.slice.Tensor, arguments, _one(given, axis))
-            )
-    for node in narrowed - {pick}:
-        node.meta["val"] = _one(node, axis)
-    if source in narrowed:
-        pick.update_arg(2, 0)
-
-
-def _by_position(node: fx.Node, axis: int) -> list[fx.Node]:
-    """If an operation treats each position along an axis alone, its inputs that may have that."""
-    if is_entry_by_entry(node):
-        return node.all_input_nodes
-    is_norm = (
-        kind_of(node) is aten.layer_norm and len(arguments_of(node)["normalized_shape"]) < -axis
-    )
-    is_dense = kind_of(node) is aten.linear and len(shape_of(arguments_of(node)["weight"])) == 2
-    has_plain_weights = all(each.op == "placeholder" for each in node.all_input_nodes[1:])
-    return [data_of(node)] if (is_norm or is_dense) and has_plain_weights else []
-
-
-def _one(node: fx.Node, axis: int) -> Any:
-    """A stand-in for the node's tensor, with one position along an axis."""
-    return node.meta["val"].narrow(axis, 0, 1)
-
-
-def _before(node: fx.Node, target: Any, arguments: Any, like: Any) -> fx.Node:
-    with node.graph.inserting_before(node):
-        new = node.graph.call_function(target, arguments)
-    new.meta["val"] = like
-    return new
-
-
-def _nodes(graph: fx.Graph, target: Any) -> list[fx.Node]:
-    return list(graph.find_nodes(op="call_function", target=target))
+"""The namespace of torch's built-in operations."""
 
 
 @dataclass(frozen=True)
 class Trace:
+    """A network's forward pass on a batch of one record, as nodes of a `torch.fx` graph."""
+
     operations: list[fx.Node]
+    """The operations, in the order in which they run."""
     inputs: list[fx.Node]
+    """The nodes that stand for the network's arguments."""
     logits: fx.Node
+    """The node that holds the network's result."""
     tensors: dict[fx.Node, Tensor]
     """The network's own parameters, buffers and constants, by the nodes that stand for them."""
 
 
-def traced(module: nn.Module, example: list[Tensor]) -> Trace | None:
-    """The module's trace on one record's inputs, or None if it has none.
+def trace_network(module: nn.Module, example: list[Tensor]) -> Trace | None:
+    """Trace a network with `torch.export`.
 
-    A network has none if it branches on a record's values, or has a backward pass of its own.
+    Args:
+        module: The network. Tracing may leave fake tensors in its attributes, so pass a copy.
+        example: The network's arguments for a batch of one synthetic record.
+
+    Returns:
+        The trace, or None if the network cannot be traced. That is so if it branches on a record's
+        values, sizes an array by them, or has a custom backward pass.
     """
     try:
-        if has_own_backward(module(*(each.clone() for each in example))):
+        if has_custom_backward(module(*(argument.clone() for argument in example))):
             return None
-        with _silence():
+        with _silenced():
             program = torch.export.export(module, tuple(example)).run_decompositions({})
-    except Exception:  # Tracing runs the user's code on stand-ins, which may fail in any way.
+    except Exception:  # Tracing runs the user's code on fake tensors, which may fail in any way.
         return None
     graph, signature = program.graph, program.graph_signature
     if not all(map(_has_fixed_shape, graph.nodes)) or graph.find_nodes(op="get_attr"):
         return None
-    rewrite(graph)
-    named = {
-        **program.constants,
-        **dict(module.named_parameters(remove_duplicate=False)),
-        **dict(module.named_buffers(remove_duplicate=False)),
-    }
-    given = list(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+    for target, rewrite in _REWRITES.items():
+        for node in graph.find_nodes(op="call_function", target=target):
+            rewrite(node)
+    named: dict[Any, Any] = dict(program.constants)
+    named |= module.named_parameters(remove_duplicate=False)
+    named |= module.named_buffers(remove_duplicate=False)
+    sources = list(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
     results = zip(graph.output_node().args[0], signature.output_specs, strict=True)
     (logits,) = (node for node, spec in results if spec.kind is OutputKind.USER_OUTPUT)
-    inputs = [node for node, spec in given if spec.kind is InputKind.USER_INPUT]
-    tensors: dict[fx.Node, Any] = {
-        n: named.get(s.target or "") for n, s in given if n not in inputs
-    }
+    inputs = [node for node, spec in sources if spec.kind is InputKind.USER_INPUT]
+    tensors: dict[fx.Node, Any] = {n: named.get(s.target) for n, s in sources if n not in inputs}
     operations = [node for node in graph.nodes if node.op == "call_function"]
-    is_whole = all(isinstance(tensor, Tensor) for tensor in tensors.values())
-    return Trace(operations, inputs, logits, tensors) if is_whole else None
+    is_complete = all(isinstance(tensor, Tensor) for tensor in tensors.values())
+    return Trace(operations, inputs, logits, tensors) if is_complete else None
 
 
-def _has_fixed_shape(node: fx.Node) -> bool:
-    value = node.meta.get("val")
-    values = value if isinstance(value, list | tuple) else [value]
-    return all(
-        each is None or (isinstance(each, Tensor) and all(type(n) is int for n in each.shape))
-        for each in values
-    )
+def has_custom_backward(logits: Tensor) -> bool:
+    """Return whether a custom autograd function or a module's hook is part of the backward pass.
 
+    A trace would lose such a step, and compute another gradient.
 
-def has_own_backward(logits: Tensor) -> bool:
-    """Whether a custom function or a module's hook shapes the gradient, which a trace loses."""
+    Args:
+        logits: The output of a forward pass that ran with gradients on.
+    """
     seen, waiting = set(), [logits.grad_fn]
     while waiting:
         if (step := waiting.pop()) is not None and step not in seen:
@@ -222,9 +90,17 @@ def has_own_backward(logits: Tensor) -> bool:
     return any(isinstance(step, BackwardCFunction) for step in seen)
 
 
+def _has_fixed_shape(node: fx.Node) -> bool:
+    """Return whether a node holds only tensors, with shapes that do not depend on any values."""
+    value = node.meta.get("val")
+    values = value if isinstance(value, list | tuple) else [value]
+    present = (each for each in values if each is not None)
+    return all(isinstance(t, Tensor) and all(type(n) is int for n in t.shape) for t in present)
+
+
 @contextmanager
-def _silence() -> Iterator[None]:
-    """Keep torch from printing a graph that it could not finish. There are other paths."""
+def _silenced() -> Iterator[None]:
+    """Stop torch from printing a graph that it failed to trace. Another backend will be used."""
     level = logging.root.manager.disable
     logging.disable()
     try:
@@ -232,3 +108,165 @@ def _silence() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+def kind_of(node: fx.Node) -> Any:
+    """Return a node's operation without its overload, such as `aten.add` for `aten.add.Tensor`.
+
+    Args:
+        node: Any node of a trace.
+    """
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def arguments_of(node: fx.Node) -> dict[str, Any]:
+    """Return an operation's arguments by name, with the defaults filled in.
+
+    Args:
+        node: A node that calls one of torch's operations.
+    """
+    declared = node.target._schema.arguments  # type: ignore[union-attr]
+    passed = dict(zip((each.name for each in declared), node.args, strict=False)) | node.kwargs
+    return {each.name: passed.get(each.name, each.default_value) for each in declared}
+
+
+def input_of(layer: fx.Node) -> Any:
+    """Return the argument of a layer that holds its input, as opposed to its weights.
+
+    Args:
+        layer: A node that calls a layer, such as `aten.linear`.
+    """
+    return layer.args[1 if kind_of(layer) in (aten.embedding, aten.addmm) else 0]
+
+
+def shape_of(node: fx.Node) -> tuple[int, ...]:
+    """Return the shape that a node's tensor has in a batch of one record.
+
+    Args:
+        node: A node whose value is a single tensor.
+    """
+    return tuple(node.meta["val"].shape)
+
+
+def is_elementwise(node: fx.Node) -> bool:
+    """Return whether each entry of a node's result depends only on the same entry of its inputs.
+
+    Args:
+        node: Any node of a trace. An operation that draws random numbers does not count.
+    """
+    tags = getattr(node.target, "tags", ())
+    is_random = torch.Tag.nondeterministic_seeded in tags
+    return torch.Tag.pointwise in tags and not is_random and isinstance(node.meta["val"], Tensor)
+
+
+def dropout_mask(shape: list[int], strides: list[int], rate: float, **options: Any) -> Tensor:
+    """Draw the factors by which dropout would multiply one record's tensor.
+
+    Args:
+        shape: The tensor's shape.
+        strides: The tensor's strides, which decide the order of the draws.
+        rate: The probability that an entry is dropped.
+        **options: The tensor's `dtype` and `device`.
+
+    Returns:
+        A tensor that holds 0 for each dropped entry, and 1 / (1 - rate) elsewhere.
+    """
+    ones = torch.ones_like(torch.empty_strided(shape, strides, **options))
+    return nn.functional.dropout(ones, rate)
+
+
+def _share_dropout_mask(dropout: fx.Node) -> None:
+    """Rewrite dropout as a product with a mask that is drawn once and shared by all records."""
+    source, rate, is_training = arguments_of(dropout).values()
+    if not is_training or any(user.args[1:] != (0,) for user in dropout.users):
+        return
+    like = source.meta["val"]
+    mask = _insert_before(dropout, dropout_mask, ([*like.shape], [*like.stride()], rate), like)
+    mask.kwargs = {"dtype": like.dtype, "device": like.device}
+    product = _insert_before(dropout, aten.mul.Tensor, (source, mask), like)
+    for user in list(dropout.users):
+        user.replace_all_uses_with(product)
+        dropout.graph.erase_node(user)
+    dropout.graph.erase_node(dropout)
+
+
+def _split_batch_norm(norm: fx.Node) -> None:
+    """Apply the trained weight and bias of an eval-mode batch norm as separate, later operations.
+
+    The normalisation itself then has only shared weights, so it can run on the whole batch.
+    """
+    _, weight, bias, *_ = arguments_of(norm).values()
+    if not (weight and bias and weight.meta["val"].requires_grad) or len(norm.users) != 1:
+        return
+    (normalised,) = norm.users
+    users, like = list(normalised.users), normalised.meta["val"]
+    shape, result, following = [-1, *[1] * (like.ndim - 2)], normalised, normalised.next
+    for operation, parameter in ((aten.mul.Tensor, weight), (aten.add.Tensor, bias)):
+        reshaped = parameter.meta["val"].view(shape)
+        by_channel = _insert_before(following, aten.view.default, (parameter, shape), reshaped)
+        result = _insert_before(following, operation, (result, by_channel), like)
+    for user in users:
+        user.replace_input_with(normalised, result)
+    norm.args = (norm.args[0], None, None, *norm.args[3:])
+
+
+def _skip_unused_positions(select: fx.Node) -> None:
+    """If only one position of a sequence is selected, run the layers before that on it alone.
+
+    A transformer classifies by its first token, so most of its last block is wasted on the others.
+    """
+    source, axis, position = arguments_of(select).values()
+    shape = shape_of(source)
+    position = position % shape[axis]
+    axis = axis % len(shape) - len(shape)  # Count from the last axis, as broadcasting does.
+    if axis in (-1, -len(shape)):
+        return
+
+    def has_all_positions(node: fx.Node) -> bool:
+        return bool(len(shape_of(node)) >= -axis and shape_of(node)[axis] == shape[axis])
+
+    narrowed = {select}
+    for node in reversed(select.graph.nodes):
+        is_only_selected = node.users and narrowed.issuperset(node.users)
+        can_narrow = is_only_selected and _positionwise_inputs(node, axis)
+        if can_narrow and len(shape_of(node)) == len(shape) and has_all_positions(node):
+            narrowed.add(node)
+    for node in narrowed - {select}:
+        for wide in filter(has_all_positions, set(_positionwise_inputs(node, axis)) - narrowed):
+            arguments = wide, axis, position, position + 1
+            like = wide.meta["val"].narrow(axis, 0, 1)
+            node.replace_input_with(wide, _insert_before(node, aten.slice.Tensor, arguments, like))
+        node.meta["val"] = node.meta["val"].narrow(axis, 0, 1)
+    if source in narrowed:
+        select.update_arg(2, 0)
+
+
+def _positionwise_inputs(node: fx.Node, axis: int) -> list[fx.Node]:
+    """Return the inputs that may have positions along an axis, if the node treats each separately.
+
+    The list is empty for an operation that may mix positions.
+    """
+    if is_elementwise(node):
+        return node.all_input_nodes
+    kind = kind_of(node)
+    is_norm = kind is aten.layer_norm and len(arguments_of(node)["normalized_shape"]) < -axis
+    is_dense = kind is aten.linear and len(shape_of(arguments_of(node)["weight"])) == 2
+    has_plain_weights = all(weight.op == "placeholder" for weight in node.all_input_nodes[1:])
+    return [input_of(node)] if (is_norm or is_dense) and has_plain_weights else []
+
+
+def _insert_before(node: fx.Node, target: Any, arguments: Any, like: Any) -> fx.Node:
+    """Insert a call before a node, and return it. `like` is a fake tensor like its result."""
+    with node.graph.inserting_before(node):
+        inserted = node.graph.call_function(target, arguments)
+    inserted.meta["val"] = like
+    return inserted
+
+
+_REWRITES = {
+    aten._assert_tensor_metadata.default: lambda check: check.graph.erase_node(check),
+    aten.native_dropout.default: _share_dropout_mask,
+    aten._native_batch_norm_legit_no_training.default: _split_batch_norm,
+    aten.select.int: _skip_unused_positions,
+}
+"""The function that rewrites each of these operations in a new trace. They run in this order."""

@@ -1,4 +1,4 @@
-"""The built-in networks. None has a layer that mixes records."""
+"""The built-in networks. None of them has a layer that mixes records, such as batch norm."""
 
 import math
 from collections.abc import Sequence
@@ -9,87 +9,110 @@ from torch import Tensor, nn
 
 from flower_raco.core.base.errors import UserError
 
-Shape = tuple[int, ...]
 
-
-def mlp(shape: Shape, outputs: int, hidden: Sequence[int]) -> nn.Sequential:
-    widths = [math.prod(shape), *hidden]
-    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(nn.Flatten(), *layers, nn.Linear(widths[-1], outputs))
-
-
-def mlp_with_indicators(
-    features: int, indicators: Sequence[int], outputs: int, hidden: Sequence[int]
+def mlp(
+    shape: Sequence[int], outputs: int, hidden: Sequence[int], indicators: Sequence[int] = ()
 ) -> nn.Sequential:
-    """An MLP that starts as it would without the indicators, whose weights are 0.
-
-    Random weights would stay as they are for a column that is never blank in training.
+    """Build a multilayer perceptron with ReLU activations.
 
     Args:
-        features: How many features a row has, the indicators included.
-        indicators: Which features are indicators.
-        outputs: How many logits the network gives.
-        hidden: The widths of the hidden layers.
+        shape: The shape of one record's input, which the network flattens.
+        outputs: The number of logits.
+        hidden: The width of each hidden layer.
+        indicators: The indices of the features that mark a blank cell. Their weights start at 0,
+            and all other weights start as they would without these features. Random weights would
+            never be corrected for a column that has no blanks in training.
+
+    Returns:
+        A new network, initialised from torch's random generator.
     """
-    others = sorted(set(range(features)) - set(indicators))
-    network = mlp((len(others),), outputs, hidden)
-    first = network[1]
-    assert isinstance(first, nn.Linear)
-    weight = torch.zeros(first.out_features, features)
-    weight[:, others] = first.weight.detach()
-    first.weight, first.in_features = nn.Parameter(weight), features
-    return network
+    features = math.prod(shape)
+    widths = [features - len(indicators), *hidden, outputs]
+    dense = [nn.Linear(*pair) for pair in pairwise(widths)]
+    if indicators:
+        weight = torch.zeros(widths[1], features)
+        weight[:, sorted(set(range(features)) - set(indicators))] = dense[0].weight.detach()
+        dense[0].weight, dense[0].in_features = nn.Parameter(weight), features
+    layers = [layer for linear in dense[:-1] for layer in (linear, nn.ReLU())]
+    return nn.Sequential(nn.Flatten(), *layers, dense[-1])
 
 
-def cnn(shape: Shape, outputs: int) -> nn.Sequential:
-    """The CNN of Zhao, Rehn, Heikkilä, Tajeddine and Honkela (arXiv 2506.01396)."""
-    channels, *sides = _image(shape, least=13)
+def cnn(shape: Sequence[int], outputs: int) -> nn.Sequential:
+    """Build the CNN of Zhao, Rehn, Heikkilä, Tajeddine and Honkela (arXiv 2506.01396).
+
+    Args:
+        shape: An image's channels, height and width.
+        outputs: The number of logits.
+
+    Returns:
+        A new network of two convolutions with pooling, and then three dense layers.
+
+    Raises:
+        UserError: If the shape is not that of an image with sides of at least 13.
+    """
+    _require_image(shape, min_side=13)
+    channels, *sides = shape
     layers: list[nn.Module] = []
-    for given in (channels, 64):
-        layers += [nn.Conv2d(given, 64, 3), nn.ReLU(), nn.MaxPool2d(3, stride=2)]
+    for in_channels in (channels, 64):
+        layers += [nn.Conv2d(in_channels, 64, 3), nn.ReLU(), nn.MaxPool2d(3, stride=2)]
         sides = [(side - 3) // 2 for side in sides]
     return nn.Sequential(*layers, *mlp((64, *sides), outputs, [512, 512]))
 
 
-def resnet16(shape: Shape, outputs: int) -> nn.Sequential:
-    """A stem, seven blocks of two convolutions, and a dense layer; meant for 64 x 64 images."""
+def resnet16(shape: Sequence[int], outputs: int) -> nn.Sequential:
+    """Build a residual network with group norm, meant for images of 64 x 64 pixels.
+
+    Args:
+        shape: An image's channels, height and width.
+        outputs: The number of logits.
+
+    Returns:
+        A new network of one convolution, seven residual blocks and a dense layer.
+
+    Raises:
+        UserError: If the shape is not that of an image with sides of at least 8.
+    """
+    _require_image(shape, min_side=8)
     widths = [32, 32, 64, 64, 128, 128, 256, 256]
-    return nn.Sequential(
-        _convolution(_image(shape, least=8)[0], widths[0], 3, stride=2),
-        nn.ReLU(),
-        *(Residual(*pair) for pair in pairwise(widths)),
-        nn.AdaptiveAvgPool2d(1),
-        nn.Flatten(),
-        nn.Linear(widths[-1], outputs),
-    )
+    stem = _convolution(shape[0], widths[0], 3, stride=2), nn.ReLU()
+    blocks = [Residual(*pair) for pair in pairwise(widths)]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], outputs)
+    return nn.Sequential(*stem, *blocks, *head)
 
 
 class Residual(nn.Module):
-    """A residual block of two convolutions. One that widens also halves the image's sides."""
+    """A residual block of two convolutions.
 
-    def __init__(self, given: int, width: int) -> None:
+    Args:
+        in_width: The number of input channels.
+        width: The number of output channels. If it differs, the block halves the image's sides.
+    """
+
+    def __init__(self, in_width: int, width: int) -> None:
         super().__init__()
-        stride = 1 if given == width else 2
-        self.body = nn.Sequential(
-            _convolution(given, width, 3, stride), nn.ReLU(), _convolution(width, width, 3)
-        )
-        self.shortcut = nn.Identity() if given == width else _convolution(given, width, 1, stride)
+        stride = 1 if in_width == width else 2
+        first = _convolution(in_width, width, 3, stride)
+        self.body = nn.Sequential(first, nn.ReLU(), _convolution(width, width, 3))
+        self.shortcut = nn.Identity() if stride == 1 else _convolution(in_width, width, 1, stride)
 
     def forward(self, images: Tensor) -> Tensor:
-        joined: Tensor = self.body(images) + self.shortcut(images)
-        return joined.relu()
+        """Return the ReLU of the body's output plus the shortcut's.
+
+        Args:
+            images: A batch with shape (records, channels, height, width).
+        """
+        return torch.relu(self.body(images) + self.shortcut(images))
 
 
-def _convolution(given: int, width: int, size: int, stride: int = 1) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(given, width, size, stride, padding=size // 2, bias=False), nn.GroupNorm(8, width)
-    )
+def _convolution(in_width: int, width: int, size: int, stride: int = 1) -> nn.Sequential:
+    """Build a padded convolution that is followed by group norm."""
+    convolution = nn.Conv2d(in_width, width, size, stride, padding=size // 2, bias=False)
+    return nn.Sequential(convolution, nn.GroupNorm(8, width))
 
 
-def _image(shape: Shape, least: int) -> Shape:
-    if len(shape) != 3 or min(shape[1:]) < least:
+def _require_image(shape: Sequence[int], min_side: int) -> None:
+    if len(shape) != 3 or min(shape[1:]) < min_side:
         raise UserError(
             "this model needs images: data.input.shape must be [channels, height, width], with "
-            f"sides of at least {least}"
+            f"sides of at least {min_side}"
         )
-    return shape

@@ -1,4 +1,4 @@
-"""`[model]`: which model a job, an app or a site file names, and building it on a device."""
+"""The `[model]` table of a job or a site file, which says what model to build."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -16,53 +16,65 @@ MakeModel = Callable[..., Any]
 """A torch module, or a function of no arguments that returns one."""
 
 
-def _is_a_device(name: str) -> str:
+def _checked_device(name: str) -> str:
     kind, colon, number = name.partition(":")
     if name not in ("auto", "cpu") and not (kind == "cuda" and (number.isdecimal() or not colon)):
         raise UserError(f'the device must be "auto", "cpu", "cuda" or "cuda:N", not {name!r}')
     return name
 
 
-def _names_a_function(path: str) -> str:
-    module, _, function = path.partition(":")
-    if not all(name.isidentifier() for name in (*module.split("."), function)):
+def _checked_function_name(name: str) -> str:
+    module, _, function = name.partition(":")
+    if not all(part.isidentifier() for part in (*module.split("."), function)):
         raise ValueError('must be written as "package.module:function"')
-    return path
+    return name
 
 
-def _is_a_switch(given: object) -> object:
-    if not (isinstance(given, bool) or given == "auto"):
+def _checked_switch(value: object) -> object:
+    if not (isinstance(value, bool) or value == "auto"):
         raise ValueError('must be true, false or "auto"')
-    return given
+    return value
 
 
-Width = Annotated[Count, Field(le=4096)]
-DeviceName = Annotated[str, AfterValidator(_is_a_device)]
-FunctionName = Annotated[str, AfterValidator(_names_a_function)]
+_Width = Annotated[Count, Field(le=4096)]
+DeviceName = Annotated[str, AfterValidator(_checked_device)]
+"""A setting that is "auto", "cpu", "cuda" or "cuda:N"."""
+FunctionName = Annotated[str, AfterValidator(_checked_function_name)]
+"""A setting that names a Python function as "package.module:function"."""
 
 
 class ModelChoice(Settings):
+    """The settings under `[model]`.
+
+    In place of the table, a job also accepts a torch module or a function that returns one.
+    """
+
     kind: Annotated[str, Field(max_length=100), listed_in(FAMILIES)] = "linear"
-    hidden: Annotated[tuple[Width, ...], Field(max_length=16)] | None = None
+    """The model's family, as a key of `FAMILIES`. A factory or a module makes it "custom"."""
+    hidden: Annotated[tuple[_Width, ...], Field(max_length=16)] | None = None
+    """The widths of an MLP's hidden layers. The default is one layer of 64."""
     factory: FunctionName | None = None
+    """The name of a function that returns the user's own torch module."""
     micro_batch: Annotated[Count, Field(le=2**14)] | None = None
-    indicators: Annotated[bool | Literal["auto"], BeforeValidator(_is_a_switch)] = "auto"
-    """Whether a blank number or date has a feature of its own. `Job` says what "auto" comes to."""
+    """The most records that go through a network at once. By default it depends on memory."""
+    indicators: Annotated[bool | Literal["auto"], BeforeValidator(_checked_switch)] = "auto"
+    """Whether each number and date gets a feature that marks blanks. `Job` resolves "auto"."""
     module: MakeModel | None = Field(default=None, exclude=True, repr=False)
-    """A module, or a function that makes one, given from Python. No file or message holds it."""
+    """A torch module from Python, or a function that returns one. It is never saved or sent."""
 
     @model_validator(mode="before")
     @classmethod
-    def _infer(cls, given: Any) -> Any:
-        given = {"module": given} if callable(given) else given
-        if not isinstance(given, dict):
-            return given
-        if "factory" in given or "module" in given:
-            return {"kind": "custom", **given}
-        return {"hidden": (64,), **given} if given.get("kind") == "mlp" else given
+    def _fill_defaults(cls, table: Any) -> Any:
+        """Accept a bare module, and fill in the defaults that depend on other keys."""
+        table = {"module": table} if callable(table) else table
+        if not isinstance(table, dict):
+            return table
+        if "factory" in table or "module" in table:
+            return {"kind": "custom", **table}
+        return {"hidden": (64,), **table} if table.get("kind") == "mlp" else table
 
     @model_validator(mode="after")
-    def _is_one_model(self) -> Self:
+    def _require_one_model(self) -> Self:
         if self.kind != "custom" and (self.factory or self.module is not None):
             raise ValueError('give either a kind or a factory; a factory\'s kind is "custom"')
         if self.hidden is not None and self.kind != "mlp":
@@ -75,8 +87,19 @@ class ModelChoice(Settings):
         return FAMILIES[self.kind]
 
     def build(self, schema: Schema, device: str = "cpu", folder: Path = Path()) -> Model:
-        """Build the model on a device. A factory's module is looked for in `folder` too.
+        """Build the model.
 
-        `auto` leaves a linear model on the CPU, where it trains before torch would have loaded.
+        Args:
+            schema: The description of the data.
+            device: "auto", "cpu", "cuda" or "cuda:N". With "auto", a network uses a GPU if there
+                is one. A linear model stays on the CPU, where it trains faster than torch imports.
+            folder: Where to look for a factory's module, after the installed packages.
+
+        Returns:
+            The model, with its initial parameters.
+
+        Raises:
+            UserError: If the device is unknown, the model does not suit the data, or the privacy
+                guarantee cannot cover the model.
         """
-        return self.family.build(self, schema, _is_a_device(str(device)), folder)
+        return self.family.build(self, schema, _checked_device(str(device)), folder)

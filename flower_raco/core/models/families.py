@@ -1,6 +1,6 @@
-"""The families of model: what holds for each, and how one of it is built.
+"""The model families that `model.kind` can name: their properties, and how each builds a model.
 
-Other code asks a family for the property that it relies on, and never which family it is.
+Other code asks a family for the property that it relies on, and never tests which family it is.
 """
 
 import pkgutil
@@ -20,26 +20,31 @@ if TYPE_CHECKING:
 
 
 Shape = tuple[int, ...]
+"""The shape of one record's input to a network."""
 
 
 class ModelOptions(Protocol):
-    """The keys of a `[model]` table that a family may read. `ModelChoice` describes them."""
+    """The keys of a `[model]` table that a family may read. `ModelChoice` provides them."""
 
     @property
-    def hidden(self) -> tuple[int, ...] | None: ...
+    def hidden(self) -> tuple[int, ...] | None:
+        """The widths of an MLP's hidden layers."""
 
     @property
-    def factory(self) -> str | None: ...
+    def factory(self) -> str | None:
+        """The name of a function that returns the user's own torch module."""
 
     @property
-    def module(self) -> Callable[..., Any] | None: ...
+    def module(self) -> Callable[..., Any] | None:
+        """A torch module that was given from Python, or a function that returns one."""
 
     @property
-    def micro_batch(self) -> int | None: ...
+    def micro_batch(self) -> int | None:
+        """The most records that go through a network at once."""
 
 
 class ModelFamily(ABC):
-    """One value of `model.kind`. The defaults are the cautious ones, which suit any network."""
+    """A kind of model. Its properties default to cautious values, which suit any network."""
 
     has_coefficients: ClassVar[bool] = False
     """Whether the parameters are one matrix, with a weight for each logit and encoded feature.
@@ -49,14 +54,14 @@ class ModelFamily(ABC):
     is_exact: ClassVar[bool] = False
     """Whether a record's logits and gradient are computed exactly, and with no random numbers.
 
-    If not, a site seeds the model in each round and takes its records in a secret order.
+    If not, a site seeds the model in each round and processes its records in a secret order.
     """
     uses_torch: ClassVar[bool] = True
     """Whether the model needs torch, which takes seconds to import, even on the CPU."""
     is_flexible: ClassVar[bool] = True
-    """Whether the model can fit its records so closely that only others tell its true rates."""
+    """Whether the model can overfit so much that only held-out records show its true rates."""
     is_user_code: ClassVar[bool] = False
-    """Whether the model comes from the user's own code, which a site must have its own copy of."""
+    """Whether the model is the user's own code, so that each site needs its own copy of it."""
 
     @abstractmethod
     def build(self, options: ModelOptions, schema: Schema, device: str, folder: Path) -> Model:
@@ -66,18 +71,18 @@ class ModelFamily(ABC):
             options: The job's `[model]` table.
             schema: The description of the data.
             device: "auto", "cpu", "cuda" or "cuda:N".
-            folder: Where to look for a factory's module, after the installed ones.
+            folder: Where to look for a factory's module, after the installed packages.
 
         Returns:
             The model, with its initial parameters.
 
         Raises:
-            UserError: If the model does not suit the data, or the guarantee cannot cover it.
+            UserError: If the model does not suit the data, or cannot be trained privately.
         """
 
 
 class LinearFamily(ModelFamily):
-    """Models that are linear in the encoded features: logistic regression, and the additive model."""
+    """Models that are linear in the encoded features: the linear and the additive model."""
 
     has_coefficients = is_exact = True
     uses_torch = is_flexible = False
@@ -85,7 +90,7 @@ class LinearFamily(ModelFamily):
     def build(self, options: ModelOptions, schema: Schema, device: str, folder: Path) -> Model:
         if schema.input:
             raise UserError('data.input needs a network; set model.kind = "mlp" or another')
-        if device in ("auto", "cpu"):  # On the CPU it has trained before torch would have loaded.
+        if device in ("auto", "cpu"):  # Training on the CPU takes less time than importing torch.
             return Linear(schema)
         from flower_raco.core.base.device import Device
 
@@ -93,11 +98,11 @@ class LinearFamily(ModelFamily):
 
 
 class NetworkFamily(ModelFamily):
-    """Torch modules. A subclass says in `module` which layers they have."""
+    """Built-in torch networks. A subclass defines the layers in `module`."""
 
     @abstractmethod
     def module(self, options: ModelOptions, schema: Schema, shape: Shape) -> "nn.Module":
-        """Make the layers. This runs under a fixed seed, so that every party gets the same weights.
+        """Build the layers. This runs under a fixed seed, so every party gets the same weights.
 
         Args:
             options: The job's `[model]` table.
@@ -110,14 +115,13 @@ class NetworkFamily(ModelFamily):
 
     def build(self, options: ModelOptions, schema: Schema, device: str, folder: Path) -> Model:
         if isinstance(schema.input, tuple):
-            raise UserError(
-                "a list in data.input needs a model of your own, which takes each by name"
-            )
+            raise UserError("a list in data.input needs a model of your own; set model.factory")
 
         def make(shape: Shape) -> "nn.Module":
             import torch
 
-            with torch.device("meta"):  # The job picks the shape, so count before taking memory.
+            # The job chooses the sizes, so count the parameters before allocating any memory.
+            with torch.device("meta"):
                 counted = self.module(options, schema, shape).parameters()
             require_size(sum(each.numel() for each in counted))
             return self.module(options, schema, shape)
@@ -131,10 +135,8 @@ class MLPFamily(NetworkFamily):
     def module(self, options: ModelOptions, schema: Schema, shape: Shape) -> "nn.Module":
         from flower_raco.core.models import builtin
 
-        indicators, hidden = list(schema.indicators.values()), options.hidden or ()
-        if indicators:
-            return builtin.mlp_with_indicators(shape[0], indicators, schema.outputs, hidden)
-        return builtin.mlp(shape, schema.outputs, hidden)
+        indicators = list(schema.indicators.values())
+        return builtin.mlp(shape, schema.outputs, options.hidden or (), indicators)
 
 
 class CNNFamily(NetworkFamily):
@@ -167,6 +169,7 @@ class CustomFamily(ModelFamily):
 def _network(
     make: Callable[[Shape], "nn.Module"], options: ModelOptions, schema: Schema, device: str
 ) -> Model:
+    """Build a `Network`. The imports are here because they import torch."""
     from flower_raco.core.base.device import Device
     from flower_raco.core.models.network import Network
 
@@ -174,6 +177,7 @@ def _network(
 
 
 def _users_module(options: ModelOptions, folder: Path) -> "nn.Module":
+    """Return the module that was given from Python, or call the user's function that makes it."""
     from torch import nn
 
     module, factory = options.module, options.factory
@@ -201,10 +205,10 @@ FAMILIES: dict[str, ModelFamily] = {
 
 
 def planned_family(signature: NetworkSignature | None) -> ModelFamily:
-    """Return what a plan tells of its model's family.
+    """Return the family of a plan's model, as far as the plan reveals it.
 
-    A plan names no network, so that a coordinator cannot make a site build one. Whatever network
-    has the plan's signature is treated as cautiously as a user's own.
+    A plan never names a network, so that a coordinator cannot make a site build one. Any network
+    that matches the plan's signature is treated as cautiously as a user's own.
 
     Args:
         signature: The plan's `network`.
@@ -215,10 +219,18 @@ def planned_family(signature: NetworkSignature | None) -> ModelFamily:
     return FAMILIES["custom" if signature else "linear"]
 
 
-def imported(path: str, folder: Path) -> Any:
-    """What a `FunctionName` names, among the installed modules or else in the folder."""
-    sys.path.append(place := str(folder.absolute()))  # Last, so that it hides nothing installed.
+def imported(name: str, folder: Path) -> Any:
+    """Import a function by its name, and return it.
+
+    Args:
+        name: The name, as "package.module:function".
+        folder: Where else to look. It is searched last, so it cannot shadow an installed package.
+
+    Returns:
+        The function. Any error from importing its module is raised.
+    """
+    sys.path.append(entry := str(folder.absolute()))
     try:
-        return pkgutil.resolve_name(path)
+        return pkgutil.resolve_name(name)
     finally:
-        sys.path.remove(place)
+        sys.path.remove(entry)

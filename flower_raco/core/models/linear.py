@@ -1,4 +1,4 @@
-"""The linear model. Its parameters are a matrix whose last column is the bias."""
+"""The linear model. Its parameters are a matrix with a row for each logit, and the bias last."""
 
 import math
 from collections.abc import Iterator
@@ -25,16 +25,23 @@ if TYPE_CHECKING:
 
 
 class Linear(Model):
-    """A linear model whose matrix products are exact, so each record's logits are its own."""
+    """A linear model with exact matrix products, so that no record affects another's logits.
+
+    Args:
+        schema: The description of the data, which gives the numbers of features and logits.
+        device: Where to compute with torch. Without a device, the model uses only NumPy.
+
+    Raises:
+        UserError: If the model would have more than `MAX_PARAMETERS` parameters.
+    """
 
     def __init__(self, schema: Schema, device: "Device | None" = None) -> None:
-        """Without a device, the model computes with NumPy."""
-        self._shape, self._device = (schema.outputs, schema.width), device
-        self.outputs = schema.outputs
+        self._shape = schema.outputs, schema.width
+        self.outputs, self.device = schema.outputs, device
         require_size(math.prod(self._shape))
         self.basis = Basis()
-        """The basis that was set last. It is the same object for as long as its matrix is."""
-        self._matrix: Floats | None = None
+        """The basis of the latest `set_to`. It stays the same object until its matrix changes."""
+        self._whitening: Floats | None = None
 
     @property
     def biases(self) -> Ints:
@@ -71,18 +78,18 @@ class Linear(Model):
         return layer.eval()
 
     def place(self, array: NDArray[Any]) -> Placed:
-        return self._device.place(array) if self._device else array
+        return self.device.place(array) if self.device else array
 
     def hold(self, inputs: Encoded) -> Features:
-        """Round the inputs so that products with them are exact, and place them.
+        """Round the inputs so that products with them are exact, and move them to the device.
 
-        They are rounded where they lie, since a site's table may fill half its memory.
+        They are rounded in place, because a site's table may fill half of its memory.
         """
         assert isinstance(inputs, CompactRows)
-        rows = inputs.mapped(lambda kept: np.require(kept, np.float64, ["C", "WRITEABLE"]))
-        for kept in (rows.numbers.reshape(-1), rows.values.reshape(-1)):
-            for some in self.micro_batches(len(kept)):
-                exact.round_features(kept[some])
+        rows = inputs.mapped(lambda values: np.require(values, np.float64, ["C", "WRITEABLE"]))
+        for values in (rows.numbers.reshape(-1), rows.values.reshape(-1)):
+            for chunk in self.micro_batches(len(values)):
+                exact.round_features(values[chunk])
         return Features(rows.placed(lambda array: self.place(np.ascontiguousarray(array))))
 
     @contextmanager
@@ -90,9 +97,10 @@ class Linear(Model):
         self, parameters: Floats, seed: int = 0, basis: Floats | None = None
     ) -> Iterator[None]:
         self._parameters = self.place(exact.coefficients(parameters))
-        if not _is_same(basis, self._matrix):
+        # NumPy compares None as an object, which equals None and no matrix.
+        if not np.array_equal(basis, self._whitening):  # type: ignore[arg-type]
             self.basis = Basis() if basis is None else MatrixBasis(basis, self.place)
-            self._matrix = None if basis is None else basis.copy()
+            self._whitening = None if basis is None else basis.copy()
         yield
 
     def forward(self, inputs: LinearBatch) -> Forward:
@@ -102,12 +110,8 @@ class Linear(Model):
         return self.basis.applied(total)
 
     def logits(self, parameters: Floats, inputs: Encoded) -> Floats:
-        """The logits for a finished model's user, from unrounded features and parameters."""
+        """Compute a trained model's logits from the unrounded features and parameters."""
         assert isinstance(inputs, CompactRows)
         of_numbers = np.vecdot(inputs.numbers[:, None], parameters[:, inputs.numbers_at])
         logits: Floats = inputs.add_entries(np.ascontiguousarray(of_numbers.T), parameters)
         return logits
-
-
-def _is_same(one: Floats | None, other: Floats | None) -> bool:
-    return one is other if one is None or other is None else np.array_equal(one, other)

@@ -1,4 +1,4 @@
-"""What a site, the server and a finished run need of a model, whatever its kind."""
+"""The interface that sites, the coordinator and finished runs use for every kind of model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -21,119 +21,194 @@ if TYPE_CHECKING:
 
 
 MAX_PARAMETERS = 30_000_000
+"""The most trained parameters that a model may have. Frozen ones do not count."""
 _MICRO_BATCH = 2**16
 """The default micro-batch: enough to hide Python's overhead, and well below `exact.MAX_TERMS`."""
-_LOGITS_AT_ONCE = 2**20
-"""With many classes a micro-batch is smaller, so that an array of its logits stays at 8 MB."""
+_MAX_LOGITS = 2**20
+"""The most logits in a micro-batch, so that an array of them stays at 8 MB with many classes."""
 
 
 class NetworkSignature(Settings):
-    """All that a plan says of a network. It names nothing that a site could build or import."""
+    """Identifies a network in a plan, without naming anything that a site could build or import."""
 
     size: Annotated[Count, Field(le=MAX_PARAMETERS)]
-    """How many parameters are trained."""
+    """The number of trained parameters."""
     digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-    """A digest of the parameters' names and shapes, and of the values that are not trained."""
+    """The SHA-256 of the names and shapes of all parameters and buffers, and the frozen values."""
 
 
 class ParameterLayout(NamedTuple):
-    """What an algorithm is told of the parameters that it starts from."""
+    """What a training algorithm needs to know about its initial parameters."""
 
     biases: Ints = np.zeros(0, np.int64)
-    """The places of the logits' biases: see `Model.biases`."""
+    """The indices of the logits' biases in the flat parameters. See `Model.biases`."""
     first_layer: tuple[int, int] | None = None
-    """The shape of the matrix with which the parameters begin, if its columns read the features."""
+    """The shape of the matrix that starts the parameters, if it has a column for each feature."""
     is_untrained: bool = False
-    """Whether the parameters hold nothing that was learnt."""
+    """Whether the parameters are freshly initialised, as opposed to pretrained or a warm start."""
 
 
 class Predictor(ABC):
-    """A model that can make predictions, which is all that evaluating it needs.
+    """A model that can make predictions, which is all that an evaluation needs.
 
-    `parameters` are the trained ones, as the one array that broadcasts and gradients hold.
+    In every method, `parameters` is one array of all the trained parameters. Broadcasts and
+    gradients have the same layout.
     """
 
     outputs: int
+    """The number of logits for each record. Two classes may have just one."""
 
     @property
     def micro_batch(self) -> int:
-        """How many records go through the model at once."""
-        return min(_MICRO_BATCH, _LOGITS_AT_ONCE // self.outputs)
+        """The number of records that go through the model at once."""
+        return min(_MICRO_BATCH, _MAX_LOGITS // self.outputs)
 
     @property
     def signature(self) -> NetworkSignature | None:
+        """What identifies the model in a plan, or None if the schema alone determines it."""
         return None
 
     def prepare(self) -> None:  # noqa: B027
-        """Do beforehand whatever could fail in a round."""
+        """Do any setup that could fail now, so that it cannot fail in the middle of a round."""
 
     @abstractmethod
     def value_dependent_operations(self) -> list[str]:
-        """Describe the operations that a record's values could make fail, or size an array.
+        """List the operations that can fail, or size an array, by a record's values.
 
-        The list is empty only if training and predicting are known to have none, whatever the
-        trained parameters are. It follows from the model and the schema, and from no record.
+        The answer depends only on the model and the schema, and never on a record.
+
+        Returns:
+            A description of each operation. The list is empty only if training and predicting are
+            known to have none, for any values of the trained parameters.
         """
 
     @abstractmethod
-    def initial(self) -> Floats: ...
+    def initial(self) -> Floats:
+        """Return the parameters with which the model was built."""
 
     @abstractmethod
     def state(self, parameters: Floats) -> Arrays:
-        """The state dict of the model as a torch module."""
+        """Return the state dict that the model has as a torch module, as NumPy arrays.
+
+        Args:
+            parameters: The values of the trained parameters.
+        """
 
     @abstractmethod
     def adopt(self, state: Arrays, source: object) -> Floats:
-        """Take over a state dict's frozen values, and return its parameters."""
+        """Load a state dict. The model keeps its frozen weights and buffers from now on.
+
+        Args:
+            state: The state dict, as NumPy arrays.
+            source: Where the state came from, for error messages.
+
+        Returns:
+            The values of the trained parameters in the state.
+
+        Raises:
+            UserError: If the state does not fit the model, or a trained value is not finite.
+        """
 
     @abstractmethod
     def module(self, parameters: Floats) -> "nn.Module":
-        """A plain torch module of its own, on the CPU, ready to predict."""
+        """Return the model as a new, plain torch module, on the CPU and in eval mode.
+
+        Args:
+            parameters: The values of the trained parameters.
+        """
 
     @abstractmethod
     def place(self, array: NDArray[Any]) -> Placed:
-        """Move an array to where the model computes."""
+        """Return an array on the device where the model computes.
+
+        Args:
+            array: The array to move. On a CPU it is returned as it is.
+        """
 
     @abstractmethod
     def hold(self, inputs: Encoded) -> Placed:
-        """Encoded inputs in the form that `forward` takes. Indexing picks records from it."""
+        """Convert encoded inputs to the form that the model computes with, on its device.
+
+        Args:
+            inputs: The inputs of any number of records. They may be rounded in place.
+
+        Returns:
+            An object that can be sliced, or passed to `picked`, to get a micro-batch.
+        """
 
     def picked(self, held: Placed, rows: Placed) -> Placed:
-        """These records of the held ones."""
+        """Return a micro-batch of inputs for `predict` or `forward`.
+
+        Args:
+            held: The result of `hold`.
+            rows: The records to select, as an array of indices or a slice.
+        """
         return held[rows]
 
     @abstractmethod
     def set_to(
         self, parameters: Floats, seed: int = 0, basis: Floats | None = None
     ) -> AbstractContextManager[None]:
-        """Set the parameters for the block's `forward` and `predict`.
+        """Return a context manager within which `predict` and `forward` use these parameters.
 
-        `seed` decides any dropout. A linear model's gradients are those of its rows times `basis`.
+        Args:
+            parameters: The values of the trained parameters.
+            seed: The seed for dropout and any other random numbers in the model.
+            basis: A whitening matrix. A linear model's gradients then use its rows times this.
         """
 
     @abstractmethod
     def predict(self, inputs: Placed) -> Placed:
-        """The logits of the model as it will be used."""
+        """Compute logits in eval mode, as the trained model will. Call this within `set_to`.
+
+        Args:
+            inputs: One micro-batch, from `picked`.
+
+        Returns:
+            The logits, with shape (outputs, records).
+        """
 
     def micro_batches(self, count: int) -> Iterator[slice]:
+        """Return the slices that split some records into micro-batches.
+
+        Args:
+            count: The number of records.
+        """
         size = self.micro_batch
-        return (slice(at, at + size) for at in range(0, count, size))
+        return (slice(start, start + size) for start in range(0, count, size))
 
     def logits(self, parameters: Floats, inputs: Encoded) -> Floats:
-        """The logits for a finished model's user."""
+        """Compute the logits of any number of records, for the user of a trained model.
+
+        Args:
+            parameters: The values of the trained parameters.
+            inputs: The records' encoded inputs.
+
+        Returns:
+            The logits, with shape (outputs, records).
+        """
         return self._site_logits(parameters, inputs)
 
     def predictions(self, parameters: Floats, inputs: Encoded) -> Ints:
-        """Each record's predicted class, worked out as a site would: from that record alone.
+        """Predict each record's class exactly as a site would, from that record alone.
 
-        As at a site, the records go in a random order, so that none decides another's place.
+        As at a site, the records are shuffled, so that none decides another's position in a batch.
+
+        Args:
+            parameters: The values of the trained parameters.
+            inputs: The records' encoded inputs.
+
+        Returns:
+            The index of each record's predicted class, in the order of `inputs`.
         """
-        order, found = np.random.default_rng().permutation(len(inputs)), np.zeros(len(inputs), int)
-        for rows in (order[some] for some in self.micro_batches(len(order))):
-            found[rows] = loss.predictions(self._site_logits(parameters, inputs[rows]))
-        return found
+        order = np.random.default_rng().permutation(len(inputs))
+        predicted = np.zeros(len(inputs), int)
+        for rows in (order[batch] for batch in self.micro_batches(len(order))):
+            predicted[rows] = loss.predictions(self._site_logits(parameters, inputs[rows]))
+        return predicted
 
     def _site_logits(self, parameters: Floats, inputs: Encoded) -> Floats:
+        """Compute logits with the same rounding and batching as a site."""
         held = self.hold(inputs)
         with self.set_to(parameters):
             parts = [on_host(self.predict(held[rows])) for rows in self.micro_batches(len(inputs))]
@@ -145,28 +220,44 @@ class Model(Predictor):
 
     @property
     def predicts_as_it_trains(self) -> bool:
-        """False where dropout or the like makes a training pass differ from a prediction."""
+        """Whether `forward` gives the same logits as `predict`. With dropout it does not."""
         return True
 
     @property
     @abstractmethod
     def biases(self) -> Ints:
-        """The flat places of the parameters that each add to one class's logit alone.
+        """The indices, in the flat parameters, of those that each add to just one class's logit.
 
-        Of two classes only the second has one here. A model without such parameters has none.
+        With two classes, only the second class's bias is listed. A model may have none.
         """
 
     @abstractmethod
     def layout(self, parameters: Floats) -> ParameterLayout:
-        """Describe these parameters for an algorithm that starts from them."""
+        """Return what a training algorithm needs to know about the parameters that it starts from.
+
+        Args:
+            parameters: The initial values of the trained parameters.
+        """
 
     @abstractmethod
-    def forward(self, inputs: Placed) -> Forward: ...
+    def forward(self, inputs: Placed) -> Forward:
+        """Run the forward pass in training mode. Call this within `set_to`.
+
+        Args:
+            inputs: One micro-batch, from `picked`.
+
+        Returns:
+            The logits, and a function that gives the per-record gradients.
+        """
 
     def finished(self, total: Ints) -> Ints:
-        """The exact total of all micro-batches' gradients or slopes, in whole `exact.UNIT`s.
+        """Convert a sum over all micro-batches to its final form, by applying any whitening matrix.
 
-        It is in the space of the basis that was set last.
+        Args:
+            total: The sum of the micro-batches' clipped gradients, or of their whitened rows.
+
+        Returns:
+            The sum in units of `exact.UNIT`, in the basis of the latest `set_to`.
         """
         return total
 
@@ -175,6 +266,14 @@ class Model(Predictor):
 
 
 def require_size(trained: int) -> None:
+    """Check that a model has something to train, and is not too large.
+
+    Args:
+        trained: The number of parameters that are not frozen.
+
+    Raises:
+        UserError: If the number is 0, or more than `MAX_PARAMETERS`.
+    """
     if not 1 <= trained <= MAX_PARAMETERS:
         raise UserError(
             f"the model has {trained:,} parameters that are not frozen; it must have between 1 and "
@@ -183,6 +282,15 @@ def require_size(trained: int) -> None:
 
 
 def require_finite(parameters: Floats, source: object) -> Floats:
+    """Return the parameters unchanged, after checking that all are finite.
+
+    Args:
+        parameters: The values of the trained parameters.
+        source: Where they came from, for the error message.
+
+    Raises:
+        UserError: If any value is infinite or NaN.
+    """
     if not np.isfinite(parameters).all():
         raise UserError(f"{source} holds a weight that is not finite")
     return parameters

@@ -1,10 +1,10 @@
-"""How a network is handed a job's inputs, and what is done to one before it is trained."""
+"""A torch module as a `Model`: validated for privacy, and run through a gradient backend."""
 
 import copy
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,70 +12,39 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.parameter import is_lazy
 
 from flower_raco.core.base.arrays import Arrays, Floats, Ints, Placed, on_host
 from flower_raco.core.base.device import Device
 from flower_raco.core.base.errors import UserError, explained
-from flower_raco.core.gradients.backend import Called, reseed
+from flower_raco.core.gradients.backend import NetworkAdapter, reseed
 from flower_raco.core.gradients.clipping import Forward, Gradients
-from flower_raco.core.gradients.padded import Padded
-from flower_raco.core.models.model import (
-    Model,
-    NetworkSignature,
-    ParameterLayout,
-    require_finite,
-    require_size,
-)
+from flower_raco.core.models import model, validation
+from flower_raco.core.models.backend_choice import Backends, choose_backends
+from flower_raco.core.models.model import Model, NetworkSignature, ParameterLayout
 from flower_raco.core.models.operations import value_dependent_operations
-from flower_raco.core.models.validation import Chooser, examples_for, tried, twin, validate_network
 from flower_raco.core.records.records import Encoded
 from flower_raco.core.records.rows import CompactRows
 from flower_raco.core.spec.inputs import Input, Inputs
 from flower_raco.core.spec.schema import Schema
 
-
-def inputs_of(schema: Schema) -> Inputs:
-    """What a network takes: `data.input`, or else a table's features without the constant."""
-    return schema.inputs or Inputs((Input(shape=(schema.width - 1,)),))
-
-
-def called(module: nn.Module, inputs: Inputs) -> Called:
-    """The module, in double precision if it has any, and otherwise in single.
-
-    Half precision would round too coarsely for a norm to be trusted, so it is widened.
-    """
-    is_double = any(parameter.dtype == torch.float64 for parameter in module.parameters())
-    dtype = torch.float64 if is_double else torch.float32
-    module.to(dtype).zero_grad()
-    _keep_pretrained_statistics(module)
-    names = inputs.columns if inputs.are_named else ()
-    return Called(module, partial(_arguments, inputs, dtype), names)
-
-
-def _arguments(inputs: Inputs, dtype: torch.dtype, stored: Tensor) -> list[Tensor]:
-    def seen(spec: Input, array: Tensor) -> Tensor:
-        given = array.to(torch.int64 if spec.vocabulary else dtype).contiguous()
-        return given / 255 if spec.pixels else given
-
-    return [*map(seen, inputs.arrays, inputs.apart(stored))]
-
-
-def _keep_pretrained_statistics(module: nn.Module) -> None:
-    """Rest the batch norms of timm's pretrained models, which come in training mode."""
-    for model in (each for each in module.modules() if hasattr(each, "pretrained_cfg")):
-        for layer in model.modules():
-            variances = layer.running_var if isinstance(layer, _BatchNorm) else None
-            if variances is not None and (variances != 1).any():
-                layer.eval()
-
-
-_UNSURE = 1.0
-"""The size that no logit of a freshly built network reaches, and that a trained one's soon does."""
+_TRAINED_LOGIT = 1.0
+"""A logit of this size marks a network as trained. A freshly initialised network stays below it."""
 
 
 class Network(Model):
-    """A torch module that is vetted for mixing records, and run at a fixed, padded batch size."""
+    """A torch module that has been checked for mixing records, and runs at a fixed batch size.
+
+    Args:
+        make: Builds the module from the shape of one record's input. It runs under a fixed seed, so
+            that every party gets the same weights. The network works on a copy of its result.
+        schema: The description of the data. Without `data.input`, the module gets the table's
+            features, apart from the final constant.
+        device: Where the network computes.
+        micro_batch: The largest batch size to use. By default it is chosen to fit in memory.
+
+    Raises:
+        UserError: If the module does not suit the data, or the privacy guarantee cannot cover it.
+    """
 
     def __init__(
         self,
@@ -84,24 +53,45 @@ class Network(Model):
         device: Device,
         micro_batch: int | None = None,
     ) -> None:
-        """`make` is given one input's shape. It runs under a fixed seed, so all parties agree."""
-        self._schema, self._device, self._inputs = schema, device, inputs_of(schema)
-        self._seed = 0
-        with self._device.settings():
+        self.device, self._schema, self._max_batch = device, schema, micro_batch
+        inputs = schema.inputs or Inputs((Input(shape=(schema.width - 1,)),))
+        with device.settings():
             reseed(0, device.torch)
-            made = make(self._inputs.shape)
+            original = make(inputs.shape)
             with explained("cannot copy the model to the CPU"):
-                module = copy.deepcopy(made).cpu()
-            self._called, examples = called(module, self._inputs), examples_for(self._inputs)
-            if any(map(is_lazy, module.parameters())):
-                tried(self._called, torch.from_numpy(examples))
-            traits = validate_network(self._called, self._inputs, len(schema.classes))
-        self.outputs, self._module = traits.outputs, module.to(device.torch)
-        self._chooser = Chooser(self._inputs, traits, device, micro_batch)
+                module = copy.deepcopy(original).cpu()
+            self.adapter = NetworkAdapter(module, inputs)
+            """The network's own copy of the module, wrapped to take the job's inputs."""
+            _keep_pretrained_statistics(module)
+            self._traits = validation.validate_network(self.adapter, len(schema.classes))
+        self.outputs, self._module = self._traits.outputs, module.to(device.torch)
         self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._sizes = [parameter.numel() for parameter in self._trained.values()]
-        require_size(sum(self._sizes))
-        self._initial = require_finite(self._parameters(), "the model")
+        model.require_size(sum(self._sizes))
+        self._initial = model.require_finite(self._current_parameters(), "the model")
+
+    @cached_property
+    def backends(self) -> Backends:
+        """The gradient backends for training and for predicting.
+
+        They are tested with a little noise on the weights, because zeros could hide a fault.
+        """
+        noise = np.random.default_rng(0).normal(0, 1e-3, len(self._initial))
+        with self._temporarily(self._initial + noise):
+            return choose_backends(self.adapter, self._traits, self.device, self._max_batch)
+
+    @property
+    def paths(self) -> Backends:
+        """The earlier name of `backends`."""
+        return self.backends
+
+    @property
+    def predicts_as_it_trains(self) -> bool:
+        return self.backends.training is self.backends.prediction
+
+    @property
+    def micro_batch(self) -> int:
+        return min(padded.size for padded in self.backends)
 
     @cached_property
     def signature(self) -> NetworkSignature:
@@ -114,48 +104,33 @@ class Network(Model):
 
     @cached_property
     def biases(self) -> Ints:
-        """The last trained tensor, if adding to it moves the gaps between logits as a bias does."""
-        places = np.arange(len(self._initial))[-self.outputs :]
+        """The indices of the last trained tensor, if changing it moves the logits as a bias would.
+
+        Only the gaps between logits are compared, so a final log-softmax makes no difference.
+        """
+        indices = np.arange(len(self._initial))[-self.outputs :]
         if self._sizes[-1] != self.outputs:
-            return places[:0]
-        shifted = self._initial.copy()
-        shifted[places] += (shift := 1.0 + np.arange(self.outputs))
-        missed = self._made_up_logits(shifted) - self._made_up_logits(self._initial) - shift
-        is_bias = np.allclose(np.diff(missed) if self.outputs > 1 else missed, 0, atol=1e-3)
-        return places[-self._schema.outputs :] if is_bias else places[:0]
+            return indices[:0]
+        shifted, shift = self._initial.copy(), 1.0 + np.arange(self.outputs)
+        shifted[indices] += shift
+        error = self._synthetic_logits(shifted) - self._synthetic_logits(self._initial) - shift
+        is_bias = np.allclose(np.diff(error) if self.outputs > 1 else error, 0, atol=1e-3)
+        return indices[-self._schema.outputs :] if is_bias else indices[:0]
 
     def layout(self, parameters: Floats) -> ParameterLayout:
-        """A user's network may come trained. It counts as untrained if it is sure of nothing."""
-        is_untrained = np.array_equal(parameters, self._initial)
-        is_untrained = is_untrained and np.abs(self._made_up_logits(parameters)).max() < _UNSURE
+        """Describe the parameters. A user's network counts as pretrained if a logit is large."""
+        is_initial = np.array_equal(parameters, self._initial)
+        is_untrained = is_initial and abs(self._synthetic_logits(parameters)).max() < _TRAINED_LOGIT
         return ParameterLayout(self.biases, self._first_layer(), bool(is_untrained))
 
-    def _first_layer(self) -> tuple[int, int] | None:
-        """The shape of the trained dense layer that alone reads a table's features, if any."""
-        layers = self._module if type(self._module) is nn.Sequential else [self._module]
-        first = next((layer for layer in layers if type(layer) is not nn.Flatten), None)
-        if self._schema.input or type(first) is not nn.Linear:
-            return None
-        is_first_trained = first.weight is next(iter(self._trained.values()))
-        return (first.out_features, first.in_features) if is_first_trained else None
-
-    def _made_up_logits(self, parameters: Floats) -> Floats:
-        """The logits of some made-up records under these parameters, as (records, outputs)."""
-        loaded, examples = self._parameters(), self._device.tensor(examples_for(self._inputs))
-        self._load(parameters)
-        with self._device.settings():
-            logits: Floats = on_host(tried(twin(self._called).eval(), examples))
-        self._load(loaded)
-        return logits.reshape(len(examples), -1)
-
     def prepare(self) -> None:
-        _ = self.paths
+        _ = self.backends
 
     def value_dependent_operations(self) -> list[str]:
-        paths = dict.fromkeys(padded.path for padded in self.paths)
-        example = self._device.tensor(examples_for(self._inputs)[:1])
-        with self._device.settings():
-            found = [value_dependent_operations(path, self._inputs, example) for path in paths]
+        backends = dict.fromkeys(padded.backend for padded in self.backends)
+        inputs, example = self.adapter.inputs, self.backends.training.known_good.record
+        with self.device.settings():
+            found = [value_dependent_operations(backend, inputs, example) for backend in backends]
         return list(dict.fromkeys(text for texts in found for text in texts))
 
     def initial(self) -> Floats:
@@ -171,25 +146,25 @@ class Network(Model):
         except RuntimeError as error:
             cause = " ".join(str(error).split())
             raise UserError(f"{source} does not fit the job's model: {cause}") from None
-        vars(self).pop("signature", None)
-        return require_finite(self._parameters(), source)
+        vars(self).pop("signature", None)  # It covers the frozen values, which may have changed.
+        return model.require_finite(self._current_parameters(), source)
 
     def module(self, parameters: Floats) -> nn.Module:
         self._load(parameters)
         return copy.deepcopy(self._module).cpu().eval()
 
     def place(self, array: NDArray[Any]) -> Placed:
-        return self._device.place(array)
+        return self.device.place(array)
 
     def hold(self, inputs: Encoded) -> Tensor | CompactRows:
         if isinstance(inputs, CompactRows):
-            return inputs.mapped(lambda kept: kept.astype(np.float32)).placed(self.place)
-        return self._device.tensor(inputs)
+            return inputs.mapped(lambda values: values.astype(np.float32)).placed(self.place)
+        return self.device.tensor(inputs)
 
     def picked(self, held: Tensor | CompactRows, rows: Placed) -> Tensor | CompactRows:
         if isinstance(held, CompactRows) or isinstance(rows, slice):
             return held[rows]
-        return held.index_select(0, self._device.tensor(rows))  # Indexing is far slower.
+        return held.index_select(0, self.device.tensor(rows))  # Plain indexing is far slower.
 
     @contextmanager
     def set_to(
@@ -198,68 +173,81 @@ class Network(Model):
         self.prepare()
         self._load(parameters)
         self._seed = seed
-        with self._device.settings():
+        with self.device.settings():
             yield
 
     def forward(self, inputs: Tensor | CompactRows) -> Forward:
-        logits, backward = self.paths[0].forward(self._as_stored(inputs), self._seed)
-        device = self._device
-        return Forward(
-            device.place(logits), lambda each: _Placed(backward(device.tensor(each)), device)
-        )
+        logits, backward = self.backends.training.forward(self._dense(inputs), self._seed)
+
+        def placed_backward(logit_gradients: Placed) -> Gradients:
+            return _PlacedGradients(backward(self.device.tensor(logit_gradients)), self.device)
+
+        return Forward(self.place(logits), placed_backward)
 
     def predict(self, inputs: Tensor | CompactRows) -> Placed:
         with torch.no_grad():
-            return self.place(self.paths[1].forward(self._as_stored(inputs), self._seed).logits)
+            return self.place(self.backends.prediction.forward(self._dense(inputs), self._seed)[0])
 
-    @property
-    def predicts_as_it_trains(self) -> bool:
-        return self.paths[0] is self.paths[1]
+    def _dense(self, inputs: Tensor | CompactRows) -> Tensor:
+        """Convert a micro-batch of a table's sparse rows to a tensor, without the constant."""
+        return inputs if isinstance(inputs, Tensor) else self.device.tensor(inputs.dense())[:, :-1]
 
-    @property
-    def micro_batch(self) -> int:
-        return min(path.size for path in self.paths)
+    def _first_layer(self) -> tuple[int, int] | None:
+        """Return the shape of the first trained weight, if only it reads a table's features."""
+        layers = self._module if type(self._module) is nn.Sequential else [self._module]
+        first = next((layer for layer in layers if type(layer) is not nn.Flatten), None)
+        if self._schema.input or type(first) is not nn.Linear:
+            return None
+        is_first_trained = first.weight is next(iter(self._trained.values()))
+        return (first.out_features, first.in_features) if is_first_trained else None
 
-    @cached_property
-    def paths(self) -> tuple[Padded, Padded]:
-        """The paths for training and for predicting.
+    def _synthetic_logits(self, parameters: Floats) -> Floats:
+        """Compute the eval-mode logits of a few synthetic records, as (records, outputs)."""
+        examples = self.device.tensor(validation.synthetic_records(self.adapter.inputs))
+        with self._temporarily(parameters):
+            logits = validation.trial_logits(validation.sharing_copy(self.adapter).eval(), examples)
+        return on_host(logits).reshape(len(examples), -1)
 
-        They are chosen at made-up weights, since zeros would hide a fault.
-        """
-        loaded = self._parameters()
-        self._load(self._initial + np.random.default_rng(0).normal(0, 1e-3, len(loaded)))
+    @contextmanager
+    def _temporarily(self, parameters: Floats) -> Iterator[None]:
+        """Use these parameters and the device's settings in a block, then restore the old ones."""
+        previous = self._current_parameters()
+        self._load(parameters)
         try:
-            with self._device.settings():
-                return self._chooser.paths(self._called)
+            with self.device.settings():
+                yield
         finally:
-            self._load(loaded)
+            self._load(previous)
 
-    def _as_stored(self, inputs: Tensor | CompactRows) -> Tensor:
-        if isinstance(
-            inputs, CompactRows
-        ):  # Only a micro-batch is ever dense. It needs no constant.
-            return self._device.tensor(inputs.dense())[:, :-1]
-        return inputs
-
-    def _parameters(self) -> Floats:
-        return np.concatenate(
-            [on_host(p).ravel() for p in self._trained.values()], dtype=np.float64
-        )
+    def _current_parameters(self) -> Floats:
+        return np.concatenate([on_host(p).ravel() for p in self._trained.values()], dtype=float)
 
     def _load(self, parameters: Floats) -> None:
-        pieces = self._device.tensor(parameters).split_with_sizes(self._sizes)
+        pieces = self.device.tensor(parameters).split_with_sizes(self._sizes)
         for parameter, values in zip(self._trained.values(), pieces, strict=True):
             parameter.detach().copy_(values.view(parameter.shape))
 
 
-class _Placed:
-    """A network's gradients, with their norms and sums where the site's other arrays are."""
+def _keep_pretrained_statistics(module: nn.Module) -> None:
+    """Put the batch norms of pretrained timm models in eval mode, so that they do not mix records.
+
+    timm returns its models in training mode. A layer counts as pretrained if its running variance
+    has moved from the initial 1. Any other batch norm in training mode is refused by validation.
+    """
+    for timm_model in (each for each in module.modules() if hasattr(each, "pretrained_cfg")):
+        for layer in timm_model.modules():
+            variances = layer.running_var if isinstance(layer, _BatchNorm) else None
+            if variances is not None and (variances != 1).any():
+                layer.eval()
+
+
+class _PlacedGradients:
+    """A network's gradients, with norms and sums converted by `Device.place`: to NumPy on a CPU."""
 
     def __init__(self, gradients: Gradients, device: Device) -> None:
         self._gradients, self._device = gradients, device
         self.norms = device.place(gradients.norms)
 
     def sum(self, scales: Placed, onto: Placed | None = None) -> Placed:
-        device = self._device
-        total = None if onto is None else device.tensor(onto)
-        return device.place(self._gradients.sum(device.tensor(scales), total))
+        total = None if onto is None else self._device.tensor(onto)
+        return self._device.place(self._gradients.sum(self._device.tensor(scales), total))

@@ -1,11 +1,12 @@
-"""Finds the operations of a network that a record's values could make fail, or size an array.
+"""Finds the operations in a network that can fail, or size an array, by a record's values.
 
-Sifting out the records on which a network fails takes many more passes, which a serving site's
-deadline does not cover. A coordinator chooses the weights, and with them which records fail.
+Finding the records on which a network fails takes many extra passes, which a serving site's reply
+deadline does not allow for. The coordinator chooses the weights, and so can choose which records
+fail. A late reply would then reveal that such a record is present.
 
-Whatever is not known to be safe is reported. Any floating-point value that follows from a record
-or a trained weight may be anything, infinite or NaN included. So only whole numbers have bounds,
-which start from the schema's vocabularies and from the network's constants.
+Every operation that is not known to be safe is reported. A floating-point value that depends on a
+record or a trained weight is assumed to be anything, including infinite or NaN. Only integers have
+bounds, which are propagated from the schema's vocabularies and the network's constants.
 """
 
 import math
@@ -16,15 +17,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from flower_raco.core.gradients.backend import GradientBackend, mask_for
-from flower_raco.core.gradients.batching import alone
+from flower_raco.core.gradients.backend import GradientBackend
+from flower_raco.core.gradients.batching import as_traced
 from flower_raco.core.gradients.layered import Layered
-from flower_raco.core.gradients.tracing import arguments_of, shape_of
+from flower_raco.core.gradients.tracing import arguments_of, dropout_mask, shape_of
 from flower_raco.core.spec.inputs import Inputs
 
 
 def _names(text: str) -> frozenset[str]:
-    """Names of torch's operations. `a.b` is one overload, and a plain `a` stands for all of its."""
+    """Parse a list of torch operations. `a.b` is one overload, and `a` stands for all of them."""
     return frozenset(text.split())
 
 
@@ -36,10 +37,12 @@ _REARRANGING = _names(
     type_as unflatten unfold unsqueeze view.default view_as
     """
 )
-"""Operations each of whose entries is one of their first argument's."""
-_OF_SHAPE_ALONE = _names("full_like new_full new_ones new_zeros ones_like zeros_like")
+"""Operations whose result holds only entries of their first argument, and so has its bounds."""
+_USING_ONLY_SHAPE = _names("full_like new_full new_ones new_zeros ones_like zeros_like")
+"""Operations that read only their input's shape, so that their result is a constant."""
 _UNINITIALISED = _names("empty empty_like empty_strided new_empty")
-_TOTAL = _REARRANGING | _names(
+"""Operations whose result holds whatever was in memory before."""
+_ALWAYS_SAFE = _REARRANGING | _names(
     """
         abs acos add addcdiv addcmul asin asinh atan atan2 atanh ceil clamp clamp_max clamp_min
         clip cos cosh erf erfc exp exp2 expm1 floor frac lerp log log10 log1p log2 logaddexp logit
@@ -78,15 +81,17 @@ _TOTAL = _REARRANGING | _names(
 )
 """Operations that cannot fail on any values, forward or backward, and whose shapes are fixed.
 
-Some are absent for their backward pass, such as `prod` and `cumprod`, which pick out the zeros.
+Some are left out because of their backward pass. That of `prod` and `cumprod` searches for zeros.
 """
 _FILLING = _names("fill.Tensor masked_fill.Tensor")
-"""Operations that fail on a value which does not fit the type of the tensor that it fills."""
+"""Operations that fail if the fill value does not fit the tensor's data type."""
 _DIVIDING = _names("div floor_divide fmod remainder")
+"""Operations that fail if an integer is divided by zero."""
 _ALONG_AN_AXIS = _names("gather index_select scatter scatter_add")
 _INDEXING = _ALONG_AN_AXIS | _names("embedding index.Tensor index_put one_hot")
-_WITH_PLACES = _names("max.dim min.dim sort topk")
-"""Operations that give values, and then the places of those along an axis."""
+"""Operations that fail if an index is out of range."""
+_WITH_INDICES = _names("max.dim min.dim sort topk")
+"""Operations that return two tensors: some values, and their indices along an axis."""
 _MONOTONE: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -97,110 +102,111 @@ _MONOTONE: dict[str, Callable[[int, int], int]] = {
 }
 """Arithmetic that is monotone in each argument, so that its extremes lie at the bounds."""
 _UNTRACED = (
-    "the network's own Python code, which has no usable trace (it may branch on values, read one "
-    "as .item() does, size an array by them as nonzero does, or have a backward pass of its own)"
+    "the network's own Python code, which has no usable trace (perhaps it branches on values, "
+    "calls .item(), sizes an array by values as nonzero does, or has a custom backward pass)"
 )
 
 
 class _Bounds(NamedTuple):
-    """The least and the greatest whole number that a tensor can hold."""
+    """The smallest and the largest integer that a tensor can hold."""
 
     low: int
     high: int
 
-    def lie_within(self, low: int, high: int) -> bool:
-        return low <= self.low and self.high <= high
 
-
-def value_dependent_operations(path: GradientBackend, inputs: Inputs, example: Tensor) -> list[str]:
-    """Describe each operation of a path that is not known to work alike on all values.
+def value_dependent_operations(
+    backend: GradientBackend, inputs: Inputs, record: Tensor
+) -> list[str]:
+    """List the operations in a network that are not known to be safe for all values.
 
     Args:
-        path: The way in which the network runs on records.
+        backend: The backend that runs the network. Only one that has a trace can be analysed.
         inputs: The schema's inputs. A site leaves out any record that exceeds their vocabularies.
-        example: A batch of one synthetic record, on which the network's constants are worked out.
+        record: A batch of one synthetic record, which is used to compute the network's constants.
+
+    Returns:
+        For each such operation, a phrase with its name, its layer and the reason.
     """
-    if not isinstance(path, Layered):
+    if not isinstance(backend, Layered):
         return [_UNTRACED]
-    trace, known = path.trace, _Knowledge()
+    trace, known = backend.trace, _Knowledge()
     values: dict[fx.Node, Any] = dict(trace.tensors)
-    values |= zip(trace.inputs, path.called.arguments(example), strict=True)
+    values |= zip(trace.inputs, backend.network.arguments(record), strict=True)
     for node, spec in zip(trace.inputs, inputs.arrays, strict=True):
         if spec.vocabulary:
             known.narrow(node, _Bounds(0, spec.vocabulary - 1))
-    trained = {id(parameter) for parameter in path.trained}
+    trained = {id(parameter) for parameter in backend.trained}
     for node, tensor in trace.tensors.items():
         if id(tensor) not in trained:
             known.add_constant(node, tensor)
     found = []
     for node in trace.operations:
         with torch.no_grad():
-            values[node] = alone(node)(*(values[each] for each in node.all_input_nodes))
+            values[node] = as_traced(node)(*(values[each] for each in node.all_input_nodes))
         if known.is_constant(node):
             known.add_constant(node, values[node])
-            continue
-        doubt = known.doubt_about(node)
-        if doubt:
-            found.append(f"{_described(node)}, {doubt}")
+        elif risk := known.risk_of(node):
+            found.append(f"{_described(node)}, {risk}")
         else:
-            known.narrow(node, known.result_of(node))
+            known.narrow(node, known.result_bounds(node))
     return found
 
 
 class _Knowledge:
-    """What holds of a trace's values for every record, every seed and all trained weights."""
+    """The constants and integer bounds in a trace that hold for all records, seeds and weights."""
 
     def __init__(self) -> None:
         self._constants: set[fx.Node] = set()
         self._bounds: dict[fx.Node, _Bounds] = {}
 
     def is_constant(self, node: fx.Node) -> bool:
-        """Whether an operation always gives the same. Having worked once, it then always works."""
+        """Return whether an operation always gives the same result, and so cannot newly fail."""
         if node.target is not operator.getitem:
-            is_torchs = getattr(node.target, "namespace", None) == "aten"
+            is_built_in = getattr(node.target, "namespace", None) == "aten"
             is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            if not is_torchs or is_random or _is_in(node, _UNINITIALISED):
+            if not is_built_in or is_random or _is_in(node, _UNINITIALISED):
                 return False
-        return _is_in(node, _OF_SHAPE_ALONE) or self._constants.issuperset(node.all_input_nodes)
+        return _is_in(node, _USING_ONLY_SHAPE) or self._constants.issuperset(node.all_input_nodes)
 
     def add_constant(self, node: fx.Node, value: object) -> None:
+        """Record that a node always has this value."""
         self._constants.add(node)
-        if isinstance(value, Tensor) and value.numel() and _limits(node):
+        if isinstance(value, Tensor) and value.numel() and _type_range(node):
             self.narrow(node, _Bounds(int(value.min()), int(value.max())))
 
     def narrow(self, node: fx.Node, bounds: _Bounds | None) -> None:
-        """Note a node's bounds, unless it holds fractions, or could overflow and wrap around."""
-        limits = _limits(node)
-        if bounds and limits and bounds.lie_within(*limits):
+        """Record a node's bounds, unless it is not an integer or could overflow and wrap around."""
+        limits = _type_range(node)
+        if bounds and limits and limits.low <= bounds.low and bounds.high <= limits.high:
             self._bounds[node] = bounds
 
     def bounds_of(self, argument: object) -> _Bounds | None:
-        """The bounds of a tensor of whole numbers, or of one such number. Others have none."""
+        """Return the bounds of an integer tensor or a plain integer, and None for anything else."""
         if isinstance(argument, fx.Node):
-            return self._bounds.get(argument) or _limits(argument)
+            return self._bounds.get(argument) or _type_range(argument)
         return _Bounds(argument, argument) if isinstance(argument, int) else None
 
-    def doubt_about(self, node: fx.Node) -> str | None:
-        """Why an operation may not work on all values, or None if it does."""
-        if node.target in (operator.getitem, mask_for) or _is_in(node, _TOTAL):
+    def risk_of(self, node: fx.Node) -> str | None:
+        """Return the reason why an operation may fail on some values, or None if it cannot."""
+        if node.target in (operator.getitem, dropout_mask) or _is_in(node, _ALWAYS_SAFE):
             return None
-        if _is_in(node, _UNINITIALISED) and not _limits(node):
+        if _is_in(node, _UNINITIALISED) and not _type_range(node):
             return None
         if _is_in(node, _DIVIDING):
-            limits = _limits(node)
+            limits = _type_range(node)
             is_safe = not limits or self._lies_within(node.args[1], 1, limits.high)
-            return None if is_safe else "which divides whole numbers by one that may be zero"
+            return None if is_safe else "which is an integer division whose divisor may be zero"
         if _is_in(node, _INDEXING):
             return None if self._indexes_safely(node) else "whose index may be out of range"
         if _is_in(node, _FILLING) and arguments_of(node)["value"] in self._constants:
             return None
         return "which is not known to work on all values"
 
-    def result_of(self, node: fx.Node) -> _Bounds | None:
-        """The bounds of what a safe operation gives, where they follow from its arguments'."""
+    def result_bounds(self, node: fx.Node) -> _Bounds | None:
+        """Return the bounds of a safe operation's result, if its arguments' bounds imply any."""
         if node.target is operator.getitem:
             return self._item(*node.args)
-        limits = _limits(node)
+        limits = _type_range(node)
         if not limits:
             return None
         name, call = _name(node), arguments_of(node)
@@ -209,11 +215,11 @@ class _Knowledge:
         if name == "one_hot":
             return _Bounds(0, 1)
         if name in ("cat", "concat", "stack"):
-            return self._hull(call["tensors"])
+            return self._covering(call["tensors"])
         if name == "where":
-            return self._hull([call["self"], call["other"]])
+            return self._covering([call["self"], call["other"]])
         if name == "masked_fill":
-            return self._hull([call["self"], call["value"]])
+            return self._covering([call["self"], call["value"]])
         own = self.bounds_of(node.args[0])
         if _is_in(node, _REARRANGING) or name in ("embedding", "gather", "index", "index_select"):
             return own
@@ -222,6 +228,7 @@ class _Knowledge:
         return self._arithmetic(name, call, own) if own and do_fit else None
 
     def _arithmetic(self, name: str, call: dict[str, Any], own: _Bounds) -> _Bounds | None:
+        """Return the bounds of integer arithmetic, where `own` are those of its first argument."""
         if name in ("sum", "cumsum"):
             axes = [call["dim"]] if name == "cumsum" else call.get("dim") or [None]
             terms = math.prod(_length(call["self"], axis) for axis in axes)
@@ -246,23 +253,25 @@ class _Knowledge:
         corners = [combine(left, right) for left in own for right in other]
         return _Bounds(min(corners), max(corners))
 
-    def _item(self, source: Any, place: Any) -> _Bounds | None:
-        if _is_in(source, _WITH_PLACES) and place == 1:
+    def _item(self, source: Any, index: Any) -> _Bounds | None:
+        """Return the bounds of one of the tensors from an operation that returns several."""
+        if _is_in(source, _WITH_INDICES) and index == 1:
             call = arguments_of(source)
             return _Bounds(0, _length(call["self"], call["dim"]) - 1)
-        return (
-            self.bounds_of(source.args[0]) if _is_in(source, _REARRANGING | _WITH_PLACES) else None
-        )
+        keeps_values = _is_in(source, _REARRANGING | _WITH_INDICES)
+        return self.bounds_of(source.args[0]) if keeps_values else None
 
-    def _hull(self, arguments: Sequence[object]) -> _Bounds | None:
+    def _covering(self, arguments: Sequence[object]) -> _Bounds | None:
+        """Return the bounds that cover all the arguments, or None if any of them has none."""
         each = [bounds for bounds in map(self.bounds_of, arguments) if bounds]
         if len(each) < len(arguments):
             return None
         return _Bounds(min(bounds.low for bounds in each), max(bounds.high for bounds in each))
 
     def _indexes_safely(self, node: fx.Node) -> bool:
+        """Return whether an indexing operation always stays in range, and has a fixed size."""
         name, call = _name(node), arguments_of(node)
-        if name == "embedding":  # A sparse gradient has a row for each token that is no padding.
+        if name == "embedding":  # A sparse gradient's size depends on how many tokens are padding.
             rows = _length(call["weight"], 0)
             return not call["sparse"] and self._lies_within(call["indices"], 0, rows - 1)
         if name == "one_hot":
@@ -272,7 +281,7 @@ class _Knowledge:
         indices = [index for index in call["indices"] if index is not None]
         if self._constants.issuperset(indices):
             return True
-        # A mask picks as many entries as it has ones.
+        # With a boolean mask, the result's size depends on the mask's values.
         if any(index.meta["val"].dtype in (torch.bool, torch.uint8) for index in indices):
             return False
         return all(
@@ -282,11 +291,11 @@ class _Knowledge:
 
     def _lies_within(self, argument: object, low: int, high: int) -> bool:
         bounds = self.bounds_of(argument)
-        return bounds is not None and bounds.lie_within(low, high)
+        return bounds is not None and low <= bounds.low and bounds.high <= high
 
 
-def _limits(node: fx.Node) -> _Bounds | None:
-    """The bounds of a node's type, if that is one of whole numbers."""
+def _type_range(node: fx.Node) -> _Bounds | None:
+    """Return the range of a node's data type, or None if it is not an integer or a boolean."""
     value = node.meta.get("val")
     if not isinstance(value, Tensor) or value.is_floating_point() or value.is_complex():
         return None
@@ -296,23 +305,24 @@ def _limits(node: fx.Node) -> _Bounds | None:
 
 
 def _length(node: fx.Node, axis: int | None) -> int:
-    """The length of a node's tensor along an axis, or without one its number of entries."""
+    """Return a tensor's length along an axis, or its number of entries if the axis is None."""
     shape = shape_of(node)
     return math.prod(shape) if axis is None or not shape else shape[axis]
 
 
 def _name(node: fx.Node) -> str:
+    """Return an operation's name without its namespace and overload, such as "add"."""
     return str(node.target).removeprefix("aten.").rpartition(".")[0]
 
 
 def _is_in(node: fx.Node, names: frozenset[str]) -> bool:
-    if getattr(node.target, "namespace", None) != "aten":
-        return False
-    return _name(node) in names or str(node.target).removeprefix("aten.") in names
+    """Return whether a node calls one of torch's built-in operations with one of these names."""
+    is_built_in = getattr(node.target, "namespace", None) == "aten"
+    return is_built_in and (_name(node) in names or str(node.target).removeprefix("aten.") in names)
 
 
 def _described(node: fx.Node) -> str:
-    """An operation's name, with that of the innermost layer that calls it."""
+    """Name an operation and the innermost layer that calls it, for an error message."""
     layers = [name for name, _ in node.meta.get("nn_module_stack", {}).values()]
     layer = layers[-1].removeprefix("module").removeprefix(".") if layers else ""
     return f"{_name(node)} in the layer {layer!r}" if layer else _name(node)
