@@ -1,4 +1,4 @@
-"""Tiny made-up encoders with random weights, and tables of text and images for them."""
+"""Tiny encoders with random weights, and tables of text and images for them."""
 
 from io import BytesIO
 
@@ -50,7 +50,7 @@ def write_masking_encoder(folder):
 
 
 def notes(rows, seed=0):
-    """Each note has a few words of its label, so many a note is there twice."""
+    """Each note has a few words of its label, so many notes occur more than once."""
     rng = np.random.default_rng(seed)
     labels = rng.choice(list(WORDS), rows, p=[0.7, 0.3])
     texts = [" ".join(rng.choice(WORDS[label], rng.integers(1, 4))) for label in labels]

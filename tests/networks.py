@@ -1,16 +1,35 @@
-"""Small networks with the features that trip per-record gradients, and an independent reference."""
+"""Small networks with the features that make per-record gradients hard, and test helpers."""
 
 import itertools
 
+import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
+from flower_raco import Job
+from flower_raco.core.gradients.backend import NetworkAdapter
 from flower_raco.core.models.choice import ModelChoice
+from flower_raco.core.privacy.plan import Part, Release
+from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.records.records import Records
 from flower_raco.core.spec.schema import Schema
+from flower_raco.core.statistics.broadcast import Broadcast
+from flower_raco.job.planning import make_plan
+
+from helpers import exact_sums, summation_of
 
 FLAT, IMAGE, SEQUENCE = {"shape": [6]}, {"shape": [2, 9, 9]}, {"shape": [5, 6]}
 TOKENS = {"shape": [5], "vocabulary": 7}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+STATISTICS = ["gradient", "clip_count", "histogram", "soft_histogram", "sizes"]
+STEP = Release(
+    name="s", parts=[Part(statistic=s, share=0.2) for s in STATISTICS], noise_multiplier=1.0
+)
+ONLY_COUNTS = Release(name="s", parts=[Part(statistic="histogram")], noise_multiplier=1.0)
+SEED = int(Randomness.for_use(0).words(1)[0])
+"""The dropout seed that a site draws in `exact_sums`."""
 
 
 class Made(nn.Module):
@@ -98,10 +117,10 @@ def partly_without_gradient(m, x):
 
 def first_token(m, x):
     """Its last layers work on one position, as a transformer's do."""
-    places = torch.arange(x.shape[1], device=x.device)
-    hidden = m.tokens(x) + m.places(places)
+    positions = torch.arange(x.shape[1], device=x.device)
+    hidden = m.tokens(x) + m.positions(positions)
     hidden = functional.scaled_dot_product_attention(
-        *(hidden[:, None],) * 3, attn_mask=(x > 0)[:, None, None] | (places == 0)
+        *(hidden[:, None],) * 3, attn_mask=(x > 0)[:, None, None] | (positions == 0)
     )[:, 0]
     return m.last(m.norm(hidden + m.dropout(m.first(hidden).tanh()) * m.scale.weight)[:, -2])
 
@@ -172,7 +191,7 @@ NETWORKS = {
             first_token,
             **two((24, 24), (24, 3), norm=nn.LayerNorm(24), dropout=nn.Dropout(0.3)),
             tokens=nn.Embedding(7, 24, padding_idx=0),
-            places=nn.Embedding(5, 24),
+            positions=nn.Embedding(5, 24),
             scale=nn.Linear(24, 1),
         ),
     ),
@@ -185,7 +204,7 @@ NETWORKS = {
             last=nn.Linear(4, 3),
         ),
     ),
-    "resting batch norm": (
+    "batch norm in eval mode": (
         IMAGE,
         "Layered",
         lambda: stack(nn.Conv2d(2, 4, 8), nn.BatchNorm2d(4).eval(), nn.Flatten(), nn.Linear(16, 3)),
@@ -229,7 +248,7 @@ NETWORKS = {
         ),
     ),
 }
-"""For each: its input, the path that it must take if that matters, and what makes it."""
+"""For each network: its input, the backend that it must get (None for any), and its factory."""
 
 
 def schema_for(spec, classes=3):
@@ -238,6 +257,10 @@ def schema_for(spec, classes=3):
 
 def built(make, spec, device="cpu", classes=3, **settings):
     return ModelChoice(module=make, **settings).build(schema_for(spec, classes), device)
+
+
+def adapted(module):
+    return NetworkAdapter(module, schema_for(FLAT).inputs)
 
 
 def inputs_for(spec, count, seed=0):
@@ -258,8 +281,28 @@ def gradients_alone(module, inputs, labels, seed):
     return torch.stack(rows).double().cpu().numpy()
 
 
+def network_sums(model, spec, inputs, labels, broadcast, release=STEP):
+    """A site's exact sums over these records, before any noise."""
+    asked = Job(
+        data=schema_for(spec), privacy={"epsilon": 1.0, "delta": 1e-5}, model={"kind": "mlp"}
+    )
+    plan = make_plan(asked.replace(strategy={"sample_rate": 1.0}), 1, model)
+    records = Records(np.asarray(inputs), np.asarray(labels), {}, np.arange(len(labels)))
+    return exact_sums(summation_of(records, plan, model), release, broadcast)
+
+
+def assert_first_record_adds_only_its_own_gradient(model, spec, inputs):
+    labels, broadcast = torch.arange(len(inputs)) % 3, Broadcast(model.initial())
+    both, others, own = (
+        network_sums(model, spec, inputs[some], labels[some], broadcast)["gradient"]
+        for some in (slice(None), slice(1, None), slice(1))
+    )
+    np.testing.assert_array_equal(both - others, own)
+    assert others.any()
+
+
 def failing_on(work, calls):
-    """The work on a machine that fails at these of its calls, counted from 0."""
+    """Wrap a function so that these calls of it, counted from 0, fail as a broken GPU would."""
     numbers = itertools.count()
 
     def flaky(*arguments, **keywords):

@@ -96,7 +96,7 @@ def test_the_schema_follows_the_model_and_no_other_job_mentions_it(tmp_path):
     ],
     ids=range(5),
 )
-def test_every_strategy_learns_a_curve(strategy):
+def test_every_strategy_learns_a_shape_function(strategy):
     asked = additive(strategy=strategy, epsilon=100.0, data={"rows": len(ROWS)})
     assert accuracy(fit(asked, ROWS, seed=0)) > 0.9
 
@@ -112,7 +112,7 @@ def test_a_run_opens_again_gives_its_module_and_anchors_only_its_like(tmp_path):
         fit(job(strategy=anchored), ROWS)
 
 
-def test_the_classifier_learns_a_curve():
+def test_the_classifier_learns_a_shape_function():
     settings = {"bounds": (18, 80), "classes": ["no", "yes"], "epsilon": 10, "random_state": 0}
     fitted = RaCOClassifier(model=ADDITIVE, **settings).fit(ROWS[["age"]], ROWS["y"])
     assert fitted.score(ROWS[["age"]], ROWS["y"]) > 0.9
@@ -125,7 +125,7 @@ def test_a_serving_site_needs_no_model_of_its_own(tmp_path):
     assert accuracy(RaCO.from_job(asked).start(DeployedGrid(paths, app=Serving()))) > 0.85
 
 
-def test_the_operator_is_shown_the_curves(tmp_path, cli):
+def test_the_operator_is_shown_the_shape_functions(tmp_path, cli):
     (path,) = make_sites(tmp_path, {"a": ROWS[:50]}).values()
     path.write_text(path.read_text().replace("max_rows = 100000", "max_rows = 100"))
     (tmp_path / "job.toml").write_text(additive(federation={"sites": 1}).to_toml())

@@ -26,12 +26,12 @@ PUBLISHED_QOP = {"name": "qop", "variant": "published", "assume_interpolation": 
 MODELS = {"linear": {}, "additive": {"kind": "additive"}, "mlp": {"kind": "mlp", "hidden": [4]}}
 
 
-def blanked(rows, column, chance, seed=0):
-    is_blank = np.random.default_rng(seed).random(len(rows)) < chance
+def blanked(rows, column, probability, seed=0):
+    is_blank = np.random.default_rng(seed).random(len(rows)) < probability
     return rows.assign(**{column: rows[column].mask(is_blank)})
 
 
-def telling(count, seed=0):
+def with_informative_blanks(count, seed=0):
     """Rows whose age is blank far more often for positives."""
     rows = table(count, seed)
     return blanked(rows, "age", np.where(rows["y"] == "yes", 0.6, 0.1), seed + 1)
@@ -50,7 +50,7 @@ def warnings_of(run, rows):
 
 @pytest.fixture(scope="module")
 def trained():
-    return fit(job(epsilon=3.0), telling(6000), seed=0)
+    return fit(job(epsilon=3.0), with_informative_blanks(6000), seed=0)
 
 
 def test_the_features_by_hand():
@@ -79,12 +79,12 @@ def test_by_default_they_take_no_table_past_the_width_that_can_be_whitened():
     assert "moments" in plan.spans(plan.release_in(1))
 
 
-def test_a_telling_blank_is_learnt_as_by_scikit_learn(trained):
+def test_an_informative_blank_is_learnt_as_by_scikit_learn(trained):
     def plain(rows):
         filled = rows[["score"]].assign(age=rows["age"].fillna(49) / 31, blank=rows["age"].isna())
         return filled.join(pd.get_dummies(rows[["region", "sex"]]))
 
-    rows, new = telling(6000), telling(4000, seed=5)
+    rows, new = with_informative_blanks(6000), with_informative_blanks(4000, seed=5)
     peer = LogisticRegression().fit(plain(rows), rows["y"]).decision_function(plain(new))
     assert roc_auc_score(new["y"], trained.risk(new)) > roc_auc_score(new["y"], peer) - 0.005
 
@@ -103,8 +103,8 @@ def test_a_blanks_effect_is_what_it_adds_to_the_logit(kind, trained):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_a_start_without_indicators_begins_by_predicting_as_it_did(kind):
-    rows, asked = telling(300), quick_job(epsilon=20.0).replace(model=MODELS[kind])
+def test_a_warm_start_without_indicators_begins_by_predicting_as_it_did(kind):
+    rows, asked = with_informative_blanks(300), quick_job(epsilon=20.0).replace(model=MODELS[kind])
     without = asked.with_changes(["model.indicators=false"])
     earlier = fit(without, rows, seed=0)
     model = asked.model.build(asked.data)
@@ -113,7 +113,7 @@ def test_a_start_without_indicators_begins_by_predicting_as_it_did(kind):
     np.testing.assert_allclose(logits, earlier._logits(encode(rows, without.data).inputs), 0, 1e-6)
 
 
-def test_a_stored_run_is_a_start_and_the_reference_of_churn(tmp_path):
+def test_a_stored_run_is_a_warm_start_and_the_reference_of_churn(tmp_path):
     folder = FIXTURES / "checkpoint-5"
     earlier, rows = Run.load(folder / "finished"), pd.read_csv(folder / "rows.csv")
     rows, churn = blanked(rows, "score", 0.3), {"kind": "churn", "bound": 0.3}
@@ -127,7 +127,7 @@ def test_a_stored_run_is_a_start_and_the_reference_of_churn(tmp_path):
     assert adapt(earlier, rows).parameters.shape == earlier.parameters.shape
 
 
-def test_a_start_that_cannot_be_carried_over_is_refused(trained):
+def test_a_warm_start_that_cannot_be_carried_over_is_refused(trained):
     with pytest.raises(UserError, match=r"model\.indicators was true and is false"):
         fit(job().replace(model={"indicators": False}), table(50), start=trained)
 
@@ -191,13 +191,13 @@ WIDER = COLUMNS | {
 
 @pytest.mark.parametrize("kind", ["linear", "additive"])
 @pytest.mark.parametrize(("epsilon", "within"), [(np.inf, 0.05), (3.0, 0.15)])
-def test_qop_gives_unseen_cells_the_average_and_learns_a_telling_blank(kind, epsilon, within):
+def test_qop_gives_unseen_cells_the_average_and_learns_an_informative_blank(kind, epsilon, within):
     asked = job(data={"columns": WIDER}, strategy={"name": "qop"}, epsilon=epsilon)
     asked, rows = asked.replace(model={"kind": kind}), table(10_000)
     assert_unseen_cells_get_the_average(fit(asked, rows, seed=0), rows, within)
-    run = fit(asked, telling(10_000), seed=0)
+    run = fit(asked, with_informative_blanks(10_000), seed=0)
     assert run.effects().query("column == 'age'")["effect"].iloc[-1] > 1
-    assert len(warnings_of(run, blanked(telling(500), "score", 0.3))) == 1
+    assert len(warnings_of(run, blanked(with_informative_blanks(500), "score", 0.3))) == 1
 
 
 def test_adapting_moves_unseen_cells_by_the_average_change():
@@ -211,14 +211,14 @@ def test_adapting_moves_unseen_cells_by_the_average_change():
 
 
 def test_the_report_has_the_shares_of_blanks_within_their_noise(trained):
-    truth, found = telling(6000).isna().mean(), trained.report["blanks"]
+    truth, found = with_informative_blanks(6000).isna().mean(), trained.report["blanks"]
     assert list(found) == list(COLUMNS)
     for name, each in found.items():
         assert abs(each["share"] - truth[name]) < 4 * each["noise"] < 0.1
 
 
 def test_predict_names_the_columns_that_are_blank_far_more_often(trained, cli):
-    new = telling(2000, seed=3)
+    new = with_informative_blanks(2000, seed=3)
     assert not warnings_of(trained, new)
     assert not warnings_of(trained, new[:2].assign(age=None))
     assert not warnings_of(trained, new[:0])

@@ -132,7 +132,7 @@ def test_files_and_every_form_of_data_set_give_the_same_model(tmp_path):
         np.testing.assert_array_equal(parameters, first)
 
 
-def test_the_holder_hears_of_inputs_that_do_not_fit():
+def test_the_data_owner_is_told_of_inputs_that_do_not_fit():
     good = list(points(50))
     with pytest.warns(DataWarning, match="row 51 it holds a number that is not finite"):
         run = fit(POINTS, [*good, (torch.full((6,), np.nan), 0, 0)], model=small)

@@ -188,6 +188,6 @@ def test_an_index_from_tokens_is_reported_if_the_vocabulary_lets_it_leave_its_ta
             if index(records).min() < 0 or index(records).max() >= 8
         }
         inputs = Inputs.of(Input(shape=(2,), vocabulary=vocabulary))
-        found = value_dependent_operations(model.paths[0].path, inputs, records[:1])
+        found = value_dependent_operations(model.backends.training.backend, inputs, records[:1])
         reported = {text.split("'")[1] for text in found}
         assert failing <= reported <= failing | UNSURE, vocabulary

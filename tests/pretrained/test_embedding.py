@@ -1,4 +1,4 @@
-"""Columns of text and images, from a holder's file to a prediction."""
+"""Columns of text and images, from a data owner's file to a prediction."""
 
 import json
 import os
@@ -109,7 +109,7 @@ def test_an_image_that_is_damaged_or_outside_the_folder_is_an_empty_cell(image_e
     assert found.any(axis=1).tolist() == [False] * len(cells) + [True]
 
 
-def test_images_train_from_the_command_line_and_their_holder_hears_of_lost_ones(cli, image_encoder):
+def test_images_train_from_the_command_line_and_the_owner_is_told_of_lost_ones(cli, image_encoder):
     rows = notes(1500)[["y"]]
     rows["scan"] = [f"{label}-{at % 20}.png" for at, label in enumerate(rows["y"])]
     Path("scans").mkdir()
@@ -136,9 +136,9 @@ def test_images_train_from_the_command_line_and_their_holder_hears_of_lost_ones(
 def test_each_cell_is_embedded_once_and_the_cache_is_its_owners_alone(text_encoder, tmp_path):
     entry, cache = {"text": text_encoder}, tmp_path / "cache"
     first = embedded(entry, ["pain", "calm", "pain"], cache=cache)
-    with patch.object(Encoder, "_direction", autospec=True, side_effect=Encoder._direction) as run:
+    with patch.object(Encoder, "embeddings", autospec=True, side_effect=Encoder.embeddings) as run:
         again = embedded(entry, ["weak", "calm", "weak", "pain"], cache=cache)
-    assert [call.args[1] for call in run.call_args_list] == [b"weak"]
+    assert [cell for call in run.call_args_list for cell in call.args[1]] == [b"weak"]
     np.testing.assert_array_equal(again[[3, 1]], first[:2])
     (file,) = cache.iterdir()
     assert (file.stat().st_mode & 0o77, b"pain" in file.read_bytes()) == (0, False)
@@ -169,13 +169,13 @@ def cached(folder):
 
 
 @pytest.mark.parametrize("failures", [1, 4])
-def test_a_failure_that_passes_leaves_no_zeros(column, failures):
+def test_a_passing_failure_leaves_no_zeros(column, failures):
     expected = embedded(*column)
     with machine_failing_on(range(failures)):
         np.testing.assert_array_equal(embedded(*column), expected)
 
 
-def test_nor_does_one_while_an_image_is_read(image_encoder, tmp_path):
+def test_a_passing_failure_while_an_image_is_read_leaves_no_zeros(image_encoder, tmp_path):
     (tmp_path / "a.png").write_bytes(scan("no", 0))
     expected = embedded({"image": image_encoder}, ["a.png"], images=tmp_path)
     for owner, name in ((Image, "open"), (Path, "read_bytes")):
@@ -303,10 +303,10 @@ def test_an_unfit_encoder_is_refused_and_none_of_its_code_runs(
     assert not (folder / "ran").exists()
 
 
-def test_the_audit_passes_a_job_of_text_and_images(text_encoder, image_encoder, monkeypatch):
-    monkeypatch.setattr("flower_raco.audit.audit._CROWD", 20)
+def test_the_audit_passes_a_job_of_text_and_images(text_encoder, image_encoder):
     asked = job_for(note={"text": text_encoder}, scan={"image": image_encoder})
-    assert 1.8 < audit(asked.replace(strategy={"steps": 3}), 1, rounds=200).audited_epsilon <= 3
+    found = audit(asked.replace(strategy={"steps": 3}), 1, rounds=200, crowd=20)
+    assert 1.8 < found.audited_epsilon <= 3
 
 
 @pytest.mark.skipif("FLOWER_RACO_DATA" not in os.environ, reason="needs FLOWER_RACO_DATA")

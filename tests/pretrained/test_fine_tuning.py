@@ -1,6 +1,11 @@
 """Models of transformers, peft and timm, as they come."""
 
 import copy
+import sys
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from unittest.mock import patch
 
 import numpy as np
 import peft
@@ -14,20 +19,21 @@ from torch.utils.flop_counter import FlopCounterMode
 from flower_raco import DataWarning, Job, Run, UserError, fit
 from flower_raco.audit.audit import audit
 from flower_raco.core.privacy.plan import Role
-from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.inspection.checks import read_checked
 from flower_raco.job.planning import make_plan
 
 from encoders import SIZES, VOCABULARY, bert_config, notes, tokenizer
 from helpers import blocks, exact_sums, summation_of
+from networks import SEED
 
 TOKENS = [
     {"column": "input_ids", "shape": [8], "vocabulary": len(VOCABULARY), "pad": 0},
     {"column": "attention_mask", "shape": [8], "vocabulary": 2, "pad": 0},
 ]
 PIXELS = {"column": "pixel_values", "shape": [3, 16, 16]}
-SEED = int(Randomness.for_use(0).words(1)[0])
+TIMM_FOLDER = Path(sys.prefix, "timm")
+"""Where `make install-dev` puts timm and torchvision, so that only `import_timm` finds them."""
 
 
 def bert(**more):
@@ -61,9 +67,30 @@ def frozen_vit():
     return model
 
 
+@cache
+def import_timm():
+    """Import the real timm, even beside a CPU-only torch.
+
+    timm imports torchvision, whose wheel on PyPI is built for CUDA. With a CPU-only torch, its
+    compiled detection operators do not load, and the module that registers their shapes raises an
+    error. timm uses none of them, so that one module is replaced by an empty one.
+
+    Both packages are hidden again afterwards, because transformers imports them if it finds them.
+    """
+    before = set(sys.modules)
+    sys.modules.setdefault("torchvision._meta_registrations", ModuleType("empty"))
+    try:
+        with patch.object(sys, "path", [str(TIMM_FOLDER), *sys.path]):
+            import timm
+    finally:
+        for name in set(sys.modules) - before:
+            if name.partition(".")[0] in ("timm", "torchvision"):
+                del sys.modules[name]
+    return timm
+
+
 def timm_resnet():
-    timm = pytest.importorskip("timm")
-    model = timm.create_model("test_resnet", num_classes=2)
+    model = import_timm().create_model("test_resnet", num_classes=2)
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):  # As if they were pretrained.
             layer.running_var.uniform_(0.5, 2)
@@ -106,11 +133,11 @@ def logits_of(module, item, spec):
         (timm_resnet, PIXELS),
     ],
 )
-def test_each_takes_the_fast_path_and_adds_just_what_its_records_do_alone(make, spec):
+def test_each_uses_the_layered_backend_and_adds_just_what_its_records_do_alone(make, spec):
     torch.manual_seed(0)
     asked, items = job_for(spec, make()), items_for(spec, 19)
     model = asked.model.build(asked.data)
-    assert type(model.paths[0].path).__name__ == "Layered"
+    assert type(model.backends.training.backend).__name__ == "Layered"
     assert model.value_dependent_operations() == []
     plan, records = make_plan(asked, 1, model), read_checked(items, asked.data).records()
 
@@ -119,16 +146,31 @@ def test_each_takes_the_fast_path_and_adds_just_what_its_records_do_alone(make, 
         broadcast = Broadcast(model.initial(), clip=1e-4)
         return exact_sums(summation, plan.release(Role.STEP), broadcast)["gradient"]
 
-    places = np.arange(len(items))
-    found, module = total(places >= 0), copy.deepcopy(model._module)
-    np.testing.assert_array_equal(found - total(places != 3), total(places == 3))
+    indices = np.arange(len(items))
+    found, module = total(indices >= 0), copy.deepcopy(model.adapter.module)
+    np.testing.assert_array_equal(found - total(indices != 3), total(indices == 3))
     expected, trained = 0, [p for p in module.parameters() if p.requires_grad]
     for item in items:
         torch.manual_seed(SEED)
         loss = functional.cross_entropy(logits_of(module, item, spec), torch.tensor([item["y"]]))
-        pieces = torch.autograd.grad(loss, trained, materialize_grads=True)
-        expected += functional.normalize(torch.cat([each.flatten() for each in pieces]), dim=0)
+        gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
+        expected += functional.normalize(torch.cat([each.flatten() for each in gradients]), dim=0)
     assert np.linalg.norm(found - expected.numpy()) < 0.01 * expected.norm()
+
+
+def test_timms_batch_norms_keep_pretrained_statistics_and_are_refused_without_any():
+    def modes(module):
+        return {layer.training for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)}
+
+    def build(module):
+        asked = job_for(PIXELS, module)
+        return asked.model.build(asked.data)
+
+    pretrained = timm_resnet()
+    assert modes(build(pretrained).adapter.module) == {False}
+    assert modes(pretrained) == {True}
+    with pytest.raises(UserError, match=r"\(BatchNorm2d\) takes statistics over records"):
+        build(import_timm().create_model("test_resnet", num_classes=2))
 
 
 def test_lora_learns_from_unpadded_items_and_leaves_the_encoder_as_it_was(tmp_path):
@@ -158,9 +200,9 @@ def test_the_default_steps_suit_how_much_of_a_pretrained_model_is_trained():
     assert [(s.steps, s.learning_rate) for s in found] == [(77, 0.002), (77, 0.02), (224, 0.02)]
 
 
-def test_the_audit_passes_lora(monkeypatch):
-    monkeypatch.setattr("flower_raco.audit.audit._CROWD", 20)
-    assert 5 < audit(job_for(TOKENS, lora().eval(), steps=3), 1, rounds=100).audited_epsilon <= 8
+def test_the_audit_passes_lora():
+    found = audit(job_for(TOKENS, lora().eval(), steps=3), 1, rounds=100, crowd=20)
+    assert 5 < found.audited_epsilon <= 8
 
 
 class Both(nn.Module):
@@ -190,7 +232,7 @@ def test_inputs_of_several_kinds_reach_the_model_as_declared_from_any_form_of_it
         assert found == pytest.approx(expected, abs=1e-6)
 
 
-def test_the_holder_is_told_what_an_item_lacks_or_has_in_vain():
+def test_the_data_owner_is_told_of_missing_and_unused_keys_in_an_item():
     asked, items = job_for(TOKENS, bert(), steps=1), items_for(TOKENS, 5)
     with pytest.raises(UserError, match=r"item 0 .* no 'y'"):
         read_checked([{"labels": 0, **tokenizer()("pain")}], asked.data)
@@ -204,7 +246,7 @@ def test_the_holder_is_told_what_an_item_lacks_or_has_in_vain():
         job_for(TOKENS[:1] * 2, bert())
 
 
-def test_a_padding_mask_adds_no_arithmetic_and_keeps_the_fast_path():
+def test_a_padding_mask_adds_no_arithmetic_and_keeps_the_layered_backend():
     def cost(spec):
         asked = job_for(spec, bert())
         model = asked.model.build(asked.data)
@@ -216,7 +258,7 @@ def test_a_padding_mask_adds_no_arithmetic_and_keeps_the_fast_path():
                 plan.release(Role.STEP),
                 Broadcast(model.initial()),
             )
-        return type(model.paths[0].path), model.paths[0].size, counter.get_total_flops()
+        return type(model.backends.training.backend), model.micro_batch, counter.get_total_flops()
 
     with pytest.warns(DataWarning, match="attention_mask"):
         assert cost(TOKENS) == cost(TOKENS[:1])

@@ -7,7 +7,7 @@ import pandas as pd
 import transformers
 
 from flower_raco import Job
-from flower_raco.core.encoders.encoders import synthetic_image
+from flower_raco.core.encoders.images import synthetic_image
 from flower_raco.core.records.encoding import Parsed
 from flower_raco.inspection.embedding import OwnerEmbedder, PredictionEmbedder
 

@@ -16,7 +16,7 @@ import transformers
 from flower_raco import Job, RaCO, Run, UserError, fit
 from flower_raco.core.base.device import Device
 from flower_raco.core.encoders.encoders import encoder_in
-from flower_raco.core.encoders.files import digest_of
+from flower_raco.core.encoders.files import folder_digest
 from flower_raco.core.encoders.validation import validate_encoder
 from flower_raco.core.records.encoding import Parsed
 from flower_raco.core.site.site_file import SiteFile
@@ -44,7 +44,7 @@ def masking(tmp_path_factory):
     """A job with ViT-MAE. It holds the size and the digest, so reading it loads no encoder."""
     folder = Path(write_masking_encoder(tmp_path_factory.mktemp("masking")))
     return job_for(
-        {"image": str(folder), "size": SIZES["hidden_size"], "digest": digest_of(folder)}
+        {"image": str(folder), "size": SIZES["hidden_size"], "digest": folder_digest(folder)}
     )
 
 
@@ -179,13 +179,13 @@ def test_any_draw_and_any_memory_is_refused_by_name(entry_of_a_copy, takes, name
         job_for(entry)
 
 
-def test_so_is_a_draw_that_only_a_long_text_brings_about(entry_of_a_copy):
+def test_a_draw_that_only_a_long_text_causes_is_refused(entry_of_a_copy):
     entry = entry_of_a_copy("text")
     with adding(only_when_long, "text"), pytest.raises(ValueError, match="torch's generator"):
         job_for(entry)
 
 
-def test_so_is_a_tokenizer_that_splits_words_at_random(tmp_path):
+def test_a_tokenizer_that_splits_words_at_random_is_refused(tmp_path):
     splitter = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="?"))
     splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     trainer = tokenizers.trainers.BpeTrainer(special_tokens=["?"], show_progress=False)
@@ -221,7 +221,7 @@ def test_a_sound_encoder_passes_despite_a_hiccup_and_moves_no_generator(entry_of
     assert draws() == expected
 
 
-def test_a_snapshot_that_it_made_unvetted_is_not_served(masking, tmp_path):
+def test_a_snapshot_made_without_validation_is_not_served(masking, tmp_path):
     paths = make_sites(tmp_path, {"a": notes(1)})
     scans().to_parquet(paths["a"].with_name("data.parquet"))
     edit(paths["a"], '"data.csv"', '"data.parquet"')
@@ -253,7 +253,7 @@ def write_swin(folder, kind, **settings):
 def test_swin_is_refused_where_a_narrow_image_would_shrink_its_windows(tmp_path, kind, size):
     with pytest.raises(ValueError, match="remembers earlier inputs"):
         job_for({"image": write_swin(tmp_path, kind, size=size)})
-    encoder = encoder_in(tmp_path, "image", Device("cpu"))  # It predicts as if it were not vetted.
+    encoder = encoder_in(tmp_path, "image", Device("cpu"))  # Validation has left no trace in it.
     assert encoder.embeddings([encoder.example])[0].tobytes() == encoder._example.tobytes()
 
 
@@ -270,7 +270,7 @@ def test_a_narrow_pass_on_which_the_machine_fails_once_is_not_taken_as_passed():
         model.window_size = 1
         return model
 
-    vetted = validate_encoder(
+    fault, _ = validate_encoder(
         {"model": model}, lambda _: np.ones(2), [b"cell"], [narrow_pass], Device("cpu")
     )
-    assert "window_size" in vetted.fault
+    assert "window_size" in fault
