@@ -1,8 +1,8 @@
-"""One-way migrations of stored files, so that all other code knows one format of each.
+"""One-way migrations of stored files, so that all other code knows only one format of each.
 
 Each function takes plain data as a file holds it, and returns it in the current format. Site files,
 ledgers and approvals need no migration beyond that of the plans within them. A user's own job file
-gets none, and so takes the current defaults.
+is never migrated, and so takes the current defaults.
 """
 
 import json
@@ -18,14 +18,15 @@ from flower_raco.core.base.arrays import Arrays, Floats, under, within
 Json = dict[str, Any]
 
 FIRST_RESUMABLE_CHECKPOINT = 5
-"""The oldest format of checkpoint whose run can be finished. See `abandoned_training`."""
+"""The oldest checkpoint format that can be resumed. `abandoned_training` reads the older ones."""
 FINISHES_OLDER_CHECKPOINTS = "flower-raco 0.5 (commit df0fece)"
+"""The version that messages recommend for finishing a run with an older checkpoint."""
 
 
 def job(stored: Json) -> Json:
-    """Spell out what a run's stored job meant by leaving out a key of its model or constraints.
+    """Return a stored job with the old defaults of its model and constraints written out.
 
-    Every job that is stored now has these keys, so only those of earlier formats change.
+    A job that is stored now always has these keys, so only jobs in earlier formats change.
 
     Args:
         stored: The tables of a run's job.toml, or of the job in its checkpoint.
@@ -42,28 +43,30 @@ def job(stored: Json) -> Json:
 
 
 def manifest(text: bytes) -> str:
-    """Bring the job in a checkpoint's charter up to date.
+    """Return a run manifest's JSON, with its job brought up to date.
 
     Args:
-        text: The charter's JSON, in a checkpoint of the current format.
+        text: The manifest's JSON, from a checkpoint in the current format.
     """
     stored = json.loads(text)
     return json.dumps(stored | {"job": job(stored["job"])})
 
 
 def report(stored: Json) -> Json:
-    """Add the keys that a training's report may lack, with the values that they had in effect.
+    """Return a training report with any missing keys set to the values that applied to its run.
 
     Args:
         stored: The content of report.json.
     """
-    # Only the published QOP, which has no exchange, protects against replacing a record.
+    # Only the published QOP, which exchanges no messages, has replace-one neighbours.
     neighbours = "add_or_remove" if stored.get("exchanges") else "replace"
     return {"neighbours": neighbours, "priced": bool(stored.get("constraints"))} | stored
 
 
 def fingerprinted_in_format_1(arrays: Arrays, inputs: object) -> Mapping[str, object]:
-    """The arrays that a fingerprint of format 1 is a digest of. One that matches is written anew.
+    """Return the arrays that a fingerprint in format 1 hashed, which had the inputs dense.
+
+    The caller rewrites a matching fingerprint in the current format.
 
     Args:
         arrays: A table's arrays, as a snapshot holds them.
@@ -74,7 +77,7 @@ def fingerprinted_in_format_1(arrays: Arrays, inputs: object) -> Mapping[str, ob
 
 
 def checkpoint(arrays: Arrays) -> Arrays:
-    """Bring a checkpoint from format 5 or 6 to 7.
+    """Return a checkpoint of format 5, 6 or 7 in format 7.
 
     Args:
         arrays: The arrays in the checkpoint's file.
@@ -85,9 +88,11 @@ def checkpoint(arrays: Arrays) -> Arrays:
 
 
 def _checkpoint_7(arrays: Arrays) -> Arrays:
-    """Format 7 keeps a descent's unused slots, shifts and curves, and more of its whitening.
+    """Convert format 6 to 7, by adding neutral values for the new state of gradient descent.
 
-    A run that has made its survey goes on in the basis that it has, with no slot taken as unused.
+    That state is the unused one-hot features, the logit offsets, the shape functions and more of
+    the whitening. A run that has its preliminary statistics keeps its whitening matrix, and treats
+    no feature as unused.
     """
     upgraded = arrays | {"format_version": np.asarray(7)}
     for key in (key for key in arrays if key.endswith(".optimizer.parameters")):
@@ -100,8 +105,8 @@ def _checkpoint_7(arrays: Arrays) -> Arrays:
             "unused.steps": np.asarray(0),
         }
         if "dual.prices" in state:
-            none = np.zeros(state["dual.prices"].shape[1])
-            added |= {"dual.shifts": none, "inherited_shifts": none}
+            zeros = np.zeros(state["dual.prices"].shape[1])
+            added |= {"dual.shifts": zeros, "inherited_shifts": zeros}
             added["dual.inherited"] = np.zeros_like(state["dual.multipliers"])
             added["dual.firmness"] = np.asarray(0.0)
             sums = dict.fromkeys(("wanted", "noise", "sampling"), np.zeros((1, 1)))
@@ -117,9 +122,9 @@ def _checkpoint_7(arrays: Arrays) -> Arrays:
 
 
 def _checkpoint_6(arrays: Arrays) -> Arrays:
-    """Format 6 keeps the plan as text, and notes which sites are SuperNodes."""
+    """Convert format 5 to 6, which keeps the plan as text and notes which sites are SuperNodes."""
     text = arrays["charter"].tobytes().decode()
-    # The plan follows the job. Its very bytes are kept, since the sites' masks depend on them.
+    # The plan follows the job. Its exact bytes are kept, since the sites' masks depend on them.
     _, after_job = json.JSONDecoder().raw_decode(text, text.index("{", 1))
     start = text.index("{", after_job)
     _, end = json.JSONDecoder().raw_decode(text, start)
@@ -134,20 +139,22 @@ def _checkpoint_6(arrays: Arrays) -> Arrays:
 
 @dataclass(frozen=True)
 class AbandonedTraining:
-    """What is left of a stopped training whose checkpoint is too old to be resumed."""
+    """What can be recovered from a stopped run whose checkpoint is too old to be resumed."""
 
     manifest: Json
-    """The training's id, job, plan and roster, and any run that it started from."""
+    """The run's id, job, plan and roster, and any warm start."""
     parameters: Floats
-    """The model so far. In a frontier or a search, it is that of the trial at hand."""
+    """The model so far. In a frontier or a search, it is the model of the current trial."""
     history: Json
     """The columns of that model's history."""
     exchanges: int
+    """How often the sites had been asked for something, counting enrolments and rounds."""
     seeded: bool
+    """Whether the run had a seed, and so was not private."""
 
 
 def abandoned_training(arrays: Arrays) -> AbandonedTraining:
-    """Read a checkpoint of formats 1 to 4, all of which only trainings wrote.
+    """Return the contents of a checkpoint in formats 1 to 4, which only training runs wrote.
 
     Args:
         arrays: The arrays in the checkpoint's file.
@@ -157,14 +164,12 @@ def abandoned_training(arrays: Arrays) -> AbandonedTraining:
     strategy = manifest["job"]["strategy"]
     state = within(arrays, "analysis.algorithm") or within(arrays, "algorithm")
     if manifest.get("trials"):
-        label = manifest["trials"][
-            int(state["index"])
-        ]  # A search's is like "temperature=2, clip=1".
+        # A search's label looks like "temperature=2, clip=1".
+        label = manifest["trials"][int(state["index"])]
         strategy = strategy | dict(re.findall(r"(\w+)=([^,]+)", label))
         state = within(state, "current")
-    parameters = next(
-        state[k] for k in ("optimizer.average", "average", "parameters") if k in state
-    )
+    keys = "optimizer.average", "average", "parameters"
+    parameters = next(state[key] for key in keys if key in state)
     is_published_raco = (strategy["name"], strategy["variant"]) == ("raco", "published")
     if is_published_raco and not manifest["plan"].get("network"):
         # That algorithm keeps a linear model's weights divided by its temperature.

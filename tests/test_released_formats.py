@@ -1,4 +1,4 @@
-"""Files that releases wrote, from made-up records. Never write them anew."""
+"""Files that earlier versions wrote, from synthetic records. Never regenerate them."""
 
 import hashlib
 import json
@@ -194,7 +194,7 @@ def test_a_stopped_run_finishes_its_plan_also_if_it_stops_again(tmp_path, name):
     assert run.evaluate(given[1])["accuracy"]["estimate"] > 0.7
 
 
-def test_a_stopped_qop_finishes_its_one_release_and_claims_no_figures(tmp_path):
+def test_a_stopped_qop_finishes_its_one_release_and_claims_no_metrics(tmp_path):
     folder = copied(tmp_path, "release-0.5")
     manifest, _ = read_checkpoint(folder / "qop" / "checkpoint.safetensors")
     run = fit(folder / "qop.toml", folder / "rows.csv", out=folder / "qop", resume=True, seed=1)
@@ -258,7 +258,7 @@ def test_a_serving_site_finishes_on_a_snapshot_of_dense_rows(tmp_path):
     assert statement(site).epsilon == spent
 
 
-def test_a_stored_plan_without_near_counts_is_finished_by_the_current_algorithm(tmp_path):
+def test_a_stored_plan_without_boundary_counts_is_finished_by_the_current_algorithm(tmp_path):
     folder, began = copied(tmp_path, "release-0.5"), FIXTURES / "checkpoint-3"
     options = {"out": folder / "continued-long", "resume": True, "seed": 1}
     run = fit(began / "job.toml", began / "rows.csv", **options)
@@ -290,10 +290,10 @@ def test_five_sites_of_which_two_had_replied_finish_with_the_masks_they_began_wi
     assert run.evaluate(rows)["accuracy"]["estimate"] > 0.7
 
 
-def test_a_check_that_was_requested_without_edges_finishes_in_the_standard_bins(
+def test_an_evaluation_that_was_requested_without_edges_finishes_in_the_standard_bins(
     tmp_path, monkeypatch
 ):
-    """The run stopped before the first of the check's two halves."""
+    """The run stopped before the first of the evaluation's two halves."""
     monkeypatch.setattr(FewRoundRaCO, "score_moments", lambda _: (np.full(1, -5.0), np.ones(1)))
     folder = copied(tmp_path, "checkpoint-5")
     rows, out = folder / "rows.csv", folder / "stopped-at-check"
@@ -319,7 +319,7 @@ def test_a_stopped_query_finishes(tmp_path, query, column):
     assert answer.table[column].nunique() > 1
 
 
-def test_a_run_with_curves_risks_a_start_and_a_description_opens_whole(tmp_path):
+def test_an_additive_run_with_a_calibration_a_warm_start_and_a_description_opens_whole(tmp_path):
     folder = copied(tmp_path, "checkpoint-5")
     run, rows = Run.load(folder / "finished"), pd.read_csv(folder / "rows.csv")
     expected = pd.read_csv(folder / "predictions.csv")

@@ -1,4 +1,4 @@
-"""Evaluates a fixed model privately: from the noisy counts of its predictions to an assessment."""
+"""Evaluates a fixed model privately, from the noisy counts of its predictions."""
 
 from collections.abc import Callable, Sequence
 
@@ -17,7 +17,7 @@ from flower_raco.assessment.results import Json
 from flower_raco.budget import hits_noise, noise_of, people_of
 from flower_raco.constraints.histogram import NoisyHistogram, fit_of
 from flower_raco.coordinator.schedule import RoundSchedule
-from flower_raco.core.base.arrays import Arrays, under, within
+from flower_raco.core.base.arrays import Arrays, Floats, under, within
 from flower_raco.core.privacy.noise import Sums
 from flower_raco.core.privacy.plan import Release, Role
 from flower_raco.core.statistics.broadcast import Broadcast
@@ -30,9 +30,14 @@ from flower_raco.strategies.base import released_total
 class Evaluation(Analysis):
     """The analysis that measures a model which no longer changes.
 
-    It takes in the plan's preliminary statistics and its evaluation releases. It can run by itself,
-    and a training hands it every round that is not a step. Where sites may leave, each of these
-    releases is made in two halves, which it averages.
+    It receives the plan's preliminary statistics and its private evaluations. It can run by itself,
+    and `Training` hands it every round that is not a training step. In a plan with `min_sites`,
+    each of these releases is made in two halves. They are averaged, or one is used alone if a site
+    is dropped in the other.
+
+    To run it by itself, return it from a `Coordinator`'s `_analysis`, and call `assessment` when
+    the rounds are over. The plan needs an evaluation release with the statistic `histogram`, and
+    the statistic `sizes` in that release or in an earlier one.
 
     Args:
         schedule: The run's round schedule.
@@ -42,7 +47,7 @@ class Evaluation(Analysis):
     """
 
     kept: Arrays = saved("kept")
-    """The evaluations' sums and bin edges, and a release's first half until its second comes."""
+    """The releases' sums and bin edges, and a release's first half until its second arrives."""
 
     def __init__(
         self,
@@ -50,14 +55,19 @@ class Evaluation(Analysis):
         model: EvaluatedModel,
         pass_on: Callable[[Release, Sums, int], None] = lambda *_: None,
     ) -> None:
-        self.plan, self._schedule, self._model = schedule.plan, schedule, model
-        self._pass_on, self.kept = pass_on, {}
+        self.plan, self.kept = schedule.plan, {}
+        self._schedule, self._model, self._pass_on = schedule, model, pass_on
 
     def broadcast(self, release: Release) -> Broadcast:
         return self.with_score_edges(Broadcast(self._model.model), release)
 
     def with_score_edges(self, broadcast: Broadcast, release: Release) -> Broadcast:
-        """Add the edges of the bins to `broadcast`, if `release` has a histogram of scores."""
+        """Return a broadcast with the bin edges added, if its release has a histogram of scores.
+
+        Args:
+            broadcast: The public state that the sites are about to be sent.
+            release: The release that they will be asked for.
+        """
         if "scores" not in self.plan.spans(release):
             return broadcast
         # A second half must have the bins of the first, since their counts are pooled.
@@ -66,18 +76,18 @@ class Evaluation(Analysis):
         return broadcast.replace(score_edges=self.kept.get(f"{release.name}.score_edges"))
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
-        if self._schedule.answered:  # The stage goes on, with a second half.
+        if self._schedule.answered:  # The stage is not over, so a second half follows.
             self.kept |= under("half", dict(sums))
             return
-        first = self._first_half()
+        first = self._pop_first_half()
         if first:
             sums = {part: (first[part] + values) / 2 for part, values in sums.items()}
-        self._take_whole(release, sums, round_number, rounds=2 if first else 1)
+        self._keep(release, sums, round_number, rounds=2 if first else 1)
 
     def lose(self, sites: Sequence[str]) -> None:
-        first = self._first_half()
+        first = self._pop_first_half()
         if first:
-            self._take_whole(self._schedule.release, first, self._schedule.number - 1, rounds=1)
+            self._keep(self._schedule.release, first, self._schedule.number - 1, rounds=1)
 
     def assessment(self, job: Job, influence: TrainingInfluence = NOT_TRAINED) -> Json:
         """Judge the model by the job's constraints, once the rounds are over.
@@ -92,71 +102,80 @@ class Evaluation(Analysis):
         return assess_results(job, self.plan, self._schedule.sites, self.results(), influence)
 
     def results(self) -> dict[str, EvaluationResult]:
-        """The checks of the finished model, by the people whom each was made on."""
-        return {
-            people_of(r): self._check(r) for r, _ in self.plan.releases if is_final_evaluation(r)
-        }
+        """Return the final evaluations, by their split: "training", "held_out" or "set_aside"."""
+        final = (release for release, _ in self.plan.releases if is_final_evaluation(release))
+        return {people_of(release): self._result(release) for release in final}
 
-    def _check(self, release: Release) -> EvaluationResult:
-        kept, name, left = self.kept, release.name, self._schedule.left
-        absent = [site for site, number in left.items() if number <= kept[f"{name}.number"]]
-        rounds = int(kept.get(f"{name}.rounds", 1))
-        sigmas = noise_of(self.plan, release, self.plan.sites - len(absent), rounds)
-        sizes = kept[f"{people_of(release)}.sizes"]
-        histogram = NoisyHistogram.released(kept[name], sizes, *sigmas, self._fit(release))
-        noise = hits_noise(self.plan, release)
-        if noise:
-            histogram = histogram.with_hits(kept[f"{name}.hits"], noise)
-        return EvaluationResult(histogram, absent, self.scores(release, len(absent), rounds))
+    def scores(self, release: Release, absent: int = 0, rounds: int = 1) -> NoisyScores | None:
+        """Return an evaluation's histogram of scores, or None if it has none.
 
-    def _fit(self, check: Release) -> float:
-        """How closely the model may have been fitted to the people of a check."""
-        if check.records == "held_out":
-            return 0.0
-        counted = released_total(self.plan, self.kept[f"{people_of(check)}.sizes"])
-        if check.set_aside and self.plan.set_aside:
-            return self._model.fit_aside(counted * (1 / self.plan.set_aside - 1))
-        return fit_of(self._model.freedom, counted)
-
-    def scores(self, check: Release, absent: int = 0, rounds: int = 1) -> NoisyScores | None:
-        """A check's histogram of scores, if it has one. It lacks so many `absent` sites."""
-        if (counts := self.kept.get(f"{check.name}.scores")) is None:
+        Args:
+            release: An evaluation that has been made.
+            absent: The number of sites that had been dropped by then.
+            rounds: The number of rounds that were averaged.
+        """
+        counts = self.kept.get(f"{release.name}.scores")
+        if counts is None:
             return None
-        sigma = self.plan.sigma(check, "scores", self.plan.sites - absent)
-        edges = self.kept.get(f"{check.name}.score_edges", STANDARD_EDGES)
-        moments = self.kept.get(f"{check.name}.score_moments")
+        sigma = self.plan.sigma(release, "scores", self.plan.sites - absent)
+        edges = self.kept.get(f"{release.name}.score_edges", STANDARD_EDGES)
+        moments = self.kept.get(f"{release.name}.score_moments")
         return NoisyScores(counts, sigma / rounds**0.5, edges, moments)
 
-    def _place_bins(self, check: Release) -> None:
-        """Keep the edges that suit the model at hand, and the released sizes of the classes."""
-        plan, partition = self.plan, self.plan.strata.partitions[0]
-        sizes = partition.confusion(self.kept["training.sizes"][:, None])[:, 0] / partition.weight
-        if check.set_aside and plan.set_aside:
-            sizes *= plan.set_aside / (1 - plan.set_aside)
-        sigma = plan.sigma(check, "scores") / row_weight(plan.data.person)
-        moments = self._model.score_moments()
-        self.kept[f"{check.name}.score_edges"] = edges_for(sizes, sigma, moments)
-        if moments is not None and np.isfinite(moments).all():
-            self.kept[f"{check.name}.score_moments"] = np.stack(moments)
-
     def blanks(self) -> dict[str, BlankShare]:
-        """Each column's share of blanks, if a release gave the features' means."""
+        """Return each column's share of blank cells, if a release gave the features' means."""
         measured = self._model.feature_means()
         if "means" in self.kept:
             measured = self.kept["means"], float(self.kept["means_noise"])
         return blank_shares(self.plan.data, *measured) if measured else {}
 
-    def _keep_means(self, survey: Release, sums: Sums, rounds: int) -> None:
-        people = max(float(sums["sizes"].sum()) / sum(self.plan.strata.weights), 1.0)
-        unit = self.plan.data.radius / people
-        sigma = self.plan.sigma(survey, "means", len(self._schedule.present)) / rounds**0.5
-        self.kept |= {"means": unit * sums["means"], "means_noise": np.asarray(unit * sigma)}
+    def _result(self, release: Release) -> EvaluationResult:
+        """Put a final evaluation's counts together with the size of their noise."""
+        kept, name, left = self.kept, release.name, self._schedule.left
+        absent = [site for site, number in left.items() if number <= kept[f"{name}.number"]]
+        rounds = int(kept.get(f"{name}.rounds", 1))
+        sigmas = noise_of(self.plan, release, self.plan.sites - len(absent), rounds)
+        sizes = kept[f"{people_of(release)}.sizes"]
+        histogram = NoisyHistogram.released(kept[name], sizes, *sigmas, self._fit(release, sizes))
+        noise = hits_noise(self.plan, release)
+        if noise:
+            histogram = histogram.with_hits(kept[f"{name}.hits"], noise)
+        return EvaluationResult(histogram, absent, self.scores(release, len(absent), rounds))
 
-    def _first_half(self) -> Arrays:
+    def _fit(self, release: Release, sizes: Floats) -> float:
+        """Return how far the model may have overfitted the people whom `release` counts."""
+        if release.records == "held_out":
+            return 0.0
+        counted = released_total(self.plan, sizes)
+        if release.set_aside and self.plan.set_aside:
+            return self._model.fit_aside(counted * (1 / self.plan.set_aside - 1))
+        return fit_of(self._model.freedom, counted)
+
+    def _place_bins(self, release: Release) -> None:
+        """Choose and keep the scores' bin edges, from the model and the classes' released sizes."""
+        plan, partition = self.plan, self.plan.strata.partitions[0]
+        sizes = partition.confusion(self.kept["training.sizes"][:, None])[:, 0] / partition.weight
+        if release.set_aside and plan.set_aside:
+            sizes *= plan.set_aside / (1 - plan.set_aside)
+        sigma = plan.sigma(release, "scores") / row_weight(plan.data.person)
+        moments = self._model.score_moments()
+        self.kept[f"{release.name}.score_edges"] = edges_for(sizes, sigma, moments)
+        if moments is not None and np.isfinite(moments).all():
+            self.kept[f"{release.name}.score_moments"] = np.stack(moments)
+
+    def _keep_means(self, release: Release, sums: Sums, rounds: int) -> None:
+        """Convert the released sums of the features to means, and keep those with their noise."""
+        people = max(float(sums["sizes"].sum()) / sum(self.plan.strata.weights), 1.0)
+        scale = self.plan.data.radius / people
+        sigma = self.plan.sigma(release, "means", len(self._schedule.present)) / rounds**0.5
+        self.kept |= {"means": scale * sums["means"], "means_noise": np.asarray(scale * sigma)}
+
+    def _pop_first_half(self) -> Arrays:
+        """Remove and return the sums of a release's first half. They are empty if none is kept."""
         return {part: self.kept.pop(f"half.{part}") for part in within(self.kept, "half")}
 
-    def _take_whole(self, release: Release, sums: Sums, number: int, rounds: int) -> None:
-        """Take in a survey or a check, as the mean of so many rounds that end with this one."""
+    def _keep(self, release: Release, sums: Sums, number: int, rounds: int) -> None:
+        """Keep a finished release, whose `sums` average `rounds` rounds up to round `number`."""
         if "sizes" in sums:
             self.kept[f"{people_of(release)}.sizes"] = sums["sizes"]
         if {"means", "sizes"} <= sums.keys() and release.role is Role.PRELIMINARY:
@@ -172,5 +191,9 @@ class Evaluation(Analysis):
 
 
 def is_final_evaluation(release: Release) -> bool:
-    """Whether a release checks the model that the training returns, and not one trial's."""
+    """Return whether a release evaluates the run's final model, and not the model of one trial.
+
+    Args:
+        release: Any release of the plan.
+    """
     return release.role is Role.EVALUATION and not release.trial

@@ -1,4 +1,4 @@
-"""From the noisy counts of a model's evaluations to its metrics, verdicts and advice."""
+"""Turns the noisy counts of a model's private evaluations into metrics, verdicts and advice."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -16,24 +16,38 @@ from flower_raco.core.base.arrays import Floats
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.job.job import Job
 
+_ONLY_MEASURED = 'This strategy only measures constraints. Set name = "raco" to train for them.'
 _STEERED_BY_LEFT_OUT = (
-    "The rows that are left out seemed past the bound in training, which steered the model towards "
-    'it for them too. That can cost accuracy; undeclared = "exclude" ignores them.'
+    "The rows that this verdict leaves out seemed to break the bound during training, which "
+    'steered the model to meet it for them too. That can cost accuracy; set undeclared = "exclude" '
+    "to ignore them."
 )
 
 
 class NoisyScores(NamedTuple):
-    """A released histogram of scores, the deviation of its noise, and its bins' edges."""
+    """A released histogram of a model's scores.
+
+    Attributes:
+        counts: The noisy counts in the bins.
+        sigma: The standard deviation of the noise in each count.
+        edges: The edges of the bins.
+        moments: The scores' means and standard deviations that the edges were chosen for, if any.
+    """
 
     counts: Floats
     sigma: float
     edges: Floats
     moments: Floats | None
-    """The scores' means and deviations by which the edges were placed, if there were any."""
 
 
 class EvaluationResult(NamedTuple):
-    """What a check released, and the sites that it was made without."""
+    """What one private evaluation released.
+
+    Attributes:
+        histogram: The noisy counts of the predictions in each stratum.
+        absent: The sites that had been dropped, and so were not counted.
+        scores: The histogram of scores, if the evaluation had one.
+    """
 
     histogram: NoisyHistogram
     absent: Sequence[str] = ()
@@ -41,7 +55,7 @@ class EvaluationResult(NamedTuple):
 
 
 class TrainingInfluence(NamedTuple):
-    """How the constraints acted on a model while it was trained. It shapes advice and calibration."""
+    """How the constraints acted on a model in training, which affects advice and calibration."""
 
     was_penalised: bool = False
     """Whether a multiplier was ever above zero, in this run or in one that it started from."""
@@ -59,7 +73,7 @@ def assess_results(
     job: Job,
     plan: Plan,
     sites: tuple[str, ...],
-    checks: Mapping[str, EvaluationResult],
+    results: Mapping[str, EvaluationResult],
     influence: TrainingInfluence,
 ) -> Json:
     """Turn the noisy counts of a model's evaluations into metrics, verdicts and a calibration.
@@ -68,69 +82,68 @@ def assess_results(
         job: The job, whose constraints get a verdict each.
         plan: The plan that was run.
         sites: The names of all the sites that enrolled.
-        checks: Each evaluation, by whom it was made on: "training", "held_out" or "set_aside".
+        results: Each evaluation, by its split: "training", "held_out" or "set_aside".
         influence: How the constraints acted on the model in training.
 
     Returns:
         The fields of a report that describe the model.
     """
-    priced = influence.was_penalised
+    penalised, strata = influence.was_penalised, plan.strata_of(sites)
 
-    def assessed(check: EvaluationResult, advises: bool, is_aside: bool = False) -> Assessment:
-        estimates = estimate_all(
-            job.inequalities(sites, check.absent, plan.label_apart), check.histogram
-        )
-        present = len(sites) - len(check.absent)
-        # Those set aside only stand for new records, so all their figures have sampling error.
-        counts = check.histogram.of_population(reads_label=True) if is_aside else check.histogram
-        found = assess(estimates, counts, plan.strata_of(sites), present).given
-        for at, constraint_result in enumerate(found["constraints"] if advises else ()):
-            rivals = [estimates[other].rows.name for other in influence.active if other != at]
-            advice = advise(estimates[at], check.histogram, plan.epsilon, rivals)
-            if constraint_result.verdict == "missed" and job.strategy.name != "raco":
-                advice = 'This strategy only measures it. Set name = "raco" to train for it.'
-            if _was_steered_by_left_out(estimates[at], influence.multipliers):
+    def assess_split(split: str) -> Assessment:
+        histogram, absent, scores = results[split]
+        estimates = estimate_all(job.inequalities(sites, absent, plan.label_apart), histogram)
+        # The evaluation split only stands in for new records, so its metrics have sampling error.
+        counts = histogram.of_population(reads_label=True) if split == "set_aside" else histogram
+        fields = assess(estimates, counts, strata, len(sites) - len(absent)).given
+        for index, result in enumerate(() if split == "held_out" else fields["constraints"]):
+            estimate = estimates[index]
+            rivals = [estimates[at].constraint.name for at in influence.active if at != index]
+            advice = advise(estimate, histogram, plan.epsilon, rivals)
+            if result.verdict == "missed" and job.strategy.name != "raco":
+                advice = _ONLY_MEASURED
+            if _was_steered_by_left_out(estimate, influence.multipliers):
                 advice = " ".join(filter(None, [advice, _STEERED_BY_LEFT_OUT]))
-            added: Json = {"advice": advice}
-            own = on_records(estimates[at], checks["training"].histogram, len(estimates))
-            added |= {"on_records": own} if own else {}
-            found["constraints"][at] = constraint_result.model_copy(update=added)
-        if check.scores:
-            widening = widening_for(check.histogram.fit, reads_label=True)
-            outcomes = Outcomes(check.histogram, plan.strata_of(sites))
-            released, sigma, edges, moments = check.scores
-            found["calibration"], found["auc"] = calibrated(
-                released, sigma, edges, job.data, widening, priced, outcomes, moments
+            in_training = on_records(estimate, results["training"].histogram, len(estimates))
+            added: Json = {"advice": advice, **({"on_records": in_training} if in_training else {})}
+            fields["constraints"][index] = result.model_copy(update=added)
+        if scores:
+            widening = widening_for(histogram.fit, reads_label=True)
+            outcomes = Outcomes(histogram, strata)
+            released, sigma, edges, moments = scores
+            fields["calibration"], auc = calibrated(
+                released, sigma, edges, job.data, widening, penalised, outcomes, moments
             )
-            found["warnings"] = warnings_about(found["accuracy"], found["classes"], found["auc"])
+            fields["auc"] = auc
+            fields["warnings"] = warnings_about(fields["accuracy"], fields["classes"], auc)
         if plan.min_sites:
-            found["checked_sites"] = [site for site in sites if site not in check.absent]
-        return Assessment(**found)
+            fields["checked_sites"] = [site for site in sites if site not in absent]
+        return Assessment(**fields)
 
-    held_out = {"held_out": assessed(checks["held_out"], False)} if "held_out" in checks else {}
-    if "training" not in checks:  # QOP can check only those set aside, and has no constraints.
-        aside = assessed(checks["set_aside"], False, is_aside=True)
-        records = round((aside.records or 0) / (plan.set_aside or 1))
-        counts = {"records": records, "records_set_aside": aside.records}
-        return aside.given | counts | {"priced": priced}
-    fitted = assessed(checks["training"], True)
-    found = fitted.given
-    if "set_aside" in checks:
-        found = _joined(job, fitted, assessed(checks["set_aside"], True, is_aside=True))
-    return found | held_out | {"priced": priced}
+    if "training" not in results:  # QOP evaluates only its evaluation split. It has no constraints.
+        split = assess_split("set_aside")
+        records = round((split.records or 0) / (plan.set_aside or 1))
+        fields = split.given | {"records": records, "records_set_aside": split.records}
+    elif "set_aside" in results:
+        fields = _combine(job, assess_split("training"), assess_split("set_aside"))
+    else:
+        fields = assess_split("training").given
+    held_out = {"held_out": assess_split("held_out")} if "held_out" in results else {}
+    return fields | held_out | {"priced": penalised}
 
 
-def _joined(job: Job, fitted: Assessment, aside: Assessment) -> Json:
-    """The figures of those set aside, but for the verdicts on the training records themselves."""
-    both = zip(job.constraints, fitted.constraints, aside.constraints, strict=True)
-    return aside.given | {
+def _combine(job: Job, training: Assessment, split: Assessment) -> Json:
+    """Return the evaluation split's metrics, but the training split's verdicts `on` "records"."""
+    both = zip(job.constraints, training.constraints, split.constraints, strict=True)
+    return split.given | {
         "constraints": [own if asked.on == "records" else new for asked, own, new in both],
-        "records": (fitted.records or 0) + (aside.records or 0),
-        "records_set_aside": aside.records,
+        "records": (training.records or 0) + (split.records or 0),
+        "records_set_aside": split.records,
     }
 
 
-def _was_steered_by_left_out(found: Estimate, multipliers: Collection[str]) -> bool:
-    """Whether the training ended with a price on a line whose rate the verdict leaves out."""
-    own = [name for name in multipliers if name.startswith(f"{found.rows.name}: ")]
-    return any(rate.what in name and rate.group in name for rate in found.left_out for name in own)
+def _was_steered_by_left_out(estimate: Estimate, multipliers: Collection[str]) -> bool:
+    """Return whether training ended with a penalty on a rate that the verdict leaves out."""
+    own = [name for name in multipliers if name.startswith(f"{estimate.constraint.name}: ")]
+    rates = estimate.left_out
+    return any(rate.what in name and rate.group in name for rate in rates for name in own)

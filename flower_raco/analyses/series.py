@@ -1,4 +1,4 @@
-"""Runs the trials of a frontier or a search one after another, as one training."""
+"""Runs the trials of a frontier or a search one after another, in a single plan."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,11 @@ from flower_raco.strategies.base import Algorithm, released_total
 
 
 class SeriesStrategy(PrivateStrategy):
-    """The Flower strategy that runs all of a series' trials in one plan, under one epsilon."""
+    """The Flower strategy that runs all the trials of a frontier or a search under one epsilon.
+
+    Args:
+        series: The trials to run.
+    """
 
     def __init__(self, series: Series) -> None:
         self.series, self.job, self.stages = series, series.job, series.stages
@@ -37,46 +41,49 @@ class SeriesStrategy(PrivateStrategy):
     def algorithm(
         self, plan: Plan, constraints: Sequence[Inequalities], initial: Floats
     ) -> Algorithm:
-        self._turns = InTurn(self.series, plan, initial, self._model.layout(initial))
-        return self._turns
+        self._sequence = _TrialSequence(self.series, plan, initial, self._model.layout(initial))
+        return self._sequence
 
     def _use_job(self, job: Job) -> None:
         self.series = self.series.for_job(job)
         self.job = self.series.job
 
     def _outcome(self) -> RunResult:
-        """The search's winner; or the frontier's point nearest the job's bound, with the others."""
-        turns = self._turns
-        found = series_findings(self.series, turns.assessments(), turns.chosen)
-        releases = [r for r, _ in turns.plan.releases if r.role is Role.EVALUATION and r.trial]
+        """Return the chosen trial's run. A frontier's other runs are in its `points`."""
+        sequence = self._sequence
+        findings = series_findings(self.series, sequence.assessments(), sequence.chosen)
+        releases = [r for r, _ in sequence.plan.releases if r.role is Role.EVALUATION and r.trial]
 
         def run(index: int) -> RunResult:
-            rows = turns.history[turns.history[:, 0] == index, 1:]
-            history = pd.DataFrame(rows, columns=turns.current.columns)
-            own = EvaluationResult(
-                turns.check_of(index), scores=self._training.evaluation.scores(releases[index])
-            )
+            rows = sequence.history[sequence.history[:, 0] == index, 1:]
+            history = pd.DataFrame(rows, columns=sequence.current.columns)
+            scores = self._training.evaluation.scores(releases[index])
+            own = EvaluationResult(sequence.histogram_of(index), scores=scores)
             job = self.series.trials[index].job
-            return self._run_of(job, turns.models[index], history, own, **found)
+            return self._run_of(job, sequence.models[index], history, own, **findings)
 
-        chosen = run(turns.chosen)
+        chosen = run(sequence.chosen)
         if self.series.constraint is not None:
             chosen.points = {label: run(index) for index, label in enumerate(self._trials)}
         return chosen
 
 
-class InTurn(Algorithm):
-    """Hands each round to the algorithm of the trial at hand, and keeps what each trial leaves."""
+class _TrialSequence(Algorithm):
+    """Passes each round to the current trial's algorithm, and keeps every trial's results."""
 
     initial: Floats = saved("initial")
-    survey: Floats = saved("survey")
+    preliminary: Floats = saved("survey")
+    """The noisy preliminary statistics, flattened. A search gives them to every trial."""
     index: int = saved("index", 0)
-    """The index of the trial at hand, counting from 0."""
+    """The index of the current trial."""
     current: Algorithm = saved("current")
+    """The current trial's algorithm."""
     models: Floats = saved("models")
-    checks: Floats = saved("checks")
+    """The parameters of each finished trial."""
+    histograms: Floats = saved("checks")
+    """The noisy counts from each finished trial's private evaluation."""
     moments: Arrays = saved("score_moments")
-    """The `score_moments` of the finished trials that could tell them, by each trial's index."""
+    """The `score_moments` of the finished trials that have any, by each trial's index."""
 
     def __init__(
         self, series: Series, plan: Plan, initial: Floats, layout: ParameterLayout
@@ -86,10 +93,10 @@ class InTurn(Algorithm):
         super().__init__(series.job.strategy, plan, (), initial, layout)
 
     def prepare(self, initial: Floats) -> None:
-        self.initial, self.survey = initial, np.zeros(0)
+        self.initial, self.preliminary = initial, np.zeros(0)
         self.models = np.zeros((0, *initial.shape))
-        self.checks = np.zeros((0, *self.plan.strata.shape))
-        self.current, self.moments = self._trial(), {}
+        self.histograms = np.zeros((0, *self.plan.strata.shape))
+        self.current, self.moments = self._new_algorithm(), {}
 
     @property
     def columns(self) -> list[str]:
@@ -109,12 +116,17 @@ class InTurn(Algorithm):
 
     @property
     def freedom(self) -> float:
-        """Trials of one strategy share a survey, and so their freedom. Others get the most."""
+        """The effective number of fitted parameters.
+
+        Trials of one strategy share their preliminary statistics, and so this number. Trials of
+        different strategies all get its upper bound, so that their order does not matter.
+        """
         kinds = {type(trial.job.strategy) for trial in self._series.trials}
         return self.current.freedom if len(kinds) == 1 else super().freedom
 
     @property
     def chosen(self) -> int:
+        """The index of the trial that the run returns, once all have finished."""
         return best_of(self._series, self.assessments())
 
     def broadcast(self, release: Release) -> Broadcast:
@@ -123,59 +135,62 @@ class InTurn(Algorithm):
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
         if release.role is Role.PRELIMINARY:
-            self.survey = np.concatenate([part.ravel() for part in sums.values()])
-            self._begin()
+            self.preliminary = np.concatenate([part.ravel() for part in sums.values()])
+            self._begin_trial()
         elif release.role is Role.STEP:
             self.current.update(release, sums, round_number)
         else:
-            self._end(sums["histogram"])
+            self._end_trial(sums["histogram"])
 
     def restore(self, state: Arrays) -> None:
         self.index = int(state["index"])  # Each trial's algorithm may have a state of another kind.
-        self.current = self._trial()
+        self.current = self._new_algorithm()
         super().restore(state)
 
-    def check_of(self, index: int) -> NoisyHistogram:
-        sizes, plan = self._surveyed["sizes"], self._plans[index]
+    def histogram_of(self, index: int) -> NoisyHistogram:
+        """Return the private evaluation of the finished trial at `index`."""
+        sizes, plan = self._preliminary_sums["sizes"], self._plans[index]
         errors = *noise_of(plan), fit_of(self.freedom, released_total(plan, sizes))
-        return NoisyHistogram.released(self.checks[index], sizes, *errors)
+        return NoisyHistogram.released(self.histograms[index], sizes, *errors)
 
     def assessments(self) -> list[Assessment]:
-        strata = self.plan.strata
+        """Return every trial's metrics and verdicts, once all have finished."""
+        strata, sites = self.plan.strata, self.plan.sites
         return [
-            assess_rows(
-                trial.job.inequalities(strata.sites), self.check_of(at), strata, self.plan.sites
-            )
+            assess_rows(trial.job.inequalities(strata.sites), self.histogram_of(at), strata, sites)
             for at, trial in enumerate(self._series.trials)
         ]
 
     @property
-    def _surveyed(self) -> Sums:
-        return noise.split(self.survey, self.plan, self.plan.release(Role.PRELIMINARY))
+    def _preliminary_sums(self) -> Sums:
+        return noise.split(self.preliminary, self.plan, self.plan.release(Role.PRELIMINARY))
 
-    def _trial(self) -> Algorithm:
+    def _new_algorithm(self) -> Algorithm:
+        """Return the current trial's algorithm, before its first round."""
         job = self._series.trials[self.index].job
-        rows = job.inequalities(self.plan.strata.sites)
+        constraints = job.inequalities(self.plan.strata.sites)
         plan = self._plans[self.index]
-        return job.strategy.algorithm(job.strategy, plan, rows, self.initial, self.layout)
+        return job.strategy.algorithm(job.strategy, plan, constraints, self.initial, self.layout)
 
-    def _begin(self) -> None:
-        self.current.update(self.plan.release(Role.PRELIMINARY), self._surveyed, 1)
+    def _begin_trial(self) -> None:
+        """Give the current trial the shared preliminary statistics."""
+        self.current.update(self.plan.release(Role.PRELIMINARY), self._preliminary_sums, 1)
 
-    def _end(self, histogram: Floats) -> None:
+    def _end_trial(self, histogram: Floats) -> None:
+        """Keep the current trial's model, evaluation and history, and start any next trial."""
         ended = self.current
         moments = ended.score_moments()
         if moments is not None:
             self.moments[str(self.index)] = np.stack(moments)
         self.models = np.concatenate([self.models, ended.model[None]])
-        self.checks = np.concatenate([self.checks, histogram[None]])
+        self.histograms = np.concatenate([self.histograms, histogram[None]])
         self.history = np.concatenate([self.history, np.insert(ended.history, 0, self.index, 1)])
         if len(self.models) == len(self._plans):
             return
         self.index += 1
-        self.current = self._trial()
+        self.current = self._new_algorithm()
         if self._series.constraint is None:
-            self._begin()
-        else:  # The model and the multipliers carry over, and the schedule starts anew.
-            anew = {"history": ended.history[:0], "optimizer.steps": np.asarray(0)}
-            self.current.restore(ended.state() | anew)
+            self._begin_trial()
+        else:  # In a frontier the model and multipliers carry over, and the step count restarts.
+            reset = {"history": ended.history[:0], "optimizer.steps": np.asarray(0)}
+            self.current.restore(ended.state() | reset)

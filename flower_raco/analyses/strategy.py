@@ -1,4 +1,4 @@
-"""A training as a Flower strategy, whatever its algorithm."""
+"""The Flower strategies that train a model: `RaCO`, `AdaptiveClipping`, `QOP` and their base."""
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -45,23 +45,41 @@ Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
 
 
 class RunResult(Run, Result):
-    """A `Run` that is also the `Result` that Flower's strategies return."""
+    """A `Run` that is also the `Result` that Flower's strategies return.
+
+    Args:
+        job: The job that was trained.
+        state: The model's state dict, which also becomes Flower's `arrays`.
+        report: The content of report.json.
+        history: The content of history.csv.
+    """
 
     def __init__(self, job: Job, state: Arrays, report: Json, history: pd.DataFrame) -> None:
         Run.__init__(self, job, state, report, history)
-        Result.__init__(self, _record(state))
+        Result.__init__(self, _array_record(state))
 
 
 class PrivateStrategy(Coordinator[RunResult]):
     """A Flower strategy that trains a job with differential privacy.
 
-    The arguments are the tables of a job file, which `from_job` takes whole instead. `sites`,
-    `min_sites` and `held_out` are `[federation]`, and `settings` are the keys of `[strategy]`.
-    `model` is a torch module, a function that makes one, or the `[model]` table.
+    The arguments are the tables of a job file. To use a whole job instead, call `from_job`.
+
+    Args:
+        data: The `[data]` table: the label, and each column's public bounds or categories.
+        privacy: The epsilon, delta and trust mode of the whole run.
+        constraints: The bounds on the model's rates.
+        model: A torch module, a function that returns one, or the `[model]` table.
+        sites: The names of the sites to wait for, or their number.
+        min_sites: The fewest sites with which the run continues. By default it needs all of them.
+        held_out: Whether to also evaluate the model privately on each site's separate test file.
+        **settings: The keys of the `[strategy]` table.
+
+    Raises:
+        UserError: If the arguments do not make a valid job.
     """
 
     name: ClassVar[str] = ""
-    """The `strategy.name` that this class's jobs must have. If it is empty, any job will do."""
+    """The `strategy.name` that this class's jobs must have. If it is empty, any job is accepted."""
     _initial_arrays: ArrayRecord | None = None
 
     def __init__(
@@ -84,35 +102,65 @@ class PrivateStrategy(Coordinator[RunResult]):
             "model": {} if model is None else model,
             "strategy": {"name": self.name, **settings},
         }
-        self.job = self._own(Job.checked(tables, type(self).__name__))
+        self.job = self._require_own_strategy(Job.checked(tables, type(self).__name__))
 
     @classmethod
     def from_job(cls, job: JobSource) -> Self:
-        """The strategy for a `Job`, or for the path of a job file."""
+        """Return the strategy that trains a job.
+
+        Args:
+            job: A `Job`, the path of a job file, or a dict with the tables of a job file.
+
+        Raises:
+            UserError: If the job is invalid, or its `strategy.name` belongs to another class.
+        """
         strategy = cls.__new__(cls)
-        strategy.job = cls._own(as_job(job))
+        strategy.job = cls._require_own_strategy(as_job(job))
         return strategy
 
     @classmethod
-    def _own(cls, job: Job) -> Job:
+    def _require_own_strategy(cls, job: Job) -> Job:
+        """Return the job, after checking that it names this class's strategy."""
         if cls.name and job.strategy.name != cls.name:
             raise UserError(f"the job's strategy is {job.strategy.name!r}, not {cls.name!r}")
         return job
 
     def start_from(self, source: RunSource) -> WarmStart:
+        """Make `start` begin from an earlier run's weights and penalties.
+
+        Every site is sent those weights, so a `PrivacyWarning` is given if that run is not private.
+
+        Args:
+            source: The earlier run, or its folder.
+
+        Returns:
+            The warm start.
+
+        Raises:
+            UserError: If the run's features, classes or model differ from the job's, or the
+                strategy is QOP, which takes an `anchor` instead.
+        """
         if isinstance(self.job.strategy, PerturbationSettings):
             raise UserError("qop takes no steps; give the earlier run as strategy.anchor instead")
         self._start = WarmStart.of(source)
         self._start.require_fit(self.job)
         if not self._start.origin.private:
-            told = f"{self._start.origin.title} is not private, and every site is sent its weights"
-            warnings.warn(told, PrivacyWarning, stacklevel=2)
+            message = (
+                f"{self._start.origin.title} is not private, and every site is sent its weights"
+            )
+            warnings.warn(message, PrivacyWarning, stacklevel=2)
         return self._start
 
     def algorithm(
         self, plan: Plan, constraints: Sequence[Inequalities], initial: Floats
     ) -> Algorithm:
-        """The algorithm that the job's settings name, before its first round."""
+        """Return the training algorithm that the job's settings name, before its first round.
+
+        Args:
+            plan: The run's plan.
+            constraints: The job's constraints, as inequalities over the plan's strata.
+            initial: The parameters to start from.
+        """
         settings = self.job.strategy
         return settings.algorithm(settings, plan, constraints, initial, self._model.layout(initial))
 
@@ -134,23 +182,46 @@ class PrivateStrategy(Coordinator[RunResult]):
         patience: float | None = PATIENCE_SECONDS,
         on_wait: Callable[[str], None] | None = None,
     ) -> RunResult:
-        """Train. With `out`, each round is checkpointed there, and the run is written there.
+        """Train on the sites that are connected to a Flower grid, at the cost of the job's epsilon.
 
-        `timeout` is the longest wait for the sites in one exchange. `sites` names the sites in
-        place of the job. `seed` fixes only the noise that the server adds, in simulations; a run
-        that has one is not private.
+        Args:
+            grid: The grid that Flower passes to the ServerApp.
+            initial_arrays: The weights to start from. Every site is sent them.
+            num_rounds: Must be None, since the plan fixes the rounds. Set `steps` instead.
+            timeout: The longest wait for the sites' replies to one request, in seconds.
+            train_config: Must be None or empty, since the plan fixes what the sites are sent.
+            evaluate_config: Must be None or empty, for the same reason.
+            evaluate_fn: Called on the server, before the first round and after each one, with the
+                number of finished rounds and the current weights. It may return metrics.
+            out: A folder for each round's checkpoint, and for the finished run.
+            resume: Continue the stopped run in `out`, at no extra privacy cost.
+            sites: The names of the sites to invite, in place of those in the job.
+            seed: For simulations, fixes only the noise that the server adds. A run with a seed is
+                not private.
+            progress: Called with the numbers of finished rounds and of all rounds.
+            patience: If `min_sites` is set, drop a site that declines a round or is this many
+                seconds late. With None, no site is ever dropped.
+            on_wait: Called repeatedly with a description of the sites that have not answered.
 
-        Under `min_sites`, a site is given up when it declines a round or is `patience` seconds
-        late; with None, never. `on_wait` is told again and again who is awaited.
+        Returns:
+            A `Run` that is also Flower's `Result`. Its `arrays` are the trained weights, and its
+            `evaluate_metrics_serverapp` holds what `evaluate_fn` returned.
+
+        Raises:
+            UserError: If an argument is invalid, or a site that is needed declines or stays silent.
         """
         if num_rounds is not None or train_config or evaluate_config:
-            raise UserError("the plan fixes the rounds and all that sites are sent; set `steps`")
+            raise UserError(
+                "num_rounds, train_config and evaluate_config cannot be used, because the privacy "
+                "plan fixes the rounds and the messages; set the strategy's `steps` instead"
+            )
         self._initial_arrays, evaluations = initial_arrays, {}
 
         def on_progress(done: int, rounds: int) -> None:
             if progress:
                 progress(done, rounds)
-            if evaluate_fn and (metrics := evaluate_fn(done, self._latest)) is not None:
+            metrics = evaluate_fn(done, self._latest_arrays) if evaluate_fn else None
+            if metrics is not None:
                 evaluations[done] = metrics
 
         waiting = Waiting(timeout, patience, on_wait)
@@ -162,14 +233,14 @@ class PrivateStrategy(Coordinator[RunResult]):
     def _prepare(self) -> None:
         super()._prepare()
         if self.job.needs_start and not self._start:
-            raise UserError("a churn needs a `column`, or an earlier run to start from (--from)")
-        self._initial = self._adopted(self._initial_arrays)
+            raise UserError("churn needs a `column`, or an earlier run to start from (--from)")
+        self._initial = self._initial_parameters(self._initial_arrays)
         self._anchor = {} if self._initial_arrays else anchor_fields(self.job)
         if np.abs(self._initial).max() > LARGEST**0.5 and (self._initial_arrays or self._start):
             raise UserError("the initial weights are too large to train from")
 
-    def _adopted(self, arrays: ArrayRecord | None) -> Floats:
-        """The parameters to start from: any that are given, QOP's anchor, or the model's own."""
+    def _initial_parameters(self, arrays: ArrayRecord | None) -> Floats:
+        """Return the parameters of the warm start, `arrays`, QOP's anchor or else the new model."""
         if self._start and arrays:
             raise UserError("give either initial_arrays or a run to start from, not both")
         if self._start:
@@ -190,18 +261,18 @@ class PrivateStrategy(Coordinator[RunResult]):
         return self._training
 
     def _arrays(self) -> ArrayRecord:
-        return _record(self._model.state(self._training.algorithm.model))
+        return _array_record(self._model.state(self._training.algorithm.model))
 
     def _outcome(self) -> RunResult:
         algorithm = self._training.algorithm
         history = pd.DataFrame(algorithm.history, columns=algorithm.columns)
-        more: Json = {"multipliers": algorithm.named_multipliers}
+        fields: Json = {"multipliers": algorithm.named_multipliers}
         if self._origin:
-            more["start"] = self._origin.model_copy(update={"share": algorithm.share})
+            fields["start"] = self._origin.model_copy(update={"share": algorithm.share})
         # By the time of resuming, the anchor's folder may hold another run, with another cost.
         if algorithm.starts_from_anchor(self._initial):
-            more |= self._anchor
-        run = self._run_of(self.job, algorithm.model, history, **more)
+            fields |= self._anchor
+        run = self._run_of(self.job, algorithm.model, history, **fields)
         run._earlier = self._model.state(self._initial) if self.job.needs_start else None
         return run
 
@@ -211,32 +282,35 @@ class PrivateStrategy(Coordinator[RunResult]):
         model: Floats,
         history: pd.DataFrame,
         own: EvaluationResult | None = None,
-        **more: Any,
+        **fields: Any,
     ) -> RunResult:
         """Put a finished model and its report together.
 
-        `own` is a trial's own evaluation, which is used if the plan has no final one. `more` are
-        further fields of the report.
+        Args:
+            job: The job, or the trial's job in a frontier or a search.
+            model: The trained parameters.
+            history: One row for each training step.
+            own: A trial's own evaluation, which is used if the plan has no final one.
+            **fields: Further fields of the report.
         """
-        run_summary, history = self._rounds.run_summary, history.astype({"round": int})
-        evaluation, influence = self._training.evaluation, _influence(job, history, more)
+        summary, history = self._rounds.run_summary, history.astype({"round": int})
+        evaluation, influence = self._training.evaluation, _influence(job, history, fields)
         if evaluation.results():
             findings = evaluation.assessment(job, influence)
         elif own:
-            findings = assess_results(
-                job, run_summary.plan, run_summary.sites, {"training": own}, influence
-            )
+            results = {"training": own}
+            findings = assess_results(job, summary.plan, summary.sites, results, influence)
         else:
             findings = self._training.algorithm.findings().given
         state, blanks = self._model.state(model), evaluation.blanks()
         if blanks:
-            more["blanks"] = blanks
-        report = build_report(job, state, run_summary, findings | more)
+            fields["blanks"] = blanks
+        report = build_report(job, state, summary, findings | fields)
         return RunResult(job, state, report.as_json(), history)
 
 
 def _influence(job: Job, history: pd.DataFrame, fields: Json) -> TrainingInfluence:
-    """Read from a run's history and its report's `fields` how the constraints acted on the model."""
+    """Return how the constraints acted on a model, from its history and its report's `fields`."""
     multipliers = history.filter(like="multiplier_")
     # Each point of a frontier starts from the last one's model.
     is_inherited = "frontier" in fields or ("start" in fields and fields["start"].priced)
@@ -248,32 +322,125 @@ def _influence(job: Job, history: pd.DataFrame, fields: Json) -> TrainingInfluen
     )
 
 
-def _record(state: Arrays) -> ArrayRecord:
+def _array_record(state: Arrays) -> ArrayRecord:
     return ArrayRecord({name: Array(array) for name, array in state.items()})
 
 
 class RaCO(PrivateStrategy):
-    """Differentially private training under rate constraints. With none, it is DP-SGD."""
+    """A Flower strategy for differentially private training under rate constraints.
+
+    Without constraints it is DP-SGD. Call `start` in a ServerApp to train. To build the strategy
+    from a job file, use `from_job`.
+
+    Args:
+        data: The `[data]` table: the label, and each column's public bounds or categories.
+        privacy: The epsilon, delta and trust mode of the whole run.
+        constraints: The bounds that the model is trained to meet, such as `DemographicParity`.
+        model: A torch module, a function that returns one, or the `[model]` table. The default is
+            a linear model.
+        sites: The names of the sites to wait for, or their number.
+        min_sites: The fewest sites with which the run continues. By default it needs all of them.
+        held_out: Whether to also evaluate the model privately on each site's separate test file.
+        **settings: The keys of the `[strategy]` table, such as `steps` and `learning_rate`.
+
+    Raises:
+        UserError: If the arguments do not make a valid job.
+
+    Examples:
+        >>> from flwr.serverapp import ServerApp
+        >>> from flower_raco import DemographicParity, Privacy, RaCO
+        >>> columns = {"age": {"min": 17, "max": 90}, "sex": {"categories": ["Female", "Male"]}}
+        >>> strategy = RaCO(
+        ...     data={"label": "income", "classes": ["<=50K", ">50K"], "columns": columns},
+        ...     privacy=Privacy(1.0, 1e-5),
+        ...     constraints=[DemographicParity(by="sex", bound=0.05)],
+        ...     sites=3,
+        ... )
+        >>> app = ServerApp()
+        >>> @app.main()
+        ... def main(grid, context):
+        ...     print(strategy.start(grid, out="run"))
+    """
 
     name = "raco"
 
 
 class AdaptiveClipping(PrivateStrategy):
-    """Private training in which small classes keep their voice as most gradients shrink."""
+    """A Flower strategy for DP-SGD whose clipping norm adapts, but never falls below a floor.
+
+    Most gradients shrink during training. Without the floor, the norm would follow them, until a
+    rare class's larger gradients had almost no influence. Call `start` in a ServerApp to train.
+
+    Args:
+        data: The `[data]` table: the label, and each column's public bounds or categories.
+        privacy: The epsilon, delta and trust mode of the whole run.
+        constraints: Bounds to measure and report. Only `RaCO` trains to meet them.
+        model: A torch module, a function that returns one, or the `[model]` table. The default is
+            a linear model.
+        sites: The names of the sites to wait for, or their number.
+        min_sites: The fewest sites with which the run continues. By default it needs all of them.
+        held_out: Whether to also evaluate the model privately on each site's separate test file.
+        **settings: The keys of the `[strategy]` table, such as `steps` and `clip_floor`.
+
+    Raises:
+        UserError: If the arguments do not make a valid job.
+
+    Examples:
+        >>> from flower_raco import AdaptiveClipping, Privacy
+        >>> columns = {"age": {"min": 17, "max": 90}}
+        >>> strategy = AdaptiveClipping(
+        ...     data={"label": "plan", "classes": ["free", "basic", "pro"], "columns": columns},
+        ...     privacy=Privacy(1.0, 1e-5),
+        ...     sites=["north", "south"],
+        ...     steps=40,
+        ... )
+        >>> strategy.job.strategy.name, strategy.job.strategy.steps
+        ('adaptive-clipping', 40)
+    """
 
     name = "adaptive-clipping"
 
 
 class QOP(PrivateStrategy):
-    """Private regression, or two classes, from one release and a check on people set aside.
+    """A Flower strategy for quadratic objective perturbation, which takes no training steps.
 
-    `initial_arrays`, if given, is the anchor.
+    It fits a regression or a two-class model from one release, and evaluates it on people who were
+    held out at random. Call `start` in a ServerApp to train. Any `initial_arrays` given there are
+    the *anchor*: the weights from which the model moves only as far as the release supports.
+
+    Args:
+        data: The `[data]` table, with a `range` for a regression or with two `classes`.
+        privacy: The epsilon, delta and trust mode of the whole run.
+        constraints: Must be empty.
+        model: The `[model]` table of a linear model, which is the default, or of an additive one.
+        sites: The names of the sites to wait for, or their number.
+        min_sites: Ignored with a warning, since QOP waits for every site.
+        held_out: Must be False.
+        **settings: The keys of the `[strategy]` table, such as `anchor`, an earlier run's folder.
+
+    Raises:
+        UserError: If the arguments do not make a valid job.
+
+    Examples:
+        >>> from flower_raco import QOP, Privacy
+        >>> columns = {"age": {"min": 17, "max": 90}}
+        >>> strategy = QOP(
+        ...     data={"label": "hours", "range": [0, 100], "columns": columns},
+        ...     privacy=Privacy(1.0, 1e-5),
+        ...     sites=3,
+        ... )
+        >>> strategy.job.strategy.name
+        'qop'
     """
 
     name = "qop"
 
 
 def strategy_for(job: Job) -> PrivateStrategy:
-    """The Flower strategy that trains the job. A class of its own only names it in logs."""
+    """Return the Flower strategy that trains a job. Its subclass only changes its name in logs.
+
+    Args:
+        job: A job with any registered strategy.
+    """
     named = {kind.name: kind for kind in (RaCO, AdaptiveClipping, QOP)}
     return named.get(job.strategy.name, PrivateStrategy).from_job(job)

@@ -14,40 +14,57 @@ from flower_raco.core.spec.strata import SITE, Strata
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm
 
-_UNKNOWN = 1e30
-"""The variance of a size of which nothing has been released."""
+_PRIOR_VARIANCE = 1e30
+"""The variance of a stratum's size before any release. It makes the first measurement decisive."""
 
 
 class SizeEstimates(Stateful):
-    """A Kalman filter for each stratum's size."""
+    """Running estimates of the number of records in each stratum, by a Kalman filter.
+
+    Args:
+        strata: The plan's strata.
+    """
 
     sizes: Floats = saved("sizes")
+    """Each stratum's estimated size."""
     variance: Floats = saved("variance")
+    """The variance of each estimate."""
 
     def __init__(self, strata: Strata) -> None:
         self._strata = strata
         self.sizes = np.zeros(strata.count)
-        self.variance = np.full(strata.count, _UNKNOWN)
+        self.variance = np.full(strata.count, _PRIOR_VARIANCE)
 
     def observe(self, sizes: Floats, sigma: float, sample_rate: float) -> None:
-        """Take in the released sizes of one sample, whose noise has this deviation."""
-        seen = sizes / sample_rate
-        error = (sigma / sample_rate) ** 2 + np.maximum(seen, 1) * (1 / sample_rate - 1) + 1e-12
-        gain = self.variance / (self.variance + error)
-        self.sizes = self.sizes + gain * (seen - self.sizes)
-        self.variance = gain * error
+        """Update the estimates with the sizes that one round released.
+
+        Args:
+            sizes: The strata's noisy sizes within the round's sample.
+            sigma: The standard deviation of their noise.
+            sample_rate: The probability with which each person was sampled.
+        """
+        measured = sizes / sample_rate
+        sampling_variance = np.maximum(measured, 1) * (1 / sample_rate - 1)
+        measurement_variance = (sigma / sample_rate) ** 2 + sampling_variance + 1e-12
+        gain = self.variance / (self.variance + measurement_variance)
+        self.sizes = self.sizes + gain * (measured - self.sizes)
+        self.variance = gain * measurement_variance
 
     def lose(self, sites: list[str], share: float) -> None:
-        """Allow for the loss of these sites, which were this share of those that took part.
+        """Shrink the estimates after sites are dropped, and raise their variance.
 
-        The doubt that is added is that of a group which lies wholly at one site, not known which.
-        A stratum of a named site is simply emptied.
+        The added variance is that of a stratum which lies wholly at one unknown site. A stratum
+        that belongs to a dropped site by name is simply emptied.
+
+        Args:
+            sites: The names of the dropped sites.
+            share: Their number, as a share of the sites that took part until now.
         """
         for partition in self._strata.partitions:
             sizes, variance = self.sizes[partition.span], self.variance[partition.span]
             if SITE in partition.columns:
-                theirs: Mask = partition.where(SITE, *sites)[:, 0]
-                sizes[theirs] = variance[theirs] = 0
+                is_lost: Mask = partition.where(SITE, *sites)[:, 0]
+                sizes[is_lost] = variance[is_lost] = 0
             else:
                 variance += share * sizes**2
                 sizes *= 1 - share
@@ -56,11 +73,15 @@ class SizeEstimates(Stateful):
 class Training(Analysis):
     """The analysis that trains a model with an algorithm, and then has an `Evaluation` measure it.
 
-    Where sites may leave, it also keeps the algorithm's sizes of the strata current.
+    In a plan with `min_sites`, it also keeps the algorithm's sizes of the strata up to date.
 
     Args:
-        rota: The run's round schedule.
+        schedule: The run's round schedule.
         algorithm: The strategy's algorithm, before its first round.
+
+    Attributes:
+        size_estimates: The strata's sizes at the remaining sites.
+        evaluation: The analysis that receives every round other than a training step.
     """
 
     algorithm: Algorithm = saved("algorithm")

@@ -1,7 +1,8 @@
-"""The trials of a frontier or of a search of settings, and how they divide the budget.
+"""The trials of a frontier or of a search over settings, and how they divide the budget.
 
-They share a survey. Each then has steps and a check of its own, which carry its number. Every
-release is charged, since the server sees the losers too.
+A *trial* trains one model. All trials share the preliminary statistics. Each then has its own steps
+and private evaluation, whose releases carry its number. Every release is charged, since the
+coordinator sees the losing trials too.
 """
 
 import math
@@ -25,99 +26,131 @@ from flower_raco.strategies.descent.settings import DescentSettings
 Score = Literal["accuracy", "mean-class", "worst-class"]
 
 MAX_TRIALS = 24
-_SURVEY_SHARE, _CHECK_SHARE, _FINAL_SHARE = 0.05, 0.08, 0.05
-"""Shares of the budget: for a survey if no trial has one, a trial's check, and the winner's.
-
-A trial's check takes its share from that trial's own budget.
-"""
+_PRELIMINARY_SHARE = 0.05
+"""The budget share for the preliminary statistics, if no trial's strategy asks for any."""
+_EVALUATION_SHARE = 0.08
+"""The share of a trial's own budget that its private evaluation gets."""
+_FINAL_SHARE = 0.05
+"""The budget share for the final evaluation of a search's winner."""
 _WARM_STEPS = 0.75
-"""A frontier's later trials start from the one before, and need only this share of the steps."""
-_USUAL_SLACKS = (3, 2, 1, 0.5)
-"""The default bounds of a frontier, as multiples of the way from a perfect figure to the job's."""
+"""The share of the steps that a frontier's later trials take. Each starts from the one before."""
+_DEFAULT_SLACKS = (3, 2, 1, 0.5)
+"""A frontier's default bounds, as multiples of the distance from a perfect value to the job's."""
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One model to train in a frontier or a search.
+
+    Attributes:
+        label: The trial's name in reports, such as its bound.
+        job: The job with this trial's bound or settings.
+        weight: The trial's part of the budget, relative to the other trials' weights.
+    """
+
     label: str
     job: Job
     weight: float = 1.0
 
     @property
     def settings(self) -> DescentSettings:
+        """The trial's `[strategy]` table."""
         assert isinstance(self.job.strategy, DescentSettings)
         return self.job.strategy
 
 
 @dataclass(frozen=True)
 class Series:
+    """A frontier or a search: several trials that share one privacy budget.
+
+    Raises:
+        UserError: If there are too few or too many trials, one uses QOP, or the job has `held_out`.
+    """
+
     job: Job
+    """The job as the user gave it."""
     trials: tuple[Trial, ...]
+    """The trials, in the order in which they run."""
     for_job: Callable[[Job], "Series"]
-    """Makes the same series of another job, such as the one that a stopped run has stored."""
+    """Makes the same series for another job, such as the job that a stopped run has stored."""
     score: Score | None = None
-    """What a search maximises. The winner gets a fresh check, which the choice cannot bias."""
+    """What a search maximises. Its winner is evaluated afresh, so the choice cannot bias that."""
     constraint: int | None = None
-    """The constraint whose bound a frontier moves, counting from 0, or None for a search."""
+    """The index of the constraint whose bound a frontier varies, or None for a search."""
 
     def __post_init__(self) -> None:
-        if not 2 <= len(self.trials) <= MAX_TRIALS:
-            raise UserError(
-                f"there must be between 2 and {MAX_TRIALS} trials, not {len(self.trials)}"
-            )
+        count = len(self.trials)
+        if not 2 <= count <= MAX_TRIALS:
+            raise UserError(f"there must be between 2 and {MAX_TRIALS} trials, not {count}")
         if not all(isinstance(trial.job.strategy, DescentSettings) for trial in self.trials):
-            raise UserError(
-                "qop fits by one release, whose cost is not analysed together with others"
-            )
+            raise UserError("qop cannot be a trial, since its release is accounted for only alone")
         if self.job.federation.held_out:
-            raise UserError("a frontier or a search has no held-out check; turn that off")
+            raise UserError("a frontier or a search cannot use held-out files; turn off held_out")
 
     def stages(self, budget: float) -> list[Stage]:
         """Divide the budget among the trials by their weights, so that every trial is charged.
 
-        The stages are the fullest of the trials' surveys, each trial's steps and check, and a
-        search's final check. Their shares need not add up to 1: `make_plan` calibrates the whole.
+        Args:
+            budget: The total mu^2 of Gaussian differential privacy.
+
+        Returns:
+            The fullest of the trials' preliminary statistics, each trial's steps and evaluation,
+            and a search's final evaluation. Their shares need not add up to 1, since `make_plan`
+            calibrates the whole.
         """
         constrained, total = bool(self.job.constraints), sum(trial.weight for trial in self.trials)
 
         def stages_of(trial: Trial, role: Role, share: float) -> list[Stage]:
             return [each for each in trial.settings.stages(share, constrained) if each.role is role]
 
-        surveys = [
-            each for trial in self.trials for each in stages_of(trial, Role.PRELIMINARY, budget)
-        ]
-        least = Stage(releases=(release(Role.PRELIMINARY, {"sizes": _SURVEY_SHARE}, budget),))
-        stages = [max(surveys or [least], key=lambda survey: len(survey.releases[0].parts))]
+        asked = [s for trial in self.trials for s in stages_of(trial, Role.PRELIMINARY, budget)]
+        least = Stage(releases=(release(Role.PRELIMINARY, {"sizes": _PRELIMINARY_SHARE}, budget),))
+        stages = [max(asked or [least], key=lambda stage: len(stage.releases[0].parts))]
         for number, trial in enumerate(self.trials, 1):
             own = budget * trial.weight / total
-            check = Stage(releases=(release(Role.EVALUATION, {"histogram": _CHECK_SHARE}, own),))
-            stages += [_of_trial(s, number) for s in (*stages_of(trial, Role.STEP, own), check)]
+            evaluation = release(Role.EVALUATION, {"histogram": _EVALUATION_SHARE}, own)
+            own_stages = [*stages_of(trial, Role.STEP, own), Stage(releases=(evaluation,))]
+            stages += [_of_trial(stage, number) for stage in own_stages]
         final = release(Role.EVALUATION, {"histogram": _FINAL_SHARE}, budget)
         return [*stages, Stage(releases=(final,))] if self.score else stages
 
 
 def trial_plan(plan: Plan, number: int) -> Plan:
-    """The survey and the stages of one trial, counting from 1, as a plan of their own.
+    """Return one trial's stages and the preliminary statistics, as a plan of their own.
 
-    It keeps any check on those set aside, since the trial that wins will be judged by that.
+    It keeps any release on the evaluation split, since the winning trial will be judged by that.
+
+    Args:
+        plan: The plan of the whole series.
+        number: The trial's number, counting from 1.
     """
-    survey = [stage for stage in plan.stages if stage.role is Role.PRELIMINARY]
+    preliminary = [stage for stage in plan.stages if stage.role is Role.PRELIMINARY]
     own = [_of_trial(stage, 0) for stage in plan.stages if stage.releases[0].trial == number]
     aside = [stage for stage in plan.stages if stage.releases[0].set_aside]
-    return plan.model_copy(update={"stages": (*survey, *own, *aside)})
+    return plan.model_copy(update={"stages": (*preliminary, *own, *aside)})
 
 
 def search_trials(job: Job, choices: Mapping[str, Sequence[Any]], score: str) -> Series:
-    """A series with a trial for each combination of choices, keyed like `strategy.steps`."""
+    """Return a search, with a trial for each combination of the choices.
+
+    Args:
+        job: The job whose settings are varied.
+        choices: The values to try, under keys such as `strategy.steps`.
+        score: What to maximise: "accuracy", "mean-class" or "worst-class".
+
+    Raises:
+        UserError: If the score, a key or a value is invalid, or there are too many combinations.
+    """
     if score not in get_args(Score):
         raise UserError(f"unknown score {score!r}; {suggestion(score, get_args(Score))}")
-    if others := [key for key in choices if not key.startswith("strategy.")]:
-        raise UserError(
-            f"only keys of [strategy] can be tried, as in strategy.steps; not {others[0]!r}"
-        )
+    for key in choices:
+        if not key.startswith("strategy."):
+            raise UserError(f"only keys of [strategy] can be tried, as strategy.KEY; not {key!r}")
     for key, values in choices.items():
         if isinstance(values, str) or not isinstance(values, Sized):
             raise UserError(f"give a list of values to try for {key}")
-    if (count := math.prod(map(len, choices.values()))) > MAX_TRIALS:
+    count = math.prod(map(len, choices.values()))
+    if count > MAX_TRIALS:
         raise UserError(f"the choices make {count:,} trials and the limit is {MAX_TRIALS}")
     keys, trials = [key.removeprefix("strategy.") for key in choices], []
     for values in product(*choices.values()):
@@ -130,20 +163,26 @@ def search_trials(job: Job, choices: Mapping[str, Sequence[Any]], score: str) ->
 
 
 def frontier_trials(job: Job, bounds: Sequence[float], constraint: int) -> Series:
-    """A series whose trials go from no bound to the tightest, each starting from the last.
+    """Return a frontier, whose trials go from no bound to the tightest bound.
 
-    `constraint` is the one whose bound moves, counting from 1.
+    Args:
+        job: The job, whose strategy must be raco.
+        bounds: The bounds to train at. If it is empty, some around the job's own bound are used.
+        constraint: The number of the constraint to vary, counting from 1.
+
+    Raises:
+        UserError: If the job has another strategy or no such constraint, or a bound is invalid.
     """
     if job.strategy.name != "raco" or not 1 <= constraint <= len(job.constraints):
         raise UserError(f"a frontier needs the strategy raco, and a constraint number {constraint}")
     at = constraint - 1
-    rows = job.inequalities(job.federation.names or ("1", "2"))[at]
-    perfect, free = rows.reach[:: rows.sign]
-    usual = [round(perfect + slack * (rows.bound - perfect), 6) for slack in _USUAL_SLACKS]
-    binding = [bound for bound in usual if rows.sign * bound < rows.sign * free]
+    varied = job.inequalities(job.federation.names or ("1", "2"))[at]
+    perfect, free = varied.reach[:: varied.sign]  # Every model meets the bound `free`.
+    usual = [round(perfect + slack * (varied.bound - perfect), 6) for slack in _DEFAULT_SLACKS]
+    binding = [bound for bound in usual if varied.sign * bound < varied.sign * free]
     wanted = {*(np.ravel(bounds).tolist() or binding), free}
     steps, trials = Trial("", job).settings.steps, list[Trial]()
-    for bound in sorted(map(float, wanted), key=lambda each: -rows.sign * each):
+    for bound in sorted(map(float, wanted), key=lambda each: -varied.sign * each):
         constraints: list[Any] = list(job.constraints)
         constraints[at] = job.constraints[at].model_dump() | {"bound": bound}
         own = math.ceil(_WARM_STEPS * steps) if trials else steps
@@ -154,7 +193,7 @@ def frontier_trials(job: Job, bounds: Sequence[float], constraint: int) -> Serie
 
 
 def _of_trial(stage: Stage, number: int) -> Stage:
-    """The stage with its releases marked and named as those of this trial, or of none for 0."""
+    """Return a stage with its releases marked and named for a trial. The number 0 marks none."""
     suffix = f"_{number}" if number else ""
     releases = [
         r.model_copy(update={"trial": number, "name": r.name + suffix}) for r in stage.releases
@@ -163,54 +202,62 @@ def _of_trial(stage: Stage, number: int) -> Stage:
 
 
 def best_of(series: Series, assessments: Sequence[Assessment]) -> int:
-    """The index of the trial to return, which is chosen from released checks alone.
+    """Return the index of the trial that the run returns. Only released values decide it.
 
-    A search ranks by its bounds first and then by its score. A frontier takes the trial whose bound
-    is nearest to the job's own.
+    A search prefers the fewest missed verdicts, then the fewest estimates past their bounds, and
+    then the highest score. A frontier takes the trial whose bound is nearest to the job's own.
+
+    Args:
+        series: The frontier or search.
+        assessments: Each trial's private evaluation.
     """
 
     def rank(index: int) -> tuple[float, ...]:
-        constraint_results = assessments[index].constraints
-        if (at := series.constraint) is not None:
-            return (abs(constraint_results[at].bound - series.job.constraints[at].bound),)
-        missed = sum(each.verdict == "missed" for each in constraint_results)
-        return (
-            missed,
-            sum(map(_is_past, constraint_results)),
-            -(_score(series, assessments[index]) or 0),
-        )
+        results = assessments[index].constraints
+        at = series.constraint
+        if at is not None:
+            return (abs(results[at].bound - series.job.constraints[at].bound),)
+        missed = sum(each.verdict == "missed" for each in results)
+        score = _score(series, assessments[index]) or 0
+        return missed, sum(map(_is_past_bound, results)), -score
 
     return min(range(len(assessments)), key=rank)
 
 
 def series_findings(series: Series, assessments: Sequence[Assessment], chosen: int) -> Json:
-    """The `search` or `frontier` field that is added to each trial's report."""
+    """Return the `search` or `frontier` field that is added to each trial's report.
 
-    def tried(index: int, found: Assessment) -> Tried:
+    Args:
+        series: The frontier or search.
+        assessments: Each trial's private evaluation.
+        chosen: The index of the trial that the run returns.
+    """
+
+    def tried(index: int, assessment: Assessment) -> Tried:
         brief = [
             ConstraintResult(**each.model_dump(exclude={"rates", "advice"}))
-            for each in found.constraints
+            for each in assessment.constraints
         ]
         given: Json = {"label": series.trials[index].label, "chosen": index == chosen}
-        given |= {"score": _score(series, found)} if series.score else {}
-        return Tried(**given, accuracy=found.accuracy, constraints=brief)
+        given |= {"score": _score(series, assessment)} if series.score else {}
+        return Tried(**given, accuracy=assessment.accuracy, constraints=brief)
 
-    trials = [tried(index, found) for index, found in enumerate(assessments)]
+    trials = [tried(index, assessment) for index, assessment in enumerate(assessments)]
     if series.constraint is None:
         return {"search": Search(score=str(series.score), trials=trials)}
     return {"frontier": Frontier(constraint=series.constraint + 1, points=trials)}
 
 
-def _score(series: Series, found: Assessment) -> float | None:
-    recalls = [r for each in found.classes if (r := each.recall.estimate) is not None]
+def _score(series: Series, assessment: Assessment) -> float | None:
+    """Return the metric by which a search ranks a trial, or None if it could not be estimated."""
+    estimates = (each.recall.estimate for each in assessment.classes)
+    recalls = [recall for recall in estimates if recall is not None]
     if series.score == "accuracy" or not recalls:
-        return found.accuracy.estimate
+        return assessment.accuracy.estimate
     return min(recalls) if series.score == "worst-class" else fmean(recalls)
 
 
-def _is_past(constraint_result: ConstraintResult) -> bool:
-    sign = 1 if constraint_result.limit == "at most" else -1
-    return (
-        constraint_result.estimate is not None
-        and sign * (constraint_result.estimate - constraint_result.bound) > 0
-    )
+def _is_past_bound(result: ConstraintResult) -> bool:
+    """Return whether a constraint's estimate breaks its bound, whatever its interval says."""
+    sign = 1 if result.limit == "at most" else -1
+    return result.estimate is not None and sign * (result.estimate - result.bound) > 0

@@ -1,1 +1,1 @@
-"""The coordinator, which takes any plan through its rounds. It sees no record."""
+"""The coordinator, which takes any plan through its rounds. It never sees a record."""

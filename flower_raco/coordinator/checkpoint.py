@@ -1,4 +1,7 @@
-"""The file from which a stopped run goes on. It holds only what the coordinator has seen."""
+"""Writes and reads the checkpoint, from which a stopped run is resumed.
+
+A checkpoint holds only what the coordinator has seen, and so no records.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,43 +20,55 @@ from flower_raco.job.job import Job
 from flower_raco.report.costs import EarlierRun
 from flower_raco.run.stored import CHECKPOINT_VERSION, checkpoint_arrays, checksum
 
-_FREE_ON_RESUMING = {"module", "micro_batch"}
+_MAY_CHANGE_ON_RESUMING = {"module", "micro_batch"}
 """The keys of `[model]` that a resumed run takes from its caller. No release depends on them."""
 _ALWAYS_COMPARED = {"kind", "name", "variant"}
-"""The keys that say what a job asks for also where it leaves them out."""
+"""The keys that must match the stored job even if the user's job leaves them at their default."""
 
 
 class RunManifest(Settings):
-    """What is fixed at enrolment for the whole run: its id, job, plan and roster."""
+    """Everything that is fixed for the whole run once the sites have enrolled.
+
+    Attributes:
+        training: The run's random id, under which the sites' ledgers charge it.
+        job: The job as the run began it.
+        plan: Every release that the run may make. Its exact text is kept.
+        roster: The enrolled sites, with their keys.
+        trials: The labels of a frontier's or a search's trials, or the name of a query.
+        start: The earlier run that was the warm start, if any.
+    """
 
     training: str
     job: Job
     plan: PlanAsText
     roster: tuple[Enrolment, ...]
     trials: tuple[str, ...] = ()
-    """The labels of a frontier's or a search's trials, or the name of a query."""
     start: EarlierRun | None = optional()
 
     @property
     def sites(self) -> tuple[str, ...]:
+        """The sites' names, in the roster's order."""
         return tuple(entry.site for entry in self.roster)
 
     def job_to_resume(self, folder: Path, job: Job) -> Job:
-        """Return the job as the run began it, or refuse a job that states anything else.
+        """Return the job as the run began it, after checking that the user's job agrees with it.
 
-        A key that the job leaves out keeps its stored value, whatever its default has become.
+        A key that the user's job leaves out keeps its stored value, whatever its default is now.
 
         Args:
-            folder: The run's folder, for the message.
+            folder: The run's folder, for the error message.
             job: The job that the user gave for resuming.
+
+        Raises:
+            UserError: If `job` states a value that differs from the stored one.
         """
         if job.model.indicators == "auto" != self.job.model.indicators:
             as_stored = {"indicators": self.job.model.indicators}
             job = job.replace(model=job.model.model_copy(update=as_stored))
         if not _agrees(dict(job), dict(self.job)):
-            raise another_job(folder)
+            raise different_job_error(folder)
         model = self.job.model.model_copy(
-            update={key: getattr(job.model, key) for key in _FREE_ON_RESUMING}
+            update={key: getattr(job.model, key) for key in _MAY_CHANGE_ON_RESUMING}
         )
         # The trials of a search take their own defaults for the keys that are not given.
         current = job.strategy.model_dump()
@@ -61,29 +76,50 @@ class RunManifest(Settings):
         return self.job.replace(model=model, strategy=job.strategy.given | changed)
 
     def require_sites(self, folder: Path, sites: Sequence[str]) -> None:
-        """Refuse to resume with other sites, if the caller names any."""
+        """Check that a run is resumed with the sites that it began with.
+
+        Args:
+            folder: The run's folder, for the error message.
+            sites: The sites that the caller named. If it is empty, nothing is checked.
+
+        Raises:
+            UserError: If the sites differ from the roster's.
+        """
         if sites and set(sites) != set(self.sites):
-            raise UserError(f"the training in {folder} has the sites {listing(self.sites)}")
+            raise UserError(f"the run in {folder} has the sites {listing(self.sites)}; use those")
 
     def require_start(self, folder: Path, start: EarlierRun | None) -> None:
-        """Refuse to resume from another earlier run than the one that the training started from."""
+        """Check that a run is resumed with the warm start that it began with.
+
+        Args:
+            folder: The run's folder, for the error message.
+            start: The warm start that the caller gave, if any.
+
+        Raises:
+            UserError: If the warm start is missing, new or a different model.
+        """
         if self.start and not (start and start.digest == self.start.digest):
-            raise UserError(f"the training in {folder} started from {self.start.title}; give that")
+            raise UserError(f"the run in {folder} started from {self.start.title}; give it again")
         if start and not self.start:
-            raise UserError(f"the training in {folder} started from no earlier run; give none")
+            raise UserError(f"the run in {folder} had no warm start; resume it without one")
 
 
-def another_job(folder: Path) -> UserError:
-    return UserError(f"the training in {folder} began with another job; use that")
+def different_job_error(folder: Path) -> UserError:
+    """Return the error for resuming a run with a job other than its own.
+
+    Args:
+        folder: The run's folder.
+    """
+    return UserError(f"the run in {folder} began with another job; resume it with the original job")
 
 
 def _agrees(given: object, stored: object) -> bool:
-    """Whether every value that some settings state is the stored one, and in the same order."""
+    """Return whether every value that `given` states equals that in `stored`, in the same order."""
     if isinstance(given, BaseModel) and isinstance(stored, BaseModel):
         keys = given.model_fields_set | (_ALWAYS_COMPARED & set(type(given).model_fields))
         return all(
             _agrees(getattr(given, key), getattr(stored, key, None))
-            for key in keys - _FREE_ON_RESUMING
+            for key in keys - _MAY_CHANGE_ON_RESUMING
         )
     if isinstance(given, dict) and isinstance(stored, dict):
         return _agrees(tuple(given.items()), tuple(stored.items()))
@@ -93,24 +129,40 @@ def _agrees(given: object, stored: object) -> bool:
 
 
 def write_checkpoint(path: Path, manifest: RunManifest, state: Arrays) -> None:
+    """Write a checkpoint atomically, with its format version and a checksum.
+
+    Args:
+        path: The file to write.
+        manifest: What is fixed for the whole run.
+        state: The state of the rounds and of the analysis.
+    """
     text = np.frombuffer(manifest.model_dump_json().encode(), np.uint8)
     arrays = state | {"charter": text, "format_version": np.asarray(CHECKPOINT_VERSION)}
     write_atomically(path, pack(arrays | {"digest": np.frombuffer(checksum(arrays), np.uint8)}))
 
 
 def read_checkpoint(path: Path) -> tuple[RunManifest, Arrays]:
-    """Read the checkpoint of a run that is to be resumed, as its charter and its state."""
+    """Read the checkpoint of a run that is to be resumed.
+
+    Args:
+        path: The checkpoint's file.
+
+    Returns:
+        The run's manifest, and all the checkpoint's arrays in the current format.
+
+    Raises:
+        UserError: If the file is damaged, or its format is too old or too new.
+    """
     arrays = checkpoint_arrays(path)
     if arrays["format_version"] < upgrade.FIRST_RESUMABLE_CHECKPOINT:
         raise UserError(
             f"the run in {path.parent} was stopped by an earlier version, and this one cannot "
             f"resume it. {upgrade.FINISHES_OLDER_CHECKPOINTS} can finish it at no new cost. Its "
-            "model so far can be used as it is, with `predict` or as a start for --from."
+            "model so far can be used as it is, with `predict` or as a warm start (--from)."
         )
     try:
         arrays = upgrade.checkpoint(arrays)
-        return RunManifest.model_validate_json(
-            upgrade.manifest(arrays["charter"].tobytes())
-        ), arrays
+        manifest = upgrade.manifest(arrays["charter"].tobytes())
+        return RunManifest.model_validate_json(manifest), arrays
     except (KeyError, ValueError) as error:
         raise UserError(f"cannot read the checkpoint {path}: {error}") from None

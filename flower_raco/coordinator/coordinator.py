@@ -1,4 +1,4 @@
-"""Takes any plan through its rounds on a Flower grid: enrol, request, sum and checkpoint."""
+"""The Flower strategy that runs any plan: it enrols the sites, and sums their replies."""
 
 import logging
 import secrets
@@ -14,7 +14,7 @@ from flwr.serverapp.strategy import Strategy
 from flower_raco.analysis import Analysis
 from flower_raco.assessment.results import Json
 from flower_raco.budget import Stages
-from flower_raco.coordinator.checkpoint import RunManifest, another_job, read_checkpoint
+from flower_raco.coordinator.checkpoint import RunManifest, different_job_error, read_checkpoint
 from flower_raco.coordinator.rounds import Rounds, noisy_total
 from flower_raco.coordinator.schedule import RoundSchedule
 from flower_raco.coordinator.sites import Sites, count_nodes
@@ -37,9 +37,14 @@ log = logging.getLogger("flower_raco")
 
 
 class Outcome(Protocol):
-    """What a plan's rounds leave: a trained run, or a query's answer."""
+    """The result of a plan's rounds, such as a trained run or a query's answer."""
 
-    def save(self, out: RunFolder) -> None: ...
+    def save(self, out: RunFolder) -> None:
+        """Write the result's files.
+
+        Args:
+            out: The run's folder, which the caller has claimed.
+        """
 
 
 Found = TypeVar("Found", bound=Outcome)
@@ -48,49 +53,67 @@ Found = TypeVar("Found", bound=Outcome)
 class Coordinator(Strategy, Generic[Found]):
     """The Flower strategy that takes a plan through its rounds.
 
-    A subclass says which plan it runs, which analysis uses the totals, and what comes of it.
+    A subclass sets `job`, and `stages` if it has releases of its own. It implements `_analysis`,
+    which says what receives the noisy totals, and `_outcome`, which builds the result.
     """
 
     job: Job
+    """The job to run."""
     stages: Stages | None = None
-    """How the budget is divided, if not as the job's strategy would."""
+    """Divides the budget among the releases. With None, the job's strategy does that."""
     _trials: tuple[str, ...] = ()
     """The trials' labels or the query's name, which must be the same when a run is resumed."""
     _start: WarmStart | None = None
 
     def start_from(self, source: RunSource) -> WarmStart:
-        """Have the next run start from an earlier one's weights and prices."""
-        raise UserError("only a single training can start from an earlier run")
+        """Give the next run a warm start. Only a single training run supports one.
+
+        Args:
+            source: An earlier run, or its folder.
+
+        Returns:
+            The warm start, in a subclass that supports it.
+
+        Raises:
+            UserError: Always, unless a subclass overrides this method.
+        """
+        raise UserError("only a single training run can have a warm start; leave out --from")
 
     def continue_run(self, folder: RunFolder) -> None:
-        """Take over the job of a stopped run, or refuse if that run is of another job or start.
+        """Replace `job` by the job that a stopped run has stored.
 
         Args:
             folder: The run's folder. If it has no checkpoint, nothing changes.
+
+        Raises:
+            UserError: If the stopped run has a different job, warm start or list of trials.
         """
         if folder.checkpoint.exists():
             manifest, _ = read_checkpoint(folder.checkpoint)
             manifest.require_start(folder.path, self._origin)
             if manifest.trials != self._trials:
-                raise another_job(folder.path)
+                raise different_job_error(folder.path)
             self._use_job(manifest.job_to_resume(folder.path, self.job))
 
     def _use_job(self, job: Job) -> None:
+        """Switch to a stopped run's job. A subclass also updates what it derived from the job."""
         self.job = job
 
     @property
     def _origin(self) -> EarlierRun | None:
+        """The report's description of the warm start, if there is one."""
         return self._start.origin if self._start else None
 
     @abstractmethod
-    def _analysis(self, schedule: RoundSchedule) -> Analysis: ...
+    def _analysis(self, schedule: RoundSchedule) -> Analysis:
+        """Return the analysis that will receive the totals, before its first round."""
 
     @abstractmethod
     def _outcome(self) -> Found:
-        """What the analysis has found, once the rounds are over."""
+        """Return the result, once the rounds are over."""
 
     def _arrays(self) -> ArrayRecord:
-        """The current model, for Flower's hooks. Only a training has one."""
+        """Return the current model, for Flower's hooks. It is empty unless a model is trained."""
         return ArrayRecord()
 
     @cached_property
@@ -110,11 +133,24 @@ class Coordinator(Strategy, Generic[Found]):
         seed: int | None = None,
         progress: Progress | None = None,
     ) -> Found:
-        """Run the plan, or go on from the folder's checkpoint if it has one.
+        """Run the plan, or resume it if the folder has a checkpoint.
 
-        `sites` names the sites in place of the job. `seed` fixes the noise that the server adds.
+        Each request is checkpointed before it is sent. A resumed run repeats that request exactly,
+        and the sites repeat their stored replies, so resuming costs no privacy.
 
-        With a folder, each request is checkpointed before it is sent, so resuming costs no privacy.
+        Args:
+            grid: The Flower grid that connects to the sites.
+            waiting: How long to wait for the sites.
+            folder: A claimed folder for the checkpoint and the result, or None to write nothing.
+            sites: The names of the sites to invite, in place of those in the job.
+            seed: Fixes the noise that the coordinator adds, which makes the run not private.
+            progress: Called with the numbers of finished rounds and of all rounds.
+
+        Returns:
+            The subclass's result, such as a trained run.
+
+        Raises:
+            UserError: If the job is invalid, or a site that is needed declines or stays silent.
         """
         self._seed = seed
         if folder:
@@ -126,7 +162,8 @@ class Coordinator(Strategy, Generic[Found]):
             rounds = self._rounds = self._begin(grid, waiting, tuple(sites))
         rounds.seeded |= seed is not None
         self.summary()
-        schedule, self._latest = rounds.schedule, self._arrays()
+        schedule = rounds.schedule
+        self._latest_arrays = self._arrays()
         while True:
             if folder:
                 rounds.save(folder.checkpoint)
@@ -134,13 +171,14 @@ class Coordinator(Strategy, Generic[Found]):
                 progress(schedule.passed, schedule.plan.rounds)
             if schedule.is_over:
                 break
-            messages = self.configure_train(schedule.number, self._latest, ConfigRecord(), grid)
+            number = schedule.number
+            messages = self.configure_train(number, self._latest_arrays, ConfigRecord(), grid)
             try:
                 replies = self._sites.collect(messages, schedule.may_lose)
             except Stalled as stalled:
                 rounds.give_up(stalled.sites)
             else:
-                self._latest = self.aggregate_train(schedule.number, replies)[0] or self._arrays()
+                self._latest_arrays = self.aggregate_train(number, replies)[0] or self._arrays()
         outcome = self._outcome()
         if folder:
             outcome.save(folder)
@@ -149,14 +187,32 @@ class Coordinator(Strategy, Generic[Found]):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        """The same request for every site, made from the analysis's own state."""
+        """Return the current round's request, as one message for each remaining site.
+
+        Args:
+            server_round: Ignored, since the round schedule knows the round.
+            arrays: Ignored, since the analysis holds the model.
+            config: Ignored, since the plan fixes everything that the sites are sent.
+            grid: The Flower grid that will carry the messages.
+        """
         request, sites = self._rounds.request(), self._rounds.schedule.present
         return [message_to(self._sites.nodes[site], RELEASE, request, grid) for site in sites]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Add up the sites' replies, in the roster's order, and give the analysis the total."""
+        """Add up the sites' replies, and pass the noisy total to the analysis.
+
+        Args:
+            server_round: The round's number, counting from 1.
+            replies: One reply from each remaining site, in the roster's order.
+
+        Returns:
+            The updated model, and None in place of Flower's metrics.
+
+        Raises:
+            UserError: If a reply has the wrong length, or the total is impossible.
+        """
         schedule = self._rounds.schedule
         bodies = dict(zip(schedule.present, map(_body, replies), strict=True))
         randomness = Randomness.for_use(self._seed, "server", server_round)
@@ -167,31 +223,45 @@ class Coordinator(Strategy, Generic[Found]):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Sites evaluate only through the plan's releases, so there is nothing more to ask."""
+        """Return no messages, since sites evaluate a model only through the plan's releases.
+
+        Args:
+            server_round: Ignored.
+            arrays: Ignored.
+            config: Ignored.
+            grid: Ignored.
+        """
         return []
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
-        """Do nothing, since `configure_evaluate` asks the sites for nothing."""
+        """Do nothing, since `configure_evaluate` asks the sites for nothing.
+
+        Args:
+            server_round: Ignored.
+            replies: Ignored.
+        """
 
     def summary(self) -> None:
+        """Log the strategy's name, with the job's epsilon, delta and trust mode."""
         privacy = self.job.privacy
-        asked = f"epsilon {privacy.epsilon:g}, delta {privacy.delta:g}, trust {privacy.trust}"
-        log.info("%s with %s", type(self).__name__, asked)
+        guarantee = f"epsilon {privacy.epsilon:g}, delta {privacy.delta:g}, trust {privacy.trust}"
+        log.info("%s with %s", type(self).__name__, guarantee)
 
-    def _rounds_of(self, manifest: RunManifest) -> Rounds:
+    def _new_rounds(self, manifest: RunManifest) -> Rounds:
+        """Return the state of a run before its first round."""
         schedule = RoundSchedule(manifest.plan, manifest.sites)
         return Rounds(manifest, schedule, self._analysis(schedule))
 
     def _begin(self, grid: Grid, waiting: Waiting, sites: tuple[str, ...]) -> Rounds:
-        """Fix the plan, and enrol the sites in it under a fresh id. Nothing is spent yet."""
+        """Make the plan, and enrol the sites in it under a new id. No budget is spent yet."""
         job, training = self.job, secrets.token_hex(16)
         invited = sites or job.federation.count or count_nodes(grid, waiting)
         plan = make_plan(job, invited, self._model, self.stages)
         self._sites = Sites(grid, Invitation(training=training, plan=plan), waiting)
         roster = self._sites.enrol()
-        fixed: Json = {"trials": self._trials, "start": self._origin}
-        manifest = RunManifest(training=training, job=job, plan=plan, roster=roster, **fixed)
-        rounds = self._rounds_of(manifest)
+        fixed: Json = {"job": job, "plan": plan, "trials": self._trials, "start": self._origin}
+        manifest = RunManifest(training=training, roster=roster, **fixed)
+        rounds = self._new_rounds(manifest)
         rounds.held_back = self._sites.held_back
         rounds.note_supernodes(self._sites.supernodes)
         return rounds
@@ -203,8 +273,8 @@ class Coordinator(Strategy, Generic[Found]):
         manifest, state = read_checkpoint(folder.checkpoint)
         manifest.require_sites(folder.path, sites)
         if manifest.plan.network != self._model.signature:
-            raise another_job(folder.path)
-        rounds = self._rounds_of(manifest)
+            raise different_job_error(folder.path)
+        rounds = self._new_rounds(manifest)
         rounds.restore(state)
         if not rounds.schedule.is_over:
             invitation = Invitation(training=manifest.training, plan=manifest.plan)
@@ -220,6 +290,7 @@ class Coordinator(Strategy, Generic[Found]):
 
 
 def _body(reply: Message) -> bytes:
+    """Return a reply's bytes. A malformed reply gives none, which `noisy_total` then refuses."""
     try:
         return Envelope.from_content(reply.content).body
     except Refusal:

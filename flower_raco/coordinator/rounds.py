@@ -1,4 +1,4 @@
-"""From the sites' replies to a release's noisy total."""
+"""Adds up the sites' replies, and keeps the state of a run from one round to the next."""
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import compress
@@ -19,20 +19,37 @@ from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.site.protocol import Envelope, Round
 from flower_raco.report.build import RunSummary
 
+_MAX_DEVIATIONS = 100
+"""The noise in an honest total never lies this many standard deviations from its mean."""
+
 
 def noisy_total(
     replies: Mapping[str, bytes], plan: Plan, release: Release, randomness: Randomness
 ) -> Floats:
     """Add up the sites' replies, which cancels any masks.
 
-    Under `trusted` the sites add no noise, so all of it is added here, and only the noisy total is
-    returned.
+    Under the trust mode `trusted` the sites add no noise. All of it is then added here, and the
+    exact total never leaves this function.
+
+    Args:
+        replies: Each site's reply, as the bytes of 64-bit integers.
+        plan: The run's plan.
+        release: The release that the sites were asked for.
+        randomness: The source of any noise that the coordinator adds.
+
+    Returns:
+        The noisy total, as one vector of real values.
+
+    Raises:
+        SiteError: If a reply has the wrong length, or the total is too large to be honest.
     """
     total = np.zeros(plan.length(release), np.int64)
     for site, body in replies.items():
-        total += _words(site, body, len(total))
+        if len(body) != total.nbytes:
+            raise SiteError(f"site {site!r} sent a reply whose length does not fit the plan")
+        total += np.frombuffer(body, "<i8")
     values = values_of(total, plan, release, plan.share_among(len(replies)))
-    if np.abs(values).max() > largest_total(plan, release, len(replies)):
+    if np.abs(values).max() > _largest_total(plan, release, len(replies)):
         raise SiteError(f"the replies to a {release.name} do not add up to a possible total")
     if not plan.server_share:
         return values
@@ -40,46 +57,74 @@ def noisy_total(
     return values_of(noised, plan, release, plan.server_share)
 
 
-def _words(site: str, body: bytes, count: int) -> Ints:
-    if len(body) != 8 * count:
-        raise SiteError(f"site {site!r} sent a reply that does not fit the plan")
-    return np.frombuffer(body, "<i8")
+def values_of(ticks: Ints, plan: Plan, release: Release, share: float) -> Floats:
+    """Return the real values that a reply's integers, or a total of replies, stand for.
+
+    Args:
+        ticks: Integer multiples of each part's granularity, as `add_noise` returns them.
+        plan: The run's plan.
+        release: The release that was made.
+        share: The share of the noise that each party added, which sets the granularity.
+    """
+    values = ticks.astype(np.float64)
+    for span, _, granularity in release.noise.slots(plan, release, share):
+        values[span] *= granularity
+    return values
+
+
+def _largest_total(plan: Plan, release: Release, sites: int) -> float:
+    """Return a bound on any entry in a total of honest replies from `sites` sites.
+
+    Masks that fail to cancel leave far larger entries.
+    """
+    scale = max(plan.scale(release, part.statistic) for part in release.parts)
+    sigma = max(plan.sigma(release, part.statistic, sites) for part in release.parts)
+    mean = sites * release.noise.largest_mean(release, scale, plan.share_among(sites))
+    return exact.MAX_PEOPLE + MOST_WIDENING * (mean + _MAX_DEVIATIONS * sigma)
 
 
 class Rounds(Stateful):
-    """Forms each round's request from the analysis, and hands the analysis each total."""
+    """The state of a run: it builds each request, and passes each total to the analysis.
+
+    Args:
+        manifest: What is fixed for the whole run.
+        schedule: The run's position in its plan.
+        analysis: Makes the broadcasts and receives the totals.
+    """
 
     schedule: RoundSchedule = saved("rota")
     analysis: Analysis = saved("analysis")
     exchanges: int = saved("exchanges", 1)
+    """How often the sites have been asked for something, counting enrolments and rounds."""
     seeded: bool = saved("seeded")
+    """Whether a site or the coordinator has used a seed, which makes the run not private."""
     held_back: float = saved("held_back", 0.0)
-    """The most seconds that a site may hold a reply back.
+    """The longest time, in seconds, for which a site may hold back a reply to hide its timing.
 
-    It is saved because a site that is holding one cannot be asked for its deadline.
+    It is saved because a site that is holding back a reply cannot be asked for its deadline.
     """
     on_supernode: Mask = saved("on_supernode")
     """For each site, whether it has run on a stock SuperNode."""
     _pending: Arrays = saved("request")
-    """The next request's bytes, since a site repeats its reply only for the very same request."""
+    """The next request's bytes. A site repeats its reply only for an identical request."""
 
     def __init__(self, manifest: RunManifest, schedule: RoundSchedule, analysis: Analysis) -> None:
-        self.manifest, self.schedule, self.analysis, self._pending = (
-            manifest,
-            schedule,
-            analysis,
-            {},
-        )
+        self.manifest, self.schedule, self.analysis = manifest, schedule, analysis
+        self._pending = {}
         self.seeded = any(entry.seeded for entry in manifest.roster)
         self.on_supernode = np.zeros(len(manifest.roster), bool)
 
     def note_supernodes(self, sites: Collection[str]) -> None:
-        """Remember for the report that these sites have enrolled from stock SuperNodes."""
+        """Record, for the report, which sites have enrolled from stock SuperNodes.
+
+        Args:
+            sites: The names of those sites. Sites that were recorded earlier stay recorded.
+        """
         self.on_supernode |= [site in sites for site in self.schedule.sites]
 
     @property
     def run_summary(self) -> RunSummary:
-        """What a report says of how the rounds went."""
+        """The facts about the rounds that go into a report."""
         training, plan, schedule = self.manifest.training, self.manifest.plan, self.schedule
         supernodes = tuple(compress(schedule.sites, self.on_supernode))
         return RunSummary(
@@ -87,65 +132,54 @@ class Rounds(Stateful):
         )
 
     def request(self) -> Envelope:
-        """The request of the round at hand, which is the same however often it is asked for.
+        """Return the current round's request, which is identical on every call.
 
         A site answers an exact repeat from its ledger, so asking again costs no privacy.
         """
         if not self._pending:
-            training, roster, left = (
-                self.manifest.training,
-                self.manifest.roster,
-                self.schedule.left,
-            )
+            manifest, schedule = self.manifest, self.schedule
             header = Round(
-                training=training, number=self.schedule.number, roster=roster, left=(*left,)
+                training=manifest.training,
+                number=schedule.number,
+                roster=manifest.roster,
+                left=tuple(schedule.left),
             )
-            body = self.analysis.broadcast(self.schedule.release)
+            body = self.analysis.broadcast(schedule.release)
             texts = {"header": header.to_bytes(), "body": body.to_bytes()}
             self._pending = {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}
         return Envelope(self._pending["header"].tobytes(), self._pending["body"].tobytes())
 
     def advance(self, sums: Sums) -> None:
-        """Take in the total of the round at hand."""
+        """Finish the current round, and pass its total to the analysis.
+
+        Args:
+            sums: The round's noisy total, by statistic.
+        """
         release, number = self.schedule.release, self.schedule.number
         self.schedule.count_answer()
-        self.exchanges, self._pending = self.exchanges + 1, {}
+        self.exchanges += 1
+        self._pending = {}
         self.analysis.update(release, sums, number)
 
     def give_up(self, sites: Sequence[str]) -> None:
-        """Leave the round at hand unsummed, and go on without these sites."""
+        """Abandon the current round without summing it, and continue without some sites.
+
+        Args:
+            sites: The names of the sites to drop.
+        """
         self.analysis.lose(sites)
         self.schedule.give_up(sites)
-        self.exchanges, self._pending = self.exchanges + 1, {}
+        self.exchanges += 1
+        self._pending = {}
 
     def save(self, path: Path) -> None:
-        """Write a checkpoint that holds the next request, before any site is sent that.
+        """Write a checkpoint that includes the next request. Call this before sending the request.
 
         A resumed run then repeats the request byte for byte, which is why resuming is free.
+
+        Args:
+            path: The checkpoint's file.
         """
         if not self.schedule.is_over:
             self.request()
         write_checkpoint(path, self.manifest, self.state())
-
-
-_FAR = 100
-"""A number of deviations from its mean that no honest total's noise reaches."""
-
-
-def values_of(ticks: Ints, plan: Plan, release: Release, share: float) -> Floats:
-    """Convert the whole ticks from `add_noise`, or a total of them, to real values."""
-    values = ticks.astype(np.float64)
-    for span, _, granularity in release.noise.slots(plan, release, share):
-        values[span] *= granularity
-    return values
-
-
-def largest_total(plan: Plan, release: Release, sites: int) -> float:
-    """The most that a coordinate can be in a total of honest replies from `sites` sites.
-
-    Masks that fail to cancel leave far more.
-    """
-    scale = max(plan.scale(release, part.statistic) for part in release.parts)
-    sigma = max(plan.sigma(release, part.statistic, sites) for part in release.parts)
-    mean = sites * release.noise.largest_mean(release, scale, plan.share_among(sites))
-    return exact.MAX_PEOPLE + MOST_WIDENING * (mean + _FAR * sigma)

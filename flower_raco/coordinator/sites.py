@@ -1,4 +1,4 @@
-"""The coordinator's side of an exchange: finding the sites, and collecting their replies."""
+"""Finds the sites among a Flower grid's nodes, enrols them, and collects their replies."""
 
 import logging
 import time
@@ -19,21 +19,31 @@ log = logging.getLogger("flower_raco")
 Key = TypeVar("Key")
 
 RESEND_SECONDS = 300.0
-"""How long to wait before asking again a node that has given no deadline, and may be at work."""
+"""The wait before a message is resent to a node that gave no deadline, and may still be working."""
 OVERDUE_SECONDS = 10.0
-"""How long past its deadline a site may be silent before its request is taken to be lost."""
+"""How long past its deadline a site may be silent before its request is assumed to be lost."""
 SLOW_BYTES_PER_SECOND = 10e3
-"""The slowest line that is allowed for. A request is not resent while it could be in transit."""
+"""The slowest connection to allow for. A request is not resent while it may be in transit."""
 REINVITE_SECONDS = 3.0
-"""How soon to ask again a site that was lost, or whose operator has not approved yet."""
+"""The wait before retrying a site whose connection failed, or whose operator has yet to approve."""
 SETTLE_SECONDS = 2.0
+"""How long the number of connected nodes must stay the same before `count_nodes` accepts it."""
 
 
 def count_nodes(grid: Grid, waiting: Waiting) -> int:
-    """How many nodes are connected, once that has stopped changing."""
+    """Return the number of connected nodes, once it is above zero and has stopped changing.
+
+    Args:
+        grid: The Flower grid.
+        waiting: How long to wait.
+
+    Raises:
+        SiteError: If the timeout passes first.
+    """
     seen, since = 0, time.monotonic()
     for _ in Wait(waiting).polls(lambda: "any site"):
-        if (count := len(list(grid.get_node_ids()))) != seen:
+        count = len(list(grid.get_node_ids()))
+        if count != seen:
             seen, since = count, time.monotonic()
         elif seen and time.monotonic() - since >= SETTLE_SECONDS:
             break
@@ -42,39 +52,54 @@ def count_nodes(grid: Grid, waiting: Waiting) -> int:
 
 @dataclass
 class Sites:
-    """The sites of one run and their nodes. Node ids may change, so sites are known by name."""
+    """The sites of one run, and their Flower nodes. Node ids may change, so sites go by name."""
 
     grid: Grid
+    """The Flower grid that carries the messages."""
     invitation: Invitation
+    """The run's id and plan, which every node is sent."""
     waiting: Waiting
+    """How long to wait for the sites."""
     roster: tuple[Enrolment, ...] = ()
     """The sites' enrolments: empty until all have enrolled, and fixed from then on."""
     left: set[str] = field(default_factory=set)
-    """The sites that have been given up."""
+    """The names of the sites that have been dropped."""
     held_back: float = 0.0
-    """The most seconds that a site may keep a reply, were it to overrun its deadline once."""
+    """The most seconds that a site may hold back a reply, if it overruns its deadline once."""
     nodes: dict[str, int] = field(default_factory=dict)
+    """Each enrolled site's current node id."""
     _enrolled: dict[str, Enrolment] = field(default_factory=dict)
     _terms: dict[str, Terms] = field(default_factory=dict)
     _unapproved: set[str] = field(default_factory=set)
-    _invited: dict[int, float] = field(default_factory=dict)
-    """When each node may be invited again."""
+    _invite_at: dict[int, float] = field(default_factory=dict)
+    """The earliest time at which each node may be invited again. Infinity means never."""
     _invitations: dict[str, int] = field(default_factory=dict)
+    """The node that each unanswered invitation went to, by message id."""
     _declined: dict[str, Code] = field(default_factory=dict)
 
     @property
     def supernodes(self) -> set[str]:
-        """The enrolled sites that say that they run on stock SuperNodes."""
+        """The enrolled sites that say they run on stock SuperNodes."""
         return {site for site, terms in self._terms.items() if terms.on_supernode}
 
     def enrol(self, may_lose: int = 0) -> tuple[Enrolment, ...]:
-        """Invite every node that connects until all the sites have enrolled. Nothing is spent.
+        """Invite every node that connects, until all the sites have enrolled. No budget is spent.
 
-        The roster is held against each site's pinned keys, so that a wrong pin is found before any
-        site pays. On resuming, up to `may_lose` sites may be given up.
+        The roster is checked against the keys that each site has pinned, so that a wrong key is
+        found before any site is charged.
+
+        Args:
+            may_lose: How many absent sites may be dropped, when a run is resumed.
+
+        Returns:
+            The roster.
+
+        Raises:
+            SiteError: If a site declines, would refuse the roster, or does not answer in time.
+            Stalled: If the run should continue without the absent sites.
         """
         plan, wait = self.invitation.plan, Wait(self.waiting, self.held_back)
-        for _ in wait.polls(self._awaited_to_enrol):
+        for _ in wait.polls(self._describe_awaited):
             self._look_for_sites()
             if len(self.nodes) >= plan.sites - len(self.left):
                 break
@@ -88,22 +113,34 @@ class Sites:
         self.roster = self.roster or tuple(self._enrolled[name] for name in order)
         supernodes = self.supernodes
         for site, terms in self._terms.items():
-            if objection := terms.objection(site, self.roster, supernodes):
+            objection = terms.objection(site, self.roster, supernodes)
+            if objection:
                 raise SiteError(f"{named([site])} {objection}; no site has been charged for this")
         return self.roster
 
     def collect(self, messages: Sequence[Message], may_lose: int = 0) -> list[Message]:
-        """Send each site the same request and return the replies, in the roster's order.
+        """Send a request to the sites and wait for their replies, resending it where it gets lost.
 
-        A site gives a repeated request its stored reply, so sending one again costs nothing.
-        Flower's own `send_and_receive` would sleep for seconds between its polls.
+        A site answers a repeated request with its stored reply, so resending costs no privacy.
+        Flower's own `send_and_receive` is not used, because it sleeps for seconds between polls.
+
+        Args:
+            messages: The same request for each remaining site, in the roster's order.
+            may_lose: How many sites may be dropped in this round.
+
+        Returns:
+            The replies, in the same order.
+
+        Raises:
+            SiteError: If a site that the run needs declines, or does not answer in time.
+            Stalled: If the run should continue without the sites that have not answered.
         """
         request = Envelope.from_content(messages[0].content)
         kind, names = messages[0].metadata.message_type, self._expected
         sent = self._push(dict(zip(names, messages, strict=True)))
-        due = {name: self._due(name, request) for name in names}
+        due = {name: self._resend_time(name, request) for name in names}
         nodes, replies = dict(self.nodes), dict[str, Message]()
-        wait, resent = Wait(self.waiting, self.held_back + _in_transit(request)), set[str]()
+        wait, resent = Wait(self.waiting, self.held_back + transit_seconds(request)), set[str]()
 
         def missing() -> list[str]:
             return [name for name in names if name not in replies]
@@ -114,12 +151,13 @@ class Sites:
                 if reply.has_content():
                     replies[name] = reply
                     wait.heard()
-                elif (code := _declined(reply)[1]) is not None:
+                elif (code := _read_error(reply)[1]) is not None:
                     self._declined[name] = code
                 else:
-                    log.warning("%s was lost (Flower error %d)", named([name]), reply.error.code)
+                    log.warning("cannot reach site %r (Flower error %d)", name, reply.error.code)
                     due[name] = time.monotonic() + REINVITE_SECONDS
-            if not (silent := missing()):
+            silent = missing()
+            if not silent:
                 break
             self._give_up_if_due(silent, may_lose, wait)
             overdue = {name for name in silent if time.monotonic() > due[name]}
@@ -127,30 +165,30 @@ class Sites:
                 self._look_for_sites()
                 connected = set(self.grid.get_node_ids())
                 for name in silent:
-                    if (node := self.nodes[name]) in connected and (
-                        node != nodes[name] or name in overdue
-                    ):
+                    node = self.nodes[name]
+                    if node in connected and (node != nodes[name] or name in overdue):
                         sent |= self._push({name: message_to(node, kind, request, self.grid)})
-                        nodes[name], due[name] = node, self._due(name, request)
-                        wait.extend(0.0 if name in resent else _in_transit(request))
+                        nodes[name], due[name] = node, self._resend_time(name, request)
+                        # Extend only once, or a site that keeps failing would never be dropped.
+                        wait.extend(0.0 if name in resent else transit_seconds(request))
                         resent.add(name)
         self._declined.clear()
         return [replies[name] for name in names]
 
-    def _due(self, site: str, request: Envelope) -> float:
-        """When to send a request again, if the site has not answered: well before giving it up."""
+    def _resend_time(self, site: str, request: Envelope) -> float:
+        """Return when to resend a request to a silent site. That is well before it is dropped."""
         deadline = self._terms[site].deadline
         grace = OVERDUE_SECONDS if deadline else RESEND_SECONDS
         grace += 2 * (len(request.body) % protocol.PIECE_BYTES) / SLOW_BYTES_PER_SECOND
-        waiting = self.waiting
-        limit = waiting.patience if self.invitation.plan.min_sites else None
-        in_time = max(min(limit or waiting.timeout, waiting.timeout) / 2, OVERDUE_SECONDS)
-        return time.monotonic() + deadline + _in_transit(request) + min(grace, in_time)
+        timeout = self.waiting.timeout
+        patience = self.waiting.patience if self.invitation.plan.min_sites else None
+        in_time = max(min(patience or timeout, timeout) / 2, OVERDUE_SECONDS)
+        return time.monotonic() + deadline + transit_seconds(request) + min(grace, in_time)
 
     def _give_up_if_due(self, missing: Sequence[str], may_lose: int, wait: Wait) -> None:
-        """Raise `Stalled` if the training should go on without the missing sites.
+        """Raise `Stalled` if the run should continue without the missing sites.
 
-        A site that declines has left, unless the training cannot do without it.
+        A site that declines is dropped too. If the run cannot do without it, raise `SiteError`.
         """
         declined = [site for site in missing if site in self._declined]
         may_lose = 0 if self.waiting.patience is None else may_lose
@@ -160,26 +198,27 @@ class Sites:
         if is_over and 0 < len(missing) <= may_lose:
             for site in missing:
                 why = self._declined[site].value if site in declined else "it has not answered"
-                log.warning("going on without %s: %s", named([site]), why)
+                log.warning("continuing without %s: %s", named([site]), why)
                 if site in self.nodes:
-                    self._invited[self.nodes.pop(site)] = float("inf")
+                    self._invite_at[self.nodes.pop(site)] = float("inf")
             self.left.update(missing)
             raise Stalled(missing)
 
     def _push(self, messages: Mapping[Key, Message]) -> dict[str, Key]:
+        """Send messages, and return the key of each one that Flower accepted, by message id."""
         ids = self.grid.push_messages(list(messages.values()))
         return {sent: key for sent, key in zip(ids, messages, strict=False) if sent}
 
     def _look_for_sites(self) -> None:
-        """Invite the nodes that are not known yet, and take in the answers that have come."""
+        """Invite the connected nodes that are not known yet, and handle any answers."""
         connected, now = set(self.grid.get_node_ids()), time.monotonic()
-        new = [n for n in connected - set(self.nodes.values()) if self._invited.get(n, 0) <= now]
+        new = [n for n in connected - set(self.nodes.values()) if self._invite_at.get(n, 0) <= now]
         if new:
             envelope = Envelope(self.invitation.to_bytes())
             self._invitations |= self._push(
                 {n: message_to(n, protocol.ENROL, envelope, self.grid) for n in new}
             )
-            self._invited |= dict.fromkeys(new, now + RESEND_SECONDS)
+            self._invite_at |= dict.fromkeys(new, now + RESEND_SECONDS)
         for reply in self.grid.pull_messages(list(self._invitations)) if self._invitations else ():
             node = self._invitations.pop(reply.metadata.reply_to_message_id)
             if reply.has_content():
@@ -188,6 +227,7 @@ class Sites:
                 self._note_failure(node, reply)
 
     def _admit(self, node: int, reply: Message, connected: set[int]) -> None:
+        """Check a node's enrolment, and record it if the node is one of the run's sites."""
         try:
             answer = Envelope.from_content(reply.content)
             entry = Enrolment.from_bytes(answer.header)
@@ -195,30 +235,32 @@ class Sites:
         except Refusal:
             raise SiteError(f"node {node} sent a malformed enrolment") from None
         if self._expected and entry.site not in self._expected:
-            self._invited[node] = float("inf")
+            self._invite_at[node] = float("inf")
         elif self.roster and entry not in self.roster:
             raise SiteError(
                 f"{named([entry.site])} is not as it enrolled: its key or ledger has changed, "
                 "or the seed was left out or added"
             )
         elif not self.roster and self._enrolled.get(entry.site, entry) != entry:
-            raise SiteError(f"two nodes call themselves {entry.site!r}")
+            raise SiteError(f"two nodes call themselves {entry.site!r}; give each its own name")
         else:
-            if (former := self.nodes.get(entry.site, node)) != node and former in connected:
-                self._invited[former] = float("inf")
+            former = self.nodes.get(entry.site, node)
+            if former != node and former in connected:
+                self._invite_at[former] = float("inf")
             self.nodes[entry.site], self._enrolled[entry.site] = node, entry
             self._terms[entry.site] = terms
             self.held_back = max(self.held_back, 2 * terms.deadline)
             self._unapproved.discard(entry.site)
 
     def _note_failure(self, node: int, reply: Message) -> None:
-        name, code = _declined(reply)
+        """Handle an error in reply to an invitation: ignore the node, retry later, or stop."""
+        name, code = _read_error(reply)
         stranger = name is not None and self._expected and name not in self._expected
         if code is Code.NOT_INVITED or stranger:
-            self._invited[node] = float("inf")
+            self._invite_at[node] = float("inf")
         elif code is None:
-            log.warning("node %d was lost (Flower error %d)", node, reply.error.code)
-            self._invited[node] = time.monotonic() + REINVITE_SECONDS
+            log.warning("cannot reach node %d (Flower error %d)", node, reply.error.code)
+            self._invite_at[node] = time.monotonic() + REINVITE_SECONDS
         elif name is None and self._has_spare_nodes():
             log.warning("node %d declined: %s", node, code.value)
         elif name is None:
@@ -231,14 +273,16 @@ class Sites:
             raise SiteError(f"{named([name])} declined: {code.value}")
 
     def _await_approval(self, site: str, node: int) -> None:
+        """Warn once that a site's operator has yet to approve the plan, and retry soon."""
         if site not in self._unapproved:
             what = f"its operator to approve plan {self.invitation.plan.label}"
             how = "with `flower-raco site approve` on the same job and options"
             log.warning("%s is waiting for %s, %s", named([site]), what, how)
         self._unapproved.add(site)
-        self._invited[node] = time.monotonic() + REINVITE_SECONDS
+        self._invite_at[node] = time.monotonic() + REINVITE_SECONDS
 
     def _has_spare_nodes(self) -> bool:
+        """Return whether more nodes are connected than the plan has sites."""
         return len(list(self.grid.get_node_ids())) > self.invitation.plan.sites
 
     @property
@@ -249,9 +293,11 @@ class Sites:
 
     @property
     def _absent(self) -> list[str]:
+        """The expected sites that have no node yet."""
         return [name for name in self._expected if name not in self.nodes]
 
-    def _awaited_to_enrol(self) -> str:
+    def _describe_awaited(self) -> str:
+        """Return a phrase that says which sites have yet to enrol."""
         plan, unapproved = self.invitation.plan, sorted(self._unapproved)
         others = [name for name in self._absent if name not in unapproved]
         unknown = 0 if self._expected else plan.sites - len(self.nodes) - len(unapproved)
@@ -261,18 +307,18 @@ class Sites:
         return " and ".join(parts)
 
 
-def _in_transit(request: Envelope) -> float:
-    """The seconds that a large request and its reply may take, in which no site counts as late."""
-    return (
-        2
-        * (len(request.body) // protocol.PIECE_BYTES)
-        * protocol.PIECE_BYTES
-        / SLOW_BYTES_PER_SECOND
-    )
+def transit_seconds(request: Envelope) -> float:
+    """Return the time that a large request and its reply may take, in which no site is late.
+
+    Args:
+        request: The request. Only its full pieces of `PIECE_BYTES` count, so a small one gets 0.
+    """
+    pieces = len(request.body) // protocol.PIECE_BYTES
+    return 2 * pieces * protocol.PIECE_BYTES / SLOW_BYTES_PER_SECOND
 
 
-def _declined(reply: Message) -> tuple[str | None, Code | None]:
-    """The site that declined and its code, or two Nones if the error is Flower's own."""
+def _read_error(reply: Message) -> tuple[str | None, Code | None]:
+    """Return the site that declined and its reason, or two Nones if the error is Flower's own."""
     if reply.error.code != protocol.DECLINED:
         return None, None
     try:

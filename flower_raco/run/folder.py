@@ -1,4 +1,4 @@
-"""A run's folder: who may write there, and when a run counts as finished."""
+"""A run's folder: the names of its files, its lock, and when the run counts as finished."""
 
 import json
 import os
@@ -17,24 +17,28 @@ FILES = ("model.safetensors", JOB, "history.csv", PAGE, REPORT)
 """The files of a finished run. The report is written last, so a folder that has it is finished."""
 SYNTHETIC, COMPONENTS = "synthetic.csv", "components.csv"
 COVARIANCE, COVARIANCE_NOISE = "covariance.csv", "covariance_noise.csv"
-_OF_QUERIES = ANSWER, SYNTHETIC, COMPONENTS, COVARIANCE, COVARIANCE_NOISE
+_QUERY_FILES = ANSWER, SYNTHETIC, COMPONENTS, COVARIANCE, COVARIANCE_NOISE
 START_MODEL = "start.safetensors"
-"""The model that a training started from. A run keeps it if its churn is measured against that."""
+"""The warm start's model. A run keeps it if a churn constraint is measured against that model."""
 FINGERPRINT = ".fingerprint"
-"""The ending of a simulated site's digest of its records, which no finished run may hold."""
+"""The suffix of a simulated site's digest of its records. No finished run may hold such a file."""
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder for one run's checkpoint and results. Use `claimed` before writing to it."""
+
     path: Path
+    """The folder, which need not exist yet."""
 
     @property
     def checkpoint(self) -> Path:
+        """The checkpoint's file, which exists while the run is unfinished."""
         return self.path / "checkpoint.safetensors"
 
     @property
     def scratch(self) -> Path:
-        """The folder of simulated sites' keys, fingerprints and replies, until the run finishes."""
+        """Where simulated sites keep keys, fingerprints and replies until the run finishes."""
         return self.path / ".sites"
 
     @classmethod
@@ -42,19 +46,35 @@ class RunFolder:
     def claimed(
         cls, out: "str | PathLike[str] | RunFolder | None", resume: bool = False
     ) -> Iterator["RunFolder"]:
-        """Make sure, before anything is spent, that a run can be written here and ruins none."""
+        """Lock a folder for one run, after checking that it is writable and holds no other run.
+
+        Call this before any budget is spent. A new folder that stays empty is removed afterwards.
+
+        Args:
+            out: The folder's path. A `RunFolder` counts as claimed already, and is passed through.
+            resume: Whether the folder should hold a stopped run.
+
+        Yields:
+            The locked folder.
+
+        Raises:
+            UserError: If the folder is unwritable or in use, if the run would overwrite a file, or
+                if `resume` does not match whether the folder has a checkpoint.
+        """
         if isinstance(out, RunFolder):
             yield out
             return
         if out is None:
-            raise UserError("resuming needs the folder of the stopped run")
+            raise UserError("resuming needs the folder of the stopped run; give it as `out`")
         folder = cls(Path(out))
         is_new = not os.path.lexists(folder.path)
         try:
             with folder._locked():
                 folder._clear_after_kill()
                 folder._require_free(resume)
-                if not resume:  # A run that was killed before its first checkpoint leaves this.
+                if (
+                    not resume
+                ):  # A run killed before its first checkpoint leaves this folder behind.
                     shutil.rmtree(folder.scratch, ignore_errors=True)
                 try:
                     yield folder
@@ -67,9 +87,12 @@ class RunFolder:
                     folder.path.rmdir()
 
     def finish(self, files: Mapping[str, bytes | str]) -> None:
-        """Write the files, with the report last, and then delete the checkpoint.
+        """Write a finished run's files, with the report last, and then delete the checkpoint.
 
         The simulated sites have no round left to answer, so their secrets are deleted first.
+
+        Args:
+            files: Each file's content, by name.
         """
         self.path.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(self.scratch, ignore_errors=True)
@@ -78,17 +101,18 @@ class RunFolder:
         self.checkpoint.unlink(missing_ok=True)
 
     def _clear_after_kill(self) -> None:
-        """Delete what a kill left beside a finished run: its checkpoint and its sites' secrets."""
+        """Delete the checkpoint and secrets of a run that was killed after writing its report."""
         try:
             training = json.loads((self.path / REPORT).read_bytes())["training"].encode()
         except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return
-        # Beside another run's report, a checkpoint is still paid for and unfinished.
+        # Keep a checkpoint of a different run than the report's: its budget is already spent.
         if not self.checkpoint.exists() or training in self.checkpoint.read_bytes():
             shutil.rmtree(self.scratch, ignore_errors=True)
             self.checkpoint.unlink(missing_ok=True)
 
     def _require_free(self, resume: bool) -> None:
+        """Refuse a folder in which starting or resuming a run would overwrite something."""
         if (self.path / REPORT).exists():
             raise UserError(
                 f"{self.path} holds a finished run, whose budget is spent; choose another folder"
@@ -100,20 +124,21 @@ class RunFolder:
                 f"{self.path} holds a stopped run; resume it at no new cost, "
                 "or choose another folder"
             )
-        others = START_MODEL, "frontier.csv", "frontier.png", "points", *_OF_QUERIES
+        others = START_MODEL, "frontier.csv", "frontier.png", "points", *_QUERY_FILES
         for name in () if resume else (*FILES, *others):
             if (self.path / name).exists():
                 raise UserError(f"the run would replace {self.path / name}; choose another folder")
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
+        """Create the folder, and hold its lock file for the duration of the block."""
         path = self.path / ".lock"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             path.touch()
         except OSError as error:
             raise UserError(f"cannot write to {self.path}: {error.strerror}") from None
-        with locked(path, f"another training is running in {self.path}"):
+        with locked(path, f"another training is running in {self.path}; wait for it to end"):
             try:
                 yield
             finally:

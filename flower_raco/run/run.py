@@ -1,4 +1,4 @@
-"""A finished training: use its model, read its report, save it and open it again."""
+"""`Run`, a trained model with its report: predict with it, evaluate it, save it and load it."""
 
 import json
 from collections.abc import Sequence
@@ -47,12 +47,46 @@ if TYPE_CHECKING:
 
 
 _CHUNK_ROWS = 100_000
+"""The number of rows that `predict` encodes at a time, which limits its memory."""
 
 
 class Run:
-    """A finished training: its model, report and history.
+    """A trained model, with its report and its training history.
 
-    `report` is report.json and `history` is history.csv. Both hold only released values.
+    `fit` and the Flower strategies return a run, and `Run.load` opens a saved one, so you rarely
+    need the constructor. Printing a run shows a summary of its report. The report and the history
+    hold only released values, and what was computed from them.
+
+    Args:
+        job: The job that was trained.
+        parameters: The model's state dict, or a linear model's weights and bias as one array.
+        report: The content of report.json.
+        history: The content of history.csv.
+
+    Attributes:
+        job: The job that was trained.
+        report: A dict with the privacy guarantee, the private metrics and the verdicts.
+        history: A data frame with one row for each training step.
+        points: For a frontier, all its runs by the label of their bound. Otherwise it is empty.
+
+    Examples:
+        >>> from tempfile import TemporaryDirectory
+        >>> from flower_raco import Run, fit, load_adult
+        >>> training, test = load_adult()
+        >>> columns = {"age": {"min": 17, "max": 90}, "education_num": {"min": 1, "max": 16}}
+        >>> job = {
+        ...     "data": {"label": "income", "classes": ["<=50K", ">50K"], "columns": columns},
+        ...     "privacy": {"epsilon": 1.0, "delta": 1e-5},
+        ... }
+        >>> run = fit(job, training, seed=0)  # Leave out the seed for a private run.
+        >>> list(run.predict(test).columns)
+        ['prediction', 'probability_<=50K', 'probability_>50K']
+        >>> round(run.evaluate(test)["accuracy"]["estimate"], 1)
+        0.8
+        >>> with TemporaryDirectory() as folder:
+        ...     run.save(folder)
+        ...     Run.load(folder).report["epsilon"]
+        1.0
     """
 
     def __init__(
@@ -60,25 +94,28 @@ class Run:
     ) -> None:
         self.job, self.report, self.history = job, report, history
         self.points: dict[str, Run] = {}
-        """A frontier's runs, by their bound."""
         self._name: str | None = None
         """The name of the folder that the run was read from."""
         self._earlier: Arrays | None = None
-        """The state of the model that the training started from, if a constraint needs that."""
+        """The state dict of the warm start's model, if a churn constraint needs it."""
         self._job_file: tuple[Job, bytes] | None = None
-        """The job that was read from a folder, with the bytes that the report's digest is of."""
+        """The job that was read from a folder, with the bytes that the report's digest covers."""
         self._state = (
             parameters if isinstance(parameters, dict) else Linear(job.data).state(parameters)
         )
 
     @cached_property
     def parameters(self) -> Floats:
-        """A linear model's weights and then its bias, or all that a network trained, in a row."""
+        """The trained parameters, as one array.
+
+        A linear model has a row for each logit, with the weights and then the bias. A network has
+        all its trained parameters, flattened.
+        """
         return self._model.adopt(self._state, "model.safetensors")
 
     @property
     def state(self) -> Arrays:
-        """The state dict that model.safetensors holds."""
+        """The model's state dict, as model.safetensors holds it."""
         return self._model.state(self.parameters) if "parameters" in vars(self) else self._state
 
     @property
@@ -92,29 +129,48 @@ class Run:
         return self.job.model.build(self.job.data, "auto")
 
     def module(self) -> "nn.Module":
-        """The model as a plain torch module. A table's rows reach it through `encode`."""
+        """Return the model as a plain torch module. Use `encode` to make its input from a table."""
         return self._model.module(self.parameters)
 
     def encode(self, data: Source, *, images: Folder = None) -> NDArray[np.float32]:
-        """A table's features, as `module()` takes them."""
+        """Encode a table as the input of `module()`.
+
+        Args:
+            data: A data frame or a file with the model's feature columns.
+            images: The folder that image paths are relative to.
+
+        Returns:
+            An array of shape (rows, features).
+
+        Raises:
+            UserError: If the table lacks a column, or the job has `data.input` in place of columns.
+        """
         schema = self.job.data
         if schema.input:
-            raise UserError("the model takes data.input as it is, with pixels divided by 255")
+            raise UserError(
+                "a model with data.input needs no encoding; pass the arrays to module() as they "
+                "are, with pixels divided by 255"
+            )
         rows = read_checked(data, schema, schema.read_by_model, PredictionEmbedder(images)).inputs()
         return np.ascontiguousarray(np.asarray(rows, np.float32)[:, :-1])
 
     def _logits(self, inputs: Encoded) -> Floats:
+        """Return the model's logits, with a column for each record."""
         return self._model.logits(self.parameters, inputs)
 
     def risk(self, data: Source, *, images: Folder = None) -> "pd.Series[float] | pd.DataFrame":
-        """Each row's probability of the second class, as a series named `risk`.
-
-        With more classes it is a table, with a column `risk_CLASS` for each. Unlike `predict`, it
-        refuses a run that has no calibration.
+        """Predict calibrated probabilities. Unlike `predict`, this never falls back on raw scores.
 
         Args:
-            data: Rows with the model's features.
-            images: The folder that a column of images' paths starts from.
+            data: A data frame or a file with the model's feature columns.
+            images: The folder that image paths are relative to.
+
+        Returns:
+            With two classes, the probability of the second, as a series named `risk`. With more,
+            a data frame with a column `risk_CLASS` for each class.
+
+        Raises:
+            UserError: If the run is a regression, or has no calibration.
         """
         table = self.predict(data, risk=True, images=images).filter(regex="^risk")
         return table.get("risk", table)
@@ -122,25 +178,33 @@ class Run:
     def predict(
         self, data: Source, *, risk: bool = False, scores: bool = False, images: Folder = None
     ) -> pd.DataFrame:
-        """Each row's `prediction`, and each class's calibrated chance as `probability_CLASS`.
+        """Predict each row's class and the classes' probabilities, or a regression's value.
 
-        The verdicts are about `prediction`, which under constraints need not be the likeliest
-        class. A run without a calibration gives its scores as the probabilities. A `DataWarning`
-        names each column that is blank far more often than it was in training.
+        The constraints' verdicts are about `prediction`, which under constraints need not be the
+        most probable class. A run without a calibration gives its raw scores as the probabilities.
+        A `DataWarning` names each column that is blank far more often than it was in training.
 
         Args:
-            data: Rows with the model's features.
-            risk: Add the columns of `Run.risk`.
-            scores: Add `score_CLASS`, the model's raw softmax or sigmoid, which constraints shift.
-                The prediction is the class with the highest score.
-            images: The folder that a column of images' paths starts from.
+            data: A data frame or a file with the model's feature columns.
+            risk: Also return the columns of `Run.risk`.
+            scores: Also return `score_CLASS`, the model's raw softmax or sigmoid, which constraints
+                shift. The prediction is the class with the highest score.
+            images: The folder that image paths are relative to.
+
+        Returns:
+            A data frame with the column `prediction` and, for a classifier, each class's calibrated
+            probability as `probability_CLASS`.
+
+        Raises:
+            UserError: If the table lacks a column, if `risk` or `scores` is asked of a regression,
+                or if `risk` is asked of a run without a calibration.
         """
         schema, calibration = self.job.data, self._typed.calibration
         if schema.range and (risk or scores):
             raise UserError("a regression has no classes, and so no risks or scores")
         if risk and not calibration:
             if self.job.strategy.name == "qop":
-                raise UserError("this run has no calibration, since qop made no check of its model")
+                raise UserError("this run has no calibration, since qop did not evaluate it")
             raise UserError("this run has no calibration; train it again to get calibrated risks")
         parsed = read_checked(data, schema, schema.read_by_model, PredictionEmbedder(images))
         for excess in dict.fromkeys(excess_blanks(parsed, self._typed.blanks)):
@@ -155,10 +219,16 @@ class Run:
             return {f"{prefix}_{c}": each for c, each in zip(schema.classes, values, strict=True)}
 
         raw = loss.probabilities(logits)
-        chances = calibrated_probabilities(calibration, scores_of(logits)) if calibration else raw
-        columns = by_class("probability", chances)
+        probabilities = (
+            calibrated_probabilities(calibration, scores_of(logits)) if calibration else raw
+        )
+        columns = by_class("probability", probabilities)
         if risk:
-            columns |= by_class("risk", chances) if schema.outputs > 1 else {"risk": chances[1]}
+            columns |= (
+                by_class("risk", probabilities)
+                if schema.outputs > 1
+                else {"risk": probabilities[1]}
+            )
         if scores:
             columns |= by_class("score", raw)
         classes = pd.Series(schema.classes, dtype=object)
@@ -167,50 +237,80 @@ class Run:
         return pd.DataFrame({"prediction": predictions, **columns}, index=table.index)
 
     def evaluate(self, data: Source | Sequence[Source], *, images: Folder = None) -> Json:
-        """Exact figures on labelled data, with sampling intervals. They are not private.
+        """Measure the model exactly on labelled data. No noise is added, so this is not private.
 
-        For constraints by site, give one table for each site, in the report's order.
+        Args:
+            data: A table with the features, the label and the constraints' group columns. For a
+                constraint by site, give one table for each site, in the report's order.
+            images: The folder that image paths are relative to.
+
+        Returns:
+            A dict of metrics with their sampling intervals, under the same keys as in `report`,
+            such as "accuracy" and "constraints".
+
+        Raises:
+            UserError: If a table lacks a column, or has no rows.
         """
         tables = [labelled(source, self.job, images) for source in sources_in(data)]
-        found = self._measure(tables).as_json()
-        return {"format_version": FORMAT_VERSION, "private": False, "note": text.OUTSIDE, **found}
+        metrics = self._measure(tables).as_json()
+        return {"format_version": FORMAT_VERSION, "private": False, "note": text.OUTSIDE, **metrics}
 
     def _measure(self, tables: Sequence[Records]) -> Assessment:
+        """Return the model's exact metrics on records that are already encoded.
+
+        Args:
+            tables: The labelled records, as one table or as one for each site.
+        """
         if self._earlier:
-            earlier = partial(
-                self._model.predictions, self._model.adopt(self._earlier, START_MODEL)
-            )
-            tables = [each.with_codes(START, earlier(each.inputs)) for each in tables]
+            earlier = self._model.adopt(self._earlier, START_MODEL)
+            predict = partial(self._model.predictions, earlier)
+            tables = [each.with_codes(START, predict(each.inputs)) for each in tables]
         job, report = self.job, self._typed
-        if job.needs_start and not self._earlier:  # A checkpoint does not hold the start's model.
+        if job.needs_start and not self._earlier:  # An abandoned run lacks the warm start's model.
             job = job.replace(constraints=[c for c in job.constraints if START not in c.columns])
         return measure(job, tuple(report.site_names), report.calibration, self._logits, tables)
 
     def effects(self) -> pd.DataFrame:
-        """What each column adds to the model's logit, in rows of `column`, `value` and `effect`.
+        """Tabulate what each column adds to the logit of a linear or an additive model.
 
-        A number has rows across its range, with no effect at the middle. Categories have a mean
-        effect of 0. The value None stands for empty, unreadable and undeclared cells; a number
-        without an indicator has no such row. With more than two classes, `class` says whose logit
-        it is. For a regression, the effects add to the prediction.
+        A numeric column has rows across its range, with an effect of 0 at the middle. A column's
+        categories have a mean effect of 0. The value None stands for empty, unreadable and
+        undeclared cells; a numeric column without an indicator has no such row. For a regression,
+        the effects add to the prediction.
+
+        Returns:
+            A data frame of `column`, `value` and `effect`. With more than two classes, `class` says
+            whose logit the effect is on.
+
+        Raises:
+            UserError: If the model is a network.
         """
         return effects_table(self.job.model.family, self.job.data, lambda: self.parameters)
 
     def plot(self) -> "Figure":
-        """Draw accuracy, and each constraint's figure and multiplier, by round; or a frontier."""
+        """Plot the accuracy, and each constraint's estimate and multiplier, by round.
+
+        For a frontier, plot the accuracy at each bound instead.
+
+        Returns:
+            A new matplotlib figure.
+
+        Raises:
+            UserError: If the run took no training steps, as with QOP.
+        """
         from matplotlib import pyplot
 
         if "accuracy" not in self.history:
-            raise UserError(
-                "this run was made without steps, as qop is, so it has no curves to draw"
-            )
+            raise UserError("this run took no training steps, as with qop, so it has no curves")
         kind = FrontierPlot if self.points else TrainingCurves
-        kind(self._typed, self.history).draw(figure := pyplot.figure())
+        figure = pyplot.figure()
+        kind(self._typed, self.history).draw(figure)
         if "inline" in pyplot.get_backend():
             pyplot.close(figure)  # A notebook would show it twice: once drawn and once returned.
         return figure
 
     def files(self) -> dict[str, bytes | str]:
+        """Return the content of the files that `save` writes for this model, by file name."""
         loaded_job, job_file = self._job_file or (None, b"")
         return {
             **({START_MODEL: model_file(self._earlier)} if self._earlier else {}),
@@ -222,7 +322,14 @@ class Run:
         }
 
     def save(self, out: str | PathLike[str] | RunFolder) -> None:
-        """Write the run's folder. One that holds a run already is refused."""
+        """Write the run to a folder, which `Run.load` can open.
+
+        Args:
+            out: The folder, which is created if needed.
+
+        Raises:
+            UserError: If the folder is not writable, or already holds a run or any of its files.
+        """
         with RunFolder.claimed(out) as folder:
             for label, point in self.points.items():
                 RunFolder(folder.path / "points" / label).finish(point.files())
@@ -230,25 +337,36 @@ class Run:
 
     @staticmethod
     def load(path: str | PathLike[str], model: MakeModel | None = None) -> "Run":
-        """Open the folder of a finished run, or of a stopped one that is too old to resume.
+        """Open a finished run, or a stopped one whose checkpoint is too old to resume.
 
         Args:
             path: The run's folder.
-            model: A model that came from Python, which the run needs again before it can predict.
+            model: If the run was given a torch module from Python, that module or a function that
+                returns it. The run needs it again before it can predict.
+
+        Returns:
+            The run. A stopped one has its model so far and its privacy cost, but no verdicts.
+
+        Raises:
+            UserError: If the folder holds no such run, or a file is damaged.
         """
         folder = Path(path)
         if is_abandoned(folder):
             return _AbandonedRun(folder, model)
         report = report_in(folder)
-        try:
+        try:  # `file` names the file that is being read, for the error message.
             file = folder / REPORT
-            text.trials(typed := Report.model_validate(report))
-            job_file = (file := folder / JOB).read_bytes()
+            typed = Report.model_validate(report)
+            text.trials(typed)  # This raises if a frontier's or a search's entries are damaged.
+            file = folder / JOB
+            job_file = file.read_bytes()
             job = as_job(Job.checked(upgrade.job(read_toml(file)), file), model)
             if typed.calibration and len(typed.calibration.classes) != job.data.outputs:
-                raise ValueError("its calibration is not of the job's classes")
-            history = pd.read_csv(file := folder / "history.csv")
-            state = unpack((file := folder / "model.safetensors").read_bytes())
+                raise ValueError("the report's calibration does not match the job's classes")
+            file = folder / "history.csv"
+            history = pd.read_csv(file)
+            file = folder / "model.safetensors"
+            state = unpack(file.read_bytes())
             file = folder / START_MODEL
             earlier = unpack(file.read_bytes()) if job.needs_start and not typed.stopped else None
         except UserError:
@@ -275,17 +393,17 @@ class Run:
 
 
 class _AbandonedRun(Run):
-    """A stopped training that cannot be resumed: its model so far and its cost, and no verdicts."""
+    """A run that is too old to resume. It has its model so far and its cost, but no verdicts."""
 
     def __init__(self, folder: Path, model: MakeModel | None) -> None:
-        found = read_abandoned(folder)
-        super().__init__(as_job(found.job, model), {}, found.report.as_json(), found.history)
-        self._name, self._signature = folder.resolve().name, found.signature
-        self.parameters = found.parameters
+        stored = read_abandoned(folder)
+        super().__init__(as_job(stored.job, model), {}, stored.report.as_json(), stored.history)
+        self._name, self._signature = folder.resolve().name, stored.signature
+        self.parameters = stored.parameters
 
     @cached_property
     def _model(self) -> Model:
-        """The job's model. A checkpoint lacks frozen weights, so they must be the model's own."""
+        """The job's model. Its frozen weights, which a checkpoint lacks, must be unchanged."""
         model = self.job.model.build(self.job.data, "auto")
         if model.signature != self._signature:
             raise UserError("the model's layers or frozen weights are not those that were trained")

@@ -1,4 +1,4 @@
-"""Exact figures of a model on labelled data. They are outside the guarantee."""
+"""Computes a model's exact metrics on labelled data. The privacy guarantee does not cover them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +26,17 @@ from flower_raco.job.job import Job
 
 
 def labelled(source: Source, job: Job, images: Folder = None, device: str = "auto") -> Records:
-    """Read and encode a table to measure a model on, and refuse an empty one."""
+    """Return the encoded records of a table on which a model is to be measured.
+
+    Args:
+        source: The table, with its labels.
+        job: The job, whose schema encodes the table.
+        images: The folder that image paths are relative to.
+        device: Where pretrained encoders run.
+
+    Raises:
+        UserError: If the table cannot be read, or has no rows.
+    """
     embedder = PredictionEmbedder(images, device)
     records = read_checked(source, job.data, embedder=embedder).records()
     if not len(records):
@@ -41,40 +51,52 @@ def measure(
     logits: Callable[[Any], Floats],
     tables: Sequence[Records],
 ) -> Assessment:
-    """How the model that gives these logits does on the tables, of which each may be a site's."""
-    each = [logits(records.inputs) for records in tables]
+    """Return a model's exact metrics and verdicts on labelled tables.
+
+    Args:
+        job: The job, whose constraints get a verdict each.
+        sites: The names of the run's sites.
+        calibration: The run's calibration, if it has one, whose error is measured too.
+        logits: The model, as a function from encoded inputs to logits.
+        tables: The labelled records. If there is one table for each site, they count as the sites'.
+    """
+    table_logits = [logits(records.inputs) for records in tables]
     if job.data.range:
-        return _errors(job, each, tables)
+        return _regression_metrics(job, table_logits, tables)
     labels = np.concatenate([records.labels for records in tables])
-    ranked = _of_scores(scores_of(np.hstack(each)), labels, calibration)
-    rates = _rates(job, sites, each, tables)
-    warnings = warnings_about(rates.accuracy, rates.classes, ranked["auc"])
-    return Assessment(**rates.given | ranked | {"warnings": warnings})
+    of_scores = _score_metrics(scores_of(np.hstack(table_logits)), labels, calibration)
+    rates = _classification_metrics(job, sites, table_logits, tables)
+    warnings = warnings_about(rates.accuracy, rates.classes, of_scores["auc"])
+    return Assessment(**rates.given | of_scores | {"warnings": warnings})
 
 
-def _of_scores(scores: Floats, labels: Ints, calibration: Calibration | None) -> Json:
-    """The AUC, and the calibration error if the run has risks. Every row counts alike."""
+def _score_metrics(scores: Floats, labels: Ints, calibration: Calibration | None) -> Json:
+    """Return the AUC, and the calibration error if there is a calibration. Rows are unweighted."""
     is_own = own_labels(labels, len(scores))
-    found = {"auc": exact_auc(scores, is_own)}
+    metrics = {"auc": exact_auc(scores, is_own)}
     if calibration:
         error = calibration_error(risks_of(calibration, scores), is_own)
-        found["calibration_error"] = Estimated(estimate=error, interval=None)
-    return found
+        metrics["calibration_error"] = Estimated(estimate=error, interval=None)
+    return metrics
 
 
-def _errors(job: Job, logits: Sequence[Floats], tables: Sequence[Records]) -> Assessment:
+def _regression_metrics(
+    job: Job, logits: Sequence[Floats], tables: Sequence[Records]
+) -> Assessment:
+    """Return the errors of a regression, whose predictions are clipped to the label's range."""
     predicted = np.hstack(logits)[0].clip(*job.data.span)
     actual = np.concatenate([records.targets_within((-1e50, 1e50)) for records in tables])
     return from_predictions(predicted, actual, np.concatenate([each.weights for each in tables]))
 
 
-def _rates(
+def _classification_metrics(
     job: Job, sites: tuple[str, ...], logits: Sequence[Floats], tables: Sequence[Records]
 ) -> Assessment:
+    """Count the predictions in each stratum, and return the rates and verdicts that follow."""
     strata = Strata(job.data, job.crossings, sites)
-    homes = sites if len(tables) == len(sites) else [None] * len(tables)
-    mass = np.zeros(strata.shape)
-    for records, own, site in zip(tables, logits, homes, strict=True):
+    table_sites = sites if len(tables) == len(sites) else [None] * len(tables)
+    counts = np.zeros(strata.shape)
+    for records, own, site in zip(tables, logits, table_sites, strict=True):
         located = strata.locate(records.labels, records.codes, site)
-        mass += count_predictions(located, loss.predictions(own), records.weights, strata.shape)
-    return assess_rows(job.inequalities(sites), SampledHistogram(mass), strata)
+        counts += count_predictions(located, loss.predictions(own), records.weights, strata.shape)
+    return assess_rows(job.inequalities(sites), SampledHistogram(counts), strata)

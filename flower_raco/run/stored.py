@@ -22,13 +22,22 @@ from flower_raco.report.report import Report
 from flower_raco.run.folder import REPORT, RunFolder
 
 CHECKPOINT_VERSION = 7
+"""The format in which checkpoints are written. `upgrade` converts the earlier formats."""
 
 
 def report_in(folder: Path) -> Json:
-    """The folder's report.json, once it is found to be whole."""
-    if not (file := folder / REPORT).is_file():
+    """Return the content of a finished run's report.json, after validating it.
+
+    Args:
+        folder: The run's folder.
+
+    Raises:
+        UserError: If the report is missing, damaged or too new, or is that of a query.
+    """
+    file = folder / REPORT
+    if not file.is_file():
         stopped = RunFolder(folder).checkpoint.exists()
-        elsewhere = f"it has no {REPORT}; give the folder that was a training's --out"
+        elsewhere = f"it has no {REPORT}; give the --out folder of a training run"
         advice = "resume its training first" if stopped else elsewhere
         raise UserError(f"{folder} holds no finished run; {advice}")
     try:
@@ -39,16 +48,19 @@ def report_in(folder: Path) -> Json:
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise UserError(f"cannot read {file}: {error!r}") from None
     if "query" in report:
-        raise UserError(f"{folder} holds the answer of a query, and no trained model")
+        raise UserError(f"{folder} holds the answer of a query, not a trained model")
     Report.checked(report, f"cannot read {file}")
     return report
 
 
 def checkpoint_arrays(path: Path) -> Arrays:
-    """Read a checkpoint's arrays in whichever format it has, once it is found to be whole.
+    """Return a checkpoint's arrays in their stored format, after verifying the checksum.
 
     Args:
         path: The checkpoint's file.
+
+    Raises:
+        UserError: If the file is unreadable, damaged or too new.
     """
     try:
         arrays = unpack(path.read_bytes())
@@ -65,18 +77,30 @@ def checkpoint_arrays(path: Path) -> Arrays:
 
 
 def checksum(arrays: Arrays) -> bytes:
-    """The digest of a checkpoint's arrays. A damaged state would waste the remaining rounds."""
+    """Return a checkpoint's digest. Resuming from a damaged state would waste the remaining budget.
+
+    Args:
+        arrays: The checkpoint's arrays. A stored digest among them is left out.
+    """
     return digest_of((name, arrays[name]) for name in sorted(set(arrays) - {"digest"}))
 
 
 _UNFINISHED = (
-    "This training was stopped before its end. Its model was never checked, so it has no verdicts, "
+    "This run was stopped before its end. Its model was never evaluated, so it has no verdicts, "
     f"and its whole plan counts as spent. {upgrade.FINISHES_OLDER_CHECKPOINTS} can finish it."
 )
 
 
 class Abandoned(NamedTuple):
-    """The parts of a run that an old checkpoint holds."""
+    """The parts of a `Run` that can be recovered from a checkpoint that is too old to resume.
+
+    Attributes:
+        job: The run's job.
+        parameters: The model so far.
+        signature: The network's signature, or None for a model that is not a network.
+        report: A report with the run's privacy cost, and no verdicts.
+        history: One row for each finished step.
+    """
 
     job: Job
     parameters: Floats
@@ -86,7 +110,11 @@ class Abandoned(NamedTuple):
 
 
 def is_abandoned(folder: Path) -> bool:
-    """Whether the folder holds a stopped run that this version cannot resume."""
+    """Return whether a folder holds a stopped run that this version cannot resume.
+
+    Args:
+        folder: The run's folder.
+    """
     checkpoint = RunFolder(folder).checkpoint
     if (folder / REPORT).exists() or not checkpoint.exists():
         return False
@@ -95,7 +123,14 @@ def is_abandoned(folder: Path) -> bool:
 
 
 def read_abandoned(folder: Path) -> Abandoned:
-    """Read the checkpoint in a folder for which `is_abandoned` holds. Nothing there is changed."""
+    """Return what is left of a run that is too old to resume. Its folder is not changed.
+
+    Args:
+        folder: A folder for which `is_abandoned` is true.
+
+    Raises:
+        UserError: If the checkpoint is damaged.
+    """
     checkpoint = RunFolder(folder).checkpoint
     arrays = checkpoint_arrays(checkpoint)
     try:
@@ -103,17 +138,14 @@ def read_abandoned(folder: Path) -> Abandoned:
         manifest = stored.manifest
         job, plan = Job.model_validate(manifest["job"]), Plan.model_validate(manifest["plan"])
         sites = tuple(entry["site"] for entry in manifest["roster"])
-        run_summary = RunSummary(
-            manifest["training"], plan, sites, stored.exchanges, stored.seeded, {}
-        )
-        start = (
-            {"start": EarlierRun.model_validate(manifest["start"])} if "start" in manifest else {}
-        )
+        summary = RunSummary(manifest["training"], plan, sites, stored.exchanges, stored.seeded, {})
+        findings: Json = {"records": None, "constraints": [], "warnings": [_UNFINISHED]}
+        if "start" in manifest:
+            findings["start"] = EarlierRun.model_validate(manifest["start"])
     except (LookupError, TypeError, ValueError, StopIteration) as error:
         raise UserError(f"cannot read the checkpoint {checkpoint}: {error!r}") from None
-    findings = {"records": None, "constraints": [], "warnings": [_UNFINISHED], **start}
     stopped_at = datetime.fromtimestamp(checkpoint.stat().st_mtime, UTC)
-    report = build_report(job, {}, run_summary, findings).model_copy(
+    report = build_report(job, {}, summary, findings).model_copy(
         update={
             "stopped": True,
             "priced": bool(job.constraints),

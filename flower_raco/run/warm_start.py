@@ -1,4 +1,4 @@
-"""Carries a built-in model's weights over to a table whose blanks have indicators."""
+"""Uses a finished run as the warm start of a new one, after checking that their models match."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,20 +17,26 @@ from flower_raco.report.costs import EarlierRun
 from flower_raco.run.run import Run
 from flower_raco.strategies.base import WarmStartState, worth_of
 
+RunSource = Run | str | PathLike[str]
+"""A finished run, or its folder."""
+
 _FIRST_LAYERS = "weight", "1.weight"
-"""What a linear model and the MLP call the weights that they apply to a row's features."""
+"""The state-dict keys of the first layer's weights, in a linear model and in the MLP."""
 
 
 def with_indicators(state: Arrays, schema: Schema) -> Arrays:
-    """Give a model that lacks the schema's indicators weights for them, so that it predicts alike.
+    """Add weights for the schema's indicators of blank cells, without changing any prediction.
 
-    Without an indicator, a blank sits at the middle of its bounds. There a number's own feature is
-    0, and of a curve only the middle hat is 1.
+    Without an indicator, a blank number is encoded as the middle of its bounds. There the number's
+    own feature is 0, and of its shape function's hat features only the middle one is 1.
 
     Args:
-        state: The state dict of a linear model, an additive one or the MLP. It is returned as it is
-            unless its first layer takes just the features other than the indicators.
+        state: The state dict of a linear model, an additive one or the MLP.
         schema: The description of the table that the model is to read.
+
+    Returns:
+        The widened state dict. It is unchanged unless its first layer takes exactly the schema's
+        features other than the indicators.
     """
     indicators = np.array(list(schema.indicators.values()), np.int64)
     others = np.delete(np.arange(schema.width - 1), indicators)
@@ -44,36 +50,57 @@ def with_indicators(state: Arrays, schema: Schema) -> Arrays:
     return state
 
 
-RunSource = Run | str | PathLike[str]
-
-
 @dataclass(frozen=True, eq=False)
 class WarmStart:
-    """A finished run, and what a later run's report says of it."""
+    """A finished run from which a new run starts.
+
+    Attributes:
+        run: The earlier run.
+        origin: How the new run's report describes the earlier run and its privacy cost.
+    """
 
     run: Run
     origin: EarlierRun
 
     @classmethod
     def of(cls, source: RunSource) -> "WarmStart":
+        """Return the warm start for a finished run.
+
+        Args:
+            source: The run, or its folder.
+
+        Raises:
+            UserError: If the folder holds no readable run.
+        """
         run = source if isinstance(source, Run) else Run.load(source)
         report = run._typed
-        # A description that only the job lists is behind the run too. Repeats count once.
+        # A `describe` run that only the job lists adds to the total cost too. Repeats count once.
         descriptions = [*report.descriptions, *run.job.descriptions]
         report = report.model_copy(update={"descriptions": descriptions})
         return cls(run, report.as_origin(run._name, digests_of(run.job, run.state).model))
 
     def require_fit(self, job: Job) -> None:
-        """Refuse a job whose model reads or predicts anything else, and name each difference."""
-        if found := list(_differences(self.run.job, job)):
-            raise UserError(f"cannot start from {self.origin.title}: {'; '.join(found[:10])}")
-
-    def parameters(self, model: Model, schema: Schema) -> Floats:
-        """The run's weights, as parameters with which the job's model predicts just as it does.
+        """Check that a job's model has the same inputs and outputs as the earlier run's.
 
         Args:
-            model: The job's model.
-            schema: The job's schema, which may have indicators that the run lacked.
+            job: The new run's job.
+
+        Raises:
+            UserError: If they differ. The message lists up to ten differences.
+        """
+        differences = "; ".join(list(_differences(self.run.job, job))[:10])
+        if differences:
+            raise UserError(f"cannot start from {self.origin.title}: {differences}")
+
+    def parameters(self, model: Model, schema: Schema) -> Floats:
+        """Return the parameters with which the new job's model predicts as the earlier run does.
+
+        Args:
+            model: The new job's model.
+            schema: The new job's schema, which may have indicators that the earlier run lacked.
+
+        Raises:
+            UserError: If the earlier weights do not fit the model, or its frozen weights differ.
         """
         signature, state = model.signature, self.run.state
         if schema.indicators and not self.run.job.data.indicators:
@@ -84,7 +111,11 @@ class WarmStart:
         return parameters
 
     def warm_start(self, job: Job) -> WarmStartState:
-        """What a training of this job takes over, beside the weights."""
+        """Return what a new run inherits besides the weights, such as the Lagrange multipliers.
+
+        Args:
+            job: The new run's job.
+        """
         report = self.run._typed
         share = report.start.share if report.start else 1.0
         fitted = (report.records or 0) - (report.records_set_aside or 0)
@@ -93,7 +124,7 @@ class WarmStart:
 
 
 def _bounds(job: Job) -> set[tuple[object, ...]]:
-    """The bounds that make a model move. One on churn only holds it where it is."""
+    """Return a job's bounds, for comparison. Churn is left out, as it never makes a model move."""
 
     def meaning(constraint: Constraint) -> tuple[object, ...]:
         undeclared = (
@@ -105,7 +136,7 @@ def _bounds(job: Job) -> set[tuple[object, ...]]:
 
 
 def _differences(earlier: Job, job: Job) -> Iterator[str]:
-    """How two jobs' models differ in what they read and predict. Group columns may differ."""
+    """Yield each difference in two jobs' model inputs and outputs. Group columns may differ."""
     for key in ("label", "classes", "range", "input"):
         was, now = (_declared(each.data, key) for each in (earlier, job))
         if was != now:
@@ -114,29 +145,30 @@ def _differences(earlier: Job, job: Job) -> Iterator[str]:
         yield f"model.kind was {earlier.model.kind!r} and is {job.model.kind!r}"
     yield from _feature_differences(earlier.data, job.data)
     had, has = earlier.data.with_indicators, job.data.with_indicators
-    is_comparable = (
-        earlier.model.kind == job.model.kind and earlier.data.features == job.data.features
-    )
+    is_same_kind = earlier.model.kind == job.model.kind
+    is_comparable = is_same_kind and earlier.data.features == job.data.features
     # Only a built-in model can be given weights for new indicators.
     if is_comparable and had != has and (had or job.model.family.is_user_code):
         yield f"model.indicators was {str(had).lower()} and is {str(has).lower()}"
 
 
 def _declared(schema: Schema, key: str) -> object:
-    """A key's value. Recoded classes keep their order, which their table would not compare."""
+    """Return a `[data]` key's value. Classes come as a tuple, so that their order is compared."""
     return schema.classes if key == "classes" else schema.model_dump().get(key)
 
 
 def _feature_differences(earlier: Schema, schema: Schema) -> Iterator[str]:
+    """Yield a phrase for each feature that is gone, new or changed, and for a changed order."""
     was, now = earlier.features, schema.features
     yield from (f"the feature {name!r} is gone" for name in was if name not in now)
     yield from (f"the feature {name!r} is new" for name in now if name not in was)
     for name in (name for name in was if name in now and was[name] != now[name]):
-        if (old := was[name].reads(name)) != (new := now[name].reads(name)):
+        old, new = was[name].reads(name), now[name].reads(name)
+        if old != new:
             yield f"{name!r} was from {old!r} and is from {new!r}"
             continue
         scales = [f" on a {each[name].scale} scale" for each in (was, now)]
         first, second = scales if scales[0] != scales[1] else ("", "")
         yield f"{name!r} was [{was[name].summary}]{first} and is [{now[name].summary}]{second}"
     if set(was) == set(now) and list(was) != list(now):
-        yield f"the features stood in the order [{listing(was, len(was))}]"
+        yield f"the features were in the order [{listing(was, len(was))}]"

@@ -1,4 +1,4 @@
-"""Frontiers and searches: many trainings within one epsilon."""
+"""Frontiers and searches: several models within one epsilon."""
 
 import json
 from pathlib import Path
@@ -126,7 +126,7 @@ def test_variants_and_floors_work_too():
         (lambda rows: tune(job(), rows, {"strategy.steps": range(1, 10**9)}), "the limit is 24"),
         (
             lambda rows: tune(job(), rows, {"strategy.name": ["raco", "qop"]}),
-            "qop fits by one release",
+            "qop cannot be a trial",
         ),
     ],
 )

@@ -53,7 +53,7 @@ def test_the_new_records_share_by_hand():
     assert WarmStartState({}, worth=1e9, has_other_bounds=True).share(1000, 1.0) == 0.5
 
 
-def test_a_few_new_rows_keep_what_was_learnt_and_its_prices(first):
+def test_a_few_new_rows_keep_what_was_learnt_and_its_penalties(first):
     earlier = Run.load(first)
     warm, cold = (fit(job(RECALL), NEW, seed=3, start=start) for start in (first, None))
     before, after, alone = (r.evaluate(TEST)["auc"]["estimate"] for r in (earlier, warm, cold))
@@ -114,7 +114,7 @@ def test_costs_for_a_record_and_for_a_person_are_not_added_up(first):
         lambda report: report["calibration"]["classes"][0]["log_odds"].pop(),
     ],
 )
-def test_a_damaged_report_is_no_start(first, tmp_path, damage):
+def test_a_damaged_report_is_refused_as_a_warm_start(first, tmp_path, damage):
     report = json.loads((shutil.copytree(first, tmp_path / "run") / "report.json").read_text())
     damage(report)
     (tmp_path / "run" / "report.json").write_text(json.dumps(report))
@@ -243,7 +243,7 @@ def test_a_noisy_calibration_does_not_spoil_an_unconstrained_model():
         assert after["calibration_error"]["estimate"] < 0.03
 
 
-def test_adapting_keeps_a_shift_that_was_inherited(first):
+def test_adapting_keeps_an_inherited_logit_offset(first):
     second = fit(job(), table(3000, seed=6), start=first, seed=0)
     own = adapt(second, table(1000, seed=7))
     before, after = (r.evaluate(TEST)["classes"][1]["recall"]["estimate"] for r in (second, own))

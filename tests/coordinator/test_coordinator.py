@@ -45,7 +45,7 @@ def start(grid, sites=NAMES, **options):
 
 
 def on_requests_to_b(fault, times):
-    """Meddle with site b's requests from its second round on, so many times."""
+    """Return a `meddle` that applies `fault` to `times` of site b's requests, after its first."""
     seen = []
 
     def meddle(index, message, deliver):
@@ -94,7 +94,7 @@ def test_flower_users_keep_their_habits(paths):
         ({"sites": 2}, "by name"),
     ],
 )
-def test_a_mistaken_start_spends_nothing(paths, options, words):
+def test_invalid_arguments_to_start_spend_nothing(paths, options, words):
     for path in paths.values():
         edit(path, "min_colluders", "trust_roster = true\nmin_colluders")
     with pytest.raises(UserError, match=words):
@@ -138,7 +138,7 @@ def test_a_dropped_site_is_named_and_asked_again(paths, impatient, caplog, fault
 
 def test_a_request_that_is_sent_again_gets_time_of_its_own_to_travel(paths, impatient, monkeypatch):
     extensions = []
-    monkeypatch.setattr(sites, "_in_transit", lambda request: 0.01)
+    monkeypatch.setattr(sites, "transit_seconds", lambda request: 0.01)
     monkeypatch.setattr(waiting.Wait, "extend", lambda _, seconds: extensions.append(seconds))
     start(DeployedGrid(paths, on_requests_to_b(lose_the_node, times=3)))
     assert extensions == [0.01, 0, 0]  # Or a site that keeps failing would never be given up.
@@ -222,7 +222,7 @@ def test_a_round_that_was_answered_but_not_checkpointed_is_not_drawn_again(tmp_p
     np.testing.assert_array_equal(*seen)
 
 
-def test_held_out_files_get_a_private_check_across_sites(tmp_path):
+def test_held_out_files_get_a_private_evaluation_across_sites(tmp_path):
     held_out = {"a": table(9000, 7), "c": table(6000, 8)}
     paths = make_sites(
         tmp_path, {n: table(2000, at) for at, n in enumerate(NAMES)}, held_out=held_out

@@ -1,4 +1,4 @@
-"""Going on without a site: what the sites allow, and what the coordinator then reports."""
+"""Continuing without a site: what the sites allow, and what the coordinator then reports."""
 
 import html
 from functools import partial
@@ -89,7 +89,7 @@ def test_a_loss_in_any_round_costs_no_step_and_the_verdicts_say_whom_they_are_ab
     rows = pd.concat([TABLES[name] for name in checked])
     assert run.report["records"] == pytest.approx(len(rows), abs=500)
     for said, exact in zip(
-        *(_figures(each) for each in (run.report, run.evaluate(rows))), strict=True
+        *(_metrics(each) for each in (run.report, run.evaluate(rows))), strict=True
     ):
         assert said["interval"][0] - 0.01 <= exact["estimate"] <= said["interval"][1] + 0.01
     for text in (str(Run.load(tmp_path / "run")), html.unescape(run.files()["report.html"])):
@@ -99,7 +99,7 @@ def test_a_loss_in_any_round_costs_no_step_and_the_verdicts_say_whom_they_are_ab
     assert charges == [1, 1, 1, int(number > 1)]
 
 
-def _figures(found):
+def _metrics(found):
     return [found["accuracy"], *found["constraints"]]
 
 
