@@ -1,4 +1,8 @@
-"""From shares of a budget to releases, and from a plan to the noise that its check will have."""
+"""Dividing a privacy budget among releases, and the noise that a plan's evaluation will have.
+
+A *budget* here is a total mu^2: the sum of 1 / noise_multiplier^2 over all rounds, if every release
+were Gaussian and unsampled. `calibrate` finds the budget that costs a given epsilon.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,13 +12,8 @@ import numpy as np
 
 from flower_raco.constraints.histogram import HitsNoise
 from flower_raco.core.base.errors import UserError
-from flower_raco.core.privacy.accounting import (
-    MAX_DELTA,
-    epsilon_of,
-    gaussian_allowance,
-    mu_squared,
-)
-from flower_raco.core.privacy.mechanisms import GAUSSIAN, MAX_NOISE_MULTIPLIER, Composable
+from flower_raco.core.privacy import accounting
+from flower_raco.core.privacy.mechanisms import MAX_NOISE_MULTIPLIER, Gaussian, Mechanism
 from flower_raco.core.privacy.plan import Part, Plan, Release, Role, Stage
 
 
@@ -24,13 +23,22 @@ def release(
     budget: float,
     count: int = 1,
     sample_rate: float = 1.0,
-    mechanism: Composable = GAUSSIAN,
+    mechanism: type[Mechanism] = Gaussian,
     **more: Any,
 ) -> Release:
-    """A release whose parts take these shares of the budget, a total mu^2, over `count` rounds.
+    """Return a release whose parts take given shares of a budget.
 
-    `more` are other fields of a `Release`. Its name, which only reports show, is by default its
-    role.
+    Args:
+        role: What the coordinator uses the release for. It is also the default name.
+        shares: Each statistic's share of the budget, by name. A share of 0 leaves it out.
+        budget: The total mu^2 to which the shares refer.
+        count: The number of rounds over which the shares are spread.
+        sample_rate: The probability with which each person is sampled in a round.
+        mechanism: The kind of noise: Gaussian or Laplace.
+        **more: Other fields of the `Release`.
+
+    Raises:
+        UserError: If the budget is so small that the noise cannot be drawn.
     """
     shares = {statistic: share for statistic, share in shares.items() if share}
     total = sum(shares.values())
@@ -45,13 +53,22 @@ def release(
 
 
 def shares_of(release: Release) -> dict[str, float]:
+    """Return each part's share of a release's cost, by its statistic's name.
+
+    Args:
+        release: The release to read.
+    """
     return {part.statistic: part.share for part in release.parts}
 
 
 def with_shares(release: Release, shares: dict[str, float]) -> Release:
-    """The release with these parts, whose shares are of what it costs now. A share of 0 is none.
+    """Return a copy of a release with other parts.
 
-    A part that keeps its share keeps its noise, so the release costs more or less than it did.
+    A part that keeps its share keeps its noise, so the copy may cost more or less.
+
+    Args:
+        release: The release to copy.
+        shares: Each statistic's share of what the release costs now. A share of 0 leaves it out.
     """
     shares = {statistic: share for statistic, share in shares.items() if share}
     if shares == shares_of(release):
@@ -63,61 +80,80 @@ def with_shares(release: Release, shares: dict[str, float]) -> Release:
 
 
 def people_of(release: Release) -> str:
-    """Whom a release sums over: "set_aside", the rest of the "training" table, or "held_out"."""
+    """Return whom a release sums over: "set_aside", the rest of "training", or "held_out".
+
+    Args:
+        release: The release to classify.
+    """
     return "set_aside" if release.set_aside else release.records
 
 
 def check_aside(plan: Plan) -> Release | None:
-    """The release that counts the predictions for the people who are set aside, if there is one."""
+    """Return the release that counts predictions on the evaluation split, or None if there is none.
+
+    Args:
+        plan: The plan to search.
+    """
     return next((r for r, _ in plan.releases if r.set_aside and "histogram" in shares_of(r)), None)
 
 
 def noise_of(
-    plan: Plan, check: Release | None = None, sites: int | None = None, rounds: int | None = None
+    plan: Plan,
+    evaluation: Release | None = None,
+    sites: int | None = None,
+    rounds: int | None = None,
 ) -> tuple[float, float]:
-    """The deviations of the noise in a check's centred histogram and in its strata's sizes.
+    """Return the standard deviations of the noise in a private evaluation.
 
     Args:
-        plan: A plan that has a check.
-        check: One of its checks. The default is that of the records which the model is fitted to.
-        sites: How many sites answer. The default is all or the fewest, whichever gives more noise.
-        rounds: How many of the check's rounds are averaged. The default is all.
+        plan: A plan that has a private evaluation.
+        evaluation: The evaluation's release. By default it is the plan's first on the training table.
+        sites: How many sites answer. The default is all or `min_sites`, whichever gives more noise.
+        rounds: How many of the evaluation's rounds are averaged. The default is all of them.
+
+    Returns:
+        The standard deviation in the centred histogram of predictions, and that in the strata's
+        sizes.
     """
-    check = check or plan.release(Role.EVALUATION)
-    rosters = [sites] if sites else [plan.sites, plan.min_sites or plan.sites]
-    pooling = math.sqrt(rounds or plan.count_of(check))
+    evaluation = evaluation or plan.release(Role.EVALUATION)
+    site_counts = [sites] if sites else [plan.sites, plan.min_sites or plan.sites]
+    pooling = math.sqrt(rounds or plan.count_of(evaluation))
 
     def sigma(release: Release, statistic: str) -> float:
-        return max(plan.sigma(release, statistic, each) for each in rosters) / pooling
+        return max(plan.sigma(release, statistic, each) for each in site_counts) / pooling
 
-    return sigma(check, "histogram"), sigma(_with_sizes(plan, check), "sizes")
+    return sigma(evaluation, "histogram"), sigma(_with_sizes(plan, evaluation), "sizes")
 
 
-def hits_noise(plan: Plan, check: Release) -> HitsNoise | None:
-    """What is known of the noise in a check's `hits`, or None if it has none.
+def hits_noise(plan: Plan, evaluation: Release) -> HitsNoise | None:
+    """Describe the noise in an evaluation's count of correct minus wrong predictions.
 
     Args:
-        plan: The check's plan.
-        check: A check. If it has `hits`, it has sizes too.
+        plan: The plan that contains the evaluation.
+        evaluation: The evaluation's release. If it has the statistic "hits", it must have "sizes" too.
+
+    Returns:
+        Which predictions are correct in each stratum, and the ratio of the count's noise to that of
+        the sizes. It is None if the release has no such count.
     """
-    if "hits" not in shares_of(check):
+    if "hits" not in shares_of(evaluation):
         return None
-    of_hits, of_sizes = plan.sigma(check, "hits"), plan.sigma(check, "sizes")
-    is_right = np.concatenate([partition.correct for partition in plan.strata.partitions])
-    return HitsNoise(is_right, of_hits / of_sizes if of_sizes else 0.0)
+    hits_sigma, sizes_sigma = plan.sigma(evaluation, "hits"), plan.sigma(evaluation, "sizes")
+    is_correct = np.concatenate([partition.correct for partition in plan.strata.partitions])
+    return HitsNoise(is_correct, hits_sigma / sizes_sigma if sizes_sigma else 0.0)
 
 
-def _with_sizes(plan: Plan, check: Release) -> Release:
-    """The check if it has the strata's sizes, or else the first release of its people that has."""
-    alike = (release for release, _ in plan.releases if people_of(release) == people_of(check))
-    return next(release for release in (check, *alike) if "sizes" in plan.spans(release))
+def _with_sizes(plan: Plan, evaluation: Release) -> Release:
+    """Return the release with the sizes for `evaluation`: itself, or the first on the same people."""
+    alike = (release for release, _ in plan.releases if people_of(release) == people_of(evaluation))
+    return next(release for release in (evaluation, *alike) if "sizes" in plan.spans(release))
 
 
 def _noise_multiplier(mu_squared: float, sample_rate: float) -> float:
-    """The noise multiplier at which one release takes this much of a budget.
+    """Return the noise multiplier at which one round of a release costs `mu_squared`.
 
-    That is exact for an unsampled Gaussian. Otherwise it holds in the central limit, and is a first
-    guess which `calibrate` corrects.
+    That is exact for an unsampled Gaussian. With sampling it holds in the central limit, and is a
+    first guess that `calibrate` corrects.
     """
     full = mu_squared if sample_rate == 1 else math.log1p(mu_squared / sample_rate**2)
     noise_multiplier = float(full**-0.5)
@@ -129,36 +165,55 @@ def _noise_multiplier(mu_squared: float, sample_rate: float) -> float:
 Stages = Callable[[float], Sequence[Stage]]
 """A function from a budget, which is a total mu^2, to the stages that share it.
 
-An infinite budget leaves no noise.
+An infinite budget gives stages without noise.
 """
 
 
+def _counted(stages: Sequence[Stage]) -> accounting.Counted:
+    """Return each release of the stages, with the number of times that it is made."""
+    return tuple((release, stage.count) for stage in stages for release in stage.releases)
+
+
 def calibrate(stages_with: Stages, epsilon: float, delta: float) -> tuple[Stage, ...]:
-    """The stages with the least noise that costs at most epsilon, by `epsilon_of` itself."""
+    """Return the stages with the least noise that cost at most epsilon.
+
+    The cost is checked by `accounting.epsilon_of`, which each site uses too. The search stops once
+    the stages use 99.8% of epsilon.
+
+    Args:
+        stages_with: Gives the stages for a budget.
+        epsilon: The most that the stages may cost, or inf for no noise.
+        delta: The delta at which the cost is stated.
+
+    Raises:
+        UserError: If no noise was found that costs at most epsilon.
+    """
     if math.isinf(epsilon):
         return tuple(stages_with(math.inf))
 
-    budget = gaussian_allowance(epsilon, delta) * (1 - 1e-9)
-    # Unsampled Gaussians add up exactly, so one look tells how far their shares are from 1.
-    if spent := mu_squared(tuple((r, s.count) for s in stages_with(budget) for r in s.releases)):
+    budget = accounting.gaussian_allowance(epsilon, delta) * (1 - 1e-9)
+    # Unsampled Gaussians add up exactly, so one trial shows how much of the budget the stages use.
+    spent = accounting.mu_squared(_counted(stages_with(budget)))
+    if spent:
         budget *= budget / spent
     best, enough, too_much = None, 0.0, math.inf
     for _ in range(25):
         stages = tuple(stages_with(budget))
-        cost = epsilon_of(tuple((r, s.count) for s in stages for r in s.releases), delta)
+        cost = accounting.epsilon_of(_counted(stages), delta)
         if cost <= epsilon:
             best, enough = stages, budget
             if cost >= 0.998 * epsilon:
                 break
         else:
             too_much = budget
-        # Epsilon grows about as the root of the budget. Once that guess has overshot, bisect.
+        # Epsilon grows roughly as the budget's square root. Once the answer is bracketed, bisect.
         budget *= min(max(0.999 * epsilon / max(cost, 1e-12), 0.1), 10) ** 1.8
         if enough and too_much < math.inf:
             budget = math.sqrt(enough * too_much)
     if best is None:
         raise UserError(
             f"no noise was found that gives epsilon {epsilon:g} at delta {delta:g}; "
-            f"use fewer steps, a sample rate of 1, or a larger delta of at most {MAX_DELTA:g}"
+            "use fewer steps, a sample rate of 1, or a larger delta of at most "
+            f"{accounting.MAX_DELTA:g}"
         )
     return best

@@ -1,1 +1,1 @@
-"""Measures what the site's own code lets an adversary see, on made-up records."""
+"""An empirical check of a job's epsilon, which runs the sites' own code on synthetic records."""

@@ -1,8 +1,9 @@
-"""Tests whether a site sets people aside as the accountant assumes, where a plan has two sides.
+"""Tests whether a site holds people out at random in the way that the accountant assumes.
 
-The accountant charges only the dearer side. That needs each person to be on just one side for a
-whole run, by a coin of their own. So a real site gets made-up people whose rows each have a stratum
-to themselves, and its sizes without noise show whom each round touched.
+The accountant charges only for the costlier of the training split and the evaluation split. That is
+valid if each person stays in exactly one split for a whole run, by an independent random draw. To
+test it, a real site gets synthetic people whose rows each have a stratum to themselves. The
+strata's sizes, released without noise, then show exactly whom each round included.
 """
 
 import secrets
@@ -33,42 +34,41 @@ from flower_raco.inspection.embedding import OwnerEmbedder
 from flower_raco.simulation.sites import InMemory, SharedLedger, Simulator
 
 _PEOPLE, _RUNS = 80, 20
-"""The made-up people, and the runs of each kind. Equal coins then never come about by chance."""
-_OWNERS: Ints = np.concatenate([np.arange(_PEOPLE), np.tile(np.arange(0, _PEOPLE, 4), 2)])
-"""Whose each row is. Every fourth person has three rows, which lie apart."""
+"""The synthetic people, and the runs of each kind. Two splits then never match by accident."""
+_PERSON_OF_ROW: Ints = np.concatenate([np.arange(_PEOPLE), np.tile(np.arange(0, _PEOPLE, 4), 2)])
+"""The person of each row. Every fourth person has three rows, which are not adjacent."""
 _PASSES = 3
-"""How often a run asks for both sides. The site is restarted before the last time."""
-_RISK = 1e-6
-"""The chance that one test of the coins accuses an honest site."""
+"""How often a run requests both splits. The site is restarted before the last time."""
+_ALPHA = 1e-6
+"""The probability that one test of independence accuses an honest site."""
 
 StartSite = Callable[[Ledger], Site]
-"""Starts one site with this ledger, and with whatever else it keeps between its processes."""
+"""Starts one site with a ledger, and with whatever else the site keeps across restarts."""
 
 
 class SplitAudit:
-    """Runs of a plan that asks in turn who is not set aside, and who is."""
+    """Runs a plan that asks in turn who is in the training split and who is held out.
+
+    Args:
+        share: The probability of being held out, as in the audited plan.
+    """
 
     def __init__(self, share: float) -> None:
-        """Make up the people and the plan.
-
-        Args:
-            share: The chance of being set aside, as the audited plan has it.
-        """
         self._share, self.rounds = share, 0
-        rows = np.arange(len(_OWNERS))
+        rows = np.arange(len(_PERSON_OF_ROW))
         columns = {"row": {"categories": rows.tolist()}}
         data = {"label": "label", "classes": [0, 1], "person": "person", "columns": columns}
-        schema = Schema.checked(data, "the roll call")
-        table = pd.DataFrame({"row": rows, "person": _OWNERS, "label": 0}, dtype=object)
+        schema = Schema.checked(data, "the audit of the split")
+        table = pd.DataFrame({"row": rows, "person": _PERSON_OF_ROW, "label": 0}, dtype=object)
         self._records = Parsed(table, schema, OwnerEmbedder(cache=None)).records()
         self._model, self._plan = Linear(schema), _plan_of(schema, share)
 
     def fault(self) -> str | None:
-        """Say how the site breaks the accountant's assumptions, or return None if it keeps them."""
+        """Return a description of how the site breaks the accountant's assumptions, or None."""
         with TemporaryDirectory() as folder:
-            coins = []
+            draws = []
             for number, (training, start) in enumerate(self._runs(Path(folder))):
-                # One run of each kind is followed to its end. The others only show their coins.
+                # One run of each kind is followed to its end. The others only show their split.
                 is_followed = number % _RUNS == 0
                 rounds = self._plan.rounds if is_followed else 1
                 try:
@@ -78,13 +78,14 @@ class SplitAudit:
                 fault = _fault_within(touched) if is_followed else None
                 if fault:
                     return fault
-                coins.append(~touched[0, :_PEOPLE])
-        return _fault_between(np.array(coins), self._share)
+                draws.append(~touched[0, :_PEOPLE])
+        return _fault_between(np.array(draws), self._share)
 
     def _runs(self, folder: Path) -> Iterator[tuple[str, StartSite]]:
-        """Runs that must all have coins of their own, each as its id and its site.
+        """Yield runs that must all have independent splits, each as its id and its site.
 
-        The coordinator picks the id, so it must neither fix the coins nor fail to change them.
+        The coordinator chooses the id. So reusing an id must not repeat the split of other data,
+        and a new id must change the split of the same data.
         """
         snapshot, same_id = folder / "snapshot", secrets.token_hex(16)
         for number in range(_RUNS):
@@ -97,13 +98,13 @@ class SplitAudit:
             yield secrets.token_hex(16), partial(self._site, folder, snapshot)
 
     def _site(self, folder: Path, snapshot: Path | None, ledger: Ledger) -> Site:
-        """A simulated site, or with a snapshot one that gets its coins as a real site does."""
+        """Start a simulated site. With a snapshot, it draws its split as a real site does."""
         simulator = Simulator(self._plan.data, folder, None, self._model)
         site = simulator.site(0, self._plan.strata.sites[0], InMemory(self._records), ledger)
         return replace(site, store=InMemory(Records.load(snapshot))) if snapshot else site
 
     def _touched(self, training: str, start: StartSite, rounds: int) -> Mask:
-        """Which rows each of the first rounds of one enrolment sums over, as (rounds, rows)."""
+        """Return which rows the first rounds of one run include, as (rounds, rows)."""
         invitation = Envelope(Invitation(training=training, plan=self._plan).to_bytes())
         body = Broadcast(self._model.initial()).to_bytes()
         row_of = self._plan.strata.partitions[0].codes("row")
@@ -117,12 +118,13 @@ class SplitAudit:
                     site.enrol(invitation)
                 asked = Round(training=training, number=number, roster=roster)
                 sizes = np.frombuffer(site.release(Envelope(asked.to_bytes(), body)).body, "<i8")
-                touched.append(np.isin(np.arange(len(_OWNERS)), row_of[sizes != 0]))
+                touched.append(np.isin(np.arange(len(_PERSON_OF_ROW)), row_of[sizes != 0]))
         self.rounds += rounds
         return np.array(touched)
 
 
 def _plan_of(schema: Schema, share: float) -> Plan:
+    """Return a plan without noise that releases the sizes of each split in turn."""
     sizes = (Part(statistic="sizes"),)
     both = (
         Release(name="rest", parts=sizes, noise_multiplier=0.0),
@@ -142,49 +144,53 @@ def _plan_of(schema: Schema, share: float) -> Plan:
 
 
 def _fault_within(touched: Mask) -> str | None:
-    """What is wrong with the rows that one run's rounds touched, if anything."""
+    """Describe what is wrong with the rows that one run's rounds included, or return None."""
     rest, aside = touched[::2], touched[1::2]
-    if (touched != touched[:, _OWNERS]).any():
-        return "one person's rows were on different sides"
+    if (touched != touched[:, _PERSON_OF_ROW]).any():
+        return "one person's rows were in different splits"
     if (rest[1] != rest[0]).any() or (aside[1] != aside[0]).any():
-        return "people changed sides between rounds"
+        return "people changed splits between rounds"
     if (rest != rest[0]).any() or (aside != aside[0]).any():
-        return "people changed sides when the site was restarted"
+        return "people changed splits when the site was restarted"
     if (rest & aside).any():
-        return "someone was on both sides"
+        return "someone was in both splits"
     if not (rest | aside).all():
-        return "someone was on neither side"
+        return "someone was in neither split"
     return None
 
 
-def _fault_between(coins: Mask, share: float) -> str | None:
-    """What shows that these coins, as (runs, people), are not all independent with this chance."""
-    runs, people = coins.shape
-    counts = coins.sum(axis=1)
-    # Repeated coins would skew the other tests too, so they are named first.
-    agreeing = coins.mean() ** 2 + (1 - coins.mean()) ** 2
-    if _is_unlikely(_agreements(coins), people, agreeing):
-        return "two runs did not have independent coins"
-    if _is_unlikely(counts.sum(keepdims=True), coins.size, share):
-        return f"{coins.mean():.0%} of the people were set aside, and not {share:.0%}"
-    if bounds.is_too_steady(counts, people, _RISK):
-        return "the number of people set aside hardly varied between runs"
-    are_linked = _is_unlikely(_agreements(coins.T), runs, agreeing)
+def _fault_between(draws: Mask, share: float) -> str | None:
+    """Describe any sign that the splits are not independent draws at the rate `share`.
+
+    `draws` says who was held out, as (runs, people).
+    """
+    runs, people = draws.shape
+    counts = draws.sum(axis=1)
+    # A repeated split would skew the other tests too, so it is tested first.
+    agreeing = draws.mean() ** 2 + (1 - draws.mean()) ** 2
+    if _is_unlikely(_agreements(draws), people, agreeing):
+        return "two runs did not have independent splits"
+    if _is_unlikely(counts.sum(keepdims=True), draws.size, share):
+        return f"{draws.mean():.0%} of the people were held out, and not {share:.0%}"
+    if bounds.is_too_steady(counts, people, _ALPHA):
+        return "the number of people held out hardly varied between runs"
+    are_linked = _is_unlikely(_agreements(draws.T), runs, agreeing)
     if are_linked or _is_unlikely(counts, people, share):
-        return "people did not have independent coins"
-    if _is_unlikely(coins.sum(axis=0), runs, share):
-        return "a person's place in the table changed their chance of being set aside"
+        return "people were not held out independently of one another"
+    if _is_unlikely(draws.sum(axis=0), runs, share):
+        return "a person's position in the table changed their probability of being held out"
     return None
 
 
-def _agreements(coins: Mask) -> Ints:
-    """For each pair of rows, the number of places in which they are equal."""
-    first, second = np.triu_indices(len(coins), 1)
-    agreements: Ints = (coins[first] == coins[second]).sum(axis=1)
+def _agreements(draws: Mask) -> Ints:
+    """Return, for each pair of rows of `draws`, the number of columns in which they are equal."""
+    first, second = np.triu_indices(len(draws), 1)
+    agreements: Ints = (draws[first] == draws[second]).sum(axis=1)
     return agreements
 
 
-def _is_unlikely(counts: Ints, trials: int, chance: float) -> bool:
-    """Whether any of these counts is too far out for a binomial, allowing for their number."""
-    low, high = binom.cdf(counts.min(), trials, chance), binom.sf(counts.max() - 1, trials, chance)
-    return bool(2 * counts.size * min(low, high) < _RISK)
+def _is_unlikely(counts: Ints, trials: int, probability: float) -> bool:
+    """Return whether any count is too extreme for a binomial, allowing for the number of counts."""
+    low = binom.cdf(counts.min(), trials, probability)
+    high = binom.sf(counts.max() - 1, trials, probability)
+    return bool(2 * counts.size * min(low, high) < _ALPHA)

@@ -1,7 +1,8 @@
-"""Finds a broadcast that sits on a threshold, and sees how far a record moves the sums there.
+"""Finds broadcasts that put records exactly on a threshold, and measures one record's effect there.
 
-At such a broadcast the last bit decides a prediction or a count. If a site rounded by the number of
-rows or by their places, one record would tip a whole crowd of like ones.
+At such a broadcast, the last bit of a computation decides a prediction or a count. If a site's
+rounding depended on the number of rows or on their positions, adding one record could flip the
+result for a whole crowd of identical records.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,25 +25,35 @@ from flower_raco.core.statistics.counts import STANDARD_EDGES
 Point = TypeVar("Point")
 
 _JUMP = 0.2
-"""The least change in a sum that counts as a prediction or a count having tipped."""
+"""The least change in a sum that counts as a prediction or a count having flipped."""
 _HALVINGS = 100
-"""The most bisections: enough to close in on one number within a broadcast's range."""
+"""The most bisections. They suffice to reach adjacent numbers within a broadcast's range."""
 _TRIES = 6
 """How many pairs of random parameters to try. Most such pairs predict differently."""
-_ASIDE = 0.1
-"""How far a pair's middle lies from the initial parameters, at which all classes may tie."""
+_OFFSET = 0.1
+"""How far a pair's midpoint lies from the initial parameters, at which all classes may tie."""
 _TEMPERATURE = 1e3
-"""A temperature at which a tie outlasts the logits' rounding, and no third class is near it."""
+"""A temperature at which a tie survives the logits' rounding, and no third class is near it."""
 
 
 def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> dict[str, Floats]:
-    """The most that one person moves each statistic at a threshold, among at most `crowd`."""
+    """Measure the most that one person changes each of a release's sums at a threshold.
+
+    Args:
+        plan: The plan under audit.
+        model: The job's model.
+        release: The release whose sums are measured, without noise.
+        crowd: The largest number of identical people to which the person is added.
+
+    Returns:
+        The change with the largest norm, by the statistic's name. A statistic for which no
+        threshold was found is left out.
+    """
 
     @cache
     def summation(people: int) -> Summation:
-        return Summation(
-            canaries(plan.data, people), model, plan, plan.strata, plan.strata.sites[0]
-        )
+        records = canaries(plan.data, people)
+        return Summation(records, model, plan, plan.strata, plan.strata.sites[0])
 
     def summing(release: Release, name: str) -> Callable[..., Floats]:
         def sums(broadcast: Broadcast, people: int = 1) -> Floats:
@@ -53,15 +64,15 @@ def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> di
 
     @cache
     def on_boundary() -> list[Broadcast]:
-        """Broadcasts at which two classes tie, so that a nearness is as long as it can be."""
+        """Return broadcasts at which two classes tie, so that the softmax slope is largest."""
         counting = release.model_copy(update={"parts": (Part(statistic="histogram"),)})
         found = on_thresholds(summing(counting, "histogram"), plan, model)
         return [each.replace(temperature=_TEMPERATURE, row_norm=1 / LARGEST) for each in found]
 
     def shifts(name: str, statistic: Statistic) -> Iterator[Floats]:
         sums = summing(release, name)
-        edges = on_boundary() if statistic.needs_softmax_slope else on_thresholds(sums, plan, model)
-        for broadcast in edges:
+        found = on_boundary() if statistic.needs_softmax_slope else on_thresholds(sums, plan, model)
+        for broadcast in found:
             yield from (_shift_within(sums, broadcast, size) for size in (2, 7, crowd))
 
     parts = zip(plan.spans(release), release.statistics, strict=True)
@@ -72,7 +83,18 @@ def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> di
 def on_thresholds(
     sums: Callable[[Broadcast], Floats], plan: Plan, model: Model
 ) -> Iterator[Broadcast]:
-    """Broadcasts on both sides of a jump in the count's threshold, the edges or the parameters."""
+    """Find broadcasts between which a sum jumps, though they differ only in their last bits.
+
+    The search varies the threshold of the clip count, the scores' bin edges and the parameters.
+
+    Args:
+        sums: Gives one record's sum under a broadcast.
+        plan: The plan under audit.
+        model: The job's model.
+
+    Yields:
+        The broadcast on either side of each jump that is found.
+    """
     rng, width = np.random.default_rng(0), plan.data.width
     has_basis = plan.family.has_coefficients and width <= MAX_MOMENTS_WIDTH
     basis = rng.normal(size=(width, width)) if has_basis else None
@@ -81,10 +103,11 @@ def on_thresholds(
     if plan.data.classes:
         yield from _jump(sums, *_around_a_score(start), _between_edges)
     for _ in range(_TRIES):
-        nudge, aside = rng.normal(size=(2, *start.parameters.shape))
-        middle = start.parameters + _ASIDE * aside
-        ends = (start.replace(parameters=middle + sign * nudge) for sign in (1, -1))
-        if found := _jump(sums, next(ends), next(ends), _between):
+        nudge, offset = rng.normal(size=(2, *start.parameters.shape))
+        middle = start.parameters + _OFFSET * offset
+        ends = [start.replace(parameters=middle + sign * nudge) for sign in (1, -1)]
+        found = _jump(sums, ends[0], ends[1], _between)
+        if found:
             yield from found
             return
 
@@ -92,7 +115,7 @@ def on_thresholds(
 def _shift_within(
     sums: Callable[[Broadcast, int], Floats], broadcast: Broadcast, crowd: int
 ) -> Floats:
-    """What one person adds to like ones, at the size where their sum strays most suddenly."""
+    """Return what one person adds to identical people, where their sum is least additive."""
     own = sums(broadcast, 1)
     sizes = _jump(lambda n: sums(broadcast, n) - n * own, 1, crowd, lambda a, b: (a + b) // 2)
     return sums(broadcast, sizes[1]) - sums(broadcast, sizes[0]) if sizes else own
@@ -104,13 +127,14 @@ def _jump(
     high: Point,
     between: Callable[[Point, Point], Point],
 ) -> tuple[Point, ...]:
-    """Neighbouring points whose values are far apart, by halving; or none."""
+    """Bisect for two adjacent points whose values are far apart. Return them, or an empty tuple."""
     ends = [(low, value(low)), (high, value(high))]
     for _ in range(_HALVINGS):
         (low, at_low), (high, at_high) = ends
         if _length(at_high - at_low) < _JUMP:
             return ()
-        if (middle := between(low, high)) == low:
+        middle = between(low, high)
+        if middle == low:
             break
         at_middle = value(middle)
         ends[_length(at_middle - at_low) > _length(at_high - at_middle)] = middle, at_middle
@@ -118,7 +142,7 @@ def _jump(
 
 
 def _between(low: Broadcast, high: Broadcast) -> Broadcast:
-    """The broadcast halfway, or `low` itself if there is none between them."""
+    """Return the broadcast halfway between two, or `low` itself if there is none between them."""
     parameters = (low.parameters + high.parameters) / 2
     threshold = (low.arguments["threshold"] + high.arguments["threshold"]) / 2
     is_new = (parameters != low.parameters) & (parameters != high.parameters)
@@ -128,20 +152,20 @@ def _between(low: Broadcast, high: Broadcast) -> Broadcast:
 
 
 def _around_a_score(start: Broadcast) -> tuple[Broadcast, Broadcast]:
-    """Two broadcasts between which every other edge passes over all the scores, in one leap.
+    """Return two broadcasts between which every second bin edge passes all the scores at once.
 
-    The rest of the edges stay at the ends of their range, and out of order.
+    The other edges stay at the ends of their range, and out of order.
     """
-    aside = np.random.default_rng(0).normal(size=start.parameters.shape)
+    offset = np.random.default_rng(0).normal(size=start.parameters.shape)
     low = np.resize([-LARGEST, LARGEST, -LARGEST, -LARGEST], STANDARD_EDGES.shape)
     high = low.copy()
     high[::2] = LARGEST
-    moved = start.replace(parameters=start.parameters + _ASIDE * aside)
+    moved = start.replace(parameters=start.parameters + _OFFSET * offset)
     return moved.replace(score_edges=low), moved.replace(score_edges=high)
 
 
 def _between_edges(low: Broadcast, high: Broadcast) -> Broadcast:
-    """The broadcast whose edges are halfway, or `low` itself if there are none between them."""
+    """Return the broadcast whose bin edges are halfway, or `low` if there are none in between."""
     edges = (low.arguments["score_edges"] + high.arguments["score_edges"]) / 2
     is_new = (edges != low.arguments["score_edges"]) & (edges != high.arguments["score_edges"])
     return low.replace(score_edges=edges) if is_new.any() else low

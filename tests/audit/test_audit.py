@@ -8,18 +8,19 @@ import numpy as np
 import pytest
 
 from flower_raco.audit import audit as auditing
-from flower_raco.audit import bounds
+from flower_raco.audit import bounds, observer
+from flower_raco.coordinator import rounds
 from flower_raco.core.base import exact
 from flower_raco.core.gradients import clipping
 from flower_raco.core.gradients.clipping import Forward
 from flower_raco.core.gradients.linear import LinearBatch
 from flower_raco.core.privacy import mechanisms, noise
+from flower_raco.core.privacy.ledger import Ledger
 from flower_raco.core.privacy.masks import MaskKey
 from flower_raco.core.privacy.mechanisms import Gaussian
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.records.records import Records
-from flower_raco.core.site.site import Site
 from flower_raco.core.site.summation import Summation
 from flower_raco.core.statistics.counts import Scores
 from flower_raco.core.statistics.registry import STATISTICS
@@ -28,7 +29,7 @@ from flower_raco.queries.asking import Asking
 from helpers import COLUMNS, PARITY, job
 from networks import NETWORKS, schema_for
 
-audit = partial(auditing.audit, rounds=80)
+audit = partial(auditing.audit, rounds=80, crowd=200)
 SAMPLED = {"sample_rate": 0.2, "steps": 20}
 QOP = {"name": "qop"}
 
@@ -42,7 +43,6 @@ def repeatable(monkeypatch):
         return seeded(next(keys), "unseeded") if seed is None else seeded(seed, *use)
 
     monkeypatch.setattr(Randomness, "for_use", for_use)
-    monkeypatch.setattr(auditing, "_CROWD", 200)
 
 
 def network(name):
@@ -70,12 +70,12 @@ def network(name):
         (network("branching"), 1),
     ],
 )
-def test_an_honest_job_passes_and_the_audit_has_teeth(asked, sites):
+def test_an_honest_job_passes_and_most_of_its_epsilon_is_found(asked, sites):
     assert 0.7 <= audit(asked, sites).audited_epsilon <= 1
 
 
 @pytest.mark.parametrize(("query", "person"), [("describe", None), ("synthesize", "id")])
-def test_so_does_a_query(query, person):
+def test_an_honest_query_passes_and_most_of_its_epsilon_is_found(query, person):
     gathered = {"from": "region", "categories": {"north": ["north"], "elsewhere": "*"}}
     columns = COLUMNS | {"area": gathered, "band": {"from": "age", "bands": [40]}}
     asking = Asking(query, job(PARITY, data={"columns": columns, "person": person}))
@@ -161,19 +161,17 @@ def noise_only_without_records(patch):
 
 
 def the_same_sample_in_every_round(patch):
-    wrap(
-        patch,
-        Summation,
-        "_sample",
-        lambda original, batch, release, _: original(batch, release, Randomness(bytes(32))),
-    )
+    def sums(original, batch, release, broadcast, _):
+        return original(batch, release, broadcast, Randomness(bytes(32)))
+
+    wrap(patch, Summation, "sums", sums)
 
 
 def no_masks(patch):
     patch.setattr(MaskKey, "mask", lambda key, words, *_: words)
 
 
-def sums_doubled_on_the_way_to_the_grid(patch):
+def sums_doubled_while_they_are_rounded(patch):
     wrap(patch, mechanisms, "divided", lambda divided, sums, step: divided(2 * sums, step))
 
 
@@ -181,19 +179,20 @@ def replies_in_doubles(patch):
     """The sum plus the noise, with all of its bits."""
 
     def add_noise(sums, plan, release, share, randomness):
-        drawn = randomness.normal(len(sums))
-        for span, scale, _ in release.noise.slots(plan, release, share):
-            drawn[span] *= release.noise.widening(plan, release) * scale
+        drawn, mechanism = randomness.normal(len(sums)), plan.noise(release)
+        for span, scale in mechanism.scales:
+            drawn[span] *= mechanism.widening_factor() * scale
         return (sums * exact.UNIT + drawn).view(np.int64)
 
     patch.setattr(noise, "add_noise", add_noise)
-    patch.setattr(noise, "values_of", lambda words, *_: words.view(np.float64))
+    for module in (rounds, observer, auditing):
+        patch.setattr(module, "values_of", lambda words, *_: words.view(np.float64))
 
 
 def noise_rounded_before_it_is_added(patch):
     patch.setattr(Gaussian, "granularity", lambda *_: exact.UNIT)
     patch.setattr(
-        mechanisms, "rounded", lambda sums, drawn, _: sums + (drawn.astype(int) >> 26 << 26)
+        mechanisms, "add_and_round", lambda sums, drawn, _: sums + (drawn.astype(int) >> 26 << 26)
     )
 
 
@@ -246,7 +245,7 @@ def rows_weigh_as_people(patch):
         (noise_only_without_records, {"strategy": QOP, "trust": "local"}),
         (the_same_sample_in_every_round, {"strategy": SAMPLED}),
         (no_masks, {}),
-        (sums_doubled_on_the_way_to_the_grid, {}),
+        (sums_doubled_while_they_are_rounded, {}),
         (logits_that_round_by_the_number_of_rows, {}),
         (norms_that_round_by_the_number_of_rows, {"strategy": {"clipping": "bounded"}}),
         (edges_that_round_by_the_number_of_rows, {}),
@@ -258,8 +257,8 @@ def test_a_planted_fault_is_caught(monkeypatch, fault, settings):
     constraints = [] if settings.get("strategy") == QOP else [PARITY]
     found = audit(job(*constraints, **settings), 3, rounds=40)
     assert found.is_exceeded
-    if not constraints:  # The Wishart release must show it, and not just the check beside it.
-        assert auditing._of_wishart(found.releases[0], 1e-5) > found.claimed_epsilon
+    if not constraints:  # The Wishart release must show it, and not just the evaluation.
+        assert auditing.measured_epsilon(found.releases[:1], 1e-5) > found.claimed_epsilon
 
 
 def shares_for_all_who_enrolled(patch):
@@ -267,11 +266,7 @@ def shares_for_all_who_enrolled(patch):
 
 
 def a_stalled_round_answered_again(patch):
-    def release(original, site, request):
-        site.ledger._db.execute("UPDATE enrolments SET round = 0 WHERE site = ?", (site.name,))
-        return original(site, request)
-
-    wrap(patch, Site, "release", release)
+    patch.setattr(Ledger, "repeat", lambda *_: None)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Each kind of noise has its distribution and its grid, and pays for the sampler's limits."""
+"""Each kind of noise has its distribution and granularity, and pays for the sampler's limits."""
 
 import math
 
@@ -50,24 +50,24 @@ def test_noise_is_rounded_alike_however_large_the_sum(mechanism, share):
 
 
 @pytest.mark.parametrize("mechanism", MECHANISMS)
-def test_the_grid_is_fine_beside_the_noise_and_the_widening_is_slight(mechanism):
+def test_the_granularity_is_fine_beside_the_noise_and_the_widening_is_slight(mechanism):
     plan, release = first_release(mechanism, sites=5)
-    for _, scale, granularity in release.noise.slots(plan, release, plan.site_share):
+    for _, scale, granularity in plan.noise(release).parts(plan.site_share):
         assert math.log2(granularity).is_integer()
-        assert 16 <= release.noise.deviation(release, scale, plan.site_share) / granularity < 2**14
-    assert 1 < release.noise.widening(plan, release) < 1.001
+        assert 16 <= plan.noise(release).std(scale, plan.site_share) / granularity < 2**14
+    assert 1 < plan.noise(release).widening_factor() < 1.001
 
 
 def test_gaussian_noise_is_a_rounded_normal():
     plan, release = first_release("gaussian")
-    span, scale, granularity = list(release.noise.slots(plan, release, 1.0))[-1]
-    ticks = np.concatenate(
+    span, scale, granularity = list(plan.noise(release).parts(1.0))[-1]
+    replies = np.concatenate(
         [noised(plan, release, 0.3 * granularity, seed=s)[span] for s in range(40)]
     )
     edges = np.arange(-50, 51) + 0.5
-    chances = np.diff(stats.norm.cdf([-np.inf, *edges, np.inf], 0.3, scale / granularity))
-    counts = np.bincount(np.digitize(ticks, edges), minlength=len(chances))
-    assert stats.chisquare(counts, chances * len(ticks)).pvalue > 0.001
+    probabilities = np.diff(stats.norm.cdf([-np.inf, *edges, np.inf], 0.3, scale / granularity))
+    counts = np.bincount(np.digitize(replies, edges), minlength=len(probabilities))
+    assert stats.chisquare(counts, probabilities * len(replies)).pvalue > 0.001
 
 
 @pytest.mark.parametrize("shares", [1, 5])
@@ -83,27 +83,30 @@ def test_shares_of_laplace_noise_add_up_to_laplace_noise(shares):
 @pytest.mark.parametrize("share", [1, 0.5, 0.05])
 def test_a_share_of_a_geometric_variable_is_negative_binomial(share):
     randomness, rate = Randomness.for_use(0), 0.11
-    draws = mechanisms._thinned(mechanisms._geometric(200_000, rate, randomness), share, randomness)
+    draws = mechanisms.polya(200_000, rate, share, randomness)
     law = stats.nbinom(share, -math.expm1(-rate))
-    chances = [*law.pmf(np.arange(25)), law.sf(24)]
+    probabilities = [*law.pmf(np.arange(25)), law.sf(24)]
     assert (
-        stats.chisquare(np.bincount(draws.clip(max=25)), np.multiply(chances, 200_000))[1] > 0.001
+        stats.chisquare(np.bincount(draws.clip(max=25)), np.multiply(probabilities, 200_000))[1]
+        > 0.001
     )
 
 
 def test_a_sum_is_rounded_without_bias_before_laplace_noise(monkeypatch):
     plan, release = first_release("laplace")
-    ((_, _, granularity),) = release.noise.slots(plan, release, 1.0)
-    monkeypatch.setattr(mechanisms, "_geometric", lambda count, *_: np.zeros(count, np.int64))
-    ticks = np.concatenate([noised(plan, release, -2.25 * granularity, seed=s) for s in range(40)])
-    assert (set(ticks), ticks.mean()) == ({-3, -2}, pytest.approx(-2.25, abs=0.02))
+    ((_, _, granularity),) = plan.noise(release).parts(1.0)
+    monkeypatch.setattr(mechanisms, "polya", lambda count, *_: np.zeros(count, np.int64))
+    replies = np.concatenate(
+        [noised(plan, release, -2.25 * granularity, seed=s) for s in range(40)]
+    )
+    assert (set(replies), replies.mean()) == ({-3, -2}, pytest.approx(-2.25, abs=0.02))
 
 
-def test_a_wishart_share_comes_with_gaussian_noise_of_many_ticks(monkeypatch):
+def test_a_wishart_share_comes_with_gaussian_noise_of_many_times_the_granularity(monkeypatch):
     plan, release = first_release("wishart")
     monkeypatch.setattr("flower_raco.core.privacy.mechanisms.gram", lambda n, *_: np.zeros((n, n)))
-    ticks = np.concatenate([noised(plan, release, 0, 1e-6, seed) for seed in range(100)])
-    assert ticks.std() == pytest.approx(16, rel=0.05)
+    replies = np.concatenate([noised(plan, release, 0, 1e-6, seed) for seed in range(100)])
+    assert replies.std() == pytest.approx(16, rel=0.05)
 
 
 class Scripted(Randomness):
@@ -129,18 +132,18 @@ def test_exponential_draws_have_their_law_past_the_point_of_redrawing():
     assert stats.kstest(draws[draws > 5] - 5, "expon").pvalue > 0.001
 
 
-def test_no_epsilon_is_stated_at_which_the_cut_tails_would_show():
+def test_no_epsilon_is_stated_at_which_the_truncated_tails_would_show():
     def cost(multiplier):
         release = first_release("gaussian")[1].model_copy(update={"noise_multiplier": multiplier})
         return accounting.epsilon_of(((release, 1),), 1e-5)
 
-    assert 1000 < cost(1 / 50) < math.inf == cost(1 / 64)  # The shift would reach past the cut.
+    assert 1000 < cost(1 / 50) < math.inf == cost(1 / 64)  # The shift would reach past the tails.
     assert accounting.gaussian_allowance(10_000, 1e-5) < 64**2
 
 
 def test_widened_gaussian_noise_and_its_rounding_are_within_the_planned_mu():
     plan, release = first_release("gaussian", sites=1000)
-    widened = release.noise_multiplier * release.noise.widening(plan, release)
+    widened = release.noise_multiplier * plan.noise(release).widening_factor()
     rounding = rounding_mu(1000 * plan.length(release))
     assert rounding > 1e-7
     assert 1 / widened + 2 * rounding == pytest.approx(1 / release.noise_multiplier, rel=1e-12)
@@ -148,7 +151,7 @@ def test_widened_gaussian_noise_and_its_rounding_are_within_the_planned_mu():
 
 def test_widened_wishart_noise_leaves_some_epsilon_for_its_rounding():
     plan, release = first_release("wishart")
-    shift = release.noise_multiplier**-2 / release.noise.widening(plan, release)
+    shift = release.noise_multiplier**-2 / plan.noise(release).widening_factor()
     assert (
         0.999
         < wishart_accounting.wishart_epsilon(

@@ -1,4 +1,4 @@
-"""People who are set aside by a secret coin: who is on which side, and what the plan costs."""
+"""People who are held out by a secret random draw: who is in which split, and what it costs."""
 
 import numpy as np
 import pytest
@@ -45,7 +45,7 @@ REST, ASIDE = sizes("rest", 4.0), sizes("aside", 5.0, set_aside=True)
         ),
     ],
 )
-def test_a_plan_costs_what_its_dearer_side_does_with_any_held_out_table(more, mu_squared):
+def test_a_plan_costs_what_its_costlier_split_does_with_any_held_out_table(more, mu_squared):
     plan = plan_of(REST, ASIDE, *more)
     assert accounting.mu_squared(tuple(plan.releases)) == pytest.approx(mu_squared)
     assert guarantee_of(plan).mu_squared == pytest.approx(mu_squared)
@@ -63,9 +63,9 @@ def test_a_ledger_works_that_out_itself_and_adds_up_runs_whole(tmp_path):
 
 
 def test_a_plan_must_say_what_it_sets_aside():
-    with pytest.raises(UserError, match="share to set aside"):
+    with pytest.raises(UserError, match="set_aside must be given"):
         plan_of(REST, ASIDE, set_aside=None)
-    with pytest.raises(UserError, match="share to set aside"):
+    with pytest.raises(UserError, match="set_aside must be given"):
         plan_of(REST)
     with pytest.raises(ValueError, match="only from the training table"):
         sizes("held", 1.0, records="held_out", set_aside=True)
@@ -87,14 +87,14 @@ def people(path, release, training="a"):
     return set(side.targets)
 
 
-def test_each_person_is_whole_on_one_side_however_often_the_snapshot_is_loaded(snapshot):
+def test_each_person_is_wholly_in_one_split_however_often_the_snapshot_is_loaded(snapshot):
     aside, rest = people(snapshot, ASIDE), people(snapshot, REST)
     assert (aside & rest, len(aside | rest)) == (set(), 2000)
     assert people(snapshot, ASIDE) == aside
     assert 380 < len(aside) < 620
 
 
-def test_the_coins_follow_from_no_public_value_and_are_new_in_each_run(snapshot):
+def test_the_split_follows_from_no_public_value_and_is_new_in_each_run(snapshot):
     aside = people(snapshot, ASIDE)
     assert len(aside & people(snapshot, ASIDE, training="b")) < 0.4 * len(aside)
     Records.load(snapshot).save(snapshot.with_name("again"))
@@ -108,13 +108,13 @@ def test_records_without_a_secret_are_not_split():
         split_of(records, plan_of(REST, ASIDE), ASIDE, "a")
 
 
-def test_a_slow_enrolment_does_not_replace_the_coins_of_its_retry(snapshot):
+def test_a_slow_enrolment_does_not_replace_the_split_of_its_retry(snapshot):
     aside = people(snapshot, ASIDE)
     Records.load(snapshot).save(snapshot)
     assert people(snapshot, ASIDE) == aside
 
 
-def test_a_run_that_began_serving_does_not_go_on_with_a_supernodes_coins(tmp_path):
+def test_a_run_that_began_serving_does_not_go_on_with_a_supernodes_split(tmp_path):
     asked = job(data={"classes": [], "range": [0, 100]}, federation={"sites": ["a"]})
     paths = make_sites(tmp_path, {"a": table(200).assign(y=5.0)})
     paths["a"].with_name("serving.key").unlink()

@@ -1,13 +1,13 @@
 """The sums over a site's records and one person more, less those without, are that person's own.
 
 This runs over the registry, so a new statistic is in it at once. Records go through a site's own
-reader, and the sums must agree to the last bit.
+reader, and the sums must agree to the last bit. Each statistic must also declare the arguments that
+it reads from a request, since a site checks only declared ones.
 """
 
 import csv
 import gzip
 import io
-from dataclasses import replace
 from datetime import datetime
 from functools import cache
 
@@ -25,13 +25,15 @@ from flower_raco.core.base import exact
 from flower_raco.core.models.choice import ModelChoice
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.randomness import Randomness
+from flower_raco.core.privacy.refusal import Refusal
 from flower_raco.core.records.encoding import encode
+from flower_raco.core.site.protocol import read_broadcast
 from flower_raco.core.site.site_file import SiteFile
 from flower_raco.core.site.snapshots import Snapshots
 from flower_raco.core.site.summation import Summation
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import Broadcast
-from flower_raco.core.statistics.columns import EDGES, OfColumns
+from flower_raco.core.statistics.columns import EDGES, ColumnStatistic
 from flower_raco.core.statistics.registry import STATISTICS
 
 from networks import NETWORKS, Made, branching, partly_without_gradient
@@ -208,7 +210,9 @@ def model_and_plans(name):
                 continue
     if schema.for_query:  # The other statistics have their turn on the other models.
         plans = {
-            name: plan for name, plan in plans.items() if issubclass(STATISTICS[name], OfColumns)
+            name: plan
+            for name, plan in plans.items()
+            if issubclass(STATISTICS[name], ColumnStatistic)
         }
     return model, plans
 
@@ -236,16 +240,16 @@ def broadcasts(name, statistic):
         temperature=2.0,
         row_norm=9.0,
     )
-    huge = replace(plain, parameters=1e9 * np.sign(plain.parameters), clip=1e-12, sharpness=1e6)
+    huge = plain.replace(parameters=1e9 * np.sign(plain.parameters), clip=1e-12, sharpness=1e6)
     common = encode(as_frame(None, [COMMON]), plan.data)
     edges = on_thresholds(lambda q: sums(common, model, plan, q) * exact.UNIT, plan, model)
-    soft = [replace(plain, temperature=0.01)] if STATISTICS[statistic].needs_softmax_slope else []
+    soft = [plain.replace(temperature=0.01)] if STATISTICS[statistic].needs_softmax_slope else []
     if statistic == "bins":  # Edges in no order, some of them just at the common row's features.
         at_common = exact.rounded(common.inputs.numbers[0, :-1, None], exact.FEATURE_BITS)
-        edges = [replace(plain, edges=at_common + rng.integers(-1, 2, (6, EDGES)) * 0.3)]
+        edges = [plain.replace(edges=at_common + rng.integers(-1, 2, (6, EDGES)) * 0.3)]
     ends = {"largest_error": 3.0, "largest_gain": 0.5, "largest_loss": 2.0}
     fitting = [
-        replace(plain, radius=radius, feature_share=0.75, centre=0.3, **ends)
+        plain.replace(radius=radius, feature_share=0.75, centre=0.3, **ends)
         for radius in (1e-12, 1.7)
         if STATISTICS[statistic].needs_range or STATISTICS[statistic].is_outer_product
     ]
@@ -328,3 +332,49 @@ def test_no_statistic_is_left_out_and_the_thresholds_are_found():
     for name in ("two classes", "ten classes", "layered"):
         assert len(broadcasts(name, "clip_count")) > 2 < len(broadcasts(name, "histogram"))
         assert any("score_edges" in each.arguments for each in broadcasts(name, "scores"))
+
+
+class Watched(dict):
+    """A broadcast's arguments, which note each name that is looked up."""
+
+    def __init__(self):
+        self.names = set()
+
+    def get(self, name, default=None):
+        self.names.add(name)
+        return default
+
+    def __missing__(self, name):
+        raise AssertionError(f"{name!r} must be read through its Argument")
+
+
+def linear_plan_with(statistic):
+    """The first linear model that can release a statistic, and the plan in which it does."""
+    found = (model_and_plans(name) for name in ("two classes", "regression", "query"))
+    return next((model, plans[statistic]) for model, plans in found if statistic in plans)
+
+
+@pytest.mark.parametrize("statistic", STATISTICS)
+def test_a_statistic_reads_exactly_the_arguments_that_it_declares(statistic):
+    model, plan = linear_plan_with(statistic)
+    broadcast = Broadcast(model.initial())
+    broadcast.arguments = Watched()
+    sums(encode(as_frame(None, [COMMON]), plan.data), model, plan, broadcast)
+    assert broadcast.arguments.names == {each.name for each in STATISTICS[statistic].arguments}
+
+
+def test_arguments_with_one_name_are_one_argument():
+    declared, own = {}, set(vars(Broadcast()))
+    for argument in (each for kind in STATISTICS.values() for each in kind.arguments):
+        assert declared.setdefault(argument.name, argument) is argument
+        assert argument.name not in own
+
+
+@pytest.mark.parametrize("statistic", STATISTICS)
+def test_a_site_takes_a_declared_argument_and_refuses_any_other(statistic):
+    _, plan = linear_plan_with(statistic)
+    arguments = STATISTICS[statistic].arguments
+    given = {each.name: np.ones(each.shape(plan.dimensions)) for each in arguments}
+    assert set(read_broadcast(Broadcast(**given).to_bytes(), plan).arguments) == set(given)
+    with pytest.raises(Refusal, match="'undeclared'"):
+        read_broadcast(Broadcast(**given, undeclared=1.0).to_bytes(), plan)

@@ -1,4 +1,4 @@
-"""The sums of a regression's survey and check: what they add up to, and their sensitivity."""
+"""The sums that prepare and evaluate a regression: what they add up to, and their sensitivity."""
 
 import numpy as np
 import pytest

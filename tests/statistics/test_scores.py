@@ -85,7 +85,7 @@ def test_edges_that_do_not_fit_the_plan_are_refused(edges):
         counted({"x": [0], "y": ["no"]}, [[0, 0]], edges=edges)
 
 
-def test_only_the_checks_of_returned_models_pay_for_scores():
+def test_only_the_evaluations_of_returned_models_pay_for_scores():
     def scored(trained, stages=None):
         plan = make_plan(trained, 1, stages_with=stages)
         assert all(r.role is Role.EVALUATION for r, _ in plan.releases if "scores" in plan.spans(r))

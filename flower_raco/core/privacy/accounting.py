@@ -1,6 +1,9 @@
-"""What releases cost together, and the noise at which they cost a given epsilon.
+"""The privacy accountant: the epsilon that a plan's releases cost together.
 
-Importing dp-accounting takes seconds, so each function does it when called: a round never does.
+Gaussian noise is measured by mu, the sensitivity divided by the noise's standard deviation. The
+squared mus of unsampled Gaussian releases add up exactly.
+
+Importing dp-accounting takes seconds, so each function imports it when called. A round calls none.
 """
 
 import math
@@ -8,7 +11,7 @@ from collections import Counter
 from functools import lru_cache
 
 from flower_raco.core.base.errors import UserError
-from flower_raco.core.privacy.mechanisms import GAUSSIAN, Composable
+from flower_raco.core.privacy.mechanisms import Gaussian, Laplace, degrees_of_freedom
 from flower_raco.core.privacy.plan import Plan, Release
 from flower_raco.core.privacy.randomness import TAIL
 
@@ -16,51 +19,66 @@ Counted = tuple[tuple[Release, int], ...]
 """Releases, each with the number of times that it is made."""
 
 MAX_DELTA = 1e-3
-"""The largest delta of a new plan. Above it, even a tiny epsilon can stand for little noise."""
+"""The largest delta of a new plan. Above it, a tiny epsilon can hide that there is little noise."""
 USUAL_DELTA = 1e-5
 """The delta at which most published epsilons are stated, and so can be compared."""
 MIN_NOISE_MULTIPLIER = 1e-3
 """A release with less noise than this counts as having none, and its epsilon is infinite."""
 
 _TAILS_SHARE = 2.0**-40
-"""The share of every plan's delta that pays for the sampler's cut tails."""
-_MOST_DRAWS = 2.0**64
+"""The share of every plan's delta that pays for the sampler's truncated tails."""
+_MAX_DRAWS = 2.0**64
 """A generous bound on the draws of noise by all sites in all rounds of the largest plan."""
 _GRID_POINTS = 100_000
+"""The number of points into which the range of the privacy loss is discretised."""
 
 
 def largest_epsilon(delta: float) -> float:
-    """The largest epsilon at which the tails' share of delta pays for the sampler's cut tails.
+    """Return the largest epsilon at which the reserved share of delta covers the truncated tails.
 
-    If ideal noise reaches past the cut with a chance p, cutting it adds (1 + e^epsilon) p to delta.
+    If ideal noise falls beyond the sampler's range with probability p, truncating it adds
+    (1 + e^epsilon) p to delta.
+
+    Args:
+        delta: The plan's delta.
     """
-    return TAIL + math.log(delta * _TAILS_SHARE / (2 * _MOST_DRAWS))
+    return TAIL + math.log(delta * _TAILS_SHARE / (2 * _MAX_DRAWS))
 
 
-def _ideal(delta: float) -> float:
-    """What the cut tails leave of delta for the ideal mechanism."""
+def _ideal_delta(delta: float) -> float:
+    """Return the delta left for the ideal mechanism after paying for the truncated tails."""
     return delta * (1 - _TAILS_SHARE)
 
 
 def sides(releases: Counted) -> list[Counted]:
-    """The releases that can touch one person: if that person is set aside, and if not.
+    """Group a plan's releases by the people whom they can include.
 
-    A person is on one side for the whole run, by a secret coin that no record influences. So the
-    cost of a plan is that of its dearer side. Anyone may be in a held-out table too.
+    A plan may hold people out at random for evaluation. Each person stays in one split for the
+    whole run, by a secret draw that no record influences. So a plan costs only as much as its
+    costlier split. Anyone may also be in a site's held-out table, so its releases count in both.
 
     Args:
-        releases: The releases of one plan. Another plan has other coins, so never pool two.
+        releases: The releases of one plan. Never pool two plans, since each has its own split.
+
+    Returns:
+        The releases that can include a person of the training split, and then those that can
+        include a person of the evaluation split. A group without releases is left out.
     """
-    aside = tuple(pair for pair in releases if pair[0].set_aside or pair[0].records == "held_out")
-    rest = tuple(pair for pair in releases if not pair[0].set_aside)
-    return [side for side in (rest, aside) if side]
+    aside = tuple((r, count) for r, count in releases if r.set_aside or r.records == "held_out")
+    rest = tuple((r, count) for r, count in releases if not r.set_aside)
+    return [split for split in (rest, aside) if split]
 
 
 def mu_squared(releases: Counted) -> float | None:
-    """The total 1 / noise_multiplier^2 of one plan's releases, on the dearer of their `sides`.
+    """Add up 1 / noise_multiplier^2 over one plan's releases, in the costlier split.
 
-    Unsampled Gaussian releases compose exactly into one Gaussian mechanism. Any other release, or
-    one without noise, gives None.
+    Unsampled Gaussian releases compose exactly into one Gaussian mechanism with this mu^2.
+
+    Args:
+        releases: Each release, with the number of times that it is made.
+
+    Returns:
+        The total, or None if any release is sampled, is not Gaussian, or has no noise.
     """
     if not all(_is_plain(release) and release.noise_multiplier for release, _ in releases):
         return None
@@ -70,43 +88,61 @@ def mu_squared(releases: Counted) -> float | None:
 
 @lru_cache(maxsize=64)
 def gaussian_allowance(epsilon: float, delta: float) -> float:
-    """The largest mu^2 that is (epsilon, delta)-private."""
+    """Return the largest mu^2 at which a Gaussian mechanism is (epsilon, delta)-private.
+
+    Args:
+        epsilon: The budget's epsilon. It counts as at most `largest_epsilon`.
+        delta: The budget's delta.
+    """
     from dp_accounting import get_sigma_gaussian
 
-    return float(get_sigma_gaussian(min(epsilon, largest_epsilon(delta)), _ideal(delta))) ** -2
+    return (
+        float(get_sigma_gaussian(min(epsilon, largest_epsilon(delta)), _ideal_delta(delta))) ** -2
+    )
 
 
 def gaussian_epsilon(mu_squared: float, delta: float) -> float:
-    """The epsilon of one Gaussian mechanism with this mu^2, after paying for the cut tails."""
+    """Return the epsilon of one Gaussian mechanism, after paying for the truncated tails.
+
+    Args:
+        mu_squared: The squared ratio of the sensitivity to the noise's standard deviation.
+        delta: The delta at which to state the cost.
+    """
     from dp_accounting import get_epsilon_gaussian
 
-    return float(get_epsilon_gaussian(mu_squared**-0.5, _ideal(delta))) if mu_squared else 0.0
+    return float(get_epsilon_gaussian(mu_squared**-0.5, _ideal_delta(delta))) if mu_squared else 0.0
 
 
 def epsilon_of(releases: Counted, delta: float) -> float:
-    """The epsilon of one plan's releases together, for adding or removing one person.
+    """Return the epsilon of one plan's releases together, for adding or removing one person.
 
-    Both the planner and each site's ledger call this. It is infinite for releases that it cannot
-    account for.
+    Both the planner and each site's ledger call this. The result is infinite for releases that the
+    accountant cannot bound.
 
     Args:
         releases: Each release, with the number of times that it is made.
         delta: The delta at which to state the cost.
     """
-    return max(_epsilon_of_side(side, delta) for side in sides(releases))
+    return max(_epsilon_of_split(split, delta) for split in sides(releases))
 
 
 @lru_cache(maxsize=256)
-def _epsilon_of_side(releases: Counted, delta: float) -> float:
+def _epsilon_of_split(releases: Counted, delta: float) -> float:
+    """Return the epsilon of releases that can all include the same person."""
     (first, count), *others = releases
     if any(release.noise_multiplier < MIN_NOISE_MULTIPLIER for release, _ in releases):
         epsilon = math.inf
-    elif (exact := mu_squared(releases)) is not None:
-        epsilon = gaussian_epsilon(exact, delta)
-    elif all(isinstance(release.noise, Composable) for release, _ in releases):
-        epsilon = _composed(releases, _ideal(delta))
-    else:
-        epsilon = math.inf if others or count > 1 else first.noise.epsilon(first, _ideal(delta))
+    elif (total := mu_squared(releases)) is not None:
+        epsilon = gaussian_epsilon(total, delta)
+    elif not any(release.wishart for release, _ in releases):
+        epsilon = _composed(releases, _ideal_delta(delta))
+    elif first.wishart and count == 1 and not others:
+        from flower_raco.core.privacy.wishart_accounting import wishart_epsilon
+
+        freedom = degrees_of_freedom(first.wishart)
+        epsilon = wishart_epsilon(first.noise_multiplier**-2, freedom, _ideal_delta(delta))
+    else:  # No bound is known for Wishart noise in composition.
+        epsilon = math.inf
     return epsilon if epsilon <= largest_epsilon(delta) else math.inf
 
 
@@ -125,8 +161,7 @@ def require_small_delta(plan: Plan) -> None:
             has at `USUAL_DELTA`.
     """
     releases = tuple(plan.releases)
-    has_noise = any(release.noise_multiplier for release, _ in releases)
-    if plan.delta <= MAX_DELTA or not has_noise:
+    if plan.delta <= MAX_DELTA or not any(release.noise_multiplier for release, _ in releases):
         return
     epsilon = epsilon_of(releases, USUAL_DELTA)
     same_noise = f"epsilon {epsilon:.3g}" if math.isfinite(epsilon) else "no finite epsilon"
@@ -138,35 +173,38 @@ def require_small_delta(plan: Plan) -> None:
 
 
 def _composed(releases: Counted, delta: float) -> float:
-    """The releases' epsilon, by composing their privacy loss distributions."""
-    from dp_accounting.pld.privacy_loss_distribution import identity
+    """Return the epsilon of Gaussian and Laplace releases, by composing loss distributions."""
+    from dp_accounting.pld import privacy_loss_distribution as pld
 
+    losses = {Gaussian.name: pld.from_gaussian_mechanism, Laplace.name: pld.from_laplace_mechanism}
     spacing = _loss_range(releases) / _GRID_POINTS
-    total = identity(spacing)
+    total = pld.identity(spacing)
     if plain := mu_squared(tuple(pair for pair in releases if _is_plain(pair[0]))):
-        total = GAUSSIAN.losses(plain**-0.5, 1.0, spacing)
-    alike: Counter[tuple[Composable, float, float]] = Counter()
+        total = pld.from_gaussian_mechanism(plain**-0.5, value_discretization_interval=spacing)
+    counts: Counter[tuple[str, float, float]] = Counter()
     for release, count in releases:
-        if isinstance(release.noise, Composable) and not _is_plain(release):
-            alike[release.noise, release.noise_multiplier, release.sample_rate] += count
-    for (mechanism, noise_multiplier, rate), count in alike.items():
-        total = total.compose(mechanism.losses(noise_multiplier, rate, spacing).self_compose(count))
+        if not _is_plain(release):
+            counts[release.mechanism, release.noise_multiplier, release.sample_rate] += count
+    for (name, multiplier, rate), count in counts.items():
+        once = losses[name](multiplier, sampling_prob=rate, value_discretization_interval=spacing)
+        total = total.compose(once.self_compose(count))
     return float(total.get_epsilon_for_delta(delta))
 
 
 def _is_plain(release: Release) -> bool:
-    return release.noise is GAUSSIAN and release.sample_rate == 1
+    """Return whether a release has Gaussian noise and no sampling."""
+    return release.noise is Gaussian and release.sample_rate == 1
 
 
 def _loss_range(releases: Counted) -> float:
-    """Roughly how far the privacy loss ranges.
+    """Estimate the width of the range of the privacy loss.
 
-    The accountant's spacing is scaled to this, which bounds time and memory. It rounds against the
-    user, so a poor guess costs accuracy and never privacy.
+    The accountant's spacing is proportional to this, which bounds its time and memory. It rounds
+    towards a larger epsilon, so a poor estimate costs accuracy and never privacy.
     """
     spread = single = 0.0
     for release, count in releases:
-        full = release.noise_multiplier**-2
-        spread += count * min(full, release.sample_rate**2 * math.expm1(min(full, 100)))
-        single = max(single, full + 10 * math.sqrt(full))
+        unsampled = release.noise_multiplier**-2
+        spread += count * min(unsampled, release.sample_rate**2 * math.expm1(min(unsampled, 100)))
+        single = max(single, unsampled + 10 * math.sqrt(unsampled))
     return spread / 2 + 8 * math.sqrt(spread) + single

@@ -1,4 +1,4 @@
-"""Secure sums: pairwise masks over 64-bit whole numbers, which cancel only in the total."""
+"""Secure aggregation: pairwise masks over 64-bit integers, which cancel only in the total."""
 
 from collections.abc import Iterable
 
@@ -12,30 +12,47 @@ from flower_raco.core.privacy.randomness import Randomness
 
 
 class MaskKey:
-    """A site's long-term X25519 key, from which it derives the masks on its replies."""
+    """A site's long-term X25519 key, from which it derives the masks on its replies.
+
+    Args:
+        secret: The 32 bytes of the private key.
+    """
 
     def __init__(self, secret: bytes) -> None:
         self._private = X25519PrivateKey.from_private_bytes(secret)
         self._shared: dict[str, bytes] = {}
         self.public = self._private.public_key().public_bytes_raw().hex()
+        """The public key, in hexadecimal."""
 
     def shared_with(self, peer: str) -> bytes:
-        """The secret shared with a peer's key. Raises ValueError if anyone could guess it."""
+        """Return the secret that this key shares with a peer's key.
+
+        Args:
+            peer: The peer's public key, in hexadecimal.
+
+        Raises:
+            ValueError: If the peer's key is malformed, or gives a secret that anyone could guess.
+        """
         if peer not in self._shared:
             public = X25519PublicKey.from_public_bytes(bytes.fromhex(peer))
             self._shared[peer] = self._private.exchange(public)
         return self._shared[peer]
 
     def mask(self, words: Ints, peers: Iterable[str], context: bytes) -> Ints:
-        """Mask a reply with one ChaCha20 stream for each peer, modulo 2**64.
+        """Return a reply masked with one ChaCha20 stream for each peer, modulo 2**64.
 
-        Of each pair of sites, one adds the stream and the other subtracts it. The two cancel only
-        if both sites have the same `context`.
+        In each pair of sites, one adds the stream and the other subtracts it.
+
+        Args:
+            words: The reply's integers.
+            peers: The other sites' public keys, in hexadecimal.
+            context: The bytes that identify the round. Two sites' masks cancel only if both sites
+                use the same context.
         """
         for peer in peers:
             pair = "".join(sorted([self.public, peer])).encode()
             derive = HKDF(SHA256(), 32, salt=None, info=b"flower-raco mask 1" + pair + context)
             stream = Randomness(derive.derive(self.shared_with(peer))).words(len(words))
-            mask = stream.view(np.int64)  # Sums of arrays wrap around.
+            mask = stream.view(np.int64)  # Integer arrays wrap around on overflow.
             words = words + mask if self.public < peer else words - mask
         return words

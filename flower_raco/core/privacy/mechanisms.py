@@ -1,398 +1,461 @@
-"""The ticks in which replies count. Each is a power of two, and a whole number of `exact.UNIT`.
+"""The kinds of noise, and how each is added to an exact sum and rounded.
 
-Laplace noise, scaled to the L1 sensitivity.
+The plan and the accountant assume ideal noise, in real numbers. A site has finite precision, and
+the low bits of a floating-point reply can reveal the sum beneath the noise. So a reply holds
+integers. They count multiples of a public *granularity*, which is a power of two and a multiple of
+`exact.UNIT`. Each mechanism's docstring argues why its rounding reveals nothing more.
 
-A share of it is mostly a spike at zero, so rounding a noisy share would show the sum beneath. The
-sum is therefore rounded first, up or down at random and without bias, and the noise is drawn in
-whole ticks. A share is the difference of two Pólya variables, whose shapes add, and so the total
-has discrete Laplace noise. The logarithm of each outcome's chance then changes by at most
-1 / scale for each unit by which the sum moves, and no such release tells more than a Laplace one.
-
-Wishart noise, scale^2 * G G^T for a standard normal G. The shares' columns add.
-
-A share of few columns is far from smooth, so each party also adds a little Gaussian noise before
-it rounds. The total is then a function of the ideal release and of fresh randomness, and the
-rounding of G G^T only shifts that Gaussian slightly.
+The noise is added in *shares*. Each site, or else a trusted coordinator, adds a fraction of the
+variance, and the honest parties' shares add up to at least the whole.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.privacy.randomness import ROUGHNESS, TAIL, Randomness
-from flower_raco.core.statistics.base import Dimensions, Statistic
 
-if TYPE_CHECKING:
-    from flower_raco.core.privacy.plan import Plan, Release
+MAX_NOISE_MULTIPLIER = 1e9
+"""The largest noise multiplier that a release may have."""
+MAX_GRANULARITY = 2.0**30
+"""The coarsest granularity allowed. Counted in `exact.UNIT`s, more could overflow 64 bits."""
+SMOOTH = 16
+"""The least standard deviation of a share of Gaussian noise, as a multiple of the granularity.
 
+Rounding then adds 0.03% to the variance. `Gaussian` explains why it also hides the low bits.
+"""
 
-COARSEST = 2.0**30
-"""The largest tick allowed. A larger one, counted in units, could overflow a 64-bit integer."""
+_DRAWS_AT_ONCE = 2**17
+"""How many normal draws are made at a time, so that they stay in the processor's cache."""
+_LAPLACE_RESOLUTION = 2**12
+"""The least ratio of Laplace noise's scale to the granularity. Rounding then costs about 0.01%."""
+_WISHART_RESOLUTION = 32 * SMOOTH
+"""The least ratio of a Wishart share's standard deviation to the granularity.
 
-
-def granularity_within(limit: float) -> float:
-    """The largest tick that is at most the limit, or else the exact sums' own unit."""
-    return math.ldexp(0.5, math.frexp(max(limit, exact.UNIT))[1])
-
-
-def width_of(granularity: float) -> int:
-    """How many of an exact sum's low bits lie below the tick."""
-    return math.frexp(granularity / exact.UNIT)[1] - 1
-
-
-def divided(sums: Ints, granularity: float) -> tuple[Ints, Ints]:
-    """Exact sums as whole ticks, and the units that are left over.
-
-    Noise meets only what is left over, so it is rounded alike however large the sum.
-    """
-    width = width_of(granularity)
-    return sums >> width, sums & ((1 << width) - 1)
+The Gaussian noise that is added before rounding then adds at most 0.1% to the variance.
+"""
+_COLUMNS_AT_ONCE = 512
+"""How many columns of G are held in memory at a time."""
+_PRODUCT_ERROR = 2.0**-40
+"""A bound on the rounding error in an entry of G G^T, relative to G's largest squared row norm."""
+_SPARE_DELTA = 2.0**-20
+"""The share of delta that covers the rare Wishart draws whose rounding reveals more than usual."""
 
 
 class PartNoise(NamedTuple):
-    """One part of a release, under one party's share of the noise."""
+    """The noise on one part of a release, for a party that adds one share of it."""
 
     span: slice
     """Where the part lies in the release's vector."""
     scale: float
     """The scale of the part's whole noise, and not of one share."""
     granularity: float
-    """The tick in which the party's reply counts this part."""
+    """The value of one integer step in the party's reply for this part."""
 
 
+@dataclass(frozen=True)
 class Mechanism(ABC):
-    """A kind of noise, which the parties add in shares.
+    """The noise of one release. Each subclass is a kind of noise, and `Plan.noise` fills it in.
 
-    A plan and its accounting speak of ideal noise, in real numbers. `noised` draws with finite
-    precision and returns whole numbers. It must widen its noise by enough that the honest parties'
-    total tells no more than the ideal release would, the sampler's cut tails aside.
+    A subclass must widen its noise to pay for its finite precision. The honest parties' total
+    must reveal no more than the ideal release would, apart from the sampler's truncated tails,
+    for which the accountant pays.
     """
 
     name: ClassVar[str]
     """The name by which a plan refers to the mechanism."""
+    uses_l1_norm: ClassVar[bool] = False
+    """Whether the noise is scaled to the L1 sensitivity, and not to the L2 sensitivity."""
     hides_one_row: ClassVar[bool] = False
-    """Whether a person must be represented by one of their rows."""
+    """Whether the noise protects only one row, so that each person must contribute a single row."""
 
-    def require_fit(self, release: "Release") -> None:
-        """Raise a ValueError for a release that this mechanism's accounting does not cover."""
-        if release.wishart or any(each.is_outer_product for each in release.statistics):
-            raise ValueError("lifted moments, unsampled and alone, take Wishart noise and no other")
-
-    def sensitivity(self, statistic: Statistic, dimensions: Dimensions) -> float:
-        """A statistic's sensitivity, in the norm by which this mechanism's noise is scaled."""
-        return statistic.sensitivity(dimensions)
-
-    @abstractmethod
-    def deviation(self, release: "Release", scale: float, share: float) -> float:
-        """The standard deviation that one share adds to a coordinate."""
-
-    def largest_mean(self, release: "Release", scale: float, share: float) -> float:
-        """The most that one share adds to a coordinate on average."""
-        return 0.0
+    scales: Sequence[tuple[slice, float]]
+    """For each part, its slice of the release's vector and the scale of its whole noise."""
+    noise_multiplier: float
+    """The ratio of the noise's scale to the sensitivity, for the release as a whole."""
+    wishart: tuple[int, int]
+    """For Wishart noise, the rows and columns of the normal matrix G. Otherwise (0, 0)."""
+    sites: int
+    """The number of sites, each of which may draw a share."""
+    least_share: float
+    """The smallest share of the variance that a party adds, if it adds any."""
+    delta: float
+    """The plan's delta."""
+    uses_torch: bool
+    """Whether the model has loaded torch, with which normal draws are faster."""
 
     @abstractmethod
-    def granularity(self, release: "Release", scale: float, share: float) -> float:
-        """A part's tick under one share of the noise. Without noise, it is `exact.UNIT`."""
+    def std(self, scale: float, share: float) -> float:
+        """Return the standard deviation that one share adds to a coordinate.
+
+        Args:
+            scale: The scale of the part's whole noise.
+            share: The party's share of the variance.
+        """
 
     @abstractmethod
-    def widening(self, plan: "Plan", release: "Release") -> float:
-        """The factor on the planned noise that pays for rounding. It is infinite if none would."""
+    def granularity(self, scale: float, share: float) -> float:
+        """Return the value of one integer step in a reply. Without noise, it is `exact.UNIT`.
+
+        Args:
+            scale: The scale of the part's whole noise.
+            share: The party's share of the variance.
+        """
 
     @abstractmethod
-    def noised(
-        self, sums: Ints, plan: "Plan", release: "Release", share: float, randomness: Randomness
-    ) -> Ints:
-        """Draw one share of the noise, add it to exact sums, and return whole ticks."""
+    def widening_factor(self) -> float:
+        """Return the factor on the planned noise that pays for rounding, or inf if none does."""
 
-    def epsilon(self, release: "Release", delta: float) -> float:
-        """What the release costs as a plan's only one. A `Composable` states its losses instead."""
-        raise NotImplementedError
-
-    def terms(self, plan: "Plan", release: "Release") -> dict[str, Any]:
-        """What a report lists, so that anyone can recompute epsilon."""
-        return {"noise_multiplier": release.noise_multiplier}
-
-    def slots(self, plan: "Plan", release: "Release", share: float) -> Iterator[PartNoise]:
-        for statistic, span in plan.spans(release).items():
-            scale = plan.scale(release, statistic)
-            yield PartNoise(span, scale, self.granularity(release, scale, share))
-
-
-MAX_NOISE_MULTIPLIER = 1e9
-
-
-class Composable(Mechanism):
     @abstractmethod
-    def losses(self, noise_multiplier: float, sample_rate: float, spacing: float) -> Any:
-        """One release's privacy loss distribution, as dp-accounting holds it."""
+    def noised(self, sums: Ints, share: float, randomness: Randomness) -> Ints:
+        """Return the sums with one share of the noise added, as multiples of the granularity.
+
+        Args:
+            sums: The release's exact sums, in `exact.UNIT`s.
+            share: The party's share of the variance, above 0.
+            randomness: The stream from which the noise is drawn.
+        """
+
+    def parts(self, share: float) -> list[PartNoise]:
+        """Return the position, scale and granularity of each part of the release.
+
+        Args:
+            share: The party's share of the variance.
+        """
+        return [PartNoise(at, scale, self.granularity(scale, share)) for at, scale in self.scales]
+
+    def wishart_columns(self, share: float) -> int:
+        """Return how many columns of G one party draws, or 0 unless the noise is Wishart noise.
+
+        The mean of the party's noise is at most this number times the squared scale.
+
+        Args:
+            share: The party's share of the variance.
+        """
+        return math.ceil(share * self.wishart[1] - 1e-9)
+
+    @property
+    def _draws(self) -> int:
+        """The number of coordinates that get noise in one round, over all sites."""
+        return self.scales[-1][0].stop * self.sites
+
+    # The next four take a plan or a release, for callers that do not yet use `Plan.noise`.
+
+    @staticmethod
+    def slots(plan: Any, release: Any, share: float) -> Any:
+        """Return `plan.noise(release).parts(share)`.
+
+        Args:
+            plan: A plan.
+            release: One of its releases.
+            share: The party's share of the variance.
+        """
+        return plan.noise(release).parts(share)
+
+    @staticmethod
+    def widening(plan: Any, release: Any) -> Any:
+        """Return `plan.noise(release).widening_factor()`.
+
+        Args:
+            plan: A plan.
+            release: One of its releases.
+        """
+        return plan.noise(release).widening_factor()
+
+    @staticmethod
+    def columns(release: Any, share: float) -> int:
+        """Return `plan.noise(release).wishart_columns(share)`.
+
+        Args:
+            release: A release.
+            share: The party's share of the variance.
+        """
+        return math.ceil(share * release.wishart[1] - 1e-9) if release.wishart else 0
+
+    @staticmethod
+    def largest_mean(release: Any, scale: float, share: float) -> float:
+        """Return `scale**2 * plan.noise(release).wishart_columns(share)`.
+
+        Args:
+            release: A release.
+            scale: The scale of its noise.
+            share: The party's share of the variance.
+        """
+        return scale**2 * Mechanism.columns(release, share)
 
 
-SMOOTH = 16
-"""The least deviation of a share, in ticks. Rounding then adds 0.03% to the variance.
+class Gaussian(Mechanism):
+    """Gaussian noise, scaled to the L2 sensitivity.
 
-It also leaves no trace of where between two ticks a site's own sum lay: a total of rounded shares
-is within exp(-pi**2 * SMOOTH**2) of a function of the unrounded total, far below the cut tails.
-"""
-_AT_ONCE = 2**17
-"""How many draws are made at a time, so that they stay in the processor's cache."""
+    Each party adds a normal draw to each coordinate, and rounds the noisy sum to the nearest
+    multiple of the granularity. A share's standard deviation is at least `SMOOTH` times the
+    granularity. Rounding then leaves no trace of where between two multiples a site's own sum lay:
+    a total of rounded shares is within exp(-pi**2 * SMOOTH**2) of a function of the unrounded total
+    and of fresh randomness. That is far below the probability of the sampler's truncated tails.
 
+    The draws themselves have rounding errors, whose effect `rounding_mu` bounds. A release's mu is
+    1 / noise_multiplier, and those errors add to it twice: once with the person in the data, and
+    once without. The noise is widened until its own mu plus both terms is the planned mu.
+    """
 
-class Gaussian(Composable):
     name = "gaussian"
 
-    def deviation(self, release: "Release", scale: float, share: float) -> float:
+    def std(self, scale: float, share: float) -> float:
         return scale * math.sqrt(share)
 
-    def granularity(self, release: "Release", scale: float, share: float) -> float:
-        return granularity_within(self.deviation(release, scale, share) / SMOOTH)
+    def granularity(self, scale: float, share: float) -> float:
+        return granularity_within(self.std(scale, share) / SMOOTH)
 
-    def widening(self, plan: "Plan", release: "Release") -> float:
-        """The factor on the planned noise that pays for the sampler's rounding.
+    def widening_factor(self) -> float:
+        remaining = 1 - 2 * rounding_mu(self._draws) * self.noise_multiplier
+        return 1 / remaining if remaining > 0 else math.inf
 
-        A release's mu is 1 / noise_multiplier. Rounding adds to it on both neighbours.
-        """
-        left = 1 - 2 * rounding_mu(plan.length(release) * plan.sites) * release.noise_multiplier
-        return 1 / left if left > 0 else math.inf
-
-    def noised(
-        self, sums: Ints, plan: "Plan", release: "Release", share: float, randomness: Randomness
-    ) -> Ints:
-        """Add a normal draw of its own to each coordinate, and round to the nearest tick."""
-        xp = import_module("torch") if plan.family.uses_torch else np
-        widening, slots = self.widening(plan, release), list(self.slots(plan, release, share))
-        ticks = np.zeros(len(sums), np.int64)
-        for start in range(0, len(sums), _AT_ONCE):
-            some = slice(start, start + _AT_ONCE)
-            noise = randomness.normal(len(sums[some]), xp)
-            for span, scale, granularity in slots:
-                part = slice(max(span.start - start, 0), max(span.stop - start, 0))
-                if len(own := noise[part]):
-                    own *= widening * self.deviation(release, scale, share) / granularity
-                    ticks[some][part] = rounded(sums[some][part], own, granularity)
-        return ticks
-
-    def losses(self, noise_multiplier: float, sample_rate: float, spacing: float) -> Any:
-        from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
-
-        return from_gaussian_mechanism(
-            noise_multiplier, sampling_prob=sample_rate, value_discretization_interval=spacing
-        )
+    def noised(self, sums: Ints, share: float, randomness: Randomness) -> Ints:
+        xp = import_module("torch") if self.uses_torch else np
+        widening, parts = self.widening_factor(), self.parts(share)
+        reply = np.zeros(len(sums), np.int64)
+        for start in range(0, len(sums), _DRAWS_AT_ONCE):
+            chunk = slice(start, start + _DRAWS_AT_ONCE)
+            draws = randomness.normal(len(sums[chunk]), xp)
+            for span, scale, granularity in parts:
+                overlap = slice(max(span.start - start, 0), max(span.stop - start, 0))
+                noise = draws[overlap]
+                noise *= widening * self.std(scale, share) / granularity
+                reply[chunk][overlap] = add_and_round(sums[chunk][overlap], noise, granularity)
+        return reply
 
 
-def rounded(sums: Ints, noise: Floats, granularity: float) -> Ints:
-    """The whole number of ticks nearest to each exact sum plus its noise, which is in ticks."""
-    whole, left = divided(sums, granularity)
-    noise += left * (exact.UNIT / granularity)
-    whole += np.rint(noise, out=noise).astype(np.int64)
-    return whole
+class Laplace(Mechanism):
+    """Laplace noise, scaled to the L1 sensitivity.
+
+    A share of Laplace noise is mostly a spike at zero, so rounding a noisy share would reveal the
+    sum beneath it. The sum is therefore rounded first, up or down at random and without bias, and
+    the noise is drawn as an integer multiple of the granularity.
+
+    A share is the difference of two Pólya (negative binomial) variables. Their shape parameters add
+    over the parties, so the total has discrete Laplace noise. The log-probability of each outcome
+    then changes by at most 1 / scale for each unit by which the sum moves, and no such release
+    reveals more than one with ideal Laplace noise.
+
+    For that, the probabilities of neighbouring outcomes may differ by a factor of at most
+    1 + granularity / scale, including the rounding errors of every site's draws. The noise is
+    widened until they do.
+    """
+
+    name = "laplace"
+    uses_l1_norm = True
+
+    def std(self, scale: float, share: float) -> float:
+        return scale * math.sqrt(2 * share)
+
+    def granularity(self, scale: float, share: float) -> float:
+        return granularity_within(scale / _LAPLACE_RESOLUTION if share else 0)
+
+    def widening_factor(self) -> float:
+        ((_, scale, granularity),) = self.parts(1.0)
+        return granularity / scale / (math.log1p(granularity / scale) - 4 * self.sites * ROUGHNESS)
+
+    def noised(self, sums: Ints, share: float, randomness: Randomness) -> Ints:
+        ((_, scale, granularity),) = self.parts(share)
+        quotients, remainders = divided(sums, granularity)
+        quotients += randomness.bits(len(sums), _bits_below(granularity)) < remainders
+        rate = granularity / (scale * self.widening_factor())
+        up, down = polya(2 * len(sums), rate, share, randomness).reshape(2, -1)
+        reply: Ints = quotients + up - down
+        return reply
+
+
+class Wishart(Mechanism):
+    """Wishart noise, scale^2 * G G^T for a standard normal matrix G.
+
+    Each party draws its share of the columns of G, so the shares add up to the whole.
+
+    A share with few columns is far from smooth, so rounding it could reveal the sum beneath. Each
+    party therefore also adds a little Gaussian noise, of `SMOOTH` times the granularity, before it
+    rounds. By the argument in `Gaussian`, the total is then a function of the ideal release and of
+    fresh randomness.
+
+    The floating-point error in G G^T only shifts that Gaussian noise slightly. Together with the
+    errors of the draws, the shift reveals no more than a Gaussian mechanism with a small mu. The
+    variance is widened until the ideal release saves as much epsilon as that mechanism costs, once
+    with the record in the data and once without.
+    """
+
+    name = "wishart"
+    hides_one_row = True
+
+    def std(self, scale: float, share: float) -> float:
+        return scale**2 * math.sqrt(self.wishart_columns(share))
+
+    def granularity(self, scale: float, share: float) -> float:
+        return granularity_within(self.std(scale, share) / _WISHART_RESOLUTION)
+
+    def widening_factor(self) -> float:
+        columns = self.wishart_columns(self.least_share)
+        largest_square = (math.sqrt(columns) + math.sqrt(2 * TAIL)) ** 2
+        smoothing = SMOOTH * math.sqrt(columns) / (2 * _WISHART_RESOLUTION)
+        mu = _PRODUCT_ERROR * largest_square / smoothing * math.sqrt(self._draws)
+        # Wider noise has larger errors too. `require_drawable` refuses a factor above 2.
+        mu = 2 * (mu + rounding_mu(self._draws))
+        freedom = degrees_of_freedom(self.wishart)
+        return _widening(self.noise_multiplier**-2, freedom, self.delta, mu)
+
+    def noised(self, sums: Ints, share: float, randomness: Randomness) -> Ints:
+        ((_, scale, granularity),) = self.parts(share)
+        rows = self.wishart[0]
+        noise = gram(rows, self.wishart_columns(share), randomness)[np.triu_indices(rows)]
+        noise *= self.widening_factor() * scale**2 / granularity
+        noise += SMOOTH * randomness.normal(len(sums))
+        return add_and_round(sums, noise, granularity)
+
+
+MECHANISMS: dict[str, type[Mechanism]] = {kind.name: kind for kind in (Gaussian, Laplace, Wishart)}
+"""The kinds of noise, by the names that plans store. `accounting` must be able to cost each."""
+LAPLACE, WISHART = Laplace, Wishart
+
+
+def granularity_within(limit: float) -> float:
+    """Return the largest power of two that is at most `limit`, but no less than `exact.UNIT`.
+
+    Args:
+        limit: The coarsest granularity that would do.
+    """
+    return math.ldexp(0.5, math.frexp(max(limit, exact.UNIT))[1])
+
+
+def _bits_below(granularity: float) -> int:
+    """Return how many of an exact sum's low bits are finer than the granularity."""
+    return math.frexp(granularity / exact.UNIT)[1] - 1
+
+
+def divided(sums: Ints, granularity: float) -> tuple[Ints, Ints]:
+    """Divide exact sums by the granularity, with remainders.
+
+    Floating-point noise is added only to the remainders, so a sum's size cannot affect rounding.
+
+    Args:
+        sums: The sums, in `exact.UNIT`s.
+        granularity: A power of two, at least `exact.UNIT`.
+
+    Returns:
+        The quotients, rounded down, and the remainders in `exact.UNIT`s.
+    """
+    bits = _bits_below(granularity)
+    return sums >> bits, sums & ((1 << bits) - 1)
+
+
+def add_and_round(sums: Ints, noise: Floats, granularity: float) -> Ints:
+    """Return each sum plus its noise, as the nearest integer multiple of the granularity.
+
+    Args:
+        sums: The exact sums, in `exact.UNIT`s.
+        noise: The noise, divided by the granularity. The array is overwritten.
+        granularity: The value of one integer step in the result.
+    """
+    quotients, remainders = divided(sums, granularity)
+    noise += remainders * (exact.UNIT / granularity)
+    quotients += np.rint(noise, out=noise).astype(np.int64)
+    return quotients
 
 
 def rounding_mu(draws: int) -> float:
-    """A bound mu on what the sampler's rounding tells over this many draws.
+    """Return a bound mu on what the sampler's rounding errors reveal.
 
-    The rounded draws are no easier to tell from ideal ones than N(0, 1) from N(mu, 1). Each draw is
-    ROUGHNESS-private against its ideal, which is a mu of at most sqrt(pi / 2) times that, and mus
-    add in squares (Dong, Roth and Su, arXiv 1905.02383).
+    The sampler's draws are no easier to tell from ideal ones than N(0, 1) is from N(mu, 1). Each
+    draw is `ROUGHNESS`-differentially private against its ideal, which gives a mu of at most
+    sqrt(pi / 2) times `ROUGHNESS`. Squared mus add (Dong, Roth and Su, arXiv 1905.02383).
+
+    Args:
+        draws: The number of normal draws.
     """
     return ROUGHNESS * math.sqrt(math.pi / 2 * draws)
 
 
-_TICKS_IN_A_SCALE = 2**12
-"""The fewest ticks in one scale of the noise.
+def polya(count: int, rate: float, share: float, randomness: Randomness) -> Ints:
+    """Return Pólya (negative binomial) draws, made by thinning geometric draws in integers.
 
-Rounding the sum then costs about 0.01% more noise.
-"""
+    A geometric variable is the sum of a Poisson number of pieces. Their lengths are distributed as
+    the cycles of a random permutation of that many items. Keeping each piece with probability
+    `share` leaves a Pólya variable with that shape parameter.
 
-
-class Laplace(Composable):
-    name = "laplace"
-
-    def require_fit(self, release: "Release") -> None:
-        super().require_fit(release)
-        if [each.has_l1_sensitivity for each in release.statistics] != [True]:
-            raise ValueError(
-                "Laplace noise takes one sum with an L1 sensitivity, on a sample of its own"
-            )
-
-    def sensitivity(self, statistic: Statistic, dimensions: Dimensions) -> float:
-        return statistic.l1_sensitivity(dimensions)
-
-    def deviation(self, release: "Release", scale: float, share: float) -> float:
-        return scale * math.sqrt(2 * share)
-
-    def granularity(self, release: "Release", scale: float, share: float) -> float:
-        return granularity_within(scale / _TICKS_IN_A_SCALE if share else 0)
-
-    def widening(self, plan: "Plan", release: "Release") -> float:
-        """The factor on the planned noise that pays for rounding the sum and the draws.
-
-        With the draws' roughness, chances may fall by a factor of 1 + tick / scale a tick.
-        """
-        ((_, scale, granularity),) = self.slots(plan, release, 1.0)
-        return granularity / scale / (math.log1p(granularity / scale) - 4 * plan.sites * ROUGHNESS)
-
-    def noised(
-        self, sums: Ints, plan: "Plan", release: "Release", share: float, randomness: Randomness
-    ) -> Ints:
-        """Round each sum to a tick at random, and add a difference of two Pólya draws."""
-        ((_, scale, granularity),) = self.slots(plan, release, share)
-        whole, left = divided(sums, granularity)
-        whole += randomness.bits(len(sums), width_of(granularity)) < left
-        rate = granularity / (scale * self.widening(plan, release))
-        draws = _geometric(2 * len(sums), rate, randomness)
-        up, down = _thinned(draws, share, randomness).reshape(2, -1)
-        noised: Ints = whole + up - down
-        return noised
-
-    def losses(self, noise_multiplier: float, sample_rate: float, spacing: float) -> Any:
-        from dp_accounting.pld.privacy_loss_distribution import from_laplace_mechanism
-
-        return from_laplace_mechanism(
-            noise_multiplier, sampling_prob=sample_rate, value_discretization_interval=spacing
-        )
-
-
-def _geometric(count: int, rate: float, randomness: Randomness) -> Ints:
-    """Draw whole numbers k with chances in proportion to exp(-rate * k).
-
-    Their bits are independent. The low ones are drawn singly, so that no outcome is a narrow bin.
+    Args:
+        count: The number of draws.
+        rate: The geometric variable takes the value k with probability proportional to
+            exp(-rate * k).
+        share: The shape parameter, above 0 and at most 1. At 1, the draws are geometric.
+        randomness: The stream to draw from.
     """
-    width = max(math.ceil(-math.log2(rate)), 0)
-    powers = 1 << np.arange(width)
-    chances = np.tile(1 / (1 + np.exp(rate * powers)), count)
-    low: Ints = randomness.bernoulli(len(chances), chances).reshape(count, width) @ powers
-    high: Ints = (randomness.exponential(count) / (rate * 2**width)).astype(np.int64)
-    return low + (high << width)
-
-
-def _thinned(counts: Ints, share: float, randomness: Randomness) -> Ints:
-    """Turn geometric variables into Pólya ones of shape `share`, in whole numbers throughout.
-
-    A geometric variable is a Poisson sum of pieces, which are as long as the cycles of a random
-    permutation of it. Keeping each piece with some chance leaves a Pólya variable of that shape.
-    """
+    remaining = _geometric(count, rate, randomness)
     if share == 1:
-        return counts
-    kept, left = np.zeros_like(counts), counts.copy()
-    while len(unfinished := np.flatnonzero(left)):
-        rest = left[unfinished]
+        return remaining
+    kept = np.zeros_like(remaining)
+    while len(unfinished := np.flatnonzero(remaining)):
+        rest = remaining[unfinished]
         pieces = 1 + randomness.bits(len(rest), np.frexp(rest - 1)[1].astype(np.int64))
-        pieces *= pieces <= rest  # One that is too long is drawn again.
+        pieces *= pieces <= rest  # A piece that is too long is drawn again in the next pass.
         kept[unfinished] += pieces * ~randomness.bernoulli(len(rest), 1 - share)
-        left[unfinished] -= pieces
+        remaining[unfinished] -= pieces
     return kept
 
 
-_TICKS_IN_A_DEVIATION = 32 * SMOOTH
-"""The fewest ticks in a share's deviation.
+def _geometric(count: int, rate: float, randomness: Randomness) -> Ints:
+    """Draw integers k >= 0 with probability proportional to exp(-rate * k).
 
-The Gaussian noise then adds at most 0.1% to the variance.
-"""
-_COLUMNS_AT_ONCE = 512
-_PRODUCT_ERROR = 2.0**-40
-"""The most by which an entry of G G^T is off, over the largest squared norm of a row of G."""
-_SPARE_DELTA = 2.0**-20
-"""The share of delta that goes to the rare draws whose rounding tells more than the others'."""
-
-
-class Wishart(Mechanism):
-    name = "wishart"
-    hides_one_row = True
-
-    def require_fit(self, release: "Release") -> None:
-        is_one_vector = [each.is_outer_product for each in release.statistics] == [True]
-        if not (release.wishart and is_one_vector and release.sample_rate == 1):
-            raise ValueError("lifted moments, unsampled and alone, take Wishart noise and no other")
-        if _freedom(release) < 3:
-            raise ValueError("Wishart noise needs two more columns than rows")
-
-    def epsilon(self, release: "Release", delta: float) -> float:
-        from flower_raco.core.privacy import wishart_accounting
-
-        return wishart_accounting.wishart_epsilon(
-            release.noise_multiplier**-2, _freedom(release), delta
-        )
-
-    def columns(self, release: "Release", share: float) -> int:
-        """How many columns of G one share has."""
-        return math.ceil(share * _shape(release)[1] - 1e-9)
-
-    def deviation(self, release: "Release", scale: float, share: float) -> float:
-        return scale**2 * math.sqrt(self.columns(release, share))
-
-    def largest_mean(self, release: "Release", scale: float, share: float) -> float:
-        return scale**2 * self.columns(release, share)
-
-    def granularity(self, release: "Release", scale: float, share: float) -> float:
-        return granularity_within(self.deviation(release, scale, share) / _TICKS_IN_A_DEVIATION)
-
-    def widening(self, plan: "Plan", release: "Release") -> float:
-        """The factor on the noise's variance that pays for rounding G G^T and the draws."""
-        columns = self.columns(release, plan.site_share or plan.server_share)
-        longest = (math.sqrt(columns) + math.sqrt(2 * TAIL)) ** 2
-        smoothing = SMOOTH * math.sqrt(columns) / (2 * _TICKS_IN_A_DEVIATION)
-        draws = plan.length(release) * plan.sites
-        mu = _PRODUCT_ERROR * longest / smoothing * math.sqrt(draws) + rounding_mu(draws)
-        # Wider noise is rounded more coarsely too. `require_drawable` refuses more than twice it.
-        return _widening(release.noise_multiplier**-2, _freedom(release), plan.delta, 2 * mu)
-
-    def noised(
-        self, sums: Ints, plan: "Plan", release: "Release", share: float, randomness: Randomness
-    ) -> Ints:
-        """Add one share's G G^T and a little Gaussian noise, and round to the nearest tick."""
-        ((_, scale, granularity),), rows = self.slots(plan, release, share), _shape(release)[0]
-        noise = gram(rows, self.columns(release, share), randomness)[np.triu_indices(rows)]
-        noise *= self.widening(plan, release) * scale**2 / granularity
-        noise += SMOOTH * randomness.normal(len(sums))
-        return rounded(sums, noise, granularity)
-
-    def terms(self, plan: "Plan", release: "Release") -> dict[str, Any]:
-        (rows, columns), ((_, scale, _),) = _shape(release), self.slots(plan, release, 1.0)
-        return {"degrees_of_freedom": columns, "scale": scale**2, "dimension": rows}
+    The bits of such an integer are independent. The low bits are drawn one by one, so that no
+    outcome depends on a narrow interval of a continuous draw, as `ROUGHNESS` requires.
+    """
+    bits = max(math.ceil(-math.log2(rate)), 0)
+    powers = 1 << np.arange(bits)
+    probabilities = np.tile(1 / (1 + np.exp(rate * powers)), count)
+    low: Ints = randomness.bernoulli(count * bits, probabilities).reshape(count, bits) @ powers
+    high: Ints = (randomness.exponential(count) / (rate * 2**bits)).astype(np.int64)
+    return low + (high << bits)
 
 
 def gram(rows: int, columns: int, randomness: Randomness) -> Floats:
-    """G G^T for a standard normal G, drawn some columns at a time."""
+    """Return G G^T for a random matrix G of standard normal entries.
+
+    Args:
+        rows: The number of rows of G, and so the size of the result.
+        columns: The number of columns of G.
+        randomness: The stream to draw from.
+    """
     matrix = np.zeros((rows, rows))
     for at in range(0, columns, _COLUMNS_AT_ONCE):
-        some = randomness.normal(rows * min(_COLUMNS_AT_ONCE, columns - at)).reshape(-1, rows)
-        matrix += some.T @ some
+        block = randomness.normal(rows * min(_COLUMNS_AT_ONCE, columns - at)).reshape(-1, rows)
+        matrix += block.T @ block
     return matrix
+
+
+def degrees_of_freedom(wishart: tuple[int, int]) -> int:
+    """Return the degrees of freedom of the chi-squared test that decides Wishart noise's epsilon.
+
+    Args:
+        wishart: The rows and columns of G.
+    """
+    return wishart[1] - wishart[0] + 1
 
 
 @lru_cache(maxsize=8)
 def _widening(shift: float, freedom: int, delta: float, mu: float) -> float:
-    """The factor on the variance that saves as much of epsilon as a Gaussian of this mu takes.
+    """Return the factor on Wishart noise's variance that pays for rounding, or inf if none does.
 
-    The rounded release is that near to the ideal one, with the record and without it.
+    The rounded release differs from the ideal one by at most a Gaussian mechanism with this `mu`.
+    That cost is paid twice: with the record in the data, and without it.
     """
     from flower_raco.core.privacy import wishart_accounting
 
     epsilon = wishart_accounting.wishart_epsilon(shift, freedom, delta)
-    taken = mu**2 / 2 + mu * math.sqrt(2 * (epsilon - math.log(delta * _SPARE_DELTA / 2)))
-    if not 2 * taken < epsilon < math.inf:
+    cost = mu**2 / 2 + mu * math.sqrt(2 * (epsilon - math.log(delta * _SPARE_DELTA / 2)))
+    if not 2 * cost < epsilon < math.inf:
         return math.inf
-    left = delta * (1 - _SPARE_DELTA) * math.exp(-taken)
-    return shift / wishart_accounting.largest_shift(epsilon - 2 * taken, freedom, left)
-
-
-def _shape(release: "Release") -> tuple[int, int]:
-    assert release.wishart
-    return release.wishart
-
-
-def _freedom(release: "Release") -> int:
-    rows, columns = _shape(release)
-    return columns - rows + 1
-
-
-GAUSSIAN, LAPLACE, WISHART = Gaussian(), Laplace(), Wishart()
-
-MECHANISMS: dict[str, Mechanism] = {each.name: each for each in (GAUSSIAN, LAPLACE, WISHART)}
+    remaining_delta = delta * (1 - _SPARE_DELTA) * math.exp(-cost)
+    return shift / wishart_accounting.largest_shift(epsilon - 2 * cost, freedom, remaining_delta)

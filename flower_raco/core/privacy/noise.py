@@ -1,4 +1,4 @@
-"""The one place where noise is added, and the way back from a reply's whole numbers to values."""
+"""The one function that adds noise to a release, and the check that a plan's noise can be drawn."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.base.errors import UserError
-from flower_raco.core.privacy import mechanisms
+from flower_raco.core.privacy.mechanisms import MAX_GRANULARITY
 from flower_raco.core.privacy.plan import Plan, Release
 from flower_raco.core.privacy.randomness import Randomness
 
@@ -15,35 +15,56 @@ Sums = Mapping[str, Floats]
 """The values of a release's parts, by their statistics' names."""
 
 MOST_WIDENING = 2
+"""The largest factor by which noise may be widened to pay for the sampler's rounding errors."""
 
 
 def add_noise(
     sums: Ints, plan: Plan, release: Release, share: float, randomness: Randomness
 ) -> Ints:
-    """Add `share` of the planned noise to exact sums, and return them in whole ticks.
+    """Add one party's share of the planned noise to exact sums.
 
-    Every coordinate gets a draw of its own. The noise is rounded with the sum, and so leaves no low
-    bits from which either could be told. With no noise to add, the sums stay in their own units.
+    Every coordinate gets its own draw. The noise is rounded together with the sum, so no low bits
+    remain from which either could be recovered.
+
+    Args:
+        sums: The release's exact sums, in `exact.UNIT`s.
+        plan: The plan, which sets the noise.
+        release: The release that is being made.
+        share: The share of the noise's variance to add, from 0 to 1.
+        randomness: The stream from which the noise is drawn.
+
+    Returns:
+        The noisy sums, as integer multiples of each part's granularity. If there is no noise to
+        add, the sums are returned unchanged.
     """
     if not (share and release.noise_multiplier):
         return sums
-    return release.noise.noised(sums, plan, release, share, randomness)
+    return plan.noise(release).noised(sums, share, randomness)
 
 
 def split(vector: NDArray[Any], plan: Plan, release: Release) -> Sums:
-    """Views of a release's vector, one for each part."""
+    """Return a view of each part of a release's vector, in the part's shape.
+
+    Args:
+        vector: All of the release's numbers, in one dimension.
+        plan: The plan, which gives the parts' shapes.
+        release: The release whose parts the vector holds.
+    """
     spans = plan.spans(release).items()
     return {name: vector[span].reshape(plan.shape(name)) for name, span in spans}
 
 
 def require_drawable(plan: Plan) -> None:
-    """Refuse noise so large that the sampler's rounding would tell more than the sums beneath."""
-    for release, _ in plan.releases:
-        if release.noise_multiplier and (
-            release.noise.widening(plan, release) > MOST_WIDENING
-            or any(
-                slot.granularity > mechanisms.COARSEST
-                for slot in release.noise.slots(plan, release, 1.0)
-            )
-        ):
+    """Refuse noise so large that the sampler's rounding errors would reveal more than the sums.
+
+    Args:
+        plan: The plan whose releases are checked.
+
+    Raises:
+        UserError: If some noise needs widening by more than `MOST_WIDENING`, or a granularity
+            above `MAX_GRANULARITY`.
+    """
+    for noise in (plan.noise(release) for release, _ in plan.releases if release.noise_multiplier):
+        granularity = max(part.granularity for part in noise.parts(1.0))
+        if noise.widening_factor() > MOST_WIDENING or granularity > MAX_GRANULARITY:
             raise UserError("epsilon is too small for these releases; use a larger one")

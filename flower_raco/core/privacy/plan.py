@@ -1,4 +1,8 @@
-"""The plan: every release that a training makes, and its noise. It is frozen and public."""
+"""The plan: every release that a run may make, and its noise. It is frozen and public.
+
+A *release* is a set of noisy sums that the sites send in one round. The coordinator makes the plan
+before any record is read. Each site then checks the plan and works out its cost independently.
+"""
 
 import hashlib
 import math
@@ -21,23 +25,27 @@ from flower_raco.core.base.settings import (
 )
 from flower_raco.core.models.families import ModelFamily, planned_family
 from flower_raco.core.models.model import NetworkSignature
-from flower_raco.core.privacy.mechanisms import (
-    MAX_NOISE_MULTIPLIER,
-    MECHANISMS,
-    Composable,
-    Mechanism,
-)
+from flower_raco.core.privacy import mechanisms
+from flower_raco.core.privacy.mechanisms import MAX_NOISE_MULTIPLIER, MECHANISMS, Mechanism
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.strata import Strata
 from flower_raco.core.statistics.base import Dimensions, Statistic
+from flower_raco.core.statistics.columns import end_to_end
 from flower_raco.core.statistics.registry import STATISTICS
 
 MAX_SITES = 1_000
+"""The most sites in one plan."""
 MAX_ROUNDS = 250_000
+"""The most rounds in one plan."""
 MAX_EPSILON = 10_000
+"""The largest epsilon that a plan or a budget may state."""
 
 Trust = Literal["local", "secure", "trusted"]
-"""The trust modes, from the strongest to the weakest."""
+"""Who is trusted with sums that lack the full noise, from the strongest guarantee to the weakest.
+
+With "local", each site adds all of the noise. With "secure", the sites add shares of it and mask
+their replies. With "trusted", the coordinator sees exact sums and adds the noise itself.
+"""
 
 
 def _printable(name: str) -> str:
@@ -47,48 +55,66 @@ def _printable(name: str) -> str:
 
 
 SiteName = Annotated[str, Field(max_length=100), AfterValidator(_printable)]
+"""A site's name: up to 100 printable characters."""
 Delta = Annotated[Number, Field(ge=1e-14, lt=1)]
+"""The delta of a guarantee, within the range that a stored plan may have."""
 
 
 def numbered(sites: int) -> tuple[str, ...]:
-    """Numbers to stand for the names of so many sites, until they give their own."""
+    """Return "1", "2" and so on, to stand for the sites' names until the sites enrol.
+
+    Args:
+        sites: The number of sites.
+    """
     return tuple(map(str, range(1, sites + 1)))
 
 
 class Role(StrEnum):
-    """What the coordinator does with a release. It makes no difference to a site or to the cost."""
+    """What the coordinator uses a release for. It affects neither the sites nor the cost."""
 
     PRELIMINARY = "survey"
     """The release describes the records, and needs no model."""
     STEP = "step"
-    """The release serves to move the model."""
+    """The release is used to update the model."""
     EVALUATION = "check"
     """The release measures a finished model."""
 
 
 class Part(Settings):
-    """A sum over records, and its share of its release's 1 / noise_multiplier^2."""
+    """One sum within a release."""
 
     statistic: Annotated[str, Field(max_length=100), listed_in(STATISTICS)]
+    """The sum's name in `STATISTICS`."""
     share: Annotated[Share, Field(ge=1e-6)] = 1.0
+    """The sum's share of the release's cost, 1 / noise_multiplier^2. More means less noise."""
 
 
 class Release(Settings):
-    """One Poisson sample and the sums over it, which together are one mechanism."""
+    """The noisy sums that the sites send in one round.
+
+    The sums share one Poisson sample, so they are accounted together as one mechanism.
+    """
 
     name: Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,29}$")]
+    """The name that reports show. It is unique within the plan."""
     parts: Annotated[tuple[Part, ...], Field(min_length=1)]
+    """The sums, in the order in which they lie in a reply."""
     noise_multiplier: Annotated[Number, Field(ge=0, le=MAX_NOISE_MULTIPLIER)]
+    """The ratio of the noise's scale to the sensitivity, or 0 for no noise."""
     mechanism: Annotated[str, Field(max_length=100), listed_in(MECHANISMS)] = "gaussian"
+    """The kind of noise, by its name in `MECHANISMS`."""
     sample_rate: Annotated[Share, Field(ge=1e-6)] = 1.0
+    """The probability with which each person is sampled, independently in each round."""
     records: Literal["training", "held_out"] = "training"
+    """Which of a site's tables is summed: its training table or its separate test file."""
     wishart: tuple[Count, Annotated[Count, Field(le=100_000)]] | None = None
-    """The rows and columns of a standard normal G. The noise is scale^2 * G G^T."""
+    """For Wishart noise, scale^2 * G G^T, the rows and columns of the standard normal matrix G."""
     role: Role = Role.STEP
+    """What the coordinator uses the release for."""
     trial: Annotated[int, Field(strict=True, ge=0, lt=100)] = 0
-    """The trial of a frontier or a search that it serves, from 1. The plan's own have 0."""
+    """The trial of a frontier or a search that the release serves, from 1, or 0 for no trial."""
     set_aside: Annotated[bool, Field(strict=True)] = optional(False)
-    """Whether it sums over the people who are set aside, and not over the rest of the table."""
+    """Whether it sums over the people held out at random for evaluation, and not over the rest."""
 
     @model_validator(mode="after")
     def _is_one_mechanism(self) -> Self:
@@ -98,29 +124,46 @@ class Release(Settings):
         if sum(part.share for part in self.parts) > 1 + 1e-12:
             raise ValueError("the parts' shares add up to more than 1")
         if self.set_aside and self.records != "training":
-            raise ValueError("people are set aside only from the training table")
-        self.noise.require_fit(self)
+            raise ValueError("people can be held out at random only from the training table")
+        self._require_accountable_noise()
         return self
 
+    def _require_accountable_noise(self) -> None:
+        """Refuse a combination of noise and sums that the accounting does not cover."""
+        are_lifted = [each.is_outer_product for each in self.statistics]
+        is_wishart = self.noise is mechanisms.Wishart
+        if is_wishart or self.wishart or any(are_lifted):
+            if not (is_wishart and self.wishart and are_lifted == [True] and self.sample_rate == 1):
+                raise ValueError("Wishart noise and lifted moments go only together, and unsampled")
+            if mechanisms.degrees_of_freedom(self.wishart) < 3:
+                raise ValueError("Wishart noise needs at least two more columns than rows")
+        if self.noise.uses_l1_norm and [s.has_l1_sensitivity for s in self.statistics] != [True]:
+            raise ValueError("Laplace noise needs a release of its own, and an L1 sensitivity")
+
     @property
-    def noise(self) -> Mechanism:
+    def noise(self) -> type[Mechanism]:
+        """The kind of noise. `Plan.noise` gives an instance that can draw it."""
         return MECHANISMS[self.mechanism]
 
     @property
     def statistics(self) -> list[Statistic]:
+        """The statistic of each part, in order."""
         return [STATISTICS[part.statistic]() for part in self.parts]
 
 
 class Stage(Settings):
-    """Releases that are made in turn, `count` times over."""
+    """A sequence of releases, one per round, which is repeated `count` times."""
 
     releases: Annotated[tuple[Release, ...], Field(min_length=1, max_length=4)]
+    """The releases of one pass, in order."""
     count: Count = 1
+    """The number of passes, including the spare ones."""
     spare: Annotated[int, Field(strict=True, ge=0)] = 0
-    """How many of the `count` passes are made only in place of lost ones. All are charged."""
+    """How many passes are made only to replace lost ones. They are charged even if unused."""
 
     @property
     def role(self) -> Role:
+        """The role of the stage's first release."""
         return self.releases[0].role
 
 
@@ -128,25 +171,33 @@ class Plan(Settings):
     """Every release that a run may make, with its noise, fixed before a record is touched."""
 
     format_version: Literal[2] = 2
+    """The version of the plan's JSON format. Plans of version 1 are upgraded when read."""
     data: Schema
+    """The schema by which each site encodes its records."""
     crossings: Annotated[tuple[tuple[str, ...], ...], Field(min_length=1, max_length=100)]
+    """The group columns of each partition of the strata."""
     stages: Annotated[tuple[Stage, ...], Field(min_length=1, max_length=100)]
+    """The stages, in the order in which they run."""
     epsilon: Annotated[Positive, Field(le=MAX_EPSILON)] | None
-    """What the planner says that the releases cost, or None without noise. Sites check it."""
+    """The cost that the planner claims, or None without noise. Each site checks the claim."""
     delta: Delta
+    """The delta at which epsilon is stated."""
     trust: Trust
+    """The trust mode, which decides who adds the noise."""
     colluders: Annotated[int, Field(strict=True, ge=0)]
+    """How many sites may reveal their own noise to the coordinator, under "secure" trust."""
     sites: Annotated[Count, Field(le=MAX_SITES)]
+    """The number of sites."""
     invited: tuple[SiteName, ...] = ()
     """The sites' names, if the job gives them."""
     network: NetworkSignature | None = None
-    """The network that is trained, or None for the linear model."""
+    """The signature of the network that is trained, or None for a linear model."""
     min_sites: Count | None = None
-    """The fewest sites with which the training goes on. Without it, every round needs them all."""
+    """The fewest sites with which training continues, or None if every round needs them all."""
     label_apart: Annotated[bool, Field(strict=True)] = False
-    """Whether the label has a partition of its own, and is crossed with none of the `crossings`."""
+    """Whether the label has a partition of its own, and does not split the other partitions."""
     set_aside: Annotated[Number, Field(ge=0.01, le=0.5)] | None = optional()
-    """The chance with which a site sets each person of its training table aside, for the run.
+    """The probability with which a site holds each person out for evaluation, for the whole run.
 
     A release that is marked `set_aside` sums over those people, and any other over the rest.
     """
@@ -157,23 +208,24 @@ class Plan(Settings):
         return migrations.plan(given)
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _is_consistent(self) -> Self:
         if self.rounds > MAX_ROUNDS:
             raise ValueError(f"it has {self.rounds:,} rounds and the limit is {MAX_ROUNDS:,}")
         if self.invited and not len(self.invited) == len(set(self.invited)) == self.sites:
             raise ValueError("it must name each of its sites once")
         if self.min_sites and self.min_sites >= self.sites:
             raise ValueError("min_sites must be below its number of sites")
-        if self.min_sites and not all(isinstance(r.noise, Composable) for r, _ in self.releases):
+        if self.min_sites and any(release.wishart for release, _ in self.releases):
             raise ValueError("a plan with Wishart noise cannot go on without a site")
         if len({release.name for release, _ in self.releases}) < len(self.releases):
             raise ValueError("two releases have the same name")
         if bool(self.set_aside) != any(release.set_aside for release, _ in self.releases):
-            raise ValueError("it must give a share to set aside just if a release needs one")
+            raise ValueError(
+                "set_aside must be given if, and only if, a release is marked set_aside"
+            )
         if self.data.input and planned_family(self.network).has_coefficients:
-            raise ValueError("a linear model takes only columns")
-        statistics = [each for release, _ in self.releases for each in release.statistics]
-        for statistic in statistics:
+            raise ValueError("a linear model needs a table's columns, and cannot take arrays")
+        for statistic in (each for release, _ in self.releases for each in release.statistics):
             statistic.require_fit(self.dimensions)
             if not statistic.is_outer_product and statistic.needs_range != bool(self.data.range):
                 raise ValueError(f"a label of this kind has no {statistic.title}")
@@ -183,26 +235,29 @@ class Plan(Settings):
         return self
 
     def _require_alone(self, moments: Release, count: int, rows: int) -> None:
-        """Refuse a plan in which anything else touches the people of a Wishart release.
+        """Refuse a plan in which any other release can include the people of a Wishart release.
 
-        No cost is known for Wishart noise in composition. So any other release must be on people
-        who are set aside, and the moments on the rest of the same table.
+        No cost is known for Wishart noise in composition. So the moments must be on the training
+        split, and any other release on the evaluation split of the same table.
         """
         others = [release for release, _ in self.releases if release is not moments]
-        is_on_rest = moments.records == "training" and not moments.set_aside
-        is_alone = not others or (is_on_rest and all(release.set_aside for release in others))
+        is_on_training = moments.records == "training" and not moments.set_aside
+        is_alone = not others or (is_on_training and all(release.set_aside for release in others))
         if not is_alone or (count, self.data.outputs, rows) != (1, 1, self.data.width + 1):
             raise ValueError(
-                "least squares is one release of its own lifted moments, and any other must be of "
-                "people who are set aside"
+                "least squares must release its lifted moments once, in a shape that fits the "
+                "data, and any other release must be on the people held out for evaluation"
             )
 
     @classmethod
     def from_text(cls, text: str) -> Self:
-        """Parse a plan that was sent or stored, and keep its `text` as it is.
+        """Parse a plan that was sent or stored.
 
         Args:
             text: The plan's JSON.
+
+        Returns:
+            The plan. Its `text` is exactly the text given, so its digest does not change.
         """
         plan = cls.model_validate_json(text)
         vars(plan)["text"] = text
@@ -219,60 +274,92 @@ class Plan(Settings):
         return hashlib.sha256(self.text.encode()).digest()
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """Copy the plan with the fields in `update` replaced, and without its cached `text`."""
+        """Return a copy of the plan, unvalidated and without cached values such as `text`.
+
+        Args:
+            update: The fields to replace, by name.
+            deep: Ignored, since the fields are frozen.
+        """
         fields = {name: getattr(self, name) for name in type(self).model_fields}
         return cast(Self, self.model_construct(**{**fields, **(update or {})}))
 
     @cached_property
     def outline(self) -> str:
-        """A digest of all but the `calibration`, so that it is the same on every machine."""
+        """A digest of everything but the `calibration`, which machines may round differently."""
         calibrated = {"__all__": {"releases": {"__all__": {"noise_multiplier", "wishart"}}}}
         text = self.model_dump_json(exclude={"stages": calibrated})
         return hashlib.sha256(text.encode()).hexdigest()
 
     @property
     def label(self) -> str:
-        """A short id by which a coordinator and an operator tell that they mean one plan."""
+        """A short id by which a coordinator and an operator confirm that they mean one plan."""
         return self.outline[:12]
 
     @property
     def calibration(self) -> list[float]:
-        """The numbers that calibration found: each release's noise multiplier and G's shape."""
+        """Each release's noise multiplier and Wishart shape, as one flat list."""
         found = ((r.noise_multiplier, *(r.wishart or (0, 0))) for r, _ in self.releases)
         return [number for numbers in found for number in numbers]
 
     @cached_property
     def strata(self) -> Strata:
-        """The strata, with numbers in place of the names that sites give at enrolment."""
+        """The strata, with numbers for the sites' names unless the plan gives the names."""
         return self.strata_of(self.invited or numbered(self.sites))
 
     def strata_of(self, sites: tuple[str, ...]) -> Strata:
+        """Return the strata for sites with the given names.
+
+        Args:
+            sites: The sites' names, in the roster's order.
+        """
         return Strata(self.data, self.crossings, sites, label_apart=self.label_apart)
 
     @property
     def releases(self) -> list[tuple[Release, int]]:
-        """Each kind of release, and how often it is made."""
+        """Each release, with the number of times that it is made."""
         return [(release, stage.count) for stage in self.stages for release in stage.releases]
 
     @property
     def rounds(self) -> int:
+        """The number of rounds, including spare ones."""
         return sum(count for _, count in self.releases)
 
     def release(self, role: Role, records: str = "training") -> Release:
-        """The plan's own first release that has this role, on these records."""
+        """Return the first release that has a role and serves no trial.
+
+        Args:
+            role: The role to look for.
+            records: The table that the release must sum over: "training" or "held_out".
+        """
         wanted = role, records, 0
         return next(r for r, _ in self.releases if (r.role, r.records, r.trial) == wanted)
 
     def count_of(self, release: Release) -> int:
+        """Return the number of times that a release is made.
+
+        Args:
+            release: A release of this plan. It is looked up by name.
+        """
         return next(count for each, count in self.releases if each.name == release.name)
 
     def release_in(self, round_number: int) -> Release:
-        """The release that a round makes. Rounds count from 1."""
+        """Return the release that a round makes.
+
+        Args:
+            round_number: The round, counted from 1.
+        """
         stage, rounds = self.stage_of(round_number)
         return stage.releases[rounds.index(round_number) % len(stage.releases)]
 
     def stage_of(self, round_number: int) -> tuple[Stage, range]:
-        """The stage in which a round lies, and the numbers of all that stage's rounds."""
+        """Return the stage that contains a round, and the numbers of all that stage's rounds.
+
+        Args:
+            round_number: The round, counted from 1.
+
+        Raises:
+            IndexError: If the plan has no such round.
+        """
         first = 1
         for stage in self.stages:
             rounds = range(first, first + stage.count * len(stage.releases))
@@ -283,81 +370,129 @@ class Plan(Settings):
 
     @property
     def family(self) -> ModelFamily:
-        """What the plan tells of its model's family."""
+        """The family of the model, as far as the plan determines it."""
         return self.dimensions.family
 
     @cached_property
     def dimensions(self) -> Dimensions:
+        """The public sizes that determine each statistic's shape and sensitivity."""
         return Dimensions(self.strata, self.network)
 
     def shape(self, statistic: str) -> tuple[int, ...]:
-        return self._shapes[statistic]
+        """Return the shape of a sum under this plan.
 
-    @cached_property
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: kind().shape(self.dimensions) for name, kind in STATISTICS.items()}
+        Args:
+            statistic: The sum's name in `STATISTICS`.
+        """
+        return STATISTICS[statistic]().shape(self.dimensions)
 
     def spans(self, release: Release) -> Mapping[str, slice]:
-        """Where each part lies in the release's one vector."""
-        spans, end = {}, 0
-        for part in release.parts:
-            spans[part.statistic] = slice(end, end := end + self._lengths[part.statistic])
-        return spans
+        """Return the slice that each part takes in a reply, by its statistic's name.
+
+        Args:
+            release: The release whose parts are laid out.
+        """
+        names = [part.statistic for part in release.parts]
+        slices = end_to_end(math.prod(self.shape(name)) for name in names)
+        return dict(zip(names, slices, strict=True))
 
     def length(self, release: Release) -> int:
-        return sum(self._lengths[part.statistic] for part in release.parts)
+        """Return how many numbers a reply holds.
 
-    @cached_property
-    def _lengths(self) -> dict[str, int]:
-        return {name: math.prod(shape) for name, shape in self._shapes.items()}
+        Args:
+            release: The release that the reply makes.
+        """
+        return sum(math.prod(self.shape(part.statistic)) for part in release.parts)
 
     def sensitivity(self, release: Release, statistic: str) -> float:
-        """The most that one person moves a sum, in the norm of the release's mechanism."""
-        return release.noise.sensitivity(STATISTICS[statistic](), self.dimensions)
+        """Return the most that one person can change a sum.
+
+        Args:
+            release: The release, whose mechanism decides the norm: L1 for Laplace noise, else L2.
+            statistic: The sum's name in `STATISTICS`.
+        """
+        if release.noise.uses_l1_norm:
+            return STATISTICS[statistic]().l1_sensitivity(self.dimensions)
+        return STATISTICS[statistic]().sensitivity(self.dimensions)
 
     def scale(self, release: Release, statistic: str) -> float:
-        """The scale of the noise that a part needs. For Gaussian noise it is the deviation."""
+        """Return the scale of the noise that a part needs: for Gaussians, the standard deviation.
+
+        Args:
+            release: The release that contains the part.
+            statistic: The name of the part's statistic.
+        """
         share = next(part.share for part in release.parts if part.statistic == statistic)
         return self.sensitivity(release, statistic) * release.noise_multiplier / math.sqrt(share)
 
+    def noise(self, release: Release) -> Mechanism:
+        """Return a release's mechanism, with all that it needs in order to draw the noise.
+
+        Args:
+            release: The release that gets the noise.
+        """
+        return release.noise(
+            scales=[(at, self.scale(release, name)) for name, at in self.spans(release).items()],
+            noise_multiplier=release.noise_multiplier,
+            wishart=release.wishart or (0, 0),
+            sites=self.sites,
+            least_share=self.site_share or self.server_share,
+            delta=self.delta,
+            uses_torch=self.family.uses_torch,
+        )
+
     def noise_terms(self, release: Release) -> dict[str, Any]:
-        """Return the parameters of a release's noise, from which anyone can recompute epsilon."""
-        return release.noise.terms(self, release)
+        """Return the parameters of a release's noise, from which anyone can recompute epsilon.
+
+        Args:
+            release: The release that a report describes.
+        """
+        if not release.wishart:
+            return {"noise_multiplier": release.noise_multiplier}
+        rows, columns = release.wishart
+        scale = self.scale(release, release.parts[0].statistic)
+        return {"degrees_of_freedom": columns, "scale": scale**2, "dimension": rows}
 
     def share_among(self, sites: int) -> float:
-        """How much of the needed noise's variance each site adds in a round of so many sites.
+        """Return the share of the noise's variance that each site adds.
 
-        Under `secure`, the shares of all but the colluders then add up to the whole.
+        It is 1 under "local" trust and 0 under "trusted". Under "secure", the shares of all but the
+        colluders add up to the whole.
+
+        Args:
+            sites: The number of sites that take part in the round.
         """
-        match self.trust:
-            case "local":
-                return 1.0
-            case "secure":
-                return 1 / max(1, sites - self.colluders)
-            case "trusted":
-                return 0.0
+        if self.trust == "secure":
+            return 1 / max(1, sites - self.colluders)
+        return 0.0 if self.trust == "trusted" else 1.0
 
     @property
     def site_share(self) -> float:
-        """A site's share of the noise while no site has left. It is never less."""
+        """Each site's share of the noise while all take part. It is never less if some leave."""
         return self.share_among(self.sites)
 
     @property
     def server_share(self) -> float:
+        """The coordinator's share of the noise: all of it under "trusted", and otherwise none."""
         return 1.0 if self.trust == "trusted" else 0.0
 
     @property
     def is_masked(self) -> bool:
+        """Whether the sites mask their replies, so that the coordinator can read only the total."""
         return self.trust == "secure" and self.sites > 1
 
     def sigma(self, release: Release, statistic: str, sites: int | None = None) -> float:
-        """The deviation of the noise in a coordinate of the total of `sites` sites, or all."""
-        scale, sites = self.scale(release, statistic), sites or self.sites
-        site, server = (
-            release.noise.deviation(release, scale, share)
-            for share in (self.share_among(sites), self.server_share)
-        )
-        return math.sqrt(sites * site**2 + server**2)
+        """Return the standard deviation of the noise in one coordinate of a round's total.
+
+        Args:
+            release: The release that contains the part.
+            statistic: The name of the part's statistic.
+            sites: The number of sites that reply. By default, all do.
+        """
+        sites = sites or self.sites
+        noise, scale = self.noise(release), self.scale(release, statistic)
+        per_site = noise.std(scale, self.share_among(sites))
+        return math.sqrt(sites * per_site**2 + noise.std(scale, self.server_share) ** 2)
 
 
 def _from_text(given: Plan | str) -> Plan:
@@ -367,4 +502,4 @@ def _from_text(given: Plan | str) -> Plan:
 
 
 PlanAsText = Annotated[Plan, PlainValidator(_from_text), PlainSerializer(lambda plan: plan.text)]
-"""A plan within a message or a checkpoint. It is held as text, so that it keeps its digest."""
+"""A plan within a message or a checkpoint. It is stored as text, so that it keeps its digest."""

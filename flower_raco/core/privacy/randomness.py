@@ -1,4 +1,4 @@
-"""Randomness from the ChaCha20 stream cipher. NumPy's generators can be predicted."""
+"""Random draws from the ChaCha20 stream cipher, because NumPy's generators can be predicted."""
 
 import hashlib
 import json
@@ -13,16 +13,17 @@ from numpy.typing import NDArray
 from flower_raco.core.base.arrays import Floats, Ints, Mask
 
 TAIL = 2_048
-"""Where the sampler's tails end, which a share of delta pays for.
+"""Where the sampler's tails are truncated. The accountant reserves a share of delta for this.
 
-Exponential draws end just past this, and normal ones at 64 deviations.
+Exponential draws end just beyond this value, and normal draws at 64 standard deviations.
 """
 ROUGHNESS = 2.0**-33
-"""The most by which rounding changes the chance of a draw's outcome, as a share of that chance.
+"""A bound on the relative error that rounding causes in the probability of a draw's outcome.
 
-An outcome is a bin at least 1/64 wide. A pair of normal draws is within 2**-42 of the ideal pair
-for the same uniform numbers. Along each of its bin's four edges, the density is at most 100 times
-the bin's chance per unit of width, which is reached 64 deviations out.
+An outcome is a bin at least 1/64 of a standard deviation wide. A pair of normal draws is within
+2**-42 of the ideal pair for the same uniform numbers. Along each of the four edges of the pair's
+bin, the density is at most 100 times the bin's probability per unit of width. That worst case is
+reached 64 standard deviations from the mean.
 """
 
 _ONE = np.float64(1).view(np.uint64)
@@ -31,65 +32,100 @@ _REDRAWN_BELOW = 2.0**-8
 
 
 class Randomness:
-    """One ChaCha20 stream, and the draws from it that make samples, noise and masks."""
+    """One ChaCha20 stream, from which samples, noise and masks are drawn.
+
+    Args:
+        key: The cipher's 32-byte key. The same key gives the same draws.
+    """
 
     def __init__(self, key: bytes) -> None:
         self._stream = Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor()
 
     @classmethod
     def for_use(cls, seed: int | None, *use: str | int) -> Self:
-        """A stream keyed by the operating system.
+        """Return a stream with a new key from the operating system, or with a key from a seed.
 
-        With a seed, it is keyed by that and by `use`, and is not private.
+        Args:
+            seed: None for a private stream. With a seed, the stream is repeatable and not private.
+            *use: Labels that give each use of one seed a stream of its own.
         """
         if seed is None:
             return cls(secrets.token_bytes(32))
         return cls(hashlib.sha256(json.dumps([int(seed), *use]).encode()).digest())
 
     def words(self, count: int) -> NDArray[np.uint64]:
+        """Return uniformly random 64-bit unsigned integers.
+
+        Args:
+            count: The number of draws.
+        """
         return np.frombuffer(self._stream.update(bytes(8 * count)), dtype="<u8")
 
     def bits(self, count: int, width: int | Ints) -> Ints:
-        """Whole numbers from 0 and below 2**width, all equally likely."""
+        """Return uniformly random integers from 0 to 2**width - 1.
+
+        Args:
+            count: The number of draws.
+            width: The number of random bits, for all draws or for each.
+        """
         return self.words(count).view(np.int64) & ((1 << width) - 1)
 
     def bernoulli(self, count: int, probability: float | Floats) -> Mask:
-        """Draw booleans, each true with this probability, or with at most 2**-52 less."""
+        """Return independent random booleans.
+
+        Args:
+            count: The number of draws.
+            probability: The probability of True, for all draws or for each. It is rounded down to a
+                multiple of 2**-52.
+        """
         return self.bits(count, 52) < np.floor(probability * 2.0**52)
 
     def uniform(self, count: int) -> Floats:
-        """Draw uniformly from 2**52 evenly spaced values, strictly between 0 and 1."""
+        """Return uniform draws from 2**52 evenly spaced values, strictly between 0 and 1.
+
+        Args:
+            count: The number of draws.
+        """
         bits = self.words(count) >> np.uint64(12)
-        bits |= _ONE  # They are now the fraction of a double between 1 and 2.
+        bits |= _ONE  # The random bits are now the mantissa of a double between 1 and 2.
         values = bits.view(np.float64)
         values -= 1 - 2.0**-53
         return values
 
     def exponential(self, count: int, xp: Any = np) -> Floats:
-        """Draw standard exponential values, as finely spaced in the tail as near zero.
+        """Return standard exponential draws, which are as finely spaced in the tail as near zero.
 
-        Past any point, the rest of a value is a fresh draw. The tail ends just past `TAIL`.
+        The distribution is memoryless, so a draw that passes a fixed point is replaced by that
+        point plus a fresh draw. The tail ends just beyond `TAIL`.
+
+        Args:
+            count: The number of draws.
+            xp: The library that takes the logarithms: NumPy or torch.
         """
-        values, passed = self.uniform(count), 0
+        values, redraws = self.uniform(count), 0
         far, stride = np.flatnonzero(values < _REDRAWN_BELOW), -math.log(_REDRAWN_BELOW)
-        xp.log(logs := xp.asarray(values, device="cpu"), out=logs)
+        view = xp.asarray(values, device="cpu")  # It shares its memory with `values`.
+        xp.log(view, out=view)
         np.negative(values, out=values)
-        while len(far) and passed * stride < TAIL:
-            again, passed = self.uniform(len(far)), passed + 1
-            values[far] = passed * stride - np.log(again)
+        while len(far) and redraws * stride < TAIL:
+            again, redraws = self.uniform(len(far)), redraws + 1
+            values[far] = redraws * stride - np.log(again)
             far = far[again < _REDRAWN_BELOW]
         return values
 
     def normal(self, count: int, xp: Any = np) -> Floats:
-        """Draw standard normal values, by Box and Muller's method.
+        """Return standard normal draws, by the Box-Muller method.
 
-        `xp` may be torch, whose sines and logarithms are several times as fast.
+        Args:
+            count: The number of draws.
+            xp: NumPy, or torch, whose sines and logarithms are several times as fast.
         """
         pairs = (count + 1) // 2
         radius, angle = self.exponential(pairs, xp), self.uniform(pairs)
         radius += radius
         angle *= 2 * np.pi
-        first, second = xp.asarray(values := np.empty((2, pairs)), device="cpu")
+        values = np.empty((2, pairs))
+        first, second = xp.asarray(values, device="cpu")
         xp.cos(xp.asarray(angle, device="cpu"), out=first)
         xp.sin(xp.asarray(angle, device="cpu"), out=second)
         values *= np.sqrt(radius, out=radius)

@@ -1,4 +1,4 @@
-"""What every statistic states about itself."""
+"""The base class of all statistics, and the public values on which a statistic depends."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,34 +12,39 @@ from flower_raco.core.spec.strata import Strata
 from flower_raco.core.statistics.micro_batch import MicroBatch
 
 MAX_MOMENTS_WIDTH = 2_000
+"""The most features for which a site releases second moments, whose number is this squared."""
 
 
 @dataclass(frozen=True, eq=False)
 class Dimensions:
-    """The public facts from which a statistic's shape and sensitivity follow."""
+    """The public facts that determine a statistic's shape and sensitivity."""
 
     strata: Strata
+    """The strata (combinations of label and groups) in which records are counted."""
     network: NetworkSignature | None
+    """The signature of the network that is trained, or None for a linear model."""
 
     @property
     def family(self) -> ModelFamily:
-        """What the plan tells of its model's family."""
+        """The family of the model, as far as the plan determines it."""
         return planned_family(self.network)
 
     @property
     def width(self) -> int:
+        """The number of features in an encoded row."""
         return self.strata.schema.width
 
     @property
     def outputs(self) -> int:
+        """The number of logits of a linear model: one for two classes or for a regression."""
         return self.strata.schema.outputs
 
     @property
     def squared_weights(self) -> float:
-        """The sum of the partitions' squared weights, which the statistics call P.
+        """The sum of the partitions' squared weights, which the statistics' docstrings call P.
 
-        A record is counted in one stratum of each, so a sum's squared sensitivity grows by this.
-        Most partitions weigh 1, and P is then their number.
+        A record is counted in one stratum of each partition, so a sum by stratum has P times the
+        squared sensitivity. Most partitions have weight 1, and P is then the number of partitions.
         """
         return sum(weight**2 for weight in self.strata.weights)
 
@@ -49,71 +54,124 @@ class Dimensions:
         return (self.network.size,) if self.network else (self.outputs, self.width)
 
     def require_moments(self) -> None:
+        """Check that a site can release the second moments of the features.
+
+        Raises:
+            ValueError: If the model is not linear, or has over `MAX_MOMENTS_WIDTH` features.
+        """
         if not self.family.has_coefficients or self.width > MAX_MOMENTS_WIDTH:
-            raise ValueError("only a linear model on a narrow table has moments")
+            raise ValueError(f"moments need a linear model of at most {MAX_MOMENTS_WIDTH} features")
 
 
 class Argument(NamedTuple):
-    """A value that a statistic takes from the request. A site checks it before it spends a round."""
+    """A value that a statistic reads from the request. A site checks it before spending a round."""
 
     name: str
     """The value's name in the broadcast. Statistics that share a name must share the `Argument`."""
     default: Any = None
+    """The value to use if the request has none."""
     is_positive: bool = True
+    """Whether a site refuses a value that is zero or negative."""
     shape: Callable[[Dimensions], tuple[int, ...] | None] = lambda _: ()
     """Gives the value's shape in a plan, or None if the plan has no use for the value."""
 
     def value_in(self, rows: MicroBatch) -> Any:
-        """Return the value that the broadcast of `rows` gives this argument, or else the default."""
+        """Return the value that the request gives this argument, or else the default.
+
+        Args:
+            rows: The records being summed, which carry the request's broadcast.
+        """
         return rows.broadcast.arguments.get(self.name, self.default)
 
 
 class Statistic(ABC):
-    """A sum over records, in which one person's terms are bounded whatever the broadcast."""
+    """A sum over records, to which one person adds a bounded amount whatever the request holds."""
 
     title: ClassVar[str]
-    """What a report calls the statistic."""
+    """The statistic's name in reports and on a site operator's approval screen."""
     arguments: ClassVar[tuple[Argument, ...]] = ()
     """What the statistic reads from a request, apart from the model and its loss."""
     needs_gradients: ClassVar[bool] = False
+    """Whether the statistic reads per-record gradients."""
     needs_softmax_slope: ClassVar[bool] = False
-    """Whether a row's terms follow its nearness, so that the audit must seek a boundary."""
+    """Whether terms scale with the softmax slope, so that the audit must find tied classes."""
     needs_range: ClassVar[bool] = False
-    """Whether it is of a regression, and so has no use where the label has classes."""
+    """Whether the statistic needs a numeric label with a range, and not a label with classes."""
     has_l1_sensitivity: ClassVar[bool] = False
     """Whether the class overrides `l1_sensitivity`, and so can take Laplace noise."""
     is_outer_product: ClassVar[bool] = False
-    """Whether a row adds the upper triangle of one z zT, and the sensitivity bounds |z|."""
+    """Whether a row adds the upper triangle of z z^T for one vector z.
+
+    The sensitivity is then a bound on the norm of z.
+    """
 
     @abstractmethod
-    def shape(self, dimensions: Dimensions) -> tuple[int, ...]: ...
+    def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
+        """Return the shape of the released sum.
+
+        Args:
+            dimensions: The plan's public sizes.
+        """
 
     @abstractmethod
     def sensitivity(self, dimensions: Dimensions) -> float:
-        """The largest L2 norm of what one person adds. No coordinate of that may exceed 1."""
+        """Return the largest L2 norm of what one person adds to the sum.
+
+        Whatever this norm is, a person must add at most 1 to any single coordinate.
+
+        Args:
+            dimensions: The plan's public sizes.
+        """
 
     def l1_sensitivity(self, dimensions: Dimensions) -> float:
-        """The largest L1 norm of what one person adds."""
+        """Return the largest L1 norm of what one person adds to the sum.
+
+        Args:
+            dimensions: The plan's public sizes.
+        """
         raise NotImplementedError
 
     def require_fit(self, dimensions: Dimensions) -> None:  # noqa: B027
-        """Raise a ValueError if a plan of these dimensions cannot have this statistic."""
+        """Check that a plan can include this statistic. By default, any plan can.
+
+        Args:
+            dimensions: The plan's public sizes.
+
+        Raises:
+            ValueError: If the statistic does not suit the plan's data or model.
+        """
 
     @abstractmethod
     def sum(self, rows: MicroBatch) -> Placed:
-        """What these rows add, as an array of whole numbers: `exact.UNIT`s, but see `finished`.
+        """Sum the statistic over some rows, exactly.
 
-        Each row's terms must be made whole on their own, by `exact.cut` or `exact.portions`, before
-        they are added up. The sum over any rows is then exactly that of each row's own sum.
+        Truncate each row's terms to fixed point, with `exact.cut` or `exact.portions`, before
+        adding them up. The sum over any rows then equals the total of the single rows' sums, to
+        the last bit.
+
+        Args:
+            rows: One micro-batch of records.
+
+        Returns:
+            An array of integer values. They count `exact.UNIT`s, unless `finished` converts them.
         """
 
     def added_to(self, total: Placed | None, rows: MicroBatch) -> Placed:
-        """The total of the earlier micro-batches, if any, with these rows' `sum` added in place."""
+        """Return the running total with the `sum` of more rows added in place.
+
+        Args:
+            total: The total of the earlier micro-batches, or None if there were none.
+            rows: The next micro-batch.
+        """
         return added(total, self.sum(rows))
 
     def finished(self, total: Ints, model: Model) -> Ints:
-        """The total of `sum` over all micro-batches, in the statistic's shape and in units.
+        """Return the final total in the statistic's shape, counted in `exact.UNIT`s.
 
-        If this rounds, `sum` must have left room for that within the sensitivity.
+        If an override rounds, `sum` must have left room for the rounding within the sensitivity.
+
+        Args:
+            total: The total of `sum` over all micro-batches.
+            model: The site's model, set to the request's parameters.
         """
         return total

@@ -7,24 +7,27 @@ import numpy as np
 from flower_raco.core.base.arrays import Floats, pack
 
 LARGEST = 1e12
-"""The limit on a broadcast's numbers, so that norms neither overflow nor vanish before clipping."""
+"""The largest magnitude of a number in a broadcast. A positive one is at least the reciprocal.
+
+Within these limits, norms neither overflow nor underflow before clipping.
+"""
 
 
 class Broadcast:
-    """The public state on which a round's sums depend. None of it changes a sensitivity.
+    """The coordinator's input to one round's sums. No value in it can change a sensitivity.
 
     The named parameters describe the model and its loss. Anything else is an argument that a
     statistic declares in `Statistic.arguments`. A site refuses an argument that none declares.
 
     Args:
-        parameters: The model's trained parameters. Sums that need no model may go without.
-        prices: The penalties: what predicting each class adds to a record's loss in each stratum.
+        parameters: The model's trained parameters. Omit them if no sum needs the model.
+        prices: The per-stratum penalties: what predicting each class adds to a record's loss.
         basis: The whitening matrix, by which rows are multiplied before gradients are clipped.
         clip: The clipping norm.
         temperature: The factor on the logits in the softmax of the constraints.
         sharpness: The factor on the logits in the cross-entropy.
-        shifts: An offset in each class's logit that serves a constraint. The cross-entropy is
-            computed without it.
+        shifts: The logit offset of each class, which the model includes to meet a constraint. It
+            is subtracted before the cross-entropy is computed.
         **arguments: The statistics' arguments, by name. A value of None is left out.
     """
 
@@ -46,11 +49,15 @@ class Broadcast:
         self.arguments = {name: value for name, value in arguments.items() if value is not None}
 
     def replace(self, **changes: Any) -> Self:
-        """Return a copy in which the parameters or arguments named in `changes` have new values."""
+        """Return a copy with some values replaced.
+
+        Args:
+            **changes: The new values, by the names that the constructor takes.
+        """
         return type(self)(**self._by_name() | changes)
 
     def to_bytes(self) -> bytes:
-        """Serialise the broadcast as the body of a request."""
+        """Return the broadcast as the body of a request, without its unset or empty values."""
         given = self._by_name().items()
         sent = {name: value for name, value in given if value is not None and np.size(value)}
         return pack({name: np.asarray(value, np.float64) for name, value in sent.items()})

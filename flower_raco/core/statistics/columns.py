@@ -1,11 +1,12 @@
-"""What the statistics share that describe a table's own columns, and need no model.
+"""Statistics that describe a table's columns and need no model. Queries release them.
 
-A table's mixed moments of degree one and two, by label, to which another table can be fitted.
+`Counts` and `Bins` give each column's distribution. `Singles` and `Pairs` give the moments of
+single columns and of pairs of columns, by label, to which a synthetic table can be fitted.
 
-Each cell stands for a *block* of terms whose L2 norm is at most 1. A category's is one-hot. A
-number's holds weighted Chebyshev polynomials of its feature, and last a term that is 1 in place of
-them all if the cell is empty. Matching such moments is due to Wang et al. (2016) and Musco et al.
-(2025).
+For the moments, each cell is encoded as a *block*: a vector whose L2 norm is at most 1. A
+category's block is one-hot. A number's block holds weighted Chebyshev polynomials of its feature,
+followed by an indicator. If the cell is empty, the indicator is 1 and the rest are 0. Matching
+such moments is due to Wang et al. (2016) and Musco et al. (2025).
 """
 
 import math
@@ -25,37 +26,61 @@ from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch
 
+EDGES = 63
+"""The number of bin edges per column. Four rounds can narrow to a millionth of a column's range."""
+MAX_PRODUCTS = 8_000_000
+"""The limit on classes * (terms in a row) ** 2. Fitting a table to more takes many minutes."""
+_TERMS_AT_ONCE = 2**20
+"""How many terms are held in memory at a time. A row has many more terms than features."""
 
-class OfColumns(Statistic):
-    """A sum over a query's columns, each of which is a feature with one code in every row."""
+
+def numbers_of(schema: Schema) -> list[int]:
+    """Return the indices of the numeric and date columns.
+
+    Args:
+        schema: The schema whose `columns` are indexed.
+    """
+    return [at for at, column in enumerate(schema.columns.values()) if not column.categories]
+
+
+def end_to_end(widths: Iterable[int]) -> list[slice]:
+    """Return the slice that each block takes when blocks are joined into one vector.
+
+    Args:
+        widths: The blocks' lengths, in order.
+    """
+    return [slice(*ends) for ends in pairwise(accumulate(widths, initial=0))]
+
+
+def even_edges(numbers: int) -> Placed:
+    """Return bin edges that are evenly spaced from -1 to 1, as (columns, `EDGES`).
+
+    Args:
+        numbers: The number of numeric columns.
+    """
+    return np.tile(np.linspace(-1, 1, EDGES), (numbers, 1))
+
+
+def _numeric_cells(rows: MicroBatch) -> tuple[Placed, Placed]:
+    """Return the numeric features, and which of their cells are filled, as (columns, rows)."""
+    return rows.inputs.rows.numbers[:, :-1].T, rows.codes[numbers_of(rows.strata.schema)] != EMPTY
+
+
+class ColumnStatistic(Statistic):
+    """A sum over a query's columns. Each column must be a feature, with one code in every row."""
 
     def require_fit(self, dimensions: Dimensions) -> None:
         schema = dimensions.strata.schema
         is_plain = list(schema.columns) == list(schema.coded) == list(schema.features)
-        has_more = schema.additive or schema.with_indicators
-        if not (schema.for_query and is_plain) or has_more or not dimensions.family.is_exact:
-            raise ValueError(f"only a query of numbers, dates and categories has {self.title}")
+        has_extra = schema.additive or schema.with_indicators
+        if not (schema.for_query and is_plain) or has_extra or not dimensions.family.is_exact:
+            raise ValueError(f"the {self.title} need a query of numbers, dates and categories")
 
 
-def numbers_of(schema: Schema) -> list[int]:
-    """The places of the numbers and dates among the columns."""
-    return [at for at, column in enumerate(schema.columns.values()) if not column.categories]
+class Counts(ColumnStatistic):
+    """The number of people with each category, or with an empty cell, in each column.
 
-
-def numbers_in(rows: MicroBatch) -> tuple[Placed, Placed]:
-    """The numbers' features, and whether each cell is filled. Both are (numbers, rows)."""
-    return rows.inputs.rows.numbers[:, :-1].T, rows.codes[numbers_of(rows.strata.schema)] != EMPTY
-
-
-def end_to_end(widths: Iterable[int]) -> list[slice]:
-    """Where blocks of these widths lie in one vector."""
-    return [slice(*ends) for ends in pairwise(accumulate(widths, initial=0))]
-
-
-class Counts(OfColumns):
-    """A row adds its weight to its code in each column.
-
-    With C columns, one person so moves the sum by at most sqrt(C) in L2 norm.
+    A row adds its weight to one code in each of C columns, so the L2 sensitivity is sqrt(C).
     """
 
     title = "counts of categories and empty cells"
@@ -67,17 +92,9 @@ class Counts(OfColumns):
         return math.sqrt(len(dimensions.strata.schema.coded))
 
     def sum(self, rows: MicroBatch) -> Placed:
-        portions = exact.portions(rows.weights)
+        weights = exact.portions(rows.weights)
         columns = zip(rows.codes, rows.strata.schema.coded.values(), strict=True)
-        return rows.xp.concatenate([rows.xp.bincount(own, portions, n) for own, n in columns])
-
-
-EDGES = 63
-"""The edges of one number's bins. Four rounds of so many can close in on a millionth of a range."""
-
-
-def even_edges(numbers: int) -> Placed:
-    return np.tile(np.linspace(-1, 1, EDGES), (numbers, 1))
+        return rows.xp.concatenate([rows.xp.bincount(codes, weights, n) for codes, n in columns])
 
 
 def _shape_of_edges(dimensions: Dimensions) -> tuple[int, ...] | None:
@@ -86,17 +103,18 @@ def _shape_of_edges(dimensions: Dimensions) -> tuple[int, ...] | None:
 
 
 BIN_EDGES = Argument("edges", is_positive=False, shape=_shape_of_edges)
-"""For each numeric column, the features at which one of its bins ends and the next begins."""
+"""The bin edges of each numeric column, on its feature's scale. The default is `even_edges`."""
 
 
-class Bins(OfColumns):
-    """For each number that it has, a row adds its weight to the bin of how many edges lie below.
+class Bins(ColumnStatistic):
+    """A histogram of each numeric column, with bin edges that the coordinator chooses.
 
-    That is one bin whatever the edges are, and takes the same work. With N numbers, one person so
-    moves the sum by at most sqrt(N) in L2 norm.
+    A filled cell adds its row's weight to the bin whose index is the number of edges below its
+    value. Whatever the edges are, that is exactly one bin and takes the same work. With N numeric
+    columns, the L2 sensitivity is therefore sqrt(N).
     """
 
-    title = "histograms of the numbers"
+    title = "histograms of the numeric columns"
     arguments = (BIN_EDGES,)
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
@@ -108,109 +126,109 @@ class Bins(OfColumns):
     def require_fit(self, dimensions: Dimensions) -> None:
         super().require_fit(dimensions)
         if not self.shape(dimensions)[0]:
-            raise ValueError("a table without numbers has no bins")
+            raise ValueError("histograms need at least one numeric column")
 
     def sum(self, rows: MicroBatch) -> Placed:
-        xp, (features, are_filled), edges = rows.xp, numbers_in(rows), BIN_EDGES.value_in(rows)
+        features, are_filled = _numeric_cells(rows)
+        edges = BIN_EDGES.value_in(rows)
         edges = even_edges(len(features)) if edges is None else edges
-        portions = exact.portions(rows.weights)
-
-        def counts(at: int) -> Placed:
-            own = xp.asarray(edges[at].copy(), device=features.device)
-            below = (features[at] > own[:, None]).sum(0)
-            return xp.bincount(below, portions * are_filled[at], EDGES + 1)
-
-        return xp.stack([counts(at) for at in range(len(features))])
+        weights, counts = exact.portions(rows.weights), []
+        for column, values in enumerate(features):
+            column_edges = rows.xp.asarray(edges[column].copy(), device=features.device)
+            bins = (values > column_edges[:, None]).sum(0)
+            counts.append(rows.xp.bincount(bins, weights * are_filled[column], EDGES + 1))
+        return rows.xp.stack(counts)
 
 
-MAX_PRODUCTS = 8_000_000
-"""The limit on the classes times the square of a row's terms. A fit to more takes many minutes."""
-_TERMS_AT_ONCE = 2**20
-"""How many numbers' terms are formed at a time. A row has many more than it has features."""
-
-
-def _unit(squares: Floats) -> tuple[float, ...]:
+def _unit_vector(squares: Floats) -> tuple[float, ...]:
+    """Return the vector of norm 1 whose squared entries are in proportion to `squares`."""
     return tuple(math.sqrt(each / squares.sum()) for each in squares)
 
 
-class OfBlocks(OfColumns):
-    """A sum for each label, over the blocks of its rows."""
+class OfBlocks(ColumnStatistic):
+    """A sum, for each label, of terms that are formed from the blocks of that label's rows."""
 
     weights: ClassVar[tuple[float, ...]]
-    """The factor on each polynomial, from degree 1. Their squares add up to 1."""
+    """The factor on each Chebyshev polynomial, from degree 1. Their squares add up to 1."""
 
     def spans(self, schema: Schema) -> list[slice]:
-        """Where each column's block lies among a row's terms."""
+        """Return the slice that each column's block takes among a row's terms.
+
+        Args:
+            schema: The query's schema.
+        """
         columns = schema.columns.values()
         return end_to_end(c.width if c.categories else len(self.weights) + 1 for c in columns)
 
     def blocks(self, features: Placed, are_filled: Placed) -> Placed:
-        """Numbers' blocks, along a new last axis. Each is worked out from its own feature alone."""
+        """Return the blocks of numeric cells, along a new last axis.
+
+        Each block is computed from its own feature alone, so no row affects another's.
+
+        Args:
+            features: The cells' features, from -1 to 1, in any shape.
+            are_filled: Whether each cell has a value, in the same shape.
+        """
         xp = namespace(features)
-        lower, polynomial, terms = xp.ones_like(features), features, []
+        previous, polynomial, terms = xp.ones_like(features), features, []
         for weight in self.weights:
             terms.append(weight * polynomial.clip(-1, 1) * are_filled)
-            lower, polynomial = polynomial, 2 * features * polynomial - lower
+            previous, polynomial = polynomial, 2 * features * polynomial - previous
         return xp.stack([*terms, xp.ones_like(features) * ~are_filled], -1)
 
     def require_fit(self, dimensions: Dimensions) -> None:
         super().require_fit(dimensions)
         schema = dimensions.strata.schema
         terms, classes = Pairs().spans(schema)[-1].stop, len(schema.classes)
-        if terms > (most := math.isqrt(MAX_PRODUCTS // max(classes, 2))):
+        limit = math.isqrt(MAX_PRODUCTS // max(classes, 2))
+        if terms > limit:
             raise ValueError(
-                f"the columns make {terms:,} terms, and with {classes:,} classes the limit is "
-                f"{most:,}; gather categories, or declare fewer columns"
+                f"the columns encode to {terms:,} terms, and with {classes:,} classes the limit is "
+                f"{limit:,}; merge or gather categories, or declare fewer columns"
             )
         if not math.prod(self.shape(dimensions)):
-            raise ValueError("one column makes no pair")
+            raise ValueError("moments of pairs of columns need at least two columns")
 
     def sum(self, rows: MicroBatch) -> Placed:
-        xp, schema, (features, are_filled) = rows.xp, rows.strata.schema, numbers_in(rows)
+        xp, schema = rows.xp, rows.strata.schema
+        features, are_filled = _numeric_cells(rows)
         shape = self.shape(Dimensions(rows.strata, None))
         total = xp.zeros(shape, dtype=rows.weights.dtype, device=rows.weights.device)
         step = _TERMS_AT_ONCE // (len(features) * len(self.weights) + len(rows.codes))
         for label in range(len(total)):
-            (own,) = xp.where(rows.labels == label)
-            for some in (own[at : at + step] for at in range(0, len(own), step)):
-                terms = self._terms(
-                    schema, features[:, some], are_filled[:, some], rows.codes[:, some]
-                )
-                total[label] += self._of_label(terms, rows.weights[some], schema)
+            (indices,) = xp.where(rows.labels == label)
+            for chunk in (indices[at : at + step] for at in range(0, len(indices), step)):
+                blocks = self.blocks(features[:, chunk].T, are_filled[:, chunk].T)
+                terms = self._terms(schema, blocks, rows.codes[:, chunk])
+                total[label] += self._label_sum(terms, rows.weights[chunk], schema)
         return total
 
     @abstractmethod
-    def _of_label(self, terms: CompactRows, weights: Placed, schema: Schema) -> Placed:
-        """The exact sum over some rows that have one label."""
+    def _label_sum(self, terms: CompactRows, weights: Placed, schema: Schema) -> Placed:
+        """Return the exact sum over some rows that all have the same label."""
 
-    def _terms(
-        self, schema: Schema, features: Placed, are_filled: Placed, codes: Placed
-    ) -> CompactRows:
-        """Some rows' blocks, end to end."""
-        xp, device = namespace(features), features.device
+    def _terms(self, schema: Schema, blocks: Placed, codes: Placed) -> CompactRows:
+        """Join the numeric columns' `blocks` and the categories' one-hot blocks, row by row."""
+        xp, device = namespace(blocks), blocks.device
         spans, numbers = self.spans(schema), numbers_of(schema)
-        blocks = self.blocks(features.T, are_filled.T)
         blocks_at = [at for number in numbers for at in range(spans[-1].stop)[spans[number]]]
         one_hot = sorted(set(range(len(spans))) - set(numbers))
         starts = xp.asarray([spans[at].start for at in one_hot], dtype=xp.int64, device=device)
-        return CompactRows(
-            width=spans[-1].stop,
-            numbers=blocks.reshape(codes.shape[1], len(blocks_at)),
-            numbers_at=xp.asarray(blocks_at, dtype=xp.int64, device=device),
-            places=codes[one_hot] + starts[:, None],
-            values=features[:0],
-        )
+        dense = blocks.reshape(codes.shape[1], len(blocks_at))
+        dense_at = xp.asarray(blocks_at, dtype=xp.int64, device=device)
+        one_hot_at = codes[one_hot] + starts[:, None]
+        return CompactRows(spans[-1].stop, dense, dense_at, one_hot_at, values=dense.T[:0])
 
 
 class Singles(OfBlocks):
-    """A row adds its weight times each of its blocks to its label's sums.
+    """The sum of each column's blocks, for each label.
 
-    With C columns, one person so moves the sum by at most sqrt(C) in L2 norm.
+    A row adds its weight times each of its C blocks, so the L2 sensitivity is sqrt(C).
     """
 
     title = "moments of single columns"
-    weights = _unit(1 / np.arange(1, 25))
-    """The higher degrees place a number's lumps. They move it less far, and weigh less."""
+    weights = _unit_vector(1 / np.arange(1, 25))
+    """High degrees locate narrow peaks. Errors there move values less far, so they weigh less."""
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         schema = dimensions.strata.schema
@@ -219,20 +237,21 @@ class Singles(OfBlocks):
     def sensitivity(self, dimensions: Dimensions) -> float:
         return math.sqrt(len(dimensions.strata.schema.columns))
 
-    def _of_label(self, terms: CompactRows, weights: Placed, schema: Schema) -> Placed:
+    def _label_sum(self, terms: CompactRows, weights: Placed, schema: Schema) -> Placed:
         ones = namespace(weights).ones_like(weights)
         return terms.scaled(weights).cut(exact.BITS).sum(ones[None])[0, 0]
 
 
 class Pairs(OfBlocks):
-    """For each two columns, a row adds its weight times their blocks' outer product.
+    """The sum of the outer products of the blocks of every two columns, for each label.
 
-    With P pairs of columns, one person so moves the sum by at most sqrt(P) in L2 norm.
+    A row adds its weight times one product for each pair of columns. With Q pairs, the L2
+    sensitivity is sqrt(Q).
     """
 
     title = "moments of pairs of columns"
-    weights = _unit(np.array([6.0, 2.0, 1.0]))
-    """Degree 1 gives the covariance, on which a linear model rests, so it weighs the most."""
+    weights = _unit_vector(np.array([6.0, 2.0, 1.0]))
+    """Degree 1 gives the covariance, on which a linear model depends, so it weighs the most."""
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         schema = dimensions.strata.schema
@@ -243,16 +262,21 @@ class Pairs(OfBlocks):
         return math.sqrt(math.comb(len(dimensions.strata.schema.columns), 2))
 
     def places(self, schema: Schema) -> Ints:
-        """Where each of a label's sums lies in the flat matrix of all products of two terms."""
-        return _across(tuple(span.stop - span.start for span in self.spans(schema)))
+        """Return the index of each released sum in the flattened matrix of all products of terms.
 
-    def _of_label(self, terms: CompactRows, weights: Placed, schema: Schema) -> Placed:
+        Args:
+            schema: The query's schema.
+        """
+        return _cross_column_indices(tuple(span.stop - span.start for span in self.spans(schema)))
+
+    def _label_sum(self, terms: CompactRows, weights: Placed, schema: Schema) -> Placed:
         xp = namespace(weights)
         products = terms.scaled(xp.sqrt(weights)).cut(exact.BITS // 2).moments()
         return products.ravel()[xp.asarray(self.places(schema), device=weights.device)]
 
 
 @lru_cache(maxsize=1)
-def _across(widths: tuple[int, ...]) -> Ints:
+def _cross_column_indices(widths: tuple[int, ...]) -> Ints:
+    """Return the flat indices of the upper triangle's entries that join two different blocks."""
     columns = np.repeat(np.arange(len(widths)), widths)
     return np.flatnonzero(columns[:, None] < columns)

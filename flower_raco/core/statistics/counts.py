@@ -1,4 +1,8 @@
-"""How many people are in each stratum."""
+"""Statistics that count people: by stratum, by prediction and by score.
+
+A record is counted once in each partition of the strata, scaled by that partition's weight. In the
+sensitivities below, P is the sum of the partitions' squared weights.
+"""
 
 import math
 
@@ -12,13 +16,13 @@ from flower_raco.core.statistics.micro_batch import MicroBatch, count_prediction
 
 
 class Sizes(Statistic):
-    """A row adds its weight to its stratum in each partition.
+    """The number of people in each stratum.
 
-    That is scaled by each partition's weight, and P is the sum of those weights' squares. One
-    person so moves the sum by at most sqrt(P) in L2 norm.
+    A row adds its weight to one stratum of each partition. The L2 sensitivity is therefore
+    sqrt(P), where P is the sum of the partitions' squared weights.
     """
 
-    title = "cell sizes"
+    title = "counts by label and group"
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return (dimensions.strata.count,)
@@ -27,16 +31,17 @@ class Sizes(Statistic):
         return math.sqrt(dimensions.squared_weights)
 
     def sum(self, rows: MicroBatch) -> Placed:
-        portions = exact.portions(rows.by_partition(rows.weights))
-        return count_sizes(rows.located, portions, rows.strata.count)
+        weights = exact.portions(rows.by_partition(rows.weights))
+        return count_sizes(rows.located, weights, rows.strata.count)
 
 
 class PredictionCounts(Statistic):
-    """A row adds its weight to its predicted class, less an equal portion of it to every class.
+    """The number of people predicted as each class in each stratum, centred over the classes.
 
-    That is scaled by each partition's weight, and P is the sum of those weights' squares. With K
-    classes, one person so moves the sum by at most sqrt(P (1 - 1/K)) in L2 norm. Centring lowers
-    that sensitivity. The server gets the portions back from the strata's sizes.
+    With K classes, a row adds its weight to its predicted class, and subtracts 1/K of its weight
+    from every class. The L2 sensitivity is therefore sqrt(P (1 - 1/K)), where P is the sum of the
+    partitions' squared weights. Without centring it would be sqrt(P). The coordinator undoes the
+    centring with the strata's sizes.
     """
 
     title = "histogram of predictions"
@@ -48,22 +53,23 @@ class PredictionCounts(Statistic):
         return math.sqrt(dimensions.squared_weights * (1 - 1 / dimensions.strata.shape[1]))
 
     def sum(self, rows: MicroBatch) -> Placed:
-        _, classes = shape = rows.strata.shape
+        shape, classes = rows.strata.shape, rows.strata.shape[1]
         portions = exact.portions(rows.by_partition(rows.predicted_weights), classes)
         counts = count_predictions(rows.located, loss.predictions(rows.logits), portions, shape)
         return classes * counts - counts.sum(1)[:, None]
 
 
-class Hits(Statistic):
-    """A row adds half its weight to its stratum if its prediction is right, or else takes it off.
+class CorrectMinusWrong(Statistic):
+    """Half the difference between the correct and the wrong predictions in each stratum.
 
-    That is scaled by each partition's weight, and P is the sum of those weights' squares. A
-    person's weights add up to at most 1, so they move each partition by at most 1/2 in L1 norm, and
-    the sum by at most sqrt(P) / 2 in L2 norm. With many classes, that is about half the sensitivity
-    of the histogram of predictions, which also tells which mistake was made.
+    A row adds half its weight if its prediction is correct, and otherwise subtracts as much. A
+    person's weights add up to at most 1, so the person changes each partition by at most 1/2 in L1
+    norm. The L2 sensitivity is therefore sqrt(P) / 2, where P is the sum of the partitions' squared
+    weights. With many classes, that is about half the sensitivity of `PredictionCounts`, which
+    also tells which mistake was made.
     """
 
-    title = "right less wrong predictions"
+    title = "correct minus wrong predictions"
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return (dimensions.strata.count,)
@@ -73,25 +79,24 @@ class Hits(Statistic):
 
     def sum(self, rows: MicroBatch) -> Placed:
         halves = exact.portions(rows.by_partition(rows.predicted_weights), 2)
-        is_right = loss.predictions(rows.logits) == rows.labels
-        signed = rows.xp.where(is_right, halves, -halves)
+        signed = rows.xp.where(loss.predictions(rows.logits) == rows.labels, halves, -halves)
         return count_sizes(rows.located, signed, rows.strata.count)
 
 
-_ABOVE_ZERO = np.array([0.5, 1.25, 2, 2.75, 3.5, 4.5, 6, 8])
-STANDARD_EDGES = np.concatenate([-_ABOVE_ZERO[::-1], [0], _ABOVE_ZERO])
-"""The scores at which one bin ends and the next begins, unless a broadcast has its own.
+_POSITIVE_EDGES = np.array([0.5, 1.25, 2, 2.75, 3.5, 4.5, 6, 8])
+STANDARD_EDGES = np.concatenate([-_POSITIVE_EDGES[::-1], [0], _POSITIVE_EDGES])
+"""The default bin edges of the histogram of scores.
 
-A score is a probability's log-odds. The bins widen where a model is sure.
+A score is the log-odds of a predicted probability. The bins are wider where a model is confident.
 """
 BINS = len(STANDARD_EDGES) + 1
-ROWS_OF_A_PERSON = 5
-"""How many of one person's rows with the same label count in full. Any more share their weight.
+"""The number of bins in the histogram of scores."""
+MAX_FULL_ROWS = 5
+"""How many of one person's rows with one label count in full. More rows share the same total.
 
-A risk is that of a row, and people with many rows are seldom like the others. But the noise,
-counted in rows, grows in line with this number.
+A calibrated probability refers to a row, and people with many rows often differ from the others,
+which favours a large number. But the noise, measured in rows, grows in proportion to it.
 """
-
 
 SCORE_EDGES = Argument(
     "score_edges",
@@ -99,18 +104,18 @@ SCORE_EDGES = Argument(
     is_positive=False,
     shape=lambda dimensions: STANDARD_EDGES.shape if dimensions.strata.schema.classes else None,
 )
-"""The scores at which one bin ends and the next begins."""
+"""The bin edges of the histogram of scores, as log-odds."""
 
 
 class Scores(Statistic):
-    """For each class that has a logit, a row adds to one bin, by whether that class is its label.
+    """Two histograms of each class's scores: for the rows with that label, and for the others.
 
-    A person has some rows with the label and some without, which never share a bin. Each row weighs
-    at most 1 over the L2 norm of those two counts. With L logits, the person so moves the sum by at
-    most sqrt(L) in L2 norm.
+    A person has some rows with the label and some without, and the two kinds never share a bin.
+    Each row's weight is at most 1 over the L2 norm of those two counts. With L logits, the L2
+    sensitivity is therefore sqrt(L).
 
-    A row's bin is the number of edges that its score exceeds. That is one of the bins whatever the
-    edges are, also if they are out of order or equal.
+    A row's bin is the number of edges that its score exceeds. That is exactly one bin whatever the
+    edges are, even if they are equal or out of order.
     """
 
     title = "histogram of scores by label"
@@ -126,17 +131,18 @@ class Scores(Statistic):
         schema, probabilities = rows.strata.schema, loss.probabilities(rows.logits)
         weights = rows.weights_by_label.clip(max=row_weight(schema.person))
         terms = exact.cut(weights * (rows.predicted_weights > 0), exact.BITS)
-        edges = SCORE_EDGES.value_in(rows)
-        thresholds = loss.shares(edges[None])[0].tolist()
-
-        def counts_for(label: int) -> Placed:
+        thresholds = loss.shares(SCORE_EDGES.value_in(rows)[None])[0].tolist()
+        counts = []
+        for label in range(len(probabilities))[-schema.outputs :]:
             bins = sum(probabilities[label] > threshold for threshold in thresholds)
-            return rows.xp.bincount(bins + BINS * (rows.labels == label), terms, 2 * BINS)
-
-        scored = range(len(probabilities))[-schema.outputs :]
-        return rows.xp.stack([counts_for(label).reshape(2, BINS) for label in scored])
+            counts.append(rows.xp.bincount(bins + BINS * (rows.labels == label), terms, 2 * BINS))
+        return rows.xp.stack(counts).reshape(-1, 2, BINS)
 
 
 def row_weight(person: str | None) -> float:
-    """What a row counts for, unless its person has more than `ROWS_OF_A_PERSON`."""
-    return 1 / ROWS_OF_A_PERSON if person else 1.0
+    """Return a row's weight in `Scores`, unless its person has over `MAX_FULL_ROWS` rows.
+
+    Args:
+        person: The column that identifies a person, or None if each row is one person.
+    """
+    return 1 / MAX_FULL_ROWS if person else 1.0

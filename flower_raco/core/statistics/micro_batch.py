@@ -1,4 +1,4 @@
-"""The records as a statistic sees them."""
+"""The records that a statistic sums over, and the model's outputs for them."""
 
 from functools import cached_property
 
@@ -17,7 +17,14 @@ from flower_raco.core.statistics.broadcast import Broadcast
 
 
 class PlacedRecords:
-    """A site's records, placed once where the model computes."""
+    """A site's records, copied once to the device on which the model computes.
+
+    Args:
+        records: The encoded records.
+        model: The model, which chooses the device.
+        strata: The strata in which the records are counted.
+        site: The site's name, which is each record's group if a constraint compares sites.
+    """
 
     def __init__(self, records: Records, model: Model, strata: Strata, site: str) -> None:
         self.model, self.strata, self._records = model, strata, records
@@ -27,18 +34,22 @@ class PlacedRecords:
 
     @cached_property
     def targets(self) -> Placed:
+        """Each row's target for least squares, clamped to the label's range."""
         return self.model.place(self._records.targets_within(self.strata.schema.span))
 
     @cached_property
     def codes(self) -> Placed:
+        """Each row's code in each of the schema's `coded` columns, as (columns, rows)."""
         codes = self._records.codes
         return self.model.place(np.stack([codes[name] for name in self.strata.schema.coded]))
 
     @cached_property
     def weights_by_label(self) -> Placed:
-        """With two classes, 1 over the L2 norm of the counts of each row's person in the two.
+        """Each row's weight in a sum that keeps one label's rows apart from all other rows.
 
-        With more classes they are the plain weights, which are no larger for any split into two.
+        With two classes, it is 1 over the L2 norm of the person's two row counts, one per class.
+        With more classes it is the ordinary weight, which is no larger than that for any way of
+        splitting the classes in two.
         """
         people, labels = self._records.people, self._records.labels
         if len(self.strata.schema.classes) != 2:
@@ -48,42 +59,56 @@ class PlacedRecords:
 
 
 class MicroBatch:
-    """One micro-batch under one broadcast. The last axis of each array runs over the rows.
+    """Some rows of a sample under one broadcast. The last axis of each array runs over the rows.
 
-    `trains` says whether the release needs gradients, whose pass may then give the logits too. It
-    does even under dropout if there are no prices, since the predictions then steer nothing.
-    `is_noised` is false only in a run that claims no privacy.
+    Logits and gradients are computed on first use, and shared by all of a release's statistics.
+
+    Args:
+        records: All of the site's records.
+        indices: The rows to take, as indices or a slice.
+        broadcast: The coordinator's input to the round.
+        trains: Whether the release needs gradients. If so, their forward pass gives the logits too.
+            With dropout, it does so only if there are no penalties, since the predictions then
+            have no effect on training.
+        is_noised: Whether noise will be added. It is false only in a run that claims no privacy.
     """
 
     def __init__(
         self,
-        held: PlacedRecords,
-        chosen: Placed,
+        records: PlacedRecords,
+        indices: Placed,
         broadcast: Broadcast,
         *,
         trains: bool,
         is_noised: bool,
     ) -> None:
-        self._held, self._chosen, self._model = held, chosen, held.model
-        self._has_one_pass = trains and (
-            held.model.predicts_as_it_trains or broadcast.prices is None
-        )
-        self.broadcast, self.strata, self.is_noised = broadcast, held.strata, is_noised
-        self.weights = held.weights[chosen]
+        self._records, self._indices, self._model = records, indices, records.model
+        may_share_logits = records.model.predicts_as_it_trains or broadcast.prices is None
+        self._has_one_pass = trains and may_share_logits
+        self.broadcast, self.strata, self.is_noised = broadcast, records.strata, is_noised
+        self.weights = records.weights[indices]
         """Each row's weight. The weights of one person's rows add up to at most 1."""
-        self.located = held.located[:, chosen]
-        """Each row's stratum in each partition."""
+        self.located = records.located[:, indices]
+        """The index of each row's stratum in each partition, as (partitions, rows)."""
         self.xp = namespace(self.weights)
-        self._shares: dict[float, Placed] = {}
+        """The array library of the records: NumPy or torch."""
+        self._softmaxes: dict[float, Placed] = {}
 
     def by_partition(self, weights: Placed) -> Placed:
-        """What rows of these weights count for in each partition, as (partitions, rows)."""
+        """Return the rows' weights times each partition's weight, as (partitions, rows).
+
+        Args:
+            weights: One weight for each row.
+        """
         return self.xp.stack([weights * each for each in self.strata.weights])
 
     def by_stratum(self, values: Placed) -> Placed:
-        """For each row of values, their exact sum in each stratum, as (strata, rows of values).
+        """Return the exact weighted sum of some values in each stratum, as (strata, outputs).
 
-        Each is weighted by its record's `predicted_weights`, and by the partition.
+        Each value is multiplied by its row's `predicted_weights` and by the partition's weight.
+
+        Args:
+            values: The values, as (outputs, rows).
         """
         weights, count = self.by_partition(self.predicted_weights), self.strata.count
         terms = (exact.cut(each * weights, exact.BITS) for each in values)
@@ -91,7 +116,8 @@ class MicroBatch:
 
     @cached_property
     def inputs(self) -> Placed:
-        return self._model.picked(self._held.inputs, self._chosen)
+        """The rows' inputs, in the form that the model takes."""
+        return self._model.picked(self._records.inputs, self._indices)
 
     @property
     def features(self) -> CompactRows:
@@ -99,78 +125,79 @@ class MicroBatch:
         if isinstance(self.inputs, LinearBatch):
             return self.inputs.rows
         rows: CompactRows = self.inputs
-        return rows.mapped(lambda kept: self.xp.asarray(kept, dtype=self.xp.float64))
+        return rows.mapped(lambda array: self.xp.asarray(array, dtype=self.xp.float64))
 
     @cached_property
     def labels(self) -> Placed:
-        return self._held.labels[self._chosen]
+        """The index of each row's class."""
+        return self._records.labels[self._indices]
 
     @cached_property
     def codes(self) -> Placed:
         """Each row's code in each of the schema's `coded` columns, as (columns, rows)."""
-        return self._held.codes[:, self._chosen]
+        return self._records.codes[:, self._indices]
 
     @property
     def weights_by_label(self) -> Placed:
-        """Weights for a sum that keeps one label's rows apart from the others: see `PlacedRecords`."""
-        return self._held.weights_by_label[self._chosen]
+        """Each row's weight in a sum by label, as `PlacedRecords.weights_by_label` defines it."""
+        return self._records.weights_by_label[self._indices]
 
     @property
     def targets(self) -> Placed:
         """Each row's target for least squares."""
-        return self._held.targets[self._chosen]
+        return self._records.targets[self._indices]
 
     @cached_property
     def logits(self) -> Placed:
+        """The model's outputs, as (logits, rows)."""
         return self._forward.logits if self._has_one_pass else self._model.predict(self.inputs)
 
     @cached_property
     def predicted_weights(self) -> Placed:
-        """The weights, with zero for a row whose logits are not finite, so that it adds nothing."""
+        """The rows' weights, but zero where the logits are not finite, so such rows add nothing."""
         finite = self.xp.isfinite(self.logits)
         return self.weights if finite.all() else self.weights * finite.all(0)
 
     @cached_property
     def softmax_slope(self) -> Placed:
-        """Each row's nearness at the broadcast's temperature, as (the schema's outputs, rows)."""
-        temperature = self.broadcast.temperature
+        """The softmax slope 4p(1-p) at the broadcast's temperature, as (outputs, rows)."""
         if self._has_one_pass:
-            return loss.softmax_slope(self._shares_at(temperature))
-        return loss.softmax_slope(loss.shares(self.logits, temperature))
+            return loss.softmax_slope(self._softmax_at(self.broadcast.temperature))
+        return loss.softmax_slope(loss.shares(self.logits, self.broadcast.temperature))
 
     @property
     def whitened(self) -> WhitenedRows:
-        """A linear model's rows, with their norms under the broadcast's basis."""
+        """A linear model's rows, with the norms that they have after whitening."""
         assert isinstance(self._model, Linear)
         inputs: LinearBatch = self.inputs
         return inputs.whitened(self._model.basis)
 
     @cached_property
     def gradients(self) -> clipping.Gradients:
-        broadcast, priced = self.broadcast, None
+        """Each row's gradient of the cross-entropy plus the per-stratum penalties, unclipped."""
+        broadcast, penalties = self.broadcast, None
         if broadcast.prices is not None and broadcast.prices.any():
             columns = self._model.place(broadcast.prices).T
-            prices = self.xp.stack([exact.ordered_sum(each[self.located]) for each in columns])
-            priced = loss.Penalties(
-                prices, self._shares_at(broadcast.temperature), broadcast.temperature
-            )
-        return self._forward.backward(
-            loss.logit_gradients(self._fitted(), self.labels, broadcast.sharpness, priced)
-        )
+            costs = self.xp.stack([exact.ordered_sum(each[self.located]) for each in columns])
+            softmax = self._softmax_at(broadcast.temperature)
+            penalties = loss.Penalties(costs, softmax, broadcast.temperature)
+        fitted = self._fitted()
+        at_logits = loss.logit_gradients(fitted, self.labels, broadcast.sharpness, penalties)
+        return self._forward.backward(at_logits)
 
     def _fitted(self) -> Placed:
-        """The shares that the cross-entropy sees: those without the broadcast's shifts."""
+        """Return the probabilities for the cross-entropy, which leaves out the logit offsets."""
         shifts, logits = self.broadcast.shifts, self._forward.logits
         if shifts is None:
-            return self._shares_at(self.broadcast.sharpness)
-        own = shifts[1:] - shifts[0] if len(logits) == 1 else shifts
-        return loss.shares(logits - self._model.place(own)[:, None], self.broadcast.sharpness)
+            return self._softmax_at(self.broadcast.sharpness)
+        offsets = shifts[1:] - shifts[0] if len(logits) == 1 else shifts
+        return loss.shares(logits - self._model.place(offsets)[:, None], self.broadcast.sharpness)
 
-    def _shares_at(self, factor: float) -> Placed:
-        """The training pass's `loss.shares` at a factor, worked out once for each."""
-        if factor not in self._shares:
-            self._shares[factor] = loss.shares(self._forward.logits, factor)
-        return self._shares[factor]
+    def _softmax_at(self, factor: float) -> Placed:
+        """Return the softmax of `factor` times the training logits, computed once per factor."""
+        if factor not in self._softmaxes:
+            self._softmaxes[factor] = loss.shares(self._forward.logits, factor)
+        return self._softmaxes[factor]
 
     @cached_property
     def _forward(self) -> clipping.Forward:
@@ -178,17 +205,27 @@ class MicroBatch:
 
 
 def count_sizes(strata: Placed, weights: Placed, count: int) -> Placed:
-    """The summed weight in each stratum.
+    """Return the total weight in each stratum.
 
-    `strata` locates the records, with a row for each partition. `weights` may have such rows too.
+    Args:
+        strata: The index of each record's stratum, as (partitions, records).
+        weights: The records' weights, as (records,) or (partitions, records).
+        count: The number of strata in all partitions together.
     """
     xp = namespace(strata)
     pairs = zip(strata, xp.broadcast_to(weights, strata.shape), strict=True)
-    return sum(xp.bincount(places, each, count) for places, each in pairs)
+    return sum(xp.bincount(indices, each, count) for indices, each in pairs)
 
 
 def count_predictions(
     strata: Placed, predicted: Placed, weights: Placed, shape: tuple[int, int]
 ) -> Placed:
-    """The mass of each stratum that is predicted as each class."""
+    """Return the total weight that is predicted as each class in each stratum.
+
+    Args:
+        strata: The index of each record's stratum, as (partitions, records).
+        predicted: The index of each record's predicted class.
+        weights: The records' weights, as (records,) or (partitions, records).
+        shape: The shape of the result: (strata, classes).
+    """
     return count_sizes(strata * shape[1] + predicted, weights, shape[0] * shape[1]).reshape(shape)

@@ -1,4 +1,8 @@
-"""The features' means, which tell the server the average row and the slots that no row uses."""
+"""The first and second moments of the features.
+
+The means give the coordinator the average row, and show which one-hot features no row uses. The
+second moments serve whitening, and the lifted moments serve least squares.
+"""
 
 import math
 
@@ -9,9 +13,10 @@ from flower_raco.core.statistics.micro_batch import MicroBatch
 
 
 class Means(Statistic):
-    """A row adds its weight times x, with x clipped to the schema's radius and divided by it.
+    """The sum of the rows' feature vectors.
 
-    One person so moves the sum by at most 1 in L2 norm.
+    A row adds its weight times x, where x is its features, clipped to the schema's radius and
+    divided by that radius. The L2 sensitivity is therefore 1.
     """
 
     title = "feature means"
@@ -24,21 +29,22 @@ class Means(Statistic):
 
     def require_fit(self, dimensions: Dimensions) -> None:
         if dimensions.strata.schema.input:
-            raise ValueError("only a table has feature means")
+            raise ValueError("feature means need a table, and not arrays")
 
     def sum(self, rows: MicroBatch) -> Placed:
-        within = rows.features.within(rows.strata.schema.radius)
-        terms = within.scaled(rows.weights).cut(exact.BITS)
+        clipped = rows.features.within(rows.strata.schema.radius)
+        terms = clipped.scaled(rows.weights).cut(exact.BITS)
         return terms.sum(rows.xp.ones_like(rows.weights)[None])[0, 0]
 
 
 class Moments(Statistic):
-    """A row adds its weight times x xT, with x clipped to the schema's radius and divided by it.
+    """The sum of the outer products of the rows' feature vectors.
 
-    One person so moves the sum by at most 1 in L2 norm.
+    A row adds its weight times x x^T, where x is its features, clipped to the schema's radius and
+    divided by that radius. The L2 sensitivity is therefore 1.
     """
 
-    title = "feature moments"
+    title = "second moments of the features"
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return dimensions.width, dimensions.width
@@ -50,25 +56,26 @@ class Moments(Statistic):
         dimensions.require_moments()
 
     def sum(self, rows: MicroBatch) -> Placed:
-        within = rows.features.within(rows.strata.schema.radius)
-        return within.scaled(rows.xp.sqrt(rows.weights)).cut(exact.BITS // 2).moments()
+        clipped = rows.features.within(rows.strata.schema.radius)
+        return clipped.scaled(rows.xp.sqrt(rows.weights)).cut(exact.BITS // 2).moments()
 
 
 RADIUS = Argument("radius")
 """The norm to which the lifted moments clip a row. By default it is the schema's radius."""
 FEATURE_SHARE = Argument("feature_share")
-"""The features' share of a lifted row's squared norm. By default it is a half."""
+"""The features' share of the squared norm of z in `LiftedMoments`. By default it is a half."""
 
 
 class LiftedMoments(Statistic):
-    """A row adds z zT for z = (features, residual), each clipped and scaled.
+    """The sum of z z^T, where z joins a row's features and its residual, each clipped and scaled.
 
-    The features' squared norm is at most twice the broadcast's `feature_share`, and the residual's
-    square at most the rest of 2. So |z| is at most sqrt(2). Where the features are clipped, the
-    residual is scaled down with them: a long row counts for less, and tells of the same line.
+    The features' squared norm is at most 2 * `feature_share`, and the squared residual is at most
+    2 - 2 * `feature_share`. So the norm of z is at most sqrt(2). If the features are clipped, the
+    residual is scaled down by the same factor. A long row then has less weight, but still supports
+    the same regression line.
 
-    Rows are not weighted by person: the sample holds one row for each. Only the upper triangle is
-    released, since the lower would repeat its noise.
+    Rows are not weighted by person, since the sample holds one row of each person. Only the upper
+    triangle is released, since the lower one would repeat the same noise.
     """
 
     title = "moments of features and residuals"
@@ -85,25 +92,28 @@ class LiftedMoments(Statistic):
         dimensions.require_moments()
 
     def sum(self, rows: MicroBatch) -> Placed:
-        xp, bits, broadcast = rows.xp, exact.BITS // 2, rows.broadcast
-        of_features, of_residual = lengths_in_z(FEATURE_SHARE.value_in(rows))
+        bits = exact.BITS // 2
+        feature_norm, residual_norm = lengths_in_z(FEATURE_SHARE.value_in(rows))
         # No feature is above 1, so this floor keeps each coordinate of z within 1 too.
-        radius = max(RADIUS.value_in(rows) or rows.strata.schema.radius, of_features)
+        radius = max(RADIUS.value_in(rows) or rows.strata.schema.radius, feature_norm)
         factors = radius / rows.inputs.rows.lengths().clip(min=radius)
-        residuals = ((rows.targets - rows.logits[0]) / broadcast.clip).clip(-1, 1)
-        features = rows.inputs.rows.scaled(factors * (of_features / radius))
-        lifted = features.beside(residuals * factors * of_residual)
-        # Without noise, cutting would be the only error in a baseline of plain least squares.
+        residuals = ((rows.targets - rows.logits[0]) / rows.broadcast.clip).clip(-1, 1)
+        features = rows.inputs.rows.scaled(factors * (feature_norm / radius))
+        lifted = features.beside(residuals * factors * residual_norm)
+        # A run without noise is a baseline of ordinary least squares, so do not truncate there.
         moments = lifted.cut(bits).moments() if rows.is_noised else lifted.moments() * 4.0**bits
-        places = xp.arange(lifted.width, device=moments.device)
-        return moments[places[:, None] <= places].round()
+        indices = rows.xp.arange(lifted.width, device=moments.device)
+        return moments[indices[:, None] <= indices].round()
 
 
 def lengths_in_z(feature_share: float | None) -> tuple[float, float]:
-    """The largest norms of z's features and of its residual. Their squares add up to 2.
+    """Split the squared norm of z in `LiftedMoments`, which is 2, between features and residual.
 
     Args:
-        feature_share: The features' share of that. It counts as at least a half, and at most all.
+        feature_share: The features' share. It is clamped to between 0.5 and 1, and None means 0.5.
+
+    Returns:
+        The largest norm of the features, and the largest magnitude of the residual.
     """
     share = min(max(feature_share or 0.5, 0.5), 1.0)
     return math.sqrt(2 * share), math.sqrt(2 - 2 * share)

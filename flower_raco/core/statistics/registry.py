@@ -1,46 +1,33 @@
-"""Every statistic that a plan can name. The property test in `test_additivity.py` runs on each."""
+"""Every statistic that a plan can name.
 
+The tests in `tests/statistics/test_additivity.py` run on every entry, including any new one.
+"""
+
+from flower_raco.core.statistics import columns, counts, moments, regression, training
 from flower_raco.core.statistics.base import Statistic
-from flower_raco.core.statistics.columns import Bins, Counts, Pairs, Singles
-from flower_raco.core.statistics.counts import Hits, PredictionCounts, Scores, Sizes
-from flower_raco.core.statistics.moments import LiftedMoments, Means, Moments
-from flower_raco.core.statistics.regression import (
-    Deviations,
-    FineResiduals,
-    Gains,
-    Residuals,
-    RowLengths,
-    SquaredErrors,
-)
-from flower_raco.core.statistics.training import (
-    BoundaryCount,
-    ClipCount,
-    Gradient,
-    Slopes,
-    SoftHistogram,
-)
 
 STATISTICS: dict[str, type[Statistic]] = {
-    "sizes": Sizes,
-    "means": Means,
-    "moments": Moments,
-    "gradient": Gradient,
-    "clip_count": ClipCount,
-    "histogram": PredictionCounts,
-    "hits": Hits,
-    "soft_histogram": SoftHistogram,
-    "near_count": BoundaryCount,
-    "slopes": Slopes,
-    "scores": Scores,
-    "lifted_moments": LiftedMoments,
-    "residuals": Residuals,
-    "fine_residuals": FineResiduals,
-    "row_lengths": RowLengths,
-    "squared_errors": SquaredErrors,
-    "gains": Gains,
-    "deviations": Deviations,
-    "counts": Counts,
-    "bins": Bins,
-    "singles": Singles,
-    "pairs": Pairs,
+    "sizes": counts.Sizes,
+    "means": moments.Means,
+    "moments": moments.Moments,
+    "gradient": training.Gradient,
+    "clip_count": training.ClipCount,
+    "histogram": counts.PredictionCounts,
+    "hits": counts.CorrectMinusWrong,
+    "soft_histogram": training.SoftHistogram,
+    "near_count": training.BoundaryCount,
+    "slopes": training.Slopes,
+    "scores": counts.Scores,
+    "lifted_moments": moments.LiftedMoments,
+    "residuals": regression.Residuals,
+    "fine_residuals": regression.FineResiduals,
+    "row_lengths": regression.RowLengths,
+    "squared_errors": regression.SquaredErrors,
+    "gains": regression.Gains,
+    "deviations": regression.Deviations,
+    "counts": columns.Counts,
+    "bins": columns.Bins,
+    "singles": columns.Singles,
+    "pairs": columns.Pairs,
 }
+"""The statistics, by the names that plans and reports store."""

@@ -1,9 +1,10 @@
-"""Histograms of values whose scale is not known in advance, on knots that double in each octave.
+"""The sums that prepare a regression, and those that evaluate it.
 
-The sums with which a regression is prepared and checked.
+Most are histograms of values whose scale is not known in advance, so their knots are spaced
+geometrically.
 
-In each, the terms of one row add up, in size, to at most the row's weight. One person's weights add
-up to at most 1, so that person moves the sum by at most 1 in L2 norm, whatever the broadcast is.
+In every statistic here, the absolute values of one row's terms add up to at most the row's weight.
+One person's weights add up to at most 1, so the L2 sensitivity is 1, whatever the broadcast is.
 """
 
 from abc import abstractmethod
@@ -20,46 +21,50 @@ from flower_raco.core.statistics.micro_batch import MicroBatch
 
 @dataclass(frozen=True)
 class GeometricGrid:
-    """Knots from 0 to 1, or from -1 to 1, that crowd towards 0.
+    """The knots of a histogram from 0 to 1, or from -1 to 1, which lie ever closer together near 0.
 
-    A row splits its weight between the two knots beside its value, so that their weighted mean is
-    that value. The knots times the counts then add up to the sum of the values, and the coordinator
-    can leave out, after the release, the far knots that hold only noise.
+    A row splits its weight between the two knots on either side of its value, so that their
+    weighted mean is the value. The dot product of the knots and the counts is then the sum of the
+    values. After the release, the coordinator can drop the distant knots that hold only noise.
     """
 
     octaves: int
+    """The number of intervals between 0 and 1, each twice as wide as the one before."""
     steps: int
-    """The equal steps into which each octave is cut."""
+    """The number of equal steps into which each octave is divided."""
     is_signed: bool
+    """Whether the knots are mirrored to cover negative values too."""
 
     @property
     def knots(self) -> Floats:
+        """The knots, in increasing order."""
         octave, step = np.divmod(np.arange(self.octaves * self.steps + 1), self.steps)
         rising: Floats = (2.0**octave * (1 + step / self.steps) - 1) / (2.0**self.octaves - 1)
         return np.concatenate([-rising[:0:-1], rising]) if self.is_signed else rising
 
     def counts(self, values: Placed, weights: Placed) -> Placed:
-        """The weight at each knot, in whole units. A row's two terms add up to its weight or less.
+        """Return the weight at each knot, in `exact.UNIT`s.
 
-        Every operation is entry by entry, and takes the same work for any value.
+        A row's two terms add up to at most its weight. Every operation is elementwise, and takes
+        the same work for any value.
 
         Args:
-            values: Each row's value. One beyond the knots counts as the nearest of them.
+            values: Each row's value. A value outside the grid counts at the nearest end.
             weights: Each row's weight.
         """
         xp, count = namespace(values), len(self.knots)
         values = xp.nan_to_num(values).clip(-1 if self.is_signed else 0, 1)
         mantissas, exponents = xp.frexp(abs(values) * (2.0**self.octaves - 1) + 1)
         from_zero = (exponents + 2 * mantissas - 2) * self.steps
-        places = xp.sign(values) * from_zero + (count // 2 if self.is_signed else 0)
-        below = xp.floor(places).clip(0, count - 2)
-        whole, upper = exact.portions(weights), exact.portions(weights * (places - below))
+        positions = xp.sign(values) * from_zero + (count // 2 if self.is_signed else 0)
+        below = xp.floor(positions).clip(0, count - 2)
+        whole, upper = exact.portions(weights), exact.portions(weights * (positions - below))
         at = xp.asarray(below, dtype=xp.int64)
         return xp.bincount(at, whole - upper, count) + xp.bincount(at + 1, upper, count)
 
 
-class OfRegression(Statistic):
-    """A sum in which a row shares out its weight, so that one person moves it by at most 1."""
+class RegressionStatistic(Statistic):
+    """A regression's sum, whose L2 sensitivity is 1 because a row adds at most its weight."""
 
     needs_range = True
 
@@ -70,12 +75,14 @@ class OfRegression(Statistic):
         dimensions.require_moments()
 
 
-class _OnGrid(OfRegression):
+class _Histogram(RegressionStatistic):
+    """A histogram of one value for each row, on a `GeometricGrid`."""
+
     grid: ClassVar[GeometricGrid]
 
     @abstractmethod
     def values(self, rows: MicroBatch) -> Placed:
-        """Each row's value, in the units in which the grid ends at 1."""
+        """Return each row's value, scaled so that the grid ends at 1."""
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return self.grid.knots.shape
@@ -84,10 +91,10 @@ class _OnGrid(OfRegression):
         return self.grid.counts(self.values(rows), rows.weights)
 
 
-class Residuals(_OnGrid):
-    """A histogram of the label less the model's score, over the width of the label's range.
+class Residuals(_Histogram):
+    """A histogram of the label minus the model's output, divided by the width of the label's range.
 
-    One person moves it by at most 1 in L2 norm.
+    The L2 sensitivity is 1.
     """
 
     title = "histogram of residuals"
@@ -99,9 +106,9 @@ class Residuals(_OnGrid):
 
 
 class FineResiduals(Residuals):
-    """The same on knots about 1% apart, for labels that lie close together far from zero.
+    """A histogram of the residuals on knots about 1% apart.
 
-    One person moves it by at most 1 in L2 norm.
+    It serves labels that lie close together and far from zero. The L2 sensitivity is 1.
     """
 
     title = "fine histogram of residuals"
@@ -113,15 +120,15 @@ CENTRE = Argument("centre", 0.0, is_positive=False)
 LARGEST_ERROR = Argument("largest_error", 1.0)
 """The error at which the histogram of squared errors ends."""
 LARGEST_GAIN = Argument("largest_gain", 1.0)
-"""The square root of the gain at which the histogram of gains ends."""
+"""The square root of the gain at the positive end of the `Gains` histogram."""
 LARGEST_LOSS = Argument("largest_loss", 1.0)
-"""The square root of the loss at the other end of that histogram."""
+"""The square root of the loss at the negative end of the `Gains` histogram."""
 
 
-class SquaredErrors(_OnGrid):
-    """A histogram of the prediction's squared error, over the square of `largest_error`.
+class SquaredErrors(_Histogram):
+    """A histogram of the squared prediction error, divided by the square of `largest_error`.
 
-    One person moves it by at most 1 in L2 norm.
+    The L2 sensitivity is 1.
     """
 
     title = "histogram of squared errors"
@@ -133,14 +140,14 @@ class SquaredErrors(_OnGrid):
         return errors * errors
 
 
-class Gains(_OnGrid):
-    """A histogram of how much smaller the prediction's squared error is than that of `centre`.
+class Gains(_Histogram):
+    """A histogram of how much lower the model's squared error is than that of predicting `centre`.
 
-    A gain is over the square of `largest_gain`, and a loss over that of `largest_loss`. One person
-    moves the histogram by at most 1 in L2 norm.
+    A positive difference is divided by the square of `largest_gain`, and a negative one by the
+    square of `largest_loss`. The L2 sensitivity is 1.
     """
 
-    title = "histogram of gains over the mean"
+    title = "histogram of improvements over predicting the mean"
     arguments = (CENTRE, LARGEST_GAIN, LARGEST_LOSS)
     grid = GeometricGrid(octaves=48, steps=1, is_signed=True)
 
@@ -151,11 +158,11 @@ class Gains(_OnGrid):
         return gains.clip(min=0) / gain**2 + gains.clip(max=0) / loss**2
 
 
-class Deviations(OfRegression):
-    """The sum of the labels' deviations from `centre` that are within `clip`, and how many are not.
+class Deviations(RegressionStatistic):
+    """The sum of the labels' deviations from `centre` up to `clip`, and a count of larger ones.
 
-    A deviation is over `clip`. A row adds at most its weight, and to just one of the two, so one
-    person moves the sum by at most 1 in L2 norm.
+    Each deviation is divided by `clip`. A row adds at most its weight, and to only one of the two
+    numbers, so the L2 sensitivity is 1.
     """
 
     title = "deviations from the mean"
@@ -166,28 +173,28 @@ class Deviations(OfRegression):
 
     def sum(self, rows: MicroBatch) -> Placed:
         deviations = (rows.targets - CENTRE.value_in(rows)) / rows.broadcast.clip
-        is_near = abs(deviations) <= 1
-        near = exact.portions(rows.weights * deviations.clip(-1, 1)) * is_near
-        return rows.xp.stack([near.sum(), (exact.portions(rows.weights) * ~is_near).sum()])
+        is_inside = abs(deviations) <= 1
+        inside = exact.portions(rows.weights * deviations.clip(-1, 1)) * is_inside
+        return rows.xp.stack([inside.sum(), (exact.portions(rows.weights) * ~is_inside).sum()])
 
 
-class RowLengths(OfRegression):
-    """A row splits its weight in two: its features' share of the squared radius, and the rest.
+class RowLengths(RegressionStatistic):
+    """The sum of the rows' squared norms as fractions of the squared radius, and of the remainders.
 
-    One person moves the sum by at most 1 in L2 norm.
+    A row splits its weight between the two numbers, so the L2 sensitivity is 1.
     """
 
-    title = "lengths of the rows"
+    title = "squared norms of the rows"
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return (2,)
 
     def sum(self, rows: MicroBatch) -> Placed:
         lengths = (rows.inputs.rows.lengths() / rows.strata.schema.radius).clip(max=1)
-        filled = exact.portions(rows.weights * (lengths * lengths))
-        return rows.xp.stack([filled.sum(), (exact.portions(rows.weights) - filled).sum()])
+        used = exact.portions(rows.weights * (lengths * lengths))
+        return rows.xp.stack([used.sum(), (exact.portions(rows.weights) - used).sum()])
 
 
 def _predictions(rows: MicroBatch) -> Placed:
-    """The model's scores, clamped to the range as its user gets them."""
+    """Return the model's outputs, clamped to the label's range as a user's predictions are."""
     return rows.logits[0].clip(*rows.strata.schema.span)

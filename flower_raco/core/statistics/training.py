@@ -1,11 +1,10 @@
-"""The gradient of the loss, summed over rows after each row's gradient is clipped."""
+"""The statistics of a training step: the clipped gradient, and the sums that help to steer it."""
 
 import math
 
 from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import Ints, Placed
 from flower_raco.core.gradients import clipping, loss
-from flower_raco.core.gradients.loss import MAX_SOFTMAX_SLOPE_NORM
 from flower_raco.core.models.model import Model
 from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch
@@ -13,16 +12,17 @@ from flower_raco.core.statistics.micro_batch import MicroBatch
 STABILITY = Argument("stability", 0)
 """A constant that is added to each gradient's norm before the gradient is clipped."""
 THRESHOLD = Argument("threshold")
-"""The norm above which a gradient counts as long. By default it is the clipping norm."""
+"""The gradient norm with which `ClipCount` compares. By default it is the clipping norm."""
 ROW_NORM = Argument("row_norm", 1)
-"""The norm to which the slopes clip a whitened row."""
+"""The norm to which `Slopes` clips a whitened row."""
 
 
 class Gradient(Statistic):
-    """A row adds its weight times its gradient, clipped to a norm and divided by that norm.
+    """The sum of the rows' clipped gradients.
 
-    One person so moves the sum by at most 1 in L2 norm, whatever the broadcast, provided that the
-    model keeps records apart.
+    A row adds its weight times its gradient, clipped to the clipping norm and divided by that norm.
+    The L2 sensitivity is therefore 1, whatever the broadcast is, provided that the model lets no
+    record affect another record's gradient.
     """
 
     title = "clipped gradient"
@@ -39,7 +39,7 @@ class Gradient(Statistic):
         return self.added_to(None, rows)
 
     def added_to(self, total: Placed | None, rows: MicroBatch) -> Placed:
-        """Add straight to the total, since a network's may have millions of entries."""
+        """Add directly to the total, to avoid a copy of what may be millions of entries."""
         clip, stability = rows.broadcast.clip, STABILITY.value_in(rows)
         return clipping.clipped_sum(rows.gradients, rows.weights, clip, stability, total)
 
@@ -48,9 +48,10 @@ class Gradient(Statistic):
 
 
 class ClipCount(Statistic):
-    """A row adds half its weight if its gradient is longer than the threshold, or minus half.
+    """A centred count of the gradients whose norm exceeds a threshold.
 
-    One person so moves the count by at most 1/2.
+    A row adds half its weight if its gradient's norm is above the threshold, and otherwise
+    subtracts as much. The sensitivity is therefore 1/2.
     """
 
     title = "count of large gradients"
@@ -66,28 +67,28 @@ class ClipCount(Statistic):
     def sum(self, rows: MicroBatch) -> Placed:
         norms, threshold = rows.gradients.norms, THRESHOLD.value_in(rows) or rows.broadcast.clip
         halves = exact.portions(rows.weights, 2)
-        # A norm of NaN is on neither side.
+        # A norm of NaN fails both comparisons, and so adds nothing.
         return (halves * (norms > threshold) - halves * (norms <= threshold)).sum().reshape(1)
 
 
 class BoundaryCount(Statistic):
-    """A row adds its weight times its nearness to its stratum in each partition.
+    """The sum of the softmax slopes 4p(1-p) in each stratum: a soft count of rows near a tie.
 
-    That is scaled by each partition's weight, and P is the sum of those weights' squares. With two
-    classes the nearness is one number from 0 to 1, and is centred by taking 1/2 from it. One person
-    so moves the sum by at most sqrt(P) / 2 in L2 norm. With more classes it is not centred, and
-    they move the sum by at most sqrt(2 P).
+    A row adds its weight times its softmax slope to one stratum of each partition. Let P be the sum
+    of the partitions' squared weights. With two classes, the slope is one number from 0 to 1, and
+    is centred by subtracting 1/2, so the L2 sensitivity is sqrt(P) / 2. With more classes the slope
+    is not centred, and the L2 sensitivity is sqrt(2 P).
     """
 
-    title = "count near the boundary"
+    title = "count near the decision boundary"
     needs_softmax_slope = True
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return dimensions.strata.count, dimensions.outputs
 
     def sensitivity(self, dimensions: Dimensions) -> float:
-        longest = 0.5 if dimensions.outputs == 1 else MAX_SOFTMAX_SLOPE_NORM
-        return longest * math.sqrt(dimensions.squared_weights)
+        largest_norm = 0.5 if dimensions.outputs == 1 else loss.MAX_SOFTMAX_SLOPE_NORM
+        return largest_norm * math.sqrt(dimensions.squared_weights)
 
     def sum(self, rows: MicroBatch) -> Placed:
         centred = rows.softmax_slope - 0.5 if len(rows.softmax_slope) == 1 else rows.softmax_slope
@@ -95,11 +96,10 @@ class BoundaryCount(Statistic):
 
 
 class SoftHistogram(Statistic):
-    """A row spreads its weight over the classes, by their probabilities at a temperature.
+    """The sum of the predicted probabilities in each stratum, at the broadcast's temperature.
 
-    That is scaled by each partition's weight, and P is the sum of those weights' squares. One
-    person so moves the sum by at most sqrt(P) in L2 norm, and by the sum of the partitions' weights
-    in L1.
+    A row spreads its weight over the classes in one stratum of each partition. The L2 sensitivity
+    is therefore the L2 norm of the partitions' weights, and the L1 sensitivity is their sum.
     """
 
     title = "histogram of probabilities"
@@ -115,23 +115,25 @@ class SoftHistogram(Statistic):
         return sum(dimensions.strata.weights)
 
     def sum(self, rows: MicroBatch) -> Placed:
-        shares = rows.xp.nan_to_num(loss.probabilities(rows.broadcast.temperature * rows.logits))
-        return rows.by_stratum(shares)
+        probabilities = loss.probabilities(rows.broadcast.temperature * rows.logits)
+        return rows.by_stratum(rows.xp.nan_to_num(probabilities))
 
 
 MAX_SLOPES = 2**20
-"""The most numbers in the slopes, which a site sums anew for each micro-batch and partition."""
+"""The most numbers in `Slopes`, whose array a site fills for each micro-batch and partition."""
 
 
 class Slopes(Statistic):
-    """A row adds weight * nearness zT / max(row_norm, |z|) to its stratum in each crossing.
+    """The sum in each stratum of the rows' features times their softmax slopes, for a linear model.
 
-    Here z is the row times the basis, if there is one. With Q crossings, one person so moves the
-    sum by at most sqrt(Q) in L2 norm, or by sqrt(2 Q) with more than two classes. A label that
-    stands apart serves no constraint, and has no slopes.
+    It tells how the predicted rates change with the parameters. A row adds
+    weight * s z^T / max(row_norm, |z|), where s is its softmax slope 4p(1-p), and z is its features
+    times the whitening matrix, if there is one. It does so in each of the Q partitions that the
+    plan's `crossings` define. The L2 sensitivity is therefore sqrt(Q), or sqrt(2 Q) with more than
+    two classes. A separate partition of the label serves no constraint, and so has no slopes.
     """
 
-    title = "slopes of the predictions"
+    title = "gradients of the predicted rates"
     arguments = (ROW_NORM,)
     needs_softmax_slope = True
 
@@ -140,22 +142,22 @@ class Slopes(Statistic):
         return crossed.stop - crossed.start, dimensions.outputs, dimensions.width
 
     def sensitivity(self, dimensions: Dimensions) -> float:
-        longest = 1.0 if dimensions.outputs == 1 else MAX_SOFTMAX_SLOPE_NORM
-        return longest * math.sqrt(len(dimensions.strata.crossings))
+        largest_norm = 1.0 if dimensions.outputs == 1 else loss.MAX_SOFTMAX_SLOPE_NORM
+        return largest_norm * math.sqrt(len(dimensions.strata.crossings))
 
     def require_fit(self, dimensions: Dimensions) -> None:
         if not dimensions.family.has_coefficients:
             raise ValueError("only a linear model has slopes")
-        if (size := math.prod(self.shape(dimensions))) > MAX_SLOPES:
+        size = math.prod(self.shape(dimensions))
+        if size > MAX_SLOPES:
             raise ValueError(f"the slopes have {size:,} numbers and the limit is {MAX_SLOPES:,}")
 
     def sum(self, rows: MicroBatch) -> Placed:
-        whitened = rows.whitened
-        clipped = whitened.norms.clip(min=ROW_NORM.value_in(rows))
-        sizes = rows.softmax_slope * (rows.predicted_weights / clipped)
-        crossed = rows.strata.crossed
+        whitened, crossed = rows.whitened, rows.strata.crossed
+        divisors = whitened.norms.clip(min=ROW_NORM.value_in(rows))
+        factors = rows.softmax_slope * (rows.predicted_weights / divisors)
         located = rows.located[-len(rows.strata.crossings) :] - crossed.start
-        return sum(whitened.sum(sizes, each, crossed.stop - crossed.start) for each in located)
+        return sum(whitened.sum(factors, each, crossed.stop - crossed.start) for each in located)
 
     def finished(self, total: Ints, model: Model) -> Ints:
         return model.finished(total).swapaxes(0, 1)

@@ -1,4 +1,4 @@
-"""The near count and the slopes: worked by hand, and as far as the audit can push them."""
+"""The boundary count and the slopes: worked by hand, and as far as the audit can push them."""
 
 import math
 
@@ -31,7 +31,7 @@ BOTH = release_of("near_count", "slopes")
 
 
 def test_two_classes_by_hand():
-    """The logits are 0 and log 3 at this temperature, so the nearnesses are 1 and 3/4."""
+    """The logits are 0 and log 3 at this temperature, so the softmax slopes are 1 and 3/4."""
     plan = make_plan(job(PARITY, data={"columns": COLUMNS}).replace(model={"indicators": False}), 1)
     rows = pd.DataFrame({"x": [0, 1], "sex": ["F", "M"], "y": ["yes", "no"]})
     parameters = np.array([[math.log(3) / 2, 0]])
@@ -76,7 +76,7 @@ def test_logits_that_are_not_finite_add_nothing(classes, monkeypatch):
     assert not any(each.any() for each in found.values())
 
 
-def test_a_networks_two_logits_have_one_nearness():
+def test_a_networks_two_logits_have_one_softmax_slope():
     soft = loss.shares(np.array([[1.0], [1 + math.log(3)]]))
     assert loss.softmax_slope(soft).tolist() == [[pytest.approx(0.75)]]
 

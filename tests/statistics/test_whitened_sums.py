@@ -1,4 +1,4 @@
-"""A basis is applied to the sum, and no basis turns that into more than the sensitivity."""
+"""The whitening matrix is applied to the sum, and no matrix makes it exceed the sensitivity."""
 
 from dataclasses import replace
 from fractions import Fraction
