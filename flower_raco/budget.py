@@ -107,7 +107,7 @@ def noise_of(
 
     Args:
         plan: A plan that has a private evaluation.
-        evaluation: The evaluation's release. By default it is the plan's first on the training table.
+        evaluation: The release. By default it is the plan's first evaluation on the training table.
         sites: How many sites answer. The default is all or `min_sites`, whichever gives more noise.
         rounds: How many of the evaluation's rounds are averaged. The default is all of them.
 
@@ -130,7 +130,7 @@ def hits_noise(plan: Plan, evaluation: Release) -> HitsNoise | None:
 
     Args:
         plan: The plan that contains the evaluation.
-        evaluation: The evaluation's release. If it has the statistic "hits", it must have "sizes" too.
+        evaluation: The release. If it has the statistic "hits", it must have "sizes" too.
 
     Returns:
         Which predictions are correct in each stratum, and the ratio of the count's noise to that of
@@ -144,7 +144,7 @@ def hits_noise(plan: Plan, evaluation: Release) -> HitsNoise | None:
 
 
 def _with_sizes(plan: Plan, evaluation: Release) -> Release:
-    """Return the release with the sizes for `evaluation`: itself, or the first on the same people."""
+    """Return `evaluation` if it has the sizes, or else the first release on its people that has."""
     alike = (release for release, _ in plan.releases if people_of(release) == people_of(evaluation))
     return next(release for release in (evaluation, *alike) if "sizes" in plan.spans(release))
 

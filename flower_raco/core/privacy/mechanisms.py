@@ -178,7 +178,8 @@ class Mechanism(ABC):
             release: A release.
             share: The party's share of the variance.
         """
-        return math.ceil(share * release.wishart[1] - 1e-9) if release.wishart else 0
+        columns: int = release.wishart[1] if release.wishart else 0
+        return math.ceil(share * columns - 1e-9)
 
     @staticmethod
     def largest_mean(release: Any, scale: float, share: float) -> float:

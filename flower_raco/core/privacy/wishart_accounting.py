@@ -9,6 +9,7 @@ columns - dimension + 1 degrees of freedom.
 import math
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 from scipy.optimize import minimize_scalar
 from scipy.special import chdtr, chdtrc
@@ -35,7 +36,7 @@ def delta_of(epsilon: float, shift: float, freedom: int) -> float:
         """Return the point at which the privacy loss crosses epsilon, minus the shift."""
         return shift / math.expm1(min(loss / half, 700))
 
-    def weighted(probability: float) -> float:
+    def weighted(probability: Any) -> float:
         return math.exp(min(epsilon + math.log(probability), 700)) if probability > 1e-300 else 0.0
 
     low = crossing(epsilon + shift / 2)
