@@ -145,7 +145,7 @@ class Mechanism(ABC):
     @property
     def _draws(self) -> int:
         """The number of coordinates that get noise in one round, over all sites."""
-        return self.scales[-1][0].stop * self.sites
+        return int(self.scales[-1][0].stop) * self.sites
 
     # The next four take a plan or a release, for callers that do not yet use `Plan.noise`.
 
