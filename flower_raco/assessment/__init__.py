@@ -1,1 +1,1 @@
-"""How good a model is, and whether it meets its constraints, from counts or released sums."""
+"""A model's metrics and constraint verdicts, computed from exact counts or from noisy sums."""

@@ -1,4 +1,4 @@
-"""Advice on a constraint that is not `met`: what the cause is, and what would decide or mend it."""
+"""Advice on a constraint whose verdict is not `met`: the likely cause, and what would help."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,160 +14,166 @@ from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.core.base.errors import listing
 
 _FACTORS = (1.5, 2, 3, 5, 10, 20, 50, 100)
-"""The factors of more records, or of less noise, that are tried. They are rough on purpose."""
+"""The factors by which the advice may suggest more records or less noise. Coarse on purpose."""
 _EPSILON_POWER = 1.15
-"""The noise falls a little more slowly than epsilon grows."""
+"""Dividing the noise by f takes about f to this power times the epsilon."""
 
 
-def on_records(found: Estimate, check: NoisyHistogram, claims: int) -> Judged | None:
-    """The figure on the training records, if the verdict about new records is undecided.
+def on_records(result: Estimate, histogram: NoisyHistogram, claims: int) -> Judged | None:
+    """Judge a constraint on the training records, if its verdict on new records is undecided.
 
     Args:
-        found: The estimate that the verdict is from.
-        check: A check of the records that the model was fitted to.
-        claims: The job's number of constraints.
+        result: The constraint's estimate, which gave the verdict.
+        histogram: The noisy counts of predictions on the records that the model was fitted to.
+        claims: The number of constraints whose intervals must hold together.
+
+    Returns:
+        The result on the training records, or None if the verdict needs no such supplement.
     """
-    if found.verdict != "undecided" or not found.on_population:
+    if result.verdict != "undecided" or not result.on_population:
         return None
-    own = estimate(found.rows.about_records(), check, claims)
-    return Judged(estimate=own.value, interval=[own.low, own.high], verdict=own.verdict)
+    fitted = estimate(result.rows.about_records(), histogram, claims)
+    return Judged(estimate=fitted.value, interval=[fitted.low, fitted.high], verdict=fitted.verdict)
 
 
 def advise(
-    found: Estimate, check: NoisyHistogram, epsilon: float | None, rivals: Sequence[str]
+    result: Estimate, histogram: NoisyHistogram, epsilon: float | None, rivals: Sequence[str]
 ) -> str | None:
-    """Say why a constraint is not `met` and what would help, or return None if it is met.
+    """Explain why a constraint is not `met`, and what would help.
 
     Args:
-        found: The constraint's estimate.
-        check: The check that the estimate is from.
-        epsilon: The training's epsilon, or None if the noise was off.
-        rivals: The other constraints that were pulling on the model when training ended.
+        result: The constraint's estimate.
+        histogram: The private evaluation's noisy counts, which gave the estimate.
+        epsilon: The run's epsilon, or None if the noise was off.
+        rivals: The names of the other constraints that were active when training ended.
+
+    Returns:
+        A few sentences of advice, or None if the constraint is met.
     """
-    if found.verdict == "met":
+    if result.verdict == "met":
         return None
-    if found.verdict == "missed":
-        return _on_a_miss(found, check, epsilon, rivals)
-    if not found.rates.known.all():
-        return _on_unknown_rates(found, epsilon)
-    return _on_a_doubt(found, check, epsilon)
+    if result.verdict == "missed":
+        return _explain_miss(result, histogram, epsilon, rivals)
+    if not result.rates.known.all():
+        return _explain_unknown_rates(result, epsilon)
+    return _explain_undecided(result, histogram, epsilon)
 
 
-def _on_a_miss(
-    found: Estimate, check: NoisyHistogram, epsilon: float | None, rivals: Sequence[str]
+def _explain_miss(
+    result: Estimate, histogram: NoisyHistogram, epsilon: float | None, rivals: Sequence[str]
 ) -> str:
-    """Name the first cause that the released figures bear out."""
-    rows, line = found.rows, found.worst
-    assert line is not None
-    past = f"Past the bound is the {rows.lines[line].about}, at {found.value:.3f}."
-    looser = "a larger bound" if rows.sign > 0 else "a smaller bound"
-    noise = resolution.deviations(rows.about_records(), check)[line]
-    if epsilon and resolution.DEVIATIONS * noise > resolution.room(rows):
-        conflict = f" It may also conflict with {listing(rivals)}." if rivals else ""
+    """Name the first cause that fits: noise, a conflict, too few steps, or weak features."""
+    constraint, worst = result.rows, result.worst
+    assert worst is not None
+    miss = f"The {constraint.lines[worst].about} is {result.value:.3f}, which violates the bound."
+    looser = "a larger bound" if constraint.sign > 0 else "a smaller bound"
+    noise = resolution.deviations(constraint.about_records(), histogram)[worst]
+    if epsilon and resolution.DEVIATIONS * noise > resolution.room(constraint):
+        conflict = f" The constraint may also conflict with {listing(rivals)}." if rivals else ""
+        remedies = [*_remedies(constraint, histogram, epsilon), looser, *_regrouping(result, worst)]
         return (
-            f"{past} The cause is the privacy noise, which is too large to steer by for "
-            f"{_weakest(found, line)}.{conflict} What would help: "
-            f"{_either([*_remedies(rows, check, epsilon), looser, *_merging(found, line)])}."
+            f"{miss} The cause is the privacy noise, which is too large for training to enforce "
+            f"the bound for {_smallest_group(result, worst)}.{conflict} What would help: "
+            f"{', or '.join(remedies)}."
         )
     if rivals:
         return (
-            f"{past} It may conflict with {listing(rivals)}. Try {looser}, loosen the others, or "
-            "add more telling features."
+            f"{miss} The constraint may conflict with {listing(rivals)}. Try {looser}, loosen the "
+            "other constraints, or add more informative features."
         )
-    if _holds_for_a_constant_model(rows, check):
+    if _holds_for_a_constant_model(constraint, histogram):
         return (
-            f"{past} Some model meets this bound whatever the features, so the training ended "
-            f"before it got there. Try more steps, or {looser}."
+            f"{miss} Even a constant model can meet this bound, so training ended before it got "
+            f"there. Try more steps, or {looser}."
         )
-    return f"{past} The features may not allow this bound. Try {looser}, or more telling features."
+    return f"{miss} The features may not allow this bound. Try {looser}, or better features."
 
 
-def _on_unknown_rates(found: Estimate, epsilon: float | None) -> str:
-    pairs = zip(found.rows.rates, found.rates.known, strict=True)
+def _explain_unknown_rates(result: Estimate, epsilon: float | None) -> str:
+    """Name the groups that are too small for their rates to be measured."""
+    pairs = zip(result.rows.rates, result.rates.known, strict=True)
     unknown = [rate for rate, is_known in pairs if not is_known]
     groups = listing(dict.fromkeys(rate.group for rate in unknown), 5)
-    remedies = ["more records", *(["a larger epsilon"] if epsilon else [])]
-    if found.rows.scope.groups > 2:
-        remedies += ["merging small groups", "taking absent ones out of the categories"]
+    remedies = ["more records", "a larger epsilon"] if epsilon else ["more records"]
+    if result.rows.scope.groups > 2:
+        remedies += ["merging small groups", "removing empty groups from the job's categories"]
     return (
-        f"The {unknown[0].what} rests on too few records to measure for {groups}, which the "
-        f"estimate leaves out. What would decide it: {_either(remedies)}."
+        f"There are too few records to measure the {unknown[0].what} for {groups}, which the "
+        f"estimate leaves out. What would decide it: {', or '.join(remedies)}."
     )
 
 
-def _on_a_doubt(found: Estimate, check: NoisyHistogram, epsilon: float | None) -> str:
-    rows, line = found.rows, found.doubtful
-    if rows.sign > 0:
-        sure = f"{math.ceil(1000 * found.high) / 1000:.3f}"
+def _explain_undecided(result: Estimate, histogram: NoisyHistogram, epsilon: float | None) -> str:
+    """Say why the interval contains the bound, and give the tightest bound that is met."""
+    constraint, index = result.rows, result.doubtful
+    if constraint.sign > 0:
+        met_bound = math.ceil(1000 * result.high) / 1000
     else:
-        sure = f"{math.floor(1000 * found.low) / 1000:.3f}"
-    if _is_resolved(rows, check):
-        cause = f"The {rows.lines[line].about} ended too near the bound for the check to tell."
-    elif rows.on_population and _is_resolved(rows.about_records(), check):
-        cause = f"Too little can be said of new records for {_weakest(found, line)}."
+        met_bound = math.floor(1000 * result.low) / 1000
+    group = _smallest_group(result, index)
+    if _is_decidable(constraint, histogram):
+        cause = f"The {constraint.lines[index].about} is too close to the bound to tell."
+    elif constraint.on_population and _is_decidable(constraint.about_records(), histogram):
+        cause = f"The sampling error is too large to judge new records for {group}."
     else:
-        cause = f"The budget cannot resolve this bound for {_weakest(found, line)}."
-    remedies = [*_remedies(rows, check, epsilon), *_merging(found, line)]
+        cause = f"The privacy budget is too small to decide this bound for {group}."
+    remedies = [*_remedies(constraint, histogram, epsilon), *_regrouping(result, index)]
     return (
-        f"{cause} What would decide it: {_either(remedies)}. As it is, the model meets a bound of "
-        f"{sure}."
+        f"{cause} What would decide it: {', or '.join(remedies)}. As it is, the model meets a "
+        f"bound of {met_bound:.3f}."
     )
 
 
-def _remedies(rows: Inequalities, check: NoisyHistogram, epsilon: float | None) -> list[str]:
-    """How many more records, or how much larger an epsilon, would each resolve the bound."""
+def _remedies(constraint: Inequalities, counts: NoisyHistogram, epsilon: float | None) -> list[str]:
+    """Say how many more records, or how large an epsilon, would make the bound decidable."""
 
-    def least_factor(changed: Callable[[float], NoisyHistogram]) -> float | None:
-        return next((each for each in _FACTORS if _is_resolved(rows, changed(each))), None)
+    def least_factor(scaled: Callable[[float], NoisyHistogram]) -> float | None:
+        return next((each for each in _FACTORS if _is_decidable(constraint, scaled(each))), None)
 
     def with_more_records(factor: float) -> NoisyHistogram:
-        return replace(check, mass=factor * check.mass, fit=check.fit / math.sqrt(factor))
+        return replace(counts, mass=factor * counts.mass, fit=counts.fit / math.sqrt(factor))
 
     def with_less_noise(factor: float) -> NoisyHistogram:
-        centred, sizes = check.centred_sigma / factor, check.size_sigma / factor
-        return replace(check, centred_sigma=centred, size_sigma=sizes)
+        centred, sizes = counts.centred_sigma / factor, counts.size_sigma / factor
+        return replace(counts, centred_sigma=centred, size_sigma=sizes)
 
     records = least_factor(with_more_records)
     remedies = [f"about {records:g} times as many records" if records else "far more records"]
-    quieter = least_factor(with_less_noise)
-    if epsilon and quieter:
-        larger = float(f"{epsilon * quieter**_EPSILON_POWER:.2g}")
+    noise_factor = least_factor(with_less_noise)
+    if epsilon and noise_factor:
+        larger = float(f"{epsilon * noise_factor**_EPSILON_POWER:.2g}")
         remedies.append(f"an epsilon of about {larger:g}")
     return remedies
 
 
-def _is_resolved(rows: Inequalities, check: NoisyHistogram) -> bool:
-    """Whether training can aim far enough inside the bound for such a check to find it met."""
-    needed = resolution.DEVIATIONS * resolution.deviations(rows, check).max()
-    return bool(needed <= resolution.room(rows))
+def _is_decidable(constraint: Inequalities, histogram: NoisyHistogram) -> bool:
+    """Return whether training can leave a margin that covers the error of this histogram."""
+    needed = resolution.DEVIATIONS * resolution.deviations(constraint, histogram).max()
+    return bool(needed <= resolution.room(constraint))
 
 
-def _holds_for_a_constant_model(rows: Inequalities, check: NoisyHistogram) -> bool:
-    """Whether predicting one class for everyone would be within the bound."""
-    sizes = check.mass[rows.partition.span].sum(axis=1, keepdims=True).clip(min=1)
-    classes = np.arange(check.mass.shape[1])
-    figures = (rows.figures(rows.values(sizes * (classes == each))) for each in classes)
-    return any((rows.sign * (each - rows.bound) <= 1e-9).all() for each in figures)
+def _holds_for_a_constant_model(constraint: Inequalities, histogram: NoisyHistogram) -> bool:
+    """Return whether predicting one class for everyone would satisfy the constraint."""
+    sizes = histogram.mass[constraint.partition.span].sum(axis=1, keepdims=True).clip(min=1)
+    classes = np.arange(histogram.mass.shape[1])
+    metrics = (constraint.figures(constraint.values(sizes * (classes == c))) for c in classes)
+    return any((constraint.sign * (each - constraint.bound) <= 1e-9).all() for each in metrics)
 
 
-def _smallest_rate(found: Estimate, line: int) -> int:
-    return int(np.argmin(np.where(found.rows.uses[line], found.rates.sizes, np.inf)))
+def _smallest_rate(result: Estimate, inequality: int) -> int:
+    """Return the index of the inequality's rate that has the smallest denominator."""
+    return int(np.argmin(np.where(result.rows.uses[inequality], result.rates.sizes, np.inf)))
 
 
-def _weakest(found: Estimate, line: int) -> str:
-    """Words for the rate of a line that rests on the fewest records."""
-    at = _smallest_rate(found, line)
-    rate, size = found.rows.rates[at], found.rates.sizes[at]
-    return f"{rate.group}, whose {rate.what} rests on about {size:,.0f} records"
+def _smallest_group(result: Estimate, inequality: int) -> str:
+    """Describe the inequality's group that has the fewest records."""
+    index = _smallest_rate(result, inequality)
+    rate, size = result.rows.rates[index], result.rates.sizes[index]
+    return f"{rate.group}, whose {rate.what} is based on about {size:,.0f} records"
 
 
-def _merging(found: Estimate, line: int) -> list[str]:
-    """The remedy for a line's smallest group, where one is left to merge it with."""
-    rate = found.rows.rates[_smallest_rate(found, line)]
-    if rate.is_undeclared:
+def _regrouping(result: Estimate, inequality: int) -> list[str]:
+    """Suggest a change of groups that would help the inequality's smallest group, if any would."""
+    if result.rows.rates[_smallest_rate(result, inequality)].is_undeclared:
         return ["filling in or declaring those rows' groups"]
-    return ["merging small groups"] if found.rows.scope.groups > 2 else []
-
-
-def _either(remedies: Sequence[str]) -> str:
-    return ", or ".join(remedies)
+    return ["merging small groups"] if result.rows.scope.groups > 2 else []

@@ -1,4 +1,9 @@
-"""From scores to chances: a rising curve that is fitted to the released histogram of scores."""
+"""Calibrate a model's probabilities, with increasing curves fitted to its noisy score histogram.
+
+Here a class's *score* is the log-odds of its raw softmax or sigmoid probability. A binary model has
+one score, that of its second class. A model is *penalised* if the per-stratum penalties of a
+constraint have shifted its scores during training.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,52 +11,60 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, log_expit, ndtr, ndtri, softmax
 
-from flower_raco.assessment.evidence import Evidence, Outcomes, evidence_of, middles_of, pooled
+from flower_raco.assessment.evidence import Evidence, Outcomes, bin_centres, evidence_of, pooled
 from flower_raco.assessment.ranking import released_auc
 from flower_raco.assessment.results import Calibration, ClassScores, Estimated
-from flower_raco.assessment.smoothing import SLICES, Smoothed, mostly_within
+from flower_raco.assessment.smoothing import SLICES, SmoothedHistogram, heavy_tailed
 from flower_raco.core.base.arrays import Floats, Ints, Mask
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.counts import BINS, row_weight
 
-_WITHIN_BINS = (np.arange(SLICES) + 0.5) / SLICES - 0.5
 
+class _Prior(NamedTuple):
+    """How far a calibration curve typically lies from the curve that its fit starts from."""
 
-class Doubt(NamedTuple):
-    """How far a curve is expected to lie from the one that its fit starts from."""
-
-    height: float
-    """In the log-odds at a score of 0."""
-    slope: float
-    """In the log of the slope there."""
+    intercept: float
+    """The difference in the log-odds at a score of 0."""
+    log_slope: float
+    """The difference in the log of the slope at a score of 0."""
     bend: float
-    """In how much that changes over a score of 1. Cross-entropy leaves a curve nearly straight."""
+    """The change in log slope per unit of score. Cross-entropy leaves curves nearly straight."""
 
 
-DOUBT = Doubt(0.5, 0.3, 0.2)
-"""The doubt in a model's own probabilities. With no counts to speak of, they stand."""
-DOUBT_IF_LINEAR = Doubt(0.5, 0.2, 0.1)
-"""The same for a linear model with known moments, whose training leaves the slope nearer to 1."""
-DOUBT_IF_PRICED = Doubt(3.0, 0.5, 0.2)
-"""The same for a model whose scores a constraint's prices have shifted and stretched."""
-DOUBT_AMONG_CLASSES = Doubt(0.3, 0.15, 0.1)
-"""How far an unpriced class's curve may lie from that of all the classes together.
+_USUAL = _Prior(0.5, 0.3, 0.2)
+"""The prior around the model's raw probabilities, which are kept if the counts say nothing."""
+_LINEAR = _Prior(0.5, 0.2, 0.1)
+"""The prior for a linear model with known score moments, whose slope ends up nearer to 1."""
+_PENALISED = _Prior(3.0, 0.5, 0.2)
+"""The prior for a model whose scores have been shifted and stretched by a constraint."""
+_AMONG_CLASSES = _Prior(0.3, 0.15, 0.1)
+"""The prior on one class's curve around the pooled curve, if the model is not penalised.
 
-With more, the curves of many small classes would follow the noise, and be worse than none.
+With a wider prior, the curves of many small classes would follow the noise and do harm.
 """
-_LEAST_SLOPE = 0.01
-"""A floor on the curve's slope, so that risks keep the order of the scores."""
+_MIN_SLOPE = 0.01
+"""A floor on the curve's slope, so that calibrated probabilities keep the order of the scores."""
 _SLOPE_BEYOND = 0.001
-"""The slope beyond the outer bins. It keeps the scores' order, and leaves a bin's mean risk."""
+"""The slope beyond the outer bins: enough to keep the order, too little to change a bin's mean."""
 LEAD = 0.001
-"""The least lead of an unpriced prediction in log-odds, as a share of its lead in score."""
-_TENTHS = 10
-_LEAST_RANK = 1e-9
+"""Keeps the predicted class the most probable one, in a model that is not penalised.
+
+Its log probability exceeds each other class's by at least this fraction of its lead in score.
+"""
+_ERROR_BINS = 10
+"""The number of equal-sized bins over which the calibration error is measured."""
+_MIN_RANK = 1e-9
 """Keeps the normal quantiles of the first and the last row finite."""
+_WITHIN_BINS = (np.arange(SLICES) + 0.5) / SLICES - 0.5
+"""The offset of each slice from its bin's centre, in bin widths."""
 
 
 def scores_of(logits: Floats) -> Floats:
-    """The log-odds of each class's probability. Of two classes, only the second has a score."""
+    """Return the log-odds of each class's raw probability, or of the second class if binary.
+
+    Args:
+        logits: The model's outputs, as (outputs, rows).
+    """
     if len(logits) <= 2:
         return logits if len(logits) == 1 else logits[1:] - logits[:1]
     none = np.full_like(logits[:1], -np.inf)
@@ -62,40 +75,60 @@ def scores_of(logits: Floats) -> Floats:
 
 
 def own_labels(labels: Ints, scored: int) -> Mask:
-    """For each of so many classes that have a score, which rows have it as their label."""
-    is_own: Mask = np.arange(max(scored, 2))[-scored:, None] == labels
-    return is_own
+    """Return which rows are positives of each class that has a score, as (classes, rows).
+
+    Args:
+        labels: Each row's class index.
+        scored: The number of classes that have a score, which is 1 for a binary model.
+    """
+    is_positive: Mask = np.arange(max(scored, 2))[-scored:, None] == labels
+    return is_positive
 
 
 def calibrated_probabilities(calibration: Calibration, scores: Floats) -> Floats:
-    """The calibrated chance of every class, as (classes, rows). A row's chances add up to 1."""
+    """Return every class's calibrated probability, as (classes, rows). They add up to 1 per row.
+
+    Args:
+        calibration: The run's calibration curves.
+        scores: The rows' scores, from `scores_of`.
+    """
     knots = calibration.scores
     beyond = calibration.slope_beyond * (scores - scores.clip(knots[0], knots[-1]))
     pairs = zip(scores, calibration.classes, strict=True)
-    log_odds = beyond + [np.interp(each, knots, own.log_odds) for each, own in pairs]
+    log_odds = beyond + [np.interp(each, knots, curve.log_odds) for each, curve in pairs]
     if len(scores) == 1:
         scores, log_odds = np.vstack([-scores, scores]), np.vstack([-log_odds, log_odds])
     logs = log_expit(log_odds)
     if calibration.prediction_leads:
-        # A prediction whose chance is not the highest is raised to just above the highest.
+        # If the predicted class is not the most probable, raise it to just above the one that is.
         least = (logs + LEAD * (scores.max(axis=0) - scores)).max(axis=0)
         logs[scores.argmax(axis=0), np.arange(len(least))] = least
-    chances: Floats = softmax(logs, axis=0)
-    return chances
+    probabilities: Floats = softmax(logs, axis=0)
+    return probabilities
 
 
 def risks_of(calibration: Calibration, scores: Floats) -> Floats:
-    """The chances of just the classes that have a score."""
+    """Return the calibrated probabilities of only the classes that have a score.
+
+    Args:
+        calibration: The run's calibration curves.
+        scores: The rows' scores, from `scores_of`.
+    """
     return calibrated_probabilities(calibration, scores)[-len(scores) :]
 
 
-def calibration_error(risks: Floats, is_own: Mask) -> float:
-    """The mean gap between risk and outcome over tenths of the rows by risk, and over classes."""
+def calibration_error(probabilities: Floats, is_positive: Mask) -> float:
+    """Return the expected calibration error over ten equal-sized bins, averaged over the classes.
+
+    Args:
+        probabilities: The calibrated probabilities, as (classes, rows).
+        is_positive: Whether each row has each class as its label, in the same shape.
+    """
     gaps = 0.0
-    for each, own in zip(risks, is_own, strict=True):
-        errors = (each - own)[np.argsort(each, kind="stable")]
-        gaps += sum(abs(tenth.sum()) for tenth in np.array_split(errors, _TENTHS))
-    return gaps / risks.size
+    for predicted, actual in zip(probabilities, is_positive, strict=True):
+        errors = (predicted - actual)[np.argsort(predicted, kind="stable")]
+        gaps += sum(abs(tenth.sum()) for tenth in np.array_split(errors, _ERROR_BINS))
+    return gaps / probabilities.size
 
 
 def calibrated(
@@ -108,156 +141,168 @@ def calibrated(
     outcomes: Outcomes | None = None,
     moments: Floats | None = None,
 ) -> tuple[Calibration, Estimated]:
-    """The calibration, and the AUC on new rows, that follow from a check.
+    """Fit the calibration curves and estimate the AUC, from a private evaluation's releases.
 
     Args:
-        released: The noisy histogram of scores, as (scored classes, 2, bins).
-        sigma: The deviation of its noise.
-        edges: The scores between its bins. They rise, and one of them is 0.
-        schema: The job's `data`.
-        widening: The factor on the sampling error that allows for overfitting.
-        is_priced: Whether a constraint has moved the model.
-        outcomes: The same check's counts by label and prediction, which have less noise.
-        moments: The mean and the deviation that earlier releases gave the scores, as (2, scored
-            classes). Only the calibration of two classes uses them.
+        released: The noisy score histogram, as (classes with a score, 2, bins).
+        sigma: The standard deviation of the noise in a count.
+        edges: The increasing scores between the bins. One of them is 0.
+        schema: The job's schema.
+        widening: The factor on the AUC's sampling error that allows for overfitting.
+        is_priced: Whether a constraint's penalties have shifted the model's scores.
+        outcomes: The same evaluation's counts by label and prediction, which have less noise.
+        moments: The scores' mean and standard deviation according to earlier releases, as
+            (2, classes with a score). Only a binary model's calibration uses them.
+
+    Returns:
+        The calibration, and the AUC on new rows.
     """
     unit, classes = row_weight(schema.person), []
     evidence = evidence_of(released, sigma, edges, outcomes)
     values = schema.classes[-schema.outputs :]
-    curves = _curves(evidence, is_priced, moments)
+    curves = _fit_curves(evidence, is_priced, moments)
     for value, counts, (log_odds, rows) in zip(values, released, curves, strict=True):
-        numbers = {"log_odds": log_odds, "rows": rows / unit, "released": counts / unit}
-        classes.append(ClassScores(value=value, **{k: v.tolist() for k, v in numbers.items()}))
+        arrays = {"log_odds": log_odds, "rows": rows / unit, "released": counts / unit}
+        classes.append(ClassScores(value=value, **{k: v.tolist() for k, v in arrays.items()}))
     return _calibration(classes, edges, sigma / unit, is_priced), released_auc(evidence, widening)
 
 
 def exact_counts(logits: Floats, labels: Ints, edges: Floats) -> Floats:
-    """The histogram of these rows' scores with no noise, for their holder."""
+    """Return a score histogram without noise, as (classes, 2, bins). It is not private.
+
+    Args:
+        logits: The model's outputs, as (outputs, rows).
+        labels: Each row's class index.
+        edges: The scores between the bins.
+    """
     scores = scores_of(logits)
-    places = np.searchsorted(edges, scores) + BINS * own_labels(labels, len(scores))
-    counts = [np.bincount(each, minlength=2 * BINS) for each in places]
+    bins = np.searchsorted(edges, scores) + BINS * own_labels(labels, len(scores))
+    counts = [np.bincount(each, minlength=2 * BINS) for each in bins]
     return np.array(counts, float).reshape(len(scores), 2, -1)
 
 
 def own_calibration(
     counts: Floats, edges: Floats, schema: Schema, kept: Calibration | None
 ) -> Calibration:
-    """A calibration with exact counts, for their holder.
+    """Return a calibration that contains exact counts, and so is for the data owner only.
 
     Args:
-        counts: The histogram that `exact_counts` gives.
-        edges: The scores between its bins, which are also those of `kept`.
-        schema: The job's `data`.
-        kept: The calibration whose curves to keep. Without one, they are fitted anew, as those of
-            a model that no constraint has moved.
+        counts: The histogram from `exact_counts`.
+        edges: The scores between the bins. They must be the edges of `kept`, if that is given.
+        schema: The job's schema.
+        kept: A calibration whose curves to reuse. If None, new curves are fitted to `counts`, as
+            for a model that is not penalised.
     """
     if kept:
         curves = [each.log_odds for each in kept.classes]
     else:
-        fitted = _curves(evidence_of(counts, 0.0, edges, None), is_priced=False)
+        fitted = _fit_curves(evidence_of(counts, 0.0, edges, None), is_penalised=False)
         curves = [log_odds.tolist() for log_odds, _ in fitted]
     classes = [
-        ClassScores(value=value, log_odds=curve, rows=own.sum(0).tolist(), released=own.tolist())
-        for value, curve, own in zip(schema.classes[-len(counts) :], curves, counts, strict=True)
+        ClassScores(value=value, log_odds=curve, rows=each.sum(0).tolist(), released=each.tolist())
+        for value, curve, each in zip(schema.classes[-len(counts) :], curves, counts, strict=True)
     ]
     if kept:
         return kept.model_copy(update={"noise": 0.0, "classes": classes})
-    return _calibration(classes, edges, 0.0, is_priced=False)
+    return _calibration(classes, edges, 0.0, is_penalised=False)
 
 
-def spread(calibration: Calibration, own: ClassScores) -> Floats:
-    """The fitted counts of other rows and of a class's own, as (2, bins, slices of rising scores).
+def sliced_counts(calibration: Calibration, curve: ClassScores) -> Floats:
+    """Split a class's fitted counts into narrow slices of score, for drawing smooth curves.
 
-    Within a bin the rows thin out as they would in a normal distribution, and the risk rises as the
-    curve does.
+    Within a bin, the rows are spread as in a normal distribution, and the share of positives
+    follows the calibration curve.
 
     Args:
         calibration: The run's calibration.
-        own: One of its classes.
+        curve: One of `calibration.classes`.
+
+    Returns:
+        The counts of negative and of positive rows by increasing score, as (2, bins, slices).
     """
-    rows = np.array(own.rows)
+    rows = np.array(curve.rows)
     ranks = np.append(0, rows.cumsum()) / max(rows.sum(), np.finfo(float).tiny)
-    places = ndtri(ranks.clip(_LEAST_RANK, 1 - _LEAST_RANK))
-    cuts = np.linspace(places[:-1], places[1:], SLICES + 1, axis=1)
-    scores = _slices_of(np.array(calibration.edges))
-    risks = expit(np.interp(scores, calibration.scores, own.log_odds))
-    counts: Floats = np.stack([1 - risks, risks]) * rows.sum() * np.diff(ndtr(cuts))
+    normal_scores = ndtri(ranks.clip(_MIN_RANK, 1 - _MIN_RANK))
+    cuts = np.linspace(normal_scores[:-1], normal_scores[1:], SLICES + 1, axis=1)
+    scores = _slice_scores(np.array(calibration.edges))
+    positive = expit(np.interp(scores, calibration.scores, curve.log_odds))
+    counts: Floats = np.stack([1 - positive, positive]) * rows.sum() * np.diff(ndtr(cuts))
     return counts
 
 
-def _slices_of(edges: Floats) -> Floats:
-    """The score of each slice of each bin. All of an open bin stands at its middle."""
-    return middles_of(edges)[:, None] + np.outer(np.pad(np.diff(edges), 1), _WITHIN_BINS)
+def _slice_scores(edges: Floats) -> Floats:
+    """Return the score of each slice of each bin. An outer bin's slices are all at its centre."""
+    return bin_centres(edges)[:, None] + np.outer(np.pad(np.diff(edges), 1), _WITHIN_BINS)
 
 
 def _calibration(
-    classes: list[ClassScores], edges: Floats, noise: float, is_priced: bool
+    classes: list[ClassScores], edges: Floats, noise: float, is_penalised: bool
 ) -> Calibration:
+    """Build a `Calibration` around fitted curves."""
     return Calibration(
-        scores=middles_of(edges).tolist(),
+        scores=bin_centres(edges).tolist(),
         edges=edges.tolist(),
         noise=noise,
         classes=classes,
         slope_beyond=_SLOPE_BEYOND,
-        prediction_leads=not is_priced,
+        prediction_leads=not is_penalised,
     )
 
 
-class _ByScore:
-    """Log-odds that rise with the score, and are straight between the bins' middles.
+class _CurvesOfScore:
+    """A `CurveFamily` that increases with the score, and is linear between the bins' centres.
 
-    The numbers are the height at a score of 0, and the log of each piece's slope. The prior is
-    around those of `start`.
+    The parameters are the log-odds at a score of 0, and the log of each segment's slope. The prior
+    is centred on `start`.
     """
 
-    def __init__(self, edges: Floats, doubt: Doubt, start: Floats) -> None:
-        self._doubt, self.start = doubt, start
-        self._middles, self._of_slices = middles_of(edges), _slices_of(edges).ravel()
+    def __init__(self, edges: Floats, prior: _Prior, start: Floats) -> None:
+        self._prior, self.start = prior, start
+        self._centres, self._slice_scores = bin_centres(edges), _slice_scores(edges).ravel()
 
-    def log_odds(self, numbers: Floats, places: Floats) -> Floats:
-        return self._heights(numbers, self._of_slices)
+    def log_odds(self, parameters: Floats, normal_scores: Floats) -> Floats:
+        return self.at_scores(parameters, self._slice_scores)
 
-    def at_middles(self, numbers: Floats) -> Floats:
-        return self._heights(numbers, self._middles)
+    def prior_residuals(self, parameters: Floats) -> Floats:
+        offsets, spacing = parameters - self.start, (self._centres[2:] - self._centres[:-2]) / 2
+        at_zero = offsets[:, [0, int(np.searchsorted(self._centres, 0))]]
+        bends = np.diff(offsets[:, 1:]) / np.sqrt(spacing) / self._prior.bend
+        return np.hstack([heavy_tailed(at_zero, np.array(self._prior[:2])), bends])
 
-    def surprises(self, numbers: Floats) -> Floats:
-        away, apart = numbers - self.start, (self._middles[2:] - self._middles[:-2]) / 2
-        at_zero = away[:, [0, int(np.searchsorted(self._middles, 0))]]
-        bends = np.diff(away[:, 1:]) / np.sqrt(apart) / self._doubt.bend
-        return np.hstack([mostly_within(at_zero, np.array(self._doubt[:2])), bends])
-
-    def _heights(self, numbers: Floats, scores: Floats) -> Floats:
-        """The log-odds at these scores, for one curve's numbers or for a stack of them."""
-        starts, ends = self._middles[:-1, None], self._middles[1:, None]
-        passed = scores.clip(starts, ends) - np.clip(0, starts, ends)
-        slopes = _LEAST_SLOPE + (1 - _LEAST_SLOPE) * np.exp(numbers[..., 1:])
-        log_odds: Floats = numbers[..., :1] + slopes @ passed
+    def at_scores(self, parameters: Floats, scores: Floats) -> Floats:
+        """Evaluate one curve, or a stack of curves, at the given scores."""
+        starts, ends = self._centres[:-1, None], self._centres[1:, None]
+        lengths = scores.clip(starts, ends) - np.clip(0, starts, ends)
+        slopes = _MIN_SLOPE + (1 - _MIN_SLOPE) * np.exp(parameters[..., 1:])
+        log_odds: Floats = parameters[..., :1] + slopes @ lengths
         return log_odds
 
 
-def _curves(
-    classes: Sequence[Evidence], is_priced: bool, moments: Floats | None = None
+def _fit_curves(
+    classes: Sequence[Evidence], is_penalised: bool, moments: Floats | None = None
 ) -> list[Floats]:
-    """Each scored class's log-odds at the bins' middles, above its fitted rows in each bin.
+    """Return each class's log-odds at the bins' centres, stacked on its fitted rows per bin.
 
-    Several classes start from the curve of them all, which has less noise. An unpriced class keeps
-    that curve if its rows cannot be told from none.
+    With several classes, each fit starts from the curve of the pooled counts, which has less noise.
+    Unless the model is penalised, a class whose rows are lost in the noise keeps that pooled curve.
     """
-    edges, unchanged = classes[0].edges, np.zeros(BINS)
-    usual = _ByScore(edges, DOUBT, unchanged)
+    edges, identity = classes[0].edges, np.zeros(BINS)
+    usual = _CurvesOfScore(edges, _USUAL, identity)
 
-    def curve_of(fit: Smoothed, classes: int = 1) -> Floats:
-        return np.stack([usual.at_middles(fit.curve), fit.slices.sum(axis=(0, 2)) / classes])
+    def curve_of(fit: SmoothedHistogram, pooled_classes: int = 1) -> Floats:
+        rows = fit.slices.sum(axis=(0, 2)) / pooled_classes
+        return np.stack([usual.at_scores(fit.curve, bin_centres(edges)), rows])
 
     if len(classes) == 1:
-        own = DOUBT if moments is None else DOUBT_IF_LINEAR
-        family = _ByScore(edges, DOUBT_IF_PRICED if is_priced else own, unchanged)
-        return [curve_of(Smoothed(classes[0], family, None if moments is None else moments[:, 0]))]
-    shared = Smoothed(pooled(classes), usual)
-    family = _ByScore(edges, DOUBT_IF_PRICED if is_priced else DOUBT_AMONG_CLASSES, shared.curve)
+        prior = _USUAL if moments is None else _LINEAR
+        family = _CurvesOfScore(edges, _PENALISED if is_penalised else prior, identity)
+        moments = None if moments is None else moments[:, 0]
+        return [curve_of(SmoothedHistogram(classes[0], family, moments))]
+    shared = SmoothedHistogram(pooled(classes), usual)
+    family = _CurvesOfScore(edges, _PENALISED if is_penalised else _AMONG_CLASSES, shared.curve)
     return [
-        curve_of(Smoothed(each, family))
-        if is_priced or each.is_resolved
+        curve_of(SmoothedHistogram(each, family))
+        if is_penalised or each.is_detectable
         else curve_of(shared, len(classes))
         for each in classes
     ]

@@ -1,13 +1,12 @@
-"""Where the bins of a histogram of scores lie.
+"""The score histogram of a private evaluation: where to put its bins, and how to read its counts.
 
-The standard edges are moved to where a class's rows mingle with the others, and stretched to the
-spread of the scores. All classes share the edges, since their counts are pooled for a first curve.
+For each class, the histogram counts the positive rows (those with that label) and the negative rows
+in each bin of the class's score. Before the release, `edges_for` moves the bins to where positives
+and negatives overlap. All classes share the edges, since their counts are pooled for a first curve.
 
-All that a check released about each class's scores, as noisy sums of one histogram.
-
-Beside that histogram, a check counts records by label and prediction. Those counts have a larger
-share of the budget, and a few cells where the scores have dozens. So on a small table they alone
-tell how common a class is.
+The evaluation also releases a confusion matrix, which has a larger share of the budget and only a
+few entries where the histogram has dozens. On a small table, only that matrix shows how common a
+class is. `Evidence` therefore treats both releases as noisy linear measurements of one histogram.
 """
 
 from collections.abc import Sequence
@@ -25,96 +24,100 @@ from flower_raco.core.spec.strata import Strata
 from flower_raco.core.statistics.counts import BINS, STANDARD_EDGES
 
 _STANDARD_WIDTH = 0.75
-"""The width of most of the standard bins."""
-_WIDTH_IF_FAINT = 3.0
-"""A bin's width, in deviations of the scores, if a class had just as many rows as a count's noise.
+"""The width of most of the bins between the `STANDARD_EDGES`."""
+_WIDTH_AT_NOISE_LEVEL = 3.0
+"""The bin width, in standard deviations of the scores, for a class no larger than a count's noise.
 
-The width falls with the cube root of the rows over the noise, as that of any histogram does.
+The width shrinks with the cube root of class size over noise, as in the usual histogram rules.
 """
 _NARROWEST, _WIDEST = 0.4, 1.2
-"""The limits on that width. Narrower bins do not reach the tails, and wider ones hide a slope."""
-_USUAL_DEVIATION = 2.0
-"""Beyond this deviation of the scores, the rows that mingle are ever fewer of them all."""
+"""Limits on the width, in the same unit. Narrower bins miss the tails; wider ones hide a slope."""
+_USUAL_STD = 2.0
+"""Above this standard deviation of the scores, the classes overlap in ever fewer of the rows."""
 _BINS_AMONG_CLASSES = 8
-"""The most bins between the centres of two classes. The others are left for the scores beyond."""
-_LEAST_STRETCH = 0.1
-"""A floor for a model that is nearly constant, so that an error in its mean loses no rows."""
-_MOST_STRETCH, _FURTHEST_CENTRE = 2.75, 12.0
-"""These keep every edge below a score of 36, at which a probability rounds to 1."""
+"""The most bins between the centres of two classes. The other bins cover the scores beyond."""
+_MIN_STRETCH = 0.1
+"""A floor on the stretch, so that the bins still cover a near-constant model whose mean is off."""
+_MAX_STRETCH, _MAX_CENTRE = 2.75, 12.0
+"""These limits keep every edge below a score of 36, at which a probability rounds to 1."""
 _STANDARD_REACH = 5.0
-"""The log-odds of the rarest class's share for which the standard edges still reach far enough."""
-_LEAST_SIZE_IN_SIGMAS = 3.0
-"""A class counts as having at least so many rows for each unit of a count's noise."""
+"""The standard edges are stretched if a class's share has log-odds beyond plus or minus this."""
+_MIN_SIZE_IN_SIGMAS = 3.0
+"""When placing bins, a class's size is taken to be at least this multiple of a count's noise."""
+_MIN_NOISE = 0.5
+"""A floor on a count's standard deviation, which keeps empty bins usable when the noise is off."""
+_DETECTION_SIGMAS = 2.0
+"""A number of rows is distinguishable from zero if it exceeds this many standard deviations."""
+_PEOPLE_AGAINST_ROWS = 0.5
+"""The typical difference in log-odds between a class's share of rows and its share of people."""
 
 
 def edges_for(sizes: Floats, sigma: float, moments: tuple[Floats, Floats] | None) -> Floats:
-    """Choose the edges of a histogram of scores. They rise, and one is 0, where predictions tip.
+    """Choose the bin edges of a score histogram.
 
     Args:
-        sizes: About how many rows each class will have in the histogram. They may be noisy.
-        sigma: The deviation of the noise in a count.
-        moments: The mean and the deviation of each scored class's score, if they are known. Without
-            them the edges are the standard ones, stretched if a class is too rare for those.
+        sizes: The approximate number of rows in each class. The numbers may be noisy.
+        sigma: The standard deviation of the noise in a count.
+        moments: The mean and the standard deviation of each class's score. If they are None, the
+            standard edges are used, and stretched if a class is too rare for them.
+
+    Returns:
+        Increasing edges. One of them is 0, the decision threshold.
     """
-    sizes = sizes.clip(min=max(_LEAST_SIZE_IN_SIGMAS * sigma, 1.0))
-    own = sizes[1:] if len(sizes) == 2 else sizes
-    shares = own / sizes.sum()
+    sizes = sizes.clip(min=max(_MIN_SIZE_IN_SIGMAS * sigma, 1.0))
+    positives = sizes[1:] if len(sizes) == 2 else sizes
+    shares = positives / sizes.sum()
     if moments is None or not np.isfinite(moments).all():
-        return _placed(0.0, max(np.abs(logit(shares)).max() / _STANDARD_REACH, 1.0))
-    means, deviations = moments
-    # Normal scores that are calibrated give a class's rows a lead of one variance over the others.
-    leads = deviations * np.minimum(deviations, _USUAL_DEVIATION)
-    centres = means + (0.5 - shares) * leads
-    rarer = np.median(np.minimum(own, sizes.sum() - own))
-    in_deviations = np.clip(_WIDTH_IF_FAINT * np.cbrt(sigma / rarer), _NARROWEST, _WIDEST)
-    width = max(in_deviations * np.sqrt(leads.mean()), np.ptp(centres) / _BINS_AMONG_CLASSES)
-    return _placed(centres.mean(), width / _STANDARD_WIDTH)
+        return _moved_edges(0.0, max(np.abs(logit(shares)).max() / _STANDARD_REACH, 1.0))
+    means, stds = moments
+    # If scores are normal and calibrated, the positives' mean is one variance above the negatives'.
+    gaps = stds * np.minimum(stds, _USUAL_STD)
+    centres = means + (0.5 - shares) * gaps
+    minority = np.median(np.minimum(positives, sizes.sum() - positives))
+    in_stds = np.clip(_WIDTH_AT_NOISE_LEVEL * np.cbrt(sigma / minority), _NARROWEST, _WIDEST)
+    width = max(in_stds * np.sqrt(gaps.mean()), np.ptp(centres) / _BINS_AMONG_CLASSES)
+    return _moved_edges(centres.mean(), width / _STANDARD_WIDTH)
 
 
-def middles_of(edges: Floats) -> Floats:
-    """The score that stands for each bin. An open bin is taken to be as wide as its neighbour.
-
-    Args:
-        edges: The rising scores between the bins.
-    """
-    ends = np.concatenate([[2 * edges[0] - edges[1]], edges, [2 * edges[-1] - edges[-2]]])
-    middles: Floats = (ends[1:] + ends[:-1]) / 2
-    return middles
-
-
-def _placed(centre: float, stretch: float) -> Floats:
-    """The standard edges, stretched and moved, with the one that is nearest to 0 put at 0."""
-    edges: Floats = STANDARD_EDGES * np.clip(stretch, _LEAST_STRETCH, _MOST_STRETCH)
-    edges += np.clip(centre, -_FURTHEST_CENTRE, _FURTHEST_CENTRE)
+def _moved_edges(centre: float, stretch: float) -> Floats:
+    """Stretch and shift the standard edges, and then move the edge nearest to 0 onto 0."""
+    edges: Floats = STANDARD_EDGES * np.clip(stretch, _MIN_STRETCH, _MAX_STRETCH)
+    edges += np.clip(centre, -_MAX_CENTRE, _MAX_CENTRE)
     edges[np.abs(edges).argmin()] = 0.0
     return edges
 
 
-_LEAST_NOISE = 0.5
-"""A floor on a count's deviation, which keeps an empty bin usable when the noise is off."""
-_CLEAR = 2.0
-"""How many deviations of its noise a number of rows must exceed, to be told from none."""
-_PEOPLE_AGAINST_ROWS = 0.5
-"""How far the log-odds of a class's share of the rows may be from those of its share by person."""
+def bin_centres(edges: Floats) -> Floats:
+    """Return each bin's centre, treating the unbounded outer bins as wide as their neighbours.
+
+    Args:
+        edges: The increasing scores between the bins.
+    """
+    ends = np.concatenate([[2 * edges[0] - edges[1]], edges, [2 * edges[-1] - edges[-2]]])
+    centres: Floats = (ends[1:] + ends[:-1]) / 2
+    return centres
 
 
 class Outcomes(NamedTuple):
-    """A check's histogram of predictions, and the strata that it counts in."""
+    """A private evaluation's counts by label and prediction, which give its confusion matrix."""
 
     histogram: NoisyHistogram
+    """The noisy counts of predictions in each stratum."""
     strata: Strata
+    """The combinations of label and groups that `histogram` counts."""
 
 
 class Totals(NamedTuple):
-    """Sums over a class's histogram of scores, flattened, that were released apart from it."""
+    """Weighted sums of a class's flattened score histogram that were released separately."""
 
     weights: Floats
-    """What each count weighs in each sum, as (sums, counts)."""
+    """The weight of each count in each sum, as (sums, counts)."""
     values: Floats
+    """The noisy value of each sum."""
     covariance: Floats
-    """That of the noise in the values."""
-    doubts: Floats
-    """How far the weights may be off, as (independent errors, sums, counts)."""
+    """The covariance of the noise in `values`."""
+    weight_errors: Floats
+    """The uncertainty in `weights`, as (independent errors, sums, counts)."""
 
 
 _NO_TOTALS = Totals(
@@ -124,13 +127,13 @@ _NO_TOTALS = Totals(
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """What is known of one class's scores.
+    """Everything that was released about one class's scores.
 
-    Args:
-        counts: The noisy counts of other rows and of the class's own, as (2, bins).
-        sigma: The deviation of their noise.
-        edges: The scores between the bins. They rise, and one of them is 0.
-        totals: Any sums of the same rows that were released too.
+    Attributes:
+        counts: The noisy counts of negative and of positive rows, as (2, bins).
+        sigma: The standard deviation of the noise in a count.
+        edges: The increasing scores between the bins. One of them is 0.
+        totals: Any other released sums over the same rows.
     """
 
     counts: Floats
@@ -140,20 +143,20 @@ class Evidence:
 
     @property
     def values(self) -> Floats:
-        """The counts and then the totals."""
+        """All released numbers: the flattened counts, followed by the totals."""
         return np.append(self.counts, self.totals.values)
 
     @cached_property
     def design(self) -> Floats:
-        """The matrix that takes the true counts, flattened, to the `values` without noise."""
+        """The matrix that maps the true flattened counts to the noiseless `values`."""
         return np.vstack([np.eye(2 * BINS), self.totals.weights])
 
     def whitener(self, expected: Floats, slack: float = 0.0) -> Floats:
-        """The matrix that makes the errors of `values` standard.
+        """Return the matrix that makes the errors of `values` uncorrelated, with unit variance.
 
         Args:
-            expected: The counts that are expected, which tell the sampling error.
-            slack: A further error in every count, as a share of all the rows with its label.
+            expected: The expected counts, which determine the sampling error.
+            slack: An extra error in every count, as a share of all the rows with its label.
         """
         variances = expected + (slack * expected.sum(axis=1, keepdims=True)) ** 2
         sampling = (self.design * variances.ravel()) @ self.design.T
@@ -163,55 +166,61 @@ class Evidence:
 
     @cached_property
     def reconciled(self) -> Floats:
-        """The counts, moved by least squares to agree with the totals. Some may be negative."""
+        """The counts, adjusted by least squares to agree with the totals. Some may be negative."""
         counts: Floats = self._reconciler @ self.values
         return counts.reshape(2, BINS)
 
     @property
-    def is_resolved(self) -> bool:
-        """Whether the class's rows, and the others too, can be told from none."""
+    def is_detectable(self) -> bool:
+        """Whether the numbers of positive and of negative rows both stand out from the noise."""
         sums = self._reconciler.reshape(2, BINS, -1).sum(axis=1)
         variances = np.vecdot(sums @ self._covariance(self.counts.clip(min=0)), sums)
         noise = np.sqrt(variances) if self.sigma else 0
-        return bool((self.reconciled.sum(axis=1) > np.maximum(_CLEAR * noise, _LEAST_NOISE)).all())
+        threshold = np.maximum(_DETECTION_SIGMAS * noise, _MIN_NOISE)
+        return bool((self.reconciled.sum(axis=1) > threshold).all())
 
     @cached_property
     def _reconciler(self) -> Floats:
+        """The generalised least-squares estimator, which maps `values` to counts."""
         weighted = np.linalg.solve(self._covariance(self.counts.clip(min=0)), self.design).T
         return np.linalg.solve(weighted @ self.design, weighted)
 
     def _covariance(self, expected: Floats) -> Floats:
-        """That of the `values` around the sums of these very rows."""
-        errors = self.totals.doubts @ expected.ravel()
+        """Return the covariance of the errors in `values`, not counting sampling error."""
+        errors = self.totals.weight_errors @ expected.ravel()
         of_totals = self.totals.covariance + errors.T @ errors
         covariance: Floats = block_diag(self.sigma**2 * np.eye(2 * BINS), of_totals)
-        return covariance + _LEAST_NOISE**2 * np.eye(len(covariance))
+        return covariance + _MIN_NOISE**2 * np.eye(len(covariance))
 
 
 def evidence_of(
     released: Floats, sigma: float, edges: Floats, outcomes: Outcomes | None
 ) -> list[Evidence]:
-    """All that is known of each scored class.
+    """Return the evidence on each class that has a score.
 
     Args:
-        released: The noisy histogram of scores, as (scored classes, 2, bins).
-        sigma: The deviation of its noise.
-        edges: The scores between its bins.
-        outcomes: The same check's counts by label and prediction, if it has them.
+        released: The noisy score histogram, as (classes with a score, 2, bins).
+        sigma: The standard deviation of the noise in a count.
+        edges: The scores between the bins.
+        outcomes: The same evaluation's counts by label and prediction, if it has them.
     """
     if outcomes is None:
         return [Evidence(counts, sigma, edges) for counts in released]
-    schema, found = outcomes.strata.schema, []
-    for at, counts in enumerate(released, len(schema.classes) - len(released)):
-        totals = _confusion(outcomes, at, edges)
+    schema, evidence = outcomes.strata.schema, []
+    for index, counts in enumerate(released, len(schema.classes) - len(released)):
+        totals = _confusion(outcomes, index, edges)
         if schema.person:
-            totals = _share_alone(totals, rows=max(counts.sum(), sigma * counts.size**0.5))
-        found.append(Evidence(counts, sigma, edges, totals))
-    return found
+            totals = _class_share_only(totals, rows=max(counts.sum(), sigma * counts.size**0.5))
+        evidence.append(Evidence(counts, sigma, edges, totals))
+    return evidence
 
 
 def pooled(classes: Sequence[Evidence]) -> Evidence:
-    """The sum of the classes' counts, with any totals that mean the same for them all."""
+    """Return the sum of the classes' counts, and of their totals if all have the same weights.
+
+    Args:
+        classes: The evidence on each class.
+    """
     first, totals = classes[0], _NO_TOTALS
     if all(np.array_equal(each.totals.weights, first.totals.weights) for each in classes):
         totals = first.totals._replace(
@@ -222,40 +231,41 @@ def pooled(classes: Sequence[Evidence]) -> Evidence:
     return Evidence(counts, first.sigma * len(classes) ** 0.5, first.edges, totals)
 
 
-def _confusion(outcomes: Outcomes, at: int, edges: Floats) -> Totals:
-    """The other records and a class's own, each as those not predicted as it and those that are."""
+def _confusion(outcomes: Outcomes, index: int, edges: Floats) -> Totals:
+    """Return a class's true negatives, false positives, false negatives and true positives."""
     partition = outcomes.strata.partition_for([outcomes.strata.schema.label])
-    is_other = partition.codes(partition.label) != at
+    is_other = partition.codes(partition.label) != index
     merged = outcomes.histogram.within(partition.span).merged(is_other)
-    is_class = np.arange(len(partition.classes)) == at
+    is_class = np.arange(len(partition.classes)) == index
     tables = np.kron(np.eye(2), [~is_class, is_class]).reshape(4, 2, -1) / partition.weight
-    errors, (wins, doubt) = merged.errors(tables), _wins(len(partition.classes), middles_of(edges))
+    errors = merged.errors(tables)
+    predicted, std = _share_predicted(len(partition.classes), bin_centres(edges))
     return Totals(
-        weights=np.kron(np.eye(2), [1 - wins, wins]),
+        weights=np.kron(np.eye(2), [1 - predicted, predicted]),
         values=merged.total(tables),
         covariance=errors @ errors.T,
-        doubts=np.array([np.kron(np.diag(kind), [-doubt, doubt]) for kind in np.eye(2)]),
+        weight_errors=np.array([np.kron(np.diag(label), [-std, std]) for label in np.eye(2)]),
     )
 
 
-def _wins(classes: int, middles: Floats) -> tuple[Floats, Floats]:
-    """The share of each bin's rows that is predicted as the class, and how far that may be off.
+def _share_predicted(classes: int, centres: Floats) -> tuple[Floats, Floats]:
+    """Return the share of each bin's rows that is predicted as the class, and its uncertainty.
 
-    A class always wins with a probability above a half, and never with one below 1 / classes. In
-    between, the share is a guess that rises from the one to the other.
+    A class is always predicted at a probability above 1/2, and never at one below 1 / classes.
+    Between the two, the share is a guess that rises from 0 to 1.
     """
     if classes == 2:
-        return (middles > 0).astype(np.float64), np.zeros(BINS)
-    along = np.interp(expit(middles), [1 / classes, 1 / 2], [0, 1])
+        return (centres > 0).astype(np.float64), np.zeros(BINS)
+    along = np.interp(expit(centres), [1 / classes, 1 / 2], [0, 1])
     return along**1.5, np.sqrt(along * (1 - along))
 
 
-def _share_alone(of_people: Totals, rows: float) -> Totals:
-    """What counts of people say of about so many rows: roughly the class's share, and no more."""
-    is_own = np.array([False, False, True, True])
+def _class_share_only(of_people: Totals, rows: float) -> Totals:
+    """Reduce totals that count people to what they say about rows: the class's rough share."""
+    is_positive = np.array([False, False, True, True])
     people = max(of_people.values.sum(), np.sqrt(of_people.covariance.sum()), 1.0)
-    share = np.clip(of_people.values[is_own].sum() / people, 0, 1)
-    excess = is_own - share
+    share = np.clip(of_people.values[is_positive].sum() / people, 0, 1)
+    excess = is_positive - share
     noise = excess @ of_people.covariance @ excess / people**2
     variance = rows**2 * (noise + (_PEOPLE_AGAINST_ROWS * share * (1 - share)) ** 2)
     weights = excess[None] @ of_people.weights

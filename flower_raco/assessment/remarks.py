@@ -1,4 +1,4 @@
-"""What a verdict counts, and whom it leaves out, in words."""
+"""Text that goes with an assessment: what each verdict covers, and warnings of a useless model."""
 
 import math
 from collections.abc import Sequence
@@ -12,30 +12,49 @@ from flower_raco.constraints.histogram import Histogram
 from flower_raco.core.base.errors import listing
 from flower_raco.core.spec.schema import Schema
 
+_NEGLIGIBLE = 0.002
+"""Two models that differ on less than this share of the records are the same in practice."""
+_NEARLY_ALL = 0.98
+"""To be called constant, a model must be shown to give at least this share one prediction."""
+_FEW_OF_THE_REST = 0.25
+"""A constant model's other predictions must also number at most this share of the other labels.
+
+So a model that finds much of a very rare class is not called constant.
+"""
+_RARE = 0.2
+"""The outcome is called rare if all classes but one together have at most this share."""
+_RANDOM_AUC, _WEAK_AUC = 0.5, 0.6
+"""The AUC of random guessing, and the AUC below which a ranking is of little use."""
+
 
 def scope_of(estimate: Estimate, histogram: Histogram, schema: Schema, sites: int) -> Json:
-    """The fields `scope` and, if any rows may be left out, `left_out` of a constraint's ruling.
+    """Describe which rows, classes and sites a constraint's verdict covers.
 
     Args:
         estimate: The constraint's estimate.
-        histogram: The counts that the estimate is from.
-        schema: The job's data.
-        sites: How many sites were counted, or 0 for tables that need not be the sites'.
+        histogram: The counts that gave the estimate.
+        schema: The job's schema.
+        sites: The number of sites that were counted, or 0 if the tables need not be the sites'.
+
+    Returns:
+        Fields of `ConstraintResult`: `scope`, and where they apply, `left_out` and
+        `figure_with_left_out`.
     """
-    unit = "people, each once whatever their rows," if schema.person else "rows"
-    words = f"counting {unit} {_classes(estimate)}{_places(estimate, sites)}"
+    unit = "people, each once however many rows they have," if schema.person else "rows"
+    scope = f"counting {unit} {_describe_classes(estimate)}{_describe_sites(estimate, sites)}"
     share = _share_left_out(estimate, histogram)
     if share is None:
-        return {"scope": words}
-    words += f"; {_left_out(estimate, share)}"
-    figure = estimate.figure_with_left_out
-    if figure is None:
-        return {"scope": words, "left_out": share}
-    words += f", although with them the figure is past the bound, at about {figure:.2f}"
-    return {"scope": words, "left_out": share, "figure_with_left_out": figure}
+        return {"scope": scope}
+    scope += f"; {_describe_left_out(estimate, share)}"
+    metric = estimate.figure_with_left_out
+    if metric is None:
+        return {"scope": scope, "left_out": share}
+    scope += f", although with them the estimate is past the bound, at about {metric:.2f}"
+    return {"scope": scope, "left_out": share, "figure_with_left_out": metric}
 
 
-def _classes(estimate: Estimate) -> str:
+def _describe_classes(estimate: Estimate) -> str:
+    """Say which classes the constraint applies to."""
     names = [f"“{value}”" for value in estimate.rows.scope.classes]
     if not names:
         return "over all classes"
@@ -44,75 +63,70 @@ def _classes(estimate: Estimate) -> str:
     return f"for each of the classes {listing(names, 6)}"
 
 
-def _places(estimate: Estimate, sites: int) -> str:
+def _describe_sites(estimate: Estimate, sites: int) -> str:
+    """Say whether the constraint was judged at each site, or on the sites' pooled counts."""
     if estimate.rows.scope.is_by_site and sites != 1:
         return ", site by site"
     if sites > 1:
-        return f", at all {sites} sites together and not at each"
+        return f", at all {sites} sites together and not at each site separately"
     return ", at the one site" if sites else ", in all the given tables together"
 
 
 def _share_left_out(estimate: Estimate, histogram: Histogram) -> Estimated | None:
-    """The share of the rows in no declared group, or None if they are bounded or known absent."""
-    rows, scope = estimate.rows, estimate.rows.scope
+    """Estimate the share of rows that the verdict excludes because they are in no declared group.
+
+    Returns None if the constraint covers such rows too, or if exact counts show there are none.
+    """
+    constraint, scope = estimate.rows, estimate.rows.scope
     if not (scope.undeclared and (scope.excludes_undeclared or estimate.left_out)):
         return None
-    own = histogram.within(rows.partition.span)
-    share = Rates([(scope.undeclared[1], rows.partition.everyone)])
-    if np.abs(own.mass[scope.undeclared[1]]).sum() < 1e-3:  # The counts are exact.
+    counts = histogram.within(constraint.partition.span)
+    if np.abs(counts.mass[scope.undeclared[1]]).sum() < 1e-3:  # Only exact counts are this small.
         return None
-    found = rate_intervals(share, own, z_score(1))
-    value = found.values[0] if found.known[0] else None
-    return Estimated(estimate=value, interval=[found.low[0], found.high[0]])
+    rate = Rates([(scope.undeclared[1], constraint.partition.everyone)])
+    share = rate_intervals(rate, counts, z_score(1))
+    value = share.values[0] if share.known[0] else None
+    return Estimated(estimate=value, interval=[share.low[0], share.high[0]])
 
 
-def _left_out(estimate: Estimate, share: Estimated) -> str:
+def _describe_left_out(estimate: Estimate, share: Estimated) -> str:
+    """Say which rows the verdict excludes, about how many they are, and why."""
     scope = estimate.rows.scope
     assert scope.undeclared
     low, high = share.interval or (0, 1)
-    is_shown = low > 0 and share.estimate
+    are_present = low > 0 and share.estimate
     amount = f"if there are any (at most {math.ceil(1000 * high) / 10:g}% of all)"
-    if is_shown:
+    if are_present:
         amount = f"about {percentage(share.estimate or 0)} of all"
     who = f"rows with {scope.undeclared[0]}, {amount},"
     if scope.excludes_undeclared:
         return f"{who} are left out, as the job asks"
-    is_partly = estimate.rows.is_undeclared.any()
-    if not is_partly and not (is_shown and estimate.rows.reads_label):
+    are_in_some_rates = estimate.rows.is_undeclared.any()
+    if not are_in_some_rates and not (are_present and estimate.rows.reads_label):
         return f"{who} are too few to judge and are left out"
     names = (f"{r.what} for {r.group}" if scope.is_by_site else r.what for r in estimate.left_out)
     rates = listing(dict.fromkeys(f"the {name}" for name in names), 3)
-    return f"{who} are left out where too few of them count to judge: in {rates}"
-
-
-_NEGLIGIBLE = 0.002
-"""A share of the records so small that a model which differs by it is no different in use."""
-_NEARLY_ALL = 0.98
-"""The least share of the records that must be shown to get one prediction, in a constant model."""
-_FEW_OF_THE_REST = 0.25
-"""A constant model's other predictions must also be shown to be so few, for each other label.
-
-So a model that finds much of a very rare class is not constant.
-"""
-_RARE = 0.2
-"""Where all other classes together have at most this share, the outcome is rare."""
-_GUESSING, _WEAK = 0.5, 0.6
-"""The AUC of a guess, and that below which a ranking is of little use."""
+    return f"{who} are left out of the rates for which they are too few to judge: {rates}"
 
 
 def warnings_about(
     accuracy: Estimated, classes: Sequence[ClassRates], auc: Estimated | None = None
 ) -> list[str]:
-    """Say if the prediction is constant or no more accurate than a constant, and how scores rank.
+    """Warn if a model is constant, or no more accurate than always predicting the majority class.
+
+    Where the outcome is rare, such a model may still rank well, and the warning then says so.
 
     Args:
         accuracy: The model's accuracy.
-        classes: Each class's share, and how often it is predicted.
+        classes: Each class's share of the labels and of the predictions.
         auc: The model's AUC, if it was measured.
+
+    Returns:
+        One warning, or an empty list.
     """
     if accuracy.estimate is None:
         return ["There are too few records to tell anything about the model."]
-    ranking = _ranking(auc)
+    ranking = _describe_ranking(auc)
     commonest = max(classes, key=lambda each: each.predicted.estimate or 0)
     least, most = commonest.predicted.interval or (0, 1)
     rest = 1 - (commonest.share.estimate or 0)
@@ -121,7 +135,8 @@ def warnings_about(
         if ranking and rest <= _RARE:
             return [
                 f"The prediction is {commonest.value} for {share}, as is usual where the outcome "
-                f"is rare. {ranking} A recall floor would have the model flag the riskiest."
+                f"is rare. {ranking} Add a recall constraint to make the model flag the likeliest "
+                "cases."
             ]
         return [
             f"The model is constant: it predicts {commonest.value} for {share}. "
@@ -139,16 +154,16 @@ def warnings_about(
     return [
         f"The model's accuracy is no better than that of always predicting "
         f"{majority.value}, the majority class ({baseline:.3f}). "
-        f"A bound that favours a rare class can require this. {ranking}".strip()
+        f"A constraint that favours a rare class can make this unavoidable. {ranking}".strip()
     ]
 
 
-def _ranking(auc: Estimated | None) -> str:
-    """A sentence on how the probabilities rank, unless that is unmeasured or shown to be weak."""
-    if not (auc and auc.interval) or auc.interval[1] < _WEAK:
+def _describe_ranking(auc: Estimated | None) -> str:
+    """Return a sentence on the AUC, or "" if the AUC is unmeasured or shown to be weak."""
+    if not (auc and auc.interval) or auc.interval[1] < _WEAK_AUC:
         return ""
     low, high = auc.interval
-    figures = f"the AUC is between {low:.2f} and {high:.2f}, where guessing gets {_GUESSING}"
-    if low > _GUESSING:
-        return f"The probabilities do rank the records: {figures}."
-    return f"How well the probabilities rank the records cannot be told: {figures}."
+    detail = f"the AUC is between {low:.2f} and {high:.2f}, where guessing gets {_RANDOM_AUC}"
+    if low > _RANDOM_AUC:
+        return f"The probabilities do rank the records: {detail}."
+    return f"It is uncertain how well the probabilities rank the records: {detail}."

@@ -1,4 +1,4 @@
-"""An assessment as typed data. Its keys are those of report.json and of `evaluate`."""
+"""The result types of an assessment. Their fields are the keys of report.json and `evaluate`."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -10,78 +10,96 @@ from flower_raco.core.statistics.counts import STANDARD_EDGES
 Json = dict[str, Any]
 
 NO_LOWER_LIMIT = -1e15
-"""The lower end of an interval that has none, since JSON has no infinity."""
+"""Stands for minus infinity at the lower end of an interval, since JSON has no infinity."""
 
 
 def percentage(share: float) -> str:
-    """A share as a percentage with two significant digits."""
+    """Return a share as a percentage with two significant digits.
+
+    Args:
+        share: A fraction, where 1 means 100%.
+    """
     return f"{float(f'{100 * share:.2g}'):g}%"
 
 
 class Reported(Validated):
-    """The base of all that a report holds. Its JSON has just the keys that it was given."""
+    """The base class of everything in a report. Only fields that were set are written to JSON."""
 
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     @property
     def given(self) -> dict[str, Any]:
-        """The fields that were set, from which to build a larger model."""
+        """The fields that were set explicitly, as keyword arguments for building another model."""
         return {name: value for name, value in self if name in self.model_fields_set}
 
     def as_json(self) -> Json:
+        """Return the fields that were set explicitly, as plain data for `json.dumps`."""
         return self.model_dump(exclude_unset=True)
 
 
 class Estimated(Reported):
-    """A number with its 95% interval. Either is None where it cannot be told."""
+    """An estimate with its 95% confidence interval."""
 
     estimate: float | None
+    """The point estimate, or None if the data are too few or too noisy to give one."""
     interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None
+    """The lower and upper end, or None if no interval is available."""
 
 
 class GroupRate(Estimated):
-    """One of the rates of which a constraint's figure is made."""
+    """One group's rate, such as its recall, from which a constraint's metric is computed."""
 
     rate: str
+    """The name of the rate."""
     group: str
+    """The name of the group."""
     size: int
+    """The estimated number of records in the rate's denominator."""
 
 
 class Judged(Estimated):
-    """A figure with the verdict on it."""
+    """An estimate of a constraint's metric, with a verdict."""
 
     verdict: Literal["met", "missed", "undecided"]
+    """Whether the interval is wholly within the bound, wholly outside it, or neither."""
 
 
 class ConstraintResult(Estimated):
-    """A constraint's figure, and the verdict on it."""
+    """The estimate of one constraint's metric, with the verdict and its explanation."""
 
     name: str
+    """The constraint's title."""
     limit: Literal["at most", "at least"]
+    """Whether `bound` is an upper or a lower bound."""
     bound: float
+    """The bound that the job sets on the metric."""
     verdict: Literal["met", "missed", "undecided"]
+    """Whether the interval is wholly within the bound, wholly outside it, or neither."""
     on: Literal["records", "population"] = "records"
-    """Whom the verdict is about: the records that were measured, or new ones from their source."""
+    """Whether the verdict is about the measured records, or new records from the same source."""
     worst: str | None
-    """Which of the constraint's comparisons gives the figure."""
+    """A description of the constraint's worst inequality, which gives the estimate."""
     rates: list[GroupRate] = Field(default_factory=list)
+    """The rates from which the metric is computed."""
     scope: str | None = None
-    """Words on what the verdict counts, and on any rows that it leaves out."""
+    """A phrase that says which rows, classes and sites the verdict covers."""
     left_out: Estimated | None = None
-    """The share that is in no declared group, if the verdict leaves such rows out."""
+    """The share of rows that are in no declared group, if the verdict excludes such rows."""
     figure_with_left_out: float | None = None
-    """The figure with those rows too, if that is shown to be past the bound."""
+    """The metric with the excluded rows included, if it is then shown to violate the bound."""
     on_records: Judged | None = None
-    """The figure on the training records, where the verdict about new ones is undecided."""
+    """The result on the training records, if the verdict about new records is undecided."""
     advice: str | None = None
+    """Why the verdict is not `met`, and what would help."""
 
     @property
     def about(self) -> str:
+        """The records that the verdict applies to, in words."""
         return "new records" if self.on == "population" else "these records"
 
     @property
     def qualified(self) -> str:
-        """The verdict for a table that has no room for `scope`, with any share that it left out."""
+        """The verdict and the share of rows that it excludes, for tables too narrow for `scope`."""
         share = self.left_out
         if not (share and share.estimate and share.interval and share.interval[0] > 0):
             return self.verdict
@@ -90,95 +108,116 @@ class ConstraintResult(Estimated):
 
     @property
     def remarks(self) -> str:
-        """The verdict's own sentence, then any figure on the training records, and any advice."""
-        said = []
+        """Sentences on the verdict's scope, the result on the training records, and the advice."""
+        sentences = []
         if self.scope:
-            said.append(f"{self.verdict.capitalize()} for {self.about}, {self.scope}.")
-        own = self.on_records
-        if own and own.estimate is not None and own.interval:
-            said.append(
-                f"On the training records the figure is {own.estimate:.3f} ({own.interval[0]:.3f} "
-                f"to {own.interval[1]:.3f}), and the bound is {own.verdict} there."
+            sentences.append(f"{self.verdict.capitalize()} for {self.about}, {self.scope}.")
+        training = self.on_records
+        if training and training.estimate is not None and training.interval:
+            low, high = training.interval
+            sentences.append(
+                f"On the training records the estimate is {training.estimate:.3f} ({low:.3f} to "
+                f"{high:.3f}), and the verdict there is {training.verdict}."
             )
-        return " ".join([*said, *filter(None, [self.advice])])
+        return " ".join(filter(None, [*sentences, self.advice]))
 
 
 class ClassRates(Reported):
-    """How often a class is the label, is predicted, and is predicted where it is the label."""
+    """How common one class is among the labels and the predictions, and its recall."""
 
     value: str | int | float = Field(alias="class")
+    """The class, as it appears in the label column."""
     share: Estimated
+    """The share of records that have this label."""
     predicted: Estimated
+    """The share of records that are predicted as this class."""
     recall: Estimated
+    """The share of records with this label that are predicted correctly."""
 
 
 class ClassScores(Reported):
-    """What the histogram of one class's scores says, with an entry for each bin."""
+    """One class's score histogram and calibration curve. Each list has one entry per bin."""
 
     value: str | int | float = Field(alias="class")
+    """The class, as it appears in the label column."""
     log_odds: list[FiniteFloat]
-    """The log-odds of the risk at the bin's score. They rise from bin to bin."""
+    """The calibrated log-odds of the class at the bin's score. They increase from bin to bin."""
     rows: list[FiniteFloat]
-    """The fitted number of rows."""
+    """The number of rows in the bin, after smoothing."""
     released: Annotated[list[list[float]], Field(min_length=2, max_length=2)]
-    """The noisy counts of the rows with another label, and of those with this one."""
+    """The noisy counts of rows with another label, and then those of rows with this label."""
 
 
 class Calibration(Reported):
-    """The curves that turn scores into risks: straight between the bins, and beyond them."""
+    """Piecewise linear curves that map scores to the log-odds of calibrated probabilities."""
 
     scores: Annotated[list[FiniteFloat], Field(min_length=2)]
-    """The score that stands for each bin."""
+    """The score at the centre of each bin, as log-odds. These are the knots of the curves."""
     edges: list[FiniteFloat] = STANDARD_EDGES.tolist()
     """The scores at which one bin ends and the next begins."""
     noise: float
-    """The deviation of the noise in a released count."""
+    """The standard deviation of the noise in a released count."""
     classes: Annotated[list[ClassScores], Field(min_length=1)]
+    """One curve per class. A binary model has only the curve of its second class."""
     slope_beyond: Annotated[FiniteFloat, Field(ge=0)] = 0.0
-    """How fast the log-odds rise with the score beyond the outer bins."""
+    """The slope of the curves below the first knot and above the last."""
     prediction_leads: bool = False
-    """Whether the predicted class is kept the likeliest, as it is if no constraint priced it."""
+    """Whether the predicted class is always given the highest probability.
+
+    This is true unless a constraint's penalties have shifted the scores.
+    """
 
     @model_validator(mode="after")
-    def _has_every_bin(self) -> Self:
+    def _check_lengths(self) -> Self:
         lists = (each for c in self.classes for each in (c.log_odds, c.rows, *c.released))
         if any(len(each) != len(self.scores) for each in lists):
-            raise ValueError("each list must have an entry for each of the scores")
+            raise ValueError("each class's lists must have as many entries as `scores`")
         if len(self.edges) != len(self.scores) - 1:
-            raise ValueError("there must be an edge between each two of the scores")
+            raise ValueError("`edges` must have exactly one entry fewer than `scores`")
         return self
 
 
 class Assessment(Reported):
-    """All that is known of one model on one set of records."""
+    """The metrics and verdicts of one model on one set of records."""
 
     records: Annotated[int, Field(ge=0, le=2**63)] | None
+    """The number of records (or people), which is noisy in a private run. None if unknown."""
     accuracy: Estimated = Estimated(estimate=None, interval=None)
+    """The share of records that are predicted correctly."""
     constraints: list[ConstraintResult]
+    """The result for each of the job's constraints, in the job's order."""
     classes: list[ClassRates] = Field(default_factory=list)
+    """The rates of each class. Empty if no predictions were counted."""
     warnings: list[str]
+    """Sentences that warn of a model that may be of little use."""
     confusion: list[list[int]] | None = None
-    """How many records of each label are predicted as each class."""
+    """The confusion matrix, with a row per label and a column per predicted class."""
     auc: Estimated | None = None
+    """The area under the ROC curve, averaged over the classes, each against the rest."""
     calibration: Calibration | None = None
+    """The curves that turn scores into calibrated probabilities."""
     calibration_error: Estimated | None = None
+    """The mean gap between calibrated probability and observed frequency, over ten bins."""
     rmse: Estimated | None = None
+    """A regression's root mean squared error."""
     r_squared: Estimated | None = None
+    """The share of the label's variance that a regression explains."""
     checked_sites: list[str] = Field(default_factory=list)
-    """The sites whose records the check measured. It is set only where sites may leave."""
+    """The sites that took part in the private evaluation. Set only if sites may drop out."""
 
     @property
     def has_rates(self) -> bool:
-        """Whether predictions were counted, which they are not for least squares."""
+        """Whether predictions were counted by class. A least-squares fit does not count them."""
         return bool(self.classes)
 
     @property
     def met(self) -> int:
-        return sum(constraint_result.verdict == "met" for constraint_result in self.constraints)
+        """The number of constraints whose verdict is `met`."""
+        return sum(result.verdict == "met" for result in self.constraints)
 
     @property
     def measures(self) -> dict[str, Estimated]:
-        """The measures of the model's quality that were taken, by name."""
+        """The quality metrics that were measured, keyed by their names for display."""
         measures = {
             "accuracy": self.accuracy if self.has_rates else None,
             "AUC": self.auc,

@@ -1,9 +1,9 @@
-"""The likeliest smooth histogram of one class's scores, given all that a check released.
+"""Fit a smooth histogram of one class's scores to the noisy counts of a private evaluation.
 
-A row's *place* is the normal quantile of its rank by score. Two smooth functions give every count:
-the place at each score, and the log-odds of the class at each place. Both are fitted together, by
-generalised least squares with a prior, so that no count is negative and the noise in the empty bins
-is not taken for rows.
+A row's *normal score* is the standard normal quantile of its rank by score. Two smooth functions
+determine every count: the normal score at each score, and the log-odds of the class at each normal
+score. Both are fitted together, by generalised least squares with a prior. So no fitted count is
+negative, and the noise in empty bins is not mistaken for rows.
 """
 
 from collections.abc import Callable
@@ -14,179 +14,198 @@ import numpy as np
 from scipy.optimize import isotonic_regression, least_squares
 from scipy.special import expit, ndtr
 
-from flower_raco.assessment.evidence import Evidence, middles_of
+from flower_raco.assessment.evidence import Evidence, bin_centres
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.statistics.counts import BINS
 
 SLICES = 12
-"""The slices into which a bin is cut, since neither rows nor risk are level within it."""
+"""Each bin is cut into this many slices, since density and probability both vary within a bin."""
 _FRACTIONS = np.arange(SLICES) / SLICES
-_LAST_PLACE = 5.0
-"""The open bins reach at least to this place, beyond which lies under one row in a million."""
-_SPREAD, _SPREAD_DOUBT = 1.5, 0.8
-"""The deviation that scores are expected to have, and how far its logarithm may be off."""
-_MOMENTS_DOUBT = 0.3
-"""How far released moments are off: the mean in deviations, and the logarithm of the deviation."""
+_LAST_NORMAL_SCORE = 5.0
+"""The two outer bins extend at least to this normal score. Under one row in a million is beyond."""
+_SPREAD, _LOG_SPREAD_STD = 1.5, 0.8
+"""The prior on the scores' standard deviation: its centre, and its width on a log scale."""
+_MOMENTS_ERROR = 0.3
+"""The typical error of released moments: of the mean in standard deviations, and of log(std)."""
 _UNEVENNESS = 0.15
-"""How much the logarithm of the places' slope is expected to change from one bin to the next.
+"""The typical change in the log slope of the normal scores from one bin to the next.
 
-At 0, scores would be normal.
+A value of 0 would force the scores to be normally distributed.
 """
-_VAGUE = 3.0
-"""The prior's deviation for the log of the rows' number, and for the place at the middle edge."""
+_VAGUE_STD = 3.0
+"""The prior's standard deviation for log(number of rows), and for the middle normal score."""
 _SLACKS = 0.05, 0.005, 0.0
-"""The error that each pass of a fit allows in a count, as a share of the rows with its label.
+"""The extra error that each pass of the fit allows in a count, as a share of its label's rows.
 
-Precise counts at once would throw the fit far from a rough first guess, and leave it stuck there.
-Each pass takes the sampling error from the counts that the last one fitted.
+Treating the counts as precise from the start would throw the fit far from its rough first guess,
+and leave it stuck there. Each pass takes its sampling error from the previous pass's counts.
 """
 _STEP = 1e-6
 """The step of the finite differences."""
 _TOLERANCE = 1e-4
-"""A fit ends when a step lowers its misfit by less than this share."""
-_MOST_STEPS = 100
-"""A fit ends after so many steps at the latest. Most take about ten."""
+"""A pass ends when a step lowers the sum of squares by less than this fraction."""
+_MAX_STEPS = 100
+"""A pass ends after this many steps at the latest. Most take about ten."""
 
 
-class Curve(Protocol):
-    """A family of curves for the log-odds of a class. Its methods take a row for each guess."""
+class CurveFamily(Protocol):
+    """A parametric family of curves for a class's log-odds, with a prior on the parameters."""
 
     @property
     def start(self) -> Floats:
-        """The numbers of the curve from which a fit starts."""
+        """The parameters from which a fit starts."""
 
-    def log_odds(self, numbers: Floats, places: Floats) -> Floats:
-        """The log-odds in each slice of each bin, where the slices lie at these places."""
+    def log_odds(self, parameters: Floats, normal_scores: Floats) -> Floats:
+        """Return the log-odds in each slice of each bin, as (candidates, slices).
 
-    def surprises(self, numbers: Floats) -> Floats:
-        """Terms whose squares add up to twice the negative log of the prior."""
+        Args:
+            parameters: One row of parameters for each candidate curve.
+            normal_scores: The normal score of each slice, with one row for each candidate.
+        """
+
+    def prior_residuals(self, parameters: Floats) -> Floats:
+        """Return terms whose squares add up to twice the negative log prior, a row per candidate.
+
+        Args:
+            parameters: One row of parameters for each candidate curve.
+        """
 
 
-def mostly_within(amounts: Floats, scale: Floats | float) -> Floats:
-    """The surprises of amounts that are usually within the scale, and now and then far beyond."""
+def heavy_tailed(amounts: Floats, scale: Floats | float) -> Floats:
+    """Return least-squares residuals for a prior with heavier tails than a normal distribution.
+
+    Args:
+        amounts: Differences from the prior's centre.
+        scale: The size within which the differences usually lie.
+    """
     return np.arcsinh(amounts / scale)
 
 
-class Smoothed:
-    """The fit of a smooth histogram to the evidence.
+class SmoothedHistogram:
+    """The maximum a posteriori histogram of one class's scores. The constructor runs the fit.
 
-    Its numbers are the log of the rows' number, the place at the middle edge, the log of the
-    places' slope in each closed bin, and then the curve's.
+    The parameters are, in order: the log of the number of rows, the normal score at the middle
+    edge, the log slope of the normal scores in each inner bin, and the curve's parameters.
 
     Args:
-        evidence: What was released.
-        curve: The family of the class's log-odds, with its prior.
-        moments: The mean and the deviation of the scores, if earlier releases tell them. On a small
+        evidence: The noisy counts to fit.
+        family: The family of the class's log-odds curve, with its prior.
+        moments: The scores' mean and standard deviation, if earlier releases give them. On a small
             table they keep the fit from putting rows where there is only noise.
     """
 
-    def __init__(self, evidence: Evidence, curve: Curve, moments: Floats | None = None) -> None:
-        self._evidence, self._curve, self._moments = evidence, curve, moments
+    def __init__(
+        self, evidence: Evidence, family: CurveFamily, moments: Floats | None = None
+    ) -> None:
+        self._evidence, self._family, self._moments = evidence, family, moments
         counts = evidence.reconciled
-        self._middle, rows = _first_guess(counts.sum(axis=0), evidence, moments)
-        self._numbers = self._start = np.concatenate([rows, curve.start])
+        self._middle, guess = _first_guess(counts.sum(axis=0), evidence, moments)
+        self._parameters = self._start = np.concatenate([guess, family.start])
         for slack in _SLACKS:
             self._whitener = evidence.whitener(counts.clip(min=0), slack)
-            self._numbers = _least_squares(self._surprises, self._numbers)
+            self._parameters = _least_squares(self._residuals, self._parameters)
             counts = self.slices.sum(axis=-1)
 
     @property
     def curve(self) -> Floats:
-        """The fitted curve's numbers."""
-        return self._numbers[BINS:]
+        """The fitted parameters of the log-odds curve."""
+        return self._parameters[BINS:]
 
     @property
     def slices(self) -> Floats:
-        """The fitted counts of other rows and of the class's own, as (2, bins, slices)."""
-        slices: Floats = self._slices(self._numbers[None])[0]
+        """The fitted counts of negative and of positive rows, as (2, bins, slices)."""
+        slices: Floats = self._slices(self._parameters[None])[0]
         return slices
 
-    def deviation(self, figure: Callable[[Floats], Floats]) -> float:
-        """The posterior deviation of a figure, by Laplace's method.
+    def posterior_std(self, metric: Callable[[Floats], Floats]) -> float:
+        """Return the posterior standard deviation of a metric, by Laplace's approximation.
 
         Args:
-            figure: Gives a number for each of a stack of arrays like `slices`.
+            metric: Maps a stack of arrays shaped like `slices` to one number for each.
         """
-        slopes = _jacobian(lambda numbers: figure(self._slices(numbers)), self._numbers)
-        misfit = _jacobian(self._surprises, self._numbers)
-        return float(np.linalg.norm(np.linalg.lstsq(misfit.T, slopes)[0]))
+        gradient = _jacobian(lambda each: metric(self._slices(each)), self._parameters)
+        jacobian = _jacobian(self._residuals, self._parameters)
+        return float(np.linalg.norm(np.linalg.lstsq(jacobian.T, gradient)[0]))
 
-    def _slices(self, numbers: Floats) -> Floats:
-        size, place, log_slopes, curve = np.split(numbers.clip(-50, 50), [1, 2, BINS], axis=1)
+    def _slices(self, parameters: Floats) -> Floats:
+        """Compute the counts that each row of parameters implies, as (rows, 2, bins, slices)."""
+        size, middle, log_slopes, curve = np.split(parameters.clip(-50, 50), [1, 2, BINS], axis=1)
         widths = np.diff(self._evidence.edges)
         rises = np.pad(np.cumsum(np.exp(log_slopes) * widths, axis=1), ((0, 0), (1, 0)))
-        inner = place + rises - rises[:, [self._middle]]
-        first = np.minimum(inner[:, :1] - 1, -_LAST_PLACE)
-        last = np.maximum(inner[:, -1:] + 1, _LAST_PLACE)
+        inner = middle + rises - rises[:, [self._middle]]
+        first = np.minimum(inner[:, :1] - 1, -_LAST_NORMAL_SCORE)
+        last = np.maximum(inner[:, -1:] + 1, _LAST_NORMAL_SCORE)
         edges = np.hstack([first, inner, last])
         cuts = edges[:, :-1, None] + np.diff(edges)[:, :, None] * _FRACTIONS
-        cuts = np.hstack([cuts.reshape(len(numbers), -1), last])
+        cuts = np.hstack([cuts.reshape(len(parameters), -1), last])
         rows = np.exp(size) * np.diff(ndtr(cuts))
-        risks = expit(self._curve.log_odds(curve, (cuts[:, 1:] + cuts[:, :-1]) / 2))
-        own = rows * risks
-        return np.stack([rows - own, own], axis=1).reshape(-1, 2, BINS, SLICES)
+        positives = rows * expit(self._family.log_odds(curve, (cuts[:, 1:] + cuts[:, :-1]) / 2))
+        return np.stack([rows - positives, positives], axis=1).reshape(-1, 2, BINS, SLICES)
 
-    def _surprises(self, numbers: Floats) -> Floats:
-        by_label = self._slices(numbers).sum(axis=-1)
-        counts = by_label.reshape(len(numbers), -1)
+    def _residuals(self, parameters: Floats) -> Floats:
+        """Compute the whitened errors of the counts, followed by the residuals of every prior."""
+        by_label = self._slices(parameters).sum(axis=-1)
+        counts = by_label.reshape(len(parameters), -1)
         misfit = (counts @ self._evidence.design.T - self._evidence.values) @ self._whitener.T
-        log_slopes = numbers[:, 2:BINS]
-        spread = -log_slopes[:, [min(self._middle, log_slopes.shape[1] - 1)]]
+        log_slopes = parameters[:, 2:BINS]
+        log_spread = -log_slopes[:, [min(self._middle, log_slopes.shape[1] - 1)]]
         return np.hstack(
             [
                 misfit,
-                (numbers[:, :2] - [self._start[0], 0]) / _VAGUE,
-                (spread - np.log(_SPREAD)) / _SPREAD_DOUBT,
-                mostly_within(np.diff(log_slopes), _UNEVENNESS),
-                self._curve.surprises(numbers[:, BINS:]),
-                self._against_moments(by_label.sum(axis=1)),
+                (parameters[:, :2] - [self._start[0], 0]) / _VAGUE_STD,
+                (log_spread - np.log(_SPREAD)) / _LOG_SPREAD_STD,
+                heavy_tailed(np.diff(log_slopes), _UNEVENNESS),
+                self._family.prior_residuals(parameters[:, BINS:]),
+                self._moment_residuals(by_label.sum(axis=1)),
             ]
         )
 
-    def _against_moments(self, rows: Floats) -> Floats:
-        """The surprises of the scores' mean and deviation, for each of a stack of histograms."""
+    def _moment_residuals(self, rows: Floats) -> Floats:
+        """Compare the mean and variance of each histogram in a stack with the released moments."""
         if self._moments is None:
             return np.zeros((len(rows), 0))
-        shares, middles = rows / rows.sum(axis=1, keepdims=True), middles_of(self._evidence.edges)
-        means = shares @ middles
-        variances = np.vecdot(shares, (middles - means[:, None]) ** 2)
-        mean, deviation = self._moments
-        # Rows that all lie in one bin have no variance, so both sides get that of a narrow bin.
-        least = np.diff(middles).min() ** 2 / 12
-        expected = deviation**2 + least
-        away = [(means - mean) / np.sqrt(expected), np.log((variances + least) / expected) / 2]
-        return mostly_within(np.stack(away, axis=1), _MOMENTS_DOUBT)
+        shares, centres = rows / rows.sum(axis=1, keepdims=True), bin_centres(self._evidence.edges)
+        means = shares @ centres
+        variances = np.vecdot(shares, (centres - means[:, None]) ** 2)
+        mean, std = self._moments
+        # Rows that all lie in one bin have no variance, so add that of a narrow bin to both sides.
+        floor = np.diff(centres).min() ** 2 / 12
+        expected = std**2 + floor
+        errors = [(means - mean) / np.sqrt(expected), np.log((variances + floor) / expected) / 2]
+        return heavy_tailed(np.stack(errors, axis=1), _MOMENTS_ERROR)
 
 
 def _first_guess(rows: Floats, evidence: Evidence, moments: Floats | None) -> tuple[int, Floats]:
-    """The edge that is nearest to the median score, and the numbers of a normal distribution."""
+    """Return the index of the edge nearest the median, and the parameters for normal scores."""
     total, edges = max(rows.sum(), evidence.sigma, 1.0), evidence.edges
     ranks = isotonic_regression(np.cumsum(rows)[:-1] / total).x
     low, median, high = np.interp(ndtr([-0.7, 0, 0.7]), ranks, edges) if rows.any() else (-1, 0, 1)
     median, spread = (median, (high - low) / 1.4) if moments is None else moments
     spread, middle = max(spread, 0.1), int(np.abs(edges - median).argmin())
-    place = (edges[middle] - median) / spread
-    return middle, np.array([np.log(total), place, *[-np.log(spread)] * (len(edges) - 1)])
+    normal_score = (edges[middle] - median) / spread
+    return middle, np.array([np.log(total), normal_score, *[-np.log(spread)] * (len(edges) - 1)])
 
 
-def _least_squares(surprises: Callable[[Floats], Floats], start: Floats) -> Floats:
-    def of_one(numbers: Floats) -> Floats:
-        return surprises(numbers[None]).ravel()
+def _least_squares(residuals: Callable[[Floats], Floats], start: Floats) -> Floats:
+    """Minimise the sum of squares of `residuals`, which takes one row of parameters per point."""
 
-    found: Floats = least_squares(
-        of_one,
+    def at_point(parameters: Floats) -> Floats:
+        return residuals(parameters[None]).ravel()
+
+    solution: Floats = least_squares(
+        at_point,
         start,
-        partial(_jacobian, surprises),
+        partial(_jacobian, residuals),
         method="lm",
         x_scale=1.0,
         ftol=_TOLERANCE,
-        max_nfev=_MOST_STEPS,
+        max_nfev=_MAX_STEPS,
     ).x
-    return found
+    return solution
 
 
-def _jacobian(function: Callable[[Floats], Floats], numbers: Floats) -> Floats:
-    """The derivatives of a function that takes a row for each point, from one call of it."""
-    found = function(numbers + _STEP * np.eye(len(numbers) + 1, len(numbers), -1))
-    jacobian: Floats = (found[1:] - found[0]).T / _STEP
+def _jacobian(function: Callable[[Floats], Floats], point: Floats) -> Floats:
+    """Differentiate by forward differences, in one call of a function that takes rows of points."""
+    values = function(point + _STEP * np.eye(len(point) + 1, len(point), -1))
+    jacobian: Floats = (values[1:] - values[0]).T / _STEP
     return jacobian

@@ -1,1 +1,1 @@
-"""A run's typed report, and its views as a page and as text."""
+"""A run's report as typed data, and its rendering as an HTML page and as terminal text."""

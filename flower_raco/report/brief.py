@@ -1,4 +1,4 @@
-"""The report's first screen, in sentences for a reader who knows no statistics."""
+"""The summary at the top of the report, in sentences for a reader who knows no statistics."""
 
 import math
 from dataclasses import dataclass
@@ -18,22 +18,24 @@ _REQUIREMENTS = {
     "demographic_parity": "How often {value} is predicted may differ by at most {bound} {between}.",
     "equal_opportunity": "The share of true {value} cases that are found may differ by at most "
     "{bound} {between}.",
-    "equalized_odds": "Each kind of mistake may differ in its rate by at most {bound} {between}.",
+    "equalized_odds": "The rate of each kind of mistake may differ by at most {bound} {between}.",
     "accuracy_parity": "How often the model is right may differ by at most {bound} {between}.",
-    "parity_ratio": "Of the groups by {by}, each must get the prediction {value} at least {bound} "
-    "as often as {other}.",
+    "parity_ratio": "Each group by {by} must get the prediction {value} at least {bound} as often "
+    "as {other}.",
     "false_negative_rate": "At most {bound} of the true {value} cases may be missed{each}.",
     "false_positive_rate": "At most {bound} of the cases that are not {value} may be predicted as "
-    "that{each}.",
+    "{value}{each}.",
     "positive_rate": "At most {bound} of all cases may be predicted as {value}{each}.",
     "coverage": "At least {bound} of all cases must be predicted as {value}{each}.",
     "recall": "At least {bound} of the true {value} cases must be found{each}.",
     "precision": "At least {bound} of the predictions of {value} must be right{each}.",
     "churn": "At most {bound} of the predictions may differ from the earlier ones{each}.",
 }
+"""The sentence that states each kind of constraint. Other kinds get a generic sentence."""
 _GAPS = "demographic_parity", "equal_opportunity", "equalized_odds", "accuracy_parity"
-_TOO_WIDE = 0.5
-"""An AUC whose interval is so wide could be guessing or perfect, so no sentence tells of it."""
+"""The kinds of constraint whose metric is a difference of rates, and so in percentage points."""
+_MAX_AUC_INTERVAL = 0.5
+"""An AUC with an interval this wide could be random or perfect, so the summary leaves it out."""
 _VERDICTS = {
     "met": "It holds",
     "missed": "It does not hold",
@@ -43,11 +45,19 @@ _VERDICTS = {
 
 @dataclass(frozen=True)
 class Brief:
+    """The sentences that summarise a training run.
+
+    Attributes:
+        job: The run's job.
+        report: The run's report.
+    """
+
     job: Job
     report: Report
 
     @property
-    def trained(self) -> str:
+    def model(self) -> str:
+        """What kind of model was trained, what it predicts, and from which columns."""
         schema = self.job.data
         model = _MODELS.get(self.report.model, "A neural network")
         outcomes = f" ({listing(map(str, schema.classes), 6)})" if schema.classes else ""
@@ -56,60 +66,48 @@ class Brief:
 
     @property
     def data(self) -> str:
+        """How many records there were, at which sites, and what share was kept for evaluation."""
         report = self.report
-        unit = "people" if report.person else "records"
-        count = f"About {report.records:,} {unit}" if report.records else f"The {unit}"
+        count = f"About {report.records:,}" if report.records else "The"
         sites = f"{report.sites} sites" if report.sites > 1 else "one site"
-        said = f"{count} at {sites}: {listing(report.site_names, 10)}."
+        text = f"{count} {report.units} at {sites}: {listing(report.site_names, 10)}."
         if report.set_aside:
             share = f"{100 * report.set_aside:g}%"
-            said += (
-                f" About {share} were set aside at random, to judge the model and not to fit it."
+            text += (
+                f" About {share} were set aside at random to evaluate the model, not to train it."
             )
-        return said
+        return text
 
     @property
     def requirements(self) -> list[tuple[str, str]]:
-        """Each constraint's verdict, and the sentences that say what it asks and how it fared."""
+        """Each constraint's verdict, with sentences on what it requires and whether it holds."""
         pairs = zip(self.job.constraints, self.report.constraints, strict=False)
-        return [(r.verdict, f"{self._asked(c, r)} {self._found(c, r)}") for c, r in pairs]
+        return [(r.verdict, f"{self._requirement(c, r)} {self._outcome(c, r)}") for c, r in pairs]
 
     @property
     def quality(self) -> str:
-        report, said = self.report, []
-        if report.has_rates and (accuracy := report.accuracy.estimate) is not None:
-            whom = "set aside" if report.records_set_aside is not None else "it was trained on"
-            said.append(
-                f"On the records {whom}, its prediction is right about {100 * accuracy:.0f} times "
-                "in 100."
+        """The model's accuracy and AUC, or a regression's error, in everyday words."""
+        report, sentences = self.report, []
+        if report.has_rates and report.accuracy.estimate is not None:
+            which = "set aside" if report.records_set_aside is not None else "it was trained on"
+            sentences.append(
+                f"On the records {which}, its prediction is right about "
+                f"{100 * report.accuracy.estimate:.0f} times in 100."
             )
         low, high = (report.auc and report.auc.interval) or (0, 0)
-        if report.auc and report.auc.estimate is not None and high - low < _TOO_WIDE:
-            said.append(
-                "Of two cases, one with an outcome and one without, it gives the first the higher "
-                f"risk about {100 * report.auc.estimate:.0f} times in 100, where guessing gets 50."
+        if report.auc and report.auc.estimate is not None and high - low < _MAX_AUC_INTERVAL:
+            sentences.append(
+                "Given one case with an outcome and one without, it gives the first the higher "
+                f"probability about {100 * report.auc.estimate:.0f} times in 100, where guessing "
+                "gets 50."
             )
         if report.rmse and report.rmse.estimate is not None:
-            said.append(self._errors(report.rmse, report.r_squared))
-        return " ".join(said)
-
-    def _errors(self, rmse: Estimated, fit: Estimated | None) -> str:
-        whom = "On new cases, a" if self.report.set_aside else "A"
-        said = f"{whom} prediction is typically off by about {_rounded(rmse.estimate or 0)}"
-        if not rmse.interval:
-            return f"{said}."
-        low, high = map(_rounded, rmse.interval)
-        said += f"; that figure could be from {low} to {high}."
-        if fit and fit.interval and fit.interval[0] > 0:
-            least, most = (f"{end:.0%}" for end in fit.interval)
-            said += f" It explains from {least} to {most} of how the label varies."
-        elif fit and fit.estimate and fit.estimate > 0:
-            said += " The figures cannot show that it does better than predicting the mean."
-        return said
+            sentences.append(self._regression_error(report.rmse, report.r_squared))
+        return " ".join(sentences)
 
     @property
     def privacy(self) -> str:
-        """What epsilon means, as a limit on guessing whether someone took part."""
+        """What epsilon means, as a limit on guessing whether someone's data were used."""
         report = self.report
         if not report.private or report.epsilon is None:
             return "Nothing limits what this model or this report may reveal about anyone."
@@ -119,74 +117,97 @@ class Brief:
         seen = "the model and this report" if report.trust == "trusted" else "all that was sent"
         times = _best_guess(report.stated.epsilon, report.stated.delta)
         if report.counted:
-            seen += " as well as what the runs behind this one released"
-        said = [
+            seen += " as well as what the runs and descriptions that it builds on released"
+        sentences = [
             f"Suppose that someone knows all the other records, sees {seen}, and wants to learn "
             f"{secret} used. If that was a coin toss to them before, they can now guess right at "
             f"most {times:g} times in 100."
         ]
         if report.counted:
-            said.append("That holds against those whom none of the runs trusted.")
+            sentences.append("This holds against anyone whom none of those runs had to trust.")
         if report.may_omit_expenses:
-            said.append("A description or an anchor that their reports do not list would raise it.")
+            sentences.append(
+                "That number is higher if the earlier runs used a data description or an anchor "
+                "model that their reports do not list."
+            )
         if report.uncounted:
             is_limited = all(each.private for each in report.uncounted)
             limit = "the limit is not known" if is_limited else "there is no limit"
-            said.append(f"For anyone who is in what is not counted, {limit}.")
+            sentences.append(f"For anyone in a run or description that is not counted, {limit}.")
         if report.conditional or (report.anchor and not report.anchor_run):
-            said.append("That holds only under the conditions on this page.")
-        return " ".join(said)
+            sentences.append("This holds only under the conditions on this page.")
+        return " ".join(sentences)
 
-    def _found(self, constraint: Constraint, constraint_result: ConstraintResult) -> str:
-        # An adapted run's intervals do not allow for its fit, and so promise nothing of new cases.
-        is_of_new = constraint_result.on == "population" and not self.report.adapted
-        whom = "new cases from the same source" if is_of_new else "the records it was trained on"
-        scope = f", {constraint_result.scope}" if constraint_result.scope else ""
-        said = [f"{_VERDICTS[constraint_result.verdict]} for {whom}{scope}."]
-        if constraint_result.estimate is not None:
-            said.append(
-                f"The figure is about {_amount(constraint, round(constraint_result.estimate, 3))}."
-            )
-        own = constraint_result.on_records
-        if own and own.estimate is not None:
-            amount = _amount(constraint, round(own.estimate, 3))
-            there = _VERDICTS[own.verdict].lower()
-            said.append(f"On the records it was trained on, it is about {amount}, and {there}.")
-        return " ".join(said)
+    def _regression_error(self, rmse: Estimated, r_squared: Estimated | None) -> str:
+        """Describe a regression's RMSE and R squared."""
+        opening = "On new cases, a" if self.report.set_aside else "A"
+        text = f"{opening} prediction is typically off by about {_rounded(rmse.estimate or 0)}"
+        if not rmse.interval:
+            return f"{text}."
+        low, high = map(_rounded, rmse.interval)
+        text += f"; that typical error could be from {low} to {high}."
+        if r_squared and r_squared.interval and r_squared.interval[0] > 0:
+            least, most = r_squared.interval
+            text += f" The model explains from {least:.0%} to {most:.0%} of the label's variance."
+        elif r_squared and r_squared.estimate and r_squared.estimate > 0:
+            text += " The results cannot show that the model does better than predicting the mean."
+        return text
 
-    def _asked(self, constraint: Constraint, constraint_result: ConstraintResult) -> str:
-        if constraint.kind not in _REQUIREMENTS:
-            return f"The figure “{constraint_result.name}” must be {constraint_result.limit} {constraint_result.bound:g}."
+    def _requirement(self, constraint: Constraint, result: ConstraintResult) -> str:
+        """Say what a constraint requires."""
+        template = _REQUIREMENTS.get(constraint.kind)
+        if template is None:
+            return f"The metric “{result.name}” must be {result.limit} {result.bound:g}."
         schema = self.job.data
-        chosen = getattr(constraint, "classes", ()) or schema.classes[-schema.outputs :]
-        value = f"“{chosen[0]}”" if len(chosen) == 1 else "“X”"
+        classes = getattr(constraint, "classes", ()) or schema.classes[-schema.outputs :]
         by = " and ".join(name.lstrip("@") for name in getattr(constraint, "by", ()))
-        each, bound = (
-            f", in each group by {by}" if by else "",
-            _amount(constraint, constraint_result.bound),
+        to_rest = getattr(constraint, "compare", None) == "rest"
+        text = template.format(
+            value=f"“{classes[0]}”" if len(classes) == 1 else "“X”",
+            bound=_amount(constraint, result.bound),
+            by=by,
+            each=f", in each group by {by}" if by else "",
+            between=f"between each group by {by} and everyone else"
+            if to_rest
+            else f"between groups by {by}",
+            other="everyone else does, and the reverse" if to_rest else "any other group",
         )
-        words = {"between": f"between groups by {by}", "other": "any other"}
-        if getattr(constraint, "compare", None) == "rest":
-            between = f"between each group by {by} and everyone else"
-            words = {"between": between, "other": "everyone else does, and the reverse"}
-        words |= {"value": value, "by": by, "each": each, "bound": bound}
-        said = _REQUIREMENTS[constraint.kind].format(**words)
-        has_several = len(chosen) > 1 and "{value}" in _REQUIREMENTS[constraint.kind]
-        return f"For each X of {listing(map(str, chosen), 6)}: {said}" if has_several else said
+        has_several = len(classes) > 1 and "{value}" in template
+        return f"For each X of {listing(map(str, classes), 6)}: {text}" if has_several else text
+
+    def _outcome(self, constraint: Constraint, result: ConstraintResult) -> str:
+        """Say whether a constraint holds, for which records, and what its estimate is."""
+        # An adapted run's intervals do not allow for overfitting, so they say nothing of new cases.
+        is_about_new = result.on == "population" and not self.report.adapted
+        which = "new cases from the same source" if is_about_new else "the training records"
+        scope = f", {result.scope}" if result.scope else ""
+        text = f"{_VERDICTS[result.verdict]} for {which}{scope}."
+        if result.estimate is not None:
+            text += f" The estimate is about {_amount(constraint, round(result.estimate, 3))}."
+        training = result.on_records
+        if training and training.estimate is not None:
+            amount = _amount(constraint, round(training.estimate, 3))
+            verdict = _VERDICTS[training.verdict].lower()
+            text += f" On the training records it is about {amount}, and {verdict}."
+        return text
 
 
 def _rounded(value: float) -> str:
+    """Format a number to three significant digits, with thousands separators."""
     return f"{float(f'{value:.3g}'):,.12g}"
 
 
 def _best_guess(epsilon: float, delta: float) -> float:
-    """The most times in 100 that a guess between two equally likely neighbours is right."""
-    return (
-        math.ceil(1000 * min((1 + delta * math.exp(-epsilon)) / (1 + math.exp(-epsilon)), 1)) / 10
-    )
+    """Return an attacker's best success rate between two equally likely neighbouring data sets.
+
+    The rate is a percentage, rounded up to one decimal.
+    """
+    probability = min((1 + delta * math.exp(-epsilon)) / (1 + math.exp(-epsilon)), 1)
+    return math.ceil(1000 * probability) / 10
 
 
-def _amount(constraint: Constraint, figure: float) -> str:
+def _amount(constraint: Constraint, value: float) -> str:
+    """Format a value of a constraint's metric with its unit: percent, points or none."""
     if constraint.kind not in _REQUIREMENTS:
-        return f"{figure:g}"
-    return f"{100 * figure:g}" + (" percentage points" if constraint.kind in _GAPS else "%")
+        return f"{value:g}"
+    return f"{100 * value:g}" + (" percentage points" if constraint.kind in _GAPS else "%")

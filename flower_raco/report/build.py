@@ -1,15 +1,9 @@
-"""The files that hold a job and a model, and the digests by which a report names them.
-
-A guarantee restated at a delta below one over the number of people.
-
-A mechanism that publishes each of n records with a chance of 1/n has a delta of only 1/n. So a
-delta of that size says too little, however small epsilon is.
-"""
+"""Build the report of a finished training run or query, from its plan and its results."""
 
 import hashlib
 import math
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import NamedTuple, TypeVar
@@ -18,42 +12,156 @@ from flower_raco.assessment.results import Json
 from flower_raco.core.base.arrays import Arrays, pack
 from flower_raco.core.base.settings import FORMAT_VERSION
 from flower_raco.core.privacy import accounting
-from flower_raco.core.privacy.accounting import epsilon_of
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.job.job import Job
 from flower_raco.report.costs import AtSmallDelta, Expense
 from flower_raco.report.guarantee import Guarantee, guarantee_of
-from flower_raco.report.report import Departure, Digests, QueryReport, Report
+from flower_raco.report.report import Digests, Dropout, QueryReport, Report
+
+_PACKAGES = ("flower-raco", "flwr", "dp-accounting", "numpy", "cryptography")
+"""The packages whose versions every report records."""
+AnyGuarantee = TypeVar("AnyGuarantee", bound=Guarantee)
+
+
+class RunSummary(NamedTuple):
+    """What the coordinator knows about a run once its rounds are over."""
+
+    training: str
+    """The run's id, under which each site's ledger has charged it."""
+    plan: Plan
+    """The releases that the run was allowed to make."""
+    sites: tuple[str, ...]
+    """The names of the sites that enrolled."""
+    exchanges: int
+    """The number of requests that went to all sites: the rounds, and any enrolments."""
+    seeded: bool
+    """Whether a seed fixed the noise, in which case the run is not private."""
+    left: Mapping[str, int]
+    """The sites that dropped out, each with the round in which it did."""
+    supernodes: tuple[str, ...] = ()
+    """The sites that ran on stock SuperNodes."""
+
+
+def build_report(job: Job, state: Arrays, run_summary: RunSummary, findings: Json) -> Report:
+    """Return the report of a finished training run.
+
+    Args:
+        job: The run's job.
+        state: The trained model's arrays.
+        run_summary: The run's plan, and how its rounds went.
+        findings: The report's fields that describe the model, such as its metrics and verdicts.
+    """
+    plan = run_summary.plan
+    fields = _guarantee_fields(run_summary) | provenance(job, state, run_summary.training)
+    if plan.min_sites:
+        fields["left"] = [
+            Dropout(site=site, round=number, release=plan.release_in(number).name)
+            for site, number in sorted(run_summary.left.items(), key=lambda pair: pair[1])
+        ]
+    report = Report(**fields | findings).completed()
+    held_out = report.held_out.records if report.held_out else None
+    return with_small_delta(report, plan, (report.records or 0) + (held_out or 0))
+
+
+def build_query_report(
+    job: Job, query: str, run_summary: RunSummary, people: float | None
+) -> QueryReport:
+    """Return the report of a finished query.
+
+    Args:
+        job: The job as its user gave it.
+        query: The query's name, such as "describe".
+        run_summary: The query's plan, and how its rounds went.
+        people: The noisy number of people that the query released, if it released one.
+    """
+    fields = _guarantee_fields(run_summary) | _identity_fields(job, run_summary.training)
+    report = QueryReport(**fields, query=query).completed()
+    return with_small_delta(report, run_summary.plan, people)
+
+
+def _guarantee_fields(run_summary: RunSummary) -> Json:
+    """Return a finished run's `Guarantee` fields. Epsilon is never below the accountant's value."""
+    plan, releases = run_summary.plan, tuple(run_summary.plan.releases)
+    fields = guarantee_of(plan).given | {
+        "format_version": FORMAT_VERSION,
+        "private": plan.epsilon is not None and not run_summary.seeded,
+        "epsilon": plan.epsilon and max(plan.epsilon, accounting.epsilon_of(releases, plan.delta)),
+        "site_names": list(run_summary.sites),
+        "exchanges": run_summary.exchanges,
+    }
+    return fields | ({"supernodes": list(run_summary.supernodes)} if run_summary.supernodes else {})
+
+
+def provenance(job: Job, state: Arrays, training: str) -> Json:
+    """Return the fields of a training report that say what made the model, and when.
+
+    Args:
+        job: The run's job.
+        state: The trained model's arrays.
+        training: The run's id.
+    """
+    return {
+        **_identity_fields(job, training, job.model.family.uses_torch),
+        "digests": digests_of(job, state),
+        "strategy": job.strategy.name,
+        "model": job.model.kind,
+        **job.strategy.model_dump(include={"anchor"}, exclude_none=True),
+    }
+
+
+def _identity_fields(job: Job, training: str, uses_torch: bool = False) -> Json:
+    """Return the fields that identify any run: the job's title, the id, the time and versions."""
+    packages = (*_PACKAGES, "torch") if uses_torch else _PACKAGES
+    return {
+        **job.model_dump(include={"title", "purpose", "owner", "descriptions"}),
+        "training": training,
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": {"python": platform.python_version(), **{p: version(p) for p in packages}},
+    }
 
 
 def model_file(state: Arrays) -> bytes:
+    """Return the content of model.safetensors.
+
+    Args:
+        state: The trained model's arrays.
+    """
     return pack(state, {"format_version": str(FORMAT_VERSION)})
 
 
 def digests_of(job: Job, state: Arrays) -> Digests:
+    """Return the SHA-256 digests of a run's job.toml and model.safetensors.
+
+    Args:
+        job: The run's job.
+        state: The trained model's arrays.
+    """
     files = {"job": job.to_toml().encode(), "model": model_file(state)}
     return Digests(**{name: hashlib.sha256(file).hexdigest() for name, file in files.items()})
 
 
-AnyGuarantee = TypeVar("AnyGuarantee", bound=Guarantee)
-
-
 def with_small_delta(guarantee: AnyGuarantee, plan: Plan, people: float | None) -> AnyGuarantee:
-    """Add `at_small_delta` to a guarantee whose total delta is not below 1 / people.
+    """Also state a guarantee at a smaller delta, if its total delta is not below 1 / people.
+
+    A mechanism that publishes each of n records with probability 1/n has a delta of only 1/n. So a
+    delta of that size promises too little, however small epsilon is.
 
     Args:
-        guarantee: What a report states, with everything that is behind the run.
+        guarantee: The run's guarantee, including the earlier runs that it builds on.
         plan: The plan whose releases the guarantee is about.
-        people: A released or public number of people, and never the true one. None if unknown.
+        people: A released or public number of people, never the true number. None if unknown.
+
+    Returns:
+        A copy with `at_small_delta` set, or the same guarantee if none is needed.
     """
     count = round(people or 0)
     if guarantee.epsilon is None or count < 1 or guarantee.stated.delta < 1 / count:
         return guarantee
     delta = float(f"1e-{len(str(count))}")  # The largest power of ten below 1 / count.
-    releases, behind = tuple(plan.releases), guarantee.counted
-    each_delta = delta / (1 + len(behind))
+    releases, earlier = tuple(plan.releases), guarantee.counted
+    each_delta = delta / (1 + len(earlier))
     total = accounting.epsilon_of(releases, each_delta)
-    total += sum(_epsilon_at(expense, each_delta) for expense in behind)
+    total += sum(_epsilon_at(expense, each_delta) for expense in earlier)
     restated = AtSmallDelta(
         people=count,
         delta=delta,
@@ -64,10 +172,10 @@ def with_small_delta(guarantee: AnyGuarantee, plan: Plan, people: float | None) 
 
 
 def _epsilon_at(expense: Expense, delta: float) -> float:
-    """An earlier expense's epsilon at another delta, or infinity if its noise is not known."""
+    """Return an earlier expense's epsilon at another delta, or infinity if it cannot be derived."""
     cost, mu_squared = expense.cost, expense.mu_squared
     assert cost
-    # A description's releases are all unsampled Gaussians, so its cost bounds their mu^2.
+    # A description's releases are all Gaussian without sampling, so its cost bounds their mu^2.
     is_bounded = 0 < cost.delta < 1 and 0 < cost.epsilon <= accounting.largest_epsilon(cost.delta)
     if expense.kind == "description" and is_bounded:
         mu_squared = accounting.gaussian_allowance(cost.epsilon, cost.delta)
@@ -78,79 +186,5 @@ def _epsilon_at(expense: Expense, delta: float) -> float:
 
 
 def _rounded_up(epsilon: float) -> float | None:
+    """Round an epsilon up to three decimals. Infinity becomes None, which JSON can hold."""
     return math.ceil(1000 * epsilon) / 1000 if math.isfinite(epsilon) else None
-
-
-_PACKAGES = ("flower-raco", "flwr", "dp-accounting", "numpy", "cryptography")
-
-
-class RunSummary(NamedTuple):
-    """How a plan's rounds went."""
-
-    training: str
-    plan: Plan
-    sites: tuple[str, ...]
-    exchanges: int
-    seeded: bool
-    left: Mapping[str, int]
-    """The sites that were given up, each with the round in which that was."""
-    supernodes: tuple[str, ...] = ()
-    """The sites that ran on stock SuperNodes."""
-
-
-def guarantee_kept(run_summary: RunSummary) -> Guarantee:
-    """A plan's guarantee once it has run. Its epsilon is never less than the accountant's."""
-    plan = run_summary.plan
-    facts = {
-        "format_version": FORMAT_VERSION,
-        "private": plan.epsilon is not None and not run_summary.seeded,
-        "epsilon": plan.epsilon and max(plan.epsilon, epsilon_of(tuple(plan.releases), plan.delta)),
-        "site_names": list(run_summary.sites),
-        "exchanges": run_summary.exchanges,
-    }
-    if run_summary.supernodes:
-        facts["supernodes"] = list(run_summary.supernodes)
-    return guarantee_of(plan).model_copy(update=facts)
-
-
-def build_report(job: Job, state: Arrays, run_summary: RunSummary, findings: Json) -> Report:
-    """The report of a finished training. `findings` are the fields that tell of the model."""
-    plan, given = run_summary.plan, guarantee_kept(run_summary).given
-    if plan.min_sites:
-        given["left"] = [
-            Departure(site=site, round=number, release=plan.release_in(number).name)
-            for site, number in sorted(run_summary.left.items(), key=lambda pair: pair[1])
-        ]
-    report = Report(**given | provenance(job, state, run_summary.training) | findings).completed()
-    held_out = report.held_out.records if report.held_out else None
-    return with_small_delta(report, plan, (report.records or 0) + (held_out or 0))
-
-
-def build_query_report(
-    job: Job, query: str, run_summary: RunSummary, people: float | None
-) -> QueryReport:
-    """The report of a finished query. `people` is the number that it released, if any."""
-    given = guarantee_kept(run_summary).given | _making(job, run_summary.training, _PACKAGES)
-    return with_small_delta(QueryReport(**given, query=query).completed(), run_summary.plan, people)
-
-
-def provenance(job: Job, state: Arrays, training: str) -> Json:
-    """The fields of a training's report that say what made it, and when."""
-    return {
-        **_making(
-            job, training, (*_PACKAGES, "torch") if job.model.family.uses_torch else _PACKAGES
-        ),
-        "digests": digests_of(job, state),
-        "strategy": job.strategy.name,
-        "model": job.model.kind,
-        **job.strategy.model_dump(include={"anchor"}, exclude_none=True),
-    }
-
-
-def _making(job: Job, training: str, packages: Sequence[str]) -> Json:
-    return {
-        **job.model_dump(include={"title", "purpose", "owner", "descriptions"}),
-        "training": training,
-        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-        "versions": {"python": platform.python_version(), **{p: version(p) for p in packages}},
-    }

@@ -1,8 +1,8 @@
-"""Privacy costs, and how those of a run and of everything behind it add up.
+"""Privacy costs, and how a run's cost adds to the costs of everything that it builds on.
 
-Behind a run are the descriptions that its job came from, the run that it started from or was
-anchored to, and whatever is behind those. Epsilons and deltas are summed. That holds for any
-mechanisms, also when each was chosen after seeing the results of the earlier ones.
+A run builds on the data descriptions that its job came from, on its warm-start or anchor run, and
+on whatever those build on in turn. Their epsilons and deltas are summed. This basic composition
+holds for any mechanisms, even if each was chosen after seeing the results of the earlier ones.
 """
 
 from collections.abc import Sequence
@@ -14,64 +14,96 @@ from flower_raco.assessment.results import Reported
 from flower_raco.job.job import Described
 
 Spent = Annotated[float, Field(ge=0, le=1e12)]
-"""An epsilon or a delta, as a stored report must have it."""
+"""An epsilon or a delta in a stored report, which must be finite and not negative."""
 
 
 def require_cost(is_private: bool, epsilon: float | None) -> None:
+    """Check that a run that is marked as private has an epsilon.
+
+    Args:
+        is_private: The run's `private` field.
+        epsilon: The run's `epsilon` field.
+
+    Raises:
+        ValueError: If the run is marked as private and has no epsilon.
+    """
     if is_private and epsilon is None:
-        raise ValueError("it is said to be private, and has no epsilon")
+        raise ValueError("the run is marked as private, but has no epsilon")
 
 
 class Cost(Reported):
-    """An epsilon and a delta, with the data sets that they keep alike."""
+    """An (epsilon, delta) guarantee, with the definition of neighbouring data sets that it uses."""
 
     epsilon: Spent
+    """The bound on the privacy loss."""
     delta: Spent
+    """The additive slack in that bound."""
     person: str | None
+    """The column that identifies a person, or None if each record is protected on its own."""
     neighbours: str
+    """How neighbouring data sets differ: "add_or_remove" or "replace"."""
 
     @property
     def figures(self) -> str:
+        """The epsilon and the delta as text, such as "epsilon 1, delta 1e-05"."""
         return f"epsilon {self.epsilon:g}, delta {self.delta:g}"
 
     def adds_to(self, other: "Cost") -> bool:
-        """Whether both costs protect the same unit against the same kind of change."""
+        """Return whether two costs can be summed, because they define neighbours the same way.
+
+        Args:
+            other: The cost to compare with.
+        """
         return (self.person, self.neighbours) == (other.person, other.neighbours)
 
     def plus(self, others: Sequence["Cost"]) -> "Cost":
-        """The sum of this cost and of others that add to it."""
+        """Return the sum of this cost and other costs.
+
+        Args:
+            others: Costs for which `adds_to` is true.
+        """
         epsilon = self.epsilon + sum(each.epsilon for each in others)
         delta = self.delta + sum(each.delta for each in others)
         return self.model_copy(update={"epsilon": epsilon, "delta": delta})
 
 
 class Expense(Reported):
-    """One use of private data on which a model or an answer depends, with its own cost."""
+    """One use of private data that a result builds on, with its own cost.
+
+    Two expenses are equal, and so count once, only if both their ids and their costs agree.
+    """
 
     kind: Literal["description", "run", "chain", "anchor"]
-    """A `chain` is a run with the runs behind it, of which a report has only the summed cost.
+    """What used the data.
 
-    An `anchor` is a run of which only the folder is known.
+    A `chain` is a run together with its own earlier runs, where the stored report has only their
+    summed cost. An `anchor` is a run of which only the folder's name is known.
     """
     id: str
-    """The id under which the ledgers charged it, or an anchor's folder."""
+    """The id under which the sites' ledgers charged the expense, or an anchor's folder."""
     private: bool
-    """False if it is known that its noise was off or seeded, or that it was adapted."""
+    """False if the noise is known to have been off or seeded, or if the run was adapted."""
     cost: Cost | None
-    """None if it was not private, or if its cost is not known."""
+    """The privacy cost, or None if the expense was not private or its cost is unknown."""
     mu_squared: Annotated[FiniteFloat, Field(gt=0)] | None = None
-    """The mu^2 of a run of unsampled Gaussian releases, which gives its epsilon at any delta."""
+    """The Gaussian DP parameter mu^2, if the run has one. It gives the epsilon at any delta."""
 
     @classmethod
     def of_description(cls, described: Described) -> "Expense":
+        """Return the expense of a data description.
+
+        Args:
+            described: An entry of a job's `descriptions`.
+        """
         cost = None
         if described.epsilon is not None:
-            figures = described.model_dump(include={"epsilon", "delta", "person"})
-            cost = Cost(**figures, neighbours="add_or_remove")
+            fields = described.model_dump(include={"epsilon", "delta", "person"})
+            cost = Cost(**fields, neighbours="add_or_remove")
         return cls(kind="description", id=described.id, private=cost is not None, cost=cost)
 
     @property
     def title(self) -> str:
+        """The expense's name within a sentence, such as "the run 0123456789ab"."""
         if self.kind == "anchor":
             return f"the anchor {self.id}"
         if self.kind == "chain":
@@ -79,31 +111,19 @@ class Expense(Reported):
         return f"the {self.kind} {self.id[:12]}"
 
     @property
-    def outcome(self) -> str:
-        """What it cost, as the predicate of a sentence."""
+    def cost_phrase(self) -> str:
+        """The cost as words that can follow `title`, such as "cost epsilon 1, delta 1e-05"."""
         if self.cost:
             return f"cost {self.cost.figures}"
         return "has a cost that is not known" if self.private else "was NOT PRIVATE"
 
 
-class AtSmallDelta(Reported):
-    """The same noise, accounted at a delta below one over the number of people."""
+def count_by_kind(expenses: Sequence[Expense]) -> str:
+    """Return a count of expenses in words, such as "1 description and 2 earlier runs".
 
-    people: int
-    delta: Spent
-    epsilon: Spent | None
-    """This run's own epsilon at `delta`, or None if that is not finite."""
-    total_epsilon: Spent | None
-    """The total's epsilon at `delta`, or None if the noise of something behind is not known."""
-
-
-def distinct(expenses: Sequence[Expense]) -> list[Expense]:
-    """Drop repeats. Two expenses are the same only if both their ids and their costs agree."""
-    return list(dict.fromkeys(expenses))
-
-
-def tally(expenses: Sequence[Expense]) -> str:
-    """Count expenses by kind, as in "1 description and 2 earlier runs"."""
+    Args:
+        expenses: The expenses to count. If one is a chain, the number of runs is left open.
+    """
     descriptions = sum(each.kind == "description" for each in expenses)
     runs = len(expenses) - descriptions
     words = []
@@ -116,28 +136,44 @@ def tally(expenses: Sequence[Expense]) -> str:
     return " and ".join(words)
 
 
+class AtSmallDelta(Reported):
+    """A run's guarantee restated, for the same noise, at a delta below 1 / (number of people)."""
+
+    people: int
+    """The released or public number of people."""
+    delta: Spent
+    """The largest power of ten below 1 / `people`."""
+    epsilon: Spent | None
+    """This run's own epsilon at `delta`, or None if that is not finite."""
+    total_epsilon: Spent | None
+    """The total epsilon at `delta`, or None if the noise of an earlier expense is not known."""
+
+
 class EarlierRun(Reported):
-    """An earlier run that a training started from or was anchored to, or that a site adapted."""
+    """A run that a later run used as its warm start or anchor, or that a site adapted."""
 
     run: str | None
-    """The name of its folder, if it was read from one."""
+    """The name of the run's folder, if it was read from one."""
     training: str
+    """The run's id."""
     digest: str
-    """The digest of its model."""
+    """The SHA-256 digest of the run's model."""
     private: bool
-    """Whether it and every run behind it was private."""
+    """Whether the run, and every run that it builds on, was private."""
     conditional: bool
-    """Whether its guarantee, or that of a run behind it, rests on something unchecked."""
+    """Whether its guarantee, or that of a run that it builds on, has unchecked assumptions."""
     epsilon: Spent | None
+    """The epsilon of the run's own releases, or None if the noise was off."""
     delta: Spent
+    """The delta of the run's own releases."""
     total: Cost | None
-    """The cost of it and of everything behind it, if those add up."""
+    """The cost of the run and everything that it builds on, if those costs can be summed."""
     expenses: list[Expense] = Field(default_factory=list)
-    """The run itself and everything behind it, each once. A stored report may lack this list."""
+    """The run itself, then everything that it builds on, each once. Older reports lack the list."""
     priced: bool = False
-    """Whether a constraint's prices may have shifted its scores."""
+    """Whether a constraint's penalties may have shifted the run's scores."""
     share: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The say that the new records had in the new model, beside the earlier ones."""
+    """The weight of the new data against this run's model in the later run, from 0 to 1."""
 
     @model_validator(mode="after")
     def _has_a_cost(self) -> Self:
@@ -146,37 +182,39 @@ class EarlierRun(Reported):
 
     @property
     def title(self) -> str:
+        """The run's name within a sentence, with the start of its id."""
         named = f"the run {self.run!r}" if self.run else "an earlier run"
         return f"{named} (training {self.training[:12]})"
 
     @property
     def all_expenses(self) -> list[Expense]:
-        """The listed expenses, or without a list, one that stands for the whole chain of runs."""
+        """The listed expenses or, if there is no list, one expense for the whole chain of runs."""
         cost = self.total if self.private else None
         chain = Expense(kind="chain", id=self.training, private=self.private, cost=cost)
         return self.expenses or [chain]
 
     @property
     def conditions(self) -> list[str]:
-        """What a run that depends on this one assumes, if this one's guarantee may not hold."""
+        """The assumption that a later run inherits, if this run's guarantee may not hold."""
         if self.private and not self.conditional:
             return []
-        held = ", or else all that their reports assume is true" if self.private else ""
-        return [f"Nobody in this run is also in {self.title} or in any run behind it{held}."]
+        otherwise = ", or else everything that their reports assume is true" if self.private else ""
+        where = f"{self.title} or in any run that it builds on"
+        return [f"Nobody in this run is also in {where}{otherwise}."]
 
-    def told(self, opening: str) -> str:
-        """The sentences that name this run and its own cost.
+    def describe(self, opening: str) -> str:
+        """Return sentences that name this run and state its cost.
 
         Args:
             opening: The words before the run's name, such as "The training started from".
         """
-        said = f"{opening} {self.title}"
+        text = f"{opening} {self.title}"
         if not self.private:
             return (
-                f"{said}. That, or a run behind it, was NOT PRIVATE. Neither this model nor any "
-                "start.safetensors beside it protects that run's records."
+                f"{text}. That run, or one that it builds on, was NOT PRIVATE. Neither this model "
+                "nor any start.safetensors in its folder protects that run's records."
             )
-        said += f", which itself cost epsilon {self.epsilon:g}, delta {self.delta:g}"
+        text += f", which itself cost epsilon {self.epsilon:g}, delta {self.delta:g}"
         if self.total and self.total.epsilon != self.epsilon:
-            said += f", and with what is behind it {self.total.figures}"
-        return f"{said}."
+            text += f", and with everything that it builds on {self.total.figures}"
+        return f"{text}."

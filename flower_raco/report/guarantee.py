@@ -1,4 +1,4 @@
-"""A plan's guarantee as typed data, with the sentences in which every view states it."""
+"""A run's privacy guarantee as typed data, with the sentences in which every output states it."""
 
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, Literal, Self
@@ -14,62 +14,80 @@ from flower_raco.core.privacy.plan import MAX_ROUNDS, MAX_SITES, Plan, Release, 
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.registry import STATISTICS
 from flower_raco.job.job import Described
-from flower_raco.report.costs import AtSmallDelta, Cost, EarlierRun, Expense, Spent, distinct, tally
+from flower_raco.report.costs import AtSmallDelta, Cost, EarlierRun, Expense, Spent, count_by_kind
 from flower_raco.strategies.qop.published import ConditionalPlan
 
 DRAFTED = (
     "The job's bounds, categories and classes are public knowledge. They were drafted from private "
-    'data. Once a person has checked them, take "drafted = true" out of the job.'
+    'data. Once a person has checked them, remove "drafted = true" from the job.'
 )
+"""The assumption that a guarantee makes while the job's schema is marked as drafted."""
 _NEIGHBOURS = {"add_or_remove": "adding or removing", "replace": "replacing"}
-_MOST_NAMED = 6
+_MAX_NAMED = 6
 """The most runs and descriptions that one sentence names. report.json lists them all."""
 
 
 class PartTerms(Reported):
-    """One of a release's sums, and its noise."""
+    """One of a release's sums, with its sensitivity and its noise."""
 
     statistic: str
+    """The name of the statistic that is summed."""
     shape: list[int]
+    """The shape of the sum."""
     sensitivity: float
+    """The most that one person can change the sum, in the norm that the mechanism uses."""
     noise_scale: float
+    """The scale of the noise that the guarantee relies on."""
     total_noise: float
+    """The standard deviation of all the noise in the total over the sites."""
 
     @property
     def title(self) -> str:
+        """The statistic's name for display."""
         return STATISTICS[self.statistic].title
 
 
 class ReleaseTerms(Reported):
-    """One kind of release, in enough detail for anyone to recompute epsilon.
+    """One kind of release (a set of noisy sums), in enough detail to recompute epsilon.
 
-    A mechanism may add keys of its own, as Wishart noise does.
+    A mechanism may add keys of its own, as the Wishart mechanism does.
     """
 
     model_config = ConfigDict(extra="allow")
 
     name: str
+    """The release's name in the plan."""
     count: int
+    """How many times the plan makes the release."""
     mechanism: str
+    """The name of the noise mechanism, such as "gaussian"."""
     sample_rate: float
+    """The probability with which each person is sampled for one release."""
     noise_multiplier: float | None = None
+    """The scale of the noise divided by the sensitivity. None for Wishart noise."""
     degrees_of_freedom: int = 0
+    """The degrees of freedom of Wishart noise."""
     scale: float = 0.0
+    """The scale of Wishart noise."""
     output_noise: float = 0.0
+    """The standard deviation of the Gaussian noise that the published QOP adds to its model."""
     records: str
+    """The table that is summed: "training" or "held_out"."""
     set_aside: bool = False
-    """Whether it sums over the people who are set aside, whom no other training release touches."""
+    """Whether the release is on the evaluation split, which releases for training never read."""
     parts: list[PartTerms]
+    """The release's sums."""
 
     @property
-    def people(self) -> str:
-        """Whom it sums over, in the words for a plan that sets people aside."""
+    def split(self) -> str:
+        """The records that the release reads, in words, for a plan with an evaluation split."""
         if self.records == "held_out":
             return "held-out table"
-        return "those set aside" if self.set_aside else "the rest"
+        return "evaluation split" if self.set_aside else "training split"
 
     @property
     def noise(self) -> str:
+        """The amount of noise, in words."""
         if self.noise_multiplier is not None:
             return f"multiplier {self.noise_multiplier:.5g}"
         output = f", then Gaussian {self.output_noise:.4g}" if self.output_noise else ""
@@ -77,144 +95,193 @@ class ReleaseTerms(Reported):
 
 
 class Guarantee(Reported):
-    """What a plan costs, whom it protects against whom, and all that it releases."""
+    """A run's privacy cost, whom it protects against whom, and everything that it releases."""
 
     format_version: int = FORMAT_VERSION
+    """The version of the format of the run's files."""
     private: bool = True
     """Whether the guarantee holds at all: False if the noise was off, or a seed fixed it."""
     epsilon: Spent | None
-    """The cost of this run's own releases. The sentences below state the total instead."""
+    """The epsilon of this run's own releases, or None without noise. Sentences use `stated`."""
     delta: Spent
+    """The delta of this run's own releases."""
     stored_total: Cost | None = Field(default=None, alias="total")
-    """`total`, as `completed` writes it to report.json for programs. No view reads it."""
+    """A copy of `total` that `completed` stores for other programs. This package never reads it."""
     at_small_delta: AtSmallDelta | None = None
+    """The guarantee at a smaller delta, if delta is too large for the number of people."""
     neighbours: Literal["add_or_remove", "replace"]
     """How neighbouring data sets differ: one record or person is added or removed, or replaced."""
     conditional: bool = False
+    """Whether the guarantee holds only under the `conditions`."""
     conditions: list[str] = Field(default_factory=list)
+    """Assumptions that the guarantee needs and that nothing has checked."""
     anchor: str | None = None
+    """The folder of the anchor: an earlier model towards which QOP pulls its solution."""
     anchor_run: EarlierRun | None = None
-    """The run in the folder `anchor`."""
+    """The run in the folder `anchor`, if its cost is known."""
     descriptions: list[Described] = Field(default_factory=list)
+    """The private data descriptions, made by `describe`, from which the job's bounds came."""
     trust: Trust
+    """The trust mode, which decides who adds the noise."""
     colluders: int
+    """How many sites may collude with the coordinator without weakening the guarantee."""
     person: str | None
+    """The column that identifies a person, or None if each record is protected on its own."""
     sites: int
+    """The number of sites."""
     site_names: list[str] = Field(default_factory=list)
+    """The names of the sites, once they have enrolled."""
     supernodes: list[str] = Field(default_factory=list)
     """The sites that ran on stock SuperNodes."""
     min_sites: int | None = None
+    """The fewest sites with which the run may continue, or None if no site may drop out."""
     set_aside: float | None = None
-    """The chance with which each person was set aside, to judge the model and not to fit it."""
+    """The probability with which each person was put in the evaluation split, if there is one."""
     exchanges: int
+    """The number of requests that go to all sites: the rounds, and any enrolments."""
     releases: list[ReleaseTerms]
+    """Every kind of release in the plan."""
 
     covered: ClassVar[str] = "the model, the history and this report"
+    """The outputs that the guarantee covers, in words."""
 
     @property
     def unit(self) -> str:
+        """The unit of privacy: "person" or "record"."""
         return "person" if self.person else "record"
 
     @property
-    def difference(self) -> str:
-        """The neighbouring relation, in words."""
-        return f"{_NEIGHBOURS[self.neighbours]} one {self.unit} at one site"
+    def units(self) -> str:
+        """The plural of `unit`."""
+        return "people" if self.person else "records"
 
     @property
-    def origins(self) -> dict[str, EarlierRun]:
-        """The earlier runs that this one used directly, by the words that introduce each."""
+    def earlier_runs(self) -> dict[str, EarlierRun]:
+        """The runs that this run used directly, keyed by the words that introduce each."""
         return {"The anchor is": self.anchor_run} if self.anchor_run else {}
 
     @property
-    def behind(self) -> list[Expense]:
-        """Every description and earlier run on which this one depends, each once."""
-        expenses = [Expense.of_description(each) for each in self.descriptions]
-        for origin in self.origins.values():
-            expenses += origin.all_expenses
+    def earlier_expenses(self) -> list[Expense]:
+        """Every description and earlier run that this run builds on, each once."""
+        expenses = self._description_expenses
+        for run in self.earlier_runs.values():
+            expenses += run.all_expenses
         if self.anchor and not self.anchor_run:
             expenses.append(Expense(kind="anchor", id=self.anchor, private=True, cost=None))
-        return distinct(expenses)
+        return list(dict.fromkeys(expenses))
+
+    @property
+    def _description_expenses(self) -> list[Expense]:
+        """The expenses of the job's own descriptions, each once."""
+        return list(dict.fromkeys(map(Expense.of_description, self.descriptions)))
 
     @property
     def own(self) -> Cost:
-        """The cost of this run's own releases, which must have noise."""
+        """The cost of this run's own releases. Only valid if `epsilon` is not None."""
         return Cost(**self.model_dump(include=set(Cost.model_fields)))
 
     @property
     def counted(self) -> list[Expense]:
-        """The expenses behind this run whose costs add to its own."""
+        """The earlier expenses whose costs can be added to this run's own."""
         if self.epsilon is None:
             return []
         own = self.own
-        return [each for each in self.behind if each.cost and each.cost.adds_to(own)]
+        return [each for each in self.earlier_expenses if each.cost and each.cost.adds_to(own)]
 
     @property
     def uncounted(self) -> list[Expense]:
-        """The expenses that were not private, protect another unit, or have no known cost."""
+        """Earlier expenses that were not private, protect another unit, or have no known cost."""
         counted = set(self.counted)
-        return [each for each in self.behind if each not in counted]
+        return [each for each in self.earlier_expenses if each not in counted]
 
     @property
     def may_omit_expenses(self) -> bool:
-        """Whether a chain of runs is counted by a stored sum, which left descriptions out."""
+        """Whether the total uses an older report's summed cost, which left descriptions out."""
         return any(each.kind == "chain" for each in self.counted)
 
     @property
     def stated(self) -> Cost:
-        """The figure that every sentence uses: this run's cost and all that adds to it."""
+        """The cost that every sentence states: this run's own, plus the `counted` expenses."""
         return self.own.plus([each.cost for each in self.counted if each.cost])
 
     @property
     def total(self) -> Cost | None:
-        """The cost to someone who is in this run and in all behind it, if one figure covers it."""
-        is_whole = self.private and self.epsilon is not None and not self.uncounted
-        return self.stated if is_whole else None
+        """The cost to someone in this run and all earlier ones, or None if no sum covers them."""
+        is_complete = self.private and self.epsilon is not None and not self.uncounted
+        return self.stated if is_complete else None
 
     @property
     def mu_squared(self) -> float | None:
-        """The dearer side's total 1 / noise_multiplier^2, if all are unsampled Gaussians."""
-        aside = rest = 0.0
+        """The sum of 1 / noise_multiplier^2 over the releases on the split where it is larger.
+
+        It is None unless every release is Gaussian and reads all records without sampling.
+        """
+        evaluation = training = 0.0
         for release in self.releases:
             multiplier = release.noise_multiplier or 0.0
-            is_plain = release.mechanism == "gaussian" and release.sample_rate == 1
-            is_possible = MIN_NOISE_MULTIPLIER <= multiplier <= MAX_NOISE_MULTIPLIER
-            if not (is_plain and is_possible and 1 <= release.count <= MAX_ROUNDS):
+            is_gaussian = release.mechanism == "gaussian" and release.sample_rate == 1
+            is_in_range = MIN_NOISE_MULTIPLIER <= multiplier <= MAX_NOISE_MULTIPLIER
+            if not (is_gaussian and is_in_range and 1 <= release.count <= MAX_ROUNDS):
                 return None
             if release.set_aside or release.records == "held_out":
-                aside += release.count / multiplier**2
+                evaluation += release.count / multiplier**2
             if not release.set_aside:
-                rest += release.count / multiplier**2
-        return max(aside, rest) or None
+                training += release.count / multiplier**2
+        return max(evaluation, training) or None
+
+    @property
+    def had_enrolment(self) -> bool:
+        """Whether sites enrolled and charged their ledgers. With the published QOP, none does."""
+        return self.exchanges > 0
+
+    @property
+    def _serving_sites_share_noise(self) -> bool:
+        """Whether a site that is not a SuperNode relies on other sites for part of its noise."""
+        shares_noise = self.trust == "secure" and self.sites - self.colluders > 1
+        return shares_noise and len(self.supernodes) < self.sites
+
+    @property
+    def _has_too_many_supernodes(self) -> bool:
+        """Whether the SuperNodes' keys could leave a serving site with less noise than planned.
+
+        A serving site refuses to join such a run, but finishes one that it has already paid for.
+        """
+        return self._serving_sites_share_noise and len(self.supernodes) > self.colluders
 
     def completed(self) -> Self:
-        """A copy with the total, and with the conditions that earlier runs or SuperNodes bring."""
+        """Return a copy with the total cost, and any conditions from earlier runs or SuperNodes."""
         update: Json = {"stored_total": self.total}
-        inherited = [each for origin in self.origins.values() for each in origin.conditions]
+        inherited = [each for run in self.earlier_runs.values() for each in run.conditions]
         if self._has_too_many_supernodes:
             inherited.append(
-                "The coordinator did not read the SuperNodes' keys. They are more than the job "
-                "allows to collude, so the serving sites' records depend on that too."
+                "The coordinator did not read the SuperNodes' keys. There are more SuperNodes than "
+                "the job allows to collude, so the privacy of the serving sites' records depends "
+                "on this too."
             )
         if inherited and self.epsilon is not None:
             update |= {"conditional": True, "conditions": [*self.conditions, *inherited]}
         return self.model_copy(update=update)
 
+    # The remaining properties put the guarantee into words.
+
     @property
     def cost(self) -> str:
+        """A phrase with the total epsilon and delta, and what that total includes and omits."""
         if self.epsilon is None:
             return "NOT PRIVATE: the noise is off"
         conditional = "CONDITIONAL " if self.conditional else ""
-        said = f"{conditional}{self.stated.figures} for each {self.unit}"
+        text = f"{conditional}{self.stated.figures} for each {self.unit}"
         if self.counted:
-            said += f", in total with {tally(self.counted)}"
+            text += f", in total with {count_by_kind(self.counted)}"
         if self.uncounted:
-            said += f", not counting {tally(self.uncounted)}"
+            text += f", not counting {count_by_kind(self.uncounted)}"
         if self.may_omit_expenses:
-            said += ", plus any description or anchor that the earlier reports do not list"
-        return said
+            text += ", plus any description or anchor that the earlier reports do not list"
+        return text
 
     @property
     def spent(self) -> str:
+        """The headline sentence: the privacy spent, or why the run is not private."""
         if self.epsilon is None:
             return "NOT PRIVATE: the noise was off."
         if not self.private:
@@ -223,224 +290,230 @@ class Guarantee(Reported):
 
     @property
     def assumptions(self) -> list[str]:
-        """What must be true for epsilon to hold, what it is made of, and what it omits."""
+        """Paragraphs on what epsilon assumes, what it is made of, and what it omits."""
         assumed = [f"This conditional epsilon assumes: {each}" for each in self.conditions]
-        return [*assumed, *filter(None, [self.exposure, self.large_delta, self.breakdown])]
+        return [*assumed, *filter(None, [self.supernode_note, self.delta_note, self.breakdown])]
 
     @property
-    def exposure(self) -> str:
-        """The sentences on the sites that ran on stock SuperNodes, if any did."""
-        if not self.supernodes:
-            return ""
-        said = (
-            f"On a stock SuperNode, and so not serving: {listing(self.supernodes, MAX_SITES)}. "
-            "There the coordinator's app can read the records and the keys, so the guarantee for "
-            "those records rests on the coordinator."
-        )
-        if self._serving_sites_share_noise and not self._has_too_many_supernodes:
-            said += (
-                f" For the serving sites, they count among the {self.colluders} sites that may "
-                "collude."
-            )
-        return said
-
-    @property
-    def _serving_sites_share_noise(self) -> bool:
-        shares_noise = self.trust == "secure" and self.sites - self.colluders > 1
-        return shares_noise and len(self.supernodes) < self.sites
-
-    @property
-    def _has_too_many_supernodes(self) -> bool:
-        """Whether their keys could take a total's noise below the plan's at a serving site.
-
-        A serving site declines such a roster, but finishes one for which it has paid already.
-        """
-        return self._serving_sites_share_noise and len(self.supernodes) > self.colluders
-
-    @property
-    def breakdown(self) -> str:
-        """The sentences on what is behind this run, and on how the total comes about."""
-        sentences = list(self._named())
-        if self.private and self.epsilon is not None:
-            sentences += self._added_up()
-        return " ".join(sentences)
-
-    def _named(self) -> Iterator[str]:
-        described = distinct([Expense.of_description(each) for each in self.descriptions])
-        for each in described:
-            yield f"The job's bounds came from {each.title}, which {each.outcome}."
-        for opening, origin in self.origins.items():
-            yield origin.told(opening)
-            further = [each for each in origin.expenses[1:] if each not in described]
-            if further:
-                named = (f"{each.title} ({each.outcome})" for each in further)
-                yield f"Further back: {listing(named, _MOST_NAMED)}."
-        if self.anchor and not self.anchor_run:
-            yield (
-                f"The anchor, {self.anchor}, is taken to be public. If it was trained on these "
-                "records, its own privacy cost comes on top, and without one nothing is protected."
-            )
-
-    def _added_up(self) -> Iterator[str]:
-        described = {Expense.of_description(each) for each in self.descriptions}
-        if any(described.intersection(origin.expenses) for origin in self.origins.values()):
-            yield "A description that both used counts once."
-        if self.counted:
-            yield (
-                f"This run itself costs {self.own.figures}. For anyone who is in each of them, the "
-                f"costs add up to {self.stated.figures}. That holds against those whom none of "
-                "the runs trusted."
-            )
-        for each in self.counted:
-            if each.kind == "chain":
-                yield (
-                    f"No list was saved of what is behind the training {each.id[:12]}. If it used "
-                    "a description or an anchor that is not named here, that comes on top."
-                )
-        other_kinds = [each.title for each in self.uncounted if each.private]
-        if other_kinds:
-            yield (
-                f"For anyone in {listing(other_kinds, _MOST_NAMED)}, more comes on top. It is not "
-                "added up here, since it is not known or protects another unit."
-            )
-        exposed = [each.title for each in self.uncounted if not each.private]
-        if exposed:
-            yield f"No epsilon holds for anyone in {listing(exposed, _MOST_NAMED)}."
-
-    @property
-    def restated(self) -> str:
-        """The cost that `at_small_delta` gives, in words."""
-        small = self.at_small_delta
-        assert small
-        epsilon, scope = small.total_epsilon, ""
-        if self.counted and epsilon is None:
-            epsilon, scope = small.epsilon, " in this run alone, and what is behind it comes on top"
-        elif self.counted:
-            scope = " in total"
-        figure = "no finite epsilon" if epsilon is None else f"epsilon {epsilon:g}"
-        return f"{figure} at delta {small.delta:g}{scope}"
-
-    @property
-    def large_delta(self) -> str:
-        """The sentences that restate epsilon, if delta is too large for the number of people."""
-        if not (self.at_small_delta and self.private):
-            return ""
-        people = "people" if self.person else "records"
-        return (
-            f"Delta {self.stated.delta:g} is not below one over the number of {people} (about "
-            f"{self.at_small_delta.people:,}), so it does not rule out that one of them is "
-            f"exposed. The same noise has {self.restated}."
-        )
-
-    @property
-    def coverage(self) -> str:
-        """What the epsilon covers, for a privacy officer."""
+    def coverage_note(self) -> str:
+        """A sentence on which outputs the guarantee covers, or "" if the run is not private."""
         if self.conditional:
             holds = "only if the conditions above hold, and nothing has checked them"
             return f"It is differential privacy {holds}."
         if not self.private:
             return ""
-        covered = self.covered + ", and every bit that left a site" * (self.trust != "trusted")
-        whom = " for anyone who is in nothing that it leaves out" if self.uncounted else ""
-        return f"This is differential privacy{whom}, and it covers {covered}."
+        sent = ", and every bit that left a site" if self.trust != "trusted" else ""
+        whom = " for anyone who is in no uncounted run or description" if self.uncounted else ""
+        return f"This is differential privacy{whom}, and it covers {self.covered}{sent}."
 
     @property
-    def had_enrolment(self) -> bool:
-        """Whether sites enrolled and charged their ledgers. For the published QOP, none does."""
-        return self.exchanges > 0
-
-    @property
-    def leaving(self) -> str:
-        """The sentences that explain `min_sites`, for a plan that has it."""
-        return (
-            f"The training may go on with as few as {self.min_sites} of the sites, and its spare "
-            "rounds are charged whether or not they are used. Every total keeps all of its noise. "
-            "Totals from before and after a site leaves show that site's own sums, under that "
-            "noise."
-        )
-
-    @property
-    def sides(self) -> str:
-        """The sentences on who is set aside and how the cost follows, or none if nobody is."""
-        if not self.set_aside:
-            return ""
-        aside = listing(repr(each.name) for each in self.releases if each.set_aside)
-        said = (
-            f"A site sets each {self.unit} aside with a chance of {100 * self.set_aside:g}%, by a "
-            "secret coin that lasts for the whole run, and the model is judged on those. The "
-            f"releases on them are: {aside}. Every other release on the training table is on the "
-            f"rest. No {self.unit} is on both sides, so each side's releases are composed on their "
-            "own, and epsilon is the larger of the two results, not their sum."
-        )
-        if any(each.records == "held_out" for each in self.releases):
-            said += " The held-out release counts on both sides, since anyone may be in that table."
-        return said
+    def neighbours_phrase(self) -> str:
+        """How two neighbouring data sets differ, in words."""
+        return f"{_NEIGHBOURS[self.neighbours]} one {self.unit} at one site"
 
     @property
     def trusted(self) -> str:
-        """The sentences that say who must be trusted, and with what."""
+        """Sentences on who must be trusted, and with what."""
         if self.trust == "trusted":
             return (
-                "The server is trusted: it sees each site's exact sums and adds the noise. "
+                "The coordinator is trusted: it sees each site's exact sums and adds the noise. "
                 "The guarantee holds against everyone else."
             )
         if self.trust == "local" or self.sites - self.colluders <= 1:
             return "Nobody is trusted: each site adds all of the noise before anything leaves it."
         return (
             f"Each of the {self.sites} sites adds a share of the noise and masks its reply, so "
-            "that the server sees only the noisy total. The guarantee holds against the server "
-            f"together with up to {self.colluders} of the sites; the others are trusted to add "
-            "their share."
+            "that the coordinator sees only the noisy total. The guarantee holds against the "
+            f"coordinator together with up to {self.colluders} of the sites; the others are "
+            "trusted to add their share."
         )
+
+    @property
+    def supernode_note(self) -> str:
+        """Sentences on the sites that ran on stock SuperNodes, or "" if none did."""
+        if not self.supernodes:
+            return ""
+        text = (
+            "On a stock SuperNode, which runs the coordinator's code: "
+            f"{listing(self.supernodes, MAX_SITES)}. There the coordinator's app can read the "
+            "records and the keys, so the guarantee for those records depends on trusting the "
+            "coordinator."
+        )
+        if self._serving_sites_share_noise and not self._has_too_many_supernodes:
+            text += (
+                " In the guarantee for the other sites, the SuperNodes count among the "
+                f"{self.colluders} sites that may collude."
+            )
+        return text
+
+    @property
+    def leaving(self) -> str:
+        """Sentences on what happens if sites drop out, for a plan that sets `min_sites`."""
+        return (
+            f"The run may continue with as few as {self.min_sites} of the sites. Its spare rounds "
+            "count towards epsilon whether or not they are used. Every total keeps all of its "
+            "noise. Comparing the totals from before and after a site leaves reveals that site's "
+            "own sums, protected by that noise."
+        )
+
+    @property
+    def sides(self) -> str:
+        """Sentences on the evaluation split and its effect on epsilon, or "" if there is none."""
+        if not self.set_aside:
+            return ""
+        names = listing(repr(each.name) for each in self.releases if each.set_aside)
+        text = (
+            f"Each site puts each {self.unit} in the evaluation split with probability "
+            f"{100 * self.set_aside:g}%. The random choice is secret and lasts for the whole run, "
+            f"and the model is evaluated on that split. The releases on it are: {names}. Every "
+            "other release on the training table reads only the rest, the training split. No "
+            f"{self.unit} is in both splits, so each split's releases are composed separately, and "
+            "epsilon is the larger of the two results, not their sum."
+        )
+        if any(each.records == "held_out" for each in self.releases):
+            text += (
+                " The release on the held-out table counts towards both splits, since anyone may "
+                "be in that table."
+            )
+        return text
+
+    @property
+    def restated(self) -> str:
+        """A phrase with the cost in `at_small_delta`, which must be set."""
+        small = self.at_small_delta
+        assert small
+        epsilon, scope = small.total_epsilon, ""
+        if self.counted and epsilon is None:
+            epsilon, scope = small.epsilon, " in this run alone, to which the earlier costs add"
+        elif self.counted:
+            scope = " in total"
+        amount = "no finite epsilon" if epsilon is None else f"epsilon {epsilon:g}"
+        return f"{amount} at delta {small.delta:g}{scope}"
+
+    @property
+    def delta_note(self) -> str:
+        """Sentences that warn of a delta too large for the number of people, or "" if it is not."""
+        if not (self.at_small_delta and self.private):
+            return ""
+        return (
+            f"Delta {self.stated.delta:g} is not below one over the number of {self.units} (about "
+            f"{self.at_small_delta.people:,}), so it does not rule out that one of them is "
+            f"exposed. The same noise has {self.restated}."
+        )
+
+    @property
+    def breakdown(self) -> str:
+        """Sentences on what this run builds on, and on how the costs add up to the total."""
+        sentences = list(self._describe_expenses())
+        if self.private and self.epsilon is not None:
+            sentences += self._describe_total()
+        return " ".join(sentences)
+
+    def _describe_expenses(self) -> Iterator[str]:
+        """Yield sentences that name each description and earlier run, with its cost."""
+        described = self._description_expenses
+        for each in described:
+            yield f"The job's bounds came from {each.title}, which {each.cost_phrase}."
+        for opening, run in self.earlier_runs.items():
+            yield run.describe(opening)
+            further = [
+                f"{e.title} ({e.cost_phrase})" for e in run.expenses[1:] if e not in described
+            ]
+            if further:
+                yield f"That run builds on: {listing(further, _MAX_NAMED)}."
+        if self.anchor and not self.anchor_run:
+            yield (
+                f"The anchor, {self.anchor}, is taken to be public. If it was trained on these "
+                "records, its own privacy cost must be added; if that training was not private, "
+                "nothing is protected."
+            )
+
+    def _describe_total(self) -> Iterator[str]:
+        """Yield sentences on which costs the total adds up, and which it cannot include."""
+        described = set(self._description_expenses)
+        if any(described.intersection(run.expenses) for run in self.earlier_runs.values()):
+            yield "A description that both runs used is counted once."
+        if self.counted:
+            yield (
+                f"This run itself costs {self.own.figures}. For anyone whose data are in all of "
+                f"them, the costs add up to {self.stated.figures}. This holds against anyone whom "
+                "none of the runs had to trust."
+            )
+        for each in self.counted:
+            if each.kind == "chain":
+                yield (
+                    f"The report of the run {each.id[:12]} does not list what it builds on. If it "
+                    "used a description or an anchor that is not named here, that cost must be "
+                    "added."
+                )
+        incomparable = [each.title for each in self.uncounted if each.private]
+        if incomparable:
+            yield (
+                f"For anyone in {listing(incomparable, _MAX_NAMED)}, there is a further cost. It "
+                "is not added up here, since it is not known or is for another unit of privacy."
+            )
+        exposed = [each.title for each in self.uncounted if not each.private]
+        if exposed:
+            yield f"No epsilon holds for anyone in {listing(exposed, _MAX_NAMED)}."
 
 
 def guarantee_of(plan: Plan) -> Guarantee:
-    """What a plan promises before it runs, when it may still need all of its rounds."""
+    """Return the guarantee of a plan before it runs, assuming that it uses all of its rounds.
+
+    Args:
+        plan: The releases that the run may make.
+    """
+    copied = {"epsilon", "delta", "trust", "colluders", "sites", "min_sites", "set_aside"}
     return Guarantee(
-        **plan.model_dump(include={"epsilon", "delta", "trust", "colluders", "sites", "min_sites"}),
-        **plan.model_dump(include={"set_aside"}),
-        **_conditions(plan.data),
+        **plan.model_dump(include=copied),
+        **_condition_fields(plan.data),
         neighbours="add_or_remove",
         person=plan.data.person,
         exchanges=plan.rounds + 1,
-        releases=[_terms(plan, release, count) for release, count in plan.releases],
+        releases=[_release_terms(plan, release, count) for release, count in plan.releases],
     )
 
 
 def conditional_guarantee(plan: ConditionalPlan) -> Guarantee:
-    """What the published QOP promises. It releases its model, and has no rounds."""
-    found = plan.calibration
+    """Return the guarantee of the published QOP, whose only release is the model itself.
+
+    Args:
+        plan: The published QOP's noise, and the conditions under which its proof holds.
+    """
+    noise = plan.calibration
     release = ReleaseTerms(
         name="model",
         count=1,
         mechanism="wishart",
         sample_rate=1.0,
-        degrees_of_freedom=found.columns,
-        scale=found.variance,
-        dimension=found.assumed.dimension,
-        output_noise=found.output_sigma,
-        epsilons=list(found.epsilons),
-        deltas=list(found.deltas),
+        degrees_of_freedom=noise.columns,
+        scale=noise.variance,
+        dimension=noise.assumed.dimension,
+        output_noise=noise.output_sigma,
+        epsilons=list(noise.epsilons),
+        deltas=list(noise.deltas),
         records="training",
         parts=[],
     )
-    alone: Json = {"trust": "local", "colluders": 0, "person": None, "sites": 1, "exchanges": 0}
+    one_site: Json = {"trust": "local", "colluders": 0, "person": None, "sites": 1, "exchanges": 0}
     return Guarantee(
         epsilon=plan.epsilon,
         delta=plan.delta,
-        **_conditions(plan.schema, plan.conditions) | alone,
+        **_condition_fields(plan.schema, plan.conditions) | one_site,
         format_version=FORMAT_VERSION,
         neighbours="replace",
         releases=[release],
     )
 
 
-def _conditions(schema: Schema, others: Sequence[str] = ()) -> Json:
-    listed = [*others, *[DRAFTED] * schema.drafted]
-    return {"conditional": True, "conditions": listed} if listed else {}
+def _condition_fields(schema: Schema, others: Sequence[str] = ()) -> Json:
+    """Return the fields `conditional` and `conditions`, or no fields if nothing is assumed."""
+    conditions = [*others, DRAFTED] if schema.drafted else list(others)
+    return {"conditional": True, "conditions": conditions} if conditions else {}
 
 
-def _terms(plan: Plan, release: Release, count: int) -> ReleaseTerms:
+def _release_terms(plan: Plan, release: Release, count: int) -> ReleaseTerms:
+    """Describe a release that the plan makes `count` times."""
     parts = [
         PartTerms(
             statistic=statistic,
@@ -451,7 +524,7 @@ def _terms(plan: Plan, release: Release, count: int) -> ReleaseTerms:
         )
         for statistic in plan.spans(release)
     ]
-    stated = release.model_dump(
+    fields = release.model_dump(
         include={"name", "mechanism", "sample_rate", "records", "set_aside"}
     )
-    return ReleaseTerms(**stated, **plan.noise_terms(release), count=count, parts=parts)
+    return ReleaseTerms(**fields, **plan.noise_terms(release), count=count, parts=parts)

@@ -1,15 +1,13 @@
-"""report.html: one page that needs nothing else, made from a run's own files alone."""
+"""Render report.html: one self-contained page, made from a run's own files only."""
 
-import base64
-import io
-import warnings
+from urllib.parse import quote
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from flower_raco.assessment.results import Estimated
 from flower_raco.job.job import Job
-from flower_raco.report import charts, text
+from flower_raco.report import model_plots, text
 from flower_raco.report.brief import Brief
 from flower_raco.report.effects import GetParameters, effects_of
 from flower_raco.report.guarantee import Guarantee
@@ -17,42 +15,46 @@ from flower_raco.report.not_covered import NOT_COVERED
 from flower_raco.report.plots import PLOTS, FrontierPlot, Plot
 from flower_raco.report.report import Report
 
-_MOST_EXPLAINED = 5
+_MAX_CLASSES = 5
 """The most classes whose effects the page shows. Each takes about a sheet of paper."""
+_image = Plot.image
 
 
 def page(job: Job, report: Report, history: pd.DataFrame, parameters: GetParameters) -> str:
-    """The page of a run. `parameters` gives the model's, if its columns' effects need them."""
-    plots = {name: kind(report, history) for name, kind in PLOTS.items()}
-    shown = {name: plot for name, plot in plots.items() if plot.applies}
+    """Return the HTML of a training run's report.
+
+    Args:
+        job: The run's job.
+        report: The run's report.
+        history: The run's history, with one row per round.
+        parameters: Returns the model's parameters. Only called for a model with column effects.
+    """
+    schema, plots = job.data, {name: kind(report, history) for name, kind in PLOTS.items()}
+    effects = effects_of(job.model.family, schema, parameters)
+    outputs = schema.classes[-schema.outputs :][:_MAX_CLASSES] or [schema.label]
     return render(
         "report.html",
         report,
         brief=Brief(job, report),
-        effects=_effects(job, parameters),
-        plots=shown,
+        effects={v: model_plots.effects_plot(effects, i) for i, v in enumerate(outputs) if effects},
+        plots={name: plot for name, plot in plots.items() if plot.applies},
         frontier=FrontierPlot(report, history),
+        model_plots=model_plots,
     )
 
 
-def _effects(job: Job, parameters: GetParameters) -> dict[object, list[charts.Chart | charts.Bars]]:
-    """The charts of the columns' effects, by the class whose score they add to."""
-    schema = job.data
-    effects = effects_of(job.model.family, schema, parameters)
-    if effects is None:
-        return {}
-    scored = schema.classes[-schema.outputs :][:_MOST_EXPLAINED] or [schema.label]
-    return {value: charts.effect_charts(effects, at) for at, value in enumerate(scored)}
-
-
 def frontier_files(report: Report) -> dict[str, bytes | str]:
-    """A frontier's table and its plot, which stand beside the report."""
+    """Return the contents of frontier.csv and frontier.png, keyed by file name.
 
-    def told(found: Estimated) -> list[float | None]:
-        return [found.estimate, *(found.interval or ())]
+    Args:
+        report: The report of a frontier.
+    """
 
-    reached = report.frontier.reached if report.frontier else []
-    rows = [(at.bound, *told(at), at.verdict, *told(point.accuracy)) for point, at in reached]
+    def cells(metric: Estimated) -> list[float | None]:
+        return [metric.estimate, *(metric.interval or ())]
+
+    results = report.frontier.results if report.frontier else []
+    rows = [(r.bound, *cells(r), r.verdict, *cells(point.accuracy)) for point, r in results]
     columns = "bound estimate low high verdict accuracy accuracy_low accuracy_high"
     table = pd.DataFrame(rows, columns=columns.split())
     return {
@@ -62,10 +64,22 @@ def frontier_files(report: Report) -> dict[str, bytes | str]:
 
 
 def notebook_summary(report: Report) -> str:
+    """Return the HTML fragment that a notebook shows for a run: its verdicts and privacy cost.
+
+    Args:
+        report: The run's report.
+    """
     return render("summary.html", report)
 
 
-def render(template: str, report: Guarantee, **more: object) -> str:
+def render(template: str, report: Guarantee, **variables: object) -> str:
+    """Return a filled-in template. Every value is escaped, so users' text cannot become markup.
+
+    Args:
+        template: The name of a file in report/templates.
+        report: The report of a training run or a query.
+        **variables: The template's other variables.
+    """
     environment = Environment(
         loader=PackageLoader("flower_raco.report"),
         autoescape=True,
@@ -73,24 +87,11 @@ def render(template: str, report: Guarantee, **more: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": text.figure, "interval": text.interval, "image": _embedded}
-    environment.globals |= {"text": text, "charts": charts, "not_covered": NOT_COVERED}
-    return environment.get_template(template).render(report=report, **more)
+    environment.filters |= {"figure": text.figure, "interval": text.interval, "url": _data_url}
+    environment.globals |= {"text": text, "not_covered": NOT_COVERED}
+    return environment.get_template(template).render(report=report, **variables)
 
 
-def _embedded(plot: Plot) -> str:
-    """A plot as the address of an image, in which no user's text can become part of the page."""
-    return "data:image/svg+xml;base64," + base64.b64encode(_image(plot, "svg")).decode()
-
-
-def _image(plot: Plot, kind: str) -> bytes:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    image = io.BytesIO()
-    # The browser draws the text, so a glyph that Matplotlib's own font lacks does not matter.
-    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")
-        plot.draw(figure := Figure())
-        figure.savefig(image, format=kind, dpi=130)
-    return image.getvalue()
+def _data_url(plot: Plot) -> str:
+    """Encode a plot as a data URL. Unlike inline SVG, an image cannot add elements to the page."""
+    return "data:image/svg+xml," + quote(_image(plot, "svg"), safe=" /:;,=()")

@@ -1,27 +1,33 @@
-"""What the guarantee leaves out. The report lists this, and `make docs` writes it to the manual."""
+"""What the privacy guarantee does not cover. Every report lists it, and so does docs/privacy.md.
+
+After changing the list, run docs/write_not_covered.py.
+"""
 
 NOT_COVERED = {
-    "A site on a stock SuperNode": "It runs whatever code the coordinator sends, which can read "
-    "its records and every key in its reach, a serving key too. Even with ours, the time of its "
-    "replies can tell whether one record is there.",
-    "A serving site's machine, if it is overloaded or shared": "A missed deadline, or a lack of "
-    "memory or disk, tells that the work was large. Someone who shares the machine may see when it "
-    "is busy.",
-    "What an operator decides or says": "That includes whether a job is approved, the ceiling on "
-    "rows, the names of the columns, whether the file is well-formed, and any check that the site "
-    "file turns off.",
-    "A person who is at several sites": "At k sites, their influence is k times larger under "
-    "secure or trusted, and the k sites' costs add up under local.",
-    "What was taken from private data and treated as public": "That is a drafted schema, settings "
-    "chosen by looking at private results outside tune, and pretrained or initial weights that "
-    "were made from such data and not given as a run.",
-    "A network, an encoder or a loader that ties records together": "Networks and encoders are "
-    "tested for that on synthetic records. A test is not a proof.",
-    "The published QOP, unless its conditions hold": "Its report lists them, and calls its epsilon "
-    "conditional.",
-    "Other trainings on the same records": "A report's total counts only the descriptions and runs "
-    "behind its result. A ledger counts all that it was charged.",
-    "What the holder of the data is shown": "That is the exact figures from --test and evaluate, "
-    "a model from adapt, and warnings and errors about files.",
+    "A site on a stock SuperNode": "Flower's standard client runs whatever code the coordinator "
+    "sends. That code can read the site's records and every key within its reach, including the "
+    "key of a serving site. Even with this project's code, the timing of the replies can reveal "
+    "whether one record is present.",
+    "A serving site's machine, if it is overloaded or shared": "A missed deadline, or running out "
+    "of memory or disk, reveals that the work was large. Someone who shares the machine may see "
+    "when it is busy.",
+    "What a site's operator decides or says": "This includes whether a job is approved, the limit "
+    "on the number of rows, the names of the columns, whether the data file is well-formed, and "
+    "any check that the site file turns off.",
+    "A person whose records are at several sites": "At k sites, the person's influence is k times "
+    "larger in the secure and trusted modes. In the local mode, the k sites' privacy costs add up.",
+    "Anything taken from private data and then treated as public": "This means a schema drafted "
+    "from the data, settings chosen by looking at private results other than through the tune "
+    "command, and pretrained or initial weights that were made from private data and not given as "
+    "an earlier run.",
+    "A network, an encoder or a data loader that lets one record affect another": "Networks and "
+    "encoders are tested for this on synthetic records, but a test is not a proof.",
+    "The published QOP algorithm, unless its conditions hold": "Its report lists the conditions, "
+    "and marks its epsilon as conditional.",
+    "Other training runs on the same records": "A report's total counts only the data descriptions "
+    "and earlier runs that its result builds on. A site's ledger, its account of privacy spent, "
+    "counts everything that was charged to it.",
+    "What is shown to the data owner": "This means the exact results of --test and evaluate, a "
+    "model made by adapt, and warnings and errors about data files.",
 }
 """Each thing that the guarantee does not cover, with its explanation."""

@@ -1,9 +1,13 @@
-"""The base class of every plot of a report."""
+"""`Plot`, the base class of every picture in a report, and the training and frontier plots.
 
+Matplotlib is imported only when something is drawn, since the import is slow.
+"""
+
+import io
 import textwrap
+import warnings
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -13,53 +17,89 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+BLUE, ORANGE, RED = "#1f5fa8", "#c25e00", "#b3261e"
+_SETTINGS: dict[Any, Any] = {
+    "svg.fonttype": "none",  # Keep text as text, which is far smaller than outlines.
+    "font.sans-serif": "DejaVu Sans",  # An SVG repeats the list of fonts for every label.
+    "text.usetex": False,  # Users' text must never reach TeX.
+    "svg.hashsalt": "flower-raco",  # Otherwise the ids in an SVG are random.
+}
+_NAMED_CLASSES = 10
+"""The most classes that the legend of the per-class accuracy names."""
 
-INK = "#1f5fa8"
 
-
-@dataclass(frozen=True, eq=False)
 class Plot(ABC):
-    """A picture that is drawn from released values alone, and so costs no privacy."""
+    """A Matplotlib picture. It is drawn from released values only, and so costs no privacy.
 
-    report: Report
-    history: pd.DataFrame
+    To add a section to every training report, subclass this class and add it to `PLOTS`.
 
-    title: ClassVar[str]
-    """The heading of the plot's section of the page."""
-    alt: ClassVar[str]
-    """What the plot shows, for a reader who cannot see it."""
-    note: ClassVar[str]
+    Args:
+        report: The run's report.
+        history: The run's history, with one row per round.
+    """
+
+    title: str
+    """The heading of the plot's section, for a plot in `PLOTS`."""
+    note: str
+    """The caption below the plot, for a plot in `PLOTS`."""
+    alt: str
+    """The alternative text, for a reader who cannot see the image."""
+
+    def __init__(self, report: Report, history: pd.DataFrame) -> None:
+        self.report, self.history = report, history
 
     @property
     @abstractmethod
     def applies(self) -> bool:
-        """Whether the run has what this plot needs."""
+        """Whether there is anything to draw. If not, the page leaves the plot out."""
 
     @abstractmethod
-    def draw(self, figure: "Figure") -> None: ...
+    def draw(self, figure: "Figure") -> None:
+        """Draw the plot.
+
+        Args:
+            figure: An empty figure, whose size this method may set.
+        """
+
+    def image(self, file_format: str) -> bytes:
+        """Return the plot as the content of an image file. The same plot gives the same bytes.
+
+        Args:
+            file_format: "svg" or "png".
+        """
+        from matplotlib import rc_context
+        from matplotlib.figure import Figure
+
+        file = io.BytesIO()
+        with rc_context(_SETTINGS), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # The browser has other fonts to try.
+            figure = Figure()
+            self.draw(figure)
+            figure.savefig(file, format=file_format, dpi=130, metadata={"Date": None})
+        return file.getvalue()
 
 
 def legible(text: str) -> str:
-    """A user's words without the control characters that would spoil an image's file."""
+    """Return text without control characters, which would make an SVG file invalid.
+
+    Args:
+        text: A user's text, such as the name of a column or a class.
+    """
     return "".join(filter(str.isprintable, text))
 
 
-_BOUND = "#b3261e"
-_NAMED_CLASSES = 10
-
-
 class TrainingCurves(Plot):
-    """Plots by round of accuracy, the clipping norm, and each class, constraint and multiplier."""
+    """Accuracy, the clipping norm, and each constraint's metric and multiplier, by round."""
 
     title = "Training, by round"
     alt = (
-        "Accuracy, the clipping norm, each class's accuracy, each constraint's figure and its "
+        "Accuracy, the clipping norm, each class's accuracy, and each constraint's metric and "
         "multiplier, by round"
     )
     note = (
-        "Estimates from each round's noisy histogram, for the model as it was then. A multiplier "
-        "shows how hard its constraint pulls on the model. The verdicts come from a separate check "
-        "of the final model."
+        "These are estimates from each round's noisy counts, for the model as it was in that "
+        "round. A constraint's Lagrange multiplier shows how strongly it affects training. The "
+        "verdicts come from a separate private evaluation of the final model."
     )
 
     @property
@@ -70,15 +110,15 @@ class TrainingCurves(Plot):
         report, history = self.report, self.history
         constraints, by_class = report.constraints, history.filter(like="class_accuracy_")
         has_classes = bool(report.classes) and not by_class.empty
-        above = 2 if has_classes else 1
-        figure.set_size_inches(9, 2.3 * (above + len(constraints)))
+        top_rows = 2 if has_classes else 1
+        figure.set_size_inches(9, 2.3 * (top_rows + len(constraints)))
         figure.set_layout_engine("constrained")
-        grid = figure.add_gridspec(above + len(constraints), 2)
+        grid = figure.add_gridspec(top_rows + len(constraints), 2)
 
         def panel(row: int, columns: int | slice, title: str, curve: str | None = None) -> "Axes":
             axes = figure.add_subplot(grid[row, columns])
             if curve:
-                axes.plot(history["round"], history[curve], color=INK)
+                axes.plot(history["round"], history[curve], color=BLUE)
             title = textwrap.fill(legible(title), 55, max_lines=2)
             axes.set_title(title, loc="left", size=10, parse_math=False)
             axes.set_xlabel("round", size=9)
@@ -88,12 +128,12 @@ class TrainingCurves(Plot):
 
         is_clipped = "clip" in history and history["clip"].notna().any()
         panel(0, 0 if is_clipped else slice(None), "accuracy", "accuracy")
-        for number, entry in enumerate(constraints, 1):
-            axes = panel(above + number - 1, 0, entry.name, f"constraint_{number}")
-            label = f"{entry.limit} {entry.bound:g}"
-            axes.axhline(entry.bound, color=_BOUND, linestyle="--", lw=1, label=label)
+        for number, result in enumerate(constraints, 1):
+            axes = panel(top_rows + number - 1, 0, result.name, f"constraint_{number}")
+            label = f"{result.limit} {result.bound:g}"
+            axes.axhline(result.bound, color=RED, linestyle="--", lw=1, label=label)
             axes.legend(frameon=False, fontsize=9)
-            panel(above + number - 1, 1, "its multiplier", f"multiplier_{number}")
+            panel(top_rows + number - 1, 1, "its multiplier", f"multiplier_{number}")
         if is_clipped:
             axes = panel(0, 1, "clipping norm", "clip")
             if history["clip"].max() > 30 * history["clip"].min():
@@ -101,26 +141,33 @@ class TrainingCurves(Plot):
             else:
                 axes.set_ylim(0, 1.1 * history["clip"].max())
         if has_classes:
-            axes = panel(1, slice(None), "accuracy of each class")
-            _draw_classes(axes, history["round"], by_class, report)
+            self._draw_classes(panel(1, slice(None), "accuracy of each class"), by_class)
 
-
-def _draw_classes(axes: "Axes", rounds: pd.Series, curves: pd.DataFrame, report: Report) -> None:
-    """Draw each class's accuracy. Those that end worst are named, and any others are grey."""
-    worst = sorted(curves.iloc[-1].reset_index(drop=True).sort_values().index[:_NAMED_CLASSES])
-    for _, curve in curves.drop(columns=curves.columns[worst]).items():
-        axes.plot(rounds, curve, color="0.8", lw=0.8)
-    lines = [axes.plot(rounds, curves.iloc[:, at], lw=1.2)[0] for at in worst]
-    names = [legible(str(report.classes[at].value))[:20] for at in worst]
-    legend = axes.legend(
-        lines, names, frameon=False, fontsize=8, ncols=2, loc="center left", bbox_to_anchor=(1, 0.5)
-    )
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    def _draw_classes(self, axes: "Axes", curves: pd.DataFrame) -> None:
+        """Draw each class's accuracy. The classes that end lowest are named; the rest are grey."""
+        rounds = self.history["round"]
+        worst = sorted(curves.iloc[-1].reset_index(drop=True).sort_values().index[:_NAMED_CLASSES])
+        for _, curve in curves.drop(columns=curves.columns[worst]).items():
+            axes.plot(rounds, curve, color="0.8", lw=0.8)
+        lines = [axes.plot(rounds, curves.iloc[:, index], lw=1.2)[0] for index in worst]
+        names = [legible(str(self.report.classes[index].value))[:20] for index in worst]
+        legend = axes.legend(
+            lines,
+            names,
+            frameon=False,
+            fontsize=8,
+            ncols=2,
+            loc="center left",
+            bbox_to_anchor=(1, 0.5),
+        )
+        for text in legend.get_texts():
+            text.set_parse_math(False)
 
 
 class FrontierPlot(Plot):
-    """Each bound's accuracy against the figure that it reached, with both intervals."""
+    """Accuracy against the constrained metric at each bound of a frontier, with both intervals."""
+
+    alt = "Accuracy against the constrained metric, for each bound"
 
     @property
     def applies(self) -> bool:
@@ -131,22 +178,21 @@ class FrontierPlot(Plot):
         figure.set_size_inches(8, 4.5)
         figure.set_layout_engine("constrained")
         axes, line = figure.add_subplot(), []
-        for point, reached in self.report.frontier.reached:
-            x, y = reached.estimate, point.accuracy.estimate
+        for point, result in self.report.frontier.results:
+            x, y = result.estimate, point.accuracy.estimate
             if x is not None and y is not None:
                 line.append((x, y))
-                axes.plot(reached.interval or [], [y, y], color=INK, lw=1, alpha=0.5)
-                axes.plot([x, x], point.accuracy.interval or [], color=INK, lw=1, alpha=0.5)
+                axes.plot(result.interval or [], [y, y], color=BLUE, lw=1, alpha=0.5)
+                axes.plot([x, x], point.accuracy.interval or [], color=BLUE, lw=1, alpha=0.5)
                 label = "no bound" if point.label == "none" else f"bound {point.label}"
                 axes.annotate(label, (x, y), (5, -12), textcoords="offset points", size=9)
-        axes.plot([x for x, _ in line], [y for _, y in line], "o-", color=INK)
-        axes.set_xlabel(legible(reached.name)[:80], parse_math=False)
+        axes.plot([x for x, _ in line], [y for _, y in line], "o-", color=BLUE)
+        axes.set_xlabel(legible(result.name)[:80], parse_math=False)
         axes.set_ylabel("accuracy")
-        axes.set_title("What each bound costs, with 95% intervals", loc="left", size=11)
+        axes.set_title("Accuracy at each bound, with 95% intervals", loc="left", size=11)
         axes.margins(0.1)
         axes.spines[["top", "right"]].set_visible(False)
 
 
-PLOTS: dict[str, type[Plot]] = {
-    "curves": TrainingCurves,
-}
+PLOTS: dict[str, type[Plot]] = {"curves": TrainingCurves}
+"""The plots that have a section of their own in a training report, keyed by the section's id."""

@@ -1,4 +1,4 @@
-"""A training's report as typed data. report.json, the page and the terminal are views of it."""
+"""The typed reports of training runs and queries, from which every output format is rendered."""
 
 from typing import Annotated, Any, ClassVar, Self
 
@@ -11,78 +11,109 @@ from flower_raco.report.costs import EarlierRun, Expense, require_cost
 from flower_raco.report.guarantee import Guarantee
 
 
-class Departure(Reported):
-    """A site that was given up, and when."""
+class Dropout(Reported):
+    """A site that dropped out of a run."""
 
     site: str
+    """The site's name."""
     round: int
+    """The round in which the coordinator stopped waiting for the site."""
     release: str
+    """The name of that round's release."""
 
 
 class Tried(Reported):
-    """One trial of a frontier or a search, as its own check found it."""
+    """One trial of a frontier or a search, with the results of its own private evaluation."""
 
     label: str
+    """The trial's bound or settings, as text."""
     chosen: bool
+    """Whether this trial's model is the run's model."""
     accuracy: Estimated
+    """The accuracy of the trial's model."""
     constraints: list[ConstraintResult]
+    """The result for each of the trial's constraints."""
     score: float | None = None
+    """The value that a search maximises. A frontier's trials have none."""
 
 
 class Frontier(Reported):
+    """Models trained under different bounds on one constraint, to show the cost in accuracy."""
+
     constraint: int
-    """The constraint whose bound moves, counting from 1."""
+    """The number of the constraint whose bound varies, counting from 1."""
     points: list[Tried]
+    """One trial for each bound."""
 
     @property
-    def reached(self) -> list[tuple[Tried, ConstraintResult]]:
-        """Each point, with its figure for the constraint that moves."""
+    def results(self) -> list[tuple[Tried, ConstraintResult]]:
+        """Each point, with its result for the constraint whose bound varies."""
         return [(point, point.constraints[self.constraint - 1]) for point in self.points]
 
 
 class Search(Reported):
+    """The trials of a private search over settings."""
+
     score: str
+    """The name of the metric that the search maximised."""
     trials: list[Tried]
+    """One trial for each combination of settings."""
 
 
 class Digests(Reported):
-    """The SHA-256 of a run's job.toml and model.safetensors, as `sha256sum` prints them."""
+    """The SHA-256 digests of a run's files, as `sha256sum` prints them."""
 
     job: str
+    """The digest of job.toml."""
     model: str
+    """The digest of model.safetensors."""
 
 
 class Report(Assessment, Guarantee):
-    """The guarantee, the model's assessment on the training records, and how the training went."""
+    """A training run's report.json: its guarantee, its model's assessment and its provenance."""
 
     private: bool
     title: str | None = None
+    """The job's title."""
     purpose: str | None = None
+    """What the job says that the model is for."""
     owner: str | None = None
+    """Whom the job names as responsible for the model."""
     digests: Digests | None = None
+    """The digests of the job and the model that this report describes."""
     start: EarlierRun | None = None
+    """The warm-start run, if there was one."""
     adapted: EarlierRun | None = None
-    """The shared run, if this is one site's own version of it."""
+    """The shared run, if this model is one site's adaptation of it."""
     multipliers: dict[str, Annotated[float, Field(ge=0, le=1e12)]] = Field(default_factory=dict)
-    """The multipliers that ended above zero, by their lines, for a later run to start from."""
+    """The Lagrange multipliers that ended above zero, by inequality, for a later warm start."""
     priced: bool
-    """Whether a constraint's prices may have shifted the scores."""
+    """Whether a constraint's penalties may have shifted the model's scores."""
     stopped: bool = False
-    """Whether the training was stopped before its end, and so has no check of its model."""
+    """Whether the run was stopped early, so that its model had no private evaluation."""
     site_names: list[str]
     records_set_aside: Annotated[int, Field(ge=0, le=2**63)] | None = None
-    """How many of the `records` were set aside, to judge the model and not to fit it."""
+    """How many of the `records` were in the evaluation split, and so not used for training."""
     blanks: dict[str, BlankShare] = Field(default_factory=dict)
     """Each column's share of blanks in training, if a release gave the features' means."""
     held_out: Assessment | None = None
-    left: list[Departure] = Field(default_factory=list)
+    """The private evaluation on the sites' separate test files, if the job asked for one."""
+    left: list[Dropout] = Field(default_factory=list)
+    """The sites that dropped out, in order."""
     strategy: str = "raco"
+    """The name of the training strategy."""
     model: str = "linear"
+    """The kind of model."""
     training: str
+    """The run's id, under which each site's ledger has charged it."""
     finished: str
+    """When the run ended, in UTC and ISO 8601 format."""
     versions: dict[str, str]
+    """The versions of Python and of the main packages."""
     frontier: Frontier | None = None
+    """The trials, if the run was made by `frontier`."""
     search: Search | None = None
+    """The trials, if the run was made by `tune`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -95,18 +126,18 @@ class Report(Assessment, Guarantee):
         return self
 
     @property
-    def origins(self) -> dict[str, EarlierRun]:
+    def earlier_runs(self) -> dict[str, EarlierRun]:
         if self.adapted:
-            return {"The shared model is that of": self.adapted}
+            return {"The shared model comes from": self.adapted}
         started = {"The training started from": self.start} if self.start else {}
-        return super().origins | started
+        return super().earlier_runs | started
 
     def as_origin(self, name: str | None, digest: str) -> EarlierRun:
-        """This run, as a later one's report names it.
+        """Return the entry for this run in the report of a later run that builds on it.
 
         Args:
-            name: The name of the run's folder, if it has one.
-            digest: The digest of the run's model.
+            name: The name of this run's folder, if it has one.
+            digest: The digest of this run's model.
         """
         itself = Expense(
             kind="run",
@@ -119,10 +150,10 @@ class Report(Assessment, Guarantee):
             **self.model_dump(include={"training", "epsilon", "delta"}),
             run=name,
             digest=digest,
-            private=self.private and all(each.private for each in self.origins.values()),
+            private=self.private and all(each.private for each in self.earlier_runs.values()),
             conditional=self.conditional or bool(self.anchor),
             total=self.total,
-            expenses=[itself, *self.behind],
+            expenses=[itself, *self.earlier_expenses],
             priced=self.priced,
         )
 
@@ -131,40 +162,47 @@ class Report(Assessment, Guarantee):
         if not self.adapted:
             return super().spent
         return (
-            f"NOT PRIVATE: this is {self.adapted.title}, fitted to one site's exact records. It is "
-            "that site's own, and outside the guarantee. Keep it as you keep those records."
+            f"NOT PRIVATE: this is {self.adapted.title}, fitted to one site's exact records. The "
+            "model is for that site only, and outside the guarantee. Protect it as you protect "
+            "those records."
         )
 
     @property
-    def departures(self) -> list[str]:
-        """Sentences on which sites left and whom the verdicts are about, if any site left."""
+    def dropout_notes(self) -> list[str]:
+        """Sentences on which sites dropped out and which sites the verdicts cover, if any left."""
 
         def about(what: str, sites: list[str]) -> str:
             return f"{what} about the records of {len(sites)} of the sites: {', '.join(sites)}."
 
         when = ", ".join(f"{e.site} in round {e.round} ({e.release})" for e in self.left)
-        said = [f"Sites that left: {when}.", about("The verdicts are", self.checked_sites)]
+        notes = [f"Sites that left: {when}.", about("The verdicts are", self.checked_sites)]
         if self.held_out and self.held_out.checked_sites != self.checked_sites:
-            said.append(about("Those on held-out data are", self.held_out.checked_sites))
-        aside = {release.name for release in self.releases if release.set_aside}
-        if any(departure.release in aside for departure in self.left):
-            said.append(
-                "A figure on the training records also counts any site that left only during the "
-                "check of those set aside."
+            notes.append(about("Those on held-out data are", self.held_out.checked_sites))
+        on_evaluation_split = {release.name for release in self.releases if release.set_aside}
+        if any(dropout.release in on_evaluation_split for dropout in self.left):
+            notes.append(
+                "Estimates on the training records also include any site that left only while the "
+                "evaluation split was being measured."
             )
-        return said if self.left else []
+        return notes if self.left else []
 
 
 class QueryReport(Guarantee):
-    """A query's guarantee, and what made its answer."""
+    """A query's report.json: the privacy guarantee, and what produced the answer."""
 
     query: str
+    """The query's name, such as "describe"."""
     title: str | None = None
+    """The job's title."""
     purpose: str | None = None
+    """The purpose that the job states."""
     owner: str | None = None
+    """The owner that the job names."""
     training: str
-    """The id under which each site's ledger has charged the query."""
+    """The query's id, under which each site's ledger has charged it."""
     finished: str
+    """When the query ended, in UTC and ISO 8601 format."""
     versions: dict[str, str]
+    """The versions of Python and of the main packages."""
 
     covered: ClassVar[str] = "every file of this answer"

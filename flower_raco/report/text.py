@@ -1,4 +1,4 @@
-"""Results as text. Users' words pass through `Text`, so they are never read as markup."""
+"""Render results for the terminal. Users' text is wrapped in `Text`, so it is never markup."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,22 +14,35 @@ from flower_raco.core.spec.parsing import PLAIN, number
 from flower_raco.report.guarantee import Guarantee
 from flower_raco.report.report import Report, Tried
 
-OUTSIDE = "Exact figures, outside the privacy guarantee. The intervals allow for sampling."
-CHECKED = "Private check on the training records"
+OUTSIDE = "Exact results, outside the privacy guarantee. The intervals allow for sampling error."
+CHECKED = "Private evaluation on the training records"
+HELD_OUT = "Private evaluation on the held-out records"
 UNCHECKED = (
-    "No check measured this model. Any figures here come from the sums that it was fitted to, and "
-    "flatter it; measure the model with `evaluate`."
+    "This model had no private evaluation. Any metrics here come from the sums that it was fitted "
+    "to, and so are optimistic; measure the model with `evaluate`."
 )
-STOPPED = "An unfinished training. Measure its model with `evaluate`."
-ADAPTED = "Exact figures on the site's own records, to which the model was fitted"
+STOPPED = "This training run did not finish. Measure its model with `evaluate`."
+ADAPTED = "Exact results on the site's own records, to which the model was fitted"
 _STYLES = {"met": "green", "missed": "bold red", "undecided": "yellow"}
 
 
 def plain(words: object, style: str = "") -> Text:
+    """Return text that Rich prints literally, with its control characters escaped.
+
+    Args:
+        words: Any value, which may come from a user.
+        style: A Rich style, such as "bold".
+    """
     return Text(printable(words), style)
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """Return a Rich table whose titles and entries are printed literally.
+
+    Args:
+        titles: The heading of each column.
+        rows: The entries of each row. An entry that is a `Text` keeps its style.
+    """
     result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for title in titles:
         result.add_column(plain(title), overflow="fold")
@@ -39,48 +52,75 @@ def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def figure(value: float | None) -> str:
+    """Return an estimate to three decimals.
+
+    Args:
+        value: The estimate. None is shown as "unknown".
+    """
     return "unknown" if value is None else f"{value:.3f}"
 
 
 def short(value: object) -> str:
-    """A number with its thousands marked and no needless zeros, or anything else as it is."""
+    """Return a number with thousands separators and without trailing zeros.
+
+    Args:
+        value: The number. Anything else, such as a date, is converted with `str`.
+    """
     return f"{value:,.12g}" if isinstance(value, int | float) else str(value)
 
 
 def interval(ends: Sequence[float] | None) -> str:
+    """Return an interval as "low to high", or as "at most high" if it has no lower limit.
+
+    Args:
+        ends: The lower and upper end. None gives an empty string.
+    """
     if ends and ends[0] <= NO_LOWER_LIMIT:
         return f"at most {ends[1]:.3f}"
     return f"{ends[0]:.3f} to {ends[1]:.3f}" if ends else ""
 
 
-def assessment(heading: str, found: Assessment) -> Group:
-    """A table of the verdicts and the model's measures, and then any advice and warnings."""
+def assessment(heading: str, results: Assessment) -> Group:
+    """Return a table of a model's verdicts and metrics, followed by any advice and warnings.
 
-    def told(found: Estimated) -> tuple[str, str]:
-        return figure(found.estimate), interval(found.interval)
+    Args:
+        heading: The line above the table, which says where the results come from.
+        results: The assessment to show.
+    """
 
+    def cells(metric: Estimated) -> tuple[str, str]:
+        return figure(metric.estimate), interval(metric.interval)
+
+    constraints = results.constraints
     rows: list[Sequence[object]] = [
-        (c.name, f"{c.limit} {c.bound:g}", *told(c), plain(c.verdict, _STYLES[c.verdict]), c.about)
-        for c in found.constraints
+        (c.name, f"{c.limit} {c.bound:g}", *cells(c), plain(c.verdict, _STYLES[c.verdict]), c.about)
+        for c in constraints
     ]
-    rows += [(name, "", *told(measure), "", "") for name, measure in found.measures.items()]
-    remarks = [f"{each.name}: {each.remarks}" for each in found.constraints if each.remarks]
-    notes = [line for note in (*remarks, *found.warnings) for line in ("", plain(note))]
-    titles = ("", "Bound", "Estimate", "95% interval", "Verdict", "About" * bool(found.constraints))
+    rows += [(name, "", *cells(metric), "", "") for name, metric in results.measures.items()]
+    remarks = [f"{each.name}: {each.remarks}" for each in constraints if each.remarks]
+    notes = [line for note in (*remarks, *results.warnings) for line in ("", plain(note))]
+    titles = ("", "Bound", "Estimate", "95% interval", "Verdict", "About" if constraints else "")
     return Group(plain(heading, "bold"), *([table(titles, rows)] if rows else []), *notes)
 
 
 def trials(report: Report) -> tuple[str, list[str], list[list[str]]] | None:
-    """A frontier or a search, as a heading, titles and rows."""
+    """Tabulate the trials of a frontier or of a search over settings.
 
-    def told(found: Estimated) -> str:
-        return f"{figure(found.estimate)} ({interval(found.interval)})"
+    Args:
+        report: A run's report.
+
+    Returns:
+        The table's heading, column titles and rows, or None if the run had no trials.
+    """
+
+    def cell(metric: Estimated) -> str:
+        return f"{figure(metric.estimate)} ({interval(metric.interval)})"
 
     def verdicts(trial: Tried) -> str:
-        return ", ".join(constraint_result.qualified for constraint_result in trial.constraints)
+        return ", ".join(result.qualified for result in trial.constraints)
 
     if frontier := report.frontier:
-        rows = [[p.label, told(at), at.qualified, told(p.accuracy)] for p, at in frontier.reached]
+        rows = [[p.label, cell(r), r.qualified, cell(p.accuracy)] for p, r in frontier.results]
         heading = f"The frontier of {report.constraints[frontier.constraint - 1].name}"
         return heading, ["Bound", "Reached", "Verdict", "Accuracy"], rows
     if search := report.search:
@@ -90,44 +130,67 @@ def trials(report: Report) -> tuple[str, list[str], list[list[str]]] | None:
 
 
 def heading(report: Report) -> str:
-    """Where a report's figures come from."""
+    """Return a line that says how, and on which records, a run's metrics were measured.
+
+    Args:
+        report: The run's report.
+    """
     if report.stopped:
         return STOPPED
     if report.records_set_aside is not None:
-        unit = "people" if report.person else "records"
-        said = f"Private check on about {report.records_set_aside:,} {unit} set aside from training"
-        is_mixed = any(
-            constraint_result.on == "records" for constraint_result in report.constraints
-        )
-        return said + ("; “these records” are the rest" if is_mixed else "")
+        count = f"{report.records_set_aside:,} {report.units}"
+        line = f"Private evaluation on about {count} set aside from training"
+        is_mixed = any(result.on == "records" for result in report.constraints)
+        return line + ("; “these records” means those used for training" if is_mixed else "")
     return ADAPTED if report.adapted else CHECKED if report.has_rates else UNCHECKED
 
 
 def summary(report: Report) -> Iterator[RenderableType]:
-    """The report as the terminal shows it."""
+    """Yield the tables and lines that the terminal shows for a training run.
+
+    Args:
+        report: The run's report.
+    """
     if tried := trials(report):
         yield from (plain(tried[0], "bold"), table(*tried[1:]), "")
     yield assessment(heading(report), report)
     if report.held_out:
-        yield from ("", assessment("Private check on the held-out records", report.held_out))
+        yield from ("", assessment(HELD_OUT, report.held_out))
     yield ""
-    yield from (plain(sentence, "yellow") for sentence in report.departures)
+    yield from (plain(sentence, "yellow") for sentence in report.dropout_notes)
     yield from spending(report)
 
 
-def spending(found: Guarantee) -> Iterator[Text]:
-    """What a run has cost, and on which assumptions."""
-    yield plain(found.spent, "" if found.private else "bold red")
-    yield from map(plain, found.assumptions)
-    sites = f"{found.sites} sites, trust {found.trust}" if found.sites > 1 else "One site"
-    yield plain(f"{sites}, {found.exchanges} exchanges." if found.releases else "")
+def spending(guarantee: Guarantee) -> Iterator[Text]:
+    """Yield lines that state a run's privacy cost, its assumptions and the number of sites.
+
+    Args:
+        guarantee: The report of a training run or a query.
+    """
+    yield plain(guarantee.spent, "" if guarantee.private else "bold red")
+    yield from map(plain, guarantee.assumptions)
+    sites = (
+        f"{guarantee.sites} sites, trust {guarantee.trust}" if guarantee.sites > 1 else "One site"
+    )
+    yield plain(f"{sites}, {guarantee.exchanges} exchanges." if guarantee.releases else "")
 
 
-def evaluation(found: Assessment, name: str) -> Group:
-    return Group(assessment(f"{name} ({found.records:,} records)", found), "", OUTSIDE)
+def evaluation(results: Assessment, name: str) -> Group:
+    """Return the exact results on a table, with a reminder that they are not private.
+
+    Args:
+        results: The exact assessment.
+        name: The table's name, for the heading.
+    """
+    return Group(assessment(f"{name} ({results.records:,} records)", results), "", OUTSIDE)
 
 
 def as_string(renderable: RenderableType) -> str:
+    """Return what Rich would print, 100 columns wide and without colour.
+
+    Args:
+        renderable: Anything that Rich can print.
+    """
     console = Console(width=100, color_system=None, force_jupyter=False)
     with console.capture() as capture:
         console.print(renderable)
@@ -135,7 +198,11 @@ def as_string(renderable: RenderableType) -> str:
 
 
 def as_cell(value: object) -> str:
-    """A value for a CSV file. Without an apostrophe, a spreadsheet would run text like `=1+1`."""
+    """Return a value as CSV text, with an apostrophe in front if a spreadsheet would execute it.
+
+    Args:
+        value: Any value. Text such as `=1+1` gets the apostrophe, and a number such as -1 does not.
+    """
     text = str(value)
     is_formula = len(text.strip()) > 1 and text.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{text}" if is_formula and not math.isfinite(number(text, PLAIN)) else text

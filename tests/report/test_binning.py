@@ -1,4 +1,4 @@
-"""Bins that follow the scores: how they are chosen, and that every kind of run reads them right."""
+"""How the score histogram's bins are chosen, and that every kind of run uses the right ones."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,13 @@ from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 
 from flower_raco import Run, adapt, fit, frontier, tune
-from flower_raco.assessment.calibration import calibrated, exact_counts, risks_of, scores_of, spread
+from flower_raco.assessment.calibration import (
+    calibrated,
+    exact_counts,
+    risks_of,
+    scores_of,
+    sliced_counts,
+)
 from flower_raco.assessment.evidence import edges_for
 from flower_raco.core.records.encoding import encode
 from flower_raco.core.statistics.counts import STANDARD_EDGES
@@ -71,7 +77,7 @@ def test_the_bins_reach_the_scores_of_every_class():
         pytest.param(400_000, -8.0, 1.0, -1.1, id="mostly below the standard edges"),
     ],
 )
-def test_the_riskiest_hundredth_gets_its_risk(rows, intercept, stretch, shift, error):
+def test_the_top_percent_of_scores_is_calibrated(rows, intercept, stretch, shift, error):
     rng, ratios, covered = np.random.default_rng(0), [], 0
     log_odds = rng.normal(intercept, 1.5, rows)
     labels, scores = 1 * (rng.random(rows) < expit(log_odds)), stretch * log_odds + shift
@@ -96,12 +102,12 @@ def test_the_charts_find_a_rare_class_in_wide_bins():
     found, _ = calibrated(
         exact_counts(scores[None], labels, edges), 0.0, edges, job().data, 1, False
     )
-    own = spread(found, found.classes[0])[1].sum()
+    own = sliced_counts(found, found.classes[0])[1].sum()
     assert own == pytest.approx(labels.sum(), rel=0.03)
 
 
 def mean_errors(rows, known, draws):
-    """How far the risks lie from the truth in each of some checks, where the scores are right."""
+    """Return the error of the calibrated probabilities in each draw, for calibrated scores."""
     rng, errors = np.random.default_rng(0), []
     for _ in range(draws):
         scores = rng.normal(-1, 0.7, (1, rows))
@@ -176,7 +182,7 @@ def test_a_resumed_search_places_the_bins_for_its_winner(tmp_path):
 
 
 @pytest.mark.usefixtures("moments_by_model")
-def test_both_halves_of_a_check_have_the_same_bins_across_a_stop(tmp_path):
+def test_both_halves_of_an_evaluation_have_the_same_bins_across_a_stop(tmp_path):
     rows, asked = table(600), quick_job(epsilon=np.inf, federation={"min_sites": 2})
 
     def stop_between_halves(done, rounds):

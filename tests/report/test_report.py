@@ -1,6 +1,5 @@
 """report.html in a real browser, and users' text in every output."""
 
-import base64
 import io
 import json
 import os
@@ -8,13 +7,14 @@ import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
+from urllib.parse import unquote
 from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from flower_raco import Run, UserError, fit
+from flower_raco import Run, UserError, describe, fit
 
 from helpers import COLUMNS, PARITY, job, quick_job, table
 
@@ -45,6 +45,14 @@ class Page(HTMLParser):
     def handle_data(self, data):
         self.text += data
 
+    @property
+    def images(self):
+        """Each image's alternative text, and the labels that its SVG draws."""
+        images = [attributes for _, attributes in self.tags if "src" in attributes]
+        files = [unquote(each["src"].removeprefix("data:image/svg+xml,")) for each in images]
+        labels = [ElementTree.fromstring(file).iterfind(".//{*}text") for file in files]
+        return [(i["alt"], [t.text for t in ts]) for i, ts in zip(images, labels, strict=True)]
+
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
 def test_the_page_in_chromium(folder, tmp_path):
@@ -67,19 +75,25 @@ def test_the_page_in_chromium(folder, tmp_path):
         assert re.search(
             rf"{entry['estimate']:.3f}\s+[\d.]+ to [\d.]+\s+{entry['verdict']}", page.text
         )
-    (source,) = (attributes["src"] for _, attributes in page.tags if "src" in attributes)
-    drawing = ElementTree.fromstring(
-        base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"))
-    )
-    assert "[bold]$\\x$ <i>" in "".join(drawing.itertext())
+    (_, scores), (alt, effects), (_, curves) = page.images
+    assert {"ROC curve", "Precision against recall", "Calibration"} <= set(scores)
+    assert {*COLUMNS, GROUPS[0]} <= set(effects)
+    assert all(group in alt for group in GROUPS)
+    assert any("[bold]$\\x$ <i>" in label for label in curves)
 
 
 def test_the_page_can_be_made_again_from_the_released_files_alone(folder):
-    def without_image(html):
-        return re.sub(r'src="[^"]*"', "", html)
-
     again = Run.load(folder / "run").files()["report.html"]
-    assert without_image(again) == without_image((folder / "run" / "report.html").read_text())
+    assert again == (folder / "run" / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_page_limits_its_bars_and_gives_long_labels_in_full_as_alternative_text():
+    values = [f"a category with a very long name, number {number}" for number in range(30)]
+    rows = table(300).assign(kind=np.resize(values[:12], 300))
+    asked = job(data={"columns": {"kind": {"categories": values}}}, epsilon=float("inf"))
+    ((alt, labels),) = Page(describe(asked, rows).files()["report.html"]).images
+    assert [value for value in values if f"{value} 8.3%" in alt] == values[:12]
+    assert {"a category w…, number 11", "8.3%", "and 18 rarer"} <= set(labels)
 
 
 def test_labels_stay_text_in_the_terminal_and_in_a_spreadsheet(cli, folder):

@@ -1,4 +1,4 @@
-"""One total covers a run, its descriptions and the runs behind it, and every view states it."""
+"""One total covers a run, its descriptions and its earlier runs, and every output states it."""
 
 import html
 import json
@@ -65,7 +65,7 @@ def test_every_view_of_a_run_counts_its_description(first, cli):
     assert cli("plan", first / "job.toml").out.startswith("Epsilon 2, delta 2e-05")
     assert re.search(r"privacy +epsilon 2, delta 2e-05", cli("compare", first).out)
     assert (run.report["epsilon"], run.report["total"]["epsilon"]) == (1, 2)
-    assert "with what is behind it epsilon 2, delta 2e-05" in page_of(adapt(run, ROWS))
+    assert "with everything that it builds on epsilon 2, delta 2e-05" in page_of(adapt(run, ROWS))
 
 
 def test_a_query_and_a_frontiers_points_count_the_description():
@@ -87,7 +87,7 @@ def test_a_query_and_a_frontiers_points_count_the_description():
         ([description("a", 0.5)], 3.5),
     ],
 )
-def test_a_starts_description_counts_and_only_once(first, descriptions, total):
+def test_a_warm_starts_description_counts_and_only_once(first, descriptions, total):
     run = fit(described(*descriptions), ROWS, start=first)
     assert spent(page_of(run)) == {f"{total:g}"}
     assert (run.report["total"]["epsilon"], run.report["start"]["total"]["epsilon"]) == (total, 2)
@@ -111,11 +111,11 @@ def test_stored_reports_without_lists_are_added_up_too(first, tmp_path):
     second = Run.load(without_lists(tmp_path / "second"))
     page = page_of(fit(quick_job(), ROWS, start=second))
     assert (spent(repr(second)), spent(page)) == ({"3"}, {"4"})
-    assert "a description or an anchor that is not named here, that comes on top" in page
+    assert "a description or an anchor that is not named here, that cost must be added" in page
     assert "plus any description or anchor that the earlier reports do not list" in page
 
 
-def test_an_anchor_counts_with_what_is_behind_it(first, tmp_path):
+def test_an_anchor_counts_with_what_it_builds_on(first, tmp_path):
     anchored = fit(job(strategy={"name": "qop", "anchor": str(first)}), ROWS, out=tmp_path)
     assert spent(page_of(anchored)) == {"3"}
     assert spent(repr(fit(quick_job(), ROWS, start=anchored))) == {"4"}
@@ -123,7 +123,7 @@ def test_an_anchor_counts_with_what_is_behind_it(first, tmp_path):
     assert "not counting 1 earlier run" in page_of(unrecorded)
 
 
-def test_a_start_that_was_not_private_is_left_out_but_not_what_is_behind_it(first):
+def test_a_warm_start_that_was_not_private_is_left_out_but_its_earlier_runs_count(first):
     for start in (fit(quick_job(), ROWS, start=first, seed=0), adapt(first, ROWS)):
         with pytest.warns(PrivacyWarning):
             run = fit(quick_job(), ROWS, start=start)

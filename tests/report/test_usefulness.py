@@ -16,7 +16,7 @@ def around(estimate, reach):
 
 
 def said(share, flagged, reach, accuracy, auc):
-    """The warnings about a model that flags so many rows as `yes`, of which `share` are."""
+    """Return the warnings if `share` of the rows are `yes`, and `flagged` are predicted so."""
     classes = [
         ClassRates(
             value=value,
@@ -44,7 +44,9 @@ def test_a_model_is_called_constant_only_where_that_is_shown(share, flagged, rea
 
 
 @pytest.mark.parametrize("flagged", [0.0, 0.25])
-@pytest.mark.parametrize(("auc", "words"), [((0.87, 0.03), "do rank"), ((0.7, 0.3), "be told")])
+@pytest.mark.parametrize(
+    ("auc", "words"), [((0.87, 0.03), "do rank"), ((0.7, 0.3), "is uncertain")]
+)
 def test_a_ranking_that_may_be_useful_is_not_dismissed(flagged, auc, words):
     text = said(0.02, flagged, 0.001, 0.98 - flagged, auc)
     assert words in text

@@ -1,4 +1,4 @@
-"""A description with its revised job, and the files and the page that show them."""
+"""The result of `describe`: a revised job, and the page and terminal text that show the data."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,24 +7,27 @@ from rich.console import RenderableType
 
 from flower_raco.core.spec.columns import NumberColumn
 from flower_raco.job.job import Job
-from flower_raco.queries import charts
+from flower_raco.queries import distributions
 from flower_raco.queries.base import Answer
 from flower_raco.queries.describe.findings import LEVELS, Size
 from flower_raco.queries.describe.revision import Revision
 from flower_raco.report import html, text
-from flower_raco.report.charts import Chart
+from flower_raco.report.panels import Panel
 from flower_raco.run.folder import JOB, PAGE
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Description(Answer):
-    """What `describe` returns. `table` has each figure with its noise; `report` is report.json."""
+    """The result of `describe`: private summary statistics, and a job with bounds fitted to them.
+
+    `table` has each estimate with the standard deviation of its noise. `report` is report.json.
+    """
 
     _revision: Revision
 
     @property
     def job(self) -> Job:
-        """The same job with tight bounds, which names this description."""
+        """The job with tighter bounds. It lists this description, so that runs count its cost."""
         return self._revision.job
 
     def files(self) -> dict[str, bytes | str]:
@@ -34,57 +37,59 @@ class Description(Answer):
             self.guarantee,
             found=found,
             levels=LEVELS,
-            bounds=dict(self._bounds()),
+            bounds=self._bounds,
             warnings=self._warnings,
             remarks=revision.on_columns,
-            columns=list(self._charts()),
+            plots=distributions.plots(list(self._panels())),
         )
         return super().files() | {JOB: revision.to_toml(), PAGE: page}
 
     def _shown(self) -> list[RenderableType]:
-        found, bounds = self._revision.found, dict(self._bounds())
+        found, bounds = self._revision.found, self._bounds
+        medians = {name: found.quantiles(name)[LEVELS.index(0.5)] for name in found.binned}
+        empty = {name: found.share(found.empty(name).people) for name in found.counted}
         rows = [
-            (
-                name,
-                bounds.get(name, ""),
-                text.short(found.quantiles(name)[LEVELS.index(0.5)])
-                if name in found.binned
-                else "",
-                f"{found.share(found.empty(name).people):.1%}",
-            )
-            for name in found.counted
+            (name, bounds.get(name, ""), text.short(medians.get(name, "")), f"{share:.1%}")
+            for name, share in empty.items()
         ]
-        unit = "people" if self.guarantee.person else "records"
         return [
-            text.plain(f"About {found.records.people:,.0f} {unit}", "bold"),
+            text.plain(f"About {found.records.people:,.0f} {self.guarantee.units}", "bold"),
             text.table(("Column", "New bounds", "Median", "Empty"), rows),
             "",
             *(text.plain(f"{name}: {each}.") for name, each in self._revision.on_columns.items()),
             *(text.plain(each, "yellow") for each in self._warnings),
         ]
 
-    def _bounds(self) -> Iterator[tuple[str, str]]:
+    @property
+    def _bounds(self) -> dict[str, str]:
+        """The new bounds of each column of numbers or dates, as text."""
+        bounds = {}
         for name, column in self._revision.numbers.items():
-            is_log = column.scale == "log" and name in self.job.data.columns
-            yield name, f"{text.short(column.min)} to {text.short(column.max)}" + ", log" * is_log
+            scale = ", log" if column.scale == "log" and name in self.job.data.columns else ""
+            bounds[name] = f"{text.short(column.min)} to {text.short(column.max)}{scale}"
+        return bounds
 
     @property
     def _warnings(self) -> list[str]:
+        """A sentence for each constraint whose groups are too small to decide its bound."""
         remarks = self._revision.on_constraints.items()
-        return [f"The bound on {self.job.constraints[at].title} is {each}." for at, each in remarks]
+        return [f"The bound on {self.job.constraints[i].title} is {each}." for i, each in remarks]
 
-    def _charts(self) -> Iterator[Chart | charts.Shares]:
+    def _panels(self) -> Iterator[Panel]:
+        """Yield the released distribution of the label and of each column."""
         found = self._revision.found
 
-        def shares(title: str, sizes: list[Size], *others: Size) -> charts.Shares:
+        def shares(title: str, sizes: list[Size], *others: Size) -> Panel:
             each = [found.share(size.people) for size in (*sizes, *others)]
-            return charts.shares(title, [size.value for size in sizes], each)
+            return distributions.category_shares(title, [size.value for size in sizes], each)
 
         if found.classes:
             yield shares(self.job.data.label, found.classes)
-        for name in list(found.counted)[: charts.MOST_COLUMNS]:
-            if isinstance(column := self._revision.numbers.get(name), NumberColumn):
-                edges = charts.inner_edges(column, found.counted[name].is_whole)
-                yield charts.histogram(name, column, edges, found.binned[name].shares_below(edges))
+        for name in list(found.counted)[: distributions.MAX_COLUMNS]:
+            column = self._revision.numbers.get(name)
+            if isinstance(column, NumberColumn):
+                edges = distributions.inner_edges(column, found.counted[name].is_whole)
+                below = found.binned[name].shares_below(edges)
+                yield distributions.histogram(name, column, edges, below)
             elif categories := found.categories(name):
                 yield shares(name, categories, found.empty(name))

@@ -1,6 +1,6 @@
-"""A synthetic table with its components, and the files and the page that show them."""
+"""The result of `synthesize`: a synthetic table, principal components, and their files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,26 +11,35 @@ from flower_raco.core.base.arrays import Ints
 from flower_raco.core.records.encoding import Parsed
 from flower_raco.core.spec.columns import NumberColumn
 from flower_raco.core.spec.schema import Schema
-from flower_raco.queries import charts
+from flower_raco.queries import distributions
 from flower_raco.queries.base import Answer, as_csv
 from flower_raco.report import html, text
-from flower_raco.report.charts import Chart
+from flower_raco.report.panels import Panel
 from flower_raco.run.folder import COMPONENTS, COVARIANCE, COVARIANCE_NOISE, PAGE, SYNTHETIC
 
 _LOADINGS_SHOWN = 3
+"""How many of each component's largest loadings the page lists."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Synthesis(Answer):
-    """What `synthesize` returns. `table` is the synthetic table, and `report` is report.json."""
+    """The result of `synthesize`. `table` is the synthetic table, and `report` is report.json.
+
+    Attributes:
+        components: The principal components of the real records' features, one row per loading.
+        covariance: The features' covariance matrix, estimated from the released moments.
+        covariance_noise: The standard deviation of the noise in each entry of `covariance`.
+        warnings: Sentences on where the synthetic table may mislead.
+    """
 
     components: pd.DataFrame
     covariance: pd.DataFrame
     covariance_noise: pd.DataFrame
     warnings: list[str]
     _schema: Schema
-    """The schema that the sites were asked, whose columns the table was fitted to."""
+    """The schema that was sent to the sites. The table was fitted to its columns."""
     _misfit: float
+    """The distance between the fitted and the released moments, in units of their noise."""
 
     def files(self) -> dict[str, bytes | str]:
         schema, strongest = self._schema, self.components["loading"].abs().sort_values().index[::-1]
@@ -42,8 +51,8 @@ class Synthesis(Answer):
             label=schema.label,
             warnings=self.warnings,
             misfit=self._misfit,
-            columns=list(self._charts()),
-            components=[own.to_dict("records") for _, own in tops.groupby("component")],
+            plots=distributions.plots(list(self._panels())),
+            components=[rows.to_dict("records") for _, rows in tops.groupby("component")],
         )
         matrices = {COVARIANCE: self.covariance, COVARIANCE_NOISE: self.covariance_noise}
         return {
@@ -60,24 +69,22 @@ class Synthesis(Answer):
         size = f"A SYNTHETIC table of {len(self.table):,} rows and {self.table.shape[1]} columns."
         return [text.plain(size, "bold"), *(text.plain(each, "yellow") for each in self.warnings)]
 
-    def _charts(self) -> Iterator[Chart | charts.Shares]:
+    def _panels(self) -> Iterator[Panel]:
+        """Yield the distribution of the label and of each column in the synthetic table."""
         schema = self._schema
         parsed = Parsed(self.table.head(100_000), schema)
 
-        def shares(codes: Ints, count: int) -> list[float]:
-            return list(np.bincount(codes, minlength=count + 1) / len(codes))
+        def shares(title: str, values: Sequence[object], codes: Ints) -> Panel:
+            counts = np.bincount(codes, minlength=len(values) + 1)
+            return distributions.category_shares(title, values, list(counts / len(codes)))
 
         if schema.label not in schema.sources.values():
-            yield charts.shares(
-                schema.label, schema.classes, shares(parsed.labels, len(schema.classes))
-            )
-        for name, column in list(schema.columns.items())[: charts.MOST_COLUMNS]:
+            yield shares(schema.label, schema.classes, parsed.labels)
+        for name, column in list(schema.columns.items())[: distributions.MAX_COLUMNS]:
             values, title = parsed.column(name), column.reads(name)
             if not isinstance(column, NumberColumn):
-                yield charts.shares(
-                    title, column.categories, shares(values, len(column.categories))
-                )
+                yield shares(title, column.categories, values)
             elif (filled := np.sort(values[~np.isnan(values)])).size:
-                edges = charts.inner_edges(column, are_whole=not (filled % 1).any())
+                edges = distributions.inner_edges(column, are_integers=not (filled % 1).any())
                 below = np.searchsorted(filled, edges) / len(filled)
-                yield charts.histogram(title, column, edges, below)
+                yield distributions.histogram(title, column, edges, below)

@@ -37,8 +37,8 @@ def run():
     return fit(job(RECALL), table(20_000), seed=0)
 
 
-def checked(logits, labels, rng, is_priced=True, noise=1.0):
-    """The calibration and the AUC from a check with the noise of epsilon 1, times `noise`."""
+def evaluated(logits, labels, rng, is_priced=True, noise=1.0):
+    """Return the calibration and the AUC under the noise of epsilon 1, times `noise`."""
     count = max(len(logits), 2)
     schema, sigma = job(data={"classes": list(range(count))}).data, noise * 25 * len(logits) ** 0.5
     mass = confusion_matrix(labels, loss.predictions(logits), labels=range(count))
@@ -161,7 +161,7 @@ def test_many_small_classes_get_probabilities_no_worse_than_their_scores():
     rng, count = np.random.default_rng(0), 30
     logits = 3 * rng.normal(size=(count, 6000))
     labels = (logits + rng.gumbel(size=logits.shape)).argmax(0)  # So the softmax is calibrated.
-    calibration, _ = checked(logits, labels, rng, is_priced=False)
+    calibration, _ = evaluated(logits, labels, rng, is_priced=False)
     chances = calibrated_probabilities(calibration, scores_of(logits))
     assert log_loss(labels, chances.T) < log_loss(labels, softmax(logits, 0).T) + 0.03
 
@@ -171,7 +171,7 @@ def test_shifted_classes_get_their_shares_back_from_few_rows():
     logits = 1.5 * rng.normal(size=(count, 4000)) - np.linspace(0, 2.5, count)[:, None]
     labels = (logits + rng.gumbel(size=logits.shape)).argmax(0)
     shifted, shares = logits + np.linspace(0, 3, count)[:, None], np.bincount(labels) / len(labels)
-    chances = calibrated_probabilities(checked(shifted, labels, rng)[0], scores_of(shifted))
+    chances = calibrated_probabilities(evaluated(shifted, labels, rng)[0], scores_of(shifted))
     assert np.abs(chances.mean(axis=1) - shares).sum() < 0.12
     assert np.abs(softmax(shifted, 0).mean(axis=1) - shares).sum() > 0.5
 
@@ -187,12 +187,12 @@ def test_a_small_table_under_a_recall_floor_has_probabilities_near_its_released_
 
 
 @pytest.mark.parametrize("outputs", [1, 4])
-def test_an_unpriced_prediction_is_the_likeliest_class_even_if_the_counts_disagree(outputs):
+def test_an_unpenalised_prediction_is_the_likeliest_class_even_if_the_counts_disagree(outputs):
     rng = np.random.default_rng(0)
     logits = 2 * rng.normal(size=(outputs, 20_000))
     truth = np.vstack([np.ones(20_000), logits[-3:]]) + rng.gumbel(size=(max(outputs, 2), 20_000))
     for is_priced in (False, True):
-        calibration, _ = checked(logits, truth.argmax(0), rng, is_priced)
+        calibration, _ = evaluated(logits, truth.argmax(0), rng, is_priced)
         likeliest = calibrated_probabilities(calibration, scores_of(logits)).argmax(0)
         assert (likeliest == loss.predictions(logits)).all() == (not is_priced)
 
@@ -213,7 +213,7 @@ def test_the_interval_covers_however_few_bins_the_scores_fall_into(scale, shift,
     rng = np.random.default_rng(0)
     merits = rng.normal(size=300_000)
     labels, scores = 1 * (rng.random(len(merits)) < expit(2 * merits - 7)), scale * merits + shift
-    low, high = checked(scores[None, :40_000], labels[:40_000], rng, noise=noise)[1].interval
+    low, high = evaluated(scores[None, :40_000], labels[:40_000], rng, noise=noise)[1].interval
     assert low <= roc_auc_score(labels, scores) <= high
 
 

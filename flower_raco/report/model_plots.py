@@ -1,0 +1,126 @@
+"""The panels that show a trained model: how well its scores do, and each column's effect."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from flower_raco.assessment.calibration import sliced_counts
+from flower_raco.assessment.results import Calibration, ClassRates
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.spec.columns import NumberColumn
+from flower_raco.report.effects import POINTS, Effect
+from flower_raco.report.panels import (
+    QUARTERS,
+    Bar,
+    BarPanel,
+    LinePanel,
+    Series,
+    SmallMultiples,
+    column_ticks,
+    tick_label,
+)
+from flower_raco.report.plots import BLUE, ORANGE, RED
+
+CLASS_COLOURS = BLUE, ORANGE, "#2a7f45", "#8a4fb0", RED, "#0b7f8a", "#7a6a00", "#555"
+"""The colour of each class's curves. Any further classes are not drawn."""
+MAX_COLUMNS, _MAX_BARS = 24, 10
+"""The most columns whose effects are drawn, and the most categories of one column."""
+_AXIS_ENDS = 0.04, 0.2, 0.4, 0.6, 1.0
+"""The values at which an axis of probabilities may end, so that its quarters are round numbers."""
+_MIN_SIGMAS = 4.0
+"""A ratio is drawn only if its denominator exceeds this many standard deviations of the noise."""
+
+
+def score_plot(calibration: Calibration, rates: Sequence[ClassRates]) -> SmallMultiples:
+    """Return the ROC curve, the precision-recall curve and the calibration plot of each class.
+
+    Args:
+        calibration: The run's score histograms and calibration curves.
+        rates: Each class's rates. A binary model's recall is marked with a dot on both curves.
+    """
+    roc, precision, observed = list[Series](), list[Series](), list[Series]()
+    least = _MIN_SIGMAS * calibration.noise
+    for colour, scores in zip(CLASS_COLOURS, calibration.classes, strict=False):
+        slices = sliced_counts(calibration, scores)
+        false, true = slices.reshape(2, -1)[:, ::-1].cumsum(axis=1)  # Positives at each threshold.
+        if min(false[-1], true[-1]) <= 0:
+            continue
+        roc.append(Series(colour, np.append(0, false / false[-1]), np.append(0, true / true[-1])))
+        shown = false + true > least
+        precision.append(
+            Series(colour, true[shown] / true[-1], true[shown] / (false + true)[shown])
+        )
+        sizes, fitted = np.sum(scores.released, axis=0), slices.sum(axis=2)
+        shown = (sizes > least) & fitted.any(axis=0)
+        probabilities = fitted[1, shown] / fitted[:, shown].sum(axis=0)
+        shares = np.array(scores.released[1])[shown] / sizes[shown]
+        observed.append(Series(colour, probabilities, shares.clip(0, 1)))
+    recall = rates[-1].recall.estimate if len(rates) == 2 else None
+    on_roc = [_point_at(recall, line, line.y) for line in roc if recall]
+    on_precision = [_point_at(recall, line, line.x) for line in precision if recall and len(line.x)]
+
+    highest = max((np.max([dots.x, dots.y], initial=0) for dots in observed), default=1)
+    end = next(end for end in _AXIS_ENDS if highest <= end)
+    observed = [Series(colour, x / end, y / end) for colour, x, y in observed]
+    ticks = [(position, f"{position * end:g}") for position, _ in QUARTERS]
+    labels = "calibrated probability", "share with the label"
+    panel = partial(LinePanel, height=170)
+    return SmallMultiples(
+        [
+            panel("ROC curve", "false positive rate", "recall", roc, on_roc, (0, 1)),
+            panel("Precision against recall", "recall", "precision", precision, on_precision),
+            panel("Calibration", *labels, (), observed, (0, 1), ticks, ticks),
+        ]
+    )
+
+
+def _point_at(recall: float, line: Series, recalls: Floats) -> Series:
+    """Interpolate the point of a line at which `recalls`, one of its coordinates, is `recall`."""
+    return Series(line.colour, *(np.interp([recall], recalls, each) for each in (line.x, line.y)))
+
+
+def effects_plot(effects: Sequence[Effect], output: int) -> SmallMultiples:
+    """Return the largest effects on one scale: a curve for a number, and bars for categories.
+
+    Args:
+        effects: The effect of every column.
+        output: The index of the model's output whose effects to draw.
+    """
+
+    def drawn(effect: Effect) -> Floats:
+        amounts: Floats = effect.amounts[output, : len(effect.column.categories) or len(POINTS)]
+        return amounts
+
+    def extent(effect: Effect) -> float:
+        return float(np.ptp(effect.amounts[output, : len(effect.column.categories) or None]))
+
+    shown = sorted(effects, key=extent, reverse=True)[:MAX_COLUMNS]
+    limit = max((float(np.abs(drawn(effect)).max()) for effect in shown), default=0) or 1.0
+    panels = [
+        _number_panel(effect.name, effect.column, effect.amounts[output], limit)
+        if isinstance(effect.column, NumberColumn)
+        else _category_panel(effect, drawn(effect), limit)
+        for effect in shown
+    ]
+    return SmallMultiples(panels)
+
+
+def _number_panel(name: str, column: NumberColumn, amounts: Floats, limit: float) -> LinePanel:
+    """Draw a number's effect from -limit to limit. The effect of a blank is given as text."""
+    line = Series(BLUE, (POINTS + 1) / 2, (amounts[: len(POINTS)] / limit + 1) / 2)
+    y_ticks = [(0.0, tick_label(-limit)), (0.5, "0"), (1.0, tick_label(limit))]
+    notes = ["value on a log scale" if column.scale == "log" else "value"]
+    notes += [f"if blank: {blank:+,.2f}" for blank in amounts[len(POINTS) :]]
+    x_label = "; ".join(notes)
+    return LinePanel(name, x_label, "effect", [line], (), (0.5, 0.5), column_ticks(column), y_ticks)
+
+
+def _category_panel(effect: Effect, amounts: Floats, limit: float) -> BarPanel:
+    """Draw the categories with the largest effects, in the job's order, from -limit to limit."""
+    largest = np.sort(np.argsort(-np.abs(amounts), kind="stable")[:_MAX_BARS])
+    bars = [
+        Bar(str(effect.values[i]), f"{amounts[i]:+.2f}", amounts[i] / limit / 2) for i in largest
+    ]
+    omitted = len(amounts) - len(bars)
+    return BarPanel(effect.name, bars, f"and {omitted:,} with less effect" if omitted else "", 0.5)
