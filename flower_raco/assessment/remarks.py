@@ -106,7 +106,7 @@ def _describe_left_out(estimate: Estimate, share: Estimated) -> str:
         return f"{who} are too few to judge and are left out"
     names = (f"{r.what} for {r.group}" if scope.is_by_site else r.what for r in estimate.left_out)
     rates = listing(dict.fromkeys(f"the {name}" for name in names), 3)
-    return f"{who} are left out of the rates for which they are too few to judge: {rates}"
+    return f"{who} are left out where they are too few to judge: in {rates}"
 
 
 def warnings_about(
