@@ -1,7 +1,7 @@
-"""Moves a linear model towards one site's own records, as far as they bear that out.
+"""Move a linear model towards one site's records, as far as cross-validation supports.
 
-This is ridge regression on top of the shared model's outputs. It reads records exactly, for their
-holder, and is outside the guarantee.
+This is a ridge regression that is added to the shared model's outputs. It reads exact records for
+the data owner's own use, and is outside the privacy guarantee.
 """
 
 from collections.abc import Callable
@@ -16,20 +16,26 @@ from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.records.rows import CompactRows
 
 SPREADS = 0.0, 0.03, 0.1, 0.3, 1.0
-"""The deviations by which a site's weights may be expected to differ from the shared ones.
+"""The candidate standard deviations of the prior on the change in each weight.
 
-Cross-validation picks one. The first keeps the shared model as it is.
+Cross-validation picks one. The first leaves the shared model unchanged.
 """
 BIAS_SPREAD = 5.0
-"""How many times further the bias may move. Sites differ most in how common an outcome is."""
+"""How many times wider the bias's prior is. Sites differ most in how common an outcome is."""
 FOLDS = 5
+"""The number of cross-validation folds."""
 
 Loss = Callable[[Floats, Ints], tuple[float, Floats]]
-"""From a change in the outputs of some rows, as (rows, outputs), to their loss and its gradient."""
+"""A function from a change in some rows' outputs, and their indices, to a loss and its gradient."""
 
 
 def cross_entropy(logits: Floats, labels: Ints) -> Loss:
-    """The loss of a change to logits, as (rows, outputs). A lone one is of the second class."""
+    """Return the cross-entropy loss, as a function of a change to the logits.
+
+    Args:
+        logits: The current logits, with shape (rows, outputs). A single one is the second class's.
+        labels: The index of each row's class.
+    """
     classes = max(logits.shape[1], 2)
 
     def loss(change: Floats, rows: Ints) -> tuple[float, Floats]:
@@ -41,7 +47,11 @@ def cross_entropy(logits: Floats, labels: Ints) -> Loss:
 
 
 def squared_error(residuals: Floats) -> Loss:
-    """The loss of a change to predictions whose errors, as (rows, 1), have a variance of 1."""
+    """Return half the squared error, as a function of a change to the predictions.
+
+    Args:
+        residuals: The current errors, with shape (rows, 1), scaled to a mean square of 1.
+    """
 
     def loss(change: Floats, rows: Ints) -> tuple[float, Floats]:
         errors = change - residuals[rows]
@@ -51,38 +61,61 @@ def squared_error(residuals: Floats) -> Loss:
 
 
 def sparse_features(rows: CompactRows) -> sparse.csr_array:
-    """The rows' features as a matrix, of (rows, features)."""
+    """Return the features as a sparse matrix with shape (rows, features).
+
+    Args:
+        rows: The encoded rows of a table.
+    """
     values = np.hstack([rows.numbers, rows.all_values().T])
-    places = np.hstack([np.broadcast_to(rows.numbers_at, rows.numbers.shape), rows.places.T])
+    indices = np.hstack([np.broadcast_to(rows.numbers_at, rows.numbers.shape), rows.places.T])
     starts = np.arange(len(rows) + 1) * values.shape[1]
-    return sparse.csr_array((values.ravel(), places.ravel(), starts), (len(rows), rows.width))
+    return sparse.csr_array((values.ravel(), indices.ravel(), starts), (len(rows), rows.width))
 
 
 @dataclass(frozen=True, eq=False)
 class Refit:
+    """A ridge regression for the change in a linear model's parameters.
+
+    Attributes:
+        features: The site's features, with shape (rows, features). The last is a constant 1.
+        loss: The loss of a change in the model's outputs.
+        outputs: The number of outputs of the model.
+    """
+
     features: sparse.csr_array
     loss: Loss
     outputs: int
 
     @classmethod
     def of(cls, rows: CompactRows, loss: Loss, outputs: int) -> "Refit":
+        """Return the regression for some encoded rows.
+
+        Args:
+            rows: The site's encoded rows.
+            loss: The loss of a change in the model's outputs.
+            outputs: The number of outputs of the model.
+        """
         return cls(sparse_features(rows), loss, outputs)
 
     def best_change(self, people: Ints) -> Floats:
-        """The change of the parameters, at the spread that best foretells other people's rows."""
+        """Return the change in the parameters, under the prior that cross-validates best.
+
+        Args:
+            people: The index of each row's person. A person's rows all go in the same fold.
+        """
         folds = np.random.default_rng(0).permutation(people.max() + 1)[people] % FOLDS
 
-        def foretold(spread: float) -> float:
+        def held_out_loss(spread: float) -> float:
             total = 0.0
             for fold in range(FOLDS):
                 kept, left = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
                 total += self.loss(self.features[left] @ self._change(kept, spread).T, left)[0]
             return total
 
-        return self._change(np.arange(len(people)), min(SPREADS, key=foretold))
+        return self._change(np.arange(len(people)), min(SPREADS, key=held_out_loss))
 
     def _change(self, rows: Ints, spread: float) -> Floats:
-        """The likeliest change given these rows, found in units of each parameter's spread."""
+        """Find the most probable change given some rows, in units of each parameter's prior."""
         features, shape = self.features[rows], (self.outputs, self.features.shape[1])
         spreads = spread * np.append(np.ones(shape[1] - 1), BIAS_SPREAD)
 

@@ -1,9 +1,13 @@
-"""Moves a linear model until its predictions on one site's exact records are within some bounds.
+"""Move a linear model until its predictions on one site's exact records meet some bounds.
 
 Rates of hard predictions have no gradient. So an augmented Lagrangian of smoothed rates proposes
-models, each smoothed line being corrected by how far it is from the exact one. Every proposal is
-then judged by its exact figures, and the best is kept. The shared model is the first of them, so
-the result is never further past a bound than that is. This is outside the guarantee.
+models, and each smoothed rate is corrected by its distance from the exact one. Every proposal is
+then ranked by its exact metrics, and the best is kept. The shared model is the first candidate, so
+the result is never further past a bound than the shared model. This is outside the privacy
+guarantee.
+
+Predictions have shape (records, classes), and each row adds up to 1. Steps and widths are measured
+in the *spread* of the logits, which is their standard deviation over the records.
 """
 
 from collections.abc import Sequence
@@ -15,104 +19,182 @@ from scipy import sparse
 from scipy.optimize import Bounds, minimize
 from scipy.special import expit, softmax
 
-from flower_raco.adaptation.limits import (
-    CONCEDED_PRICE,
-    Penalty,
-    RateLimit,
-    as_shared,
-    margins_inside,
-    selection_for,
-    within_bound,
-)
-from flower_raco.adaptation.site_bounds import OwnBound
+from flower_raco.adaptation.site_bounds import RateLimit, SiteBound
 from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.gradients import loss
 
 
-class SearchStage(NamedTuple):
-    """One search. Each is freer than the last to fit single records, and so to overfit."""
+class _Stage(NamedTuple):
+    """The settings of one pass. Each pass is freer than the last to overfit single records."""
 
-    blur: float
-    """The width over which a prediction is smoothed, in deviations of the scores."""
-    pull: float
-    """What a change of the scores costs in error, for each unit of its variance."""
+    smoothing: float
+    """The width over which a prediction is smoothed, as a share of the logits' spread."""
+    ridge: float
+    """The penalty on the variance of the change in the logits, in units of error."""
     reads_labels: bool
-    """Whether the gradients come from the labels, and not from the records' chances of them."""
+    """Whether gradients come from the labels, instead of from their estimated probabilities."""
 
 
-STAGES = SearchStage(0.15, 0.1, False), SearchStage(0.08, 0.03, True), SearchStage(0.03, 0.01, True)
-GOOD_ENOUGH = 0.01
-"""The search ends if meeting the bounds exactly costs no more error than this over nearly so."""
+_STAGES = _Stage(0.15, 0.1, False), _Stage(0.08, 0.03, True), _Stage(0.03, 0.01, True)
+_CONCEDED_PRICE = 0.5
+"""The most error to accept to avoid a unit past a bound that no model was found to meet."""
+_STIFFNESS = 30.0
+"""How fast an inequality's multiplier rises with its excess over the limit."""
+_GOOD_ENOUGH = 0.01
+"""The search ends if meeting the bounds exactly adds at most this error to nearly meeting them."""
 _PRIOR_RECORDS = 50.0
-"""A feature that fewer records have is pulled as if so many had it."""
+"""The ridge term acts as if this many extra records had each feature, which steadies rare ones."""
 _PROPOSALS, _ITERATIONS = 12, 25
-"""How many models a stage proposes, and the iterations of L-BFGS that lead to each."""
-_REACH = 1.0
-"""The longest step to a proposal, in deviations of the scores. Far out, no gradient leads back."""
-_STEPS = np.outer(2.0 ** np.arange(-8, 3.5, 0.5), [1, -1]).ravel()
-"""The steps that polish a model, in deviations of the scores."""
+"""The number of models that a stage proposes, and the L-BFGS iterations that lead to each."""
+_MAX_STEP = 1.0
+"""The longest step to a proposal, in spreads. From further out, no gradient leads back."""
+_COARSE_STEPS = np.outer(2.0 ** np.arange(-8, 3.5, 0.5), [1, -1]).ravel()
+"""The step lengths that `_polish` tries first, in spreads."""
 _FINE_STEPS = np.linspace(-0.3, 0.3, 12)
-"""The further steps, as shares of the best of those."""
-_LEAST_DEVIATION = 0.1
-"""A floor on the scores' deviation, for a model that is nearly constant."""
+"""The refinements that `_polish` tries next, as shares of the best coarse step."""
+_MIN_SPREAD = 0.1
+"""A floor on the logits' spread, for a model that is nearly constant."""
 
 
-class Standing(NamedTuple):
-    """How good a model is by its exact figures. The lesser of two is the better."""
+class _Rank(NamedTuple):
+    """A model's quality by its exact metrics. Ranks compare field by field, and lower is better."""
 
     worse_than_shared: int
+    """The number of bounds that the model is further past than the shared model is."""
     missed: int
+    """The number of bounds that the model misses."""
     excess: float
-    """The priced sum of how far the model is past what is required of it."""
+    """How far the model is past the required limits, summed with their prices as weights."""
     cost: float
-    """The expected share of errors, plus the price of falling short of what is only wished."""
+    """The expected share of errors, plus the price of exceeding the optional limits."""
 
 
-class BoundedSearch:
-    """The search for the model with the fewest expected errors within some bounds.
+def best_within_bounds(
+    features: sparse.csr_array,
+    errors: Floats,
+    bounds: Sequence[SiteBound],
+    shared: Floats,
+    refitted: Floats,
+) -> Floats:
+    """Return the parameters with the fewest expected errors that were found within some bounds.
+
+    Comparisons with a tiny group are dropped if they would cost over half of the model's advantage,
+    which is how many fewer errors it makes than a constant model.
 
     Args:
-        features: The records' features, as (records, features). The last is a constant 1.
-        errors: What predicting each class adds to the share of errors, as (records, classes).
-        bounds: The bounds to keep.
+        features: The records' features, with shape (records, features). The last is a constant 1.
+        errors: What predicting each class adds to the error rate, with shape (records, classes).
+        bounds: The bounds to meet.
         shared: The shared model's parameters.
-        free: The parameters that suit the site best if no bound is kept.
+        refitted: The parameters that suit the site best without any bounds.
     """
+
+    def advantage(parameters: Floats) -> float:
+        predicted = loss.predictions(parameters @ features.T)
+        return float(errors.sum(axis=0).min() - errors[np.arange(len(errors)), predicted].sum())
+
+    strict = _Search(features, errors, bounds, shared, refitted).best()
+    if all((bound.sizeable == bound.measured).all() for bound in bounds):
+        return strict
+    sparing = [replace(bound, spares_tiny_groups=True) for bound in bounds]
+    lenient = _Search(features, errors, sparing, shared, refitted).best()
+    gain = advantage(lenient) - advantage(strict)
+    return lenient if gain > max(advantage(strict), _GOOD_ENOUGH) else strict
+
+
+class _Penalty:
+    """A limit's term in the augmented Lagrangian, as a function of smoothed predictions."""
+
+    def __init__(self, limit: RateLimit, reads_labels: bool) -> None:
+        constraint = limit.bound.constraint
+        self._limit, self._constraint = limit, constraint
+        self._members = limit.members if reads_labels else limit.bound.expected
+        self._transposed = self._members.T
+        self._multipliers = np.zeros(len(limit.selected))
+        self._corrections = np.zeros(len(self._constraint.rates))
+        self._linear = constraint.linear(constraint.bound + constraint.sign * limit.allowed)
+
+    def correct(self, soft: Floats, hard: Floats, share: float) -> None:
+        """Move the corrections by a share of the way to the exact minus the smoothed rates."""
+        constraint, limit = self._constraint, self._limit
+        mass, smoothed = limit.members @ hard, constraint.values(self._members @ soft)
+        distances = np.where(constraint.sizes(mass) > 0, constraint.values(mass) - smoothed, 0.0)
+        self._corrections += share * (distances - self._corrections)
+
+    def ascend(self, soft: Floats) -> None:
+        """Take one step of dual ascent on the multipliers, which are capped at the price."""
+        excess, _ = self._excess(self._constraint.values(self._members @ soft))
+        self._multipliers = self._unclipped(excess).clip(0, self._limit.price)
+
+    def __call__(self, soft: Floats) -> tuple[float, Floats | float]:
+        """Return the term, and its gradient with respect to the smoothed predictions."""
+        constraint, mass = self._constraint, self._members @ soft
+        values = constraint.values(mass)
+        excess, by_rate = self._excess(values)
+        unclipped = self._unclipped(excess)
+        multipliers = unclipped.clip(0, self._limit.price)
+        if not multipliers.any():
+            return 0.0, 0.0
+        slopes = constraint.slopes(values, np.maximum(constraint.sizes(mass), 1e-9))
+        by_stratum = np.tensordot(multipliers @ by_rate, slopes, 1)
+        term = float(multipliers @ (unclipped - multipliers / 2)) / _STIFFNESS
+        return term, self._transposed @ by_stratum
+
+    def _excess(self, smoothed: Floats) -> tuple[Floats, Floats]:
+        """Return each inequality's excess, and its gradient with respect to the rates.
+
+        A ratio is divided out, since its linear form could also be met by selecting nobody.
+        """
+        constraint, (matrix, constant) = self._constraint, self._linear
+        values = smoothed + self._corrections
+        divisors = constraint.divisors(values)
+        excess = (matrix @ values + constant) / divisors
+        # A divisor that is held at its floor has no gradient.
+        by_divisor = np.where(divisors == constraint.over @ values, excess, 0.0)
+        return excess, (matrix - by_divisor[:, None] * constraint.over) / divisors[:, None]
+
+    def _unclipped(self, excess: Floats) -> Floats:
+        """Return the multipliers after one step of ascent, before they are clipped."""
+        return np.where(self._limit.selected, self._multipliers + _STIFFNESS * excess, 0.0)
+
+
+class _Search:
+    """One search for the best model within some bounds. See `best_within_bounds` for arguments."""
 
     def __init__(
         self,
         features: sparse.csr_array,
         errors: Floats,
-        bounds: Sequence[OwnBound],
+        bounds: Sequence[SiteBound],
         shared: Floats,
-        free: Floats,
+        refitted: Floats,
     ) -> None:
         self._features, self._transposed = features, features.T
-        self._errors, self._bounds, self._free = errors, bounds, free
-        self._free_logits = self._logits(free)
-        self._unit = _deviation(self._free_logits)[0]
+        self._errors, self._bounds, self._refitted = errors, bounds, refitted
+        self._refitted_logits = self._logits(refitted)
+        self._unit = _spread(self._refitted_logits)[0]
         self._means = np.append(features.mean(axis=0)[:-1], 0.0)
         variances = features.power(2).mean(axis=0) - self._means**2
         self._scales = self._unit / np.sqrt(variances + _PRIOR_RECORDS / len(errors))
 
         predicted = self._hard(self._logits(shared))
-        self._as_shared = [as_shared(bound, predicted) for bound in bounds]
-        self._within = [within_bound(bound) for bound in bounds]
-        self._selections = [each for bound in bounds for each in selection_for(bound, predicted)]
-        self._wishes: list[RateLimit] = []
-        """The limits that are worth a price and are not required, such as margins."""
+        self._no_worse = [bound.no_worse_than(predicted) for bound in bounds]
+        self._within = [bound.limit() for bound in bounds]
+        self._selections = [each for bound in bounds for each in bound.selection_floor(predicted)]
+        self._optional: list[RateLimit] = []
+        """The limits that are worth some error but are not required, such as margins."""
         self._best = self._shared = shared
-        self._standing = self._standing_of(self._logits(shared))
+        self._rank = self._rank_of(self._logits(shared))
 
     def best(self) -> Floats:
         """Search, and return the parameters of the best model that was found."""
-        self._aim(self._bounds, near=self._free)
+        self._set_optional(self._bounds, near=self._refitted)
         # The sampling error, and so the margins, depend on where the model ends.
-        near = self._propose(STAGES[0], self._within, self._free, _PROPOSALS // 3)[-1]
-        self._aim(self._bounds, near)
-        standing = self._standing_of(self._free_logits)
-        if standing <= self._standing:
-            self._best, self._standing = self._free, standing
+        near = self._propose(_STAGES[0], self._within, self._refitted, _PROPOSALS // 3)[-1]
+        self._set_optional(self._bounds, near)
+        rank = self._rank_of(self._refitted_logits)
+        if rank <= self._rank:
+            self._best, self._rank = self._refitted, rank
         self._pursue(self._within)
         for limit in self._within:
             # Where the bounds conflict, one more of them may still be met without the rest.
@@ -122,36 +204,36 @@ class BoundedSearch:
         return self._best if self._met() == self._within else self._conceded()
 
     def _conceded(self) -> Floats:
-        """Search again at a low price for the bounds that are out of reach.
+        """Search again, with a low price on the bounds that proved impossible to meet.
 
-        Pressing for those costs accuracy and the others' margins, and fits single records.
+        Insisting on them costs accuracy and the other bounds' margins, and overfits single records.
         """
-        pressed, met = self._best, self._met()
-        conceded = [replace(each, price=CONCEDED_PRICE) for each in self._within if each not in met]
+        strictest, met = self._best, self._met()
+        conceded = [each.bound.limit(_CONCEDED_PRICE) for each in self._within if each not in met]
         self._best, self._within = self._shared, met
-        self._aim([each.bound for each in met], pressed, conceded)
+        self._set_optional([each.bound for each in met], strictest, *conceded)
         self._pursue(met)
-        return self._best if self._met() == met else pressed
+        return self._best if self._met() == met else strictest
 
     def _met(self) -> list[RateLimit]:
+        """List the required limits that the best model so far meets."""
         predicted = self._hard(self._logits(self._best))
         return [each for each in self._within if not each.excess(predicted).any()]
 
-    def _aim(
-        self, bounds: Sequence[OwnBound], near: Floats, more: Sequence[RateLimit] = ()
-    ) -> None:
-        """Set the wishes: the margins of these bounds for a model like `near`, and any more."""
+    def _set_optional(self, bounds: Sequence[SiteBound], near: Floats, *more: RateLimit) -> None:
+        """Set the optional limits: margins for a model like `near`, selection floors and `more`."""
         predicted = self._hard(self._logits(near))
-        margins = [limit for bound in bounds for limit in margins_inside(bound, predicted)]
-        self._wishes = [*margins, *self._selections, *more]
-        self._standing = self._standing_of(self._logits(self._best))
+        margins = [limit for bound in bounds for limit in bound.margins(predicted)]
+        self._optional = [*margins, *self._selections, *more]
+        self._rank = self._rank_of(self._logits(self._best))
 
     def _pursue(self, within: Sequence[RateLimit]) -> None:
-        """Go through the stages until a model is within these limits at little cost."""
-        # A threshold meets a bound on a rate. A gap may be closed only by a nearly constant model.
-        tolerance = GOOD_ENOUGH if any(each.bound.rows.compares for each in within) else np.inf
-        last = self._free
-        for stage in STAGES:
+        """Run the stages until a model is within the given limits at little cost in errors."""
+        # Moving the threshold meets a bound on a rate, but closing a gap may ruin the model.
+        has_gap = any(each.bound.constraint.compares for each in within)
+        tolerance = _GOOD_ENOUGH if has_gap else np.inf
+        last = self._refitted
+        for stage in _STAGES:
             proposals = self._propose(stage, within, last, _PROPOSALS)
             last = proposals[-1]
             for proposal in proposals:
@@ -160,34 +242,35 @@ class BoundedSearch:
             self._polish(last, proposals)
             if self._best is before and before is not last:
                 self._polish(before, proposals)
-            if len(last) == 1:  # A mere change of threshold is cheap to try, and often the best.
-                self._polish(self._free, proposals)
-            extra = self._standing.cost - self._standing_of(self._logits(last)).cost
+            if len(last) == 1:  # Moving only the threshold is cheap to try, and often the best.
+                self._polish(self._refitted, proposals)
+            extra = self._rank.cost - self._rank_of(self._logits(last)).cost
             if np.ptp(self._hard(self._logits(last)), axis=0).max() == 0:
-                last = self._shared  # A constant model is a dead end, which need not be the best.
+                last = self._shared  # No gradient leads away from a constant model, so restart.
             elif extra <= tolerance and set(within) <= set(self._met()):
                 return
 
     def _propose(
-        self, stage: SearchStage, within: Sequence[RateLimit], start: Floats, count: int
+        self, stage: _Stage, within: Sequence[RateLimit], start: Floats, count: int
     ) -> list[Floats]:
-        """Minimise the augmented Lagrangian so many times, moving the multipliers in between."""
-        limits = [*self._as_shared, *within, *self._wishes]
-        penalties = [Penalty(each, stage.reads_labels) for each in limits if each.lines.any()]
+        """Minimise the augmented Lagrangian `count` times, updating the multipliers in between."""
+        limits = [*self._no_worse, *within, *self._optional]
+        penalties = [_Penalty(each, stage.reads_labels) for each in limits if each.selected.any()]
         proposals = [start]
-        for at in range(count):
+        for step in range(count):
             logits = self._logits(proposals[-1])
-            soft, hard = _smoothed(logits / _deviation(logits)[0] / stage.blur), self._hard(logits)
+            soft = _smoothed(logits / _spread(logits)[0] / stage.smoothing)
+            hard = self._hard(logits)
             for penalty in penalties:
-                if at:
+                if step:
                     penalty.ascend(soft)
                 # Exact rates move in jumps, which would keep a full correction from settling.
-                penalty.correct(soft, hard, share=1.0 if at < count // 2 else 0.5)
+                penalty.correct(soft, hard, share=1.0 if step < count // 2 else 0.5)
             proposals.append(self._descend(stage, penalties, proposals[-1]))
         return proposals[1:]
 
-    def _descend(self, stage: SearchStage, penalties: Sequence[Penalty], start: Floats) -> Floats:
-        """Minimise over steps in standardised features, in which L-BFGS needs few iterations."""
+    def _descend(self, stage: _Stage, penalties: Sequence[_Penalty], start: Floats) -> Floats:
+        """Minimise the Lagrangian in standardised features, where L-BFGS needs few iterations."""
 
         def moved(steps: Floats) -> Floats:
             change: Floats = steps.reshape(start.shape) * self._scales
@@ -203,117 +286,93 @@ class BoundedSearch:
             np.zeros(start.size),
             jac=True,
             method="L-BFGS-B",
-            bounds=Bounds(-_REACH, _REACH),
+            bounds=Bounds(-_MAX_STEP, _MAX_STEP),
             options={"maxiter": _ITERATIONS},
         )
         return moved(found.x)
 
     def _lagrangian(
-        self, stage: SearchStage, penalties: Sequence[Penalty], parameters: Floats
+        self, stage: _Stage, penalties: Sequence[_Penalty], parameters: Floats
     ) -> tuple[float, Floats]:
-        """The smoothed errors, penalties and pull, with their gradient."""
+        """Return the sum of the smoothed errors, penalties and ridge term, and its gradient."""
         logits = self._logits(parameters)
-        # The blur follows the scores' deviation, or shrinking them would close every smoothed gap.
-        deviation, widening = _deviation(logits)
-        sharpened = logits / (deviation * stage.blur)
+        # Smoothing scales with the logits' spread. Otherwise shrinking them would close every gap.
+        spread, spread_gradient = _spread(logits)
+        sharpened = logits / (spread * stage.smoothing)
         soft = _smoothed(sharpened)
         value, costs = float(np.vdot(self._errors, soft)), self._errors
         for penalty in penalties:
-            term, prices = penalty(soft)
-            value, costs = value + term, costs + prices
+            term, gradient = penalty(soft)
+            value, costs = value + term, costs + gradient
         slopes = soft * (costs - np.einsum("ij,ij->i", costs, soft)[:, None])
         slopes = slopes[:, -logits.shape[1] :]
-        by_logit = (slopes / stage.blur - np.vdot(slopes, sharpened) * widening) / deviation
+        through_spread = np.vdot(slopes, sharpened) * spread_gradient
+        by_logit = (slopes / stage.smoothing - through_spread) / spread
 
-        # The biases are not pulled, since moving a threshold keeps the records' order.
-        pull = stage.pull / self._unit**2 / logits.size
-        change = logits - self._free_logits
+        # The ridge term leaves out the biases, since moving a threshold keeps the records' order.
+        ridge = stage.ridge / self._unit**2 / logits.size
+        change = logits - self._refitted_logits
         change -= change.mean(axis=0)
-        weights = parameters - self._free
+        weights = parameters - self._refitted
         weights[:, -1] = 0
-        value += pull / 2 * (np.vdot(change, change) + _PRIOR_RECORDS * np.vdot(weights, weights))
-        gradient = (self._transposed @ (by_logit + pull * change)).T
-        return value, gradient + pull * _PRIOR_RECORDS * weights
+        value += ridge / 2 * (np.vdot(change, change) + _PRIOR_RECORDS * np.vdot(weights, weights))
+        by_parameter = (self._transposed @ (by_logit + ridge * change)).T
+        return value, by_parameter + ridge * _PRIOR_RECORDS * weights
 
     def _polish(self, parameters: Floats, proposals: Sequence[Floats]) -> None:
-        """Improve a model's exact standing by moving each bias, and towards the last proposals."""
+        """Improve a model's rank by line searches along each bias, and towards late proposals."""
         shifts = np.zeros((len(parameters), *parameters.shape))
         shifts[:, :, -1] = self._unit * np.eye(len(parameters))
         logits = self._logits(parameters)
-        standing = self._standing_of(logits)
+        rank = self._rank_of(logits)
         towards = [each - parameters for each in proposals[-3:]]
         for direction in (*shifts, *towards, *shifts):
             change, length = self._logits(direction), 0.0
-            for steps in (_STEPS, _FINE_STEPS):
+            for steps in (_COARSE_STEPS, _FINE_STEPS):
                 # All lengths are tried, since a long step to a constant model may come first.
                 for tried in length + steps * (abs(length) or 1.0):
-                    found = self._standing_of(logits + tried * change)
-                    if found < standing:
-                        standing, length = found, float(tried)
+                    found = self._rank_of(logits + tried * change)
+                    if found < rank:
+                        rank, length = found, float(tried)
                 if not length:
                     break
             parameters, logits = parameters + length * direction, logits + length * change
         self._try(parameters)
 
     def _try(self, parameters: Floats) -> None:
-        standing = self._standing_of(self._logits(parameters))
-        if standing < self._standing:
-            self._best, self._standing = parameters, standing
+        """Keep a model if it ranks better than the best so far."""
+        rank = self._rank_of(self._logits(parameters))
+        if rank < self._rank:
+            self._best, self._rank = parameters, rank
 
-    def _standing_of(self, logits: Floats) -> Standing:
+    def _rank_of(self, logits: Floats) -> _Rank:
+        """Rank a model by the exact metrics of its logits."""
         predicted = self._hard(logits)
         worse, missed, short = (
             [each.price * float(each.excess(predicted).sum()) for each in limits]
-            for limits in (self._as_shared, self._within, self._wishes)
+            for limits in (self._no_worse, self._within, self._optional)
         )
         cost = float(np.vdot(self._errors, predicted)) + sum(short)
-        return Standing(sum(map(bool, worse)), sum(map(bool, missed)), sum(worse + missed), cost)
+        return _Rank(sum(map(bool, worse)), sum(map(bool, missed)), sum(worse + missed), cost)
 
     def _logits(self, parameters: Floats) -> Floats:
-        logits: Floats = self._features @ parameters.T
-        return logits
+        return np.asarray(self._features @ parameters.T)
 
     def _hard(self, logits: Floats) -> Floats:
-        """The predictions, as (records, classes) with a 1 in each row."""
+        """Return one-hot predictions, with shape (records, classes)."""
         predicted: Ints = loss.predictions(logits.T)
         return np.eye(self._errors.shape[1]).take(predicted, axis=0)
 
 
-def bounded(
-    features: sparse.csr_array,
-    errors: Floats,
-    bounds: Sequence[OwnBound],
-    shared: Floats,
-    free: Floats,
-) -> Floats:
-    """The best parameters within the bounds. The arguments are those of `BoundedSearch`.
-
-    A tiny group is spared if matching its rate would take most of the model's worth, which is how
-    many fewer errors it makes than a constant model.
-    """
-
-    def worth(parameters: Floats) -> float:
-        predicted = loss.predictions(parameters @ features.T)
-        return float(errors.sum(axis=0).min() - errors[np.arange(len(errors)), predicted].sum())
-
-    strict = BoundedSearch(features, errors, bounds, shared, free).best()
-    if all((bound.sizeable == bound.measured).all() for bound in bounds):
-        return strict
-    sparing = [replace(bound, spares_tiny_groups=True) for bound in bounds]
-    lenient = BoundedSearch(features, errors, sparing, shared, free).best()
-    return lenient if worth(lenient) - worth(strict) > max(worth(strict), GOOD_ENOUGH) else strict
-
-
 def _smoothed(logits: Floats) -> Floats:
-    """The softmax, as (records, classes). A lone logit is of the second of two classes."""
-    soft: Floats = expit(logits * [-1, 1]) if logits.shape[1] == 1 else softmax(logits, axis=1)
-    return soft
+    """Return the softmax, with shape (records, classes). A single logit is the second class's."""
+    return np.asarray(expit(logits * [-1, 1]) if logits.shape[1] == 1 else softmax(logits, axis=1))
 
 
-def _deviation(logits: Floats) -> tuple[float, Floats]:
-    """How widely the logits vary from record to record, and the gradient of that."""
+def _spread(logits: Floats) -> tuple[float, Floats]:
+    """Return the logits' standard deviation over the records, and its gradient."""
     centred = logits - logits.mean(axis=0)
-    if logits.shape[1] > 1:  # What all of a record's logits share decides nothing.
+    if logits.shape[1] > 1:  # Adding a constant to all of a record's logits changes nothing.
         centred -= centred.mean(axis=1, keepdims=True)
-    deviation = float(np.sqrt(np.vdot(centred, centred) / centred.size + _LEAST_DEVIATION**2))
-    return deviation, centred / (deviation * centred.size)
+    spread = float(np.sqrt(np.vdot(centred, centred) / centred.size + _MIN_SPREAD**2))
+    return spread, centred / (spread * centred.size)

@@ -1,7 +1,12 @@
-"""A job's constraints as they stand at one site, and their exact figures on its records."""
+"""A job's constraints at one site: their exact values there, and the limits that they imply.
+
+Each bound gives the search several limits. In increasing order of importance, they are a margin
+inside the bound, the bound itself, and doing no worse than the shared model. A limit's *price* is
+the most classification error that the search will accept to avoid a unit past that limit.
+"""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
 from typing import Self
@@ -13,7 +18,7 @@ from flower_raco.assessment.remarks import scope_of
 from flower_raco.assessment.results import ConstraintResult, GroupRate, Json
 from flower_raco.constraints import resolution
 from flower_raco.constraints.algebra import Inequalities, Inequality, crossings_for
-from flower_raco.constraints.estimate import Estimate, Verdict
+from flower_raco.constraints.estimate import Verdict
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.constraints.named import Compared
 from flower_raco.constraints.undeclared import estimate_all
@@ -24,219 +29,298 @@ from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.strata import SITE, Strata
 from flower_raco.job.job import Job
 
-DEVIATIONS = 2.0
-"""How many deviations of the sampling error to aim inside a bound that is about new records."""
-FEWEST_COMPARED = 10
-"""A smaller group is tiny: its rate here says next to nothing of its new records.
+_MARGIN_ERRORS = 2.0
+"""The margin inside a bound on new records, in standard deviations of the sampling error."""
+_TINY_GROUP = 10
+"""A group with fewer records is tiny: its rate says almost nothing about its new records.
 
-A group of one is matched to the others only by a nearly constant model.
+Only a nearly constant model can match a group of one to the other groups.
 """
-ROUNDING = 1e-12
-"""How far past a bound a figure may be found that lies exactly on it."""
+_ROUNDING = 1e-12
+"""How far past a bound rounding error can put a metric that lies exactly on it."""
 _CLEARANCE = 1e-9
-"""The least margin, so that a figure is within its bound however its reader rounds."""
+"""The smallest margin, which keeps a metric within its bound however its reader rounds."""
 _EXTRA_RECORDS = 2.0
-"""What each stratum gains when its error is reckoned, so that a rate of 0 or 1 has some too."""
-_LEAST_DRIFT = 0.005
+"""The records added to each stratum to estimate its error, so that a rate of 0 or 1 has some."""
+_MIN_DRIFT = 0.005
 """How far a site's rate may always move under a bound between sites. Less would freeze it."""
 
-_UNKNOWN: Json = {"estimate": None, "interval": [0.0, 1.0]}
+_RATE_MARGIN_PRICE, _GAP_MARGIN_PRICE = 5.0, 1.0
+"""The most error to accept for a unit of margin inside a bound on a rate, and on a gap.
+
+A gap's is lower, because a useless constant model has every margin that a gap could need.
+"""
+_BOUND_PRICE, _SHARED_PRICE = 20.0, 100.0
+"""The most error to accept to avoid a unit past a bound, and a unit worse than the shared model."""
+_FEW_RECORDS = 30
+"""A rate on fewer records must also meet its bound with probabilities in place of the labels."""
+_SELECTED_FOR_RATIO = 200
+"""With this many selected in each of two groups, their ratio has a sampling error of about 0.1."""
+
+
+@dataclass(eq=False)
+class RateLimit:
+    """A limit on some of a bound's inequalities, with the price of exceeding it.
+
+    Attributes:
+        bound: The constraint that is limited.
+        members: The weights from which the rates are measured, with shape (strata, records).
+        selected: A mask of the inequalities that the limit applies to.
+        allowed: How far past the bound each inequality may be. It is negative for a margin.
+        price: The most error to accept to avoid a unit past the limit.
+    """
+
+    bound: "SiteBound"
+    members: sparse.csr_array
+    selected: Mask
+    allowed: Floats
+    price: float
+
+    def excess(self, predicted: Floats) -> Floats:
+        """Return how far each inequality is past the limit, or 0 where it is within it.
+
+        Args:
+            predicted: One-hot predictions, with shape (records, classes).
+        """
+        excess = self.bound.past(self.members @ predicted) - self.allowed
+        return np.where(self.selected & (excess > _ROUNDING), excess, 0.0)
 
 
 @dataclass(frozen=True, eq=False)
-class OwnBound:
-    """One constraint, with the site's records placed in its strata."""
+class SiteBound:
+    """One constraint, with a site's records assigned to its strata of label and group.
 
-    rows: Inequalities
+    Attributes:
+        constraint: The constraint's inequalities.
+        members: Each record's weight in each stratum, with shape (strata, records).
+        expected: Like `members`, but each record is split over the labels by their probabilities.
+        spares_tiny_groups: Whether comparisons with a tiny group are left unenforced.
+    """
+
+    constraint: Inequalities
     members: sparse.csr_array
-    """Each record's weight in each stratum, as (strata, records)."""
     expected: sparse.csr_array
-    """The same, with each record shared out over the labels by its chances of them."""
     spares_tiny_groups: bool = False
 
     @classmethod
-    def of(cls, rows: Inequalities, strata: Strata, records: Records, chances: Floats) -> Self:
-        """Place the records of the only site in `strata`. `chances` is (classes, records)."""
-        (site,), span = strata.sites, rows.partition.span
-        at = [each.span for each in strata.partitions].index(span)
+    def of(
+        cls, constraint: Inequalities, strata: Strata, records: Records, probabilities: Floats
+    ) -> Self:
+        """Return a constraint with a site's records assigned to its strata.
+
+        Args:
+            constraint: The constraint's inequalities.
+            strata: The strata of a job that has only this site.
+            records: The site's records.
+            probabilities: The estimated probability of each label, with shape (classes, records).
+        """
+        (site,), span = strata.sites, constraint.partition.span
+        index = [each.span for each in strata.partitions].index(span)
 
         def placed(labels: Ints, weights: Floats) -> sparse.csr_array:
-            places = strata.locate(labels, records.codes, site)[at], np.arange(len(records))
-            return sparse.csr_array((weights, places), (strata.count, len(records)))[span]
+            indices = strata.locate(labels, records.codes, site)[index], np.arange(len(records))
+            return sparse.csr_array((weights, indices), (strata.count, len(records)))[span]
 
-        members = placed(records.labels, records.weights)
         first, *others = (
-            placed(np.full(len(records), label), records.weights * chance)
-            for label, chance in enumerate(chances)
+            placed(np.full(len(records), label), records.weights * probability)
+            for label, probability in enumerate(probabilities)
         )
-        return cls(rows, members, sum(others, first))
-
-    def sizes(self, members: sparse.csr_array) -> Floats:
-        """The most records that each rate can rest on, whatever is predicted."""
-        sizes: Floats = self.rows.among.max(axis=2) @ members.sum(axis=1)
-        return sizes
-
-    def fewest(self, members: sparse.csr_array) -> Floats:
-        """For each line, the least of its rates' `sizes`."""
-        fewest: Floats = np.where(self.rows.uses, self.sizes(members), np.inf).min(axis=1)
-        return fewest
+        return cls(constraint, placed(records.labels, records.weights), sum(others, first))
 
     @cached_property
     def measured(self) -> Mask:
-        """The lines whose rates all have records here."""
-        return self.fewest(self.members) > 0
+        """A mask of the inequalities whose rates all have records at this site."""
+        return self._fewest(self.members) > 0
 
     @cached_property
     def sizeable(self) -> Mask:
-        """The measured lines, but for those about new records that compare a tiny group."""
-        if self.rows.compares and self.rows.on_population:
-            return self.fewest(self.members) >= FEWEST_COMPARED - ROUNDING
+        """Like `measured`, but without comparisons with a tiny group in a bound on new records."""
+        if self.constraint.compares and self.constraint.on_population:
+            return self._fewest(self.members) >= _TINY_GROUP - _ROUNDING
         return self.measured
 
-    @property
-    def enforced(self) -> Mask:
-        """The lines that the model is fitted to keep within the bound."""
-        return self.sizeable if self.spares_tiny_groups else self.measured
-
     def past(self, mass: Floats) -> Floats:
-        """How far each line's figure is past the bound in a histogram of these strata."""
-        rows = self.rows
-        return rows.sign * (rows.figures(rows.values(mass)) - rows.bound)
+        """Return how far each inequality's metric is past the bound. It is negative if within.
 
-    @property
-    def clearance(self) -> float:
-        """How far inside the bound a figure must be, which is 0 if nothing can be inside it."""
-        return min(_CLEARANCE, resolution.room(self.rows))
+        Args:
+            mass: The counts of predictions, with shape (strata, classes).
+        """
+        metrics = self.constraint.figures(self.constraint.values(mass))
+        return self.constraint.sign * (metrics - self.constraint.bound)
 
-    def margins(self, mass: Floats) -> Floats:
-        """How far inside the bound to aim on each line, for a model with about this histogram."""
-        rows = self.rows
-        errors = np.zeros(len(rows.lines))
-        if rows.on_population:
+    def no_worse_than(self, predicted: Floats) -> RateLimit:
+        """Return the limit of being no further past the bound than the shared model is.
+
+        Args:
+            predicted: The shared model's one-hot predictions, with shape (records, classes).
+        """
+        past = self.past(self.members @ predicted)[self.measured]
+        allowed = np.full(len(self.measured), past.max(initial=0.0))
+        return RateLimit(self, self.members, self.measured, allowed, _SHARED_PRICE)
+
+    def limit(self, price: float = _BOUND_PRICE) -> RateLimit:
+        """Return the limit of being within the bound itself.
+
+        Args:
+            price: The most error to accept to avoid a unit past the bound.
+        """
+        enforced = self.sizeable if self.spares_tiny_groups else self.measured
+        clearance = min(_CLEARANCE, resolution.room(self.constraint))
+        return RateLimit(self, self.members, enforced, np.full(len(enforced), -clearance), price)
+
+    def margins(self, predicted: Floats) -> Iterator[RateLimit]:
+        """Yield the tighter limits that make the bound likely to hold on new records too.
+
+        Args:
+            predicted: The one-hot predictions of a model like the final one, from which the
+                sampling error is estimated. The shape is (records, classes).
+        """
+        constraint, mass = self.constraint, self.members @ predicted
+        errors, few = np.zeros(len(self.measured)), ~self.measured
+        if constraint.on_population:
             extra = np.minimum(mass.sum(axis=1, keepdims=True), _EXTRA_RECORDS) / mass.shape[1]
-            errors = resolution.deviations(rows, self._histogram(mass + extra))
-        margins: Floats = np.minimum(DEVIATIONS * errors, resolution.room(rows))
-        return margins
+            errors = resolution.deviations(constraint, self._histogram(mass + extra))
+            few = self._fewest(self.members) < _FEW_RECORDS
+        margins = np.minimum(_MARGIN_ERRORS * errors, resolution.room(constraint))
+        price = _GAP_MARGIN_PRICE if constraint.compares else _RATE_MARGIN_PRICE
+        yield RateLimit(self, self.members, self.sizeable, -margins, price)
+        few &= self._fewest(self.expected) > 0
+        if few.any() and constraint.reads_label and not constraint.compares:
+            yield RateLimit(self, self.expected, few, np.zeros(len(few)), price)
 
-    def constraint_result(self, predicted: Ints, schema: Schema) -> ConstraintResult:
-        """The exact verdict on a model's predictions, which is about these very records.
+    def selection_floor(self, predicted: Floats) -> Iterator[RateLimit]:
+        """Yield, for a ratio only, a floor on how many of the largest group are selected.
 
-        The model was fitted to them, so an interval for sampling alone would promise too much.
+        Selecting nobody counts as a ratio of 1, but says nothing about the few new records that
+        will be selected. The floor is never above the shared model's rate.
+
+        Args:
+            predicted: The shared model's one-hot predictions, with shape (records, classes).
+        """
+        ratio, sizes = self.constraint, self._sizes(self.members)
+        if not (ratio.over.any() and self.limit().selected.any()):
+            return
+        largest = int(np.argmax(sizes * ratio.over.any(axis=0)))
+        enough = _SELECTED_FOR_RATIO if ratio.on_population else _FEW_RECORDS
+        least = min(enough / sizes[largest], ratio.values(self.members @ predicted)[largest])
+        rate = replace(ratio.rates[largest], is_undeclared=False)
+        selected = Inequality("selected", [(1, rate)])
+        floor = Inequalities([selected], ratio.partition, bound=least, is_floor=True)
+        yield replace(self, constraint=floor).limit(_RATE_MARGIN_PRICE)
+
+    def result(self, predicted: Ints, schema: Schema) -> ConstraintResult:
+        """Return the exact verdict on a model's predictions, which is about these records only.
+
+        The model was fitted to them, so an interval for sampling error would promise too much.
+
+        Args:
+            predicted: The index of the class that is predicted for each record.
+            schema: The job's description of the data.
         """
         mass = self.members @ np.eye(len(schema.classes))[predicted]
         exact = self._histogram(mass)
-        (estimate,) = estimate_all([self.rows.about_records()], exact)
-        rows, has_records = estimate.rows, estimate.rates.known
-        worst = None if estimate.worst is None else rows.lines[estimate.worst].about
-        figure: Json = {"estimate": None, "interval": list(rows.reach)}
-        if estimate.value is not None:
-            figure = _exactly(estimate.value)
+        (estimate,) = estimate_all([self.constraint.about_records()], exact)
+        constraint, has_records = estimate.constraint, estimate.rates.known
+        worst = None if estimate.worst is None else constraint.inequalities[estimate.worst].about
         past, advice = self.past(mass), []
         # A precision is unknown if nothing is predicted, although its strata have records.
-        known = ~self.rows.lines_using(self.rows.sizes(mass) == 0)
+        known = ~self.constraint.lines_using(self.constraint.sizes(mass) == 0)
         verdict: Verdict = "met" if known.any() and (known == self.measured).all() else "undecided"
-        if (past[known] > ROUNDING).any():
+        if (past[known] > _ROUNDING).any():
             verdict = "missed"
-            advice.append(f"Past the bound is the {worst}. {self._why_missed(past)}")
+            advice.append(f"The {worst} is past the bound. {self._why_missed(past)}")
         if not has_records.all():
-            empty = (f"the {r.what} for {r.group}" for r in compress(rows.rates, ~has_records))
-            names = listing(dict.fromkeys(empty), 3)
+            empty = compress(constraint.rates, ~has_records)
+            names = listing(dict.fromkeys(f"the {r.what} for {r.group}" for r in empty), 3)
             advice.append(f"No record here counts towards {names}, so that is not measured.")
+        rates = []
+        for index, rate in enumerate(constraint.rates):
+            value = _exactly(estimate.rates.values[index] if has_records[index] else None)
+            size = round(estimate.rates.sizes[index])
+            rates.append(GroupRate(rate=rate.what, group=rate.group, size=size, **value))
         return ConstraintResult(
-            name=rows.name,
-            limit="at most" if rows.sign > 0 else "at least",
-            bound=rows.bound,
-            **figure,
+            name=constraint.name,
+            limit="at most" if constraint.sign > 0 else "at least",
+            bound=constraint.bound,
+            **_exactly(estimate.value, constraint.reach),
             verdict=verdict,
             on="records",
             worst=worst,
-            rates=list(_group_rates(estimate)),
+            rates=rates,
             **scope_of(estimate, exact, schema, sites=1),
             advice=" ".join(advice) or None,
         )
 
+    def _sizes(self, members: sparse.csr_array) -> Floats:
+        """Return the most records that each rate's denominator can have, under any predictions."""
+        return np.asarray(self.constraint.among.max(axis=2) @ members.sum(axis=1))
+
+    def _fewest(self, members: sparse.csr_array) -> Floats:
+        """Return, for each inequality, the smallest of the `_sizes` of its rates."""
+        return np.asarray(np.where(self.constraint.uses, self._sizes(members), np.inf).min(axis=1))
+
     def _histogram(self, mass: Floats) -> NoisyHistogram:
-        """The histogram with no noise that has this mass in the constraint's own strata."""
-        return NoisyHistogram(np.pad(mass, ((self.rows.partition.span.start, 0), (0, 0))), 0.0, 0.0)
+        """Wrap the constraint's own counts as a noiseless histogram of all strata."""
+        start = self.constraint.partition.span.start
+        return NoisyHistogram(np.pad(mass, ((start, 0), (0, 0))), 0.0, 0.0)
 
     def _why_missed(self, past: Floats) -> str:
-        if (past[self.sizeable] <= ROUNDING).all():
+        """Explain a missed bound, and say what the user can do about it."""
+        if (past[self.sizeable] <= _ROUNDING).all():
             return (
-                f"A group of fewer than {FEWEST_COMPARED} records says little of new ones, "
+                f"A group of fewer than {_TINY_GROUP} records says little about new ones, "
                 "and no useful model was found that matches its rate. Merge small groups, or set "
                 'on = "records" to insist.'
             )
         return (
-            "No model was found that meets it here, and that is no further past any other "
-            "bound than the shared model is, be it one between sites. Loosen a bound, or add more "
-            "telling features."
+            "No model was found that meets it here without doing worse than the shared model on "
+            "another bound, including any between sites. Loosen a bound, or add better features."
         )
 
 
-def _group_rates(estimate: Estimate) -> Iterator[GroupRate]:
-    found = estimate.rates
-    for at, rate in enumerate(estimate.rows.rates):
-        figure = _exactly(found.values[at]) if found.known[at] else _UNKNOWN
-        yield GroupRate(rate=rate.what, group=rate.group, size=round(found.sizes[at]), **figure)
-
-
-def _exactly(figure: float) -> Json:
-    return {"estimate": float(figure), "interval": [float(figure)] * 2}
-
-
-def own_bounds(job: Job, site: str, records: Records, chances: Floats) -> list[OwnBound]:
-    """Each of the job's constraints at one site.
-
-    Args:
-        job: A job whose constraints can all be measured at one site.
-        site: The site's name.
-        records: The site's records.
-        chances: Each record's chance of each class, as (classes, records).
-    """
-    strata = Strata(job.data, job.crossings, (site,))
-    return [OwnBound.of(rows, strata, records, chances) for rows in job.inequalities((site,))]
+def _exactly(value: float | None, reach: tuple[float, float] = (0.0, 1.0)) -> Json:
+    """Report an exact value with an interval of zero width. An unknown one spans `reach`."""
+    if value is None:
+        return {"estimate": None, "interval": list(reach)}
+    return {"estimate": float(value), "interval": [float(value)] * 2}
 
 
 def held_rates(
     job: Job,
-    constraint_results: Sequence[ConstraintResult],
+    results: Sequence[ConstraintResult],
     records: Records,
-    chances: Floats,
+    probabilities: Floats,
     shared: Ints,
-) -> Iterator[OwnBound]:
-    """Bounds that keep a site's rates near the shared model's, where the job compares sites.
+) -> Iterator[SiteBound]:
+    """Yield bounds that keep a site's rates near the shared model's, if the job compares sites.
 
-    One site cannot measure such a gap. It may use half of the room that the shared run's check
-    found, so that the gap stays about within its bound if every site adapts.
+    One site cannot measure a gap between sites. It may use half of the slack that the shared run's
+    private evaluation found, so that the gap stays roughly within its bound if every site adapts.
 
     Args:
         job: The shared run's job.
-        rulings: The shared run's verdicts. A stopped run has none.
+        results: The shared run's result for each constraint. A stopped run has none.
         records: The site's records.
-        chances: Each record's chance of each class, as (classes, records).
-        shared: The class that the shared model predicts for each record.
+        probabilities: The estimated probability of each label, with shape (classes, records).
+        shared: The index of the class that the shared model predicts for each record.
     """
-    estimates = {
-        at: constraint_result.estimate for at, constraint_result in enumerate(constraint_results)
-    }
-    for at, constraint in enumerate(job.constraints):
+    for index, constraint in enumerate(job.constraints):
         if not (isinstance(constraint, Compared) and SITE in constraint.by):
             continue
         strata = Strata(job.data, crossings_for([constraint.by]), ("here",))
         partition = strata.partition_for(constraint.by)
-        singles = Inequalities(super(Compared, constraint).lines(partition), partition)
-        members = OwnBound.of(singles, strata, records, chances).members
-        before = singles.figures(singles.values(members @ np.eye(len(chances))[shared]))
-        estimate = estimates.get(at)
-        left = 0.0 if estimate is None else constraint.bound - estimate
-        # A ratio's room is a share of the rate, and a gap's is the same at any rate.
-        drifts = -left * before / 2 if constraint.is_floor else np.full_like(before, left / 2)
-        lines = [
-            Inequality(
-                line.about, [(side, line.terms[0][1])], -side * value - max(drift, _LEAST_DRIFT)
-            )
-            for line, value, drift in zip(singles.lines, before, drifts, strict=True)
+        singles = Inequalities(super(Compared, constraint).inequalities_in(partition), partition)
+        members = SiteBound.of(singles, strata, records, probabilities).members
+        before = singles.figures(singles.values(members @ np.eye(len(probabilities))[shared]))
+        estimate = results[index].estimate if index < len(results) else None
+        slack = 0.0 if estimate is None else constraint.bound - estimate
+        # A ratio's slack is a share of the rate, while a gap's is the same at any rate.
+        drifts = -slack * before / 2 if constraint.is_floor else np.full_like(before, slack / 2)
+        drifts = drifts.clip(min=_MIN_DRIFT)
+        inequalities = [
+            Inequality(each.about, [(side, each.terms[0][1])], -side * value - drift)
+            for each, value, drift in zip(singles.inequalities, before, drifts, strict=True)
             for side in (1, -1)
         ]
-        rows = Inequalities(lines, partition, constraint.title, bound=0.0, reach=(-1.0, 1.0))
-        yield OwnBound.of(rows, strata, records, chances)
+        held = Inequalities(inequalities, partition, constraint.title, bound=0.0, reach=(-1.0, 1.0))
+        yield SiteBound.of(held, strata, records, probabilities)

@@ -1,8 +1,4 @@
-"""The texts that an exported model takes for a column's categories.
-
-ONNX can look a string up, but cannot trim it, and its operator for letter case depends on the
-host's locales. So the usual spellings are listed, each with the category that `predict` gives it.
-"""
+"""Encode a table's raw columns in ONNX as `Run.predict` does, and apply a dense layer to them."""
 
 import math
 import unicodedata
@@ -23,57 +19,42 @@ from flower_raco.export.graph import ML, Graph, Name
 
 _CASES = (str, str.lower, str.upper, str.title, str.capitalize)
 _PADDINGS = ("{}", " {}", "{} ", " {} ")
-"""A space on either side, as a file with ", " between its cells leaves."""
+"""A space may be on either side of a text, as in a file with ", " between its cells."""
 _DECIMALS = (0, 1, 2)
-"""A code is written as 1, as 1.0 once its column has an empty cell, and as 1.00 by a database."""
+"""A numeric code can appear as 1, as 1.0 in a column with empty cells, or as 1.00 from SQL."""
 _TRUTH = {0.0: "false", 1.0: "true"}
-
-
-def spellings(
-    categories: Sequence[Value], number_format: NumberFormat
-) -> tuple[dict[str, int], int]:
-    """The index that `predict` gives each listed text, and the index for all other texts."""
-    index_of = parsing.Matcher(categories, number_format)
-    values = *parsing.MISSING, *(str(value) for value, _ in index_of.listed)
-    forms = {form for value in values for form in _forms(value, number_format)}
-    cased = {case(form) for form in forms for case in _CASES} | {"NaN"}
-    found = {text: at for text in sorted(cased) if (at := index_of(text)) != index_of.rest}
-    padded = {padding.format(text): at for text, at in found.items() for padding in _PADDINGS}
-    return padded, index_of.rest
-
-
-def _forms(declared: str, number_format: NumberFormat) -> Iterator[str]:
-    text = declared.strip()
-    yield from (declared, text, text.replace("_", " "), text.replace(" ", "_"))
-    yield from (unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
-    if math.isfinite(number := parsing.number(text, PLAIN)):
-        written = (f"{number:{comma}.{places}f}" for places in _DECIMALS for comma in ("", ","))
-        as_marked = str.maketrans({".": number_format.decimal, ",": number_format.thousands})
-        yield from (each.translate(as_marked) for each in (repr(number), *written))
-        if number in _TRUTH:
-            yield _TRUTH[number]
-
-
 _EPOCH = float(date(1970, 1, 1).toordinal())
-"""The day from which a date's input counts, as in NumPy, Arrow and Parquet."""
+"""A date is given as the number of days since this one, as in NumPy, Arrow and Parquet."""
 
 
 def weighted_sums(
     graph: Graph, schema: Schema, inputs: Mapping[str, str], weight: Floats, bias: Floats
 ) -> Name:
-    """Declare the columns' inputs, and apply a dense layer to their features, as [n, outputs].
+    """Declare an input for each column, and apply a dense layer to the columns' features.
 
-    `inputs` has each column's name in the graph. A category picks its weights, so that nothing is
-    ever one-hot.
+    A category looks up its weights, so the graph never holds a one-hot encoding.
+
+    Args:
+        graph: The graph to add to.
+        schema: The job's description of the data.
+        inputs: The name of the graph's input for each column.
+        weight: The layer's weights, with shape (outputs, features).
+        bias: The layer's bias for each output.
+
+    Returns:
+        The layer's result, as doubles of shape [n, outputs].
+
+    Raises:
+        UserError: If a column cannot be exported.
     """
     total: Name | Floats = bias
-    slots, curves, indicators = schema.feature_slices, set(schema.curves), schema.indicators
+    slices, curves, indicators = schema.feature_slices, set(schema.curves), schema.indicators
     declared = {
         source: (graph.input(inputs[source], dtype), dtype)
         for source, dtype in _types_of_inputs(schema).items()
     }
     for name, column in schema.features.items():
-        weights, (cells, dtype) = weight.T[slots[name]], declared[column.reads(name)]
+        weights, (cells, dtype) = weight.T[slices[name]], declared[column.reads(name)]
         if isinstance(column, NumberColumn):
             feature = _feature(graph, cells, column)
             features = _with_hats(graph, feature) if name in curves else feature
@@ -84,7 +65,9 @@ def weighted_sums(
             else:
                 term = graph.node("MatMul", features, weights)
         elif dtype is object:
-            term = graph.node("Gather", weights, _codes(graph, cells, column, schema.number_format))
+            term = graph.node(
+                "Gather", weights, _codes_of_texts(graph, cells, column, schema.number_format)
+            )
         else:
             term = graph.node("Gather", weights, _codes_of_numbers(graph, cells, column))
         total = graph.node("Add", total, term)
@@ -93,47 +76,36 @@ def weighted_sums(
 
 
 def _types_of_inputs(schema: Schema) -> dict[str, type]:
-    """The type of each column that the model reads: a double if any entry takes it for one."""
+    """Choose each input's type: string if the job reads it only as categories, or else double."""
     readings: dict[str, set[type]] = {source: set() for source in schema.read_by_model}
     for name, column in schema.features.items():
         # Types are compared exactly, since a subclass may encode in another way.
         if type(column) not in (CategoryColumn, NumberColumn, DateColumn):
             raise UserError(
                 f"cannot export the column {name!r}, whose kind is {type(column).__name__}; "
-                "only numbers, dates and categories can be, so use `Run.encode` and `Run.module`"
+                "only numbers, dates and categories export, so use `Run.encode` and `Run.module`"
             )
         is_banded = isinstance(column.categories, Bands)
         readings[column.reads(name)].add(NumberColumn if is_banded else type(column))
     for source, kinds in readings.items():
         if DateColumn in kinds and len(kinds) > 1:
-            raise UserError(
-                f"cannot export {source!r}, which is read as a date and as another kind"
-            )
-    return {
-        name: object if kinds == {CategoryColumn} else np.float64
-        for name, kinds in readings.items()
-    }
+            raise UserError(f"cannot export {source!r}: it is read as a date and as another kind")
+    return {n: object if kinds == {CategoryColumn} else np.float64 for n, kinds in readings.items()}
 
 
-def _codes(graph: Graph, cells: Name, column: Column, number_format: NumberFormat) -> Name:
-    """Each text's index among the categories, or the index after the last."""
+def _codes_of_texts(graph: Graph, cells: Name, column: Column, number_format: NumberFormat) -> Name:
+    """Look up each text's category. An unknown text gets the index for all other values."""
     table, other = spellings(column.categories, number_format)
-    return graph.node(
-        "LabelEncoder",
-        cells,
-        domain=ML,
-        keys_strings=list(table),
-        values_int64s=list(table.values()),
-        default_int64=other,
-    )
+    lookup = {"keys_strings": list(table), "values_int64s": list(table.values())}
+    return graph.node("LabelEncoder", cells, domain=ML, default_int64=other, **lookup)
 
 
 def _codes_of_numbers(graph: Graph, cells: Name, column: Column) -> Name:
-    """Each number's index among the bands or the categories, or the index after the last."""
-    values, extra = column.categories, np.int64(len(column.categories))
-    codes: Name | np.int64 = extra
+    """Find each number's band or category. A number with none gets the index after the last."""
+    values = column.categories
+    codes: Name | np.int64 = np.int64(len(values))
     if isinstance(values, Bands):
-        tests = [("GreaterOrEqual", start, at) for at, start in enumerate(values.starts)]
+        tests = [("GreaterOrEqual", start, index) for index, start in enumerate(values.starts)]
     else:
         index_of = parsing.Matcher(values)
         numbers = [parsing.number(str(value), PLAIN) for value, _ in index_of.listed]
@@ -144,13 +116,13 @@ def _codes_of_numbers(graph: Graph, cells: Name, column: Column) -> Name:
             )
         tests = [("GreaterOrEqual", -np.inf, index_of.rest)]
         tests += [("Equal", number, index_of(repr(number))) for number in numbers]
-    for test, number, index in tests:  # NaN passes none, and a later one has the last word.
+    for test, number, index in tests:  # NaN passes no test. The last test that passes wins.
         codes = graph.node("Where", graph.node(test, cells, number), np.int64(index), codes)
     return cast(Name, codes)
 
 
 def _feature(graph: Graph, cells: Name, column: NumberColumn) -> Name:
-    """A number or a date, clamped and scaled to [-1, 1], as [n, 1]. NaN becomes 0."""
+    """Clamp a number or a date and scale it to [-1, 1], with shape [n, 1]. NaN becomes 0."""
     low, high = ends = np.array(column.ends, np.float64)
     if isinstance(column, DateColumn):
         days = graph.node("Clip", graph.node("Add", cells, _EPOCH), low, high)
@@ -168,11 +140,49 @@ def _feature(graph: Graph, cells: Name, column: NumberColumn) -> Name:
 
 
 def _is_known(graph: Graph, cells: Name) -> Name:
+    """Test which cells are not NaN."""
     return graph.node("Equal", cells, cells)  # Older runtimes have no IsNaN for doubles.
 
 
 def _with_hats(graph: Graph, feature: Name) -> Name:
-    """A feature and then its hats, which are 1 at an end of a piece and 0 at all other ends."""
+    """Append an additive model's hat functions, each 1 at its own knot and 0 at the others."""
     away = graph.node("Abs", graph.node("Sub", feature, np.linspace(-1, 1, PIECES + 1)))
     heights = graph.node("Sub", 1.0, graph.node("Mul", away, PIECES / 2))
     return graph.node("Concat", feature, graph.node("Clip", heights, 0.0), axis=1)
+
+
+def spellings(
+    categories: Sequence[Value], number_format: NumberFormat
+) -> tuple[dict[str, int], int]:
+    """List the usual spellings of some categories, for an exported model to look up.
+
+    ONNX cannot trim a string, and its operator for letter case depends on the host's locales. So
+    each spelling is listed with the category that `Run.predict` gives it.
+
+    Args:
+        categories: The column's declared categories.
+        number_format: The decimal and thousands separators of numeric categories.
+
+    Returns:
+        The category index of each spelling, and the index for all other texts.
+    """
+    index_of = parsing.Matcher(categories, number_format)
+    values = *parsing.MISSING, *(str(value) for value, _ in index_of.listed)
+    forms = {form for value in values for form in _variants(value, number_format)}
+    cased = {case(form) for form in forms for case in _CASES} | {"NaN"}
+    found = {text: index for text in sorted(cased) if (index := index_of(text)) != index_of.rest}
+    padded = {padding.format(text): index for text, index in found.items() for padding in _PADDINGS}
+    return padded, index_of.rest
+
+
+def _variants(declared: str, number_format: NumberFormat) -> Iterator[str]:
+    """Yield a category's variants in spacing, Unicode form and number format."""
+    text = declared.strip()
+    yield from (declared, text, text.replace("_", " "), text.replace(" ", "_"))
+    yield from (unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
+    if math.isfinite(number := parsing.number(text, PLAIN)):
+        written = (f"{number:{comma}.{decimals}f}" for decimals in _DECIMALS for comma in ("", ","))
+        separators = str.maketrans({".": number_format.decimal, ",": number_format.thousands})
+        yield from (each.translate(separators) for each in (repr(number), *written))
+        if number in _TRUTH:
+            yield _TRUTH[number]

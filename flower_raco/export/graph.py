@@ -1,4 +1,4 @@
-"""An ONNX graph under construction."""
+"""A small builder for ONNX graphs, which names the tensors and constants automatically."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -15,42 +15,83 @@ Name = str
 ML = "ai.onnx.ml"
 """The domain of the operator that looks up a string."""
 _OPSETS = {"": 17, ML: 2}
-"""Operator sets from 2022, so that a runtime need not be as new as the installed `onnx`."""
-_ROWS = "n"
+"""Operator sets from 2022, so that the runtime need not be as new as the installed `onnx`."""
 
 
 class Graph:
-    """Collects inputs, nodes and outputs. Each input and output has its rows on the first axis."""
+    """An ONNX graph under construction. The first axis of each input and output is the rows."""
 
     def __init__(self) -> None:
         self._graph = onnx.GraphProto(name="flower-raco")
-        # A schema lets no column's name start with @, so no input can have one of these names.
+        # No column's name may start with @, so these names cannot clash with an input's.
         self._names = (f"@{number}" for number in count())
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[int] = ()) -> Name:
+        """Declare an input of the graph.
+
+        Args:
+            name: The name under which the caller of the model supplies the input.
+            dtype: The NumPy type of its elements. Use `object` for strings.
+            shape: The shape of one row.
+
+        Returns:
+            The tensor's name, to pass to `node`.
+        """
         self._graph.input.append(_declared(name, dtype, shape))
         return name
 
     def output(self, name: str, tensor: Name, dtype: DTypeLike, shape: Sequence[int] = ()) -> None:
+        """Declare a tensor to be an output of the graph.
+
+        Args:
+            name: The name under which the caller of the model receives the output.
+            tensor: The tensor that holds its values.
+            dtype: The NumPy type of its elements.
+            shape: The shape of one row.
+        """
         self._graph.node.append(helper.make_node("Identity", [tensor], [name]))
         self._graph.output.append(_declared(name, dtype, shape))
 
     def node(self, operator: str, *operands: ArrayLike, **attributes: Any) -> Name:
-        """Apply an operator to operands, of which each is a tensor's name or else a constant."""
-        given = [each if isinstance(each, Name) else self._constant(each) for each in operands]
+        """Apply an ONNX operator.
+
+        Args:
+            operator: The operator's name, such as "Add".
+            *operands: Its inputs. A string names a tensor, and anything else becomes a constant.
+            **attributes: Its attributes, and its `domain` if that is not the default.
+
+        Returns:
+            The name of the resulting tensor.
+        """
+        inputs = [each if isinstance(each, Name) else self._constant(each) for each in operands]
         name = next(self._names)
-        self._graph.node.append(helper.make_node(operator, given, [name], name, **attributes))
+        self._graph.node.append(helper.make_node(operator, inputs, [name], name, **attributes))
         return name
 
     def cast(self, tensor: Name, dtype: DTypeLike) -> Name:
+        """Return a tensor converted to another element type.
+
+        Args:
+            tensor: The tensor to convert.
+            dtype: The new type, as NumPy names it.
+        """
         return self.node("Cast", tensor, to=_element_type(dtype))
 
     def reshaped(self, tensor: Name, *shape: int) -> Name:
-        """The tensor with this shape for each of its rows."""
+        """Return a tensor with each of its rows reshaped.
+
+        Args:
+            tensor: The tensor to reshape.
+            *shape: The new shape of one row. Give none for a single number in each row.
+        """
         return self.node("Reshape", tensor, np.array([-1, *shape], np.int64))
 
     def model(self, **fields: Any) -> onnx.ModelProto:
-        """The finished model, in the oldest file format that holds its operator sets."""
+        """Return the finished model, in the oldest file format that supports its operator sets.
+
+        Args:
+            **fields: Fields of `onnx.ModelProto`, such as `producer_name`.
+        """
         opsets = [helper.make_opsetid(*each) for each in _OPSETS.items()]
         return helper.make_model_gen_version(self._graph, opset_imports=opsets, **fields)
 
@@ -65,4 +106,4 @@ def _element_type(dtype: DTypeLike) -> int:
 
 
 def _declared(name: str, dtype: DTypeLike, shape: Sequence[int]) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, _element_type(dtype), [_ROWS, *shape])
+    return helper.make_tensor_value_info(name, _element_type(dtype), ["n", *shape])

@@ -1,4 +1,4 @@
-"""Writing a run's ONNX file. This module loads without the optional `onnx` package."""
+"""Write a run's ONNX file. This module can be imported without the optional `onnx` package."""
 
 from importlib.util import find_spec
 from os import PathLike
@@ -11,27 +11,55 @@ from flower_raco.run.run import Run
 
 
 def export_onnx(run: Run, path: str | PathLike[str]) -> None:
-    """Write the run's encoding, model and calibration as one ONNX file.
+    """Write a run's encoding, model and calibration as one ONNX file.
 
-    It warns if the run has no calibration for a `risk` output, or if an input had to be renamed.
+    The file takes one input for each raw column, and its outputs agree with `Run.predict`. A
+    warning is issued if the run has no calibration for a `risk` output, or if an input is renamed.
+
+    Args:
+        run: A finished run with a built-in kind of model.
+        path: The file to write. An existing file is replaced, unless it is part of a saved run.
+
+    Raises:
+        UserError: If the `onnx` package is missing, the model or one of its columns cannot be
+            exported, or the file cannot be written.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> import onnx
+        >>> from flower_raco import export_onnx, fit, load_adult
+        >>> columns = {"age": {"min": 17, "max": 90}, "education_num": {"min": 1, "max": 16}}
+        >>> job = {
+        ...     "data": {"label": "income", "classes": ["<=50K", ">50K"], "columns": columns},
+        ...     "privacy": {"epsilon": 1.0, "delta": 1e-5},
+        ... }
+        >>> run = fit(job, load_adult()[0], seed=0)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "model.onnx")
+        ...     export_onnx(run, path)
+        ...     graph = onnx.load(path).graph
+        >>> [each.name for each in graph.input]
+        ['age', 'education_num']
+        >>> [each.name for each in graph.output]
+        ['prediction', 'probabilities', 'risk', 'scores']
     """
     if find_spec("onnx") is None:
         raise UserError('exporting needs the onnx package: pip install "flower-raco[onnx]"')
     from flower_raco.export.model import model_of
 
     try:
-        _require_free(file := Path(path))
-        write_atomically(file, model_of(run).SerializeToString())
+        _require_replaceable(Path(path))
+        write_atomically(Path(path), model_of(run).SerializeToString())
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _require_free(file: Path) -> None:
-    """Refuse to replace what is not a plain file, or anything but an export in a run's folder."""
+def _require_replaceable(file: Path) -> None:
+    """Refuse to replace anything but a regular file, or any file of a run except an export."""
     if not file.exists():
         return
     if not file.is_file():
-        raise UserError(f"{file} is not a file; name one, such as model.onnx")
+        raise UserError(f"{file} is not a file; give a file name, such as model.onnx")
     for each in (file, file.resolve()):
         in_a_run = (each.parent / REPORT).exists() or RunFolder(each.parent).checkpoint.exists()
         if in_a_run and each.suffix != ".onnx":

@@ -1,1 +1,5 @@
-"""Private queries: plans that answer with a table, and train no model."""
+"""Private queries, which spend a job's privacy budget on a table instead of a model.
+
+`base` defines a query and its answer, `registry` lists the queries, and `asking` runs one on the
+sites. `describe` and `synthesize` are the built-in queries, and `columns` has what they share.
+"""

@@ -1,4 +1,4 @@
-"""Takes a query through its rounds."""
+"""The coordinator that runs a query's rounds on the sites, and returns its answer."""
 
 from functools import partial
 from typing import Any
@@ -14,30 +14,39 @@ from flower_raco.report.build import build_query_report
 
 
 class Asking(Coordinator[Answer]):
-    """The coordinator of the query with this name. It runs on any grid, in process or not.
+    """The coordinator of one query. It runs on any Flower grid, simulated or deployed.
 
-    `settings` go to the query's `answer`, and change no plan.
+    Args:
+        name: The query's key in `QUERIES`, such as "describe".
+        job: The job as the user wrote it. The sites are sent the query's `asked` version of it.
+        **settings: Options for the query's `answer` method. They do not change the privacy plan.
+
+    Raises:
+        UserError: If there is no such query, or the query cannot run on this job.
     """
 
     def __init__(self, name: str, job: Job, **settings: Any) -> None:
         if name not in QUERIES:
             raise UserError(f"unknown query {name!r}; {suggestion(name, QUERIES)}")
-        self._kind, self._trials = QUERIES[name], (name,)
-        self._given, self._settings = job, settings
-        self.job = self._kind.asked(job)
-        self.stages = partial(self._kind.stages, self.job)
+        self._query_class, self._trials = QUERIES[name], (name,)
+        self._given_job, self._settings = job, settings
+        self.job = self._query_class.asked(job)
+        self.stages = partial(self._query_class.stages, self.job)
 
     def _use_job(self, job: Job) -> None:
-        """Refuse a stored job that says more than the given one, from which the answer is made."""
+        """Take over a stopped query's job, unless its data or privacy settings differ.
+
+        The answer is built from the job that the user gave, so the two must agree.
+        """
         if (job.data, job.privacy) != (self.job.data, self.job.privacy):
-            raise UserError("the query began with another job; use that")
+            raise UserError("the query began with another job; resume it with the original job")
         self.job = job
 
     def _analysis(self, schedule: RoundSchedule) -> Analysis:
-        self._query = self._kind(schedule.plan, schedule.sites)
+        self._query = self._query_class(schedule.plan, schedule.sites)
         return self._query
 
     def _outcome(self) -> Answer:
         name, run_summary = self._trials[0], self._rounds.run_summary
-        report = build_query_report(self._given, name, run_summary, self._query.people())
-        return self._query.answer(self._given, report, **self._settings)
+        report = build_query_report(self._given_job, name, run_summary, self._query.people())
+        return self._query.answer(self._given_job, report, **self._settings)

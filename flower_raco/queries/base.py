@@ -1,4 +1,4 @@
-"""What a query leaves: a table, and the report of what that cost."""
+"""The base classes of a private query and of its answer."""
 
 import json
 from abc import abstractmethod
@@ -20,24 +20,39 @@ from flower_raco.run.folder import ANSWER, REPORT, RunFolder
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Answer:
+    """A query's result, with the report of its privacy cost.
+
+    Attributes:
+        table: The result. Using or publishing it costs no further privacy.
+        guarantee: The report of the privacy guarantee, as an object. `report` has it as a dict.
+    """
+
     table: pd.DataFrame
     guarantee: QueryReport
 
     @property
     def report(self) -> Json:
-        """What report.json holds."""
+        """The contents of report.json, as a dict."""
         return self.guarantee.as_json()
 
     def files(self) -> dict[str, bytes | str]:
-        """The folder's files, but for report.json."""
+        """Return the contents of each file that `save` writes, other than report.json."""
         return {ANSWER: as_csv(self.table)}
 
     def save(self, out: str | PathLike[str] | RunFolder) -> None:
-        """Write the answer's folder. One that holds a run or an answer already is refused."""
+        """Write the answer's files and its report to a folder.
+
+        Args:
+            out: The folder, which is created if it does not exist.
+
+        Raises:
+            UserError: If the folder already holds a run or an answer.
+        """
         with RunFolder.claimed(out) as folder:
             folder.finish(self.files() | {REPORT: json.dumps(self.report, indent=2) + "\n"})
 
     def _shown(self) -> list[RenderableType]:
+        """Return what the terminal shows above the privacy cost."""
         return [text.table(list(self.table.columns), self.table.itertuples(index=False))]
 
     def __rich__(self) -> Group:
@@ -48,21 +63,30 @@ class Answer:
 
 
 def as_csv(table: pd.DataFrame, decimal: str = ".") -> str:
-    """A table in which no text can become a spreadsheet's formula."""
+    """Return a table as CSV, with its text escaped so that no spreadsheet runs it as a formula.
+
+    Args:
+        table: The table to write, without its index.
+        decimal: The decimal separator. With a comma, the columns are separated by semicolons.
+    """
     cells = table.copy()
     for name in table.select_dtypes(exclude="number"):
         cells[name] = table[name].map(text.as_cell, na_action="ignore")
-    titles = [text.as_cell(" ".join(str(name).split())) for name in cells]  # Each on one line.
+    titles = [text.as_cell(" ".join(str(name).split())) for name in cells]  # No line breaks.
     return cells.set_axis(titles, axis=1).to_csv(
         index=False, lineterminator="\n", sep="," if decimal == "." else ";", decimal=decimal
     )
 
 
 class Query(Analysis):
-    """An analysis that turns the noisy totals of its own releases into a table.
+    """An analysis that turns noisy sums over the sites' records into a table.
 
-    It costs the job's epsilon under the job's trust mode, and each site charges it like any plan.
-    Its sums are over the job's columns and, where the job has constraints, their groups.
+    It spends the job's epsilon under the job's trust mode, and each site charges it to its ledger
+    like a training run. The sums are over the job's columns and the groups of any constraints.
+
+    Args:
+        plan: The privacy plan that was made from `stages`.
+        sites: The names of the sites that take part.
     """
 
     def __init__(self, plan: Plan, sites: tuple[str, ...]) -> None:
@@ -70,25 +94,44 @@ class Query(Analysis):
 
     @classmethod
     def asked(cls, job: Job) -> Job:
-        """The job as the sites are asked it. They build no network, and hold out no records."""
+        """Return the job that is sent to the sites, which has no network and no test files.
+
+        Constraints that compare with a warm-start model are dropped, as a query has no such model.
+
+        Args:
+            job: The job as the user wrote it.
+        """
         federation = job.federation.model_copy(update={"held_out": False})
-        askable = [each for each in job.constraints if START not in each.columns]
-        plain = {"indicators": False}  # So a number is one feature, whatever the job's model.
-        return job.replace(model=plain, strategy={}, federation=federation, constraints=askable)
+        constraints = [each for each in job.constraints if START not in each.columns]
+        model = {"indicators": False}  # Each number is one feature, whatever the job's own model.
+        return job.replace(model=model, strategy={}, federation=federation, constraints=constraints)
 
     @classmethod
     @abstractmethod
     def stages(cls, job: Job, budget: float) -> list[Stage]:
-        """Divide the budget, a total mu^2, among the releases of the `asked` job."""
+        """Divide the privacy budget among the query's releases.
+
+        Args:
+            job: The job that `asked` returned.
+            budget: The total budget, as mu^2 in Gaussian differential privacy.
+
+        Returns:
+            The stages of the plan, in the order in which they run.
+        """
 
     @abstractmethod
     def table(self) -> pd.DataFrame:
-        """The answer, once every round's total has been taken in."""
+        """Return the result. This is called after `update` has received every round's sums."""
 
     def people(self) -> float | None:
-        """The released number of people, against which the report judges delta, if there is one."""
+        """Return the noisy number of people, if released. The report checks delta against it."""
         return None
 
     def answer(self, job: Job, report: QueryReport) -> Answer:
-        """What is written and shown, for the job as its user gave it."""
+        """Return the answer to show and save. Override this to write more files.
+
+        Args:
+            job: The job as the user wrote it.
+            report: The report of the query's privacy cost.
+        """
         return Answer(self.table(), report)

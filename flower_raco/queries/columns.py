@@ -1,4 +1,4 @@
-"""The columns that `describe` and `synthesize` ask about, and the counts that both release."""
+"""The columns that `describe` and `synthesize` read, and the counts that both release."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,17 +14,24 @@ from flower_raco.core.statistics.columns import end_to_end
 from flower_raco.job.job import Job
 
 CLEAR = 3.0
-"""How many deviations of its noise a count must exceed to be told from nothing."""
-LEAST_NOISE = 0.01
-"""The deviation that is assumed of a count without noise, in people, so that none divides by 0."""
+"""A noisy count is taken to be above zero if it exceeds this many standard deviations."""
+MIN_NOISE = 0.01
+"""The floor on a count's standard deviation, which avoids dividing by 0 when there is no noise."""
 _ONE_CLASS = {"finite": -np.inf, "infinite": np.inf}
-"""The classes of a regression's rows. Only the first is trained on."""
+"""Bands that put every finite label of a regression in one class. The second class is unused."""
 
 
 def readable(schema: Schema) -> dict[str, Column]:
-    """A job's numbers, dates and categories. A regression's label is one more number."""
+    """Return the columns that a query can read: numbers, dates, categories and a numeric label.
+
+    Args:
+        schema: The job's description of the data.
+
+    Raises:
+        UserError: If the job reads arrays instead of a table, or has no such column.
+    """
     if schema.input:
-        raise UserError("a query reads a table's columns, and this job's model reads data.input")
+        raise UserError("a query needs a job with data.columns, but this job has data.input")
     columns = {
         name: column
         for name, column in schema.columns.items()
@@ -34,50 +41,77 @@ def readable(schema: Schema) -> dict[str, Column]:
         ends = dict(zip(("min", "max"), schema.range, strict=True))
         columns[label_entry(schema)] = NumberColumn.model_validate({"from": schema.label, **ends})
     if not columns:
-        raise UserError("the job has no number, date or category to ask about")
+        raise UserError("a query needs a number, date or category in data.columns; add one")
     return columns
 
 
 def label_entry(schema: Schema) -> str:
-    """The name under which a regression's label stands among the columns."""
+    """Return an unused column name under which a query can list a regression's label.
+
+    Args:
+        schema: The job's description of the data.
+    """
     name = f"{schema.label} (label)"
     while name in (*schema.columns, schema.person):
         name += "'"
     return name
 
 
-def with_columns(job: Job, columns: Mapping[str, Column], **tables: Any) -> dict[str, Any]:
-    """The tables to replace, so that a query reads these columns, all of them as features."""
-    shown = {name: column.model_copy(update={"feature": True}) for name, column in columns.items()}
-    data = job.data.as_table() | {"columns": shown, "for_query": True, "additive": False}
+def with_columns(job: Job, columns: Mapping[str, Column], **tables: Any) -> Job:
+    """Return a job that has exactly the given columns, all as features of a linear model.
+
+    Args:
+        job: The job as the user wrote it.
+        columns: The columns for the query to read, by name.
+        **tables: Any other tables of the job to replace, as in `Job.replace`.
+    """
+    marked = {name: column.model_copy(update={"feature": True}) for name, column in columns.items()}
+    data = job.data.as_table() | {"columns": marked, "for_query": True, "additive": False}
     if job.data.range:
         data |= {"range": None, "bands": _ONE_CLASS}
-    return {"data": data, "model": {}, "strategy": {}, **tables}
+    return job.replace(data=data, model={}, strategy={}, **tables)
 
 
 @dataclass(frozen=True, eq=False)
-class Counted:
-    """One column's released counts: of its categories and then all else, or of a number's forms."""
+class ColumnCounts:
+    """The noisy counts of one column's cells.
+
+    Attributes:
+        counts: For a categorical column, each category's count and then that of all other cells.
+            For a number or a date, the counts of integer, fractional and empty cells.
+        sigma: The standard deviation of the noise in each count.
+    """
 
     counts: Floats
     sigma: float
 
-    def bears_out(self, people: float) -> bool:
-        """Whether a number clearly has filled cells, and a histogram of so many found most."""
+    def agrees_with_histogram(self, people: float) -> bool:
+        """Return whether a numeric column clearly has values, and a histogram found over half.
+
+        Args:
+            people: The number of people that the histogram found.
+        """
         filled = self.counts[WHOLE] + self.counts[FRACTION]
         return bool(CLEAR * self.sigma * 2**0.5 < filled < 2 * people)
 
     @property
     def is_whole(self) -> bool:
-        """Whether a number is clearly whole in most cells, and cannot be told to be less so."""
-        whole, fraction = self.counts[WHOLE], self.counts[FRACTION]
-        return bool(fraction < CLEAR * self.sigma < whole / 2)
+        """Whether a numeric column clearly has integers, and no more fractions than noise gives."""
+        return bool(self.counts[FRACTION] < CLEAR * self.sigma < self.counts[WHOLE] / 2)
 
     @property
     def has_empty_cells(self) -> bool:
+        """Whether the count of empty or undeclared cells is clearly above zero."""
         return bool(self.counts[-1] > CLEAR * self.sigma)
 
 
-def counted(schema: Schema, counts: Floats, sigma: float) -> dict[str, Counted]:
+def counts_by_column(schema: Schema, counts: Floats, sigma: float) -> dict[str, ColumnCounts]:
+    """Return each column's part of the released "counts" statistic.
+
+    Args:
+        schema: The schema that the sites were sent.
+        counts: The noisy counts of all columns, concatenated.
+        sigma: The standard deviation of the noise in each count. It must be positive.
+    """
     spans = zip(schema.coded, end_to_end(schema.coded.values()), strict=True)
-    return {name: Counted(counts[span], max(sigma, LEAST_NOISE)) for name, span in spans}
+    return {name: ColumnCounts(counts[span], sigma) for name, span in spans}

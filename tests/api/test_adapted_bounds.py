@@ -81,13 +81,11 @@ CASES = {
 def test_every_kind_is_within_its_bound_and_reported_exactly(case, kind):
     rows, (constraints, metrics) = site(1200, 1), zip(*CASES[case], strict=True)
     own = adapt(shared(*constraints, kind=kind), rows)
-    for constraint_result, metric in zip(own.report["constraints"], metrics, strict=True):
-        figure, bound = metric(*outcomes(own, rows), rows), constraint_result["bound"]
-        assert figure <= bound if constraint_result["limit"] == "at most" else figure >= bound
-        assert (constraint_result["verdict"], constraint_result["on"]) == ("met", "records")
-        assert [constraint_result["estimate"], *constraint_result["interval"]] == pytest.approx(
-            [figure] * 3
-        )
+    for result, metric in zip(own.report["constraints"], metrics, strict=True):
+        value, bound = metric(*outcomes(own, rows), rows), result["bound"]
+        assert value <= bound if result["limit"] == "at most" else value >= bound
+        assert (result["verdict"], result["on"]) == ("met", "records")
+        assert [result["estimate"], *result["interval"]] == pytest.approx([value] * 3)
 
 
 def test_a_floor_costs_no_more_than_the_best_threshold_and_the_risks_stay_true():
@@ -101,12 +99,12 @@ def test_a_floor_costs_no_more_than_the_best_threshold_and_the_risks_stay_true()
     assert own.evaluate(new)["calibration_error"]["estimate"] < 0.015
 
 
-def test_only_a_bound_that_moves_the_model_makes_it_priced():
+def test_only_a_bound_that_moves_the_model_marks_it_as_penalised():
     free, rows = fit(job(), table(4000), seed=0), site(1000, 4)
-    for bound, is_priced in ((0.01, False), (0.9, True)):
+    for bound, is_penalised in ((0.01, False), (0.9, True)):
         asked = job(RECALL | {"bound": bound, "on": "records"})
         run = Run(asked, free.parameters, free.report, free.history)
-        assert adapt(run, rows).report["priced"] == is_priced
+        assert adapt(run, rows).report["priced"] == is_penalised
 
 
 def test_a_floor_on_new_records_mostly_holds_on_them():

@@ -25,8 +25,8 @@ NUMBERS = {
 }
 
 
-def figures(found, column, figure):
-    own = found.table[(found.table["column"] == column) & (found.table["figure"] == figure)]
+def estimates(found, column, kind):
+    own = found.table[(found.table["column"] == column) & (found.table["figure"] == kind)]
     return own.set_index("of")["estimate"]
 
 
@@ -50,7 +50,7 @@ def described():
 def test_quantiles_are_found_from_bounds_a_million_times_too_wide(described, name):
     rows, found = described
     cells, column = rows[name].dropna(), found.job.data.columns[name]
-    for level, value in figures(found, name, "quantile").items():
+    for level, value in estimates(found, name, "quantile").items():
         near = 0.02 * abs(value) * (value < -900)  # A far code's few bins do not single it out.
         assert (
             (cells < value - near).mean() - 0.02 <= level <= (cells <= value + near).mean() + 0.02
@@ -58,19 +58,23 @@ def test_quantiles_are_found_from_bounds_a_million_times_too_wide(described, nam
     assert cells.between(column.min, column.max).mean() > 0.95
     assert column.max - column.min < 1.3 * np.ptp(cells.quantile([0.002, 0.998]))
     assert (column.scale == "log") == (name == "amount")
-    assert figures(found, name, "empty").item() == pytest.approx(rows[name].isna().mean(), abs=0.01)
+    assert estimates(found, name, "empty").item() == pytest.approx(
+        rows[name].isna().mean(), abs=0.01
+    )
 
 
-def test_so_are_dates_shares_and_the_groups_sizes(described):
+def test_dates_shares_and_group_sizes_are_estimated(described):
     rows, found = described
     day = found.job.data.columns["day"]
     assert date(2015, 1, 1) <= day.min < date(2015, 3, 1) < date(2020, 4, 1) < day.max
     assert day.max < date(2020, 8, 1)
     for name in ("y", "sex", "region"):
-        shares = figures(found, name, "share")
+        shares = estimates(found, name, "share")
         exact = rows[name].value_counts(normalize=True).reindex(shares.index, fill_value=0)
         np.testing.assert_allclose(shares.astype(float), exact, atol=0.01)
-    assert figures(found, "", "size")["sex F"] == pytest.approx(rows["sex"].eq("F").sum(), abs=150)
+    assert estimates(found, "", "size")["sex F"] == pytest.approx(
+        rows["sex"].eq("F").sum(), abs=150
+    )
     assert (found.report["exchanges"], found.job.data.rows) == (5, ROWS)
 
 
@@ -90,7 +94,7 @@ def test_the_written_job_is_the_revised_one_with_remarks(described, tmp_path):
     assert found.job.data.drafted  # A seed made it known, so its bounds are not private.
 
 
-def test_a_training_names_its_description_and_both_are_charged(cli):
+def test_a_run_names_its_description_and_both_are_charged(cli):
     table(6000).to_csv("a.csv", index=False)
     custom = abs(rate("yes", among={"sex": "F"}) - rate("yes")) <= 0.9
     asked = job(custom, data={"columns": COLUMNS | {"age": WIDE}}, strategy={"steps": 2})

@@ -31,7 +31,7 @@ WIDE = COLUMNS | {"age": {"min": -1e6, "max": 1e6}}
 
 
 def test_serving_sites_approve_answer_and_charge_each_query(cli, monkeypatch, tmp_path):
-    monkeypatch.setattr(mixture, "_STEPS", 40)
+    monkeypatch.setattr(mixture, "FIT_STEPS", 40)
     paths = make_sites(tmp_path, {"a": table(4000), "b": table(4000, 1)})
     for path in paths.values():
         edit(path, "max_rows = 100000", "max_rows = 4000")
@@ -67,7 +67,7 @@ def test_a_simulation_answers_as_one_process_does(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("query", "file"), [("describe", "answer"), ("synthesize", "synthetic")])
-def test_so_it_does_on_ray(tmp_path, query, file):
+def test_each_query_runs_on_ray(tmp_path, query, file):
     config = f"query='{query}' out='{tmp_path / 'out'}'"
     with Flower(tmp_path, simulation=True) as flower:
         log = flower.flwr(

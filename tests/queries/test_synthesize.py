@@ -23,8 +23,8 @@ from helpers import COLUMNS, PARITY, exact_sums, job, summation_of, table
 
 
 @pytest.fixture
-def briefly(monkeypatch):
-    monkeypatch.setattr(mixture, "_STEPS", 80)
+def short_fit(monkeypatch):
+    monkeypatch.setattr(mixture, "FIT_STEPS", 80)
 
 
 def test_the_released_sums_are_the_chebyshev_moments_by_label():
@@ -46,14 +46,14 @@ def test_the_released_sums_are_the_chebyshev_moments_by_label():
         np.testing.assert_allclose(sums["pairs"][at], (age.T @ sex).ravel(), atol=3e-3)
 
 
-def test_adult_can_be_rehearsed_on_and_its_components_are_found(adult):
+def test_synthetic_adult_trains_a_similar_model_and_has_its_components(adult):
     (rows, test), asked = adult, Job.load(JOB).replace(constraints=[])
     found = synthesize(asked, rows, split=3, seed=0)
     assert (len(found.table), found.warnings) == (pytest.approx(len(rows), abs=300), [])
-    rehearsal, real = fit(asked, found.table, seed=0), fit(asked, rows, seed=0)
-    copied, exact = (run.evaluate(test)["accuracy"]["estimate"] for run in (rehearsal, real))
+    synthetic, real = fit(asked, found.table, seed=0), fit(asked, rows, seed=0)
+    copied, exact = (run.evaluate(test)["accuracy"]["estimate"] for run in (synthetic, real))
     assert copied > exact - 0.012
-    assert rehearsal.report["accuracy"]["estimate"] == pytest.approx(exact, abs=0.02)
+    assert synthetic.report["accuracy"]["estimate"] == pytest.approx(exact, abs=0.02)
 
     features, loadings = real.encode(rows), found.components.query("component <= 5")
     truth = PCA(10).fit(features.astype(float))
@@ -67,7 +67,7 @@ def test_adult_can_be_rehearsed_on_and_its_components_are_found(adult):
     assert 0.5 < ratio < 2
 
 
-@pytest.mark.usefixtures("briefly")
+@pytest.mark.usefixtures("short_fit")
 def test_the_covariance_is_that_of_the_encoded_features_with_their_indicators():
     rows, asked = table(300), job(epsilon=np.inf)
     rows["age"] = rows["age"].mask(rows["score"] > 0.5)
@@ -77,7 +77,7 @@ def test_the_covariance_is_that_of_the_encoded_features_with_their_indicators():
     np.testing.assert_allclose(found, np.cov(features.T, bias=True), atol=1e-3)
 
 
-@pytest.mark.usefixtures("briefly")
+@pytest.mark.usefixtures("short_fit")
 def test_the_file_has_the_jobs_raw_columns_and_values(cli):
     rows = table(12_000, classes=3).assign(id=np.arange(12_000), day="2020-03-01")
     rows["region"] = rows["region"].replace("west", "=1+1")
@@ -105,19 +105,19 @@ def test_the_file_has_the_jobs_raw_columns_and_values(cli):
     assert (trained.status, "warning" in trained.err) == (0, False)
 
 
-@pytest.mark.usefixtures("briefly")
+@pytest.mark.usefixtures("short_fit")
 def test_a_regressions_label_goes_with_its_features():
     data = {"label": "score", "range": [-4, 4], "columns": {"sex": COLUMNS["sex"]}}
     made = synthesize({"data": data, "privacy": job().privacy}, table(8000), seed=0).table
     assert made.groupby("sex")["score"].mean().tolist() == pytest.approx([0, 0.6], abs=0.15)
 
 
-@pytest.mark.usefixtures("briefly")
-def test_the_holder_hears_of_wide_bounds_and_few_rows():
+@pytest.mark.usefixtures("short_fit")
+def test_wide_bounds_and_few_rows_give_warnings():
     wide = job(data={"columns": COLUMNS | {"age": {"min": -1e6, "max": 1e6}}})
     (warning,) = synthesize(wide, table(20_000), seed=0).warnings
-    assert "'age' fill a sliver" in warning
-    assert "flatter" in synthesize(job(), table(300), seed=0).warnings[0]
+    assert "'age' fill only a small part" in warning
+    assert "score better" in synthesize(job(), table(300), seed=0).warnings[0]
 
 
 @pytest.mark.parametrize("query", [describe, synthesize])
@@ -132,7 +132,7 @@ def test_the_holder_hears_of_wide_bounds_and_few_rows():
     ],
 )
 def test_any_size_and_budget_gives_whole_files(monkeypatch, tmp_path, query, names, rows, epsilon):
-    monkeypatch.setattr(mixture, "_STEPS", 5)
+    monkeypatch.setattr(mixture, "FIT_STEPS", 5)
     asked = job(data={"columns": {name: COLUMNS[name] for name in names}}, epsilon=epsilon)
     found = query(asked, table(rows), out=tmp_path / "out", seed=1)
     assert ("NOT PRIVATE" in repr(found), len(found.table) > 0) == (True, True)
@@ -151,8 +151,8 @@ def test_a_wide_tables_terms_are_formed_a_few_rows_at_a_time():
     assert peak < 3000 * 200 * 25 * 8  # What one copy of all the rows' terms would take.
 
 
-@pytest.mark.usefixtures("briefly")
-def test_odd_names_are_read_back_and_a_band_out_of_reach_is_told_of(tmp_path):
+@pytest.mark.usefixtures("short_fit")
+def test_odd_names_are_read_back_and_a_band_out_of_reach_gives_a_warning(tmp_path):
     names = {"age": "+/- d", "score": "Blood\npressure"}
     columns = {new: COLUMNS[old] for old, new in names.items()}
     columns["old"] = {"from": "+/- d", "bands": [85], "feature": False}
@@ -169,7 +169,7 @@ def test_too_much_is_refused_before_anything_is_spent():
     with pytest.raises(UserError, match="cannot hold 'Łódź'"):
         synthesize(job(data=polish), table())
     alike = dict.fromkeys(["a b", "a  b"], COLUMNS["age"])
-    with pytest.raises(UserError, match="but for spacing"):
+    with pytest.raises(UserError, match="apart from spacing"):
         synthesize(job(data={"columns": alike}), table())
     many = {name: {"categories": list(range(1500))} for name in ("score", "age")}
     with pytest.raises(UserError, match="gather categories"):

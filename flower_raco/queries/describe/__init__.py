@@ -1,1 +1,1 @@
-"""The query that tightens a job's bounds, from private quantiles and shares."""
+"""The `describe` query: private quantiles and shares, and a job with tighter bounds."""

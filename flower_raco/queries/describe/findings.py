@@ -1,4 +1,4 @@
-"""What a description has found, as figures with the deviation of their noise."""
+"""The estimates that `describe` has made, each with the standard deviation of its noise."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,14 +10,21 @@ import pandas as pd
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.spec.columns import DateColumn
 from flower_raco.core.spec.strata import Strata
-from flower_raco.queries.columns import Counted
-from flower_raco.queries.describe.quantiles import Binned, rounded
+from flower_raco.queries.columns import ColumnCounts
+from flower_raco.queries.describe.quantiles import BinnedColumn, rounded
 
 LEVELS = 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99
+"""The levels of the quantiles that are reported for each number or date."""
 
 
 class Size(NamedTuple):
-    """The noisy number of people who have some value."""
+    """The noisy number of people who have some value.
+
+    Attributes:
+        value: The class, category or group that is counted.
+        people: The noisy count, which can be negative.
+        noise: The standard deviation of the noise in the count.
+    """
 
     value: object
     people: float
@@ -26,52 +33,81 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Findings:
+    """The noisy counts and histograms that `describe` released, and estimates made from them.
+
+    Attributes:
+        strata: The combinations of label and group into which people were counted.
+        sizes: The noisy number of people in each stratum.
+        size_sigma: The standard deviation of the noise in each of `sizes`.
+        counted: Each column's counts, by its name.
+        binned: The latest usable histogram of each number or date. A column with none is left out.
+    """
+
     strata: Strata
     sizes: Floats
     size_sigma: float
-    counted: dict[str, Counted]
-    binned: dict[str, Binned]
+    counted: dict[str, ColumnCounts]
+    binned: dict[str, BinnedColumn]
     """The latest histogram of each number that has been found at all."""
 
     @property
     def records(self) -> Size:
-        own = self.sizes[self.strata.partitions[0].span]
-        return Size("all", max(float(own.sum()), 0), self.size_sigma * len(own) ** 0.5)
+        """The number of people at all sites together."""
+        sizes = self.sizes[self.strata.partitions[0].span]
+        return Size("all", max(float(sizes.sum()), 0), self.size_sigma * len(sizes) ** 0.5)
 
     def share(self, count: float) -> float:
+        """Return a count as a share of all people, clipped to [0, 1].
+
+        Args:
+            count: A noisy number of people, or its standard deviation.
+        """
         return float(np.clip(count / max(self.records.people, 1), 0, 1))
 
     @property
     def classes(self) -> list[Size]:
-        """The classes' sizes. A regression has none."""
+        """The size of each class. The list is empty for a regression."""
         schema = self.strata.schema
         if schema.label in schema.sources.values():
             return []
         partition = self.strata.partition_for([schema.label])
-        own = self.sizes[partition.span].reshape(-1, partition.labels)
-        noise = self.size_sigma * len(own) ** 0.5
-        return [Size(*each, noise) for each in zip(schema.classes, own.sum(0), strict=True)]
+        sizes = self.sizes[partition.span].reshape(-1, partition.labels)
+        noise = self.size_sigma * len(sizes) ** 0.5
+        return [Size(*each, noise) for each in zip(schema.classes, sizes.sum(0), strict=True)]
 
     @property
     def groups(self) -> list[Size]:
-        """The size of each group that a constraint's columns make."""
+        """The size of each group that the job's constraints define."""
         return [
-            Size(name, own.sum(), self.size_sigma * len(own) ** 0.5)
+            Size(name, sizes.sum(), self.size_sigma * len(sizes) ** 0.5)
             for partition in self.strata.partitions
             for name, mask in (partition.groups(partition.columns) if partition.columns else ())
-            for own in [self.sizes[partition.span][mask[:, 0]]]
+            for sizes in [self.sizes[partition.span][mask[:, 0]]]
         ]
 
     def categories(self, name: str) -> list[Size]:
+        """Return the size of each declared category. A number or a date has none.
+
+        Args:
+            name: The column's name in the job.
+        """
         found, values = self.counted[name], self.strata.schema.columns[name].categories
         return [Size(*each, found.sigma) for each in zip(values, found.counts, strict=False)]
 
     def empty(self, name: str) -> Size:
-        """How many cells are empty, cannot be read, or have no declared category."""
+        """Return the number of cells that are empty, unreadable or in no declared category.
+
+        Args:
+            name: The column's name in the job.
+        """
         return Size("", float(self.counted[name].counts[-1]), self.counted[name].sigma)
 
     def quantiles(self, name: str) -> list[object]:
-        """A number's cells at the `LEVELS`."""
+        """Return a column's quantiles at `LEVELS`, as rounded numbers or as dates.
+
+        Args:
+            name: A key of `binned`.
+        """
         found, is_whole = self.binned[name], self.counted[name].is_whole
         values = found.quantiles(np.array(LEVELS))
         digits = 9 if isinstance(found.column, DateColumn) else 4
@@ -79,21 +115,23 @@ class Findings:
         return [found.column.cell_of(int(v) if v.is_integer() else v) for v in values.tolist()]
 
     def table(self) -> pd.DataFrame:
-        """A row for each figure. A quantile's noise is that of its level."""
+        """Return a table with one row for each estimate. A quantile's noise is in its level."""
         titles = ["column", "figure", "of", "estimate", "noise"]
         return pd.DataFrame(self._rows(), columns=titles, dtype=object).astype({"noise": float})
 
     def _rows(self) -> Iterator[tuple[object, ...]]:
-        def of_share(column: str, figure: str, size: Size) -> tuple[object, ...]:
+        """Yield the table's rows: first the sizes, then the classes, then each column."""
+
+        def share_row(column: str, kind: str, size: Size) -> tuple[object, ...]:
             estimate, noise = self.share(size.people), self.share(size.noise)
-            return column, figure, size.value, round(estimate, 5), round(noise, 5)
+            return column, kind, size.value, round(estimate, 5), round(noise, 5)
 
         for size in (self.records, *self.groups):
             yield "", "size", size.value, max(round(size.people), 0), round(size.noise, 1)
-        yield from (of_share(self.strata.schema.label, "share", each) for each in self.classes)
+        yield from (share_row(self.strata.schema.label, "share", each) for each in self.classes)
         for name in self.counted:
-            yield from (of_share(name, "share", each) for each in self.categories(name))
+            yield from (share_row(name, "share", each) for each in self.categories(name))
             if name in self.binned:
                 for pair in zip(LEVELS, self.quantiles(name), strict=True):
                     yield name, "quantile", *pair, round(self.binned[name].doubt, 5)
-            yield of_share(name, "empty", self.empty(name))
+            yield share_row(name, "empty", self.empty(name))

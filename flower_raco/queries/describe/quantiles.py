@@ -1,4 +1,8 @@
-"""Closes in on a number's distribution, by placing each round's bins where the last found it."""
+"""Estimate a numeric column's quantiles from noisy histograms, and choose its bounds from them.
+
+Each round places its bins where the previous round found the values, so the declared bounds may be
+far too wide. Edges are on the scale of the column's feature, which runs from -1 to 1.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,88 +15,112 @@ from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.spec.columns import DateColumn, NumberColumn
 from flower_raco.core.statistics.columns import EDGES
 
-_STANDS_OUT = 3.7
-"""How many deviations some bins' count must reach. Noise does that in 2% of histograms."""
+_SIGNIFICANT = 3.7
+"""A window of bins is occupied if its count exceeds this many standard deviations of the noise.
+
+Noise alone reaches that in 2% of histograms.
+"""
 _WINDOWS = 1, 2, 4
-"""How many neighbouring bins are judged together, so that a thin tail stands out too."""
-_DEVIATIONS_IN_A_BIN, _FEWEST_EDGES = 4, 12
-"""Few rows get fewer bins, each of which should hold so many deviations of the noise."""
+"""The numbers of neighbouring bins that are tested together, so that a thin tail is found too."""
+_SIGMAS_PER_BIN, _MIN_EDGES = 4, 12
+"""A small table gets fewer edges, down to the minimum, so that each bin holds this many sigmas."""
 _UNUSED = 2.0
-"""An edge that is above every feature, and so makes no bin."""
+"""The value that pads the edges to a fixed length. It is above every feature, so makes no bin."""
 
 
 @dataclass(frozen=True, eq=False)
-class Binned:
-    """One round's noisy histogram of one number, whose edges are features."""
+class BinnedColumn:
+    """One round's noisy histogram of a number or a date.
+
+    Attributes:
+        column: The column as the sites encoded it.
+        padded_edges: The edges that the sites were sent, including any unused ones.
+        padded_counts: The released count of each bin, including any unused ones.
+        sigma: The standard deviation of the noise in each count.
+    """
 
     column: NumberColumn
-    sent: Floats
-    released: Floats
+    padded_edges: Floats
+    padded_counts: Floats
     sigma: float
 
     @cached_property
     def edges(self) -> Floats:
-        return self.sent[self.sent < _UNUSED]
+        """The edges that are in use, in increasing order."""
+        return self.padded_edges[self.padded_edges < _UNUSED]
 
     @property
     def counts(self) -> Floats:
-        """The counts below the first edge, between each two, and above the last."""
-        return self.released[: len(self.edges) + 1]
+        """The counts below the first edge, between each pair of edges, and above the last."""
+        return self.padded_counts[: len(self.edges) + 1]
 
     @cached_property
     def occupied(self) -> Mask:
-        """The bins in a window that stands out. A full one so takes its neighbours, as a margin."""
-        found = np.zeros(len(self.counts), dtype=bool)
-        for width in _WINDOWS[: len(found)]:
-            window = np.ones(min(width, len(found)))
+        """A mask of the bins in any significant window. A full bin's neighbours are included."""
+        occupied = np.zeros(len(self.counts), dtype=bool)
+        for width in _WINDOWS[: len(occupied)]:
+            window = np.ones(min(width, len(occupied)))
             sums = np.convolve(self.counts, window, "valid")
-            found |= np.convolve(sums > _STANDS_OUT * self.sigma * width**0.5, window) > 0
-        return found
+            occupied |= np.convolve(sums > _SIGNIFICANT * self.sigma * width**0.5, window) > 0
+        return occupied
 
     @cached_property
     def total(self) -> float:
-        """How many people the occupied bins hold."""
+        """The number of people in the occupied bins."""
         return max(float(self.counts[self.occupied].sum()), 0)
 
     @cached_property
-    def _shares(self) -> Floats:
-        """The share of the cells below each edge. Noise can make a count negative, but not this."""
+    def _cumulative_shares(self) -> Floats:
+        """The share of the cells below each edge, made monotonic since noisy counts can be < 0."""
         below = (self.counts * self.occupied).cumsum()[:-1] / self.total
-        rising: Floats = isotonic_regression(below).x.clip(0, 1)
-        return rising
+        return np.asarray(isotonic_regression(below).x.clip(0, 1))
 
     def shares_below(self, values: Floats) -> Floats:
-        found: Floats = np.interp(self.column.features_of(values), self.edges, self._shares)
-        return found
+        """Return the estimated share of the non-empty cells that lie below each value.
+
+        Args:
+            values: Values in the column's own units.
+        """
+        return np.asarray(
+            np.interp(self.column.features_of(values), self.edges, self._cumulative_shares)
+        )
 
     def quantiles(self, levels: Floats) -> Floats:
-        """The values below which these shares of the cells lie.
+        """Return the estimated quantiles, in the column's own units.
 
-        None is beyond the outermost edges, since the bins there may reach a million times too far.
+        No quantile is beyond the outermost edges, because the two outer bins reach to the declared
+        bounds, which may be a million times too wide.
+
+        Args:
+            levels: The share of the cells that lies below each quantile.
         """
-        return self.column.values_at(np.interp(levels, self._shares, self.edges))
+        return self.column.values_at(np.interp(levels, self._cumulative_shares, self.edges))
 
     @property
     def doubt(self) -> float:
-        """The deviation that the noise gives the share of cells below the median."""
+        """The standard deviation that the noise causes in the share of cells below the median."""
         return float(self.sigma * self.occupied.sum() ** 0.5 / 2 / self.total)
 
     def next_edges(self, is_whole: bool) -> Floats:
-        """Edges across the occupied bins, and closest where those are fullest.
+        """Return the next round's padded edges, which subdivide the occupied bins.
 
-        A bin gets them by the root of its count, so that one common value does not take them all.
+        A bin gets edges in proportion to the square root of its count, so that fuller bins get more
+        but one common value does not take them all.
+
+        Args:
+            is_whole: Whether the column holds only integers.
         """
         nodes, chosen = np.concatenate([[-1], self.edges, [1]]), self.occupied.copy()
-        chosen[[0, -1]] = self.counts[[0, -1]] > _STANDS_OUT * self.sigma
+        chosen[[0, -1]] = self.counts[[0, -1]] > _SIGNIFICANT * self.sigma
         if not chosen.any():
-            return self.sent
+            return self.padded_edges
         borders = nodes[np.diff(chosen, prepend=False, append=False)]
-        wanted = np.clip(self.total // (_DEVIATIONS_IN_A_BIN * self.sigma), _FEWEST_EDGES, EDGES)
+        wanted = np.clip(self.total // (_SIGMAS_PER_BIN * self.sigma), _MIN_EDGES, EDGES)
         roots = np.sqrt(self.counts.clip(min=0) + self.sigma)
-        pull = np.append(0, roots * chosen * (np.diff(nodes) > 0))
-        levels = np.linspace(0, pull.sum(), max(int(wanted) - len(borders), 0) + 2)[1:-1]
-        edges = np.append(borders, np.interp(levels, pull.cumsum(), nodes))
-        if is_whole:  # Between whole numbers, with the outermost moved outwards.
+        weights = np.append(0, roots * chosen * (np.diff(nodes) > 0))
+        levels = np.linspace(0, weights.sum(), max(int(wanted) - len(borders), 0) + 2)[1:-1]
+        edges = np.append(borders, np.interp(levels, weights.cumsum(), nodes))
+        if is_whole:  # Put each edge halfway between integers, and move the outermost outwards.
             values = self.column.values_at(edges)
             ends = np.ceil(values.min()) - 0.5, np.floor(values.max()) + 0.5
             edges = self.column.features_of(np.append(np.floor(values) + 0.5, ends))
@@ -102,51 +130,66 @@ class Binned:
 
 
 _TAILS = 0.01, 0.003, 0.001
-"""The share of cells beyond each bound. Where that leaves no range, the next is tried."""
+"""The share of cells to leave beyond each new bound. If no range is left, the next is tried."""
 _QUARTILES = np.array([0.25, 0.75])
-_CRAMPED, _ROOMIER = 0.15, 1.5
-"""A log scale helps where the middle half of the cells fills less than the first share of the
-range, and would fill the second many times as much."""
-_LEAST_RANGE = 2.0**-21
-"""A range of features below this is one value: sites round them to 2**-24."""
+_MIN_SPREAD, _MIN_LOG_GAIN = 0.15, 1.5
+"""When to choose a log scale: if the interquartile range is less than the first constant as a share
+of the bounds, and a log scale multiplies that share by more than the second.
+"""
+_MIN_RANGE = 2.0**-21
+"""A range of features below this counts as one value, since sites round features to 2**-24."""
 
 
-def tightened(own: NumberColumn, found: Binned, is_whole: bool) -> NumberColumn | None:
-    """The job's entry with bounds that leave out the tails, or None if it seems to be constant."""
+def tightened(column: NumberColumn, histogram: BinnedColumn, is_whole: bool) -> NumberColumn | None:
+    """Choose bounds that leave out only a column's tails, and a linear or a log scale.
+
+    Args:
+        column: The column as the job declares it. The new bounds stay within its bounds.
+        histogram: The column's latest histogram.
+        is_whole: Whether the column holds only integers.
+
+    Returns:
+        The column with its new bounds and scale, or None if it seems to be constant.
+    """
     for tail in _TAILS:
-        ends = found.quantiles(np.array([tail, 1 - tail]))
-        if np.ptp(found.column.features_of(ends)) > _LEAST_RANGE:
-            low, high = rounded(ends, ends, 2, is_whole).clip(*own.ends).tolist()
+        ends = histogram.quantiles(np.array([tail, 1 - tail]))
+        if np.ptp(histogram.column.features_of(ends)) > _MIN_RANGE:
+            low, high = rounded(ends, ends, 2, is_whole).clip(*column.ends).tolist()
             if low < high:
                 break
     else:
         return None
-    linear = _between(own, low, high, "linear")
-    quartiles = rounded(found.quantiles(_QUARTILES), ends, 6, is_whole)
-    if (
-        isinstance(own, DateColumn)
-        or (plain := np.ptp(linear.features_of(quartiles)) / 2) >= _CRAMPED
-    ):
+    linear = _with_bounds(column, low, high, "linear")
+    quartiles = rounded(histogram.quantiles(_QUARTILES), ends, 6, is_whole)
+    linear_spread = np.ptp(linear.features_of(quartiles)) / 2
+    if isinstance(column, DateColumn) or linear_spread >= _MIN_SPREAD:
         return linear
-    # On a log scale each bound needs digits of its own, since a small one matters as much.
-    least, most = np.clip(
-        [float(f"{end:.2g}") * (abs(end) >= 1) for end in ends], *own.ends
-    ).tolist()
-    if least >= most:
+    # On a log scale a small bound matters as much as a large one, so each keeps two digits.
+    log_ends = [float(f"{end:.2g}") * (abs(end) >= 1) for end in ends]
+    low, high = np.clip(log_ends, *column.ends).tolist()
+    if low >= high:
         return linear
-    log = _between(own, least, most, "log")
-    is_roomier = np.ptp(log.features_of(quartiles)) / 2 > max(_ROOMIER * plain, _CRAMPED / 2)
-    return log if is_roomier else linear
+    log = _with_bounds(column, low, high, "log")
+    log_spread = np.ptp(log.features_of(quartiles)) / 2
+    return log if log_spread > max(_MIN_LOG_GAIN * linear_spread, _MIN_SPREAD / 2) else linear
 
 
-def _between(own: NumberColumn, low: float, high: float, scale: str) -> NumberColumn:
-    ends = {"min": own.cell_of(low + 0.0), "max": own.cell_of(high + 0.0)}
-    return own.model_copy(update=ends | {"scale": scale})
+def _with_bounds(column: NumberColumn, low: float, high: float, scale: str) -> NumberColumn:
+    """Copy a column with new bounds and a new scale. Adding 0.0 turns -0.0 into 0.0."""
+    ends = {"min": column.cell_of(low + 0.0), "max": column.cell_of(high + 0.0)}
+    return column.model_copy(update=ends | {"scale": scale})
 
 
 def rounded(values: Floats, ends: Floats, digits: int, is_whole: bool) -> Floats:
-    """The values to so many digits of the range between two ends, and to none that they lack."""
+    """Return values rounded to a precision that suits their range.
+
+    Args:
+        values: The numbers to round.
+        ends: The lowest and the highest value of the range.
+        digits: The number of significant digits to keep of half the range's width.
+        is_whole: Whether the column holds only integers, so that no decimals are kept.
+    """
     spread = float(np.ptp(ends)) or abs(float(ends[0])) or 1.0
-    places = digits - math.ceil(math.log10(spread / 2))
-    places = min(places, 0) if is_whole else places
-    return np.array([round(value, places) + 0.0 for value in values.tolist()])
+    decimals = digits - math.ceil(math.log10(spread / 2))
+    decimals = min(decimals, 0) if is_whole else decimals
+    return np.array([round(value, decimals) + 0.0 for value in values.tolist()])

@@ -1,4 +1,4 @@
-"""The rounds of `describe`."""
+"""The rounds of `describe`: counts in the first round, and four ever finer histograms."""
 
 import numpy as np
 import pandas as pd
@@ -13,26 +13,35 @@ from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.core.statistics.columns import even_edges, numbers_of
 from flower_raco.job.job import Job
 from flower_raco.queries.base import Query
-from flower_raco.queries.columns import LEAST_NOISE, Counted, counted, readable, with_columns
+from flower_raco.queries.columns import MIN_NOISE, counts_by_column, readable, with_columns
 from flower_raco.queries.describe.description import Description
 from flower_raco.queries.describe.findings import Findings
-from flower_raco.queries.describe.quantiles import Binned
+from flower_raco.queries.describe.quantiles import BinnedColumn
 from flower_raco.queries.describe.revision import Revision
 from flower_raco.report.report import QueryReport
 
-_SURVEY = {"sizes": 0.08, "counts": 0.22}
+_COUNTS = {"sizes": 0.08, "counts": 0.22}
+"""The shares of the budget for the strata's sizes and the columns' counts, in the first round."""
 _BINS = {"survey": 0.15, "closer": 0.15, "closest": 0.15, "quantiles": 0.25}
-"""Each round's share of the budget for its histograms. The quantiles are read off the last."""
+"""The share of the budget for each round's histograms, by the release's stored name."""
 
 
 class Describe(Query):
-    """Find quantiles, shares and groups' sizes privately, and write the job with tight bounds."""
+    """The query that estimates quantiles, shares and group sizes, and tightens a job's bounds.
+
+    Args:
+        plan: The privacy plan that was made from `stages`.
+        sites: The names of the sites that take part.
+    """
 
     sizes: Floats = saved("sizes")
+    """The noisy number of people in each stratum, which is a combination of label and group."""
     counts: Floats = saved("counts")
+    """The noisy counts of categories and of empty cells, for all columns."""
     edges: Floats = saved("edges")
-    """The edges of each round so far and of the next, as (rounds, numbers, edges)."""
+    """The bin edges of each finished round and of the next, with shape (rounds, columns, edges)."""
     bins: Floats = saved("bins")
+    """The noisy histograms of each finished round, with shape (rounds, columns, bins)."""
 
     def __init__(self, plan: Plan, sites: tuple[str, ...]) -> None:
         super().__init__(plan, sites)
@@ -43,25 +52,23 @@ class Describe(Query):
 
     @classmethod
     def asked(cls, job: Job) -> Job:
-        """Numbers are on a signed log scale, on which bounds may be far too wide."""
+        """Put numbers on a signed log scale, where bounds that are far too wide do less harm."""
         columns = {
             name: column
             if column.categories or isinstance(column, DateColumn)
             else column.model_copy(update={"scale": "log"})
             for name, column in readable(job.data).items()
         }
-        return super().asked(job.replace(**with_columns(job, columns)))
+        return super().asked(with_columns(job, columns))
 
     @classmethod
     def stages(cls, job: Job, budget: float) -> list[Stage]:
         if not numbers_of(job.data):
-            shares = {name: share / sum(_SURVEY.values()) for name, share in _SURVEY.items()}
+            shares = {name: share / sum(_COUNTS.values()) for name, share in _COUNTS.items()}
             return [Stage(releases=(release(Role.PRELIMINARY, shares, budget),))]
         rounds = {name: {"bins": share} for name, share in _BINS.items()}
-        rounds["survey"] |= _SURVEY
-        releases = (
-            release(Role.PRELIMINARY, each, budget, name=name) for name, each in rounds.items()
-        )
+        rounds["survey"] |= _COUNTS
+        releases = (release(Role.PRELIMINARY, s, budget, name=name) for name, s in rounds.items())
         return [Stage(releases=tuple(releases))]
 
     def broadcast(self, release: Release) -> Broadcast:
@@ -71,9 +78,9 @@ class Describe(Query):
         if "sizes" in sums:
             self.sizes, self.counts = sums["sizes"], sums["counts"]
         if "bins" in sums:
-            self.bins, counts = np.concatenate([self.bins, [sums["bins"]]]), self._counted()
-            latest = self._binned(round_number).items()
-            edges = [found.next_edges(counts[name].is_whole) for name, found in latest]
+            self.bins = np.concatenate([self.bins, [sums["bins"]]])
+            counts, latest = self._findings().counted, self._histograms(round_number).items()
+            edges = [histogram.next_edges(counts[name].is_whole) for name, histogram in latest]
             self.edges = np.concatenate([self.edges, [edges]])
 
     def table(self) -> pd.DataFrame:
@@ -87,20 +94,22 @@ class Describe(Query):
         return Description(found.table(), report, Revision(job, found, report))
 
     def _findings(self) -> Findings:
-        counts, binned = self._counted(), dict[str, Binned]()
-        for number in range(1, len(self.bins) + 1):  # The latest round that found a number counts.
-            found = self._binned(number).items()
-            binned |= {name: each for name, each in found if counts[name].bears_out(each.total)}
+        """Collect the results so far, with the latest histogram that located each column."""
+        counts = counts_by_column(self.plan.data, self.counts, self._sigma(1, "counts"))
+        binned = {}
+        for round_number in range(1, len(self.bins) + 1):
+            for name, histogram in self._histograms(round_number).items():
+                if counts[name].agrees_with_histogram(histogram.total):
+                    binned[name] = histogram
         in_order = {name: binned[name] for name in counts if name in binned}
         return Findings(self.strata, self.sizes, self._sigma(1, "sizes"), counts, in_order)
 
-    def _counted(self) -> dict[str, Counted]:
-        return counted(self.plan.data, self.counts, self._sigma(1, "counts"))
-
-    def _binned(self, round_number: int) -> dict[str, Binned]:
-        sigma, at = self._sigma(round_number, "bins"), round_number - 1
-        each = zip(self._numbers.items(), self.edges[at], self.bins[at], strict=True)
-        return {name: Binned(column, edges, bins, sigma) for (name, column), edges, bins in each}
+    def _histograms(self, round_number: int) -> dict[str, BinnedColumn]:
+        """Return one round's histogram of each number or date, by the column's name."""
+        sigma, index = self._sigma(round_number, "bins"), round_number - 1
+        parts = zip(self._numbers.items(), self.edges[index], self.bins[index], strict=True)
+        return {name: BinnedColumn(own, edges, bins, sigma) for (name, own), edges, bins in parts}
 
     def _sigma(self, round_number: int, statistic: str) -> float:
-        return max(self.plan.sigma(self.plan.release_in(round_number), statistic), LEAST_NOISE)
+        """Return the standard deviation of a statistic's noise in a round, which is never 0."""
+        return max(self.plan.sigma(self.plan.release_in(round_number), statistic), MIN_NOISE)

@@ -1,1 +1,1 @@
-"""The query that fits a synthetic table to private moments."""
+"""The `synthesize` query: private moments, and a synthetic table that is fitted to them."""

@@ -1,127 +1,208 @@
-"""Fits a distribution over rows to released moments, and draws rows from it.
+"""Fit a distribution over rows to the released moments, and draw synthetic rows from it.
 
-Each label's rows are a mixture of *kinds*, within which the columns are independent. A mixture's
-moments have a closed form, so it is fitted by descent on their squared errors. It starts from
-columns that are independent of each other and of the label, and a prior holds it near there, so
-that it fits little of the noise.
+Each label's rows are a mixture of components, within which the columns are independent. Each column
+takes one of a finite set of *points*. The mixture's moments then have a closed form, so it is
+fitted by gradient descent on their squared errors. It starts with columns that are independent of
+each other and of the label, and a prior keeps it near there, so that it fits little of the noise.
+
+This module imports torch, so import it only when a table is needed.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from flower_raco.core.base.arrays import Floats, Ints
-from flower_raco.core.statistics.columns import Pairs, Singles
+from flower_raco.core.spec.columns import Column, NumberColumn
+from flower_raco.core.spec.parsing import example_cells
+from flower_raco.core.statistics.columns import OfBlocks, Pairs, Singles
+from flower_raco.queries.columns import ColumnCounts
 from flower_raco.queries.synthesize.components import ReleasedMoments
-from flower_raco.queries.synthesize.support import Support
 
-_KINDS, _FEWEST_KINDS = 200, 4
-"""How many kinds the labels share. Twice as many fitted the public tables no better."""
-_STEPS, _RATE = 400, 0.1
-"""On the public tables, so many steps of Adam bring the errors down to the noise."""
-_SPREAD = 0.2
-"""How far apart the kinds' tilts start, so that they can part ways."""
-_STEEPNESS = 3.0
-"""The factor on a number's tilts. Closely tied numbers need kinds that are narrow in each."""
-_TILT_PRIOR, _LABEL_PRIOR = 50.0, 12.0
-"""The precisions of the priors on the mean kind's tilts, and on a category's logit by label.
+FIT_STEPS = _STEPS = 400
+"""The number of Adam steps. On the public tables, it brings the errors down to the noise."""
+_LEARNING_RATE = 0.1
+_COMPONENTS, _MIN_COMPONENTS = 200, 4
+"""The components of all labels together, and the fewest for one label.
 
-Without them, noise makes rare categories tell the label, and a rehearsal flatters.
+Twice as many fitted the public tables no better.
 """
+_INITIAL_TILT = 0.2
+"""The standard deviation of the initial tilts. Identical components would never separate."""
+_STEEPNESS = 3.0
+"""The factor on a number's tilts. Strongly correlated numbers need components narrow in each."""
+_TILT_PRIOR, _LABEL_PRIOR = 50.0, 12.0
+"""The precisions of the priors on the tilts, and on how a category's logit varies with the label.
+
+Without them, noise makes rare categories predict the label. A model then scores better on the
+synthetic table than it will on real data.
+"""
+_POINTS = 65
+"""The number of points for a numeric column. Like Chebyshev nodes, they are densest at the ends."""
+_MAX_INTEGERS = 128
+"""An integer column with at most this many possible values has each of them as a point."""
+_BOUND_WEIGHT = 8
+"""How many times likelier a bound starts than another point. Zeros and clamped cells lie there."""
+_NEVER = 1e-30
+"""The initial weight of an empty cell in a column that showed none. The fit cannot undo it."""
 
 
-@dataclass(frozen=True, eq=False)
+class _Support:
+    """The points that one synthetic column can take. The last point is the empty cell.
+
+    Args:
+        column: The column as the sites encoded it.
+        counts: The column's noisy counts, which show whether it has fractions or empty cells.
+        singles: The column's own noisy moments, with shape (labels, terms).
+
+    Attributes:
+        features: The encoded value of each non-empty point. Only a number or a date has these.
+        first_guess: The weight of each point at the start of the fit.
+    """
+
+    def __init__(self, column: Column, counts: ColumnCounts, singles: Floats) -> None:
+        self.column, self._counts = column, counts
+        if isinstance(column, NumberColumn):
+            low, high = math.ceil(column.ends[0]), math.floor(column.ends[1])
+            self._lists_integers = counts.is_whole and 0 < high - low < _MAX_INTEGERS
+            self.features = -np.cos(np.linspace(0, np.pi, _POINTS))
+            if self._lists_integers:
+                self.features = column.features_of(np.arange(float(low), high + 1))
+            self.first_guess = np.ones(len(self.features) + 1)
+            self.first_guess[[0, -2]] = 1 if self._lists_integers else _BOUND_WEIGHT
+        else:
+            self.first_guess = singles.sum(0).clip(min=0) + counts.sigma
+        self.first_guess[-1] *= 1 if counts.has_empty_cells else _NEVER
+
+    def terms(self, statistic: OfBlocks) -> Tensor:
+        """Return what each point contributes to a statistic, with shape (points, terms)."""
+        if self.column.categories:
+            return _tensor(np.eye(self.column.width))
+        features = np.append(self.features, 0)
+        return _tensor(statistic.blocks(features, np.arange(len(features)) < len(self.features)))
+
+    def cells(self, points: Ints, random: np.random.Generator) -> NDArray[Any]:
+        """Return the cell for each point, or None if empty. A number is spread around its point."""
+        column = self.column
+        if not isinstance(column, NumberColumn):
+            return np.array([*example_cells(column.categories), None], dtype=object)[points]
+        last, (low, high) = len(self.features) - 1, column.ends
+        is_spread = (points > 0) & (points < last) & (not self._lists_integers)
+        positions = points + is_spread * random.uniform(-0.5, 0.5, len(points))
+        values = column.values_at(np.interp(positions, np.arange(last + 1), self.features))
+        if self._counts.is_whole and math.ceil(low) <= high:
+            numbers: list[float] = list(map(int, values.round().clip(np.ceil(low), np.floor(high))))
+        else:  # Keep one digit more than is needed to tell the closest points apart.
+            gap = np.diff(column.values_at(self.features)).min()
+            digits = 1 - math.floor(math.log10(gap or 1e-300))
+            numbers = [min(max(round(value, digits), low), high) for value in values.tolist()]
+        cells = np.array(list(map(column.cell_of, numbers)), dtype=object)
+        cells[points > last] = None
+        return cells
+
+
 class Mixture:
-    weights: Floats
-    """Each kind's share of all rows, as (labels, kinds)."""
-    chances: list[Floats]
-    """For each column, the chance of each point of its support, as (labels, kinds, points)."""
-    misfit: float
-    """The root of the moments' mean squared error, in deviations of their noise."""
+    """A distribution over rows, which is fitted to noisy moments as soon as it is created.
 
-    def draw(self, rows: int, random: np.random.Generator) -> tuple[Ints, list[Ints]]:
-        """So many rows in a random order: their labels, and their points in each column."""
-        spaced = (np.arange(rows) + random.random()) / rows  # So each kind gets just its share.
-        kinds = np.searchsorted(self.weights.cumsum()[:-1], random.permutation(spaced), "right")
+    A point's logit is the sum of a part that depends only on the label, and of the component's
+    *tilt*: a weight on each of the point's terms in the moments of pairs.
 
-        def points(chances: Floats) -> Ints:
-            flat = chances.reshape(self.weights.size, -1)
-            below = flat.cumsum(1) / flat.sum(1, keepdims=True) + np.arange(len(flat))[:, None]
-            found = np.searchsorted(below.ravel(), kinds + random.random(rows), "right")
-            within: Ints = (found - kinds * flat.shape[1]).clip(0, flat.shape[1] - 1)
-            return within
+    Args:
+        moments: The released moments.
+        counts: Each column's noisy counts, by its name.
 
-        return kinds // self.weights.shape[1], [points(each) for each in self.chances]
+    Attributes:
+        misfit: The root mean squared error of the fitted moments, in standard deviations of their
+            noise.
+    """
 
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def __init__(self, moments: ReleasedMoments, counts: Mapping[str, ColumnCounts]) -> None:
+        schema, singles = moments.schema, moments.singles_by_column
+        supports = [_Support(own, counts[n], singles[n]) for n, own in schema.columns.items()]
+        self._supports, self._sigmas = supports, moments.sigmas
+        self._sums = {name: _tensor(sums) for name, sums in moments.sums.items()}
+        self._pair_indices = torch.as_tensor(Pairs().places(schema))
+        self._single_terms = [each.terms(Singles()) for each in supports]
+        self._pair_terms = [each.terms(Pairs()) for each in supports]
 
-def fitted(moments: ReleasedMoments, supports: Sequence[Support]) -> Mixture:
-    with torch.inference_mode(False), torch.enable_grad():
-        model = _Model(moments, supports)
-        optimizer = torch.optim.Adam(model.parameters(), _RATE, betas=(0.9, 0.99))
-        for _ in range(_STEPS):
-            optimizer.zero_grad()
-            torch.autograd.backward(model.errors().sum() + model.prior())
-            optimizer.step()
-    with torch.no_grad():
-        people, *chances = (each.double().numpy() for each in (model.people(), *model.chances()))
-        return Mixture(people / people.sum(), chances, model.errors().mean().sqrt().item())
-
-
-class _Model:
-    """A point's logit is that of its label, plus the kind's own tilt towards the point's terms."""
-
-    def __init__(self, moments: ReleasedMoments, supports: Sequence[Support]) -> None:
-        self._moments, labels = moments, len(moments.sizes)
-        kinds, random = max(_KINDS // labels, _FEWEST_KINDS), torch.Generator().manual_seed(0)
-        self._singles, self._pairs = _tensor(moments.singles), _tensor(moments.pairs)
-        self._sizes, self._places = _tensor(moments.sizes), torch.as_tensor(moments.places)
-        self._supports = supports
-        self._in_singles = [_tensor(each.blocks(Singles())) for each in supports]
-        self._in_pairs = [_tensor(each.blocks(Pairs())) for each in supports]
+        labels, random = len(moments.sums["sizes"]), torch.Generator().manual_seed(0)
+        self._share_logits = torch.zeros(labels, max(_COMPONENTS // labels, _MIN_COMPONENTS))
         self._logits = [_tensor(np.log(each.first_guess)).repeat(labels, 1, 1) for each in supports]
         self._tilts = [
-            _SPREAD * torch.randn(labels, kinds, blocks.shape[1], generator=random)
-            for blocks in self._in_pairs
+            _INITIAL_TILT * torch.randn(*self._share_logits.shape, terms.shape[1], generator=random)
+            for terms in self._pair_terms
         ]
-        self._shares = torch.zeros(labels, kinds)
+        parameters = [p.requires_grad_() for p in (self._share_logits, *self._logits, *self._tilts)]
+        optimizer = torch.optim.Adam(parameters, _LEARNING_RATE, betas=(0.9, 0.99))
+        for _ in range(FIT_STEPS):
+            optimizer.zero_grad()
+            torch.autograd.backward(self._errors().sum() + self._prior())
+            optimizer.step()
+        self.misfit = self._errors().mean().sqrt().item()
 
-    def parameters(self) -> list[Tensor]:
-        return [each.requires_grad_() for each in (self._shares, *self._logits, *self._tilts)]
+    @torch.no_grad()
+    def draw(self, rows: int, random: np.random.Generator) -> tuple[Ints, list[NDArray[Any]]]:
+        """Draw rows from the distribution, in a random order.
 
-    def people(self) -> Tensor:
-        return self._sizes[:, None] * self._shares.softmax(1)
+        Args:
+            rows: The number of rows.
+            random: The source of randomness. It need not be secret, as the moments are private.
 
-    def chances(self) -> list[Tensor]:
-        each = zip(self._supports, self._logits, self._tilts, self._in_pairs, strict=True)
+        Returns:
+            The index of each row's label, and an array of cells for each column.
+        """
+        people = self._people().double().numpy()
+        # Systematic sampling gives each component exactly its share of the rows.
+        spaced = random.permutation((np.arange(rows) + random.random()) / rows)
+        components = np.searchsorted((people / people.sum()).cumsum()[:-1], spaced, "right")
+        points = []
+        for probabilities in self._probabilities():
+            # Adding i to the CDF of component i lets one search serve all components.
+            flat = probabilities.double().numpy().reshape(people.size, -1)
+            below = flat.cumsum(1) / flat.sum(1, keepdims=True) + np.arange(len(flat))[:, None]
+            found = np.searchsorted(below.ravel(), components + random.random(rows), "right")
+            points.append((found - components * flat.shape[1]).clip(0, flat.shape[1] - 1))
+        cells = [
+            own.cells(drawn, random) for own, drawn in zip(self._supports, points, strict=True)
+        ]
+        return components // people.shape[1], cells
+
+    def _people(self) -> Tensor:
+        """Return the number of people in each component, with shape (labels, components)."""
+        return self._sums["sizes"][:, None] * self._share_logits.softmax(1)
+
+    def _probabilities(self) -> list[Tensor]:
+        """Return each column's probabilities, with shape (labels, components, points)."""
+        columns = zip(self._supports, self._logits, self._tilts, self._pair_terms, strict=True)
         return [
-            (logits + (tilts if own.column.categories else _STEEPNESS * tilts @ blocks.T)).softmax(
-                2
-            )
-            for own, logits, tilts, blocks in each
+            (logits + (tilts if own.column.categories else _STEEPNESS * tilts @ terms.T)).softmax(2)
+            for own, logits, tilts, terms in columns
         ]
 
-    def prior(self) -> Tensor:
-        """The cost of straying from independent columns, in the unit of the `errors`."""
-        each = zip(self._supports, self._logits, strict=True)
-        apart = [logits - logits.mean(0) for own, logits in each if own.column.categories]
-        of_tilts = torch.cat(self._tilts, 2).square().sum(2).mean()
-        return _TILT_PRIOR * of_tilts + _LABEL_PRIOR * sum(gaps.square().sum() for gaps in apart)
+    def _prior(self) -> Tensor:
+        """Return the penalty for straying from independent columns, in the unit of `_errors`."""
+        columns = zip(self._supports, self._logits, strict=True)
+        gaps = [logits - logits.mean(0) for own, logits in columns if own.column.categories]
+        tilt_squares = torch.cat(self._tilts, 2).square().sum(2).mean()
+        return _TILT_PRIOR * tilt_squares + _LABEL_PRIOR * sum(gap.square().sum() for gap in gaps)
 
-    def errors(self) -> Tensor:
-        """The squared error of each moment, in variances of its noise."""
-        people, chances = self.people()[:, :, None], self.chances()
-        of_labels = [(people * each).sum(1) for each in chances]
-        singles = torch.cat(list(map(torch.matmul, of_labels, self._in_singles)), 1)
-        means = zip(self._supports, chances, self._in_pairs, strict=True)
-        terms = torch.cat([c if own.column.categories else c @ b for own, c, b in means], 2)
-        pairs = ((people * terms).mT @ terms).flatten(1).index_select(1, self._places)
-        errors = (
-            (singles - self._singles) / self._moments.single_sigma,
-            (pairs - self._pairs) / self._moments.pair_sigma,
-        )
+    def _errors(self) -> Tensor:
+        """Return the squared error of each moment, divided by the variance of its noise."""
+        people, probabilities = self._people()[:, :, None], self._probabilities()
+        by_label = [(people * each).sum(1) for each in probabilities]
+        singles = torch.cat(list(map(torch.matmul, by_label, self._single_terms)), 1)
+        columns = zip(self._supports, probabilities, self._pair_terms, strict=True)
+        means = torch.cat([p if own.column.categories else p @ t for own, p, t in columns], 2)
+        pairs = ((people * means).mT @ means).flatten(1).index_select(1, self._pair_indices)
+        fitted = {"singles": singles, "pairs": pairs}
+        errors = [(fitted[name] - self._sums[name]) / self._sigmas[name] for name in fitted]
         return torch.cat(errors, 1).square()
 
 

@@ -1,10 +1,9 @@
-"""The one round of `synthesize`."""
+"""The single round of `synthesize`, and the synthetic table that is made from its sums."""
 
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -23,27 +22,35 @@ from flower_raco.core.spec.values import Bands
 from flower_raco.job.job import Job
 from flower_raco.options import MAX_ROWS
 from flower_raco.queries.base import Query
-from flower_raco.queries.columns import LEAST_NOISE, counted, readable, with_columns
-from flower_raco.queries.synthesize.components import Components, ReleasedMoments
-from flower_raco.queries.synthesize.support import Support
+from flower_raco.queries.columns import MIN_NOISE, counts_by_column, readable, with_columns
+from flower_raco.queries.synthesize.components import ReleasedMoments, principal_components
 from flower_raco.queries.synthesize.synthesis import Synthesis
 from flower_raco.report.report import QueryReport
 
-if TYPE_CHECKING:
-    from flower_raco.queries.synthesize.mixture import Mixture
-
 _SHARES = {"sizes": 0.01, "counts": 0.03, "singles": 0.26, "pairs": 0.7}
-"""The parts' shares of the budget. The counts only say which numbers are whole, or ever empty."""
+"""Each statistic's share of the budget. The counts only show which cells are integers or empty."""
 _MUCH_NOISE = 0.0035
-"""The noise in a moment, as a share of the people, past which rehearsals flattered by 0.02."""
-_SLIVER, _JUDGED_ROWS = 0.1, 10_000
-"""The polynomials cannot tell apart cells that lie within this share of a range."""
+"""Warn if a moment's noise exceeds this share of the number of people.
+
+Beyond it, models scored 0.02 better on the synthetic table than on real data.
+"""
+_NARROW, _CHECKED_ROWS = 0.1, 10_000
+"""Warn if a column's values, in this many first rows, lie within this share of its bounds.
+
+The polynomials of the moments cannot tell such values apart.
+"""
 
 
 class Synthesize(Query):
-    """Release moments privately, and write a synthetic table that has them, to rehearse on."""
+    """The query that releases a table's moments, and fits a synthetic table to them.
+
+    Args:
+        plan: The privacy plan that was made from `stages`.
+        sites: The names of the sites that take part.
+    """
 
     sums: dict[str, Floats] = saved("sums")
+    """The noisy total of each statistic, by its name."""
 
     def __init__(self, plan: Plan, sites: tuple[str, ...]) -> None:
         super().__init__(plan, sites)
@@ -52,7 +59,7 @@ class Synthesize(Query):
     @classmethod
     def asked(cls, job: Job) -> Job:
         _require_writable(job.data)
-        return super().asked(job.replace(**with_columns(job, finest(job.data), constraints=())))
+        return super().asked(with_columns(job, _finest_entries(job.data), constraints=()))
 
     @classmethod
     def stages(cls, job: Job, budget: float) -> list[Stage]:
@@ -63,82 +70,72 @@ class Synthesize(Query):
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
         self.sums |= sums
 
-    def table(self, rows: int | None = None) -> pd.DataFrame:
-        """So many synthetic rows, with the columns that the sites were asked about."""
-        schema, random = self.plan.data, np.random.default_rng(0)
-        rows = rows or int(np.clip(self._moments.sizes.sum().round(), 1, MAX_ROWS))
-        labels, points = self._mixture.draw(rows, random)
-        each = zip(schema.sources.values(), self._supports, points, strict=True)
-        cells = {source: support.cells(own, random) for source, support, own in each}
+    def table(self) -> pd.DataFrame:
+        return self._draw_table(None)[0]
+
+    def people(self) -> float:
+        return float(self._moments.sums["sizes"].sum())
+
+    def answer(self, job: Job, report: QueryReport, rows: int | None = None) -> Synthesis:
+        """Return the synthetic table, with `rows` rows or about as many as there are people."""
+        schema, (table, misfit) = self.plan.data, self._draw_table(rows)
+        features = [name for name in schema.columns if name in job.data.features]
+        found = principal_components(self._moments, features or schema.columns, job.data.indicators)
+        warnings = [*self._warnings(table), *_not_copied(job.data, schema)]
+        in_order = table.reindex(columns=[*job.data.names[1:], schema.label])
+        return Synthesis(in_order, report, *found, warnings, schema, misfit)
+
+    def _draw_table(self, rows: int | None) -> tuple[pd.DataFrame, float]:
+        """Fit a mixture to the moments. Return rows drawn from it, and the mixture's `misfit`."""
+        from flower_raco.queries.synthesize.mixture import Mixture  # It imports torch.
+
+        schema = self.plan.data
+        counts = counts_by_column(schema, self.sums["counts"], self._sigma("counts"))
+        mixture = Mixture(self._moments, counts)
+        rows = rows or int(np.clip(round(self.people()), 1, MAX_ROWS))
+        labels, columns = mixture.draw(rows, np.random.default_rng(0))
+        cells = dict(zip(schema.sources.values(), columns, strict=True))
         cells.setdefault(schema.label, np.array(example_cells(schema.classes), object)[labels])
         if schema.person:
             cells[schema.person] = np.char.add("synthetic-", np.arange(1, rows + 1).astype(str))
-        return pd.DataFrame(cells).convert_dtypes()
-
-    def people(self) -> float:
-        return float(self._moments.sizes.sum())
-
-    def answer(self, job: Job, report: QueryReport, rows: int | None = None) -> Synthesis:
-        schema, table = self.plan.data, self.table(rows)
-        features = [name for name in schema.columns if name in job.data.features]
-        found = Components.of(self._moments, features or schema.columns, job.data.indicators)
-        return Synthesis(
-            table.reindex(columns=[*job.data.names[1:], schema.label]),
-            report,
-            found.table,
-            found.covariance,
-            found.covariance_noise,
-            [*self._warnings(table), *_not_copied(job.data, schema)],
-            schema,
-            self._mixture.misfit,
-        )
+        return pd.DataFrame(cells).convert_dtypes(), mixture.misfit
 
     def _warnings(self, table: pd.DataFrame) -> Iterator[str]:
-        moments, schema = self._moments, self.plan.data
-        noise = max(moments.pair_sigma, moments.single_sigma) * (len(moments.sizes) / 2) ** 0.5
-        if noise > _MUCH_NOISE * moments.sizes.sum():
+        """Yield warnings about too much noise, and about bounds that are far too wide."""
+        sigmas, labels = self._moments.sigmas, len(self._moments.sums["sizes"])
+        noise = max(sigmas["pairs"], sigmas["singles"]) * (labels / 2) ** 0.5
+        if noise > _MUCH_NOISE * self.people():
             yield (
-                "The records are few for so many columns and classes at this epsilon. Some of the "
-                "table's patterns are noise, so a rehearsal on it is likely to flatter."
+                "There are too few records for this many columns and classes at this epsilon. Some "
+                "patterns in the table are noise, so models will score better than on real data."
             )
-        if cramped := list(_cramped(table, schema)):
+        if narrow := list(_narrow_columns(table, self.plan.data)):
             yield (
-                f"The cells of {listing(map(repr, cramped))} fill a sliver of their bounds, and "
-                "are poorly copied. `describe` finds tight bounds."
+                f"The values of {listing(map(repr, narrow))} fill only a small part of their "
+                "bounds, so they are poorly reproduced. Run `describe` to find tight bounds."
             )
-
-    @cached_property
-    def _mixture(self) -> "Mixture":
-        from flower_raco.queries.synthesize.mixture import fitted  # It imports torch.
-
-        return fitted(self._moments, self._supports)
-
-    @cached_property
-    def _supports(self) -> list[Support]:
-        schema, singles = self.plan.data, self._moments.by_column
-        counts = counted(schema, self.sums["counts"], self._sigma("counts"))
-        return [Support(own, counts[name], singles[name]) for name, own in schema.columns.items()]
 
     @cached_property
     def _moments(self) -> ReleasedMoments:
+        """The released moments, with positive sizes and without a regression's unused class."""
         schema = self.plan.data
         labels = slice(1 if schema.label in schema.sources.values() else None)
-        names = "sizes", "singles", "pairs"
-        sizes, singles, pairs = (self.sums[name][labels] for name in names)
-        return ReleasedMoments(
-            schema, sizes.clip(min=LEAST_NOISE), singles, pairs, *map(self._sigma, names)
-        )
+        sums = {name: self.sums[name][labels] for name in ("sizes", "singles", "pairs")}
+        sums["sizes"] = sums["sizes"].clip(min=MIN_NOISE)
+        return ReleasedMoments(schema, sums, {name: self._sigma(name) for name in sums})
 
     def _sigma(self, statistic: str) -> float:
+        """Return the standard deviation of a statistic's noise, which is never 0."""
         only = self.plan.release_in(1)
         sigma = self.plan.sigma(only, statistic) if statistic in self.plan.spans(only) else 0
-        return max(sigma, LEAST_NOISE)
+        return max(sigma, MIN_NOISE)
 
 
 def _require_writable(schema: Schema) -> None:
+    """Refuse, before any budget is spent, names and categories that synthetic.csv cannot hold."""
     for title, count in Counter(" ".join(name.split()) for name in schema.names).items():
         if count > 1:
-            raise UserError(f"{count} columns are named {title!r} but for spacing; rename one")
+            raise UserError(f"{count} columns are named {title!r} apart from spacing; rename one")
     columns = (column.categories for column in schema.columns.values())
     for word in chain(schema.names, *map(example_cells, (schema.classes, *columns))):
         try:
@@ -151,35 +148,39 @@ def _require_writable(schema: Schema) -> None:
 
 
 def _not_copied(given: Schema, asked: Schema) -> Iterator[str]:
-    """Warnings on the job's entries that the sites were not asked about."""
+    """Yield warnings about the job's columns that the sites were not asked about."""
     copied = {source: name for name, source in asked.sources.items()}
     for name, column in given.columns.items():
         if name in asked.columns:
             continue
-        if (other := copied.get(column.reads(name))) is None:
-            yield f"Text and images are not copied, so {column.reads(name)!r} is left empty."
+        other = copied.get(column.reads(name))
+        if other is None:
+            yield f"Text and images are not synthesised, so {column.reads(name)!r} is left empty."
             continue
         own, bands = asked.columns[other], column.categories
         if not (isinstance(own, NumberColumn) and isinstance(bands, Bands)):
-            yield f"{name!r} is not copied on its own, and follows only from {other!r}."
+            yield f"{name!r} is not fitted separately; its values follow from those of {other!r}."
         elif not all(own.ends[0] < cut <= own.ends[1] for cut in bands.starts[1:]):
             yield f"A band of {name!r} lies beyond the bounds of {other!r}, and has no rows."
         if column.feature:
             yield f"The components and the covariance leave out {name!r}."
 
 
-def _cramped(table: pd.DataFrame, schema: Schema) -> Iterator[str]:
-    """The numbers of which nearly all the cells lie in a sliver of the range."""
-    parsed = Parsed(table.head(_JUDGED_ROWS), schema)
+def _narrow_columns(table: pd.DataFrame, schema: Schema) -> Iterator[str]:
+    """Yield the numeric columns whose values nearly all lie in a small part of their bounds."""
+    parsed = Parsed(table.head(_CHECKED_ROWS), schema)
     for name, column in schema.columns.items():
         if isinstance(column, NumberColumn) and np.isfinite(values := parsed.column(name)).any():
             ends = np.nanquantile(values, [0.015, 0.985])
-            if np.ptp(column.features_of(ends)) < 2 * _SLIVER:
+            if np.ptp(column.features_of(ends)) < 2 * _NARROW:
                 yield column.reads(name)
 
 
-def finest(schema: Schema) -> dict[str, Column]:
-    """One entry for each of the table's columns: a number, or else that with most categories."""
+def _finest_entries(schema: Schema) -> dict[str, Column]:
+    """Choose the job's most detailed entry for each column of the table.
+
+    Several entries can read one column. A number is preferred, and then the most categories.
+    """
     entries = readable(schema)
     ranked = sorted(entries, key=lambda n: (isinstance(entries[n], NumberColumn), entries[n].width))
     chosen = {entries[name].reads(name): name for name in ranked}.values()
