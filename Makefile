@@ -44,6 +44,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[simulation]"
 	touch $@
 
+# The published torchvision breaks transformers beside a CPU-only torch, so only timm's tests see it.
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --constraint constraints.txt \
+		--target $(VENV)/timm timm torchvision
 	touch $(VENV)/.installed $@

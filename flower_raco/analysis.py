@@ -6,15 +6,18 @@ checkpoint keeps, so that an interrupted run can be resumed.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from flower_raco.core.base.arrays import Arrays, Floats, under, within
-from flower_raco.core.privacy.noise import Sums
-from flower_raco.core.privacy.plan import Release
+from flower_raco.core.base.arrays import Arrays, Floats, with_prefix, without_prefix
+from flower_raco.core.privacy.plan import Plan, Release
 from flower_raco.core.statistics.broadcast import Broadcast
+
+Sums = Mapping[str, Floats]
+"""The values of a release's parts, by their statistics' names."""
 
 
 class _Saved:
@@ -59,7 +62,9 @@ class Stateful:
         for name, key in self.checkpoint_keys.items():
             value = getattr(self, name)
             value = value.state() if isinstance(value, Stateful) else value
-            state |= under(key, value) if isinstance(value, dict) else {key: np.asarray(value)}
+            state |= (
+                with_prefix(key, value) if isinstance(value, dict) else {key: np.asarray(value)}
+            )
         return state
 
     def restore(self, state: Arrays) -> None:
@@ -71,9 +76,9 @@ class Stateful:
         for name, key in self.checkpoint_keys.items():
             match getattr(self, name):
                 case Stateful() as inner:
-                    inner.restore(within(state, key))
+                    inner.restore(without_prefix(state, key))
                 case dict():
-                    setattr(self, name, within(state, key))
+                    setattr(self, name, without_prefix(state, key))
                 case np.ndarray():
                     setattr(self, name, state[key].copy())
                 case _:
@@ -104,7 +109,7 @@ class Analysis(Stateful, ABC):
             round_number: The number of the round, counted from 1.
         """
 
-    def lose(self, sites: Sequence[str]) -> None:
+    def drop_sites(self, sites: Sequence[str]) -> None:
         """Prepare to continue without some sites, as a plan with `min_sites` allows.
 
         Args:
@@ -124,11 +129,11 @@ class EvaluatedModel(ABC):
         """The model's parameters."""
 
     @property
-    def freedom(self) -> float:
+    def effective_parameters(self) -> float:
         """The effective number of parameters that were fitted to the sites' records."""
         return 0.0
 
-    def fit_aside(self, fitted: float) -> float:
+    def overfitting_on_split(self, fitted: float) -> float:
         """Estimate how closely the model was fitted to the people in the evaluation split.
 
         Args:
@@ -153,3 +158,15 @@ class EvaluatedModel(ABC):
         A model has them only if the releases that trained it also measured them.
         """
         return None
+
+
+def split_parts(vector: NDArray[Any], plan: Plan, release: Release) -> Sums:
+    """Return a view of each part of a release's vector, in the part's shape.
+
+    Args:
+        vector: All of the release's numbers, in one dimension.
+        plan: The plan, which gives the parts' shapes.
+        release: The release whose parts the vector holds.
+    """
+    spans = plan.spans(release).items()
+    return {name: vector[span].reshape(plan.shape(name)) for name, span in spans}

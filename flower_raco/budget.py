@@ -6,15 +6,24 @@ were Gaussian and unsampled. `calibrate` finds the budget that costs a given eps
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import scipy
 
 from flower_raco.constraints.histogram import HitsNoise
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.privacy import accounting
 from flower_raco.core.privacy.mechanisms import MAX_NOISE_MULTIPLIER, Gaussian, Mechanism
 from flower_raco.core.privacy.plan import Part, Plan, Release, Role, Stage
+from flower_raco.core.privacy.wishart_accounting import largest_shift
+
+_MAX_FREEDOM = 50_000
+"""The most degrees of freedom that are chosen for Wishart noise. Each costs a column of draws."""
+
+_FREEDOM_FACTOR = 8
+"""The chosen degrees of freedom, as a multiple of those at which the noise's mean is smallest."""
 
 
 def release(
@@ -88,7 +97,7 @@ def people_of(release: Release) -> str:
     return "set_aside" if release.set_aside else release.records
 
 
-def check_aside(plan: Plan) -> Release | None:
+def split_evaluation(plan: Plan) -> Release | None:
     """Return the release that counts predictions on the evaluation split, or None if there is none.
 
     Args:
@@ -97,7 +106,7 @@ def check_aside(plan: Plan) -> Release | None:
     return next((r for r, _ in plan.releases if r.set_aside and "histogram" in shares_of(r)), None)
 
 
-def noise_of(
+def evaluation_noise(
     plan: Plan,
     evaluation: Release | None = None,
     sites: int | None = None,
@@ -217,3 +226,33 @@ def calibrate(stages_with: Stages, epsilon: float, delta: float) -> tuple[Stage,
             f"{accounting.MAX_DELTA:g}"
         )
     return best
+
+
+@lru_cache(maxsize=8)
+def calibrate_wishart(epsilon: float, delta: float, dimension: int) -> tuple[int, float]:
+    """Choose the Wishart noise for an (epsilon, delta)-private release.
+
+    Any pair that `delta_of` allows would be equally private, so the choice affects only accuracy.
+    The noise's mean acts as a ridge penalty, which the coordinator can subtract. Some number of
+    columns gives the smallest mean. More columns leave less variation around the mean, though with
+    little gain beyond a few times as many.
+
+    Args:
+        epsilon: The budget's epsilon.
+        delta: The budget's delta.
+        dimension: The length of z, and so the number of rows of G.
+
+    Returns:
+        The number of columns of G, and the shift: the largest |z|^2 over the noise's variance.
+    """
+
+    def log_ridge(log_freedom: float) -> float:
+        freedom = round(math.exp(log_freedom))
+        return math.log((freedom + dimension - 1) / largest_shift(epsilon, freedom, delta))
+
+    bounds = math.log(3), math.log(_MAX_FREEDOM)
+    least_ridge = math.exp(
+        scipy.optimize.minimize_scalar(log_ridge, bounds=bounds, method="bounded").x
+    )
+    freedom = min(round(_FREEDOM_FACTOR * least_ridge), _MAX_FREEDOM)
+    return freedom + dimension - 1, largest_shift(epsilon, freedom, delta) * (1 - 1e-8)

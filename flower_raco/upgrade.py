@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from flower_raco.core.base.arrays import Arrays, Floats, under, within
+from flower_raco.core.base.arrays import Arrays, Floats, with_prefix, without_prefix
 
 Json = dict[str, Any]
 
@@ -97,7 +97,7 @@ def _checkpoint_7(arrays: Arrays) -> Arrays:
     upgraded = arrays | {"format_version": np.asarray(7)}
     for key in (key for key in arrays if key.endswith(".optimizer.parameters")):
         prefix = key.removesuffix(".optimizer.parameters")
-        state = within(arrays, prefix)
+        state = without_prefix(arrays, prefix)
         added: Arrays = {
             "unused.features": np.zeros(0, np.int64),
             "unused.typical": np.zeros(0),
@@ -110,14 +110,14 @@ def _checkpoint_7(arrays: Arrays) -> Arrays:
             added["dual.inherited"] = np.zeros_like(state["dual.multipliers"])
             added["dual.firmness"] = np.asarray(0.0)
             sums = dict.fromkeys(("wanted", "noise", "sampling"), np.zeros((1, 1)))
-            added |= under("curves", sums)
+            added |= with_prefix("curves", sums)
         if "geometry.basis" in state:
             mean = state["geometry.mean"] @ state["geometry.basis"]
             added["geometry.covariance"] = np.eye(len(mean)) - np.outer(mean, mean)
             added |= {"geometry.stiffness": np.ones(1), "geometry.previous": np.zeros((1, 1))}
             added["geometry.directions"] = np.asarray(state["geometry.row_norm"] ** 2)
             added["geometry.reach"] = np.ones(len(mean))
-        upgraded |= under(prefix, added)
+        upgraded |= with_prefix(prefix, added)
     return upgraded
 
 
@@ -162,12 +162,12 @@ def abandoned_training(arrays: Arrays) -> AbandonedTraining:
     manifest = json.loads(arrays["charter"].tobytes())
     manifest["job"] = job(manifest["job"])
     strategy = manifest["job"]["strategy"]
-    state = within(arrays, "analysis.algorithm") or within(arrays, "algorithm")
+    state = without_prefix(arrays, "analysis.algorithm") or without_prefix(arrays, "algorithm")
     if manifest.get("trials"):
         # A search's label looks like "temperature=2, clip=1".
         label = manifest["trials"][int(state["index"])]
         strategy = strategy | dict(re.findall(r"(\w+)=([^,]+)", label))
-        state = within(state, "current")
+        state = without_prefix(state, "current")
     keys = "optimizer.average", "average", "parameters"
     parameters = next(state[key] for key in keys if key in state)
     is_published_raco = (strategy["name"], strategy["variant"]) == ("raco", "published")

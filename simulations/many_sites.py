@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 
 import flower_raco as raco
-from flower_raco.core.site.site import Site
 from flower_raco.data.adult import JOB
-from flower_raco.simulation.sites import InARing
+from flower_raco.simulation.sites import Simulator
 from simulations.runner import Runner, tracked
 
 CASES = ("100", "1000")
@@ -39,7 +38,11 @@ def _seconds_a_step(rows: pd.DataFrame, sites: int, every_pair: bool) -> float:
         if done > _STEPS:
             raise _Enough
 
-    masks = patch.object(InARing, "_partners", Site._partners) if every_pair else nullcontext()
+    masks = (
+        patch.object(Simulator, "masking_in_a_ring", lambda simulator: simulator)
+        if every_pair
+        else nullcontext()
+    )
     with masks, suppress(_Enough):
         raco.fit(JOB, rows, split=sites, progress=progress)
     return float(np.median(np.diff(ends)[1:]))  # The first round is the survey.

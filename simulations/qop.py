@@ -15,14 +15,15 @@ import pandas as pd
 
 import flower_raco as raco
 from flower_raco.core.base.arrays import Floats
-from flower_raco.strategies.qop.published import (
-    Assumptions,
-    NoiseCalibration,
-    Perturbed,
-    last,
+from flower_raco.strategies.qop.published_noise import Assumptions, NoiseCalibration
+from flower_raco.strategies.qop.solvers import (
+    PerturbedObjective,
+    Problem,
+    Region,
+    accelerated,
+    last_iterate,
     squared_slope,
 )
-from flower_raco.strategies.qop.solvers import Problem, Region, accelerated
 from simulations import tables
 from simulations.runner import Row, Runner, grid, panels
 
@@ -143,7 +144,7 @@ def _on_a_label(label: str, rows: int, epsilon: float, seed: int) -> Row:
     }
 
 
-def _papers_objective(box: float, rng: np.random.Generator) -> Perturbed:
+def _papers_objective(box: float, rng: np.random.Generator) -> PerturbedObjective:
     inputs, truth = rng.normal(size=(ROWS, FEATURES)), rng.normal(size=FEATURES)
     inputs *= ROW_NORM / np.linalg.norm(inputs, axis=1, keepdims=True)
     noise = NoiseCalibration(
@@ -152,14 +153,14 @@ def _papers_objective(box: float, rng: np.random.Generator) -> Perturbed:
     factor, ones = rng.normal(size=(FEATURES, noise.columns)), np.ones(FEATURES)
     curvature, anchor = noise.variance * factor @ factor.T, truth + 0.1 * rng.normal(size=FEATURES)
     region = Region(ones, -box * ones, box * ones)
-    return Perturbed(inputs, inputs @ truth, squared_slope, curvature, anchor, region)
+    return PerturbedObjective(inputs, inputs @ truth, squared_slope, curvature, anchor, region)
 
 
 def _in_a_box(box: float, seed: int) -> Row:
     rng = np.random.default_rng(seed)
     quadratic, ridge = _papers_objective(box, rng), 2 * SMOOTHNESS / EPSILON
 
-    def linear(gradient_bound: float) -> Perturbed:
+    def linear(gradient_bound: float) -> PerturbedObjective:
         """A ridge and a random slope are a ridge about a random centre."""
         centre = -linear_noise(gradient_bound) * rng.normal(size=FEATURES) / ridge
         return replace(quadratic, curvature=ridge * np.eye(FEATURES), anchor=centre)
@@ -170,7 +171,7 @@ def _in_a_box(box: float, seed: int) -> Row:
     longest = (box * FEATURES * ROW_NORM + quadratic.targets.max()) * ROW_NORM * FEATURES**0.5
     objectives = linear(longest), replace(linear(CLIP), slope=clipped_slope), quadratic
     drawn = rng.integers(ROWS, size=STEPS)
-    solutions = [last(each.by_stotos(drawn, ROWS * SMOOTHNESS)) for each in objectives]
+    solutions = [last_iterate(each.by_stotos(drawn, ROWS * SMOOTHNESS)) for each in objectives]
     solutions += [quadratic.region.project(quadratic.anchor)]
     risks = [float(np.mean((quadratic.inputs @ s - quadratic.targets) ** 2) / 2) for s in solutions]
     return dict(zip(_METHODS, risks, strict=True))
@@ -186,13 +187,13 @@ def _timed(seed: int, distance: float = 1e-3) -> Row:
         problem = Problem(objective.gradient, objective.region, least, losses + most)
         return accelerated(problem, np.zeros(FEATURES))
 
-    minimum, times = last(by_acceleration(), 2_000), {}
+    minimum, times = last_iterate(by_acceleration(), 2_000), {}
     by_stotos = partial(objective.by_stotos, rng.integers(ROWS, size=200_000), losses)
     for name, solver in (("accelerated ms", by_acceleration), ("StoTOS ms", by_stotos)):
         steps = next(
             n for n, point in enumerate(solver(), 1) if math.dist(point, minimum) < distance
         )
         start = time.perf_counter()
-        last(solver(), steps)
+        last_iterate(solver(), steps)
         times[name] = 1000 * (time.perf_counter() - start)
     return times

@@ -63,7 +63,11 @@ def _trial(device: str, case: str, seed: int, set_aside: bool) -> Row:
         "model": {"kind": "mlp"},
     }
     # No setting turns it off, so the comparison is planned as a linear model's training is.
-    with nullcontext() if set_aside else patch.object(planning, "is_needed", return_value=False):
+    with (
+        nullcontext()
+        if set_aside
+        else patch.object(planning, "needs_evaluation_split", return_value=False)
+    ):
         trained = raco.fit(job, training, seed=seed, device=device)
     tested = trained.evaluate(test)
     found = judged(trained, tested)

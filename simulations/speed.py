@@ -22,8 +22,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import flower_raco as raco
-from flower_raco.coordinator.rounds import values_of
-from flower_raco.core.privacy import noise
+from flower_raco.analysis import split_parts
+from flower_raco.coordinator.rounds import real_values
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.site.summation import Summation
 from flower_raco.inspection.checks import read_checked
@@ -134,8 +134,8 @@ def _our_step(job: raco.Job, source: Any, device: torch.device) -> Step:
         release = plan.release_in(number := next(rounds))
         broadcast = algorithm.broadcast(release)
         steps = summation.noisy_sums(release, broadcast, plan.site_share, Randomness.for_use(None))
-        vector = values_of(steps, plan, release, plan.site_share)
-        algorithm.update(release, noise.split(vector, plan, release), number)
+        vector = real_values(steps, plan, release, plan.site_share)
+        algorithm.update(release, split_parts(vector, plan, release), number)
 
     step()  # The first round is a survey.
     return step

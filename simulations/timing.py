@@ -19,7 +19,7 @@ from scipy.stats import binomtest
 from flower_raco import Job
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.site.approvals import Approval
-from flower_raco.core.site.deadlines import takes_a_basis
+from flower_raco.core.site.deadlines import allows_whitening
 from flower_raco.core.site.protocol import ENROL, RELEASE, Enrolment, Envelope, Invitation, Round
 from flower_raco.core.site.serving import Service
 from flower_raco.core.site.site_file import Serve, SiteFile
@@ -89,7 +89,7 @@ def _timers(
         create_site(path, site_file_text("a", "data.csv", None, None, 1, 1e-4, None, serve), "sum")
         review = Review(SiteFile.load(path), job, 1)
         deadlines = deadlines or review.deadlines()  # They are public, and the same in both worlds.
-        list(review.of_data())
+        list(review.check_data())
         review.approve(name, 1, deadlines)
         timers.append(_timer(service(path), review))
     return timers
@@ -100,7 +100,7 @@ def _timer(answer: Service, review: Review) -> Callable[[], float]:
     invitation = Envelope(Invitation(training=training, plan=plan).to_bytes())
     enrolled = Envelope.from_content(answer(message_to(2, ENROL, invitation, grid)).content)
     roster, numbers = (Enrolment.from_bytes(enrolled.header),), iter(range(1, plan.rounds))
-    basis = np.ones((plan.data.width,) * 2) if takes_a_basis(plan) else None
+    basis = np.ones((plan.data.width,) * 2) if allows_whitening(plan) else None
     broadcast = Broadcast(review.model.build(plan.data).initial(), basis=basis).to_bytes()
 
     def timed() -> float:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flower_raco.coordinator.rounds import values_of
+from flower_raco.coordinator.rounds import real_values
 from flower_raco.core.site.protocol import (
     ENROL,
     RELEASE,
@@ -57,16 +57,16 @@ class Coordinator:
     def values(self, reply):
         """Convert an unmasked reply to the plan's first release into floats."""
         steps, release = np.frombuffer(reply.body, "<i8"), self.plan.release_in(1)
-        return values_of(steps, self.plan, release, self.plan.site_share)
+        return real_values(steps, self.plan, release, self.plan.site_share)
 
     @staticmethod
     def deviation(plan, part):
         """Return the exact standard deviation of a lone site's noise in a first release's part."""
         release = plan.release_in(1)
-        return release.noise.widening(plan, release) * plan.scale(release, part.statistic)
+        return plan.noise(release).widening_factor() * plan.scale(release, part.statistic)
 
     def adds_up(self, replies):
         """Return whether the masks on the replies cancel, and so leave a small total."""
         steps = np.sum([np.frombuffer(reply.body, "<i8") for reply in replies], axis=0)
-        total = values_of(steps, self.plan, self.plan.release_in(1), self.plan.site_share)
+        total = real_values(steps, self.plan, self.plan.release_in(1), self.plan.site_share)
         return np.abs(total).max() < 1e4

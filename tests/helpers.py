@@ -12,10 +12,10 @@ from flwr.app import Message
 
 import flower_raco
 from flower_raco import Job
+from flower_raco.analysis import split_parts
 from flower_raco.core.base import exact
-from flower_raco.core.base.files import secret_at
+from flower_raco.core.base.files import read_or_create_secret
 from flower_raco.core.models.linear import Linear
-from flower_raco.core.privacy import noise
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.records.rows import CompactRows
 from flower_raco.core.site.deadlines import Deadlines
@@ -91,7 +91,7 @@ def summation_of(records, plan, model=None):
 def exact_sums(summation, release, broadcast, seed=0):
     """Return a release's parts before any noise, converted from fixed point to floats."""
     units = summation.sums(release, broadcast, Randomness.for_use(seed))
-    return noise.split(units * exact.UNIT, summation.plan, release)
+    return split_parts(units * exact.UNIT, summation.plan, release)
 
 
 def make_sites(folder, tables, *, epsilon=3.0, rule="sum", person=None, held_out=None):
@@ -104,7 +104,7 @@ def make_sites(folder, tables, *, epsilon=3.0, rule="sum", person=None, held_out
         if test:
             held_out[name].to_csv(path.with_name(test), index=False)
         create_site(path, site_file_text(name, "data.csv", test, person, epsilon, 1e-4), rule)
-        secret_at(path.with_name("serving.key"))
+        read_or_create_secret(path.with_name("serving.key"))
     lines = {name: peer_line(SiteFile.load(path)) for name, path in paths.items()}
     for name, path in paths.items():
         peers = "".join(f"{line}\n" for peer, line in lines.items() if peer != name)
@@ -190,5 +190,5 @@ def approve(paths, trained, runs=1, series=None, seconds=None):
     for path in paths.values():
         review = Review(SiteFile.load(path), trained, len(paths), series and series.stages)
         rounds = {release.name: seconds or 1e-3 for release, _ in review.plan.releases}
-        assert all(remark.level != "problem" for remark in review.of_data(to_serve=True))
+        assert all(remark.level != "problem" for remark in review.check_data(to_serve=True))
         review.approve("job.toml", runs, Deadlines(rounds=rounds, snapshot=seconds or 1e-3))

@@ -30,7 +30,7 @@ PYTHON_PAGES = "privacy", "constraints", "flower", "models", "scikit-learn", "qu
 
 
 def test_the_readme_and_the_manuals_examples_run(cli, monkeypatch):
-    monkeypatch.setattr("flower_raco.queries.synthesize.mixture._STEPS", 20)
+    monkeypatch.setattr("flower_raco.queries.synthesize.mixture.FIT_STEPS", 20)
     Path("job.toml").write_text(blocks("README.md", "toml")[0])
     for seed, name in enumerate(["north", "south", "new", "test"]):
         write_loans(f"{name}.csv", seed)

@@ -23,7 +23,7 @@ from flower_raco.core.spec.columns import COLUMNS
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.core.statistics.registry import STATISTICS
 from flower_raco.job.planning import make_plan
-from flower_raco.queries.asking import Asking
+from flower_raco.queries.asking import QueryCoordinator
 from flower_raco.queries.registry import QUERIES
 from flower_raco.report.plots import PLOTS
 from flower_raco.strategies.registry import STRATEGIES
@@ -80,7 +80,7 @@ def test_every_registry_has_a_recipe_and_every_line_a_class_of_its_name():
 
 def test_a_statistic(add):
     add("feature_sums", "means")
-    plan = make_plan(job(), 1, stages_with=Asking("means", job()).stages)
+    plan = make_plan(job(), 1, stages_with=QueryCoordinator("means", job()).stages)
 
     def sums(rows):
         batch, zeros = summation_of(encode(rows, plan.data), plan), np.zeros((1, plan.data.width))
@@ -100,11 +100,18 @@ def test_a_query_resumes_and_needs_no_model(add, tmp_path):
     add("feature_sums", "means")
     rows, options = table(9000), {"out": tmp_path / "answer", "split": 3}
     with pytest.raises(KeyboardInterrupt):
-        in_process(lambda j: Asking("means", j), job(), rows, options | {"progress": stop_after(1)})
+        in_process(
+            lambda j: QueryCoordinator("means", j),
+            job(),
+            rows,
+            options | {"progress": stop_after(1)},
+        )
     with pytest.raises(UserError, match="another job"):
         fit(job(), rows, resume=True, **options)
     network = job().replace(model={"kind": "mlp"})
-    answer = in_process(lambda j: Asking("means", j), network, rows, options | {"resume": True})
+    answer = in_process(
+        lambda j: QueryCoordinator("means", j), network, rows, options | {"resume": True}
+    )
     assert mean_age(answer.table) == pytest.approx(rows["age"].mean(), abs=0.3)
     assert (answer.guarantee.epsilon, answer.guarantee.exchanges) == (1, 2)
 
@@ -134,7 +141,7 @@ def test_a_query_is_a_command_and_is_approved_and_charged_at_a_serving_site(add,
     grid = DeployedGrid(paths, app=Serving())
     with pytest.raises(UserError, match="not approved"):
         strategy_for(asked).run(grid, Waiting(0), None)
-    answer = Asking("means", asked).run(grid, Waiting(), None)
+    answer = QueryCoordinator("means", asked).run(grid, Waiting(), None)
     assert mean_age(answer.table) == pytest.approx(rows["age"].mean(), abs=0.3)
     assert helpers.statement(paths["a"]).epsilon == pytest.approx(1, abs=1e-3)
 

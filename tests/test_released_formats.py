@@ -350,5 +350,5 @@ def test_a_serving_site_finishes_on_its_approval_and_snapshot(tmp_path):
 
 
 def test_a_cache_keeps_its_embeddings(tmp_path):
-    with cache.opened(copied(tmp_path, "checkpoint-5") / "embeddings", "made-up") as known:
+    with cache.open_cache(copied(tmp_path, "checkpoint-5") / "embeddings", "made-up") as known:
         assert known.get(b"cell").tolist() == [0.5, -0.25]

@@ -14,9 +14,9 @@ from flower_raco.adaptation.search import best_within_bounds
 from flower_raco.adaptation.site_bounds import SiteBound, held_rates
 from flower_raco.assessment.calibration import (
     calibrated,
+    exact_calibration,
     exact_counts,
-    own_calibration,
-    risks_of,
+    scored_probabilities,
     scores_of,
 )
 from flower_raco.assessment.evidence import edges_for
@@ -39,7 +39,7 @@ from flower_raco.report.build import provenance
 from flower_raco.report.report import Report
 from flower_raco.run.folder import START_MODEL, RunFolder
 from flower_raco.run.run import Run
-from flower_raco.run.scoring import labelled, measure
+from flower_raco.run.scoring import measure, read_labelled
 from flower_raco.run.warm_start import RunSource, WarmStart
 from flower_raco.simulation.sites import site_names
 from flower_raco.strategies.averages import with_unused_at_average
@@ -91,7 +91,7 @@ def adapt(
     shared = start.run
     if not shared.job.model.family.has_coefficients:
         raise UserError("only a linear or an additive model can be adapted, but this is a network")
-    if start.origin.priced and not shared._typed.calibration:
+    if start.origin.priced and not shared.typed_report.calibration:
         raise UserError("the run has no calibration, so adapting it would undo its constraints")
     files = [Path(data)] if isinstance(data, str | PathLike) else []
     (site,) = site_names((), files, 1)
@@ -119,7 +119,9 @@ def _adapted(start: WarmStart, job: Job, site: str, records: Records, notes: lis
         believed = uncalibrated if notes else probabilities
         errors = np.ascontiguousarray(((1 - believed) * records.weights / records.headcount).T)
         before = loss.predictions(shared._logits(records.inputs))
-        held = held_rates(shared.job, shared._typed.constraints, records, probabilities, before)
+        held = held_rates(
+            shared.job, shared.typed_report.constraints, records, probabilities, before
+        )
         best = best_within_bounds(features, errors, [*bounds, *held], shared.parameters, parameters)
         is_penalised = is_penalised or not np.array_equal(best, parameters)
         parameters = best
@@ -183,7 +185,7 @@ def _for_one_site(shared: Run, site: str, is_named: bool) -> tuple[Job, list[str
 
 def _records(shared: Run, job: Job, data: Source, images: Folder) -> Records:
     """Read the site's records, with the warm-start model's predictions if the run kept it."""
-    records = labelled(data, job, images)
+    records = read_labelled(data, job, images)
     if not shared._earlier:
         return records
     earlier = shared._model.adopt(shared._earlier, START_MODEL)
@@ -206,7 +208,7 @@ def _refitted(start: WarmStart, records: Records, rows: CompactRows) -> tuple[Fl
         return unit * refit.best_change(records.people), np.zeros((0, len(records)))
     # The calibration separates a constraint's logit offset from the site's own. Without such an
     # offset, the calibration's noise would only harm the fit.
-    calibration = start.run._typed.calibration if start.origin.priced else None
+    calibration = start.run.typed_report.calibration if start.origin.priced else None
     fitted, slope = _calibrated(logits, calibration)
     refit = Refit.of(rows, cross_entropy(fitted.T, records.labels), schema.outputs)
     change = refit.best_change(records.people)
@@ -222,7 +224,7 @@ def _calibrated(logits: Floats, calibration: Calibration | None) -> tuple[Floats
     if not calibration:
         return logits, 1.0
     scores = scores_of(logits)
-    risks = risks_of(calibration, scores).clip(1e-9, 1 - 1e-9)
+    risks = scored_probabilities(calibration, scores).clip(1e-9, 1 - 1e-9)
     slopes = [
         np.interp(each, calibration.scores, np.gradient(own.log_odds, calibration.scores))
         for each, own in zip(scores, calibration.classes, strict=True)
@@ -251,13 +253,13 @@ def _calibration(
             expected[index] = [np.bincount(bins[index], each, BINS) for each in (1 - share, share)]
         rarer = counts.sum(axis=2, keepdims=True).min(axis=1, keepdims=True)
         blend = (rarer * counts + _PRIOR_ROWS * expected) / (rarer + _PRIOR_ROWS)
-        curves = calibrated(blend, 0.0, edges, job.data, widening=1.0, is_priced=True)[0]
-    return own_calibration(counts, edges, job.data, curves)
+        curves = calibrated(blend, 0.0, edges, job.data, widening=1.0, is_penalised=True)[0]
+    return exact_calibration(counts, edges, job.data, curves)
 
 
 def _report(job: Job, start: WarmStart, parameters: Floats, site: str, found: Json) -> Report:
     """Build the adapted run's report, which says that it is not private, around `found`."""
-    shared = start.run._typed
+    shared = start.run.typed_report
     not_private: Json = {
         "format_version": FORMAT_VERSION,
         "private": False,

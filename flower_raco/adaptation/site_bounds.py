@@ -17,7 +17,7 @@ from scipy import sparse
 from flower_raco.assessment.remarks import scope_of
 from flower_raco.assessment.results import ConstraintResult, GroupRate, Json
 from flower_raco.constraints import resolution
-from flower_raco.constraints.algebra import Inequalities, Inequality, crossings_for
+from flower_raco.constraints.algebra import Inequalities, Inequality, group_columns_for
 from flower_raco.constraints.estimate import Verdict
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.constraints.named import Compared
@@ -145,7 +145,7 @@ class SiteBound:
         Args:
             mass: The counts of predictions, with shape (strata, classes).
         """
-        metrics = self.constraint.figures(self.constraint.values(mass))
+        metrics = self.constraint.metrics(self.constraint.values(mass))
         return self.constraint.sign * (metrics - self.constraint.bound)
 
     def no_worse_than(self, predicted: Floats) -> RateLimit:
@@ -165,7 +165,7 @@ class SiteBound:
             price: The most error to accept to avoid a unit past the bound.
         """
         enforced = self.sizeable if self.spares_tiny_groups else self.measured
-        clearance = min(_CLEARANCE, resolution.room(self.constraint))
+        clearance = min(_CLEARANCE, resolution.max_margin(self.constraint))
         return RateLimit(self, self.members, enforced, np.full(len(enforced), -clearance), price)
 
     def margins(self, predicted: Floats) -> Iterator[RateLimit]:
@@ -179,9 +179,9 @@ class SiteBound:
         errors, few = np.zeros(len(self.measured)), ~self.measured
         if constraint.on_population:
             extra = np.minimum(mass.sum(axis=1, keepdims=True), _EXTRA_RECORDS) / mass.shape[1]
-            errors = resolution.deviations(constraint, self._histogram(mass + extra))
+            errors = resolution.standard_errors(constraint, self._histogram(mass + extra))
             few = self._fewest(self.members) < _FEW_RECORDS
-        margins = np.minimum(_MARGIN_ERRORS * errors, resolution.room(constraint))
+        margins = np.minimum(_MARGIN_ERRORS * errors, resolution.max_margin(constraint))
         price = _GAP_MARGIN_PRICE if constraint.compares else _RATE_MARGIN_PRICE
         yield RateLimit(self, self.members, self.sizeable, -margins, price)
         few &= self._fewest(self.expected) > 0
@@ -219,12 +219,12 @@ class SiteBound:
         """
         mass = self.members @ np.eye(len(schema.classes))[predicted]
         exact = self._histogram(mass)
-        (estimate,) = estimate_all([self.constraint.about_records()], exact)
+        (estimate,) = estimate_all([self.constraint.on_counted_records()], exact)
         constraint, has_records = estimate.constraint, estimate.rates.known
         worst = None if estimate.worst is None else constraint.inequalities[estimate.worst].about
         past, advice = self.past(mass), []
         # A precision is unknown if nothing is predicted, although its strata have records.
-        known = ~self.constraint.lines_using(self.constraint.sizes(mass) == 0)
+        known = ~self.constraint.inequalities_using(self.constraint.sizes(mass) == 0)
         verdict: Verdict = "met" if known.any() and (known == self.measured).all() else "undecided"
         if (past[known] > _ROUNDING).any():
             verdict = "missed"
@@ -307,11 +307,11 @@ def held_rates(
     for index, constraint in enumerate(job.constraints):
         if not (isinstance(constraint, Compared) and SITE in constraint.by):
             continue
-        strata = Strata(job.data, crossings_for([constraint.by]), ("here",))
+        strata = Strata(job.data, group_columns_for([constraint.by]), ("here",))
         partition = strata.partition_for(constraint.by)
         singles = Inequalities(super(Compared, constraint).inequalities_in(partition), partition)
         members = SiteBound.of(singles, strata, records, probabilities).members
-        before = singles.figures(singles.values(members @ np.eye(len(probabilities))[shared]))
+        before = singles.metrics(singles.values(members @ np.eye(len(probabilities))[shared]))
         estimate = results[index].estimate if index < len(results) else None
         slack = 0.0 if estimate is None else constraint.bound - estimate
         # A ratio's slack is a share of the rate, while a gap's is the same at any rate.

@@ -11,14 +11,13 @@ from flower_raco.analyses.evaluation_results import (
     TrainingInfluence,
     assess_results,
 )
-from flower_raco.analysis import Analysis, EvaluatedModel, saved
+from flower_raco.analysis import Analysis, EvaluatedModel, Sums, saved
 from flower_raco.assessment.evidence import edges_for
 from flower_raco.assessment.results import Json
-from flower_raco.budget import hits_noise, noise_of, people_of
+from flower_raco.budget import evaluation_noise, hits_noise, people_of
 from flower_raco.constraints.histogram import NoisyHistogram, fit_of
 from flower_raco.coordinator.schedule import RoundSchedule
-from flower_raco.core.base.arrays import Arrays, Floats, under, within
-from flower_raco.core.privacy.noise import Sums
+from flower_raco.core.base.arrays import Arrays, Floats, with_prefix, without_prefix
 from flower_raco.core.privacy.plan import Release, Role
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.core.statistics.counts import STANDARD_EDGES, row_weight
@@ -77,14 +76,14 @@ class Evaluation(Analysis):
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
         if self._schedule.answered:  # The stage is not over, so a second half follows.
-            self.kept |= under("half", dict(sums))
+            self.kept |= with_prefix("half", dict(sums))
             return
         first = self._pop_first_half()
         if first:
             sums = {part: (first[part] + values) / 2 for part, values in sums.items()}
         self._keep(release, sums, round_number, rounds=2 if first else 1)
 
-    def lose(self, sites: Sequence[str]) -> None:
+    def drop_sites(self, sites: Sequence[str]) -> None:
         first = self._pop_first_half()
         if first:
             self._keep(self._schedule.release, first, self._schedule.number - 1, rounds=1)
@@ -134,7 +133,7 @@ class Evaluation(Analysis):
         kept, name, left = self.kept, release.name, self._schedule.left
         absent = [site for site, number in left.items() if number <= kept[f"{name}.number"]]
         rounds = int(kept.get(f"{name}.rounds", 1))
-        sigmas = noise_of(self.plan, release, self.plan.sites - len(absent), rounds)
+        sigmas = evaluation_noise(self.plan, release, self.plan.sites - len(absent), rounds)
         sizes = kept[f"{people_of(release)}.sizes"]
         histogram = NoisyHistogram.released(kept[name], sizes, *sigmas, self._fit(release, sizes))
         noise = hits_noise(self.plan, release)
@@ -148,8 +147,8 @@ class Evaluation(Analysis):
             return 0.0
         counted = released_total(self.plan, sizes)
         if release.set_aside and self.plan.set_aside:
-            return self._model.fit_aside(counted * (1 / self.plan.set_aside - 1))
-        return fit_of(self._model.freedom, counted)
+            return self._model.overfitting_on_split(counted * (1 / self.plan.set_aside - 1))
+        return fit_of(self._model.effective_parameters, counted)
 
     def _place_bins(self, release: Release) -> None:
         """Choose and keep the scores' bin edges, from the model and the classes' released sizes."""
@@ -172,7 +171,7 @@ class Evaluation(Analysis):
 
     def _pop_first_half(self) -> Arrays:
         """Remove and return the sums of a release's first half. They are empty if none is kept."""
-        return {part: self.kept.pop(f"half.{part}") for part in within(self.kept, "half")}
+        return {part: self.kept.pop(f"half.{part}") for part in without_prefix(self.kept, "half")}
 
     def _keep(self, release: Release, sums: Sums, number: int, rounds: int) -> None:
         """Keep a finished release, whose `sums` average `rounds` rounds up to round `number`."""

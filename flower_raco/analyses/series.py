@@ -8,17 +8,15 @@ import pandas as pd
 from flower_raco.analyses.evaluation_results import EvaluationResult
 from flower_raco.analyses.strategy import PrivateStrategy, RunResult
 from flower_raco.analyses.trials import Series, best_of, series_findings, trial_plan
-from flower_raco.analysis import saved
-from flower_raco.assessment.rates import assess_rows
+from flower_raco.analysis import Sums, saved, split_parts
+from flower_raco.assessment.rates import assess_constraints
 from flower_raco.assessment.results import Assessment
-from flower_raco.budget import noise_of
+from flower_raco.budget import evaluation_noise
 from flower_raco.constraints.algebra import Inequalities
 from flower_raco.constraints.histogram import NoisyHistogram, fit_of
 from flower_raco.coordinator.coordinator import Coordinator
 from flower_raco.core.base.arrays import Arrays, Floats
 from flower_raco.core.models.model import ParameterLayout
-from flower_raco.core.privacy import noise
-from flower_raco.core.privacy.noise import Sums
 from flower_raco.core.privacy.plan import Plan, Release, Role
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.job.job import Job
@@ -115,14 +113,16 @@ class _TrialSequence(Algorithm):
         return None if kept is None else (kept[0], kept[1])
 
     @property
-    def freedom(self) -> float:
+    def effective_parameters(self) -> float:
         """The effective number of fitted parameters.
 
         Trials of one strategy share their preliminary statistics, and so this number. Trials of
         different strategies all get its upper bound, so that their order does not matter.
         """
         kinds = {type(trial.job.strategy) for trial in self._series.trials}
-        return self.current.freedom if len(kinds) == 1 else super().freedom
+        return (
+            self.current.effective_parameters if len(kinds) == 1 else super().effective_parameters
+        )
 
     @property
     def chosen(self) -> int:
@@ -150,20 +150,25 @@ class _TrialSequence(Algorithm):
     def histogram_of(self, index: int) -> NoisyHistogram:
         """Return the private evaluation of the finished trial at `index`."""
         sizes, plan = self._preliminary_sums["sizes"], self._plans[index]
-        errors = *noise_of(plan), fit_of(self.freedom, released_total(plan, sizes))
+        errors = (
+            *evaluation_noise(plan),
+            fit_of(self.effective_parameters, released_total(plan, sizes)),
+        )
         return NoisyHistogram.released(self.histograms[index], sizes, *errors)
 
     def assessments(self) -> list[Assessment]:
         """Return every trial's metrics and verdicts, once all have finished."""
         strata, sites = self.plan.strata, self.plan.sites
         return [
-            assess_rows(trial.job.inequalities(strata.sites), self.histogram_of(at), strata, sites)
+            assess_constraints(
+                trial.job.inequalities(strata.sites), self.histogram_of(at), strata, sites
+            )
             for at, trial in enumerate(self._series.trials)
         ]
 
     @property
     def _preliminary_sums(self) -> Sums:
-        return noise.split(self.preliminary, self.plan, self.plan.release(Role.PRELIMINARY))
+        return split_parts(self.preliminary, self.plan, self.plan.release(Role.PRELIMINARY))
 
     def _new_algorithm(self) -> Algorithm:
         """Return the current trial's algorithm, before its first round."""

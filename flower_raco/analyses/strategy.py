@@ -268,7 +268,7 @@ class PrivateStrategy(Coordinator[RunResult]):
         history = pd.DataFrame(algorithm.history, columns=algorithm.columns)
         fields: Json = {"multipliers": algorithm.named_multipliers}
         if self._origin:
-            fields["start"] = self._origin.model_copy(update={"share": algorithm.share})
+            fields["start"] = self._origin.model_copy(update={"share": algorithm.new_data_weight})
         # By the time of resuming, the anchor's folder may hold another run, with another cost.
         if algorithm.starts_from_anchor(self._initial):
             fields |= self._anchor

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from flower_raco.analyses.evaluation import Evaluation, is_final_evaluation
-from flower_raco.analysis import Analysis, Stateful, saved
+from flower_raco.analysis import Analysis, Stateful, Sums, saved
 from flower_raco.coordinator.schedule import RoundSchedule
 from flower_raco.core.base.arrays import Arrays, Floats, Mask
-from flower_raco.core.privacy.noise import Sums
 from flower_raco.core.privacy.plan import Release, Role
 from flower_raco.core.spec.strata import SITE, Strata
 from flower_raco.core.statistics.broadcast import Broadcast
@@ -50,7 +49,7 @@ class SizeEstimates(Stateful):
         self.sizes = self.sizes + gain * (measured - self.sizes)
         self.variance = gain * measurement_variance
 
-    def lose(self, sites: list[str], share: float) -> None:
+    def drop_sites(self, sites: list[str], share: float) -> None:
         """Shrink the estimates after sites are dropped, and raise their variance.
 
         The added variance is that of a stratum which lies wholly at one unknown site. A stratum
@@ -101,14 +100,14 @@ class Training(Analysis):
         if self.plan.min_sites and "sizes" in sums and release.role is not Role.EVALUATION:
             sigma = self.plan.sigma(release, "sizes", len(self._schedule.present))
             self.size_estimates.observe(sums["sizes"], sigma, release.sample_rate)
-            self.algorithm.recount(self.size_estimates.sizes.copy())
+            self.algorithm.update_sizes(self.size_estimates.sizes.copy())
         receiver = self.algorithm if release.role is Role.STEP else self.evaluation
         receiver.update(release, sums, round_number)
 
-    def lose(self, sites: Sequence[str]) -> None:
-        self.evaluation.lose(sites)
-        self.size_estimates.lose(list(sites), len(sites) / len(self._schedule.present))
-        self.algorithm.recount(self.size_estimates.sizes.copy())
+    def drop_sites(self, sites: Sequence[str]) -> None:
+        self.evaluation.drop_sites(sites)
+        self.size_estimates.drop_sites(list(sites), len(sites) / len(self._schedule.present))
+        self.algorithm.update_sizes(self.size_estimates.sizes.copy())
 
     def state(self) -> Arrays:
         # In a checkpoint, the evaluation's keys stand beside the training's own, with no prefix.

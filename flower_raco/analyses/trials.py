@@ -20,7 +20,7 @@ from flower_raco.budget import release
 from flower_raco.core.base.errors import UserError, suggestion
 from flower_raco.core.privacy.plan import Plan, Role, Stage
 from flower_raco.job.job import Job
-from flower_raco.report.report import Frontier, Search, Tried
+from flower_raco.report.report import Frontier, Search, TrialResult
 from flower_raco.strategies.descent.settings import DescentSettings
 
 Score = Literal["accuracy", "mean-class", "worst-class"]
@@ -233,14 +233,14 @@ def series_findings(series: Series, assessments: Sequence[Assessment], chosen: i
         chosen: The index of the trial that the run returns.
     """
 
-    def tried(index: int, assessment: Assessment) -> Tried:
+    def tried(index: int, assessment: Assessment) -> TrialResult:
         brief = [
             ConstraintResult(**each.model_dump(exclude={"rates", "advice"}))
             for each in assessment.constraints
         ]
         given: Json = {"label": series.trials[index].label, "chosen": index == chosen}
         given |= {"score": _score(series, assessment)} if series.score else {}
-        return Tried(**given, accuracy=assessment.accuracy, constraints=brief)
+        return TrialResult(**given, accuracy=assessment.accuracy, constraints=brief)
 
     trials = [tried(index, assessment) for index, assessment in enumerate(assessments)]
     if series.constraint is None:

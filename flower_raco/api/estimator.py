@@ -17,7 +17,7 @@ from flower_raco.api.fit import fit
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import PrivacyWarning, UserError, suggestion
 from flower_raco.core.base.settings import in_plain_python
-from flower_raco.core.records.cells import as_frame, stored
+from flower_raco.core.records.cells import as_frame, stored_values
 from flower_raco.job.job import as_constraint
 
 _LABEL = "the label"
@@ -190,7 +190,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         declared: Any = self.groups
         if declared is None:
             found = (cells.drop_duplicates().dropna() for cells in sensitive.values())
-            each = [sorted(in_plain_python(list(stored(cells))), key=str) for cells in found]
+            each = [sorted(in_plain_python(list(stored_values(cells))), key=str) for cells in found]
         elif isinstance(declared, Mapping):
             by_name = {_name_of(key): values for key, values in declared.items()}
             if missing := [name for name in sensitive if name not in by_name]:

@@ -7,7 +7,7 @@ import secrets
 
 import pandas as pd
 
-from flower_raco.assessment.regression import unchecked
+from flower_raco.assessment.regression import without_rates
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.linear import Linear
 from flower_raco.core.privacy.randomness import Randomness
@@ -52,5 +52,5 @@ def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> 
     state = Linear(job.data).state(parameters[None])
     fields = provenance(job, state, secrets.token_hex(16))
     fields |= {"private": seed is None, "site_names": [site]} | anchor_fields(job)
-    report = Report(**conditional_guarantee(plan).given, **unchecked(None).given, **fields)
+    report = Report(**conditional_guarantee(plan).given, **without_rates(None).given, **fields)
     return Run(job, state, report.completed().as_json(), pd.DataFrame({"round": [1]}))

@@ -10,7 +10,7 @@ from flower_raco.core.base.errors import UserError
 from flower_raco.core.records.reading import Source
 from flower_raco.job.job import JobSource, as_job
 from flower_raco.options import MAX_ROWS, Options, Progress
-from flower_raco.queries.asking import Asking
+from flower_raco.queries.asking import QueryCoordinator
 from flower_raco.queries.describe.description import Description
 from flower_raco.queries.synthesize.synthesis import Synthesis
 
@@ -61,7 +61,7 @@ def describe(
         >>> answer.job.data.columns["age"].max < 100
         True
     """
-    query = Asking("describe", as_job(job))
+    query = QueryCoordinator("describe", as_job(job))
     options = Options(split, images, ledger, resume, seed, device, out, progress)
     return cast(Description, in_process(lambda _: query, query.job, data, options))
 
@@ -116,6 +116,6 @@ def synthesize(
     """
     if rows is not None and not (isinstance(rows, Integral) and 1 <= rows <= MAX_ROWS):
         raise UserError(f"rows must be an integer from 1 to {MAX_ROWS:,}")
-    query = Asking("synthesize", as_job(job), rows=rows)
+    query = QueryCoordinator("synthesize", as_job(job), rows=rows)
     options = Options(split, images, ledger, resume, seed, device, out, progress)
     return cast(Synthesis, in_process(lambda _: query, query.job, data, options))

@@ -10,17 +10,18 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from flower_raco.core.base.errors import UserError
-from flower_raco.job.job import Job, JobSource, as_job
 from flower_raco.run.folder import RunFolder
 
+# A site loads the whole app for every message, so the functions import what only the server needs.
 if TYPE_CHECKING:
     from flower_raco.coordinator.coordinator import Coordinator
+    from flower_raco.job.job import Job, JobSource
 
 
 log = logging.getLogger("flower_raco")
 
 
-def server_app(job: JobSource) -> ServerApp:
+def server_app(job: "JobSource") -> ServerApp:
     """Make the Flower ServerApp that runs a job on real sites.
 
     The app reads these keys of Flower's run config: `out` (the run's folder), `query` (a query to
@@ -44,6 +45,8 @@ def server_app(job: JobSource) -> ServerApp:
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
+        from flower_raco.job.job import as_job
+
         with run_folder(context) as folder:
             loaded = as_job(job)
             loaded.federation.require_sites("the job")
@@ -92,18 +95,17 @@ def run_folder(context: Context) -> Iterator[RunFolder]:
         raise UserError(str(error)).with_traceback(None) from None
 
 
-def coordinator_for(job: Job, context: Context) -> "Coordinator[Any]":
+def coordinator_for(job: "Job", context: Context) -> "Coordinator[Any]":
     """Return the job's strategy, or the coordinator of the query that the run config names.
 
     Args:
         job: The job to run.
         context: The Flower context that holds the run config.
     """
-    # A site loads the whole app for every message, so the server's imports must wait until here.
     if query := str(context.run_config.get("query", "")):
-        from flower_raco.queries.asking import Asking
+        from flower_raco.queries.asking import QueryCoordinator
 
-        return Asking(query, job)
+        return QueryCoordinator(query, job)
     from flower_raco.analyses.strategy import strategy_for
 
     return strategy_for(job)

@@ -82,7 +82,9 @@ def simulation_apps(
     def main(grid: Grid, context: Context) -> None:
         with run_folder(context) as folder:
             nodes = count_nodes(grid, Waiting(60))
-            tables, simulator = _arrange(job, load_table, context, nodes, "cpu", load_partition)
+            tables, simulator = set_up_simulation(
+                job, load_table, context, nodes, "cpu", load_partition
+            )
             with warnings.catch_warnings(record=True) as caught:
                 tables.stores(simulator)  # Here, an error in the files is shown in full.
             for warning in caught:
@@ -101,7 +103,9 @@ def simulation_apps(
             index = int(context.node_config["partition-id"])
             nodes = int(context.node_config["num-partitions"])
             device = str(context.run_config.get("device", "auto"))
-            tables, simulator = _arrange(job, load_table, context, nodes, device, load_partition)
+            tables, simulator = set_up_simulation(
+                job, load_table, context, nodes, device, load_partition
+            )
             with warnings.catch_warnings(action="ignore", category=DataWarning):
                 store = tables.store(index, simulator)
             _sites[key] = simulator.site(index, tables.names[index], store, simulator.ledger())
@@ -122,7 +126,7 @@ def _job_to_resume(job: Job, folder: RunFolder, has_held_out: bool) -> Job:
     return manifest.job_to_resume(folder.path, job.replace(federation=federation))
 
 
-def _arrange(
+def set_up_simulation(
     job: JobSource,
     load_table: LoadTable | None,
     context: Context,
@@ -130,7 +134,19 @@ def _arrange(
     device: str,
     load_partition: LoadPartition | None = None,
 ) -> tuple[OwnerTables, Simulator]:
-    """Return the data owner's tables and the maker of sites, as the run config describes them."""
+    """Return the data owner's tables and the maker of sites, as the run config describes them.
+
+    Args:
+        job: The app's own job. `job` in the run config replaces it.
+        load_table: Reads each path in the run config, if given.
+        context: The Flower context that holds the run config.
+        nodes: The number of simulated nodes.
+        device: Where to build the model.
+        load_partition: Gives each node's table, in place of `data` in the run config.
+
+    Raises:
+        UserError: If the run config is invalid, or the numbers of sites and nodes differ.
+    """
     config = context.run_config
 
     def tables_in(key: str) -> list[Source]:

@@ -58,10 +58,10 @@ clientapp = "app:client"
 
 [tool.flwr.app.config]
 out = "~/flower-raco-runs/{{run}}"  # on the SuperLink's host; {{run}} is the Flower run's id
-query = ""  # "describe" or "synthesize", in place of a training
-resume = false  # go on with the stopped training in `out`
-timeout = 3600  # the most seconds to wait for a site
-patience = 300  # under federation.min_sites, the seconds after which a late site is given up
+query = ""  # "describe" or "synthesize", in place of training
+resume = false  # continue the stopped run in `out`
+timeout = 3600  # the longest wait for a site, in seconds
+patience = 300  # if federation.min_sites is set, drop a site that is this many seconds late
 """
 
 _IDLE = '''\
@@ -75,12 +75,12 @@ server.main()(lambda grid, context: None)
 
 _SIMULATION_CONFIG = """\
 job = ""  # the absolute path of a job file to use instead of job.toml
-data = ""  # absolute paths, separated by commas: one for each site, or one to deal out
-held-out = ""  # likewise, for a private check on held-out records
-images = ""  # the folder from which images' paths lead; by default, each file's own
+data = ""  # absolute paths, separated by commas: one for each site, or one to split over the sites
+held-out = ""  # test files for a private evaluation, given in the same way
+images = ""  # the folder that image paths are relative to; by default, each file's own
 demo = {demo}  # train on UCI Adult if no data is given
 device = "auto"  # or "cpu"; a GPU needs client-resources-num-gpus in --federation-config
-seed = ""  # a whole number makes the run repeatable, and so not private
+seed = ""  # an integer makes the run repeatable, and so not private
 """
 
 

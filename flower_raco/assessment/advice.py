@@ -32,7 +32,7 @@ def on_records(result: Estimate, histogram: NoisyHistogram, claims: int) -> Judg
     """
     if result.verdict != "undecided" or not result.on_population:
         return None
-    fitted = estimate(result.rows.about_records(), histogram, claims)
+    fitted = estimate(result.constraint.on_counted_records(), histogram, claims)
     return Judged(estimate=fitted.value, interval=[fitted.low, fitted.high], verdict=fitted.verdict)
 
 
@@ -63,12 +63,12 @@ def _explain_miss(
     result: Estimate, histogram: NoisyHistogram, epsilon: float | None, rivals: Sequence[str]
 ) -> str:
     """Name the first cause that fits: noise, a conflict, too few steps, or weak features."""
-    constraint, worst = result.rows, result.worst
+    constraint, worst = result.constraint, result.worst
     assert worst is not None
-    miss = f"The {constraint.lines[worst].about} is {result.value:.3f}, which violates the bound."
+    miss = f"The {constraint.inequalities[worst].about} is {result.value:.3f}, which violates the bound."
     looser = "a larger bound" if constraint.sign > 0 else "a smaller bound"
-    noise = resolution.deviations(constraint.about_records(), histogram)[worst]
-    if epsilon and resolution.DEVIATIONS * noise > resolution.room(constraint):
+    noise = resolution.standard_errors(constraint.on_counted_records(), histogram)[worst]
+    if epsilon and resolution.MARGIN_DEVIATIONS * noise > resolution.max_margin(constraint):
         conflict = f" The constraint may also conflict with {listing(rivals)}." if rivals else ""
         remedies = [*_remedies(constraint, histogram, epsilon), looser, *_regrouping(result, worst)]
         return (
@@ -91,11 +91,11 @@ def _explain_miss(
 
 def _explain_unknown_rates(result: Estimate, epsilon: float | None) -> str:
     """Name the groups that are too small for their rates to be measured."""
-    pairs = zip(result.rows.rates, result.rates.known, strict=True)
+    pairs = zip(result.constraint.rates, result.rates.known, strict=True)
     unknown = [rate for rate, is_known in pairs if not is_known]
     groups = listing(dict.fromkeys(rate.group for rate in unknown), 5)
     remedies = ["more records", "a larger epsilon"] if epsilon else ["more records"]
-    if result.rows.scope.groups > 2:
+    if result.constraint.scope.groups > 2:
         remedies += ["merging small groups", "removing empty groups from the job's categories"]
     return (
         f"There are too few records to measure the {unknown[0].what} for {groups}, which the "
@@ -105,15 +105,15 @@ def _explain_unknown_rates(result: Estimate, epsilon: float | None) -> str:
 
 def _explain_undecided(result: Estimate, histogram: NoisyHistogram, epsilon: float | None) -> str:
     """Say why the interval contains the bound, and give the tightest bound that is met."""
-    constraint, index = result.rows, result.doubtful
+    constraint, index = result.constraint, result.doubtful
     if constraint.sign > 0:
         met_bound = math.ceil(1000 * result.high) / 1000
     else:
         met_bound = math.floor(1000 * result.low) / 1000
     group = _smallest_group(result, index)
     if _is_decidable(constraint, histogram):
-        cause = f"The {constraint.lines[index].about} is too close to the bound to tell."
-    elif constraint.on_population and _is_decidable(constraint.about_records(), histogram):
+        cause = f"The {constraint.inequalities[index].about} is too close to the bound to tell."
+    elif constraint.on_population and _is_decidable(constraint.on_counted_records(), histogram):
         cause = f"The sampling error is too large to judge new records for {group}."
     else:
         cause = f"The privacy budget is too small to decide this bound for {group}."
@@ -148,32 +148,32 @@ def _remedies(constraint: Inequalities, counts: NoisyHistogram, epsilon: float |
 
 def _is_decidable(constraint: Inequalities, histogram: NoisyHistogram) -> bool:
     """Return whether training can leave a margin that covers the error of this histogram."""
-    needed = resolution.DEVIATIONS * resolution.deviations(constraint, histogram).max()
-    return bool(needed <= resolution.room(constraint))
+    needed = resolution.MARGIN_DEVIATIONS * resolution.standard_errors(constraint, histogram).max()
+    return bool(needed <= resolution.max_margin(constraint))
 
 
 def _holds_for_a_constant_model(constraint: Inequalities, histogram: NoisyHistogram) -> bool:
     """Return whether predicting one class for everyone would satisfy the constraint."""
     sizes = histogram.mass[constraint.partition.span].sum(axis=1, keepdims=True).clip(min=1)
     classes = np.arange(histogram.mass.shape[1])
-    metrics = (constraint.figures(constraint.values(sizes * (classes == c))) for c in classes)
+    metrics = (constraint.metrics(constraint.values(sizes * (classes == c))) for c in classes)
     return any((constraint.sign * (each - constraint.bound) <= 1e-9).all() for each in metrics)
 
 
 def _smallest_rate(result: Estimate, inequality: int) -> int:
     """Return the index of the inequality's rate that has the smallest denominator."""
-    return int(np.argmin(np.where(result.rows.uses[inequality], result.rates.sizes, np.inf)))
+    return int(np.argmin(np.where(result.constraint.uses[inequality], result.rates.sizes, np.inf)))
 
 
 def _smallest_group(result: Estimate, inequality: int) -> str:
     """Describe the inequality's group that has the fewest records."""
     index = _smallest_rate(result, inequality)
-    rate, size = result.rows.rates[index], result.rates.sizes[index]
+    rate, size = result.constraint.rates[index], result.rates.sizes[index]
     return f"{rate.group}, whose {rate.what} is based on about {size:,.0f} records"
 
 
 def _regrouping(result: Estimate, inequality: int) -> list[str]:
     """Suggest a change of groups that would help the inequality's smallest group, if any would."""
-    if result.rows.rates[_smallest_rate(result, inequality)].is_undeclared:
+    if result.constraint.rates[_smallest_rate(result, inequality)].is_undeclared:
         return ["filling in or declaring those rows' groups"]
-    return ["merging small groups"] if result.rows.scope.groups > 2 else []
+    return ["merging small groups"] if result.constraint.scope.groups > 2 else []

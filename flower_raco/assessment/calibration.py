@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, log_expit, ndtr, ndtri, softmax
+import scipy
 
 from flower_raco.assessment.evidence import Evidence, Outcomes, bin_centres, evidence_of, pooled
 from flower_raco.assessment.ranking import released_auc
@@ -46,7 +46,7 @@ _MIN_SLOPE = 0.01
 """A floor on the curve's slope, so that calibrated probabilities keep the order of the scores."""
 _SLOPE_BEYOND = 0.001
 """The slope beyond the outer bins: enough to keep the order, too little to change a bin's mean."""
-LEAD = 0.001
+PREDICTION_LEAD = 0.001
 """Keeps the predicted class the most probable one, in a model that is not penalised.
 
 Its log probability exceeds each other class's by at least this fraction of its lead in score.
@@ -74,7 +74,7 @@ def scores_of(logits: Floats) -> Floats:
     return scores
 
 
-def own_labels(labels: Ints, scored: int) -> Mask:
+def positives_of(labels: Ints, scored: int) -> Mask:
     """Return which rows are positives of each class that has a score, as (classes, rows).
 
     Args:
@@ -98,16 +98,16 @@ def calibrated_probabilities(calibration: Calibration, scores: Floats) -> Floats
     log_odds = beyond + [np.interp(each, knots, curve.log_odds) for each, curve in pairs]
     if len(scores) == 1:
         scores, log_odds = np.vstack([-scores, scores]), np.vstack([-log_odds, log_odds])
-    logs = log_expit(log_odds)
+    logs = scipy.special.log_expit(log_odds)
     if calibration.prediction_leads:
         # If the predicted class is not the most probable, raise it to just above the one that is.
-        least = (logs + LEAD * (scores.max(axis=0) - scores)).max(axis=0)
+        least = (logs + PREDICTION_LEAD * (scores.max(axis=0) - scores)).max(axis=0)
         logs[scores.argmax(axis=0), np.arange(len(least))] = least
-    probabilities: Floats = softmax(logs, axis=0)
+    probabilities: Floats = scipy.special.softmax(logs, axis=0)
     return probabilities
 
 
-def risks_of(calibration: Calibration, scores: Floats) -> Floats:
+def scored_probabilities(calibration: Calibration, scores: Floats) -> Floats:
     """Return the calibrated probabilities of only the classes that have a score.
 
     Args:
@@ -137,7 +137,7 @@ def calibrated(
     edges: Floats,
     schema: Schema,
     widening: float,
-    is_priced: bool,
+    is_penalised: bool,
     outcomes: Outcomes | None = None,
     moments: Floats | None = None,
 ) -> tuple[Calibration, Estimated]:
@@ -149,7 +149,7 @@ def calibrated(
         edges: The increasing scores between the bins. One of them is 0.
         schema: The job's schema.
         widening: The factor on the AUC's sampling error that allows for overfitting.
-        is_priced: Whether a constraint's penalties have shifted the model's scores.
+        is_penalised: Whether a constraint's penalties have shifted the model's scores.
         outcomes: The same evaluation's counts by label and prediction, which have less noise.
         moments: The scores' mean and standard deviation according to earlier releases, as
             (2, classes with a score). Only a binary model's calibration uses them.
@@ -160,11 +160,13 @@ def calibrated(
     unit, classes = row_weight(schema.person), []
     evidence = evidence_of(released, sigma, edges, outcomes)
     values = schema.classes[-schema.outputs :]
-    curves = _fit_curves(evidence, is_priced, moments)
+    curves = _fit_curves(evidence, is_penalised, moments)
     for value, counts, (log_odds, rows) in zip(values, released, curves, strict=True):
         arrays = {"log_odds": log_odds, "rows": rows / unit, "released": counts / unit}
         classes.append(ClassScores(value=value, **{k: v.tolist() for k, v in arrays.items()}))
-    return _calibration(classes, edges, sigma / unit, is_priced), released_auc(evidence, widening)
+    return _calibration(classes, edges, sigma / unit, is_penalised), released_auc(
+        evidence, widening
+    )
 
 
 def exact_counts(logits: Floats, labels: Ints, edges: Floats) -> Floats:
@@ -176,12 +178,12 @@ def exact_counts(logits: Floats, labels: Ints, edges: Floats) -> Floats:
         edges: The scores between the bins.
     """
     scores = scores_of(logits)
-    bins = np.searchsorted(edges, scores) + BINS * own_labels(labels, len(scores))
+    bins = np.searchsorted(edges, scores) + BINS * positives_of(labels, len(scores))
     counts = [np.bincount(each, minlength=2 * BINS) for each in bins]
     return np.array(counts, float).reshape(len(scores), 2, -1)
 
 
-def own_calibration(
+def exact_calibration(
     counts: Floats, edges: Floats, schema: Schema, kept: Calibration | None
 ) -> Calibration:
     """Return a calibration that contains exact counts, and so is for the data owner only.
@@ -222,11 +224,13 @@ def sliced_counts(calibration: Calibration, curve: ClassScores) -> Floats:
     """
     rows = np.array(curve.rows)
     ranks = np.append(0, rows.cumsum()) / max(rows.sum(), np.finfo(float).tiny)
-    normal_scores = ndtri(ranks.clip(_MIN_RANK, 1 - _MIN_RANK))
+    normal_scores = scipy.special.ndtri(ranks.clip(_MIN_RANK, 1 - _MIN_RANK))
     cuts = np.linspace(normal_scores[:-1], normal_scores[1:], SLICES + 1, axis=1)
     scores = _slice_scores(np.array(calibration.edges))
-    positive = expit(np.interp(scores, calibration.scores, curve.log_odds))
-    counts: Floats = np.stack([1 - positive, positive]) * rows.sum() * np.diff(ndtr(cuts))
+    positive = scipy.special.expit(np.interp(scores, calibration.scores, curve.log_odds))
+    counts: Floats = (
+        np.stack([1 - positive, positive]) * rows.sum() * np.diff(scipy.special.ndtr(cuts))
+    )
     return counts
 
 

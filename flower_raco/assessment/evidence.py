@@ -15,8 +15,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag, solve_triangular
-from scipy.special import expit, logit
+import scipy
 
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.core.base.arrays import Floats
@@ -68,7 +67,9 @@ def edges_for(sizes: Floats, sigma: float, moments: tuple[Floats, Floats] | None
     positives = sizes[1:] if len(sizes) == 2 else sizes
     shares = positives / sizes.sum()
     if moments is None or not np.isfinite(moments).all():
-        return _moved_edges(0.0, max(np.abs(logit(shares)).max() / _STANDARD_REACH, 1.0))
+        return _moved_edges(
+            0.0, max(np.abs(scipy.special.logit(shares)).max() / _STANDARD_REACH, 1.0)
+        )
     means, stds = moments
     # If scores are normal and calibrated, the positives' mean is one variance above the negatives'.
     gaps = stds * np.minimum(stds, _USUAL_STD)
@@ -161,7 +162,7 @@ class Evidence:
         variances = expected + (slack * expected.sum(axis=1, keepdims=True)) ** 2
         sampling = (self.design * variances.ravel()) @ self.design.T
         root = np.linalg.cholesky(self._covariance(expected) + sampling)
-        whitener: Floats = solve_triangular(root, np.eye(len(root)), lower=True)
+        whitener: Floats = scipy.linalg.solve_triangular(root, np.eye(len(root)), lower=True)
         return whitener
 
     @cached_property
@@ -189,7 +190,7 @@ class Evidence:
         """Return the covariance of the errors in `values`, not counting sampling error."""
         errors = self.totals.weight_errors @ expected.ravel()
         of_totals = self.totals.covariance + errors.T @ errors
-        covariance: Floats = block_diag(self.sigma**2 * np.eye(2 * BINS), of_totals)
+        covariance: Floats = scipy.linalg.block_diag(self.sigma**2 * np.eye(2 * BINS), of_totals)
         return covariance + _MIN_NOISE**2 * np.eye(len(covariance))
 
 
@@ -256,7 +257,7 @@ def _share_predicted(classes: int, centres: Floats) -> tuple[Floats, Floats]:
     """
     if classes == 2:
         return (centres > 0).astype(np.float64), np.zeros(BINS)
-    along = np.interp(expit(centres), [1 / classes, 1 / 2], [0, 1])
+    along = np.interp(scipy.special.expit(centres), [1 / classes, 1 / 2], [0, 1])
     return along**1.5, np.sqrt(along * (1 - along))
 
 

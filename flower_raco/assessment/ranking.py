@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+import scipy
 
 from flower_raco.assessment.evidence import Evidence
 from flower_raco.assessment.results import Estimated
@@ -130,12 +130,14 @@ def _class_auc(evidence: Evidence, widening: float) -> _Auc:
     usual, z = fits[0], z_score(1)
     slices = usual.slices
     counts = slices.sum(axis=-1)
-    low = ndtr(min(metric(slices) - z * usual.posterior_std(metric) for metric in (ordered, tied)))
+    low = scipy.special.ndtr(
+        min(metric(slices) - z * usual.posterior_std(metric) for metric in (ordered, tied))
+    )
     low -= _OVERFITTING_FACTOR * (widening - 1) * z * _sampling_error(counts)
-    if_tied = ndtr(tied(slices) + z * usual.posterior_std(tied))
+    if_tied = scipy.special.ndtr(tied(slices) + z * usual.posterior_std(tied))
     if_ordered = max(ordered(fit.slices) + z * fit.posterior_std(ordered) for fit in fits)
-    high = max(ndtr(if_ordered), if_tied + _hidden_gain(counts))
-    return _Auc(float(ndtr(ordered(slices))), *np.clip([low, high], 0, 1).tolist())
+    high = max(scipy.special.ndtr(if_ordered), if_tied + _hidden_gain(counts))
+    return _Auc(float(scipy.special.ndtr(ordered(slices))), *np.clip([low, high], 0, 1).tolist())
 
 
 def _hidden_gain(counts: Floats) -> float:
@@ -171,7 +173,7 @@ def _sampling_error(counts: Floats) -> float:
 
 def _probit(auc: Floats) -> Floats:
     """Return the standard normal quantile of an AUC, kept finite at 0 and 1."""
-    quantile: Floats = ndtri(np.clip(auc, _NEARLY_ZERO, 1 - _NEARLY_ZERO))
+    quantile: Floats = scipy.special.ndtri(np.clip(auc, _NEARLY_ZERO, 1 - _NEARLY_ZERO))
     return quantile
 
 

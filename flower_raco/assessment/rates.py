@@ -47,7 +47,7 @@ def assess(
     )
 
 
-def assess_rows(
+def assess_constraints(
     constraints: Sequence[Inequalities], histogram: Histogram, strata: Strata, sites: int = 0
 ) -> Assessment:
     """Return the assessment of a classifier, after estimating each of its constraints.
@@ -80,7 +80,7 @@ def _estimated(rates: RateIntervals, index: int) -> Estimated:
 
 def _result(estimate: Estimate, scope: Json) -> ConstraintResult:
     """Convert a constraint's estimate to the report's type, adding the fields from `scope_of`."""
-    constraint, rates = estimate.rows, estimate.rates
+    constraint, rates = estimate.constraint, estimate.rates
 
     def group_rate(index: int, rate: Rate) -> GroupRate:
         size = max(round(float(rates.sizes[index])), 0)
@@ -96,7 +96,7 @@ def _result(estimate: Estimate, scope: Json) -> ConstraintResult:
         interval=[estimate.low, estimate.high],
         verdict=estimate.verdict,
         on="population" if estimate.on_population else "records",
-        worst=None if estimate.worst is None else constraint.lines[estimate.worst].about,
+        worst=None if estimate.worst is None else constraint.inequalities[estimate.worst].about,
         rates=[group_rate(index, rate) for index, rate in enumerate(constraint.rates)],
         **scope,
     )

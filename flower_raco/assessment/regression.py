@@ -39,7 +39,9 @@ def from_predictions(predicted: Floats, actual: Floats, weights: Floats) -> Asse
     return Assessment(records=round(total), constraints=[], warnings=[], rmse=rmse, r_squared=fit)
 
 
-def unchecked(records: int | None, warnings: Sequence[str] = (), **errors: Estimated) -> Assessment:
+def without_rates(
+    records: int | None, warnings: Sequence[str] = (), **errors: Estimated
+) -> Assessment:
     """Return an assessment without accuracy or rates, as no histogram of predictions was released.
 
     Args:
@@ -60,5 +62,5 @@ def unmeasured(records: int | None, schema: Schema) -> Assessment:
         schema: The job's schema, which says whether the model is a classifier or a regression.
     """
     if schema.classes:
-        return unchecked(records)
-    return unchecked(records, rmse=_UNKNOWN, r_squared=_UNKNOWN)
+        return without_rates(records)
+    return without_rates(records, rmse=_UNKNOWN, r_squared=_UNKNOWN)

@@ -55,7 +55,7 @@ def scope_of(estimate: Estimate, histogram: Histogram, schema: Schema, sites: in
 
 def _describe_classes(estimate: Estimate) -> str:
     """Say which classes the constraint applies to."""
-    names = [f"“{value}”" for value in estimate.rows.scope.classes]
+    names = [f"“{value}”" for value in estimate.constraint.scope.classes]
     if not names:
         return "over all classes"
     if len(names) == 1:
@@ -65,7 +65,7 @@ def _describe_classes(estimate: Estimate) -> str:
 
 def _describe_sites(estimate: Estimate, sites: int) -> str:
     """Say whether the constraint was judged at each site, or on the sites' pooled counts."""
-    if estimate.rows.scope.is_by_site and sites != 1:
+    if estimate.constraint.scope.is_by_site and sites != 1:
         return ", site by site"
     if sites > 1:
         return f", at all {sites} sites together and not at each site separately"
@@ -77,7 +77,7 @@ def _share_left_out(estimate: Estimate, histogram: Histogram) -> Estimated | Non
 
     Returns None if the constraint covers such rows too, or if exact counts show there are none.
     """
-    constraint, scope = estimate.rows, estimate.rows.scope
+    constraint, scope = estimate.constraint, estimate.constraint.scope
     if not (scope.undeclared and (scope.excludes_undeclared or estimate.left_out)):
         return None
     counts = histogram.within(constraint.partition.span)
@@ -91,7 +91,7 @@ def _share_left_out(estimate: Estimate, histogram: Histogram) -> Estimated | Non
 
 def _describe_left_out(estimate: Estimate, share: Estimated) -> str:
     """Say which rows the verdict excludes, about how many they are, and why."""
-    scope = estimate.rows.scope
+    scope = estimate.constraint.scope
     assert scope.undeclared
     low, high = share.interval or (0, 1)
     are_present = low > 0 and share.estimate
@@ -101,8 +101,8 @@ def _describe_left_out(estimate: Estimate, share: Estimated) -> str:
     who = f"rows with {scope.undeclared[0]}, {amount},"
     if scope.excludes_undeclared:
         return f"{who} are left out, as the job asks"
-    are_in_some_rates = estimate.rows.is_undeclared.any()
-    if not are_in_some_rates and not (are_present and estimate.rows.reads_label):
+    are_in_some_rates = estimate.constraint.is_undeclared.any()
+    if not are_in_some_rates and not (are_present and estimate.constraint.reads_label):
         return f"{who} are too few to judge and are left out"
     names = (f"{r.what} for {r.group}" if scope.is_by_site else r.what for r in estimate.left_out)
     rates = listing(dict.fromkeys(f"the {name}" for name in names), 3)

@@ -22,7 +22,7 @@ def percentage(share: float) -> str:
     return f"{float(f'{100 * share:.2g}'):g}%"
 
 
-class Reported(Validated):
+class ReportModel(Validated):
     """The base class of everything in a report. Only fields that were set are written to JSON."""
 
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
@@ -37,7 +37,7 @@ class Reported(Validated):
         return self.model_dump(exclude_unset=True)
 
 
-class Estimated(Reported):
+class Estimated(ReportModel):
     """An estimate with its 95% confidence interval."""
 
     estimate: float | None
@@ -122,7 +122,7 @@ class ConstraintResult(Estimated):
         return " ".join(filter(None, [*sentences, self.advice]))
 
 
-class ClassRates(Reported):
+class ClassRates(ReportModel):
     """How common one class is among the labels and the predictions, and its recall."""
 
     value: str | int | float = Field(alias="class")
@@ -135,7 +135,7 @@ class ClassRates(Reported):
     """The share of records with this label that are predicted correctly."""
 
 
-class ClassScores(Reported):
+class ClassScores(ReportModel):
     """One class's score histogram and calibration curve. Each list has one entry per bin."""
 
     value: str | int | float = Field(alias="class")
@@ -148,7 +148,7 @@ class ClassScores(Reported):
     """The noisy counts of rows with another label, and then those of rows with this label."""
 
 
-class Calibration(Reported):
+class Calibration(ReportModel):
     """Piecewise linear curves that map scores to the log-odds of calibrated probabilities."""
 
     scores: Annotated[list[FiniteFloat], Field(min_length=2)]
@@ -177,7 +177,7 @@ class Calibration(Reported):
         return self
 
 
-class Assessment(Reported):
+class Assessment(ReportModel):
     """The metrics and verdicts of one model on one set of records."""
 
     records: Annotated[int, Field(ge=0, le=2**63)] | None

@@ -11,8 +11,7 @@ from functools import partial
 from typing import Protocol
 
 import numpy as np
-from scipy.optimize import isotonic_regression, least_squares
-from scipy.special import expit, ndtr
+import scipy
 
 from flower_raco.assessment.evidence import Evidence, bin_centres
 from flower_raco.core.base.arrays import Floats
@@ -138,8 +137,10 @@ class SmoothedHistogram:
         edges = np.hstack([first, inner, last])
         cuts = edges[:, :-1, None] + np.diff(edges)[:, :, None] * _FRACTIONS
         cuts = np.hstack([cuts.reshape(len(parameters), -1), last])
-        rows = np.exp(size) * np.diff(ndtr(cuts))
-        positives = rows * expit(self._family.log_odds(curve, (cuts[:, 1:] + cuts[:, :-1]) / 2))
+        rows = np.exp(size) * np.diff(scipy.special.ndtr(cuts))
+        positives = rows * scipy.special.expit(
+            self._family.log_odds(curve, (cuts[:, 1:] + cuts[:, :-1]) / 2)
+        )
         return np.stack([rows - positives, positives], axis=1).reshape(-1, 2, BINS, SLICES)
 
     def _residuals(self, parameters: Floats) -> Floats:
@@ -178,8 +179,10 @@ class SmoothedHistogram:
 def _first_guess(rows: Floats, evidence: Evidence, moments: Floats | None) -> tuple[int, Floats]:
     """Return the index of the edge nearest the median, and the parameters for normal scores."""
     total, edges = max(rows.sum(), evidence.sigma, 1.0), evidence.edges
-    ranks = isotonic_regression(np.cumsum(rows)[:-1] / total).x
-    low, median, high = np.interp(ndtr([-0.7, 0, 0.7]), ranks, edges) if rows.any() else (-1, 0, 1)
+    ranks = scipy.optimize.isotonic_regression(np.cumsum(rows)[:-1] / total).x
+    low, median, high = (
+        np.interp(scipy.special.ndtr([-0.7, 0, 0.7]), ranks, edges) if rows.any() else (-1, 0, 1)
+    )
     median, spread = (median, (high - low) / 1.4) if moments is None else moments
     spread, middle = max(spread, 0.1), int(np.abs(edges - median).argmin())
     normal_score = (edges[middle] - median) / spread
@@ -192,7 +195,7 @@ def _least_squares(residuals: Callable[[Floats], Floats], start: Floats) -> Floa
     def at_point(parameters: Floats) -> Floats:
         return residuals(parameters[None]).ravel()
 
-    solution: Floats = least_squares(
+    solution: Floats = scipy.optimize.least_squares(
         at_point,
         start,
         partial(_jacobian, residuals),

@@ -26,7 +26,7 @@ from flower_raco.audit.canary import (
 from flower_raco.audit.observer import Observer
 from flower_raco.audit.split import SplitAudit
 from flower_raco.budget import Stages
-from flower_raco.coordinator.rounds import values_of
+from flower_raco.coordinator.rounds import real_values
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.model import Model
@@ -107,7 +107,7 @@ def audit(
     progress: Callable[[int, int], None] = lambda *_: None,
     stages: Stages | None = None,
     *,
-    crowd: int | None = None,
+    crowd: int = _CROWD,
 ) -> Audit:
     """Measure a job's epsilon by running the sites' own code on synthetic records.
 
@@ -149,9 +149,7 @@ def audit(
     for done, (release, count) in enumerate(plan.releases):
         progress(done, len(plan.releases))
         asked = observers + clipping if release.wishart else observers
-        found = (
-            _Probe(each, release, rounds, alpha, crowd or _CROWD).measured(count) for each in asked
-        )
+        found = (_Probe(each, release, rounds, alpha, crowd).measured(count) for each in asked)
         measured.append(min(found, key=lambda each: each.noise_multiplier))
     progress(len(measured), len(measured))
     runs += sum(observer.runs for observer in observers + clipping)
@@ -221,7 +219,9 @@ def measured_epsilon(measured: list[Measured], delta: float) -> float:
     """
     by_name = {each.planned.name: each for each in measured}
     epsilons = []
-    for split in accounting.sides(tuple((each.planned, each.count) for each in measured)):
+    for split in accounting.releases_by_split(
+        tuple((each.planned, each.count) for each in measured)
+    ):
         own = [by_name[release.name] for release, _ in split]
         composed = _composed([each for each in own if not each.planned.wishart], delta)
         epsilons.append(composed + sum(_wishart_cost(m, delta) for m in own if m.planned.wishart))
@@ -272,7 +272,7 @@ class _Probe:
         """Measure the noise multiplier and sample rate of a release that is made `count` times."""
         (own,) = self._shifts(_without_noise(self._unsampled), 1, 1)
         shift, record = self._largest_shift(own), canaries(self._plan.data, 1)
-        empty = self._watch(self._release, record.nobody())
+        empty = self._watch(self._release, record.without_rows())
         filled = self._watch(self._unsampled, record)
         # With a record present, the difference between two rounds is noise alone.
         present = [(each[::2] - each[1::2]) / math.sqrt(2) for each in filled]
@@ -294,7 +294,7 @@ class _Probe:
         """Return how far one person shifts each sum: alone, in a crowd, or at a threshold."""
         plan, people = self._plan, self._people
         (crowd,) = self._shifts(self._unsampled, people, 1)
-        granularity = values_of(np.ones(self._length, np.int64), plan, self._release, self._share)
+        granularity = real_values(np.ones(self._length, np.int64), plan, self._release, self._share)
         of_crowd = (np.abs(crowd) - granularity) / people  # Rounding may add up to this much.
         shift = np.maximum(np.abs(own), of_crowd)
         found = threshold.largest_shifts(plan, self._observer.model, self._unsampled, people | 1)

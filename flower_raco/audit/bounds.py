@@ -12,7 +12,7 @@ import numpy as np
 from scipy.stats import beta, chi2, norm, poisson
 
 from flower_raco.core.base.arrays import Floats, Ints
-from flower_raco.core.privacy.mechanisms import SMOOTH
+from flower_raco.core.privacy.mechanisms import GAUSSIAN_RESOLUTION
 
 
 def variance_upper_bound(
@@ -111,7 +111,7 @@ def repeats_too_often(replies: Floats, alpha: float) -> bool:
         alpha: The probability with which independent noise may fail the test.
     """
     rounds, length = replies.shape
-    tie_probability = 1 / (2 * math.sqrt(math.pi) * SMOOTH)
+    tie_probability = 1 / (2 * math.sqrt(math.pi) * GAUSSIAN_RESOLUTION)
     expected = math.comb(rounds, 2) * tie_probability**length
     repeats = rounds - len({reply.tobytes() for reply in replies})
     return bool(poisson.sf(repeats - 1, expected) < alpha)

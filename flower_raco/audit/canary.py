@@ -8,7 +8,7 @@ import pandas as pd
 
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy.plan import Plan, Release
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.records.records import Records
 from flower_raco.core.site.summation import split_of
 from flower_raco.core.spec.parsing import example_cells
@@ -41,7 +41,7 @@ def canaries(schema: Schema, people: int) -> Records:
     table = pd.DataFrame([cells] * (people * rows_each), dtype=object)
     if schema.person:
         table[schema.person] = np.arange(len(table)) // rows_each
-    records = Parsed(table, schema, OwnerEmbedder(cache=None)).records()
+    records = ParsedTable(table, schema, OwnerEmbedder(cache=None)).records()
     return records.with_codes(START, np.zeros(len(table), np.int64))
 
 

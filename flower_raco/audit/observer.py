@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flower_raco.audit.canary import in_split_of
-from flower_raco.coordinator.rounds import noisy_total, values_of
+from flower_raco.coordinator.rounds import noisy_total, real_values
 from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy.plan import Plan, Release, Stage
@@ -21,7 +21,7 @@ from flower_raco.core.records.records import Records
 from flower_raco.core.site.protocol import Enrolment, Envelope, Invitation, Round
 from flower_raco.core.site.site import Site
 from flower_raco.core.statistics.broadcast import Broadcast
-from flower_raco.simulation.sites import InMemory, Simulator
+from flower_raco.simulation.sites import InMemoryStore, Simulator
 
 
 class View(NamedTuple):
@@ -42,9 +42,9 @@ class _Watched(Site):
     def like(cls, site: Site) -> "_Watched":
         return cls(**{f.name: getattr(site, f.name) for f in fields(site) if f.init})
 
-    def _sealed(self, noisy_sums: Ints, *rest: Any) -> bytes:
+    def _masked_reply(self, noisy_sums: Ints, *rest: Any) -> bytes:
         self.noisy_sums = noisy_sums
-        return super()._sealed(noisy_sums, *rest)
+        return super()._masked_reply(noisy_sums, *rest)
 
 
 @dataclass
@@ -116,7 +116,10 @@ class Observer:
     ) -> Iterator[View]:
         """Enrol the sites in a plan, and yield the view of each of its rounds."""
         simulator, training = Simulator(plan.data, None, seed, self.model), secrets.token_hex(16)
-        stores = [InMemory(records, records), *[InMemory(records.nobody())] * (plan.sites - 1)]
+        stores = [
+            InMemoryStore(records, records),
+            *[InMemoryStore(records.without_rows())] * (plan.sites - 1),
+        ]
         invitation = Invitation(training=training, plan=plan).to_bytes()
         with closing(simulator.ledger()) as ledger:
             sites = [
@@ -126,7 +129,7 @@ class Observer:
             if plan.set_aside:
                 own = sites[0].store.records(training, plan, "training")
                 placed = in_split_of(split, plan, own, training if seed is None else "")
-                sites[0] = replace(sites[0], store=InMemory(placed, records))
+                sites[0] = replace(sites[0], store=InMemoryStore(placed, records))
             roster = tuple(
                 Enrolment.from_bytes(s.enrol(Envelope(invitation)).header) for s in sites
             )
@@ -160,7 +163,7 @@ def _view(
     """Return all that the adversary can learn of the first site under the plan's trust mode."""
 
     def values(noisy_sums: Ints) -> Floats:
-        return values_of(noisy_sums, plan, release, plan.share_among(len(sites)))
+        return real_values(noisy_sums, plan, release, plan.share_among(len(sites)))
 
     own, nothing = np.frombuffer(replies[sites[0].name], "<i8"), np.zeros_like(total)
     if plan.trust == "trusted":

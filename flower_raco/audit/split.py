@@ -24,14 +24,14 @@ from flower_raco.core.models.linear import Linear
 from flower_raco.core.privacy.ledger import Ledger
 from flower_raco.core.privacy.plan import Part, Plan, Release, Stage
 from flower_raco.core.privacy.refusal import Refusal
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.records.records import Records
 from flower_raco.core.site.protocol import Enrolment, Envelope, Invitation, Round
 from flower_raco.core.site.site import Site
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.inspection.embedding import OwnerEmbedder
-from flower_raco.simulation.sites import InMemory, SharedLedger, Simulator
+from flower_raco.simulation.sites import InMemoryStore, SharedLedger, Simulator
 
 _PEOPLE, _RUNS = 80, 20
 """The synthetic people, and the runs of each kind. Two splits then never match by accident."""
@@ -60,7 +60,7 @@ class SplitAudit:
         data = {"label": "label", "classes": [0, 1], "person": "person", "columns": columns}
         schema = Schema.checked(data, "the audit of the split")
         table = pd.DataFrame({"row": rows, "person": _PERSON_OF_ROW, "label": 0}, dtype=object)
-        self._records = Parsed(table, schema, OwnerEmbedder(cache=None)).records()
+        self._records = ParsedTable(table, schema, OwnerEmbedder(cache=None)).records()
         self._model, self._plan = Linear(schema), _plan_of(schema, share)
 
     def fault(self) -> str | None:
@@ -100,8 +100,8 @@ class SplitAudit:
     def _site(self, folder: Path, snapshot: Path | None, ledger: Ledger) -> Site:
         """Start a simulated site. With a snapshot, it draws its split as a real site does."""
         simulator = Simulator(self._plan.data, folder, None, self._model)
-        site = simulator.site(0, self._plan.strata.sites[0], InMemory(self._records), ledger)
-        return replace(site, store=InMemory(Records.load(snapshot))) if snapshot else site
+        site = simulator.site(0, self._plan.strata.sites[0], InMemoryStore(self._records), ledger)
+        return replace(site, store=InMemoryStore(Records.load(snapshot))) if snapshot else site
 
     def _touched(self, training: str, start: StartSite, rounds: int) -> Mask:
         """Return which rows the first rounds of one run include, as (rounds, rows)."""

@@ -36,7 +36,7 @@ def _demo(
         metrics = Run(job, run.parameters, run.report, run.history).evaluate(test)
         estimates = metrics["accuracy"]["estimate"], metrics["constraints"][0]["estimate"]
         spent = f"epsilon {run.report['epsilon']:g}, delta {run.report['delta']:g}"
-        return title, *map(text.figure, estimates), spent
+        return title, *map(text.format_estimate, estimates), spent
 
     rows = row("No constraint", free), row(f"Gap at most {job.constraints[0].bound:g}", fair)
     (gap,) = fair.report["constraints"]
@@ -126,10 +126,10 @@ def _audit(
     """
     from flower_raco.audit.audit import audit
     from flower_raco.job.job import Job
-    from flower_raco.queries.asking import Asking
+    from flower_raco.queries.asking import QueryCoordinator
 
     job = Job.load(job_file, changes or ())
-    asking = Asking(query, job) if query else None
+    asking = QueryCoordinator(query, job) if query else None
     job, stages = (asking.job, asking.stages) if asking else (job, None)
     count = sites or job.federation.count or _AUDIT_SITES
     with progress_bar("Auditing") as progress:

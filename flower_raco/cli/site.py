@@ -99,10 +99,10 @@ def _check(job_file: arg.JobFile, site: SitePath = _SITE_FILE, sites: arg.Sites 
     file = SiteFile.load(site)
     review = Review(file, Job.load(job_file, embedder=file.embedder(may_download=True)), sites)
     show(proposal.releases(review.plan))
-    problems = _show_remarks(review.of_rules())
+    problems = _show_remarks(review.check_rules())
     if not problems:
         _show_cost(review)
-    problems += _show_remarks(review.of_data())
+    problems += _show_remarks(review.check_data())
     if problems:
         raise UserError(f"{file.name} is not ready for {job_file}; see the problems above")
 
@@ -135,7 +135,7 @@ def _approve(
     """
     from flower_raco.core.site.approvals import Approvals
     from flower_raco.core.site.site_file import SiteFile
-    from flower_raco.tools import proposal
+    from flower_raco.tools import proposal, site_approvals
     from flower_raco.tools.site_review import Review
 
     file = SiteFile.load(site)
@@ -145,32 +145,36 @@ def _approve(
     is_serving = {name: peer.serving is not None for name, peer in file.peers.items()}
     show(proposal.show_proposal(job, review.plan, review.model, is_serving, file.name))
     refused, should_ask = UserError(f"{job_file} is not approved"), sys.stdin.isatty() and not yes
-    if _show_remarks(review.of_rules(to_serve=True)):
+    if _show_remarks(review.check_rules(to_serve=True)):
         raise refused
     _show_cost(review, runs)
     deadlines = review.deadlines()
     slowest, times = max(deadlines.rounds.values()), "one run" if runs == 1 else f"{runs} runs"
     show(f"A round will take up to {slowest:.1f} s, as timed for {file.serve.max_rows:,} rows.")
     approvals = Approvals(file.serve.approvals)
-    for earlier in approvals.replaced_by(review.plan):
+    for earlier in site_approvals.replaced_by(approvals, review.plan):
         show(f"This replaces approval {earlier.name}. Its unused runs ({earlier.runs_left}) end.")
-    for earlier in approvals.outlasting(review.plan, task.as_typed()):
-        why = "an unfinished training run" if earlier.unfinished else "another plan"
+    for earlier in site_approvals.still_in_use(approvals, review.plan, task.as_typed()):
+        why = (
+            "an unfinished training run"
+            if site_approvals.unfinished_runs(earlier)
+            else "another plan"
+        )
         show(
             f"Approval {earlier.name} keeps an older copy of the rows in use, for {why}. To end "
             f"that, run `flower-raco site approvals --withdraw {earlier.name}`."
         )
     if should_ask and not typer.confirm(f"Approve it for {times}?", err=True):
         raise refused
-    problems = _show_remarks(review.of_data(to_serve=True))
-    if not all(problem.is_of_rows for problem in problems):
+    problems = _show_remarks(review.check_data(to_serve=True))
+    if not all(problem.depends_on_rows for problem in problems):
         raise refused
     if problems:
         tell(_ROWS_WARNING)
         if should_ask and not typer.confirm("Approve it with these rows anyway?", True, err=True):
             raise refused
     approval = review.approve(task.as_typed(), runs, deadlines)
-    tell(f"Approved plan {review.plan.label} for {times}, as approval {approval.name}.")
+    tell(f"Approved plan {review.plan.short_id} for {times}, as approval {approval.name}.")
 
 
 _WITHDRAW = option("NAME", "Delete this approval and its copy of the rows, which ends its run.")
@@ -186,13 +190,14 @@ def _approvals(
     from flower_raco.core.site.approvals import Approvals
     from flower_raco.core.site.site_file import SiteFile
     from flower_raco.report.text import table
+    from flower_raco.tools import site_approvals
 
     approvals = Approvals(SiteFile.load(site).serve.approvals)
     if withdraw is not None:
         approvals.withdraw(withdraw)
         tell(f"Withdrew {withdraw}. The budget that its runs were charged stays spent.")
         return
-    summaries = [approval.summary for approval in approvals.all()]
+    summaries = [site_approvals.summarise(approval) for approval in approvals.all()]
     if as_json:
         show_json(summaries)
     elif summaries:
@@ -230,7 +235,7 @@ def _ledger(
     """Show how much of the lifetime privacy budget is spent, and on which runs."""
     from flower_raco.core.privacy.ledger import Budget, Ledger
     from flower_raco.core.site.site_file import SiteFile
-    from flower_raco.tools.site_budget import account_of, show_account
+    from flower_raco.tools.site_budget import show_account, statement_as_json
 
     if new != (epsilon is not None) or (new and file is None):
         raise UserError("to make a ledger, give its FILE with both --new and --epsilon")
@@ -240,7 +245,7 @@ def _ledger(
     if file and not file.exists():
         raise UserError(f"there is no ledger {file}; to make one, add --new and --epsilon")
     with closing(Ledger(file) if file else SiteFile.load(site).open_ledger()) as ledger:
-        account = account_of(ledger.statement())
+        account = statement_as_json(ledger.statement())
     if as_json:
         show_json(account)
     else:

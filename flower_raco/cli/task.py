@@ -108,10 +108,10 @@ class Task:
         """
         from flower_raco.analyses.series import SeriesStrategy
         from flower_raco.analyses.strategy import strategy_for
-        from flower_raco.queries.asking import Asking
+        from flower_raco.queries.asking import QueryCoordinator
 
         if self.is_query:
-            return Asking(self.command, job, **({"rows": self.rows} if self.rows else {}))
+            return QueryCoordinator(self.command, job, **({"rows": self.rows} if self.rows else {}))
         return strategy_for(job) if self.command == "train" else SeriesStrategy(self._series(job))
 
     def as_typed(self) -> str:
@@ -149,11 +149,11 @@ class Task:
 
     def _choices(self) -> dict[str, list[Any]]:
         """Parse the `--try` flags into the values to try for each key."""
-        from flower_raco.job.job import value_of
+        from flower_raco.job.job import parse_value
 
         choices: dict[str, list[Any]] = {}
         for key, equals, values in (each.partition("=") for each in self.tries or ()):
             if not equals:
                 raise UserError(f"--try {key}: write KEY=A,B, as in strategy.learning_rate=1,3,10")
-            choices.setdefault(key.strip(), []).extend(map(value_of, values.split(",")))
+            choices.setdefault(key.strip(), []).extend(map(parse_value, values.split(",")))
         return choices

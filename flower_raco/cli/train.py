@@ -144,14 +144,14 @@ def _run(task: Task, data: list[Path], out: Path, options: Options, test: arg.Te
     """Run a task on simulated sites, write its result to `out`, and print a summary."""
     from flower_raco.api.fit import in_process
     from flower_raco.report import text
-    from flower_raco.run.scoring import labelled
+    from flower_raco.run.scoring import read_labelled
 
     job = task.load_job()
     if options.ledger and not Path(options.ledger).exists():
         advice = "make one with `flower-raco site ledger --new`"
         raise UserError(f"there is no ledger {options.ledger}; {advice}")
     # Read the test file first, so that a mistake in it is found before any budget is spent.
-    test_records = [labelled(test, job, options.images, options.device)] if test else []
+    test_records = [read_labelled(test, job, options.images, options.device)] if test else []
     with advising_to_resume(out, KeyboardInterrupt), progress_bar(task.activity) as bar:
         options = replace(options, out=out, progress=bar)
         if task.is_query:
@@ -161,5 +161,5 @@ def _run(task: Task, data: list[Path], out: Path, options: Options, test: arg.Te
             outcome = in_process(task.coordinator, job, data, options)
     show(outcome)
     if test:
-        show("", text.evaluation(outcome._measure(test_records), str(test)))
+        show("", text.evaluation(outcome.measure_records(test_records), str(test)))
     task.tell_where(out)

@@ -91,12 +91,12 @@ def _compare(
     """
     from flower_raco.report import text
     from flower_raco.report.report import Report
-    from flower_raco.run.stored import is_abandoned, read_abandoned, report_in
+    from flower_raco.run.stored import is_abandoned, read_abandoned, read_report
     from flower_raco.tools.comparison import side_by_side
 
     names = list(map(str, folders))
     reports = [
-        read_abandoned(folder).report.as_json() if is_abandoned(folder) else report_in(folder)
+        read_abandoned(folder).report.as_json() if is_abandoned(folder) else read_report(folder)
         for folder in folders
     ]
     if as_json:

@@ -176,7 +176,7 @@ class Inequalities(Rates):
         self._build_arrays(_checked_list(inequalities, partition))
 
     def _build_arrays(self, inequalities: list[Inequality]) -> None:
-        self.inequalities = self.lines = inequalities
+        self.inequalities = inequalities
         self.rates = list(dict.fromkeys(rate for each in inequalities for rate in each.rates))
         super().__init__((rate.of, rate.among) for rate in self.rates)
         self.is_undeclared: Mask = np.array([rate.is_undeclared for rate in self.rates])
@@ -205,7 +205,7 @@ class Inequalities(Rates):
         """Whether any rate's denominator depends on the predictions, as that of precision does."""
         return bool(np.ptp(self.among, axis=-1).any())
 
-    def lines_using(self, rates: Mask) -> Mask:
+    def inequalities_using(self, rates: Mask) -> Mask:
         """Return a mask of the inequalities that depend on any of the selected rates.
 
         Args:
@@ -222,10 +222,10 @@ class Inequalities(Rates):
         if not rates.any():
             return self
         reduced = copy(self)
-        reduced._build_arrays(list(compress(self.inequalities, ~self.lines_using(rates))))
+        reduced._build_arrays(list(compress(self.inequalities, ~self.inequalities_using(rates))))
         return reduced
 
-    def about_records(self) -> Self:
+    def on_counted_records(self) -> Self:
         """Return a copy whose bound applies only to the counted records, and not to new ones."""
         changed = copy(self)
         changed.on_population = False
@@ -241,7 +241,7 @@ class Inequalities(Rates):
         part = histogram.within(self.partition.span)
         return part.of_population(self.reads_label) if self.on_population else part
 
-    def figures(self, values: Floats) -> Floats:
+    def metrics(self, values: Floats) -> Floats:
         """Return each inequality's metric. A ratio to a rate of 0 is 1, as nobody is favoured.
 
         Args:
@@ -293,7 +293,7 @@ def _checked_list(inequalities: Iterable[Inequality], partition: Partition) -> l
     return collected
 
 
-def crossings_for(needs: Iterable[Iterable[str]]) -> tuple[tuple[str, ...], ...]:
+def group_columns_for(needs: Iterable[Iterable[str]]) -> tuple[tuple[str, ...], ...]:
     """Choose the partitions into which records are counted for some constraints.
 
     Columns are combined only if one constraint needs them together, because more strata mean more

@@ -16,7 +16,7 @@ from flower_raco.constraints.algebra import Inequalities, Rate, Rates
 from flower_raco.constraints.histogram import Histogram
 from flower_raco.core.base.arrays import Floats, Mask
 
-MISS = 0.025
+MISS_PROBABILITY = 0.025
 """The probability of missing a true value for which the intervals are built.
 
 Reports promise 5%. Half of that is kept in reserve, because combining intervals is approximate.
@@ -89,11 +89,6 @@ class Estimate:
     figure_with_left_out: float | None = None
 
     @property
-    def rows(self) -> Inequalities:
-        """Another name for `constraint`."""
-        return self.constraint
-
-    @property
     def verdict(self) -> Verdict:
         """How the interval lies against the bound. "met" also requires every rate to be known."""
         sign, bound = self.constraint.sign, self.constraint.bound
@@ -109,7 +104,7 @@ def z_score(claims: int) -> float:
     Args:
         claims: The number of two-sided intervals that must hold at the same time.
     """
-    return NormalDist().inv_cdf(1 - MISS / (2 * max(claims, 1)))
+    return NormalDist().inv_cdf(1 - MISS_PROBABILITY / (2 * max(claims, 1)))
 
 
 def estimate(constraint: Inequalities, histogram: Histogram, claims: int = 1) -> Estimate:
@@ -125,7 +120,7 @@ def estimate(constraint: Inequalities, histogram: Histogram, claims: int = 1) ->
     # The optimistic end is wrong if any one is, so it is also corrected for their number.
     rates = rate_intervals(constraint, part, z_score(claims))
     wide = rate_intervals(constraint, part, z_score(claims * len(constraint.inequalities)))
-    known = ~constraint.lines_using(~rates.known)
+    known = ~constraint.inequalities_using(~rates.known)
 
     def highest_excess(limit: float) -> Floats:
         matrix, constant = constraint.linear(limit)
@@ -138,7 +133,7 @@ def estimate(constraint: Inequalities, histogram: Histogram, claims: int = 1) ->
     ends = [_tightest_limit(constraint, excess) for excess in (lowest_excess, highest_excess)]
     value = worst = None
     if known.any():
-        metrics = constraint.figures(rates.values)
+        metrics = constraint.metrics(rates.values)
         worst = int(np.argmax(np.where(known, constraint.sign * metrics, -np.inf)))
         value = float(np.clip(metrics[worst], *constraint.reach))
         ends.append(value)

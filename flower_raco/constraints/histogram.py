@@ -241,7 +241,7 @@ class NoisyHistogram(Histogram):
         return np.vecdot(top, top), np.vecdot(top, bottom), np.vecdot(bottom, bottom)
 
 
-class CheckAside(NamedTuple):
+class SplitEvaluation(NamedTuple):
     """What is known in advance about the private evaluation on the evaluation split.
 
     Attributes:
@@ -271,7 +271,7 @@ class FittedHistogram(NoisyHistogram):
     """
 
     _: KW_ONLY
-    aside: CheckAside
+    aside: SplitEvaluation
 
     def within(self, span: slice) -> "FittedHistogram":
         aside = self.aside._replace(hits=self.aside.hits and self.aside.hits.of(span))

@@ -189,14 +189,6 @@ class Named(Constraint):
                 rate = group.rate(measure)
                 yield Inequality(f"{rate.what} for {rate.group}", [(1, rate)])
 
-    def lines(self, partition: Partition) -> Iterator[Inequality]:
-        """Return the inequalities that bound each group's own rate, whatever the subclass.
-
-        Args:
-            partition: The strata of the constraint's columns.
-        """
-        return Named.inequalities_in(self, partition)
-
     def _groups(self, partition: Partition) -> list[_Group]:
         """List the declared groups, then the undeclared one (one for each site, if by site)."""
         groups = [_Group(*each) for each in partition.groups(self.by)]

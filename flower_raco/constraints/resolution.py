@@ -20,13 +20,13 @@ from flower_raco.constraints.histogram import (
 )
 from flower_raco.core.base.arrays import Floats
 
-DEVIATIONS = 3.5
+MARGIN_DEVIATIONS = 3.5
 """The margin in standard deviations of the evaluation's error. It is usually enough for "met"."""
 _MAX_OPTIMISM = 0.3
-"""The cap on the margin for overfitting, as a share of `room`. It keeps the target attainable."""
+"""The cap on the margin for overfitting, as a share of `max_margin`. It keeps the target attainable."""
 
 
-def room(constraint: Inequalities) -> float:
+def max_margin(constraint: Inequalities) -> float:
     """Return the largest margin by which training may tighten a bound.
 
     It is a share of the distance from the bound to a perfect metric, usually a half. A gap gets
@@ -42,7 +42,7 @@ def room(constraint: Inequalities) -> float:
     return share * abs(constraint.bound - perfect)
 
 
-def deviations(constraint: Inequalities, evaluation: Histogram) -> Floats:
+def standard_errors(constraint: Inequalities, evaluation: Histogram) -> Floats:
     """Return the standard deviation of each inequality's metric, as an evaluation will measure it.
 
     Args:
@@ -65,24 +65,24 @@ def tightened_bounds(
         constraint: The constraint whose bound is tightened.
         evaluation: The expected counts of all partitions, with the private evaluation's noise.
         extra: An addition to the margin, for all the inequalities or for each. The margin is still
-            capped at `room`.
+            capped at `max_margin`.
     """
-    wanted = DEVIATIONS * deviations(constraint, evaluation) + extra
-    margins: Floats = np.minimum(wanted, room(constraint))
+    wanted = MARGIN_DEVIATIONS * standard_errors(constraint, evaluation) + extra
+    margins: Floats = np.minimum(wanted, max_margin(constraint))
     return constraint.bound - constraint.sign * (margins + _optimism(constraint, evaluation))
 
 
 def _optimism(constraint: Inequalities, evaluation: NoisyHistogram) -> Floats | float:
     """Estimate how much better each metric is on the training split than on the held-out one.
 
-    This is added after the margin is capped at `room`, because it only offsets overfitting. It does
+    This is added after the margin is capped at `max_margin`, because it only offsets overfitting. It does
     not move the metric on new records any further inside the bound.
     """
     if not (constraint.on_population and isinstance(evaluation, FittedHistogram)):
         return 0.0
-    sampling = deviations(constraint, SampledHistogram(evaluation.mass.clip(min=0)))
+    sampling = standard_errors(constraint, SampledHistogram(evaluation.mass.clip(min=0)))
     expected = optimism_for(evaluation.fit, constraint.reads_label) * sampling
-    return np.minimum(expected, _MAX_OPTIMISM * room(constraint))
+    return np.minimum(expected, _MAX_OPTIMISM * max_margin(constraint))
 
 
 class Resolution(NamedTuple):
@@ -106,7 +106,7 @@ def smallest_group(
 ) -> Resolution:
     """Return how many records a rate needs in its denominator for the bound to be verified.
 
-    At that size, the margin that the error calls for just fits into `room`. The calculation assumes
+    At that size, the margin that the error calls for just fits into `max_margin`. The calculation assumes
     a rate near 0 or 1, where the noise is largest, and that any other group is much larger.
 
     Args:
@@ -131,7 +131,7 @@ def smallest_group(
         counted = "records with the label"
     # A group has fewer strata than "the rest", so its rate is the least noisy in an inequality.
     noise = np.where(constraint.uses, count_noise, np.inf).min(axis=1).max()
-    allowed = (room(constraint) / DEVIATIONS / np.abs(constraint.weights).max()) ** 2
+    allowed = (max_margin(constraint) / MARGIN_DEVIATIONS / np.abs(constraint.weights).max()) ** 2
     if not allowed:
         return Resolution(np.inf, counted)
     # Solve (noise / size)^2 + sampling / size = allowed, which is the largest tolerable variance.

@@ -15,7 +15,7 @@ import numpy as np
 from flower_raco.constraints.algebra import Inequalities
 from flower_raco.constraints.estimate import Estimate, estimate, rate_intervals, z_score
 from flower_raco.constraints.histogram import Histogram
-from flower_raco.constraints.resolution import DEVIATIONS, room
+from flower_raco.constraints.resolution import MARGIN_DEVIATIONS, max_margin
 from flower_raco.core.base.arrays import Floats, Mask
 
 _EXISTENCE_DEVIATIONS = 4.0
@@ -24,7 +24,7 @@ _EXISTENCE_DEVIATIONS = 4.0
 Noise alone gets that far once in 30,000 times.
 """
 _MAX_ERROR_FOR_TRAINING = 2.0
-"""The undeclared group steers training if its rate's error is at most this multiple of `room`.
+"""The undeclared group steers training if its rate's error is at most this multiple of `max_margin`.
 
 The model cannot tell a smaller group from similar records. In experiments, training for one cost up
 to five points of accuracy, and often failed anyway.
@@ -35,7 +35,7 @@ _COMPARABLE_ERROR = 2.0
 """A rate is not too noisy if its error is at most this multiple of a typical declared group's."""
 
 
-def maybe_nobody(constraint: Inequalities, histogram: Histogram) -> Mask:
+def possibly_empty(constraint: Inequalities, histogram: Histogram) -> Mask:
     """Return a mask of the undeclared group's rates whose denominator may be empty.
 
     Args:
@@ -57,17 +57,17 @@ def too_few_for_a_margin(constraint: Inequalities, histogram: Histogram) -> Mask
         constraint: The constraint. The mask has an entry for each of its rates.
         histogram: The counts of all partitions.
     """
-    return _too_noisy(constraint, histogram, room(constraint))
+    return _too_noisy(constraint, histogram, max_margin(constraint))
 
 
-def ignored(constraint: Inequalities, histogram: Histogram) -> Mask:
+def ignored_rates(constraint: Inequalities, histogram: Histogram) -> Mask:
     """Return a mask of the undeclared group's rates that are too noisy for training or a verdict.
 
     Args:
         constraint: The constraint. The mask has an entry for each of its rates.
         histogram: The counts of all partitions.
     """
-    return _too_noisy(constraint, histogram, _MAX_ERROR_FOR_TRAINING * room(constraint))
+    return _too_noisy(constraint, histogram, _MAX_ERROR_FOR_TRAINING * max_margin(constraint))
 
 
 def _too_noisy(constraint: Inequalities, histogram: Histogram, limit: float) -> Mask:
@@ -80,7 +80,7 @@ def _too_noisy(constraint: Inequalities, histogram: Histogram, limit: float) -> 
     errors = _half_widths(constraint, histogram, z_score(1))
     typical = np.median(np.minimum(errors[~constraint.is_undeclared], 1))
     is_noisy: Mask = errors > max(limit, _COMPARABLE_ERROR * typical)
-    return (constraint.is_undeclared & is_noisy) | maybe_nobody(constraint, histogram)
+    return (constraint.is_undeclared & is_noisy) | possibly_empty(constraint, histogram)
 
 
 def _half_widths(constraint: Inequalities, histogram: Histogram, z: float) -> Floats:
@@ -106,7 +106,7 @@ def estimate_all(constraints: Sequence[Inequalities], histogram: Histogram) -> l
 def _estimate(constraint: Inequalities, histogram: Histogram, claims: int) -> Estimate:
     """Estimate one constraint, without those rates of the undeclared group that are too noisy.
 
-    The `ignored` rates are always left out. If the verdict is then undecided, so are the rates that
+    The `ignored_rates` rates are always left out. If the verdict is then undecided, so are the rates that
     are too noisy to verify the bound. If the ignored rates show a clear miss despite their noise,
     the estimate records that in `figure_with_left_out`.
     """
@@ -115,10 +115,12 @@ def _estimate(constraint: Inequalities, histogram: Histogram, claims: int) -> Es
         result = estimate(constraint.without(rates), histogram, claims)
         return replace(result, left_out=tuple(compress(constraint.rates, rates)))
 
-    empty, few = maybe_nobody(constraint, histogram), ignored(constraint, histogram)
+    empty, few = possibly_empty(constraint, histogram), ignored_rates(constraint, histogram)
     result = without(few)
     if result.verdict == "undecided" and result.constraint.is_undeclared.any():
-        unverifiable = _half_widths(constraint, histogram, DEVIATIONS) > room(constraint)
+        unverifiable = _half_widths(constraint, histogram, MARGIN_DEVIATIONS) > max_margin(
+            constraint
+        )
         result = without(few | (constraint.is_undeclared & unverifiable))
     if result.verdict != "missed" and (few != empty).any():
         with_all = without(empty)

@@ -88,7 +88,7 @@ class RunManifest(Settings):
         if sites and set(sites) != set(self.sites):
             raise UserError(f"the run in {folder} has the sites {listing(self.sites)}; use those")
 
-    def require_start(self, folder: Path, start: EarlierRun | None) -> None:
+    def require_warm_start(self, folder: Path, start: EarlierRun | None) -> None:
         """Check that a run is resumed with the warm start that it began with.
 
         Args:

@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from flower_raco.analysis import Analysis
+from flower_raco.analysis import Analysis, split_parts
 from flower_raco.assessment.results import Json
 from flower_raco.budget import Stages
 from flower_raco.coordinator.checkpoint import RunManifest, different_job_error, read_checkpoint
@@ -21,7 +21,6 @@ from flower_raco.coordinator.sites import Sites, count_nodes
 from flower_raco.coordinator.waiting import Stalled, Waiting
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.model import Model
-from flower_raco.core.privacy import noise
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.privacy.refusal import Refusal
 from flower_raco.core.site.protocol import RELEASE, Envelope, Invitation
@@ -90,7 +89,7 @@ class Coordinator(Strategy, Generic[Found]):
         """
         if folder.checkpoint.exists():
             manifest, _ = read_checkpoint(folder.checkpoint)
-            manifest.require_start(folder.path, self._origin)
+            manifest.require_warm_start(folder.path, self._origin)
             if manifest.trials != self._trials:
                 raise different_job_error(folder.path)
             self._use_job(manifest.job_to_resume(folder.path, self.job))
@@ -217,7 +216,7 @@ class Coordinator(Strategy, Generic[Found]):
         bodies = dict(zip(schedule.present, map(_body, replies), strict=True))
         randomness = Randomness.for_use(self._seed, "server", server_round)
         total = noisy_total(bodies, schedule.plan, schedule.release, randomness)
-        self._rounds.advance(noise.split(total, schedule.plan, schedule.release))
+        self._rounds.advance(split_parts(total, schedule.plan, schedule.release))
         return self._arrays(), None
 
     def configure_evaluate(

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from flower_raco.analysis import Analysis, Stateful, saved
+from flower_raco.analysis import Analysis, Stateful, Sums, saved
 from flower_raco.coordinator.checkpoint import RunManifest, write_checkpoint
 from flower_raco.coordinator.schedule import RoundSchedule
 from flower_raco.coordinator.waiting import SiteError
 from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import Arrays, Floats, Ints, Mask
 from flower_raco.core.privacy import noise
-from flower_raco.core.privacy.noise import MOST_WIDENING, Sums
+from flower_raco.core.privacy.noise import MAX_WIDENING
 from flower_raco.core.privacy.plan import Plan, Release
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.site.protocol import Envelope, Round
@@ -48,16 +48,16 @@ def noisy_total(
         if len(body) != total.nbytes:
             raise SiteError(f"site {site!r} sent a reply whose length does not fit the plan")
         total += np.frombuffer(body, "<i8")
-    values = values_of(total, plan, release, plan.share_among(len(replies)))
+    values = real_values(total, plan, release, plan.share_among(len(replies)))
     if np.abs(values).max() > _largest_total(plan, release, len(replies)):
         raise SiteError(f"the replies to a {release.name} do not add up to a possible total")
     if not plan.server_share:
         return values
     noised = noise.add_noise(total, plan, release, plan.server_share, randomness)
-    return values_of(noised, plan, release, plan.server_share)
+    return real_values(noised, plan, release, plan.server_share)
 
 
-def values_of(ticks: Ints, plan: Plan, release: Release, share: float) -> Floats:
+def real_values(ticks: Ints, plan: Plan, release: Release, share: float) -> Floats:
     """Return the real values that a reply's integers, or a total of replies, stand for.
 
     Args:
@@ -67,7 +67,7 @@ def values_of(ticks: Ints, plan: Plan, release: Release, share: float) -> Floats
         share: The share of the noise that each party added, which sets the granularity.
     """
     values = ticks.astype(np.float64)
-    for span, _, granularity in release.noise.slots(plan, release, share):
+    for span, _, granularity in plan.noise(release).parts(share):
         values[span] *= granularity
     return values
 
@@ -79,8 +79,8 @@ def _largest_total(plan: Plan, release: Release, sites: int) -> float:
     """
     scale = max(plan.scale(release, part.statistic) for part in release.parts)
     sigma = max(plan.sigma(release, part.statistic, sites) for part in release.parts)
-    mean = sites * release.noise.largest_mean(release, scale, plan.share_among(sites))
-    return exact.MAX_PEOPLE + MOST_WIDENING * (mean + _MAX_DEVIATIONS * sigma)
+    mean = sites * scale**2 * plan.noise(release).wishart_columns(plan.share_among(sites))
+    return exact.MAX_PEOPLE + MAX_WIDENING * (mean + _MAX_DEVIATIONS * sigma)
 
 
 class Rounds(Stateful):
@@ -167,7 +167,7 @@ class Rounds(Stateful):
         Args:
             sites: The names of the sites to drop.
         """
-        self.analysis.lose(sites)
+        self.analysis.drop_sites(sites)
         self.schedule.give_up(sites)
         self.exchanges += 1
         self._pending = {}

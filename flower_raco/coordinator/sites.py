@@ -9,7 +9,7 @@ from typing import TypeVar
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from flower_raco.coordinator.waiting import SiteError, Stalled, Wait, Waiting, named
+from flower_raco.coordinator.waiting import SiteError, Stalled, Wait, Waiting, site_phrase
 from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.site import protocol
 from flower_raco.core.site.protocol import Declined, Enrolment, Envelope, Invitation, Terms
@@ -115,7 +115,9 @@ class Sites:
         for site, terms in self._terms.items():
             objection = terms.objection(site, self.roster, supernodes)
             if objection:
-                raise SiteError(f"{named([site])} {objection}; no site has been charged for this")
+                raise SiteError(
+                    f"{site_phrase([site])} {objection}; no site has been charged for this"
+                )
         return self.roster
 
     def collect(self, messages: Sequence[Message], may_lose: int = 0) -> list[Message]:
@@ -145,7 +147,7 @@ class Sites:
         def missing() -> list[str]:
             return [name for name in names if name not in replies]
 
-        for _ in wait.polls(lambda: named(missing())):
+        for _ in wait.polls(lambda: site_phrase(missing())):
             for reply in self.grid.pull_messages(list(sent)):
                 name = sent.pop(reply.metadata.reply_to_message_id)
                 if reply.has_content():
@@ -194,11 +196,13 @@ class Sites:
         may_lose = 0 if self.waiting.patience is None else may_lose
         is_over = wait.is_past_patience or len(declined) == len(missing)
         if len(declined) > may_lose or (declined and is_over and len(missing) > may_lose):
-            raise SiteError(f"{named(declined[:1])} declined: {self._declined[declined[0]].value}")
+            raise SiteError(
+                f"{site_phrase(declined[:1])} declined: {self._declined[declined[0]].value}"
+            )
         if is_over and 0 < len(missing) <= may_lose:
             for site in missing:
                 why = self._declined[site].value if site in declined else "it has not answered"
-                log.warning("continuing without %s: %s", named([site]), why)
+                log.warning("continuing without %s: %s", site_phrase([site]), why)
                 if site in self.nodes:
                     self._invite_at[self.nodes.pop(site)] = float("inf")
             self.left.update(missing)
@@ -238,7 +242,7 @@ class Sites:
             self._invite_at[node] = float("inf")
         elif self.roster and entry not in self.roster:
             raise SiteError(
-                f"{named([entry.site])} is not as it enrolled: its key or ledger has changed, "
+                f"{site_phrase([entry.site])} is not as it enrolled: its key or ledger has changed, "
                 "or the seed was left out or added"
             )
         elif not self.roster and self._enrolled.get(entry.site, entry) != entry:
@@ -270,14 +274,14 @@ class Sites:
         elif code is Code.NOT_APPROVED:
             self._await_approval(name, node)
         else:
-            raise SiteError(f"{named([name])} declined: {code.value}")
+            raise SiteError(f"{site_phrase([name])} declined: {code.value}")
 
     def _await_approval(self, site: str, node: int) -> None:
         """Warn once that a site's operator has yet to approve the plan, and retry soon."""
         if site not in self._unapproved:
-            what = f"its operator to approve plan {self.invitation.plan.label}"
+            what = f"its operator to approve plan {self.invitation.plan.short_id}"
             how = "with `flower-raco site approve` on the same job and options"
-            log.warning("%s is waiting for %s, %s", named([site]), what, how)
+            log.warning("%s is waiting for %s, %s", site_phrase([site]), what, how)
         self._unapproved.add(site)
         self._invite_at[node] = time.monotonic() + REINVITE_SECONDS
 
@@ -301,8 +305,12 @@ class Sites:
         plan, unapproved = self.invitation.plan, sorted(self._unapproved)
         others = [name for name in self._absent if name not in unapproved]
         unknown = 0 if self._expected else plan.sites - len(self.nodes) - len(unapproved)
-        parts = [f"{named(unapproved)} (plan {plan.label} is not approved)"] if unapproved else []
-        parts += [named(others)] if others else []
+        parts = (
+            [f"{site_phrase(unapproved)} (plan {plan.short_id} is not approved)"]
+            if unapproved
+            else []
+        )
+        parts += [site_phrase(others)] if others else []
         parts += [f"{unknown} more of the sites"] if unknown > 0 else []
         return " and ".join(parts)
 

@@ -109,7 +109,7 @@ class Wait:
         return time.monotonic() - self._start - self._held_back
 
 
-def named(sites: Sequence[str]) -> str:
+def site_phrase(sites: Sequence[str]) -> str:
     """Return a phrase such as "site 'a'" for a message.
 
     Args:

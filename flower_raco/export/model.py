@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from flower_raco.assessment.calibration import LEAD
+from flower_raco.assessment.calibration import PREDICTION_LEAD
 from flower_raco.assessment.results import Calibration
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.families import LinearFamily, ModelFamily, NetworkFamily
@@ -175,7 +175,7 @@ def _calibrated(graph: Graph, scores: Name, is_winner: Name, calibration: Calibr
     logs = _log_sigmoid(graph, log_odds)
     if calibration.prediction_leads:
         behind = graph.node("Sub", graph.node("ReduceMax", scores, axes=[1]), scores)
-        raised = graph.node("Add", logs, graph.node("Mul", behind, LEAD))
+        raised = graph.node("Add", logs, graph.node("Mul", behind, PREDICTION_LEAD))
         logs = graph.node("Where", is_winner, graph.node("ReduceMax", raised, axes=[1]), logs)
     return graph.node("Softmax", logs, axis=1)
 

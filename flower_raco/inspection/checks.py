@@ -16,7 +16,7 @@ from flower_raco.core.records import encoding
 from flower_raco.core.records.cells import MAX_CELL
 from flower_raco.core.records.delimited import Flaws
 from flower_raco.core.records.embedding import Folder
-from flower_raco.core.records.encoding import CheckedArrays, Parsed
+from flower_raco.core.records.encoding import CheckedArrays, ParsedTable
 from flower_raco.core.records.reading import FLAWS, Source, source_name
 from flower_raco.core.spec.columns import ImageColumn, NumberColumn
 from flower_raco.core.spec.schema import Schema
@@ -46,7 +46,7 @@ def read_checked(
     schema: Schema,
     names: Sequence[str] | None = None,
     embedder: OwnerEmbedder | None = None,
-) -> Parsed:
+) -> ParsedTable:
     """Read a table for its owner, with a `DataWarning` for anything that looks unintended.
 
     Args:
@@ -63,7 +63,7 @@ def read_checked(
     """
     names, embedder = names or schema.names, (embedder or OwnerEmbedder()).beside(source)
     given = as_owners_table(source, schema, names)
-    parsed = Parsed(read_table(given, names, schema.encoding, schema.header), schema, embedder)
+    parsed = ParsedTable(read_table(given, names, schema.encoding, schema.header), schema, embedder)
     # Blocking findings come first, so that no warning precedes the error.
     for finding in sorted(dict.fromkeys(inspect(parsed)), key=lambda each: not each.blocks):
         text = f"{source_name(source)}: {finding.told(_IN_THE_JOB)}"
@@ -73,7 +73,7 @@ def read_checked(
     return parsed
 
 
-def inspect(parsed: Parsed) -> Iterator[Finding]:
+def inspect(parsed: ParsedTable) -> Iterator[Finding]:
     """Yield a finding for each way in which a table does not fit its schema.
 
     Args:
@@ -123,7 +123,7 @@ def inspect(parsed: Parsed) -> Iterator[Finding]:
         yield Finding(text, blocks=bool(lacks_person.all()))
 
 
-def _check_classes(cells: pd.Series, parsed: Parsed) -> Iterator[Finding]:
+def _check_classes(cells: pd.Series, parsed: ParsedTable) -> Iterator[Finding]:
     """Report labels that match no class.
 
     The finding blocks if no row is usable, or if a class never occurs while an unknown label
@@ -161,13 +161,13 @@ def _check_merged_categories(title: str, codes: Ints, values: Sequence[Value]) -
         )
 
 
-def _check_bands(parsed: Parsed, cells: pd.Series, bands: Bands) -> Iterator[Finding]:
+def _check_bands(parsed: ParsedTable, cells: pd.Series, bands: Bands) -> Iterator[Finding]:
     """Report problems with the numbers in a column that is divided into bands."""
     values = encoding.numbers(cells, parsed.schema.number_format)
     return NumberChecks(parsed, cells, values).in_bands(bands)
 
 
-def _check_targets(cells: pd.Series, parsed: Parsed) -> Iterator[Finding]:
+def _check_targets(cells: pd.Series, parsed: ParsedTable) -> Iterator[Finding]:
     """Report a regression's labels that are not numbers, or do not suit the job's range."""
     schema = parsed.schema
     values, (low, high) = parsed.targets, schema.span

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from flower_raco.core.base.arrays import Floats, Mask
-from flower_raco.core.records.cells import TEXT_TYPES, arrow_array, distinct_values, meanings
+from flower_raco.core.records.cells import TEXT_TYPES, arrow_array, distinct_values, parse_cells
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.parsing import PLAIN
 
@@ -47,7 +47,7 @@ def is_filled(cells: pd.Series) -> Mask:
     Args:
         cells: A table's column.
     """
-    return meanings(cells, lambda text, _: not parsing.is_missing(text), PLAIN, bool)
+    return parse_cells(cells, lambda text, _: not parsing.is_missing(text), PLAIN, bool)
 
 
 def filled_among(cells: pd.Series, chosen: Mask) -> Mask:
@@ -87,7 +87,7 @@ def count_texts(cells: pd.Series) -> Counter[str]:
     Args:
         cells: A table's column. A cell that is not stored as text is converted.
     """
-    return Counter(meanings(cells, lambda text, _: text, PLAIN))
+    return Counter(parse_cells(cells, lambda text, _: text, PLAIN))
 
 
 def days_of(cells: pd.Series, date_format: str | None) -> Floats:
@@ -97,7 +97,7 @@ def days_of(cells: pd.Series, date_format: str | None) -> Floats:
         cells: A table's column.
         date_format: A `strptime` format to try before ISO 8601.
     """
-    return meanings(cells, lambda text, _: parsing.day(text, date_format), PLAIN, np.float64)
+    return parse_cells(cells, lambda text, _: parsing.day(text, date_format), PLAIN, np.float64)
 
 
 def text_cells(column: pd.Series) -> Iterator[str]:

@@ -5,18 +5,27 @@ These functions look at whole columns, so their results are only for the data's 
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from typing import get_args
 
 import numpy as np
 import pandas as pd
 
 from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.records import encoding
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.columns import DateColumn, NumberColumn
-from flower_raco.core.spec.parsing import EVERY, PLAIN, NumberFormat, date_formats
+from flower_raco.core.spec.parsing import (
+    ISO,
+    PLAIN,
+    DecimalMark,
+    NumberFormat,
+    Thousands,
+    day_in_format,
+)
 from flower_raco.core.spec.values import Bands
 from flower_raco.inspection.findings import (
     MANY,
@@ -31,6 +40,17 @@ from flower_raco.inspection.findings import (
     rows_in_words,
     text_cells,
 )
+
+NUMBER_FORMATS = [
+    NumberFormat(d, t) for t in get_args(Thousands) for d in get_args(DecimalMark) if d != t
+]
+"""Every number format that a file can have, with the simplest first."""
+
+_DATE_FORMATS = (
+    *(ISO, "%Y/%m/%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y"),
+    *(f"%{a}{sep}%{b}{sep}%{year}" for a, b in ("dm", "md") for sep in "/.-" for year in "Yy"),
+)
+"""The formats that `date_formats` tries."""
 
 NEARLY_ALL = 0.95
 """The fraction of a column's cells that must parse as numbers for the column to be numeric."""
@@ -49,7 +69,7 @@ _AMBIGUOUS_TO_BLOCK = 5
 _MIXED_FORMATS = "the file's numbers differ in decimal mark or thousands separator; use one format"
 
 
-def is_figures(text: str) -> bool:
+def looks_numeric(text: str) -> bool:
     """Return whether a text has digits, and otherwise only punctuation, spaces and symbols.
 
     Args:
@@ -59,7 +79,7 @@ def is_figures(text: str) -> bool:
 
 
 def best_number_format(
-    columns: Iterable[pd.Series], among: Sequence[NumberFormat] = EVERY
+    columns: Iterable[pd.Series], among: Sequence[NumberFormat] = NUMBER_FORMATS
 ) -> list[NumberFormat]:
     """Find the number formats that parse the most columns.
 
@@ -85,7 +105,7 @@ def best_number_format(
     return [each for each in best if not (each.thousands and NumberFormat(each.decimal) in best)]
 
 
-def readers_of(unparsed: pd.Series, least: int) -> list[NumberFormat]:
+def formats_that_parse(unparsed: pd.Series, least: int) -> list[NumberFormat]:
     """Return the number formats that would parse some of a column's unreadable cells.
 
     Args:
@@ -93,10 +113,12 @@ def readers_of(unparsed: pd.Series, least: int) -> list[NumberFormat]:
         least: How many of those cells a format must parse.
     """
     some = unparsed.head(_SAMPLE)
-    return [each for each in EVERY if np.isfinite(encoding.numbers(some, each)).sum() >= least]
+    return [
+        each for each in NUMBER_FORMATS if np.isfinite(encoding.numbers(some, each)).sum() >= least
+    ]
 
 
-def doubtful(cells: pd.Series, number_format: NumberFormat) -> list[str]:
+def ambiguous_numbers(cells: pd.Series, number_format: NumberFormat) -> list[str]:
     """Find numbers such as "1.234", whose decimal separator could be a thousands separator.
 
     Args:
@@ -117,7 +139,7 @@ def doubtful(cells: pd.Series, number_format: NumberFormat) -> list[str]:
 
 def _sample(cells: pd.Series) -> list[str]:
     """Sample a column's distinct numeric-looking texts, including rare ones that need a format."""
-    numeric = [text for text in text_cells(cells) if is_figures(text)]
+    numeric = [text for text in text_cells(cells) if looks_numeric(text)]
     unparsed = [text for text in numeric if not _is_read(text, PLAIN)]
     return list(dict.fromkeys(unparsed[:_SAMPLE] + numeric[:: len(numeric) // _SAMPLE + 1]))
 
@@ -131,7 +153,7 @@ def _is_read(text: str, number_format: NumberFormat) -> bool:
 class NumberChecks:
     """The checks on one column of numbers or dates."""
 
-    parsed: Parsed
+    parsed: ParsedTable
     """The whole table, with its schema."""
     cells: pd.Series
     """The column's cells, as they were stored."""
@@ -207,7 +229,7 @@ class NumberChecks:
         could_be_thousands = suits | (finite % 1 == 0) & (abs(finite) < 1000)
         if schema.thousands is not None or could_be_thousands.sum() <= (1 - MANY) * len(finite):
             return None
-        if not (suits.any() and (texts := doubtful(self.cells, schema.number_format))):
+        if not (suits.any() and (texts := ambiguous_numbers(self.cells, schema.number_format))):
             return None
         swapped, decimal = schema.number_format.swapped, schema.number_format.decimal
         if swapped in best_number_format(self._numeric_columns, [schema.number_format, swapped]):
@@ -247,7 +269,7 @@ class NumberChecks:
 
     def _separator_advice(self, unparsed: pd.Series) -> str | None:
         """Propose the separators that would parse the unreadable cells, or return None."""
-        if not (suitable := readers_of(unparsed, least=min(2, len(unparsed)))):
+        if not (suitable := formats_that_parse(unparsed, least=min(2, len(unparsed)))):
             return None
         best = [each for each in best_number_format(self._numeric_columns) if each in suitable]
         if NumberFormat(",") in best and NumberFormat(".", ",") in best:
@@ -275,3 +297,22 @@ class NumberChecks:
         """Describe the settings to change so that the file is read in the `wanted` format."""
         pairs = zip(NumberFormat._fields, wanted, self.parsed.schema.number_format, strict=True)
         return " and ".join(f'{key} = "{new}"' for key, new, old in pairs if new != old)
+
+
+def date_formats(counts: Mapping[str, int]) -> list[str]:
+    """Guess the date format of a column.
+
+    This looks at many records together, so only a data owner's own tools may call it.
+
+    Args:
+        counts: How often each text occurs in the column.
+
+    Returns:
+        The formats that parse the most cells, or none if the best parses under 95% of a sample.
+    """
+    sample = dict(islice(counts.items(), 0, None, len(counts) // 2000 + 1))
+    first = list(sample)[:10]
+    likely = [f for f in _DATE_FORMATS if any(day_in_format(text, f) for text in first)]
+    read = {f: sum(n for text, n in sample.items() if day_in_format(text, f)) for f in likely}
+    enough = max([0.95 * sum(sample.values()), *read.values()])
+    return [each for each, count in read.items() if count >= enough]

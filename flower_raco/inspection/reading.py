@@ -21,7 +21,7 @@ from flower_raco.core.base.errors import UserError, warn_of_data
 from flower_raco.core.records import archives, cells, reading, workbooks
 from flower_raco.core.records.delimited import Flaws
 from flower_raco.core.records.reading import ARFF, FLAWS, NUMPY, Source, Table, naming_errors
-from flower_raco.core.spec.parsing import folded, title_key
+from flower_raco.core.spec.parsing import normalised_text, title_key
 from flower_raco.core.spec.schema import FileLayout, Schema
 from flower_raco.inspection import size_limits
 from flower_raco.inspection.layout import column_titles, detect_layout
@@ -111,8 +111,8 @@ def read_all(
             header = column_titles(path, layout)
         titles = [title for cell in header if (title := cell.strip())]
         named = [titles[index] for index in reading.column_indices(names, titles)]
-    counts = Counter(map(folded, titles))
-    others = dict.fromkeys(t for t in titles if counts[folded(t)] > 1 or t.startswith("@"))
+    counts = Counter(map(normalised_text, titles))
+    others = dict.fromkeys(t for t in titles if counts[normalised_text(t)] > 1 or t.startswith("@"))
     usable = [title for title in titles if title in named or title not in others]
     table = read_owners_columns(path if whole is None else whole, usable, layout)
     for warning in flaw_warnings(table.attrs.pop(FLAWS, Flaws())):

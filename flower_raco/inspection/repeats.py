@@ -18,8 +18,8 @@ import numpy as np
 
 from flower_raco.core.base.arrays import digest_of
 from flower_raco.core.records import encoding
-from flower_raco.core.records.cells import Dataset, cells_of_item, item_origins, meanings
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.cells import Dataset, cells_of_item, item_origins, parse_cells
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.records.reading import Source
 from flower_raco.core.records.records import Records
 from flower_raco.core.records.rows import CompactRows
@@ -33,7 +33,7 @@ _SAVED_INDEX = re.compile(r"(unnamed: \d+)?")
 _EXACT_IN_A_FLOAT = 2**53
 
 
-def overlapping(sources: Sequence[Source], schema: Schema) -> tuple[int, int] | None:
+def find_overlapping_datasets(sources: Sequence[Source], schema: Schema) -> tuple[int, int] | None:
     """Find two data sets that take the same item from an underlying data set.
 
     The underlying data set may have been loaded separately for each, as Flower apps often do.
@@ -79,7 +79,7 @@ def _comparable(cell: object) -> object:
     return cell if isinstance(cell, np.ndarray) else np.array(repr(cell))
 
 
-def identical(
+def find_identical_tables(
     sources: Sequence[Source], records: Sequence[Records], schema: Schema
 ) -> tuple[int, int] | None:
     """Find two tables with the same rows, in any order and in any file format.
@@ -122,13 +122,13 @@ def _digest(source: Source, schema: Schema) -> bytes:
         table = read_whole(given, schema.names, schema.encoding, schema.header)
     columns = {}
     if schema.inputs:
-        arrays = encoding.stack_arrays(Parsed(table, schema).arrays, schema.inputs)
+        arrays = encoding.stack_arrays(ParsedTable(table, schema).arrays, schema.inputs)
         columns[""] = np.array([hash(row.tobytes()) for row in arrays])
         table = table.drop(columns=schema.inputs.columns)
     for title, cells in table.items():
-        key = parsing.folded(str(title))
+        key = parsing.normalised_text(str(title))
         if not _SAVED_INDEX.fullmatch(key):
-            columns[key] = meanings(cells, _hash, schema.number_format, np.int64)
+            columns[key] = parse_cells(cells, _hash, schema.number_format, np.int64)
     order = np.lexsort([columns[title] for title in sorted(columns)])
     return digest_of((title, columns[title][order]) for title in sorted(columns))
 

@@ -9,8 +9,8 @@ import pandas as pd
 from flower_raco.core.base.arrays import Floats, Ints, Mask
 from flower_raco.core.base.errors import listing
 from flower_raco.core.records import encoding
-from flower_raco.core.records.cells import meanings
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.cells import parse_cells
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.columns import DateColumn, NumberColumn
 from flower_raco.core.spec.parsing import PLAIN
@@ -28,7 +28,7 @@ _MIN_RATIO_TO_LARGEST = 1.5
 _RELATIVE_TOLERANCE = 1e-4
 
 
-def total_rows(parsed: Parsed) -> Iterator[Finding]:
+def total_rows(parsed: ParsedTable) -> Iterator[Finding]:
     """Yield one finding that names the rows which look like totals, if there are any.
 
     The cell that says "Total" is seldom in a column that the job reads, so each numeric column also
@@ -62,7 +62,7 @@ def total_rows(parsed: Parsed) -> Iterator[Finding]:
         )
 
 
-def _numeric_columns(parsed: Parsed) -> Iterator[tuple[Floats, float]]:
+def _numeric_columns(parsed: ParsedTable) -> Iterator[tuple[Floats, float]]:
     """Yield each numeric column's values, and its upper bound plus the width of its bounds."""
     schema, table = parsed.schema, parsed.table
     if schema.label in table and (schema.range or schema.bands):
@@ -77,7 +77,7 @@ def _numeric_columns(parsed: Parsed) -> Iterator[tuple[Floats, float]]:
             yield encoding.numbers(table[column.reads(name)], schema.number_format), np.inf
 
 
-def _have_no_category(parsed: Parsed) -> Mask:
+def _have_no_category(parsed: ParsedTable) -> Mask:
     """Return a mask of the rows that match no category, if the job declares any."""
     known = [
         column.is_known(parsed.column(name))
@@ -96,14 +96,14 @@ def _are_titles(cells: pd.Series, declared: Iterable[Sequence[Value]]) -> Mask:
     """
 
     def title(text: str, _: object) -> str:
-        return word if _TITLE.fullmatch(word := parsing.folded(text)) else ""
+        return word if _TITLE.fullmatch(word := parsing.normalised_text(text)) else ""
 
     ends = cells.iloc[:_END_ROWS], cells.iloc[-_END_ROWS:]
     found = np.zeros(len(cells), bool)
-    if words := {word for end in ends for word in meanings(end, title, PLAIN) if word}:
-        titles = meanings(cells, title, PLAIN)
+    if words := {word for end in ends for word in parse_cells(end, title, PLAIN) if word}:
+        titles = parse_cells(cells, title, PLAIN)
         listed = (value for values in declared for value, _ in parsing.Matcher(values).listed)
-        for word in words - {parsing.folded(str(value)) for value in listed}:
+        for word in words - {parsing.normalised_text(str(value)) for value in listed}:
             found |= (is_word := titles == word) & (is_word.sum() <= _END_ROWS)
     return found
 

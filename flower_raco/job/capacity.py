@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from flower_raco.budget import check_aside, hits_noise, noise_of
+from flower_raco.budget import evaluation_noise, hits_noise, split_evaluation
 from flower_raco.constraints.algebra import Inequalities
 from flower_raco.constraints.histogram import fit_of
 from flower_raco.constraints.resolution import Resolution, smallest_group
@@ -18,9 +18,9 @@ from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.base import MAX_MOMENTS_WIDTH
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
-from flower_raco.strategies.base import freedom_of
+from flower_raco.strategies.base import effective_parameters_of
 from flower_raco.strategies.qop.lifted import LiftedSettings
-from flower_raco.strategies.raco.whitening import FLOOR, largest_noise
+from flower_raco.strategies.raco.whitening import WHITENING_FLOOR, largest_noise
 
 AMPLE = 4
 """With this multiple of `rows_needed`, a model keeps about nine tenths of its AUC above 0.5."""
@@ -163,14 +163,14 @@ def resolutions(job: Job, plan: Plan, rows: int | None) -> list[Resolution]:
     constraints = job.inequalities(plan.strata.sites, label_apart=plan.label_apart)
 
     def resolution(constraint: Inequalities) -> Resolution:
-        evaluation = check_aside(plan)
+        evaluation = split_evaluation(plan)
         if not (evaluation and plan.set_aside):
-            return smallest_group(constraint, *noise_of(plan), fit)
+            return smallest_group(constraint, *evaluation_noise(plan), fit)
         if constraint.on_population:
-            noise, hits = noise_of(plan, evaluation), hits_noise(plan, evaluation)
+            noise, hits = evaluation_noise(plan, evaluation), hits_noise(plan, evaluation)
             share, found = plan.set_aside, smallest_group(constraint, *noise, hits=hits)
         else:
-            share, found = 1 - plan.set_aside, smallest_group(constraint, *noise_of(plan))
+            share, found = 1 - plan.set_aside, smallest_group(constraint, *evaluation_noise(plan))
         return found._replace(size=found.size / share)
 
     return [resolution(each) for each in constraints]
@@ -199,9 +199,13 @@ def _max_freedom(plan: Plan, rows: int) -> float:
     Whitening leaves the most freedom if the variance is spread evenly over the features.
     """
     if "moments" not in plan.spans(plan.release_in(1)):
-        return freedom_of(plan)
+        return effective_parameters_of(plan)
     variance = plan.data.radius**2 / plan.data.width
-    return freedom_of(plan) * variance / (variance + FLOOR * _noise_in_moments(plan, rows))
+    return (
+        effective_parameters_of(plan)
+        * variance
+        / (variance + WHITENING_FLOOR * _noise_in_moments(plan, rows))
+    )
 
 
 def _noise_in_moments(plan: Plan, rows: int) -> float:

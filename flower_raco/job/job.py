@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from flower_raco.constraints.algebra import Inequalities, crossings_for
+from flower_raco.constraints.algebra import Inequalities, group_columns_for
 from flower_raco.constraints.custom import Custom
 from flower_raco.constraints.named import Constraint
 from flower_raco.constraints.registry import CONSTRAINTS
@@ -172,7 +172,7 @@ class Federation(Settings):
         return len(self.sites) if isinstance(self.sites, tuple) else self.sites
 
 
-class Described(Settings):
+class DescribeRun(Settings):
     """A run of the `describe` query from which a job took its columns' bounds.
 
     Attributes:
@@ -228,7 +228,7 @@ class Job(Settings):
     title: _Text | None = optional()
     purpose: _Text | None = optional()
     owner: _Text | None = optional()
-    descriptions: tuple[Described, ...] = optional(())
+    descriptions: tuple[DescribeRun, ...] = optional(())
     data: Schema
     privacy: Privacy
     constraints: Annotated[
@@ -287,7 +287,7 @@ class Job(Settings):
         sites = self.federation.names or ("1", "2")
         for number, constraint in enumerate(self.constraints, 1):
             if not (is_unnamed and isinstance(constraint, Custom) and SITE in constraint.columns):
-                self._compile(number, crossings_for([self._group_columns(constraint)]), sites)
+                self._compile(number, group_columns_for([self._group_columns(constraint)]), sites)
         return self
 
     @classmethod
@@ -367,7 +367,7 @@ class Job(Settings):
     @property
     def crossings(self) -> tuple[tuple[str, ...], ...]:
         """The group columns of each partition of the records that the constraints need."""
-        return crossings_for(map(self._group_columns, self.constraints))
+        return group_columns_for(map(self._group_columns, self.constraints))
 
     @property
     def needs_start(self) -> bool:
@@ -485,7 +485,7 @@ def as_job(source: JobSource, model: MakeModel | None = None) -> Job:
     return job.replace(model={**kept, "module": model})
 
 
-def value_of(text: str) -> Any:
+def parse_value(text: str) -> Any:
     """Return a command-line value, parsed as TOML if possible, and as a string otherwise.
 
     Args:
@@ -510,7 +510,7 @@ def _apply_change(change: str, table: dict[str, Any]) -> None:
                 parent = dict(enumerate(parent, 1))[int(step)]
             else:
                 parent = parent.setdefault(step, {})
-        parent[last] = value_of(text)
+        parent[last] = parse_value(text)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise UserError(
             f"--set {change}: the job has no table {'.'.join(steps)!r}; lists count from 1, "

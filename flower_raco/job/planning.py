@@ -25,7 +25,7 @@ from flower_raco.budget import Stages, calibrate, release, shares_of, with_share
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy import accounting, noise
-from flower_raco.core.privacy.plan import MAX_SITES, Plan, Release, Role, Stage, numbered
+from flower_raco.core.privacy.plan import MAX_SITES, Plan, Release, Role, Stage, placeholder_names
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.strata import Strata
 from flower_raco.core.statistics.base import Dimensions
@@ -130,9 +130,13 @@ def hypothetical_plan(
     losses = _tolerated_losses(job, count, is_composite=stages_with is not None)
     network = (model or job.model.build(job.data)).signature
     label_apart = stages_with is None and _counts_label_apart(job)
-    strata = Strata(job.data, job.crossings, invited or numbered(count), label_apart=label_apart)
+    strata = Strata(
+        job.data, job.crossings, invited or placeholder_names(count), label_apart=label_apart
+    )
     stages = _stages(job, losses, stages_with, Dimensions(strata, network))
-    share = lifted.SET_ASIDE if isinstance(job.strategy, LiftedSettings) else _EVALUATION_SHARE
+    share = (
+        lifted.EVALUATION_SHARE if isinstance(job.strategy, LiftedSettings) else _EVALUATION_SHARE
+    )
     plan = {
         "data": job.data,
         "crossings": job.crossings,
@@ -155,7 +159,7 @@ def _counts_label_apart(job: Job) -> bool:
     That is possible only if no constraint reads the label.
     """
     is_read = any(constraint.reads(job.data.label) for constraint in job.constraints)
-    return job.strategy.sets_label_apart and all(job.crossings) and not is_read
+    return job.strategy.counts_label_separately and all(job.crossings) and not is_read
 
 
 def _stages(
@@ -175,7 +179,7 @@ def _stages(
             "`fit`, and cannot be charged to a ledger; use the default variant"
         )
     divide = custom or partial(_training_stages, job, losses)
-    has_split = is_needed(job, divide(math.inf))
+    has_split = needs_evaluation_split(job, divide(math.inf))
 
     def completed(budget: float) -> list[Stage]:
         # With an evaluation split, the scores are released there instead.
@@ -279,7 +283,7 @@ def _with_sizes(release: Release, ratio: float) -> Release:
     return with_shares(release, shares | {"sizes": ratio * shares["histogram"]})
 
 
-def is_needed(job: Job, stages: Sequence[Stage]) -> bool:
+def needs_evaluation_split(job: Job, stages: Sequence[Stage]) -> bool:
     """Return whether a run needs an evaluation split.
 
     It does if it trains a network under a constraint on new records, and ends with a final private

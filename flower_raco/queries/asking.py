@@ -13,7 +13,7 @@ from flower_raco.queries.registry import QUERIES
 from flower_raco.report.build import build_query_report
 
 
-class Asking(Coordinator[Answer]):
+class QueryCoordinator(Coordinator[Answer]):
     """The coordinator of one query. It runs on any Flower grid, simulated or deployed.
 
     Args:

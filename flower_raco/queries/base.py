@@ -56,7 +56,7 @@ class Answer:
         return [text.table(list(self.table.columns), self.table.itertuples(index=False))]
 
     def __rich__(self) -> Group:
-        return Group(*self._shown(), "", *text.spending(self.guarantee))
+        return Group(*self._shown(), "", *text.privacy_lines(self.guarantee))
 
     def __repr__(self) -> str:
         return text.as_string(self)

@@ -10,10 +10,10 @@ from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.spec.columns import FRACTION, WHOLE, Column, NumberColumn
 from flower_raco.core.spec.schema import Schema
-from flower_raco.core.statistics.columns import end_to_end
+from flower_raco.core.statistics.columns import consecutive_slices
 from flower_raco.job.job import Job
 
-CLEAR = 3.0
+CLEAR_SIGMAS = 3.0
 """A noisy count is taken to be above zero if it exceeds this many standard deviations."""
 MIN_NOISE = 0.01
 """The floor on a count's standard deviation, which avoids dividing by 0 when there is no noise."""
@@ -21,7 +21,7 @@ _ONE_CLASS = {"finite": -np.inf, "infinite": np.inf}
 """Bands that put every finite label of a regression in one class. The second class is unused."""
 
 
-def readable(schema: Schema) -> dict[str, Column]:
+def readable_columns(schema: Schema) -> dict[str, Column]:
     """Return the columns that a query can read: numbers, dates, categories and a numeric label.
 
     Args:
@@ -39,13 +39,15 @@ def readable(schema: Schema) -> dict[str, Column]:
     }
     if schema.range:
         ends = dict(zip(("min", "max"), schema.range, strict=True))
-        columns[label_entry(schema)] = NumberColumn.model_validate({"from": schema.label, **ends})
+        columns[label_column_name(schema)] = NumberColumn.model_validate(
+            {"from": schema.label, **ends}
+        )
     if not columns:
         raise UserError("a query needs a number, date or category in data.columns; add one")
     return columns
 
 
-def label_entry(schema: Schema) -> str:
+def label_column_name(schema: Schema) -> str:
     """Return an unused column name under which a query can list a regression's label.
 
     Args:
@@ -92,17 +94,17 @@ class ColumnCounts:
             people: The number of people that the histogram found.
         """
         filled = self.counts[WHOLE] + self.counts[FRACTION]
-        return bool(CLEAR * self.sigma * 2**0.5 < filled < 2 * people)
+        return bool(CLEAR_SIGMAS * self.sigma * 2**0.5 < filled < 2 * people)
 
     @property
-    def is_whole(self) -> bool:
+    def is_integer(self) -> bool:
         """Whether a numeric column clearly has integers, and no more fractions than noise gives."""
-        return bool(self.counts[FRACTION] < CLEAR * self.sigma < self.counts[WHOLE] / 2)
+        return bool(self.counts[FRACTION] < CLEAR_SIGMAS * self.sigma < self.counts[WHOLE] / 2)
 
     @property
     def has_empty_cells(self) -> bool:
         """Whether the count of empty or undeclared cells is clearly above zero."""
-        return bool(self.counts[-1] > CLEAR * self.sigma)
+        return bool(self.counts[-1] > CLEAR_SIGMAS * self.sigma)
 
 
 def counts_by_column(schema: Schema, counts: Floats, sigma: float) -> dict[str, ColumnCounts]:
@@ -113,5 +115,5 @@ def counts_by_column(schema: Schema, counts: Floats, sigma: float) -> dict[str, 
         counts: The noisy counts of all columns, concatenated.
         sigma: The standard deviation of the noise in each count. It must be positive.
     """
-    spans = zip(schema.coded, end_to_end(schema.coded.values()), strict=True)
+    spans = zip(schema.coded, consecutive_slices(schema.coded.values()), strict=True)
     return {name: ColumnCounts(counts[span], sigma) for name, span in spans}

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from flower_raco.assessment.results import Reported, percentage
+from flower_raco.assessment.results import ReportModel, percentage
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.spec.schema import Schema
 
 if TYPE_CHECKING:
-    from flower_raco.core.records.encoding import Parsed
+    from flower_raco.core.records.encoding import ParsedTable
 
 _NOISE_SIGMAS = 3.0
 """This many standard deviations of noise are added to the training share before comparing."""
@@ -22,7 +22,7 @@ _MIN_EXCESS = 0.02
 """The extra blanks must be at least this share of the rows, since any large table has a few."""
 
 
-class BlankShare(Reported):
+class BlankShare(ReportModel):
     """The released share of a column's cells that were empty, unreadable or undeclared."""
 
     share: Annotated[float, Field(ge=0, le=1)]
@@ -47,7 +47,7 @@ def blank_shares(schema: Schema, means: Floats, noise: float) -> dict[str, Blank
     }
 
 
-def excess_blanks(parsed: "Parsed", trained: dict[str, BlankShare]) -> Iterator[str]:
+def excess_blanks(parsed: "ParsedTable", trained: dict[str, BlankShare]) -> Iterator[str]:
     """Yield a warning for each column that is blank far more often than it was in training.
 
     The excess must be too large to come from the privacy noise or from sampling error.

@@ -10,8 +10,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, FiniteFloat, model_validator
 
-from flower_raco.assessment.results import Reported
-from flower_raco.job.job import Described
+from flower_raco.assessment.results import ReportModel
+from flower_raco.job.job import DescribeRun
 
 Spent = Annotated[float, Field(ge=0, le=1e12)]
 """An epsilon or a delta in a stored report, which must be finite and not negative."""
@@ -31,7 +31,7 @@ def require_cost(is_private: bool, epsilon: float | None) -> None:
         raise ValueError("the run is marked as private, but has no epsilon")
 
 
-class Cost(Reported):
+class Cost(ReportModel):
     """An (epsilon, delta) guarantee, with the definition of neighbouring data sets that it uses."""
 
     epsilon: Spent
@@ -67,7 +67,7 @@ class Cost(Reported):
         return self.model_copy(update={"epsilon": epsilon, "delta": delta})
 
 
-class Expense(Reported):
+class Expense(ReportModel):
     """One use of private data that a result builds on, with its own cost.
 
     Two expenses are equal, and so count once, only if both their ids and their costs agree.
@@ -89,7 +89,7 @@ class Expense(Reported):
     """The Gaussian DP parameter mu^2, if the run has one. It gives the epsilon at any delta."""
 
     @classmethod
-    def of_description(cls, described: Described) -> "Expense":
+    def of_description(cls, described: DescribeRun) -> "Expense":
         """Return the expense of a data description.
 
         Args:
@@ -136,7 +136,7 @@ def count_by_kind(expenses: Sequence[Expense]) -> str:
     return " and ".join(words)
 
 
-class AtSmallDelta(Reported):
+class AtSmallDelta(ReportModel):
     """A run's guarantee restated, for the same noise, at a delta below 1 / (number of people)."""
 
     people: int
@@ -149,7 +149,7 @@ class AtSmallDelta(Reported):
     """The total epsilon at `delta`, or None if the noise of an earlier expense is not known."""
 
 
-class EarlierRun(Reported):
+class EarlierRun(ReportModel):
     """A run that a later run used as its warm start or anchor, or that a site adapted."""
 
     run: str | None

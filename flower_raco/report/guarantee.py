@@ -1,11 +1,11 @@
 """A run's privacy guarantee as typed data, with the sentences in which every output states it."""
 
 from collections.abc import Iterator, Sequence
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field
 
-from flower_raco.assessment.results import Json, Reported
+from flower_raco.assessment.results import Json, ReportModel
 from flower_raco.core.base.errors import listing
 from flower_raco.core.base.settings import FORMAT_VERSION
 from flower_raco.core.privacy.accounting import MIN_NOISE_MULTIPLIER
@@ -13,7 +13,7 @@ from flower_raco.core.privacy.mechanisms import MAX_NOISE_MULTIPLIER
 from flower_raco.core.privacy.plan import MAX_ROUNDS, MAX_SITES, Plan, Release, Trust
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.registry import STATISTICS
-from flower_raco.job.job import Described
+from flower_raco.job.job import DescribeRun
 from flower_raco.report.costs import AtSmallDelta, Cost, EarlierRun, Expense, Spent, count_by_kind
 from flower_raco.strategies.qop.published import ConditionalPlan
 
@@ -27,7 +27,7 @@ _MAX_NAMED = 6
 """The most runs and descriptions that one sentence names. report.json lists them all."""
 
 
-class PartTerms(Reported):
+class PartTerms(ReportModel):
     """One of a release's sums, with its sensitivity and its noise."""
 
     statistic: str
@@ -47,7 +47,7 @@ class PartTerms(Reported):
         return STATISTICS[self.statistic].title
 
 
-class ReleaseTerms(Reported):
+class ReleaseTerms(ReportModel):
     """One kind of release (a set of noisy sums), in enough detail to recompute epsilon.
 
     A mechanism may add keys of its own, as the Wishart mechanism does.
@@ -94,7 +94,7 @@ class ReleaseTerms(Reported):
         return f"scale {self.scale:.5g}, {self.degrees_of_freedom} degrees of freedom{output}"
 
 
-class Guarantee(Reported):
+class Guarantee(ReportModel):
     """A run's privacy cost, whom it protects against whom, and everything that it releases."""
 
     format_version: int = FORMAT_VERSION
@@ -119,7 +119,7 @@ class Guarantee(Reported):
     """The folder of the anchor: an earlier model towards which QOP pulls its solution."""
     anchor_run: EarlierRun | None = None
     """The run in the folder `anchor`, if its cost is known."""
-    descriptions: list[Described] = Field(default_factory=list)
+    descriptions: list[DescribeRun] = Field(default_factory=list)
     """The private data descriptions, made by `describe`, from which the job's bounds came."""
     trust: Trust
     """The trust mode, which decides who adds the noise."""
@@ -312,7 +312,7 @@ class Guarantee(Reported):
         return f"{_NEIGHBOURS[self.neighbours]} one {self.unit} at one site"
 
     @property
-    def trusted(self) -> str:
+    def trust_note(self) -> str:
         """Sentences on who must be trusted, and with what."""
         if self.trust == "trusted":
             return (
@@ -347,7 +347,7 @@ class Guarantee(Reported):
         return text
 
     @property
-    def leaving(self) -> str:
+    def dropout_rule_note(self) -> str:
         """Sentences on what happens if sites drop out, for a plan that sets `min_sites`."""
         return (
             f"The run may continue with as few as {self.min_sites} of the sites. Its spare rounds "
@@ -357,7 +357,7 @@ class Guarantee(Reported):
         )
 
     @property
-    def sides(self) -> str:
+    def split_note(self) -> str:
         """Sentences on the evaluation split and its effect on epsilon, or "" if there is none."""
         if not self.set_aside:
             return ""
@@ -378,7 +378,7 @@ class Guarantee(Reported):
         return text
 
     @property
-    def restated(self) -> str:
+    def small_delta_phrase(self) -> str:
         """A phrase with the cost in `at_small_delta`, which must be set."""
         small = self.at_small_delta
         assert small
@@ -398,7 +398,7 @@ class Guarantee(Reported):
         return (
             f"Delta {self.stated.delta:g} is not below one over the number of {self.units} (about "
             f"{self.at_small_delta.people:,}), so it does not rule out that one of them is "
-            f"exposed. The same noise has {self.restated}."
+            f"exposed. The same noise has {self.small_delta_phrase}."
         )
 
     @property
@@ -527,4 +527,13 @@ def _release_terms(plan: Plan, release: Release, count: int) -> ReleaseTerms:
     fields = release.model_dump(
         include={"name", "mechanism", "sample_rate", "records", "set_aside"}
     )
-    return ReleaseTerms(**fields, **plan.noise_terms(release), count=count, parts=parts)
+    return ReleaseTerms(**fields, **_noise_terms(plan, release), count=count, parts=parts)
+
+
+def _noise_terms(plan: Plan, release: Release) -> dict[str, Any]:
+    """Return the parameters of a release's noise, from which anyone can recompute epsilon."""
+    if not release.wishart:
+        return {"noise_multiplier": release.noise_multiplier}
+    rows, columns = release.wishart
+    scale = plan.scale(release, release.parts[0].statistic)
+    return {"degrees_of_freedom": columns, "scale": scale**2, "dimension": rows}

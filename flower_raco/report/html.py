@@ -17,7 +17,6 @@ from flower_raco.report.report import Report
 
 _MAX_CLASSES = 5
 """The most classes whose effects the page shows. Each takes about a sheet of paper."""
-_image = Plot.image
 
 
 def page(job: Job, report: Report, history: pd.DataFrame, parameters: GetParameters) -> str:
@@ -59,7 +58,7 @@ def frontier_files(report: Report) -> dict[str, bytes | str]:
     table = pd.DataFrame(rows, columns=columns.split())
     return {
         "frontier.csv": table.to_csv(index=False, lineterminator="\n"),
-        "frontier.png": _image(FrontierPlot(report, table), "png"),
+        "frontier.png": FrontierPlot(report, table).image("png"),
     }
 
 
@@ -87,11 +86,15 @@ def render(template: str, report: Guarantee, **variables: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": text.figure, "interval": text.interval, "url": _data_url}
+    environment.filters |= {
+        "figure": text.format_estimate,
+        "interval": text.interval,
+        "url": _data_url,
+    }
     environment.globals |= {"text": text, "not_covered": NOT_COVERED}
     return environment.get_template(template).render(report=report, **variables)
 
 
 def _data_url(plot: Plot) -> str:
     """Encode a plot as a data URL. Unlike inline SVG, an image cannot add elements to the page."""
-    return "data:image/svg+xml," + quote(_image(plot, "svg"), safe=" /:;,=()")
+    return "data:image/svg+xml," + quote(plot.image("svg"), safe=" /:;,=()")

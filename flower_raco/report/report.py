@@ -5,13 +5,13 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, model_validator
 
 from flower_raco import upgrade
-from flower_raco.assessment.results import Assessment, ConstraintResult, Estimated, Reported
+from flower_raco.assessment.results import Assessment, ConstraintResult, Estimated, ReportModel
 from flower_raco.report.blanks import BlankShare
 from flower_raco.report.costs import EarlierRun, Expense, require_cost
 from flower_raco.report.guarantee import Guarantee
 
 
-class Dropout(Reported):
+class Dropout(ReportModel):
     """A site that dropped out of a run."""
 
     site: str
@@ -22,7 +22,7 @@ class Dropout(Reported):
     """The name of that round's release."""
 
 
-class Tried(Reported):
+class TrialResult(ReportModel):
     """One trial of a frontier or a search, with the results of its own private evaluation."""
 
     label: str
@@ -37,30 +37,30 @@ class Tried(Reported):
     """The value that a search maximises. A frontier's trials have none."""
 
 
-class Frontier(Reported):
+class Frontier(ReportModel):
     """Models trained under different bounds on one constraint, to show the cost in accuracy."""
 
     constraint: int
     """The number of the constraint whose bound varies, counting from 1."""
-    points: list[Tried]
+    points: list[TrialResult]
     """One trial for each bound."""
 
     @property
-    def results(self) -> list[tuple[Tried, ConstraintResult]]:
+    def results(self) -> list[tuple[TrialResult, ConstraintResult]]:
         """Each point, with its result for the constraint whose bound varies."""
         return [(point, point.constraints[self.constraint - 1]) for point in self.points]
 
 
-class Search(Reported):
+class Search(ReportModel):
     """The trials of a private search over settings."""
 
     score: str
     """The name of the metric that the search maximised."""
-    trials: list[Tried]
+    trials: list[TrialResult]
     """One trial for each combination of settings."""
 
 
-class Digests(Reported):
+class Digests(ReportModel):
     """The SHA-256 digests of a run's files, as `sha256sum` prints them."""
 
     job: str
@@ -132,7 +132,7 @@ class Report(Assessment, Guarantee):
         started = {"The training started from": self.start} if self.start else {}
         return super().earlier_runs | started
 
-    def as_origin(self, name: str | None, digest: str) -> EarlierRun:
+    def as_earlier_run(self, name: str | None, digest: str) -> EarlierRun:
         """Return the entry for this run in the report of a later run that builds on it.
 
         Args:

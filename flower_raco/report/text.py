@@ -12,7 +12,7 @@ from flower_raco.assessment.results import NO_LOWER_LIMIT, Assessment, Estimated
 from flower_raco.core.base.errors import printable
 from flower_raco.core.spec.parsing import PLAIN, number
 from flower_raco.report.guarantee import Guarantee
-from flower_raco.report.report import Report, Tried
+from flower_raco.report.report import Report, TrialResult
 
 OUTSIDE = "Exact results, outside the privacy guarantee. The intervals allow for sampling error."
 CHECKED = "Private evaluation on the training records"
@@ -51,7 +51,7 @@ def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return result
 
 
-def figure(value: float | None) -> str:
+def format_estimate(value: float | None) -> str:
     """Return an estimate to three decimals.
 
     Args:
@@ -89,7 +89,7 @@ def assessment(heading: str, results: Assessment) -> Group:
     """
 
     def cells(metric: Estimated) -> tuple[str, str]:
-        return figure(metric.estimate), interval(metric.interval)
+        return format_estimate(metric.estimate), interval(metric.interval)
 
     constraints = results.constraints
     rows: list[Sequence[object]] = [
@@ -114,9 +114,9 @@ def trials(report: Report) -> tuple[str, list[str], list[list[str]]] | None:
     """
 
     def cell(metric: Estimated) -> str:
-        return f"{figure(metric.estimate)} ({interval(metric.interval)})"
+        return f"{format_estimate(metric.estimate)} ({interval(metric.interval)})"
 
-    def verdicts(trial: Tried) -> str:
+    def verdicts(trial: TrialResult) -> str:
         return ", ".join(result.qualified for result in trial.constraints)
 
     if frontier := report.frontier:
@@ -124,7 +124,10 @@ def trials(report: Report) -> tuple[str, list[str], list[list[str]]] | None:
         heading = f"The frontier of {report.constraints[frontier.constraint - 1].name}"
         return heading, ["Bound", "Reached", "Verdict", "Accuracy"], rows
     if search := report.search:
-        rows = [[t.label, figure(t.score), verdicts(t), "chosen" * t.chosen] for t in search.trials]
+        rows = [
+            [t.label, format_estimate(t.score), verdicts(t), "chosen" * t.chosen]
+            for t in search.trials
+        ]
         return "The settings tried", ["Settings", f"Score: {search.score}", "Verdicts", ""], rows
     return None
 
@@ -158,10 +161,10 @@ def summary(report: Report) -> Iterator[RenderableType]:
         yield from ("", assessment(HELD_OUT, report.held_out))
     yield ""
     yield from (plain(sentence, "yellow") for sentence in report.dropout_notes)
-    yield from spending(report)
+    yield from privacy_lines(report)
 
 
-def spending(guarantee: Guarantee) -> Iterator[Text]:
+def privacy_lines(guarantee: Guarantee) -> Iterator[Text]:
     """Yield lines that state a run's privacy cost, its assumptions and the number of sites.
 
     Args:

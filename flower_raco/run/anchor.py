@@ -44,7 +44,7 @@ def anchor_of(job: Job) -> Floats:
         return parameters
     # The lifted QOP fits least-squares scores. It stores them as logits, unless its plan had no
     # evaluation split. All other strategies fit and store logits.
-    report, wants_scores = earlier._typed, isinstance(job.strategy, LiftedSettings)
+    report, wants_scores = earlier.typed_report, isinstance(job.strategy, LiftedSettings)
     was_lifted = isinstance(earlier.job.strategy, LiftedSettings)
     if was_lifted and report.set_aside and wants_scores:
         auc = report.auc.estimate if report.auc else None

@@ -38,8 +38,8 @@ from flower_raco.report.effects import effects_table
 from flower_raco.report.plots import FrontierPlot, TrainingCurves
 from flower_raco.report.report import Report
 from flower_raco.run.folder import JOB, REPORT, START_MODEL, RunFolder
-from flower_raco.run.scoring import labelled, measure
-from flower_raco.run.stored import is_abandoned, read_abandoned, report_in
+from flower_raco.run.scoring import measure, read_labelled
+from flower_raco.run.stored import is_abandoned, read_abandoned, read_report
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -119,7 +119,7 @@ class Run:
         return self._model.state(self.parameters) if "parameters" in vars(self) else self._state
 
     @property
-    def _typed(self) -> Report:
+    def typed_report(self) -> Report:
         """`report` as a typed `Report`, with any change that a user has made to it."""
         return Report.model_validate(self.report)
 
@@ -199,7 +199,7 @@ class Run:
             UserError: If the table lacks a column, if `risk` or `scores` is asked of a regression,
                 or if `risk` is asked of a run without a calibration.
         """
-        schema, calibration = self.job.data, self._typed.calibration
+        schema, calibration = self.job.data, self.typed_report.calibration
         if schema.range and (risk or scores):
             raise UserError("a regression has no classes, and so no risks or scores")
         if risk and not calibration:
@@ -207,7 +207,7 @@ class Run:
                 raise UserError("this run has no calibration, since qop did not evaluate it")
             raise UserError("this run has no calibration; train it again to get calibrated risks")
         parsed = read_checked(data, schema, schema.read_by_model, PredictionEmbedder(images))
-        for excess in dict.fromkeys(excess_blanks(parsed, self._typed.blanks)):
+        for excess in dict.fromkeys(excess_blanks(parsed, self.typed_report.blanks)):
             warn_of_data(f"{source_name(data)}: {excess}")
         table = parsed.table
         chunks = (slice(at, at + _CHUNK_ROWS) for at in range(0, len(table) or 1, _CHUNK_ROWS))
@@ -251,11 +251,11 @@ class Run:
         Raises:
             UserError: If a table lacks a column, or has no rows.
         """
-        tables = [labelled(source, self.job, images) for source in sources_in(data)]
-        metrics = self._measure(tables).as_json()
+        tables = [read_labelled(source, self.job, images) for source in sources_in(data)]
+        metrics = self.measure_records(tables).as_json()
         return {"format_version": FORMAT_VERSION, "private": False, "note": text.OUTSIDE, **metrics}
 
-    def _measure(self, tables: Sequence[Records]) -> Assessment:
+    def measure_records(self, tables: Sequence[Records]) -> Assessment:
         """Return the model's exact metrics on records that are already encoded.
 
         Args:
@@ -265,7 +265,7 @@ class Run:
             earlier = self._model.adopt(self._earlier, START_MODEL)
             predict = partial(self._model.predictions, earlier)
             tables = [each.with_codes(START, predict(each.inputs)) for each in tables]
-        job, report = self.job, self._typed
+        job, report = self.job, self.typed_report
         if job.needs_start and not self._earlier:  # An abandoned run lacks the warm start's model.
             job = job.replace(constraints=[c for c in job.constraints if START not in c.columns])
         return measure(job, tuple(report.site_names), report.calibration, self._logits, tables)
@@ -304,7 +304,7 @@ class Run:
             raise UserError("this run took no training steps, as with qop, so it has no curves")
         kind = FrontierPlot if self.points else TrainingCurves
         figure = pyplot.figure()
-        kind(self._typed, self.history).draw(figure)
+        kind(self.typed_report, self.history).draw(figure)
         if "inline" in pyplot.get_backend():
             pyplot.close(figure)  # A notebook would show it twice: once drawn and once returned.
         return figure
@@ -317,7 +317,9 @@ class Run:
             "model.safetensors": model_file(self.state),
             JOB: job_file if self.job is loaded_job else self.job.to_toml(),
             "history.csv": self.history.to_csv(index=False, lineterminator="\n"),
-            "report.html": html.page(self.job, self._typed, self.history, lambda: self.parameters),
+            "report.html": html.page(
+                self.job, self.typed_report, self.history, lambda: self.parameters
+            ),
             REPORT: json.dumps(self.report, indent=2, allow_nan=False) + "\n",
         }
 
@@ -333,7 +335,9 @@ class Run:
         with RunFolder.claimed(out) as folder:
             for label, point in self.points.items():
                 RunFolder(folder.path / "points" / label).finish(point.files())
-            folder.finish(self.files() | (html.frontier_files(self._typed) if self.points else {}))
+            folder.finish(
+                self.files() | (html.frontier_files(self.typed_report) if self.points else {})
+            )
 
     @staticmethod
     def load(path: str | PathLike[str], model: MakeModel | None = None) -> "Run":
@@ -353,7 +357,7 @@ class Run:
         folder = Path(path)
         if is_abandoned(folder):
             return _AbandonedRun(folder, model)
-        report = report_in(folder)
+        report = read_report(folder)
         try:  # `file` names the file that is being read, for the error message.
             file = folder / REPORT
             typed = Report.model_validate(report)
@@ -386,10 +390,10 @@ class Run:
         return text.as_string(self)
 
     def __rich__(self) -> Group:
-        return Group(*text.summary(self._typed))
+        return Group(*text.summary(self.typed_report))
 
     def _repr_html_(self) -> str:
-        return html.notebook_summary(self._typed)
+        return html.notebook_summary(self.typed_report)
 
 
 class _AbandonedRun(Run):

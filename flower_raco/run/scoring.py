@@ -5,9 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from flower_raco.assessment.calibration import calibration_error, own_labels, risks_of, scores_of
+from flower_raco.assessment.calibration import (
+    calibration_error,
+    positives_of,
+    scored_probabilities,
+    scores_of,
+)
 from flower_raco.assessment.ranking import exact_auc
-from flower_raco.assessment.rates import assess_rows
+from flower_raco.assessment.rates import assess_constraints
 from flower_raco.assessment.regression import from_predictions
 from flower_raco.assessment.remarks import warnings_about
 from flower_raco.assessment.results import Assessment, Calibration, Estimated, Json
@@ -25,7 +30,7 @@ from flower_raco.inspection.embedding import PredictionEmbedder
 from flower_raco.job.job import Job
 
 
-def labelled(source: Source, job: Job, images: Folder = None, device: str = "auto") -> Records:
+def read_labelled(source: Source, job: Job, images: Folder = None, device: str = "auto") -> Records:
     """Return the encoded records of a table on which a model is to be measured.
 
     Args:
@@ -72,10 +77,10 @@ def measure(
 
 def _score_metrics(scores: Floats, labels: Ints, calibration: Calibration | None) -> Json:
     """Return the AUC, and the calibration error if there is a calibration. Rows are unweighted."""
-    is_own = own_labels(labels, len(scores))
+    is_own = positives_of(labels, len(scores))
     metrics = {"auc": exact_auc(scores, is_own)}
     if calibration:
-        error = calibration_error(risks_of(calibration, scores), is_own)
+        error = calibration_error(scored_probabilities(calibration, scores), is_own)
         metrics["calibration_error"] = Estimated(estimate=error, interval=None)
     return metrics
 
@@ -99,4 +104,4 @@ def _classification_metrics(
     for records, own, site in zip(tables, logits, table_sites, strict=True):
         located = strata.locate(records.labels, records.codes, site)
         counts += count_predictions(located, loss.predictions(own), records.weights, strata.shape)
-    return assess_rows(job.inequalities(sites), SampledHistogram(counts), strata)
+    return assess_constraints(job.inequalities(sites), SampledHistogram(counts), strata)

@@ -25,7 +25,7 @@ CHECKPOINT_VERSION = 7
 """The format in which checkpoints are written. `upgrade` converts the earlier formats."""
 
 
-def report_in(folder: Path) -> Json:
+def read_report(folder: Path) -> Json:
     """Return the content of a finished run's report.json, after validating it.
 
     Args:

@@ -15,7 +15,7 @@ from flower_raco.job.job import Job
 from flower_raco.report.build import digests_of
 from flower_raco.report.costs import EarlierRun
 from flower_raco.run.run import Run
-from flower_raco.strategies.base import WarmStartState, worth_of
+from flower_raco.strategies.base import WarmStartState, information_in
 
 RunSource = Run | str | PathLike[str]
 """A finished run, or its folder."""
@@ -73,11 +73,11 @@ class WarmStart:
             UserError: If the folder holds no readable run.
         """
         run = source if isinstance(source, Run) else Run.load(source)
-        report = run._typed
+        report = run.typed_report
         # A `describe` run that only the job lists adds to the total cost too. Repeats count once.
         descriptions = [*report.descriptions, *run.job.descriptions]
         report = report.model_copy(update={"descriptions": descriptions})
-        return cls(run, report.as_origin(run._name, digests_of(run.job, run.state).model))
+        return cls(run, report.as_earlier_run(run._name, digests_of(run.job, run.state).model))
 
     def require_fit(self, job: Job) -> None:
         """Check that a job's model has the same inputs and outputs as the earlier run's.
@@ -116,10 +116,10 @@ class WarmStart:
         Args:
             job: The new run's job.
         """
-        report = self.run._typed
+        report = self.run.typed_report
         share = report.start.share if report.start else 1.0
         fitted = (report.records or 0) - (report.records_set_aside or 0)
-        worth = worth_of(fitted, report.epsilon) / share
+        worth = information_in(fitted, report.epsilon) / share
         return WarmStartState(report.multipliers, worth, _bounds(job) != _bounds(self.run.job))
 
 

@@ -12,7 +12,7 @@ from typing import Self
 
 import numpy as np
 
-from flower_raco.core.base.files import SECRET_BYTES, secret_at
+from flower_raco.core.base.files import SECRET_BYTES, read_or_create_secret
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy.ledger import Ledger
 from flower_raco.core.privacy.masks import MaskKey
@@ -22,22 +22,24 @@ from flower_raco.core.records.records import Records
 from flower_raco.core.site.policy import Policy
 from flower_raco.core.site.protocol import Enrolment, Round
 from flower_raco.core.site.site import Site
-from flower_raco.core.site.summation import Kind
+from flower_raco.core.site.summation import TableKind
 from flower_raco.core.spec.schema import Schema
 from flower_raco.run.folder import FINGERPRINT
 from flower_raco.simulation.fingerprints import require_unchanged
 
-_OPEN_POLICY = Policy(trust=("local", "secure", "trusted"), min_colluders=0, trust_roster=True)
+_OPEN_POLICY = Policy(
+    trust=("local", "secure", "trusted"), min_colluders=0, trust_roster=True, limits=None
+)
 """The policy of a simulated site, which allows every trust mode and roster.
 
 The owner of all the sites' data is also their coordinator, and so has nobody to distrust.
 """
 
 _RING_FILE = "masked-in-a-ring"
-"""The name of an empty file, which records that a run began with `InARing` sites."""
+"""The name of an empty file, which records that a run began with `RingMaskedSite` sites."""
 
 
-class InARing(Site):
+class RingMaskedSite(Site):
     """A simulated site that shares masks only with its two neighbours in the roster.
 
     This is for runs in one process. That process holds every record, so masks hide nothing from
@@ -48,12 +50,12 @@ class InARing(Site):
     """
 
     def _partners(self, asked: Round) -> Iterable[Enrolment]:
-        index, present = asked.places[self.name], asked.present
+        index, present = asked.indices[self.name], asked.present
         return {present[index - 1], present[(index + 1) % len(present)]} - {present[index]}
 
 
 @dataclass(frozen=True)
-class InMemory:
+class InMemoryStore:
     """A simulated site's `Store`, which holds records that are already encoded.
 
     Attributes:
@@ -81,7 +83,7 @@ class InMemory:
         """
         return True
 
-    def records(self, training: str, plan: Plan, kind: Kind) -> Records:
+    def records(self, training: str, plan: Plan, kind: TableKind) -> Records:
         """Return the training or the held-out records. A missing held-out table is empty.
 
         Args:
@@ -91,7 +93,7 @@ class InMemory:
         """
         if kind == "training":
             return self.training
-        return self.training.nobody() if self.held_out is None else self.held_out
+        return self.training.without_rows() if self.held_out is None else self.held_out
 
     def split_digest(self, training: str, plan: Plan) -> bytes:
         """Return a digest of the secret that decides who is in the evaluation split.
@@ -120,7 +122,7 @@ class Simulator:
             gets the same sites. With None, nothing is stored.
         seed: Makes the sites' randomness repeatable, and so not private.
         model: The model that all the sites share, so that memory does not grow with their number.
-        in_a_ring: Whether the sites are `InARing`. They also are if the stored run began that way.
+        in_a_ring: Whether the sites are `RingMaskedSite`. They also are if the stored run began that way.
     """
 
     schema: Schema
@@ -130,7 +132,7 @@ class Simulator:
     in_a_ring: bool = False
 
     def masking_in_a_ring(self) -> Self:
-        """Return a copy that makes `InARing` sites, for a new run that is all in this process."""
+        """Return a copy that makes `RingMaskedSite` sites, for a new run that is all in this process."""
         if self.folder is not None:
             self._path(_RING_FILE).touch()
         return replace(self, in_a_ring=True)
@@ -145,7 +147,7 @@ class Simulator:
         path = self._path("ledger.sqlite")
         return SharedLedger(path) if path.exists() else SharedLedger.create(path, None)
 
-    def site(self, index: int, name: str, store: InMemory, ledger: Ledger) -> Site:
+    def site(self, index: int, name: str, store: InMemoryStore, ledger: Ledger) -> Site:
         """Return one simulated site.
 
         Args:
@@ -163,10 +165,10 @@ class Simulator:
             secret = Randomness.for_use(self.seed, "set aside", name).words(4).tobytes()
         store = replace(store, training=replace(store.training, secret=secret))
         began_in_a_ring = self.folder is not None and (self.folder / _RING_FILE).exists()
-        kind = InARing if self.in_a_ring or began_in_a_ring else Site
+        kind = RingMaskedSite if self.in_a_ring or began_in_a_ring else Site
         return kind(name, policy, ledger, store, key, lambda _: self.model, self.seed)
 
-    def require_unchanged(self, index: int, name: str, store: InMemory) -> None:
+    def require_unchanged(self, index: int, name: str, store: InMemoryStore) -> None:
         """Refuse records that differ from those which the site had when the run began.
 
         Args:
@@ -179,7 +181,7 @@ class Simulator:
             require_unchanged(self._path(f"site-{index}{FINGERPRINT}"), name, tables)
 
     def split_at_random(
-        self, records: Records, sites: int, use: Kind = "training"
+        self, records: Records, sites: int, use: TableKind = "training"
     ) -> list[Records]:
         """Split records over sites at random, keeping each person's rows together.
 
@@ -203,7 +205,7 @@ class Simulator:
         """Return the named secret from the folder, or a fresh one if there is no folder."""
         if self.folder is None:
             return secrets.token_bytes(SECRET_BYTES)
-        return secret_at(self._path(f"{name}.key"))
+        return read_or_create_secret(self._path(f"{name}.key"))
 
     def _path(self, name: str) -> Path:
         """Return the path of a file in the private folder, creating the folder if necessary."""

@@ -12,14 +12,14 @@ from flower_raco.core.privacy.plan import MAX_SITES
 from flower_raco.core.records.cells import repeated_item
 from flower_raco.core.records.reading import Source, source_name
 from flower_raco.core.records.records import Encoded, Records
-from flower_raco.core.site.summation import Kind
+from flower_raco.core.site.summation import TableKind
 from flower_raco.core.spec.strata import START
 from flower_raco.inspection.checks import read_checked
 from flower_raco.inspection.embedding import OwnerEmbedder
-from flower_raco.inspection.repeats import identical, overlapping
+from flower_raco.inspection.repeats import find_identical_tables, find_overlapping_datasets
 from flower_raco.job.job import Job
 from flower_raco.run.folder import FINGERPRINT, RunFolder
-from flower_raco.simulation.sites import InMemory, Simulator, site_names
+from flower_raco.simulation.sites import InMemoryStore, Simulator, site_names
 
 
 def _require_resumable(folder: RunFolder, names: Sequence[str]) -> None:
@@ -93,7 +93,7 @@ class OwnerTables:
         federation = self.job.federation.model_copy(update={"held_out": bool(self.held_out)})
         return self.job.replace(federation=federation)
 
-    def stores(self, simulator: Simulator) -> list[InMemory]:
+    def stores(self, simulator: Simulator) -> list[InMemoryStore]:
         """Read, check and encode the tables of all the sites.
 
         Args:
@@ -113,18 +113,18 @@ class OwnerTables:
         self._require_no_repeats(self.training, training, simulator, "training")
         for records in held_out:
             self._require_no_repeats(self.held_out, records, simulator, "held_out")
-        stores = [InMemory(*tables) for tables in zip(training, *held_out, strict=True)]
+        stores = [InMemoryStore(*tables) for tables in zip(training, *held_out, strict=True)]
         for index in _repeats(self.held_out):
             name = source_name(self.held_out[index])
             warn_of_data(f"{name} is held out twice, and counts only once")
-            stores[index] = InMemory(training[index])
+            stores[index] = InMemoryStore(training[index])
         if stopped := _stopped_run(simulator):
             _require_resumable(stopped, self.names)
         for index, (name, store) in enumerate(zip(self.names, stores, strict=True)):
             simulator.require_unchanged(index, name, store)
         return stores
 
-    def store(self, index: int, simulator: Simulator) -> InMemory:
+    def store(self, index: int, simulator: Simulator) -> InMemoryStore:
         """Return one site's records. Other sites' tables are read only if the sites share one.
 
         Args:
@@ -134,11 +134,13 @@ class OwnerTables:
         if self.split is not None or _repeats(self.held_out):
             return self.stores(simulator)[index]
         own = [tables[index] for tables in (self.training, self.held_out) if tables]
-        store = InMemory(*(self._records([table], simulator, "training")[0] for table in own))
+        store = InMemoryStore(*(self._records([table], simulator, "training")[0] for table in own))
         simulator.require_unchanged(index, self.names[index], store)
         return store
 
-    def _records(self, sources: Sequence[Source], simulator: Simulator, use: Kind) -> list[Records]:
+    def _records(
+        self, sources: Sequence[Source], simulator: Simulator, use: TableKind
+    ) -> list[Records]:
         """Return each site's records, from its own table or from the one table that is split.
 
         A person who is in several tables is protected less, so the data owner gets a warning.
@@ -162,7 +164,11 @@ class OwnerTables:
         return simulator.split_at_random(records[0], self.split, use) if self.split else records
 
     def _require_no_repeats(
-        self, sources: Sequence[Source], records: Sequence[Records], simulator: Simulator, use: Kind
+        self,
+        sources: Sequence[Source],
+        records: Sequence[Records],
+        simulator: Simulator,
+        use: TableKind,
     ) -> None:
         """Refuse records that would count twice. A resumed run is already charged, so only warn."""
         named_again = _repeats(sources)
@@ -173,7 +179,9 @@ class OwnerTables:
         elif repeat:
             raise UserError(repeat)
 
-    def _first_repeat(self, tables: dict[int, tuple[Source, Records]], use: Kind) -> str | None:
+    def _first_repeat(
+        self, tables: dict[int, tuple[Source, Records]], use: TableKind
+    ) -> str | None:
         """Describe the first repeat among tables that are keyed by site index, or return None."""
         schema, kind = self.job.data, "training" if use == "training" else "held-out"
         names = [repr(self.names[index]) for index in tables]
@@ -184,7 +192,9 @@ class OwnerTables:
             if repeat:
                 site = f" of site {name}" if len(tables) > 1 else ""
                 return f"in the {kind} data{site}, {repeat}"
-        pair = identical(sources, records, schema) or overlapping(sources, schema)
+        pair = find_identical_tables(sources, records, schema) or find_overlapping_datasets(
+            sources, schema
+        )
         if pair is None:
             return None
         advice = "give each record to one site"

@@ -12,13 +12,11 @@ from typing import Literal
 
 import numpy as np
 
-from flower_raco.analysis import saved
+from flower_raco.analysis import Sums, saved
 from flower_raco.core.base.arrays import Floats
-from flower_raco.core.base.settings import SampleRate, Setting, Steps
-from flower_raco.core.privacy.noise import Sums
 from flower_raco.core.privacy.plan import Release, Role, Stage
 from flower_raco.core.statistics.broadcast import Broadcast
-from flower_raco.strategies.base import Algorithm, released_total
+from flower_raco.strategies.base import Algorithm, Hyperparameter, SampleRate, Steps, released_total
 from flower_raco.strategies.descent.algorithm import SMOOTHING, ClippedDescent
 from flower_raco.strategies.descent.settings import Clipping, DescentSettings
 from flower_raco.strategies.descent.typical_row import released_typical_row
@@ -34,15 +32,15 @@ class AdaptiveSettings(DescentSettings):
     """The variant of the strategy. There is only one."""
     steps: Steps = 500
     sample_rate: SampleRate = 0.1
-    learning_rate: Setting = 2.0
+    learning_rate: Hyperparameter = 2.0
     clipping: Clipping = "bounded"
-    clip: Setting = 1.0
+    clip: Hyperparameter = 1.0
 
     def stages(self, budget: float, constrained: bool) -> list[Stage]:
         # The gradients get nearly all of the budget. The sizes and histograms serve only the
         # history and the report, and the means only find the unused one-hot features.
         preliminary = {"sizes": 0.02, "means": 0.02}
-        return self.surveyed_steps(budget, preliminary, histogram=0.03, check=0.04)
+        return self.descent_stages(budget, preliminary, histogram=0.03, check=0.04)
 
     @property
     def algorithm(self) -> type[Algorithm]:
@@ -69,12 +67,12 @@ class AdaptiveDescent(ClippedDescent):
     def broadcast(self, release: Release) -> Broadcast:
         return Broadcast(self.parameters, **self.clipper.terms())
 
-    def recount(self, sizes: Floats) -> None:
+    def update_sizes(self, sizes: Floats) -> None:
         self.sizes, self.total = sizes, released_total(self.plan, sizes)
 
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
         if release.role is Role.PRELIMINARY:
-            self.recount(sums["sizes"])
+            self.update_sizes(sums["sizes"])
             self.unused.find(released_typical_row(self.plan, release, sums, self.total))
             return
         self.unused.observe(sums["gradient"], self.plan.sigma(release, "gradient"))
@@ -83,5 +81,5 @@ class AdaptiveDescent(ClippedDescent):
         weight = max(2 / (self.optimizer.steps + 1), SMOOTHING)
         self.smoothed += weight * (sums["histogram"] / release.sample_rate - self.smoothed)
         mass = self.smoothed + self.sizes[:, None] / self.smoothed.shape[1]
-        self.note(round_number, mass, [np.zeros(0) for _ in self.constraints])
+        self.add_history_row(round_number, mass, [np.zeros(0) for _ in self.constraints])
         self.clipper.adapt(sums, batch_size)

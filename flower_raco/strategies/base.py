@@ -7,21 +7,38 @@ divides the privacy budget, and an `Algorithm` subclass, which trains a model fr
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from pydantic import (
+    Field,
+)
 
 from flower_raco.analysis import Analysis, EvaluatedModel, saved
 from flower_raco.assessment.results import Assessment
-from flower_raco.budget import noise_of
+from flower_raco.budget import evaluation_noise
 from flower_raco.constraints.algebra import Inequalities
 from flower_raco.constraints.histogram import fit_of
 from flower_raco.core.base.arrays import Floats
-from flower_raco.core.base.settings import Settings
+from flower_raco.core.base.settings import (
+    Count,
+    Number,
+    Positive,
+    Settings,
+    Share,
+)
 from flower_raco.core.models.choice import ModelChoice
 from flower_raco.core.models.model import ParameterLayout
 from flower_raco.core.privacy.plan import Plan, Stage
 from flower_raco.core.spec.schema import Schema
+
+Steps = Annotated[Count, Field(le=100_000)]
+
+SampleRate = Annotated[Share, Field(ge=1e-6)]
+
+Hyperparameter = Annotated[Positive, Field(ge=1e-6, le=1e4)]
+
+Fraction = Annotated[Number, Field(ge=0, lt=1)]
 
 _MIN_NEW_WEIGHT = 0.1
 """The least weight of new data against a warm start, so that the model still follows a drift."""
@@ -41,23 +58,23 @@ class WarmStartState(NamedTuple):
     multipliers: Mapping[str, float]
     """The earlier run's final Lagrange multipliers, by the names of their inequalities."""
     worth: float
-    """The information in the records of all the earlier runs, as `worth_of` measures it."""
+    """The information in the records of all the earlier runs, as `information_in` measures it."""
     has_other_bounds: bool = False
     """Whether the new job's bounds differ from those of the earlier run."""
 
-    def share(self, records: float, epsilon: float | None) -> float:
+    def new_data_weight(self, records: float, epsilon: float | None) -> float:
         """Return the weight of the new data against the warm-start model, from 0 to 1.
 
         Args:
             records: The released number of new records.
             epsilon: The new run's epsilon, or None if it adds no noise.
         """
-        new_worth = worth_of(records, epsilon)
+        new_worth = information_in(records, epsilon)
         least = _MIN_NEW_WEIGHT_IF_CHANGED if self.has_other_bounds else _MIN_NEW_WEIGHT
         return max(new_worth / (new_worth + self.worth), least)
 
 
-def worth_of(records: float, epsilon: float | None) -> float:
+def information_in(records: float, epsilon: float | None) -> float:
     """Return a measure of how much a run can learn: its records times its capped epsilon.
 
     The noise in a released mean is about inversely proportional to that product.
@@ -120,7 +137,7 @@ class StrategySettings(Settings):
         raise NotImplementedError
 
     @property
-    def sets_label_apart(self) -> bool:
+    def counts_label_separately(self) -> bool:
         """Whether labels and groups get separate strata if no constraint depends on the label."""
         return False
 
@@ -179,7 +196,7 @@ class Algorithm(Analysis, EvaluatedModel):
         """The names of the history's columns."""
         return ["round"]
 
-    def recount(self, sizes: Floats) -> None:
+    def update_sizes(self, sizes: Floats) -> None:
         """Adopt new estimates of the strata's sizes, which change if sites leave the run.
 
         Args:
@@ -187,19 +204,19 @@ class Algorithm(Analysis, EvaluatedModel):
         """
 
     @property
-    def freedom(self) -> float:
-        return freedom_of(self.plan)
+    def effective_parameters(self) -> float:
+        return effective_parameters_of(self.plan)
 
-    def fit_aside(self, fitted: float) -> float:
+    def overfitting_on_split(self, fitted: float) -> float:
         # This run never trains on the evaluation split, but its warm start may have. The split's
         # rates are then as optimistic as everyone's, relative to a larger sampling error.
         share = self.plan.set_aside
         if not (share and self.warm_start):
             return 0.0
-        return math.sqrt(share) * fit_of(self.freedom, fitted / (1 - share))
+        return math.sqrt(share) * fit_of(self.effective_parameters, fitted / (1 - share))
 
     @property
-    def share(self) -> float:
+    def new_data_weight(self) -> float:
         """The weight of the new data against the warm-start model, from 0 to 1."""
         return 1.0
 
@@ -221,7 +238,7 @@ class Algorithm(Analysis, EvaluatedModel):
         raise NotImplementedError
 
 
-def freedom_of(plan: Plan) -> int:
+def effective_parameters_of(plan: Plan) -> int:
     """Return the effective number of parameters that a model can fit to its records.
 
     Under noise, a network fits about as many parameters as a linear model of its inputs would.
@@ -244,4 +261,4 @@ def released_total(plan: Plan, sizes: Floats) -> float:
         plan: The run's plan.
         sizes: The noisy number of records in each stratum.
     """
-    return max(float(sizes.sum()) / sum(plan.strata.weights), 3 * noise_of(plan)[1], 1.0)
+    return max(float(sizes.sum()) / sum(plan.strata.weights), 3 * evaluation_noise(plan)[1], 1.0)

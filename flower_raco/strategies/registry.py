@@ -1,4 +1,8 @@
-"""The strategies that a job can choose in its `[strategy]` table."""
+"""The strategies that a job can choose in its `[strategy]` table.
+
+Loading any job imports every strategy, and a SuperNode may load one for each message. So the
+strategies write `import scipy`, which loads each of SciPy's slow submodules only on first use.
+"""
 
 from collections.abc import Mapping
 from typing import Any

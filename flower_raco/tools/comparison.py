@@ -34,7 +34,7 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
     if report.private and report.counted:
         yield "this run alone", report.own.figures
     if report.private and report.at_small_delta:
-        yield "at a smaller delta", report.restated
+        yield "at a smaller delta", report.small_delta_phrase
     if earlier := report.start or report.adapted:
         yield "started from", earlier.run or earlier.training[:12]
     yield "sites", f"{report.sites}, trust {report.trust}" if report.sites > 1 else "1"
@@ -60,4 +60,4 @@ def _results(assessment: Assessment) -> Iterator[tuple[str, str]]:
 def _with_interval(metric: Estimated) -> str:
     """Format an estimate, followed by its interval if it has one."""
     interval = f" ({text.interval(metric.interval)})" if metric.interval else ""
-    return text.figure(metric.estimate) + interval
+    return text.format_estimate(metric.estimate) + interval

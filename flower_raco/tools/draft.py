@@ -13,10 +13,11 @@ import pandas as pd
 from flower_raco.core.base.errors import UserError, suggestion
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.columns import NumberColumn
-from flower_raco.core.spec.parsing import EVERY, PLAIN, NumberFormat
+from flower_raco.core.spec.parsing import PLAIN, NumberFormat
 from flower_raco.core.spec.schema import MAX_CLASSES, MAX_FEATURES, Schema
 from flower_raco.core.spec.values import REST
 from flower_raco.inspection import numbers
+from flower_raco.inspection.numbers import NUMBER_FORMATS
 from flower_raco.inspection.reading import read_all
 from flower_raco.job.capacity import resolutions, rows_for_additive_model
 from flower_raco.job.job import Job
@@ -154,7 +155,7 @@ def draft(
         UserError: If the file cannot be read or has no rows or too many columns, or if the label or
             a group column is unsuitable.
     """
-    if parsing.folded(label) in map(parsing.folded, [*groups, *dropped]):
+    if parsing.normalised_text(label) in map(parsing.normalised_text, [*groups, *dropped]):
         raise UserError(f"{label!r} is the label, so it can be neither a group nor dropped")
     asked = [label, *groups, *dropped]
     table, (label, *named), unusable_names = read_all(source, asked, encoding, header)
@@ -217,7 +218,9 @@ def _guess_number_format(
     If every comma could be either separator, no guess is made, and those columns are left out.
     """
     allowed = [
-        m for m in EVERY if decimal in (None, m.decimal) and thousands in (None, m.thousands)
+        m
+        for m in NUMBER_FORMATS
+        if decimal in (None, m.decimal) and thousands in (None, m.thousands)
     ]
     if not allowed:
         raise UserError(
@@ -230,7 +233,7 @@ def _guess_number_format(
 
 def _has_quantities(cells: pd.Series) -> bool:
     """Return whether a column looks numeric and, in its best number format, is not an id."""
-    if not Profile(cells).mostly(numbers.is_figures):
+    if not Profile(cells).mostly(numbers.looks_numeric):
         return False
     try:
         Profile(cells, numbers.best_number_format([cells])[0]).column()
@@ -243,7 +246,9 @@ def _separator_remarks(schema: Schema, table: Mapping[str, pd.Series]) -> Iterat
     """Yield a note on each column whose decimal separator could be a thousands separator."""
     mark = schema.decimal
     for name in schema.names:
-        texts = numbers.doubtful(table[name], schema.number_format) if name in table else []
+        texts = (
+            numbers.ambiguous_numbers(table[name], schema.number_format) if name in table else []
+        )
         if texts:
             yield (
                 f'In {name!r}, the "{mark}" of {texts[0]!r} is read as a decimal mark. If it is '

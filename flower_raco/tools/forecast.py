@@ -9,7 +9,7 @@ from typing import Literal
 
 from rich.console import Group, RenderableType
 
-from flower_raco.assessment.results import Reported, percentage
+from flower_raco.assessment.results import ReportModel, percentage
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.job import capacity
 from flower_raco.job.job import Job
@@ -32,7 +32,7 @@ _MIN_RECORDS = 2
 """If learning needs fewer records of the rarest class than this, noise is not what limits it."""
 
 
-class ConstraintForecast(Reported):
+class ConstraintForecast(ReportModel):
     """The smallest group for which a constraint is likely to get a verdict other than "undecided".
 
     Attributes:
@@ -177,7 +177,7 @@ def _warnings(job: Job, plan: Plan, rows: int | None) -> Iterator[str]:
     if not job.data.curves:
         return
     needed = capacity.rows_for_additive_model(job, plan.sites)
-    stays_straight = isinstance(job.strategy, FewRoundSettings) and job.strategy.is_paced
+    stays_straight = isinstance(job.strategy, FewRoundSettings) and job.strategy.sets_step_sizes
     instead = 'model.kind = "linear" is likely to do better'
     if math.isinf(needed):
         yield f"The additive model has too many features to whiten here, so {instead}."
@@ -198,7 +198,12 @@ def show_forecast(result: Forecast) -> Group:
     parts: list[RenderableType] = [
         plain(f"{cost}; {sites}; {most}{result.exchanges} exchanges, enrolment included.", "bold"),
         *map(
-            plain, [result.trusted, *[result.leaving] * bool(result.min_sites), *result.assumptions]
+            plain,
+            [
+                result.trust_note,
+                *[result.dropout_rule_note] * bool(result.min_sites),
+                *result.assumptions,
+            ],
         ),
         "",
         table(
@@ -206,8 +211,8 @@ def show_forecast(result: Forecast) -> Group:
             (row for release in result.releases for row in _release_rows(release)),
         ),
     ]
-    if result.sides:
-        parts += ["", plain(result.sides)]
+    if result.split_note:
+        parts += ["", plain(result.split_note)]
     if result.learning:
         parts += ["", plain(result.learning)]
     if result.constraints:

@@ -19,13 +19,14 @@ import pandas as pd
 
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.records import encoding
-from flower_raco.core.records.cells import meanings
+from flower_raco.core.records.cells import parse_cells
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.columns import ImageColumn, TextColumn
-from flower_raco.core.spec.parsing import PLAIN, NumberFormat, date_formats
+from flower_raco.core.spec.parsing import PLAIN, NumberFormat
 from flower_raco.core.spec.values import Value
 from flower_raco.inspection import numbers
 from flower_raco.inspection.findings import RARE, days_of, filled_among
+from flower_raco.inspection.numbers import date_formats
 
 FEW_VALUES = 20
 """A column of integers with at most this many distinct values is treated as categories."""
@@ -135,12 +136,12 @@ class Profile:
         """Whether some of the column's numbers can be read only with other separators."""
         is_unread = np.isnan(encoding.numbers(self.cells, self.number_format))
         unreadable = self.cells[filled_among(self.cells, is_unread)]
-        return bool(numbers.readers_of(unreadable, least=2))
+        return bool(numbers.formats_that_parse(unreadable, least=2))
 
     @property
     def name(self) -> str:
         """The column's name as lower-case words, with camelCase split up."""
-        return parsing.folded(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(self.cells.name)))
+        return parsing.normalised_text(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(self.cells.name)))
 
     @property
     def is_named_as_person_id(self) -> bool:
@@ -196,7 +197,11 @@ class Profile:
         counts: Counter[Value] = Counter()
         for text, count in texts.most_common():
             value = self._as_value(text)
-            key = parsing.folded(value).removesuffix(".") if isinstance(value, str) else value
+            key = (
+                parsing.normalised_text(value).removesuffix(".")
+                if isinstance(value, str)
+                else value
+            )
             counts[spelling.setdefault(key, value)] += count
         common = [value for value, count in counts.items() if count >= least]
         return sorted(common, key=lambda value: (isinstance(value, str), value))
@@ -224,7 +229,7 @@ class Profile:
     @cached_property
     def _texts(self) -> Counter[str]:
         """How often each text occurs in the column, including texts that mean a missing value."""
-        return Counter(meanings(self.cells, lambda text, _: text.strip(), self.number_format))
+        return Counter(parse_cells(self.cells, lambda text, _: text.strip(), self.number_format))
 
     def _as_value(self, text: str) -> Value:
         """Convert a text to a number if the column is numeric, and otherwise keep the text."""
@@ -262,7 +267,7 @@ class Profile:
 
     def why_numbers_are_unreadable(self) -> str:
         """Return why a column that looks numeric cannot be read as numbers, and what to do."""
-        texts = numbers.doubtful(self.cells, NumberFormat(","))
+        texts = numbers.ambiguous_numbers(self.cells, NumberFormat(","))
         if texts and self.number_format == PLAIN:
             ways = "give --thousands , or --decimal ,"
             return f'numbers such as {texts[0]!r}, whose "," could separate thousands; {ways}'
@@ -270,7 +275,7 @@ class Profile:
 
     def why_text_is_unusable(self) -> str:
         """Return the reason for leaving out a column whose values are mostly rare."""
-        if self.mostly(numbers.is_figures):
+        if self.mostly(numbers.looks_numeric):
             return self.why_numbers_are_unreadable()
         if self._holds_names:
             return IDENTIFIER

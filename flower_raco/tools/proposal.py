@@ -28,7 +28,7 @@ def show_proposal(
         own: The site's name.
     """
     return Group(
-        plain(f"Plan {plan.label}", "bold"),
+        plain(f"Plan {plan.short_id}", "bold"),
         table(("Column", "Used as", "Values"), _columns(plan)),
         "",
         table(("Term", "In this plan"), _terms(plan, model, _peers(plan, pins, own))),
@@ -53,7 +53,7 @@ def releases(plan: Plan) -> Group:
         sums = "\n".join(part.title for part in release.parts)
         records = "HELD-OUT" if release.records == "held_out" else "training"
         if plan.set_aside and release.records == "training":
-            records += f": {release.people}"
+            records += f": {release.split}"
         rows.append((release.name, f"{release.count:,}", records, rate, Text(sums), noise))
     readers = [repr(each.name) for each in guarantee.releases if each.records == "held_out"]
     held_out = "The plan does not read the held-out table."
@@ -62,7 +62,7 @@ def releases(plan: Plan) -> Group:
     return Group(
         table(("Release", "Times", "Table", "Sample", "Sums", "Noise"), rows),
         "",
-        *([plain(guarantee.sides), Text()] if plan.set_aside else []),
+        *([plain(guarantee.split_note), Text()] if plan.set_aside else []),
         plain(held_out, "bold" if readers else ""),
         "",
     )
@@ -92,7 +92,7 @@ def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
     for name, column in schema.columns.items():
         uses = (
             ["feature"] * column.feature
-            + ["curve"] * (name in curves)
+            + ["shape function"] * (name in curves)
             + ["blanks"] * (name in indicators)
             + ["groups"] * (name in groups)
         )
@@ -113,9 +113,9 @@ def _terms(plan: Plan, model: ModelChoice, peers: str) -> Iterator[tuple[str, st
     yield "Model", f"{model.factory or model.kind}{size}"
     yield "Peers", peers
     guarantee = guarantee_of(plan)
-    yield "Trust", guarantee.trusted
+    yield "Trust", guarantee.trust_note
     if plan.min_sites:
-        yield "Leaving", guarantee.leaving
+        yield "Leaving", guarantee.dropout_rule_note
     yield "Protects", f"each {guarantee.unit}"
     yield "Rounds", f"{plan.rounds:,}"
 

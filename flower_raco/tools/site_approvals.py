@@ -23,7 +23,7 @@ def summarise(approval: Approval) -> dict[str, object]:
     return {
         "name": approval.name,
         "job": approval.grant.title,
-        "plan": approval.grant.plan.label,
+        "plan": approval.grant.plan.short_id,
         "epsilon": approval.grant.plan.epsilon,
         "approved": f"{approval.grant.approved_at.astimezone():%Y-%m-%d %H:%M}",
         "runs_left": approval.runs_left,

@@ -138,7 +138,7 @@ def _percentage(share: float) -> str:
     return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}"
 
 
-def account_of(statement: Statement) -> Json:
+def statement_as_json(statement: Statement) -> Json:
     """Return a ledger's statement as the JSON that `flower-raco site ledger --json` prints.
 
     Args:
@@ -172,7 +172,7 @@ def show_account(account: Json) -> Group:
     """Return a ledger's budget, its spending and a table of its runs, to print with rich.
 
     Args:
-        account: The result of `account_of`.
+        account: The result of `statement_as_json`.
     """
     budget, spent = account["budget"], account["spent"]
     limit = f"epsilon {budget['epsilon']:g}, delta {budget['delta']:g}" if budget else "no limit"

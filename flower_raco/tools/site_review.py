@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Literal
 
 import pandas as pd
-import tomlkit
 
 from flower_raco.budget import Stages
 from flower_raco.core.base.errors import UserError
@@ -22,20 +21,21 @@ from flower_raco.core.models.choice import ModelChoice
 from flower_raco.core.models.model import Model
 from flower_raco.core.records.archives import TooLarge
 from flower_raco.core.records.cells import ITEMS
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.records.reading import READ_FROM, Table
 from flower_raco.core.records.records import Records
 from flower_raco.core.site.approvals import Approval, Approvals, Grant
 from flower_raco.core.site.deadlines import Deadlines, deadlines_for
 from flower_raco.core.site.site_file import SiteFile
 from flower_raco.core.site.snapshots import load_source
-from flower_raco.core.site.summation import Kind, matching_model
+from flower_raco.core.site.summation import TableKind, matching_model
 from flower_raco.inspection.checks import MAX_KEPT, inspect
 from flower_raco.inspection.findings import Finding
 from flower_raco.inspection.reading import find_layout, read_owners_columns
 from flower_raco.inspection.size_limits import require_within_size_limit
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
+from flower_raco.job.writing import assignment
 from flower_raco.report.guarantee import DRAFTED
 from flower_raco.tools.site_setup import quoted
 
@@ -48,7 +48,7 @@ class Remark:
     """How serious the result is."""
     text: str
     """What was found, and what to do about it."""
-    is_of_rows: bool = False
+    depends_on_rows: bool = False
     """Whether the remark depends on the values in the rows. If so, it must not stop an approval."""
 
 
@@ -81,9 +81,9 @@ class Review:
         count = job.federation.count or sites or len(site.peers) + 1
         self.plan = make_plan(job, count, built, stages)
         self._embedder = site.embedder(may_download=True)
-        self._records: dict[Kind, Records] = {}
+        self._records: dict[TableKind, Records] = {}
 
-    def of_rules(self, to_serve: bool = False) -> Iterator[Remark]:
+    def check_rules(self, to_serve: bool = False) -> Iterator[Remark]:
         """Yield remarks on whether the site file and the ledger allow the plan. No data is read.
 
         Args:
@@ -123,12 +123,12 @@ class Review:
     def deadlines(self) -> Deadlines:
         """Return the plan's deadlines, from a timing run on synthetic rows.
 
-        Call this before `of_data`, so that the records cannot affect the timing, even through the
+        Call this before `check_data`, so that the records cannot affect the timing, even through the
         amount of memory in use.
         """
         return deadlines_for(self.plan, self._build_model(), self.site.serve.max_rows)
 
-    def of_data(self, to_serve: bool = False) -> Iterator[Remark]:
+    def check_data(self, to_serve: bool = False) -> Iterator[Remark]:
         """Read, inspect and encode the site's tables, and keep the records for `approve`.
 
         Args:
@@ -146,7 +146,7 @@ class Review:
             yield Remark("warning", text)
 
     def approve(self, title: str, runs: int, deadlines: Deadlines) -> Approval:
-        """Store an approval of the plan, with the records that `of_data` has read.
+        """Store an approval of the plan, with the records that `check_data` has read.
 
         Args:
             title: The job's file, the command and its options, as the operator typed them.
@@ -158,7 +158,7 @@ class Review:
         """
         snapshots = dict(self._records)
         if self.job.federation.held_out:
-            snapshots.setdefault("held_out", snapshots["training"].nobody())
+            snapshots.setdefault("held_out", snapshots["training"].without_rows())
         grant = Grant(
             title=title,
             plan=self.plan,
@@ -188,7 +188,7 @@ class Review:
         if objection := terms.objection_to_exposed(exposed):
             raise UserError(f"this site {objection}")
 
-    def _check_table(self, kind: Kind, path: Path, to_serve: bool) -> Iterator[Remark]:
+    def _check_table(self, kind: TableKind, path: Path, to_serve: bool) -> Iterator[Remark]:
         """Read, inspect and encode one table, and yield remarks on it."""
         site, schema = self.site, self.site.reading(self.job.data)
         try:
@@ -199,19 +199,21 @@ class Review:
             yield Remark("problem", str(error))
             return
         if size_problem:
-            yield Remark("problem", size_problem, is_of_rows=True)
+            yield Remark("problem", size_problem, depends_on_rows=True)
         if site.header and (doubt := self._header_doubt(source)):
-            yield Remark("warning", f"{path.name}: {doubt}", is_of_rows=True)
+            yield Remark("warning", f"{path.name}: {doubt}", depends_on_rows=True)
         # Count a data set's unreadable items too, because which are readable depends on the job.
         rows = max(len(table), table.attrs.get(ITEMS, 0))
         if to_serve and rows > site.serve.max_rows:
             advice = "set max_rows under [serve] to a round number well above that"
             yield Remark("problem", f"{path.name} has {rows:,} rows; {advice}")
             return
-        parsed = Parsed(table, schema, self._embedder)
+        parsed = ParsedTable(table, schema, self._embedder)
         for finding in _findings(parsed):
             level: Literal["problem", "warning"] = "problem" if finding.blocks else "warning"
-            yield Remark(level, f"{path.name}: {finding.told('in the site file')}", is_of_rows=True)
+            yield Remark(
+                level, f"{path.name}: {finding.told('in the site file')}", depends_on_rows=True
+            )
         records = self._records[kind] = parsed.records()
         people = f" of {records.headcount:,} people" if schema.person else ""
         text = f"{path.name}: {len(records):,} usable rows{people}"
@@ -255,14 +257,14 @@ class Review:
         names = list(map(site.own_name, self.job.data.names))
         found = find_layout(source, names, site.encoding, site.header)
         changes = [
-            f"{key} = {tomlkit.item(value).as_string()}"
+            assignment(key, value)
             for key, value in found
             if key in found.model_fields_set and value != getattr(site, key)
         ]
         return f"in the site file, set {' and '.join(changes)}" if changes else None
 
 
-def _findings(parsed: Parsed) -> list[Finding]:
+def _findings(parsed: ParsedTable) -> list[Finding]:
     """Inspect a table. A crash becomes a finding: a row may cause it, so it must stop nothing."""
     try:
         return list(dict.fromkeys(inspect(parsed)))

@@ -3,14 +3,13 @@
 import tomllib
 from pathlib import Path
 
-import tomlkit
-
 from flower_raco.core.base.errors import UserError
-from flower_raco.core.base.files import secret_at, write_atomically
+from flower_raco.core.base.files import read_or_create_secret, write_atomically
 from flower_raco.core.base.settings import FORMAT_VERSION
 from flower_raco.core.privacy.ledger import Ledger, Rule
 from flower_raco.core.site.policy import Limits
 from flower_raco.core.site.site_file import Serve, SiteFile
+from flower_raco.job.writing import inline
 from flower_raco.transport.node import node_key
 
 _SITE_FILE = """\
@@ -112,7 +111,7 @@ def quoted(text: str) -> str:
     Args:
         text: Any string.
     """
-    return tomlkit.string(text).as_string()
+    return inline(text)
 
 
 def peer_line(site: SiteFile) -> str:
@@ -126,7 +125,7 @@ def peer_line(site: SiteFile) -> str:
     """
     key = site.open_key().public
     if site.serve.superlink:
-        secret_at(site.serve.key)
+        read_or_create_secret(site.serve.key)
     serving = site.open_serving_key()
     keys = f'{{ key = "{key}", serving = "{serving.public}" }}' if serving else f'"{key}"'
     return f"{quoted(site.name)} = {keys}"
@@ -157,7 +156,7 @@ def create_site(path: Path, text: str, rule: Rule) -> SiteFile:
             )
     path.parent.mkdir(parents=True, exist_ok=True)
     node_key(site.serve)
-    secret_at(site.key)
+    read_or_create_secret(site.key)
     Ledger.create(site.ledger, site.budget, rule).close()
     write_atomically(path, text)
     return site

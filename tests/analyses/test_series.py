@@ -10,7 +10,7 @@ import pytest
 from opacus.accountants import PRVAccountant
 
 from flower_raco import Run, UserError, frontier, tune
-from flower_raco.report import html
+from flower_raco.report.plots import Plot
 
 from helpers import PARITY, job, quick_job, table
 
@@ -79,7 +79,7 @@ def test_a_search_picks_a_good_setting_and_charges_the_losers_too(cli):
     ],
 )
 def test_a_stopped_series_resumes_to_the_same_result(act, stop, tmp_path, monkeypatch):
-    monkeypatch.setattr(html, "_image", lambda *_: b"")  # Drawing takes longer than training.
+    monkeypatch.setattr(Plot, "image", lambda *_: b"")  # Drawing takes longer than training.
 
     def interrupt(done, rounds):
         if done == stop:

@@ -12,7 +12,7 @@ from flower_raco.core.privacy.ledger import Ledger
 from flower_raco.core.privacy.masks import MaskKey
 from flower_raco.core.records.encoding import encode
 from flower_raco.core.site.site import Site
-from flower_raco.simulation.sites import InMemory, Simulator
+from flower_raco.simulation.sites import InMemoryStore, Simulator
 
 from helpers import DeployedGrid, make_sites, quick_job, table
 
@@ -42,7 +42,7 @@ def test_real_sites_and_other_simulated_ones_mask_with_every_peer(tmp_path):
     strategy = RaCO.from_job(job := quick_job(federation={"sites": 5}))
     assert partners_in(lambda: strategy.start(DeployedGrid(paths)))[1] == {4}
     simulator = Simulator(job.data, tmp_path / ".sites", None, None)
-    assert type(simulator.site(0, "a", InMemory(encode(ROWS, job.data)), None)) is Site
+    assert type(simulator.site(0, "a", InMemoryStore(encode(ROWS, job.data)), None)) is Site
 
 
 def test_no_reply_that_stays_in_a_ledger_can_be_read_alone(tmp_path):

@@ -11,9 +11,8 @@ from flwr.app import Context, RecordDict
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from flower_raco import DataWarning, Job, UserError, client_app, describe, fit, frontier, tune
-from flower_raco.apps.simulation import _arrange
+from flower_raco.apps.simulation import set_up_simulation
 from flower_raco.core.privacy.ledger import Budget, Ledger
-from flower_raco.simulation.tables import OwnerTables
 
 from by_hand import Coordinator
 from helpers import make_sites, quick_job, stop_after, table
@@ -164,7 +163,7 @@ def test_flowers_simulation_refuses_overlapping_partitions(tmp_path):
         return Subset(items(), range(9 * at, 9 * at + 10))
 
     context = Context(7, 1, {}, RecordDict(), {"out": str(tmp_path)})
-    owner_tables, simulator = _arrange(ITEMS_JOB, None, context, 2, "cpu", load_partition)
+    owner_tables, simulator = set_up_simulation(ITEMS_JOB, None, context, 2, "cpu", load_partition)
     with pytest.raises(UserError, match=SAME):
         owner_tables.stores(simulator)
 
@@ -183,7 +182,14 @@ def test_a_real_site_refuses_a_loader_that_repeats_an_item(tmp_path):
 
 def test_a_stopped_run_that_is_paid_for_resumes_with_a_warning(tmp_path):
     tables = [ROWS, ROWS.copy()]
-    with patch.object(OwnerTables, "_require_no_repeats"), pytest.raises(KeyboardInterrupt):
+    with (
+        patch.multiple(
+            "flower_raco.simulation.tables",
+            find_identical_tables=lambda *_: None,
+            find_overlapping_datasets=lambda *_: None,
+        ),
+        pytest.raises(KeyboardInterrupt),
+    ):
         fit(JOB, tables, out=tmp_path, progress=stop_after(2))
     with pytest.warns(DataWarning, match=f"protected less.*{SAME}"):
         assert fit(JOB, tables, out=tmp_path, resume=True).report["epsilon"] == 1

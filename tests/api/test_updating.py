@@ -43,14 +43,14 @@ def first(tmp_path_factory):
 
 
 def test_the_new_records_share_by_hand():
-    assert WarmStartState({}, worth=3000).share(1000, 1.0) == 0.25
+    assert WarmStartState({}, worth=3000).new_data_weight(1000, 1.0) == 0.25
     assert (
-        WarmStartState({}, worth=3000).share(1000, None)
-        == WarmStartState({}, 3000).share(1000, 9.0)
+        WarmStartState({}, worth=3000).new_data_weight(1000, None)
+        == WarmStartState({}, 3000).new_data_weight(1000, 9.0)
         == 0.5
     )
-    assert WarmStartState({}, worth=1e9).share(1000, 1.0) == 0.1
-    assert WarmStartState({}, worth=1e9, has_other_bounds=True).share(1000, 1.0) == 0.5
+    assert WarmStartState({}, worth=1e9).new_data_weight(1000, 1.0) == 0.1
+    assert WarmStartState({}, worth=1e9, has_other_bounds=True).new_data_weight(1000, 1.0) == 0.5
 
 
 def test_a_few_new_rows_keep_what_was_learnt_and_its_penalties(first):
@@ -88,8 +88,8 @@ def test_a_start_that_was_not_private_makes_every_later_epsilon_conditional():
     for _ in range(2):
         with pytest.warns(PrivacyWarning, match="every site is sent its weights"):
             run = fit(quick_job(), NEW, start=run)
-        assert "or in any run behind it" in run.report["conditions"][0]
-        assert "NOT PRIVATE" in run._typed.assumptions[-1]
+        assert "or in any run that it builds on" in run.report["conditions"][0]
+        assert "NOT PRIVATE" in run.typed_report.assumptions[-1]
 
 
 def test_an_anchor_behind_the_start_makes_the_epsilon_conditional(first):
@@ -215,7 +215,7 @@ def test_adapting_learns_what_differs_keeps_the_threshold_and_is_not_private(fir
     assert own.report["adapted"]["training"] == shared.report["training"]
     for text in (shown.out, Path("own/report.html").read_text()):
         assert "outside the guarantee" in " ".join(text.split())
-        assert "Private check" not in text
+        assert "Private evaluation" not in text
     assert "holds a finished run" in cli("adapt", first, "clinic.csv", "--out", "own").err
 
 

@@ -5,7 +5,7 @@ import pytest
 from flwr.app import Context, RecordDict
 
 from flower_raco import DataWarning, UserError
-from flower_raco.apps.simulation import _arrange
+from flower_raco.apps.simulation import set_up_simulation
 
 from helpers import quick_job, table
 
@@ -18,7 +18,9 @@ def test_no_record_counts_twice_whoever_loads_the_files(tmp_path, monkeypatch, l
 
     def arranged(data):
         config = {"data": data, "held-out": f"h,{tmp_path / 'h'}", "out": str(tmp_path)}
-        return _arrange(quick_job(), loader, Context(1, 1, {}, RecordDict(), config), 2, "cpu")
+        return set_up_simulation(
+            quick_job(), loader, Context(1, 1, {}, RecordDict(), config), 2, "cpu"
+        )
 
     with pytest.raises(UserError, match="given twice"):
         arranged("a,a")

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from flower_raco.analysis import split_parts
 from flower_raco.audit import audit as auditing
 from flower_raco.audit import bounds, observer
 from flower_raco.coordinator import rounds
@@ -24,7 +25,7 @@ from flower_raco.core.records.records import Records
 from flower_raco.core.site.summation import Summation
 from flower_raco.core.statistics.counts import Scores
 from flower_raco.core.statistics.registry import STATISTICS
-from flower_raco.queries.asking import Asking
+from flower_raco.queries.asking import QueryCoordinator
 
 from helpers import COLUMNS, PARITY, job
 from networks import NETWORKS, schema_for
@@ -78,14 +79,16 @@ def test_an_honest_job_passes_and_most_of_its_epsilon_is_found(asked, sites):
 def test_an_honest_query_passes_and_most_of_its_epsilon_is_found(query, person):
     gathered = {"from": "region", "categories": {"north": ["north"], "elsewhere": "*"}}
     columns = COLUMNS | {"area": gathered, "band": {"from": "age", "bands": [40]}}
-    asking = Asking(query, job(PARITY, data={"columns": columns, "person": person}))
+    asking = QueryCoordinator(query, job(PARITY, data={"columns": columns, "person": person}))
     assert 0.7 <= audit(asking.job, 3, stages=asking.stages).audited_epsilon <= 1
 
 
 @pytest.mark.parametrize("statistic", ["counts", "bins", "singles", "pairs"])
 def test_a_querys_sum_with_half_its_sensitivity_is_caught(monkeypatch, statistic):
     wrap(monkeypatch, STATISTICS[statistic], "sensitivity", lambda own, *given: own(*given) / 2)
-    asking = Asking("describe" if statistic in ("counts", "bins") else "synthesize", job())
+    asking = QueryCoordinator(
+        "describe" if statistic in ("counts", "bins") else "synthesize", job()
+    )
     assert audit(asking.job, 1, stages=asking.stages).is_exceeded
 
 
@@ -101,7 +104,7 @@ def half_the_noise(patch):
 def one_draw_for_all_cells(patch):
     def add_noise(original, sums, plan, release, *rest):
         noised = original(sums, plan, release, *rest)
-        cells = noise.split(noised, plan, release).get("histogram")
+        cells = split_parts(noised, plan, release).get("histogram")
         if cells is not None and release.noise_multiplier:
             cells[:] = cells[0]
         return noised

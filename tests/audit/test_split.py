@@ -26,7 +26,7 @@ audit = partial(auditing.audit, rounds=40, crowd=60)
 @pytest.fixture
 def linear_with_split(monkeypatch):
     """A linear model's plan gets the split of a network's, since it is quicker to audit."""
-    monkeypatch.setattr(planning, "is_needed", lambda *_: True)
+    monkeypatch.setattr(planning, "needs_evaluation_split", lambda *_: True)
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ import torch
 import flower_raco
 from flower_raco import Job, Run, fit
 from flower_raco.cli.console import progress_bar
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.site.site import Site
 from flower_raco.run.folder import FILES, RunFolder
 
@@ -90,7 +90,7 @@ def test_train_predict_and_evaluate(cli):
 
     layer = torch.nn.Linear(6, 1).double()
     layer.load_state_dict(safetensors.torch.load_file("run/model.safetensors"))
-    inputs = torch.tensor(Parsed(rows, Job.load("job.toml").data).inputs().dense()[:, :-1])
+    inputs = torch.tensor(ParsedTable(rows, Job.load("job.toml").data).inputs().dense()[:, :-1])
     raw = pd.read_csv(io.StringIO(cli("predict", "run", "unlabelled.csv", "--scores").out))
     np.testing.assert_allclose(layer(inputs).sigmoid().detach()[:, 0], raw["score_yes"], atol=1e-5)
 

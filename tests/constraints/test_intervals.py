@@ -5,9 +5,9 @@ import pytest
 from scipy.stats import binomtest
 
 from flower_raco import rate
-from flower_raco.budget import noise_of
+from flower_raco.budget import evaluation_noise
 from flower_raco.constraints import resolution
-from flower_raco.constraints.estimate import MISS, estimate
+from flower_raco.constraints.estimate import MISS_PROBABILITY, estimate
 from flower_raco.constraints.histogram import NoisyHistogram, SampledHistogram
 from flower_raco.constraints.undeclared import estimate_all
 from flower_raco.core.spec.strata import Strata
@@ -55,7 +55,7 @@ def setting(constraints, records, classes=2, alike=False):
         )
         joint = shares[:, None, None] * confusion / confusion.sum(axis=(1, 2), keepdims=True)
         tables.append(records * joint.reshape(-1, classes))
-    return asked.inequalities([]), np.concatenate(tables), noise_of(plan)
+    return asked.inequalities([]), np.concatenate(tables), evaluation_noise(plan)
 
 
 def noised(mass, noise, rng):
@@ -103,7 +103,7 @@ def test_sampling_intervals_cover_the_population():
 def test_a_single_rates_sampling_interval_is_wilsons():
     (compiled,) = job({"kind": "recall", "bound": 0.5}).inequalities([])
     found = estimate(compiled, SampledHistogram(np.array([[50.0, 9.0], [3.0, 37.0]])))
-    expected = binomtest(37, 40).proportion_ci(1 - MISS, method="wilson")
+    expected = binomtest(37, 40).proportion_ci(1 - MISS_PROBABILITY, method="wilson")
     assert (found.low, found.high) == pytest.approx(expected)
 
 
@@ -111,7 +111,7 @@ def test_a_single_rates_sampling_interval_is_wilsons():
 def test_a_group_of_the_planned_size_is_resolved_and_a_much_smaller_one_is_not(size, least, most):
     asked = job({"kind": "false_negative_rate", "bound": 0.1, "on": "records"})
     rng = np.random.default_rng(5)
-    (compiled,), noise = asked.inequalities([]), noise_of(make_plan(asked, 1))
+    (compiled,), noise = asked.inequalities([]), evaluation_noise(make_plan(asked, 1))
     positives = size * resolution.smallest_group(compiled, *noise).size
 
     def with_rate(missed):

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from flower_raco import FalseNegativeRate, Run, UserError, fit, rate
 from flower_raco.constraints import resolution
-from flower_raco.constraints.estimate import MISS, estimate
+from flower_raco.constraints.estimate import MISS_PROBABILITY, estimate
 from flower_raco.constraints.histogram import NoisyHistogram, fit_of
 from flower_raco.constraints.undeclared import estimate_all
 from flower_raco.tools.forecast import forecast
@@ -22,7 +22,7 @@ OWN = {"on": "records"}
 def test_without_noise_or_fitting_the_interval_is_wilsons():
     (constraint,) = job(MISSES).inequalities([])
     found = estimate(constraint, NoisyHistogram(np.array([[50.0, 9.0], [3.0, 37.0]]), 0, 0))
-    expected = binomtest(3, 40).proportion_ci(1 - MISS, method="wilson")
+    expected = binomtest(3, 40).proportion_ci(1 - MISS_PROBABILITY, method="wilson")
     assert (found.low, found.high) == pytest.approx(expected)
 
 
@@ -33,14 +33,14 @@ def test_noise_sampling_and_fitting_add_up_by_hand():
     """
     histogram = NoisyHistogram(np.full((2, 2), 200.0), 30 * 2**0.5, 0, fit_of(20, 900))
     plain, new = job(MISSES | OWN, MISSES).inequalities([])
-    assert resolution.deviations(plain, histogram) == pytest.approx(30 / 400)
-    assert resolution.deviations(new, histogram) == pytest.approx((30**2 + 20**2) ** 0.5 / 400)
+    assert resolution.standard_errors(plain, histogram) == pytest.approx(30 / 400)
+    assert resolution.standard_errors(new, histogram) == pytest.approx((30**2 + 20**2) ** 0.5 / 400)
 
 
 def test_a_rate_that_reads_no_label_is_widened_less():
     (constraint,) = job({"kind": "positive_rate", "bound": 0.5}).inequalities([])
     histogram = NoisyHistogram(np.full((2, 2), 100.0), 0, 0, fit=2.0)
-    assert resolution.deviations(constraint, histogram) == pytest.approx(2 * 0.5 / 400**0.5)
+    assert resolution.standard_errors(constraint, histogram) == pytest.approx(2 * 0.5 / 400**0.5)
 
 
 def test_noisy_samples_intervals_cover_the_population():
@@ -94,7 +94,7 @@ def test_an_undecided_verdict_has_the_training_metric_and_what_would_decide_it()
     assert (entry["verdict"], entry["on_records"]["verdict"]) == ("undecided", "met")
     low, high = entry["on_records"]["interval"]
     assert low <= run.evaluate(rows)["constraints"][0]["estimate"] <= high < entry["interval"][1]
-    assert "On the training records the figure is" in " ".join(str(run).split())
+    assert "On the training records the estimate is" in " ".join(str(run).split())
     assert "epsilon" not in entry["advice"]  # Less noise would not help.
     times = float(re.search(r"about (\S+) times as many records", entry["advice"])[1])
     (larger,) = fit(asked, table(round(times * len(rows))), seed=0).report["constraints"]

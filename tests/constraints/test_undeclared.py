@@ -122,8 +122,8 @@ def test_a_handful_of_odd_ones_do_not_move_the_model_and_the_verdict_tells_of_th
     )
     np.testing.assert_allclose(run.parameters, excluded.parameters, atol=1e-6)
     (entry,) = run.report["constraints"]
-    assert "left out, although with them the figure is past" in entry["scope"]
-    assert run._typed.constraints[0].qualified.endswith("% that are past the bound")
+    assert "left out, although with them the estimate is past" in entry["scope"]
+    assert run.typed_report.constraints[0].qualified.endswith("% that are past the bound")
 
 
 def test_the_report_says_if_rows_that_it_leaves_out_steered_the_training():

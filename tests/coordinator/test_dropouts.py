@@ -9,9 +9,9 @@ import pytest
 
 from flower_raco import RaCO, Run, UserError, fit, frontier
 from flower_raco.analyses.strategy import strategy_for
+from flower_raco.analysis import split_parts
 from flower_raco.coordinator import sites
-from flower_raco.coordinator.rounds import values_of
-from flower_raco.core.privacy import noise
+from flower_raco.coordinator.rounds import real_values
 from flower_raco.core.privacy.refusal import Code
 from flower_raco.core.site.protocol import RELEASE, Envelope, Round
 from flower_raco.job.planning import make_plan
@@ -221,5 +221,7 @@ def test_the_honest_site_of_the_fewest_adds_all_of_the_noise(tmp_path):
     plan, step = liar.plan, liar.plan.release("step")
     tell = partial(liar.tell, 0, "c", "d"), partial(liar.tell, 1, "c", "d")
     totals = [sum(np.frombuffer(t(number=n).body, "<i8") for t in tell) for n in range(3, 43)]
-    gradients = [noise.split(values_of(t, plan, step, 1.0), plan, step)["gradient"] for t in totals]
+    gradients = [
+        split_parts(real_values(t, plan, step, 1.0), plan, step)["gradient"] for t in totals
+    ]
     assert np.std(gradients) == pytest.approx(2**0.5 * plan.scale(step, "gradient"), rel=0.2)

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from flower_raco import Job, UserError, fit
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.encoding import ParsedTable
 
 from helpers import edit, job, make_sites, table
 
@@ -166,7 +166,7 @@ def test_logs_and_dates_are_scaled_by_their_bounds():
     }
     expected = [[-1, 0, -0.5, 0], [0, 0, 0.5, 0], [1, 0, 1, 0], [0, 1, 0, 1]]
     np.testing.assert_allclose(
-        Parsed(pd.DataFrame(rows), schema).inputs().dense()[:, :4], expected, atol=1e-12
+        ParsedTable(pd.DataFrame(rows), schema).inputs().dense()[:, :4], expected, atol=1e-12
     )
 
 

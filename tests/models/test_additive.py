@@ -132,4 +132,4 @@ def test_the_operator_is_shown_the_shape_functions(tmp_path, cli):
     approved = cli("site", "approve", "job.toml", "--site", path)
     assert approved.status == 0
     assert "additive" in approved.out
-    assert approved.out.count("feature, curve") == 2
+    assert approved.out.count("feature, shape") == 2

@@ -19,7 +19,7 @@ from PIL import Image
 from flower_raco import DataWarning, Job, Recall, Run, UserError, export_onnx, fit
 from flower_raco.audit.audit import audit
 from flower_raco.core.encoders.encoders import Encoder
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.inspection.embedding import OwnerEmbedder
 
 from encoders import notes, png, scan, tokenizer, write_text_encoder
@@ -33,7 +33,7 @@ def job_for(*constraints, **columns):
 
 def embedded(entry, cells, **where):
     table = pd.DataFrame({"x": pd.Series(cells, dtype=object)})
-    return Parsed(table, job_for(x=entry).data, OwnerEmbedder(**where)).column("x")
+    return ParsedTable(table, job_for(x=entry).data, OwnerEmbedder(**where)).column("x")
 
 
 def test_text_trains_beside_other_columns_and_predicts_from_the_saved_run(text_encoder, tmp_path):
@@ -121,7 +121,7 @@ def test_images_train_from_the_command_line_and_the_owner_is_told_of_lost_ones(c
     refused = cli("train", "job.toml", "a.csv", "--out", "run")
     assert (refused.status, "name the right one as `images`" in refused.err) == (2, True)
     trained = cli("train", "job.toml", "a.csv", "--out", "run", "--images", "scans", "--seed", 0)
-    assert "in 1 of 1,500 rows, 'scan' is no image that can be read" in trained.err
+    assert "in 1 of 1,500 rows, 'scan' is not a readable image" in trained.err
     found = json.loads(cli("evaluate", "run", "a.csv", "--images", "scans", "--json").out)
     assert found["accuracy"]["estimate"] > 0.95
 
@@ -226,7 +226,7 @@ def test_zeros_in_a_cache_are_worked_out_again(column, tmp_path):
 def test_a_job_is_tied_to_the_encoders_very_files(tmp_path):
     asked = job_for(note={"text": write_text_encoder(tmp_path / "encoder")})
     write_text_encoder(tmp_path / "encoder", seed=1)
-    with pytest.raises(UserError, match="get the very files that the job was made with"):
+    with pytest.raises(UserError, match="use the same encoder files that the job was made with"):
         fit(asked, notes(20), out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

@@ -15,10 +15,10 @@ import transformers
 
 from flower_raco import Job, RaCO, Run, UserError, fit
 from flower_raco.core.base.device import Device
-from flower_raco.core.encoders.encoders import encoder_in
+from flower_raco.core.encoders.encoders import load_encoder
 from flower_raco.core.encoders.files import folder_digest
 from flower_raco.core.encoders.validation import validate_encoder
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.site.site_file import SiteFile
 from flower_raco.inspection.embedding import PredictionEmbedder
 
@@ -57,7 +57,7 @@ def test_it_may_predict_but_the_cache_that_this_fills_lets_it_train_nothing(
     masking, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("FLOWER_RACO_CACHE", str(tmp_path / "cache"))
-    found = Parsed(scans(), masking.data, PredictionEmbedder()).column("x")
+    found = ParsedTable(scans(), masking.data, PredictionEmbedder()).column("x")
     np.testing.assert_allclose(np.linalg.norm(found, axis=1), 1, rtol=1e-5)
     assert list((tmp_path / "cache" / "embeddings").iterdir())
     with pytest.raises(UserError, match=DRAWS):
@@ -253,7 +253,7 @@ def write_swin(folder, kind, **settings):
 def test_swin_is_refused_where_a_narrow_image_would_shrink_its_windows(tmp_path, kind, size):
     with pytest.raises(ValueError, match="remembers earlier inputs"):
         job_for({"image": write_swin(tmp_path, kind, size=size)})
-    encoder = encoder_in(tmp_path, "image", Device("cpu"))  # Validation has left no trace in it.
+    encoder = load_encoder(tmp_path, "image", Device("cpu"))  # Validation has left no trace in it.
     assert encoder.embeddings([encoder.example])[0].tobytes() == encoder._example.tobytes()
 
 

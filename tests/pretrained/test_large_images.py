@@ -8,7 +8,7 @@ import transformers
 
 from flower_raco import Job
 from flower_raco.core.encoders.images import synthetic_image
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.inspection.embedding import OwnerEmbedder, PredictionEmbedder
 
 from encoders import SIZES
@@ -31,7 +31,7 @@ def test_a_strip_is_left_out_of_training_alone_even_if_predicting_has_cached_it(
     )
 
     def embedded(table, cache, kind=OwnerEmbedder):
-        return Parsed(table, schema, kind(cache=cache)).column("x")
+        return ParsedTable(table, schema, kind(cache=cache)).column("x")
 
     predicting = embedded(rows, tmp_path / "cache", PredictionEmbedder)
     training = embedded(rows, tmp_path / "cache")

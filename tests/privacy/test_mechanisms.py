@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from flower_raco import UserError
-from flower_raco.coordinator.rounds import values_of
+from flower_raco.coordinator.rounds import real_values
 from flower_raco.core.base import exact
 from flower_raco.core.privacy import accounting, mechanisms, noise, wishart_accounting
 from flower_raco.core.privacy.mechanisms import MECHANISMS, rounding_mu
@@ -46,7 +46,7 @@ def test_noise_is_rounded_alike_however_large_the_sum(mechanism, share):
     plan, release = first_release(mechanism)
     small, large = (noised(plan, release, value + 0.3, share) for value in (0, 2**29))
     assert small.dtype == np.int64
-    assert (values_of(large - small, plan, release, share) == 2**29).all()
+    assert (real_values(large - small, plan, release, share) == 2**29).all()
 
 
 @pytest.mark.parametrize("mechanism", MECHANISMS)
@@ -75,7 +75,7 @@ def test_shares_of_laplace_noise_add_up_to_laplace_noise(shares):
     (plan, release), draws = first_release("laplace"), []
     for seed in range(0, 200, 5):
         total = sum(noised(plan, release, 0, 1 / shares, seed + at) for at in range(shares))
-        draws.extend(values_of(total, plan, release, 1 / shares))
+        draws.extend(real_values(total, plan, release, 1 / shares))
     scale = plan.scale(release, "soft_histogram")
     assert stats.kstest(np.array(draws) / scale, "laplace").pvalue > 0.001
 

@@ -7,9 +7,10 @@ import pytest
 from scipy import stats
 
 from flower_raco import RaCO, fit
-from flower_raco.coordinator.rounds import Rounds, values_of
+from flower_raco.analysis import split_parts
+from flower_raco.coordinator.rounds import Rounds, real_values
 from flower_raco.core.base import exact
-from flower_raco.core.privacy import masks, noise
+from flower_raco.core.privacy import masks
 from flower_raco.core.site.protocol import Enrolment, Envelope
 from flower_raco.job.planning import make_plan
 
@@ -75,13 +76,13 @@ def test_local_noise_is_whole_and_independent_across_coordinates_rounds_and_site
     plan, replies, _ = train_on_nothing(tmp_path, monkeypatch, 2, trust="local")
     vectors = [
         [
-            values_of(np.frombuffer(body, "<i8"), plan, plan.release_in(number), 1.0)
+            real_values(np.frombuffer(body, "<i8"), plan, plan.release_in(number), 1.0)
             for number, body in enumerate(site, 1)
         ]
         for site in replies
     ]
     parts = [
-        by_part(plan, [noise.split(v, plan, plan.release_in(n)) for n, v in enumerate(site, 1)])
+        by_part(plan, [split_parts(v, plan, plan.release_in(n)) for n, v in enumerate(site, 1)])
         for site in vectors
     ]
     assert " ".join(parts[0]) == "sizes means moments gradient histogram near_count slopes scores"

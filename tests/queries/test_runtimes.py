@@ -9,7 +9,7 @@ from flwr.app import Context, RecordDict
 
 from flower_raco import Job, UserError, describe, simulation_apps
 from flower_raco.coordinator.waiting import Waiting
-from flower_raco.queries.asking import Asking
+from flower_raco.queries.asking import QueryCoordinator
 from flower_raco.queries.synthesize import mixture
 from flower_raco.transport.in_process import InProcessGrid
 from simulations.flower_processes import Flower
@@ -40,10 +40,10 @@ def test_serving_sites_approve_answer_and_charge_each_query(cli, monkeypatch, tm
     def answer(query, asked):
         Path("job.toml").write_text(asked.to_toml())
         with pytest.raises(UserError, match="not approved"):
-            Asking(query, asked).run(grid, Waiting(0), None)
+            QueryCoordinator(query, asked).run(grid, Waiting(0), None)
         for path in paths.values():
             assert cli("site", "approve", "job.toml", query, "--site", path).status == 0
-        return Asking(query, asked).run(grid, Waiting(), None)
+        return QueryCoordinator(query, asked).run(grid, Waiting(), None)
 
     found = answer(
         "describe", job(PARITY, data={"columns": WIDE}, federation={"sites": ["a", "b"]})

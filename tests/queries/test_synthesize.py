@@ -16,7 +16,7 @@ from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.core.statistics.columns import Pairs, Singles
 from flower_raco.data.adult import JOB
 from flower_raco.job.planning import make_plan
-from flower_raco.queries.asking import Asking
+from flower_raco.queries.asking import QueryCoordinator
 from flower_raco.queries.synthesize import mixture
 
 from helpers import COLUMNS, PARITY, exact_sums, job, summation_of, table
@@ -30,7 +30,9 @@ def short_fit(monkeypatch):
 def test_the_released_sums_are_the_chebyshev_moments_by_label():
     rows = table(200)
     rows.loc[:19, "age"] = np.nan
-    asking = Asking("synthesize", job(data={"columns": {n: COLUMNS[n] for n in ("age", "sex")}}))
+    asking = QueryCoordinator(
+        "synthesize", job(data={"columns": {n: COLUMNS[n] for n in ("age", "sex")}})
+    )
     plan = make_plan(asking.job, 1, stages_with=asking.stages)
     summation = summation_of(encode(rows, plan.data), plan)
     sums = exact_sums(summation, plan.release_in(1), Broadcast(summation.model.initial()))
@@ -141,7 +143,7 @@ def test_any_size_and_budget_gives_whole_files(monkeypatch, tmp_path, query, nam
 
 def test_a_wide_tables_terms_are_formed_a_few_rows_at_a_time():
     columns = {f"x{at}": {"from": "age", "min": 0, "max": 100} for at in range(200)}
-    asking = Asking("synthesize", job(data={"columns": columns}))
+    asking = QueryCoordinator("synthesize", job(data={"columns": columns}))
     plan = make_plan(asking.job, 1, stages_with=asking.stages)
     summation = summation_of(encode(table(3000), plan.data), plan)
     tracemalloc.start()
@@ -172,5 +174,5 @@ def test_too_much_is_refused_before_anything_is_spent():
     with pytest.raises(UserError, match="apart from spacing"):
         synthesize(job(data={"columns": alike}), table())
     many = {name: {"categories": list(range(1500))} for name in ("score", "age")}
-    with pytest.raises(UserError, match="gather categories"):
+    with pytest.raises(UserError, match="merge categories"):
         synthesize(job(data={"columns": many}), table(50).assign(score=1))

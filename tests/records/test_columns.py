@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from flower_raco import Job
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.spec.columns import COLUMNS
 from flower_raco.core.spec.schema import Schema
 from flower_raco.inspection.embedding import OwnerEmbedder
@@ -44,7 +44,7 @@ def test_a_cell_is_encoded_alone_and_within_the_radius(kind, request):
 
     def encoded(cells):
         rows = pd.DataFrame({"x": pd.Series(cells, dtype=object)})
-        return Parsed(rows, schema, OwnerEmbedder()).inputs().dense()[:, :-1]
+        return ParsedTable(rows, schema, OwnerEmbedder()).inputs().dense()[:, :-1]
 
     cells = [*CELLS, b"\xff", [1], column.extreme]
     together = encoded(cells)

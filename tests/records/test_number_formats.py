@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from flower_raco import DataWarning, UserError, fit
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.parsing import NumberFormat
 from flower_raco.export.columns import spellings
@@ -56,7 +56,7 @@ def test_categories_and_people_may_have_separators_and_stored_numbers_have_none(
     columns = {"c": {"categories": [1000, "2.000"]}, "x": {"min": 0, "max": 5000}}
     schema = job(data={"columns": columns, "person": "p", "decimal": ",", "thousands": "."}).data
     cells = pd.Series(["1.000", "2.000", 1000, 1.125], dtype=object)
-    parsed = Parsed(pd.DataFrame({"c": cells, "x": cells, "p": cells, "y": "no"}), schema)
+    parsed = ParsedTable(pd.DataFrame({"c": cells, "x": cells, "p": cells, "y": "no"}), schema)
     assert parsed.column("c").tolist() == [0, 1, 0, 2]
     assert parsed.column("x").tolist() == [1000, 2000, 1000, 1.125]
     assert parsed.records().people.tolist() == [0, 1, 0, 2]

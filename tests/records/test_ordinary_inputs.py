@@ -14,7 +14,7 @@ import pytest
 
 import flower_raco as raco
 from flower_raco import DataWarning, Job, UserError, fit
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.records.reading import read_columns
 from flower_raco.core.spec.schema import FileLayout
 from flower_raco.inspection.checks import read_checked
@@ -213,7 +213,7 @@ def test_signed_numbers_and_declared_words_make_no_total():
     schema, rng = job(data={"columns": columns}).data, np.random.default_rng(0)
     for _ in range(50):
         rows = pd.DataFrame({"x": rng.integers(-2, 3, 12), "c": ["Average", *["Good"] * 11]})
-        assert not list(total_rows(Parsed(rows, schema)))
+        assert not list(total_rows(ParsedTable(rows, schema)))
 
 
 def test_a_draft_of_a_few_weeks_dates_is_no_sliver(cli):

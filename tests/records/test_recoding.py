@@ -9,7 +9,7 @@ import pytest
 
 from flower_raco import DataWarning, Job, RaCO, Run, UserError, fit
 from flower_raco.core.privacy.plan import Plan
-from flower_raco.core.records.encoding import Parsed, encode
+from flower_raco.core.records.encoding import ParsedTable, encode
 from flower_raco.core.site.site_file import SiteFile
 from flower_raco.core.site.snapshots import Snapshots
 from flower_raco.core.spec.parsing import example_cells
@@ -73,7 +73,7 @@ def test_each_cell_goes_where_its_rule_says(entry, cells, expected):
 
     def codes(cells):
         rows = pd.DataFrame({"x": pd.Series(cells, dtype=object)})
-        return Parsed(rows, asked.data).column("x").tolist()
+        return ParsedTable(rows, asked.data).column("x").tolist()
 
     assert codes(cells) == expected
     assert codes(example_cells(column.categories)) == list(range(len(column.categories)))

@@ -109,8 +109,10 @@ def test_an_operator_is_told_of_an_oversized_file_and_it_decides_no_approval(
     assert (result.status, "unpacks" in result.out, "usable" in result.out) == (2, True, False)
     review = Review(SiteFile.load(site), quick_job(), 1)
     with patch("flower_raco.tools.site_review.inspect", side_effect=NotImplementedError):
-        remarks = list(review.of_data(to_serve=True))
-    assert [(r.level, r.is_of_rows) for r in remarks] == [("problem", True)] * 2 + [("ok", False)]
+        remarks = list(review.check_data(to_serve=True))
+    assert [(r.level, r.depends_on_rows) for r in remarks] == [("problem", True)] * 2 + [
+        ("ok", False)
+    ]
 
 
 def test_too_many_columns_or_sheets_and_rows_of_nothing_are_refused(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from flower_raco import Run, adapt, fit, frontier, tune
 from flower_raco.assessment.calibration import (
     calibrated,
     exact_counts,
-    risks_of,
+    scored_probabilities,
     scores_of,
     sliced_counts,
 )
@@ -89,7 +89,9 @@ def test_the_top_percent_of_scores_is_calibrated(rows, intercept, stretch, shift
         calibration, found = calibrated(
             released, SIGMA, edges, job().data, 1.0, stretch > 1, moments=np.stack(known)
         )
-        ratios.append(risks_of(calibration, scores[None, top]).mean() / labels[top].mean())
+        ratios.append(
+            scored_probabilities(calibration, scores[None, top]).mean() / labels[top].mean()
+        )
         covered += found.interval[0] <= auc <= found.interval[1]
     assert covered >= 4
     assert 0.7 < np.median(ratios) < 1.4
@@ -115,7 +117,7 @@ def mean_errors(rows, known, draws):
         edges = edges_for(1.0 * np.bincount(labels), SIGMA, known)
         released = rng.normal(exact_counts(scores, labels, edges), SIGMA)
         found, _ = calibrated(released, SIGMA, edges, job().data, 1.0, False, None, np.stack(known))
-        errors.append(np.abs(risks_of(found, scores) - expit(scores)).mean())
+        errors.append(np.abs(scored_probabilities(found, scores) - expit(scores)).mean())
     return errors
 
 

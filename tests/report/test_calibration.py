@@ -15,7 +15,7 @@ from flower_raco.assessment.calibration import (
     calibrated,
     calibrated_probabilities,
     exact_counts,
-    risks_of,
+    scored_probabilities,
     scores_of,
 )
 from flower_raco.assessment.evidence import Outcomes
@@ -37,7 +37,7 @@ def run():
     return fit(job(RECALL), table(20_000), seed=0)
 
 
-def evaluated(logits, labels, rng, is_priced=True, noise=1.0):
+def evaluated(logits, labels, rng, is_penalised=True, noise=1.0):
     """Return the calibration and the AUC under the noise of epsilon 1, times `noise`."""
     count = max(len(logits), 2)
     schema, sigma = job(data={"classes": list(range(count))}).data, noise * 25 * len(logits) ** 0.5
@@ -46,7 +46,7 @@ def evaluated(logits, labels, rng, is_priced=True, noise=1.0):
     histogram = NoisyHistogram.released(centred, sizes, 10 * noise, 15 * noise)
     outcomes = Outcomes(histogram, Strata(schema, ((),), ("site",)))
     released = rng.normal(exact_counts(logits, labels, STANDARD_EDGES), sigma)
-    return calibrated(released, sigma, STANDARD_EDGES, schema, 1.0, is_priced, outcomes)
+    return calibrated(released, sigma, STANDARD_EDGES, schema, 1.0, is_penalised, outcomes)
 
 
 def test_probabilities_are_calibrated_where_the_scores_are_not(run):
@@ -112,21 +112,24 @@ def test_a_known_curve_is_found_and_the_intervals_cover():
         places = np.searchsorted(STANDARD_EDGES, scores) + BINS * labels
         counts = np.bincount(places, minlength=2 * BINS).reshape(1, 2, -1)
         calibration, auc = calibrated(
-            rng.normal(counts, 25), 25, STANDARD_EDGES, schema, widening=1, is_priced=True
+            rng.normal(counts, 25), 25, STANDARD_EDGES, schema, widening=1, is_penalised=True
         )
         covered += auc.interval[0] <= truth <= auc.interval[1]
         assert auc.estimate == pytest.approx(truth, abs=0.025)
-        assert np.abs(risks_of(calibration, scores[None]) - expit(0.6 * scores - 2)).mean() < 0.012
+        assert (
+            np.abs(scored_probabilities(calibration, scores[None]) - expit(0.6 * scores - 2)).mean()
+            < 0.012
+        )
     assert covered >= 38
 
 
 def test_with_nothing_to_count_a_probability_is_the_score():
     calibration, auc = calibrated(
-        np.zeros((1, 2, BINS)), 25, STANDARD_EDGES, job().data, widening=1, is_priced=True
+        np.zeros((1, 2, BINS)), 25, STANDARD_EDGES, job().data, widening=1, is_penalised=True
     )
     assert (auc.estimate, auc.interval) == (None, [0, 1])
     scores = np.linspace(-5, 5, 11)[None]
-    np.testing.assert_allclose(risks_of(calibration, scores), expit(scores), atol=1e-3)
+    np.testing.assert_allclose(scored_probabilities(calibration, scores), expit(scores), atol=1e-3)
 
 
 def test_the_exact_auc_by_hand():
@@ -161,7 +164,7 @@ def test_many_small_classes_get_probabilities_no_worse_than_their_scores():
     rng, count = np.random.default_rng(0), 30
     logits = 3 * rng.normal(size=(count, 6000))
     labels = (logits + rng.gumbel(size=logits.shape)).argmax(0)  # So the softmax is calibrated.
-    calibration, _ = evaluated(logits, labels, rng, is_priced=False)
+    calibration, _ = evaluated(logits, labels, rng, is_penalised=False)
     chances = calibrated_probabilities(calibration, scores_of(logits))
     assert log_loss(labels, chances.T) < log_loss(labels, softmax(logits, 0).T) + 0.03
 
@@ -191,16 +194,18 @@ def test_an_unpenalised_prediction_is_the_likeliest_class_even_if_the_counts_dis
     rng = np.random.default_rng(0)
     logits = 2 * rng.normal(size=(outputs, 20_000))
     truth = np.vstack([np.ones(20_000), logits[-3:]]) + rng.gumbel(size=(max(outputs, 2), 20_000))
-    for is_priced in (False, True):
-        calibration, _ = evaluated(logits, truth.argmax(0), rng, is_priced)
+    for is_penalised in (False, True):
+        calibration, _ = evaluated(logits, truth.argmax(0), rng, is_penalised)
         likeliest = calibrated_probabilities(calibration, scores_of(logits)).argmax(0)
-        assert (likeliest == loss.predictions(logits)).all() == (not is_priced)
+        assert (likeliest == loss.predictions(logits)).all() == (not is_penalised)
 
 
 def test_new_probabilities_keep_the_order_of_all_scores_and_stored_ones_stay_flat(run):
     scores = np.linspace(-60, 60, 1201)[None]
     stored = Run.load(ROOT / "tests" / "fixtures" / "checkpoint-5" / "finished")
-    new, old = (risks_of(each._typed.calibration, scores)[0] for each in (run, stored))
+    new, old = (
+        scored_probabilities(each.typed_report.calibration, scores)[0] for each in (run, stored)
+    )
     assert (np.diff(new) > 0).all()
     assert np.ptp(old[scores[0] > 9]) == 0
 

@@ -42,7 +42,7 @@ def test_every_kind_has_a_sentence_and_a_seeded_run_promises_nothing():
     kinds = [kind for kind in CONSTRAINTS if kind not in ("custom", "churn")]
     constraints = [{"kind": kind, "by": "sex", "bound": 0.5} for kind in kinds]
     run = fit(job(*constraints, classes=3, strategy={"steps": 1}), table(classes=3), seed=0)
-    brief = Brief(run.job, run._typed)
+    brief = Brief(run.job, run.typed_report)
     for _, said in brief.requirements:
         assert re.search(r"50(%| percentage points).* by sex|by sex.*50%", said)
     assert brief.privacy.startswith("Nothing limits")
@@ -88,5 +88,5 @@ def test_a_network_has_no_effects():
 
 def test_a_gap_to_the_rest_is_not_told_as_one_between_groups():
     run = fit(quick_job(PARITY | {"by": "region", "compare": "rest"}), table(100))
-    ((_, said),) = Brief(run.job, run._typed).requirements
+    ((_, said),) = Brief(run.job, run.typed_report).requirements
     assert "between each group by region and everyone else" in said

@@ -148,7 +148,7 @@ def test_the_coordinator_is_told_who_waits_for_what_and_goes_on_once_it_is_appro
             shutil.move(aside, withheld.folder)
 
     assert start(paths, on_wait=on_wait).report["exchanges"] == 7
-    label = withheld.grant.plan.label
+    label = withheld.grant.plan.short_id
     assert told[0] == f"site 'b' (plan {label} is not approved)"
     assert caplog.text.count(f"site 'b' is waiting for its operator to approve plan {label}") == 1
 

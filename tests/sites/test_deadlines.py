@@ -211,7 +211,7 @@ def test_deadlines_grow_with_max_rows_and_leave_room(server, monkeypatch):
 @pytest.mark.parametrize(("person", "rate", "least"), [(None, 1e-6, 1), ("id", 0.01, 256)])
 def test_a_timing_run_picks_as_many_rows_as_a_real_sample_may(monkeypatch, person, rate, least):
     asked = job(data={"person": person}, strategy={"steps": 2, "sample_rate": rate})
-    plan, picked, sample = make_plan(asked, 1), [], Summation._sample
+    plan, picked, sample = make_plan(asked, 1), [], Summation.sample
 
     def watched(summation, release, randomness):
         batches = list(sample(summation, release, randomness))
@@ -219,7 +219,7 @@ def test_a_timing_run_picks_as_many_rows_as_a_real_sample_may(monkeypatch, perso
             picked.append(sum(map(len, batches)))
         return batches
 
-    monkeypatch.setattr(Summation, "_sample", watched)
+    monkeypatch.setattr(Summation, "sample", watched)
     deadlines.deadlines_for(plan, asked.model.build(asked.data), 256, min_seconds=math.inf)
     assert min(picked) >= 1
     assert picked[-1] >= least

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from flower_raco import RaCO, UserError, client_app, describe
-from flower_raco.coordinator.rounds import values_of
+from flower_raco.coordinator.rounds import real_values
 from flower_raco.coordinator.waiting import Waiting
 from flower_raco.core.site.site_file import SiteFile
-from flower_raco.queries.asking import Asking
+from flower_raco.queries.asking import QueryCoordinator
 
 from by_hand import Coordinator
 from helpers import (
@@ -74,7 +74,7 @@ def test_with_room_for_them_the_noise_that_their_keys_leave_is_all_that_the_plan
     for key in known:  # A pair's masks cancel, so adding a peer's own takes the other's off.
         honest = [entry.key for entry in server.roster[:2]]
         total = key.mask(total, honest, plan.digest + server.request().digest)
-    left = values_of(total, plan, release, plan.site_share)[plan.spans(release)["moments"]]
+    left = real_values(total, plan, release, plan.site_share)[plan.spans(release)["moments"]]
     assert left.std() == pytest.approx(plan.scale(release, "moments"), rel=0.08)
 
 
@@ -92,7 +92,7 @@ def test_the_report_names_them_also_after_resuming(tmp_path):
 
 def test_a_querys_report_names_them_too(tmp_path):
     paths = make_sites(tmp_path, {"a": table(100)})
-    answer = Asking("describe", job_of("a")).run(DeployedGrid(paths), Waiting(), None)
+    answer = QueryCoordinator("describe", job_of("a")).run(DeployedGrid(paths), Waiting(), None)
     assert answer.report["supernodes"] == ["a"]
     assert "supernodes" not in describe(job_of("a"), table(100)).report
 

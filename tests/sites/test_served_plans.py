@@ -58,5 +58,5 @@ def test_items_that_the_job_cannot_read_count_towards_max_rows(tmp_path):
     (site,) = make_sites(tmp_path, {"a": table(5)}).values()
     edit(site, "\nledger =", '\nloader = "test_served_plans:half_unreadable"\nledger =')
     edit(site, "max_rows = 100000", "max_rows = 50")
-    (remark,) = Review(SiteFile.load(site), asked, 1).of_data(to_serve=True)
+    (remark,) = Review(SiteFile.load(site), asked, 1).check_data(to_serve=True)
     assert (remark.level, "has 60 rows" in remark.text) == ("problem", True)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from threadpoolctl import threadpool_info, threadpool_limits
-from worker_pipe import Pipe
 
 from flower_raco.core.privacy.refusal import Code
 from flower_raco.core.records.records import Records
@@ -16,6 +15,7 @@ from flower_raco.core.site.summation import Summation
 from flower_raco.job.planning import make_plan
 
 from helpers import ROOT, approve, job, make_sites, quick_job, table
+from worker_pipe import Pipe
 
 ALL, NONE = {1.0}, {0.0}
 

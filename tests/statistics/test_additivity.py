@@ -194,7 +194,7 @@ def model_and_plans(name):
     data, make, path = MODELS[name]
     schema = Schema(label="y", **data)
     model = ModelChoice(**({"module": make, "micro_batch": 8} if make else {})).build(schema)
-    assert not make or type(model.paths[0].path).__name__ == path
+    assert not make or type(model.backends.training.backend).__name__ == path
     plans = {}
     for statistic in STATISTICS:
         wishart = {"mechanism": "wishart", "wishart": (schema.width + 1, 99)}

@@ -84,4 +84,4 @@ def test_a_device_counts_as_numpy_does(grid):
     counts = grid.counts(values, weights)
     np.testing.assert_array_equal(counts, grid.counts(*map(torch.tensor, (values, weights))))
     assert counts.min() >= 0
-    assert counts.sum() == exact.portions(weights).sum()
+    assert counts.sum() == exact.weights_in_units(weights).sum()

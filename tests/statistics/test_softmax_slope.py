@@ -77,7 +77,7 @@ def test_logits_that_are_not_finite_add_nothing(classes, monkeypatch):
 
 
 def test_a_networks_two_logits_have_one_softmax_slope():
-    soft = loss.shares(np.array([[1.0], [1 + math.log(3)]]))
+    soft = loss.tempered_softmax(np.array([[1.0], [1 + math.log(3)]]))
     assert loss.softmax_slope(soft).tolist() == [[pytest.approx(0.75)]]
 
 

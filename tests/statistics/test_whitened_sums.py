@@ -84,7 +84,7 @@ def test_no_norm_is_too_low_and_no_total_is_rounded_early():
         assert (as_fractions(basis.whitened(rows).norms) ** 2 >= true * Fraction(1 - 2**-50)).all()
         high, low = total.astype(object)
         whole = (high + low * Fraction(1, 2**DIGIT_BITS)) @ as_fractions(rounded / basis.floor)
-        assert (abs(basis.applied(total) - whole) <= 1.01 + abs(whole) / 2**51).all()
+        assert (abs(basis.apply_matrix(total) - whole) <= 1.01 + abs(whole) / 2**51).all()
 
 
 def test_an_honest_basis_of_the_greatest_width_loses_nothing_to_the_floor():
@@ -98,7 +98,7 @@ def test_an_honest_basis_of_the_greatest_width_loses_nothing_to_the_floor():
     basis = MatrixBasis(matrix, np.asarray)
     assert basis.floor < 0.1
     whitened = basis.whitened(rows)
-    term = basis.applied(whitened.sum(1 / whitened.norms[None]).astype(np.int64)) * exact.UNIT
+    term = basis.apply_matrix(whitened.sum(1 / whitened.norms[None]).astype(np.int64)) * exact.UNIT
     assert whitened.norms == pytest.approx(0.1 * 2**0.5, rel=1e-3)
     assert np.linalg.norm(term) == pytest.approx(1, abs=1e-5)
     np.testing.assert_allclose(term.ravel(), row / 2**0.5, atol=1e-4)

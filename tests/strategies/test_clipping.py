@@ -10,7 +10,7 @@ import torch
 from flower_raco import AdaptiveClipping, UserError, fit
 from flower_raco.core.base import exact
 from flower_raco.core.gradients import clipping
-from flower_raco.core.gradients.linear import Basis, Features
+from flower_raco.core.gradients.linear import Basis, LinearInputs
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.core.statistics.training import ClipCount
 from flower_raco.job.planning import make_plan
@@ -32,7 +32,7 @@ def clip_count(gradients, threshold):
 
 @pytest.mark.parametrize("floor", [0, 0.03, 0.15, 0.45, 0.6, 2.0])
 def test_the_mean_of_zeros_and_ones_converges_to_the_exact_result(floor):
-    points, ones = np.array([0.0] * 6 + [1.0] * 4), Features(dense_rows(np.ones((10, 1))))[:]
+    points, ones = np.array([0.0] * 6 + [1.0] * 4), LinearInputs(dense_rows(np.ones((10, 1))))[:]
     basis = Basis()
     rule = {"clip_floor": floor} if floor else {"clipping": "unbounded"}
     settings = AdaptiveSettings(steps=3000, learning_rate=0.02, schedule="cosine", **rule)
@@ -49,7 +49,7 @@ def test_the_mean_of_zeros_and_ones_converges_to_the_exact_result(floor):
 
 def test_each_rule_worked_by_hand():
     gradients = (
-        Features(dense_rows(np.array([[0.0], [0.5], [4.0]])))[:]
+        LinearInputs(dense_rows(np.array([[0.0], [0.5], [4.0]])))[:]
         .forward(np.ones((1, 1)), Basis())
         .backward(np.ones((1, 3)))
     )

@@ -8,9 +8,9 @@ import pytest
 from dp_accounting import get_epsilon_gaussian
 
 from flower_raco import Run, fit, frontier, tune
-from flower_raco.budget import check_aside, hits_noise, noise_of
+from flower_raco.budget import evaluation_noise, hits_noise, split_evaluation
 from flower_raco.constraints import resolution
-from flower_raco.constraints.histogram import CheckAside, FittedHistogram, NoisyHistogram
+from flower_raco.constraints.histogram import FittedHistogram, NoisyHistogram, SplitEvaluation
 from flower_raco.core.base.errors import PrivacyWarning
 from flower_raco.core.privacy import accounting
 from flower_raco.core.records.encoding import encode
@@ -49,7 +49,10 @@ def test_nobody_is_set_aside_unless_a_network_has_a_bound_on_new_records(asked):
 )
 def test_each_split_gets_the_whole_epsilon(settings):
     plan = make_plan(network_job(RECALL, steps=1, **settings), 3)
-    costs = [accounting.epsilon_of(side, 1e-5) for side in accounting.sides(tuple(plan.releases))]
+    costs = [
+        accounting.epsilon_of(side, 1e-5)
+        for side in accounting.releases_by_split(tuple(plan.releases))
+    ]
     assert len(costs) == 2
     assert all(0.99 < cost <= 1 for cost in costs)
     assert [r.name for r, _ in plan.releases if "scores" in plan.spans(r)] == ["set_aside"]
@@ -124,9 +127,9 @@ def test_a_warm_start_keeps_an_allowance_since_it_may_have_seen_those_set_aside(
         return np.ptp(accuracy["interval"]) / (2 * 2.2414 * deviation)
 
     used = asked.data.width - len(asked.data.indicators)
-    fit_aside = used * math.sqrt(0.25 / 500)
+    overfitting_on_split = used * math.sqrt(0.25 / 500)
     assert width_over_sampling(first) == pytest.approx(1, abs=0.02)
-    assert width_over_sampling(second) == pytest.approx(1 + 1.5 * fit_aside, abs=0.06)
+    assert width_over_sampling(second) == pytest.approx(1 + 1.5 * overfitting_on_split, abs=0.06)
 
 
 def test_a_search_judges_its_winner_on_those_set_aside_and_a_frontier_has_none():
@@ -148,13 +151,13 @@ def test_a_search_judges_its_winner_on_those_set_aside_and_a_frontier_has_none()
 )
 def test_hits_are_counted_where_the_verdicts_follow_from_them(constraints, classes, has_hits):
     plan = make_plan(network_job(*constraints, classes=classes), 1)
-    assert ("hits" in plan.spans(check_aside(plan))) == has_hits
+    assert ("hits" in plan.spans(split_evaluation(plan))) == has_hits
 
 
 def test_a_histogram_with_hits_is_unbiased_and_has_the_errors_that_it_states():
     asked = network_job(RECALL | {"by": "sex"}, classes=3)
     plan, rng = make_plan(asked, 1), np.random.default_rng(0)
-    check, model = check_aside(plan), asked.model.build(asked.data)
+    check, model = split_evaluation(plan), asked.model.build(asked.data)
     summation = summation_of(encode(table(300, classes=3), plan.data), plan, model)
     sums = exact_sums(summation, check, Broadcast(rng.normal(size=model.initial().shape)))
 
@@ -163,7 +166,9 @@ def test_a_histogram_with_hits_is_unbiased_and_has_the_errors_that_it_states():
             part: total + noise * rng.normal(0, plan.sigma(check, part), total.shape)
             for part, total in sums.items()
         }
-        plain = NoisyHistogram.released(noisy["histogram"], noisy["sizes"], *noise_of(plan, check))
+        plain = NoisyHistogram.released(
+            noisy["histogram"], noisy["sizes"], *evaluation_noise(plan, check)
+        )
         return plain, plain.with_hits(noisy["hits"], hits_noise(plan, check))
 
     plain, exact = released(noise=0)
@@ -182,7 +187,7 @@ def test_the_tightened_bound_by_hand():
     """Of 7,000 fitted positives, 80% are found. Those set aside will be 3,000, with no noise."""
     (rows,) = job(RECALL).inequalities([])
     mass = np.array([[7000.0, 0.0], [1400.0, 5600.0]])
-    check = FittedHistogram(mass, 50.0, 50.0, 0.5, aside=CheckAside(0.3, 0.0, 0.0))
+    check = FittedHistogram(mass, 50.0, 50.0, 0.5, aside=SplitEvaluation(0.3, 0.0, 0.0))
     margin, optimism = 3.5 * math.sqrt(0.16 / 3000), 3 * 0.5 * math.sqrt(0.16 / 7000)
     assert resolution.tightened_bounds(rows, check, 0.0) == pytest.approx([0.7 + margin + optimism])
 

@@ -12,7 +12,7 @@ from sklearn.linear_model import Lasso
 from sklearn.metrics import r2_score, root_mean_squared_error
 
 from flower_raco import QOP, Job, Run, UserError, fit
-from flower_raco.coordinator.rounds import values_of
+from flower_raco.coordinator.rounds import real_values
 from flower_raco.core.privacy import accounting, noise, wishart_accounting
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.randomness import Randomness
@@ -76,7 +76,7 @@ def test_delta_is_the_integral_of_the_densities_excess(freedom, epsilon, shift):
     x = np.linspace(0, 8 * freedom + 100, 400_001)
     pairs = (without, within), (within, without)
     excesses = [integrate.trapezoid((p(x) - math.exp(epsilon) * q(x)).clip(0), x) for p, q in pairs]
-    assert wishart_accounting.delta_of(epsilon, shift, freedom) == pytest.approx(
+    assert wishart_accounting.wishart_delta(epsilon, shift, freedom) == pytest.approx(
         max(excesses), rel=1e-4
     )
 
@@ -84,7 +84,7 @@ def test_delta_is_the_integral_of_the_densities_excess(freedom, epsilon, shift):
 @pytest.mark.parametrize("epsilon", [0.001, 1.0, 1000.0])
 def test_the_plan_costs_what_was_asked(epsilon):
     plan = make_plan(regression(epsilon=epsilon), 1)
-    rest, aside = accounting.sides(tuple(plan.releases))
+    rest, aside = accounting.releases_by_split(tuple(plan.releases))
     assert [[each.name for each, _ in side] for side in (rest, aside)] == [
         ["moments"],
         ["survey", "check"],
@@ -100,13 +100,13 @@ def test_the_shares_of_honest_sites_add_up_to_the_planned_wishart(trust, honest)
     release = plan.release("step")
     (rows, columns), variance = release.wishart, plan.scale(release, "lifted_moments") ** 2
     shares = [plan.site_share] * honest + [plan.server_share]
-    drawn = sum(release.noise.columns(release, share) for share in shares)
+    drawn = sum(plan.noise(release).wishart_columns(share) for share in shares)
     assert columns <= drawn < columns + max(honest, 1)
     matrices = np.zeros((1500, rows, rows))
     for at, matrix in enumerate(matrices):
         randomness, zeros = Randomness.for_use(at), np.zeros(6, np.int64)
         total = sum(
-            values_of(noise.add_noise(zeros, plan, release, s, randomness), plan, release, s)
+            real_values(noise.add_noise(zeros, plan, release, s, randomness), plan, release, s)
             for s in shares
         )
         matrix[np.triu_indices(rows)] = matrix.T[np.triu_indices(rows)] = total / variance

@@ -17,11 +17,11 @@ from flower_raco.strategies.qop.published_noise import (
     calibrate_perturbation,
 )
 from flower_raco.strategies.qop.solvers import (
-    Perturbed,
+    PerturbedObjective,
     Problem,
     Region,
     accelerated,
-    last,
+    last_iterate,
     logistic_slope,
     squared_slope,
 )
@@ -93,7 +93,7 @@ def test_both_solvers_agree_with_scipy_and_the_certificate_holds(slope):
     inputs, factor = rng.uniform(-1, 1, (30, 6)), 3 * rng.normal(size=(6, 14))
     targets, anchor = rng.integers(2, size=30).astype(float), np.array([2, -2, 0, 0, 0.5, -0.3])
     region = Region(40 * ones, -ones, ones)
-    objective = Perturbed(inputs, targets, slope, factor @ factor.T, anchor, region)
+    objective = PerturbedObjective(inputs, targets, slope, factor @ factor.T, anchor, region)
 
     def value(point):
         scores = inputs @ point
@@ -112,14 +112,14 @@ def test_both_solvers_agree_with_scipy_and_the_certificate_holds(slope):
     least, *_, most = np.linalg.eigvalsh(objective.curvature)
     problem = Problem(objective.gradient, region, least, most + 30 * 6)
     for tolerance in (1.0, 1e-3, 1e-12):
-        found = last(accelerated(problem, -ones), problem.steps_for(tolerance))
+        found = last_iterate(accelerated(problem, -ones), problem.steps_for(tolerance))
         assert (
             value(found) + 40 * np.abs(found).sum() - split.fun
             <= min(tolerance, problem.gap(found)) + 1e-9
         )
     assert problem.gap(found) < 1e-10 < 1 < problem.gap(ones / 2)
     np.testing.assert_allclose(found, expected, atol=1e-5)
-    stochastic = last(objective.by_stotos(rng.integers(30, size=20_000), 30 * 6))
+    stochastic = last_iterate(objective.by_stotos(rng.integers(30, size=20_000), 30 * 6))
     np.testing.assert_allclose(stochastic, expected, atol=0.02)
 
 

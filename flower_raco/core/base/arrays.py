@@ -14,14 +14,14 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Arrays = dict[str, NDArray[Any]]
-Placed = Any
+DeviceArray = Any
 """A NumPy array, or a torch tensor on whichever device does the computing."""
 
 _ROWS_AT_ONCE = 256
 """The number of rows that `digest_of` converts at a time: 100 MB of the widest table."""
 
 
-def namespace(array: Placed) -> Any:
+def namespace(array: DeviceArray) -> Any:
     """Return the module that an array belongs to, so that one formula serves NumPy and torch.
 
     Args:
@@ -30,7 +30,7 @@ def namespace(array: Placed) -> Any:
     return np if isinstance(array, np.ndarray) else sys.modules["torch"]
 
 
-def on_host(array: Placed) -> NDArray[Any]:
+def on_host(array: DeviceArray) -> NDArray[Any]:
     """Return an array as a NumPy array, copying it from a GPU if necessary.
 
     Args:
@@ -51,7 +51,7 @@ def as_array(value: Any) -> NDArray[Any]:
     return on_host(value.float() if str(value.dtype) == "torch.bfloat16" else value)
 
 
-def take(array: Placed, indices: Placed, axis: int) -> Placed:
+def take(array: DeviceArray, indices: DeviceArray, axis: int) -> DeviceArray:
     """Return the entries at some indices. This is faster than indexing, and keeps C order.
 
     Args:
@@ -64,7 +64,7 @@ def take(array: Placed, indices: Placed, axis: int) -> Placed:
     return array[(slice(None),) * axis + (indices,)]
 
 
-def add_at(totals: Placed, indices: Placed, terms: Placed) -> None:
+def add_at(totals: DeviceArray, indices: DeviceArray, terms: DeviceArray) -> None:
     """Add `terms[i, j]` to `totals[i, indices[j]]` in place, for every i and j.
 
     Args:
@@ -79,7 +79,7 @@ def add_at(totals: Placed, indices: Placed, terms: Placed) -> None:
         totals.index_add_(1, indices, terms)
 
 
-def added(total: Placed | None, integers: Placed) -> Placed:
+def add_to_total(total: DeviceArray | None, integers: DeviceArray) -> DeviceArray:
     """Add integer values to a running total.
 
     Args:
@@ -122,7 +122,7 @@ def _require_memory(size: int) -> None:
     np.empty(size, np.uint8)
 
 
-def under(prefix: str, arrays: Arrays) -> Arrays:
+def with_prefix(prefix: str, arrays: Arrays) -> Arrays:
     """Return the arrays with each name changed to "prefix.name".
 
     Args:
@@ -132,8 +132,8 @@ def under(prefix: str, arrays: Arrays) -> Arrays:
     return {f"{prefix}.{name}": array for name, array in arrays.items()}
 
 
-def within(arrays: Arrays, prefix: str) -> Arrays:
-    """Return the arrays whose names start with "prefix.", without that prefix. This undoes `under`.
+def without_prefix(arrays: Arrays, prefix: str) -> Arrays:
+    """Return the arrays whose names start with "prefix.", without that prefix. This undoes `with_prefix`.
 
     Args:
         arrays: The arrays by name.

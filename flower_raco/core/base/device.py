@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from flower_raco.core.base.arrays import Placed
+from flower_raco.core.base.arrays import DeviceArray
 from flower_raco.core.base.errors import UserError
 
-Result = TypeVar("Found")
+Result = TypeVar("Result")
 
 _CPU_BYTES, _GPU_BYTES = 2**25, 2**31
 """The approximate memory for one micro-batch, on a CPU and on a GPU."""
@@ -55,7 +55,7 @@ class Device:
         """The approximate number of bytes that a micro-batch may use."""
         return _CPU_BYTES if self.is_host else _GPU_BYTES
 
-    def tensor(self, array: Placed) -> Tensor:
+    def tensor(self, array: DeviceArray) -> Tensor:
         """Return an array as a tensor on this device.
 
         Args:
@@ -63,7 +63,7 @@ class Device:
         """
         return torch.as_tensor(array, device=self.torch)
 
-    def place(self, array: NDArray[Any] | Tensor) -> Placed:
+    def place(self, array: NDArray[Any] | Tensor) -> DeviceArray:
         """Convert a small array, such as the logits, to the type that is fastest on this device.
 
         Args:

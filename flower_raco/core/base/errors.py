@@ -70,7 +70,7 @@ def printable(text: object) -> str:
 
 
 @contextmanager
-def explained(prefix: str) -> Iterator[None]:
+def as_user_error(prefix: str) -> Iterator[None]:
     """Turn any exception from a user's own code, run within the block, into a `UserError`.
 
     Args:

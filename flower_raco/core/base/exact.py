@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from flower_raco.core.base.arrays import Floats, Placed, namespace
+from flower_raco.core.base.arrays import DeviceArray, Floats, namespace
 
 BITS = 32
 UNIT = 2.0**-BITS
@@ -30,7 +30,7 @@ FEATURE_BITS = 24
 """The fractional bits of a linear model's features. Its coefficients get a double's other bits."""
 
 _SHRINK = 1 - 2.0**-30
-"""A factor just below 1, by which `cut` shrinks values.
+"""A factor just below 1, by which `truncate` shrinks values.
 
 It outweighs the rounding errors of a norm and a division, which could otherwise leave a clipped
 vector slightly too long.
@@ -41,7 +41,7 @@ _HALVINGS = 12
 """How often `exp` halves its argument. Five series terms are then accurate to about 1e-12."""
 
 
-def cut(values: Placed, bits: int, factors: Placed = 1.0) -> Placed:
+def truncate(values: DeviceArray, bits: int, factors: DeviceArray = 1.0) -> DeviceArray:
     """Scale values and truncate them to fixed point, towards zero so that no norm grows.
 
     Args:
@@ -56,7 +56,7 @@ def cut(values: Placed, bits: int, factors: Placed = 1.0) -> Placed:
     return namespace(values).trunc(scaled, out=scaled)
 
 
-def portions(weights: Placed, count: int = 1) -> Placed:
+def weights_in_units(weights: DeviceArray, count: int = 1) -> DeviceArray:
     """Return `weights / count` in fixed-point units, rounded down so that no weight is exceeded.
 
     Args:
@@ -66,7 +66,7 @@ def portions(weights: Placed, count: int = 1) -> Placed:
     return namespace(weights).trunc(weights * 2.0**BITS / count)
 
 
-def rounded(values: Placed, bits: int) -> Placed:
+def rounded(values: DeviceArray, bits: int) -> DeviceArray:
     """Return values rounded to the nearest multiple of 2**-bits.
 
     Args:
@@ -106,7 +106,7 @@ def coefficients(rows: Floats, feature_bits: int = FEATURE_BITS) -> Floats:
     return nearest
 
 
-def ordered_sum(values: Placed) -> Placed:
+def ordered_sum(values: DeviceArray) -> DeviceArray:
     """Return the sum along the first axis, in an order that depends only on that axis's length.
 
     Args:
@@ -121,7 +121,7 @@ def ordered_sum(values: Placed) -> Placed:
     return values[0]
 
 
-def lengths(columns: Placed) -> Placed:
+def lengths(columns: DeviceArray) -> DeviceArray:
     """Return the L2 norm of each column, with rounding that does not depend on the other columns.
 
     Args:
@@ -130,7 +130,7 @@ def lengths(columns: Placed) -> Placed:
     return namespace(columns).sqrt(ordered_sum(columns * columns))
 
 
-def exp(values: Placed) -> Placed:
+def exp(values: DeviceArray) -> DeviceArray:
     """Return the elementwise exponential, with the same rounding at every position.
 
     A library's exponential has several code paths that round differently, and chooses between them

@@ -36,7 +36,7 @@ def write_secret_once(path: Path, content: bytes) -> None:
         path.hardlink_to(temporary)
 
 
-def secret_at(path: Path) -> bytes:
+def read_or_create_secret(path: Path) -> bytes:
     """Return the secret key in a file, after creating a random one if the file is missing.
 
     Args:

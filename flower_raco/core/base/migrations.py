@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from flower_raco.core.base.arrays import Arrays, under
+from flower_raco.core.base.arrays import Arrays, with_prefix
 
 Json = dict[str, Any]
 
@@ -67,4 +67,6 @@ def snapshot(arrays: Arrays) -> Arrays:
         "places": np.zeros((0, count), np.int32),
         "values": np.zeros((0, count)),
     }
-    return {name: array for name, array in arrays.items() if name != "inputs"} | under("rows", rows)
+    return {name: array for name, array in arrays.items() if name != "inputs"} | with_prefix(
+        "rows", rows
+    )

@@ -26,11 +26,6 @@ Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(gt=0, le=1)]
 Count = Annotated[int, Field(strict=True, ge=1)]
-
-Steps = Annotated[Count, Field(le=100_000)]
-SampleRate = Annotated[Share, Field(ge=1e-6)]
-Setting = Annotated[Positive, Field(ge=1e-6, le=1e4)]
-Fraction = Annotated[Number, Field(ge=0, lt=1)]
 Name = Annotated[str, BeforeValidator(lambda given: str(given) if type(given) is int else given)]
 """A column's name. An integer is taken as text, since a data frame's columns may be numbered."""
 

@@ -55,7 +55,7 @@ class Cache:
 
 
 @contextmanager
-def opened(folder: Path | None, key: str) -> Iterator[Cache]:
+def open_cache(folder: Path | None, key: str) -> Iterator[Cache]:
     """Open an encoder's cache, in a file that only the current user can read.
 
     Another device or library version rounds differently, so each has its own file. If they shared
@@ -64,7 +64,7 @@ def opened(folder: Path | None, key: str) -> Iterator[Cache]:
 
     Args:
         folder: The folder for cache files, or None for a cache in memory that ends with the block.
-        key: The encoder's `arithmetic`, which identifies everything that affects its rounding.
+        key: The encoder's `cache_key`, which identifies everything that affects its rounding.
 
     Yields:
         The cache.

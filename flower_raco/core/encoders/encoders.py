@@ -27,8 +27,6 @@ from flower_raco.core.base.arrays import on_host
 from flower_raco.core.base.device import Device, unless_failing, unless_record_is_bad
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.encoders import files, images, validation
-from flower_raco.core.encoders.images import as_file as as_file
-from flower_raco.core.encoders.images import synthetic_image as synthetic_image
 
 _MAX_TOKENS = 512
 """The most tokens of a text that are read. An encoder may have a lower limit of its own."""
@@ -109,7 +107,7 @@ class Encoder(ABC):
         self.size = len(self._example)
 
     @cached_property
-    def arithmetic(self) -> str:
+    def cache_key(self) -> str:
         """The cache key: a digest of everything but the cell that can change an embedding."""
         chip = "cpu" if self._device.is_host else torch.cuda.get_device_name(self._device.torch)
         versions = torch.__version__, transformers.__version__, PIL.__version__
@@ -312,7 +310,7 @@ class ImageEncoder(Encoder):
         return vector
 
 
-def encoder_in(folder: Path, takes: str, device: Device) -> Encoder:
+def load_encoder(folder: Path, takes: str, device: Device) -> Encoder:
     """Load and validate an encoder. The four most recently used ones stay loaded.
 
     Args:

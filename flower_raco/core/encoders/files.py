@@ -22,7 +22,7 @@ _REDIRECTS |= {"vocab", "merges"}
 """The keys with which a configuration can make transformers load other files."""
 
 
-def folder_of(name: str, may_download: bool) -> Path:
+def find_encoder(name: str, may_download: bool) -> Path:
     """Find the folder that holds an encoder, and download the encoder if necessary.
 
     The Hugging Face hub is contacted only for a model that this machine does not have yet.

@@ -45,7 +45,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def as_file(image: object) -> bytes:
+def image_to_bytes(image: object) -> bytes:
     """Return an image as the bytes of a lossless TIFF file.
 
     Args:
@@ -63,4 +63,6 @@ def synthetic_image(height: int = 32, width: int = 32) -> bytes:
         height: The number of rows of pixels.
         width: The number of columns of pixels.
     """
-    return as_file(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))
+    return image_to_bytes(
+        np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
+    )

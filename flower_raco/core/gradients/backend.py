@@ -42,7 +42,7 @@ class NetworkAdapter(nn.Module):
             One tensor for each of the job's inputs. It may share memory with `stored`.
         """
         arguments = []
-        for spec, array in zip(self.inputs.arrays, self.inputs.apart(stored), strict=True):
+        for spec, array in zip(self.inputs.arrays, self.inputs.split_arrays(stored), strict=True):
             converted = array.to(torch.int64 if spec.vocabulary else self._dtype).contiguous()
             arguments.append(converted / 255 if spec.pixels else converted)
         return arguments

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from flower_raco.core.base.arrays import Placed
+from flower_raco.core.base.arrays import DeviceArray
 
 
 class Gradients(Protocol):
     """One gradient for each record of a batch, stored in whichever form is cheapest."""
 
     @property
-    def norms(self) -> Placed:
+    def norms(self) -> DeviceArray:
         """An upper bound on each gradient's L2 norm, or NaN if the gradient is not finite."""
 
-    def sum(self, scales: Placed, onto: Placed | None = None) -> Placed:
+    def sum(self, scales: DeviceArray, onto: DeviceArray | None = None) -> DeviceArray:
         """Scale each gradient, truncate it to fixed point, and add the results exactly.
 
         Records whose norm is NaN are left out.
@@ -30,19 +30,19 @@ class Gradients(Protocol):
 class Forward(NamedTuple):
     """The result of a model's forward pass on a batch of records."""
 
-    logits: Placed
+    logits: DeviceArray
     """The logits, with shape (outputs, records), in double precision."""
-    backward: Callable[[Placed], Gradients]
+    backward: Callable[[DeviceArray], Gradients]
     """Runs the backward pass, given each loss's gradient with respect to the record's logits."""
 
 
 def clipped_sum(
     gradients: Gradients,
-    weights: Placed,
+    weights: DeviceArray,
     clip: float,
     stability: float = 0,
-    onto: Placed | None = None,
-) -> Placed:
+    onto: DeviceArray | None = None,
+) -> DeviceArray:
     """Sum weight * g / max(clip, |g| + stability) over the records' gradients g.
 
     No term's norm exceeds its record's weight. This bounds what one person adds to the sum.

@@ -18,7 +18,7 @@ from functools import cached_property
 import numpy as np
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import Floats, Ints, Placed, added, namespace, take
+from flower_raco.core.base.arrays import DeviceArray, Floats, Ints, add_to_total, namespace, take
 from flower_raco.core.gradients.clipping import Forward
 from flower_raco.core.records.rows import CompactRows
 
@@ -55,13 +55,15 @@ class WhitenedRows:
     """The basis that prepared the rows."""
     rows: CompactRows
     """The rows, rounded as the basis needs. A whitening matrix is applied only to their sum."""
-    norms: Placed
+    norms: DeviceArray
     """An upper bound on each row's norm in the basis. It depends on that row alone."""
 
-    def __getitem__(self, indices: Placed) -> "WhitenedRows":
+    def __getitem__(self, indices: DeviceArray) -> "WhitenedRows":
         return WhitenedRows(self.basis, self.rows[indices], self.norms[indices])
 
-    def sum(self, scales: Placed, strata: Placed | None = None, count: int = 1) -> Placed:
+    def sum(
+        self, scales: DeviceArray, strata: DeviceArray | None = None, count: int = 1
+    ) -> DeviceArray:
         """Compute exact sums of scale * row, separately for each stratum (a group of records).
 
         Args:
@@ -70,7 +72,7 @@ class WhitenedRows:
             count: The number of strata.
 
         Returns:
-            The result of `Basis.sum`. Pass the total of all micro-batches to `Basis.applied`.
+            The result of `Basis.sum`. Pass the total of all micro-batches to `Basis.apply_matrix`.
         """
         return self.basis.sum(self, scales, strata, count)
 
@@ -93,11 +95,13 @@ class Basis:
         """
         norms = _norms_in_chunks(CompactRows.lengths, rows)
         scales = 1 / (norms + (norms == 0))
-        numbers = exact.cut(rows.numbers, _DIRECTION_BITS, scales[:, None])
-        values = exact.cut(rows.values, _DIRECTION_BITS, scales)
+        numbers = exact.truncate(rows.numbers, _DIRECTION_BITS, scales[:, None])
+        values = exact.truncate(rows.values, _DIRECTION_BITS, scales)
         return WhitenedRows(self, replace(rows, numbers=numbers, values=values), norms)
 
-    def sum(self, rows: WhitenedRows, scales: Placed, strata: Placed | None, count: int) -> Placed:
+    def sum(
+        self, rows: WhitenedRows, scales: DeviceArray, strata: DeviceArray | None, count: int
+    ) -> DeviceArray:
         """Compute exact sums of scale * row. Call this through `WhitenedRows.sum`.
 
         Args:
@@ -109,13 +113,13 @@ class Basis:
         Returns:
             Integers with shape (sums, count, width). A subclass may add axes in front.
         """
-        rest, one_hot = rows.rows.parted()
-        total = rest.sum(exact.cut(scales, _LENGTH_BITS, rows.norms), strata, count)
+        rest, one_hot = rows.rows.split_off_ones()
+        total = rest.sum(exact.truncate(scales, _LENGTH_BITS, rows.norms), strata, count)
         if len(one_hot.places):
-            total += one_hot.sum(exact.cut(scales, exact.BITS), strata, count)
+            total += one_hot.sum(exact.truncate(scales, exact.BITS), strata, count)
         return total
 
-    def applied(self, total: Ints) -> Ints:
+    def apply_matrix(self, total: Ints) -> Ints:
         """Convert a total over all micro-batches to its final form, by applying any matrix.
 
         Args:
@@ -137,7 +141,7 @@ class MatrixBasis(Basis):
     1. A term is scale * x, for a row x and a scale that is truncated towards zero. Times the
        matrix, its norm is at most |scale| * norm, because a computed norm is an upper bound.
     2. The terms are integers, stored as two digits. Their sum is exact below 2**31 rows.
-    3. `applied` multiplies the digits of that sum by the matrix exactly, and rounds only when it
+    3. `apply_matrix` multiplies the digits of that sum by the matrix exactly, and rounds only when it
        adds up the products. With fewer than 2**30 people, this changes the result by under 2**-21
        of the sensitivity. The final truncation to fixed point changes it by under 2**-20, because
        no sum has 2**23 coordinates.
@@ -149,7 +153,7 @@ class MatrixBasis(Basis):
         place: Moves an array to the device that holds the rows.
     """
 
-    def __init__(self, matrix: Floats, place: Callable[[Floats], Placed]) -> None:
+    def __init__(self, matrix: Floats, place: Callable[[Floats], DeviceArray]) -> None:
         rounded = exact.coefficients(matrix.T).T
         _, exponent = math.frexp(np.abs(rounded).sum(axis=0).max())
         self.floor = math.ldexp(0.5, exponent - _FLOOR_BITS)
@@ -163,18 +167,20 @@ class MatrixBasis(Basis):
         norms = _norms_in_chunks(self._norms, coarse).clip(min=1) * self.floor
         return WhitenedRows(self, coarse, norms)
 
-    def sum(self, rows: WhitenedRows, scales: Placed, strata: Placed | None, count: int) -> Placed:
+    def sum(
+        self, rows: WhitenedRows, scales: DeviceArray, strata: DeviceArray | None, count: int
+    ) -> DeviceArray:
         """Compute the unwhitened sums as a high and a low digit: (2, sums, count, width)."""
         xp, base = namespace(scales), 2.0**DIGIT_BITS
-        rest, one_hot = rows.rows.parted()
-        integers = exact.cut(scales, exact.BITS, _SHRINK * self.floor)
+        rest, one_hot = rows.rows.split_off_ones()
+        integers = exact.truncate(scales, exact.BITS, _SHRINK * self.floor)
         high = xp.trunc(integers * (1 / base)) * base
         total = rest.sum(xp.concatenate([high, (integers - high) * base]), strata, count)
         if len(one_hot.places):  # These terms are integers already, and need no low digit.
             total[: len(scales)] += one_hot.sum(integers, strata, count)
         return total.reshape(2, len(scales), count, -1)
 
-    def applied(self, total: Ints) -> Ints:
+    def apply_matrix(self, total: Ints) -> Ints:
         (high, low), bits = total, exact.FEATURE_BITS
         integer, fraction = high + (low >> DIGIT_BITS), low % 2**DIGIT_BITS
 
@@ -189,13 +195,13 @@ class MatrixBasis(Basis):
         result += times_matrix(fraction) * 2.0**-DIGIT_BITS
         return result.astype(np.int64).reshape(integer.shape)
 
-    def _norms(self, rows: CompactRows) -> Placed:
+    def _norms(self, rows: CompactRows) -> DeviceArray:
         """Compute the norm of each row times the matrix, in units of `floor`."""
         if len(rows.places):
             return namespace(rows.numbers).sqrt(self._squared_norms(rows))
         return exact.lengths(self._placed_matrix.T @ rows.dense().T)
 
-    def _squared_norms(self, rows: CompactRows) -> Placed:
+    def _squared_norms(self, rows: CompactRows) -> DeviceArray:
         """Bound x G x^T from above for each sparse row x, where G is matrix @ matrix.T.
 
         The time depends on how many features a row stores, and not on its full width. The terms may
@@ -222,7 +228,7 @@ class MatrixBasis(Basis):
         return squares + _ERROR_PER_FEATURE * (rows.width + 3) * largest * l1_norms * l1_norms
 
     @cached_property
-    def _placed_matrix(self) -> Placed:
+    def _placed_matrix(self) -> DeviceArray:
         return self._place(self._matrix)
 
     @cached_property
@@ -230,11 +236,13 @@ class MatrixBasis(Basis):
         return self._matrix @ self._matrix.T
 
     @cached_property
-    def _placed_gram(self) -> Placed:
+    def _placed_gram(self) -> DeviceArray:
         return self._place(self._gram)
 
 
-def _norms_in_chunks(norms_of: Callable[[CompactRows], Placed], rows: CompactRows) -> Placed:
+def _norms_in_chunks(
+    norms_of: Callable[[CompactRows], DeviceArray], rows: CompactRows
+) -> DeviceArray:
     """Apply `norms_of` to a few rows at a time, to save memory, and join the results."""
     norms = namespace(rows.numbers).empty_like(rows.numbers[:, 0])
     step = max(_CHUNK_VALUES // (len(rows.numbers_at) + len(rows.places)), _MIN_CHUNK_ROWS)
@@ -243,7 +251,7 @@ def _norms_in_chunks(norms_of: Callable[[CompactRows], Placed], rows: CompactRow
     return norms
 
 
-class Features:
+class LinearInputs:
     """All of a site's rows, as a linear model holds them. Indexing gives a `LinearBatch`.
 
     Args:
@@ -254,7 +262,7 @@ class Features:
         self.rows = rows
         self._cached: WhitenedRows | None = None
 
-    def __getitem__(self, indices: Placed) -> "LinearBatch":
+    def __getitem__(self, indices: DeviceArray) -> "LinearBatch":
         return LinearBatch(self, indices)
 
     def whitened(self, basis: Basis) -> WhitenedRows:
@@ -273,9 +281,9 @@ class Features:
 class LinearBatch:
     """A micro-batch of a site's rows."""
 
-    features: Features
+    features: LinearInputs
     """All of the site's rows."""
-    indices: Placed
+    indices: DeviceArray
     """The rows that are in the batch, as an array of indices or a slice."""
 
     @cached_property
@@ -291,7 +299,7 @@ class LinearBatch:
         """
         return self.features.whitened(basis)[self.indices]
 
-    def forward(self, parameters: Placed, basis: Basis) -> Forward:
+    def forward(self, parameters: DeviceArray, basis: Basis) -> Forward:
         """Run the linear model on the batch.
 
         Args:
@@ -308,9 +316,9 @@ class LinearBatch:
 class _LinearGradients:
     """Per-record gradients that are each the outer product of a logit gradient and a row."""
 
-    def __init__(self, logit_gradients: Placed, rows: WhitenedRows) -> None:
+    def __init__(self, logit_gradients: DeviceArray, rows: WhitenedRows) -> None:
         self._logit_gradients, self._rows = logit_gradients, rows
         self.norms = exact.lengths(logit_gradients) * rows.norms
 
-    def sum(self, scales: Placed, onto: Placed | None = None) -> Placed:
-        return added(onto, self._rows.sum(self._logit_gradients * scales))
+    def sum(self, scales: DeviceArray, onto: DeviceArray | None = None) -> DeviceArray:
+        return add_to_total(onto, self._rows.sum(self._logit_gradients * scales))

@@ -15,7 +15,7 @@ import math
 from typing import NamedTuple
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import Placed, namespace
+from flower_raco.core.base.arrays import DeviceArray, namespace
 
 MAX_SOFTMAX_SLOPE_NORM = math.sqrt(2)
 """The limit on the norm of a record's softmax slopes, if there are more than two classes.
@@ -27,15 +27,15 @@ It is the norm that the slopes have when two classes tie.
 class Penalties(NamedTuple):
     """The inputs to the second term of the loss, which enforces the constraints."""
 
-    by_class: Placed
+    by_class: DeviceArray
     """Each record's penalty for predicting each class, with shape (classes, records)."""
-    softmax: Placed
-    """The result of `shares` for the logits, with the temperature as its factor."""
+    softmax: DeviceArray
+    """The result of `tempered_softmax` for the logits, with the temperature as its factor."""
     temperature: float
     """The factor on the logits. A larger one brings the softmax closer to a hard prediction."""
 
 
-def shares(logits: Placed, factor: float = 1.0) -> Placed:
+def tempered_softmax(logits: DeviceArray, factor: float = 1.0) -> DeviceArray:
     """Compute the softmax of the scaled logits, or the sigmoid of a single logit.
 
     Args:
@@ -53,7 +53,7 @@ def shares(logits: Placed, factor: float = 1.0) -> Placed:
     return powers / exact.ordered_sum(powers)
 
 
-def probabilities(logits: Placed) -> Placed:
+def probabilities(logits: DeviceArray) -> DeviceArray:
     """Compute the probability of every class.
 
     Args:
@@ -62,11 +62,11 @@ def probabilities(logits: Placed) -> Placed:
     Returns:
         The probabilities, with shape (classes, records). A single logit gives two rows.
     """
-    softmax = shares(logits)
+    softmax = tempered_softmax(logits)
     return namespace(logits).concatenate([1 - softmax, softmax]) if len(logits) == 1 else softmax
 
 
-def predictions(logits: Placed) -> Placed:
+def predictions(logits: DeviceArray) -> DeviceArray:
     """Return the index of each record's most likely class. A tie goes to the earlier class.
 
     Args:
@@ -77,14 +77,14 @@ def predictions(logits: Placed) -> Placed:
     return 1 * (logits[-1] > (logits[0] if len(logits) == 2 else 0))
 
 
-def softmax_slope(softmax: Placed) -> Placed:
+def softmax_slope(softmax: DeviceArray) -> DeviceArray:
     """Compute 4p(1 - p) for each probability p. It is 1 where a class ties with one other class.
 
     With more than two classes, a record's slopes are clipped to a norm of `MAX_SOFTMAX_SLOPE_NORM`,
     which a tie among three to five classes would exceed.
 
     Args:
-        softmax: The result of `shares`. A probability that is NaN gets a slope of 0.
+        softmax: The result of `tempered_softmax`. A probability that is NaN gets a slope of 0.
 
     Returns:
         The slopes, with a column for each record. Two classes have one row, and more have one each.
@@ -98,12 +98,12 @@ def softmax_slope(softmax: Placed) -> Placed:
 
 
 def logit_gradients(
-    fitted: Placed, labels: Placed, sharpness: float, penalties: Penalties | None = None
-) -> Placed:
+    fitted: DeviceArray, labels: DeviceArray, sharpness: float, penalties: Penalties | None = None
+) -> DeviceArray:
     """Compute the gradient of each record's loss with respect to its logits.
 
     Args:
-        fitted: The probabilities in the cross-entropy: `shares` of the logits minus any offsets.
+        fitted: The probabilities in the cross-entropy: `tempered_softmax` of the logits minus any offsets.
         labels: The index of each record's class.
         sharpness: The factor with which `fitted` was computed.
         penalties: The second term of the loss, or None to leave it out.

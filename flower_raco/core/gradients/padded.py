@@ -70,11 +70,6 @@ class PaddedBackend:
     known_good: KnownGood
     """Tells a bad record from a broken machine after a failure."""
 
-    @property
-    def path(self) -> GradientBackend:
-        """The earlier name of `backend`."""
-        return self.backend
-
     def rounding_evenly(self, probes: Tensor) -> Self:
         """Find a batch size at which a record's result does not depend on its position.
 

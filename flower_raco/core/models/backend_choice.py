@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from flower_raco.core.base.device import Device, unless_failing
-from flower_raco.core.base.errors import UserError, explained
+from flower_raco.core.base.errors import UserError, as_user_error
 from flower_raco.core.gradients.backend import GradientBackend, NetworkAdapter
 from flower_raco.core.gradients.general import OneByOne, Vectorised
 from flower_raco.core.gradients.layered import Layered
@@ -93,7 +93,7 @@ def rounding_probes(padded: PaddedBackend) -> Tensor:
     """
     inputs = padded.backend.network.inputs
     records, magnitudes = synthetic_records(inputs, _PROBES), np.logspace(-1, 2, _PROBES - 1)
-    for spec, array in zip(inputs.arrays, inputs.apart(records), strict=True):
+    for spec, array in zip(inputs.arrays, inputs.split_arrays(records), strict=True):
         if not spec.end:
             array[1:] = (2 * array[1:] - 1) * magnitudes.reshape(-1, *[1] * len(spec.shape))
     probes = torch.as_tensor(records, device=padded.backend.device)
@@ -110,7 +110,7 @@ def _size_that_fits(backend: GradientBackend, activations: int, room: int) -> in
 
 def _faster_than(reference: OneByOne, examples: Tensor) -> GradientBackend | None:
     """Return the fastest backend that agrees with the reference on the examples, if any does."""
-    with explained("the model has no gradient"):
+    with as_user_error("the model has no gradient"):
         expected = _results(reference, examples)
     if not all(result.isfinite().all() for result in expected):
         raise UserError("the model has no finite gradient on synthetic inputs between 0 and 1")

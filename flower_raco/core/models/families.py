@@ -184,7 +184,7 @@ def _users_module(options: ModelOptions, folder: Path) -> "nn.Module":
     if module is None and factory is None:
         raise UserError("the job's model came from Python; pass it as model=, or set model.factory")
     try:
-        made = imported(factory or "", folder) if module is None else module
+        made = import_function(factory or "", folder) if module is None else module
         made = made if isinstance(made, nn.Module) else made()
     except Exception as error:
         raise UserError(f"cannot make the model {factory or module}: {error!r}") from error
@@ -219,7 +219,7 @@ def planned_family(signature: NetworkSignature | None) -> ModelFamily:
     return FAMILIES["custom" if signature else "linear"]
 
 
-def imported(name: str, folder: Path) -> Any:
+def import_function(name: str, folder: Path) -> Any:
     """Import a function by its name, and return it.
 
     Args:

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import Arrays, Floats, Ints, Placed
+from flower_raco.core.base.arrays import Arrays, DeviceArray, Floats, Ints
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.gradients.clipping import Forward
-from flower_raco.core.gradients.linear import Basis, Features, LinearBatch, MatrixBasis
+from flower_raco.core.gradients.linear import Basis, LinearBatch, LinearInputs, MatrixBasis
 from flower_raco.core.models.model import Model, ParameterLayout, require_finite, require_size
 from flower_raco.core.records.records import Encoded
 from flower_raco.core.records.rows import CompactRows
@@ -40,7 +40,7 @@ class Linear(Model):
         self.outputs, self.device = schema.outputs, device
         require_size(math.prod(self._shape))
         self.basis = Basis()
-        """The basis of the latest `set_to`. It stays the same object until its matrix changes."""
+        """The basis of the latest `using_parameters`. It stays the same object until its matrix changes."""
         self._whitening: Floats | None = None
 
     @property
@@ -77,10 +77,10 @@ class Linear(Model):
         layer.load_state_dict({k: torch.from_numpy(v) for k, v in self.state(parameters).items()})
         return layer.eval()
 
-    def place(self, array: NDArray[Any]) -> Placed:
+    def place(self, array: NDArray[Any]) -> DeviceArray:
         return self.device.place(array) if self.device else array
 
-    def hold(self, inputs: Encoded) -> Features:
+    def place_inputs(self, inputs: Encoded) -> LinearInputs:
         """Round the inputs so that products with them are exact, and move them to the device.
 
         They are rounded in place, because a site's table may fill half of its memory.
@@ -90,10 +90,10 @@ class Linear(Model):
         for values in (rows.numbers.reshape(-1), rows.values.reshape(-1)):
             for chunk in self.micro_batches(len(values)):
                 exact.round_features(values[chunk])
-        return Features(rows.placed(lambda array: self.place(np.ascontiguousarray(array))))
+        return LinearInputs(rows.placed(lambda array: self.place(np.ascontiguousarray(array))))
 
     @contextmanager
-    def set_to(
+    def using_parameters(
         self, parameters: Floats, seed: int = 0, basis: Floats | None = None
     ) -> Iterator[None]:
         self._parameters = self.place(exact.coefficients(parameters))
@@ -107,7 +107,7 @@ class Linear(Model):
         return inputs.forward(self._parameters, self.basis)
 
     def finished(self, total: Ints) -> Ints:
-        return self.basis.applied(total)
+        return self.basis.apply_matrix(total)
 
     def logits(self, parameters: Floats, inputs: Encoded) -> Floats:
         """Compute a trained model's logits from the unrounded features and parameters."""

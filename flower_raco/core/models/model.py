@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from flower_raco.core.base.arrays import Arrays, Floats, Ints, Placed, on_host
+from flower_raco.core.base.arrays import Arrays, DeviceArray, Floats, Ints, on_host
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.base.settings import Count, Settings
 from flower_raco.core.gradients import loss
@@ -118,7 +118,7 @@ class Predictor(ABC):
         """
 
     @abstractmethod
-    def place(self, array: NDArray[Any]) -> Placed:
+    def place(self, array: NDArray[Any]) -> DeviceArray:
         """Return an array on the device where the model computes.
 
         Args:
@@ -126,27 +126,27 @@ class Predictor(ABC):
         """
 
     @abstractmethod
-    def hold(self, inputs: Encoded) -> Placed:
+    def place_inputs(self, inputs: Encoded) -> DeviceArray:
         """Convert encoded inputs to the form that the model computes with, on its device.
 
         Args:
             inputs: The inputs of any number of records. They may be rounded in place.
 
         Returns:
-            An object that can be sliced, or passed to `picked`, to get a micro-batch.
+            An object that can be sliced, or passed to `select_batch`, to get a micro-batch.
         """
 
-    def picked(self, held: Placed, rows: Placed) -> Placed:
+    def select_batch(self, held: DeviceArray, rows: DeviceArray) -> DeviceArray:
         """Return a micro-batch of inputs for `predict` or `forward`.
 
         Args:
-            held: The result of `hold`.
+            held: The result of `place_inputs`.
             rows: The records to select, as an array of indices or a slice.
         """
         return held[rows]
 
     @abstractmethod
-    def set_to(
+    def using_parameters(
         self, parameters: Floats, seed: int = 0, basis: Floats | None = None
     ) -> AbstractContextManager[None]:
         """Return a context manager within which `predict` and `forward` use these parameters.
@@ -158,11 +158,11 @@ class Predictor(ABC):
         """
 
     @abstractmethod
-    def predict(self, inputs: Placed) -> Placed:
-        """Compute logits in eval mode, as the trained model will. Call this within `set_to`.
+    def predict(self, inputs: DeviceArray) -> DeviceArray:
+        """Compute logits in eval mode, as the trained model will. Call this within `using_parameters`.
 
         Args:
-            inputs: One micro-batch, from `picked`.
+            inputs: One micro-batch, from `select_batch`.
 
         Returns:
             The logits, with shape (outputs, records).
@@ -209,8 +209,8 @@ class Predictor(ABC):
 
     def _site_logits(self, parameters: Floats, inputs: Encoded) -> Floats:
         """Compute logits with the same rounding and batching as a site."""
-        held = self.hold(inputs)
-        with self.set_to(parameters):
+        held = self.place_inputs(inputs)
+        with self.using_parameters(parameters):
             parts = [on_host(self.predict(held[rows])) for rows in self.micro_batches(len(inputs))]
         return np.hstack(parts) if parts else np.zeros((self.outputs, 0))
 
@@ -240,11 +240,11 @@ class Model(Predictor):
         """
 
     @abstractmethod
-    def forward(self, inputs: Placed) -> Forward:
-        """Run the forward pass in training mode. Call this within `set_to`.
+    def forward(self, inputs: DeviceArray) -> Forward:
+        """Run the forward pass in training mode. Call this within `using_parameters`.
 
         Args:
-            inputs: One micro-batch, from `picked`.
+            inputs: One micro-batch, from `select_batch`.
 
         Returns:
             The logits, and a function that gives the per-record gradients.
@@ -257,11 +257,11 @@ class Model(Predictor):
             total: The sum of the micro-batches' clipped gradients, or of their whitened rows.
 
         Returns:
-            The sum in units of `exact.UNIT`, in the basis of the latest `set_to`.
+            The sum in units of `exact.UNIT`, in the basis of the latest `using_parameters`.
         """
         return total
 
-    def predict(self, inputs: Placed) -> Placed:
+    def predict(self, inputs: DeviceArray) -> DeviceArray:
         return self.forward(inputs).logits
 
 

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from flower_raco.core.base.arrays import Arrays, Floats, Ints, Placed, on_host
+from flower_raco.core.base.arrays import Arrays, DeviceArray, Floats, Ints, on_host
 from flower_raco.core.base.device import Device
-from flower_raco.core.base.errors import UserError, explained
+from flower_raco.core.base.errors import UserError, as_user_error
 from flower_raco.core.gradients.backend import NetworkAdapter, reseed
 from flower_raco.core.gradients.clipping import Forward, Gradients
 from flower_raco.core.models import model, validation
@@ -58,7 +58,7 @@ class Network(Model):
         with device.settings():
             reseed(0, device.torch)
             original = make(inputs.shape)
-            with explained("cannot copy the model to the CPU"):
+            with as_user_error("cannot copy the model to the CPU"):
                 module = copy.deepcopy(original).cpu()
             self.adapter = NetworkAdapter(module, inputs)
             """The network's own copy of the module, wrapped to take the job's inputs."""
@@ -79,11 +79,6 @@ class Network(Model):
         noise = np.random.default_rng(0).normal(0, 1e-3, len(self._initial))
         with self._temporarily(self._initial + noise):
             return choose_backends(self.adapter, self._traits, self.device, self._max_batch)
-
-    @property
-    def paths(self) -> Backends:
-        """The earlier name of `backends`."""
-        return self.backends
 
     @property
     def predicts_as_it_trains(self) -> bool:
@@ -153,21 +148,21 @@ class Network(Model):
         self._load(parameters)
         return copy.deepcopy(self._module).cpu().eval()
 
-    def place(self, array: NDArray[Any]) -> Placed:
+    def place(self, array: NDArray[Any]) -> DeviceArray:
         return self.device.place(array)
 
-    def hold(self, inputs: Encoded) -> Tensor | CompactRows:
+    def place_inputs(self, inputs: Encoded) -> Tensor | CompactRows:
         if isinstance(inputs, CompactRows):
             return inputs.mapped(lambda values: values.astype(np.float32)).placed(self.place)
         return self.device.tensor(inputs)
 
-    def picked(self, held: Tensor | CompactRows, rows: Placed) -> Tensor | CompactRows:
+    def select_batch(self, held: Tensor | CompactRows, rows: DeviceArray) -> Tensor | CompactRows:
         if isinstance(held, CompactRows) or isinstance(rows, slice):
             return held[rows]
         return held.index_select(0, self.device.tensor(rows))  # Plain indexing is far slower.
 
     @contextmanager
-    def set_to(
+    def using_parameters(
         self, parameters: Floats, seed: int = 0, basis: Floats | None = None
     ) -> Iterator[None]:
         self.prepare()
@@ -179,12 +174,12 @@ class Network(Model):
     def forward(self, inputs: Tensor | CompactRows) -> Forward:
         logits, backward = self.backends.training.forward(self._dense(inputs), self._seed)
 
-        def placed_backward(logit_gradients: Placed) -> Gradients:
+        def placed_backward(logit_gradients: DeviceArray) -> Gradients:
             return _PlacedGradients(backward(self.device.tensor(logit_gradients)), self.device)
 
         return Forward(self.place(logits), placed_backward)
 
-    def predict(self, inputs: Tensor | CompactRows) -> Placed:
+    def predict(self, inputs: Tensor | CompactRows) -> DeviceArray:
         with torch.no_grad():
             return self.place(self.backends.prediction.forward(self._dense(inputs), self._seed)[0])
 
@@ -248,6 +243,6 @@ class _PlacedGradients:
         self._gradients, self._device = gradients, device
         self.norms = device.place(gradients.norms)
 
-    def sum(self, scales: Placed, onto: Placed | None = None) -> Placed:
+    def sum(self, scales: DeviceArray, onto: DeviceArray | None = None) -> DeviceArray:
         total = None if onto is None else self._device.tensor(onto)
         return self._device.place(self._gradients.sum(self._device.tensor(scales), total))

@@ -104,7 +104,7 @@ def synthetic_records(inputs: Inputs, count: int = 5) -> NDArray[Any]:
         count: The number of records.
     """
     records = inputs.synthetic(np.random.default_rng(0), count)
-    for spec, array in zip(inputs.arrays, inputs.apart(records), strict=True):
+    for spec, array in zip(inputs.arrays, inputs.split_arrays(records), strict=True):
         if spec.end:
             array.flat[0] = spec.end - 1
     return records

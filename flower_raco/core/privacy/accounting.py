@@ -50,7 +50,7 @@ def _ideal_delta(delta: float) -> float:
     return delta * (1 - _TAILS_SHARE)
 
 
-def sides(releases: Counted) -> list[Counted]:
+def releases_by_split(releases: Counted) -> list[Counted]:
     """Group a plan's releases by the people whom they can include.
 
     A plan may hold people out at random for evaluation. Each person stays in one split for the
@@ -82,7 +82,10 @@ def mu_squared(releases: Counted) -> float | None:
     """
     if not all(_is_plain(release) and release.noise_multiplier for release, _ in releases):
         return None
-    totals = [sum(n / release.noise_multiplier**2 for release, n in s) for s in sides(releases)]
+    totals = [
+        sum(n / release.noise_multiplier**2 for release, n in s)
+        for s in releases_by_split(releases)
+    ]
     return max(totals, default=0.0)
 
 
@@ -123,7 +126,7 @@ def epsilon_of(releases: Counted, delta: float) -> float:
         releases: Each release, with the number of times that it is made.
         delta: The delta at which to state the cost.
     """
-    return max(_epsilon_of_split(split, delta) for split in sides(releases))
+    return max(_epsilon_of_split(split, delta) for split in releases_by_split(releases))
 
 
 @lru_cache(maxsize=256)

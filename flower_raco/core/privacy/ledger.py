@@ -58,7 +58,7 @@ class Budget(Settings):
 
 
 @dataclass(frozen=True)
-class Turn:
+class RoundRequest:
     """One round's request to one site, as the ledger identifies it."""
 
     training: str
@@ -292,7 +292,7 @@ class Ledger:
         row = self._enrolled("roster", training, site)
         return row is not None and row[0] is not None
 
-    def repeat(self, turn: Turn) -> bytes | None:
+    def repeat(self, turn: RoundRequest) -> bytes | None:
         """Look up the stored reply to a request, and check that the request is allowed.
 
         No round is answered for two different requests, and none after a later round.
@@ -319,7 +319,7 @@ class Ledger:
             raise Refusal(Code.UNPLANNED, f"round {turn.number} was asked for after round {latest}")
         return None
 
-    def begin(self, turn: Turn) -> None:
+    def begin(self, turn: RoundRequest) -> None:
         """Spend a round on a request, before any record is touched.
 
         The first round charges the whole plan and fixes the roster. A round's duration or failure
@@ -346,7 +346,7 @@ class Ledger:
                 (turn.roster, turn.number, turn.request, turn.training, turn.site),
             )
 
-    def record(self, turn: Turn, reply: bytes) -> bytes:
+    def record(self, turn: RoundRequest, reply: bytes) -> bytes:
         """Store the reply to a round that has begun.
 
         Args:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ MAX_NOISE_MULTIPLIER = 1e9
 """The largest noise multiplier that a release may have."""
 MAX_GRANULARITY = 2.0**30
 """The coarsest granularity allowed. Counted in `exact.UNIT`s, more could overflow 64 bits."""
-SMOOTH = 16
+GAUSSIAN_RESOLUTION = 16
 """The least standard deviation of a share of Gaussian noise, as a multiple of the granularity.
 
 Rounding then adds 0.03% to the variance. `Gaussian` explains why it also hides the low bits.
@@ -37,7 +37,7 @@ _DRAWS_AT_ONCE = 2**17
 """How many normal draws are made at a time, so that they stay in the processor's cache."""
 _LAPLACE_RESOLUTION = 2**12
 """The least ratio of Laplace noise's scale to the granularity. Rounding then costs about 0.01%."""
-_WISHART_RESOLUTION = 32 * SMOOTH
+_WISHART_RESOLUTION = 32 * GAUSSIAN_RESOLUTION
 """The least ratio of a Wishart share's standard deviation to the granularity.
 
 The Gaussian noise that is added before rounding then adds at most 0.1% to the variance.
@@ -147,57 +147,12 @@ class Mechanism(ABC):
         """The number of coordinates that get noise in one round, over all sites."""
         return int(self.scales[-1][0].stop) * self.sites
 
-    # The next four take a plan or a release, for callers that do not yet use `Plan.noise`.
-
-    @staticmethod
-    def slots(plan: Any, release: Any, share: float) -> Any:
-        """Return `plan.noise(release).parts(share)`.
-
-        Args:
-            plan: A plan.
-            release: One of its releases.
-            share: The party's share of the variance.
-        """
-        return plan.noise(release).parts(share)
-
-    @staticmethod
-    def widening(plan: Any, release: Any) -> Any:
-        """Return `plan.noise(release).widening_factor()`.
-
-        Args:
-            plan: A plan.
-            release: One of its releases.
-        """
-        return plan.noise(release).widening_factor()
-
-    @staticmethod
-    def columns(release: Any, share: float) -> int:
-        """Return `plan.noise(release).wishart_columns(share)`.
-
-        Args:
-            release: A release.
-            share: The party's share of the variance.
-        """
-        columns: int = release.wishart[1] if release.wishart else 0
-        return math.ceil(share * columns - 1e-9)
-
-    @staticmethod
-    def largest_mean(release: Any, scale: float, share: float) -> float:
-        """Return `scale**2 * plan.noise(release).wishart_columns(share)`.
-
-        Args:
-            release: A release.
-            scale: The scale of its noise.
-            share: The party's share of the variance.
-        """
-        return scale**2 * Mechanism.columns(release, share)
-
 
 class Gaussian(Mechanism):
     """Gaussian noise, scaled to the L2 sensitivity.
 
     Each party adds a normal draw to each coordinate, and rounds the noisy sum to the nearest
-    multiple of the granularity. A share's standard deviation is at least `SMOOTH` times the
+    multiple of the granularity. A share's standard deviation is at least `GAUSSIAN_RESOLUTION` times the
     granularity. Rounding then leaves no trace of where between two multiples a site's own sum lay:
     a total of rounded shares is within exp(-pi**2 * SMOOTH**2) of a function of the unrounded total
     and of fresh randomness. That is far below the probability of the sampler's truncated tails.
@@ -213,7 +168,7 @@ class Gaussian(Mechanism):
         return scale * math.sqrt(share)
 
     def granularity(self, scale: float, share: float) -> float:
-        return granularity_within(self.std(scale, share) / SMOOTH)
+        return granularity_within(self.std(scale, share) / GAUSSIAN_RESOLUTION)
 
     def widening_factor(self) -> float:
         remaining = 1 - 2 * rounding_mu(self._draws) * self.noise_multiplier
@@ -280,7 +235,7 @@ class Wishart(Mechanism):
     Each party draws its share of the columns of G, so the shares add up to the whole.
 
     A share with few columns is far from smooth, so rounding it could reveal the sum beneath. Each
-    party therefore also adds a little Gaussian noise, of `SMOOTH` times the granularity, before it
+    party therefore also adds a little Gaussian noise, of `GAUSSIAN_RESOLUTION` times the granularity, before it
     rounds. By the argument in `Gaussian`, the total is then a function of the ideal release and of
     fresh randomness.
 
@@ -302,7 +257,7 @@ class Wishart(Mechanism):
     def widening_factor(self) -> float:
         columns = self.wishart_columns(self.least_share)
         largest_square = (math.sqrt(columns) + math.sqrt(2 * TAIL)) ** 2
-        smoothing = SMOOTH * math.sqrt(columns) / (2 * _WISHART_RESOLUTION)
+        smoothing = GAUSSIAN_RESOLUTION * math.sqrt(columns) / (2 * _WISHART_RESOLUTION)
         mu = _PRODUCT_ERROR * largest_square / smoothing * math.sqrt(self._draws)
         # Wider noise has larger errors too. `require_drawable` refuses a factor above 2.
         mu = 2 * (mu + rounding_mu(self._draws))
@@ -314,13 +269,12 @@ class Wishart(Mechanism):
         rows = self.wishart[0]
         noise = gram(rows, self.wishart_columns(share), randomness)[np.triu_indices(rows)]
         noise *= self.widening_factor() * scale**2 / granularity
-        noise += SMOOTH * randomness.normal(len(sums))
+        noise += GAUSSIAN_RESOLUTION * randomness.normal(len(sums))
         return add_and_round(sums, noise, granularity)
 
 
 MECHANISMS: dict[str, type[Mechanism]] = {kind.name: kind for kind in (Gaussian, Laplace, Wishart)}
 """The kinds of noise, by the names that plans store. `accounting` must be able to cost each."""
-LAPLACE, WISHART = Laplace, Wishart
 
 
 def granularity_within(limit: float) -> float:

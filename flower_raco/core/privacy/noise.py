@@ -1,20 +1,12 @@
 """The one function that adds noise to a release, and the check that a plan's noise can be drawn."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from numpy.typing import NDArray
-
-from flower_raco.core.base.arrays import Floats, Ints
+from flower_raco.core.base.arrays import Ints
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.privacy.mechanisms import MAX_GRANULARITY
 from flower_raco.core.privacy.plan import Plan, Release
 from flower_raco.core.privacy.randomness import Randomness
 
-Sums = Mapping[str, Floats]
-"""The values of a release's parts, by their statistics' names."""
-
-MOST_WIDENING = 2
+MAX_WIDENING = 2
 """The largest factor by which noise may be widened to pay for the sampler's rounding errors."""
 
 
@@ -42,18 +34,6 @@ def add_noise(
     return plan.noise(release).noised(sums, share, randomness)
 
 
-def split(vector: NDArray[Any], plan: Plan, release: Release) -> Sums:
-    """Return a view of each part of a release's vector, in the part's shape.
-
-    Args:
-        vector: All of the release's numbers, in one dimension.
-        plan: The plan, which gives the parts' shapes.
-        release: The release whose parts the vector holds.
-    """
-    spans = plan.spans(release).items()
-    return {name: vector[span].reshape(plan.shape(name)) for name, span in spans}
-
-
 def require_drawable(plan: Plan) -> None:
     """Refuse noise so large that the sampler's rounding errors would reveal more than the sums.
 
@@ -61,10 +41,10 @@ def require_drawable(plan: Plan) -> None:
         plan: The plan whose releases are checked.
 
     Raises:
-        UserError: If some noise needs widening by more than `MOST_WIDENING`, or a granularity
+        UserError: If some noise needs widening by more than `MAX_WIDENING`, or a granularity
             above `MAX_GRANULARITY`.
     """
     for noise in (plan.noise(release) for release, _ in plan.releases if release.noise_multiplier):
         granularity = max(part.granularity for part in noise.parts(1.0))
-        if noise.widening_factor() > MOST_WIDENING or granularity > MAX_GRANULARITY:
+        if noise.widening_factor() > MAX_WIDENING or granularity > MAX_GRANULARITY:
             raise UserError("epsilon is too small for these releases; use a larger one")

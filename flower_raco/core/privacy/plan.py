@@ -30,7 +30,7 @@ from flower_raco.core.privacy.mechanisms import MAX_NOISE_MULTIPLIER, MECHANISMS
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.strata import Strata
 from flower_raco.core.statistics.base import Dimensions, Statistic
-from flower_raco.core.statistics.columns import end_to_end
+from flower_raco.core.statistics.columns import consecutive_slices
 from flower_raco.core.statistics.registry import STATISTICS
 
 MAX_SITES = 1_000
@@ -60,7 +60,7 @@ Delta = Annotated[Number, Field(ge=1e-14, lt=1)]
 """The delta of a guarantee, within the range that a stored plan may have."""
 
 
-def numbered(sites: int) -> tuple[str, ...]:
+def placeholder_names(sites: int) -> tuple[str, ...]:
     """Return "1", "2" and so on, to stand for the sites' names until the sites enrol.
 
     Args:
@@ -284,16 +284,16 @@ class Plan(Settings):
         return cast(Self, self.model_construct(**{**fields, **(update or {})}))
 
     @cached_property
-    def outline(self) -> str:
+    def uncalibrated_digest(self) -> str:
         """A digest of everything but the `calibration`, which machines may round differently."""
         calibrated = {"__all__": {"releases": {"__all__": {"noise_multiplier", "wishart"}}}}
         text = self.model_dump_json(exclude={"stages": calibrated})
         return hashlib.sha256(text.encode()).hexdigest()
 
     @property
-    def label(self) -> str:
+    def short_id(self) -> str:
         """A short id by which a coordinator and an operator confirm that they mean one plan."""
-        return self.outline[:12]
+        return self.uncalibrated_digest[:12]
 
     @property
     def calibration(self) -> list[float]:
@@ -304,7 +304,7 @@ class Plan(Settings):
     @cached_property
     def strata(self) -> Strata:
         """The strata, with numbers for the sites' names unless the plan gives the names."""
-        return self.strata_of(self.invited or numbered(self.sites))
+        return self.strata_of(self.invited or placeholder_names(self.sites))
 
     def strata_of(self, sites: tuple[str, ...]) -> Strata:
         """Return the strata for sites with the given names.
@@ -393,7 +393,7 @@ class Plan(Settings):
             release: The release whose parts are laid out.
         """
         names = [part.statistic for part in release.parts]
-        slices = end_to_end(math.prod(self.shape(name)) for name in names)
+        slices = consecutive_slices(math.prod(self.shape(name)) for name in names)
         return dict(zip(names, slices, strict=True))
 
     def length(self, release: Release) -> int:
@@ -440,18 +440,6 @@ class Plan(Settings):
             delta=self.delta,
             uses_torch=self.family.uses_torch,
         )
-
-    def noise_terms(self, release: Release) -> dict[str, Any]:
-        """Return the parameters of a release's noise, from which anyone can recompute epsilon.
-
-        Args:
-            release: The release that a report describes.
-        """
-        if not release.wishart:
-            return {"noise_multiplier": release.noise_multiplier}
-        rows, columns = release.wishart
-        scale = self.scale(release, release.parts[0].statistic)
-        return {"degrees_of_freedom": columns, "scale": scale**2, "dimension": rows}
 
     def share_among(self, sites: int) -> float:
         """Return the share of the noise's variance that each site adds.

@@ -8,19 +8,12 @@ columns - dimension + 1 degrees of freedom.
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
-from scipy.optimize import minimize_scalar
-from scipy.special import chdtr, chdtrc
-
-_MAX_FREEDOM = 50_000
-"""The most degrees of freedom that are chosen for Wishart noise. Each costs a column of draws."""
-_FREEDOM_FACTOR = 8
-"""The chosen degrees of freedom, as a multiple of those at which the noise's mean is smallest."""
+import scipy
 
 
-def delta_of(epsilon: float, shift: float, freedom: int) -> float:
+def wishart_delta(epsilon: float, shift: float, freedom: int) -> float:
     """Return the delta of one Wishart release, for the worse of adding and removing a record.
 
     A term that underflows only makes the result larger, which is the safe direction.
@@ -40,11 +33,19 @@ def delta_of(epsilon: float, shift: float, freedom: int) -> float:
         return math.exp(min(epsilon + math.log(probability), 700)) if probability > 1e-300 else 0.0
 
     low = crossing(epsilon + shift / 2)
-    removing = chdtr(freedom, low + shift) - weighted(chdtr(freedom, low))
+    removing = scipy.special.chdtr(freedom, low + shift) - weighted(
+        scipy.special.chdtr(freedom, low)
+    )
     if shift <= 2 * epsilon:
         return float(removing)
     high = crossing(shift / 2 - epsilon)
-    return float(max(removing, chdtrc(freedom, high) - weighted(chdtrc(freedom, high + shift))))
+    return float(
+        max(
+            removing,
+            scipy.special.chdtrc(freedom, high)
+            - weighted(scipy.special.chdtrc(freedom, high + shift)),
+        )
+    )
 
 
 def wishart_epsilon(shift: float, freedom: int, delta: float) -> float:
@@ -55,9 +56,9 @@ def wishart_epsilon(shift: float, freedom: int, delta: float) -> float:
         freedom: The degrees of freedom: the columns of G minus its rows, plus 1.
         delta: The delta at which to state epsilon.
     """
-    if delta_of(1e5, shift, freedom) > delta:
+    if wishart_delta(1e5, shift, freedom) > delta:
         return math.inf
-    return _boundary(lambda epsilon: delta_of(epsilon, shift, freedom) <= delta, 1e5, 1e-9)
+    return _boundary(lambda epsilon: wishart_delta(epsilon, shift, freedom) <= delta, 1e5, 1e-9)
 
 
 def largest_shift(epsilon: float, freedom: int, delta: float) -> float:
@@ -68,35 +69,7 @@ def largest_shift(epsilon: float, freedom: int, delta: float) -> float:
         freedom: The degrees of freedom: the columns of G minus its rows, plus 1.
         delta: The budget's delta.
     """
-    return _boundary(lambda shift: delta_of(epsilon, shift, freedom) <= delta, 1e-30, 1e6)
-
-
-@lru_cache(maxsize=8)
-def calibrate_wishart(epsilon: float, delta: float, dimension: int) -> tuple[int, float]:
-    """Choose the Wishart noise for an (epsilon, delta)-private release.
-
-    Any pair that `delta_of` allows would be equally private, so the choice affects only accuracy.
-    The noise's mean acts as a ridge penalty, which the coordinator can subtract. Some number of
-    columns gives the smallest mean. More columns leave less variation around the mean, though with
-    little gain beyond a few times as many.
-
-    Args:
-        epsilon: The budget's epsilon.
-        delta: The budget's delta.
-        dimension: The length of z, and so the number of rows of G.
-
-    Returns:
-        The number of columns of G, and the shift: the largest |z|^2 over the noise's variance.
-    """
-
-    def log_ridge(log_freedom: float) -> float:
-        freedom = round(math.exp(log_freedom))
-        return math.log((freedom + dimension - 1) / largest_shift(epsilon, freedom, delta))
-
-    bounds = math.log(3), math.log(_MAX_FREEDOM)
-    least_ridge = math.exp(minimize_scalar(log_ridge, bounds=bounds, method="bounded").x)
-    freedom = min(round(_FREEDOM_FACTOR * least_ridge), _MAX_FREEDOM)
-    return freedom + dimension - 1, largest_shift(epsilon, freedom, delta) * (1 - 1e-8)
+    return _boundary(lambda shift: wishart_delta(epsilon, shift, freedom) <= delta, 1e-30, 1e6)
 
 
 def _boundary(holds: Callable[[float], bool], inside: float, outside: float) -> float:

@@ -34,7 +34,7 @@ _NARROW_FLOATS = {pa.float16(): np.float16, pa.float32(): np.float32}
 """NumPy's types for Arrow's narrow floats. As a double, a stored 0.1 would not print as 0.1."""
 
 
-def meanings(
+def parse_cells(
     column: pd.Series,
     parse: Callable[[str, NumberFormat], Any],
     number_format: NumberFormat,
@@ -85,7 +85,7 @@ def frame_from_arrow(table: pa.Table, with_index: bool = False) -> pd.DataFrame:
     return cast(pd.DataFrame, frame)
 
 
-def stored(column: pd.Series) -> Iterator[object]:
+def stored_values(column: pd.Series) -> Iterator[object]:
     """Return an iterator over a column's cells as Python values, or as arrays for numeric lists.
 
     Args:
@@ -121,11 +121,11 @@ def distinct_values(column: pd.Series) -> tuple[Iterable[object], NDArray[Any] |
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufmM":
         return np.unique(column.to_numpy(), return_inverse=True)
     if isinstance(column.dtype, pd.CategoricalDtype):  # An empty cell has the code -1.
-        return [*stored(pd.Series(column.cat.categories)), None], column.cat.codes.to_numpy()
+        return [*stored_values(pd.Series(column.cat.categories)), None], column.cat.codes.to_numpy()
     if (array := arrow_array(column)) is not None and len(array) and array.type in _COMMON_TYPES:
         coded = array.dictionary_encode().combine_chunks()
         return [*map(_from_arrow, coded.dictionary), None], coded.indices.fill_null(-1).to_numpy()
-    return stored(column), slice(None)
+    return stored_values(column), slice(None)
 
 
 def arrow_array(column: pd.Series) -> "pa.ChunkedArray | None":

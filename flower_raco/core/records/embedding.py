@@ -80,7 +80,7 @@ class Embedder:
         )
         contents = _with_progress_bar(self._contents(column, cells, schema), cells)
         filled = ((row, content) for row, content in enumerate(contents) if content)
-        with cache.opened(self.cache, encoder.arithmetic) as cached:
+        with cache.open_cache(self.cache, encoder.cache_key) as cached:
             for batch in _batches(filled):
                 keys = {row: hashlib.sha256(content).digest() for row, content in batch.items()}
                 new = {key: batch[row] for row, key in keys.items() if cached.get(key) is None}
@@ -96,24 +96,24 @@ class Embedder:
         self, column: PretrainedColumn, cells: "pd.Series", schema: Schema
     ) -> Iterator[bytes]:
         """Return each cell's content: its text in UTF-8, or its image file's bytes."""
-        from flower_raco.core.records.cells import meanings, stored
+        from flower_raco.core.records.cells import parse_cells, stored_values
 
         if isinstance(column, ImageColumn):
-            return map(self._image_bytes, stored(cells))
-        texts = meanings(cells, column.parser(schema), PLAIN)
+            return map(self._image_bytes, stored_values(cells))
+        texts = parse_cells(cells, column.parser(schema), PLAIN)
         return (text.encode(errors="replace") for text in texts)
 
     def _image_bytes(self, cell: Any) -> bytes:
         """Return a cell's image file, or b"" on failure, since an error would reveal the record."""
         from flower_raco.core.base.device import unless_record_is_bad
-        from flower_raco.core.encoders.encoders import as_file, synthetic_image
+        from flower_raco.core.encoders.images import image_to_bytes, synthetic_image
 
         def content(cell: Any) -> bytes:
             if isinstance(cell, Mapping):  # Hugging Face data sets store images this way.
                 return content(cell.get("bytes") or cell["path"])
             if isinstance(cell, str | PathLike):
                 return self._read_image_file(str(cell).strip().replace("\\", "/"))
-            return cell if isinstance(cell, bytes) else as_file(cell)
+            return cell if isinstance(cell, bytes) else image_to_bytes(cell)
 
         return unless_record_is_bad(lambda: content(cell), known_good=synthetic_image) or b""
 
@@ -154,12 +154,12 @@ class Embedder:
         location = self._location(name)
         with _explaining_load_errors(name):
             from flower_raco.core.base.device import Device
-            from flower_raco.core.encoders.encoders import encoder_in
+            from flower_raco.core.encoders.encoders import load_encoder
 
         device = Device(self.device)
-        folder = files.folder_of(location, self.may_download)
+        folder = files.find_encoder(location, self.may_download)
         with _explaining_load_errors(name):
-            encoder = encoder_in(folder, takes, device)
+            encoder = load_encoder(folder, takes, device)
         return self._accepted(encoder, name)
 
     def _location(self, name: str) -> str:

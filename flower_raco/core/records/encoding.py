@@ -14,10 +14,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from flower_raco.core.base.arrays import Floats, Ints, as_array
-from flower_raco.core.records.cells import meanings, stored
+from flower_raco.core.records.cells import parse_cells, stored_values
 from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.records.records import Encoded, Records
-from flower_raco.core.records.rows import rows_of
+from flower_raco.core.records.rows import build_rows
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.columns import PretrainedColumn, number_forms
 from flower_raco.core.spec.inputs import Input, Inputs
@@ -76,7 +76,9 @@ def stack_arrays(records: Sequence[CheckedArrays], inputs: Inputs) -> NDArray[An
         inputs: The description of the arrays.
     """
     stacked = np.zeros((len(records), *inputs.shape), inputs.dtype)
-    for index, (spec, view) in enumerate(zip(inputs.arrays, inputs.apart(stacked), strict=True)):
+    for index, (spec, view) in enumerate(
+        zip(inputs.arrays, inputs.split_arrays(stacked), strict=True)
+    ):
         if spec.pad:
             view[:] = spec.pad
         for row, arrays in enumerate(records):
@@ -87,7 +89,7 @@ def stack_arrays(records: Sequence[CheckedArrays], inputs: Inputs) -> NDArray[An
 
 
 @dataclass(frozen=True, eq=False)
-class Parsed:
+class ParsedTable:
     """A table whose columns are parsed under a schema, each when it is first needed."""
 
     table: pd.DataFrame
@@ -112,7 +114,7 @@ class Parsed:
             elif (parser := column.parser(self.schema)) is parsing.number:
                 self._columns[name] = numbers(cells, number_format)
             else:
-                self._columns[name] = meanings(cells, parser, number_format, column.parsed_type)
+                self._columns[name] = parse_cells(cells, parser, number_format, column.parsed_type)
         return self._columns[name]
 
     @cached_property
@@ -130,14 +132,16 @@ class Parsed:
         """Each row's person id, or None if it is missing. Without `person`, the row's index."""
         if self.schema.person is None:
             return np.arange(len(self.table))
-        return meanings(self.table[self.schema.person], parsing.person, self.schema.number_format)
+        return parse_cells(
+            self.table[self.schema.person], parsing.person, self.schema.number_format
+        )
 
     @cached_property
     def arrays(self) -> list[CheckedArrays]:
         """Each row's arrays for `data.input`, or the reason why they cannot be used."""
         inputs = self.schema.inputs
         assert inputs
-        rows = zip(*(stored(self.table[name]) for name in inputs.columns), strict=True)
+        rows = zip(*(stored_values(self.table[name]) for name in inputs.columns), strict=True)
         return [_check_arrays(cells, inputs) for cells in rows]
 
     def inputs(self, chosen: slice = slice(None)) -> Encoded:
@@ -155,7 +159,7 @@ class Parsed:
             columns[name].encode(parsed[name], features)
 
         blanks = {name: ~columns[name].is_known(parsed[name]) for name in self.schema.indicators}
-        return rows_of(self.schema, len(self.table.index[chosen]), parsed, fill, blanks)
+        return build_rows(self.schema, len(self.table.index[chosen]), parsed, fill, blanks)
 
     def _codes(self, name: str) -> Ints:
         """Return the codes of one of the schema's `coded` columns."""
@@ -196,13 +200,13 @@ class Parsed:
 
 
 def encode(table: pd.DataFrame, schema: Schema) -> Records:
-    """Return the encoded records of a table's usable rows, as by `Parsed.records`.
+    """Return the encoded records of a table's usable rows, as by `ParsedTable.records`.
 
     Args:
         table: The cells, as they were stored.
         schema: The job's schema, which must have no column of text or images.
     """
-    return Parsed(table, schema).records()
+    return ParsedTable(table, schema).records()
 
 
 def codes(cells: pd.Series, values: Sequence[Value], number_format: NumberFormat) -> Ints:
@@ -213,7 +217,7 @@ def codes(cells: pd.Series, values: Sequence[Value], number_format: NumberFormat
         values: The declared classes or categories.
         number_format: The separators of numbers that are stored as text.
     """
-    return meanings(cells, parsing.index_parser(values, number_format), number_format, np.int64)
+    return parse_cells(cells, parsing.index_parser(values, number_format), number_format, np.int64)
 
 
 def numbers(cells: pd.Series, number_format: NumberFormat) -> Floats:
@@ -225,4 +229,4 @@ def numbers(cells: pd.Series, number_format: NumberFormat) -> Floats:
     """
     if cells.dtype in (np.float64, np.int64):  # Parsing their text would give the same numbers.
         return cells.to_numpy(np.float64)
-    return meanings(cells, parsing.number, number_format, np.float64)
+    return parse_cells(cells, parsing.number, number_format, np.float64)

@@ -23,7 +23,7 @@ import pyarrow.parquet
 
 from flower_raco.core.base.errors import UserError, listing, suggestion
 from flower_raco.core.records import archives, cells, delimited, workbooks
-from flower_raco.core.spec.parsing import folded
+from flower_raco.core.spec.parsing import normalised_text
 from flower_raco.core.spec.schema import FileLayout
 
 Table = pd.DataFrame | str | PathLike[str]
@@ -199,10 +199,10 @@ def column_indices(names: Sequence[str], header: Sequence[object]) -> list[int]:
     exact, loose = defaultdict(list), defaultdict(list)
     for index, title in enumerate(titles):
         exact[title].append(index)
-        loose[folded(title) if title else None].append(index)
+        loose[normalised_text(title) if title else None].append(index)
     positions: dict[int, str] = {}
     for name in names:
-        matches = exact[name] or loose[folded(name)] or loose["'" + folded(name)]
+        matches = exact[name] or loose[normalised_text(name)] or loose["'" + normalised_text(name)]
         if not matches:
             unused = set(titles) - set(names)
             choices = [title for title in titles if title in unused] or titles

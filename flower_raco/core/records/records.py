@@ -11,7 +11,15 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from flower_raco.core.base import migrations
-from flower_raco.core.base.arrays import Arrays, Floats, Ints, Mask, pack, under, within
+from flower_raco.core.base.arrays import (
+    Arrays,
+    Floats,
+    Ints,
+    Mask,
+    pack,
+    with_prefix,
+    without_prefix,
+)
 from flower_raco.core.base.files import SECRET_BYTES, write_atomically, write_secret_once
 from flower_raco.core.base.settings import require_format
 from flower_raco.core.records.rows import CompactRows
@@ -90,11 +98,11 @@ class Records:
         """
         return np.take(span, self.labels) if self.targets is None else self.targets.clip(*span)
 
-    def nobody(self) -> Self:
+    def without_rows(self) -> Self:
         """Return records with the same columns and no rows."""
         return self.of_people(np.zeros(self.headcount, dtype=bool))
 
-    def stand_in(self) -> Self:
+    def synthetic_row(self) -> Self:
         """Return records with the same columns and one synthetic row of zeros."""
 
         def zeros(array: NDArray[Any]) -> NDArray[Any]:
@@ -118,7 +126,7 @@ class Records:
         arrays |= {} if self.targets is None else {"targets": self.targets}
         if not isinstance(self.inputs, CompactRows):
             return arrays | {"inputs": self.inputs}
-        return arrays | under(_ROWS, {k: np.asarray(v) for k, v in vars(self.inputs).items()})
+        return arrays | with_prefix(_ROWS, {k: np.asarray(v) for k, v in vars(self.inputs).items()})
 
     def save(self, path: Path, *, replaces: bool = False) -> None:
         """Write the records to a snapshot with a fresh `secret`, unless the snapshot exists.
@@ -152,7 +160,7 @@ class Records:
             secret = _secret_in(file.metadata())
             arrays: Arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         arrays = migrations.snapshot(arrays)
-        rows = within(arrays, _ROWS)
+        rows = without_prefix(arrays, _ROWS)
         inputs: Encoded = CompactRows(int(rows.pop("width")), **rows) if rows else arrays["inputs"]
         codes = {k.removeprefix(_CODES): v for k, v in arrays.items() if k.startswith(_CODES)}
         return cls(inputs, arrays["labels"], codes, arrays["people"], arrays.get("targets"), secret)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import Floats, Ints, Mask, Placed, add_at, namespace, take
+from flower_raco.core.base.arrays import DeviceArray, Floats, Ints, Mask, add_at, namespace, take
 from flower_raco.core.spec.schema import PIECES, Schema
 
 _CPU_CACHE_ENTRIES = 2**16
@@ -29,26 +29,26 @@ class CompactRows:
 
     width: int
     """The number of features, which is the number of columns in the dense matrix."""
-    numbers: Placed
+    numbers: DeviceArray
     """The values of the dense features, as (rows, numbers)."""
-    numbers_at: Placed
+    numbers_at: DeviceArray
     """The feature index of each column of `numbers`."""
-    places: Placed
+    places: DeviceArray
     """The feature index of each entry, as (entries, rows). No index is repeated within a row."""
-    values: Placed
+    values: DeviceArray
     """The values of the first `len(values)` entries, as (entries, rows). Later entries are 1."""
 
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, rows: Placed) -> Self:
+    def __getitem__(self, rows: DeviceArray) -> Self:
         picked = self.places[:, rows], self.values[:, rows]
         return type(self)(self.width, self.numbers[rows], self.numbers_at, *picked)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.mapped(lambda kept: np.array(kept, dtype)).dense())
 
-    def dense(self) -> Placed:
+    def dense(self) -> DeviceArray:
         """Return the dense matrix, as (rows, width)."""
         if len(self.numbers_at) == self.width:
             return self.numbers
@@ -58,13 +58,13 @@ class CompactRows:
         matrix[xp.arange(len(self), device=device), self.places] = self.all_values()
         return matrix
 
-    def all_values(self) -> Placed:
+    def all_values(self) -> DeviceArray:
         """Return the values of all entries, including the implicit ones, as (entries, rows)."""
         xp = namespace(self.numbers)
         ones = xp.ones_like(self.places[len(self.values) :], dtype=self.values.dtype)
         return xp.concatenate([self.values, ones])
 
-    def placed(self, place: Callable[[NDArray[Any]], Placed]) -> Self:
+    def placed(self, place: Callable[[NDArray[Any]], DeviceArray]) -> Self:
         """Return the same rows with each underlying array converted, for example to a GPU tensor.
 
         Args:
@@ -73,7 +73,7 @@ class CompactRows:
         arrays = self.numbers, self.numbers_at, self.places, self.values
         return type(self)(self.width, *map(place, arrays))
 
-    def mapped(self, change: Callable[[Placed], Placed]) -> Self:
+    def mapped(self, change: Callable[[DeviceArray], DeviceArray]) -> Self:
         """Return the rows after an elementwise change to their features.
 
         Args:
@@ -81,7 +81,7 @@ class CompactRows:
         """
         return replace(self, numbers=change(self.numbers), values=change(self.values))
 
-    def scaled(self, factors: Placed) -> Self:
+    def scaled(self, factors: DeviceArray) -> Self:
         """Return the rows, each multiplied by its own factor.
 
         Args:
@@ -99,15 +99,15 @@ class CompactRows:
         return self.scaled(1 / self.lengths().clip(min=radius))
 
     def cut(self, bits: int) -> Self:
-        """Return the rows truncated to integers in fixed point, as by `exact.cut`.
+        """Return the rows truncated to integers in fixed point, as by `exact.truncate`.
 
         Args:
             bits: The number of fractional bits to keep.
         """
-        values = exact.cut(self.all_values(), bits)
-        return replace(self, numbers=exact.cut(self.numbers, bits), values=values)
+        values = exact.truncate(self.all_values(), bits)
+        return replace(self, numbers=exact.truncate(self.numbers, bits), values=values)
 
-    def beside(self, number: Placed) -> Self:
+    def beside(self, number: DeviceArray) -> Self:
         """Return the rows with one more dense feature appended.
 
         Args:
@@ -118,19 +118,19 @@ class CompactRows:
         index = xp.concatenate([self.numbers_at, xp.full_like(self.numbers_at[:1], self.width)])
         return replace(self, width=self.width + 1, numbers=numbers, numbers_at=index)
 
-    def parted(self) -> tuple[Self, Self]:
+    def split_off_ones(self) -> tuple[Self, Self]:
         """Return two matrices that add up to this one. The second has only the implicit 1s."""
         count = len(self.values)
         none = self.numbers[:, :0], self.numbers_at[:0]
         ones = type(self)(self.width, *none, self.places[count:], self.values[:0])
         return replace(self, places=self.places[:count]), ones
 
-    def lengths(self) -> Placed:
+    def lengths(self) -> DeviceArray:
         """Return the L2 norm of each row, with rounding that does not depend on the other rows."""
         kept = namespace(self.numbers).concatenate([self.numbers.T, self.all_values()])
         return exact.lengths(kept)
 
-    def times(self, matrix: Placed) -> Placed:
+    def times(self, matrix: DeviceArray) -> DeviceArray:
         """Return `matrix @ dense().T`, as (outputs, rows).
 
         Args:
@@ -139,7 +139,7 @@ class CompactRows:
         """
         return self.add_entries(matrix[:, self.numbers_at] @ self.numbers.T, matrix)
 
-    def add_entries(self, products: Placed, matrix: Placed) -> Placed:
+    def add_entries(self, products: DeviceArray, matrix: DeviceArray) -> DeviceArray:
         """Return the result of `times`, given the part that comes from the dense features.
 
         Args:
@@ -151,7 +151,9 @@ class CompactRows:
             products += picked if values is None else picked * values
         return products
 
-    def sum(self, factors: Placed, strata: Placed | None = None, count: int = 1) -> Placed:
+    def sum(
+        self, factors: DeviceArray, strata: DeviceArray | None = None, count: int = 1
+    ) -> DeviceArray:
         """Compute weighted sums of the rows within each stratum.
 
         The sums are exact if each factor times each feature is an integer of at most 2**exact.BITS.
@@ -179,7 +181,7 @@ class CompactRows:
             add_at(flat, places if starts is None else starts + places, terms)
         return total
 
-    def moments(self) -> Placed:
+    def moments(self) -> DeviceArray:
         """Return the sum of each row's outer product with itself, as (width, width).
 
         The sum is exact if the rows have been truncated to half of `exact.BITS`.
@@ -195,12 +197,12 @@ class CompactRows:
         total[self.numbers_at], total[:, self.numbers_at] = of_numbers, of_numbers.T
         return total
 
-    def _entries(self) -> Iterator[tuple[Placed, Placed | None]]:
+    def _entries(self) -> Iterator[tuple[DeviceArray, DeviceArray | None]]:
         """Iterate over each entry's feature indices, and its values or None if all are 1."""
         return zip_longest(self.places, self.values)
 
 
-def _rows_by_stratum(strata: Placed) -> Iterator[tuple[int, Placed]]:
+def _rows_by_stratum(strata: DeviceArray) -> Iterator[tuple[int, DeviceArray]]:
     """Yield the index of each stratum that is not empty, and the indices of its rows."""
     xp, start = namespace(strata), 0
     # NumPy sorts 16-bit integers in linear time, and there are always fewer than 2**15 strata.
@@ -211,7 +213,7 @@ def _rows_by_stratum(strata: Placed) -> Iterator[tuple[int, Placed]]:
         start += count
 
 
-def _product(left: Placed, right: Placed) -> Placed:
+def _product(left: DeviceArray, right: DeviceArray) -> DeviceArray:
     """Return `left @ right`, with a faster route for a NumPy matrix of two rows.
 
     BLAS is slow on such a matrix. Two vector products, on blocks that stay in the processor's
@@ -224,7 +226,7 @@ def _product(left: Placed, right: Placed) -> Placed:
     return sum((left[:, None, block] @ right[block])[:, 0] for block in blocks)
 
 
-def rows_of(
+def build_rows(
     schema: Schema,
     count: int,
     codes: Mapping[str, Ints],

@@ -37,7 +37,7 @@ from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.records.records import Records
 from flower_raco.core.site.deadlines import Deadlines
-from flower_raco.core.site.summation import Kind, Store
+from flower_raco.core.site.summation import Store, TableKind
 
 _GRANT, _USE = "approval.json", "use.json"
 """The files in an approval's folder that hold its `Grant` and its `Use`."""
@@ -82,7 +82,7 @@ class Grant(Settings):
             plan: The plan that a coordinator has sent.
             tolerance: The relative difference allowed in each calibrated number.
         """
-        return plan.outline == self.plan.outline and all(
+        return plan.uncalibrated_digest == self.plan.uncalibrated_digest and all(
             math.isclose(one, other, rel_tol=tolerance)
             for one, other in zip(plan.calibration, self.plan.calibration, strict=True)
         )
@@ -161,29 +161,9 @@ class Approval:
         return 0 if not unused or self.is_replaced or self.is_withdrawn else unused
 
     @property
-    def unfinished(self) -> int:
-        """How many runs have begun and not finished."""
-        use = self.use
-        return len(use.begun) - len(use.finished)
-
-    @property
-    def summary(self) -> dict[str, object]:
-        """The approval's row in the table of `flower-raco site approvals`."""
-        return {
-            "name": self.name,
-            "job": self.grant.title,
-            "plan": self.grant.plan.label,
-            "epsilon": self.grant.plan.epsilon,
-            "approved": f"{self.grant.approved_at.astimezone():%Y-%m-%d %H:%M}",
-            "runs_left": self.runs_left,
-            "unfinished": self.unfinished,
-            "overruns": self.use.overruns,
-        }
-
-    @property
     def has_needless_snapshot(self) -> bool:
         """Whether a snapshot is still stored although no run can use it any more."""
-        return any(self.snapshot(kind).exists() for kind in get_args(Kind)) and self._is_over
+        return any(self.snapshot(kind).exists() for kind in get_args(TableKind)) and self._is_over
 
     @property
     def _is_over(self) -> bool:
@@ -193,7 +173,7 @@ class Approval:
         use = self.use  # Read this last, so that it includes every run that could still begin.
         return set(use.begun) <= set(use.finished)
 
-    def snapshot(self, kind: Kind) -> Path:
+    def snapshot(self, kind: TableKind) -> Path:
         """Return the path of a snapshot, which need not exist.
 
         Args:
@@ -243,7 +223,7 @@ class Approval:
         if not self._is_over:
             return
         if self.use.begun:
-            for kind in get_args(Kind):
+            for kind in get_args(TableKind):
                 self.snapshot(kind).unlink(missing_ok=True)
         else:
             _delete(self.folder)
@@ -292,32 +272,7 @@ class Approvals(Store):
                     raise
         return sorted(found, key=_by_date)
 
-    def replaced_by(self, plan: Plan) -> list[Approval]:
-        """Return the approvals that would lose unused runs to a new approval, the oldest first.
-
-        Args:
-            plan: The plan that is about to be approved.
-        """
-        return [each for each in self.all() if each.grant.overlaps(plan) and each.runs_left]
-
-    def outlasting(self, plan: Plan, title: str) -> list[Approval]:
-        """Return the approvals of a job whose older rows stay in use after it is approved again.
-
-        Args:
-            plan: The plan that is about to be approved.
-            title: The job's file, the command and its options.
-        """
-        found = []
-        for each in self.all():
-            if each.grant.overlaps(plan):
-                stays_in_use = each.unfinished > 0
-            else:
-                stays_in_use = each.grant.title == title and each.unfinished + each.runs_left > 0
-            if stays_in_use:
-                found.append(each)
-        return found
-
-    def add(self, grant: Grant, snapshots: Mapping[Kind, Records]) -> Approval:
+    def add(self, grant: Grant, snapshots: Mapping[TableKind, Records]) -> Approval:
         """Store an approval, which replaces all earlier approvals of the same plan.
 
         The earlier approvals lose their unused runs. Their snapshots are deleted at once, or when
@@ -400,7 +355,7 @@ class Approvals(Store):
             return self.for_training(training, plan)  # An approval was added during the search.
         why = "its approval is used up" if covering else "it is not approved"
         advice = "to take part, run `flower-raco site approve` on its job"
-        raise Refusal(Code.NOT_APPROVED, f"plan {plan.label}: {why}; {advice}")
+        raise Refusal(Code.NOT_APPROVED, f"plan {plan.short_id}: {why}; {advice}")
 
     def prepare(self, training: str, plan: Plan) -> None:
         """Refuse the run unless it has an approval whose snapshots still exist."""
@@ -414,7 +369,7 @@ class Approvals(Store):
         was_just_replaced = self.for_training(training, plan).name != approval.name
         return was_just_replaced and self.holds(training, plan)
 
-    def records(self, training: str, plan: Plan, kind: Kind) -> Records:
+    def records(self, training: str, plan: Plan, kind: TableKind) -> Records:
         if approval := self.of_training(training):
             return Records.load(approval.snapshot(kind))
         raise Refusal(Code.SNAPSHOT, "the run's approval has been withdrawn")

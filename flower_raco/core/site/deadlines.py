@@ -23,7 +23,7 @@ from flower_raco.core.models.model import Model
 from flower_raco.core.privacy.plan import Plan, Release
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.records.records import Encoded, Records
-from flower_raco.core.records.rows import rows_of
+from flower_raco.core.records.rows import build_rows
 from flower_raco.core.site.policy import row_bytes
 from flower_raco.core.site.subnormals import Runner, flushing_thread
 from flower_raco.core.site.summation import Summation
@@ -145,7 +145,7 @@ def warm_up(plan: Plan, model: Model) -> None:
         _time_release(plan, model, release, _synthetic(plan.data, 1, are_identical=False))
 
 
-def takes_a_basis(plan: Plan) -> bool:
+def allows_whitening(plan: Plan) -> bool:
     """Return whether a plan's deadlines allow for a whitening matrix in the broadcast.
 
     They do only if the plan releases second moments, from which that matrix is computed.
@@ -220,7 +220,7 @@ def _slowest_broadcast(plan: Plan, model: Model) -> Broadcast:
     return Broadcast(
         model.initial() + draw(0, 1e-3, model.initial().shape),
         prices=draw(size=plan.strata.shape) if plan.data.classes else None,
-        basis=draw(size=(plan.data.width,) * 2) if takes_a_basis(plan) else None,
+        basis=draw(size=(plan.data.width,) * 2) if allows_whitening(plan) else None,
         temperature=2.0,  # It differs from the sharpness, so probabilities are computed twice.
     )
 
@@ -240,7 +240,7 @@ def _synthetic(schema: Schema, rows: int, are_identical: bool) -> Records:
         inputs: Encoded = schema.inputs.synthetic(random, rows)
     else:
         blanks = {name: integers(2) == 0 for name in schema.indicators}
-        inputs = rows_of(schema, rows, codes, fill, blanks)
+        inputs = build_rows(schema, rows, codes, fill, blanks)
     labels = integers(len(schema.classes) or 1)
     targets = random.uniform(*schema.span, rows) if schema.range else None
     return Records(inputs, labels, codes, np.arange(rows), targets)

@@ -105,8 +105,8 @@ class Policy(Settings):
     """The other sites' public keys, which the operator got from those sites directly."""
     trust_roster: bool = False
     """Whether to accept peers that are not in `peers`. A coordinator could invent those."""
-    limits: Limits | None = None
-    """The limits on a plan's size. Only a simulated site has none."""
+    limits: Limits | None = Limits()
+    """The limits on a plan's size. Only a simulated site sets None."""
 
     def own_name(self, name: str) -> str:
         """Return the name that a column has in the site's own files.
@@ -188,7 +188,7 @@ def require_roster(asked: Round, plan: Plan, own: Enrolment, terms: Terms) -> No
     """
     if asked.has_repeats or len(asked.roster) != plan.sites:
         raise Refusal(Code.ROSTER, "the roster repeats a name or a key, or has the wrong length")
-    is_present = own.site in asked.places and asked.present[asked.places[own.site]] == own
+    is_present = own.site in asked.indices and asked.present[asked.indices[own.site]] == own
     if not is_present or (plan.invited and asked.names != plan.invited):
         raise Refusal(Code.ROSTER, "the round lacks this site's enrolment, or the plan's sites")
     if objection := terms.objection(own.site, asked.roster):

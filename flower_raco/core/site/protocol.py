@@ -210,7 +210,7 @@ class Round(Header):
         return tuple(entry.site for entry in self.roster)
 
     @cached_property
-    def places(self) -> dict[str, int]:
+    def indices(self) -> dict[str, int]:
         """Each site's index in `present`, by the site's name."""
         return {entry.site: index for index, entry in enumerate(self.present)}
 

@@ -27,7 +27,7 @@ from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.site.approvals import Approval, Approvals
 from flower_raco.core.site.client_app import answer, log_fault
-from flower_raco.core.site.deadlines import fixed_duration, takes_a_basis
+from flower_raco.core.site.deadlines import allows_whitening, fixed_duration
 from flower_raco.core.site.protocol import Envelope, Invitation, Round, Terms
 from flower_raco.core.site.site import Site
 from flower_raco.core.site.site_file import SiteFile
@@ -182,7 +182,7 @@ class _ServingSite(Site):
         invitation = Invitation.from_bytes(message.header)
         self._choose_key(invitation.training)
         reply = super().enrol(message)
-        names = invitation.training[:12], invitation.plan.label, self._approval.name
+        names = invitation.training[:12], invitation.plan.short_id, self._approval.name
         log.info("enrolled in training %s, with plan %s under approval %s", *names)
         return reply
 
@@ -231,7 +231,7 @@ class _ServingSite(Site):
     def _prepare_round(self, asked: Round, plan: Plan, broadcast: Broadcast) -> None:
         """Check the round against the approval. In a run's first round, use up one approved run."""
         self._find_approval(asked.training, plan)
-        if broadcast.basis is not None and not takes_a_basis(plan):
+        if broadcast.basis is not None and not allows_whitening(plan):
             raise Refusal(Code.MALFORMED, "the broadcast's 'basis' does not fit the plan")
         super()._prepare_round(asked, plan, broadcast)
         self._require_model(plan)

@@ -17,7 +17,7 @@ from functools import lru_cache
 
 from flower_raco.core.base.arrays import Ints
 from flower_raco.core.models.model import Model
-from flower_raco.core.privacy.ledger import Ledger, Turn
+from flower_raco.core.privacy.ledger import Ledger, RoundRequest
 from flower_raco.core.privacy.masks import MaskKey
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.refusal import Code, Refusal
@@ -116,7 +116,7 @@ class Site:
         require_roster(asked, plan, self._enrolment(nonce), terms)
 
         digests, may_skip = (asked.roster_digest, request.digest), plan.min_sites is not None
-        turn = Turn(asked.training, self.name, nonce, asked.number, *digests, may_skip)
+        turn = RoundRequest(asked.training, self.name, nonce, asked.number, *digests, may_skip)
         reply = self.ledger.repeat(turn)
         if reply is None:
             reply = self._answer(turn, plan, asked, request)
@@ -124,7 +124,7 @@ class Site:
             self._finish(asked.training)
         return Envelope(body=reply)
 
-    def _answer(self, turn: Turn, plan: Plan, asked: Round, request: Envelope) -> bytes:
+    def _answer(self, turn: RoundRequest, plan: Plan, asked: Round, request: Envelope) -> bytes:
         """Spend the round in the ledger, then compute, mask and store its reply.
 
         The request is checked before the round is spent, and the records are touched only after.
@@ -139,7 +139,7 @@ class Site:
         sums = self._noisy_sums(plan, asked, broadcast)
         if split and split != self.store.split_digest(asked.training, plan):
             raise Refusal(Code.SNAPSHOT, "the snapshot was replaced during the round")
-        return self.ledger.record(turn, self._sealed(sums, plan, asked, peers, request))
+        return self.ledger.record(turn, self._masked_reply(sums, plan, asked, peers, request))
 
     def _enrolment(self, nonce: str) -> Enrolment:
         """Return this site's entry in the roster."""
@@ -169,7 +169,7 @@ class Site:
         """Return the sites with which this site shares a mask: all the others in the round."""
         return (entry for entry in asked.present if entry.site != self.name)
 
-    def _sealed(
+    def _masked_reply(
         self, ticks: Ints, plan: Plan, asked: Round, peers: list[str], request: Envelope
     ) -> bytes:
         """Mask the noisy sums, and return them as the bytes of the reply.

@@ -85,7 +85,7 @@ class OwnColumn(Settings):
         import pandas as pd
 
         from flower_raco.core.records import encoding
-        from flower_raco.core.records.cells import stored
+        from flower_raco.core.records.cells import stored_values
 
         def in_own_format(word: str) -> str:  # The new cell will be parsed like the site's others.
             is_number = np.isfinite(parsing.number(word, PLAIN))
@@ -93,7 +93,7 @@ class OwnColumn(Settings):
 
         words = [in_own_format(str(word)) for word in self.spellings]
         codes = encoding.codes(cells, self.spellings, number_format).tolist()
-        pairs = zip(codes, stored(cells), strict=True)
+        pairs = zip(codes, stored_values(cells), strict=True)
         respelt = (words[code] if code < len(words) else cell for code, cell in pairs)
         return pd.Series(np.fromiter(respelt, object, len(cells)), cells.index, object)
 

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flower_raco.core.base.errors import UserError
-from flower_raco.core.models.families import imported
+from flower_raco.core.models.families import import_function
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.records.records import Records, secret_of
 from flower_raco.core.site.site_file import SiteFile
-from flower_raco.core.site.summation import Kind, Store
+from flower_raco.core.site.summation import Store, TableKind
 from flower_raco.core.spec.schema import Schema
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Snapshots(Store):
         records = self._encode(self.site.data, plan.data)
         if any(release.records == "held_out" for release, _ in plan.releases):
             source = self.site.held_out
-            held_out = self._encode(source, plan.data) if source else records.nobody()
+            held_out = self._encode(source, plan.data) if source else records.without_rows()
             # An enrolment that was killed may have left older held-out rows. No run has used them
             # unless the training snapshot, which is written last, exists too.
             is_unused = not self.holds(training, plan)
@@ -62,7 +62,7 @@ class Snapshots(Store):
     def holds(self, training: str, plan: Plan) -> bool:
         return self._path(training, plan, "training").exists()
 
-    def records(self, training: str, plan: Plan, kind: Kind) -> Records:
+    def records(self, training: str, plan: Plan, kind: TableKind) -> Records:
         try:
             return Records.load(self._path(training, plan, kind))
         except FileNotFoundError:
@@ -76,7 +76,7 @@ class Snapshots(Store):
         for path in self.site.snapshots.glob(f"{training}.*"):
             path.unlink(missing_ok=True)
 
-    def _path(self, training: str, plan: Plan, kind: Kind) -> Path:
+    def _path(self, training: str, plan: Plan, kind: TableKind) -> Path:
         """Return the path of a snapshot, whose name includes the plan's digest.
 
         A snapshot must never serve another plan. One of its rows could be out of that plan's range,
@@ -90,13 +90,13 @@ class Snapshots(Store):
         An invalid cell never stops an enrolment, because the refusal would reveal that cell. A
         malformed file does, but it stops every job alike.
         """
-        from flower_raco.core.records.encoding import Parsed
+        from flower_raco.core.records.encoding import ParsedTable
 
         schema = self.site.reading(schema)
         embedder = self.site.ready_embedder(schema)
         try:
             source = load_source(self.site, path, schema, self.load_table)
-            return Parsed(self.site.read(source, schema.names), schema, embedder).records()
+            return ParsedTable(self.site.read(source, schema.names), schema, embedder).records()
         except UserError as error:
             raise Refusal(Code.DATA, str(error)) from None
 
@@ -130,7 +130,7 @@ def load_source(
         source = load_table(path) if load_table else path
     else:
         try:
-            source = imported(site.loader, site.folder)(path)
+            source = import_function(site.loader, site.folder)(path)
         except Exception as error:
             raise UserError(f"the loader {site.loader} failed on {path}: {error!r}") from error
     table = as_table(source, schema)

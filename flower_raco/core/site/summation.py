@@ -17,7 +17,7 @@ import numpy as np
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from flower_raco.core.base.arrays import Ints, Placed, on_host
+from flower_raco.core.base.arrays import DeviceArray, Ints, on_host
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.model import Model
 from flower_raco.core.privacy import noise
@@ -30,7 +30,7 @@ from flower_raco.core.spec.strata import Strata
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.core.statistics.micro_batch import MicroBatch, PlacedRecords
 
-Kind = Literal["training", "held_out"]
+TableKind = Literal["training", "held_out"]
 """Which of a site's two tables is meant: its training table, or its separate test table."""
 
 
@@ -53,7 +53,7 @@ class Store(Protocol):
             plan: The run's plan.
         """
 
-    def records(self, training: str, plan: Plan, kind: Kind) -> Records:
+    def records(self, training: str, plan: Plan, kind: TableKind) -> Records:
         """Return the encoded records of one table. Call this only after the round is spent.
 
         Args:
@@ -126,7 +126,7 @@ class Summation:
         self._people, self._headcount = records.people, records.headcount
         with np.errstate(all="ignore"):
             self.held = PlacedRecords(records, model, strata, site)
-        self._synthetic_row = PlacedRecords(records.stand_in(), model, strata, site)
+        self._synthetic_row = PlacedRecords(records.synthetic_row(), model, strata, site)
 
     def exact_sums(
         self, release: Release, broadcast: Broadcast, randomness: Randomness
@@ -145,10 +145,10 @@ class Summation:
             One fixed-point array for each of the release's parts, before `Statistic.finished`.
         """
         seed = 0 if self.plan.family.is_exact else int(randomness.words(1)[0])
-        with_parameters = self.model.set_to(broadcast.parameters, seed, broadcast.basis)
+        with_parameters = self.model.using_parameters(broadcast.parameters, seed, broadcast.basis)
         # A warning about one record's numbers would reveal that the record is there.
         with np.errstate(all="ignore"), with_parameters:
-            micro_batches = list(self._sample(release, randomness))
+            micro_batches = list(self.sample(release, randomness))
             if not micro_batches:
                 unused = _add_up(self._synthetic_row, [slice(1)], release, broadcast)
                 return [0 * total for total in unused]
@@ -180,7 +180,7 @@ class Summation:
         sums = self.sums(release, broadcast, randomness)
         return noise.add_noise(sums, self.plan, release, share, randomness)
 
-    def _sample(self, release: Release, randomness: Randomness) -> Iterator[Placed]:
+    def sample(self, release: Release, randomness: Randomness) -> Iterator[DeviceArray]:
         """Return the row indices of a newly drawn sample, one micro-batch at a time.
 
         Each person is taken independently at the sample rate, with all their rows. If the mechanism
@@ -213,12 +213,15 @@ class Summation:
 
 
 def _add_up(
-    records: PlacedRecords, micro_batches: Iterable[Placed], release: Release, broadcast: Broadcast
+    records: PlacedRecords,
+    micro_batches: Iterable[DeviceArray],
+    release: Release,
+    broadcast: Broadcast,
 ) -> list[Ints]:
     """Sum each of the release's statistics over the micro-batches."""
     statistics, is_noised = release.statistics, release.noise_multiplier > 0
     trains = any(statistic.needs_gradients for statistic in statistics)
-    totals: list[Placed | None] = [None] * len(statistics)
+    totals: list[DeviceArray | None] = [None] * len(statistics)
     for chosen in micro_batches:
         rows = MicroBatch(records, chosen, broadcast, trains=trains, is_noised=is_noised)
         for index, statistic in enumerate(statistics):
@@ -231,7 +234,7 @@ class SummationKey(NamedTuple):
 
     training: str
     """The run's id."""
-    table: Kind
+    table: TableKind
     """The table that the records come from."""
     set_aside: bool
     """Whether the records are those of the evaluation split."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
-from flower_raco.core.base.arrays import Placed
+from flower_raco.core.base.arrays import DeviceArray
 from flower_raco.core.base.settings import Count, Name, Settings, optional
 
 MAX_INPUT = 2**22
@@ -131,7 +131,7 @@ class Inputs:
         types = {array.dtype for array in self.arrays}
         return types.pop() if len(types) == 1 else "float32" if "float32" in types else "int64"
 
-    def apart(self, stored: Placed) -> list[Placed]:
+    def split_arrays(self, stored: DeviceArray) -> list[DeviceArray]:
         """Split stored arrays into the separate inputs.
 
         Args:
@@ -154,6 +154,6 @@ class Inputs:
             count: The number of records.
         """
         stored = np.empty((count, *self.shape), self.dtype)
-        for array, view in zip(self.arrays, self.apart(stored), strict=True):
+        for array, view in zip(self.arrays, self.split_arrays(stored), strict=True):
             view[:] = array.synthetic(random, count)
         return stored

@@ -8,10 +8,10 @@ import re
 import unicodedata
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from itertools import chain, count, islice
+from itertools import chain, count
 from typing import Literal, NamedTuple, Self, get_args
 
 from flower_raco.core.spec.values import REST, Bands, MergedCategories, Value
@@ -82,25 +82,18 @@ def _in_ascii(text: str) -> str:
 
 PLAIN = NumberFormat()
 """Python's own format: a decimal point, and no thousands separator."""
-EVERY = [NumberFormat(d, t) for t in get_args(Thousands) for d in get_args(DecimalMark) if d != t]
-"""Every number format that a file can have, with the simplest first."""
 
 
 MISSING = frozenset({"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"})
-"""The texts that mean a missing value, after `folded`."""
+"""The texts that mean a missing value, after `normalised_text`."""
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _ACCOUNTING = re.compile(r"\((\d+(?:\.\d*)?)\)|(\d+(?:\.\d*)?)-")
 """Matches negative numbers in accounting style: (12) or 12-."""
 
 ISO = "%Y-%m-%d"
-_DATE_FORMATS = (
-    *(ISO, "%Y/%m/%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y"),
-    *(f"%{a}{sep}%{b}{sep}%{year}" for a, b in ("dm", "md") for sep in "/.-" for year in "Yy"),
-)
-"""The formats that `date_formats` tries."""
 
 
-def folded(text: str) -> str:
+def normalised_text(text: str) -> str:
     """Return text normalised for comparison, ignoring case, spacing, underscores and Unicode form.
 
     Args:
@@ -115,7 +108,7 @@ def title_key(text: str) -> str:
     Args:
         text: The name. A leading apostrophe, with which spreadsheets mark text, is ignored.
     """
-    return folded(text).removeprefix("'")
+    return normalised_text(text).removeprefix("'")
 
 
 def is_missing(text: str) -> bool:
@@ -124,7 +117,7 @@ def is_missing(text: str) -> bool:
     Args:
         text: The cell's text.
     """
-    return folded(text) in MISSING
+    return normalised_text(text) in MISSING
 
 
 def number(text: str, number_format: NumberFormat) -> float:
@@ -144,7 +137,7 @@ def number(text: str, number_format: NumberFormat) -> float:
     except ValueError:
         if negative := _ACCOUNTING.fullmatch(text.strip()):
             return -float(negative[1] or negative[2])
-        return _BOOLEANS.get(folded(text), math.nan)
+        return _BOOLEANS.get(normalised_text(text), math.nan)
 
 
 def day(text: str, date_format: str | None) -> float:
@@ -251,7 +244,7 @@ def _lookup_keys(text: str, number_format: NumberFormat) -> tuple[Hashable, ...]
     """Return a cell's exact text, normalised text and number, in the order that they are tried."""
     value = number(text, number_format)
     # A leading apostrophe is how spreadsheets, and `predict`, mark a cell as text.
-    loose = folded(text).removeprefix("'").removesuffix(".")
+    loose = normalised_text(text).removeprefix("'").removesuffix(".")
     return text.strip(), loose, value if math.isfinite(value) else None
 
 
@@ -284,22 +277,3 @@ def _example_of_rest(values: MergedCategories) -> Value:
     index_of = Matcher(values)
     words = chain([values[index_of.rest]], (f"other {number}" for number in count(1)))
     return next(word for word in words if index_of(str(word)) == index_of.rest)
-
-
-def date_formats(counts: Mapping[str, int]) -> list[str]:
-    """Guess the date format of a column.
-
-    This looks at many records together, so only a data owner's own tools may call it.
-
-    Args:
-        counts: How often each text occurs in the column.
-
-    Returns:
-        The formats that parse the most cells, or none if the best parses under 95% of a sample.
-    """
-    sample = dict(islice(counts.items(), 0, None, len(counts) // 2000 + 1))
-    first = list(sample)[:10]
-    likely = [f for f in _DATE_FORMATS if any(day_in_format(text, f) for text in first)]
-    read = {f: sum(n for text, n in sample.items() if day_in_format(text, f)) for f in likely}
-    enough = max([0.95 * sum(sample.values()), *read.values()])
-    return [each for each, count in read.items() if count >= enough]

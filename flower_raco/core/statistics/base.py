@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from flower_raco.core.base.arrays import Ints, Placed, added
+from flower_raco.core.base.arrays import DeviceArray, Ints, add_to_total
 from flower_raco.core.models.families import ModelFamily, planned_family
 from flower_raco.core.models.model import Model, NetworkSignature
 from flower_raco.core.spec.strata import Strata
@@ -142,7 +142,7 @@ class Statistic(ABC):
         """
 
     @abstractmethod
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         """Sum the statistic over some rows, exactly.
 
         Truncate each row's terms to fixed point, with `exact.cut` or `exact.portions`, before
@@ -156,14 +156,14 @@ class Statistic(ABC):
             An array of integer values. They count `exact.UNIT`s, unless `finished` converts them.
         """
 
-    def added_to(self, total: Placed | None, rows: MicroBatch) -> Placed:
+    def added_to(self, total: DeviceArray | None, rows: MicroBatch) -> DeviceArray:
         """Return the running total with the `sum` of more rows added in place.
 
         Args:
             total: The total of the earlier micro-batches, or None if there were none.
             rows: The next micro-batch.
         """
-        return added(total, self.sum(rows))
+        return add_to_total(total, self.sum(rows))
 
     def finished(self, total: Ints, model: Model) -> Ints:
         """Return the final total in the statistic's shape, counted in `exact.UNIT`s.

@@ -19,7 +19,7 @@ from typing import ClassVar
 import numpy as np
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import Floats, Ints, Placed, namespace
+from flower_raco.core.base.arrays import DeviceArray, Floats, Ints, namespace
 from flower_raco.core.records.rows import CompactRows
 from flower_raco.core.spec.columns import EMPTY
 from flower_raco.core.spec.schema import Schema
@@ -34,7 +34,7 @@ _TERMS_AT_ONCE = 2**20
 """How many terms are held in memory at a time. A row has many more terms than features."""
 
 
-def numbers_of(schema: Schema) -> list[int]:
+def numeric_indices(schema: Schema) -> list[int]:
     """Return the indices of the numeric and date columns.
 
     Args:
@@ -43,7 +43,7 @@ def numbers_of(schema: Schema) -> list[int]:
     return [at for at, column in enumerate(schema.columns.values()) if not column.categories]
 
 
-def end_to_end(widths: Iterable[int]) -> list[slice]:
+def consecutive_slices(widths: Iterable[int]) -> list[slice]:
     """Return the slice that each block takes when blocks are joined into one vector.
 
     Args:
@@ -52,7 +52,7 @@ def end_to_end(widths: Iterable[int]) -> list[slice]:
     return [slice(*ends) for ends in pairwise(accumulate(widths, initial=0))]
 
 
-def even_edges(numbers: int) -> Placed:
+def even_edges(numbers: int) -> DeviceArray:
     """Return bin edges that are evenly spaced from -1 to 1, as (columns, `EDGES`).
 
     Args:
@@ -61,9 +61,11 @@ def even_edges(numbers: int) -> Placed:
     return np.tile(np.linspace(-1, 1, EDGES), (numbers, 1))
 
 
-def _numeric_cells(rows: MicroBatch) -> tuple[Placed, Placed]:
+def _numeric_cells(rows: MicroBatch) -> tuple[DeviceArray, DeviceArray]:
     """Return the numeric features, and which of their cells are filled, as (columns, rows)."""
-    return rows.inputs.rows.numbers[:, :-1].T, rows.codes[numbers_of(rows.strata.schema)] != EMPTY
+    return rows.inputs.rows.numbers[:, :-1].T, rows.codes[
+        numeric_indices(rows.strata.schema)
+    ] != EMPTY
 
 
 class ColumnStatistic(Statistic):
@@ -91,15 +93,19 @@ class Counts(ColumnStatistic):
     def sensitivity(self, dimensions: Dimensions) -> float:
         return math.sqrt(len(dimensions.strata.schema.coded))
 
-    def sum(self, rows: MicroBatch) -> Placed:
-        weights = exact.portions(rows.weights)
+    def sum(self, rows: MicroBatch) -> DeviceArray:
+        weights = exact.weights_in_units(rows.weights)
         columns = zip(rows.codes, rows.strata.schema.coded.values(), strict=True)
         return rows.xp.concatenate([rows.xp.bincount(codes, weights, n) for codes, n in columns])
 
 
 def _shape_of_edges(dimensions: Dimensions) -> tuple[int, ...] | None:
     schema = dimensions.strata.schema
-    return (len(numbers_of(schema)), EDGES) if schema.for_query and numbers_of(schema) else None
+    return (
+        (len(numeric_indices(schema)), EDGES)
+        if schema.for_query and numeric_indices(schema)
+        else None
+    )
 
 
 BIN_EDGES = Argument("edges", is_positive=False, shape=_shape_of_edges)
@@ -118,7 +124,7 @@ class Bins(ColumnStatistic):
     arguments = (BIN_EDGES,)
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
-        return len(numbers_of(dimensions.strata.schema)), EDGES + 1
+        return len(numeric_indices(dimensions.strata.schema)), EDGES + 1
 
     def sensitivity(self, dimensions: Dimensions) -> float:
         return math.sqrt(self.shape(dimensions)[0])
@@ -128,11 +134,11 @@ class Bins(ColumnStatistic):
         if not self.shape(dimensions)[0]:
             raise ValueError("histograms need at least one numeric column")
 
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         features, are_filled = _numeric_cells(rows)
         edges = BIN_EDGES.value_in(rows)
         edges = even_edges(len(features)) if edges is None else edges
-        weights, counts = exact.portions(rows.weights), []
+        weights, counts = exact.weights_in_units(rows.weights), []
         for column, values in enumerate(features):
             column_edges = rows.xp.asarray(edges[column].copy(), device=features.device)
             bins = (values > column_edges[:, None]).sum(0)
@@ -145,7 +151,7 @@ def _unit_vector(squares: Floats) -> tuple[float, ...]:
     return tuple(math.sqrt(each / squares.sum()) for each in squares)
 
 
-class OfBlocks(ColumnStatistic):
+class BlockStatistic(ColumnStatistic):
     """A sum, for each label, of terms that are formed from the blocks of that label's rows."""
 
     weights: ClassVar[tuple[float, ...]]
@@ -158,9 +164,11 @@ class OfBlocks(ColumnStatistic):
             schema: The query's schema.
         """
         columns = schema.columns.values()
-        return end_to_end(c.width if c.categories else len(self.weights) + 1 for c in columns)
+        return consecutive_slices(
+            c.width if c.categories else len(self.weights) + 1 for c in columns
+        )
 
-    def blocks(self, features: Placed, are_filled: Placed) -> Placed:
+    def blocks(self, features: DeviceArray, are_filled: DeviceArray) -> DeviceArray:
         """Return the blocks of numeric cells, along a new last axis.
 
         Each block is computed from its own feature alone, so no row affects another's.
@@ -184,12 +192,12 @@ class OfBlocks(ColumnStatistic):
         if terms > limit:
             raise ValueError(
                 f"the columns encode to {terms:,} terms, and with {classes:,} classes the limit is "
-                f"{limit:,}; merge or gather categories, or declare fewer columns"
+                f"{limit:,}; merge categories, or declare fewer columns"
             )
         if not math.prod(self.shape(dimensions)):
             raise ValueError("moments of pairs of columns need at least two columns")
 
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         xp, schema = rows.xp, rows.strata.schema
         features, are_filled = _numeric_cells(rows)
         shape = self.shape(Dimensions(rows.strata, None))
@@ -204,13 +212,13 @@ class OfBlocks(ColumnStatistic):
         return total
 
     @abstractmethod
-    def _label_sum(self, terms: CompactRows, weights: Placed, schema: Schema) -> Placed:
+    def _label_sum(self, terms: CompactRows, weights: DeviceArray, schema: Schema) -> DeviceArray:
         """Return the exact sum over some rows that all have the same label."""
 
-    def _terms(self, schema: Schema, blocks: Placed, codes: Placed) -> CompactRows:
+    def _terms(self, schema: Schema, blocks: DeviceArray, codes: DeviceArray) -> CompactRows:
         """Join the numeric columns' `blocks` and the categories' one-hot blocks, row by row."""
         xp, device = namespace(blocks), blocks.device
-        spans, numbers = self.spans(schema), numbers_of(schema)
+        spans, numbers = self.spans(schema), numeric_indices(schema)
         blocks_at = [at for number in numbers for at in range(spans[-1].stop)[spans[number]]]
         one_hot = sorted(set(range(len(spans))) - set(numbers))
         starts = xp.asarray([spans[at].start for at in one_hot], dtype=xp.int64, device=device)
@@ -220,7 +228,7 @@ class OfBlocks(ColumnStatistic):
         return CompactRows(spans[-1].stop, dense, dense_at, one_hot_at, values=dense.T[:0])
 
 
-class Singles(OfBlocks):
+class Singles(BlockStatistic):
     """The sum of each column's blocks, for each label.
 
     A row adds its weight times each of its C blocks, so the L2 sensitivity is sqrt(C).
@@ -237,12 +245,12 @@ class Singles(OfBlocks):
     def sensitivity(self, dimensions: Dimensions) -> float:
         return math.sqrt(len(dimensions.strata.schema.columns))
 
-    def _label_sum(self, terms: CompactRows, weights: Placed, schema: Schema) -> Placed:
+    def _label_sum(self, terms: CompactRows, weights: DeviceArray, schema: Schema) -> DeviceArray:
         ones = namespace(weights).ones_like(weights)
         return terms.scaled(weights).cut(exact.BITS).sum(ones[None])[0, 0]
 
 
-class Pairs(OfBlocks):
+class Pairs(BlockStatistic):
     """The sum of the outer products of the blocks of every two columns, for each label.
 
     A row adds its weight times one product for each pair of columns. With Q pairs, the L2
@@ -261,7 +269,7 @@ class Pairs(OfBlocks):
     def sensitivity(self, dimensions: Dimensions) -> float:
         return math.sqrt(math.comb(len(dimensions.strata.schema.columns), 2))
 
-    def places(self, schema: Schema) -> Ints:
+    def indices(self, schema: Schema) -> Ints:
         """Return the index of each released sum in the flattened matrix of all products of terms.
 
         Args:
@@ -269,10 +277,10 @@ class Pairs(OfBlocks):
         """
         return _cross_column_indices(tuple(span.stop - span.start for span in self.spans(schema)))
 
-    def _label_sum(self, terms: CompactRows, weights: Placed, schema: Schema) -> Placed:
+    def _label_sum(self, terms: CompactRows, weights: DeviceArray, schema: Schema) -> DeviceArray:
         xp = namespace(weights)
         products = terms.scaled(xp.sqrt(weights)).cut(exact.BITS // 2).moments()
-        return products.ravel()[xp.asarray(self.places(schema), device=weights.device)]
+        return products.ravel()[xp.asarray(self.indices(schema), device=weights.device)]
 
 
 @lru_cache(maxsize=1)

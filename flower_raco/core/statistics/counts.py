@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import Placed
+from flower_raco.core.base.arrays import DeviceArray
 from flower_raco.core.gradients import loss
 from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch, count_predictions, count_sizes
@@ -30,8 +30,8 @@ class Sizes(Statistic):
     def sensitivity(self, dimensions: Dimensions) -> float:
         return math.sqrt(dimensions.squared_weights)
 
-    def sum(self, rows: MicroBatch) -> Placed:
-        weights = exact.portions(rows.by_partition(rows.weights))
+    def sum(self, rows: MicroBatch) -> DeviceArray:
+        weights = exact.weights_in_units(rows.by_partition(rows.weights))
         return count_sizes(rows.located, weights, rows.strata.count)
 
 
@@ -52,9 +52,9 @@ class PredictionCounts(Statistic):
     def sensitivity(self, dimensions: Dimensions) -> float:
         return math.sqrt(dimensions.squared_weights * (1 - 1 / dimensions.strata.shape[1]))
 
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         shape, classes = rows.strata.shape, rows.strata.shape[1]
-        portions = exact.portions(rows.by_partition(rows.predicted_weights), classes)
+        portions = exact.weights_in_units(rows.by_partition(rows.predicted_weights), classes)
         counts = count_predictions(rows.located, loss.predictions(rows.logits), portions, shape)
         return classes * counts - counts.sum(1)[:, None]
 
@@ -77,8 +77,8 @@ class CorrectMinusWrong(Statistic):
     def sensitivity(self, dimensions: Dimensions) -> float:
         return math.sqrt(dimensions.squared_weights) / 2
 
-    def sum(self, rows: MicroBatch) -> Placed:
-        halves = exact.portions(rows.by_partition(rows.predicted_weights), 2)
+    def sum(self, rows: MicroBatch) -> DeviceArray:
+        halves = exact.weights_in_units(rows.by_partition(rows.predicted_weights), 2)
         signed = rows.xp.where(loss.predictions(rows.logits) == rows.labels, halves, -halves)
         return count_sizes(rows.located, signed, rows.strata.count)
 
@@ -127,11 +127,11 @@ class Scores(Statistic):
     def sensitivity(self, dimensions: Dimensions) -> float:
         return math.sqrt(dimensions.outputs)
 
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         schema, probabilities = rows.strata.schema, loss.probabilities(rows.logits)
         weights = rows.weights_by_label.clip(max=row_weight(schema.person))
-        terms = exact.cut(weights * (rows.predicted_weights > 0), exact.BITS)
-        thresholds = loss.shares(SCORE_EDGES.value_in(rows)[None])[0].tolist()
+        terms = exact.truncate(weights * (rows.predicted_weights > 0), exact.BITS)
+        thresholds = loss.tempered_softmax(SCORE_EDGES.value_in(rows)[None])[0].tolist()
         counts = []
         for label in range(len(probabilities))[-schema.outputs :]:
             bins = sum(probabilities[label] > threshold for threshold in thresholds)

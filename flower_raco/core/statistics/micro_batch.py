@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import Placed, namespace
+from flower_raco.core.base.arrays import DeviceArray, namespace
 from flower_raco.core.gradients import clipping, loss
 from flower_raco.core.gradients.linear import LinearBatch, WhitenedRows
 from flower_raco.core.models.linear import Linear
@@ -28,23 +28,23 @@ class PlacedRecords:
 
     def __init__(self, records: Records, model: Model, strata: Strata, site: str) -> None:
         self.model, self.strata, self._records = model, strata, records
-        self.inputs = model.hold(records.inputs)
+        self.inputs = model.place_inputs(records.inputs)
         self.labels, self.weights = model.place(records.labels), model.place(records.weights)
         self.located = model.place(strata.locate(records.labels, records.codes, site))
 
     @cached_property
-    def targets(self) -> Placed:
+    def targets(self) -> DeviceArray:
         """Each row's target for least squares, clamped to the label's range."""
         return self.model.place(self._records.targets_within(self.strata.schema.span))
 
     @cached_property
-    def codes(self) -> Placed:
+    def codes(self) -> DeviceArray:
         """Each row's code in each of the schema's `coded` columns, as (columns, rows)."""
         codes = self._records.codes
         return self.model.place(np.stack([codes[name] for name in self.strata.schema.coded]))
 
     @cached_property
-    def weights_by_label(self) -> Placed:
+    def weights_by_label(self) -> DeviceArray:
         """Each row's weight in a sum that keeps one label's rows apart from all other rows.
 
         With two classes, it is 1 over the L2 norm of the person's two row counts, one per class.
@@ -76,7 +76,7 @@ class MicroBatch:
     def __init__(
         self,
         records: PlacedRecords,
-        indices: Placed,
+        indices: DeviceArray,
         broadcast: Broadcast,
         *,
         trains: bool,
@@ -92,9 +92,9 @@ class MicroBatch:
         """The index of each row's stratum in each partition, as (partitions, rows)."""
         self.xp = namespace(self.weights)
         """The array library of the records: NumPy or torch."""
-        self._softmaxes: dict[float, Placed] = {}
+        self._softmaxes: dict[float, DeviceArray] = {}
 
-    def by_partition(self, weights: Placed) -> Placed:
+    def by_partition(self, weights: DeviceArray) -> DeviceArray:
         """Return the rows' weights times each partition's weight, as (partitions, rows).
 
         Args:
@@ -102,7 +102,7 @@ class MicroBatch:
         """
         return self.xp.stack([weights * each for each in self.strata.weights])
 
-    def by_stratum(self, values: Placed) -> Placed:
+    def by_stratum(self, values: DeviceArray) -> DeviceArray:
         """Return the exact weighted sum of some values in each stratum, as (strata, outputs).
 
         Each value is multiplied by its row's `predicted_weights` and by the partition's weight.
@@ -111,13 +111,13 @@ class MicroBatch:
             values: The values, as (outputs, rows).
         """
         weights, count = self.by_partition(self.predicted_weights), self.strata.count
-        terms = (exact.cut(each * weights, exact.BITS) for each in values)
+        terms = (exact.truncate(each * weights, exact.BITS) for each in values)
         return self.xp.stack([count_sizes(self.located, each, count) for each in terms], 1)
 
     @cached_property
-    def inputs(self) -> Placed:
+    def inputs(self) -> DeviceArray:
         """The rows' inputs, in the form that the model takes."""
-        return self._model.picked(self._records.inputs, self._indices)
+        return self._model.select_batch(self._records.inputs, self._indices)
 
     @property
     def features(self) -> CompactRows:
@@ -128,42 +128,42 @@ class MicroBatch:
         return rows.mapped(lambda array: self.xp.asarray(array, dtype=self.xp.float64))
 
     @cached_property
-    def labels(self) -> Placed:
+    def labels(self) -> DeviceArray:
         """The index of each row's class."""
         return self._records.labels[self._indices]
 
     @cached_property
-    def codes(self) -> Placed:
+    def codes(self) -> DeviceArray:
         """Each row's code in each of the schema's `coded` columns, as (columns, rows)."""
         return self._records.codes[:, self._indices]
 
     @property
-    def weights_by_label(self) -> Placed:
+    def weights_by_label(self) -> DeviceArray:
         """Each row's weight in a sum by label, as `PlacedRecords.weights_by_label` defines it."""
         return self._records.weights_by_label[self._indices]
 
     @property
-    def targets(self) -> Placed:
+    def targets(self) -> DeviceArray:
         """Each row's target for least squares."""
         return self._records.targets[self._indices]
 
     @cached_property
-    def logits(self) -> Placed:
+    def logits(self) -> DeviceArray:
         """The model's outputs, as (logits, rows)."""
         return self._forward.logits if self._has_one_pass else self._model.predict(self.inputs)
 
     @cached_property
-    def predicted_weights(self) -> Placed:
+    def predicted_weights(self) -> DeviceArray:
         """The rows' weights, but zero where the logits are not finite, so such rows add nothing."""
         finite = self.xp.isfinite(self.logits)
         return self.weights if finite.all() else self.weights * finite.all(0)
 
     @cached_property
-    def softmax_slope(self) -> Placed:
+    def softmax_slope(self) -> DeviceArray:
         """The softmax slope 4p(1-p) at the broadcast's temperature, as (outputs, rows)."""
         if self._has_one_pass:
             return loss.softmax_slope(self._softmax_at(self.broadcast.temperature))
-        return loss.softmax_slope(loss.shares(self.logits, self.broadcast.temperature))
+        return loss.softmax_slope(loss.tempered_softmax(self.logits, self.broadcast.temperature))
 
     @property
     def whitened(self) -> WhitenedRows:
@@ -185,18 +185,20 @@ class MicroBatch:
         at_logits = loss.logit_gradients(fitted, self.labels, broadcast.sharpness, penalties)
         return self._forward.backward(at_logits)
 
-    def _fitted(self) -> Placed:
+    def _fitted(self) -> DeviceArray:
         """Return the probabilities for the cross-entropy, which leaves out the logit offsets."""
         shifts, logits = self.broadcast.shifts, self._forward.logits
         if shifts is None:
             return self._softmax_at(self.broadcast.sharpness)
         offsets = shifts[1:] - shifts[0] if len(logits) == 1 else shifts
-        return loss.shares(logits - self._model.place(offsets)[:, None], self.broadcast.sharpness)
+        return loss.tempered_softmax(
+            logits - self._model.place(offsets)[:, None], self.broadcast.sharpness
+        )
 
-    def _softmax_at(self, factor: float) -> Placed:
+    def _softmax_at(self, factor: float) -> DeviceArray:
         """Return the softmax of `factor` times the training logits, computed once per factor."""
         if factor not in self._softmaxes:
-            self._softmaxes[factor] = loss.shares(self._forward.logits, factor)
+            self._softmaxes[factor] = loss.tempered_softmax(self._forward.logits, factor)
         return self._softmaxes[factor]
 
     @cached_property
@@ -204,7 +206,7 @@ class MicroBatch:
         return self._model.forward(self.inputs)
 
 
-def count_sizes(strata: Placed, weights: Placed, count: int) -> Placed:
+def count_sizes(strata: DeviceArray, weights: DeviceArray, count: int) -> DeviceArray:
     """Return the total weight in each stratum.
 
     Args:
@@ -218,8 +220,8 @@ def count_sizes(strata: Placed, weights: Placed, count: int) -> Placed:
 
 
 def count_predictions(
-    strata: Placed, predicted: Placed, weights: Placed, shape: tuple[int, int]
-) -> Placed:
+    strata: DeviceArray, predicted: DeviceArray, weights: DeviceArray, shape: tuple[int, int]
+) -> DeviceArray:
     """Return the total weight that is predicted as each class in each stratum.
 
     Args:

@@ -7,7 +7,7 @@ second moments serve whitening, and the lifted moments serve least squares.
 import math
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import Placed
+from flower_raco.core.base.arrays import DeviceArray
 from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch
 
@@ -31,7 +31,7 @@ class Means(Statistic):
         if dimensions.strata.schema.input:
             raise ValueError("feature means need a table, and not arrays")
 
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         clipped = rows.features.within(rows.strata.schema.radius)
         terms = clipped.scaled(rows.weights).cut(exact.BITS)
         return terms.sum(rows.xp.ones_like(rows.weights)[None])[0, 0]
@@ -55,7 +55,7 @@ class Moments(Statistic):
     def require_fit(self, dimensions: Dimensions) -> None:
         dimensions.require_moments()
 
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         clipped = rows.features.within(rows.strata.schema.radius)
         return clipped.scaled(rows.xp.sqrt(rows.weights)).cut(exact.BITS // 2).moments()
 
@@ -91,9 +91,9 @@ class LiftedMoments(Statistic):
     def require_fit(self, dimensions: Dimensions) -> None:
         dimensions.require_moments()
 
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         bits = exact.BITS // 2
-        feature_norm, residual_norm = lengths_in_z(FEATURE_SHARE.value_in(rows))
+        feature_norm, residual_norm = lifted_norms(FEATURE_SHARE.value_in(rows))
         # No feature is above 1, so this floor keeps each coordinate of z within 1 too.
         radius = max(RADIUS.value_in(rows) or rows.strata.schema.radius, feature_norm)
         factors = radius / rows.inputs.rows.lengths().clip(min=radius)
@@ -106,7 +106,7 @@ class LiftedMoments(Statistic):
         return moments[indices[:, None] <= indices].round()
 
 
-def lengths_in_z(feature_share: float | None) -> tuple[float, float]:
+def lifted_norms(feature_share: float | None) -> tuple[float, float]:
     """Split the squared norm of z in `LiftedMoments`, which is 2, between features and residual.
 
     Args:

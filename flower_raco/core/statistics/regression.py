@@ -14,7 +14,7 @@ from typing import ClassVar
 import numpy as np
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import Floats, Placed, namespace
+from flower_raco.core.base.arrays import DeviceArray, Floats, namespace
 from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch
 
@@ -42,7 +42,7 @@ class GeometricGrid:
         rising: Floats = (2.0**octave * (1 + step / self.steps) - 1) / (2.0**self.octaves - 1)
         return np.concatenate([-rising[:0:-1], rising]) if self.is_signed else rising
 
-    def counts(self, values: Placed, weights: Placed) -> Placed:
+    def counts(self, values: DeviceArray, weights: DeviceArray) -> DeviceArray:
         """Return the weight at each knot, in `exact.UNIT`s.
 
         A row's two terms add up to at most its weight. Every operation is elementwise, and takes
@@ -58,7 +58,10 @@ class GeometricGrid:
         from_zero = (exponents + 2 * mantissas - 2) * self.steps
         positions = xp.sign(values) * from_zero + (count // 2 if self.is_signed else 0)
         below = xp.floor(positions).clip(0, count - 2)
-        whole, upper = exact.portions(weights), exact.portions(weights * (positions - below))
+        whole, upper = (
+            exact.weights_in_units(weights),
+            exact.weights_in_units(weights * (positions - below)),
+        )
         at = xp.asarray(below, dtype=xp.int64)
         return xp.bincount(at, whole - upper, count) + xp.bincount(at + 1, upper, count)
 
@@ -81,13 +84,13 @@ class _Histogram(RegressionStatistic):
     grid: ClassVar[GeometricGrid]
 
     @abstractmethod
-    def values(self, rows: MicroBatch) -> Placed:
+    def values(self, rows: MicroBatch) -> DeviceArray:
         """Return each row's value, scaled so that the grid ends at 1."""
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return self.grid.knots.shape
 
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         return self.grid.counts(self.values(rows), rows.weights)
 
 
@@ -100,7 +103,7 @@ class Residuals(_Histogram):
     title = "histogram of residuals"
     grid = GeometricGrid(octaves=28, steps=2, is_signed=True)
 
-    def values(self, rows: MicroBatch) -> Placed:
+    def values(self, rows: MicroBatch) -> DeviceArray:
         low, high = rows.strata.schema.span
         return (rows.targets - rows.logits[0]) / (high - low)
 
@@ -135,7 +138,7 @@ class SquaredErrors(_Histogram):
     arguments = (LARGEST_ERROR,)
     grid = GeometricGrid(octaves=48, steps=1, is_signed=False)
 
-    def values(self, rows: MicroBatch) -> Placed:
+    def values(self, rows: MicroBatch) -> DeviceArray:
         errors = (rows.targets - _predictions(rows)) / LARGEST_ERROR.value_in(rows)
         return errors * errors
 
@@ -151,7 +154,7 @@ class Gains(_Histogram):
     arguments = (CENTRE, LARGEST_GAIN, LARGEST_LOSS)
     grid = GeometricGrid(octaves=48, steps=1, is_signed=True)
 
-    def values(self, rows: MicroBatch) -> Placed:
+    def values(self, rows: MicroBatch) -> DeviceArray:
         centre, predictions = CENTRE.value_in(rows), _predictions(rows)
         gains = (predictions - centre) * (2 * rows.targets - centre - predictions)
         gain, loss = LARGEST_GAIN.value_in(rows), LARGEST_LOSS.value_in(rows)
@@ -171,11 +174,13 @@ class Deviations(RegressionStatistic):
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return (2,)
 
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         deviations = (rows.targets - CENTRE.value_in(rows)) / rows.broadcast.clip
         is_inside = abs(deviations) <= 1
-        inside = exact.portions(rows.weights * deviations.clip(-1, 1)) * is_inside
-        return rows.xp.stack([inside.sum(), (exact.portions(rows.weights) * ~is_inside).sum()])
+        inside = exact.weights_in_units(rows.weights * deviations.clip(-1, 1)) * is_inside
+        return rows.xp.stack(
+            [inside.sum(), (exact.weights_in_units(rows.weights) * ~is_inside).sum()]
+        )
 
 
 class RowLengths(RegressionStatistic):
@@ -189,12 +194,12 @@ class RowLengths(RegressionStatistic):
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         return (2,)
 
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         lengths = (rows.inputs.rows.lengths() / rows.strata.schema.radius).clip(max=1)
-        used = exact.portions(rows.weights * (lengths * lengths))
-        return rows.xp.stack([used.sum(), (exact.portions(rows.weights) - used).sum()])
+        used = exact.weights_in_units(rows.weights * (lengths * lengths))
+        return rows.xp.stack([used.sum(), (exact.weights_in_units(rows.weights) - used).sum()])
 
 
-def _predictions(rows: MicroBatch) -> Placed:
+def _predictions(rows: MicroBatch) -> DeviceArray:
     """Return the model's outputs, clamped to the label's range as a user's predictions are."""
     return rows.logits[0].clip(*rows.strata.schema.span)

@@ -3,7 +3,7 @@
 import math
 
 from flower_raco.core.base import exact
-from flower_raco.core.base.arrays import Ints, Placed
+from flower_raco.core.base.arrays import DeviceArray, Ints
 from flower_raco.core.gradients import clipping, loss
 from flower_raco.core.models.model import Model
 from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
@@ -35,10 +35,10 @@ class Gradient(Statistic):
     def sensitivity(self, dimensions: Dimensions) -> float:
         return 1.0
 
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         return self.added_to(None, rows)
 
-    def added_to(self, total: Placed | None, rows: MicroBatch) -> Placed:
+    def added_to(self, total: DeviceArray | None, rows: MicroBatch) -> DeviceArray:
         """Add directly to the total, to avoid a copy of what may be millions of entries."""
         clip, stability = rows.broadcast.clip, STABILITY.value_in(rows)
         return clipping.clipped_sum(rows.gradients, rows.weights, clip, stability, total)
@@ -64,9 +64,9 @@ class ClipCount(Statistic):
     def sensitivity(self, dimensions: Dimensions) -> float:
         return 0.5
 
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         norms, threshold = rows.gradients.norms, THRESHOLD.value_in(rows) or rows.broadcast.clip
-        halves = exact.portions(rows.weights, 2)
+        halves = exact.weights_in_units(rows.weights, 2)
         # A norm of NaN fails both comparisons, and so adds nothing.
         return (halves * (norms > threshold) - halves * (norms <= threshold)).sum().reshape(1)
 
@@ -90,7 +90,7 @@ class BoundaryCount(Statistic):
         largest_norm = 0.5 if dimensions.outputs == 1 else loss.MAX_SOFTMAX_SLOPE_NORM
         return largest_norm * math.sqrt(dimensions.squared_weights)
 
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         centred = rows.softmax_slope - 0.5 if len(rows.softmax_slope) == 1 else rows.softmax_slope
         return rows.by_stratum(centred)
 
@@ -114,7 +114,7 @@ class SoftHistogram(Statistic):
     def l1_sensitivity(self, dimensions: Dimensions) -> float:
         return sum(dimensions.strata.weights)
 
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         probabilities = loss.probabilities(rows.broadcast.temperature * rows.logits)
         return rows.by_stratum(rows.xp.nan_to_num(probabilities))
 
@@ -152,7 +152,7 @@ class Slopes(Statistic):
         if size > MAX_SLOPES:
             raise ValueError(f"the slopes have {size:,} numbers and the limit is {MAX_SLOPES:,}")
 
-    def sum(self, rows: MicroBatch) -> Placed:
+    def sum(self, rows: MicroBatch) -> DeviceArray:
         whitened, crossed = rows.whitened, rows.strata.crossed
         divisors = whitened.norms.clip(min=ROW_NORM.value_in(rows))
         factors = rows.softmax_slope * (rows.predicted_weights / divisors)

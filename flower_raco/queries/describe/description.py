@@ -88,7 +88,7 @@ class Description(Answer):
         for name in list(found.counted)[: distributions.MAX_COLUMNS]:
             column = self._revision.numbers.get(name)
             if isinstance(column, NumberColumn):
-                edges = distributions.inner_edges(column, found.counted[name].is_whole)
+                edges = distributions.inner_edges(column, found.counted[name].is_integer)
                 below = found.binned[name].shares_below(edges)
                 yield distributions.histogram(name, column, edges, below)
             elif categories := found.categories(name):

@@ -108,10 +108,10 @@ class Findings:
         Args:
             name: A key of `binned`.
         """
-        found, is_whole = self.binned[name], self.counted[name].is_whole
+        found, is_integer = self.binned[name], self.counted[name].is_integer
         values = found.quantiles(np.array(LEVELS))
         digits = 9 if isinstance(found.column, DateColumn) else 4
-        values = rounded(values, values[[0, -1]], digits, is_whole).clip(*found.column.ends)
+        values = rounded(values, values[[0, -1]], digits, is_integer).clip(*found.column.ends)
         return [found.column.cell_of(int(v) if v.is_integer() else v) for v in values.tolist()]
 
     def table(self) -> pd.DataFrame:
@@ -133,5 +133,5 @@ class Findings:
             yield from (share_row(name, "share", each) for each in self.categories(name))
             if name in self.binned:
                 for pair in zip(LEVELS, self.quantiles(name), strict=True):
-                    yield name, "quantile", *pair, round(self.binned[name].doubt, 5)
+                    yield name, "quantile", *pair, round(self.binned[name].level_noise, 5)
             yield share_row(name, "empty", self.empty(name))

@@ -97,18 +97,18 @@ class BinnedColumn:
         return self.column.values_at(np.interp(levels, self._cumulative_shares, self.edges))
 
     @property
-    def doubt(self) -> float:
+    def level_noise(self) -> float:
         """The standard deviation that the noise causes in the share of cells below the median."""
         return float(self.sigma * self.occupied.sum() ** 0.5 / 2 / self.total)
 
-    def next_edges(self, is_whole: bool) -> Floats:
+    def next_edges(self, is_integer: bool) -> Floats:
         """Return the next round's padded edges, which subdivide the occupied bins.
 
         A bin gets edges in proportion to the square root of its count, so that fuller bins get more
         but one common value does not take them all.
 
         Args:
-            is_whole: Whether the column holds only integers.
+            is_integer: Whether the column holds only integers.
         """
         nodes, chosen = np.concatenate([[-1], self.edges, [1]]), self.occupied.copy()
         chosen[[0, -1]] = self.counts[[0, -1]] > _SIGNIFICANT * self.sigma
@@ -120,7 +120,7 @@ class BinnedColumn:
         weights = np.append(0, roots * chosen * (np.diff(nodes) > 0))
         levels = np.linspace(0, weights.sum(), max(int(wanted) - len(borders), 0) + 2)[1:-1]
         edges = np.append(borders, np.interp(levels, weights.cumsum(), nodes))
-        if is_whole:  # Put each edge halfway between integers, and move the outermost outwards.
+        if is_integer:  # Put each edge halfway between integers, and move the outermost outwards.
             values = self.column.values_at(edges)
             ends = np.ceil(values.min()) - 0.5, np.floor(values.max()) + 0.5
             edges = self.column.features_of(np.append(np.floor(values) + 0.5, ends))
@@ -140,13 +140,15 @@ _MIN_RANGE = 2.0**-21
 """A range of features below this counts as one value, since sites round features to 2**-24."""
 
 
-def tightened(column: NumberColumn, histogram: BinnedColumn, is_whole: bool) -> NumberColumn | None:
+def tightened(
+    column: NumberColumn, histogram: BinnedColumn, is_integer: bool
+) -> NumberColumn | None:
     """Choose bounds that leave out only a column's tails, and a linear or a log scale.
 
     Args:
         column: The column as the job declares it. The new bounds stay within its bounds.
         histogram: The column's latest histogram.
-        is_whole: Whether the column holds only integers.
+        is_integer: Whether the column holds only integers.
 
     Returns:
         The column with its new bounds and scale, or None if it seems to be constant.
@@ -154,13 +156,13 @@ def tightened(column: NumberColumn, histogram: BinnedColumn, is_whole: bool) -> 
     for tail in _TAILS:
         ends = histogram.quantiles(np.array([tail, 1 - tail]))
         if np.ptp(histogram.column.features_of(ends)) > _MIN_RANGE:
-            low, high = rounded(ends, ends, 2, is_whole).clip(*column.ends).tolist()
+            low, high = rounded(ends, ends, 2, is_integer).clip(*column.ends).tolist()
             if low < high:
                 break
     else:
         return None
     linear = _with_bounds(column, low, high, "linear")
-    quartiles = rounded(histogram.quantiles(_QUARTILES), ends, 6, is_whole)
+    quartiles = rounded(histogram.quantiles(_QUARTILES), ends, 6, is_integer)
     linear_spread = np.ptp(linear.features_of(quartiles)) / 2
     if isinstance(column, DateColumn) or linear_spread >= _MIN_SPREAD:
         return linear
@@ -180,16 +182,16 @@ def _with_bounds(column: NumberColumn, low: float, high: float, scale: str) -> N
     return column.model_copy(update=ends | {"scale": scale})
 
 
-def rounded(values: Floats, ends: Floats, digits: int, is_whole: bool) -> Floats:
+def rounded(values: Floats, ends: Floats, digits: int, is_integer: bool) -> Floats:
     """Return values rounded to a precision that suits their range.
 
     Args:
         values: The numbers to round.
         ends: The lowest and the highest value of the range.
         digits: The number of significant digits to keep of half the range's width.
-        is_whole: Whether the column holds only integers, so that no decimals are kept.
+        is_integer: Whether the column holds only integers, so that no decimals are kept.
     """
     spread = float(np.ptp(ends)) or abs(float(ends[0])) or 1.0
     decimals = digits - math.ceil(math.log10(spread / 2))
-    decimals = min(decimals, 0) if is_whole else decimals
+    decimals = min(decimals, 0) if is_integer else decimals
     return np.array([round(value, decimals) + 0.0 for value in values.tolist()])

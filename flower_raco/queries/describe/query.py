@@ -3,17 +3,16 @@
 import numpy as np
 import pandas as pd
 
-from flower_raco.analysis import saved
+from flower_raco.analysis import Sums, saved
 from flower_raco.budget import release
 from flower_raco.core.base.arrays import Floats
-from flower_raco.core.privacy.noise import Sums
 from flower_raco.core.privacy.plan import Plan, Release, Role, Stage
 from flower_raco.core.spec.columns import DateColumn, NumberColumn
 from flower_raco.core.statistics.broadcast import Broadcast
-from flower_raco.core.statistics.columns import even_edges, numbers_of
+from flower_raco.core.statistics.columns import even_edges, numeric_indices
 from flower_raco.job.job import Job
 from flower_raco.queries.base import Query
-from flower_raco.queries.columns import MIN_NOISE, counts_by_column, readable, with_columns
+from flower_raco.queries.columns import MIN_NOISE, counts_by_column, readable_columns, with_columns
 from flower_raco.queries.describe.description import Description
 from flower_raco.queries.describe.findings import Findings
 from flower_raco.queries.describe.quantiles import BinnedColumn
@@ -57,13 +56,13 @@ class Describe(Query):
             name: column
             if column.categories or isinstance(column, DateColumn)
             else column.model_copy(update={"scale": "log"})
-            for name, column in readable(job.data).items()
+            for name, column in readable_columns(job.data).items()
         }
         return super().asked(with_columns(job, columns))
 
     @classmethod
     def stages(cls, job: Job, budget: float) -> list[Stage]:
-        if not numbers_of(job.data):
+        if not numeric_indices(job.data):
             shares = {name: share / sum(_COUNTS.values()) for name, share in _COUNTS.items()}
             return [Stage(releases=(release(Role.PRELIMINARY, shares, budget),))]
         rounds = {name: {"bins": share} for name, share in _BINS.items()}
@@ -80,7 +79,7 @@ class Describe(Query):
         if "bins" in sums:
             self.bins = np.concatenate([self.bins, [sums["bins"]]])
             counts, latest = self._findings().counted, self._histograms(round_number).items()
-            edges = [histogram.next_edges(counts[name].is_whole) for name, histogram in latest]
+            edges = [histogram.next_edges(counts[name].is_integer) for name, histogram in latest]
             self.edges = np.concatenate([self.edges, [edges]])
 
     def table(self) -> pd.DataFrame:

@@ -12,10 +12,10 @@ from flower_raco.core.base.settings import Settings
 from flower_raco.core.spec.columns import NumberColumn
 from flower_raco.core.spec.strata import START
 from flower_raco.job.capacity import resolutions
-from flower_raco.job.job import SET_BY_THE_MODEL, Described, Job
+from flower_raco.job.job import SET_BY_THE_MODEL, DescribeRun, Job
 from flower_raco.job.planning import hypothetical_plan
 from flower_raco.job.writing import COLUMNS, Comments, Location, job_toml
-from flower_raco.queries.columns import CLEAR, label_entry, readable
+from flower_raco.queries.columns import CLEAR_SIGMAS, label_column_name, readable_columns
 from flower_raco.queries.describe.findings import Findings
 from flower_raco.queries.describe.quantiles import tightened
 from flower_raco.report.report import QueryReport
@@ -51,9 +51,9 @@ class Revision:
     @cached_property
     def numbers(self) -> dict[str, NumberColumn]:
         """The tightened entry of each number with a known range, including a numeric label."""
-        own, counted = readable(self.given.data), self.found.counted
+        own, counted = readable_columns(self.given.data), self.found.counted
         entries = {
-            name: tightened(column, binned, counted[name].is_whole)
+            name: tightened(column, binned, counted[name].is_integer)
             for name, binned in self.found.binned.items()
             if isinstance(column := own[name], NumberColumn)
         }
@@ -66,13 +66,15 @@ class Revision:
         columns = {name: self.numbers.get(name, own) for name, own in schema.columns.items()}
         data = schema.as_table() | {"columns": columns}
         data["drafted"] = schema.drafted or not report.private
-        label = self.numbers.get(label_entry(schema))
+        label = self.numbers.get(label_column_name(schema))
         if label and np.ptp(label.ends) >= 1e-6:
             data["range"] = label.ends
-        if not (schema.rows or schema.person) and records.people > max(CLEAR * records.noise, 1):
+        if not (schema.rows or schema.person) and records.people > max(
+            CLEAR_SIGMAS * records.noise, 1
+        ):
             data["rows"] = int(float(f"{records.people:.2g}"))
         epsilon = report.epsilon if report.private else None
-        run = Described(
+        run = DescribeRun(
             id=report.training, epsilon=epsilon, delta=report.delta, person=schema.person
         )
         return self.given.replace(data=data, descriptions=(*self.given.descriptions, run))
@@ -119,10 +121,10 @@ class Revision:
         if not categories and name not in self.numbers:
             why = "nearly constant" if name in found.binned else "too few cells to find its range"
             remarks.append(f"{why}, so its bounds are unchanged")
-        rare = [repr(each.value) for each in categories if each.people < CLEAR * each.noise]
+        rare = [repr(each.value) for each in categories if each.people < CLEAR_SIGMAS * each.noise]
         if rare:
             remarks.append(f"rare or absent in the data: {listing(rare, 5)}")
-        if empty.people > CLEAR * empty.noise and found.share(empty.people) > _MANY_EMPTY:
+        if empty.people > CLEAR_SIGMAS * empty.noise and found.share(empty.people) > _MANY_EMPTY:
             remarks.append(f"{found.share(empty.people):.0%} of its cells are empty or undeclared")
         return remarks
 

@@ -100,7 +100,7 @@ def _covariance(
     schema, people = pooled.schema, max(float(pooled.sums["sizes"][0]), 1.0)
     spans = dict(zip(schema.columns, Pairs().spans(schema), strict=True))
     products = np.zeros((max(span.stop for span in spans.values()),) * 2)
-    products.flat[Pairs().places(schema)] = pooled.sums["pairs"][0]
+    products.flat[Pairs().indices(schema)] = pooled.sums["pairs"][0]
     # For each feature: its index in `products`, its weight there, its sum and its sum of squares.
     features: dict[str, tuple[int, float, float, float]] = {}
     for name, (singles,) in pooled.singles_by_column.items():

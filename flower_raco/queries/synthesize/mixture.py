@@ -20,11 +20,11 @@ from torch import Tensor
 from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.spec.columns import Column, NumberColumn
 from flower_raco.core.spec.parsing import example_cells
-from flower_raco.core.statistics.columns import OfBlocks, Pairs, Singles
+from flower_raco.core.statistics.columns import BlockStatistic, Pairs, Singles
 from flower_raco.queries.columns import ColumnCounts
 from flower_raco.queries.synthesize.components import ReleasedMoments
 
-FIT_STEPS = _STEPS = 400
+FIT_STEPS = 400
 """The number of Adam steps. On the public tables, it brings the errors down to the noise."""
 _LEARNING_RATE = 0.1
 _COMPONENTS, _MIN_COMPONENTS = 200, 4
@@ -69,7 +69,7 @@ class _Support:
         self.column, self._counts = column, counts
         if isinstance(column, NumberColumn):
             low, high = math.ceil(column.ends[0]), math.floor(column.ends[1])
-            self._lists_integers = counts.is_whole and 0 < high - low < _MAX_INTEGERS
+            self._lists_integers = counts.is_integer and 0 < high - low < _MAX_INTEGERS
             self.features = -np.cos(np.linspace(0, np.pi, _POINTS))
             if self._lists_integers:
                 self.features = column.features_of(np.arange(float(low), high + 1))
@@ -79,7 +79,7 @@ class _Support:
             self.first_guess = singles.sum(0).clip(min=0) + counts.sigma
         self.first_guess[-1] *= 1 if counts.has_empty_cells else _NEVER
 
-    def terms(self, statistic: OfBlocks) -> Tensor:
+    def terms(self, statistic: BlockStatistic) -> Tensor:
         """Return what each point contributes to a statistic, with shape (points, terms)."""
         if self.column.categories:
             return _tensor(np.eye(self.column.width))
@@ -95,7 +95,7 @@ class _Support:
         is_spread = (points > 0) & (points < last) & (not self._lists_integers)
         positions = points + is_spread * random.uniform(-0.5, 0.5, len(points))
         values = column.values_at(np.interp(positions, np.arange(last + 1), self.features))
-        if self._counts.is_whole and math.ceil(low) <= high:
+        if self._counts.is_integer and math.ceil(low) <= high:
             numbers: list[float] = list(map(int, values.round().clip(np.ceil(low), np.floor(high))))
         else:  # Keep one digit more than is needed to tell the closest points apart.
             gap = np.diff(column.values_at(self.features)).min()
@@ -128,7 +128,7 @@ class Mixture:
         supports = [_Support(own, counts[n], singles[n]) for n, own in schema.columns.items()]
         self._supports, self._sigmas = supports, moments.sigmas
         self._sums = {name: _tensor(sums) for name, sums in moments.sums.items()}
-        self._pair_indices = torch.as_tensor(Pairs().places(schema))
+        self._pair_indices = torch.as_tensor(Pairs().indices(schema))
         self._single_terms = [each.terms(Singles()) for each in supports]
         self._pair_terms = [each.terms(Pairs()) for each in supports]
 

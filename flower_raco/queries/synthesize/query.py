@@ -8,13 +8,12 @@ from itertools import chain
 import numpy as np
 import pandas as pd
 
-from flower_raco.analysis import saved
+from flower_raco.analysis import Sums, saved
 from flower_raco.budget import release
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError, listing
-from flower_raco.core.privacy.noise import Sums
 from flower_raco.core.privacy.plan import Plan, Release, Role, Stage
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.spec.columns import Column, NumberColumn
 from flower_raco.core.spec.parsing import example_cells
 from flower_raco.core.spec.schema import Schema
@@ -22,7 +21,7 @@ from flower_raco.core.spec.values import Bands
 from flower_raco.job.job import Job
 from flower_raco.options import MAX_ROWS
 from flower_raco.queries.base import Query
-from flower_raco.queries.columns import MIN_NOISE, counts_by_column, readable, with_columns
+from flower_raco.queries.columns import MIN_NOISE, counts_by_column, readable_columns, with_columns
 from flower_raco.queries.synthesize.components import ReleasedMoments, principal_components
 from flower_raco.queries.synthesize.synthesis import Synthesis
 from flower_raco.report.report import QueryReport
@@ -168,7 +167,7 @@ def _not_copied(given: Schema, asked: Schema) -> Iterator[str]:
 
 def _narrow_columns(table: pd.DataFrame, schema: Schema) -> Iterator[str]:
     """Yield the numeric columns whose values nearly all lie in a small part of their bounds."""
-    parsed = Parsed(table.head(_CHECKED_ROWS), schema)
+    parsed = ParsedTable(table.head(_CHECKED_ROWS), schema)
     for name, column in schema.columns.items():
         if isinstance(column, NumberColumn) and np.isfinite(values := parsed.column(name)).any():
             ends = np.nanquantile(values, [0.015, 0.985])
@@ -181,7 +180,7 @@ def _finest_entries(schema: Schema) -> dict[str, Column]:
 
     Several entries can read one column. A number is preferred, and then the most categories.
     """
-    entries = readable(schema)
+    entries = readable_columns(schema)
     ranked = sorted(entries, key=lambda n: (isinstance(entries[n], NumberColumn), entries[n].width))
     chosen = {entries[name].reads(name): name for name in ranked}.values()
     return {name: column for name, column in entries.items() if name in chosen}

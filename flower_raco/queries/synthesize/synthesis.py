@@ -8,7 +8,7 @@ import pandas as pd
 from rich.console import RenderableType
 
 from flower_raco.core.base.arrays import Ints
-from flower_raco.core.records.encoding import Parsed
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.spec.columns import NumberColumn
 from flower_raco.core.spec.schema import Schema
 from flower_raco.queries import distributions
@@ -72,7 +72,7 @@ class Synthesis(Answer):
     def _panels(self) -> Iterator[Panel]:
         """Yield the distribution of the label and of each column in the synthetic table."""
         schema = self._schema
-        parsed = Parsed(self.table.head(100_000), schema)
+        parsed = ParsedTable(self.table.head(100_000), schema)
 
         def shares(title: str, values: Sequence[object], codes: Ints) -> Panel:
             counts = np.bincount(codes, minlength=len(values) + 1)

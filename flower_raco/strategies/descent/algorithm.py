@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from flower_raco.analysis import saved
-from flower_raco.budget import noise_of
+from flower_raco.budget import evaluation_noise
 from flower_raco.constraints import undeclared
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.core.base.arrays import Floats
@@ -22,7 +22,7 @@ SMOOTHING = 0.05
 class ClippedDescent(Algorithm):
     """An algorithm that feeds noisy sums of clipped gradients to an optimizer.
 
-    A subclass implements `broadcast` and `update`, and calls `note` once in each step.
+    A subclass implements `broadcast` and `update`, and calls `add_history_row` once in each step.
     """
 
     settings: DescentSettings
@@ -39,18 +39,18 @@ class ClippedDescent(Algorithm):
         self.clipper = Clipper(self.settings, self.settings.clip or 1.0)
         self.unused = UnusedFeatures(self.plan.data, self.layout, initial)
         # The history leaves out the rates of smaller groups, which would be only noise.
-        self._min_size = max(3 * noise_of(self.plan)[1], 0.5)
+        self._min_size = max(3 * evaluation_noise(self.plan)[1], 0.5)
 
     @property
     def model(self) -> Floats:
         return self.unused.averaged(self.optimizer.average)
 
     @property
-    def freedom(self) -> float:
+    def effective_parameters(self) -> float:
         """The effective number of fitted parameters, without the unused indicators of blanks."""
         schema = self.plan.data
         unused = np.isin(self.unused.features, list(schema.indicators.values())).sum()
-        return float(super().freedom - schema.outputs * unused)
+        return float(super().effective_parameters - schema.outputs * unused)
 
     @property
     def parameters(self) -> Floats:
@@ -64,7 +64,9 @@ class ClippedDescent(Algorithm):
         classes = [f"class_accuracy_{n}" for n in range(1, len(self.plan.data.classes) + 1)]
         return ["round", "accuracy", *constraints, "clip", *classes]
 
-    def note(self, round_number: int, mass: Floats, multipliers: Sequence[Floats]) -> None:
+    def add_history_row(
+        self, round_number: int, mass: Floats, multipliers: Sequence[Floats]
+    ) -> None:
         """Add a step's row to the history.
 
         Args:
@@ -75,12 +77,14 @@ class ClippedDescent(Algorithm):
         confusion = self.plan.strata.partitions[0].confusion(mass)
         correct, sizes = confusion.diagonal(), confusion.sum(axis=1)
         row = [round_number, min(max(correct.sum() / max(sizes.sum(), 1e-9), 0), 1)]
-        histogram = NoisyHistogram(mass, *noise_of(self.plan))
+        histogram = NoisyHistogram(mass, *evaluation_noise(self.plan))
         for constraint, own_multipliers in zip(self.constraints, multipliers, strict=True):
             own_mass, sign = mass[constraint.partition.span], constraint.sign
             is_small = constraint.sizes(own_mass) < self._min_size
-            is_shown = ~constraint.lines_using(is_small | undeclared.ignored(constraint, histogram))
-            metrics = sign * constraint.figures(constraint.values(own_mass))[is_shown]
+            is_shown = ~constraint.inequalities_using(
+                is_small | undeclared.ignored_rates(constraint, histogram)
+            )
+            metrics = sign * constraint.metrics(constraint.values(own_mass))[is_shown]
             row += [sign * metrics.max() if is_shown.any() else np.nan, own_multipliers.sum()]
         clip = np.nan if self.settings.clipping == "automatic" else self.clipper.norm
         recalls = (correct / np.where(sizes < self._min_size, np.nan, sizes)).clip(0, 1)

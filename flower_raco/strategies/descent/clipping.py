@@ -12,8 +12,7 @@ The adaptive rules follow Zhao, Rehn, Heikkilä, Tajeddine and Honkela (arXiv 25
 import math
 from typing import Any
 
-from flower_raco.analysis import Stateful, saved
-from flower_raco.core.privacy.noise import Sums
+from flower_raco.analysis import Stateful, Sums, saved
 from flower_raco.core.statistics.broadcast import LARGEST
 from flower_raco.strategies.descent.settings import DescentSettings
 

@@ -7,11 +7,16 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from flower_raco.budget import release
-from flower_raco.core.base.settings import Fraction, SampleRate, Setting, Steps
 from flower_raco.core.models.choice import ModelChoice
 from flower_raco.core.privacy.plan import Role, Stage
 from flower_raco.core.spec.schema import Schema
-from flower_raco.strategies.base import StrategySettings
+from flower_raco.strategies.base import (
+    Fraction,
+    Hyperparameter,
+    SampleRate,
+    Steps,
+    StrategySettings,
+)
 
 OptimizerName = Literal["sgd", "adam"]
 Schedule = Literal["constant", "cosine", "late"]
@@ -31,7 +36,7 @@ class DescentSettings(StrategySettings):
 
     optimizer: OptimizerName = "sgd"
     """The server's optimizer."""
-    learning_rate: Setting
+    learning_rate: Hyperparameter
     """The optimizer's learning rate, before the schedule lowers it."""
     momentum: Fraction = 0.0
     """For SGD, the Nesterov momentum. For Adam, the first decay rate."""
@@ -44,15 +49,15 @@ class DescentSettings(StrategySettings):
 
     clipping: Clipping = "constant"
     """The clipping rule. Under "bounded" and "unbounded", the clipping norm adapts."""
-    clip: Setting | None = 1.0
+    clip: Hyperparameter | None = 1.0
     """The clipping norm, or its first value if it adapts. With None, the algorithm chooses it."""
-    clip_floor: Setting | None = None
+    clip_floor: Hyperparameter | None = None
     """The lowest clipping norm under "bounded". The default is a tenth of the first norm."""
     clip_target: Annotated[Fraction, Field(gt=0)] = 0.5
     """The share of long gradients at which the clipping norm stops changing."""
-    clip_threshold: Setting = 2.5
+    clip_threshold: Hyperparameter = 2.5
     """A gradient counts as long if its norm exceeds this multiple of the clipping norm."""
-    clip_rate: Annotated[Setting, Field(le=10)] = 0.2
+    clip_rate: Annotated[Hyperparameter, Field(le=10)] = 0.2
     """How fast the clipping norm adapts."""
 
     optimizer_defaults: ClassVar[dict[str, dict[str, float]]] = {
@@ -111,7 +116,7 @@ class DescentSettings(StrategySettings):
         count = _COUNT_SHARE if self.adapts else 0.0
         return {"gradient": share - count, "clip_count": count}
 
-    def surveyed_steps(
+    def descent_stages(
         self, budget: float, survey: dict[str, float], histogram: float, check: float, **more: float
     ) -> list[Stage]:
         """Return three stages: the preliminary statistics, the steps and the private evaluation.

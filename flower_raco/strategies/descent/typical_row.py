@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
+from flower_raco.analysis import Sums
 from flower_raco.core.base.arrays import Floats, Mask
-from flower_raco.core.privacy.noise import Sums
 from flower_raco.core.privacy.plan import Plan, Release
 from flower_raco.core.spec.columns import NumberColumn
 from flower_raco.core.spec.schema import Schema
@@ -119,7 +119,7 @@ def typical_row(schema: Schema, means: Floats, sigmas: Floats | float) -> Typica
     filled[-1] = 1
     for name, span in schema.feature_slices.items():
         column, own, sigma = schema.columns[name], means[span], sigmas[span.start]
-        threshold, last = -ndtri(FALSE_ALARM) * sigma, span.stop - 1
+        threshold, last = -scipy.special.ndtri(FALSE_ALARM) * sigma, span.stop - 1
         if column.categories:
             # If the noise would hide even an equal share, a declared category counts as used.
             is_unused[span] = (own < threshold) & (threshold < 1 / column.width)

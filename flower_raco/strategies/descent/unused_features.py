@@ -8,7 +8,7 @@ Such a feature therefore gets the average effect of its column.
 import math
 
 import numpy as np
-from scipy.special import chdtri
+import scipy
 
 from flower_raco.analysis import Stateful, saved
 from flower_raco.core.base.arrays import Floats, Ints
@@ -71,7 +71,7 @@ class UnusedFeatures(Stateful):
         of_unused = self._first_layer(gradient)[:, self.features]
         self.evidence = self.evidence + of_unused / max(sigma, _MIN_SIGMA)
         chi_squared = (self.evidence**2).sum(axis=0) / self.steps
-        is_unused = chi_squared <= chdtri(len(of_unused), FALSE_ALARM)
+        is_unused = chi_squared <= scipy.special.chdtri(len(of_unused), FALSE_ALARM)
         self.features, self.evidence = self.features[is_unused], self.evidence[:, is_unused]
 
     def averaged(self, parameters: Floats) -> Floats:

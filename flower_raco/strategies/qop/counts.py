@@ -12,9 +12,9 @@ from statistics import NormalDist
 from typing import Self
 
 import numpy as np
-from scipy.optimize import least_squares
+import scipy
 
-from flower_raco.constraints.estimate import MISS, z_score
+from flower_raco.constraints.estimate import MISS_PROBABILITY, z_score
 from flower_raco.core.base.arrays import Floats, Mask
 
 _THRESHOLD = 4.0
@@ -27,7 +27,7 @@ _FITTED_KNOTS = 3
 """How many knots before the body's last one are used to extrapolate a tail."""
 _MIN_TAIL_CURVATURE = 0.06
 """A tail's log-counts fall by at least this times the squared steps, so its total is finite."""
-_ONE_SIDED = NormalDist().inv_cdf(1 - MISS)
+_ONE_SIDED = NormalDist().inv_cdf(1 - MISS_PROBABILITY)
 """The one-sided z-score for a hidden tail. If there is such a tail, the other end cannot miss."""
 
 
@@ -149,5 +149,5 @@ def _tail(counts: Floats, knots: Floats, is_body: Mask, sigma: float) -> float:
 
     start = [math.log(max(counts[_FITTED_KNOTS], sigma)), -1, -2 * _MIN_TAIL_CURVATURE]
     bounds = -np.inf, [np.inf, 0, -_MIN_TAIL_CURVATURE]
-    shape = least_squares(misfit, start, bounds=bounds).x
+    shape = scipy.optimize.least_squares(misfit, start, bounds=bounds).x
     return float(expected(shape)[steps > 0] @ knots[steps > 0])

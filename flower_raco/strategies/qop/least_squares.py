@@ -19,7 +19,7 @@ from itertools import islice
 from typing import Self
 
 import numpy as np
-from scipy.special import expit, ndtri
+import scipy
 
 from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.spec.schema import Schema
@@ -132,7 +132,7 @@ class NoisyMoments:
         only_mean = np.append(np.zeros(len(self.matrix) - 2), self.mean)
         if evidence < min_evidence:
             return only_mean
-        kept = float(expit(evidence - _HALF_EVIDENCE))
+        kept = float(scipy.special.expit(evidence - _HALF_EVIDENCE))
         return np.asarray(kept * self.least_squares(ridge) + (1 - kept) * only_mean)
 
     def unused(self, schema: Schema) -> Mask:
@@ -277,7 +277,7 @@ class Discriminant:
             share: The second class's share of the records.
             auc: The area under the model's ROC curve.
         """
-        between = 2 * share * (1 - share) * float(ndtri(auc)) ** 2
+        between = 2 * share * (1 - share) * float(scipy.special.ndtri(auc)) ** 2
         return cls(share, min(between / (1 + between), _MAX_EXPLAINED))
 
     @property

@@ -14,19 +14,17 @@ from typing import Literal
 
 import numpy as np
 
-from flower_raco.analysis import saved
+from flower_raco.analysis import Sums, saved
 from flower_raco.assessment.regression import unmeasured
 from flower_raco.assessment.results import Assessment
-from flower_raco.budget import calibrate, release
+from flower_raco.budget import calibrate, calibrate_wishart, release
 from flower_raco.constraints.histogram import fit_of
-from flower_raco.core.base.arrays import Arrays, Floats, under, within
-from flower_raco.core.privacy.mechanisms import WISHART
-from flower_raco.core.privacy.noise import Sums
+from flower_raco.core.base.arrays import Arrays, Floats, with_prefix, without_prefix
+from flower_raco.core.privacy.mechanisms import Wishart
 from flower_raco.core.privacy.plan import Part, Release, Role, Stage
-from flower_raco.core.privacy.wishart_accounting import calibrate_wishart
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
-from flower_raco.core.statistics.moments import lengths_in_z
+from flower_raco.core.statistics.moments import lifted_norms
 from flower_raco.strategies.averages import with_unused_at_average
 from flower_raco.strategies.base import Algorithm
 from flower_raco.strategies.qop.anchor import constant_model
@@ -35,7 +33,7 @@ from flower_raco.strategies.qop.least_squares import Discriminant, NoisyMoments
 from flower_raco.strategies.qop.scales import FEATURE_SHARE, Scales
 from flower_raco.strategies.qop.settings import Limit, PerturbationSettings
 
-SET_ASIDE = 0.3
+EVALUATION_SHARE = 0.3
 """The probability that a person is in the evaluation split, which must serve two releases."""
 _PRELIMINARY_SHARES = {"residuals": 0.3, "fine_residuals": 0.05, "row_lengths": 0.08}
 """Shares of the evaluation split's budget. With less, a few hundred rows would show no labels."""
@@ -81,7 +79,7 @@ class LiftedSettings(PerturbationSettings):
             name="moments",
             role=Role.STEP,
             parts=(Part(statistic="lifted_moments"),),
-            mechanism=WISHART.name,
+            mechanism=Wishart.name,
             noise_multiplier=noise_multiplier,
             wishart=(rows, columns),
         )
@@ -155,12 +153,16 @@ class LiftedQOP(Algorithm):
             self.moments, self.parameters = moments.matrix, self._fit(moments)[None]
             self.history = np.array([[round_number]], dtype=np.float64)
         else:
-            self.results |= under("check", dict(sums))
+            self.results |= with_prefix("check", dict(sums))
 
-    def fit_aside(self, fitted: float) -> float:
+    def overfitting_on_split(self, fitted: float) -> float:
         # Only an anchor can have been fitted to the evaluation split. Assume that it was.
         share = self.plan.set_aside or 0
-        return math.sqrt(share) * fit_of(self.freedom, fitted / (1 - share)) * self._has_anchor
+        return (
+            math.sqrt(share)
+            * fit_of(self.effective_parameters, fitted / (1 - share))
+            * self._has_anchor
+        )
 
     def findings(self) -> Assessment:
         if not self.plan.set_aside:
@@ -205,13 +207,13 @@ class LiftedQOP(Algorithm):
     def _noisy_moments(self, release: Release, released: Floats) -> NoisyMoments:
         """Rebuild the matrix from its upper triangle, subtract the noise's mean, and rescale it."""
         plan, width, arguments = self.plan, self.plan.data.width, self._moments_broadcast.arguments
-        columns = plan.sites * WISHART.columns(release, plan.site_share)
-        columns += WISHART.columns(release, plan.server_share)
+        columns = plan.sites * plan.noise(release).wishart_columns(plan.site_share)
+        columns += plan.noise(release).wishart_columns(plan.server_share)
         variance = plan.scale(release, "lifted_moments") ** 2
         upper = np.zeros_like(self.moments)
         upper[np.triu_indices(width + 1)] = released
         matrix = upper + np.triu(upper, 1).T - variance * columns * np.eye(width + 1)
-        feature_length, residual_length = lengths_in_z(arguments.get("feature_share"))
+        feature_length, residual_length = lifted_norms(arguments.get("feature_share"))
         feature_unit = arguments.get("radius", plan.data.radius) / feature_length
         units = np.array([*[feature_unit] * width, self.bound / residual_length])
         noise = plan.sigma(release, "lifted_moments")
@@ -273,8 +275,12 @@ class LiftedQOP(Algorithm):
         releases = [each for each, _ in self.plan.releases]
         sigmas = {p.statistic: self.plan.sigma(r, p.statistic) for r in releases for p in r.parts}
         # On its own n records, a fit of d parameters has an error that is lower by about 2 d / n.
-        optimism = 2 * self.freedom / max(self.moments[-2, -2], 1) if self._has_anchor else 0.0
-        sums = within(self.results, "check")
+        optimism = (
+            2 * self.effective_parameters / max(self.moments[-2, -2], 1)
+            if self._has_anchor
+            else 0.0
+        )
+        sums = without_prefix(self.results, "check")
         return RegressionEvaluation(self.broadcast(releases[-1]), sums, sigmas, optimism)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError
-from flower_raco.core.privacy.mechanisms import SMOOTH, gram, granularity_within
+from flower_raco.core.privacy.mechanisms import GAUSSIAN_RESOLUTION, gram, granularity_within
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.records.records import Records
 from flower_raco.core.spec.schema import Schema
@@ -24,17 +24,14 @@ from flower_raco.strategies.qop.published_noise import (
 )
 from flower_raco.strategies.qop.settings import ConditionalSettings
 from flower_raco.strategies.qop.solvers import (
-    Perturbed,
+    PerturbedObjective,
     Problem,
     Region,
     accelerated,
-    last,
+    last_iterate,
     logistic_slope,
     squared_slope,
 )
-
-__all__ = ["Assumptions", "ConditionalPlan", "NoiseCalibration", "Perturbed", "last"]
-__all__ += ["released_parameters", "squared_slope"]
 
 _PAPERS_DELTA = 0.01
 """The delta of the paper's experiments, which is allowed so that they can be repeated."""
@@ -134,19 +131,19 @@ def released_parameters(plan: ConditionalPlan, records: Records, randomness: Ran
     if schema.range:
         slope, targets = squared_slope, records.targets_within(schema.span)
     inputs = np.asarray(records.inputs)
-    objective = Perturbed(inputs, targets, slope, curvature, plan.anchor, plan.region)
+    objective = PerturbedObjective(inputs, targets, slope, curvature, plan.anchor, plan.region)
     loss_smoothness = (schema.rows or 0) * plan.assumed.smoothness
     if settings.solver == "stotos":
         drawn = randomness.uniform(settings.steps or _STOTOS_STEPS) * len(records)
-        solution = last(objective.by_stotos(drawn.astype(np.int64), loss_smoothness))
+        solution = last_iterate(objective.by_stotos(drawn.astype(np.int64), loss_smoothness))
     else:
         # The number of steps follows from public values. Stopping on convergence would leak.
         convexity = noise.variance * noise.min_eigenvalue
         smoothness = loss_smoothness + noise.variance * noise.max_eigenvalue
         problem = Problem(objective.gradient, plan.region, convexity, smoothness)
         tolerance = settings.tolerance or _EXACT * smoothness * plan.region.diameter**2
-        solution = last(accelerated(problem, plan.anchor), problem.steps_for(tolerance))
+        solution = last_iterate(accelerated(problem, plan.anchor), problem.steps_for(tolerance))
     noised = solution + noise.output_sigma * randomness.normal(schema.width)
     # The low bits of a floating-point sum could reveal the noise, so they are rounded away.
-    granularity = granularity_within(noise.output_sigma / SMOOTH)
+    granularity = granularity_within(noise.output_sigma / GAUSSIAN_RESOLUTION)
     return plan.region.project(np.rint(noised / granularity) * granularity)

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
-from scipy.optimize import brentq, minimize
-from scipy.special import hyp1f1, softmax
+import scipy
 
 from flower_raco.core.base.arrays import Floats
 
@@ -133,12 +132,14 @@ def calibrate_perturbation(
     start = np.array([math.log(4 * dimension + 40), *[0.0] * (2 if assumed.is_exact else 6)])
     simplex = np.vstack([start, start + np.eye(len(start))])
     options = {"initial_simplex": simplex, "fatol": 1e-4, "xatol": 1e-2}
-    return noise_at(minimize(log_risk, start, method="Nelder-Mead", options=options).x)  # type: ignore[call-overload]
+    return noise_at(
+        scipy.optimize.minimize(log_risk, start, method="Nelder-Mead", options=options).x
+    )  # type: ignore[call-overload]
 
 
 def _shares(scores: Floats) -> Floats:
     """Map any numbers to shares that add up to 1, and are each at least `_MIN_SHARE`."""
-    return np.asarray(_MIN_SHARE + (1 - len(scores) * _MIN_SHARE) * softmax(scores))
+    return np.asarray(_MIN_SHARE + (1 - len(scores) * _MIN_SHARE) * scipy.special.softmax(scores))
 
 
 def _quantile(probability: float, dimension: int, columns: int) -> float:
@@ -153,7 +154,11 @@ def _quantile(probability: float, dimension: int, columns: int) -> float:
 
     def excess(log_half: float) -> float:
         half = math.exp(log_half)
-        log_p = k * log_half - half - log_gamma(k + 1) + math.log(hyp1f1(1, k + 1, half))
+        log_p = (
+            k * log_half - half - log_gamma(k + 1) + math.log(scipy.special.hyp1f1(1, k + 1, half))
+        )
         return log_a + log_p - math.log(probability)
 
-    return 2 * math.exp(brentq(excess, -700, math.log(k + 8 * math.sqrt(k) + 8), xtol=1e-14))
+    return 2 * math.exp(
+        scipy.optimize.brentq(excess, -700, math.log(k + 8 * math.sqrt(k) + 8), xtol=1e-14)
+    )

@@ -11,10 +11,10 @@ from typing import Self
 
 import numpy as np
 
+from flower_raco.analysis import Sums
 from flower_raco.core.base.arrays import Floats, Mask
-from flower_raco.core.privacy.noise import Sums
 from flower_raco.core.privacy.plan import Plan, Role
-from flower_raco.core.statistics.moments import lengths_in_z
+from flower_raco.core.statistics.moments import lifted_norms
 from flower_raco.core.statistics.regression import FineResiduals, Residuals
 from flower_raco.strategies.qop.counts import occupied, with_neighbours
 
@@ -87,7 +87,7 @@ def _radius(row_lengths: Floats, plan: Plan) -> float:
     sigma = _sigma(plan, "row_lengths")
     filled, rest = row_lengths.clip(min=0)
     share = (filled + sigma) / (filled + sigma + rest) if sigma else 1.0
-    least, _ = lengths_in_z(FEATURE_SHARE)
+    least, _ = lifted_norms(FEATURE_SHARE)
     return max(plan.data.radius * min(_RADIUS_FACTOR * math.sqrt(share), 1), least)
 
 

@@ -1,6 +1,6 @@
 """Solvers for a smooth, strongly convex function plus an L1 penalty, over a box.
 
-`accelerated` serves both variants of QOP. `Perturbed` is the published variant's objective, and has
+`accelerated` serves both variants of QOP. `PerturbedObjective` is the published variant's objective, and has
 the paper's solver as its method `by_stotos`.
 """
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from flower_raco.core.base.arrays import Floats, Ints
 
@@ -106,7 +106,7 @@ def accelerated(problem: Problem, start: Floats) -> Iterator[Floats]:
         ahead = point + (1 - root) / (1 + root) * (point - previous)
 
 
-def last(iterates: Iterator[Floats], steps: int | None = None) -> Floats:
+def last_iterate(iterates: Iterator[Floats], steps: int | None = None) -> Floats:
     """Run a solver, and return its last iterate.
 
     Args:
@@ -136,11 +136,11 @@ def logistic_slope(scores: Floats, targets: Floats) -> Floats:
         scores: The model's logit for each record.
         targets: Each record's label, 0 or 1.
     """
-    return np.asarray(expit(scores) - targets)
+    return np.asarray(scipy.special.expit(scores) - targets)
 
 
 @dataclass(frozen=True, eq=False)
-class Perturbed:
+class PerturbedObjective:
     """The published QOP's objective: the sum of a linear model's losses, plus a random quadratic.
 
     With `d = parameters - anchor`, the quadratic is `d @ curvature @ d / 2`.

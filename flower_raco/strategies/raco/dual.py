@@ -75,7 +75,7 @@ class Dual(Stateful):
         self, constraints: Sequence[Inequalities], shape: tuple[int, int], has_biases: bool = False
     ) -> None:
         self._constraints, self._has_biases = constraints, has_biases
-        self.multipliers = np.zeros(sum(len(constraint.lines) for constraint in constraints))
+        self.multipliers = np.zeros(sum(len(constraint.inequalities) for constraint in constraints))
         self.penalties, self.offsets = np.zeros(shape), np.zeros(shape[1])
         self.warm_multipliers = np.zeros_like(self.multipliers)
 
@@ -180,8 +180,8 @@ class Dual(Stateful):
             return self.warm_multipliers
         tolerances = []
         for constraint, tightened in zip(self._constraints, bounds, strict=True):
-            sigmas = resolution.deviations(constraint.about_records(), histogram)
-            shortfall = resolution.DEVIATIONS * sigmas - np.abs(tightened - constraint.bound)
+            sigmas = resolution.standard_errors(constraint.on_counted_records(), histogram)
+            shortfall = resolution.MARGIN_DEVIATIONS * sigmas - np.abs(tightened - constraint.bound)
             is_empty = _may_be_empty(constraint, histogram, _counted_strata(constraint))
             tolerances.append(np.where(is_empty, np.inf, self.warm_weight * shortfall.clip(min=0)))
         return np.where(self.warm_multipliers > 0, np.concatenate(tolerances), 0.0)
@@ -202,10 +202,12 @@ def _tightened_bounds(
     one_record = (constraint.uses / sizes).max(axis=1)
     margin = settings.gap_margin if constraint.compares else settings.margin
     bounds = resolution.tightened_bounds(constraint, histogram, np.maximum(margin, one_record))
-    is_relaxed = constraint.lines_using(undeclared.too_few_for_a_margin(constraint, histogram))
+    is_relaxed = constraint.inequalities_using(
+        undeclared.too_few_for_a_margin(constraint, histogram)
+    )
     if not is_relaxed.any():
         return bounds
-    relaxed = constraint.bound + constraint.sign * resolution.deviations(constraint, histogram)
+    relaxed = constraint.bound + constraint.sign * resolution.standard_errors(constraint, histogram)
     return np.where(is_relaxed, relaxed, bounds)
 
 
@@ -224,7 +226,7 @@ def inequality_info(
         is_warm: Which inequalities have a multiplier from a warm start. They keep it as long as
             their groups have records, even if the label that they count may have none.
     """
-    labels, count = constraint.partition.labels, len(constraint.lines)
+    labels, count = constraint.partition.labels, len(constraint.inequalities)
     sizes = histogram.mass[constraint.partition.span].sum(axis=1)
     strata = _counted_strata(constraint)
     groups = strata.reshape(len(constraint.rates), -1, labels).any(axis=2)
@@ -251,7 +253,7 @@ def _may_be_empty(constraint: Inequalities, histogram: NoisyHistogram, strata: M
     sizes = histogram.mass[constraint.partition.span].sum(axis=1)
     threshold = _EMPTY_SIGMAS * histogram.size_sigma * np.sqrt(strata.sum(axis=1)) + 0.5
     is_small = strata @ sizes <= threshold
-    return constraint.lines_using(is_small | undeclared.ignored(constraint, histogram))
+    return constraint.inequalities_using(is_small | undeclared.ignored_rates(constraint, histogram))
 
 
 def solve_in_box(

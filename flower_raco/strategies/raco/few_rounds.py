@@ -19,16 +19,19 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from flower_raco.analysis import saved
+from flower_raco.analysis import Sums, saved
 from flower_raco.assessment.calibration import scores_of
-from flower_raco.budget import check_aside, hits_noise, noise_of
-from flower_raco.constraints.histogram import CheckAside, FittedHistogram, NoisyHistogram, fit_of
+from flower_raco.budget import evaluation_noise, hits_noise, split_evaluation
+from flower_raco.constraints.histogram import (
+    FittedHistogram,
+    NoisyHistogram,
+    SplitEvaluation,
+    fit_of,
+)
 from flower_raco.core.base.arrays import Floats
-from flower_raco.core.base.settings import Setting
-from flower_raco.core.privacy.noise import Sums
 from flower_raco.core.privacy.plan import Release, Role
 from flower_raco.core.statistics.broadcast import Broadcast
-from flower_raco.strategies.base import Algorithm, released_total
+from flower_raco.strategies.base import Algorithm, Hyperparameter, released_total
 from flower_raco.strategies.descent.algorithm import ClippedDescent
 from flower_raco.strategies.descent.clipping import UNCLIPPED, Clipper
 from flower_raco.strategies.descent.settings import DescentSettings
@@ -66,13 +69,13 @@ class RaCOSettings(DescentSettings):
     name: Literal["raco"] = "raco"
     variant: Literal["default"] = "default"
     """The variant of the strategy."""
-    temperature: Setting = 1.7
+    temperature: Hyperparameter = 1.7
     """The first factor on the logits in the penalty term's softmax. The server then adjusts it."""
     whitens: ClassVar[bool] = True
     """Whether the features are whitened. The sites then release their moments, and the slopes."""
 
     @property
-    def is_paced(self) -> bool:
+    def sets_step_sizes(self) -> bool:
         """Whether the server sets the step sizes from the data and the noise. Adam sets its own."""
         return self.whitens and self.optimizer == "sgd"
 
@@ -124,15 +127,19 @@ class FewRoundRaCO(ClippedDescent):
                 self.controller = SlopeController(strata, self.geometry, has_slopes)
 
     @property
-    def freedom(self) -> float:
+    def effective_parameters(self) -> float:
         """The effective number of fitted parameters, without the directions that noise hides."""
         if not isinstance(self.geometry, WhitenedGeometry):
-            return super().freedom
+            return super().effective_parameters
         return self.plan.data.outputs * self.geometry.directions
 
     @property
-    def share(self) -> float:
-        return self.warm_start.share(self.total, self.plan.epsilon) if self.warm_start else 1.0
+    def new_data_weight(self) -> float:
+        return (
+            self.warm_start.new_data_weight(self.total, self.plan.epsilon)
+            if self.warm_start
+            else 1.0
+        )
 
     @property
     def named_multipliers(self) -> dict[str, float]:
@@ -171,9 +178,9 @@ class FewRoundRaCO(ClippedDescent):
         scale = self.clipper.norm * self._clip_scale / self._gradient_growth(1)
         sigma = self.plan.sigma(release, "gradient")
         self.unused.observe(sums["gradient"], sigma)
-        noise = self.share * scale * sigma / batch_size
+        noise = self.new_data_weight * scale * sigma / batch_size
         rate_noise = self.plan.sigma(release, "histogram") / batch_size if self.constraints else 0.0
-        total_noise = math.hypot(noise, self.share * _PENALTY_NOISE * rate_noise)
+        total_noise = math.hypot(noise, self.new_data_weight * _PENALTY_NOISE * rate_noise)
         gradient = self.pooled_gradient(scale * sums["gradient"] / batch_size)
         gradient = self._limit_step(gradient, total_noise)
         mass = self._filter_histogram(release, sums["histogram"])
@@ -189,12 +196,16 @@ class FewRoundRaCO(ClippedDescent):
             self.dual.refresh(self._with_evaluation_noise(mass))
         direction = self.geometry.step_scale * self.optimizer.direction(gradient)
         direction = self.geometry.unwhitened(self._shrink_bends(direction, noise))
-        self.optimizer.move(direction if self.settings.whitens else self.share * direction)
-        self.note(round_number, mass, by_constraint(self.constraints, self.dual.multipliers))
+        self.optimizer.move(
+            direction if self.settings.whitens else self.new_data_weight * direction
+        )
+        self.add_history_row(
+            round_number, mass, by_constraint(self.constraints, self.dual.multipliers)
+        )
         self.clipper.adapt(sums, batch_size)
 
-    def recount(self, sizes: Floats) -> None:
-        floored = np.maximum(sizes, max(noise_of(self.plan)[1], 1e-3))
+    def update_sizes(self, sizes: Floats) -> None:
+        floored = np.maximum(sizes, max(evaluation_noise(self.plan)[1], 1e-3))
         # The records that have left may have had any rates.
         self.rate_filter.add_variance(((floored - self.sizes) / (2 * floored)) ** 2)
         self.sizes, self.total = floored, released_total(self.plan, sizes)
@@ -207,7 +218,7 @@ class FewRoundRaCO(ClippedDescent):
             share * gradient + (1 - share) * curvature * (parameters - initial)
 
         That curvature is known only in the whitened space. Without whitening, the gradient is
-        returned unchanged, and `update` multiplies the step by `share` instead.
+        returned unchanged, and `update` multiplies the step by `new_data_weight` instead.
 
         Args:
             gradient: The mean gradient of the new records.
@@ -217,18 +228,18 @@ class FewRoundRaCO(ClippedDescent):
         moved = self.optimizer.parameters - self._initial
         moved[:, -1] -= per_logit(self.dual.offsets - self.warm_offsets)
         earlier = _FITTED_CURVATURE * self._curvatures[:, None] * self.geometry.whitened(moved)
-        return self.share * gradient + (1 - self.share) * earlier
+        return self.new_data_weight * gradient + (1 - self.new_data_weight) * earlier
 
     def _initialise(self, release: Release, sums: Sums) -> None:
         """Set the whitening, the biases and the clipping norm from the preliminary statistics."""
-        self.recount(sums["sizes"])
+        self.update_sizes(sums["sizes"])
         schema, row = self.plan.data, released_typical_row(self.plan, release, sums, self.total)
         self.unused.find(row)
         balance = math.exp(np.log(self._curvatures).mean())
         if isinstance(self.geometry, WhitenedGeometry):
             unit = schema.radius**2 / self.total
             sigma = self.plan.sigma(release, "moments") / self.plan.count_of(release) ** 0.5
-            pooled = self.total / self.share
+            pooled = self.total / self.new_data_weight
             found = whiten(schema, row, unit * sums["moments"], unit * sigma, balance, pooled)
             self.geometry.adopt(found, row.mean(schema))
         if self.layout.is_untrained:  # Start with each class's probability at its base rate.
@@ -239,7 +250,7 @@ class FewRoundRaCO(ClippedDescent):
             earlier, names = self.warm_start.multipliers, inequality_names(self.constraints)
             multipliers = np.array([earlier.get(name, 0.0) for name in names])
             histogram = self._with_evaluation_noise(self.sizes[:, None] * self.rate_filter.rates)
-            weight = 0.0 if self.warm_start.has_other_bounds else 1 - self.share
+            weight = 0.0 if self.warm_start.has_other_bounds else 1 - self.new_data_weight
             self.dual.start_from(multipliers, weight, histogram)
             self.warm_offsets = self.dual.offsets
 
@@ -254,11 +265,11 @@ class FewRoundRaCO(ClippedDescent):
 
     def _limit_step(self, gradient: Floats, noise: float) -> Floats:
         """Set the step size for the gradient's noise, and return the gradient within its limits."""
-        if not (isinstance(self.geometry, WhitenedGeometry) and self.settings.is_paced):
+        if not (isinstance(self.geometry, WhitenedGeometry) and self.settings.sets_step_sizes):
             return gradient
         # A sample's gradient also differs from the gradient of all the records.
         unsampled = 1 / self.plan.release(Role.STEP).sample_rate - 1
-        sampling_variance = self.share**2 * unsampled * self._curvatures / 4 / self.total
+        sampling_variance = self.new_data_weight**2 * unsampled * self._curvatures / 4 / self.total
         self.geometry.detect_overshoot(gradient, np.sqrt(noise**2 + sampling_variance))
         self.geometry.set_step_scale(self._curvatures, noise, self.settings.learning_rate)
         return self.geometry.limited(gradient, self.settings.learning_rate)
@@ -266,10 +277,10 @@ class FewRoundRaCO(ClippedDescent):
     def _shrink_bends(self, direction: Floats, noise: float) -> Floats:
         """Return the step's direction, without the bends of shape functions that may be noise."""
         geometry, learning_rate = self.geometry, self.optimizer.learning_rate
-        if not (isinstance(geometry, WhitenedGeometry) and self.settings.is_paced):
+        if not (isinstance(geometry, WhitenedGeometry) and self.settings.sets_step_sizes):
             return direction
         gain = learning_rate * np.asarray(geometry.step_scale) / (1 - self.settings.momentum)
-        sampling = self.share * np.sqrt(self._curvatures[:, None] / 4 / self.total)
+        sampling = self.new_data_weight * np.sqrt(self._curvatures[:, None] / 4 / self.total)
         errors = gain * noise, gain * sampling, geometry.covariance.diagonal()
         return self.shrinkage.shrink(learning_rate * direction, *errors) / learning_rate
 
@@ -298,19 +309,21 @@ class FewRoundRaCO(ClippedDescent):
         if "near_count" in sums:
             self.density.observe(*scaled_up("near_count"))
         densities = self.density.densities(self.sizes)
-        loss_scale = self._gradient_growth(1) / (self.share if self.settings.whitens else 1)
+        loss_scale = self._gradient_growth(1) / (
+            self.new_data_weight if self.settings.whitens else 1
+        )
         histogram, sigmas = self._with_evaluation_noise(mass), np.sqrt(self.rate_filter.variance)
         return StepEstimates(histogram, self.sizes, self.total, densities, peak, loss_scale, sigmas)
 
     def _with_evaluation_noise(self, mass: Floats) -> NoisyHistogram:
         """Return the histogram with the errors that the private evaluations will have."""
-        plan, fit = self.plan, fit_of(self.freedom, self.total)
-        on_split = check_aside(plan)
+        plan, fit = self.plan, fit_of(self.effective_parameters, self.total)
+        on_split = split_evaluation(plan)
         if not (on_split and plan.set_aside):
-            return NoisyHistogram(mass, *noise_of(plan), fit)
-        noise, hits = noise_of(plan, on_split), hits_noise(plan, on_split)
-        aside = CheckAside(plan.set_aside, *noise, self.fit_aside(self.total), hits)
-        return FittedHistogram(mass, *noise_of(plan), fit, aside=aside)
+            return NoisyHistogram(mass, *evaluation_noise(plan), fit)
+        noise, hits = evaluation_noise(plan, on_split), hits_noise(plan, on_split)
+        aside = SplitEvaluation(plan.set_aside, *noise, self.overfitting_on_split(self.total), hits)
+        return FittedHistogram(mass, *evaluation_noise(plan), fit, aside=aside)
 
     def _add_to_biases(self, offsets: Floats) -> None:
         """Add an offset to each logit's bias, if the model has biases."""

@@ -32,7 +32,7 @@ class LinearisedConstraints:
         bounds: Sequence[Floats] = (),
     ) -> None:
         self._constraints, self._mass = constraints, mass
-        self._starts = np.cumsum([0, *(len(constraint.lines) for constraint in constraints)])
+        self._starts = np.cumsum([0, *(len(constraint.inequalities) for constraint in constraints)])
         self._matrices, self._slopes, excesses = [], [], [np.zeros(0)]
         for index, constraint in enumerate(constraints):
             own_mass = mass[constraint.partition.span]
@@ -91,7 +91,7 @@ def by_constraint(constraints: Sequence[Inequalities], values: Floats) -> list[F
         constraints: The inequalities of each constraint.
         values: A value for each inequality.
     """
-    ends = np.cumsum([len(constraint.lines) for constraint in constraints], dtype=np.int64)
+    ends = np.cumsum([len(constraint.inequalities) for constraint in constraints], dtype=np.int64)
     return np.split(values, ends)[:-1]
 
 
@@ -103,4 +103,8 @@ def inequality_names(constraints: Sequence[Inequalities]) -> list[str]:
     Args:
         constraints: The inequalities of each constraint.
     """
-    return [f"{each.name}: {inequality.about}" for each in constraints for inequality in each.lines]
+    return [
+        f"{each.name}: {inequality.about}"
+        for each in constraints
+        for inequality in each.inequalities
+    ]

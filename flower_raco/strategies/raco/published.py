@@ -15,17 +15,15 @@ from typing import Literal
 
 import numpy as np
 
-from flower_raco.analysis import saved
+from flower_raco.analysis import Sums, saved
 from flower_raco.budget import release
 from flower_raco.constraints import undeclared
 from flower_raco.constraints.histogram import NoisyHistogram
 from flower_raco.core.base.arrays import Floats, Mask
-from flower_raco.core.base.settings import SampleRate, Setting, Steps
-from flower_raco.core.privacy.mechanisms import LAPLACE
-from flower_raco.core.privacy.noise import Sums
+from flower_raco.core.privacy.mechanisms import Laplace
 from flower_raco.core.privacy.plan import Release, Role, Stage
 from flower_raco.core.statistics.broadcast import Broadcast
-from flower_raco.strategies.base import Algorithm
+from flower_raco.strategies.base import Algorithm, Hyperparameter, SampleRate, Steps
 from flower_raco.strategies.descent.algorithm import SMOOTHING, ClippedDescent
 from flower_raco.strategies.descent.clipping import UNCLIPPED, Clipper
 from flower_raco.strategies.descent.settings import DescentSettings, Schedule
@@ -41,21 +39,21 @@ class PublishedSettings(DescentSettings):
     """The variant of the strategy."""
     steps: Steps = 1_000
     sample_rate: SampleRate = 0.125
-    learning_rate: Setting = 0.3
+    learning_rate: Hyperparameter = 0.3
     schedule: Schedule = "constant"
-    dual_rate: Setting = 0.15
+    dual_rate: Hyperparameter = 0.15
     """The learning rate of the Lagrange multipliers."""
-    multiplier_cap: Setting = 10.0
+    multiplier_cap: Hyperparameter = 10.0
     """The largest value of a Lagrange multiplier."""
-    temperature: Setting = 2.0
+    temperature: Hyperparameter = 2.0
     """The factor on the logits in the penalty term's softmax, and in a linear model's loss."""
-    clip: Setting = 3.0
+    clip: Hyperparameter = 3.0
 
     def stages(self, budget: float, constrained: bool) -> list[Stage]:
         # The histogram and the gradient are separate releases, each with its own sample. To share
         # one sample between them and account for two would understate epsilon.
         steps = budget, self.steps, self.sample_rate
-        histogram = release(Role.STEP, {"soft_histogram": 0.15}, *steps, LAPLACE, name="histogram")
+        histogram = release(Role.STEP, {"soft_histogram": 0.15}, *steps, Laplace, name="histogram")
         gradient = release(Role.STEP, self.gradient_shares(0.75), *steps, name="gradient")
         final = release(Role.EVALUATION, {"sizes": 0.03, "histogram": 0.07}, budget)
         return [Stage(releases=(histogram, gradient), count=self.steps), Stage(releases=(final,))]
@@ -87,7 +85,9 @@ class PublishedRaCO(ClippedDescent):
         if plan.epsilon is None and settings.clipping == "constant":
             self.clipper = Clipper(settings, settings.clip * UNCLIPPED)
         self.unused.find(assumed_typical_row(plan.data))
-        self.multipliers = np.zeros(sum(len(constraint.lines) for constraint in self.constraints))
+        self.multipliers = np.zeros(
+            sum(len(constraint.inequalities) for constraint in self.constraints)
+        )
         self.penalties, self.smoothed = np.zeros(plan.strata.shape), np.zeros(plan.strata.shape)
 
     @property
@@ -115,7 +115,7 @@ class PublishedRaCO(ClippedDescent):
         gradient = self.clipper.norm * sums["gradient"] / batch_size
         self.optimizer.move(self.optimizer.direction(gradient))
         mass = self.smoothed / release.sample_rate
-        self.note(round_number, mass, by_constraint(self.constraints, self.multipliers))
+        self.add_history_row(round_number, mass, by_constraint(self.constraints, self.multipliers))
         self.clipper.adapt(sums, batch_size)
 
     def _ascend(self, histogram: Floats, sigma: float) -> None:
@@ -134,5 +134,7 @@ class PublishedRaCO(ClippedDescent):
     def _may_have_no_rows(self, sigma: float) -> Mask:
         """Mark the inequalities about rows with an undeclared group, if there may be none."""
         histogram = NoisyHistogram(self.smoothed, sigma, sigma * self.smoothed.shape[1] ** 0.5)
-        masks = [c.lines_using(undeclared.maybe_nobody(c, histogram)) for c in self.constraints]
+        masks = [
+            c.inequalities_using(undeclared.possibly_empty(c, histogram)) for c in self.constraints
+        ]
         return np.concatenate([np.zeros(0, bool), *masks])

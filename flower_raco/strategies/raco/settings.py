@@ -7,12 +7,17 @@ subclasses for any other model. docs/algorithm.md has the values in a table.
 from collections.abc import Mapping
 from typing import Any
 
-from flower_raco.core.base.settings import Fraction, SampleRate, Setting, Steps
 from flower_raco.core.models.choice import ModelChoice
 from flower_raco.core.privacy.plan import Stage
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.base import MAX_MOMENTS_WIDTH
-from flower_raco.strategies.base import StrategySettings
+from flower_raco.strategies.base import (
+    Fraction,
+    Hyperparameter,
+    SampleRate,
+    Steps,
+    StrategySettings,
+)
 from flower_raco.strategies.descent.settings import DescentSettings, OptimizerName, Schedule
 from flower_raco.strategies.raco.few_rounds import RaCOSettings
 
@@ -45,10 +50,10 @@ class FewRoundSettings(RaCOSettings):
 
     steps: Steps = 17
     sample_rate: SampleRate = 1.0
-    learning_rate: Setting = 5.5
+    learning_rate: Hyperparameter = 5.5
     momentum: Fraction = 0.4
     average: Fraction = 0.3
-    clip: Setting | None = None
+    clip: Hyperparameter | None = None
     optimizer_defaults = DescentSettings.optimizer_defaults | {"adam": _ADAM_IN_FEW_STEPS}
 
     @classmethod
@@ -62,7 +67,7 @@ class FewRoundSettings(RaCOSettings):
         return super().read(given, schema, model)
 
     @property
-    def sets_label_apart(self) -> bool:
+    def counts_label_separately(self) -> bool:
         return True
 
     def stages(self, budget: float, constrained: bool) -> list[Stage]:
@@ -70,7 +75,7 @@ class FewRoundSettings(RaCOSettings):
         if not self.whitens:
             shares |= {"moments": 0.0, "slopes": 0.0, "means": _MEANS_WITHOUT_WHITENING}
         preliminary = {name: shares.pop(name) for name in ("sizes", "means", "moments")}
-        return self.surveyed_steps(budget, preliminary, **shares)
+        return self.descent_stages(budget, preliminary, **shares)
 
 
 class WideSettings(FewRoundSettings):
@@ -78,7 +83,7 @@ class WideSettings(FewRoundSettings):
 
     steps: Steps = 77
     optimizer: OptimizerName = "adam"
-    learning_rate: Setting = 0.1
+    learning_rate: Hyperparameter = 0.1
     momentum: Fraction = 0.5
     optimizer_defaults = DescentSettings.optimizer_defaults
     whitens = False
@@ -89,7 +94,7 @@ class NetworkSettings(WideSettings):
 
     steps: Steps = 224
     sample_rate: SampleRate = 0.25
-    learning_rate: Setting = 0.02
+    learning_rate: Hyperparameter = 0.02
     momentum: Fraction = 0.9
 
 
@@ -98,13 +103,13 @@ class AdapterSettings(NetworkSettings):
 
     steps: Steps = 77
     sample_rate: SampleRate = 0.125
-    clip: Setting | None = 1.0
+    clip: Hyperparameter | None = 1.0
 
 
 class FineTuningSettings(AdapterSettings):
     """The defaults for training most of a pretrained model, which needs a low learning rate."""
 
-    learning_rate: Setting = 0.002
+    learning_rate: Hyperparameter = 0.002
 
 
 class PerceptronSettings(NetworkSettings):
@@ -112,14 +117,14 @@ class PerceptronSettings(NetworkSettings):
 
     steps: Steps = 77
     sample_rate: SampleRate = 1.0
-    learning_rate: Setting = 0.03
+    learning_rate: Hyperparameter = 0.03
     momentum: Fraction = 0.5
 
 
 class ArrayPerceptronSettings(PerceptronSettings):
     """The defaults for the built-in MLP on arrays, where it has more to learn than on a table."""
 
-    learning_rate: Setting = 0.06
+    learning_rate: Hyperparameter = 0.06
     schedule: Schedule = "cosine"
     average: Fraction = 0.15
 

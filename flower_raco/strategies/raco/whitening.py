@@ -16,7 +16,7 @@ from flower_raco.core.spec.schema import PIECES, Schema
 from flower_raco.strategies.averages import one_hot_features
 from flower_raco.strategies.descent.typical_row import TypicalRow
 
-FLOOR = 0.22
+WHITENING_FLOOR = 0.22
 """The whitening floor, as a share of the largest eigenvalue of the noise in the moments.
 
 A higher floor leaves collinear columns unfitted after the few steps. With a lower floor, a
@@ -99,7 +99,7 @@ def whiten(
     prior = prior_covariance(schema, row, released, sigma)
     covariance = _denoised(released, prior, sigma, is_used)
 
-    floor = max(FLOOR * largest_noise(sigma, (is_used & ~is_hat).sum()), _MIN_FLOOR)
+    floor = max(WHITENING_FLOOR * largest_noise(sigma, (is_used & ~is_hat).sum()), _MIN_FLOOR)
     is_damped = one_hot_features(schema) | is_hat
     damping = max(_DAMPING_ROWS / total - _DAMPING_RELIEF * floor, 0) * is_damped
     damped = covariance + np.diag(damping)
