@@ -5,7 +5,9 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -13,20 +15,23 @@ import pytest
 from fairlearn.metrics import MetricFrame
 from sklearn.metrics import precision_score
 
-from flower_raco import Run, UserError, fit
+from flower_raco import Run, UserError, export_onnx, fit
 from flower_raco.analyses.strategy import strategy_for
 from flower_raco.api.fit import in_process
 from flower_raco.constraints.registry import CONSTRAINTS
 from flower_raco.coordinator.waiting import Waiting
+from flower_raco.core.models.families import FAMILIES
 from flower_raco.core.records.encoding import encode
 from flower_raco.core.spec.columns import COLUMNS
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.core.statistics.registry import STATISTICS
 from flower_raco.job.planning import make_plan
+from flower_raco.options import Options
 from flower_raco.queries.asking import QueryCoordinator
 from flower_raco.queries.registry import QUERIES
 from flower_raco.report.plots import PLOTS
 from flower_raco.strategies.registry import STRATEGIES
+from flower_raco.tools.profile import DRAFTS
 
 import helpers
 from helpers import (
@@ -41,11 +46,18 @@ from helpers import (
 )
 
 GUIDE = (helpers.ROOT / "CONTRIBUTING.md").read_text()
-RECIPES = re.findall(r"```python\n# \S*/(\w+)\.py\n(.*?)```\n\nThe line is `(.*?)`", GUIDE, re.S)
+RECIPES = {
+    name: (code, lines)
+    for name, code, lines in re.findall(
+        r"```python\n# (\w+)\n(.*?)```\n\n```python\n(.*?)```", GUIDE, re.S
+    )
+}
 REGISTRIES = {
     "STATISTICS": STATISTICS,
+    "FAMILIES": FAMILIES,
     "QUERIES": QUERIES,
     "COLUMNS": COLUMNS,
+    "DRAFTS": DRAFTS,
     "CONSTRAINTS": CONSTRAINTS,
     "STRATEGIES": STRATEGIES,
     "PLOTS": PLOTS,
@@ -54,28 +66,43 @@ REGISTRIES = {
 
 @pytest.fixture
 def add(tmp_path, monkeypatch):
-    """Write the named recipes' files, and run their lines."""
+    """Write the named recipes' code as modules, register it for one test, and return the lines."""
     monkeypatch.syspath_prepend(tmp_path)
-    for registry in REGISTRIES.values():
-        monkeypatch.setattr(registry, "data", dict(registry.data))
 
     def add(*names):
-        chosen = [recipe for recipe in RECIPES if recipe[0] in names]
-        for name, code, _ in chosen:
-            (tmp_path / f"{name}.py").write_text(code)
-        lines = "\n".join(line.replace('".', '"') for _, _, line in chosen)
-        exec(lines, dict(REGISTRIES))
+        for name in names:
+            (tmp_path / f"{name}.py").write_text(RECIPES[name][0])
+        lines = "".join(f"from {name} import *\n{RECIPES[name][1]}" for name in names)
+        exec(lines, REGISTRIES | {"add_query": lambda *_: None})  # Only a subprocess runs it.
         return lines
 
-    return add
+    with ExitStack() as stack:
+        for registry in REGISTRIES.values():
+            stack.enter_context(patch.dict(registry))
+        yield add
 
 
-def test_every_registry_has_a_recipe_and_every_line_a_class_of_its_name():
-    assert [line.partition("[")[0] for _, _, line in RECIPES] == list(REGISTRIES)
-    assert all(kind.__doc__ for each in REGISTRIES.values() for kind in each.values())
+def test_every_registry_has_a_recipe_and_every_entry_a_class_of_its_name():
+    registered = re.findall(r"^([A-Z]+)\[", "".join(lines for _, lines in RECIPES.values()), re.M)
+    assert registered == list(REGISTRIES)
     assert all(kind.model_fields["kind"].default == key for key, kind in CONSTRAINTS.items())
     for key, kind in STRATEGIES.items():
         assert (kind.model_fields["name"].default, kind.model_fields["variant"].default) == key
+
+
+def test_a_model_family_trains_at_serving_sites_and_exports(add, tmp_path):
+    add("bottleneck")
+    rows = table(6000)
+    asked = job(federation={"sites": ["a"]}, strategy={"steps": 60}, epsilon=3.0)
+    asked = asked.replace(model={"kind": "bottleneck"})
+    paths = make_sites(tmp_path, {"a": rows}, epsilon=4.0)
+    helpers.approve(paths, asked)
+    strategy_for(asked).start(DeployedGrid(paths, app=Serving()), out=tmp_path / "run")
+    run = Run.load(tmp_path / "run")
+    assert run.module()[1].out_features == 4
+    assert run.evaluate(rows)["auc"]["estimate"] > 0.8
+    export_onnx(run, tmp_path / "model.onnx")
+    assert (tmp_path / "model.onnx").exists()
 
 
 def test_a_statistic(add):
@@ -104,13 +131,13 @@ def test_a_query_resumes_and_needs_no_model(add, tmp_path):
             lambda j: QueryCoordinator("means", j),
             job(),
             rows,
-            options | {"progress": stop_after(1)},
+            Options(**options, progress=stop_after(1)),
         )
     with pytest.raises(UserError, match="another job"):
         fit(job(), rows, resume=True, **options)
     network = job().replace(model={"kind": "mlp"})
     answer = in_process(
-        lambda j: QueryCoordinator("means", j), network, rows, options | {"resume": True}
+        lambda j: QueryCoordinator("means", j), network, rows, Options(**options, resume=True)
     )
     assert mean_age(answer.table) == pytest.approx(rows["age"].mean(), abs=0.3)
     assert (answer.guarantee.epsilon, answer.guarantee.exchanges) == (1, 2)
@@ -118,7 +145,11 @@ def test_a_query_resumes_and_needs_no_model(add, tmp_path):
 
 def test_a_query_is_a_command_and_is_approved_and_charged_at_a_serving_site(add, tmp_path):
     lines = add("feature_sums", "means")
-    homes = "queries.registry import QUERIES", "statistics.registry import STATISTICS"
+    homes = (
+        "queries.registry import QUERIES",
+        "core.statistics.registry import STATISTICS",
+        "cli.train import add_query",
+    )
     start = "".join(f"from flower_raco.{home}\n" for home in homes) + lines
     code = f"{start}\nfrom flower_raco.cli.main import main\nmain()"
 

@@ -40,7 +40,7 @@ class AdaptiveSettings(DescentSettings):
         # The gradients get nearly all of the budget. The sizes and histograms serve only the
         # history and the report, and the means only find the unused one-hot features.
         preliminary = {"sizes": 0.02, "means": 0.02}
-        return self.descent_stages(budget, preliminary, histogram=0.03, check=0.04)
+        return self.descent_stages(budget, preliminary, histogram=0.03, evaluation=0.04)
 
     @property
     def algorithm(self) -> type[Algorithm]:

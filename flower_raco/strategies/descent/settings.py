@@ -117,7 +117,12 @@ class DescentSettings(StrategySettings):
         return {"gradient": share - count, "clip_count": count}
 
     def descent_stages(
-        self, budget: float, survey: dict[str, float], histogram: float, check: float, **more: float
+        self,
+        budget: float,
+        preliminary: dict[str, float],
+        histogram: float,
+        evaluation: float,
+        **more: float,
     ) -> list[Stage]:
         """Return three stages: the preliminary statistics, the steps and the private evaluation.
 
@@ -125,18 +130,18 @@ class DescentSettings(StrategySettings):
 
         Args:
             budget: The total privacy budget, as mu^2.
-            survey: The share of the budget for each preliminary statistic, by name.
+            preliminary: The share of the budget for each preliminary statistic, by name.
             histogram: The share for the histograms of predictions in all the steps together.
-            check: The share for the private evaluation's histogram.
+            evaluation: The share for the private evaluation's histogram.
             **more: The share for each further statistic that the steps release, by name.
         """
         rest = 1.0
-        for share in (*survey.values(), histogram, check, *more.values()):
+        for share in (*preliminary.values(), histogram, evaluation, *more.values()):
             rest -= share
         shares: dict[str, float] = {**self.gradient_shares(rest), "histogram": histogram, **more}
         step = release(Role.STEP, shares, budget, self.steps, self.sample_rate)
-        first = Stage(releases=(release(Role.PRELIMINARY, survey, budget),))
-        last = Stage(releases=(release(Role.EVALUATION, {"histogram": check}, budget),))
+        first = Stage(releases=(release(Role.PRELIMINARY, preliminary, budget),))
+        last = Stage(releases=(release(Role.EVALUATION, {"histogram": evaluation}, budget),))
         return [first, Stage(releases=(step,), count=self.steps), last]
 
 

@@ -28,14 +28,20 @@ _SHARES = {
     "histogram": 0.22,
     "near_count": 0.03,
     "slopes": 0.09,
-    "check": 0.08,
+    "evaluation": 0.08,
 }
 """Each statistic's share of the budget under constraints. The gradients get the rest.
 
 The counts get a large share because the rates of small groups need it. "near_count" is the boundary
-count, and "check" is the private evaluation.
+count.
 """
-_FREE_SHARES = {"sizes": 0.02, "means": 0.07, "moments": 0.07, "histogram": 0.02, "check": 0.04}
+_FREE_SHARES = {
+    "sizes": 0.02,
+    "means": 0.07,
+    "moments": 0.07,
+    "histogram": 0.02,
+    "evaluation": 0.04,
+}
 """The shares without constraints, where the counts serve only to report the accuracy."""
 _MEANS_WITHOUT_WHITENING = 0.02
 """The share of the feature means if they serve only to find the unused one-hot features."""
