@@ -232,10 +232,10 @@ def calibrate(stages_with: Stages, epsilon: float, delta: float) -> tuple[Stage,
 def calibrate_wishart(epsilon: float, delta: float, dimension: int) -> tuple[int, float]:
     """Choose the Wishart noise for an (epsilon, delta)-private release.
 
-    Any pair that `delta_of` allows would be equally private, so the choice affects only accuracy.
-    The noise's mean acts as a ridge penalty, which the coordinator can subtract. Some number of
-    columns gives the smallest mean. More columns leave less variation around the mean, though with
-    little gain beyond a few times as many.
+    Any pair that `wishart_delta` allows would be equally private, so the choice affects only
+    accuracy. The noise's mean acts as a ridge penalty, which the coordinator can subtract. Some
+    number of columns gives the smallest mean. More columns leave less variation around the mean,
+    though with little gain beyond a few times as many.
 
     Args:
         epsilon: The budget's epsilon.

@@ -26,8 +26,7 @@ from flower_raco.core.site.site_file import Serve, SiteFile
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.tools.site_review import Review
 from flower_raco.tools.site_setup import create_site, site_file_text
-from flower_raco.transport.in_process import InProcessGrid
-from flower_raco.transport.messages import message_to
+from flower_raco.transport.in_process import InProcessGrid, message_to
 from simulations.deployment import overruns_in
 from simulations.runner import Row, tracked
 
@@ -89,8 +88,8 @@ def _timers(
         create_site(path, site_file_text("a", "data.csv", None, None, 1, 1e-4, None, serve), "sum")
         review = Review(SiteFile.load(path), job, 1)
         deadlines = deadlines or review.deadlines()  # They are public, and the same in both worlds.
-        list(review.check_data())
-        review.approve(name, 1, deadlines)
+        list(review.check_data(to_serve=True))
+        review.pending.approve(name, 1, deadlines)
         timers.append(_timer(service(path), review))
     return timers
 

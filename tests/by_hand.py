@@ -14,7 +14,7 @@ from flower_raco.core.site.protocol import (
 )
 from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.job.planning import make_plan
-from flower_raco.transport.messages import message_to
+from flower_raco.transport.in_process import message_to
 
 from helpers import DeployedGrid, quick_job
 

@@ -191,4 +191,4 @@ def approve(paths, trained, runs=1, series=None, seconds=None):
         review = Review(SiteFile.load(path), trained, len(paths), series and series.stages)
         rounds = {release.name: seconds or 1e-3 for release, _ in review.plan.releases}
         assert all(remark.level != "problem" for remark in review.check_data(to_serve=True))
-        review.approve("job.toml", runs, Deadlines(rounds=rounds, snapshot=seconds or 1e-3))
+        review.pending.approve("job.toml", runs, Deadlines(rounds=rounds, snapshot=seconds or 1e-3))

@@ -27,8 +27,7 @@ from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.core.statistics.registry import STATISTICS
 from flower_raco.job.planning import make_plan
 from flower_raco.options import Options
-from flower_raco.queries.asking import QueryCoordinator
-from flower_raco.queries.registry import QUERIES
+from flower_raco.queries.asking import QUERIES, QueryCoordinator
 from flower_raco.report.plots import PLOTS
 from flower_raco.strategies.registry import STRATEGIES
 from flower_raco.tools.profile import DRAFTS
@@ -146,7 +145,7 @@ def test_a_query_resumes_and_needs_no_model(add, tmp_path):
 def test_a_query_is_a_command_and_is_approved_and_charged_at_a_serving_site(add, tmp_path):
     lines = add("feature_sums", "means")
     homes = (
-        "queries.registry import QUERIES",
+        "queries.asking import QUERIES",
         "core.statistics.registry import STATISTICS",
         "cli.train import add_query",
     )

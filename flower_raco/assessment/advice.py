@@ -65,7 +65,8 @@ def _explain_miss(
     """Name the first cause that fits: noise, a conflict, too few steps, or weak features."""
     constraint, worst = result.constraint, result.worst
     assert worst is not None
-    miss = f"The {constraint.inequalities[worst].about} is {result.value:.3f}, which violates the bound."
+    about = constraint.inequalities[worst].about
+    miss = f"The {about} is {result.value:.3f}, which violates the bound."
     looser = "a larger bound" if constraint.sign > 0 else "a smaller bound"
     noise = resolution.standard_errors(constraint.on_counted_records(), histogram)[worst]
     if epsilon and resolution.MARGIN_DEVIATIONS * noise > resolution.max_margin(constraint):

@@ -173,7 +173,7 @@ def _approve(
         tell(_ROWS_WARNING)
         if should_ask and not typer.confirm("Approve it with these rows anyway?", True, err=True):
             raise refused
-    approval = review.approve(task.as_typed(), runs, deadlines)
+    approval = review.pending.approve(task.as_typed(), runs, deadlines)
     tell(f"Approved plan {review.plan.short_id} for {times}, as approval {approval.name}.")
 
 

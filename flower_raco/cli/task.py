@@ -49,7 +49,7 @@ class Task:
     rows: int | None = None
 
     def __post_init__(self) -> None:
-        from flower_raco.queries.registry import QUERIES
+        from flower_raco.queries.asking import QUERIES
 
         known = *_TRAINING_COMMANDS, *QUERIES
         if self.command not in known:
@@ -93,7 +93,7 @@ class Task:
             The job as the sites are asked it, and the function that divides its budget. That
             function is None for a single training run, whose strategy divides the budget.
         """
-        from flower_raco.queries.registry import QUERIES
+        from flower_raco.queries.asking import QUERIES
 
         if self.is_query:
             asked = QUERIES[self.command].asked(job)

@@ -23,7 +23,7 @@ from flower_raco.core.base.arrays import Floats
 MARGIN_DEVIATIONS = 3.5
 """The margin in standard deviations of the evaluation's error. It is usually enough for "met"."""
 _MAX_OPTIMISM = 0.3
-"""The cap on the margin for overfitting, as a share of `max_margin`. It keeps the target attainable."""
+"""The largest share of `max_margin` that overfitting may take, so the target stays attainable."""
 
 
 def max_margin(constraint: Inequalities) -> float:
@@ -75,8 +75,8 @@ def tightened_bounds(
 def _optimism(constraint: Inequalities, evaluation: NoisyHistogram) -> Floats | float:
     """Estimate how much better each metric is on the training split than on the held-out one.
 
-    This is added after the margin is capped at `max_margin`, because it only offsets overfitting. It does
-    not move the metric on new records any further inside the bound.
+    This is added after the margin is capped at `max_margin`, because it only offsets overfitting.
+    It does not move the metric on new records any further inside the bound.
     """
     if not (constraint.on_population and isinstance(evaluation, FittedHistogram)):
         return 0.0
@@ -106,8 +106,8 @@ def smallest_group(
 ) -> Resolution:
     """Return how many records a rate needs in its denominator for the bound to be verified.
 
-    At that size, the margin that the error calls for just fits into `max_margin`. The calculation assumes
-    a rate near 0 or 1, where the noise is largest, and that any other group is much larger.
+    At that size, the margin that the error calls for just fits into `max_margin`. The calculation
+    assumes a rate near 0 or 1, where the noise is largest, and that any other group is much larger.
 
     Args:
         constraint: The constraint. Sampling error is included if its bound applies to new records.

@@ -24,7 +24,7 @@ _EXISTENCE_DEVIATIONS = 4.0
 Noise alone gets that far once in 30,000 times.
 """
 _MAX_ERROR_FOR_TRAINING = 2.0
-"""The undeclared group steers training if its rate's error is at most this multiple of `max_margin`.
+"""The undeclared group steers training if its rate's error is at most this times `max_margin`.
 
 The model cannot tell a smaller group from similar records. In experiments, training for one cost up
 to five points of accuracy, and often failed anyway.
@@ -106,9 +106,9 @@ def estimate_all(constraints: Sequence[Inequalities], histogram: Histogram) -> l
 def _estimate(constraint: Inequalities, histogram: Histogram, claims: int) -> Estimate:
     """Estimate one constraint, without those rates of the undeclared group that are too noisy.
 
-    The `ignored_rates` rates are always left out. If the verdict is then undecided, so are the rates that
-    are too noisy to verify the bound. If the ignored rates show a clear miss despite their noise,
-    the estimate records that in `figure_with_left_out`.
+    The `ignored_rates` rates are always left out. If the verdict is then undecided, so are the
+    rates that are too noisy to verify the bound. If the ignored rates show a clear miss despite
+    their noise, the estimate records that in `figure_with_left_out`.
     """
 
     def without(rates: Mask) -> Estimate:

@@ -30,7 +30,7 @@ from flower_raco.options import Progress
 from flower_raco.report.costs import EarlierRun
 from flower_raco.run.folder import RunFolder
 from flower_raco.run.warm_start import RunSource, WarmStart
-from flower_raco.transport.messages import message_to
+from flower_raco.transport.in_process import message_to
 
 log = logging.getLogger("flower_raco")
 

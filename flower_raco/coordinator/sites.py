@@ -13,7 +13,7 @@ from flower_raco.coordinator.waiting import SiteError, Stalled, Wait, Waiting, s
 from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.site import protocol
 from flower_raco.core.site.protocol import Declined, Enrolment, Envelope, Invitation, Terms
-from flower_raco.transport.messages import message_to
+from flower_raco.transport.in_process import message_to
 
 log = logging.getLogger("flower_raco")
 Key = TypeVar("Key")
@@ -242,7 +242,8 @@ class Sites:
             self._invite_at[node] = float("inf")
         elif self.roster and entry not in self.roster:
             raise SiteError(
-                f"{site_phrase([entry.site])} is not as it enrolled: its key or ledger has changed, "
+                f"{site_phrase([entry.site])} is not as it enrolled: its key or ledger has "
+                "changed, "
                 "or the seed was left out or added"
             )
         elif not self.roster and self._enrolled.get(entry.site, entry) != entry:

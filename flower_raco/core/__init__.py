@@ -1,4 +1,8 @@
-"""The trusted core: all that a real site runs on its records, and all that decides what leaves it.
+"""The trusted core: the code that computes a real site's replies from its records.
 
-Nothing in this package imports the rest of `flower_raco`, which an import contract checks.
+It reads and encodes the records, decides which requests are answered, and fixes the content and the
+time of each reply. It imports nothing else from `flower_raco`, which an import contract checks.
+
+A serving site also relies on a little code around it: the `site` commands, which call the core in
+the right order, and `transport`, which carries the replies. docs/core.md lists what each must do.
 """

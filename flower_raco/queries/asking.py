@@ -8,8 +8,9 @@ from flower_raco.coordinator.coordinator import Coordinator
 from flower_raco.coordinator.schedule import RoundSchedule
 from flower_raco.core.base.errors import UserError, suggestion
 from flower_raco.job.job import Job
-from flower_raco.queries.base import Answer
-from flower_raco.queries.registry import QUERIES
+from flower_raco.queries.base import Answer, Query
+from flower_raco.queries.describe.query import Describe
+from flower_raco.queries.synthesize.query import Synthesize
 from flower_raco.report.build import build_query_report
 
 
@@ -50,3 +51,7 @@ class QueryCoordinator(Coordinator[Answer]):
         name, run_summary = self._trials[0], self._rounds.run_summary
         report = build_query_report(self._given_job, name, run_summary, self._query.people())
         return self._query.answer(self._given_job, report, **self._settings)
+
+
+QUERIES: dict[str, type[Query]] = {"describe": Describe, "synthesize": Synthesize}
+"""Each query, by the name of its command. Add a new query here."""

@@ -10,7 +10,7 @@ from flower_raco.core.spec.schema import Schema
 from flower_raco.job.job import Job
 from flower_raco.run.run import Run
 from flower_raco.run.warm_start import WarmStart, with_indicators
-from flower_raco.strategies.qop.anchor import constant_model, rescaled, scores_from_logits
+from flower_raco.strategies.qop.least_squares import constant_model, rescaled, scores_from_logits
 from flower_raco.strategies.qop.lifted import LiftedSettings
 from flower_raco.strategies.qop.settings import PerturbationSettings
 

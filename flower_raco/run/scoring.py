@@ -12,8 +12,7 @@ from flower_raco.assessment.calibration import (
     scores_of,
 )
 from flower_raco.assessment.ranking import exact_auc
-from flower_raco.assessment.rates import assess_constraints
-from flower_raco.assessment.regression import from_predictions
+from flower_raco.assessment.rates import assess_constraints, from_predictions
 from flower_raco.assessment.remarks import warnings_about
 from flower_raco.assessment.results import Assessment, Calibration, Estimated, Json
 from flower_raco.constraints.histogram import SampledHistogram

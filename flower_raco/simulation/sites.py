@@ -122,7 +122,8 @@ class Simulator:
             gets the same sites. With None, nothing is stored.
         seed: Makes the sites' randomness repeatable, and so not private.
         model: The model that all the sites share, so that memory does not grow with their number.
-        in_a_ring: Whether the sites are `RingMaskedSite`. They also are if the stored run began that way.
+        in_a_ring: Whether the sites are `RingMaskedSite`. They also are if the stored run began
+            that way.
     """
 
     schema: Schema
@@ -132,7 +133,7 @@ class Simulator:
     in_a_ring: bool = False
 
     def masking_in_a_ring(self) -> Self:
-        """Return a copy that makes `RingMaskedSite` sites, for a new run that is all in this process."""
+        """Return a copy that makes each site a `RingMaskedSite`, for a new run in this process."""
         if self.folder is not None:
             self._path(_RING_FILE).touch()
         return replace(self, in_a_ring=True)

@@ -10,9 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
 from flower_raco.analysis import Analysis, EvaluatedModel, saved
 from flower_raco.assessment.results import Assessment
@@ -20,13 +18,7 @@ from flower_raco.budget import evaluation_noise
 from flower_raco.constraints.algebra import Inequalities
 from flower_raco.constraints.histogram import fit_of
 from flower_raco.core.base.arrays import Floats
-from flower_raco.core.base.settings import (
-    Count,
-    Number,
-    Positive,
-    Settings,
-    Share,
-)
+from flower_raco.core.base.settings import Count, Number, Positive, Settings, Share
 from flower_raco.core.models.choice import ModelChoice
 from flower_raco.core.models.model import ParameterLayout
 from flower_raco.core.privacy.plan import Plan, Stage

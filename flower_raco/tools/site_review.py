@@ -20,12 +20,10 @@ from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.choice import ModelChoice
 from flower_raco.core.models.model import Model
 from flower_raco.core.records.archives import TooLarge
-from flower_raco.core.records.cells import ITEMS
 from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.records.reading import READ_FROM, Table
-from flower_raco.core.records.records import Records
-from flower_raco.core.site.approvals import Approval, Approvals, Grant
 from flower_raco.core.site.deadlines import Deadlines, deadlines_for
+from flower_raco.core.site.pending import PendingApproval, TooManyRows
 from flower_raco.core.site.site_file import SiteFile
 from flower_raco.core.site.snapshots import load_source
 from flower_raco.core.site.summation import TableKind, matching_model
@@ -55,8 +53,8 @@ class Remark:
 class Review:
     """A check of one job against a site's rules and data, before the operator approves it.
 
-    Nothing is agreed to until `approve` is called. If the job names a function that builds its
-    model, that function is never run, because it is the coordinator's code.
+    Nothing is agreed to until `pending.approve` is called. If the job names a function that builds
+    its model, that function is never run, because it is the coordinator's code.
 
     Args:
         site: The site file.
@@ -68,6 +66,7 @@ class Review:
     Attributes:
         model: The model that the site would train.
         plan: The plan that the site would agree to.
+        pending: The approval, to which `check_data` adds the tables if `to_serve` is set.
     """
 
     def __init__(
@@ -81,7 +80,7 @@ class Review:
         count = job.federation.count or sites or len(site.peers) + 1
         self.plan = make_plan(job, count, built, stages)
         self._embedder = site.embedder(may_download=True)
-        self._records: dict[TableKind, Records] = {}
+        self.pending = PendingApproval(site, self.plan, self.model)
 
     def check_rules(self, to_serve: bool = False) -> Iterator[Remark]:
         """Yield remarks on whether the site file and the ledger allow the plan. No data is read.
@@ -123,16 +122,16 @@ class Review:
     def deadlines(self) -> Deadlines:
         """Return the plan's deadlines, from a timing run on synthetic rows.
 
-        Call this before `check_data`, so that the records cannot affect the timing, even through the
-        amount of memory in use.
+        Call this before `check_data`, so that the records cannot affect the timing, even through
+        the amount of memory in use.
         """
         return deadlines_for(self.plan, self._build_model(), self.site.serve.max_rows)
 
     def check_data(self, to_serve: bool = False) -> Iterator[Remark]:
-        """Read, inspect and encode the site's tables, and keep the records for `approve`.
+        """Read, inspect and encode the site's tables.
 
         Args:
-            to_serve: Whether the tables are read for an approval, and so must fit `max_rows`.
+            to_serve: Whether the tables are added to `pending`, and so must fit `max_rows`.
 
         Yields:
             Remarks on each table.
@@ -144,30 +143,6 @@ class Review:
         elif self.job.federation.held_out:
             text = "the job uses held-out tables; this site has none, so it adds only noise there"
             yield Remark("warning", text)
-
-    def approve(self, title: str, runs: int, deadlines: Deadlines) -> Approval:
-        """Store an approval of the plan, with the records that `check_data` has read.
-
-        Args:
-            title: The job's file, the command and its options, as the operator typed them.
-            runs: How many runs of the plan may begin.
-            deadlines: The result of `deadlines`.
-
-        Returns:
-            The new approval.
-        """
-        snapshots = dict(self._records)
-        if self.job.federation.held_out:
-            snapshots.setdefault("held_out", snapshots["training"].without_rows())
-        grant = Grant(
-            title=title,
-            plan=self.plan,
-            model=self.model,
-            runs=runs,
-            deadlines=deadlines,
-            encoders_vetted=True,
-        )
-        return Approvals(self.site.serve.approvals).add(grant, snapshots)
 
     def _build_model(self) -> Model:
         """Build the site's own model, and refuse it unless it matches the plan."""
@@ -194,7 +169,10 @@ class Review:
         try:
             self._embedder.require_ready(schema)
             source = load_source(site, path, schema)
-            table, size_problem = self._read(source, to_serve)
+            parsed, size_problem = self._read(kind, source, to_serve)
+        except TooManyRows as error:
+            yield Remark("problem", f"{path.name} {error}")
+            return
         except UserError as error:
             yield Remark("problem", str(error))
             return
@@ -202,24 +180,19 @@ class Review:
             yield Remark("problem", size_problem, depends_on_rows=True)
         if site.header and (doubt := self._header_doubt(source)):
             yield Remark("warning", f"{path.name}: {doubt}", depends_on_rows=True)
-        # Count a data set's unreadable items too, because which are readable depends on the job.
-        rows = max(len(table), table.attrs.get(ITEMS, 0))
-        if to_serve and rows > site.serve.max_rows:
-            advice = "set max_rows under [serve] to a round number well above that"
-            yield Remark("problem", f"{path.name} has {rows:,} rows; {advice}")
-            return
-        parsed = ParsedTable(table, schema, self._embedder)
         for finding in _findings(parsed):
             level: Literal["problem", "warning"] = "problem" if finding.blocks else "warning"
             yield Remark(
                 level, f"{path.name}: {finding.told('in the site file')}", depends_on_rows=True
             )
-        records = self._records[kind] = parsed.records()
+        records = self.pending.records[kind] if to_serve else parsed.records()
         people = f" of {records.headcount:,} people" if schema.person else ""
         text = f"{path.name}: {len(records):,} usable rows{people}"
         yield Remark("ok" if len(records) else "warning", text)
 
-    def _read(self, source: Table, to_serve: bool) -> tuple[pd.DataFrame, str | None]:
+    def _read(
+        self, kind: TableKind, source: Table, to_serve: bool
+    ) -> tuple[ParsedTable, str | None]:
         """Read a table as a site does, and return it with any problem with the file's size.
 
         For an approval, a file that is too large is read anyway, because one record could be what
@@ -233,7 +206,12 @@ class Review:
                 raise
             size_problem = str(error)
         try:
-            return self.site.read(source, self.job.data.names), size_problem
+            if to_serve:
+                return self.pending.add_table(kind, source), size_problem
+            schema = self.site.reading(self.job.data)
+            return ParsedTable(self.site.read(source, schema.names), schema, self._embedder), None
+        except TooManyRows:
+            raise
         except UserError as error:
             advice = self._layout_advice(source)
             text = f"{advice}. Without that, {error}" if advice else str(error)

@@ -1,13 +1,17 @@
 """A Flower grid that calls its nodes directly, in this process and without a network."""
 
+import time
 from collections.abc import Iterable
 from itertools import count
 from typing import Any, NoReturn
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import DEFAULT_TTL, Context, Message, Metadata, RecordDict
+from flwr.app.message import make_message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
+
+from flower_raco.core.site.protocol import Envelope
 
 _FIRST_NODE = 2  # Node 1 is Flower's SuperLink.
 
@@ -88,3 +92,19 @@ class InProcessGrid(Grid):
             timeout: Ignored, because every node answers before this returns.
         """
         return self.pull_messages(self.push_messages(messages))
+
+
+def message_to(node: int, kind: str, envelope: Envelope, grid: Grid) -> Message:
+    """Return the Flower message that carries a request to a node.
+
+    Args:
+        node: The id of the node to send it to.
+        kind: The message type, `ENROL` or `RELEASE`.
+        envelope: The request.
+        grid: The grid that will send it, which gives the Flower run's id.
+    """
+    try:
+        return Message(envelope.to_content(), node, kind)
+    except RuntimeError:  # Outside Flower's runtimes, nothing fills in the metadata.
+        metadata = Metadata(grid.run.run_id, "", 1, node, "", "", time.time(), DEFAULT_TTL, kind)
+        return make_message(metadata, envelope.to_content())

@@ -5,7 +5,7 @@ import pytest
 import typer
 
 from flower_raco.cli.main import app
-from flower_raco.queries.registry import QUERIES
+from flower_raco.queries.asking import QUERIES
 
 
 def commands_in(command, words=()):

@@ -33,6 +33,9 @@ def test_a_strip_is_left_out_of_training_alone_even_if_predicting_has_cached_it(
     def embedded(table, cache, kind=OwnerEmbedder):
         return ParsedTable(table, schema, kind(cache=cache)).column("x")
 
+    embedded(
+        rows, None
+    )  # The encoder now has the cache key of training, which it must not pass on.
     predicting = embedded(rows, tmp_path / "cache", PredictionEmbedder)
     training = embedded(rows, tmp_path / "cache")
     assert predicting.any(axis=1).tolist() == [True, True, True]

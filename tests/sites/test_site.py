@@ -17,7 +17,7 @@ from flower_raco.core.site import protocol
 from flower_raco.core.site.protocol import ENROL, RELEASE, Envelope
 from flower_raco.core.site.summation import Summation
 from flower_raco.job.planning import make_plan
-from flower_raco.transport.messages import message_to
+from flower_raco.transport.in_process import message_to
 
 from by_hand import Coordinator
 from helpers import edit, job, make_sites, quick_job, statement, table

@@ -133,7 +133,7 @@ def with_prefix(prefix: str, arrays: Arrays) -> Arrays:
 
 
 def without_prefix(arrays: Arrays, prefix: str) -> Arrays:
-    """Return the arrays whose names start with "prefix.", without that prefix. This undoes `with_prefix`.
+    """Return the arrays whose names start with "prefix.", with that prefix removed.
 
     Args:
         arrays: The arrays by name.

@@ -263,7 +263,7 @@ class ImageEncoder(Encoder):
             return self
         unlimited = copy(self)
         unlimited._max_area = math.inf
-        vars(unlimited).pop("arithmetic", None)
+        vars(unlimited).pop("cache_key", None)
         return unlimited
 
     def _limits(self) -> tuple[float, ...]:

@@ -141,7 +141,8 @@ class MatrixBasis(Basis):
     1. A term is scale * x, for a row x and a scale that is truncated towards zero. Times the
        matrix, its norm is at most |scale| * norm, because a computed norm is an upper bound.
     2. The terms are integers, stored as two digits. Their sum is exact below 2**31 rows.
-    3. `apply_matrix` multiplies the digits of that sum by the matrix exactly, and rounds only when it
+    3. `apply_matrix` multiplies the digits of that sum by the matrix exactly, and rounds only when
+    it
        adds up the products. With fewer than 2**30 people, this changes the result by under 2**-21
        of the sensitivity. The final truncation to fixed point changes it by under 2**-20, because
        no sum has 2**23 coordinates.

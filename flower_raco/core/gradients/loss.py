@@ -103,7 +103,8 @@ def logit_gradients(
     """Compute the gradient of each record's loss with respect to its logits.
 
     Args:
-        fitted: The probabilities in the cross-entropy: `tempered_softmax` of the logits minus any offsets.
+        fitted: The probabilities in the cross-entropy: `tempered_softmax` of the logits minus any
+            offsets.
         labels: The index of each record's class.
         sharpness: The factor with which `fitted` was computed.
         penalties: The second term of the loss, or None to leave it out.

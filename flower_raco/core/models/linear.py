@@ -40,7 +40,7 @@ class Linear(Model):
         self.outputs, self.device = schema.outputs, device
         require_size(math.prod(self._shape))
         self.basis = Basis()
-        """The basis of the latest `using_parameters`. It stays the same object until its matrix changes."""
+        """The basis that was set last. It stays the same object until its matrix changes."""
         self._whitening: Floats | None = None
 
     @property

@@ -159,7 +159,7 @@ class Predictor(ABC):
 
     @abstractmethod
     def predict(self, inputs: DeviceArray) -> DeviceArray:
-        """Compute logits in eval mode, as the trained model will. Call this within `using_parameters`.
+        """Compute logits in eval mode, as a trained model does. Use within `using_parameters`.
 
         Args:
             inputs: One micro-batch, from `select_batch`.

@@ -152,10 +152,11 @@ class Gaussian(Mechanism):
     """Gaussian noise, scaled to the L2 sensitivity.
 
     Each party adds a normal draw to each coordinate, and rounds the noisy sum to the nearest
-    multiple of the granularity. A share's standard deviation is at least `GAUSSIAN_RESOLUTION` times the
-    granularity. Rounding then leaves no trace of where between two multiples a site's own sum lay:
-    a total of rounded shares is within exp(-pi**2 * SMOOTH**2) of a function of the unrounded total
-    and of fresh randomness. That is far below the probability of the sampler's truncated tails.
+    multiple of the granularity. A share's standard deviation is at least `GAUSSIAN_RESOLUTION`
+    times the granularity. Rounding then leaves no trace of where between two multiples a site's own
+    sum lay: a total of rounded shares is within exp(-pi**2 * GAUSSIAN_RESOLUTION**2) of a function
+    of the unrounded total and of fresh randomness. That is far below the probability of the
+    sampler's truncated tails.
 
     The draws themselves have rounding errors, whose effect `rounding_mu` bounds. A release's mu is
     1 / noise_multiplier, and those errors add to it twice: once with the person in the data, and
@@ -235,9 +236,9 @@ class Wishart(Mechanism):
     Each party draws its share of the columns of G, so the shares add up to the whole.
 
     A share with few columns is far from smooth, so rounding it could reveal the sum beneath. Each
-    party therefore also adds a little Gaussian noise, of `GAUSSIAN_RESOLUTION` times the granularity, before it
-    rounds. By the argument in `Gaussian`, the total is then a function of the ideal release and of
-    fresh randomness.
+    party therefore also adds a little Gaussian noise, of `GAUSSIAN_RESOLUTION` times the
+    granularity, before it rounds. By the argument in `Gaussian`, the total is then a function of
+    the ideal release and of fresh randomness.
 
     The floating-point error in G G^T only shifts that Gaussian noise slightly. Together with the
     errors of the draws, the shift reveals no more than a Gaussian mechanism with a small mu. The

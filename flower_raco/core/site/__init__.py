@@ -17,7 +17,8 @@ sends, and does not hide how long it works. A *serving* site (`flower-raco site 
 its own code, and adds these:
 
 - `approvals`: a plan that the operator has not seen, or more runs than were agreed.
-- `serving`: what the time of a reply reveals. It ties the other four modules together.
+- `pending`: an approval that depends on what one row holds, or a table too large for its deadlines.
+- `serving`: what the time of a reply reveals. It ties the other modules together.
 - `deadlines`: the same threat. It sets a deadline for each round, and waits for it.
 - `worker`: the traces that records leave in a process, which later delays would reveal.
 - `subnormals`: weights that are chosen to make one record slow.

@@ -2,7 +2,8 @@
 
 A snapshot is a file of encoded records, written once at enrolment. It answers two threats. Records
 that changed during a run would make the run's results false. And a refusal that depends on both the
-job and a row would let a coordinator look that row up for free, so no cell can stop an enrolment.
+job and a row would let a coordinator look that row up for free, so in a well-formed file no cell
+can stop an enrolment.
 
 Snapshots also save time. A SuperNode starts a new process for every message, and with a snapshot a
 round only reads arrays, and never parses a table.

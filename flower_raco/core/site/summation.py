@@ -268,9 +268,9 @@ class Calculator:
     def noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
         """Compute one round's sums, and add this site's share of the noise.
 
-        The share depends on how many sites are present. The reply will carry a mask for each of
-        them, so it cannot be read without their replies. Without a seed, the sample and the noise
-        come from a random stream with a new key for each round.
+        The share depends on how many sites are present. Under `secure` trust, the reply will carry
+        a mask for each of them, so it cannot be read without their replies. Without a seed, the
+        sample and the noise come from a random stream with a new key for each round.
 
         Args:
             plan: The run's plan.

@@ -145,9 +145,9 @@ class Statistic(ABC):
     def sum(self, rows: MicroBatch) -> DeviceArray:
         """Sum the statistic over some rows, exactly.
 
-        Truncate each row's terms to fixed point, with `exact.cut` or `exact.portions`, before
-        adding them up. The sum over any rows then equals the total of the single rows' sums, to
-        the last bit.
+        Truncate each row's terms to fixed point, with `exact.truncate` or `exact.weights_in_units`,
+        before adding them up. The sum over any rows then equals the total of the single rows' sums,
+        to the last bit.
 
         Args:
             rows: One micro-batch of records.

@@ -15,7 +15,7 @@ from typing import Literal
 import numpy as np
 
 from flower_raco.analysis import Sums, saved
-from flower_raco.assessment.regression import unmeasured
+from flower_raco.assessment.rates import unmeasured
 from flower_raco.assessment.results import Assessment
 from flower_raco.budget import calibrate, calibrate_wishart, release
 from flower_raco.constraints.histogram import fit_of
@@ -27,9 +27,8 @@ from flower_raco.core.statistics.broadcast import LARGEST, Broadcast
 from flower_raco.core.statistics.moments import lifted_norms
 from flower_raco.strategies.averages import with_unused_at_average
 from flower_raco.strategies.base import Algorithm
-from flower_raco.strategies.qop.anchor import constant_model
 from flower_raco.strategies.qop.evaluation import RegressionEvaluation, evaluation_broadcast
-from flower_raco.strategies.qop.least_squares import Discriminant, NoisyMoments
+from flower_raco.strategies.qop.least_squares import Discriminant, NoisyMoments, constant_model
 from flower_raco.strategies.qop.scales import FEATURE_SHARE, Scales
 from flower_raco.strategies.qop.settings import Limit, PerturbationSettings
 

@@ -1,7 +1,7 @@
 """Solvers for a smooth, strongly convex function plus an L1 penalty, over a box.
 
-`accelerated` serves both variants of QOP. `PerturbedObjective` is the published variant's objective, and has
-the paper's solver as its method `by_stotos`.
+`accelerated` serves both variants of QOP. `PerturbedObjective` is the published variant's
+objective, and has the paper's solver as its method `by_stotos`.
 """
 
 import math
