@@ -2,9 +2,8 @@
 
 They use the same strategy and the same ClientApp as a run on real sites.
 
-The published variant of QOP (quadratic objective perturbation), for a single data owner.
-
-Its solver reads the records directly, so it cannot run on sites.
+The one exception is the published variant of QOP (quadratic objective perturbation). Its solver
+reads the records directly, so `fit` runs it on a single table, without sites.
 """
 
 import math

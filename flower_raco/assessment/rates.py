@@ -1,4 +1,4 @@
-"""A classifier's accuracy, verdicts and per-class rates, from a histogram of its predictions."""
+"""A model's metrics: a classifier's accuracy, verdicts and rates, or a regression's errors."""
 
 import math
 from collections.abc import Sequence

@@ -243,8 +243,7 @@ class Sites:
         elif self.roster and entry not in self.roster:
             raise SiteError(
                 f"{site_phrase([entry.site])} is not as it enrolled: its key or ledger has "
-                "changed, "
-                "or the seed was left out or added"
+                "changed, or the seed was left out or added"
             )
         elif not self.roster and self._enrolled.get(entry.site, entry) != entry:
             raise SiteError(f"two nodes call themselves {entry.site!r}; give each its own name")

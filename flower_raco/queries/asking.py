@@ -1,4 +1,4 @@
-"""The coordinator that runs a query's rounds on the sites, and returns its answer."""
+"""The registry of queries, and the coordinator that runs one on the sites."""
 
 from functools import partial
 from typing import Any

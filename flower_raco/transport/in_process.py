@@ -1,4 +1,4 @@
-"""A Flower grid that calls its nodes directly, in this process and without a network."""
+"""A Flower grid that calls its nodes in this process, and messages that work with any grid."""
 
 import time
 from collections.abc import Iterable

@@ -4,5 +4,5 @@
 model, `evaluation` to measure it, and `counts` to read noisy histograms.
 
 `published` is the paper's mechanism, and `published_noise` calibrates its noise. Both variants use
-`settings`, `anchor` and `solvers`. docs/qop.md describes them.
+`settings` and `solvers`. docs/qop.md describes them.
 """

@@ -11,7 +11,8 @@ which sets how much of the fit is kept.
 
 For two classes, `Discriminant` converts the fitted scores into logits.
 
-Converts an earlier model into an anchor, the public model towards which QOP shrinks its fit.
+The last functions convert an earlier model into an anchor, the public model towards which QOP
+shrinks its fit.
 
 For two classes, a linear model's parameters give either logits or *scores*: least-squares
 predictions of a label that is coded as -2 or 2. An anchor must be in the units that QOP fits.
