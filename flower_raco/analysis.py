@@ -1,7 +1,7 @@
 """The base classes of what the coordinator runs, and the state that its checkpoints keep.
 
 An *analysis* is a training run or a query. In each round it tells the sites what to compute, and
-receives the noisy total of their replies. It declares with `saved` which of its attributes a
+receives the noisy sum of their replies. It declares with `saved` which of its attributes a
 checkpoint keeps, so that an interrupted run can be resumed.
 """
 
@@ -17,7 +17,7 @@ from flower_raco.core.privacy.plan import Plan, Release
 from flower_raco.core.statistics.broadcast import Broadcast
 
 Sums = Mapping[str, Floats]
-"""The values of a release's parts, by their statistics' names."""
+"""One round's noisy sums, as an array for each statistic, by the statistic's name."""
 
 
 class _Saved:
@@ -88,11 +88,13 @@ class Stateful:
 class Analysis(Stateful, ABC):
     """A training run or a query, as the coordinator drives it from round to round.
 
-    An analysis sees only noisy totals, so nothing that it does can cost privacy.
+    It sees only the noisy sums of the sites' replies, so nothing that it does can cost privacy.
     """
 
     def broadcast(self, release: Release) -> Broadcast:
-        """Return the public state that the sites need for a round. By default it is empty.
+        """Return the public values, such as model parameters, that the sites need for a round.
+
+        By default the broadcast is empty.
 
         Args:
             release: The release that the round makes: which noisy sums, over which sample.
@@ -101,16 +103,16 @@ class Analysis(Stateful, ABC):
 
     @abstractmethod
     def update(self, release: Release, sums: Sums, round_number: int) -> None:
-        """Process the result of one round.
+        """Update the training run or query with the noisy sums that one round produced.
 
         Args:
-            release: The release that the round made.
-            sums: The noisy total over the sites of each statistic, by the statistic's name.
+            release: The round's release: which noisy sums, over which sample.
+            sums: Each statistic's noisy sum over all the sites, by the statistic's name.
             round_number: The number of the round, counted from 1.
         """
 
     def drop_sites(self, sites: Sequence[str]) -> None:
-        """Prepare to continue without some sites, as a plan with `min_sites` allows.
+        """Prepare to continue without sites that have dropped out, as `min_sites` may allow.
 
         Args:
             sites: The names of the sites that were dropped.
@@ -118,9 +120,9 @@ class Analysis(Stateful, ABC):
 
 
 class EvaluatedModel(ABC):
-    """What an `Evaluation` needs to know about a model.
+    """What the private evaluation (`Evaluation`) needs to know about the model that it measures.
 
-    The defaults describe a model that was trained on other records than the sites'.
+    The defaults describe a model that was not trained on any of the sites' records.
     """
 
     @property
@@ -130,43 +132,50 @@ class EvaluatedModel(ABC):
 
     @property
     def effective_parameters(self) -> float:
-        """The effective number of parameters that were fitted to the sites' records."""
+        """How many parameters were in effect fitted to the sites' records, to judge overfitting."""
         return 0.0
 
     def overfitting_on_split(self, fitted: float) -> float:
         """Estimate how closely the model was fitted to the people in the evaluation split.
 
+        The evaluation split is the people who are held out at random to measure the model. The
+        others form the training split.
+
         Args:
-            fitted: The released number of people in the training split.
+            fitted: The noisy number of people in the training split.
 
         Returns:
-            The allowance for overfitting, on the scale of `fit_of`.
+            The allowance for overfitting, on the scale of `fit_of`: parameters / sqrt(records).
         """
         return 0.0
 
     def score_moments(self) -> tuple[Floats, Floats] | None:
         """Return the mean and the standard deviation of each class's score, or None if unknown.
 
-        A score is the log-odds of the class's softmax, which with two classes is the one logit.
-        The bins of the histogram of scores are placed by these moments.
+        A score is the log-odds of the class's softmax probability. With two classes it is the
+        model's single logit. The private evaluation uses these moments to place the bins of its
+        histogram of scores.
         """
         return None
 
     def feature_means(self) -> tuple[Floats, float] | None:
         """Return the features' means and the standard deviation of their noise, or None.
 
-        A model has them only if the releases that trained it also measured them.
+        The means are known only if the noisy sums from which the model was trained included them.
         """
         return None
 
 
 def split_parts(vector: NDArray[Any], plan: Plan, release: Release) -> Sums:
-    """Return a view of each part of a release's vector, in the part's shape.
+    """Split a round's flat vector of sums into one array for each statistic.
 
     Args:
-        vector: All of the release's numbers, in one dimension.
-        plan: The plan, which gives the parts' shapes.
-        release: The release whose parts the vector holds.
+        vector: The sums of all the round's statistics, end to end.
+        plan: The run's plan, which gives each statistic's shape.
+        release: The round's release, which lists its statistics.
+
+    Returns:
+        A view of `vector` for each statistic, in its shape, by the statistic's name.
     """
     spans = plan.spans(release).items()
     return {name: vector[span].reshape(plan.shape(name)) for name, span in spans}

@@ -1,7 +1,8 @@
 """Dividing a privacy budget among releases, and the noise that a plan's evaluation will have.
 
-A *budget* here is a total mu^2: the sum of 1 / noise_multiplier^2 over all rounds, if every release
-were Gaussian and unsampled. `calibrate` finds the budget that costs a given epsilon.
+A *release* is the set of noisy sums that the sites send in one round. A *budget* here is a total
+mu^2: the sum of 1 / noise_multiplier^2 over all rounds, if every release were Gaussian and
+unsampled. `calibrate` finds the budget that costs a given epsilon.
 """
 
 import math
@@ -35,12 +36,12 @@ def release(
     mechanism: type[Mechanism] = Gaussian,
     **more: Any,
 ) -> Release:
-    """Return a release whose parts take given shares of a budget.
+    """Return a release (one round's noisy sums) whose sums take given shares of a privacy budget.
 
     Args:
         role: What the coordinator uses the release for. It is also the default name.
         shares: Each statistic's share of the budget, by name. A share of 0 leaves it out.
-        budget: The total mu^2 to which the shares refer.
+        budget: The privacy budget that is shared, as a total of 1 / noise_multiplier^2 over rounds.
         count: The number of rounds over which the shares are spread.
         sample_rate: The probability with which each person is sampled in a round.
         mechanism: The kind of noise: Gaussian or Laplace.
@@ -62,18 +63,19 @@ def release(
 
 
 def shares_of(release: Release) -> dict[str, float]:
-    """Return each part's share of a release's cost, by its statistic's name.
+    """Return each sum's share of one round's privacy cost, by its statistic's name.
 
     Args:
-        release: The release to read.
+        release: The plan's entry for the round's sums.
     """
     return {part.statistic: part.share for part in release.parts}
 
 
 def with_shares(release: Release, shares: dict[str, float]) -> Release:
-    """Return a copy of a release with other parts.
+    """Return a copy of a release (one round's noisy sums) with other sums or shares of the cost.
 
-    A part that keeps its share keeps its noise, so the copy may cost more or less.
+    A sum that keeps its share keeps its noise. The shares need not add up to 1, so the copy may
+    cost more or less privacy.
 
     Args:
         release: The release to copy.
@@ -89,7 +91,10 @@ def with_shares(release: Release, shares: dict[str, float]) -> Release:
 
 
 def people_of(release: Release) -> str:
-    """Return whom a release sums over: "set_aside", the rest of "training", or "held_out".
+    """Return which people a release (one round's noisy sums) covers.
+
+    The result is "set_aside" for those held out at random for evaluation, "training" for the rest
+    of the training table, or "held_out" for a site's separate test file.
 
     Args:
         release: The release to classify.
@@ -98,7 +103,7 @@ def people_of(release: Release) -> str:
 
 
 def split_evaluation(plan: Plan) -> Release | None:
-    """Return the release that counts predictions on the evaluation split, or None if there is none.
+    """Return the release that counts predictions for the people held out at random, or None.
 
     Args:
         plan: The plan to search.
@@ -112,17 +117,18 @@ def evaluation_noise(
     sites: int | None = None,
     rounds: int | None = None,
 ) -> tuple[float, float]:
-    """Return the standard deviations of the noise in a private evaluation.
+    """Return the standard deviations of the noise in the counts that evaluate a trained model.
 
     Args:
         plan: A plan that has a private evaluation.
-        evaluation: The release. By default it is the plan's first evaluation on the training table.
+        evaluation: The release (set of noisy sums) that has the counts. By default it is the plan's
+            first evaluation on the training table.
         sites: How many sites answer. The default is all or `min_sites`, whichever gives more noise.
         rounds: How many of the evaluation's rounds are averaged. The default is all of them.
 
     Returns:
-        The standard deviation in the centred histogram of predictions, and that in the strata's
-        sizes.
+        The noise's standard deviation in the centred counts of predictions, and in the number of
+        people in each stratum (combination of label and groups).
     """
     evaluation = evaluation or plan.release(Role.EVALUATION)
     site_counts = [sites] if sites else [plan.sites, plan.min_sites or plan.sites]
@@ -139,11 +145,13 @@ def hits_noise(plan: Plan, evaluation: Release) -> HitsNoise | None:
 
     Args:
         plan: The plan that contains the evaluation.
-        evaluation: The release. If it has the statistic "hits", it must have "sizes" too.
+        evaluation: The evaluation's noisy sums. If it has that count (the statistic "hits"), it
+            must have "sizes" too.
 
     Returns:
-        Which predictions are correct in each stratum, and the ratio of the count's noise to that of
-        the sizes. It is None if the release has no such count.
+        Which predictions are correct in each stratum (combination of label and groups), and the
+        ratio of the count's noise to the noise in the strata's sizes. It is None if the release has
+        no such count.
     """
     if "hits" not in shares_of(evaluation):
         return None
@@ -153,7 +161,10 @@ def hits_noise(plan: Plan, evaluation: Release) -> HitsNoise | None:
 
 
 def _with_sizes(plan: Plan, evaluation: Release) -> Release:
-    """Return `evaluation` if it has the sizes, or else the first release on its people that has."""
+    """Return a release that has the strata's sizes, and covers the same people as `evaluation`.
+
+    That is `evaluation` itself if it has these counts, and otherwise the plan's first that does.
+    """
     alike = (release for release, _ in plan.releases if people_of(release) == people_of(evaluation))
     return next(release for release in (evaluation, *alike) if "sizes" in plan.spans(release))
 
@@ -161,13 +172,13 @@ def _with_sizes(plan: Plan, evaluation: Release) -> Release:
 def _noise_multiplier(mu_squared: float, sample_rate: float) -> float:
     """Return the noise multiplier at which one round of a release costs `mu_squared`.
 
-    That is exact for an unsampled Gaussian. With sampling it holds in the central limit, and is a
-    first guess that `calibrate` corrects.
+    For an unsampled Gaussian, the cost is exactly 1 / noise_multiplier^2. With sampling it holds in
+    the central limit, and is a first guess that `calibrate` corrects.
     """
     full = mu_squared if sample_rate == 1 else math.log1p(mu_squared / sample_rate**2)
     noise_multiplier = float(full**-0.5)
     if noise_multiplier > MAX_NOISE_MULTIPLIER:
-        raise UserError("epsilon is too small for these releases; use a larger one")
+        raise UserError("epsilon is too small: so much noise cannot be drawn safely; raise it")
     return noise_multiplier
 
 
@@ -184,13 +195,13 @@ def _counted(stages: Sequence[Stage]) -> accounting.Counted:
 
 
 def calibrate(stages_with: Stages, epsilon: float, delta: float) -> tuple[Stage, ...]:
-    """Return the stages with the least noise that cost at most epsilon.
+    """Return a plan's stages (its sequences of rounds) with the least noise that epsilon allows.
 
     The cost is checked by `accounting.epsilon_of`, which each site uses too. The search stops once
     the stages use 99.8% of epsilon.
 
     Args:
-        stages_with: Gives the stages for a budget.
+        stages_with: Builds the stages from a budget, which is a total of 1 / noise_multiplier^2.
         epsilon: The most that the stages may cost, or inf for no noise.
         delta: The delta at which the cost is stated.
 
@@ -232,10 +243,11 @@ def calibrate(stages_with: Stages, epsilon: float, delta: float) -> tuple[Stage,
 def calibrate_wishart(epsilon: float, delta: float, dimension: int) -> tuple[int, float]:
     """Choose the Wishart noise for an (epsilon, delta)-private release.
 
-    Any pair that `wishart_delta` allows would be equally private, so the choice affects only
-    accuracy. The noise's mean acts as a ridge penalty, which the coordinator can subtract. Some
-    number of columns gives the smallest mean. More columns leave less variation around the mean,
-    though with little gain beyond a few times as many.
+    The noise is a multiple of G G^T, for a normal matrix G, and is added to a sum of z z^T. Any
+    number of columns and variance that `wishart_delta` allows would be equally private, so the
+    choice affects only accuracy. The noise's mean acts as a ridge penalty, which the coordinator
+    can subtract. Some number of columns gives the smallest mean. More columns leave less variation
+    around the mean, though with little gain beyond a few times as many.
 
     Args:
         epsilon: The budget's epsilon.

@@ -1,4 +1,4 @@
-"""The options of a run in the calling process, which the functions and the commands share."""
+"""The options of a run on simulated sites, shared by the Python API and the command line."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from flower_raco.run.warm_start import RunSource
 
 Progress = Callable[[int, int], None]
-"""A callback that is given the number of finished rounds, and the number of all rounds."""
+"""A progress callback, which is called as `progress(finished_rounds, total_rounds)`."""
 
 MAX_ROWS = 2_000_000
 """The most rows in a synthetic table. With 50 columns, drawing this many takes about 4 GB."""
@@ -23,12 +23,12 @@ class Options:
     Attributes:
         split: The number of sites to split a single table over.
         images: The folder that image paths are relative to.
-        ledger: The ledger file to charge.
+        ledger: The file that tracks a lifetime privacy budget, to which the run is charged.
         resume: Whether to continue the stopped run in `out`.
         seed: Makes the run repeatable, and so not private.
-        device: Where the sites compute.
+        device: Where the sites compute: "auto", "cpu", "cuda" or "cuda:N".
         out: The folder for the checkpoint and the result.
-        progress: Called after each round.
+        progress: Called after each round, as `progress(finished_rounds, total_rounds)`.
         held_out: Test tables for a private evaluation, one for each training table.
         start: An earlier run to warm-start from.
     """

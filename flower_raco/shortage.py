@@ -39,7 +39,7 @@ def shortage(error: BaseException | None) -> str | None:
 
 @contextmanager
 def advising_on_shortage() -> Iterator[None]:
-    """Add advice to the notes of an error, if the block runs out of memory or disk."""
+    """If the `with` block runs out of memory or disk, add advice to the exception as a note."""
     try:
         yield
     except Exception as error:

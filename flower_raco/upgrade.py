@@ -1,8 +1,8 @@
 """One-way migrations of stored files, so that all other code knows only one format of each.
 
-Each function takes plain data as a file holds it, and returns it in the current format. Site files,
-ledgers and approvals need no migration beyond that of the plans within them. A user's own job file
-is never migrated, and so takes the current defaults.
+Each function takes plain data as a file holds it, and returns it in the current format. A site's
+settings, privacy ledger and approvals need no migration, other than of the plans that they contain.
+A user's own job file is never migrated, and so takes the current defaults.
 """
 
 import json
@@ -26,10 +26,10 @@ FINISHES_OLDER_CHECKPOINTS = "flower-raco 0.5 (commit df0fece)"
 def job(stored: Json) -> Json:
     """Return a stored job with the old defaults of its model and constraints written out.
 
-    A job that is stored now always has these keys, so only jobs in earlier formats change.
+    Jobs saved by this version always have these keys, so only jobs in earlier formats change.
 
     Args:
-        stored: The tables of a run's job.toml, or of the job in its checkpoint.
+        stored: The parsed contents of a run's job.toml, or of the job in its checkpoint.
     """
 
     def spelt_out(constraint: Json) -> Json:
@@ -43,7 +43,7 @@ def job(stored: Json) -> Json:
 
 
 def manifest(text: bytes) -> str:
-    """Return a run manifest's JSON, with its job brought up to date.
+    """Return a checkpoint's manifest (the run's id, job, plan and sites) with its job upgraded.
 
     Args:
         text: The manifest's JSON, from a checkpoint in the current format.
@@ -64,12 +64,14 @@ def report(stored: Json) -> Json:
 
 
 def fingerprinted_in_format_1(arrays: Arrays, inputs: object) -> Mapping[str, object]:
-    """Return the arrays that a fingerprint in format 1 hashed, which had the inputs dense.
+    """Return the arrays that format 1 hashed for a fingerprint (a digest of a site's records).
 
-    The caller rewrites a matching fingerprint in the current format.
+    That format hashed the model's inputs as a dense matrix. If the old fingerprint matches, the
+    caller rewrites it in the current format.
 
     Args:
-        arrays: A table's arrays, as a snapshot holds them.
+        arrays: A table's arrays, as a snapshot (a site's stored copy of its encoded records) holds
+            them.
         inputs: The same table's inputs, which NumPy can convert to a dense matrix.
     """
     kept = {name: array for name, array in arrays.items() if not name.startswith("rows.")}
@@ -77,7 +79,7 @@ def fingerprinted_in_format_1(arrays: Arrays, inputs: object) -> Mapping[str, ob
 
 
 def checkpoint(arrays: Arrays) -> Arrays:
-    """Return a checkpoint of format 5, 6 or 7 in format 7.
+    """Return a checkpoint in format 7, converting it if it is in format 5 or 6.
 
     Args:
         arrays: The arrays in the checkpoint's file.
@@ -88,11 +90,11 @@ def checkpoint(arrays: Arrays) -> Arrays:
 
 
 def _checkpoint_7(arrays: Arrays) -> Arrays:
-    """Convert format 6 to 7, by adding neutral values for the new state of gradient descent.
+    """Convert a checkpoint from format 6 to 7, with neutral values for the new training state.
 
     That state is the unused one-hot features, the logit offsets, the shape functions and more of
-    the whitening. A run that has its preliminary statistics keeps its whitening matrix, and treats
-    no feature as unused.
+    the whitening. A run that has already released its statistics before training keeps its
+    whitening matrix, and treats no feature as unused.
     """
     upgraded = arrays | {"format_version": np.asarray(7)}
     for key in (key for key in arrays if key.endswith(".optimizer.parameters")):
@@ -122,7 +124,10 @@ def _checkpoint_7(arrays: Arrays) -> Arrays:
 
 
 def _checkpoint_6(arrays: Arrays) -> Arrays:
-    """Convert format 5 to 6, which keeps the plan as text and notes which sites are SuperNodes."""
+    """Convert a checkpoint from format 5 to 6.
+
+    Format 6 keeps the plan as text, and notes which sites run on Flower's SuperNodes.
+    """
     text = arrays["charter"].tobytes().decode()
     # The plan follows the job. Its exact bytes are kept, since the sites' masks depend on them.
     _, after_job = json.JSONDecoder().raw_decode(text, text.index("{", 1))
@@ -142,11 +147,11 @@ class AbandonedTraining:
     """What can be recovered from a stopped run whose checkpoint is too old to be resumed."""
 
     manifest: Json
-    """The run's id, job, plan and roster, and any warm start."""
+    """The run's id, job, plan and enrolled sites, and any warm start."""
     parameters: Floats
-    """The model so far. In a frontier or a search, it is the model of the current trial."""
+    """The model's parameters so far. In a sweep or a search, those of the model in training."""
     history: Json
-    """The columns of that model's history."""
+    """The recovered model's training history, as an array of per-step values for each column."""
     exchanges: int
     """How often the sites had been asked for something, counting enrolments and rounds."""
     seeded: bool

@@ -1,4 +1,4 @@
-"""`adapt`: fit a shared model to one site's records. The result is not private."""
+"""`adapt`: fit a jointly trained (shared) model to one site's records, without privacy."""
 
 import secrets
 from contextlib import nullcontext
@@ -46,10 +46,10 @@ from flower_raco.strategies.averages import with_unused_at_average
 
 _MIN_SLOPE = 0.3
 """A floor on the calibration curve's slope, since the fitted change is divided by that slope."""
-_KEPT_NEAR = "This site's rates stay near the shared model's, so another bound may be missed."
+_KEPT_NEAR = "This site's rates are kept near the shared model's, so another bound may be missed."
 """The caveat on a constraint between sites, which one site cannot measure in full."""
 _PRIOR_ROWS = 200
-"""With this many rows of the rarer class, labels and refit weigh equally in the calibration."""
+"""With this many rows of the rarer class, calibration weighs labels and predictions equally."""
 
 
 def adapt(
@@ -62,7 +62,7 @@ def adapt(
     gives each constraint's exact value there.
 
     Args:
-        run: The shared run, or its folder.
+        run: The training run that made the shared model, or its folder.
         data: The site's own labelled rows, as a data frame or a file.
         out: A folder to save the adapted run in.
         images: The folder that image paths are relative to. By default, the file's own folder.
@@ -72,7 +72,8 @@ def adapt(
 
     Raises:
         UserError: If the model is a network, it was trained under constraints but has no
-            calibration, the data is invalid, or `out` already holds a run.
+            calibration (map from scores to probabilities), the data is invalid, or `out` already
+            holds a run.
 
     Examples:
         >>> from flower_raco import adapt, fit, load_adult
@@ -92,7 +93,7 @@ def adapt(
     if not shared.job.model.family.has_coefficients:
         raise UserError("only a linear or an additive model can be adapted, but this is a network")
     if start.origin.priced and not shared.typed_report.calibration:
-        raise UserError("the run has no calibration, so adapting it would undo its constraints")
+        raise UserError("the run has no calibration of scores; adapting would undo its constraints")
     files = [Path(data)] if isinstance(data, str | PathLike) else []
     (site,) = site_names((), files, 1)
     job, notes = _for_one_site(shared, site, is_named=bool(files))
@@ -154,7 +155,8 @@ def _for_one_site(shared: Run, site: str, is_named: bool) -> tuple[Job, list[str
     Args:
         shared: The shared run.
         site: The site's name.
-        is_named: Whether the name comes from a file. A data frame does not say which site it is.
+        is_named: Whether the name comes from a file. For a data frame, the name is only a
+            placeholder.
 
     Returns:
         The reduced job, and a warning for each constraint that is dropped or only partly measured.
@@ -184,7 +186,10 @@ def _for_one_site(shared: Run, site: str, is_named: bool) -> tuple[Job, list[str
 
 
 def _records(shared: Run, job: Job, data: Source, images: Folder) -> Records:
-    """Read the site's records, with the warm-start model's predictions if the run kept it."""
+    """Read the site's records, and add the predictions of the model that the run started from.
+
+    They are added only if the shared run kept that earlier (warm-start) model.
+    """
     records = read_labelled(data, job, images)
     if not shared._earlier:
         return records
@@ -219,7 +224,7 @@ def _calibrated(logits: Floats, calibration: Calibration | None) -> tuple[Floats
     """Return the calibrated logits, and their average slope with respect to the model's logits.
 
     The change is fitted to the calibrated logits. If it were fitted to the model's own, it would
-    undo the offset that a constraint such as a recall floor has made.
+    undo any move of the decision threshold that a constraint, such as a minimum recall, has made.
     """
     if not calibration:
         return logits, 1.0
@@ -236,11 +241,11 @@ def _calibrated(logits: Floats, calibration: Calibration | None) -> tuple[Floats
 def _calibration(
     job: Job, logits: Floats, records: Records, probabilities: Floats | None
 ) -> Calibration | None:
-    """Fit a calibration to the site's records. A regression has none.
+    """Fit a map from scores to probabilities on the site's records. A regression gets None.
 
-    `probabilities` are given if a constraint has shifted the logits. Such logits are no guide to a
-    probability, and a small site has too few labels. So the curves are then fitted to a blend of
-    the labels and the refit's probabilities.
+    `probabilities`, from the site's unconstrained refit, are given if a constraint has shifted the
+    logits. Such logits are no guide to a probability, and a small site has too few labels. So the
+    curves are then fitted to a blend of the labels and the refit's probabilities.
     """
     if not job.data.classes:
         return None
@@ -258,7 +263,7 @@ def _calibration(
 
 
 def _report(job: Job, start: WarmStart, parameters: Floats, site: str, found: Json) -> Report:
-    """Build the adapted run's report, which says that it is not private, around `found`."""
+    """Build the adapted run's report from the measurements in `found`, and mark it not private."""
     shared = start.run.typed_report
     not_private: Json = {
         "format_version": FORMAT_VERSION,

@@ -33,7 +33,8 @@ def cross_entropy(logits: Floats, labels: Ints) -> Loss:
     """Return the cross-entropy loss, as a function of a change to the logits.
 
     Args:
-        logits: The current logits, with shape (rows, outputs). A single one is the second class's.
+        logits: The current logits, with shape (rows, outputs). With two classes there is one
+            output, the log-odds of the second class.
         labels: The index of each row's class.
     """
     classes = max(logits.shape[1], 2)
@@ -78,7 +79,7 @@ class Refit:
 
     Attributes:
         features: The site's features, with shape (rows, features). The last is a constant 1.
-        loss: The loss of a change in the model's outputs.
+        loss: The loss and its gradient, as a function of a change in the model's outputs.
         outputs: The number of outputs of the model.
     """
 
@@ -88,11 +89,11 @@ class Refit:
 
     @classmethod
     def of(cls, rows: CompactRows, loss: Loss, outputs: int) -> "Refit":
-        """Return the regression for some encoded rows.
+        """Return the ridge regression for a site's encoded rows, ready to be fitted.
 
         Args:
             rows: The site's encoded rows.
-            loss: The loss of a change in the model's outputs.
+            loss: The loss and its gradient, as a function of a change in the model's outputs.
             outputs: The number of outputs of the model.
         """
         return cls(sparse_features(rows), loss, outputs)
@@ -115,7 +116,10 @@ class Refit:
         return self._change(np.arange(len(people)), min(SPREADS, key=held_out_loss))
 
     def _change(self, rows: Ints, spread: float) -> Floats:
-        """Find the most probable change given some rows, in units of each parameter's prior."""
+        """Return the most probable change in the parameters, given the rows at indices `rows`.
+
+        `spread` is the standard deviation of the Gaussian prior on each weight's change.
+        """
         features, shape = self.features[rows], (self.outputs, self.features.shape[1])
         spreads = spread * np.append(np.ones(shape[1] - 1), BIAS_SPREAD)
 

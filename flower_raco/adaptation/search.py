@@ -25,10 +25,10 @@ from flower_raco.core.gradients import loss
 
 
 class _Stage(NamedTuple):
-    """The settings of one pass. Each pass is freer than the last to overfit single records."""
+    """The settings of one stage of the search. Later stages fit single records more closely."""
 
     smoothing: float
-    """The width over which a prediction is smoothed, as a share of the logits' spread."""
+    """The width of a prediction's smoothing, as a share of the logits' standard deviation."""
     ridge: float
     """The penalty on the variance of the change in the logits, in units of error."""
     reads_labels: bool
@@ -37,23 +37,29 @@ class _Stage(NamedTuple):
 
 _STAGES = _Stage(0.15, 0.1, False), _Stage(0.08, 0.03, True), _Stage(0.03, 0.01, True)
 _CONCEDED_PRICE = 0.5
-"""The most error to accept to avoid a unit past a bound that no model was found to meet."""
+"""The cost, in error rate, per unit of violation of a bound that no model was found to meet."""
 _STIFFNESS = 30.0
 """How fast an inequality's multiplier rises with its excess over the limit."""
 _GOOD_ENOUGH = 0.01
-"""The search ends if meeting the bounds exactly adds at most this error to nearly meeting them."""
+"""The search ends once the best model within the bounds costs at most this much extra error.
+
+It is compared with the latest proposal, which may only nearly meet the bounds.
+"""
 _PRIOR_RECORDS = 50.0
 """The ridge term acts as if this many extra records had each feature, which steadies rare ones."""
 _PROPOSALS, _ITERATIONS = 12, 25
 """The number of models that a stage proposes, and the L-BFGS iterations that lead to each."""
 _MAX_STEP = 1.0
-"""The longest step to a proposal, in spreads. From further out, no gradient leads back."""
+"""The longest step to a proposed model, in standard deviations of the logits.
+
+From further out, no gradient leads back.
+"""
 _COARSE_STEPS = np.outer(2.0 ** np.arange(-8, 3.5, 0.5), [1, -1]).ravel()
-"""The step lengths that `_polish` tries first, in spreads."""
+"""The step lengths that `_polish` tries first, in standard deviations of the logits."""
 _FINE_STEPS = np.linspace(-0.3, 0.3, 12)
 """The refinements that `_polish` tries next, as shares of the best coarse step."""
 _MIN_SPREAD = 0.1
-"""A floor on the logits' spread, for a model that is nearly constant."""
+"""A floor on the logits' standard deviation, for a model that is nearly constant."""
 
 
 class _Rank(NamedTuple):
@@ -64,9 +70,9 @@ class _Rank(NamedTuple):
     missed: int
     """The number of bounds that the model misses."""
     excess: float
-    """How far the model is past the required limits, summed with their prices as weights."""
+    """How far the model is past the required limits, summed with each limit's `price` as weight."""
     cost: float
-    """The expected share of errors, plus the price of exceeding the optional limits."""
+    """The expected share of errors, plus the penalty for exceeding the optional limits."""
 
 
 def best_within_bounds(
@@ -78,14 +84,14 @@ def best_within_bounds(
 ) -> Floats:
     """Return the parameters with the fewest expected errors that were found within some bounds.
 
-    Comparisons with a tiny group are dropped if they would cost over half of the model's advantage,
-    which is how many fewer errors it makes than a constant model.
+    Comparisons with a tiny group (under 10 records) are not enforced if they would cost over half
+    of the model's advantage, which is how many fewer errors it makes than a constant model.
 
     Args:
         features: The records' features, with shape (records, features). The last is a constant 1.
         errors: What predicting each class adds to the error rate, with shape (records, classes).
         bounds: The bounds to meet.
-        shared: The shared model's parameters.
+        shared: The parameters of the shared model, which the sites trained together.
         refitted: The parameters that suit the site best without any bounds.
     """
 
@@ -115,14 +121,17 @@ class _Penalty:
         self._linear = constraint.linear(constraint.bound + constraint.sign * limit.allowed)
 
     def correct(self, soft: Floats, hard: Floats, share: float) -> None:
-        """Move the corrections by a share of the way to the exact minus the smoothed rates."""
+        """Update the offsets that bring the smoothed rates into line with the exact rates.
+
+        Each offset moves `share` of the way to the exact rate minus the smoothed one.
+        """
         constraint, limit = self._constraint, self._limit
         mass, smoothed = limit.members @ hard, constraint.values(self._members @ soft)
         distances = np.where(constraint.sizes(mass) > 0, constraint.values(mass) - smoothed, 0.0)
         self._corrections += share * (distances - self._corrections)
 
     def ascend(self, soft: Floats) -> None:
-        """Take one step of dual ascent on the multipliers, which are capped at the price."""
+        """Take one step of dual ascent on the multipliers, capped at the limit's `price`."""
         excess, _ = self._excess(self._constraint.values(self._members @ soft))
         self._multipliers = self._unclipped(excess).clip(0, self._limit.price)
 
@@ -141,9 +150,10 @@ class _Penalty:
         return term, self._transposed @ by_stratum
 
     def _excess(self, smoothed: Floats) -> tuple[Floats, Floats]:
-        """Return each inequality's excess, and its gradient with respect to the rates.
+        """Return how far each inequality is past its limit, and the gradient by the rates.
 
-        A ratio is divided out, since its linear form could also be met by selecting nobody.
+        A bound on a ratio is kept as a ratio. Multiplied out, it could also be met by predicting
+        the class for nobody.
         """
         constraint, (matrix, constant) = self._constraint, self._linear
         values = smoothed + self._corrections
@@ -204,7 +214,7 @@ class _Search:
         return self._best if self._met() == self._within else self._conceded()
 
     def _conceded(self) -> Floats:
-        """Search again, with a low price on the bounds that proved impossible to meet.
+        """Search again, with only a small penalty on the bounds that no model was found to meet.
 
         Insisting on them costs accuracy and the other bounds' margins, and overfits single records.
         """
@@ -221,14 +231,18 @@ class _Search:
         return [each for each in self._within if not each.excess(predicted).any()]
 
     def _set_optional(self, bounds: Sequence[SiteBound], near: Floats, *more: RateLimit) -> None:
-        """Set the optional limits: margins for a model like `near`, selection floors and `more`."""
+        """Set the limits that are worth some error but are not required.
+
+        They are the safety margins inside `bounds` for a model like `near`, the floors on selection
+        rates that keep a ratio meaningful, and `more`.
+        """
         predicted = self._hard(self._logits(near))
         margins = [limit for bound in bounds for limit in bound.margins(predicted)]
         self._optional = [*margins, *self._selections, *more]
         self._rank = self._rank_of(self._logits(self._best))
 
     def _pursue(self, within: Sequence[RateLimit]) -> None:
-        """Run the stages until a model is within the given limits at little cost in errors."""
+        """Run the search's stages until a model meets the given limits with few extra errors."""
         # Moving the threshold meets a bound on a rate, but closing a gap may ruin the model.
         has_gap = any(each.bound.constraint.compares for each in within)
         tolerance = _GOOD_ENOUGH if has_gap else np.inf
@@ -320,7 +334,7 @@ class _Search:
         return value, by_parameter + ridge * _PRIOR_RECORDS * weights
 
     def _polish(self, parameters: Floats, proposals: Sequence[Floats]) -> None:
-        """Improve a model's rank by line searches along each bias, and towards late proposals."""
+        """Improve a model by line searches along each bias, and towards the last proposals."""
         shifts = np.zeros((len(parameters), *parameters.shape))
         shifts[:, :, -1] = self._unit * np.eye(len(parameters))
         logits = self._logits(parameters)
@@ -365,7 +379,7 @@ class _Search:
 
 
 def _smoothed(logits: Floats) -> Floats:
-    """Return the softmax, with shape (records, classes). A single logit is the second class's."""
+    """Return the softmax, with shape (records, classes). One logit means two classes."""
     return np.asarray(expit(logits * [-1, 1]) if logits.shape[1] == 1 else softmax(logits, axis=1))
 
 

@@ -2,7 +2,7 @@
 
 Each bound gives the search several limits. In increasing order of importance, they are a margin
 inside the bound, the bound itself, and doing no worse than the shared model. A limit's *price* is
-the most classification error that the search will accept to avoid a unit past that limit.
+its penalty weight: exceeding the limit by x counts as much as an error rate of price * x.
 """
 
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,7 @@ from flower_raco.core.spec.strata import SITE, Strata
 from flower_raco.job.job import Job
 
 _MARGIN_ERRORS = 2.0
-"""The margin inside a bound on new records, in standard deviations of the sampling error."""
+"""The safety margin for a bound that must hold on new records, in standard errors."""
 _TINY_GROUP = 10
 """A group with fewer records is tiny: its rate says almost nothing about its new records.
 
@@ -39,35 +39,37 @@ Only a nearly constant model can match a group of one to the other groups.
 _ROUNDING = 1e-12
 """How far past a bound rounding error can put a metric that lies exactly on it."""
 _CLEARANCE = 1e-9
-"""The smallest margin, which keeps a metric within its bound however its reader rounds."""
+"""The smallest margin, which keeps a metric within its bound when it is recomputed elsewhere."""
 _EXTRA_RECORDS = 2.0
-"""The records added to each stratum to estimate its error, so that a rate of 0 or 1 has some."""
+"""Pseudo-records added to each group's counts, so that a rate of 0 or 1 has sampling error."""
 _MIN_DRIFT = 0.005
-"""How far a site's rate may always move under a bound between sites. Less would freeze it."""
+"""The least change allowed in a site's rate if a bound compares sites. Less would freeze it."""
 
 _RATE_MARGIN_PRICE, _GAP_MARGIN_PRICE = 5.0, 1.0
-"""The most error to accept for a unit of margin inside a bound on a rate, and on a gap.
+"""The cost, in error rate, per unit of lost margin: for a rate, and for a gap between groups.
 
-A gap's is lower, because a useless constant model has every margin that a gap could need.
+The cost is lower for a gap, because a useless constant model has every margin that a gap could
+need.
 """
 _BOUND_PRICE, _SHARED_PRICE = 20.0, 100.0
-"""The most error to accept to avoid a unit past a bound, and a unit worse than the shared model."""
+"""The cost, in error rate, per unit past a bound, and per unit worse than the shared model."""
 _FEW_RECORDS = 30
-"""A rate on fewer records must also meet its bound with probabilities in place of the labels."""
+"""A rate on fewer records than this should also meet its bound with probabilities for labels."""
 _SELECTED_FOR_RATIO = 200
-"""With this many selected in each of two groups, their ratio has a sampling error of about 0.1."""
+"""With this many predicted positive in each of two groups, their ratio's error is about 0.1."""
 
 
 @dataclass(eq=False)
 class RateLimit:
-    """A limit on some of a bound's inequalities, with the price of exceeding it.
+    """A limit on some of a constraint's inequalities, with the penalty for exceeding it.
 
     Attributes:
         bound: The constraint that is limited.
-        members: The weights from which the rates are measured, with shape (strata, records).
+        members: Each record's weight in each stratum (combination of label and groups), with shape
+            (strata, records).
         selected: A mask of the inequalities that the limit applies to.
         allowed: How far past the bound each inequality may be. It is negative for a margin.
-        price: The most error to accept to avoid a unit past the limit.
+        price: The cost, in error rate, of each unit by which the limit is exceeded.
     """
 
     bound: "SiteBound"
@@ -94,7 +96,8 @@ class SiteBound:
         constraint: The constraint's inequalities.
         members: Each record's weight in each stratum, with shape (strata, records).
         expected: Like `members`, but each record is split over the labels by their probabilities.
-        spares_tiny_groups: Whether comparisons with a tiny group are left unenforced.
+        spares_tiny_groups: Whether comparisons with a group of under 10 records are left
+            unenforced.
     """
 
     constraint: Inequalities
@@ -110,7 +113,7 @@ class SiteBound:
 
         Args:
             constraint: The constraint's inequalities.
-            strata: The strata of a job that has only this site.
+            strata: The strata (combinations of label and groups) of a job that has only this site.
             records: The site's records.
             probabilities: The estimated probability of each label, with shape (classes, records).
         """
@@ -134,7 +137,11 @@ class SiteBound:
 
     @cached_property
     def sizeable(self) -> Mask:
-        """Like `measured`, but without comparisons with a tiny group in a bound on new records."""
+        """A mask of the inequalities that have enough records at this site.
+
+        It is `measured`, except that a bound that must hold on new records leaves out comparisons
+        with a group of under 10 records.
+        """
         if self.constraint.compares and self.constraint.on_population:
             return self._fewest(self.members) >= _TINY_GROUP - _ROUNDING
         return self.measured
@@ -143,13 +150,13 @@ class SiteBound:
         """Return how far each inequality's metric is past the bound. It is negative if within.
 
         Args:
-            mass: The counts of predictions, with shape (strata, classes).
+            mass: The counts of predictions by label and group, with shape (strata, classes).
         """
         metrics = self.constraint.metrics(self.constraint.values(mass))
         return self.constraint.sign * (metrics - self.constraint.bound)
 
     def no_worse_than(self, predicted: Floats) -> RateLimit:
-        """Return the limit of being no further past the bound than the shared model is.
+        """Return a limit that allows no worse a violation of the bound than the shared model's.
 
         Args:
             predicted: The shared model's one-hot predictions, with shape (records, classes).
@@ -159,10 +166,10 @@ class SiteBound:
         return RateLimit(self, self.members, self.measured, allowed, _SHARED_PRICE)
 
     def limit(self, price: float = _BOUND_PRICE) -> RateLimit:
-        """Return the limit of being within the bound itself.
+        """Return a limit that requires the constraint's own bound to be met.
 
         Args:
-            price: The most error to accept to avoid a unit past the bound.
+            price: The cost, in error rate, of each unit by which the bound is exceeded.
         """
         enforced = self.sizeable if self.spares_tiny_groups else self.measured
         clearance = min(_CLEARANCE, resolution.max_margin(self.constraint))
@@ -189,10 +196,10 @@ class SiteBound:
             yield RateLimit(self, self.expected, few, np.zeros(len(few)), price)
 
     def selection_floor(self, predicted: Floats) -> Iterator[RateLimit]:
-        """Yield, for a ratio only, a floor on how many of the largest group are selected.
+        """Yield a floor on the largest group's rate, if the bound is on a ratio of rates.
 
-        Selecting nobody counts as a ratio of 1, but says nothing about the few new records that
-        will be selected. The floor is never above the shared model's rate.
+        Selecting nobody (never predicting the class) counts as a ratio of 1, but says nothing about
+        the few new records that will be selected. The floor is never above the shared model's rate.
 
         Args:
             predicted: The shared model's one-hot predictions, with shape (records, classes).
@@ -209,9 +216,10 @@ class SiteBound:
         yield replace(self, constraint=floor).limit(_RATE_MARGIN_PRICE)
 
     def result(self, predicted: Ints, schema: Schema) -> ConstraintResult:
-        """Return the exact verdict on a model's predictions, which is about these records only.
+        """Return the constraint's exact value and verdict (met, missed or undecided) at this site.
 
-        The model was fitted to them, so an interval for sampling error would promise too much.
+        Both describe the site's records only. The model was fitted to those records, so an interval
+        for sampling error would promise too much.
 
         Args:
             predicted: The index of the class that is predicted for each record.
@@ -256,7 +264,7 @@ class SiteBound:
         return np.asarray(self.constraint.among.max(axis=2) @ members.sum(axis=1))
 
     def _fewest(self, members: sparse.csr_array) -> Floats:
-        """Return, for each inequality, the smallest of the `_sizes` of its rates."""
+        """Return, for each inequality, the smallest denominator among its rates (see `_sizes`)."""
         return np.asarray(np.where(self.constraint.uses, self._sizes(members), np.inf).min(axis=1))
 
     def _histogram(self, mass: Floats) -> NoisyHistogram:
@@ -270,10 +278,10 @@ class SiteBound:
             return (
                 f"A group of fewer than {_TINY_GROUP} records says little about new ones, "
                 "and no useful model was found that matches its rate. Merge small groups, or set "
-                'on = "records" to insist.'
+                'on = "records" on the constraint to enforce it for such groups too.'
             )
         return (
-            "No model was found that meets it here without doing worse than the shared model on "
+            "No model was found that meets this bound without doing worse than the shared model on "
             "another bound, including any between sites. Loosen a bound, or add better features."
         )
 
@@ -294,12 +302,14 @@ def held_rates(
 ) -> Iterator[SiteBound]:
     """Yield bounds that keep a site's rates near the shared model's, if the job compares sites.
 
-    One site cannot measure a gap between sites. It may use half of the slack that the shared run's
-    private evaluation found, so that the gap stays roughly within its bound if every site adapts.
+    One site cannot measure a gap between sites. It may use half of the slack (the distance from the
+    bound) that the shared run's private evaluation found, so that the gap stays roughly within its
+    bound if every site adapts.
 
     Args:
         job: The shared run's job.
-        results: The shared run's result for each constraint. A stopped run has none.
+        results: The shared run's result for each constraint. It is empty if that run was stopped
+            early.
         records: The site's records.
         probabilities: The estimated probability of each label, with shape (classes, records).
         shared: The index of the class that the shared model predicts for each record.

@@ -1,1 +1,1 @@
-"""What the rounds are used for: evaluating a model, training one, and comparing several."""
+"""What the coordinator does with the sites' replies: evaluate, train or compare models."""

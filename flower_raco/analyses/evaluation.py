@@ -27,12 +27,13 @@ from flower_raco.strategies.base import released_total
 
 
 class Evaluation(Analysis):
-    """The analysis that measures a model which no longer changes.
+    """Measures a fixed model privately, from the noisy sums of the sites' replies.
 
-    It receives the plan's preliminary statistics and its private evaluations. It can run by itself,
-    and `Training` hands it every round that is not a training step. In a plan with `min_sites`,
-    each of these releases is made in two halves. They are averaged, or one is used alone if a site
-    is dropped in the other.
+    It receives the statistics that are released before training (the preliminary statistics), and
+    the counts of the model's predictions (the private evaluations). It can run by itself, and
+    `Training` hands it every round that is not a training step. In a plan with `min_sites`, each of
+    these is released in two rounds of half the budget. The two halves are averaged, or one is used
+    alone if a site is dropped during the other.
 
     To run it by itself, return it from a `Coordinator`'s `_analysis`, and call `assessment` when
     the rounds are over. The plan needs an evaluation release with the statistic `histogram`, and
@@ -41,12 +42,15 @@ class Evaluation(Analysis):
     Args:
         schedule: The run's round schedule.
         model: The model to evaluate.
-        pass_on: Called with each averaged total, other than that of a final evaluation. It is given
-            the release, its sums and the round's number.
+        pass_on: Called with each finished release, other than an evaluation of the final model. It
+            is given the release, its noisy sums (averaged over any halves) and the round's number.
     """
 
     kept: Arrays = saved("kept")
-    """The releases' sums and bin edges, and a release's first half until its second arrives."""
+    """The noisy sums received so far, and the bin edges of the histograms of scores.
+
+    If a release takes two rounds, this also holds the first round's sums until the second's arrive.
+    """
 
     def __init__(
         self,
@@ -61,11 +65,11 @@ class Evaluation(Analysis):
         return self.with_score_edges(Broadcast(self._model.model), release)
 
     def with_score_edges(self, broadcast: Broadcast, release: Release) -> Broadcast:
-        """Return a broadcast with the bin edges added, if its release has a histogram of scores.
+        """Return the state to send to the sites, with bin edges added if they are to count scores.
 
         Args:
             broadcast: The public state that the sites are about to be sent.
-            release: The release that they will be asked for.
+            release: The statistics that the sites will be asked for.
         """
         if "scores" not in self.plan.spans(release):
             return broadcast
@@ -92,7 +96,7 @@ class Evaluation(Analysis):
         """Judge the model by the job's constraints, once the rounds are over.
 
         Args:
-            job: The job, whose constraints get a verdict each.
+            job: The job, each of whose constraints is judged met, missed or undecided.
             influence: How constraints acted on the model in training, if they did.
 
         Returns:
@@ -101,7 +105,11 @@ class Evaluation(Analysis):
         return assess_results(job, self.plan, self._schedule.sites, self.results(), influence)
 
     def results(self) -> dict[str, EvaluationResult]:
-        """Return the final evaluations, by their split: "training", "held_out" or "set_aside"."""
+        """Return the noisy counts from the final model's evaluations, by the records evaluated.
+
+        The keys are "training", "held_out" (the sites' separate test files) and "set_aside" (people
+        who were held out at random).
+        """
         final = (release for release, _ in self.plan.releases if is_final_evaluation(release))
         return {people_of(release): self._result(release) for release in final}
 
@@ -122,14 +130,14 @@ class Evaluation(Analysis):
         return NoisyScores(counts, sigma / rounds**0.5, edges, moments)
 
     def blanks(self) -> dict[str, BlankShare]:
-        """Return each column's share of blank cells, if a release gave the features' means."""
+        """Return each column's share of blank cells, if the features' noisy means are known."""
         measured = self._model.feature_means()
         if "means" in self.kept:
             measured = self.kept["means"], float(self.kept["means_noise"])
         return blank_shares(self.plan.data, *measured) if measured else {}
 
     def _result(self, release: Release) -> EvaluationResult:
-        """Put a final evaluation's counts together with the size of their noise."""
+        """Return the counts from an evaluation of the final model, with their noise level."""
         kept, name, left = self.kept, release.name, self._schedule.left
         absent = [site for site, number in left.items() if number <= kept[f"{name}.number"]]
         rounds = int(kept.get(f"{name}.rounds", 1))
@@ -151,7 +159,7 @@ class Evaluation(Analysis):
         return fit_of(self._model.effective_parameters, counted)
 
     def _place_bins(self, release: Release) -> None:
-        """Choose and keep the scores' bin edges, from the model and the classes' released sizes."""
+        """Choose and store the score histogram's bins, from the model and noisy class sizes."""
         plan, partition = self.plan, self.plan.strata.partitions[0]
         sizes = partition.confusion(self.kept["training.sizes"][:, None])[:, 0] / partition.weight
         if release.set_aside and plan.set_aside:
@@ -163,18 +171,21 @@ class Evaluation(Analysis):
             self.kept[f"{release.name}.score_moments"] = np.stack(moments)
 
     def _keep_means(self, release: Release, sums: Sums, rounds: int) -> None:
-        """Convert the released sums of the features to means, and keep those with their noise."""
+        """Convert the features' noisy sums to means, and store the means and their noise level."""
         people = max(float(sums["sizes"].sum()) / sum(self.plan.strata.weights), 1.0)
         scale = self.plan.data.radius / people
         sigma = self.plan.sigma(release, "means", len(self._schedule.present)) / rounds**0.5
         self.kept |= {"means": scale * sums["means"], "means_noise": np.asarray(scale * sigma)}
 
     def _pop_first_half(self) -> Arrays:
-        """Remove and return the sums of a release's first half. They are empty if none is kept."""
+        """Remove and return the first round's sums of a two-round release, or {} if none."""
         return {part: self.kept.pop(f"half.{part}") for part in without_prefix(self.kept, "half")}
 
     def _keep(self, release: Release, sums: Sums, number: int, rounds: int) -> None:
-        """Keep a finished release, whose `sums` average `rounds` rounds up to round `number`."""
+        """Store a finished release's noisy sums, and pass them on unless it is a final evaluation.
+
+        `sums` is the average over `rounds` rounds (1 or 2), of which round `number` was the last.
+        """
         if "sizes" in sums:
             self.kept[f"{people_of(release)}.sizes"] = sums["sizes"]
         if {"means", "sizes"} <= sums.keys() and release.role is Role.PRELIMINARY:
@@ -190,7 +201,7 @@ class Evaluation(Analysis):
 
 
 def is_final_evaluation(release: Release) -> bool:
-    """Return whether a release evaluates the run's final model, and not the model of one trial.
+    """Return whether a release evaluates the run's final model, not one of several candidates.
 
     Args:
         release: Any release of the plan.

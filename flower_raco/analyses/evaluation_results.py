@@ -1,4 +1,4 @@
-"""Turns the noisy counts of a model's private evaluations into metrics, verdicts and advice."""
+"""Turns noisy counts of a model's predictions into metrics, constraint verdicts and advice."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -18,9 +18,9 @@ from flower_raco.job.job import Job
 
 _ONLY_MEASURED = 'This strategy only measures constraints. Set name = "raco" to train for them.'
 _STEERED_BY_LEFT_OUT = (
-    "The rows that this verdict leaves out seemed to break the bound during training, which "
-    'steered the model to meet it for them too. That can cost accuracy; set undeclared = "exclude" '
-    "to ignore them."
+    "This verdict leaves out the rows whose group is empty or undeclared. They seemed to break the "
+    "bound during training, which steered the model to meet it for them too. That can cost "
+    'accuracy; set undeclared = "exclude" to ignore them.'
 )
 
 
@@ -41,10 +41,10 @@ class NoisyScores(NamedTuple):
 
 
 class EvaluationResult(NamedTuple):
-    """What one private evaluation released.
+    """The noisy counts from one differentially private evaluation of a model.
 
     Attributes:
-        histogram: The noisy counts of the predictions in each stratum.
+        histogram: The noisy counts of the predictions, by label and group.
         absent: The sites that had been dropped, and so were not counted.
         scores: The histogram of scores, if the evaluation had one.
     """
@@ -58,15 +58,15 @@ class TrainingInfluence(NamedTuple):
     """How the constraints acted on a model in training, which affects advice and calibration."""
 
     was_penalised: bool = False
-    """Whether a multiplier was ever above zero, in this run or in one that it started from."""
+    """Whether a Lagrange multiplier was ever above zero, in this run or one it started from."""
     active: Collection[int] = ()
-    """The indices of the constraints whose multipliers were above zero at the end."""
+    """The indices of the constraints whose Lagrange multipliers ended above zero."""
     multipliers: Collection[str] = ()
-    """The names of the inequalities whose multipliers were above zero at the end."""
+    """The names of the inequalities whose Lagrange multipliers ended above zero."""
 
 
 NOT_TRAINED = TrainingInfluence()
-"""The influence on a model that no constraint has acted on."""
+"""The `TrainingInfluence` of a model that was trained without any constraint acting on it."""
 
 
 def assess_results(
@@ -76,13 +76,14 @@ def assess_results(
     results: Mapping[str, EvaluationResult],
     influence: TrainingInfluence,
 ) -> Json:
-    """Turn the noisy counts of a model's evaluations into metrics, verdicts and a calibration.
+    """Turn noisy counts of a model's predictions into the metrics and calibration in its report.
 
     Args:
-        job: The job, whose constraints get a verdict each.
+        job: The job, each of whose constraints is judged met, missed or undecided.
         plan: The plan that was run.
         sites: The names of all the sites that enrolled.
-        results: Each evaluation, by its split: "training", "held_out" or "set_aside".
+        results: Each evaluation's counts, by the records evaluated: "training", "held_out" (the
+            sites' separate test files) or "set_aside" (people who were held out at random).
         influence: How the constraints acted on the model in training.
 
     Returns:
@@ -133,7 +134,11 @@ def assess_results(
 
 
 def _combine(job: Job, training: Assessment, split: Assessment) -> Json:
-    """Return the evaluation split's metrics, but the training split's verdicts `on` "records"."""
+    """Merge the results on the training records and on the randomly held-out people (`split`).
+
+    Everything comes from the held-out people, except the results of constraints with `on =
+    "records"`, which come from the training records, and the record count, which covers both.
+    """
     both = zip(job.constraints, training.constraints, split.constraints, strict=True)
     return split.given | {
         "constraints": [own if asked.on == "records" else new for asked, own, new in both],
@@ -143,7 +148,7 @@ def _combine(job: Job, training: Assessment, split: Assessment) -> Json:
 
 
 def _was_steered_by_left_out(estimate: Estimate, multipliers: Collection[str]) -> bool:
-    """Return whether training ended with a penalty on a rate that the verdict leaves out."""
+    """Return whether training ended with a penalty on a rate that was too noisy to be judged."""
     own = [name for name in multipliers if name.startswith(f"{estimate.constraint.name}: ")]
     rates = estimate.left_out
     return any(rate.what in name and rate.group in name for rate in rates for name in own)

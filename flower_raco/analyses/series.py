@@ -1,4 +1,8 @@
-"""Runs the trials of a frontier or a search one after another, in a single plan."""
+"""Trains several models (trials) one after another, under a single privacy budget.
+
+The trials are those of a *frontier*, which sweeps a constraint's bound, or of a *search*, which
+compares settings.
+"""
 
 from collections.abc import Sequence
 
@@ -24,7 +28,9 @@ from flower_raco.strategies.base import Algorithm, released_total
 
 
 class SeriesStrategy(PrivateStrategy):
-    """The Flower strategy that runs all the trials of a frontier or a search under one epsilon.
+    """The Flower strategy that trains several models (trials) under one epsilon.
+
+    It runs a sweep of a constraint's bound (`frontier`), or a search over settings.
 
     Args:
         series: The trials to run.
@@ -47,7 +53,7 @@ class SeriesStrategy(PrivateStrategy):
         self.job = self.series.job
 
     def _outcome(self) -> RunResult:
-        """Return the chosen trial's run. A frontier's other runs are in its `points`."""
+        """Return the chosen model's run. After a sweep of a bound, `points` has every run."""
         sequence = self._sequence
         findings = series_findings(self.series, sequence.assessments(), sequence.chosen)
         releases = [r for r, _ in sequence.plan.releases if r.role is Role.EVALUATION and r.trial]
@@ -67,11 +73,14 @@ class SeriesStrategy(PrivateStrategy):
 
 
 class _TrialSequence(Algorithm):
-    """Passes each round to the current trial's algorithm, and keeps every trial's results."""
+    """Trains several models (trials) in turn, passing each round to the current one's algorithm.
+
+    It keeps every trial's model and evaluation.
+    """
 
     initial: Floats = saved("initial")
     preliminary: Floats = saved("survey")
-    """The noisy preliminary statistics, flattened. A search gives them to every trial."""
+    """The noisy statistics released before training, flattened. All trials of a search use them."""
     index: int = saved("index", 0)
     """The index of the current trial."""
     current: Algorithm = saved("current")
@@ -81,7 +90,7 @@ class _TrialSequence(Algorithm):
     histograms: Floats = saved("checks")
     """The noisy counts from each finished trial's private evaluation."""
     moments: Arrays = saved("score_moments")
-    """The `score_moments` of the finished trials that have any, by each trial's index."""
+    """The means and standard deviations of each finished trial's scores, if known, by its index."""
 
     def __init__(
         self, series: Series, plan: Plan, initial: Floats, layout: ParameterLayout
@@ -116,8 +125,9 @@ class _TrialSequence(Algorithm):
     def effective_parameters(self) -> float:
         """The effective number of fitted parameters.
 
-        Trials of one strategy share their preliminary statistics, and so this number. Trials of
-        different strategies all get its upper bound, so that their order does not matter.
+        If all the trials (candidate models) use one strategy, they share the statistics from which
+        this number is computed. Otherwise they all get the number's upper bound, so that their
+        order does not matter.
         """
         kinds = {type(trial.job.strategy) for trial in self._series.trials}
         return (
@@ -148,7 +158,7 @@ class _TrialSequence(Algorithm):
         super().restore(state)
 
     def histogram_of(self, index: int) -> NoisyHistogram:
-        """Return the private evaluation of the finished trial at `index`."""
+        """Return the noisy counts of the predictions of the finished model (trial) at `index`."""
         sizes, plan = self._preliminary_sums["sizes"], self._plans[index]
         errors = (
             *evaluation_noise(plan),
@@ -157,7 +167,7 @@ class _TrialSequence(Algorithm):
         return NoisyHistogram.released(self.histograms[index], sizes, *errors)
 
     def assessments(self) -> list[Assessment]:
-        """Return every trial's metrics and verdicts, once all have finished."""
+        """Return each candidate model's metrics and constraint results, once all are trained."""
         strata, sites = self.plan.strata, self.plan.sites
         return [
             assess_constraints(
@@ -178,7 +188,7 @@ class _TrialSequence(Algorithm):
         return job.strategy.algorithm(job.strategy, plan, constraints, self.initial, self.layout)
 
     def _begin_trial(self) -> None:
-        """Give the current trial the shared preliminary statistics."""
+        """Give the next model to be trained the statistics that were released before training."""
         self.current.update(self.plan.release(Role.PRELIMINARY), self._preliminary_sums, 1)
 
     def _end_trial(self, histogram: Floats) -> None:

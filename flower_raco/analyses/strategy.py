@@ -62,17 +62,17 @@ class RunResult(Run, Result):
 class PrivateStrategy(Coordinator[RunResult]):
     """A Flower strategy that trains a job with differential privacy.
 
-    The arguments are the tables of a job file. To use a whole job instead, call `from_job`.
+    The arguments are the sections of a job file. To use a whole job instead, call `from_job`.
 
     Args:
-        data: The `[data]` table: the label, and each column's public bounds or categories.
+        data: The `[data]` section: the label, and each column's public bounds or categories.
         privacy: The epsilon, delta and trust mode of the whole run.
         constraints: The bounds on the model's rates.
-        model: A torch module, a function that returns one, or the `[model]` table.
+        model: A torch module, a function that returns one, or the `[model]` section.
         sites: The names of the sites to wait for, or their number.
         min_sites: The fewest sites with which the run continues. By default it needs all of them.
         held_out: Whether to also evaluate the model privately on each site's separate test file.
-        **settings: The keys of the `[strategy]` table.
+        **settings: The keys of the `[strategy]` section.
 
     Raises:
         UserError: If the arguments do not make a valid job.
@@ -109,7 +109,7 @@ class PrivateStrategy(Coordinator[RunResult]):
         """Return the strategy that trains a job.
 
         Args:
-            job: A `Job`, the path of a job file, or a dict with the tables of a job file.
+            job: A `Job`, the path of a job file, or a dict with the sections of a job file.
 
         Raises:
             UserError: If the job is invalid, or its `strategy.name` belongs to another class.
@@ -126,7 +126,7 @@ class PrivateStrategy(Coordinator[RunResult]):
         return job
 
     def start_from(self, source: RunSource) -> WarmStart:
-        """Make `start` begin from an earlier run's weights and penalties.
+        """Make `start()` begin from an earlier run's weights and constraint penalties.
 
         Every site is sent those weights, so a `PrivacyWarning` is given if that run is not private.
 
@@ -141,7 +141,7 @@ class PrivateStrategy(Coordinator[RunResult]):
                 strategy is QOP, which takes an `anchor` instead.
         """
         if isinstance(self.job.strategy, PerturbationSettings):
-            raise UserError("qop takes no steps; give the earlier run as strategy.anchor instead")
+            raise UserError("qop takes no warm start; set strategy.anchor to that run's folder")
         self._start = WarmStart.of(source)
         self._start.require_fit(self.job)
         if not self._start.origin.private:
@@ -158,7 +158,7 @@ class PrivateStrategy(Coordinator[RunResult]):
 
         Args:
             plan: The run's plan.
-            constraints: The job's constraints, as inequalities over the plan's strata.
+            constraints: The job's constraints, as inequalities in array form.
             initial: The parameters to start from.
         """
         settings = self.job.strategy
@@ -240,7 +240,11 @@ class PrivateStrategy(Coordinator[RunResult]):
             raise UserError("the initial weights are too large to train from")
 
     def _initial_parameters(self, arrays: ArrayRecord | None) -> Floats:
-        """Return the parameters of the warm start, `arrays`, QOP's anchor or else the new model."""
+        """Return the parameters from which training starts.
+
+        They come from the warm start or from `arrays`, if either is given. Otherwise they are those
+        of QOP's anchor (the model that its fit is shrunk towards), or of a newly initialised model.
+        """
         if self._start and arrays:
             raise UserError("give either initial_arrays or a run to start from, not both")
         if self._start:
@@ -287,7 +291,7 @@ class PrivateStrategy(Coordinator[RunResult]):
         """Put a finished model and its report together.
 
         Args:
-            job: The job, or the trial's job in a frontier or a search.
+            job: The model's job. In a sweep of a bound or a search, each model (trial) has its own.
             model: The trained parameters.
             history: One row for each training step.
             own: A trial's own evaluation, which is used if the plan has no final one.
@@ -333,15 +337,15 @@ class RaCO(PrivateStrategy):
     from a job file, use `from_job`.
 
     Args:
-        data: The `[data]` table: the label, and each column's public bounds or categories.
+        data: The `[data]` section: the label, and each column's public bounds or categories.
         privacy: The epsilon, delta and trust mode of the whole run.
         constraints: The bounds that the model is trained to meet, such as `DemographicParity`.
-        model: A torch module, a function that returns one, or the `[model]` table. The default is
+        model: A torch module, a function that returns one, or the `[model]` section. The default is
             a linear model.
         sites: The names of the sites to wait for, or their number.
         min_sites: The fewest sites with which the run continues. By default it needs all of them.
         held_out: Whether to also evaluate the model privately on each site's separate test file.
-        **settings: The keys of the `[strategy]` table, such as `steps` and `learning_rate`.
+        **settings: The keys of the `[strategy]` section, such as `steps` and `learning_rate`.
 
     Raises:
         UserError: If the arguments do not make a valid job.
@@ -372,15 +376,15 @@ class AdaptiveClipping(PrivateStrategy):
     rare class's larger gradients had almost no influence. Call `start` in a ServerApp to train.
 
     Args:
-        data: The `[data]` table: the label, and each column's public bounds or categories.
+        data: The `[data]` section: the label, and each column's public bounds or categories.
         privacy: The epsilon, delta and trust mode of the whole run.
         constraints: Bounds to measure and report. Only `RaCO` trains to meet them.
-        model: A torch module, a function that returns one, or the `[model]` table. The default is
+        model: A torch module, a function that returns one, or the `[model]` section. The default is
             a linear model.
         sites: The names of the sites to wait for, or their number.
         min_sites: The fewest sites with which the run continues. By default it needs all of them.
         held_out: Whether to also evaluate the model privately on each site's separate test file.
-        **settings: The keys of the `[strategy]` table, such as `steps` and `clip_floor`.
+        **settings: The keys of the `[strategy]` section, such as `steps` and `clip_floor`.
 
     Raises:
         UserError: If the arguments do not make a valid job.
@@ -404,19 +408,20 @@ class AdaptiveClipping(PrivateStrategy):
 class QOP(PrivateStrategy):
     """A Flower strategy for quadratic objective perturbation, which takes no training steps.
 
-    It fits a regression or a two-class model from one release, and evaluates it on people who were
-    held out at random. Call `start` in a ServerApp to train. Any `initial_arrays` given there are
-    the *anchor*: the weights from which the model moves only as far as the release supports.
+    It fits a regression or a two-class model from a single round of noisy sums, and evaluates it on
+    people who were held out at random. Call `start` in a ServerApp to train. Any `initial_arrays`
+    given there are the *anchor*: the weights from which the model moves only as far as those sums
+    support.
 
     Args:
-        data: The `[data]` table, with a `range` for a regression or with two `classes`.
+        data: The `[data]` section, with a `range` for a regression or with two `classes`.
         privacy: The epsilon, delta and trust mode of the whole run.
         constraints: Must be empty.
-        model: The `[model]` table of a linear model, which is the default, or of an additive one.
+        model: The `[model]` section of a linear model, which is the default, or of an additive one.
         sites: The names of the sites to wait for, or their number.
         min_sites: Ignored with a warning, since QOP waits for every site.
         held_out: Must be False.
-        **settings: The keys of the `[strategy]` table, such as `anchor`, an earlier run's folder.
+        **settings: The keys of the `[strategy]` section, such as `anchor`, an earlier run's folder.
 
     Raises:
         UserError: If the arguments do not make a valid job.
@@ -437,7 +442,9 @@ class QOP(PrivateStrategy):
 
 
 def strategy_for(job: Job) -> PrivateStrategy:
-    """Return the Flower strategy that trains a job. Its subclass only changes its name in logs.
+    """Return the Flower strategy that trains a job.
+
+    The job decides how it trains. The class that is chosen only changes the name in the logs.
 
     Args:
         job: A job with any registered strategy.

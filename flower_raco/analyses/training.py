@@ -1,4 +1,4 @@
-"""A training run as an analysis: an algorithm, followed by the evaluation of its model."""
+"""The coordinator's side of a training run: an algorithm's steps, then the model's evaluation."""
 
 from collections.abc import Sequence
 
@@ -14,11 +14,13 @@ from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.strategies.base import Algorithm
 
 _PRIOR_VARIANCE = 1e30
-"""The variance of a stratum's size before any release. It makes the first measurement decisive."""
+"""The prior variance of a group's size. It is so large that the first measurement decides."""
 
 
 class SizeEstimates(Stateful):
     """Running estimates of the number of records in each stratum, by a Kalman filter.
+
+    A stratum is one combination of a label and a group.
 
     Args:
         strata: The plan's strata.
@@ -50,10 +52,10 @@ class SizeEstimates(Stateful):
         self.variance = gain * measurement_variance
 
     def drop_sites(self, sites: list[str], share: float) -> None:
-        """Shrink the estimates after sites are dropped, and raise their variance.
+        """Shrink the estimated record counts after sites are dropped, and raise their variance.
 
-        The added variance is that of a stratum which lies wholly at one unknown site. A stratum
-        that belongs to a dropped site by name is simply emptied.
+        The added variance assumes that a stratum (a combination of label and group) lies wholly at
+        one unknown site. If the strata are by site, those of the dropped sites are simply set to 0.
 
         Args:
             sites: The names of the dropped sites.
@@ -70,9 +72,10 @@ class SizeEstimates(Stateful):
 
 
 class Training(Analysis):
-    """The analysis that trains a model with an algorithm, and then has an `Evaluation` measure it.
+    """Trains a model from the sums of the sites' replies, then has an `Evaluation` measure it.
 
-    In a plan with `min_sites`, it also keeps the algorithm's sizes of the strata up to date.
+    If sites may drop out (`min_sites`), it also keeps up to date the algorithm's estimate of the
+    number of records in each stratum (combination of label and group).
 
     Args:
         schedule: The run's round schedule.
@@ -80,7 +83,7 @@ class Training(Analysis):
 
     Attributes:
         size_estimates: The strata's sizes at the remaining sites.
-        evaluation: The analysis that receives every round other than a training step.
+        evaluation: The `Evaluation` that receives every round other than a training step.
     """
 
     algorithm: Algorithm = saved("algorithm")

@@ -1,8 +1,9 @@
-"""The trials of a frontier or of a search over settings, and how they divide the budget.
+"""The models to train in a frontier or a search, and how they divide the privacy budget.
 
-A *trial* trains one model. All trials share the preliminary statistics. Each then has its own steps
-and private evaluation, whose releases carry its number. Every release is charged, since the
-coordinator sees the losing trials too.
+A *frontier* sweeps a constraint's bound, and a *search* compares settings. A *trial* trains one of
+their models. All trials share the statistics that are released before training (the preliminary
+statistics). Each then has its own steps and private evaluation, whose releases carry its number.
+Every release counts towards epsilon, since the coordinator sees the losing trials too.
 """
 
 import math
@@ -27,20 +28,26 @@ Score = Literal["accuracy", "mean-class", "worst-class"]
 
 MAX_TRIALS = 24
 _PRELIMINARY_SHARE = 0.05
-"""The budget share for the preliminary statistics, if no trial's strategy asks for any."""
+"""The budget share for the statistics released before training, if no strategy asks for any."""
 _EVALUATION_SHARE = 0.08
-"""The share of a trial's own budget that its private evaluation gets."""
+"""The share of each candidate model's (trial's) own budget that is spent on evaluating it."""
 _FINAL_SHARE = 0.05
 """The budget share for the final evaluation of a search's winner."""
 _WARM_STEPS = 0.75
-"""The share of the steps that a frontier's later trials take. Each starts from the one before."""
+"""In a sweep of a bound, the share of the job's steps that each model after the first takes.
+
+They need fewer steps because each starts from the model before it.
+"""
 _DEFAULT_SLACKS = (3, 2, 1, 0.5)
-"""A frontier's default bounds, as multiples of the distance from a perfect value to the job's."""
+"""The default bounds of a sweep (`frontier`), as multiples of the slack in the job's own bound.
+
+The slack is the distance from a perfect value. For a gap of at most 0.1, 3 stands for 0.3.
+"""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One model to train in a frontier or a search.
+    """One model to train in a sweep of a constraint's bound (`frontier`) or a settings search.
 
     Attributes:
         label: The trial's name in reports, such as its bound.
@@ -54,14 +61,16 @@ class Trial:
 
     @property
     def settings(self) -> DescentSettings:
-        """The trial's `[strategy]` table."""
+        """The training settings (`[strategy]`) of this trial's job."""
         assert isinstance(self.job.strategy, DescentSettings)
         return self.job.strategy
 
 
 @dataclass(frozen=True)
 class Series:
-    """A frontier or a search: several trials that share one privacy budget.
+    """Several models (trials) to train under one privacy budget.
+
+    They make up a sweep of a constraint's bound (a frontier), or a search over settings.
 
     Raises:
         UserError: If there are too few or too many trials, one uses QOP, or the job has `held_out`.
@@ -72,31 +81,35 @@ class Series:
     trials: tuple[Trial, ...]
     """The trials, in the order in which they run."""
     for_job: Callable[[Job], "Series"]
-    """Makes the same series for another job, such as the job that a stopped run has stored."""
+    """Builds the same sweep or search for another job, such as a stopped run's stored job."""
     score: Score | None = None
-    """What a search maximises. Its winner is evaluated afresh, so the choice cannot bias that."""
+    """The metric that a search maximises, or None for a sweep of a bound.
+
+    The winner is evaluated again, so that having been chosen does not bias its reported metrics.
+    """
     constraint: int | None = None
-    """The index of the constraint whose bound a frontier varies, or None for a search."""
+    """The index of the constraint whose bound is swept, or None for a search over settings."""
 
     def __post_init__(self) -> None:
         count = len(self.trials)
         if not 2 <= count <= MAX_TRIALS:
             raise UserError(f"there must be between 2 and {MAX_TRIALS} trials, not {count}")
         if not all(isinstance(trial.job.strategy, DescentSettings) for trial in self.trials):
-            raise UserError("qop cannot be a trial, since its release is accounted for only alone")
+            raise UserError("qop cannot be a trial: its privacy analysis holds only if run alone")
         if self.job.federation.held_out:
             raise UserError("a frontier or a search cannot use held-out files; turn off held_out")
 
     def stages(self, budget: float) -> list[Stage]:
-        """Divide the budget among the trials by their weights, so that every trial is charged.
+        """Divide the privacy budget among the models to train (trials), by their weights.
 
         Args:
             budget: The total mu^2 of Gaussian differential privacy.
 
         Returns:
-            The fullest of the trials' preliminary statistics, each trial's steps and evaluation,
-            and a search's final evaluation. Their shares need not add up to 1, since `make_plan`
-            calibrates the whole.
+            The stages of the plan, in order: the statistics released before training (the largest
+            set that any trial asks for), each trial's steps and evaluation, and a search's final
+            evaluation. Their shares need not add up to 1, since `make_plan` scales the noise of all
+            of them to the job's epsilon.
         """
         constrained, total = bool(self.job.constraints), sum(trial.weight for trial in self.trials)
 
@@ -116,9 +129,10 @@ class Series:
 
 
 def trial_plan(plan: Plan, number: int) -> Plan:
-    """Return one trial's stages and the preliminary statistics, as a plan of their own.
+    """Return the part of a sweep's or a search's plan that concerns one model (trial).
 
-    It keeps any release on the evaluation split, since the winning trial will be judged by that.
+    It has the shared statistics released before training, and the trial's own rounds. It also keeps
+    any evaluation on randomly held-out people, since the winning trial will be judged by that.
 
     Args:
         plan: The plan of the whole series.
@@ -131,12 +145,13 @@ def trial_plan(plan: Plan, number: int) -> Plan:
 
 
 def search_trials(job: Job, choices: Mapping[str, Sequence[Any]], score: str) -> Series:
-    """Return a search, with a trial for each combination of the choices.
+    """Return a search over settings, which trains one model for each combination of `choices`.
 
     Args:
         job: The job whose settings are varied.
         choices: The values to try, under keys such as `strategy.steps`.
-        score: What to maximise: "accuracy", "mean-class" or "worst-class".
+        score: What to maximise: "accuracy", "mean-class" (the mean of the classes' recalls) or
+            "worst-class" (the lowest recall).
 
     Raises:
         UserError: If the score, a key or a value is invalid, or there are too many combinations.
@@ -151,7 +166,7 @@ def search_trials(job: Job, choices: Mapping[str, Sequence[Any]], score: str) ->
             raise UserError(f"give a list of values to try for {key}")
     count = math.prod(map(len, choices.values()))
     if count > MAX_TRIALS:
-        raise UserError(f"the choices make {count:,} trials and the limit is {MAX_TRIALS}")
+        raise UserError(f"the choices make {count:,} trials (models); the limit is {MAX_TRIALS}")
     keys, trials = [key.removeprefix("strategy.") for key in choices], []
     for values in product(*choices.values()):
         plain = (value.item() if isinstance(value, np.generic) else value for value in values)
@@ -163,7 +178,7 @@ def search_trials(job: Job, choices: Mapping[str, Sequence[Any]], score: str) ->
 
 
 def frontier_trials(job: Job, bounds: Sequence[float], constraint: int) -> Series:
-    """Return a frontier, whose trials go from no bound to the tightest bound.
+    """Return a sweep of a constraint's bound: one model for each, from no bound to the tightest.
 
     Args:
         job: The job, whose strategy must be raco.
@@ -193,7 +208,10 @@ def frontier_trials(job: Job, bounds: Sequence[float], constraint: int) -> Serie
 
 
 def _of_trial(stage: Stage, number: int) -> Stage:
-    """Return a stage with its releases marked and named for a trial. The number 0 marks none."""
+    """Return a stage whose releases belong to model (trial) `number`, or to no trial if it is 0.
+
+    A number other than 0 is also appended to each release's name.
+    """
     suffix = f"_{number}" if number else ""
     releases = [
         r.model_copy(update={"trial": number, "name": r.name + suffix}) for r in stage.releases
@@ -202,14 +220,15 @@ def _of_trial(stage: Stage, number: int) -> Stage:
 
 
 def best_of(series: Series, assessments: Sequence[Assessment]) -> int:
-    """Return the index of the trial that the run returns. Only released values decide it.
+    """Return the index of the model to keep from a search or sweep, using only released values.
 
-    A search prefers the fewest missed verdicts, then the fewest estimates past their bounds, and
-    then the highest score. A frontier takes the trial whose bound is nearest to the job's own.
+    A search over settings prefers the fewest clearly missed constraints, then the fewest estimates
+    past their bounds, and then the highest score. A sweep of a bound (`frontier`) takes the model
+    whose bound is nearest to the job's own.
 
     Args:
-        series: The frontier or search.
-        assessments: Each trial's private evaluation.
+        series: The sweep of a constraint's bound (frontier), or the search over settings.
+        assessments: The privately measured metrics of each model (trial).
     """
 
     def rank(index: int) -> tuple[float, ...]:
@@ -225,11 +244,11 @@ def best_of(series: Series, assessments: Sequence[Assessment]) -> int:
 
 
 def series_findings(series: Series, assessments: Sequence[Assessment], chosen: int) -> Json:
-    """Return the `search` or `frontier` field that is added to each trial's report.
+    """Return the report's `search` or `frontier` field, which compares all the models tried.
 
     Args:
-        series: The frontier or search.
-        assessments: Each trial's private evaluation.
+        series: The sweep of a constraint's bound (frontier), or the search over settings.
+        assessments: The privately measured metrics of each model (trial).
         chosen: The index of the trial that the run returns.
     """
 
@@ -249,7 +268,7 @@ def series_findings(series: Series, assessments: Sequence[Assessment], chosen: i
 
 
 def _score(series: Series, assessment: Assessment) -> float | None:
-    """Return the metric by which a search ranks a trial, or None if it could not be estimated."""
+    """Return the metric by which a search ranks a model, or None if it could not be estimated."""
     estimates = (each.recall.estimate for each in assessment.classes)
     recalls = [recall for recall in estimates if recall is not None]
     if series.score == "accuracy" or not recalls:

@@ -24,29 +24,32 @@ _LABEL = "the label"
 """The name of the label's column in the job."""
 _VALIDATION = {"dtype": np.float64, "accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
 _CONDITION = "The bounds, classes or groups that were read from the data are public knowledge."
-"""The condition that the report puts on its guarantee, if any of those were not given."""
+"""The report's caveat on the guarantee if `bounds`, `classes` or `groups` came from the data."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
-    """A differentially private classifier under rate constraints, for one owner's numeric table.
+    """A differentially private classifier under rate constraints, for a single numeric table.
+
+    A rate constraint bounds a rate of the predictions, such as the gap in positive rates between
+    groups.
 
     Give `bounds`, `classes` and `groups` from public knowledge. If one is missing, it is read from
-    the data with a `PrivacyWarning`, and the privacy guarantee does not cover that.
+    the data with a `PrivacyWarning`, and the privacy guarantee does not cover the values read.
 
     Args:
         epsilon: The privacy cost of each call of `fit`. The costs of several calls add up.
         delta: The delta of each call's (epsilon, delta) guarantee.
         constraints: One constraint or a list. Each is an object such as `EqualizedOdds`, or the
             name of a kind such as "equalized_odds", which applies to all the sensitive features.
-        bound: The bound of each constraint that is given by name.
+        bound: The limit, such as the largest allowed gap, of each constraint that is given by name.
         bounds: The features' (low, high) limits, as two numbers, or two arrays with one number
             for each feature.
         classes: The classes. With two, the second is the positive class, as in a job file.
         groups: The categories of the sensitive feature. For several sensitive features, a list
-            of such lists, or a dict by each feature's name or index.
-        model: A torch module, a function that returns one, or a job's `[model]` table as a dict.
-        strategy: A job's `[strategy]` table as a dict.
+            of such lists, or a dict keyed by each feature's name or index.
+        model: A torch module, a function that returns one, or a job's `[model]` section as a dict.
+        strategy: The training settings: a job file's `[strategy]` section as a dict.
         device: Where to compute: "auto", "cpu", "cuda" or "cuda:N".
         random_state: Makes the fit repeatable, and so not private.
 
@@ -165,14 +168,14 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
     def _leaks(self, has_groups: bool) -> list[str]:
-        """Return a warning for each public setting that had to be read from the data."""
+        """Return a warning for each of `bounds`, `classes` and `groups` read from the data."""
         needed = ["bounds", "classes", *(["groups"] if has_groups else [])]
         why = "was read from the data, which is outside the privacy guarantee"
         missing = [name for name in needed if getattr(self, name) is None]
         return [f"`{name}` {why}; give it from public knowledge." for name in missing]
 
     def _feature_columns(self, table: pd.DataFrame) -> dict[str, Any]:
-        """Return the job's column for each feature, with bounds from `bounds` or the data."""
+        """Return each feature's `data.columns` entry, with limits from `bounds` or the data."""
         if self.bounds is None:
             lows, highs = table.min().fillna(0), table.max().fillna(0)
             ends: Any = lows, np.where(highs > lows, highs, lows + 1 + lows.abs())
@@ -186,7 +189,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return {n: {"min": low.item(i), "max": high.item(i)} for i, n in enumerate(table.columns)}
 
     def _group_columns(self, sensitive: dict[str, pd.Series]) -> dict[str, Any]:
-        """Return the job's column for each sensitive feature, from `groups` or the data."""
+        """Return each sensitive feature's `data.columns` entry, from `groups` or the data."""
         declared: Any = self.groups
         if declared is None:
             found = (cells.drop_duplicates().dropna() for cells in sensitive.values())
@@ -207,8 +210,8 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _sensitive(self, given: Any) -> dict[str, pd.Series]:
         """Return the sensitive features as columns, by name.
 
-        A single feature takes the name that the constraints use. An array's columns take the keys
-        of `groups`, in order.
+        If there is one sensitive feature and the constraints name one column, the feature gets that
+        name. The unnamed columns of an array are named after the keys of `groups`, in order.
         """
         named = {
             name
@@ -238,7 +241,7 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return given if isinstance(given, list | tuple) else [given]
 
     def _constraints(self, sensitive: list[str]) -> list[Any]:
-        """Return the job's constraints, expanding each that is given only by its name."""
+        """Return the constraints, turning each name into a dict with `sensitive` and `bound`."""
         terms = {"by": sensitive, "bound": float(self.bound)}
         return [{"kind": c, **terms} if isinstance(c, str) else c for c in self._listed()]
 

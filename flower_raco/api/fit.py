@@ -72,7 +72,7 @@ def fit(
     """Train a private model, at the cost of the job's epsilon. Each table is one simulated site.
 
     Args:
-        job: A `Job`, the path of a job file, or a dict with the tables of a job file.
+        job: A `Job`, the path of a job file, or a dict with a job file's TOML sections.
         data: One table for centralised training, or a list with one table for each site. A table
             is a data frame, the path of a file or a PyTorch data set.
         model: A torch module, or a function that returns one, in place of the job's `[model]`.
@@ -82,12 +82,14 @@ def fit(
         held_out: Test tables on which the model is also evaluated privately, one for each table
             of `data`.
         images: The folder that image paths are relative to. By default, each file's own folder.
-        start: An earlier run, or its folder. Training starts from its weights and penalties.
-        ledger: A ledger file to charge. It refuses a run that would exceed its lifetime budget.
+        start: An earlier run, or its folder. Training starts from that run's weights and the
+            per-stratum penalties that enforced its constraints.
+        ledger: A file that tracks a lifetime privacy budget. The run is charged to it, and is
+            refused if it would exceed that budget.
         resume: Continue the stopped run in `out`, at no extra privacy cost.
         seed: Makes the run repeatable, and so not private.
         device: Where the sites compute: "auto", "cpu", "cuda" or "cuda:N".
-        progress: A function that is called with the numbers of finished rounds and of all rounds.
+        progress: A function that is called as `progress(finished_rounds, total_rounds)`.
 
     Returns:
         The trained model, with its report and history.
@@ -131,13 +133,13 @@ def frontier(
     device: str = "auto",
     progress: Progress | None = None,
 ) -> Run:
-    """Train at several bounds of one constraint, to see how much accuracy each bound costs.
+    """Train a model for each of several values of a constraint's bound, to see the accuracy cost.
 
     The first model is trained without the constraint, and the others from the loosest bound to
     the tightest. All the models together cost the job's epsilon.
 
     Args:
-        job: A `Job`, the path of a job file, or a dict with the tables of a job file.
+        job: A `Job`, the path of a job file, or a dict with a job file's TOML sections.
         data: One table, or a list with one table for each site.
         bounds: The bounds to train at. By default, up to four around the job's own bound.
         constraint: Which of the job's constraints to vary, counting from 1.
@@ -147,15 +149,16 @@ def frontier(
         held_out: Must be empty. Only `fit` can evaluate on separate test tables.
         images: The folder that image paths are relative to. By default, each file's own folder.
         start: Must be None. Only `fit` can start from an earlier run.
-        ledger: A ledger file to charge. It refuses a run that would exceed its lifetime budget.
+        ledger: A file that tracks a lifetime privacy budget. The run is charged to it, and is
+            refused if it would exceed that budget.
         resume: Continue the stopped run in `out`, at no extra privacy cost.
         seed: Makes the run repeatable, and so not private.
         device: Where the sites compute: "auto", "cpu", "cuda" or "cuda:N".
-        progress: A function that is called with the numbers of finished rounds and of all rounds.
+        progress: A function that is called as `progress(finished_rounds, total_rounds)`.
 
     Returns:
-        The run whose bound is nearest to the job's own. Its `points` holds all the runs by bound,
-        and its report has their metrics under "frontier".
+        The run whose bound is nearest to the bound in the job. Its `points` maps each bound to that
+        bound's run, and its report has all the runs' metrics under "frontier".
 
     Raises:
         UserError: If the job, the data or an option is invalid, or the ledger refuses the run.
@@ -198,28 +201,30 @@ def tune(
     device: str = "auto",
     progress: Progress | None = None,
 ) -> Run:
-    """Train with every combination of some settings, and keep the best by a private score.
+    """Train with every combination of `choices`, and keep the best model by a noisy score.
 
     All the trials together cost the job's epsilon.
 
     Args:
-        job: A `Job`, the path of a job file, or a dict with the tables of a job file.
+        job: A `Job`, the path of a job file, or a dict with a job file's TOML sections.
         data: One table, or a list with one table for each site.
         choices: The values to try for keys of `[strategy]`, such as
             `{"strategy.learning_rate": [1, 3, 10]}`.
-        score: What ranks the trials that miss the fewest bounds: "accuracy", "mean-class" (the
-            mean recall) or "worst-class" (the lowest recall).
+        score: The metric that picks the best of the trials that miss the fewest constraints:
+            "accuracy", "mean-class" (the classes' mean recall) or "worst-class" (the lowest recall
+            of any class).
         model: A torch module, or a function that returns one, in place of the job's `[model]`.
         out: A folder for the checkpoint and the best run.
         split: Split a single table at random over this many simulated sites.
         held_out: Must be empty. Only `fit` can evaluate on separate test tables.
         images: The folder that image paths are relative to. By default, each file's own folder.
         start: Must be None. Only `fit` can start from an earlier run.
-        ledger: A ledger file to charge. It refuses a run that would exceed its lifetime budget.
+        ledger: A file that tracks a lifetime privacy budget. The run is charged to it, and is
+            refused if it would exceed that budget.
         resume: Continue the stopped run in `out`, at no extra privacy cost.
         seed: Makes the run repeatable, and so not private.
         device: Where the sites compute: "auto", "cpu", "cuda" or "cuda:N".
-        progress: A function that is called with the numbers of finished rounds and of all rounds.
+        progress: A function that is called as `progress(finished_rounds, total_rounds)`.
 
     Returns:
         The best run. Its report lists all the trials under "search".
@@ -253,11 +258,11 @@ def in_process(
     data: Source | Sequence[Source],
     options: Options,
 ) -> Found:
-    """Run a coordinator's plan on simulated sites in this process.
+    """Carry out a training run or a query on simulated sites in this process.
 
     Args:
-        coordinator_of: Makes the coordinator. It is given the job, with `federation.held_out` set
-            if there are held-out tables.
+        coordinator_of: Makes the coordinator, the object that drives the rounds. It is given the
+            job, with `federation.held_out` set if there are held-out tables.
         job: The job to run.
         data: One table, or a list with one table for each site.
         options: How to run the job.
@@ -276,7 +281,7 @@ def in_process(
     coordinator, names = coordinator_of(tables.complete_job), tables.names
     start = None if options.start is None else coordinator.start_from(options.start)
     if ledger and (seed is not None or math.isinf(job.privacy.epsilon)):
-        raise UserError("a run with a seed or without noise is not private, so it takes no ledger")
+        raise UserError("a run with a seed or without noise is not private; leave out the ledger")
     with ExitStack() as stack:
         folder = stack.enter_context(RunFolder.claimed(out, resume)) if out or resume else None
         if folder:  # A stopped run must encode its records as its stored job says.
@@ -315,7 +320,10 @@ def in_process(
 
 
 def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> Run:
-    """Train with the published QOP, whose epsilon is conditional and is charged to no ledger.
+    """Train with the published variant of QOP (quadratic objective perturbation) on one table.
+
+    Its epsilon is conditional: it holds only if one model minimises every record's loss at once.
+    The run is not charged to a privacy ledger.
 
     Args:
         job: A job whose strategy is the published variant of QOP.
@@ -335,7 +343,7 @@ def fit_conditional(job: Job, records: Records, site: str, seed: int | None) -> 
         raise UserError(f"the table has {len(records):,} usable rows, more than data.rows declares")
     if len(records) * job.data.width > MAX_KEPT:  # The solvers need dense rows.
         size = f"{len(records):,} rows of {job.data.width:,} encoded features"
-        raise UserError(f"{size} are past the published qop's limit of {MAX_KEPT:,} numbers")
+        raise UserError(f"{size} exceed the published qop's limit of {MAX_KEPT:,} values in memory")
     plan = ConditionalPlan(
         job.data, job.privacy.epsilon, job.privacy.delta, job.strategy, anchor_of(job)[0]
     )

@@ -30,19 +30,21 @@ def describe(
 ) -> Description:
     """Estimate each column's quantiles or category shares, at the cost of the job's epsilon.
 
-    Use this to find bounds for data that you cannot see. The job's bounds may be far too wide.
+    Use this to find each column's bounds (`min` and `max`) for data that you cannot see. The bounds
+    that the job starts with may be far too wide.
 
     Args:
-        job: A `Job`, the path of a job file, or a dict with the tables of a job file.
+        job: A `Job`, the path of a job file, or a dict with a job file's TOML sections.
         data: One table, or a list with one table for each site.
         out: A folder for the checkpoint and the answer.
         split: Split a single table at random over this many simulated sites.
         images: The folder that image paths are relative to. By default, each file's own folder.
-        ledger: A ledger file to charge. It refuses a query that would exceed its lifetime budget.
+        ledger: A file that tracks a lifetime privacy budget. The query is charged to it, and is
+            refused if it would exceed that budget.
         resume: Continue the stopped query in `out`, at no extra privacy cost.
         seed: Makes the answer repeatable, and so not private.
         device: Where the sites compute: "auto", "cpu", "cuda" or "cuda:N".
-        progress: A function that is called with the numbers of finished rounds and of all rounds.
+        progress: A function that is called as `progress(finished_rounds, total_rounds)`.
 
     Returns:
         The answer. Its `table` has the estimates, and its `job` is the job with tight bounds.
@@ -85,21 +87,23 @@ def synthesize(
     Using the table costs no more privacy, so you can try out jobs on it freely.
 
     Args:
-        job: A `Job`, the path of a job file, or a dict with the tables of a job file.
+        job: A `Job`, the path of a job file, or a dict with a job file's TOML sections.
         data: One table, or a list with one table for each site.
         rows: The number of synthetic rows. By default, the private estimate of the row count.
         out: A folder for the checkpoint and the answer.
         split: Split a single table at random over this many simulated sites.
         images: The folder that image paths are relative to. By default, each file's own folder.
-        ledger: A ledger file to charge. It refuses a query that would exceed its lifetime budget.
+        ledger: A file that tracks a lifetime privacy budget. The query is charged to it, and is
+            refused if it would exceed that budget.
         resume: Continue the stopped query in `out`, at no extra privacy cost.
         seed: Makes the answer repeatable, and so not private.
         device: Where the sites compute: "auto", "cpu", "cuda" or "cuda:N".
-        progress: A function that is called with the numbers of finished rounds and of all rounds.
+        progress: A function that is called as `progress(finished_rounds, total_rounds)`.
 
     Returns:
-        The answer. Its `table` has the synthetic rows. It also has the features' `covariance`,
-        that estimate's `covariance_noise`, and the principal `components`.
+        The answer. Its `table` has the synthetic rows. It also has the features' estimated
+        `covariance`, the standard deviation of that estimate's noise (`covariance_noise`), and the
+        principal `components`.
 
     Raises:
         UserError: If the job, the data or an option is invalid, or the ledger refuses the query.

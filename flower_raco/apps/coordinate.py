@@ -1,4 +1,4 @@
-"""Runs a plan on real sites from the coordinator's machine, and rejoins a lost SuperLink."""
+"""Runs a job on real sites from the coordinator's machine, through a Flower SuperLink."""
 
 import logging
 import ssl
@@ -18,7 +18,7 @@ from flower_raco.transport.link import grid_at
 log = logging.getLogger("flower_raco")
 
 _RETRY_SECONDS = 2.0
-"""The pause between attempts to rejoin a lost SuperLink."""
+"""The pause between attempts to reconnect to the SuperLink."""
 
 
 def coordinate(
@@ -29,7 +29,7 @@ def coordinate(
     waiting: Waiting,
     progress: Progress,
 ) -> Found:
-    """Run the plan's rounds, or continue from the folder's checkpoint if it has one.
+    """Carry out a training run or query on real sites, resuming from any checkpoint in `folder`.
 
     If the connection to the SuperLink is lost, this reconnects and resumes from the checkpoint, at
     no extra privacy cost.
@@ -38,16 +38,16 @@ def coordinate(
         coordinator: The training run or query to carry out.
         address: The SuperLink's address, as HOST:PORT.
         certificate: A PEM file with the certificate of the SuperLink or of its authority.
-        folder: The claimed folder for the checkpoint and the result.
+        folder: The folder for the checkpoint and the result, already locked for this run.
         waiting: How long to wait for the sites. Its `timeout` also limits reconnecting.
-        progress: Called with the numbers of finished rounds and of all rounds.
+        progress: Called as `progress(finished_rounds, total_rounds)`.
 
     Returns:
         The coordinator's result: a trained run, or the answer to a query.
 
     Raises:
         UserError: If the certificate is invalid, the first connection fails, or the SuperLink
-            stays lost for longer than the timeout.
+            stays unreachable for longer than the timeout.
     """
     job, roots = coordinator.job, _read_certificate(certificate)
     app = app_files("app", job.to_toml(), simulation=False, network=job.model.family.uses_torch)

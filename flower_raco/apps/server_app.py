@@ -25,11 +25,13 @@ def server_app(job: "JobSource") -> ServerApp:
     """Make the Flower ServerApp that runs a job on real sites.
 
     The app reads these keys of Flower's run config: `out` (the run's folder), `query` (a query to
-    answer in place of training), `resume`, `timeout` and `patience` (both in seconds).
+    answer in place of training), `resume` (continue a stopped run), `timeout` (the most seconds to
+    wait for a site) and `patience` (the seconds after which a late site is dropped, if the job sets
+    `federation.min_sites`).
 
     Args:
-        job: A `Job`, the path of a job file, or a dict with the tables of a job file. It must give
-            `federation.sites`. The job is read and checked when the app runs.
+        job: A `Job`, the path of a job file, or a dict with a job file's TOML sections. It must
+            give `federation.sites`. The job is read and checked when the app runs.
 
     Returns:
         The app, to name as `serverapp` in a Flower project's pyproject.toml.
@@ -70,17 +72,17 @@ def out_path(context: Context) -> Path:
 
 @contextmanager
 def run_folder(context: Context) -> Iterator[RunFolder]:
-    """Claim the run's folder for the block, and send this package's log messages to Flower's log.
+    """Lock the run's folder for a `with` block, and send this package's logging to Flower's log.
 
     Args:
         context: The Flower context, whose run config gives `out` and `resume`.
 
     Yields:
-        The claimed folder.
+        The locked folder.
 
     Raises:
-        UserError: If the folder cannot be claimed, or the block raises one. The error is logged,
-            with advice on resuming if there is a checkpoint.
+        UserError: If the folder cannot be used for this run, or the block raises a `UserError`. The
+            error is logged, with advice on resuming if there is a checkpoint.
     """
     log.setLevel(logging.INFO)
     log.handlers = list(logging.getLogger("flwr").handlers)
@@ -96,7 +98,7 @@ def run_folder(context: Context) -> Iterator[RunFolder]:
 
 
 def coordinator_for(job: "Job", context: Context) -> "Coordinator[Any]":
-    """Return the job's strategy, or the coordinator of the query that the run config names.
+    """Return the coordinator that trains the job, or that answers the run config's `query`.
 
     Args:
         job: The job to run.
@@ -119,13 +121,13 @@ def run_coordinator(
     sites: Sequence[str] = (),
     seed: int | None = None,
 ) -> None:
-    """Run a coordinator's rounds, and log the progress and the result.
+    """Carry out a training run or query in a ServerApp, and log the progress and the result.
 
     Args:
         coordinator: The training run or query to carry out.
         grid: Flower's connection to the sites.
         context: The Flower context, whose run config may give `timeout` and `patience`.
-        folder: The claimed folder for the checkpoint and the result.
+        folder: The folder for the checkpoint and the result, already locked for this run.
         sites: The sites' names, in place of those in the job.
         seed: Fixes the noise that the server adds, so the run is not private.
     """

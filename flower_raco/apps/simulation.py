@@ -53,7 +53,7 @@ def simulation_apps(
     path that the run config names, so never use it at a real site.
 
     Args:
-        job: A `Job`, the path of a job file, or a dict with the tables of a job file.
+        job: A `Job`, the path of a job file, or a dict with a job file's TOML sections.
         load_table: Reads each path in the run config, in place of the built-in reader. It returns
             a data frame or a data set.
         load_partition: Gives each node its data, in place of `data` in the run config. It is called
@@ -115,12 +115,12 @@ def simulation_apps(
 
 
 def _load_job(job: JobSource, context: Context) -> Job:
-    """Return the job that the run config names, or else the app's own."""
+    """Load the job file that `job` in the run config names, or else the `job` argument."""
     return as_job(str(context.run_config.get("job", "")) or job)
 
 
 def _job_to_resume(job: Job, folder: RunFolder, has_held_out: bool) -> Job:
-    """Return the job that the stopped run in the folder has stored, if it matches this job."""
+    """Return the job stored in a stopped run's checkpoint, after checking that `job` matches."""
     federation = job.federation.model_copy(update={"held_out": has_held_out})
     manifest, _ = read_checkpoint(folder.checkpoint)
     return manifest.job_to_resume(folder.path, job.replace(federation=federation))
@@ -134,11 +134,12 @@ def set_up_simulation(
     device: str,
     load_partition: LoadPartition | None = None,
 ) -> tuple[OwnerTables, Simulator]:
-    """Return the data owner's tables and the maker of sites, as the run config describes them.
+    """Return the data tables, and the `Simulator` that makes sites, from Flower's run config.
 
     Args:
-        job: The app's own job. `job` in the run config replaces it.
-        load_table: Reads each path in the run config, if given.
+        job: The job that the app was built with. `job` in the run config overrides it.
+        load_table: A function that reads each path in the run config, or None for the built-in
+            reader.
         context: The Flower context that holds the run config.
         nodes: The number of simulated nodes.
         device: Where to build the model.
@@ -150,7 +151,10 @@ def set_up_simulation(
     config = context.run_config
 
     def tables_in(key: str) -> list[Source]:
-        """Load a key's files. A repeated path gives the same object, so the repeat is noticed."""
+        """Return the tables whose paths the run config lists under `key`.
+
+        A repeated path gives the same object, so that the duplicate is detected later.
+        """
         given = [Path(p.strip()).expanduser() for p in str(config.get(key, "")).split(",") if p]
         tables = {path.resolve(): load_table(path) if load_table else path for path in given}
         return [tables[path.resolve()] for path in given]

@@ -1,4 +1,4 @@
-"""Writes the files of a Flower app for a job. They hold no data."""
+"""Writes the files of a Flower app for a job. The files contain no training data."""
 
 import re
 import secrets
@@ -94,7 +94,8 @@ def app_files(
         job: The text of the job file.
         simulation: Whether the app is for Flower's simulation runtime, and not for real sites.
         demo: Whether a simulation trains on UCI Adult if it is given no data.
-        network: Whether the job's model is a torch network, which real sites must be given.
+        network: Whether the job's model is a torch network. An app for real sites then passes the
+            model to its ClientApp.
     """
     name = re.sub(r"[^a-z0-9]+", "-", name.lower()).lstrip("-0123456789")[:32].strip("-") or "app"
     config = _SIMULATION_CONFIG.format(demo=str(demo).lower()) if simulation else ""
@@ -108,7 +109,8 @@ def app_files(
 def with_idle_server(files: dict[str, str]) -> dict[str, str]:
     """Return an app's files with a ServerApp that does nothing, for `flower-raco coordinate`.
 
-    A random token makes the app's content differ from that of every other app.
+    That command runs the coordinator on the user's own machine, so the ServerApp has no work. A
+    random token makes the app's content differ from that of every other app.
 
     Args:
         files: The result of `app_files`.
@@ -130,7 +132,7 @@ def write_app(folder: Path, files: dict[str, str]) -> None:
         UserError: If the folder is not empty, since Flower sends all of it to every site.
     """
     if folder.exists() and any(folder.iterdir()):
-        raise UserError(f"{folder} is not empty, and its files would be sent to every site")
+        raise UserError(f"{folder} is not empty, and every site would get its files; use a new one")
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         write_atomically(folder / name, content)

@@ -1,1 +1,1 @@
-"""A model's metrics and constraint verdicts, computed from exact counts or from noisy sums."""
+"""A model's metrics, and whether it meets each constraint, from exact counts or from noisy sums."""

@@ -1,4 +1,4 @@
-"""Advice on a constraint whose verdict is not `met`: the likely cause, and what would help."""
+"""Advice on a constraint that is missed or undecided: the likely cause, and what would help."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,19 +16,20 @@ from flower_raco.core.base.errors import listing
 _FACTORS = (1.5, 2, 3, 5, 10, 20, 50, 100)
 """The factors by which the advice may suggest more records or less noise. Coarse on purpose."""
 _EPSILON_POWER = 1.15
-"""Dividing the noise by f takes about f to this power times the epsilon."""
+"""To divide the noise by a factor f, epsilon must be multiplied by about f to this power."""
 
 
 def on_records(result: Estimate, histogram: NoisyHistogram, claims: int) -> Judged | None:
-    """Judge a constraint on the training records, if its verdict on new records is undecided.
+    """Judge a constraint on the training records, if it is undecided for new records.
 
     Args:
-        result: The constraint's estimate, which gave the verdict.
+        result: The constraint's estimate, with its verdict (met, missed or undecided).
         histogram: The noisy counts of predictions on the records that the model was fitted to.
         claims: The number of constraints whose intervals must hold together.
 
     Returns:
-        The result on the training records, or None if the verdict needs no such supplement.
+        The result on the training records. None unless the verdict is undecided and is about new
+        records.
     """
     if result.verdict != "undecided" or not result.on_population:
         return None
@@ -39,7 +40,7 @@ def on_records(result: Estimate, histogram: NoisyHistogram, claims: int) -> Judg
 def advise(
     result: Estimate, histogram: NoisyHistogram, epsilon: float | None, rivals: Sequence[str]
 ) -> str | None:
-    """Explain why a constraint is not `met`, and what would help.
+    """Explain why a constraint is missed or undecided, and what would help.
 
     Args:
         result: The constraint's estimate.
@@ -62,7 +63,11 @@ def advise(
 def _explain_miss(
     result: Estimate, histogram: NoisyHistogram, epsilon: float | None, rivals: Sequence[str]
 ) -> str:
-    """Name the first cause that fits: noise, a conflict, too few steps, or weak features."""
+    """Explain why a constraint is violated, by the first cause that fits.
+
+    The causes are privacy noise, a conflict with other constraints, too few steps and weak
+    features.
+    """
     constraint, worst = result.constraint, result.worst
     assert worst is not None
     about = constraint.inequalities[worst].about
@@ -105,7 +110,10 @@ def _explain_unknown_rates(result: Estimate, epsilon: float | None) -> str:
 
 
 def _explain_undecided(result: Estimate, histogram: NoisyHistogram, epsilon: float | None) -> str:
-    """Say why the interval contains the bound, and give the tightest bound that is met."""
+    """Say why a metric's confidence interval contains the bound, and what would decide it.
+
+    The text also gives the tightest bound that the model is shown to meet.
+    """
     constraint, index = result.constraint, result.doubtful
     if constraint.sign > 0:
         met_bound = math.ceil(1000 * result.high) / 1000
@@ -115,7 +123,7 @@ def _explain_undecided(result: Estimate, histogram: NoisyHistogram, epsilon: flo
     if _is_decidable(constraint, histogram):
         cause = f"The {constraint.inequalities[index].about} is too close to the bound to tell."
     elif constraint.on_population and _is_decidable(constraint.on_counted_records(), histogram):
-        cause = f"The sampling error is too large to judge new records for {group}."
+        cause = f"Sampling error is too large to decide this bound on new records for {group}."
     else:
         cause = f"The privacy budget is too small to decide this bound for {group}."
     remedies = [*_remedies(constraint, histogram, epsilon), *_regrouping(result, index)]
@@ -126,7 +134,7 @@ def _explain_undecided(result: Estimate, histogram: NoisyHistogram, epsilon: flo
 
 
 def _remedies(constraint: Inequalities, counts: NoisyHistogram, epsilon: float | None) -> list[str]:
-    """Say how many more records, or how large an epsilon, would make the bound decidable."""
+    """Suggest how many more records, or what epsilon, would show whether a constraint is met."""
 
     def least_factor(scaled: Callable[[float], NoisyHistogram]) -> float | None:
         return next((each for each in _FACTORS if _is_decidable(constraint, scaled(each))), None)
@@ -148,7 +156,10 @@ def _remedies(constraint: Inequalities, counts: NoisyHistogram, epsilon: float |
 
 
 def _is_decidable(constraint: Inequalities, histogram: NoisyHistogram) -> bool:
-    """Return whether training can leave a margin that covers the error of this histogram."""
+    """Return whether a constraint can be shown to be met despite the error in `histogram`.
+
+    It can if the largest safety margin that training may leave inside the bound covers that error.
+    """
     needed = resolution.MARGIN_DEVIATIONS * resolution.standard_errors(constraint, histogram).max()
     return bool(needed <= resolution.max_margin(constraint))
 
@@ -162,19 +173,19 @@ def _holds_for_a_constant_model(constraint: Inequalities, histogram: NoisyHistog
 
 
 def _smallest_rate(result: Estimate, inequality: int) -> int:
-    """Return the index of the inequality's rate that has the smallest denominator."""
+    """Return the index of the rate with fewest records in one of a constraint's inequalities."""
     return int(np.argmin(np.where(result.constraint.uses[inequality], result.rates.sizes, np.inf)))
 
 
 def _smallest_group(result: Estimate, inequality: int) -> str:
-    """Describe the inequality's group that has the fewest records."""
+    """Describe the group with the fewest records in one of a constraint's inequalities."""
     index = _smallest_rate(result, inequality)
     rate, size = result.constraint.rates[index], result.rates.sizes[index]
     return f"{rate.group}, whose {rate.what} is based on about {size:,.0f} records"
 
 
 def _regrouping(result: Estimate, inequality: int) -> list[str]:
-    """Suggest a change of groups that would help the inequality's smallest group, if any would."""
+    """Suggest a regrouping, if any, that helps the smallest group in a constraint's inequality."""
     if result.constraint.rates[_smallest_rate(result, inequality)].is_undeclared:
-        return ["filling in or declaring those rows' groups"]
+        return ["filling in those rows' blank groups or declaring their categories in the job"]
     return ["merging small groups"] if result.constraint.scope.groups > 2 else []

@@ -1,8 +1,8 @@
 """Calibrate a model's probabilities, with increasing curves fitted to its noisy score histogram.
 
 Here a class's *score* is the log-odds of its raw softmax or sigmoid probability. A binary model has
-one score, that of its second class. A model is *penalised* if the per-stratum penalties of a
-constraint have shifted its scores during training.
+one score, that of its second (positive) class. A model is *penalised* if training has shifted its
+scores to meet a constraint, through penalties on each stratum (combination of label and groups).
 """
 
 from collections.abc import Sequence
@@ -32,35 +32,45 @@ class _Prior(NamedTuple):
 
 
 _USUAL = _Prior(0.5, 0.3, 0.2)
-"""The prior around the model's raw probabilities, which are kept if the counts say nothing."""
+"""The default prior: centred on the raw probabilities, which stay if the counts say nothing."""
 _LINEAR = _Prior(0.5, 0.2, 0.1)
-"""The prior for a linear model with known score moments, whose slope ends up nearer to 1."""
+"""The prior for a linear model, if the mean and standard deviation of its scores are known.
+
+Such a model's calibration curve ends up with a slope nearer to 1.
+"""
 _PENALISED = _Prior(3.0, 0.5, 0.2)
 """The prior for a model whose scores have been shifted and stretched by a constraint."""
 _AMONG_CLASSES = _Prior(0.3, 0.15, 0.1)
-"""The prior on one class's curve around the pooled curve, if the model is not penalised.
+"""The prior on one class's calibration curve, around the curve fitted to all classes pooled.
 
-With a wider prior, the curves of many small classes would follow the noise and do harm.
+It applies unless a constraint has shifted the model's scores. With a wider prior, the curves of
+many small classes would follow the noise and do harm.
 """
 _MIN_SLOPE = 0.01
 """A floor on the curve's slope, so that calibrated probabilities keep the order of the scores."""
 _SLOPE_BEYOND = 0.001
-"""The slope beyond the outer bins: enough to keep the order, too little to change a bin's mean."""
-PREDICTION_LEAD = 0.001
-"""Keeps the predicted class the most probable one, in a model that is not penalised.
+"""The calibration curve's slope beyond the centres of the first and last bins.
 
-Its log probability exceeds each other class's by at least this fraction of its lead in score.
+It is enough to keep the scores' order, and too little to change a bin's mean probability.
+"""
+PREDICTION_LEAD = 0.001
+"""Keeps the predicted class the most probable one after calibration.
+
+Its log probability exceeds each other class's by at least this fraction of its lead in score. This
+does not apply if a constraint has shifted the model's scores.
 """
 _ERROR_BINS = 10
 """The number of equal-sized bins over which the calibration error is measured."""
 _MIN_RANK = 1e-9
 """Keeps the normal quantiles of the first and the last row finite."""
 _WITHIN_BINS = (np.arange(SLICES) + 0.5) / SLICES - 0.5
-"""The offset of each slice from its bin's centre, in bin widths."""
+"""The offset of each slice (subdivision) of a bin from the bin's centre, in bin widths."""
 
 
 def scores_of(logits: Floats) -> Floats:
-    """Return the log-odds of each class's raw probability, or of the second class if binary.
+    """Return each class's score: the log-odds of its uncalibrated softmax or sigmoid probability.
+
+    A binary model gets only one score, for its second (positive) class.
 
     Args:
         logits: The model's outputs, as (outputs, rows).
@@ -75,11 +85,13 @@ def scores_of(logits: Floats) -> Floats:
 
 
 def positives_of(labels: Ints, scored: int) -> Mask:
-    """Return which rows are positives of each class that has a score, as (classes, rows).
+    """Return whether each row's label is each class, as (classes, rows).
+
+    For a binary model, only the second (positive) class is included.
 
     Args:
         labels: Each row's class index.
-        scored: The number of classes that have a score, which is 1 for a binary model.
+        scored: The number of classes to include: 1 for a binary model, and otherwise all.
     """
     is_positive: Mask = np.arange(max(scored, 2))[-scored:, None] == labels
     return is_positive
@@ -90,7 +102,7 @@ def calibrated_probabilities(calibration: Calibration, scores: Floats) -> Floats
 
     Args:
         calibration: The run's calibration curves.
-        scores: The rows' scores, from `scores_of`.
+        scores: The rows' uncalibrated log-odds, from `scores_of`.
     """
     knots = calibration.scores
     beyond = calibration.slope_beyond * (scores - scores.clip(knots[0], knots[-1]))
@@ -108,11 +120,11 @@ def calibrated_probabilities(calibration: Calibration, scores: Floats) -> Floats
 
 
 def scored_probabilities(calibration: Calibration, scores: Floats) -> Floats:
-    """Return the calibrated probabilities of only the classes that have a score.
+    """Return the calibrated probabilities of all classes, or only the positive class if binary.
 
     Args:
         calibration: The run's calibration curves.
-        scores: The rows' scores, from `scores_of`.
+        scores: The rows' uncalibrated log-odds, from `scores_of`.
     """
     return calibrated_probabilities(calibration, scores)[-len(scores) :]
 
@@ -141,18 +153,19 @@ def calibrated(
     outcomes: Outcomes | None = None,
     moments: Floats | None = None,
 ) -> tuple[Calibration, Estimated]:
-    """Fit the calibration curves and estimate the AUC, from a private evaluation's releases.
+    """Fit the calibration curves and estimate the AUC, from a private evaluation's noisy counts.
 
     Args:
-        released: The noisy score histogram, as (classes with a score, 2, bins).
+        released: The noisy histogram of the model's scores (log-odds) for negative and for positive
+            rows, as (classes, 2, bins). A binary model has only its positive class.
         sigma: The standard deviation of the noise in a count.
         edges: The increasing scores between the bins. One of them is 0.
         schema: The job's schema.
         widening: The factor on the AUC's sampling error that allows for overfitting.
-        is_penalised: Whether a constraint's penalties have shifted the model's scores.
+        is_penalised: Whether training has shifted the model's scores to meet a constraint.
         outcomes: The same evaluation's counts by label and prediction, which have less noise.
         moments: The scores' mean and standard deviation according to earlier releases, as
-            (2, classes with a score). Only a binary model's calibration uses them.
+            (2, classes). Only a binary model's calibration uses them.
 
     Returns:
         The calibration, and the AUC on new rows.
@@ -170,7 +183,9 @@ def calibrated(
 
 
 def exact_counts(logits: Floats, labels: Ints, edges: Floats) -> Floats:
-    """Return a score histogram without noise, as (classes, 2, bins). It is not private.
+    """Return the counts of negative and positive rows per bin of score, as (classes, 2, bins).
+
+    The counts have no noise, and so are not private.
 
     Args:
         logits: The model's outputs, as (outputs, rows).
@@ -192,8 +207,8 @@ def exact_calibration(
         counts: The histogram from `exact_counts`.
         edges: The scores between the bins. They must be the edges of `kept`, if that is given.
         schema: The job's schema.
-        kept: A calibration whose curves to reuse. If None, new curves are fitted to `counts`, as
-            for a model that is not penalised.
+        kept: A calibration whose curves to reuse. If None, new curves are fitted to `counts`,
+            assuming that no constraint has shifted the model's scores.
     """
     if kept:
         curves = [each.log_odds for each in kept.classes]
@@ -235,7 +250,10 @@ def sliced_counts(calibration: Calibration, curve: ClassScores) -> Floats:
 
 
 def _slice_scores(edges: Floats) -> Floats:
-    """Return the score of each slice of each bin. An outer bin's slices are all at its centre."""
+    """Return the score at each slice (subdivision) of each bin, as (bins, slices).
+
+    The first and last bins are unbounded, so all of their slices get the bin's centre.
+    """
     return bin_centres(edges)[:, None] + np.outer(np.pad(np.diff(edges), 1), _WITHIN_BINS)
 
 
@@ -254,10 +272,10 @@ def _calibration(
 
 
 class _CurvesOfScore:
-    """A `CurveFamily` that increases with the score, and is linear between the bins' centres.
+    """Calibration curves that increase with the score, and are linear between the bins' centres.
 
-    The parameters are the log-odds at a score of 0, and the log of each segment's slope. The prior
-    is centred on `start`.
+    This is a `CurveFamily`. Its parameters are the log-odds at a score of 0, and the log of each
+    segment's slope. The prior is centred on `start`.
     """
 
     def __init__(self, edges: Floats, prior: _Prior, start: Floats) -> None:
@@ -285,10 +303,12 @@ class _CurvesOfScore:
 def _fit_curves(
     classes: Sequence[Evidence], is_penalised: bool, moments: Floats | None = None
 ) -> list[Floats]:
-    """Return each class's log-odds at the bins' centres, stacked on its fitted rows per bin.
+    """Fit each class's calibration curve, and return it as an array of shape (2, bins).
 
-    With several classes, each fit starts from the curve of the pooled counts, which has less noise.
-    Unless the model is penalised, a class whose rows are lost in the noise keeps that pooled curve.
+    The array holds the calibrated log-odds at the bins' centres, then the fitted rows per bin. With
+    several classes, each fit starts from the curve of the pooled counts, which has less noise.
+    Unless `is_penalised` (a constraint has shifted the scores), a class whose rows are lost in the
+    noise keeps that pooled curve.
     """
     edges, identity = classes[0].edges, np.zeros(BINS)
     usual = _CurvesOfScore(edges, _USUAL, identity)

@@ -1,8 +1,9 @@
 """The score histogram of a private evaluation: where to put its bins, and how to read its counts.
 
 For each class, the histogram counts the positive rows (those with that label) and the negative rows
-in each bin of the class's score. Before the release, `edges_for` moves the bins to where positives
-and negatives overlap. All classes share the edges, since their counts are pooled for a first curve.
+in each bin of the class's score (the model's log-odds for it). Before the counts are released,
+`edges_for` moves the bins to where positives and negatives overlap. All classes share the edges,
+since their counts are pooled to fit a first calibration curve.
 
 The evaluation also releases a confusion matrix, which has a larger share of the budget and only a
 few entries where the histogram has dozens. On a small table, only that matrix shows how common a
@@ -30,15 +31,24 @@ _WIDTH_AT_NOISE_LEVEL = 3.0
 The width shrinks with the cube root of class size over noise, as in the usual histogram rules.
 """
 _NARROWEST, _WIDEST = 0.4, 1.2
-"""Limits on the width, in the same unit. Narrower bins miss the tails; wider ones hide a slope."""
+"""Limits on a bin's width, in standard deviations of the scores.
+
+Narrower bins miss the tails, and wider ones hide how the class's probability changes with score.
+"""
 _USUAL_STD = 2.0
 """Above this standard deviation of the scores, the classes overlap in ever fewer of the rows."""
 _BINS_AMONG_CLASSES = 8
 """The most bins between the centres of two classes. The other bins cover the scores beyond."""
 _MIN_STRETCH = 0.1
-"""A floor on the stretch, so that the bins still cover a near-constant model whose mean is off."""
+"""A floor on the factor that scales the standard bin edges.
+
+It lets the bins still cover a near-constant model whose estimated mean score is off.
+"""
 _MAX_STRETCH, _MAX_CENTRE = 2.75, 12.0
-"""These limits keep every edge below a score of 36, at which a probability rounds to 1."""
+"""Limits on scaling and shifting the standard bin edges.
+
+They keep every edge below a score (log-odds) of 36, at which a probability rounds to 1.
+"""
 _STANDARD_REACH = 5.0
 """The standard edges are stretched if a class's share has log-odds beyond plus or minus this."""
 _MIN_SIZE_IN_SIGMAS = 3.0
@@ -48,11 +58,14 @@ _MIN_NOISE = 0.5
 _DETECTION_SIGMAS = 2.0
 """A number of rows is distinguishable from zero if it exceeds this many standard deviations."""
 _PEOPLE_AGAINST_ROWS = 0.5
-"""The typical difference in log-odds between a class's share of rows and its share of people."""
+"""The typical difference in log-odds between a class's share of rows and its share of people.
+
+The two can differ when a person has several rows.
+"""
 
 
 def edges_for(sizes: Floats, sigma: float, moments: tuple[Floats, Floats] | None) -> Floats:
-    """Choose the bin edges of a score histogram.
+    """Choose the bin edges for a noisy histogram of a model's scores (log-odds).
 
     Args:
         sizes: The approximate number of rows in each class. The numbers may be noisy.
@@ -89,7 +102,7 @@ def _moved_edges(centre: float, stretch: float) -> Floats:
 
 
 def bin_centres(edges: Floats) -> Floats:
-    """Return each bin's centre, treating the unbounded outer bins as wide as their neighbours.
+    """Return each bin's centre. The two unbounded end bins are given their neighbours' widths.
 
     Args:
         edges: The increasing scores between the bins.
@@ -109,7 +122,10 @@ class Outcomes(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Weighted sums of a class's flattened score histogram that were released separately."""
+    """Separately released noisy sums that are linear in the counts of a class's score histogram.
+
+    The entries of the confusion matrix are an example. The counts are flattened into one vector.
+    """
 
     weights: Floats
     """The weight of each count in each sum, as (sums, counts)."""
@@ -128,7 +144,7 @@ _NO_TOTALS = Totals(
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """Everything that was released about one class's scores.
+    """The noisy histogram of one class's scores (log-odds), and other noisy sums of the same rows.
 
     Attributes:
         counts: The noisy counts of negative and of positive rows, as (2, bins).
@@ -144,7 +160,7 @@ class Evidence:
 
     @property
     def values(self) -> Floats:
-        """All released numbers: the flattened counts, followed by the totals."""
+        """All noisy measurements: the histogram's flattened counts, then the sums in `totals`."""
         return np.append(self.counts, self.totals.values)
 
     @cached_property
@@ -167,7 +183,10 @@ class Evidence:
 
     @cached_property
     def reconciled(self) -> Floats:
-        """The counts, adjusted by least squares to agree with the totals. Some may be negative."""
+        """The histogram's counts, adjusted by least squares to agree with the other noisy sums.
+
+        Some may be negative.
+        """
         counts: Floats = self._reconciler @ self.values
         return counts.reshape(2, BINS)
 
@@ -197,10 +216,11 @@ class Evidence:
 def evidence_of(
     released: Floats, sigma: float, edges: Floats, outcomes: Outcomes | None
 ) -> list[Evidence]:
-    """Return the evidence on each class that has a score.
+    """Return each class's noisy score histogram, with its confusion counts if those are given.
 
     Args:
-        released: The noisy score histogram, as (classes with a score, 2, bins).
+        released: The noisy counts of negative and of positive rows, as (classes, 2, bins). A binary
+            model has only its positive class.
         sigma: The standard deviation of the noise in a count.
         edges: The scores between the bins.
         outcomes: The same evaluation's counts by label and prediction, if it has them.
@@ -217,10 +237,13 @@ def evidence_of(
 
 
 def pooled(classes: Sequence[Evidence]) -> Evidence:
-    """Return the sum of the classes' counts, and of their totals if all have the same weights.
+    """Return the sum of the classes' noisy score histograms.
+
+    Their other noisy sums (`totals`) are added up too if all classes weight the counts in the same
+    way, and are otherwise dropped.
 
     Args:
-        classes: The evidence on each class.
+        classes: Each class's noisy histogram and other noisy sums.
     """
     first, totals = classes[0], _NO_TOTALS
     if all(np.array_equal(each.totals.weights, first.totals.weights) for each in classes):
@@ -262,7 +285,10 @@ def _share_predicted(classes: int, centres: Floats) -> tuple[Floats, Floats]:
 
 
 def _class_share_only(of_people: Totals, rows: float) -> Totals:
-    """Reduce totals that count people to what they say about rows: the class's rough share."""
+    """Convert confusion counts of people to all that they say about rows: the class's rough share.
+
+    The score histogram counts rows, and one person may have several.
+    """
     is_positive = np.array([False, False, True, True])
     people = max(of_people.values.sum(), np.sqrt(of_people.covariance.sum()), 1.0)
     share = np.clip(of_people.values[is_positive].sum() / people, 0, 1)

@@ -15,7 +15,7 @@ from flower_raco.core.base.arrays import Floats, Mask
 
 
 class _Prior(NamedTuple):
-    """A prior on a class's log-odds, as a function of the normal score of a row's rank."""
+    """A prior on a class's log-odds, as a function of the normal quantile of a row's score rank."""
 
     slope: float
     """The expected slope."""
@@ -34,18 +34,28 @@ class _Auc(NamedTuple):
 
 
 _KNOTS = np.arange(-2.0, 4.0)
-"""The normal scores at which the log-odds may bend. More are positive, where rare classes lie."""
+"""Where the log-odds curve may bend, as standard normal quantiles of a row's rank by score.
+
+More knots are above 0 than below, since a rare class's rows lie there.
+"""
 _USUAL = _Prior(1.0, 1.25, 0.4)
 """The prior for an AUC of about 0.75, which allows anything from well below 0.5 to nearly 1."""
 _SHARP = _Prior(8.0, 4.0, 0.4)
 """The prior for an AUC of about 0.99.
 
-Noisy counts can hardly tell 0.99 from 0.95, so the interval's upper end is found under both priors.
+Noisy counts can hardly tell 0.99 from 0.95, so the upper end of the AUC's interval is found under
+both this prior and `_USUAL`.
 """
 _INTERCEPT_STD = 5.0
-"""The prior's standard deviation of the log-odds at the median score, around the class's own."""
+"""The prior's standard deviation of the log-odds at the median score.
+
+The prior is centred on the log-odds of the class's overall share.
+"""
 _OVERFITTING_FACTOR = 2.0
-"""Multiplies the allowance for overfitting, which is set for one rate. An AUC depends on two."""
+"""The factor by which an AUC's allowance for overfitting exceeds that of a single rate.
+
+An AUC depends on two rates: those of true and of false positives.
+"""
 _NEARLY_ZERO = 1e-6
 
 
@@ -76,7 +86,7 @@ def released_auc(classes: Sequence[Evidence], widening: float) -> Estimated:
     may be anything from 0 to 1.
 
     Args:
-        classes: The evidence on each class that has a score.
+        classes: Each class's noisy histogram. A binary model has only its positive class's.
         widening: The factor on the sampling error that allows for overfitting.
     """
     aucs = [_class_auc(each, widening) for each in classes if each.is_detectable]
@@ -87,10 +97,11 @@ def released_auc(classes: Sequence[Evidence], widening: float) -> Estimated:
 
 
 class _CurvesOfRank:
-    """A `CurveFamily` that is piecewise linear in the normal score, and need not be increasing.
+    """Log-odds curves that are piecewise linear in the normal quantile of a row's score rank.
 
-    The curves do not depend on the scale of the scores. So where the scores fall into few bins,
-    the order of the rows within those bins stays as uncertain as it really is.
+    This is a `CurveFamily` whose curves need not be increasing. They do not depend on the scale of
+    the scores. So where the scores fall into few bins, the order of the rows within those bins
+    stays as uncertain as it really is.
     """
 
     def __init__(self, evidence: Evidence, prior: _Prior) -> None:
@@ -143,8 +154,10 @@ def _class_auc(evidence: Evidence, widening: float) -> _Auc:
 def _hidden_gain(counts: Floats) -> float:
     """Return how much the AUC may gain from an order within bins that no smooth curve predicts.
 
-    A tied pair gains 1/2 if it is really in order. Any pair in the two outer bins may be. For the
-    inner bins, the share that may be grows as rows crowd into fewer bins, up to all for one bin.
+    A positive and a negative row in the same bin count as a tie, worth 1/2, and gain another 1/2 if
+    the positive really scores higher. In the first and last bins, every such pair may gain. In the
+    inner bins, the share of pairs that may gain grows as rows crowd into fewer bins, and reaches
+    all of them if there is only one bin.
     """
     ties = _shares(counts).prod(axis=0)
     return float(ties[0] + ties[-1] + ties[1:-1].sum() ** 2) / 2

@@ -1,4 +1,4 @@
-"""A model's metrics: a classifier's accuracy, verdicts and rates, or a regression's errors."""
+"""A model's metrics: a classifier's accuracy, rates and constraints, or a regression's errors."""
 
 import math
 from collections.abc import Sequence
@@ -26,13 +26,14 @@ from flower_raco.core.spec.strata import Partition, Strata
 def assess(
     estimates: Sequence[Estimate], histogram: Histogram, strata: Strata, sites: int = 0
 ) -> Assessment:
-    """Return the assessment of a classifier whose constraints have been estimated already.
+    """Return a classifier's metrics and whether it meets each constraint, from given estimates.
 
     Args:
         estimates: Each constraint's estimate from `histogram`.
         histogram: The counts of the model's predictions in each stratum.
         strata: The combinations of label and groups that `histogram` counts.
-        sites: The number of sites that were counted, or 0 if the tables need not be the sites'.
+        sites: The number of sites whose records were counted, or 0 if the counts are of other data,
+            such as test files. It only affects the wording of each result's `scope`.
     """
     partition = strata.partition_for([strata.schema.label])
     counts = histogram.within(partition.span)
@@ -53,19 +54,20 @@ def assess(
 def assess_constraints(
     constraints: Sequence[Inequalities], histogram: Histogram, strata: Strata, sites: int = 0
 ) -> Assessment:
-    """Return the assessment of a classifier, after estimating each of its constraints.
+    """Return a classifier's metrics and whether it meets each constraint, from its predictions.
 
     Args:
         constraints: The inequalities of each constraint.
         histogram: The counts of the model's predictions in each stratum.
         strata: The combinations of label and groups that `histogram` counts.
-        sites: The number of sites that were counted, or 0 if the tables need not be the sites'.
+        sites: The number of sites whose records were counted, or 0 if the counts are of other data,
+            such as test files. It only affects the wording of each result's `scope`.
     """
     return assess(estimate_all(constraints, histogram), histogram, strata, sites)
 
 
 def _class_rates(index: int, partition: Partition, histogram: Histogram) -> ClassRates:
-    """Estimate a class's share, prediction rate and recall, with all other labels merged."""
+    """Estimate a class's share of the labels, its share of the predictions, and its recall."""
     stratum, prediction = np.indices((2, len(partition.classes)))
     actual, predicted, everyone = stratum == 0, prediction == index, stratum >= 0
     rates = Rates([(actual, everyone), (predicted, everyone), (predicted, actual)])
@@ -137,7 +139,7 @@ def from_predictions(predicted: Floats, actual: Floats, weights: Floats) -> Asse
 def without_rates(
     records: int | None, warnings: Sequence[str] = (), **errors: Estimated
 ) -> Assessment:
-    """Return an assessment without accuracy or rates, as no histogram of predictions was released.
+    """Return an assessment without accuracy or rates, for a run that counted no predictions.
 
     Args:
         records: The noisy number of training records, or None if it was not released.

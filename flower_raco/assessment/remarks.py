@@ -1,4 +1,4 @@
-"""Text that goes with an assessment: what each verdict covers, and warnings of a useless model."""
+"""Report text: what each constraint was judged on, and warnings that a model may be useless."""
 
 import math
 from collections.abc import Sequence
@@ -15,11 +15,12 @@ from flower_raco.core.spec.schema import Schema
 _NEGLIGIBLE = 0.002
 """Two models that differ on less than this share of the records are the same in practice."""
 _NEARLY_ALL = 0.98
-"""To be called constant, a model must be shown to give at least this share one prediction."""
+"""A model is called constant only if shown to predict one class for at least this share of rows."""
 _FEW_OF_THE_REST = 0.25
-"""A constant model's other predictions must also number at most this share of the other labels.
+"""A second limit for calling a model constant, on its predictions of classes other than its usual.
 
-So a model that finds much of a very rare class is not called constant.
+They must number at most this share of the rows whose labels are those classes. So a model that
+finds much of a very rare class is not called constant.
 """
 _RARE = 0.2
 """The outcome is called rare if all classes but one together have at most this share."""
@@ -28,13 +29,14 @@ _RANDOM_AUC, _WEAK_AUC = 0.5, 0.6
 
 
 def scope_of(estimate: Estimate, histogram: Histogram, schema: Schema, sites: int) -> Json:
-    """Describe which rows, classes and sites a constraint's verdict covers.
+    """Describe the rows, classes and sites on which a constraint was judged to be met or not.
 
     Args:
         estimate: The constraint's estimate.
         histogram: The counts that gave the estimate.
         schema: The job's schema.
-        sites: The number of sites that were counted, or 0 if the tables need not be the sites'.
+        sites: The number of sites whose records were counted, or 0 if the counts are of other data,
+            such as test files.
 
     Returns:
         Fields of `ConstraintResult`: `scope`, and where they apply, `left_out` and
@@ -73,7 +75,7 @@ def _describe_sites(estimate: Estimate, sites: int) -> str:
 
 
 def _share_left_out(estimate: Estimate, histogram: Histogram) -> Estimated | None:
-    """Estimate the share of rows that the verdict excludes because they are in no declared group.
+    """Estimate the share of rows that a constraint ignores for being in no group the job declares.
 
     Returns None if the constraint covers such rows too, or if exact counts show there are none.
     """
@@ -90,7 +92,7 @@ def _share_left_out(estimate: Estimate, histogram: Histogram) -> Estimated | Non
 
 
 def _describe_left_out(estimate: Estimate, share: Estimated) -> str:
-    """Say which rows the verdict excludes, about how many they are, and why."""
+    """Say which rows were left out when judging a constraint, about how many they are, and why."""
     scope = estimate.constraint.scope
     assert scope.undeclared
     low, high = share.interval or (0, 1)
@@ -149,7 +151,7 @@ def warnings_about(
     if ranking and 1 - baseline <= _RARE:
         return [
             f"Accuracy says little here: always predicting {majority.value} would reach "
-            f"{baseline:.3f}, and find no other class. {ranking}"
+            f"{baseline:.3f}, without ever detecting another class. {ranking}"
         ]
     return [
         f"The model's accuracy is no better than that of always predicting "
@@ -165,5 +167,5 @@ def _describe_ranking(auc: Estimated | None) -> str:
     low, high = auc.interval
     detail = f"the AUC is between {low:.2f} and {high:.2f}, where guessing gets {_RANDOM_AUC}"
     if low > _RANDOM_AUC:
-        return f"The probabilities do rank the records: {detail}."
+        return f"The probabilities do rank the records better than chance: {detail}."
     return f"It is uncertain how well the probabilities rank the records: {detail}."

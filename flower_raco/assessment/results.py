@@ -1,4 +1,4 @@
-"""The result types of an assessment. Their fields are the keys of report.json and `evaluate`."""
+"""Types for a model's metrics. Their fields are the keys of report.json and `evaluate` results."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -23,7 +23,7 @@ def percentage(share: float) -> str:
 
 
 class ReportModel(Validated):
-    """The base class of everything in a report. Only fields that were set are written to JSON."""
+    """The pydantic base class of a report's parts. Only fields that were set go into the JSON."""
 
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
@@ -58,14 +58,14 @@ class GroupRate(Estimated):
 
 
 class Judged(Estimated):
-    """An estimate of a constraint's metric, with a verdict."""
+    """An estimate of a constraint's metric, with a verdict: met, missed or undecided."""
 
     verdict: Literal["met", "missed", "undecided"]
     """Whether the interval is wholly within the bound, wholly outside it, or neither."""
 
 
 class ConstraintResult(Estimated):
-    """The estimate of one constraint's metric, with the verdict and its explanation."""
+    """One constraint's estimated metric, its verdict (met, missed or undecided), and why."""
 
     name: str
     """The constraint's title."""
@@ -78,15 +78,18 @@ class ConstraintResult(Estimated):
     on: Literal["records", "population"] = "records"
     """Whether the verdict is about the measured records, or new records from the same source."""
     worst: str | None
-    """A description of the constraint's worst inequality, which gives the estimate."""
+    """A description of the worst case that the constraint covers, which gives the estimate.
+
+    A constraint can be several inequalities, such as one for each pair of groups.
+    """
     rates: list[GroupRate] = Field(default_factory=list)
     """The rates from which the metric is computed."""
     scope: str | None = None
     """A phrase that says which rows, classes and sites the verdict covers."""
     left_out: Estimated | None = None
-    """The share of rows that are in no declared group, if the verdict excludes such rows."""
+    """The share of rows in no group that the job declares, if the verdict excludes them."""
     figure_with_left_out: float | None = None
-    """The metric with the excluded rows included, if it is then shown to violate the bound."""
+    """The metric with the `left_out` rows included, if it is then shown to violate the bound."""
     on_records: Judged | None = None
     """The result on the training records, if the verdict about new records is undecided."""
     advice: str | None = None
@@ -94,12 +97,15 @@ class ConstraintResult(Estimated):
 
     @property
     def about(self) -> str:
-        """The records that the verdict applies to, in words."""
+        """The records on which the constraint was judged: "new records" or "these records"."""
         return "new records" if self.on == "population" else "these records"
 
     @property
     def qualified(self) -> str:
-        """The verdict and the share of rows that it excludes, for tables too narrow for `scope`."""
+        """The verdict (met, missed or undecided), with the share of rows that it excludes, if any.
+
+        It is for tables that are too narrow for the full text of `scope`.
+        """
         share = self.left_out
         if not (share and share.estimate and share.interval and share.interval[0] > 0):
             return self.verdict
@@ -108,7 +114,7 @@ class ConstraintResult(Estimated):
 
     @property
     def remarks(self) -> str:
-        """Sentences on the verdict's scope, the result on the training records, and the advice."""
+        """Sentences on what the verdict covers, the result on the training records, and advice."""
         sentences = []
         if self.scope:
             sentences.append(f"{self.verdict.capitalize()} for {self.about}, {self.scope}.")
@@ -141,11 +147,11 @@ class ClassScores(ReportModel):
     value: str | int | float = Field(alias="class")
     """The class, as it appears in the label column."""
     log_odds: list[FiniteFloat]
-    """The calibrated log-odds of the class at the bin's score. They increase from bin to bin."""
+    """The calibrated log-odds of the class at each bin's centre. They increase from bin to bin."""
     rows: list[FiniteFloat]
     """The number of rows in the bin, after smoothing."""
     released: Annotated[list[list[float]], Field(min_length=2, max_length=2)]
-    """The noisy counts of rows with another label, and then those of rows with this label."""
+    """Two lists of noisy counts per bin: rows with any other label, then rows with this label."""
 
 
 class Calibration(ReportModel):
@@ -158,27 +164,27 @@ class Calibration(ReportModel):
     noise: float
     """The standard deviation of the noise in a released count."""
     classes: Annotated[list[ClassScores], Field(min_length=1)]
-    """One curve per class. A binary model has only the curve of its second class."""
+    """One curve per class. A binary model has only the curve of its second (positive) class."""
     slope_beyond: Annotated[FiniteFloat, Field(ge=0)] = 0.0
     """The slope of the curves below the first knot and above the last."""
     prediction_leads: bool = False
     """Whether the predicted class is always given the highest probability.
 
-    This is true unless a constraint's penalties have shifted the scores.
+    This is true unless training has shifted the model's scores to meet a constraint.
     """
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
         lists = (each for c in self.classes for each in (c.log_odds, c.rows, *c.released))
         if any(len(each) != len(self.scores) for each in lists):
-            raise ValueError("each class's lists must have as many entries as `scores`")
+            raise ValueError("in the calibration, each class's lists must be as long as `scores`")
         if len(self.edges) != len(self.scores) - 1:
-            raise ValueError("`edges` must have exactly one entry fewer than `scores`")
+            raise ValueError("the calibration's `edges` must have one entry fewer than `scores`")
         return self
 
 
 class Assessment(ReportModel):
-    """The metrics and verdicts of one model on one set of records."""
+    """One model's metrics on one set of records, and whether it meets each constraint there."""
 
     records: Annotated[int, Field(ge=0, le=2**63)] | None
     """The number of records (or people), which is noisy in a private run. None if unknown."""
@@ -187,7 +193,7 @@ class Assessment(ReportModel):
     constraints: list[ConstraintResult]
     """The result for each of the job's constraints, in the job's order."""
     classes: list[ClassRates] = Field(default_factory=list)
-    """The rates of each class. Empty if no predictions were counted."""
+    """Each class's share, prediction rate and recall. Empty if no predictions were counted."""
     warnings: list[str]
     """Sentences that warn of a model that may be of little use."""
     confusion: list[list[int]] | None = None

@@ -1,9 +1,10 @@
 """Fit a smooth histogram of one class's scores to the noisy counts of a private evaluation.
 
-A row's *normal score* is the standard normal quantile of its rank by score. Two smooth functions
-determine every count: the normal score at each score, and the log-odds of the class at each normal
-score. Both are fitted together, by generalised least squares with a prior. So no fitted count is
-negative, and the noise in empty bins is not mistaken for rows.
+A row's *score* is the model's log-odds for the class. Its *normal score* is the standard normal
+quantile of its rank by score. Two smooth functions determine every count: the normal score at each
+score, and the actual log-odds of the class at each normal score. Both are fitted together, by
+generalised least squares with a prior. So no fitted count is negative, and the noise in empty bins
+is not mistaken for rows.
 """
 
 from collections.abc import Callable
@@ -18,23 +19,29 @@ from flower_raco.core.base.arrays import Floats
 from flower_raco.core.statistics.counts import BINS
 
 SLICES = 12
-"""Each bin is cut into this many slices, since density and probability both vary within a bin."""
+"""The number of slices per histogram bin. Row density and class probability vary within a bin."""
 _FRACTIONS = np.arange(SLICES) / SLICES
 _LAST_NORMAL_SCORE = 5.0
-"""The two outer bins extend at least to this normal score. Under one row in a million is beyond."""
+"""The first and last bins extend at least this far on the standard normal scale of the ranks.
+
+Under one row in a million is beyond.
+"""
 _SPREAD, _LOG_SPREAD_STD = 1.5, 0.8
 """The prior on the scores' standard deviation: its centre, and its width on a log scale."""
 _MOMENTS_ERROR = 0.3
-"""The typical error of released moments: of the mean in standard deviations, and of log(std)."""
+"""The typical error of the scores' mean and standard deviation (std) from earlier noisy sums.
+
+For the mean it is in units of std, and for std it is on a log scale.
+"""
 _UNEVENNESS = 0.15
 """The typical change in the log slope of the normal scores from one bin to the next.
 
 A value of 0 would force the scores to be normally distributed.
 """
 _VAGUE_STD = 3.0
-"""The prior's standard deviation for log(number of rows), and for the middle normal score."""
+"""The prior's standard deviation for log(rows), and for the normal score at the middle bin edge."""
 _SLACKS = 0.05, 0.005, 0.0
-"""The extra error that each pass of the fit allows in a count, as a share of its label's rows.
+"""The extra error allowed in a count, per pass of the fit, as a share of the rows with its label.
 
 Treating the counts as precise from the start would throw the fit far from its rough first guess,
 and leave it stuck there. Each pass takes its sampling error from the previous pass's counts.
@@ -42,9 +49,9 @@ and leave it stuck there. Each pass takes its sampling error from the previous p
 _STEP = 1e-6
 """The step of the finite differences."""
 _TOLERANCE = 1e-4
-"""A pass ends when a step lowers the sum of squares by less than this fraction."""
+"""A pass of the fit ends when a step lowers the sum of squares by less than this fraction."""
 _MAX_STEPS = 100
-"""A pass ends after this many steps at the latest. Most take about ten."""
+"""A pass of the fit ends after this many steps at the latest. Most take about ten."""
 
 
 class CurveFamily(Protocol):
@@ -55,11 +62,12 @@ class CurveFamily(Protocol):
         """The parameters from which a fit starts."""
 
     def log_odds(self, parameters: Floats, normal_scores: Floats) -> Floats:
-        """Return the log-odds in each slice of each bin, as (candidates, slices).
+        """Return the log-odds in each slice (subdivision) of each bin, as (candidates, slices).
 
         Args:
             parameters: One row of parameters for each candidate curve.
-            normal_scores: The normal score of each slice, with one row for each candidate.
+            normal_scores: The standard normal quantile of each slice's rank by score, with one row
+                for each candidate.
         """
 
     def prior_residuals(self, parameters: Floats) -> Floats:
@@ -83,8 +91,9 @@ def heavy_tailed(amounts: Floats, scale: Floats | float) -> Floats:
 class SmoothedHistogram:
     """The maximum a posteriori histogram of one class's scores. The constructor runs the fit.
 
-    The parameters are, in order: the log of the number of rows, the normal score at the middle
-    edge, the log slope of the normal scores in each inner bin, and the curve's parameters.
+    The parameters are, in order: the log of the number of rows, the normal score (the standard
+    normal quantile of the rank) at the bin edge nearest the median, the log slope of the normal
+    scores in each inner bin, and the parameters of the log-odds curve.
 
     Args:
         evidence: The noisy counts to fit.
@@ -112,7 +121,7 @@ class SmoothedHistogram:
 
     @property
     def slices(self) -> Floats:
-        """The fitted counts of negative and of positive rows, as (2, bins, slices)."""
+        """The fitted counts of negative and of positive rows, as (2, bins, slices of a bin)."""
         slices: Floats = self._slices(self._parameters[None])[0]
         return slices
 
@@ -127,7 +136,7 @@ class SmoothedHistogram:
         return float(np.linalg.norm(np.linalg.lstsq(jacobian.T, gradient)[0]))
 
     def _slices(self, parameters: Floats) -> Floats:
-        """Compute the counts that each row of parameters implies, as (rows, 2, bins, slices)."""
+        """Compute the counts that each parameter vector implies, as (vectors, 2, bins, slices)."""
         size, middle, log_slopes, curve = np.split(parameters.clip(-50, 50), [1, 2, BINS], axis=1)
         widths = np.diff(self._evidence.edges)
         rises = np.pad(np.cumsum(np.exp(log_slopes) * widths, axis=1), ((0, 0), (1, 0)))
@@ -162,7 +171,7 @@ class SmoothedHistogram:
         )
 
     def _moment_residuals(self, rows: Floats) -> Floats:
-        """Compare the mean and variance of each histogram in a stack with the released moments."""
+        """Compute residuals of each candidate histogram's mean and variance against `moments`."""
         if self._moments is None:
             return np.zeros((len(rows), 0))
         shares, centres = rows / rows.sum(axis=1, keepdims=True), bin_centres(self._evidence.edges)
@@ -177,7 +186,10 @@ class SmoothedHistogram:
 
 
 def _first_guess(rows: Floats, evidence: Evidence, moments: Floats | None) -> tuple[int, Floats]:
-    """Return the index of the edge nearest the median, and the parameters for normal scores."""
+    """Return the index of the bin edge nearest the median score, and the fit's first parameters.
+
+    Those parameters describe normally distributed scores. They exclude the log-odds curve's.
+    """
     total, edges = max(rows.sum(), evidence.sigma, 1.0), evidence.edges
     ranks = scipy.optimize.isotonic_regression(np.cumsum(rows)[:-1] / total).x
     low, median, high = (
@@ -190,7 +202,7 @@ def _first_guess(rows: Floats, evidence: Evidence, moments: Floats | None) -> tu
 
 
 def _least_squares(residuals: Callable[[Floats], Floats], start: Floats) -> Floats:
-    """Minimise the sum of squares of `residuals`, which takes one row of parameters per point."""
+    """Minimise the sum of squares of `residuals`, a function of a batch of parameter vectors."""
 
     def at_point(parameters: Floats) -> Floats:
         return residuals(parameters[None]).ravel()
@@ -208,7 +220,7 @@ def _least_squares(residuals: Callable[[Floats], Floats], start: Floats) -> Floa
 
 
 def _jacobian(function: Callable[[Floats], Floats], point: Floats) -> Floats:
-    """Differentiate by forward differences, in one call of a function that takes rows of points."""
+    """Return the Jacobian at `point` by forward differences, in one batched call of `function`."""
     values = function(point + _STEP * np.eye(len(point) + 1, len(point), -1))
     jacobian: Floats = (values[1:] - values[0]).T / _STEP
     return jacobian

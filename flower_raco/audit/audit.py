@@ -1,10 +1,11 @@
 """A lower bound on a job's epsilon, from the measured sensitivity and noise of each release.
 
-Telling whole training runs apart by counting would take far too long. So the audit measures three
-things directly: how far one person shifts each sum without noise, the noise's variance over all
-coordinates and many rounds, and the sample rate. From these it estimates epsilon, on the assumption
-that the noise is Gaussian (or Laplace, or Wishart). It also looks for a larger shift at broadcasts
-that put records on a threshold, and for leaks in a reply's low bits.
+Telling whole training runs apart by counting would take far too long. So for each release (one
+round's noisy sums) the audit measures three things directly: how far one person shifts each sum
+without noise, the noise's variance over all coordinates and many rounds, and the sample rate. From
+these it estimates epsilon, on the assumption that the noise is Gaussian (or Laplace, or Wishart).
+It also looks for a larger shift at requests that put records on a threshold, and for leaks in a
+reply's low bits.
 
 If a plan holds people out at random, each release is measured within its own split. If the site is
 seen to keep the splits apart, only the costlier one is charged, and otherwise both are.
@@ -41,11 +42,11 @@ from flower_raco.job.planning import make_plan
 CONFIDENCE = 0.999
 """The probability with which all of the audit's confidence bounds hold together."""
 ROUNDS = 1_000
-"""The rounds in which a release's noise is measured. Long releases and many sites get fewer."""
+"""How many rounds are run to measure some noise. Long replies or many sites mean fewer."""
 _MAX_NUMBERS, _MAX_REPLIES, _MIN_ROUNDS = 1e7, 6_000, 12
 """The limits on the numbers, replies and rounds in one measurement of noise, to bound its time."""
 _CROWD, _CROWD_ROUNDS, _CROWD_NUMBERS = 2_000, 25, 2e9
-"""The default people, the rounds and the most terms with which a sample rate is measured."""
+"""For measuring a sample rate: the default people, the rounds, and the most numbers summed."""
 _ROUNDING = 1e-6
 """Entries of a shift below this fraction of its largest are treated as rounding errors."""
 _SPLIT_PEOPLE = 30
@@ -54,7 +55,7 @@ _SPLIT_PEOPLE = 30
 
 @dataclass(frozen=True)
 class Measured:
-    """What the audit measured of one release."""
+    """The noise and sample rate that were measured for one release (one round's noisy sums)."""
 
     planned: Release
     """The release as the plan states it."""
@@ -67,7 +68,7 @@ class Measured:
     columns: int = 0
     """The measured number of columns of Wishart noise, or 0 for other noise."""
     low_bits: float = 0.0
-    """A lower bound on mu, from guessing by a reply's low bits whether a record is present."""
+    """A lower bound on mu (sensitivity / noise), from detecting a record by a reply's low bits."""
 
     @property
     def figures(self) -> tuple[float, ...]:
@@ -91,11 +92,14 @@ class Audit:
     set_aside: float | None = None
     """The probability with which the plan holds a person out, or None if it has no random split."""
     fault_of_sides: str | None = None
-    """How the site failed to keep the splits apart, if it did. The claim then has no proof."""
+    """How the site failed to keep its training and evaluation splits apart, or None.
+
+    After such a failure, the claimed epsilon has no proof.
+    """
 
     @property
     def is_exceeded(self) -> bool:
-        """Whether the audit contradicts the claim, by a larger epsilon or by a faulty split."""
+        """Whether the audit found an epsilon above the claim, or a faulty evaluation split."""
         return self.audited_epsilon > self.claimed_epsilon or self.fault_of_sides is not None
 
 
@@ -115,9 +119,9 @@ def audit(
         job: The job to audit.
         sites: The number of sites to simulate.
         device: Where the model computes.
-        rounds: The most rounds in which each release's noise is measured.
+        rounds: The most rounds in which the noise of each release (set of noisy sums) is measured.
         progress: Called with the number of releases measured so far, and their total.
-        stages: A query's stages, to audit in place of the job's training.
+        stages: Builds a query's rounds, which are then audited in place of the job's training.
         crowd: The most people among whom sample rates and thresholds are tested. The default is
             2,000. Fewer are quicker, and give a weaker bound.
 
@@ -160,7 +164,8 @@ def audit(
 def split_fault(plan: Plan, model: Model, share: float) -> tuple[str | None, int]:
     """Test whether a site keeps a plan's training split and evaluation split apart.
 
-    `SplitAudit` uses a plan of its own, so the job's own releases are tried too.
+    It first runs `SplitAudit`, which has a plan of its own. It then checks that people in one split
+    change none of the job's own sums over the other split.
 
     Args:
         plan: A plan that holds people out at random.
@@ -180,14 +185,14 @@ def split_fault(plan: Plan, model: Model, share: float) -> tuple[str | None, int
         moved = observer.moved_by(canaries(plan.data, _SPLIT_PEOPLE), split)
         others = [release.name for release in moved if release.set_aside != split.set_aside]
         if others:
-            fault = f"people in the other split changed the release {others[0]!r}"
+            fault = f"people in the other split changed the sums {others[0]!r}, which exclude them"
         elif not moved:
-            fault = f"nobody in the split of the release {split.name!r} changed any sum"
+            fault = f"nobody in the split that {split.name!r} should sum over changed any sum"
     return fault, split_audit.rounds + observer.runs
 
 
 def _without_split(plan: Plan) -> Plan:
-    """Return the plan without its split, so that one person affects and pays for every release."""
+    """Return the plan with nobody held out, so that every release counts towards one epsilon."""
 
     def on_everyone(stage: Stage) -> Stage:
         releases = (each.model_copy(update={"set_aside": False}) for each in stage.releases)
@@ -198,20 +203,22 @@ def _without_split(plan: Plan) -> Plan:
 
 
 def _dropouts(plan: Plan) -> list[tuple[int, ...]]:
-    """Return, for each observer, the numbers of sites that its coordinator claims have left.
+    """Return, for each attack, how many sites the coordinator claims have dropped out.
 
-    If sites may leave, the coordinator tries two lies. The first is that all but `min_sites` have
-    left. In the second, it sums a round over all sites, and then claims that the round stalled, to
-    get the same round answered again.
+    If sites may drop out, the coordinator tries two lies. The first is that only `min_sites`
+    remain. In the second, it sums a round over all sites, and then claims that the round stalled,
+    to get the same round answered again.
     """
     most = plan.sites - (plan.min_sites or plan.sites)
     return [(most,), (0, most)] if most else [(0,)]
 
 
 def measured_epsilon(measured: list[Measured], delta: float) -> float:
-    """Return the epsilon that the measured noise and sample rates give, in the costlier split.
+    """Return the epsilon that the measured noise and sample rates give.
 
-    No bound is known for Wishart noise in composition, so its epsilon is simply added.
+    If people are held out for evaluation, it is the larger of the training split's epsilon and the
+    evaluation split's. No bound is known for Wishart noise in composition, so its epsilon is simply
+    added.
 
     Args:
         measured: The measurements of each release.
@@ -253,7 +260,10 @@ def _without_noise(release: Release) -> Release:
 
 
 class _Probe:
-    """Measures one release through one observer. Each bound fails with probability `alpha`."""
+    """Measures the noise and sample rate of one round's sums, as one `Observer` sees them.
+
+    Each confidence bound may be wrong with probability `alpha`.
+    """
 
     def __init__(
         self, observer: Observer, release: Release, rounds: int, alpha: float, crowd: int
@@ -304,14 +314,17 @@ class _Probe:
         return shift
 
     def _low_bits(self, absent: Floats, present: Floats, own: Floats) -> float:
-        """Return the mu that the replies' low bits reveal of a record whose sums are `own`."""
+        """Bound from below the mu (sensitivity / noise) that the replies' low bits reveal.
+
+        `absent` and `present` are replies without and with a record, whose own sums are `own`.
+        """
         mechanism, deviations = self._plan.noise(self._release), np.empty(self._length)
         for span, scale in mechanism.scales:
             deviations[span] = mechanism.widening_factor() * mechanism.std(scale, self._share)
         return bounds.revealed_mu(absent, present, own, deviations, self._alpha)
 
     def _watch(self, release: Release, records: Records) -> list[Floats]:
-        """Return `seen` and `known` for unseeded rounds, each as (rounds, coordinates)."""
+        """Run unseeded rounds, and return each field of their `View`s as (rounds, coordinates)."""
         views = self._observer.views(release, records, self._rounds, seed=None)
         return [np.stack(each) for each in zip(*views, strict=True)]
 
@@ -323,12 +336,15 @@ class _Probe:
         return [one.seen - other.seen for one, other in zip(with_them, without, strict=True)]
 
     def _part(self, vectors: Floats, part: Part) -> Floats:
-        """Return one part of each of the release's vectors, as (vectors, *the part's shape)."""
+        """Cut one statistic out of several flat replies, as (replies, *the statistic's shape)."""
         span = self._plan.spans(self._release)[part.statistic]
         return vectors[:, span].reshape(len(vectors), *self._plan.shape(part.statistic))
 
     def _ratio(self, shift: Floats, seen: Floats, known: Floats) -> float:
-        """Return the shift's norm over the noise's scale. For Laplace noise, use one coordinate."""
+        """Return the norm of one person's effect on a sum, divided by the measured noise's scale.
+
+        For Laplace noise, only the coordinate with the largest ratio counts.
+        """
         laplace = self._release.noise is Laplace
         shift = np.where(np.abs(shift[0]) > _ROUNDING * np.abs(shift).max(), np.abs(shift[0]), 0)
         unexplained = bounds.unexplained_squares(seen, known)

@@ -33,7 +33,7 @@ def variance_upper_bound(
 
 
 def unexplained_squares(noise: Floats, known: Floats) -> tuple[float, int]:
-    """Measure how much of a part's noise an adversary cannot predict by linear regression.
+    """Measure how much of a sum's noise an adversary cannot predict by linear regression.
 
     The predictors are the other sites' noise, the previous round, and the neighbouring coordinate
     along each axis. None of them should help.
@@ -129,11 +129,12 @@ _SMALL_UNIFORMS = 2.0**-8, 2.0**-4
 def revealed_mu(
     absent: Floats, present: Floats, sums: Floats, deviations: Floats, alpha: float
 ) -> float:
-    """Return a lower bound on a release's mu, by guessing from low bits whether a record is there.
+    """Return a lower bound on mu, by guessing from a reply's low bits whether a record is there.
 
-    The guesser subtracts the record's sums from a reply. If the remainder looks more like the
-    sampler's output than the reply itself does, it guesses that the record is present. Replies that
-    are integer multiples of the granularity give it nothing to go on.
+    Mu is the parameter of Gaussian differential privacy: sensitivity / noise. The guesser subtracts
+    the record's sums from a reply. If the remainder looks more like the sampler's output than the
+    reply itself does, it guesses that the record is present. Replies that are integer multiples of
+    a public rounding step give it nothing to go on.
 
     Args:
         absent: Replies without the record, as (rounds, coordinates).
@@ -156,14 +157,17 @@ def revealed_mu(
 
 
 def _coarseness(noise: Floats) -> float:
-    """Return the mean exponent of the lowest set bit, which is high if noise was rounded alone."""
+    """Return the mean exponent of the numbers' lowest set bits.
+
+    It is high for noise that was rounded by itself and has no finer sum added to it.
+    """
     mantissas, exponents = np.frexp(noise[noise != 0])
     integers = (mantissas * 2.0**53).astype(np.int64)
     return float(np.mean(exponents + np.log2(integers & -integers))) if len(integers) else 0.0
 
 
 def _closeness_to_uniforms(deviations: Floats, noise: Floats) -> float:
-    """Invert the Box-Muller method, and score how close the results are to possible uniforms."""
+    """Invert the Box-Muller method, and score the results' closeness to possible uniforms."""
     pairs = (len(noise) + 1) // 2
     normal = noise.astype(np.longdouble) / deviations
     first, second = normal[: len(noise) - pairs], normal[pairs:]

@@ -18,10 +18,10 @@ from flower_raco.core.statistics.broadcast import Broadcast
 from flower_raco.inspection.embedding import OwnerEmbedder
 
 _ROWS_OF_A_PERSON = 8
-"""Enough rows for a person to have the largest possible weight, in the histogram of scores too."""
+"""Enough rows for one person to reach the largest total weight in every sum, even `Scores`."""
 _TINY = 1e-6
 _SPARE_PEOPLE = 30
-"""A margin on the people to be placed in a split. With it doubled, the split is never too small."""
+"""Extra person numbers that `in_split_of` tries, so that enough land in the wanted split."""
 
 
 def canaries(schema: Schema, people: int) -> Records:
@@ -59,15 +59,15 @@ def only_the_last(records: Records) -> Records:
 
 
 def in_split_of(release: Release, plan: Plan, records: Records, training: str) -> Records:
-    """Return the same people, renumbered so that the random split puts them all in a release.
+    """Return the same people, renumbered so that all fall in the split that a release sums over.
 
-    In the other split they would change nothing, and the audit would mistake the share that is held
-    out for a sample rate.
+    The split, training or evaluation, is drawn at random by person number. In the other split they
+    would change nothing, and the audit would mistake the share that is held out for a sample rate.
 
     Args:
         release: The release that must include the people.
         plan: The plan that the site runs.
-        records: The people, with the site's secret.
+        records: The people's records, which carry the site's secret key for the random split.
         training: The run's id, from which the site draws the split together with that secret.
     """
     assert plan.set_aside
@@ -79,7 +79,7 @@ def in_split_of(release: Release, plan: Plan, records: Records, training: str) -
 
 
 def row_clipping_broadcast(model: Model) -> Broadcast:
-    """Return the `worst_broadcast`, changed so that the lifted moments clip every row too.
+    """Return the `worst_broadcast`, changed so that least squares' sums clip every row too.
 
     Args:
         model: The job's model.
@@ -88,7 +88,7 @@ def row_clipping_broadcast(model: Model) -> Broadcast:
 
 
 def worst_broadcast(model: Model) -> Broadcast:
-    """Return a broadcast at which every gradient is clipped and every prediction is certain.
+    """Return a request's values at which every gradient is clipped and every prediction certain.
 
     Args:
         model: The job's model, whose initial parameters are perturbed slightly.

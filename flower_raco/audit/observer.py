@@ -28,7 +28,7 @@ class View(NamedTuple):
     """What the adversary learns in one round."""
 
     seen: Floats
-    """The least noisy vector that holds the first site's sums."""
+    """The least noisy vector that the adversary can read that includes the audited site's sums."""
     known: Floats
     """The total of the other sites' vectors that the adversary can read, or zeros."""
 
@@ -49,33 +49,40 @@ class _Watched(Site):
 
 @dataclass
 class Observer:
-    """A coordinator that runs an audited site beside sites without records, and watches it."""
+    """Plays the coordinator, and records what it can learn about the first of several sites.
+
+    Only the first site, which is the audited one, has records.
+    """
 
     plan: Plan
     """The plan under audit."""
     model: Model
     """The model that the sites use."""
     broadcast: Broadcast
-    """The broadcast of every round."""
+    """The parameters and other values that the coordinator sends in every round."""
     dropouts: tuple[int, ...] = (0,)
-    """How many sites the coordinator claims have left. Each round is asked once per number."""
+    """How many sites the coordinator claims have dropped out. Each entry gets its own request."""
     runs: int = 0
     """The number of rounds that have been run so far."""
 
     @property
     def share(self) -> float:
-        """The share of the noise's variance in the vector whose low bits the adversary can read."""
+        """The share of the noise's variance that one site adds, or else the trusted coordinator.
+
+        The audit's test of the low bits assumes this share.
+        """
         return self.plan.share_among(self.plan.sites - self.dropouts[0]) or self.plan.server_share
 
     def views(
         self, release: Release, records: Records, rounds: int, seed: int | None
     ) -> Iterator[View]:
-        """Run several rounds of one release.
+        """Request the same noisy sums in several rounds, and yield what the adversary sees.
 
         Args:
             release: The release to make.
-            records: The first site's records. If the plan has a random split, they are all put in
-                the release's split. The other sites have no records.
+            records: The first site's records. If the plan holds people out at random, these people
+                are all put in the split (training or evaluation) that the release sums over. The
+                other sites have no records.
             rounds: The number of rounds.
             seed: The seed of the samples and the noise, or None to draw them as a real site does.
 
@@ -93,11 +100,12 @@ class Observer:
             yield from islice(self._run(plan, records, release, own_seed), at_once)
 
     def moved_by(self, records: Records, split: Release) -> list[Release]:
-        """Return the releases on the training table that some people change, with no noise.
+        """Return the releases on the training table whose noiseless sums the given people change.
 
         Args:
-            records: The people.
-            split: A release in whose split the people are all put.
+            records: The people's records.
+            split: A release. The people are all put in the split (training or evaluation) that it
+                sums over.
         """
         releases = [each for each, _ in self.plan.releases if each.records == "training"]
 
@@ -114,7 +122,7 @@ class Observer:
     def _run(
         self, plan: Plan, records: Records, split: Release, seed: int | None
     ) -> Iterator[View]:
-        """Enrol the sites in a plan, and yield the view of each of its rounds."""
+        """Enrol the sites in a plan, and yield what the adversary sees in each round."""
         simulator, training = Simulator(plan.data, None, seed, self.model), secrets.token_hex(16)
         stores = [
             InMemoryStore(records, records),
@@ -145,7 +153,7 @@ class Observer:
     def _ask(
         self, plan: Plan, sites: list[_Watched], asked: Round, dropped: int, seed: int | None
     ) -> View:
-        """Request one round, and tell the sites that the last `dropped` of them have left."""
+        """Request one round, and tell the sites that the last `dropped` of them dropped out."""
         present = sites[: len(sites) - dropped]
         left = tuple(site.name for site in sites[len(present) :])
         header = asked.model_copy(update={"left": left}).to_bytes()

@@ -34,7 +34,10 @@ from flower_raco.inspection.embedding import OwnerEmbedder
 from flower_raco.simulation.sites import InMemoryStore, SharedLedger, Simulator
 
 _PEOPLE, _RUNS = 80, 20
-"""The synthetic people, and the runs of each kind. Two splits then never match by accident."""
+"""The number of synthetic people, and of runs in each of the three scenarios of `_runs`.
+
+With this many people, two random splits never match by accident.
+"""
 _PERSON_OF_ROW: Ints = np.concatenate([np.arange(_PEOPLE), np.tile(np.arange(0, _PEOPLE, 4), 2)])
 """The person of each row. Every fourth person has three rows, which are not adjacent."""
 _PASSES = 3
@@ -43,11 +46,11 @@ _ALPHA = 1e-6
 """The probability that one test of independence accuses an honest site."""
 
 StartSite = Callable[[Ledger], Site]
-"""Starts one site with a ledger, and with whatever else the site keeps across restarts."""
+"""A function that starts or restarts one site, from its ledger and its other stored state."""
 
 
 class SplitAudit:
-    """Runs a plan that asks in turn who is in the training split and who is held out.
+    """Tests a site's random split, by asking in turn who is used for training and who is held out.
 
     Args:
         share: The probability of being held out, as in the audited plan.
@@ -64,7 +67,10 @@ class SplitAudit:
         self._model, self._plan = Linear(schema), _plan_of(schema, share)
 
     def fault(self) -> str | None:
-        """Return a description of how the site breaks the accountant's assumptions, or None."""
+        """Return a description of what is wrong with the site's random split, or None.
+
+        The accountant assumes that each person stays in one split, by an independent draw.
+        """
         with TemporaryDirectory() as folder:
             draws = []
             for number, (training, start) in enumerate(self._runs(Path(folder))):
@@ -98,7 +104,7 @@ class SplitAudit:
             yield secrets.token_hex(16), partial(self._site, folder, snapshot)
 
     def _site(self, folder: Path, snapshot: Path | None, ledger: Ledger) -> Site:
-        """Start a simulated site. With a snapshot, it draws its split as a real site does."""
+        """Start a simulated site. Given saved records, it splits them as a real site does."""
         simulator = Simulator(self._plan.data, folder, None, self._model)
         site = simulator.site(0, self._plan.strata.sites[0], InMemoryStore(self._records), ledger)
         return replace(site, store=InMemoryStore(Records.load(snapshot))) if snapshot else site
@@ -124,7 +130,7 @@ class SplitAudit:
 
 
 def _plan_of(schema: Schema, share: float) -> Plan:
-    """Return a plan without noise that releases the sizes of each split in turn."""
+    """Return a noiseless plan that counts the training split and the evaluation split in turn."""
     sizes = (Part(statistic="sizes"),)
     both = (
         Release(name="rest", parts=sizes, noise_multiplier=0.0),
@@ -147,15 +153,15 @@ def _fault_within(touched: Mask) -> str | None:
     """Describe what is wrong with the rows that one run's rounds included, or return None."""
     rest, aside = touched[::2], touched[1::2]
     if (touched != touched[:, _PERSON_OF_ROW]).any():
-        return "one person's rows were in different splits"
+        return "one person's rows were in different splits (training and evaluation)"
     if (rest[1] != rest[0]).any() or (aside[1] != aside[0]).any():
-        return "people changed splits between rounds"
+        return "people changed splits between rounds (training to evaluation, or back)"
     if (rest != rest[0]).any() or (aside != aside[0]).any():
-        return "people changed splits when the site was restarted"
+        return "people changed splits when the site was restarted (training to evaluation, or back)"
     if (rest & aside).any():
-        return "someone was in both splits"
+        return "someone was in both splits, so was used for training and for evaluation"
     if not (rest | aside).all():
-        return "someone was in neither split"
+        return "someone was in neither split, so was not used for training or for evaluation"
     return None
 
 
@@ -169,11 +175,11 @@ def _fault_between(draws: Mask, share: float) -> str | None:
     # A repeated split would skew the other tests too, so it is tested first.
     agreeing = draws.mean() ** 2 + (1 - draws.mean()) ** 2
     if _is_unlikely(_agreements(draws), people, agreeing):
-        return "two runs did not have independent splits"
+        return "two runs did not have independent splits into training and evaluation"
     if _is_unlikely(counts.sum(keepdims=True), draws.size, share):
         return f"{draws.mean():.0%} of the people were held out, and not {share:.0%}"
     if bounds.is_too_steady(counts, people, _ALPHA):
-        return "the number of people held out hardly varied between runs"
+        return "the number of people held out hardly varied between runs, unlike a random draw"
     are_linked = _is_unlikely(_agreements(draws.T), runs, agreeing)
     if are_linked or _is_unlikely(counts, people, share):
         return "people were not held out independently of one another"

@@ -1,8 +1,9 @@
-"""Finds broadcasts that put records exactly on a threshold, and measures one record's effect there.
+"""Finds requests that put records exactly on a threshold, and measures one record's effect there.
 
-At such a broadcast, the last bit of a computation decides a prediction or a count. If a site's
-rounding depended on the number of rows or on their positions, adding one record could flip the
-result for a whole crowd of identical records.
+A request's values, such as the model's parameters, are its *broadcast*. At such a broadcast, the
+last bit of a computation decides a prediction or a count. If a site's rounding depended on the
+number of rows or on their positions, adding one record could flip the result for a whole crowd of
+identical records.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,7 +28,7 @@ Point = TypeVar("Point")
 _JUMP = 0.2
 """The least change in a sum that counts as a prediction or a count having flipped."""
 _HALVINGS = 100
-"""The most bisections. They suffice to reach adjacent numbers within a broadcast's range."""
+"""The most bisections: enough to reach adjacent floats in the range that a request allows."""
 _TRIES = 6
 """How many pairs of random parameters to try. Most such pairs predict differently."""
 _OFFSET = 0.1
@@ -37,7 +38,9 @@ _TEMPERATURE = 1e3
 
 
 def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> dict[str, Floats]:
-    """Measure the most that one person changes each of a release's sums at a threshold.
+    """Measure the most that one person changes each of a round's sums at a threshold.
+
+    At a threshold, such as the decision boundary, rounding decides how a record is counted.
 
     Args:
         plan: The plan under audit.
@@ -64,7 +67,7 @@ def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> di
 
     @cache
     def on_boundary() -> list[Broadcast]:
-        """Return broadcasts at which two classes tie, so that the softmax slope is largest."""
+        """Return requests at which two classes tie, so that the slope 4p(1-p) is largest."""
         counting = release.model_copy(update={"parts": (Part(statistic="histogram"),)})
         found = on_thresholds(summing(counting, "histogram"), plan, model)
         return [each.replace(temperature=_TEMPERATURE, row_norm=1 / LARGEST) for each in found]
@@ -83,9 +86,10 @@ def largest_shifts(plan: Plan, model: Model, release: Release, crowd: int) -> di
 def on_thresholds(
     sums: Callable[[Broadcast], Floats], plan: Plan, model: Model
 ) -> Iterator[Broadcast]:
-    """Find broadcasts between which a sum jumps, though they differ only in their last bits.
+    """Find pairs of requests that differ only in their last bits, but between which a sum jumps.
 
-    The search varies the threshold of the clip count, the scores' bin edges and the parameters.
+    The search varies three of the values that a coordinator sends (its broadcast): the norm above
+    which a gradient counts as large, the bin edges of the scores, and the parameters.
 
     Args:
         sums: Gives one record's sum under a broadcast.
@@ -115,7 +119,11 @@ def on_thresholds(
 def _shift_within(
     sums: Callable[[Broadcast, int], Floats], broadcast: Broadcast, crowd: int
 ) -> Floats:
-    """Return what one person adds to identical people, where their sum is least additive."""
+    """Return how much one more person changes the sum over a crowd of identical people.
+
+    The crowd's size is one at which the sum jumps away from size times one person's sum. If none is
+    found, the result is one person's own sum.
+    """
     own = sums(broadcast, 1)
     sizes = _jump(lambda n: sums(broadcast, n) - n * own, 1, crowd, lambda a, b: (a + b) // 2)
     return sums(broadcast, sizes[1]) - sums(broadcast, sizes[0]) if sizes else own
@@ -142,7 +150,7 @@ def _jump(
 
 
 def _between(low: Broadcast, high: Broadcast) -> Broadcast:
-    """Return the broadcast halfway between two, or `low` itself if there is none between them."""
+    """Return the request with halfway parameters and threshold, or `low` if there is none."""
     parameters = (low.parameters + high.parameters) / 2
     threshold = (low.arguments["threshold"] + high.arguments["threshold"]) / 2
     is_new = (parameters != low.parameters) & (parameters != high.parameters)
@@ -152,7 +160,7 @@ def _between(low: Broadcast, high: Broadcast) -> Broadcast:
 
 
 def _around_a_score(start: Broadcast) -> tuple[Broadcast, Broadcast]:
-    """Return two broadcasts between which every second bin edge passes all the scores at once.
+    """Return two requests: every second bin edge is below all scores in one, above in the other.
 
     The other edges stay at the ends of their range, and out of order.
     """

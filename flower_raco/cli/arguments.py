@@ -12,10 +12,11 @@ def option(metavar: str | None, text: str, *flags: str, **limits: Any) -> Any:
     """Return the typer declaration of a flag.
 
     Args:
-        metavar: What the help calls the flag's value, or None for a flag without a value.
+        metavar: The placeholder for the flag's value in `--help`, such as FILE, or None for a flag
+            without a value.
         text: The help text.
         *flags: The flag as it is typed, such as `--set`. By default, the parameter's name.
-        **limits: `min` and `max`, for a number.
+        **limits: `min` and `max`, the lowest and highest value that a numeric flag accepts.
     """
     return typer.Option(*flags, metavar=metavar, help=text, **limits)
 
@@ -24,7 +25,7 @@ def argument(metavar: str, text: str) -> Any:
     """Return the typer declaration of a positional argument.
 
     Args:
-        metavar: What the usage line calls the argument.
+        metavar: The argument's placeholder in the usage line, such as JOB.
         text: The help text.
     """
     return typer.Argument(metavar=metavar, help=text)
@@ -43,7 +44,7 @@ Certificate = Annotated[Path | None, option("FILE", "The SuperLink's TLS certifi
 Data = Annotated[list[Path], argument("DATA...", "The data files, one for each simulated site.")]
 Test = Annotated[Path | None, option("FILE", "Print exact, non-private metrics on this file.")]
 Split = Annotated[int | None, option("N", "Split one file at random over N simulated sites.")]
-Images = Annotated[Path | None, option("DIR", "Where image paths start. Default: DATA's folder.")]
+Images = Annotated[Path | None, option("DIR", "Root of the image paths. Default: DATA's folder.")]
 Start = Annotated[Path | None, option("RUN", "Warm-start from this earlier run.", "--from")]
 Ledger = Annotated[Path | None, option("FILE", "Charge the privacy cost to this ledger.")]
 Resume = Annotated[bool, option(None, "Continue the stopped run in --out.", "--resume")]
@@ -53,7 +54,7 @@ Device = Annotated[str, option("D", "Where to compute: auto, cpu or cuda[:N].")]
 # What is done with a job. These are the fields of `Task`.
 Command = Annotated[str, argument("[TASK]", "train, frontier, tune, or a query such as describe.")]
 Bounds = Annotated[
-    str | None, option("A,B,...", "For frontier: the bounds. Default: four around the job's own.")
+    str | None, option("A,B,...", "For frontier: bounds to try. Default: four near the job's.")
 ]
 Constraint = Annotated[int, option("N", "For frontier: the constraint to vary, counting from 1.")]
 _TRY = "For tune: the values to try, as in strategy.learning_rate=1,3,10."

@@ -47,7 +47,7 @@ def tell(message: object) -> None:
 
 
 class Bar:
-    """A progress bar. Call it with the numbers of finished rounds and of all rounds.
+    """A progress bar. Update it by calling `bar(finished_rounds, total_rounds)`.
 
     The bar appears only at its first update, so an earlier error is printed without a bar.
 
@@ -69,7 +69,7 @@ class Bar:
         """Show beside the bar what the run is waiting for, until the next round finishes.
 
         Args:
-            awaited: Some sites or the SuperLink, such as "site 'north'".
+            awaited: The text that follows "waiting for", such as "site 'north'" or "the SuperLink".
         """
         self.progress.update(self._task, awaited=f"waiting for {awaited}")
         self.progress.start()
@@ -93,11 +93,12 @@ def progress_bar(title: str) -> Iterator[Bar]:
 
 @contextmanager
 def advising_to_resume(out: Path, stop: type[BaseException]) -> Iterator[None]:
-    """Tell the user about `--resume` if the block fails and leaves a checkpoint.
+    """Tell the user about `--resume` if the `with` block fails and leaves a checkpoint.
 
     Args:
         out: The run's folder.
-        stop: The exceptions that call for the advice. Running out of memory or disk always does.
+        stop: The type of exception after which to give the advice. It is also given if memory or
+            disk runs out.
     """
     from flower_raco.run.folder import RunFolder
 

@@ -18,16 +18,16 @@ from flower_raco.core.base.errors import UserError, printable
 app = typer.Typer()
 PANEL = "Train at real sites"
 
-_TIMEOUT = arg.option("S", "Stop if a site is this many seconds late.", min=0)
-_PATIENCE = arg.option("S", "If min_sites is set, drop a site this many seconds late.", min=0)
-_SIMULATION = arg.option(None, "Write it for Flower's simulation, not real sites.", "--simulation")
+_TIMEOUT = arg.option("S", "Stop after waiting this many seconds for a site.", min=0)
+_PATIENCE = arg.option("S", "If min_sites is set, drop a site that is S seconds late.", min=0)
+_SIMULATION = arg.option(None, "Target Flower's simulation, not real sites.", "--simulation")
 
 
 @app.command("coordinate", rich_help_panel=PANEL)
 def _coordinate(
     job_file: arg.JobFile,
     out: arg.Out,
-    superlink: Annotated[str, arg.option("HOST:PORT", "The address of the SuperLink.")],
+    superlink: Annotated[str, arg.option("HOST:PORT", "The Flower SuperLink's address.")],
     certificate: arg.Certificate = None,
     timeout: Annotated[float, _TIMEOUT] = 3600,
     patience: Annotated[float, _PATIENCE] = 300,
@@ -41,7 +41,7 @@ def _coordinate(
     start: arg.Start = None,
     resume: arg.Resume = False,
 ) -> None:
-    """Run a job on real sites through a SuperLink, and write the result on this machine."""
+    """Run a job on real sites through a Flower SuperLink, and write the result on this machine."""
     from flower_raco.apps.coordinate import coordinate
     from flower_raco.coordinator.waiting import Waiting
     from flower_raco.core.site.site_file import Serve
@@ -70,7 +70,7 @@ def _coordinate(
 
 
 class _AboveTheBar(logging.Handler):
-    """A log handler that prints above the progress bar. `tell` would write into the bar's line."""
+    """A log handler that prints above the progress bar, which `console.tell` would garble."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print(printable(record.getMessage()), file=sys.stderr)

@@ -20,7 +20,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 class _Group(TyperGroup):
-    """A group that restores the help of its commands' positional arguments.
+    """A command group that restores the help text of its commands' positional arguments.
 
     Click 8.5 erases the help that typer 0.20 gives an argument, and Flower allows no newer typer.
     """
@@ -58,7 +58,10 @@ _VERSION = typer.Option("--version", callback=_print_version, help="Print the ve
 
 @app.callback()
 def _options(version: Annotated[bool, _VERSION] = False) -> None:
-    """Train one model across sites with differential privacy, under rate constraints."""
+    """Train one model across sites with differential privacy, under rate constraints.
+
+    A rate constraint bounds a rate of the model's predictions, such as a fairness gap.
+    """
 
 
 def main() -> None:

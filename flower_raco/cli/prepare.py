@@ -53,7 +53,7 @@ def _demo(
 
 
 _POSITIVE = option("VALUE", "The positive class. All other values become the negative class.")
-_GROUP = option("COL", "Suggest a fairness constraint by this column. Numbers are put in bands.")
+_GROUP = option("COL", "Suggest a fairness constraint on this column's groups. Bins numbers.")
 
 
 @app.command("init", rich_help_panel=_PANEL)
@@ -95,7 +95,7 @@ def _plan(
     changes: Changes = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show what a job would release, and how many rows it needs.
+    """Show which noisy statistics a job would release, and how many rows it needs.
 
     This reads no data, and spends no privacy budget.
     """
@@ -119,7 +119,7 @@ def _audit(
     as_json: AsJson = False,
     device: Device = "auto",
 ) -> None:
-    """Measure the job's epsilon on synthetic records.
+    """Test the job's privacy claim: measure a lower bound on epsilon with synthetic records.
 
     The exit status is 1 if the measured epsilon exceeds the job's claim. A job that does not give
     its number of sites is audited with three.
@@ -145,7 +145,10 @@ def _audit(
 
 
 def _show_audit(result: "Audit", setting: str) -> None:
-    """Print an audit's measurements and verdict. `setting` names its sites and trust mode."""
+    """Print an audit's measurements, and whether they contradict the job's claimed epsilon.
+
+    `setting` is the text that states the audit's number of sites and its trust mode.
+    """
     from flower_raco.audit.audit import CONFIDENCE
     from flower_raco.report.text import plain, table
 
@@ -161,7 +164,7 @@ def _show_audit(result: "Audit", setting: str) -> None:
     elif result.set_aside:
         names = ", ".join(m.planned.name for m in result.releases if m.planned.set_aside)
         lines.append(
-            "Each synthetic person was assigned to a split at random, and stayed there for a whole "
+            "Each synthetic person was assigned at random to training or evaluation for a whole "
             f"run. So this epsilon is the larger of two: that of the evaluation split ({names}) "
             "and that of the training split."
         )

@@ -1,4 +1,4 @@
-"""`flower-raco site ...`: the commands of a real site's operator.
+"""`flower-raco site ...`: the commands for the person who runs a real site.
 
 Only `serve` sends anything to the coordinator. The other commands work on the site's own files.
 """
@@ -22,12 +22,12 @@ from flower_raco.core.base.errors import UserError
 if TYPE_CHECKING:
     from flower_raco.tools.site_review import Remark, Review
 
-app = typer.Typer(no_args_is_help=True, help="Set up and run a real site, and see what it spent.")
+app = typer.Typer(no_args_is_help=True, help="Set up and run a real site, and see its budget.")
 _SET_UP, _TAKE_PART, _SITE_FILE = "Set up a site", "Take part in runs", Path("site.toml")
 
 
 class _Rule(StrEnum):
-    """How a ledger adds up the privacy costs of its runs."""
+    """How a site's ledger (its record of the privacy budget spent) adds up the costs of runs."""
 
     sum = "sum"
     gaussian = "gaussian"
@@ -56,7 +56,10 @@ def _init(
     rule: Rule = _Rule.sum,
     site: SitePath = _SITE_FILE,
 ) -> None:
-    """Write a site file, with new keys and an empty privacy ledger beside it."""
+    """Write a site file (the site's settings), with new keys and an empty ledger beside it.
+
+    The ledger records how much of the site's lifetime privacy budget is spent.
+    """
     from flower_raco.core.site.site_file import Serve
     from flower_raco.tools.site_setup import create_site, site_file_text
 
@@ -67,13 +70,13 @@ def _init(
     text = site_file_text(name, *tables, person, epsilon, delta, loader, serve)
     public_key = create_site(site, text, rule.value).serve.public_node_key
     tell(f"Wrote {site}. Give the coordinator {public_key}.")
-    tell("Give the other operators this line for their [peers]:")
+    tell("Give the other sites this line for the [peers] section of their site files:")
     _key(site)
 
 
 @app.command("key", rich_help_panel=_SET_UP)
 def _key(site: SitePath = _SITE_FILE) -> None:
-    """Print the site's public keys, as a line for the other sites' [peers] tables."""
+    """Print the site's public keys, as a line for the [peers] section of other sites' files."""
     from flower_raco.core.site.site_file import SiteFile
     from flower_raco.tools.site_setup import peer_line
 
@@ -118,7 +121,7 @@ _ROWS_WARNING = (
 def _approve(
     job_file: arg.JobFile,
     command: arg.Command = "train",
-    runs: Annotated[int, option("N", "How many runs to allow. Each is charged.", min=1)] = 1,
+    runs: Annotated[int, option("N", "Runs to allow. Each spends privacy budget.", min=1)] = 1,
     sites: arg.Sites = None,
     yes: Annotated[bool, option(None, "Do not ask for confirmation.", "--yes")] = False,
     site: SitePath = _SITE_FILE,
@@ -129,7 +132,7 @@ def _approve(
     rows: arg.Rows = None,
     changes: arg.Changes = None,
 ) -> None:
-    """Show what a job asks for, check the data, and let `site serve` take part.
+    """Review what a job would release, check the data, and allow `site serve` to run the job.
 
     Approving spends no privacy budget. Give the same TASK and flags as the coordinator will.
     """
@@ -186,7 +189,7 @@ def _approvals(
     site: SitePath = _SITE_FILE,
     as_json: arg.AsJson = False,
 ) -> None:
-    """List the approvals and how many of their runs are used, or withdraw one."""
+    """List the jobs that this site has approved and the runs used, or withdraw an approval."""
     from flower_raco.core.site.approvals import Approvals
     from flower_raco.core.site.site_file import SiteFile
     from flower_raco.report.text import table
@@ -209,7 +212,7 @@ def _approvals(
 
 @app.command("serve", rich_help_panel=_TAKE_PART)
 def _serve(site: SitePath = _SITE_FILE) -> None:
-    """Join the SuperLink and take part in approved runs, until stopped.
+    """Connect to the Flower SuperLink and take part in approved runs, until stopped.
 
     The site runs only its own code. It never fetches or runs the coordinator's Flower app.
     """
@@ -253,7 +256,7 @@ def _ledger(
 
 
 def _show_cost(review: "Review", runs: int = 1) -> None:
-    """Show how much of the site's budget `runs` runs of the reviewed plan would take."""
+    """Show how much of the site's privacy budget the reviewed job would spend in `runs` runs."""
     from flower_raco.tools import site_budget
 
     with closing(review.site.open_ledger()) as ledger:
@@ -261,7 +264,7 @@ def _show_cost(review: "Review", runs: int = 1) -> None:
 
 
 def _show_remarks(remarks: Iterable["Remark"]) -> list["Remark"]:
-    """Show a review's remarks, and return those that are problems."""
+    """Print the results of checking a job at a site, and return those of level "problem"."""
     from flower_raco.report.text import plain
 
     styles, remarks = {"ok": "green", "warning": "yellow", "problem": "bold red"}, list(remarks)

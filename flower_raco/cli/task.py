@@ -1,4 +1,4 @@
-"""What the user asks to do with a job: train it, trace a frontier, tune it or answer a query."""
+"""What to do with a job: train, sweep a constraint's bound (`frontier`), tune, or run a query."""
 
 import shlex
 from dataclasses import dataclass
@@ -21,16 +21,18 @@ _TRAINING_COMMANDS = "train", "frontier", "tune"
 
 @dataclass(frozen=True)
 class Task:
-    """The parts of a command line that decide which privacy plan is made.
+    """The command-line arguments that decide the privacy plan (which noisy sums are released).
 
-    `site approve` and `coordinate` both make one, so the same words give them the same plan.
+    `site approve` and `coordinate` both build a `Task`, so the same arguments give a site and the
+    coordinator the same plan.
 
     Attributes:
         job_file: The path of the job file.
         changes: The job's overrides from `--set`, each as KEY=VALUE.
         command: "train", "frontier", "tune" or the name of a query.
-        bounds: For a frontier, the bounds, separated by commas.
-        constraint: For a frontier, the constraint to vary, counting from 1.
+        bounds: For `frontier`, the values of the constraint's bound to train at, separated by
+            commas.
+        constraint: For `frontier`, the constraint to vary, counting from 1.
         tries: For tuning, the values from `--try`, each as KEY=A,B.
         score: For tuning, the metric that ranks the trials.
         rows: For `synthesize`, the number of rows to write. It does not affect the plan.
@@ -65,7 +67,7 @@ class Task:
 
     @property
     def is_query(self) -> bool:
-        """Whether the task answers a query, and so trains no model."""
+        """Whether the task is a query, such as `describe`, and so trains no model."""
         return self.command not in _TRAINING_COMMANDS
 
     @property
@@ -77,21 +79,23 @@ class Task:
         """Return the job from its file, with the `--set` overrides applied.
 
         Args:
-            embedder: Opens the job's pretrained encoders. A site passes its own.
+            embedder: Opens the pretrained encoders that embed the job's text or image columns. A
+                site passes its own embedder.
         """
         from flower_raco.job.job import Job
 
         return Job.load(self.job_file, self.changes or (), embedder=embedder)
 
     def plan_inputs(self, job: "Job") -> "tuple[Job, Stages | None]":
-        """Work out what `make_plan` needs for this task.
+        """Return the arguments that `make_plan` needs to make this task's privacy plan.
 
         Args:
             job: The job from `load_job`.
 
         Returns:
-            The job as the sites are asked it, and the function that divides its budget. That
-            function is None for a single training run, whose strategy divides the budget.
+            The job to send to the sites (a query sends a modified copy), and the function that
+            divides the privacy budget among the releases. The function is None for a single
+            training run, whose strategy divides the budget.
         """
         from flower_raco.queries.asking import QUERIES
 
@@ -115,7 +119,7 @@ class Task:
         return strategy_for(job) if self.command == "train" else SeriesStrategy(self._series(job))
 
     def as_typed(self) -> str:
-        """Return the task as command-line words, which a site stores as its approval's title."""
+        """Return the task as command-line text, which a site stores as its approval's title."""
         words = [] if self.command == "train" else [self.command]
         words += ["--bounds", self.bounds] if self.bounds else []
         words += ["--constraint", str(self.constraint)] if self.constraint != 1 else []
@@ -136,7 +140,7 @@ class Task:
             tell(f"The plot is {out / 'frontier.png'}; each bound's model is in {out / 'points'}")
 
     def _series(self, job: "Job") -> "Series":
-        """Return the trials of a frontier or of tuning."""
+        """Return the series of training runs that `frontier` or `tune` will carry out."""
         from flower_raco.analyses.trials import frontier_trials, search_trials
 
         if self.command == "tune":

@@ -57,7 +57,7 @@ def _frontier(
     seed: arg.Seed = None,
     device: arg.Device = "auto",
 ) -> None:
-    """Train at several bounds of a constraint, and plot the accuracy.
+    """Train a model for each of several values of a constraint's bound, and plot the accuracy.
 
     All the models together cost the job's epsilon.
     """
@@ -81,7 +81,7 @@ def _tune(
     seed: arg.Seed = None,
     device: arg.Device = "auto",
 ) -> None:
-    """Try several settings, and keep the best by a private score.
+    """Train with several settings, and keep the model with the best privately estimated score.
 
     The whole search costs the job's epsilon.
     """
@@ -90,7 +90,7 @@ def _tune(
 
 
 def add_query(name: str, summary: str) -> None:
-    """Add the command for a query that has no flags of its own.
+    """Register the command for a private query, such as `describe`, that needs no extra flags.
 
     Args:
         name: The query's key in `QUERIES`, which becomes the command's name.
@@ -115,7 +115,7 @@ def add_query(name: str, summary: str) -> None:
 
 
 # The queries are named here again because importing `QUERIES` would make `--help` slow.
-add_query("describe", "Estimate quantiles, shares and group sizes, and tighten the job's bounds.")
+add_query("describe", "Estimate quantiles, shares and group sizes, and tighten column bounds.")
 
 
 @app.command("synthesize", rich_help_panel=_QUERY)

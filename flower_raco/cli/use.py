@@ -19,13 +19,13 @@ app = typer.Typer()
 _PANEL = "Use a trained model"
 
 _FORMATS = ("data.decimal", "data.thousands", "data.date_format", "data.encoding", "data.header")
-"""The job keys that say only how a file is written, and so may change after training."""
-_SET = option("KEY=VALUE", f"Say how DATA is written, with {listing(_FORMATS)}.", "--set")
+"""The job keys that describe only a data file's format, and so may change after training."""
+_SET = option("KEY=VALUE", f"Describe DATA's file format with {listing(_FORMATS)}.", "--set")
 Formats = Annotated[list[str] | None, _SET]
 RunDir = Annotated[Path, argument("DIR", "A finished run's folder.")]
-Site = Annotated[Path | None, option("FILE", "Read DATA as this site file says.", "--site")]
-_RISK = "Add the positive class's probability as risk, or risk_CLASS if there are more classes."
-_SCORES = "Add score_CLASS, the model's uncalibrated softmax or sigmoid."
+Site = Annotated[Path | None, option("FILE", "Read DATA with this site's settings.", "--site")]
+_RISK = "Add a column risk: the positive class's probability (risk_CLASS if multiclass)."
+_SCORES = "Add the columns score_CLASS: the model's uncalibrated softmax or sigmoid outputs."
 
 
 @app.command("predict", rich_help_panel=_PANEL)
@@ -40,8 +40,8 @@ def _predict(
 ) -> None:
     """Print each row's prediction and calibrated probabilities as CSV.
 
-    The rows keep their order. The report's verdicts are about the `prediction` column, which under
-    constraints need not be the most probable class.
+    The rows keep their order. Whether the report finds a constraint met refers to the `prediction`
+    column, which under constraints need not be the most probable class.
     """
     from flower_raco.report.text import as_cell
 
@@ -64,7 +64,7 @@ def _evaluate(
     site: Site = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print exact accuracy and constraint metrics, or RMSE.
+    """Print a model's exact accuracy and constraint metrics on DATA, or a regression's RMSE.
 
     These metrics have no noise, so the privacy guarantee does not cover them.
     """
@@ -116,7 +116,7 @@ def _adapt(
     images: Images = None,
     site: Site = None,
 ) -> None:
-    """Adapt a shared model to one site's records, under the job's constraints.
+    """Adapt a jointly trained model to one site's records, under the job's constraints.
 
     The privacy guarantee does not cover the adapted model. Its report gives each constraint's exact
     value on DATA.
@@ -142,7 +142,7 @@ def _export(folder: RunDir, onnx: Annotated[Path, option("FILE", "The file to wr
 
 
 def _load_run(folder: Path, formats: list[str] | None, site: Path | None) -> "Run":
-    """Load a finished run, and apply the file formats from `--set` to its job."""
+    """Load a finished run, and apply `--set` overrides of the data file's format to its job."""
     from flower_raco.run.run import Run
 
     if any(change.partition("=")[0].strip() not in _FORMATS for change in formats or ()):
@@ -158,10 +158,11 @@ def _load_run(folder: Path, formats: list[str] | None, site: Path | None) -> "Ru
 def _read_as_site(
     site: Path | None, run: "Run", data: list[Path], columns: list[str], images: Path | None
 ) -> tuple["Sequence[Table]", Path | None]:
-    """Read the data files as a site file describes them, and give the run's job its formats.
+    """Read the data files with a site file's settings, and copy its file format into `run.job`.
 
     Returns:
-        The tables and the folder of images. Without a site file, `data` and `images` unchanged.
+        The tables and the folder of images. If `site` is None, `data` and `images` are returned
+        unchanged.
     """
     from flower_raco.core.site.site_file import SiteFile
     from flower_raco.tools.site_review import read_site_table

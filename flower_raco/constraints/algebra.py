@@ -1,9 +1,10 @@
 """The common form of all constraints: a set of inequalities on weighted sums of rates.
 
-Demographic parity between groups A and B, for example, is the two inequalities
-`rate(A) - rate(B) <= bound` and `rate(B) - rate(A) <= bound`. The left side of an inequality is its
-*metric*, and the metric of a constraint is the worst of these. An *event* is a boolean mask over
-the histogram, with shape (strata, classes).
+Demographic parity between groups A and B, for example, is the two inequalities `rate(A) - rate(B)
+<= bound` and `rate(B) - rate(A) <= bound`. The left side of an inequality is its *metric*, and the
+metric of a constraint is the worst of these. An *event* is a boolean mask over the histogram, which
+counts the records by *stratum* (a combination of label and group) and predicted class, and so has
+shape (strata, classes).
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,9 +21,9 @@ from flower_raco.core.spec.strata import Partition
 from flower_raco.core.spec.values import Value
 
 MAX_INEQUALITIES = 5_000
-"""The most inequalities that one constraint may have on its declared groups."""
+"""The most inequalities that one constraint may have, over the groups that the job declares."""
 _MAX_ENTRIES = 20_000_000
-"""The limit on a constraint's inequalities times the entries of its histogram, to bound memory."""
+"""The limit on (number of inequalities) * (number of histogram counts), to bound memory use."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +31,8 @@ class Rate:
     """A conditional probability, P(`of` | `among`), such as the recall within one group.
 
     Attributes:
-        of: The event that is counted in the numerator.
-        among: The event that selects the records of the denominator.
+        of: A mask of the counts in the numerator, by stratum (label and group) and predicted class.
+        among: A mask of the counts in the denominator, with the same shape.
         what: The rate's name in reports, such as "recall of yes".
         group: The group's name in reports, such as "sex F".
         is_undeclared: Whether the rate is of the records whose group is empty or undeclared.
@@ -68,14 +69,14 @@ class Inequality:
 
 @dataclass(frozen=True, eq=False)
 class Scope:
-    """Which records and classes a constraint covers. The report states this with each verdict.
+    """Which records and classes a constraint covers. Reports show this beside its result.
 
     Attributes:
         classes: The classes whose rates are bounded. Empty if all classes are treated alike.
         groups: The number of declared groups.
         is_by_site: Whether the rates are measured at each site separately.
-        undeclared: The name and the event of the records that are in no declared group, if there
-            can be any.
+        undeclared: The name and the mask of the records whose group is empty or not a declared
+            category, if there can be any.
         excludes_undeclared: Whether the job exempts those records from the bound.
     """
 
@@ -90,7 +91,8 @@ class Rates:
     """Several rates, stacked into arrays so that they can be evaluated together.
 
     Args:
-        events: An (of, among) pair of events for each rate, which is then P(of | among).
+        events: An (of, among) pair for each rate P(of | among). Both are masks over the counts of
+            records by stratum (a combination of label and group) and predicted class.
 
     Attributes:
         of: 1 where an entry counts in a rate's numerator, with shape (rates, strata, classes).
@@ -106,7 +108,8 @@ class Rates:
         """Return the number of records in each rate's denominator.
 
         Args:
-            mass: The counts of one partition, with shape (strata, classes).
+            mass: The counts of records by stratum (label and group) and predicted class, with shape
+                (strata, classes).
         """
         return np.tensordot(self.among, mass, 2)
 
@@ -114,7 +117,8 @@ class Rates:
         """Return each rate, clipped to [0, 1]. A rate with an empty denominator is 0.
 
         Args:
-            mass: The counts of one partition, with shape (strata, classes).
+            mass: The counts of records by stratum (label and group) and predicted class, with shape
+                (strata, classes).
         """
         top, sizes = np.tensordot(self.of, mass, 2), self.sizes(mass)
         return np.clip(np.divide(top, sizes, out=np.zeros_like(top), where=sizes > 0), 0, 1)
@@ -134,7 +138,7 @@ class Inequalities(Rates):
 
     Args:
         inequalities: The metrics that must all be within the bound.
-        partition: The strata over which the rates' events are defined.
+        partition: The strata (combinations of label and group) over which the rates are defined.
         name: The constraint's name in reports.
         bound: The limit on every metric.
         is_floor: Whether the bound is a minimum. Otherwise it is a maximum.
@@ -226,23 +230,25 @@ class Inequalities(Rates):
         return reduced
 
     def on_counted_records(self) -> Self:
-        """Return a copy whose bound applies only to the counted records, and not to new ones."""
+        """Return a copy whose bound applies only to the evaluated records, and not to new ones."""
         changed = copy(self)
         changed.on_population = False
         return changed
 
     def own_part(self, histogram: Histogram) -> Histogram:
-        """Return this constraint's part of a histogram, with the error that its verdict allows for.
+        """Return the counts that this constraint's rates need, with the error that applies to it.
 
         Args:
-            histogram: The counts of all partitions. Sampling error is added to their noise if the
-                bound applies to new records.
+            histogram: The counts of predictions by label and group, for all the constraints.
+                Sampling error is added to their noise if the bound applies to new records.
         """
         part = histogram.within(self.partition.span)
         return part.of_population(self.reads_label) if self.on_population else part
 
     def metrics(self, values: Floats) -> Floats:
-        """Return each inequality's metric. A ratio to a rate of 0 is 1, as nobody is favoured.
+        """Return the value that each inequality bounds, such as a gap or a ratio between groups.
+
+        A ratio whose divisor is 0 counts as 1, as nobody is favoured.
 
         Args:
             values: The value of each rate.
@@ -252,7 +258,9 @@ class Inequalities(Rates):
         return np.asarray(np.divide(top, bottom, out=np.ones_like(top), where=bottom > 0))
 
     def divisors(self, values: Floats) -> Floats:
-        """Return each inequality's divisor: 1, or for a ratio its `over` rate, but at least 0.01.
+        """Return each inequality's divisor: for a ratio its denominator, and otherwise 1.
+
+        A denominator is raised to 0.01 if it is smaller.
 
         Args:
             values: The value of each rate.
@@ -275,7 +283,7 @@ class Inequalities(Rates):
 
 
 def _checked_list(inequalities: Iterable[Inequality], partition: Partition) -> list[Inequality]:
-    """Collect the inequalities, and fail if the declared groups have none or too many.
+    """List the inequalities, and fail if there are none or too many on the job's declared groups.
 
     The limit is checked on the way, so that a huge constraint fails before it fills the memory.
     """
@@ -286,7 +294,7 @@ def _checked_list(inequalities: Iterable[Inequality], partition: Partition) -> l
         declared += not any(rate.is_undeclared for rate in inequality.rates)
         if declared > limit:
             advice = 'merge groups, name fewer classes, or set compare = "rest"'
-            raise ValueError(f"it makes more than {limit:,} comparisons; {advice}")
+            raise ValueError(f"it makes more than {limit:,} comparisons, the limit; {advice}")
     if not declared:
         advice = "to compare sites, give several files or --split"
         raise ValueError(f"it needs at least two groups to compare; {advice}")
@@ -294,10 +302,11 @@ def _checked_list(inequalities: Iterable[Inequality], partition: Partition) -> l
 
 
 def group_columns_for(needs: Iterable[Iterable[str]]) -> tuple[tuple[str, ...], ...]:
-    """Choose the partitions into which records are counted for some constraints.
+    """Choose the sets of columns by which to count records, so as to cover every constraint.
 
-    Columns are combined only if one constraint needs them together, because more strata mean more
-    noise in each group's rate. A set of columns that is contained in another needs no partition.
+    Each set defines a partition of the records into groups. Columns are combined only if one
+    constraint needs them together, because finer groups mean more noisy counts to add up in each
+    rate. A set of columns that is contained in another needs no partition.
 
     Args:
         needs: The group columns of each constraint.

@@ -184,14 +184,14 @@ class Sum:
         return Custom.checked({**vars(left), "bound": bound, "floor": floor}, "the constraint")
 
     def _open_terms(self) -> tuple[Term, ...]:
-        """Return the terms for further arithmetic, which is an error after `abs()`."""
+        """Return the weighted rates, for more arithmetic. Raise `UserError` after `abs()`."""
         if self.absolute:
             raise UserError("abs() must stand alone on its side, as in `abs(a - b) <= 0.05`")
         return self.terms
 
 
 Conditions = Mapping[str, Value | Sequence[Value]]
-"""An `Event` as a user writes it, where a single value can stand for a list."""
+"""A condition as a user writes it: a dict from each column to one allowed value, or a list."""
 
 
 def rate(of: Value | Conditions, among: Conditions | None = None) -> Sum:
@@ -199,8 +199,8 @@ def rate(of: Value | Conditions, among: Conditions | None = None) -> Sum:
 
     Rates can be added, subtracted, multiplied or divided by numbers, and passed to `abs()`.
     Comparing the result by `<=` or `>=` with a number or with other rates gives a constraint. Its
-    methods `named(name)`, `for_records()` and `for_population()` return a copy with another `name`
-    or `on`.
+    methods `named(name)`, `for_records()` and `for_population()` return a copy that has a name,
+    applies to the training records only, or applies to new records (the default).
 
     Args:
         of: The condition to count. It is a dict from a categorical column, the label,
@@ -225,7 +225,8 @@ def rate(of: Value | Conditions, among: Conditions | None = None) -> Sum:
         >>> constraint.title
         'P(prediction hired | sex F) -0.8 P(prediction hired | sex M)'
 
-        Set a minimum for the precision among tenants, where the label is `default`:
+        Set a minimum for the precision among tenants, if the label is a column named `default` that
+        says whether a loan went unpaid:
 
         >>> precision = rate({"default": "yes"}, among={"@prediction": "yes", "housing": "rent"})
         >>> (precision >= 0.7).named("precision for tenants").title
@@ -236,7 +237,7 @@ def rate(of: Value | Conditions, among: Conditions | None = None) -> Sum:
 
 
 def _rate(term: Term, partition: Partition) -> Rate:
-    """Convert a term's conditions into masks over the partition's histogram."""
+    """Convert a term's conditions into masks over the counts by label, group and prediction."""
 
     def mask(event: Event) -> Mask:
         conditions = [partition.where(column, *values) for column, values in event.items()]

@@ -1,4 +1,4 @@
-"""Estimate a constraint's metric from a histogram, with a confidence interval and a verdict.
+"""Estimate a constrained value from counts of predictions, and judge whether it meets its bound.
 
 Each rate gets Fieller's interval, which allows for error in the denominator. For exact counts of a
 random sample, that is the same as Wilson's interval. The intervals of single rates are combined
@@ -17,7 +17,7 @@ from flower_raco.constraints.histogram import Histogram
 from flower_raco.core.base.arrays import Floats, Mask
 
 MISS_PROBABILITY = 0.025
-"""The probability of missing a true value for which the intervals are built.
+"""The nominal probability that a confidence interval fails to contain the true value.
 
 Reports promise 5%. Half of that is kept in reserve, because combining intervals is approximate.
 """
@@ -61,7 +61,9 @@ class RateIntervals:
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """The estimate of a constraint's metric, which is the worst over all its inequalities.
+    """The estimate of the value that a constraint bounds (its metric), such as the largest gap.
+
+    The metric is the worst value over all the constraint's inequalities.
 
     Attributes:
         constraint: The constraint that was estimated, without the rates in `left_out`.
@@ -72,7 +74,8 @@ class Estimate:
         worst: The index of the inequality whose metric is `value`, or None if there is no value.
         doubtful: The index of the inequality whose interval reaches furthest past the bound.
         on_population: Whether the interval allows for sampling error, and so covers new records.
-        left_out: The rates of the undeclared group that were dropped for having too few records.
+        left_out: The rates that were dropped because too few records have an empty or undeclared
+            group.
         figure_with_left_out: The metric including the dropped rates, if it is clearly past the
             bound even so. Otherwise None.
     """
@@ -90,7 +93,11 @@ class Estimate:
 
     @property
     def verdict(self) -> Verdict:
-        """How the interval lies against the bound. "met" also requires every rate to be known."""
+        """Whether the confidence interval shows the bound to be "met" or "missed", or neither.
+
+        Neither gives "undecided". "met" also requires every rate's denominator to be clearly above
+        zero.
+        """
         sign, bound = self.constraint.sign, self.constraint.bound
         best, worst = (self.low, self.high)[::sign]
         if sign * (best - bound) > 0:
@@ -108,11 +115,11 @@ def z_score(claims: int) -> float:
 
 
 def estimate(constraint: Inequalities, histogram: Histogram, claims: int = 1) -> Estimate:
-    """Return the estimate and the confidence interval of one constraint's metric.
+    """Return the estimate and the confidence interval of the value that a constraint bounds.
 
     Args:
         constraint: The constraint, all of whose inequalities are counted.
-        histogram: The counts of all partitions.
+        histogram: The counts of predictions by label and group, for all the constraints.
         claims: The number of constraints whose intervals must hold at the same time.
     """
     part = constraint.own_part(histogram)
@@ -149,7 +156,8 @@ def rate_intervals(rates: Rates, histogram: Histogram, z: float) -> RateInterval
 
     Args:
         rates: The rates to estimate.
-        histogram: The counts of the partition over which the rates are defined.
+        histogram: The counts of predictions, for the labels and groups over which the rates are
+            defined.
         z: The half-width in standard deviations, as from `z_score`.
     """
     top, sizes = histogram.total(rates.of), histogram.total(rates.among)
@@ -170,9 +178,10 @@ def rate_intervals(rates: Rates, histogram: Histogram, z: float) -> RateInterval
 
 
 def _tightest_limit(constraint: Inequalities, excess: Callable[[float], Floats]) -> float:
-    """Find the tightest limit at which no inequality's `excess` is positive, by bisection.
+    """Find by bisection the tightest bound that a constraint would satisfy, according to `excess`.
 
-    The result is the loose end of the last bracket, so a rounding never turns a verdict into "met".
+    `excess(bound)` says how far each inequality is past `bound`, and must be at most 0 for all. The
+    result is the loose end of the last bracket, so rounding never makes a constraint look met.
     SciPy's root finders return a point on either side. They also need a change of sign, and the
     excess can be positive over the whole range.
     """

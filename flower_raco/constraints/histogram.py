@@ -18,18 +18,22 @@ import numpy as np
 from flower_raco.core.base.arrays import Floats, Ints, Mask
 
 _WIDENING_WITH_LABELS = 1.5
-"""How much the sampling error is widened per unit of fit, for a rate that depends on the labels.
+"""How much a label-dependent rate's sampling error is widened for overfitting, per unit of fit.
 
-With little noise, the optimism of such a rate was measured at up to 3 standard deviations per unit
-of fit, and an interval extends over 2 standard deviations to each side.
+The fit is degrees of freedom / sqrt(records). With little noise, such a rate was measured to look
+better on training records than on new ones by up to 3 standard deviations per unit of fit, and an
+interval extends over 2 standard deviations to each side.
 """
 _WIDENING_WITHOUT_LABELS = 0.5
-"""The widening per unit of fit for other rates, where flips in both directions mostly cancel."""
-_MAX_LIKELY_FIT = 0.7
-"""The highest fit that a network is expected to reach, however many parameters it has.
+"""Replaces `_WIDENING_WITH_LABELS` for rates that ignore the label, such as a selection rate.
 
-Noise keeps it from using most of them. In measurements, the training recall of a rare digit was
-only one or two standard deviations too high.
+Overfitting flips predictions in both directions, which mostly cancel in such a rate.
+"""
+_MAX_LIKELY_FIT = 0.7
+"""The highest `fit_of` (scope to overfit) expected of a network, however many parameters it has.
+
+Privacy noise keeps a network from using most of its parameters. In measurements, the training
+recall of a rare digit was only one or two standard deviations too high.
 """
 
 
@@ -54,10 +58,11 @@ def widening_for(fit: float, reads_label: bool) -> float:
 
 
 def optimism_for(fit: float, reads_label: bool) -> float:
-    """Return the expected optimism of a network's rate, in standard deviations of sampling error.
+    """Return how much better a network's rate should look on training records than on new ones.
 
-    Only the tightened bounds of training use this. A network's verdict comes from the evaluation
-    split, on which it was not trained.
+    The unit is a standard deviation of sampling error. It is used only to tighten the bounds that
+    training aims for. Whether a network meets a constraint is judged on held-out people, on whom it
+    was not trained.
 
     Args:
         fit: How much the network could overfit, as from `fit_of`.
@@ -70,8 +75,8 @@ def optimism_for(fit: float, reads_label: bool) -> float:
 class Histogram(ABC):
     """Counts of the records in each stratum by predicted class, with a model of their error.
 
-    Some methods take `tables` of coefficients, with shape (sums, strata, classes). Each table
-    defines the weighted sum `(table * mass).sum()`.
+    A stratum is one combination of a label and a group. Some methods take `tables` of coefficients,
+    with shape (sums, strata, classes). Each table defines the weighted sum `(table * mass).sum()`.
 
     Attributes:
         mass: The counts, with shape (strata, classes). Noise can make them negative.
@@ -83,7 +88,7 @@ class Histogram(ABC):
 
     @abstractmethod
     def within(self, span: slice) -> "Histogram":
-        """Return the histogram of one partition.
+        """Return the counts of one partition, that is, of one way of grouping the records.
 
         Args:
             span: The indices of the partition's strata.
@@ -99,19 +104,21 @@ class Histogram(ABC):
 
     @abstractmethod
     def variance(self, of: Floats, among: Floats) -> tuple[Floats, Floats, Floats]:
-        """Return (a, b, c) such that `of - r * among` has variance a - 2br + cr^2 at a true rate r.
+        """Return the coefficients (a, b, c) of the variance that a rate's interval is built on.
+
+        If the true rate is r, `numerator - r * denominator` has variance a - 2br + cr^2.
 
         Args:
-            of: A table for each rate's numerator.
-            among: A table for each rate's denominator.
+            of: The weight of each count in each rate's numerator.
+            among: The weight of each count in each rate's denominator.
         """
 
     @abstractmethod
     def merged(self, chosen: Mask) -> "Histogram":
-        """Return a histogram with two strata: the sum of the chosen ones, and the sum of the rest.
+        """Return a histogram with two rows: the sum of the chosen rows, and the sum of the rest.
 
         Args:
-            chosen: A mask over the strata.
+            chosen: A mask over the rows, which are strata (combinations of label and group).
         """
 
     def of_population(self, reads_label: bool) -> "Histogram":
@@ -132,7 +139,7 @@ class Histogram(ABC):
 
 
 class HitsNoise(NamedTuple):
-    """The noise in the statistic `hits`, which is half of correct minus wrong predictions.
+    """The noise in `hits`: (correct - wrong predictions) / 2, for each label and group (stratum).
 
     Attributes:
         is_right: A mask of each stratum's correct prediction, with shape (strata, classes).
@@ -143,7 +150,7 @@ class HitsNoise(NamedTuple):
     ratio: float
 
     def of(self, strata: slice | Ints) -> "HitsNoise":
-        """Return the same description for a subset of the strata.
+        """Return a `HitsNoise` for only some of the strata (combinations of label and group).
 
         Args:
             strata: The indices of the strata to keep.
@@ -153,10 +160,10 @@ class HitsNoise(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class NoisyHistogram(Histogram):
-    """A histogram whose only error is the privacy noise of the releases that it was built from.
+    """Counts of a model's predictions whose only error is the noise that was added for privacy.
 
-    The sites release the size of each stratum, and a *centred* histogram, in which each stratum's
-    mean count has been subtracted from its counts.
+    The sites release the size of each stratum (a combination of label and group), and a *centred*
+    histogram, in which each stratum's mean count has been subtracted from its counts.
 
     Attributes:
         centred_sigma: The standard deviation of the noise in each entry of the centred histogram.
@@ -182,10 +189,11 @@ class NoisyHistogram(Histogram):
         size_sigma: float,
         fit: float = 0.0,
     ) -> "NoisyHistogram":
-        """Return the histogram that a centred histogram and the strata's sizes imply.
+        """Return the counts of predictions, rebuilt from two noisy statistics that sites release.
 
         Args:
-            centred: The released centred histogram, with shape (strata, classes).
+            centred: The counts by stratum (label and group) and predicted class, minus each
+                stratum's mean count, with shape (strata, classes).
             sizes: The released size of each stratum.
             centred_sigma: The standard deviation of the noise in `centred`.
             size_sigma: The standard deviation of the noise in `sizes`.
@@ -197,10 +205,11 @@ class NoisyHistogram(Histogram):
     def with_hits(self, released: Floats, noise: HitsNoise) -> "NoisyHistogram":
         """Return a copy whose correct predictions come from the less noisy statistic `hits`.
 
-        The counts of a stratum's wrong predictions all shift equally, which keeps its size.
+        In each stratum (combination of label and group), the counts of the wrong predictions all
+        shift equally, so that the stratum's size stays the same.
 
         Args:
-            released: For each stratum, half of its correct minus its wrong predictions.
+            released: The statistic `hits`: for each stratum, (correct - wrong predictions) / 2.
             noise: The noise in `released`.
         """
         gained = released + self.mass.sum(axis=1) / 2 - self.mass[noise.is_right]
@@ -229,7 +238,10 @@ class NoisyHistogram(Histogram):
         return np.hstack([centred, self.size_sigma * tables.mean(axis=-1)])
 
     def _errors_with_hits(self, tables: Floats, hits: HitsNoise) -> Floats:
-        """Compute `errors` when the centred histogram only divides up the wrong predictions."""
+        """Compute `errors` if the counts of correct predictions come from the statistic `hits`.
+
+        The released histogram then only says how the wrong predictions divide among the classes.
+        """
         right = tables[:, hits.is_right]
         wrong = tables[:, ~hits.is_right].reshape(*right.shape, -1)
         centred = self.centred_sigma * _centre(wrong).reshape(len(tables), -1)
@@ -242,14 +254,15 @@ class NoisyHistogram(Histogram):
 
 
 class SplitEvaluation(NamedTuple):
-    """What is known in advance about the private evaluation on the evaluation split.
+    """The size and noise of the planned evaluation on people who are held out from training.
 
     Attributes:
         share: The probability with which each person is held out for that evaluation.
-        centred_sigma: The standard deviation of the noise in its centred histogram.
-        size_sigma: The standard deviation of the noise in its strata's sizes.
+        centred_sigma: The standard deviation of the noise in that evaluation's centred counts of
+            predictions.
+        size_sigma: The standard deviation of the noise in its count of each label and group.
         fit: How much an earlier run may have overfitted the held-out people, as from `fit_of`.
-        hits: The noise in its statistic `hits`, if it releases that.
+        hits: The noise in its count of correct minus wrong predictions, if it releases that.
     """
 
     share: float
@@ -261,10 +274,11 @@ class SplitEvaluation(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FittedHistogram(NoisyHistogram):
-    """A noisy histogram of the training split, in a run that also has an evaluation split.
+    """Noisy counts of predictions on the training records, in a run that holds out other people.
 
-    The verdict about new records will come from the evaluation split. So `of_population` rescales
-    the counts to the size of that split, and gives them the error that its evaluation will have.
+    Constraints on new records will be judged on the held-out people (the evaluation split). So
+    `of_population` rescales the counts to the size of that split, and gives them the error that its
+    evaluation will have.
 
     Attributes:
         aside: The size of the evaluation split, and the noise in its private evaluation.
@@ -335,5 +349,5 @@ class NoisySample(Histogram):
 
 
 def _centre(tables: Floats) -> Floats:
-    """Subtract from each stratum's entries their mean over the classes."""
+    """Centre each row of counts, by subtracting the row's mean over the predicted classes."""
     return np.asarray(tables - tables.mean(axis=-1, keepdims=True))

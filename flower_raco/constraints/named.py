@@ -1,7 +1,8 @@
 """The base classes of constraints, and the built-in kinds, such as demographic parity and recall.
 
 A built-in kind only defines its rates, in `measures`. The base classes split those rates by group
-and turn them into inequalities.
+and turn them into inequalities. An *event* is a boolean mask over the table that counts records by
+stratum (a combination of label and group) and predicted class.
 """
 
 from abc import ABC, abstractmethod
@@ -22,7 +23,7 @@ OneOrMore = BeforeValidator(lambda given: given if isinstance(given, list | tupl
 Columns = Annotated[tuple[Name, ...], OneOrMore]
 """One column name or several."""
 Measure = tuple[str, Mask, Mask]
-"""A rate before it is split by group: its name, and the events of its numerator and denominator."""
+"""A rate before it is split by group: its name, and masks for its numerator and denominator."""
 
 
 class Constraint(Settings, ABC):
@@ -74,7 +75,7 @@ class Constraint(Settings, ABC):
         """Return which records and classes the constraint covers.
 
         Args:
-            partition: The strata of the constraint's columns.
+            partition: The strata (combinations of label and group) of the constraint's columns.
         """
 
     @abstractmethod
@@ -82,18 +83,19 @@ class Constraint(Settings, ABC):
         """Yield the inequalities that must all hold for the constraint to be met.
 
         Args:
-            partition: The strata of the constraint's columns.
+            partition: The strata (combinations of label and group) of the constraint's columns.
         """
 
     def inequalities(self, strata: Strata) -> Inequalities:
         """Return the constraint in the array form that training and evaluation use.
 
         Args:
-            strata: All the strata of the run. One of their partitions must have `columns`.
+            strata: All the combinations of label and group by which the run counts records. One of
+                their partitions must include all of the constraint's `columns`.
 
         Raises:
-            ValueError: If the constraint names an undeclared value, or has no inequalities or too
-                many.
+            ValueError: If the constraint names a value that the job's `[data]` does not declare, or
+                has no inequalities or too many.
         """
         partition = strata.partition_for(self.columns)
         return Inequalities(
@@ -110,27 +112,27 @@ class Constraint(Settings, ABC):
 
 
 class _Group(NamedTuple):
-    """A group of records: its name in reports, and the event that selects its members."""
+    """A group of records: its name in reports, and the mask that selects its members' counts."""
 
     name: str
     members: Mask
     is_undeclared: bool = False
 
     def rate(self, measure: Measure) -> Rate:
-        """Restrict a measure to the members of this group."""
+        """Return a rate, such as recall, computed over the members of this group only."""
         what, of, among = measure
         return Rate(of, among & self.members, what, self.name, self.is_undeclared)
 
 
 class Named(Constraint):
-    """The base class of the built-in kinds. By default it bounds each rate within each group.
+    """The base class of the built-in constraints. By default it bounds each rate in each group.
 
     Attributes:
         by: The columns whose combinations of values define the groups. If there are none, all the
             records form one group.
         undeclared: "group" treats the records whose group is empty or undeclared as one more
             group. "exclude" leaves them unconstrained.
-        floor: Whether the bound of this kind is a minimum.
+        floor: Whether this kind of constraint's bound is a minimum.
     """
 
     bound: Annotated[Number, Field(ge=0, le=1)]
@@ -158,17 +160,18 @@ class Named(Constraint):
 
     @abstractmethod
     def measures(self, partition: Partition) -> Iterator[Measure]:
-        """Yield the rates that define this kind, before they are split by group.
+        """Yield the rates that this kind of constraint bounds, before they are split by group.
 
         Args:
-            partition: The strata of the constraint's columns.
+            partition: The strata (combinations of label and group) of the constraint's columns.
         """
 
     def bounded_classes(self, partition: Partition) -> Sequence[Value]:
-        """Return the classes whose rates are bounded, or none if all classes are treated alike.
+        """Return the classes whose rates are bounded, or () if all classes are treated alike.
 
         Args:
-            partition: The strata of the constraint's columns, which list the label's classes.
+            partition: The strata (combinations of label and group), which also list the label's
+                classes.
         """
         return ()
 
@@ -190,7 +193,11 @@ class Named(Constraint):
                 yield Inequality(f"{rate.what} for {rate.group}", [(1, rate)])
 
     def _groups(self, partition: Partition) -> list[_Group]:
-        """List the declared groups, then the undeclared one (one for each site, if by site)."""
+        """List the groups that the job declares, then a group for the records in none of them.
+
+        That last group is omitted under `undeclared = "exclude"`. If the constraint is by site,
+        each site has its own.
+        """
         groups = [_Group(*each) for each in partition.groups(self.by)]
         undeclared = partition.undeclared(self.by)
         if undeclared and self.undeclared == "group":
@@ -203,7 +210,7 @@ class Named(Constraint):
 
 
 class Compared(Named):
-    """The base class of the kinds that compare a rate between groups.
+    """The base class of the constraints that compare a rate between groups.
 
     Attributes:
         compare: "pairs" compares every two groups. "rest" compares each group with all the other
@@ -214,7 +221,7 @@ class Compared(Named):
     compare: Literal["pairs", "rest"] = "pairs"
 
     def inequalities_in(self, partition: Partition) -> Iterator[Inequality]:
-        """Yield two inequalities for each comparison, since either side may be the higher one."""
+        """Yield two inequalities for each gap, since either group's rate may be the higher."""
         groups = self._groups(partition)
         for measure in self.measures(partition):
             rates = [group.rate(measure) for group in groups]
@@ -232,7 +239,10 @@ class Compared(Named):
 
 
 class _OnClasses(Named):
-    """A kind with one rate for each of `classes`: by default the second of two, or all of more."""
+    """A constraint with one rate for each class in `classes`.
+
+    The default is the positive (second) class if there are two, and every class if there are more.
+    """
 
     classes: Annotated[tuple[Value, ...], OneOrMore] = ()
 
@@ -241,7 +251,7 @@ class _OnClasses(Named):
 
 
 class _Selection(_OnClasses):
-    """A kind whose rate is the selection rate: how often the model predicts a class."""
+    """A constraint on the selection rate: how often the model predicts a class."""
 
     def reads(self, label: str) -> bool:
         return False
@@ -253,7 +263,7 @@ class _Selection(_OnClasses):
 
 
 class PerClass(_OnClasses):
-    """The base class of the kinds whose rate relates a predicted class to the true class."""
+    """The base class of constraints, such as recall, that compare predictions with true labels."""
 
     def measures(self, partition: Partition) -> Iterator[Measure]:
         for value in self.bounded_classes(partition):
@@ -262,17 +272,17 @@ class PerClass(_OnClasses):
 
     @abstractmethod
     def measure(self, value: Value, predicted: Mask, actual: Mask) -> Measure:
-        """Return the name, the numerator's event and the denominator's event of one class's rate.
+        """Return one class's rate as (name, mask of the numerator, mask of the denominator).
 
         Args:
             value: The class.
-            predicted: The event that the model predicts the class.
-            actual: The event that the label is the class.
+            predicted: A mask of the counts in which the model predicts the class.
+            actual: A mask of the counts in which the true label is the class.
         """
 
 
 class _Recall(PerClass):
-    """A kind whose rate is the recall: how often a class's records are predicted correctly."""
+    """A constraint on recall: how often a class's records are predicted correctly."""
 
     def measure(self, value: Value, predicted: Mask, actual: Mask) -> Measure:
         return f"recall of {value}", predicted, actual
@@ -286,10 +296,10 @@ class DemographicParity(Compared, _Selection):
         by: What defines the groups: a categorical column, a list of columns, or `"@site"`.
         compare: `"pairs"` (default) compares every two groups. `"rest"` compares each group with
             all the other records.
-        classes: The predicted class or classes. The default is the second of two classes, or every
-            class if there are more.
-        undeclared: `"group"` (default) treats records with an empty or undeclared group as one more
-            group. `"exclude"` leaves them unconstrained.
+        classes: The predicted class or classes. The default is the positive (second) class if there
+            are two, or every class if there are more.
+        undeclared: `"group"` (default) treats records whose `by` value is empty or not a declared
+            category as one more group. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -313,10 +323,10 @@ class EqualOpportunity(Compared, _Recall):
         by: What defines the groups: a categorical column, a list of columns, or `"@site"`.
         compare: `"pairs"` (default) compares every two groups. `"rest"` compares each group with
             all the other records.
-        classes: The class or classes whose recall is compared. The default is the second of two
-            classes, or every class if there are more.
-        undeclared: `"group"` (default) treats records with an empty or undeclared group as one more
-            group. `"exclude"` leaves them unconstrained.
+        classes: The class or classes whose recall is compared. The default is the positive (second)
+            class if there are two, or every class if there are more.
+        undeclared: `"group"` (default) treats records whose `by` value is empty or not a declared
+            category as one more group. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -342,8 +352,8 @@ class EqualizedOdds(Compared):
         by: What defines the groups: a categorical column, a list of columns, or `"@site"`.
         compare: `"pairs"` (default) compares every two groups. `"rest"` compares each group with
             all the other records.
-        undeclared: `"group"` (default) treats records with an empty or undeclared group as one more
-            group. `"exclude"` leaves them unconstrained.
+        undeclared: `"group"` (default) treats records whose `by` value is empty or not a declared
+            category as one more group. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -374,8 +384,8 @@ class AccuracyParity(Compared):
         by: What defines the groups: a categorical column, a list of columns, or `"@site"`.
         compare: `"pairs"` (default) compares every two groups. `"rest"` compares each group with
             all the other records.
-        undeclared: `"group"` (default) treats records with an empty or undeclared group as one more
-            group. `"exclude"` leaves them unconstrained.
+        undeclared: `"group"` (default) treats records whose `by` value is empty or not a declared
+            category as one more group. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -405,10 +415,10 @@ class ParityRatio(Compared, _Selection):
         by: What defines the groups: a categorical column, a list of columns, or `"@site"`.
         compare: `"pairs"` (default) compares every two groups. `"rest"` compares each group with
             all the other records.
-        classes: The predicted class or classes. The default is the second of two classes, or every
-            class if there are more.
-        undeclared: `"group"` (default) treats records with an empty or undeclared group as one more
-            group. `"exclude"` leaves them unconstrained.
+        classes: The predicted class or classes. The default is the positive (second) class if there
+            are two, or every class if there are more.
+        undeclared: `"group"` (default) treats records whose `by` value is empty or not a declared
+            category as one more group. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -432,12 +442,12 @@ class FalseNegativeRate(PerClass):
 
     Args:
         bound: The highest false negative rate allowed, from 0 to 1.
-        classes: The class or classes that must not be missed. The default is the second of two
-            classes, or every class if there are more.
+        classes: The class or classes that must not be missed. The default is the positive (second)
+            class if there are two, or every class if there are more.
         by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
             hold in every group.
-        undeclared: With `by`, `"group"` (default) treats records with an empty or undeclared group
-            as one more group. `"exclude"` leaves them unconstrained.
+        undeclared: With `by`, `"group"` (default) treats records whose `by` value is empty or not a
+            declared category as one more group. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -461,12 +471,12 @@ class FalsePositiveRate(PerClass):
 
     Args:
         bound: The highest false positive rate allowed, from 0 to 1.
-        classes: The class or classes whose false alarms are limited. The default is the second of
-            two classes, or every class if there are more.
+        classes: The class or classes whose false alarms are limited. The default is the positive
+            (second) class if there are two, or every class if there are more.
         by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
             hold in every group.
-        undeclared: With `by`, `"group"` (default) treats records with an empty or undeclared group
-            as one more group. `"exclude"` leaves them unconstrained.
+        undeclared: With `by`, `"group"` (default) treats records whose `by` value is empty or not a
+            declared category as one more group. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -490,12 +500,12 @@ class PositiveRate(_Selection):
 
     Args:
         bound: The largest share of the records that may be predicted as the class, from 0 to 1.
-        classes: The predicted class or classes. The default is the second of two classes, or every
-            class if there are more.
+        classes: The predicted class or classes. The default is the positive (second) class if there
+            are two, or every class if there are more.
         by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
             hold in every group.
-        undeclared: With `by`, `"group"` (default) treats records with an empty or undeclared group
-            as one more group. `"exclude"` leaves them unconstrained.
+        undeclared: With `by`, `"group"` (default) treats records whose `by` value is empty or not a
+            declared category as one more group. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -516,12 +526,12 @@ class Coverage(_Selection):
 
     Args:
         bound: The smallest share of the records that must be predicted as the class, from 0 to 1.
-        classes: The predicted class or classes. The default is the second of two classes, or every
-            class if there are more.
+        classes: The predicted class or classes. The default is the positive (second) class if there
+            are two, or every class if there are more.
         by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
             hold in every group.
-        undeclared: With `by`, `"group"` (default) treats records with an empty or undeclared group
-            as one more group. `"exclude"` leaves them unconstrained.
+        undeclared: With `by`, `"group"` (default) treats records whose `by` value is empty or not a
+            declared category as one more group. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -543,12 +553,12 @@ class Recall(_Recall):
 
     Args:
         bound: The lowest recall allowed, from 0 to 1.
-        classes: The class or classes that must be found. The default is the second of two classes,
-            or every class if there are more.
+        classes: The class or classes that must be found. The default is the positive (second) class
+            if there are two, or every class if there are more.
         by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
             hold in every group.
-        undeclared: With `by`, `"group"` (default) treats records with an empty or undeclared group
-            as one more group. `"exclude"` leaves them unconstrained.
+        undeclared: With `by`, `"group"` (default) treats records whose `by` value is empty or not a
+            declared category as one more group. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -570,12 +580,12 @@ class Precision(PerClass):
 
     Args:
         bound: The lowest precision allowed, from 0 to 1.
-        classes: The predicted class or classes. The default is the second of two classes, or every
-            class if there are more.
+        classes: The predicted class or classes. The default is the positive (second) class if there
+            are two, or every class if there are more.
         by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
             hold in every group.
-        undeclared: With `by`, `"group"` (default) treats records with an empty or undeclared group
-            as one more group. `"exclude"` leaves them unconstrained.
+        undeclared: With `by`, `"group"` (default) treats records whose `by` value is empty or not a
+            declared category as one more group. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -606,8 +616,8 @@ class Churn(Named):
             categories. By default, the predictions come from the warm-start model (`start`).
         by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
             hold in every group.
-        undeclared: With `by`, `"group"` (default) treats records with an empty or undeclared group
-            as one more group. `"exclude"` leaves them unconstrained.
+        undeclared: With `by`, `"group"` (default) treats records whose `by` value is empty or not a
+            declared category as one more group. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -640,5 +650,8 @@ class Churn(Named):
 
 
 def _default_classes(classes: Sequence[Value]) -> Sequence[Value]:
-    """Return every class, or only the second of two, since its rate determines the other's."""
+    """Return the classes to constrain by default: all, or only the second if there are two.
+
+    With two classes, the rate of predicting one determines the rate of predicting the other.
+    """
     return classes[1:] if len(classes) == 2 else classes

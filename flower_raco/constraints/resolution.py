@@ -1,7 +1,8 @@
 """How far inside a bound training must stay, and how large a group must be to verify the bound.
 
-A verdict comes from a noisy private evaluation, so a model that is exactly at its bound would get
-"undecided". Training therefore tightens each bound by a margin, which grows with that noise.
+Whether a constraint is met is judged from noisy counts, so the verdict on a model that is exactly
+at its bound would be "undecided". Training therefore tightens each bound by a margin, which grows
+with that noise.
 """
 
 from typing import NamedTuple
@@ -21,17 +22,24 @@ from flower_raco.constraints.histogram import (
 from flower_raco.core.base.arrays import Floats
 
 MARGIN_DEVIATIONS = 3.5
-"""The margin in standard deviations of the evaluation's error. It is usually enough for "met"."""
+"""How far inside a bound training aims, in standard deviations of the final evaluation's error.
+
+That is usually enough for the evaluation to confirm that the bound is met.
+"""
 _MAX_OPTIMISM = 0.3
-"""The largest share of `max_margin` that overfitting may take, so the target stays attainable."""
+"""The most that a bound is tightened further to offset overfitting, as a share of `max_margin`.
+
+The cap keeps the tightened bound attainable.
+"""
 
 
 def max_margin(constraint: Inequalities) -> float:
     """Return the largest margin by which training may tighten a bound.
 
-    It is a share of the distance from the bound to a perfect metric, usually a half. A gap gets
-    more, because closing a small group's gap costs little accuracy. A rate such as precision gets
-    less, because tightening it shrinks its denominator, which adds noise.
+    It is a share of the distance from the bound to a perfect value (such as a gap of 0), usually a
+    half. A gap between groups gets more, because closing a small group's gap costs little accuracy.
+    A rate such as precision gets less, because tightening it shrinks its denominator, which adds
+    noise.
 
     Args:
         constraint: The constraint whose bound is tightened.
@@ -43,11 +51,12 @@ def max_margin(constraint: Inequalities) -> float:
 
 
 def standard_errors(constraint: Inequalities, evaluation: Histogram) -> Floats:
-    """Return the standard deviation of each inequality's metric, as an evaluation will measure it.
+    """Return the standard error with which an evaluation will measure each inequality's value.
 
     Args:
         constraint: The constraint. Sampling error is included if its bound applies to new records.
-        evaluation: The expected counts of all partitions, with the evaluation's error.
+        evaluation: The expected counts of predictions by label and group, with the evaluation's
+            error.
     """
     part = constraint.own_part(evaluation)
     values = constraint.values(part.mass)
@@ -63,7 +72,8 @@ def tightened_bounds(
 
     Args:
         constraint: The constraint whose bound is tightened.
-        evaluation: The expected counts of all partitions, with the private evaluation's noise.
+        evaluation: The expected counts of predictions by label and group, with the private
+            evaluation's noise.
         extra: An addition to the margin, for all the inequalities or for each. The margin is still
             capped at `max_margin`.
     """
@@ -73,7 +83,7 @@ def tightened_bounds(
 
 
 def _optimism(constraint: Inequalities, evaluation: NoisyHistogram) -> Floats | float:
-    """Estimate how much better each metric is on the training split than on the held-out one.
+    """Estimate how much better each constrained value is on training records than held-out ones.
 
     This is added after the margin is capped at `max_margin`, because it only offsets overfitting.
     It does not move the metric on new records any further inside the bound.
@@ -86,7 +96,7 @@ def _optimism(constraint: Inequalities, evaluation: NoisyHistogram) -> Floats | 
 
 
 class Resolution(NamedTuple):
-    """The smallest group for which a bound can be verified.
+    """The smallest group for which the private evaluation can confirm that a bound is met.
 
     Attributes:
         size: How many records the group needs. It is infinite if the bound allows no margin.
@@ -106,8 +116,9 @@ def smallest_group(
 ) -> Resolution:
     """Return how many records a rate needs in its denominator for the bound to be verified.
 
-    At that size, the margin that the error calls for just fits into `max_margin`. The calculation
-    assumes a rate near 0 or 1, where the noise is largest, and that any other group is much larger.
+    At that size, the margin by which training must tighten the bound to allow for the error equals
+    the largest margin allowed, `max_margin`. The calculation assumes a rate near 0 or 1, where the
+    noise is largest, and that any other group is much larger.
 
     Args:
         constraint: The constraint. Sampling error is included if its bound applies to new records.
@@ -142,6 +153,9 @@ def smallest_group(
 
 
 def _record_variance(constraint: Inequalities) -> float:
-    """Return one record's variance: p(1 - p) at the bound of a single rate, or else its maximum."""
+    """Return the sampling variance that one record adds to a rate.
+
+    For a bound p on a single rate it is p(1 - p). Otherwise it is the largest possible, 0.25.
+    """
     is_rate = not constraint.compares and constraint.reach == (0, 1)
     return constraint.bound * (1 - constraint.bound) if is_rate else 0.25

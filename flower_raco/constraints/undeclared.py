@@ -1,4 +1,4 @@
-"""Decide when the *undeclared group* counts in training and in a verdict.
+"""Decide when the *undeclared group* counts in training, and in judging if a constraint is met.
 
 That group holds the records whose value in a group column is empty or not a declared category.
 Most tables have no such records, or only a handful. The group's released rates are then pure noise,
@@ -19,15 +19,16 @@ from flower_raco.constraints.resolution import MARGIN_DEVIATIONS, max_margin
 from flower_raco.core.base.arrays import Floats, Mask
 
 _EXISTENCE_DEVIATIONS = 4.0
-"""How many standard deviations above zero a group's size must be for the group to count as real.
+"""How many standard deviations above zero a group's noisy size must be to show it is not empty.
 
 Noise alone gets that far once in 30,000 times.
 """
 _MAX_ERROR_FOR_TRAINING = 2.0
-"""The undeclared group steers training if its rate's error is at most this times `max_margin`.
+"""The most error, in multiples of `max_margin`, at which training heeds the undeclared group.
 
-The model cannot tell a smaller group from similar records. In experiments, training for one cost up
-to five points of accuracy, and often failed anyway.
+That group holds the records with an empty or undeclared group value, and the error is that of its
+rate. If the group is smaller, the model cannot tell its members from similar records. In
+experiments, training for such a group cost up to five points of accuracy, and often failed anyway.
 """
 _MIN_DIVISOR = 0.01
 """The smallest divisor that is assumed for a ratio, which keeps the ratio's error finite."""
@@ -36,11 +37,13 @@ _COMPARABLE_ERROR = 2.0
 
 
 def possibly_empty(constraint: Inequalities, histogram: Histogram) -> Mask:
-    """Return a mask of the undeclared group's rates whose denominator may be empty.
+    """Return a mask of the undeclared group's rates whose noisy denominator may really be zero.
+
+    The undeclared group holds the records whose group value is empty or not a declared category.
 
     Args:
         constraint: The constraint. The mask has an entry for each of its rates.
-        histogram: The counts of all partitions.
+        histogram: The counts of predictions by label and group, for all the constraints.
     """
     if not constraint.is_undeclared.any():
         return constraint.is_undeclared
@@ -51,29 +54,35 @@ def possibly_empty(constraint: Inequalities, histogram: Histogram) -> Mask:
 
 
 def too_few_for_a_margin(constraint: Inequalities, histogram: Histogram) -> Mask:
-    """Return a mask of the undeclared group's rates that are too noisy for a "met" at any margin.
+    """Return a mask of the undeclared group's rates that are too noisy to confirm the bound.
+
+    The undeclared group holds the records whose group value is empty or not a declared category.
+    These rates could not be judged "met" even if training tightened the bound by `max_margin`.
 
     Args:
         constraint: The constraint. The mask has an entry for each of its rates.
-        histogram: The counts of all partitions.
+        histogram: The counts of predictions by label and group, for all the constraints.
     """
     return _too_noisy(constraint, histogram, max_margin(constraint))
 
 
 def ignored_rates(constraint: Inequalities, histogram: Histogram) -> Mask:
-    """Return a mask of the undeclared group's rates that are too noisy for training or a verdict.
+    """Return a mask of the undeclared group's rates that are too noisy to train on or to judge.
+
+    The undeclared group holds the records whose group value is empty or not a declared category.
 
     Args:
         constraint: The constraint. The mask has an entry for each of its rates.
-        histogram: The counts of all partitions.
+        histogram: The counts of predictions by label and group, for all the constraints.
     """
     return _too_noisy(constraint, histogram, _MAX_ERROR_FOR_TRAINING * max_margin(constraint))
 
 
 def _too_noisy(constraint: Inequalities, histogram: Histogram, limit: float) -> Mask:
-    """Mask the undeclared group's rates whose error is above `limit` and far above a typical one.
+    """Return a mask of the noisy rates of the records whose group is empty or undeclared.
 
-    Rates whose denominator may be empty are always included.
+    A rate is noisy if its error is above `limit`, and far above a typical declared group's. Rates
+    whose denominator may be empty are always included.
     """
     if not constraint.is_undeclared.any():
         return constraint.is_undeclared
@@ -84,7 +93,7 @@ def _too_noisy(constraint: Inequalities, histogram: Histogram, limit: float) -> 
 
 
 def _half_widths(constraint: Inequalities, histogram: Histogram, z: float) -> Floats:
-    """Return how far an error of `z` standard deviations in each rate would move the metric."""
+    """Return how far `z` standard deviations of error in each rate move the constrained value."""
     rates = rate_intervals(constraint, constraint.own_part(histogram), z)
     weights = np.abs(constraint.linear(constraint.bound)[0])
     if constraint.over.any():
@@ -98,7 +107,7 @@ def estimate_all(constraints: Sequence[Inequalities], histogram: Histogram) -> l
 
     Args:
         constraints: All the constraints of a job.
-        histogram: The counts of all partitions.
+        histogram: The counts of predictions by label and group, for all the constraints.
     """
     return [_estimate(constraint, histogram, claims=len(constraints)) for constraint in constraints]
 
@@ -106,9 +115,11 @@ def estimate_all(constraints: Sequence[Inequalities], histogram: Histogram) -> l
 def _estimate(constraint: Inequalities, histogram: Histogram, claims: int) -> Estimate:
     """Estimate one constraint, without those rates of the undeclared group that are too noisy.
 
-    The `ignored_rates` rates are always left out. If the verdict is then undecided, so are the
-    rates that are too noisy to verify the bound. If the ignored rates show a clear miss despite
-    their noise, the estimate records that in `figure_with_left_out`.
+    The undeclared group holds the records whose group value is empty or not a declared category.
+    The rates that `ignored_rates` selects are always left out. If the constraint is then neither
+    clearly met nor clearly missed, the group's rates that are too noisy to verify the bound are
+    left out too. If the ignored rates show a clear miss despite their noise, the estimate records
+    that in `figure_with_left_out`.
     """
 
     def without(rates: Mask) -> Estimate:

@@ -1,1 +1,1 @@
-"""The coordinator, which takes any plan through its rounds. It never sees a record."""
+"""The coordinator: the server that runs a training run's or query's rounds. It sees no record."""

@@ -21,9 +21,9 @@ from flower_raco.report.costs import EarlierRun
 from flower_raco.run.stored import CHECKPOINT_VERSION, checkpoint_arrays, checksum
 
 _MAY_CHANGE_ON_RESUMING = {"module", "micro_batch"}
-"""The keys of `[model]` that a resumed run takes from its caller. No release depends on them."""
+"""The `[model]` keys that may change when a run is resumed. No released value depends on them."""
 _ALWAYS_COMPARED = {"kind", "name", "variant"}
-"""The keys that must match the stored job even if the user's job leaves them at their default."""
+"""The keys that must match the stored job on resuming, even if the user's job omits them."""
 
 
 class RunManifest(Settings):
@@ -31,10 +31,12 @@ class RunManifest(Settings):
 
     Attributes:
         training: The run's random id, under which the sites' ledgers charge it.
-        job: The job as the run began it.
-        plan: Every release that the run may make. Its exact text is kept.
+        job: The job as it was when the run began.
+        plan: Every noisy sum that the run may release, with its noise. The plan's exact text is
+            kept.
         roster: The enrolled sites, with their keys.
-        trials: The labels of a frontier's or a search's trials, or the name of a query.
+        trials: The label of each model in a sweep of a bound (`frontier`) or a search over
+            settings, or the name of a query.
         start: The earlier run that was the warm start, if any.
     """
 
@@ -47,11 +49,11 @@ class RunManifest(Settings):
 
     @property
     def sites(self) -> tuple[str, ...]:
-        """The sites' names, in the roster's order."""
+        """The names of the enrolled sites, in the run's fixed order (that of `roster`)."""
         return tuple(entry.site for entry in self.roster)
 
     def job_to_resume(self, folder: Path, job: Job) -> Job:
-        """Return the job as the run began it, after checking that the user's job agrees with it.
+        """Return a stopped run's original job, after checking that the user's job agrees with it.
 
         A key that the user's job leaves out keeps its stored value, whatever its default is now.
 
@@ -83,7 +85,7 @@ class RunManifest(Settings):
             sites: The sites that the caller named. If it is empty, nothing is checked.
 
         Raises:
-            UserError: If the sites differ from the roster's.
+            UserError: If the sites differ from those that enrolled in the run.
         """
         if sites and set(sites) != set(self.sites):
             raise UserError(f"the run in {folder} has the sites {listing(self.sites)}; use those")
@@ -114,7 +116,10 @@ def different_job_error(folder: Path) -> UserError:
 
 
 def _agrees(given: object, stored: object) -> bool:
-    """Return whether every value that `given` states equals that in `stored`, in the same order."""
+    """Return whether every setting that is explicit in `given` has the same value in `stored`.
+
+    The entries of lists and dicts must also be in the same order.
+    """
     if isinstance(given, BaseModel) and isinstance(stored, BaseModel):
         keys = given.model_fields_set | (_ALWAYS_COMPARED & set(type(given).model_fields))
         return all(
@@ -134,7 +139,7 @@ def write_checkpoint(path: Path, manifest: RunManifest, state: Arrays) -> None:
     Args:
         path: The file to write.
         manifest: What is fixed for the whole run.
-        state: The state of the rounds and of the analysis.
+        state: The progress of the rounds, and the state of the training run or query.
     """
     text = np.frombuffer(manifest.model_dump_json().encode(), np.uint8)
     arrays = state | {"charter": text, "format_version": np.asarray(CHECKPOINT_VERSION)}
@@ -148,7 +153,8 @@ def read_checkpoint(path: Path) -> tuple[RunManifest, Arrays]:
         path: The checkpoint's file.
 
     Returns:
-        The run's manifest, and all the checkpoint's arrays in the current format.
+        The run's manifest (its id, job, plan and sites), and all the checkpoint's arrays in the
+        current format.
 
     Raises:
         UserError: If the file is damaged, or its format is too old or too new.
@@ -157,8 +163,8 @@ def read_checkpoint(path: Path) -> tuple[RunManifest, Arrays]:
     if arrays["format_version"] < upgrade.FIRST_RESUMABLE_CHECKPOINT:
         raise UserError(
             f"the run in {path.parent} was stopped by an earlier version, and this one cannot "
-            f"resume it. {upgrade.FINISHES_OLDER_CHECKPOINTS} can finish it at no new cost. Its "
-            "model so far can be used as it is, with `predict` or as a warm start (--from)."
+            f"resume it. {upgrade.FINISHES_OLDER_CHECKPOINTS} can finish it at no new cost in "
+            "privacy. Its model so far can be used as is, by `predict` or as a warm start (--from)."
         )
     try:
         arrays = upgrade.checkpoint(arrays)

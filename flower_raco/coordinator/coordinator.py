@@ -1,4 +1,4 @@
-"""The Flower strategy that runs any plan: it enrols the sites, and sums their replies."""
+"""The base Flower strategy of training runs and queries: it enrols sites and sums their replies."""
 
 import logging
 import secrets
@@ -36,13 +36,13 @@ log = logging.getLogger("flower_raco")
 
 
 class Outcome(Protocol):
-    """The result of a plan's rounds, such as a trained run or a query's answer."""
+    """The result of all the rounds with the sites, such as a trained model or a query's answer."""
 
     def save(self, out: RunFolder) -> None:
         """Write the result's files.
 
         Args:
-            out: The run's folder, which the caller has claimed.
+            out: The run's folder, which the caller has locked with `RunFolder.claimed`.
         """
 
 
@@ -50,22 +50,23 @@ Found = TypeVar("Found", bound=Outcome)
 
 
 class Coordinator(Strategy, Generic[Found]):
-    """The Flower strategy that takes a plan through its rounds.
+    """The Flower strategy that runs the planned rounds of a training run or a query.
 
-    A subclass sets `job`, and `stages` if it has releases of its own. It implements `_analysis`,
-    which says what receives the noisy totals, and `_outcome`, which builds the result.
+    A subclass sets `job`, and `stages` if it asks the sites for other statistics than the job's
+    strategy does. It implements `_analysis`, which returns the object that receives each round's
+    noisy sum of the sites' replies, and `_outcome`, which builds the result.
     """
 
     job: Job
     """The job to run."""
     stages: Stages | None = None
-    """Divides the budget among the releases. With None, the job's strategy does that."""
+    """A function that divides the privacy budget among rounds, or None for the job's own."""
     _trials: tuple[str, ...] = ()
-    """The trials' labels or the query's name, which must be the same when a run is resumed."""
+    """The labels of the models being compared, or the query's name. They must match on resuming."""
     _start: WarmStart | None = None
 
     def start_from(self, source: RunSource) -> WarmStart:
-        """Give the next run a warm start. Only a single training run supports one.
+        """Start from an earlier run's model. Only the training of a single model supports this.
 
         Args:
             source: An earlier run, or its folder.
@@ -85,7 +86,8 @@ class Coordinator(Strategy, Generic[Found]):
             folder: The run's folder. If it has no checkpoint, nothing changes.
 
         Raises:
-            UserError: If the stopped run has a different job, warm start or list of trials.
+            UserError: If the stopped run has a different job, warm start, list of models to
+                compare, or query.
         """
         if folder.checkpoint.exists():
             manifest, _ = read_checkpoint(folder.checkpoint)
@@ -105,7 +107,7 @@ class Coordinator(Strategy, Generic[Found]):
 
     @abstractmethod
     def _analysis(self, schedule: RoundSchedule) -> Analysis:
-        """Return the analysis that will receive the totals, before its first round."""
+        """Return a new training run or query, to receive each round's sum of the sites' replies."""
 
     @abstractmethod
     def _outcome(self) -> Found:
@@ -120,7 +122,7 @@ class Coordinator(Strategy, Generic[Found]):
         return self.job.model.build(self.job.data)
 
     def _prepare(self) -> None:
-        """Do whatever could fail on the job alone, before any site is invited."""
+        """Build the model and check the job, so that errors appear before any site is invited."""
         self._model = self.job.model.build(self.job.data)  # An earlier run may have changed it.
 
     def run(
@@ -140,7 +142,8 @@ class Coordinator(Strategy, Generic[Found]):
         Args:
             grid: The Flower grid that connects to the sites.
             waiting: How long to wait for the sites.
-            folder: A claimed folder for the checkpoint and the result, or None to write nothing.
+            folder: A locked folder (see `RunFolder.claimed`) for the checkpoint and the result, or
+                None to write nothing.
             sites: The names of the sites to invite, in place of those in the job.
             seed: Fixes the noise that the coordinator adds, which makes the run not private.
             progress: Called with the numbers of finished rounds and of all rounds.
@@ -190,7 +193,7 @@ class Coordinator(Strategy, Generic[Found]):
 
         Args:
             server_round: Ignored, since the round schedule knows the round.
-            arrays: Ignored, since the analysis holds the model.
+            arrays: Ignored, since the training algorithm holds the model.
             config: Ignored, since the plan fixes everything that the sites are sent.
             grid: The Flower grid that will carry the messages.
         """
@@ -200,17 +203,18 @@ class Coordinator(Strategy, Generic[Found]):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Add up the sites' replies, and pass the noisy total to the analysis.
+        """Add up the sites' replies, and pass the noisy sum to the training run or query.
 
         Args:
             server_round: The round's number, counting from 1.
-            replies: One reply from each remaining site, in the roster's order.
+            replies: One reply from each remaining site, in the run's fixed order of sites.
 
         Returns:
             The updated model, and None in place of Flower's metrics.
 
         Raises:
-            UserError: If a reply has the wrong length, or the total is impossible.
+            UserError: If a reply has the wrong length, or the sum is too large to come from honest
+                replies.
         """
         schedule = self._rounds.schedule
         bodies = dict(zip(schedule.present, map(_body, replies), strict=True))
@@ -222,7 +226,7 @@ class Coordinator(Strategy, Generic[Found]):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Return no messages, since sites evaluate a model only through the plan's releases.
+        """Return no messages, since sites evaluate a model only in the plan's private rounds.
 
         Args:
             server_round: Ignored.
@@ -252,7 +256,7 @@ class Coordinator(Strategy, Generic[Found]):
         return Rounds(manifest, schedule, self._analysis(schedule))
 
     def _begin(self, grid: Grid, waiting: Waiting, sites: tuple[str, ...]) -> Rounds:
-        """Make the plan, and enrol the sites in it under a new id. No budget is spent yet."""
+        """Plan a new run, give it an id and enrol the sites. No privacy budget is spent yet."""
         job, training = self.job, secrets.token_hex(16)
         invited = sites or job.federation.count or count_nodes(grid, waiting)
         plan = make_plan(job, invited, self._model, self.stages)
@@ -268,7 +272,7 @@ class Coordinator(Strategy, Generic[Found]):
     def _resume(
         self, grid: Grid, waiting: Waiting, sites: tuple[str, ...], folder: RunFolder
     ) -> Rounds:
-        """Restore a stopped run with its id, plan and pending request, so no site pays again."""
+        """Restore a stopped run's id, plan and pending request, at no new privacy cost."""
         manifest, state = read_checkpoint(folder.checkpoint)
         manifest.require_sites(folder.path, sites)
         if manifest.plan.network != self._model.signature:
@@ -289,7 +293,7 @@ class Coordinator(Strategy, Generic[Found]):
 
 
 def _body(reply: Message) -> bytes:
-    """Return a reply's bytes. A malformed reply gives none, which `noisy_total` then refuses."""
+    """Return a reply's payload, or empty bytes if it is malformed, which `noisy_total` refuses."""
     try:
         return Envelope.from_content(reply.content).body
     except Refusal:

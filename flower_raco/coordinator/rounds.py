@@ -20,13 +20,13 @@ from flower_raco.core.site.protocol import Envelope, Round
 from flower_raco.report.build import RunSummary
 
 _MAX_DEVIATIONS = 100
-"""The noise in an honest total never lies this many standard deviations from its mean."""
+"""The most standard deviations of noise that a sum of honest sites' replies is assumed to have."""
 
 
 def noisy_total(
     replies: Mapping[str, bytes], plan: Plan, release: Release, randomness: Randomness
 ) -> Floats:
-    """Add up the sites' replies, which cancels any masks.
+    """Add up the sites' replies, which cancels any random masks of secure aggregation.
 
     Under the trust mode `trusted` the sites add no noise. All of it is then added here, and the
     exact total never leaves this function.
@@ -34,7 +34,7 @@ def noisy_total(
     Args:
         replies: Each site's reply, as the bytes of 64-bit integers.
         plan: The run's plan.
-        release: The release that the sites were asked for.
+        release: The statistics that the sites were asked for, with their noise.
         randomness: The source of any noise that the coordinator adds.
 
     Returns:
@@ -58,12 +58,13 @@ def noisy_total(
 
 
 def real_values(ticks: Ints, plan: Plan, release: Release, share: float) -> Floats:
-    """Return the real values that a reply's integers, or a total of replies, stand for.
+    """Return the floats that the fixed-point integers of a reply, or a sum of replies, stand for.
 
     Args:
-        ticks: Integer multiples of each part's granularity, as `add_noise` returns them.
+        ticks: The values as integer multiples of each statistic's granularity (step size), as
+            `add_noise` returns them.
         plan: The run's plan.
-        release: The release that was made.
+        release: The statistics that the values are for, with their noise.
         share: The share of the noise that each party added, which sets the granularity.
     """
     values = ticks.astype(np.float64)
@@ -75,7 +76,7 @@ def real_values(ticks: Ints, plan: Plan, release: Release, share: float) -> Floa
 def _largest_total(plan: Plan, release: Release, sites: int) -> float:
     """Return a bound on any entry in a total of honest replies from `sites` sites.
 
-    Masks that fail to cancel leave far larger entries.
+    If the random masks of secure aggregation fail to cancel, they leave far larger entries.
     """
     scale = max(plan.scale(release, part.statistic) for part in release.parts)
     sigma = max(plan.sigma(release, part.statistic, sites) for part in release.parts)
@@ -84,12 +85,13 @@ def _largest_total(plan: Plan, release: Release, sites: int) -> float:
 
 
 class Rounds(Stateful):
-    """The state of a run: it builds each request, and passes each total to the analysis.
+    """The coordinator's state between rounds. It builds each request, and hands on the result.
 
     Args:
         manifest: What is fixed for the whole run.
         schedule: The run's position in its plan.
-        analysis: Makes the broadcasts and receives the totals.
+        analysis: The training run or query. It says what the sites are sent in each round, and
+            receives the noisy sum of their replies.
     """
 
     schedule: RoundSchedule = saved("rota")
@@ -99,12 +101,13 @@ class Rounds(Stateful):
     seeded: bool = saved("seeded")
     """Whether a site or the coordinator has used a seed, which makes the run not private."""
     held_back: float = saved("held_back", 0.0)
-    """The longest time, in seconds, for which a site may hold back a reply to hide its timing.
+    """The longest time, in seconds, for which a site may delay a reply to hide its computing time.
 
-    It is saved because a site that is holding back a reply cannot be asked for its deadline.
+    It is kept in the checkpoint because, on resuming, a site that is still delaying a reply cannot
+    be asked how long it may take.
     """
     on_supernode: Mask = saved("on_supernode")
-    """For each site, whether it has run on a stock SuperNode."""
+    """For each site, whether it has run on Flower's standard client process, a SuperNode."""
     _pending: Arrays = saved("request")
     """The next request's bytes. A site repeats its reply only for an identical request."""
 
@@ -115,7 +118,7 @@ class Rounds(Stateful):
         self.on_supernode = np.zeros(len(manifest.roster), bool)
 
     def note_supernodes(self, sites: Collection[str]) -> None:
-        """Record, for the report, which sites have enrolled from stock SuperNodes.
+        """Record, for the report, which sites run on Flower's standard client, a SuperNode.
 
         Args:
             sites: The names of those sites. Sites that were recorded earlier stay recorded.
@@ -134,7 +137,8 @@ class Rounds(Stateful):
     def request(self) -> Envelope:
         """Return the current round's request, which is identical on every call.
 
-        A site answers an exact repeat from its ledger, so asking again costs no privacy.
+        A site answers an exact repeat with the reply that it has stored, so asking again costs no
+        privacy.
         """
         if not self._pending:
             manifest, schedule = self.manifest, self.schedule
@@ -150,10 +154,10 @@ class Rounds(Stateful):
         return Envelope(self._pending["header"].tobytes(), self._pending["body"].tobytes())
 
     def advance(self, sums: Sums) -> None:
-        """Finish the current round, and pass its total to the analysis.
+        """Finish the current round, and pass its result to the training run or query.
 
         Args:
-            sums: The round's noisy total, by statistic.
+            sums: The noisy sum of the sites' replies, by the name of each statistic.
         """
         release, number = self.schedule.release, self.schedule.number
         self.schedule.count_answer()
@@ -175,7 +179,8 @@ class Rounds(Stateful):
     def save(self, path: Path) -> None:
         """Write a checkpoint that includes the next request. Call this before sending the request.
 
-        A resumed run then repeats the request byte for byte, which is why resuming is free.
+        A resumed run then repeats the request byte for byte, and the sites repeat their replies, so
+        resuming costs no privacy.
 
         Args:
             path: The checkpoint's file.

@@ -17,13 +17,13 @@ class RoundSchedule(Stateful):
 
     Args:
         plan: The run's plan.
-        sites: The names of all the enrolled sites, in the roster's order.
+        sites: The names of all the enrolled sites, in the run's fixed order.
     """
 
     passed: int = saved("passed", 0)
     """The number of rounds that have been answered or skipped."""
     answered: int = saved("answered", 0)
-    """The number of rounds of the current stage that have been answered."""
+    """The number of rounds answered so far in the current stage, such as the training steps."""
     left_in: Ints = saved("left_in")
     """For each site, the round in which it was dropped, or 0 if it still takes part."""
 
@@ -38,7 +38,7 @@ class RoundSchedule(Stateful):
 
     @property
     def present(self) -> list[str]:
-        """The sites that still take part, in the roster's order."""
+        """The sites that still take part, in the run's fixed order of sites."""
         return [site for site, at in zip(self.sites, self.left_in, strict=True) if not at]
 
     @property
@@ -53,15 +53,15 @@ class RoundSchedule(Stateful):
 
     @property
     def release(self) -> Release:
-        """The release that the current round makes."""
+        """The statistics that the sites are asked for in the current round, with their noise."""
         return self.plan.release_in(self.number)
 
     @property
     def may_lose(self) -> int:
         """How many sites may be dropped in this round.
 
-        Dropping a site abandons the round. So it is 0 unless the round's release has been made
-        before, or has a later round.
+        Dropping a site abandons the round. So the result is 0 unless the same statistics were
+        already released in an earlier round of this stage, or are planned for a later one.
         """
         stage, rounds = self.plan.stage_of(self.number)
         cycle = len(stage.releases)
@@ -81,7 +81,9 @@ class RoundSchedule(Stateful):
         self._go_to(rounds.stop if has_enough else self.number + 1, rounds)
 
     def give_up(self, sites: Iterable[str]) -> None:
-        """Drop sites, and move to the next round of the same release, or else to the next stage.
+        """Drop sites, abandon the current round, and move to the next that asks for the same sums.
+
+        If the current stage of the plan has no such round left, move to the next stage.
 
         Args:
             sites: The names of the sites to drop.
@@ -91,7 +93,7 @@ class RoundSchedule(Stateful):
         self._go_to(min(self.number + len(stage.releases), rounds.stop), rounds)
 
     def _go_to(self, number: int, rounds: range) -> None:
-        """Make `number` the current round. `rounds` are those of the stage that was current."""
+        """Move to round `number`. If it is outside `rounds`, the stage so far, reset `answered`."""
         self.passed = number - 1
         if number not in rounds:
             self.answered = 0

@@ -19,9 +19,9 @@ log = logging.getLogger("flower_raco")
 Key = TypeVar("Key")
 
 RESEND_SECONDS = 300.0
-"""The wait before a message is resent to a node that gave no deadline, and may still be working."""
+"""The wait before resending to a node that gave no reply deadline, and so may still be working."""
 OVERDUE_SECONDS = 10.0
-"""How long past its deadline a site may be silent before its request is assumed to be lost."""
+"""How long after a site's stated reply time the coordinator assumes its request was lost."""
 SLOW_BYTES_PER_SECOND = 10e3
 """The slowest connection to allow for. A request is not resent while it may be in transit."""
 REINVITE_SECONDS = 3.0
@@ -52,7 +52,7 @@ def count_nodes(grid: Grid, waiting: Waiting) -> int:
 
 @dataclass
 class Sites:
-    """The sites of one run, and their Flower nodes. Node ids may change, so sites go by name."""
+    """The sites of one run, and their Flower nodes. Node ids may change, so names are the keys."""
 
     grid: Grid
     """The Flower grid that carries the messages."""
@@ -65,7 +65,10 @@ class Sites:
     left: set[str] = field(default_factory=set)
     """The names of the sites that have been dropped."""
     held_back: float = 0.0
-    """The most seconds that a site may hold back a reply, if it overruns its deadline once."""
+    """The most seconds that a site may delay a reply to hide its computing time.
+
+    It is twice the longest deadline that a site has stated, to allow for overrunning it once.
+    """
     nodes: dict[str, int] = field(default_factory=dict)
     """Each enrolled site's current node id."""
     _enrolled: dict[str, Enrolment] = field(default_factory=dict)
@@ -79,14 +82,15 @@ class Sites:
 
     @property
     def supernodes(self) -> set[str]:
-        """The enrolled sites that say they run on stock SuperNodes."""
+        """The enrolled sites that say they run on Flower's standard client, a SuperNode."""
         return {site for site, terms in self._terms.items() if terms.on_supernode}
 
     def enrol(self, may_lose: int = 0) -> tuple[Enrolment, ...]:
         """Invite every node that connects, until all the sites have enrolled. No budget is spent.
 
-        The roster is checked against the keys that each site has pinned, so that a wrong key is
-        found before any site is charged.
+        The roster (the enrolled sites with their public keys) is checked against the keys that each
+        site expects the others to have, so that a wrong key is found before any site spends privacy
+        budget.
 
         Args:
             may_lose: How many absent sites may be dropped, when a run is resumed.
@@ -116,7 +120,7 @@ class Sites:
             objection = terms.objection(site, self.roster, supernodes)
             if objection:
                 raise SiteError(
-                    f"{site_phrase([site])} {objection}; no site has been charged for this"
+                    f"{site_phrase([site])} {objection}; this has cost no site any privacy budget"
                 )
         return self.roster
 
@@ -127,7 +131,7 @@ class Sites:
         Flower's own `send_and_receive` is not used, because it sleeps for seconds between polls.
 
         Args:
-            messages: The same request for each remaining site, in the roster's order.
+            messages: The same request for each remaining site, in the run's fixed order of sites.
             may_lose: How many sites may be dropped in this round.
 
         Returns:
@@ -178,7 +182,7 @@ class Sites:
         return [replies[name] for name in names]
 
     def _resend_time(self, site: str, request: Envelope) -> float:
-        """Return when to resend a request to a silent site. That is well before it is dropped."""
+        """Return when to resend a request to a silent site, well before it would be dropped."""
         deadline = self._terms[site].deadline
         grace = OVERDUE_SECONDS if deadline else RESEND_SECONDS
         grace += 2 * (len(request.body) % protocol.PIECE_BYTES) / SLOW_BYTES_PER_SECOND
@@ -242,8 +246,8 @@ class Sites:
             self._invite_at[node] = float("inf")
         elif self.roster and entry not in self.roster:
             raise SiteError(
-                f"{site_phrase([entry.site])} is not as it enrolled: its key or ledger has "
-                "changed, or the seed was left out or added"
+                f"{site_phrase([entry.site])} is not as it enrolled: its key or privacy ledger has "
+                "changed since this run began, or the seed was left out or added"
             )
         elif not self.roster and self._enrolled.get(entry.site, entry) != entry:
             raise SiteError(f"two nodes call themselves {entry.site!r}; give each its own name")
@@ -316,10 +320,11 @@ class Sites:
 
 
 def transit_seconds(request: Envelope) -> float:
-    """Return the time that a large request and its reply may take, in which no site is late.
+    """Return the extra seconds that sites are allowed for transferring a large request and reply.
 
     Args:
-        request: The request. Only its full pieces of `PIECE_BYTES` count, so a small one gets 0.
+        request: The request. Its size is rounded down to a multiple of `PIECE_BYTES`, so a small
+            request gets no extra time.
     """
     pieces = len(request.body) // protocol.PIECE_BYTES
     return 2 * pieces * protocol.PIECE_BYTES / SLOW_BYTES_PER_SECOND

@@ -10,7 +10,7 @@ from flower_raco.core.base.errors import UserError, listing
 log = logging.getLogger("flower_raco")
 
 POLL_SECONDS = 0.05
-"""The shortest pause between two polls of the grid. It grows to 1 s during a long wait."""
+"""The shortest pause between two checks for replies. It grows to 1 s during a long wait."""
 LATE_SECONDS = 30.0
 """The time between warnings that some sites have not answered yet."""
 PATIENCE_SECONDS = 300.0
@@ -37,7 +37,7 @@ class Waiting:
     """The settings for waiting on the sites."""
 
     timeout: float = 3600
-    """The longest wait for the replies to one request, in seconds, beyond the sites' deadlines."""
+    """The longest wait for one round's replies, in seconds, after the sites' stated reply times."""
     patience: float | None = None
     """If `min_sites` is set, drop a site that is this many seconds late. None drops no site."""
     on_wait: Callable[[str], None] | None = None
@@ -45,11 +45,12 @@ class Waiting:
 
 
 class Wait:
-    """The clock for one request to the sites.
+    """A timer for one request to the sites, which decides when to warn, drop sites or time out.
 
     Args:
         waiting: The time limits.
-        held_back: The seconds for which sites may hold back their replies without being late.
+        held_back: The seconds for which sites may delay their replies, to hide their computing
+            time, without being late.
     """
 
     def __init__(self, waiting: Waiting, held_back: float = 0.0) -> None:

@@ -19,12 +19,15 @@ from flower_raco.export.graph import ML, Graph, Name
 
 _CASES = (str, str.lower, str.upper, str.title, str.capitalize)
 _PADDINGS = ("{}", " {}", "{} ", " {} ")
-"""A space may be on either side of a text, as in a file with ", " between its cells."""
+"""Formats for a text with or without a space on each side, as in a file delimited by ", "."""
 _DECIMALS = (0, 1, 2)
-"""A numeric code can appear as 1, as 1.0 in a column with empty cells, or as 1.00 from SQL."""
+"""The numbers of decimal places with which a numeric category may be written.
+
+It can appear as 1, as 1.0 in a column with empty cells, or as 1.00 from SQL.
+"""
 _TRUTH = {0.0: "false", 1.0: "true"}
 _EPOCH = float(date(1970, 1, 1).toordinal())
-"""A date is given as the number of days since this one, as in NumPy, Arrow and Parquet."""
+"""The ordinal of 1970-01-01. Date inputs count days from it, as in NumPy, Arrow and Parquet."""
 
 
 def weighted_sums(
@@ -32,7 +35,8 @@ def weighted_sums(
 ) -> Name:
     """Declare an input for each column, and apply a dense layer to the columns' features.
 
-    A category looks up its weights, so the graph never holds a one-hot encoding.
+    A categorical column's weights are looked up by the category's index, so the graph never holds a
+    one-hot encoding.
 
     Args:
         graph: The graph to add to.
@@ -76,7 +80,7 @@ def weighted_sums(
 
 
 def _types_of_inputs(schema: Schema) -> dict[str, type]:
-    """Choose each input's type: string if the job reads it only as categories, or else double."""
+    """Choose each column's ONNX input type: string if it is only categorical, or else double."""
     readings: dict[str, set[type]] = {source: set() for source in schema.read_by_model}
     for name, column in schema.features.items():
         # Types are compared exactly, since a subclass may encode in another way.
@@ -89,19 +93,22 @@ def _types_of_inputs(schema: Schema) -> dict[str, type]:
         readings[column.reads(name)].add(NumberColumn if is_banded else type(column))
     for source, kinds in readings.items():
         if DateColumn in kinds and len(kinds) > 1:
-            raise UserError(f"cannot export {source!r}: it is read as a date and as another kind")
+            raise UserError(f"cannot export {source!r}: it is used as a date and as another type")
     return {n: object if kinds == {CategoryColumn} else np.float64 for n, kinds in readings.items()}
 
 
 def _codes_of_texts(graph: Graph, cells: Name, column: Column, number_format: NumberFormat) -> Name:
-    """Look up each text's category. An unknown text gets the index for all other values."""
+    """Add nodes that map each text to its category's index, or to the index for other values."""
     table, other = spellings(column.categories, number_format)
     lookup = {"keys_strings": list(table), "values_int64s": list(table.values())}
     return graph.node("LabelEncoder", cells, domain=ML, default_int64=other, **lookup)
 
 
 def _codes_of_numbers(graph: Graph, cells: Name, column: Column) -> Name:
-    """Find each number's band or category. A number with none gets the index after the last."""
+    """Add nodes that map each number to the index of its band (an interval) or its category.
+
+    A number that has neither gets the index after the last one.
+    """
     values = column.categories
     codes: Name | np.int64 = np.int64(len(values))
     if isinstance(values, Bands):
@@ -111,8 +118,8 @@ def _codes_of_numbers(graph: Graph, cells: Name, column: Column) -> Name:
         numbers = [parsing.number(str(value), PLAIN) for value, _ in index_of.listed]
         if not np.isfinite(numbers).all():
             raise UserError(
-                f"cannot export the categories {column.summary}, since their column is read as a "
-                "number too, and they are not all numbers"
+                f"cannot export the categories {column.summary}, since the job also reads their "
+                "column as a number, which makes its input numeric, and they are not all numbers"
             )
         tests = [("GreaterOrEqual", -np.inf, index_of.rest)]
         tests += [("Equal", number, index_of(repr(number))) for number in numbers]
@@ -122,7 +129,10 @@ def _codes_of_numbers(graph: Graph, cells: Name, column: Column) -> Name:
 
 
 def _feature(graph: Graph, cells: Name, column: NumberColumn) -> Name:
-    """Clamp a number or a date and scale it to [-1, 1], with shape [n, 1]. NaN becomes 0."""
+    """Add nodes that clip a number or date to its column's range, and scale it to [-1, 1].
+
+    The result has shape [n, 1]. NaN becomes 0.
+    """
     low, high = ends = np.array(column.ends, np.float64)
     if isinstance(column, DateColumn):
         days = graph.node("Clip", graph.node("Add", cells, _EPOCH), low, high)
@@ -140,12 +150,15 @@ def _feature(graph: Graph, cells: Name, column: NumberColumn) -> Name:
 
 
 def _is_known(graph: Graph, cells: Name) -> Name:
-    """Test which cells are not NaN."""
+    """Add a node that is true for each value that is not NaN."""
     return graph.node("Equal", cells, cells)  # Older runtimes have no IsNaN for doubles.
 
 
 def _with_hats(graph: Graph, feature: Name) -> Name:
-    """Append an additive model's hat functions, each 1 at its own knot and 0 at the others."""
+    """Append the piecewise-linear (hat) functions of a feature that an additive model uses.
+
+    The knots are evenly spaced in [-1, 1]. Each function is 1 at its own knot and 0 at the others.
+    """
     away = graph.node("Abs", graph.node("Sub", feature, np.linspace(-1, 1, PIECES + 1)))
     heights = graph.node("Sub", 1.0, graph.node("Mul", away, PIECES / 2))
     return graph.node("Concat", feature, graph.node("Clip", heights, 0.0), axis=1)

@@ -13,7 +13,7 @@ Name = str
 """The name of one of the graph's tensors."""
 
 ML = "ai.onnx.ml"
-"""The domain of the operator that looks up a string."""
+"""The ONNX domain of LabelEncoder, the operator that looks up a string."""
 _OPSETS = {"": 17, ML: 2}
 """Operator sets from 2022, so that the runtime need not be as new as the installed `onnx`."""
 

@@ -24,8 +24,8 @@ from flower_raco.run.run import Run
 
 PREDICTION, PROBABILITIES, RISK, SCORES = "prediction", "probabilities", "risk", "scores"
 """The names of the model's outputs."""
-_VERDICTS = "The report's verdicts hold for `prediction`, and not for another threshold on `risk`."
-"""The caution that a classifier's file carries in its metadata."""
+_VERDICTS = "Results on constraints hold for `prediction`, and not for another threshold on `risk`."
+"""The caution in an exported classifier's metadata, about thresholding its output `risk`."""
 _PREFIX = "input_"
 """The prefix for the input of a column whose own name ONNX would not accept."""
 
@@ -45,11 +45,11 @@ def model_of(run: Run) -> onnx.ModelProto:
     _add_outputs(graph, logits, schema, report.calibration)
     if schema.classes and not report.calibration:
         why = (
-            "QOP did not evaluate it"
+            "QOP did not evaluate its model"
             if run.job.strategy.name == "qop"
             else "it was saved without one"
         )
-        what = "the file has no `risk` output, and its `probabilities` are the raw `scores`"
+        what = "the ONNX file has no `risk` output, and its `probabilities` are the raw `scores`"
         warnings.warn(f"{what}: this run has no calibration, since {why}", stacklevel=2)
     model = graph.model(producer_name="flower-raco", producer_version=version("flower-raco"))
     onnx.helper.set_model_props(model, _metadata(schema, report, inputs))
@@ -62,14 +62,16 @@ def _input_names(columns: Sequence[str], outputs: Sequence[str]) -> dict[str, st
     for column in (each for each in ("", *outputs) if each in names):
         while names[column] in columns:
             names[column] = _PREFIX + names[column]
-        message = f"no input can be named {column!r}, so that column's input is {names[column]!r}"
+        message = f"no input can be named {column!r} in ONNX; pass that column as {names[column]!r}"
         warnings.warn(message, stacklevel=2)
     return names
 
 
 @singledispatch
 def exported_logits(family: ModelFamily, graph: Graph, run: Run, inputs: Mapping[str, str]) -> Name:
-    """Add the nodes that compute a run's logits. Each exportable family registers its own version.
+    """Add the nodes that compute a run's logits.
+
+    Each family of models that can be exported registers its own version of this function.
 
     Args:
         family: The family of the run's model.
@@ -102,7 +104,7 @@ def _network_logits(_: NetworkFamily, graph: Graph, run: Run, inputs: Mapping[st
 
 
 def _metadata(schema: Schema, report: Report, inputs: Mapping[str, str]) -> dict[str, str]:
-    """Describe the run, its privacy guarantee, its inputs and its classes or range."""
+    """Return the ONNX metadata: the run, its guarantee, inputs, and classes or label range."""
     privacy = " ".join([report.spent, *report.assumptions])
     about = {"training": report.training, "privacy": privacy, "inputs": json.dumps(inputs)}
     if schema.range:
@@ -150,7 +152,7 @@ def _as_array(classes: Sequence[Value]) -> NDArray[Any]:
 
 
 def _log_odds(graph: Graph, logits: Name, is_winner: Name) -> Name:
-    """Compute each class's log-odds like `scores_of`, even where the softmax rounds to 1."""
+    """Add nodes for each class's log-odds, as `scores_of` does, even if the softmax rounds to 1."""
     logs = graph.node("LogSoftmax", logits, axis=1)
     losers = graph.node("Where", is_winner, -np.inf, logs)
     highest = graph.node("ReduceMax", losers, axes=[1])
@@ -162,7 +164,10 @@ def _log_odds(graph: Graph, logits: Name, is_winner: Name) -> Name:
 
 
 def _calibrated(graph: Graph, scores: Name, is_winner: Name, calibration: Calibration) -> Name:
-    """Compute `calibrated_probabilities` from the log-odds of every class."""
+    """Add nodes that turn each class's log-odds into a calibrated probability.
+
+    They compute the same as `calibrated_probabilities`.
+    """
     knots, curves = calibration.scores, []
     for index, curve in enumerate(calibration.classes, -len(calibration.classes)):
         score = _column(graph, scores, index)
@@ -193,7 +198,10 @@ def _column(graph: Graph, table: Name, index: int) -> Name:
 
 
 def _interpolated(graph: Graph, x: Name, knots: list[float], heights: list[float]) -> Name:
-    """Compute `np.interp` on [n, 1], by adding the part of each segment's rise that x passes."""
+    """Add nodes for `np.interp(x, knots, heights)`, where `x` has shape [n, 1].
+
+    Each segment between two knots adds its rise, times the fraction of the segment below `x`.
+    """
     along = graph.node("Div", graph.node("Sub", x, knots[:-1]), np.diff(knots))
     rise = graph.node("MatMul", graph.node("Clip", along, 0.0, 1.0), np.diff(heights)[:, None])
     return graph.node("Add", rise, heights[0])

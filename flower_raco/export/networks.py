@@ -47,7 +47,10 @@ def network_logits(
 
 
 def _add_layer(graph: Graph, layer: nn.Module, tensor: Name, example: Tensor) -> Name:
-    """Apply a layer to `tensor`. `example` is a batch of one row that tracks the tensor's shape."""
+    """Add the nodes that apply a torch layer to `tensor`, and return the result's name.
+
+    `example` is a dummy input to the layer, as a batch of one row. It gives the tensor's shape.
+    """
     weights = [on_host(each) for each in layer.parameters(recurse=False)]
     match layer:
         case nn.Sequential():

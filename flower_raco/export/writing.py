@@ -11,10 +11,11 @@ from flower_raco.run.run import Run
 
 
 def export_onnx(run: Run, path: str | PathLike[str]) -> None:
-    """Write a run's encoding, model and calibration as one ONNX file.
+    """Write a finished run as one ONNX file: its feature encoding, its model and its calibration.
 
     The file takes one input for each raw column, and its outputs agree with `Run.predict`. A
-    warning is issued if the run has no calibration for a `risk` output, or if an input is renamed.
+    warning is issued if a classifier has no calibration, so that the file lacks the output `risk`
+    (the calibrated probability), or if an input cannot have its column's name.
 
     Args:
         run: A finished run with a built-in kind of model.
@@ -55,7 +56,7 @@ def export_onnx(run: Run, path: str | PathLike[str]) -> None:
 
 
 def _require_replaceable(file: Path) -> None:
-    """Refuse to replace anything but a regular file, or any file of a run except an export."""
+    """Refuse to overwrite anything but a regular file, or a non-ONNX file in a run's folder."""
     if not file.exists():
         return
     if not file.is_file():
@@ -63,4 +64,4 @@ def _require_replaceable(file: Path) -> None:
     for each in (file, file.resolve()):
         in_a_run = (each.parent / REPORT).exists() or RunFolder(each.parent).checkpoint.exists()
         if in_a_run and each.suffix != ".onnx":
-            raise UserError(f"{file} belongs to a run; choose another name, such as model.onnx")
+            raise UserError(f"{file} belongs to a run's folder; use a new name, such as model.onnx")

@@ -1,4 +1,4 @@
-"""Checking how well a table fits its schema.
+"""Checking how well a data table matches the columns and classes that the job declares.
 
 The findings quote cells and exact counts, so they are only for the data's owner.
 """
@@ -74,7 +74,7 @@ def read_checked(
 
 
 def inspect(parsed: ParsedTable) -> Iterator[Finding]:
-    """Yield a finding for each way in which a table does not fit its schema.
+    """Yield a problem for each way in which a table differs from what the job declares.
 
     Args:
         parsed: The table and its schema. Columns that the table lacks are not checked.
@@ -126,7 +126,7 @@ def inspect(parsed: ParsedTable) -> Iterator[Finding]:
 def _check_classes(cells: pd.Series, parsed: ParsedTable) -> Iterator[Finding]:
     """Report labels that match no class.
 
-    The finding blocks if no row is usable, or if a class never occurs while an unknown label
+    This is an error if no row is usable, or if a class never occurs while an unknown label
     repeats, which suggests that the class is misspelt.
     """
     labels, schema = parsed.labels, parsed.schema
@@ -162,7 +162,7 @@ def _check_merged_categories(title: str, codes: Ints, values: Sequence[Value]) -
 
 
 def _check_bands(parsed: ParsedTable, cells: pd.Series, bands: Bands) -> Iterator[Finding]:
-    """Report problems with the numbers in a column that is divided into bands."""
+    """Report problems with the numbers in a column that is binned into named intervals."""
     values = encoding.numbers(cells, parsed.schema.number_format)
     return NumberChecks(parsed, cells, values).in_bands(bands)
 
@@ -181,7 +181,7 @@ def _check_inputs(arrays: Sequence[CheckedArrays], labelled: bool) -> Iterator[F
     """Report arrays that do not match `data.input`.
 
     A few rows of a labelled table can be left out. In an unlabelled table every row needs a
-    prediction, so one bad row blocks.
+    prediction, so one bad row is an error.
     """
     flaws = pd.Series([a if isinstance(a, str) else None for a in arrays], dtype=object)
     if (flawed := flaws.notna().to_numpy()).any():

@@ -1,4 +1,4 @@
-"""The findings that a data owner is shown, and helpers for examining and describing cells."""
+"""The problems in a table that its owner is told of, and helpers for describing cells."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,9 +16,12 @@ from flower_raco.core.spec.parsing import PLAIN
 MANY = 0.2
 """A few odd cells are normal, but more than this fraction of a column suggests a mistake."""
 MOST = 0.5
-"""If more than this fraction of a column's non-empty cells is unreadable, the finding blocks."""
+"""If more than this fraction of a column's non-empty cells is unreadable, that is an error."""
 RARE = 0.005
-"""The fraction of a column that may lie beyond each drafted bound, or in a rare category."""
+"""The fraction of a column's cells that a drafted job may leave beyond each bound.
+
+It is also the fraction that a rare category may hold.
+"""
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Finding:
     text: str
     """The message for the data's owner."""
     blocks: bool = False
-    """Whether a result from this table would be worthless, so that no budget should be spent."""
+    """Whether the problem is an error: a result would be worthless, and waste privacy budget."""
     proposes: bool = False
     """Whether the text ends by proposing a setting, such as `decimal` or `date_format`."""
 

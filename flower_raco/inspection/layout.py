@@ -25,7 +25,7 @@ class _Candidate:
     """One of a file's first rows, considered as the header under one separator or in one sheet."""
 
     layout: FileLayout
-    """The layout under which this row is the header."""
+    """The separator or sheet, and the row number, that make this row the header."""
     named: int
     """How many of the wanted column names the row has."""
     filled: int
@@ -33,7 +33,7 @@ class _Candidate:
     width: int
     """How many cells it has, up to the last one that is not empty."""
     cells: int
-    """How many cells it has in all. In a sheet, this is the sheet's width, or 1 for a title."""
+    """The row's total number of cells. In a sheet, the sheet's width, or 1 for a one-cell row."""
     is_hidden: bool
     """Whether the row is in a hidden sheet."""
 
@@ -41,7 +41,7 @@ class _Candidate:
 def detect_layout(
     path: Path, names: Sequence[str], encoding: str, header: Sequence[str], widest: bool = False
 ) -> FileLayout:
-    """Return the layout of a CSV file or a workbook, by finding the row with the most of `names`.
+    """Return a file's separator or sheet, and its header: the row with the most of `names`.
 
     In a tie, a visible sheet is preferred to a hidden one, and then the first row wins.
 
@@ -76,11 +76,14 @@ def detect_layout(
 
 
 def _first_layout(path: Path, suitable: Sequence[_Candidate]) -> FileLayout:
-    """Return the first candidate's layout. Warn if its sheet is hidden, or others also fit."""
+    """Return the separator, sheet and header row of the first candidate in `suitable`.
+
+    Warn if its sheet is hidden, or if several visible sheets have the wanted columns.
+    """
     sheet = suitable[0].layout.sheet
     visible = dict.fromkeys(each.layout.sheet for each in suitable if not each.is_hidden)
     if suitable[0].is_hidden:
-        warn_of_data(f"{path}: the hidden sheet {sheet!r} is read, since it has the columns")
+        warn_of_data(f"{path}: the hidden sheet {sheet!r} is read, as it has the job's columns")
     elif len(visible) > 1:
         sheets = listing(map(repr, visible), 4)
         warn_of_data(f"{path}: the sheets {sheets} all have the columns; only {sheet!r} is read")
@@ -109,7 +112,10 @@ def column_titles(path: Path, layout: FileLayout) -> list[str]:
 
 
 def _first_records(candidates: Sequence[_Candidate], header: Sequence[str]) -> list[_Candidate]:
-    """Return the first record under each separator or sheet whose rows mostly fit `header`.
+    """Find where the records start in a file whose column names the job lists as `header`.
+
+    The result has the first record for each separator or sheet under which most rows have a cell
+    for each name.
 
     Sheets keep their order. Separators are ordered by how many rows fit. The comma loses a tie,
     since decimal commas can split a row into as many cells as semicolons do.
@@ -136,7 +142,7 @@ def _first_records(candidates: Sequence[_Candidate], header: Sequence[str]) -> l
 
 
 def _candidates(path: Path, encoding: str, wanted: set[str], listed: bool) -> Iterator[_Candidate]:
-    """Yield a candidate for each of a file's first rows, under each separator or in each sheet.
+    """Yield each of a file's first rows as a possible header, for each separator or sheet.
 
     If the job has `listed` the columns, lines that continue a quoted cell are not candidates.
     """

@@ -56,14 +56,17 @@ NEARLY_ALL = 0.95
 """The fraction of a column's cells that must parse as numbers for the column to be numeric."""
 _NUMERIC_TEXT = re.compile(r"\W*\d[\d\W]*")
 _SAMPLE = 1000
-"""The approximate number of cells of each sort that are tried under every number format."""
+"""About how many ordinary cells, and how many unparsed ones, are tried in each number format."""
 _MIN_SPAN = 0.1
 """Warn if a column spans less than this fraction of its bounds.
 
 A model trained on 2,000 rows can then hardly use the column.
 """
 _MIN_ROWS_FOR_SPAN = 20
-"""The fewest values for that warning, since fewer may lie close together by chance."""
+"""The fewest values for a warning that they span little of their bounds.
+
+Fewer may lie close together by chance.
+"""
 _AMBIGUOUS_TO_BLOCK = 5
 """Stop with an error if this many values look like 1.234 where 1,234 would fit the bounds."""
 _MIXED_FORMATS = "the file's numbers differ in decimal mark or thousands separator; use one format"
@@ -161,7 +164,7 @@ class NumberChecks:
     """The parsed number of each cell, or NaN."""
 
     def within(self, column: NumberColumn) -> Iterator[Finding]:
-        """Yield findings on values that are unreadable, ambiguous or ill-suited to their bounds.
+        """Yield problems with values that do not parse, are ambiguous or suit the bounds badly.
 
         Args:
             column: The column's declared kind and bounds.
@@ -182,7 +185,7 @@ class NumberChecks:
             first, last = (column.cell_of(end) if is_date else f"{end:g}" for end in span)
             harm = "a model can hardly tell its values apart"
             if name == self.parsed.schema.label:
-                harm = "the intervals of a model's errors will be wide"
+                harm = "confidence intervals for a model's error will be wide"
             yield Finding(
                 f"{name!r} lies between {first} and {last}, a sliver of its bounds {low} to "
                 f"{high}, so {harm}; check its unit, or train with tighter bounds from public "
@@ -190,7 +193,7 @@ class NumberChecks:
             )
 
     def in_bands(self, bands: Bands) -> Iterator[Finding]:
-        """Yield findings on values that are unreadable, ambiguous or below the first band.
+        """Yield problems with values that do not parse, are ambiguous or are below every bin.
 
         Args:
             bands: The bands into which the column is divided.

@@ -1,4 +1,4 @@
-"""Reading a data owner's files, with layout detection and more formats than a site accepts.
+"""Reading a data owner's files: detecting separators and headers, in more formats than a site.
 
 What these functions raise and warn of depends on individual records, so no coordinator may see it.
 """
@@ -46,7 +46,7 @@ def sources_in(given: Source | Sequence[Source]) -> list[Source]:
 def read_table(
     source: Table, names: Sequence[str], encoding: str = "utf-8", header: Sequence[str] = ()
 ) -> pd.DataFrame:
-    """Return the named columns of a table, after detecting its file's layout.
+    """Return a table's named columns, after detecting its file's separator, sheet and header row.
 
     Args:
         source: A data frame, or the path of a file.
@@ -123,7 +123,7 @@ def read_all(
 def find_layout(
     source: Table, names: Sequence[str], encoding: str, header: Sequence[str] = ()
 ) -> FileLayout:
-    """Return the detected layout of a data owner's table, or a default if it needs none.
+    """Return a file's detected separator, sheet and header row, or defaults if it needs none.
 
     Never call this with names that a coordinator chose; see `detect_layout`.
 
@@ -150,7 +150,7 @@ def read_owners_columns(source: Table, names: Sequence[str], layout: FileLayout)
     Args:
         source: A data frame, or the path of a file.
         names: The columns to read.
-        layout: How the file is written.
+        layout: The file's separator, header row, sheet and text encoding.
 
     Returns:
         A table of those columns, with each cell as it is stored.
@@ -175,7 +175,7 @@ def read_owners_columns(source: Table, names: Sequence[str], layout: FileLayout)
 
 
 def flaw_warnings(flaws: Flaws) -> Iterator[str]:
-    """Describe a CSV file's flaws for its owner.
+    """Describe a CSV file's skipped empty rows and suspect quoted cells, for its owner.
 
     Args:
         flaws: What the reader noticed.

@@ -1,4 +1,6 @@
-"""Finding records that are given twice, and so would count twice but be charged only once.
+"""Finding records that are given twice.
+
+Such a record would enter each sum twice, while the noise and the privacy budget cover it only once.
 
 Rows that merely look alike are different records, and a data frame's index proves nothing. Two
 things do show a repeat: a torch `Subset` or `ConcatDataset` that reaches one item twice, and two

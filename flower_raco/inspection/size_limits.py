@@ -20,7 +20,7 @@ from flower_raco.core.records.archives import OPENERS, ZIP, TooLarge, open_unpac
 from flower_raco.core.records.reading import ARFF, NUMPY, PARQUET, Table, naming_errors
 
 SELF_DESCRIBED = *PARQUET, NUMPY, ARFF
-"""The extensions of the formats that name their own columns, and so need no layout."""
+"""The extensions of formats that name their own columns, so no header needs to be found."""
 
 
 MAX_UNPACKED, MAX_RATIO = 2**28, 200
@@ -109,7 +109,7 @@ def _require_unpacked_within_limit(path: Path, unpacked: int, advice: str) -> No
 
 
 def limited_lines(file: IO[str]) -> Iterator[str]:
-    """Return a data owner's lines, and limit the length of a line and of a cell to `MAX_LINE`.
+    """Return the lines of a data owner's file, limiting each line and cell to `MAX_LINE`.
 
     Args:
         file: An open text file.

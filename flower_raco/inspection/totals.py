@@ -1,4 +1,4 @@
-"""Detecting rows that are totals or averages of other rows, as a spreadsheet's last often is."""
+"""Detecting rows that are totals or averages of others, such as a spreadsheet's last row."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,7 +24,10 @@ _END_ROWS = 3
 _MIN_SUMMED = 5
 """Skip a column with at most this many non-zero values, as one may be the sum by chance."""
 _MIN_RATIO_TO_LARGEST = 1.5
-"""A sum of more than `_MIN_SUMMED` positive values is nearly always this many times the largest."""
+"""A total nearly always exceeds the largest value that it sums by at least this factor.
+
+That holds for more than `_MIN_SUMMED` positive values.
+"""
 _RELATIVE_TOLERANCE = 1e-4
 
 
@@ -78,7 +81,7 @@ def _numeric_columns(parsed: ParsedTable) -> Iterator[tuple[Floats, float]]:
 
 
 def _have_no_category(parsed: ParsedTable) -> Mask:
-    """Return a mask of the rows that match no category, if the job declares any."""
+    """Return a mask of the rows that match no category in any column, if the job declares any."""
     known = [
         column.is_known(parsed.column(name))
         for name, column in parsed.schema.columns.items()

@@ -1,1 +1,1 @@
-"""The job, which is the public description of a training run, and the plan that follows from it."""
+"""The job (a training run's public description) and its plan (what is released, how noisily)."""

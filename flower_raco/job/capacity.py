@@ -23,7 +23,10 @@ from flower_raco.strategies.qop.lifted import LiftedSettings
 from flower_raco.strategies.raco.whitening import WHITENING_FLOOR, largest_noise
 
 AMPLE = 4
-"""With this multiple of `rows_needed`, a model keeps about nine tenths of its AUC above 0.5."""
+"""The multiple of `rows_needed` that counts as plenty of data.
+
+With that many rows, a private model keeps about nine tenths of a non-private model's AUC above 0.5.
+"""
 _RECORDS_PER_NOISE = 0.5
 """The constant in the formula of `rows_needed`, for training with clipped gradients.
 
@@ -31,23 +34,28 @@ It is about the median over real and synthetic tables of 3 to 60 columns, with 1
 at epsilons of 0.1 to 3. Most of them lie within a factor of 2.
 """
 _RECORDS_PER_QOP_NOISE = 1.0
-"""The constant for QOP's moments, in which a record's features and label share one norm bound."""
-_RECORDS_PER_REGRESSION_NOISE = 3.0
-"""The constant for a regression to reach half of its R squared.
+"""The constant in the formula of `rows_needed`, for QOP (quadratic objective perturbation).
 
-It is larger because a regression needs the size of its weights, and not only their direction.
+QOP releases second moments, in which a record's features and label share one norm bound.
+"""
+_RECORDS_PER_REGRESSION_NOISE = 3.0
+"""The constant in `rows_needed` for a regression to reach half of its non-private R squared.
+
+It is larger than a classifier's because a regression needs the size of its weights, and not only
+their direction.
 """
 _ARRAY_COLUMNS = 10
-"""The number of columns that an array input (`data.input`) counts as, much like an embedding.
+"""The number of columns that `rows_needed` assumes for an array input (`data.input`).
 
-An array's numbers are strongly correlated, so their actual count says little.
+As in an embedding, an array's numbers are strongly correlated, so their actual count says little.
 """
 _MIN_SHARE = 1e-9
 """The smallest share of positives: one row of the largest table that a job may declare."""
 _MAX_ADDITIVE_NOISE = 1.0
-"""The most noise in the moments, as its largest eigenvalue, at which the additive model pays off.
+"""The most noise in the features' second moments at which an additive model beats a linear one.
 
-No feature has a variance above 1, so any more noise would outweigh every feature.
+The noise is measured by the largest eigenvalue of its matrix. No feature has a variance above 1, so
+any more noise would outweigh every feature.
 """
 
 
@@ -56,8 +64,9 @@ def rarest_share(schema: Schema, positives: float | None) -> float:
 
     Args:
         schema: The job's `[data]`. A regression counts as two equally common classes.
-        positives: The expected share of the second of two classes, or of the rarest of more. If it
-            is None, the classes are assumed to be equally common.
+        positives: With two classes, the expected share of the records in the positive (second)
+            class. With more classes, the expected share in the rarest. If it is None, the classes
+            are assumed to be equally common.
 
     Raises:
         UserError: If `positives` is not a possible share, or is given for a regression.
@@ -66,15 +75,15 @@ def rarest_share(schema: Schema, positives: float | None) -> float:
     if positives is None:
         return 1 / classes
     if schema.range:
-        raise UserError("a regression has no positives; leave --positives out")
+        raise UserError("a regression has no positives (no positive class); leave --positives out")
     if not _MIN_SHARE <= positives <= 1 - _MIN_SHARE:
         raise UserError(
             f"--positives is {positives:g}; give a share between 0 and 1, such as 0.01 for 1%"
         )
     if classes > 2 and positives > 1 / classes:
         raise UserError(
-            f"with {classes} classes, --positives is the share of the rarest, which is at most "
-            f"1/{classes}"
+            f"with {classes} classes, --positives is the share of the rarest class, which is at "
+            f"most 1/{classes}"
         )
     return min(positives, 1 - positives)
 
@@ -106,7 +115,10 @@ def rows_needed(plan: Plan, share: float) -> int:
 
 
 def _records_per_column(plan: Plan) -> float:
-    """Return the constant times the noise of the training release, pooled over all its rounds."""
+    """Return `constant * noise in the sum`, the first two factors in the formula of `rows_needed`.
+
+    The noise is that of the gradients, pooled over all the training rounds, or of QOP's moments.
+    """
     for stage in plan.stages:
         for release in stage.releases:
             if release.wishart:
@@ -121,18 +133,21 @@ def _records_per_column(plan: Plan) -> float:
 
 
 def _effective_columns(schema: Schema) -> float:
-    """Return the largest squared norm of a row: 1 for the constant, and 1 for each simple column.
+    """Return `columns` in the formula of `rows_needed`: an encoded row's largest squared norm.
 
-    Shape functions are not counted, because they stay straight where they would only fit noise.
+    That is 1 for the intercept, and 1 for each simple column. An additive model's shape functions
+    (its per-column curves) are not counted, because they stay straight where they would only fit
+    noise.
     """
     return _ARRAY_COLUMNS if schema.input else schema.radius**2 - len(schema.curves)
 
 
 def rows_for_additive_model(job: Job, sites: int) -> float:
-    """Return the fewest rows at which the additive model pays off under the job's budget.
+    """Return the fewest rows at which an additive model should beat a linear one, at this budget.
 
     The result is infinite if the additive model would have too many features to whiten. A strategy
-    that releases no second moments is judged by those that the default strategy would release.
+    that releases no second moments is judged by the second moments that the default strategy would
+    release.
 
     Args:
         job: The job, with any kind of model.
@@ -152,7 +167,8 @@ def rows_for_additive_model(job: Job, sites: int) -> float:
 def resolutions(job: Job, plan: Plan, rows: int | None) -> list[Resolution]:
     """Return, for each constraint, the smallest group for which its bound can be verified.
 
-    If the plan has an evaluation split, a size counts the group's records in both splits together.
+    If the plan holds out people at random for evaluation, a size counts the group's training and
+    held-out records together.
 
     Args:
         job: The job that has the constraints.
@@ -177,14 +193,15 @@ def resolutions(job: Job, plan: Plan, rows: int | None) -> list[Resolution]:
 
 
 def share_with_label(constraint: Inequalities, positives: float) -> float | None:
-    """Return the expected share of the rarest label on which a constraint's rates are conditioned.
+    """Return the expected share of records in the rarest true class that a constraint covers.
 
     The result is None if the constraint covers only some of three or more classes, because those
     need not include the rarest.
 
     Args:
         constraint: A constraint whose rates are among the records with a given label, as recall is.
-        positives: The expected share of the second of two classes, or of the rarest of more.
+        positives: With two classes, the expected share of the records in the positive (second)
+            class. With more classes, the expected share in the rarest.
     """
     is_counted = constraint.among.any(axis=(0, 2))
     by_label = np.asarray(is_counted.reshape(-1, constraint.partition.labels).any(axis=0))
@@ -196,7 +213,8 @@ def share_with_label(constraint: Inequalities, positives: float) -> float | None
 def _max_freedom(plan: Plan, rows: int) -> float:
     """Return an upper bound on the model's degrees of freedom, when it is trained on `rows` rows.
 
-    Whitening leaves the most freedom if the variance is spread evenly over the features.
+    Whitening (decorrelating the features) damps the directions whose variance is small against the
+    noise. The bound assumes that variance is spread evenly over the features, which damps least.
     """
     if "moments" not in plan.spans(plan.release_in(1)):
         return effective_parameters_of(plan)
@@ -209,7 +227,7 @@ def _max_freedom(plan: Plan, rows: int) -> float:
 
 
 def _noise_in_moments(plan: Plan, rows: int) -> float:
-    """Return the largest eigenvalue of the noise in the averaged moments that a plan releases."""
+    """Return the largest eigenvalue of the noise in the features' second moments, over `rows`."""
     release, moments = next(
         (r, name) for r, _ in plan.releases for name in plan.spans(r) if name.endswith("moments")
     )

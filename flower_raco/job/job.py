@@ -1,4 +1,4 @@
-"""The `Job` class, which holds the validated contents of a job file, and its smaller tables."""
+"""The `Job` class, which holds a validated job file, and classes for some of its TOML sections."""
 
 import dataclasses
 import math
@@ -46,35 +46,35 @@ from flower_raco.strategies.registry import settings_for
 MAX_CONSTRAINTS = 100
 """The most constraints that a job may have."""
 SET_BY_THE_MODEL = {"additive", "with_indicators"}
-"""The keys of the schema that are derived from `[model]`, and so never appear in a job file."""
+"""The `[data]` settings that are derived from `[model]`, and so never appear in a job file."""
 _Text = Annotated[str, Field(strict=True, max_length=2_000)]
 """Free text about a job, which is shown at the top of its report."""
 _RESERVED_DATA_KEYS = {
     "additive": 'remove additive, and set model.kind = "additive" instead',
     "with_indicators": "remove with_indicators, and set model.indicators instead",
-    "for_query": "remove for_query, which a query sets itself",
+    "for_query": "remove for_query; it is set automatically when a query is run",
 }
-"""The keys of the schema that a job file must not set, each with advice for the user."""
+"""The `[data]` settings that a job file must not set, each with advice for the user."""
 
 
 def as_constraint(given: Any) -> Any:
-    """Convert a constraint's table into an instance of the class that its `kind` names.
+    """Convert one `[[constraints]]` entry of a job file into the class that its `kind` key names.
 
     Args:
-        given: A table from `[[constraints]]`, or any other value.
+        given: The entry as a dict, or any other value.
 
     Returns:
-        The constraint. A value that is not a table is returned unchanged, for pydantic to validate.
+        The constraint. A value that is not a dict is returned unchanged, for pydantic to validate.
 
     Raises:
-        ValueError: If the kind is unknown, or the table is invalid for it.
+        ValueError: If `kind` is unknown, or the other keys are invalid for that kind of constraint.
     """
     is_table = isinstance(given, Mapping)
     return pick(given, "kind", CONSTRAINTS).model_validate(given) if is_table else given
 
 
 class Privacy(Settings):
-    """The differential privacy guarantee that a job asks for: its `[privacy]` table.
+    """The differential privacy guarantee that a job asks for: its `[privacy]` section.
 
     Args:
         *given: `epsilon` and then `delta`, if they are passed by position.
@@ -115,10 +115,11 @@ class Privacy(Settings):
 
 
 class Federation(Settings):
-    """The sites that take part in a run: a job's `[federation]` table.
+    """The sites that take part in a run: a job's `[federation]` section.
 
     Attributes:
-        sites: The names of the sites to wait for, or their number. Real sites require it.
+        sites: The names of the sites to wait for, or their number. It is required unless the sites
+            are simulated.
         held_out: Whether the model is also evaluated privately on each site's separate test file.
         min_sites: The fewest sites with which the run continues. By default it needs all of them.
     """
@@ -132,7 +133,7 @@ class Federation(Settings):
     def _check_sites(cls, sites: Any) -> Any:
         if isinstance(sites, list | tuple) and all(isinstance(name, str) for name in sites):
             if len(set(sites)) < len(sites):
-                raise ValueError("a site is named twice")
+                raise ValueError("a site is named twice; list each site once")
         elif sites is not None and type(sites) is not int:
             raise ValueError("must be a list of site names, or the number of sites")
         count = len(sites) if isinstance(sites, list | tuple) else sites
@@ -149,7 +150,7 @@ class Federation(Settings):
         return self
 
     def require_sites(self, source: object) -> None:
-        """Check that the job says which sites to wait for, as a run on real sites must.
+        """Check that the job says which sites to wait for, as it must unless they are simulated.
 
         Args:
             source: The job's path or name, for the message.
@@ -173,7 +174,7 @@ class Federation(Settings):
 
 
 class DescribeRun(Settings):
-    """A run of the `describe` query from which a job took its columns' bounds.
+    """A run of `describe`, the private query from which a job took its columns' bounds.
 
     Attributes:
         id: The query run's id.
@@ -191,9 +192,9 @@ class DescribeRun(Settings):
 class Job(Settings):
     """The description of a training run: its data, privacy budget, constraints and model.
 
-    The arguments are the keys and tables of a job file, and each table can be given as a dict.
-    Everything in a job is treated as public, so do not copy ranges or categories from private data.
-    A job is immutable; `replace` returns a changed copy.
+    The arguments are the top-level keys and the sections of a job file (TOML), and each section can
+    be given as a dict. Everything in a job is treated as public, so do not copy ranges or
+    categories from private data. A job is immutable; `replace` returns a changed copy.
 
     Args:
         data: The label, its classes, and the columns with their ranges or categories.
@@ -242,7 +243,10 @@ class Job(Settings):
     @model_validator(mode="before")
     @classmethod
     def _derive_schema_keys(cls, given: Any) -> Any:
-        """Set the schema's `SET_BY_THE_MODEL` keys, because a site encodes by the schema alone."""
+        """Set `additive` and `with_indicators` in the job's `[data]`, to match its `[model]`.
+
+        They must be in `[data]` (the schema), because a site encodes its records by that alone.
+        """
         if not isinstance(given, Mapping) or "data" not in given:
             return given
         try:
@@ -261,16 +265,17 @@ class Job(Settings):
     @model_validator(mode="before")
     @classmethod
     def _pin_encoders(cls, given: Any) -> Any:
-        """Load each encoder that the job names without a size and digest, and record those.
+        """Fill in each pretrained encoder's output size and digest, where the job omits them.
 
-        Only a job does this. A plan arrives in a message, so validating it never loads an encoder.
+        That means loading the text or image encoder, which only a job does. A plan arrives in a
+        message from another machine, so validating a plan never loads an encoder.
         """
         return _with_pinned_encoders(given, OwnerEmbedder())
 
     @field_validator("strategy", mode="plain")
     @classmethod
     def _choose_strategy(cls, given: Any, info: ValidationInfo) -> Any:
-        """Validate `[strategy]` with the settings class for its name, the data and the model."""
+        """Validate `[strategy]` with the class that suits its name, the data and the model."""
         if not {"data", "model"} <= set(info.data):  # Let pydantic report their errors first.
             return given
         return settings_for(given, info.data["data"], info.data["model"])
@@ -281,7 +286,7 @@ class Job(Settings):
             alternative = ', or use strategy.name = "raco"' if self.data.classes else ""
             raise ValueError(f"qop takes no rate constraints; remove them{alternative}")
         if self.strategy.name == "qop" and self.federation.held_out:
-            raise ValueError("qop evaluates on a random split of the data; remove held_out")
+            raise ValueError("qop evaluates on a random split, not on test files; remove held_out")
         # If the sites have no names yet, a custom constraint on a named site is checked later.
         is_unnamed = not self.federation.names
         sites = self.federation.names or ("1", "2")
@@ -340,7 +345,7 @@ class Job(Settings):
         return self.checked(table, "the job")
 
     def replace(self, **tables: Any) -> Self:
-        """Return a copy of the job with whole tables replaced.
+        """Return a copy of the job with whole sections, such as `privacy`, replaced.
 
         Args:
             **tables: Any of the arguments of `Job`, such as `constraints` or `privacy`.
@@ -366,24 +371,30 @@ class Job(Settings):
 
     @property
     def crossings(self) -> tuple[tuple[str, ...], ...]:
-        """The group columns of each partition of the records that the constraints need."""
+        """The sets of columns by which records are counted, so that the constraints can be checked.
+
+        Each set, such as ("race", "sex"), defines one partition of the records into groups.
+        """
         return group_columns_for(map(self._group_columns, self.constraints))
 
     @property
     def needs_start(self) -> bool:
-        """Whether a constraint uses the warm-start model's predictions, as churn can."""
+        """Whether a constraint (such as churn) needs the warm-start model's predictions."""
         return any(START in crossing for crossing in self.crossings)
 
     def inequalities(
         self, sites: Sequence[str], absent: Collection[str] = (), label_apart: bool = False
     ) -> list[Inequalities]:
-        """Return each constraint in array form, over the strata of a run with these sites.
+        """Return each constraint as inequalities in array form, for a run with these sites.
+
+        The arrays are indexed by stratum (a combination of label and group) and predicted class.
 
         Args:
             sites: The names of the run's sites.
             absent: The sites that have dropped out. They form no group in a constraint by site,
                 unless only one site would remain, which would leave nothing to compare.
-            label_apart: Whether the plan counts the label in a partition of its own.
+            label_apart: Whether the plan counts the records by label and by group separately, and
+                not by their combinations.
 
         Raises:
             UserError: If a constraint does not fit the data or the sites.
@@ -393,7 +404,7 @@ class Job(Settings):
         return [self._compile(n, *layout) for n in range(1, len(self.constraints) + 1)]
 
     def _group_columns(self, constraint: Constraint) -> list[str]:
-        """List the columns other than the label by which a constraint needs the records counted."""
+        """List the columns, other than the label, that define a constraint's groups of records."""
         if self.data.label in getattr(constraint, "by", ()):
             raise UserError("constraints: `by` cannot be the label; rates are split by it already")
         return [name for name in constraint.columns if name != self.data.label]
@@ -406,7 +417,7 @@ class Job(Settings):
         absent: frozenset[str] = frozenset(),
         label_apart: bool = False,
     ) -> Inequalities:
-        """Convert the constraint with this number, counting from 1, and name it in any error."""
+        """Return constraint `number` (from 1) in array form. Any error names the constraint."""
         constraint = self.constraints[number - 1]
         try:
             return constraint.inequalities(Strata(self.data, crossings, sites, absent, label_apart))
@@ -415,7 +426,7 @@ class Job(Settings):
 
 
 def _with_pinned_encoders(tables: Any, embedder: Embedder) -> Any:
-    """Return a job's tables with the size and digest of each encoder that lacks them."""
+    """Return a job's dict with each pretrained encoder's output size and digest filled in."""
 
     def pinned(entry: Any) -> Any:
         keys = set(entry) if isinstance(entry, Mapping) else set()
@@ -433,21 +444,25 @@ def _with_pinned_encoders(tables: Any, embedder: Embedder) -> Any:
 
 
 def _with_keys(data: Any, **keys: bool) -> Any:
-    """Set keys of a schema or of its table. Leave any other value for pydantic to reject."""
+    """Return `[data]`, given as a `Schema` or a dict, with `keys` set to the given values.
+
+    A value of any other type is returned unchanged, for pydantic to reject.
+    """
     if isinstance(data, Schema) and any(getattr(data, key) != keys[key] for key in keys):
         data = {key: getattr(data, key) for key in data.model_fields_set}
     return {**data, **keys} if isinstance(data, Mapping) else data
 
 
 def _has_indicators(plain: Schema, model: ModelChoice, strategy: Any) -> bool:
-    """Decide whether each number and date gets an extra feature that marks its empty cells.
+    """Decide whether each number or date column gets an indicator: a feature for "is missing".
 
-    Stored jobs say "auto" too, so a change in the meaning of "auto" needs a migration.
+    The jobs saved with earlier runs can have `model.indicators = "auto"` too. So if the rule for
+    "auto" changes, those jobs need a migration in `upgrade.py`.
 
     Args:
         plain: The job's schema without indicators.
         model: The job's `[model]`.
-        strategy: The job's `[strategy]`, as a table or as settings.
+        strategy: The job's `[strategy]`, as a dict or as a settings object.
     """
     count = sum(isinstance(column, NumberColumn) for column in plain.features.values())
     if plain.for_query or not count:  # A query marks empty cells with codes instead.
@@ -465,14 +480,14 @@ def _has_indicators(plain: Schema, model: ModelChoice, strategy: Any) -> bool:
 
 
 JobSource = Job | Mapping[str, Any] | str | PathLike[str]
-"""A job as the API accepts it: a `Job`, a dict of its tables, or the path of a job file."""
+"""A job as the API accepts it: a `Job`, a dict of its sections, or the path of a job file."""
 
 
 def as_job(source: JobSource, model: MakeModel | None = None) -> Job:
     """Return the `Job` for any of the forms that the API accepts.
 
     Args:
-        source: A `Job`, a dict of its tables, or the path of a job file.
+        source: A `Job`, a dict of its sections, or the path of a job file.
         model: The user's own network, which replaces the model that the job names.
 
     Raises:
@@ -498,7 +513,10 @@ def parse_value(text: str) -> Any:
 
 
 def _apply_change(change: str, table: dict[str, Any]) -> None:
-    """Apply one `KEY=VALUE` to a table. A number in the dotted key indexes a list, from 1."""
+    """Apply one override, such as `constraints.1.bound=0.02`, to a job's dict, in place.
+
+    A number in the dotted key is a position in a list, counting from 1.
+    """
     key, equals, text = change.partition("=")
     if not equals:
         raise UserError(f"--set {change}: write KEY=VALUE, as in privacy.epsilon=3")
@@ -513,6 +531,6 @@ def _apply_change(change: str, table: dict[str, Any]) -> None:
         parent[last] = parse_value(text)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise UserError(
-            f"--set {change}: the job has no table {'.'.join(steps)!r}; lists count from 1, "
-            "as in constraints.1.bound=0.02"
+            f"--set {change}: the job has no table {'.'.join(steps)!r} (a TOML section); "
+            "lists count from 1, as in constraints.1.bound=0.02"
         ) from None

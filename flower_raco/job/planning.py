@@ -6,12 +6,13 @@ This module adds the releases below, and calibrates the noise to the job's epsil
 
 - A histogram of the final model's scores, and an evaluation on the sites' separate test files.
 - Spare rounds, if `min_sites` lets the run continue without some sites. A stalled round is
-  abandoned and never repeated, so every release needs another round to fall back on. The strata's
-  sizes must also be measured again for the remaining sites. All of this is charged, used or not.
+  abandoned and never repeated, so every release needs another round to fall back on. The size of
+  each *stratum* (a combination of label and group) must also be measured again for the remaining
+  sites. All of this counts towards epsilon, whether it is used or not.
 - An *evaluation split* for a network: people who are held out at random, on whom its rates on new
   records are judged. A network has so many parameters that an allowance for overfitting would leave
-  most verdicts undecided, and held-out people need no such allowance. No training step reads them,
-  so their evaluation may spend the whole budget again.
+  most constraints' verdicts undecided (neither met nor missed), and held-out people need no such
+  allowance. No training step reads them, so their evaluation may spend the whole budget again.
 """
 
 import math
@@ -39,20 +40,25 @@ from flower_raco.strategies.qop.settings import ConditionalSettings
 _HELD_OUT_SHARES: dict[str, float] = {"sizes": 0.03, "histogram": 0.07}
 """The shares of the whole budget for the evaluation on the sites' separate test files."""
 _SCORES = 0.3
-"""The budget for an evaluation's scores, relative to its histogram: about 2% of the total."""
+"""The budget for a histogram of the model's scores, relative to that for its predicted classes.
+
+It comes to about 2% of the total budget.
+"""
 _SCORES_OF_PEOPLE = 2.0
-"""`_SCORES` for a job with `person`, where each row weighs less in the histogram of scores."""
+"""Replaces `_SCORES` if the job protects people (`person`), as each row then counts for less."""
 
 _MAX_SPARE_SHARE = 0.6
-"""The most spare steps, as a share of the training steps.
+"""The cap on a run's spare steps, as a share of its training steps.
 
-Unused spares are charged too, and further losses only end training early. But a run with few steps
-cannot afford to lose many of them.
+A spare step replaces one that is lost when a site drops out. Spare steps cost privacy even if
+unused, and once they run out, losing more sites only ends training early. But a run with few steps
+cannot afford to lose many steps.
 """
 _STEP_SIZES = 0.5
-"""The budget for the strata's sizes in a training step, as a multiple of that for its histogram.
+"""A training step's budget for counting each stratum, relative to that for counting predictions.
 
-It is less than in an evaluation, because sizes can be averaged over the steps.
+A stratum is a combination of label and group. The ratio is less than in an evaluation, because
+sizes can be averaged over the steps.
 """
 
 _EVALUATION_SHARE = 0.25
@@ -63,17 +69,20 @@ the default evaluation of everyone. A larger split would narrow the intervals on
 leave too few training records of the rarest class.
 """
 _SPLIT_SHARES = {"sizes": 0.4, "histogram": 0.6}
-"""The budget shares on the evaluation split that minimise the noise in a rate near 0.2 or 0.8.
+"""How the evaluation on held-out people divides its budget between group sizes and predictions.
 
-With K classes, the best shares for a rate r are in the ratio of |r - 1/K| to 1 - 1/K. These suit
-any number of classes.
+These shares minimise the noise in a rate near 0.2 or 0.8. With K classes, the best shares for a
+rate r are in the ratio of |r - 1/K| to 1 - 1/K. These suit any number of classes.
 """
 _SPLIT_SHARES_WITH_HITS = {"sizes": 0.3, "histogram": 0.22, "hits": 0.48}
-"""The budget shares if the verdicts come from `hits`, and only the report needs the histogram."""
+"""Replaces `_SPLIT_SHARES` if constraints are judged by `hits` (correct minus wrong predictions).
+
+Only the report then needs the full histogram of predictions.
+"""
 _SPLIT_SCORES = 0.18
-"""The additional budget share for the histogram of scores on the evaluation split."""
+"""The additional budget share for the histogram of the model's scores on the held-out people."""
 _SPLIT_SCORES_OF_PEOPLE = 0.6
-"""`_SPLIT_SCORES` for a job with `person`, where each row weighs less in that histogram."""
+"""Replaces `_SPLIT_SCORES` if the job protects people (`person`), as each row counts for less."""
 
 
 def make_plan(
@@ -86,11 +95,12 @@ def make_plan(
 
     Args:
         job: The job to plan.
-        sites: The sites' names, or their number. If the job names exactly that number of sites,
-            those are invited.
+        sites: The sites' names, or their number. If a number is given and the job names exactly
+            that many sites, the job's sites are invited.
         model: The job's model, if it has been built already.
-        stages_with: A function that divides a budget among stages, to use in place of the job's
-            strategy. A frontier, a search and a query each pass their own.
+        stages_with: A function that divides a budget among stages (runs of rounds that repeat the
+            same releases), to use in place of the job's strategy. A sweep of a constraint's bound
+            (`frontier`), a search over settings and a query each pass their own.
 
     Raises:
         UserError: If the job exceeds a limit, its delta is too large, or its epsilon is too small
@@ -154,9 +164,10 @@ def hypothetical_plan(
 
 
 def _counts_label_apart(job: Job) -> bool:
-    """Return whether to count the groups without their labels, which lowers the groups' noise.
+    """Return whether to count records by group and by label separately, and not by both at once.
 
-    That is possible only if no constraint reads the label.
+    That lowers the noise in each group's counts, but is possible only if no constraint depends on
+    the label.
     """
     is_read = any(constraint.reads(job.data.label) for constraint in job.constraints)
     return job.strategy.counts_label_separately and all(job.crossings) and not is_read
@@ -165,7 +176,7 @@ def _counts_label_apart(job: Job) -> bool:
 def _stages(
     job: Job, losses: int, custom: Stages | None, dimensions: Dimensions
 ) -> Sequence[Stage]:
-    """Divide the budget among the stages, and calibrate them together to the job's epsilon.
+    """Return the plan's stages (runs of rounds), with noise that together gives the job's epsilon.
 
     The calibration includes any evaluation on test files and any spare rounds. `custom` replaces
     the stages of the job's strategy.
@@ -176,7 +187,7 @@ def _stages(
     if not custom and isinstance(strategy, ConditionalSettings):
         raise UserError(
             "the published variant of qop runs only in one process, on one table, with `train` or "
-            "`fit`, and cannot be charged to a ledger; use the default variant"
+            "`fit`, and cannot be charged to a ledger of privacy spending; use the default variant"
         )
     divide = custom or partial(_training_stages, job, losses)
     has_split = needs_evaluation_split(job, divide(math.inf))
@@ -191,7 +202,7 @@ def _stages(
 
 
 def _training_stages(job: Job, losses: int, budget: float) -> list[Stage]:
-    """Return the strategy's stages, with any evaluation on test files and any spare rounds."""
+    """Return the rounds of training, plus any for test files and any spares for `losses` sites."""
     # A record in a test file may be a training record too, so its evaluation shares the budget.
     rest = 1 - sum(_HELD_OUT_SHARES.values()) if job.federation.held_out else 1
     stages = list(job.strategy.stages(rest * budget, bool(job.constraints)))
@@ -206,7 +217,8 @@ def _training_stages(job: Job, losses: int, budget: float) -> list[Stage]:
 def _with_scores(stages: Sequence[Stage], schema: Schema) -> list[Stage]:
     """Add a histogram of scores to the private evaluation of each model that the run returns.
 
-    That is normally the final evaluation. A frontier has none, and returns every trial's model.
+    That is normally the final evaluation. A sweep of a constraint's bound (`frontier`) has no final
+    evaluation, and returns the model for every bound.
     """
     evaluations = [s.releases[0] for s in stages if s.role is Role.EVALUATION]
     evaluations = [
@@ -224,9 +236,10 @@ def _with_scores(stages: Sequence[Stage], schema: Schema) -> list[Stage]:
 
 
 def _without_unusable_sums(stage: Stage, dimensions: Dimensions) -> Stage:
-    """Drop the sums that are of no use for these data, so that their budget goes to the others.
+    """Remove the statistics that are useless for these data, so that the others get their budget.
 
-    Array inputs have no per-feature means. Slopes that are too many to send would be mere noise.
+    Array inputs have no per-feature means. The statistic `slopes` is removed if it has too many
+    entries to send, since it would then be mere noise.
     """
     unusable = {"means": 0.0} if dimensions.strata.schema.input else {}
     if math.prod(Slopes().shape(dimensions)) > MAX_SLOPES:
@@ -246,10 +259,10 @@ def _tolerated_losses(job: Job, sites: int, is_composite: bool) -> int:
 
 
 def _with_spares(stages: Sequence[Stage], losses: int) -> list[Stage]:
-    """Add the spare rounds and the strata's sizes that let a run lose up to `losses` sites.
+    """Add the spare rounds and fresh record counts that let a run lose up to `losses` sites.
 
-    The result costs more than `stages`. The caller calibrates it as a whole, so the job's epsilon
-    covers every spare round.
+    The result costs more than `stages`. The caller then scales the noise of all the stages
+    together, so the job's epsilon covers every spare round.
     """
     if not losses:
         return list(stages)
@@ -259,23 +272,32 @@ def _with_spares(stages: Sequence[Stage], losses: int) -> list[Stage]:
 
 
 def _in_two_rounds(stage: Stage) -> Stage:
-    """Split a one-off release into two rounds of half the budget each. Either is enough alone."""
+    """Split a one-round release into two rounds of half the budget each.
+
+    If a site drops out during one round, the other round's result is used alone.
+    """
     whole = _with_sizes(stage.releases[0], 1.0)
     half = whole.model_copy(update={"noise_multiplier": math.sqrt(2) * whole.noise_multiplier})
     return Stage(releases=(half,), count=2)
 
 
 def _with_spare_steps(stage: Stage, losses: int) -> Stage:
-    """Add a spare step for each site that may be lost, up to a cap, and sizes to every step."""
+    """Add a spare training step for each site that may drop out, up to a cap.
+
+    Every step also counts the records in each stratum (combination of label and group), since those
+    counts change when a site drops out.
+    """
     spare = min(losses, math.ceil(_MAX_SPARE_SHARE * stage.count))
     releases = tuple(_with_sizes(release, _STEP_SIZES) for release in stage.releases)
     return Stage(releases=releases, count=stage.count + spare, spare=spare)
 
 
 def _with_sizes(release: Release, ratio: float) -> Release:
-    """Add the strata's sizes to a release of a histogram, at `ratio` times the histogram's budget.
+    """Make a release that counts predictions also count the records of each label and group.
 
-    The other parts keep their noise, so the noise multiplier falls and the release costs more.
+    The new counts (`sizes`) get `ratio` times the budget of the predictions (`histogram`). The
+    release's other statistics keep their noise, so the noise multiplier falls and the release costs
+    more.
     """
     shares = shares_of(release)
     if "sizes" in shares or "histogram" not in shares:
@@ -284,10 +306,11 @@ def _with_sizes(release: Release, ratio: float) -> Release:
 
 
 def needs_evaluation_split(job: Job, stages: Sequence[Stage]) -> bool:
-    """Return whether a run needs an evaluation split.
+    """Return whether a run must hold out people at random, to evaluate its model on.
 
-    It does if it trains a network under a constraint on new records, and ends with a final private
-    evaluation. A frontier has no final evaluation, because it returns the model of every trial.
+    It must if it trains a neural network under a constraint on new records, and ends with a final
+    private evaluation. A sweep of a constraint's bound (`frontier`) has no final evaluation,
+    because it returns the model for every bound.
 
     Args:
         job: The job that is being planned.
@@ -301,7 +324,10 @@ def needs_evaluation_split(job: Job, stages: Sequence[Stage]) -> bool:
 def _with_split_evaluation(
     job: Job, stages: Sequence[Stage], losses: int, strata: Strata
 ) -> list[Stage]:
-    """Add the private evaluation on the evaluation split, calibrated to the job's whole epsilon.
+    """Add the private evaluation on the people who are held out at random from training.
+
+    No training step reads those people, so their evaluation is calibrated to the job's whole
+    epsilon.
 
     Args:
         job: The job that is being planned.
@@ -323,11 +349,11 @@ def _with_split_evaluation(
 
 
 def _follows_from_hits(job: Job, strata: Strata) -> bool:
-    """Return whether the statistic `hits` is the better basis for the verdicts on new records.
+    """Return whether constraints on new records are best judged by the statistic `hits`.
 
-    `hits` counts only correct minus wrong predictions. That is enough if no rate distinguishes one
-    wrong prediction from another, as recall does not. With two classes there is only one wrong
-    prediction, so the histogram already holds everything that `hits` would.
+    `hits` counts only correct minus wrong predictions. That is enough if no constrained rate
+    depends on which wrong class was predicted. Recall is such a rate. With two classes there is
+    only one wrong prediction, so the histogram already holds everything that `hits` would.
     """
     wrong_classes = len(job.data.classes) - 1
     constraints = [each.inequalities(strata) for each in job.constraints if each.on == "population"]

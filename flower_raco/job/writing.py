@@ -1,4 +1,4 @@
-"""Write a job's tables as the text of a job file. Every job file is written by `job_toml`."""
+"""Write a job's settings as the text of a job file. Every job file is written by `job_toml`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +9,9 @@ from flower_raco.core.base.errors import printable
 from flower_raco.core.base.settings import FORMAT_VERSION
 
 Location = tuple[str | int, ...]
-"""The keys that lead to a value or a table, such as ("constraints", 0, "bound")."""
+"""The path to a value or a section in a job file, such as ("constraints", 0, "bound")."""
 COLUMNS = ("data", "columns")
-"""The location of the table that declares the columns."""
+"""The path to `[data.columns]`, the section of a job file that declares the columns."""
 
 
 class Comments(NamedTuple):
@@ -19,7 +19,8 @@ class Comments(NamedTuple):
 
     Attributes:
         head: The lines at the top of the file.
-        beside: The comment to put at the end of a key's line or a table's header, by its location.
+        beside: The comment to put at the end of a key's line or a section's header, by its
+            location.
         after_columns: The lines that follow the last entry of `[data.columns]`.
     """
 
@@ -32,10 +33,11 @@ def job_toml(tables: Mapping[str, Any], comments: Comments | None = None) -> str
     """Return the text of a job file.
 
     Args:
-        tables: The job's keys and tables, without `format_version`. No value may be None.
+        tables: The job's top-level keys and sections, as a dict, without `format_version`. No value
+            may be None.
         comments: If given, the file is laid out for editing, with these comments, one line for each
-            column, and no empty tables. Otherwise it has the layout of a run's `job.toml`, whose
-            SHA-256 goes into the report.
+            column, and no empty sections. Otherwise it is formatted like a saved run's `job.toml`,
+            whose SHA-256 goes into the report.
     """
     tables = {"format_version": FORMAT_VERSION, **tables}
     if comments is None:
@@ -72,9 +74,9 @@ def inline(value: Any) -> str:
 
 
 def _table_lines(location: Location, table: Mapping[str, Any], comments: Comments) -> Iterator[str]:
-    """Yield the lines of a table's own keys, and then its subtables under their headers.
+    """Yield the lines of one TOML section: its own keys, then each subsection under its header.
 
-    Only the top-level tables and `[data.columns]` get a header. All others are written inline.
+    Only the top-level sections and `[data.columns]` get a header. All others are written inline.
     """
 
     def commented(line: str, at: Location) -> str:

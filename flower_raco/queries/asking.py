@@ -15,11 +15,11 @@ from flower_raco.report.build import build_query_report
 
 
 class QueryCoordinator(Coordinator[Answer]):
-    """The coordinator of one query. It runs on any Flower grid, simulated or deployed.
+    """Runs the rounds of one private query, on any Flower grid, simulated or deployed.
 
     Args:
         name: The query's key in `QUERIES`, such as "describe".
-        job: The job as the user wrote it. The sites are sent the query's `asked` version of it.
+        job: The job as the user wrote it. The sites get the copy that `Query.asked` makes of it.
         **settings: Options for the query's `answer` method. They do not change the privacy plan.
 
     Raises:
@@ -35,9 +35,10 @@ class QueryCoordinator(Coordinator[Answer]):
         self.stages = partial(self._query_class.stages, self.job)
 
     def _use_job(self, job: Job) -> None:
-        """Take over a stopped query's job, unless its data or privacy settings differ.
+        """Switch to the job that a stopped query stored, in order to resume that query.
 
-        The answer is built from the job that the user gave, so the two must agree.
+        The answer is built from the job that the user gave, so a stored job with other data or
+        privacy settings is refused.
         """
         if (job.data, job.privacy) != (self.job.data, self.job.privacy):
             raise UserError("the query began with another job; resume it with the original job")

@@ -79,10 +79,11 @@ def as_csv(table: pd.DataFrame, decimal: str = ".") -> str:
 
 
 class Query(Analysis):
-    """An analysis that turns noisy sums over the sites' records into a table.
+    """The base class of a private query, which turns noisy sums over the records into a table.
 
-    It spends the job's epsilon under the job's trust mode, and each site charges it to its ledger
-    like a training run. The sums are over the job's columns and the groups of any constraints.
+    A query spends the job's epsilon under the job's `privacy.trust` setting, and each site charges
+    it to its privacy ledger like a training run. The sums are over the job's columns and the groups
+    of any constraints.
 
     Args:
         plan: The privacy plan that was made from `stages`.
@@ -94,7 +95,7 @@ class Query(Analysis):
 
     @classmethod
     def asked(cls, job: Job) -> Job:
-        """Return the job that is sent to the sites, which has no network and no test files.
+        """Return the copy of the job to send to the sites, without neural network or test files.
 
         Constraints that compare with a warm-start model are dropped, as a query has no such model.
 
@@ -109,14 +110,15 @@ class Query(Analysis):
     @classmethod
     @abstractmethod
     def stages(cls, job: Job, budget: float) -> list[Stage]:
-        """Divide the privacy budget among the query's releases.
+        """Divide the privacy budget among the query's releases (the noisy sums it asks for).
 
         Args:
             job: The job that `asked` returned.
             budget: The total budget, as mu^2 in Gaussian differential privacy.
 
         Returns:
-            The stages of the plan, in the order in which they run.
+            The stages of the privacy plan, each a group of releases, in the order in which they
+            run.
         """
 
     @abstractmethod
@@ -124,7 +126,10 @@ class Query(Analysis):
         """Return the result. This is called after `update` has received every round's sums."""
 
     def people(self) -> float | None:
-        """Return the noisy number of people, if released. The report checks delta against it."""
+        """Return the noisy number of people in the data, or None if the query does not count them.
+
+        The report uses the number to check that delta is small enough.
+        """
         return None
 
     def answer(self, job: Job, report: QueryReport) -> Answer:

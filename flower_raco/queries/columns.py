@@ -18,7 +18,7 @@ CLEAR_SIGMAS = 3.0
 MIN_NOISE = 0.01
 """The floor on a count's standard deviation, which avoids dividing by 0 when there is no noise."""
 _ONE_CLASS = {"finite": -np.inf, "infinite": np.inf}
-"""Bands that put every finite label of a regression in one class. The second class is unused."""
+"""Label bins that put every finite label of a regression in one class. The second is unused."""
 
 
 def readable_columns(schema: Schema) -> dict[str, Column]:
@@ -65,7 +65,7 @@ def with_columns(job: Job, columns: Mapping[str, Column], **tables: Any) -> Job:
     Args:
         job: The job as the user wrote it.
         columns: The columns for the query to read, by name.
-        **tables: Any other tables of the job to replace, as in `Job.replace`.
+        **tables: Any other sections of the job to replace, as in `Job.replace`.
     """
     marked = {name: column.model_copy(update={"feature": True}) for name, column in columns.items()}
     data = job.data.as_table() | {"columns": marked, "for_query": True, "additive": False}
@@ -76,7 +76,7 @@ def with_columns(job: Job, columns: Mapping[str, Column], **tables: Any) -> Job:
 
 @dataclass(frozen=True, eq=False)
 class ColumnCounts:
-    """The noisy counts of one column's cells.
+    """Noisy counts of the kinds of value in one column. A cell is one row's value.
 
     Attributes:
         counts: For a categorical column, each category's count and then that of all other cells.
@@ -88,30 +88,33 @@ class ColumnCounts:
     sigma: float
 
     def agrees_with_histogram(self, people: float) -> bool:
-        """Return whether a numeric column clearly has values, and a histogram found over half.
+        """Return whether these counts show that a numeric column's histogram is usable.
+
+        The count of non-empty cells must be clearly above its noise, and the histogram must account
+        for more than half of those cells.
 
         Args:
-            people: The number of people that the histogram found.
+            people: The histogram's total count, over the bins that stand out from the noise.
         """
         filled = self.counts[WHOLE] + self.counts[FRACTION]
         return bool(CLEAR_SIGMAS * self.sigma * 2**0.5 < filled < 2 * people)
 
     @property
     def is_integer(self) -> bool:
-        """Whether a numeric column clearly has integers, and no more fractions than noise gives."""
+        """Whether the count of integers is clearly above noise, and that of fractions is not."""
         return bool(self.counts[FRACTION] < CLEAR_SIGMAS * self.sigma < self.counts[WHOLE] / 2)
 
     @property
     def has_empty_cells(self) -> bool:
-        """Whether the count of empty or undeclared cells is clearly above zero."""
+        """Whether the count of cells that are empty or in no listed category clearly exceeds 0."""
         return bool(self.counts[-1] > CLEAR_SIGMAS * self.sigma)
 
 
 def counts_by_column(schema: Schema, counts: Floats, sigma: float) -> dict[str, ColumnCounts]:
-    """Return each column's part of the released "counts" statistic.
+    """Return each column's part of the concatenated noisy counts, by the column's name.
 
     Args:
-        schema: The schema that the sites were sent.
+        schema: The description of the columns that was sent to the sites.
         counts: The noisy counts of all columns, concatenated.
         sigma: The standard deviation of the noise in each count. It must be positive.
     """

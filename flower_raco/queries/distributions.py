@@ -1,4 +1,4 @@
-"""The panels that show a column's distribution on a query's page: bars, or a histogram."""
+"""The bar charts and histograms that show each column's distribution in a query's HTML report."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ from flower_raco.report.panels import (
 from flower_raco.report.plots import BLUE
 
 MAX_COLUMNS = 200
-"""The most columns that a page draws."""
+"""The most columns that a query's HTML report plots."""
 _MAX_BARS, _BINS = 12, 20
 """The most categories that one panel shows, and the most bins of a histogram."""
 _PANELS_PER_PLOT = 15
@@ -26,7 +26,7 @@ _PANELS_PER_PLOT = 15
 
 
 def plots(panels: Sequence[Panel]) -> list[SmallMultiples]:
-    """Return the panels as plots that each fit on a printed sheet.
+    """Return small charts (panels) grouped into figures that each fit on a printed page.
 
     Args:
         panels: One panel for each column, in reading order.
@@ -36,13 +36,13 @@ def plots(panels: Sequence[Panel]) -> list[SmallMultiples]:
 
 
 def category_shares(title: str, values: Sequence[object], shares: Sequence[float]) -> BarPanel:
-    """Return a panel with a bar for each of the most common categories.
+    """Return a bar chart of the shares of a column's most common categories.
 
     Args:
         title: The column's name.
         values: The categories.
         shares: Each category's share of the cells. An extra last entry is the share of cells that
-            are empty or undeclared, which gets a bar if it is at least 0.5%.
+            are empty or in no listed category, which gets a bar if it is at least 0.5%.
     """
     commonest = np.sort(np.argsort(np.negative(shares[: len(values)]), kind="stable")[:_MAX_BARS])
     rows = [(str(values[index]), shares[index]) for index in commonest]
@@ -53,10 +53,10 @@ def category_shares(title: str, values: Sequence[object], shares: Sequence[float
 
 
 def inner_edges(column: NumberColumn, are_integers: bool) -> Floats:
-    """Return the values between the bins of a column's histogram.
+    """Return the bin edges of a column's histogram, without the two outermost edges.
 
     Args:
-        column: The column, whose bounds the bins divide evenly on its own scale.
+        column: The column. The bins divide its range evenly on its scale (linear or log).
         are_integers: Whether all cells are integers. On a linear scale, each edge then lies halfway
             between two integers.
     """
@@ -73,7 +73,7 @@ def histogram(title: str, column: NumberColumn, edges: Floats, shares_below: Flo
     Args:
         title: The column's name.
         column: The column, which gives the axis its bounds and scale.
-        edges: The values between the bins, from `inner_edges`.
+        edges: The inner bin edges, from `inner_edges`.
         shares_below: The share of the non-empty cells that lies below each edge.
     """
     heights = np.diff(shares_below, prepend=0, append=1)

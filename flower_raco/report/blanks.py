@@ -13,17 +13,23 @@ if TYPE_CHECKING:
     from flower_raco.core.records.encoding import ParsedTable
 
 _NOISE_SIGMAS = 3.0
-"""This many standard deviations of noise are added to the training share before comparing."""
+"""The standard deviations of noise added to a column's share of blanks in training, as a margin."""
 _SIGNIFICANCE = 0.001
 """The highest probability that sampling error in the new rows alone triggers a column's warning."""
 _ODDS_RATIO = 2.0
-"""The odds of a blank must grow by this factor. Unlike a share, odds can double when it is high."""
+"""A warning needs the odds of a blank to grow by this factor from training to the new rows.
+
+Odds are compared because, unlike a share, they can double when blanks are already common.
+"""
 _MIN_EXCESS = 0.02
-"""The extra blanks must be at least this share of the rows, since any large table has a few."""
+"""A warning needs extra blanks in at least this share of rows, since any large table has a few."""
 
 
 class BlankShare(ReportModel):
-    """The released share of a column's cells that were empty, unreadable or undeclared."""
+    """The noisy share of a column's training values that were blank.
+
+    A value is blank if it is empty, unreadable, or a category that the job does not declare.
+    """
 
     share: Annotated[float, Field(ge=0, le=1)]
     """The noisy share, clipped to lie between 0 and 1."""
@@ -32,11 +38,13 @@ class BlankShare(ReportModel):
 
 
 def blank_shares(schema: Schema, means: Floats, noise: float) -> dict[str, BlankShare]:
-    """Return the share of blanks in each column whose last feature indicates a blank.
+    """Return the noisy share of blank (missing) training values in each column that flags them.
+
+    Such a column's last encoded feature is 1 for a blank, so the mean of that feature is the share.
 
     Args:
         schema: The job's schema.
-        means: The released mean of each feature.
+        means: The noisy mean of each encoded feature over the training records.
         noise: The standard deviation of the noise in each mean.
     """
     indicators = schema.indicators
@@ -54,7 +62,7 @@ def excess_blanks(parsed: "ParsedTable", trained: dict[str, BlankShare]) -> Iter
 
     Args:
         parsed: The rows to predict.
-        trained: Each column's released share of blanks in training.
+        trained: Each column's noisy share of blanks in training.
     """
     from scipy.special import bdtrc
 
@@ -71,6 +79,6 @@ def excess_blanks(parsed: "ParsedTable", trained: dict[str, BlankShare]) -> Iter
             before = f"at most {percentage(share + margin)}" if share + margin else "none"
             yield (
                 f"{column.reads(name)!r} is empty or {kind} in {percentage(blanks / rows)} of the "
-                f"rows, against {before} in training; check the column, since the predictions for "
+                f"rows, compared with {before} in training; check the column, as predictions for "
                 "those rows may be off"
             )

@@ -29,11 +29,11 @@ _REQUIREMENTS = {
     "coverage": "At least {bound} of all cases must be predicted as {value}{each}.",
     "recall": "At least {bound} of the true {value} cases must be found{each}.",
     "precision": "At least {bound} of the predictions of {value} must be right{each}.",
-    "churn": "At most {bound} of the predictions may differ from the earlier ones{each}.",
+    "churn": "At most {bound} of the predictions may differ from the earlier predictions{each}.",
 }
 """The sentence that states each kind of constraint. Other kinds get a generic sentence."""
 _GAPS = "demographic_parity", "equal_opportunity", "equalized_odds", "accuracy_parity"
-"""The kinds of constraint whose metric is a difference of rates, and so in percentage points."""
+"""The constraints whose metric is a difference of rates, and so is shown in percentage points."""
 _MAX_AUC_INTERVAL = 0.5
 """An AUC with an interval this wide could be random or perfect, so the summary leaves it out."""
 _VERDICTS = {
@@ -66,7 +66,7 @@ class Brief:
 
     @property
     def data(self) -> str:
-        """How many records there were, at which sites, and what share was kept for evaluation."""
+        """Sentences on the number of records, the sites, and the share held out for evaluation."""
         report = self.report
         count = f"About {report.records:,}" if report.records else "The"
         sites = f"{report.sites} sites" if report.sites > 1 else "one site"
@@ -80,7 +80,10 @@ class Brief:
 
     @property
     def requirements(self) -> list[tuple[str, str]]:
-        """Each constraint's verdict, with sentences on what it requires and whether it holds."""
+        """Each constraint's verdict (met, missed or undecided), paired with a plain explanation.
+
+        The explanation says what the constraint requires and whether it holds.
+        """
         pairs = zip(self.job.constraints, self.report.constraints, strict=False)
         return [(r.verdict, f"{self._requirement(c, r)} {self._outcome(c, r)}") for c, r in pairs]
 
@@ -97,9 +100,9 @@ class Brief:
         low, high = (report.auc and report.auc.interval) or (0, 0)
         if report.auc and report.auc.estimate is not None and high - low < _MAX_AUC_INTERVAL:
             sentences.append(
-                "Given one case with an outcome and one without, it gives the first the higher "
-                f"probability about {100 * report.auc.estimate:.0f} times in 100, where guessing "
-                "gets 50."
+                "Given one case with an outcome and one without, the model gives the first a "
+                f"higher probability about {100 * report.auc.estimate:.0f} times in 100, where "
+                "guessing gets 50."
             )
         if report.rmse and report.rmse.estimate is not None:
             sentences.append(self._regression_error(report.rmse, report.r_squared))
@@ -114,10 +117,10 @@ class Brief:
         secret = "whether one person's records were" if report.person else "whether one record was"
         if report.neighbours == "replace":
             secret = "which of two possible records was"
-        seen = "the model and this report" if report.trust == "trusted" else "all that was sent"
+        seen = "the model and this report" if report.trust == "trusted" else "every message sent"
         times = _best_guess(report.stated.epsilon, report.stated.delta)
         if report.counted:
-            seen += " as well as what the runs and descriptions that it builds on released"
+            seen += " and what was released by the runs and data descriptions behind this model"
         sentences = [
             f"Suppose that someone knows all the other records, sees {seen}, and wants to learn "
             f"{secret} used. If that was a coin toss to them before, they can now guess right at "
@@ -128,7 +131,7 @@ class Brief:
         if report.may_omit_expenses:
             sentences.append(
                 "That number is higher if the earlier runs used a data description or an anchor "
-                "model that their reports do not list."
+                "model (one that training was pulled towards) that their reports do not list."
             )
         if report.uncounted:
             is_limited = all(each.private for each in report.uncounted)
@@ -154,7 +157,7 @@ class Brief:
         return text
 
     def _requirement(self, constraint: Constraint, result: ConstraintResult) -> str:
-        """Say what a constraint requires."""
+        """Return a sentence on what a constraint requires, for a reader who knows no statistics."""
         template = _REQUIREMENTS.get(constraint.kind)
         if template is None:
             return f"The metric “{result.name}” must be {result.limit} {result.bound:g}."

@@ -24,22 +24,22 @@ AnyGuarantee = TypeVar("AnyGuarantee", bound=Guarantee)
 
 
 class RunSummary(NamedTuple):
-    """What the coordinator knows about a run once its rounds are over."""
+    """What the coordinator knows about a training run or query once its rounds are over."""
 
     training: str
-    """The run's id, under which each site's ledger has charged it."""
+    """The run's id, under which each site's ledger (its account of privacy spent) charged it."""
     plan: Plan
-    """The releases that the run was allowed to make."""
+    """The releases (sets of noisy sums) that the run was allowed to make."""
     sites: tuple[str, ...]
-    """The names of the sites that enrolled."""
+    """The names of the sites that enrolled in (agreed to join) the run."""
     exchanges: int
-    """The number of requests that went to all sites: the rounds, and any enrolments."""
+    """The number of requests that went to all sites: one per round, and any to join the run."""
     seeded: bool
     """Whether a seed fixed the noise, in which case the run is not private."""
     left: Mapping[str, int]
     """The sites that dropped out, each with the round in which it did."""
     supernodes: tuple[str, ...] = ()
-    """The sites that ran on stock SuperNodes."""
+    """The sites on stock SuperNodes: Flower's own client, which runs the coordinator's code."""
 
 
 def build_report(job: Job, state: Arrays, run_summary: RunSummary, findings: Json) -> Report:
@@ -49,7 +49,8 @@ def build_report(job: Job, state: Arrays, run_summary: RunSummary, findings: Jso
         job: The run's job.
         state: The trained model's arrays.
         run_summary: The run's plan, and how its rounds went.
-        findings: The report's fields that describe the model, such as its metrics and verdicts.
+        findings: The report's fields that describe the model, such as its metrics and whether each
+            constraint is met.
     """
     plan = run_summary.plan
     fields = _guarantee_fields(run_summary) | provenance(job, state, run_summary.training)
@@ -66,13 +67,13 @@ def build_report(job: Job, state: Arrays, run_summary: RunSummary, findings: Jso
 def build_query_report(
     job: Job, query: str, run_summary: RunSummary, people: float | None
 ) -> QueryReport:
-    """Return the report of a finished query.
+    """Return the report of a finished query: a private analysis other than a training run.
 
     Args:
         job: The job as its user gave it.
         query: The query's name, such as "describe".
         run_summary: The query's plan, and how its rounds went.
-        people: The noisy number of people that the query released, if it released one.
+        people: The query's noisy count of the people in the data, or None if it released no count.
     """
     fields = _guarantee_fields(run_summary) | _identity_fields(job, run_summary.training)
     report = QueryReport(**fields, query=query).completed()
@@ -80,7 +81,10 @@ def build_query_report(
 
 
 def _guarantee_fields(run_summary: RunSummary) -> Json:
-    """Return a finished run's `Guarantee` fields. Epsilon is never below the accountant's value."""
+    """Return the fields of a finished run's privacy `Guarantee`.
+
+    Epsilon is the larger of the planned value and the value that the privacy accountant computes.
+    """
     plan, releases = run_summary.plan, tuple(run_summary.plan.releases)
     fields = guarantee_of(plan).given | {
         "format_version": FORMAT_VERSION,
@@ -110,7 +114,7 @@ def provenance(job: Job, state: Arrays, training: str) -> Json:
 
 
 def _identity_fields(job: Job, training: str, uses_torch: bool = False) -> Json:
-    """Return the fields that identify any run: the job's title, the id, the time and versions."""
+    """Return the report fields that identify a run: the job's title, run id, time and versions."""
     packages = (*_PACKAGES, "torch") if uses_torch else _PACKAGES
     return {
         **job.model_dump(include={"title", "purpose", "owner", "descriptions"}),
@@ -147,12 +151,12 @@ def with_small_delta(guarantee: AnyGuarantee, plan: Plan, people: float | None) 
     delta of that size promises too little, however small epsilon is.
 
     Args:
-        guarantee: The run's guarantee, including the earlier runs that it builds on.
-        plan: The plan whose releases the guarantee is about.
+        guarantee: The run's privacy guarantee, including the earlier runs that it builds on.
+        plan: The run's plan, which lists the noisy releases that the guarantee is about.
         people: A released or public number of people, never the true number. None if unknown.
 
     Returns:
-        A copy with `at_small_delta` set, or the same guarantee if none is needed.
+        A copy with `at_small_delta` set, or the same guarantee if no smaller delta is needed.
     """
     count = round(people or 0)
     if guarantee.epsilon is None or count < 1 or guarantee.stated.delta < 1 / count:
@@ -172,7 +176,7 @@ def with_small_delta(guarantee: AnyGuarantee, plan: Plan, people: float | None) 
 
 
 def _epsilon_at(expense: Expense, delta: float) -> float:
-    """Return an earlier expense's epsilon at another delta, or infinity if it cannot be derived."""
+    """Return the epsilon of an earlier use of the data at `delta`, or infinity if not derivable."""
     cost, mu_squared = expense.cost, expense.mu_squared
     assert cost
     # A description's releases are all Gaussian without sampling, so its cost bounds their mu^2.

@@ -1,8 +1,9 @@
 """Privacy costs, and how a run's cost adds to the costs of everything that it builds on.
 
-A run builds on the data descriptions that its job came from, on its warm-start or anchor run, and
-on whatever those build on in turn. Their epsilons and deltas are summed. This basic composition
-holds for any mechanisms, even if each was chosen after seeing the results of the earlier ones.
+A run builds on the data descriptions (private summaries made by `describe`) that its job came from,
+on the earlier run that it starts from (a warm start) or is pulled towards (an anchor), and on
+whatever those build on in turn. Their epsilons and deltas are summed. This basic composition holds
+for any mechanisms, even if each was chosen after seeing the results of the earlier ones.
 """
 
 from collections.abc import Sequence
@@ -28,7 +29,7 @@ def require_cost(is_private: bool, epsilon: float | None) -> None:
         ValueError: If the run is marked as private and has no epsilon.
     """
     if is_private and epsilon is None:
-        raise ValueError("the run is marked as private, but has no epsilon")
+        raise ValueError("the report marks a run as private but has no epsilon; restore the file")
 
 
 class Cost(ReportModel):
@@ -68,7 +69,7 @@ class Cost(ReportModel):
 
 
 class Expense(ReportModel):
-    """One use of private data that a result builds on, with its own cost.
+    """One use of private data that a result builds on, such as a training run, with its own cost.
 
     Two expenses are equal, and so count once, only if both their ids and their costs agree.
     """
@@ -76,13 +77,15 @@ class Expense(ReportModel):
     kind: Literal["description", "run", "chain", "anchor"]
     """What used the data.
 
-    A `chain` is a run together with its own earlier runs, where the stored report has only their
-    summed cost. An `anchor` is a run of which only the folder's name is known.
+    A `description` is a private summary made by `describe`, and a `run` is a training run. A
+    `chain` is a run together with its own earlier runs, where the stored report has only their
+    summed cost. An `anchor` is a run whose model a later run was pulled towards, and of which only
+    the folder's name is known.
     """
     id: str
-    """The id under which the sites' ledgers charged the expense, or an anchor's folder."""
+    """The id under which the sites' privacy ledgers charged the expense, or an anchor's folder."""
     private: bool
-    """False if the noise is known to have been off or seeded, or if the run was adapted."""
+    """False if the noise is known to have been off or seeded, or if `adapt` made the run."""
     cost: Cost | None
     """The privacy cost, or None if the expense was not private or its cost is unknown."""
     mu_squared: Annotated[FiniteFloat, Field(gt=0)] | None = None
@@ -90,7 +93,7 @@ class Expense(ReportModel):
 
     @classmethod
     def of_description(cls, described: DescribeRun) -> "Expense":
-        """Return the expense of a data description.
+        """Return the privacy expense of a data description (a private summary made by `describe`).
 
         Args:
             described: An entry of a job's `descriptions`.
@@ -119,10 +122,11 @@ class Expense(ReportModel):
 
 
 def count_by_kind(expenses: Sequence[Expense]) -> str:
-    """Return a count of expenses in words, such as "1 description and 2 earlier runs".
+    """Return a count of earlier uses of private data, as in "1 description and 2 earlier runs".
 
     Args:
-        expenses: The expenses to count. If one is a chain, the number of runs is left open.
+        expenses: The uses to count. If one is a `chain` (an unknown number of runs with one summed
+            cost), the text gives no number of runs.
     """
     descriptions = sum(each.kind == "description" for each in expenses)
     runs = len(expenses) - descriptions
@@ -146,11 +150,18 @@ class AtSmallDelta(ReportModel):
     epsilon: Spent | None
     """This run's own epsilon at `delta`, or None if that is not finite."""
     total_epsilon: Spent | None
-    """The total epsilon at `delta`, or None if the noise of an earlier expense is not known."""
+    """The epsilon at `delta` of this run plus the earlier uses of the data that it builds on.
+
+    It is None if the noise of one of those uses is not known.
+    """
 
 
 class EarlierRun(ReportModel):
-    """A run that a later run used as its warm start or anchor, or that a site adapted."""
+    """A training run on which a later model builds, as the later model's report records it.
+
+    The later model started from this run's weights (a warm start), was pulled towards them (an
+    anchor), or is one site's refit of them to its own records (`adapt`).
+    """
 
     run: str | None
     """The name of the run's folder, if it was read from one."""
@@ -161,7 +172,7 @@ class EarlierRun(ReportModel):
     private: bool
     """Whether the run, and every run that it builds on, was private."""
     conditional: bool
-    """Whether its guarantee, or that of a run that it builds on, has unchecked assumptions."""
+    """Whether this run's guarantee, or that of a run it builds on, has unchecked assumptions."""
     epsilon: Spent | None
     """The epsilon of the run's own releases, or None if the noise was off."""
     delta: Spent
@@ -169,11 +180,14 @@ class EarlierRun(ReportModel):
     total: Cost | None
     """The cost of the run and everything that it builds on, if those costs can be summed."""
     expenses: list[Expense] = Field(default_factory=list)
-    """The run itself, then everything that it builds on, each once. Older reports lack the list."""
+    """The privacy expense of the run itself, then of everything that it builds on, each once.
+
+    Older reports lack the list.
+    """
     priced: bool = False
-    """Whether a constraint's penalties may have shifted the run's scores."""
+    """Whether training may have shifted this model's scores (log-odds) to meet a constraint."""
     share: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The weight of the new data against this run's model in the later run, from 0 to 1."""
+    """The weight, from 0 to 1, that the later run gave its new data against this run's model."""
 
     @model_validator(mode="after")
     def _has_a_cost(self) -> Self:
@@ -188,14 +202,17 @@ class EarlierRun(ReportModel):
 
     @property
     def all_expenses(self) -> list[Expense]:
-        """The listed expenses or, if there is no list, one expense for the whole chain of runs."""
+        """`expenses` or, without that list, one expense for this run and those it builds on."""
         cost = self.total if self.private else None
         chain = Expense(kind="chain", id=self.training, private=self.private, cost=cost)
         return self.expenses or [chain]
 
     @property
     def conditions(self) -> list[str]:
-        """The assumption that a later run inherits, if this run's guarantee may not hold."""
+        """The assumption that a later run's guarantee needs if this run's guarantee may not hold.
+
+        The list has one sentence, or none if this run is private without conditions.
+        """
         if self.private and not self.conditional:
             return []
         otherwise = ", or else everything that their reports assume is true" if self.private else ""
@@ -212,7 +229,7 @@ class EarlierRun(ReportModel):
         if not self.private:
             return (
                 f"{text}. That run, or one that it builds on, was NOT PRIVATE. Neither this model "
-                "nor any start.safetensors in its folder protects that run's records."
+                "nor its starting weights (any start.safetensors file) protect that run's records."
             )
         text += f", which itself cost epsilon {self.epsilon:g}, delta {self.delta:g}"
         if self.total and self.total.epsilon != self.epsilon:

@@ -14,12 +14,12 @@ from flower_raco.core.spec.columns import Column, NumberColumn
 from flower_raco.core.spec.schema import PIECES, Schema
 
 _KNOTS = np.linspace(-1, 1, PIECES + 1)
-"""The knots of an additive model's piecewise linear shape functions, on the encoded scale."""
+"""The knots of an additive model's piecewise linear shape functions, with inputs scaled to ±1."""
 POINTS = np.linspace(-1, 1, 4 * PIECES + 1)
-"""The encoded values at which a number's effect is computed. They include every knot."""
+"""Where a numeric column's effect is computed, with its range scaled to ±1. Includes every knot."""
 
 GetParameters = Callable[[], Floats]
-"""Returns a model's parameters. It is called only when necessary, as it may run a user's code."""
+"""A function that returns a model's parameters. Called only if needed: it may run a user's code."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +29,11 @@ class Effect:
     Attributes:
         name: The column's name.
         column: The column's declaration in the job.
-        values: The categories, or a number's values at the `POINTS`. A final None stands for a
-            blank or undeclared cell. A number has that entry only if it has a blank indicator.
-        amounts: The effects, as (outputs, values). They are 0 at the middle of a number's range,
-            and 0 on average over the declared categories.
+        values: The categories, or a numeric column's values at the `POINTS`. A final None stands
+            for a blank value or an undeclared category. A numeric column has that entry only if one
+            of its features flags blanks.
+        amounts: The effects, as (outputs, values). They are 0 at the middle of a numeric column's
+            range, and 0 on average over the declared categories.
     """
 
     name: str
@@ -45,7 +46,9 @@ class Effect:
 def effects_of(
     family: ModelFamily, schema: Schema, parameters: GetParameters
 ) -> list[Effect] | None:
-    """Compute each column's effect. A family whose columns act separately registers an overload.
+    """Compute what each column adds to a model's outputs (the column's effect).
+
+    A model family whose outputs are a sum over the columns registers its own implementation.
 
     Args:
         family: The model's family.
@@ -85,7 +88,9 @@ def _linear_effects(
 
 
 def effects_table(family: ModelFamily, schema: Schema, parameters: GetParameters) -> pd.DataFrame:
-    """Return the effects as a table of `column`, `value` and `effect`, and `class` if multiclass.
+    """Return a table of what each column adds to a model's output, at a range of its values.
+
+    The table's columns are `column`, `value` and `effect`, and also `class` for a multiclass model.
 
     Args:
         family: The model's family.

@@ -21,14 +21,14 @@ DRAFTED = (
     "The job's bounds, categories and classes are public knowledge. They were drafted from private "
     'data. Once a person has checked them, remove "drafted = true" from the job.'
 )
-"""The assumption that a guarantee makes while the job's schema is marked as drafted."""
+"""What a guarantee assumes while the job is marked as drafted (its schema was read from data)."""
 _NEIGHBOURS = {"add_or_remove": "adding or removing", "replace": "replacing"}
 _MAX_NAMED = 6
-"""The most runs and descriptions that one sentence names. report.json lists them all."""
+"""The most earlier runs and data descriptions that a sentence names. report.json lists them all."""
 
 
 class PartTerms(ReportModel):
-    """One of a release's sums, with its sensitivity and its noise."""
+    """One of the noisy sums that are released together, with its sensitivity and its noise."""
 
     statistic: str
     """The name of the statistic that is summed."""
@@ -39,7 +39,7 @@ class PartTerms(ReportModel):
     noise_scale: float
     """The scale of the noise that the guarantee relies on."""
     total_noise: float
-    """The standard deviation of all the noise in the total over the sites."""
+    """The standard deviation of all the noise in the sum, once it is added up over the sites."""
 
     @property
     def title(self) -> str:
@@ -70,17 +70,20 @@ class ReleaseTerms(ReportModel):
     scale: float = 0.0
     """The scale of Wishart noise."""
     output_noise: float = 0.0
-    """The standard deviation of the Gaussian noise that the published QOP adds to its model."""
+    """The standard deviation of Gaussian noise that is added to the fitted model itself.
+
+    Only the published variant of quadratic objective perturbation (QOP) adds such noise.
+    """
     records: str
-    """The table that is summed: "training" or "held_out"."""
+    """The table that is summed: "training", or "held_out" for a site's separate test file."""
     set_aside: bool = False
-    """Whether the release is on the evaluation split, which releases for training never read."""
+    """Whether the release reads the random evaluation split, which training releases never read."""
     parts: list[PartTerms]
     """The release's sums."""
 
     @property
     def split(self) -> str:
-        """The records that the release reads, in words, for a plan with an evaluation split."""
+        """The records that the release reads, in words, if some are held out for evaluation."""
         if self.records == "held_out":
             return "held-out table"
         return "evaluation split" if self.set_aside else "training split"
@@ -102,7 +105,10 @@ class Guarantee(ReportModel):
     private: bool = True
     """Whether the guarantee holds at all: False if the noise was off, or a seed fixed it."""
     epsilon: Spent | None
-    """The epsilon of this run's own releases, or None without noise. Sentences use `stated`."""
+    """The epsilon of this run's own releases, or None without noise.
+
+    The report's sentences give `stated` instead, which adds the cost of earlier uses of the data.
+    """
     delta: Spent
     """The delta of this run's own releases."""
     stored_total: Cost | None = Field(default=None, alias="total")
@@ -116,13 +122,16 @@ class Guarantee(ReportModel):
     conditions: list[str] = Field(default_factory=list)
     """Assumptions that the guarantee needs and that nothing has checked."""
     anchor: str | None = None
-    """The folder of the anchor: an earlier model towards which QOP pulls its solution."""
+    """The folder of the anchor: an earlier model towards which this run's weights are pulled.
+
+    Only quadratic objective perturbation (QOP) uses an anchor.
+    """
     anchor_run: EarlierRun | None = None
     """The run in the folder `anchor`, if its cost is known."""
     descriptions: list[DescribeRun] = Field(default_factory=list)
     """The private data descriptions, made by `describe`, from which the job's bounds came."""
     trust: Trust
-    """The trust mode, which decides who adds the noise."""
+    """Who adds the noise: the sites jointly (secure), each site (local) or the coordinator."""
     colluders: int
     """How many sites may collude with the coordinator without weakening the guarantee."""
     person: str | None
@@ -130,17 +139,17 @@ class Guarantee(ReportModel):
     sites: int
     """The number of sites."""
     site_names: list[str] = Field(default_factory=list)
-    """The names of the sites, once they have enrolled."""
+    """The names of the sites, once they have enrolled in (agreed to join) the run."""
     supernodes: list[str] = Field(default_factory=list)
-    """The sites that ran on stock SuperNodes."""
+    """The sites on stock SuperNodes: Flower's own client, which runs the coordinator's code."""
     min_sites: int | None = None
     """The fewest sites with which the run may continue, or None if no site may drop out."""
     set_aside: float | None = None
-    """The probability with which each person was put in the evaluation split, if there is one."""
+    """The probability with which each person was held out for evaluation. None without a split."""
     exchanges: int
-    """The number of requests that go to all sites: the rounds, and any enrolments."""
+    """The number of requests that go to all sites: one per round, and any to join the run."""
     releases: list[ReleaseTerms]
-    """Every kind of release in the plan."""
+    """Every kind of release (set of noisy sums) that the run may make."""
 
     covered: ClassVar[str] = "the model, the history and this report"
     """The outputs that the guarantee covers, in words."""
@@ -157,12 +166,18 @@ class Guarantee(ReportModel):
 
     @property
     def earlier_runs(self) -> dict[str, EarlierRun]:
-        """The runs that this run used directly, keyed by the words that introduce each."""
+        """The earlier runs whose models this run used directly.
+
+        Each key is the opening of the report's sentence on that run, such as "The anchor is".
+        """
         return {"The anchor is": self.anchor_run} if self.anchor_run else {}
 
     @property
     def earlier_expenses(self) -> list[Expense]:
-        """Every description and earlier run that this run builds on, each once."""
+        """Every data description (from `describe`) and earlier run that this run builds on.
+
+        Each appears once, with its privacy cost if that is known.
+        """
         expenses = self._description_expenses
         for run in self.earlier_runs.values():
             expenses += run.all_expenses
@@ -172,17 +187,20 @@ class Guarantee(ReportModel):
 
     @property
     def _description_expenses(self) -> list[Expense]:
-        """The expenses of the job's own descriptions, each once."""
+        """The privacy costs of the data descriptions (from `describe`) that the job lists.
+
+        Each description appears once.
+        """
         return list(dict.fromkeys(map(Expense.of_description, self.descriptions)))
 
     @property
     def own(self) -> Cost:
-        """The cost of this run's own releases. Only valid if `epsilon` is not None."""
+        """The privacy cost of this run's own releases. Only valid if `epsilon` is not None."""
         return Cost(**self.model_dump(include=set(Cost.model_fields)))
 
     @property
     def counted(self) -> list[Expense]:
-        """The earlier expenses whose costs can be added to this run's own."""
+        """The earlier runs and data descriptions whose privacy costs can be added to this run's."""
         if self.epsilon is None:
             return []
         own = self.own
@@ -190,31 +208,42 @@ class Guarantee(ReportModel):
 
     @property
     def uncounted(self) -> list[Expense]:
-        """Earlier expenses that were not private, protect another unit, or have no known cost."""
+        """The earlier runs and data descriptions whose privacy costs cannot be added to this run's.
+
+        They were not private, have no known cost, or define neighbouring data sets differently.
+        """
         counted = set(self.counted)
         return [each for each in self.earlier_expenses if each not in counted]
 
     @property
     def may_omit_expenses(self) -> bool:
-        """Whether the total uses an older report's summed cost, which left descriptions out."""
+        """Whether the total privacy cost may be too low because it relies on an older report.
+
+        Such a report gives only the summed cost of its runs, which leaves out data descriptions.
+        """
         return any(each.kind == "chain" for each in self.counted)
 
     @property
     def stated(self) -> Cost:
-        """The cost that every sentence states: this run's own, plus the `counted` expenses."""
+        """The privacy cost that the report's sentences give: this run's, plus all in `counted`."""
         return self.own.plus([each.cost for each in self.counted if each.cost])
 
     @property
     def total(self) -> Cost | None:
-        """The cost to someone in this run and all earlier ones, or None if no sum covers them."""
+        """The privacy cost to someone in this run and in everything that it builds on.
+
+        It is None if this run is not private, or if an earlier cost cannot be added to this run's.
+        """
         is_complete = self.private and self.epsilon is not None and not self.uncounted
         return self.stated if is_complete else None
 
     @property
     def mu_squared(self) -> float | None:
-        """The sum of 1 / noise_multiplier^2 over the releases on the split where it is larger.
+        """The run's Gaussian DP parameter mu^2: the sum of 1 / noise_multiplier^2 over releases.
 
-        It is None unless every release is Gaussian and reads all records without sampling.
+        The training split and the evaluation split are summed separately, and the larger sum is
+        returned. It is None unless every release is Gaussian and reads all records without
+        sampling.
         """
         evaluation = training = 0.0
         for release in self.releases:
@@ -231,12 +260,18 @@ class Guarantee(ReportModel):
 
     @property
     def had_enrolment(self) -> bool:
-        """Whether sites enrolled and charged their ledgers. With the published QOP, none does."""
+        """Whether sites joined the run and charged its cost to their privacy ledgers.
+
+        No site does so for the published variant of quadratic objective perturbation (QOP).
+        """
         return self.exchanges > 0
 
     @property
     def _serving_sites_share_noise(self) -> bool:
-        """Whether a site that is not a SuperNode relies on other sites for part of its noise."""
+        """Whether a serving site relies on other sites to add part of its noise.
+
+        A serving site runs its own copy of this package, rather than Flower's stock SuperNode.
+        """
         shares_noise = self.trust == "secure" and self.sites - self.colluders > 1
         return shares_noise and len(self.supernodes) < self.sites
 
@@ -244,12 +279,18 @@ class Guarantee(ReportModel):
     def _has_too_many_supernodes(self) -> bool:
         """Whether the SuperNodes' keys could leave a serving site with less noise than planned.
 
-        A serving site refuses to join such a run, but finishes one that it has already paid for.
+        The coordinator can read a stock SuperNode's keys, so each counts as a colluding site. A
+        serving site (one that runs its own copy of this package) refuses to join such a run, but
+        finishes one whose privacy cost it has already charged to its ledger.
         """
         return self._serving_sites_share_noise and len(self.supernodes) > self.colluders
 
     def completed(self) -> Self:
-        """Return a copy with the total cost, and any conditions from earlier runs or SuperNodes."""
+        """Return a copy with `stored_total` filled in, and any further `conditions` added.
+
+        Those are assumptions inherited from earlier runs, or needed because more sites ran on stock
+        SuperNodes (whose keys the coordinator can read) than may collude.
+        """
         update: Json = {"stored_total": self.total}
         inherited = [each for run in self.earlier_runs.values() for each in run.conditions]
         if self._has_too_many_supernodes:
@@ -330,7 +371,7 @@ class Guarantee(ReportModel):
 
     @property
     def supernode_note(self) -> str:
-        """Sentences on the sites that ran on stock SuperNodes, or "" if none did."""
+        """Sentences on the sites that ran Flower's stock SuperNode client, or "" if none did."""
         if not self.supernodes:
             return ""
         text = (
@@ -358,7 +399,10 @@ class Guarantee(ReportModel):
 
     @property
     def split_note(self) -> str:
-        """Sentences on the evaluation split and its effect on epsilon, or "" if there is none."""
+        """Sentences on the records held out for evaluation and how they affect epsilon, or "".
+
+        The text is empty if the run has no evaluation split.
+        """
         if not self.set_aside:
             return ""
         names = listing(repr(each.name) for each in self.releases if each.set_aside)
@@ -379,7 +423,7 @@ class Guarantee(ReportModel):
 
     @property
     def small_delta_phrase(self) -> str:
-        """A phrase with the cost in `at_small_delta`, which must be set."""
+        """A phrase with the epsilon at a smaller delta. `at_small_delta` must be set."""
         small = self.at_small_delta
         assert small
         epsilon, scope = small.total_epsilon, ""
@@ -392,7 +436,7 @@ class Guarantee(ReportModel):
 
     @property
     def delta_note(self) -> str:
-        """Sentences that warn of a delta too large for the number of people, or "" if it is not."""
+        """Sentences that warn if delta is too large for the number of people, and otherwise ""."""
         if not (self.at_small_delta and self.private):
             return ""
         return (
@@ -403,14 +447,14 @@ class Guarantee(ReportModel):
 
     @property
     def breakdown(self) -> str:
-        """Sentences on what this run builds on, and on how the costs add up to the total."""
+        """Sentences on the earlier uses of data behind this run, and how their costs add up."""
         sentences = list(self._describe_expenses())
         if self.private and self.epsilon is not None:
             sentences += self._describe_total()
         return " ".join(sentences)
 
     def _describe_expenses(self) -> Iterator[str]:
-        """Yield sentences that name each description and earlier run, with its cost."""
+        """Yield sentences that name each data description and earlier run, and its privacy cost."""
         described = self._description_expenses
         for each in described:
             yield f"The job's bounds came from {each.title}, which {each.cost_phrase}."
@@ -429,7 +473,7 @@ class Guarantee(ReportModel):
             )
 
     def _describe_total(self) -> Iterator[str]:
-        """Yield sentences on which costs the total adds up, and which it cannot include."""
+        """Yield sentences on which privacy costs the total epsilon includes, and which it omits."""
         described = set(self._description_expenses)
         if any(described.intersection(run.expenses) for run in self.earlier_runs.values()):
             yield "A description that both runs used is counted once."
@@ -461,7 +505,7 @@ def guarantee_of(plan: Plan) -> Guarantee:
     """Return the guarantee of a plan before it runs, assuming that it uses all of its rounds.
 
     Args:
-        plan: The releases that the run may make.
+        plan: The releases (sets of noisy sums) that the run may make.
     """
     copied = {"epsilon", "delta", "trust", "colluders", "sites", "min_sites", "set_aside"}
     return Guarantee(
@@ -475,7 +519,9 @@ def guarantee_of(plan: Plan) -> Guarantee:
 
 
 def conditional_guarantee(plan: ConditionalPlan) -> Guarantee:
-    """Return the guarantee of the published QOP, whose only release is the model itself.
+    """Return the guarantee of quadratic objective perturbation (QOP) in its published variant.
+
+    That algorithm's only release is the model itself.
 
     Args:
         plan: The published QOP's noise, and the conditions under which its proof holds.
@@ -507,13 +553,13 @@ def conditional_guarantee(plan: ConditionalPlan) -> Guarantee:
 
 
 def _condition_fields(schema: Schema, others: Sequence[str] = ()) -> Json:
-    """Return the fields `conditional` and `conditions`, or no fields if nothing is assumed."""
+    """Return a guarantee's fields `conditional` and `conditions`, or {} if it assumes nothing."""
     conditions = [*others, DRAFTED] if schema.drafted else list(others)
     return {"conditional": True, "conditions": conditions} if conditions else {}
 
 
 def _release_terms(plan: Plan, release: Release, count: int) -> ReleaseTerms:
-    """Describe a release that the plan makes `count` times."""
+    """Describe, for the report, a release (a set of noisy sums) that is made `count` times."""
     parts = [
         PartTerms(
             statistic=statistic,

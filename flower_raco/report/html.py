@@ -26,7 +26,8 @@ def page(job: Job, report: Report, history: pd.DataFrame, parameters: GetParamet
         job: The run's job.
         report: The run's report.
         history: The run's history, with one row per round.
-        parameters: Returns the model's parameters. Only called for a model with column effects.
+        parameters: Returns the model's parameters. Only called for a model whose columns have
+            separate effects to plot, such as a linear or additive model.
     """
     schema, plots = job.data, {name: kind(report, history) for name, kind in PLOTS.items()}
     effects = effects_of(job.model.family, schema, parameters)
@@ -46,7 +47,8 @@ def frontier_files(report: Report) -> dict[str, bytes | str]:
     """Return the contents of frontier.csv and frontier.png, keyed by file name.
 
     Args:
-        report: The report of a frontier.
+        report: The report of a `frontier` run, which trains a model for each of several bounds on
+            one constraint.
     """
 
     def cells(metric: Estimated) -> list[float | None]:
@@ -63,7 +65,7 @@ def frontier_files(report: Report) -> dict[str, bytes | str]:
 
 
 def notebook_summary(report: Report) -> str:
-    """Return the HTML fragment that a notebook shows for a run: its verdicts and privacy cost.
+    """Return the HTML that a notebook shows for a run: which constraints are met, and the epsilon.
 
     Args:
         report: The run's report.

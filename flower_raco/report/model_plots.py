@@ -1,4 +1,4 @@
-"""The panels that show a trained model: how well its scores do, and each column's effect."""
+"""Plots of a trained model: ROC, precision-recall and calibration, and each column's effect."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -27,7 +27,7 @@ CLASS_COLOURS = BLUE, ORANGE, "#2a7f45", "#8a4fb0", RED, "#0b7f8a", "#7a6a00", "
 MAX_COLUMNS, _MAX_BARS = 24, 10
 """The most columns whose effects are drawn, and the most categories of one column."""
 _AXIS_ENDS = 0.04, 0.2, 0.4, 0.6, 1.0
-"""The values at which an axis of probabilities may end, so that its quarters are round numbers."""
+"""The allowed upper ends of a probability axis, chosen so that ticks at its quarters are round."""
 _MIN_SIGMAS = 4.0
 """A ratio is drawn only if its denominator exceeds this many standard deviations of the noise."""
 
@@ -37,7 +37,8 @@ def score_plot(calibration: Calibration, rates: Sequence[ClassRates]) -> SmallMu
 
     Args:
         calibration: The run's score histograms and calibration curves.
-        rates: Each class's rates. A binary model's recall is marked with a dot on both curves.
+        rates: Each class's share, prediction rate and recall. A binary model's recall is marked
+            with a dot on the ROC and precision-recall curves.
     """
     roc, precision, observed = list[Series](), list[Series](), list[Series]()
     least = _MIN_SIGMAS * calibration.noise
@@ -76,12 +77,14 @@ def score_plot(calibration: Calibration, rates: Sequence[ClassRates]) -> SmallMu
 
 
 def _point_at(recall: float, line: Series, recalls: Floats) -> Series:
-    """Interpolate the point of a line at which `recalls`, one of its coordinates, is `recall`."""
+    """Interpolate the point of a curve at `recall`. `recalls` is the curve's `x` or its `y`."""
     return Series(line.colour, *(np.interp([recall], recalls, each) for each in (line.x, line.y)))
 
 
 def effects_plot(effects: Sequence[Effect], output: int) -> SmallMultiples:
-    """Return the largest effects on one scale: a curve for a number, and bars for categories.
+    """Return a plot of what the most influential columns add to one model output, on one scale.
+
+    A numeric column gets a curve, and a categorical column gets bars.
 
     Args:
         effects: The effect of every column.
@@ -107,7 +110,7 @@ def effects_plot(effects: Sequence[Effect], output: int) -> SmallMultiples:
 
 
 def _number_panel(name: str, column: NumberColumn, amounts: Floats, limit: float) -> LinePanel:
-    """Draw a number's effect from -limit to limit. The effect of a blank is given as text."""
+    """Plot a numeric column's effect on an axis of ±`limit`. A blank's effect is given as text."""
     line = Series(BLUE, (POINTS + 1) / 2, (amounts[: len(POINTS)] / limit + 1) / 2)
     y_ticks = [(0.0, tick_label(-limit)), (0.5, "0"), (1.0, tick_label(limit))]
     notes = ["value on a log scale" if column.scale == "log" else "value"]
@@ -117,7 +120,7 @@ def _number_panel(name: str, column: NumberColumn, amounts: Floats, limit: float
 
 
 def _category_panel(effect: Effect, amounts: Floats, limit: float) -> BarPanel:
-    """Draw the categories with the largest effects, in the job's order, from -limit to limit."""
+    """Plot a column's most influential categories as bars within ±`limit`, in the job's order."""
     largest = np.sort(np.argsort(-np.abs(amounts), kind="stable")[:_MAX_BARS])
     bars = [
         Bar(str(effect.values[i]), f"{amounts[i]:+.2f}", amounts[i] / limit / 2) for i in largest

@@ -30,11 +30,11 @@ _COLUMNS = 3
 _PANEL_WIDTH, _TITLE_HEIGHT, _BAR_HEIGHT = 232, 26, 11
 """The grid's sizes, in points. Three panels fill the width of the page."""
 _WIDEST_TICKED = 1e300
-"""Matplotlib's search for round ticks overflows on a wider range."""
+"""The widest range that gets round ticks. Matplotlib's search for them overflows on a wider one."""
 
 
 class _Canvas:
-    """Draws on part of a figure, in points to the right of and down from that part's corner."""
+    """Draws on part of a figure. Coordinates are in points, right and down from (`left`, `top`)."""
 
     def __init__(self, figure: "Figure", left: float, top: float) -> None:
         from matplotlib.transforms import Affine2D
@@ -44,7 +44,7 @@ class _Canvas:
         self._transform = to_inches + figure.dpi_scale_trans
 
     def text(self, x: float, y: float, text: str, room: int = 60, **style: Any) -> None:
-        """Write plain text, never mathtext. Text longer than `room` characters loses its middle."""
+        """Write plain text, never mathtext. Beyond `room` characters, its middle becomes "…"."""
         text = legible(text)
         if len(text) > room:
             text = f"{text[: room // 2]}…{text[1 - room // 2 :]}"
@@ -102,7 +102,7 @@ class LinePanel:
 
     @property
     def alt(self) -> str:
-        """The panel's part of the alternative text."""
+        """A sentence on this panel, for the image's alt text."""
         return f"{self.title}: {self.y_label} against {self.x_label}."
 
     def _draw(self, canvas: _Canvas) -> None:
@@ -136,7 +136,7 @@ class Bar(NamedTuple):
     value: str
     """The formatted number to the right of the bar."""
     length: float
-    """The bar's length as a fraction of the panel's width for bars. Negative bars point left."""
+    """The bar's length as a fraction of the width available for bars. Negative bars point left."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,7 +162,7 @@ class BarPanel:
 
     @property
     def alt(self) -> str:
-        """The panel's part of the alternative text, with every label in full."""
+        """A sentence on this panel, with every label in full, for the image's alt text."""
         rows = [f"{bar.label} {bar.value}" for bar in self.bars]
         return f"{self.title}: {', '.join(filter(None, [*rows, self.note]))}."
 
@@ -187,7 +187,9 @@ Panel = LinePanel | BarPanel
 
 
 class SmallMultiples(Plot):
-    """A grid of panels, three to a row. The panels hold the data, so it needs no report or history.
+    """A grid of small line and bar charts (panels), three to a row.
+
+    The panels hold the data, so unlike other plots this one needs no report or training history.
 
     Args:
         panels: The panels, in reading order.
@@ -217,7 +219,8 @@ def column_ticks(column: NumberColumn) -> Ticks:
     """Return ticks for a column's range: round numbers, or else its two ends and its middle.
 
     Args:
-        column: A column of numbers or dates. Dates and log scales get no round numbers.
+        column: A column of numbers or dates. Dates and log scales always get the ends and the
+            middle.
     """
     from matplotlib.ticker import MaxNLocator
 

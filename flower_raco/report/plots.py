@@ -1,4 +1,4 @@
-"""`Plot`, the base class of every picture in a report, and the training and frontier plots.
+"""The base class `Plot`, and the plots of training progress and of accuracy against a bound.
 
 Matplotlib is imported only when something is drawn, since the import is slow.
 """
@@ -29,7 +29,7 @@ _NAMED_CLASSES = 10
 
 
 class Plot(ABC):
-    """A Matplotlib picture. It is drawn from released values only, and so costs no privacy.
+    """A Matplotlib picture. It shows only values that were already released, so costs no privacy.
 
     To add a section to every training report, subclass this class and add it to `PLOTS`.
 
@@ -89,7 +89,7 @@ def legible(text: str) -> str:
 
 
 class TrainingCurves(Plot):
-    """Accuracy, the clipping norm, and each constraint's metric and multiplier, by round."""
+    """Accuracy, clipping norm, and each constraint's metric and Lagrange multiplier, by round."""
 
     title = "Training, by round"
     alt = (
@@ -99,7 +99,7 @@ class TrainingCurves(Plot):
     note = (
         "These are estimates from each round's noisy counts, for the model as it was in that "
         "round. A constraint's Lagrange multiplier shows how strongly it affects training. The "
-        "verdicts come from a separate private evaluation of the final model."
+        "constraints' verdicts come from a separate private evaluation of the final model."
     )
 
     @property
@@ -133,7 +133,7 @@ class TrainingCurves(Plot):
             label = f"{result.limit} {result.bound:g}"
             axes.axhline(result.bound, color=RED, linestyle="--", lw=1, label=label)
             axes.legend(frameon=False, fontsize=9)
-            panel(top_rows + number - 1, 1, "its multiplier", f"multiplier_{number}")
+            panel(top_rows + number - 1, 1, "its Lagrange multiplier", f"multiplier_{number}")
         if is_clipped:
             axes = panel(0, 1, "clipping norm", "clip")
             if history["clip"].max() > 30 * history["clip"].min():
@@ -144,7 +144,7 @@ class TrainingCurves(Plot):
             self._draw_classes(panel(1, slice(None), "accuracy of each class"), by_class)
 
     def _draw_classes(self, axes: "Axes", curves: pd.DataFrame) -> None:
-        """Draw each class's accuracy. The classes that end lowest are named; the rest are grey."""
+        """Draw each class's accuracy by round. Name those that end worst, and grey out the rest."""
         rounds = self.history["round"]
         worst = sorted(curves.iloc[-1].reset_index(drop=True).sort_values().index[:_NAMED_CLASSES])
         for _, curve in curves.drop(columns=curves.columns[worst]).items():
@@ -165,7 +165,10 @@ class TrainingCurves(Plot):
 
 
 class FrontierPlot(Plot):
-    """Accuracy against the constrained metric at each bound of a frontier, with both intervals."""
+    """Accuracy against the constrained metric, with 95% intervals on both, for a `frontier` run.
+
+    Such a run trains one model for each of several bounds on a constraint. Each model is one point.
+    """
 
     alt = "Accuracy against the constrained metric, for each bound"
 

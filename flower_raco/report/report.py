@@ -19,22 +19,25 @@ class Dropout(ReportModel):
     round: int
     """The round in which the coordinator stopped waiting for the site."""
     release: str
-    """The name of that round's release."""
+    """The name of the release (the set of noisy sums) that was being collected in that round."""
 
 
 class TrialResult(ReportModel):
-    """One trial of a frontier or a search, with the results of its own private evaluation."""
+    """One model tried by `frontier` (a sweep of a bound) or `tune` (a search over settings).
+
+    The results come from that model's own private evaluation.
+    """
 
     label: str
     """The trial's bound or settings, as text."""
     chosen: bool
-    """Whether this trial's model is the run's model."""
+    """Whether this trial's model was kept as the run's final model."""
     accuracy: Estimated
     """The accuracy of the trial's model."""
     constraints: list[ConstraintResult]
     """The result for each of the trial's constraints."""
     score: float | None = None
-    """The value that a search maximises. A frontier's trials have none."""
+    """The value that a search over settings maximises. None in a sweep of a bound (`frontier`)."""
 
 
 class Frontier(ReportModel):
@@ -47,12 +50,12 @@ class Frontier(ReportModel):
 
     @property
     def results(self) -> list[tuple[TrialResult, ConstraintResult]]:
-        """Each point, with its result for the constraint whose bound varies."""
+        """Each bound's trial, paired with its result for the constraint whose bound varies."""
         return [(point, point.constraints[self.constraint - 1]) for point in self.points]
 
 
 class Search(ReportModel):
-    """The trials of a private search over settings."""
+    """The models tried by a private search over hyperparameters (`tune`)."""
 
     score: str
     """The name of the metric that the search maximised."""
@@ -70,7 +73,7 @@ class Digests(ReportModel):
 
 
 class Report(Assessment, Guarantee):
-    """A training run's report.json: its guarantee, its model's assessment and its provenance."""
+    """A training run's report.json: its privacy guarantee, model metrics and provenance."""
 
     private: bool
     title: str | None = None
@@ -82,20 +85,23 @@ class Report(Assessment, Guarantee):
     digests: Digests | None = None
     """The digests of the job and the model that this report describes."""
     start: EarlierRun | None = None
-    """The warm-start run, if there was one."""
+    """The earlier run whose model this run started from (a warm start), if there was one."""
     adapted: EarlierRun | None = None
-    """The shared run, if this model is one site's adaptation of it."""
+    """The run that trained the shared model, if `adapt` refitted it to one site's records."""
     multipliers: dict[str, Annotated[float, Field(ge=0, le=1e12)]] = Field(default_factory=dict)
-    """The Lagrange multipliers that ended above zero, by inequality, for a later warm start."""
+    """The final Lagrange multipliers that are above zero, keyed by the name of their inequality.
+
+    A later run that starts from this one (a warm start) reuses them.
+    """
     priced: bool
-    """Whether a constraint's penalties may have shifted the model's scores."""
+    """Whether training may have shifted the model's scores (log-odds) to meet a constraint."""
     stopped: bool = False
     """Whether the run was stopped early, so that its model had no private evaluation."""
     site_names: list[str]
     records_set_aside: Annotated[int, Field(ge=0, le=2**63)] | None = None
-    """How many of the `records` were in the evaluation split, and so not used for training."""
+    """How many of the `records` were held out at random for evaluation, and so not trained on."""
     blanks: dict[str, BlankShare] = Field(default_factory=dict)
-    """Each column's share of blanks in training, if a release gave the features' means."""
+    """Each column's noisy share of missing values in training, if feature means were released."""
     held_out: Assessment | None = None
     """The private evaluation on the sites' separate test files, if the job asked for one."""
     left: list[Dropout] = Field(default_factory=list)
@@ -105,15 +111,15 @@ class Report(Assessment, Guarantee):
     model: str = "linear"
     """The kind of model."""
     training: str
-    """The run's id, under which each site's ledger has charged it."""
+    """The run's id, under which each site's ledger (its account of privacy spent) charged it."""
     finished: str
     """When the run ended, in UTC and ISO 8601 format."""
     versions: dict[str, str]
     """The versions of Python and of the main packages."""
     frontier: Frontier | None = None
-    """The trials, if the run was made by `frontier`."""
+    """The models tried, if the run was a sweep of a constraint's bound (`frontier`)."""
     search: Search | None = None
-    """The trials, if the run was made by `tune`."""
+    """The models tried, if the run was a search over settings (`tune`)."""
 
     @model_validator(mode="before")
     @classmethod
@@ -169,7 +175,10 @@ class Report(Assessment, Guarantee):
 
     @property
     def dropout_notes(self) -> list[str]:
-        """Sentences on which sites dropped out and which sites the verdicts cover, if any left."""
+        """Sentences on which sites dropped out, and whose records the constraints were judged on.
+
+        The list is empty if no site dropped out.
+        """
 
         def about(what: str, sites: list[str]) -> str:
             return f"{what} about the records of {len(sites)} of the sites: {', '.join(sites)}."
@@ -177,18 +186,21 @@ class Report(Assessment, Guarantee):
         when = ", ".join(f"{e.site} in round {e.round} ({e.release})" for e in self.left)
         notes = [f"Sites that left: {when}.", about("The verdicts are", self.checked_sites)]
         if self.held_out and self.held_out.checked_sites != self.checked_sites:
-            notes.append(about("Those on held-out data are", self.held_out.checked_sites))
+            notes.append(about("Held-out verdicts are", self.held_out.checked_sites))
         on_evaluation_split = {release.name for release in self.releases if release.set_aside}
         if any(dropout.release in on_evaluation_split for dropout in self.left):
             notes.append(
-                "Estimates on the training records also include any site that left only while the "
-                "evaluation split was being measured."
+                "Estimates on the training records also include any site that did not leave until "
+                "the model was being measured on the records set aside for evaluation."
             )
         return notes if self.left else []
 
 
 class QueryReport(Guarantee):
-    """A query's report.json: the privacy guarantee, and what produced the answer."""
+    """The report.json of a query (a private analysis other than training, such as `describe`).
+
+    It has the privacy guarantee, and says what produced the answer.
+    """
 
     query: str
     """The query's name, such as "describe"."""
@@ -199,7 +211,7 @@ class QueryReport(Guarantee):
     owner: str | None = None
     """The owner that the job names."""
     training: str
-    """The query's id, under which each site's ledger has charged it."""
+    """The query's id, under which each site's ledger (its account of privacy spent) charged it."""
     finished: str
     """When the query ended, in UTC and ISO 8601 format."""
     versions: dict[str, str]

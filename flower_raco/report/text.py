@@ -18,8 +18,8 @@ OUTSIDE = "Exact results, outside the privacy guarantee. The intervals allow for
 CHECKED = "Private evaluation on the training records"
 HELD_OUT = "Private evaluation on the held-out records"
 UNCHECKED = (
-    "This model had no private evaluation. Any metrics here come from the sums that it was fitted "
-    "to, and so are optimistic; measure the model with `evaluate`."
+    "This model had no private evaluation. Any metrics here reuse the noisy statistics it was "
+    "fitted to, and so are optimistic; measure the model with `evaluate`."
 )
 STOPPED = "This training run did not finish. Measure its model with `evaluate`."
 ADAPTED = "Exact results on the site's own records, to which the model was fitted"
@@ -81,7 +81,9 @@ def interval(ends: Sequence[float] | None) -> str:
 
 
 def assessment(heading: str, results: Assessment) -> Group:
-    """Return a table of a model's verdicts and metrics, followed by any advice and warnings.
+    """Return a table of a model's metrics and whether it meets each constraint.
+
+    Any advice and warnings follow the table.
 
     Args:
         heading: The line above the table, which says where the results come from.
@@ -104,7 +106,7 @@ def assessment(heading: str, results: Assessment) -> Group:
 
 
 def trials(report: Report) -> tuple[str, list[str], list[list[str]]] | None:
-    """Tabulate the trials of a frontier or of a search over settings.
+    """Tabulate the models tried by a sweep of a constraint's bound or by a search over settings.
 
     Args:
         report: A run's report.
@@ -179,11 +181,11 @@ def privacy_lines(guarantee: Guarantee) -> Iterator[Text]:
 
 
 def evaluation(results: Assessment, name: str) -> Group:
-    """Return the exact results on a table, with a reminder that they are not private.
+    """Return a table of a model's exact metrics, with a reminder that they are not private.
 
     Args:
-        results: The exact assessment.
-        name: The table's name, for the heading.
+        results: The model's metrics and constraint results, computed without noise.
+        name: The data set's name, for the heading.
     """
     return Group(assessment(f"{name} ({results.records:,} records)", results), "", OUTSIDE)
 

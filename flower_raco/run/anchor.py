@@ -16,14 +16,15 @@ from flower_raco.strategies.qop.settings import PerturbationSettings
 
 
 def anchor_of(job: Job) -> Floats:
-    """Load the anchor of a QOP job.
+    """Load the anchor, the model towards which QOP (quadratic objective perturbation) is shrunk.
 
     Args:
         job: A job whose strategy is QOP.
 
     Returns:
         The parameters of the run that `strategy.anchor` names, as (1, features), in the units that
-        the job's variant fits. Without that key, the model that predicts the middle of the range.
+        the job's variant fits. If that key is not set, those of a constant model that predicts the
+        middle of the label's range.
 
     Raises:
         UserError: If the run cannot be loaded, or has another kind of model, features or classes.
@@ -55,8 +56,9 @@ def anchor_of(job: Job) -> Floats:
 def anchor_fields(job: Job) -> Json:
     """Return the report's fields that name the job's anchor and give its privacy cost.
 
-    An anchor that cannot be read is reported without a cost. That is not an error here, because
-    `plan` may be run before the anchor exists. `anchor_of` refuses it when training starts.
+    The anchor is the earlier run towards whose model a QOP fit is shrunk. An anchor that cannot be
+    read is reported without a cost. That is not an error here, because the command `plan` may be
+    run before the anchor exists. `anchor_of` refuses it when training starts.
 
     Args:
         job: Any job. The result is empty if it has no anchor.
@@ -71,12 +73,15 @@ def anchor_fields(job: Job) -> Json:
 
 
 def _parameters_for(schema: Schema, earlier: Run) -> Floats:
-    """Return an earlier run's parameters, with exactly the schema's indicators of blanks."""
+    """Return an earlier run's parameters, adapted to the schema's features that mark blank cells.
+
+    Weights for those features are added if only the schema has them, and removed if it has none.
+    """
     if schema.indicators:
         return Linear(schema).adopt(with_indicators(earlier.state, schema), "strategy.anchor")
     return np.delete(earlier.parameters, list(earlier.job.data.indicators.values()), axis=1)
 
 
 def _encoding(schema: Schema) -> object:
-    """Return the parts of a schema that must be equal in a job and in its anchor."""
+    """Return the features and classes, which a QOP job and the run it is anchored to must share."""
     return list(schema.features.items()), schema.curves, schema.classes

@@ -19,9 +19,9 @@ SYNTHETIC, COMPONENTS = "synthetic.csv", "components.csv"
 COVARIANCE, COVARIANCE_NOISE = "covariance.csv", "covariance_noise.csv"
 _QUERY_FILES = ANSWER, SYNTHETIC, COMPONENTS, COVARIANCE, COVARIANCE_NOISE
 START_MODEL = "start.safetensors"
-"""The warm start's model. A run keeps it if a churn constraint is measured against that model."""
+"""The file of the warm-start model, saved if a churn constraint compares predictions with it."""
 FINGERPRINT = ".fingerprint"
-"""The suffix of a simulated site's digest of its records. No finished run may hold such a file."""
+"""The suffix of files with a digest of a simulated site's records. No finished run may keep one."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class RunFolder:
 
     @property
     def scratch(self) -> Path:
-        """Where simulated sites keep keys, fingerprints and replies until the run finishes."""
+        """The folder for simulated sites' keys, data digests and replies, until the run ends."""
         return self.path / ".sites"
 
     @classmethod
@@ -51,7 +51,8 @@ class RunFolder:
         Call this before any budget is spent. A new folder that stays empty is removed afterwards.
 
         Args:
-            out: The folder's path. A `RunFolder` counts as claimed already, and is passed through.
+            out: The folder's path. A `RunFolder` is taken to be locked already, and is passed
+                through.
             resume: Whether the folder should hold a stopped run.
 
         Yields:
@@ -121,7 +122,7 @@ class RunFolder:
             raise UserError(f"{self.path} holds no stopped run to resume")
         if not resume and self.checkpoint.exists():
             raise UserError(
-                f"{self.path} holds a stopped run; resume it at no new cost, "
+                f"{self.path} holds a stopped run; resume it at no new cost in privacy, "
                 "or choose another folder"
             )
         others = START_MODEL, "frontier.csv", "frontier.png", "points", *_QUERY_FILES

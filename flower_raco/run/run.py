@@ -55,7 +55,7 @@ class Run:
 
     `fit` and the Flower strategies return a run, and `Run.load` opens a saved one, so you rarely
     need the constructor. Printing a run shows a summary of its report. The report and the history
-    hold only released values, and what was computed from them.
+    hold only the noisy values that the sites released, and what was computed from them.
 
     Args:
         job: The job that was trained.
@@ -65,9 +65,11 @@ class Run:
 
     Attributes:
         job: The job that was trained.
-        report: A dict with the privacy guarantee, the private metrics and the verdicts.
+        report: A dict with the privacy guarantee, the privately measured metrics, and each
+            constraint's verdict (met, missed or undecided).
         history: A data frame with one row for each training step.
-        points: For a frontier, all its runs by the label of their bound. Otherwise it is empty.
+        points: After a sweep of a constraint's bound (`frontier`), the run for each bound, by the
+            bound's label. Otherwise it is empty.
 
     Examples:
         >>> from tempfile import TemporaryDirectory
@@ -99,7 +101,7 @@ class Run:
         self._earlier: Arrays | None = None
         """The state dict of the warm start's model, if a churn constraint needs it."""
         self._job_file: tuple[Job, bytes] | None = None
-        """The job that was read from a folder, with the bytes that the report's digest covers."""
+        """The job as loaded from a folder, and its file's bytes, whose hash is in the report."""
         self._state = (
             parameters if isinstance(parameters, dict) else Linear(job.data).state(parameters)
         )
@@ -125,7 +127,7 @@ class Run:
 
     @cached_property
     def _model(self) -> Model:
-        """The job's model. It is built on first use, so that reading a report runs no factory."""
+        """The job's model, built on first use so that reading a report calls no `model.factory`."""
         return self.job.model.build(self.job.data, "auto")
 
     def module(self) -> "nn.Module":
@@ -170,7 +172,8 @@ class Run:
             a data frame with a column `risk_CLASS` for each class.
 
         Raises:
-            UserError: If the run is a regression, or has no calibration.
+            UserError: If the run is a regression, or its report has no calibration (the map from
+                scores to probabilities).
         """
         table = self.predict(data, risk=True, images=images).filter(regex="^risk")
         return table.get("risk", table)
@@ -180,7 +183,7 @@ class Run:
     ) -> pd.DataFrame:
         """Predict each row's class and the classes' probabilities, or a regression's value.
 
-        The constraints' verdicts are about `prediction`, which under constraints need not be the
+        The constraints apply to the column `prediction`, which under constraints need not be the
         most probable class. A run without a calibration gives its raw scores as the probabilities.
         A `DataWarning` names each column that is blank far more often than it was in training.
 
@@ -288,9 +291,9 @@ class Run:
         return effects_table(self.job.model.family, self.job.data, lambda: self.parameters)
 
     def plot(self) -> "Figure":
-        """Plot the accuracy, and each constraint's estimate and multiplier, by round.
+        """Plot the accuracy, and each constraint's estimate and Lagrange multiplier, by round.
 
-        For a frontier, plot the accuracy at each bound instead.
+        After a sweep of a constraint's bound (`frontier`), plot the accuracy at each bound instead.
 
         Returns:
             A new matplotlib figure.
@@ -349,7 +352,8 @@ class Run:
                 returns it. The run needs it again before it can predict.
 
         Returns:
-            The run. A stopped one has its model so far and its privacy cost, but no verdicts.
+            The run. A stopped one has its model so far and its privacy cost, but no evaluation of
+            its constraints.
 
         Raises:
             UserError: If the folder holds no such run, or a file is damaged.
@@ -397,7 +401,10 @@ class Run:
 
 
 class _AbandonedRun(Run):
-    """A run that is too old to resume. It has its model so far and its cost, but no verdicts."""
+    """A stopped run whose checkpoint is too old to resume.
+
+    It has its model so far and its privacy cost, but was never evaluated.
+    """
 
     def __init__(self, folder: Path, model: MakeModel | None) -> None:
         stored = read_abandoned(folder)
@@ -407,7 +414,10 @@ class _AbandonedRun(Run):
 
     @cached_property
     def _model(self) -> Model:
-        """The job's model. Its frozen weights, which a checkpoint lacks, must be unchanged."""
+        """The job's model, checked to have the layers and frozen weights that the run trained with.
+
+        A checkpoint does not store frozen weights, so they must be unchanged.
+        """
         model = self.job.model.build(self.job.data, "auto")
         if model.signature != self._signature:
             raise UserError("the model's layers or frozen weights are not those that were trained")

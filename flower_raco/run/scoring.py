@@ -55,14 +55,15 @@ def measure(
     logits: Callable[[Any], Floats],
     tables: Sequence[Records],
 ) -> Assessment:
-    """Return a model's exact metrics and verdicts on labelled tables.
+    """Return a model's exact metrics on labelled tables, and whether it meets each constraint.
 
     Args:
-        job: The job, whose constraints get a verdict each.
+        job: The job, each of whose constraints is judged met, missed or undecided.
         sites: The names of the run's sites.
         calibration: The run's calibration, if it has one, whose error is measured too.
         logits: The model, as a function from encoded inputs to logits.
-        tables: The labelled records. If there is one table for each site, they count as the sites'.
+        tables: The labelled records. If there are as many tables as sites, each table is treated as
+            the records of the site in the same position.
     """
     table_logits = [logits(records.inputs) for records in tables]
     if job.data.range:
@@ -96,7 +97,7 @@ def _regression_metrics(
 def _classification_metrics(
     job: Job, sites: tuple[str, ...], logits: Sequence[Floats], tables: Sequence[Records]
 ) -> Assessment:
-    """Count the predictions in each stratum, and return the rates and verdicts that follow."""
+    """Count predictions by label and group, and return the rates and each constraint's result."""
     strata = Strata(job.data, job.crossings, sites)
     table_sites = sites if len(tables) == len(sites) else [None] * len(tables)
     counts = np.zeros(strata.shape)

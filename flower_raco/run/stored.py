@@ -77,7 +77,9 @@ def checkpoint_arrays(path: Path) -> Arrays:
 
 
 def checksum(arrays: Arrays) -> bytes:
-    """Return a checkpoint's digest. Resuming from a damaged state would waste the remaining budget.
+    """Return the checksum of a checkpoint's arrays.
+
+    It detects damage, since resuming from a damaged state would waste the remaining privacy budget.
 
     Args:
         arrays: The checkpoint's arrays. A stored digest among them is left out.
@@ -87,7 +89,7 @@ def checksum(arrays: Arrays) -> bytes:
 
 _UNFINISHED = (
     "This run was stopped before its end. Its model was never evaluated, so it has no verdicts, "
-    f"and its whole plan counts as spent. {upgrade.FINISHES_OLDER_CHECKPOINTS} can finish it."
+    f"and its whole budget counts as spent. {upgrade.FINISHES_OLDER_CHECKPOINTS} can finish it."
 )
 
 
@@ -97,8 +99,9 @@ class Abandoned(NamedTuple):
     Attributes:
         job: The run's job.
         parameters: The model so far.
-        signature: The network's signature, or None for a model that is not a network.
-        report: A report with the run's privacy cost, and no verdicts.
+        signature: What identifies the network's layers and frozen weights, or None for a model that
+            is not a network.
+        report: A report with the run's privacy cost, but no evaluation of the model.
         history: One row for each finished step.
     """
 

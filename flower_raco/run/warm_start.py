@@ -25,10 +25,11 @@ _FIRST_LAYERS = "weight", "1.weight"
 
 
 def with_indicators(state: Arrays, schema: Schema) -> Arrays:
-    """Add weights for the schema's indicators of blank cells, without changing any prediction.
+    """Add weights for the features that mark blank cells (indicators), keeping all predictions.
 
     Without an indicator, a blank number is encoded as the middle of its bounds. There the number's
-    own feature is 0, and of its shape function's hat features only the middle one is 1.
+    own feature is 0. In an additive model, the middle one of the column's piecewise-linear (hat)
+    features is 1 and the others are 0, so the indicator gets that feature's weight.
 
     Args:
         state: The state dict of a linear model, an additive one or the MLP.
@@ -124,7 +125,10 @@ class WarmStart:
 
 
 def _bounds(job: Job) -> set[tuple[object, ...]]:
-    """Return a job's bounds, for comparison. Churn is left out, as it never makes a model move."""
+    """Return a summary of each constraint, to tell whether two jobs' constraints differ.
+
+    Churn constraints are left out, since they only hold a model near an earlier one.
+    """
 
     def meaning(constraint: Constraint) -> tuple[object, ...]:
         undeclared = (
@@ -136,7 +140,10 @@ def _bounds(job: Job) -> set[tuple[object, ...]]:
 
 
 def _differences(earlier: Job, job: Job) -> Iterator[str]:
-    """Yield each difference in two jobs' model inputs and outputs. Group columns may differ."""
+    """Yield a phrase for each difference between the inputs or outputs of two jobs' models.
+
+    Columns that only define a constraint's groups are not compared.
+    """
     for key in ("label", "classes", "range", "input"):
         was, now = (_declared(each.data, key) for each in (earlier, job))
         if was != now:
@@ -165,10 +172,10 @@ def _feature_differences(earlier: Schema, schema: Schema) -> Iterator[str]:
     for name in (name for name in was if name in now and was[name] != now[name]):
         old, new = was[name].reads(name), now[name].reads(name)
         if old != new:
-            yield f"{name!r} was from {old!r} and is from {new!r}"
+            yield f"{name!r} was read from {old!r} and is now read from {new!r}"
             continue
         scales = [f" on a {each[name].scale} scale" for each in (was, now)]
         first, second = scales if scales[0] != scales[1] else ("", "")
         yield f"{name!r} was [{was[name].summary}]{first} and is [{now[name].summary}]{second}"
     if set(was) == set(now) and list(was) != list(now):
-        yield f"the features were in the order [{listing(was, len(was))}]"
+        yield f"the features were in the order [{listing(was, len(was))}], which has changed"

@@ -1,1 +1,1 @@
-"""Simulated sites, which one data owner runs on tables of their own."""
+"""Simulated sites: one data owner runs every site, on tables that the owner already has."""

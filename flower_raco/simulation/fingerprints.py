@@ -1,8 +1,9 @@
 """Checks that a resumed run's simulated sites still have the records with which it began.
 
-A model's private evaluation uses the group sizes from the preliminary statistics, so records that
-changed in between would give false verdicts. A fingerprint is a digest of one site's records. It
-is not private, so it stays in the stopped run's private folder.
+A model's private evaluation uses the noisy group sizes from the start of the run. If the records
+changed in between, the verdicts on the constraints (met, missed or undecided) would be false. A
+fingerprint is a hash of one site's records. It is not differentially private, so it stays in the
+stopped run's private folder.
 """
 
 import json
@@ -21,7 +22,7 @@ _VERSION = 2
 
 
 def require_unchanged(path: Path, site: str, tables: Sequence[Records]) -> None:
-    """Compare a site's records with their stored fingerprint, or store one if there is none.
+    """Check a site's records against their stored fingerprint (a hash), or store the first one.
 
     A matching fingerprint in an older format is rewritten in the current format.
 
@@ -31,7 +32,8 @@ def require_unchanged(path: Path, site: str, tables: Sequence[Records]) -> None:
         tables: The site's training records, and its held-out records if it has any.
 
     Raises:
-        UserError: If the records have changed, or the file is damaged or too new.
+        UserError: If the records have changed, or the file is damaged or from a newer version of
+            this package.
     """
     current = _fingerprint((records.arrays for records in tables), _VERSION)
     stored = _read(path) if path.exists() else None
@@ -41,24 +43,24 @@ def require_unchanged(path: Path, site: str, tables: Sequence[Records]) -> None:
     if stored is not None and (stored["format_version"] != 1 or stored != _fingerprint(dense, 1)):
         raise UserError(
             f"the records of site {site!r} have changed since the run began, so its verdicts "
-            "would be false. Resume it with the same data, job, split and seed, or start a new run "
-            "in another folder"
+            "on the constraints would be false. Resume it with the same data, job, split and seed, "
+            "or start a new run in another folder"
         )
     write_atomically(path, json.dumps(current), secret=True)
 
 
 def _read(path: Path) -> dict[str, object]:
-    """Read a fingerprint file, and refuse one that is damaged or too new."""
+    """Read a file with a hash of a site's records. Refuse it if damaged or in a newer format."""
     try:
         stored: dict[str, object] = json.loads(path.read_bytes())
         version = stored["format_version"]
     except (ValueError, LookupError, TypeError):
-        raise UserError(f"cannot read {path}: it is damaged") from None
+        raise UserError(f"cannot read {path}: it is damaged; restore it or start anew") from None
     require_format(version, path, _VERSION)
     return stored
 
 
 def _fingerprint(tables: Iterable[Mapping[str, object]], version: int) -> dict[str, object]:
-    """Return the contents of a fingerprint file, for tables that are given as named arrays."""
+    """Return a hash of the tables (each a dict of arrays) and the format version, to store."""
     digest = digest_of(pair for arrays in tables for pair in sorted(arrays.items()))
     return {"format_version": version, "sha256": digest.hex()}

@@ -1,6 +1,7 @@
 """Makes simulated sites: real `Site` objects whose records are already in memory.
 
-One data owner holds every site's records and also coordinates, so these sites allow any plan.
+One data owner holds every site's records and also coordinates, so these sites accept any
+privacy plan.
 """
 
 import hashlib
@@ -30,7 +31,7 @@ from flower_raco.simulation.fingerprints import require_unchanged
 _OPEN_POLICY = Policy(
     trust=("local", "secure", "trusted"), min_colluders=0, trust_roster=True, limits=None
 )
-"""The policy of a simulated site, which allows every trust mode and roster.
+"""The policy of a simulated site, which allows every trust mode and any set of other sites.
 
 The owner of all the sites' data is also their coordinator, and so has nobody to distrust.
 """
@@ -40,13 +41,15 @@ _RING_FILE = "masked-in-a-ring"
 
 
 class RingMaskedSite(Site):
-    """A simulated site that shares masks only with its two neighbours in the roster.
+    """A simulated site that shares secure-aggregation masks only with its two neighbours.
+
+    The neighbours are the sites before and after it in the roster (the run's list of sites).
 
     This is for runs in one process. That process holds every record, so masks hide nothing from
     it, and masks for every pair of sites would take time quadratic in the number of sites. Two
-    masks are still needed, because replies stay in the ledger: an unmasked reply could be read
-    alone, with only its site's share of the noise. They do not protect against colluding
-    neighbours.
+    masks are still needed, because the ledger stores each site's replies: an unmasked reply could
+    be read alone, with only its site's share of the noise. The two masks do not protect against
+    colluding neighbours.
     """
 
     def _partners(self, asked: Round) -> Iterable[Enrolment]:
@@ -56,7 +59,7 @@ class RingMaskedSite(Site):
 
 @dataclass(frozen=True)
 class InMemoryStore:
-    """A simulated site's `Store`, which holds records that are already encoded.
+    """A simulated site's `Store` (its source of records), with encoded records kept in memory.
 
     Attributes:
         training: The records to train on.
@@ -71,15 +74,15 @@ class InMemoryStore:
 
         Args:
             training: The run's id.
-            plan: The run's plan.
+            plan: The run's privacy plan.
         """
 
     def holds(self, training: str, plan: Plan) -> bool:
-        """Return True, since records in memory cannot get lost during a run.
+        """Return whether the run's records are still available, which in memory is always True.
 
         Args:
             training: The run's id.
-            plan: The run's plan.
+            plan: The run's privacy plan.
         """
         return True
 
@@ -88,7 +91,7 @@ class InMemoryStore:
 
         Args:
             training: The run's id.
-            plan: The run's plan.
+            plan: The run's privacy plan.
             kind: Which of the two tables to return.
         """
         if kind == "training":
@@ -96,16 +99,16 @@ class InMemoryStore:
         return self.training.without_rows() if self.held_out is None else self.held_out
 
     def split_digest(self, training: str, plan: Plan) -> bytes:
-        """Return a digest of the secret that decides who is in the evaluation split.
+        """Return a hash of the secret that decides who is held out at random for evaluation.
 
         Args:
             training: The run's id.
-            plan: The run's plan.
+            plan: The run's privacy plan.
         """
         return hashlib.sha256(self.training.secret).digest()
 
     def discard(self, training: str) -> None:
-        """Do nothing, since nothing was written to disk.
+        """Do nothing, since this store keeps no copy of the run's records on disk to delete.
 
         Args:
             training: The run's id.
@@ -114,7 +117,7 @@ class InMemoryStore:
 
 @dataclass(frozen=True)
 class Simulator:
-    """Makes the simulated sites of one run, and their keys and ledger.
+    """Makes the simulated sites of one run, with their keys and their privacy ledger.
 
     Attributes:
         schema: The job's description of the data.
@@ -122,8 +125,8 @@ class Simulator:
             gets the same sites. With None, nothing is stored.
         seed: Makes the sites' randomness repeatable, and so not private.
         model: The model that all the sites share, so that memory does not grow with their number.
-        in_a_ring: Whether the sites are `RingMaskedSite`. They also are if the stored run began
-            that way.
+        in_a_ring: Whether to make each site a `RingMaskedSite`. If the run in `folder` began with
+            such sites, they are used whatever this says.
     """
 
     schema: Schema
@@ -139,9 +142,10 @@ class Simulator:
         return replace(self, in_a_ring=True)
 
     def ledger(self) -> Ledger:
-        """Return a ledger without a budget, for a data owner who keeps no ledger.
+        """Return a privacy ledger with no budget limit, for a run that was given no ledger file.
 
-        It still stores the replies, so a repeated request gets the same answer and no new noise.
+        The ledger still stores the sites' replies, so a repeated request gets the same answer and
+        no new noise.
         """
         if self.folder is None:
             return SharedLedger(None)
@@ -152,10 +156,10 @@ class Simulator:
         """Return one simulated site.
 
         Args:
-            index: The site's position, counting from 0, which names its secret's file.
+            index: The site's position, counting from 0. It names the file of the site's secret key.
             name: The site's name.
             store: The site's records.
-            ledger: The ledger that the site charges.
+            ledger: The ledger in which the site records the run's privacy cost.
         """
         policy = _OPEN_POLICY.model_copy(update={"person": self.schema.person})
         secret = self._secret(f"site-{index}")
@@ -170,10 +174,10 @@ class Simulator:
         return kind(name, policy, ledger, store, key, lambda _: self.model, self.seed)
 
     def require_unchanged(self, index: int, name: str, store: InMemoryStore) -> None:
-        """Refuse records that differ from those which the site had when the run began.
+        """Raise `UserError` if a site's records differ from those it had when the run began.
 
         Args:
-            index: The site's position, counting from 0, which names its fingerprint's file.
+            index: The site's position, counting from 0. It names the file with its records' hash.
             name: The site's name, for the error message.
             store: The site's records now.
         """
@@ -203,7 +207,7 @@ class Simulator:
         return [records.of_people(site_of_person == site) for site in range(sites)]
 
     def _secret(self, name: str) -> bytes:
-        """Return the named secret from the folder, or a fresh one if there is no folder."""
+        """Read or create the secret key `name` in the private folder. With no folder, draw one."""
         if self.folder is None:
             return secrets.token_bytes(SECRET_BYTES)
         return read_or_create_secret(self._path(f"{name}.key"))
@@ -220,12 +224,13 @@ def site_names(declared: Sequence[str], files: Sequence[Path], count: int) -> li
 
     Args:
         declared: The names that the job lists.
-        files: The sites' data files, where they have any.
+        files: The data files of those sites whose table is a file.
         count: The number of sites.
 
     Returns:
-        The job's names if it lists `count` of them, unless the files have those very names, which
-        then keep the files' order. Otherwise the files' names if they all differ, or else numbers.
+        `declared`, if it has `count` names. If the files (without extensions) have exactly those
+        names, the names come in the files' order. If `declared` has another length, the files'
+        names are used if there are `count` different ones, and otherwise the numbers from 1.
     """
     stems = [file.name.split(".")[0][:100] for file in files]
     usable = {stem for stem in stems if stem.strip() and stem.isprintable()}
@@ -237,7 +242,10 @@ def site_names(declared: Sequence[str], files: Sequence[Path], count: int) -> li
 
 
 class SharedLedger(Ledger):
-    """A ledger that simulated sites share. Their records are disjoint, so it charges a run once."""
+    """A privacy ledger that all simulated sites share.
+
+    The sites' records are disjoint, so a run's cost is charged once, and not once for each site.
+    """
 
     def _require_same_site(self, training: str, site: str) -> None:
-        """Allow any number of sites to enrol in one run."""
+        """Skip the base class's check that only one site records a given run in this ledger."""

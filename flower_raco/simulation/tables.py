@@ -23,7 +23,7 @@ from flower_raco.simulation.sites import InMemoryStore, Simulator, site_names
 
 
 def _require_resumable(folder: RunFolder, names: Sequence[str]) -> None:
-    """Refuse to resume a stopped run with other sites, or without its records' fingerprints."""
+    """Refuse to resume a run if its sites differ, or the hashes of its records are missing."""
     manifest, state = read_checkpoint(folder.checkpoint)
     manifest.require_sites(folder.path, names)
     has_rounds_left = state["rota.passed"] < manifest.plan.rounds
@@ -38,8 +38,9 @@ def _require_resumable(folder: RunFolder, names: Sequence[str]) -> None:
 class OwnerTables:
     """A data owner's tables: one for each simulated site, or one to split over several sites.
 
-    Records that are given twice are refused, since they would count twice and be charged once. The
-    exception is a held-out table that several sites name: only the first of those sites gets it.
+    Records that are given twice are refused, since they would have twice the influence that the
+    privacy guarantee allows for. The exception is a held-out table that is given for several sites:
+    only the first of those sites gets it.
 
     Attributes:
         job: The job, which says how the tables are encoded.
@@ -47,7 +48,8 @@ class OwnerTables:
         held_out: Test tables for a private evaluation: none, or one for each training table.
         split: The number of sites to split a single table over.
         embedder: Embeds the columns of text or images.
-        predict_with_start: Gives the warm-start model's predictions, if a constraint needs them.
+        predict_with_start: Gives the predictions of the earlier model that training starts from, if
+            a constraint needs them.
 
     Raises:
         UserError: If the numbers of tables and sites do not fit, or a table is given twice.
@@ -74,7 +76,7 @@ class OwnerTables:
         if self.job.federation.held_out and not self.held_out:
             raise UserError("the job has federation.held_out; give --held-out, or set it to false")
         if repeats := [self.training[index] for index in _repeats(self.training)]:
-            raise UserError(f"{source_name(repeats[0])} is given twice, and would be charged once")
+            raise UserError(f"{source_name(repeats[0])} is given twice, which weakens its privacy")
 
     @property
     def count(self) -> int:
@@ -97,7 +99,8 @@ class OwnerTables:
         """Read, check and encode the tables of all the sites.
 
         Args:
-            simulator: Splits a single table, and keeps the fingerprints of the records.
+            simulator: Splits a single table over the sites, and stores hashes of the records so
+                that a resumed run can detect changes.
 
         Returns:
             Each site's records.
@@ -116,7 +119,7 @@ class OwnerTables:
         stores = [InMemoryStore(*tables) for tables in zip(training, *held_out, strict=True)]
         for index in _repeats(self.held_out):
             name = source_name(self.held_out[index])
-            warn_of_data(f"{name} is held out twice, and counts only once")
+            warn_of_data(f"{name} is held out twice; only the first site that has it uses it")
             stores[index] = InMemoryStore(training[index])
         if stopped := _stopped_run(simulator):
             _require_resumable(stopped, self.names)
@@ -129,7 +132,8 @@ class OwnerTables:
 
         Args:
             index: The site's position, counting from 0.
-            simulator: Splits a single table, and keeps the fingerprints of the records.
+            simulator: Splits a single table over the sites, and stores hashes of the records so
+                that a resumed run can detect changes.
         """
         if self.split is not None or _repeats(self.held_out):
             return self.stores(simulator)[index]
@@ -143,7 +147,7 @@ class OwnerTables:
     ) -> list[Records]:
         """Return each site's records, from its own table or from the one table that is split.
 
-        A person who is in several tables is protected less, so the data owner gets a warning.
+        A person who is in several tables gets a weaker privacy guarantee, so this warns of them.
         """
         schema, records, people = self.job.data, [], set[object]()
         repeats = _repeats(sources)
@@ -170,7 +174,10 @@ class OwnerTables:
         simulator: Simulator,
         use: TableKind,
     ) -> None:
-        """Refuse records that would count twice. A resumed run is already charged, so only warn."""
+        """Refuse duplicated records, which would get a weaker privacy guarantee than reported.
+
+        A resumed run has already been charged its privacy cost, so it only gets a warning.
+        """
         named_again = _repeats(sources)
         pairs = enumerate(zip(sources, records, strict=False))  # `split` makes `records` longer.
         repeat = self._first_repeat({i: pair for i, pair in pairs if i not in named_again}, use)
@@ -182,7 +189,10 @@ class OwnerTables:
     def _first_repeat(
         self, tables: dict[int, tuple[Source, Records]], use: TableKind
     ) -> str | None:
-        """Describe the first repeat among tables that are keyed by site index, or return None."""
+        """Return a message about the first duplicated records, or None if there are none.
+
+        `tables` maps each site's index to its data source and its encoded records.
+        """
         schema, kind = self.job.data, "training" if use == "training" else "held-out"
         names = [repr(self.names[index]) for index in tables]
         sources, records = zip(*tables.values(), strict=True)
@@ -202,7 +212,7 @@ class OwnerTables:
             advice += ", or give these sites the very same file or object, which then counts once"
         return (
             f"the sites {names[pair[0]]} and {names[pair[1]]} have the same {kind} records, which "
-            f"would count twice and be charged once; {advice}"
+            f"would count twice, and so be protected less than the report says; {advice}"
         )
 
 
@@ -213,7 +223,7 @@ def _stopped_run(simulator: Simulator) -> RunFolder | None:
 
 
 def _repeats(sources: Sequence[Source]) -> list[int]:
-    """Return the indices of the files or non-empty objects that appear earlier in the list too."""
+    """Return the indices of the sources that repeat an earlier file or non-empty object."""
     seen = [Path(s).resolve() if isinstance(s, str | PathLike) else id(s) for s in sources]
     is_empty = [isinstance(source, Sized) and not len(source) for source in sources]
     return [i for i, each in enumerate(seen) if each in seen[:i] and not is_empty[i]]

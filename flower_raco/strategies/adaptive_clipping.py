@@ -25,7 +25,7 @@ _ONLY_MEASURES = 'adaptive-clipping only measures constraints; to meet them, use
 
 
 class AdaptiveSettings(DescentSettings):
-    """The settings of `adaptive-clipping`. The clipping rule's constants are the paper's."""
+    """The settings of `adaptive-clipping`, with the clipping constants of arXiv 2506.01396."""
 
     name: Literal["adaptive-clipping"] = "adaptive-clipping"
     variant: Literal["default"] = "default"
@@ -48,14 +48,14 @@ class AdaptiveSettings(DescentSettings):
 
 
 class AdaptiveDescent(ClippedDescent):
-    """The algorithm of `adaptive-clipping`."""
+    """The algorithm of `adaptive-clipping`: DP-SGD that adapts its clipping norm in each step."""
 
     sizes: Floats = saved("sizes")
-    """The released number of records in each stratum."""
+    """The noisy number of records in each stratum (combination of label and group)."""
     total: float = saved("total", 1.0)
-    """The released number of records."""
+    """The noisy number of records at all the sites together."""
     smoothed: Floats = saved("smoothed")
-    """A running mean of the steps' centred histograms of predictions, for the history."""
+    """A running mean of the steps' centred histograms of predictions, for the training history."""
 
     def prepare(self, initial: Floats) -> None:
         super().prepare(initial)

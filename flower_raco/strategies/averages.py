@@ -27,6 +27,9 @@ def one_hot_features(schema: Schema) -> Mask:
 class ColumnAverages:
     """Compares the weights of features with the average effects of their columns.
 
+    A column of the table is encoded as one or more features. Its average effect is what those
+    features add to the model's output for a typical row.
+
     Args:
         schema: The description of the table.
     """
@@ -38,8 +41,10 @@ class ColumnAverages:
         """Return each chosen feature's weight minus the average effect of its column.
 
         Args:
-            weights: Weights, with the features as the last axis. Any beyond `typical` are ignored.
-            typical: Each feature's mean over the filled cells of its column, without the constant.
+            weights: Weights, with the features as the last axis. Those past the length of
+                `typical`, such as the bias, are ignored.
+            typical: Each feature's mean over the non-blank cells of its column. The constant
+                feature is left out.
             features: The indices of the chosen features.
         """
         averages = np.add.reduceat(weights[..., : len(typical)] * typical, self._starts, axis=-1)
@@ -50,7 +55,9 @@ class ColumnAverages:
 def with_unused_at_average(
     parameters: Floats, schema: Schema, sums: Floats, is_unused: Mask
 ) -> Floats:
-    """Return a copy of the parameters with each unused one-hot feature at its column's average.
+    """Return the parameters with neutral weights for the one-hot features that no row has.
+
+    Each such weight is set to the average effect of its column. `parameters` is not changed.
 
     Args:
         parameters: A linear model's parameters or a change to them, with the features last.

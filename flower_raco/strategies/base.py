@@ -1,6 +1,6 @@
-"""The two base classes of a strategy, and what a run takes over from a warm start.
+"""The two base classes of a strategy, and what a run takes from the run that it continues.
 
-A strategy consists of a `StrategySettings` subclass, which reads the job's `[strategy]` table and
+A strategy consists of a `StrategySettings` subclass, which reads the job's `[strategy]` section and
 divides the privacy budget, and an `Algorithm` subclass, which trains a model from noisy sums.
 """
 
@@ -33,18 +33,19 @@ Hyperparameter = Annotated[Positive, Field(ge=1e-6, le=1e4)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
 
 _MIN_NEW_WEIGHT = 0.1
-"""The least weight of new data against a warm start, so that the model still follows a drift."""
+"""The least weight of new data against an earlier model, so that a drift is still followed."""
 _MIN_NEW_WEIGHT_IF_CHANGED = 0.5
-"""The least weight of new data if the job's bounds have changed, and the model must move far."""
+"""The least weight of new data if the constraints' bounds changed, as the model must move far."""
 _AMPLE_EPSILON = 3.0
 """The epsilon above which less noise no longer makes a record more informative."""
 
 
 class WarmStartState(NamedTuple):
-    """What a run takes over from its warm start, apart from the model's parameters.
+    """What a run takes over from its warm start (the earlier run that it continues).
 
-    Noisy steps on a few new records would erase what the earlier run had learnt. So the new data
-    gets only the weight that it would have if the old and the new records were pooled.
+    The model's parameters are passed separately. Noisy steps on a few new records would erase what
+    the earlier run had learnt. So the new data gets only the weight that it would have if the old
+    and the new records were pooled.
     """
 
     multipliers: Mapping[str, float]
@@ -52,13 +53,13 @@ class WarmStartState(NamedTuple):
     worth: float
     """The information in the records of all the earlier runs, as `information_in` measures it."""
     has_other_bounds: bool = False
-    """Whether the new job's bounds differ from those of the earlier run."""
+    """Whether the bounds of the new job's constraints differ from those of the earlier run."""
 
     def new_data_weight(self, records: float, epsilon: float | None) -> float:
         """Return the weight of the new data against the warm-start model, from 0 to 1.
 
         Args:
-            records: The released number of new records.
+            records: The noisy number of new records.
             epsilon: The new run's epsilon, or None if it adds no noise.
         """
         new_worth = information_in(records, epsilon)
@@ -67,7 +68,7 @@ class WarmStartState(NamedTuple):
 
 
 def information_in(records: float, epsilon: float | None) -> float:
-    """Return a measure of how much a run can learn: its records times its capped epsilon.
+    """Return how much a run can learn: its number of records times min(epsilon, 3).
 
     The noise in a released mean is about inversely proportional to that product.
 
@@ -79,7 +80,7 @@ def information_in(records: float, epsilon: float | None) -> float:
 
 
 class StrategySettings(Settings):
-    """The `[strategy]` table of a job. Each strategy has a subclass with its own keys."""
+    """The `[strategy]` section of a job file. Each strategy has a subclass with its own keys."""
 
     name: str
     """The name of the strategy."""
@@ -100,23 +101,24 @@ class StrategySettings(Settings):
         """Return the validated settings, with the defaults that suit the data and the model.
 
         Args:
-            given: The job's `[strategy]` table.
+            given: The job's `[strategy]` section.
             schema: The description of the data.
             model: The job's choice of model.
 
         Raises:
-            ValueError: If the table is invalid, or the strategy cannot train this kind of model.
+            ValueError: If the section is invalid, or the strategy cannot train this kind of model.
         """
         return cls.model_validate(given)
 
     def stages(self, budget: float, constrained: bool) -> list[Stage]:
-        """Divide a privacy budget among the strategy's releases.
+        """Divide a privacy budget among the strategy's releases (the noisy sums that it asks for).
 
         `make_plan` searches for the budget at which the releases cost the job's epsilon.
 
         Args:
-            budget: The total mu^2, the measure in which Gaussian releases add up.
-            constrained: Whether the job has rate constraints.
+            budget: The total budget as mu^2 of Gaussian differential privacy, which adds up over
+                Gaussian releases.
+            constrained: Whether the job has constraints on the rates of the model's predictions.
 
         Returns:
             The stages of the plan, in order.
@@ -130,7 +132,10 @@ class StrategySettings(Settings):
 
     @property
     def counts_label_separately(self) -> bool:
-        """Whether labels and groups get separate strata if no constraint depends on the label."""
+        """Whether records are counted by label and by group separately, and not by both at once.
+
+        This applies only if no constraint depends on the label.
+        """
         return False
 
     def require_fit(self, schema: Schema) -> None:
@@ -145,7 +150,7 @@ class StrategySettings(Settings):
 
 
 class Algorithm(Analysis, EvaluatedModel):
-    """The server's side of a strategy, which trains a model from noisy totals.
+    """The server's side of a strategy, which trains a model from the sites' noisy sums.
 
     An algorithm never sees a record, and does not depend on Flower.
 
@@ -160,7 +165,7 @@ class Algorithm(Analysis, EvaluatedModel):
     history: Floats = saved("history")
     """The training history, with a row for each step. `columns` names its columns."""
     warm_start: WarmStartState | None = None
-    """What the run takes over from its warm start, if it has one."""
+    """What this run takes over from the earlier run that it continues, or None."""
 
     def __init__(
         self,
@@ -185,11 +190,11 @@ class Algorithm(Analysis, EvaluatedModel):
 
     @property
     def columns(self) -> list[str]:
-        """The names of the history's columns."""
+        """The names of the columns of the training history, which has a row for each step."""
         return ["round"]
 
     def update_sizes(self, sizes: Floats) -> None:
-        """Adopt new estimates of the strata's sizes, which change if sites leave the run.
+        """Adopt new estimates of the number of records, which changes if sites drop out.
 
         Args:
             sizes: The noisy number of records in each stratum (combination of label and group).
@@ -214,11 +219,13 @@ class Algorithm(Analysis, EvaluatedModel):
 
     @property
     def named_multipliers(self) -> dict[str, float]:
-        """The positive Lagrange multipliers by their inequalities' names, for later warm starts."""
+        """The Lagrange multipliers above 0, by inequality name, for a later run to start from."""
         return {}
 
     def starts_from_anchor(self, anchor: Floats) -> bool:
-        """Return whether the model is shrunk towards an anchor model. Only QOP does that.
+        """Return whether this run shrinks its fit towards the given public model, the anchor.
+
+        Only the strategy `qop` uses an anchor.
 
         Args:
             anchor: The parameters of the anchor model.
@@ -226,7 +233,10 @@ class Algorithm(Analysis, EvaluatedModel):
         return False
 
     def findings(self) -> Assessment:
-        """Return the model's metrics for the report, if the plan has no `Role.EVALUATION`."""
+        """Return the model's metrics for the report, as the algorithm itself measured them.
+
+        This is used only if the plan has no separate private evaluation (`Role.EVALUATION`).
+        """
         raise NotImplementedError
 
 
@@ -244,13 +254,13 @@ def effective_parameters_of(plan: Plan) -> int:
 
 
 def released_total(plan: Plan, sizes: Floats) -> float:
-    """Return the number of records according to the noisy sizes. The true number is private.
+    """Return an estimate of the number of records from noisy counts. The true number is private.
 
-    The result is at least 1, and at least three standard deviations of a size's noise, so it is
+    The result is at least 1, and at least three standard deviations of one count's noise, so it is
     safe to divide by.
 
     Args:
         plan: The run's plan.
-        sizes: The noisy number of records in each stratum.
+        sizes: The noisy number of records in each stratum (combination of label and group).
     """
     return max(float(sizes.sum()) / sum(plan.strata.weights), 3 * evaluation_noise(plan)[1], 1.0)

@@ -1,7 +1,7 @@
-"""The strategies that a job can choose in its `[strategy]` table.
+"""The strategies that a job can choose in its `[strategy]` section.
 
-Loading any job imports every strategy, and a SuperNode may load one for each message. So the
-strategies write `import scipy`, which loads each of SciPy's slow submodules only on first use.
+Loading any job imports every strategy, and a Flower SuperNode may load a job for each message. So
+the strategies write `import scipy`, which loads each of SciPy's slow submodules only on first use.
 """
 
 from collections.abc import Mapping
@@ -24,29 +24,30 @@ STRATEGIES: dict[tuple[str, str], type[StrategySettings]] = {
     ("qop", "default"): LiftedSettings,
     ("qop", "published"): ConditionalSettings,
 }
-"""The settings class of each strategy, by the table's `name` and `variant`."""
+"""The settings class of each strategy, by the `name` and `variant` in a job's `[strategy]`."""
 
 
 def settings_for(given: Any, schema: Schema, model: ModelChoice) -> StrategySettings:
-    """Validate a job's `[strategy]` table, and fill in the defaults for its data and model.
+    """Validate a job's `[strategy]` section, and fill in the defaults for its data and model.
 
     Args:
-        given: The table, or an existing settings object. From an object only the keys that the user
-            set are kept, because its defaults may have been chosen for another model.
+        given: The section as a mapping, or an existing settings object. From an object only the
+            keys that the user set are kept, because its defaults may have been chosen for another
+            model.
         schema: The description of the data.
         model: The job's choice of model.
 
     Returns:
-        The settings of the strategy that the table names. Without a name, that is QOP for a
+        The settings of the strategy that the section names. Without a name, that is QOP for a
         regression and RaCO-DP for a classifier.
 
     Raises:
-        ValueError: If the table is invalid, or the strategy cannot train this model on this data.
+        ValueError: If the section is invalid, or the strategy cannot train this model on this data.
     """
     if isinstance(given, StrategySettings):
         given = given.given
     if not isinstance(given, Mapping):
-        raise ValueError("must be a table")
+        raise ValueError('must be a table of settings, such as {name = "raco"}')
     names = {name: {v: (n, v) for n, v in STRATEGIES if n == name} for name, _ in STRATEGIES}
     variants = pick(given, "name", names, "qop" if schema.range else "raco")
     settings = STRATEGIES[pick(given, "variant", variants, "default")].read(given, schema, model)

@@ -11,7 +11,9 @@ from flower_raco.report.report import Report
 
 
 def side_by_side(names: Sequence[str], reports: Sequence[Report]) -> pd.DataFrame:
-    """Return a table of text, with a column for each run and a row for each fact about any run.
+    """Return a table of text that compares runs' models, privacy costs and results.
+
+    It has a column for each run, and a row for each item that any of the reports gives.
 
     Args:
         names: The heading of each run's column.
@@ -24,7 +26,7 @@ def side_by_side(names: Sequence[str], reports: Sequence[Report]) -> pd.DataFram
 
 
 def _facts(report: Report) -> Iterator[tuple[str, str]]:
-    """Yield the row heading and the text of each fact about one run."""
+    """Yield (row heading, text) pairs for one run's model, privacy cost, sites and results."""
     if report.title:
         yield "title", report.title
     yield "finished", report.finished[:10]
@@ -46,7 +48,10 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
 
 
 def _results(assessment: Assessment) -> Iterator[tuple[str, str]]:
-    """Yield the metrics and the verdicts. Constraints that share a name are numbered."""
+    """Yield (row heading, text) for each metric, and for whether each constraint was met.
+
+    Constraints that share a name are numbered.
+    """
     for name, measure in assessment.measures.items():
         yield name, _with_interval(measure)
     seen = Counter[str]()
@@ -58,6 +63,6 @@ def _results(assessment: Assessment) -> Iterator[tuple[str, str]]:
 
 
 def _with_interval(metric: Estimated) -> str:
-    """Format an estimate, followed by its interval if it has one."""
+    """Format an estimate, followed by its uncertainty interval if it has one."""
     interval = f" ({text.interval(metric.interval)})" if metric.interval else ""
     return text.format_estimate(metric.estimate) + interval

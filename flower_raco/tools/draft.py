@@ -32,34 +32,34 @@ WARNING = (
 )
 """The warning that `init` prints, and puts at the top of the job file."""
 _MIN_DISTINCT_SHARE = 0.9
-"""An identifier with fewer distinct values than this share of its rows may link rows together."""
+"""An id column with fewer distinct values than this share of its rows may identify people."""
 _RARE_CLASS = 1 / 2000
 """A label value with a smaller share of the rows may be a typing error, and not a class."""
 _RARE_BESIDE_THE_MEAN = 1 / 20
-"""To count as an error, a label value must also have under this share of an average one's rows."""
+"""A rare label value counts as a typing error only below this share of the mean class size."""
 _BOUNDS = (0.05, 0.1, 0.2)
 """The bounds that a suggested constraint may have, tightest first."""
 _NEGATIVES = {"0", "no", "n", "false", "f", "negative", "none"}
 """The label values that are taken to mean the negative class."""
-_ON_PROPOSALS = "To use text or images, uncomment the column and install the extra `pretrained`."
+_ON_PROPOSALS = "To use text or images, uncomment the column and install flower-raco[pretrained]."
 _COMMENTS: dict[Location, str] = {
-    ("data", "drafted"): "reports call epsilon conditional; remove this once [data] is checked",
+    ("data", "drafted"): "remove once [data] is checked; until then epsilon is conditional",
     ("data", "classes"): "with two classes, the second is the positive one",
-    ("data", "range"): "makes this a regression, which the strategy qop fits",
+    ("data", "range"): "the label's range; this makes the job a regression (strategy qop)",
     ("data", "person"): "all the rows that share a value in this column are protected together",
-    ("data", "rows"): "a rough public estimate",
+    ("data", "rows"): "a rough public estimate of the number of rows",
     COLUMNS: "numbers are clamped to their range; unlisted categories count as empty",
     ("privacy", "epsilon"): "smaller is more private",
     ("privacy", "delta"): "keep this below 1 / the number of rows",
     ("model", "kind"): 'fits a curve for each numeric column; "linear" fits straight lines',
 }
-"""The comments that explain a draft's keys."""
+"""The comments that are written beside the settings in a drafted job file."""
 _CONSTRAINT_COMMENTS: dict[Location, str] = {
     (): "a suggestion",
     ("kind",): "or equalized_odds, equal_opportunity, accuracy_parity, parity_ratio",
     ("bound",): "the largest gap allowed; `flower-raco plan` shows the group size that it needs",
 }
-"""The comments on each suggested constraint's header and keys."""
+"""The comments that are written beside each suggested constraint in a drafted job file."""
 
 
 @dataclass
@@ -67,12 +67,13 @@ class Draft:
     """A job that is being drafted, with notes for the user who must check it.
 
     Attributes:
-        data: The `[data]` table, without its columns.
-        columns: The `[data.columns]` table.
+        data: The job file's `[data]` section, without its columns.
+        columns: The `[data.columns]` section.
         constraints: The suggested constraints.
-        model: The `[model]` table. It is empty for the default model.
+        model: The `[model]` section. It is empty for the default model.
         left_out: The reason for leaving out each unused column.
-        proposals: Entries for unused columns, which the job file offers as comments.
+        proposals: Entries for text and image columns, which are written as comments for the user to
+            enable.
         remarks: Other notes for the user.
     """
 
@@ -93,8 +94,9 @@ class Draft:
     def job(self) -> Job:
         """Return the draft as a validated job.
 
-        A job needs a feature. If the only candidates are proposals, the first is declared as a
-        number here, so that validation does not load its encoder.
+        A job needs a feature. If the only candidates are the commented-out text or image columns,
+        the first is declared as a number here, so that validation does not load a pretrained
+        encoder.
 
         Raises:
             UserError: If the draft is not a valid job.
@@ -115,7 +117,10 @@ class Draft:
         return job_toml(self._tables(self.columns), Comments(WARNING.splitlines(), beside, notes))
 
     def _tables(self, columns: dict[str, dict[str, Any]]) -> dict[str, Any]:
-        """Return the job's tables. Delta is a power of ten below 1 / rows, and at most 1e-5."""
+        """Return the job file's TOML sections as a dict, with a default privacy budget.
+
+        Epsilon is 1. Delta is a power of ten below 1 / rows, and at most 1e-5.
+        """
         privacy = {"epsilon": 1.0, "delta": 10.0 ** -max(len(str(self.data["rows"])), 5)}
         tables = {"data": self.data | {"columns": columns}, "privacy": privacy}
         return tables | {"model": self.model, "constraints": self.constraints}
@@ -134,10 +139,11 @@ def draft(
     thousands: str | None = None,
     header: Sequence[str] = (),
 ) -> Draft:
-    """Return a draft of a job for a table.
+    """Return a draft job for a data file, guessing each column's type and range or categories.
 
     The draft's ranges and categories are read from private data, outside the privacy guarantee. The
-    job is therefore marked `drafted`, and reports call its epsilon conditional while it is.
+    job is therefore marked `drafted`, and until the user removes that mark, reports say that its
+    epsilon is conditional on those values being public.
 
     Args:
         source: The table's file.
@@ -203,7 +209,7 @@ def draft(
     if has_numbers and rows_for_additive_model(job, sites=1) <= result.data["rows"]:
         result.model = {"kind": "additive"}
     if groups and "range" in result.data:
-        result.remarks.append("A regression takes no rate constraints, so none is suggested.")
+        result.remarks.append("A regression takes no fairness constraints, so none is suggested.")
     elif groups:
         _suggest_constraints(result, grouped)
     result.job()  # Fail here if the draft is invalid.
@@ -213,7 +219,9 @@ def draft(
 def _guess_number_format(
     columns: Iterable[pd.Series], decimal: str | None, thousands: str | None
 ) -> NumberFormat:
-    """Choose the separators that read the most numbers, among those that fit the user's options.
+    """Choose the decimal and thousands separators that parse the most cells as numbers.
+
+    Only separators that fit the user's options are tried.
 
     If every comma could be either separator, no guess is made, and those columns are left out.
     """
@@ -232,7 +240,7 @@ def _guess_number_format(
 
 
 def _has_quantities(cells: pd.Series) -> bool:
-    """Return whether a column looks numeric and, in its best number format, is not an id."""
+    """Return whether a column looks numeric, and does not look like ids once it is parsed."""
     if not Profile(cells).mostly(numbers.looks_numeric):
         return False
     try:
@@ -257,7 +265,7 @@ def _separator_remarks(schema: Schema, table: Mapping[str, pd.Series]) -> Iterat
 
 
 def _leave_out(result: Draft, name: str, profile: Profile, reason: Unusable) -> None:
-    """Record why a column is left out. If it is an identifier that repeats, suggest `person`."""
+    """Record why a column is left out. If it holds ids that repeat, suggest it as `data.person`."""
     result.left_out[name] = str(reason)
     result.proposals |= {name: reason.proposal} if reason.proposal else {}
     distinct, filled = len(profile.counts), profile.counts.total()
@@ -304,7 +312,7 @@ def _label_keys(profile: Profile, positive: str | None) -> dict[str, Any]:
 
 
 def _group_entry(profile: Profile) -> dict[str, Any]:
-    """Return the entry of a categorical group column, which is hidden from the model."""
+    """Declare a categorical column that defines groups for fairness, and is not a model feature."""
     categories = profile.categories()
     if not 2 <= len(categories) <= 50:
         raise UserError(
@@ -315,7 +323,7 @@ def _group_entry(profile: Profile) -> dict[str, Any]:
 
 
 def _banded_entry(profile: Profile) -> dict[str, Any]:
-    """Return the entry of a group column that cuts a number at round values near its tertiles."""
+    """Declare groups for fairness by binning a numeric column at round values near its tertiles."""
     values = profile.numbers
     assert values is not None
     above = values[values > values.min()]  # A cut at the minimum would leave a band empty.
@@ -336,7 +344,11 @@ def _guess_date_format(profiles: Sequence[Profile]) -> str | None:
 
 
 def _suggest_constraints(result: Draft, groups: dict[str, Profile]) -> None:
-    """Suggest demographic parity for each group column, at the tightest verifiable bound."""
+    """Suggest a demographic parity constraint for each group column.
+
+    Each gets the tightest of `_BOUNDS` for which its smallest group is large enough to tell,
+    despite the noise, whether the bound is met. If there is no such bound, it gets the loosest.
+    """
     chosen: dict[str, float] = {}
     for bound in _BOUNDS:
         result.constraints = [
@@ -353,6 +365,6 @@ def _suggest_constraints(result: Draft, groups: dict[str, Profile]) -> None:
         constraint["bound"] = chosen.get(name, _BOUNDS[-1])
         if name not in chosen:
             result.remarks.append(
-                f"A group of {name!r} is too small for a verdict at this epsilon."
+                f"A group of {name!r} is too small to tell, at this epsilon, if the bound is met."
             )
     result.remarks.append("Group columns are hidden from the model by `feature = false`.")

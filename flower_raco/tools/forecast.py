@@ -1,4 +1,4 @@
-"""The output of `flower-raco plan`: what a job will release, and how much data it needs.
+"""The output of `flower-raco plan`: a job's noisy sums, and how much data it needs.
 
 It is computed from the job alone, so it reads no data and spends no budget.
 """
@@ -29,11 +29,13 @@ from flower_raco.strategies.qop.settings import ConditionalSettings
 from flower_raco.strategies.raco.settings import FewRoundSettings
 
 _MIN_RECORDS = 2
-"""If learning needs fewer records of the rarest class than this, noise is not what limits it."""
+"""If the noise calls for fewer records of the rarest class than this, it counts as negligible."""
 
 
 class ConstraintForecast(ReportModel):
-    """The smallest group for which a constraint is likely to get a verdict other than "undecided".
+    """How large a group must be for a report to be likely to say whether a constraint is met.
+
+    With a smaller group, the noise often leaves the constraint's verdict "undecided".
 
     Attributes:
         name: The constraint's name in reports.
@@ -60,9 +62,9 @@ class Forecast(Guarantee):
         rows: The user's public estimate of the number of rows, if given.
         positives: The user's estimate of the share of positives, if given.
         rows_needed: How many rows, or people, it takes to learn anything. It is 0 without noise,
-            and None for the published variant of QOP.
+            and None for the published variant of the regression strategy `qop`.
         learning: `rows_needed` in words, with its assumptions. None if the noise is negligible.
-        constraints: The group size that each constraint needs.
+        constraints: For each constraint, the group size needed to tell whether it is met.
         warnings: Reasons why the job may not work well with this much data.
     """
 
@@ -75,13 +77,14 @@ class Forecast(Guarantee):
 
 
 def forecast(job: Job, sites: int, rows: int | None, positives: float | None = None) -> Forecast:
-    """Return what a job will release, and how many records its model and its constraints need.
+    """Return which noisy sums a job asks for, and how many records its model and constraints need.
 
     Args:
         job: The job to plan.
         sites: How many sites will take part.
         rows: A public estimate of the number of rows at all the sites together.
-        positives: The expected share of the second of two classes, or of the rarest of more.
+        positives: The expected share of rows in the positive class. With more than two classes, the
+            share in the rarest class.
 
     Raises:
         UserError: If the job cannot be planned, or `positives` is not a possible share.
@@ -110,7 +113,7 @@ def forecast(job: Job, sites: int, rows: int | None, positives: float | None = N
 def _constraint_forecasts(
     job: Job, plan: Plan, rows: int | None, positives: float | None
 ) -> Iterator[ConstraintForecast]:
-    """Yield the group size that each constraint needs, and how many records it can expect."""
+    """Yield, for each constraint, the group size needed to tell whether the constraint is met."""
     compiled = job.inequalities(plan.strata.sites, label_apart=plan.label_apart)
     sizes = capacity.resolutions(job, plan, rows)
     for constraint, inequalities, (size, of) in zip(job.constraints, compiled, sizes, strict=True):
@@ -165,7 +168,7 @@ def _too_few_rows_warning(job: Job, plan: Plan, rows: int, needed: int) -> str:
     unit = "people" if job.data.person else "rows"
     return (
         f"{rows:,} rows are too few to learn from at this budget, which needs roughly {needed:,} "
-        f"{unit}. What else helps: {'; '.join(remedies)}."
+        f"{unit}. Besides more rows, these help: {'; '.join(remedies)}."
     )
 
 
@@ -173,14 +176,14 @@ def _warnings(job: Job, plan: Plan, rows: int | None) -> Iterator[str]:
     """Yield warnings about overfitting, and about an additive model that is unlikely to help."""
     is_on_population = any(constraint.on == "population" for constraint in job.constraints)
     if is_on_population and not rows and not plan.set_aside:
-        yield "The group sizes ignore overfitting, which matters with few rows; give --rows."
+        yield "The needed group sizes ignore overfitting, which matters with few rows; give --rows."
     if not job.data.curves:
         return
     needed = capacity.rows_for_additive_model(job, plan.sites)
     stays_straight = isinstance(job.strategy, FewRoundSettings) and job.strategy.sets_step_sizes
     instead = 'model.kind = "linear" is likely to do better'
     if math.isinf(needed):
-        yield f"The additive model has too many features to whiten here, so {instead}."
+        yield f"The additive model has too many features to whiten (decorrelate), so {instead}."
     elif needed > (rows or 1) and not stays_straight:
         least = f"The additive model needs about {float(f'{needed:.2g}'):,.0f} rows at this budget."
         yield f"{least} With {f'{rows:,}' if rows else 'fewer'}, {instead}."
@@ -221,7 +224,7 @@ def show_forecast(result: Forecast) -> Group:
             "",
             table(("Constraint", "Bound", "Applies to", "Smallest group for a verdict"), rows),
             "",
-            "Training still covers smaller groups, but their verdict will often be undecided."
+            "Smaller groups are still constrained, but noise often leaves their verdict undecided."
             + " The sizes include the people held out for evaluation." * bool(result.set_aside),
         ]
     parts += [
@@ -231,7 +234,10 @@ def show_forecast(result: Forecast) -> Group:
 
 
 def _release_rows(release: ReleaseTerms) -> list[tuple[object, ...]]:
-    """Return a table row for each sum in a release. Only the first describes the release itself."""
+    """Return a table row for each noisy sum in a release (a set of sums over one sample).
+
+    Only the first row gives the release's name, count, mechanism, sample rate and noise.
+    """
     head = release.name, release.count, release.mechanism, f"{release.sample_rate:g}", release.noise
     return [
         (*(("",) * len(head) if at else head), part.title, f"{part.total_noise:.4g}")
@@ -240,7 +246,7 @@ def _release_rows(release: ReleaseTerms) -> list[tuple[object, ...]]:
 
 
 def _constraint_row(entry: ConstraintForecast, rows: int | None) -> tuple[object, ...]:
-    """Return a constraint's table row, which compares the group size with the rows, if known."""
+    """Return a table row with the group size that a constraint needs, and its share of the data."""
     size = entry.smallest_group
     about = "new records" if entry.on == "population" else "training records"
     words = "none: the bound allows no error" if size is None else f"{size:,} {entry.of}"

@@ -52,7 +52,7 @@ _SAMPLED_CHARACTERS = 1000
 _SKEW = 8
 """A quantity gets a log scale if its upper bound is more than this multiple of its median."""
 _QUARTER = 92
-"""Dates that span fewer days get bounds of whole months, since whole years would be too wide."""
+"""A date column that spans fewer days than this gets bounds of whole months, not whole years."""
 
 _PERSON_WORD = (
     "patient|person|customer|cust|client|member|subject|user|employee|student|participant"
@@ -84,7 +84,8 @@ class Unusable(Exception):
 
     Args:
         reason: What the column holds, such as "free text". The user is shown this.
-        proposal: An entry for the column that the job file offers as a comment, if there is one.
+        proposal: A declaration of the column, if there is one to write as a comment for the user to
+            enable.
     """
 
     def __init__(self, reason: str, proposal: dict[str, Any] | None = None) -> None:
@@ -133,7 +134,7 @@ class Profile:
 
     @property
     def mixes_number_formats(self) -> bool:
-        """Whether some of the column's numbers can be read only with other separators."""
+        """Whether some cells are numbers only with other decimal or thousands separators."""
         is_unread = np.isnan(encoding.numbers(self.cells, self.number_format))
         unreadable = self.cells[filled_among(self.cells, is_unread)]
         return bool(numbers.formats_that_parse(unreadable, least=2))
@@ -150,7 +151,7 @@ class Profile:
 
     @property
     def is_named_as_codes(self) -> bool:
-        """Whether the column is named as an id, but has few enough values to be categories."""
+        """Whether the column's name has the word "id", but it has few values, like categories."""
         few = min(_MAX_CODES, len(self.cells) / _ROWS_PER_CODE)
         return "id" in self.name.split() and len(self.counts) <= few
 
@@ -170,7 +171,9 @@ class Profile:
         return bool(_OTHER_ID.search(self.name)) and is_whole and seldom_repeats
 
     def column(self) -> dict[str, Any]:
-        """Return the column's entry in `[data.columns]`, from the first of `DRAFTS` that applies.
+        """Return the column's entry for a job file's `[data.columns]`, by guessing its type.
+
+        The functions in `DRAFTS` are tried from the last to the first, until one applies.
 
         Raises:
             Unusable: If the column should be left out of the job.
@@ -207,7 +210,7 @@ class Profile:
         return sorted(common, key=lambda value: (isinstance(value, str), value))
 
     def share_of(self, values: Sequence[Value]) -> Floats:
-        """Return the share of the rows that has each of some values.
+        """Return, for each of `values`, the share of the rows that have that value.
 
         Args:
             values: The categories to count.
@@ -240,7 +243,7 @@ class Profile:
 
     @cached_property
     def is_mostly_rare(self) -> bool:
-        """Whether under half of the non-empty cells have a value that could be a category."""
+        """Whether under half of the non-empty cells have a value common enough to be a category."""
         categories = self.categories()
         common = self.share_of(categories).sum() if categories else 0
         return bool(common * len(self.cells) < self.counts.total() / 2)
@@ -339,7 +342,7 @@ def _draft_number(profile: Profile) -> dict[str, Any] | None:
 
 
 def _draft_category(profile: Profile) -> dict[str, Any] | None:
-    """Draft the categories of a column of text, or of numbers that are codes."""
+    """List the categories of a text column, or of numbers that are codes, such as postcodes."""
     values = profile.numbers
     has_code_name = _POSTCODE.search(profile.name) or profile.is_named_as_codes
     if not (values is None or has_code_name or _are_codes(values)):
@@ -370,13 +373,19 @@ def _draft_date(profile: Profile) -> dict[str, Any] | None:
 
 
 def _draft_text(profile: Profile) -> None:
-    """Suggest an encoder for free text, but only in a comment, as it would download a model."""
+    """Leave a column of free text out of the job, and suggest a pretrained encoder for it.
+
+    The suggestion is only a comment in the job file, as using the encoder would download a model.
+    """
     if profile.is_prose:
         raise Unusable(TextColumn.expected, proposal={"text": PROPOSED_ENCODERS["text"]})
 
 
 def _draft_image(profile: Profile) -> None:
-    """Suggest an encoder for image paths, but only in a comment, as it would download a model."""
+    """Leave a column of image paths out of the job, and suggest a pretrained encoder for it.
+
+    The suggestion is only a comment in the job file, as using the encoder would download a model.
+    """
     if profile.mostly(lambda text: _IMAGE_FILE.search(text) and "://" not in text):
         raise Unusable(ImageColumn.expected, proposal={"image": PROPOSED_ENCODERS["image"]})
 

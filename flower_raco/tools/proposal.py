@@ -18,13 +18,14 @@ from flower_raco.report.text import plain, table
 def show_proposal(
     job: Job, plan: Plan, model: ModelChoice, pins: Mapping[str, bool], own: str
 ) -> Group:
-    """Return tables of a plan's columns, terms and releases, to print with rich.
+    """Return tables of a plan's columns, privacy terms and noisy sums, to print with rich.
 
     Args:
         job: The job from which the plan was made.
         plan: What the site would agree to.
         model: The model that the site would run.
-        pins: For each peer under the site's `[peers]`, whether a serving key is listed.
+        pins: For each peer under the site's `[peers]`, whether the key that it uses for `site
+            serve` is listed.
         own: The site's name.
     """
     return Group(
@@ -40,7 +41,7 @@ def show_proposal(
 
 
 def releases(plan: Plan) -> Group:
-    """Return a table of every sum that a plan asks for, and a sentence on the held-out table.
+    """Return a table of every sum that a plan asks for, and whether it reads the site's test file.
 
     Args:
         plan: The plan to describe.
@@ -69,14 +70,14 @@ def releases(plan: Plan) -> Group:
 
 
 def _not_binding(job: Job) -> str:
-    """Explain that the job's strategy and constraints are not part of what is approved."""
+    """Explain that an approval fixes the noisy sums, but not the job's algorithm or constraints."""
     text = (
         "An approval binds the coordinator to the tables above, and to nothing else in the job. "
-        "Within these releases it can use any strategy, constraints or bounds, and this site "
+        "With these noisy sums it can use any strategy, constraints or bounds, and this site "
         "cannot tell."
     )
     titles = dict.fromkeys(constraint.title for constraint in job.constraints)
-    return f"{text} The job says that it aims at {listing(titles)}." if titles else text
+    return f"{text} The job's stated constraints are {listing(titles)}." if titles else text
 
 
 def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
@@ -108,20 +109,20 @@ def _labels(schema: Schema) -> str:
 
 
 def _terms(plan: Plan, model: ModelChoice, peers: str) -> Iterator[tuple[str, str]]:
-    """Yield the rows of the table of terms, such as the model and who must be trusted."""
+    """Yield table rows on the plan's model, peers, trust mode, privacy unit and rounds."""
     size = f", {plan.network.size:,} trained parameters" if plan.network else ""
     yield "Model", f"{model.factory or model.kind}{size}"
     yield "Peers", peers
     guarantee = guarantee_of(plan)
     yield "Trust", guarantee.trust_note
     if plan.min_sites:
-        yield "Leaving", guarantee.dropout_rule_note
+        yield "Dropouts", guarantee.dropout_rule_note
     yield "Protects", f"each {guarantee.unit}"
     yield "Rounds", f"{plan.rounds:,}"
 
 
 def _peers(plan: Plan, pins: Mapping[str, bool], own: str) -> str:
-    """Describe the plan's other sites, and which key the site named `own` has pinned for each."""
+    """List the plan's sites other than `own`, and which of their keys are under its `[peers]`."""
 
     def pinned(name: str) -> str:
         if name not in pins:

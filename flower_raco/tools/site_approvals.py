@@ -43,12 +43,12 @@ def replaced_by(approvals: Approvals, plan: Plan) -> list[Approval]:
 
 
 def still_in_use(approvals: Approvals, plan: Plan, title: str) -> list[Approval]:
-    """Find the approvals of a job whose older rows stay in use after the job is approved again.
+    """Find a job's earlier approvals whose stored records stay in use if it is approved again.
 
     Args:
         approvals: The site's approvals.
         plan: The plan that is about to be approved.
-        title: The job's file, the command and its options.
+        title: The new approval's label: the job file, the command and its options.
 
     Returns:
         The approvals of the same plan that have an unfinished run, and the approvals with the same

@@ -1,6 +1,6 @@
-"""Showing an operator what a site has spent of its lifetime budget, and what a plan would cost.
+"""Showing an operator how much privacy budget a site has spent, and what a plan would cost.
 
-This only displays figures. The ledger itself decides whether a plan fits.
+This only displays figures. The ledger, which records the spending, decides whether a plan fits.
 """
 
 import math
@@ -17,11 +17,11 @@ from flower_raco.report.guarantee import guarantee_of
 from flower_raco.report.text import plain, table
 
 _ROUNDING = 1e-9
-"""The fraction by which a ledger lets a total exceed its limit. A smaller remainder shows as 0."""
+"""The fraction by which spending may exceed the budget, for rounding. Less left shows as 0."""
 
 
 class _Limit(NamedTuple):
-    """One quantity that a ledger adds up and keeps within a limit, such as epsilon."""
+    """One measure of privacy cost, such as epsilon, with its limit, spending and cost per run."""
 
     name: str
     lifetime: float
@@ -29,7 +29,7 @@ class _Limit(NamedTuple):
     each_run: float
 
     def amounts(self, runs: int) -> list[float]:
-        """Return the limit, the amount spent, the cost of `runs` runs, and what they leave."""
+        """Return the limit, the amount spent, the cost of `runs` runs, and what would remain."""
         taken = runs * self.each_run
         left = self.lifetime - self.spent - taken
         return [self.lifetime, self.spent, taken, left if left > _ROUNDING * self.lifetime else 0.0]
@@ -45,7 +45,7 @@ class _Limit(NamedTuple):
 
 
 def show_quote(ledger: Ledger, plan: Plan, runs: int = 1) -> Group:
-    """Show a plan's cost beside what a site has spent and would have left. Nothing is recorded.
+    """Show a plan's privacy cost, what the site has spent, and what would remain. Nothing is spent.
 
     Args:
         ledger: The site's ledger, which must have a budget.
@@ -71,7 +71,7 @@ def show_quote(ledger: Ledger, plan: Plan, runs: int = 1) -> Group:
         epsilons = (accounting.gaussian_epsilon(x, budget.delta) for x in limits[0].amounts(runs))
         columns.append([f"{each:.3g}" for each in epsilons])
     return Group(
-        plain(f"Cost to this site, by its ledger's rule {statement.rule!r}", "bold"),
+        plain(f"Privacy cost to this site, added up by the rule {statement.rule!r}", "bold"),
         table(headings, zip(titles, *columns, strict=True)),
         "",
         plain(_at_own_delta(statement, budget, plan, epsilon)),
@@ -81,7 +81,10 @@ def show_quote(ledger: Ledger, plan: Plan, runs: int = 1) -> Group:
 
 
 def _limits(statement: Statement, budget: Budget, plan: Plan, epsilon: float) -> list[_Limit]:
-    """List the quantities that the ledger's rule adds up. `epsilon` is the plan's quoted cost."""
+    """List the costs that the ledger adds up: epsilon and delta, or Gaussian DP's mu squared.
+
+    `epsilon` is the cost of one run of the plan, from `Ledger.quote`.
+    """
     if statement.rule == "sum":
         return [
             _Limit("epsilon", budget.epsilon, statement.epsilon, epsilon),
@@ -93,7 +96,7 @@ def _limits(statement: Statement, budget: Budget, plan: Plan, epsilon: float) ->
 
 
 def _mu_squared(plan: Plan) -> float:
-    """Return a plan's cost in Gaussian DP, as mu squared. Like the ledger, count 0 if undefined."""
+    """Return a plan's cost in Gaussian DP, as mu squared, or 0 if undefined, as the ledger does."""
     return accounting.mu_squared(tuple(plan.releases)) or 0.0
 
 
@@ -102,7 +105,7 @@ def _at_own_delta(statement: Statement, budget: Budget, plan: Plan, epsilon: flo
     restated = accounting.epsilon_of(tuple(plan.releases), budget.delta)
     rule = "The ledger adds up the plans' own epsilons and deltas."
     if statement.rule == "gaussian":
-        rule = "The ledger adds up mu squared, so the last column does not add up."
+        rule = "The ledger adds up mu squared (Gaussian DP), so the epsilons shown do not add up."
     if budget.delta > accounting.MAX_DELTA:
         usual = accounting.epsilon_of(tuple(plan.releases), accounting.USUAL_DELTA)
         rule += (
@@ -116,7 +119,7 @@ def _at_own_delta(statement: Statement, budget: Budget, plan: Plan, epsilon: flo
 
 
 def _conclusion(limits: list[_Limit], runs: int, times: str) -> Iterator[RenderableType]:
-    """Yield the largest share of any limit that the runs take, and a warning if some do not fit."""
+    """Yield a sentence on the runs' share of the budget, and a warning if they do not all fit."""
     tightest = max(limits, key=lambda limit: limit.each_run / limit.lifetime)
     share = _percentage(runs * tightest.each_run / tightest.lifetime)
     measure = f", counted in {tightest.name}" if len(limits) > 1 else ""
@@ -139,7 +142,7 @@ def _percentage(share: float) -> str:
 
 
 def statement_as_json(statement: Statement) -> Json:
-    """Return a ledger's statement as the JSON that `flower-raco site ledger --json` prints.
+    """Return a site's privacy spending as the JSON that `flower-raco site ledger --json` prints.
 
     Args:
         statement: The ledger's budget, its total spending, and each charged run.
@@ -169,7 +172,7 @@ def statement_as_json(statement: Statement) -> Json:
 
 
 def show_account(account: Json) -> Group:
-    """Return a ledger's budget, its spending and a table of its runs, to print with rich.
+    """Return a site's privacy budget, its spending and a table of its runs, to print with rich.
 
     Args:
         account: The result of `statement_as_json`.
@@ -190,7 +193,7 @@ def show_account(account: Json) -> Group:
 
 
 def _row(plan: Json) -> tuple[str, ...]:
-    """Format one charged run as a row of the table."""
+    """Format one run's id, date, privacy cost, trust mode and rounds as a table row."""
     cost = f"{plan['epsilon']:.4g}", f"{plan['delta']:g}"
     rounds = f"{plan['rounds_released']} of {plan['rounds']}"
     return plan["training"][:12], plan["charged"], *cost, plan["trust"], rounds

@@ -2,7 +2,7 @@
 
 The results are for the operator alone, and may quote records. A coordinator does learn whether the
 site takes part, though. So a problem that depends on the values in the rows is marked as such, and
-must not stop an approval.
+must not stop an approval, because the refusal would reveal something about the rows.
 """
 
 import warnings
@@ -40,14 +40,17 @@ from flower_raco.tools.site_setup import quoted
 
 @dataclass(frozen=True)
 class Remark:
-    """One result of a review, for the operator to read."""
+    """One result of checking a job against a site's rules and data, for the operator to read."""
 
     level: Literal["ok", "warning", "problem"]
     """How serious the result is."""
     text: str
     """What was found, and what to do about it."""
     depends_on_rows: bool = False
-    """Whether the remark depends on the values in the rows. If so, it must not stop an approval."""
+    """Whether the remark depends on the values in the rows.
+
+    If so, it must not stop an approval, because the refusal would reveal something about the rows.
+    """
 
 
 class Review:
@@ -60,8 +63,9 @@ class Review:
         site: The site file.
         job: The job to check.
         sites: The number of sites, for a job that does not give it. If this is None too, the site
-            and its pinned peers are counted.
-        stages: Makes the plan's releases, for anything but a single training run.
+            and the peers under its `[peers]` are counted.
+        stages: A function that divides the privacy budget among the plan's noisy sums. Leave it out
+            for a single training run.
 
     Attributes:
         model: The model that the site would train.
@@ -92,9 +96,9 @@ class Review:
         if self.job.data.drafted:
             yield Remark("warning", f"the job's epsilon is conditional. {DRAFTED}")
         if self.job.model.family.is_user_code and to_serve and not site.model:
-            yield Remark("problem", "the job has a custom model; name your copy under [model]")
+            yield Remark("problem", "the job has a custom model; set [model] in the site file")
         elif self.job.model.family.is_user_code:
-            text = "the job has a custom model, which is compared with the site's only at enrolment"
+            text = "the job's custom model is compared with the site's only when a run starts"
             yield Remark("warning", text)
         if to_serve and site.serve.max_rows * plan.data.kept > MAX_KEPT:
             size = f"{site.serve.max_rows:,} rows of {plan.data.kept:,} numbers each"
@@ -120,7 +124,7 @@ class Review:
             yield Remark("problem", str(error))
 
     def deadlines(self) -> Deadlines:
-        """Return the plan's deadlines, from a timing run on synthetic rows.
+        """Return the fixed time to allow for each round, measured on synthetic rows.
 
         Call this before `check_data`, so that the records cannot affect the timing, even through
         the amount of memory in use.
@@ -141,7 +145,7 @@ class Review:
         if self.job.federation.held_out and site.held_out:
             yield from self._check_table("held_out", site.held_out, to_serve)
         elif self.job.federation.held_out:
-            text = "the job uses held-out tables; this site has none, so it adds only noise there"
+            text = "the job uses held-out test files; this site has none, so adds only noise there"
             yield Remark("warning", text)
 
     def _build_model(self) -> Model:
@@ -149,9 +153,10 @@ class Review:
         return matching_model(partial(self.site.own_model, default=self.model), self.plan)
 
     def _require_serving_peers(self) -> None:
-        """Raise an error if the pins alone show that too many peers run on stock SuperNodes.
+        """Raise an error if the keys under `[peers]` show that too many peers use stock SuperNodes.
 
-        This only tells the operator early. The serving site checks the real roster itself.
+        A coordinator can read such a peer's key. This check only tells the operator early: `site
+        serve` checks each run's actual sites itself.
         """
         site, plan = self.site, self.plan
         terms = site.serving_terms(plan)
@@ -214,11 +219,11 @@ class Review:
             raise
         except UserError as error:
             advice = self._layout_advice(source)
-            text = f"{advice}. Without that, {error}" if advice else str(error)
+            text = f"{advice}. With the present settings, {error}" if advice else str(error)
             raise UserError(text) from None
 
     def _header_doubt(self, source: Table) -> str | None:
-        """Return a warning if the site file's `header` seems not to suit the table."""
+        """Return a warning if the site file's column names (`header`) or separator look wrong."""
         site = self.site
         with suppress(UserError), warnings.catch_warnings(action="ignore"):
             found = find_layout(source, site.header, site.encoding, site.header)
@@ -230,7 +235,7 @@ class Review:
         return None
 
     def _layout_advice(self, source: Table) -> str | None:
-        """Return what to change in the site file if the table has another layout than it says."""
+        """Return advice if a site setting, such as `separator`, does not fit the data file."""
         site = self.site
         names = list(map(site.own_name, self.job.data.names))
         found = find_layout(source, names, site.encoding, site.header)
@@ -243,7 +248,10 @@ class Review:
 
 
 def _findings(parsed: ParsedTable) -> list[Finding]:
-    """Inspect a table. A crash becomes a finding: a row may cause it, so it must stop nothing."""
+    """Return the problems found in a table's rows, with any exception reported as one more.
+
+    One row could cause the exception, so raising it would let that row stop an approval.
+    """
     try:
         return list(dict.fromkeys(inspect(parsed)))
     except Exception as error:
@@ -251,7 +259,7 @@ def _findings(parsed: ParsedTable) -> list[Finding]:
 
 
 def read_site_table(site: SiteFile, path: Path, names: Sequence[str]) -> pd.DataFrame:
-    """Read a table for a site's operator, in the layout and the spellings that the site file gives.
+    """Read a site's data file, using the file format, column names and spellings in its site file.
 
     Args:
         site: The site file.

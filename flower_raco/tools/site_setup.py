@@ -1,4 +1,4 @@
-"""Setting up a real site: writing its site file, its keys and its ledger."""
+"""Setting up a real site: its settings file, its keys, and its ledger of privacy spending."""
 
 import tomllib
 from pathlib import Path
@@ -79,8 +79,8 @@ def site_file_text(
         data: The path of the training table.
         held_out: The path of a separate test table, or None.
         person: The column that identifies a person, or None to protect each row by itself.
-        epsilon: The lifetime budget's epsilon.
-        delta: The lifetime budget's delta.
+        epsilon: The epsilon that all of the site's runs together may spend.
+        delta: The delta that all of the site's runs together may spend.
         loader: The site's own function for reading its tables, as "module:function".
         serve: The settings for `flower-raco site serve`.
     """
@@ -117,8 +117,8 @@ def quoted(text: str) -> str:
 def peer_line(site: SiteFile) -> str:
     """Return the line with a site's public keys, for other sites to add under `[peers]`.
 
-    A site counts as a serving site if its file names a SuperLink under `[serve]`. Only such a site
-    gets a serving key, which is made here if it is missing.
+    A site whose file names a SuperLink under `[serve]` also gets a second key, which only `site
+    serve` uses. That key is made here if it is missing.
 
     Args:
         site: This site's file.
@@ -152,7 +152,7 @@ def create_site(path: Path, text: str, rule: Rule) -> SiteFile:
     for file in (path, site.ledger, site.key, site.serve.key):
         if file.exists():
             raise UserError(
-                f"{file} exists; set a site up only once, or its spending would be lost"
+                f"{file} exists; set a site up only once, or its spent budget would be forgotten"
             )
     path.parent.mkdir(parents=True, exist_ok=True)
     node_key(site.serve)

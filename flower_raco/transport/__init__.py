@@ -2,6 +2,6 @@
 
 Flower has no public API for joining a SuperLink as a node, or for coordinating a run from another
 machine. So this package uses Flower's internals, and the project pins Flower's minor version.
-Nothing here reads a record or makes a reply. It passes on the bytes that the core returns, as a
-stock SuperNode does.
+Nothing here reads a record or makes a reply. It passes on the bytes that `flower_raco.core`
+returns, as a stock SuperNode does.
 """

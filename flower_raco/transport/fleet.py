@@ -39,13 +39,13 @@ from flower_raco.core.base.files import write_atomically
 from flower_raco.core.site.protocol import MAX_BODY_BYTES, MAX_HEADER_BYTES, PIECE_BYTES
 
 _OBJECTS_OF_ONE_PIECE = 3
-"""How many objects a short message has: the message, its content, and one `ConfigRecord`."""
+"""Flower sends a short message in three parts: the message, its content and a `ConfigRecord`."""
 _MOST_OBJECTS = _OBJECTS_OF_ONE_PIECE + MAX_BODY_BYTES // PIECE_BYTES
 _MOST_BYTES = MAX_HEADER_BYTES + MAX_BODY_BYTES
 _PIECE_SECONDS = 180.0
-"""The longest that the SuperLink waits for one object."""
+"""The longest that the SuperLink waits for one part (object) of a message to upload."""
 TIMEOUT = httpx.Timeout(30.0, read=_PIECE_SECONDS, write=_PIECE_SECONDS)
-"""The time limits of a request. On a slow network, one object can outlast Flower's usual 30 s."""
+"""The time limits of a request. On a slow network, one transfer can exceed Flower's usual 30 s."""
 _OFFLINE_SECONDS = 2.0
 """How long a restarted node stays offline.
 
@@ -70,7 +70,7 @@ def _require_small(response: httpx.Response) -> None:
 
 
 class Arrival:
-    """A message that the SuperLink has announced, but whose objects may still be uploading.
+    """A message that the SuperLink has announced, but whose parts (objects) may be uploading.
 
     Args:
         client: The client through which to download the objects.
@@ -91,7 +91,7 @@ class Arrival:
         )
 
     def fetch(self, before_object: Callable[[int], None] = lambda count: None) -> Message | None:
-        """Download the objects that are available, without waiting for the others.
+        """Download the parts (objects) of the message that are ready, without waiting for the rest.
 
         Flower's own function for this would sleep for seconds whenever an object is missing.
 
@@ -129,7 +129,8 @@ class FleetConnection:
 
     Args:
         address: The SuperLink's address, as "HOST:PORT".
-        certificate: The certificate of the SuperLink or its authority, or None for a public one.
+        certificate: The certificate of the SuperLink or its authority, or None to trust the public
+            certificate authorities.
         key: The private key that identifies the node.
         id_file: Where to keep the node's id between restarts.
     """
@@ -153,7 +154,7 @@ class FleetConnection:
         """Keep the node online at the SuperLink for the length of a block.
 
         The SuperLink would count a killed process as online for minutes. So the node's id is saved,
-        and the next process signs that id off before it joins.
+        and the next process reports that id as offline before it joins.
 
         Yields:
             The node's id.
@@ -198,7 +199,7 @@ class FleetConnection:
         self._online_until = now + constant.HEARTBEAT_PATIENCE * interval
 
     def before_silence(self, seconds: float) -> None:
-        """Try to stay online during some work. A failed heartbeat is ignored, so the work goes on.
+        """Ask the SuperLink to count the node as online while it works. A failure is ignored.
 
         The next call to `receive` sends another heartbeat, and raises an error if that fails too.
 
@@ -250,7 +251,7 @@ class FleetConnection:
             push(name, parts[name].deflate())
 
     def _before_object(self, count: int) -> None:
-        """Stay online during a transfer, which can be slow if its message has many objects."""
+        """Keep the node online while one of a message's `count` parts is transferred."""
         self.before_silence(_PIECE_SECONDS if count > _OBJECTS_OF_ONE_PIECE else 0.0)
 
     def _sign_off(self, node: int) -> None:

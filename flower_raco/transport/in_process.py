@@ -1,4 +1,4 @@
-"""A Flower grid that calls its nodes in this process, and messages that work with any grid."""
+"""A Flower `Grid` that runs simulated nodes in this process, and a way to address any node."""
 
 import time
 from collections.abc import Iterable
@@ -17,7 +17,9 @@ _FIRST_NODE = 2  # Node 1 is Flower's SuperLink.
 
 
 class InProcessGrid(Grid):
-    """A grid whose nodes all run one ClientApp. They are numbered as in Flower's own simulation.
+    """A Flower `Grid` whose nodes all run one ClientApp in this process.
+
+    The nodes are numbered as in Flower's own simulation.
 
     Args:
         app: The app that answers the messages to every node.

@@ -27,9 +27,12 @@ from flower_raco.core.base.errors import UserError
 from flower_raco.transport.fleet import TIMEOUT, Arrival
 
 AppFiles = Callable[[], Mapping[str, str]]
-"""A function that returns the texts of a Flower app's files, by name. Each attempt calls it."""
+"""A function that returns the texts of a Flower app's files, by name.
+
+It is called again for each attempt to start a Flower run.
+"""
 _TRIES = 10
-"""How often to start a new Flower run if the SuperLink's executor claims the task first."""
+"""How many Flower runs to start, at most, if the SuperLink keeps executing them itself."""
 
 
 class _Grid(HttpGrid):
@@ -88,11 +91,12 @@ def grid_at(address: str, certificate: bytes | None, app: AppFiles) -> Iterator[
 
     Args:
         address: The SuperLink's address, as "HOST:PORT".
-        certificate: The certificate of the SuperLink or its authority, or None for a public one.
+        certificate: The certificate of the SuperLink or its authority, or None to trust the public
+            certificate authorities.
         app: Returns the files of the run's app. Only stock SuperNodes run the ClientApp in them.
 
     Yields:
-        The grid through which to reach the sites.
+        The Flower `Grid` through which to send messages to the sites.
 
     Raises:
         UserError: If the SuperLink's own executor claims every run that is started.
@@ -112,7 +116,7 @@ def grid_at(address: str, certificate: bytes | None, app: AppFiles) -> Iterator[
 
 
 def _claim_task(address: str, certificate: bytes | None, app: AppFiles) -> str:
-    """Start a Flower run, claim its task, and return the task's token."""
+    """Start a Flower run, claim the task of executing it, and return the task's access token."""
     with (
         closing(ControlHttpClient.from_server_address(address, False, certificate, [])) as control,
         closing(RuntimeHttpClient.from_server_address(address, False, certificate, [])) as executor,
@@ -125,4 +129,4 @@ def _claim_task(address: str, certificate: bytes | None, app: AppFiles) -> str:
             task = executor.AcquireTask(runtime.AcquireTaskRequest(agentapp_fab_hashes=[digest]))
             if task.token:
                 return task.token
-    raise UserError("the SuperLink keeps taking the run itself; start it with --isolation process")
+    raise UserError("the SuperLink executes each run itself; restart it with --isolation process")

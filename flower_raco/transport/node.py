@@ -1,6 +1,6 @@
 """The main loop of `flower-raco site serve`, with its log and the key that identifies its node.
 
-The loop joins the SuperLink, passes each message to the core's `Service`, and sends back the reply.
+The loop joins the SuperLink, passes each message to the site's `Service`, and sends back the reply.
 After any failure it joins again.
 """
 
@@ -22,7 +22,7 @@ from flower_raco.core.site.site_file import Serve, SiteFile
 from flower_raco.transport.fleet import FleetConnection, NotAdmitted
 
 _BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.1, 1.0
-"""The pause between polls. Each costs the SuperLink milliseconds, so only a busy site is quick."""
+"""The pauses between polls. Polls load the SuperLink, so only a site in mid-run polls often."""
 _BUSY_SECONDS = 10.0
 """For how long after its last reply a site expects another round, and so counts as busy."""
 _RETRY_SECONDS = 2.0
@@ -69,12 +69,12 @@ def serve(path: Path) -> None:
 
 
 def node_key(settings: Serve) -> ec.EllipticCurvePrivateKey:
-    """Return the key by which a SuperLink knows the site's node. It has no part in the masks.
+    """Return the key by which a SuperLink knows the site's node. It is not used to mask replies.
 
     If there is no key yet, one is made, in the format that `flwr supernode register` takes.
 
     Args:
-        settings: The site file's `[serve]` table, which names the key's file.
+        settings: The site file's `[serve]` section, which names the key's file.
 
     Raises:
         UserError: If the file holds any other kind of key.
@@ -95,7 +95,7 @@ def node_key(settings: Serve) -> ec.EllipticCurvePrivateKey:
 
 
 def _delete_needless_snapshots(path: Path) -> None:
-    """Delete snapshots that a killed process left behind. A failure is only logged."""
+    """Delete stored copies of records that a killed process left behind. Only log a failure."""
     try:
         Service(path).delete_needless_snapshots()
     except (UserError, OSError) as error:  # The operator can fix this while the site serves.
@@ -161,10 +161,10 @@ class _OneLine(logging.Formatter):
 
 
 class _NoRepeats(logging.Filter):
-    """Drops a refusal or a connection failure that repeats the line before it.
+    """A log filter that drops a refusal or a connection failure if it repeats the previous line.
 
     A coordinator asks again and again while it waits for an approval, and so does a site that waits
-    for its SuperLink. Every other line is kept, so that no overrun goes unlogged.
+    for its SuperLink. Every other line is kept, so that every missed deadline is logged.
     """
 
     _previous = ""

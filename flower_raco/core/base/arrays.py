@@ -18,7 +18,7 @@ DeviceArray = Any
 """A NumPy array, or a torch tensor on whichever device does the computing."""
 
 _ROWS_AT_ONCE = 256
-"""The number of rows that `digest_of` converts at a time: 100 MB of the widest table."""
+"""The number of rows that `digest_of` converts at a time: 100 MB at the most features."""
 
 
 def namespace(array: DeviceArray) -> Any:
@@ -118,7 +118,10 @@ def unpack(packed: bytes) -> Arrays:
 
 
 def _require_memory(size: int) -> None:
-    """Raise MemoryError if `size` bytes cannot be allocated, where safetensors would abort."""
+    """Raise MemoryError if `size` bytes cannot be allocated.
+
+    safetensors would abort the whole process instead.
+    """
     np.empty(size, np.uint8)
 
 

@@ -1,4 +1,4 @@
-"""Choosing where torch computes, and telling a bad record from a broken machine."""
+"""Choosing torch's device, and telling whether a record or the machine caused an error."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -24,7 +24,10 @@ After freeing such a block, glibc reuses memory for smaller ones instead of mapp
 Fresh pages can take a quarter of a small network's step.
 """
 _TRIES = 2
-"""How many times a record must fail to count as bad, since one failure may be transient."""
+"""How often work on a record must fail before the record is dropped.
+
+One failure may be transient.
+"""
 
 
 class Device:
@@ -64,7 +67,7 @@ class Device:
         return torch.as_tensor(array, device=self.torch)
 
     def place(self, array: NDArray[Any] | Tensor) -> DeviceArray:
-        """Convert a small array, such as the logits, to the type that is fastest on this device.
+        """Convert a small array, such as the logits, to the array type that is fastest here.
 
         Args:
             array: A NumPy array or a tensor.

@@ -1,4 +1,7 @@
-"""One-way migrations of what a site has stored: plans and snapshots."""
+"""One-way upgrades of the files that a site has stored in older formats.
+
+A plan lists a run's releases (noisy sums). A snapshot holds the site's encoded records.
+"""
 
 import re
 from typing import Any
@@ -10,11 +13,14 @@ from flower_raco.core.base.arrays import Arrays, with_prefix
 Json = dict[str, Any]
 
 _ROLES = {"survey": "survey", "check": "check", "held_out": "check"}
-"""The role that a release's name implied in a plan of format 1. Any other name meant "step"."""
+"""The role that the name of a release (a noisy sum) implied in a plan of format 1.
+
+Any other name meant "step".
+"""
 
 
 def plan(stored: Any) -> Any:
-    """Upgrade a plan from format 1 to format 2.
+    """Upgrade a stored plan, which lists a run's releases (noisy sums), from format 1 to 2.
 
     Format 1 left out a release's role and trial number where the release's name implied them.
 
@@ -41,14 +47,19 @@ def plan(stored: Any) -> Any:
 
 
 def _with_role(release: Json) -> Json:
-    """Add the role and the trial number that a release's name implies, as in "check_2"."""
+    """Return a stored release (a noisy sum) with the role and trial that its name implies.
+
+    For example, "check_2" has the role "check" (private evaluation) and the trial number 2.
+    """
     numbered = re.fullmatch(r"(.*)_(\d\d?)", release["name"])
     stem, trial = numbered.groups() if numbered else (release["name"], "0")
     return {"role": _ROLES.get(stem, "step"), "trial": int(trial)} | release
 
 
 def snapshot(arrays: Arrays) -> Arrays:
-    """Upgrade a snapshot from format 1, which stored a dense feature matrix, to format 2.
+    """Upgrade a snapshot (a site's file of encoded records) from format 1 to format 2.
+
+    Format 1 stored a dense feature matrix.
 
     Args:
         arrays: The arrays in the snapshot's file, in either format.

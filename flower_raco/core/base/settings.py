@@ -33,9 +33,9 @@ Choice = TypeVar("Choice")
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 2**23
-"""The most bytes in a job or a site file. 50,000 long category names take half."""
+"""The size limit of a job file or a site file. 50,000 long category names fill half of it."""
 MAX_DEPTH = 32
-"""How deeply tables and lists may be nested. A custom constraint needs eight levels."""
+"""How deeply TOML tables and lists may be nested. A custom constraint needs eight levels."""
 _TOO_DEEP = f"tables and lists are nested past the limit of {MAX_DEPTH} levels"
 _PART_OF_A_KEY = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""
 _DEEP_KEY = re.compile(rf"(?<![\w\\-])(?:{_PART_OF_A_KEY}){{{2 * MAX_DEPTH}}}")
@@ -91,7 +91,10 @@ class Validated(BaseModel):
 
 
 class Settings(Validated):
-    """The base class of every table that a user or a peer writes. It rejects unknown keys."""
+    """The base class of settings that come from a user or another machine.
+
+    Each subclass describes one TOML table (a section of a file), and rejects unknown keys.
+    """
 
     model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants", serialize_by_alias=True)
 
@@ -135,10 +138,10 @@ def in_plain_python(given: Any, depth: int = 0) -> Any:
 def pick(
     given: Mapping[str, Any], key: str, choices: Mapping[str, Choice], default: str = ""
 ) -> Choice:
-    """Return the choice that a table names, such as the class for a constraint's `kind`.
+    """Return the option that a TOML section selects, such as the class for a constraint's `kind`.
 
     Args:
-        given: The table that the user wrote.
+        given: The section that the user wrote, as a mapping.
         key: The key whose value names the choice.
         choices: The choices by name.
         default: The name to use if the key is absent.
@@ -154,7 +157,7 @@ def pick(
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Return the tables of a TOML file, without its `format_version`.
+    """Return the contents of a TOML file as a nested dict, without its `format_version`.
 
     Args:
         path: A job file or a site file.
@@ -182,7 +185,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Return the tables of a TOML text.
+    """Return the contents of a TOML text as a nested dict.
 
     Args:
         text: The TOML source.
@@ -197,12 +200,12 @@ def parse_toml(text: str) -> dict[str, Any]:
 
 
 def require_format(version: object, source: object, latest: int = FORMAT_VERSION) -> None:
-    """Check that this release can read a stored format version.
+    """Check that this version of flower-raco can read a file's format version.
 
     Args:
         version: The version found in the file, as a number or as text.
         source: The file, for the error message.
-        latest: The newest version that this release reads. It also reads all earlier ones.
+        latest: The newest version that flower-raco reads. It also reads all earlier ones.
 
     Raises:
         UserError: If the version is unknown.

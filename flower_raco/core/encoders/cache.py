@@ -33,8 +33,8 @@ class Cache:
     def get(self, cell: bytes) -> NDArray[np.float32] | None:
         """Return a stored embedding, or None if it has to be computed.
 
-        A real embedding has norm 1. Stored zeros record only a failure, which may have been the
-        machine's, so they count as missing.
+        A real embedding has norm 1. A stored vector of zeros means only that an earlier attempt
+        failed, perhaps through a fault of the machine, so it counts as missing.
 
         Args:
             cell: The SHA-256 of the text or image.
@@ -58,12 +58,13 @@ class Cache:
 def open_cache(folder: Path | None, key: str) -> Iterator[Cache]:
     """Open an encoder's cache, in a file that only the current user can read.
 
-    Another device or library version rounds differently, so each has its own file. If they shared
-    one, a record's last bits would depend on whether someone else's identical cell had been
-    embedded before.
+    Each device and library version rounds differently, so each has its own file. With a shared
+    file, the last bits of a record's embedding would depend on whether another person's identical
+    text or image had been embedded before.
 
     Args:
-        folder: The folder for cache files, or None for a cache in memory that ends with the block.
+        folder: The folder for cache files, or None for a cache in memory that lasts until the
+            `with` block ends.
         key: The encoder's `cache_key`, which identifies everything that affects its rounding.
 
     Yields:
@@ -80,5 +81,5 @@ def open_cache(folder: Path | None, key: str) -> Iterator[Cache]:
         with closing(sqlite3.connect(path or ":memory:", _TIMEOUT_SECONDS)) as connection:
             yield Cache(connection)
     except (sqlite3.Error, OSError) as error:
-        advice = "delete it, or name another folder in FLOWER_RACO_CACHE or as a site's `cache`"
+        advice = "delete it, or name another folder in FLOWER_RACO_CACHE or a site file's `cache`"
         raise UserError(f"cannot use the cache {path}: {error}; {advice}") from None

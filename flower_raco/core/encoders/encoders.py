@@ -33,20 +33,25 @@ _MAX_TOKENS = 512
 _BYTES_PER_TOKEN = 100
 """A text is first truncated to this many bytes for each allowed token, to keep tokenizing fast."""
 _PROBE_SIDES = (1, 1), (48, 16), (320, 480)
-"""The heights and widths of the validation images. They vary, as some processors keep the shape."""
+"""The heights and widths of the synthetic images on which an encoder is validated.
+
+They vary, because some image processors keep an image's aspect ratio.
+"""
 _NARROW_SIDES = 128, 64, 32, 16, 8, 4, 2, 1
 """The short sides of extra validation inputs, for a processor that keeps an image's aspect ratio.
 
-Swin permanently shrinks its windows after a narrow input. These inputs go straight to the model,
-because a processor may refuse a narrow image, or scale it up until it fills the memory.
+A Swin transformer permanently shrinks its attention windows after a narrow input. These inputs go
+straight to the model, because a processor may refuse a narrow image, or scale it up until it fills
+the memory.
 """
 _LONG_SIDE = 256
-"""The long side of those inputs. It is about the size that encoders are trained on, so is cheap."""
+"""The long side of the `_NARROW_SIDES` inputs: about a usual training size, so cheap to run."""
 _MAX_AREA, _MAX_AREA_RATIO = 2**20, 4
-"""A processed image is refused if it has over 2**20 pixels, and over 4 times those of the example.
+"""A resized image is refused if it has over 2**20 pixels and over 4 times the example's pixels.
 
 A processor that keeps the aspect ratio scales a strip of 100 to 1 up to 224 by 22,400 pixels, and
-attention over those takes many gigabytes. The example is square, so ordinary photos always pass.
+attention over those takes many gigabytes. The example (`ImageEncoder.example`, resized in the same
+way) is square, so ordinary photos always pass.
 """
 _SAFE_LOADING: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 """The options with which transformers neither downloads anything nor runs a model's own code."""
@@ -56,14 +61,16 @@ Embedding = NDArray[np.float32]
 
 
 class Encoder(ABC):
-    """A frozen model that turns a cell's content into an embedding. It is validated as it loads.
+    """A frozen model that turns the text or image in one cell of a table into an embedding.
+
+    As it loads, it is tested for random draws and for memory of earlier inputs. See `fault`.
 
     Args:
         folder: The folder with the encoder's files.
         device: Where the encoder computes.
 
     Attributes:
-        digest: The digest of the encoder's files, to which a job is tied.
+        digest: The SHA-256 of the encoder's files, which ties a job to exactly this encoder.
         size: The number of entries in an embedding.
 
     Raises:
@@ -71,9 +78,9 @@ class Encoder(ABC):
     """
 
     example: ClassVar[bytes]
-    """A synthetic cell that every encoder of this kind must be able to embed."""
+    """A synthetic text or image that every encoder of this class must be able to embed."""
     fault: str | None
-    """Why an embedding may depend on more than its own cell, or None if validation passed."""
+    """Why an embedding may depend on more than its own text or image, or None if tests passed."""
 
     def __init__(self, folder: Path, device: Device) -> None:
         files.require_safe_to_load(folder)
@@ -89,7 +96,7 @@ class Encoder(ABC):
             self._load(folder)
 
     def _load(self, folder: Path) -> None:
-        """Load the model and its tokenizer or processor, and embed the example."""
+        """Load the model and its tokenizer or image processor, and embed `example`."""
         # A model's own choice of attention could name a kernel on the hub, which is code.
         options = _SAFE_LOADING | {"use_safetensors": True, "attn_implementation": "eager"}
         model, report = transformers.AutoModel.from_pretrained(
@@ -97,10 +104,10 @@ class Encoder(ABC):
         )
         self._model = model.eval().to(self._device.torch)
         self._parts = {"model": self._model}
-        """The objects that all cells share, and that must therefore never change."""
+        """The objects that are used for every text or image, and so must never change, by name."""
         self._has_pooler = not report["missing_keys"]
         if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
-            raise UserError(f"its weights lack {missing[0]!r}, which would be random")
+            raise UserError(f"its weights lack {missing[0]!r}, whose values would be random")
         self._load_preprocessor(folder)
         with self._single_threaded():
             self._example = self._unit_vector(self.example)
@@ -108,21 +115,22 @@ class Encoder(ABC):
 
     @cached_property
     def cache_key(self) -> str:
-        """The cache key: a digest of everything but the cell that can change an embedding."""
+        """A digest of everything that can change an embedding, apart from the text or image."""
         chip = "cpu" if self._device.is_host else torch.cuda.get_device_name(self._device.torch)
         versions = torch.__version__, transformers.__version__, PIL.__version__
         about = repr((type(self).__name__, self.digest, chip, versions, *self._limits())).encode()
         return hashlib.sha256(about + self._example.tobytes()).hexdigest()
 
     def for_predicting(self) -> Self:
-        """Return the encoder to use with a finished model, which needs no limits on its inputs."""
+        """Return the encoder to use when predicting, without training's limits on input size."""
         return self
 
     def embeddings(self, contents: Sequence[bytes]) -> list[Embedding | None]:
-        """Embed each cell separately. An error is raised only if the machine itself is failing.
+        """Embed each text or image separately. Only a failure of the machine raises an error.
 
         Args:
-            contents: Each cell's text in UTF-8, or the bytes of its image file.
+            contents: For each cell of a table's column, its text in UTF-8, or the bytes of its
+                image file.
 
         Returns:
             Each cell's embedding, or None if the encoder cannot embed the cell.
@@ -141,20 +149,24 @@ class Encoder(ABC):
         return found
 
     def _embedding_unless_bad(self, content: bytes, known_good: bytes) -> Embedding | None:
-        """Embed a cell, or return None if it keeps failing while `known_good` still works."""
+        """Embed a text or image, or return None if it keeps failing while `known_good` works.
+
+        `known_good` is a synthetic input that has worked before. If it fails too, the machine is at
+        fault, and the error is raised.
+        """
         embed = partial(self._checked_embedding, content)
         return unless_record_is_bad(embed, partial(self._unit_vector, known_good))
 
     def _checked_embedding(self, content: bytes) -> Embedding:
-        """Embed a cell, and raise an error unless the result has the example's size."""
+        """Embed a text or image, and raise an error unless the result has `size` entries."""
         embedding = self._unit_vector(content)
         if len(embedding) != self.size:
-            raise ValueError("the embedding's size depends on the input's shape")
+            raise ValueError("the embedding's size depends on the input's shape, but must be fixed")
         return embedding
 
     @contextmanager
     def _single_threaded(self) -> Iterator[int]:
-        """Limit each pass to one thread, because the number of threads changes its rounding.
+        """Limit each forward pass to one thread, because the thread count changes its rounding.
 
         This yields the number of threads that torch had, so that as many passes can run at once.
         """
@@ -167,7 +179,7 @@ class Encoder(ABC):
             torch.set_num_threads(threads)
 
     def _unit_vector(self, content: bytes) -> Embedding:
-        """Run the model on a cell, and scale its output to norm 1."""
+        """Run the model on one text or image, and scale its output to norm 1."""
         with torch.no_grad(), np.errstate(all="ignore"):
             vector = self._vector(content).flatten()
         if not (unit := vector / vector.norm()).isfinite().all():
@@ -175,15 +187,15 @@ class Encoder(ABC):
         return on_host(unit)
 
     def _is_readable(self, content: bytes) -> bool:
-        """Return whether a cell can be decoded. Finding out is far cheaper than retrying a pass."""
+        """Return whether a text or image can be decoded, a far cheaper test than embedding it."""
         return True
 
     def _limits(self) -> tuple[float, ...]:
-        """Return any limits, apart from the files, that decide whether a cell gets an embedding."""
+        """Return any limits on an input's size that the files do not set, for `cache_key`."""
         return ()
 
     def _extra_passes(self) -> Iterator[Callable[[], object]]:
-        """Yield validation passes on inputs that a real cell could produce, but no probe does."""
+        """Yield functions that run the model on possible input shapes that `_probes` lacks."""
         yield from ()
 
     @abstractmethod
@@ -192,22 +204,25 @@ class Encoder(ABC):
 
     @abstractmethod
     def _probes(self) -> list[bytes]:
-        """Return synthetic cells of various sizes for validation, with the largest last."""
+        """Return synthetic texts or images of various sizes for validation, the largest last."""
 
     @abstractmethod
     def _vector(self, content: bytes) -> Tensor:
-        """Return the model's pooled output for a cell, before it is normalised."""
+        """Return the model's pooled output for one text or image, before it is normalised."""
 
 
 class TextEncoder(Encoder):
-    """Embeds a text as the mean over its tokens, or as its first token if the files say so."""
+    """Embeds a text as the mean of its tokens' final hidden states.
+
+    If the model's pooling configuration asks for the first (CLS) token, only that state is used.
+    """
 
     example = b"A made-up sentence."
 
     def _load_preprocessor(self, folder: Path) -> None:
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_SAFE_LOADING)
         if len(self._tokenizer) <= len(self._tokenizer.all_special_tokens):
-            raise UserError("it has no tokenizer; save that too, with `save_pretrained`")
+            raise UserError("it has no tokenizer; save one in its folder with `save_pretrained`")
         files.require_covered(folder, self._tokenizer.vocab_files_names.values())
         self._vocabulary = getattr(self._model.config.get_text_config(), "vocab_size", math.inf)
         self._lock = Lock()  # A tokenizer stores its settings, so threads must take turns.
@@ -222,7 +237,10 @@ class TextEncoder(Encoder):
         )
 
     def _probes(self) -> list[bytes]:
-        """Return texts of the tokenizer's own words, which some tokenizers split at random."""
+        """Return a short and a long text of random words from the tokenizer's vocabulary.
+
+        Real words are needed to expose a tokenizer that splits words at random.
+        """
         known = min(len(self._tokenizer), self._vocabulary)
         tokens = np.random.default_rng(0).integers(int(known), size=2 * self._max_tokens).tolist()
         decode = partial(self._tokenizer.decode, skip_special_tokens=True)
@@ -241,7 +259,10 @@ class TextEncoder(Encoder):
 
 
 class ImageEncoder(Encoder):
-    """Embeds an image as the pooled output, or as the first token if the pooler has no weights."""
+    """Embeds an image as the model's pooled output.
+
+    If the model has no pooling layer with saved weights, the first token's final state is used.
+    """
 
     example = images.synthetic_image()
 
@@ -256,8 +277,8 @@ class ImageEncoder(Encoder):
     def for_predicting(self) -> Self:
         """Return a copy of the encoder that has no limit on an image's area.
 
-        The copy has its own cache. Otherwise an image that it embedded would bypass the limit in
-        training.
+        The copy has its own cache. Otherwise training could find an oversized image's embedding
+        there, and so bypass the limit.
         """
         if not self._keeps_shapes:
             return self

@@ -16,7 +16,7 @@ _CONFIG, _INDEX = "config.json", "model.safetensors.index.json"
 _WEIGHTS = "model.safetensors", "model-*.safetensors", _INDEX
 _TOKENIZER = "tokenizer*", "*vocab.*", "merges.txt", "*.codes", "*.model", "*tokens*.json"
 _FILES = _CONFIG, SENTENCES, POOLING, "*processor_config.json", *_WEIGHTS, *_TOKENIZER
-"""Patterns for the files that determine an embedding. Only these are downloaded and digested."""
+"""Patterns for the files that determine an embedding. No others are downloaded or hashed."""
 _REDIRECTS = {"transformers_weights", "configuration_files", "fast_tokenizer_files", "init_inputs"}
 _REDIRECTS |= {"vocab", "merges"}
 """The keys with which a configuration can make transformers load other files."""
@@ -49,7 +49,7 @@ def find_encoder(name: str, may_download: bool) -> Path:
         if _has_weights(folder := Path(snapshot_download(model, local_files_only=True, **wanted))):
             return folder
     if not may_download:
-        raise UserError(f"the encoder {name!r} is not on this machine; `site check` downloads it")
+        raise UserError(f"the encoder {name!r} is not on this machine; run `site check` to get it")
     try:
         return Path(snapshot_download(model, **wanted))
     except Exception as error:  # The hub's client raises errors of many kinds.
@@ -59,17 +59,17 @@ def find_encoder(name: str, may_download: bool) -> Path:
 
 
 def require_safe_to_load(folder: Path) -> None:
-    """Check that loading an encoder runs no code, and reads only files that its digest covers.
+    """Check that loading an encoder runs no code, and reads only files that `folder_digest` hashes.
 
     Args:
         folder: The encoder's folder.
 
     Raises:
-        UserError: If the weights are not safetensors, a configuration points to other files, or
-            the model is an adapter or is quantized. The caller adds the encoder's name.
+        UserError: If the weights are not safetensors, a configuration points to other files, or the
+            model is an adapter (such as LoRA) or is quantized. The caller adds the encoder's name.
     """
     if not (_has_weights(folder) and (folder / _CONFIG).is_file()):
-        raise UserError(f"it needs {_CONFIG} and model.safetensors; other weights can run code")
+        raise UserError(f"it needs {_CONFIG} and model.safetensors, as other weights can run code")
     shards = read_settings(folder, _INDEX).get("weight_map", {}).values()
     are_covered = all(re.fullmatch(r"model-[\w-]+\.safetensors", str(name)) for name in shards)
     config, tokenizer = (read_settings(folder, name) for name in (_CONFIG, "tokenizer_config.json"))
@@ -83,7 +83,9 @@ def require_safe_to_load(folder: Path) -> None:
 
 
 def require_covered(folder: Path, names: Iterable[str]) -> None:
-    """Check that the digest covers every file that an encoder's tokenizer reads.
+    """Check that `folder_digest` hashes every file that an encoder's tokenizer reads.
+
+    Otherwise two encoders with the same digest could give different embeddings.
 
     Args:
         folder: The encoder's folder.
@@ -93,7 +95,7 @@ def require_covered(folder: Path, names: Iterable[str]) -> None:
         UserError: If one of the files exists and the digest does not cover it.
     """
     if others := {name for name in names if (folder / name).exists()} - set(_covered(folder)):
-        raise UserError(f"its tokenizer reads {min(others)}; save it as a tokenizer.json")
+        raise UserError(f"its tokenizer reads the unsupported {min(others)}; use a tokenizer.json")
 
 
 def folder_digest(folder: Path) -> str:
@@ -120,7 +122,7 @@ def read_settings(folder: Path, name: str) -> dict[str, Any]:
 
 
 def _covered(folder: Path) -> list[str]:
-    """List the files that the digest covers, relative to the folder and in sorted order."""
+    """List the files that `folder_digest` hashes, relative to the folder and in sorted order."""
     found = {file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()}
     return sorted(file.relative_to(folder).as_posix() for file in found)
 

@@ -6,11 +6,14 @@ import numpy as np
 from PIL import Image, ImageOps
 
 _MAX_PIXELS = 2**26
-"""The most pixels that an image may have before it is decoded."""
+"""The most pixels that an image may have. This is checked before the image is decoded."""
 _MAX_ASPECT_RATIO = 100
-"""The limit on an image's long side over its short side, since scaling up multiplies both."""
+"""The limit on an image's long side divided by its short side.
+
+Scaling a very narrow image up to a model's input size would make its long side huge.
+"""
 _FORMATS = "JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP"
-"""The formats that are read. Pillow knows others, and for some of those it starts a program."""
+"""The image formats that are read. For some other formats, Pillow would start another program."""
 
 
 def decode_image(content: bytes) -> Image.Image:
@@ -57,7 +60,7 @@ def image_to_bytes(image: object) -> bytes:
 
 
 def synthetic_image(height: int = 32, width: int = 32) -> bytes:
-    """Return the file of an image of random noise, which is the same in every call.
+    """Return the bytes of a TIFF image of random noise, which is the same in every call.
 
     Args:
         height: The number of rows of pixels.

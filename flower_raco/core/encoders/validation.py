@@ -1,9 +1,10 @@
 """Tests on synthetic inputs whether an encoder's embedding depends on its own input alone.
 
-A network's dropout can be seeded identically for every record. An encoder's random draws cannot,
-because its threads share the generators: one input's draws would depend on the inputs before it.
-For the same reason, an encoder must not write to its own attributes, even in a way that would be
-harmless with a single thread.
+A network that is being trained may use dropout, because it can be seeded identically for every
+record. An encoder may not draw random numbers, because its threads share the generators: one
+input's draws would depend on the inputs before it. Since the threads also share the encoder, an
+encoder must not write to its own attributes, even in a way that would be harmless with a single
+thread.
 """
 
 import random
@@ -26,19 +27,21 @@ def validate_encoder(
     extra_passes: Iterable[Callable[[], object]],
     device: Device,
 ) -> tuple[str | None, bytes]:
-    """Look for random draws and for memory of earlier inputs. This is a test, and not a proof.
+    """Test whether an encoder draws random numbers or remembers earlier inputs. This is no proof.
 
     Args:
         parts: The objects that must not change, such as the model, by name. They must have run
             once, so that anything they create on first use already exists.
         embed: Returns an input's embedding, or None if the encoder cannot embed that input.
         probes: Synthetic texts or images, from small to large. The first must be known to work.
-        extra_passes: Further passes of the model. They may fail, but must not change the model.
+        extra_passes: Functions that run the model on further inputs. They may fail, but must not
+            change the model.
         device: Where the encoder computes.
 
     Returns:
-        The fault that was found, as a phrase for an error message, or None. And the largest probe
-        that was embedded, which is the best test of whether the machine has run out of memory.
+        A pair. The first item is the fault that was found, as a phrase for an error message, or
+        None. The second is the largest probe that was embedded: after a later failure, embedding it
+        again is the best test of whether the machine has run out of memory.
 
     Raises:
         Exception: Any error of the machine itself, as opposed to one that a probe causes.
@@ -80,7 +83,7 @@ def validate_encoder(
 
 
 def _generator_states(device: Device) -> State:
-    """Return fingerprints of the global random generators, by their names in error messages."""
+    """Return a comparable state of each global random generator, under its name for messages."""
     on_gpu = None if device.is_host else torch.cuda.get_rng_state(device.torch)
     return {
         "torch's generator": state_of({"cpu": torch.get_rng_state(), "gpu": on_gpu}),

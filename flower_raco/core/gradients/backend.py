@@ -2,7 +2,7 @@
 
 Every backend gives all records of a round the same dropout masks. If each record drew its own
 masks, its gradient would depend on its position in the batch, and so on which other records are
-present. Shared masks are simply part of the round's model, and need not be secret.
+present. Shared masks are simply part of the model that the round trains, and need not be secret.
 """
 
 from abc import ABC, abstractmethod
@@ -17,11 +17,12 @@ from flower_raco.core.spec.inputs import Inputs
 
 
 class NetworkAdapter(nn.Module):
-    """Wraps a torch module so that it takes a job's stored inputs and returns plain logits.
+    """Wraps a torch module so that it takes records as `Inputs` stores them, and returns logits.
 
     Args:
-        module: The network. It is converted in place: to double precision if any parameter has
-            that, and otherwise to single. Half precision rounds too coarsely to bound a norm.
+        module: The network. It is converted in place: to double precision if any parameter is a
+            double, and otherwise to single precision. Half precision rounds too coarsely to bound a
+            norm.
         inputs: The description of the arrays that the network takes.
     """
 
@@ -51,7 +52,8 @@ class NetworkAdapter(nn.Module):
         """Return the module's output, or that output's `logits` if it has them.
 
         Args:
-            *arguments: The result of `arguments`. If the job lists its inputs, they go by name.
+            *arguments: The result of the method `arguments`. If the job's `data.input` is a list,
+                they are passed to the module as keyword arguments.
         """
         named = dict(zip(self.inputs.columns, arguments, strict=True))
         output = self.module(**named) if self.inputs.are_named else self.module(*arguments)
@@ -83,7 +85,10 @@ class GradientBackend(ABC):
 
     @property
     def full_entries(self) -> int:
-        """The number of entries of each record's gradient that this backend stores in full."""
+        """How many entries of each record's gradient are stored in full, and not as factors.
+
+        This is used to estimate the memory that a batch needs.
+        """
         return sum(parameter.numel() for parameter in self.trained)
 
     @abstractmethod

@@ -1,4 +1,6 @@
-"""Applies one operation of a trace to many records at once, without letting them mix.
+"""Applies one operation of a traced network to many records at once, without letting them mix.
+
+A *trace* is the list of torch operations that a network runs on a batch of one record.
 
 A value in the trace is *per-record* if it is computed from the inputs or from a trained parameter.
 Any other value is *shared* by all records.
@@ -23,7 +25,7 @@ from flower_raco.core.gradients import tracing
 from flower_raco.core.gradients.tracing import aten, kind_of, shape_of
 
 Operation = Callable[..., Any]
-"""A function that computes a node's value from the values of its `all_input_nodes`."""
+"""A function that computes a traced operation's result from the values of its `all_input_nodes`."""
 
 _BATCH_RANKS = {
     **dict.fromkeys([aten.conv1d, aten.max_pool1d, aten.avg_pool1d], range(3, 4)),
@@ -40,7 +42,7 @@ _USING_ONLY_SHAPE = {
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
     *(aten.rand_like, aten.randn_like),
 }
-"""Operations that read their input's shape and none of its values, so their result is shared."""
+"""Operations that read their input's shape and not its values, so all records get one result."""
 _INDEX_ARGUMENTS = {"index", "indices", "offsets", "target", "sorter"}
 """The names that torch gives to arguments which hold indices into another tensor."""
 _SAFE_INDEXING = {aten.index, aten.index_select, aten.gather, aten.scatter, aten.index_put}
@@ -62,28 +64,29 @@ def may_index_other_records(operation: Any) -> bool:
 
 
 def is_per_record(node: fx.Node, per_record: Container[fx.Node]) -> bool:
-    """Return whether an operation's result can differ between records.
+    """Return whether a traced operation's result can differ between records.
 
     Args:
         node: The operation.
-        per_record: The earlier nodes whose values are per-record.
+        per_record: The earlier nodes whose values can differ between records.
     """
     has_record_input = any(source in per_record for source in node.all_input_nodes)
     return has_record_input and kind_of(node) not in _USING_ONLY_SHAPE
 
 
 def stacked_copies(value: Tensor, count: int) -> Tensor:
-    """Return a stacked view that gives every record the same value, without copying any memory.
+    """Return a view that repeats a tensor for every record along a first axis, without copying.
 
     Args:
-        value: A tensor with the shape that it has in the trace.
+        value: A tensor with the shape that it has for a batch of one record. If its first axis has
+            length 1, the records' axis replaces that axis.
         count: The number of records.
     """
     return _stacked(value.expand(count, *value.shape))
 
 
 def as_traced(node: fx.Node) -> Operation:
-    """Return a function that calls a node's operation exactly as the trace does.
+    """Return a function that calls a traced operation unchanged, given its input nodes' values.
 
     Args:
         node: The operation.
@@ -99,10 +102,11 @@ def as_traced(node: fx.Node) -> Operation:
 
 
 def batched(node: fx.Node, per_record: Container[fx.Node], values: Sequence[Any]) -> Operation:
-    """Choose the fastest safe way to apply an operation to stacked values.
+    """Choose the fastest way to apply a traced operation to a batch without mixing its records.
 
-    A known layer takes the stack as its batch. `vmap` handles most other operations, and the rest
-    run on one record at a time.
+    A *stacked* value is one tensor that holds all records' values along its first axis. A layer
+    that is known to keep records apart takes that tensor as its batch. `vmap` handles most other
+    operations, and the rest run on one record at a time.
 
     Args:
         node: The operation.
@@ -110,7 +114,8 @@ def batched(node: fx.Node, per_record: Container[fx.Node], values: Sequence[Any]
         values: Example values of the node's inputs, on which `vmap` is tried.
 
     Returns:
-        A function that takes such values. Its result is stacked if it is per-record.
+        A function of the values of the node's inputs. Its result is stacked if it can differ
+        between records.
     """
     sources, kind = node.all_input_nodes, kind_of(node)
     if kind is operator.getitem or not any(source in per_record for source in sources):
@@ -175,11 +180,11 @@ def _apply_one_by_one(node: fx.Node, per_record: Container[fx.Node], *values: An
 
 
 def _unstacked(node: fx.Node, per_record: Container[fx.Node], values: Sequence[Any]) -> list[Any]:
-    """Give each stacked input of a node the shape (records, *its shape in the trace)."""
+    """Give each per-record input of a node the shape (records, *its shape in a batch of one)."""
     pairs = zip(node.all_input_nodes, values, strict=True)
     return [v.unsqueeze(1) if n in per_record and shape_of(n)[:1] == (1,) else v for n, v in pairs]
 
 
 def _stacked(value: Tensor) -> Tensor:
-    """Convert a tensor of shape (records, *its shape in the trace) to the stacked form."""
+    """Drop the second axis of a (records, ...) tensor if its length is 1, as for a batch of one."""
     return value.squeeze(1) if value.shape[1:2] == (1,) else value

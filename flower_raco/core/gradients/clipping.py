@@ -23,7 +23,8 @@ class Gradients(Protocol):
             onto: The result of an earlier call, to which this sum is added in place.
 
         Returns:
-            The sum as integers. Pass the total of all micro-batches to `Model.finished`.
+            The sum as integers. When all micro-batches are added up, pass the total to
+            `Model.finished`.
         """
 
 
@@ -33,7 +34,7 @@ class Forward(NamedTuple):
     logits: DeviceArray
     """The logits, with shape (outputs, records), in double precision."""
     backward: Callable[[DeviceArray], Gradients]
-    """Runs the backward pass, given each loss's gradient with respect to the record's logits."""
+    """Maps the gradient of each record's loss with respect to its logits to `Gradients`."""
 
 
 def clipped_sum(
@@ -51,7 +52,8 @@ def clipped_sum(
         gradients: The per-record gradients.
         weights: Each record's weight. One person's weights add up to at most 1.
         clip: The clipping norm.
-        stability: A constant that is added to each norm, as automatic clipping does.
+        stability: A constant that is added to each norm, as in the method known as automatic
+            clipping.
         onto: The result of an earlier call, to which this sum is added in place.
 
     Returns:

@@ -1,4 +1,4 @@
-"""The gradient backends for a network that cannot be traced.
+"""Two ways to get per-record gradients from a network that `torch.export` cannot trace.
 
 With either backend, the network's own code only ever sees a batch of one record.
 """
@@ -30,7 +30,8 @@ _BatchFunction = Callable[..., Sequence[Tensor]]
 class OneByOne(GradientBackend):
     """Runs the network on one record at a time, so that no two records ever share a batch.
 
-    The other backends are checked against this one. It is used itself only if none of them works.
+    The other backends are checked against this one. It is used for training only if none of them
+    works.
     """
 
     def forward(self, inputs: Tensor, seed: int) -> Forward:
@@ -66,8 +67,9 @@ class Vectorised(OneByOne):
     def keeps_records_apart(self, example: Tensor) -> bool:
         """Return whether it is certain that `vmap` will never let one record reach another's data.
 
-        Watching one pass shows this only if the network never branches on a value and has no custom
-        backward pass. Logits are computed with gradients off, so such a pass is watched as well.
+        This watches the operations in a forward pass on the example. That is conclusive only if the
+        network never branches on a value and has no custom backward pass. Logits are computed with
+        gradients off, so a pass with gradients off is watched as well.
 
         Args:
             example: A batch of one synthetic record.
@@ -131,7 +133,10 @@ class _OperationWatcher(TorchDispatchMode):
 
 
 class _AttributeWatcher(TorchFunctionMode):
-    """Notices any use of `_LEAKING_ATTRIBUTES`, which `_OperationWatcher` cannot see."""
+    """Notices a tensor's values or gradient being read without a torch operation, as by `tolist`.
+
+    `_LEAKING_ATTRIBUTES` lists these ways, which `_OperationWatcher` cannot see.
+    """
 
     saw_risk = False
 

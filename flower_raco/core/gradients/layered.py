@@ -1,4 +1,6 @@
-"""The fastest gradient backend for networks, which runs a trace on a whole batch.
+"""The fastest way to get a network's per-record gradients: run its trace on a whole batch.
+
+A *trace* is the list of torch operations that the network runs on a batch of one record.
 
 For the common layers, a formula gives the per-record gradients of the weights from the layer's
 input and the gradient at its output. This module has the backend first, and then the formulas.
@@ -24,21 +26,22 @@ _Call = Mapping[str, Any]
 _Formula = Callable[[_Call, Tensor, Tensor], ParameterGradient]
 """Computes a parameter's per-record gradients.
 
-Its arguments are the layer's call, the layer's `inputs`, and the gradient at the layer's output,
-which the formulas name `upstream`.
+Its arguments are `call` (the layer's traced arguments, by name), the layer's `inputs`, and the
+gradient at the layer's output, which the formulas name `upstream`.
 """
 _Saved = dict[fx.Node, tuple[Tensor, GradientEdge]]
-"""For each layer with a formula: its input, and where autograd finds the gradient at its output."""
+"""Each layer's input and its output's autograd edge, saved for the per-record gradient formulas."""
 _OVERWRITABLE = aten.linear, aten.conv2d, aten.group_norm
 """Layers whose output is a new tensor that their backward pass does not read."""
 
 
 class Layered(GradientBackend):
-    """Runs a trace on a batch, and gets each parameter's per-record gradients in the cheapest way.
+    """Runs a network's traced operations on a batch, and gets per-record gradients layer by layer.
 
-    A parameter has a formula if it is used only once, by a known layer. Any other parameter is
-    *copied*: each record gets its own view of it, and that view's gradient is the record's. The
-    backward pass stops at the first trained parameter.
+    If a parameter is used only once, by a layer in `_FORMULAS`, a *formula* computes its gradients
+    from that layer's input and the gradient at its output. Any other parameter is *copied*: each
+    record gets its own view of it, and that view's gradient is the record's gradient. The backward
+    pass stops at the first trained parameter.
 
     Args:
         network: The network to run.
@@ -99,7 +102,7 @@ class Layered(GradientBackend):
         return Forward(logits.detach().T.double().contiguous(), backward)
 
     def _apply(self, node: fx.Node, values: dict[fx.Node, Any], count: int, saved: _Saved) -> Any:
-        """Compute a node's value for the batch, and save what its formulas will need."""
+        """Run one traced operation on the batch, and put what its gradients need in `saved`."""
         per_record = self._per_record
         inputs = {source: values[source] for source in node.all_input_nodes}
         if node in self._layers and input_of(node) not in per_record:  # Such as token positions.
@@ -121,8 +124,8 @@ class Layered(GradientBackend):
     ) -> ParameterGradient:
         """Return the per-record gradients of the trained parameter with this index.
 
-        `upstream` has the gradient at each layer's output under the layer's node, and that of each
-        copied parameter under its index.
+        `upstream` maps each layer's node to the gradient at that layer's output. For a parameter of
+        which each record has its own view, it maps the index to the views' gradients.
         """
         layer, formula, call = self._formulas.get(index, (None, None, {}))
         gradient, parameter = upstream.get(layer or index), self.trained[index]
@@ -136,7 +139,10 @@ class Layered(GradientBackend):
 def _operation_for(
     node: fx.Node, per_record: set[fx.Node], values: Sequence[Any]
 ) -> batching.Operation:
-    """Choose how to apply a node to a batch. To save memory, a ReLU works in place where it can."""
+    """Choose how to run a traced operation on a batch. A ReLU works in place where it can.
+
+    Working in place saves memory.
+    """
     source = node.all_input_nodes[0] if kind_of(node) is aten.relu else None
     if source and len(source.users) == 1 and kind_of(source) in _OVERWRITABLE:
         # Overwriting a view would bypass the edge at which the layer's gradient is read.
@@ -145,7 +151,7 @@ def _operation_for(
 
 
 def _layers_with_formulas(trace: tracing.Trace, trained: dict[fx.Node, int]) -> set[fx.Node]:
-    """Return the known layers that have a trained weight, and share no trained weight."""
+    """Return the layers in `_FORMULAS` that have trained weights, none of them used elsewhere."""
     uses = Counter(index for node, index in trained.items() for _ in node.users)
     layers = set()
     for node in trace.operations:
@@ -157,7 +163,7 @@ def _layers_with_formulas(trace: tracing.Trace, trained: dict[fx.Node, int]) -> 
 
 
 def _formulas_for(node: fx.Node) -> dict[fx.Node, _Formula]:
-    """Return the formula for each weight of a known layer. Other operations have none."""
+    """Return the per-record gradient formula for each weight of a layer, or {} if it has none."""
     if kind_of(node) not in _FORMULAS or not _suits_formulas(node):
         return {}
     call, formulas = arguments_of(node), _FORMULAS[kind_of(node)]
@@ -165,7 +171,7 @@ def _formulas_for(node: fx.Node) -> dict[fx.Node, _Formula]:
 
 
 def _suits_formulas(layer: fx.Node) -> bool:
-    """Return whether a known layer is called in the way that its formulas assume."""
+    """Return whether a layer is called as its gradient formulas (`_FORMULAS`) assume."""
     kind, shape, call = kind_of(layer), shape_of(layer), arguments_of(layer)
     if len(layer.all_input_nodes) < sum(isinstance(value, fx.Node) for value in call.values()):
         return False  # The same tensor is passed as two arguments.
@@ -203,7 +209,7 @@ def _dense_weight(call: _Call, inputs: Tensor, upstream: Tensor) -> ParameterGra
 
 
 def _transposed_weight(call: _Call, inputs: Tensor, upstream: Tensor) -> ParameterGradient:
-    """Handle a dense layer that stores its weight as (inputs, outputs), as GPT-2 does."""
+    """Return the per-record gradients of a dense weight of shape (inputs, outputs) (GPT-2)."""
     rows, columns = shape_of(call["mat2"])
     return outer_products(_by_position(inputs, rows), _by_position(upstream, columns))
 
@@ -214,7 +220,10 @@ def _dense_bias(call: _Call, inputs: Tensor, upstream: Tensor) -> ParameterGradi
 
 
 def _embedding_weight(call: _Call, tokens: Tensor, upstream: Tensor) -> ParameterGradient:
-    """Keep only the rows that a record looks up. A repeated token is summed at its first use."""
+    """Return an embedding table's per-record gradients, as only the rows that each record looks up.
+
+    If a record repeats a token, the token's gradients are summed at its first position.
+    """
     rows, width = shape_of(call["weight"])
     tokens = tokens.reshape(len(tokens), -1)
     are_same = tokens[:, :, None] == tokens[:, None, :]
@@ -224,7 +233,10 @@ def _embedding_weight(call: _Call, tokens: Tensor, upstream: Tensor) -> Paramete
 
 
 def _convolution_weight(call: _Call, inputs: Tensor, upstream: Tensor) -> ParameterGradient:
-    """Treat a convolution as a dense layer over patches, which copy fastest with channels last."""
+    """Return the per-record gradients of a convolution's weight, as a dense layer over patches.
+
+    The channels are moved to the last axis, because the patches are then fastest to copy.
+    """
     outputs, channels, *sizes = shape_of(call["weight"])
     strides, dilations = (_for_each_axis(call[name], sizes) for name in ("stride", "dilation"))
     spans = [(size - 1) * step + 1 for size, step in zip(sizes, dilations, strict=True)]
@@ -275,4 +287,4 @@ _FORMULAS: dict[Any, dict[str, _Formula]] = {
     aten.group_norm: {"weight": _group_norm_weight, "bias": _channel_bias},
     **{kind: {"weight": _convolution_weight, "bias": _channel_bias} for kind in _CONVOLUTIONS},
 }
-"""The known layers. Each has a formula for every argument that can be a trained parameter."""
+"""For each supported layer, the function that gives each of its weights' per-record gradients."""

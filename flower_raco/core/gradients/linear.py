@@ -1,10 +1,10 @@
-"""Per-record gradients of a linear model, and exact sums of its rows, whitened or not.
+"""Per-record gradients of a linear model, and exact sums of records' rows of features.
 
 A record's gradient is the outer product of its logit gradient and its row of features. So its norm
 and the sum over records follow from those two factors, and no gradient is ever formed.
 
 A *basis* is the space in which rows are clipped and summed: either that of the features themselves,
-or that of the features times the coordinator's whitening matrix.
+or that of the features times the whitening matrix, which the coordinator sends to decorrelate them.
 
 Every matrix product that involves a record is exact here, so no record can change even the last bit
 of another record's numbers.
@@ -23,40 +23,52 @@ from flower_raco.core.gradients.clipping import Forward
 from flower_raco.core.records.rows import CompactRows
 
 DIGIT_BITS = exact.BITS // 2
-"""With a whitening matrix, the bits of a row's features, and of each of a scale's two digits.
+"""The fractional bits that a row's features keep when there is a whitening matrix.
 
-The product of a feature and a digit is then no larger than any other statistic's term.
+Each row's fixed-point scale factor is split into a high and a low digit of this many bits too.
+
+The product of a feature and a digit is then no larger than one record's term in any other exact
+sum.
 """
 _DIRECTION_BITS = 14
 """Without a whitening matrix, the fractional bits of a row's direction (the row over its norm)."""
 _LENGTH_BITS = exact.BITS - _DIRECTION_BITS
-"""The fractional bits of a term's norm. It gets more than the direction, as it may be tiny."""
+"""The fractional bits of a scaled row's norm. It may be tiny, so gets more than the direction."""
 _SHRINK = 1 - 2.0**-18
-"""The factor on every term that leaves room in the sensitivity for rounding the whitened sum."""
-_FLOOR_BITS = 14
-"""A row's norm counts as at least about 2**-_FLOOR_BITS of the matrix's largest column L1 norm.
+"""A factor just below 1, by which each scaled row is shrunk before it is added to a whitened sum.
 
-A scale is at most 1 / norm, so this floor bounds the scales. A whitening matrix of width 2,000 for
-eigenvalues from 0.1 to 32 spans a factor of at most 320 * sqrt(2000), so it never meets the floor.
+It leaves room for rounding that sum, so that one person's effect stays within the sensitivity.
+"""
+_FLOOR_BITS = 14
+"""Sets the floor on a whitened row's norm, relative to the size of the whitening matrix.
+
+The floor is about 2**-_FLOOR_BITS times the largest L1 norm of a column of the matrix.
+
+A row is scaled by at most 1 / its norm, so the floor bounds the scale factors. A whitening matrix
+of width 2,000 for eigenvalues from 0.1 to 32 spans a factor of at most 320 * sqrt(2000), so it
+never meets the floor.
 """
 _ERROR_PER_FEATURE = 2.0**-50
 """Twice the error that each feature can add to a squared norm: eight roundings of a double."""
 _CHUNK_VALUES = 2**18
 """How many stored feature values are processed at a time for norms, to keep temporaries small."""
 _MIN_CHUNK_ROWS = 2**10
-"""The fewest rows in such a chunk. With fewer, the work on the matrix in each would dominate."""
+"""The fewest rows in a chunk for norms. With fewer, each chunk's work on the matrix dominates."""
 
 
 @dataclass(frozen=True, eq=False)
 class WhitenedRows:
-    """Rows that have been prepared for summing in a basis. Indexing selects some of the rows."""
+    """Rows of features, rounded for exact summing, with their norms after any whitening.
+
+    Indexing selects some of the rows.
+    """
 
     basis: "Basis"
-    """The basis that prepared the rows."""
+    """The space in which the rows are clipped: the features, or the whitened features."""
     rows: CompactRows
     """The rows, rounded as the basis needs. A whitening matrix is applied only to their sum."""
     norms: DeviceArray
-    """An upper bound on each row's norm in the basis. It depends on that row alone."""
+    """An upper bound on each row's norm after any whitening. It depends on that row alone."""
 
     def __getitem__(self, indices: DeviceArray) -> "WhitenedRows":
         return WhitenedRows(self.basis, self.rows[indices], self.norms[indices])
@@ -78,13 +90,16 @@ class WhitenedRows:
 
 
 class Basis:
-    """The space in which rows are clipped. This base class is the space of the features themselves.
+    """The space in which rows of features are clipped and summed.
 
-    Each coordinate of a term is truncated towards zero, so the exact sum needs no further step.
+    This base class uses the features as they are, with no whitening.
+
+    Each coordinate of a scaled row is truncated towards zero, so the exact sum needs no further
+    step.
     """
 
     def whitened(self, rows: CompactRows) -> WhitenedRows:
-        """Prepare rows for summing in this basis.
+        """Round rows of features for exact summing, and compute their norms after any whitening.
 
         Args:
             rows: Encoded rows, already rounded by `exact.round_features`.
@@ -111,7 +126,7 @@ class Basis:
             count: The number of strata.
 
         Returns:
-            Integers with shape (sums, count, width). A subclass may add axes in front.
+            Integers with shape (sums, count, features). A subclass may add axes in front.
         """
         rest, one_hot = rows.rows.split_off_ones()
         total = rest.sum(exact.truncate(scales, _LENGTH_BITS, rows.norms), strata, count)
@@ -120,19 +135,19 @@ class Basis:
         return total
 
     def apply_matrix(self, total: Ints) -> Ints:
-        """Convert a total over all micro-batches to its final form, by applying any matrix.
+        """Convert a total over all micro-batches to its final form, applying any whitening matrix.
 
         Args:
             total: The sum of the results of `sum`.
 
         Returns:
-            The sums in this basis, with shape (sums, count, width), in units of `exact.UNIT`.
+            The sums, with shape (sums, strata, features), in units of `exact.UNIT`.
         """
         return total
 
 
 class MatrixBasis(Basis):
-    """The space of the rows times a whitening matrix.
+    """Clips and sums rows of features in the whitened space: each row times a whitening matrix.
 
     A sparse row becomes dense when it is multiplied by the matrix. So a site computes only the norm
     of that product, sums the rows as they are, and applies the matrix to the sum. For any matrix,
@@ -142,10 +157,9 @@ class MatrixBasis(Basis):
        matrix, its norm is at most |scale| * norm, because a computed norm is an upper bound.
     2. The terms are integers, stored as two digits. Their sum is exact below 2**31 rows.
     3. `apply_matrix` multiplies the digits of that sum by the matrix exactly, and rounds only when
-    it
-       adds up the products. With fewer than 2**30 people, this changes the result by under 2**-21
-       of the sensitivity. The final truncation to fixed point changes it by under 2**-20, because
-       no sum has 2**23 coordinates.
+       it adds up the products. With fewer than 2**30 people, this changes the result by under
+       2**-21 of the sensitivity. The final truncation to fixed point changes it by under 2**-20,
+       because no sum has 2**23 coordinates.
     4. `_SHRINK` shortens the terms by more than these errors can add up to on two neighbouring
        data sets.
 
@@ -171,7 +185,10 @@ class MatrixBasis(Basis):
     def sum(
         self, rows: WhitenedRows, scales: DeviceArray, strata: DeviceArray | None, count: int
     ) -> DeviceArray:
-        """Compute the unwhitened sums as a high and a low digit: (2, sums, count, width)."""
+        """Compute exact sums of scale * row, before whitening, each as a high and a low digit.
+
+        The result has shape (2, sums, count, features), with the high digits first.
+        """
         xp, base = namespace(scales), 2.0**DIGIT_BITS
         rest, one_hot = rows.rows.split_off_ones()
         integers = exact.truncate(scales, exact.BITS, _SHRINK * self.floor)
@@ -197,13 +214,15 @@ class MatrixBasis(Basis):
         return result.astype(np.int64).reshape(integer.shape)
 
     def _norms(self, rows: CompactRows) -> DeviceArray:
-        """Compute the norm of each row times the matrix, in units of `floor`."""
+        """Compute the norm of each row times the whitening matrix, divided by `self.floor`."""
         if len(rows.places):
             return namespace(rows.numbers).sqrt(self._squared_norms(rows))
         return exact.lengths(self._placed_matrix.T @ rows.dense().T)
 
     def _squared_norms(self, rows: CompactRows) -> DeviceArray:
-        """Bound x G x^T from above for each sparse row x, where G is matrix @ matrix.T.
+        """Return an upper bound on each sparse row's squared norm after whitening.
+
+        For a row x this is x G x^T, where G is matrix @ matrix.T.
 
         The time depends on how many features a row stores, and not on its full width. The terms may
         cancel, so the result includes the most that their rounding could have lost.
@@ -253,7 +272,7 @@ def _norms_in_chunks(
 
 
 class LinearInputs:
-    """All of a site's rows, as a linear model holds them. Indexing gives a `LinearBatch`.
+    """The encoded features of all of a site's records. Indexing gives a `LinearBatch`.
 
     Args:
         rows: The encoded rows, already rounded by `exact.round_features`.
@@ -267,10 +286,11 @@ class LinearInputs:
         return LinearBatch(self, indices)
 
     def whitened(self, basis: Basis) -> WhitenedRows:
-        """Return all rows, prepared for summing in a basis.
+        """Return all rows, rounded for exact summing, with their norms after any whitening.
 
         Args:
-            basis: The basis. The last result is cached, since a run keeps one basis throughout.
+            basis: The space in which the rows are to be clipped and summed. The last result is
+                cached, since a run keeps one basis throughout.
         """
         if self._cached is None or self._cached.basis is not basis:
             self._cached = None  # Free the old copy of the rows before making the new one.
@@ -293,7 +313,7 @@ class LinearBatch:
         return self.features.rows[self.indices]
 
     def whitened(self, basis: Basis) -> WhitenedRows:
-        """Return the batch's rows, prepared for summing.
+        """Return the batch's rows, rounded for exact summing, with their norms after any whitening.
 
         Args:
             basis: The space in which the rows are to be clipped and summed.

@@ -4,11 +4,12 @@ A record with logits z and label y has the loss
 
     cross_entropy(sharpness * (z - offsets), y) + w . softmax(temperature * z)
 
-where w holds the coordinator's penalty for each class in the record's strata. The mean of this loss
-over the records has the same gradient as the Lagrangian of the constrained problem.
+where w holds the coordinator's penalty for each class in the record's strata (the groups of records
+on which the constraints are measured). The mean of this loss over the records has the same gradient
+as the Lagrangian of the constrained problem.
 
 Arrays have the shape (classes, records), because NumPy reduces slowly along a short last axis. A
-model of two classes may have a single logit, which is that of the second class.
+binary model may have a single logit, which is the log-odds of the second class.
 """
 
 import math
@@ -18,19 +19,22 @@ from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import DeviceArray, namespace
 
 MAX_SOFTMAX_SLOPE_NORM = math.sqrt(2)
-"""The limit on the norm of a record's softmax slopes, if there are more than two classes.
+"""The limit on the L2 norm of a record's values of 4p(1 - p), with more than two classes.
 
-It is the norm that the slopes have when two classes tie.
+Here p is each class's probability. The limit is the norm when two classes tie at p = 1/2.
 """
 
 
 class Penalties(NamedTuple):
-    """The inputs to the second term of the loss, which enforces the constraints."""
+    """The inputs to the loss's penalty term, which enforces the constraints.
+
+    For each record, that term is the dot product of `by_class` and `softmax`.
+    """
 
     by_class: DeviceArray
     """Each record's penalty for predicting each class, with shape (classes, records)."""
     softmax: DeviceArray
-    """The result of `tempered_softmax` for the logits, with the temperature as its factor."""
+    """The class probabilities `tempered_softmax(logits, temperature)`."""
     temperature: float
     """The factor on the logits. A larger one brings the softmax closer to a hard prediction."""
 
@@ -78,7 +82,7 @@ def predictions(logits: DeviceArray) -> DeviceArray:
 
 
 def softmax_slope(softmax: DeviceArray) -> DeviceArray:
-    """Compute 4p(1 - p) for each probability p. It is 1 where a class ties with one other class.
+    """Compute the softmax slope 4p(1 - p) of each probability p. It peaks at 1, where p is 1/2.
 
     With more than two classes, a record's slopes are clipped to a norm of `MAX_SOFTMAX_SLOPE_NORM`,
     which a tie among three to five classes would exceed.
@@ -87,7 +91,8 @@ def softmax_slope(softmax: DeviceArray) -> DeviceArray:
         softmax: The result of `tempered_softmax`. A probability that is NaN gets a slope of 0.
 
     Returns:
-        The slopes, with a column for each record. Two classes have one row, and more have one each.
+        The slopes, with a column for each record. There is one row for a binary model, and
+        otherwise a row for each class.
     """
     softmax = softmax[1:] if len(softmax) == 2 else softmax
     slopes = 4 * softmax * (1 - softmax)
@@ -106,8 +111,8 @@ def logit_gradients(
         fitted: The probabilities in the cross-entropy: `tempered_softmax` of the logits minus any
             offsets.
         labels: The index of each record's class.
-        sharpness: The factor with which `fitted` was computed.
-        penalties: The second term of the loss, or None to leave it out.
+        sharpness: The factor by which the logits were multiplied to compute `fitted`.
+        penalties: The term of the loss that enforces the constraints, or None to leave it out.
 
     Returns:
         The gradients, with shape (outputs, records).

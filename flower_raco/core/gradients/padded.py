@@ -1,4 +1,4 @@
-"""Runs a gradient backend so that no record can affect another record's result.
+"""Computes a network's per-record gradients so that no record can affect another's result.
 
 Rounding: a kernel's rounding depends on the shape of the batch, and sometimes on a row's position
 in it. A coordinator could choose weights at which that rounding decides many records' predictions,
@@ -27,11 +27,13 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class KnownGood:
-    """A synthetic record and weights on which the network works. Running it tests the machine.
+    """A synthetic record and weights on which the network is known to work.
 
-    The round's own weights would not do. A coordinator could choose weights at which the synthetic
-    record fails along with one real record. The round would then fail only if that real record is
-    present, which reveals it.
+    After a failure, running them shows whether a real record or the machine was at fault.
+
+    The test cannot use the weights that the coordinator sent for the round. A coordinator could
+    choose weights at which the synthetic record fails along with one real record. The round would
+    then fail only if that real record is present, which reveals it.
     """
 
     record: Tensor
@@ -64,11 +66,11 @@ class PaddedBackend:
     """Runs a backend at one fixed batch size, and leaves out records on which the network fails."""
 
     backend: GradientBackend
-    """The backend that does the work."""
+    """The gradient backend, which runs the network and gives its per-record gradients."""
     size: int
     """The number of rows in every batch that the backend sees."""
     known_good: KnownGood
-    """Tells a bad record from a broken machine after a failure."""
+    """A synthetic case that is run after a failure. If it fails too, the machine is at fault."""
 
     def rounding_evenly(self, probes: Tensor) -> Self:
         """Find a batch size at which a record's result does not depend on its position.
@@ -77,7 +79,8 @@ class PaddedBackend:
             probes: Synthetic records. A batch of copies of each must give bit-identical rows.
 
         Returns:
-            A copy whose size is the largest power of two that passes, and is at most `size`.
+            A copy of this object. Its `size` is the largest power of two that passes the test and
+            does not exceed the current `size`.
         """
         size = 2 ** self.size.bit_length() // 2
         while size > 1 and not all(
@@ -125,7 +128,7 @@ class PaddedBackend:
     def _without_failures(
         self, work: Callable[[Tensor], _Result], device: torch.device
     ) -> tuple[_Result | None, Tensor]:
-        """Find by bisection the rows on which some work fails, and repeat the work without them.
+        """Find by bisection the batch's rows on which `work` fails, and run it without them.
 
         A good row takes the position of each failing one. Every attempt has the full batch size, so
         the good rows round exactly as they would have without a failure.
@@ -183,7 +186,8 @@ def _zero_padded(values: Tensor, size: int) -> Tensor:
 def _rounds_evenly(backend: GradientBackend, copies: Tensor, check_sum: bool) -> bool:
     """Return whether copies of one record get bit-identical logits and gradients.
 
-    With `check_sum`, the sum of all gradients must also be an exact multiple of the first.
+    With `check_sum`, the scaled sum over all copies must also equal one copy's term times the
+    number of copies, exactly.
     """
     logits, backward = backend.forward(copies.contiguous(), seed=0)
     if not torch.is_grad_enabled():

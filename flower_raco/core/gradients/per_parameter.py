@@ -1,4 +1,4 @@
-"""A network's per-record gradients, with each parameter's stored in its cheapest form.
+"""A network's per-record gradients, stored for each parameter in whichever form is cheapest.
 
 The coordinator chooses the parameters. A computed norm must therefore stay an upper bound even
 where single precision rounds, underflows or cancels. Each record's scaled gradient is truncated to
@@ -18,19 +18,20 @@ from torch import Tensor
 from flower_raco.core.base import exact
 
 _BLOCK = 2**10
-"""The most squares that are added in the network's own precision. Longer sums go on in double."""
+"""The most squares of a norm that are added in the network's precision. Blocks add up in double."""
 _NORM_MARGIN = 1 + 2.0**-14
 """The factor by which a computed norm is raised, so that it stays an upper bound.
 
-The excess is twice what a norm can lose when `_BLOCK` squares are added in single precision. The
-spare half covers the rounding when a gradient is scaled.
+The excess over 1 is twice what a norm can lose when `_BLOCK` squares are added in single precision.
+The other half of the excess covers the rounding when a gradient is scaled.
 """
 _CHUNK_ENTRIES, _GPU_CHUNK_ENTRIES = 2**18, 2**26
 """How many gradient entries are processed at a time. On a CPU, this many stay in its cache."""
 _MAX_SINGLE_PRECISION_ERROR = 2.0**-6
 """If positions * widths * machine epsilon exceeds this, `_norms_by_products` uses double precision.
 
-Below the limit, the allowance for rounding raises a norm by under 0.4% if positions are unrelated.
+Below the limit, the allowance for rounding raises a norm by under 0.4%, if the gradients at a
+sequence's positions are uncorrelated.
 """
 _TERM_BITS = 26
 """The fractional bits that a scaled gradient entry keeps. Casting to int32 truncates fastest."""
@@ -72,7 +73,7 @@ class ParameterGradient(ABC):
         """
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> Self:
-        """Return a copy with new tensors.
+        """Return a copy in which a function has been applied to each of `tensors`.
 
         Args:
             function: Makes each new tensor from the old one.
@@ -97,8 +98,8 @@ class Full(ParameterGradient):
 class TableRows(ParameterGradient):
     """Gradients of an embedding table, stored as the few rows that each record looks up.
 
-    The one tensor has shape (records, positions, width). If a record looks up the same row at
-    several positions, all but one of them must hold zeros.
+    `tensors` holds one tensor, of shape (records, positions, width). If a record looks up the same
+    row at several positions, all but one of those positions must hold zeros.
     """
 
     indices: Tensor
@@ -125,9 +126,10 @@ class TableRows(ParameterGradient):
 class OuterProduct(ParameterGradient):
     """Gradients of a dense layer's weight that are each one outer product.
 
-    The two tensors are the left and the right factor, with shape (records, width). In `add`, each
-    factor is scaled to the square root of the term's norm and truncated to half of the fixed-point
-    bits. A matrix product then gives the exact sum, and no record's gradient is ever formed.
+    `tensors` holds the left and the right factor, with shape (records, width). In `add`, each
+    factor is scaled to the square root of the scaled gradient's norm and truncated to half of the
+    fixed-point bits. A matrix product then gives the exact sum, and no record's gradient is ever
+    formed.
     """
 
     has_bias: bool = False
@@ -161,7 +163,7 @@ class OuterProduct(ParameterGradient):
 class OuterProductSum(ParameterGradient):
     """Gradients that are each a sum of outer products, one for every position in a sequence.
 
-    The two tensors are the left and the right factors, with shape (records, positions, width).
+    `tensors` holds the left and the right factors, with shape (records, positions, width).
     """
 
     @property
@@ -230,8 +232,8 @@ def outer_products(
         arrange: Reorders a sum's entries, if the parameter is not simply (rows, columns).
 
     Returns:
-        The factors if there is one position, or if they take at most half of the gradients' memory.
-        Otherwise the gradients in full.
+        The gradients, stored as their factors if there is one position, or if the factors take at
+        most half as much memory as the full gradients. Otherwise they are stored in full.
     """
     (positions, rows), columns = left.shape[1:], right.shape[2]
     if positions == 1:
@@ -272,7 +274,8 @@ def _add_terms(terms: Callable[[slice], Tensor], part: ParameterGradient, total:
     """Truncate each record's scaled gradient towards zero, and add it to the total exactly.
 
     `terms` computes the gradients of a slice of the records, multiplied by `_term_scales`, with
-    shape (records, entries). It is called on chunks that are small enough for the cache.
+    shape (records, entries). It is called on chunks that are small enough for the processor's
+    cache.
     """
     records, entries = len(part.tensors[0]), part.entries
     chunk = _CHUNK_ENTRIES if total.is_cpu else _GPU_CHUNK_ENTRIES
@@ -295,12 +298,12 @@ def _add(total: Tensor, integers: Tensor, factor: int = 1) -> None:
 
 
 def _norms_by_products(left: Tensor, right: Tensor) -> Tensor:
-    """Bound the norm of each record's sum of outer products from above, without forming the sum.
+    """Return an upper bound on the norm of each record's sum of outer products, without forming it.
 
     The squared norm is a sum over pairs of positions: the dot product of their left factors times
-    that of their right factors. If the positions cancel, only rounding error is left. So the result
-    includes the most that rounding could have lost, both in those dot products and in the gradient
-    itself when it is formed later.
+    that of their right factors. If the positions' gradients cancel, only rounding error is left. So
+    the result includes the most that rounding could have lost, both in those dot products and in
+    the gradient itself when it is formed later.
     """
     positions, widths = right.shape[1], left.shape[2] + right.shape[2]
     original = torch.finfo(right.dtype)
@@ -319,7 +322,7 @@ def _norms_by_products(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _norms(rows: Tensor) -> Tensor:
-    """Bound the L2 norms along the last axis from above, in double precision."""
+    """Return upper bounds on the L2 norms along the last axis, in double precision."""
     width = rows.shape[-1]
     in_blocks = (width - 1) // _BLOCK * _BLOCK
     norms: Tensor = torch.linalg.vector_norm(rows[..., in_blocks:], dim=-1).double()

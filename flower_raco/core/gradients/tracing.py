@@ -45,8 +45,8 @@ def trace_network(module: nn.Module, example: list[Tensor]) -> Trace | None:
         example: The network's arguments for a batch of one synthetic record.
 
     Returns:
-        The trace, or None if the network cannot be traced. That is so if it branches on a record's
-        values, sizes an array by them, or has a custom backward pass.
+        The trace, or None if the network cannot be traced. That happens if it branches on a
+        record's values, sizes an array by them, or has a custom backward pass.
     """
     try:
         if has_custom_backward(module(*(argument.clone() for argument in example))):
@@ -193,7 +193,8 @@ def _share_dropout_mask(dropout: fx.Node) -> None:
 def _split_batch_norm(norm: fx.Node) -> None:
     """Apply the trained weight and bias of an eval-mode batch norm as separate, later operations.
 
-    The normalisation itself then has only shared weights, so it can run on the whole batch.
+    The normalisation itself then uses only values that are the same for all records, so it can run
+    on the whole batch.
     """
     _, weight, bias, *_ = arguments_of(norm).values()
     if not (weight and bias and weight.meta["val"].requires_grad) or len(norm.users) != 1:
@@ -211,9 +212,12 @@ def _split_batch_norm(norm: fx.Node) -> None:
 
 
 def _skip_unused_positions(select: fx.Node) -> None:
-    """If only one position of a sequence is selected, run the layers before that on it alone.
+    """If a trace selects one position of a sequence, run earlier layers on only that position.
 
-    A transformer classifies by its first token, so most of its last block is wasted on the others.
+    This applies only to layers that treat each position separately.
+
+    A transformer classifies by its first token, so most of its last block is wasted on the other
+    tokens.
     """
     source, axis, position = arguments_of(select).values()
     shape = shape_of(source)
@@ -242,9 +246,9 @@ def _skip_unused_positions(select: fx.Node) -> None:
 
 
 def _positionwise_inputs(node: fx.Node, axis: int) -> list[fx.Node]:
-    """Return the inputs that may have positions along an axis, if the node treats each separately.
+    """Return an operation's inputs, if it treats each sequence position along `axis` separately.
 
-    The list is empty for an operation that may mix positions.
+    A layer's weights are left out. The list is empty for an operation that may mix positions.
     """
     if is_elementwise(node):
         return node.all_input_nodes
@@ -269,4 +273,4 @@ _REWRITES = {
     aten._native_batch_norm_legit_no_training.default: _split_batch_norm,
     aten.select.int: _skip_unused_positions,
 }
-"""The function that rewrites each of these operations in a new trace. They run in this order."""
+"""For each operation that is rewritten in a new trace, the function that does so, in run order."""

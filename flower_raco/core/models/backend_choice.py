@@ -1,6 +1,6 @@
-"""Chooses a network's gradient backend and batch size, by trying them on synthetic records.
+"""Chooses how to compute a network's per-record gradients (its backend), and at what batch size.
 
-No real record affects the choice.
+The options are tried on synthetic records, so no real record affects the choice.
 """
 
 from collections.abc import Iterator
@@ -23,23 +23,26 @@ from flower_raco.core.models.validation import Traits, sharing_copy, synthetic_r
 _MAX_BATCH = 1024
 """The largest batch size that is chosen automatically."""
 _EFFICIENT_BATCH = 32
-"""With fewer records in a batch, the fixed work for each parameter takes a noticeable share."""
+"""The smallest efficient batch size. Below it, each parameter's fixed overhead is noticeable."""
 _MAX_BYTES = 2**30
-"""The most memory that a batch may take when it exceeds `Device.room` in order to be efficient."""
+"""The most memory that a batch may take if it exceeds `Device.room` to reach `_EFFICIENT_BATCH`."""
 _PROBES = 32
 """The number of synthetic records that test whether rounding depends on the position in a batch.
 
 A kernel whose rounding does depend on it can agree on several records by luck, but not on 32.
 """
 _TOLERANCE = 2e-2
-"""The relative error allowed against the reference, since rounding alone can flip a ReLU."""
+"""The relative difference allowed from running one record at a time. Rounding can flip a ReLU."""
 
 
 class Backends(NamedTuple):
-    """The two ways in which a network is run. They are one object if eval mode changes nothing."""
+    """How a network is run for training, and how for predicting.
+
+    Both fields hold the same object if eval mode changes nothing.
+    """
 
     training: PaddedBackend
-    """Runs the network in the mode in which it was given, for gradients."""
+    """Runs the network for gradients, with its layers in their given mode (train or eval)."""
     prediction: PaddedBackend
     """Runs the network in eval mode."""
 
@@ -47,10 +50,11 @@ class Backends(NamedTuple):
 def choose_backends(
     network: NetworkAdapter, traits: Traits, device: Device, micro_batch: int | None
 ) -> Backends:
-    """Choose the fastest backends that agree with running one record at a time.
+    """Choose the fastest ways to run a network that agree with running one record at a time.
 
     Args:
-        network: A validated network, on the device. Its current weights become the known good ones.
+        network: A validated network, on the device. Its current weights are kept, to test after any
+            later failure whether the machine still works.
         traits: The result of validating the network.
         device: Where the network computes.
         micro_batch: The largest batch size to use, or None to choose one that fits in memory.
@@ -86,7 +90,9 @@ def choose_backends(
 
 
 def rounding_probes(padded: PaddedBackend) -> Tensor:
-    """Return synthetic records of both signs and many magnitudes, for testing a batch size.
+    """Return synthetic records for testing whether rounding depends on the position in a batch.
+
+    Their floating-point inputs have both signs and many magnitudes.
 
     Args:
         padded: Runs the network. Records for which it gives no finite logits are left out.
@@ -109,7 +115,7 @@ def _size_that_fits(backend: GradientBackend, activations: int, room: int) -> in
 
 
 def _faster_than(reference: OneByOne, examples: Tensor) -> GradientBackend | None:
-    """Return the fastest backend that agrees with the reference on the examples, if any does."""
+    """Return the fastest backend that agrees with running the examples one at a time, or None."""
     with as_user_error("the model has no gradient"):
         expected = _results(reference, examples)
     if not all(result.isfinite().all() for result in expected):
@@ -124,7 +130,7 @@ def _faster_than(reference: OneByOne, examples: Tensor) -> GradientBackend | Non
 
 
 def _candidates(network: NetworkAdapter, outputs: int, record: Tensor) -> Iterator[GradientBackend]:
-    """Yield the batched backends that are safe for the network, fastest first."""
+    """Yield the batched backends that cannot mix this network's records, fastest first."""
     if trace := trace_network(sharing_copy(network), network.arguments(record.clone())):
         yield Layered(network, outputs, trace)
     vectorised = Vectorised(network, outputs)
@@ -133,7 +139,7 @@ def _candidates(network: NetworkAdapter, outputs: int, record: Tensor) -> Iterat
 
 
 def _results(backend: GradientBackend, examples: Tensor) -> list[Tensor]:
-    """Compute the logits and, if gradients are on, the norms and a clipped sum, for comparison."""
+    """Compute what backends are compared on: logits, and any gradient norms and clipped sum."""
     logits, backward = backend.forward(examples, seed=0)
     if not torch.is_grad_enabled():
         return [logits]

@@ -20,8 +20,9 @@ def mlp(
         outputs: The number of logits.
         hidden: The width of each hidden layer.
         indicators: The indices of the features that mark a blank cell. Their weights start at 0,
-            and all other weights start as they would without these features. Random weights would
-            never be corrected for a column that has no blanks in training.
+            and all other weights start as they would without these features. If a column has no
+            blanks in the training data, a random initial weight for its indicator would never be
+            corrected.
 
     Returns:
         A new network, initialised from torch's random generator.
@@ -85,7 +86,8 @@ class Residual(nn.Module):
 
     Args:
         in_width: The number of input channels.
-        width: The number of output channels. If it differs, the block halves the image's sides.
+        width: The number of output channels. If it differs from `in_width`, the block halves the
+            image's sides.
     """
 
     def __init__(self, in_width: int, width: int) -> None:

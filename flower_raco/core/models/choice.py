@@ -1,4 +1,4 @@
-"""The `[model]` table of a job or a site file, which says what model to build."""
+"""The `[model]` section of a job file or a site file, which says what model to build."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -44,13 +44,14 @@ FunctionName = Annotated[str, AfterValidator(_checked_function_name)]
 
 
 class ModelChoice(Settings):
-    """The settings under `[model]`.
+    """The settings in the `[model]` section of a job file or a site file.
 
-    In place of the table, a job also accepts a torch module or a function that returns one.
+    In place of these settings, a job in Python also accepts a torch module or a function that
+    returns one.
     """
 
     kind: Annotated[str, Field(max_length=100), listed_in(FAMILIES)] = "linear"
-    """The model's family, as a key of `FAMILIES`. A factory or a module makes it "custom"."""
+    """The kind of model, as a key of `FAMILIES`. It is "custom" if `factory` or `module` is set."""
     hidden: Annotated[tuple[_Width, ...], Field(max_length=16)] | None = None
     """The widths of an MLP's hidden layers. The default is one layer of 64."""
     factory: FunctionName | None = None
@@ -58,14 +59,17 @@ class ModelChoice(Settings):
     micro_batch: Annotated[Count, Field(le=2**14)] | None = None
     """The most records that go through a network at once. By default it depends on memory."""
     indicators: Annotated[bool | Literal["auto"], BeforeValidator(_checked_switch)] = "auto"
-    """Whether each number and date gets a feature that marks blanks. `Job` resolves "auto"."""
+    """Whether each numeric or date column gets an extra feature that marks its blank cells.
+
+    `Job` resolves "auto" to true or false.
+    """
     module: MakeModel | None = Field(default=None, exclude=True, repr=False)
     """A torch module from Python, or a function that returns one. It is never saved or sent."""
 
     @model_validator(mode="before")
     @classmethod
     def _fill_defaults(cls, table: Any) -> Any:
-        """Accept a bare module, and fill in the defaults that depend on other keys."""
+        """Accept a torch module in place of the settings, and fill in `kind` and `hidden`."""
         table = {"module": table} if callable(table) else table
         if not isinstance(table, dict):
             return table
@@ -76,14 +80,14 @@ class ModelChoice(Settings):
     @model_validator(mode="after")
     def _require_one_model(self) -> Self:
         if self.kind != "custom" and (self.factory or self.module is not None):
-            raise ValueError('give either a kind or a factory; a factory\'s kind is "custom"')
+            raise ValueError('give either a kind or a factory; with a factory, kind is "custom"')
         if self.hidden is not None and self.kind != "mlp":
             raise ValueError('only kind = "mlp" has hidden layers to set')
         return self
 
     @property
     def family(self) -> ModelFamily:
-        """The family that `kind` names."""
+        """The `ModelFamily` that `kind` names, which builds the model and lists its properties."""
         return FAMILIES[self.kind]
 
     def build(self, schema: Schema, device: str = "cpu", folder: Path = Path()) -> Model:
@@ -91,9 +95,11 @@ class ModelChoice(Settings):
 
         Args:
             schema: The description of the data.
-            device: "auto", "cpu", "cuda" or "cuda:N". With "auto", a network uses a GPU if there
-                is one. A linear model stays on the CPU, where it trains faster than torch imports.
-            folder: Where to look for a factory's module, after the installed packages.
+            device: "auto", "cpu", "cuda" or "cuda:N". With "auto", a network uses a GPU if there is
+                one. A linear model stays on the CPU, where training takes less time than importing
+                torch would.
+            folder: Where to look for the Python module that `factory` names, after the installed
+                packages.
 
         Returns:
             The model, with its initial parameters.

@@ -24,7 +24,7 @@ Shape = tuple[int, ...]
 
 
 class ModelOptions(Protocol):
-    """The keys of a `[model]` table that a family may read. `ModelChoice` provides them."""
+    """The `[model]` settings that are used to build a model. `ModelChoice` provides them."""
 
     @property
     def hidden(self) -> tuple[int, ...] | None:
@@ -49,7 +49,8 @@ class ModelFamily(ABC):
     has_coefficients: ClassVar[bool] = False
     """Whether the parameters are one matrix, with a weight for each logit and encoded feature.
 
-    The features can then be whitened, and the model can be fitted from their moments.
+    The features can then be whitened (decorrelated), and the model can be fitted from sums of the
+    features and of their products.
     """
     is_exact: ClassVar[bool] = False
     """Whether a record's logits and gradient are computed exactly, and with no random numbers.
@@ -59,7 +60,7 @@ class ModelFamily(ABC):
     uses_torch: ClassVar[bool] = True
     """Whether the model needs torch, which takes seconds to import, even on the CPU."""
     is_flexible: ClassVar[bool] = True
-    """Whether the model can overfit so much that only held-out records show its true rates."""
+    """Whether the model can overfit so much that only held-out records show how it really does."""
     is_user_code: ClassVar[bool] = False
     """Whether the model is the user's own code, so that each site needs its own copy of it."""
 
@@ -68,10 +69,11 @@ class ModelFamily(ABC):
         """Build a model of this family.
 
         Args:
-            options: The job's `[model]` table.
+            options: The settings in the job's `[model]` section.
             schema: The description of the data.
             device: "auto", "cpu", "cuda" or "cuda:N".
-            folder: Where to look for a factory's module, after the installed packages.
+            folder: Where to look for the Python module that `model.factory` names, after the
+                installed packages.
 
         Returns:
             The model, with its initial parameters.
@@ -89,7 +91,7 @@ class LinearFamily(ModelFamily):
 
     def build(self, options: ModelOptions, schema: Schema, device: str, folder: Path) -> Model:
         if schema.input:
-            raise UserError('data.input needs a network; set model.kind = "mlp" or another')
+            raise UserError('data.input needs a network; set model.kind to one, such as "mlp"')
         if device in ("auto", "cpu"):  # Training on the CPU takes less time than importing torch.
             return Linear(schema)
         from flower_raco.core.base.device import Device
@@ -105,7 +107,7 @@ class NetworkFamily(ModelFamily):
         """Build the layers. This runs under a fixed seed, so every party gets the same weights.
 
         Args:
-            options: The job's `[model]` table.
+            options: The settings in the job's `[model]` section.
             schema: The description of the data. The module must give `schema.outputs` logits.
             shape: The shape of one record's input.
 
@@ -169,7 +171,7 @@ class CustomFamily(ModelFamily):
 def _network(
     make: Callable[[Shape], "nn.Module"], options: ModelOptions, schema: Schema, device: str
 ) -> Model:
-    """Build a `Network`. The imports are here because they import torch."""
+    """Build a `Network`. Its imports are inside the function, because they import torch."""
     from flower_raco.core.base.device import Device
     from flower_raco.core.models.network import Network
 
@@ -182,7 +184,7 @@ def _users_module(options: ModelOptions, folder: Path) -> "nn.Module":
 
     module, factory = options.module, options.factory
     if module is None and factory is None:
-        raise UserError("the job's model came from Python; pass it as model=, or set model.factory")
+        raise UserError("the job's torch module is missing; pass it as model= or set model.factory")
     try:
         made = import_function(factory or "", folder) if module is None else module
         made = made if isinstance(made, nn.Module) else made()
@@ -205,13 +207,14 @@ FAMILIES: dict[str, ModelFamily] = {
 
 
 def planned_family(signature: NetworkSignature | None) -> ModelFamily:
-    """Return the family of a plan's model, as far as the plan reveals it.
+    """Return the family of a run's model, as far as a site can tell from the run's plan.
 
-    A plan never names a network, so that a coordinator cannot make a site build one. Any network
-    that matches the plan's signature is treated as cautiously as a user's own.
+    The plan, which the coordinator sends, never names a network, so that a coordinator cannot make
+    a site build one. It holds only a signature: the network's size and a hash. Any network that
+    matches the signature is treated as cautiously as a user's own module.
 
     Args:
-        signature: The plan's `network`.
+        signature: The plan's `network` field, which is None for a linear model.
 
     Returns:
         The linear family if there is no signature, and otherwise the custom one.
@@ -224,7 +227,8 @@ def import_function(name: str, folder: Path) -> Any:
 
     Args:
         name: The name, as "package.module:function".
-        folder: Where else to look. It is searched last, so it cannot shadow an installed package.
+        folder: A folder in which to look for the function's module. It is searched last, so it
+            cannot shadow an installed package.
 
     Returns:
         The function. Any error from importing its module is raised.

@@ -40,7 +40,10 @@ class Linear(Model):
         self.outputs, self.device = schema.outputs, device
         require_size(math.prod(self._shape))
         self.basis = Basis()
-        """The basis that was set last. It stays the same object until its matrix changes."""
+        """The space in which gradients are clipped, as `using_parameters` last set it.
+
+        It stays the same object until the whitening matrix changes.
+        """
         self._whitening: Floats | None = None
 
     @property

@@ -29,7 +29,10 @@ _MAX_LOGITS = 2**20
 
 
 class NetworkSignature(Settings):
-    """Identifies a network in a plan, without naming anything that a site could build or import."""
+    """Identifies a network by its size and a hash, in the plan that the coordinator sends to sites.
+
+    It names nothing that a site could build or import.
+    """
 
     size: Annotated[Count, Field(le=MAX_PARAMETERS)]
     """The number of trained parameters."""
@@ -43,20 +46,20 @@ class ParameterLayout(NamedTuple):
     biases: Ints = np.zeros(0, np.int64)
     """The indices of the logits' biases in the flat parameters. See `Model.biases`."""
     first_layer: tuple[int, int] | None = None
-    """The shape of the matrix that starts the parameters, if it has a column for each feature."""
+    """The shape of the first layer's weights, if they come first and have a column per feature."""
     is_untrained: bool = False
-    """Whether the parameters are freshly initialised, as opposed to pretrained or a warm start."""
+    """Whether the parameters are freshly initialised, and not pretrained or from an earlier run."""
 
 
 class Predictor(ABC):
     """A model that can make predictions, which is all that an evaluation needs.
 
-    In every method, `parameters` is one array of all the trained parameters. Broadcasts and
-    gradients have the same layout.
+    In every method, `parameters` is one array of all the trained parameters. The parameters that
+    the coordinator sends each round, and the gradients, have their entries in the same order.
     """
 
     outputs: int
-    """The number of logits for each record. Two classes may have just one."""
+    """The number of logits for each record. A binary model may have just one."""
 
     @property
     def micro_batch(self) -> int:
@@ -65,15 +68,18 @@ class Predictor(ABC):
 
     @property
     def signature(self) -> NetworkSignature | None:
-        """What identifies the model in a plan, or None if the schema alone determines it."""
+        """The size and hash by which sites recognise a network, or None for a linear model.
+
+        A linear model needs none, because the description of the data determines it.
+        """
         return None
 
     def prepare(self) -> None:  # noqa: B027
-        """Do any setup that could fail now, so that it cannot fail in the middle of a round."""
+        """Do now any setup that could fail, so that it cannot fail in the middle of a round."""
 
     @abstractmethod
     def value_dependent_operations(self) -> list[str]:
-        """List the operations that can fail, or size an array, by a record's values.
+        """List the operations whose success or output shape can depend on a record's values.
 
         The answer depends only on the model and the schema, and never on a record.
 
@@ -154,7 +160,8 @@ class Predictor(ABC):
         Args:
             parameters: The values of the trained parameters.
             seed: The seed for dropout and any other random numbers in the model.
-            basis: A whitening matrix. A linear model's gradients then use its rows times this.
+            basis: A whitening matrix. A linear model's gradients are then computed from each
+                record's features times this matrix.
         """
 
     @abstractmethod
@@ -192,7 +199,8 @@ class Predictor(ABC):
     def predictions(self, parameters: Floats, inputs: Encoded) -> Ints:
         """Predict each record's class exactly as a site would, from that record alone.
 
-        As at a site, the records are shuffled, so that none decides another's position in a batch.
+        As at a site, the records are shuffled, so that no record decides another record's position
+        in a batch.
 
         Args:
             parameters: The values of the trained parameters.
@@ -226,14 +234,15 @@ class Model(Predictor):
     @property
     @abstractmethod
     def biases(self) -> Ints:
-        """The indices, in the flat parameters, of those that each add to just one class's logit.
+        """The indices of the output biases in the flat parameters. Each adds to one class's logit.
 
-        With two classes, only the second class's bias is listed. A model may have none.
+        With two classes, only the second class's bias is listed. The array is empty if the model
+        has no such biases.
         """
 
     @abstractmethod
     def layout(self, parameters: Floats) -> ParameterLayout:
-        """Return what a training algorithm needs to know about the parameters that it starts from.
+        """Return where the biases and the first layer are, and whether the model is untrained.
 
         Args:
             parameters: The initial values of the trained parameters.
@@ -257,7 +266,8 @@ class Model(Predictor):
             total: The sum of the micro-batches' clipped gradients, or of their whitened rows.
 
         Returns:
-            The sum in units of `exact.UNIT`, in the basis of the latest `using_parameters`.
+            The sum in units of `exact.UNIT`, whitened by any matrix that the latest call of
+            `using_parameters` was given.
         """
         return total
 

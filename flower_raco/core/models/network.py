@@ -1,4 +1,4 @@
-"""A torch module as a `Model`: validated for privacy, and run through a gradient backend."""
+"""A torch module as a `Model`, which is validated for privacy and gives per-record gradients."""
 
 import copy
 import hashlib
@@ -28,17 +28,21 @@ from flower_raco.core.spec.inputs import Input, Inputs
 from flower_raco.core.spec.schema import Schema
 
 _TRAINED_LOGIT = 1.0
-"""A logit of this size marks a network as trained. A freshly initialised network stays below it."""
+"""A network counts as already trained if a logit on synthetic records is at least this large.
+
+A freshly initialised network's logits stay below it.
+"""
 
 
 class Network(Model):
-    """A torch module that has been checked for mixing records, and runs at a fixed batch size.
+    """A torch module that was tested not to mix records, and that runs at a fixed batch size.
 
     Args:
         make: Builds the module from the shape of one record's input. It runs under a fixed seed, so
-            that every party gets the same weights. The network works on a copy of its result.
+            that the coordinator and all sites get the same weights. The network works on a copy of
+            its result.
         schema: The description of the data. Without `data.input`, the module gets the table's
-            features, apart from the final constant.
+            features, without the constant feature that a linear model uses for its bias.
         device: Where the network computes.
         micro_batch: The largest batch size to use. By default it is chosen to fit in memory.
 
@@ -72,9 +76,10 @@ class Network(Model):
 
     @cached_property
     def backends(self) -> Backends:
-        """The gradient backends for training and for predicting.
+        """The ways to run the network (gradient backends) for training and for predicting.
 
-        They are tested with a little noise on the weights, because zeros could hide a fault.
+        They are tested with a little noise on the weights, because weights of zero could hide a
+        backend's wrong results.
         """
         noise = np.random.default_rng(0).normal(0, 1e-3, len(self._initial))
         with self._temporarily(self._initial + noise):
@@ -99,9 +104,11 @@ class Network(Model):
 
     @cached_property
     def biases(self) -> Ints:
-        """The indices of the last trained tensor, if changing it moves the logits as a bias would.
+        """The indices of the output biases in the flat parameters, or an empty array.
 
-        Only the gaps between logits are compared, so a final log-softmax makes no difference.
+        The last trained tensor counts as the biases if changing it moves the logits as a bias
+        would. Only the gaps between logits are compared, so a final log-softmax makes no
+        difference.
         """
         indices = np.arange(len(self._initial))[-self.outputs :]
         if self._sizes[-1] != self.outputs:
@@ -113,7 +120,10 @@ class Network(Model):
         return indices[-self._schema.outputs :] if is_bias else indices[:0]
 
     def layout(self, parameters: Floats) -> ParameterLayout:
-        """Describe the parameters. A user's network counts as pretrained if a logit is large."""
+        """Return where the biases and the first layer are, and whether the network is untrained.
+
+        A user's network counts as pretrained if it gives a large logit on synthetic records.
+        """
         is_initial = np.array_equal(parameters, self._initial)
         is_untrained = is_initial and abs(self._synthetic_logits(parameters)).max() < _TRAINED_LOGIT
         return ParameterLayout(self.biases, self._first_layer(), bool(is_untrained))
@@ -184,11 +194,15 @@ class Network(Model):
             return self.place(self.backends.prediction.forward(self._dense(inputs), self._seed)[0])
 
     def _dense(self, inputs: Tensor | CompactRows) -> Tensor:
-        """Convert a micro-batch of a table's sparse rows to a tensor, without the constant."""
+        """Convert a micro-batch of sparse rows to a tensor, without the constant (bias) feature."""
         return inputs if isinstance(inputs, Tensor) else self.device.tensor(inputs.dense())[:, :-1]
 
     def _first_layer(self) -> tuple[int, int] | None:
-        """Return the shape of the first trained weight, if only it reads a table's features."""
+        """Return the first layer's weight shape, or None unless that layer meets two conditions.
+
+        It must be a dense layer that alone reads a table's features, and its weight must be the
+        first trained parameter.
+        """
         layers = self._module if type(self._module) is nn.Sequential else [self._module]
         first = next((layer for layer in layers if type(layer) is not nn.Flatten), None)
         if self._schema.input or type(first) is not nn.Linear:
@@ -205,7 +219,7 @@ class Network(Model):
 
     @contextmanager
     def _temporarily(self, parameters: Floats) -> Iterator[None]:
-        """Use these parameters and the device's settings in a block, then restore the old ones."""
+        """Use these parameters and the device's torch settings in a `with` block only."""
         previous = self._current_parameters()
         self._load(parameters)
         try:

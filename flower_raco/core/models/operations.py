@@ -1,8 +1,8 @@
-"""Finds the operations in a network that can fail, or size an array, by a record's values.
+"""Finds a network's operations whose success or output shape can depend on a record's values.
 
-Finding the records on which a network fails takes many extra passes, which a serving site's reply
-deadline does not allow for. The coordinator chooses the weights, and so can choose which records
-fail. A late reply would then reveal that such a record is present.
+Finding the records on which a network fails takes many extra passes, and the deadline by which a
+deployed site must reply does not allow for them. The coordinator chooses the weights, and so can
+choose which records fail. A late reply would then reveal that such a record is present.
 
 Every operation that is not known to be safe is reported. A floating-point value that depends on a
 record or a trained weight is assumed to be anything, including infinite or NaN. Only integers have
@@ -25,7 +25,7 @@ from flower_raco.core.spec.inputs import Inputs
 
 
 def _names(text: str) -> frozenset[str]:
-    """Parse a list of torch operations. `a.b` is one overload, and `a` stands for all of them."""
+    """Split a text into names of torch operations. `a.b` is one overload, and `a` is all."""
     return frozenset(text.split())
 
 
@@ -37,7 +37,7 @@ _REARRANGING = _names(
     type_as unflatten unfold unsqueeze view.default view_as
     """
 )
-"""Operations whose result holds only entries of their first argument, and so has its bounds."""
+"""Operations that only rearrange or select entries of their first argument, so keep its range."""
 _USING_ONLY_SHAPE = _names("full_like new_full new_ones new_zeros ones_like zeros_like")
 """Operations that read only their input's shape, so that their result is a constant."""
 _UNINITIALISED = _names("empty empty_like empty_strided new_empty")
@@ -81,7 +81,8 @@ _ALWAYS_SAFE = _REARRANGING | _names(
 )
 """Operations that cannot fail on any values, forward or backward, and whose shapes are fixed.
 
-Some are left out because of their backward pass. That of `prod` and `cumprod` searches for zeros.
+Some operations are not listed because of their backward pass. For example, the backward pass of
+`prod` and `cumprod` searches for zeros.
 """
 _FILLING = _names("fill.Tensor masked_fill.Tensor")
 """Operations that fail if the fill value does not fit the tensor's data type."""
@@ -100,10 +101,10 @@ _MONOTONE: dict[str, Callable[[int, int], int]] = {
     "maximum": max,
     "minimum": min,
 }
-"""Arithmetic that is monotone in each argument, so that its extremes lie at the bounds."""
+"""Arithmetic that is monotone in each argument, so is extreme at the ends of their ranges."""
 _UNTRACED = (
-    "the network's own Python code, which has no usable trace (perhaps it branches on values, "
-    "calls .item(), sizes an array by values as nonzero does, or has a custom backward pass)"
+    "the network's own Python code, which has no usable trace to check (perhaps it branches on "
+    "values, calls .item(), sizes an array by values like nonzero, or has a custom backward pass)"
 )
 
 
@@ -117,11 +118,13 @@ class _Bounds(NamedTuple):
 def value_dependent_operations(
     backend: GradientBackend, inputs: Inputs, record: Tensor
 ) -> list[str]:
-    """List the operations in a network that are not known to be safe for all values.
+    """List a network's operations whose success or output shape may depend on a record's values.
 
     Args:
-        backend: The backend that runs the network. Only one that has a trace can be analysed.
-        inputs: The schema's inputs. A site leaves out any record that exceeds their vocabularies.
+        backend: The backend that runs the network. Only `Layered` can be analysed, since it has the
+            network's operations as a list (a trace).
+        inputs: The schema's inputs. A site leaves out any record with a token outside an input's
+            vocabulary, so tokens are known to be in range.
         record: A batch of one synthetic record, which is used to compute the network's constants.
 
     Returns:
@@ -153,14 +156,20 @@ def value_dependent_operations(
 
 
 class _Knowledge:
-    """The constants and integer bounds in a trace that hold for all records, seeds and weights."""
+    """What is known about a traced network's tensors: which are constant, and integers' ranges.
+
+    This holds for all records, seeds and weights.
+    """
 
     def __init__(self) -> None:
         self._constants: set[fx.Node] = set()
         self._bounds: dict[fx.Node, _Bounds] = {}
 
     def is_constant(self, node: fx.Node) -> bool:
-        """Return whether an operation always gives the same result, and so cannot newly fail."""
+        """Return whether an operation's result is the same for all records, seeds and weights.
+
+        Such an operation has already worked once, so no record can make it fail.
+        """
         if node.target is not operator.getitem:
             is_built_in = getattr(node.target, "namespace", None) == "aten"
             is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
@@ -175,13 +184,13 @@ class _Knowledge:
             self.narrow(node, _Bounds(int(value.min()), int(value.max())))
 
     def narrow(self, node: fx.Node, bounds: _Bounds | None) -> None:
-        """Record a node's bounds, unless it is not an integer or could overflow and wrap around."""
+        """Store the range of a node's integers, unless they could overflow. Floats are ignored."""
         limits = _type_range(node)
         if bounds and limits and limits.low <= bounds.low and bounds.high <= limits.high:
             self._bounds[node] = bounds
 
     def bounds_of(self, argument: object) -> _Bounds | None:
-        """Return the bounds of an integer tensor or a plain integer, and None for anything else."""
+        """Return the lowest and highest value of an integer tensor or an int, or else None."""
         if isinstance(argument, fx.Node):
             return self._bounds.get(argument) or _type_range(argument)
         return _Bounds(argument, argument) if isinstance(argument, int) else None
@@ -203,7 +212,7 @@ class _Knowledge:
         return "which is not known to work on all values"
 
     def result_bounds(self, node: fx.Node) -> _Bounds | None:
-        """Return the bounds of a safe operation's result, if its arguments' bounds imply any."""
+        """Return the range of a safe operation's integer result, if its arguments imply one."""
         if node.target is operator.getitem:
             return self._item(*node.args)
         limits = _type_range(node)
@@ -228,7 +237,11 @@ class _Knowledge:
         return self._arithmetic(name, call, own) if own and do_fit else None
 
     def _arithmetic(self, name: str, call: dict[str, Any], own: _Bounds) -> _Bounds | None:
-        """Return the bounds of integer arithmetic, where `own` are those of its first argument."""
+        """Return the range of an integer operation's result, or None if it is unknown.
+
+        `name` is the operation, `call` has its arguments by name, and `own` is the range of the
+        first.
+        """
         if name in ("sum", "cumsum"):
             axes = [call["dim"]] if name == "cumsum" else call.get("dim") or [None]
             terms = math.prod(_length(call["self"], axis) for axis in axes)
@@ -254,7 +267,7 @@ class _Knowledge:
         return _Bounds(min(corners), max(corners))
 
     def _item(self, source: Any, index: Any) -> _Bounds | None:
-        """Return the bounds of one of the tensors from an operation that returns several."""
+        """Return the integer range of output `index` of the multi-output operation `source`."""
         if _is_in(source, _WITH_INDICES) and index == 1:
             call = arguments_of(source)
             return _Bounds(0, _length(call["self"], call["dim"]) - 1)
@@ -262,7 +275,7 @@ class _Knowledge:
         return self.bounds_of(source.args[0]) if keeps_values else None
 
     def _covering(self, arguments: Sequence[object]) -> _Bounds | None:
-        """Return the bounds that cover all the arguments, or None if any of them has none."""
+        """Return the range that covers all the arguments, or None if any is not an integer."""
         each = [bounds for bounds in map(self.bounds_of, arguments) if bounds]
         if len(each) < len(arguments):
             return None

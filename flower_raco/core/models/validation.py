@@ -92,7 +92,7 @@ def validate_network(network: NetworkAdapter, classes: int) -> Traits:
         if is_probability and torch.equal(output.flatten(), logits.flatten()):
             raise UserError(f"the model must return logits, not probabilities; remove {name}")
     if trial_logits(probe, examples[:1]).numel() != logits[0].numel():
-        raise UserError("the model must work on a batch of one record too")
+        raise UserError("the model must return the right logits for a batch of one record too")
     return Traits(logits[0].numel(), sum(output.numel() for _, output in first_outputs) // 3)
 
 
@@ -145,15 +145,15 @@ def sharing_copy(network: NetworkAdapter) -> NetworkAdapter:
 
 
 def _require_allowed_layer(description: str, layer: nn.Module) -> None:
-    """Refuse a scripted layer, and a normalisation layer that takes statistics over records."""
+    """Refuse a TorchScript layer, and a normalisation layer that takes statistics over records."""
     if isinstance(layer, torch.jit.ScriptModule):
-        raise UserError(f"{description} is scripted and cannot be checked; use the plain module")
+        raise UserError(f"{description} is scripted, so cannot be checked; use a plain nn.Module")
     uses_batch = isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None)
     keeps_average = isinstance(layer, _NormBase) and layer.training and layer.track_running_stats
     if uses_batch or keeps_average:
         raise UserError(
             f"{description} takes statistics over records, which mixes them; use "
-            "torch.nn.GroupNorm or LayerNorm, or keep pretrained statistics with its .eval()"
+            "torch.nn.GroupNorm or LayerNorm, or keep pretrained statistics by calling its .eval()"
         )
 
 
@@ -168,7 +168,10 @@ def _require_unchanged(original: nn.Module, probe: nn.Module) -> None:
 
 
 def _middle_differs(one: Tensor, other: Tensor) -> bool:
-    """Return whether a layer's outputs for two batches of three differ in the middle record."""
+    """Return whether a layer's outputs for two batches of three records differ in the middle row.
+
+    Both batches have the same middle record, so a difference means that records were mixed.
+    """
     return one.shape == other.shape and one.shape[:1] == (3,) and _differ(one[1], other[1])
 
 
@@ -178,5 +181,5 @@ def _differ(one: Tensor, other: Tensor) -> bool:
 
 
 def _described(name: str, layer: nn.Module) -> str:
-    """Name a layer for an error message. The empty name is that of the whole model."""
+    """Name a layer for an error message. An empty `name` stands for the whole model."""
     return f"the model's layer {name!r} ({type(layer).__name__})" if name else "the model"

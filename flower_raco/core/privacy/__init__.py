@@ -1,1 +1,1 @@
-"""The plan, its privacy accounting, and what enforces it: noise, masks and the ledger."""
+"""The plan of a run's noisy sums, its privacy cost, and the noise, masks and budget ledger."""

@@ -3,7 +3,8 @@
 Gaussian noise is measured by mu, the sensitivity divided by the noise's standard deviation. The
 squared mus of unsampled Gaussian releases add up exactly.
 
-Importing dp-accounting takes seconds, so each function imports it when called. A round calls none.
+Importing dp-accounting takes seconds, so each function imports it when called. No round of a run
+calls these functions.
 """
 
 import math
@@ -16,7 +17,7 @@ from flower_raco.core.privacy.plan import Plan, Release
 from flower_raco.core.privacy.randomness import TAIL
 
 Counted = tuple[tuple[Release, int], ...]
-"""Releases, each with the number of times that it is made."""
+"""Pairs of a release (one round's noisy sums) and the number of rounds that make it."""
 
 MAX_DELTA = 1e-3
 """The largest delta of a new plan. Above it, a tiny epsilon can hide that there is little noise."""
@@ -26,7 +27,7 @@ MIN_NOISE_MULTIPLIER = 1e-3
 """A release with less noise than this counts as having none, and its epsilon is infinite."""
 
 _TAILS_SHARE = 2.0**-40
-"""The share of every plan's delta that pays for the sampler's truncated tails."""
+"""The share of every plan's delta that pays for the noise sampler's truncated tails."""
 _MAX_DRAWS = 2.0**64
 """A generous bound on the draws of noise by all sites in all rounds of the largest plan."""
 _GRID_POINTS = 100_000
@@ -34,10 +35,10 @@ _GRID_POINTS = 100_000
 
 
 def largest_epsilon(delta: float) -> float:
-    """Return the largest epsilon at which the reserved share of delta covers the truncated tails.
+    """Return the largest epsilon that can be guaranteed, given that noise has truncated tails.
 
-    If ideal noise falls beyond the sampler's range with probability p, truncating it adds
-    (1 + e^epsilon) p to delta.
+    If ideal noise falls beyond the sampler's range with probability p, truncating it adds (1 +
+    e^epsilon) p to delta. That must fit in the small share of delta that is reserved for it.
 
     Args:
         delta: The plan's delta.
@@ -46,16 +47,17 @@ def largest_epsilon(delta: float) -> float:
 
 
 def _ideal_delta(delta: float) -> float:
-    """Return the delta left for the ideal mechanism after paying for the truncated tails."""
+    """Return delta minus the share that is reserved for the noise sampler's truncated tails."""
     return delta * (1 - _TAILS_SHARE)
 
 
 def releases_by_split(releases: Counted) -> list[Counted]:
-    """Group a plan's releases by the people whom they can include.
+    """Group a plan's releases (noisy sums) by the people whom they can include.
 
     A plan may hold people out at random for evaluation. Each person stays in one split for the
     whole run, by a secret draw that no record influences. So a plan costs only as much as its
-    costlier split. Anyone may also be in a site's held-out table, so its releases count in both.
+    costlier split. Anyone may also be in a site's separate test file, so releases on that file
+    count in both splits.
 
     Args:
         releases: The releases of one plan. Never pool two plans, since each has its own split.
@@ -70,9 +72,11 @@ def releases_by_split(releases: Counted) -> list[Counted]:
 
 
 def mu_squared(releases: Counted) -> float | None:
-    """Add up 1 / noise_multiplier^2 over one plan's releases, in the costlier split.
+    """Return the total mu^2 of one plan's releases: the sum of 1 / noise_multiplier^2.
 
-    Unsampled Gaussian releases compose exactly into one Gaussian mechanism with this mu^2.
+    Unsampled Gaussian releases compose exactly into one Gaussian mechanism with this mu^2. If the
+    plan holds people out for evaluation, the training and evaluation splits are added up
+    separately, and the larger total is returned.
 
     Args:
         releases: Each release, with the number of times that it is made.
@@ -93,8 +97,10 @@ def mu_squared(releases: Counted) -> float | None:
 def gaussian_allowance(epsilon: float, delta: float) -> float:
     """Return the largest mu^2 at which a Gaussian mechanism is (epsilon, delta)-private.
 
+    Mu is the sensitivity divided by the noise's standard deviation.
+
     Args:
-        epsilon: The budget's epsilon. It counts as at most `largest_epsilon`.
+        epsilon: The budget's epsilon. It is capped at `largest_epsilon`.
         delta: The budget's delta.
     """
     from dp_accounting import get_sigma_gaussian
@@ -105,7 +111,7 @@ def gaussian_allowance(epsilon: float, delta: float) -> float:
 
 
 def gaussian_epsilon(mu_squared: float, delta: float) -> float:
-    """Return the epsilon of one Gaussian mechanism, after paying for the truncated tails.
+    """Return the epsilon of one Gaussian mechanism, allowing for the sampler's truncated tails.
 
     Args:
         mu_squared: The squared ratio of the sensitivity to the noise's standard deviation.
@@ -119,8 +125,8 @@ def gaussian_epsilon(mu_squared: float, delta: float) -> float:
 def epsilon_of(releases: Counted, delta: float) -> float:
     """Return the epsilon of one plan's releases together, for adding or removing one person.
 
-    Both the planner and each site's ledger call this. The result is infinite for releases that the
-    accountant cannot bound.
+    A release is one round's noisy sums. Both the planner and each site's budget ledger call this.
+    The result is infinite for releases that the accountant cannot bound.
 
     Args:
         releases: Each release, with the number of times that it is made.
@@ -153,8 +159,8 @@ def require_small_delta(plan: Plan) -> None:
     """Refuse a plan whose delta is so large that its epsilon would mislead.
 
     Call this where a plan is made or first agreed to, and not where a stored one is read. A plan
-    without any noise passes, since it has no epsilon. The releases decide that, and not the epsilon
-    that the plan claims.
+    without any noise passes, since it has no epsilon. Whether it has noise is read from its noise
+    multipliers, and not from the epsilon that it claims.
 
     Args:
         plan: Any valid plan, from this machine or from a coordinator.
@@ -202,8 +208,9 @@ def _is_plain(release: Release) -> bool:
 def _loss_range(releases: Counted) -> float:
     """Estimate the width of the range of the privacy loss.
 
-    The accountant's spacing is proportional to this, which bounds its time and memory. It rounds
-    towards a larger epsilon, so a poor estimate costs accuracy and never privacy.
+    The step by which the accountant discretises the loss is proportional to this width, which
+    bounds the time and memory needed. The accountant rounds towards a larger epsilon, so a poor
+    estimate costs accuracy and never privacy.
     """
     spread = single = 0.0
     for release, count in releases:

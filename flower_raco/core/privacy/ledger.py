@@ -25,8 +25,8 @@ from flower_raco.core.privacy.refusal import Code, Refusal
 Rule = Literal["sum", "gaussian"]
 """How a ledger adds up the costs of runs.
 
-"sum" adds the epsilons and the deltas. "gaussian" adds the values of mu^2, which is tighter, but
-accepts only unsampled Gaussian releases.
+"sum" adds the epsilons and the deltas. "gaussian" adds the values of mu^2 (1 / noise_multiplier^2,
+summed over a run's rounds), which is tighter, but accepts only unsampled Gaussian releases.
 """
 
 _TABLES = """
@@ -40,12 +40,12 @@ CREATE TABLE enrolments (
     PRIMARY KEY (training, site));
 """
 _ANSWERED = "MAX(round - (reply IS NULL), 0)"
-"""SQL for an enrolment's last round, minus one if that round has begun and has no reply yet."""
-_CHANGED_ROSTER = "the roster or the snapshot has changed since the first round"
+"""SQL for the latest round that a site began in a run, minus one if it has no reply yet."""
+_CHANGED_ROSTER = "the roster of sites or this site's snapshot of records changed after round 1"
 _UNCHARGED_KEPT = 8
-"""How many runs that enrolled but never began are kept."""
+"""How many runs the ledger remembers that the site agreed to but never began."""
 _ROUNDING = 1 + 1e-9
-"""The factor by which spending may exceed the budget, so that rounding refuses no exact fit."""
+"""The tolerance on the budget, so that rounding errors do not refuse a plan that just fits."""
 
 
 class Budget(Settings):
@@ -66,11 +66,14 @@ class RoundRequest:
     site: str
     """The site's name."""
     nonce: str
-    """The nonce of the enrolment under whose plan the request is answered."""
+    """The random id that the ledger gave when the site agreed to the plan that is being used."""
     number: int
     """The round's number, counted from 1."""
     roster: bytes
-    """What the first round fixes: a digest of the roster, and one of the random split, if any."""
+    """Digests of what must not change after the first round.
+
+    They cover the roster (the list of enrolled sites), and any random split for evaluation.
+    """
     request: bytes
     """A digest of the whole request."""
     may_skip: bool = False
@@ -79,7 +82,7 @@ class RoundRequest:
 
 @dataclass(frozen=True)
 class Charge:
-    """One run that the ledger has charged."""
+    """One run whose privacy cost has been deducted from the site's budget."""
 
     training: str
     """The run's id."""
@@ -90,12 +93,12 @@ class Charge:
     charged_at: str
     """When the first round began, in UTC."""
     rounds: int
-    """The number of the last round that has been released."""
+    """The number of the last round that the site has answered."""
 
 
 @dataclass(frozen=True)
 class Statement:
-    """A ledger's budget, the total that it has spent, and each charge."""
+    """A site's lifetime privacy budget, how much of it is spent, and on which runs."""
 
     rule: Rule
     """How the costs of runs are added up."""
@@ -110,13 +113,13 @@ class Statement:
 
     @property
     def weakest_trust(self) -> Trust | None:
-        """The weakest trust mode of any charged run, or None if no run has been charged."""
+        """The trust mode with the weakest guarantee among the charged runs, or None if no runs."""
         modes = [charge.plan.trust for charge in self.charges]
         return max(modes, key=get_args(Trust).index, default=None)
 
 
 class Ledger:
-    """Keeps a site within its lifetime budget, and lets it answer each round only once.
+    """Keeps a site within its lifetime privacy budget, and lets it answer each round only once.
 
     A method raises a `Refusal` if the file cannot be read or written.
 
@@ -131,7 +134,7 @@ class Ledger:
     def __init__(self, path: Path | None) -> None:
         self.name = str(path or "the ledger")
         if path and not path.is_file():
-            raise Refusal(Code.LEDGER, f"there is no ledger {path}; restore it")
+            raise Refusal(Code.LEDGER, f"the privacy ledger {path} is missing; restore it")
         with self._refusing_faults():
             self._db = _connect(path, create=None if path else "sum")
             ((version,),) = self._db.execute("PRAGMA user_version")
@@ -196,14 +199,14 @@ class Ledger:
         return cost[0]
 
     def _require_same_site(self, training: str, site: str) -> None:
-        """Refuse a second site name in one run, which would get a paid plan answered twice."""
+        """Refuse to join one run under two site names, which would answer twice and pay once."""
         others = "SELECT site FROM enrolments WHERE training = ? AND site != ?"
         other = self._run(others, training, site)
         if other:
             raise Refusal(Code.CHANGED, f"this training run was enrolled as site {other[0]!r}")
 
     def enrol(self, training: str, site: str, plan: Plan) -> str:
-        """Agree to a plan that fits the budget. Nothing is charged yet.
+        """Agree to a run's plan, if it fits the privacy budget. Nothing is spent yet.
 
         Args:
             training: The run's id.
@@ -234,7 +237,7 @@ class Ledger:
         return self.enrolment(training, site)[1]
 
     def expire(self) -> list[str]:
-        """Forget all but the latest few runs that enrolled and were never charged.
+        """Forget the runs that the site agreed to but never began, except for the latest few.
 
         Enrolling is free, so a coordinator could otherwise fill the ledger.
 
@@ -252,7 +255,7 @@ class Ledger:
         return [training for (training,) in old]
 
     def enrolment(self, training: str, site: str) -> tuple[str, str]:
-        """Return the plan that a site agreed to, as JSON, and the enrolment's nonce.
+        """Return the plan that a site agreed to, as JSON, and the random id of that enrolment.
 
         Args:
             training: The run's id.
@@ -267,7 +270,7 @@ class Ledger:
         return row[0], row[1]
 
     def charged(self) -> int:
-        """Return the number of runs that have been charged."""
+        """Return the number of runs that have spent some of the privacy budget."""
         with self._refusing_faults():
             return int(self._run("SELECT COUNT(charged_at) FROM plans")[0])
 
@@ -283,7 +286,9 @@ class Ledger:
         return row[1] if row and row[0] == plan.text else None
 
     def has_begun(self, training: str, site: str) -> bool:
-        """Return whether a site has begun a run, which charges the plan and fixes the roster.
+        """Return whether a site has begun a run's first round.
+
+        Beginning it charges the whole plan to the budget, and fixes the list of sites.
 
         Args:
             training: The run's id.
@@ -304,7 +309,8 @@ class Ledger:
             The stored reply if this request has been answered, or None if it may be answered now.
 
         Raises:
-            Refusal: If the enrolment has expired, the round is spent, or it is out of order.
+            Refusal: If the enrolment has expired, the round was used for another request or has
+                passed, or it is out of order.
         """
         row = self._enrolled("nonce, round, request, reply", turn.training, turn.site)
         # If the enrolment had expired and been made again, a cheaper plan could pay for this reply.
@@ -314,17 +320,17 @@ class Ledger:
         if turn.number == latest and turn.request == latest_request:
             return None if stored is None else bytes(stored)
         if turn.number <= latest:
-            raise Refusal(Code.SPENT, f"round {turn.number} has been released already")
+            raise Refusal(Code.SPENT, f"round {turn.number} is already used, or has passed")
         if not turn.may_skip and (turn.number != latest + 1 or (latest and stored is None)):
             raise Refusal(Code.UNPLANNED, f"round {turn.number} was asked for after round {latest}")
         return None
 
     def begin(self, turn: RoundRequest) -> None:
-        """Spend a round on a request, before any record is touched.
+        """Mark a round as used by this request, before any record is touched.
 
-        The first round charges the whole plan and fixes the roster. A round's duration or failure
-        might reveal something, so a coordinator must not be able to try a round for free, or with
-        one broadcast after another.
+        The first round charges the whole plan to the budget, and fixes the roster (the list of
+        sites). A round's duration or failure might reveal something, so a coordinator must not be
+        able to try a round for free, or to try it again with different values.
 
         Args:
             turn: The request.
@@ -370,11 +376,11 @@ class Ledger:
                 (reply, turn.training, turn.site, turn.number, turn.request),
             )
             if written.rowcount != 1:
-                raise Refusal(Code.UNPLANNED, f"round {turn.number} was not begun")
+                raise Refusal(Code.UNPLANNED, f"round {turn.number} was not begun for this request")
         return reply
 
     def statement(self) -> Statement:
-        """Return the budget, the total that has been spent, and each charge."""
+        """Return the lifetime privacy budget, how much of it is spent, and each run's cost."""
         with self._transaction():
             rule, epsilon, delta = self._run("SELECT rule, epsilon, delta FROM terms")
             spent_epsilon, spent_delta, spent_mu_squared = self._spent()
@@ -398,7 +404,7 @@ class Ledger:
             self._run("UPDATE plans SET charged_at = datetime('now') WHERE training = ?", training)
 
     def _require_room(self, epsilon: float, delta: float, mu_squared: float | None) -> None:
-        """Refuse a cost that would take total spending over the budget, by the ledger's rule."""
+        """Refuse a cost that, added up by the ledger's `Rule`, would exceed the budget."""
         terms = self._run("SELECT rule, epsilon, delta, mu_squared FROM terms")
         rule, max_epsilon, max_delta, max_mu_squared = terms
         if max_epsilon is None:
@@ -468,7 +474,7 @@ def _connect(path: Path | None, create: Rule | None) -> sqlite3.Connection:
 
 
 def _require(check: Callable[[Plan], None], plan: Plan, code: Code) -> None:
-    """Run a check that the planner shares, and turn its error into a refusal with `code`."""
+    """Run one of the coordinator's own checks on a plan, and turn its error into a refusal."""
     try:
         check(plan)
     except UserError as error:
@@ -484,7 +490,7 @@ def _cost(plan: Plan) -> tuple[float, float, float | None]:
     epsilon = accounting.epsilon_of(releases, plan.delta)
     # The tolerance lets two machines' accountants round differently. The site charges its own cost.
     if epsilon > (plan.epsilon or math.inf) * 1.001:
-        claim = f"the plan claims epsilon {plan.epsilon:.4g} and costs {epsilon:.4g}"
+        claim = f"the plan claims epsilon {plan.epsilon:.4g}, but its noise gives {epsilon:.4g}"
         raise Refusal(Code.NOISE, claim)
     _require(noise.require_drawable, plan, Code.MALFORMED)
     return epsilon, plan.delta, accounting.mu_squared(releases)

@@ -43,7 +43,7 @@ _WISHART_RESOLUTION = 32 * GAUSSIAN_RESOLUTION
 The Gaussian noise that is added before rounding then adds at most 0.1% to the variance.
 """
 _COLUMNS_AT_ONCE = 512
-"""How many columns of G are held in memory at a time."""
+"""How many columns of G, the normal matrix of Wishart noise, are held in memory at a time."""
 _PRODUCT_ERROR = 2.0**-40
 """A bound on the rounding error in an entry of G G^T, relative to G's largest squared row norm."""
 _SPARE_DELTA = 2.0**-20
@@ -51,23 +51,23 @@ _SPARE_DELTA = 2.0**-20
 
 
 class PartNoise(NamedTuple):
-    """The noise on one part of a release, for a party that adds one share of it."""
+    """The noise on one of a round's sums, for a site or coordinator that adds a share of it."""
 
     span: slice
-    """Where the part lies in the release's vector."""
+    """Where the sum lies in the flat vector of all the round's sums."""
     scale: float
-    """The scale of the part's whole noise, and not of one share."""
+    """The scale of the whole noise that the sum needs, and not of one party's share."""
     granularity: float
-    """The value of one integer step in the party's reply for this part."""
+    """The rounding step: the party reports this sum as integer multiples of it."""
 
 
 @dataclass(frozen=True)
 class Mechanism(ABC):
-    """The noise of one release. Each subclass is a kind of noise, and `Plan.noise` fills it in.
+    """The noise on one round's sums. Each subclass is a kind of noise, which `Plan.noise` builds.
 
-    A subclass must widen its noise to pay for its finite precision. The honest parties' total
-    must reveal no more than the ideal release would, apart from the sampler's truncated tails,
-    for which the accountant pays.
+    A subclass must increase (widen) its noise to make up for finite precision. The sum of the
+    honest parties' replies must reveal no more than real-valued noise would, apart from the
+    sampler's truncated tails, for which the accountant pays.
     """
 
     name: ClassVar[str]
@@ -78,13 +78,13 @@ class Mechanism(ABC):
     """Whether the noise protects only one row, so that each person must contribute a single row."""
 
     scales: Sequence[tuple[slice, float]]
-    """For each part, its slice of the release's vector and the scale of its whole noise."""
+    """For each sum, its slice of the round's flat vector and the scale of its whole noise."""
     noise_multiplier: float
     """The ratio of the noise's scale to the sensitivity, for the release as a whole."""
     wishart: tuple[int, int]
     """For Wishart noise, the rows and columns of the normal matrix G. Otherwise (0, 0)."""
     sites: int
-    """The number of sites, each of which may draw a share."""
+    """The number of sites, each of which may add a share of the noise."""
     least_share: float
     """The smallest share of the variance that a party adds, if it adds any."""
     delta: float
@@ -94,51 +94,54 @@ class Mechanism(ABC):
 
     @abstractmethod
     def std(self, scale: float, share: float) -> float:
-        """Return the standard deviation that one share adds to a coordinate.
+        """Return the standard deviation of the noise that one party adds to a coordinate.
 
         Args:
-            scale: The scale of the part's whole noise.
-            share: The party's share of the variance.
+            scale: The scale of the whole noise that the sum needs.
+            share: The share of the noise's variance that one site or the coordinator adds.
         """
 
     @abstractmethod
     def granularity(self, scale: float, share: float) -> float:
-        """Return the value of one integer step in a reply. Without noise, it is `exact.UNIT`.
+        """Return the step to which a noisy sum is rounded. Without noise, it is `exact.UNIT`.
 
         Args:
-            scale: The scale of the part's whole noise.
-            share: The party's share of the variance.
+            scale: The scale of the whole noise that the sum needs.
+            share: The share of the noise's variance that one site or the coordinator adds.
         """
 
     @abstractmethod
     def widening_factor(self) -> float:
-        """Return the factor on the planned noise that pays for rounding, or inf if none does."""
+        """Return the factor by which the noise must grow to make up for rounding errors.
+
+        It is inf if no factor is enough.
+        """
 
     @abstractmethod
     def noised(self, sums: Ints, share: float, randomness: Randomness) -> Ints:
-        """Return the sums with one share of the noise added, as multiples of the granularity.
+        """Return the sums plus one party's share of the noise, as counts of the rounding step.
 
         Args:
-            sums: The release's exact sums, in `exact.UNIT`s.
-            share: The party's share of the variance, above 0.
+            sums: The release's exact sums, in fixed-point units (`exact.UNIT`).
+            share: The share of the noise's variance that one site or the coordinator adds, above 0.
             randomness: The stream from which the noise is drawn.
         """
 
     def parts(self, share: float) -> list[PartNoise]:
-        """Return the position, scale and granularity of each part of the release.
+        """Return the position, noise scale and rounding step of each of the round's sums.
 
         Args:
-            share: The party's share of the variance.
+            share: The share of the noise's variance that one site or the coordinator adds.
         """
         return [PartNoise(at, scale, self.granularity(scale, share)) for at, scale in self.scales]
 
     def wishart_columns(self, share: float) -> int:
-        """Return how many columns of G one party draws, or 0 unless the noise is Wishart noise.
+        """Return how many columns of G one party draws for Wishart noise G G^T, or else 0.
 
         The mean of the party's noise is at most this number times the squared scale.
 
         Args:
-            share: The party's share of the variance.
+            share: The share of the noise's variance that one site or the coordinator adds.
         """
         return math.ceil(share * self.wishart[1] - 1e-9)
 
@@ -152,11 +155,11 @@ class Gaussian(Mechanism):
     """Gaussian noise, scaled to the L2 sensitivity.
 
     Each party adds a normal draw to each coordinate, and rounds the noisy sum to the nearest
-    multiple of the granularity. A share's standard deviation is at least `GAUSSIAN_RESOLUTION`
-    times the granularity. Rounding then leaves no trace of where between two multiples a site's own
-    sum lay: a total of rounded shares is within exp(-pi**2 * GAUSSIAN_RESOLUTION**2) of a function
-    of the unrounded total and of fresh randomness. That is far below the probability of the
-    sampler's truncated tails.
+    multiple of a public step, the granularity. The standard deviation of a party's share of the
+    noise is at least `GAUSSIAN_RESOLUTION` times the granularity. Rounding then leaves no trace of
+    where between two multiples a site's own sum lay: a total of rounded shares is within exp(-pi**2
+    * GAUSSIAN_RESOLUTION**2) of a function of the unrounded total and of fresh randomness. That is
+    far below the probability of the sampler's truncated tails.
 
     The draws themselves have rounding errors, whose effect `rounding_mu` bounds. A release's mu is
     1 / noise_multiplier, and those errors add to it twice: once with the person in the data, and
@@ -193,9 +196,9 @@ class Gaussian(Mechanism):
 class Laplace(Mechanism):
     """Laplace noise, scaled to the L1 sensitivity.
 
-    A share of Laplace noise is mostly a spike at zero, so rounding a noisy share would reveal the
-    sum beneath it. The sum is therefore rounded first, up or down at random and without bias, and
-    the noise is drawn as an integer multiple of the granularity.
+    One party's share of Laplace noise is mostly a spike at zero, so rounding a noisy share would
+    reveal the sum beneath it. The sum is therefore rounded first, up or down at random and without
+    bias, and the noise is drawn as an integer multiple of the rounding step (the granularity).
 
     A share is the difference of two Pólya (negative binomial) variables. Their shape parameters add
     over the parties, so the total has discrete Laplace noise. The log-probability of each outcome
@@ -237,8 +240,8 @@ class Wishart(Mechanism):
 
     A share with few columns is far from smooth, so rounding it could reveal the sum beneath. Each
     party therefore also adds a little Gaussian noise, of `GAUSSIAN_RESOLUTION` times the
-    granularity, before it rounds. By the argument in `Gaussian`, the total is then a function of
-    the ideal release and of fresh randomness.
+    granularity (the rounding step), before it rounds. By the argument in `Gaussian`, the total is
+    then a function of the ideal release and of fresh randomness.
 
     The floating-point error in G G^T only shifts that Gaussian noise slightly. Together with the
     errors of the draws, the shift reveals no more than a Gaussian mechanism with a small mu. The
@@ -282,18 +285,18 @@ def granularity_within(limit: float) -> float:
     """Return the largest power of two that is at most `limit`, but no less than `exact.UNIT`.
 
     Args:
-        limit: The coarsest granularity that would do.
+        limit: The largest acceptable rounding step (granularity).
     """
     return math.ldexp(0.5, math.frexp(max(limit, exact.UNIT))[1])
 
 
 def _bits_below(granularity: float) -> int:
-    """Return how many of an exact sum's low bits are finer than the granularity."""
+    """Return how many of a fixed-point sum's low bits lie below the rounding step."""
     return math.frexp(granularity / exact.UNIT)[1] - 1
 
 
 def divided(sums: Ints, granularity: float) -> tuple[Ints, Ints]:
-    """Divide exact sums by the granularity, with remainders.
+    """Divide fixed-point sums by the rounding step (granularity), with remainders.
 
     Floating-point noise is added only to the remainders, so a sum's size cannot affect rounding.
 
@@ -309,10 +312,10 @@ def divided(sums: Ints, granularity: float) -> tuple[Ints, Ints]:
 
 
 def add_and_round(sums: Ints, noise: Floats, granularity: float) -> Ints:
-    """Return each sum plus its noise, as the nearest integer multiple of the granularity.
+    """Return each sum plus its noise, as the nearest integer count of the rounding step.
 
     Args:
-        sums: The exact sums, in `exact.UNIT`s.
+        sums: The exact sums, in fixed-point units (`exact.UNIT`).
         noise: The noise, divided by the granularity. The array is overwritten.
         granularity: The value of one integer step in the result.
     """
@@ -323,7 +326,7 @@ def add_and_round(sums: Ints, noise: Floats, granularity: float) -> Ints:
 
 
 def rounding_mu(draws: int) -> float:
-    """Return a bound mu on what the sampler's rounding errors reveal.
+    """Return a bound on what the noise sampler's rounding errors reveal, as a Gaussian DP mu.
 
     The sampler's draws are no easier to tell from ideal ones than N(0, 1) is from N(mu, 1). Each
     draw is `ROUGHNESS`-differentially private against its ideal, which gives a mu of at most
@@ -392,17 +395,17 @@ def gram(rows: int, columns: int, randomness: Randomness) -> Floats:
 
 
 def degrees_of_freedom(wishart: tuple[int, int]) -> int:
-    """Return the degrees of freedom of the chi-squared test that decides Wishart noise's epsilon.
+    """Return the degrees of freedom, columns - rows + 1, on which Wishart noise's epsilon depends.
 
     Args:
-        wishart: The rows and columns of G.
+        wishart: The rows and columns of the normal matrix G in the noise G G^T.
     """
     return wishart[1] - wishart[0] + 1
 
 
 @lru_cache(maxsize=8)
 def _widening(shift: float, freedom: int, delta: float, mu: float) -> float:
-    """Return the factor on Wishart noise's variance that pays for rounding, or inf if none does.
+    """Return the factor on Wishart noise's variance that offsets rounding, or inf if none does.
 
     The rounded release differs from the ideal one by at most a Gaussian mechanism with this `mu`.
     That cost is paid twice: with the record in the data, and without it.

@@ -19,15 +19,15 @@ def add_noise(
     remain from which either could be recovered.
 
     Args:
-        sums: The release's exact sums, in `exact.UNIT`s.
+        sums: The exact sums, in fixed-point units (`exact.UNIT`).
         plan: The plan, which sets the noise.
-        release: The release that is being made.
+        release: The plan's entry for this round's sums.
         share: The share of the noise's variance to add, from 0 to 1.
         randomness: The stream from which the noise is drawn.
 
     Returns:
-        The noisy sums, as integer multiples of each part's granularity. If there is no noise to
-        add, the sums are returned unchanged.
+        The noisy sums, as integers that count each statistic's granularity (its rounding step). If
+        there is no noise to add, the sums are returned unchanged.
     """
     if not (share and release.noise_multiplier):
         return sums
@@ -35,16 +35,18 @@ def add_noise(
 
 
 def require_drawable(plan: Plan) -> None:
-    """Refuse noise so large that the sampler's rounding errors would reveal more than the sums.
+    """Refuse a plan whose noise is too large to be drawn safely in finite precision.
+
+    With such noise, the sampler's rounding errors would reveal more than the noisy sums do.
 
     Args:
         plan: The plan whose releases are checked.
 
     Raises:
-        UserError: If some noise needs widening by more than `MAX_WIDENING`, or a granularity
-            above `MAX_GRANULARITY`.
+        UserError: If making up for rounding errors would multiply some noise by more than
+            `MAX_WIDENING`, or if its rounding step would be above `MAX_GRANULARITY`.
     """
     for noise in (plan.noise(release) for release, _ in plan.releases if release.noise_multiplier):
         granularity = max(part.granularity for part in noise.parts(1.0))
         if noise.widening_factor() > MAX_WIDENING or granularity > MAX_GRANULARITY:
-            raise UserError("epsilon is too small for these releases; use a larger one")
+            raise UserError("epsilon is too small: so much noise cannot be drawn safely; raise it")

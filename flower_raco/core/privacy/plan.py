@@ -1,4 +1,4 @@
-"""The plan: every release that a run may make, and its noise. It is frozen and public.
+"""The plan: all the noisy sums that a run may request, and their noise. It is fixed and public.
 
 A *release* is a set of noisy sums that the sites send in one round. The coordinator makes the plan
 before any record is read. Each site then checks the plan and works out its cost independently.
@@ -70,7 +70,7 @@ def placeholder_names(sites: int) -> tuple[str, ...]:
 
 
 class Role(StrEnum):
-    """What the coordinator uses a release for. It affects neither the sites nor the cost."""
+    """What the coordinator uses a round's sums for. It affects neither the sites nor epsilon."""
 
     PRELIMINARY = "survey"
     """The release describes the records, and needs no model."""
@@ -81,12 +81,12 @@ class Role(StrEnum):
 
 
 class Part(Settings):
-    """One sum within a release."""
+    """One of the sums that the sites send together in a round (a `Release`)."""
 
     statistic: Annotated[str, Field(max_length=100), listed_in(STATISTICS)]
     """The sum's name in `STATISTICS`."""
     share: Annotated[Share, Field(ge=1e-6)] = 1.0
-    """The sum's share of the release's cost, 1 / noise_multiplier^2. More means less noise."""
+    """The sum's share of the round's privacy cost, 1 / noise_multiplier^2. More is less noisy."""
 
 
 class Release(Settings):
@@ -112,7 +112,10 @@ class Release(Settings):
     role: Role = Role.STEP
     """What the coordinator uses the release for."""
     trial: Annotated[int, Field(strict=True, ge=0, lt=100)] = 0
-    """The trial of a frontier or a search that the release serves, from 1, or 0 for no trial."""
+    """Which candidate model the release is for, counted from 1, or 0 if it is not for one.
+
+    A sweep of a constraint's bound (`frontier`) or a search of settings trains several candidates.
+    """
     set_aside: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether it sums over the people held out at random for evaluation, and not over the rest."""
 
@@ -120,9 +123,9 @@ class Release(Settings):
     def _is_one_mechanism(self) -> Self:
         statistics = [part.statistic for part in self.parts]
         if len(set(statistics)) < len(statistics):
-            raise ValueError("a statistic is listed twice")
+            raise ValueError("a statistic is listed twice in one release (one round's sums)")
         if sum(part.share for part in self.parts) > 1 + 1e-12:
-            raise ValueError("the parts' shares add up to more than 1")
+            raise ValueError("the sums' shares of one round's privacy cost add up to more than 1")
         if self.set_aside and self.records != "training":
             raise ValueError("people can be held out at random only from the training table")
         self._require_accountable_noise()
@@ -136,9 +139,9 @@ class Release(Settings):
             if not (is_wishart and self.wishart and are_lifted == [True] and self.sample_rate == 1):
                 raise ValueError("Wishart noise and lifted moments go only together, and unsampled")
             if mechanisms.degrees_of_freedom(self.wishart) < 3:
-                raise ValueError("Wishart noise needs at least two more columns than rows")
+                raise ValueError("Wishart noise's matrix needs at least 2 more columns than rows")
         if self.noise.uses_l1_norm and [s.has_l1_sensitivity for s in self.statistics] != [True]:
-            raise ValueError("Laplace noise needs a release of its own, and an L1 sensitivity")
+            raise ValueError("a Laplace-noised sum needs a round of its own and an L1 sensitivity")
 
     @property
     def noise(self) -> type[Mechanism]:
@@ -152,30 +155,30 @@ class Release(Settings):
 
 
 class Stage(Settings):
-    """A sequence of releases, one per round, which is repeated `count` times."""
+    """A sequence of releases (each is one round's noisy sums), which is repeated `count` times."""
 
     releases: Annotated[tuple[Release, ...], Field(min_length=1, max_length=4)]
-    """The releases of one pass, in order."""
+    """The releases of one pass through the sequence, in order."""
     count: Count = 1
-    """The number of passes, including the spare ones."""
+    """How many times the sequence of releases is repeated, including the `spare` repeats."""
     spare: Annotated[int, Field(strict=True, ge=0)] = 0
-    """How many passes are made only to replace lost ones. They are charged even if unused."""
+    """How many repeats are reserved to replace lost rounds. They cost epsilon even if unused."""
 
     @property
     def role(self) -> Role:
-        """The role of the stage's first release."""
+        """What the stage's first release is for: preliminary statistics, training or evaluation."""
         return self.releases[0].role
 
 
 class Plan(Settings):
-    """Every release that a run may make, with its noise, fixed before a record is touched."""
+    """All the noisy sums (releases) that a run may request, fixed before a record is touched."""
 
     format_version: Literal[2] = 2
     """The version of the plan's JSON format. Plans of version 1 are upgraded when read."""
     data: Schema
     """The schema by which each site encodes its records."""
     crossings: Annotated[tuple[tuple[str, ...], ...], Field(min_length=1, max_length=100)]
-    """The group columns of each partition of the strata."""
+    """The sets of group columns by which records are counted. Each set defines one partition."""
     stages: Annotated[tuple[Stage, ...], Field(min_length=1, max_length=100)]
     """The stages, in the order in which they run."""
     epsilon: Annotated[Positive, Field(le=MAX_EPSILON)] | None
@@ -191,15 +194,16 @@ class Plan(Settings):
     invited: tuple[SiteName, ...] = ()
     """The sites' names, if the job gives them."""
     network: NetworkSignature | None = None
-    """The signature of the network that is trained, or None for a linear model."""
+    """The public description of the neural network that is trained, or None for a linear model."""
     min_sites: Count | None = None
     """The fewest sites with which training continues, or None if every round needs them all."""
     label_apart: Annotated[bool, Field(strict=True)] = False
-    """Whether the label has a partition of its own, and does not split the other partitions."""
+    """Whether records are counted by label and by group separately, and not by both at once."""
     set_aside: Annotated[Number, Field(ge=0.01, le=0.5)] | None = optional()
     """The probability with which a site holds each person out for evaluation, for the whole run.
 
-    A release that is marked `set_aside` sums over those people, and any other over the rest.
+    A `Release` whose own `set_aside` is true sums over those people. Any other release on the
+    training table sums over the rest.
     """
 
     @model_validator(mode="before")
@@ -210,25 +214,25 @@ class Plan(Settings):
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.rounds > MAX_ROUNDS:
-            raise ValueError(f"it has {self.rounds:,} rounds and the limit is {MAX_ROUNDS:,}")
+            raise ValueError(f"the plan has {self.rounds:,} rounds; the limit is {MAX_ROUNDS:,}")
         if self.invited and not len(self.invited) == len(set(self.invited)) == self.sites:
-            raise ValueError("it must name each of its sites once")
+            raise ValueError("a plan that names its sites must name all of them, each once")
         if self.min_sites and self.min_sites >= self.sites:
-            raise ValueError("min_sites must be below its number of sites")
+            raise ValueError("min_sites must be below the plan's number of sites")
         if self.min_sites and any(release.wishart for release, _ in self.releases):
-            raise ValueError("a plan with Wishart noise cannot go on without a site")
+            raise ValueError("Wishart noise needs every site's reply, so min_sites cannot be set")
         if len({release.name for release, _ in self.releases}) < len(self.releases):
             raise ValueError("two releases have the same name")
         if bool(self.set_aside) != any(release.set_aside for release, _ in self.releases):
             raise ValueError(
-                "set_aside must be given if, and only if, a release is marked set_aside"
+                "set_aside must be given exactly when a round sums over people held out at random"
             )
         if self.data.input and planned_family(self.network).has_coefficients:
             raise ValueError("a linear model needs a table's columns, and cannot take arrays")
         for statistic in (each for release, _ in self.releases for each in release.statistics):
             statistic.require_fit(self.dimensions)
             if not statistic.is_outer_product and statistic.needs_range != bool(self.data.range):
-                raise ValueError(f"a label of this kind has no {statistic.title}")
+                raise ValueError(f"a label of this kind has no {statistic.title} to release")
         for release, count in self.releases:
             if release.wishart:
                 self._require_alone(release, count, rows=release.wishart[0])
@@ -237,15 +241,16 @@ class Plan(Settings):
     def _require_alone(self, moments: Release, count: int, rows: int) -> None:
         """Refuse a plan in which any other release can include the people of a Wishart release.
 
-        No cost is known for Wishart noise in composition. So the moments must be on the training
-        split, and any other release on the evaluation split of the same table.
+        No privacy bound is known for Wishart noise combined with other releases. So the Wishart
+        release (`moments`) must be on the training split, and any other release on the evaluation
+        split of the same table.
         """
         others = [release for release, _ in self.releases if release is not moments]
         is_on_training = moments.records == "training" and not moments.set_aside
         is_alone = not others or (is_on_training and all(release.set_aside for release in others))
         if not is_alone or (count, self.data.outputs, rows) != (1, 1, self.data.width + 1):
             raise ValueError(
-                "least squares must release its lifted moments once, in a shape that fits the "
+                "least squares must release its sums (lifted_moments) once, shaped to fit the "
                 "data, and any other release must be on the people held out for evaluation"
             )
 
@@ -270,7 +275,11 @@ class Plan(Settings):
 
     @cached_property
     def digest(self) -> bytes:
-        """The SHA-256 of `text`, on which masks and the names of snapshots depend."""
+        """The SHA-256 of the plan's JSON.
+
+        The masks of secure aggregation depend on it, as do the names of the sites' snapshots (their
+        stored copies of a run's records).
+        """
         return hashlib.sha256(self.text.encode()).digest()
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
@@ -285,7 +294,7 @@ class Plan(Settings):
 
     @cached_property
     def uncalibrated_digest(self) -> str:
-        """A digest of everything but the `calibration`, which machines may round differently."""
+        """A digest of the plan without its noise levels, which machines may round differently."""
         calibrated = {"__all__": {"releases": {"__all__": {"noise_multiplier", "wishart"}}}}
         text = self.model_dump_json(exclude={"stages": calibrated})
         return hashlib.sha256(text.encode()).hexdigest()
@@ -303,29 +312,31 @@ class Plan(Settings):
 
     @cached_property
     def strata(self) -> Strata:
-        """The strata, with numbers for the sites' names unless the plan gives the names."""
+        """The strata (combinations of label and groups). Unnamed sites are numbered from 1."""
         return self.strata_of(self.invited or placeholder_names(self.sites))
 
     def strata_of(self, sites: tuple[str, ...]) -> Strata:
-        """Return the strata for sites with the given names.
+        """Return the strata (combinations of label and groups) for sites with the given names.
 
         Args:
-            sites: The sites' names, in the roster's order.
+            sites: The sites' names, in the order of the run's list of enrolled sites.
         """
         return Strata(self.data, self.crossings, sites, label_apart=self.label_apart)
 
     @property
     def releases(self) -> list[tuple[Release, int]]:
-        """Each release, with the number of times that it is made."""
+        """Each release (one round's noisy sums), with the number of rounds that make it."""
         return [(release, stage.count) for stage in self.stages for release in stage.releases]
 
     @property
     def rounds(self) -> int:
-        """The number of rounds, including spare ones."""
+        """The number of rounds, including those that are reserved to replace lost ones."""
         return sum(count for _, count in self.releases)
 
     def release(self, role: Role, records: str = "training") -> Release:
-        """Return the first release that has a role and serves no trial.
+        """Return the first release (one round's noisy sums) with the given role and table.
+
+        Releases for one candidate model of a sweep or a search (a `trial`) are skipped.
 
         Args:
             role: The role to look for.
@@ -335,7 +346,7 @@ class Plan(Settings):
         return next(r for r, _ in self.releases if (r.role, r.records, r.trial) == wanted)
 
     def count_of(self, release: Release) -> int:
-        """Return the number of times that a release is made.
+        """Return the number of rounds that the plan has for a release (a set of noisy sums).
 
         Args:
             release: A release of this plan. It is looked up by name.
@@ -343,7 +354,7 @@ class Plan(Settings):
         return next(count for each, count in self.releases if each.name == release.name)
 
     def release_in(self, round_number: int) -> Release:
-        """Return the release that a round makes.
+        """Return the release (the set of noisy sums) that the sites send in a round.
 
         Args:
             round_number: The round, counted from 1.
@@ -370,7 +381,7 @@ class Plan(Settings):
 
     @property
     def family(self) -> ModelFamily:
-        """The family of the model, as far as the plan determines it."""
+        """The kind of model, as far as the plan shows it: a plan never names a network."""
         return self.dimensions.family
 
     @cached_property
@@ -387,10 +398,10 @@ class Plan(Settings):
         return STATISTICS[statistic]().shape(self.dimensions)
 
     def spans(self, release: Release) -> Mapping[str, slice]:
-        """Return the slice that each part takes in a reply, by its statistic's name.
+        """Return the slice that each sum takes in a site's flat reply, by its statistic's name.
 
         Args:
-            release: The release whose parts are laid out.
+            release: The set of sums that the reply holds.
         """
         names = [part.statistic for part in release.parts]
         slices = consecutive_slices(math.prod(self.shape(name)) for name in names)
@@ -400,7 +411,7 @@ class Plan(Settings):
         """Return how many numbers a reply holds.
 
         Args:
-            release: The release that the reply makes.
+            release: The set of sums that the reply holds.
         """
         return sum(math.prod(self.shape(part.statistic)) for part in release.parts)
 
@@ -416,11 +427,11 @@ class Plan(Settings):
         return STATISTICS[statistic]().sensitivity(self.dimensions)
 
     def scale(self, release: Release, statistic: str) -> float:
-        """Return the scale of the noise that a part needs: for Gaussians, the standard deviation.
+        """Return the scale of the noise that one sum needs: for Gaussians, the standard deviation.
 
         Args:
-            release: The release that contains the part.
-            statistic: The name of the part's statistic.
+            release: The round's set of sums, which includes the statistic.
+            statistic: The sum's name in `STATISTICS`.
         """
         share = next(part.share for part in release.parts if part.statistic == statistic)
         return self.sensitivity(release, statistic) * release.noise_multiplier / math.sqrt(share)
@@ -444,8 +455,8 @@ class Plan(Settings):
     def share_among(self, sites: int) -> float:
         """Return the share of the noise's variance that each site adds.
 
-        It is 1 under "local" trust and 0 under "trusted". Under "secure", the shares of all but the
-        colluders add up to the whole.
+        It is 1 under "local" trust and 0 under "trusted". Under "secure", the whole variance
+        remains even if `colluders` sites reveal their own noise.
 
         Args:
             sites: The number of sites that take part in the round.
@@ -456,7 +467,7 @@ class Plan(Settings):
 
     @property
     def site_share(self) -> float:
-        """Each site's share of the noise while all take part. It is never less if some leave."""
+        """Each site's share of the noise's variance if all take part. Dropouts never lower it."""
         return self.share_among(self.sites)
 
     @property
@@ -470,11 +481,11 @@ class Plan(Settings):
         return self.trust == "secure" and self.sites > 1
 
     def sigma(self, release: Release, statistic: str, sites: int | None = None) -> float:
-        """Return the standard deviation of the noise in one coordinate of a round's total.
+        """Return the standard deviation of the noise in one coordinate of a sum over all sites.
 
         Args:
-            release: The release that contains the part.
-            statistic: The name of the part's statistic.
+            release: The round's set of sums, which includes the statistic.
+            statistic: The sum's name in `STATISTICS`.
             sites: The number of sites that reply. By default, all do.
         """
         sites = sites or self.sites

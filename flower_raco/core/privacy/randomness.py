@@ -20,15 +20,15 @@ Exponential draws end just beyond this value, and normal draws at 64 standard de
 ROUGHNESS = 2.0**-33
 """A bound on the relative error that rounding causes in the probability of a draw's outcome.
 
-An outcome is a bin at least 1/64 of a standard deviation wide. A pair of normal draws is within
-2**-42 of the ideal pair for the same uniform numbers. Along each of the four edges of the pair's
-bin, the density is at most 100 times the bin's probability per unit of width. That worst case is
-reached 64 standard deviations from the mean.
+An outcome is an interval (bin) of values that round alike, at least 1/64 of a standard deviation
+wide. A pair of normal draws is within 2**-42 of the ideal pair for the same uniform numbers. Along
+each of the four edges of the pair's bin, the density is at most 100 times the bin's probability per
+unit of width. That worst case is reached 64 standard deviations from the mean.
 """
 
 _ONE = np.float64(1).view(np.uint64)
 _REDRAWN_BELOW = 2.0**-8
-"""`exponential` redraws uniform numbers below this, whose logarithms lie too far apart."""
+"""`exponential` redraws any uniform number below this, where logarithms are coarsely spaced."""
 
 
 class Randomness:
@@ -47,7 +47,7 @@ class Randomness:
 
         Args:
             seed: None for a private stream. With a seed, the stream is repeatable and not private.
-            *use: Labels that give each use of one seed a stream of its own.
+            *use: Labels, such as a purpose and a round. One seed gives a different stream for each.
         """
         if seed is None:
             return cls(secrets.token_bytes(32))

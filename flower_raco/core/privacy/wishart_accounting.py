@@ -20,13 +20,15 @@ def wishart_delta(epsilon: float, shift: float, freedom: int) -> float:
 
     Args:
         epsilon: The epsilon at which to state delta.
-        shift: The largest squared norm of z, divided by the noise's variance.
-        freedom: The degrees of freedom: the columns of G minus its rows, plus 1.
+        shift: The largest squared norm of the vector z whose z z^T a record adds, divided by the
+            noise's variance.
+        freedom: The degrees of freedom: columns - rows + 1 of the normal matrix G in the noise G
+            G^T.
     """
     half = freedom / 2 - 1
 
     def crossing(loss: float) -> float:
-        """Return the point at which the privacy loss crosses epsilon, minus the shift."""
+        """Return x - shift, for the x at which the privacy loss crosses epsilon or -epsilon."""
         return shift / math.expm1(min(loss / half, 700))
 
     def weighted(probability: Any) -> float:
@@ -52,8 +54,10 @@ def wishart_epsilon(shift: float, freedom: int, delta: float) -> float:
     """Return the least epsilon of one Wishart release, or inf if it is over 1e5.
 
     Args:
-        shift: The largest squared norm of z, divided by the noise's variance.
-        freedom: The degrees of freedom: the columns of G minus its rows, plus 1.
+        shift: The largest squared norm of the vector z whose z z^T a record adds, divided by the
+            noise's variance.
+        freedom: The degrees of freedom: columns - rows + 1 of the normal matrix G in the noise G
+            G^T.
         delta: The delta at which to state epsilon.
     """
     if wishart_delta(1e5, shift, freedom) > delta:
@@ -62,18 +66,21 @@ def wishart_epsilon(shift: float, freedom: int, delta: float) -> float:
 
 
 def largest_shift(epsilon: float, freedom: int, delta: float) -> float:
-    """Return the largest shift, and so the least noise, that is (epsilon, delta)-private.
+    """Return the largest shift, and so the least Wishart noise, that is (epsilon, delta)-private.
+
+    Each record adds z z^T to the sum. The shift is the largest |z|^2 over the noise's variance.
 
     Args:
         epsilon: The budget's epsilon.
-        freedom: The degrees of freedom: the columns of G minus its rows, plus 1.
+        freedom: The degrees of freedom: columns - rows + 1 of the normal matrix G in the noise G
+            G^T.
         delta: The budget's delta.
     """
     return _boundary(lambda shift: wishart_delta(epsilon, shift, freedom) <= delta, 1e-30, 1e6)
 
 
 def _boundary(holds: Callable[[float], bool], inside: float, outside: float) -> float:
-    """Bisect between `inside`, where `holds` is true, and `outside`, for the last such point.
+    """Bisect from `inside` towards `outside` for the last point at which `holds` is true.
 
     The result is always a point at which `holds` is true, so a guarantee stays on its safe side.
     """

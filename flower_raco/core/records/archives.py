@@ -36,7 +36,7 @@ def opened(path: Path, encoding: str, errors: str = "strict") -> Iterator[IO[str
 
 
 def first_undecodable_line(path: Path, encoding: str) -> int:
-    """Return the number of the first line that cannot be decoded, which a UnicodeError lacks.
+    """Return the number of the first line that cannot be decoded. A UnicodeError does not say.
 
     Args:
         path: The file.

@@ -171,7 +171,7 @@ class Dataset(Protocol):
 
 
 def is_dataset(source: object) -> bool:
-    """Return whether a source must be read as a data set, being neither a table nor a path.
+    """Return whether data is neither a table nor a path, and so is read as a PyTorch data set.
 
     Args:
         source: The data that a user or a loader gave.
@@ -277,7 +277,10 @@ def cells_of_item(item: Any, schema: Schema) -> dict[str, Any]:
 
 
 def _label_and_groups(given: Sequence[Any], schema: Schema) -> dict[str, Any]:
-    """Name an item's label and groups. The groups are a mapping, or values in the job's order."""
+    """Return the label and group values of a data set's item, by column name.
+
+    `given` holds the label, then the groups as a mapping or as values in the job's order.
+    """
     cells = dict(zip([schema.label], given, strict=False))
     if len(given) == 2 and isinstance(given[1], Mapping):
         return {**given[1], **cells}
@@ -331,8 +334,8 @@ def repeated_item(source: Any) -> str | None:
         first = first_positions.setdefault((id(base), index), position)
         if first != position:
             return (
-                f"items {first} and {position} of the data set are one record, which would count "
-                "twice and be charged once; give each index of a Subset or ConcatDataset only once"
+                f"items {first} and {position} of the data set are one record, so the noise would "
+                "be too small to protect it; give each index of a Subset or ConcatDataset only once"
             )
     return None
 

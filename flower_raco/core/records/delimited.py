@@ -91,9 +91,9 @@ class Flaws(NamedTuple):
     """The lines at which a valid CSV file may not be read as its owner expects, or 0 for none."""
 
     skipped_line: int = 0
-    """The first row of empty cells, if a record follows it. Such rows are skipped."""
+    """The line of the first all-empty row, if a record follows it. Such rows are skipped."""
     quoted_rows_line: int = 0
-    """The first quoted cell that looks like several rows. It is read as one cell."""
+    """The line of the first quoted cell that looks like several rows. It is read as one cell."""
 
 
 @dataclass
@@ -133,7 +133,7 @@ class CsvBody:
 
     @property
     def flaws(self) -> Flaws:
-        """The flaws in the lines read so far. None of them changes how the file is read."""
+        """The lines so far with empty rows or suspect quotes. Neither changes how it is read."""
         # A skipped row matters only before a record: it shifts the predictions against the rows.
         is_followed = self._first_empty < self._last_kept
         return Flaws(self._first_empty if is_followed else 0, self._first_quoted_rows)
@@ -176,7 +176,7 @@ class CsvBody:
         return both.take(np.argsort(starts))
 
     def _plain_rows(self, lines: list[str], positions: Sequence[int]) -> tuple[pa.Table, Mask]:
-        """Parse the plain lines with Arrow. Return their cells, and a mask of which lines they are.
+        """Parse the simple one-line records with Arrow. Return their cells and a mask of the lines.
 
         A line is plain if it passes `_could_be_plain` and has as many cells as the header.
         """

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 MAX_IMAGE_BYTES = 2**28
 """The largest image file that is read. A larger one counts as an empty cell."""
 _CELLS_AT_ONCE, _BYTES_AT_ONCE = 128, 2**27
-"""How much is embedded between writes to the cache, and so the most that a stopped run loses."""
+"""The most cells and bytes embedded between writes to the cache, which a stopped run may lose."""
 
 Folder = str | PathLike[str] | None
 
@@ -169,7 +169,7 @@ class Embedder:
         return self.approved[name]
 
     def _accepted(self, encoder: "Encoder", name: str) -> "Encoder":
-        """Return an encoder if it passed validation, and otherwise raise UserError."""
+        """Return an encoder, or raise UserError if one record could affect another's embedding."""
         if encoder.fault:
             raise UserError(
                 f"cannot train with the encoder {name!r}: {encoder.fault}. One record could then "

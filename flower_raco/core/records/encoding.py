@@ -1,4 +1,4 @@
-"""Turning a table's cells into the features, labels and codes that a site computes on.
+"""Turning a table's cells into the features, labels and category indices that a site uses.
 
 Nothing is fitted to the data: a row's encoding depends only on its own cells and on the schema.
 """
@@ -162,7 +162,7 @@ class ParsedTable:
         return build_rows(self.schema, len(self.table.index[chosen]), parsed, fill, blanks)
 
     def _codes(self, name: str) -> Ints:
-        """Return the codes of one of the schema's `coded` columns."""
+        """Return a column's category indices, or each number's `WHOLE`, `FRACTION` or `EMPTY`."""
         parsed = self.column(name)
         return parsed if self.schema.columns[name].categories else number_forms(parsed)
 

@@ -35,7 +35,7 @@ PARQUET = ".parquet", ".pq"
 READ_FROM = "flower_raco.read_from"
 """The key in a data frame's `attrs` for the name of its file, which messages quote."""
 FLAWS = "flower_raco.flaws"
-"""The key in a data frame's `attrs` for the `Flaws` of its CSV file."""
+"""The key in a data frame's `attrs` for its CSV file's `Flaws`: empty rows and suspect quotes."""
 _ESCAPING_ENCODINGS = re.compile("iso2022|hz|euc_kr|utf-7|unicode-escape|idna|punycode")
 """Matches encodings in which one cell's text can garble the next line, or fail to decode."""
 _READ_ERRORS = (
@@ -50,7 +50,9 @@ _UNSUPPORTED_SUFFIXES = re.compile(
 
 
 def read_columns(source: Table, names: Sequence[str], layout: FileLayout) -> pd.DataFrame:
-    """Read the named columns as a site does, under a layout that no record has influenced.
+    """Read the named columns as a site does, with a separator and header fixed in advance.
+
+    No record has influenced those settings.
 
     A malformed file is refused whichever `names` are read. No file is refused because of what a
     well-formed record holds, so there is no limit on size.
@@ -58,7 +60,7 @@ def read_columns(source: Table, names: Sequence[str], layout: FileLayout) -> pd.
     Args:
         source: A data frame, or the path of a file.
         names: The columns to read.
-        layout: How the file is written.
+        layout: The file's separator, header row, sheet and text encoding.
 
     Returns:
         A table of those columns, with each cell as it is stored.
@@ -100,7 +102,7 @@ def read_csv(
     Args:
         lines: The file's lines. Those above the layout's `header_row` are not parsed.
         names: The columns to read.
-        layout: How the file is written.
+        layout: The file's separator, header row, sheet and text encoding.
         block_size: The approximate number of characters to parse at a time.
 
     Returns:
@@ -210,7 +212,7 @@ def column_indices(names: Sequence[str], header: Sequence[object]) -> list[int]:
         if len(matches) > 1:
             raise UserError(f"{len(matches)} columns are named {name!r}; keep one")
         if matches[0] in positions:
-            raise UserError(f"the column {titles[matches[0]]!r} is named twice")
+            raise UserError(f"two of the job's names match the one column {titles[matches[0]]!r}")
         positions[matches[0]] = name
     return list(positions)
 
@@ -251,7 +253,7 @@ def naming_errors(source: Table, encoding: str) -> Iterator[None]:
             text = (
                 f"{name} is not {encoding} text{_where_undecodable(Path(name), encoding)}; save it "
                 'as UTF-8, or set the `encoding` ("cp1252" and "utf-16" are common) under [data], '
-                "in the site file, or for init"
+                "in the site file, or as an option of `init`"
             )
         elif isinstance(error, IsADirectoryError):
             text = f"{name} is a folder; name the files in it"

@@ -25,7 +25,7 @@ from flower_raco.core.base.settings import require_format
 from flower_raco.core.records.rows import CompactRows
 
 SNAPSHOT_VERSION = 2
-"""The format version of the snapshots that are written."""
+"""The format version of new snapshots, the files in which a site stores encoded records."""
 _CODES, _ROWS = "codes/", "rows"
 
 Encoded = CompactRows | NDArray[Any]
@@ -120,7 +120,7 @@ class Records:
 
     @property
     def arrays(self) -> Arrays:
-        """All the arrays, under the names that a snapshot gives them."""
+        """All the records' arrays, under their names in the file that `save` writes."""
         arrays: Arrays = {"labels": self.labels, "people": self.people}
         arrays |= {_CODES + name: column for name, column in self.codes.items()}
         arrays |= {} if self.targets is None else {"targets": self.targets}
@@ -129,7 +129,10 @@ class Records:
         return arrays | with_prefix(_ROWS, {k: np.asarray(v) for k, v in vars(self.inputs).items()})
 
     def save(self, path: Path, *, replaces: bool = False) -> None:
-        """Write the records to a snapshot with a fresh `secret`, unless the snapshot exists.
+        """Write the records to a file (a snapshot), unless the file already exists.
+
+        The file also gets a fresh `secret`: the key of the random split that holds people out for
+        evaluation.
 
         A slow enrolment may finish after its retry has started a run. Overwriting the snapshot
         would then change that run's random split.
@@ -150,7 +153,7 @@ class Records:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        """Return the records in a snapshot of any supported format.
+        """Return the records in a file that `save` wrote, in any supported format version.
 
         Args:
             path: The snapshot's file.
@@ -167,7 +170,7 @@ class Records:
 
 
 def secret_of(path: Path) -> bytes:
-    """Return the `secret` of a snapshot, without loading its records.
+    """Return the key of the random evaluation split from a file of records, without loading them.
 
     Args:
         path: The snapshot's file.
@@ -177,5 +180,5 @@ def secret_of(path: Path) -> bytes:
 
 
 def _secret_in(metadata: dict[str, str]) -> bytes:
-    """Return the secret in a snapshot's metadata, or b"" for a snapshot that has none."""
+    """Return the random split's key from a records file's metadata, or b"" if there is none."""
     return bytes.fromhex(metadata.get("secret", ""))

@@ -59,7 +59,7 @@ class CompactRows:
         return matrix
 
     def all_values(self) -> DeviceArray:
-        """Return the values of all entries, including the implicit ones, as (entries, rows)."""
+        """Return the values of all sparse entries, including implicit 1s, as (entries, rows)."""
         xp = namespace(self.numbers)
         ones = xp.ones_like(self.places[len(self.values) :], dtype=self.values.dtype)
         return xp.concatenate([self.values, ones])
@@ -119,7 +119,7 @@ class CompactRows:
         return replace(self, width=self.width + 1, numbers=numbers, numbers_at=index)
 
     def split_off_ones(self) -> tuple[Self, Self]:
-        """Return two matrices that add up to this one. The second has only the implicit 1s."""
+        """Return two matrices that add up to this one. The second has only the one-hot 1s."""
         count = len(self.values)
         none = self.numbers[:, :0], self.numbers_at[:0]
         ones = type(self)(self.width, *none, self.places[count:], self.values[:0])
@@ -140,7 +140,7 @@ class CompactRows:
         return self.add_entries(matrix[:, self.numbers_at] @ self.numbers.T, matrix)
 
     def add_entries(self, products: DeviceArray, matrix: DeviceArray) -> DeviceArray:
-        """Return the result of `times`, given the part that comes from the dense features.
+        """Return the product `matrix @ dense().T`, by adding the sparse features' part.
 
         Args:
             products: That part, as (outputs, rows). The entries' part is added to it in place.
@@ -154,7 +154,7 @@ class CompactRows:
     def sum(
         self, factors: DeviceArray, strata: DeviceArray | None = None, count: int = 1
     ) -> DeviceArray:
-        """Compute weighted sums of the rows within each stratum.
+        """Compute weighted sums of the rows in each stratum (combination of groups and label).
 
         The sums are exact if each factor times each feature is an integer of at most 2**exact.BITS.
 
@@ -198,7 +198,7 @@ class CompactRows:
         return total
 
     def _entries(self) -> Iterator[tuple[DeviceArray, DeviceArray | None]]:
-        """Iterate over each entry's feature indices, and its values or None if all are 1."""
+        """Yield each sparse entry's feature index by row, and its values (None if all are 1)."""
         return zip_longest(self.places, self.values)
 
 

@@ -1,4 +1,7 @@
-"""The plans that a serving site's operator has approved, each in a folder with its snapshot.
+"""The plans that a site's operator has approved for `flower-raco site serve` to answer.
+
+A plan lists every noisy sum that a run may ask for. Each approval is a folder that holds a `Grant`,
+which is what the operator agreed to, and a snapshot (a stored copy) of the encoded records.
 
 The threat is a coordinator that runs a plan which the operator has not seen, runs a plan more often
 than was agreed, or goes on using records that the operator has since removed.
@@ -56,31 +59,31 @@ _Stored = TypeVar("_Stored", bound=Settings)
 
 
 class Grant(Settings):
-    """What the operator agreed to. It never changes once it is written."""
+    """The plan and number of runs that a site's operator has approved. It never changes."""
 
     format_version: Literal[1] = 1
     """The version of the stored file's format."""
     title: str
-    """The job's file, the command and its options, as the operator typed them."""
+    """The approval's label: the job file, command and options, as the operator typed them."""
     approved_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     """When the plan was approved. Of several approvals of one plan, the latest counts."""
     plan: Plan
     """The approved plan."""
     model: ModelChoice
-    """The model that was approved. A `[model]` in the site file takes its place."""
+    """The model that was approved. A `[model]` section in the site file overrides it."""
     runs: Count
     """How many runs of the plan may begin."""
     deadlines: Deadlines
-    """How long the site takes over each round."""
+    """The fixed time that the site takes to answer each round, whatever its records hold."""
     encoders_vetted: bool = False
-    """Whether the job's encoders, if it has any, were validated before they made the snapshot."""
+    """Whether any text or image encoders were validated before they embedded the stored records."""
 
     def covers(self, plan: Plan, tolerance: float = _TOLERANCE) -> bool:
         """Return whether a plan is the approved one, apart from small differences in its noise.
 
         Args:
             plan: The plan that a coordinator has sent.
-            tolerance: The relative difference allowed in each calibrated number.
+            tolerance: The relative difference allowed in each noise parameter.
         """
         return plan.uncalibrated_digest == self.plan.uncalibrated_digest and all(
             math.isclose(one, other, rel_tol=tolerance)
@@ -88,7 +91,7 @@ class Grant(Settings):
         )
 
     def overlaps(self, plan: Plan) -> bool:
-        """Return whether this grant and another could both cover the same run.
+        """Return whether this grant's plan is so like another's that one run could match both.
 
         Args:
             plan: The other grant's plan.
@@ -97,7 +100,7 @@ class Grant(Settings):
 
 
 class Use(Settings):
-    """How an approval has been used so far. Only the serving process updates this."""
+    """The runs and missed deadlines of an approval so far. Only `site serve` updates this."""
 
     format_version: Literal[1] = 1
     """The version of the stored file's format."""
@@ -106,14 +109,20 @@ class Use(Settings):
     finished: tuple[str, ...] = ()
     """The ids of the runs that have finished."""
     overruns: int = Field(default=0, ge=0)
-    """How often work has overrun its deadline. Each overrun has doubled the deadlines."""
+    """How many times the site's work has missed its deadline. Each miss doubled the deadlines."""
     with_serving_key: tuple[str, ...] = optional(())
-    """The ids of the runs that began with the serving key. Other runs keep the SuperNode key."""
+    """The ids of the runs that mask their replies with the key that only `site serve` uses.
+
+    Other runs keep the key that the site uses on a stock SuperNode.
+    """
 
 
 @dataclass(frozen=True)
 class Approval:
-    """One approval. Its state is read from disk each time, as another process may change it."""
+    """An operator's approval of one plan, stored in a folder with a snapshot of the records.
+
+    Its state is read from disk each time, as another process may change it.
+    """
 
     folder: Path
     """The folder that holds the approval's files and snapshots."""
@@ -162,7 +171,7 @@ class Approval:
 
     @property
     def has_needless_snapshot(self) -> bool:
-        """Whether a snapshot is still stored although no run can use it any more."""
+        """Whether the approval still stores a copy of the records that no run can use any more."""
         return any(self.snapshot(kind).exists() for kind in get_args(TableKind)) and self._is_over
 
     @property
@@ -174,7 +183,7 @@ class Approval:
         return set(use.begun) <= set(use.finished)
 
     def snapshot(self, kind: TableKind) -> Path:
-        """Return the path of a snapshot, which need not exist.
+        """Return the path of a snapshot (a stored copy of encoded records), which need not exist.
 
         Args:
             kind: Which of the site's tables the snapshot is of.
@@ -186,7 +195,8 @@ class Approval:
 
         Args:
             training: The run's id.
-            with_serving_key: Whether the run's roster has the site's serving key.
+            with_serving_key: Whether the site masks its replies in this run with the key that only
+                `site serve` uses.
 
         Returns:
             False if the approval is used up, replaced or withdrawn. Nothing is then counted.
@@ -229,7 +239,7 @@ class Approval:
             _delete(self.folder)
 
     def count_overrun(self) -> None:
-        """Record an overrun, so that the deadlines stay doubled after a restart."""
+        """Record a missed deadline on disk, so that the deadlines stay doubled after a restart."""
         if not self.is_withdrawn:
             self._update_use(overruns=self.use.overruns + 1)
 
@@ -248,7 +258,10 @@ class Approval:
 
 @dataclass(frozen=True)
 class Approvals(Store):
-    """The `Store` of a serving site. Its snapshots are made at approval, so it opens no table."""
+    """All of a site's approvals, which are also where `site serve` gets its records from.
+
+    The records are encoded and stored when a plan is approved, so this `Store` opens no data file.
+    """
 
     folder: Path
     """The folder that has a subfolder for each approval."""
@@ -257,7 +270,7 @@ class Approvals(Store):
         """Return every approval, the oldest first.
 
         Args:
-            skip_damaged: Whether to leave out approvals whose grant cannot be read.
+            skip_damaged: Whether to leave out approvals whose stored `Grant` cannot be read.
 
         Raises:
             UserError: If a grant cannot be read, and `skip_damaged` is false.
@@ -358,9 +371,9 @@ class Approvals(Store):
         raise Refusal(Code.NOT_APPROVED, f"plan {plan.short_id}: {why}; {advice}")
 
     def prepare(self, training: str, plan: Plan) -> None:
-        """Refuse the run unless it has an approval whose snapshots still exist."""
+        """Refuse the run unless it has an approval whose stored records (snapshots) still exist."""
         if not self.holds(training, plan):
-            raise Refusal(Code.SNAPSHOT, "the approval's snapshot is gone; approve the job again")
+            raise Refusal(Code.SNAPSHOT, "the approved records were deleted; approve the job again")
 
     def holds(self, training: str, plan: Plan) -> bool:
         approval = self.for_training(training, plan)
@@ -375,25 +388,28 @@ class Approvals(Store):
         raise Refusal(Code.SNAPSHOT, "the run's approval has been withdrawn")
 
     def split_digest(self, training: str, plan: Plan) -> bytes:
-        """Return the approval's random name. That suffices, as its snapshot never changes."""
+        """Identify the run's random split into training and evaluation records.
+
+        The approval's random name is enough for that, because an approval's snapshot never changes.
+        """
         return self.for_training(training, plan).name.encode()
 
     def discard(self, training: str) -> None:
-        """Do nothing, because an enrolment that expires has not used its approval."""
+        """Delete nothing: a run that expires before its first round has not used its approval."""
 
     def _folders(self) -> list[Path]:
         """List the folders of all approvals, including half-written and half-deleted ones."""
         return list(self.folder.glob("*/"))
 
     def _dated_last(self, grant: Grant) -> Grant:
-        """Date a grant after all others of its plan, even if the clock has been set back."""
+        """Copy a grant, dated after all other grants of its plan even if the clock was set back."""
         others = [each.grant for each in self.all(skip_damaged=True)]
         dates = [other.approved_at for other in others if other.overlaps(grant.plan)]
         latest = max([grant.approved_at, *(date + timedelta(microseconds=1) for date in dates)])
         return grant.model_copy(update={"approved_at": latest})
 
     def _delete_unfinished_attempts(self, plan: Plan) -> None:
-        """Delete the snapshots left by any `add` of this plan that was killed."""
+        """Delete the folders left by any process that was killed while it approved this plan."""
         for folder in self._folders():
             with suppress(UserError):
                 is_of_plan = _read(Grant, folder / _PENDING).overlaps(plan)
@@ -401,7 +417,7 @@ class Approvals(Store):
                     _delete(folder)
 
     def _tidy(self) -> None:
-        """Tidy every approval, and complete any deletion that was killed halfway."""
+        """Delete what no run can use from every approval, and finish any interrupted deletion."""
         for approval in self.all(skip_damaged=True):
             with suppress(UserError):  # A damaged approval must not block the others' removal.
                 approval.tidy()
@@ -418,8 +434,9 @@ def _by_date(approval: Approval) -> tuple[datetime, str]:
 def _delete(folder: Path) -> None:
     """Delete an approval's folder, which another process may be using or deleting too.
 
-    The grant goes first, so that the moment when the approval ends does not depend on the size of
-    a snapshot. The markers by which a later command recognises a half-deleted folder go last.
+    The grant is deleted first, so that the moment when the approval ends does not depend on the
+    size of a snapshot. The markers by which a later command recognises a half-deleted folder are
+    deleted last.
     """
     (folder / _GRANT).unlink(missing_ok=True)
     with suppress(FileNotFoundError):
@@ -435,7 +452,7 @@ def _read(kind: type[_Stored], path: Path) -> _Stored:
         return kind.model_validate_json(path.read_bytes())
     except (OSError, ValueError):
         remedy = f"upgrade, or run `flower-raco site approvals --withdraw {path.parent.name}`"
-        raise UserError(f"{path} is damaged or from a later version; {remedy}") from None
+        raise UserError(f"{path} is damaged or from a newer flower-raco; {remedy}") from None
 
 
 _read_grant = lru_cache(maxsize=1024)(partial(_read, Grant))

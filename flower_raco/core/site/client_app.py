@@ -33,9 +33,9 @@ def answer(open_site: OpenSite, on_fault: OnFault, message: Message, context: Co
     """Answer one message, and turn any exception into a fixed code that holds no details.
 
     Args:
-        open_site: Opens the site for the length of this message.
+        open_site: A context manager that provides the `Site` while the message is handled.
         on_fault: Gets any exception, to log at the site. It must not pass the exception on.
-        message: An invitation, or a round's request.
+        message: The coordinator's invitation to a run, or its request for a round's noisy sums.
         context: Flower's context for the node.
 
     Returns:
@@ -62,10 +62,10 @@ def answer(open_site: OpenSite, on_fault: OnFault, message: Message, context: Co
 
 
 def site_app(open_site: OpenSite, on_fault: OnFault) -> ClientApp:
-    """Return a ClientApp that handles invitations and rounds with `answer`.
+    """Return a Flower ClientApp that passes each of the coordinator's messages to `answer`.
 
     Args:
-        open_site: Opens a node's site for the length of one message.
+        open_site: A context manager that provides a node's `Site` while one message is handled.
         on_fault: Gets any exception, to log at the site.
     """
     app, handler = ClientApp(), partial(answer, open_site, on_fault)
@@ -84,11 +84,11 @@ def client_app(
 
     Args:
         load_table: Takes the path of a table from the site file, and returns a data frame or a data
-            set. Each row must be made from one record alone. A `loader` in the site file takes its
-            place. With neither, the built-in reader is used.
+            set. Each row must be made from one record alone. A `loader` in the site file overrides
+            this function. With neither, the built-in reader is used.
         make_model: The network that the site trains, unless its site file names another. Give a
-            torch module, a function that returns one, or a `[model]` table as a dict. Linear and
-            additive models need none.
+            torch module, a function that returns one, or a job file's `[model]` section as a dict.
+            Linear and additive models need none.
 
     Returns:
         The app to name as `clientapp` in the Flower project's `pyproject.toml`.

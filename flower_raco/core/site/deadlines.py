@@ -1,4 +1,4 @@
-"""Setting and keeping the deadlines at which a serving site's replies leave.
+"""Setting and keeping the fixed times at which `flower-raco site serve` sends its replies.
 
 The threat is timing. How long a round's work takes depends on the records, so a coordinator with a
 clock could detect one record, however much noise the reply has. A serving site therefore holds each
@@ -6,7 +6,8 @@ reply back until a deadline.
 
 A deadline depends only on the plan, a public limit on the number of rows, and a timing run that
 measures this machine on synthetic rows. If the work overruns, the deadline is doubled. The
-coordinator can see that, and it is outside the guarantee, so the timing run assumes the worst case.
+coordinator can see the delay, and the privacy guarantee does not cover that leak, so the timing run
+assumes the worst case.
 """
 
 import math
@@ -31,13 +32,16 @@ from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import Broadcast
 
 _SAFETY_FACTOR = 4
-"""A deadline is this many times the work on a full table, to allow for a busy machine."""
+"""A deadline is this multiple of the time that a full table takes, to allow for a busy machine."""
 _PAUSE_SECONDS = 0.2
 """The time added to each deadline, in case the system suspends the process for a moment."""
 _DISK_BYTES_PER_SECOND = 25e6
 """The speed assumed for reading and preparing a snapshot. It is low, to allow for a slow disk."""
 _BUSY_WAIT_SECONDS = 0.04
-"""How long before a deadline to stop sleeping. Half of it exceeds Windows's 15.6 ms timer step."""
+"""How long before a deadline to switch from sleeping to a busy wait.
+
+The shortest sleep is half of this time, which still exceeds Windows's 15.6 ms timer step.
+"""
 _MIN_SAMPLED_ROWS = 32
 """The lowest expected size of a sample in a timing run, so that no sample is empty by chance."""
 _MAX_SYNTHETIC_BYTES = 2**28
@@ -45,12 +49,12 @@ _MAX_SYNTHETIC_BYTES = 2**28
 
 
 class Deadlines(Settings):
-    """The times, in seconds, that a serving site takes over its work on an approval's records."""
+    """The fixed times, in seconds, that a site's work takes, so that delays reveal no record."""
 
     rounds: dict[str, Positive]
-    """The deadline of one round of each of the plan's releases, by the release's name."""
+    """The deadline for one round of each planned release (set of noisy sums), by release name."""
     snapshot: Positive
-    """The deadline for loading the snapshot into memory, and again for deleting it."""
+    """The deadline for loading the stored records into memory, and also that for deleting them."""
 
     @property
     def longest(self) -> float:
@@ -62,7 +66,7 @@ class Deadlines(Settings):
 def fixed_duration(seconds: float, on_overrun: Callable[[], None]) -> Iterator[None]:
     """Make a block of code take a fixed time, even if it raises an exception.
 
-    This is the part of the guarantee that hides how long the work on the records took.
+    This is the part of the privacy guarantee that hides how long the work on the records took.
 
     Args:
         seconds: How long the block must take. If the work takes longer, the time is doubled as
@@ -107,10 +111,13 @@ def _wait_until(end: float) -> None:
 
 
 def deadlines_for(plan: Plan, model: Model, max_rows: int, min_seconds: float = 0.3) -> Deadlines:
-    """Time each kind of release on synthetic rows, and scale the times to a full table.
+    """Compute a deadline for each release (set of noisy sums) by timing it on synthetic rows.
+
+    The measured times are scaled up to a table of `max_rows` rows.
 
     No record is read, so the deadlines reveal nothing about the records. The work runs as it does
-    in a worker: with subnormal numbers flushed to zero, and on the same number of threads.
+    in the worker process that answers real rounds: with subnormal numbers flushed to zero, and on
+    the same number of threads.
 
     Args:
         plan: The plan whose releases are timed.
@@ -133,7 +140,7 @@ def deadlines_for(plan: Plan, model: Model, max_rows: int, min_seconds: float = 
 
 
 def warm_up(plan: Plan, model: Model) -> None:
-    """Make each kind of release once on a synthetic row, and discard the result.
+    """Compute each kind of release (set of noisy sums) on a synthetic row, and discard the result.
 
     A process's first release imports libraries and fills caches. No deadline allows for that time.
 
@@ -148,7 +155,8 @@ def warm_up(plan: Plan, model: Model) -> None:
 def allows_whitening(plan: Plan) -> bool:
     """Return whether a plan's deadlines allow for a whitening matrix in the broadcast.
 
-    They do only if the plan releases second moments, from which that matrix is computed.
+    The broadcast is the public state that the coordinator sends with each round. Whitening is timed
+    only if the plan releases the features' second moments, from which that matrix is computed.
 
     Args:
         plan: The approved plan.
@@ -157,19 +165,19 @@ def allows_whitening(plan: Plan) -> bool:
 
 
 def _kind_of(release: Release) -> object:
-    """Return a key that is equal for releases which take the same work."""
+    """Return a key that is equal for releases (sets of noisy sums) that take equally long."""
     return release.parts, release.mechanism, release.sample_rate
 
 
 def _one_of_each_kind(plan: Plan) -> dict[object, Release]:
-    """Pick one of the plan's releases for each value of `_kind_of`."""
+    """Pick one release to time from each group with the same sums, mechanism and sample rate."""
     return {_kind_of(release): release for release, _ in plan.releases}
 
 
 def _estimate(
     plan: Plan, model: Model, max_rows: int, min_seconds: float, run: Runner, release: Release
 ) -> float:
-    """Estimate how many seconds a release takes on `max_rows` rows.
+    """Estimate how many seconds one release (set of noisy sums) takes on `max_rows` rows.
 
     Larger and larger synthetic tables are timed, until the work on the rows outweighs a round's
     fixed cost. Distinct rows miss the processor's cache, and identical rows queue to add to the
@@ -191,7 +199,7 @@ def _estimate(
 
 
 def _time_release(plan: Plan, model: Model, release: Release, records: Records) -> float:
-    """Make a release on synthetic records in its slowest case, and return the seconds it took."""
+    """Compute a release's noisy sums on synthetic records, and return the worst-case seconds."""
     # A new summation and a new whitening matrix make sure that nothing is cached.
     summation = Summation(records, model, plan, plan.strata, plan.strata.sites[0])
     broadcast = _slowest_broadcast(plan, model)
@@ -215,7 +223,7 @@ def _with_slowest_sample(plan: Plan, release: Release, rows: int) -> Release:
 
 
 def _slowest_broadcast(plan: Plan, model: Model) -> Broadcast:
-    """Make a random broadcast that turns on all the optional work that the plan allows."""
+    """Make random inputs for a round that turn on all the optional work that the plan allows."""
     draw = np.random.default_rng().normal
     return Broadcast(
         model.initial() + draw(0, 1e-3, model.initial().shape),
@@ -247,7 +255,7 @@ def _synthetic(schema: Schema, rows: int, are_identical: bool) -> Records:
 
 
 def _bytes_per_row(plan: Plan) -> int:
-    """Return the bytes of one row in a snapshot, plus those of its stratum in each partition."""
+    """Return the bytes of one encoded row, plus an 8-byte index for each grouping of the rows."""
     inputs = plan.data.inputs
     input_bytes = math.prod(inputs.shape) * np.dtype(inputs.dtype).itemsize if inputs else 0
     return row_bytes(plan.data) + input_bytes + 8 * len(plan.strata.partitions)

@@ -1,8 +1,8 @@
-"""Building an approval: encoding the tables whose snapshots a serving site will answer from.
+"""Building an approval: encoding the site's data, from which `site serve` will answer a plan.
 
 A coordinator can see whether its job was approved. So a table is refused here only for reasons that
-no job can influence: a malformed file, or more rows than the site's public ceiling. What the rows
-hold may be shown to the operator, but it must not stop an approval.
+no job can influence: a malformed file, or more rows than the site's public limit, `max_rows`. What
+the rows hold may be shown to the operator, but it must not stop an approval.
 """
 
 from flower_raco.core.base.errors import UserError
@@ -19,7 +19,7 @@ from flower_raco.core.site.summation import TableKind
 
 
 class TooManyRows(UserError):
-    """A table has more rows than `max_rows`, the ceiling for which the deadlines are timed."""
+    """A table has more rows than `max_rows`, the limit for which the reply times are set."""
 
 
 class PendingApproval:
@@ -31,7 +31,7 @@ class PendingApproval:
         model: The model that the site will train.
 
     Attributes:
-        records: The encoded tables so far.
+        records: The encoded records of each table that has been added so far.
     """
 
     def __init__(self, site: SiteFile, plan: Plan, model: ModelChoice) -> None:
@@ -43,10 +43,10 @@ class PendingApproval:
 
         Args:
             kind: Whether this is the training table or the held-out one.
-            source: The result of `load_source` for the table.
+            source: The table as a data frame or a path, as `load_source` returns it.
 
         Returns:
-            The parsed table, which the operator's tools may inspect.
+            The parsed table, which `flower-raco site approve` may inspect for problems.
 
         Raises:
             TooManyRows: If the table has more rows than the site file's `max_rows`.
@@ -59,19 +59,21 @@ class PendingApproval:
         # Count a data set's unreadable items too, because which are readable depends on the job.
         rows = max(len(table), table.attrs.get(ITEMS, 0))
         if rows > self._site.serve.max_rows:
-            advice = "set max_rows under [serve] to a round number well above that"
+            advice = "in the site file, set max_rows under [serve] to a round number well above it"
             raise TooManyRows(f"has {rows:,} rows; {advice}")
         parsed = ParsedTable(table, schema, embedder)
         self.records[kind] = parsed.records()
         return parsed
 
     def approve(self, title: str, runs: int, deadlines: Deadlines) -> Approval:
-        """Store the approval with its snapshots. The training table must have been added.
+        """Store the approval with its encoded records. The training table must be added first.
 
         Args:
-            title: The job's file, the command and its options, as the operator typed them.
+            title: The approval's label: the job file, command and options, as the operator typed
+                them.
             runs: How many runs of the plan may begin.
-            deadlines: The deadlines, which must have been timed before any table was added.
+            deadlines: The fixed time of each round. These must have been measured before any table
+                was added, so that no record affects them.
 
         Returns:
             The new approval.

@@ -1,8 +1,8 @@
-"""The operator's rules for which plans and rosters a site accepts.
+"""The operator's rules for which plans, and which rosters (lists of sites), a site accepts.
 
-They answer two threats. A coordinator could weaken the guarantee, for example by asking for a trust
-mode without noise, or by inventing peers so that the site adds too small a share of the noise. It
-could also exhaust the site's memory or disk, which costs it little or no privacy budget.
+The rules answer two threats. A coordinator could weaken the guarantee, for example by asking for a
+trust mode without noise, or by inventing peers so that the site adds too small a share of the
+noise. It could also exhaust the site's memory or disk, which costs it little or no privacy budget.
 
 No rule looks at a record, so a refusal reveals nothing about the data. That is why the limits apply
 to one row: a limit on the whole table would reveal its number of rows.
@@ -21,11 +21,11 @@ from flower_raco.core.site.protocol import Enrolment, Pin, Round, Terms
 from flower_raco.core.spec.schema import Schema
 
 _EXTRA_NUMBERS = 4
-"""How many numbers a row stores besides its columns: a constant, its class, target and person."""
+"""How many numbers a row stores besides its columns: a constant, class, target and person id."""
 
 
 class Limits(Settings):
-    """The `[limits]` table of a site file: the most that a plan may make the site build or keep."""
+    """The `[limits]` section of a site file, which caps the memory and disk that jobs may use."""
 
     row_bytes: Count = 2**16
     """The most bytes in one encoded row.
@@ -45,25 +45,28 @@ class Limits(Settings):
     A plan with 4,000 long category names takes a quarter of the default.
     """
     snapshots: Count = 24
-    """The most unfinished runs whose snapshots a SuperNode keeps.
+    """The most unfinished runs for which a site on a SuperNode keeps a copy of its records.
 
     Otherwise a coordinator could fill the disk by starting many runs with a tiny epsilon.
     """
     trainings: Count = 250
-    """The most charged runs. The ledger keeps the plan and the last reply of each for ever."""
+    """The most runs that may ever be charged to the site's privacy budget.
+
+    The limit exists because the ledger keeps the plan and the last reply of each run for ever.
+    """
 
     def require_within(self, plan: Plan, charged: int) -> None:
         """Refuse a plan that exceeds a limit, before anything is built for it.
 
         Args:
             plan: The plan of a new run.
-            charged: How many runs the ledger has charged so far.
+            charged: How many runs have been charged to the site's privacy budget so far.
 
         Raises:
             Refusal: If the site has no room for another run, or the plan is too large.
         """
         if charged >= self.trainings:
-            detail = f"{charged} runs are charged; set trainings = {charged + 1} under [limits]"
+            detail = f"{charged} runs fill the ledger; set trainings = {charged + 1} under [limits]"
             raise Refusal(Code.FULL, detail)
         needs = {
             "row_bytes": row_bytes(plan.data),
@@ -85,7 +88,7 @@ def row_bytes(schema: Schema) -> int:
     indicator for blanks takes as much as a number.
 
     Args:
-        schema: The job's `[data]` table.
+        schema: The job's `[data]` section, which declares the columns.
     """
     columns = sum(4 if each.categories else 8 * each.width for each in schema.columns.values())
     numbers = len(schema.indicators) + len(schema.coded) + 3 * len(schema.curves) + _EXTRA_NUMBERS
@@ -93,10 +96,10 @@ def row_bytes(schema: Schema) -> int:
 
 
 class Policy(Settings):
-    """The rules that a site applies to every plan and roster. No message can change them."""
+    """The rules for which jobs and peers a site accepts. No coordinator can change them."""
 
     trust: Annotated[tuple[Trust, ...], Field(min_length=1)] = ("local", "secure")
-    """The trust modes that a plan may use."""
+    """The trust modes that a plan may use. A mode says who adds the noise, and who is trusted."""
     min_colluders: Annotated[int, Field(strict=True, ge=0)] = 1
     """The fewest sites colluding with the coordinator that a `secure` plan must withstand."""
     person: str | None = None
@@ -106,7 +109,7 @@ class Policy(Settings):
     trust_roster: bool = False
     """Whether to accept peers that are not in `peers`. A coordinator could invent those."""
     limits: Limits | None = Limits()
-    """The limits on a plan's size. Only a simulated site sets None."""
+    """The limits on a plan's size. Only a simulated site may use None, which means no limits."""
 
     def own_name(self, name: str) -> str:
         """Return the name that a column has in the site's own files.
@@ -124,7 +127,8 @@ class Policy(Settings):
             site: This site's name.
 
         Raises:
-            Refusal: If the plan's sites, trust mode, person column or colluders are not allowed.
+            Refusal: If the plan's sites, trust mode or person column are not allowed, or if the
+                plan withstands too few colluding sites.
         """
         if plan.invited and site not in plan.invited:
             raise Refusal(Code.NOT_INVITED, f"the job's federation.sites does not list {site!r}")
@@ -146,7 +150,7 @@ class Policy(Settings):
             raise Refusal(Code.ROSTER, detail)
 
     def terms(self, plan: Plan) -> Terms:
-        """Return what the site requires of a run's roster.
+        """Return what the site requires of the other sites in a run, such as their public keys.
 
         If the plan names its sites, the terms leave out all other peers. The coordinator sees the
         terms, and need not learn who else the site works with.
@@ -159,10 +163,10 @@ class Policy(Settings):
         return Terms(pins=pins, needs_pins=_relies_on_peers(plan) and not self.trust_roster)
 
     def serving_terms(self, plan: Plan) -> Terms:
-        """Return a serving site's `terms`, which count each peer on a SuperNode as a colluder.
+        """Return the `terms` for `site serve`, which count each peer on a SuperNode as a colluder.
 
         A coordinator's app can read the key of such a peer, and so remove that peer's masks and
-        noise from a total.
+        noise from the sum of the sites' replies.
 
         Args:
             plan: The run's plan.
@@ -172,7 +176,7 @@ class Policy(Settings):
 
 
 def require_roster(asked: Round, plan: Plan, own: Enrolment, terms: Terms) -> None:
-    """Refuse a round whose roster, or list of sites that have left, is not acceptable.
+    """Refuse a round unless its lists of enrolled sites (the roster) and dropouts are acceptable.
 
     A site's share of the noise falls as the number of sites grows. So a coordinator that invented
     peers would make the site add too little noise.
@@ -180,23 +184,23 @@ def require_roster(asked: Round, plan: Plan, own: Enrolment, terms: Terms) -> No
     Args:
         asked: The round's header.
         plan: The run's plan.
-        own: This site's enrolment, which must be in the roster unchanged.
+        own: This site's own entry, which must be in the roster unchanged.
         terms: What this site requires of its peers.
 
     Raises:
         Refusal: If the sites do not match the plan, or break the terms.
     """
     if asked.has_repeats or len(asked.roster) != plan.sites:
-        raise Refusal(Code.ROSTER, "the roster repeats a name or a key, or has the wrong length")
+        raise Refusal(Code.ROSTER, "the site list repeats a name or key, or has the wrong length")
     is_present = own.site in asked.indices and asked.present[asked.indices[own.site]] == own
     if not is_present or (plan.invited and asked.names != plan.invited):
-        raise Refusal(Code.ROSTER, "the round lacks this site's enrolment, or the plan's sites")
+        raise Refusal(Code.ROSTER, "the site list lacks this site's own entry, or the plan's sites")
     if objection := terms.objection(own.site, asked.roster):
         raise Refusal(Code.ROSTER, f"this site {objection}")
     if len(asked.present) + len(asked.left) != len(asked.roster):
-        raise Refusal(Code.ROSTER, "the list of sites that have left does not match the roster")
+        raise Refusal(Code.ROSTER, "the round's list of dropouts does not match the enrolled sites")
     if len(asked.present) < (plan.min_sites or plan.sites):
-        raise Refusal(Code.ROSTER, "fewer sites remain than the plan allows")
+        raise Refusal(Code.ROSTER, "more sites have dropped out than the plan allows")
 
 
 def _relies_on_peers(plan: Plan) -> bool:

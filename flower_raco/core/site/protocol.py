@@ -7,8 +7,9 @@ refusal reveals nothing about the records.
 A run has two kinds of exchange:
 
 1. The coordinator sends an `Invitation`. The site answers with an `Enrolment` and its `Terms`.
-2. In each round, the coordinator sends a `Round` with a broadcast. The site answers with 64-bit
-   integers, whose count and granularity the plan fixes.
+2. In each round, the coordinator sends a `Round` with a broadcast: public state such as the model's
+   parameters. The site answers with its noisy sums as 64-bit integers, whose count and scale the
+   plan fixes.
 
 To either, a site may instead answer `Declined`, which holds a fixed code and no details.
 """
@@ -45,7 +46,7 @@ PIECE_BYTES = 2**20
 Flower drops a message if any one piece takes 180 s to upload, so the pieces must be small.
 """
 _RECORD = "flower-raco"
-"""The key of the first piece in a Flower message. Later pieces add a number to it."""
+"""The key under which a Flower message holds a body's first piece. Later keys append a number."""
 _Token = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 PublicKey = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -83,11 +84,11 @@ class Invitation(Header):
     training: _Token
     """The run's id, which the coordinator chooses."""
     plan: PlanAsText
-    """Every release that the run may ask for."""
+    """The plan, which lists every noisy sum that the run may ask for."""
 
 
 class Enrolment(Header):
-    """A site's answer to an invitation, which becomes its entry in the roster."""
+    """A site's acceptance of an invitation, which becomes its entry in the run's list of sites."""
 
     site: SiteName
     """The site's name."""
@@ -96,14 +97,14 @@ class Enrolment(Header):
     nonce: _Token
     """A random value from the site's ledger, which ties later rounds to this enrolment."""
     seeded: bool
-    """Whether the site's noise comes from a seed, and so is not private. Only simulations do so."""
+    """Whether the site's noise is seeded, and so gives no privacy. Only simulated sites seed it."""
 
 
 class Declined(Header):
     """A site's refusal. It holds no details, because details could reveal a record."""
 
     site: SiteName | None
-    """The site's name, or None if the site failed before it could be opened."""
+    """The site's name, or None if the site failed while loading its settings, ledger or key."""
     code: Annotated[str, Field(pattern="^(" + "|".join(code.name for code in Code) + ")$")]
     """The name of the `Code` that gives the reason."""
 
@@ -117,7 +118,7 @@ class Pin(Settings):
     """A peer's public keys, as the operator has entered them under `[peers]` in the site file."""
 
     key: PublicKey
-    """The key that the peer uses on a stock SuperNode. A coordinator's app can read its secret."""
+    """The peer's public key on a stock SuperNode, where a coordinator can read the private half."""
     serving: PublicKey | None = optional()
     """The key that the peer uses only in `site serve`, where no coordinator's code runs."""
 
@@ -128,10 +129,10 @@ class Pin(Settings):
 
 
 class Terms(Header):
-    """What a site requires of the roster, and how it runs.
+    """What a site requires of the other sites in a run, and how the site itself is deployed.
 
     The site enforces its own terms in each round. It also sends them at enrolment, so that an
-    honest coordinator can find a conflict before any site is charged.
+    honest coordinator can find a conflict before any site spends privacy budget.
     """
 
     pins: dict[SiteName, Pin] = Field(default_factory=dict)
@@ -143,19 +144,21 @@ class Terms(Header):
     on_supernode: bool = False
     """Whether the site itself runs on a stock SuperNode."""
     deadline: Annotated[Number, Field(ge=0)] = 0.0
-    """The longest that the site takes over one round, in seconds, or 0 if it has no deadlines."""
+    """The longest that the site takes to answer a round, in seconds, or 0 if that is not fixed."""
 
     def objection(self, site: str, roster: Roster, supernodes: Collection[str] = ()) -> str | None:
-        """Check a roster against these terms.
+        """Check a run's list of sites against the keys that one site expects its peers to use.
 
         Args:
             site: The name of the site whose terms these are.
             roster: The enrolments of all the sites.
-            supernodes: The sites that say that they run on a stock SuperNode. They count as exposed
-                even if they are not in `pins`.
+            supernodes: The sites that say that they run on a stock SuperNode. They count as
+                exposed, meaning that the coordinator could read their secret keys, even if they are
+                not in `pins`.
 
         Returns:
-            Why the site refuses the roster, as words to follow its name, or None if it does not.
+            Why the site refuses the roster, as the rest of a sentence that starts with the site's
+            name, or None if the site accepts the roster.
         """
         if not (self.pins or self.needs_pins or supernodes):
             return None
@@ -165,36 +168,38 @@ class Terms(Header):
             if pin is None and self.needs_pins:
                 return f"has no key for {peer.site!r} under [peers]"
             if pin is not None and peer.key not in (pin.key, pin.serving):
-                return f"has another key for {peer.site!r} under [peers]"
+                return f"has another key for {peer.site!r} under [peers] than the one in this run"
             if peer.site in supernodes or (pin is not None and peer.key != pin.serving):
                 exposed.append(peer.site)
         return self.objection_to_exposed(exposed)
 
     def objection_to_exposed(self, peers: Sequence[str]) -> str | None:
-        """Return why there are too many exposed peers, or None if `most_exposed` allows them all.
+        """Return an objection if the coordinator could read too many peers' keys, or else None.
+
+        The limit is `most_exposed`. The text continues a sentence that starts with the site's name.
 
         Args:
-            peers: The names of the peers that do not use a serving key.
+            peers: The names of the peers that do not use a key kept only for `site serve`.
         """
         if self.most_exposed is None or len(peers) <= self.most_exposed:
             return None
         return (
             f"counts {listing(peers)} among the colluders, since a coordinator can read the key of "
-            "a site on a stock SuperNode. Have them run `site serve` and pin their lines from "
-            f"`site key`, or raise privacy.colluders by {len(peers) - self.most_exposed}"
+            "a site on a stock SuperNode. Have them run `site serve`, and list their `site key` "
+            f"lines under [peers], or raise privacy.colluders by {len(peers) - self.most_exposed}"
         )
 
 
 class Round(Header):
-    """The header of a round's request. The request's body is the broadcast."""
+    """The header of a request for one round's noisy sums. The body holds the model's parameters."""
 
     format_version: Literal[2] = 2
     training: _Token
     """The run's id."""
     number: Annotated[Count, Field(le=2**31)]
-    """The round's number, counted from 1. The plan says which release that round makes."""
+    """The round's number, counted from 1. The plan says which sums that round computes."""
     roster: Roster
-    """All the sites that enrolled, including any that have left since."""
+    """All the sites that enrolled, including any that have dropped out since."""
     left: Annotated[tuple[SiteName, ...], Field(max_length=MAX_SITES)] = optional(())
     """The names of the enrolled sites that take no part in this round."""
 
@@ -216,18 +221,20 @@ class Round(Header):
 
     @cached_property
     def has_repeats(self) -> bool:
-        """Whether the roster has a name or a key twice."""
+        """Whether two of the enrolled sites have the same name or the same key."""
         keys = {entry.key for entry in self.roster}
         return not len(self.roster) == len(set(self.names)) == len(keys)
 
     @cached_property
     def roster_digest(self) -> bytes:
-        """The roster's SHA-256, by which the ledger refuses a roster that changes during a run."""
+        """The SHA-256 of the list of sites, by which the ledger refuses a change mid-run."""
         return hashlib.sha256(_ROSTER.dump_json(self.roster)).digest()
 
 
 def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
-    """Parse a broadcast, and refuse shapes or numbers that the sensitivities do not allow for.
+    """Parse and check a broadcast: the arrays that the coordinator sends with a round's request.
+
+    Shapes or numbers that could let one record move a sum by more than its sensitivity are refused.
 
     Args:
         body: The body of a round's request.
@@ -258,10 +265,10 @@ def read_broadcast(body: bytes, plan: Plan) -> Broadcast:
     for name in {"parameters", *scalars, *arrays}:
         array = arrays.get(name)
         if array is None or array.shape != shapes.get(name) or array.dtype != np.float64:
-            raise Refusal(Code.MALFORMED, f"the broadcast's {name!r} does not fit the plan")
+            raise Refusal(Code.MALFORMED, f"the coordinator's array {name!r} does not fit the plan")
         least = 1 / LARGEST if name in positive else -LARGEST
         if not least <= array.min() <= array.max() <= LARGEST:  # A NaN fails this too.
-            raise Refusal(Code.MALFORMED, f"the broadcast's {name!r} is out of range")
+            raise Refusal(Code.MALFORMED, f"the coordinator's array {name!r} is out of range")
     values: dict[str, Any] = {name: a if a.ndim else float(a) for name, a in arrays.items()}
     return Broadcast(**values)
 
@@ -273,7 +280,7 @@ class Envelope:
     header: bytes = b""
     """The JSON of a `Header`. It is empty in the reply to a round."""
     body: bytes = b""
-    """A broadcast, a site's `Terms`, or a round's masked sums."""
+    """A round's inputs (the broadcast), a site's `Terms`, or a site's masked noisy sums."""
 
     @cached_property
     def digest(self) -> bytes:

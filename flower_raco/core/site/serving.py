@@ -38,9 +38,9 @@ from flower_raco.core.statistics.broadcast import Broadcast
 log = logging.getLogger("flower_raco.site")
 
 _IMPORT_SECONDS = 30.0
-"""How long a new worker may take to import its libraries, even from a slow disk."""
+"""How long a new worker process may take to import its libraries, even from a slow disk."""
 _NETWORK_SECONDS = 300.0
-"""How long a new worker may take to build and validate a large network. No record affects that."""
+"""How long a new worker process may take to build and validate a network. No record affects it."""
 
 
 @dataclass
@@ -53,13 +53,13 @@ class Service:
     path: Path
     """The site file."""
     before_silence: Callable[[float], None] = lambda seconds: None
-    """Called before the process becomes busy, with the seconds for which it expects to be."""
+    """Called with the expected seconds before any long work, to keep the connection alive."""
     make_worker: Callable[[Approval, SiteFile], Worker] = Worker
-    """Starts the worker for an approval."""
+    """Starts the worker process that holds an approval's records and computes on them."""
     worker: Worker | None = field(default=None, init=False)
-    """The current worker. There is only one, so that a coordinator cannot fill the memory."""
+    """The process that holds records. There is only one, so a coordinator cannot fill memory."""
     _overruns: Counter[str] = field(default_factory=Counter, init=False)
-    """The number of overruns, by the approval's name.
+    """The number of missed deadlines (overruns), by the approval's name.
 
     They are counted here as well as on disk, because a withdrawn approval has no files any more but
     may still have a worker to stop.
@@ -72,7 +72,7 @@ class Service:
 
     @contextmanager
     def deadline(self, approval: Approval, usual: float) -> Iterator[None]:
-        """Make a block last until its deadline, and count any overrun against the approval.
+        """Make a `with` block take a fixed time. Overrunning doubles the approval's deadlines.
 
         Anything whose duration depends on the records must happen inside such a block.
 
@@ -82,7 +82,7 @@ class Service:
         """
 
         def on_overrun() -> None:
-            log.warning("overran a deadline of %.3g s, which the coordinator can see", seconds)
+            log.warning("overran a deadline of %.3g s, a leak the coordinator can see", seconds)
             self._overruns[approval.name] += 1
             approval.count_overrun()
 
@@ -92,7 +92,7 @@ class Service:
             yield
 
     def after_overruns(self, approval: Approval, usual: float) -> float:
-        """Return a deadline, doubled once for each of an approval's overruns so far.
+        """Return a deadline, doubled once for each deadline missed so far under an approval.
 
         Args:
             approval: The approval whose overruns count.
@@ -103,7 +103,10 @@ class Service:
         return math.ldexp(usual, self._overruns[approval.name])
 
     def worker_for(self, approval: Approval, file: SiteFile) -> Worker:
-        """Return a worker for an approval. If the current worker does not fit, it is replaced.
+        """Return the worker process that computes on an approval's records.
+
+        The current worker is replaced if it has died, or was started for another approval or other
+        settings.
 
         Args:
             approval: The approval whose records the worker will hold.
@@ -118,7 +121,7 @@ class Service:
         return self.worker
 
     def tidy(self, approval: Approval) -> None:
-        """Call `Approval.tidy` within a deadline, since it may delete a snapshot.
+        """Delete an approval's unneeded files in a fixed time, which hides the size of its records.
 
         Args:
             approval: An approval that may be replaced or used up.
@@ -127,7 +130,7 @@ class Service:
             approval.tidy()
 
     def delete_needless_snapshots(self) -> None:
-        """Delete the snapshots that no run can use any more.
+        """Delete the snapshots (stored copies of the records) that no run can use any more.
 
         A process that is killed while it replaces an approval or finishes a run may leave one.
         """
@@ -136,7 +139,7 @@ class Service:
                 self.tidy(approval)
 
     def _stop_worker(self) -> None:
-        """Stop the worker, within a deadline if it holds records."""
+        """Stop the worker process. If it holds records, take a fixed time, to hide their number."""
         if self.worker and self.worker.loaded:
             with self.deadline(self.worker.approval, self.worker.approval.grant.deadlines.snapshot):
                 self.worker.stop()
@@ -146,7 +149,7 @@ class Service:
 
     @contextmanager
     def _open_site(self, context: Context) -> Iterator[Site]:
-        """Open the site for one message, after removing any withdrawn records from memory."""
+        """Yield the site for one message. First stop a worker whose approval was withdrawn."""
         file = SiteFile.load(self.path)
         if self.worker and self.worker.approval.is_withdrawn:
             self._stop_worker()
@@ -164,7 +167,7 @@ def _log_error(context: Context, error: Exception) -> None:
 
 
 class _ServingSite(Site):
-    """A site that takes its plans and records from approvals, and leaves the sums to a worker.
+    """A site that answers only plans that its operator approved, computing in a worker process.
 
     An instance handles one message, so its attributes all refer to that message's run.
     """
@@ -195,44 +198,48 @@ class _ServingSite(Site):
         return reply
 
     def _choose_key(self, training: str) -> None:
-        """Switch to the serving key, unless the site has none or the run began without it."""
+        """Mask with the key kept for `site serve`, unless there is none or the run predates it."""
         approval = self.store.of_training(training)
         began_without = approval is not None and training not in approval.use.with_serving_key
         self._serving_key = None if began_without else self._file.open_serving_key()
         self.key = self._serving_key or self.key
 
     def _find_approval(self, training: str, plan: Plan) -> None:
-        """Find the run's approval, and refuse a run that began outside that approval.
+        """Find the run's approval, and refuse a run that did not begin under that approval.
 
         A new approval has a new snapshot, and a run must not change its records halfway.
         """
         self._approval = self.store.for_training(training, plan)
         if self.ledger.has_begun(training, self.name) and training not in self._approval.use.begun:
-            detail = f"run {training[:12]} began on a SuperNode, or under a withdrawn approval"
+            detail = f"run {training[:12]} began on a SuperNode or a withdrawn approval; start anew"
             raise Refusal(Code.SNAPSHOT, detail)
 
     def _enrolment_terms(self, training: str, plan: Plan) -> Terms:
-        """Refuse a plan that is not approved, and add the longest deadline to the terms."""
+        """Refuse an unapproved plan, or return the site's `Terms` with its longest reply time."""
         self._find_approval(training, plan)
         usual = self._approval.grant.deadlines.longest
         longest = self._service.after_overruns(self._approval, usual)
         return super()._enrolment_terms(training, plan).model_copy(update={"deadline": longest})
 
     def _roster_terms(self, training: str, plan: Plan) -> Terms:
-        """Count peers on SuperNodes as colluders, until the first round has fixed the roster."""
+        """Return what the site requires of its peers in the run's next round.
+
+        Peers on stock SuperNodes count as colluders, until the first round has fixed the list of
+        sites.
+        """
         if self.ledger.has_begun(training, self.name):
             return self.policy.terms(plan)
         return self.policy.serving_terms(plan)
 
     def _require_model(self, plan: Plan) -> None:
-        """Make sure that the approval has a worker, which checks the model as it starts."""
+        """Start the approval's worker process if need be. It refuses a model unlike the plan's."""
         self._worker = self._service.worker_for(self._approval, self._file)
 
     def _prepare_round(self, asked: Round, plan: Plan, broadcast: Broadcast) -> None:
         """Check the round against the approval. In a run's first round, use up one approved run."""
         self._find_approval(asked.training, plan)
         if broadcast.basis is not None and not allows_whitening(plan):
-            raise Refusal(Code.MALFORMED, "the broadcast's 'basis' does not fit the plan")
+            raise Refusal(Code.MALFORMED, "the whitening matrix 'basis' does not fit the plan")
         super()._prepare_round(asked, plan, broadcast)
         self._require_model(plan)
         if asked.training not in self._approval.use.begun:
@@ -244,7 +251,7 @@ class _ServingSite(Site):
                 self._prepare_round(asked, plan, broadcast)
 
     def _noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
-        """Have the worker compute the round, and return only at the round's deadline."""
+        """Get the round's noisy sums from the worker process, and return only at the deadline."""
         release, deadlines = plan.release_in(asked.number), self._approval.grant.deadlines
         seconds = deadlines.rounds[release.name]
         if SummationKey.of(plan, asked) not in self._worker.loaded:
@@ -253,7 +260,7 @@ class _ServingSite(Site):
             return self._worker.noisy_sums(plan, asked, broadcast)
 
     def _finish(self, training: str) -> None:
-        """Stop the run's worker and record the run as finished, within a deadline."""
+        """Stop the run's worker process and record the run as finished, taking a fixed time."""
         approval, worker = self.store.of_training(training), self._service.worker
         if approval and training not in approval.use.finished:
             with self._service.deadline(approval, approval.grant.deadlines.snapshot):

@@ -1,12 +1,13 @@
 """The two things that a site does for a coordinator: enrol in a run, and answer its rounds.
 
-The threat is a coordinator that gets more than it has paid for: a round outside the plan, a second
-draw of the noise for one round, or a free try at a round that fails. The defence is the order of
-the steps in `Site.release`, which must not change:
+The threat is a coordinator that gets more than the privacy budget was charged for: a round outside
+the plan, a second draw of the noise for one round, or a free try at a round that fails. The defence
+is the order of the steps in `Site.release`, which must not change:
 
 1. Check the request against the policy and the plan in the ledger.
 2. If this very request has been answered before, send the stored reply again.
-3. Spend the round in the ledger. The first round charges the whole plan.
+3. Mark the round as spent in the ledger, the site's record of its privacy budget. The first round
+   charges the cost of the whole plan.
 4. Only then compute on the records, and add the noise and the masks.
 5. Store the reply in the ledger, and only then send it.
 """
@@ -28,9 +29,9 @@ from flower_raco.core.site.summation import Calculator, Store, matching_model
 from flower_raco.core.statistics.broadcast import Broadcast
 
 _parse_plan = lru_cache(maxsize=4)(Plan.from_text)
-"""Parse a plan from the ledger, once for all the rounds of its run."""
+"""Parse a plan that the ledger stored. The cache saves parsing it again in every round."""
 _parse_round = lru_cache(maxsize=1)(Round.from_bytes)
-"""Parse a round's header, once for all simulated sites. Its length grows with their number."""
+"""Parse a round's header, which lists every site. Simulated sites share the cached result."""
 
 
 @dataclass(eq=False)
@@ -40,25 +41,25 @@ class Site:
     name: str
     """The site's name, as jobs list it."""
     policy: Policy
-    """The operator's rules for plans and rosters."""
+    """The operator's rules for which plans and peers the site accepts."""
     ledger: Ledger
-    """The durable account of what the site has agreed to, spent and released."""
+    """The record on disk of the site's runs, their privacy cost, and the replies sent."""
     store: Store
     """Where the site keeps its encoded records."""
     key: MaskKey
     """The secret key from which the site derives the masks on its replies."""
     own_model: Callable[[Plan], Model]
-    """Builds the model that the site itself names. A plan is only ever compared with that model."""
+    """Builds the model from the site's own settings. A plan supplies no code, and must match it."""
     seed: int | None = None
     """A seed for samples and noise, which makes them not private. Only simulated sites have one."""
     on_supernode: bool = False
-    """Whether the site runs on a stock SuperNode. It tells the coordinator, for the report."""
+    """Whether the site runs on a stock SuperNode. The coordinator is told, for its report."""
 
     def __post_init__(self) -> None:
         self._calculator = Calculator(self.name, self.store, self.own_model, self.seed)
 
     def enrol(self, message: Envelope) -> Envelope:
-        """Agree to a run if the policy and the budget allow its plan. Nothing is charged yet.
+        """Agree to a run if the site's rules and privacy budget allow it. No budget is spent yet.
 
         A coordinator that resumes a run sends its invitation again, and gets the same enrolment.
 
@@ -98,7 +99,8 @@ class Site:
         The plan in the ledger decides the noise, and nothing in the request can weaken it.
 
         Args:
-            request: An envelope with a `Round` as its header and a broadcast as its body.
+            request: An envelope with a `Round` as its header and a broadcast (the round's public
+                state, such as the model's parameters) as its body.
 
         Returns:
             An envelope whose body is the round's noisy sums, masked if the plan uses masks.
@@ -125,7 +127,7 @@ class Site:
         return Envelope(body=reply)
 
     def _answer(self, turn: RoundRequest, plan: Plan, asked: Round, request: Envelope) -> bytes:
-        """Spend the round in the ledger, then compute, mask and store its reply.
+        """Mark the round as spent in the privacy ledger, then compute, mask and store its reply.
 
         The request is checked before the round is spent, and the records are touched only after.
         """
@@ -138,16 +140,16 @@ class Site:
         self.ledger.begin(replace(turn, roster=turn.roster + split))
         sums = self._noisy_sums(plan, asked, broadcast)
         if split and split != self.store.split_digest(asked.training, plan):
-            raise Refusal(Code.SNAPSHOT, "the snapshot was replaced during the round")
+            raise Refusal(Code.SNAPSHOT, "the run's stored records were replaced during the round")
         return self.ledger.record(turn, self._masked_reply(sums, plan, asked, peers, request))
 
     def _enrolment(self, nonce: str) -> Enrolment:
-        """Return this site's entry in the roster."""
+        """Return this site's entry in the run's list of sites, with its name and public key."""
         seeded = self.seed is not None
         return Enrolment(site=self.name, key=self.key.public, nonce=nonce, seeded=seeded)
 
     def _require_snapshot(self, training: str, plan: Plan) -> None:
-        """Refuse to go on if the run's snapshot is gone.
+        """Refuse to go on if the run's snapshot, its stored copy of the records, is gone.
 
         The site takes no new one, because its data may have changed. Nor does it check whether the
         data has changed, because the answer would reveal something about the rows.
@@ -156,13 +158,13 @@ class Site:
             raise Refusal(Code.SNAPSHOT, "the snapshot is gone; restore it, or start a new run")
 
     def _peer_keys(self, plan: Plan, asked: Round) -> list[str]:
-        """Return the keys with which to mask a reply. Refuse any whose masks could be guessed."""
+        """Return the peers' public keys for masking a reply. Refuse any with guessable masks."""
         peers = [entry.key for entry in self._partners(asked)] if plan.is_masked else []
         try:
             for peer in peers:
                 self.key.shared_with(peer)
         except ValueError:
-            raise Refusal(Code.ROSTER, "a peer's key is invalid or unsafe") from None
+            raise Refusal(Code.ROSTER, "a peer's key is invalid, or unsafe for masking") from None
         return peers
 
     def _partners(self, asked: Round) -> Iterable[Enrolment]:
@@ -175,8 +177,8 @@ class Site:
         """Mask the noisy sums, and return them as the bytes of the reply.
 
         The masks depend on the plan and the whole request, so they cancel only if the peers were
-        sent exactly the same. The request holds the run's id, the round's number, the roster, the
-        sites that have left, and the broadcast.
+        sent exactly the same. The request holds the run's id, the round's number, the list of
+        sites, those that have dropped out, and the broadcast (such as the model's parameters).
         """
         masked = self.key.mask(ticks, peers, plan.digest + request.digest)
         return masked.astype("<i8", copy=False).tobytes()
@@ -184,24 +186,24 @@ class Site:
     # A serving site overrides the remaining methods.
 
     def _enrolment_terms(self, training: str, plan: Plan) -> Terms:
-        """Return the terms that the site sends with its enrolment."""
+        """Return the site's requirements of its peers, which it sends when it joins a run."""
         terms = self._roster_terms(training, plan)
         return terms.model_copy(update={"on_supernode": self.on_supernode})
 
     def _roster_terms(self, training: str, plan: Plan) -> Terms:
-        """Return the terms that the roster of the run's next round must meet."""
+        """Return what the site requires of the other sites in the run's next round."""
         return self.policy.terms(plan)
 
     def _require_model(self, plan: Plan) -> None:
-        """Refuse a plan whose model is not the site's own."""
+        """Refuse a plan whose model differs from the one that the site's own settings name."""
         matching_model(self.own_model, plan)
 
     def _prepare_round(self, asked: Round, plan: Plan, broadcast: Broadcast) -> None:
-        """Make the last checks before the round is spent. This must not touch a record."""
+        """Make the last checks before the ledger marks the round as spent. Read no record here."""
         self._require_snapshot(asked.training, plan)
 
     def _noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
-        """Compute a round that has been spent. This is the only step that uses the records."""
+        """Compute the noisy sums of a round marked as spent. No other step uses the records."""
         return self._calculator.noisy_sums(plan, asked, broadcast)
 
     def _finish(self, training: str) -> None:

@@ -52,12 +52,12 @@ def _validate_address(address: str) -> str:
 
 
 def _as_mapping(encoders: object) -> object:
-    """Accept a list of encoders as short for a table that maps each name to itself."""
+    """Accept a list of encoders' names as short for a dict that maps each name to itself."""
     return {str(name): name for name in encoders} if isinstance(encoders, list) else encoders
 
 
 def _name_as_entry(given: object) -> object:
-    """Accept `age = "Alter"` under `[columns]` as short for `age = { from = "Alter" }`."""
+    """Accept `job_name = "own_name"` under `[columns]` as short for `{ from = "own_name" }`."""
     return {"from": given} if isinstance(given, str) else given
 
 
@@ -66,7 +66,7 @@ _WithPaths = TypeVar("_WithPaths", bound=Settings)
 
 
 class OwnColumn(Settings):
-    """One entry under `[columns]`: the site's name and spellings for a column that jobs use."""
+    """One entry under `[columns]`: what the site's files call a job's column and its values."""
 
     source: str | None = optional(key="from")
     """The column's name in the site's files, if that differs from its name in jobs."""
@@ -99,20 +99,20 @@ class OwnColumn(Settings):
 
 
 class Serve(Settings):
-    """The `[serve]` table of a site file: the settings of `flower-raco site serve`."""
+    """The `[serve]` section of a site file: the settings of `flower-raco site serve`."""
 
     superlink: Annotated[str, AfterValidator(_validate_address)] | None = None
     """The address of the coordinator's SuperLink, as "HOST:PORT"."""
     certificate: _Path | None = None
-    """The certificate of the SuperLink or its authority. By default, public authorities count."""
+    """The TLS certificate of the SuperLink or its authority. None trusts the public authorities."""
     node_key: _Path = Path("node.key")
-    """The private key that identifies the site to the SuperLink. It has no part in the masks."""
+    """The private key that identifies the site to the SuperLink. It is not used to mask replies."""
     key: _Path = Path("serving.key")
-    """The secret key for masks. No SuperNode may read it, as peers rely on it staying secret."""
+    """The key for masking replies. No SuperNode may read it, as peers rely on it staying secret."""
     approvals: _Path = Path("approvals")
-    """The private folder for approvals and their snapshots."""
+    """The private folder for the approved plans, each with its stored copy of the records."""
     max_rows: Annotated[Count, Field(le=10**9)] = 100_000
-    """A public upper limit on the rows of each table, from which the deadlines are computed."""
+    """A public upper limit on the rows of each table, from which fixed reply times are computed."""
 
     @property
     def public_node_key(self) -> Path:
@@ -142,9 +142,9 @@ class SiteFile(Policy, FileLayout):
     columns: dict[str, Annotated[OwnColumn, BeforeValidator(_name_as_entry)]] = Field({})
     """The site's own names and spellings, by the column's name in jobs."""
     ledger: _Path = Path("ledger.sqlite")
-    """The account of the privacy budget that has been spent."""
+    """The file that records how much of the privacy budget has been spent."""
     key: _Path = Path("site.key")
-    """The secret key for masks on a stock SuperNode, or at a site that has no serving key."""
+    """The secret key for masking replies on a stock SuperNode, or if `serve.key` is missing."""
     snapshots: _Path = Path("snapshots")
     """The private folder in which a stock SuperNode keeps its encoded records."""
     log: _Path = Path("site.log")
@@ -157,7 +157,7 @@ class SiteFile(Policy, FileLayout):
     model: ModelChoice | None = None
     """The network that the site trains, in place of any that the app or the approval names."""
     encoders: Annotated[dict[EncoderName, EncoderName], BeforeValidator(_as_mapping)] = Field({})
-    """The encoders that jobs may name, each with its name on the hub or its local folder."""
+    """The text and image encoders that jobs may name, each with its Hugging Face id or folder."""
     images: Path | None = None
     """The folder that the paths in a column of images are relative to."""
     cache: _Path | None = None
@@ -165,7 +165,10 @@ class SiteFile(Policy, FileLayout):
     device: DeviceName = "auto"
     """Where to compute: "auto", "cpu", "cuda" or "cuda:N"."""
     allow_value_dependent_networks: Annotated[bool, Field(strict=True)] = False
-    """Whether to serve a network in which a record can make an operation fail or grow an array."""
+    """Whether `site serve` accepts a network in which a record can cause an error or extra work.
+
+    Such a record can make an operation fail or an array grow, and a late reply could reveal it.
+    """
     _folder: Path = Path()
 
     @model_validator(mode="after")
@@ -205,13 +208,13 @@ class SiteFile(Policy, FileLayout):
         return copy
 
     def require_allowed(self, plan: Plan, site: str) -> None:
-        """Apply the policy, and also refuse groups defined by an earlier model's predictions."""
+        """Refuse a plan that breaks the site's rules, or groups rows by a past model's output."""
         if any(START in group_columns for group_columns in plan.crossings):
             raise Refusal(Code.DATA, NO_EARLIER_MODEL)
         super().require_allowed(plan, site)
 
     def require_servable(self, model: Model) -> None:
-        """Refuse a network with which a coordinator could make chosen records overrun a deadline.
+        """Refuse a network with which a coordinator could detect chosen records by a late reply.
 
         Args:
             model: The site's own model for a plan.
@@ -233,7 +236,8 @@ class SiteFile(Policy, FileLayout):
 
         Args:
             plan: The plan, which gives the columns and says whether it trains a network.
-            default: The network that the app or the approval names, for a file without `[model]`.
+            default: The network to use if the site file has no `[model]` section. It comes from the
+                Flower app, or from the operator's approval.
 
         Raises:
             UserError: If the plan trains a network and the site names none.
@@ -255,10 +259,10 @@ class SiteFile(Policy, FileLayout):
         return Embedder(self.images, self.device, self.cache, self.encoders | local, may_download)
 
     def ready_embedder(self, schema: Schema) -> Embedder:
-        """Return an embedder whose encoders for a job are validated. Nothing is downloaded.
+        """Return an embedder with a job's text and image encoders validated. Nothing is downloaded.
 
         Args:
-            schema: The job's `[data]` table.
+            schema: The job's `[data]` section, which declares the columns.
 
         Raises:
             Refusal: If one of the job's encoders is not listed, is missing, or fails validation.
@@ -271,17 +275,17 @@ class SiteFile(Policy, FileLayout):
         return embedder
 
     def open_ledger(self) -> Ledger:
-        """Return the site's ledger, with the site file's budget set. The caller must close it."""
+        """Return the ledger of privacy spending, with its budget set. The caller must close it."""
         ledger = Ledger(self.ledger)
         ledger.set_budget(self.budget)
         return ledger
 
     def open_key(self) -> MaskKey:
-        """Return the key for masks that the site uses on a stock SuperNode."""
+        """Return the secret key with which the site masks its replies on a stock SuperNode."""
         return _read_key(self.key)
 
     def open_serving_key(self) -> MaskKey | None:
-        """Return the key for masks that only `site serve` uses, or None if the site has none."""
+        """Return the key with which only `site serve` masks replies, or None if there is none."""
         return _read_key(self.serve.key) if self.serve.key.exists() else None
 
     def own_name(self, name: str) -> str:
@@ -289,10 +293,10 @@ class SiteFile(Policy, FileLayout):
         return name if source is None else source
 
     def reading(self, schema: Schema) -> Schema:
-        """Return a job's schema with the site's file format in place of the job's.
+        """Return a job's schema with the site's own encoding, header, and number and date formats.
 
         Args:
-            schema: The job's `[data]` table.
+            schema: The job's `[data]` section, which declares the columns.
         """
         own = {"decimal", "thousands", "encoding", "header", "date_format"}
         return schema.model_copy(update=self.model_dump(include=own))
@@ -319,7 +323,8 @@ class SiteFile(Policy, FileLayout):
     def translated(self, table: "pd.DataFrame", names: Sequence[str]) -> "pd.DataFrame":
         """Return a copy of a table with the job's column names and spellings.
 
-        The ids in the `person` column are never respelt. That could only merge people or lose them.
+        The ids in the `person` column are never respelt. Respelling them could only merge people or
+        lose them.
 
         Args:
             table: The site's columns, in the order of `names`.
@@ -336,8 +341,9 @@ class SiteFile(Policy, FileLayout):
     def _entry_for(self, name: str, names: Sequence[str]) -> OwnColumn:
         """Return the `[columns]` entry for the column `name`, one of the job's columns `names`.
 
-        Failing an exact match, names are compared as loosely as a file's header is. That applies
-        only to entries that rename nothing, and that match none of the job's other columns exactly.
+        If no entry has exactly that name, names are compared by `title_key`, as those in a file's
+        header are. This looser match applies only to entries that rename nothing, and that match
+        none of the job's other columns exactly.
         """
         similar = (
             entry
@@ -349,7 +355,7 @@ class SiteFile(Policy, FileLayout):
 
 
 def _read_key(path: Path) -> MaskKey:
-    """Read a secret key for masks, or refuse the message if the file cannot be read."""
+    """Read a secret key for masking replies, or raise a `Refusal` if the file cannot be read."""
     try:
         return MaskKey(read_secret(path))
     except OSError as error:

@@ -2,8 +2,8 @@
 
 A snapshot is a file of encoded records, written once at enrolment. It answers two threats. Records
 that changed during a run would make the run's results false. And a refusal that depends on both the
-job and a row would let a coordinator look that row up for free, so in a well-formed file no cell
-can stop an enrolment.
+job and a row would let a coordinator look that row up without spending privacy budget, so in a
+well-formed file no cell can stop an enrolment.
 
 Snapshots also save time. A SuperNode starts a new process for every message, and with a snapshot a
 round only reads arrays, and never parses a table.
@@ -34,12 +34,12 @@ LoadTable = Callable[[Path], "Source"]
 
 @dataclass(frozen=True)
 class Snapshots(Store):
-    """The `Store` of a site on a stock SuperNode, which keeps files of records for each run."""
+    """Keeps a snapshot (a file of encoded records) for each run, at a site on a stock SuperNode."""
 
     site: SiteFile
     """The site file, which names the data files and the folder for snapshots."""
     load_table: LoadTable | None = None
-    """The app's function for reading a table. A `loader` in the site file takes its place."""
+    """The app's function for reading a table. A `loader` in the site file overrides it."""
 
     def prepare(self, training: str, plan: Plan) -> None:
         """Encode and store the tables that the plan reads, unless that is done already."""
@@ -67,10 +67,10 @@ class Snapshots(Store):
         try:
             return Records.load(self._path(training, plan, kind))
         except FileNotFoundError:
-            raise Refusal(Code.SNAPSHOT, "the run's snapshot has been deleted") from None
+            raise Refusal(Code.SNAPSHOT, "the run's stored records have been deleted") from None
 
     def split_digest(self, training: str, plan: Plan) -> bytes:
-        """Return a hash of the snapshot's secret, from which the split is drawn."""
+        """Return a hash of the secret that decides which records are held out for evaluation."""
         return hashlib.sha256(secret_of(self._path(training, plan, "training"))).digest()
 
     def discard(self, training: str) -> None:
@@ -78,7 +78,7 @@ class Snapshots(Store):
             path.unlink(missing_ok=True)
 
     def _path(self, training: str, plan: Plan, kind: TableKind) -> Path:
-        """Return the path of a snapshot, whose name includes the plan's digest.
+        """Return the path of a run's file of encoded records. Its name includes the plan's hash.
 
         A snapshot must never serve another plan. One of its rows could be out of that plan's range,
         and the failed round would reveal the row.
@@ -105,16 +105,16 @@ class Snapshots(Store):
 def load_source(
     site: SiteFile, path: Path, schema: Schema, load_table: LoadTable | None = None
 ) -> "Table":
-    """Run the site's loader, if it has one, on the path of a table.
+    """Load a table with the site's own loader function, or return its path if there is none.
 
     A data set that repeats an item is refused whatever the job, because that record would count
     twice. Repeats are allowed if the site file sets `person`: all of one person's rows together
-    then have a weight of 1.
+    then count only as much as one row.
 
     Args:
         site: The site file.
         path: The site file's `data` or `held_out`.
-        schema: The job's `[data]` table.
+        schema: The job's `[data]` section, which declares the columns.
         load_table: The loader to use if the site file names none.
 
     Returns:

@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 _SMALL = 2.0**-70
 """A normal number in single precision. Its square is subnormal, as is a sum of 2**13 squares."""
 _ENTRIES_PER_THREAD = 2**16
-"""Twice the fewest entries that PyTorch hands to a thread, so that `_probe` uses every thread."""
+"""The length of `_probe`'s test vector per thread: twice the least that PyTorch gives a thread."""
 _MATRIX_WIDTH = 512
 """The width of a matrix whose product is large enough for a BLAS to share among threads."""
 
@@ -45,13 +45,15 @@ class Runner(Protocol):
 def flushing_thread() -> Iterator[Runner]:
     """Start a thread that flushes subnormal numbers to zero, as do the threads that work for it.
 
-    The caller's own thread never flushes. The libraries get their threads back after the block.
+    The caller's own thread never flushes. Any limits put on PyTorch's and NumPy's numbers of
+    threads are lifted after the block.
 
     Yields:
         A function that runs some work in the thread, and waits for its result.
 
     Raises:
-        UserError: If this machine does not flush, or does so in only a part of a matrix product.
+        UserError: If this machine does not flush subnormal numbers, or does so in only a part of a
+            matrix product.
     """
     import torch
 
@@ -73,7 +75,7 @@ def flushing_thread() -> Iterator[Runner]:
 
 
 def _probe(library: Any) -> tuple[Mask, Mask]:
-    """Find which entries `numpy` or `torch` flushes, in an elementwise and in a matrix product."""
+    """Find which subnormal results `numpy` or `torch` zeroes in elementwise and matrix products."""
     threads = 1 if library is np else library.get_num_threads()
     options = {"dtype": library.float32, "device": "cpu"}
     vector = library.full((threads * _ENTRIES_PER_THREAD,), _SMALL, **options)
@@ -85,15 +87,15 @@ def _probe(library: Any) -> tuple[Mask, Mask]:
 
 
 def _require_flushed(squares: Mask, products: Mask) -> None:
-    """Refuse a machine that does not flush, or that flushes only part of a matrix product.
+    """Refuse a machine that does not flush subnormal numbers to zero, or does so only in places.
 
     A matrix product that flushes nowhere is accepted, since it treats all positions alike. That can
     happen on a coprocessor with its own settings.
     """
     if not squares.all():
-        raise UserError("this processor cannot flush subnormal numbers; serve on another machine")
+        raise UserError("this CPU cannot flush subnormals, a timing leak; serve on another machine")
     if products.any() and not products.all():
         raise UserError(
-            "only some threads of this machine's BLAS flush subnormal numbers; limit it to one "
-            "thread, as VECLIB_MAXIMUM_THREADS=1 does on macOS"
+            "only some threads of this machine's BLAS flush subnormal numbers to zero, so results "
+            "would depend on row order; limit BLAS to one thread (macOS: VECLIB_MAXIMUM_THREADS=1)"
         )

@@ -1,8 +1,8 @@
 """Computing a round's noisy sums from a site's records.
 
 The threat is a sum that one person can move by more than its sensitivity, or a sample that the
-coordinator can predict. So each person is sampled whole, secretly and independently of all others.
-No warning or error may show who is in a sample, or whether the sample is empty.
+coordinator can predict. So each person is sampled with all their rows, secretly and independently
+of all others. No warning or error may show who is in a sample, or whether the sample is empty.
 
 A round goes through this module from top to bottom. A `Store` supplies the records, `split_of`
 selects the people whom the release may use, and a `Summation` samples them, adds up their terms and
@@ -54,7 +54,7 @@ class Store(Protocol):
         """
 
     def records(self, training: str, plan: Plan, kind: TableKind) -> Records:
-        """Return the encoded records of one table. Call this only after the round is spent.
+        """Return the encoded records of one table. The ledger must first mark the round spent.
 
         Args:
             training: The run's id.
@@ -63,7 +63,9 @@ class Store(Protocol):
         """
 
     def split_digest(self, training: str, plan: Plan) -> bytes:
-        """Return bytes that change if the run's evaluation split does, without reading a record.
+        """Return bytes that change if the run's random training/evaluation split changes.
+
+        No record is read.
 
         Args:
             training: The run's id.
@@ -79,17 +81,18 @@ class Store(Protocol):
 
 
 def split_of(records: Records, plan: Plan, release: Release, training: str) -> Records:
-    """Select the people whom a release may use: those in the evaluation split, or all the rest.
+    """Select the people that a release sums over: those held out for evaluation, or the rest.
 
     Each person is held out independently at random. So the size of the split is never fixed, and
     adding one person changes nobody else's probability. The draws are assigned by position in the
-    table, though, and adding a person shifts all later positions. The guarantee therefore needs the
-    draws to be secret, and the same in every round.
+    table, though, and adding a person shifts all later positions. The privacy guarantee therefore
+    needs the draws to be secret, and the same in every round.
 
     Args:
-        records: The release's whole table, with the secret that was stored with it.
+        records: The whole table, with the stored secret from which the split is drawn.
         plan: The plan, whose `set_aside` is each person's probability of being held out.
-        release: The release, whose `set_aside` says whether it uses the people who are held out.
+        release: The set of noisy sums to compute. Its `set_aside` says whether it uses the people
+            who are held out.
         training: The run's id. Each run on one snapshot gets a different split.
 
     Returns:
@@ -109,7 +112,7 @@ def split_of(records: Records, plan: Plan, release: Release, training: str) -> R
 
 
 class Summation:
-    """Computes releases over one set of records, which it keeps on the model's device.
+    """Computes releases (sets of noisy sums) over records that it keeps on the model's device.
 
     Args:
         records: The records that the releases may use.
@@ -131,7 +134,7 @@ class Summation:
     def exact_sums(
         self, release: Release, broadcast: Broadcast, randomness: Randomness
     ) -> list[Ints]:
-        """Draw a new Poisson sample of people, and add up their terms. The result is not private.
+        """Sum each statistic over a new Poisson sample of people. The result is not private.
 
         If the sample is empty, the sums are computed on a synthetic row and then zeroed. A round
         that must fail then fails either way, so an error cannot reveal that the sample was empty.
@@ -142,7 +145,8 @@ class Summation:
             randomness: The secret source of the sample.
 
         Returns:
-            One fixed-point array for each of the release's parts, before `Statistic.finished`.
+            One fixed-point array for each of the release's statistics, to which
+            `Statistic.finished` has not been applied yet.
         """
         seed = 0 if self.plan.family.is_exact else int(randomness.words(1)[0])
         with_parameters = self.model.using_parameters(broadcast.parameters, seed, broadcast.basis)
@@ -169,7 +173,7 @@ class Summation:
     def noisy_sums(
         self, release: Release, broadcast: Broadcast, share: float, randomness: Randomness
     ) -> Ints:
-        """Return a release's sums with noise, as integer multiples of the reply's granularity.
+        """Return a release's sums with noise, as integers in the units that the plan sets for them.
 
         Args:
             release: Which statistics to sum, at what sample rate, and with how much noise.
@@ -183,8 +187,9 @@ class Summation:
     def sample(self, release: Release, randomness: Randomness) -> Iterator[DeviceArray]:
         """Return the row indices of a newly drawn sample, one micro-batch at a time.
 
-        Each person is taken independently at the sample rate, with all their rows. If the mechanism
-        can hide only one row, every person instead contributes one row, chosen at random.
+        Each person is taken independently at the sample rate, with all their rows. If the noise
+        mechanism protects only one row per person, every person instead contributes one row, chosen
+        at random.
 
         Args:
             release: The release, which gives the sample rate and the mechanism.
@@ -230,14 +235,14 @@ def _add_up(
 
 
 class SummationKey(NamedTuple):
-    """Identifies the records that a round needs in memory. The first such round loads them."""
+    """Identifies the records that a round sums over, so that they are loaded only once."""
 
     training: str
     """The run's id."""
     table: TableKind
     """The table that the records come from."""
     set_aside: bool
-    """Whether the records are those of the evaluation split."""
+    """Whether the records are those held out at random from the training table, for evaluation."""
 
     @classmethod
     def of(cls, plan: Plan, asked: Round) -> Self:
@@ -260,7 +265,7 @@ class Calculator:
     store: Store
     """Where the records are loaded from."""
     own_model: Callable[[Plan], Model]
-    """Builds the model that the site itself names."""
+    """Builds the model from the site's own settings."""
     seed: int | None = None
     """A seed for samples and noise, which makes them not private. Only simulated sites have one."""
     _summations: dict[SummationKey, Summation] = field(default_factory=dict, init=False)
@@ -269,8 +274,9 @@ class Calculator:
         """Compute one round's sums, and add this site's share of the noise.
 
         The share depends on how many sites are present. Under `secure` trust, the reply will carry
-        a mask for each of them, so it cannot be read without their replies. Without a seed, the
-        sample and the noise come from a random stream with a new key for each round.
+        a mask shared with each other site, so it cannot be read without those sites' replies.
+        Without a seed, the sample and the noise come from a random stream with a new key for each
+        round.
 
         Args:
             plan: The run's plan.
@@ -278,7 +284,7 @@ class Calculator:
             broadcast: The round's public state.
 
         Returns:
-            The noisy sums before masking, as integer multiples of the reply's granularity.
+            The noisy sums before masking, as integers in the units that the plan sets for them.
         """
         release, key = plan.release_in(asked.number), SummationKey.of(plan, asked)
         if any(each.training != asked.training for each in self._summations):
@@ -302,11 +308,11 @@ class Calculator:
 def matching_model(own_model: Callable[[Plan], Model], plan: Plan) -> Model:
     """Return the site's own model, once it is validated and known to match the plan.
 
-    A plan holds only a network's signature, and no code. So a coordinator cannot choose what runs
-    on the records.
+    A plan holds only a description of the network (its signature), and no code. So a coordinator
+    cannot choose what runs on the records.
 
     Args:
-        own_model: Builds the model that the site itself names.
+        own_model: Builds the model from the site's own settings.
         plan: The plan whose model must be the same.
 
     Raises:

@@ -1,9 +1,9 @@
-"""The separate process in which a serving site holds its records.
+"""The separate process, or worker, in which `flower-raco site serve` holds a site's records.
 
 The threat is that a process keeps traces of its work. For example, it allocates memory faster after
 it has freed a large table. The time that it then takes to refuse a message would reveal the table's
 size, to the row. So the process that reads messages never holds a record, and the worker is asked
-about records only within a deadline.
+about records only in steps that are padded to a fixed time (a deadline).
 
 `Worker` is the serving process's handle on a worker. `run_worker` is what the worker itself runs.
 """
@@ -32,15 +32,16 @@ from flower_raco.core.statistics.broadcast import Broadcast
 class Worker:
     """A process that holds one approval's records and computes their noisy sums.
 
-    Creating a worker starts the process. It builds and validates the model, and makes each kind of
-    release on a synthetic row. None of that touches a record, so it needs no deadline.
+    Creating a worker starts the process. It builds and validates the model, and computes each kind
+    of noisy sum once on a synthetic row. None of that touches a record, so its duration need not be
+    hidden.
 
     Args:
         approval: The approval whose records the process will hold.
         file: The site file.
 
     Attributes:
-        loaded: The keys of the records that are in the process's memory.
+        loaded: Which sets of records are in the process's memory.
     """
 
     def __init__(self, approval: Approval, file: SiteFile) -> None:
@@ -49,7 +50,7 @@ class Worker:
         self.start(file, approval.grant)
 
     def start(self, file: SiteFile, grant: Grant) -> None:
-        """Start `process` with a `pipe` to it, and wait until it is ready.
+        """Start the worker process, open a pipe to it, and wait until it is ready.
 
         Args:
             file: The site file.
@@ -66,7 +67,7 @@ class Worker:
         try:
             objection = self.pipe.recv()
         except (EOFError, OSError):
-            objection = Code.FAULT, "a new worker failed or was killed; see the site's log"
+            objection = Code.FAULT, "a new worker process failed or was killed; see the site's log"
         if objection:
             self.stop()
             raise Refusal(*objection)
@@ -82,9 +83,10 @@ class Worker:
         return is_same and _worker_settings(file) == self._settings and self.process.is_alive()
 
     def noisy_sums(self, plan: Plan, asked: Round, broadcast: Broadcast) -> Ints:
-        """Return one round's noisy sums, computed by the process. Call this within a deadline.
+        """Return one round's noisy sums, computed by the process.
 
-        Any failure ends the process, so that a coordinator cannot tell one kind from another.
+        Call this inside `Service.deadline`, which hides how long it takes. Any failure ends the
+        process, so that a coordinator cannot tell one kind from another.
 
         Args:
             plan: The run's plan.
@@ -108,7 +110,7 @@ class Worker:
         """Kill the process.
 
         The time that freeing its memory takes depends on the records. So a worker that has loaded
-        any must be stopped within a deadline.
+        any must be stopped inside `Service.deadline`, which hides that time.
         """
         self.pipe.close()
         self.process.kill()
@@ -122,7 +124,7 @@ def _worker_settings(file: SiteFile) -> object:
 
 
 def run_worker(pipe: Connection, file: SiteFile, grant: Grant) -> None:
-    """Get ready, and then answer the serving process's requests. This is a worker's main function.
+    """Build the model, then compute noisy sums on request. This is a worker's main function.
 
     The first thing sent is None if the worker is ready, or else a refusal's code and details.
 
@@ -153,7 +155,7 @@ def calculator_for(file: SiteFile, grant: Grant, run: Runner) -> Calculator:
     Args:
         file: The site file.
         grant: What the operator approved.
-        run: Runs work in the thread that will compute the rounds. The model's kernels must be
+        run: Runs a function in the thread that will compute the rounds. The model's kernels must be
             tested in that thread. The model is built outside it, because flushing subnormal numbers
             could change its frozen values.
 
@@ -177,7 +179,7 @@ def calculator_for(file: SiteFile, grant: Grant, run: Runner) -> Calculator:
 
 
 def _answer_rounds(pipe: Connection, file: SiteFile, calculator: Calculator, run: Runner) -> None:
-    """Answer until a round fails or the pipe closes, as it does if the serving process dies."""
+    """Send each round's noisy sums until a round fails or the parent process's pipe closes."""
     with suppress(EOFError, ConnectionError):
         while True:
             plan, asked, broadcast = pipe.recv()

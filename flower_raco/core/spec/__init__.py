@@ -1,1 +1,1 @@
-"""The public description of the data: the schema, the kinds of column and the strata."""
+"""The public description of the data: its columns, and the strata (groups by label)."""

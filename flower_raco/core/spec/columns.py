@@ -26,7 +26,7 @@ Parser = Callable[[str, NumberFormat], Any]
 
 
 class CellFormat(Protocol):
-    """The part of a schema that says how numbers and dates are written."""
+    """The settings of a job's `[data]` section that say how numbers and dates are written."""
 
     @property
     def number_format(self) -> NumberFormat:
@@ -38,7 +38,7 @@ class CellFormat(Protocol):
 
 
 class Column(Settings, ABC):
-    """The base class for one entry of `[data.columns]`.
+    """The base class for a column's settings: one entry of a job's `[data.columns]`.
 
     The fields here are serialised for every kind, since stored plans must keep their digests. A
     subclass may redeclare them, and adds its own.
@@ -83,7 +83,7 @@ class Column(Settings, ABC):
     @classmethod
     @abstractmethod
     def claims(cls, given: Mapping[str, Any]) -> bool:
-        """Return whether an entry looks like this kind of column.
+        """Return whether a column's settings have the keys that select this subclass.
 
         Args:
             given: One entry of `[data.columns]`, before validation.
@@ -102,7 +102,7 @@ class Column(Settings, ABC):
     @property
     @abstractmethod
     def extreme(self) -> object:
-        """A cell whose features have the largest norm, for the audit's synthetic records."""
+        """A cell value whose features have the largest norm, for a privacy audit's test records."""
 
     @abstractmethod
     def parser(self, schema: CellFormat) -> Parser:
@@ -214,7 +214,7 @@ class NumberColumn(Column):
         return values
 
     def cell_of(self, value: float) -> object:
-        """Return the cell that parses to a number, such as the date for a day's ordinal.
+        """Return a parsed number as a cell's value again, such as a day's ordinal as a date.
 
         Args:
             value: A parsed number.
@@ -231,7 +231,7 @@ class NumberColumn(Column):
 
 
 def number_forms(values: Floats) -> Ints:
-    """Return `WHOLE`, `FRACTION` or `EMPTY` for each number.
+    """Return whether each number is an integer (`WHOLE`), a `FRACTION` or missing (`EMPTY`).
 
     Args:
         values: Parsed numbers, with NaN for an empty cell.
@@ -421,7 +421,7 @@ COLUMNS: dict[str, type[Column]] = {
     "text": TextColumn,
     "image": ImageColumn,
 }
-"""The kinds of column. If several claim an entry, the last one wins."""
+"""The class for each type of column. If `claims` is true for several, the last one is used."""
 
 
 def as_column(given: Any) -> Any:

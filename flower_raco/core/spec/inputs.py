@@ -32,7 +32,10 @@ class Input(Settings):
     vocabulary: Annotated[Count, Field(le=2**31)] | None = None
     """The number of distinct tokens, if the entries are token ids that count from 0."""
     pad: Annotated[int, Field(strict=True, ge=0, lt=_FLOAT32_EXACT)] | None = optional()
-    """The value that pads an array whose first axis is too short. Without it, none may be."""
+    """The value that pads an array whose first axis is too short.
+
+    If it is None, such an array is invalid.
+    """
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -69,7 +72,10 @@ _Several = Annotated[tuple[Input, ...], Field(min_length=1, max_length=MAX_ARRAY
 
 
 def _one_or_several(given: Any) -> Any:
-    """Validate `data.input` as a table or as a list, so that an error describes only that form."""
+    """Validate `data.input` as one TOML table or a list of them, whichever was given.
+
+    An error then describes only the form that the user wrote.
+    """
     is_list = isinstance(given, list | tuple)
     return TypeAdapter(_Several).validate_python(given) if is_list else Input.model_validate(given)
 

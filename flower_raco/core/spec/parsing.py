@@ -59,7 +59,7 @@ class NumberFormat(NamedTuple):
 
     @property
     def swapped(self) -> "NumberFormat":
-        """The format in which this format's decimal separator separates thousands instead."""
+        """The opposite convention, in which this format's decimal separator separates thousands."""
         return NumberFormat("," if self.decimal == "." else ".", self.decimal)
 
     def without_thousands(self, text: str) -> str:
@@ -205,7 +205,7 @@ def index_parser(
 
 
 def _band_index(value: float, starts: Sequence[float]) -> int:
-    """Return the index of a value's band, or `len(starts)` if it is NaN or below the first band."""
+    """Return the index of a value's interval, or `len(starts)` if it is NaN or below them all."""
     return bisect_right(starts, value) - 1 if value >= starts[0] else len(starts)
 
 
@@ -273,7 +273,10 @@ def example_cells(values: Sequence[Value]) -> list[Value]:
 
 
 def _example_of_rest(values: MergedCategories) -> Value:
-    """Return a cell for the catch-all category: its name, unless another category lists that."""
+    """Return a cell value that falls in the catch-all category, which has the wildcard "*".
+
+    This is the category's own name, unless another category lists that name as a value.
+    """
     index_of = Matcher(values)
     words = chain([values[index_of.rest]], (f"other {number}" for number in count(1)))
     return next(word for word in words if index_of(str(word)) == index_of.rest)

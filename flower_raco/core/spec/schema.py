@@ -1,4 +1,4 @@
-"""The public description of a table, and of how its file is laid out.
+"""The public description of a data table, and of its file's separator, header and sheet.
 
 Encoding uses the schema and nothing else, so it learns nothing from the private data.
 """
@@ -76,7 +76,7 @@ AnyColumn = Annotated[SerializeAsAny[Column], BeforeValidator(as_column)]
 
 
 class Schema(Settings):
-    """The `[data]` table of a job: the label, the columns and how their cells are written."""
+    """The `[data]` section of a job: the label, the columns and how their cells are written."""
 
     label: Name
     """The column to predict."""
@@ -107,9 +107,12 @@ class Schema(Settings):
     drafted: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether the schema was drafted from private data and not yet checked against public facts."""
     additive: Annotated[bool, Field(strict=True)] = optional(False)
-    """Whether numbers and dates get shape functions. A job sets this from its model's kind."""
+    """Whether each number and date gets a piecewise linear function, for an additive model.
+
+    A job sets this from its model's kind.
+    """
     with_indicators: Annotated[bool, Field(strict=True)] = optional(False)
-    """Whether numbers and dates get `indicators`. A job sets this from `model.indicators`."""
+    """Whether numbers and dates get a missing-value feature. A job's `model.indicators` sets it."""
     for_query: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether records store if each number was an integer, a fraction or empty, as queries need."""
 
@@ -133,7 +136,7 @@ class Schema(Settings):
         if self.range and self.classes:
             raise ValueError("give either classes, or a range for regression, not both")
         if self.range and self.range[1] - self.range[0] < 1e-6:
-            raise ValueError("range must be [lowest, highest]")
+            raise ValueError("range must be [lowest, highest], at least 1e-6 apart")
         if not self.range and not 2 <= len(self.classes) <= MAX_CLASSES:
             raise ValueError(
                 f"classes must list between 2 and {MAX_CLASSES:,} values; regression takes a range"
@@ -156,7 +159,7 @@ class Schema(Settings):
             if name in others or self.read_by_model.count(name) > 1:
                 raise ValueError(f"{name!r} is the input, and cannot be another column")
         if self.input and not all(column.categories for column in self.columns.values()):
-            raise ValueError("beside an input, columns only define groups, and need categories")
+            raise ValueError("with data.input, columns only define groups, and need categories")
         if not self.read_by_model:
             raise ValueError("columns must declare at least one feature")
         if self.width > MAX_FEATURES:
@@ -207,7 +210,7 @@ class Schema(Settings):
 
     @property
     def coded(self) -> dict[str, int]:
-        """The number of possible codes, for each column whose cells a record stores as codes.
+        """The number of possible codes, for each column that records store as small integers.
 
         A category's code is its index. For a query, a number also has a code: one of the `FORMS`.
         """
@@ -244,7 +247,10 @@ class Schema(Settings):
         return slices
 
     def hats_in(self, features: slice) -> slice:
-        """Return the slice of a number's hat functions, which is empty unless `additive` is set.
+        """Return the slice of an encoded row that holds a numeric column's hat functions.
+
+        These are the piecewise linear basis of an additive model. The slice is empty unless
+        `additive` is set.
 
         Args:
             features: The column's entry in `feature_slices`.
@@ -304,7 +310,7 @@ class FileLayout(Settings):
     separator: Separator = ","
     """The character between the cells of a CSV file."""
     header_row: Count = 1
-    """The number of the header row, from 1. If `header` is set, that of the first record."""
+    """The header's row number, from 1. If `header` is set, the first record's row number."""
     header: Header = ()
     """The names of all columns in order, for a file without a header row."""
     sheet: str | None = None

@@ -25,10 +25,13 @@ SITE = "@site"
 """The built-in group column that holds each record's site."""
 START = "@start"
 """The built-in group column that holds the warm-start model's prediction for each record."""
-NO_EARLIER_MODEL = "a real site has no earlier model; give the churn a column of its predictions"
-"""The error for a job that needs `START` at a real site."""
+NO_EARLIER_MODEL = (
+    "a real site has no earlier model for a churn constraint to compare with; store that model's "
+    "predictions in a column, and name it as the constraint's `column`"
+)
+"""The error for a job that needs the warm-start model's predictions at a deployed site."""
 PREDICTION = "@prediction"
-"""The name by which an event refers to the predicted class."""
+"""The built-in column name by which a constraint's condition refers to the predicted class."""
 MAX_STRATA = 5_000
 LABEL_WEIGHT = 1 / 3
 """A record's weight in a partition of the label alone, which serves no constraint.
@@ -48,7 +51,7 @@ class Partition:
         schema: The job's schema, for the label and its classes.
         groups: The declared categories of each group column.
         start: The index of the partition's first stratum among those of all partitions.
-        absent: The sites that have left the run, which the method `groups` skips.
+        absent: The sites that have dropped out of the run, which the method `groups` skips.
         by_label: Whether the strata are split by label.
         weight: The weight of a record here. Rates do not depend on it, but their noise does.
     """
@@ -78,7 +81,7 @@ class Partition:
 
     @cached_property
     def _codes(self) -> dict[str, Ints]:
-        """The index of each column's value, and of the prediction, at each entry of an event."""
+        """Each column's value index, and the prediction's, by (stratum, predicted class)."""
         grid = np.indices((*self.shape, len(self.classes)))
         return dict(zip(self._values, grid.reshape(len(grid), -1, len(self.classes)), strict=True))
 
@@ -94,7 +97,7 @@ class Partition:
         return confusion
 
     def codes(self, column: str) -> Ints:
-        """Return the index of each stratum's value in one column.
+        """Return one column's value index for each stratum (combination of groups and label).
 
         Args:
             column: A group column or the label.
@@ -103,16 +106,16 @@ class Partition:
 
     @property
     def everyone(self) -> Mask:
-        """The event that holds for every record."""
+        """The mask over (strata, predicted classes) that selects every record."""
         return self._codes[PREDICTION] >= 0
 
     @property
     def correct(self) -> Mask:
-        """The event that the prediction equals the label."""
+        """The mask over (strata, predicted classes) where the prediction equals the label."""
         return np.equal(self._codes[PREDICTION], self._codes[self.label])
 
     def where(self, column: str, *values: Value) -> Mask:
-        """Return the event that a column has one of some values.
+        """Return a mask over (strata, predicted classes) of where a column has one of `values`.
 
         Args:
             column: A group column, the label or `PREDICTION`.
@@ -131,7 +134,9 @@ class Partition:
         return np.isin(self._codes[column], wanted)
 
     def groups(self, columns: Sequence[str]) -> Iterator[tuple[str, Mask]]:
-        """Yield the name and the event of each combination of some columns' declared categories.
+        """Yield the name and the mask of each group: a combination of declared categories.
+
+        A mask has the shape (strata, predicted classes). Sites that have dropped out are skipped.
 
         Args:
             columns: The group columns. Without any, the only group is "everyone".
@@ -145,7 +150,7 @@ class Partition:
             yield name or "everyone", mask
 
     def undeclared(self, columns: Sequence[str]) -> tuple[str, Mask] | None:
-        """Describe the group of records that `groups` leaves out.
+        """Return the group of records whose category is empty or undeclared, which `groups` omits.
 
         Args:
             columns: The group columns. A record is in this group if any of them is empty or
@@ -163,7 +168,11 @@ class Partition:
 
 @dataclass(frozen=True, eq=False)
 class Strata:
-    """All the strata of a run, in one or more partitions. They follow from public values alone."""
+    """All the strata (combinations of groups and label) in which a run counts records.
+
+    They form one or more partitions, each of which holds every record once. They follow from public
+    values alone.
+    """
 
     schema: Schema
     """The job's schema."""
@@ -172,7 +181,7 @@ class Strata:
     sites: tuple[str, ...] = ()
     """The names of the sites, which are the categories of `SITE`."""
     absent: frozenset[str] = frozenset()
-    """The sites that have left. They keep their strata, but `Partition.groups` skips them."""
+    """The sites that dropped out. They keep their strata, but `Partition.groups` skips them."""
     label_apart: bool = False
     """Whether the first partition holds the label alone, and no other is split by label."""
 
@@ -212,7 +221,7 @@ class Strata:
 
     @cached_property
     def shape(self) -> tuple[int, int]:
-        """The shape of a histogram: (strata, predicted classes)."""
+        """The shape of a histogram of predictions: (strata, predicted classes)."""
         return self.count, len(self.schema.classes)
 
     def partition_for(self, columns: Iterable[str]) -> Partition:
@@ -230,7 +239,7 @@ class Strata:
         )
 
     def locate(self, labels: Ints, codes: Mapping[str, Ints], site: str | None) -> Ints:
-        """Find each record's stratum in each partition.
+        """Find each record's stratum (its combination of groups and label) in each partition.
 
         The sensitivities of the sizes and the histograms rely on a record being in exactly one
         stratum of each partition.

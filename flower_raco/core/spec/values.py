@@ -1,4 +1,4 @@
-"""The values that a job can declare: classes and categories, bands, and the bounds of a column."""
+"""The values that a job can declare: classes, categories, bands (named intervals) and bounds."""
 
 import math
 import re
@@ -149,7 +149,7 @@ def _distinct(given: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def _listed_or_merged(given: Any, as_list: Callable[[Any], Any]) -> tuple[Value, ...]:
-    """Validate classes or categories that are given as a list, or as a table of merged values."""
+    """Validate classes or categories, given as a list or as a mapping from names to values."""
     if isinstance(given, Recoded):
         return given
     return MergedCategories.of(given) if isinstance(given, Mapping) else _distinct(as_list(given))
@@ -165,7 +165,7 @@ def _number_or_date(value: Any) -> float | date:
 
 
 def described_values(values: tuple[Value, ...]) -> list[str]:
-    """Return each class or category as text, followed by its band's start or its merged values.
+    """Return each class or category as text: its name, then any band's start or merged values.
 
     Args:
         values: The declared classes or categories.
@@ -178,9 +178,9 @@ def described_values(values: tuple[Value, ...]) -> list[str]:
 
 
 _AS_WRITTEN = PlainSerializer(lambda values: getattr(values, "rules", values))
-"""Serialises bands and merged categories as the table of their rules."""
+"""Serialises bands (named intervals) and merged categories as the mapping that a job gives."""
 Values = Annotated[tuple[Value, ...], WrapValidator(_listed_or_merged), _AS_WRITTEN]
-"""Classes or categories: a list of values, or a table that merges values under names."""
+"""Classes or categories: a list of values, or a mapping from each name to its cell values."""
 Banding = Annotated[tuple[Value, ...], PlainValidator(Bands.of), _AS_WRITTEN]
 CategoryMerging = Annotated[tuple[Value, ...], PlainValidator(MergedCategories.of), _AS_WRITTEN]
 NumberOrDate = Annotated[float | date, BeforeValidator(_number_or_date)]

@@ -12,7 +12,7 @@ from flower_raco.core.spec.strata import Strata
 from flower_raco.core.statistics.micro_batch import MicroBatch
 
 MAX_MOMENTS_WIDTH = 2_000
-"""The most features for which a site releases second moments, whose number is this squared."""
+"""The most features for which a site releases second moments: n features give n^2 numbers."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,11 +22,11 @@ class Dimensions:
     strata: Strata
     """The strata (combinations of label and groups) in which records are counted."""
     network: NetworkSignature | None
-    """The signature of the network that is trained, or None for a linear model."""
+    """The public description of the neural network that is trained, or None for a linear model."""
 
     @property
     def family(self) -> ModelFamily:
-        """The family of the model, as far as the plan determines it."""
+        """The kind of model, as far as the plan shows it: a plan never names a network."""
         return planned_family(self.network)
 
     @property
@@ -43,7 +43,8 @@ class Dimensions:
     def squared_weights(self) -> float:
         """The sum of the partitions' squared weights, which the statistics' docstrings call P.
 
-        A record is counted in one stratum of each partition, so a sum by stratum has P times the
+        A partition is one way of dividing the records into strata, such as by label and sex. A
+        record is counted in one stratum of each partition, so a sum by stratum has P times the
         squared sensitivity. Most partitions have weight 1, and P is then the number of partitions.
         """
         return sum(weight**2 for weight in self.strata.weights)
@@ -64,22 +65,25 @@ class Dimensions:
 
 
 class Argument(NamedTuple):
-    """A value that a statistic reads from the request. A site checks it before spending a round."""
+    """A value, such as a threshold, that a statistic reads from the coordinator's request.
+
+    A site validates the value before it uses up a round on the request.
+    """
 
     name: str
-    """The value's name in the broadcast. Statistics that share a name must share the `Argument`."""
+    """The value's name in the request. Statistics that read one name must share one `Argument`."""
     default: Any = None
     """The value to use if the request has none."""
     is_positive: bool = True
     """Whether a site refuses a value that is zero or negative."""
     shape: Callable[[Dimensions], tuple[int, ...] | None] = lambda _: ()
-    """Gives the value's shape in a plan, or None if the plan has no use for the value."""
+    """A function from a plan's sizes to the value's shape, or to None if the value is unused."""
 
     def value_in(self, rows: MicroBatch) -> Any:
         """Return the value that the request gives this argument, or else the default.
 
         Args:
-            rows: The records being summed, which carry the request's broadcast.
+            rows: The records being summed, whose `broadcast` holds the values in the request.
         """
         return rows.broadcast.arguments.get(self.name, self.default)
 
@@ -94,7 +98,10 @@ class Statistic(ABC):
     needs_gradients: ClassVar[bool] = False
     """Whether the statistic reads per-record gradients."""
     needs_softmax_slope: ClassVar[bool] = False
-    """Whether terms scale with the softmax slope, so that the audit must find tied classes."""
+    """Whether a row's contribution is proportional to its softmax slope, 4p(1-p).
+
+    The slope is largest where two classes tie, so the audit must look for such a tie.
+    """
     needs_range: ClassVar[bool] = False
     """Whether the statistic needs a numeric label with a range, and not a label with classes."""
     has_l1_sensitivity: ClassVar[bool] = False
@@ -110,7 +117,7 @@ class Statistic(ABC):
         """Return the shape of the released sum.
 
         Args:
-            dimensions: The plan's public sizes.
+            dimensions: The plan's strata, and the sizes of its data and model.
         """
 
     @abstractmethod
@@ -120,14 +127,14 @@ class Statistic(ABC):
         Whatever this norm is, a person must add at most 1 to any single coordinate.
 
         Args:
-            dimensions: The plan's public sizes.
+            dimensions: The plan's strata, and the sizes of its data and model.
         """
 
     def l1_sensitivity(self, dimensions: Dimensions) -> float:
         """Return the largest L1 norm of what one person adds to the sum.
 
         Args:
-            dimensions: The plan's public sizes.
+            dimensions: The plan's strata, and the sizes of its data and model.
         """
         raise NotImplementedError
 
@@ -135,7 +142,7 @@ class Statistic(ABC):
         """Check that a plan can include this statistic. By default, any plan can.
 
         Args:
-            dimensions: The plan's public sizes.
+            dimensions: The plan's strata, and the sizes of its data and model.
 
         Raises:
             ValueError: If the statistic does not suit the plan's data or model.
@@ -153,7 +160,8 @@ class Statistic(ABC):
             rows: One micro-batch of records.
 
         Returns:
-            An array of integer values. They count `exact.UNIT`s, unless `finished` converts them.
+            An array of integer values. They are in fixed-point units (`exact.UNIT`), unless the
+            subclass's `finished` converts them to those units later.
         """
 
     def added_to(self, total: DeviceArray | None, rows: MicroBatch) -> DeviceArray:
@@ -166,9 +174,10 @@ class Statistic(ABC):
         return add_to_total(total, self.sum(rows))
 
     def finished(self, total: Ints, model: Model) -> Ints:
-        """Return the final total in the statistic's shape, counted in `exact.UNIT`s.
+        """Return the sum over all rows in the statistic's shape, in fixed-point `exact.UNIT`s.
 
-        If an override rounds, `sum` must have left room for the rounding within the sensitivity.
+        If an override rounds the result, `sum` must keep each person's contribution far enough
+        below the sensitivity that the rounding cannot take it over.
 
         Args:
             total: The total of `sum` over all micro-batches.

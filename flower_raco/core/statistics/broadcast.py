@@ -7,24 +7,28 @@ import numpy as np
 from flower_raco.core.base.arrays import Floats, pack
 
 LARGEST = 1e12
-"""The largest magnitude of a number in a broadcast. A positive one is at least the reciprocal.
+"""The largest magnitude of a number that the coordinator may send in a round.
+
+A value that must be positive, such as the clipping norm, must also be at least 1 / `LARGEST`.
 
 Within these limits, norms neither overflow nor underflow before clipping.
 """
 
 
 class Broadcast:
-    """The coordinator's input to one round's sums. No value in it can change a sensitivity.
+    """The values that the coordinator sends to every site in a round. None affects a sensitivity.
 
     The named parameters describe the model and its loss. Anything else is an argument that a
-    statistic declares in `Statistic.arguments`. A site refuses an argument that none declares.
+    statistic declares in `Statistic.arguments`. A site refuses an argument that no statistic
+    declares.
 
     Args:
         parameters: The model's trained parameters. Omit them if no sum needs the model.
-        prices: The per-stratum penalties: what predicting each class adds to a record's loss.
+        prices: The constraints' penalties: what predicting each class adds to the loss of a record
+            in each stratum (combination of label and groups).
         basis: The whitening matrix, by which rows are multiplied before gradients are clipped.
         clip: The clipping norm.
-        temperature: The factor on the logits in the softmax of the constraints.
+        temperature: The factor on the logits in the softmax that smooths the constrained rates.
         sharpness: The factor on the logits in the cross-entropy.
         shifts: The logit offset of each class, which the model includes to meet a constraint. It
             is subtracted before the cross-entropy is computed.

@@ -4,9 +4,9 @@
 single columns and of pairs of columns, by label, to which a synthetic table can be fitted.
 
 For the moments, each cell is encoded as a *block*: a vector whose L2 norm is at most 1. A
-category's block is one-hot. A number's block holds weighted Chebyshev polynomials of its feature,
-followed by an indicator. If the cell is empty, the indicator is 1 and the rest are 0. Matching
-such moments is due to Wang et al. (2016) and Musco et al. (2025).
+category's block is one-hot. A number's block holds weighted Chebyshev polynomials of its value
+scaled to [-1, 1], followed by an indicator of an empty cell. If the cell is empty, the indicator is
+1 and the rest are 0. Matching such moments is due to Wang et al. (2016) and Musco et al. (2025).
 """
 
 import math
@@ -27,11 +27,14 @@ from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch
 
 EDGES = 63
-"""The number of bin edges per column. Four rounds can narrow to a millionth of a column's range."""
+"""The number of bin edges per column. Four rounds can zoom in on a millionth of its range."""
 MAX_PRODUCTS = 8_000_000
-"""The limit on classes * (terms in a row) ** 2. Fitting a table to more takes many minutes."""
+"""The limit on classes * (length of a row's joined blocks) ** 2.
+
+Beyond it, fitting a synthetic table takes many minutes.
+"""
 _TERMS_AT_ONCE = 2**20
-"""How many terms are held in memory at a time. A row has many more terms than features."""
+"""How many polynomial terms are held in memory at a time. Each numeric cell gives several."""
 
 
 def numeric_indices(schema: Schema) -> list[int]:
@@ -69,7 +72,10 @@ def _numeric_cells(rows: MicroBatch) -> tuple[DeviceArray, DeviceArray]:
 
 
 class ColumnStatistic(Statistic):
-    """A sum over a query's columns. Each column must be a feature, with one code in every row."""
+    """A sum that describes a table's columns for a query, and needs no model.
+
+    Each column must be a feature, and must have one integer code, such as a category, in every row.
+    """
 
     def require_fit(self, dimensions: Dimensions) -> None:
         schema = dimensions.strata.schema
@@ -82,7 +88,7 @@ class ColumnStatistic(Statistic):
 class Counts(ColumnStatistic):
     """The number of people with each category, or with an empty cell, in each column.
 
-    A row adds its weight to one code in each of C columns, so the L2 sensitivity is sqrt(C).
+    A row adds its weight to one count in each of C columns, so the L2 sensitivity is sqrt(C).
     """
 
     title = "counts of categories and empty cells"
@@ -152,13 +158,17 @@ def _unit_vector(squares: Floats) -> tuple[float, ...]:
 
 
 class BlockStatistic(ColumnStatistic):
-    """A sum, for each label, of terms that are formed from the blocks of that label's rows."""
+    """The base class of the columns' moments, which are summed separately for each label.
+
+    Each cell is encoded as a *block*, a vector of norm at most 1: one-hot for a category, and
+    Chebyshev polynomials for a number. The entries of a row's blocks are its *terms*.
+    """
 
     weights: ClassVar[tuple[float, ...]]
     """The factor on each Chebyshev polynomial, from degree 1. Their squares add up to 1."""
 
     def spans(self, schema: Schema) -> list[slice]:
-        """Return the slice that each column's block takes among a row's terms.
+        """Return the slice of an encoded row that holds each column's block (its encoded cell).
 
         Args:
             schema: The query's schema.
@@ -169,9 +179,10 @@ class BlockStatistic(ColumnStatistic):
         )
 
     def blocks(self, features: DeviceArray, are_filled: DeviceArray) -> DeviceArray:
-        """Return the blocks of numeric cells, along a new last axis.
+        """Return each numeric cell encoded as a vector (its block), along a new last axis.
 
-        Each block is computed from its own feature alone, so no row affects another's.
+        A block holds weighted Chebyshev polynomials of the value, and then an indicator of an empty
+        cell. Each block is computed from its own feature alone, so no row affects another's.
 
         Args:
             features: The cells' features, from -1 to 1, in any shape.
@@ -191,7 +202,7 @@ class BlockStatistic(ColumnStatistic):
         limit = math.isqrt(MAX_PRODUCTS // max(classes, 2))
         if terms > limit:
             raise ValueError(
-                f"the columns encode to {terms:,} terms, and with {classes:,} classes the limit is "
+                f"each row encodes to {terms:,} numbers, and with {classes:,} classes the limit is "
                 f"{limit:,}; merge categories, or declare fewer columns"
             )
         if not math.prod(self.shape(dimensions)):
@@ -216,7 +227,7 @@ class BlockStatistic(ColumnStatistic):
         """Return the exact sum over some rows that all have the same label."""
 
     def _terms(self, schema: Schema, blocks: DeviceArray, codes: DeviceArray) -> CompactRows:
-        """Join the numeric columns' `blocks` and the categories' one-hot blocks, row by row."""
+        """Join the encoded numeric cells (`blocks`) and the one-hot categories, row by row."""
         xp, device = namespace(blocks), blocks.device
         spans, numbers = self.spans(schema), numeric_indices(schema)
         blocks_at = [at for number in numbers for at in range(spans[-1].stop)[spans[number]]]
@@ -229,14 +240,19 @@ class BlockStatistic(ColumnStatistic):
 
 
 class Singles(BlockStatistic):
-    """The sum of each column's blocks, for each label.
+    """The moments of each single column, for each label.
 
-    A row adds its weight times each of its C blocks, so the L2 sensitivity is sqrt(C).
+    Each cell is encoded as a block, a vector of norm at most 1 (see `BlockStatistic`). A row adds
+    its weight times each of its C blocks, so the L2 sensitivity is sqrt(C).
     """
 
     title = "moments of single columns"
     weights = _unit_vector(1 / np.arange(1, 25))
-    """High degrees locate narrow peaks. Errors there move values less far, so they weigh less."""
+    """The factor on each Chebyshev polynomial, from degree 1.
+
+    High degrees locate narrow peaks. They weigh less, since an error in them moves the fitted
+    values less far.
+    """
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         schema = dimensions.strata.schema
@@ -251,15 +267,19 @@ class Singles(BlockStatistic):
 
 
 class Pairs(BlockStatistic):
-    """The sum of the outer products of the blocks of every two columns, for each label.
+    """The joint moments of every pair of columns, for each label.
 
-    A row adds its weight times one product for each pair of columns. With Q pairs, the L2
-    sensitivity is sqrt(Q).
+    Each cell is encoded as a block, a vector of norm at most 1 (see `BlockStatistic`). For each
+    pair of columns, a row adds its weight times the outer product of the two blocks. With Q pairs,
+    the L2 sensitivity is sqrt(Q).
     """
 
     title = "moments of pairs of columns"
     weights = _unit_vector(np.array([6.0, 2.0, 1.0]))
-    """Degree 1 gives the covariance, on which a linear model depends, so it weighs the most."""
+    """The factor on each Chebyshev polynomial, from degree 1.
+
+    Degree 1 weighs the most, since it gives the covariance, on which a linear model depends.
+    """
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
         schema = dimensions.strata.schema
@@ -270,7 +290,7 @@ class Pairs(BlockStatistic):
         return math.sqrt(math.comb(len(dimensions.strata.schema.columns), 2))
 
     def indices(self, schema: Schema) -> Ints:
-        """Return the index of each released sum in the flattened matrix of all products of terms.
+        """Return where each released sum lies in the flattened x x^T, for an encoded row x.
 
         Args:
             schema: The query's schema.
@@ -285,6 +305,6 @@ class Pairs(BlockStatistic):
 
 @lru_cache(maxsize=1)
 def _cross_column_indices(widths: tuple[int, ...]) -> Ints:
-    """Return the flat indices of the upper triangle's entries that join two different blocks."""
+    """Return the flat indices of the products of two different columns, above the diagonal."""
     columns = np.repeat(np.arange(len(widths)), widths)
     return np.flatnonzero(columns[:, None] < columns)

@@ -1,6 +1,7 @@
 """Statistics that count people: by stratum, by prediction and by score.
 
-A record is counted once in each partition of the strata, scaled by that partition's weight. In the
+A stratum is a combination of label and groups, and a partition is one way of dividing the records
+into strata. A record is counted once in each partition, scaled by that partition's weight. In the
 sensitivities below, P is the sum of the partitions' squared weights.
 """
 
@@ -16,10 +17,10 @@ from flower_raco.core.statistics.micro_batch import MicroBatch, count_prediction
 
 
 class Sizes(Statistic):
-    """The number of people in each stratum.
+    """The number of people in each stratum (combination of label and groups).
 
-    A row adds its weight to one stratum of each partition. The L2 sensitivity is therefore
-    sqrt(P), where P is the sum of the partitions' squared weights.
+    A row adds its weight to one stratum of each partition (way of dividing the rows into strata).
+    The L2 sensitivity is therefore sqrt(P), where P is the sum of the partitions' squared weights.
     """
 
     title = "counts by label and group"
@@ -38,6 +39,7 @@ class Sizes(Statistic):
 class PredictionCounts(Statistic):
     """The number of people predicted as each class in each stratum, centred over the classes.
 
+    A stratum is a combination of label and groups, and a row is in one stratum of each partition.
     With K classes, a row adds its weight to its predicted class, and subtracts 1/K of its weight
     from every class. The L2 sensitivity is therefore sqrt(P (1 - 1/K)), where P is the sum of the
     partitions' squared weights. Without centring it would be sqrt(P). The coordinator undoes the
@@ -62,11 +64,12 @@ class PredictionCounts(Statistic):
 class CorrectMinusWrong(Statistic):
     """Half the difference between the correct and the wrong predictions in each stratum.
 
-    A row adds half its weight if its prediction is correct, and otherwise subtracts as much. A
+    A stratum is a combination of label and groups, and a row is in one stratum of each partition. A
+    row adds half its weight if its prediction is correct, and otherwise subtracts as much. A
     person's weights add up to at most 1, so the person changes each partition by at most 1/2 in L1
     norm. The L2 sensitivity is therefore sqrt(P) / 2, where P is the sum of the partitions' squared
-    weights. With many classes, that is about half the sensitivity of `PredictionCounts`, which
-    also tells which mistake was made.
+    weights. With many classes, that is about half the sensitivity of `PredictionCounts`, which also
+    tells which mistake was made.
     """
 
     title = "correct minus wrong predictions"
@@ -92,10 +95,13 @@ A score is the log-odds of a predicted probability. The bins are wider where a m
 BINS = len(STANDARD_EDGES) + 1
 """The number of bins in the histogram of scores."""
 MAX_FULL_ROWS = 5
-"""How many of one person's rows with one label count in full. More rows share the same total.
+"""How many of a person's rows with one label get full weight in the histogram of scores.
 
-A calibrated probability refers to a row, and people with many rows often differ from the others,
-which favours a large number. But the noise, measured in rows, grows in proportion to it.
+If the person has more, those rows share the weight of this many.
+
+A higher limit reduces bias, since a calibrated probability refers to a row, and people with many
+rows often differ from the others. But the noise, measured in rows, grows in proportion to the
+limit.
 """
 
 SCORE_EDGES = Argument(
@@ -110,9 +116,9 @@ SCORE_EDGES = Argument(
 class Scores(Statistic):
     """Two histograms of each class's scores: for the rows with that label, and for the others.
 
-    A person has some rows with the label and some without, and the two kinds never share a bin.
-    Each row's weight is at most 1 over the L2 norm of those two counts. With L logits, the L2
-    sensitivity is therefore sqrt(L).
+    A score is the log-odds of a predicted probability. A person may have a rows with the label and
+    b rows without it, which go to different histograms. Each of the person's rows weighs at most 1
+    / sqrt(a^2 + b^2). With L logits, the L2 sensitivity is therefore sqrt(L).
 
     A row's bin is the number of edges that its score exceeds. That is exactly one bin whatever the
     edges are, even if they are equal or out of order.
@@ -140,7 +146,9 @@ class Scores(Statistic):
 
 
 def row_weight(person: str | None) -> float:
-    """Return a row's weight in `Scores`, unless its person has over `MAX_FULL_ROWS` rows.
+    """Return the full weight of a row in the histogram of scores (`Scores`).
+
+    A row may weigh less if its person has over `MAX_FULL_ROWS` rows.
 
     Args:
         person: The column that identifies a person, or None if each row is one person.

@@ -39,17 +39,17 @@ class PlacedRecords:
 
     @cached_property
     def codes(self) -> DeviceArray:
-        """Each row's code in each of the schema's `coded` columns, as (columns, rows)."""
+        """Each cell's integer code, such as its category's index, as (coded columns, rows)."""
         codes = self._records.codes
         return self.model.place(np.stack([codes[name] for name in self.strata.schema.coded]))
 
     @cached_property
     def weights_by_label(self) -> DeviceArray:
-        """Each row's weight in a sum that keeps one label's rows apart from all other rows.
+        """Each row's weight in a sum that counts the rows with and without a label separately.
 
         With two classes, it is 1 over the L2 norm of the person's two row counts, one per class.
-        With more classes it is the ordinary weight, which is no larger than that for any way of
-        splitting the classes in two.
+        With more classes it is the row's ordinary weight, which is at most that two-class weight
+        however the classes are divided in two.
         """
         people, labels = self._records.people, self._records.labels
         if len(self.strata.schema.classes) != 2:
@@ -59,7 +59,9 @@ class PlacedRecords:
 
 
 class MicroBatch:
-    """Some rows of a sample under one broadcast. The last axis of each array runs over the rows.
+    """A batch of a round's sampled rows, with the model's outputs and gradients for them.
+
+    The last axis of each array runs over the rows.
 
     Logits and gradients are computed on first use, and shared by all of a release's statistics.
 
@@ -67,9 +69,9 @@ class MicroBatch:
         records: All of the site's records.
         indices: The rows to take, as indices or a slice.
         broadcast: The coordinator's input to the round.
-        trains: Whether the release needs gradients. If so, their forward pass gives the logits too.
-            With dropout, it does so only if there are no penalties, since the predictions then
-            have no effect on training.
+        trains: Whether the release needs gradients. If so, the gradients' forward pass gives the
+            logits too. With dropout, that pass is reused only if the request has no constraint
+            penalties, since the predictions then have no effect on training.
         is_noised: Whether noise will be added. It is false only in a run that claims no privacy.
     """
 
@@ -89,7 +91,10 @@ class MicroBatch:
         self.weights = records.weights[indices]
         """Each row's weight. The weights of one person's rows add up to at most 1."""
         self.located = records.located[:, indices]
-        """The index of each row's stratum in each partition, as (partitions, rows)."""
+        """The index of each row's stratum (its label and groups), as (partitions, rows).
+
+        Each partition is one way of dividing the rows into strata.
+        """
         self.xp = namespace(self.weights)
         """The array library of the records: NumPy or torch."""
         self._softmaxes: dict[float, DeviceArray] = {}
@@ -98,14 +103,17 @@ class MicroBatch:
         """Return the rows' weights times each partition's weight, as (partitions, rows).
 
         Args:
-            weights: One weight for each row.
+            weights: One weight for each row. A row is counted once in each partition, which is one
+                way of dividing the rows into strata of label and group.
         """
         return self.xp.stack([weights * each for each in self.strata.weights])
 
     def by_stratum(self, values: DeviceArray) -> DeviceArray:
         """Return the exact weighted sum of some values in each stratum, as (strata, outputs).
 
-        Each value is multiplied by its row's `predicted_weights` and by the partition's weight.
+        A stratum is a combination of label and groups, and a row is in one stratum of each
+        partition. Each value is multiplied by its row's `predicted_weights` and by the partition's
+        weight.
 
         Args:
             values: The values, as (outputs, rows).
@@ -134,7 +142,7 @@ class MicroBatch:
 
     @cached_property
     def codes(self) -> DeviceArray:
-        """Each row's code in each of the schema's `coded` columns, as (columns, rows)."""
+        """Each cell's integer code, such as its category's index, as (coded columns, rows)."""
         return self._records.codes[:, self._indices]
 
     @property
@@ -174,7 +182,7 @@ class MicroBatch:
 
     @cached_property
     def gradients(self) -> clipping.Gradients:
-        """Each row's gradient of the cross-entropy plus the per-stratum penalties, unclipped."""
+        """Each row's unclipped gradient of the cross-entropy plus the constraints' penalties."""
         broadcast, penalties = self.broadcast, None
         if broadcast.prices is not None and broadcast.prices.any():
             columns = self._model.place(broadcast.prices).T
@@ -186,7 +194,7 @@ class MicroBatch:
         return self._forward.backward(at_logits)
 
     def _fitted(self) -> DeviceArray:
-        """Return the probabilities for the cross-entropy, which leaves out the logit offsets."""
+        """Return the probabilities for the cross-entropy, with the logit offsets subtracted."""
         shifts, logits = self.broadcast.shifts, self._forward.logits
         if shifts is None:
             return self._softmax_at(self.broadcast.sharpness)
@@ -207,7 +215,7 @@ class MicroBatch:
 
 
 def count_sizes(strata: DeviceArray, weights: DeviceArray, count: int) -> DeviceArray:
-    """Return the total weight in each stratum.
+    """Return the records' total weight in each stratum (combination of label and groups).
 
     Args:
         strata: The index of each record's stratum, as (partitions, records).
@@ -222,7 +230,7 @@ def count_sizes(strata: DeviceArray, weights: DeviceArray, count: int) -> Device
 def count_predictions(
     strata: DeviceArray, predicted: DeviceArray, weights: DeviceArray, shape: tuple[int, int]
 ) -> DeviceArray:
-    """Return the total weight that is predicted as each class in each stratum.
+    """Return the records' total weight by stratum (label and groups) and by predicted class.
 
     Args:
         strata: The index of each record's stratum, as (partitions, records).

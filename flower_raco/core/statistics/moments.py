@@ -1,7 +1,8 @@
 """The first and second moments of the features.
 
 The means give the coordinator the average row, and show which one-hot features no row uses. The
-second moments serve whitening, and the lifted moments serve least squares.
+second moments serve whitening. The lifted moments, which are second moments of the features with
+the residual appended, serve least squares.
 """
 
 import math
@@ -15,8 +16,8 @@ from flower_raco.core.statistics.micro_batch import MicroBatch
 class Means(Statistic):
     """The sum of the rows' feature vectors.
 
-    A row adds its weight times x, where x is its features, clipped to the schema's radius and
-    divided by that radius. The L2 sensitivity is therefore 1.
+    A row adds its weight times x, where x is its features, clipped to the schema's radius (the
+    largest possible norm of a row) and divided by that radius. The L2 sensitivity is therefore 1.
     """
 
     title = "feature means"
@@ -29,7 +30,7 @@ class Means(Statistic):
 
     def require_fit(self, dimensions: Dimensions) -> None:
         if dimensions.strata.schema.input:
-            raise ValueError("feature means need a table, and not arrays")
+            raise ValueError("feature means need a table's columns, not arrays such as images")
 
     def sum(self, rows: MicroBatch) -> DeviceArray:
         clipped = rows.features.within(rows.strata.schema.radius)
@@ -40,8 +41,8 @@ class Means(Statistic):
 class Moments(Statistic):
     """The sum of the outer products of the rows' feature vectors.
 
-    A row adds its weight times x x^T, where x is its features, clipped to the schema's radius and
-    divided by that radius. The L2 sensitivity is therefore 1.
+    A row adds its weight times x x^T, where x is its features, clipped to the schema's radius (the
+    largest possible norm of a row) and divided by that radius. The L2 sensitivity is therefore 1.
     """
 
     title = "second moments of the features"
@@ -61,7 +62,7 @@ class Moments(Statistic):
 
 
 RADIUS = Argument("radius")
-"""The norm to which the lifted moments clip a row. By default it is the schema's radius."""
+"""The norm to which `LiftedMoments` clips a row's features. By default, the largest possible."""
 FEATURE_SHARE = Argument("feature_share")
 """The features' share of the squared norm of z in `LiftedMoments`. By default it is a half."""
 
@@ -107,10 +108,13 @@ class LiftedMoments(Statistic):
 
 
 def lifted_norms(feature_share: float | None) -> tuple[float, float]:
-    """Split the squared norm of z in `LiftedMoments`, which is 2, between features and residual.
+    """Return the norms to which least squares scales a row's features and its residual.
+
+    `LiftedMoments` joins the two into one vector, whose squared norm is at most 2.
 
     Args:
-        feature_share: The features' share. It is clamped to between 0.5 and 1, and None means 0.5.
+        feature_share: The features' share of that squared norm. It is clamped to between 0.5 and 1,
+            and None means 0.5.
 
     Returns:
         The largest norm of the features, and the largest magnitude of the residual.

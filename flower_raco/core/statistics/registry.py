@@ -1,4 +1,4 @@
-"""Every statistic that a plan can name.
+"""Every statistic (sum over a site's records) that a privacy plan can ask a site to release.
 
 The tests in `tests/statistics/test_additivity.py` run on every entry, including any new one.
 """

@@ -1,10 +1,11 @@
-"""The sums that prepare a regression, and those that evaluate it.
+"""The sums that find the scale of a regression's data, and those that evaluate the model.
 
-Most are histograms of values whose scale is not known in advance, so their knots are spaced
-geometrically.
+Most are histograms of values whose scale is not known in advance, so their knots (the points at
+which weight is counted) are spaced geometrically.
 
 In every statistic here, the absolute values of one row's terms add up to at most the row's weight.
-One person's weights add up to at most 1, so the L2 sensitivity is 1, whatever the broadcast is.
+One person's weights add up to at most 1, so the L2 sensitivity is 1, whatever the coordinator
+sends.
 """
 
 from abc import abstractmethod
@@ -23,30 +24,31 @@ from flower_raco.core.statistics.micro_batch import MicroBatch
 class GeometricGrid:
     """The knots of a histogram from 0 to 1, or from -1 to 1, which lie ever closer together near 0.
 
-    A row splits its weight between the two knots on either side of its value, so that their
-    weighted mean is the value. The dot product of the knots and the counts is then the sum of the
-    values. After the release, the coordinator can drop the distant knots that hold only noise.
+    A knot is a point at which weight is counted. A row splits its weight between the two knots on
+    either side of its value, so that their weighted mean is the value. The dot product of the knots
+    and the counts is then the sum of the values. After the release, the coordinator can drop the
+    distant knots that hold only noise.
     """
 
     octaves: int
     """The number of intervals between 0 and 1, each twice as wide as the one before."""
     steps: int
-    """The number of equal steps into which each octave is divided."""
+    """The number of equal steps into which each of the `octaves` intervals is divided."""
     is_signed: bool
     """Whether the knots are mirrored to cover negative values too."""
 
     @property
     def knots(self) -> Floats:
-        """The knots, in increasing order."""
+        """The points at which the histogram counts weight, in increasing order."""
         octave, step = np.divmod(np.arange(self.octaves * self.steps + 1), self.steps)
         rising: Floats = (2.0**octave * (1 + step / self.steps) - 1) / (2.0**self.octaves - 1)
         return np.concatenate([-rising[:0:-1], rising]) if self.is_signed else rising
 
     def counts(self, values: DeviceArray, weights: DeviceArray) -> DeviceArray:
-        """Return the weight at each knot, in `exact.UNIT`s.
+        """Return the rows' total weight at each point of the grid, in fixed-point `exact.UNIT`s.
 
-        A row's two terms add up to at most its weight. Every operation is elementwise, and takes
-        the same work for any value.
+        A row adds to the two points on either side of its value, and at most its weight in all.
+        Every operation is elementwise, and takes the same work for any value.
 
         Args:
             values: Each row's value. A value outside the grid counts at the nearest end.
@@ -109,7 +111,7 @@ class Residuals(_Histogram):
 
 
 class FineResiduals(Residuals):
-    """A histogram of the residuals on knots about 1% apart.
+    """A histogram of the residuals whose points are about 1% apart.
 
     It serves labels that lie close together and far from zero. The L2 sensitivity is 1.
     """
@@ -123,9 +125,9 @@ CENTRE = Argument("centre", 0.0, is_positive=False)
 LARGEST_ERROR = Argument("largest_error", 1.0)
 """The error at which the histogram of squared errors ends."""
 LARGEST_GAIN = Argument("largest_gain", 1.0)
-"""The square root of the gain at the positive end of the `Gains` histogram."""
+"""The square root of the largest drop in squared error that the `Gains` histogram covers."""
 LARGEST_LOSS = Argument("largest_loss", 1.0)
-"""The square root of the loss at the negative end of the `Gains` histogram."""
+"""The square root of the largest rise in squared error that the `Gains` histogram covers."""
 
 
 class SquaredErrors(_Histogram):
@@ -162,10 +164,10 @@ class Gains(_Histogram):
 
 
 class Deviations(RegressionStatistic):
-    """The sum of the labels' deviations from `centre` up to `clip`, and a count of larger ones.
+    """The sum of label - `centre` over rows within `clip` of `centre`, and a count of the rest.
 
-    Each deviation is divided by `clip`. A row adds at most its weight, and to only one of the two
-    numbers, so the L2 sensitivity is 1.
+    The coordinator sends `centre` and `clip`. Each difference is divided by `clip`. A row adds at
+    most its weight, and to only one of the two numbers, so the L2 sensitivity is 1.
     """
 
     title = "deviations from the mean"
@@ -184,7 +186,7 @@ class Deviations(RegressionStatistic):
 
 
 class RowLengths(RegressionStatistic):
-    """The sum of the rows' squared norms as fractions of the squared radius, and of the remainders.
+    """The sums of f and of 1 - f, where f is a row's squared norm over the largest possible one.
 
     A row splits its weight between the two numbers, so the L2 sensitivity is 1.
     """

@@ -1,4 +1,4 @@
-"""The statistics of a training step: the clipped gradient, and the sums that help to steer it."""
+"""The sums of a training step: the clipped gradient, and inputs to clipping and constraints."""
 
 import math
 
@@ -21,8 +21,8 @@ class Gradient(Statistic):
     """The sum of the rows' clipped gradients.
 
     A row adds its weight times its gradient, clipped to the clipping norm and divided by that norm.
-    The L2 sensitivity is therefore 1, whatever the broadcast is, provided that the model lets no
-    record affect another record's gradient.
+    The L2 sensitivity is therefore 1, whatever the coordinator sends, provided that the model lets
+    no record affect another record's gradient.
     """
 
     title = "clipped gradient"
@@ -72,12 +72,14 @@ class ClipCount(Statistic):
 
 
 class BoundaryCount(Statistic):
-    """The sum of the softmax slopes 4p(1-p) in each stratum: a soft count of rows near a tie.
+    """A soft count of the rows near the decision boundary, in each stratum of label and group.
 
-    A row adds its weight times its softmax slope to one stratum of each partition. Let P be the sum
-    of the partitions' squared weights. With two classes, the slope is one number from 0 to 1, and
-    is centred by subtracting 1/2, so the L2 sensitivity is sqrt(P) / 2. With more classes the slope
-    is not centred, and the L2 sensitivity is sqrt(2 P).
+    It is the sum of the softmax slopes 4p(1-p), where p is a predicted probability.
+
+    A row adds its weight times its softmax slope to one stratum of each partition (way of dividing
+    the rows into strata). Let P be the sum of the partitions' squared weights. With two classes,
+    the slope is one number from 0 to 1, and is centred by subtracting 1/2, so the L2 sensitivity is
+    sqrt(P) / 2. With more classes the slope is not centred, and the L2 sensitivity is sqrt(2 P).
     """
 
     title = "count near the decision boundary"
@@ -96,10 +98,12 @@ class BoundaryCount(Statistic):
 
 
 class SoftHistogram(Statistic):
-    """The sum of the predicted probabilities in each stratum, at the broadcast's temperature.
+    """The sum of the predicted probabilities in each stratum (combination of label and groups).
 
-    A row spreads its weight over the classes in one stratum of each partition. The L2 sensitivity
-    is therefore the L2 norm of the partitions' weights, and the L1 sensitivity is their sum.
+    The logits are first multiplied by the request's `temperature`. A row spreads its weight over
+    the classes in one stratum of each partition (way of dividing the rows into strata). The L2
+    sensitivity is therefore the L2 norm of the partitions' weights, and the L1 sensitivity is their
+    sum.
     """
 
     title = "histogram of probabilities"
@@ -126,11 +130,12 @@ MAX_SLOPES = 2**20
 class Slopes(Statistic):
     """The sum in each stratum of the rows' features times their softmax slopes, for a linear model.
 
-    It tells how the predicted rates change with the parameters. A row adds
-    weight * s z^T / max(row_norm, |z|), where s is its softmax slope 4p(1-p), and z is its features
-    times the whitening matrix, if there is one. It does so in each of the Q partitions that the
-    plan's `crossings` define. The L2 sensitivity is therefore sqrt(Q), or sqrt(2 Q) with more than
-    two classes. A separate partition of the label serves no constraint, and so has no slopes.
+    It tells how the predicted rates in each stratum (combination of label and groups) change with
+    the parameters. A row adds weight * s z^T / max(row_norm, |z|), where s is its softmax slope
+    4p(1-p), and z is its features times the whitening matrix, if there is one. It does so once for
+    each of the Q sets of group columns in the plan's `crossings`, each of which partitions the rows
+    into strata. The L2 sensitivity is therefore sqrt(Q), or sqrt(2 Q) with more than two classes. A
+    separate partition of the label serves no constraint, and so has no slopes.
     """
 
     title = "gradients of the predicted rates"
@@ -147,10 +152,10 @@ class Slopes(Statistic):
 
     def require_fit(self, dimensions: Dimensions) -> None:
         if not dimensions.family.has_coefficients:
-            raise ValueError("only a linear model has slopes")
+            raise ValueError("only a linear model has slopes (gradients of the predicted rates)")
         size = math.prod(self.shape(dimensions))
         if size > MAX_SLOPES:
-            raise ValueError(f"the slopes have {size:,} numbers and the limit is {MAX_SLOPES:,}")
+            raise ValueError(f"rate gradients need {size:,} numbers; the limit is {MAX_SLOPES:,}")
 
     def sum(self, rows: MicroBatch) -> DeviceArray:
         whitened, crossed = rows.whitened, rows.strata.crossed

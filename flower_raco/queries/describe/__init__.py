@@ -1,1 +1,1 @@
-"""The `describe` query: private quantiles and shares, and a job with tighter bounds."""
+"""The `describe` query: private quantiles and shares, and a job with tighter column bounds."""

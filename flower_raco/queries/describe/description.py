@@ -1,4 +1,4 @@
-"""The result of `describe`: a revised job, and the page and terminal text that show the data."""
+"""The result of `describe`: a revised job, and the HTML report and terminal summary of the data."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,7 +27,10 @@ class Description(Answer):
 
     @property
     def job(self) -> Job:
-        """The job with tighter bounds. It lists this description, so that runs count its cost."""
+        """The job with tighter column bounds.
+
+        The job records this query, so that reports of later runs include the query's privacy cost.
+        """
         return self._revision.job
 
     def files(self) -> dict[str, bytes | str]:
@@ -71,12 +74,12 @@ class Description(Answer):
 
     @property
     def _warnings(self) -> list[str]:
-        """A sentence for each constraint whose groups are too small to decide its bound."""
+        """A warning for each constraint whose groups are too small to tell whether it is met."""
         remarks = self._revision.on_constraints.items()
         return [f"The bound on {self.job.constraints[i].title} is {each}." for i, each in remarks]
 
     def _panels(self) -> Iterator[Panel]:
-        """Yield the released distribution of the label and of each column."""
+        """Yield a chart of the noisy distribution of the label and of each column."""
         found = self._revision.found
 
         def shares(title: str, sizes: list[Size], *others: Size) -> Panel:

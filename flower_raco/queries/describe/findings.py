@@ -14,11 +14,11 @@ from flower_raco.queries.columns import ColumnCounts
 from flower_raco.queries.describe.quantiles import BinnedColumn, rounded
 
 LEVELS = 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99
-"""The levels of the quantiles that are reported for each number or date."""
+"""The levels of the quantiles that are reported for each numeric or date column."""
 
 
 class Size(NamedTuple):
-    """The noisy number of people who have some value.
+    """The noisy number of people in one class, category or group.
 
     Attributes:
         value: The class, category or group that is counted.
@@ -39,8 +39,8 @@ class Findings:
         strata: The combinations of label and group into which people were counted.
         sizes: The noisy number of people in each stratum.
         size_sigma: The standard deviation of the noise in each of `sizes`.
-        counted: Each column's counts, by its name.
-        binned: The latest usable histogram of each number or date. A column with none is left out.
+        counted: Each column's noisy counts of categories or kinds of value, by the column's name.
+        binned: The latest usable histogram of each numeric or date column that has one.
     """
 
     strata: Strata
@@ -48,11 +48,11 @@ class Findings:
     size_sigma: float
     counted: dict[str, ColumnCounts]
     binned: dict[str, BinnedColumn]
-    """The latest histogram of each number that has been found at all."""
+    """The latest usable histogram of each numeric or date column that has one."""
 
     @property
     def records(self) -> Size:
-        """The number of people at all sites together."""
+        """The noisy number of people at all sites together."""
         sizes = self.sizes[self.strata.partitions[0].span]
         return Size("all", max(float(sizes.sum()), 0), self.size_sigma * len(sizes) ** 0.5)
 
@@ -66,7 +66,7 @@ class Findings:
 
     @property
     def classes(self) -> list[Size]:
-        """The size of each class. The list is empty for a regression."""
+        """The noisy number of people in each class. The list is empty for a regression."""
         schema = self.strata.schema
         if schema.label in schema.sources.values():
             return []
@@ -77,7 +77,7 @@ class Findings:
 
     @property
     def groups(self) -> list[Size]:
-        """The size of each group that the job's constraints define."""
+        """The noisy number of people in each group that the job's constraints define."""
         return [
             Size(name, sizes.sum(), self.size_sigma * len(sizes) ** 0.5)
             for partition in self.strata.partitions
@@ -86,7 +86,7 @@ class Findings:
         ]
 
     def categories(self, name: str) -> list[Size]:
-        """Return the size of each declared category. A number or a date has none.
+        """Return the noisy count of each of a column's categories, or [] for numbers or dates.
 
         Args:
             name: The column's name in the job.
@@ -95,7 +95,7 @@ class Findings:
         return [Size(*each, found.sigma) for each in zip(values, found.counts, strict=False)]
 
     def empty(self, name: str) -> Size:
-        """Return the number of cells that are empty, unreadable or in no declared category.
+        """Return the noisy count of cells that are empty, unreadable or in no declared category.
 
         Args:
             name: The column's name in the job.
@@ -106,7 +106,7 @@ class Findings:
         """Return a column's quantiles at `LEVELS`, as rounded numbers or as dates.
 
         Args:
-            name: A key of `binned`.
+            name: The name of a column that has a histogram in `binned`.
         """
         found, is_integer = self.binned[name], self.counted[name].is_integer
         values = found.quantiles(np.array(LEVELS))
@@ -115,12 +115,15 @@ class Findings:
         return [found.column.cell_of(int(v) if v.is_integer() else v) for v in values.tolist()]
 
     def table(self) -> pd.DataFrame:
-        """Return a table with one row for each estimate. A quantile's noise is in its level."""
+        """Return a table with one row for each estimate, and the standard deviation of its noise.
+
+        A quantile's noise is given for its level (a share of the cells), not in the column's units.
+        """
         titles = ["column", "figure", "of", "estimate", "noise"]
         return pd.DataFrame(self._rows(), columns=titles, dtype=object).astype({"noise": float})
 
     def _rows(self) -> Iterator[tuple[object, ...]]:
-        """Yield the table's rows: first the sizes, then the classes, then each column."""
+        """Yield the rows of `table`: sizes, then class shares, then each column's estimates."""
 
         def share_row(column: str, kind: str, size: Size) -> tuple[object, ...]:
             estimate, noise = self.share(size.people), self.share(size.noise)

@@ -21,21 +21,24 @@ _SIGNIFICANT = 3.7
 Noise alone reaches that in 2% of histograms.
 """
 _WINDOWS = 1, 2, 4
-"""The numbers of neighbouring bins that are tested together, so that a thin tail is found too."""
+"""The widths of the windows of adjacent bins tested against noise. Wide ones find thin tails."""
 _SIGMAS_PER_BIN, _MIN_EDGES = 4, 12
-"""A small table gets fewer edges, down to the minimum, so that each bin holds this many sigmas."""
+"""The count to aim for in each bin, in standard deviations of the noise, and the fewest edges.
+
+A small table gets fewer edges, so that its bins reach that count.
+"""
 _UNUSED = 2.0
-"""The value that pads the edges to a fixed length. It is above every feature, so makes no bin."""
+"""The value that pads the edges to a fixed length. It exceeds any encoded value, so adds no bin."""
 
 
 @dataclass(frozen=True, eq=False)
 class BinnedColumn:
-    """One round's noisy histogram of a number or a date.
+    """One round's noisy histogram of a numeric or date column.
 
     Attributes:
         column: The column as the sites encoded it.
-        padded_edges: The edges that the sites were sent, including any unused ones.
-        padded_counts: The released count of each bin, including any unused ones.
+        padded_edges: The bin edges that the sites were sent, padded to a fixed length.
+        padded_counts: The noisy count of each bin, including the bins of the padding.
         sigma: The standard deviation of the noise in each count.
     """
 
@@ -46,7 +49,7 @@ class BinnedColumn:
 
     @cached_property
     def edges(self) -> Floats:
-        """The edges that are in use, in increasing order."""
+        """The bin edges without their padding, in increasing order."""
         return self.padded_edges[self.padded_edges < _UNUSED]
 
     @property
@@ -56,7 +59,11 @@ class BinnedColumn:
 
     @cached_property
     def occupied(self) -> Mask:
-        """A mask of the bins in any significant window. A full bin's neighbours are included."""
+        """A mask of the bins that seem to hold data, and not only noise.
+
+        A bin is marked if it is in a window of adjacent bins whose sum is significantly above zero.
+        So the neighbours of a well-filled bin are marked too.
+        """
         occupied = np.zeros(len(self.counts), dtype=bool)
         for width in _WINDOWS[: len(occupied)]:
             window = np.ones(min(width, len(occupied)))
@@ -66,7 +73,7 @@ class BinnedColumn:
 
     @cached_property
     def total(self) -> float:
-        """The number of people in the occupied bins."""
+        """The noisy number of people in the bins that stand out from the noise (`occupied`)."""
         return max(float(self.counts[self.occupied].sum()), 0)
 
     @cached_property
@@ -102,10 +109,10 @@ class BinnedColumn:
         return float(self.sigma * self.occupied.sum() ** 0.5 / 2 / self.total)
 
     def next_edges(self, is_integer: bool) -> Floats:
-        """Return the next round's padded edges, which subdivide the occupied bins.
+        """Return the next round's bin edges, which subdivide the bins that seem to hold data.
 
         A bin gets edges in proportion to the square root of its count, so that fuller bins get more
-        but one common value does not take them all.
+        but one common value does not take them all. The result is padded to a fixed length.
 
         Args:
             is_integer: Whether the column holds only integers.
@@ -130,20 +137,20 @@ class BinnedColumn:
 
 
 _TAILS = 0.01, 0.003, 0.001
-"""The share of cells to leave beyond each new bound. If no range is left, the next is tried."""
+"""The share of cells to leave beyond each new bound. If the bounds coincide, the next is tried."""
 _QUARTILES = np.array([0.25, 0.75])
 _MIN_SPREAD, _MIN_LOG_GAIN = 0.15, 1.5
 """When to choose a log scale: if the interquartile range is less than the first constant as a share
 of the bounds, and a log scale multiplies that share by more than the second.
 """
 _MIN_RANGE = 2.0**-21
-"""A range of features below this counts as one value, since sites round features to 2**-24."""
+"""An encoded range narrower than this counts as one value, since sites round to 2**-24."""
 
 
 def tightened(
     column: NumberColumn, histogram: BinnedColumn, is_integer: bool
 ) -> NumberColumn | None:
-    """Choose bounds that leave out only a column's tails, and a linear or a log scale.
+    """Choose a column's new `min` and `max`, which cut off only its tails, and its scale.
 
     Args:
         column: The column as the job declares it. The new bounds stay within its bounds.
@@ -151,7 +158,8 @@ def tightened(
         is_integer: Whether the column holds only integers.
 
     Returns:
-        The column with its new bounds and scale, or None if it seems to be constant.
+        The column with its new bounds and scale (linear or log), or None if it seems to be
+        constant.
     """
     for tail in _TAILS:
         ends = histogram.quantiles(np.array([tail, 1 - tail]))
@@ -188,7 +196,8 @@ def rounded(values: Floats, ends: Floats, digits: int, is_integer: bool) -> Floa
     Args:
         values: The numbers to round.
         ends: The lowest and the highest value of the range.
-        digits: The number of significant digits to keep of half the range's width.
+        digits: The precision. Values keep as many decimals as would give half the range's width
+            this many significant digits.
         is_integer: Whether the column holds only integers, so that no decimals are kept.
     """
     spread = float(np.ptp(ends)) or abs(float(ends[0])) or 1.0

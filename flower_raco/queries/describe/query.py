@@ -1,4 +1,4 @@
-"""The rounds of `describe`: counts in the first round, and four ever finer histograms."""
+"""The rounds of `describe`: counts in the first round, and a finer histogram in each of four."""
 
 import numpy as np
 import pandas as pd
@@ -20,13 +20,13 @@ from flower_raco.queries.describe.revision import Revision
 from flower_raco.report.report import QueryReport
 
 _COUNTS = {"sizes": 0.08, "counts": 0.22}
-"""The shares of the budget for the strata's sizes and the columns' counts, in the first round."""
+"""The first round's shares of the privacy budget: for class and group sizes, and column counts."""
 _BINS = {"survey": 0.15, "closer": 0.15, "closest": 0.15, "quantiles": 0.25}
-"""The share of the budget for each round's histograms, by the release's stored name."""
+"""The share of the privacy budget for each round's histograms, by the round's name in the plan."""
 
 
 class Describe(Query):
-    """The query that estimates quantiles, shares and group sizes, and tightens a job's bounds.
+    """The query that estimates quantiles, shares and group sizes, and tightens column bounds.
 
     Args:
         plan: The privacy plan that was made from `stages`.
@@ -51,7 +51,10 @@ class Describe(Query):
 
     @classmethod
     def asked(cls, job: Job) -> Job:
-        """Put numbers on a signed log scale, where bounds that are far too wide do less harm."""
+        """Return the copy of the job to send to the sites, with numbers on a signed log scale.
+
+        On that scale, column bounds that are far too wide do less harm.
+        """
         columns = {
             name: column
             if column.categories or isinstance(column, DateColumn)
@@ -93,7 +96,7 @@ class Describe(Query):
         return Description(found.table(), report, Revision(job, found, report))
 
     def _findings(self) -> Findings:
-        """Collect the results so far, with the latest histogram that located each column."""
+        """Collect the noisy counts so far, and each column's latest usable histogram."""
         counts = counts_by_column(self.plan.data, self.counts, self._sigma(1, "counts"))
         binned = {}
         for round_number in range(1, len(self.bins) + 1):
@@ -104,7 +107,7 @@ class Describe(Query):
         return Findings(self.strata, self.sizes, self._sigma(1, "sizes"), counts, in_order)
 
     def _histograms(self, round_number: int) -> dict[str, BinnedColumn]:
-        """Return one round's histogram of each number or date, by the column's name."""
+        """Return one round's histogram of each numeric or date column, by the column's name."""
         sigma, index = self._sigma(round_number, "bins"), round_number - 1
         parts = zip(self._numbers.items(), self.edges[index], self.bins[index], strict=True)
         return {name: BinnedColumn(own, edges, bins, sigma) for (name, own), edges, bins in parts}

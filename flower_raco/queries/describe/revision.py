@@ -50,7 +50,7 @@ class Revision:
 
     @cached_property
     def numbers(self) -> dict[str, NumberColumn]:
-        """The tightened entry of each number with a known range, including a numeric label."""
+        """Each numeric column or label whose range was found, with its tighter bounds, by name."""
         own, counted = readable_columns(self.given.data), self.found.counted
         entries = {
             name: tightened(column, binned, counted[name].is_integer)
@@ -87,7 +87,7 @@ class Revision:
 
     @cached_property
     def on_constraints(self) -> dict[int, str]:
-        """A comment on each constraint whose groups are too small to verify it, by its index."""
+        """A comment on each constraint with groups too small to tell if it is met, by its index."""
         asked = {at: c for at, c in enumerate(self.job.constraints) if START not in c.columns}
         if not asked:
             return {}
@@ -129,14 +129,17 @@ class Revision:
         return remarks
 
     def _smallest_group(self, constraint: Inequalities) -> tuple[float, str]:
-        """Return the size and name of the smallest declared group, assuming a perfect model."""
+        """Return the size and name of a constraint's smallest group, among those the job declares.
+
+        Where a size depends on the predictions, every prediction is assumed to be correct.
+        """
         declared, partition = constraint.without(constraint.is_undeclared), constraint.partition
         sizes = declared.sizes(self.found.sizes[partition.span, None] * partition.correct)
         return max(float(sizes.min()), 0), declared.rates[sizes.argmin()].group
 
 
 def _without_defaults(job: Job) -> dict[str, Any]:
-    """Return a job's tables with only the keys that a person would write."""
+    """Return a job as a dict of TOML sections, without the keys that have default values."""
     data = job.data.model_dump(exclude_defaults=True, exclude=SET_BY_THE_MODEL)
     data["columns"] = {name: _in_order(entry) for name, entry in data["columns"].items()}
     strategy = {key: value for key, value in job.strategy.given.items() if value is not None}
@@ -150,11 +153,11 @@ def _without_defaults(job: Job) -> dict[str, Any]:
 
 
 def _in_order(entry: dict[str, Any]) -> dict[str, Any]:
-    """Move the keys that say how a column or constraint is used after those that define it."""
+    """Reorder a column's or constraint's keys so that `feature`, `bound` and `on` come last."""
     return dict(sorted(entry.items(), key=lambda pair: pair[0] in ("feature", "bound", "on")))
 
 
 def _changed_keys(settings: Settings) -> dict[str, Any]:
-    """Return the keys that differ from their defaults, each with its complete value."""
+    """Return the settings that differ from their defaults. A nested value is kept whole."""
     changed = settings.model_dump(exclude_defaults=True)
     return {k: v for k, v in settings.model_dump(exclude_none=True).items() if k in changed}

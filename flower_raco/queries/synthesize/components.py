@@ -14,7 +14,7 @@ from flower_raco.core.statistics.columns import Pairs, Singles
 _RANK = 10
 """The number of components that are kept. Later ones are mostly noise, or too alike to separate."""
 _DRAWS = 30
-"""The number of simulated draws of the noise. It gives the noise's effect to about an eighth."""
+"""The number of simulated noise draws. They estimate the noise's effect to within about 1/8."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class ReleasedMoments:
     """The noisy sums to which a synthetic table is fitted.
 
     Attributes:
-        schema: The schema that the sites were sent.
+        schema: The description of the columns that was sent to the sites.
         sums: The statistics "sizes", "singles" and "pairs", each with one row for each label. They
             hold the numbers of people, and the moments of single columns and of pairs of columns.
         sigmas: The standard deviation of the noise in each statistic.
@@ -34,7 +34,7 @@ class ReleasedMoments:
 
     @property
     def singles_by_column(self) -> dict[str, Floats]:
-        """Each column's own moments, with shape (labels, terms)."""
+        """The noisy moments of each single column, by its name, with shape (labels, moments)."""
         spans = zip(self.schema.columns, Singles().spans(self.schema), strict=True)
         return {name: self.sums["singles"][:, span] for name, span in spans}
 
@@ -47,13 +47,13 @@ def principal_components(
     The effect of the privacy noise is estimated by adding simulated noise of the same size again.
 
     Args:
-        moments: The released moments.
+        moments: The noisy moments, summed over the sites.
         columns: The names of the columns to include.
-        indicators: The numbers and dates that also have an "is empty" feature.
+        indicators: The numeric and date columns that also have an "is empty" feature.
 
     Returns:
-        A table with one row for each component and feature, the covariance matrix that these
-        components make up, and the standard deviation of the noise in each entry of that matrix.
+        A table with one row for each component and feature, the covariance matrix rebuilt from
+        these components, and the standard deviation of the noise in each entry of that matrix.
     """
     random, labels = np.random.default_rng(0), len(moments.sums["sizes"])
     pooled = {name: sums.sum(0, keepdims=True) for name, sums in moments.sums.items()}

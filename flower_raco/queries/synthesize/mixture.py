@@ -4,6 +4,7 @@ Each label's rows are a mixture of components, within which the columns are inde
 takes one of a finite set of *points*. The mixture's moments then have a closed form, so it is
 fitted by gradient descent on their squared errors. It starts with columns that are independent of
 each other and of the label, and a prior keeps it near there, so that it fits little of the noise.
+A component's *tilts* are the parameters by which it departs from its label's distribution.
 
 This module imports torch, so import it only when a table is needed.
 """
@@ -25,17 +26,20 @@ from flower_raco.queries.columns import ColumnCounts
 from flower_raco.queries.synthesize.components import ReleasedMoments
 
 FIT_STEPS = 400
-"""The number of Adam steps. On the public tables, it brings the errors down to the noise."""
+"""The number of Adam steps. On public data sets, it brings the errors down to the noise level."""
 _LEARNING_RATE = 0.1
 _COMPONENTS, _MIN_COMPONENTS = 200, 4
-"""The components of all labels together, and the fewest for one label.
+"""The number of mixture components over all labels, and the fewest that one label gets.
 
-Twice as many fitted the public tables no better.
+Twice as many fitted public data sets no better.
 """
 _INITIAL_TILT = 0.2
-"""The standard deviation of the initial tilts. Identical components would never separate."""
+"""The standard deviation of the components' initial tilts. Identical ones would never separate."""
 _STEEPNESS = 3.0
-"""The factor on a number's tilts. Strongly correlated numbers need components narrow in each."""
+"""The factor on a numeric column's tilts.
+
+To fit strongly correlated columns, a component must be narrow in each of them.
+"""
 _TILT_PRIOR, _LABEL_PRIOR = 50.0, 12.0
 """The precisions of the priors on the tilts, and on how a category's logit varies with the label.
 
@@ -43,17 +47,20 @@ Without them, noise makes rare categories predict the label. A model then scores
 synthetic table than it will on real data.
 """
 _POINTS = 65
-"""The number of points for a numeric column. Like Chebyshev nodes, they are densest at the ends."""
+"""The size of a numeric column's grid. Like Chebyshev nodes, its points are densest at the ends."""
 _MAX_INTEGERS = 128
 """An integer column with at most this many possible values has each of them as a point."""
 _BOUND_WEIGHT = 8
-"""How many times likelier a bound starts than another point. Zeros and clamped cells lie there."""
+"""The initial weight of a column's `min` and `max`, relative to its other points.
+
+Zeros and clipped values pile up there.
+"""
 _NEVER = 1e-30
-"""The initial weight of an empty cell in a column that showed none. The fit cannot undo it."""
+"""The initial weight of "empty" in a column with no sign of empty cells: too small to grow."""
 
 
 class _Support:
-    """The points that one synthetic column can take. The last point is the empty cell.
+    """The finite set of values (points) that a synthetic column can take. The last is "empty".
 
     Args:
         column: The column as the sites encoded it.
@@ -80,14 +87,18 @@ class _Support:
         self.first_guess[-1] *= 1 if counts.has_empty_cells else _NEVER
 
     def terms(self, statistic: BlockStatistic) -> Tensor:
-        """Return what each point contributes to a statistic, with shape (points, terms)."""
+        """Return what each possible value adds to a statistic, with shape (points, terms)."""
         if self.column.categories:
             return _tensor(np.eye(self.column.width))
         features = np.append(self.features, 0)
         return _tensor(statistic.blocks(features, np.arange(len(features)) < len(self.features)))
 
     def cells(self, points: Ints, random: np.random.Generator) -> NDArray[Any]:
-        """Return the cell for each point, or None if empty. A number is spread around its point."""
+        """Convert indices of the column's possible values to table values, with None for empty.
+
+        A number on a grid is jittered around its grid point, unless that point is a bound or the
+        grid lists every integer.
+        """
         column = self.column
         if not isinstance(column, NumberColumn):
             return np.array([*example_cells(column.categories), None], dtype=object)[points]
@@ -109,11 +120,13 @@ class _Support:
 class Mixture:
     """A distribution over rows, which is fitted to noisy moments as soon as it is created.
 
-    A point's logit is the sum of a part that depends only on the label, and of the component's
-    *tilt*: a weight on each of the point's terms in the moments of pairs.
+    Each label has a mixture of components. Within a component, each column independently takes one
+    of a finite set of values (points). A point's logit is the sum of a part that depends only on
+    the label, and of the component's *tilt*: a weight on each of the point's terms in the moments
+    of pairs of columns.
 
     Args:
-        moments: The released moments.
+        moments: The noisy moments, summed over the sites.
         counts: Each column's noisy counts, by its name.
 
     Attributes:
@@ -153,7 +166,8 @@ class Mixture:
 
         Args:
             rows: The number of rows.
-            random: The source of randomness. It need not be secret, as the moments are private.
+            random: The source of randomness. It need not be secret, as the moments are already
+                differentially private.
 
         Returns:
             The index of each row's label, and an array of cells for each column.
@@ -175,11 +189,11 @@ class Mixture:
         return components // people.shape[1], cells
 
     def _people(self) -> Tensor:
-        """Return the number of people in each component, with shape (labels, components)."""
+        """Return how many people each mixture component has, with shape (labels, components)."""
         return self._sums["sizes"][:, None] * self._share_logits.softmax(1)
 
     def _probabilities(self) -> list[Tensor]:
-        """Return each column's probabilities, with shape (labels, components, points)."""
+        """Return the probabilities of each column's values, shaped (labels, components, values)."""
         columns = zip(self._supports, self._logits, self._tilts, self._pair_terms, strict=True)
         return [
             (logits + (tilts if own.column.categories else _STEEPNESS * tilts @ terms.T)).softmax(2)

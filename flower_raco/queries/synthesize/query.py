@@ -27,14 +27,14 @@ from flower_raco.queries.synthesize.synthesis import Synthesis
 from flower_raco.report.report import QueryReport
 
 _SHARES = {"sizes": 0.01, "counts": 0.03, "singles": 0.26, "pairs": 0.7}
-"""Each statistic's share of the budget. The counts only show which cells are integers or empty."""
+"""Each statistic's share of the privacy budget. "counts" only detects integer or empty cells."""
 _MUCH_NOISE = 0.0035
 """Warn if a moment's noise exceeds this share of the number of people.
 
 Beyond it, models scored 0.02 better on the synthetic table than on real data.
 """
 _NARROW, _CHECKED_ROWS = 0.1, 10_000
-"""Warn if a column's values, in this many first rows, lie within this share of its bounds.
+"""Warn if nearly all of a column's first `_CHECKED_ROWS` values lie in `_NARROW` of its range.
 
 The polynomials of the moments cannot tell such values apart.
 """
@@ -49,7 +49,7 @@ class Synthesize(Query):
     """
 
     sums: dict[str, Floats] = saved("sums")
-    """The noisy total of each statistic, by its name."""
+    """Each statistic's noisy sum over all the sites, by the statistic's name."""
 
     def __init__(self, plan: Plan, sites: tuple[str, ...]) -> None:
         super().__init__(plan, sites)
@@ -85,7 +85,7 @@ class Synthesize(Query):
         return Synthesis(in_order, report, *found, warnings, schema, misfit)
 
     def _draw_table(self, rows: int | None) -> tuple[pd.DataFrame, float]:
-        """Fit a mixture to the moments. Return rows drawn from it, and the mixture's `misfit`."""
+        """Fit a mixture model to the noisy moments. Return rows drawn from it, and its error."""
         from flower_raco.queries.synthesize.mixture import Mixture  # It imports torch.
 
         schema = self.plan.data
@@ -100,7 +100,7 @@ class Synthesize(Query):
         return pd.DataFrame(cells).convert_dtypes(), mixture.misfit
 
     def _warnings(self, table: pd.DataFrame) -> Iterator[str]:
-        """Yield warnings about too much noise, and about bounds that are far too wide."""
+        """Yield warnings about too much noise, and about column bounds that are far too wide."""
         sigmas, labels = self._moments.sigmas, len(self._moments.sums["sizes"])
         noise = max(sigmas["pairs"], sigmas["singles"]) * (labels / 2) ** 0.5
         if noise > _MUCH_NOISE * self.people():
@@ -116,7 +116,10 @@ class Synthesize(Query):
 
     @cached_property
     def _moments(self) -> ReleasedMoments:
-        """The released moments, with positive sizes and without a regression's unused class."""
+        """The noisy moments, with the class sizes clipped to be positive.
+
+        A regression is sent to the sites as two classes. The unused second class is dropped here.
+        """
         schema = self.plan.data
         labels = slice(1 if schema.label in schema.sources.values() else None)
         sums = {name: self.sums[name][labels] for name in ("sizes", "singles", "pairs")}
@@ -147,7 +150,10 @@ def _require_writable(schema: Schema) -> None:
 
 
 def _not_copied(given: Schema, asked: Schema) -> Iterator[str]:
-    """Yield warnings about the job's columns that the sites were not asked about."""
+    """Yield warnings about columns that the synthetic table does not model directly.
+
+    These are the columns of the user's schema (`given`) that the sites' schema (`asked`) lacks.
+    """
     copied = {source: name for name, source in asked.sources.items()}
     for name, column in given.columns.items():
         if name in asked.columns:
@@ -162,7 +168,7 @@ def _not_copied(given: Schema, asked: Schema) -> Iterator[str]:
         elif not all(own.ends[0] < cut <= own.ends[1] for cut in bands.starts[1:]):
             yield f"A band of {name!r} lies beyond the bounds of {other!r}, and has no rows."
         if column.feature:
-            yield f"The components and the covariance leave out {name!r}."
+            yield f"The principal components and the covariance leave out {name!r}."
 
 
 def _narrow_columns(table: pd.DataFrame, schema: Schema) -> Iterator[str]:
@@ -176,9 +182,10 @@ def _narrow_columns(table: pd.DataFrame, schema: Schema) -> Iterator[str]:
 
 
 def _finest_entries(schema: Schema) -> dict[str, Column]:
-    """Choose the job's most detailed entry for each column of the table.
+    """Choose the most detailed `data.columns` entry for each column of the data file.
 
-    Several entries can read one column. A number is preferred, and then the most categories.
+    Several entries can read one column, such as age as a number and age in bands. A numeric entry
+    is preferred, and then the entry with the most categories.
     """
     entries = readable_columns(schema)
     ranked = sorted(entries, key=lambda n: (isinstance(entries[n], NumberColumn), entries[n].width))

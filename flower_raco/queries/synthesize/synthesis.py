@@ -18,7 +18,7 @@ from flower_raco.report.panels import Panel
 from flower_raco.run.folder import COMPONENTS, COVARIANCE, COVARIANCE_NOISE, PAGE, SYNTHETIC
 
 _LOADINGS_SHOWN = 3
-"""How many of each component's largest loadings the page lists."""
+"""How many of each component's largest loadings the HTML report lists."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,7 +70,7 @@ class Synthesis(Answer):
         return [text.plain(size, "bold"), *(text.plain(each, "yellow") for each in self.warnings)]
 
     def _panels(self) -> Iterator[Panel]:
-        """Yield the distribution of the label and of each column in the synthetic table."""
+        """Yield a chart of the distribution of the synthetic label and of each other column."""
         schema = self._schema
         parsed = ParsedTable(self.table.head(100_000), schema)
 

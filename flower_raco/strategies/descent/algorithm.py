@@ -16,7 +16,7 @@ from flower_raco.strategies.descent.settings import DescentSettings
 from flower_raco.strategies.descent.unused_features import UnusedFeatures
 
 SMOOTHING = 0.05
-"""The least weight of a step's histogram in the running mean that the history shows."""
+"""The least weight of a step's histogram of predictions in the training history's running mean."""
 
 
 class ClippedDescent(Algorithm):
@@ -47,14 +47,14 @@ class ClippedDescent(Algorithm):
 
     @property
     def effective_parameters(self) -> float:
-        """The effective number of fitted parameters, without the unused indicators of blanks."""
+        """The effective number of fitted parameters, less blank indicators that no row has."""
         schema = self.plan.data
         unused = np.isin(self.unused.features, list(schema.indicators.values())).sum()
         return float(super().effective_parameters - schema.outputs * unused)
 
     @property
     def parameters(self) -> Floats:
-        """The parameters at which the sites compute the next step's sums."""
+        """The current model parameters, at which the sites compute the next step's gradients."""
         return self.unused.averaged(self.optimizer.parameters)
 
     @property
@@ -67,11 +67,12 @@ class ClippedDescent(Algorithm):
     def add_history_row(
         self, round_number: int, mass: Floats, multipliers: Sequence[Floats]
     ) -> None:
-        """Add a step's row to the history.
+        """Append a step's accuracy, constraint metrics and clipping norm to the training history.
 
         Args:
             round_number: The number of the step's round.
-            mass: An estimate of the histogram of predictions, as (strata, classes).
+            mass: The estimated number of records that are predicted as each class, in each stratum
+                (combination of label and group), as (strata, classes).
             multipliers: For each constraint, the Lagrange multipliers of its inequalities.
         """
         confusion = self.plan.strata.partitions[0].confusion(mass)

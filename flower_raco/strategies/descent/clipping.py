@@ -17,7 +17,7 @@ from flower_raco.core.statistics.broadcast import LARGEST
 from flower_raco.strategies.descent.settings import DescentSettings
 
 UNCLIPPED = 100.0
-"""The factor by which RaCO-DP raises the clipping norm if there is no noise, to clip nothing.
+"""The factor by which RaCO-DP raises the clipping norm in a run without noise, to clip nothing.
 
 With a much larger factor, gradients would be rounded away in the sites' fixed-point sums.
 """
@@ -50,7 +50,8 @@ class Clipper(Stateful):
         """Return the keyword arguments of a `Broadcast` that tell the sites how to clip.
 
         Args:
-            scale: The factor by which the gradients are expected to be longer than usual.
+            scale: The factor by which the constraints' penalties are expected to lengthen the
+                gradients. The clipping norm is multiplied by it.
         """
         if self.settings.clipping == "automatic":
             return {"clip": 1 / LARGEST, "stability": _STABILITY * scale}
@@ -62,9 +63,11 @@ class Clipper(Stateful):
     def adapt(self, sums: Sums, batch_size: float) -> None:
         """Update the clipping norm from a step's count of long gradients, if the rule is adaptive.
 
+        A gradient counts as long if its norm exceeds `clip_threshold` times the clipping norm.
+
         Args:
             sums: The step's noisy sums.
-            batch_size: The expected size of the step's sample, according to the released sizes.
+            batch_size: The expected size of the step's sample, from the noisy record counts.
         """
         settings = self.settings
         if settings.adapts:
@@ -74,5 +77,5 @@ class Clipper(Stateful):
 
 
 def _sendable(value: float) -> float:
-    """Clamp a positive number to the range that sites accept in a broadcast."""
+    """Clamp a positive number to the range that sites accept in the coordinator's messages."""
     return min(max(value, 1 / LARGEST), LARGEST)

@@ -75,7 +75,7 @@ class Optimizer(Stateful):
         return move, trial.learning_rate * trial._bias_correction / trial._root_mean_square
 
     def direction(self, gradient: Floats) -> Floats:
-        """Begin a step, and update the momentum.
+        """Begin a step: update the momentum, and compute the direction in which to move.
 
         Args:
             gradient: The step's noisy mean gradient.

@@ -23,11 +23,11 @@ Schedule = Literal["constant", "cosine", "late"]
 Clipping = Literal["constant", "bounded", "unbounded", "automatic"]
 
 _COUNT_SHARE = 0.02
-"""The share of the budget for the count of long gradients. As a single number, it needs little."""
+"""The privacy budget's share for counting long gradients. One number needs little budget."""
 
 
 class DescentSettings(StrategySettings):
-    """The settings of the steps, the optimizer and the clipping rule."""
+    """The settings of gradient descent: its steps, its optimizer and its clipping rule."""
 
     steps: Steps
     """The number of training steps. A job may give `epochs` instead."""
@@ -54,7 +54,10 @@ class DescentSettings(StrategySettings):
     clip_floor: Hyperparameter | None = None
     """The lowest clipping norm under "bounded". The default is a tenth of the first norm."""
     clip_target: Annotated[Fraction, Field(gt=0)] = 0.5
-    """The share of long gradients at which the clipping norm stops changing."""
+    """The share of gradients that should be long (see `clip_threshold`) if the norm adapts.
+
+    The clipping norm rises if more are long, and falls if fewer are.
+    """
     clip_threshold: Hyperparameter = 2.5
     """A gradient counts as long if its norm exceeds this multiple of the clipping norm."""
     clip_rate: Annotated[Hyperparameter, Field(le=10)] = 0.2
@@ -99,13 +102,17 @@ class DescentSettings(StrategySettings):
 
     @property
     def adapts(self) -> bool:
-        """Whether the clipping norm adapts, so that each step must count the long gradients."""
+        """Whether the clipping norm adapts, so that each step counts the gradients that are long.
+
+        A gradient is long if its norm exceeds `clip_threshold` times the clipping norm.
+        """
         return self.clipping in ("bounded", "unbounded")
 
     def gradient_shares(self, share: float) -> dict[str, float]:
-        """Split a share of the budget between the gradient and any count of long gradients.
+        """Split a share of the privacy budget between the gradient and the count of long gradients.
 
-        The two sums are over the same sample, so they must be parts of one release.
+        The count gets a share only if the clipping norm adapts. The two sums are over the same
+        sample, so they must be parts of one release.
 
         Args:
             share: The share of the budget for both sums together.
@@ -126,10 +133,11 @@ class DescentSettings(StrategySettings):
     ) -> list[Stage]:
         """Return three stages: the preliminary statistics, the steps and the private evaluation.
 
-        The gradients, with any counts of long gradients, get the budget that the shares leave.
+        Each share is a fraction of `budget`. What remains after all the shares goes to the
+        gradients, and to the counts of long gradients if the clipping norm adapts.
 
         Args:
-            budget: The total privacy budget, as mu^2.
+            budget: The total privacy budget, as mu^2 of Gaussian differential privacy.
             preliminary: The share of the budget for each preliminary statistic, by name.
             histogram: The share for the histograms of predictions in all the steps together.
             evaluation: The share for the private evaluation's histogram.
@@ -146,7 +154,7 @@ class DescentSettings(StrategySettings):
 
 
 def _in_steps(given: Mapping[str, Any], rows: int | None, default_rate: float) -> dict[str, Any]:
-    """Return the table with `batch_size` and `epochs` converted to `sample_rate` and `steps`.
+    """Return the settings with `batch_size` and `epochs` converted to `sample_rate` and `steps`.
 
     `rows` must be the job's public estimate. The plan is public, so a sample rate that was computed
     from the true number of rows would reveal that number.

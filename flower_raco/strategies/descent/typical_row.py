@@ -1,7 +1,8 @@
 """Estimates the typical encoded row from the noisy feature means in the preliminary statistics.
 
-The typical row centres the features, stands in for blank cells, and shows which one-hot features
-(those for a category, a blank or an undeclared value) no training row has.
+The preliminary statistics are noisy sums that are released before training. The typical row is used
+to centre the features and to fill blank cells. It also shows which one-hot features (those for a
+category, a blank or an undeclared value) no training row has.
 """
 
 import math
@@ -23,18 +24,18 @@ FALSE_ALARM = 2e-4
 It is small because a table has dozens of such features, and each is tested in every round.
 """
 _PRIOR_SIGMA_OF_MEANS = 0.5
-"""How far a numeric column's mean is expected to lie from 0, if its bounds are at -1 and 1."""
+"""How far a numeric column's mean is expected to lie from 0, once it is scaled to [-1, 1]."""
 _ROUNDING = 2.0**-30
-"""The standard deviation that is assumed for a mean without noise, so that 0 counts as unused."""
+"""The noise assumed in a run without any, so that a feature with a mean of 0 counts as unused."""
 
 
 class TypicalRow(NamedTuple):
-    """The features' means, corrected to values that the schema allows."""
+    """The encoded features' noisy means, corrected to values that the declared columns allow."""
 
     filled: Floats
-    """Each feature's mean over the rows whose cell in its column is neither blank nor unused."""
+    """Each feature's mean over the rows that have neither a blank nor an unused value there."""
     blank: Floats
-    """At each indicator of blanks, the share of blanks in its column. Other features have 0."""
+    """The share of blank cells in each column, at its indicator of blanks. Other entries are 0."""
     is_unused: Mask
     """Which features are one-hot features whose count cannot be told from zero."""
 
@@ -51,7 +52,7 @@ class TypicalRow(NamedTuple):
 
 
 def released_typical_row(plan: Plan, release: Release, sums: Sums, total: float) -> TypicalRow:
-    """Return the typical row according to the preliminary statistics.
+    """Return the typical encoded row, estimated from the noisy sums released before training.
 
     The feature means, the feature moments and the strata's sizes each measure some of the features'
     sums. The measurements that were released are combined with inverse-variance weights.
@@ -60,7 +61,7 @@ def released_typical_row(plan: Plan, release: Release, sums: Sums, total: float)
         plan: The run's plan.
         release: The plan's release of preliminary statistics.
         sums: The noisy sums of that release.
-        total: The released number of records.
+        total: The noisy number of records.
     """
     radius, pooling = plan.data.radius, math.sqrt(plan.count_of(release))
     measured: list[tuple[Floats, float]] = []
@@ -82,7 +83,11 @@ def released_typical_row(plan: Plan, release: Release, sums: Sums, total: float)
 
 
 def _group_counts(plan: Plan, sizes: Floats, sigma: float) -> Iterator[tuple[slice, Floats, float]]:
-    """Yield each group column's slice of the features, its categories' counts and their noise."""
+    """Yield each group column's slice of the features, its categories' counts and their noise.
+
+    The counts come from `sizes`, the noisy number of records in each stratum (combination of label
+    and group). The noise is a standard deviation.
+    """
     spans = plan.data.feature_slices
     for partition in plan.strata.partitions:
         own_sizes = sizes[partition.span]
@@ -92,7 +97,7 @@ def _group_counts(plan: Plan, sizes: Floats, sigma: float) -> Iterator[tuple[sli
 
 
 def assumed_typical_row(schema: Schema) -> TypicalRow:
-    """Return the typical row to assume if no means are released.
+    """Return the typical encoded row to assume if the run does not measure the features' means.
 
     Numbers lie midway between their bounds, categories are equally common, and no cell is blank.
 
@@ -107,7 +112,10 @@ def assumed_typical_row(schema: Schema) -> TypicalRow:
 
 
 def typical_row(schema: Schema, means: Floats, sigmas: Floats | float) -> TypicalRow:
-    """Return the typical row for noisy means, using the schema's structure to remove noise.
+    """Return the typical encoded row: the noisy feature means, made consistent with the schema.
+
+    For example, the shares of a column's categories must be at least 0 and add up to 1. This
+    removes some of the noise.
 
     Args:
         schema: The description of the table.

@@ -18,11 +18,14 @@ from flower_raco.strategies.averages import ColumnAverages
 from flower_raco.strategies.descent.typical_row import FALSE_ALARM, TypicalRow
 
 _MIN_SIGMA = 1e-6
-"""The noise that is assumed for a sum of gradients without noise. It is far above the rounding."""
+"""The noise assumed for a sum of gradients in a run without any. It far exceeds the rounding."""
 
 
 class UnusedFeatures(Stateful):
-    """The one-hot features whose released count and gradients so far cannot be told from zero.
+    """The one-hot features that no training row seems to have.
+
+    A feature counts as unused while neither its noisy count nor its gradients so far can be told
+    from zero.
 
     The gradients get far more of the budget than the counts. So a rare feature that predicts the
     label soon shows in the gradients, and from then on it keeps its own weights.
@@ -36,9 +39,12 @@ class UnusedFeatures(Stateful):
     features: Ints = saved("features")
     """The indices of the unused features. There are none until `find` is called."""
     typical: Floats = saved("typical")
-    """Each feature's weight in the average of its column."""
+    """Each feature's typical value, by which it is weighted in its column's average effect."""
     evidence: Floats = saved("evidence")
-    """The sum so far of the gradients over their noise, as (first-layer units, unused features)."""
+    """The sum so far of the gradients, each divided by the standard deviation of its noise.
+
+    Its shape is (first-layer units, unused features).
+    """
     steps: int = saved("steps", 0)
     """The number of gradients in `evidence`."""
 
@@ -49,7 +55,7 @@ class UnusedFeatures(Stateful):
         self.evidence = np.zeros((0, 0))
 
     def find(self, row: TypicalRow) -> None:
-        """Start tracking the unused features, if the model's first layer is dense.
+        """Start tracking one-hot features that no row seems to have, if the first layer is dense.
 
         Args:
             row: The typical row, which marks the features whose counts cannot be told from zero.
@@ -59,7 +65,7 @@ class UnusedFeatures(Stateful):
             self.evidence = np.zeros((self._layout.first_layer[0], len(self.features)))
 
     def observe(self, gradient: Floats, sigma: float) -> None:
-        """Stop tracking each feature whose summed gradients exceed the noise in a chi-squared test.
+        """Count a feature as used once its summed gradients exceed the noise in a chi-squared test.
 
         Args:
             gradient: A step's noisy sum of gradients.
@@ -77,8 +83,8 @@ class UnusedFeatures(Stateful):
     def averaged(self, parameters: Floats) -> Floats:
         """Return the parameters with each unused feature at the average effect of its column.
 
-        A model that was trained before may have seen the feature. It then keeps the difference from
-        the column's average that it had learnt.
+        If training starts from an already trained model, that model may have seen the feature. The
+        feature's weight then keeps its initial difference from the column's average.
 
         Args:
             parameters: The model's parameters, which are not changed.

@@ -1,4 +1,4 @@
-"""Reads noisy histograms on a geometric grid: which knots hold people, and their values' total.
+"""Estimates, from a noisy histogram on a geometric grid, the values' extent and their sum.
 
 A *knot* is a grid point. Each row splits its weight between the two knots beside its value, so that
 the knots times the counts add up to the sum of the values (see `GeometricGrid`). The *body* of a
@@ -18,26 +18,30 @@ from flower_raco.constraints.estimate import MISS_PROBABILITY, z_score
 from flower_raco.core.base.arrays import Floats, Mask
 
 _THRESHOLD = 4.0
-"""The standard deviations above zero at which a run of knots counts as occupied, anywhere."""
+"""How many standard deviations above 0 adjacent knots' summed count must be to be occupied."""
 _NEIGHBOUR_THRESHOLD = 2.0
-"""The threshold for one knot beside an occupied run. It is lower because few knots are tested."""
+"""The threshold for one knot beside occupied ones. It is lower because few knots are tested."""
 _RUN_LENGTHS = 1, 2, 4, 8
-"""The lengths of the runs that are tested. Thinly spread people show only in a sum of knots."""
+"""How many adjacent knots are tested together. Thinly spread people show only in such a sum."""
 _FITTED_KNOTS = 3
 """How many knots before the body's last one are used to extrapolate a tail."""
 _MIN_TAIL_CURVATURE = 0.06
 """A tail's log-counts fall by at least this times the squared steps, so its total is finite."""
 _ONE_SIDED = NormalDist().inv_cdf(1 - MISS_PROBABILITY)
-"""The one-sided z-score for a hidden tail. If there is such a tail, the other end cannot miss."""
+"""The one-sided z-score for a tail that the noise may hide.
+
+One side suffices: if there is such a tail, the interval's other end cannot miss the total.
+"""
 
 
 def occupied(counts: Floats, sigma: float, threshold: float = _THRESHOLD) -> Mask:
-    """Return which knots hold people, and not only noise.
+    """Return which of a noisy histogram's knots (grid points) hold people, and not only noise.
 
     Args:
-        counts: The released count at each knot.
+        counts: The noisy count at each knot.
         sigma: The standard deviation of the noise in a count.
-        threshold: The standard deviations above zero that the first run of knots must reach.
+        threshold: How many standard deviations above zero the summed count of some adjacent knots
+            must be, for the first such knots to count as occupied.
     """
     if not sigma:
         return counts > 0
@@ -60,7 +64,7 @@ def occupied(counts: Floats, sigma: float, threshold: float = _THRESHOLD) -> Mas
 
 
 def with_neighbours(chosen: Mask) -> Mask:
-    """Return a mask of some knots and of the knots beside them.
+    """Return a mask of the chosen knots (a histogram's grid points) and the knots beside them.
 
     Args:
         chosen: A mask over the knots.
@@ -70,7 +74,11 @@ def with_neighbours(chosen: Mask) -> Mask:
 
 @dataclass(frozen=True)
 class Total:
-    """The expected total of a value over as many new people as were counted, with its interval."""
+    """The sum of a value, such as the squared error, estimated from a noisy histogram.
+
+    The estimate and its interval are for the sum expected over as many new people as were counted.
+    The histogram's *body* runs from zero out to the farthest knots (grid points) that hold people.
+    """
 
     estimate: float
     """The total of the histogram's body."""
@@ -89,7 +97,7 @@ class Total:
 
     @property
     def without_tails(self) -> Self:
-        """The total with the narrower interval that holds if nobody lies beyond the body."""
+        """This total with a narrower interval, which assumes that the noise hides no far values."""
         margin = z_score(1) * self.standard_error
         return replace(self, low=self.estimate - margin, high=self.estimate + margin)
 
@@ -97,11 +105,12 @@ class Total:
 def total_of(counts: Floats, knots: Floats, sigma: float) -> Total:
     """Return the total of the values behind a histogram, with an interval that holds for any tails.
 
-    Beyond the body, a few people may be hidden by the noise, or missing from the sample by chance.
-    Each end of the interval allows for as many as there could be, at the farthest knot on its side.
+    The histogram's body runs from zero out to the farthest knots (grid points) that hold people.
+    Beyond it, a few people may be hidden by the noise, or missing from the sample by chance. Each
+    end of the interval allows for as many as there could be, at the farthest knot on its side.
 
     Args:
-        counts: The released count at each knot.
+        counts: The noisy count at each knot.
         knots: The value of each knot, in rising order.
         sigma: The standard deviation of the noise in a count.
     """
@@ -131,9 +140,10 @@ def total_of(counts: Floats, knots: Floats, sigma: float) -> Total:
 
 
 def _tail(counts: Floats, knots: Floats, is_body: Mask, sigma: float) -> float:
-    """Estimate the total that the noise hides beyond the body, by fitting a log-normal tail.
+    """Estimate the sum of the far values that noise hides, by fitting a log-normal tail.
 
-    The arrays cover one side of the histogram, from zero outwards.
+    The arrays cover one side of the histogram, from zero outwards. `is_body` marks its grid points
+    out to the farthest one that visibly holds people.
     """
     last = int(is_body.sum()) - 1
     if not sigma or last < _FITTED_KNOTS or counts[last - _FITTED_KNOTS : last].min() < sigma:

@@ -1,19 +1,19 @@
 """A regression's RMSE and R squared on new records, from its private evaluation.
 
-The evaluation is over the evaluation split, to which the model was not fitted. It compares the
-model with a constant prediction, the `centre`, which is the label's mean as the fit estimated it.
-It gives three totals:
+The evaluation is over the evaluation split: people held out at random, to whom the model was not
+fitted. It compares the model with a constant prediction, the `centre`, which is the label's mean as
+the fit estimated it. It gives three sums over those people:
 
 - `error`, the model's squared error;
 - `gain`, the centre's squared error minus the model's;
 - the labels' differences from the centre.
 
-The centre's squared error is `baseline = error + gain`. The third total tells what share of it,
+The centre's squared error is `baseline = error + gain`. The third sum tells what share of it,
 `bias_share`, arises because the centre is not the true mean. So
 
     R squared = 1 - error / (baseline * (1 - bias_share))
 
-Each interval combines the worst ends of the three totals, and holds for any labels in the range.
+Each interval combines the worst ends of the three sums, and holds for any labels in the range.
 """
 
 import math
@@ -54,7 +54,7 @@ _R_SQUARED_DROP = 0.2
 
 
 class SplitAssessment(Assessment):
-    """A model's metrics on the evaluation split."""
+    """A model's metrics on the evaluation split, the people held out at random from training."""
 
     records_set_aside: int
     """How many of the `records` are in the evaluation split."""
@@ -68,7 +68,7 @@ class _Interval(NamedTuple):
     high: float
 
     def reported(self, is_known: bool) -> Estimated:
-        """Return the report's entry, with the estimate inside the interval, or None if unknown."""
+        """Return the report's entry: the interval and, if `is_known`, the estimate within it."""
         low, high = sorted((self.low, self.high))
         estimate = min(max(self.estimate, low), high) if is_known else None
         return Estimated(estimate=estimate, interval=[low, high])
@@ -77,7 +77,10 @@ class _Interval(NamedTuple):
 def evaluation_broadcast(
     parameters: Floats, centre: float, clip: float, schema: Schema
 ) -> Broadcast:
-    """Return the evaluation's broadcast, whose histograms end at the model's most extreme errors.
+    """Return the public values that the sites need to evaluate a regression model.
+
+    These include the ends of the histograms that the sites fill, which are set at the most extreme
+    errors that the model could make.
 
     Args:
         parameters: The linear model to evaluate, as (1, features).
@@ -115,26 +118,29 @@ class RegressionEvaluation:
     """The noisy sums of a regression's private evaluation, and the metrics that they give."""
 
     broadcast: Broadcast
-    """The evaluation's broadcast, from `evaluation_broadcast`."""
+    """The public values that the sites were sent for the evaluation, by `evaluation_broadcast`."""
     sums: dict[str, Floats]
     """The evaluation's noisy sums, and the preliminary `row_lengths`, which count the people."""
     sigmas: dict[str, float]
     """The standard deviation of the noise in each of the sums."""
     optimism: float = 0.0
-    """The share by which the error may be higher on new records, if an anchor saw these records."""
+    """The share by which the error may be higher on new records than on the evaluated ones.
+
+    It allows for an anchor (the public model that the fit starts from) that was trained on them.
+    """
 
     @property
     def people(self) -> float:
-        """The released number of people in the evaluation split."""
+        """The noisy number of people who were held out from training for the evaluation."""
         return max(float(self.sums["row_lengths"].sum()), 1.0)
 
     @property
     def favours_the_mean(self) -> bool:
-        """Whether the model did worse than the mean, by more than a standard error."""
+        """Whether the model did worse than predicting the mean label, by over a standard error."""
         return self._gains.with_tails < -self._gains.standard_error
 
     def assessment(self, is_mean: bool, schema: Schema, share: float) -> Assessment:
-        """Return the metrics and the warnings for the report.
+        """Return the RMSE, R squared and any warnings about them, for the report.
 
         Args:
             is_mean: Whether the run returns the constant `centre`, and not the evaluated model.
@@ -169,11 +175,11 @@ class RegressionEvaluation:
 
     @cached_property
     def _gains(self) -> Total:
-        """The total of the model's gains over the centre."""
+        """The total gain: the squared error of predicting the mean label, minus the model's."""
         return self._gains_above(-math.inf)
 
     def _gains_above(self, least: float) -> Total:
-        """Return the total of the gains that are at least `least`."""
+        """Return the sum of the per-row gains (reductions in squared error) of at least `least`."""
         knots, limits = Gains.grid.knots, self.broadcast.arguments
         knots = knots * np.where(knots > 0, limits["largest_gain"], limits["largest_loss"]) ** 2
         is_counted = knots >= least
@@ -182,7 +188,12 @@ class RegressionEvaluation:
     def _metrics(
         self, errors: Total, gains: Total, is_mean: bool, width: float
     ) -> tuple[_Interval, _Interval]:
-        """Return the RMSE and R squared for these totals. `width` is that of the label's range."""
+        """Return the RMSE and R squared, from the summed squared errors and gains.
+
+        A gain is how much lower the model's squared error is than that of predicting the mean. With
+        `is_mean`, the metrics are those of predicting the mean. `width` is that of the label's
+        range.
+        """
         allowance = self.optimism * max(errors.estimate, 0)
         error = _Interval(max(errors.with_tails, 0), max(errors.low, 0), errors.high + allowance)
         gain = _Interval(gains.with_tails, gains.low - allowance, gains.high)
@@ -216,10 +227,11 @@ class RegressionEvaluation:
         return _Interval(*(min(math.sqrt(_ratio(max(total, 0), n)), width) for total, n in pairs))
 
     def _bias_share(self, baseline: _Interval) -> _Interval:
-        """Return the share of the centre's squared error that is due to its distance from the mean.
+        """Return the share of the centre's squared error that is due to missing the true mean.
 
-        Labels farther than `clip` from the centre are only counted. By the Cauchy-Schwarz
-        inequality, they add to the root of the result at most the root of their share of people.
+        The centre is the label's mean as the fit estimated it. Labels farther than `clip` from the
+        centre are only counted. By the Cauchy-Schwarz inequality, they raise the result's square
+        root by at most the square root of their share of the people.
         """
         z, sigma, people = z_score(1), self.sigmas["deviations"], self._headcount
         if min(baseline.estimate, baseline.low, people.low) <= 0:
@@ -234,7 +246,7 @@ class RegressionEvaluation:
 
 
 def _unexplained(error: _Interval, gain: _Interval, baseline: _Interval) -> _Interval:
-    """Return the model's squared error over the centre's: error / (error + gain)."""
+    """Return the model's squared error over that of predicting the mean: error / (error + gain)."""
     # The ratio falls as the gain rises. It rises with the error only if the gain is positive.
     if gain.low > 0:
         high = _ratio(error.high, error.high + gain.low)

@@ -1,8 +1,9 @@
 """Least squares from noisy moments, shrunk as far as their noise requires.
 
-The shrinkage is empirical Bayes. The weights are assumed to be normal around the anchor's, with one
-prior variance t that is estimated from the release. Along an eigenvector of the centred features'
-Gram matrix, with eigenvalue l, the sum of feature times residual then has the variance
+The shrinkage is empirical Bayes. The weights are assumed to be normal around those of the anchor
+(see below), with one prior variance t that is estimated from the release. Along an eigenvector of
+the centred features' Gram matrix, with eigenvalue l, the sum of feature times residual then has the
+variance
 
     t l^2 + (the unexplained variance) l + (the privacy noise's variance)
 
@@ -42,26 +43,28 @@ _PRIOR_VARIANCES = np.logspace(-6, 8, 113)
 _MIN_EVIDENCE, _HALF_EVIDENCE = 0.5, 1.0
 """The evidence below which none of the fit is kept, and the evidence at which half of it is kept.
 
-Noise alone reaches the first about once in six runs.
+The evidence is the fit's gain in log-likelihood. Noise alone reaches the first about once in six
+runs.
 """
 _HIDDEN_CURVATURE = 0.1
 """The share of the Gram matrix's noise that is assumed to hide true curvature in each direction."""
 _USED_SIGMAS = 3.0
 """A one-hot feature counts as used if its count is this many standard deviations above zero."""
 _MIN_VISIBILITY = 2.0
-"""Declared categories can count as unused only if an equal share is this multiple of that count.
+"""A declared category can count as unused only if an average category would be clearly visible.
 
-With fewer rows, even a usual category is lost in the noise, so a low count is no sign of absence.
+An equal share of the rows must be this multiple of the threshold that `_USED_SIGMAS` sets. With
+fewer rows, even a usual category is lost in the noise, so a low count is no sign of absence.
 """
 _PASSES = 3
-"""How often the prior variance and the unexplained variance are estimated in turn."""
+"""How many times the prior variance and the unexplained variance are estimated in turn."""
 _MAX_EXPLAINED = 0.9
 """A cap on the share of the variance that is explained. Towards 1, the logits grow without end."""
 
 
 @dataclass(frozen=True, eq=False)
 class NoisyMoments:
-    """The released second moments of (features, 1, residual), in the data's own units."""
+    """The noisy second moments of each record's (features, 1, residual), in the data's units."""
 
     matrix: Floats
     """The sum of each record's outer product. The constant is second last and the residual last."""
@@ -89,7 +92,7 @@ class NoisyMoments:
 
     @property
     def mean(self) -> float:
-        """The mean residual. It is shrunk towards 0 if its noise nears a residual's size."""
+        """The mean residual, shrunk towards 0 if its noise is comparable to a residual's bound."""
         ridge = (3 * self._cross_noise / self.residual_unit) ** 2
         return float(self.matrix[-2, -1] * self.count / (self.count**2 + ridge))
 
@@ -102,7 +105,7 @@ class NoisyMoments:
         """Return the covariance of a linear model's scores with the label.
 
         Args:
-            start: The weights and the bias under which the residuals were taken.
+            start: The weights and the bias of the model whose residuals the moments hold.
             parameters: The weights and the bias of the model.
         """
         products = self.matrix[:-1] @ np.append(start, 1) / self.count
@@ -129,7 +132,9 @@ class NoisyMoments:
         return np.asarray(np.linalg.solve(self._curvature + penalty, self.matrix[:-1, -1]), float)
 
     def shrunk(self, min_evidence: float = _MIN_EVIDENCE) -> Floats:
-        """Return the change that `least_squares` gives, shrunk as far as the evidence requires.
+        """Return the change that `least_squares` gives, shrunk the more the weaker its evidence is.
+
+        The evidence is the gain in log-likelihood over changing only the bias.
 
         Args:
             min_evidence: The gain in log-likelihood below which only the bias changes.
@@ -144,8 +149,9 @@ class NoisyMoments:
     def unused(self, schema: Schema) -> Mask:
         """Return which one-hot features have counts that cannot be told from zero.
 
-        A feature's count is its product with the constant. If its rows are like other rows in the
-        other columns, the count also shows in its products with those, with less noise in all.
+        A feature's count is its summed product with the constant 1. If its rows are typical in the
+        other columns, the count also shows in its products with those columns' features. Pooling
+        all these products gives a less noisy count.
 
         Args:
             schema: The description of the table.
@@ -176,11 +182,11 @@ class NoisyMoments:
         return replace(self, matrix=self.matrix[np.ix_(kept, kept)])
 
     def restricted(self, free: Floats, region: Region) -> Floats:
-        """Return the parameters with the least squared error under an L1 penalty and a box.
+        """Return the parameters with the least squared error under an L1 penalty and bounds.
 
         Args:
             free: The parameters that have the least squared error without those restrictions.
-            region: The L1 penalty and the box.
+            region: The L1 penalty and the bounds of each parameter.
         """
         values, curvature = self._floored_spectrum[0], self._curvature
         convexity = max(values[0], 1e-7 * values[-1])
@@ -203,7 +209,7 @@ class NoisyMoments:
 
     @cached_property
     def _floored_spectrum(self) -> tuple[Floats, Floats]:
-        """The Gram matrix's eigenvalues, raised to a floor set by the noise, and eigenvectors."""
+        """The Gram matrix's eigenvalues, floored at the noise's scale, and its eigenvectors."""
         values, vectors = np.linalg.eigh(self.matrix[:-1, :-1])
         largest_noise = 2 * self._gram_noise * math.sqrt(len(values))
         floor = max(_FLOOR * largest_noise, _ROUNDING * values[-1], 1e-30)
@@ -211,7 +217,7 @@ class NoisyMoments:
 
     @cached_property
     def _curvature(self) -> Floats:
-        """The Gram matrix with its eigenvalues raised to the floor."""
+        """The features' Gram matrix, with its eigenvalues raised to a floor set by the noise."""
         values, vectors = self._floored_spectrum
         return np.asarray((vectors * values) @ vectors.T)
 
@@ -228,7 +234,10 @@ class NoisyMoments:
         return values * (values > _ROUNDING * self.count), vectors
 
     def _evidence_and_ridge(self) -> tuple[float, float]:
-        """Find the weights' most likely prior variance, and return its evidence and its ridge."""
+        """Return the gain in log-likelihood and the ridge penalty of the likeliest prior variance.
+
+        The prior is on the weights, and the gain is over a prior variance of 0.
+        """
         (values, vectors), means = self._centred_spectrum(), self.feature_means[:-1]
         cross = vectors.T @ (self.matrix[:-2, -1] - self.matrix[-2, -1] * means)
         # Centring carries the noise of the constant's row into the direction of the means.
@@ -257,17 +266,17 @@ class Discriminant:
     """
 
     share: float
-    """The second class's share of the records."""
+    """The share of the records that are in the second of the two classes."""
     explained: float
     """The share of the labels' variance that the scores explain, up to `_MAX_EXPLAINED`."""
 
     @classmethod
     def of_fit(cls, moments: NoisyMoments, start: Floats, scores: Floats) -> Self:
-        """Return the discriminant of a least-squares fit.
+        """Return the conversion from a two-class least-squares fit's scores to logits.
 
         Args:
-            moments: The release that was fitted.
-            start: The weights and the bias under which its residuals were taken.
+            moments: The noisy moments to which the model was fitted.
+            start: The weights and the bias of the model whose residuals the moments hold.
             scores: The fitted weights and bias.
         """
         least = min(moments.noise_of_mean / 4 + 1 / (2 * moments.count), 0.5)
@@ -277,10 +286,10 @@ class Discriminant:
 
     @classmethod
     def of_auc(cls, share: float, auc: float) -> Self:
-        """Return the discriminant of a model with a known AUC, if each class's scores are normal.
+        """Return the conversion to logits for a known AUC, if each class's scores are normal.
 
         Args:
-            share: The second class's share of the records.
+            share: The share of the records that are in the second of the two classes.
             auc: The area under the model's ROC curve.
         """
         between = 2 * share * (1 - share) * float(scipy.special.ndtri(auc)) ** 2
@@ -288,11 +297,11 @@ class Discriminant:
 
     @property
     def slope(self) -> float:
-        """How fast the logit rises with the score."""
+        """How much the logit rises for each unit of the least-squares score."""
         return 1 / (4 * self.share * (1 - self.share) * (1 - self.explained))
 
     def to_logits(self, parameters: Floats) -> Floats:
-        """Return the weights and the bias that give logits.
+        """Return a linear model's weights and bias, converted from least-squares scores to logits.
 
         Args:
             parameters: The weights and the bias that give scores.
@@ -300,7 +309,7 @@ class Discriminant:
         return self.slope * parameters + self._offset(len(parameters))
 
     def to_scores(self, parameters: Floats) -> Floats:
-        """Return the weights and the bias that give scores.
+        """Return a linear model's weights and bias, converted from logits to least-squares scores.
 
         Args:
             parameters: The weights and the bias that give logits.
@@ -308,7 +317,10 @@ class Discriminant:
         return (parameters - self._offset(len(parameters))) / self.slope
 
     def _offset(self, width: int) -> Floats:
-        """Return the bias that puts the base rate midway between the two classes' mean scores."""
+        """Return what `to_logits` adds to the scaled parameters. Only the bias's entry is not 0.
+
+        A score midway between the two classes' mean scores then gets the base rate's logit.
+        """
         midway = (4 * self.share - 2) * (1 - self.explained)
         bias = math.log(self.share / (1 - self.share)) - self.slope * midway
         return np.append(np.zeros(width - 1), bias)
@@ -329,7 +341,9 @@ def constant_model(schema: Schema, value: float) -> Floats:
 
 
 def rescaled(parameters: Floats, has_scores: bool, wants_scores: bool) -> Floats:
-    """Return a two-class model converted between scores and logits, which are about twice as large.
+    """Return a two-class model's parameters, converted between least-squares scores and logits.
+
+    A score predicts a label that is coded as -2 or 2. A logit is about twice as large.
 
     Args:
         parameters: The model's parameters.
@@ -342,10 +356,11 @@ def rescaled(parameters: Floats, has_scores: bool, wants_scores: bool) -> Floats
 def scores_from_logits(
     parameters: Floats, schema: Schema, share: float | None, auc: float | None
 ) -> Floats:
-    """Return about the score model that a lifted QOP run had fitted before it converted to logits.
+    """Return roughly the least-squares fit that a default QOP run converted into its classifier.
 
-    What the categories of a column have in common is moved into the bias, which changes no
-    prediction. Large weights would multiply the noise in the base rate, and so swamp a rare class.
+    The fit predicts a label that is coded as -2 or 2. The median weight of each column's categories
+    is moved into the bias, which changes no prediction. Large weights would multiply the noise in
+    the base rate, and so swamp a rare class.
 
     Args:
         parameters: The run's parameters, as (1, features).

@@ -33,13 +33,25 @@ from flower_raco.strategies.qop.scales import FEATURE_SHARE, Scales
 from flower_raco.strategies.qop.settings import Limit, PerturbationSettings
 
 EVALUATION_SHARE = 0.3
-"""The probability that a person is in the evaluation split, which must serve two releases."""
+"""The probability that a person is held out from the fit, in the evaluation split.
+
+That split must serve two releases: the preliminary statistics and the private evaluation.
+"""
 _PRELIMINARY_SHARES = {"residuals": 0.3, "fine_residuals": 0.05, "row_lengths": 0.08}
-"""Shares of the evaluation split's budget. With less, a few hundred rows would show no labels."""
+"""The preliminary statistics' shares of the evaluation split's privacy budget.
+
+With less, the noise would hide all the labels of a table with a few hundred rows.
+"""
 _REGRESSION_SHARES = {"squared_errors": 0.22, "gains": 0.25, "deviations": 0.1}
-"""The private evaluation's shares. The noise at its histograms' far knots sets the intervals."""
+"""The shares of the privacy budget for the private evaluation of a regression.
+
+The noise in the far ends of its histograms sets the width of the reported intervals.
+"""
 _CLASSIFIER_SHARES = {"sizes": 0.15, "histogram": 0.25, "scores": 0.6}
-"""The evaluation's shares for two classes. Calibration gets most, as no constraint is judged."""
+"""The shares of the privacy budget for the private evaluation of a classifier.
+
+The scores, which calibrate the probabilities, get the most, as no constraint is judged.
+"""
 _ANCHOR_SIGMAS = 3.0
 """How many standard deviations of an anchor's scores are added to the evaluation's label bound."""
 
@@ -53,7 +65,10 @@ class LiftedSettings(PerturbationSettings):
     """The bound to which residuals are clipped. By default it is chosen from the data."""
 
     def calibrated_stages(self, schema: Schema, epsilon: float, delta: float) -> list[Stage]:
-        """Return the plan's stages. The releases of each split cost the whole epsilon and delta.
+        """Return the plan's stages, with their noise calibrated to the job's epsilon and delta.
+
+        People are divided at random into a training split and an evaluation split. Nobody is in
+        both, so the releases over each split may cost the whole epsilon and delta.
 
         Args:
             schema: The description of the table.
@@ -91,10 +106,10 @@ class LiftedSettings(PerturbationSettings):
 
 
 class LiftedQOP(Algorithm):
-    """The algorithm of the default variant of QOP.
+    """The default variant of QOP, which fits a linear model to one noisy matrix of moments.
 
-    It can also finish a stored plan that has no evaluation split, and so releases only the moments.
-    The fit is then plain least squares, and the model is not evaluated.
+    It can also finish a run whose stored plan holds nobody out for evaluation, and so releases only
+    the moments. The fit is then plain least squares, and the model is not evaluated.
     """
 
     settings: LiftedSettings
@@ -102,13 +117,13 @@ class LiftedQOP(Algorithm):
     anchor: Floats = saved("anchor")
     """The public model towards which the fit is shrunk."""
     parameters: Floats = saved("parameters")
-    """The fitted model. Before the fit, it is the model under which the residuals are taken."""
+    """The fitted model. Before the fit, it is the model whose residuals the sites compute."""
     moments: Floats = saved("moments")
     """The second moments of (features, residual) in the data's units, minus the noise's mean."""
     bound: float = saved("bound")
     """The absolute value to which the sites clip each record's residual."""
     results: Arrays = saved("kept")
-    """What earlier rounds leave for later ones. Checkpoints store the keys, so they never change.
+    """Values that later rounds need. Checkpoints store the keys, so they must never change.
 
     "radius" is the bound on a row's norm. "means" and "means_noise" are the features' means and
     their noise. "mean" is the label's mean, and "near" is a distance from it within which nearly
@@ -171,20 +186,21 @@ class LiftedQOP(Algorithm):
 
     @property
     def _has_anchor(self) -> bool:
-        """Whether the anchor has any weights, and so is more than a constant."""
+        """Whether the anchor (the public model to shrink towards) is more than a constant."""
         return bool(self.anchor[0, :-1].any())
 
     @property
     def _preliminary_model(self) -> Floats:
-        """The model under which the preliminary statistics take their residuals.
+        """The model whose residuals the sites summarise before the fit, to choose clipping bounds.
 
-        Without an anchor it predicts the label nearest to 0, since amounts are skewed away from 0.
+        It is the anchor (a public model) if there is one. Otherwise it predicts the value in the
+        label's range that is nearest to 0, since amounts tend to have a long tail away from 0.
         """
         nearest = float(np.clip(0, *self.plan.data.span))
         return self.anchor if self._has_anchor else constant_model(self.plan.data, nearest)
 
     def _choose_scales(self, sums: Sums) -> None:
-        """Set the residuals' centre and bound, and the rows' bound, from the preliminary sums."""
+        """Set the residuals' centre and the clipping bounds from the preliminary statistics."""
         start, schema = self._preliminary_model, self.plan.data
         fallback = Scales(self.anchor[0, -1] - start[0, -1], self.bound, schema.radius)
         scales = Scales.estimate(sums, self.plan, start[0], fallback)
@@ -195,7 +211,7 @@ class LiftedQOP(Algorithm):
 
     @property
     def _moments_broadcast(self) -> Broadcast:
-        """The broadcast for the release of the moments."""
+        """The model and the clipping bounds that the sites need to compute the second moments."""
         if not self.plan.set_aside:
             return Broadcast(self.parameters, clip=self.bound)
         radius = float(self.results.get("radius", self.plan.data.radius))
@@ -204,7 +220,10 @@ class LiftedQOP(Algorithm):
         )
 
     def _noisy_moments(self, release: Release, released: Floats) -> NoisyMoments:
-        """Rebuild the matrix from its upper triangle, subtract the noise's mean, and rescale it."""
+        """Return the moments in the data's units, from the upper triangle that the sites summed.
+
+        The mean of the Wishart noise is subtracted.
+        """
         plan, width, arguments = self.plan, self.plan.data.width, self._moments_broadcast.arguments
         columns = plan.sites * plan.noise(release).wishart_columns(plan.site_share)
         columns += plan.noise(release).wishart_columns(plan.server_share)
@@ -241,7 +260,7 @@ class LiftedQOP(Algorithm):
             return np.asarray(start + with_unused_at_average(change, schema, sums, is_unused))
 
         def restricted(free: Floats, scale: float = 1.0) -> Floats:
-            """Apply `_restricted` to the fitted features, and keep the others in the box too."""
+            """Apply the job's `l1` and `box` to the fitted weights, and `box` to the others."""
             if not (self.settings.l1 or self.settings.box):
                 return free
             whole = completed(self._restricted(selected, free[is_fitted], scale))
@@ -260,7 +279,10 @@ class LiftedQOP(Algorithm):
         return fitted
 
     def _restricted(self, moments: NoisyMoments, free: Floats, scale: float = 1.0) -> Floats:
-        """Return the fit under any L1 penalty. Its weights times `scale` lie within any box."""
+        """Return the unrestricted fit `free`, refitted under the job's `l1` and `box` if set.
+
+        `l1` is an L1 penalty. `box` limits the absolute value of each weight times `scale`.
+        """
         if not (self.settings.l1 or self.settings.box):
             return free
         region = self.settings.region(len(free), (self.settings.box or math.inf) / scale)
@@ -284,7 +306,7 @@ class LiftedQOP(Algorithm):
 
 
 def _wishart_noise(epsilon: float, delta: float, rows: int) -> tuple[float, int]:
-    """Return the noise multiplier and degrees of freedom of a Wishart release at a given cost."""
+    """Return the noise multiplier and degrees of freedom of Wishart noise for epsilon and delta."""
     if math.isinf(epsilon):
         return 0.0, rows + 2
     columns, shift = calibrate_wishart(epsilon, delta, rows)

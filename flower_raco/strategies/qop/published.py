@@ -34,14 +34,14 @@ from flower_raco.strategies.qop.solvers import (
 )
 
 _PAPERS_DELTA = 0.01
-"""The delta of the paper's experiments, which is allowed so that they can be repeated."""
+"""The largest delta allowed. It is that of the paper's experiments, so they can be repeated."""
 _LOGIT_BOX = 10.0
 """The default bound on the weights of a classifier."""
 _EXACT = 1e-30
 """The default tolerance as a share of the objective's range. It is below floating-point error."""
 _STOTOS_STEPS = 1_000
 """The default number of steps of the paper's solver."""
-_SEPARABLE = "That model separates the classes so widely that the logistic loss is flat there."
+_SEPARABLE = "The assumed model separates the classes so widely that the logistic loss is flat."
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +55,7 @@ class ConditionalPlan:
     delta: float
     """The job's delta."""
     settings: ConditionalSettings
-    """The job's `[strategy]` table."""
+    """The job's `[strategy]` section."""
     anchor: Floats
     """The public parameters around which the random quadratic is centred."""
 
@@ -72,7 +72,9 @@ class ConditionalPlan:
     def assumed(self) -> Assumptions:
         """What the noise's calibration assumes about the loss, the solver and the anchor.
 
-        Without `anchor_distance`, the model that fits every record may be anywhere in the box.
+        The anchor is the public model at the centre of the random quadratic. Without
+        `anchor_distance`, the model that fits every record may be anywhere within the parameters'
+        bounds.
         """
         schema, distance = self.schema, self.settings.anchor_distance
         farthest = float(np.linalg.norm(np.abs(self.anchor) + self.region.high))
@@ -85,7 +87,7 @@ class ConditionalPlan:
         """The noise that gives the job's epsilon and delta.
 
         Raises:
-            UserError: If epsilon is infinite, or delta is above the paper's.
+            UserError: If epsilon is infinite, or delta is above the paper's 0.01.
         """
         if math.isinf(self.epsilon):
             raise UserError("the published qop needs a finite epsilon; use the default variant")
@@ -99,16 +101,16 @@ class ConditionalPlan:
 
     @property
     def conditions(self) -> list[str]:
-        """The assumptions on which the guarantee rests, as sentences for the report."""
+        """The assumptions on which the privacy guarantee rests, as sentences for the report."""
         tolerance, distance = self.assumed.tolerance, self.assumed.distance
         relation = f"lies within {distance:g} of" if distance else "is"
         stopped = f"StoTOS stopped within {tolerance:g} of the minimum, which it cannot certify."
         return [
             "One model minimises every record's loss at once, whichever record is replaced. "
-            "A single record that breaks this can void the guarantee.",
-            f"That model {relation} the anchor.",
+            "A single record that breaks this can void the privacy guarantee.",
+            f"That model {relation} the anchor, the public model that the fit is shrunk towards.",
             *([_SEPARABLE] if self.schema.classes else []),
-            "The solver's rounding errors reveal nothing. The analysis assumes real numbers.",
+            "The solver's rounding errors reveal nothing. The proof assumes exact arithmetic.",
             *([stopped] if self.settings.solver == "stotos" else []),
         ]
 
@@ -123,7 +125,7 @@ def released_parameters(plan: ConditionalPlan, records: Records, randomness: Ran
 
     Returns:
         The minimiser of the perturbed objective, with any Gaussian noise added, rounded, and
-        projected into the box.
+        clipped to the parameters' bounds.
     """
     noise, settings, schema = plan.calibration, plan.settings, plan.schema
     curvature = noise.variance * gram(schema.width, noise.columns, randomness)

@@ -1,7 +1,9 @@
 """Calibrates the noise of the published QOP, by Cortild and Cartis (arXiv 2605.05905).
 
 The objective gains the term `variance / 2 * |G^T (parameters - anchor)|^2`, where G is a matrix of
-standard normal numbers. If the solver or the anchor is inexact, the result gets Gaussian noise too.
+standard normal numbers. The anchor is a public model. If the solver may stop short of the minimum,
+or the anchor may differ from the model that fits every record, the fitted parameters get Gaussian
+noise too.
 
 The formulas follow the authors' code, except for `quantile_band`: see docs/qop.md. They are
 computed in logarithms, because the gamma functions overflow at a few hundred columns.
@@ -19,15 +21,18 @@ from flower_raco.core.base.arrays import Floats
 _RANK = 1
 """The rank of one record's Hessian in a linear model."""
 _MIN_SHARE = 1e-3
-"""The least share of epsilon or delta that any of their uses gets."""
+"""The least share of epsilon or of delta that any one part of the mechanism gets."""
 
 
 @dataclass(frozen=True)
 class Assumptions:
-    """What the published guarantee assumes about the loss, the solver and the anchor."""
+    """What the published QOP's privacy guarantee assumes about the loss, solver and anchor.
+
+    The anchor is the public model at the centre of the random quadratic that perturbs the loss.
+    """
 
     dimension: int
-    """The number of parameters, which is also the number of rows of G."""
+    """The number of parameters, which is also the number of rows of the random matrix G."""
     smoothness: float
     """An upper bound on the curvature of one record's loss."""
     tolerance: float = 0.0
@@ -37,18 +42,22 @@ class Assumptions:
 
     @property
     def is_exact(self) -> bool:
-        """Whether the solver and the anchor are both exact, so that the result needs no noise."""
+        """Whether `tolerance` and `distance` are 0, so that the fitted model needs no noise."""
         return not (self.tolerance or self.distance)
 
 
 @dataclass(frozen=True)
 class NoiseCalibration:
-    """The noise of the published mechanism, for one division of epsilon and delta."""
+    """The noise of the published QOP, for one division of epsilon and delta among its parts.
+
+    The objective gains a random quadratic with the matrix `variance * G G^T`, where G has standard
+    normal entries. The result, the fitted parameters, may also get Gaussian noise.
+    """
 
     assumed: Assumptions
     """The assumptions for which the noise is calibrated."""
     columns: int
-    """The number of columns of G."""
+    """The number of columns of the random matrix G."""
     epsilons: tuple[float, float]
     """The epsilons that are spent on the random quadratic, and on the noise on the result."""
     deltas: tuple[float, float, float, float]
@@ -56,12 +65,15 @@ class NoiseCalibration:
 
     @cached_property
     def min_eigenvalue(self) -> float:
-        """A lower bound on the eigenvalues of G G^T, which fails with probability `deltas[2]`."""
+        """A lower bound on the eigenvalues of G G^T, which fails with probability `deltas[2]`.
+
+        G is the standard normal matrix from which the objective's random quadratic is built.
+        """
         return _quantile(self.deltas[2], self.assumed.dimension, self.columns)
 
     @property
     def quantile_band(self) -> float:
-        """The width of the band above `min_eigenvalue` that has a further `deltas[0]` of mass."""
+        """How far `min_eigenvalue` rises if its failure probability grows by about `deltas[0]`."""
         probability = self.deltas[2] + self.deltas[0] * (1 - self.deltas[2])
         return _quantile(probability, self.assumed.dimension, self.columns) - self.min_eigenvalue
 
@@ -69,21 +81,22 @@ class NoiseCalibration:
     def max_eigenvalue(self) -> float:
         """An upper bound on the eigenvalues of G G^T, which fails with probability `deltas[3]`.
 
-        If that delta is 0, the bound serves only to set the solver's step size.
+        G is the standard normal matrix from which the objective's random quadratic is built. If
+        that delta is 0, the bound serves only to set the solver's step size.
         """
         tail = 2 * math.log(2 / ((self.deltas[3] or 1e-30) * (1 - self.deltas[2])))
         return float((self.columns**0.5 + self.assumed.dimension**0.5 + tail**0.5) ** 2)
 
     @cached_property
     def variance(self) -> float:
-        """The factor on G G^T that `epsilons[0]` and `deltas[0]` require."""
+        """The scale of the random quadratic G G^T that `epsilons[0]` and `deltas[0]` require."""
         spare = self.columns - self.assumed.dimension + 4 * _RANK + 5
         needed = max((1 + spare / self.min_eigenvalue) / self.epsilons[0], 1 / self.quantile_band)
         return 2 * self.assumed.smoothness * needed
 
     @property
     def output_sigma(self) -> float:
-        """The standard deviation of the noise on the result, for an inexact solver or anchor."""
+        """The standard deviation of the noise on the fitted parameters. It is 0 if `is_exact`."""
         if self.assumed.is_exact:
             return 0.0
         from_solver = math.sqrt(2 * self.assumed.tolerance / (self.min_eigenvalue * self.variance))
@@ -98,7 +111,8 @@ def calibrate_perturbation(
 ) -> NoiseCalibration:
     """Return the noise that minimises the paper's bound on the excess risk.
 
-    The search is over the number of columns of G, and over the divisions of epsilon and delta.
+    The search is over the number of columns of the random matrix G that perturbs the objective, and
+    over the ways to divide epsilon and delta among the parts of the mechanism.
 
     Args:
         assumed: The assumptions about the loss, the solver and the anchor.
@@ -145,8 +159,9 @@ def _shares(scores: Floats) -> Floats:
 def _quantile(probability: float, dimension: int, columns: int) -> float:
     """Return a Q below which the least eigenvalue of G G^T lies with at most this probability.
 
-    Q solves A * P(k, Q / 2) = probability, where P is the regularised lower incomplete gamma
-    function, and the constants A and k follow from the shape of G.
+    G is a standard normal matrix of shape (`dimension`, `columns`). Q solves A * P(k, Q / 2) =
+    probability, where P is the regularised lower incomplete gamma function, and the constants A and
+    k follow from the shape of G.
     """
     k, log_gamma = (columns - dimension + 1) / 2, math.lgamma
     log_numerator = log_gamma(0.5) + log_gamma((columns + 1) / 2)

@@ -1,8 +1,9 @@
-"""Chooses the centre and the bounds for the lifted QOP's release, from the preliminary statistics.
+"""Chooses the residuals' centre and the clipping bounds for the default QOP's noisy moments.
 
-The noise in that release grows with the bound on a residual and the bound on a row's norm. The
-bounds that follow from the schema are often many times larger than the records need. The
-preliminary statistics are histograms over the evaluation split, which `counts` explains.
+The noise in the moments grows with the bound on a residual and the bound on a row's norm. The
+bounds that follow from the schema are often many times larger than the records need. So the bounds
+are chosen from the preliminary statistics: noisy histograms over the people who are held out from
+the fit. `counts` explains such histograms and their knots (grid points).
 """
 
 import math
@@ -19,13 +20,13 @@ from flower_raco.core.statistics.regression import FineResiduals, Residuals
 from flower_raco.strategies.qop.counts import occupied, with_neighbours
 
 FEATURE_SHARE = 0.75
-"""The features' share of a lifted row's squared norm. The residual has the rest.
+"""The features' share of the squared norm of a scaled (features, residual) vector.
 
-The noise in the features' own moments is multiplied by the weights, so it harms a fit more than the
-noise in their products with the residual does.
+The residual has the rest. The noise in the features' own moments is multiplied by the weights, so
+it harms a fit more than the noise in their products with the residual does.
 """
 _THRESHOLD = 4.5
-"""The standard deviations at which knots count as occupied. One false far knot spoils the bound."""
+"""How many standard deviations above 0 a count must be. One false far knot spoils the bound."""
 _WEAK_THRESHOLD = 3.0
 """The threshold that is tried if no knots pass `_THRESHOLD`."""
 _MIN_USUAL_RESIDUAL = 2**-8
@@ -37,7 +38,7 @@ _MIN_FINE_SHARE, _MIN_FINE_NARROWING = 0.8, 2.5
 _TAIL_FACTOR = 1.5
 """A few hidden residuals are assumed to lie this many times as far out as the farthest one seen."""
 _MIN_BOUND = 1.5
-"""The least bound, in standard deviations. With less, the fit could not correct a wrong mean."""
+"""The least bound on residuals, in standard deviations. With less, a wrong mean would remain."""
 _RADIUS_FACTOR = 1.15
 """The bound on a row's norm, over the root mean square norm. Few rows are much longer."""
 _FEATURE_VARIANCE = 0.05
@@ -50,10 +51,10 @@ _NEGLIGIBLE = 0.001
 
 @dataclass(frozen=True)
 class Scales:
-    """The centre and the bounds that the sites use when they release the moments."""
+    """How the sites centre and clip the residuals, and clip the rows, before summing moments."""
 
     mean_residual: float
-    """What is added to the bias of the model under which the residuals are taken."""
+    """The estimated mean residual, which is added to the model's bias to centre the residuals."""
     bound: float
     """The absolute value to which the centred residuals are clipped."""
     radius: float
@@ -61,12 +62,12 @@ class Scales:
 
     @classmethod
     def estimate(cls, sums: Sums, plan: Plan, start: Floats, fallback: Self) -> Self:
-        """Return the scales that suit the preliminary statistics.
+        """Return the centre and the clipping bounds, from noisy sums released before the fit.
 
         Args:
             sums: The noisy sums of the preliminary statistics.
             plan: The run's plan, which gives their noise.
-            start: The weights and the bias under which their residuals were taken.
+            start: The weights and the bias of the model whose residuals the sums describe.
             fallback: The mean residual and the bound to use if the noise hides everyone.
         """
         radius = _radius(sums["row_lengths"], plan)
@@ -83,7 +84,10 @@ def _sigma(plan: Plan, statistic: str) -> float:
 
 
 def _radius(row_lengths: Floats, plan: Plan) -> float:
-    """Return a norm that few rows exceed, erring on the long side. Without noise, clip no row."""
+    """Return the norm to which rows are clipped: one that few exceed, erring on the long side.
+
+    In a run without noise, no row is clipped.
+    """
     sigma = _sigma(plan, "row_lengths")
     filled, rest = row_lengths.clip(min=0)
     share = (filled + sigma) / (filled + sigma + rest) if sigma else 1.0
@@ -92,7 +96,7 @@ def _radius(row_lengths: Floats, plan: Plan) -> float:
 
 
 def _residuals(sums: Sums, plan: Plan, start: Floats) -> tuple[Floats, Floats]:
-    """Return the residuals that the histograms show, and about how many people have each."""
+    """Return the residual values that the noisy histograms show, and the people at each."""
     (low, high), sigma = plan.data.span, _sigma(plan, "residuals")
     width, has_anchor = high - low, start[:-1].any()
     knots, counts = width * Residuals.grid.knots, sums["residuals"]
@@ -114,7 +118,10 @@ def _residuals(sums: Sums, plan: Plan, start: Floats) -> tuple[Floats, Floats]:
 
 
 def _seen(knots: Floats, counts: Floats, is_seen: Mask, sigma: float) -> tuple[Floats, Floats]:
-    """Return the occupied knots and their neighbours, with counts. A neighbour gets sigma / 2."""
+    """Return a histogram's occupied grid points and their neighbours, and the count at each.
+
+    A neighbour's own count cannot be told from noise, so it is replaced by `sigma / 2`.
+    """
     is_kept = with_neighbours(is_seen)
     return knots[is_kept], np.where(is_seen, counts.clip(min=0), sigma / 2)[is_kept]
 
@@ -126,7 +133,10 @@ def _spread(values: Floats, people: Floats) -> float:
 
 
 def _bound(residuals: Floats, people: Floats, radius: float, plan: Plan) -> float:
-    """Return the widest bound at which clipping and noise add about the least squared error."""
+    """Return the bound to which residuals are clipped, which trades bias against noise.
+
+    It is the widest bound at which clipping and noise together add nearly the least squared error.
+    """
     assert plan.set_aside
     low, high = plan.data.span
     if not _sigma(plan, "residuals"):

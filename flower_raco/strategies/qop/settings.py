@@ -19,11 +19,11 @@ NonNegative = Annotated[Number, Field(ge=0, le=1e12)]
 
 
 class PerturbationSettings(StrategySettings):
-    """The settings that both variants of QOP share."""
+    """The settings that both variants of quadratic objective perturbation (QOP) share."""
 
     name: Literal["qop"] = "qop"
     anchor: str | None = None
-    """The folder of an earlier run, towards whose model the fit is shrunk. It must be public."""
+    """The folder of an earlier run. The fit is shrunk towards its model, which must be public."""
     l1: NonNegative = 0.0
     """The weight of an L1 penalty on the weights, which is added to the sum of the losses."""
     box: Limit | None = None
@@ -62,11 +62,14 @@ class ConditionalSettings(PerturbationSettings):
     assume_interpolation: Annotated[bool, Field(strict=True)] = False
     """Must be true, to state the assumption that one model minimises every record's loss."""
     anchor_distance: NonNegative | None = None
-    """How far that model may be from the anchor. By default, it may be anywhere in the box."""
+    """How far the model that minimises every record's loss may be from the `anchor` model.
+
+    By default, that model may be anywhere within the parameters' bounds.
+    """
     tolerance: NonNegative = 0.0
     """How far above the objective's minimum the solver may stop."""
     solver: Literal["accelerated", "stotos"] = "accelerated"
-    """The solver. "stotos" is the paper's, and does not certify the tolerance."""
+    """The solver. "stotos" is the paper's, and cannot confirm that it came within `tolerance`."""
     steps: Annotated[Count, Field(le=10**7)] | None = None
     """The number of steps of the solver "stotos". The default is 1,000."""
 
@@ -84,7 +87,7 @@ class ConditionalSettings(PerturbationSettings):
                 "assume_interpolation = true to make that assumption, or use the default variant"
             )
         if self.solver == "stotos" and not self.tolerance:
-            raise ValueError("StoTOS never reaches the minimum exactly; set a tolerance above 0")
+            raise ValueError("the StoTOS solver never reaches the minimum; set a tolerance above 0")
         if self.steps and self.solver != "stotos":
             raise ValueError('steps needs solver = "stotos"; for the default solver, set tolerance')
         return self

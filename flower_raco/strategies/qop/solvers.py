@@ -18,7 +18,7 @@ from flower_raco.core.base.arrays import Floats, Ints
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """The parts of an objective that are not smooth: the L1 penalty and the box."""
+    """The non-smooth parts of an objective: the L1 penalty, and the box of parameter bounds."""
 
     l1: Floats
     """The weight of the L1 penalty on each coordinate."""
@@ -29,7 +29,7 @@ class Region:
 
     @property
     def diameter(self) -> float:
-        """The distance between opposite corners of the box."""
+        """The distance between opposite corners of the box that bounds the parameters."""
         return float(np.linalg.norm(self.high - self.low))
 
     def shrink(self, point: Floats, step: float) -> Floats:
@@ -42,7 +42,7 @@ class Region:
         return np.sign(point) * np.maximum(np.abs(point) - step * self.l1, 0)
 
     def project(self, point: Floats) -> Floats:
-        """Return the nearest point in the box.
+        """Return the nearest point that lies within every parameter's bounds.
 
         Args:
             point: The parameters.
@@ -64,7 +64,7 @@ class Problem:
     """An upper bound on the curvature of the smooth function."""
 
     def gap(self, point: Floats) -> float:
-        """Return an upper bound on how far F at a point lies above its minimum.
+        """Return an upper bound on how far the objective F at a point lies above its minimum.
 
         With s the shortest subgradient, F - min F <= |s|^2 / (2 convexity).
 
@@ -77,10 +77,10 @@ class Problem:
         return float(np.sum(np.clip(0, least, most) ** 2) / (2 * self.convexity))
 
     def steps_for(self, tolerance: float) -> int:
-        """Return a number of iterates of `accelerated` that reaches a tolerance for any records.
+        """Return how many iterates `accelerated` needs at most to reach a tolerance, on any data.
 
         Args:
-            tolerance: How far above its minimum F may be at the last iterate.
+            tolerance: How far above its minimum the objective may be at the last iterate.
         """
         ratio = self.smoothness * self.region.diameter**2 / tolerance
         return 1 + math.ceil(math.sqrt(self.smoothness / self.convexity) * math.log(max(ratio, 1)))

@@ -1,14 +1,15 @@
-"""How the default RaCO-DP's multipliers act on the model: by penalties, or by logit offsets.
+"""How the default RaCO-DP's Lagrange multipliers act: by penalties, or by logit offsets.
 
-A *penalty* is what predicting a class adds to the loss of a record in a stratum. A *logit offset*
-is added to a class's bias, and so acts on all records alike.
+A *penalty* is what predicting a class adds to the loss of a record in a stratum (combination of
+label and group). A *logit offset* is added to a class's bias, and so acts on all records alike.
 
 An inequality that compares groups, or that bounds a precision, acts by penalties alone.
 
 A floor on recall, or another bound on a single rate, favours the same class in every stratum. The
-effect of a multiplier m is then known: the odds of that class rise by a factor of 1 + m. So
-log(1 + m) is added to the biases at once, and only a small penalty is sent. This matters because a
-high penalty on a few records would need a wide clipping norm, whose noise would ruin the model.
+effect of a multiplier m is then known: the odds of that class rise by a factor of 1 + m. So log(1 +
+m) is added to the biases at once, and only a small penalty is sent to the sites. This matters
+because a high penalty on a few records would need a wide clipping norm, whose noise would ruin the
+model.
 
 If each group has such a bound on a rare label, the logit offset is the mean of the groups' values
 of log(1 + m). Each group is then penalised by the distance of its own value from that mean.
@@ -25,27 +26,34 @@ _MAX_PENALTY = 30.0
 _MAX_OFFSET_MOVE = 1.5
 """The most that an offset moves in a step. A measured density is not valid over a longer move."""
 _MAX_OFFSET = 12.0
-"""The cap on the offset for a rate over all labels. It suffices for any observable outcome."""
+"""The cap on the logit offset for a rate that ignores labels. No observable rate needs more."""
 _PENALTY_PER_OFFSET = 0.3
-"""The penalty sent with each unit of an offset. It still acts where opposing offsets cancel."""
+"""The penalty added for each unit of a logit offset. It acts even if opposing offsets cancel."""
 _PENALTY_PER_DIFFERENCE = 5.0
 """A group's penalty for each unit by which its log(1 + m) exceeds the mean over the groups.
 
 A difference of 3 is a factor of 20 in the odds, which needs a penalty of nearly that size.
 """
 _RARE_SHARE = 0.1
-"""Bounds in each group use an offset only if they count less than this share of the records.
+"""Per-group bounds use a logit offset only if their rates count under this share of records.
 
 With a larger share, the penalties stay low enough without an offset.
 """
 _NEARLY_ALL = 0.9
-"""The share of the records that the groups must cover for an offset. Tiny groups have no bound."""
+"""The share of the records that the bounded groups must cover for a logit offset to be used.
+
+It is below 1 because tiny groups have no bound.
+"""
 _MIN_COSINE = 0.999
 """The cosine above which two inequalities favour the same classes, allowing for rounding."""
 
 
 class Adjustment(NamedTuple):
-    """What multipliers do to a model. Both arrays may have a first axis for the inequalities."""
+    """The penalties on the loss and the logit offsets that Lagrange multipliers cause.
+
+    Both arrays may have an extra first axis, with an entry for each of the constraints'
+    inequalities.
+    """
 
     penalties: Floats
     """What predicting each class adds to a record's loss, as (strata, classes)."""
@@ -54,21 +62,24 @@ class Adjustment(NamedTuple):
 
 
 class InequalityInfo(NamedTuple):
-    """Which records some inequalities are about. Each array has an entry for each inequality."""
+    """Which records the constraints' inequalities are about, as arrays with an entry for each."""
 
     constraint: Ints
     """The index of the inequality's constraint."""
     group_share: Floats
     """The share of all the records that are in the inequality's group, or its largest group."""
     rarity: Floats
-    """One over the share of that group that the rate counts, or 0 if there is to be no penalty.
+    """The group's size over the size of the rate's denominator, or 0 if there is no penalty.
 
     For the recall of a label that one record in 20 has, the rarity is 20.
     """
     reads_label: Mask
     """Whether the inequality depends on the labels."""
     counts_predictions: Mask
-    """Whether a denominator depends on the predictions, so that the slopes change with them."""
+    """Whether a rate's denominator depends on the predictions, as that of precision does.
+
+    The inequality's gradient then changes with the predictions.
+    """
 
     def select(self, indices: Ints) -> "InequalityInfo":
         """Return the information about some of the inequalities.
@@ -80,14 +91,14 @@ class InequalityInfo(NamedTuple):
 
 
 class MultiplierEffects:
-    """The penalties and logit offsets of some inequalities, as linear functions of their strengths.
+    """Maps the Lagrange multipliers of some inequalities to loss penalties and logit offsets.
 
-    The *strength* of an inequality is log(1 + multiplier) if it uses a logit offset, and otherwise
-    the multiplier itself.
+    Both are linear in the inequalities' strengths. The *strength* of an inequality is log(1 +
+    multiplier) if it uses a logit offset, and otherwise the multiplier itself.
 
     Args:
-        slopes: The gradients of the inequalities' excesses with respect to the histogram, as
-            (inequalities, strata, classes), centred over the classes.
+        slopes: The gradient of each inequality's excess over its bound, with respect to the
+            histogram of predictions, as (inequalities, strata, classes), centred over the classes.
         info: Which records the inequalities are about. No `rarity` may be 0.
         has_biases: Whether the model has biases, without which no offset can be used.
     """
@@ -123,13 +134,19 @@ class MultiplierEffects:
 
     @property
     def caps(self) -> Floats:
-        """Each inequality's highest strength. A rare label's is higher, since few records pay."""
+        """The cap on each inequality's strength (its multiplier m, or log(1 + m) for an offset).
+
+        The cap is higher for a rare label, since few records bear the penalty.
+        """
         is_offset_only = self.uses_offset & ~self._info.reads_label
         by_penalty = self.strengths(_MAX_PENALTY * self._info.rarity)
         return np.where(is_offset_only, _MAX_OFFSET, by_penalty)
 
     def max_moves(self, strengths: Floats) -> Floats:
-        """Return how far one step may change each strength. A penalty may about double.
+        """Return how far one step may change each inequality's strength.
+
+        A strength is the multiplier m, or log(1 + m) for a logit offset. A penalty may about
+        double.
 
         Args:
             strengths: The current strength of each inequality.
@@ -137,7 +154,7 @@ class MultiplierEffects:
         return np.where(self.uses_offset, _MAX_OFFSET_MOVE, np.sqrt(self._info.rarity) + strengths)
 
     def strengths(self, multipliers: Floats) -> Floats:
-        """Return the strengths that correspond to some multipliers.
+        """Return each multiplier m as a strength: log(1 + m) for a logit offset, and otherwise m.
 
         Args:
             multipliers: The Lagrange multiplier of each inequality.
@@ -145,7 +162,7 @@ class MultiplierEffects:
         return np.where(self.uses_offset, np.log1p(multipliers), multipliers)
 
     def multipliers(self, strengths: Floats) -> Floats:
-        """Return the Lagrange multipliers that correspond to some strengths.
+        """Return each strength s as a multiplier: exp(s) - 1 for a logit offset, and otherwise s.
 
         Args:
             strengths: The strength of each inequality.
@@ -153,10 +170,11 @@ class MultiplierEffects:
         return np.where(self.uses_offset, np.expm1(strengths * self.uses_offset), strengths)
 
     def adjustment(self, strengths: Floats) -> Adjustment:
-        """Return the penalties and offsets of all the inequalities together.
+        """Return the loss penalties and logit offsets that all the inequalities cause together.
 
         Args:
-            strengths: The strength of each inequality, or a change in it.
+            strengths: Each inequality's strength (its multiplier m, or log(1 + m) for a logit
+                offset), or a change in that strength.
         """
         penalties, offsets = self.per_unit
         return Adjustment(np.tensordot(strengths, penalties, 1), strengths @ offsets)

@@ -1,11 +1,11 @@
-"""Predicts how a model's rates respond to the multipliers, and uses that to meet the bounds.
+"""Predicts how a model's rates respond to the Lagrange multipliers, so as to meet constraints.
 
 In each step, a controller gives `Dual.ascend` a prediction of how the histogram of predictions will
 respond to a change of penalties and logit offsets. It then applies the change that the dual step
 chose within the same training step. There are two controllers:
 
-- `SlopeController`, for a whitened linear model, uses the measured gradient of each stratum's rates
-  with respect to the parameters.
+- `SlopeController`, for a whitened linear model, uses the measured gradient of each stratum's
+  prediction rates with respect to the parameters. A stratum is a combination of label and group.
 - `BiasController`, for networks and wide tables, has only each stratum's density at the decision
   threshold, and acts through the output biases.
 """
@@ -30,9 +30,12 @@ from flower_raco.strategies.raco.estimates import RunningMean, weighted_means
 from flower_raco.strategies.raco.geometry import WhitenedGeometry
 
 _SLOPE_STEP = DualStepSettings(closed_share=0.7, move_scale=1.0, margin=0.002, gap_margin=0.002)
-"""The dual step of `SlopeController`. Slopes are inexact, so closing a whole excess overshoots."""
+"""How `SlopeController` updates the multipliers.
+
+Its measured gradients are inexact, so trying to remove a whole violation in one step overshoots.
+"""
 _BIAS_STEP = DualStepSettings(closed_share=0.7, move_scale=0.3, margin=0.007, gap_margin=0.011)
-"""The dual step of `BiasController`.
+"""How `BiasController` updates the multipliers.
 
 Short moves keep a multiplier from running far ahead of a model that is still learning. The margins
 are wide because the gradients' noise makes the rates wander. Gaps between groups wander the most,
@@ -57,13 +60,16 @@ class StepEstimates:
     """What the server knows about the model's predictions once a step's sums have arrived."""
 
     histogram: NoisyHistogram
-    """The filtered histogram of predictions, with the noise of the private evaluation."""
+    """The running estimate of the histogram of predictions, with the final evaluation's noise."""
     sizes: Floats
-    """The released number of records in each stratum."""
+    """The noisy number of records in each stratum (combination of label and group)."""
     total: float
-    """The released number of records."""
+    """The noisy number of records at all the sites together."""
     densities: Floats
-    """The share of each stratum that each logit would win if it rose by 1, as (strata, logits)."""
+    """The share of each stratum whose prediction would flip to a class if its logit rose by 1.
+
+    Its shape is (strata, logits).
+    """
     peak_slope: float
     """The derivative of the step's softmax with respect to a logit, at the decision threshold."""
     loss_scale: float
@@ -72,13 +78,15 @@ class StepEstimates:
     """The standard deviation of the error in each stratum's rates."""
 
     def change_from_wins(self, won: Floats) -> Floats:
-        """Return the change in the histogram if the logits win some shares of the strata.
+        """Return the change in the histogram of predictions if some records flip to other classes.
 
-        A class wins records from the other classes in proportion to their densities. If there is a
-        single logit, it is that of the second of two classes.
+        A class *wins* a record whose prediction flips to it. It wins records from the other classes
+        in proportion to their densities at the decision threshold. A model of two classes has a
+        single logit, which wins records for the second class.
 
         Args:
-            won: The share of each stratum that each logit wins, as (..., strata, logits).
+            won: The share of each stratum (combination of label and group) that each logit wins, as
+                (..., strata, logits).
         """
         if self.densities.shape[1] == 1:
             return np.asarray(self.sizes[:, None] * won * [-1.0, 1.0])
@@ -87,7 +95,7 @@ class StepEstimates:
         return np.asarray(self.sizes[:, None] * (won - lost))
 
     def change_from_offsets(self, offsets: Floats) -> Floats:
-        """Return the change in the histogram that some logit offsets cause.
+        """Return the expected change in the histogram of predictions from some logit offsets.
 
         Args:
             offsets: What is added to each class's logit, as (..., classes).
@@ -95,7 +103,9 @@ class StepEstimates:
         return self.change_from_wins(self._capped_densities * per_logit(offsets)[..., None, :])
 
     def cost_of_wins(self, penalties: Floats) -> Floats:
-        """Return the rise in a record's penalty if a logit wins it, as (..., strata, logits).
+        """Return how much a record's penalty rises if its prediction flips to each logit's class.
+
+        The result's shape is (..., strata, logits).
 
         Args:
             penalties: The penalty for predicting each class, as (..., strata, classes).
@@ -108,9 +118,10 @@ class StepEstimates:
 
     @cached_property
     def _capped_densities(self) -> Floats:
-        """The densities, capped for rates near 0 or 1.
+        """The densities at the decision threshold, capped where a prediction rate is near 0 or 1.
 
-        A boundary count is soft, so near those rates it counts many records that would not flip.
+        A density is estimated from softmax slopes, to which every record contributes. Near those
+        rates it therefore counts many records whose predictions would not flip.
         """
         rates = (self.histogram.mass / self.sizes[:, None]).clip(0, 1)
         rates = rates[:, -self.densities.shape[1] :]
@@ -120,14 +131,15 @@ class StepEstimates:
 
     @cached_property
     def _other_densities(self) -> Floats:
-        """For each stratum and logit, the sum of the other logits' densities."""
+        """For each stratum and logit, the other logits' total density at the threshold."""
         return np.asarray(self.densities.sum(axis=1, keepdims=True) - self.densities)
 
 
 def per_logit(values: Floats) -> Floats:
-    """Return values for the classes as values for the model's logits.
+    """Return an array with a value for each class as an array with a value for each logit.
 
-    A model of two classes has a single logit, which gets the second value minus the first.
+    A model of two classes has a single logit, which gets the second class's value minus the first
+    class's. With more classes, the array is returned unchanged.
 
     Args:
         values: An array whose last axis is the classes.
@@ -136,24 +148,24 @@ def per_logit(values: Floats) -> Floats:
 
 
 class ControlledStep(NamedTuple):
-    """A training step after a controller has applied the new multipliers to it."""
+    """A training step, adjusted for the Lagrange multipliers that were just updated."""
 
     gradient: Floats
     """The gradient that the step should follow."""
     change: Floats
-    """The change in the histogram that the step is expected to cause."""
+    """The change in the histogram of predictions that the step is expected to cause."""
     offsets: Floats
     """What should be added to each logit's bias at once."""
 
 
 class Controller(Stateful, ABC):
-    """A way to choose the next multipliers, and to make the model respond in the same step."""
+    """Chooses the next Lagrange multipliers, and makes the model respond in the same step."""
 
     @abstractmethod
     def step(
         self, now: StepEstimates, dual: Dual, optimizer: Optimizer, gradient: Floats
     ) -> ControlledStep:
-        """Take a dual step, and adjust the training step to it.
+        """Update the Lagrange multipliers (the dual step), and adjust the training step to them.
 
         Args:
             now: The current estimates of the model's predictions.
@@ -162,19 +174,21 @@ class Controller(Stateful, ABC):
             gradient: The gradient of the Lagrangian, at the penalties before the dual step.
 
         Returns:
-            The gradient and the offsets to apply, and their expected effect on the histogram.
+            The gradient and the logit offsets to apply, and their expected effect on the histogram
+            of predictions.
         """
 
 
 class SlopeController(Controller):
-    """Controls a linear model by sequential quadratic programming in the whitened space.
+    """Steers a linear model to meet its constraints, by sequential quadratic programming.
 
-    The *slopes* are the gradient of each stratum's rates with respect to the parameters. They
-    predict what a step does to the histogram. They also give the gradient of a change of penalties,
-    which is added to the same step that chose the change.
+    It works on whitened features. The *slopes* are the gradient of each stratum's prediction rates
+    with respect to the parameters. They predict what a step does to the histogram of predictions.
+    They also tell how a change of the penalties changes the gradient, so the change takes effect in
+    the same step that chose it.
 
     Args:
-        strata: The run's strata.
+        strata: The run's strata (combinations of label and group).
         geometry: The whitened space in which steps are taken.
         is_measured: Whether the sites release slopes. If not, only a prior for them is used.
     """
@@ -188,7 +202,7 @@ class SlopeController(Controller):
         self.measured = RunningMean(shape if is_measured else (0,))
 
     def observe(self, slopes: Floats, sigma: float, sizes: Floats, peak_slope: float) -> None:
-        """Add a step's released slopes to their running mean.
+        """Add a step's noisy slopes (gradients of the prediction rates) to their running mean.
 
         Args:
             slopes: The noisy sums of the records' slopes, as (strata, logits, features).
@@ -226,10 +240,11 @@ class SlopeController(Controller):
         return ControlledStep(adjusted, change, per_logit(chosen.offsets))
 
     def estimate(self, densities: Floats) -> Floats:
-        """Return the slopes in the whitened space, as (strata, logits, features).
+        """Return the gradient of each stratum's prediction rates, as (strata, logits, features).
 
-        The prior for a stratum is its density times its typical row. The estimate adds to it the
-        part of the measured slopes that stands out from their noise.
+        The gradients are in the whitened space. The prior for a stratum is its density times its
+        typical row. The estimate adds to it the part of the measured gradients that stands out from
+        their noise.
 
         Args:
             densities: Each stratum's density at the decision threshold, as (strata, logits).
@@ -243,7 +258,7 @@ class SlopeController(Controller):
         return slopes
 
     def _typical_rows(self) -> Floats:
-        """Return the whitened mean row for each stratum, with its group columns set to its own."""
+        """Return a whitened row for each stratum: the mean row, but with that stratum's groups."""
         schema = self._strata.schema
         rows = np.tile(self._geometry.mean, (self._strata.count, 1))
         for partition in self._strata.partitions:
@@ -270,8 +285,9 @@ def without_scaling(moves: Floats, parameters: Floats) -> Floats:
 def above_noise(matrix: Floats) -> Floats:
     """Return a noisy matrix with each singular value shrunk by the share of it that is noise.
 
-    In an m by n matrix, noise adds about m + n to a squared singular value, give or take the root
-    of 2 max(m, n). A signal of that last size cannot be ruled out, so at least as much is assumed.
+    In an m by n matrix, noise adds about m + n to a squared singular value, give or take sqrt(2
+    max(m, n)). A signal as small as that uncertainty cannot be ruled out, so the signal is assumed
+    to be at least that large.
 
     Args:
         matrix: A matrix whose entries have independent noise of variance 1.
@@ -283,21 +299,22 @@ def above_noise(matrix: Floats) -> Floats:
 
 
 class BiasController(Controller):
-    """Controls a model without released slopes, such as a network, through its output biases.
+    """Steers a model, such as a network, to meet its constraints through its output biases.
 
-    Once a model has settled, a penalty has lowered the logits of the records that bear it by
-    `_LOGITS_PER_PENALTY` times the penalty. The part of that change which all records share is
-    added to the biases at once. The model has to learn the rest over several steps, so the
-    multipliers move more slowly for that part.
+    It is used if the gradients of the prediction rates are not measured. Once a model has settled,
+    a penalty has lowered the logits of the records that bear it by `_LOGITS_PER_PENALTY` times the
+    penalty. The part of that change which all records share is added to the biases at once. The
+    model has to learn the rest over several steps, so the multipliers move more slowly for that
+    part.
 
     Args:
-        strata: The run's strata.
+        strata: The run's strata (combinations of label and group).
         biases: The indices of the logits' biases among the parameters. There may be none.
         steps: The number of steps in the run.
     """
 
     expected: Floats = saved("expected")
-    """The histogram that the last step would have left if only the biases had changed."""
+    """The histogram of predictions expected after the last step, had only the biases changed."""
 
     def __init__(self, strata: Strata, biases: Ints, steps: int) -> None:
         self._strata, self._biases, self.expected = strata, biases, np.zeros(0)
@@ -338,7 +355,7 @@ class BiasController(Controller):
         return ControlledStep(gradient, change, offsets)
 
     def _trend(self, mass: Floats, flippable: Floats) -> Floats:
-        """Return what the last step's learning did to the histogram, less what biases can undo."""
+        """Return the last step's change in the histogram of predictions that biases cannot undo."""
         if not self.expected.size:
             return np.zeros_like(mass)
         learnt, span = mass - self.expected, self._strata.partitions[0].span

@@ -25,7 +25,7 @@ from flower_raco.strategies.raco.adjustments import Adjustment, InequalityInfo, 
 from flower_raco.strategies.raco.lagrangian import LinearisedConstraints, by_constraint
 
 _RIDGE = 0.02
-"""The share by which the Jacobian's diagonal is raised, so that like inequalities share a move."""
+"""The share by which the Jacobian's diagonal is raised, so similar inequalities share a move."""
 _EMPTY_SIGMAS = 2.0
 """A rate gets no penalty if its denominator is within this many standard deviations of zero."""
 _MAX_INEQUALITIES = 200
@@ -35,14 +35,17 @@ _SWEEPS = 40
 
 
 class DualStepSettings(NamedTuple):
-    """How far a dual step relies on the predicted response of the histogram."""
+    """How boldly the Lagrange multipliers are updated, and how far inside a bound to aim."""
 
     closed_share: float
-    """The share of each excess that one step tries to close."""
+    """The share of each inequality's excess over its bound that one step tries to remove."""
     move_scale: float
-    """The largest move of a strength, as a share of `MultiplierEffects.max_moves`."""
+    """The most that a step changes a strength, as a share of `MultiplierEffects.max_moves`."""
     margin: float
-    """How far inside a bound to aim for the steps' own error, beyond the evaluation's noise."""
+    """How far inside a bound to aim, to allow for the training steps' own error.
+
+    It comes on top of the margin for the private evaluation's noise.
+    """
     gap_margin: float
     """What replaces `margin` for a bound on a gap or a ratio between rates."""
 
@@ -50,9 +53,10 @@ class DualStepSettings(NamedTuple):
 class Dual(Stateful):
     """The constraints' Lagrange multipliers, and the penalties and logit offsets that they cause.
 
-    Penalties are measured by what they add to the gradient of a logit, for a record at the decision
-    threshold. Unless an inequality uses a logit offset, its multiplier is the widest gap that it
-    makes between two classes' penalties in any stratum. All the multipliers start at 0.
+    A penalty is what predicting a class adds to a record's loss. Penalties are measured by what
+    they add to the gradient of a logit, for a record at the decision threshold. Unless an
+    inequality uses a logit offset, its multiplier is the widest gap that it makes between two
+    classes' penalties in any stratum. All the multipliers start at 0.
 
     Args:
         constraints: The inequalities of each constraint.
@@ -67,9 +71,9 @@ class Dual(Stateful):
     offsets: Floats = saved("shifts")
     """What the multipliers add to each class's logit."""
     warm_multipliers: Floats = saved("inherited")
-    """The final multipliers of the warm start, or zeros if there is no warm start."""
+    """The final multipliers of the earlier run that this run continues, or zeros if none."""
     warm_weight: float = saved("firmness", 0.0)
-    """How firmly the warm start's logit offsets are kept, from 0 to 1."""
+    """How firmly the earlier run's logit offsets are kept in a warm start, from 0 to 1."""
 
     def __init__(
         self, constraints: Sequence[Inequalities], shape: tuple[int, int], has_biases: bool = False
@@ -80,22 +84,28 @@ class Dual(Stateful):
         self.warm_multipliers = np.zeros_like(self.multipliers)
 
     def start_from(self, multipliers: Floats, weight: float, histogram: NoisyHistogram) -> None:
-        """Adopt a warm start's multipliers. An offset then moves only if its rate is clearly off.
+        """Adopt the Lagrange multipliers of the earlier run that this run continues.
+
+        A logit offset then changes only if the rate that it controls is clearly off its target.
 
         Args:
             multipliers: Each inequality's multiplier at the end of the earlier run, or 0.
             weight: How firmly to keep the earlier run's logit offsets, from 0 to 1.
-            histogram: The current histogram, with the noise that the private evaluation will have.
+            histogram: The current histogram of predictions, with the noise that the private
+                evaluation will have.
         """
         self.multipliers = self.warm_multipliers = multipliers
         self.warm_weight = weight
         self.refresh(histogram)
 
     def refresh(self, histogram: NoisyHistogram) -> None:
-        """Recompute the penalties and offsets from the current multipliers, without a dual step.
+        """Recompute the loss penalties and logit offsets from the current Lagrange multipliers.
+
+        No dual step is taken.
 
         Args:
-            histogram: The current histogram, with the noise that the private evaluation will have.
+            histogram: The current histogram of predictions, with the noise that the private
+                evaluation will have.
         """
         if not self.multipliers.any():
             return
@@ -114,10 +124,11 @@ class Dual(Stateful):
         response: Callable[[Adjustment], Floats],
         settings: DualStepSettings,
     ) -> Adjustment:
-        """Take one dual step.
+        """Take one dual step: update all the Lagrange multipliers together.
 
         Args:
-            histogram: The current histogram, with the noise that the private evaluation will have.
+            histogram: The current histogram of predictions, with the noise that the private
+                evaluation will have.
             expected_change: The change in the histogram if no multiplier moves.
             response: Predicts the further change in the histogram for each of a stack of changes in
                 the penalties and offsets.
@@ -149,7 +160,10 @@ class Dual(Stateful):
         return effects.adjustment(moves)
 
     def _set(self, active: Ints, effects: MultiplierEffects, strengths: Floats) -> None:
-        """Set the strengths of the `active` inequalities, and set all other multipliers to 0."""
+        """Set the multipliers, penalties and offsets from the `active` inequalities' strengths.
+
+        All other multipliers become 0. `MultiplierEffects` defines a strength.
+        """
         self.multipliers = np.zeros_like(self.multipliers)
         self.multipliers[active] = effects.multipliers(strengths)
         self.penalties, self.offsets = effects.adjustment(strengths)
@@ -161,7 +175,7 @@ class Dual(Stateful):
         return LinearisedConstraints(self._constraints, histogram.mass, min_size, bounds)
 
     def _info(self, histogram: NoisyHistogram) -> InequalityInfo:
-        """Return the `inequality_info` of all the constraints together."""
+        """Return which records each inequality is about, for all the constraints together."""
         warm = by_constraint(self._constraints, self.warm_multipliers)
         parts = [
             inequality_info(constraint, histogram, index, warm[index] > 0)
@@ -170,10 +184,11 @@ class Dual(Stateful):
         return InequalityInfo(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _tolerated_excess(self, histogram: NoisyHistogram, bounds: list[Floats]) -> Floats:
-        """Return how much of each excess is too uncertain to move a warm start's multiplier.
+        """Return how far each inequality may be off before a warm start's multiplier is changed.
 
-        A verdict needs a margin of several standard deviations of the noise, but the margin of a
-        tightened bound is capped. The tolerance is `warm_weight` times the shortfall. It is
+        To judge a constraint met or missed takes a margin of several standard deviations of the
+        noise. Training aims inside the job's bound, but by a margin that is capped. The tolerance
+        is `warm_weight` times the amount by which the second margin falls short of the first. It is
         infinite if the inequality may count no records.
         """
         if not self.warm_multipliers.any():
@@ -192,11 +207,12 @@ def _tightened_bounds(
 ) -> Floats:
     """Return the bound that training aims at for each of a constraint's inequalities.
 
-    The margin is at least the effect of one record, since a rare label's rate moves in such steps.
+    It lies a margin inside the job's bound. The margin is at least the effect of one record, since
+    a rare label's rate moves in such steps.
 
-    If the rows with an undeclared group are too few for a verdict, their metric may lie one
-    standard deviation past the job's bound. Their noise then seldom affects the model, while a
-    clear violation is still reduced until no evaluation would show it.
+    If the rows whose group is blank or undeclared are too few to judge the constraint on, their
+    metric may lie one standard deviation past the job's bound. Their noise then seldom affects the
+    model, while a clear violation is still reduced until no evaluation would show it.
     """
     sizes = np.maximum(constraint.sizes(histogram.mass[constraint.partition.span]), 1)
     one_record = (constraint.uses / sizes).max(axis=1)
@@ -221,7 +237,8 @@ def inequality_info(
 
     Args:
         constraint: The constraint's inequalities.
-        histogram: The current histogram, with the noise that the private evaluation will have.
+        histogram: The current histogram of predictions, with the noise that the private evaluation
+            will have.
         index: The constraint's index among the job's constraints.
         is_warm: Which inequalities have a multiplier from a warm start. They keep it as long as
             their groups have records, even if the label that they count may have none.
@@ -244,12 +261,12 @@ def inequality_info(
 
 
 def _counted_strata(constraint: Inequalities) -> Mask:
-    """Mark the strata in each rate's denominator, as (rates, strata)."""
+    """Return which strata each rate's denominator counts, as a mask of shape (rates, strata)."""
     return np.asarray(constraint.among.any(axis=2))
 
 
 def _may_be_empty(constraint: Inequalities, histogram: NoisyHistogram, strata: Mask) -> Mask:
-    """Mark the inequalities that use a rate whose `strata` may be empty, given the noise."""
+    """Mark the inequalities with a rate whose `strata` may hold no records, given the noise."""
     sizes = histogram.mass[constraint.partition.span].sum(axis=1)
     threshold = _EMPTY_SIGMAS * histogram.size_sigma * np.sqrt(strata.sum(axis=1)) + 0.5
     is_small = strata @ sizes <= threshold
@@ -264,6 +281,9 @@ def solve_in_box(
     warm_start: tuple[Floats, Floats] | None = None,
 ) -> Floats:
     """Solve `jacobian @ moves = wanted` as nearly as the limits allow, by coordinate descent.
+
+    Each move is a change in the strength of one inequality's Lagrange multiplier. An inequality's
+    excess is how far it is past its bound.
 
     Args:
         jacobian: How much a unit move of each inequality (column) reduces each excess (row). The

@@ -1,4 +1,4 @@
-"""Running estimates, over the steps' noisy releases, of how the model treats each stratum.
+"""Running estimates, from the training steps' noisy sums, of how the model treats each stratum.
 
 A stratum is a combination of label and group. `RateFilter` estimates the share of each stratum that
 is predicted as each class. `DensityEstimate` estimates how fast that share changes with a logit.
@@ -17,8 +17,8 @@ UNKNOWN_VARIANCE = 1e6
 TARGET_SLOPE = 0.35
 """The mean softmax slope, 4p(1-p), that the temperature is adjusted to reach.
 
-With a lower one, the boundary counts and the released slopes are lost in their noise. With a higher
-one, they count records that are far from the decision threshold.
+With a lower mean, the released sums of softmax slopes and the rates' gradients are lost in their
+noise. With a higher mean, they count records that are far from the decision threshold.
 """
 _PREDICTION_ERROR = 0.5
 """The standard deviation of the error in a predicted change of a rate, as a share of the change."""
@@ -41,8 +41,9 @@ _MAX_TEMPERATURE_FACTOR = 1.4
 class RateFilter(Stateful):
     """A Kalman filter for the rates at which each stratum is predicted as each class.
 
-    The estimate for a large stratum follows the latest histogram. The estimate for a small stratum
-    averages many histograms, so that their noise does not drive the multipliers.
+    A stratum is a combination of label and group. The estimate for a large stratum follows the
+    latest histogram. The estimate for a small stratum averages many histograms, so that their noise
+    does not drive the multipliers.
 
     Args:
         shape: The numbers of strata and of classes.
@@ -58,7 +59,7 @@ class RateFilter(Stateful):
         self.variance = np.full(shape[0], UNKNOWN_VARIANCE)
 
     def observe(self, rates: Floats, noise_variance: Floats) -> None:
-        """Move the estimate towards a measurement, by the Kalman gain.
+        """Move the estimated prediction rates towards a noisy measurement, by the Kalman gain.
 
         Args:
             rates: The measured rates, as (strata, classes).
@@ -69,7 +70,7 @@ class RateFilter(Stateful):
         self.variance = (1 - gain) * self.variance
 
     def predict(self, change: Floats, step_size: float) -> None:
-        """Advance the estimate over a training step, and increase its variance.
+        """Advance the estimated prediction rates over a training step, and increase their variance.
 
         Args:
             change: The change in the rates that the step is expected to cause.
@@ -89,27 +90,27 @@ class RateFilter(Stateful):
 
 
 class RunningMean(Stateful):
-    """A mean of noisy releases that favours the latest ones, with the variance of its noise.
+    """A running mean of noisy arrays that favours the latest, with the variance of its noise.
 
     Args:
-        shape: The shape of a release. The noise may differ along the first axis.
+        shape: The shape of each array. The noise may differ along the first axis.
     """
 
     mean: Floats = saved("mean")
-    """The weighted mean of the releases so far."""
+    """The weighted mean of the arrays added so far."""
     variance: Floats = saved("variance")
     """The variance of the noise in each row of `mean`."""
     count: int = saved("count", 0)
-    """The number of releases so far."""
+    """The number of arrays added so far."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.mean, self.variance = np.zeros(shape), np.zeros(shape[0])
 
     def add(self, values: Floats, sigmas: Floats) -> None:
-        """Add a release to the mean.
+        """Add one step's noisy array to the running mean.
 
         Args:
-            values: The released values.
+            values: The noisy values.
             sigmas: The standard deviation of the noise in each row of `values`.
         """
         self.count += 1
@@ -121,9 +122,10 @@ class RunningMean(Stateful):
 class DensityEstimate(Stateful):
     """Estimates each stratum's density at the decision threshold, and sets the temperature.
 
-    The *density* is the share of a stratum that a class would win if its logit rose by 1. The sites
-    release a *boundary count*: the sum of the records' softmax slopes 4p(1-p), where p is the
-    class's probability at the current temperature. Then
+    The *density* is the share of a stratum (combination of label and group) whose prediction would
+    flip to a class if its logit rose by 1. The *temperature* multiplies the logits in the softmax.
+    The sites release a *boundary count*: the sum of the records' softmax slopes 4p(1-p), where p is
+    the class's probability at the current temperature. Then
 
         density = peak_slope * boundary count / size of the stratum
 
@@ -147,7 +149,10 @@ class DensityEstimate(Stateful):
         return self.temperature / 4
 
     def observe(self, counts: Floats, sigma: float, sizes: Floats) -> None:
-        """Add a step's boundary counts, and adjust the temperature towards `TARGET_SLOPE`.
+        """Update the densities at the decision threshold from a step's noisy boundary counts.
+
+        A boundary count is a stratum's sum of softmax slopes, 4p(1-p). The softmax's temperature is
+        then adjusted to bring the mean slope towards `TARGET_SLOPE`.
 
         Args:
             counts: The noisy boundary counts, as (strata, logits). With a single logit, the sites
@@ -165,7 +170,10 @@ class DensityEstimate(Stateful):
         self.temperature = float(np.clip(self.temperature * factor, *_TEMPERATURE_RANGE))
 
     def densities(self, sizes: Floats) -> Floats:
-        """Return the densities as (strata, logits), with noisy ones shrunk to their label's mean.
+        """Return each stratum's density at the decision threshold, as (strata, logits).
+
+        The noisier a density is, the more it is shrunk towards the mean of the strata with its
+        label.
 
         Args:
             sizes: The number of records in each stratum.
@@ -185,11 +193,12 @@ def weighted_means(
     """Return `values` with each stratum's entries replaced by a mean over related strata.
 
     Args:
-        strata: The run's strata.
+        strata: The run's strata (combinations of label and group).
         values: An array whose second-last axis is the strata.
         weights: The weights of the mean, with the strata as the first axis.
         over: "groups" averages the strata that have the same label, and "labels" those of the same
-            group. Each partition of the records is averaged separately.
+            group. Each partition (a split of the records by some group columns) is averaged
+            separately.
     """
     means, axis = np.empty_like(values), -3 if over == "groups" else -2
     for partition in strata.partitions:

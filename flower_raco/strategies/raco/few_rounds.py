@@ -1,9 +1,9 @@
 """The default RaCO-DP: the paper's Lagrangian, arranged to need few rounds and no tuning.
 
-The preliminary statistics give the initial biases, the clipping norm and, for a linear model, a
-matrix that centres and whitens the features. Each step then releases a gradient, a histogram of
-hard predictions, and sums that tell how that histogram would respond to a change of the model.
-In outline, the server then computes:
+The preliminary statistics, which are noisy sums released before training, give the initial biases,
+the clipping norm and, for a linear model, a matrix that centres and whitens the features. Each step
+then releases a gradient, a histogram of hard predictions, and sums that tell how that histogram
+would respond to a change of the model. In outline, the server then computes:
 
     mass              = the histogram, averaged with earlier ones by rate_filter
     gradient, offsets = controller.step(...), which also updates dual.multipliers
@@ -60,7 +60,7 @@ The penalties react to the histogram's noise. On a small table, that adds as muc
 gradient has of its own.
 """
 _WARM_UP = 1 / 12
-"""The share of the steps, at the start, without a dual step: the model still changes too fast."""
+"""The share of early steps in which the multipliers stay fixed, as the model changes too fast."""
 
 
 class RaCOSettings(DescentSettings):
@@ -70,9 +70,12 @@ class RaCOSettings(DescentSettings):
     variant: Literal["default"] = "default"
     """The variant of the strategy."""
     temperature: Hyperparameter = 1.7
-    """The first factor on the logits in the penalty term's softmax. The server then adjusts it."""
+    """The initial factor on the logits in the penalty term's softmax. The server adjusts it."""
     whitens: ClassVar[bool] = True
-    """Whether the features are whitened. The sites then release their moments, and the slopes."""
+    """Whether the features are whitened.
+
+    If so, the sites also release the features' second moments and the prediction rates' gradients.
+    """
 
     @property
     def sets_step_sizes(self) -> bool:
@@ -85,13 +88,13 @@ class RaCOSettings(DescentSettings):
 
 
 class FewRoundRaCO(ClippedDescent):
-    """The algorithm of the default RaCO-DP."""
+    """The default RaCO-DP, which trains a classifier under rate constraints in few rounds."""
 
     settings: RaCOSettings
     sizes: Floats = saved("sizes")
-    """The released number of records in each stratum, raised to at least the size of its noise."""
+    """The noisy number of records in each stratum, raised to at least its standard deviation."""
     total: float = saved("total", 1.0)
-    """The released number of records."""
+    """The noisy number of records at all the sites together."""
     geometry: Geometry = saved("geometry")
     """The space in which gradients are clipped and steps are taken."""
     rate_filter: estimates.RateFilter = saved("tracker")
@@ -99,13 +102,13 @@ class FewRoundRaCO(ClippedDescent):
     density: estimates.DensityEstimate = saved("boundary")
     """The running estimate of each stratum's density at the decision threshold."""
     controller: controllers.Controller = saved("steering")
-    """What predicts the rates' response to the multipliers, and takes the dual steps."""
+    """The part that predicts how rates respond to the multipliers, and updates the multipliers."""
     dual: Dual = saved("dual")
     """The Lagrange multipliers, with their penalties and logit offsets."""
     warm_offsets: Floats = saved("inherited_shifts")
     """The logit offsets that a warm start's parameters already contain."""
     shrinkage: ShapeShrinkage = saved("curves")
-    """What keeps an additive model's shape functions from bending to fit noise."""
+    """The part that keeps an additive model's shape functions from bending to fit noise."""
 
     def prepare(self, initial: Floats) -> None:
         super().prepare(initial)
@@ -147,7 +150,10 @@ class FewRoundRaCO(ClippedDescent):
         return {name: multiplier for name, multiplier in named if multiplier > 0}
 
     def score_moments(self) -> tuple[Floats, Floats] | None:
-        """Return the scores' moments for normal rows with the estimated mean and covariance."""
+        """Return the mean and standard deviation of each class's log-odds, or None if unwhitened.
+
+        The rows are taken to be normally distributed, with the estimated mean and covariance.
+        """
         geometry = self.geometry
         if not isinstance(geometry, WhitenedGeometry):
             return None
@@ -211,9 +217,10 @@ class FewRoundRaCO(ClippedDescent):
         self.sizes, self.total = floored, released_total(self.plan, sizes)
 
     def pooled_gradient(self, gradient: Floats) -> Floats:
-        """Return the gradient of the loss of the new records and a warm start's records together.
+        """Return the gradient of the loss over the new records and a warm start's earlier records.
 
-        The earlier records' loss is approximated by a quadratic around the warm start's parameters:
+        The earlier records' loss is approximated by a quadratic around the earlier model's
+        parameters, `initial`. With `share` for `new_data_weight`, the result is
 
             share * gradient + (1 - share) * curvature * (parameters - initial)
 
@@ -264,7 +271,7 @@ class FewRoundRaCO(ClippedDescent):
         return settings.clip or self.geometry.clip(noise)
 
     def _limit_step(self, gradient: Floats, noise: float) -> Floats:
-        """Set the step size for the gradient's noise, and return the gradient within its limits."""
+        """Set the step size to suit the noise, and return the gradient, shortened if too long."""
         if not (isinstance(self.geometry, WhitenedGeometry) and self.settings.sets_step_sizes):
             return gradient
         # A sample's gradient also differs from the gradient of all the records.
@@ -275,7 +282,7 @@ class FewRoundRaCO(ClippedDescent):
         return self.geometry.limited(gradient, self.settings.learning_rate)
 
     def _shrink_bends(self, direction: Floats, noise: float) -> Floats:
-        """Return the step's direction, without the bends of shape functions that may be noise."""
+        """Return the step's direction, less any bending of an additive model that may be noise."""
         geometry, learning_rate = self.geometry, self.optimizer.learning_rate
         if not (isinstance(geometry, WhitenedGeometry) and self.settings.sets_step_sizes):
             return direction
@@ -285,7 +292,7 @@ class FewRoundRaCO(ClippedDescent):
         return self.shrinkage.shrink(learning_rate * direction, *errors) / learning_rate
 
     def _filter_histogram(self, release: Release, centred: Floats) -> Floats:
-        """Add a step's centred histogram to the filter, and return the estimated histogram."""
+        """Return the histogram of predictions, after a Kalman update with a step's centred one."""
         sample_rate, sizes, classes = release.sample_rate, self.sizes, centred.shape[1]
         sigma = self.plan.sigma(release, "histogram") / sample_rate
         measured = NoisyHistogram.released(centred / sample_rate, sizes, sigma, 0.0)
@@ -296,7 +303,7 @@ class FewRoundRaCO(ClippedDescent):
         return np.asarray(sizes[:, None] * rates / rates.sum(axis=1, keepdims=True))
 
     def _step_estimates(self, release: Release, sums: Sums, mass: Floats) -> StepEstimates:
-        """Record a step's boundary counts and slopes, and return the updated estimates."""
+        """Return the estimates that the multipliers' update needs, refreshed from a step's sums."""
 
         def scaled_up(statistic: str) -> tuple[Floats, float, Floats]:
             """Return a sum and its noise, scaled up from the sample, and the strata's sizes."""
@@ -316,7 +323,10 @@ class FewRoundRaCO(ClippedDescent):
         return StepEstimates(histogram, self.sizes, self.total, densities, peak, loss_scale, sigmas)
 
     def _with_evaluation_noise(self, mass: Floats) -> NoisyHistogram:
-        """Return the histogram with the errors that the private evaluations will have."""
+        """Return the histogram of predictions, annotated with the private evaluations' errors.
+
+        No noise is added to `mass`. The errors tell training how far inside each bound to aim.
+        """
         plan, fit = self.plan, fit_of(self.effective_parameters, self.total)
         on_split = split_evaluation(plan)
         if not (on_split and plan.set_aside):
@@ -331,20 +341,26 @@ class FewRoundRaCO(ClippedDescent):
 
     @property
     def _class_shares(self) -> Floats:
-        """Each class's share of the records. A class hidden by the noise gets the noise's size."""
+        """Each class's share of the records, from counts raised to at least their noise level."""
         partition = self.plan.strata.partitions[0]
         counts = self.sizes[partition.span].reshape(-1, partition.labels).sum(axis=0)
         return np.asarray(counts / counts.sum())
 
     @property
     def _curvatures(self) -> Floats:
-        """The loss's curvature for each logit. Penalties act only near the decision threshold."""
+        """The curvature of the loss for each logit, including the effect of the penalties.
+
+        Penalties act only on records near the decision threshold.
+        """
         centred = self.dual.penalties - np.median(self.dual.penalties, axis=1, keepdims=True)
         mean_penalties = self.sizes @ np.abs(centred) / self.total
         return logit_curvatures(self._class_shares, estimates.TARGET_SLOPE * mean_penalties)
 
     def _gradient_growth(self, power: int) -> float:
-        """Return the mean of a power of the factor by which penalties lengthen the gradients."""
+        """Return the mean over the records of `factor ** power`.
+
+        `factor` is how many times longer the constraints' penalties make a record's gradient.
+        """
         factors = 1 + np.ptp(self.dual.penalties, axis=1)
         return float(1 + self.sizes @ (factors**power - 1) / self.total)
 
@@ -352,7 +368,8 @@ class FewRoundRaCO(ClippedDescent):
     def _clip_scale(self) -> float:
         """The factor on the clipping norm that keeps the penalties from being clipped away.
 
-        It is the mean of the gradients' growth factors, with each record weighted by its own
-        factor. So a high penalty on a few records counts in proportion to its effect.
+        The constraints' penalties lengthen each record's gradient by some factor. This is the mean
+        of those factors, with each record weighted by its own factor. So a high penalty on a few
+        records counts in proportion to its effect.
         """
         return self._gradient_growth(2) / self._gradient_growth(1)

@@ -21,13 +21,22 @@ _NARROWEST_CLIP = 0.35
 Most gradients are then clipped, and so use all of their sensitivity. A lower norm gains nothing.
 """
 _WIDENING_FLOOR = 0.18
-"""The whitening floor below which clipping does more harm than noise, so that the norm widens."""
+"""The whitening floor (a measure of noise) below which the clipping norm widens.
+
+With so little noise, clipping does more harm than the noise does.
+"""
 _WIDENING_POWER = 1 / 3
 """The clipping norm doubles for each eightfold fall in noise, so the total noise still falls."""
 _NARROWING_NOISE = 5e-4
-"""Without whitening, the noise at which the norm begins to narrow: 8,000 rows at epsilon 1."""
+"""Without whitening, the noise at which the clipping norm begins to narrow.
+
+It is the noise for 8,000 rows at epsilon 1.
+"""
 _WIDEST_UNWHITENED_CLIP = 0.8
-"""Without whitening, the norm under little noise, over a row's. Adam gains nothing from more."""
+"""Without whitening, the clipping norm under little noise, as a share of a typical row's norm.
+
+Adam gains nothing from a wider norm.
+"""
 _FEW_COLUMNS = 15
 """The number of columns up to which a wide table's steps are not shortened."""
 _MAX_LOGIT_NOISE = 0.22
@@ -40,7 +49,7 @@ A rare class's curvature grows many times over along such a move, so a longer mo
 _MAX_MOVE_BY_ONE_FEATURE = 3.0
 """The most that one gradient moves a row's logit through a single rare category or flag."""
 _REVERSED, _STEADY = -0.3, 0.7
-"""The agreements between successive gradients below which they reverse, and above which they hold.
+"""Successive gradients are reversed below the first agreement, and steady above the second.
 
 An agreement is 1 for equal gradients, and -1 for opposite ones.
 """
@@ -50,9 +59,12 @@ _CURVATURE_RISE, _CURVATURE_FALL = 2.0, 0.7
 The curvature rises faster than it falls, because oscillating steps do harm.
 """
 _MAX_CURVATURE_FACTOR = 100.0
-"""The cap on a curvature's rise. It is needed as rounding reverses a settled model's gradient."""
+"""The cap on the factor by which a logit's assumed curvature rises.
+
+It is needed because rounding errors keep reversing the gradient of a converged model.
+"""
 _BEND_THRESHOLD = 0.75
-"""The share of the length that noise alone would give a shape function's bend that is subtracted.
+"""What is subtracted from a shape function's bend, as a share of the bend of noise alone.
 
 Subtracting all of it would leave half of the false bends at zero, but cost true bends more.
 """
@@ -95,13 +107,14 @@ class Geometry(Stateful):
 
         Args:
             noise: The standard deviation of the noise in an entry of the mean of all the steps'
-                gradients, at a clipping norm of 1, divided by how balanced the classes are.
+                gradients, at a clipping norm of 1. It is divided by the classes' balance, which is
+                1 for two classes of equal size and lower if a class is rare.
         """
         narrowing = math.pow(1 + noise / _NARROWING_NOISE, -_WIDENING_POWER)
         return max(_WIDEST_UNWHITENED_CLIP * narrowing, _NARROWEST_CLIP) * self.row_norm
 
     def unwhitened(self, move: Floats) -> Floats:
-        """Return the change in the model's parameters that corresponds to a move in this space.
+        """Return a step in the (possibly whitened) space as a change in the model's parameters.
 
         Args:
             move: A step or a direction in this space.
@@ -110,7 +123,7 @@ class Geometry(Stateful):
 
 
 class WideGeometry(Geometry):
-    """The features' own space, for a linear model with too many features to whiten.
+    """The unwhitened feature space, for a linear model with too many features to whiten.
 
     Steps get shorter as the number of columns grows, because every column moves the logit.
 
@@ -126,7 +139,7 @@ class WideGeometry(Geometry):
 class WhitenedGeometry(Geometry):
     """The space in which the features are centred, and their covariance is about the identity.
 
-    Until `adopt` is called, it is the features' own space.
+    Until `adopt` is called, the features are left as they are.
 
     Args:
         outputs: The number of logits.
@@ -156,11 +169,11 @@ class WhitenedGeometry(Geometry):
         self.step_scale = 1 / min(outputs, 2)  # A gap between two logits moves twice as far as one.
 
     def adopt(self, found: WhiteningEstimate, mean: Floats) -> None:
-        """Start using the whitening that was estimated from the preliminary statistics.
+        """Start using a whitening matrix that was estimated from the features' noisy moments.
 
         Args:
             found: The whitening matrix, and what is known about the whitened rows.
-            mean: The mean row, by which the matrix centres.
+            mean: The mean encoded row, which the matrix subtracts from each row.
         """
         self.whitening_matrix, self.covariance, self.rare_values, _, _ = found
         self.mean, self._floor, self.directions = mean, found.floor, found.directions
@@ -174,8 +187,9 @@ class WhitenedGeometry(Geometry):
     def detect_overshoot(self, gradient: Floats, noise: Floats | float) -> None:
         """Raise a logit's assumed curvature if its gradient has reversed, and lower it if steady.
 
-        A rare class's curvature along its own rows is many times what its share suggests, so its
-        steps can oscillate.
+        A reversed gradient means that the last step overshot, and a higher curvature shortens the
+        next steps. A rare class's curvature along its own rows is many times what its share of the
+        records suggests, so its steps can oscillate.
 
         Args:
             gradient: The step's mean gradient, as (logits, features).
@@ -236,7 +250,8 @@ class ShapeShrinkage(Stateful):
     A shape function is a straight line plus hat functions that let it bend. The steps of its hats'
     weights are added up, and the function bends only by the part of that sum which exceeds a
     threshold. This is Xiao's regularised dual averaging (JMLR 11, 2010), with a group for each
-    shape function. It works in the whitened space, where the hats hold only what no line can.
+    shape function. It works in the whitened space, where the hats express only what no straight
+    line can.
 
     Args:
         schema: The description of the table.
@@ -247,7 +262,10 @@ class ShapeShrinkage(Stateful):
     noise_variance: Floats = saved("noise")
     """For each logit, the variance of the privacy noise in an entry of `summed_moves`."""
     sampling_sigma: Floats = saved("sampling")
-    """The standard deviation of its sampling error, which repeats in every step and so adds up."""
+    """The standard deviation of the sampling error in an entry of `summed_moves`.
+
+    The same error repeats in every step, so the standard deviations add up.
+    """
 
     def __init__(self, schema: Schema) -> None:
         spans = schema.feature_slices
@@ -255,7 +273,7 @@ class ShapeShrinkage(Stateful):
         self.summed_moves, self.noise_variance, self.sampling_sigma = np.zeros((3, 1, 1))
 
     def shrink(self, move: Floats, noise: Floats, sampling: Floats, variances: Floats) -> Floats:
-        """Record a proposed move, and return the part of it that the model should make.
+        """Record a proposed step of an additive model, and shrink the bends that may be noise.
 
         Args:
             move: The proposed move in the whitened space, as (logits, features).
@@ -277,7 +295,7 @@ class ShapeShrinkage(Stateful):
         return self._shrunk_sum(variances) - before
 
     def _shrunk_sum(self, variances: Floats) -> Floats:
-        """Return `summed_moves`, with each shape function's hats soft-thresholded as a group."""
+        """Return `summed_moves`, with each shape function's bend soft-thresholded as one group."""
         shrunk = self.summed_moves.copy()
         for hats in self._hats:
             error = self.noise_variance + _SAMPLING_SHARE * self.sampling_sigma**2 * variances[hats]

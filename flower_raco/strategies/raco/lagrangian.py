@@ -15,7 +15,10 @@ from flower_raco.core.base.arrays import Floats, Ints
 
 
 class LinearisedConstraints:
-    """All the constraints' inequalities, approximated as linear functions of the histogram.
+    """The constraints' inequalities, as linear approximations in the histogram of predictions.
+
+    The histogram counts the records that are predicted as each class, in each stratum (combination
+    of label and group).
 
     Args:
         constraints: The inequalities of each constraint.
@@ -45,7 +48,7 @@ class LinearisedConstraints:
         """How far each inequality is past its bound. It is negative if the inequality holds."""
 
     def slopes(self, indices: Ints) -> Floats:
-        """Differentiate some inequalities' excesses with respect to the histogram.
+        """Differentiate some inequalities with respect to the histogram of predictions.
 
         Args:
             indices: The indices of the inequalities.
@@ -62,10 +65,10 @@ class LinearisedConstraints:
         return np.asarray(slopes - slopes.mean(axis=-1, keepdims=True))
 
     def excess_change(self, change: Floats) -> Floats:
-        """Return the change in each inequality's excess that a change in the histogram causes.
+        """Return how much further past its bound each inequality goes if the predictions change.
 
         Args:
-            change: The change in the histogram, as (strata, classes).
+            change: The change in the histogram of predictions, as (strata, classes).
         """
         own_changes = (change[constraint.partition.span] for constraint in self._constraints)
         parts = zip(self._matrices, self._slopes, own_changes, strict=True)
@@ -96,7 +99,7 @@ def by_constraint(constraints: Sequence[Inequalities], values: Floats) -> list[F
 
 
 def inequality_names(constraints: Sequence[Inequalities]) -> list[str]:
-    """Return a name for each inequality, by which a warm start looks up its multiplier.
+    """Return a name for each inequality, by which a later run finds its Lagrange multiplier.
 
     A name is the same in any run with that constraint, whatever the bound.
 

@@ -64,7 +64,7 @@ class PublishedSettings(DescentSettings):
 
 
 class PublishedRaCO(ClippedDescent):
-    """The paper's algorithm: DP-SGD on the Lagrangian, and gradient ascent on its multipliers."""
+    """RaCO-DP as published: DP-SGD on the Lagrangian, and gradient ascent on its multipliers."""
 
     settings: PublishedSettings
     multipliers: Floats = saved("multipliers")
@@ -72,7 +72,7 @@ class PublishedRaCO(ClippedDescent):
     penalties: Floats = saved("prices")
     """What predicting each class adds to a record's loss, as (strata, classes)."""
     smoothed: Floats = saved("smoothed")
-    """A running mean of the steps' histograms."""
+    """A running mean of the steps' histograms of predicted probabilities."""
     batch_size: float = saved("batch_size", 0.0)
     """The mean size of a sample according to the noisy histograms. True sizes are private."""
 
@@ -119,7 +119,7 @@ class PublishedRaCO(ClippedDescent):
         self.clipper.adapt(sums, batch_size)
 
     def _ascend(self, histogram: Floats, sigma: float) -> None:
-        """Update the penalties and the multipliers from a step's noisy soft histogram."""
+        """Update the penalties and multipliers from a step's noisy sums of probabilities."""
         step = self.optimizer.steps + 1
         size = histogram[self.plan.strata.partitions[0].span].sum()
         self.batch_size += float(size - self.batch_size) / step
@@ -132,7 +132,7 @@ class PublishedRaCO(ClippedDescent):
         self.multipliers[self._may_have_no_rows(sigma)] = 0
 
     def _may_have_no_rows(self, sigma: float) -> Mask:
-        """Mark the inequalities about rows with an undeclared group, if there may be none."""
+        """Mark the inequalities about a blank or undeclared group that may have no rows."""
         histogram = NoisyHistogram(self.smoothed, sigma, sigma * self.smoothed.shape[1] ** 0.5)
         masks = [
             c.inequalities_using(undeclared.possibly_empty(c, histogram)) for c in self.constraints

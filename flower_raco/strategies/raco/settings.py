@@ -33,7 +33,7 @@ _SHARES = {
 """Each statistic's share of the budget under constraints. The gradients get the rest.
 
 The counts get a large share because the rates of small groups need it. "near_count" is the boundary
-count.
+count, a soft count of the records near the decision threshold.
 """
 _FREE_SHARES = {
     "sizes": 0.02,
@@ -42,9 +42,9 @@ _FREE_SHARES = {
     "histogram": 0.02,
     "evaluation": 0.04,
 }
-"""The shares without constraints, where the counts serve only to report the accuracy."""
+"""The budget's shares for a job without constraints, whose counts only report the accuracy."""
 _MEANS_WITHOUT_WHITENING = 0.02
-"""The share of the feature means if they serve only to find the unused one-hot features."""
+"""The feature means' share of the budget if they serve only to find unused one-hot features."""
 _ADAM_IN_FEW_STEPS = {"learning_rate": 0.3, "momentum": 0.5}
 """The defaults if a job chooses Adam for a whitened model, which takes only a few steps."""
 _MAX_ADAPTER_SHARE = 0.1
@@ -85,7 +85,10 @@ class FewRoundSettings(RaCOSettings):
 
 
 class WideSettings(FewRoundSettings):
-    """The defaults for a table whose feature moments would be too many to send, and too noisy."""
+    """The defaults for a table with too many features to whiten.
+
+    The features' second moments would be too many to send, and too noisy.
+    """
 
     steps: Steps = 77
     optimizer: OptimizerName = "adam"
@@ -96,7 +99,7 @@ class WideSettings(FewRoundSettings):
 
 
 class NetworkSettings(WideSettings):
-    """The defaults for a user's network, which may be deep and so takes many short steps."""
+    """The defaults for a user's own network, which may be deep and so takes many short steps."""
 
     steps: Steps = 224
     sample_rate: SampleRate = 0.25
@@ -128,7 +131,10 @@ class PerceptronSettings(NetworkSettings):
 
 
 class ArrayPerceptronSettings(PerceptronSettings):
-    """The defaults for the built-in MLP on arrays, where it has more to learn than on a table."""
+    """The defaults for the built-in MLP on arrays, such as images.
+
+    It has more to learn there than on a table.
+    """
 
     learning_rate: Hyperparameter = 0.06
     schedule: Schedule = "cosine"

@@ -2,7 +2,8 @@
 
 With whitened features, gradient descent needs only a few steps. The *floor* is added to every
 variance before whitening. It grows with the noise, so a small table is hardly whitened, and a large
-table is whitened fully. The *hats* are the features by which an additive model's effects bend.
+table is whitened fully. The *hats* are the piecewise linear features that let an additive model's
+shape functions bend.
 """
 
 import math
@@ -17,13 +18,16 @@ from flower_raco.strategies.averages import one_hot_features
 from flower_raco.strategies.descent.typical_row import TypicalRow
 
 WHITENING_FLOOR = 0.22
-"""The whitening floor, as a share of the largest eigenvalue of the noise in the moments.
+"""What is added to each variance before whitening, as a share of the noise's top eigenvalue.
 
 A higher floor leaves collinear columns unfitted after the few steps. With a lower floor, a
 correlation that the noise hides would be stretched until the steps along it oscillate.
 """
 _MIN_FLOOR = 1e-7
-"""The floor without noise. It allows a stretch of 3,000, which the sites' arithmetic can handle."""
+"""The floor in a run without noise. It lets whitening scale a direction by up to 3,000.
+
+The sites' arithmetic can handle that factor.
+"""
 _DAMPING_ROWS = 150
 """Without noise, a one-hot or hat feature's variance rises as if this many more rows had it.
 
@@ -31,13 +35,16 @@ The few steps then hold back a rare category's effect about as much as scikit-le
 penalty does. Otherwise a small table would get a worse model from a larger budget.
 """
 _DAMPING_RELIEF = 3.0
-"""The multiple of the floor that is subtracted from that rise, since noise also shortens steps."""
+"""The multiple of the whitening floor that is subtracted from the rise of `_DAMPING_ROWS`.
+
+Less damping is needed under noise, since noise also shortens the steps.
+"""
 _ROUNDING_VARIANCE = 1e-9
 """A variance that can be explained by the sites' rounding of the features to 16 bits."""
 _PRIOR_VARIANCE_SHARE = 0.3
 """A numeric column's prior variance, as a share of the largest variance that its mean allows."""
 _MIN_PRIOR_VARIANCE = 0.01
-"""What is added to that prior, so that a mean at a bound cannot overrule the released variance."""
+"""Added to a prior variance, so that a mean at a bound cannot overrule the released variance."""
 _HAT_COVARIANCE_SHARE = 0.7
 """The hats' covariance as a share of one-hot features', since a row is split between two hats."""
 _HAT_DIVISOR, _HAT_DIVISOR_PER_FLOOR = 1.5, 4.0
@@ -73,18 +80,19 @@ def whiten(
 ) -> WhiteningEstimate:
     """Return the matrix that centres the features and makes their covariance about the identity.
 
-    A blank or an unused one-hot feature is first replaced by its column's typical value. No
-    direction is stretched by more than 1 / sqrt(floor). The hats are whitened last, and keep only
-    what the other features cannot explain. So if their whitened weights are 0, every shape function
-    is straight.
+    A blank or an unused one-hot feature is first replaced by its column's typical value. A floor
+    that grows with the noise is added to every variance, so no direction is stretched by more than
+    1 / sqrt(floor). The hats, the features that let an additive model's shape functions bend, are
+    whitened last, and keep only what the other features cannot explain. So if their whitened
+    weights are 0, every shape function is straight.
 
     Args:
         schema: The description of the table.
-        row: The typical row.
+        row: The typical row, from the features' noisy means.
         moments: The noisy mean of the outer product of each row with itself.
         sigma: The standard deviation of the noise in each entry of `moments`.
         balance: How balanced the classes are, from near 0 up to 1 for two classes of equal size.
-        total: The released number of records, plus the number that a warm start counts as.
+        total: The noisy number of records, plus the number of records that a warm start is worth.
     """
     mean, filling = row.mean(schema), _filling_matrix(schema, row)
     is_hat, is_used = np.zeros(schema.width, bool), ~row.is_unused
@@ -128,12 +136,13 @@ def largest_noise(sigma: float, width: int) -> float:
 def prior_covariance(schema: Schema, row: TypicalRow, released: Floats, sigma: float) -> Floats:
     """Return the covariance of the rows, with blanks filled, if the columns were independent.
 
-    It follows from the means. Only the variances of numbers and embeddings also use the release.
+    It follows from the features' means. Only the variances of numeric and embedding columns also
+    use `released`.
 
     Args:
         schema: The description of the table.
-        row: The typical row.
-        released: The noisy covariance of the filled rows.
+        row: The typical row, from the features' noisy means.
+        released: The noisy covariance of the rows, with blanks filled.
         sigma: The standard deviation of the noise in each released entry.
     """
     prior = np.diag(row.blank * (1 - row.blank))
@@ -162,7 +171,7 @@ def _one_hot_covariance(shares: Floats) -> Floats:
 
 
 def _filling_matrix(schema: Schema, row: TypicalRow) -> Floats:
-    """Return the matrix that adds a column's typical value where it is blank or unused in a row."""
+    """Return the matrix that fills a row's blanks and unused categories with typical values."""
     filling, needs_filling = np.eye(schema.width), row.is_unused | (row.blank > 0)
     for span in schema.feature_slices.values():
         filling[span, span] += np.outer(needs_filling[span], row.filled[span])
@@ -187,7 +196,10 @@ def _denoised(released: Floats, prior: Floats, sigma: float, is_used: Mask) -> F
 def _stretch(
     covariance: Floats, floor: float, is_used: Mask, is_hat: Mask, balance: float
 ) -> Floats:
-    """Return the matrix that whitens centred rows: the linear features first, and then the hats."""
+    """Return the matrix that whitens centred rows.
+
+    It whitens the linear features first, and then the hat features of an additive model.
+    """
     linear, hats = np.flatnonzero(is_used & ~is_hat), np.flatnonzero(is_hat)
     stretch = np.diag((covariance.diagonal() + floor) ** -0.5)
     stretch[-1, -1] = (1 + floor) ** -0.5
@@ -202,7 +214,7 @@ def _stretch(
 
 
 def _inverse_root(covariance: Floats, floor: float) -> Floats:
-    """Return the symmetric inverse square root of the covariance plus the floor.
+    """Return the symmetric inverse square root of `covariance + floor * identity`.
 
     The symmetric root is unique, so rounding cannot flip the sign of a direction in it. Without
     noise, a direction in which the rows do not vary at all is left unscaled.
