@@ -246,8 +246,8 @@ def calibrate_wishart(epsilon: float, delta: float, dimension: int) -> tuple[int
     The noise is a multiple of G G^T, for a normal matrix G, and is added to a sum of z z^T. Any
     number of columns and variance that `wishart_delta` allows would be equally private, so the
     choice affects only accuracy. The noise's mean acts as a ridge penalty, which the coordinator
-    can subtract. Some number of columns gives the smallest mean. More columns leave less variation
-    around the mean, though with little gain beyond a few times as many.
+    can subtract. This finds the number of columns that gives the smallest mean, and takes a fixed
+    multiple of it, because more columns leave less variation around the mean.
 
     Args:
         epsilon: The budget's epsilon.

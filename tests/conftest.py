@@ -74,6 +74,20 @@ def image_encoder(tmp_path_factory):
     return write_image_encoder(tmp_path_factory.mktemp("image"))
 
 
+@pytest.fixture(autouse=True)
+def unrendered_curves(request, monkeypatch):
+    """Draw the training curves, but render them only in the report's tests and the second tier.
+
+    Rendering takes longer than most of the tests' trainings do.
+    """
+    from matplotlib.figure import Figure
+
+    from flower_raco.report.plots import TrainingCurves
+
+    if request.path.parent.name != "report" and not request.node.get_closest_marker("integration"):
+        monkeypatch.setattr(TrainingCurves, "image", lambda plot, _: plot.draw(Figure()) or b"")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

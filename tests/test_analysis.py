@@ -43,6 +43,7 @@ def test_a_state_outlasts_a_rename_and_holds_only_what_is_declared():
     ],
 )
 @pytest.mark.filterwarnings("ignore:adaptive-clipping only measures")
+@pytest.mark.integration
 def test_an_algorithm_declares_all_that_it_needs(tmp_path, strategy):
     """It is stopped after every round, so whatever it left undeclared would be lost each time."""
     trained, rows = job(PARITY, strategy={"steps": 7, **strategy}), table(3000)

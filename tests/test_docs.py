@@ -29,6 +29,7 @@ SHELL_PAGES = "drafting", "usage", "predicting", "updating", "queries"
 PYTHON_PAGES = "privacy", "constraints", "flower", "models", "scikit-learn", "queries"
 
 
+@pytest.mark.integration
 def test_the_readme_and_the_manuals_examples_run(cli, monkeypatch):
     monkeypatch.setattr("flower_raco.queries.synthesize.mixture.FIT_STEPS", 20)
     Path("job.toml").write_text(blocks("README.md", "toml")[0])
@@ -44,6 +45,7 @@ def test_the_readme_and_the_manuals_examples_run(cli, monkeypatch):
 
 
 @pytest.mark.skipif("FLOWER_RACO_DATA" not in os.environ, reason="needs FLOWER_RACO_DATA")
+@pytest.mark.integration
 def test_the_tutorial_leads_from_the_raw_file_to_the_export(tmp_path):
     packed = Path(os.environ["FLOWER_RACO_DATA"], "diabetes_130/diabetic_data.csv.gz").read_bytes()
     (tmp_path / "diabetic_data.csv").write_bytes(gzip.decompress(packed))
@@ -115,6 +117,7 @@ def test_the_database_site_trains(tmp_path):
     assert run.report["records"] == pytest.approx(4000, abs=400)  # The noise is not seeded.
 
 
+@pytest.mark.integration
 def test_a_wheel_runs_the_demo_from_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)

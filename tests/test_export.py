@@ -279,6 +279,7 @@ def test_a_users_own_model_is_refused_without_running_its_factory(trained):
         export_onnx(Run(Job.checked(tables, "the job"), {}, run.report, run.history), "model.onnx")
 
 
+@pytest.mark.integration
 def test_only_exporting_imports_onnx_and_a_linear_model_needs_no_torch(folder):
     code = f"""
 import sys

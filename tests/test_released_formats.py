@@ -181,6 +181,7 @@ STOPPED = {
 
 
 @pytest.mark.parametrize("name", STOPPED)
+@pytest.mark.integration
 def test_a_stopped_run_finishes_its_plan_also_if_it_stops_again(tmp_path, name):
     folder, (train, changes) = copied(tmp_path, "release-0.5"), STOPPED[name]
     manifest, state = read_checkpoint(folder / name / "checkpoint.safetensors")

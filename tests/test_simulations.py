@@ -10,6 +10,8 @@ from simulations import satisfaction, timing
 from simulations.__main__ import app
 from simulations.runner import Runner, grid
 
+pytestmark = pytest.mark.integration
+
 needs_data = pytest.mark.skipif(
     "FLOWER_RACO_DATA" not in os.environ, reason="needs FLOWER_RACO_DATA"
 )

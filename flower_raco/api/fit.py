@@ -83,7 +83,7 @@ def fit(
             of `data`.
         images: The folder that image paths are relative to. By default, each file's own folder.
         start: An earlier run, or its folder. Training starts from that run's weights and the
-            per-stratum penalties that enforced its constraints.
+            Lagrange multipliers of its constraints.
         ledger: A file that tracks a lifetime privacy budget. The run is charged to it, and is
             refused if it would exceed that budget.
         resume: Continue the stopped run in `out`, at no extra privacy cost.

@@ -189,7 +189,7 @@ def _approvals(
     site: SitePath = _SITE_FILE,
     as_json: arg.AsJson = False,
 ) -> None:
-    """List the jobs that this site has approved and the runs used, or withdraw an approval."""
+    """List this site's approved jobs and how many runs each has left, or withdraw one."""
     from flower_raco.core.site.approvals import Approvals
     from flower_raco.core.site.site_file import SiteFile
     from flower_raco.report.text import table

@@ -246,8 +246,8 @@ class Sites:
             self._invite_at[node] = float("inf")
         elif self.roster and entry not in self.roster:
             raise SiteError(
-                f"{site_phrase([entry.site])} is not as it enrolled: its key or privacy ledger has "
-                "changed since this run began, or the seed was left out or added"
+                f"{site_phrase([entry.site])} has another key or ledger than when this run "
+                "began; restore them. In a simulation, resume with the `seed` that it began with"
             )
         elif not self.roster and self._enrolled.get(entry.site, entry) != entry:
             raise SiteError(f"two nodes call themselves {entry.site!r}; give each its own name")

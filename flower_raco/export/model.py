@@ -50,7 +50,7 @@ def model_of(run: Run) -> onnx.ModelProto:
             else "it was saved without one"
         )
         what = "the ONNX file has no `risk` output, and its `probabilities` are the raw `scores`"
-        warnings.warn(f"{what}: this run has no calibration, since {why}", stacklevel=2)
+        warnings.warn(f"{what}: this run has no calibrated probabilities, as {why}", stacklevel=2)
     model = graph.model(producer_name="flower-raco", producer_version=version("flower-raco"))
     onnx.helper.set_model_props(model, _metadata(schema, report, inputs))
     return model

@@ -111,16 +111,18 @@ class TrainingCurves(Plot):
         constraints, by_class = report.constraints, history.filter(like="class_accuracy_")
         has_classes = bool(report.classes) and not by_class.empty
         top_rows = 2 if has_classes else 1
-        figure.set_size_inches(9, 2.3 * (top_rows + len(constraints)))
-        figure.set_layout_engine("constrained")
-        grid = figure.add_gridspec(top_rows + len(constraints), 2)
+        height = 2.5 * (top_rows + len(constraints))
+        figure.set_size_inches(9, height)
+        # Margins are fixed, because a layout engine would draw the whole figure twice.
+        margins = {"left": 0.07, "right": 0.98, "bottom": 0.55 / height, "top": 1 - 0.5 / height}
+        grid = figure.add_gridspec(top_rows + len(constraints), 2, hspace=0.65, **margins)
 
         def panel(row: int, columns: int | slice, title: str, curve: str | None = None) -> "Axes":
             axes = figure.add_subplot(grid[row, columns])
             if curve:
                 axes.plot(history["round"], history[curve], color=BLUE)
             title = textwrap.fill(legible(title), 55, max_lines=2)
-            axes.set_title(title, loc="left", size=10, parse_math=False)
+            axes.set_title(title, loc="left", size=10, y=1, parse_math=False)
             axes.set_xlabel("round", size=9)
             axes.tick_params(labelsize=9)
             axes.spines[["top", "right"]].set_visible(False)
@@ -151,6 +153,7 @@ class TrainingCurves(Plot):
             axes.plot(rounds, curve, color="0.8", lw=0.8)
         lines = [axes.plot(rounds, curves.iloc[:, index], lw=1.2)[0] for index in worst]
         names = [legible(str(self.report.classes[index].value))[:20] for index in worst]
+        axes.set_position(axes.get_position().shrunk(0.68, 1))  # Leave room for the legend.
         legend = axes.legend(
             lines,
             names,

@@ -15,6 +15,7 @@ from flower_raco.report.plots import Plot
 from helpers import PARITY, job, quick_job, table
 
 
+@pytest.mark.integration
 def test_a_frontier_spends_one_epsilon_on_models_that_meet_their_bounds(cli):
     Path("job.toml").write_text(job(PARITY).to_toml())
     (rows := table(30_000)).to_csv("a.csv", index=False)
@@ -78,6 +79,7 @@ def test_a_search_picks_a_good_setting_and_charges_the_losers_too(cli):
         lambda *given, **how: tune(*given, {"strategy.optimizer": ["sgd", "adam"]}, **how),
     ],
 )
+@pytest.mark.integration
 def test_a_stopped_series_resumes_to_the_same_result(act, stop, tmp_path, monkeypatch):
     monkeypatch.setattr(Plot, "image", lambda *_: b"")  # Drawing takes longer than training.
 

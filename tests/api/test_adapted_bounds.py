@@ -78,6 +78,7 @@ CASES = {
 @pytest.mark.parametrize(
     ("case", "kind"), [*((case, "linear") for case in CASES), ("several", "additive")]
 )
+@pytest.mark.integration
 def test_every_kind_is_within_its_bound_and_reported_exactly(case, kind):
     rows, (constraints, metrics) = site(1200, 1), zip(*CASES[case], strict=True)
     own = adapt(shared(*constraints, kind=kind), rows)
@@ -131,6 +132,7 @@ def test_people_count_once_each():
     )
 
 
+@pytest.mark.integration
 def test_of_bounds_in_conflict_none_is_worse_than_it_was():
     rows, run = site(500, 7), shared(RECALL | {"bound": 0.99}, PRECISION)
     before, own = run.evaluate(rows)["constraints"], adapt(run, rows)

@@ -16,6 +16,8 @@ from simulations.flower_processes import Flower, wait_until
 
 from helpers import PARITY, approve, blocks, edit, job, make_sites, statement, table, write_loans
 
+pytestmark = pytest.mark.integration
+
 NAMES = ["north", "south"]
 
 # Its ServerApp is flower-raco's own, so the site is sent messages that it answers.

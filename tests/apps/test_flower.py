@@ -36,6 +36,7 @@ def test_each_ready_app_is_what_the_template_writes(name):
     "name",
     [pytest.param(name, marks=[pytest.mark.slow] * (name != "raco")) for name in STRATEGY_NAMES],
 )
+@pytest.mark.integration
 def test_a_seeded_run_on_ray_matches_the_one_in_process(tmp_path, adult, name):
     with Flower(tmp_path, simulation=True) as flower:
         log = flower.flwr(
@@ -75,6 +76,7 @@ def assert_one_whole_plan(sites, run):
 
 
 @pytest.mark.parametrize("count", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.integration
 def test_supernodes_train_with_tls_and_node_authentication(tmp_path, count):
     with Flower(tmp_path) as flower:
         sites = deploy(flower, tmp_path, steps=2, names=NAMES[:count])

@@ -13,6 +13,8 @@ from simulations.flower_processes import Flower
 
 from helpers import blocks
 
+pytestmark = pytest.mark.integration
+
 TASK = """
 import torch
 from torch import nn

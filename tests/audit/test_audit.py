@@ -30,6 +30,8 @@ from flower_raco.queries.asking import QueryCoordinator
 from helpers import COLUMNS, PARITY, job
 from networks import NETWORKS, schema_for
 
+pytestmark = pytest.mark.integration
+
 audit = partial(auditing.audit, rounds=80, crowd=200)
 SAMPLED = {"sample_rate": 0.2, "steps": 20}
 QOP = {"name": "qop"}
@@ -189,7 +191,7 @@ def replies_in_doubles(patch):
 
     patch.setattr(noise, "add_noise", add_noise)
     for module in (rounds, observer, auditing):
-        patch.setattr(module, "values_of", lambda words, *_: words.view(np.float64))
+        patch.setattr(module, "real_values", lambda words, *_: words.view(np.float64))
 
 
 def noise_rounded_before_it_is_added(patch):

@@ -154,6 +154,7 @@ def test_too_little_noise_on_those_set_aside_is_caught(monkeypatch):
 
 
 @pytest.mark.usefixtures("no_split_audit")
+@pytest.mark.integration
 def test_a_person_who_changes_both_splits_pays_for_both(cli, monkeypatch):
     """The fault is in a network's plan alone, so `SplitAudit` cannot see it."""
 

@@ -71,12 +71,14 @@ def coverage(compiled, mass, draw):
 
 @pytest.mark.parametrize("records", [2_000, 50_000])
 @pytest.mark.parametrize("constraint", EVERY_KIND, ids=lambda c: dict(c)["kind"])
+@pytest.mark.integration
 def test_each_kinds_interval_covers(constraint, records):
     (compiled, mass, noise), rng = setting([constraint], records), np.random.default_rng(1)
     assert coverage(compiled, mass, lambda: noised(mass, noise, rng)) >= 0.95
 
 
 @pytest.mark.parametrize(("classes", "alike"), [(2, False), (2, True), (3, False)])
+@pytest.mark.integration
 def test_the_intervals_cover_together(classes, alike):
     compiled, mass, noise = setting(EVERY_KIND[:-1:2], 20_000, classes, alike)
     rng = np.random.default_rng(2)

@@ -183,12 +183,13 @@ def test_a_site_that_lost_its_ledger_cannot_rejoin(paths, tmp_path):
         start(DeployedGrid(paths), out=tmp_path / "run", progress=stop_after(2))
     other = make_sites(tmp_path / "anew", {name: table(5) for name in NAMES})
     other["b"].with_name("ledger.sqlite").replace(paths["b"].with_name("ledger.sqlite"))
-    with pytest.raises(UserError, match="site 'b' is not as it enrolled"):
+    with pytest.raises(UserError, match="site 'b' has another key or ledger"):
         start(DeployedGrid(paths), out=tmp_path / "run", resume=True)
 
 
 @pytest.mark.parametrize("variant", ["default", "published"])
 @pytest.mark.parametrize("stop", [0, 1, 9, 14])
+@pytest.mark.integration
 def test_a_resumed_run_is_the_run_that_was_never_stopped(tmp_path, variant, stop):
     trained = job(PARITY, strategy={"variant": variant, "steps": 12})
     options = {"split": 3, "seed": 3, "out": tmp_path / "run"}

@@ -80,6 +80,7 @@ def test_with_no_loss_the_spare_rounds_are_not_made(paths):
     [(1, "survey", "abc"), (2, "survey", "abc"), (6, "step", "abc"), (13, "check", "abc"),
      (14, "check", "abcd")],
 )  # fmt: skip
+@pytest.mark.integration
 def test_a_loss_in_any_round_costs_no_step_and_the_verdicts_say_whom_they_are_about(
     paths, tmp_path, number, release, checked
 ):
@@ -106,6 +107,7 @@ def _metrics(found):
 @pytest.mark.parametrize(
     "strategy", [{"variant": "published"}, {"name": "adaptive-clipping"}], ids=str
 )
+@pytest.mark.integration
 def test_the_other_strategies_go_on_too(paths, strategy):
     trained = job(strategy={"steps": 8, **strategy}, federation=FLEXIBLE | {"held_out": True})
     run = start(paths, silent_from(c=4, d=7), trained)
@@ -129,6 +131,7 @@ def test_a_site_that_has_left_is_no_group(paths):
     ],
     ids=["without the key", "below min_sites", "with no round to fall back on"],
 )
+@pytest.mark.integration
 def test_otherwise_it_waits_and_can_be_resumed(paths, tmp_path, rounds, federation):
     trained = job(PARITY, strategy={"steps": 8}, federation=federation)
     with pytest.raises(UserError, match="no answer from site 'd'"):

@@ -76,6 +76,7 @@ def test_every_backend_and_batch_size_equals_one_record_at_a_time(name, device):
 
 @pytest.mark.parametrize("kind", ["mlp", "cnn", "resnet16"])
 @pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.integration
 def test_the_built_in_models_use_the_layered_backend_and_match_opacus(kind):
     spec = {"shape": [3, 32, 32]}
     model = ModelChoice(kind=kind, micro_batch=4 if kind == "resnet16" else None).build(

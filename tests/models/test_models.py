@@ -160,6 +160,7 @@ def test_memory_for_a_pass_does_not_grow_with_the_batch():
     assert built(lambda: stack(nn.Linear(6, 4000), nn.Linear(4000, 3)), FLAT).micro_batch < 1000
 
 
+@pytest.mark.integration
 def test_a_factory_trains_resumes_and_predicts_from_the_command_line(cli, monkeypatch):
     monkeypatch.delitem(sys.modules, "own_model", raising=False)
     Path("own_model.py").write_text(FACTORY)
@@ -192,6 +193,7 @@ def test_a_factory_trains_resumes_and_predicts_from_the_command_line(cli, monkey
     )
 
 
+@pytest.mark.integration
 def test_a_site_builds_only_the_model_that_it_names_itself(tmp_path):
     def frozen_at(value):
         module = stack(nn.Linear(9, 4), nn.Linear(4, 2))
@@ -215,6 +217,7 @@ def test_a_site_builds_only_the_model_that_it_names_itself(tmp_path):
     assert b"mlp" not in grid.traffic[0][1].content["flower-raco"]["header"]
 
 
+@pytest.mark.integration
 def test_the_image_site_trains_and_skips_a_broken_file_without_a_sign(tmp_path, monkeypatch):
     app = Path(shutil.copytree(ROOT / "clients" / "images", tmp_path / "app"))
     monkeypatch.syspath_prepend(app)

@@ -82,6 +82,7 @@ TRACED = {
 
 
 @pytest.mark.parametrize("words", TRACED)
+@pytest.mark.integration
 def test_an_operation_that_can_fail_is_named(words):
     model = with_a_term(TRACED[words])
     assert fails_on_some_values(model)

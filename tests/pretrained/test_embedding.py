@@ -310,6 +310,7 @@ def test_the_audit_passes_a_job_of_text_and_images(text_encoder, image_encoder):
 
 
 @pytest.mark.skipif("FLOWER_RACO_DATA" not in os.environ, reason="needs FLOWER_RACO_DATA")
+@pytest.mark.integration
 def test_a_real_encoder_tells_real_questions_apart():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     try:

@@ -27,6 +27,8 @@ from encoders import SIZES, VOCABULARY, bert_config, notes, tokenizer
 from helpers import blocks, exact_sums, summation_of
 from networks import SEED
 
+pytestmark = pytest.mark.integration
+
 TOKENS = [
     {"column": "input_ids", "shape": [8], "vocabulary": len(VOCABULARY), "pad": 0},
     {"column": "attention_mask", "shape": [8], "vocabulary": 2, "pad": 0},

@@ -68,6 +68,7 @@ def test_the_published_variant_pays_for_its_histogram_as_a_release_of_its_own():
 @pytest.mark.parametrize(
     ("epsilon", "rate", "steps"), [(0.05, 0.1, 100), (50.0, 0.1, 100), (1.0, 1e-4, 100_000)]
 )
+@pytest.mark.integration
 def test_extreme_settings_calibrate(epsilon, rate, steps):
     plan = make_plan(job(epsilon=epsilon, strategy={"sample_rate": rate, "steps": steps}), 1)
     assert 0.97 * epsilon <= epsilon_of(tuple(plan.releases), 1e-5) <= epsilon

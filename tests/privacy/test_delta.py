@@ -69,6 +69,7 @@ def test_a_coordinator_refuses_before_it_invites_a_site(tmp_path):
     assert (grid.traffic, statement(paths["a"]).charges) == ([], [])
 
 
+@pytest.mark.integration
 def test_the_refusal_of_a_sampled_plan_has_dp_accountings_epsilon(unlimited):
     plan = unlimited(make_plan, job(strategy={"steps": 4, "sample_rate": 0.2}, delta=0.01), 1)
     accountant = PLDAccountant(value_discretization_interval=1e-3)
@@ -103,6 +104,7 @@ def test_the_published_qop_keeps_its_papers_delta_and_no_larger_one():
 
 
 @pytest.mark.parametrize("spend", [fit, frontier, describe])
+@pytest.mark.integration
 def test_a_stopped_run_with_a_large_delta_resumes(unlimited, tmp_path, spend):
     with pytest.raises(KeyboardInterrupt):
         unlimited(spend, quick_job(**LARGE), ROWS, out=tmp_path, progress=stop_after(2))

@@ -183,6 +183,7 @@ def full_database():
     ],
     ids=["numpy", "torch", "checkpoint", "ledger"],
 )
+@pytest.mark.integration
 def test_running_out_gives_one_message_and_a_run_that_resumes(
     cli, tmp_path, owner, name, error, words
 ):

@@ -55,6 +55,7 @@ class Page(HTMLParser):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
+@pytest.mark.integration
 def test_the_page_in_chromium(folder, tmp_path):
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"
     flags += " --disable-background-networking --disable-component-update"

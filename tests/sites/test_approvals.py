@@ -275,6 +275,7 @@ def test_one_wrong_pin_costs_nobody_a_budget(paths, app):
     assert not any(statement(path).charges for path in paths.values())
 
 
+@pytest.mark.integration
 def test_the_image_site_trains_its_own_model_from_its_own_loader(cli):
     from PIL import Image
 

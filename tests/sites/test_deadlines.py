@@ -156,6 +156,7 @@ def test_an_overrun_that_cannot_be_recorded_still_waits(server, clock, monkeypat
     assert clock.time_of(lambda: server.ask(number=2), 13.25) == 20
 
 
+@pytest.mark.integration
 def test_the_process_that_reads_messages_never_holds_a_record(tmp_path, monkeypatch):
     paths = make_sites(tmp_path, {"a": table(5000)})
     approve(paths, quick_job(), seconds=0.05)
@@ -175,6 +176,7 @@ def test_the_process_that_reads_messages_never_holds_a_record(tmp_path, monkeypa
     assert not service.worker.process.is_alive()
 
 
+@pytest.mark.integration
 def test_a_whitening_matrix_is_refused_where_no_deadline_allows_for_one(tmp_path):
     published = quick_job().replace(strategy={"variant": "published", "steps": 2})
     paths = make_sites(tmp_path, {"a": table(50)})
@@ -209,6 +211,7 @@ def test_deadlines_grow_with_max_rows_and_leave_room(server, monkeypatch):
 
 
 @pytest.mark.parametrize(("person", "rate", "least"), [(None, 1e-6, 1), ("id", 0.01, 256)])
+@pytest.mark.integration
 def test_a_timing_run_picks_as_many_rows_as_a_real_sample_may(monkeypatch, person, rate, least):
     asked = job(data={"person": person}, strategy={"steps": 2, "sample_rate": rate})
     plan, picked, sample = make_plan(asked, 1), [], Summation.sample

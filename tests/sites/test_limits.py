@@ -83,6 +83,7 @@ def test_help_imports_neither_torch_nor_flower():
     assert not imported & {"torch", "flwr", "pandas", "sklearn"}
 
 
+@pytest.mark.integration
 def test_ctrl_c_leaves_a_run_that_resumes(cli, tmp_path):
     (tmp_path / "job.toml").write_text(job(PARITY, strategy={"steps": 60}).to_toml())
     table().to_csv(tmp_path / "a.csv", index=False)

@@ -119,6 +119,7 @@ def test_a_guess_from_the_low_bits_is_at_chance(site):
 
 
 @pytest.mark.parametrize(("features", "classes", "rows"), [(19, 2, 2500), (99, 2, 100), (9, 10, 1)])
+@pytest.mark.integration
 def test_one_record_moves_the_clip_count_by_a_half_at_any_threshold(site, features, classes, rows):
     """A matrix product changes its kernel at these sizes, and a single row is summed otherwise."""
     rng, names = np.random.default_rng(0), [f"x{at}" for at in range(features)]
@@ -259,6 +260,7 @@ def test_a_round_that_fails_does_so_with_no_records_too(site, monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [0, 1, 200])
+@pytest.mark.integration
 def test_an_unpaid_enrolment_cannot_fill_the_disk_and_its_refusal_tells_no_count(site, rows):
     plan = plan_of("sizes", columns={f"x{at}": UNIT_RANGE for at in range(8_200)})
     lines = [plan.data.names, *["0" * 8_201] * rows]

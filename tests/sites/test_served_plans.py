@@ -31,6 +31,7 @@ def test_a_large_delta_is_declined_at_enrolment(tmp_path):
     assert not statement(paths["a"]).charges
 
 
+@pytest.mark.integration
 def test_a_network_that_can_fail_is_served_only_if_the_site_file_allows_it(cli, tmp_path):
     model = {"factory": "test_served_plans:factorising", "micro_batch": 8}
     trained = quick_job(federation={"sites": 1}).replace(model=model)

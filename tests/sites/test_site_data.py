@@ -86,6 +86,7 @@ print(*sys.modules)
 
 
 @pytest.mark.parametrize("kind", ["linear", "additive"])
+@pytest.mark.integration
 def test_a_training_round_imports_nothing_heavy(tmp_path, cli, kind):
     paths = make_sites(tmp_path, {name: table(50) for name in NAMES}, rule="gaussian")
     trained = quick_job(PARITY, federation={"sites": NAMES}).replace(model={"kind": kind})

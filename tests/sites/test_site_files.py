@@ -70,8 +70,8 @@ def test_no_well_formed_cell_changes_what_a_supernode_keeps(site, note):
 FLAWS = {
     "an unclosed quote": (b'"open', "row at line 32; close each quoted cell"),
     "text after a quote": (b'"a" b', "row at line 32; close each quoted cell"),
-    "a cell too many": (b"a,b", "line 32 has 7 cells where the header has 6; mend"),
-    "an unquoted line break": (b"a\nb", "line 33 has 1 cells where the header has 6; mend"),
+    "a cell too many": (b"a,b", "line 32 has 7 cells where the header has 6; fix"),
+    "an unquoted line break": (b"a\nb", "line 33 has 1 cells where the header has 6; fix"),
     "bytes that are no text": (b"caf\xe9", "not utf-8 text at line 32; save it as UTF-8"),
 }
 

@@ -136,6 +136,7 @@ def test_a_worker_that_fails_at_its_start_logs_why(pipe, monkeypatch):
     assert (pipe.sent, "ZeroDivisionError" in pipe.file.log.read_text()) == ([], True)
 
 
+@pytest.mark.integration
 def test_the_first_round_of_qop_imports_nothing(tmp_path):
     path = approved(tmp_path, job(strategy={"name": "qop"}))
     paths = [str(ROOT), str(ROOT / "tests" / "sites")]

@@ -88,6 +88,7 @@ def test_the_optimizer_matches_torch(kind, schedule):
 
 
 @pytest.mark.parametrize("strategy", [ADAPTIVE, {}, {"variant": "published"}])
+@pytest.mark.integration
 def test_the_count_is_a_part_of_the_gradients_release(strategy):
     plan = make_plan(job(strategy={**strategy, "clipping": "bounded", "steps": 5}), 1)
     parts = [{part.statistic for part in release.parts} for release, _ in plan.releases]

@@ -206,6 +206,7 @@ def with_housing(rows, seed=0):
     ],
     ids=["linear", "additive", "mlp", "adaptive", "published"],
 )
+@pytest.mark.integration
 def test_an_unused_one_hot_feature_leaves_the_probability_as_it_was(tables):
     rows = with_housing(synthetic(4000, bias=-2.5))
     columns, changes = HOUSING, [{"housing": None}, {"x3": np.nan}, {"housing": "boat"}]

@@ -371,6 +371,7 @@ def test_the_first_two_of_seventeen_steps_set_no_penalty():
     assert algorithm.dual.penalties.any()
 
 
+@pytest.mark.integration
 def test_a_floor_on_two_of_forty_classes_is_met_without_undoing_the_model():
     rng = np.random.default_rng(0)
     labels = rng.integers(40, size=12_000)

@@ -24,6 +24,8 @@ from flower_raco.tools import forecast, proposal
 
 from helpers import PARITY, exact_sums, job, stop_after, summation_of, table
 
+pytestmark = pytest.mark.integration
+
 RECALL = {"kind": "recall", "bound": 0.7}
 ON_RECORDS = PARITY | {"on": "records"}
 

@@ -33,6 +33,7 @@ def accuracy(run, data):
 
 @pytest.mark.parametrize("trust", ["local", "secure", "trusted"])
 @pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.integration
 def test_without_noise_ten_unlike_sites_give_one_sites_model(trust, classes):
     rows = table(3000, classes=classes).sort_values(["sex", "y", "age"])
     edges = [0, 0, 1, 40, 500, 900, 1500, 1600, 2200, 2900, 3000]
@@ -61,6 +62,7 @@ def test_without_whitening_the_spread_over_sites_changes_no_bit():
     ],
 )
 @pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.integration
 def test_without_noise_or_constraints_it_is_logistic_regression(strategy, classes):
     rows, asked = (
         table(1500, classes=classes),
@@ -94,6 +96,7 @@ def test_without_noise_or_constraints_it_is_logistic_regression(strategy, classe
     ],
     ids=lambda c: dict(c)["kind"],
 )
+@pytest.mark.integration
 def test_the_defaults_meet_a_bound_that_a_free_model_misses(constraint):
     rows = ROWS.assign(old=np.where(ROWS["score"] > 0.5, "yes", "no"))
     data = {"columns": COLUMNS | {"old": {"categories": ["no", "yes"], "feature": False}}}
@@ -167,6 +170,7 @@ def test_a_constant_model_is_flagged():
 
 @pytest.mark.parametrize("variant", ["default", "published"])
 @pytest.mark.parametrize(("rows", "epsilon"), [(1, 1.0), (30, 0.001), (200, 1000.0), (3, math.inf)])
+@pytest.mark.integration
 def test_any_size_and_budget_gives_a_finite_model(variant, rows, epsilon):
     constraints = (
         PARITY,
@@ -205,6 +209,7 @@ def test_adult_meets_its_bounds_by_fairlearns_measure(adult):
     assert accuracy(run, test) > 0.82
 
 
+@pytest.mark.integration
 def test_the_published_variant_on_adult(adult):
     training, test = adult
     run = fit(Job.load(JOB, ["strategy.variant=published"]), training, seed=0)

@@ -242,7 +242,7 @@ class Model(Predictor):
 
     @abstractmethod
     def layout(self, parameters: Floats) -> ParameterLayout:
-        """Return where the biases and the first layer are, and whether the model is untrained.
+        """Return the biases' indices, the first layer's shape, and whether the model is untrained.
 
         Args:
             parameters: The initial values of the trained parameters.

@@ -181,21 +181,21 @@ class ParsedTable:
         # Read every row, so that no failure in reading one can depend on the job's classes.
         if schema.input:
             usable &= np.array([not isinstance(array, str) for array in self.arrays], dtype=bool)
-        kept = slice(None) if usable.all() else usable
         inputs: Encoded
         if schema.inputs:  # Stack only usable rows, so a job's huge shape cannot exhaust memory.
             inputs = stack_arrays(list(compress(self.arrays, usable)), schema.inputs)
         else:
-            inputs = self.inputs()[kept]
+            inputs = self.inputs()[slice(None) if usable.all() else usable]
         if schema.person:
             numbered: dict[str, int] = {}
-            people = np.array([numbered.setdefault(name, len(numbered)) for name in people[kept]])
+            people = np.array([numbered.setdefault(name, len(numbered)) for name in people[usable]])
+        # Indexing by a mask copies, so nothing that later inspects this table can change a record.
         return Records(
             inputs=inputs,
-            labels=labels[kept],
-            codes={name: self._codes(name)[kept] for name in schema.coded},
+            labels=labels[usable],
+            codes={name: self._codes(name)[usable] for name in schema.coded},
             people=people.astype(np.int64) if schema.person else np.arange(usable.sum()),
-            targets=self.targets[kept] if schema.range else None,
+            targets=self.targets[usable] if schema.range else None,
         )
 
 

@@ -207,7 +207,7 @@ class _ServingSite(Site):
     def _find_approval(self, training: str, plan: Plan) -> None:
         """Find the run's approval, and refuse a run that did not begin under that approval.
 
-        A new approval has a new snapshot, and a run must not change its records halfway.
+        A new approval has a new copy of the site's records, which a run must not switch to halfway.
         """
         self._approval = self.store.for_training(training, plan)
         if self.ledger.has_begun(training, self.name) and training not in self._approval.use.begun:

@@ -232,6 +232,9 @@ def count_predictions(
 ) -> DeviceArray:
     """Return the records' total weight by stratum (label and groups) and by predicted class.
 
+    A partition is one way to group the records, such as by sex or by age band. Each record is
+    counted once in every partition.
+
     Args:
         strata: The index of each record's stratum, as (partitions, records).
         predicted: The index of each record's predicted class.

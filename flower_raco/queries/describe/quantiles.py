@@ -196,8 +196,8 @@ def rounded(values: Floats, ends: Floats, digits: int, is_integer: bool) -> Floa
     Args:
         values: The numbers to round.
         ends: The lowest and the highest value of the range.
-        digits: The precision. Values keep as many decimals as would give half the range's width
-            this many significant digits.
+        digits: The number of significant digits, counted on half the range's width. A wider range
+            therefore keeps fewer decimals.
         is_integer: Whether the column holds only integers, so that no decimals are kept.
     """
     spread = float(np.ptp(ends)) or abs(float(ends[0])) or 1.0
