@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from dataclasses import dataclass
@@ -86,6 +87,10 @@ def unrendered_curves(request, monkeypatch):
 
     if request.path.parent.name != "report" and not request.node.get_closest_marker("integration"):
         monkeypatch.setattr(TrainingCurves, "image", lambda plot, _: plot.draw(Figure()) or b"")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every collection of garbage would search all the libraries again.
 
 
 def pytest_runtest_setup(item):

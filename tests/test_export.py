@@ -140,6 +140,7 @@ def test_every_kind_of_column_is_encoded_as_predict_does(synthetic, model, withi
         ("resnet16", {"shape": [2, 17, 20], "pixels": True}),
     ],
 )
+@pytest.mark.integration
 def test_a_network_on_arrays_agrees_with_predict(synthetic, kind, spec):
     run = synthetic({"kind": kind, "micro_batch": 1}, input=spec, columns={})
     declared = run.job.data.input

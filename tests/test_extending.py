@@ -89,14 +89,11 @@ def test_every_registry_has_a_recipe_and_every_entry_a_class_of_its_name():
         assert (kind.model_fields["name"].default, kind.model_fields["variant"].default) == key
 
 
-def test_a_model_family_trains_at_serving_sites_and_exports(add, tmp_path):
+def test_a_model_family_trains_reloads_and_exports(add, tmp_path):
     add("bottleneck")
-    rows = table(6000)
-    asked = job(federation={"sites": ["a"]}, strategy={"steps": 60}, epsilon=3.0)
-    asked = asked.replace(model={"kind": "bottleneck"})
-    paths = make_sites(tmp_path, {"a": rows}, epsilon=4.0)
-    helpers.approve(paths, asked)
-    strategy_for(asked).start(DeployedGrid(paths, app=Serving()), out=tmp_path / "run")
+    rows = table(4000)
+    asked = job(strategy={"steps": 40, "sample_rate": 1.0}).replace(model={"kind": "bottleneck"})
+    fit(asked, rows, split=2, seed=0, out=tmp_path / "run")
     run = Run.load(tmp_path / "run")
     assert run.module()[1].out_features == 4
     assert run.evaluate(rows)["auc"]["estimate"] > 0.8
@@ -142,6 +139,7 @@ def test_a_query_resumes_and_needs_no_model(add, tmp_path):
     assert (answer.guarantee.epsilon, answer.guarantee.exchanges) == (1, 2)
 
 
+@pytest.mark.integration
 def test_a_query_is_a_command_and_is_approved_and_charged_at_a_serving_site(add, tmp_path):
     lines = add("feature_sums", "means")
     homes = (

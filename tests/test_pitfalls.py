@@ -65,6 +65,7 @@ def test_the_clip_counts_small_share_still_gives_the_jobs_epsilon():
     assert 0.99 <= accounting.epsilon_of(tuple(plan.releases), 1e-5) <= 1
 
 
+@pytest.mark.integration
 def test_accounting_takes_bounded_memory_and_calibration_says_why_it_fails():
     parts = [Part(statistic="gradient")]
     rare = Release(name="step", parts=parts, noise_multiplier=0.61, sample_rate=1e-4)

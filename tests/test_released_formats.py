@@ -207,6 +207,7 @@ def test_a_stopped_qop_finishes_its_one_release_and_claims_no_metrics(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["train", "frontier"])
+@pytest.mark.integration
 def test_it_keeps_its_stored_settings_when_the_defaults_change(tmp_path, monkeypatch, name):
     class Changed(FewRoundSettings):
         steps: int = 5

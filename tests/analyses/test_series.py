@@ -44,6 +44,7 @@ def test_a_frontier_spends_one_epsilon_on_models_that_meet_their_bounds(cli):
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero")
+@pytest.mark.integration
 def test_a_search_picks_a_good_setting_and_charges_the_losers_too(cli):
     Path("job.toml").write_text(job(strategy={"steps": 10, "sample_rate": 0.5}).to_toml())
     table(8000).to_csv("a.csv", index=False)

@@ -143,6 +143,7 @@ def test_of_bounds_in_conflict_none_is_worse_than_it_was():
         assert now["verdict"] == "met" or "No model was found" in now["advice"]
 
 
+@pytest.mark.integration
 def test_rates_without_records_are_named_and_a_floor_survives_having_no_positives():
     rows = table(600, 8).query("y == 'no' and region != 'west'")
     run = shared(RECALL, PARITY | {"by": "region"}, on="population")

@@ -33,6 +33,7 @@ PUBLIC = {"bounds": ([-4, 18, 0], [4, 80, 1]), "classes": ["no", "yes"], "groups
 # The checks ask for an accuracy that their few rows allow only at a large epsilon.
 @parametrize_with_checks([RaCOClassifier(epsilon=100.0, strategy={"steps": 8}, random_state=0)])
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.integration
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
@@ -142,6 +143,7 @@ def fitted(sensitive, groups):
     ids=range(8),
 )
 @pytest.mark.filterwarnings("ignore::flower_raco.PrivacyWarning", "error::flower_raco.DataWarning")
+@pytest.mark.integration
 def test_groups_in_any_form_are_those_of_a_pandas_frame(sensitive, groups):
     np.testing.assert_array_equal(fitted(sensitive, groups), fitted(AS_TEXT, BY_NAME))
 

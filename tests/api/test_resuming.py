@@ -27,6 +27,7 @@ def stopped(folder, data=ROWS, **options):
     [pd.concat([ROWS, table(120, 1)]), ROWS[:-1], ROWS.assign(age=[19, *ROWS["age"][1:]])],
     ids=["grown", "one row less", "one cell"],
 )
+@pytest.mark.integration
 def test_changed_records_are_refused_and_the_run_is_not_lost(tmp_path, changed, split):
     stopped(tmp_path, split=split)
     with pytest.raises(UserError, match="changed since the run began"):

@@ -224,6 +224,7 @@ def test_a_finished_or_running_run_is_not_overwritten(cli):
 
 
 @pytest.mark.parametrize("name", [name for name in FILES if name != "report.html"])
+@pytest.mark.integration
 def test_a_damaged_run_is_named(cli, name):
     cli(*TRAIN)
     Path("run", name).write_bytes(b"\xff{")

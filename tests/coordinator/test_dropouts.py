@@ -56,6 +56,7 @@ def start(paths, meddle=None, trained=None, **options):
     return strategy.start(DeployedGrid(paths, meddle), **{"patience": 0, "timeout": 0.2} | options)
 
 
+@pytest.mark.integration
 def test_ten_of_thirty_sites_leave_and_the_model_is_that_of_the_twenty():
     found = dropouts._trial(quick=False, case="even", seed=0)
     assert (found["within"], found["charged_once"], found["exchanges"] <= 32) == (True, True, True)

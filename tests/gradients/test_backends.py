@@ -42,6 +42,7 @@ NO_VMAP = "attention", "recurrent", "branching", "own backward"
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", NETWORKS)
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.integration
 def test_every_backend_and_batch_size_equals_one_record_at_a_time(name, device):
     spec, expected_backend, make = NETWORKS[name]
     inputs, labels = inputs_for(spec, 11), torch.arange(11) % 3

@@ -67,6 +67,7 @@ def test_a_draft_has_each_kind_of_column_and_trains_as_it_is(cli):
     assert "takes only" in cli("evaluate", "run", "a.csv", "--set", "data.label=sex").err
 
 
+@pytest.mark.integration
 def test_files_as_people_save_them_give_the_same_draft_and_model(cli):
     rows = loans()
     rows.to_csv("clean.csv", index=False)

@@ -46,6 +46,7 @@ def test_the_rows_needed_follow_the_noise_and_not_the_way_of_stepping():
     assert times(job(strategy={"name": "qop"})) > 2
 
 
+@pytest.mark.integration
 def test_far_fewer_rows_teach_little_and_ample_ones_nearly_all():
     asked, new = job(epsilon=0.1), table(4000, seed=99)
     truth = new["y"] == "yes"

@@ -96,6 +96,7 @@ def test_the_schema_follows_the_model_and_no_other_job_mentions_it(tmp_path):
     ],
     ids=range(5),
 )
+@pytest.mark.integration
 def test_every_strategy_learns_a_shape_function(strategy):
     asked = additive(strategy=strategy, epsilon=100.0, data={"rows": len(ROWS)})
     assert accuracy(fit(asked, ROWS, seed=0)) > 0.9

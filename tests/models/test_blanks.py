@@ -103,6 +103,7 @@ def test_a_blanks_effect_is_what_it_adds_to_the_logit(kind, trained):
 
 
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.integration
 def test_a_warm_start_without_indicators_begins_by_predicting_as_it_did(kind):
     rows, asked = with_informative_blanks(300), quick_job(epsilon=20.0).replace(model=MODELS[kind])
     without = asked.with_changes(["model.indicators=false"])

@@ -119,6 +119,7 @@ def test_a_module_trains_on_data_sets_and_is_left_as_it_was(tmp_path, device):
         Run.load(tmp_path).predict(test)
 
 
+@pytest.mark.integration
 def test_files_and_every_form_of_data_set_give_the_same_model(tmp_path):
     inputs, labels, sex = points(200).tensors
     np.savez(tmp_path / "a.npz", input=inputs, Y=labels, sex=sex)

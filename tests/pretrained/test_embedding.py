@@ -303,6 +303,7 @@ def test_an_unfit_encoder_is_refused_and_none_of_its_code_runs(
     assert not (folder / "ran").exists()
 
 
+@pytest.mark.integration
 def test_the_audit_passes_a_job_of_text_and_images(text_encoder, image_encoder):
     asked = job_for(note={"text": text_encoder}, scan={"image": image_encoder})
     found = audit(asked.replace(strategy={"steps": 3}), 1, rounds=200, crowd=20)

@@ -104,6 +104,7 @@ def test_local_noise_is_whole_and_independent_across_coordinates_rounds_and_site
         ({"trust": "trusted"}, 1),
     ],
 )
+@pytest.mark.integration
 def test_the_total_has_the_planned_variance(tmp_path, monkeypatch, privacy, variance):
     plan, _, totals = train_on_nothing(tmp_path, monkeypatch, 4, **privacy)
     parts = by_part(plan, totals)

@@ -30,6 +30,7 @@ from helpers import (
 WIDE = COLUMNS | {"age": {"min": -1e6, "max": 1e6}}
 
 
+@pytest.mark.integration
 def test_serving_sites_approve_answer_and_charge_each_query(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(mixture, "FIT_STEPS", 40)
     paths = make_sites(tmp_path, {"a": table(4000), "b": table(4000, 1)})

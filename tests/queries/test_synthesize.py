@@ -48,6 +48,7 @@ def test_the_released_sums_are_the_chebyshev_moments_by_label():
         np.testing.assert_allclose(sums["pairs"][at], (age.T @ sex).ravel(), atol=3e-3)
 
 
+@pytest.mark.integration
 def test_synthetic_adult_trains_a_similar_model_and_has_its_components(adult):
     (rows, test), asked = adult, Job.load(JOB).replace(constraints=[])
     found = synthesize(asked, rows, split=3, seed=0)

@@ -87,6 +87,7 @@ def test_a_query_and_a_frontiers_points_count_the_description():
         ([description("a", 0.5)], 3.5),
     ],
 )
+@pytest.mark.integration
 def test_a_warm_starts_description_counts_and_only_once(first, descriptions, total):
     run = fit(described(*descriptions), ROWS, start=first)
     assert spent(page_of(run)) == {f"{total:g}"}
@@ -104,6 +105,7 @@ def test_a_description_counts_once_along_a_chain_and_through_a_checkpoint(first,
     assert third.report["total"]["delta"] == pytest.approx(5e-5)
 
 
+@pytest.mark.integration
 def test_stored_reports_without_lists_are_added_up_too(first, tmp_path):
     stored = without_lists(shutil.copytree(first, tmp_path / "first"))
     assert spent(repr(fit(quick_job(), ROWS, start=stored))) == {"3"}

@@ -115,6 +115,7 @@ def test_no_row_decides_an_approval(cli, site, her):
     assert len(approvals_of(site["a"]).all()) == 1
 
 
+@pytest.mark.integration
 def test_a_frontier_and_a_search_each_need_their_own_approval(cli, site):
     alone = quick_job(federation={"sites": ["a"]})
     frontier = series.frontier_trials(alone, [0.1], 1)

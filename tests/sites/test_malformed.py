@@ -80,6 +80,7 @@ JOBS = [
 
 
 @pytest.mark.parametrize("asked", JOBS)
+@pytest.mark.integration
 def test_job_files(tmp_path, asked):
     def attempt(content):
         (tmp_path / "job.toml").write_bytes(content)

@@ -288,6 +288,7 @@ CASES = [(name, file) for name, file in CASES if ONE_FORMAT.get(name, file) == f
 
 @pytest.mark.parametrize(("name", "file"), CASES)
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.integration
 def test_one_person_more_adds_their_own_sums_and_nothing_else(tmp_path, name, file):
     (model, plans), rng = model_and_plans(name), np.random.default_rng(CASES.index((name, file)))
     some_plan, reached = next(iter(plans.values())), set()

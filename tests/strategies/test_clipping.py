@@ -31,6 +31,7 @@ def clip_count(gradients, threshold):
 
 
 @pytest.mark.parametrize("floor", [0, 0.03, 0.15, 0.45, 0.6, 2.0])
+@pytest.mark.integration
 def test_the_mean_of_zeros_and_ones_converges_to_the_exact_result(floor):
     points, ones = np.array([0.0] * 6 + [1.0] * 4), LinearInputs(dense_rows(np.ones((10, 1))))[:]
     basis = Basis()
@@ -106,6 +107,7 @@ def test_raco_meets_a_bound_under_any_rule(rule):
     assert found["accuracy"]["estimate"] > (0.795 if rule == "automatic" else 0.8)
 
 
+@pytest.mark.integration
 def test_the_history_follows_the_norm_and_each_class():
     rows, strategy = table(20_000, classes=3), ADAPTIVE | {"steps": 120, "clip_floor": 0.6}
     with pytest.warns(UserWarning, match="only measures constraints"):

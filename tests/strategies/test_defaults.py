@@ -102,6 +102,7 @@ def test_sampling_error_is_not_mistaken_for_overshooting(monkeypatch):
 
 
 @pytest.mark.parametrize("count", [1500, 4000])
+@pytest.mark.integration
 def test_a_warm_start_keeps_its_floor_if_the_new_positives_are_too_few_to_measure_it(count):
     first, floor = synthetic(10_000, bias=-5.6), {"kind": "recall", "bound": 0.8}
     earlier = fit(job_for(first, floor, epsilon=3.0), first, seed=0)

@@ -59,6 +59,7 @@ def misses(run, truth):
 
 
 @pytest.mark.parametrize("kind", LABELS)
+@pytest.mark.integration
 def test_it_learns_what_there_is_and_its_intervals_hold(kind):
     new, missed, reached = rows_of(kind, 50_000, 99), 0, []
     for seed in range(5):

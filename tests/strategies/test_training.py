@@ -129,6 +129,7 @@ def test_a_bound_on_the_gap_between_sites():
     assert run.evaluate(ROWS)["constraints"][0]["verdict"] == "undecided"
 
 
+@pytest.mark.integration
 def test_the_default_variant_takes_a_sample_rate():
     run = fit(job(PARITY | {"on": "records"}, strategy={"sample_rate": 0.25}), ROWS, seed=0)
     assert run.report["releases"][1]["sample_rate"] == 0.25
@@ -251,6 +252,7 @@ def test_one_published_step_by_hand():
 
 
 @pytest.mark.parametrize("model", ["linear", "mlp"])
+@pytest.mark.integration
 def test_a_recall_floor_on_a_rare_label_that_is_hard_to_tell_among_people(model):
     """A free model predicts nobody as `yes`, so at first no record is near the boundary."""
     rng, rows = np.random.default_rng(0), table(12_000)

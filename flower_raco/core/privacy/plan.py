@@ -225,7 +225,7 @@ class Plan(Settings):
             raise ValueError("two releases have the same name")
         if bool(self.set_aside) != any(release.set_aside for release, _ in self.releases):
             raise ValueError(
-                "give set_aside if any release uses a random evaluation split, and omit it otherwise"
+                "give set_aside if any release uses an evaluation split, and omit it otherwise"
             )
         if self.data.input and planned_family(self.network).has_coefficients:
             raise ValueError("a linear model needs a table's columns, and cannot take arrays")
