@@ -126,7 +126,7 @@ def _checkpoint_7(arrays: Arrays) -> Arrays:
 def _checkpoint_6(arrays: Arrays) -> Arrays:
     """Convert a checkpoint from format 5 to 6.
 
-    Format 6 keeps the plan as text, and notes which sites run on Flower's SuperNodes.
+    Format 6 keeps the privacy plan as text, and notes which sites run on Flower's SuperNodes.
     """
     text = arrays["charter"].tobytes().decode()
     # The plan follows the job. Its exact bytes are kept, since the sites' masks depend on them.

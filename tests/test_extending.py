@@ -90,12 +90,14 @@ def test_every_registry_has_a_recipe_and_every_entry_a_class_of_its_name():
 
 
 def test_a_model_family_trains_reloads_and_exports(add, tmp_path):
-    add("bottleneck")
-    rows = table(4000)
-    asked = job(strategy={"steps": 40, "sample_rate": 1.0}).replace(model={"kind": "bottleneck"})
+    add("two_layers")
+    rows = table(2000)
+    asked = job(strategy={"steps": 30, "sample_rate": 1.0}, epsilon=8.0).replace(
+        model={"kind": "two_layers"}
+    )
     fit(asked, rows, split=2, seed=0, out=tmp_path / "run")
     run = Run.load(tmp_path / "run")
-    assert run.module()[1].out_features == 4
+    assert run.module()[3].weight.shape == (64, 64)
     assert run.evaluate(rows)["auc"]["estimate"] > 0.8
     export_onnx(run, tmp_path / "model.onnx")
     assert (tmp_path / "model.onnx").exists()

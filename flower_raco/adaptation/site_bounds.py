@@ -268,7 +268,7 @@ class SiteBound:
         return np.asarray(np.where(self.constraint.uses, self._sizes(members), np.inf).min(axis=1))
 
     def _histogram(self, mass: Floats) -> NoisyHistogram:
-        """Wrap the constraint's own counts as a noiseless histogram of all strata."""
+        """Wrap `mass`, the predictions counted by the bound's groups, as an exact histogram."""
         start = self.constraint.partition.span.start
         return NoisyHistogram(np.pad(mass, ((start, 0), (0, 0))), 0.0, 0.0)
 

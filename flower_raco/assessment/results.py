@@ -177,7 +177,9 @@ class Calibration(ReportModel):
     def _check_lengths(self) -> Self:
         lists = (each for c in self.classes for each in (c.log_odds, c.rows, *c.released))
         if any(len(each) != len(self.scores) for each in lists):
-            raise ValueError("in the calibration, each class's lists must be as long as `scores`")
+            raise ValueError(
+                "the report's calibration is damaged: a class's curve has a wrong length"
+            )
         if len(self.edges) != len(self.scores) - 1:
             raise ValueError("the calibration's `edges` must have one entry fewer than `scores`")
         return self

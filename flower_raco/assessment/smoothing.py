@@ -136,7 +136,10 @@ class SmoothedHistogram:
         return float(np.linalg.norm(np.linalg.lstsq(jacobian.T, gradient)[0]))
 
     def _slices(self, parameters: Floats) -> Floats:
-        """Compute the counts that each parameter vector implies, as (vectors, 2, bins, slices)."""
+        """Compute the counts that each parameter vector implies, within equal slices of each bin.
+
+        The shape is (vectors, 2, bins, slices). The 2 is for records without and with the label.
+        """
         size, middle, log_slopes, curve = np.split(parameters.clip(-50, 50), [1, 2, BINS], axis=1)
         widths = np.diff(self._evidence.edges)
         rises = np.pad(np.cumsum(np.exp(log_slopes) * widths, axis=1), ((0, 0), (1, 0)))

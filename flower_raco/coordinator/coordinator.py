@@ -77,7 +77,7 @@ class Coordinator(Strategy, Generic[Found]):
         Raises:
             UserError: Always, unless a subclass overrides this method.
         """
-        raise UserError("only a single training run can have a warm start; leave out --from")
+        raise UserError("frontier, tune and queries cannot have a warm start; leave out --from")
 
     def continue_run(self, folder: RunFolder) -> None:
         """Replace `job` by the job that a stopped run has stored.

@@ -145,7 +145,7 @@ def test_what_cannot_start_from_a_run_says_so(first):
         fit(job().replace(model={"kind": "additive"}), NEW, start=first)
     with pytest.raises(UserError, match=r"strategy\.anchor"):
         fit(job(strategy={"name": "qop"}), NEW, start=first)
-    with pytest.raises(UserError, match="only a single training"):
+    with pytest.raises(UserError, match="cannot have a warm start"):
         frontier(quick_job(), NEW, start=first)
     with pytest.raises(UserError, match="earlier run to start from"):
         fit(job(CHURN), NEW)

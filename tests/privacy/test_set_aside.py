@@ -54,7 +54,7 @@ def test_a_plan_costs_what_its_costlier_split_does_with_any_held_out_table(more,
 
 
 def test_a_ledger_works_that_out_itself_and_adds_up_runs_whole(tmp_path):
-    with pytest.raises(Refusal, match="claims epsilon 1 and costs"):
+    with pytest.raises(Refusal, match="claims epsilon 1, but its noise gives"):
         Ledger(None).quote(plan_of(REST, sizes("aside", 1.0, set_aside=True), epsilon=1.0))
     ledger = Ledger.create(tmp_path / "ledger", Budget(epsilon=1.0, delta=1e-5), "gaussian")
     assert ledger.quote(plan_of(REST, ASIDE)) < 1
@@ -63,9 +63,9 @@ def test_a_ledger_works_that_out_itself_and_adds_up_runs_whole(tmp_path):
 
 
 def test_a_plan_must_say_what_it_sets_aside():
-    with pytest.raises(UserError, match="set_aside must be given"):
+    with pytest.raises(UserError, match="give set_aside if any release"):
         plan_of(REST, ASIDE, set_aside=None)
-    with pytest.raises(UserError, match="set_aside must be given"):
+    with pytest.raises(UserError, match="give set_aside if any release"):
         plan_of(REST)
     with pytest.raises(ValueError, match="only from the training table"):
         sizes("held", 1.0, records="held_out", set_aside=True)

@@ -110,7 +110,7 @@ def test_slopes_are_for_a_linear_model_and_not_too_many():
     columns = {"sex": {"categories": list(range(15))}, "code": {"categories": list(range(32_751))}}
     wide = planned(job(PARITY, data={"columns": columns}))
     assert list(wide.spans(wide.release_in(1))) == ["near_count"]
-    with pytest.raises(UserError, match="1,048,608 numbers and the limit is 1,048,576"):
+    with pytest.raises(UserError, match="1,048,608 numbers; the limit is 1,048,576"):
         Plan.checked(wide.model_dump() | {"stages": [stage(1.0)]}, "a peer's plan")
 
 

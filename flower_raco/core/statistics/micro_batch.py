@@ -157,7 +157,7 @@ class MicroBatch:
 
     @cached_property
     def logits(self) -> DeviceArray:
-        """The model's outputs, as (logits, rows)."""
+        """The model's outputs, as an array with one row per logit and one column per record."""
         return self._forward.logits if self._has_one_pass else self._model.predict(self.inputs)
 
     @cached_property

@@ -146,9 +146,8 @@ def calibrate_perturbation(
     start = np.array([math.log(4 * dimension + 40), *[0.0] * (2 if assumed.is_exact else 6)])
     simplex = np.vstack([start, start + np.eye(len(start))])
     options = {"initial_simplex": simplex, "fatol": 1e-4, "xatol": 1e-2}
-    return noise_at(
-        scipy.optimize.minimize(log_risk, start, method="Nelder-Mead", options=options).x
-    )  # type: ignore[call-overload]
+    best = scipy.optimize.minimize(log_risk, start, method="Nelder-Mead", options=options)  # type: ignore[call-overload]
+    return noise_at(best.x)
 
 
 def _shares(scores: Floats) -> Floats:

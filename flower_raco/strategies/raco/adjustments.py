@@ -99,7 +99,7 @@ class MultiplierEffects:
     Args:
         slopes: The gradient of each inequality's excess over its bound, with respect to the
             histogram of predictions, as (inequalities, strata, classes), centred over the classes.
-        info: Which records the inequalities are about. No `rarity` may be 0.
+        info: For each inequality, the groups that it covers and their size. No `rarity` may be 0.
         has_biases: Whether the model has biases, without which no offset can be used.
     """
 

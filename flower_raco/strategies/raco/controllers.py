@@ -159,7 +159,7 @@ class ControlledStep(NamedTuple):
 
 
 class Controller(Stateful, ABC):
-    """Chooses the next Lagrange multipliers, and makes the model respond in the same step."""
+    """Chooses the next Lagrange multipliers, and applies their change to the current step."""
 
     @abstractmethod
     def step(

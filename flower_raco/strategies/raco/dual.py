@@ -266,7 +266,7 @@ def _counted_strata(constraint: Inequalities) -> Mask:
 
 
 def _may_be_empty(constraint: Inequalities, histogram: NoisyHistogram, strata: Mask) -> Mask:
-    """Mark the inequalities with a rate whose `strata` may hold no records, given the noise."""
+    """Flag each inequality that uses a rate whose noisy count in `strata` could really be zero."""
     sizes = histogram.mass[constraint.partition.span].sum(axis=1)
     threshold = _EMPTY_SIGMAS * histogram.size_sigma * np.sqrt(strata.sum(axis=1)) + 0.5
     is_small = strata @ sizes <= threshold

@@ -81,7 +81,7 @@ class RateFilter(Stateful):
         self.add_variance(error**2 + (_DRIFT * step_size) ** 2)
 
     def add_variance(self, variance: Floats | float) -> None:
-        """Make the estimate less certain, because the rates may have changed.
+        """Make the estimate less certain, because the groups' prediction rates may have changed.
 
         Args:
             variance: The variance of the possible change, for each stratum or for all.
