@@ -164,7 +164,7 @@ def test_a_person_who_changes_both_splits_pays_for_both(cli, monkeypatch):
 
     split_by(monkeypatch, choose)
     found = audit(network_job(), 1)
-    assert "changed the release 'set_aside'" in found.fault_of_sides
+    assert "changed the sums 'set_aside'" in found.fault_of_sides
     assert found.audited_epsilon > 1.1
     Path("job.toml").write_text(network_job().to_toml())
     monkeypatch.setattr(auditing, "audit", lambda *_, **__: found)
