@@ -283,9 +283,10 @@ class Inequalities(Rates):
 
 
 def _checked_list(inequalities: Iterable[Inequality], partition: Partition) -> list[Inequality]:
-    """List the inequalities, and fail if there are none or too many on the job's declared groups.
+    """List one constraint's inequalities, and fail if there are none or too many in total.
 
-    The limit is checked on the way, so that a huge constraint fails before it fills the memory.
+    Those about rows with an empty or undeclared group are not counted. The limit is checked on the
+    way, so that a huge constraint fails before it fills the memory.
     """
     limit = min(MAX_INEQUALITIES, _MAX_ENTRIES // partition.everyone.size)
     collected, declared = [], 0

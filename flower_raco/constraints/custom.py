@@ -237,7 +237,10 @@ def rate(of: Value | Conditions, among: Conditions | None = None) -> Sum:
 
 
 def _rate(term: Term, partition: Partition) -> Rate:
-    """Convert a term's conditions into masks over the counts by label, group and prediction."""
+    """Convert a term into a rate: the share of the records matching `among` that match `of`.
+
+    Each condition becomes a mask over the table that counts records by group, label and prediction.
+    """
 
     def mask(event: Event) -> Mask:
         conditions = [partition.where(column, *values) for column, values in event.items()]

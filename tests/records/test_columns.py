@@ -68,3 +68,14 @@ def test_a_cell_is_encoded_alone_and_within_the_radius(kind, request):
 def test_a_faulty_entry_with_a_scale_is_told_its_own_fault(entry, message):
     with pytest.raises(ValueError, match=message):
         Schema(label="y", classes=[0, 1], columns={"x": entry | {"scale": "log"}})
+
+
+@pytest.mark.parametrize("label", [{"classes": [0, 1]}, {"range": [0, 1]}])
+def test_changing_a_parsed_table_changes_no_record(label):
+    """An operator's tools inspect the parsed table after a site has encoded it."""
+    schema = Schema(label="y", columns={"x": ENTRIES["category"]}, **label)
+    parsed = ParsedTable(pd.DataFrame({"x": ["a", "1"], "y": [0.0, 1.0]}), schema)
+    records = parsed.records()
+    outcomes = records.targets if schema.range else records.labels
+    assert not np.shares_memory(outcomes, parsed.targets if schema.range else parsed.labels)
+    assert not np.shares_memory(records.codes["x"], parsed.column("x"))

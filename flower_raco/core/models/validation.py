@@ -92,7 +92,7 @@ def validate_network(network: NetworkAdapter, classes: int) -> Traits:
         if is_probability and torch.equal(output.flatten(), logits.flatten()):
             raise UserError(f"the model must return logits, not probabilities; remove {name}")
     if trial_logits(probe, examples[:1]).numel() != logits[0].numel():
-        raise UserError("the model must return the right logits for a batch of one record too")
+        raise UserError("the model must return the same number of logits per record in any batch")
     return Traits(logits[0].numel(), sum(output.numel() for _, output in first_outputs) // 3)
 
 

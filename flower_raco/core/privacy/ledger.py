@@ -376,7 +376,7 @@ class Ledger:
                 (reply, turn.training, turn.site, turn.number, turn.request),
             )
             if written.rowcount != 1:
-                raise Refusal(Code.UNPLANNED, f"round {turn.number} was not begun for this request")
+                raise Refusal(Code.UNPLANNED, "the ledger has no open round for this request")
         return reply
 
     def statement(self) -> Statement:

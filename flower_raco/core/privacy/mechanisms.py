@@ -136,9 +136,10 @@ class Mechanism(ABC):
         return [PartNoise(at, scale, self.granularity(scale, share)) for at, scale in self.scales]
 
     def wishart_columns(self, share: float) -> int:
-        """Return how many columns of G one party draws for Wishart noise G G^T, or else 0.
+        """Return how many columns of G one party draws for Wishart noise G G^T.
 
-        The mean of the party's noise is at most this number times the squared scale.
+        The result is 0 for any other kind of noise. The mean of the party's noise is at most this
+        number times the square of the noise's scale, which `scales` holds.
 
         Args:
             share: The share of the noise's variance that one site or the coordinator adds.

@@ -77,7 +77,8 @@ class CompactRows:
         """Return the rows after an elementwise change to their features.
 
         Args:
-            change: The function to apply. It must leave 0 and 1 unchanged, as those are implicit.
+            change: The function to apply. It must leave 0 and 1 unchanged, because features with
+                those values may not be stored, and so would miss the change.
         """
         return replace(self, numbers=change(self.numbers), values=change(self.values))
 

@@ -92,7 +92,7 @@ class NoisyMoments:
 
     @property
     def mean(self) -> float:
-        """The mean residual, shrunk towards 0 if its noise is comparable to a residual's bound."""
+        """The mean residual, shrunk towards 0 if its noise nears the residuals' clipping bound."""
         ridge = (3 * self._cross_noise / self.residual_unit) ** 2
         return float(self.matrix[-2, -1] * self.count / (self.count**2 + ridge))
 

@@ -261,7 +261,10 @@ def inequality_info(
 
 
 def _counted_strata(constraint: Inequalities) -> Mask:
-    """Return which strata each rate's denominator counts, as a mask of shape (rates, strata)."""
+    """Return which combinations of group and label (strata) each rate's denominator counts.
+
+    The result is a mask of shape (rates, strata).
+    """
     return np.asarray(constraint.among.any(axis=2))
 
 
