@@ -391,9 +391,19 @@ class TextColumn(PretrainedColumn):
 
     text: EncoderName
     """The text encoder."""
+    prefix: Annotated[str, Field(strict=True, max_length=1_000)] | None = optional()
+    """The text that the encoder reads before each cell that is not empty, such as "query: ".
+
+    It replaces the encoder's default prompt, if there is one. So "" means no prompt at all.
+    """
 
     takes: ClassVar[str] = "text"
     expected: ClassVar[str] = "free text"
+
+    @property
+    def summary(self) -> str:
+        prefix = "" if self.prefix is None else f", with the prefix {self.prefix!r}"
+        return super().summary + prefix
 
     @property
     def extreme(self) -> object:
