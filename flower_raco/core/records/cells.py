@@ -5,9 +5,11 @@ True is merged with 1. So each cell is converted alone, and one that fails count
 Likewise, each item of a data set is loaded alone, and one that fails is skipped.
 """
 
+import codecs
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from functools import cache
 from os import PathLike
 from typing import Any, Protocol, cast, runtime_checkable
@@ -32,6 +34,12 @@ _VIEW_REPLACEMENTS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.
 """Replacements for Arrow's view types, which polars uses and Arrow cannot select rows from."""
 _NARROW_FLOATS = {pa.float16(): np.float16, pa.float32(): np.float32}
 """NumPy's types for Arrow's narrow floats. As a double, a stored 0.1 would not print as 0.1."""
+_ARROW_PERIOD = type(pa.array(pd.PeriodIndex([], freq="M").array).type)
+"""Arrow's type for pandas periods. Until one is made, Arrow reads a file's periods as integers."""
+_WINDOWS_1252 = "".join(
+    bytes([code]).decode("cp1252", "ignore") or chr(code) for code in range(256)
+)
+"""The character of each byte. The five that Windows-1252 leaves undefined get their own too."""
 
 
 def parse_cells(
@@ -116,16 +124,39 @@ def distinct_values(column: pd.Series) -> tuple[Iterable[object], NDArray[Any] |
         column: The cells, of any dtype. Two share a value only if they are stored identically.
 
     Returns:
-        The values, and an index into them that restores the column.
+        The values, with bytes as text, and an index into them that restores the column.
     """
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufmM":
         return np.unique(column.to_numpy(), return_inverse=True)
     if isinstance(column.dtype, pd.CategoricalDtype):  # An empty cell has the code -1.
-        return [*stored_values(pd.Series(column.cat.categories)), None], column.cat.codes.to_numpy()
+        categories = map(_with_bytes_as_text, stored_values(pd.Series(column.cat.categories)))
+        return [*categories, None], column.cat.codes.to_numpy()
     if (array := arrow_array(column)) is not None and len(array) and array.type in _COMMON_TYPES:
         coded = array.dictionary_encode().combine_chunks()
         return [*map(_from_arrow, coded.dictionary), None], coded.indices.fill_null(-1).to_numpy()
-    return stored_values(column), slice(None)
+    return map(_with_bytes_as_text, stored_values(column)), slice(None)
+
+
+def text_of_bytes(stored: bytes | bytearray) -> str:
+    """Return the text of a cell that is stored as bytes. This never fails.
+
+    Bytes that are not UTF-8 are read as Windows-1252, the default of SAS and of old Stata. Every
+    byte has a character of its own there, so binary ids stay distinct.
+
+    Args:
+        stored: The cell. If it is not UTF-8, only its first `MAX_CELL` bytes are read, so that a
+            large image does not count as empty.
+    """
+    try:
+        return stored.decode()
+    except UnicodeDecodeError:
+        return codecs.charmap_decode(stored[:MAX_CELL], "strict", cast(Any, _WINDOWS_1252))[0]
+
+
+def _with_bytes_as_text(cell: object) -> object:
+    """Decode a cell of bytes, unless it is past the limit for a text, as an image may well be."""
+    is_text = isinstance(cell, bytes | bytearray) and len(cell) <= MAX_CELL
+    return text_of_bytes(cast(bytes, cell)) if is_text else cell
 
 
 def arrow_array(column: pd.Series) -> "pa.ChunkedArray | None":
@@ -144,6 +175,8 @@ def _from_arrow(cell: pa.Scalar) -> object:
         if isinstance(cell, pa.ListScalar) and pa.types.is_primitive(cell.values.type):
             return cell.values.to_numpy(zero_copy_only=False)
         value = cell.as_py()
+        if isinstance(cell.type, _ARROW_PERIOD) and value is not None:
+            return pd.Period(ordinal=value, freq=cell.type.freq)
         narrow = _NARROW_FLOATS.get(cell.type) if isinstance(value, float) else None
         return narrow(value) if narrow else value
     except Exception:  # Such as a date in the year 0, or text that is not UTF-8.
@@ -152,13 +185,33 @@ def _from_arrow(cell: pa.Scalar) -> object:
 
 def _text_and_format(cell: object, number_format: NumberFormat) -> tuple[str, NumberFormat]:
     """Return a cell as text, and the number format of that text: `PLAIN` unless stored as text."""
+    if isinstance(cell, bytes | bytearray):
+        cell = text_of_bytes(cell)
     if isinstance(cell, str):
         return (cell if len(cell) <= MAX_CELL else ""), number_format
     if isinstance(cell, float | np.floating):
         return ("" if cell != cell else str(cell + 0)), PLAIN  # Adding 0 turns -0.0 into 0.0.
     is_no_time = isinstance(cell, np.datetime64 | np.timedelta64) and np.isnat(cell)
     is_empty = cell is None or cell is pd.NA or cell is pd.NaT or is_no_time
-    return ("" if is_empty else str(cell)), PLAIN
+    if is_empty:
+        return "", PLAIN
+    if isinstance(cell, timedelta | np.timedelta64):
+        return _duration_text(cell), PLAIN
+    return str(cell), PLAIN
+
+
+def _duration_text(duration: timedelta | np.timedelta64) -> str:
+    """Write a duration as `[-]H:MM:SS[.ffffff]`, such as "49:05:00", dropping any nanoseconds.
+
+    NumPy's months and years have no fixed length, and raise a ValueError.
+    """
+    signed = duration if isinstance(duration, timedelta) else pd.Timedelta(duration)
+    length = abs(signed)
+    minutes, seconds = divmod(length.seconds, 60)
+    text = f"{24 * length.days + minutes // 60}:{minutes % 60:02}:{seconds:02}"
+    if length.microseconds:
+        text += f".{length.microseconds:06}"
+    return f"-{text}" if signed.days < 0 and text != "0:00:00" else text
 
 
 @runtime_checkable
