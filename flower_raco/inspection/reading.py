@@ -19,13 +19,15 @@ import pyarrow.parquet
 
 from flower_raco.core.base.errors import UserError, warn_of_data
 from flower_raco.core.records import archives, cells, reading, workbooks
+from flower_raco.core.records.archives import STATISTICAL
 from flower_raco.core.records.delimited import Flaws
 from flower_raco.core.records.reading import ARFF, FLAWS, NUMPY, Source, Table, naming_errors
 from flower_raco.core.spec.parsing import normalised_text, title_key
 from flower_raco.core.spec.schema import FileLayout, Schema
-from flower_raco.inspection import size_limits
+from flower_raco.inspection import size_limits, value_labels
 from flower_raco.inspection.layout import column_titles, detect_layout
 from flower_raco.inspection.size_limits import SELF_DESCRIBED, limited_lines
+from flower_raco.inspection.statistical import read_variables
 
 _ATTRIBUTE = re.compile(r"""@attribute\s+(?:'([^']*)'|"([^"]*)"|([^\s{]+))""", re.IGNORECASE)
 _MASK = "attention_mask"
@@ -51,7 +53,7 @@ def read_table(
     Args:
         source: A data frame, or the path of a file.
         names: The columns to read.
-        encoding: The text encoding of a CSV or ARFF file.
+        encoding: The text encoding of a file that does not state its own.
         header: The names of all columns, for a file without a header row.
     """
     return read_owners_columns(source, names, find_layout(source, names, encoding, header))
@@ -65,7 +67,7 @@ def read_whole(
     Args:
         source: A data frame, or the path of a file.
         names: The columns that must be present, and come first.
-        encoding: The text encoding of a CSV or ARFF file.
+        encoding: The text encoding of a file that does not state its own.
         header: The names of all columns, for a file without a header row.
     """
     table = read_table(source, names, encoding, header)
@@ -88,7 +90,7 @@ def read_all(
     Args:
         source: The path of the file.
         names: The columns that must be present.
-        encoding: The text encoding of a CSV or ARFF file.
+        encoding: The text encoding of a file that does not state its own.
         header: The names of all columns, for a file without a header row.
 
     Returns:
@@ -104,7 +106,7 @@ def read_all(
             raise UserError("init reads only tables; for arrays, write data.input by hand")
         if path.suffix.lower() in SELF_DESCRIBED:
             size_limits.require_table_within_limit(path)
-            whole, layout = _read_parquet_or_arff(path, encoding), FileLayout()
+            whole, layout = _read_self_described(path, encoding), FileLayout()
             header = list(map(str, whole.columns))
         else:
             layout = detect_layout(path, names, encoding, header, widest=True)
@@ -130,7 +132,7 @@ def find_layout(
     Args:
         source: A data frame, or the path of a file.
         names: The columns to look for.
-        encoding: The text encoding of a CSV or ARFF file.
+        encoding: The text encoding of a file that does not state its own.
         header: The names of all columns, for a file without a header row.
     """
     if isinstance(source, pd.DataFrame):
@@ -145,7 +147,7 @@ def read_owners_columns(source: Table, names: Sequence[str], layout: FileLayout)
     """Read the named columns for the data's owner, who alone will see any refusal.
 
     Unlike a site's `read_columns`, this enforces the limits on size, keeps a Parquet file's index,
-    and accepts ARFF and any text encoding.
+    and accepts any text encoding, and files of ARFF, SAS, Stata and SPSS.
 
     Args:
         source: A data frame, or the path of a file.
@@ -168,8 +170,10 @@ def read_owners_columns(source: Table, names: Sequence[str], layout: FileLayout)
                 titles = list(arrays)
                 wanted = [titles[index] for index in reading.column_indices(names, titles)]
                 return reading.table_of_arrays({title: arrays[title] for title in wanted}, names)
+        if path.suffix.lower() in STATISTICAL:
+            return value_labels.as_shown(read_variables(path, layout.encoding, names))
         if path.suffix.lower() in SELF_DESCRIBED:
-            return reading.select_columns(_read_parquet_or_arff(path, layout.encoding), names)
+            return reading.select_columns(_read_self_described(path, layout.encoding), names)
         with archives.opened(path, layout.encoding) as file:
             return reading.read_csv(limited_lines(file), names, layout)
 
@@ -195,17 +199,24 @@ def flaw_warnings(flaws: Flaws) -> Iterator[str]:
 def as_owners_table(source: Any, schema: Schema, needed: Sequence[str] = ()) -> Table:
     """Turn a data set or an Arrow table into a data frame, and refuse an item that fails to load.
 
+    A SAS, Stata or SPSS file is read here too, since the job decides between codes and labels.
+
     Args:
         source: A data set, an Arrow table, a data frame or a path.
         schema: The job's schema.
-        needed: The columns that an item must have if it is a dict.
+        needed: The columns that an item must have if it is a dict, and the only ones to read from a
+            SAS, Stata or SPSS file. By default, all of such a file is read.
 
     Returns:
-        A data frame. A data frame or a path is returned as it is.
+        A data frame. A data frame, or the path of any other file, is returned as it is.
 
     Raises:
         UserError: If the source does not suit the job, or an item cannot be read.
     """
+    if isinstance(source, str | PathLike) and Path(source).suffix.lower() in STATISTICAL:
+        with naming_errors(source, schema.encoding):
+            variables = read_variables(Path(source), schema.encoding, needed)
+            return value_labels.as_declared(variables, schema)
     if not cells.is_dataset(source):
         return cells.as_table(source, schema)
     rows = []
@@ -240,8 +251,13 @@ def _arrays_of_length(path: Path, length: int) -> list[str]:
     return names
 
 
-def _read_parquet_or_arff(path: Path, encoding: str) -> pd.DataFrame:
-    """Read all the columns of a Parquet or ARFF file."""
+def _read_self_described(path: Path, encoding: str) -> pd.DataFrame:
+    """Read all the columns of a Parquet, ARFF, SAS, Stata or SPSS file."""
+    if path.suffix.lower() in STATISTICAL:
+        variables = read_variables(path, encoding)
+        if warning := value_labels.partly_labelled_warning(variables):
+            warn_of_data(f"{path}: {warning}")
+        return value_labels.as_shown(variables)
     if path.suffix.lower() == ARFF:
         return _read_arff(path, encoding)
     return cells.frame_from_arrow(pyarrow.parquet.read_table(path), with_index=True)

@@ -16,10 +16,10 @@ import pyarrow.parquet
 
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.records import workbooks
-from flower_raco.core.records.archives import OPENERS, ZIP, TooLarge, open_unpacked
+from flower_raco.core.records.archives import OPENERS, STATISTICAL, ZIP, TooLarge, open_unpacked
 from flower_raco.core.records.reading import ARFF, NUMPY, PARQUET, Table, naming_errors
 
-SELF_DESCRIBED = *PARQUET, NUMPY, ARFF
+SELF_DESCRIBED = *PARQUET, NUMPY, ARFF, *STATISTICAL
 """The extensions of formats that name their own columns, so no header needs to be found."""
 
 
@@ -60,19 +60,20 @@ def require_table_within_limit(path: Path) -> None:
     """Check the unpacked size of a Parquet file or a NumPy archive, from its metadata.
 
     Args:
-        path: A file in a `SELF_DESCRIBED` format. ARFF is not compressed, so it always passes.
+        path: A file in a `SELF_DESCRIBED` format. ARFF is not compressed, so it always passes. So
+            does a SAS, Stata or SPSS file, whose reader enforces the limit itself.
 
     Raises:
         TooLarge: If the file exceeds the limit.
     """
     if path.suffix.lower() == NUMPY:
         require_parts_within_limit(path)
-    elif path.suffix.lower() != ARFF and path.is_file():
+    elif path.suffix.lower() in PARQUET and path.is_file():
         file = pyarrow.parquet.read_metadata(path)
         groups = [file.row_group(i) for i in range(file.num_row_groups)]
         cells = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
         size = max(cells, sum(group.total_byte_size for group in groups))
-        _require_unpacked_within_limit(path, size, "save it as CSV")
+        require_unpacked_within_limit(path, size, "save it as CSV")
 
 
 def require_parts_within_limit(path: Path) -> None:
@@ -86,7 +87,7 @@ def require_parts_within_limit(path: Path) -> None:
     """
     with ZipFile(path) as archive:  # ZipFile never reads past a part's listed size.
         size = sum(part.file_size for part in archive.infolist())
-    _require_unpacked_within_limit(path, size, "save it without compression, or as CSV")
+    require_unpacked_within_limit(path, size, "save it without compression, or as CSV")
 
 
 def _require_text_within_limit(path: Path) -> None:
@@ -96,12 +97,30 @@ def _require_text_within_limit(path: Path) -> None:
             size = 0
             while chunk := file.read(_CHUNK_BYTES):
                 size += len(chunk)
-                _require_unpacked_within_limit(path, size, "unpack it yourself")
+                require_unpacked_within_limit(path, size, "unpack it yourself")
 
 
-def _require_unpacked_within_limit(path: Path, unpacked: int, advice: str) -> None:
-    """Raise `TooLarge`, with `advice`, if `unpacked` bytes exceed the limit for this file."""
-    if unpacked > max(MAX_UNPACKED, MAX_RATIO * path.stat().st_size):
+def unpacked_limit(path: Path) -> int:
+    """Return the most bytes that a file may unpack to.
+
+    Args:
+        path: The file.
+    """
+    return max(MAX_UNPACKED, MAX_RATIO * path.stat().st_size)
+
+
+def require_unpacked_within_limit(path: Path, unpacked: int, advice: str) -> None:
+    """Check a file's unpacked size against its limit.
+
+    Args:
+        path: The file.
+        unpacked: The number of bytes that it unpacks to.
+        advice: What to do instead, for the message.
+
+    Raises:
+        TooLarge: If the file exceeds the limit.
+    """
+    if unpacked > unpacked_limit(path):
         raise TooLarge(
             f"it unpacks to over {MAX_UNPACKED // 2**20} MiB and over {MAX_RATIO} times its size, "
             f"which is the limit; if it is a real table, {advice}"

@@ -88,9 +88,9 @@ def test_what_is_not_read_says_what_to_do(tmp_path):
     arff.write_text(ARFF)
     with pytest.raises(UserError, match="one row can stop all others"):
         read_columns(arff, HEADER, FileLayout())
-    ROWS.to_stata(tmp_path / "a.dta")
+    ROWS.to_feather(tmp_path / "a.feather")
     with pytest.raises(UserError, match="save it as CSV, Parquet or"):
-        assert_reads_as_clean(tmp_path / "a.dta")
+        assert_reads_as_clean(tmp_path / "a.feather")
 
 
 @pytest.mark.parametrize("separator", [",", ";", "\t"])

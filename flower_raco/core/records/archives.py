@@ -15,7 +15,9 @@ from flower_raco.core.base.errors import UserError, listing
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 ZIP = ".zip"
-_NOT_CSV = ".arff", ".npz", ".parquet", ".xls", ".xlsx"
+STATISTICAL = ".sas7bdat", ".xpt", ".dta", ".sav", ".zsav"
+"""The extensions of the files of SAS, Stata and SPSS."""
+_NOT_CSV = ".arff", ".npz", ".parquet", ".xls", ".xlsx", *STATISTICAL
 
 
 class TooLarge(UserError):

@@ -43,9 +43,7 @@ _READ_ERRORS = (
     *(BadZipFile, LZMAError, csv.Error, zlib.error),
 )
 """The exceptions that libraries raise for a damaged or password-protected file."""
-_UNSUPPORTED_SUFFIXES = re.compile(
-    r"\.(xlsb?|ods|numbers|jsonl?|sav|dta|sas7bdat|rds|feather|pkl|7z|rar|tgz)"
-)
+_UNSUPPORTED_SUFFIXES = re.compile(r"\.(xlsb?|ods|numbers|jsonl?|por|rds|feather|pkl|7z|rar|tgz)")
 """Matches the extensions of other table formats. Such a file is tried as CSV, which it may be."""
 
 
@@ -85,6 +83,11 @@ def read_columns(source: Table, names: Sequence[str], layout: FileLayout) -> pd.
             return _read_sheet(path, names, layout)
         if suffix == ARFF:
             raise UserError("in ARFF, one row can stop all others from being read; save it as CSV")
+        if suffix in archives.STATISTICAL:  # Their reader fails on one cell that it cannot decode.
+            raise UserError(
+                "a real site reads no SAS, Stata or SPSS file, in which one cell can stop all "
+                "others from being read; save it as CSV or Parquet"
+            )
         if _ESCAPING_ENCODINGS.search(codecs.lookup(layout.encoding).name):
             raise UserError(f"in {layout.encoding}, one line can garble the next; save it as UTF-8")
         with archives.opened(path, layout.encoding) as file:
