@@ -53,11 +53,15 @@ class OwnerEmbedder(Embedder):
         return name
 
 
+@dataclass(frozen=True)
 class PredictionEmbedder(OwnerEmbedder):
     """Embeds the inputs of a finished model, on which no privacy guarantee rests.
 
     It therefore accepts an encoder that fails validation, and images of any area.
     """
+
+    for_stored_run: bool = True
+    """Whether the job is that of a run that has begun or finished."""
 
     def _accepted(self, encoder: "Encoder", name: str) -> "Encoder":
         return encoder.for_predicting()

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import (
     BeforeValidator,
     Field,
+    ModelWrapValidatorHandler,
     SerializeAsAny,
     ValidationError,
     ValidationInfo,
@@ -23,6 +24,7 @@ from flower_raco.constraints.named import Constraint
 from flower_raco.constraints.registry import CONSTRAINTS
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.base.settings import (
+    FORMAT_VERSION,
     Count,
     Positive,
     Settings,
@@ -30,6 +32,7 @@ from flower_raco.core.base.settings import (
     parse_toml,
     pick,
     read_toml,
+    require_format,
 )
 from flower_raco.core.models.choice import MakeModel, ModelChoice
 from flower_raco.core.privacy.plan import MAX_EPSILON, MAX_SITES, Delta, SiteName, Trust
@@ -55,6 +58,8 @@ _RESERVED_DATA_KEYS = {
     "for_query": "remove for_query; it is set automatically when a query is run",
 }
 """The `[data]` settings that a job file must not set, each with advice for the user."""
+_PINS = frozenset({"size", "digest"})
+"""The keys that tie a text or image column to its encoder's files."""
 
 
 def as_constraint(given: Any) -> Any:
@@ -210,6 +215,7 @@ class Job(Settings):
         owner: Who is responsible for the model, to be shown in the report.
         descriptions: The `describe` queries from which the columns' bounds came. `describe` sets
             this, so that reports can state the queries' privacy cost.
+        format_version: The version of the job file's format, if the arguments come from a file.
 
     Raises:
         ValueError: If a key is unknown or invalid, or if a constraint does not fit the data.
@@ -262,15 +268,31 @@ class Job(Settings):
             return {**given, "data": _with_keys(data, with_indicators=True)}
         return {**given, "data": plain}
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _pin_encoders(cls, given: Any) -> Any:
+    def _pin_encoders(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         """Fill in each pretrained encoder's output size and digest, where the job omits them.
 
         That means loading the text or image encoder, which only a job does. A plan arrives in a
         message from another machine, so validating a plan never loads an encoder.
         """
-        return _with_pinned_encoders(given, OwnerEmbedder())
+        job = validate(_with_pinned_encoders(given, OwnerEmbedder()))
+        # What the user did not give stays unset, so that a resumed run keeps its stored values.
+        for name, entry in _column_entries(given).items():
+            if isinstance(entry, Mapping):
+                column = job.data.columns[str(name)]
+                column.model_fields_set.difference_update(_PINS - set(entry))
+        return job
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_format_version(cls, given: Any) -> Any:
+        """Check and drop `format_version`, which a dict has if it was parsed from a job file."""
+        if not isinstance(given, Mapping):
+            return given
+        tables = dict(given)
+        require_format(tables.pop("format_version", FORMAT_VERSION), "it")
+        return tables
 
     @field_validator("strategy", mode="plain")
     @classmethod
@@ -335,7 +357,6 @@ class Job(Settings):
             UserError: If a change is malformed, or makes the job invalid.
         """
         table = parse_toml(self.to_toml())
-        del table["format_version"]
         # Keys that a constraint omits stay unset, so that a resumed run keeps its stored values.
         table["constraints"] = [
             {"kind": each.kind, **each.model_dump(exclude_unset=True)} for each in self.constraints
@@ -431,16 +452,19 @@ def _with_pinned_encoders(tables: Any, embedder: Embedder) -> Any:
     def pinned(entry: Any) -> Any:
         keys = set(entry) if isinstance(entry, Mapping) else set()
         takes = next((kind.takes for kind in (ImageColumn, TextColumn) if kind.takes in keys), None)
-        if not (takes and isinstance(entry[takes], str)) or {"size", "digest"} <= keys:
+        if not (takes and isinstance(entry[takes], str)) or keys >= _PINS:
             return entry
-        encoder = dataclasses.replace(embedder, device="cpu").load(entry[takes], takes)
-        return {"size": encoder.size, "digest": encoder.digest, **entry}
+        return {**dataclasses.replace(embedder, device="cpu").pins(entry[takes], takes), **entry}
 
+    columns = {name: pinned(entry) for name, entry in _column_entries(tables).items()}
+    return {**tables, "data": {**tables["data"], "columns": columns}} if columns else tables
+
+
+def _column_entries(tables: Any) -> Mapping[str, Any]:
+    """Return `[data.columns]` of a job's dict, or nothing if the job has any other form."""
     data = tables.get("data") if isinstance(tables, Mapping) else None
-    if not (isinstance(data, Mapping) and isinstance(data.get("columns"), Mapping)):
-        return tables
-    columns = {name: pinned(entry) for name, entry in data["columns"].items()}
-    return {**tables, "data": {**data, "columns": columns}}
+    columns = data.get("columns") if isinstance(data, Mapping) else None
+    return columns if isinstance(columns, Mapping) else {}
 
 
 def _with_keys(data: Any, **keys: bool) -> Any:

@@ -21,17 +21,20 @@ import PIL
 import torch
 import transformers
 from numpy.typing import NDArray
+from tokenizers import normalizers
 from torch import Tensor
 
 from flower_raco.core.base.arrays import on_host
 from flower_raco.core.base.device import Device, unless_failing, unless_record_is_bad
 from flower_raco.core.base.errors import UserError
-from flower_raco.core.encoders import files, images, validation
+from flower_raco.core.encoders import files, images, pooling, validation
 
 _MAX_TOKENS = 512
 """The most tokens of a text that are read. An encoder may have a lower limit of its own."""
 _BYTES_PER_TOKEN = 100
 """A text is first truncated to this many bytes for each allowed token, to keep tokenizing fast."""
+_T5_TYPES = "t5", "mt5", "umt5"
+"""The types of encoder-decoder model of which only the encoder is loaded."""
 _PROBE_SIDES = (1, 1), (48, 16), (320, 480)
 """The heights and widths of the synthetic images on which an encoder is validated.
 
@@ -67,10 +70,11 @@ class Encoder(ABC):
 
     Args:
         folder: The folder with the encoder's files.
+        digest: The digest of the encoder's files, which ties a job to exactly this encoder.
         device: Where the encoder computes.
 
     Attributes:
-        digest: The SHA-256 of the encoder's files, which ties a job to exactly this encoder.
+        digest: As given.
         size: The number of entries in an embedding.
 
     Raises:
@@ -82,9 +86,9 @@ class Encoder(ABC):
     fault: str | None
     """Why an embedding may depend on more than its own text or image, or None if tests passed."""
 
-    def __init__(self, folder: Path, device: Device) -> None:
+    def __init__(self, folder: Path, digest: str, device: Device) -> None:
         files.require_safe_to_load(folder)
-        self.digest, self._device = files.folder_digest(folder), device
+        self.digest, self._device = digest, device
         self._load(folder)
         with self._single_threaded():
             embed = partial(self._embedding_unless_bad, known_good=self.example)
@@ -99,11 +103,11 @@ class Encoder(ABC):
         """Load the model and its tokenizer or image processor, and embed `example`."""
         # A model's own choice of attention could name a kernel on the hub, which is code.
         options = _SAFE_LOADING | {"use_safetensors": True, "attn_implementation": "eager"}
-        model, report = transformers.AutoModel.from_pretrained(
+        model, report = self._model_class(folder).from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True, **options
         )
         self._model = model.eval().to(self._device.torch)
-        self._parts = {"model": self._model}
+        self._parts: dict[str, object] = {"model": self._model}
         """The objects that are used for every text or image, and so must never change, by name."""
         self._has_pooler = not report["missing_keys"]
         if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
@@ -118,7 +122,7 @@ class Encoder(ABC):
         """A digest of everything that can change an embedding, apart from the text or image."""
         chip = "cpu" if self._device.is_host else torch.cuda.get_device_name(self._device.torch)
         versions = torch.__version__, transformers.__version__, PIL.__version__
-        about = repr((type(self).__name__, self.digest, chip, versions, *self._limits())).encode()
+        about = repr((type(self).__name__, self.digest, chip, versions, *self._options())).encode()
         return hashlib.sha256(about + self._example.tobytes()).hexdigest()
 
     def for_predicting(self) -> Self:
@@ -190,8 +194,12 @@ class Encoder(ABC):
         """Return whether a text or image can be decoded, a far cheaper test than embedding it."""
         return True
 
-    def _limits(self) -> tuple[float, ...]:
-        """Return any limits on an input's size that the files do not set, for `cache_key`."""
+    def _model_class(self, folder: Path) -> Any:
+        """Return the class of transformers that loads the model."""
+        return transformers.AutoModel
+
+    def _options(self) -> tuple[object, ...]:
+        """Return whatever affects an embedding and is not set by the files, for `cache_key`."""
         return ()
 
     def _extra_passes(self) -> Iterator[Callable[[], object]]:
@@ -212,12 +220,57 @@ class Encoder(ABC):
 
 
 class TextEncoder(Encoder):
-    """Embeds a text as the mean of its tokens' final hidden states.
+    """Embeds a text by pooling its tokens' final hidden states.
 
-    If the model's pooling configuration asks for the first (CLS) token, only that state is used.
+    Args:
+        folder: The folder with the encoder's files.
+        pipeline: The pooling, and the other steps around the transformer.
+        device: Where the encoder computes.
     """
 
     example = b"A made-up sentence."
+
+    def __init__(self, folder: Path, pipeline: pooling.Pipeline, device: Device) -> None:
+        self._pipeline = pipeline
+        super().__init__(folder, pipeline.digest, device)
+
+    def with_prefix(self, prefix: str) -> Self:
+        """Return a copy of the encoder that reads a prefix in place of its default prompt.
+
+        Args:
+            prefix: The text to put before each cell's text.
+
+        Returns:
+            The copy, which shares the model and has its own cache.
+
+        Raises:
+            ValueError: If the prefix leaves no room for a text, or cannot be embedded.
+        """
+        prefixed = copy(self)
+        vars(prefixed).pop("cache_key", None)
+        prefixed._use_prompt(prefix)
+        # A prefix that fails must do so now, and not once a record's cell turns out to be filled.
+        with self._single_threaded():
+            prefixed._example = prefixed._unit_vector(self.example)
+        return prefixed
+
+    def _use_prompt(self, prompt: str) -> None:
+        """Set the text that precedes each cell's text, and count its tokens."""
+        self._prompt, self._prompt_tokens = prompt, 0
+        if not prompt:
+            return
+        ids = self._tokenized(prompt)["input_ids"][0].tolist()
+        if len(ids) >= self._max_tokens:
+            raise UserError(f"the prefix leaves no room in the {self._max_tokens} tokens it reads")
+        # A special token at the end, such as [SEP], will follow the cell's text instead.
+        self._prompt_tokens = len(ids) - bool(ids and ids[-1] in self._tokenizer.all_special_ids)
+
+    def _options(self) -> tuple[object, ...]:
+        return (self._prompt,) if self._prompt else ()
+
+    def _model_class(self, folder: Path) -> Any:
+        is_t5 = files.read_settings(folder, "config.json").get("model_type") in _T5_TYPES
+        return transformers.AutoModelForTextEncoding if is_t5 else transformers.AutoModel
 
     def _load_preprocessor(self, folder: Path) -> None:
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_SAFE_LOADING)
@@ -227,14 +280,18 @@ class TextEncoder(Encoder):
         self._vocabulary = getattr(self._model.config.get_text_config(), "vocab_size", math.inf)
         self._lock = Lock()  # A tokenizer stores its settings, so threads must take turns.
         limits = (
-            files.read_settings(folder, files.SENTENCES).get("max_seq_length"),
+            self._pipeline.max_tokens,
             getattr(self._model.config, "max_position_embeddings", None),
             self._tokenizer.model_max_length,
         )
         self._max_tokens = min(_MAX_TOKENS, *filter(None, limits))
-        self._uses_first_token = files.read_settings(folder, files.POOLING).get(
-            "pooling_mode_cls_token"
-        )
+        if self._pipeline.lower_case:
+            backend = self._tokenizer.backend_tokenizer
+            existing = [] if backend.normalizer is None else [backend.normalizer]
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *existing])
+        layers = pooling.load_layers(folder, self._pipeline)
+        self._layers = self._parts["layers"] = layers.to(self._device.torch)
+        self._use_prompt(self._pipeline.prompt)
 
     def _probes(self) -> list[bytes]:
         """Return a short and a long text of random words from the tokenizer's vocabulary.
@@ -248,14 +305,25 @@ class TextEncoder(Encoder):
 
     def _vector(self, content: bytes) -> Tensor:
         text = content[: _BYTES_PER_TOKEN * self._max_tokens].decode(errors="replace")
-        with self._lock:
-            ids = self._tokenizer(
-                text, truncation=True, max_length=self._max_tokens, return_tensors="pt"
-            )
+        ids = self._tokenized(self._prompt + text)
         if ids["input_ids"].max() >= self._vocabulary:  # On a GPU, this would end the process.
             raise ValueError("a token is outside the model's vocabulary")
-        states: Tensor = self._model(**ids.to(self._device.torch)).last_hidden_state[0]
-        return states[0] if self._uses_first_token else states.mean(0)
+        try:
+            states = self._model(**ids.to(self._device.torch)).last_hidden_state[0]
+        except ValueError as error:
+            if not self._model.config.is_encoder_decoder:
+                raise
+            supported = "of such models, only T5, mT5, UMT5 and those like BART are supported"
+            raise UserError(f"it has a decoder; {supported} ({error})") from None
+        vector: Tensor = self._layers(self._pipeline.pool(states, self._prompt_tokens))
+        return vector[: self._pipeline.truncate_dim]
+
+    def _tokenized(self, text: str) -> Any:
+        """Return the model's inputs for one text. They are never padded, on either side."""
+        with self._lock:
+            return self._tokenizer(
+                text, truncation=True, max_length=self._max_tokens, return_tensors="pt"
+            )
 
 
 class ImageEncoder(Encoder):
@@ -287,7 +355,7 @@ class ImageEncoder(Encoder):
         vars(unlimited).pop("cache_key", None)
         return unlimited
 
-    def _limits(self) -> tuple[float, ...]:
+    def _options(self) -> tuple[object, ...]:
         return (self._max_area,) if self._keeps_shapes and self._max_area < math.inf else ()
 
     @cached_property
@@ -331,26 +399,40 @@ class ImageEncoder(Encoder):
         return vector
 
 
-def load_encoder(folder: Path, takes: str, device: Device) -> Encoder:
+def load_encoder(
+    folder: Path, takes: str, device: Device, pipeline: pooling.Pipeline | None = None
+) -> Encoder:
     """Load and validate an encoder. The four most recently used ones stay loaded.
 
     Args:
         folder: The folder with the encoder's files.
         takes: "text" or "image".
         device: Where the encoder computes.
+        pipeline: For text, the steps to use in place of the encoder's own.
 
     Returns:
         The encoder. Check its `fault` before training with it.
     """
+    if takes == "text":
+        pipeline = pipeline or pooling.own_pipeline(folder)
+    digest = pipeline.digest if pipeline else files.folder_digest(folder)
     modified_times = tuple((file.name, file.stat().st_mtime_ns) for file in folder.glob("*.*"))
-    return _loaded(folder, takes, str(device.torch), modified_times)
+    return _loaded(folder, digest, pipeline, str(device.torch), modified_times)
 
 
 @lru_cache(maxsize=4)
-def _loaded(folder: Path, takes: str, device: str, modified_times: object) -> Encoder:
+def _loaded(
+    folder: Path,
+    digest: str,
+    pipeline: pooling.Pipeline | None,
+    device: str,
+    modified_times: object,
+) -> Encoder:
     """Load an encoder. `modified_times` is only part of the key, so changed files are reloaded."""
     with _quietly(), (target := Device(device)).settings():
-        return (TextEncoder if takes == "text" else ImageEncoder)(folder, target)
+        if pipeline:
+            return TextEncoder(folder, pipeline, target)
+        return ImageEncoder(folder, digest, target)
 
 
 @contextmanager

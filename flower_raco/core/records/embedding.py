@@ -4,23 +4,25 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.encoders import cache, files
-from flower_raco.core.spec.columns import ImageColumn, PretrainedColumn
+from flower_raco.core.spec.columns import ImageColumn, PretrainedColumn, TextColumn
 from flower_raco.core.spec.parsing import PLAIN
 from flower_raco.core.spec.schema import Schema
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from flower_raco.core.encoders.encoders import Encoder
+    from flower_raco.core.encoders.encoders import Encoder, TextEncoder
+    from flower_raco.core.encoders.pooling import Pipeline
 
 MAX_IMAGE_BYTES = 2**28
 """The largest image file that is read. A larger one counts as an empty cell."""
@@ -47,6 +49,11 @@ class Embedder:
     """For each encoder that a job may name, its Hugging Face name or its local folder."""
     may_download: bool = False
     """Whether an encoder that is not on this machine may be downloaded."""
+    for_stored_run: bool = False
+    """Whether the job is that of a run that has begun or finished.
+
+    Its digest may then stand for a pooling other than the text encoder's own, which the run keeps.
+    """
 
     def require_ready(self, schema: Schema) -> None:
         """Check that every encoder of a schema can be used here. This reads no record.
@@ -128,14 +135,50 @@ class Embedder:
 
     def _matching_encoder(self, column: PretrainedColumn) -> "Encoder":
         """Load a column's encoder, and check that its digest and size are those in the job."""
-        encoder = self.load(column.encoder, column.takes)
+        name = column.encoder
+        folder, basic = self._find(name), None
+        if isinstance(column, TextColumn):
+            basic = next((p for p in _basic(name, folder) if p.digest == column.digest), None)
+        encoder = self._load(name, folder, column.takes, basic if self.for_stored_run else None)
+        if basic and encoder.digest != column.digest:
+            raise UserError(
+                f"the job's digest for the encoder {name!r} stands for embeddings without the "
+                "encoder's own pooling, prompt or final layers, which only a run that has begun "
+                "may keep; remove `size` and `digest` from the column"
+            )
         if (encoder.digest, encoder.size) != (column.digest, column.size):
             raise UserError(
-                f"the encoder {column.encoder!r} here has size {encoder.size} and digest "
+                f"the encoder {name!r} here has size {encoder.size} and digest "
                 f"{encoder.digest[:12]}, and the job's has {column.size} and {column.digest[:12]}; "
                 "use the same encoder files that the job was made with"
             )
+        if isinstance(column, TextColumn) and column.prefix is not None:
+            with _explaining_load_errors(name):
+                return cast("TextEncoder", encoder).with_prefix(column.prefix)
         return encoder
+
+    def pins(self, name: str, takes: str) -> dict[str, Any]:
+        """Return the `size` and `digest` for a job's column that names an encoder.
+
+        If a text encoder's own pooling cannot be used, they describe its basic pooling. The job
+        can then still resume a run that began with those embeddings, and a new run is refused with
+        the cause before it spends any budget.
+
+        Args:
+            name: The encoder's name in the job.
+            takes: "text" or "image".
+
+        Raises:
+            UserError: As for `load`.
+        """
+        folder = self._find(name)
+        try:
+            encoder = self._load(name, folder, takes)
+        except UserError:
+            if takes != "text":
+                raise
+            encoder = self._load(name, folder, takes, _basic(name, folder)[0])
+        return {"size": encoder.size, "digest": encoder.digest}
 
     def load(self, name: str, takes: str) -> "Encoder":
         """Load an encoder by the name that a job gives it.
@@ -151,15 +194,27 @@ class Embedder:
             UserError: If the encoder is not approved, cannot be loaded, or lets one record affect
                 another's embedding.
         """
+        return self._load(name, self._find(name), takes)
+
+    def _find(self, name: str) -> Path:
+        """Return the folder of an approved encoder, after downloading it if that is allowed."""
         location = self._location(name)
-        with _explaining_load_errors(name):
-            from flower_raco.core.base.device import Device
-            from flower_raco.core.encoders.encoders import load_encoder
+        with _explaining_load_errors(name):  # A missing extra is reported before any download.
+            import_module("flower_raco.core.encoders.encoders")
+        return files.find_encoder(location, self.may_download)
+
+    def _load(
+        self, name: str, folder: Path, takes: str, pipeline: "Pipeline | None" = None
+    ) -> "Encoder":
+        """Load the encoder in a folder. A text encoder gets `pipeline`, or else its own."""
+        from flower_raco.core.base.device import Device
+        from flower_raco.core.encoders.encoders import load_encoder
 
         device = Device(self.device)
-        folder = files.find_encoder(location, self.may_download)
+        if takes == "text" and pipeline is None:
+            files.fetch_modules(self._location(name), folder, self.may_download)
         with _explaining_load_errors(name):
-            encoder = load_encoder(folder, takes, device)
+            encoder = load_encoder(folder, takes, device, pipeline)
         return self._accepted(encoder, name)
 
     def _location(self, name: str) -> str:
@@ -176,6 +231,14 @@ class Embedder:
                 "change the embeddings of others, which no noise would cover; choose another one"
             )
         return encoder
+
+
+def _basic(name: str, folder: Path) -> "tuple[Pipeline, ...]":
+    """Return a text encoder's `basic_pipelines`. An error gives the encoder's name."""
+    from flower_raco.core.encoders.pooling import basic_pipelines
+
+    with _explaining_load_errors(name):
+        return basic_pipelines(folder)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ The file can also map the site's own column names and spellings to those that jo
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, Self, TypeVar
 
@@ -258,16 +259,18 @@ class SiteFile(Policy, FileLayout):
         local = {name: str(path) for name, path in paths.items() if path.is_dir()}
         return Embedder(self.images, self.device, self.cache, self.encoders | local, may_download)
 
-    def ready_embedder(self, schema: Schema) -> Embedder:
+    def ready_embedder(self, schema: Schema, *, for_stored_run: bool = False) -> Embedder:
         """Return an embedder with a job's text and image encoders validated. Nothing is downloaded.
 
         Args:
             schema: The job's `[data]` section, which declares the columns.
+            for_stored_run: Whether the records are embedded already, with whichever pooling the
+                job's digests stand for.
 
         Raises:
             Refusal: If one of the job's encoders is not listed, is missing, or fails validation.
         """
-        embedder = self.embedder(may_download=False)
+        embedder = replace(self.embedder(may_download=False), for_stored_run=for_stored_run)
         try:
             embedder.require_ready(schema)
         except UserError as error:

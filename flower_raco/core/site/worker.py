@@ -174,7 +174,7 @@ def calculator_for(file: SiteFile, grant: Grant, run: Runner) -> Calculator:
     model = matching_model(own_model, grant.plan)
     run(partial(file.require_servable, model))
     if not grant.encoders_vetted:  # Validate the encoders that made the snapshot before serving it.
-        file.ready_embedder(grant.plan.data)
+        file.ready_embedder(grant.plan.data, for_stored_run=True)
     return Calculator(file.name, Approvals(file.serve.approvals), lambda plan: model)
 
 
