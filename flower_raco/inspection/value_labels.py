@@ -5,7 +5,8 @@ with either, so each column is read in the form that the job declares.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -13,7 +14,7 @@ import pandas as pd
 
 from flower_raco.core.base.errors import UserError, listing
 from flower_raco.core.spec import parsing
-from flower_raco.core.spec.columns import PretrainedColumn
+from flower_raco.core.spec.columns import CategoryColumn, Column, NumberColumn, PretrainedColumn
 from flower_raco.core.spec.parsing import PLAIN, Matcher, title_key
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.values import Bands, Value
@@ -46,20 +47,20 @@ def as_declared(variables: Mapping[str, Variable], schema: Schema) -> pd.DataFra
     Raises:
         UserError: If the job reads one column both by its codes and by its labels.
     """
-    uses: dict[str, list[Sequence[Value] | None]] = {}
-    for name, values in _uses(schema):
-        uses.setdefault(title_key(name), []).append(values)
+    entries: dict[str, list[Column]] = defaultdict(list)
+    for name, entry in _entries(schema):
+        entries[title_key(name)].append(entry)
     columns = {}
     for name, variable in variables.items():
-        own = uses.get(title_key(name), [])
-        forms = {form for values in own if (form := _fitting_form(variable, values))}
+        own = entries[title_key(name)]
+        forms = {form for entry in own if (form := _fitting_form(variable, entry, schema))}
         if len(forms) > 1:
             raise UserError(
                 f"the job reads {name!r} both by its codes and by its value labels; write the "
                 f"codes in every entry: {_described(variable.labels)}"
             )
         form = forms.pop() if forms else _usual_form(variable)
-        columns[name] = _cells(variable, form, [values for values in own if values])
+        columns[name] = _cells(variable, form, [*filter(None, map(_listed_values, own))])
     return pd.DataFrame(columns)
 
 
@@ -88,16 +89,23 @@ def partly_labelled_warning(variables: Mapping[str, Variable]) -> str | None:
     )
 
 
-def _uses(schema: Schema) -> Iterator[tuple[str, Sequence[Value] | None]]:
-    """Yield each column that a job reads, with its classes or categories, or None for a number."""
-    entries = [(schema.label, schema.classes)]
-    for name, column in schema.columns.items():
-        if not isinstance(column, PretrainedColumn):
-            entries.append((column.reads(name), column.categories))
-    for name, values in entries:
-        yield name, None if isinstance(values, Bands) else values or None
+def _entries(schema: Schema) -> Iterator[tuple[str, Column]]:
+    """Yield each column that a job reads, with its entry. The label and the person get one too."""
+    any_number = NumberColumn(min=0, max=1)
+    if schema.bands or schema.range:
+        yield schema.label, any_number
+    else:
+        yield schema.label, CategoryColumn(categories=schema.classes)
     if schema.person:
-        yield schema.person, None
+        yield schema.person, any_number
+    for name, entry in schema.columns.items():
+        if not isinstance(entry, PretrainedColumn):
+            yield entry.reads(name), entry
+
+
+def _listed_values(entry: Column) -> Sequence[Value]:
+    """Return the values that an entry names one by one."""
+    return () if isinstance(entry.categories, Bands) else entry.categories
 
 
 def _usual_form(variable: Variable) -> Form:
@@ -108,21 +116,25 @@ def _usual_form(variable: Variable) -> Form:
     return "labels" if is_fully_labelled or _has_numbers_as_labels(variable) else "codes"
 
 
-def _fitting_form(variable: Variable, values: Sequence[Value] | None) -> Form | None:
-    """Return the form that reaches more of the declared values, or None if they reach as many.
+def _fitting_form(variable: Variable, entry: Column, schema: Schema) -> Form | None:
+    """Return the form that suits an entry of the job, or None if both suit it equally.
 
     Only the file's list of labels decides, so the rows that it happens to hold do not.
     """
-    if values is None:
-        return "labels" if _has_numbers_as_labels(variable) else "codes"
-    index_of = Matcher(values)
-    by_code, by_label = (
-        len({index_of(str(each)) for each in form} - {len(values)})
-        for form in (variable.labels.keys(), variable.labels.values())
-    )
-    if by_code == by_label:
+    if not variable.labels:
         return None
-    return "codes" if by_code > by_label else "labels"
+    parse = entry.parser(schema)
+
+    def known(given: Iterable[Code]) -> set[object]:
+        parsed = np.array([parse(str(each), PLAIN) for each in given], entry.parsed_type)
+        return set(parsed[entry.is_known(parsed)])
+
+    if entry.categories and not isinstance(entry.categories, Bands):
+        by_code, by_label = len(known(variable.labels)), len(known(variable.labels.values()))
+        return None if by_code == by_label else "codes" if by_code > by_label else "labels"
+    # Every code is a number, so the codes always fit. They yield to labels that are numbers too.
+    pairs = (pair for pair in variable.labels.items() if pair[0] not in variable.missing)
+    return "labels" if any(known([text]) - known([code]) for code, text in pairs) else "codes"
 
 
 def _has_numbers_as_labels(variable: Variable) -> bool:

@@ -106,6 +106,18 @@ def test_labels_that_are_numbers_win_unless_the_codes_fit_better(saved):
     assert parsed(path, {"categories": [1, 2, 3, 4]}) == [0, 1, 2]
 
 
+def test_labels_may_be_dates(saved):
+    labels = {"x": {1: "2020-01-02", 2: "2020-01-01"}}
+    path = saved("a.dta", {"x": [1, 2]}, variable_value_labels=labels)
+    assert parsed(path, {"min": date(2020, 1, 1), "max": date(2021, 1, 1)}) == [737426, 737425]
+
+
+def test_the_label_may_be_merged_by_its_codes(saved):
+    path = saved("a.sav", {"y": [1, 2], "x": [0, 0]}, variable_value_labels={"y": SEXES})
+    schema = Schema(label="y", classes={"no": ["*"], "yes": [1]}, columns={"x": {"bands": [1]}})
+    assert ParsedTable(as_owners_table(path, schema), schema).labels.tolist() == [1, 0]
+
+
 def test_codes_may_be_text(saved):
     labels, missing = {"x": {"m": "Male", "f": "Female", "u": "Unknown"}}, {"x": ["u"]}
     cells = {"x": ["m", "f", "u", ""]}
