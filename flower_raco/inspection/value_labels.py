@@ -7,10 +7,11 @@ with either, so each column is read in the form that the job declares.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from flower_raco.core.base.errors import UserError, listing
 from flower_raco.core.spec import parsing
@@ -126,7 +127,9 @@ def _fitting_form(variable: Variable, entry: Column, schema: Schema) -> Form | N
     parse = entry.parser(schema)
 
     def known(given: Iterable[Code]) -> set[object]:
-        parsed = np.array([parse(str(each), PLAIN) for each in given], entry.parsed_type)
+        parsed: NDArray[Any] = np.array(
+            [parse(str(each), PLAIN) for each in given], entry.parsed_type
+        )
         return set(parsed[entry.is_known(parsed)])
 
     if entry.categories and not isinstance(entry.categories, Bands):
