@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+FLOORS := $(abspath $(VENV))/floors
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 export PATH := $(BIN):$(PATH)
 # pip compiles nothing, so without a cache each of the tests' processes would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs install-dev test test-all test-gpu test-slow lint
+.PHONY: demo docs install-dev test test-all test-floors test-gpu test-slow lint
 
 demo: $(VENV)/.installed
 	$(BIN)/flower-raco demo
@@ -23,6 +24,15 @@ test: $(VENV)/.installed-dev
 # Three workers fill two cores, since the tests of real sites often wait.
 test-all: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+# The first tier with the lowest version that pyproject.toml allows of each direct dependency.
+# uv comes with Flower. The packages take about 6 GB, most of it for torch.
+test-floors: $(VENV)/.installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(FLOORS)
+	$(BIN)/uv pip install --quiet --python $(FLOORS) --resolution lowest-direct --only-binary :all: \
+		--requirements pyproject.toml --extra dev --extra pretrained
+	$(BIN)/uv pip install --quiet --python $(FLOORS) --no-deps --editable .
+	PATH="$(FLOORS)/bin:$$PATH" pytest --numprocesses 2 --dist worksteal -m "not (slow or integration)"
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu
