@@ -13,6 +13,7 @@ from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from flower_raco.api.features import Features, as_job_table
 from flower_raco.api.fit import fit
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import PrivacyWarning, UserError, suggestion
@@ -22,20 +23,22 @@ from flower_raco.job.job import as_constraint
 
 _LABEL = "the label"
 """The name of the label's column in the job."""
-_VALIDATION = {"dtype": np.float64, "accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
-_CONDITION = "The bounds, classes or groups that were read from the data are public knowledge."
-"""The report's caveat on the guarantee if `bounds`, `classes` or `groups` came from the data."""
+_CONDITION = (
+    "The bounds, categories, classes or groups that were read from the data are public knowledge."
+)
+"""The report's caveat on the guarantee if one of those settings came from the data."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
-    """A differentially private classifier under rate constraints, for a single numeric table.
+    """A differentially private classifier under rate constraints, for a single table.
 
     A rate constraint bounds a rate of the predictions, such as the gap in positive rates between
     groups.
 
-    Give `bounds`, `classes` and `groups` from public knowledge. If one is missing, it is read from
-    the data with a `PrivacyWarning`, and the privacy guarantee does not cover the values read.
+    Features may be numbers, booleans or categories. Give `bounds`, `categories`, `classes` and
+    `groups` from public knowledge. Whatever is needed and missing is read from the data with a
+    `PrivacyWarning`, and the privacy guarantee does not cover the values read.
 
     Args:
         epsilon: The privacy cost of each call of `fit`. The costs of several calls add up.
@@ -43,8 +46,12 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         constraints: One constraint or a list. Each is an object such as `EqualizedOdds`, or the
             name of a kind such as "equalized_odds", which applies to all the sensitive features.
         bound: The limit, such as the largest allowed gap, of each constraint that is given by name.
-        bounds: The features' (low, high) limits, as two numbers, or two arrays with one number
-            for each feature.
+        bounds: The limits of the numeric features, as a dict from a feature's name or index to its
+            (low, high). Or one (low, high) of two numbers or two arrays, which have an entry for
+            each numeric feature, or for each feature of any kind. Booleans need no bounds.
+        categories: The categories of the categorical features, as a dict from a feature's name or
+            index to a list, or as one list for each categorical feature in order. A numeric column
+            that the dict names is categorical too. Blank and unlisted values share one feature.
         classes: The classes. With two, the second is the positive class, as in a job file.
         groups: The categories of the sensitive feature. For several sensitive features, a list
             of such lists, or a dict keyed by each feature's name or index.
@@ -77,7 +84,8 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     delta: float = 1e-5
     constraints: Any = ()
     bound: float = 0.05
-    bounds: tuple[ArrayLike, ArrayLike] | None = None
+    bounds: tuple[ArrayLike, ArrayLike] | Mapping[Any, tuple[float, float]] | None = None
+    categories: Mapping[Any, Sequence[Any]] | Sequence[Sequence[Any]] | None = None
     classes: ArrayLike | None = None
     groups: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None
     model: Any = None
@@ -89,7 +97,9 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """Train the model, at a privacy cost of (epsilon, delta) for each call.
 
         Args:
-            X: The numeric features, with one row for each record. Missing values may be NaN.
+            X: The features, as an array or a pandas or polars frame with one row for each record.
+                Values may be missing. A column is categorical if `categories` names it, it has a
+                categorical dtype, or it holds text other than numbers.
             y: Each row's class.
             sensitive_features: One or more columns that define the constraints' groups. The model
                 does not see them.
@@ -101,16 +111,19 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             UserError: If there is only one class, a setting is invalid, or a constraint needs
                 `sensitive_features` and none are given.
         """
-        inputs, labels = validate_data(self, X, y, **_VALIDATION)
+        labels = validate_data(self, y=y)
+        cells = self._validated(X, reset=True)
+        check_consistent_length(cells, labels)
         check_classification_targets(labels)
         given = np.asarray(labels if self.classes is None else self.classes).ravel()
         self.classes_, first_indices = np.unique(given, return_index=True)
         declared = self.classes_ if self.classes is None else given[np.sort(first_indices)]
         if len(self.classes_) < 2:
             raise UserError("there is only one class; a classifier needs two")
-        table, sensitive = _features(inputs), self._sensitive(sensitive_features)
+        features = Features(cells, self.bounds, self.categories)
+        sensitive = self._sensitive(sensitive_features)
         check_consistent_length(labels, *sensitive.values())
-        columns = {**self._feature_columns(table), **self._group_columns(sensitive)}
+        columns = {**features.columns, **self._group_columns(sensitive)}
         job = {
             "data": {"label": _LABEL, "classes": declared.tolist(), "columns": columns},
             "privacy": {"epsilon": float(self.epsilon), "delta": float(self.delta)},
@@ -120,10 +133,10 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         }
         state = self.random_state
         seed = None if state is None else check_random_state(state).randint(2**31)
-        leaks = self._leaks(has_groups=bool(sensitive))
+        leaks = self._leaks(features.read_from_data, has_groups=bool(sensitive))
         for leak in leaks:
             warnings.warn(leak, PrivacyWarning, stacklevel=2)
-        table = table.assign(**sensitive, **{_LABEL: labels})
+        table = features.table.assign(**sensitive, **{_LABEL: labels})
         self.run_ = fit(job, table, seed=seed, device=self.device)
         if leaks:
             self.run_.report |= {"conditional": True, "conditions": [_CONDITION]}
@@ -160,33 +173,33 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _predicted(self, X: ArrayLike) -> pd.DataFrame:
         """Return the predictions, followed by the classes' probabilities in the job's order."""
         check_is_fitted(self)
-        return self.run_.predict(_features(validate_data(self, X, **_VALIDATION, reset=False)))
+        columns = self.run_.job.data.features.values()
+        is_categorical = [bool(column.categories) for column in columns]
+        return self.run_.predict(as_job_table(self._validated(X, reset=False), is_categorical))
+
+    def _validated(self, X: ArrayLike, reset: bool) -> pd.DataFrame:
+        """Return the features as a frame, after recording (`reset`) or checking their names."""
+        if isinstance(frame := as_frame(X), pd.DataFrame):  # Keep each column's own dtype.
+            validate_data(self, frame, skip_check_array=True, reset=reset)
+            return frame.reset_index(drop=True)
+        array = validate_data(
+            self, X, dtype=None, accept_sparse="csr", ensure_all_finite=False, reset=reset
+        )
+        if array.dtype.kind == "U":  # NumPy turns every value into text, if a list has any text.
+            array = np.asarray(X, dtype=object)
+        return pd.DataFrame(array if isinstance(array, np.ndarray) else array.toarray())
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
-    def _leaks(self, has_groups: bool) -> list[str]:
-        """Return a warning for each of `bounds`, `classes` and `groups` read from the data."""
-        needed = ["bounds", "classes", *(["groups"] if has_groups else [])]
+    def _leaks(self, of_features: Sequence[str], has_groups: bool) -> list[str]:
+        """Return a warning for each setting that was read from the data, even in part."""
+        needed = ["classes", *(["groups"] if has_groups else [])]
         why = "was read from the data, which is outside the privacy guarantee"
-        missing = [name for name in needed if getattr(self, name) is None]
+        missing = [*of_features, *(name for name in needed if getattr(self, name) is None)]
         return [f"`{name}` {why}; give it from public knowledge." for name in missing]
-
-    def _feature_columns(self, table: pd.DataFrame) -> dict[str, Any]:
-        """Return each feature's `data.columns` entry, with limits from `bounds` or the data."""
-        if self.bounds is None:
-            lows, highs = table.min().fillna(0), table.max().fillna(0)
-            ends: Any = lows, np.where(highs > lows, highs, lows + 1 + lows.abs())
-        else:
-            ends = self.bounds
-        try:
-            low, high = (np.broadcast_to(np.asarray(end, float), table.shape[1]) for end in ends)
-        except (ValueError, TypeError):
-            shapes = "two numbers, or two arrays with one number for each feature"
-            raise UserError(f"bounds must be (low, high): {shapes}") from None
-        return {n: {"min": low.item(i), "max": high.item(i)} for i, n in enumerate(table.columns)}
 
     def _group_columns(self, sensitive: dict[str, pd.Series]) -> dict[str, Any]:
         """Return each sensitive feature's `data.columns` entry, from `groups` or the data."""
@@ -249,9 +262,3 @@ class RaCOClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 def _name_of(column: object) -> str:
     """Return the job's name for a sensitive feature that is given by name or by index."""
     return column if isinstance(column, str) else f"sensitive_feature_{column}"
-
-
-def _features(inputs: Any) -> pd.DataFrame:
-    """Convert a dense or sparse matrix to a data frame with the job's column names."""
-    dense = inputs if isinstance(inputs, np.ndarray) else inputs.toarray()
-    return pd.DataFrame(dense).add_prefix("feature ")

@@ -10,9 +10,11 @@ import sklearn
 import torch
 from fairlearn.metrics import demographic_parity_difference, equalized_odds_difference
 from sklearn.base import clone
-from sklearn.metrics import recall_score
+from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import recall_score, roc_auc_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from flower_raco import (
@@ -152,3 +154,104 @@ def test_the_groups_of_one_column_may_be_any_iterable():
     codes = FEW["age"] % 2
     for groups in (torch.arange(2), range(2), iter([0, 1])):
         np.testing.assert_array_equal(fitted(codes, groups), fitted(codes, [0, 1]))
+
+
+def mixed(count, seed):
+    """Rows whose label depends on a number, a boolean, and a category with telling blanks."""
+    rng = np.random.default_rng(seed)
+    job, age = rng.integers(4, size=count), rng.integers(18, 81, count)
+    smokes = rng.random(count) < 0.3
+    logits = np.array([1.5, -1.5, 0, 2.5])[job] + smokes + (age - 60) / 20
+    jobs = np.array(["cook", "nurse", "pilot", None])[job]
+    features = pd.DataFrame({"job": jobs, "age": age, "smokes": smokes})
+    return features, 1 * (logits + rng.logistic(size=count) > 0)
+
+
+MIXED, OUTCOMES = mixed(400, 0)
+JOBS = ["cook", "nurse", "pilot"]
+DECLARED = {"bounds": {"age": (18, 80)}, "categories": {"job": JOBS}}
+
+
+def on_mixed(features=MIXED, **settings):
+    model = RaCOClassifier(classes=[0, 1], strategy={"steps": 3}, random_state=0, **settings)
+    return clone(model).fit(features, OUTCOMES)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return on_mixed(**DECLARED).predict_proba(MIXED)
+
+
+@pytest.mark.filterwarnings("ignore::flower_raco.DataWarning")
+def test_categories_are_learnt_as_by_a_one_hot_logistic_regression():
+    (rows, labels), (new, new_labels) = mixed(8000, 1), mixed(4000, 2)
+    encoder = make_column_transformer((OneHotEncoder(), ["job"]), remainder="passthrough")
+    peer = make_pipeline(encoder, LogisticRegression(max_iter=500)).fit(rows, labels)
+    model = RaCOClassifier(classes=[0, 1], random_state=0, **DECLARED).fit(rows, labels)
+    own, theirs = (each.predict_proba(new)[:, 1] for each in (model, peer))
+    assert roc_auc_score(new_labels, own) > roc_auc_score(new_labels, theirs) - 0.005
+    assert np.abs(own - theirs).mean() < 0.03
+    assert not model.run_.report.get("conditional")
+    unseen, blank = (model.predict_proba(new.assign(job=job)) for job in ("vet", None))
+    np.testing.assert_array_equal(unseen, blank)
+
+
+KINDS = {
+    "category": lambda: MIXED.astype({"job": "category"}),
+    "string": lambda: MIXED.convert_dtypes(),
+    "object": lambda: MIXED.astype(object).set_axis(MIXED.index[::-1]),
+    "polars": lambda: polars.from_pandas(MIXED),
+    "polars enum": lambda: polars.from_pandas(MIXED).cast({"job": polars.Enum(JOBS[::-1])}),
+    "object array": lambda: MIXED.to_numpy(),
+    "lists": lambda: MIXED.to_numpy().tolist(),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_categories_that_are_read_from_any_table_are_warned_of(kind, expected):
+    with pytest.warns(PrivacyWarning) as caught:
+        model = on_mixed(KINDS[kind](), bounds=(18, 80))
+    assert [str(each.message).split("`")[1] for each in caught] == ["categories"]
+    assert model.run_.report["conditional"]
+    np.testing.assert_array_equal(model.predict_proba(KINDS[kind]()), expected)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"bounds": ([18], [80]), "categories": [JOBS]},
+        {"bounds": ([None, 18, 0], [None, 80, 1]), "categories": {0: np.array(JOBS)}},
+        {"bounds": {1: [18, 80]}, "categories": {"job": pd.Index(JOBS)}},
+    ],
+    ids=range(3),
+)
+@pytest.mark.filterwarnings("error::flower_raco.PrivacyWarning")
+def test_bounds_and_categories_may_be_given_in_order_or_by_key(settings, expected):
+    np.testing.assert_array_equal(on_mixed(**settings).predict_proba(MIXED), expected)
+
+
+def test_numeric_codes_are_categories_if_they_are_declared(expected):
+    coded = MIXED.assign(job=MIXED["job"].map({"cook": 7, "nurse": 3, "pilot": 5})).to_numpy(float)
+    model = on_mixed(coded, bounds={1: (18, 80), 2: (0, 1)}, categories={0: [7, 3, 5]})
+    np.testing.assert_array_equal(model.predict_proba(coded), expected)
+
+
+STRAY = MIXED.assign(age=["unknown", *MIXED["age"][1:]])
+
+
+@pytest.mark.parametrize(
+    ("features", "settings", "message"),
+    [
+        (MIXED, {"categories": {"jbo": JOBS}}, "did you mean 'job'"),
+        (MIXED, {"categories": JOBS}, "one list for each of the 1 features"),
+        (MIXED, {"bounds": ([0, 0], [1, 1])}, "or for each numeric feature"),
+        (MIXED, {"bounds": {"age": 80}}, "a dict from features to"),
+        (MIXED, {"bounds": {"job": (0, 1)}, "categories": {"job": JOBS}}, "in both"),
+        (STRAY, {}, "'age' holds numbers, and also 'unknown'"),
+        (MIXED.assign(age=pd.Timestamp("2020-01-01")), {}, "'age' holds datetime64 values"),
+    ],
+    ids=range(7),
+)
+def test_features_that_do_not_fit_their_settings_are_refused(features, settings, message):
+    with pytest.raises(UserError, match=message):
+        on_mixed(features, **settings)
