@@ -2,6 +2,8 @@
 
 import math
 import tracemalloc
+import warnings
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -9,19 +11,21 @@ import pandas as pd
 import pytest
 import torch
 from fairlearn.metrics import selection_rate
+from sklearn.metrics import roc_auc_score
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from flower_raco import UserError, fit
+from flower_raco import DataWarning, Job, RaCO, UserError, client_app, fit
 from flower_raco.budget import calibrate
 from flower_raco.core.models.network import Network
 from flower_raco.core.privacy import accounting
 from flower_raco.core.privacy.plan import Part, Release
+from flower_raco.core.site.protocol import Envelope
 from flower_raco.job.planning import make_plan
 from flower_raco.strategies.adaptive_clipping import AdaptiveDescent
 
 from by_hand import Coordinator
-from helpers import PARITY, job, make_sites, quick_job, statement, table
+from helpers import PARITY, DeployedGrid, job, make_sites, quick_job, statement, table
 from networks import FLAT, stack
 
 ROWS = table(2000)
@@ -148,3 +152,97 @@ def test_cells_that_are_not_finite_leave_a_finite_model():
     run = fit(quick_job(), rows, seed=0)
     assert np.isfinite(run.parameters).all()
     assert np.isfinite(run.predict(rows)["probability_yes"]).all()
+
+
+RARE = pd.concat([ROWS.query("y == 'no'"), ROWS.query("y == 'yes'").head(100)])
+POSITIVES = RARE.query("y == 'yes'")
+FLOOR = "add a recall floor"
+
+
+@pytest.mark.parametrize(
+    "extra", [[POSITIVES] * 5, [POSITIVES.sample(60, replace=True, random_state=0)]], ids=len
+)
+def test_oversampled_rows_are_refused_and_pointed_to_a_recall_floor(tmp_path, extra):
+    rows = pd.concat([RARE, *extra]).sample(frac=1, random_state=0).reset_index(drop=True)
+    rows.to_csv(tmp_path / "rows.csv")
+    copies = len(rows) - len(RARE)
+    message = f"{copies} of the {copies + 100} rows of class 'yes' are exact copies.*{FLOOR}"
+    for data, split in ((rows, None), (tmp_path / "rows.csv", 3)):
+        with pytest.raises(UserError, match=message):
+            fit(quick_job(), data, split=split)
+    with_ids = rows.assign(id=range(len(rows)))
+    assert fit(quick_job(epsilon=math.inf), with_ids).report["records"] == pytest.approx(len(rows))
+
+
+def test_oversampled_items_are_refused_and_pointed_to_a_recall_floor():
+    labels, indices = (torch.arange(60) < 20).long(), [*range(60), *range(20)]
+    copied = TensorDataset(INPUTS[indices], labels[indices])
+    for items in (Subset(TensorDataset(INPUTS, labels), indices), copied):
+        with pytest.raises(UserError, match=FLOOR):
+            fit(POINTS, items, model=nn.Linear(6, 2))
+
+
+@pytest.mark.parametrize("coarse", [["yes"], ["no", "yes"]], ids=len)
+def test_rows_that_recur_by_chance_are_not_taken_for_oversampling(coarse):
+    rows = ROWS.copy()
+    rows.loc[rows["y"].isin(coarse), "score"] = 0
+    assert rows.query("y == 'yes'").duplicated().mean() > 0.3
+    assert fit(quick_job(epsilon=math.inf), rows).report["records"] == pytest.approx(2000)
+
+
+def test_a_data_loader_gets_a_message_to_pass_its_data_set(tmp_path):
+    batches = DataLoader(TensorDataset(INPUTS, LABELS), 8)
+    asked = POINTS | {"model": {"kind": "mlp", "hidden": [2]}}
+    run = fit(asked, batches.dataset)
+    for use in (
+        lambda: fit(asked, batches),
+        lambda: fit(asked, [batches.dataset, batches]),
+        lambda: fit(asked, batches.dataset, held_out=batches),
+        lambda: run.predict(batches),
+        lambda: run.evaluate(batches),
+    ):
+        with pytest.raises(UserError, match=r"is a DataLoader; pass its \.dataset"):
+            use()
+    paths = make_sites(tmp_path, {"a": table(0)}, epsilon=9.0)
+    app = client_app(lambda _: batches, asked["model"])
+    assert Coordinator(paths, Job.checked(asked, "the job"), app=app).invite() == "DATA"
+    assert "pass its .dataset" in paths["a"].with_name("site.log").read_text()
+
+
+@pytest.mark.integration
+def test_the_owner_of_a_site_with_no_rows_is_warned(cli):
+    paths, asked = make_sites(Path(), {"a": ROWS, "b": table(0)}), quick_job()
+    Path("job.toml").write_text(asked.to_toml())
+    with pytest.warns(DataWarning, match="has no rows, so the site '2' adds only noise"):
+        assert "no rows" not in str(fit(asked, [ROWS, table(0)]).report)
+    trained = cli("train", "job.toml", *paths.values(), "--out", "run")
+    assert trained.status == 0
+    assert "data.csv has no rows, so the site 'b' adds only noise" in " ".join(trained.err.split())
+    paths["b"].write_text(paths["b"].read_text().replace("100000", "100"))
+    for command in ("check", "approve"):
+        shown = cli("site", command, "job.toml", "--site", paths["b"])
+        assert shown.status == 0
+        assert "warning: data.csv: 0 usable rows, so this site" in " ".join(shown.out.split())
+
+
+def test_a_site_with_no_rows_gives_the_coordinator_no_sign_of_it(tmp_path):
+    def seen_by_coordinator(rows):
+        grid = DeployedGrid(make_sites(tmp_path / str(rows), {"a": ROWS, "b": table(rows, 1)}))
+        with warnings.catch_warnings(action="error", category=DataWarning):
+            RaCO.from_job(job(strategy={"steps": 1}, federation={"sites": 2})).start(grid)
+        replies = [Envelope.from_content(reply.content) for *_, reply in grid.traffic]
+        return [(len(reply.header), len(reply.body)) for reply in replies]
+
+    assert seen_by_coordinator(0) == seen_by_coordinator(50)
+
+
+def test_a_blank_number_that_tells_of_the_label_is_learnt():
+    # The blanks are the only signal, and the middle of the range is a common age.
+    rng = np.random.default_rng(7)
+    is_yes = rng.random(4000) < 0.5
+    is_blank = rng.random(4000) < np.where(is_yes, 0.8, 0.2)
+    rows = table(4000).assign(y=np.where(is_yes, "yes", "no"))
+    rows["age"] = rows["age"].mask(is_blank)
+    score = fit(job(), rows, seed=0).predict(rows, scores=True)["score_yes"]
+    assert (score[is_blank].mean(), score[~is_blank].mean()) == pytest.approx((0.8, 0.2), abs=0.04)
+    assert roc_auc_score(is_yes, score) == pytest.approx(0.8, abs=0.02)

@@ -74,13 +74,15 @@ def fit(
     Args:
         job: A `Job`, the path of a job file, or a dict with a job file's TOML sections.
         data: One table for centralised training, or a list with one table for each site. A table
-            is a data frame, the path of a file or a PyTorch data set.
+            is a data frame, the path of a file or a PyTorch data set. The path of a site file
+            (site.toml) stands for that site's table, under its own column names and spellings. The
+            site's ledger, keys and approvals are not used.
         model: A torch module, or a function that returns one, in place of the job's `[model]`.
             The module is copied, and never changed.
         out: A folder for the checkpoint and the finished run.
         split: Split a single table at random over this many simulated sites.
         held_out: Test tables on which the model is also evaluated privately, one for each table
-            of `data`.
+            of `data`. A site file stands for its `held_out` table.
         images: The folder that image paths are relative to. By default, each file's own folder.
         start: An earlier run, or its folder. Training starts from that run's weights and the
             Lagrange multipliers of its constraints.
@@ -140,7 +142,7 @@ def frontier(
 
     Args:
         job: A `Job`, the path of a job file, or a dict with a job file's TOML sections.
-        data: One table, or a list with one table for each site.
+        data: One table or site file, or a list with one for each site.
         bounds: The bounds to train at. By default, up to four around the job's own bound.
         constraint: Which of the job's constraints to vary, counting from 1.
         model: A torch module, or a function that returns one, in place of the job's `[model]`.
@@ -207,7 +209,7 @@ def tune(
 
     Args:
         job: A `Job`, the path of a job file, or a dict with a job file's TOML sections.
-        data: One table, or a list with one table for each site.
+        data: One table or site file, or a list with one for each site.
         choices: The values to try for keys of `[strategy]`, such as
             `{"strategy.learning_rate": [1, 3, 10]}`.
         score: The metric that picks the best of the trials that miss the fewest constraints:
@@ -264,7 +266,7 @@ def in_process(
         coordinator_of: Makes the coordinator, the object that drives the rounds. It is given the
             job, with `federation.held_out` set if there are held-out tables.
         job: The job to run.
-        data: One table, or a list with one table for each site.
+        data: One table or site file, or a list with one for each site.
         options: How to run the job.
 
     Returns:
@@ -277,7 +279,7 @@ def in_process(
     out, resume, ledger, seed = options.out, options.resume, options.ledger, options.seed
     embedder = OwnerEmbedder(options.images, options.device)
     held_out = sources_in(options.held_out)
-    tables = OwnerTables(job, sources_in(data), held_out, options.split, embedder)
+    tables = OwnerTables.of(job, sources_in(data), held_out, options.split, embedder)
     coordinator, names = coordinator_of(tables.complete_job), tables.names
     start = None if options.start is None else coordinator.start_from(options.start)
     if ledger and (seed is not None or math.isinf(job.privacy.epsilon)):

@@ -35,7 +35,7 @@ def describe(
 
     Args:
         job: A `Job`, the path of a job file, or a dict with a job file's TOML sections.
-        data: One table, or a list with one table for each site.
+        data: One table or site file, or a list with one for each site.
         out: A folder for the checkpoint and the answer.
         split: Split a single table at random over this many simulated sites.
         images: The folder that image paths are relative to. By default, each file's own folder.
@@ -88,7 +88,7 @@ def synthesize(
 
     Args:
         job: A `Job`, the path of a job file, or a dict with a job file's TOML sections.
-        data: One table, or a list with one table for each site.
+        data: One table or site file, or a list with one for each site.
         rows: The number of synthetic rows. By default, the private estimate of the row count.
         out: A folder for the checkpoint and the answer.
         split: Split a single table at random over this many simulated sites.

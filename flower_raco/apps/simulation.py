@@ -26,6 +26,7 @@ from flower_raco.core.site.site import Site
 from flower_raco.core.site.snapshots import LoadTable
 from flower_raco.data.adult import load_adult
 from flower_raco.inspection.embedding import OwnerEmbedder
+from flower_raco.inspection.sources import is_site_file
 from flower_raco.job.job import Job, JobSource, as_job
 from flower_raco.run.folder import RunFolder
 from flower_raco.simulation.sites import Simulator
@@ -55,7 +56,8 @@ def simulation_apps(
     Args:
         job: A `Job`, the path of a job file, or a dict with a job file's TOML sections.
         load_table: Reads each path in the run config, in place of the built-in reader. It returns
-            a data frame or a data set.
+            a data frame or a data set. For a site file, it reads the tables that the file names,
+            unless the file has its own `loader`.
         load_partition: Gives each node its data, in place of `data` in the run config. It is called
             as `load_partition(partition_id, num_partitions)`, and returns a data frame or a data
             set.
@@ -156,7 +158,10 @@ def set_up_simulation(
         A repeated path gives the same object, so that the duplicate is detected later.
         """
         given = [Path(p.strip()).expanduser() for p in str(config.get(key, "")).split(",") if p]
-        tables = {path.resolve(): load_table(path) if load_table else path for path in given}
+        tables = {
+            path.resolve(): load_table(path) if load_table and not is_site_file(path) else path
+            for path in given
+        }
         return [tables[path.resolve()] for path in given]
 
     loaded = _load_job(job, context)
@@ -166,7 +171,8 @@ def set_up_simulation(
         loaded = coordinator_for(loaded, context).job
     folder = RunFolder(out_path(context))
     if config.get("resume"):  # A stopped run must encode its records as its stored job says.
-        loaded = _job_to_resume(loaded, folder, has_held_out=bool(config.get("held-out")))
+        has_held_out = bool(config.get("held-out")) or loaded.federation.held_out
+        loaded = _job_to_resume(loaded, folder, has_held_out)
     if load_partition:
         training = [load_partition(index, nodes) for index in range(nodes)]
     elif not (training := tables_in("data")):
@@ -191,4 +197,5 @@ def set_up_simulation(
     embedder = OwnerEmbedder(images, str(config.get("device", "auto")).replace("auto", "cpu"))
     fixed_seed = None if seed == "" else int(seed)
     simulator = Simulator(loaded.data, folder.scratch, fixed_seed, _models[key])
-    return OwnerTables(loaded, training, tables_in("held-out"), split, embedder), simulator
+    held_out = tables_in("held-out")
+    return OwnerTables.of(loaded, training, held_out, split, embedder, load_table), simulator

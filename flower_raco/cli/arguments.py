@@ -41,7 +41,7 @@ Sites = Annotated[int | None, option("N", "The number of sites, if the job does 
 Certificate = Annotated[Path | None, option("FILE", "The SuperLink's TLS certificate, or its CA.")]
 
 # How a job is run.
-Data = Annotated[list[Path], argument("DATA...", "The data files, one for each simulated site.")]
+Data = Annotated[list[Path], argument("DATA...", "A table or site file for each simulated site.")]
 Test = Annotated[Path | None, option("FILE", "Print exact, non-private metrics on this file.")]
 Split = Annotated[int | None, option("N", "Split one file at random over N simulated sites.")]
 Images = Annotated[Path | None, option("DIR", "Root of the image paths. Default: DATA's folder.")]

@@ -35,7 +35,9 @@ def _train(
 ) -> None:
     """Train a private model, at the cost of the job's epsilon.
 
-    Each file is one simulated site, so a single file gives centralised training.
+    Each file is one simulated site, so a single file gives centralised training. A site file
+    (site.toml) stands for its table, with its own column names and spellings. That site's ledger,
+    keys and approvals are not used.
     """
     options = Options(split, images, ledger, resume, seed, device, held_out=held_out or ())
     _run(Task(job_file, changes), data, out, replace(options, start=start), test)
@@ -145,13 +147,15 @@ def _run(task: Task, data: list[Path], out: Path, options: Options, test: arg.Te
     from flower_raco.api.fit import in_process
     from flower_raco.report import text
     from flower_raco.run.scoring import read_labelled
+    from flower_raco.simulation.site_tables import as_test_table
 
     job = task.load_job()
     if options.ledger and not Path(options.ledger).exists():
         advice = "make one with `flower-raco site ledger --new`"
         raise UserError(f"there is no ledger {options.ledger}; {advice}")
     # Read the test file first, so that a mistake in it is found before any budget is spent.
-    test_records = [read_labelled(test, job, options.images, options.device)] if test else []
+    tested = [as_test_table(test, data)] if test else []
+    test_records = [read_labelled(each, job, options.images, options.device) for each in tested]
     with advising_to_resume(out, KeyboardInterrupt), progress_bar(task.activity) as bar:
         options = replace(options, out=out, progress=bar)
         if task.is_query:
@@ -161,5 +165,5 @@ def _run(task: Task, data: list[Path], out: Path, options: Options, test: arg.Te
             outcome = in_process(task.coordinator, job, data, options)
     show(outcome)
     if test:
-        show("", text.evaluation(outcome.measure_records(test_records), str(test)))
+        show("", text.evaluation(outcome.measure_records(test_records), str(tested[0])))
     task.tell_where(out)

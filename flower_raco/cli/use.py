@@ -1,7 +1,6 @@
 """The commands that use a finished run: `predict`, `evaluate`, `compare`, `adapt` and `export`."""
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +11,7 @@ from flower_raco.cli.console import show, show_json, tell
 from flower_raco.core.base.errors import UserError, listing
 
 if TYPE_CHECKING:
-    from flower_raco.core.records.reading import Table
+    from flower_raco.core.records.reading import Source
     from flower_raco.run.run import Run
 
 app = typer.Typer()
@@ -46,8 +45,7 @@ def _predict(
     from flower_raco.report.text import as_cell
 
     run = _load_run(folder, formats, site)
-    (rows,), images = _read_as_site(site, run, [data], run.job.data.read_by_model, images)
-    table = run.predict(rows, risk=risk, scores=scores, images=images)
+    table = run.predict(_with_site(site, data), risk=risk, scores=scores, images=images)
     classes = run.job.data.classes
     if classes:
         table["prediction"] = table["prediction"].map({c: as_cell(c) for c in classes})
@@ -58,7 +56,7 @@ def _predict(
 @app.command("evaluate", rich_help_panel=_PANEL)
 def _evaluate(
     folder: RunDir,
-    data: Annotated[list[Path], argument("DATA...", "A labelled table, or one for each site.")],
+    data: Annotated[list[Path], argument("DATA...", "Labelled tables, or site files.")],
     formats: Formats = None,
     images: Images = None,
     site: Site = None,
@@ -70,14 +68,15 @@ def _evaluate(
     """
     from flower_raco.assessment.results import Assessment
     from flower_raco.report import text
+    from flower_raco.simulation.site_tables import as_test_table
 
     run = _load_run(folder, formats, site)
-    tables, images = _read_as_site(site, run, data, run.job.data.names, images)
+    tables = [as_test_table(_with_site(site, each)) for each in data]
     metrics = run.evaluate(tables, images=images)
     if as_json:
         show_json(metrics)
     else:
-        show(text.evaluation(Assessment(**metrics), ", ".join(map(str, data))))
+        show(text.evaluation(Assessment(**metrics), ", ".join(map(str, tables))))
 
 
 @app.command("compare", rich_help_panel=_PANEL)
@@ -124,8 +123,7 @@ def _adapt(
     from flower_raco.adaptation.adapt import adapt
 
     run = _load_run(folder, formats, site)
-    (rows,), images = _read_as_site(site, run, [data], run.job.data.names, images)
-    show(adapt(run, rows, out, images=images))
+    show(adapt(run, _with_site(site, data), out, images=images))
     tell(f"The adapted run is in {out}; open {out / 'report.html'}")
 
 
@@ -155,23 +153,16 @@ def _load_run(folder: Path, formats: list[str] | None, site: Path | None) -> "Ru
     return run
 
 
-def _read_as_site(
-    site: Path | None, run: "Run", data: list[Path], columns: list[str], images: Path | None
-) -> tuple["Sequence[Table]", Path | None]:
-    """Read the data files with a site file's settings, and copy its file format into `run.job`.
-
-    Returns:
-        The tables and the folder of images. If `site` is None, `data` and `images` are returned
-        unchanged.
-    """
+def _with_site(site: Path | None, data: Path) -> "Source":
+    """Return a data file together with the site file that says how to read it, if there is one."""
     from flower_raco.core.site.site_file import SiteFile
-    from flower_raco.tools.site_review import read_site_table
+    from flower_raco.inspection.sources import is_site_file
+    from flower_raco.simulation.site_tables import SiteTable
 
-    if site is None:
-        return data, images
+    if site is None or is_site_file(data):
+        return data
+    # A loader reads only the site's own `data` and `held_out`, which need not be tables.
     file = SiteFile.load(site)
-    run.job = run.job.replace(data=file.reading(run.job.data))
-    try:
-        return [read_site_table(file, path, columns) for path in data], images or file.images
-    except UserError as error:
-        raise UserError(f"{error} (read as {site} says; `site check` suggests changes)") from None
+    if data.resolve() not in [own.resolve() for own in (file.data, file.held_out) if own]:
+        file = file.model_copy(update={"loader": None})
+    return SiteTable(data, site, file)

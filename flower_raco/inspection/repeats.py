@@ -2,9 +2,9 @@
 
 Such a record would enter each sum twice, while the noise and the privacy budget cover it only once.
 
-Rows that merely look alike are different records, and a data frame's index proves nothing. Two
-things do show a repeat: a torch `Subset` or `ConcatDataset` that reaches one item twice, and two
-tables that are the same in every cell.
+Rows that merely look alike are different records, and a data frame's index proves nothing. Three
+things do show a repeat: a torch `Subset` or `ConcatDataset` that reaches one item twice, two tables
+that are the same in every cell, and a rare class whose rows recur far more than chance explains.
 """
 
 import math
@@ -14,11 +14,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence, Sized
 from contextlib import suppress
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
+import pandas as pd
 
-from flower_raco.core.base.arrays import digest_of
+from flower_raco.core.base.arrays import Ints, digest_of
 from flower_raco.core.records import encoding
 from flower_raco.core.records.cells import Dataset, cells_of_item, item_origins, parse_cells
 from flower_raco.core.records.encoding import ParsedTable
@@ -29,10 +30,18 @@ from flower_raco.core.spec import parsing
 from flower_raco.core.spec.parsing import NumberFormat
 from flower_raco.core.spec.schema import Schema
 from flower_raco.inspection.reading import as_owners_table, read_whole
+from flower_raco.inspection.sources import DescribedTable
 
 _SAVED_INDEX = re.compile(r"(unnamed: \d+)?")
 """Matches the normalised title of a data frame's index that was saved to a file as a column."""
 _EXACT_IN_A_FLOAT = 2**53
+_MIN_COPIED_ROWS, _MIN_COPIED_SHARE = 20, 0.25
+"""How many of a class's different rows must recur, and what share, to suggest oversampling.
+
+Drawing just half as many rows again, at random, already copies about 40% of them.
+"""
+_ABOVE_CHANCE = 10
+"""How many times more often than chance, or than in other classes, those rows must recur."""
 
 
 def find_overlapping_datasets(sources: Sequence[Source], schema: Schema) -> tuple[int, int] | None:
@@ -117,26 +126,104 @@ def _totals(records: Records) -> bytes:
     return digest_of(("sum", each) for each in [np.bincount(records.labels), *sums])
 
 
+def find_oversampled_class(source: Source, records: Records, schema: Schema) -> str | None:
+    """Look for a rare class whose rows were copied, as is done to balance the classes.
+
+    Many of its rows must recur in every cell, including those that the job ignores. Rows with few
+    possible values recur by chance. So the class must also have varied rows, and the rows of the
+    other classes must hardly recur.
+
+    Args:
+        source: The table or data set. It is read again only if its records suggest oversampling.
+        records: Its encoded records.
+        schema: The job's schema.
+
+    Returns:
+        An error message that names the class, or None if no class looks oversampled.
+    """
+    if schema.range or not _recurring_classes(_encoded_hashes(records), records.labels):
+        return None
+    table, own_schema = _whole_table(source, schema)
+    cells = pd.DataFrame(_cell_hashes(table, own_schema))
+    labels = ParsedTable(table, own_schema).labels
+    rows = pd.util.hash_pandas_object(cells, index=False).to_numpy().view(np.int64)
+    for label in _recurring_classes(rows, labels):
+        own = cells[labels == label]
+        different = own.drop_duplicates()
+        copies = len(own) - len(different)
+        by_chance = math.comb(len(own), 2) * _probability_of_match(different)
+        if label < len(schema.classes) and copies > _ABOVE_CHANCE * by_chance:
+            return (
+                f"{copies:,} of the {len(own):,} rows of class {schema.classes[label]!r} are exact "
+                "copies of others, as after oversampling, so the noise would be too small to "
+                "protect those records (if they are different people, add a column of ids)"
+            )
+    return None
+
+
+def _encoded_hashes(records: Records) -> Ints:
+    """Return a hash of each record's inputs."""
+    inputs = records.inputs
+    if not isinstance(inputs, CompactRows):
+        return np.array([hash(row.tobytes()) for row in inputs], np.int64)
+    hashes = np.zeros(len(records), np.uint64)
+    for column in (*inputs.numbers.T, *inputs.places):
+        hashes = pd.util.hash_array(hashes) ^ pd.util.hash_array(column)
+    return hashes.view(np.int64)
+
+
+def _recurring_classes(rows: Ints, labels: Ints) -> list[int]:
+    """Return the classes whose rows, given as hashes, recur far more than the largest class's."""
+    counts = pd.DataFrame({"label": labels, "row": rows}).value_counts()
+    by_class = (counts > 1).groupby("label")
+    different, recurring, shares = by_class.size(), by_class.sum(), by_class.mean()
+    usual = shares.iloc[different.argmax()] if len(rows) else 0.0
+    least_share = max(_MIN_COPIED_SHARE, _ABOVE_CHANCE * usual)
+    return list(shares.index[(recurring >= _MIN_COPIED_ROWS) & (shares >= least_share)])
+
+
+def _probability_of_match(rows: pd.DataFrame) -> float:
+    """Estimate the probability that two rows agree in every cell, if columns are independent."""
+    counts = (cells.value_counts().to_numpy() for _, cells in rows.items())
+    return math.prod(float(each @ (each - 1)) / math.perm(len(rows), 2) for each in counts)
+
+
 def _digest(source: Source, schema: Schema) -> bytes:
     """Hash all of a table's cells, ignoring their order. The hash is valid only in this process."""
+    columns = _cell_hashes(*_whole_table(source, schema))
+    order = np.lexsort([columns[title] for title in sorted(columns)])
+    return digest_of((title, columns[title][order]) for title in sorted(columns))
+
+
+def _whole_table(source: Source, schema: Schema) -> tuple[pd.DataFrame, Schema]:
+    """Read all of a table's columns, and return them with the schema that has their formats."""
     with warnings.catch_warnings(action="ignore"):  # The first read has already warned.
+        if isinstance(source, DescribedTable):
+            return source.read_whole(schema), source.reading(schema)
         given = as_owners_table(source, schema)
-        table = read_whole(given, schema.names, schema.encoding, schema.header)
+        return read_whole(given, schema.names, schema.encoding, schema.header), schema
+
+
+def _cell_hashes(table: pd.DataFrame, schema: Schema) -> dict[str, Ints]:
+    """Return a hash of each cell, by its column's normalised title. A saved index is left out."""
     columns = {}
     if schema.inputs:
         arrays = encoding.stack_arrays(ParsedTable(table, schema).arrays, schema.inputs)
         columns[""] = np.array([hash(row.tobytes()) for row in arrays])
         table = table.drop(columns=schema.inputs.columns)
+    hash_cell = partial(_hash, date_format=schema.date_format)
     for title, cells in table.items():
         key = parsing.normalised_text(str(title))
         if not _SAVED_INDEX.fullmatch(key):
-            columns[key] = parse_cells(cells, _hash, schema.number_format, np.int64)
-    order = np.lexsort([columns[title] for title in sorted(columns)])
-    return digest_of((title, columns[title][order]) for title in sorted(columns))
+            columns[key] = parse_cells(cells, hash_cell, schema.number_format, np.int64)
+    return columns
 
 
-def _hash(text: str, number_format: NumberFormat) -> int:
+def _hash(text: str, number_format: NumberFormat, date_format: str | None) -> int:
     """Hash a cell, ignoring what a change of file format alters, such as a float's last digits."""
+    if date_format:
+        with suppress(ValueError):
+            text = datetime.strptime(text.strip(), date_format).isoformat()
     value = parsing.number(text, number_format)
     if math.isfinite(value) and abs(value) < _EXACT_IN_A_FLOAT:
         return hash(f"{round(value)} {np.float32(value) + 0}")

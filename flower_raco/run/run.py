@@ -27,9 +27,9 @@ from flower_raco.core.records.embedding import Folder
 from flower_raco.core.records.reading import Source, source_name
 from flower_raco.core.records.records import Encoded, Records
 from flower_raco.core.spec.strata import START
-from flower_raco.inspection.checks import read_checked
 from flower_raco.inspection.embedding import PredictionEmbedder
 from flower_raco.inspection.reading import sources_in
+from flower_raco.inspection.sources import read_source
 from flower_raco.job.job import Job, as_job
 from flower_raco.report import html, text
 from flower_raco.report.blanks import excess_blanks
@@ -153,7 +153,7 @@ class Run:
                 "a model with data.input needs no encoding; pass the arrays to module() as they "
                 "are, with pixels divided by 255"
             )
-        rows = read_checked(data, schema, schema.read_by_model, PredictionEmbedder(images)).inputs()
+        rows = read_source(data, schema, schema.read_by_model, PredictionEmbedder(images)).inputs()
         return np.ascontiguousarray(np.asarray(rows, np.float32)[:, :-1])
 
     def _logits(self, inputs: Encoded) -> Floats:
@@ -209,7 +209,7 @@ class Run:
             if self.job.strategy.name == "qop":
                 raise UserError("this run has no calibration, since qop did not evaluate it")
             raise UserError("this run has no calibration; train it again to get calibrated risks")
-        parsed = read_checked(data, schema, schema.read_by_model, PredictionEmbedder(images))
+        parsed = read_source(data, schema, schema.read_by_model, PredictionEmbedder(images))
         for excess in dict.fromkeys(excess_blanks(parsed, self.typed_report.blanks)):
             warn_of_data(f"{source_name(data)}: {excess}")
         table = parsed.table

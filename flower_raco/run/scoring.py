@@ -24,8 +24,8 @@ from flower_raco.core.records.reading import Source, source_name
 from flower_raco.core.records.records import Records
 from flower_raco.core.spec.strata import Strata
 from flower_raco.core.statistics.micro_batch import count_predictions
-from flower_raco.inspection.checks import read_checked
 from flower_raco.inspection.embedding import PredictionEmbedder
+from flower_raco.inspection.sources import read_source
 from flower_raco.job.job import Job
 
 
@@ -42,7 +42,7 @@ def read_labelled(source: Source, job: Job, images: Folder = None, device: str =
         UserError: If the table cannot be read, or has no rows.
     """
     embedder = PredictionEmbedder(images, device)
-    records = read_checked(source, job.data, embedder=embedder).records()
+    records = read_source(source, job.data, job.data.names, embedder).records()
     if not len(records):
         raise UserError(f"{source_name(source)} has no rows")
     return records

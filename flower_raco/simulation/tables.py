@@ -1,25 +1,40 @@
 """Reads and checks a data owner's tables, and turns them into the simulated sites' records."""
 
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Hashable, Sequence, Sized
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
+from typing import Self, cast
+
+import pandas as pd
 
 from flower_raco.coordinator.checkpoint import read_checkpoint
 from flower_raco.core.base.arrays import Ints
-from flower_raco.core.base.errors import UserError, warn_of_data
+from flower_raco.core.base.errors import UserError, suggestion, warn_of_data
 from flower_raco.core.privacy.plan import MAX_SITES
 from flower_raco.core.records.cells import repeated_item
 from flower_raco.core.records.reading import Source, source_name
 from flower_raco.core.records.records import Encoded, Records
+from flower_raco.core.records.workbooks import SUFFIXES
+from flower_raco.core.site.snapshots import LoadTable
 from flower_raco.core.site.summation import TableKind
 from flower_raco.core.spec.strata import START
-from flower_raco.inspection.checks import read_checked
 from flower_raco.inspection.embedding import OwnerEmbedder
-from flower_raco.inspection.repeats import find_identical_tables, find_overlapping_datasets
+from flower_raco.inspection.repeats import (
+    find_identical_tables,
+    find_overlapping_datasets,
+    find_oversampled_class,
+)
+from flower_raco.inspection.sources import is_site_file, read_source
 from flower_raco.job.job import Job
 from flower_raco.run.folder import FINGERPRINT, RunFolder
+from flower_raco.simulation.site_tables import SiteTable, as_test_table, as_training_table
 from flower_raco.simulation.sites import InMemoryStore, Simulator, site_names
+
+_RECALL_FLOOR = (
+    "To favour a rare class, give each record once, and add a recall floor to the job, such as "
+    'the constraint { kind = "recall", bound = 0.8 }'
+)
 
 
 def _require_resumable(folder: RunFolder, names: Sequence[str]) -> None:
@@ -45,19 +60,21 @@ class OwnerTables:
     Attributes:
         job: The job, which says how the tables are encoded.
         training: The tables to train on.
-        held_out: Test tables for a private evaluation: none, or one for each training table.
+        held_out: Test tables for a private evaluation: none, or one for each training table. None
+            stands for a site that has no test table.
         split: The number of sites to split a single table over.
         embedder: Embeds the columns of text or images.
         predict_with_start: Gives the predictions of the earlier model that training starts from, if
             a constraint needs them.
 
     Raises:
-        UserError: If the numbers of tables and sites do not fit, or a table is given twice.
+        UserError: If the numbers of tables and sites do not fit, a table is given twice, or a site
+            file's `name` or `person` does not fit the job.
     """
 
     job: Job
     training: Sequence[Source]
-    held_out: Sequence[Source] = ()
+    held_out: Sequence[Source | None] = ()
     split: int | None = None
     embedder: OwnerEmbedder = field(default_factory=OwnerEmbedder)
     predict_with_start: Callable[[Encoded], Ints] | None = None
@@ -73,10 +90,60 @@ class OwnerTables:
             raise UserError(f"there must be between 1 and {MAX_SITES:,} sites, not {self.count:,}")
         if len(self.held_out) not in (0, len(self.training)):
             raise UserError("give one held-out table for each training table, in the same order")
-        if self.job.federation.held_out and not self.held_out:
-            raise UserError("the job has federation.held_out; give --held-out, or set it to false")
+        if (self.job.federation.held_out or self.held_out) and all(
+            source is None for source in self.held_out
+        ):
+            raise UserError(
+                "the job has federation.held_out; give --held-out or a site file with `held_out`, "
+                "or set it to false"
+                if self.job.federation.held_out
+                else "none of the site files given as held-out tables has `held_out`"
+            )
         if repeats := [self.training[index] for index in _repeats(self.training)]:
             raise UserError(f"{source_name(repeats[0])} is given twice, which weakens its privacy")
+        for source in (*self.training, *self.held_out):
+            if isinstance(source, SiteTable):
+                _require_same_person(source, self.job)
+        self._require_usable_names()
+
+    @classmethod
+    def of(
+        cls,
+        job: Job,
+        training: Sequence[Source],
+        held_out: Sequence[Source],
+        split: int | None,
+        embedder: OwnerEmbedder,
+        load_table: LoadTable | None = None,
+    ) -> Self:
+        """Return the tables that a user gave, with each site file replaced by its table.
+
+        Args:
+            job: The job. If it has `federation.held_out` and `held_out` is empty, the site files'
+                own test tables are used, as at real sites.
+            training: The tables or site files to train on.
+            held_out: Test tables or site files: none, or one for each of `training`.
+            split: The number of sites to split a single table over.
+            embedder: Embeds the columns of text or images.
+            load_table: A Flower app's function that reads the tables of a site file with no loader.
+
+        Raises:
+            UserError: If a site file is invalid, or the tables do not fit the job or each other.
+        """
+        tables = [as_training_table(source, load_table) for source in training]
+
+        def own_test_table(table: Source) -> Source | None:
+            return table.held_out if isinstance(table, SiteTable) else None
+
+        tests = [
+            own_test_table(as_training_table(source, load_table))
+            if is_site_file(source)
+            else as_test_table(source, tables)
+            for source in held_out
+        ]
+        if job.federation.held_out and not held_out:
+            tests = [own_test_table(table) for table in tables]
+        return cls(job, tables, tests, split, embedder)
 
     @property
     def count(self) -> int:
@@ -85,9 +152,30 @@ class OwnerTables:
 
     @property
     def names(self) -> list[str]:
-        """The sites' names, in the order of their tables."""
-        files = [Path(s) for s in self.training if isinstance(s, str | PathLike)]
-        return site_names(self.job.federation.names, files, self.count)
+        """The sites' names, in the order of their tables. A site file names its own site."""
+        own = {index: table.site.name for index, table in self._site_tables.items()}
+        declared = [name for name in self.job.federation.names if name not in own.values()]
+        others = (source for index, source in enumerate(self.training) if index not in own)
+        files = [Path(source) for source in others if isinstance(source, str | PathLike)]
+        chosen = iter(site_names(declared, files, self.count - len(own)))
+        return [own[index] if index in own else next(chosen) for index in range(self.count)]
+
+    @property
+    def _site_tables(self) -> dict[int, SiteTable]:
+        """The tables that come from site files, by their site's index. A split one has no site."""
+        whole = self.training if self.count == len(self.training) else ()
+        return {index: each for index, each in enumerate(whole) if isinstance(each, SiteTable)}
+
+    def _require_usable_names(self) -> None:
+        """Refuse a site file whose name another site has too, or the job does not list."""
+        declared, names = self.job.federation.names, self.names
+        for table in self._site_tables.values():
+            named = f"{table.site_file} has name = {table.site.name!r}"
+            if names.count(table.site.name) > 1:
+                raise UserError(f"{named}, and so has another site; give each its own name")
+            if declared and table.site.name not in declared:
+                hint = suggestion(table.site.name, declared)
+                raise UserError(f"{named}, which the job's federation.sites lacks; {hint}")
 
     @property
     def complete_job(self) -> Job:
@@ -109,16 +197,13 @@ class OwnerTables:
             UserError: If a table is invalid, there are no rows, records are repeated, or a stopped
                 run began with other records or sites.
         """
-        training = self._records(self.training, simulator, "training")
-        if not any(map(len, training)):
-            raise UserError(f"{source_name(self.training[0])} has no rows to train on")
-        held_out = [self._records(self.held_out, simulator, "held_out")] if self.held_out else []
-        self._require_no_repeats(self.training, training, simulator, "training")
-        for records in held_out:
-            self._require_no_repeats(self.held_out, records, simulator, "held_out")
+        training = self._site_records(self.training, simulator, "training")
+        held_out = (
+            [self._site_records(self.held_out, simulator, "held_out")] if self.held_out else []
+        )
         stores = [InMemoryStore(*tables) for tables in zip(training, *held_out, strict=True)]
         for index in _repeats(self.held_out):
-            name = source_name(self.held_out[index])
+            name = source_name(cast(Source, self.held_out[index]))
             warn_of_data(f"{name} is held out twice; only the first site that has it uses it")
             stores[index] = InMemoryStore(training[index])
         if stopped := _stopped_run(simulator):
@@ -138,21 +223,31 @@ class OwnerTables:
         if self.split is not None or _repeats(self.held_out):
             return self.stores(simulator)[index]
         own = [tables[index] for tables in (self.training, self.held_out) if tables]
-        store = InMemoryStore(*(self._records([table], simulator, "training")[0] for table in own))
+        store = InMemoryStore(*(self._records([table])[0] for table in own))
         simulator.require_unchanged(index, self.names[index], store)
         return store
 
-    def _records(
-        self, sources: Sequence[Source], simulator: Simulator, use: TableKind
+    def _site_records(
+        self, sources: Sequence[Source | None], simulator: Simulator, use: TableKind
     ) -> list[Records]:
-        """Return each site's records, from its own table or from the one table that is split.
+        """Return each site's checked records, from its own table or from the one that is split."""
+        records = self._records(sources)
+        if use == "training" and not any(map(len, records)):
+            raise UserError(f"{source_name(self.training[0])} has no rows to train on")
+        self._require_no_repeats(sources, records, simulator, use)
+        self._warn_of_empty(sources, records, use)
+        return simulator.split_at_random(records[0], self.split, use) if self.split else records
+
+    def _records(self, sources: Sequence[Source | None]) -> list[Records]:
+        """Return the records of each table. A site that has no table gets no records.
 
         A person who is in several tables gets a weaker privacy guarantee, so this warns of them.
         """
         schema, records, people = self.job.data, [], set[object]()
         repeats = _repeats(sources)
         for index, source in enumerate(sources):
-            parsed = read_checked(source, schema, embedder=self.embedder)
+            given = pd.DataFrame(columns=schema.names) if source is None else source
+            parsed = read_source(given, schema, schema.names, self.embedder)
             own = parsed.records()
             if self.predict_with_start:
                 own = own.with_codes(START, self.predict_with_start(own.inputs))
@@ -161,15 +256,27 @@ class OwnerTables:
                 here = set(parsed.people) - {None}
                 if shared := here & people:
                     warn_of_data(
-                        f"{source_name(source)}: {len(shared):,} values of {schema.person!r} are "
+                        f"{source_name(given)}: {len(shared):,} values of {schema.person!r} are "
                         "at another site too; if they are the same people, they are protected less"
                     )
                 people |= here
-        return simulator.split_at_random(records[0], self.split, use) if self.split else records
+        return records
+
+    def _warn_of_empty(
+        self, sources: Sequence[Source | None], records: Sequence[Records], use: TableKind
+    ) -> None:
+        """Tell the data owner of each table that has no rows. The report never shows that."""
+        outcome = "adds only noise" + (" to the held-out evaluation" if use == "held_out" else "")
+        for name, source, own in zip(self.names, sources, records, strict=False):
+            site = "each site" if self.split else f"the site {name!r}"
+            if source is None:
+                warn_of_data(f"{site} has no held-out table, so it {outcome}")
+            elif not len(own):
+                warn_of_data(f"{source_name(source)} has no rows, so {site} {outcome}")
 
     def _require_no_repeats(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[Source | None],
         records: Sequence[Records],
         simulator: Simulator,
         use: TableKind,
@@ -179,8 +286,13 @@ class OwnerTables:
         A resumed run has already been charged its privacy cost, so it only gets a warning.
         """
         named_again = _repeats(sources)
-        pairs = enumerate(zip(sources, records, strict=False))  # `split` makes `records` longer.
-        repeat = self._first_repeat({i: pair for i, pair in pairs if i not in named_again}, use)
+        pairs = enumerate(zip(sources, records, strict=True))
+        tables = {
+            index: (source, own)
+            for index, (source, own) in pairs
+            if source is not None and index not in named_again
+        }
+        repeat = self._first_repeat(tables, use)
         if repeat and _stopped_run(simulator):
             warn_of_data(f"repeated records are protected less than the report says: {repeat}")
         elif repeat:
@@ -196,14 +308,17 @@ class OwnerTables:
         schema, kind = self.job.data, "training" if use == "training" else "held-out"
         names = [repr(self.names[index]) for index in tables]
         sources, records = zip(*tables.values(), strict=True)
-        for name, source in zip(names, sources, strict=True):
-            # With `person`, repeats are allowed: a person's rows at a site weigh 1 in total.
-            repeat = None if schema.person else repeated_item(source)
+        loaded = [each.loaded if isinstance(each, SiteTable) else each for each in sources]
+        # With `person`, repeats are allowed: a person's rows at a site weigh 1 in total.
+        for at in () if schema.person else range(len(sources)):
+            repeat = repeated_item(loaded[at]) or find_oversampled_class(
+                sources[at], records[at], schema
+            )
             if repeat:
-                site = f" of site {name}" if len(tables) > 1 else ""
-                return f"in the {kind} data{site}, {repeat}"
+                site = f" of site {names[at]}" if len(tables) > 1 else ""
+                return f"in the {kind} data{site}, {repeat}. {_RECALL_FLOOR}"
         pair = find_identical_tables(sources, records, schema) or find_overlapping_datasets(
-            sources, schema
+            loaded, schema
         )
         if pair is None:
             return None
@@ -222,8 +337,34 @@ def _stopped_run(simulator: Simulator) -> RunFolder | None:
     return folder if folder and folder.checkpoint.exists() else None
 
 
-def _repeats(sources: Sequence[Source]) -> list[int]:
+def _require_same_person(table: SiteTable, job: Job) -> None:
+    """Refuse a job that would not protect the people whom a site file identifies."""
+    site, person = table.site, job.data.person
+    if site.person and site.person != (person and site.own_name(person)):
+        raise UserError(
+            f"{table.site_file} says that the column {site.person!r} identifies a person; set "
+            "`person` under [data] in the job to the job's name for that column"
+        )
+
+
+def _repeats(sources: Sequence[Source | None]) -> list[int]:
     """Return the indices of the sources that repeat an earlier file or non-empty object."""
-    seen = [Path(s).resolve() if isinstance(s, str | PathLike) else id(s) for s in sources]
-    is_empty = [isinstance(source, Sized) and not len(source) for source in sources]
+    seen = list(map(_identity, sources))
+    is_empty = [each is None or (isinstance(each, Sized) and not len(each)) for each in sources]
     return [i for i, each in enumerate(seen) if each in seen[:i] and not is_empty[i]]
+
+
+def _identity(source: Source | None) -> Hashable:
+    """Return a value that two sources share only if they are certainly the same table.
+
+    Sites may take different sheets of one workbook, or different rows of one database. Whether
+    those hold the same records shows only after they have been read.
+    """
+    if not isinstance(source, str | PathLike):
+        return id(source)
+    path = Path(source).resolve()
+    if isinstance(source, SiteTable) and source.site.loader:
+        return path, source.site.loader, source.site.folder.resolve()
+    if isinstance(source, SiteTable) and source.site.sheet and path.suffix.lower() in SUFFIXES:
+        return path, source.site.sheet
+    return path

@@ -6,14 +6,12 @@ must not stop an approval, because the refusal would reveal something about the 
 """
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
-
-import pandas as pd
 
 from flower_raco.budget import Stages
 from flower_raco.core.base.errors import UserError
@@ -21,7 +19,7 @@ from flower_raco.core.models.choice import ModelChoice
 from flower_raco.core.models.model import Model
 from flower_raco.core.records.archives import TooLarge
 from flower_raco.core.records.encoding import ParsedTable
-from flower_raco.core.records.reading import READ_FROM, Table
+from flower_raco.core.records.reading import Table
 from flower_raco.core.site.deadlines import Deadlines, deadlines_for
 from flower_raco.core.site.pending import PendingApproval, TooManyRows
 from flower_raco.core.site.site_file import SiteFile
@@ -29,7 +27,7 @@ from flower_raco.core.site.snapshots import load_source
 from flower_raco.core.site.summation import TableKind, matching_model
 from flower_raco.inspection.checks import MAX_KEPT, inspect
 from flower_raco.inspection.findings import Finding
-from flower_raco.inspection.reading import find_layout, read_owners_columns
+from flower_raco.inspection.reading import find_layout
 from flower_raco.inspection.size_limits import require_within_size_limit
 from flower_raco.job.job import Job
 from flower_raco.job.planning import make_plan
@@ -193,7 +191,11 @@ class Review:
         records = self.pending.records[kind] if to_serve else parsed.records()
         people = f" of {records.headcount:,} people" if schema.person else ""
         text = f"{path.name}: {len(records):,} usable rows{people}"
-        yield Remark("ok" if len(records) else "warning", text)
+        if len(records):
+            yield Remark("ok", text)
+        else:
+            outcome = "this site would spend privacy budget, and add only noise from that table"
+            yield Remark("warning", f"{text}, so {outcome}", depends_on_rows=True)
 
     def _read(
         self, kind: TableKind, source: Table, to_serve: bool
@@ -256,22 +258,3 @@ def _findings(parsed: ParsedTable) -> list[Finding]:
         return list(dict.fromkeys(inspect(parsed)))
     except Exception as error:
         return [Finding(f"its rows could not be checked: {error!r}", blocks=True)]
-
-
-def read_site_table(site: SiteFile, path: Path, names: Sequence[str]) -> pd.DataFrame:
-    """Read a site's data file, using the file format, column names and spellings in its site file.
-
-    Args:
-        site: The site file.
-        path: The table's file.
-        names: The columns, under the job's names.
-
-    Returns:
-        The table under the job's names and spellings.
-
-    Raises:
-        UserError: If the file is malformed, lacks a column, or is past a limit on size.
-    """
-    table = site.translated(read_owners_columns(path, [*map(site.own_name, names)], site), names)
-    table.attrs[READ_FROM] = str(path)
-    return table

@@ -19,6 +19,7 @@ from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.families import import_function
 from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.refusal import Code, Refusal
+from flower_raco.core.records.data_loaders import require_no_data_loader
 from flower_raco.core.records.records import Records, secret_of
 from flower_raco.core.site.site_file import SiteFile
 from flower_raco.core.site.summation import Store, TableKind
@@ -127,6 +128,26 @@ def load_source(
 
     from flower_raco.core.records.cells import as_table, is_dataset, repeated_item
 
+    source = call_loader(site, path, load_table)
+    table = as_table(source, schema)
+    if not site.person and (repeat := repeated_item(source)):
+        raise UserError(f"{path.name}: {repeat}")
+    if isinstance(table, pd.DataFrame) and is_dataset(source):  # Items use the job's column names.
+        return table.rename(columns=site.own_name)
+    return table
+
+
+def call_loader(site: SiteFile, path: Path, load_table: LoadTable | None = None) -> "Source":
+    """Return what the site's loader makes of a path, or the path itself if there is no loader.
+
+    Args:
+        site: The site file.
+        path: The site file's `data` or `held_out`.
+        load_table: The loader to use if the site file names none.
+
+    Raises:
+        UserError: If the site file's loader fails, or a loader returns a PyTorch `DataLoader`.
+    """
     if not site.loader:
         source = load_table(path) if load_table else path
     else:
@@ -134,9 +155,5 @@ def load_source(
             source = import_function(site.loader, site.folder)(path)
         except Exception as error:
             raise UserError(f"the loader {site.loader} failed on {path}: {error!r}") from error
-    table = as_table(source, schema)
-    if not site.person and (repeat := repeated_item(source)):
-        raise UserError(f"{path.name}: {repeat}")
-    if isinstance(table, pd.DataFrame) and is_dataset(source):  # Items use the job's column names.
-        return table.rename(columns=site.own_name)
-    return table
+    require_no_data_loader(source)
+    return source
