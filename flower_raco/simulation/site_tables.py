@@ -13,6 +13,7 @@ from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from pkgutil import iter_modules
+from typing import cast
 
 import pandas as pd
 
@@ -20,9 +21,11 @@ from flower_raco.core.base.errors import UserError
 from flower_raco.core.records import workbooks
 from flower_raco.core.records.cells import is_dataset
 from flower_raco.core.records.reading import READ_FROM, Source, Table
-from flower_raco.core.site.site_file import SiteFile
+from flower_raco.core.site.site_file import OwnColumn, SiteFile
 from flower_raco.core.site.snapshots import LoadTable, call_loader
+from flower_raco.core.spec.parsing import Matcher
 from flower_raco.core.spec.schema import Schema
+from flower_raco.core.spec.values import Bands, Value
 from flower_raco.inspection.layout import column_titles
 from flower_raco.inspection.reading import as_owners_table, read_owners_columns, read_whole
 from flower_raco.inspection.sources import DescribedTable, is_site_file
@@ -71,7 +74,7 @@ class SiteTable(DescribedTable):
 
     def read_whole(self, schema: Schema) -> pd.DataFrame:
         site, names = self.site, schema.names
-        source = self._table(schema, names)
+        source = self._table(schema)
         if isinstance(source, Path) and site.sheet and source.suffix.lower() in workbooks.SUFFIXES:
             counts = Counter(column_titles(source, site))
             titles = [title for title, count in counts.items() if title and count == 1]
@@ -80,15 +83,46 @@ class SiteTable(DescribedTable):
         named, others = whole.iloc[:, : len(names)], whole.iloc[:, len(names) :]
         return pd.concat([site.translated(named, names), others], axis=1)
 
-    def _table(self, schema: Schema, names: Sequence[str]) -> Table:
-        """Return the table's path, or the loader's result as a frame with the site's own names."""
-        table = as_owners_table(self.loaded, schema, names)
-        if not isinstance(table, pd.DataFrame):
-            return table
-        # A data set's items use the job's column names.
-        table = table.rename(columns=self.site.own_name if is_dataset(self.loaded) else {})
-        table.attrs[READ_FROM] = str(self)
+    def _table(self, schema: Schema, names: Sequence[str] = ()) -> Table:
+        """Return the table's path, or a frame with the site's own names and at least `names`."""
+        if is_dataset(self.loaded):  # A data set's items use the job's column names.
+            items = cast(pd.DataFrame, as_owners_table(self.loaded, schema, names))
+            table: Table = items.rename(columns=self.site.own_name)
+        else:
+            own_names = [self.site.own_name(name) for name in names]
+            table = as_owners_table(self.loaded, _in_own_words(self.site, schema), own_names)
+        if isinstance(table, pd.DataFrame):
+            table = table.copy(deep=False)
+            table.attrs[READ_FROM] = str(self)
         return table
+
+
+def _in_own_words(site: SiteFile, schema: Schema) -> Schema:
+    """Return a schema with a site's own column names, and its spellings among the declared values.
+
+    From this schema, the reader of a Stata or SPSS file chooses between codes and value labels.
+    """
+
+    def with_spellings(name: str, values: Sequence[Value]) -> Sequence[Value]:
+        spellings = site.columns.get(name, OwnColumn()).spellings
+        if not (values and spellings) or isinstance(values, Bands):
+            return values
+        return tuple(value for each in (values, spellings) for value, _ in Matcher(each).listed)
+
+    columns = {}
+    for name, source in schema.sources.items():
+        column = schema.columns[name]
+        categories = with_spellings(source, column.categories)
+        columns[name] = column.model_copy(
+            update={"source": site.own_name(source), "categories": categories}
+        )
+    own = {
+        "label": site.own_name(schema.label),
+        "classes": with_spellings(schema.label, schema.classes),
+        "person": schema.person and site.own_name(schema.person),
+        "columns": columns,
+    }
+    return site.reading(schema).model_copy(update=own)
 
 
 @contextmanager

@@ -154,6 +154,18 @@ def test_sites_may_be_different_sheets_of_one_workbook():
         fit(JOB, [a, b, c])
 
 
+def test_a_sites_spellings_choose_between_a_stata_files_codes_and_labels():
+    rows = clean(0).rename(columns={"sex": "gender"}).replace({"F": 2, "M": 1})
+    rows["region"] = rows["region"].map({"north": 1, "south": 2, "west": 3})
+    labels = {"gender": {1: "man", 2: "woman"}, "region": {1: "north", 2: "south", 3: "w"}}
+    rows.astype({"gender": int}).to_stata("north/data.dta", value_labels=labels)
+    columns = """[columns]
+    sex = { from = "gender", spellings = { F = [2], M = [1] } }
+    region = { spellings = { west = ["w"] } }"""
+    site("north", "data.dta", columns)
+    assert_same_model(fit(JOB, NORTH, seed=0), fit(JOB, "north.csv", seed=0))
+
+
 def test_each_site_runs_its_own_loader_though_they_have_one_name():
     pd.concat([clean(0), clean(1)], keys=["north", "south"]).to_pickle("all.pkl")
     for name in ("north", "south"):
@@ -233,3 +245,31 @@ def test_each_site_has_its_own_folder_of_images(image_encoder):
         clean(seed).assign(scan=f"{name}/scans/1.png").to_csv(f"{name}.csv")
     expected = fit(asked, ["north.csv", "south.csv"], seed=0)
     assert_same_model(fit(asked, [NORTH, SOUTH], seed=0), expected)
+
+
+@pytest.mark.integration
+def test_loaders_may_return_data_sets_that_share_no_item():
+    asked = {
+        "data": {"label": "y", "classes": [0, 1], "input": {"shape": [3]}},
+        "privacy": {"epsilon": float("inf"), "delta": 1e-5},
+        "model": {"kind": "mlp", "hidden": [2]},
+        "strategy": {"steps": 1},
+        "federation": {"held_out": True},
+    }
+
+    def sites(**indices):
+        for name, own in indices.items():
+            held_out = 'held_out = "test"' if name == "north" else ""
+            yield site(name, settings=f'loader = "items:load"\n{held_out}\n[columns]\ny = "Ziel"')
+            Path(name, "items.py").write_text(
+                "from torch.utils.data import Subset\n"
+                "ALL = [([at, 0.0, 1.0], at % 2) for at in range(30)]\n"
+                "def load(path):\n"
+                f"    return Subset(ALL, range(20, 30) if path.name == 'test' else {own})"
+            )
+
+    with pytest.warns(DataWarning, match="'south' has no held-out table"):
+        report = fit(asked, list(sites(north=range(10), south=range(10, 20)))).report
+    assert (report["records"], report["held_out"]["records"]) == pytest.approx((20, 10), abs=0.01)
+    with pytest.raises(UserError, match="the same training records"):
+        fit(asked, list(sites(north=range(10), east=range(9, 20))))
