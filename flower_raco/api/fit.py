@@ -277,7 +277,7 @@ def in_process(
             private, so it cannot be charged to a ledger.
     """
     out, resume, ledger, seed = options.out, options.resume, options.ledger, options.seed
-    embedder = OwnerEmbedder(options.images, options.device)
+    embedder = OwnerEmbedder(options.images, options.device, for_stored_run=resume)
     held_out = sources_in(options.held_out)
     tables = OwnerTables.of(job, sources_in(data), held_out, options.split, embedder)
     coordinator, names = coordinator_of(tables.complete_job), tables.names

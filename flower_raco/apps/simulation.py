@@ -194,7 +194,8 @@ def set_up_simulation(
         _models[key] = loaded.model.build(loaded.data, device)
     images = Path(str(config["images"])).expanduser() if config.get("images") else None
     # The sites' records must match the ServerApp's fingerprints, so all embed on the same device.
-    embedder = OwnerEmbedder(images, str(config.get("device", "auto")).replace("auto", "cpu"))
+    embedding_device = str(config.get("device", "auto")).replace("auto", "cpu")
+    embedder = OwnerEmbedder(images, embedding_device, for_stored_run=bool(config.get("resume")))
     fixed_seed = None if seed == "" else int(seed)
     simulator = Simulator(loaded.data, folder.scratch, fixed_seed, _models[key])
     held_out = tables_in("held-out")

@@ -249,6 +249,20 @@ def test_a_run_that_was_trained_without_the_layers_predicts_as_it_did(folder, tm
     np.testing.assert_array_equal(Run.load(tmp_path / "run").risk(notes(20)), expected)
 
 
+def test_such_a_run_resumes_from_a_job_with_or_without_its_digest(folder, tmp_path):
+    write(folder, POOLING, {"pooling_mode": "mean"})
+    earlier = job_for(folder)
+    expected = fit(earlier, notes(300), seed=0).risk(notes(20))
+    with pytest.raises(KeyboardInterrupt):
+        fit(earlier, notes(300), out=tmp_path / "run", seed=0, progress=stop_after(3))
+    add_dense(folder)
+    pinned = job_for(folder, size=32, digest=earlier.data.columns["note"].digest)
+    for job, name in ((pinned, "pinned"), (job_for(folder), "unpinned")):
+        out = shutil.copytree(tmp_path / "run", tmp_path / name)
+        run = fit(job, notes(300), out=out, resume=True, seed=0)
+        np.testing.assert_array_equal(run.risk(notes(20)), expected)
+
+
 def test_a_site_resumes_such_a_run_and_declines_a_new_one(folder, tmp_path):
     write(folder, POOLING, {"pooling_mode": "mean"})
     paths, earlier = make_sites(tmp_path, {"a": notes(300)}), job_for(folder)
