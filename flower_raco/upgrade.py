@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from flower_raco import wildcards
 from flower_raco.core.base.arrays import Arrays, Floats, with_prefix, without_prefix
 
 Json = dict[str, Any]
@@ -26,7 +27,8 @@ FINISHES_OLDER_CHECKPOINTS = "flower-raco 0.5 (commit df0fece)"
 def job(stored: Json) -> Json:
     """Return a stored job with the old defaults of its model and constraints written out.
 
-    Jobs saved by this version always have these keys, so only jobs in earlier formats change.
+    A merged value such as "A*" is marked as literal, which it was. Jobs saved by this version
+    always have these keys and marks, so only jobs in earlier formats change.
 
     Args:
         stored: The parsed contents of a run's job.toml, or of the job in its checkpoint.
@@ -37,6 +39,7 @@ def job(stored: Json) -> Json:
         return {"on": "records", **groups} | constraint
 
     return stored | {
+        "data": wildcards.escaped(stored.get("data")),
         "model": {"indicators": False} | stored.get("model", {}),
         "constraints": [spelt_out(each) for each in stored.get("constraints", ())],
     }

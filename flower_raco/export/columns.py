@@ -1,8 +1,6 @@
 """Encode a table's raw columns in ONNX as `Run.predict` does, and apply a dense layer to them."""
 
-import math
-import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from datetime import date
 from typing import cast
 
@@ -11,21 +9,19 @@ import numpy as np
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.spec import parsing
-from flower_raco.core.spec.columns import CategoryColumn, Column, DateColumn, NumberColumn
+from flower_raco.core.spec.columns import (
+    CategoryColumn,
+    Column,
+    DateColumn,
+    ListColumn,
+    NumberColumn,
+)
 from flower_raco.core.spec.parsing import PLAIN, NumberFormat
 from flower_raco.core.spec.schema import PIECES, Schema
-from flower_raco.core.spec.values import Bands, Value
-from flower_raco.export.graph import ML, Graph, Name
+from flower_raco.core.spec.values import Bands
+from flower_raco.export.graph import Graph, Name
+from flower_raco.export.texts import codes_of_texts, in_range
 
-_CASES = (str, str.lower, str.upper, str.title, str.capitalize)
-_PADDINGS = ("{}", " {}", "{} ", " {} ")
-"""Formats for a text with or without a space on each side, as in a file delimited by ", "."""
-_DECIMALS = (0, 1, 2)
-"""The numbers of decimal places with which a numeric category may be written.
-
-It can appear as 1, as 1.0 in a column with empty cells, or as 1.00 from SQL.
-"""
-_TRUTH = {0.0: "false", 1.0: "true"}
 _EPOCH = float(date(1970, 1, 1).toordinal())
 """The ordinal of 1970-01-01. Date inputs count days from it, as in NumPy, Arrow and Parquet."""
 
@@ -52,7 +48,7 @@ def weighted_sums(
         UserError: If a column cannot be exported.
     """
     total: Name | Floats = bias
-    slices, curves, indicators = schema.feature_slices, set(schema.curves), schema.indicators
+    slices = schema.feature_slices
     declared = {
         source: (graph.input(inputs[source], dtype), dtype)
         for source, dtype in _types_of_inputs(schema).items()
@@ -60,18 +56,14 @@ def weighted_sums(
     for name, column in schema.features.items():
         weights, (cells, dtype) = weight.T[slices[name]], declared[column.reads(name)]
         if isinstance(column, NumberColumn):
-            feature = _feature(graph, cells, column)
-            features = _with_hats(graph, feature) if name in curves else feature
-            if name in indicators:
-                of_value = graph.node("MatMul", features, weights[:-1])
-                is_known = graph.reshaped(_is_known(graph, cells), 1)
-                term = graph.node("Where", is_known, of_value, weights[-1])
-            else:
-                term = graph.node("MatMul", features, weights)
-        elif dtype is object:
+            term = _number_term(graph, cells, column, weights, schema)
+        elif isinstance(column, ListColumn):
             term = graph.node(
-                "Gather", weights, _codes_of_texts(graph, cells, column, schema.number_format)
+                "MatMul", _listed(graph, cells, column, schema.number_format), weights
             )
+        elif dtype is object:
+            codes = codes_of_texts(graph, cells, column.categories, schema.number_format)
+            term = graph.node("Gather", weights, codes)
         else:
             term = graph.node("Gather", weights, _codes_of_numbers(graph, cells, column))
         total = graph.node("Add", total, term)
@@ -80,28 +72,67 @@ def weighted_sums(
 
 
 def _types_of_inputs(schema: Schema) -> dict[str, type]:
-    """Choose each column's ONNX input type: string if it is only categorical, or else double."""
+    """Choose each column's ONNX input type: double if it is read as a number, or else string."""
     readings: dict[str, set[type]] = {source: set() for source in schema.read_by_model}
+    units: dict[str, set[str | None]] = {source: set() for source in readings}
     for name, column in schema.features.items():
         # Types are compared exactly, since a subclass may encode in another way.
-        if type(column) not in (CategoryColumn, NumberColumn, DateColumn):
+        if type(column) not in (CategoryColumn, ListColumn, NumberColumn, DateColumn):
             raise UserError(
                 f"cannot export the column {name!r}, whose kind is {type(column).__name__}; "
-                "only numbers, dates and categories export, so use `Run.encode` and `Run.module`"
+                "only numbers, dates, categories and lists export, so use `Run.encode` and "
+                "`Run.module`"
             )
         is_banded = isinstance(column.categories, Bands)
         readings[column.reads(name)].add(NumberColumn if is_banded else type(column))
+        if is_banded or isinstance(column, NumberColumn):
+            units[column.reads(name)].add(column.unit)
     for source, kinds in readings.items():
         if DateColumn in kinds and len(kinds) > 1:
             raise UserError(f"cannot export {source!r}: it is used as a date and as another type")
-    return {n: object if kinds == {CategoryColumn} else np.float64 for n, kinds in readings.items()}
+        if {ListColumn, NumberColumn} <= kinds or len(units[source]) > 1:
+            raise UserError(
+                f"cannot export {source!r}: it is read as a number, and as a list or in "
+                "another unit"
+            )
+    return {name: np.float64 if units[name] else object for name in readings}
 
 
-def _codes_of_texts(graph: Graph, cells: Name, column: Column, number_format: NumberFormat) -> Name:
-    """Add nodes that map each text to its category's index, or to the index for other values."""
-    table, other = spellings(column.categories, number_format)
-    lookup = {"keys_strings": list(table), "values_int64s": list(table.values())}
-    return graph.node("LabelEncoder", cells, domain=ML, default_int64=other, **lookup)
+def _listed(graph: Graph, cells: Name, column: ListColumn, number_format: NumberFormat) -> Name:
+    """Add nodes that give a list's features, with shape [n, values + 1]."""
+    items = graph.split(cells, column.separator)
+    codes = graph.node("Unsqueeze", codes_of_texts(graph, items, column.any_of, number_format), [2])
+    matches = graph.cast(graph.node("Equal", codes, np.arange(len(column.any_of))), np.float64)
+    listed = graph.node("Clip", graph.node("ReduceSum", matches, [1], keepdims=0), 0.0, 1.0)
+    counts = graph.node("LessOrEqual", graph.node("CumSum", listed, 1), float(column.at_most))
+    kept = graph.node("Where", counts, listed, 0.0)
+    lists_none = graph.cast(
+        graph.node("Equal", graph.node("ReduceSum", kept, [1]), 0.0), np.float64
+    )
+    return graph.node("Concat", kept, lists_none, axis=1)
+
+
+def _number_term(
+    graph: Graph, cells: Name, column: NumberColumn, weights: Floats, schema: Schema
+) -> Name:
+    """Add nodes that give what a number or a date adds to each output, with shape [n, outputs]."""
+    features = _feature(graph, cells, column)
+    if schema.additive:
+        features = _with_hats(graph, features)
+    of_amount, of_indicators = np.split(weights, [schema.hats_in(slice(0, None)).stop])
+    term = graph.node("MatMul", features, of_amount)
+    tests = []
+    for value in column.parsed_special:
+        if isinstance(column, DateColumn):  # Any time on that day matches.
+            since = graph.node("Sub", cells, value - _EPOCH)
+            ends = graph.node("GreaterOrEqual", since, 0.0), graph.node("Less", since, 1.0)
+            tests.append(graph.node("And", *ends))
+        else:
+            tests.append(graph.node("Equal", cells, value))
+    tests += [graph.node("Not", _is_known(graph, cells))] if schema.with_indicators else []
+    for test, weight in zip(tests, of_indicators, strict=True):
+        term = graph.node("Where", graph.reshaped(test, 1), weight, term)
+    return term
 
 
 def _codes_of_numbers(graph: Graph, cells: Name, column: Column) -> Name:
@@ -116,13 +147,19 @@ def _codes_of_numbers(graph: Graph, cells: Name, column: Column) -> Name:
     else:
         index_of = parsing.Matcher(values)
         numbers = [parsing.number(str(value), PLAIN) for value, _ in index_of.listed]
-        if not np.isfinite(numbers).all():
+        if not np.isfinite(numbers).all() or any(
+            isinstance(r.min, str) for r, _ in index_of.ranges
+        ):
             raise UserError(
                 f"cannot export the categories {column.summary}, since the job also reads their "
                 "column as a number, which makes its input numeric, and they are not all numbers"
             )
-        tests = [("GreaterOrEqual", -np.inf, index_of.rest)]
-        tests += [("Equal", number, index_of(repr(number))) for number in numbers]
+        codes = graph.node(
+            "Where", graph.node("GreaterOrEqual", cells, -np.inf), np.int64(index_of.rest), codes
+        )
+        for wanted, index in reversed(index_of.ranges):
+            codes = graph.node("Where", in_range(graph, cells, wanted), np.int64(index), codes)
+        tests = [("Equal", number, index_of(repr(number))) for number in numbers]
     for test, number, index in tests:  # NaN passes no test. The last test that passes wins.
         codes = graph.node("Where", graph.node(test, cells, number), np.int64(index), codes)
     return cast(Name, codes)
@@ -162,40 +199,3 @@ def _with_hats(graph: Graph, feature: Name) -> Name:
     away = graph.node("Abs", graph.node("Sub", feature, np.linspace(-1, 1, PIECES + 1)))
     heights = graph.node("Sub", 1.0, graph.node("Mul", away, PIECES / 2))
     return graph.node("Concat", feature, graph.node("Clip", heights, 0.0), axis=1)
-
-
-def spellings(
-    categories: Sequence[Value], number_format: NumberFormat
-) -> tuple[dict[str, int], int]:
-    """List the usual spellings of some categories, for an exported model to look up.
-
-    ONNX cannot trim a string, and its operator for letter case depends on the host's locales. So
-    each spelling is listed with the category that `Run.predict` gives it.
-
-    Args:
-        categories: The column's declared categories.
-        number_format: The decimal and thousands separators of numeric categories.
-
-    Returns:
-        The category index of each spelling, and the index for all other texts.
-    """
-    index_of = parsing.Matcher(categories, number_format)
-    values = *parsing.MISSING, *(str(value) for value, _ in index_of.listed)
-    forms = {form for value in values for form in _variants(value, number_format)}
-    cased = {case(form) for form in forms for case in _CASES} | {"NaN"}
-    found = {text: index for text in sorted(cased) if (index := index_of(text)) != index_of.rest}
-    padded = {padding.format(text): index for text, index in found.items() for padding in _PADDINGS}
-    return padded, index_of.rest
-
-
-def _variants(declared: str, number_format: NumberFormat) -> Iterator[str]:
-    """Yield a category's variants in spacing, Unicode form and number format."""
-    text = declared.strip()
-    yield from (declared, text, text.replace("_", " "), text.replace(" ", "_"))
-    yield from (unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
-    if math.isfinite(number := parsing.number(text, PLAIN)):
-        written = (f"{number:{comma}.{decimals}f}" for decimals in _DECIMALS for comma in ("", ","))
-        separators = str.maketrans({".": number_format.decimal, ",": number_format.thousands})
-        yield from (each.translate(separators) for each in (repr(number), *written))
-        if number in _TRUTH:
-            yield _TRUTH[number]

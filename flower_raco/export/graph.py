@@ -16,6 +16,8 @@ ML = "ai.onnx.ml"
 """The ONNX domain of LabelEncoder, the operator that looks up a string."""
 _OPSETS = {"": 17, ML: 2}
 """Operator sets from 2022, so that the runtime need not be as new as the installed `onnx`."""
+_TEXT_OPERATORS, _TEXT_OPSETS = {"RegexFullMatch", "StringConcat", "StringSplit"}, {"": 20}
+"""The operators that lists and ranges of codes need, and the later operator set that has them."""
 
 
 class Graph:
@@ -68,6 +70,19 @@ class Graph:
         self._graph.node.append(helper.make_node(operator, inputs, [name], name, **attributes))
         return name
 
+    def split(self, texts: Name, separator: str) -> Name:
+        """Return the parts of each text, padded with "" to the shape [n, most parts].
+
+        Args:
+            texts: A tensor of n strings.
+            separator: The text between two parts.
+        """
+        # A final separator gives every text a part, even an empty one.
+        ended = self.node("StringConcat", texts, np.array(separator, object))
+        parts = self.node("StringSplit", ended, delimiter=separator)
+        self._graph.node[-1].output.append(next(self._names))  # The operator also counts the parts.
+        return parts
+
     def cast(self, tensor: Name, dtype: DTypeLike) -> Name:
         """Return a tensor converted to another element type.
 
@@ -92,7 +107,12 @@ class Graph:
         Args:
             **fields: Fields of `onnx.ModelProto`, such as `producer_name`.
         """
-        opsets = [helper.make_opsetid(*each) for each in _OPSETS.items()]
+        needs_later = any(node.op_type in _TEXT_OPERATORS for node in self._graph.node)
+        for node in self._graph.node if needs_later else ():
+            if node.op_type == "ReduceMax":  # There its axes are an input, and not an attribute.
+                node.input.append(self._constant(np.array(node.attribute.pop().ints, np.int64)))
+        versions = _OPSETS | (_TEXT_OPSETS if needs_later else {})
+        opsets = [helper.make_opsetid(*each) for each in versions.items()]
         return helper.make_model_gen_version(self._graph, opset_imports=opsets, **fields)
 
     def _constant(self, values: ArrayLike) -> Name:

@@ -18,9 +18,10 @@ from flower_raco.core.records.delimited import Flaws
 from flower_raco.core.records.embedding import Folder
 from flower_raco.core.records.encoding import CheckedArrays, ParsedTable
 from flower_raco.core.records.reading import FLAWS, Source, source_name
-from flower_raco.core.spec.columns import ImageColumn, NumberColumn
+from flower_raco.core.spec.columns import ImageColumn, ListColumn, NumberColumn
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.spec.values import Bands, MergedCategories, Value, described_values
+from flower_raco.inspection.codes import check_list, check_stars
 from flower_raco.inspection.embedding import OwnerEmbedder
 from flower_raco.inspection.findings import (
     MANY,
@@ -64,13 +65,27 @@ def read_checked(
     names, embedder = names or schema.names, (embedder or OwnerEmbedder()).beside(source)
     given = as_owners_table(source, schema, names)
     parsed = ParsedTable(read_table(given, names, schema.encoding, schema.header), schema, embedder)
+    report_findings(parsed, source_name(source), _IN_THE_JOB)
+    return parsed
+
+
+def report_findings(parsed: ParsedTable, name: str, where: str) -> None:
+    """Give a `DataWarning` for each problem that `inspect` finds, unless one of them is an error.
+
+    Args:
+        parsed: The table and its schema.
+        name: How messages refer to the table.
+        where: The place for any setting that a message proposes, such as "in the site file".
+
+    Raises:
+        UserError: If the table fits so badly that a result would be worthless.
+    """
     # Blocking findings come first, so that no warning precedes the error.
     for finding in sorted(dict.fromkeys(inspect(parsed)), key=lambda each: not each.blocks):
-        text = f"{source_name(source)}: {finding.told(_IN_THE_JOB)}"
+        text = f"{name}: {finding.told(where)}"
         if finding.blocks:
             raise UserError(text)
-        warnings.warn(text, DataWarning, stacklevel=3)
-    return parsed
+        warnings.warn(text, DataWarning, stacklevel=4)
 
 
 def inspect(parsed: ParsedTable) -> Iterator[Finding]:
@@ -96,18 +111,22 @@ def inspect(parsed: ParsedTable) -> Iterator[Finding]:
         cells, values = table[source], parsed.column(name)
         known = column.is_known(values)
         if isinstance(column, NumberColumn):
-            yield from NumberChecks(parsed, cells, values).within(column)
+            yield from NumberChecks(parsed, cells, values, column.unit).within(column)
         elif isinstance(column.categories, Bands):
-            yield from _check_bands(parsed, cells, column.categories)
+            yield from _check_bands(parsed, cells, column.categories, column.unit)
         elif isinstance(column, ImageColumn):
             yield from _check_images(cells, known, parsed.embedder.images)
+        elif isinstance(column, ListColumn):
+            yield from check_list(cells, values, column, schema.number_format)
         elif (unknown := filled_among(cells, ~known)).sum() > MANY * len(cells):
             yield Finding(
                 f"in {rows_in_words(unknown)}, {source!r} is not {column.expected} but "
                 f"{example_texts(cells[unknown])}; such cells count as empty"
             )
         yield from _check_merged_categories(source, values, column.categories)
-        featureless &= ~(known & column.feature)
+        if not isinstance(column, ListColumn):
+            yield from check_stars(cells, column.categories)
+        featureless &= ~((known | isinstance(column, ListColumn)) & column.feature)
         if len(cells) and not known.any() and not is_filled(cells).any():
             yield Finding(f"{source!r} is empty in every row")
     if schema.input:
@@ -132,8 +151,9 @@ def _check_classes(cells: pd.Series, parsed: ParsedTable) -> Iterator[Finding]:
     labels, schema = parsed.labels, parsed.schema
     unusable = labels == len(schema.classes)
     if isinstance(schema.classes, Bands):
-        yield from _check_bands(parsed, cells, schema.classes)
+        yield from _check_bands(parsed, cells, schema.classes, schema.unit)
     yield from _check_merged_categories(schema.label, labels, schema.classes)
+    yield from check_stars(cells, schema.classes)
     if unusable.any():
         misspelt = filled_among(cells, unusable)
         lacks_a_class = len(np.unique(labels[~unusable])) < len(schema.classes)
@@ -161,17 +181,21 @@ def _check_merged_categories(title: str, codes: Ints, values: Sequence[Value]) -
         )
 
 
-def _check_bands(parsed: ParsedTable, cells: pd.Series, bands: Bands) -> Iterator[Finding]:
+def _check_bands(
+    parsed: ParsedTable, cells: pd.Series, bands: Bands, unit: str | None
+) -> Iterator[Finding]:
     """Report problems with the numbers in a column that is binned into named intervals."""
-    values = encoding.numbers(cells, parsed.schema.number_format)
-    return NumberChecks(parsed, cells, values).in_bands(bands)
+    values = encoding.numbers(cells, parsed.schema.number_format, unit)
+    return NumberChecks(parsed, cells, values, unit).in_bands(bands)
 
 
 def _check_targets(cells: pd.Series, parsed: ParsedTable) -> Iterator[Finding]:
     """Report a regression's labels that are not numbers, or do not suit the job's range."""
     schema = parsed.schema
     values, (low, high) = parsed.targets, schema.span
-    yield from NumberChecks(parsed, cells, values).within(NumberColumn(min=low, max=high))
+    yield from NumberChecks(parsed, cells, values, schema.unit).within(
+        NumberColumn(min=low, max=high)
+    )
     if (unusable := ~np.isfinite(values)).any():
         text = f"{rows_in_words(unusable)} have no number as {schema.label!r} and are left out"
         yield Finding(text, blocks=bool(unusable.all()))

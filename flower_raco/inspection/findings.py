@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.records.cells import TEXT_TYPES, arrow_array, distinct_values, parse_cells
 from flower_raco.core.spec import parsing
-from flower_raco.core.spec.parsing import PLAIN
+from flower_raco.core.spec.parsing import PLAIN, DateFormats
 
 MANY = 0.2
 """A few odd cells are normal, but more than this fraction of a column suggests a mistake."""
@@ -93,12 +93,12 @@ def count_texts(cells: pd.Series) -> Counter[str]:
     return Counter(parse_cells(cells, lambda text, _: text, PLAIN))
 
 
-def days_of(cells: pd.Series, date_format: str | None) -> Floats:
+def days_of(cells: pd.Series, date_format: DateFormats) -> Floats:
     """Return the ordinal of the date in each cell, or NaN where there is none.
 
     Args:
         cells: A table's column.
-        date_format: A `strptime` format to try before ISO 8601.
+        date_format: The `strptime` formats to try before ISO 8601.
     """
     return parse_cells(cells, lambda text, _: parsing.day(text, date_format), PLAIN, np.float64)
 
@@ -109,7 +109,7 @@ def text_cells(column: pd.Series) -> Iterator[str]:
     Args:
         column: A table's column.
     """
-    if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind not in "OS":
         return iter(())
     return (cell for cell in distinct_values(column)[0] if isinstance(cell, str))
 

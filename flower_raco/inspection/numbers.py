@@ -1,12 +1,14 @@
-"""Checking a table's numbers and dates, and guessing their separators and formats.
+"""Checking a table's numbers and dates, and guessing their separators, units and formats.
 
 These functions look at whole columns, so their results are only for the data's owner.
 """
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import date
 from itertools import islice
 from typing import get_args
 
@@ -15,8 +17,9 @@ import pandas as pd
 
 from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.records import encoding
+from flower_raco.core.records.cells import parse_cells
 from flower_raco.core.records.encoding import ParsedTable
-from flower_raco.core.spec import parsing
+from flower_raco.core.spec import parsing, units
 from flower_raco.core.spec.columns import DateColumn, NumberColumn
 from flower_raco.core.spec.parsing import (
     ISO,
@@ -49,12 +52,23 @@ NUMBER_FORMATS = [
 _DATE_FORMATS = (
     *(ISO, "%Y/%m/%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y"),
     *(f"%{a}{sep}%{b}{sep}%{year}" for a, b in ("dm", "md") for sep in "/.-" for year in "Yy"),
+    *("%Y%m%d", "%d%b%Y", "%d%b%y", "%Y-%m", "%Y/%m", "%Y%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%Y"),
+    "%b-%y",
 )
 """The formats that `date_formats` tries."""
+_NO_DATE = re.compile(r"[0\W]+|[9\W]+0?")
+"""Matches what databases write for a missing date, such as 0, 0000-00-00 or 99999999."""
+REAL_DAYS = range(date(1900, 1, 2).toordinal(), date(2099, 1, 1).toordinal())
+"""The days on which a record's event may lie. Others are placeholders, such as 9999-12-31."""
+_NUMBER_PARTS = re.compile(r"[\d\s.,'()+\N{MINUS SIGN}-]")
+_WITH_UNIT = re.compile(r".*[%$£€¥₹].*|[^a-z]*\d ?°?[a-zµ]{1,5}(/[a-z]{1,3})?", re.IGNORECASE)
+"""Matches a percentage, an amount of money, or a number before a short word, as in 72 kg."""
 
 NEARLY_ALL = 0.95
 """The fraction of a column's cells that must parse as numbers for the column to be numeric."""
 _NUMERIC_TEXT = re.compile(r"\W*\d[\d\W]*")
+_MAX_WITH_UNIT = 50
+"""The most characters in a number with its unit."""
 _SAMPLE = 1000
 """About how many ordinary cells, and how many unparsed ones, are tried in each number format."""
 _MIN_SPAN = 0.1
@@ -70,6 +84,11 @@ Fewer may lie close together by chance.
 _AMBIGUOUS_TO_BLOCK = 5
 """Stop with an error if this many values look like 1.234 where 1,234 would fit the bounds."""
 _MIXED_FORMATS = "the file's numbers differ in decimal mark or thousands separator; use one format"
+MIXED_CLOCKS = (
+    "durations with and without seconds, so 45:10 could be in hours or in minutes; write them all "
+    "as H:MM:SS"
+)
+"""What the data's owner is told of a column for which `mixes_clock_formats` is true."""
 
 
 def looks_numeric(text: str) -> bool:
@@ -79,6 +98,47 @@ def looks_numeric(text: str) -> bool:
         text: A cell's text.
     """
     return bool(_NUMERIC_TEXT.fullmatch(text))
+
+
+def guess_unit(counts: Mapping[str, int]) -> str | None:
+    """Return the unit that a column's numbers carry, such as "%" or "days", or None.
+
+    Args:
+        counts: How often each text occurs in the column.
+    """
+    texts = [text for text in islice(counts, _SAMPLE) if len(text) <= _MAX_WITH_UNIT]
+    symbols = {_NUMBER_PARTS.sub("", text): text for text in texts}
+    common = Counter(_NUMBER_PARTS.sub("", text) for text in texts).most_common(1)
+    if not common or not (symbol := common[0][0]):
+        return None
+    if symbol.casefold() in units.TIME_UNITS:
+        return units.TIME_UNITS[symbol.casefold()]
+    hours = np.abs([units.number_parser("hours")(text, PLAIN) for text in texts])
+    if np.isfinite(hours).mean() > MOST:
+        return "minutes" if np.nanmax(hours) < 2 else "hours" if np.nanmax(hours) < 100 else "days"
+    return symbol if _WITH_UNIT.fullmatch(symbols[symbol]) else None
+
+
+def without_unit(cells: pd.Series, unit: str | None) -> pd.Series:
+    """Return a column without the unit in its texts, so that its separators can be examined.
+
+    Args:
+        cells: A table's column.
+        unit: The unit that its cells carry, or None.
+    """
+    if unit is None:
+        return cells
+    return cells.map(lambda c: units.without_symbol(c, unit) if isinstance(c, str) else c)
+
+
+def mixes_clock_formats(cells: pd.Series) -> bool:
+    """Return whether durations are written both as 1:02:03 and as 45:10, which is then unclear.
+
+    Args:
+        cells: A table's column.
+    """
+    clocks = filter(None, (units.CLOCK.fullmatch(text.strip()) for text in text_cells(cells)))
+    return len({clock[4] is None for clock in clocks}) > 1
 
 
 def best_number_format(
@@ -162,6 +222,8 @@ class NumberChecks:
     """The column's cells, as they were stored."""
     values: Floats
     """The parsed number of each cell, or NaN."""
+    unit: str | None = None
+    """The unit that the job gives the column."""
 
     def within(self, column: NumberColumn) -> Iterator[Finding]:
         """Yield problems with values that do not parse, are ambiguous or suit the bounds badly.
@@ -169,8 +231,12 @@ class NumberChecks:
         Args:
             column: The column's declared kind and bounds.
         """
-        is_date, name = isinstance(column, DateColumn), self.cells.name
         yield from self._unreadable(type(column))
+        yield from replace(self, values=column.amounts(self.values))._unsuitable(column)
+
+    def _unsuitable(self, column: NumberColumn) -> Iterator[Finding]:
+        """Report amounts that are ambiguous, or that suit the column's bounds badly."""
+        is_date, name = isinstance(column, DateColumn), self.cells.name
         if not is_date and (finding := self._ambiguous_separator(*column.ends)):
             yield finding
             return
@@ -207,6 +273,10 @@ class NumberChecks:
             yield Finding(f"{text}; such cells count as empty")
 
     @property
+    def _bare(self) -> pd.Series:
+        return without_unit(self.cells, self.unit)
+
+    @property
     def _finite(self) -> Floats:
         return self.values[np.isfinite(self.values)]
 
@@ -232,7 +302,7 @@ class NumberChecks:
         could_be_thousands = suits | (finite % 1 == 0) & (abs(finite) < 1000)
         if schema.thousands is not None or could_be_thousands.sum() <= (1 - MANY) * len(finite):
             return None
-        if not (suits.any() and (texts := ambiguous_numbers(self.cells, schema.number_format))):
+        if not (suits.any() and (texts := ambiguous_numbers(self._bare, schema.number_format))):
             return None
         swapped, decimal = schema.number_format.swapped, schema.number_format.decimal
         if swapped in best_number_format(self._numeric_columns, [schema.number_format, swapped]):
@@ -248,17 +318,54 @@ class NumberChecks:
 
     def _unreadable(self, kind: type[NumberColumn]) -> Iterator[Finding]:
         """Report non-empty cells that do not parse, and any setting that would fix them."""
-        if not (unreadable := filled_among(self.cells, np.isnan(self.values))).any():
+        yield from self._unclear_units()
+        unreadable = filled_among(self.cells, np.isnan(self.values))
+        if is_date := issubclass(kind, DateColumn):
+            unreadable[unreadable] = parse_cells(
+                self.cells[unreadable], lambda text, _: not _NO_DATE.fullmatch(text), PLAIN, bool
+            )
+        if not unreadable.any():
             return
-        is_date, unparsed = issubclass(kind, DateColumn), self.cells[unreadable]
-        advice = self._date_advice(unreadable) if is_date else self._separator_advice(unparsed)
+        unparsed = self.cells[unreadable]
+        advice = (
+            self._date_advice(unreadable)
+            if is_date
+            else self._separator_advice(self._bare[unreadable])
+        )
         others = (~np.isnan(self.values)).sum()
         blocks = bool(len(unparsed) > max(1, 0 if advice else MOST * (len(unparsed) + others)))
         plain = "as 2020-12-31" if is_date else "as plain numbers, without units"
         proposes = advice not in (None, _MIXED_FORMATS)
+        if not (is_date or advice or self.unit) and (unit := guess_unit(count_texts(unparsed))):
+            advice = f'to read such cells, give it unit = "{unit}" in the job'
         advice = advice or (f"save it {plain}" if blocks else "such cells count as empty")
         text = f"in {rows_in_words(unreadable)}, {self.cells.name!r} is not {kind.expected}"
         yield Finding(f"{text} but {example_texts(unparsed)}; {advice}", blocks, proposes)
+
+    def _unclear_units(self) -> Iterator[Finding]:
+        """Report cells that parse, but that may be in another unit than their neighbours."""
+        name = self.cells.name
+        if (
+            self.unit
+            and self.unit.casefold() in units.TIME_UNITS
+            and mixes_clock_formats(self.cells)
+        ):
+            yield Finding(f"{name!r} has {MIXED_CLOCKS}", blocks=True)
+        if self.unit == units.PERCENT:
+            has_sign = np.isnan(
+                encoding.numbers(self.cells, self.parsed.schema.number_format)
+            ) & ~np.isnan(self.values)
+            bare = self.values[~has_sign & (self.values > 0)]
+            if (
+                has_sign.any()
+                and len(bare) >= _AMBIGUOUS_TO_BLOCK
+                and np.median(bare) < 1 < np.median(self.values[has_sign])
+            ):
+                yield Finding(
+                    f"{name!r} has both percentages and what look like fractions, such as "
+                    f"{bare[0]:g}; write them all with %",
+                    blocks=True,
+                )
 
     def _date_advice(self, unreadable: Mask) -> str | None:
         """Propose the date formats that would parse the unreadable cells, or return None."""
@@ -288,13 +395,13 @@ class NumberChecks:
     def _numeric_columns(self) -> list[pd.Series]:
         """The table's columns that the job reads as numbers."""
         schema, table = self.parsed.schema, self.parsed.table
-        names = [
-            column.reads(name)
+        found = {
+            column.reads(name): column.unit
             for name, column in schema.columns.items()
             if isinstance(column.categories, Bands) or isinstance(column.min, float)
-        ]
-        names += [schema.label] if schema.range or schema.bands else []
-        return [table[name] for name in dict.fromkeys(names) if name in table]
+        }
+        found |= {schema.label: schema.unit} if schema.range or schema.bands else {}
+        return [without_unit(table[name], unit) for name, unit in found.items() if name in table]
 
     def _settings(self, wanted: NumberFormat) -> str:
         """Describe the settings to change so that the file is read in the `wanted` format."""
@@ -302,20 +409,29 @@ class NumberChecks:
         return " and ".join(f'{key} = "{new}"' for key, new, old in pairs if new != old)
 
 
-def date_formats(counts: Mapping[str, int]) -> list[str]:
+def date_formats(counts: Mapping[str, int], given: Sequence[str] = ()) -> list[str]:
     """Guess the date format of a column.
 
     This looks at many records together, so only a data owner's own tools may call it.
 
     Args:
         counts: How often each text occurs in the column.
+        given: Formats to try besides the usual ones.
 
     Returns:
         The formats that parse the most cells, or none if the best parses under 95% of a sample.
     """
-    sample = dict(islice(counts.items(), 0, None, len(counts) // 2000 + 1))
-    first = list(sample)[:10]
-    likely = [f for f in _DATE_FORMATS if any(day_in_format(text, f) for text in first)]
-    read = {f: sum(n for text, n in sample.items() if day_in_format(text, f)) for f in likely}
-    enough = max([0.95 * sum(sample.values()), *read.values()])
+    some = islice(counts.items(), 0, None, len(counts) // 2000 + 1)
+    sample = {text: count for text, count in some if not _NO_DATE.fullmatch(text)}
+    first, read = list(sample)[:10], {}
+    for each in dict.fromkeys([*given, *_DATE_FORMATS]):
+        if any(_is_a_likely_date(text, each) for text in first):
+            read[each] = sum(n for text, n in sample.items() if day_in_format(text, each))
+    enough = max([NEARLY_ALL * sum(sample.values()), *read.values()])
     return [each for each, count in read.items() if count >= enough]
+
+
+def _is_a_likely_date(text: str, date_format: str) -> bool:
+    """Return whether a text is a date. A number counts only in a likely year, unlike 500012."""
+    day = day_in_format(text, date_format) or 0
+    return day in REAL_DAYS or (day > 0 and not _is_read(text, PLAIN))

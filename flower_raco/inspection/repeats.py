@@ -27,7 +27,7 @@ from flower_raco.core.records.reading import Source
 from flower_raco.core.records.records import Records
 from flower_raco.core.records.rows import CompactRows
 from flower_raco.core.spec import parsing
-from flower_raco.core.spec.parsing import NumberFormat
+from flower_raco.core.spec.parsing import DateFormats, NumberFormat
 from flower_raco.core.spec.schema import Schema
 from flower_raco.inspection.reading import as_owners_table, read_whole
 from flower_raco.inspection.sources import DescribedTable
@@ -219,7 +219,7 @@ def _cell_hashes(table: pd.DataFrame, schema: Schema) -> dict[str, Ints]:
     return columns
 
 
-def _hash(text: str, number_format: NumberFormat, date_format: str | None) -> int:
+def _hash(text: str, number_format: NumberFormat, date_format: DateFormats) -> int:
     """Hash a cell, ignoring what a change of file format alters, such as a float's last digits."""
     if date_format:
         with suppress(ValueError):

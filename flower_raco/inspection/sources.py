@@ -1,6 +1,5 @@
 """Reading any of a data owner's sources, including a table that a site file describes."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,12 +8,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from flower_raco.core.base.errors import DataWarning, UserError
+from flower_raco.core.base.errors import UserError
 from flower_raco.core.records.data_loaders import require_no_data_loader
 from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.records.reading import Source
 from flower_raco.core.spec.schema import Schema
-from flower_raco.inspection.checks import inspect, read_checked
+from flower_raco.inspection.checks import read_checked, report_findings
 from flower_raco.inspection.embedding import OwnerEmbedder
 
 
@@ -105,10 +104,5 @@ def read_source(
         return read_checked(source, schema, names, embedder)
     embedder = replace(embedder, images=embedder.images or source.images).beside(source)
     parsed = ParsedTable(source.read(schema, names), source.reading(schema), embedder)
-    # Blocking findings come first, so that no warning precedes the error.
-    for finding in sorted(dict.fromkeys(inspect(parsed)), key=lambda each: not each.blocks):
-        text = f"{source}: {finding.told(f'in {source.site_file}')}"
-        if finding.blocks:
-            raise UserError(text)
-        warnings.warn(text, DataWarning, stacklevel=3)
+    report_findings(parsed, str(source), f"in {source.site_file}")
     return parsed

@@ -34,6 +34,20 @@ _RELATIVE_TOLERANCE = 1e-4
 def total_rows(parsed: ParsedTable) -> Iterator[Finding]:
     """Yield one finding that names the rows which look like totals, if there are any.
 
+    Args:
+        parsed: The table and its schema.
+    """
+    if len(rows := np.flatnonzero(are_totals(parsed)) + 1):
+        which = "row {} looks like a total" if len(rows) == 1 else "rows {} look like totals"
+        which = which.format(listing(map(str, rows), 4))
+        yield Finding(
+            f"below the header, {which} of other rows; remove any row that is not a record"
+        )
+
+
+def are_totals(parsed: ParsedTable) -> Mask:
+    """Return a mask of the rows that look like totals.
+
     The cell that says "Total" is seldom in a column that the job reads, so each numeric column also
     votes on whether a row is a total.
 
@@ -42,7 +56,7 @@ def total_rows(parsed: ParsedTable) -> Iterator[Finding]:
     """
     schema, table = parsed.schema, parsed.table
     if schema.input or len(table) <= _END_ROWS:
-        return
+        return np.zeros(len(table), bool)
     ends = np.r_[:_END_ROWS, -_END_ROWS:0]
     no_category, votes = _have_no_category(parsed), np.zeros(len(table), np.int64)
     for values, far_above in _numeric_columns(parsed):
@@ -54,15 +68,10 @@ def total_rows(parsed: ParsedTable) -> Iterator[Finding]:
         )
         votes += column_votes
     is_total = votes > 0
-    declared = [schema.classes, *(column.categories for column in schema.columns.values())]
+    declared = [schema.classes, *(column.declared for column in schema.columns.values())]
     for _, cells in table.items():
         is_total |= _are_titles(cells, declared)
-    if len(rows := np.flatnonzero(is_total) + 1):
-        which = "row {} looks like a total" if len(rows) == 1 else "rows {} look like totals"
-        which = which.format(listing(map(str, rows), 4))
-        yield Finding(
-            f"below the header, {which} of other rows; remove any row that is not a record"
-        )
+    return is_total
 
 
 def _numeric_columns(parsed: ParsedTable) -> Iterator[tuple[Floats, float]]:
@@ -75,9 +84,10 @@ def _numeric_columns(parsed: ParsedTable) -> Iterator[tuple[Floats, float]]:
         if column.reads(name) not in table or isinstance(column, DateColumn):
             continue
         if isinstance(column, NumberColumn):
-            yield parsed.column(name), 2 * column.ends[1] - column.ends[0]
+            yield column.amounts(parsed.column(name)), 2 * column.ends[1] - column.ends[0]
         elif isinstance(column.categories, Bands):
-            yield encoding.numbers(table[column.reads(name)], schema.number_format), np.inf
+            cells = table[column.reads(name)]
+            yield encoding.numbers(cells, schema.number_format, column.unit), np.inf
 
 
 def _have_no_category(parsed: ParsedTable) -> Mask:

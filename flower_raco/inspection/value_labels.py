@@ -92,13 +92,12 @@ def partly_labelled_warning(variables: Mapping[str, Variable]) -> str | None:
 
 def _entries(schema: Schema) -> Iterator[tuple[str, Column]]:
     """Yield each column that a job reads, with its entry. The label and the person get one too."""
-    any_number = NumberColumn(min=0, max=1)
     if schema.bands or schema.range:
-        yield schema.label, any_number
+        yield schema.label, NumberColumn(min=0, max=1, unit=schema.unit)
     else:
         yield schema.label, CategoryColumn(categories=schema.classes)
     if schema.person:
-        yield schema.person, any_number
+        yield schema.person, NumberColumn(min=0, max=1)
     for name, entry in schema.columns.items():
         if not isinstance(entry, PretrainedColumn):
             yield entry.reads(name), entry
@@ -106,7 +105,9 @@ def _entries(schema: Schema) -> Iterator[tuple[str, Column]]:
 
 def _listed_values(entry: Column) -> Sequence[Value]:
     """Return the values that an entry names one by one."""
-    return () if isinstance(entry.categories, Bands) else entry.categories
+    if isinstance(entry, NumberColumn):
+        return tuple(map(str, entry.special_cells))
+    return () if isinstance(entry.categories, Bands) else entry.declared
 
 
 def _usual_form(variable: Variable) -> Form:

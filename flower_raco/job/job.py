@@ -12,12 +12,15 @@ from pydantic import (
     Field,
     ModelWrapValidatorHandler,
     SerializeAsAny,
+    SerializerFunctionWrapHandler,
     ValidationError,
     ValidationInfo,
+    field_serializer,
     field_validator,
     model_validator,
 )
 
+from flower_raco import wildcards
 from flower_raco.constraints.algebra import Inequalities, group_columns_for
 from flower_raco.constraints.custom import Custom
 from flower_raco.constraints.named import Constraint
@@ -251,7 +254,8 @@ class Job(Settings):
     def _derive_schema_keys(cls, given: Any) -> Any:
         """Set `additive` and `with_indicators` in the job's `[data]`, to match its `[model]`.
 
-        They must be in `[data]` (the schema), because a site encodes its records by that alone.
+        They must be in `[data]` (the schema), because a site encodes its records by that alone. A
+        prefix such as "250*" is put in the schema's terms too.
         """
         if not isinstance(given, Mapping) or "data" not in given:
             return given
@@ -259,7 +263,11 @@ class Job(Settings):
             model = ModelChoice.model_validate(given.get("model", {}))
         except ValidationError:  # Validating the field raises this again, with the key's name.
             model = ModelChoice()
-        data = _with_keys(given["data"], additive=model.kind == "additive", with_indicators=False)
+        data = _with_keys(
+            wildcards.expanded(given["data"]),
+            additive=model.kind == "additive",
+            with_indicators=False,
+        )
         try:
             plain = Schema.model_validate(data)
         except ValidationError:
@@ -293,6 +301,11 @@ class Job(Settings):
         tables = dict(given)
         require_format(tables.pop("format_version", FORMAT_VERSION), "it")
         return tables
+
+    @field_serializer("data", mode="wrap")
+    def _write_data(self, data: Schema, serialize: SerializerFunctionWrapHandler) -> Any:
+        """Mark each literal value that ends in a star, so that it is not read back as a prefix."""
+        return wildcards.escaped(serialize(data))
 
     @field_validator("strategy", mode="plain")
     @classmethod

@@ -10,7 +10,7 @@ from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.spec.columns import FRACTION, WHOLE, Column, NumberColumn
 from flower_raco.core.spec.schema import Schema
-from flower_raco.core.statistics.columns import consecutive_slices
+from flower_raco.core.statistics.columns import consecutive_slices, count_widths
 from flower_raco.job.job import Job
 
 CLEAR_SIGMAS = 3.0
@@ -22,7 +22,7 @@ _ONE_CLASS = {"finite": -np.inf, "infinite": np.inf}
 
 
 def readable_columns(schema: Schema) -> dict[str, Column]:
-    """Return the columns that a query can read: numbers, dates, categories and a numeric label.
+    """Return the columns that a query can read: all but text and images, and a numeric label.
 
     Args:
         schema: The job's description of the data.
@@ -35,15 +35,15 @@ def readable_columns(schema: Schema) -> dict[str, Column]:
     columns = {
         name: column
         for name, column in schema.columns.items()
-        if column.categories or isinstance(column, NumberColumn)
+        if column.declared or isinstance(column, NumberColumn)
     }
     if schema.range:
         ends = dict(zip(("min", "max"), schema.range, strict=True))
         columns[label_column_name(schema)] = NumberColumn.model_validate(
-            {"from": schema.label, **ends}
+            {"from": schema.label, "unit": schema.unit, **ends}
         )
     if not columns:
-        raise UserError("a query needs a number, date or category in data.columns; add one")
+        raise UserError("a query needs a number, date, category or list in data.columns; add one")
     return columns
 
 
@@ -79,8 +79,9 @@ class ColumnCounts:
     """Noisy counts of the kinds of value in one column. A cell is one row's value.
 
     Attributes:
-        counts: For a categorical column, each category's count and then that of all other cells.
-            For a number or a date, the counts of integer, fractional and empty cells.
+        counts: For categories or a list, each declared value's count and then that of all other
+            cells. For a number or a date, the counts of integers, of fractions, of each special
+            value and of empty cells.
         sigma: The standard deviation of the noise in each count.
     """
 
@@ -118,5 +119,6 @@ def counts_by_column(schema: Schema, counts: Floats, sigma: float) -> dict[str, 
         counts: The noisy counts of all columns, concatenated.
         sigma: The standard deviation of the noise in each count. It must be positive.
     """
-    spans = zip(schema.coded, consecutive_slices(schema.coded.values()), strict=True)
+    widths = count_widths(schema)
+    spans = zip(widths, consecutive_slices(widths.values()), strict=True)
     return {name: ColumnCounts(counts[span], sigma) for name, span in spans}

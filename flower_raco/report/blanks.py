@@ -51,7 +51,7 @@ def blank_shares(schema: Schema, means: Floats, noise: float) -> dict[str, Blank
     return {
         name: BlankShare(share=float(means[features.stop - 1].clip(0, 1)), noise=noise)
         for name, features in schema.feature_slices.items()
-        if name in indicators or schema.columns[name].categories
+        if name in indicators or schema.columns[name].declared
     }
 
 
@@ -75,7 +75,7 @@ def excess_blanks(parsed: "ParsedTable", trained: dict[str, BlankShare]) -> Iter
         at_higher_odds = _ODDS_RATIO * share / (1 + (_ODDS_RATIO - 1) * share)
         threshold = min(max(at_higher_odds, share + _MIN_EXCESS) + margin, 1)
         if bdtrc(blanks - 1, rows, threshold) < _SIGNIFICANCE:  # P(at least this many blanks).
-            kind = "undeclared" if column.categories else "unreadable"
+            kind = "undeclared" if column.declared else "unreadable"
             before = f"at most {percentage(share + margin)}" if share + margin else "none"
             yield (
                 f"{column.reads(name)!r} is empty or {kind} in {percentage(blanks / rows)} of the "

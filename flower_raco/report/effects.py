@@ -10,7 +10,7 @@ import pandas as pd
 from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError
 from flower_raco.core.models.families import LinearFamily, ModelFamily
-from flower_raco.core.spec.columns import Column, NumberColumn
+from flower_raco.core.spec.columns import Column, ListColumn, NumberColumn
 from flower_raco.core.spec.schema import PIECES, Schema
 
 _KNOTS = np.linspace(-1, 1, PIECES + 1)
@@ -29,11 +29,11 @@ class Effect:
     Attributes:
         name: The column's name.
         column: The column's declaration in the job.
-        values: The categories, or a numeric column's values at the `POINTS`. A final None stands
-            for a blank value or an undeclared category. A numeric column has that entry only if one
-            of its features flags blanks.
+        values: The declared values, or a numeric column's values at the `POINTS` and then its
+            special values. A final None stands for a blank or undeclared value. A numeric column
+            has that entry only if one of its features flags blanks.
         amounts: The effects, as (outputs, values). They are 0 at the middle of a numeric column's
-            range, and 0 on average over the declared categories.
+            range, and 0 on average over the declared categories. A list's values each add theirs.
     """
 
     name: str
@@ -56,8 +56,8 @@ def effects_of(
         parameters: Returns the model's parameters.
 
     Returns:
-        The effect of each column of numbers, dates or categories, or None if the family's columns
-        have no separate effects.
+        The effect of each column other than text and images, or None if the family's columns have
+        no separate effects.
     """
     return None
 
@@ -70,19 +70,22 @@ def _linear_effects(
     weights, effects = parameters(), []
     if len(weights) > 1:  # With several classes, only the differences between logits matter.
         weights = weights - weights.mean(axis=0)
-    curves, indicators = set(schema.curves), schema.indicators
+    curves, indicators = set(schema.curves), schema.indicator_slices
     for name, features in schema.feature_slices.items():
         column, own = schema.columns[name], weights[:, features]
         if column.categories:
             centred = own - own[:, :-1].mean(axis=1, keepdims=True)
             effects.append(Effect(name, column, [*column.categories, None], centred))
+        elif isinstance(column, ListColumn):
+            effects.append(Effect(name, column, [*column.any_of, None], own))
         elif isinstance(column, NumberColumn):
             amounts = own[:, :1] * POINTS
             if name in curves:
                 amounts += [np.interp(POINTS, _KNOTS, hats) for hats in own[:, 1 : PIECES + 2]]
             values, middle = column.decode(POINTS), amounts[:, [len(POINTS) // 2]]
             if name in indicators:
-                values, amounts = [*values, None], np.hstack([amounts, own[:, -1:]])
+                values += [*column.special_cells, *[None] * schema.with_indicators]
+                amounts = np.hstack([amounts, weights[:, indicators[name]]])
             effects.append(Effect(name, column, values, amounts - middle))
     return effects
 

@@ -15,6 +15,7 @@ from flower_raco.report.panels import (
     Bar,
     BarPanel,
     LinePanel,
+    Panel,
     Series,
     SmallMultiples,
     column_ticks,
@@ -84,7 +85,7 @@ def _point_at(recall: float, line: Series, recalls: Floats) -> Series:
 def effects_plot(effects: Sequence[Effect], output: int) -> SmallMultiples:
     """Return a plot of what the most influential columns add to one model output, on one scale.
 
-    A numeric column gets a curve, and a categorical column gets bars.
+    A numeric column gets a curve, and categories, lists and special values get bars.
 
     Args:
         effects: The effect of every column.
@@ -92,38 +93,45 @@ def effects_plot(effects: Sequence[Effect], output: int) -> SmallMultiples:
     """
 
     def drawn(effect: Effect) -> Floats:
-        amounts: Floats = effect.amounts[output, : len(effect.column.categories) or len(POINTS)]
+        """Return the effects that are drawn as a curve or as bars. A blank's is not among them."""
+        amounts: Floats = effect.amounts[output, : len(effect.values) - (effect.values[-1] is None)]
         return amounts
 
     def extent(effect: Effect) -> float:
-        return float(np.ptp(effect.amounts[output, : len(effect.column.categories) or None]))
+        amounts = effect.amounts[output, : len(effect.column.declared) or None]
+        return float(np.ptp(np.append(amounts, 0)))
 
     shown = sorted(effects, key=extent, reverse=True)[:MAX_COLUMNS]
     limit = max((float(np.abs(drawn(effect)).max()) for effect in shown), default=0) or 1.0
-    panels = [
-        _number_panel(effect.name, effect.column, effect.amounts[output], limit)
-        if isinstance(effect.column, NumberColumn)
-        else _category_panel(effect, drawn(effect), limit)
-        for effect in shown
-    ]
+    panels: list[Panel] = []
+    for effect in shown:
+        name, column, amounts = effect.name, effect.column, drawn(effect)
+        if not isinstance(column, NumberColumn):
+            panels.append(_bar_panel(name, column.declared, amounts, limit))
+            continue
+        blank = effect.amounts[output, len(amounts) :]
+        panels.append(_number_panel(name, column, amounts[: len(POINTS)], blank, limit))
+        if column.special:
+            title = f"{name}: special values"
+            panels.append(_bar_panel(title, column.special_cells, amounts[len(POINTS) :], limit))
     return SmallMultiples(panels)
 
 
-def _number_panel(name: str, column: NumberColumn, amounts: Floats, limit: float) -> LinePanel:
+def _number_panel(
+    name: str, column: NumberColumn, amounts: Floats, blank: Floats, limit: float
+) -> LinePanel:
     """Plot a numeric column's effect on an axis of ±`limit`. A blank's effect is given as text."""
-    line = Series(BLUE, (POINTS + 1) / 2, (amounts[: len(POINTS)] / limit + 1) / 2)
+    line = Series(BLUE, (POINTS + 1) / 2, (amounts / limit + 1) / 2)
     y_ticks = [(0.0, tick_label(-limit)), (0.5, "0"), (1.0, tick_label(limit))]
-    notes = ["value on a log scale" if column.scale == "log" else "value"]
-    notes += [f"if blank: {blank:+,.2f}" for blank in amounts[len(POINTS) :]]
+    notes = [(column.unit or "value") + (" on a log scale" if column.scale == "log" else "")]
+    notes += [f"if blank: {amount:+,.2f}" for amount in blank]
     x_label = "; ".join(notes)
     return LinePanel(name, x_label, "effect", [line], (), (0.5, 0.5), column_ticks(column), y_ticks)
 
 
-def _category_panel(effect: Effect, amounts: Floats, limit: float) -> BarPanel:
-    """Plot a column's most influential categories as bars within ±`limit`, in the job's order."""
+def _bar_panel(title: str, values: Sequence[object], amounts: Floats, limit: float) -> BarPanel:
+    """Plot a column's most influential values as bars within ±`limit`, in the job's order."""
     largest = np.sort(np.argsort(-np.abs(amounts), kind="stable")[:_MAX_BARS])
-    bars = [
-        Bar(str(effect.values[i]), f"{amounts[i]:+.2f}", amounts[i] / limit / 2) for i in largest
-    ]
+    bars = [Bar(str(values[i]), f"{amounts[i]:+.2f}", amounts[i] / limit / 2) for i in largest]
     omitted = len(amounts) - len(bars)
-    return BarPanel(effect.name, bars, f"and {omitted:,} with less effect" if omitted else "", 0.5)
+    return BarPanel(title, bars, f"and {omitted:,} with less effect" if omitted else "", 0.5)

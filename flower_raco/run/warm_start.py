@@ -46,7 +46,8 @@ def with_indicators(state: Arrays, schema: Schema) -> Arrays:
             weight = np.zeros((len(state[name]), schema.width - 1), state[name].dtype)
             weight[:, others] = state[name]
             if schema.additive:
-                weight[:, indicators] = weight[:, indicators - 1 - PIECES // 2]
+                hats = (schema.hats_in(schema.feature_slices[name]) for name in schema.indicators)
+                weight[:, indicators] = weight[:, [each.start + PIECES // 2 for each in hats]]
             return state | {name: weight}
     return state
 

@@ -8,19 +8,20 @@ could lie far from the column's other weights, and distort the prediction for a 
 import numpy as np
 
 from flower_raco.core.base.arrays import Floats, Ints, Mask
+from flower_raco.core.spec.columns import ListColumn
 from flower_raco.core.spec.schema import Schema
 
 
 def one_hot_features(schema: Schema) -> Mask:
-    """Return which features stand for a category, an undeclared value or a blank.
+    """Return which features stand for a category, a listed or special value, or a blank.
 
     Args:
         schema: The description of the table.
     """
     is_one_hot = np.zeros(schema.width, bool)
     for name, span in schema.feature_slices.items():
-        is_one_hot[span] = bool(schema.columns[name].categories)
-    is_one_hot[list(schema.indicators.values())] = True
+        is_one_hot[span] = bool(schema.columns[name].declared)
+    is_one_hot[schema.all_indicators] = True
     return is_one_hot
 
 
@@ -28,7 +29,8 @@ class ColumnAverages:
     """Compares the weights of features with the average effects of their columns.
 
     A column of the table is encoded as one or more features. Its average effect is what those
-    features add to the model's output for a typical row.
+    features add to the model's output for a typical row. A list counts as having none: a value that
+    no training row lists should add nothing to the other values in its cell.
 
     Args:
         schema: The description of the table.
@@ -36,6 +38,9 @@ class ColumnAverages:
 
     def __init__(self, schema: Schema) -> None:
         self._starts = np.array([span.start for span in schema.feature_slices.values()], np.int64)
+        self._has_average = np.array(
+            [not isinstance(c, ListColumn) for c in schema.features.values()]
+        )
 
     def differences(self, weights: Floats, typical: Floats, features: Ints) -> Floats:
         """Return each chosen feature's weight minus the average effect of its column.
@@ -48,6 +53,7 @@ class ColumnAverages:
             features: The indices of the chosen features.
         """
         averages = np.add.reduceat(weights[..., : len(typical)] * typical, self._starts, axis=-1)
+        averages = averages * self._has_average
         columns = np.searchsorted(self._starts, features, side="right") - 1
         return np.asarray(weights[..., features] - averages[..., columns])
 
@@ -65,7 +71,7 @@ def with_unused_at_average(
         sums: Each feature's sum over the rows, which may be noisy. The last is the number of rows.
         is_unused: Which features no row has. It is ignored for features that are not one-hot.
     """
-    typical, indicators = np.zeros(schema.width - 1), schema.indicators
+    typical, indicators = np.zeros(schema.width - 1), schema.indicator_slices
     for name, span in schema.feature_slices.items():
         if schema.columns[name].categories:
             typical[span] = _shares(sums[span] * ~is_unused[span])

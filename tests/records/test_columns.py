@@ -15,6 +15,7 @@ from flower_raco.inspection.embedding import OwnerEmbedder
 ENTRIES = {
     "number": {"min": -5, "max": 1e6, "scale": "log"},
     "category": {"categories": ["a", 1, 2.5]},
+    "list": {"any_of": ["a", 1, 2.5], "separator": ";", "at_most": 2},
     "date": {"min": date(2000, 1, 1), "max": date(2030, 1, 1)},
 }
 CELLS = [

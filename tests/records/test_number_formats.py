@@ -11,7 +11,7 @@ from flower_raco import DataWarning, UserError, fit
 from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.parsing import NumberFormat
-from flower_raco.export.columns import spellings
+from flower_raco.export.texts import spellings
 from flower_raco.inspection.checks import read_checked
 
 from helpers import COLUMNS, edit, job, make_sites, table

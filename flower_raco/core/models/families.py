@@ -137,8 +137,7 @@ class MLPFamily(NetworkFamily):
     def module(self, options: ModelOptions, schema: Schema, shape: Shape) -> "nn.Module":
         from flower_raco.core.models import builtin
 
-        indicators = list(schema.indicators.values())
-        return builtin.mlp(shape, schema.outputs, options.hidden or (), indicators)
+        return builtin.mlp(shape, schema.outputs, options.hidden or (), schema.all_indicators)
 
 
 class CNNFamily(NetworkFamily):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -18,8 +18,8 @@ from flower_raco.core.records.cells import parse_cells, stored_values
 from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.records.records import Encoded, Records
 from flower_raco.core.records.rows import build_rows
-from flower_raco.core.spec import parsing
-from flower_raco.core.spec.columns import PretrainedColumn, number_forms
+from flower_raco.core.spec import parsing, units
+from flower_raco.core.spec.columns import NumberColumn, PretrainedColumn
 from flower_raco.core.spec.inputs import Input, Inputs
 from flower_raco.core.spec.parsing import NumberFormat
 from flower_raco.core.spec.schema import Schema
@@ -114,18 +114,20 @@ class ParsedTable:
             elif (parser := column.parser(self.schema)) is parsing.number:
                 self._columns[name] = numbers(cells, number_format)
             else:
+                cells = _as_displayed(cells, column.unit)
                 self._columns[name] = parse_cells(cells, parser, number_format, column.parsed_type)
         return self._columns[name]
 
     @cached_property
     def labels(self) -> Ints:
         """The index of each row's class, or the number of classes if the label matches none."""
-        return codes(self.table[self.schema.label], self.schema.classes, self.schema.number_format)
+        schema = self.schema
+        return codes(self.table[schema.label], schema.classes, schema.number_format, schema.unit)
 
     @cached_property
     def targets(self) -> Floats:
         """Each row's label as a number, or NaN if it is not one."""
-        return numbers(self.table[self.schema.label], self.schema.number_format)
+        return numbers(self.table[self.schema.label], self.schema.number_format, self.schema.unit)
 
     @cached_property
     def people(self) -> NDArray[Any]:
@@ -158,13 +160,20 @@ class ParsedTable:
         def fill(name: str, features: Floats) -> None:
             columns[name].encode(parsed[name], features)
 
-        blanks = {name: ~columns[name].is_known(parsed[name]) for name in self.schema.indicators}
-        return build_rows(self.schema, len(self.table.index[chosen]), parsed, fill, blanks)
+        indicators = {
+            name: cast(NumberColumn, columns[name]).indicators(parsed[name])[
+                :, : at.stop - at.start
+            ]
+            for name, at in self.schema.indicator_slices.items()
+        }
+        return build_rows(self.schema, len(self.table.index[chosen]), parsed, fill, indicators)
 
     def _codes(self, name: str) -> Ints:
-        """Return a column's category indices, or each number's `WHOLE`, `FRACTION` or `EMPTY`."""
-        parsed = self.column(name)
-        return parsed if self.schema.columns[name].categories else number_forms(parsed)
+        """Return the code of each of a column's cells, as `Schema.coded` describes them."""
+        column, parsed = self.schema.columns[name], self.column(name)
+        if isinstance(column, NumberColumn):
+            return column.codes(parsed)
+        return parsed if column.categories else (~column.is_known(parsed)).astype(np.int64)
 
     def records(self) -> Records:
         """Return the encoded records of the usable rows.
@@ -209,24 +218,38 @@ def encode(table: pd.DataFrame, schema: Schema) -> Records:
     return ParsedTable(table, schema).records()
 
 
-def codes(cells: pd.Series, values: Sequence[Value], number_format: NumberFormat) -> Ints:
+def codes(
+    cells: pd.Series, values: Sequence[Value], number_format: NumberFormat, unit: str | None = None
+) -> Ints:
     """Return the index of each cell among declared values, or `len(values)` if it matches none.
 
     Args:
         cells: A table's column.
         values: The declared classes or categories.
         number_format: The separators of numbers that are stored as text.
+        unit: The unit that the cells may carry, if `values` are bands.
     """
-    return parse_cells(cells, parsing.index_parser(values, number_format), number_format, np.int64)
+    parser = parsing.index_parser(values, number_format, units.number_parser(unit))
+    return parse_cells(_as_displayed(cells, unit), parser, number_format, np.int64)
 
 
-def numbers(cells: pd.Series, number_format: NumberFormat) -> Floats:
+def numbers(cells: pd.Series, number_format: NumberFormat, unit: str | None = None) -> Floats:
     """Return the number in each cell, or NaN where there is none.
 
     Args:
         cells: A table's column.
         number_format: The separators of numbers that are stored as text.
+        unit: The unit that the cells may carry.
     """
     if cells.dtype in (np.float64, np.int64):  # Parsing their text would give the same numbers.
         return cells.to_numpy(np.float64)
-    return parse_cells(cells, parsing.number, number_format, np.float64)
+    parser = units.number_parser(unit)
+    return parse_cells(_as_displayed(cells, unit), parser, number_format, np.float64)
+
+
+def _as_displayed(cells: pd.Series, unit: str | None) -> pd.Series:
+    """In a column of percentages, turn the 0.637 that Excel stores into the 63.7 that it shows."""
+    if unit != units.PERCENT or cells.dtype != object:
+        return cells
+    shown = (float(f"{100 * c:.15g}") if isinstance(c, units.Percentage) else c for c in cells)
+    return pd.Series(np.fromiter(shown, object, len(cells)), dtype=object)

@@ -232,7 +232,7 @@ def build_rows(
     count: int,
     codes: Mapping[str, Ints],
     fill: Callable[[str, Floats], None],
-    blanks: Mapping[str, Mask],
+    indicators: Mapping[str, Mask],
 ) -> CompactRows:
     """Return encoded rows, each of which ends in a constant 1.
 
@@ -242,25 +242,26 @@ def build_rows(
         codes: Each row's category index, for each column with categories.
         fill: A function that is called with each other column's name and an array of zeros, and
             writes the column's features into the array.
-        blanks: A mask of the empty cells, for each column that has an indicator.
+        indicators: For each column that has indicators, their values, as (rows, indicators).
     """
     columns = schema.features
     starts = {name: span.start for name, span in schema.feature_slices.items()}
     one_hot = [name for name, column in columns.items() if column.categories]
     others = {name: column for name, column in columns.items() if not column.categories}
-    indicators = schema.indicators
+    indicators_at = schema.indicator_slices
+    has_no_amount = {name: indicators[name].any(axis=1) for name in indicators_at}
 
     other_width = sum(column.width for column in others.values())
-    numbers = np.zeros((count, other_width + len(indicators) + 1))
+    numbers = np.zeros((count, other_width + len(schema.all_indicators) + 1))
     numbers_at: list[int] = []
     for name, column in others.items():
         features = numbers[:, len(numbers_at) :][:, : column.width]
         fill(name, features)
         numbers_at += range(starts[name], starts[name] + column.width)
-        if name in indicators:
-            features[blanks[name]] = 0
-            numbers[blanks[name], len(numbers_at)] = 1
-            numbers_at.append(indicators[name])
+        if name in indicators_at:
+            features[has_no_amount[name]] = 0
+            numbers[:, len(numbers_at) :][:, : indicators[name].shape[1]] = indicators[name]
+            numbers_at += range(indicators_at[name].start, indicators_at[name].stop)
     numbers[:, -1] = 1
 
     curves = schema.curves
@@ -270,8 +271,8 @@ def build_rows(
         pair, start = slice(2 * index, 2 * index + 2), starts[name]
         piece, along = _piece_of(numbers[:, numbers_at.index(start)])
         places[pair], values[pair] = (start + 1 + piece, start + 2 + piece), (1 - along, along)
-        if name in indicators:
-            values[pair, blanks[name]] = 0
+        if name in indicators_at:
+            values[pair, has_no_amount[name]] = 0
     for index, name in enumerate(one_hot, len(values)):
         places[index] = starts[name] + codes[name]
     numbers_at.append(schema.width - 1)

@@ -5,6 +5,7 @@ so one record could decide how all are read. This module uses only the parts of 
 neither.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from openpyxl.xml.constants import ARC_STYLE, SHARED_STRINGS, SHEET_MAIN_NS
 from openpyxl.xml.functions import fromstring, iterparse
 
 from flower_raco.core.records.archives import TooLarge
+from flower_raco.core.spec.units import Percentage
 
 SUFFIXES = ".xlsx", ".xlsm"
 MAX_SHEETS = 1_000
@@ -110,6 +112,9 @@ class _Parser(WorkSheetParser):  # type: ignore[misc]
         dates = {index for index, code in enumerate(formats) if is_date_format(code)}
         spans = {index for index, code in enumerate(formats) if is_timedelta_format(code)}
         super().__init__(source, strings, True, epoch, date_formats=dates, timedelta_formats=spans)
+        # A percent sign in quotes or after a backslash is only text, and scales nothing.
+        codes = (re.sub(r'"[^"]*"|\\.', "", code or "") for code in formats)
+        self._percent_styles = {index for index, code in enumerate(codes) if "%" in code}
 
     def rows(self) -> Rows:
         """Yield each non-empty row with its number."""
@@ -126,6 +131,12 @@ class _Parser(WorkSheetParser):  # type: ignore[misc]
             cell = super().parse_cell(element)
         except Exception:  # Such as a number that another program wrote as NaN.
             return -1, None
-        value = None if cell["data_type"] == "e" else cell["value"]
+        value: Any = None if cell["data_type"] == "e" else cell["value"]
+        if (
+            type(value) in (int, float)
+            and cell["style_id"] in self._percent_styles
+            and abs(value) < 1e300
+        ):
+            return cell["column"] - 1, Percentage(value)
         is_integer = isinstance(value, float) and value.is_integer()
         return cell["column"] - 1, int(value or 0) if is_integer else value

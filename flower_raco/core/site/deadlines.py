@@ -247,8 +247,9 @@ def _synthetic(schema: Schema, rows: int, are_identical: bool) -> Records:
     if schema.inputs:
         inputs: Encoded = schema.inputs.synthetic(random, rows)
     else:
-        blanks = {name: integers(2) == 0 for name in schema.indicators}
-        inputs = build_rows(schema, rows, codes, fill, blanks)
+        counts = {name: at.stop - at.start for name, at in schema.indicator_slices.items()}
+        indicators = {name: integers(2 * n)[:, None] == np.arange(n) for name, n in counts.items()}
+        inputs = build_rows(schema, rows, codes, fill, indicators)
     labels = integers(len(schema.classes) or 1)
     targets = random.uniform(*schema.span, rows) if schema.range else None
     return Records(inputs, labels, codes, np.arange(rows), targets)

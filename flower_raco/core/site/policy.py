@@ -85,13 +85,15 @@ def row_bytes(schema: Schema) -> int:
 
     A categorical column stores a code and the index of its one-hot feature, however many categories
     it has. A shape function of an additive model stores the indices and values of two features. An
-    indicator for blanks takes as much as a number.
+    indicator takes as much as a number.
 
     Args:
         schema: The job's `[data]` section, which declares the columns.
     """
     columns = sum(4 if each.categories else 8 * each.width for each in schema.columns.values())
-    numbers = len(schema.indicators) + len(schema.coded) + 3 * len(schema.curves) + _EXTRA_NUMBERS
+    numbers = (
+        len(schema.all_indicators) + len(schema.coded) + 3 * len(schema.curves) + _EXTRA_NUMBERS
+    )
     return columns + 8 * numbers
 
 

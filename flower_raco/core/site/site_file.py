@@ -28,7 +28,7 @@ from flower_raco.core.privacy.refusal import Code, Refusal
 from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.site.policy import Limits, Policy
 from flower_raco.core.spec import parsing
-from flower_raco.core.spec.columns import EncoderName
+from flower_raco.core.spec.columns import EncoderName, Symbol
 from flower_raco.core.spec.parsing import PLAIN, DecimalMark, NumberFormat, Thousands, title_key
 from flower_raco.core.spec.schema import DateFormat, FileLayout, Schema
 from flower_raco.core.spec.strata import NO_EARLIER_MODEL, START
@@ -73,6 +73,8 @@ class OwnColumn(Settings):
     """The column's name in the site's files, if that differs from its name in jobs."""
     spellings: CategoryMerging = optional(())
     """Values as jobs spell them, each with the spellings that the site's files use instead."""
+    separator: Symbol | None = optional()
+    """The text between the values of a cell that lists several. Each value is respelt alone."""
 
     def respelt(self, cells: "pd.Series", number_format: NumberFormat) -> "pd.Series":
         """Return a column in the spellings that jobs use. Values that are not listed are kept.
@@ -86,13 +88,23 @@ class OwnColumn(Settings):
         import pandas as pd
 
         from flower_raco.core.records import encoding
-        from flower_raco.core.records.cells import stored_values
+        from flower_raco.core.records.cells import parse_cells, stored_values
 
         def in_own_format(word: str) -> str:  # The new cell will be parsed like the site's others.
             is_number = np.isfinite(parsing.number(word, PLAIN))
             return word.replace(".", number_format.decimal) if is_number else word
 
         words = [in_own_format(str(word)) for word in self.spellings]
+        if separator := self.separator:
+            index_of = parsing.index_parser(self.spellings, number_format)
+
+            def as_list(text: str, cell_format: NumberFormat) -> str:
+                """Write a cell's values in brackets, which a job reads whatever its separator."""
+                items = parsing.list_items(text, separator)
+                pairs = ((index_of(item, cell_format), item) for item in items if item)
+                return str([words[at] if at < len(words) else item for at, item in pairs] or "")
+
+            return pd.Series(parse_cells(cells, as_list, number_format), cells.index, object)
         codes = encoding.codes(cells, self.spellings, number_format).tolist()
         pairs = zip(codes, stored_values(cells), strict=True)
         respelt = (words[code] if code < len(words) else cell for code, cell in pairs)
@@ -337,7 +349,7 @@ class SiteFile(Policy, FileLayout):
         number_format = NumberFormat.of(self.decimal, self.thousands)
         for name in names:
             entry = self._entry_for(name, names)
-            if entry.spellings and self.own_name(name) != self.person:
+            if (entry.spellings or entry.separator) and self.own_name(name) != self.person:
                 table[name] = entry.respelt(table[name], number_format)
         return table
 

@@ -1,4 +1,4 @@
-"""The kinds of column in `[data.columns]`: numbers, categories, dates, text and images.
+"""The kinds of column in `[data.columns]`: numbers, categories, lists, dates, text and images.
 
 Each kind says how one cell is parsed and encoded, and how large its features can be. All of that
 follows from public settings, and never from the data.
@@ -17,12 +17,23 @@ from pydantic import Field, model_validator
 from flower_raco.core.base.arrays import Floats, Ints, Mask
 from flower_raco.core.base.errors import listing
 from flower_raco.core.base.settings import Count, Name, Settings, optional
-from flower_raco.core.spec import parsing
-from flower_raco.core.spec.parsing import NumberFormat, example_cells
-from flower_raco.core.spec.values import Banding, Bands, NumberOrDate, Values, described_values
+from flower_raco.core.spec import parsing, units
+from flower_raco.core.spec.parsing import DateFormats, NumberFormat, example_cells
+from flower_raco.core.spec.values import (
+    Banding,
+    Bands,
+    NumberOrDate,
+    Value,
+    Values,
+    described_values,
+)
 
 Parser = Callable[[str, NumberFormat], Any]
 """A function from one cell's text and its number format to the cell's parsed value."""
+Symbol = Annotated[str, Field(strict=True, min_length=1, max_length=20)]
+"""A unit, such as "%", or the separator of a list."""
+MAX_SPECIAL = 20
+"""The most special values of one column. Each row stores an indicator for every one."""
 
 
 class CellFormat(Protocol):
@@ -33,8 +44,8 @@ class CellFormat(Protocol):
         """The decimal and thousands separators."""
 
     @property
-    def date_format(self) -> str | None:
-        """The `strptime` format of dates that are not in ISO 8601."""
+    def date_format(self) -> DateFormats:
+        """The `strptime` formats of dates that are not in ISO 8601."""
 
 
 class Column(Settings, ABC):
@@ -56,13 +67,13 @@ class Column(Settings, ABC):
     """Whether a number is scaled linearly, or by sign(x) * log(1 + abs(x))."""
     source: Name | None = optional(key="from")
     """The table column to read, if it differs from the entry's name. Job files call it `from`."""
+    unit: Symbol | None = optional()
+    """The unit that a number's cells may carry, such as "%", or a unit of time such as "days"."""
 
     expected: ClassVar[str]
     """What the column's cells should be, such as "a number", for use in warnings."""
     parsed_type: ClassVar[type] = object
     """The dtype of the array of parsed cells. A numeric dtype is faster than `object`."""
-    radius: ClassVar[float] = 1.0
-    """The largest L2 norm of the features that encode one cell."""
 
     @model_validator(mode="after")
     def _has_compatible_keys(self) -> Self:
@@ -70,6 +81,8 @@ class Column(Settings, ABC):
             raise ValueError("give either min and max, or categories, not both")
         if self.scale == "log" and (self.categories or not isinstance(self.min, float | None)):
             raise ValueError("only a number has a scale")
+        if self.unit and not (isinstance(self.min, float) or getattr(self, "bands", None)):
+            raise ValueError("only a number, or its bands, has a unit")
         return self
 
     def reads(self, name: str) -> str:
@@ -93,6 +106,16 @@ class Column(Settings, ABC):
     def width(self) -> int:
         """The number of features that encode one cell."""
         return 1
+
+    @property
+    def radius(self) -> float:
+        """The largest L2 norm of the features that encode one cell."""
+        return 1.0
+
+    @property
+    def declared(self) -> tuple[Value, ...]:
+        """The values that each have a feature of 0 or 1: the categories, or those of a list."""
+        return self.categories
 
     @property
     @abstractmethod
@@ -136,19 +159,23 @@ class Column(Settings, ABC):
         raise NotImplementedError
 
 
-WHOLE, FRACTION, EMPTY = FORMS = range(3)
-"""What a number's cell holds: an integer, a fraction or nothing.
+WHOLE, FRACTION, FIRST_SPECIAL = range(3)
+"""The codes for what a number's cell holds: an integer, a fraction, or the first special value.
 
-The encoded feature does not show this, so the records of a query store it as a code.
+The codes of any other special values follow, and the last code is that of an empty cell. The
+encoded feature shows none of this, so the records of a query store it.
 """
 
 
 class NumberColumn(Column):
     """A column of numbers, each clamped to the public bounds and scaled to [-1, 1].
 
-    An empty cell is encoded as 0, the middle of the range. The schema may add an indicator feature
-    that marks such cells.
+    An empty cell or a special value is encoded as 0, the middle of the range. The schema adds an
+    indicator feature for each special value, and may add one that marks empty cells.
     """
+
+    special: Annotated[tuple[NumberOrDate, ...], Field(max_length=MAX_SPECIAL)] = optional(())
+    """Values that are codes and not amounts, such as -9 for "not asked", or the date 9999-12-31."""
 
     expected: ClassVar[str] = "a number"
     parsed_type: ClassVar[type] = np.float64
@@ -161,6 +188,10 @@ class NumberColumn(Column):
             raise ValueError("min and max must both be numbers, or both dates")
         if not 0 < self.ends[1] - self.ends[0] < math.inf:
             raise ValueError("min must be below max")
+        if any(type(value) is not type(self.min) for value in self.special):
+            raise ValueError(f"each special value must be {self.expected}, as min and max are")
+        if len(set(self.special)) < len(self.special):
+            raise ValueError("a special value is listed twice")
         return self
 
     @classmethod
@@ -173,18 +204,64 @@ class NumberColumn(Column):
         return cast(tuple[float, float], (self.min, self.max))
 
     @property
+    def parsed_special(self) -> Floats:
+        """The special values, in the units that `parser` returns."""
+        return np.array(self.special, np.float64)
+
+    @property
+    def special_cells(self) -> list[object]:
+        """The special values as a table would hold them, so that -9.0 is the integer -9."""
+        return [int(v) if isinstance(v, float) and v.is_integer() else v for v in self.special]
+
+    @property
     def summary(self) -> str:
-        return f"{self.min} to {self.max}"
+        special = (
+            f"; special: {listing(map(str, self.special_cells), MAX_SPECIAL)}"
+            if self.special
+            else ""
+        )
+        return f"{self.min} to {self.max} {self.unit or ''}".strip() + special
 
     @property
     def extreme(self) -> object:
         return self.max
 
     def parser(self, schema: CellFormat) -> Parser:
-        return parsing.number
+        return units.number_parser(self.unit)
+
+    def amounts(self, values: Floats) -> Floats:
+        """Return parsed numbers with NaN in place of each special value.
+
+        Args:
+            values: Parsed numbers.
+        """
+        return np.where(np.isin(values, self.parsed_special), np.nan, values)
+
+    def indicators(self, values: Floats) -> Mask:
+        """Return whether each cell is each special value, and last whether it is empty.
+
+        Args:
+            values: Parsed numbers, with NaN for an empty cell.
+
+        Returns:
+            A mask of shape (rows, special values + 1), with at most one True in a row.
+        """
+        return np.column_stack([values[:, None] == self.parsed_special, np.isnan(values)])
+
+    def codes(self, values: Floats) -> Ints:
+        """Return what each cell holds: `WHOLE`, `FRACTION`, or a code from `FIRST_SPECIAL` on.
+
+        Args:
+            values: Parsed numbers, with NaN for an empty cell.
+        """
+        indicators, forms = (
+            self.indicators(values),
+            np.where(values == np.floor(values), WHOLE, FRACTION),
+        )
+        return np.where(indicators.any(axis=1), FIRST_SPECIAL + indicators.argmax(axis=1), forms)
 
     def encode(self, parsed: NDArray[Any], features: Floats) -> None:
-        features[:, 0] = self.features_of(parsed.astype(np.float64))
+        features[:, 0] = self.features_of(self.amounts(parsed.astype(np.float64)))
 
     def features_of(self, values: Floats) -> Floats:
         """Return values clamped to the bounds and scaled to [-1, 1].
@@ -228,15 +305,6 @@ class NumberColumn(Column):
             features: Values within [-1, 1].
         """
         return list(map(self.cell_of, self.values_at(features).tolist()))
-
-
-def number_forms(values: Floats) -> Ints:
-    """Return whether each number is an integer (`WHOLE`), a `FRACTION` or missing (`EMPTY`).
-
-    Args:
-        values: Parsed numbers, with NaN for an empty cell.
-    """
-    return np.select([np.isnan(values), values == np.floor(values)], [EMPTY, WHOLE], FRACTION)
 
 
 def _signed_log(values: Floats) -> Floats:
@@ -289,17 +357,96 @@ class CategoryColumn(Column):
 
     @property
     def summary(self) -> str:
-        return listing(described_values(self.categories), _MAX_CATEGORIES_SHOWN)
+        unit = f", in {self.unit}" if self.unit else ""
+        return listing(described_values(self.categories), _MAX_CATEGORIES_SHOWN) + unit
 
     @property
     def extreme(self) -> object:
         return example_cells(self.categories)[0]
 
     def parser(self, schema: CellFormat) -> Parser:
-        return parsing.index_parser(self.categories, schema.number_format)
+        return parsing.index_parser(
+            self.categories, schema.number_format, units.number_parser(self.unit)
+        )
 
     def is_known(self, parsed: NDArray[Any]) -> Mask:
         return parsed < len(self.categories)
+
+
+class ListColumn(Column):
+    """A column whose cells each list any number of declared values, as in "aspirin;insulin".
+
+    Each value has a feature that is 1 if the cell lists it. A last feature is 1 if the cell lists
+    none of them. The order of a cell's values makes no difference, and nor does a repeat.
+    """
+
+    any_of: Values
+    """The values that a cell may list. They may be merged, as categories may."""
+    separator: Symbol
+    """The text between two values in a cell."""
+    at_most: Count
+    """How many of a cell's values count: the first in the order of `any_of`. It bounds the norm."""
+
+    expected: ClassVar[str] = "a list of declared values"
+
+    @model_validator(mode="after")
+    def _has_only_list_keys(self) -> Self:
+        if self.categories or self.min is not None or self.max is not None or self.scale == "log":
+            raise ValueError("a column with `any_of` has no bounds, scale or categories")
+        if self.at_most > len(self.any_of):
+            raise ValueError(f"at_most cannot be more than the {len(self.any_of)} values in any_of")
+        for value, _ in parsing.Matcher(self.any_of).listed:
+            if self.separator in str(value):
+                raise ValueError(
+                    f"no cell could list {value!r}, since that has the separator in it"
+                )
+        return self
+
+    @classmethod
+    def claims(cls, given: Mapping[str, Any]) -> bool:
+        return "any_of" in given
+
+    @property
+    def width(self) -> int:
+        return len(self.any_of) + 1
+
+    @property
+    def radius(self) -> float:
+        return math.sqrt(self.at_most)
+
+    @property
+    def declared(self) -> tuple[Value, ...]:
+        return self.any_of
+
+    @property
+    def summary(self) -> str:
+        values = listing(described_values(self.any_of), _MAX_CATEGORIES_SHOWN)
+        return f"up to {self.at_most} of {values}, separated by {self.separator!r}"
+
+    @property
+    def extreme(self) -> object:
+        return self.separator.join(map(str, example_cells(self.any_of)))
+
+    def parser(self, schema: CellFormat) -> Parser:
+        """Return a parser that gives the indices of all the declared values that a cell lists.
+
+        Args:
+            schema: How the table writes numbers.
+        """
+        index_of = parsing.index_parser(self.any_of, schema.number_format)
+
+        def indices(text: str, number_format: NumberFormat) -> frozenset[int]:
+            items = set(parsing.list_items(text, self.separator))
+            return frozenset(index_of(item, number_format) for item in items) - {len(self.any_of)}
+
+        return indices
+
+    def is_known(self, parsed: NDArray[Any]) -> Mask:
+        return parsed.astype(bool)
+
+    def encode(self, parsed: NDArray[Any], features: Floats) -> None:
+        for row, indices in enumerate(parsed):
+            features[row, sorted(indices)[: self.at_most] or -1] = 1
 
 
 class DateColumn(NumberColumn):
@@ -314,6 +461,10 @@ class DateColumn(NumberColumn):
     @property
     def ends(self) -> tuple[float, float]:
         return cast(date, self.min).toordinal(), cast(date, self.max).toordinal()
+
+    @property
+    def parsed_special(self) -> Floats:
+        return np.array([cast(date, day).toordinal() for day in self.special], np.float64)
 
     def parser(self, schema: CellFormat) -> Parser:
         return lambda text, _: parsing.day(text, schema.date_format)
@@ -340,11 +491,6 @@ class PretrainedColumn(Column):
 
     takes: ClassVar[str]
     """The kind of input, "text" or "image". It is also the key that names the encoder."""
-    radius: ClassVar[float] = 3.0
-    """The norm to which an embedding is scaled.
-
-    At a norm of 1, the constant feature would use half of the preliminary statistics' sensitivity.
-    """
 
     @model_validator(mode="after")
     def _has_only_encoder_keys(self) -> Self:
@@ -366,6 +512,15 @@ class PretrainedColumn(Column):
     @property
     def width(self) -> int:
         return self.size
+
+    @property
+    def radius(self) -> float:
+        """The norm to which an embedding is scaled.
+
+        At a norm of 1, the constant feature would use half of the preliminary statistics'
+        sensitivity.
+        """
+        return 3.0
 
     @property
     def summary(self) -> str:
@@ -427,6 +582,7 @@ class ImageColumn(PretrainedColumn):
 COLUMNS: dict[str, type[Column]] = {
     "number": NumberColumn,
     "category": CategoryColumn,
+    "list": ListColumn,
     "date": DateColumn,
     "text": TextColumn,
     "image": ImageColumn,

@@ -1,4 +1,4 @@
-"""Parsing one cell's text as a number, a date, a person's id or a category.
+"""Parsing one cell's text as a number, a date, a person's id, a category or a list.
 
 Each parser sees a single cell and public settings, so no record can change how another is read.
 """
@@ -8,13 +8,13 @@ import re
 import unicodedata
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from itertools import chain, count
+from itertools import chain
 from typing import Literal, NamedTuple, Self, get_args
 
-from flower_raco.core.spec.values import REST, Bands, MergedCategories, Value
+from flower_raco.core.spec.values import REST, Bands, CodeRange, MergedCategories, Value
 
 DecimalMark = Literal[".", ","]
 Thousands = Literal["", ",", ".", " ", "'"]
@@ -91,6 +91,16 @@ _ACCOUNTING = re.compile(r"\((\d+(?:\.\d*)?)\)|(\d+(?:\.\d*)?)-")
 """Matches negative numbers in accounting style: (12) or 12-."""
 
 ISO = "%Y-%m-%d"
+DateFormats = str | tuple[str, ...] | None
+"""The `strptime` format of a table's dates, or several to try in order."""
+_TIME_OF_DAY = re.compile(r"(?: |(?<=\d)[T:])\d\d?:\d\d.*")
+_DIGITS = re.compile(r"(\d+)(?:[.,]0+)?")
+"""Matches a date such as 20220521, which a column with blanks often stores as 20220521.0."""
+_TRIED_CODES = 1_000
+"""How many of a range's codes are tried in the search for an example."""
+_BRACKETED = re.compile(r"""[\[{]((?:'[^']*'|"[^"]*"|[^][{}'"])*+)[]}]""")
+"""Matches a list as a programming language writes it."""
+_BRACKETED_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,'"][^,'"]*)""")
 
 
 def normalised_text(text: str) -> str:
@@ -140,15 +150,16 @@ def number(text: str, number_format: NumberFormat) -> float:
         return _BOOLEANS.get(normalised_text(text), math.nan)
 
 
-def day(text: str, date_format: str | None) -> float:
+def day(text: str, date_format: DateFormats) -> float:
     """Return the ordinal of the date in a cell, as by `date.toordinal`, or NaN if there is none.
 
     Args:
         text: The cell's text.
-        date_format: A `strptime` format to try first. ISO dates are unambiguous, so they are always
+        date_format: The formats to try first. ISO dates are unambiguous, so they are always
             accepted too.
     """
-    for each in dict.fromkeys([date_format or ISO, ISO]):
+    formats = [date_format] if isinstance(date_format, str) else date_format or ()
+    for each in dict.fromkeys([*formats, ISO]):
         if (found := day_in_format(text, each)) is not None:
             return found
     return math.nan
@@ -159,14 +170,33 @@ def day_in_format(text: str, date_format: str) -> int | None:
 
     Args:
         text: The cell's text. A time of day that the format lacks is ignored.
-        date_format: The `strptime` format.
+        date_format: The `strptime` format. Without a day, it gives the first of the month.
     """
     with suppress(ValueError, re.error):
-        text = text.strip()
-        if "%H" not in date_format:  # Drop any time of day.
-            text = re.sub(r"[T ]\d\d?:\d\d.*", "", text)
+        text = text.strip() if "%H" in date_format else _TIME_OF_DAY.sub("", text.strip())
+        full = datetime(2001, 2, 1).strftime(date_format)
+        if full.isdigit() and (digits := _DIGITS.fullmatch(text)):
+            # Without separators every digit is needed, or 202211 would be the 1st of January. Only
+            # a leading zero may be lost, when the date is stored as a number.
+            text = digits[1].zfill(len(full))
+            if len(text) != len(full) or len(digits[1]) + full.startswith("0") < len(full):
+                return None
         return datetime.strptime(text, date_format).toordinal()
     return None
+
+
+def list_items(text: str, separator: str) -> list[str]:
+    """Return the values that a cell lists, trimmed.
+
+    Args:
+        text: The cell's text. A list as Python, NumPy, JSON or SQL writes it, such as ['a', 'b'],
+            is understood whatever the separator.
+        separator: The text between two values.
+    """
+    if bracketed := _BRACKETED.fullmatch(text.strip()):
+        items = ["".join(groups) for groups in _BRACKETED_ITEM.findall(bracketed[1])]
+        return [each.strip() for item in items for each in item.split(separator)]
+    return [item.strip() for item in text.split(separator)]
 
 
 def person(text: str, number_format: NumberFormat) -> str | None:
@@ -185,13 +215,16 @@ def person(text: str, number_format: NumberFormat) -> str | None:
 
 
 def index_parser(
-    values: Sequence[Value], number_format: NumberFormat
+    values: Sequence[Value],
+    number_format: NumberFormat,
+    number_in: Callable[[str, NumberFormat], float] = number,
 ) -> Callable[[str, NumberFormat], int]:
     """Build a parser that finds a cell among declared classes or categories.
 
     Args:
         values: The declared values, which may be bands or merged categories.
         number_format: The file's separators. The parser accepts these and `PLAIN`.
+        number_in: The parser of a cell's number, for bands.
 
     Returns:
         A function from a cell's text and number format to the index of its value, or to
@@ -199,7 +232,7 @@ def index_parser(
     """
     if isinstance(values, Bands):
         starts = values.starts
-        return lambda text, cell_format: _band_index(number(text, cell_format), starts)
+        return lambda text, cell_format: _band_index(number_in(text, cell_format), starts)
     matchers = {each: Matcher(values, each) for each in {PLAIN, number_format}}
     return lambda text, cell_format: matchers[cell_format](text)
 
@@ -212,7 +245,8 @@ def _band_index(value: float, starts: Sequence[float]) -> int:
 class Matcher:
     """Finds a cell among declared values: by exact text, else by normalised text, else by number.
 
-    Calling a matcher with a cell's text returns the index of the cell's value.
+    Calling a matcher with a cell's text returns the index of the cell's value. Ranges of codes are
+    tried only if no single value matches.
 
     Args:
         values: The declared values, which may be merged categories.
@@ -225,8 +259,10 @@ class Matcher:
         """The index for a non-empty cell that matches no listed value."""
         self.listed = [(value, index) for index, value in enumerate(values)]
         """Each value that a cell can match, with the index that the cell then gets."""
+        self.ranges: list[tuple[CodeRange, int]] = []
+        """Each range of codes with its category's index, in the order that they are tried."""
         if isinstance(values, MergedCategories):
-            self.listed = values.listed
+            self.listed, self.ranges = values.listed, values.ranges
             self.rest = self._empty_index if values.rest is None else values.rest
         readings = [[(key, i) for key in _lookup_keys(str(each), PLAIN)] for each, i in self.listed]
         self._lookups = [_unambiguous(pairs) for pairs in zip(*readings, strict=True)]
@@ -237,7 +273,15 @@ class Matcher:
         for lookup, key in zip(self._lookups, keys, strict=False):
             if key is not None and key in lookup:
                 return lookup[key]
-        return self._empty_index if is_missing(text) else self.rest
+        return self._empty_index if is_missing(text) else self._index_by_range(text)
+
+    def _index_by_range(self, text: str) -> int:
+        """Return the index of the first range that has a cell's code, or else `rest`."""
+        code = text.strip().lower().removeprefix("'")
+        if not math.isnan(number(code, self._number_format)):  # As in 250,01 for the code 250.01.
+            code = self._number_format.without_thousands(code).replace(",", ".")
+        value = number(code, PLAIN) if code[:1].isdigit() and "e" not in code else math.nan
+        return next((i for codes, i in self.ranges if codes.contains(code, value)), self.rest)
 
 
 def _lookup_keys(text: str, number_format: NumberFormat) -> tuple[Hashable, ...]:
@@ -267,16 +311,22 @@ def example_cells(values: Sequence[Value]) -> list[Value]:
             first = above - max(1, abs(above) / 10) if math.isfinite(above) else 0.0
         return [int(start) if start.is_integer() else start for start in (first, *others)]
     if isinstance(values, MergedCategories):
-        firsts = (next((v for v in rule if v != REST), None) for rule in values.rules.values())
-        return [_example_of_rest(values) if first is None else first for first in firsts]
+        index_of, rules = Matcher(values), enumerate(values.rules.items())
+        return [_example_of(name, rule, index, index_of) for index, (name, rule) in rules]
     return list(values)
 
 
-def _example_of_rest(values: MergedCategories) -> Value:
-    """Return a cell value that falls in the catch-all category, which has the wildcard "*".
-
-    This is the category's own name, unless another category lists that name as a value.
-    """
-    index_of = Matcher(values)
-    words = chain([values[index_of.rest]], (f"other {number}" for number in count(1)))
-    return next(word for word in words if index_of(str(word)) == index_of.rest)
+def _example_of(name: str, rule: list[Value | CodeRange], index: int, index_of: Matcher) -> Value:
+    """Return a cell that is parsed as the merged category `index`, or `name` if none is found."""
+    candidates: list[Iterable[Value]] = []
+    for entry in sorted(rule, key=lambda entry: (entry == REST, isinstance(entry, CodeRange))):
+        if not isinstance(entry, CodeRange):
+            others = (f"other {number}" for number in range(1, len(index_of.listed) + 2))
+            candidates.append(chain([name], others) if entry == REST else [entry])
+        elif isinstance(entry.min, int):  # Narrower ranges may have taken some of the codes.
+            candidates.append(range(entry.min, int(entry.max) + 1)[:_TRIED_CODES])
+        else:
+            candidates.append(
+                [f"{end}{more}" for more in ("", *"09z") for end in (entry.min, entry.max)]
+            )
+    return next((cell for cell in chain(*candidates) if index_of(str(cell)) == index), name)

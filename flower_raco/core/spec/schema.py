@@ -18,13 +18,22 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    PlainSerializer,
+    PlainValidator,
     SerializeAsAny,
     field_validator,
     model_validator,
 )
 
 from flower_raco.core.base.settings import Count, Name, Number, Settings, optional
-from flower_raco.core.spec.columns import FORMS, Column, NumberColumn, as_column
+from flower_raco.core.spec.columns import (
+    FIRST_SPECIAL,
+    Column,
+    ListColumn,
+    NumberColumn,
+    Symbol,
+    as_column,
+)
 from flower_raco.core.spec.inputs import Inputs, OneOrSeveral
 from flower_raco.core.spec.parsing import DecimalMark, NumberFormat, Thousands
 from flower_raco.core.spec.values import Banding, Bands, Values
@@ -34,6 +43,7 @@ MAX_FEATURES = 50_000
 MAX_COLUMNS = 2 * MAX_FEATURES
 """The most columns in a file, including those that the job ignores."""
 MAX_CLASSES = 1_000
+_MAX_DATE_FORMATS = 10
 PIECES = 8
 """The number of equal intervals on which an additive model's shape function is linear.
 
@@ -58,18 +68,22 @@ def _text_encoding(name: str) -> str:
     raise ValueError(f'{name!r} is unknown; try "utf-8", "cp1252" or "utf-16"')
 
 
-def _date_format(text: str) -> str:
-    """Validate a `strptime` format, by checking that a date's year survives a round trip."""
-    day = date(2001, 2, 1)
-    with suppress(ValueError, re.error):
-        if datetime.strptime(day.strftime(text), text).year == day.year:
-            return text
-    raise ValueError('must be a format such as "%d/%m/%Y"')
+def _date_formats(given: Any) -> str | tuple[str, ...]:
+    """Validate one `strptime` format or several, by checking that a year survives a round trip."""
+    day, formats = date(2001, 2, 1), given if isinstance(given, list | tuple) else [given]
+    with suppress(TypeError, ValueError, re.error):
+        if 0 < len(formats) <= _MAX_DATE_FORMATS and all(len(each) <= 50 for each in formats):
+            years = {datetime.strptime(day.strftime(each), each).year for each in formats}
+            if years == {day.year}:
+                return given if isinstance(given, str) else tuple(given)
+    raise ValueError(f'must be a format such as "%d/%m/%Y", or a list of up to {_MAX_DATE_FORMATS}')
 
 
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
 Bound = Annotated[Number, Field(ge=-1e9, le=1e9)]
-DateFormat = Annotated[str, Field(max_length=50), AfterValidator(_date_format)]
+DateFormat = Annotated[
+    str | tuple[str, ...], PlainValidator(_date_formats), PlainSerializer(lambda given: given)
+]
 Header = Annotated[tuple[Name, ...], Field(max_length=MAX_COLUMNS)]
 """The names of a file's columns in order, for a file without a header row."""
 AnyColumn = Annotated[SerializeAsAny[Column], BeforeValidator(as_column)]
@@ -86,6 +100,8 @@ class Schema(Settings):
     """Intervals that turn a numeric label into classes. If set, they are the `classes`."""
     range: tuple[Bound, Bound] | None = optional()
     """The public bounds of the label, for regression."""
+    unit: Symbol | None = optional()
+    """The unit that the cells of a numeric label may carry, as for a column."""
     columns: dict[Name, AnyColumn] = Field(default_factory=dict)
     """The columns that are features or define groups, by name."""
     input: OneOrSeveral | None = optional()
@@ -103,7 +119,7 @@ class Schema(Settings):
     header: Header = optional(())
     """The names of all columns in order, for files without a header row."""
     date_format: DateFormat | None = optional()
-    """The `strptime` format of dates that are not in ISO 8601."""
+    """The `strptime` format of dates that are not in ISO 8601, or several to try in order."""
     drafted: Annotated[bool, Field(strict=True)] = optional(False)
     """Whether the schema was drafted from private data and not yet checked against public facts."""
     additive: Annotated[bool, Field(strict=True)] = optional(False)
@@ -137,6 +153,8 @@ class Schema(Settings):
             raise ValueError("give either classes, or a range for regression, not both")
         if self.range and self.range[1] - self.range[0] < 1e-6:
             raise ValueError("range must be [lowest, highest], at least 1e-6 apart")
+        if self.unit and not (self.range or self.bands):
+            raise ValueError("only a label with a range or bands has a unit")
         if not self.range and not 2 <= len(self.classes) <= MAX_CLASSES:
             raise ValueError(
                 f"classes must list between 2 and {MAX_CLASSES:,} values; regression takes a range"
@@ -212,13 +230,18 @@ class Schema(Settings):
     def coded(self) -> dict[str, int]:
         """The number of possible codes, for each column that records store as small integers.
 
-        A category's code is its index. For a query, a number also has a code: one of the `FORMS`.
+        A category's code is its index. For a query, a number also has one of its `codes`, and a
+        list has the code 1 if it lists no declared value.
         """
-        return {
-            name: column.width if column.categories else len(FORMS)
-            for name, column in self.columns.items()
-            if column.categories or (self.for_query and isinstance(column, NumberColumn))
-        }
+        counts = {}
+        for name, column in self.columns.items():
+            if column.categories:
+                counts[name] = column.width
+            elif self.for_query and isinstance(column, NumberColumn):
+                counts[name] = FIRST_SPECIAL + len(column.special) + 1
+            elif self.for_query and isinstance(column, ListColumn):
+                counts[name] = 2
+        return counts
 
     @property
     def curves(self) -> list[str]:
@@ -226,7 +249,7 @@ class Schema(Settings):
 
         Such a column's own feature is followed by `PIECES + 1` hat functions, one for each knot. A
         hat is 1 at its knot and falls to 0 at the neighbouring knots. So at most two hats are not
-        0, and they add up to 1. For an empty cell that has an indicator, all are 0.
+        0, and they add up to 1. For a cell that has an indicator, all are 0.
         """
         features = self.features.items() if self.additive else ()
         return [name for name, column in features if isinstance(column, NumberColumn)]
@@ -235,13 +258,14 @@ class Schema(Settings):
     def feature_slices(self) -> dict[str, slice]:
         """The slice of an encoded row that each feature column occupies.
 
-        A number's slice holds its own feature, then any hat functions, and last any indicator.
+        A number's slice holds its own feature, then any hat functions, and last any indicators.
         """
         slices, start = {}, 0
         for name, column in self.features.items():
             width = column.width
             if isinstance(column, NumberColumn):
                 width += (PIECES + 1) * self.additive + self.with_indicators
+                width += 0 if self.for_query else len(column.special)
             slices[name] = slice(start, start + width)
             start += width
         return slices
@@ -255,15 +279,31 @@ class Schema(Settings):
         Args:
             features: The column's entry in `feature_slices`.
         """
-        return slice(features.start + 1, features.stop - self.with_indicators)
+        return slice(features.start + 1, features.start + 1 + (PIECES + 1) * self.additive)
+
+    @property
+    def indicator_slices(self) -> dict[str, slice]:
+        """For each number and date that has indicators, their slice of an encoded row.
+
+        There is one for each special value, and then any indicator of a missing value. At most one
+        is 1, and the column's other features are then 0. So indicators never make a row's norm
+        exceed `radius`.
+        """
+        slices = self.feature_slices.items()
+        numbers = {n: span for n, span in slices if isinstance(self.columns[n], NumberColumn)}
+        after_hats = {n: slice(self.hats_in(span).stop, span.stop) for n, span in numbers.items()}
+        return {name: span for name, span in after_hats.items() if span.start < span.stop}
+
+    @property
+    def all_indicators(self) -> list[int]:
+        """The index of every indicator of a special or a missing value."""
+        return [
+            at for span in self.indicator_slices.values() for at in range(span.start, span.stop)
+        ]
 
     @property
     def indicators(self) -> dict[str, int]:
-        """For each number and date, the index of the feature that marks a missing value.
-
-        An indicator is 1 if the cell is empty or unreadable, and the column's other features are
-        then 0. So indicators never make a row's norm exceed `radius`.
-        """
+        """For each number and date, the index of the indicator of an empty or unreadable cell."""
         slices = self.feature_slices.items() if self.with_indicators else ()
         return {n: s.stop - 1 for n, s in slices if isinstance(self.columns[n], NumberColumn)}
 
@@ -279,7 +319,7 @@ class Schema(Settings):
         A category stores only its one-hot feature that is 1, and a shape function only two hats.
         """
         total = sum(1 if column.categories else column.width for column in self.features.values())
-        return total + 2 * len(self.curves) + len(self.indicators) + 1
+        return total + 2 * len(self.curves) + len(self.all_indicators) + 1
 
     @cached_property
     def radius(self) -> float:

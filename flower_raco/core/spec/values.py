@@ -4,14 +4,21 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 from itertools import pairwise
-from typing import Annotated, Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Generic, Self, TypeVar, cast
 
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator, WrapValidator
 
 REST = "*"
 """In merged categories, the wildcard for every non-empty cell that matches no listed value."""
+
+CODE_CHARACTERS = ".0123456789abcdefghijklmnopqrstuvwxyz"
+"""The characters of a code in a range such as C00 to D49, in rising order."""
+MAX_RANGES = 1_000
+"""The most prefixes and ranges in one column's categories. Each cell is compared with them all."""
 
 Rule = TypeVar("Rule")
 
@@ -28,6 +35,77 @@ def _text_or_number(value: Any) -> Any:
 
 
 Value = Annotated[str | int | float, BeforeValidator(_text_or_number)]
+
+
+@dataclass(frozen=True)
+class CodeRange:
+    """The codes from `min` to `max`, with all their subdivisions. Equal texts make a prefix.
+
+    Integers are compared with a cell's number, so 390 to 459 includes 459.9. Texts are compared
+    with a cell's first characters, ignoring case, so "I00" to "I99" includes I25.1 and I251.
+    """
+
+    min: int | str
+    """The first code."""
+    max: int | str
+    """The last code."""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """Return a validated range.
+
+        Args:
+            given: The range as a job writes it, such as `{ min = 390, max = 459 }`.
+
+        Raises:
+            ValueError: If the ends are not two rising integers, or codes of one length.
+        """
+        low, high = given.get("min"), given.get("max")
+        is_valid = type(low) is type(high) is int and 0 <= low <= high < 2**53
+        if isinstance(low, str) and isinstance(high, str):
+            first, last = low.lower(), high.lower()
+            are_codes = first == last or not (first + last).strip(CODE_CHARACTERS)
+            is_valid = are_codes and 0 < len(first) == len(last) <= 100 and first <= last
+        if not is_valid or len(given) != 2:
+            raise ValueError(
+                "a range of codes needs a min and a max in rising order: two integers, as in "
+                '{ min = 390, max = 459 }, or two codes of one length, as in { min = "C00", max = '
+                '"D49" }'
+            )
+        return cls(given["min"], given["max"])
+
+    @cached_property
+    def ends(self) -> tuple[Any, Any]:
+        """The first and the last code, in lower case if they are texts."""
+        low, high = self.min, self.max
+        return (low.lower(), str(high).lower()) if isinstance(low, str) else (low, high)
+
+    def contains(self, text: str, number: float) -> bool:
+        """Return whether a cell's code is in the range.
+
+        Args:
+            text: The cell's text, trimmed and in lower case.
+            number: The cell's number, or NaN.
+        """
+        low, high = self.ends
+        if isinstance(low, int):
+            return bool(low <= number < high + 1)
+        head = text[: len(low)]
+        is_code = len(head) == len(low) and not head.strip(CODE_CHARACTERS)
+        return bool(head == low or (is_code and low <= head <= high))
+
+    def __repr__(self) -> str:
+        is_prefix = isinstance(self.min, str) and self.min == self.max
+        return (
+            f"codes that start with {self.min!r}" if is_prefix else f"{self.min!r} to {self.max!r}"
+        )
+
+
+def _value_or_range(given: Any) -> Value | CodeRange:
+    """Validate one entry in the list of a merged category."""
+    if isinstance(given, Mapping):
+        return CodeRange.of(given)
+    return given if isinstance(given, CodeRange) else cast(Value, _text_or_number(given))
 
 
 class Recoded(tuple[Value, ...], Generic[Rule]):
@@ -59,8 +137,8 @@ class Recoded(tuple[Value, ...], Generic[Rule]):
         return repr(self.rules)
 
 
-class MergedCategories(Recoded[list[Value]]):
-    """Categories that each merge a list of cell values, as in `{ yes = ["Y", "yes"] }`."""
+class MergedCategories(Recoded[list[Value | CodeRange]]):
+    """Categories that each merge cell values or ranges of codes, as in `{ yes = ["Y", "yes"] }`."""
 
     @classmethod
     def of(cls, given: Any) -> Self:
@@ -70,8 +148,8 @@ class MergedCategories(Recoded[list[Value]]):
             given: A mapping from each name to its value or list of values, or an existing instance.
 
         Raises:
-            ValueError: If `given` is not a mapping, a list is empty, or a name or value is
-                repeated.
+            ValueError: If `given` is not a mapping, a list is empty, a range is invalid, or a name
+                or value is repeated.
         """
         given = getattr(given, "rules", given)
         if not isinstance(given, Mapping):
@@ -80,16 +158,30 @@ class MergedCategories(Recoded[list[Value]]):
         for name, listed in given.items():
             if not (values := listed if isinstance(listed, list | tuple) else [listed]):
                 raise ValueError(f'{name!r} has no values; list some, or "{REST}" for the rest')
-            rules[str(name)] = list(map(_text_or_number, values))
+            rules[str(name)] = list(map(_value_or_range, values))
         _distinct(map(str, given))
-        _distinct(value for values in rules.values() for value in values)
+        entries = [value for values in rules.values() for value in values]
+        if sum(isinstance(each, CodeRange) for each in _distinct(entries)) > MAX_RANGES:
+            raise ValueError(f"may have at most {MAX_RANGES:,} prefixes and ranges")
         return cls(rules)
 
     @property
     def listed(self) -> list[tuple[Value, int]]:
-        """Each listed value except the wildcard, with the index of its category."""
-        rules = enumerate(self.rules.values())
-        return [(value, index) for index, values in rules for value in values if value != REST]
+        """Each listed value except the wildcard and the ranges, with the index of its category."""
+        entries = ((v, index) for index, values in enumerate(self.rules.values()) for v in values)
+        return [(v, index) for v, index in entries if v != REST and not isinstance(v, CodeRange)]
+
+    @property
+    def ranges(self) -> list[tuple[CodeRange, int]]:
+        """Each range of codes with the index of its category, in the order that they are tried.
+
+        Ranges of texts come before ranges of integers, and a range before any that encloses it.
+        """
+        entries = ((v, index) for index, values in enumerate(self.rules.values()) for v in values)
+        found = [(v, index) for v, index in entries if isinstance(v, CodeRange)]
+        found.sort(key=lambda pair: (isinstance(pair[0].min, str), pair[0].ends[1]))
+        found.sort(key=lambda pair: (isinstance(pair[0].min, str), pair[0].ends[0]), reverse=True)
+        return found
 
     @property
     def rest(self) -> int | None:

@@ -5,8 +5,9 @@ single columns and of pairs of columns, by label, to which a synthetic table can
 
 For the moments, each cell is encoded as a *block*: a vector whose L2 norm is at most 1. A
 category's block is one-hot. A number's block holds weighted Chebyshev polynomials of its value
-scaled to [-1, 1], followed by an indicator of an empty cell. If the cell is empty, the indicator is
-1 and the rest are 0. Matching such moments is due to Wang et al. (2016) and Musco et al. (2025).
+scaled to [-1, 1], followed by an indicator of each special value and one of an empty cell. If an
+indicator is 1, the rest are 0. A list's block is its features, divided by their largest norm.
+Matching such moments is due to Wang et al. (2016) and Musco et al. (2025).
 """
 
 import math
@@ -21,7 +22,7 @@ import numpy as np
 from flower_raco.core.base import exact
 from flower_raco.core.base.arrays import DeviceArray, Floats, Ints, namespace
 from flower_raco.core.records.rows import CompactRows
-from flower_raco.core.spec.columns import EMPTY
+from flower_raco.core.spec.columns import FIRST_SPECIAL, ListColumn, NumberColumn
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.base import Argument, Dimensions, Statistic
 from flower_raco.core.statistics.micro_batch import MicroBatch
@@ -43,7 +44,17 @@ def numeric_indices(schema: Schema) -> list[int]:
     Args:
         schema: The schema whose `columns` are indexed.
     """
-    return [at for at, column in enumerate(schema.columns.values()) if not column.categories]
+    return [at for at, each in enumerate(schema.columns.values()) if isinstance(each, NumberColumn)]
+
+
+def count_widths(schema: Schema) -> dict[str, int]:
+    """Return the number of counts that `Counts` has for each column.
+
+    Args:
+        schema: The query's schema.
+    """
+    lists = {n: each.width for n, each in schema.columns.items() if isinstance(each, ListColumn)}
+    return schema.coded | lists
 
 
 def consecutive_slices(widths: Iterable[int]) -> list[slice]:
@@ -64,11 +75,18 @@ def even_edges(numbers: int) -> DeviceArray:
     return np.tile(np.linspace(-1, 1, EDGES), (numbers, 1))
 
 
+def _dense_slices(schema: Schema) -> dict[str, slice]:
+    """Return the slice of a row's dense features that each number and each list occupies."""
+    widths = {name: each.width for name, each in schema.columns.items() if not each.categories}
+    return dict(zip(widths, consecutive_slices(widths.values()), strict=True))
+
+
 def _numeric_cells(rows: MicroBatch) -> tuple[DeviceArray, DeviceArray]:
-    """Return the numeric features, and which of their cells are filled, as (columns, rows)."""
-    return rows.inputs.rows.numbers[:, :-1].T, rows.codes[
-        numeric_indices(rows.strata.schema)
-    ] != EMPTY
+    """Return the numeric features, and which of their cells hold amounts, as (columns, rows)."""
+    schema = rows.strata.schema
+    slices = _dense_slices(schema).items()
+    starts = [at.start for name, at in slices if isinstance(schema.columns[name], NumberColumn)]
+    return rows.inputs.rows.numbers.T[starts], rows.codes[numeric_indices(schema)] < FIRST_SPECIAL
 
 
 class ColumnStatistic(Statistic):
@@ -82,27 +100,36 @@ class ColumnStatistic(Statistic):
         is_plain = list(schema.columns) == list(schema.coded) == list(schema.features)
         has_extra = schema.additive or schema.with_indicators
         if not (schema.for_query and is_plain) or has_extra or not dimensions.family.is_exact:
-            raise ValueError(f"the {self.title} need a query of numbers, dates and categories")
+            raise ValueError(
+                f"the {self.title} need a query of numbers, dates, categories and lists"
+            )
 
 
 class Counts(ColumnStatistic):
-    """The number of people with each category, or with an empty cell, in each column.
+    """The number of people with each category, special value or empty cell, in each column.
 
-    A row adds its weight to one count in each of C columns, so the L2 sensitivity is sqrt(C).
+    A row adds its weight to one count in each column, or to up to `at_most` counts of a list. The
+    L2 sensitivity is the square root of that number of counts.
     """
 
     title = "counts of categories and empty cells"
 
     def shape(self, dimensions: Dimensions) -> tuple[int, ...]:
-        return (sum(dimensions.strata.schema.coded.values()),)
+        return (sum(count_widths(dimensions.strata.schema).values()),)
 
     def sensitivity(self, dimensions: Dimensions) -> float:
-        return math.sqrt(len(dimensions.strata.schema.coded))
+        columns = dimensions.strata.schema.columns.values()
+        return math.sqrt(sum(c.at_most if isinstance(c, ListColumn) else 1 for c in columns))
 
     def sum(self, rows: MicroBatch) -> DeviceArray:
-        weights = exact.weights_in_units(rows.weights)
-        columns = zip(rows.codes, rows.strata.schema.coded.values(), strict=True)
-        return rows.xp.concatenate([rows.xp.bincount(codes, weights, n) for codes, n in columns])
+        schema, weights = rows.strata.schema, exact.weights_in_units(rows.weights)
+        counts, dense = [], _dense_slices(schema)
+        for codes, (name, count) in zip(rows.codes, schema.coded.items(), strict=True):
+            if isinstance(schema.columns[name], ListColumn):
+                counts.append(weights @ rows.inputs.rows.numbers[:, dense[name]])
+            else:
+                counts.append(rows.xp.bincount(codes, weights, count))
+        return rows.xp.concatenate(counts)
 
 
 def _shape_of_edges(dimensions: Dimensions) -> tuple[int, ...] | None:
@@ -160,8 +187,9 @@ def _unit_vector(squares: Floats) -> tuple[float, ...]:
 class BlockStatistic(ColumnStatistic):
     """The base class of the columns' moments, which are summed separately for each label.
 
-    Each cell is encoded as a *block*, a vector of norm at most 1: one-hot for a category, and
-    Chebyshev polynomials for a number. The entries of a row's blocks are its *terms*.
+    Each cell is encoded as a *block*, a vector of norm at most 1: one-hot for a category,
+    Chebyshev polynomials for a number, and scaled features for a list. The entries of a row's
+    blocks are its *terms*.
     """
 
     weights: ClassVar[tuple[float, ...]]
@@ -173,27 +201,25 @@ class BlockStatistic(ColumnStatistic):
         Args:
             schema: The query's schema.
         """
-        columns = schema.columns.values()
         return consecutive_slices(
-            c.width if c.categories else len(self.weights) + 1 for c in columns
+            len(self.weights) + len(c.special) + 1 if isinstance(c, NumberColumn) else c.width
+            for c in schema.columns.values()
         )
 
-    def blocks(self, features: DeviceArray, are_filled: DeviceArray) -> DeviceArray:
-        """Return each numeric cell encoded as a vector (its block), along a new last axis.
+    def polynomials(self, features: DeviceArray) -> DeviceArray:
+        """Return the weighted Chebyshev polynomials of each feature, along a new last axis.
 
-        A block holds weighted Chebyshev polynomials of the value, and then an indicator of an empty
-        cell. Each block is computed from its own feature alone, so no row affects another's.
+        Each is computed from its own feature alone, so no row affects another's.
 
         Args:
             features: The cells' features, from -1 to 1, in any shape.
-            are_filled: Whether each cell has a value, in the same shape.
         """
         xp = namespace(features)
         previous, polynomial, terms = xp.ones_like(features), features, []
         for weight in self.weights:
-            terms.append(weight * polynomial.clip(-1, 1) * are_filled)
+            terms.append(weight * polynomial.clip(-1, 1))
             previous, polynomial = polynomial, 2 * features * polynomial - previous
-        return xp.stack([*terms, xp.ones_like(features) * ~are_filled], -1)
+        return xp.stack(terms, -1)
 
     def require_fit(self, dimensions: Dimensions) -> None:
         super().require_fit(dimensions)
@@ -213,12 +239,13 @@ class BlockStatistic(ColumnStatistic):
         features, are_filled = _numeric_cells(rows)
         shape = self.shape(Dimensions(rows.strata, None))
         total = xp.zeros(shape, dtype=rows.weights.dtype, device=rows.weights.device)
-        step = _TERMS_AT_ONCE // (len(features) * len(self.weights) + len(rows.codes))
+        step = _TERMS_AT_ONCE // (len(features) * len(self.weights) + schema.kept)
         for label in range(len(total)):
             (indices,) = xp.where(rows.labels == label)
             for chunk in (indices[at : at + step] for at in range(0, len(indices), step)):
-                blocks = self.blocks(features[:, chunk].T, are_filled[:, chunk].T)
-                terms = self._terms(schema, blocks, rows.codes[:, chunk])
+                polynomials = self.polynomials(features[:, chunk]) * are_filled[:, chunk, None]
+                numbers, codes = rows.inputs.rows.numbers[chunk], rows.codes[:, chunk]
+                terms = self._terms(schema, polynomials, numbers, codes)
                 total[label] += self._label_sum(terms, rows.weights[chunk], schema)
         return total
 
@@ -226,15 +253,31 @@ class BlockStatistic(ColumnStatistic):
     def _label_sum(self, terms: CompactRows, weights: DeviceArray, schema: Schema) -> DeviceArray:
         """Return the exact sum over some rows that all have the same label."""
 
-    def _terms(self, schema: Schema, blocks: DeviceArray, codes: DeviceArray) -> CompactRows:
-        """Join the encoded numeric cells (`blocks`) and the one-hot categories, row by row."""
-        xp, device = namespace(blocks), blocks.device
-        spans, numbers = self.spans(schema), numeric_indices(schema)
-        blocks_at = [at for number in numbers for at in range(spans[-1].stop)[spans[number]]]
-        one_hot = sorted(set(range(len(spans))) - set(numbers))
+    def _terms(
+        self, schema: Schema, polynomials: DeviceArray, numbers: DeviceArray, codes: DeviceArray
+    ) -> CompactRows:
+        """Join each row's blocks, given its numbers' polynomials, dense features and codes."""
+        xp, device = namespace(codes), codes.device
+        spans, slices, of_numbers = self.spans(schema), _dense_slices(schema), iter(polynomials)
+        blocks, blocks_at, one_hot = [numbers[:, :0]], list[int](), []
+        for at, (name, column) in enumerate(schema.columns.items()):
+            if column.categories:
+                one_hot.append(at)
+                continue
+            if isinstance(column, NumberColumn):
+                others = xp.arange(len(column.special) + 1, device=device) + FIRST_SPECIAL
+                blocks += (
+                    next(of_numbers),
+                    xp.ones_like(numbers[:, :1]) * (codes[at, :, None] == others),
+                )
+            else:
+                blocks.append(numbers[:, slices[name]] / column.radius)
+            blocks_at += range(spans[at].start, spans[at].stop)
         starts = xp.asarray([spans[at].start for at in one_hot], dtype=xp.int64, device=device)
-        dense = blocks.reshape(codes.shape[1], len(blocks_at))
-        dense_at = xp.asarray(blocks_at, dtype=xp.int64, device=device)
+        dense, dense_at = (
+            xp.concatenate(blocks, 1),
+            xp.asarray(blocks_at, dtype=xp.int64, device=device),
+        )
         one_hot_at = codes[one_hot] + starts[:, None]
         return CompactRows(spans[-1].stop, dense, dense_at, one_hot_at, values=dense.T[:0])
 

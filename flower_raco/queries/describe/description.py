@@ -96,3 +96,5 @@ class Description(Answer):
                 yield distributions.histogram(name, column, edges, below)
             elif categories := found.categories(name):
                 yield shares(name, categories, found.empty(name))
+            if special := found.special(name):
+                yield shares(f"{name}: special values", special)

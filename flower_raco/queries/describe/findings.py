@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from flower_raco.core.base.arrays import Floats
-from flower_raco.core.spec.columns import DateColumn
+from flower_raco.core.spec.columns import FIRST_SPECIAL, DateColumn, NumberColumn
 from flower_raco.core.spec.strata import Strata
 from flower_raco.queries.columns import ColumnCounts
 from flower_raco.queries.describe.quantiles import BinnedColumn, rounded
@@ -86,13 +86,24 @@ class Findings:
         ]
 
     def categories(self, name: str) -> list[Size]:
-        """Return the noisy count of each of a column's categories, or [] for numbers or dates.
+        """Return the noisy count of each declared value of a column, or [] for numbers or dates.
 
         Args:
             name: The column's name in the job.
         """
-        found, values = self.counted[name], self.strata.schema.columns[name].categories
+        found, values = self.counted[name], self.strata.schema.columns[name].declared
         return [Size(*each, found.sigma) for each in zip(values, found.counts, strict=False)]
+
+    def special(self, name: str) -> list[Size]:
+        """Return the noisy count of each special value of a column of numbers or dates.
+
+        Args:
+            name: The column's name in the job.
+        """
+        found, column = self.counted[name], self.strata.schema.columns[name]
+        values = column.special_cells if isinstance(column, NumberColumn) else []
+        counts = found.counts[FIRST_SPECIAL:]
+        return [Size(*each, found.sigma) for each in zip(values, counts, strict=False)]
 
     def empty(self, name: str) -> Size:
         """Return the noisy count of cells that are empty, unreadable or in no declared category.
@@ -137,4 +148,5 @@ class Findings:
             if name in self.binned:
                 for pair in zip(LEVELS, self.quantiles(name), strict=True):
                     yield name, "quantile", *pair, round(self.binned[name].level_noise, 5)
+            yield from (share_row(name, "special", each) for each in self.special(name))
             yield share_row(name, "empty", self.empty(name))

@@ -57,7 +57,7 @@ class Describe(Query):
         """
         columns = {
             name: column
-            if column.categories or isinstance(column, DateColumn)
+            if column.declared or isinstance(column, DateColumn)
             else column.model_copy(update={"scale": "log"})
             for name, column in readable_columns(job.data).items()
         }

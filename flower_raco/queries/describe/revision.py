@@ -140,7 +140,8 @@ class Revision:
 
 def _without_defaults(job: Job) -> dict[str, Any]:
     """Return a job as a dict of TOML sections, without the keys that have default values."""
-    data = job.data.model_dump(exclude_defaults=True, exclude=SET_BY_THE_MODEL)
+    data = job.model_dump(include={"data"}, exclude_defaults=True)["data"]
+    data = {key: value for key, value in data.items() if key not in SET_BY_THE_MODEL}
     data["columns"] = {name: _in_order(entry) for name, entry in data["columns"].items()}
     strategy = {key: value for key, value in job.strategy.given.items() if value is not None}
     return job.model_dump(include={"title", "purpose", "owner"}) | {

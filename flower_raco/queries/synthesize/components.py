@@ -8,6 +8,7 @@ import pandas as pd
 from scipy.linalg import eigh
 
 from flower_raco.core.base.arrays import Floats
+from flower_raco.core.spec.columns import ListColumn, NumberColumn
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.columns import Pairs, Singles
 
@@ -104,17 +105,28 @@ def _covariance(
     # For each feature: its index in `products`, its weight there, its sum and its sum of squares.
     features: dict[str, tuple[int, float, float, float]] = {}
     for name, (singles,) in pooled.singles_by_column.items():
-        start, categories, empty = spans[name].start, schema.columns[name].categories, singles[-1]
-        if name in columns and categories:
-            for index, title in enumerate([*(f"= {value}" for value in categories), "is empty"]):
-                features[f"{name} {title}"] = start + index, 1.0, singles[index], singles[index]
-        elif name in columns:
+        column, indices = schema.columns[name], range(spans[name].start, spans[name].stop)
+        if name not in columns:
+            continue
+        if isinstance(column, NumberColumn):
             first, second = singles[:2] / Singles.weights[:2]
-            features[name] = start, Pairs.weights[0], first, (second + people - empty) / 2
-            if name in indicators:
-                features[f"{name} is empty"] = spans[name].stop - 1, 1.0, empty, empty
-    indices, weights, sums, squares = map(np.array, zip(*features.values(), strict=True))
-    moments = (products + products.T)[np.ix_(indices, indices)] / np.outer(weights, weights)
+            amounts = people - singles[len(Singles.weights) :].sum()
+            features[name] = indices[0], Pairs.weights[0], first, (second + amounts) / 2
+        values = column.special_cells if isinstance(column, NumberColumn) else column.declared
+        titles = [f"{'has' if isinstance(column, ListColumn) else '='} {value}" for value in values]
+        titles += ["is empty"] * (name in indicators or bool(column.declared))
+        for at, title in enumerate(titles, -len(values) - 1):
+            count = singles[at] * column.radius
+            features[f"{name} {title}"] = indices[at], 1 / column.radius, count, count
+    chosen, weights, sums, squares = map(np.array, zip(*features.values(), strict=True))
+    for name, column in schema.columns.items():
+        if isinstance(column, ListColumn):  # No moment pairs a list's values: assume independence.
+            own, listed = (
+                slice(spans[name].start, spans[name].stop - 1),
+                pooled.singles_by_column[name][0, :-1],
+            )
+            products[own, own] = np.triu(np.outer(listed, listed), 1) / people
+    moments = (products + products.T)[np.ix_(chosen, chosen)] / np.outer(weights, weights)
     covariance = (moments + np.diag(squares)) / people - np.outer(sums, sums) / people**2
     return pd.DataFrame(covariance, list(features), list(features))
 

@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.linalg import block_diag
 from torch import Tensor
 
 from flower_raco.core.base.arrays import Floats, Ints
-from flower_raco.core.spec.columns import Column, NumberColumn
+from flower_raco.core.spec.columns import FIRST_SPECIAL, Column, ListColumn, NumberColumn
 from flower_raco.core.spec.parsing import example_cells
 from flower_raco.core.statistics.columns import BlockStatistic, Pairs, Singles
 from flower_raco.queries.columns import ColumnCounts
@@ -62,17 +63,23 @@ _NEVER = 1e-30
 class _Support:
     """The finite set of values (points) that a synthetic column can take. The last is "empty".
 
+    A number's special values come just before that. A list can take several points at once, each
+    independently of the others, and is empty if it takes none.
+
     Args:
         column: The column as the sites encoded it.
         counts: The column's noisy counts, which show whether it has fractions or empty cells.
         singles: The column's own noisy moments, with shape (labels, terms).
+        people: The noisy number of people.
 
     Attributes:
-        features: The encoded value of each non-empty point. Only a number or a date has these.
-        first_guess: The weight of each point at the start of the fit.
+        features: The encoded value of each point that is an amount, for a number or a date.
+        first_guess: The weight of each point at the start of the fit. For a list, its odds.
     """
 
-    def __init__(self, column: Column, counts: ColumnCounts, singles: Floats) -> None:
+    def __init__(
+        self, column: Column, counts: ColumnCounts, singles: Floats, people: float
+    ) -> None:
         self.column, self._counts = column, counts
         if isinstance(column, NumberColumn):
             low, high = math.ceil(column.ends[0]), math.floor(column.ends[1])
@@ -80,28 +87,70 @@ class _Support:
             self.features = -np.cos(np.linspace(0, np.pi, _POINTS))
             if self._lists_integers:
                 self.features = column.features_of(np.arange(float(low), high + 1))
-            self.first_guess = np.ones(len(self.features) + 1)
-            self.first_guess[[0, -2]] = 1 if self._lists_integers else _BOUND_WEIGHT
+            weights = np.ones(len(self.features))
+            weights[[0, -1]] = 1 if self._lists_integers else _BOUND_WEIGHT
+            if self._lists_integers:
+                weights[np.isin(np.arange(low, high + 1), column.parsed_special)] = _NEVER
+            found = counts.counts.clip(min=0) + counts.sigma
+            special = found[FIRST_SPECIAL:-1] / found[:FIRST_SPECIAL].sum() * weights.sum()
+            self.first_guess = np.concatenate([weights, special, [1]])
+        elif isinstance(column, ListColumn):
+            listed = (column.radius * singles.sum(0)).clip(0, people)
+            self.first_guess = (listed + counts.sigma) / (people - listed + counts.sigma)
         else:
             self.first_guess = singles.sum(0).clip(min=0) + counts.sigma
         self.first_guess[-1] *= 1 if counts.has_empty_cells else _NEVER
 
     def terms(self, statistic: BlockStatistic) -> Tensor:
         """Return what each possible value adds to a statistic, with shape (points, terms)."""
-        if self.column.categories:
-            return _tensor(np.eye(self.column.width))
-        features = np.append(self.features, 0)
-        return _tensor(statistic.blocks(features, np.arange(len(features)) < len(self.features)))
+        column = self.column
+        if not isinstance(column, NumberColumn):
+            return _tensor(np.eye(column.width) / column.radius)
+        indicators = np.eye(len(column.special) + 1)
+        return _tensor(block_diag(statistic.polynomials(self.features), indicators))
 
-    def cells(self, points: Ints, random: np.random.Generator) -> NDArray[Any]:
-        """Convert indices of the column's possible values to table values, with None for empty.
+    def probabilities(self, logits: Tensor, tilts: Tensor, pair_terms: Tensor) -> Tensor:
+        """Return the probability of each point, with shape (labels, components, points)."""
+        if isinstance(self.column, NumberColumn):
+            return (logits + _STEEPNESS * tilts @ pair_terms.T).softmax(2)
+        if not isinstance(self.column, ListColumn):
+            return (logits + tilts).softmax(2)
+        listed = (logits + tilts)[..., :-1].sigmoid()
+        return torch.cat([listed, (1 - listed).prod(2, keepdim=True)], 2)
+
+    def points(
+        self, probabilities: Floats, components: Ints, random: np.random.Generator
+    ) -> NDArray[Any]:
+        """Draw each row's point, given its component and the (components, points) probabilities.
+
+        The result has an index for each row, or for a list, a mask of shape (rows, values).
+        """
+        if isinstance(self.column, ListColumn):
+            draws = (
+                random.random(len(components)) < each[components] for each in probabilities.T[:-1]
+            )
+            return np.column_stack(list(draws))
+        # Adding i to the CDF of component i lets one search serve all components.
+        count, points = probabilities.shape
+        below = (
+            probabilities.cumsum(1) / probabilities.sum(1, keepdims=True)
+            + np.arange(count)[:, None]
+        )
+        found = np.searchsorted(below.ravel(), components + random.random(len(components)), "right")
+        return np.asarray((found - components * points).clip(0, points - 1))
+
+    def cells(self, points: NDArray[Any], random: np.random.Generator) -> NDArray[Any]:
+        """Convert the result of `points` to table values, with None for empty.
 
         A number on a grid is jittered around its grid point, unless that point is a bound or the
         grid lists every integer.
         """
         column = self.column
+        if isinstance(column, ListColumn):
+            words = np.array(list(map(str, example_cells(column.any_of))), dtype=object)
+            return np.array([column.separator.join(words[row]) or None for row in points], object)
         if not isinstance(column, NumberColumn):
-            return np.array([*example_cells(column.categories), None], dtype=object)[points]
+            return np.array([*example_cells(column.categories), None], dtype=object).take(points)
         last, (low, high) = len(self.features) - 1, column.ends
         is_spread = (points > 0) & (points < last) & (not self._lists_integers)
         positions = points + is_spread * random.uniform(-0.5, 0.5, len(points))
@@ -113,7 +162,8 @@ class _Support:
             digits = 1 - math.floor(math.log10(gap or 1e-300))
             numbers = [min(max(round(value, digits), low), high) for value in values.tolist()]
         cells = np.array(list(map(column.cell_of, numbers)), dtype=object)
-        cells[points > last] = None
+        others = np.array([*column.special_cells, None], dtype=object)
+        cells[points > last] = others[points[points > last] - last - 1]
         return cells
 
 
@@ -138,7 +188,10 @@ class Mixture:
     @torch.enable_grad()
     def __init__(self, moments: ReleasedMoments, counts: Mapping[str, ColumnCounts]) -> None:
         schema, singles = moments.schema, moments.singles_by_column
-        supports = [_Support(own, counts[n], singles[n]) for n, own in schema.columns.items()]
+        people = float(moments.sums["sizes"].sum())
+        supports = [
+            _Support(own, counts[n], singles[n], people) for n, own in schema.columns.items()
+        ]
         self._supports, self._sigmas = supports, moments.sigmas
         self._sums = {name: _tensor(sums) for name, sums in moments.sums.items()}
         self._pair_indices = torch.as_tensor(Pairs().indices(schema))
@@ -176,13 +229,10 @@ class Mixture:
         # Systematic sampling gives each component exactly its share of the rows.
         spaced = random.permutation((np.arange(rows) + random.random()) / rows)
         components = np.searchsorted((people / people.sum()).cumsum()[:-1], spaced, "right")
-        points = []
-        for probabilities in self._probabilities():
-            # Adding i to the CDF of component i lets one search serve all components.
-            flat = probabilities.double().numpy().reshape(people.size, -1)
-            below = flat.cumsum(1) / flat.sum(1, keepdims=True) + np.arange(len(flat))[:, None]
-            found = np.searchsorted(below.ravel(), components + random.random(rows), "right")
-            points.append((found - components * flat.shape[1]).clip(0, flat.shape[1] - 1))
+        points = [
+            own.points(each.double().numpy().reshape(people.size, -1), components, random)
+            for own, each in zip(self._supports, self._probabilities(), strict=True)
+        ]
         cells = [
             own.cells(drawn, random) for own, drawn in zip(self._supports, points, strict=True)
         ]
@@ -195,15 +245,12 @@ class Mixture:
     def _probabilities(self) -> list[Tensor]:
         """Return the probabilities of each column's values, shaped (labels, components, values)."""
         columns = zip(self._supports, self._logits, self._tilts, self._pair_terms, strict=True)
-        return [
-            (logits + (tilts if own.column.categories else _STEEPNESS * tilts @ terms.T)).softmax(2)
-            for own, logits, tilts, terms in columns
-        ]
+        return [own.probabilities(*parameters) for own, *parameters in columns]
 
     def _prior(self) -> Tensor:
         """Return the penalty for straying from independent columns, in the unit of `_errors`."""
         columns = zip(self._supports, self._logits, strict=True)
-        gaps = [logits - logits.mean(0) for own, logits in columns if own.column.categories]
+        gaps = [logits - logits.mean(0) for own, logits in columns if own.column.declared]
         tilt_squares = torch.cat(self._tilts, 2).square().sum(2).mean()
         return _TILT_PRIOR * tilt_squares + _LABEL_PRIOR * sum(gap.square().sum() for gap in gaps)
 

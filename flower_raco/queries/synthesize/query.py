@@ -14,10 +14,10 @@ from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError, listing
 from flower_raco.core.privacy.plan import Plan, Release, Role, Stage
 from flower_raco.core.records.encoding import ParsedTable
-from flower_raco.core.spec.columns import Column, NumberColumn
-from flower_raco.core.spec.parsing import example_cells
+from flower_raco.core.spec.columns import Column, ListColumn, NumberColumn
+from flower_raco.core.spec.parsing import Matcher, example_cells
 from flower_raco.core.spec.schema import Schema
-from flower_raco.core.spec.values import Bands
+from flower_raco.core.spec.values import Bands, MergedCategories
 from flower_raco.job.job import Job
 from flower_raco.options import MAX_ROWS
 from flower_raco.queries.base import Query
@@ -108,6 +108,12 @@ class Synthesize(Query):
                 "There are too few records for this many columns and classes at this epsilon. Some "
                 "patterns in the table are noise, so models will score better than on real data."
             )
+        for name, column in self.plan.data.columns.items():
+            if isinstance(column, ListColumn):
+                yield (
+                    f"Which values {column.reads(name)!r} lists together is not measured, so "
+                    "neither the table nor the covariance shows it."
+                )
         if narrow := list(_narrow_columns(table, self.plan.data)):
             yield (
                 f"The values of {listing(map(repr, narrow))} fill only a small part of their "
@@ -138,8 +144,15 @@ def _require_writable(schema: Schema) -> None:
     for title, count in Counter(" ".join(name.split()) for name in schema.names).items():
         if count > 1:
             raise UserError(f"{count} columns are named {title!r} apart from spacing; rename one")
-    columns = (column.categories for column in schema.columns.values())
-    for word in chain(schema.names, *map(example_cells, (schema.classes, *columns))):
+    declared = schema.classes, *(column.declared for column in schema.columns.values())
+    for values in filter(lambda values: isinstance(values, MergedCategories), declared):
+        index_of = Matcher(values)
+        for index, cell in enumerate(example_cells(values)):
+            if index_of(str(cell)) != index:
+                raise UserError(
+                    f"no code was found to write for {values[index]!r}; list one of its codes too"
+                )
+    for word in chain(schema.names, *map(example_cells, declared)):
         try:
             str(word).encode(schema.encoding)
         except UnicodeError:
@@ -175,7 +188,9 @@ def _narrow_columns(table: pd.DataFrame, schema: Schema) -> Iterator[str]:
     """Yield the numeric columns whose values nearly all lie in a small part of their bounds."""
     parsed = ParsedTable(table.head(_CHECKED_ROWS), schema)
     for name, column in schema.columns.items():
-        if isinstance(column, NumberColumn) and np.isfinite(values := parsed.column(name)).any():
+        if not isinstance(column, NumberColumn):
+            continue
+        if np.isfinite(values := column.amounts(parsed.column(name))).any():
             ends = np.nanquantile(values, [0.015, 0.985])
             if np.ptp(column.features_of(ends)) < 2 * _NARROW:
                 yield column.reads(name)

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from rich.console import RenderableType
 
-from flower_raco.core.base.arrays import Ints
+from flower_raco.core.base.arrays import Floats, Ints
 from flower_raco.core.records.encoding import ParsedTable
-from flower_raco.core.spec.columns import NumberColumn
+from flower_raco.core.spec.columns import ListColumn, NumberColumn
 from flower_raco.core.spec.schema import Schema
 from flower_raco.queries import distributions
 from flower_raco.queries.base import Answer, as_csv
@@ -82,9 +82,24 @@ class Synthesis(Answer):
             yield shares(schema.label, schema.classes, parsed.labels)
         for name, column in list(schema.columns.items())[: distributions.MAX_COLUMNS]:
             values, title = parsed.column(name), column.reads(name)
-            if not isinstance(column, NumberColumn):
+            if isinstance(column, ListColumn):
+                column.encode(values, features := np.zeros((len(values), column.width)))
+                yield distributions.category_shares(title, column.any_of, list(features.mean(0)))
+            elif not isinstance(column, NumberColumn):
                 yield shares(title, column.categories, values)
-            elif (filled := np.sort(values[~np.isnan(values)])).size:
-                edges = distributions.inner_edges(column, are_integers=not (filled % 1).any())
-                below = np.searchsorted(filled, edges) / len(filled)
-                yield distributions.histogram(title, column, edges, below)
+            else:
+                yield from _number_panels(title, column, values)
+
+
+def _number_panels(title: str, column: NumberColumn, values: Floats) -> Iterator[Panel]:
+    """Yield a histogram of a numeric column's amounts, and the shares of any special values."""
+    amounts = column.amounts(values)
+    if (filled := np.sort(amounts[~np.isnan(amounts)])).size:
+        edges = distributions.inner_edges(column, are_integers=not (filled % 1).any())
+        below = np.searchsorted(filled, edges) / len(filled)
+        yield distributions.histogram(title, column, edges, below)
+    if column.special:
+        shares = list(column.indicators(values).mean(0)[:-1])
+        yield distributions.category_shares(
+            f"{title}: special values", column.special_cells, shares
+        )

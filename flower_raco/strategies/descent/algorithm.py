@@ -47,9 +47,9 @@ class ClippedDescent(Algorithm):
 
     @property
     def effective_parameters(self) -> float:
-        """The effective number of fitted parameters, less blank indicators that no row has."""
+        """The effective number of fitted parameters, less the indicators that no row has."""
         schema = self.plan.data
-        unused = np.isin(self.unused.features, list(schema.indicators.values())).sum()
+        unused = np.isin(self.unused.features, schema.all_indicators).sum()
         return float(super().effective_parameters - schema.outputs * unused)
 
     @property

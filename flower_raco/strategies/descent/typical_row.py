@@ -15,7 +15,7 @@ import scipy
 from flower_raco.analysis import Sums
 from flower_raco.core.base.arrays import Floats, Mask
 from flower_raco.core.privacy.plan import Plan, Release
-from flower_raco.core.spec.columns import NumberColumn
+from flower_raco.core.spec.columns import ListColumn, NumberColumn
 from flower_raco.core.spec.schema import Schema
 
 FALSE_ALARM = 2e-4
@@ -35,7 +35,7 @@ class TypicalRow(NamedTuple):
     filled: Floats
     """Each feature's mean over the rows that have neither a blank nor an unused value there."""
     blank: Floats
-    """The share of blank cells in each column, at its indicator of blanks. Other entries are 0."""
+    """The share of the rows at each indicator of a blank or special value. Other entries are 0."""
     is_unused: Mask
     """Which features are one-hot features whose count cannot be told from zero."""
 
@@ -46,8 +46,8 @@ class TypicalRow(NamedTuple):
             schema: The description of the table.
         """
         mean, spans = self.filled.copy(), schema.feature_slices
-        for name, indicator in schema.indicators.items():
-            mean[spans[name]] *= 1 - self.blank[indicator]
+        for name, indicators in schema.indicator_slices.items():
+            mean[spans[name]] *= 1 - self.blank[indicators].sum()
         return mean + self.blank
 
 
@@ -124,7 +124,7 @@ def typical_row(schema: Schema, means: Floats, sigmas: Floats | float) -> Typica
     """
     filled, blank = np.zeros(schema.width), np.zeros(schema.width)
     is_unused, sigmas = np.zeros(schema.width, bool), np.broadcast_to(sigmas, schema.width)
-    filled[-1] = 1
+    filled[-1], indicator_slices = 1, schema.indicator_slices
     for name, span in schema.feature_slices.items():
         column, own, sigma = schema.columns[name], means[span], sigmas[span.start]
         threshold, last = -scipy.special.ndtri(FALSE_ALARM) * sigma, span.stop - 1
@@ -134,11 +134,15 @@ def typical_row(schema: Schema, means: Floats, sigmas: Floats | float) -> Typica
             is_unused[last] = own[-1] < threshold
             is_unused[span.start + own.argmax()] &= not is_unused[span].all()
             filled[span][~is_unused[span]] = _project_onto_simplex(own[~is_unused[span]])
+        elif isinstance(column, ListColumn):
+            is_unused[span] = (own < threshold) & (threshold < 1 / column.width)
+            filled[span] = own.clip(0, 1) * ~is_unused[span]
         elif isinstance(column, NumberColumn):
-            if schema.with_indicators:
-                is_unused[last] = own[-1] < threshold
-                blank[last] = 0 if is_unused[last] else min(own[-1], 1)
-            present = max(1 - blank[last], _ROUNDING)
+            indicators = indicator_slices.get(name, slice(0))
+            is_unused[indicators] = means[indicators] < threshold
+            shares = np.where(is_unused[indicators], 0, means[indicators])
+            blank[indicators] = shares / max(shares.sum(), 1)
+            present = max(1 - blank[indicators].sum(), _ROUNDING)
             shrinkage = 1 / (1 + (sigma / present / _PRIOR_SIGMA_OF_MEANS) ** 2)
             filled[span.start] = shrinkage * np.clip(own[0] / present, -1, 1)
             if schema.additive:

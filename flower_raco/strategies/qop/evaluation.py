@@ -99,16 +99,19 @@ def evaluation_broadcast(
 
 def _prediction_span(parameters: Floats, schema: Schema) -> Floats:
     """Return a lower and an upper bound on the model's prediction for any row."""
-    ends, indicators = np.full(2, parameters[-1]), schema.indicators
+    ends, indicators = np.full(2, parameters[-1]), schema.indicator_slices
     for name, span in schema.feature_slices.items():
         column, weights = schema.features[name], parameters[span]
         if column.categories:
             ends += weights.min(), weights.max()
             continue
-        weights, blank = np.split(weights, [len(weights) - (name in indicators)])
+        indicated = parameters[indicators.get(name, slice(0))]
+        weights = weights[: len(weights) - len(indicated)]
         linear, hats = weights[: column.width], weights[column.width :]
         largest = column.radius * np.linalg.norm(linear)
-        effects = np.append(blank, [hats.min(initial=0) - largest, hats.max(initial=0) + largest])
+        effects = np.append(
+            indicated, [hats.min(initial=0) - largest, hats.max(initial=0) + largest]
+        )
         ends += effects.min(), effects.max()
     return ends.clip(*schema.span)
 

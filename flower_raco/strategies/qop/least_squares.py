@@ -157,9 +157,9 @@ class NoisyMoments:
             schema: The description of the table.
         """
         gram, threshold = self.matrix[:-1, :-1], _USED_SIGMAS * self._gram_noise
-        is_unused, indicators = np.zeros(len(gram), bool), schema.indicators
+        is_unused, indicators = np.zeros(len(gram), bool), schema.indicator_slices
         for name, span in schema.feature_slices.items():
-            categories = schema.features[name].categories
+            categories = schema.features[name].declared
             if not (categories or name in indicators):
                 continue
             others = self.feature_means
@@ -168,7 +168,9 @@ class NoisyMoments:
             gain = math.sqrt(others @ others + 0.5)
             pooled = (gram[span] @ others + gram.diagonal()[span] / 2) / gain
             is_unused[span] = np.maximum(gram[-1, span], pooled) <= threshold
-            if not categories or gain * self.count / len(categories) < _MIN_VISIBILITY * threshold:
+            if not categories:
+                is_unused[span.start : indicators[name].start] = False
+            elif gain * self.count / len(categories) < _MIN_VISIBILITY * threshold:
                 is_unused[span.start : span.stop - 1] = False
         return is_unused
 

@@ -245,10 +245,10 @@ class LiftedQOP(Algorithm):
 
         noise = np.asarray(moments.noise_of_feature_means)
         self.results |= {"means": moments.feature_means, "means_noise": noise}
-        # The moments of an unused indicator of blanks are only noise, which would shrink the other
+        # The moments of an unused indicator are only noise, which would shrink the other
         # weights. So those indicators are left out of the fit.
         is_unused, is_fitted = moments.unused(schema), np.ones(schema.width, bool)
-        indicators = list(schema.indicators.values())
+        indicators = schema.all_indicators
         is_fitted[indicators] = ~is_unused[indicators]
         selected, selected_start = moments.select(is_fitted), start[is_fitted]
 

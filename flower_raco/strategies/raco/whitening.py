@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flower_raco.core.base.arrays import Floats, Mask
-from flower_raco.core.spec.columns import NumberColumn
+from flower_raco.core.spec.columns import ListColumn, NumberColumn
 from flower_raco.core.spec.schema import PIECES, Schema
 from flower_raco.strategies.averages import one_hot_features
 from flower_raco.strategies.descent.typical_row import TypicalRow
@@ -151,6 +151,9 @@ def prior_covariance(schema: Schema, row: TypicalRow, released: Floats, sigma: f
         if column.categories:
             prior[span, span] = _one_hot_covariance(row.filled[span])
             continue
+        if isinstance(column, ListColumn):
+            prior[span, span] = np.diag(row.filled[span] * (1 - row.filled[span]))
+            continue
         own = np.arange(span.start, span.start + column.width)
         variance = max(column.radius**2 - (row.filled[own] ** 2).sum(), 0) / column.width
         if isinstance(column, NumberColumn):
@@ -173,8 +176,9 @@ def _one_hot_covariance(shares: Floats) -> Floats:
 def _filling_matrix(schema: Schema, row: TypicalRow) -> Floats:
     """Return the matrix that fills a row's blanks and unused categories with typical values."""
     filling, needs_filling = np.eye(schema.width), row.is_unused | (row.blank > 0)
-    for span in schema.feature_slices.values():
-        filling[span, span] += np.outer(needs_filling[span], row.filled[span])
+    for name, span in schema.feature_slices.items():
+        if not isinstance(schema.columns[name], ListColumn):
+            filling[span, span] += np.outer(needs_filling[span], row.filled[span])
     return filling
 
 
