@@ -9,7 +9,7 @@ import pandas as pd
 from sklearn.linear_model import LogisticRegression
 
 import flower_raco as raco
-from flower_raco.tools.profile import PROPOSED_ENCODERS
+from flower_raco.tools.guessing import PROPOSED_ENCODERS
 from simulations import images
 from simulations.runner import Row, Runner, grid, panels
 from simulations.sources import at_hand, fetch

@@ -30,7 +30,7 @@ from flower_raco.options import Options
 from flower_raco.queries.asking import QUERIES, QueryCoordinator
 from flower_raco.report.plots import PLOTS
 from flower_raco.strategies.registry import STRATEGIES
-from flower_raco.tools.profile import DRAFTS
+from flower_raco.tools.guessing import DRAFTS
 
 import helpers
 from helpers import (

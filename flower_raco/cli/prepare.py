@@ -53,6 +53,7 @@ def _demo(
 
 
 _POSITIVE = option("VALUE", "The positive class. All other values become the negative class.")
+_DATE_FORMAT = option("FORMAT", "A format of dates, as in %d/%m/%Y. May be repeated.")
 _GROUP = option("COL", "Suggest a fairness constraint on this column's groups. Bins numbers.")
 
 
@@ -64,7 +65,7 @@ def _init(
     group: Annotated[list[str] | None, _GROUP] = None,
     drop: Annotated[list[str] | None, option("COL", "Leave this column out of the job.")] = None,
     encoding: Annotated[str, option("NAME", "A CSV file's encoding, such as cp1252.")] = "utf-8",
-    date_format: Annotated[str | None, option("FORMAT", "Date format, as in %d/%m/%Y.")] = None,
+    date_format: Annotated[list[str] | None, _DATE_FORMAT] = None,
     decimal: Annotated[str | None, option("CHAR", "The decimal separator, if unclear.")] = None,
     thousands: Annotated[str | None, option("CHAR", "The thousands separator, if unclear.")] = None,
     header: Annotated[str | None, option("A,B,...", "Column names, if the file has none.")] = None,
@@ -73,10 +74,11 @@ def _init(
 
     The draft is read from private data, so check it against public knowledge before you use it.
     """
-    from flower_raco.tools.draft import WARNING, draft
+    from flower_raco.tools.draft import draft
+    from flower_raco.tools.draft_file import WARNING
 
     names = [name.strip() for name in header.split(",")] if header else []
-    given = data, label, positive, group or (), drop or (), encoding, date_format
+    given = data, label, positive, group or (), drop or (), encoding, date_format or ()
     drafted = draft(*given, decimal=decimal, thousands=thousands, header=names)
     typer.echo(drafted.to_toml().encode(), nl=False)
     for note in (*drafted.notes, f"warning: {WARNING}"):

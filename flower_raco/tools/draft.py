@@ -1,8 +1,8 @@
 """Draft a job file from a table, for `flower-raco init`. The user must then check the draft."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import date
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,120 +10,34 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from flower_raco.core.base.errors import UserError, suggestion
+from flower_raco.core.base.arrays import Floats
+from flower_raco.core.base.errors import UserError, listing, suggestion
 from flower_raco.core.spec import parsing
-from flower_raco.core.spec.columns import NumberColumn
 from flower_raco.core.spec.parsing import PLAIN, NumberFormat
 from flower_raco.core.spec.schema import MAX_CLASSES, MAX_FEATURES, Schema
 from flower_raco.core.spec.values import REST
 from flower_raco.inspection import numbers
 from flower_raco.inspection.numbers import NUMBER_FORMATS
 from flower_raco.inspection.reading import read_all
-from flower_raco.job.capacity import resolutions, rows_for_additive_model
-from flower_raco.job.job import Job
-from flower_raco.job.planning import make_plan
-from flower_raco.job.writing import COLUMNS, Comments, Location, assignment, job_toml
-from flower_raco.tools.profile import FEW_VALUES, IDENTIFIER, Profile, Unusable
+from flower_raco.inspection.totals import are_totals
+from flower_raco.tools.draft_file import Draft
+from flower_raco.tools.guessing import IDENTIFIER, Unusable, guess_column, round_bounds
+from flower_raco.tools.profile import FEW_VALUES, Profile
+from flower_raco.tools.suggestions import fit_to_budget, suggest_constraints
 
-WARNING = (
-    "This draft was read from private data, but a job file is public. It is outside the privacy\n"
-    "guarantee until you have checked every bound, category and class, and the number of rows,\n"
-    "against public knowledge such as a codebook. Then remove `drafted = true`."
-)
-"""The warning that `init` prints, and puts at the top of the job file."""
 _MIN_DISTINCT_SHARE = 0.9
 """An id column with fewer distinct values than this share of its rows may identify people."""
 _RARE_CLASS = 1 / 2000
 """A label value with a smaller share of the rows may be a typing error, and not a class."""
 _RARE_BESIDE_THE_MEAN = 1 / 20
 """A rare label value counts as a typing error only below this share of the mean class size."""
-_BOUNDS = (0.05, 0.1, 0.2)
-"""The bounds that a suggested constraint may have, tightest first."""
+_SAMPLED_ROWS = 2000
+"""How many rows show whether a column has numbers, when the separators are guessed."""
+_MAX_GROUPS = 50
+"""The most categories of a column for which a fairness constraint is suggested."""
 _NEGATIVES = {"0", "no", "n", "false", "f", "negative", "none"}
 """The label values that are taken to mean the negative class."""
 _ON_PROPOSALS = "To use text or images, uncomment the column and install flower-raco[pretrained]."
-_COMMENTS: dict[Location, str] = {
-    ("data", "drafted"): "remove once [data] is checked; until then epsilon is conditional",
-    ("data", "classes"): "with two classes, the second is the positive one",
-    ("data", "range"): "the label's range; this makes the job a regression (strategy qop)",
-    ("data", "person"): "all the rows that share a value in this column are protected together",
-    ("data", "rows"): "a rough public estimate of the number of rows",
-    COLUMNS: "numbers are clamped to their range; unlisted categories count as empty",
-    ("privacy", "epsilon"): "smaller is more private",
-    ("privacy", "delta"): "keep this below 1 / the number of rows",
-    ("model", "kind"): 'fits a curve for each numeric column; "linear" fits straight lines',
-}
-"""The comments that are written beside the settings in a drafted job file."""
-_CONSTRAINT_COMMENTS: dict[Location, str] = {
-    (): "a suggestion",
-    ("kind",): "or equalized_odds, equal_opportunity, accuracy_parity, parity_ratio",
-    ("bound",): "the largest gap allowed; `flower-raco plan` shows the group size that it needs",
-}
-"""The comments that are written beside each suggested constraint in a drafted job file."""
-
-
-@dataclass
-class Draft:
-    """A job that is being drafted, with notes for the user who must check it.
-
-    Attributes:
-        data: The job file's `[data]` section, without its columns.
-        columns: The `[data.columns]` section.
-        constraints: The suggested constraints.
-        model: The `[model]` section. It is empty for the default model.
-        left_out: The reason for leaving out each unused column.
-        proposals: Entries for text and image columns, which are written as comments for the user to
-            enable.
-        remarks: Other notes for the user.
-    """
-
-    data: dict[str, Any]
-    columns: dict[str, dict[str, Any]] = field(default_factory=dict)
-    constraints: list[dict[str, Any]] = field(default_factory=list)
-    model: dict[str, str] = field(default_factory=dict)
-    left_out: dict[str, str] = field(default_factory=dict)
-    proposals: dict[str, dict[str, Any]] = field(default_factory=dict)
-    remarks: list[str] = field(default_factory=list)
-
-    @property
-    def notes(self) -> list[str]:
-        """Everything that the user should know about the draft, one line for each point."""
-        reasons = (f"Left out {name!r}: {reason}." for name, reason in self.left_out.items())
-        return [*reasons, *self.remarks, *([_ON_PROPOSALS] if self.proposals else [])]
-
-    def job(self) -> Job:
-        """Return the draft as a validated job.
-
-        A job needs a feature. If the only candidates are the commented-out text or image columns,
-        the first is declared as a number here, so that validation does not load a pretrained
-        encoder.
-
-        Raises:
-            UserError: If the draft is not a valid job.
-        """
-        has_feature = any(column.get("feature", True) for column in self.columns.values())
-        stand_ins = [] if has_feature else list(self.proposals)[:1]
-        columns = self.columns | {name: {"min": 0, "max": 1} for name in stand_ins}
-        return Job.checked(self._tables(columns), "the drafted job")
-
-    def to_toml(self) -> str:
-        """Return the text of the job file, with the warning and the notes as comments."""
-        beside = _COMMENTS | {
-            ("constraints", index, *key): text
-            for index in range(len(self.constraints))
-            for key, text in _CONSTRAINT_COMMENTS.items()
-        }
-        notes = self.notes + [assignment(*proposal) for proposal in self.proposals.items()]
-        return job_toml(self._tables(self.columns), Comments(WARNING.splitlines(), beside, notes))
-
-    def _tables(self, columns: dict[str, dict[str, Any]]) -> dict[str, Any]:
-        """Return the job file's TOML sections as a dict, with a default privacy budget.
-
-        Epsilon is 1. Delta is a power of ten below 1 / rows, and at most 1e-5.
-        """
-        privacy = {"epsilon": 1.0, "delta": 10.0 ** -max(len(str(self.data["rows"])), 5)}
-        tables = {"data": self.data | {"columns": columns}, "privacy": privacy}
-        return tables | {"model": self.model, "constraints": self.constraints}
 
 
 def draft(
@@ -133,7 +47,7 @@ def draft(
     groups: Sequence[str] = (),
     dropped: Sequence[str] = (),
     encoding: str = "utf-8",
-    date_format: str | None = None,
+    date_formats: Sequence[str] = (),
     *,
     decimal: str | None = None,
     thousands: str | None = None,
@@ -141,9 +55,9 @@ def draft(
 ) -> Draft:
     """Return a draft job for a data file, guessing each column's type and range or categories.
 
-    The draft's ranges and categories are read from private data, outside the privacy guarantee. The
-    job is therefore marked `drafted`, and until the user removes that mark, reports say that its
-    epsilon is conditional on those values being public.
+    The draft's columns, ranges and categories are read from private data, outside the privacy
+    guarantee. The job is therefore marked `drafted`, and until the user removes that mark, reports
+    say that its epsilon is conditional on those values being public.
 
     Args:
         source: The table's file.
@@ -152,7 +66,7 @@ def draft(
         groups: The columns for which to suggest a fairness constraint.
         dropped: The columns to leave out.
         encoding: The text encoding of a CSV file.
-        date_format: The format of dates, such as "%d/%m/%Y". By default it is guessed.
+        date_formats: Formats of dates, such as "%d/%m/%Y". Any others are guessed.
         decimal: The decimal separator. By default it is guessed.
         thousands: The thousands separator, or "" for none. By default it is guessed.
         header: The column names, if the file has no header row.
@@ -170,49 +84,65 @@ def draft(
         raise UserError(f"{source} has no rows")
     if table.shape[1] > MAX_FEATURES:
         raise UserError(f"{source} has over {MAX_FEATURES:,} columns; save only those needed")
-    kept = {str(name): cells for name, cells in table.items() if name not in dropped}
-    number_format = _guess_number_format(kept.values(), decimal, thousands)
-    profiles = {name: Profile(cells, number_format) for name, cells in kept.items()}
-    result = Draft({"drafted": True, "label": label, **_label_keys(profiles.pop(label), positive)})
+    table = table.drop(columns=dropped)
+    given: dict[str, Any] = {"decimal": decimal, "thousands": thousands, "encoding": encoding}
+    given |= {"header": tuple(header), "date_format": tuple(date_formats)}
+    result = _with_columns(table, label, positive, groups, given)
+    parsed = result.parse(table)
+    if (is_total := are_totals(parsed)).any():
+        table = table[~is_total]
+        result = _with_columns(table, label, positive, groups, given)
+        result.remarks.append("Rows that look like totals were ignored; remove them from the file.")
+        parsed = result.parse(table)
+    result.left_out |= dict.fromkeys(unusable_names, "its name is used twice, or starts with @")
+    if set(parsed.schema.features) <= set(result.columns):  # Otherwise there are only proposals.
+        fit_to_budget(result, parsed)
+    suggest_constraints(result, parsed)
+    result.job()  # Fail here if the draft is invalid.
+    return result
+
+
+def _with_columns(
+    table: pd.DataFrame,
+    label: str,
+    positive: str | None,
+    groups: Sequence[str],
+    given: Mapping[str, Any],
+) -> Draft:
+    """Draft `[data]` with every usable column. `given` has the user's settings of the format."""
+    kept = {str(name): cells for name, cells in table.items()}
+    number_format = _guess_number_format(kept.values(), given["decimal"], given["thousands"])
+    profiles = {n: Profile(cells, number_format, given["date_format"]) for n, cells in kept.items()}
+    result = Draft({"drafted": True, "label": label})
+    _add_label(result, profiles.pop(label), positive)
     result.data["rows"] = int(float(f"{len(table):.1g}"))
-    date_format = date_format or _guess_date_format(list(profiles.values()))
+    formats = _guess_date_formats(profiles.values(), given["date_format"])
     settings = {
+        **given,
         "decimal": number_format.decimal,
-        "thousands": number_format.thousands or thousands,
-        "encoding": encoding,
-        "header": tuple(header),
-        "date_format": date_format,
+        "thousands": number_format.thousands or given["thousands"],
+        "date_format": formats[0] if len(formats) == 1 else formats or None,
     }
     result.data |= {k: v for k, v in settings.items() if v != Schema.model_fields[k].default}
-    result.left_out = dict.fromkeys(unusable_names, "its name is used twice, or starts with @")
-    grouped: dict[str, Profile] = {}
     for name, profile in profiles.items():
-        if name in groups and not profile.is_quantity:
-            result.columns[name], grouped[name] = _group_entry(profile), profile
+        profile.date_format = formats
+        if name in groups:
+            _add_groups(result, profile, taken=kept)
             continue
         try:
-            result.columns[name] = replace(profile, date_format=date_format).column()
+            result.columns[name] = guess_column(profile)
         except Unusable as reason:
             _leave_out(result, name, profile, reason)
-        if name in groups:
-            banded = f"{name}_band"
-            while banded in table:
-                banded += "_"
-            result.columns[banded], grouped[banded] = _banded_entry(profile), profile
-            result.remarks.append(f"{banded!r} cuts {name!r} into bands; check the cut points.")
-    job = result.job()
-    result.remarks += _separator_remarks(job.data, kept) if job.data.thousands is None else []
-    if number_format.thousands and thousands is None:
+    if special := [repr(name) for name, entry in result.columns.items() if "special" in entry]:
+        result.remarks.append(
+            f"The `special` values of {listing(special)} look like codes or placeholders, so "
+            "they are not read as amounts."
+        )
+    if "thousands" not in result.data:
+        result.remarks += _separator_remarks(result.job().data, kept)
+    elif given["thousands"] is None:
         guess = f'"{number_format.thousands}" is read as a thousands separator'
         result.remarks.append(f'{guess}; if it is not one, give --thousands "".')
-    has_numbers = any(isinstance(job.data.columns[name], NumberColumn) for name in result.columns)
-    if has_numbers and rows_for_additive_model(job, sites=1) <= result.data["rows"]:
-        result.model = {"kind": "additive"}
-    if groups and "range" in result.data:
-        result.remarks.append("A regression takes no fairness constraints, so none is suggested.")
-    elif groups:
-        _suggest_constraints(result, grouped)
-    result.job()  # Fail here if the draft is invalid.
     return result
 
 
@@ -235,19 +165,22 @@ def _guess_number_format(
             "--decimal must be a point or a comma, and --thousands must be the other of the two, a "
             'space, an apostrophe or ""'
         )
-    best = numbers.best_number_format(filter(_has_quantities, columns), allowed)
+    bare = (
+        numbers.without_unit(cells, Profile(cells.head(_SAMPLED_ROWS)).unit) for cells in columns
+    )
+    numeric = (cells for cells in bare if _has_quantities(cells.head(_SAMPLED_ROWS)))
+    best = numbers.best_number_format(numeric, allowed)
     return PLAIN if NumberFormat(",") in best and NumberFormat(".", ",") in best else best[0]
 
 
 def _has_quantities(cells: pd.Series) -> bool:
-    """Return whether a column looks numeric, and does not look like ids once it is parsed."""
+    """Return whether a column looks numeric, and is neither ids nor lists once it is parsed."""
     if not Profile(cells).mostly(numbers.looks_numeric):
         return False
     try:
-        Profile(cells, numbers.best_number_format([cells])[0]).column()
+        return "any_of" not in guess_column(Profile(cells, numbers.best_number_format([cells])[0]))
     except Unusable as reason:
         return str(reason) != IDENTIFIER
-    return True
 
 
 def _separator_remarks(schema: Schema, table: Mapping[str, pd.Series]) -> Iterator[str]:
@@ -267,7 +200,9 @@ def _separator_remarks(schema: Schema, table: Mapping[str, pd.Series]) -> Iterat
 def _leave_out(result: Draft, name: str, profile: Profile, reason: Unusable) -> None:
     """Record why a column is left out. If it holds ids that repeat, suggest it as `data.person`."""
     result.left_out[name] = str(reason)
-    result.proposals |= {name: reason.proposal} if reason.proposal else {}
+    if reason.proposal:
+        result.proposals[name] = reason.proposal
+        result.remarks.append(_ON_PROPOSALS)
     distinct, filled = len(profile.counts), profile.counts.total()
     if str(reason) != IDENTIFIER or distinct == filled:
         return
@@ -280,11 +215,32 @@ def _leave_out(result: Draft, name: str, profile: Profile, reason: Unusable) -> 
         result.remarks.append(f"Values of {name!r} repeat; {advice}.")
 
 
-def _label_keys(profile: Profile, positive: str | None) -> dict[str, Any]:
-    """Return the keys of `[data]` that describe the label: its `classes`, or its `range`."""
+def _add_label(result: Draft, profile: Profile, positive: str | None) -> None:
+    """Declare the label's `classes`, or the `range` of a quantity."""
+    if not profile.is_quantity or positive is not None:
+        result.data |= _classes(profile, positive)
+        return
+    try:
+        result.data["range"] = list(round_bounds(_amounts(result, profile)))
+    except Unusable as reason:
+        raise UserError(f"the label {profile.cells.name!r} is {reason}") from None
+    result.data |= {"unit": profile.unit} if profile.unit else {}
+
+
+def _amounts(result: Draft, profile: Profile) -> Floats:
+    """Return the amounts of a label or a group column, and remark on any special values in it."""
+    special, amounts = profile.amounts
+    if special:
+        result.remarks.append(
+            f"{profile.cells.name!r} has {listing(f'{value:g}' for value in special)}, which look "
+            "like codes. A label or a band would read them as amounts, so empty those cells."
+        )
+    return amounts
+
+
+def _classes(profile: Profile, positive: str | None) -> dict[str, Any]:
+    """Return the key `classes` of `[data]`, for a label that is not a quantity."""
     name = profile.cells.name
-    if profile.is_quantity and positive is None:
-        return {"range": list(profile.bounds())}
     rare_share = min(_RARE_CLASS, _RARE_BESIDE_THE_MEAN / max(len(profile.counts), 1))
     classes = profile.categories(least=max(rare_share * len(profile.cells), 2))
     if not 2 <= len(classes) <= MAX_CLASSES:
@@ -311,21 +267,30 @@ def _label_keys(profile: Profile, positive: str | None) -> dict[str, Any]:
     return {"classes": {"no": others if len(others) <= FEW_VALUES else REST, "yes": [chosen]}}
 
 
-def _group_entry(profile: Profile) -> dict[str, Any]:
-    """Declare a categorical column that defines groups for fairness, and is not a model feature."""
-    categories = profile.categories()
-    if not 2 <= len(categories) <= 50:
+def _add_groups(result: Draft, profile: Profile, taken: Collection[str]) -> None:
+    """Declare a column that defines groups for fairness, and hide it from the model.
+
+    A quantity is cut into bands, under a new name that is not among `taken`.
+    """
+    name, entry = str(profile.cells.name), dict[str, Any]()
+    if profile.is_quantity:
+        entry = {"from": name, "bands": _cut_points(_amounts(result, profile))}
+        entry |= {"unit": profile.unit} if profile.unit else {}
+        name = next(each for n in count() if (each := f"{name}_band{'_' * n}") not in taken)
+        result.remarks.append(f"{name!r} cuts {entry['from']!r} into bands; check the cut points.")
+    elif 2 <= len(categories := profile.categories()) <= _MAX_GROUPS:
+        entry = {"categories": categories}
+    else:
         raise UserError(
-            f"--group {profile.cells.name}: a group column needs numbers, or from 2 to 50 "
-            "categories that are not rare"
+            f"--group {name}: a group column needs numbers, or from 2 to {_MAX_GROUPS} categories "
+            "that are not rare"
         )
-    return {"categories": categories, "feature": False}
+    result.columns[name] = entry | {"feature": False}
+    result.remarks.append("Group columns are hidden from the model by `feature = false`.")
 
 
-def _banded_entry(profile: Profile) -> dict[str, Any]:
-    """Declare groups for fairness by binning a numeric column at round values near its tertiles."""
-    values = profile.numbers
-    assert values is not None
+def _cut_points(values: Floats) -> list[float]:
+    """Return round values near the tertiles of some numbers."""
     above = values[values > values.min()]  # A cut at the minimum would leave a band empty.
     tertiles = np.maximum(np.quantile(values, [1 / 3, 2 / 3], method="lower"), above.min())
     digits = -int(np.floor(np.log10(np.ptp(tertiles) or np.ptp(values))))
@@ -333,38 +298,18 @@ def _banded_entry(profile: Profile) -> dict[str, Any]:
         rounded = (round(cut, decimals) for cut in tertiles.tolist())
         if cuts := sorted({cut for cut in rounded if values.min() < cut <= values.max()}):
             break
-    return {"from": profile.cells.name, "bands": cuts, "feature": False}
+    return cuts
 
 
-def _guess_date_format(profiles: Sequence[Profile]) -> str | None:
-    """Return the non-ISO date format that the most columns have unambiguously, if there is one."""
-    readings = (profile.date_formats() for profile in profiles)
-    sure = Counter(each[0] for each in readings if len(each) == 1 and each != [parsing.ISO])
-    return sure.most_common(1)[0][0] if sure else None
+def _guess_date_formats(profiles: Iterable[Profile], given: Sequence[str]) -> tuple[str, ...]:
+    """Return the given date formats, then those that columns clearly have, commonest first.
 
-
-def _suggest_constraints(result: Draft, groups: dict[str, Profile]) -> None:
-    """Suggest a demographic parity constraint for each group column.
-
-    Each gets the tightest of `_BOUNDS` for which its smallest group is large enough to tell,
-    despite the noise, whether the bound is met. If there is no such bound, it gets the loosest.
+    A format is skipped if an earlier one would read its dates as other days.
     """
-    chosen: dict[str, float] = {}
-    for bound in _BOUNDS:
-        result.constraints = [
-            {"kind": "demographic_parity", "by": name, "bound": bound} for name in groups
-        ]
-        job = result.job()
-        needs = resolutions(job, make_plan(job, 1), job.data.rows)
-        for (name, profile), needed in zip(groups.items(), needs, strict=True):
-            size = profile.share_of(job.data.columns[name].categories).min() * len(profile.cells)
-            if needed.size <= size:
-                chosen.setdefault(name, bound)
-    for constraint in result.constraints:
-        name = constraint["by"]
-        constraint["bound"] = chosen.get(name, _BOUNDS[-1])
-        if name not in chosen:
-            result.remarks.append(
-                f"A group of {name!r} is too small to tell, at this epsilon, if the bound is met."
-            )
-    result.remarks.append("Group columns are hidden from the model by `feature = false`.")
+    readings = (profile.date_formats for profile in profiles)
+    sure = Counter(each[0] for each in readings if len(each) == 1 and each != [parsing.ISO])
+    formats, day = list(given), date(2001, 2, 3)
+    for candidate, _ in sure.most_common():
+        if not any(parsing.day_in_format(day.strftime(candidate), each) for each in formats):
+            formats.append(candidate)
+    return tuple(formats)

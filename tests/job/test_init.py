@@ -78,7 +78,7 @@ def test_files_as_people_save_them_give_the_same_draft_and_model(cli):
     )
     Path("german.csv").write_text("Loans, 2019\n\n" + german, encoding="utf-8-sig")
     jobs = {
-        name: Job(**tomllib.loads(drafted(cli, name).out.replace("format_version = 1", "")))
+        name: Job(**tomllib.loads(drafted(cli, name).out))
         for name in ("clean.csv", "a.parquet", "a.xlsx", "german.csv")
     }
     assert (jobs["german.csv"].data.decimal, jobs["german.csv"].data.date_format) == (
@@ -121,7 +121,8 @@ def test_a_draft_merges_classes_and_cuts_a_numeric_group_into_bands(cli):
     assert draft["data"]["classes"] == {"no": ["north", "south"], "yes": ["west"]}
     columns = draft["data"]["columns"]
     assert columns["age_band"] == {"from": "age", "bands": [40, 60], "feature": False}
-    assert ("min" in columns["age"], draft["constraints"][0]["by"]) == (True, "age_band")
+    assert "age" not in Job(**draft).data.read_by_model
+    assert draft["constraints"][0]["by"] == "age_band"
     Path("job.toml").write_text(text)
     assert (
         cli("train", "job.toml", "a.csv", "--out", "run", "--set", "strategy.steps=2").status == 0
