@@ -221,9 +221,9 @@ def _cell_hashes(table: pd.DataFrame, schema: Schema) -> dict[str, Ints]:
 
 def _hash(text: str, number_format: NumberFormat, date_format: DateFormats) -> int:
     """Hash a cell, ignoring what a change of file format alters, such as a float's last digits."""
-    if date_format:
+    for each in [date_format] if isinstance(date_format, str) else date_format or ():
         with suppress(ValueError):
-            text = datetime.strptime(text.strip(), date_format).isoformat()
+            text = datetime.strptime(text.strip(), each).isoformat()
     value = parsing.number(text, number_format)
     if math.isfinite(value) and abs(value) < _EXACT_IN_A_FLOAT:
         return hash(f"{round(value)} {np.float32(value) + 0}")
