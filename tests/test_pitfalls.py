@@ -243,6 +243,7 @@ def test_a_blank_number_that_tells_of_the_label_is_learnt():
     is_blank = rng.random(4000) < np.where(is_yes, 0.8, 0.2)
     rows = table(4000).assign(y=np.where(is_yes, "yes", "no"))
     rows["age"] = rows["age"].mask(is_blank)
-    score = fit(job(), rows, seed=0).predict(rows, scores=True)["score_yes"]
-    assert (score[is_blank].mean(), score[~is_blank].mean()) == pytest.approx((0.8, 0.2), abs=0.04)
-    assert roc_auc_score(is_yes, score) == pytest.approx(0.8, abs=0.02)
+    found = fit(job(), rows, seed=0).predict(rows, scores=True)
+    for column in (found["score_yes"], found["probability_yes"]):
+        assert column.groupby(is_blank).mean().tolist() == pytest.approx([0.2, 0.8], abs=0.04)
+        assert roc_auc_score(is_yes, column) == pytest.approx(0.8, abs=0.02)

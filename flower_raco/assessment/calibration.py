@@ -14,9 +14,16 @@ import scipy
 from flower_raco.assessment.evidence import Evidence, Outcomes, bin_centres, evidence_of, pooled
 from flower_raco.assessment.ranking import released_auc
 from flower_raco.assessment.results import Calibration, ClassScores, Estimated
-from flower_raco.assessment.smoothing import SLICES, SmoothedHistogram, heavy_tailed
+from flower_raco.assessment.smoothing import (
+    SLICES,
+    ClusteredHistogram,
+    SmoothedHistogram,
+    heavy_tailed,
+    slice_scores,
+)
 from flower_raco.core.base.arrays import Floats, Ints, Mask
 from flower_raco.core.spec.schema import Schema
+from flower_raco.core.spec.values import Value
 from flower_raco.core.statistics.counts import BINS, row_weight
 
 
@@ -46,6 +53,11 @@ _AMONG_CLASSES = _Prior(0.3, 0.15, 0.1)
 It applies unless a constraint has shifted the model's scores. With a wider prior, the curves of
 many small classes would follow the noise and do harm.
 """
+_CLUSTERS_LOG_ODDS = 4.0
+"""Scores are taken to form clusters if the log of the Bayes factor for that exceeds this.
+
+Most tables' scores are smooth, and lose a little accuracy if they are fitted as clusters.
+"""
 _MIN_SLOPE = 0.01
 """A floor on the curve's slope, so that calibrated probabilities keep the order of the scores."""
 _SLOPE_BEYOND = 0.001
@@ -63,8 +75,6 @@ _ERROR_BINS = 10
 """The number of equal-sized bins over which the calibration error is measured."""
 _MIN_RANK = 1e-9
 """Keeps the normal quantiles of the first and the last row finite."""
-_WITHIN_BINS = (np.arange(SLICES) + 0.5) / SLICES - 0.5
-"""The offset of each slice (subdivision) of a bin from the bin's centre, in bin widths."""
 
 
 def scores_of(logits: Floats) -> Floats:
@@ -165,18 +175,19 @@ def calibrated(
         is_penalised: Whether training has shifted the model's scores to meet a constraint.
         outcomes: The same evaluation's counts by label and prediction, which have less noise.
         moments: The scores' mean and standard deviation according to earlier releases, as
-            (2, classes). Only a binary model's calibration uses them.
+            (2, classes). With more than two classes, they only serve to place clusters of scores.
 
     Returns:
         The calibration, and the AUC on new rows.
     """
-    unit, classes = row_weight(schema.person), []
+    unit = row_weight(schema.person)
     evidence = evidence_of(released, sigma, edges, outcomes)
     values = schema.classes[-schema.outputs :]
     curves = _fit_curves(evidence, is_penalised, moments)
-    for value, counts, (log_odds, rows) in zip(values, released, curves, strict=True):
-        arrays = {"log_odds": log_odds, "rows": rows / unit, "released": counts / unit}
-        classes.append(ClassScores(value=value, **{k: v.tolist() for k, v in arrays.items()}))
+    classes = [
+        curve.stored(value, counts, unit)
+        for value, counts, curve in zip(values, released, curves, strict=True)
+    ]
     return _calibration(classes, edges, sigma / unit, is_penalised), released_auc(
         evidence, widening
     )
@@ -211,24 +222,24 @@ def exact_calibration(
             assuming that no constraint has shifted the model's scores.
     """
     if kept:
-        curves = [each.log_odds for each in kept.classes]
+        calibration = kept
     else:
-        fitted = _fit_curves(evidence_of(counts, 0.0, edges, None), is_penalised=False)
-        curves = [log_odds.tolist() for log_odds, _ in fitted]
+        curves = _fit_curves(evidence_of(counts, 0.0, edges, None), is_penalised=False)
+        fitted = zip(schema.classes[-len(counts) :], counts, curves, strict=True)
+        stored = [curve.stored(value, each) for value, each, curve in fitted]
+        calibration = _calibration(stored, edges, 0.0, is_penalised=False)
     classes = [
-        ClassScores(value=value, log_odds=curve, rows=each.sum(0).tolist(), released=each.tolist())
-        for value, curve, each in zip(schema.classes[-len(counts) :], curves, counts, strict=True)
+        own.model_copy(update={"rows": each.sum(0).tolist(), "released": each.tolist()})
+        for own, each in zip(calibration.classes, counts, strict=True)
     ]
-    if kept:
-        return kept.model_copy(update={"noise": 0.0, "classes": classes})
-    return _calibration(classes, edges, 0.0, is_penalised=False)
+    return calibration.model_copy(update={"noise": 0.0, "classes": classes})
 
 
 def sliced_counts(calibration: Calibration, curve: ClassScores) -> Floats:
     """Split a class's fitted counts into narrow slices of score, for drawing smooth curves.
 
-    Within a bin, the rows are spread as in a normal distribution, and the share of positives
-    follows the calibration curve.
+    Within a bin, the rows are spread as in a normal distribution, unless they form a cluster. The
+    share of positives follows the calibration curve.
 
     Args:
         calibration: The run's calibration.
@@ -241,20 +252,13 @@ def sliced_counts(calibration: Calibration, curve: ClassScores) -> Floats:
     ranks = np.append(0, rows.cumsum()) / max(rows.sum(), np.finfo(float).tiny)
     normal_scores = scipy.special.ndtri(ranks.clip(_MIN_RANK, 1 - _MIN_RANK))
     cuts = np.linspace(normal_scores[:-1], normal_scores[1:], SLICES + 1, axis=1)
-    scores = _slice_scores(np.array(calibration.edges))
+    edges = np.array(calibration.edges)
+    scores = np.array(curve.clusters)[:, None] if curve.clusters else slice_scores(edges)
     positive = scipy.special.expit(np.interp(scores, calibration.scores, curve.log_odds))
     counts: Floats = (
         np.stack([1 - positive, positive]) * rows.sum() * np.diff(scipy.special.ndtr(cuts))
     )
     return counts
-
-
-def _slice_scores(edges: Floats) -> Floats:
-    """Return the score at each slice (subdivision) of each bin, as (bins, slices).
-
-    The first and last bins are unbounded, so all of their slices get the bin's centre.
-    """
-    return bin_centres(edges)[:, None] + np.outer(np.pad(np.diff(edges), 1), _WITHIN_BINS)
 
 
 def _calibration(
@@ -280,53 +284,107 @@ class _CurvesOfScore:
 
     def __init__(self, edges: Floats, prior: _Prior, start: Floats) -> None:
         self._prior, self.start = prior, start
-        self._centres, self._slice_scores = bin_centres(edges), _slice_scores(edges).ravel()
+        self._centres = bin_centres(edges)
 
-    def log_odds(self, parameters: Floats, normal_scores: Floats) -> Floats:
-        return self.at_scores(parameters, self._slice_scores)
+    def log_odds(self, parameters: Floats, scores: Floats, normal_scores: Floats) -> Floats:
+        return self.at_scores(parameters, scores)
 
     def prior_residuals(self, parameters: Floats) -> Floats:
         offsets, spacing = parameters - self.start, (self._centres[2:] - self._centres[:-2]) / 2
         at_zero = offsets[:, [0, int(np.searchsorted(self._centres, 0))]]
-        bends = np.diff(offsets[:, 1:]) / np.sqrt(spacing) / self._prior.bend
+        bends = self._bend_residuals(np.diff(offsets[:, 1:]) / np.sqrt(spacing))
         return np.hstack([heavy_tailed(at_zero, np.array(self._prior[:2])), bends])
 
     def at_scores(self, parameters: Floats, scores: Floats) -> Floats:
-        """Evaluate one curve, or a stack of curves, at the given scores."""
+        """Evaluate one curve, or a stack of curves, at shared scores or at a row of scores each."""
         starts, ends = self._centres[:-1, None], self._centres[1:, None]
-        lengths = scores.clip(starts, ends) - np.clip(0, starts, ends)
+        lengths = scores[..., None, :].clip(starts, ends) - np.clip(0, starts, ends)
         slopes = _MIN_SLOPE + (1 - _MIN_SLOPE) * np.exp(parameters[..., 1:])
-        log_odds: Floats = parameters[..., :1] + slopes @ lengths
+        log_odds: Floats = parameters[..., :1] + (slopes[..., None, :] @ lengths)[..., 0, :]
         return log_odds
+
+    def _bend_residuals(self, bends: Floats) -> Floats:
+        """Return the prior's residuals for the changes in log slope per unit of score."""
+        return bends / self._prior.bend
+
+
+class _CurvesOfClusters(_CurvesOfScore):
+    """The same curves, with a prior that allows a few sharp bends.
+
+    A fit of clusters would otherwise straighten a bent curve by moving the clusters in their bins.
+    """
+
+    def _bend_residuals(self, bends: Floats) -> Floats:
+        return heavy_tailed(bends, self._prior.bend)
+
+
+class _Curve(NamedTuple):
+    """One class's fitted calibration curve. Each array has one entry per bin."""
+
+    log_odds: Floats
+    """The calibrated log-odds at the bin's centre."""
+    rows: Floats
+    """The fitted number of rows."""
+    clusters: Floats | None
+    """The score that the bin's rows share, or None if the scores are spread smoothly."""
+
+    def stored(self, value: Value, counts: Floats, unit: float = 1.0) -> ClassScores:
+        """Return the report's entry for the class `value`, given that a row counts as `unit`."""
+        arrays = {"log_odds": self.log_odds, "rows": self.rows / unit, "released": counts / unit}
+        if self.clusters is not None:
+            arrays["clusters"] = self.clusters
+        return ClassScores(value=value, **{name: each.tolist() for name, each in arrays.items()})
+
+
+def _both_fits(
+    evidence: Evidence, prior: _Prior, start: Floats, moments: Floats | None = None
+) -> tuple[SmoothedHistogram, ClusteredHistogram]:
+    """Fit one curve as if the scores were smooth, and one as if they formed clusters."""
+    smooth = SmoothedHistogram(evidence, _CurvesOfScore(evidence.edges, prior, start), moments)
+    return smooth, ClusteredHistogram(smooth, _CurvesOfClusters(evidence.edges, prior, start))
+
+
+def _likelier(smooth: SmoothedHistogram, clustered: ClusteredHistogram) -> SmoothedHistogram:
+    """Return the fit of clusters if the counts clearly favour it, and otherwise the smooth fit."""
+    are_clusters = clustered.log_evidence > smooth.log_evidence + _CLUSTERS_LOG_ODDS
+    return clustered if are_clusters else smooth
 
 
 def _fit_curves(
     classes: Sequence[Evidence], is_penalised: bool, moments: Floats | None = None
-) -> list[Floats]:
-    """Fit each class's calibration curve, and return it as an array of shape (2, bins).
+) -> list[_Curve]:
+    """Fit each class's calibration curve.
 
-    The array holds the calibrated log-odds at the bins' centres, then the fitted rows per bin. With
-    several classes, each fit starts from the curve of the pooled counts, which has less noise.
+    With several classes, each fit starts from the curve of the pooled counts, which has less noise.
     Unless `is_penalised` (a constraint has shifted the scores), a class whose rows are lost in the
     noise keeps that pooled curve.
+
+    If half of the classes have clusters of scores, so do the others, even if their clusters lie too
+    close to show. Pooling would mix up the classes' clusters, so each class is then fitted alone.
     """
     edges, identity = classes[0].edges, np.zeros(BINS)
     usual = _CurvesOfScore(edges, _USUAL, identity)
 
-    def curve_of(fit: SmoothedHistogram, pooled_classes: int = 1) -> Floats:
+    def curve_of(fit: SmoothedHistogram, pooled_classes: int = 1) -> _Curve:
         rows = fit.slices.sum(axis=(0, 2)) / pooled_classes
-        return np.stack([usual.at_scores(fit.curve, bin_centres(edges)), rows])
+        return _Curve(usual.at_scores(fit.curve, bin_centres(edges)), rows, fit.clusters)
+
+    def fits_alone(index: int) -> tuple[SmoothedHistogram, ClusteredHistogram]:
+        own, prior = (None, _USUAL) if moments is None else (moments[:, index], _LINEAR)
+        return _both_fits(classes[index], _PENALISED if is_penalised else prior, identity, own)
 
     if len(classes) == 1:
-        prior = _USUAL if moments is None else _LINEAR
-        family = _CurvesOfScore(edges, _PENALISED if is_penalised else prior, identity)
-        moments = None if moments is None else moments[:, 0]
-        return [curve_of(SmoothedHistogram(classes[0], family, moments))]
+        return [curve_of(_likelier(*fits_alone(0)))]
     shared = SmoothedHistogram(pooled(classes), usual)
-    family = _CurvesOfScore(edges, _PENALISED if is_penalised else _AMONG_CLASSES, shared.curve)
-    return [
-        curve_of(SmoothedHistogram(each, family))
+    prior = _PENALISED if is_penalised else _AMONG_CLASSES
+    fits = {
+        index: _likelier(*_both_fits(each, prior, shared.curve))
+        for index, each in enumerate(classes)
         if is_penalised or each.is_detectable
-        else curve_of(shared, len(classes))
-        for each in classes
+    }
+    if 2 * sum(fit.clusters is not None for fit in fits.values()) >= len(fits):
+        fits = {index: fits_alone(index)[1] for index in fits}
+    return [
+        curve_of(fits[index]) if index in fits else curve_of(shared, len(classes))
+        for index in range(len(classes))
     ]

@@ -109,7 +109,7 @@ class _CurvesOfRank:
         negatives, positives = evidence.reconciled.sum(axis=1).clip(min=1)
         self.start = np.array([np.log(positives / negatives), prior.slope, *np.zeros(len(_KNOTS))])
 
-    def log_odds(self, parameters: Floats, normal_scores: Floats) -> Floats:
+    def log_odds(self, parameters: Floats, scores: Floats, normal_scores: Floats) -> Floats:
         log_odds: Floats = parameters[:, :1] + parameters[:, 1:2] * normal_scores
         for knot, bend in zip(_KNOTS, parameters[:, 2:].T, strict=True):
             outwards = np.maximum if knot > 0 else np.minimum

@@ -152,6 +152,8 @@ class ClassScores(ReportModel):
     """The number of rows in the bin, after smoothing."""
     released: Annotated[list[list[float]], Field(min_length=2, max_length=2)]
     """Two lists of noisy counts per bin: rows with any other label, then rows with this label."""
+    clusters: list[FiniteFloat] | None = None
+    """The estimated score of the bin's rows. Set only if the scores form a few clusters."""
 
 
 class Calibration(ReportModel):
@@ -175,7 +177,8 @@ class Calibration(ReportModel):
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
-        lists = (each for c in self.classes for each in (c.log_odds, c.rows, *c.released))
+        lists = [each for c in self.classes for each in (c.log_odds, c.rows, *c.released)]
+        lists += [c.clusters for c in self.classes if c.clusters]
         if any(len(each) != len(self.scores) for each in lists):
             raise ValueError(
                 "the report's calibration is damaged: a class's curve has a wrong length"

@@ -5,6 +5,9 @@ quantile of its rank by score. Two smooth functions determine every count: the n
 score, and the actual log-odds of the class at each normal score. Both are fitted together, by
 generalised least squares with a prior. So no fitted count is negative, and the noise in empty bins
 is not mistaken for rows.
+
+Scores that come from a few categorical columns are not smooth: they form clusters, each of which
+may lie anywhere in its bin. `ClusteredHistogram` is the fit for those.
 """
 
 from collections.abc import Callable
@@ -21,6 +24,8 @@ from flower_raco.core.statistics.counts import BINS
 SLICES = 12
 """The number of slices per histogram bin. Row density and class probability vary within a bin."""
 _FRACTIONS = np.arange(SLICES) / SLICES
+_WITHIN_BINS = (np.arange(SLICES) + 0.5) / SLICES - 0.5
+"""The offset of each slice of a bin from the bin's centre, in bin widths."""
 _LAST_NORMAL_SCORE = 5.0
 """The first and last bins extend at least this far on the standard normal scale of the ranks.
 
@@ -37,6 +42,18 @@ _UNEVENNESS = 0.15
 """The typical change in the log slope of the normal scores from one bin to the next.
 
 A value of 0 would force the scores to be normally distributed.
+"""
+_CLUSTERS_UNEVENNESS = 1.5
+"""The same change for scores that form clusters. It lets empty bins lie between full ones."""
+_CLUSTERS_MOMENTS_ERROR, _ERROR_PER_NOISE = 0.05, 5.0
+"""The moments' error if scores form clusters: a floor, and a factor on a count's noise over rows.
+
+Such scores depend on few features, whose means and covariances are known well.
+"""
+_EMPTY_SIGMAS, _EMPTY_ROWS = 1.5, 0.1
+"""The first guess at clusters treats a bin with up to `_EMPTY_SIGMAS` rows as nearly empty.
+
+It adds `_EMPTY_ROWS` to every bin. Both are in standard deviations of the noise in a bin's rows.
 """
 _VAGUE_STD = 3.0
 """The prior's standard deviation for log(rows), and for the normal score at the middle bin edge."""
@@ -59,13 +76,14 @@ class CurveFamily(Protocol):
 
     @property
     def start(self) -> Floats:
-        """The parameters from which a fit starts."""
+        """The parameters from which a fit starts. The first is the curve's intercept."""
 
-    def log_odds(self, parameters: Floats, normal_scores: Floats) -> Floats:
+    def log_odds(self, parameters: Floats, scores: Floats, normal_scores: Floats) -> Floats:
         """Return the log-odds in each slice (subdivision) of each bin, as (candidates, slices).
 
         Args:
             parameters: One row of parameters for each candidate curve.
+            scores: Each slice's score, shared by all candidates or with one row for each.
             normal_scores: The standard normal quantile of each slice's rank by score, with one row
                 for each candidate.
         """
@@ -88,6 +106,17 @@ def heavy_tailed(amounts: Floats, scale: Floats | float) -> Floats:
     return np.arcsinh(amounts / scale)
 
 
+def slice_scores(edges: Floats) -> Floats:
+    """Return the score at each slice (subdivision) of each bin, as (bins, slices).
+
+    The first and last bins are unbounded, so all of their slices get the bin's centre.
+
+    Args:
+        edges: The increasing scores between the bins.
+    """
+    return bin_centres(edges)[:, None] + np.outer(np.pad(np.diff(edges), 1), _WITHIN_BINS)
+
+
 class SmoothedHistogram:
     """The maximum a posteriori histogram of one class's scores. The constructor runs the fit.
 
@@ -102,22 +131,40 @@ class SmoothedHistogram:
             table they keep the fit from putting rows where there is only noise.
     """
 
+    _unevenness, _moments_error = _UNEVENNESS, _MOMENTS_ERROR
+
     def __init__(
         self, evidence: Evidence, family: CurveFamily, moments: Floats | None = None
     ) -> None:
         self._evidence, self._family, self._moments = evidence, family, moments
-        counts = evidence.reconciled
-        self._middle, guess = _first_guess(counts.sum(axis=0), evidence, moments)
-        self._parameters = self._start = np.concatenate([guess, family.start])
-        for slack in _SLACKS:
-            self._whitener = evidence.whitener(counts.clip(min=0), slack)
-            self._parameters = _least_squares(self._residuals, self._parameters)
-            counts = self.slices.sum(axis=-1)
+        self._centres = bin_centres(evidence.edges)
+        self._slice_scores = slice_scores(evidence.edges).ravel()
+        self._middle, guess = _first_guess(evidence.reconciled.sum(axis=0), evidence, moments)
+        self._start = np.concatenate([guess, family.start])
+        self._parameters = self._fit()
 
     @property
     def curve(self) -> Floats:
         """The fitted parameters of the log-odds curve."""
-        return self._parameters[BINS:]
+        return self._parameters[self._curve_span]
+
+    @property
+    def clusters(self) -> Floats | None:
+        """The score that all of a bin's rows share, for each bin. None if the rows are spread."""
+        return None
+
+    @property
+    def log_evidence(self) -> float:
+        """The log marginal likelihood by Laplace's approximation, up to a constant.
+
+        The constant is the same for all fits that weight the counts' errors alike.
+        """
+        residuals = self._residuals(self._parameters[None])[0]
+        jacobian = _jacobian(self._residuals, self._parameters)
+        of_prior = _jacobian(self._prior_residuals, self._parameters)
+        posterior, prior = (np.linalg.slogdet(each.T @ each)[1] for each in (jacobian, of_prior))
+        of_moments = 0.0 if self._moments is None else 2 * np.log(self._moments_error)
+        return float((prior - posterior - residuals @ residuals) / 2 - of_moments)
 
     @property
     def slices(self) -> Floats:
@@ -135,12 +182,36 @@ class SmoothedHistogram:
         jacobian = _jacobian(self._residuals, self._parameters)
         return float(np.linalg.norm(np.linalg.lstsq(jacobian.T, gradient)[0]))
 
+    def _fit(self) -> Floats:
+        """Return the likeliest parameters, and set the weights of the counts' errors on the way."""
+        parameters, counts = self._start, self._evidence.reconciled
+        for slack in _SLACKS:
+            self._whitener = self._evidence.whitener(counts.clip(min=0), slack)
+            parameters = _least_squares(self._residuals, parameters)
+            counts = self._slices(parameters[None])[0].sum(axis=-1)
+        return parameters
+
+    @property
+    def _curve_span(self) -> slice:
+        """Where the parameters of the log-odds curve lie among all the parameters."""
+        return slice(BINS, BINS + len(self._family.start))
+
+    def _bin_scores(self, parameters: Floats) -> Floats:
+        """Return the score that stands for each bin's rows, as (bins,) or (vectors, bins)."""
+        return self._centres
+
+    def _log_odds(self, parameters: Floats, normal_scores: Floats) -> Floats:
+        """Return the class's log-odds in each slice, in the shape of the slices' normal scores."""
+        curve = parameters[:, self._curve_span]
+        return self._family.log_odds(curve, self._slice_scores, normal_scores)
+
     def _slices(self, parameters: Floats) -> Floats:
         """Compute the counts that each parameter vector implies, within equal slices of each bin.
 
         The shape is (vectors, 2, bins, slices). The 2 is for records without and with the label.
         """
-        size, middle, log_slopes, curve = np.split(parameters.clip(-50, 50), [1, 2, BINS], axis=1)
+        parameters = parameters.clip(-50, 50)
+        size, middle, log_slopes = np.split(parameters[:, :BINS], [1, 2], axis=1)
         widths = np.diff(self._evidence.edges)
         rises = np.pad(np.cumsum(np.exp(log_slopes) * widths, axis=1), ((0, 0), (1, 0)))
         inner = middle + rises - rises[:, [self._middle]]
@@ -150,42 +221,100 @@ class SmoothedHistogram:
         cuts = edges[:, :-1, None] + np.diff(edges)[:, :, None] * _FRACTIONS
         cuts = np.hstack([cuts.reshape(len(parameters), -1), last])
         rows = np.exp(size) * np.diff(scipy.special.ndtr(cuts))
-        positives = rows * scipy.special.expit(
-            self._family.log_odds(curve, (cuts[:, 1:] + cuts[:, :-1]) / 2)
-        )
+        normal_scores = (cuts[:, 1:] + cuts[:, :-1]) / 2
+        log_odds = self._log_odds(parameters, normal_scores)
+        positives = rows * scipy.special.expit(log_odds)
         return np.stack([rows - positives, positives], axis=1).reshape(-1, 2, BINS, SLICES)
 
     def _residuals(self, parameters: Floats) -> Floats:
-        """Compute the whitened errors of the counts, followed by the residuals of every prior."""
+        """Compute the whitened errors of the counts, then the residuals of priors and moments."""
         by_label = self._slices(parameters).sum(axis=-1)
         counts = by_label.reshape(len(parameters), -1)
         misfit = (counts @ self._evidence.design.T - self._evidence.values) @ self._whitener.T
+        of_moments = self._moment_residuals(by_label.sum(axis=1), self._bin_scores(parameters))
+        return np.hstack([misfit, self._prior_residuals(parameters), of_moments])
+
+    def _prior_residuals(self, parameters: Floats) -> Floats:
+        """Compute terms whose squares add up to twice the negative log prior."""
         log_slopes = parameters[:, 2:BINS]
         log_spread = -log_slopes[:, [min(self._middle, log_slopes.shape[1] - 1)]]
         return np.hstack(
             [
-                misfit,
                 (parameters[:, :2] - [self._start[0], 0]) / _VAGUE_STD,
                 (log_spread - np.log(_SPREAD)) / _LOG_SPREAD_STD,
-                heavy_tailed(np.diff(log_slopes), _UNEVENNESS),
-                self._family.prior_residuals(parameters[:, BINS:]),
-                self._moment_residuals(by_label.sum(axis=1)),
+                heavy_tailed(np.diff(log_slopes), self._unevenness),
+                self._family.prior_residuals(parameters[:, self._curve_span]),
             ]
         )
 
-    def _moment_residuals(self, rows: Floats) -> Floats:
+    def _moment_residuals(self, rows: Floats, centres: Floats) -> Floats:
         """Compute residuals of each candidate histogram's mean and variance against `moments`."""
         if self._moments is None:
             return np.zeros((len(rows), 0))
-        shares, centres = rows / rows.sum(axis=1, keepdims=True), bin_centres(self._evidence.edges)
-        means = shares @ centres
+        shares = rows / rows.sum(axis=1, keepdims=True)
+        means = np.vecdot(shares, centres)
         variances = np.vecdot(shares, (centres - means[:, None]) ** 2)
         mean, std = self._moments
         # Rows that all lie in one bin have no variance, so add that of a narrow bin to both sides.
-        floor = np.diff(centres).min() ** 2 / 12
+        floor = np.diff(self._centres).min() ** 2 / 12
         expected = std**2 + floor
         errors = [(means - mean) / np.sqrt(expected), np.log((variances + floor) / expected) / 2]
-        return heavy_tailed(np.stack(errors, axis=1), _MOMENTS_ERROR)
+        return heavy_tailed(np.stack(errors, axis=1), self._moments_error)
+
+
+class ClusteredHistogram(SmoothedHistogram):
+    """A histogram in which all the rows of a bin have one score, which may lie anywhere in the bin.
+
+    The counts alone cannot tell a cluster that lies high in its bin from a curve that is high
+    there. The moments and the prior on the curve decide between the two.
+
+    The parameters are those of a `SmoothedHistogram`, followed by each cluster's position in its
+    bin as a standard normal quantile. A standard normal prior therefore favours no position.
+
+    Args:
+        smooth: The smooth fit to the same counts. Its weights of the counts' errors are kept, so
+            that the `log_evidence` of the two fits can be compared.
+        family: The family of the class's log-odds curve, with its prior.
+    """
+
+    _unevenness = _CLUSTERS_UNEVENNESS
+
+    def __init__(self, smooth: SmoothedHistogram, family: CurveFamily) -> None:
+        self._whitener, self._by_label = smooth._whitener, smooth.slices.sum(axis=(1, 2))
+        of_noise = _ERROR_PER_NOISE * smooth._evidence.sigma / self._by_label.sum()
+        self._moments_error = min(np.hypot(_CLUSTERS_MOMENTS_ERROR, of_noise), _MOMENTS_ERROR)
+        super().__init__(smooth._evidence, family, smooth._moments)
+
+    @property
+    def clusters(self) -> Floats:
+        return self._bin_scores(self._parameters)
+
+    def _fit(self) -> Floats:
+        # Start from the counts: a normal first guess can miss a small cluster far from the rest.
+        evidence = self._evidence
+        rows, noise = evidence.reconciled.sum(axis=0), max(np.sqrt(2) * evidence.sigma, 1.0)
+        rows = np.where(rows > _EMPTY_SIGMAS * noise, rows, 0) + _EMPTY_ROWS * noise
+        normal_scores = scipy.special.ndtri(rows.cumsum()[:-1] / rows.sum())
+        log_slopes = np.log(np.diff(normal_scores) / np.diff(evidence.edges))
+        of_rows = [np.log(self._by_label.sum()), normal_scores[self._middle], *log_slopes]
+        start = np.concatenate([of_rows, self._family.start, np.zeros(BINS)])
+        # Shift the curve towards the class's share, or the first steps would throw clusters away.
+        guessed = self._slices(start[None])[0].sum(axis=(1, 2))
+        start[BINS] += np.diff(np.log((self._by_label + 1) / (guessed + 1))).item()
+        return _least_squares(self._residuals, start)
+
+    def _bin_scores(self, parameters: Floats) -> Floats:
+        offsets = scipy.special.ndtr(parameters[..., -BINS:]) - 0.5
+        scores: Floats = self._centres + np.pad(np.diff(self._evidence.edges), 1) * offsets
+        return scores
+
+    def _log_odds(self, parameters: Floats, normal_scores: Floats) -> Floats:
+        curve, scores = parameters[:, self._curve_span], self._bin_scores(parameters)
+        of_bins = self._family.log_odds(curve, scores, normal_scores[:, SLICES // 2 :: SLICES])
+        return of_bins.repeat(SLICES, axis=1)
+
+    def _prior_residuals(self, parameters: Floats) -> Floats:
+        return np.hstack([super()._prior_residuals(parameters), parameters[:, -BINS:]])
 
 
 def _first_guess(rows: Floats, evidence: Evidence, moments: Floats | None) -> tuple[int, Floats]:
