@@ -19,6 +19,8 @@ def expanded(data: Any) -> Any:
 
     def expand(entry: Any) -> Any:
         if isinstance(entry, Mapping) and set(entry) == {"exactly"}:
+            if entry["exactly"] == REST:
+                raise ValueError(f'"{REST}" alone always means the rest, and cannot be literal')
             return entry["exactly"]
         return dict.fromkeys(("min", "max"), entry.strip()[:-1]) if ends_in_star(entry) else entry
 

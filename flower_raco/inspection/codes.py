@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from flower_raco.core.base.errors import listing
+from flower_raco.core.records.encoding import with_plain_lists
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.columns import ListColumn
 from flower_raco.core.spec.parsing import NumberFormat
@@ -50,7 +51,7 @@ def check_list(
         number_format: The file's decimal and thousands separators.
     """
     index_of, name = parsing.Matcher(column.any_of, number_format), cells.name
-    items = count_items(count_texts(cells), column.separator)
+    items = count_items(count_texts(with_plain_lists(cells)), column.separator)
     undeclared = Counter({item: n for item, n in items.items() if index_of(item) == index_of.rest})
     suspects = items if index_of.ranges else undeclared  # A prefix also matches 250.01,401.
     for other in SEPARATORS:

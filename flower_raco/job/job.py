@@ -401,6 +401,7 @@ class Job(Settings):
             name: column.model_dump(exclude_defaults=True)
             for name, column in self.data.columns.items()
         }
+        table["data"] = wildcards.escaped(table["data"])
         return job_toml(table)
 
     @property

@@ -14,12 +14,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from flower_raco.core.base.arrays import Floats, Ints, as_array
-from flower_raco.core.records.cells import parse_cells, stored_values
+from flower_raco.core.records.cells import parse_cells, stored_values, text_of_bytes
 from flower_raco.core.records.embedding import Embedder
 from flower_raco.core.records.records import Encoded, Records
 from flower_raco.core.records.rows import build_rows
 from flower_raco.core.spec import parsing, units
-from flower_raco.core.spec.columns import NumberColumn, PretrainedColumn
+from flower_raco.core.spec.columns import ListColumn, NumberColumn, PretrainedColumn
 from flower_raco.core.spec.inputs import Input, Inputs
 from flower_raco.core.spec.parsing import NumberFormat
 from flower_raco.core.spec.schema import Schema
@@ -114,7 +114,8 @@ class ParsedTable:
             elif (parser := column.parser(self.schema)) is parsing.number:
                 self._columns[name] = numbers(cells, number_format)
             else:
-                cells = _as_displayed(cells, column.unit)
+                is_list = isinstance(column, ListColumn)
+                cells = with_plain_lists(cells) if is_list else _as_displayed(cells, column.unit)
                 self._columns[name] = parse_cells(cells, parser, number_format, column.parsed_type)
         return self._columns[name]
 
@@ -245,6 +246,27 @@ def numbers(cells: pd.Series, number_format: NumberFormat, unit: str | None = No
         return cells.to_numpy(np.float64)
     parser = units.number_parser(unit)
     return parse_cells(_as_displayed(cells, unit), parser, number_format, np.float64)
+
+
+def with_plain_lists(cells: pd.Series) -> pd.Series:
+    """Turn each cell that is stored as a collection into a list of texts, whose own text parses.
+
+    Args:
+        cells: A table's column. NumPy would round or abridge the text of an array in it.
+    """
+
+    def plain(cell: Any) -> object:
+        if not isinstance(cell, list | tuple | set | frozenset | np.ndarray):
+            return cell
+        try:
+            return [text_of_bytes(each) if isinstance(each, bytes) else str(each) for each in cell]
+        except Exception:  # An error would reveal that this record exists.
+            return None
+
+    if pd.api.types.is_string_dtype(cells.dtype) and not pd.api.types.is_object_dtype(cells.dtype):
+        return cells  # Its equal texts are parsed only once.
+    plains = np.fromiter(map(plain, stored_values(cells)), object, len(cells))
+    return pd.Series(plains, cells.index, object)
 
 
 def _as_displayed(cells: pd.Series, unit: str | None) -> pd.Series:

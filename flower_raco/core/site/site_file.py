@@ -104,7 +104,8 @@ class OwnColumn(Settings):
                 pairs = ((index_of(item, cell_format), item) for item in items if item)
                 return str([words[at] if at < len(words) else item for at, item in pairs] or "")
 
-            return pd.Series(parse_cells(cells, as_list, number_format), cells.index, object)
+            lists = parse_cells(encoding.with_plain_lists(cells), as_list, number_format)
+            return pd.Series(lists, cells.index, object)
         codes = encoding.codes(cells, self.spellings, number_format).tolist()
         pairs = zip(codes, stored_values(cells), strict=True)
         respelt = (words[code] if code < len(words) else cell for code, cell in pairs)

@@ -332,6 +332,15 @@ class CategoryColumn(Column):
     expected: ClassVar[str] = "a declared category"
     parsed_type: ClassVar[type] = np.int64
 
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_keys_of_other_kinds(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and "special" in given:
+            raise ValueError("`special` needs min and max; give the code a category or a band")
+        if isinstance(given, Mapping) and "separator" in given:
+            raise ValueError("a column of lists has `any_of` in place of `categories`")
+        return given
+
     @model_validator(mode="after")
     def _copy_bands_to_categories(self) -> Self:
         has_other_keys = self.categories not in ((), self.bands) or (self.min, self.max) != (
@@ -396,10 +405,8 @@ class ListColumn(Column):
         if self.at_most > len(self.any_of):
             raise ValueError(f"at_most cannot be more than the {len(self.any_of)} values in any_of")
         for value, _ in parsing.Matcher(self.any_of).listed:
-            if self.separator in str(value):
-                raise ValueError(
-                    f"no cell could list {value!r}, since that has the separator in it"
-                )
+            if parsing.list_items(str(value), self.separator) != [str(value).strip()]:
+                raise ValueError(f"{value!r} has the separator in it, or is itself a list")
         return self
 
     @classmethod

@@ -98,9 +98,13 @@ _DIGITS = re.compile(r"(\d+)(?:[.,]0+)?")
 """Matches a date such as 20220521, which a column with blanks often stores as 20220521.0."""
 _TRIED_CODES = 1_000
 """How many of a range's codes are tried in the search for an example."""
-_BRACKETED = re.compile(r"""[\[{]((?:'[^']*'|"[^"]*"|[^][{}'"])*+)[]}]""")
-"""Matches a list as a programming language writes it."""
-_BRACKETED_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,'"][^,'"]*)""")
+_QUOTED = r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+""" + '"'
+_BRACKETED = re.compile(rf"""(?:[\[{{]|(\()(?=['"]))((?:{_QUOTED}|[^][{{}}'"])*)(?(1)\)|[]}}])""")
+"""Matches a list, a set or a tuple as a programming language writes it."""
+_BRACKETED_ITEM = re.compile(rf"""({_QUOTED})|([^\s,'"][^,'"]*)""")
+_SPACED_NUMBERS = re.compile(r"\[[-.\d\s]*]")
+"""Matches a list of numbers as NumPy writes it, such as [1 2]."""
+_ESCAPED = re.compile(r"""\\(?:([\\/'"])|x([0-9a-f]{2})|u([0-9a-fA-F]{4}))""")
 
 
 def normalised_text(text: str) -> str:
@@ -193,10 +197,15 @@ def list_items(text: str, separator: str) -> list[str]:
             is understood whatever the separator.
         separator: The text between two values.
     """
-    if bracketed := _BRACKETED.fullmatch(text.strip()):
-        items = ["".join(groups) for groups in _BRACKETED_ITEM.findall(bracketed[1])]
-        return [each.strip() for item in items for each in item.split(separator)]
-    return [item.strip() for item in text.split(separator)]
+    if _SPACED_NUMBERS.fullmatch(text):
+        return text[1:-1].split()
+    if not (bracketed := _BRACKETED.fullmatch(text.strip())):
+        return [item.strip() for item in text.split(separator)]
+    items = []
+    for quoted, bare in _BRACKETED_ITEM.findall(bracketed[2]):
+        unquoted = _ESCAPED.sub(lambda it: it[1] or chr(int(it[2] or it[3], 16)), quoted[1:-1])
+        items += [unquoted] if quoted else bare.split(separator)
+    return [item.strip() for item in items]
 
 
 def person(text: str, number_format: NumberFormat) -> str | None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable
 from functools import partial
 
@@ -25,7 +26,7 @@ _ABBREVIATIONS = {
     "hours": "h hr hrs",
     "days": "d",
     "weeks": "w wk wks",
-    "months": "mo mos",
+    "months": "mo mos mon mons mth mths",
     "years": "y yr yrs",
 }
 TIME_UNITS = {
@@ -36,7 +37,7 @@ TIME_UNITS = {
 """The unit of time that each word or abbreviation stands for."""
 CLOCK = re.compile(r"([-+]?)(\d+):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?$")
 """Matches the sign, hours, minutes and any seconds at the end of a duration."""
-_PART = re.compile(r"([-+]?\d+(?:[.,]\d+)*) ?([a-z]+),? ?")
+_PART = re.compile(r"([-+]?[.,]?\d+(?:[.,]\d+)*) ?([a-z]+)\.?,? ?(?:and )?")
 _MAX_LENGTH = 100
 """A longer cell is not a duration. This keeps parsing fast."""
 
@@ -64,34 +65,43 @@ def without_symbol(text: str, symbol: str) -> str:
         text: The cell's text.
         symbol: A unit that is not one of time. Its letter case matters, as mg is not Mg.
     """
-    before, _, after = (part.strip() for part in text.partition(symbol))
+    text, symbol = (unicodedata.normalize("NFKC", each) for each in (text, symbol))
+    before, found, after = (part.strip() for part in text.partition(symbol))
+    if found and before + after == "-" and unicodedata.category(found[-1]) == "Sc":
+        return "0"  # A spreadsheet's accounting format shows no money as "$ -".
     return text if before[-1:].isdigit() and after.strip(")-") else before + after
 
 
 def _with_symbol(symbol: str, text: str, number_format: NumberFormat) -> float:
     """Return the number in a cell that may also hold `symbol`, or NaN if there is none."""
-    return parsing.number(without_symbol(text, symbol), number_format)
+    plain = parsing.number(text, number_format)  # Or the unit "1" would turn 15 into 5.
+    return parsing.number(without_symbol(text, symbol), number_format) if plain != plain else plain
 
 
 def _duration(unit: str, text: str, number_format: NumberFormat) -> float:
     """Return a duration in `unit`, from text such as 1:30, 1h 30m, PT1H30M or 3 days 04:05:06."""
     plain = parsing.number(text, number_format)
-    if not math.isnan(plain) or not text.strip() or len(text) > _MAX_LENGTH:
+    if not math.isnan(plain) or len(text) > _MAX_LENGTH:
         return plain
-    text, terms = parsing.normalised_text(text), []
+    text, unit = parsing.normalised_text(text), TIME_UNITS[unit.casefold()]
+    # The sign of -1h 30m covers both parts. That of pandas's P-1DT23H covers only the days.
+    sign_covers_all = text.startswith("-")
     if text.startswith(("p", "-p")):  # In ISO 8601, M means months before the T, and minutes after.
         days, _, time = text.replace("p", "", 1).partition("t")
-        text = days.replace("m", "mo") + time
+        text = days.replace("m", "mo") + time.replace("m", "min")
+    clock_seconds = []
     if clock := CLOCK.search(text):
-        sign, hours, minutes, seconds = clock.groups("0")
-        size = 3_600 * int(hours) + 60 * int(minutes) + float(seconds.replace(",", "."))
-        text, terms = text[: clock.start()], [-size if sign == "-" else size]
-    parts = _PART.findall(text)
-    words = {TIME_UNITS.get(word) for _, word in parts}
-    is_unclear = "years" in words and "months" not in words and any(w == "m" for _, w in parts)
-    if _PART.sub("", text) or None in words or is_unclear or not (parts or terms):
+        sign, first, second, third = clock.groups("0")
+        size = 3_600 * int(first) + 60 * int(second) + float(third.replace(",", "."))
+        size /= 60 if unit == "seconds" and clock[4] is None else 1  # There 3:45 is M:SS, not H:MM.
+        text, clock_seconds = text[: clock.start()], [-size if sign == "-" else size]
+    parts, meanings = _PART.findall(text), TIME_UNITS
+    found = {meanings.get(word) for _, word in parts}
+    if _PART.sub("", text) or None in found or not (parts or clock_seconds):
         return math.nan
-    sizes = [parsing.number(size, number_format) * SECONDS_IN[TIME_UNITS[w]] for size, w in parts]
-    # The sign of -1h 30m covers both parts. Python's -1 day, 23:00:00 is an hour before zero.
-    total = -sum(map(abs, sizes)) if text.startswith("-") else sum(sizes)
-    return (total + sum(terms)) / SECONDS_IN[TIME_UNITS[unit.casefold()]]
+    if {"months", "years"} & {unit, *found} and not {"months", "hours"} & found:
+        meanings = meanings | {"m": "months"}  # As in the age 1y 6m.
+    sizes = [parsing.number(size, number_format) * SECONDS_IN[meanings[w]] for size, w in parts]
+    # No such sign covers a clock: Python's -1 day, 23:00:00 is an hour before zero.
+    total = (-sum(map(abs, sizes)) if sign_covers_all else sum(sizes)) + sum(clock_seconds)
+    return float(f"{total / SECONDS_IN[unit]:.15g}")  # Or 0.7 days might not come back as 0.7.

@@ -29,6 +29,8 @@ def _text_or_number(value: Any) -> Any:
         return str(value)
     if isinstance(value, str) and not value.strip():
         raise ValueError("cannot be empty; empty cells get a feature of their own")
+    if isinstance(value, Mapping):
+        raise ValueError("a range needs a name, as in { heart = [{ min = 390, max = 459 }] }")
     if not isinstance(value, str | int | float) or value in (math.inf, -math.inf) or value != value:
         raise ValueError("must be text or a finite number")
     return value
