@@ -36,6 +36,21 @@ def escaped(data: Any) -> Any:
     return _with_entries_changed(data, lambda v: {"exactly": v} if ends_in_star(v) else v)
 
 
+def abbreviated(data: Any) -> Any:
+    """Return a job's `[data]` with each prefix in its shorthand again, for a person to read.
+
+    Args:
+        data: The section as a job serialises it.
+    """
+
+    def abbreviate(entry: Any) -> Any:
+        code = entry.get("min") if isinstance(entry, Mapping) else None
+        is_prefix = isinstance(code, str) and entry["max"] == code == code.lstrip()
+        return f"{code}{REST}" if is_prefix else entry
+
+    return _with_entries_changed(data, abbreviate)
+
+
 def ends_in_star(value: object) -> bool:
     """Return whether a value is a text such as "250*". The wildcard "*" alone is not.
 

@@ -25,7 +25,7 @@ from flower_raco.core.site.site_file import OwnColumn, SiteFile
 from flower_raco.core.site.snapshots import LoadTable, call_loader
 from flower_raco.core.spec.parsing import Matcher
 from flower_raco.core.spec.schema import Schema
-from flower_raco.core.spec.values import Bands, Value
+from flower_raco.core.spec.values import Bands, MergedCategories, Value
 from flower_raco.inspection.layout import column_titles
 from flower_raco.inspection.reading import as_owners_table, read_owners_columns, read_whole
 from flower_raco.inspection.sources import DescribedTable, is_site_file
@@ -107,7 +107,9 @@ def _in_own_words(site: SiteFile, schema: Schema) -> Schema:
         spellings = site.columns.get(name, OwnColumn()).spellings
         if not (values and spellings) or isinstance(values, Bands):
             return values
-        return tuple(value for each in (values, spellings) for value, _ in Matcher(each).listed)
+        matchers = map(Matcher, (values, spellings))
+        entries = dict.fromkeys(entry for m in matchers for entry, _ in (*m.listed, *m.ranges))
+        return MergedCategories({str(index): [entry] for index, entry in enumerate(entries)})
 
     columns = {}
     for name, source in schema.sources.items():

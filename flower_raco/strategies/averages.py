@@ -11,6 +11,9 @@ from flower_raco.core.base.arrays import Floats, Ints, Mask
 from flower_raco.core.spec.columns import ListColumn
 from flower_raco.core.spec.schema import Schema
 
+_MIN_SHARE_OF_AMOUNTS = 0.01
+"""A floor on the noisy share of a column's cells that are amounts, since that is a divisor."""
+
 
 def one_hot_features(schema: Schema) -> Mask:
     """Return which features stand for a category, a listed or special value, or a blank.
@@ -76,7 +79,9 @@ def with_unused_at_average(
         if schema.columns[name].categories:
             typical[span] = _shares(sums[span] * ~is_unused[span])
         elif name in indicators:
-            typical[span.start] = np.clip(sums[span.start] / sums[-1], -1, 1)
+            without_amount = (sums * ~is_unused)[indicators[name]].sum()
+            amounts = max(sums[-1] - without_amount, _MIN_SHARE_OF_AMOUNTS * sums[-1])
+            typical[span.start] = np.clip(sums[span.start] / amounts, -1, 1)
             hats = schema.hats_in(span)
             typical[hats] = _shares(sums[hats])
     unused, averaged = np.flatnonzero(is_unused & one_hot_features(schema)), parameters.copy()

@@ -166,6 +166,17 @@ def test_a_sites_spellings_choose_between_a_stata_files_codes_and_labels():
     assert_same_model(fit(JOB, NORTH, seed=0), fit(JOB, "north.csv", seed=0))
 
 
+def test_ranges_of_codes_choose_a_stata_files_codes_beside_a_sites_spellings():
+    rows = clean(0)
+    rows["region"] = rows["region"].map({"north": 1, "south": 2, "west": 3})
+    rows.to_csv("north.csv", index=False)
+    rows.to_stata("north/data.dta", value_labels={"region": {1: "n", 2: "s", 3: "w"}})
+    site("north", "data.dta", "[columns]\nregion = { spellings = { NA = [9] } }")
+    region = {"categories": {"cold": {"min": 0, "max": 1}, "warm": {"min": 2, "max": 5}}}
+    asked = job(data={"columns": {"region": region}}, strategy={"steps": 2})
+    assert_same_model(fit(asked, NORTH, seed=0), fit(asked, "north.csv", seed=0))
+
+
 def test_each_site_runs_its_own_loader_though_they_have_one_name():
     pd.concat([clean(0), clean(1)], keys=["north", "south"]).to_pickle("all.pkl")
     for name in ("north", "south"):

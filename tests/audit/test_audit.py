@@ -23,6 +23,7 @@ from flower_raco.core.privacy.plan import Plan
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.records.records import Records
 from flower_raco.core.site.summation import Summation
+from flower_raco.core.spec.columns import ListColumn
 from flower_raco.core.statistics.counts import Scores
 from flower_raco.core.statistics.registry import STATISTICS
 from flower_raco.queries.asking import QueryCoordinator
@@ -83,6 +84,18 @@ def test_an_honest_query_passes_and_most_of_its_epsilon_is_found(query, person):
     columns = COLUMNS | {"area": gathered, "band": {"from": "age", "bands": [40]}}
     asking = QueryCoordinator(query, job(PARITY, data={"columns": columns, "person": person}))
     assert 0.7 <= audit(asking.job, 3, stages=asking.stages).audited_epsilon <= 1
+
+
+def test_a_list_that_ignores_its_cap_is_caught(monkeypatch):
+    columns = {"x": {"any_of": list("abcdefghijklmnop"), "separator": ";", "at_most": 3}}
+    asking = QueryCoordinator("describe", job(data={"columns": columns}))
+    assert 0.7 <= audit(asking.job, 1, stages=asking.stages).audited_epsilon <= 1
+
+    def uncapped(encode, column, *given):
+        encode(column.model_copy(update={"at_most": 16}), *given)
+
+    wrap(monkeypatch, ListColumn, "encode", uncapped)
+    assert audit(asking.job, 1, stages=asking.stages).is_exceeded
 
 
 @pytest.mark.parametrize("statistic", ["counts", "bins", "singles", "pairs"])

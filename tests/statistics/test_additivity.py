@@ -20,6 +20,7 @@ import torch
 from pyarrow import parquet
 from torch import nn
 
+from flower_raco.audit.canary import canaries
 from flower_raco.audit.threshold import on_thresholds
 from flower_raco.core.base import exact
 from flower_raco.core.models.choice import ModelChoice
@@ -33,8 +34,9 @@ from flower_raco.core.site.snapshots import Snapshots
 from flower_raco.core.site.summation import Summation
 from flower_raco.core.spec.schema import Schema
 from flower_raco.core.statistics.broadcast import Broadcast
-from flower_raco.core.statistics.columns import EDGES, ColumnStatistic
+from flower_raco.core.statistics.columns import EDGES, ColumnStatistic, numeric_indices
 from flower_raco.core.statistics.registry import STATISTICS
+from flower_raco.wildcards import expanded
 
 from networks import NETWORKS, Made, branching, partly_without_gradient
 
@@ -47,11 +49,38 @@ RECODED = TABLE | {
     "band": {"from": "x1", "bands": [-0.7, 0.5]},
     "gathered": {"from": "group", "categories": {"one": [1, "a"], "rest": "*"}},
 }
+CODES = {"a": ["a*"], "b": ["b"], "digit": [{"min": 0, "max": 9}], "late": {"min": "t", "max": "z"}}
+KINDS = {
+    "group": GROUP,
+    "x0": {"min": -2, "max": 2, "special": [0.3, 1, 1e300], "unit": "%"},
+    "x1": {"min": -2, "max": 2, "special": [0, 2], "unit": "hours"},
+    "x2": {"any_of": CODES, "separator": ";", "at_most": 2},
+    "x3": {"min": "2019-01-01", "max": "2021-01-01", "special": ["2020-01-01"]},
+    "x4": {"min": -2, "max": 2},
+    "x5": {"min": -2, "max": 2},
+    "codes": {"from": "group", "categories": CODES},
+}
+KINDS = expanded({"columns": KINDS})["columns"]
+"""Special values, units, a list, dates and ranges of codes."""
+WITH_KINDS = {"columns": KINDS, "date_format": "%Y%m%d"}
 ARRAYS = {"columns": {"group": GROUP}, "input": {"shape": [6]}}
 COMMON = [0, "common", 1, 0.3, -0.7, 0.11, 0.9, -0.13, 0.57]
 """Many rows are this one, and the broadcasts put it on a threshold."""
 ODD = [None, True, 1, 1.0, "", "a\0b", '"', '"a', 'a"b"', "1,5", float("nan"), 1e300, "1e999"]
 ODD += [datetime(2020, 1, 1), -0.0, "TRUE", "a", "a\n0,new,a,1,1,1,1,1,1\nb"]
+ODD_OF_KINDS = [
+    "a;b;1;x",
+    "a;a;a1",
+    ";",
+    "['b', 'a', 7]",
+    "0.3%",
+    "-1:30",
+    "0h",
+    20200101,
+    20201231.0,
+]
+FULLEST = [0, "new", "a", "9%", "9 days", "a;b;1;x;a", "2021-01-01", 2, -2]
+"""Under `KINDS` its features have the largest norm, and its list is past the cap."""
 
 
 def dense():
@@ -107,6 +136,9 @@ MODELS = {
         None,
         None,
     ),
+    "kinds": ({"classes": [0, 1], **WITH_KINDS, "with_indicators": True}, None, None),
+    "kinds, additive": ({"range": [0, 9], **WITH_KINDS, "additive": True}, None, None),
+    "query of kinds": ({"classes": [0, 1], **WITH_KINDS, "for_query": True}, None, None),
     "layered": ({"classes": [0, 1, 2], "columns": TABLE, "person": "id"}, dense, "Layered"),
     "layered, by position": ({"classes": [0, 1, 2], **ARRAYS}, sequence, "Layered"),
     "layered, copied": ({"classes": [0, 1, 2], "columns": TABLE}, reused, "Layered"),
@@ -245,8 +277,10 @@ def broadcasts(name, statistic):
     edges = on_thresholds(lambda q: sums(common, model, plan, q) * exact.UNIT, plan, model)
     soft = [plain.replace(temperature=0.01)] if STATISTICS[statistic].needs_softmax_slope else []
     if statistic == "bins":  # Edges in no order, some of them just at the common row's features.
-        at_common = exact.rounded(common.inputs.numbers[0, :-1, None], exact.FEATURE_BITS)
-        edges = [plain.replace(edges=at_common + rng.integers(-1, 2, (6, EDGES)) * 0.3)]
+        spans, names = plan.data.feature_slices, np.array(list(plan.data.columns))
+        starts = [spans[name].start for name in names[numeric_indices(plan.data)]]
+        at_common = exact.rounded(common.inputs.dense()[0, starts, None], exact.FEATURE_BITS)
+        edges = [plain.replace(edges=at_common + rng.integers(-1, 2, (len(starts), EDGES)) * 0.3)]
     ends = {"largest_error": 3.0, "largest_gain": 0.5, "largest_loss": 2.0}
     fitting = [
         plain.replace(radius=radius, feature_share=0.75, centre=0.3, **ends)
@@ -256,12 +290,12 @@ def broadcasts(name, statistic):
     return [plain, huge, *edges, *soft, *fitting]
 
 
-def rows_of(rng, count, person):
+def rows_of(rng, count, person, odd):
     rows = []
     for _ in range(count):
         row = [int(rng.integers(2)), person(), "a", *rng.normal(size=6).round(2).tolist()]
         for at in rng.integers(2, 9, rng.integers(3)):
-            row[at] = ODD[rng.integers(len(ODD))]
+            row[at] = odd[rng.integers(len(odd))]
         rows.append(list(COMMON) if rng.random() < 0.5 else row)
         rows[-1][1] = row[1]
     return rows
@@ -271,7 +305,13 @@ def read_at_a_site(folder, file, rows, plan):
     folder.mkdir()
     source = FORMATS[file][0](folder / file, rows)
     settings = {"name": "a", "data": file, "budget": {"epsilon": 1.0, "delta": 1e-5}}
-    if plan.data.for_query:
+    if plan.data.date_format:
+        own = {"x2": {"separator": ";", "spellings": {"b": ["TRUE", 0.11]}}}
+        settings |= {
+            "date_format": plan.data.date_format,
+            "columns": own if file == "frame" else {},
+        }
+    elif plan.data.for_query:
         settings["columns"] = {"x2": {"spellings": {"0.5": ["a", 1], "NA": [0.11]}}}
     site = SiteFile(**settings).beside(folder / "site.toml")
     store = Snapshots(site, None if source is None else lambda _: source)
@@ -284,6 +324,7 @@ CASES += [("query", file) for file in ("data.csv", "data.xlsx", "data.parquet", 
 ONE_FORMAT = {"additive": "data.csv", "layered, copied": "data.csv", "query of people": "data.csv"}
 ONE_FORMAT |= dict.fromkeys(["layered, tokens", "layered, recurrent"], "data.parquet")
 CASES = [(name, file) for name, file in CASES if ONE_FORMAT.get(name, file) == file]
+CASES += [("kinds", "data.xlsx"), ("kinds, additive", "data.csv"), ("query of kinds", "frame")]
 
 
 @pytest.mark.parametrize(("name", "file"), CASES)
@@ -292,10 +333,13 @@ CASES = [(name, file) for name, file in CASES if ONE_FORMAT.get(name, file) == f
 def test_one_person_more_adds_their_own_sums_and_nothing_else(tmp_path, name, file):
     (model, plans), rng = model_and_plans(name), np.random.default_rng(CASES.index((name, file)))
     some_plan, reached = next(iter(plans.values())), set()
+    has_kinds = MODELS[name][0]["columns"] is KINDS
+    odd = ODD + 3 * ODD_OF_KINDS if has_kinds else ODD
     for trial, count in enumerate([1, 7, 16, 33][:: 2 if some_plan.network else 1]):
-        others = rows_of(rng, count, lambda: f"p{rng.integers(12)}")
-        added = rows_of(rng, 3 if some_plan.data.person else 1, lambda: "new")
+        others = rows_of(rng, count, lambda: f"p{rng.integers(12)}", odd)
+        added = rows_of(rng, 3 if some_plan.data.person else 1, lambda: "new", odd)
         added = added if trial else [[0, "new", True, *COMMON[3:]]]
+        added = [FULLEST] if has_kinds and trial == 1 else added
         at = rng.integers(count + 1) if trial else 0
         before, after, alone = (
             read_at_a_site(tmp_path / f"{trial}-{n}", file, rows, some_plan)
@@ -325,6 +369,19 @@ def assert_within_sensitivity(own, plan):
     assert np.abs(own).max() <= 1
     if statistic.has_l1_sensitivity:
         assert np.abs(own).sum() <= statistic.l1_sensitivity(plan.dimensions)
+
+
+@pytest.mark.parametrize("name", ["kinds", "kinds, additive", "query of kinds"])
+def test_a_list_past_its_cap_reaches_the_bounds_and_no_further(name):
+    model, plans = model_and_plans(name)
+    schema = next(iter(plans.values())).data
+    for records in (encode(as_frame(None, [FULLEST]), schema), canaries(schema, 1)):
+        assert records.inputs.lengths()[0] == pytest.approx(schema.radius)
+        for plan in plans.values() if schema.for_query else ():
+            own = sums(records, model, plan, Broadcast(model.initial())) * exact.UNIT
+            (statistic,) = plan.release_in(1).statistics
+            bound = statistic.sensitivity(plan.dimensions)
+            assert np.linalg.norm(own) == pytest.approx(bound, rel=1e-4)
 
 
 def test_no_statistic_is_left_out_and_the_thresholds_are_found():

@@ -224,7 +224,7 @@ class NumberColumn(Column):
 
     @property
     def extreme(self) -> object:
-        return self.max
+        return self.min if self.max in self.special else self.max
 
     def parser(self, schema: CellFormat) -> Parser:
         return units.number_parser(self.unit)

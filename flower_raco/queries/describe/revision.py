@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from flower_raco import wildcards
 from flower_raco.constraints.algebra import Inequalities
 from flower_raco.core.base.errors import listing
 from flower_raco.core.base.settings import Settings
@@ -140,7 +141,7 @@ class Revision:
 
 def _without_defaults(job: Job) -> dict[str, Any]:
     """Return a job as a dict of TOML sections, without the keys that have default values."""
-    data = job.model_dump(include={"data"}, exclude_defaults=True)["data"]
+    data = wildcards.abbreviated(job.model_dump(include={"data"}, exclude_defaults=True)["data"])
     data = {key: value for key, value in data.items() if key not in SET_BY_THE_MODEL}
     data["columns"] = {name: _in_order(entry) for name, entry in data["columns"].items()}
     strategy = {key: value for key, value in job.strategy.given.items() if value is not None}

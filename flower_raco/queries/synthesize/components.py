@@ -120,12 +120,13 @@ def _covariance(
             features[f"{name} {title}"] = indices[at], 1 / column.radius, count, count
     chosen, weights, sums, squares = map(np.array, zip(*features.values(), strict=True))
     for name, column in schema.columns.items():
-        if isinstance(column, ListColumn):  # No moment pairs a list's values: assume independence.
-            own, listed = (
-                slice(spans[name].start, spans[name].stop - 1),
-                pooled.singles_by_column[name][0, :-1],
-            )
-            products[own, own] = np.triu(np.outer(listed, listed), 1) / people
+        if isinstance(column, ListColumn):
+            own = slice(spans[name].start, spans[name].stop - 1)
+            listed = pooled.singles_by_column[name][0, :-1].clip(min=0)
+            # No moment pairs a list's values. Assume independence, as far as the cap allows.
+            together = np.triu(np.outer(listed, listed), 1) / people
+            most = (column.at_most - 1) / 2 * listed.sum() / column.radius
+            products[own, own] = together * (most / together.sum() if together.sum() > most else 1)
     moments = (products + products.T)[np.ix_(chosen, chosen)] / np.outer(weights, weights)
     covariance = (moments + np.diag(squares)) / people - np.outer(sums, sums) / people**2
     return pd.DataFrame(covariance, list(features), list(features))

@@ -64,7 +64,7 @@ class _Support:
     """The finite set of values (points) that a synthetic column can take. The last is "empty".
 
     A number's special values come just before that. A list can take several points at once, each
-    independently of the others, and is empty if it takes none.
+    independently of the others, and keeps the first `at_most`. It is empty if it takes none.
 
     Args:
         column: The column as the sites encoded it.
@@ -118,6 +118,19 @@ class _Support:
         listed = (logits + tilts)[..., :-1].sigmoid()
         return torch.cat([listed, (1 - listed).prod(2, keepdim=True)], 2)
 
+    def kept(self, probabilities: Tensor) -> Tensor:
+        """Return the probability that each point is drawn, and is not cut off by a list's cap."""
+        column = self.column
+        if not isinstance(column, ListColumn) or column.at_most == len(column.any_of):
+            return probabilities
+        # The probability of each number of earlier values, among the numbers that leave room.
+        earlier = torch.eye(1, column.at_most).expand(*probabilities.shape[:2], -1)
+        has_room = []
+        for listed in probabilities[..., :-1, None].unbind(2):
+            has_room.append(earlier.sum(2))
+            earlier = torch.lerp(earlier, torch.nn.functional.pad(earlier, (1, -1)), listed)
+        return probabilities * torch.stack([*has_room, has_room[0]], 2)
+
     def points(
         self, probabilities: Floats, components: Ints, random: np.random.Generator
     ) -> NDArray[Any]:
@@ -129,7 +142,8 @@ class _Support:
             draws = (
                 random.random(len(components)) < each[components] for each in probabilities.T[:-1]
             )
-            return np.column_stack(list(draws))
+            listed = np.column_stack(list(draws))
+            return listed & (listed.cumsum(1, np.int16) <= self.column.at_most)
         # Adding i to the CDF of component i lets one search serve all components.
         count, points = probabilities.shape
         below = (
@@ -256,7 +270,8 @@ class Mixture:
 
     def _errors(self) -> Tensor:
         """Return the squared error of each moment, divided by the variance of its noise."""
-        people, probabilities = self._people()[:, :, None], self._probabilities()
+        people = self._people()[:, :, None]
+        probabilities = list(map(_Support.kept, self._supports, self._probabilities()))
         by_label = [(people * each).sum(1) for each in probabilities]
         singles = torch.cat(list(map(torch.matmul, by_label, self._single_terms)), 1)
         columns = zip(self._supports, probabilities, self._pair_terms, strict=True)

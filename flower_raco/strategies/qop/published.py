@@ -16,6 +16,7 @@ from flower_raco.core.base.errors import UserError
 from flower_raco.core.privacy.mechanisms import GAUSSIAN_RESOLUTION, gram, granularity_within
 from flower_raco.core.privacy.randomness import Randomness
 from flower_raco.core.records.records import Records
+from flower_raco.core.spec.columns import ListColumn
 from flower_raco.core.spec.schema import Schema
 from flower_raco.strategies.qop.published_noise import (
     Assumptions,
@@ -65,7 +66,8 @@ class ConditionalPlan:
         schema = self.schema
         largest = max(map(abs, schema.range)) if schema.range else _LOGIT_BOX
         box = self.settings.box or largest
-        effects = len(schema.features) + len(schema.curves)  # Each adds at most `box` to a score.
+        counts = (c.at_most if isinstance(c, ListColumn) else 1 for c in schema.features.values())
+        effects = sum(counts) + len(schema.curves)  # Each adds at most `box` to a score.
         return self.settings.region(schema.width, box, largest + box * effects)
 
     @cached_property
