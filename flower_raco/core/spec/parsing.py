@@ -201,7 +201,7 @@ def list_items(text: str, separator: str) -> list[str]:
         return text[1:-1].split()
     if not (bracketed := _BRACKETED.fullmatch(text.strip())):
         return [item.strip() for item in text.split(separator)]
-    items = []
+    items: list[str] = []
     for quoted, bare in _BRACKETED_ITEM.findall(bracketed[2]):
         unquoted = _ESCAPED.sub(lambda it: it[1] or chr(int(it[2] or it[3], 16)), quoted[1:-1])
         items += [unquoted] if quoted else bare.split(separator)

@@ -143,7 +143,7 @@ class _Support:
                 random.random(len(components)) < each[components] for each in probabilities.T[:-1]
             )
             listed = np.column_stack(list(draws))
-            return listed & (listed.cumsum(1, np.int16) <= self.column.at_most)
+            return np.asarray(listed & (listed.cumsum(1, np.int16) <= self.column.at_most))
         # Adding i to the CDF of component i lets one search serve all components.
         count, points = probabilities.shape
         below = (
