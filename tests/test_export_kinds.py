@@ -3,16 +3,16 @@
 import re
 from datetime import date
 
-import kinds
 import numpy as np
 import onnx
 import pandas as pd
 import pytest
-from test_export import assert_agrees, served
 
 from flower_raco import Run, UserError, fit
 
+import kinds
 from helpers import CLASSES, job, table
+from test_export import assert_agrees, served
 
 pytestmark = pytest.mark.filterwarnings("ignore::flower_raco.DataWarning")
 

@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from kinds import CHAPTERS, CODES, COLUMNS, DRUGS, SPECIAL, kinds_job, kinds_table
 from scipy.special import expit
 
 from flower_raco import Job, Run, UserError, adapt, fit
@@ -19,6 +18,7 @@ from flower_raco.run.warm_start import WarmStart
 from flower_raco.strategies.qop.published import ConditionalPlan
 
 from helpers import DeployedGrid, Serving, edit, job, make_sites, stop_after
+from kinds import CHAPTERS, CODES, COLUMNS, DRUGS, SPECIAL, kinds_job, kinds_table
 
 pytestmark = pytest.mark.filterwarnings("error::flower_raco.DataWarning")
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from kinds import CODES, COLUMNS, kinds_job, kinds_table
 
 from flower_raco import Job, UserError, describe, synthesize
 from flower_raco.core.records.encoding import encode
@@ -11,6 +10,7 @@ from flower_raco.queries.synthesize import mixture
 from flower_raco.run.scoring import read_labelled
 
 from helpers import job
+from kinds import CODES, COLUMNS, kinds_job, kinds_table
 
 pytestmark = pytest.mark.filterwarnings("error::flower_raco.DataWarning")
 ROWS = kinds_table(4000)

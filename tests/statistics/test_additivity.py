@@ -79,8 +79,11 @@ ODD_OF_KINDS = [
     20200101,
     20201231.0,
 ]
-FULLEST = [0, "new", "a", "9%", "9 days", "a;b;1;x;a", "2021-01-01", 2, -2]
-"""Under `KINDS` its features have the largest norm, and its list is past the cap."""
+FULLEST = [
+    [0, "new", "a", "9%", "9 days", "a;b;1;x;a", "2021-01-01", 2, -2],
+    [0, "new", "a", "0.3%", "0:00", "x;1;b;a", "2020-01-01", 2, -2],
+]
+"""Rows of `KINDS` with a list past its cap, and with extreme amounts or else special values."""
 
 
 def dense():
@@ -339,7 +342,7 @@ def test_one_person_more_adds_their_own_sums_and_nothing_else(tmp_path, name, fi
         others = rows_of(rng, count, lambda: f"p{rng.integers(12)}", odd)
         added = rows_of(rng, 3 if some_plan.data.person else 1, lambda: "new", odd)
         added = added if trial else [[0, "new", True, *COMMON[3:]]]
-        added = [FULLEST] if has_kinds and trial == 1 else added
+        added = [FULLEST[trial - 1]] if has_kinds and trial in (1, 2) else added
         at = rng.integers(count + 1) if trial else 0
         before, after, alone = (
             read_at_a_site(tmp_path / f"{trial}-{n}", file, rows, some_plan)
@@ -375,7 +378,7 @@ def assert_within_sensitivity(own, plan):
 def test_a_list_past_its_cap_reaches_the_bounds_and_no_further(name):
     model, plans = model_and_plans(name)
     schema = next(iter(plans.values())).data
-    for records in (encode(as_frame(None, [FULLEST]), schema), canaries(schema, 1)):
+    for records in (encode(as_frame(None, FULLEST[:1]), schema), canaries(schema, 1)):
         assert records.inputs.lengths()[0] == pytest.approx(schema.radius)
         for plan in plans.values() if schema.for_query else ():
             own = sums(records, model, plan, Broadcast(model.initial())) * exact.UNIT
