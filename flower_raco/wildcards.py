@@ -15,6 +15,9 @@ def expanded(data: Any) -> Any:
 
     Args:
         data: The section as a job gives it. Anything but a mapping is returned unchanged.
+
+    Raises:
+        ValueError: If the wildcard "*" itself is marked as literal.
     """
 
     def expand(entry: Any) -> Any:

@@ -117,7 +117,7 @@ def test_gathered_codes_are_the_groups_of_a_constraint():
     gap = np.ptp(positive.groupby(groups).mean())
     assert gap < 0.17
     assert run.evaluate(ROWS)["constraints"][0]["estimate"] == pytest.approx(gap)
-    with pytest.raises(UserError, match="'drugs' has no categories"):
+    with pytest.raises(UserError, match="'drugs' is a list"):
         kinds_job(PARITY | {"by": "drugs"})
 
 

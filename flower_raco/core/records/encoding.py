@@ -249,7 +249,7 @@ def numbers(cells: pd.Series, number_format: NumberFormat, unit: str | None = No
 
 
 def with_plain_lists(cells: pd.Series) -> pd.Series:
-    """Turn each cell that is stored as a collection into a list of texts, whose own text parses.
+    """Return a column in which each cell that is stored as a collection is a list of texts.
 
     Args:
         cells: A table's column. NumPy would round or abridge the text of an array in it.

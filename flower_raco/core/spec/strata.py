@@ -267,7 +267,6 @@ class Strata:
             hint = suggestion(name, [*self.schema.columns, SITE])
             raise ValueError(f"{name!r} is not in [data.columns]; {hint}")
         if not self.schema.columns[name].categories:
-            raise ValueError(
-                f"{name!r} has no categories, and groups need a column with categories"
-            )
+            kind = self.schema.columns[name].expected
+            raise ValueError(f"{name!r} is {kind}, and groups need a column with categories")
         return self.schema.columns[name].categories
