@@ -23,6 +23,7 @@ EXPERIMENTS = {
     "set_aside": "An MLP's verdicts on new records, with people set aside and without.",
     "models": "The linear and additive models, beside DP-EBM and models that are not private.",
     "rows": "The AUC against the number of rows, beside DP-SGD, DP-EBM and no privacy.",
+    "drafts": "The AUC of the job that `init` drafts from a raw table, with no editing.",
     "uneven": "Rare outcomes, uneven classes, a bound on few rows, and a telling blank.",
     "risks": "The risks, the AUC and the export, set against the test rows.",
     "calibration": "Probabilities, the AUC's interval and warnings, on small and rare tables.",

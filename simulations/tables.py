@@ -111,11 +111,15 @@ def acs_employment() -> Table:
 
 
 @cache
-def heart() -> Table:
+def raw_heart() -> pd.DataFrame:
     name = "heart_brfss2015/heart_disease_health_indicators_BRFSS2015"
     address = "alexteboul/heart-disease-health-indicators-dataset"
-    frame = pd.read_csv(at_hand(f"{name}.csv.gz") or fetch(f"{name}.zip", "kaggle", address))
-    return Table(_data_of(JOBS / "heart-false-negatives.toml"), *_split([frame]))
+    return pd.read_csv(at_hand(f"{name}.csv.gz") or fetch(f"{name}.zip", "kaggle", address))
+
+
+@cache
+def heart() -> Table:
+    return Table(_data_of(JOBS / "heart-false-negatives.toml"), *_split([raw_heart()]))
 
 
 @cache
@@ -135,10 +139,15 @@ def heart_hospitals() -> Table:
 
 
 @cache
-def credit_default() -> Table:
+def raw_credit_default() -> pd.DataFrame:
     name = "credit_default/default_of_credit_card_clients.csv"
     path = at_hand(f"{name}.gz") or fetch(name, "uci", "static/public/350/data.csv")
-    frame = pd.read_csv(path, header=0, names=_CREDIT_COLUMNS).drop(columns="ID")
+    return pd.read_csv(path, header=0, names=_CREDIT_COLUMNS)
+
+
+@cache
+def credit_default() -> Table:
+    frame = raw_credit_default().drop(columns="ID")
     numbers = set(_CREDIT_COLUMNS) - {"SEX", "EDUCATION", "MARRIAGE", "PAY_0", "PAY_2"}
     return _table([frame], _CREDIT_COLUMNS[-1], numbers)
 
@@ -155,13 +164,21 @@ def parkinsons() -> Table:
     return _table([frame], "total_UPDRS", numbers=set(frame.columns) - {"sex"})
 
 
+def _diabetes_file() -> Path:
+    name = "diabetes_130/diabetic_data.csv"
+    return at_hand(f"{name}.gz") or fetch(name, "uci", "static/public/296/data.csv")
+
+
+@cache
+def raw_diabetes() -> pd.DataFrame:
+    return pd.read_csv(_diabetes_file(), dtype=str, keep_default_na=False)
+
+
 @cache
 def diabetes() -> Table:
     """Readmission within 30 days. Every fourth patient is held out, with all of their visits."""
-    name = "diabetes_130/diabetic_data.csv"
-    path = at_hand(f"{name}.gz") or fetch(name, "uci", "static/public/296/data.csv")
     columns = [*_DIABETES_NUMBERS, *_DIABETES_CODES, "readmitted", "patient_nbr"]
-    frame = pd.read_csv(path, usecols=columns, na_values="?")
+    frame = pd.read_csv(_diabetes_file(), usecols=columns, na_values="?")
     frame["readmitted"] = frame["readmitted"] == "<30"
     frame["gender"] = frame["gender"].where(frame["gender"].isin(["Female", "Male"]))
     data = _table([frame.drop(columns="patient_nbr")], "readmitted", _DIABETES_NUMBERS).data

@@ -18,8 +18,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from flower_raco import RaCO, Run, fit
+from flower_raco import Job, Privacy, RaCO, Run, fit
 from flower_raco.constraints.registry import CONSTRAINTS
+from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.site.site_file import SiteFile
 from flower_raco.core.spec.schema import Schema
 
@@ -75,6 +76,21 @@ def test_the_examples_of_recoding_are_read():
         ["Female", 5],
         ["x", "NA"],
     ]
+
+
+def test_the_examples_of_codes_special_values_and_units_are_read():
+    codes, *others = map(tomllib.loads, blocks("docs/jobs.md", "toml")[2:])
+    columns = codes["data"]["columns"] | others[0] | others[1]
+    data = Job(
+        data={"label": "y", "classes": [0, 1], "columns": columns}, privacy=Privacy(1.0, 1e-5)
+    ).data
+    cells = {
+        "diagnosis": ["250.01", "272", "459.9", "785", "V57"],
+        "stay": ["1:30", "2 days 12:00:00", "PT6H", "1w", "3"],
+    }
+    parsed = ParsedTable(pd.DataFrame(cells), data)
+    assert parsed.column("diagnosis").tolist() == [0, 1, 2, 2, 3]
+    assert parsed.column("stay").tolist() == [0.0625, 2.5, 0.25, 7, 3]
 
 
 def test_every_link_leads_somewhere():

@@ -41,6 +41,11 @@ def test_the_defaults_hold_on_real_tables(tmp_path, task, accuracy):
     assert summary["accuracy"] > accuracy
 
 
+def test_an_unedited_draft_of_a_thousand_raw_rows_learns(tmp_path):
+    (summary,) = quick("drafts", "adult", "--out", tmp_path)
+    assert summary["auc"] > 0.85
+
+
 @pytest.mark.parametrize(
     ("name", "cases", "plot"),
     [
