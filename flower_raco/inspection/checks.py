@@ -157,10 +157,10 @@ def _check_classes(cells: pd.Series, parsed: ParsedTable) -> Iterator[Finding]:
     if unusable.any():
         misspelt = filled_among(cells, unusable)
         lacks_a_class = len(np.unique(labels[~unusable])) < len(schema.classes)
+        classes, found = listing(described_values(schema.classes)), example_texts(cells[unusable])
+        what = f"none of the classes {classes} but {found}" if misspelt.any() else "empty"
         yield Finding(
-            f"in {rows_in_words(unusable)}, {schema.label!r} is none of the classes "
-            f"{listing(described_values(schema.classes))} but {example_texts(cells[unusable])}; "
-            "such rows are left out",
+            f"in {rows_in_words(unusable)}, {schema.label!r} is {what}; such rows are left out",
             blocks=bool(unusable.all() or (lacks_a_class and _has_repeated_text(cells[misspelt]))),
         )
 

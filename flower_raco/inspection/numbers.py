@@ -5,17 +5,17 @@ These functions look at whole columns, so their results are only for the data's 
 
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import date
 from itertools import islice
+from statistics import mode
 from typing import get_args
 
 import numpy as np
 import pandas as pd
 
 from flower_raco.core.base.arrays import Floats, Mask
+from flower_raco.core.base.errors import listing
 from flower_raco.core.records import encoding
 from flower_raco.core.records.cells import parse_cells
 from flower_raco.core.records.encoding import ParsedTable
@@ -43,6 +43,7 @@ from flower_raco.inspection.findings import (
     rows_in_words,
     text_cells,
 )
+from flower_raco.inspection.special import REAL_DAYS, split_special
 
 NUMBER_FORMATS = [
     NumberFormat(d, t) for t in get_args(Thousands) for d in get_args(DecimalMark) if d != t
@@ -53,15 +54,15 @@ _DATE_FORMATS = (
     *(ISO, "%Y/%m/%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y"),
     *(f"%{a}{sep}%{b}{sep}%{year}" for a, b in ("dm", "md") for sep in "/.-" for year in "Yy"),
     *("%Y%m%d", "%d%b%Y", "%d%b%y", "%Y-%m", "%Y/%m", "%Y%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%Y"),
-    "%b-%y",
+    *("%b-%y", "%m.%Y", "%d%m%Y", "%m%d%Y"),
 )
 """The formats that `date_formats` tries."""
 _NO_DATE = re.compile(r"[0\W]+|[9\W]+0?")
 """Matches what databases write for a missing date, such as 0, 0000-00-00 or 99999999."""
-REAL_DAYS = range(date(1900, 1, 2).toordinal(), date(2099, 1, 1).toordinal())
-"""The days on which a record's event may lie. Others are placeholders, such as 9999-12-31."""
 _NUMBER_PARTS = re.compile(r"[\d\s.,'()+\N{MINUS SIGN}-]")
-_WITH_UNIT = re.compile(r".*[%$£€¥₹].*|[^a-z]*\d ?°?[a-zµ]{1,5}(/[a-z]{1,3})?", re.IGNORECASE)
+_WITH_UNIT = re.compile(
+    r".*([%$£€¥₹]|USD|EUR|GBP|CHF).*|[^a-z]*\d ?°?[a-zµ]{1,5}(/[a-z]{1,3})?", re.IGNORECASE
+)
 """Matches a percentage, an amount of money, or a number before a short word, as in 72 kg."""
 
 NEARLY_ALL = 0.95
@@ -81,6 +82,8 @@ _MIN_ROWS_FOR_SPAN = 20
 
 Fewer may lie close together by chance.
 """
+_MIN_CODED = 0.01
+"""Warn of undeclared codes in more than this share of the rows. Fewer may be capped amounts."""
 _AMBIGUOUS_TO_BLOCK = 5
 """Stop with an error if this many values look like 1.234 where 1,234 would fit the bounds."""
 _MIXED_FORMATS = "the file's numbers differ in decimal mark or thousands separator; use one format"
@@ -107,16 +110,17 @@ def guess_unit(counts: Mapping[str, int]) -> str | None:
         counts: How often each text occurs in the column.
     """
     texts = [text for text in islice(counts, _SAMPLE) if len(text) <= _MAX_WITH_UNIT]
-    symbols = {_NUMBER_PARTS.sub("", text): text for text in texts}
-    common = Counter(_NUMBER_PARTS.sub("", text) for text in texts).most_common(1)
-    if not common or not (symbol := common[0][0]):
+    examples = {_NUMBER_PARTS.sub("", text): text for text in texts}
+    symbol = mode(_NUMBER_PARTS.sub("", text) for text in texts) if texts else ""
+    is_ambiguous = {"m", "y"} <= set(map(str.lower, examples))  # 3M beside 1Y is not minutes.
+    if not symbol or is_ambiguous or _is_read(examples[symbol], PLAIN):
         return None
-    if symbol.casefold() in units.TIME_UNITS:
-        return units.TIME_UNITS[symbol.casefold()]
+    if symbol.casefold() in units.TIME_UNITS:  # A lone letter may be another unit, as m is.
+        return units.TIME_UNITS[symbol.casefold()] if len(symbol) > 1 else symbol
     hours = np.abs([units.number_parser("hours")(text, PLAIN) for text in texts])
     if np.isfinite(hours).mean() > MOST:
         return "minutes" if np.nanmax(hours) < 2 else "hours" if np.nanmax(hours) < 100 else "days"
-    return symbol if _WITH_UNIT.fullmatch(symbols[symbol]) else None
+    return symbol if _WITH_UNIT.fullmatch(examples[symbol]) else None
 
 
 def without_unit(cells: pd.Series, unit: str | None) -> pd.Series:
@@ -247,6 +251,11 @@ class NumberChecks:
                 f"in {rows_in_words(outside)}, {name!r} lies outside its bounds {low} to {high}; "
                 "such values are clamped"
             )
+        elif codes := self._undeclared_codes(column, outside):
+            yield Finding(
+                f"{name!r} has values that look like codes, and that are clamped to its bounds "
+                f"{low} to {high}: {listing(codes)}; list them under `special`, or empty them"
+            )
         elif span := self._narrow_span(column):
             first, last = (column.cell_of(end) if is_date else f"{end:g}" for end in span)
             harm = "a model can hardly tell its values apart"
@@ -279,6 +288,17 @@ class NumberChecks:
     @property
     def _finite(self) -> Floats:
         return self.values[np.isfinite(self.values)]
+
+    def _undeclared_codes(self, column: NumberColumn, outside: Mask) -> list[str]:
+        """Return the values beyond the bounds that look like special values, unless few rows do."""
+        if outside.sum() <= _MIN_CODED * len(outside):
+            return []
+        is_date, (low, high) = isinstance(column, DateColumn), column.ends
+        special, _ = split_special(np.append(self._finite, [low, high]), is_date)
+        codes = [value for value in special if not low <= value <= high]
+        if np.isin(self.values, codes).sum() <= _MIN_CODED * len(outside):
+            return []
+        return [str(column.cell_of(value)) if is_date else f"{value:.15g}" for value in codes]
 
     def _narrow_span(self, column: NumberColumn) -> tuple[float, float] | None:
         """Return the range of nearly all values if it is a small part of the bounds, or else None.
@@ -351,21 +371,16 @@ class NumberChecks:
             and mixes_clock_formats(self.cells)
         ):
             yield Finding(f"{name!r} has {MIXED_CLOCKS}", blocks=True)
-        if self.unit == units.PERCENT:
-            has_sign = np.isnan(
-                encoding.numbers(self.cells, self.parsed.schema.number_format)
-            ) & ~np.isnan(self.values)
-            bare = self.values[~has_sign & (self.values > 0)]
-            if (
-                has_sign.any()
-                and len(bare) >= _AMBIGUOUS_TO_BLOCK
-                and np.median(bare) < 1 < np.median(self.values[has_sign])
-            ):
-                yield Finding(
-                    f"{name!r} has both percentages and what look like fractions, such as "
-                    f"{bare[0]:g}; write them all with %",
-                    blocks=True,
-                )
+        if self.unit != units.PERCENT:
+            return
+        is_plain = self.values == encoding.numbers(self.cells, self.parsed.schema.number_format)
+        plain, signed = (self.values[each & (self.values > 0)] for each in (is_plain, ~is_plain))
+        if len(plain) and plain.max() <= 1 and (not len(signed) or np.median(signed) > 1):
+            yield Finding(
+                f"{name!r} is in percent, but has what look like fractions, such as {plain[0]:g}; "
+                "write every value with %",
+                blocks=bool(len(signed) and len(plain) >= _AMBIGUOUS_TO_BLOCK),
+            )
 
     def _date_advice(self, unreadable: Mask) -> str | None:
         """Propose the date formats that would parse the unreadable cells, or return None."""

@@ -17,7 +17,10 @@ from flower_raco.core.spec.parsing import PLAIN
 from flower_raco.core.spec.values import Bands, Value
 from flower_raco.inspection.findings import Finding
 
-_TITLE = re.compile(r"(grand |sub-? ?)?(totals?|totale|totaal|sum|summe|gesamt|average|mean):?")
+_TITLE = re.compile(
+    r"(grand |sub-? ?)?(totals?( g[eé]n[eé]ral)?|totale|totaal"
+    r"|sum|summe|(ins)?gesamt|average|mean):?"
+)
 """Matches words such as "total" and "average", after normalisation."""
 _END_ROWS = 3
 """The number of rows at each end of a table that are compared with all the others."""

@@ -35,7 +35,7 @@ _SAMPLED_ROWS = 2000
 """How many rows show whether a column has numbers, when the separators are guessed."""
 _MAX_GROUPS = 50
 """The most categories of a column for which a fairness constraint is suggested."""
-_NEGATIVES = {"0", "no", "n", "false", "f", "negative", "none"}
+_NEGATIVES = {"0", "no", "n", "false", "f", "negative", "none", "nein", "non", "nee"}
 """The label values that are taken to mean the negative class."""
 _ON_PROPOSALS = "To use text or images, uncomment the column and install flower-raco[pretrained]."
 
@@ -114,9 +114,10 @@ def _with_columns(
     number_format = _guess_number_format(kept.values(), given["decimal"], given["thousands"])
     profiles = {n: Profile(cells, number_format, given["date_format"]) for n, cells in kept.items()}
     result = Draft({"drafted": True, "label": label})
-    _add_label(result, profiles.pop(label), positive)
+    _add_label(result, profiles[label], positive)
     result.data["rows"] = int(float(f"{len(table):.1g}"))
-    formats = _guess_date_formats(profiles.values(), given["date_format"])
+    others = {name: profile for name, profile in profiles.items() if name != label}
+    formats = _guess_date_formats(others.values(), given["date_format"])
     settings = {
         **given,
         "decimal": number_format.decimal,
@@ -124,7 +125,7 @@ def _with_columns(
         "date_format": formats[0] if len(formats) == 1 else formats or None,
     }
     result.data |= {k: v for k, v in settings.items() if v != Schema.model_fields[k].default}
-    for name, profile in profiles.items():
+    for name, profile in others.items():
         profile.date_format = formats
         if name in groups:
             _add_groups(result, profile, taken=kept)
@@ -139,10 +140,13 @@ def _with_columns(
             "they are not read as amounts."
         )
     if "thousands" not in result.data:
-        result.remarks += _separator_remarks(result.job().data, kept)
-    elif given["thousands"] is None:
-        guess = f'"{number_format.thousands}" is read as a thousands separator'
-        result.remarks.append(f'{guess}; if it is not one, give --thousands "".')
+        read = result.job().data.names
+        result.remarks += _separator_remarks(p for n, p in profiles.items() if n in read)
+    for key, what in (("decimal", "the decimal mark"), ("thousands", "a thousands separator")):
+        if result.data.get(key) and given[key] is None:
+            other = "." if key == "decimal" else '""'
+            guess = f'"{result.data[key]}" is read as {what}'
+            result.remarks.append(f"{guess}; if it is not one, give --{key} {other}.")
     return result
 
 
@@ -183,16 +187,13 @@ def _has_quantities(cells: pd.Series) -> bool:
         return str(reason) != IDENTIFIER
 
 
-def _separator_remarks(schema: Schema, table: Mapping[str, pd.Series]) -> Iterator[str]:
+def _separator_remarks(profiles: Iterable[Profile]) -> Iterator[str]:
     """Yield a note on each column whose decimal separator could be a thousands separator."""
-    mark = schema.decimal
-    for name in schema.names:
-        texts = (
-            numbers.ambiguous_numbers(table[name], schema.number_format) if name in table else []
-        )
-        if texts:
+    for profile in profiles:
+        name, mark = profile.cells.name, profile.number_format.decimal
+        for text in numbers.ambiguous_numbers(profile.bare, profile.number_format)[:1]:
             yield (
-                f'In {name!r}, the "{mark}" of {texts[0]!r} is read as a decimal mark. If it is '
+                f'In {name!r}, the "{mark}" of {text!r} is read as a decimal mark. If it is '
                 f"a thousands separator, give --thousands {mark} or save the column without it."
             )
 
@@ -245,6 +246,10 @@ def _classes(profile: Profile, positive: str | None) -> dict[str, Any]:
     classes = profile.categories(least=max(rare_share * len(profile.cells), 2))
     if not 2 <= len(classes) <= MAX_CLASSES:
         advice = "choose another column, or a numeric one for a regression"
+        if len(profile.counts) == 2:
+            advice = "{!r} is in too few rows to learn from: {}".format(
+                *profile.counts.most_common()[1]
+            )
         if profile.is_quantity:
             advice = "leave out --positive, and replace `range` with `bands` in the drafted job"
         raise UserError(

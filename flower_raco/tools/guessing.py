@@ -19,10 +19,11 @@ from flower_raco.core.spec import parsing
 from flower_raco.core.spec.columns import ImageColumn, TextColumn
 from flower_raco.core.spec.parsing import PLAIN, NumberFormat
 from flower_raco.inspection import numbers
-from flower_raco.inspection.codes import SEPARATORS, count_items
-from flower_raco.inspection.findings import RARE, days_of, filled_among
-from flower_raco.inspection.numbers import mixes_clock_formats, without_unit
-from flower_raco.tools.profile import FEW_VALUES, Profile, split_special
+from flower_raco.inspection.codes import count_items
+from flower_raco.inspection.findings import MANY, RARE, days_of, filled_among
+from flower_raco.inspection.numbers import mixes_clock_formats
+from flower_raco.inspection.special import split_special
+from flower_raco.tools.profile import FEW_VALUES, Profile
 
 IDENTIFIER = "an identifier"
 """The reason that is given for leaving out a column of ids, names or addresses."""
@@ -48,23 +49,26 @@ _MIN_PEAK = 3
 """The commonest of some ordered integers is at least this many times as common as the rarest."""
 _CODE_LENGTHS = 3, 1
 """The prefixes by which codes are gathered: an ICD category if it is common, or else a chapter."""
-_MIN_LISTED = 2 / 3
-"""A column is a list only if its common values make up this share of all that its cells list."""
+_SEPARATORS = ";", "|", ",", "\n"
+"""The separators that are tried for a list. A plus or a slash is too often part of a value."""
 
 _HOLDS_NAMES = re.compile(r"name|nombre|\b(nom|naam|address|e-?mail)\b|(author|doctor|contact)s?$")
 """Matches the name of a column whose text is probably names or addresses."""
 _ORDERED = re.compile(
-    r"\b(n|num|number|count|times|grade|level|stage|score|rating|rank|age|years?|days|months)\b"
+    r"\b(n|num|number|count|times|grade|level|stage|score|rating|rank|scale|age|years?|days|months)\b"
 )
 """Matches the name of a count or a grade."""
 _UNORDERED = re.compile(
-    r"\b(type|status|category|race|ethnicity|marital|marriage|region|state|site|branch|ward)\b"
+    r"\b(type|status|category|race|ethnicity|marital|marriage|occupation|industry"
+    r"|country|region|state|county|site|branch|ward)$"
 )
 """Matches the name of a column whose integers are labels without an order."""
 _PUNCTUATED = re.compile(r"[.!?\u061f]\W*$|\u3002")
 """Matches the punctuation that ends a sentence."""
 _NO_LIST = re.compile(r"[.!?]$|^\W*\d{1,3}(,\d{3})+(\.\d+)?\D*$")
 """Matches a text whose commas separate no values: a sentence, or an amount such as 1,234."""
+_QUOTED_LIST = re.compile(r"""\[["'].*["']\]""", re.DOTALL)
+"""Matches a list of texts as a data frame or a Parquet file holds it."""
 _UNSPACED = re.compile("[\u0e00-\u0eff]{40}|[\u3040-\u9fff]{12}")
 """Matches a run of characters that is too long for a name, in a script that uses no spaces."""
 _IMAGE_FILE = re.compile(r"\.(jpe?g|png|tiff?|bmp|gif|webp)$", re.IGNORECASE)
@@ -103,7 +107,7 @@ def guess_column(profile: Profile) -> dict[str, Any]:
 
 def _why_unreadable(profile: Profile) -> str:
     """Return why a column that looks numeric cannot be read as numbers, and what to do."""
-    texts = numbers.ambiguous_numbers(without_unit(profile.cells, profile.unit), NumberFormat(","))
+    texts = numbers.ambiguous_numbers(profile.bare, NumberFormat(","))
     if texts and profile.number_format == PLAIN:
         ways = "give --thousands , or --decimal ,"
         return f'numbers such as {texts[0]!r}, whose "," could separate thousands; {ways}'
@@ -112,7 +116,7 @@ def _why_unreadable(profile: Profile) -> str:
 
 def _why_unusable(profile: Profile) -> str:
     """Return the reason for leaving out a column whose values are mostly rare."""
-    if profile.mostly(numbers.looks_numeric):
+    if profile.numbers is None and profile.mostly(numbers.looks_numeric):
         return _why_unreadable(profile)
     if _holds_names(profile):
         return IDENTIFIER
@@ -195,10 +199,14 @@ def _are_ordered(profile: Profile, amounts: Floats) -> bool:
     distinct, counts = np.unique(amounts, return_counts=True)
     if len(distinct) == 1 or profile.is_named_as_codes or profile.holds_codes:
         return False
-    if profile.unit or (amounts % 1).any() or len(distinct) > min(FEW_VALUES, len(amounts) / 5):
+    if profile.unit or (amounts % 1).any():
         return True
-    if len(distinct) == 2 or _UNORDERED.search(profile.name) or _ORDERED.search(profile.name):
-        return len(distinct) > 2 and bool(_ORDERED.search(profile.name))
+    if _UNORDERED.search(profile.name) and not _ORDERED.search(profile.name):
+        return profile.is_mostly_rare
+    if len(distinct) == 2 or _ORDERED.search(profile.name):
+        return len(distinct) > 2
+    if len(distinct) > min(FEW_VALUES, len(amounts) / 5):
+        return True
     filled = np.minimum(np.maximum.accumulate(counts), np.maximum.accumulate(counts[::-1])[::-1])
     has_one_peak = (filled - counts).sum() < _MAX_DIPS * len(amounts) + len(amounts) ** 0.5
     tails_off = counts[-2:].max() < profile.least  # As categories, these would count as empty.
@@ -217,7 +225,7 @@ def _draft_number(profile: Profile) -> dict[str, Any] | None:
     if mixes_clock_formats(profile.cells):
         raise Unusable(numbers.MIXED_CLOCKS)
     is_unread = np.isnan(encoding.numbers(profile.cells, profile.number_format, profile.unit))
-    unreadable = without_unit(profile.cells[filled_among(profile.cells, is_unread)], profile.unit)
+    unreadable = profile.bare[filled_among(profile.cells, is_unread)]
     if numbers.formats_that_parse(unreadable, least=2):
         raise Unusable(_why_unreadable(profile))
     (low, high), (decile, median) = round_bounds(values), np.quantile(values, [0.1, 0.5])
@@ -256,37 +264,32 @@ def _gathered(profile: Profile) -> dict[str, Any]:
     for length in _CODE_LENGTHS:
         sizes = codes.groupby(codes.index.str[:length]).transform("sum")
         for head in sorted(set(sizes[sizes >= profile.least].index.str[:length])):
-            is_range = are_numbers and head.isdecimal() and int(head) < 100
-            ends = {"min": head.ljust(3, "0"), "max": head.ljust(3, "9")}
-            rules[head.ljust(3, "x")] = (
-                {k: int(v) for k, v in ends.items()} if is_range else f"{head}*"
-            )
+            rule: list[Any] = [f"{head}*"]
+            if are_numbers and head.isdecimal() and int(head) < 100:
+                ends = {"min": int(head.ljust(3, "0")), "max": int(head.ljust(3, "9"))}
+                rule = [*rule, ends] if head[0] == "0" else [ends]
+            rules[head.ljust(3, "x")] = rule
         codes = codes[sizes < profile.least]
     return rules
 
 
 def _draft_list(profile: Profile) -> dict[str, Any] | None:
     """Draft a list for a column whose cells each combine a varying number of a few values."""
-    if (
-        profile.numbers is not None
-        or profile.mostly(_NO_LIST.search)
-        or _HOLDS_NAMES.search(profile.name)
-    ):
+    if profile.numbers is not None or profile.mostly(_NO_LIST.search):
         return None
-    for separator in SEPARATORS:
-        items = count_items(profile.counts, separator)
-        lengths = [len(parsing.list_items(text, separator)) for text in profile.counts]
-        if len(set(lengths)) == 1 or len(items) >= len(profile.counts):
+    for separator in _SEPARATORS:
+        items, counts = count_items(profile.counts, separator), list(profile.counts.values())
+        lengths = np.repeat([len(parsing.list_items(t, separator)) for t in profile.counts], counts)
+        # If nearly all cells have as many parts, they are names such as "Smith, Tom".
+        shares = np.bincount(lengths)[2:] / len(lengths)
+        is_varied = 0 < shares.max(initial=0) < 1 - MANY and len(items) < len(counts)
+        if not items or not (is_varied or profile.mostly(_QUOTED_LIST.fullmatch)):
             continue
         listed = Profile(pd.Series(list(items.elements()), name=profile.cells.name))
         values = _gathered(listed) or listed.categories(profile.least)
-        if isinstance(values, dict) or listed.share_of(values).sum() >= _MIN_LISTED:
-            most = np.quantile(np.repeat(lengths, list(profile.counts.values())), 1 - RARE)
-            return {
-                "any_of": values,
-                "separator": separator,
-                "at_most": min(math.ceil(most), len(values)),
-            }
+        if isinstance(values, dict) or listed.share_of(values).sum() >= 1 - MANY:
+            at_most = int(np.clip(np.quantile(lengths, 1 - RARE, method="higher"), 1, len(values)))
+            return {"any_of": values, "separator": separator, "at_most": at_most}
     return None
 
 
@@ -298,7 +301,7 @@ def _draft_date(profile: Profile) -> dict[str, Any] | None:
     if not {*profile.date_format, parsing.ISO} & set(formats):
         raise Unusable(f"dates; give --date-format {' or '.join(formats)}")
     days = days_of(profile.cells, profile.date_format)
-    special, days = split_special(days[days > 0], lambda day, _: int(day) not in numbers.REAL_DAYS)
+    special, days = split_special(days[days > 0], are_days=True)
     first, last = (date.fromordinal(int(end)) for end in _bulk(days))
     if all("%y" in each for each in formats) and last.year - first.year > _CENTURY:
         raise Unusable("dates whose century is unclear; save them with four digits for the year")

@@ -23,6 +23,7 @@ from flower_raco.core.spec.parsing import PLAIN, NumberFormat
 from flower_raco.core.spec.values import Value
 from flower_raco.inspection import numbers
 from flower_raco.inspection.findings import RARE
+from flower_raco.inspection.special import split_special
 
 FEW_VALUES = 20
 """A column of integers with at most this many distinct values may be categories."""
@@ -34,12 +35,10 @@ _SAMPLED_TEXTS = 500
 """How many of a column's distinct texts are examined to decide what kind of text it holds."""
 _SAMPLED_CHARACTERS = 1000
 """How many characters are examined at the start of each text."""
-_MAX_SPECIAL = 5
-"""The most special values that are looked for at each end of a column."""
-_MIN_REPEATS = 3
-"""A value that occurs less often is an outlier and not a code, unless it looks like 999."""
-_FAR = 3
-"""Repeated values are special if they lie this many times as far from the rest as that is wide."""
+_MIN_LETTERED = 3
+"""The fewest different codes such as V57 that show a column's numbers to be diagnoses too."""
+_MAX_ANSWERS = 3
+"""A column such as "doctor" with at most this many values holds answers, and not names."""
 
 _PERSON_WORD = (
     "patient|person|customer|cust|client|member|subject|user|employee|student|participant"
@@ -49,21 +48,20 @@ _PERSON_ID = re.compile(rf"^({_PERSON_WORD}) ?({_ID_WORD})?$|\b(ssn|mrn)\b")
 """Matches the name of a column that identifies people, such as "patient nbr"."""
 _ROW_ID = re.compile(r"\b(u?uid|guid|index|unnamed|rownames|phone)\b|^id$|#$")
 """Matches the name of a column that is an identifier whatever it holds."""
-_OTHER_ID = re.compile(r".\b(nbr|no|nr|number|key|ref)\.?$")
+_OTHER_ID = re.compile(r"(.\b(nbr|no|nr|number|key|ref)\.?|nummer|^id(no|num))$")
 """Matches a name such as "order no", which is an identifier if its values seldom repeat."""
 _PERSONAL_NAME = re.compile(
-    rf"(^|\b(first|last|given|family|middle|full|sur|fore|maiden|nick|{_PERSON_WORD})('?s)? ?)name$"
+    rf"\b(first|last|given|family|middle|full|sur|fore|maiden|nick|vor|nach|f|l|{_PERSON_WORD})"
+    r"('?s)? ?name$|^(pr[eé])?nom$|\b(e-?mail|doctor|physician)$"
 )
 """Matches the name of a column of people's names, such as "first name"."""
 _CODES = re.compile(
-    r"^((primary|main|principal|secondary|other) )?(diag(nos[ie]s)?|dx)[ \d]*$"
-    r"|(code|\b(zip|postal|icd|cpt|drg))[ \d]*(cm)?$"
+    r"^(?!(n|num|number|age)\b|.* (at|since|to|from|of|per|by) )"
+    r"(.*(code|\b(diag(nos[ie]s)?|dx|icd|cpt|drg))|(\w+ )?(zip|postal|plz))[ \d]*(cm)?$"
 )
 """Matches the name of a column of diagnoses, postcodes or other codes, which are not amounts."""
 _ICD_CODE = re.compile(r"([A-Z]\d\d|\d{1,3})(\.?\d{1,4}[A-Z]?)?")
 """Matches a code of ICD-9 or ICD-10, such as 250.01, V57 or I251."""
-_LIKE_A_CODE = re.compile(r"9+[5-8]?|7+|8+")
-"""Matches the digits with which surveys write "refused" or "not asked", such as 77 or 998."""
 
 
 @dataclass(eq=False)
@@ -90,6 +88,11 @@ class Profile:
         """The unit that the column's cells seem to carry, such as "%" or "days"."""
         return numbers.guess_unit(self.counts)
 
+    @property
+    def bare(self) -> pd.Series:
+        """The cells without their `unit`."""
+        return numbers.without_unit(self.cells, self.unit)
+
     @cached_property
     def numbers(self) -> Floats | None:
         """The column's numbers, if nearly all its non-empty cells are numbers. Otherwise None."""
@@ -101,7 +104,7 @@ class Profile:
     def amounts(self) -> tuple[list[float], Floats]:
         """The special values of a numeric column, and its other numbers."""
         assert self.numbers is not None
-        return split_special(self.numbers, _is_numeric_code)
+        return split_special(self.numbers)
 
     @property
     def is_quantity(self) -> bool:
@@ -134,7 +137,7 @@ class Profile:
         """Whether the column's name or its texts suggest codes, as of diagnoses or postal areas."""
         codes = [text for text in self.counts if _ICD_CODE.fullmatch(text)]
         initials = Counter(code[0].strip(digits) for code in codes)
-        have_letters = len(initials) > 1 and len(codes) - initials[""] >= _MIN_REPEATS
+        have_letters = len(initials) > 1 and len(codes) - initials[""] >= _MIN_LETTERED
         return bool(_CODES.search(self.name)) or (
             have_letters and 2 * len(codes) > len(self.counts)
         )
@@ -143,10 +146,12 @@ class Profile:
     def is_named_as_an_identifier(self) -> bool:
         """Whether the column's name, together with its number of values, marks an identifier."""
         if _PERSONAL_NAME.search(self.name) and self.numbers is None:
-            return self.name != "name" or len(self.counts) > FEW_VALUES
-        if len(self.counts) <= FEW_VALUES:
-            return False
-        if self.is_named_as_person_id or _ROW_ID.search(self.name):
+            return self.name.endswith("name") or len(self.counts) > _MAX_ANSWERS
+        if len(self.counts) <= FEW_VALUES:  # A "student" or a "subject" may be a category.
+            return (
+                self.is_named_as_person_id and " " in self.name and len(self.counts) > _MAX_ANSWERS
+            )
+        if self.is_named_as_person_id or _ROW_ID.search(self.name) or self.name == "name":
             return True
         if "id" in self.name.split():
             return not self.is_named_as_codes
@@ -217,42 +222,3 @@ class Profile:
         """
         texts = list(islice(self.counts, _SAMPLED_TEXTS))
         return sum(bool(test(text[:_SAMPLED_CHARACTERS])) for text in texts) > len(texts) / 2
-
-
-def split_special(
-    values: Floats, is_code: Callable[[float, Floats], bool]
-) -> tuple[list[float], Floats]:
-    """Separate a column's special values from its amounts.
-
-    A few values at one end are special if they repeat and lie far from the rest. Values that look
-    like codes need only lie far, or else repeat and stand out by a gap or by their number.
-
-    Args:
-        values: The column's numbers, or the ordinals of its dates.
-        is_code: Tells whether a value looks like a code, given the other distinct values.
-
-    Returns:
-        The special values in rising order, and the column's other numbers.
-    """
-    distinct, counts = np.unique(values, return_counts=True)
-    for _ in ("highest", "lowest"):
-        for size in range(min(_MAX_SPECIAL, len(distinct) - 2), 0, -1):
-            rest, end = distinct[:-size], distinct[-size:]
-            gap, repeats = abs(end[0] - rest[-1]), counts[-size:].min() >= _MIN_REPEATS
-            are_codes = all(is_code(value, rest) for value in end)
-            is_far = gap > (np.ptp(rest) if are_codes else max(_FAR * np.ptp(rest), np.ptp(end)))
-            stands_out = gap > 1 or counts[-1] > max(counts.mean() / 2, RARE * len(values))
-            if (is_far and (repeats or are_codes)) or (are_codes and repeats and stands_out):
-                distinct, counts = rest, counts[:-size]
-                break
-        distinct, counts = distinct[::-1], counts[::-1]
-    is_amount = np.isin(values, distinct)
-    return np.unique(values[~is_amount]).tolist(), values[is_amount]
-
-
-def _is_numeric_code(value: float, rest: Floats) -> bool:
-    """Return whether a value is 99 or the like above all amounts, or -9 below amounts from 0."""
-    if value < 0:
-        is_on_a_scale = -value <= _MAX_SPECIAL and len(rest) <= -2 * value  # As in -2 to 2.
-        return value % 1 == 0 and rest.min() >= 0 and not is_on_a_scale
-    return value > rest.max() + 1 and bool(_LIKE_A_CODE.fullmatch(f"{value:.15g}".replace(".", "")))

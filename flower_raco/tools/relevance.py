@@ -52,7 +52,7 @@ class Relevance:
         """Return the columns that explain more of the label than their parameters cost.
 
         They are chosen one at a time, by what they add to those before. At least `MIN_COLUMNS` are
-        kept.
+        kept, and so is any column of a kind that cannot be measured.
         """
         residuals, candidates, chosen = self._outcomes.copy(), list(self._groupings), list[str]()
         while candidates:
@@ -68,7 +68,9 @@ class Relevance:
             candidates = [
                 name for at, name in enumerate(ranked) if at < MIN_COLUMNS or gains[name] > 0
             ]
-        return chosen
+        return chosen + [
+            name for name in self.parsed.schema.features if name not in self._groupings
+        ]
 
     def giving_the_label_away(self) -> Iterator[str]:
         """Yield each column that alone predicts the label almost perfectly, on unseen rows."""
@@ -118,7 +120,7 @@ class Relevance:
     def _groupings(self) -> dict[str, list[Ints]]:
         """For each feature column, each row's group: its category, or its number's quantile.
 
-        A list has a grouping for each of its values, and any other column has one.
+        A list has a grouping for each of its values, and a number or a category has one.
         """
         groupings = {}
         for name, column in self.parsed.schema.features.items():
@@ -134,7 +136,7 @@ class Relevance:
                 groupings[name] = [
                     np.where(np.isnan(amounts), others, np.searchsorted(cuts, amounts))
                 ]
-            else:
+            elif column.categories:
                 groupings[name] = [values]
         return groupings
 

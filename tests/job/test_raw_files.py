@@ -12,9 +12,13 @@ import pytest
 from scipy.special import expit
 from sklearn.metrics import recall_score, roc_auc_score
 
-from flower_raco import Job, fit
+from flower_raco import Job, UserError, fit
+from flower_raco.core.base.errors import DataWarning
 from flower_raco.core.records.encoding import ParsedTable
+from flower_raco.inspection.checks import read_checked
 from flower_raco.tools.draft import draft
+
+from helpers import job
 
 ROWS = 600
 DRUGS = ["aspirin", "insulin", "metformin", "statin", "warfarin"]
@@ -95,6 +99,9 @@ def test_a_grade_is_a_number_and_a_label_without_an_order_is_not(
         (range(31), [77, 88, 99], [77, 88, 99]),
         (range(-500, 1), [365243], [365243]),
         (range(20, 91), [-999, 999.9], [-999, 999.9]),
+        (range(-20, 41), [-9999, -999], [-9999, -999]),
+        (range(-20, 41), [-99], [-99]),
+        ([4.99, 6.99, 7.99, 9.99], [], None),
         (range(-3, 4), [], None),
         (range(-20, 41), [], None),
         (range(1, 100), [], None),
@@ -194,7 +201,7 @@ def test_durations_with_and_without_seconds_are_not_guessed(drafted, rng):
 @pytest.mark.parametrize(
     ("name", "diabetes", "others"),
     [
-        ("diag_1", ["250", "250.01", "250.83"], ["38", "381", "428"]),
+        ("discharge_diagnosis", ["250", "250.01", "250.83"], ["38", "381", "428"]),
         ("reason", ["250", "250.4"], ["V57", "V45", "E888", "38"]),
         ("icd10", ["E11.9", "E119", "e11.65"], ["E10.9", "I10"]),
     ],
@@ -219,9 +226,67 @@ def test_a_list_is_its_values_in_any_order(drafted, rng, write):
     assert list(parsed(result, file)) == [set(map(DRUGS.index, each)) for each in lists]
 
 
-def test_a_separator_within_a_category_makes_no_list(drafted, rng):
-    wards = ["Emergency/Trauma", "Family/General", "Surgery", "Paris, TX"]
-    assert drafted({"x": rng.choice(wards, ROWS)})[0].columns["x"] == {"categories": sorted(wards)}
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["Emergency/Trauma", "Family/General", "Surgery", "Paris, TX"],
+        ["A+", "A", "B+", "B", "C"],
+        ["True", "False"],
+        ["3M", "6M", "1Y"],
+    ],
+)
+def test_categories_that_resemble_lists_or_units_stay_categories(drafted, rng, values):
+    categories = drafted({"x": rng.choice(values, ROWS)})[0].columns["x"]["categories"]
+    assert categories == sorted(values)
+
+
+def test_names_and_ids_that_repeat_stay_out_of_the_draft(drafted, rng):
+    first, last = (
+        rng.choice([f"{kind}{n}" for n in "abcdefghijklmnop"], ROWS) for kind in ("Zy", "Zu")
+    )
+    full = pd.Series(last + ", " + first).mask(rng.random(ROWS) < 0.02, "Unknown")
+    columns = {"attending": full, "Vorname": first, "doctor": last, "patient_id": last + "1"}
+    result, _ = drafted(columns | {"x": rng.normal(size=ROWS)})
+    assert not re.search("Zy|Zu", result.to_toml())
+    assert result.data["person"] == "patient_id"
+
+
+def test_money_whose_point_could_separate_thousands_gets_a_remark(drafted, rng):
+    cells = [f"{value:,} €".replace(",", ".") for value in rng.integers(100, 5000, ROWS)]
+    assert "give --thousands ." in " ".join(drafted({"x": cells})[0].notes)
+
+
+@pytest.mark.parametrize(
+    ("entry", "cells", "words"),
+    [
+        ({"min": 0, "max": 80, "special": [-9]}, [*range(60), -9, -8, -8, -8], "codes.*: -8;"),
+        (
+            {"min": date(2018, 1, 1), "max": date(2019, 1, 1)},
+            ["2018-05-01"] * 30 + ["9999-12-31"],
+            "codes.*9999-12-31",
+        ),
+        ({"min": 0, "max": 100, "unit": "%"}, [0.637, 0.2], "look like fractions"),
+    ],
+)
+def test_cells_that_the_job_would_misread_get_a_warning(entry, cells, words):
+    schema = job(data={"columns": {"x": entry}}).data
+    with pytest.warns(DataWarning, match=words):
+        read_checked(pd.DataFrame({"x": cells}), schema, ["x"])
+
+
+@pytest.mark.parametrize(
+    ("unit", "cells", "words"),
+    [
+        (None, ["63.7%", "20%"], 'unit = "%"'),
+        (None, pd.to_timedelta([3, 9], "D"), 'unit = "days"'),
+        ("%", ["63.7%", "0.2"], "look like fractions"),
+        ("hours", ["1:02:03", "45:10"], "H:MM:SS"),
+    ],
+)
+def test_a_missing_or_unclear_unit_is_an_error_that_names_it(unit, cells, words):
+    schema = job(data={"columns": {"x": {"min": 0, "max": 100, "unit": unit}}}).data
+    with pytest.raises(UserError, match=words):
+        read_checked(pd.DataFrame({"x": list(cells) * 5}), schema, ["x"])
 
 
 def test_rows_of_totals_and_means_stay_out_of_the_bounds(drafted, rng):
