@@ -18,7 +18,10 @@ _MAX_SPECIAL = 5
 _MIN_REPEATS = 3
 """A value that occurs less often is an outlier and not a code, unless it looks like 999."""
 _FAR = 3
-"""Repeated values are special if they lie this many times as far from the rest as that is wide."""
+"""Repeated numbers are special if they lie this many times as far from the rest as that is wide.
+
+Dates have no long tails, so for them once as far is enough.
+"""
 _LIKE_A_CODE = re.compile(r"9+[5-8]?|7+|8+|-99+[5-8]?|-77+|-88+|-?99+\.9+")
 """Matches the numbers with which surveys write "refused" or "not asked", such as 77 or -998."""
 
@@ -45,7 +48,7 @@ def split_special(values: Floats, are_days: bool = False) -> tuple[list[float], 
                 stands_out = gap > 1 or counts[-1] > max(counts.mean() / 2, RARE * len(values))
                 are_special = gap > np.ptp(rest) or (repeats and stands_out)
             else:
-                is_far = gap > max(_FAR * np.ptp(rest), np.ptp(end))
+                is_far = gap > max((1 if are_days else _FAR) * np.ptp(rest), np.ptp(end))
                 are_special = is_far and repeats and len(rest) >= _MAX_SPECIAL
             if are_special:
                 distinct, counts = rest, counts[:-size]

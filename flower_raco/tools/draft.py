@@ -144,7 +144,7 @@ def _with_columns(
         result.remarks += _separator_remarks(p for n, p in profiles.items() if n in read)
     for key, what in (("decimal", "the decimal mark"), ("thousands", "a thousands separator")):
         if result.data.get(key) and given[key] is None:
-            other = "." if key == "decimal" else '""'
+            other = '"."' if key == "decimal" else '""'
             guess = f'"{result.data[key]}" is read as {what}'
             result.remarks.append(f"{guess}; if it is not one, give --{key} {other}.")
     return result

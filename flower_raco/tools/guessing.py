@@ -209,7 +209,8 @@ def _are_ordered(profile: Profile, amounts: Floats) -> bool:
         return True
     filled = np.minimum(np.maximum.accumulate(counts), np.maximum.accumulate(counts[::-1])[::-1])
     has_one_peak = (filled - counts).sum() < _MAX_DIPS * len(amounts) + len(amounts) ** 0.5
-    tails_off = counts[-2:].max() < profile.least  # As categories, these would count as empty.
+    is_rare = counts < profile.least  # As categories, these values would count as empty.
+    tails_off = is_rare[-2:].all() or counts[is_rare].sum() > _MAX_DIPS * len(amounts)
     return bool(tails_off or (has_one_peak and counts.max() >= _MIN_PEAK * counts.min()))
 
 
@@ -280,9 +281,11 @@ def _draft_list(profile: Profile) -> dict[str, Any] | None:
     for separator in _SEPARATORS:
         items, counts = count_items(profile.counts, separator), list(profile.counts.values())
         lengths = np.repeat([len(parsing.list_items(t, separator)) for t in profile.counts], counts)
-        # If nearly all cells have as many parts, they are names such as "Smith, Tom".
-        shares = np.bincount(lengths)[2:] / len(lengths)
-        is_varied = 0 < shares.max(initial=0) < 1 - MANY and len(items) < len(counts)
+        # If nearly all cells have as many commas, they are names such as "Smith, Tom".
+        share = np.bincount(lengths)[2:].max(initial=0) / len(lengths)
+        is_varied = (
+            share > 0 and (share < 1 - MANY or separator != ",") and len(items) < len(counts)
+        )
         if not items or not (is_varied or profile.mostly(_QUOTED_LIST.fullmatch)):
             continue
         listed = Profile(pd.Series(list(items.elements()), name=profile.cells.name))

@@ -52,7 +52,7 @@ _OTHER_ID = re.compile(r"(.\b(nbr|no|nr|number|key|ref)\.?|nummer|^id(no|num))$"
 """Matches a name such as "order no", which is an identifier if its values seldom repeat."""
 _PERSONAL_NAME = re.compile(
     rf"\b(first|last|given|family|middle|full|sur|fore|maiden|nick|vor|nach|f|l|{_PERSON_WORD})"
-    r"('?s)? ?name$|^(pr[eé])?nom$|\b(e-?mail|doctor|physician)$"
+    r"('?s)? ?name$|^(name|nom|pr[eé]nom)$|\b(e-?mail|doctor|physician)$"
 )
 """Matches the name of a column of people's names, such as "first name"."""
 _CODES = re.compile(
@@ -151,7 +151,7 @@ class Profile:
             return (
                 self.is_named_as_person_id and " " in self.name and len(self.counts) > _MAX_ANSWERS
             )
-        if self.is_named_as_person_id or _ROW_ID.search(self.name) or self.name == "name":
+        if self.is_named_as_person_id or _ROW_ID.search(self.name):
             return True
         if "id" in self.name.split():
             return not self.is_named_as_codes
