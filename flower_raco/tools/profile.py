@@ -198,7 +198,10 @@ class Profile:
     @cached_property
     def _texts(self) -> Counter[str]:
         """How often each text occurs in the column, including texts that mean a missing value."""
-        return Counter(parse_cells(self.cells, lambda text, _: text.strip(), self.number_format))
+        cells = self.cells
+        if cells.dtype == object or "list" in str(cells.dtype):
+            cells = encoding.with_plain_lists(cells)
+        return Counter(parse_cells(cells, lambda text, _: text.strip(), self.number_format))
 
     def _as_value(self, text: str) -> Value:
         """Convert a text to a number if the column is numeric, and otherwise keep the text."""

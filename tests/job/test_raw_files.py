@@ -226,6 +226,20 @@ def test_a_list_is_its_values_in_any_order(drafted, rng, write):
     assert list(parsed(result, file)) == [set(map(DRUGS.index, each)) for each in lists]
 
 
+@pytest.mark.parametrize("values", [DRUGS, [11, 12, 13, 14, 15]])
+def test_a_parquet_column_of_lists_is_a_list(tmp_path, rng, values):
+    lists = [rng.permutation(values)[: rng.integers(4)].tolist() for _ in range(ROWS)]
+    pd.DataFrame({"x": lists, "y": [0, 1] * (ROWS // 2)}).to_parquet(tmp_path / "rows.parquet")
+    assert draft(tmp_path / "rows.parquet", "y").columns["x"]["any_of"] == values
+
+
+@pytest.mark.parametrize("declared", [["F", "M"], ["b'F'", "b'M'"]])
+def test_bytes_match_a_category_whether_they_are_stored_or_printed(declared):
+    schema = job(data={"columns": {"x": {"categories": declared}}}).data
+    rows = pd.DataFrame({"x": [b"M", "b'M'", "M", b"F", "b'F '", "b'X'"]})
+    assert ParsedTable(rows, schema).column("x").tolist() == [1, 1, 1, 0, 0, 2]
+
+
 @pytest.mark.parametrize(
     "values",
     [

@@ -86,6 +86,8 @@ PLAIN = NumberFormat()
 
 MISSING = frozenset({"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"})
 """The texts that mean a missing value, after `normalised_text`."""
+_PRINTED_BYTES = re.compile(r"^b'(.*)'$")
+"""Matches b'F', which is how pandas saves the bytes that it read from a SAS file."""
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _ACCOUNTING = re.compile(r"\((\d+(?:\.\d*)?)\)|(\d+(?:\.\d*)?)-")
 """Matches negative numbers in accounting style: (12) or 12-."""
@@ -298,6 +300,7 @@ def _lookup_keys(text: str, number_format: NumberFormat) -> tuple[Hashable, ...]
     value = number(text, number_format)
     # A leading apostrophe is how spreadsheets, and `predict`, mark a cell as text.
     loose = normalised_text(text).removeprefix("'").removesuffix(".")
+    loose = _PRINTED_BYTES.sub(r"\1", loose).strip()
     return text.strip(), loose, value if math.isfinite(value) else None
 
 

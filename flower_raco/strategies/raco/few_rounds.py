@@ -159,6 +159,8 @@ class FewRoundRaCO(ClippedDescent):
             return None
         weights = geometry.whitened(self.optimizer.average)
         mean, covariance = self.model @ geometry.mean, weights @ geometry.covariance @ weights.T
+        if len(mean) == 1:  # The score is the logit itself, so no draws are needed.
+            return mean, np.sqrt(covariance[0].clip(min=0))
         normal = np.random.default_rng(0).multivariate_normal
         scores = scores_of(normal(mean, covariance, _SCORE_DRAWS, "ignore", method="eigh").T)
         return scores.mean(axis=1), scores.std(axis=1)
