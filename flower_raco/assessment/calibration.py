@@ -188,9 +188,8 @@ def calibrated(
         curve.stored(value, counts, unit)
         for value, counts, curve in zip(values, released, curves, strict=True)
     ]
-    return _calibration(classes, edges, sigma / unit, is_penalised), released_auc(
-        evidence, widening
-    )
+    auc = released_auc(evidence, widening, [curve.clustered_counts(edges) for curve in curves])
+    return _calibration(classes, edges, sigma / unit, is_penalised), auc
 
 
 def exact_counts(logits: Floats, labels: Ints, edges: Floats) -> Floats:
@@ -327,6 +326,13 @@ class _Curve(NamedTuple):
     """The fitted number of rows."""
     clusters: Floats | None
     """The score that the bin's rows share, or None if the scores are spread smoothly."""
+
+    def clustered_counts(self, edges: Floats) -> Floats | None:
+        """Return each cluster's negatives and positives as (2, bins), or None without clusters."""
+        if self.clusters is None:
+            return None
+        positive = scipy.special.expit(np.interp(self.clusters, bin_centres(edges), self.log_odds))
+        return np.asarray(np.stack([1 - positive, positive]) * self.rows)
 
     def stored(self, value: Value, counts: Floats, unit: float = 1.0) -> ClassScores:
         """Return the report's entry for the class `value`, given that a row counts as `unit`."""

@@ -1,6 +1,7 @@
 """The area under the ROC curve (AUC) and its interval, from exact scores or a noisy histogram."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from statistics import fmean
 from typing import NamedTuple
 
@@ -79,7 +80,9 @@ def exact_auc(scores: Floats, is_positive: Mask) -> Estimated:
     return _mean(aucs)
 
 
-def released_auc(classes: Sequence[Evidence], widening: float) -> Estimated:
+def released_auc(
+    classes: Sequence[Evidence], widening: float, clustered: Sequence[Floats | None] = ()
+) -> Estimated:
     """Return the mean AUC over the classes on new rows, estimated from noisy score histograms.
 
     A class whose rows are lost in the noise is left out of the estimate. In the interval, its AUC
@@ -88,8 +91,11 @@ def released_auc(classes: Sequence[Evidence], widening: float) -> Estimated:
     Args:
         classes: Each class's noisy histogram. A binary model has only its positive class's.
         widening: The factor on the sampling error that allows for overfitting.
+        clustered: For each class whose scores form clusters, the fitted counts of negatives and
+            positives as (2, bins), and otherwise None.
     """
-    aucs = [_class_auc(each, widening) for each in classes if each.is_detectable]
+    pairs = zip_longest(classes, clustered)
+    aucs = [_class_auc(each, widening, counts) for each, counts in pairs if each.is_detectable]
     if not aucs:
         return Estimated(estimate=None, interval=[0.0, 1.0])
     unknown = _Auc(fmean(auc.value for auc in aucs), 0, 1)
@@ -123,12 +129,14 @@ class _CurvesOfRank:
         return np.hstack([intercept / _INTERCEPT_STD, slope, bends])
 
 
-def _class_auc(evidence: Evidence, widening: float) -> _Auc:
+def _class_auc(evidence: Evidence, widening: float, clustered: Floats | None) -> _Auc:
     """Estimate one class's AUC from its noisy histogram.
 
     The interval holds whether the rows within a bin are tied, or are ordered as the fitted curve
     says. It is computed on the probit scale. Its lower end then drops by the allowance for
     overfitting, and its upper end rises by what the bins may hide.
+
+    No smooth curve fits clusters of scores, so for those the estimate comes from `clustered`.
     """
 
     def ordered(slices: Floats) -> Floats:
@@ -148,7 +156,8 @@ def _class_auc(evidence: Evidence, widening: float) -> _Auc:
     if_tied = scipy.special.ndtr(tied(slices) + z * usual.posterior_std(tied))
     if_ordered = max(ordered(fit.slices) + z * fit.posterior_std(ordered) for fit in fits)
     high = max(scipy.special.ndtr(if_ordered), if_tied + _hidden_gain(counts))
-    return _Auc(float(scipy.special.ndtr(ordered(slices))), *np.clip([low, high], 0, 1).tolist())
+    value = float(scipy.special.ndtr(ordered(slices)) if clustered is None else _auc(clustered))
+    return _Auc(value, *np.clip([min(low, value), max(high, value)], 0, 1).tolist())
 
 
 def _hidden_gain(counts: Floats) -> float:

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import logit
+from sklearn.metrics import roc_auc_score
 
 from flower_raco import fit
 from flower_raco.assessment.calibration import (
@@ -91,3 +92,17 @@ def test_the_charts_of_a_stored_calibration_put_each_cluster_at_its_risk():
     found = Calibration.model_validate(stored)
     negatives, positives = sliced_counts(found, found.classes[0]).sum(axis=2)[:, counts[0, 0] > 0]
     assert positives / (negatives + positives) == pytest.approx([0.23, 0.77], abs=0.005)
+
+
+def test_the_auc_of_clusters_is_near_the_true_one_on_a_small_table():
+    clusters, labels = clustered_rows([1400, 1000, 600], [0.13, 0.13, 0.55])
+    scores = np.array([-2.7, -2.1, 0.6])[clusters]
+    moments = np.array([[scores.mean()], [scores.std()]])
+    edges = edges_for(1.0 * np.bincount(labels), SIGMA, moments)
+    exact, errors = exact_counts(scores[None], labels, edges), []
+    for seed in range(12):
+        counts = np.random.default_rng(seed).normal(exact, SIGMA)
+        auc = calibrated(counts, SIGMA, edges, job().data, 1.0, False, moments=moments)[1]
+        errors.append(auc.estimate - roc_auc_score(labels, scores))
+    assert np.std(errors) < 0.04
+    assert np.abs(errors).mean() < 0.08
