@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from flower_raco.core.base.errors import listing
 from flower_raco.core.records.encoding import with_plain_lists
 from flower_raco.core.spec import parsing
-from flower_raco.core.spec.columns import ListColumn
+from flower_raco.core.spec.columns import MAX_LISTED, ListColumn
 from flower_raco.core.spec.parsing import NumberFormat
 from flower_raco.core.spec.values import REST, MergedCategories, Value
 from flower_raco.inspection.findings import MANY, Finding, count_texts, rows_in_words
@@ -51,7 +51,11 @@ def check_list(
         number_format: The file's decimal and thousands separators.
     """
     index_of, name = parsing.Matcher(column.any_of, number_format), cells.name
-    items = count_items(count_texts(with_plain_lists(cells)), column.separator)
+    texts = count_texts(with_plain_lists(cells))
+    if any(len(set(parsing.list_items(text, column.separator))) > MAX_LISTED for text in texts):
+        yield Finding(f"a cell of {name!r} lists over {MAX_LISTED} values; shorten it", blocks=True)
+        return
+    items = count_items(texts, column.separator)
     undeclared = Counter({item: n for item, n in items.items() if index_of(item) == index_of.rest})
     suspects = items if index_of.ranges else undeclared  # A prefix also matches 250.01,401.
     for other in SEPARATORS:

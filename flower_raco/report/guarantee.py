@@ -18,9 +18,9 @@ from flower_raco.report.costs import AtSmallDelta, Cost, EarlierRun, Expense, Sp
 from flower_raco.strategies.qop.published import ConditionalPlan
 
 DRAFTED = (
-    "The job's choice of columns, and its bounds, categories and classes, are public knowledge. "
-    'They were drafted from private data. Once a person has checked them, remove "drafted = true" '
-    "from the job."
+    "The job's columns, bounds, categories, model and constraints are public knowledge. They were "
+    'drafted from private data. Once a person has checked them, remove "drafted = true" from the '
+    "job."
 )
 """What a guarantee assumes while the job is marked as drafted (its schema was read from data)."""
 _NEIGHBOURS = {"add_or_remove": "adding or removing", "replace": "replacing"}

@@ -11,13 +11,13 @@ from flower_raco.job.writing import COLUMNS, Comments, Location, assignment, job
 
 WARNING = (
     "This draft was read from private data, but a job file is public. It is outside the privacy\n"
-    "guarantee until you have checked the choice of columns, every bound, category and class,\n"
-    "and the number of rows, against public knowledge such as a codebook. Then remove\n"
-    "`drafted = true`."
+    "guarantee until you have checked all of it against public knowledge such as a codebook: the\n"
+    "choice of columns, every bound, value and class, the number of rows, the model and the\n"
+    "constraints. Then remove `drafted = true` and the comments."
 )
 """The warning that `init` prints, and puts at the top of the job file."""
 _COMMENTS: dict[Location, str] = {
-    ("data", "drafted"): "remove once [data] is checked; until then epsilon is conditional",
+    ("data", "drafted"): "remove once the job is checked; until then epsilon is conditional",
     ("data", "classes"): "with two classes, the second is the positive one",
     ("data", "range"): "the label's range; this makes the job a regression (strategy qop)",
     ("data", "person"): "all the rows that share a value in this column are protected together",

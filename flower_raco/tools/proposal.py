@@ -103,9 +103,10 @@ def _columns(plan: Plan) -> Iterator[tuple[str, str, str]]:
 
 def _labels(schema: Schema) -> str:
     """Describe the label's classes, or its range if the label is a number."""
+    unit = f", in {schema.unit}" if schema.unit else ""
     if schema.classes:
-        return ", ".join(described_values(schema.classes))
-    return "{:g} to {:g}".format(*schema.span)
+        return ", ".join(described_values(schema.classes)) + unit
+    return "{:g} to {:g}".format(*schema.span) + unit
 
 
 def _terms(plan: Plan, model: ModelChoice, peers: str) -> Iterator[tuple[str, str]]:

@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from flower_raco import Job
+from flower_raco import Job, UserError
 from flower_raco.core.records.encoding import ParsedTable
 from flower_raco.core.spec.columns import COLUMNS
 from flower_raco.core.spec.schema import Schema
+from flower_raco.inspection.checks import read_checked
 from flower_raco.inspection.embedding import OwnerEmbedder
 
 ENTRIES = {
@@ -80,3 +81,16 @@ def test_changing_a_parsed_table_changes_no_record(label):
     outcomes = records.targets if schema.range else records.labels
     assert not np.shares_memory(outcomes, parsed.targets if schema.range else parsed.labels)
     assert not np.shares_memory(records.codes["x"], parsed.column("x"))
+
+
+def test_no_list_takes_unbounded_work_or_memory():
+    schema = Schema(label="y", classes=[0, 1], columns={"x": ENTRIES["list"]})
+    cells = [";".join(["a", *(f"w{n}" for n in range(count))]) for count in (1, 499, 500)]
+    first, second, too_long = ParsedTable(pd.DataFrame({"x": cells}), schema).column("x")
+    assert (first, second is first, too_long) == ({0}, True, set())
+    with pytest.raises(UserError, match="lists over 500 values"):
+        read_checked(pd.DataFrame({"x": cells}), schema, ["x"])
+
+    codes = {"from": "x", "categories": {"a": [{"min": n, "max": n} for n in range(2501)]}}
+    with pytest.raises(ValueError, match="at most 5,000 prefixes and ranges"):
+        Schema(label="y", classes=[0, 1], columns={"one": codes, "two": codes})

@@ -32,6 +32,8 @@ Parser = Callable[[str, NumberFormat], Any]
 """A function from one cell's text and its number format to the cell's parsed value."""
 Symbol = Annotated[str, Field(strict=True, min_length=1, max_length=20)]
 """A unit, such as "%", or the separator of a list."""
+MAX_LISTED = 500
+"""A cell that lists more different values counts as empty, so that no record takes long to read."""
 MAX_SPECIAL = 20
 """The most special values of one column. Each row stores an indicator for every one."""
 
@@ -402,6 +404,8 @@ class ListColumn(Column):
     def _has_only_list_keys(self) -> Self:
         if self.categories or self.min is not None or self.max is not None or self.scale == "log":
             raise ValueError("a column with `any_of` has no bounds, scale or categories")
+        if self.at_most > MAX_LISTED:
+            raise ValueError(f"at_most cannot be more than {MAX_LISTED}")
         if self.at_most > len(self.any_of):
             raise ValueError(f"at_most cannot be more than the {len(self.any_of)} values in any_of")
         for value, _ in parsing.Matcher(self.any_of).listed:
@@ -432,7 +436,7 @@ class ListColumn(Column):
 
     @property
     def extreme(self) -> object:
-        return self.separator.join(map(str, example_cells(self.any_of)))
+        return self.separator.join(map(str, example_cells(self.any_of)[:MAX_LISTED]))
 
     def parser(self, schema: CellFormat) -> Parser:
         """Return a parser that gives the indices of all the declared values that a cell lists.
@@ -441,10 +445,13 @@ class ListColumn(Column):
             schema: How the table writes numbers.
         """
         index_of = parsing.index_parser(self.any_of, schema.number_format)
+        shared: dict[frozenset[int], frozenset[int]] = {}  # Equal sets take memory only once.
 
         def indices(text: str, number_format: NumberFormat) -> frozenset[int]:
             items = set(parsing.list_items(text, self.separator))
-            return frozenset(index_of(item, number_format) for item in items) - {len(self.any_of)}
+            items = items if len(items) <= MAX_LISTED else set()
+            found = frozenset(index_of(item, number_format) for item in items) - {len(self.any_of)}
+            return shared.setdefault(found, found)
 
         return indices
 

@@ -36,13 +36,15 @@ from flower_raco.core.spec.columns import (
 )
 from flower_raco.core.spec.inputs import Inputs, OneOrSeveral
 from flower_raco.core.spec.parsing import DecimalMark, NumberFormat, Thousands
-from flower_raco.core.spec.values import Banding, Bands, Values
+from flower_raco.core.spec.values import Banding, Bands, MergedCategories, Values
 
 MAX_FEATURES = 50_000
 """The most features in an encoded row."""
 MAX_COLUMNS = 2 * MAX_FEATURES
 """The most columns in a file, including those that the job ignores."""
 MAX_CLASSES = 1_000
+MAX_RANGES = 5_000
+"""The most prefixes and ranges of codes in a job. A cell may be compared with them all."""
 _MAX_DATE_FORMATS = 10
 PIECES = 8
 """The number of equal intervals on which an additive model's shape function is linear.
@@ -178,6 +180,12 @@ class Schema(Settings):
                 raise ValueError(f"{name!r} is the input, and cannot be another column")
         if self.input and not all(column.categories for column in self.columns.values()):
             raise ValueError("with data.input, columns only define groups, and need categories")
+        declared = self.classes, *(column.declared for column in self.columns.values())
+        if (
+            sum(len(each.ranges) for each in declared if isinstance(each, MergedCategories))
+            > MAX_RANGES
+        ):
+            raise ValueError(f"a job may have at most {MAX_RANGES:,} prefixes and ranges of codes")
         if not self.read_by_model:
             raise ValueError("columns must declare at least one feature")
         if self.width > MAX_FEATURES:

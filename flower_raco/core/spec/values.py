@@ -17,8 +17,6 @@ REST = "*"
 
 CODE_CHARACTERS = ".0123456789abcdefghijklmnopqrstuvwxyz"
 """The characters of a code in a range such as C00 to D49, in rising order."""
-MAX_RANGES = 1_000
-"""The most prefixes and ranges in one column's categories. Each cell is compared with them all."""
 
 Rule = TypeVar("Rule")
 
@@ -162,9 +160,7 @@ class MergedCategories(Recoded[list[Value | CodeRange]]):
                 raise ValueError(f'{name!r} has no values; list some, or "{REST}" for the rest')
             rules[str(name)] = list(map(_value_or_range, values))
         _distinct(map(str, given))
-        entries = [value for values in rules.values() for value in values]
-        if sum(isinstance(each, CodeRange) for each in _distinct(entries)) > MAX_RANGES:
-            raise ValueError(f"may have at most {MAX_RANGES:,} prefixes and ranges")
+        _distinct(value for values in rules.values() for value in values)
         return cls(rules)
 
     @property
