@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from flower_raco.core.base.errors import listing
 from flower_raco.core.records.encoding import with_plain_lists
 from flower_raco.core.spec import parsing
-from flower_raco.core.spec.columns import MAX_LISTED, ListColumn
+from flower_raco.core.spec.columns import MAX_LIST_LENGTH, MAX_LISTED, ListColumn
 from flower_raco.core.spec.parsing import NumberFormat
 from flower_raco.core.spec.values import REST, MergedCategories, Value
 from flower_raco.inspection.findings import MANY, Finding, count_texts, rows_in_words
@@ -19,6 +19,8 @@ from flower_raco.wildcards import ends_in_star
 
 SEPARATORS = ";", "|", ",", "+", "/", "\n"
 """The usual separators of the values in one cell."""
+_TRIED_PARTS = 3
+"""How often a value is split at another separator. The limit keeps a long cell quick."""
 _MISSPLIT_TO_BLOCK = 5
 """Stop with an error if this many cells list declared values with another separator."""
 
@@ -52,8 +54,9 @@ def check_list(
     """
     index_of, name = parsing.Matcher(column.any_of, number_format), cells.name
     texts = count_texts(with_plain_lists(cells))
-    if any(len(set(parsing.list_items(text, column.separator))) > MAX_LISTED for text in texts):
-        yield Finding(f"a cell of {name!r} lists over {MAX_LISTED} values; shorten it", blocks=True)
+    if any(column.items_in(text) is None for text in texts):
+        limits = f"{MAX_LISTED} values or {MAX_LIST_LENGTH:,} characters"
+        yield Finding(f"a cell of {name!r} lists over {limits}; shorten it", blocks=True)
         return
     items = count_items(texts, column.separator)
     undeclared = Counter({item: n for item, n in items.items() if index_of(item) == index_of.rest})
@@ -63,7 +66,8 @@ def check_list(
             {
                 item: count
                 for item, count in suspects.items()
-                if sum(index_of(part) != index_of.rest for part in item.split(other)) > 1
+                if sum(index_of(part) != index_of.rest for part in item.split(other, _TRIED_PARTS))
+                > 1
                 and np.isnan(parsing.number(item, number_format))
             }
         )

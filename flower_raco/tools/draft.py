@@ -14,7 +14,7 @@ from flower_raco.core.base.arrays import Floats
 from flower_raco.core.base.errors import UserError, listing, suggestion
 from flower_raco.core.spec import parsing
 from flower_raco.core.spec.parsing import PLAIN, NumberFormat
-from flower_raco.core.spec.schema import MAX_CLASSES, MAX_FEATURES, Schema
+from flower_raco.core.spec.schema import MAX_CLASSES, MAX_FEATURES, MAX_RANGES, Schema
 from flower_raco.core.spec.values import REST
 from flower_raco.inspection import numbers
 from flower_raco.inspection.numbers import NUMBER_FORMATS
@@ -125,13 +125,19 @@ def _with_columns(
         "date_format": formats[0] if len(formats) == 1 else formats or None,
     }
     result.data |= {k: v for k, v in settings.items() if v != Schema.model_fields[k].default}
+    ranges = 0
     for name, profile in others.items():
         profile.date_format = formats
         if name in groups:
             _add_groups(result, profile, taken=kept)
             continue
         try:
-            result.columns[name] = guess_column(profile)
+            entry = guess_column(profile)
+            rules = entry.get("categories") or entry.get("any_of")
+            ranges += sum(map(len, rules.values())) if isinstance(rules, dict) else 0
+            if isinstance(rules, dict) and ranges > MAX_RANGES:
+                raise Unusable(f"codes, of which a job can gather at most {MAX_RANGES:,}")
+            result.columns[name] = entry
         except Unusable as reason:
             _leave_out(result, name, profile, reason)
     if special := [repr(name) for name, entry in result.columns.items() if "special" in entry]:

@@ -303,6 +303,13 @@ def test_a_missing_or_unclear_unit_is_an_error_that_names_it(unit, cells, words)
         read_checked(pd.DataFrame({"x": list(cells) * 5}), schema, ["x"])
 
 
+def test_codes_past_the_jobs_limit_on_ranges_are_left_out(drafted, rng, monkeypatch):
+    monkeypatch.setattr("flower_raco.tools.draft.MAX_RANGES", 70)
+    codes = np.resize([f"I{number}" for number in range(10, 40)], ROWS)
+    result, _ = drafted({f"dx{number}": rng.permutation(codes) for number in (1, 2, 3)})
+    assert (list(result.columns), list(result.left_out)) == (["dx1", "dx2"], ["dx3"])
+
+
 def test_rows_of_totals_and_means_stay_out_of_the_bounds(drafted, rng):
     ages, costs = rng.integers(20, 90, 40), rng.integers(1000, 5000, 40)
     columns = {"town": [*np.resize(["North", "South"], 40), "Total", "Average"]}

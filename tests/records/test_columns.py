@@ -88,8 +88,10 @@ def test_no_list_takes_unbounded_work_or_memory():
     cells = [";".join(["a", *(f"w{n}" for n in range(count))]) for count in (1, 499, 500)]
     first, second, too_long = ParsedTable(pd.DataFrame({"x": cells}), schema).column("x")
     assert (first, second is first, too_long) == ({0}, True, set())
-    with pytest.raises(UserError, match="lists over 500 values"):
-        read_checked(pd.DataFrame({"x": cells}), schema, ["x"])
+    assert not ParsedTable(pd.DataFrame({"x": ["a;" * 10_001]}), schema).column("x")[0]
+    for cell in (cells[-1], "a;" * 10_001):
+        with pytest.raises(UserError, match="lists over 500 values or 20,000 characters"):
+            read_checked(pd.DataFrame({"x": [cell]}), schema, ["x"])
 
     codes = {"from": "x", "categories": {"a": [{"min": n, "max": n} for n in range(2501)]}}
     with pytest.raises(ValueError, match="at most 5,000 prefixes and ranges"):

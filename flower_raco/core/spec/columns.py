@@ -32,8 +32,11 @@ Parser = Callable[[str, NumberFormat], Any]
 """A function from one cell's text and its number format to the cell's parsed value."""
 Symbol = Annotated[str, Field(strict=True, min_length=1, max_length=20)]
 """A unit, such as "%", or the separator of a list."""
-MAX_LISTED = 500
-"""A cell that lists more different values counts as empty, so that no record takes long to read."""
+MAX_LISTED, MAX_LIST_LENGTH = 500, 20_000
+"""The most different values, and the most characters, in a cell of a list.
+
+A longer list counts as empty, so that no record takes long to read.
+"""
 MAX_SPECIAL = 20
 """The most special values of one column. Each row stores an indicator for every one."""
 
@@ -438,6 +441,17 @@ class ListColumn(Column):
     def extreme(self) -> object:
         return self.separator.join(map(str, example_cells(self.any_of)[:MAX_LISTED]))
 
+    def items_in(self, text: str) -> set[str] | None:
+        """Return the different values that a cell lists, or None if the list is too long.
+
+        Args:
+            text: The cell's text.
+        """
+        if len(text) > MAX_LIST_LENGTH:
+            return None
+        items = set(parsing.list_items(text, self.separator))
+        return items if len(items) <= MAX_LISTED else None
+
     def parser(self, schema: CellFormat) -> Parser:
         """Return a parser that gives the indices of all the declared values that a cell lists.
 
@@ -448,8 +462,7 @@ class ListColumn(Column):
         shared: dict[frozenset[int], frozenset[int]] = {}  # Equal sets take memory only once.
 
         def indices(text: str, number_format: NumberFormat) -> frozenset[int]:
-            items = set(parsing.list_items(text, self.separator))
-            items = items if len(items) <= MAX_LISTED else set()
+            items = self.items_in(text) or ()
             found = frozenset(index_of(item, number_format) for item in items) - {len(self.any_of)}
             return shared.setdefault(found, found)
 
