@@ -1,5 +1,6 @@
 """Drafts a job from a raw table with `init`, and trains on it without editing it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,7 +14,7 @@ from flower_raco.tools.draft import draft
 from simulations import tables
 from simulations.runner import Row, Runner, grid
 
-CASES = {
+CASES: dict[str, tuple[Callable[[], pd.DataFrame], str, str]] = {
     "adult": (lambda: raco.load_adult()[0], "income", ">50K"),
     "credit-default": (tables.raw_credit_default, "default payment next month", "1"),
     "diabetes": (tables.raw_diabetes, "readmitted", "<30"),
