@@ -10,7 +10,10 @@ from scipy.special import expit
 from flower_raco import Job, Run, UserError, adapt, fit
 from flower_raco.analyses.strategy import strategy_for
 from flower_raco.core.records.encoding import ParsedTable, encode
+from flower_raco.core.records.records import Records
 from flower_raco.core.site import deadlines
+from flower_raco.core.site.approvals import Approvals
+from flower_raco.core.site.site_file import SiteFile
 from flower_raco.job.planning import make_plan
 from flower_raco.queries.asking import QueryCoordinator
 from flower_raco.run.anchor import anchor_of
@@ -186,9 +189,13 @@ def test_a_real_site_checks_approves_and_serves_them_in_its_own_words(cli, tmp_p
     assert approved.status == 0, approved
     for phrase in ("special: -9, -8, -7", "up to 3 of", "codes that start with '250'"):
         assert phrase in " ".join(approved.out.split())
+    (approval,) = Approvals(SiteFile.load(path).serve.approvals).all()
+    stored, clean = Records.load(approval.snapshot("training")), encode(rows, asked.data)
+    np.testing.assert_array_equal(stored.inputs, clean.inputs)
     run = strategy_for(asked).start(DeployedGrid({"a": path}, app=Serving()))
     added = logit(run, drugs="aspirin;statin") - logit(run, drugs="statin")
-    assert added == pytest.approx(10 * DRUGS["aspirin"], abs=3)
+    # A real site's noise is not seeded, and gives this effect a standard deviation of 1.5.
+    assert added == pytest.approx(10 * DRUGS["aspirin"], abs=7.5)
 
 
 @pytest.mark.parametrize("query", [None, "describe", "synthesize"])
