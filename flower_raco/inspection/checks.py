@@ -126,12 +126,14 @@ def inspect(parsed: ParsedTable) -> Iterator[Finding]:
         yield from _check_merged_categories(source, values, column.categories)
         if not isinstance(column, ListColumn):
             yield from check_stars(cells, column.categories)
-        featureless &= ~((known | isinstance(column, ListColumn)) & column.feature)
+        featureless &= ~(known & column.feature)
         if len(cells) and not known.any() and not is_filled(cells).any():
             yield Finding(f"{source!r} is empty in every row")
+    # An empty list is an answer, and is suspect only beside other features that are unusable.
+    has_only_lists = all(isinstance(each, ListColumn) for each in schema.features.values())
     if schema.input:
         yield from _check_inputs(parsed.arrays, schema.label in table)
-    elif featureless.any():
+    elif featureless.any() and not has_only_lists:
         first = featureless.argmax() + 1
         yield Finding(f"{rows_in_words(featureless)} have no usable feature, such as row {first}")
     yield from total_rows(parsed)

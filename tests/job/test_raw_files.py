@@ -241,6 +241,21 @@ def test_bytes_match_a_category_whether_they_are_stored_or_printed(declared):
 
 
 @pytest.mark.parametrize(
+    "declared",
+    [
+        ["1:30:00", "49:05:00"],
+        ["0 days 01:30:00", "2 days 01:05:00"],
+        ["1:30:00", "2 days, 1:05:00"],
+    ],
+)
+def test_a_duration_matches_a_category_whether_it_is_stored_or_printed(declared):
+    schema = job(data={"columns": {"x": {"categories": declared}}}).data
+    stored = [pd.Timedelta(minutes=minutes) for minutes in (90, 2945, 60)]
+    rows = pd.DataFrame({"x": [*stored, *map(str, stored)]})
+    assert ParsedTable(rows, schema).column("x").tolist() == [0, 1, 2] * 2
+
+
+@pytest.mark.parametrize(
     "values",
     [
         ["Emergency/Trauma", "Family/General", "Surgery", "Paris, TX"],
@@ -308,6 +323,14 @@ def test_codes_past_the_jobs_limit_on_ranges_are_left_out(drafted, rng, monkeypa
     codes = np.resize([f"I{number}" for number in range(10, 40)], ROWS)
     result, _ = drafted({f"dx{number}": rng.permutation(codes) for number in (1, 2, 3)})
     assert (list(result.columns), list(result.left_out)) == (["dx1", "dx2"], ["dx3"])
+
+
+def test_a_list_does_not_hide_a_row_without_a_usable_feature():
+    drugs = {"any_of": DRUGS, "separator": ";", "at_most": 2}
+    schema = job(data={"columns": {"drugs": drugs, "x": {"min": 0, "max": 9}}}).data
+    rows = pd.DataFrame({"drugs": ["", "", "statin"], "x": ["", "4", ""]})
+    with pytest.warns(DataWarning, match="1 of 3 rows have no usable feature, such as row 1"):
+        read_checked(rows, schema, list(rows))
 
 
 def test_rows_of_totals_and_means_stay_out_of_the_bounds(drafted, rng):

@@ -196,6 +196,9 @@ def test_a_real_site_checks_approves_and_serves_them_in_its_own_words(cli, tmp_p
     added = logit(run, drugs="aspirin;statin") - logit(run, drugs="statin")
     # A real site's noise is not seeded, and gives this effect a standard deviation of 1.5.
     assert added == pytest.approx(10 * DRUGS["aspirin"], abs=7.5)
+    seeded = fit(asked, path, seed=0)
+    added = logit(seeded, drugs="aspirin;statin") - logit(seeded, drugs="statin")
+    assert added == pytest.approx(10 * DRUGS["aspirin"], abs=3)
 
 
 @pytest.mark.parametrize("query", [None, "describe", "synthesize"])

@@ -88,6 +88,8 @@ MISSING = frozenset({"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "none", "nul
 """The texts that mean a missing value, after `normalised_text`."""
 _PRINTED_BYTES = re.compile(r"^b'(.*)'$")
 """Matches b'F', which is how pandas saves the bytes that it read from a SAS file."""
+_PRINTED_DAYS = re.compile(r"^(\d{1,9}) days?,? (\d\d?):")
+"""Matches the days and hours of 2 days 01:05:00, which is how pandas saves 49:05:00."""
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _ACCOUNTING = re.compile(r"\((\d+(?:\.\d*)?)\)|(\d+(?:\.\d*)?)-")
 """Matches negative numbers in accounting style: (12) or 12-."""
@@ -301,6 +303,7 @@ def _lookup_keys(text: str, number_format: NumberFormat) -> tuple[Hashable, ...]
     # A leading apostrophe is how spreadsheets, and `predict`, mark a cell as text.
     loose = normalised_text(text).removeprefix("'").removesuffix(".")
     loose = _PRINTED_BYTES.sub(r"\1", loose).strip()
+    loose = _PRINTED_DAYS.sub(lambda it: f"{24 * int(it[1]) + int(it[2])}:", loose)
     return text.strip(), loose, value if math.isfinite(value) else None
 
 
