@@ -9,8 +9,10 @@ from flower_raco.assessment.results import ClassRates, Estimated, Json, percenta
 from flower_raco.constraints.algebra import Rates
 from flower_raco.constraints.estimate import Estimate, rate_intervals, z_score
 from flower_raco.constraints.histogram import Histogram
+from flower_raco.constraints.within import phrase_for
 from flower_raco.core.base.errors import listing
 from flower_raco.core.spec.schema import Schema
+from flower_raco.core.spec.strata import SITE
 
 _NEGLIGIBLE = 0.002
 """Two models that differ on less than this share of the records are the same in practice."""
@@ -43,7 +45,9 @@ def scope_of(estimate: Estimate, histogram: Histogram, schema: Schema, sites: in
         `figure_with_left_out`.
     """
     unit = "people, each once however many rows they have," if schema.person else "rows"
-    scope = f"counting {unit} {_describe_classes(estimate)}{_describe_sites(estimate, sites)}"
+    segments = phrase_for([name for name in estimate.constraint.scope.within if name != SITE])
+    scope = f"counting {unit} {_describe_classes(estimate)}{segments}"
+    scope += _describe_sites(estimate, sites)
     share = _share_left_out(estimate, histogram)
     if share is None:
         return {"scope": scope}
@@ -106,7 +110,8 @@ def _describe_left_out(estimate: Estimate, share: Estimated) -> str:
     are_in_some_rates = estimate.constraint.is_undeclared.any()
     if not are_in_some_rates and not (are_present and estimate.constraint.reads_label):
         return f"{who} are too few to judge and are left out"
-    names = (f"{r.what} for {r.group}" if scope.is_by_site else r.what for r in estimate.left_out)
+    has_several = scope.is_by_site or scope.within
+    names = (f"{r.what} for {r.group}" if has_several else r.what for r in estimate.left_out)
     rates = listing(dict.fromkeys(f"the {name}" for name in names), 3)
     return f"{who} are left out where they are too few to judge: in {rates}"
 

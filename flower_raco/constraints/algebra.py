@@ -75,6 +75,7 @@ class Scope:
         classes: The classes whose rates are bounded. Empty if all classes are treated alike.
         groups: The number of declared groups.
         is_by_site: Whether the rates are measured at each site separately.
+        within: The columns inside each of whose categories the bound must hold.
         undeclared: The name and the mask of the records whose group is empty or not a declared
             category, if there can be any.
         excludes_undeclared: Whether the job exempts those records from the bound.
@@ -83,6 +84,7 @@ class Scope:
     classes: Sequence[Value] = ()
     groups: int = 1
     is_by_site: bool = False
+    within: Sequence[str] = ()
     undeclared: tuple[str, Mask] | None = None
     excludes_undeclared: bool = False
 

@@ -91,8 +91,20 @@ class Custom(Constraint):
         """Return a copy whose bound applies to the training records only."""
         return self.model_copy(update={"on": "records"})
 
+    def for_each(self, *within: str) -> Self:
+        """Return a copy whose bound must hold inside each site or category, by setting `within`.
+
+        Args:
+            *within: `"@site"`, a categorical column, or several of these.
+
+        Raises:
+            UserError: If one of the constraint's rates names such a column too.
+        """
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return self.checked({**given, "within": within}, "the constraint")
+
     @property
-    def columns(self) -> tuple[str, ...]:
+    def rate_columns(self) -> tuple[str, ...]:
         named = (column for term in self.terms for column in (*term.of, *term.among))
         return tuple(dict.fromkeys(column for column in named if column != PREDICTION))
 
@@ -104,11 +116,11 @@ class Custom(Constraint):
         return self.floor
 
     @property
-    def title(self) -> str:
+    def metric_name(self) -> str:
         parts = [f"{t.weight:+g} {t}" for t in self.terms] + [f"{self.offset:+g}"]
         text = " ".join(parts).removesuffix(" +0").replace("+1 P", "+ P").replace("-1 P", "- P")
         text = text.lstrip("+ ")
-        return self.name or (f"abs({text})" if self.absolute else text)
+        return f"abs({text})" if self.absolute else text
 
     @property
     def reach(self) -> tuple[float, float]:
@@ -119,7 +131,12 @@ class Custom(Constraint):
     def scope(self, partition: Partition) -> Scope:
         events = [event for term in self.terms for event in (term.of, term.among)]
         predicted = dict.fromkeys(value for event in events for value in event.get(PREDICTION, ()))
-        return Scope(classes=tuple(predicted), is_by_site=SITE in self.columns)
+        return Scope(
+            classes=tuple(predicted),
+            is_by_site=SITE in self.columns,
+            within=self.within,
+            undeclared=partition.undeclared(self.within),
+        )
 
     def inequalities_in(self, partition: Partition) -> Iterator[Inequality]:
         terms = [(term.weight, _rate(term, partition)) for term in self.terms]
@@ -201,6 +218,7 @@ def rate(of: Value | Conditions, among: Conditions | None = None) -> Sum:
     Comparing the result by `<=` or `>=` with a number or with other rates gives a constraint. Its
     methods `named(name)`, `for_records()` and `for_population()` return a copy that has a name,
     applies to the training records only, or applies to new records (the default).
+    `for_each("@site")` returns a copy that must hold inside each site, and also takes columns.
 
     Args:
         of: The condition to count. It is a dict from a categorical column, the label,

@@ -6,22 +6,26 @@ stratum (a combination of label and group) and predicted class.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import permutations
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from flower_raco.constraints.algebra import Inequalities, Inequality, Rate, Scope
+from flower_raco.constraints.within import Group, groups_of, phrase_for, restricted
 from flower_raco.core.base.arrays import Mask
-from flower_raco.core.base.settings import Name, Number, Settings
+from flower_raco.core.base.settings import Name, Number, Settings, optional
 from flower_raco.core.spec.strata import PREDICTION, SITE, START, Partition, Strata
 from flower_raco.core.spec.values import Value
 
 OneOrMore = BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
 """A validator that accepts a single value in place of a list."""
-Columns = Annotated[tuple[Name, ...], OneOrMore]
-"""One column name or several."""
+Columns = Annotated[
+    tuple[Name, ...], OneOrMore, AfterValidator(lambda names: tuple(dict.fromkeys(names)))
+]
+"""One column name or several. Repeats are dropped."""
 Measure = tuple[str, Mask, Mask]
 """A rate before it is split by group: its name, and masks for its numerator and denominator."""
 
@@ -35,17 +39,40 @@ class Constraint(Settings, ABC):
         name: The constraint's name in reports, in place of the default.
         on: "population" applies the bound to new records from the same source as the training
             records. "records" applies it to the training records only.
+        within: The columns whose combinations of values define *segments*, such as sites. The bound
+            must hold inside each segment, and nothing is compared across them.
     """
 
     kind: str
     bound: Number
     name: str | None = None
     on: Literal["records", "population"] = "population"
+    within: Columns = optional(())
+
+    @model_validator(mode="after")
+    def _check_within(self) -> Self:
+        for name in self.within:
+            if name in self.rate_columns:
+                raise ValueError(
+                    f"{name!r} is in `within`, so it cannot also be in `by` or in a rate: it has "
+                    f"only one value within each {name.lstrip('@')}"
+                )
+        return self
 
     @property
     @abstractmethod
+    def rate_columns(self) -> tuple[str, ...]:
+        """The columns that define the constraint's rates, apart from the prediction."""
+
+    @property
     def columns(self) -> tuple[str, ...]:
-        """The columns on which the constraint's rates depend, apart from the prediction."""
+        """All the columns that the constraint needs: those of its rates, and those in `within`."""
+        return (*self.rate_columns, *self.within)
+
+    @property
+    def bounds_undeclared(self) -> bool:
+        """Whether the bound also applies to records whose category is empty or undeclared."""
+        return True
 
     @property
     @abstractmethod
@@ -55,7 +82,12 @@ class Constraint(Settings, ABC):
     @property
     def title(self) -> str:
         """The constraint's name in reports."""
-        return self.name or self.kind.replace("_", " ")
+        return self.name or self.metric_name + phrase_for(self.within)
+
+    @property
+    def metric_name(self) -> str:
+        """The default name of what the constraint bounds, such as "recall by sex"."""
+        return self.kind.replace("_", " ")
 
     @property
     def reach(self) -> tuple[float, float]:
@@ -72,7 +104,7 @@ class Constraint(Settings, ABC):
 
     @abstractmethod
     def scope(self, partition: Partition) -> Scope:
-        """Return which records and classes the constraint covers.
+        """Return which records and classes the constraint covers, including its segments.
 
         Args:
             partition: The strata (combinations of label and group) of the constraint's columns.
@@ -80,11 +112,26 @@ class Constraint(Settings, ABC):
 
     @abstractmethod
     def inequalities_in(self, partition: Partition) -> Iterator[Inequality]:
-        """Yield the inequalities that must all hold for the constraint to be met.
+        """Yield the inequalities that must all hold, before they are repeated for each segment.
 
         Args:
             partition: The strata (combinations of label and group) of the constraint's columns.
         """
+
+    def in_each_segment(
+        self, inequalities_in: Callable[[Partition], Iterable[Inequality]], partition: Partition
+    ) -> Iterator[Inequality]:
+        """Yield some inequalities once for each segment of `within`, or just once without it.
+
+        Args:
+            inequalities_in: A function that gives the inequalities over all the records.
+            partition: The strata (combinations of label and group) of the constraint's columns.
+        """
+        if not self.within:
+            yield from inequalities_in(partition)
+            return
+        for segment in groups_of(partition, self.within, self.bounds_undeclared):
+            yield from restricted(inequalities_in(partition), segment)
 
     def inequalities(self, strata: Strata) -> Inequalities:
         """Return the constraint in the array form that training and evaluation use.
@@ -94,12 +141,16 @@ class Constraint(Settings, ABC):
                 their partitions must include all of the constraint's `columns`.
 
         Raises:
-            ValueError: If the constraint names a value that the job's `[data]` does not declare, or
-                has no inequalities or too many.
+            ValueError: If the constraint names a value that the job's `[data]` does not declare,
+                has the label in `within`, or has no inequalities or too many.
         """
+        if strata.schema.label in self.within:
+            raise ValueError(
+                "`within` cannot be the label; to compare groups for each label, use equalized_odds"
+            )
         partition = strata.partition_for(self.columns)
         return Inequalities(
-            self.inequalities_in(partition),
+            self.in_each_segment(self.inequalities_in, partition),
             partition,
             self.title,
             self.bound,
@@ -111,17 +162,10 @@ class Constraint(Settings, ABC):
         )
 
 
-class _Group(NamedTuple):
-    """A group of records: its name in reports, and the mask that selects its members' counts."""
-
-    name: str
-    members: Mask
-    is_undeclared: bool = False
-
-    def rate(self, measure: Measure) -> Rate:
-        """Return a rate, such as recall, computed over the members of this group only."""
-        what, of, among = measure
-        return Rate(of, among & self.members, what, self.name, self.is_undeclared)
+def _rate_for(group: Group, measure: Measure) -> Rate:
+    """Return a rate, such as recall, computed over the members of one group only."""
+    what, of, among = measure
+    return Rate(of, among & group.members, what, group.name, group.is_undeclared)
 
 
 class Named(Constraint):
@@ -140,23 +184,22 @@ class Named(Constraint):
     undeclared: Literal["group", "exclude"] = "group"
     floor: ClassVar[bool] = False
 
-    @field_validator("by")
-    @classmethod
-    def _drop_duplicates(cls, by: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(by))
+    @property
+    def rate_columns(self) -> tuple[str, ...]:
+        return self.by
 
     @property
-    def columns(self) -> tuple[str, ...]:
-        return self.by
+    def bounds_undeclared(self) -> bool:
+        return self.undeclared == "group"
 
     @property
     def is_floor(self) -> bool:
         return self.floor
 
     @property
-    def title(self) -> str:
+    def metric_name(self) -> str:
         by = " by " + " and ".join(name.lstrip("@") for name in self.by) if self.by else ""
-        return self.name or super().title + by
+        return super().metric_name + by
 
     @abstractmethod
     def measures(self, partition: Partition) -> Iterator[Measure]:
@@ -179,34 +222,19 @@ class Named(Constraint):
         return Scope(
             classes=self.bounded_classes(partition),
             groups=sum(1 for _ in partition.groups(self.by)),
-            is_by_site=SITE in self.by,
-            undeclared=partition.undeclared(self.by),
-            excludes_undeclared=self.undeclared == "exclude",
+            is_by_site=SITE in (*self.by, *self.within),
+            within=self.within,
+            undeclared=partition.undeclared((*self.by, *self.within)),
+            excludes_undeclared=not self.bounds_undeclared,
         )
 
     def inequalities_in(self, partition: Partition) -> Iterator[Inequality]:
         """Yield one inequality for each rate in each group, which bounds the rate itself."""
-        groups = self._groups(partition)
+        groups = groups_of(partition, self.by, self.bounds_undeclared)
         for measure in self.measures(partition):
             for group in groups:
-                rate = group.rate(measure)
+                rate = _rate_for(group, measure)
                 yield Inequality(f"{rate.what} for {rate.group}", [(1, rate)])
-
-    def _groups(self, partition: Partition) -> list[_Group]:
-        """List the groups that the job declares, then a group for the records in none of them.
-
-        That last group is omitted under `undeclared = "exclude"`. If the constraint is by site,
-        each site has its own.
-        """
-        groups = [_Group(*each) for each in partition.groups(self.by)]
-        undeclared = partition.undeclared(self.by)
-        if undeclared and self.undeclared == "group":
-            name, members = undeclared
-            if SITE not in self.by:
-                return [*groups, _Group(name, members, is_undeclared=True)]
-            for site, at_site in partition.groups([SITE]):
-                groups.append(_Group(f"{site}, {name}", members & at_site, is_undeclared=True))
-        return groups
 
 
 class Compared(Named):
@@ -220,16 +248,22 @@ class Compared(Named):
     by: Annotated[Columns, Field(min_length=1)]
     compare: Literal["pairs", "rest"] = "pairs"
 
+    def inequalities(self, strata: Strata) -> Inequalities:
+        """Keep the sites that dropped out as groups, if there would be no two sites to compare."""
+        if SITE in self.by and len(strata.sites) - len(strata.absent) < 2:
+            strata = replace(strata, absent=frozenset())
+        return super().inequalities(strata)
+
     def inequalities_in(self, partition: Partition) -> Iterator[Inequality]:
         """Yield two inequalities for each gap, since either group's rate may be the higher."""
-        groups = self._groups(partition)
+        groups = groups_of(partition, self.by, self.bounds_undeclared)
         for measure in self.measures(partition):
-            rates = [group.rate(measure) for group in groups]
+            rates = [_rate_for(group, measure) for group in groups]
             if self.compare == "pairs":
                 yield from (self._between(*pair) for pair in permutations(rates, 2))
                 continue
             for rate, group in zip(rates, groups, strict=True):
-                rest = _Group(f"all but {group.name}", ~group.members).rate(measure)
+                rest = _rate_for(Group(f"all but {group.name}", ~group.members), measure)
                 yield from (self._between(rate, rest), self._between(rest, rate))
 
     def _between(self, higher: Rate, lower: Rate) -> Inequality:
@@ -298,8 +332,10 @@ class DemographicParity(Compared, _Selection):
             all the other records.
         classes: The predicted class or classes. The default is the positive (second) class if there
             are two, or every class if there are more.
-        undeclared: `"group"` (default) treats records whose `by` value is empty or not a declared
-            category as one more group. `"exclude"` leaves them unconstrained.
+        within: `"@site"`, a categorical column or a list of columns. Groups are then compared only
+            inside each site or category, and the bound must hold in every one.
+        undeclared: `"group"` (default) treats records whose `by` or `within` value is empty or not
+            a declared category as one more category. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -325,8 +361,10 @@ class EqualOpportunity(Compared, _Recall):
             all the other records.
         classes: The class or classes whose recall is compared. The default is the positive (second)
             class if there are two, or every class if there are more.
-        undeclared: `"group"` (default) treats records whose `by` value is empty or not a declared
-            category as one more group. `"exclude"` leaves them unconstrained.
+        within: `"@site"`, a categorical column or a list of columns. Groups are then compared only
+            inside each site or category, and the bound must hold in every one.
+        undeclared: `"group"` (default) treats records whose `by` or `within` value is empty or not
+            a declared category as one more category. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -352,8 +390,10 @@ class EqualizedOdds(Compared):
         by: What defines the groups: a categorical column, a list of columns, or `"@site"`.
         compare: `"pairs"` (default) compares every two groups. `"rest"` compares each group with
             all the other records.
-        undeclared: `"group"` (default) treats records whose `by` value is empty or not a declared
-            category as one more group. `"exclude"` leaves them unconstrained.
+        within: `"@site"`, a categorical column or a list of columns. Groups are then compared only
+            inside each site or category, and the bound must hold in every one.
+        undeclared: `"group"` (default) treats records whose `by` or `within` value is empty or not
+            a declared category as one more category. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -384,8 +424,10 @@ class AccuracyParity(Compared):
         by: What defines the groups: a categorical column, a list of columns, or `"@site"`.
         compare: `"pairs"` (default) compares every two groups. `"rest"` compares each group with
             all the other records.
-        undeclared: `"group"` (default) treats records whose `by` value is empty or not a declared
-            category as one more group. `"exclude"` leaves them unconstrained.
+        within: `"@site"`, a categorical column or a list of columns. Groups are then compared only
+            inside each site or category, and the bound must hold in every one.
+        undeclared: `"group"` (default) treats records whose `by` or `within` value is empty or not
+            a declared category as one more category. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -417,8 +459,10 @@ class ParityRatio(Compared, _Selection):
             all the other records.
         classes: The predicted class or classes. The default is the positive (second) class if there
             are two, or every class if there are more.
-        undeclared: `"group"` (default) treats records whose `by` value is empty or not a declared
-            category as one more group. `"exclude"` leaves them unconstrained.
+        within: `"@site"`, a categorical column or a list of columns. Groups are then compared only
+            inside each site or category, and the bound must hold in every one.
+        undeclared: `"group"` (default) treats records whose `by` or `within` value is empty or not
+            a declared category as one more category. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -427,6 +471,11 @@ class ParityRatio(Compared, _Selection):
         >>> from flower_raco import ParityRatio
         >>> ParityRatio(by="sex", bound=0.8, name="four-fifths rule").title
         'four-fifths rule'
+
+        Apply the rule to each lender's own applicants:
+
+        >>> ParityRatio(by="sex", within="@site", bound=0.8).title
+        'parity ratio by sex within each site'
     """
 
     kind: Literal["parity_ratio"] = "parity_ratio"
@@ -446,8 +495,10 @@ class FalseNegativeRate(PerClass):
             class if there are two, or every class if there are more.
         by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
             hold in every group.
-        undeclared: With `by`, `"group"` (default) treats records whose `by` value is empty or not a
-            declared category as one more group. `"exclude"` leaves them unconstrained.
+        within: `"@site"`, a categorical column or a list of columns. The bound must then hold
+            inside each site or category.
+        undeclared: `"group"` (default) treats records whose `by` or `within` value is empty or not
+            a declared category as one more category. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -475,8 +526,10 @@ class FalsePositiveRate(PerClass):
             (second) class if there are two, or every class if there are more.
         by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
             hold in every group.
-        undeclared: With `by`, `"group"` (default) treats records whose `by` value is empty or not a
-            declared category as one more group. `"exclude"` leaves them unconstrained.
+        within: `"@site"`, a categorical column or a list of columns. The bound must then hold
+            inside each site or category.
+        undeclared: `"group"` (default) treats records whose `by` or `within` value is empty or not
+            a declared category as one more category. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -504,8 +557,10 @@ class PositiveRate(_Selection):
             are two, or every class if there are more.
         by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
             hold in every group.
-        undeclared: With `by`, `"group"` (default) treats records whose `by` value is empty or not a
-            declared category as one more group. `"exclude"` leaves them unconstrained.
+        within: `"@site"`, a categorical column or a list of columns. The bound must then hold
+            inside each site or category.
+        undeclared: `"group"` (default) treats records whose `by` or `within` value is empty or not
+            a declared category as one more category. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -530,8 +585,10 @@ class Coverage(_Selection):
             are two, or every class if there are more.
         by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
             hold in every group.
-        undeclared: With `by`, `"group"` (default) treats records whose `by` value is empty or not a
-            declared category as one more group. `"exclude"` leaves them unconstrained.
+        within: `"@site"`, a categorical column or a list of columns. The bound must then hold
+            inside each site or category.
+        undeclared: `"group"` (default) treats records whose `by` or `within` value is empty or not
+            a declared category as one more category. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -557,8 +614,10 @@ class Recall(_Recall):
             if there are two, or every class if there are more.
         by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
             hold in every group.
-        undeclared: With `by`, `"group"` (default) treats records whose `by` value is empty or not a
-            declared category as one more group. `"exclude"` leaves them unconstrained.
+        within: `"@site"`, a categorical column or a list of columns. The bound must then hold
+            inside each site or category.
+        undeclared: `"group"` (default) treats records whose `by` or `within` value is empty or not
+            a declared category as one more category. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -584,8 +643,10 @@ class Precision(PerClass):
             are two, or every class if there are more.
         by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
             hold in every group.
-        undeclared: With `by`, `"group"` (default) treats records whose `by` value is empty or not a
-            declared category as one more group. `"exclude"` leaves them unconstrained.
+        within: `"@site"`, a categorical column or a list of columns. The bound must then hold
+            inside each site or category.
+        undeclared: `"group"` (default) treats records whose `by` or `within` value is empty or not
+            a declared category as one more category. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -616,8 +677,10 @@ class Churn(Named):
             categories. By default, the predictions come from the warm-start model (`start`).
         by: A categorical column, a list of columns, or `"@site"`. If it is given, the bound must
             hold in every group.
-        undeclared: With `by`, `"group"` (default) treats records whose `by` value is empty or not a
-            declared category as one more group. `"exclude"` leaves them unconstrained.
+        within: `"@site"`, a categorical column or a list of columns. The bound must then hold
+            inside each site or category.
+        undeclared: `"group"` (default) treats records whose `by` or `within` value is empty or not
+            a declared category as one more category. `"exclude"` leaves them unconstrained.
         on: `"population"` (default) applies the bound to new records from the same source.
             `"records"` applies it to the training records only.
         name: The constraint's name in reports.
@@ -634,7 +697,7 @@ class Churn(Named):
     column: str = START
 
     @property
-    def columns(self) -> tuple[str, ...]:
+    def rate_columns(self) -> tuple[str, ...]:
         return (*self.by, self.column)
 
     def reads(self, label: str) -> bool:
